@@ -1,0 +1,1 @@
+"""Text as people save and type it: encodings, units, named settings and safe writes."""

@@ -1,0 +1,86 @@
+"""Frozen records whose fields are checked, described, and can be set by name from text."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import MISSING, dataclass, field, fields, replace
+from functools import cache
+from typing import Any, NamedTuple, TypeVar, cast
+
+from l2sim.errors import InputError, unknown
+from l2sim.files.values import Kind
+
+_S = TypeVar("_S", bound="Settings")
+
+
+class Setting(NamedTuple):
+    key: str  # as typed after --set and in files, where the value carries the unit
+    attribute: str  # in Python, where the name carries it
+    kind: Kind
+    meaning: str
+    required: bool
+
+
+def setting(kind: Kind, meaning: str, default: Any = MISSING, key: str = "") -> Any:
+    return field(default=default, metadata={"kind": kind, "meaning": meaning, "key": key})
+
+
+@cache
+def _settings_of(record: Any) -> dict[str, Setting]:
+    described = (
+        Setting(about["key"] or f.name, f.name, about["kind"], about["meaning"], f.default is MISSING)
+        for f in fields(record)
+        if (about := f.metadata)
+    )
+    return {one.key: one for one in described}
+
+
+@dataclass(frozen=True)
+class Settings:
+    """Base of the input records. Every field declared with `setting` is checked on construction."""
+
+    def __post_init__(self) -> None:
+        for one in self.settings().values():
+            self._derive(one.attribute, one.kind.parse(one.key, getattr(self, one.attribute)))
+
+    def _derive(self, attribute: str, value: object) -> None:
+        object.__setattr__(self, attribute, value)
+
+    @classmethod
+    def settings(cls) -> dict[str, Setting]:
+        return _settings_of(cast(Any, cls))
+
+    @classmethod
+    def lookup(cls, key: str) -> Setting:
+        """The setting with this key or attribute name."""
+        wanted = key.strip().lower().replace("-", "_")
+        for one in cls.settings().values():
+            if wanted in (one.key, one.attribute):
+                return one
+        owner = getattr(cls, "family", cls.__name__.lower())
+        known = cls.settings()
+        raise unknown(f"{owner} setting", key, known, "`l2sim socs NAME` lists them" * (owner == "soc"))
+
+    @classmethod
+    def from_keys(cls: type[_S], values: Mapping[str, object]) -> _S:
+        given = {cls.lookup(key).attribute: value for key, value in values.items()}
+        missing = [key for key, one in cls.settings().items() if one.required and one.attribute not in given]
+        if missing:
+            raise InputError(f"no value for {', '.join(missing)}")
+        return cls(**given)
+
+    def replace(self: _S, **changes: object) -> _S:
+        """A copy with these settings changed. Values may be text with units."""
+        return replace(self, **{self.lookup(key).attribute: value for key, value in changes.items()})
+
+    def to_dict(self) -> dict[str, Any]:
+        return {key: getattr(self, one.attribute) for key, one in self.settings().items()}
+
+
+def parse_assignments(assignments: Iterable[str]) -> dict[str, str]:
+    """{"cores": "20"} from ["cores=20"]. The last value of a key counts."""
+    values = {}
+    for assignment in assignments:
+        key, equals, value = assignment.partition("=")
+        if not equals or not key.strip():
+            raise InputError(f"{assignment!r} must have the form KEY=VALUE")
+        values[key.strip()] = value.strip()
+    return values

@@ -1,0 +1,43 @@
+"""Quantities with units. MB is 10^6 bytes and MiB is 2^20; neither ever stands for the other."""
+
+import re
+from collections.abc import Mapping
+from decimal import Decimal
+
+KIB = 2**10
+MIB = 2**20
+
+BYTES = {
+    "B": 1,
+    **{f"{prefix}B": 1000**power for power, prefix in enumerate("kMGT", 1)},
+    **{f"{prefix}iB": 1024**power for power, prefix in enumerate("KMGT", 1)},
+}
+BYTES_PER_S = {f"{unit}/s": scale for unit, scale in BYTES.items()}
+HERTZ = {"Hz": 1, "kHz": 10**3, "MHz": 10**6, "GHz": 10**9}
+
+_QUANTITY = re.compile(r"([-+]?(?:\d[\d_]*\.?\d*|\.\d+)(?:[eE][-+]?\d{1,3})?)\s*([A-Za-z/]*)", re.ASCII)
+
+
+def parse_quantity(text: str, units: Mapping[str, int]) -> Decimal | None:
+    """The value of "96MiB" or "1.2e12" in base units; None if `text` is no such quantity."""
+    match = _QUANTITY.fullmatch(text.strip())
+    scales = {"": 1, **{unit.lower(): scale for unit, scale in units.items()}}
+    if match is None or match[2].lower() not in scales:
+        return None
+    return Decimal(match[1].replace("_", "")) * scales[match[2].lower()]
+
+
+def format_bytes(size_bytes: float) -> str:
+    for unit in ("TiB", "GiB", "MiB", "KiB"):
+        if abs(size_bytes) >= BYTES[unit]:
+            return f"{size_bytes / BYTES[unit]:.4g} {unit}"
+    return f"{size_bytes:.0f} B"
+
+
+def format_bandwidth(bytes_per_s: float) -> str:
+    unit = "TB/s" if bytes_per_s >= BYTES_PER_S["TB/s"] else "GB/s"
+    return f"{bytes_per_s / BYTES_PER_S[unit]:.4g} {unit}"
+
+
+def format_clock(clock_hz: float) -> str:
+    return f"{clock_hz / HERTZ['MHz']:.5g} MHz"

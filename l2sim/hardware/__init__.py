@@ -1,0 +1,1 @@
+"""Chips: the Soc record, its presets and CANN's platform files."""

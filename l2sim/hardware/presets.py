@@ -1,0 +1,87 @@
+"""Finding a chip: a bundled preset, a user's TOML file, or a CANN ini file."""
+
+import os
+from functools import cache
+from pathlib import Path
+
+from l2sim.errors import InputError, unknown
+from l2sim.files.presets import FORMAT_VERSION, Figure, Figures, Origin, PresetReader, bundled
+from l2sim.files.text import PathLike, parse_toml
+from l2sim.hardware import cann
+from l2sim.hardware.soc import Soc, override
+
+DEFAULT_SOC = "Ascend910B2"
+SocLike = Soc | PathLike
+
+
+def load_soc(soc: SocLike = DEFAULT_SOC, /, **changes: object) -> Soc:
+    """The chip with this name ("910B2"), or in this TOML or ini file, with any settings changed."""
+    if not isinstance(soc, Soc):
+        if not isinstance(soc, str | os.PathLike):
+            raise InputError(f"soc is {soc!r}; it must be a name, a path or a Soc")
+        figures = _figures(os.fspath(soc))
+        try:
+            soc = Soc.from_figures(figures)
+        except InputError as error:
+            raise InputError(f"{soc}: {error}") from None
+    return soc.replace(**changes) if changes else soc
+
+
+def preset_names() -> list[str]:
+    return list(bundled("socs"))
+
+
+def _plain(name: str) -> str:
+    return "".join(filter(str.isalnum, name.lower())).removeprefix("ascend").removeprefix("nvidia")
+
+
+def _figures(name: str) -> Figures:
+    path = Path(name).expanduser()
+    suffix = path.suffix.lower()
+    if suffix == ".toml":
+        return _READER.read_file(path)
+    if suffix == ".ini":
+        by_name = path.name == name and not path.exists()
+        return _from_ini(cann.installed().get(path.stem, path) if by_name else path)
+    if name.removeprefix("families/") in bundled("socs/families"):
+        return _bundled_figures("socs/families", name.removeprefix("families/"))
+    presets = {_plain(preset): preset for preset in preset_names()}
+    if _plain(name) in presets:
+        return _bundled_figures("socs", presets[_plain(name)])
+    inis = cann.installed()
+    for stem, ini in inis.items():
+        if _plain(stem) == _plain(name):
+            return _from_ini(ini)
+    spelt_out = f"Ascend{name}" if name[:1].isdigit() else name
+    choices = "Give a name from `l2sim socs`, a .toml file or a CANN .ini file"
+    # A chip with a caution is easily mistaken for another, so it is never offered as a guess.
+    offered = [preset for preset in presets.values() if "caution" not in _bundled_figures("socs", preset)]
+    raise unknown("soc", spelt_out, [*offered, *inis], choices)
+
+
+@cache
+def _bundled_figures(folder: str, name: str) -> Figures:
+    return _READER.read(bundled(folder)[name], name)
+
+
+def _from_ini(path: Path) -> Figures:
+    figures = cann.read_ini(path, _family_figures)
+    if figures["name"].value in bundled("socs"):
+        # The files do not hold the memory's vendor, so the preset's doubt about it still stands.
+        preset = _bundled_figures("socs", figures["name"].value)
+        if preset["memory_bandwidth"].value == figures["memory_bandwidth"].value:
+            figures |= {key: preset[key] for key in ("other_memory_bandwidth", "caution") if key in preset}
+    return figures
+
+
+def _family_figures(short_name: str, architecture: str) -> Figures:
+    families = parse_toml(bundled(".")["cann_families"], "cann_families", FORMAT_VERSION)
+    family = families["short_names"].get(short_name) or families["architectures"].get(architecture)
+    if family:
+        return _bundled_figures("socs/families", family)
+    borrowed = Origin("assumed", f"borrowed from the {families['otherwise']} family")
+    figures = _bundled_figures("socs/families", families["otherwise"])
+    return {key: Figure(figure.value, borrowed) for key, figure in figures.items()}
+
+
+_READER = PresetReader(Soc, _figures, override)

@@ -1,0 +1,160 @@
+"""The description of a chip. docs/model.md says how each figure is used."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from l2sim.errors import InputError
+from l2sim.files import values
+from l2sim.files.presets import Figure, Figures, Origin
+from l2sim.files.settings import Settings, setting
+from l2sim.files.values import choice, either, integer, number, optional, several, size
+
+MAX_CORES = 1024
+MAX_WAYS = 2**14
+MAX_L2_LINES = 2**25
+UNSETTLED = ("safe-capacity", "hashed-index", "no-wait", "other-memory")
+
+_BUFFER = size(0, 2**40)
+_RATE = number(0.01, 1e9)
+_CYCLES = number(0, 1e6)
+_MACS = integer(0, 2**30)
+_FACTOR = number(0.1, 100)
+_BY_USER = Origin("assumed", "set by the user")
+_DEFAULT = Origin("assumed", "l2sim's default")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Soc(Settings):
+    """A chip, or one board of it. Get one from `load_soc`, and vary it with `replace`."""
+
+    name: str = setting(values.TEXT, "name in reports")
+    caution: str = setting(values.TEXT, "a warning to print with every result", "")
+
+    cores: int = setting(integer(1, MAX_CORES), "cube cores")
+    clock_hz: float = setting(values.CLOCK, "core clock", key="clock")
+    launch_us: float = setting(number(0, 1e6), "fixed cost of one launch")
+    memory_bandwidth_bytes_per_s: float = setting(
+        values.BANDWIDTH, "whole chip, reads plus writes", key="memory_bandwidth"
+    )
+    other_memory_bandwidth_bytes_per_s: float | None = setting(
+        optional(values.BANDWIDTH), "with the other vendor's memory", None, key="other_memory_bandwidth"
+    )
+
+    l2_size_bytes: int = setting(size(1, 2**34), "shared L2", key="l2_size")
+    l2_ways: int = setting(integer(1, MAX_WAYS), "ways in a set")
+    line_size_bytes: int = setting(size(16, 2**16), "L2 line, a power of two", key="line_size")
+    l2_index: str = setting(choice("modulo", "hashed"), "how a line finds its set")
+    l2_replacement: str = setting(choice("lru", "fifo", "random"), "which line a full set drops")
+    l2_write_policy: str = setting(choice("allocate", "fetch", "around"), "what a write miss does")
+    l2_merging: str = setting(choice("wait", "no-wait", "refetch"), "a read of a line still in flight")
+    l2_capacity: str | float = setting(
+        either(choice("full", "safe"), number(0.001, 1)), "share of L2 that the kernel gets", "full"
+    )
+    l2_bypass: bool = setting(values.SWITCH, "whether a tensor can be marked as uncached")
+
+    l1_size_bytes: int = setting(_BUFFER, "operand panels, per core", key="l1_size")
+    l0a_size_bytes: int = setting(_BUFFER, "A staging, per core", key="l0a_size")
+    l0b_size_bytes: int = setting(_BUFFER, "B staging, per core", key="l0b_size")
+    l0c_size_bytes: int = setting(_BUFFER, "accumulators, per core", key="l0c_size")
+    ub_size_bytes: int = setting(_BUFFER, "vector buffer, per core", key="ub_size")
+
+    macs_fp32: int = setting(_MACS, "MACs per cycle per core; 0 if the type is absent", 0)
+    macs_hf32: int = setting(_MACS, "likewise", 0)
+    macs_fp16: int = setting(_MACS, "likewise", 0)
+    macs_bf16: int = setting(_MACS, "likewise", 0)
+    macs_fp8: int = setting(_MACS, "likewise", 0)
+    macs_int8: int = setting(_MACS, "likewise", 0)
+    macs_int4: int = setting(_MACS, "likewise", 0)
+    macs_mxfp8: int = setting(_MACS, "likewise", 0)
+    macs_mxfp4: int = setting(_MACS, "likewise", 0)
+    cube_edge: int = setting(integer(1, 256), "tile sides are padded to a multiple of this")
+    cube_overhead_cycles: float = setting(_CYCLES, "added to each K step on the cube")
+
+    l0a_bytes_per_cycle: float = setting(_RATE, "L1 to L0A")
+    l0b_bytes_per_cycle: float = setting(_RATE, "L1 to L0B")
+    mte1_overhead_cycles: float = setting(_CYCLES, "added to each K step on MTE1")
+    store_bytes_per_cycle: float = setting(_RATE, "Fixpipe, L0C to L2")
+    unit_flag_overlap: float = setting(number(0, 1), "share of a store that the next tile may overlap")
+
+    load_bytes_per_cycle: float = setting(_RATE, "MTE2, L2 to L1, on hits")
+    contention_factor: float = setting(_FACTOR, "slow-down of loads that run beside the cube")
+    request_cycles: float = setting(_CYCLES, "least cost of a line of a row, or of a shorter row")
+    miss_cycles: float = setting(_CYCLES, "added for each line fetched")
+    fractal_miss_cycles: float = setting(_CYCLES, "the same for NZ data")
+    misalignment_cycles: tuple[float, ...] = setting(
+        several(_CYCLES), "added per request if the pitch is aligned to 256, 128, 32 or fewer bytes"
+    )
+    conflict_pitch_bytes: int = setting(
+        _BUFFER, "pitches that are multiples of this conflict; 0 if none", key="conflict_pitch"
+    )
+    conflict_factor: float = setting(_FACTOR, "slow-down of loads at such a pitch")
+    max_pitch_elements: int = setting(integer(1, 2**62), "longest pitch of one copy instruction")
+    row_copy_cycles: float = setting(_CYCLES, "cost of a row copied by its own instruction")
+    jitter: float = setting(number(0, 0.9), "each load's time varies by up to this share")
+    seed: int = setting(integer(0, 2**31), "of jitter and random replacement", 0)
+
+    unsettled: tuple[str, ...] = setting(
+        several(choice(*UNSETTLED)), "assumptions that `tune` tries beside the default", UNSETTLED
+    )
+    origins: Mapping[str, Origin] = field(default_factory=dict, compare=False, repr=False)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.line_size_bytes.bit_count() != 1:
+            raise InputError(f"line_size is {self.line_size_bytes}; it must be a power of two")
+        if len(self.misalignment_cycles) != 4:
+            raise InputError(f"misalignment_cycles is {self.misalignment_cycles}; it must have four items")
+        if self.l2_sets < 1 or self.l2_sets * self.l2_ways > MAX_L2_LINES:
+            raise InputError(
+                f"l2_size is {self.l2_size_bytes:,} B; it must hold from one set of {self.l2_ways} ways "
+                f"to {MAX_L2_LINES:,} lines, of {self.line_size_bytes} B each"
+            )
+
+    @property
+    def l2_sets(self) -> int:
+        return self.l2_size_bytes // (self.l2_ways * self.line_size_bytes)
+
+    @property
+    def memory_bytes_per_cycle(self) -> float:
+        return self.memory_bandwidth_bytes_per_s / self.clock_hz
+
+    @property
+    def backed_by_measurements(self) -> bool:
+        """Whether any timing constant was fitted to, or measured on, boards of this family."""
+        return any(origin.status in ("fitted", "measured") for origin in self.origins.values())
+
+    def macs_per_cycle(self, dtype: str) -> int:
+        macs: int = getattr(self, f"macs_{dtype}")
+        if macs == 0:
+            types = [key[5:] for key, value in self.to_dict().items() if key.startswith("macs_") and value]
+            raise InputError(f"dtype is {dtype}, which {self.name} lacks; it has {', '.join(types)}")
+        return macs
+
+    @classmethod
+    def from_figures(cls, figures: Figures) -> "Soc":
+        soc = cls.from_keys({key: figure.value for key, figure in figures.items()})
+        soc._derive("origins", {key: figure.origin for key, figure in figures.items()})
+        return soc
+
+    def replace(self, **changes: object) -> "Soc":
+        """A copy with these settings changed, such as `l2_size="96MiB"`. `l2_sets` sets the size."""
+        sets = changes.pop("l2_sets", None)
+        changes = {self.lookup(key).key: value for key, value in changes.items()}
+        if sets is not None:
+            if "l2_size" in changes:
+                raise InputError("l2_sets and l2_size both set the size of L2; give one of them")
+            wanted = self.to_dict() | changes
+            ways, line = (self.lookup(key).kind.parse(key, wanted[key]) for key in ("l2_ways", "line_size"))
+            changes["l2_size"] = integer(1, MAX_L2_LINES).parse("l2_sets", sets) * ways * line
+        own = {key: Figure(value, _BY_USER) for key, value in changes.items()}
+        return self.from_figures(override(self.figures(), own))
+
+    def figures(self) -> Figures:
+        """Every setting, with its status and source."""
+        return {key: Figure(value, self.origins.get(key, _DEFAULT)) for key, value in self.to_dict().items()}
+
+
+def override(inherited: Figures, own: Figures) -> Figures:
+    """`own` laid over `inherited`. A stated bandwidth leaves no doubt about the memory's vendor."""
+    settled = {"other_memory_bandwidth"} if "memory_bandwidth" in own else set()
+    return {key: figure for key, figure in inherited.items() if key not in settled} | own

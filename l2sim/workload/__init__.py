@@ -1,0 +1,1 @@
+"""What is computed (Gemm) and how one core computes a tile of it (Kernel)."""

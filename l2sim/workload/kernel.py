@@ -1,0 +1,96 @@
+"""How one core computes a tile: sizes, buffers and hints. The order of the tiles is a schedule's."""
+
+import os
+import re
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+from l2sim.errors import InputError, unknown
+from l2sim.files.presets import Figures, PresetReader, bundled
+from l2sim.files.settings import Settings, setting
+from l2sim.files.text import PathLike
+from l2sim.files.values import SWITCH, TEXT, choice, either, integer, number, optional, several
+from l2sim.hardware.soc import MAX_CORES
+from l2sim.workload.gemm import EXTENT
+
+DEFAULT_KERNEL = "pto"
+MAX_BUFFERS = 8
+
+
+@dataclass(frozen=True, kw_only=True)
+class Kernel(Settings):
+    """A kernel's pipeline. Get one from `load_kernel`, and vary it with `replace`."""
+
+    name: str = setting(TEXT, "name in reports", "custom")
+    tile_m: int = setting(EXTENT, "rows of an output tile")
+    tile_n: int = setting(EXTENT, "columns of an output tile")
+    tile_k: int = setting(EXTENT, "depth of one L1 panel of B")
+    a_depth_ratio: int = setting(integer(1, 64), "A's panels are this many times as deep as B's", 1)
+    l0_depth: int = setting(EXTENT, "depth of one cube step, if the panel is no shallower", 64)
+    buffers: int = setting(integer(1, MAX_BUFFERS), "L1 slots for each operand", 2)
+    l0_buffers: int = setting(integer(1, 2), "L0A and L0B slots; never more than `buffers`", 2)
+    accumulators: int = setting(integer(1, 2), "L0C slots; with two, a store overlaps the next tile", 1)
+    resident: str | None = setting(optional(choice("a", "b")), "operand whose whole strip stays in L1", None)
+    bypass: tuple[str, ...] = setting(several(choice("a", "b", "c")), "operands that skip L2", ())
+    split_k: int | str = setting(either(integer(1, 1024), choice("auto")), "slices of K", 1)
+    shuffle_k: bool = setting(SWITCH, "core c starts at K panel c and wraps round", False)
+    preload: bool = setting(SWITCH, "a store follows the next tile's first panel", False)
+    unit_flag: bool = setting(SWITCH, "a store overlaps the multiplies around it", False)
+    sync_cycles: float = setting(number(0, 1e6), "idle cube time after each K step", 0)
+    block_dim: int | None = setting(optional(integer(1, MAX_CORES)), "cores launched, if not all", None)
+
+    @property
+    def tile(self) -> str:
+        return f"{self.tile_m}x{self.tile_n}x{self.tile_k}"
+
+    @property
+    def a_depth(self) -> int:
+        return self.tile_k * self.a_depth_ratio
+
+    @property
+    def step_depth(self) -> int:
+        return min(self.l0_depth, self.tile_k)
+
+    def replace(self, **changes: object) -> "Kernel":
+        """A copy with these settings changed. `tile="128x256x256"` sets three; its K may be left out."""
+        tile = changes.pop("tile", None)
+        if tile is None:
+            return super().replace(**changes)
+        sides = list(tile) if isinstance(tile, tuple | list) else re.split("[x*,\u00d7]", str(tile).lower())
+        if len(sides) not in (2, 3):
+            raise InputError(f"tile is {tile!r}; it must be MxNxK, such as 128x256x256")
+        return super().replace(**dict(zip(("tile_m", "tile_n", "tile_k"), sides, strict=False)) | changes)
+
+
+KernelLike = Kernel | PathLike
+
+
+def load_kernel(kernel: KernelLike = DEFAULT_KERNEL, /, **changes: object) -> Kernel:
+    """The kernel with this name ("pto"), or in this TOML file, with any settings changed."""
+    if not isinstance(kernel, Kernel):
+        if not isinstance(kernel, str | os.PathLike):
+            raise InputError(f"kernel is {kernel!r}; it must be a name, a path or a Kernel")
+        figures = _figures(os.fspath(kernel))
+        try:
+            kernel = Kernel.from_keys({key: figure.value for key, figure in figures.items()})
+        except InputError as error:
+            raise InputError(f"{kernel}: {error}") from None
+    return kernel.replace(**changes) if changes else kernel
+
+
+def _figures(name: str) -> Figures:
+    if name.lower().endswith(".toml"):
+        return _READER.read_file(Path(name).expanduser())
+    preset = name.lower().replace("_", "-")
+    if preset not in bundled("kernels"):
+        raise unknown("kernel", name, [*bundled("kernels"), "FILE.toml"])
+    return _preset_figures(preset)
+
+
+@cache
+def _preset_figures(name: str) -> Figures:
+    return _READER.read(bundled("kernels")[name], name)
+
+
+_READER = PresetReader(Kernel, _figures)

@@ -1,0 +1,1 @@
+"""Data only: presets of chips and kernels."""
