@@ -1,0 +1,96 @@
+"""The Ascend 950's adaptive sliding window, which cuts up the tiles of a part-filled last round."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from math import isqrt
+
+import numpy as np
+
+from l2sim.errors import InputError
+from l2sim.files.settings import setting
+from l2sim.files.values import optional
+from l2sim.schedules.schedule import Bounds, Grid, Order, Schedule
+from l2sim.schedules.walks import band_walk
+from l2sim.workload.arithmetic import ceil_div
+from l2sim.workload.gemm import EXTENT
+
+_SHORTEST_ROW_BITS = 128 * 8
+
+
+@dataclass(frozen=True)
+class Aswt(Schedule):
+    family = "aswt"
+    window: int | None = setting(optional(EXTENT), "tile rows in a band; leftover rows join the last", None)
+    split_m: int | None = setting(optional(EXTENT), "pieces down each tile of the last round", None)
+    split_n: int | None = setting(optional(EXTENT), "pieces across it", None)
+
+    def resolve(self, grid: Grid) -> Schedule:
+        cores, tail = grid.cores, _tail_tiles(grid)
+        window = self.window or max(d for d in range(1, isqrt(cores) + 1) if cores % d == 0)
+        given = self.split_m or self.split_n
+        split_m, split_n = (self.split_m or 1, self.split_n or 1) if given else _choose_split(grid)
+        if split_m * split_n * tail > cores:
+            raise InputError(
+                f"split_m={split_m} and split_n={split_n} cut the last {tail} tiles into "
+                f"{split_m * split_n * tail} pieces; there must be at most one for each of the {cores} cores"
+            )
+        return self.replace(window=window, split_m=split_m, split_n=split_n)
+
+    def order(self, grid: Grid) -> Order:
+        assert self.window
+        assert self.split_m
+        assert self.split_n
+        m, n = band_walk(grid.tiles_m, grid.tiles_n, self.window, serpentine=True, widen_last=True)
+        tail = _tail_tiles(grid)
+        if tail == 0 or self.split_m * self.split_n == 1:
+            return Order(m, n)
+        # Upstream makes no more pieces than the bottom-right tile can fill.
+        last_rows = (grid.rows - 1) % grid.kernel.tile_m + 1
+        last_columns = (grid.gemm.n - 1) % grid.kernel.tile_n + 1
+        down = ceil_div(last_rows, ceil_div(last_rows, self.split_m))
+        across = ceil_div(last_columns, ceil_div(last_columns, self.split_n))
+
+        whole = grid.tiles - tail
+        tile, piece = np.divmod(np.arange(tail * down * across), down * across)
+        item = np.append(np.arange(whole), whole + tile)
+        m, n = m[item], n[item]
+        bounds = grid.bounds(m, n)
+        for begin, end, index, parts in (
+            (bounds.row_begin[whole:], bounds.row_end[whole:], piece % down, down),
+            (bounds.col_begin[whole:], bounds.col_end[whole:], piece // down, across),
+        ):
+            size = ceil_div(end - begin, parts)
+            begin += index * size
+            np.minimum(end, begin + size, out=end)
+        kept = np.flatnonzero((bounds.row_begin < bounds.row_end) & (bounds.col_begin < bounds.col_end))
+        return Order(m[kept], n[kept], kept % grid.cores, Bounds(*(edge[kept] for edge in bounds)))
+
+    @classmethod
+    def variants(cls, grid: Grid) -> Iterator[Schedule]:
+        yield cls()
+        yield from (cls(window) for window in range(2, min(grid.tiles_m, 12) + 1))
+
+    def paste(self, grid: Grid) -> str:
+        pieces = f"{self.split_m} x {self.split_n}"
+        return f"a sliding window of {self.window} tile rows, with each tile of the last round cut {pieces}"
+
+
+def _tail_tiles(grid: Grid) -> int:
+    return grid.tiles % grid.cores if grid.gemm.is_plain else 0
+
+
+def _choose_split(grid: Grid) -> tuple[int, int]:
+    gemm, kernel, tail = grid.gemm, grid.kernel, _tail_tiles(grid)
+
+    def is_short(side: int, parts: int) -> bool:
+        return ceil_div(side, parts) * gemm.input_bits <= _SHORTEST_ROW_BITS
+
+    down = across = 1
+    while tail and grid.tiles > grid.cores and (down + 1) * across * tail <= grid.cores:
+        if gemm.a_layout == "km" and is_short(kernel.tile_m, down):
+            break
+        down += 1
+        has_room = down * (across + 1) * tail <= grid.cores
+        if has_room and (gemm.b_layout == "nk" or not is_short(kernel.tile_n, across)):
+            across += 1
+    return down, across

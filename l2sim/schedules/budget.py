@@ -1,0 +1,63 @@
+"""pto-isa's rule for swizzleCountN: how many strips of B fit a share of L2 beside one strip of A."""
+
+from dataclasses import dataclass
+
+from l2sim.files.units import MIB
+from l2sim.files.values import integer
+from l2sim.hardware.soc import Soc
+from l2sim.workload.gemm import EXTENT, Gemm
+from l2sim.workload.kernel import Kernel
+
+SAFETY_RATIO = 0.70
+LARGE_STRIP_SAFETY_RATIO = 0.90
+LARGE_STRIP_BYTES = 32 * MIB
+MAX_WIDTH = 5
+
+
+@dataclass(frozen=True)
+class Budget:
+    """The rule's arithmetic, step by step. M, C and the number of cores play no part in it."""
+
+    tile_m: int
+    tile_n: int
+    n: int
+    k: int
+    l2_size_bytes: int
+    element_bits: int = 16
+
+    @property
+    def a_strip_bytes(self) -> int:
+        return max(1, self.tile_m * self.k * self.element_bits // 8)
+
+    @property
+    def b_strip_bytes(self) -> int:
+        return max(1, self.tile_n * self.k * self.element_bits // 8)
+
+    @property
+    def safety_ratio(self) -> float:
+        return LARGE_STRIP_SAFETY_RATIO if self.b_strip_bytes >= LARGE_STRIP_BYTES else SAFETY_RATIO
+
+    @property
+    def usable_bytes(self) -> int:
+        # Upstream truncates a floating-point product; exact arithmetic would move some steps by a byte.
+        return int(self.l2_size_bytes * self.safety_ratio)
+
+    @property
+    def strips_that_fit(self) -> int:
+        return (self.usable_bytes - self.a_strip_bytes) // self.b_strip_bytes
+
+    @property
+    def width(self) -> int:
+        return max(1, min(self.n // self.tile_n, MAX_WIDTH, self.strips_that_fit))
+
+
+def recipe_width(*, n: int, k: int, l2_size_bytes: int | None, tile_m: int = 128, tile_n: int = 256) -> int:
+    """pto-isa's swizzleCountN for 16-bit inputs. It is 1 if the size of L2 is unknown."""
+    for name, value in (("n", n), ("k", k), ("tile_m", tile_m), ("tile_n", tile_n)):
+        EXTENT.parse(name, value)
+    return Budget(tile_m, tile_n, n, k, integer(0, 2**62).parse("l2_size_bytes", l2_size_bytes or 0)).width
+
+
+def budget_of(gemm: Gemm, kernel: Kernel, soc: Soc) -> Budget:
+    depth = max(gemm.group_depths or (gemm.k,))
+    return Budget(kernel.tile_m, kernel.tile_n, gemm.n, depth, soc.l2_size_bytes, gemm.input_bits)

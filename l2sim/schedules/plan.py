@@ -1,0 +1,132 @@
+"""The Plan: which core computes which part of the product, and in what order."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from l2sim.errors import InputError
+from l2sim.hardware.soc import Soc
+from l2sim.schedules.coverage import find_fault
+from l2sim.schedules.schedule import MAX_TILES, Grid, Schedule
+from l2sim.schedules.split_k import automatic_slices, slice_start
+from l2sim.workload.arithmetic import Ints, ceil_div
+from l2sim.workload.gemm import Gemm
+from l2sim.workload.kernel import Kernel
+
+
+class Items(NamedTuple):
+    """Work items, as one array per column. Ranges are half open, in elements of A, B and C."""
+
+    core: Ints
+    group: Ints
+    m: Ints
+    n: Ints
+    row_begin: Ints
+    row_end: Ints
+    col_begin: Ints
+    col_end: Ints
+    k_slice: Ints
+    k_begin: Ints
+    k_end: Ints
+
+
+@dataclass(frozen=True, eq=False)
+class Plan:
+    """A core runs its own items in the order in which they are listed.
+
+    If the schedule is queued, `items.core` is only what would happen if all items took equally long.
+    """
+
+    gemm: Gemm
+    kernel: Kernel
+    schedule: Schedule
+    cores: int
+    slices: int
+    items: Items
+
+    def __len__(self) -> int:
+        return len(self.items.core)
+
+    @property
+    def tiles(self) -> int:
+        return count_tiles(self.gemm, self.kernel)
+
+    @property
+    def block_dim(self) -> int:
+        return int(self.items.core.max()) + 1
+
+    def successors(self) -> Ints:
+        """For each item, the next one on its core, or -1."""
+        by_core = np.argsort(self.items.core.astype(np.int16), kind="stable")
+        following = np.full(len(self), -1)
+        same_core = np.diff(self.items.core[by_core]) == 0
+        following[by_core[:-1][same_core]] = by_core[1:][same_core]
+        return following
+
+
+def count_tiles(gemm: Gemm, kernel: Kernel) -> int:
+    tile_rows = ceil_div(gemm.groups.rows[gemm.groups.depth > 0], kernel.tile_m)
+    return int(tile_rows.sum()) * ceil_div(gemm.n, kernel.tile_n)
+
+
+def make_plan(gemm: Gemm, kernel: Kernel, soc: Soc, schedule: Schedule) -> Plan:
+    """Order each group's tiles, check that they cover it, and deal the whole list to the cores."""
+    if (kernel.block_dim or 0) > soc.cores:
+        raise InputError(f"block_dim is {kernel.block_dim}; {soc.name} allows 1 to {soc.cores}")
+    largest = Grid.largest(gemm, kernel, soc)
+    groups = gemm.groups
+    live = np.flatnonzero((groups.rows > 0) & (groups.depth > 0))
+    tiles = count_tiles(gemm, kernel)
+    if tiles == 0:
+        return Plan(gemm, kernel, schedule, largest.cores, 1, Items(*[live] * len(Items._fields)))
+    slices = _count_slices(kernel, tiles, largest.cores, int(groups.depth[live].min()))
+    if tiles * slices > MAX_TILES:
+        raise InputError(
+            f"{gemm} in {kernel.tile_m}x{kernel.tile_n} tiles is {tiles * slices:,} work items; "
+            f"the limit is {MAX_TILES:,}"
+        )
+    heights = groups.rows[live].tolist()
+    ordered = {rows: _order_group(schedule, Grid(gemm, kernel, soc, rows)) for rows in set(heights)}
+    if len(ordered) == 1:
+        schedule = ordered[heights[0]][0]
+    columns = [ordered[rows][1] for rows in heights] * slices
+    core, m, n, row_begin, row_end, col_begin, col_end = (
+        np.concatenate(column) if len(columns) > 1 else column[0] for column in zip(*columns, strict=True)
+    )
+    lengths = [len(part[0]) for part in columns]
+    group = np.tile(live, slices)
+    k_slice = np.repeat(np.arange(slices), len(live))
+    k_begin, k_end = (
+        groups.depth_start[group] + slice_start(index, slices, groups.depth[group], kernel.a_depth)
+        for index in (k_slice, k_slice + 1)
+    )
+    group, k_slice, k_begin, k_end = (np.repeat(each, lengths) for each in (group, k_slice, k_begin, k_end))
+    if gemm.group_rows:
+        top = groups.row_start[group]
+        m, row_begin, row_end = m + top // kernel.tile_m, row_begin + top, row_end + top
+    core = np.where(core < 0, np.arange(len(core)) % largest.cores, core)
+    items = Items(core, group, m, n, row_begin, row_end, col_begin, col_end, k_slice, k_begin, k_end)
+    return Plan(gemm, kernel, schedule, largest.cores, slices, items)
+
+
+def _order_group(schedule: Schedule, grid: Grid) -> tuple[Schedule, tuple[Ints, ...]]:
+    """The resolved schedule, and its cores (-1 if dealt), tile coordinates and bounds."""
+    resolved = schedule.resolve(grid)
+    order = resolved.order(grid)
+    if fault := find_fault(order, grid):
+        raise InputError(f"schedule {resolved} does not cover the output exactly once: {fault}")
+    core = np.full(len(order.m), -1) if order.core is None else order.core
+    return resolved, (core, order.m, order.n, *(order.pieces or grid.bounds(order.m, order.n)))
+
+
+def _count_slices(kernel: Kernel, tiles: int, cores: int, depth: int) -> int:
+    if isinstance(kernel.split_k, str):
+        return automatic_slices(tiles, cores, depth, kernel.a_depth)
+    panels = ceil_div(depth, kernel.a_depth)
+    if kernel.split_k > panels:
+        raise InputError(
+            f"split_k is {kernel.split_k}; it must be at most the number of K panels, {panels} "
+            f"(a depth of {depth} in panels of {kernel.a_depth})"
+        )
+    return kernel.split_k

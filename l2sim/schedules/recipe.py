@@ -1,0 +1,111 @@
+"""pto-isa's recipe as a whole: blockDim, the width, what upstream will build, and where it cannot help."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from l2sim.errors import InputError
+from l2sim.files.units import format_bytes
+from l2sim.hardware.presets import DEFAULT_SOC, SocLike, load_soc
+from l2sim.hardware.soc import Soc
+from l2sim.schedules.budget import Budget, budget_of
+from l2sim.schedules.plan import count_tiles
+from l2sim.workload.arithmetic import ceil_div
+from l2sim.workload.fit import check_fit
+from l2sim.workload.gemm import Gemm
+from l2sim.workload.kernel import DEFAULT_KERNEL, Kernel, KernelLike, load_kernel
+
+STEP_K = 4
+_FEW_WAVES = 2
+_FEW_PANELS = 4
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """What pto-isa's runner would choose. `budget` holds the arithmetic behind the width."""
+
+    swizzle_count_n: int
+    block_dim: int
+    tiles: int
+    budget: Budget
+    warnings: tuple[str, ...]
+
+    @property
+    def safety_ratio(self) -> float:
+        return self.budget.safety_ratio
+
+    def to_dict(self) -> dict[str, Any]:
+        own = ("swizzle_count_n", "block_dim", "safety_ratio", "tiles", "warnings")
+        steps = ("a_strip_bytes", "b_strip_bytes", "l2_size_bytes", "usable_bytes", "strips_that_fit")
+        return {key: getattr(self, key) for key in own} | {key: getattr(self.budget, key) for key in steps}
+
+
+def recipe(
+    gemm: Gemm, soc: SocLike = DEFAULT_SOC, *, kernel: KernelLike = DEFAULT_KERNEL, width: int | None = None
+) -> Recipe:
+    """Apply the rule, without simulating. Raises InputError if upstream's kernel would not build.
+
+    `width`, and the kernel's `block_dim`, are checked and reported in place of the rule's own.
+    """
+    soc, kernel = load_soc(soc), load_kernel(kernel)
+    check_fit(gemm, kernel, soc)
+    budget = budget_of(gemm, kernel, soc)
+    width = budget.width if width is None else width
+    if broken := build_violations(gemm, kernel, soc, width):
+        raise InputError(f"pto-isa's kernel would not build: {'; '.join(broken)}")
+    tiles = count_tiles(gemm, kernel)
+    warnings = (*cautions(gemm, soc), *swizzle_warnings(gemm, kernel, soc))
+    return Recipe(width, kernel.block_dim or min(soc.cores, tiles), tiles, budget, warnings)
+
+
+def build_violations(gemm: Gemm, kernel: Kernel, soc: Soc, width: int) -> list[str]:
+    """Each of upstream's build constraints that this case breaks."""
+    most_cores, tiles_n = min(soc.cores, count_tiles(gemm, kernel)), ceil_div(gemm.n, kernel.tile_n)
+    steps = kernel.a_depth / kernel.step_depth, kernel.tile_k / kernel.step_depth
+    panels, leftover = divmod(gemm.k, kernel.tile_k)
+    constraints = {
+        "it takes one plain GEMM, without batches or groups": gemm.is_plain,
+        f"M = {gemm.m} must be divisible by the tile's M, {kernel.tile_m}": gemm.m % kernel.tile_m == 0,
+        f"N = {gemm.n} must be divisible by the tile's N, {kernel.tile_n}": gemm.n % kernel.tile_n == 0,
+        f"K = {gemm.k} must be divisible by the panel depth, {kernel.tile_k}": leftover == 0,
+        f"K = {gemm.k} must make an even number of panels of {kernel.tile_k}, not {panels}": (
+            leftover > 0 or panels % 2 == 0
+        ),
+        f"stepKa and stepKb must both be {STEP_K}, not {steps[0]:g} and {steps[1]:g} "
+        f"(the panel depth over kernel.l0_depth, {kernel.step_depth})": steps == (STEP_K, STEP_K),
+        f"blockDim = {kernel.block_dim} must be from 1 to {most_cores}": (kernel.block_dim or 1)
+        <= most_cores,
+        f"swizzleCountN = {width} must be from 1 to the number of N tiles, {tiles_n}": 1 <= width <= tiles_n,
+    }
+    return [constraint for constraint, holds in constraints.items() if not holds]
+
+
+def cautions(gemm: Gemm, soc: Soc) -> list[str]:
+    """What a user should know whatever the schedule is."""
+    found = [soc.caution] if soc.caution else []
+    operands = "ac" if gemm.b_layout == "nz" else "abc"
+    if long := [name for name in operands if gemm.pitch_elements(name) > soc.max_pitch_elements]:
+        pitches = ", ".join(f"{name.upper()}: {gemm.pitch_elements(name):,}" for name in long)
+        found.append(
+            f"A row pitch ({pitches}) passes the {soc.max_pitch_elements:,} elements that one copy "
+            "instruction can span. Such rows are copied one by one, which is far slower."
+        )
+    return found
+
+
+def swizzle_warnings(gemm: Gemm, kernel: Kernel, soc: Soc) -> list[str]:
+    """Where no choice of width can help."""
+    tiles, budget = count_tiles(gemm, kernel), budget_of(gemm, kernel, soc)
+    panels = ceil_div(budget.k, kernel.tile_k)
+    relation = "barely exceed" if tiles > soc.cores else "do not exceed"
+    conditions = {
+        f"The tiles ({tiles}) {relation} the cores ({soc.cores}): idle cores matter more than order. "
+        "Try a smaller tile or split-K.": tiles < _FEW_WAVES * soc.cores,
+        "There is only one N tile, so every width gives the same order.": gemm.n <= kernel.tile_n,
+        f"One B strip ({format_bytes(budget.b_strip_bytes)}) is larger than L2 "
+        f"({format_bytes(soc.l2_size_bytes)}): no width keeps it there. Try split-K.": (
+            budget.b_strip_bytes > soc.l2_size_bytes
+        ),
+        f"K is too short to fill the pipeline ({panels} panel{'s' * (panels > 1)} of {kernel.tile_k}): "
+        "starting and storing tiles costs more than L2 misses do.": panels < _FEW_PANELS,
+    }
+    return [warning for warning, applies in conditions.items() if applies]

@@ -1,0 +1,85 @@
+"""The static baseline: each core owns one rectangle of C."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from l2sim.errors import InputError
+from l2sim.files.settings import setting
+from l2sim.files.values import choice, optional
+from l2sim.schedules.schedule import Bounds, Grid, Order, Schedule
+from l2sim.schedules.walks import positions_in_runs, row_major
+from l2sim.workload.arithmetic import Ints, ceil_div
+from l2sim.workload.gemm import EXTENT
+
+
+@dataclass(frozen=True)
+class Spmd(Schedule):
+    """Cores are numbered down M first. Rectangles at the far edges may be smaller."""
+
+    family = "spmd"
+    core_m: int | None = setting(optional(EXTENT), "rows of a core's rectangle", None)
+    core_n: int | None = setting(optional(EXTENT), "columns of a core's rectangle", None)
+    inner: str = setting(choice("n", "m"), "the axis that changes fastest inside a rectangle", "n")
+    rounds: int = setting(EXTENT, "horizontal parts of C, shared out one after another", 1)
+
+    def resolve(self, grid: Grid) -> Schedule:
+        tile_m, tile_n = grid.kernel.tile_m, grid.kernel.tile_n
+        counts = range(1, grid.cores + 1)
+        heights = [self.core_m or ceil_div(grid.tiles_m, parts * self.rounds) * tile_m for parts in counts]
+        splits = []
+        for core_m in heights:
+            columns = max(1, grid.cores // self._cores_down(grid, core_m))
+            core_n = self.core_n or ceil_div(grid.tiles_n, columns) * tile_n
+            needed = self._cores_down(grid, core_m) * ceil_div(grid.gemm.n, core_n)
+            # The fewest tiles on a core, then the squarest rectangle, which loads the fewest strips.
+            tiles = ceil_div(core_m, tile_m) * ceil_div(core_n, tile_n)
+            splits.append((max(needed, grid.cores), tiles, core_m + core_n, core_n, core_m))
+        needed, _, _, core_n, core_m = min(splits)
+        if needed > grid.cores:
+            raise InputError(
+                f"spmd with core_m={core_m} and core_n={core_n} needs {needed} cores, but there are "
+                f"{grid.cores}; use larger rectangles or more rounds"
+            )
+        return self.replace(core_m=core_m, core_n=core_n)
+
+    def _cores_down(self, grid: Grid, core_m: int) -> int:
+        return ceil_div(ceil_div(grid.rows, core_m), self.rounds)
+
+    def order(self, grid: Grid) -> Order:
+        assert self.core_m
+        assert self.core_n
+        row_part, row_begin, row_end = _cut(grid.rows, self.core_m, grid.kernel.tile_m)
+        col_part, col_begin, col_end = _cut(grid.gemm.n, self.core_n, grid.kernel.tile_n)
+        # Within any one core, a sweep of the whole grid is already in that core's order.
+        if self.inner == "n":
+            i, j = row_major(len(row_part), len(col_part))
+        else:
+            j, i = row_major(len(col_part), len(row_part))
+        cores_down = self._cores_down(grid, self.core_m)
+        by_round = np.argsort(row_part[i] // cores_down, kind="stable")
+        i, j = i[by_round], j[by_round]
+        core = row_part[i] % cores_down + cores_down * col_part[j]
+        if self.core_m % grid.kernel.tile_m == self.core_n % grid.kernel.tile_n == 0:
+            return Order(i, j, core)
+        return Order(i, j, core, Bounds(row_begin[i], row_end[i], col_begin[j], col_end[j]))
+
+    @classmethod
+    def variants(cls, grid: Grid) -> Iterator[Schedule]:
+        return (cls(inner=inner, rounds=rounds) for rounds in (1, 2, 4) for inner in ("n", "m"))
+
+    def paste(self, grid: Grid) -> str:
+        sweep = "row by row" if self.inner == "n" else "column by column"
+        rounds = f", in {self.rounds} rounds down M" if self.rounds > 1 else ""
+        return f"{self.core_m} x {self.core_n} elements per core, {sweep}{rounds}"
+
+
+def _cut(extent: int, part_size: int, tile: int) -> tuple[Ints, Ints, Ints]:
+    """Cut an axis into parts, and each part into tiles: every tile's part, beginning and end."""
+    starts = np.arange(0, extent, part_size)
+    ends = np.minimum(starts + part_size, extent)
+    counts = ceil_div(ends - starts, tile)
+    part = np.repeat(np.arange(len(starts)), counts)
+    begin = starts[part] + positions_in_runs(counts) * tile
+    return part, begin, np.minimum(begin + tile, ends[part])
