@@ -1,0 +1,82 @@
+"""What each step of a Program costs on a Soc when nothing else is in its way. All engines use these."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from l2sim.hardware.soc import Soc
+from l2sim.program.program import COMPUTE, READ, TRANSFER, Phase, Table
+
+TICKS_PER_CYCLE = 64
+_ALIGNMENTS_BYTES = (256, 128, 32, 1)
+
+Floats = NDArray[np.float64]
+
+
+def _extended(dtype: np.dtype[Any], *columns: tuple[str, str]) -> np.dtype[Any]:
+    return np.dtype([*((name, dtype[name]) for name in dtype.names or ()), *columns], align=True)
+
+
+_COSTED_TRANSFER = _extended(TRANSFER, ("hit_ticks", "f8"), ("ticks_per_miss", "f8"))
+_COSTED_COMPUTE = _extended(COMPUTE, ("mte1_ticks", "i8"), ("cube_ticks", "i8"), ("bubble_ticks", "i8"))
+
+
+class Costs(NamedTuple):
+    """A phase's tables with their costs as further columns. Those of a compute are for one step."""
+
+    transfers: Table
+    computes: Table
+
+
+def transfer_cycles(transfers: Table, soc: Soc, loads_contend: bool) -> tuple[Floats, Floats]:
+    """For each transfer: its cycles if every line hits, and the cycles that each fetched line adds."""
+    rows, row_bytes, pitch = transfers["rows"], transfers["row_bytes"], transfers["pitch_bytes"]
+    size_bytes = rows * row_bytes
+    strided = (rows > 1) & (pitch != row_bytes) & ~transfers["fractal"]
+    line = soc.line_size_bytes
+    requests = np.where(strided, rows * -(-row_bytes // line), -(-size_bytes // line))
+
+    rate = soc.load_bytes_per_cycle / (soc.contention_factor if loads_contend else 1)
+    streaming = np.maximum(size_bytes / rate, requests * soc.request_cycles)
+    conflicts = strided & (pitch % max(soc.conflict_pitch_bytes, 1) == 0) & (soc.conflict_pitch_bytes > 0)
+    factor = np.where(conflicts, soc.conflict_factor, 1.0)
+    alignments = [~strided | (pitch % line == 0), *(pitch % size == 0 for size in _ALIGNMENTS_BYTES)]
+    misalignment = requests * np.select(alignments, [0.0, *soc.misalignment_cycles])
+    row_by_row = (
+        (strided & (transfers["pitch_elements"] > soc.max_pitch_elements)) * rows * soc.row_copy_cycles
+    )
+
+    load = np.maximum(streaming * factor + misalignment, row_by_row)
+    hit = np.where(transfers["kind"] == READ, load, size_bytes / soc.store_bytes_per_cycle)
+    return hit, np.where(transfers["fractal"], soc.fractal_miss_cycles, soc.miss_cycles) * factor
+
+
+def step_cycles(computes: Table, soc: Soc, macs_per_cycle: int) -> tuple[Floats, Floats]:
+    """For each compute: the cycles of one of its steps on MTE1, and on the cube."""
+    steps = np.maximum(computes["steps"], 1)
+    staging = computes["a_bytes"] / soc.l0a_bytes_per_cycle + computes["b_bytes"] / soc.l0b_bytes_per_cycle
+    multiplying = computes["macs"] / macs_per_cycle
+    return staging / steps + soc.mte1_overhead_cycles, multiplying / steps + soc.cube_overhead_cycles
+
+
+def costs_of(phase: Phase, soc: Soc) -> Costs:
+    transfers = _widened(phase.transfers, _COSTED_TRANSFER)
+    hit, per_miss = transfer_cycles(phase.transfers, soc, phase.loads_contend)
+    transfers["hit_ticks"], transfers["ticks_per_miss"] = hit * TICKS_PER_CYCLE, per_miss * TICKS_PER_CYCLE
+    computes = _widened(phase.computes, _COSTED_COMPUTE)
+    mte1, cube = step_cycles(phase.computes, soc, phase.macs_per_cycle)
+    # No step is instant, so that serving a request never makes another one in the same tick.
+    works = computes["steps"] > 0
+    computes["mte1_ticks"] = np.maximum(1, np.rint(mte1 * works * TICKS_PER_CYCLE))
+    computes["cube_ticks"] = np.maximum(1, np.rint(cube * works * TICKS_PER_CYCLE))
+    computes["bubble_ticks"] = round(phase.sync_cycles * TICKS_PER_CYCLE)
+    computes["steps"] += ~works
+    return Costs(transfers, computes)
+
+
+def _widened(table: Table, dtype: np.dtype[Any]) -> Table:
+    wider = np.zeros(len(table), dtype)
+    for name in table.dtype.names or ():
+        wider[name] = table[name]
+    return wider

@@ -1,0 +1,289 @@
+"""The compiled event engine. reference.py states the same model plainly, and the two agree exactly.
+
+Only loads and stores touch shared state, so only they are events. After each one, the core's MTE1
+and cube run ahead by recurrence as far as the data that has been requested allows.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from l2sim.engines.compiling import Record, compiled, inlined, signed, unsigned
+from l2sim.engines.costs import Costs
+from l2sim.engines.shared import Shared, accumulator_free_tick, serve
+from l2sim.engines.tally import CoreTicks
+from l2sim.hardware.soc import MAX_CORES
+from l2sim.program.program import A_SLOT, B_SLOT, NO_ITEM, Phase, Pipeline, Table
+from l2sim.workload.arithmetic import Ints
+from l2sim.workload.kernel import MAX_BUFFERS
+
+# An event is one integer, so that the smallest is the earliest, with ties in (core, pipe) order.
+_LOAD, _STORE = range(2)
+_TICK_SHIFT = MAX_CORES.bit_length()
+_IDLE = 2**63 - 1
+MAX_TICKS = _IDLE >> _TICK_SHIFT
+
+_CURSOR = np.dtype(
+    [(name, "i8") for name in ("item", "first", "lead", "count", "rotation", "position", "step")]
+)
+# A ring of slots. A slot's tick says when it is full or, once it has been freed, when it is empty.
+_RING = np.dtype(
+    [("slots", "i8"), ("full", "i8"), ("head", "u8"), ("tail", "u8"), ("ticks", "i8", (MAX_BUFFERS,))]
+)
+_CORE = np.dtype(
+    [
+        ("load", _CURSOR),
+        ("compute", _CURSOR),
+        ("store_item", "i8"),
+        ("a", _RING),
+        ("b", _RING),
+        ("accumulator", _RING),
+        ("store_begun", "i8", (2,)),  # by accumulator slot
+        *((f"{pipe}_free", "i8") for pipe in ("mte2", "mte1", "cube", "fixpipe")),
+        ("older_l0_free", "i8"),  # when the cube finished the step before its last
+        ("mte1_ticks", "i8"),
+        ("cube_ticks", "i8"),
+    ]
+)
+
+
+class _Run(NamedTuple):
+    pipeline: Pipeline
+    transfers: Table
+    computes: Table
+    shapes: Table
+    items: Table
+    bases: Ints
+    cores: Table
+    events: Ints  # a tournament tree: entry 1 is the least, and the second half has a leaf for each core
+    first_load_end: Ints  # by item; 0 until that load has begun
+    next_queued: Ints
+
+
+def run_phase(
+    phase: Phase, costs: Costs, shared: Shared, start_tick: int, on_slice: Callable[[int], int]
+) -> CoreTicks:
+    """`on_slice` hears how many transfers have just been served, and says how many to serve next."""
+    run = _new_run(phase, costs, start_tick)
+    served = 0
+    while True:
+        served = _advance(run, shared, on_slice(served))
+        if run.events[1] == _IDLE:
+            break
+    on_slice(served)
+    cores = run.cores
+    if (cores["load"]["item"] != NO_ITEM).any() or (cores["accumulator"]["full"] > 0).any():
+        raise RuntimeError("the simulation stalled with work pending")
+    return CoreTicks(
+        np.maximum(cores["mte2_free"], cores["fixpipe_free"]), cores["mte1_ticks"], cores["cube_ticks"]
+    )
+
+
+def _new_run(phase: Phase, costs: Costs, start_tick: int) -> _Run:
+    pipeline, working = phase.pipeline, np.flatnonzero(phase.first_items != NO_ITEM)
+    cores = np.zeros(len(phase.first_items), _CORE)
+    cores["load"]["item"] = cores["compute"]["item"] = cores["store_item"] = phase.first_items
+    for ring, slots in (
+        ("a", pipeline.a_slots),
+        ("b", pipeline.b_slots),
+        ("accumulator", pipeline.accumulators),
+    ):
+        cores[ring]["slots"] = slots
+    cores["mte2_free"] = start_tick
+    leaves = 1 << max(1, (len(cores) - 1).bit_length())
+    events = np.full(2 * leaves, _IDLE)
+    events[leaves + working] = start_tick << _TICK_SHIFT | working << 1 | _LOAD
+    for node in range(leaves - 1, 0, -1):
+        events[node] = min(events[2 * node], events[2 * node + 1])
+    # A queued phase writes each item's successor as it learns it.
+    items = phase.items.copy() if pipeline.queued else phase.items
+    progress = np.zeros(len(items), np.int64), np.array([len(working)])
+    return _Run(pipeline, *costs, phase.shapes, items, phase.bases, cores, events, *progress)
+
+
+@compiled
+def _advance(run: _Run, shared: Shared, most: int) -> int:
+    """Serve up to `most` transfers. Returns how many were served."""
+    served = 0
+    while served < most and run.events[1] != _IDLE:
+        event = run.events[1]
+        now, index, stores = event >> _TICK_SHIFT, (event >> 1) & (MAX_CORES - 1), event & 1 == _STORE
+        core = run.cores[unsigned(index)]
+        if core.load.count == 0:
+            _begin_loads(run, core.load, core.load.item)
+            _begin_computes(run, core.compute, core.compute.item)
+        item = core.store_item if stores else core.load.item
+        step = run.shapes[run.items[item].shape_index].store if stores else core.load.step
+        transfer = run.transfers[unsigned(step)]
+        end = serve(
+            shared, index, transfer, run.bases[unsigned(item), transfer.operand] + transfer.offset, now
+        )
+        if stores:
+            overlap = shared.memory[0].unit_flag_overlap if run.pipeline.unit_flag else 0.0
+            _after_store(run, core, now, end, overlap)
+        else:
+            _after_load(run, core, transfer, end)
+        while _can_compute(core):
+            _compute(run, core)
+        _schedule(run.events, index, min(_next_load(run, core), _next_store(run, core)))
+        served += 1
+    return served
+
+
+@inlined
+def _after_load(run: _Run, core: Record, transfer: Record, end: int) -> None:
+    core.mte2_free = end
+    if transfer.closes & A_SLOT:
+        _fill(core.a, end)
+    if transfer.closes & B_SLOT:
+        _fill(core.b, end)
+    cursor = core.load
+    if cursor.position == 0:
+        run.first_load_end[cursor.item] = end
+    if _step(cursor):
+        item = run.items[cursor.item]
+        if run.pipeline.queued:
+            item.successor = run.next_queued[0] if run.next_queued[0] < len(run.items) else NO_ITEM
+            run.next_queued[0] += 1
+        _begin_loads(run, cursor, item.successor)
+
+
+@inlined
+def _after_store(run: _Run, core: Record, start: int, end: int, overlap: float) -> None:
+    core.fixpipe_free = end
+    core.store_begun[core.accumulator.head] = start
+    _free(core.accumulator, accumulator_free_tick(overlap, start, end))
+    core.store_item = run.items[core.store_item].successor
+
+
+@inlined
+def _can_compute(core: Record) -> bool:
+    has_data = core.a.full > 0 and core.b.full > 0
+    return has_data and core.compute.item != NO_ITEM and core.accumulator.full < core.accumulator.slots  # type: ignore[no-any-return]
+
+
+@inlined
+def _compute(run: _Run, core: Record) -> None:
+    """Take one panel through MTE1 and the cube, a K step at a time."""
+    cursor, accumulator = core.compute, core.accumulator
+    compute = run.computes[unsigned(cursor.step)]
+    mte1 = max(core.mte1_free, core.a.ticks[core.a.head], core.b.ticks[core.b.head])
+    older_l0_free = core.older_l0_free
+    cube = newer_l0_free = core.cube_free
+    if cursor.position == 0:
+        mte1 = max(mte1, core.store_begun[accumulator.tail])
+        cube = max(cube, accumulator.ticks[accumulator.tail])
+    step_ticks = compute.cube_ticks + compute.bubble_ticks
+    for _ in range(compute.steps):
+        mte1 = max(mte1, older_l0_free if run.pipeline.l0_slots == 2 else newer_l0_free) + compute.mte1_ticks
+        cube = max(cube, mte1) + step_ticks
+        older_l0_free, newer_l0_free = newer_l0_free, cube
+    core.mte1_free, core.cube_free, core.older_l0_free = mte1, cube, older_l0_free
+    core.mte1_ticks += compute.steps * compute.mte1_ticks
+    core.cube_ticks += compute.steps * compute.cube_ticks
+
+    frees = compute.frees
+    if _step(cursor):
+        item = run.items[cursor.item]
+        frees |= item.frees
+        _fill(accumulator, cube - step_ticks if run.pipeline.unit_flag else cube)
+        _begin_computes(run, cursor, item.successor)
+    if frees & A_SLOT:
+        _free(core.a, mte1)
+    if frees & B_SLOT:
+        _free(core.b, mte1)
+
+
+@inlined
+def _next_load(run: _Run, core: Record) -> int:
+    if core.load.item == NO_ITEM:
+        return MAX_TICKS << 1
+    opens = run.transfers[unsigned(core.load.step)].opens
+    tick: int = core.mte2_free
+    if opens & A_SLOT:
+        tick = max(tick, _empty_tick(core.a))
+    if opens & B_SLOT:
+        tick = max(tick, _empty_tick(core.b))
+    return tick << 1 | _LOAD
+
+
+@inlined
+def _next_store(run: _Run, core: Record) -> int:
+    if core.accumulator.full == 0:
+        return MAX_TICKS << 1
+    tick: int = max(core.fixpipe_free, core.accumulator.ticks[core.accumulator.head])
+    successor = run.items[core.store_item].successor
+    if run.pipeline.preload and successor != NO_ITEM:
+        tick = max(tick, run.first_load_end[successor] or MAX_TICKS)
+    return tick << 1 | _STORE
+
+
+@inlined
+def _schedule(events: Ints, core: int, tick_and_pipe: int) -> None:
+    tick = tick_and_pipe >> 1
+    least = _IDLE if tick >= MAX_TICKS else tick << _TICK_SHIFT | core << 1 | tick_and_pipe & 1
+    node = unsigned(len(events) // 2 + core)
+    while node > 1:
+        events[node] = least
+        least = min(least, events[node ^ unsigned(1)])
+        node >>= unsigned(1)
+    events[1] = least
+
+
+@inlined
+def _begin_loads(run: _Run, cursor: Record, item: int) -> None:
+    cursor.item = item
+    if item != NO_ITEM:
+        shape = run.shapes[run.items[item].shape_index]
+        _begin(cursor, shape.first_load, shape.lead_loads, shape.loads, run.items[item].load_rotation)
+
+
+@inlined
+def _begin_computes(run: _Run, cursor: Record, item: int) -> None:
+    cursor.item = item
+    if item != NO_ITEM:
+        shape = run.shapes[run.items[item].shape_index]
+        _begin(cursor, shape.first_compute, 0, shape.computes, run.items[item].compute_rotation)
+
+
+@inlined
+def _begin(cursor: Record, first: int, lead: int, count: int, rotation: int) -> None:
+    cursor.first, cursor.lead, cursor.count, cursor.rotation = first, lead, count, rotation
+    cursor.position = -1
+    _step(cursor)
+
+
+@inlined
+def _step(cursor: Record) -> bool:
+    """Move to the item's next step. Returns whether there is none."""
+    cursor.position += 1
+    offset = cursor.position + (cursor.rotation if cursor.position >= cursor.lead else 0)
+    cursor.step = cursor.first + (offset if offset < cursor.count else offset - cursor.count + cursor.lead)
+    return cursor.position == cursor.count  # type: ignore[no-any-return]
+
+
+@inlined
+def _empty_tick(ring: Record) -> int:
+    """When the next slot to fill is empty; MAX_TICKS if that is not known yet."""
+    return ring.ticks[ring.tail] if ring.full < ring.slots else MAX_TICKS
+
+
+@inlined
+def _fill(ring: Record, tick: int) -> None:
+    ring.ticks[ring.tail] = tick
+    ring.tail = _following(ring, ring.tail)
+    ring.full += 1
+
+
+@inlined
+def _free(ring: Record, tick: int) -> None:
+    ring.ticks[ring.head] = tick
+    ring.head = _following(ring, ring.head)
+    ring.full -= 1
+
+
+@inlined
+def _following(ring: Record, slot: int) -> int:
+    after = signed(slot) + 1
+    return after if after < ring.slots else 0

@@ -1,0 +1,192 @@
+"""The timing model as SimPy processes, one for each pipe of each core.
+
+This is the specification that the compiled engine is tested against, and the place to try a new
+mechanism. It is hundreds of times slower.
+"""
+
+from collections.abc import Callable, Generator, Iterator
+from typing import Any
+
+import numpy as np
+import simpy
+
+from l2sim.engines.compiling import Record, compiled
+from l2sim.engines.costs import Costs
+from l2sim.engines.shared import Shared, accumulator_free_tick, serve
+from l2sim.engines.tally import CoreTicks
+from l2sim.program.program import A_SLOT, B_SLOT, NO_ITEM, Phase
+
+Process = Generator[simpy.Event, Any, None]
+_LOAD, _STORE = range(2)
+
+
+@compiled
+def _serve(shared: Shared, core: int, transfer: Record, address: int, now: int) -> int:
+    return serve(shared, core, transfer, address, now)
+
+
+class _EndOfTick(simpy.Event):
+    """Happens after everything else in the current tick."""
+
+    def __init__(self, env: simpy.Environment) -> None:
+        super().__init__(env)
+        self._ok, self._value = True, None
+        env.schedule(self, simpy.events.EventPriority(simpy.events.NORMAL + 1))
+
+
+class Arbiter:
+    """The one way into L2 and memory. Requests of one tick are served in (core, pipe) order."""
+
+    def __init__(self, env: simpy.Environment, shared: Shared, on_served: Callable[[int], int]) -> None:
+        self._env, self._shared, self._on_served = env, shared, on_served
+        self._waiting: dict[tuple[int, int], tuple[Record, int, simpy.Event]] = {}
+
+    def request(self, core: int, pipe: int, transfer: Record, address: int) -> simpy.Event:
+        """An event in this same tick, whose value is how long the transfer takes."""
+        if not self._waiting:
+            _EndOfTick(self._env).callbacks.append(self._serve_all)
+        self._waiting[core, pipe] = transfer, address, (granted := self._env.event())
+        return granted
+
+    def _serve_all(self, _: simpy.Event) -> None:
+        now = int(self._env.now)
+        for (core, _pipe), (transfer, address, granted) in sorted(self._waiting.items()):
+            granted.succeed(_serve(self._shared, core, transfer, address, now) - now)
+        self._on_served(len(self._waiting))
+        self._waiting.clear()
+
+
+class Slots:
+    """A buffer between two pipes. The producer moves a slot from `empty` to `full`; the consumer, back."""
+
+    def __init__(self, env: simpy.Environment, count: int) -> None:
+        self.empty, self.full = simpy.Store(env), simpy.Store(env)
+        self.empty.items.extend([None] * count)
+
+
+class Core:
+    """MTE2 -> L1 -> MTE1 -> L0A and L0B -> cube -> L0C -> Fixpipe."""
+
+    def __init__(self, index: int, chip: "Chip") -> None:
+        self.index, self.chip, self.env = index, chip, chip.env
+        self.phase, self.pipeline = chip.phase, chip.phase.pipeline
+        self.l1 = {
+            A_SLOT: Slots(self.env, self.pipeline.a_slots),
+            B_SLOT: Slots(self.env, self.pipeline.b_slots),
+        }
+        self.l0 = Slots(self.env, self.pipeline.l0_slots)
+        self.l0c = Slots(self.env, self.pipeline.accumulators)
+        self.stores_begun = Slots(self.env, self.pipeline.accumulators).empty
+        self.begun_items = simpy.Store(self.env)
+        self.end_tick, self.mte1_ticks, self.cube_ticks = int(self.env.now), 0, 0
+        self.loading = self.env.process(self.mte2())
+        for pipe in (self.mte1, self.cube, self.fixpipe):
+            self.env.process(pipe())
+
+    def mte2(self) -> Process:
+        """One load at a time, in program order, each once its L1 slot is empty."""
+        item = int(self.phase.first_items[self.index])
+        while item != NO_ITEM:
+            self.begun_items.put(item)
+            loads = self.chip.costs.transfers[self.phase.loads_of(item)]
+            for position, load in enumerate(loads):
+                for slots in self._buffers(load["opens"]):
+                    yield slots.empty.get()
+                ticks = yield self._request(_LOAD, item, load)
+                if position == len(loads) - 1:
+                    self.chip.choose_successor(item)
+                yield self.env.timeout(ticks)
+                for slots in self._buffers(load["closes"]):
+                    slots.full.put(None)
+                if position == 0:
+                    self.chip.first_load_done[item].succeed()
+            self.end_tick = int(self.env.now)
+            item = self.chip.successors[item]
+
+    def mte1(self) -> Process:
+        """Stage each K step in L0, and give an L1 slot back after its last one."""
+        emptied = A_SLOT | B_SLOT
+        while True:
+            item = yield self.begun_items.get()
+            computes = self.chip.costs.computes[self.phase.computes_of(item)]
+            yield self.stores_begun.get()
+            for position, compute in enumerate(computes):
+                for slots in self._buffers(emptied):
+                    yield slots.full.get()
+                for step in range(compute["steps"]):
+                    yield self.l0.empty.get()
+                    yield self.env.timeout(int(compute["mte1_ticks"]))
+                    self.mte1_ticks += compute["mte1_ticks"]
+                    is_last = (position, step) == (len(computes) - 1, compute["steps"] - 1)
+                    self.l0.full.put((item, compute, (position, step) == (0, 0), is_last))
+                emptied = compute["frees"] | (self.phase.items[item]["frees"] if is_last else 0)
+                for slots in self._buffers(emptied):
+                    slots.empty.put(None)
+
+    def cube(self) -> Process:
+        """Multiply each step, then idle for the kernel's bubble. With unit_flag, the store starts early."""
+        while True:
+            item, compute, is_first, is_last = yield self.l0.full.get()
+            if is_first:
+                yield self.l0c.empty.get()
+            if is_last and self.pipeline.unit_flag:
+                self.l0c.full.put(item)
+            yield self.env.timeout(int(compute["cube_ticks"] + compute["bubble_ticks"]))
+            self.cube_ticks += compute["cube_ticks"]
+            self.l0.empty.put(None)
+            if is_last and not self.pipeline.unit_flag:
+                self.l0c.full.put(item)
+
+    def fixpipe(self) -> Process:
+        """Store each finished tile. That holds up the next tile's multiply, but not its loads."""
+        overlap = self.chip.unit_flag_overlap if self.pipeline.unit_flag else 0.0
+        while True:
+            item = yield self.l0c.full.get()
+            if self.pipeline.preload and self.chip.successors[item] != NO_ITEM:
+                yield self.chip.first_load_done[self.chip.successors[item]]
+            store = self.chip.costs.transfers[
+                self.phase.shapes[self.phase.items[item]["shape_index"]]["store"]
+            ]
+            ticks = yield self._request(_STORE, item, store)
+            self.stores_begun.put(None)
+            blocking = accumulator_free_tick(overlap, 0, ticks)
+            yield self.env.timeout(blocking)
+            self.l0c.empty.put(None)
+            yield self.env.timeout(ticks - blocking)
+            self.end_tick = int(self.env.now)
+
+    def _buffers(self, mask: int) -> Iterator[Slots]:
+        return (slots for bit, slots in self.l1.items() if mask & bit)
+
+    def _request(self, pipe: int, item: int, transfer: Record) -> simpy.Event:
+        address = int(self.phase.bases[item, transfer["operand"]] + transfer["offset"])
+        return self.chip.arbiter.request(self.index, pipe, transfer, address)
+
+
+class Chip:
+    def __init__(
+        self, phase: Phase, costs: Costs, shared: Shared, start_tick: int, on_served: Callable[[int], int]
+    ) -> None:
+        self.env = simpy.Environment(start_tick)
+        self.phase, self.costs = phase, costs
+        self.arbiter = Arbiter(self.env, shared, on_served)
+        self.unit_flag_overlap = float(shared.memory["unit_flag_overlap"][0])
+        self.successors: list[int] = phase.items["successor"].tolist()
+        self.first_load_done = [self.env.event() for _ in phase.items]
+        self._queue = iter(range(np.count_nonzero(phase.first_items != NO_ITEM), len(phase.items)))
+        self.cores = [Core(index, self) for index in range(len(phase.first_items))]
+
+    def choose_successor(self, item: int) -> None:
+        """Under a queue, a core takes its next item as the last load of this one begins."""
+        if self.phase.pipeline.queued:
+            self.successors[item] = next(self._queue, NO_ITEM)
+
+
+def run_phase(
+    phase: Phase, costs: Costs, shared: Shared, start_tick: int, on_slice: Callable[[int], int]
+) -> CoreTicks:
+    chip = Chip(phase, costs, shared, start_tick, on_slice)
+    chip.env.run()
+    if any(core.loading.is_alive or core.l0c.full.items for core in chip.cores):
+        raise RuntimeError("the simulation stalled with work pending")
+    return CoreTicks(*np.array([(core.end_tick, core.mte1_ticks, core.cube_ticks) for core in chip.cores]).T)

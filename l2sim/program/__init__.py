@@ -1,0 +1,1 @@
+"""From a Plan and a Kernel to steps and addresses."""

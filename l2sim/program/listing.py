@@ -1,0 +1,106 @@
+"""A Plan as lists that people and other programs can read."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from l2sim.errors import InputError
+from l2sim.hardware.presets import DEFAULT_SOC, SocLike, load_soc
+from l2sim.hardware.soc import Soc
+from l2sim.program.lowering import lower
+from l2sim.program.program import Phase
+from l2sim.program.tensors import A_SCALE, B_SCALE, OPERANDS, WORKSPACE, A, B, C
+from l2sim.schedules.aswt import Aswt
+from l2sim.schedules.families import DEFAULT_SCHEDULE, ScheduleLike, as_schedule
+from l2sim.schedules.plan import Plan, make_plan
+from l2sim.workload.gemm import Gemm
+from l2sim.workload.kernel import DEFAULT_KERNEL, KernelLike, load_kernel
+
+MAX_LISTED_ACCESSES = 2**21
+
+
+@dataclass(frozen=True)
+class TileOrder:
+    """What each core does, in program order. How the cores interleave is for an engine to say."""
+
+    _plan: Plan
+    _soc: Soc
+
+    @property
+    def schedule(self) -> str:
+        return str(self._plan.schedule)
+
+    @property
+    def columns(self) -> list[str]:
+        """What the entries of `cores` hold."""
+        columns = ["group", "m", "n"]
+        if isinstance(self._plan.schedule, Aswt):
+            columns += ["row_begin", "row_end", "col_begin", "col_end"]
+        if self._plan.gemm.group_depths or self._plan.kernel.split_k != 1:
+            columns += ["k_begin", "k_end"]
+        return columns
+
+    @property
+    def cores(self) -> list[list[list[int]]]:
+        """For each core, its items. Under split-K, `group` also counts the slices: slice x groups + group."""
+        plan, items = self._plan, self._plan.items
+        items = items._replace(group=items.k_slice * len(plan.gemm.groups.rows) + items.group)
+        entries = np.stack([getattr(items, column) for column in self.columns], axis=1)
+        return [entries[items.core == core].tolist() for core in range(plan.cores)]
+
+    def accesses(self) -> list[list[list[Any]]]:
+        """For each core, its loads and stores as [tensor, row_begin, row_end, col_begin, col_end].
+
+        A is M x K and B is K x N here, however they are stored. Split-K's reduction is not listed.
+        """
+        phase = lower(self._plan, self._soc).phases[0]
+        if phase.transfer_count > MAX_LISTED_ACCESSES:
+            raise InputError(
+                f"there are {phase.transfer_count:,} accesses; at most {MAX_LISTED_ACCESSES:,} are listed"
+            )
+        return [self._accesses_of(phase, core) for core in range(self._plan.cores)]
+
+    def _accesses_of(self, phase: Phase, core: int) -> list[list[Any]]:
+        listed: list[list[Any]] = []
+        deferred: list[list[Any]] = []
+        for item in phase.items_of(core):
+            shape = phase.shapes[phase.items[item]["shape_index"]]
+            loads = phase.transfers[phase.loads_of(item)]
+            entries = [self._entry(item, load) for load in loads]
+            k_offsets = loads["k_offset"][shape["lead_loads"] :]
+            first_panel = shape["lead_loads"] + (k_offsets == k_offsets[0]).sum()
+            store = [self._entry(item, phase.transfers[shape["store"]])]
+            listed += entries[:first_panel] + deferred + entries[first_panel:]
+            if phase.pipeline.preload:
+                deferred = store
+            else:
+                listed += store
+        return listed + deferred
+
+    def _entry(self, item: int, transfer: Any) -> list[Any]:
+        items, operand = self._plan.items, int(transfer["operand"])
+        rows = [items.row_begin[item], items.row_end[item]]
+        columns = [items.col_begin[item], items.col_end[item]]
+        k_begin = items.k_begin[item] + transfer["k_offset"]
+        depth = [k_begin, k_begin + transfer["k_depth"]]
+        if operand in (A, A_SCALE):
+            columns = depth
+        elif operand not in (C, WORKSPACE):
+            rows = depth if operand in (B, B_SCALE) else [0, 1]
+        return [OPERANDS[operand], *map(int, rows + columns)]
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"schedule": self.schedule, "cores": self.cores}
+
+
+def order(
+    gemm: Gemm,
+    soc: SocLike = DEFAULT_SOC,
+    schedule: ScheduleLike = DEFAULT_SCHEDULE,
+    *,
+    kernel: KernelLike = DEFAULT_KERNEL,
+) -> TileOrder:
+    """Which core computes which tiles, in what order. The tile need not fit the chip."""
+    soc = load_soc(soc)
+    return TileOrder(make_plan(gemm, load_kernel(kernel), soc, as_schedule(schedule)), soc)

@@ -1,0 +1,167 @@
+"""From a Plan to a Program."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+import numpy as np
+
+from l2sim.errors import InputError
+from l2sim.hardware.soc import Soc
+from l2sim.program.program import COMPUTE, ITEM, NO_ITEM, SHAPE, Phase, Pipeline, Program
+from l2sim.program.shapes import ShapeBuilder, Steps, joined, resident_slot
+from l2sim.program.sharing import mark_exclusive
+from l2sim.program.tensors import A_SCALE, B_SCALE, OPERANDS, WORKSPACE, A, B, C, Tensor, allocate, tensors_of
+from l2sim.schedules.plan import Items, Plan
+from l2sim.workload.arithmetic import Ints, ceil_div
+
+MAX_STEPS = 2**22
+
+
+def lower(plan: Plan, soc: Soc, start: int = 0, shared: dict[int, int] | None = None) -> Program:
+    """Allocate the tensors from `start`. Operands in `shared` are at the given addresses instead."""
+    check_pipeline(plan)
+    tensors = tensors_of(plan.gemm, plan.slices)
+    own = {operand: tensor for operand, tensor in tensors.items() if operand not in (shared or {})}
+    addresses, end = allocate(own, start, soc.line_size_bytes)
+    addresses = {**addresses, **(shared or {})}
+    builder = ShapeBuilder(plan.gemm, plan.kernel, tensors, plan.slices, soc.cube_edge)
+    phases = [_multiplication(plan, builder, addresses, soc)]
+    if plan.slices > 1:
+        phases.append(_reduction(plan, builder, addresses))
+    for operand in tensors:
+        mark_exclusive(phases, operand, soc.line_size_bytes)
+    return Program(OPERANDS, tuple(phases), addresses, end)
+
+
+def check_pipeline(plan: Plan) -> None:
+    """Refuse a plan with no work, and features that cannot go together."""
+    if not len(plan):
+        raise InputError("every group is empty, so there is nothing to compute")
+    if plan.kernel.resident and plan.schedule.queued:
+        raise InputError(
+            f"resident is {plan.kernel.resident}, but under {plan.schedule} a core does not know its next "
+            "tile; use a persistent schedule"
+        )
+    if plan.slices > 1 and plan.gemm.weights > 1:
+        raise InputError(f"split_k is {plan.slices}, but fused weights need their whole sums; it must be 1")
+
+
+def holds_resident(plan: Plan, successors: Ints) -> tuple[Ints, Ints]:
+    """For each item: whether its resident strip is already in L1, and whether it leaves it there."""
+    items = plan.items
+    held, kept = np.zeros((2, len(plan)), np.int64)
+    if plan.kernel.resident:
+        span = (
+            (items.row_begin, items.row_end)
+            if plan.kernel.resident == "a"
+            else (items.col_begin, items.col_end)
+        )
+        strip = np.stack([items.group, items.k_begin, *span])
+        kept[:] = (successors != NO_ITEM) & (strip == strip[:, successors]).all(axis=0)
+        held[successors[kept == 1]] = 1
+    return held, kept
+
+
+def pipeline_of(plan: Plan) -> Pipeline:
+    kernel = plan.kernel
+    return Pipeline(
+        a_slots=1 if kernel.resident == "a" else kernel.buffers,
+        b_slots=1 if kernel.resident == "b" else kernel.buffers,
+        l0_slots=min(kernel.l0_buffers, kernel.buffers),
+        accumulators=kernel.accumulators,
+        unit_flag=kernel.unit_flag,
+        preload=kernel.preload,
+        queued=plan.schedule.queued,
+    )
+
+
+def _multiplication(plan: Plan, builder: ShapeBuilder, addresses: dict[int, int], soc: Soc) -> Phase:
+    items, kernel = plan.items, plan.kernel
+    successors = plan.successors()
+    held, kept = holds_resident(plan, successors)
+    depth = items.k_end - items.k_begin
+    sizes = [items.row_end - items.row_begin, items.col_end - items.col_begin, depth, held]
+    if ceil_div(np.unique(depth), kernel.tile_k).sum() > MAX_STEPS:
+        raise InputError(f"K in panels of {kernel.tile_k} makes more than {MAX_STEPS:,} steps, the limit")
+    phase, steps = _phase(plan, builder.multiply, sizes, _bases(plan, builder.tensors, addresses), successors)
+    phase.items["frees"] = (1 - kept) * resident_slot(kernel)
+    if kernel.shuffle_k:
+        first_round = items.core % ceil_div(depth, kernel.a_depth)
+        phase.items["load_rotation"] = first_round * steps[0].loads_per_round
+        phase.items["compute_rotation"] = first_round * kernel.a_depth_ratio
+    return replace(
+        phase,
+        pipeline=pipeline_of(plan),
+        macs_per_cycle=soc.macs_per_cycle(plan.gemm.dtype),
+        sync_cycles=kernel.sync_cycles,
+        loads_contend=kernel.buffers > 1,
+    )
+
+
+def _reduction(plan: Plan, builder: ShapeBuilder, addresses: dict[int, int]) -> Phase:
+    """After split-K, the tiles are dealt out again, and each core adds up the planes of its own."""
+    items = Items(*(column[plan.items.k_slice == 0] for column in plan.items))
+    plan = replace(plan, items=items._replace(core=np.arange(len(items.core)) % plan.cores))
+    sizes = [items.row_end - items.row_begin, items.col_end - items.col_begin]
+    phase, _ = _phase(
+        plan, builder.reduce, sizes, _bases(plan, builder.tensors, addresses), plan.successors()
+    )
+    return replace(phase, pipeline=Pipeline(a_slots=2, b_slots=2, accumulators=2))
+
+
+def distinct_rows(columns: list[Ints]) -> tuple[Ints, Ints]:
+    """Where each distinct row of a table first stands, and which of them every row is."""
+    label = np.zeros(len(columns[0]), np.int64)
+    first = label[:1]
+    for column in columns:
+        if (low := column.min()) != (high := column.max()):
+            _, first, label = np.unique(label * (high - low + 1) + column - low, True, True)
+    return first, label
+
+
+def _phase(
+    plan: Plan, build: Callable[..., Steps], sizes: list[Ints], bases: Ints, successors: Ints
+) -> tuple[Phase, list[Steps]]:
+    """A phase with one shape for each distinct row of `sizes`, which are the arguments of `build`."""
+    examples, shape_of_item = distinct_rows(sizes)
+    steps = [build(*(int(column[example]) for column in sizes)) for example in examples]
+    shapes = np.zeros(len(steps), SHAPE)
+    shapes["lead_loads"] = [len(one.lead_loads) for one in steps]
+    shapes["loads"] = [len(one.lead_loads) + len(one.loads) for one in steps]
+    shapes["computes"] = [len(one.computes) for one in steps]
+    shapes["store"] = np.cumsum(shapes["loads"] + 1) - 1
+    shapes["first_load"] = shapes["store"] - shapes["loads"]
+    shapes["first_compute"] = np.cumsum(shapes["computes"]) - shapes["computes"]
+    transfers = joined([table for one in steps for table in (one.lead_loads, one.loads, one.store)])
+    computes = joined([one.computes for one in steps], COMPUTE)
+    items = np.zeros(len(plan), ITEM)
+    items["shape_index"], items["successor"] = shape_of_item, successors
+    first_items = np.full(plan.cores, len(plan))
+    np.minimum.at(first_items, plan.items.core, np.arange(len(plan)))
+    first_items[first_items == len(plan)] = NO_ITEM
+    return Phase(Pipeline(), transfers, computes, shapes, items, bases, first_items), steps
+
+
+def _bases(plan: Plan, tensors: dict[int, Tensor], addresses: dict[int, int]) -> Ints:
+    items, gemm = plan.items, plan.gemm
+    rows = items.row_begin, items.row_end - items.row_begin
+    columns = items.col_begin, items.col_end - items.col_begin
+    depth = items.k_begin, 0
+    bases = np.zeros((len(plan), max(tensors) + 1), np.int64)
+    corner: tuple[Ints | int, ...]
+    for operand, tensor in tensors.items():
+        # A tensor that all groups share has one plane, or one for each weight or slice.
+        plane = items.group % tensor.planes
+        if operand in (A, A_SCALE):
+            corner = *rows, *depth
+        elif operand in (B, B_SCALE):
+            corner, plane = (*columns, *depth), items.group * gemm.weights % tensor.planes
+        elif operand in (C, WORKSPACE):
+            planes = tensors[C].planes
+            corner, plane = (*rows, *columns), items.group % planes
+            if operand == WORKSPACE:
+                plane += items.k_slice * planes
+        else:
+            corner = 0, 1, *columns
+        bases[:, operand] = addresses[operand] + plane * tensor.plane_bytes + tensor.rectangle(*corner).offset
+    return bases

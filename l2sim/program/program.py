@@ -1,0 +1,145 @@
+"""The Program: strided transfers and compute steps, with no notion of tiles or schedules.
+
+An item runs one shape at its own base addresses, so a Program's size grows with the number of
+items plus the number of K steps, and not with their product.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from l2sim.workload.arithmetic import Ints
+
+Table = NDArray[Any]
+
+READ, WRITE, UPDATE = range(3)  # an update adds to what is there, so its misses fetch
+A_SLOT, B_SLOT = 1, 2  # bits of the two L1 buffers
+BOTH_SLOTS = A_SLOT | B_SLOT
+NO_ITEM = -1
+MAX_LINES = 2**32  # of address space: the caches keep line numbers in 32 bits
+
+TRANSFER = np.dtype(
+    [
+        ("offset", "i8"),  # bytes from the item's base for this operand
+        ("rows", "i8"),
+        ("row_bytes", "i8"),
+        ("pitch_bytes", "i8"),
+        ("pitch_elements", "i8"),
+        ("k_offset", "i8"),  # which part of the item's K range this is; for listings only
+        ("k_depth", "i8"),
+        ("operand", "u1"),
+        ("kind", "u1"),
+        ("opens", "u1"),  # buffers in which it needs a free slot
+        ("closes", "u1"),  # buffers whose slot is full once it ends
+        ("bypass", "?"),
+        ("fractal", "?"),
+        ("exclusive", "?"),  # any transfer that touches one of its lines touches exactly the same ones
+    ],
+    align=True,
+)
+# One panel's worth of cube steps. It needs a full slot in both buffers.
+COMPUTE = np.dtype(
+    [("steps", "i8"), ("a_bytes", "i8"), ("b_bytes", "i8"), ("macs", "i8"), ("frees", "u1")], align=True
+)
+SHAPE = np.dtype(
+    [
+        ("first_load", "i8"),
+        ("loads", "i8"),
+        ("lead_loads", "i8"),  # these stay first when the others rotate
+        ("first_compute", "i8"),
+        ("computes", "i8"),
+        ("store", "i8"),  # index of its transfer; unused if there are no computes
+    ]
+)
+ITEM = np.dtype(
+    [
+        ("shape_index", "i4"),
+        ("successor", "i4"),  # the next item on the same core
+        ("load_rotation", "i4"),
+        ("compute_rotation", "i4"),
+        ("frees", "u1"),  # buffers that it holds until its end
+    ],
+    align=True,
+)
+
+
+class Pipeline(NamedTuple):
+    """How far one pipe of a core may run ahead of the next."""
+
+    a_slots: int = 1
+    b_slots: int = 1
+    l0_slots: int = 1
+    accumulators: int = 1
+    unit_flag: bool = False
+    preload: bool = False  # a store waits for the first load of the core's next item
+    queued: bool = False  # items go to the first free core, and `successor` is not used
+
+
+@dataclass(frozen=True, eq=False)
+class Phase:
+    """Work that ends in a barrier across all cores."""
+
+    pipeline: Pipeline
+    transfers: Table
+    computes: Table
+    shapes: Table
+    items: Table
+    bases: Ints  # [item, operand]
+    first_items: Ints  # [core]
+    macs_per_cycle: int = 1
+    sync_cycles: float = 0
+    loads_contend: bool = False  # loads run while the cube reads L1
+
+    def loads_of(self, item: int) -> Ints:
+        """The item's loads in program order, as indices into `transfers`."""
+        shape = self.shapes[self.items[item]["shape_index"]]
+        order: Ints = shape["first_load"] + np.arange(shape["loads"])
+        lead = shape["lead_loads"]
+        order[lead:] = np.roll(order[lead:], -self.items[item]["load_rotation"])
+        return order
+
+    def computes_of(self, item: int) -> Ints:
+        shape = self.shapes[self.items[item]["shape_index"]]
+        order: Ints = shape["first_compute"] + np.arange(shape["computes"])
+        return np.roll(order, -self.items[item]["compute_rotation"])
+
+    def items_of(self, core: int) -> Iterator[int]:
+        item = int(self.first_items[core])
+        while item != NO_ITEM:
+            yield item
+            item = int(self.items[item]["successor"])
+
+    def total(self, per_transfer: Table) -> float:
+        """The sum of a quantity over every transfer that the phase makes."""
+        per_shape = np.diff(np.append(0.0, np.cumsum(per_transfer, dtype=float))[self._shape_edges])
+        return float((per_shape * self._items_per_shape).sum())
+
+    @cached_property
+    def transfer_count(self) -> int:
+        return round(self.total(np.ones(len(self.transfers))))
+
+    @cached_property
+    def _shape_edges(self) -> Ints:
+        return np.append(self.shapes["first_load"], len(self.transfers))
+
+    @cached_property
+    def _items_per_shape(self) -> Ints:
+        return np.bincount(self.items["shape_index"], minlength=len(self.shapes))
+
+
+@dataclass(frozen=True, eq=False)
+class Program:
+    """One launch. `end_address` is past every byte that it touches."""
+
+    operands: tuple[str, ...]
+    phases: tuple[Phase, ...]
+    addresses: dict[int, int]  # by operand
+    end_address: int
+
+    @property
+    def transfer_count(self) -> int:
+        return sum(phase.transfer_count for phase in self.phases)

@@ -1,0 +1,69 @@
+"""Whether an operand's transfers can share lines without being the same rectangle.
+
+Where they cannot, the line cache need not search for a rectangle that it has not seen, and the
+block cache is entitled to treat each rectangle as one entry.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from l2sim.program.program import Phase
+from l2sim.workload.arithmetic import Ints, ceil_div
+
+_MAX_PAIRS = 2**21
+
+
+def mark_exclusive(phases: Sequence[Phase], operand: int, line_size_bytes: int) -> None:
+    exclusive = _is_exclusive(phases, operand, line_size_bytes)
+    for phase in phases:
+        phase.transfers["exclusive"][phase.transfers["operand"] == operand] = exclusive
+
+
+def _is_exclusive(phases: Sequence[Phase], operand: int, line_bytes: int) -> bool:
+    """True only if it is certain. A tensor has one pitch, so its rectangles are row spans x column spans."""
+    row_spans, column_spans = [], []
+    origin = min(int(phase.bases[:, operand].min()) for phase in phases) // line_bytes * line_bytes
+    for phase in phases:
+        for index, shape in enumerate(phase.shapes):
+            steps = phase.transfers[shape["first_load"] : shape["store"] + 1]
+            steps = steps[steps["operand"] == operand]
+            if not len(steps):
+                continue
+            bases = phase.bases[phase.items["shape_index"] == index, operand] - origin
+            rows, row_bytes, pitch = steps["rows"], steps["row_bytes"], int(steps["pitch_bytes"][0])
+            if pitch and pitch % line_bytes == 0:
+                row, column = np.divmod(steps["offset"], pitch)
+                base_row, base_column = np.divmod(bases, pitch)
+                row_spans.append(_spans(base_row, row, rows, 1))
+                column_spans.append(_spans(base_column, column, row_bytes, line_bytes))
+            elif ((rows == 1) | (row_bytes == pitch)).all():
+                # Each transfer is one run of bytes. Runs that share a line are not the same rectangle.
+                runs = _spans(bases, steps["offset"], rows * row_bytes, 1)
+                if runs is None or (runs[0] % line_bytes).any():
+                    return False
+                column_spans.append(runs)
+            else:
+                return False
+    return _equal_or_apart(row_spans) and _equal_or_apart(column_spans)
+
+
+def _spans(bases: Ints, offsets: Ints, lengths: Ints, unit: int) -> Ints | None:
+    """[begin, end) of every base with every offset, in whole units. None if there are too many to list."""
+    bases = np.unique(bases)
+    if (offsets == offsets[0]).all() and (lengths == lengths[0]).all():
+        offsets, lengths = offsets[:1], lengths[:1]
+    if len(bases) * len(offsets) > _MAX_PAIRS:
+        return None
+    begin = bases[:, None] + offsets
+    return np.stack([begin.ravel() // unit, ceil_div(begin + lengths, unit).ravel()])
+
+
+def _equal_or_apart(spans: list[Ints | None]) -> bool:
+    listed = [some for some in spans if some is not None]
+    if len(listed) < len(spans) or not spans:
+        return not spans
+    begin, end = np.hstack(listed)
+    order = np.argsort(begin)
+    begin, end = begin[order], end[order]
+    return bool(((begin[1:] >= end[:-1]) | ((begin[1:] == begin[:-1]) & (end[1:] == end[:-1]))).all())

@@ -1,0 +1,114 @@
+"""Where a GEMM's tensors lie in memory, and the strided rectangle that holds any part of one."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from l2sim.errors import InputError
+from l2sim.files.units import format_bytes
+from l2sim.program.program import MAX_LINES
+from l2sim.workload.arithmetic import align, ceil_div
+from l2sim.workload.dtypes import ACCUMULATOR_BYTES, MX_BLOCK, QUANT_SCALE_BYTES
+from l2sim.workload.gemm import Gemm
+
+OPERANDS = ("A", "B", "C", "workspace", "A_scale", "B_scale", "bias", "quant_scale")
+A, B, C, WORKSPACE, A_SCALE, B_SCALE, BIAS, QUANT_SCALE = range(len(OPERANDS))
+
+_ALLOCATION_BYTES = 512  # kernel arguments start on such a boundary
+_FRACTAL_ROWS = 16
+_FRACTAL_BITS = 32 * 8
+
+
+class Rectangle(NamedTuple):
+    offset: Any
+    rows: Any
+    row_bytes: Any
+    pitch_bytes: int
+    pitch_elements: int = 0
+
+
+@dataclass(frozen=True)
+class Tensor:
+    """`planes` matrices, each `length` by `depth`. For A and B the length runs along M and N.
+
+    layout   rows in memory
+    "length"   one for each position along the length
+    "depth"    one for each position along the depth
+    "fractal"  one for each 32 B of the length, holding its whole depth (NZ)
+    "packed"   none: each panel of MX scales is contiguous
+    """
+
+    layout: str
+    length: int
+    depth: int
+    bits: int
+    planes: int = 1
+    pitch_elements: int = 0
+
+    @property
+    def plane_bytes(self) -> int:
+        whole = self.rectangle(0, self.length, 0, self.depth)
+        return int(whole.rows * (whole.pitch_bytes or whole.row_bytes))
+
+    @property
+    def size_bytes(self) -> int:
+        return self.planes * self.plane_bytes
+
+    def rectangle(self, begin: Any, length: Any, depth_begin: Any, depth: Any) -> Rectangle:
+        """Of one plane. Offsets add up: that of a panel is its item's plus its own within the item."""
+        bits = self.bits
+        if self.layout == "packed":
+            offset = begin * ceil_div(self.depth, MX_BLOCK) + depth_begin // MX_BLOCK * length
+            return Rectangle(offset, 1, ceil_div(depth, MX_BLOCK) * length, 0)
+        if self.layout == "fractal":
+            block, block_bytes = _FRACTAL_BITS // bits, _FRACTAL_BITS // 8
+            pitch = align(self.depth, _FRACTAL_ROWS) * block_bytes
+            offset = begin // block * pitch + depth_begin * block_bytes
+            return Rectangle(offset, ceil_div(length, block), depth * block_bytes, pitch)
+        if self.layout == "depth":
+            begin, length, depth_begin, depth = depth_begin, depth, begin, length
+        pitch = ceil_div(self.pitch_elements * bits, 8)
+        offset = begin * pitch + depth_begin * bits // 8
+        return Rectangle(offset, length, ceil_div(depth * bits, 8), pitch, self.pitch_elements)
+
+
+def tensors_of(gemm: Gemm, slices: int) -> dict[int, Tensor]:
+    """The tensors that this problem has, by operand. For C the length is M and the depth is N."""
+    m, n, k, bits = gemm.m, gemm.n, gemm.k, gemm.input_bits
+    groups = len(gemm.groups.rows)
+    a_planes = gemm.batch
+    b_planes = (1 if gemm.group_depths else groups) * gemm.weights
+    c_planes = 1 if gemm.group_rows else groups
+    a_layout = {"mk": "length", "km": "depth"}[gemm.a_layout]
+    b_layout = {"nk": "length", "kn": "depth", "nz": "fractal"}[gemm.b_layout]
+    tensors = {
+        A: Tensor(a_layout, m, k, bits, a_planes, gemm.pitch_elements("a")),
+        B: Tensor(b_layout, n, k, bits, b_planes, gemm.pitch_elements("b")),
+        C: Tensor("length", m, n, gemm.output_bits, c_planes, gemm.pitch_elements("c")),
+    }
+    if slices > 1:
+        planes = c_planes * slices
+        tensors[WORKSPACE] = Tensor("length", m, n, ACCUMULATOR_BYTES * 8, planes, n)
+    if gemm.has_scales:
+        tensors[A_SCALE] = Tensor("packed", m, k, 8, a_planes)
+        tensors[B_SCALE] = Tensor("packed", n, k, 8, b_planes)
+    for operand, present, element_bytes in (
+        (BIAS, gemm.bias, ACCUMULATOR_BYTES),
+        (QUANT_SCALE, gemm.is_quantised, QUANT_SCALE_BYTES),
+    ):
+        if present:
+            tensors[operand] = Tensor("length", 1, n, element_bytes * 8, groups, n)
+    return tensors
+
+
+def allocate(tensors: dict[int, Tensor], start: int, line_size_bytes: int) -> tuple[dict[int, int], int]:
+    """Lay the tensors end to end: each operand's address, and the first address past them all."""
+    addresses = {}
+    for operand, tensor in tensors.items():
+        start = align(start, max(_ALLOCATION_BYTES, line_size_bytes))
+        if start + tensor.size_bytes > MAX_LINES * line_size_bytes:
+            raise InputError(
+                f"the tensors take more than {format_bytes(MAX_LINES * line_size_bytes)}, which is the limit"
+            )
+        addresses[operand] = start
+        start += tensor.size_bytes
+    return addresses, start

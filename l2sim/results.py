@@ -1,0 +1,180 @@
+"""What a simulation returns."""
+
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from l2sim.engines.costs import TICKS_PER_CYCLE
+from l2sim.engines.tally import Tally
+from l2sim.hardware.soc import Soc
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+PIPES = ("cube", "mte1", "mte2", "fixpipe")
+_SATURATED = 0.85
+
+
+@dataclass(frozen=True)
+class Traffic:
+    """One operand's counters. Hits and misses are in lines; a merged read is one of the hits."""
+
+    read_hits: int
+    read_misses: int
+    merged_reads: int
+    write_hits: int
+    write_misses: int
+    read_bytes: int
+    written_bytes: int
+    memory_read_bytes: int
+    memory_write_bytes: int
+    distinct_bytes: int | None
+
+    @property
+    def read_hit_rate(self) -> float:
+        return _hit_rate(self.read_hits, self.read_misses)
+
+
+@dataclass(frozen=True)
+class CoreActivity:
+    """One core's time from the start to its last step, how long each pipe was busy, and its lines."""
+
+    core: int
+    time_us: float
+    cube_us: float
+    mte1_us: float
+    mte2_us: float
+    fixpipe_us: float
+    read_hits: int
+    read_misses: int
+    write_hits: int
+    write_misses: int
+
+
+@dataclass(frozen=True)
+class Result:
+    """One simulated launch. `time_us` includes the launch cost, and `cycles` does not.
+
+    `memory_write_bytes` includes lines that the launch leaves dirty in L2, although their write-back
+    is not timed. `pipe_ratios` are busy time over core time, each summed over the cores, as in Ascend's
+    profiler.
+    """
+
+    soc: str
+    engine: str
+    cache: str | None
+    time_us: float
+    cycles: float
+    pipe_ratios: Mapping[str, float]
+    memory_utilisation: float
+    operands: Mapping[str, Traffic] = field(repr=False)
+    cores: tuple[CoreActivity, ...] = field(repr=False)
+    schedule: str | None = None
+    tile: str | None = None
+    tiles: int = 0
+    flops: int = 0
+    padded_flops: int = 0
+    notes: tuple[str, ...] = ()
+
+    @property
+    def block_dim(self) -> int:
+        return self.cores[-1].core + 1
+
+    @property
+    def tflops(self) -> float:
+        return self.flops / self.time_us / 1e6
+
+    @property
+    def l2_read_hit_rate(self) -> float:
+        return _hit_rate(self._total("read_hits"), self._total("read_misses"))
+
+    @property
+    def memory_read_bytes(self) -> int:
+        return self._total("memory_read_bytes")
+
+    @property
+    def memory_write_bytes(self) -> int:
+        return self._total("memory_write_bytes")
+
+    @property
+    def bottleneck(self) -> str:
+        """The busiest pipe; or "memory", if that pipe is waiting on a memory that is nearly always busy."""
+        busiest = max(PIPES, key=self.pipe_ratios.__getitem__)
+        return (
+            "memory" if busiest in ("mte2", "fixpipe") and self.memory_utilisation >= _SATURATED else busiest
+        )
+
+    def _total(self, counter: str) -> int:
+        return sum(getattr(traffic, counter) for traffic in self.operands.values())
+
+    def summary(self) -> dict[str, Any]:
+        """The figures that fit one row of a table."""
+        keys = (
+            *("soc", "schedule", "tile", "engine", "cache", "time_us", "tflops", "tiles", "block_dim"),
+            *("l2_read_hit_rate", "memory_read_bytes", "memory_write_bytes", "bottleneck"),
+        )
+        return {key: getattr(self, key) for key in keys}
+
+    def to_dict(self) -> dict[str, Any]:
+        """What `--json` prints."""
+        return self.summary() | asdict(self)
+
+    def to_frame(self) -> "pd.DataFrame":
+        """One row for each operand."""
+        import pandas as pd
+
+        rows = self.operands.items()
+        return pd.DataFrame(
+            {"operand": name, **asdict(t), "read_hit_rate": t.read_hit_rate} for name, t in rows
+        )
+
+
+def _hit_rate(hits: int, misses: int) -> float:
+    return hits / (hits + misses) if hits else 0.0
+
+
+def result_from(tally: Tally, soc: Soc, operands: Mapping[str, int | None], **description: Any) -> Result:
+    """`operands` has the distinct bytes of each one, if known, in the order of the tally's columns."""
+    counts, line_bytes = tally.counts, soc.line_size_bytes
+    totals = {name: counts[name].sum(axis=0).tolist() for name in counts.dtype.names or ()}
+    written = (counts["written_through"].sum(axis=0) + tally.written_back + tally.newly_dirty).tolist()
+    copied = (
+        "read_hits",
+        "read_misses",
+        "merged_reads",
+        "write_hits",
+        "write_misses",
+        "read_bytes",
+        "written_bytes",
+    )
+    traffic = {
+        name: Traffic(
+            **{counter: totals[counter][index] for counter in copied},
+            memory_read_bytes=totals["fetched"][index] * line_bytes,
+            memory_write_bytes=written[index] * line_bytes,
+            distinct_bytes=distinct_bytes,
+        )
+        for index, (name, distinct_bytes) in enumerate(operands.items())
+        if totals["read_bytes"][index] or totals["written_bytes"][index]
+    }
+    us_per_tick = 1e6 / (soc.clock_hz * TICKS_PER_CYCLE)
+    mte2, fixpipe = counts["read_ticks"].sum(axis=1), counts["write_ticks"].sum(axis=1)
+    times_us = np.stack([tally.core_ticks, tally.cube_ticks, tally.mte1_ticks, mte2, fixpipe]) * us_per_tick
+    lines = np.stack(
+        [counts[name].sum(axis=1) for name in ("read_hits", "read_misses", "write_hits", "write_misses")]
+    )
+    per_core = zip(times_us.T.tolist(), lines.T.tolist(), strict=True)
+    cores = tuple(CoreActivity(core, *times, *met) for core, (times, met) in enumerate(per_core) if times[0])
+    core_us, *busy_us = times_us.sum(axis=1).tolist()
+    return Result(
+        soc=soc.name,
+        time_us=soc.launch_us + tally.ticks * us_per_tick,
+        cycles=tally.ticks / TICKS_PER_CYCLE,
+        pipe_ratios={pipe: busy / core_us for pipe, busy in zip(PIPES, busy_us, strict=True)},
+        memory_utilisation=tally.memory_ticks / tally.ticks,
+        operands=traffic,
+        cores=cores,
+        **description,
+    )

@@ -1,0 +1,191 @@
+"""Gemm, Soc, Kernel and schedule in; Result out."""
+
+from collections.abc import Callable, Iterable, Sequence
+from itertools import pairwise
+
+from l2sim.cases import Case, chip_for, notes_on, usable_ways
+from l2sim.engines.choice import why_line_is_needed
+from l2sim.engines.tally import Tally
+from l2sim.errors import InputError
+from l2sim.files.values import as_list, choice
+from l2sim.hardware.assumptions import DEFAULT
+from l2sim.hardware.presets import DEFAULT_SOC, SocLike
+from l2sim.hardware.soc import Soc
+from l2sim.program.lowering import lower
+from l2sim.program.program import Program
+from l2sim.program.streams import Read, Write, stream_program
+from l2sim.program.tensors import WORKSPACE, A, C
+from l2sim.results import Result, result_from
+from l2sim.schedules.families import DEFAULT_SCHEDULE, ScheduleLike
+from l2sim.workload.gemm import Gemm
+from l2sim.workload.kernel import DEFAULT_KERNEL, KernelLike
+
+Progress = Callable[[int, int], None]
+"""Hears how much work is done, and how much there is. An exception from it stops the work."""
+
+EVENT_ENGINE = choice("event", "simpy")
+ENGINE = EVENT_ENGINE
+CACHE = choice("line", "block")
+START = choice("cold", "warm", "rotating")
+
+
+def simulate(
+    gemm: Gemm,
+    soc: SocLike = DEFAULT_SOC,
+    schedule: ScheduleLike = DEFAULT_SCHEDULE,
+    *,
+    kernel: KernelLike = DEFAULT_KERNEL,
+    engine: str = "event",
+    cache: str = "line",
+    start: str = "cold",
+    l2_capacity: str | float | None = None,
+    assume: str = DEFAULT,
+    progress: Progress | None = None,
+) -> Result:
+    """Predict one launch.
+
+    `start` is "cold" (an empty L2), "warm" (the same launch has just run) or "rotating" (it has just
+    run on other inputs, into the same output). `l2_capacity` is "full", "safe" or a fraction.
+    """
+    case = Case.of(gemm, chip_for(soc, l2_capacity, assume), schedule, kernel)
+    return run_case(case, engine, cache, start, progress)
+
+
+def run_case(
+    case: Case,
+    engine: str = "event",
+    cache: str = "line",
+    start: str = "cold",
+    progress: Progress | None = None,
+) -> Result:
+    return _run_chain([case], engine, cache, start, progress)[0]
+
+
+def simulate_chain(
+    gemms: Sequence[Gemm],
+    soc: SocLike = DEFAULT_SOC,
+    schedule: ScheduleLike | Sequence[ScheduleLike] = DEFAULT_SCHEDULE,
+    *,
+    kernel: KernelLike | Sequence[KernelLike] = DEFAULT_KERNEL,
+    engine: str = "event",
+    start: str = "cold",
+    l2_capacity: str | float | None = None,
+    assume: str = DEFAULT,
+    progress: Progress | None = None,
+) -> list[Result]:
+    """Predict launches in which each one's C is the next one's A, and may still be in L2.
+
+    `schedule` and `kernel` serve all the GEMMs, or are lists with one entry for each.
+    """
+    chip = chip_for(soc, l2_capacity, assume)
+    schedules = as_list(schedule, len(gemms))
+    kernels = as_list(kernel, len(gemms))
+    if not 0 < len(gemms) == len(schedules) == len(kernels):
+        raise InputError(
+            "a chain needs at least one GEMM, and any list of schedules or kernels must match it"
+        )
+    cases = [Case.of(gemm, chip, *how) for gemm, *how in zip(gemms, schedules, kernels, strict=True)]
+    for position, (first, second) in enumerate(pairwise(gemms), 1):
+        _check_link(position, first, second)
+    return _run_chain(cases, engine, "line", start, progress)
+
+
+def replay(
+    streams: Iterable[Iterable[Read | Write]],
+    soc: SocLike = DEFAULT_SOC,
+    *,
+    engine: str = "event",
+    l2_capacity: str | float | None = None,
+    assume: str = DEFAULT,
+    progress: Progress | None = None,
+) -> Result:
+    """Run one list of reads and writes on each core, through the line cache, from a cold start."""
+    chip = chip_for(soc, l2_capacity, assume)
+    engine = EVENT_ENGINE.parse("engine", engine)
+    program = stream_program(streams, chip)
+    (tally,) = launch_all([program], chip, engine, "line", usable_ways(chip), progress)
+    notes = (*filter(None, [chip.caution]), *notes_on(chip))
+    return result_from(tally, chip, dict.fromkeys(program.operands), engine=engine, cache="line", notes=notes)
+
+
+def launch_all(
+    programs: Sequence[Program],
+    soc: Soc,
+    engine: str,
+    cache: str,
+    ways: int,
+    progress: Progress | None = None,
+    log_size: int = 0,
+) -> list[Tally]:
+    from l2sim.engines.machine import Machine
+
+    total, done = sum(program.transfer_count for program in programs), 0
+
+    def on_progress(served: int) -> None:
+        nonlocal done
+        done += served
+        if progress:
+            progress(done, total)
+
+    machine = Machine(soc, programs, engine, cache, ways, on_progress, log_size)
+    return [machine.launch(program) for program in programs]
+
+
+def _run_chain(
+    cases: list[Case], engine: str, cache: str, start: str, progress: Progress | None
+) -> list[Result]:
+    engine, cache = EVENT_ENGINE.parse("engine", engine), CACHE.parse("cache", cache)
+    programs = launches_of(cases, START.parse("start", start))
+    soc = cases[0].soc
+    notes: tuple[str, ...] = ()
+    if cache == "block" and (reason := why_line_is_needed(programs[-1], soc, cases[0].ways)):
+        cache, notes = "line", (f"The line cache was used in place of the block cache, because {reason}.",)
+    tallies = launch_all(programs, soc, engine, cache, min(case.ways for case in cases), progress)
+    measured = zip(cases, tallies[-len(cases) :], strict=True)
+    return [case.result(tally, notes, engine=engine, cache=cache) for case, tally in measured]
+
+
+def launches_of(cases: list[Case], start: str) -> list[Program]:
+    """The launches to measure, after those that set up the starting state.
+
+    One earlier launch is enough: under LRU, nothing older than it can be hit, or is dirty.
+    """
+    first = _lower_chain(cases, 0, None)
+    if start == "rotating":
+        return first + _lower_chain(cases, first[-1].end_address, first)
+    return first * (2 if start == "warm" else 1)
+
+
+def _lower_chain(cases: list[Case], address: int, outputs_of: list[Program] | None) -> list[Program]:
+    programs: list[Program] = []
+    for position, case in enumerate(cases):
+        placed = outputs_of[position].addresses if outputs_of else {}
+        shared = {operand: placed[operand] for operand in (C, WORKSPACE) if operand in placed}
+        if programs:
+            shared[A] = programs[-1].addresses[C]
+        programs.append(lower(case.plan, case.soc, address, shared))
+        address = programs[-1].end_address
+    if len(programs) > 1:
+        # One GEMM's tiles of C and the next one's panels of A overlap.
+        for transfers in (phase.transfers for program in programs for phase in program.phases):
+            transfers["exclusive"] &= (transfers["operand"] != A) & (transfers["operand"] != C)
+    return programs
+
+
+def _check_link(position: int, first: Gemm, second: Gemm) -> None:
+    """A is read at C's addresses, so the two must be the same bytes."""
+    links = {
+        "rows": (first.m, second.m),
+        "groups": (first.group_rows, second.group_rows),
+        "matrices": (len(first.group_depths) or first.batch, second.batch),
+        "columns": (first.n, second.k),
+        "element bits": (first.output_bits, second.input_bits),
+        "layout": ("mk", second.a_layout),
+        "row pitch": (first.pitch_elements("c"), second.pitch_elements("a")),
+    }
+    for what, (output, wanted) in links.items():
+        if output != wanted:
+            raise InputError(
+                f"the output of GEMM {position} is not the input of GEMM {position + 1}: "
+                f"they differ in {what}, {output} and {wanted}"
+            )
