@@ -1,0 +1,3 @@
+from l2sim.cli.main import main
+
+main()

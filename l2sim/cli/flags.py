@@ -1,0 +1,144 @@
+"""The flags that commands share, in groups. A command takes a group as one argument."""
+
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass, fields, is_dataclass
+from functools import cached_property, wraps
+from typing import Annotated, Any
+
+from typer import Option
+
+from l2sim.files.settings import parse_assignments
+from l2sim.hardware.presets import DEFAULT_SOC, load_soc
+from l2sim.hardware.soc import Soc
+from l2sim.schedules.families import FAMILIES
+from l2sim.schedules.tilelang import gemm_from_grouped_layout
+from l2sim.workload.dtypes import DTYPES
+from l2sim.workload.gemm import Gemm
+from l2sim.workload.kernel import DEFAULT_KERNEL, Kernel, load_kernel
+
+# Values arrive as text, so that the library checks them and words its errors the same way for all callers.
+Text = str | None
+
+
+def flag(panel: str, metavar: str | None, text: str, *names: str) -> Any:
+    return Option(*names, help=text, metavar=metavar, rich_help_panel=panel)
+
+
+Json = Annotated[bool, flag("Output", None, "Print JSON, and nothing else, on standard output.", "--json")]
+ScheduleFlag = Annotated[
+    str, flag("Order", "NAME[:KEY=VALUE,...]", f"{', '.join(FAMILIES)}; or FILE.py:function.", "--schedule")
+]
+Workers = Annotated[int | None, flag("Model", "N", "Host threads. Default: one for each core.")]
+
+
+@dataclass(frozen=True)
+class ProblemFlags:
+    m: Annotated[Text, flag("Problem", "N", "Rows of A and C.", "-m")] = None
+    n: Annotated[Text, flag("Problem", "N", "Columns of B and C.", "-n")] = None
+    k: Annotated[Text, flag("Problem", "N", "Depth of the product.", "-k")] = None
+    dtype: Annotated[Text, flag("Problem", "TYPE", f"Of A and B: {', '.join(DTYPES)}. Default: fp16.")] = None
+    out_dtype: Annotated[Text, flag("Problem", "TYPE", "Of C. 8 bits or fewer means quantised.")] = None
+    a_layout: Annotated[Text, flag("Problem", "mk|km", "The last axis is contiguous. Default: mk.")] = None
+    b_layout: Annotated[Text, flag("Problem", "nk|kn|nz", "nz is the fractal format. Default: nk.")] = None
+    lda: Annotated[Text, flag("Problem", "N", "Row pitch of A, in elements.")] = None
+    ldb: Annotated[Text, flag("Problem", "N", "Row pitch of B.")] = None
+    ldc: Annotated[Text, flag("Problem", "N", "Row pitch of C.")] = None
+    batch: Annotated[Text, flag("Problem", "N", "Independent problems.")] = None
+    group_rows: Annotated[Text, flag("Problem", "N,N,...", "Rows of each expert, in place of -m.")] = None
+    group_depths: Annotated[Text, flag("Problem", "N,N,...", "Depth of each group, in place of -k.")] = None
+    grouped_layout: Annotated[
+        Text, flag("Problem", "N,N,...", "TileLang's group ends, in place of -m or of -k.")
+    ] = None
+    alignment: Annotated[Text, flag("Problem", "N", "Groups start at multiples of this. Default: 256.")] = (
+        None
+    )
+    weights: Annotated[Text, flag("Problem", "N", "B matrices fused into one C: 2 for gate and up.")] = None
+    bias: Annotated[bool, flag("Problem", None, "Add a bias.", "--bias")] = False
+    accumulate: Annotated[bool, flag("Problem", None, "Add to the existing C.", "--accumulate")] = False
+
+    def given(self) -> dict[str, Any]:
+        """The flags that the user set, by their names in Gemm."""
+        return {f.name: value for f in fields(self) if (value := getattr(self, f.name)) not in (None, False)}
+
+    def gemm(self, kernel: Kernel) -> Gemm:
+        given = self.given()
+        if "grouped_layout" in given:
+            return gemm_from_grouped_layout(kernel=kernel, **given)
+        return Gemm.from_keys(given)
+
+
+@dataclass(frozen=True)
+class TargetFlags:
+    """The chip and the kernel, which share `--set`."""
+
+    soc_name: Annotated[
+        str, flag("Chip", "NAME|FILE", "A name from `l2sim socs`, a TOML file or a CANN ini file.", "--soc")
+    ] = DEFAULT_SOC
+    settings: Annotated[
+        list[str] | None,
+        flag("Chip", "KEY=VALUE", "Change a figure: l2_size=96MiB, kernel.buffers=1. Repeatable.", "--set"),
+    ] = None
+    kernel_name: Annotated[
+        str,
+        flag("Kernel", "NAME|FILE", "pto, huawei-csl, catlass, triton, ...; or a TOML file.", "--kernel"),
+    ] = DEFAULT_KERNEL
+    tile: Annotated[Text, flag("Kernel", "MxNxK", "The output tile, and the depth of one L1 panel.")] = None
+    split_k: Annotated[Text, flag("Kernel", "N|auto", "Slices of K; auto is CATLASS's rule.")] = None
+    bypass: Annotated[Text, flag("Kernel", "a,b,c", "Operands that skip L2.")] = None
+
+    @cached_property
+    def soc(self) -> Soc:
+        return load_soc(self.soc_name, **self._settings(of_kernel=False))
+
+    @cached_property
+    def kernel(self) -> Kernel:
+        flags = {"tile": self.tile, "split_k": self.split_k, "bypass": self.bypass}
+        given = {key: value for key, value in flags.items() if value is not None}
+        return load_kernel(self.kernel_name, **given | self._settings(of_kernel=True))
+
+    def _settings(self, of_kernel: bool) -> dict[str, str]:
+        values = parse_assignments(self.settings or ()).items()
+        own = {key: value for key, value in values if key.startswith("kernel.") == of_kernel}
+        return {key.removeprefix("kernel.").removeprefix("soc."): value for key, value in own.items()}
+
+
+@dataclass(frozen=True)
+class ModelFlags:
+    engine: Annotated[str, flag("Model", "event|simpy", "Compiled, or its slow specification.")] = "event"
+    cache: Annotated[str, flag("Model", "line|block", "Every line, or whole transfers.")] = "line"
+    start: Annotated[str, flag("Model", "cold|warm|rotating", "What L2 holds at the launch.")] = "cold"
+    l2_capacity: Annotated[
+        Text, flag("Model", "full|safe|FRACTION", "The share of L2 that the kernel gets. Default: full.")
+    ] = None
+    assume: Annotated[
+        str, flag("Model", "NAME", "default, safe-capacity, hashed-index, no-wait or other-memory.")
+    ] = "default"
+
+    def arguments(self) -> dict[str, Any]:
+        """For the library call."""
+        return {f.name: getattr(self, f.name) for f in fields(self)}
+
+
+def with_flag_groups(command: Callable[..., None]) -> Callable[..., None]:
+    """Show Typer the fields of each dataclass argument as flags, and hand the command the dataclass."""
+    parameters: list[inspect.Parameter] = []
+    groups = {}
+    for parameter in inspect.signature(command).parameters.values():
+        if is_dataclass(group := parameter.annotation) and isinstance(group, type):
+            groups[parameter.name] = group
+            parameters += inspect.signature(group).parameters.values()
+        else:
+            parameters.append(parameter)
+
+    @wraps(command)
+    def flat(**values: Any) -> None:
+        built = {
+            name: group(**{f.name: values.pop(f.name) for f in fields(group)})
+            for name, group in groups.items()
+        }
+        command(**built, **values)
+
+    flat.__signature__ = inspect.Signature([p.replace(kind=p.KEYWORD_ONLY) for p in parameters])  # type: ignore[attr-defined]
+    flat.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    return flat

@@ -1,0 +1,47 @@
+"""The `l2sim` command."""
+
+import sys
+from typing import Annotated
+
+import typer
+
+import l2sim
+from l2sim.cli import order, recipe, simulate, socs, tune
+from l2sim.cli.flags import with_flag_groups
+from l2sim.cli.output import plain
+from l2sim.errors import InputError
+
+BAD_INPUT = 2
+
+app = typer.Typer(
+    help="Predict how tile order and L2 decide the time of a GEMM on Huawei Ascend NPUs.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+for _command in (tune.tune, simulate.simulate, recipe.recipe, order.order, socs.socs):
+    app.command()(with_flag_groups(_command))
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"l2sim {l2sim.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
+    pass
+
+
+def main(arguments: list[str] | None = None) -> None:
+    try:
+        app(arguments, prog_name="l2sim")
+    except InputError as error:
+        print(f"l2sim: {plain(error)}", file=sys.stderr)
+        sys.exit(BAD_INPUT)

@@ -1,0 +1,83 @@
+"""`l2sim simulate`"""
+
+from typing import Annotated
+
+import l2sim
+from l2sim.cli.flags import Json, ModelFlags, ProblemFlags, ScheduleFlag, TargetFlags, flag
+from l2sim.cli.output import (
+    RESULT_COLUMNS,
+    print_json,
+    print_table,
+    progress_bar,
+    result_cells,
+    say,
+    say_notes,
+)
+from l2sim.files.units import format_bytes
+from l2sim.results import PIPES, Result
+from l2sim.schedules.families import DEFAULT_SCHEDULE
+
+
+def simulate(
+    problem: ProblemFlags,
+    target: TargetFlags,
+    model: ModelFlags,
+    schedule: ScheduleFlag = DEFAULT_SCHEDULE,
+    per_core: Annotated[bool, flag("Output", None, "Show each core's counters too.", "--per-core")] = False,
+    json: Json = False,
+) -> None:
+    """Predict the time, hit rate and traffic of one GEMM.
+
+    Example: l2sim simulate -m 4096 -n 16384 -k 16384 --soc 910B2 --schedule n-group:width=5
+    """
+    gemm = problem.gemm(target.kernel)
+    with progress_bar("Simulating") as progress:
+        result = l2sim.simulate(
+            gemm, target.soc, schedule, kernel=target.kernel, progress=progress, **model.arguments()
+        )
+    if json:
+        print_json(result.to_dict())
+        return
+    say(f"{gemm} on {result.soc}: {result.tiles:,} tiles of {result.tile}, blockDim {result.block_dim}")
+    cache = f", {result.cache} cache" if result.cache else ""
+    say(f"Simulated, not measured ({result.engine} engine{cache}, {model.start} start)")
+    say()
+    print_table(("schedule", *RESULT_COLUMNS), [(result.schedule, *result_cells(result))])
+    say()
+    _print_operands(result)
+    say()
+    ratios = ", ".join(f"{pipe} {ratio:.2f}" for pipe, ratio in result.pipe_ratios.items())
+    say(f"Pipe ratios: {ratios}. Memory is {result.memory_utilisation:.0%} busy.")
+    if result.padded_flops > result.flops:
+        say(f"Padding adds {result.padded_flops / result.flops - 1:.1%} to the useful FLOPs.")
+    if per_core:
+        say()
+        _print_cores(result)
+    say_notes(result.notes)
+
+
+def _print_operands(result: Result) -> None:
+    rows = (
+        (
+            name,
+            f"{traffic.read_hit_rate:.1%}" if traffic.read_bytes else "-",
+            *map(format_bytes, (traffic.read_bytes, traffic.written_bytes)),
+            *map(format_bytes, (traffic.memory_read_bytes, traffic.memory_write_bytes)),
+        )
+        for name, traffic in result.operands.items()
+    )
+    print_table(("operand", "L2 hits", "loaded", "stored", "mem read", "mem write"), rows)
+
+
+def _print_cores(result: Result) -> None:
+    times = ("time", *PIPES)
+    rows = (
+        (
+            core.core,
+            *(f"{getattr(core, f'{name}_us'):,.1f}" for name in times),
+            core.read_hits,
+            core.read_misses,
+        )
+        for core in result.cores
+    )
+    print_table(("core", *(f"{name} us" for name in times), "read hits", "read misses"), rows)

@@ -1,0 +1,128 @@
+"""`l2sim tune`"""
+
+from collections.abc import Sequence
+from itertools import groupby
+from typing import Annotated
+
+import l2sim
+from l2sim.cli.flags import Json, ModelFlags, ProblemFlags, TargetFlags, Workers, flag
+from l2sim.cli.output import (
+    RESULT_COLUMNS,
+    print_json,
+    print_table,
+    progress_bar,
+    result_cells,
+    say,
+    say_labelled,
+    say_notes,
+)
+from l2sim.hardware.assumptions import DEFAULT
+from l2sim.schedules.bands import NGroup
+from l2sim.tuning.ranking import TIE, Candidate, Ranking
+
+_LABEL_WIDTH = 6
+_NAMED_SCHEDULES = 4
+
+
+def tune(
+    problem: ProblemFlags,
+    target: TargetFlags,
+    model: ModelFlags,
+    schedules: Annotated[
+        list[str] | None,
+        flag(
+            "Order",
+            "all|NAME,...",
+            "Families to search, or one whole schedule. Repeatable. Default: n-group.",
+        ),
+    ] = None,
+    workers: Workers = None,
+    json: Json = False,
+) -> None:
+    """Choose swizzleCountN, or the best of all tile orders.
+
+    Example: l2sim tune -m 4096 -n 16384 -k 16384 --soc Ascend910B2
+    """
+    gemm = problem.gemm(target.kernel)
+    with progress_bar("Tuning") as progress:
+        ranking = l2sim.tune(
+            gemm,
+            target.soc,
+            schedules or NGroup.family,
+            kernel=target.kernel,
+            workers=workers,
+            progress=progress,
+            **model.arguments(),
+        )
+    if json:
+        print_json(ranking.to_dict())
+        return
+    say(f"{gemm} on {target.soc.name}, tile {ranking.recommended.tile} (simulated)")
+    print_ranking(ranking)
+
+
+def print_ranking(ranking: Ranking) -> None:
+    best, recipe = ranking.recommended, ranking.recipe
+    widths_only = all(one.schedule == str(NGroup(one.width)) for one in ranking.candidates)
+    say()
+    verdict = "Keep the recipe's" if best is recipe else "Use"
+    say(f"{verdict} {best.paste}, with blockDim = {best.result.block_dim}", style="bold")
+    if not widths_only:
+        say(f"In l2sim: --schedule {best.schedule}")
+    say()
+    rows = {
+        f"{label} ({_name([one], widths_only)})": one.result
+        for label, one in (("use", best), ("recipe", recipe))
+    }
+    rows |= {"row-major": ranking.baselines["row-major"], "SPMD static": ranking.baselines["spmd"]}
+    print_table(("", *RESULT_COLUMNS), [(label, *result_cells(result)) for label, result in rows.items()])
+    say()
+    if not widths_only:
+        _print_best_of_each_family(ranking)
+    ties = _name(ranking.ties, widths_only) if ranking.ties else "none"
+    trying = [str(one.width) if widths_only else one.schedule for one in ranking.worth_trying]
+    lines = {
+        "Gain": _describe_gain(ranking),
+        "Ties": f"{ties} (within {TIE:.0%} under the default assumption)",
+        "Cliff": _describe_cliff(ranking),
+        "Try": f"on a board: {'width ' * widths_only}{(', ' if widths_only else '; ').join(trying)}",
+        "Basis": f"{len(ranking.candidates)} judged; {len(ranking.finalists)} of them under each of: "
+        + ", ".join(ranking.gains),
+    }
+    for label, text in lines.items():
+        if text:
+            say_labelled(label, text, _LABEL_WIDTH)
+    say_notes(ranking.notes, f"{'Note':<{_LABEL_WIDTH}}")
+
+
+def _print_best_of_each_family(ranking: Ranking) -> None:
+    fastest: dict[str, Candidate] = {}
+    for one in ranking.candidates:
+        fastest.setdefault(one.schedule.partition(":")[0], one)
+    rows = [(one.schedule, f"{one.time_us:,.1f}", one.model, one.paste) for one in fastest.values()]
+    print_table(("fastest of each family", "time us", "model", "to paste"), rows, left=(0, 2, 3))
+    say()
+
+
+def _name(candidates: Sequence[Candidate], widths_only: bool) -> str:
+    if not widths_only:
+        more = f" and {len(candidates) - _NAMED_SCHEDULES} more" * (len(candidates) > _NAMED_SCHEDULES)
+        return "; ".join(one.schedule for one in candidates[:_NAMED_SCHEDULES]) + more
+    widths = sorted(one.width or 0 for one in candidates)
+    runs = [[width for _, width in run] for _, run in groupby(enumerate(widths), lambda at: at[1] - at[0])]
+    return "width " + ", ".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)
+
+
+def _describe_gain(ranking: Ranking) -> str:
+    if ranking.recommended is ranking.recipe:
+        return "none: nothing else is both clearly faster than the recipe and as safe under every assumption"
+    low, high = ranking.gain_range
+    return f"{low:.1%} to {high:.1%} less time than the recipe, depending on the assumption"
+
+
+def _describe_cliff(ranking: Ranking) -> str:
+    if not any(ranking.cliffs.values()):
+        return "none: no width overflows L2" if ranking.cliffs else ""
+    capacities = {DEFAULT: "", "safe-capacity": " at the recipe's safe capacity"}
+    where = [f"from width {width}{capacities[name]}" for name, width in ranking.cliffs.items() if width]
+    return f"B's strips overflow L2 {', or '.join(where)}"

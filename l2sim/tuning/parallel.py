@@ -1,0 +1,59 @@
+"""Independent simulations on all of the host's cores. The compiled engines release the GIL."""
+
+import os
+import threading
+from collections.abc import Callable, Sequence
+from concurrent.futures import CancelledError, ThreadPoolExecutor
+from functools import partial
+from typing import TypeVar
+
+from l2sim.files.values import integer, optional
+from l2sim.simulation import Progress
+
+_T = TypeVar("_T")
+_STEPS = 1000
+_WORKERS = optional(integer(1, 4096))
+
+
+def host_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def run_all(
+    jobs: Sequence[Callable[[Progress], _T]], workers: int | None = None, progress: Progress | None = None
+) -> list[_T]:
+    """Each job's result, in order. An error or Ctrl-C stops the others when they next report progress."""
+    workers = _WORKERS.parse("workers", workers) or host_cores()
+    stopped, lock = threading.Event(), threading.Lock()
+    steps_of_job, steps = [0] * len(jobs), 0
+
+    def report(index: int, done: int, total: int) -> None:
+        nonlocal steps
+        if stopped.is_set():
+            raise CancelledError
+        if progress:
+            with lock:
+                steps += done * _STEPS // total - steps_of_job[index]
+                steps_of_job[index] = done * _STEPS // total
+                progress(steps, len(jobs) * _STEPS)
+
+    def run(index: int) -> _T:
+        report(index, 0, 1)
+        result = jobs[index](partial(report, index))
+        report(index, 1, 1)
+        return result
+
+    if workers == 1 or len(jobs) <= 1:
+        return list(map(run, range(len(jobs))))
+    with ThreadPoolExecutor(workers) as pool:
+        try:
+            return list(pool.map(run, range(len(jobs))))
+        finally:
+            stopped.set()
+
+
+def part_of(progress: Progress | None, begin: float, end: float) -> Progress | None:
+    """Report one stage's progress as that part of the whole."""
+    if progress is None:
+        return None
+    return lambda done, total: progress(round((begin + (end - begin) * done / total) * _STEPS), _STEPS)

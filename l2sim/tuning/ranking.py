@@ -1,0 +1,141 @@
+"""What a search returns, and the rules by which it recommends one candidate."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from l2sim.hardware.assumptions import DEFAULT
+from l2sim.results import Result
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+TIE = 0.01  # times closer than this are not told apart
+_WORTH_TRYING = 3
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """One schedule. `model` ("analytic", "block" or "line") gave `result` and each of `times_us`."""
+
+    schedule: str
+    width: int | None
+    paste: str
+    model: str
+    times_us: Mapping[str, float]
+    result: Result = field(repr=False)
+    finalist: bool = False
+
+    @property
+    def time_us(self) -> float:
+        """Under the default assumption."""
+        return self.times_us[DEFAULT]
+
+    @property
+    def tile(self) -> str | None:
+        return self.result.tile
+
+    def to_dict(self) -> dict[str, Any]:
+        own = {key: getattr(self, key) for key in ("schedule", "width", "model", "finalist", "paste")}
+        if self.width is None:
+            del own["width"]
+        figures = {
+            key: value for key, value in self.result.summary().items() if key not in ("engine", "cache")
+        }
+        return figures | own | {"times_us": dict(self.times_us)}
+
+
+def worst_losses(candidates: Sequence[Candidate]) -> dict[str, float]:
+    """For each schedule, the most that it loses to the best of them under any one assumption."""
+    best = {name: min(one.times_us[name] for one in candidates) for name in candidates[0].times_us}
+    return {one.schedule: max(one.times_us[name] / best[name] for name in best) - 1 for one in candidates}
+
+
+def is_safe(candidate: Candidate, recipe: Candidate) -> bool:
+    """Whether it at least ties with the recipe under every assumption."""
+    return all(time <= recipe.times_us[name] * (1 + TIE) for name, time in candidate.times_us.items())
+
+
+def recommend(finalists: Sequence[Candidate], recipe: Candidate) -> Candidate:
+    losses = worst_losses(finalists)
+    best = min((one for one in finalists if is_safe(one, recipe)), key=lambda one: losses[one.schedule])
+    return recipe if losses[recipe.schedule] <= losses[best.schedule] + TIE else best
+
+
+def shortlist(candidates: Sequence[Candidate], recipe: Candidate, count: int) -> list[Candidate]:
+    """The recipe, the fastest under each assumption, and then the safest of the rest."""
+    losses = worst_losses(candidates)
+    winners = [min(candidates, key=lambda one: one.times_us[name]) for name in recipe.times_us]
+    rest = sorted(candidates, key=lambda one: (not is_safe(one, recipe), losses[one.schedule], one.time_us))
+    return _distinct([recipe, *winners, *rest])[:count]
+
+
+def _distinct(candidates: Sequence[Candidate]) -> list[Candidate]:
+    return list({one.schedule: one for one in candidates}.values())
+
+
+@dataclass(frozen=True)
+class Ranking:
+    """Every candidate, fastest first, and the one to use.
+
+    `cliffs` has, for each screened assumption, the first width whose strips of B no longer stay in L2.
+    """
+
+    recommended: Candidate
+    recipe: Candidate
+    candidates: tuple[Candidate, ...] = field(repr=False)
+    baselines: Mapping[str, Result] = field(repr=False)
+    cliffs: Mapping[str, int | None]
+    notes: tuple[str, ...]
+
+    @property
+    def finalists(self) -> list[Candidate]:
+        return [one for one in self.candidates if one.finalist]
+
+    @property
+    def gains(self) -> dict[str, float]:
+        """The share of the recipe's time that the recommendation saves, under each assumption."""
+        return {
+            name: 1 - time / self.recipe.times_us[name] for name, time in self.recommended.times_us.items()
+        }
+
+    @property
+    def gain_range(self) -> tuple[float, float]:
+        return min(self.gains.values()), max(self.gains.values())
+
+    @property
+    def ties(self) -> list[Candidate]:
+        """The others within 1% of the recommendation, under the default assumption."""
+        others = (one for one in self.candidates if one.schedule != self.recommended.schedule)
+        return [one for one in others if abs(one.time_us / self.recommended.time_us - 1) <= TIE]
+
+    @property
+    def worth_trying(self) -> list[Candidate]:
+        """For a board: the recommendation, then whichever might beat it by the most."""
+
+        def best_ratio(one: Candidate) -> float:
+            return min(time / self.recommended.times_us[name] for name, time in one.times_us.items())
+
+        return _distinct([self.recommended, *sorted(self.finalists, key=best_ratio)])[:_WORTH_TRYING]
+
+    def to_dict(self) -> dict[str, Any]:
+        """What `--json` prints."""
+        return {
+            "recommended": self.recommended.to_dict(),
+            "recipe": self.recipe.to_dict(),
+            "baselines": {name: result.summary() for name, result in self.baselines.items()},
+            "gains": self.gains,
+            "gain_range": self.gain_range,
+            "ties": [one.schedule for one in self.ties],
+            "cliffs": dict(self.cliffs),
+            "worth_trying": [one.schedule for one in self.worth_trying],
+            "notes": self.notes,
+            "candidates": [one.to_dict() for one in self.candidates],
+        }
+
+    def to_frame(self) -> "pd.DataFrame":
+        """One row for each candidate, with a `times_us.NAME` column for each assumption."""
+        import pandas as pd
+
+        frame = pd.json_normalize([one.to_dict() for one in self.candidates])
+        return frame.assign(recommended=frame["schedule"] == self.recommended.schedule)

@@ -1,0 +1,52 @@
+import json
+import os
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from l2sim.cli.main import main
+
+settings.register_profile(
+    "quick", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.register_profile("thorough", settings.get_profile("quick"), derandomize=False, max_examples=3000)
+settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
+
+
+class Cli:
+    """Runs `l2sim` in this process. A command is text, split at spaces; further arguments are kept whole."""
+
+    def __init__(self, capsys):
+        self._capsys = capsys
+
+    def run(self, command, *arguments):
+        with pytest.raises(SystemExit) as ended:
+            main([*command.split(), *map(str, arguments)])
+        return ended.value.code, *self._capsys.readouterr()
+
+    def text(self, command, *arguments):
+        code, out, err = self.run(command, *arguments)
+        assert code == 0, err
+        return out
+
+    def json(self, command, *arguments):
+        return json.loads(self.text(command, *arguments, "--json"))
+
+    def error(self, command, *arguments):
+        """The one line that bad input prints."""
+        code, out, err = self.run(command, *arguments)
+        assert (code, out) == (2, "")
+        (line,) = err.splitlines()
+        return line
+
+
+@pytest.fixture
+def cli(capsys):
+    return Cli(capsys)
+
+
+@pytest.fixture(autouse=True)
+def _no_installed_cann(monkeypatch, tmp_path):
+    monkeypatch.delenv("ASCEND_HOME_PATH", raising=False)
+    monkeypatch.delenv("ASCEND_TOOLKIT_HOME", raising=False)
+    monkeypatch.setattr("l2sim.hardware.cann._DEFAULT_ROOT", str(tmp_path / "no-cann"))

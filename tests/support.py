@@ -1,0 +1,129 @@
+"""Chips, strategies and helpers that several test files use."""
+
+import os
+from pathlib import Path
+
+from hypothesis import strategies as st
+
+import l2sim
+from l2sim.cases import Case
+from l2sim.simulation import launch_all, launches_of
+
+# Other people's ini and profiler files, which cannot be shipped. Tests that read them skip without them.
+SAMPLES = Path(os.environ.get("L2SIM_SAMPLES", Path(__file__).parents[2] / "shared" / "hardware"))
+
+ALL_TYPES = {"macs_fp8": 8192, "macs_mxfp8": 8192, "macs_mxfp4": 16384}
+
+# Round figures, for sums done by hand: a cycle is a nanosecond, and memory moves one line a cycle.
+ROUND_CHIP = l2sim.load_soc(
+    cores=1,
+    clock="1GHz",
+    launch_us=0,
+    memory_bandwidth="512GB/s",
+    load_bytes_per_cycle=128,
+    store_bytes_per_cycle=64,
+    contention_factor=1,
+    request_cycles=0,
+    miss_cycles=0,
+    fractal_miss_cycles=0,
+    misalignment_cycles=[0, 0, 0, 0],
+    conflict_pitch=0,
+    cube_overhead_cycles=0,
+    mte1_overhead_cycles=0,
+    unit_flag_overlap=0,
+    jitter=0,
+)
+
+
+def logged(gemm, soc, schedule="n-group", kernel="pto", start="cold", cache="line"):
+    """Every transfer of every launch, in the order in which the engine served them, and the last tally."""
+    case = Case.of(gemm, soc, schedule, kernel)
+    programs = launches_of([case], start)
+    tallies = launch_all(programs, soc, "event", cache, case.ways, log_size=programs[-1].transfer_count)
+    return [entry for tally in tallies for entry in tally.log], tallies[-1]
+
+
+def lines_of(address, rows, row_bytes, pitch_bytes, line_bytes=512):
+    starts = (address + row * pitch_bytes for row in range(rows))
+    spans = (range(start // line_bytes, (start + row_bytes - 1) // line_bytes + 1) for start in starts)
+    return sorted({line for span in spans for line in span})
+
+
+def _spelt(family, **keys):
+    values = st.fixed_dictionaries({}, optional=keys)
+    return values.map(lambda chosen: f"{family}:" + ",".join(f"{k}={v}" for k, v in chosen.items()))
+
+
+_SMALL = st.integers(1, 9)
+SCHEDULES = {
+    "n-group": _spelt("n-group", width=_SMALL, zigzag=st.booleans()),
+    "m-group": _spelt("m-group", width=_SMALL, zigzag=st.booleans()),
+    "row-major": _spelt("row-major"),
+    "spmd": _spelt("spmd", inner=st.sampled_from("mn"), rounds=st.integers(1, 3)),
+    "tilelang": _spelt("tilelang", xor_n=st.booleans(), snake=st.booleans())
+    | st.just("tilelang:group_m=8,xor_n=false"),
+    "triton": _spelt("triton", group_m=_SMALL, persistent=st.booleans()),
+    "diagonal": _spelt("diagonal", threshold=_SMALL),
+    "matmulv3": _spelt("matmulv3", block_m=_SMALL, block_n=_SMALL, order=st.integers(0, 2)),
+    "l2-split": _spelt("l2-split", block_m=_SMALL, block_n=_SMALL),
+    "aswt": _spelt("aswt", window=_SMALL),
+    "cutlass": _spelt("cutlass", max_swizzle=_SMALL, raster=st.sampled_from(["along_m", "along_n"])),
+}
+
+
+@st.composite
+def small_cases(draw):
+    """Arguments of `simulate`, over every feature, with a cache small enough to overflow."""
+    aligned = draw(st.booleans())
+    side = st.integers(1, 4).map(lambda n: 64 * n) if aligned else st.integers(1, 200)
+    sizes = {"m": draw(side), "n": draw(side), "k": draw(side)}
+    groups = st.lists(st.just(0) | side, min_size=1, max_size=3).filter(any)
+    form = draw(st.sampled_from(["plain", "plain", "batch", "group_rows", "group_depths"]))
+    if form == "batch":
+        sizes["batch"] = 2
+    elif form != "plain":
+        del sizes["m" if form == "group_rows" else "k"]
+        sizes |= {form: draw(groups), "alignment": 64}
+    gemm = l2sim.Gemm(
+        **sizes,
+        dtype=draw(st.sampled_from(["fp16", "fp16", "fp32", "int8", "int4", "mxfp8", "mxfp4"])),
+        out_dtype=draw(st.sampled_from([None, None, "int8", "fp32"])),
+        a_layout=draw(st.sampled_from(["mk", "km"])),
+        b_layout=draw(st.sampled_from(["nk", "kn", "nz"])),
+        weights=draw(st.sampled_from([1, 1, 2])),
+        bias=draw(st.booleans()),
+        accumulate=draw(st.booleans()),
+    )
+    schedule = draw(st.one_of(*SCHEDULES.values()))
+    persistent = not schedule.startswith(("triton", "cutlass"))
+    kernel = l2sim.load_kernel(
+        tile=draw(st.sampled_from(["32x64x32", "64x64x64", "64x32x128"])),
+        l0_depth=draw(st.sampled_from([16, 32, 64])),
+        a_depth_ratio=draw(st.integers(1, 2)),
+        buffers=draw(st.integers(1, 3)),
+        l0_buffers=draw(st.integers(1, 2)),
+        accumulators=draw(st.integers(1, 2)),
+        resident=draw(st.sampled_from([None, None, "a", "b"])) if persistent else None,
+        bypass=draw(st.sampled_from(["", "", "", "a", "b,c"])),
+        split_k=draw(st.sampled_from([1, 1, "auto"])) if gemm.weights == 1 else 1,
+        shuffle_k=draw(st.booleans()),
+        preload=draw(st.booleans()),
+        unit_flag=draw(st.booleans()),
+        sync_cycles=draw(st.sampled_from([0, 29])),
+    )
+    soc = l2sim.load_soc(
+        draw(st.sampled_from([l2sim.load_soc(), ROUND_CHIP])),
+        **ALL_TYPES,
+        l1_size="4MiB",
+        cores=draw(st.integers(1, 6)),
+        memory_bandwidth=draw(st.sampled_from(["64GB/s", "1TB/s"])),
+        line_size=draw(st.sampled_from([64, 128, 512])),
+        l2_sets=draw(st.sampled_from([1, 7, 32, 64, 256])),
+        l2_ways=draw(st.sampled_from([1, 3, 8])),
+        l2_index=draw(st.sampled_from(["modulo", "modulo", "hashed"])),
+        l2_replacement=draw(st.sampled_from(["lru", "lru", "lru", "fifo", "random"])),
+        l2_write_policy=draw(st.sampled_from(["allocate", "fetch", "around"])),
+        l2_merging=draw(st.sampled_from(["wait", "no-wait", "refetch"])),
+    )
+    start = draw(st.sampled_from(["cold", "cold", "warm", "rotating"]))
+    return {"gemm": gemm, "soc": soc, "schedule": schedule, "kernel": kernel, "start": start}

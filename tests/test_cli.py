@@ -1,0 +1,166 @@
+"""The command line's contract: JSON keys, exit codes and one-line errors."""
+
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import l2sim
+
+SIZES = "-m 1024 -n 2048 -k 1024"
+
+
+def test_tune_fits_one_screen(cli):
+    text = cli.text("tune -m 4096 -n 16384 -k 16384 --soc Ascend910B2")
+    assert len(text.splitlines()) <= 24
+    for part in (
+        "swizzleCountN =",
+        "blockDim = 24",
+        "recipe (width 5)",
+        "row-major",
+        "SPMD",
+        "Gain",
+        "Ties",
+        "Cliff",
+        "Try",
+    ):
+        assert part in text
+
+
+def test_tune_says_when_to_keep_the_recipe(cli):
+    assert "Keep the recipe's swizzleCountN = 4, with blockDim = 4" in cli.text("tune -m 128 -n 1024 -k 1024")
+
+
+def test_tune_json(cli):
+    found = cli.json(f"tune {SIZES}")
+    for candidate in (found["recommended"], found["recipe"], *found["candidates"]):
+        assert candidate["schedule"] == f"n-group:width={candidate['width']}"
+        assert (candidate["tile"], candidate["time_us"]) == ("128x256x256", candidate["times_us"]["default"])
+    again = cli.json(f"simulate {SIZES} --schedule", found["recommended"]["schedule"])
+    assert again["time_us"] == found["recommended"]["time_us"]
+
+
+def test_tune_over_all_families_prints_lines_to_paste(cli):
+    assert "GemmIdentityBlockSwizzle<" in cli.text(f"tune {SIZES} --schedules all")
+
+
+def test_simulate_json_is_the_librarys_result(cli):
+    flags = "--dtype int8 --b-layout kn --bias --soc 910B4 --set l2_size=3MiB"
+    flags += " --set kernel.buffers=1 --tile 128x128x256"
+    found = cli.json(f"simulate {SIZES} {flags} --kernel catlass --bypass c --start warm --l2-capacity 0.5")
+    result = l2sim.simulate(
+        l2sim.Gemm(m=1024, n=2048, k=1024, dtype="int8", b_layout="kn", bias=True),
+        l2sim.load_soc("910B4", l2_size="3MiB"),
+        kernel=l2sim.load_kernel("catlass", buffers=1, tile="128x128x256", bypass="c"),
+        start="warm",
+        l2_capacity=0.5,
+    )
+    for key in (
+        "time_us",
+        "tflops",
+        "tiles",
+        "l2_read_hit_rate",
+        "memory_read_bytes",
+        "memory_write_bytes",
+        "bottleneck",
+    ):
+        assert found[key] == getattr(result, key)
+
+
+def test_simulate_for_people(cli):
+    text = cli.text(f"simulate {SIZES} --per-core")
+    assert "Simulated, not measured" in text
+    assert text.splitlines()[-1].split()[0] == "23"
+
+
+def test_recipe(cli):
+    found = cli.json(f"recipe {SIZES}")
+    assert (found["swizzle_count_n"], found["block_dim"], found["safety_ratio"]) == (5, 24, 0.7)
+    assert "0.70 x 192 MiB" in cli.text(f"recipe {SIZES}")
+
+
+def test_order_takes_any_tile_and_lists_idle_cores(cli):
+    assert cli.json("order -m 2048 -n 1024 --tile 1024x1024 --set cores=3")["cores"] == [
+        [[0, 0, 0]],
+        [[0, 1, 0]],
+        [],
+    ]
+    assert "core 0: A[0:128,0:256] B[0:256,0:256] C[0:128,0:256]" in cli.text(
+        "order -m 128 -n 256 --accesses"
+    )
+
+
+def test_groups_as_sizes_or_as_tilelangs_layout(cli):
+    command = "order -n 256 --schedule tilelang"
+    assert cli.json(f"{command} --group-rows 300,0,100") == cli.json(
+        f"{command} --grouped-layout 300,512,612"
+    )
+
+
+def test_socs_shows_sources(cli):
+    assert "Ascend950DT_9591" in cli.text("socs")
+    assert "hicann/runtime" in cli.text("socs 910B2")
+    ways = cli.json("socs 910B2")["figures"]["l2_ways"]
+    assert (ways["value"], ways["status"]) == (24, "documented")
+
+
+def test_users_text_is_not_markup(cli):
+    assert "[red]x\\x1b[2J" in cli.text("socs 910B2 --set", "name=[red]x\x1b[2J")
+
+
+@pytest.mark.parametrize(
+    ("command", "message"),
+    [
+        ("simulate -m 0 -n 8 -k 8", "m is '0'; it must be a whole number from 1"),
+        ("simulate -m -5 -n 8 -k 8", "m is '-5'"),
+        ("tune -m 8 -n abc -k 8", "n is 'abc'"),
+        ("tune -m 8 -k 8", "no value for n"),
+        (f"tune {SIZES} --soc Ascend901B2", "did you mean Ascend910B2"),
+        (f"tune {SIZES} --tile 128x256x1024", "needs 1.5 MiB of L1"),
+        (f"simulate {SIZES} --tile 256x256x64", "needs 256 KiB of L0C"),
+        (f"simulate {SIZES} --tile 128", "MxNxK"),
+        (f"simulate {SIZES} --dtype fp8", "which Ascend910B2 lacks"),
+        (f"simulate {SIZES} --set coers=3", "did you mean cores"),
+        (f"simulate {SIZES} --set kernel.bufers=3", "did you mean buffers"),
+        (f"simulate {SIZES} --set l2_size=96Mi", "with a unit such as MiB"),
+        (f"simulate {SIZES} --split-k 5", "at most the number of K panels, 4"),
+        (f"simulate {SIZES} --l2-capacity 70", "a number from 0.001 to 1"),
+        (f"simulate {SIZES} --engine fast", "one of"),
+        (f"simulate {SIZES} --soc 950PR_9599 --assume other-memory", "only one memory bandwidth"),
+        (f"simulate {SIZES} --soc 910A --bypass a", "cannot bypass"),
+        (f"simulate {SIZES} --soc missing.toml", "cannot read missing.toml"),
+        ("simulate -m 16000000 -n 16000000 -k 8", "the limit is"),
+        ("recipe -m 1000 -n 1024 -k 1024", "would not build"),
+    ],
+)
+def test_bad_input_exits_2_with_one_line(cli, command, message):
+    assert message in cli.error(command)
+
+
+@pytest.mark.parametrize("command", ["--help", f"recipe {SIZES}", "socs"])
+def test_quick_commands_import_nothing_heavy(command):
+    run = [sys.executable, "-X", "importtime", "-m", "l2sim", *command.split()]
+    imports = subprocess.run(run, capture_output=True, text=True, check=True).stderr
+    imported = {line.split("|")[-1].strip() for line in imports.splitlines()}
+    assert "l2sim.cli.main" in imported
+    assert not imported & {"numba", "pandas", "matplotlib", "scipy"}
+
+
+def test_compilation_is_announced_once_and_cached_outside_an_unwritable_install(tmp_path):
+    package = shutil.copytree(
+        Path(l2sim.__file__).parent, tmp_path / "l2sim", ignore=shutil.ignore_patterns("__pycache__")
+    )
+    # A file in the cache folder's place stops even root, whom permissions would not.
+    (package / "engines" / "__pycache__").touch()
+    environment = {key: value for key, value in os.environ.items() if key != "NUMBA_CACHE_DIR"}
+    environment |= {"XDG_CACHE_HOME": str(tmp_path / "cache"), "HOME": str(tmp_path)}
+    run = [sys.executable, "-m", "l2sim", "simulate", *SIZES.split(), "--json"]
+    first, second = (
+        subprocess.run(run, cwd=tmp_path, env=environment, capture_output=True, text=True, check=True)
+        for _ in range(2)
+    )
+    assert "Compiling" in first.stderr
+    assert (second.stderr, second.stdout) == ("", first.stdout)

@@ -1,0 +1,161 @@
+"""The timing model: sums done by hand, and the two event engines against each other."""
+
+from dataclasses import replace
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from support import ROUND_CHIP, logged, small_cases
+
+import l2sim
+from l2sim import Gemm, Read, Write
+from l2sim.engines.costs import TICKS_PER_CYCLE
+
+ENGINES = pytest.mark.parametrize("engine", ["event", "simpy"])
+# On ROUND_CHIP, with pto's tile, in cycles:
+LOAD_A, LOAD_B, STAGE, MULTIPLY, STORE = 512, 1024, 64 + 256, 512, 1024
+
+
+@settings(max_examples=max(200, settings().max_examples))
+@given(small_cases(), st.sampled_from(["line", "block"]))
+def test_engines_agree_exactly(case, cache):
+    compiled, reference = (
+        l2sim.simulate(**case, cache=cache, engine=engine) for engine in ("event", "simpy")
+    )
+    assert compiled == replace(reference, engine="event")
+
+
+@given(
+    st.lists(
+        st.lists(st.tuples(st.booleans(), st.integers(0, 9), st.integers(1, 2000)), max_size=9), max_size=4
+    ).filter(any)
+)
+def test_engines_agree_on_streams(lists):
+    streams = [[(Write if writes else Read)(at * 300, size) for writes, at, size in one] for one in lists]
+    soc = l2sim.load_soc(l2_sets=2, l2_ways=2)
+    assert l2sim.replay(streams, soc) == replace(l2sim.replay(streams, soc, engine="simpy"), engine="event")
+
+
+@given(small_cases())
+def test_no_run_beats_its_physical_limits(case):
+    result, soc = l2sim.simulate(**case), case["soc"]
+    assert result.padded_flops >= result.flops
+    assert result.cycles >= result.padded_flops / 2 / soc.macs_per_cycle(case["gemm"].dtype) / soc.cores
+    assert result.cycles >= 0.99 * result.memory_read_bytes / soc.memory_bytes_per_cycle
+    assert all(0 < ratio <= 1 + 1e-9 for ratio in result.pipe_ratios.values())
+    if case["start"] == "cold":
+        for name in "AB":
+            assert result.operands[name].memory_read_bytes >= result.operands[name].distinct_bytes
+        assert result.operands["C"].memory_write_bytes >= result.operands["C"].distinct_bytes
+
+
+def cycles(engine, tiles=1, panels=1, soc=ROUND_CHIP, **kernel):
+    gemm = Gemm(m=128 * tiles, n=256, k=256 * panels)
+    return l2sim.simulate(gemm, soc, kernel=l2sim.load_kernel(**kernel), engine=engine).cycles
+
+
+@ENGINES
+def test_one_panel(engine):
+    assert cycles(engine) == LOAD_A + LOAD_B + STAGE + 4 * MULTIPLY + STORE
+
+
+@ENGINES
+def test_double_buffering_hides_later_loads(engine):
+    assert cycles(engine, panels=5) == cycles(engine) + 4 * 4 * MULTIPLY
+
+
+@ENGINES
+def test_a_single_buffer_hides_only_the_last_multiply_of_a_panel(engine):
+    panel = LOAD_A + LOAD_B + 4 * (STAGE + MULTIPLY)
+    assert cycles(engine, panels=3, buffers=1) == 3 * panel - 2 * MULTIPLY + STORE
+
+
+@ENGINES
+def test_a_store_blocks_the_next_multiply_unless_there_is_a_second_accumulator(engine):
+    assert cycles(engine, tiles=2) == cycles(engine) + 4 * MULTIPLY + STORE
+    roomy = ROUND_CHIP.replace(l0c_size="256KiB")
+    assert cycles(engine, tiles=2, soc=roomy, accumulators=2) == cycles(engine) + 4 * MULTIPLY
+
+
+@ENGINES
+def test_unit_flag_starts_the_store_with_the_last_multiply(engine):
+    assert cycles(engine, unit_flag=True) == cycles(engine) - MULTIPLY
+
+
+@ENGINES
+def test_sync_bubble_follows_every_step(engine):
+    assert cycles(engine, sync_cycles=10) == cycles(engine) + 40
+
+
+@ENGINES
+@pytest.mark.parametrize(
+    ("merging", "second_core_cycles", "fetched_lines"),
+    [("wait", 400, 20), ("no-wait", 80, 20), ("refetch", 400, 40)],
+)
+def test_a_read_of_lines_in_flight(engine, merging, second_core_cycles, fetched_lines):
+    soc = ROUND_CHIP.replace(cores=2, miss_cycles=16, l2_merging=merging)
+    result = l2sim.replay([[Read(0, 20 * 512)]] * 2, soc, engine=engine)
+    assert [core.time_us * 1000 for core in result.cores] == pytest.approx(
+        [20 * (4 + 16), second_core_cycles]
+    )
+    assert result.memory_read_bytes == fetched_lines * 512
+    assert result.operands["data"].merged_reads == 40 - fetched_lines
+
+
+def test_a_read_waits_only_for_the_lines_that_it_wants():
+    soc = ROUND_CHIP.replace(cores=3, miss_cycles=100)
+    result = l2sim.replay([[Read(0, 512)], [Read(0, 10 * 512)], [Read(0, 512)]], soc)
+    assert [core.time_us * 1000 for core in result.cores] == pytest.approx([104, 940, 104])
+
+
+@ENGINES
+def test_cores_queue_for_memory_in_core_order(engine):
+    soc = ROUND_CHIP.replace(cores=3, memory_bandwidth="51.2GB/s")
+    result = l2sim.replay([[Read(core << 20, 5120)] for core in range(3)], soc, engine=engine)
+    assert [core.time_us * 1000 for core in result.cores] == pytest.approx([100, 200, 300])
+    assert (result.bottleneck, result.memory_utilisation) == ("memory", 1)
+
+
+def test_a_write_back_takes_memory_time():
+    soc = ROUND_CHIP.replace(memory_bandwidth="5.12GB/s", l2_sets=1, l2_ways=1)
+    assert l2sim.replay([[Write(0, 512), Read(512, 512)]], soc).cycles == 8 + 2 * 100
+
+
+def test_a_queue_gives_the_next_tile_to_the_first_free_core():
+    gemm, soc = Gemm(group_depths=[8192, 256, 256, 256], m=128, n=256), ROUND_CHIP.replace(cores=2)
+
+    def cores_of_stores(persistent):
+        log, _ = logged(gemm, soc, f"triton:persistent={persistent}")
+        return sorted(entry["core"] for entry in log if entry["kind"])
+
+    assert (cores_of_stores(True), cores_of_stores(False)) == ([0, 0, 1, 1], [0, 1, 1, 1])
+
+
+def test_split_k_reduces_only_after_every_core_has_finished():
+    log, _ = logged(
+        Gemm(m=256, n=256, k=1280), ROUND_CHIP.replace(cores=4), kernel=l2sim.load_kernel(split_k=2)
+    )
+    partial = [entry for entry in log if entry["operand"] == 3]
+    last_write = max(entry["end_tick"] for entry in partial if entry["kind"])
+    assert min(entry["start_tick"] for entry in partial if not entry["kind"]) == last_write
+
+
+def test_jitter_stays_within_its_bounds():
+    log, _ = logged(Gemm(m=128, n=256, k=65536 - 256), ROUND_CHIP.replace(jitter=0.05))
+    shares = [(e["end_tick"] - e["start_tick"]) / TICKS_PER_CYCLE / LOAD_A for e in log if e["operand"] == 0]
+    assert 0.9499 < min(shares) < 0.96 < 1.04 < max(shares) <= 1.05
+
+
+def test_progress_is_reported_in_slices_and_can_stop_a_run():
+    heard = []
+    gemm = Gemm(m=4096, n=8192, k=16384)
+    l2sim.simulate(gemm, progress=lambda done, total: heard.append(done / total))
+    assert heard == sorted(heard)
+    assert heard[0] == 0 < heard[1] < heard[-1] == 1
+
+    def interrupt(done, total):
+        if done:
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        l2sim.simulate(gemm, progress=interrupt)

@@ -1,0 +1,105 @@
+"""No setting is wired to nothing: each changes the outcome of a case in which it should matter."""
+
+import pytest
+from support import ALL_TYPES
+
+import l2sim
+from l2sim import Gemm, InputError, Kernel, Soc
+
+CHIP = l2sim.load_soc(l2_size="3MiB", cores=4, memory_bandwidth="200GB/s", **ALL_TYPES)
+TILE = l2sim.load_kernel(tile="128x128x128")
+REFUSED = "refused"
+FAST_LOADS = {
+    "load_bytes_per_cycle": 2000,
+    "request_cycles": 0,
+    "miss_cycles": 0,
+    "memory_bandwidth": "99TB/s",
+}
+
+# setting: (new value, what the case needs for it to matter)
+SOC_CHANGES = {
+    "cores": (5, {}),
+    "clock": ("1GHz", {}),
+    "launch_us": (50, {}),
+    "memory_bandwidth": ("100GB/s", {}),
+    "l2_size": ("1MiB", {}),
+    "l2_ways": (2, {}),
+    "line_size": (128, {}),
+    "l2_index": ("hashed", {}),
+    "l2_replacement": ("fifo", {}),
+    "l2_write_policy": ("fetch", {}),
+    "l2_merging": ("refetch", {}),
+    "l2_capacity": (0.3, {}),
+    "l2_bypass": (False, {"kernel": {"bypass": "a"}}),
+    "l1_size": ("64KiB", {}),
+    "l0c_size": ("32KiB", {}),
+    **{f"macs_{dtype}": (64, {"gemm": {"dtype": dtype}}) for dtype in l2sim.workload.dtypes.DTYPES},
+    "cube_edge": (80, {"soc": FAST_LOADS}),
+    "cube_overhead_cycles": (900, {}),
+    "l0a_bytes_per_cycle": (8, {}),
+    "l0b_bytes_per_cycle": (8, {}),
+    "mte1_overhead_cycles": (900, {}),
+    "store_bytes_per_cycle": (5, {}),
+    "unit_flag_overlap": (0.9, {"kernel": {"unit_flag": True}, "soc": FAST_LOADS}),
+    "load_bytes_per_cycle": (20, {}),
+    "contention_factor": (5, {}),
+    "request_cycles": (30, {}),
+    "miss_cycles": (50, {}),
+    "fractal_miss_cycles": (50, {"gemm": {"b_layout": "nz"}}),
+    "misalignment_cycles": ([50] * 4, {"gemm": {"k": 1000}}),
+    "conflict_pitch": (2048, {}),
+    "conflict_factor": (3, {"soc": {"conflict_pitch": 2048}}),
+    "max_pitch_elements": (100, {"soc": {"row_copy_cycles": 90}}),
+    "row_copy_cycles": (900, {"soc": {"max_pitch_elements": 100}}),
+    "jitter": (0.3, {}),
+    "seed": (1, {}),
+}
+# These are labels, steer `tune` (test_tune.py), or describe buffers that are reported but are no limit.
+NOT_SIMULATED = {"name", "caution", "unsettled", "other_memory_bandwidth", "l0a_size", "l0b_size", "ub_size"}
+KERNEL_CHANGES = {
+    "tile_m": (64, {}),
+    "tile_n": (64, {}),
+    "tile_k": (256, {}),
+    "a_depth_ratio": (2, {}),
+    "l0_depth": (16, {}),
+    "buffers": (1, {}),
+    "l0_buffers": (1, {}),
+    "accumulators": (2, {"soc": FAST_LOADS}),
+    "resident": ("a", {}),
+    "bypass": ("b", {}),
+    "split_k": (2, {}),
+    "shuffle_k": (True, {}),
+    "preload": (True, {"kernel": {"buffers": 1}, "soc": {"store_bytes_per_cycle": 5}}),
+    "unit_flag": (True, {}),
+    "sync_cycles": (200, {}),
+    "block_dim": (3, {}),
+}
+
+
+def outcome(needs, soc=(), kernel=()):
+    gemm = Gemm(**{"m": 1024, "n": 1024, "k": 1024} | needs.get("gemm", {}))
+    soc = CHIP.replace(**needs.get("soc", {}) | dict(soc))
+    try:
+        return l2sim.simulate(
+            gemm, soc, kernel=TILE.replace(**needs.get("kernel", {}) | dict(kernel))
+        ).time_us
+    except InputError:
+        return REFUSED
+
+
+def test_every_setting_is_listed():
+    assert set(Soc.settings()) == set(SOC_CHANGES) | NOT_SIMULATED
+    assert set(Kernel.settings()) == {"name", *KERNEL_CHANGES}
+
+
+@pytest.mark.parametrize("key", SOC_CHANGES)
+def test_chip_setting_matters(key):
+    value, needs = SOC_CHANGES[key]
+    assert REFUSED != outcome(needs) != outcome(needs, soc={key: value})
+
+
+@pytest.mark.parametrize("key", KERNEL_CHANGES)
+def test_kernel_setting_matters(key):
+    value, needs = KERNEL_CHANGES[key]
+    assert outcome(needs) not in (REFUSED, changed := outcome(needs, kernel={key: value}))
+    assert changed != REFUSED

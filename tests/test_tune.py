@@ -1,0 +1,107 @@
+import pytest
+
+import l2sim
+from l2sim import Gemm
+from l2sim.schedules.families import FAMILIES
+from l2sim.tuning.parallel import run_all
+from l2sim.tuning.ranking import Candidate, recommend
+
+GEMM = Gemm(m=4096, n=8192, k=4096)
+CHIP = l2sim.load_soc("910B4", l2_size="24MiB")
+
+
+@pytest.fixture(scope="module")
+def ranking():
+    return l2sim.tune(GEMM, CHIP)
+
+
+def test_every_width_is_judged_and_few_are_settled(ranking):
+    assert sorted(one.width for one in ranking.candidates) == list(range(1, 33))
+    assert len(ranking.finalists) == 8
+    assert ranking.recipe in ranking.finalists
+    assert ranking.recipe.width == l2sim.recipe(GEMM, CHIP).swizzle_count_n
+    assert [one.time_us for one in ranking.candidates] == sorted(one.time_us for one in ranking.candidates)
+
+
+def test_times_are_those_of_simulate(ranking):
+    best = ranking.recommended
+    assert list(best.times_us) == ["default", "safe-capacity", "hashed-index", "no-wait", "other-memory"]
+    for name, time_us in best.times_us.items():
+        assert l2sim.simulate(GEMM, CHIP, best.schedule, assume=name).time_us == time_us
+    assert ranking.baselines["spmd"] == l2sim.simulate(GEMM, CHIP, "spmd")
+    assert ranking.baselines["row-major"].time_us > 1.2 * best.time_us
+
+
+def test_the_cliff_is_where_strips_stop_fitting(ranking):
+    # Strips of B are 2 MiB, and a wave's strips of A and tiles of C take a few MiB more.
+    assert 9 <= ranking.cliffs["default"] <= 12
+    assert 6 <= ranking.cliffs["safe-capacity"] <= 8
+    assert ranking.recommended.width < ranking.cliffs["safe-capacity"]
+    assert set(l2sim.tune(Gemm(m=1024, n=1024, k=1024)).cliffs.values()) == {None}
+
+
+def test_threads_do_not_change_the_answer(ranking):
+    heard = []
+    assert (
+        l2sim.tune(GEMM, CHIP, workers=1, progress=lambda done, total: heard.append(done / total)) == ranking
+    )
+    assert heard == sorted(heard)
+    assert heard[-1] == 1
+
+
+def test_frame_has_a_row_for_each_candidate(ranking):
+    frame = ranking.to_frame()
+    assert len(frame) == 32
+    assert frame.loc[frame["recommended"], "width"].tolist() == [ranking.recommended.width]
+
+
+def test_settled_assumptions_are_not_tried():
+    soc = l2sim.load_soc(unsettled="no-wait,other-memory", memory_bandwidth="1TB/s")
+    assert list(l2sim.tune(Gemm(m=512, n=512, k=512), soc).gains) == ["default", "no-wait"]
+
+
+@pytest.mark.parametrize(
+    ("others", "expected"),
+    [
+        ({"fast but beside a cliff": (80, 150), "steady": (95, 96)}, "steady"),
+        ({"barely faster": (99.5, 99.5)}, "recipe"),
+        ({"loses 2% somewhere": (70, 102)}, "recipe"),
+        ({"loses under 1% somewhere": (70, 100.9)}, "loses under 1% somewhere"),
+        (
+            {"best at one": (80, 99), "smallest worst loss": (84, 88), "best at the other": (99, 85)},
+            "smallest worst loss",
+        ),
+    ],
+)
+def test_rule_of_recommendation(others, expected):
+    finalists = [
+        Candidate(name, None, "", "line", dict(zip(("default", "other"), times, strict=True)), None)
+        for name, times in ({"recipe": (100, 100)} | others).items()
+    ]
+    assert recommend(finalists, finalists[0]).schedule == expected
+
+
+@pytest.mark.parametrize(
+    "gemm", [Gemm(m=1500, n=2100, k=512), Gemm(group_rows=[300, 0, 1200], n=1024, k=512)]
+)
+def test_all_families_are_ranked_together(gemm):
+    found = l2sim.tune(gemm, CHIP, "all")
+    assert {one.schedule.partition(":")[0] for one in found.candidates} == set(FAMILIES)
+    assert found.recommended.time_us == l2sim.simulate(gemm, CHIP, found.recommended.schedule).time_us
+    pastes = {one.schedule: one.paste for one in found.candidates}
+    assert pastes["n-group:width=2"] == "swizzleCountN = 2"
+    assert pastes["m-group:width=3"] == "GemmIdentityBlockSwizzle<3, 0>"
+    assert pastes["triton:group_m=8,persistent=true"] == "GROUP_SIZE_M = 8"
+    assert pastes["tilelang:group_m=4"].endswith("TileScheduler(..., group_m=4, xor_n=True, snake=True)")
+
+
+def test_an_error_in_one_job_stops_the_others():
+    def fails(progress):
+        raise ZeroDivisionError
+
+    def endless(progress):
+        while True:
+            progress(0, 1)
+
+    with pytest.raises(ZeroDivisionError):
+        run_all([fails, endless], workers=2)
