@@ -39,3 +39,27 @@ __all__ = [
     "simulate_chain",
     "tune",
 ]
+
+_LAZY = {
+    "advise": "tuning.advice",
+    "calibrate": "validation.calibration",
+    "compare_profile": "validation.profiles",
+    "confirm": "validation.confirmation",
+    "load_shapes": "workload.shape_lists",
+    "miss_curve": "simulation",
+    "plot": "plots.drawing",
+    "size": "studies.sizing",
+    "sweep": "studies.sweeps",
+    "trace": "plots.perfetto",
+    "tune_shapes": "tuning.many_shapes",
+    "tune_tiles": "tuning.tile_search",
+    "validate": "validation.scoring",
+}
+
+
+def __getattr__(name: str) -> object:
+    from importlib import import_module
+
+    if name not in _LAZY:
+        raise AttributeError(name)
+    return getattr(import_module(f"l2sim.{_LAZY[name]}"), name)

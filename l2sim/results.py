@@ -9,6 +9,7 @@ import numpy as np
 from l2sim.engines.costs import TICKS_PER_CYCLE
 from l2sim.engines.tally import Tally
 from l2sim.hardware.soc import Soc
+from l2sim.tabular import Tabular
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -54,7 +55,7 @@ class CoreActivity:
 
 
 @dataclass(frozen=True)
-class Result:
+class Result(Tabular):
     """One simulated launch. `time_us` includes the launch cost, and `cycles` does not.
 
     `memory_write_bytes` includes lines that the launch leaves dirty in L2, although their write-back

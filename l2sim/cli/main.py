@@ -1,12 +1,13 @@
 """The `l2sim` command."""
 
 import sys
+from importlib import import_module
+from importlib.util import find_spec
 from typing import Annotated
 
 import typer
 
 import l2sim
-from l2sim.cli import order, recipe, simulate, socs, tune
 from l2sim.cli.flags import with_flag_groups
 from l2sim.cli.output import plain
 from l2sim.errors import InputError
@@ -20,8 +21,10 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for _command in (tune.tune, simulate.simulate, recipe.recipe, order.order, socs.socs):
-    app.command()(with_flag_groups(_command))
+_COMMANDS = "tune simulate advise recipe order socs sweep size confirm validate calibrate profile"
+for _name in _COMMANDS.split():
+    if find_spec(f"l2sim.cli.{_name}"):
+        app.command()(with_flag_groups(getattr(import_module(f"l2sim.cli.{_name}"), _name)))
 
 
 def _print_version(wanted: bool) -> None:

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from l2sim.hardware.assumptions import DEFAULT
 from l2sim.results import Result
+from l2sim.tabular import Tabular
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -75,7 +76,7 @@ def _distinct(candidates: Sequence[Candidate]) -> list[Candidate]:
 
 
 @dataclass(frozen=True)
-class Ranking:
+class Ranking(Tabular):
     """Every candidate, fastest first, and the one to use.
 
     `cliffs` has, for each screened assumption, the first width whose strips of B no longer stay in L2.

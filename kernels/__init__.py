@@ -1,0 +1,1 @@
+"""Device kernels, installed as l2sim_kernels."""

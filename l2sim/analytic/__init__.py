@@ -1,0 +1,1 @@
+"""The closed-form model: reuse distances wave by wave, and a roofline."""

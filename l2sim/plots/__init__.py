@@ -1,0 +1,1 @@
+"""Pictures of results, and the Perfetto trace."""

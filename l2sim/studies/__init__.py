@@ -1,0 +1,1 @@
+"""What-if sweeps, and sizing."""

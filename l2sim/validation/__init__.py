@@ -1,0 +1,1 @@
+"""Predictions against measurements: scoring, calibration, profiles and device runs."""

@@ -1,0 +1,1 @@
+"""Measurements with their sources, installed as l2sim_validation."""
