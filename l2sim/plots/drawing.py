@@ -1,0 +1,88 @@
+"""`plot`: the pictures of each kind of result, on an Axes or in a file."""
+
+import inspect
+import os
+from collections.abc import Callable
+from importlib import import_module
+from importlib.util import find_spec
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from l2sim.errors import InputError, unknown
+from l2sim.files.text import PathLike, replacing
+from l2sim.plots.style import FIGURE_INCHES
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+Pictures = dict[type, dict[str, Callable[..., None]]]
+"""For each kind of result, its pictures by name, the usual one first. Each is `draw(result, ax, ...)`."""
+
+_MODULES = ("widths", "launches", "curves", "studies", "confirmation", "validation")
+# Without dates, the same result always gives the same file.
+_METADATA: dict[str, dict[str, None]] = {"png": {}, "svg": {"Date": None}, "pdf": {"CreationDate": None}}
+_DOTS_PER_INCH = 110
+
+
+def _all_pictures() -> Pictures:
+    names = (f"l2sim.plots.{name}" for name in _MODULES)
+    modules = [import_module(name) for name in names if find_spec(name)]
+    return {kind: pictures for module in modules for kind, pictures in module.PICTURES.items()}
+
+
+def plot(result: object, picture: str | None = None, *, ax: "Axes | None" = None, **options: Any) -> "Axes":
+    """Draw a result on `ax`, or on a new figure, and return the Axes.
+
+    `picture` chooses among the pictures of this kind of result. docs/pictures.md lists them and their
+    options.
+    """
+    draw = _drawer(type(result), picture, options)
+    if ax is None:
+        from matplotlib import pyplot
+
+        ax = pyplot.figure(figsize=FIGURE_INCHES, layout="constrained").add_subplot()
+    draw(result, ax, **options)
+    return ax
+
+
+def save_plot(result: object, path: PathLike, picture: str | None = None, **options: Any) -> None:
+    """Write a result's picture to a .png, .svg or .pdf file, whole or not at all. It needs no display."""
+    from matplotlib.figure import Figure
+
+    file_format = _format_of(path)
+    figure = Figure(FIGURE_INCHES, layout="constrained")
+    plot(result, picture, ax=figure.add_subplot(), **options)
+    with replacing(path) as scratch:
+        figure.savefig(scratch, format=file_format, dpi=_DOTS_PER_INCH, metadata=_METADATA[file_format])
+
+
+def check_plot_file(path: PathLike | None) -> None:
+    """Refuse, before the work that makes the result, a file that `save_plot` could not write."""
+    if path is not None:
+        _format_of(path)
+        target = Path(path).expanduser()
+        if target.is_dir() or not os.access(target.parent, os.W_OK):
+            raise InputError(f"cannot write {path}: it must be a file in a folder that is open to writing")
+
+
+def _format_of(path: PathLike) -> str:
+    file_format = Path(path).suffix.lower().removeprefix(".")
+    if file_format not in _METADATA:
+        raise InputError(f"plot is {str(path)!r}; its name must end in .{', .'.join(_METADATA)}")
+    return file_format
+
+
+def _drawer(kind: type, picture: str | None, options: dict[str, Any]) -> Callable[..., None]:
+    known = _all_pictures()
+    pictures = next((known[base] for base in kind.__mro__ if base in known), None)
+    if pictures is None:
+        kinds = ", ".join(one.__name__ for one in known)
+        raise InputError(f"result is a {kind.__name__}, which has no picture; these have: {kinds}")
+    name = next(iter(pictures)) if picture is None else str(picture)
+    if name not in pictures:
+        raise unknown("picture", name, pictures)
+    allowed = list(inspect.signature(pictures[name]).parameters)[2:]
+    for option in options:
+        if option not in allowed:
+            raise unknown(f"option of the {name} picture", option, allowed)
+    return pictures[name]

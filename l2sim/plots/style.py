@@ -1,0 +1,56 @@
+"""How every picture looks. Nothing here touches Matplotlib's global settings, or imports it."""
+
+import textwrap
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+# The palette of Okabe and Ito, whose colours stay apart under the common kinds of colour blindness.
+BLUE, ORANGE, GREEN, VERMILION = "#0072B2", "#E69F00", "#009E73", "#D55E00"
+PURPLE, SKY, YELLOW, BLACK = "#CC79A7", "#56B4E9", "#F0E442", "#000000"
+GREY = "#666666"
+COLOURS = (BLUE, ORANGE, GREEN, VERMILION, PURPLE, SKY, BLACK)
+MARKERS = ("o", "s", "^", "D", "v", "P", "X", "*")
+COLOUR_MAP = "cividis"
+FIGURE_INCHES = (8.0, 4.8)
+_TITLE_COLUMNS = 88
+
+
+def series(index: int) -> dict[str, str]:
+    """The colour and marker of one of several lines. The marker tells them apart in grey too."""
+    return {"color": COLOURS[index % len(COLOURS)], "marker": MARKERS[index % len(MARKERS)]}
+
+
+def literal(text: object) -> str:
+    """Users' text, which Matplotlib must neither read as mathematics nor hide for a leading underscore."""
+    printable = "".join(c if c.isprintable() else repr(c)[1:-1] for c in str(text)).replace("$", r"\$")
+    return f" {printable}" if printable.startswith("_") else printable
+
+
+def dress(ax: "Axes", title: str, x_label: str, y_label: str, grid: bool = True) -> None:
+    """Name the picture and its axes. All three are taken as plain text; each label should end in its unit."""
+    lines = textwrap.wrap(literal(title), _TITLE_COLUMNS, max_lines=3)
+    ax.set_title("\n".join(lines), loc="left", fontsize="medium")
+    ax.set_xlabel(literal(x_label))
+    ax.set_ylabel(literal(y_label))
+    if grid:
+        ax.grid(alpha=0.25, linewidth=0.6)
+        ax.set_axisbelow(True)
+
+
+def legend(ax: "Axes", *others: "Axes", columns: int = 3) -> None:
+    """One legend for `ax` and its twins, under the x label, where it hides no data."""
+    from matplotlib.transforms import offset_copy
+
+    handles = [handle for one in (ax, *others) for handle in one.get_legend_handles_labels()[0]]
+    below = offset_copy(ax.transAxes, ax.get_figure(), y=-34, units="points")  # type: ignore[arg-type]
+    ax.legend(
+        handles=handles,
+        loc="upper center",
+        bbox_to_anchor=(0.5, 0),
+        bbox_transform=below,
+        ncols=columns,
+        fontsize="small",
+        frameon=False,
+    )

@@ -1,0 +1,89 @@
+"""Time and memory traffic against the width of a band."""
+
+from typing import TYPE_CHECKING
+
+from l2sim.errors import InputError
+from l2sim.files.units import BYTES
+from l2sim.hardware.assumptions import DEFAULT
+from l2sim.plots import style
+from l2sim.schedules.bands import NGroup
+from l2sim.tuning.ranking import Candidate, Ranking
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+_MAX_BARS = 16
+
+
+def draw_ranking(ranking: Ranking, ax: "Axes") -> None:
+    """The widths, if only they were searched; otherwise the fastest schedule of each family."""
+    widths_only = len(_plain_widths(ranking)) == len(ranking.candidates)
+    (draw_widths if widths_only else draw_schedules)(ranking, ax)
+
+
+def draw_widths(ranking: Ranking, ax: "Axes") -> None:
+    from matplotlib.ticker import MaxNLocator
+
+    by_width = _plain_widths(ranking)
+    if not by_width:
+        raise InputError("the widths picture needs a search that includes n-group")
+    widths, candidates = list(by_width), list(by_width.values())
+    low, high = zip(*map(_time_range, candidates), strict=True)
+    ax.plot(widths, [one.time_us for one in candidates], ".-", color=style.BLUE, label="time")
+    ax.fill_between(widths, low, high, color=style.BLUE, alpha=0.2, lw=0, label="time, other assumptions")
+    for one, label, marker, colour in (
+        (ranking.recipe, "recipe", "s", style.BLACK),
+        (ranking.recommended, "recommended", "o", style.GREEN),
+    ):
+        if one in candidates:
+            look = {"ms": 11, "mew": 2, "mfc": "none", "mec": colour, "zorder": 4}
+            ax.plot([one.width], [one.time_us], marker, label=f"{label}: {one.width}", **look)  # type: ignore[arg-type]
+    for name, width in ranking.cliffs.items():
+        if width:
+            which, dashes = ("", "--") if name == DEFAULT else (" at safe capacity", ":")
+            ax.axvline(width, color=style.VERMILION, ls=dashes, label=f"cliff{which}: {width}")
+    ax.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+    ax.set_ylim(0, max(high) * 1.05)
+    style.dress(ax, _title(ranking), "width, swizzleCountN (tile columns)", "time (µs)")
+
+    traffic = ax.twinx()
+    read_gib = [one.result.memory_read_bytes / BYTES["GiB"] for one in candidates]
+    traffic.plot(widths, read_gib, "-.", color=style.ORANGE, label="read from memory")
+    traffic.set_ylim(0, max(read_gib) * 2.2 or 1)
+    traffic.set_ylabel("read from memory (GiB)")
+    style.legend(ax, traffic, columns=4)
+
+
+def draw_schedules(ranking: Ranking, ax: "Axes") -> None:
+    fastest: dict[str, Candidate] = {}
+    for one in ranking.candidates:
+        fastest.setdefault(one.schedule.partition(":")[0], one)
+    chosen = [*list(fastest.values())[:_MAX_BARS], ranking.recipe, ranking.recommended]
+    shown = sorted({one.schedule: one for one in chosen}.values(), key=lambda one: -one.time_us)
+    roles = {ranking.recipe.schedule: " (recipe)", ranking.recommended.schedule: " (recommended)"}
+    places = range(len(shown))
+    ax.hlines(places, *zip(*map(_time_range, shown), strict=True), lw=7, alpha=0.3, color=style.BLUE)
+    ax.plot([one.time_us for one in shown], places, "o", color=style.BLUE, label="time")
+    ax.plot([], [], lw=7, alpha=0.3, color=style.BLUE, label="time, other assumptions")
+    ax.set_yticks(places, [style.literal(one.schedule + roles.get(one.schedule, "")) for one in shown])
+    ax.tick_params(axis="y", labelsize="small")
+    style.dress(ax, _title(ranking), "time (µs)", "fastest schedule of each family")
+    style.legend(ax)
+
+
+def _plain_widths(ranking: Ranking) -> dict[int, Candidate]:
+    plain = {
+        one.width: one for one in ranking.candidates if one.width and one.schedule == str(NGroup(one.width))
+    }
+    return dict(sorted(plain.items()))
+
+
+def _time_range(candidate: Candidate) -> tuple[float, float]:
+    return min(candidate.times_us.values()), max(candidate.times_us.values())
+
+
+def _title(ranking: Ranking) -> str:
+    return f"{ranking.recommended.result.soc}, tile {ranking.recommended.tile} (simulated)"
+
+
+PICTURES = {Ranking: {"auto": draw_ranking, "widths": draw_widths, "schedules": draw_schedules}}
