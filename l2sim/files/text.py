@@ -1,6 +1,7 @@
 """The one place where files become text, and text becomes files."""
 
 import os
+import tempfile
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -15,6 +16,15 @@ MAX_FILE_BYTES = 256 * 2**20
 _ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "gb18030", "cp1252"]
 
 PathLike = str | os.PathLike[str]
+
+
+@contextmanager
+def located(where: str) -> Iterator[None]:
+    """Put `where`, such as a file and line, before the message of any InputError from the block."""
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"{where}: {error}") from None
 
 
 def read_text(path: PathLike) -> str:
@@ -48,21 +58,37 @@ def parse_toml(text: str, origin: str, version: int) -> dict[str, Any]:
 
 
 @contextmanager
+def _writing(path: PathLike) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise InputError(f"cannot write {path}: {error.strerror or error}") from None
+
+
+@contextmanager
 def replacing(path: PathLike) -> Iterator[Path]:
     """A scratch path to write to, which takes the place of `path` only if the block succeeds."""
     target = Path(path).expanduser()
     scratch = target.parent / f".{uuid.uuid4().hex}{target.suffix}"
     try:
-        yield scratch
-        scratch.replace(target)
-    except OSError as error:
-        raise InputError(f"cannot write {path}: {error.strerror or error}") from None
+        with _writing(path):
+            yield scratch
+            scratch.replace(target)
     finally:
-        if scratch.exists():
+        if os.path.exists(scratch):
             scratch.unlink()
 
 
 def write_text(path: PathLike, text: str) -> None:
     """Write the file whole or not at all."""
     with replacing(path) as scratch:
-        scratch.write_text(text, encoding="utf-8")
+        scratch.write_text(text, encoding="utf-8", errors="backslashreplace")
+
+
+def check_writable(path: PathLike) -> None:
+    """Find out before long work that its result could not be saved."""
+    target = Path(path).expanduser()
+    if os.path.isdir(target):
+        raise InputError(f"cannot write {path}: it is a folder")
+    with _writing(path):
+        tempfile.TemporaryFile(dir=target.parent).close()

@@ -1,0 +1,27 @@
+"""Numbers as spreadsheets write them: 1234.5, 1234,5, 1,234.5, 1.234,5 or 1 234,5."""
+
+import re
+
+_SPACES = "[ '\u2019\u00a0\u202f]"
+
+
+def _pattern(mark: str, grouping: str) -> re.Pattern[str]:
+    whole = rf"\d*|[1-9]\d{{0,2}}(?:(?:[{grouping}]|{_SPACES})\d{{3}})+"
+    return re.compile(rf"([-+]?(?:{whole}))(?:[{mark}](\d+))?([eE][-+]?\d+)?", re.ASCII)
+
+
+_BY_MARK = {".": _pattern(".", ","), ",": _pattern(",", ".")}
+
+
+def readings(text: str) -> dict[str, str]:
+    """`text` as a plain number, for each decimal mark under which it is one."""
+    found = {}
+    for mark, pattern in _BY_MARK.items():
+        if (match := pattern.fullmatch(text)) and (match[1].strip("+-") or match[2]):
+            whole, fraction, exponent = match.groups("")
+            found[mark] = re.sub(r"[^-+\d]", "", whole) + f".{fraction}" * bool(fraction) + exponent
+    return found
+
+
+def is_whole(plain: str) -> bool:
+    return float(plain).is_integer()

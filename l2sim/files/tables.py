@@ -1,0 +1,238 @@
+"""The one reader of delimited text, as people and spreadsheets save it, and the one writer."""
+
+import csv
+import io
+import re
+import unicodedata
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from l2sim.errors import InputError, unknown
+from l2sim.files import numerals
+from l2sim.files.text import PathLike, located, read_text, write_text
+
+MAX_TITLE_LINES = 100
+_MAX_HEADER_CHARACTERS = 100_000
+_SEPARATORS = ",;\t| "
+_ACTIVE_STARTS = tuple("=+-@#'")  # a formula, a comment, or the guard itself
+
+
+def column_key(title: str) -> str:
+    """ "task_duration_us" for "Task Duration(us)": lower case, with "_" between the words."""
+    text = unicodedata.normalize("NFKC", title).lower().replace("\u03bc", "u")
+    return "_".join(re.findall(r"[^\W_]+", text))
+
+
+@dataclass(frozen=True)
+class Table:
+    """Iterate over it for the rows. `line` is the header's; a column without a title is ""."""
+
+    path: str
+    line: int
+    columns: tuple[str, ...]
+    separator: str
+    decimals: Collection[str]
+    integers: Collection[str]
+    body: Sequence[str] = field(repr=False)
+    titles: Sequence[str] = field(repr=False)
+
+    def __iter__(self) -> Iterator["Row"]:
+        reader = csv.reader(self.body, delimiter=self.separator, skipinitialspace=True, strict=True)
+        line = self.line + 1
+        try:
+            for cells in reader:
+                if not self._is_filler(cells):
+                    yield Row(self, line, cells)
+                line = self.line + reader.line_num + 1
+        except csv.Error as error:
+            raise InputError(f"{self.path}, line {line}: a quotation mark is misplaced ({error})") from None
+
+    def _is_filler(self, cells: list[str]) -> bool:
+        """A blank row, a rule, a comment, or the header again, as in files that were joined."""
+        filled = [text for cell in cells if (text := cell.strip())]
+        if all(re.fullmatch(":?--+:?", text) for text in filled):
+            return True
+        is_comment = filled[0].startswith("# ") or (filled[0].startswith("#") and len(filled) == 1)
+        return is_comment or filled == self.titles
+
+    @cached_property
+    def positions(self) -> dict[str, int]:
+        return {column: index for index, column in enumerate(self.columns) if column}
+
+    @cached_property
+    def decimal_mark(self) -> str | None:
+        """The mark that the file's unambiguous numbers show, if they agree."""
+        cells = (row.raw(column) for row in self for column in self.decimals)
+        marks = {mark for cell in cells if len(found := numerals.readings(cell)) == 1 for mark in found}
+        return marks.pop() if len(marks) == 1 else None
+
+    def check_columns(self, known: Collection[str]) -> None:
+        """Refuse a column that is not in `known`, and suggest the nearest."""
+        with located(f"{self.path}, line {self.line}"):
+            for column in self.positions:
+                if column not in known:
+                    raise unknown("column", column, known)
+
+
+@dataclass(frozen=True)
+class Row:
+    """Read its cells inside `with row.located():`, so that any InputError names the file and line."""
+
+    table: Table = field(repr=False)
+    line: int
+    cells: Sequence[str]
+
+    @property
+    def where(self) -> str:
+        return f"{self.table.path}, line {self.line}"
+
+    @contextmanager
+    def located(self) -> Iterator[None]:
+        with located(self.where):
+            self._check_width()
+            yield
+
+    def _check_width(self) -> None:
+        columns = self.table.columns
+        # An untitled first column is the index that pandas writes.
+        for index, cell in enumerate(self.cells[1:], 1):
+            if cell.strip() and not (index < len(columns) and columns[index]):
+                raise InputError(
+                    f"cell {index + 1}, {cell.strip()[:40]!r}, is under no column; "
+                    f"put quotes round any cell that holds {self.table.separator!r}"
+                )
+
+    def raw(self, column: str) -> str:
+        """The cell's text; "" if it is empty or the file has no such column."""
+        index = self.table.positions.get(column, len(self.cells))
+        cell = self.cells[index] if index < len(self.cells) else ""
+        return cell[1:] if cell.startswith("'") and _needs_guard(cell[1:]) else cell.strip()
+
+    def __getitem__(self, column: str) -> str:
+        """As `raw`, but a number in a numeric column has a decimal point and no grouping."""
+        text, table = self.raw(column), self.table
+        if text.isdigit() or not (column in table.decimals or column in table.integers):
+            return text
+        found = numerals.readings(text)
+        if "." in text and "." in found and table.separator == ",":
+            return found["."]
+        if column in table.integers:
+            found = {mark: plain for mark, plain in found.items() if numerals.is_whole(plain)}
+        if len(set(found.values())) < 2:
+            return next(iter(found.values()), text)
+        if table.decimal_mark:
+            return found[table.decimal_mark]
+        # Tabs and bars go with either mark, but a lone point is then far more often the decimal one.
+        if "." in text and table.separator != ";" and column in table.decimals:
+            return found["."]
+        choices = " or ".join(f"{plain}0" if "." in plain else plain for plain in found.values())
+        raise InputError(f"{column} is {text!r}, which can be read in two ways; write {choices}")
+
+    def filled(self) -> dict[str, str]:
+        """The cells that are not empty, by column."""
+        return {column: text for column in self.table.positions if (text := self[column])}
+
+
+def read_table(
+    path: PathLike,
+    *headers: Collection[str],
+    aliases: Mapping[str, str] | None = None,
+    decimals: Collection[str] = (),
+    integers: Collection[str] = (),
+) -> Table:
+    """The table under the first line that has all the columns of one of `headers`.
+
+    Columns go by `column_key`, then through `aliases`. `decimals` and `integers` are the numeric ones.
+    """
+    lines = [f"{line}\n" for line in read_text(path).split("\n")]
+    nearest: tuple[int, int, list[str], list[str]] = (0, 0, [], [])
+    for number, separator, titles, columns in _possible_headers(lines, aliases or {}):
+        for header in headers:
+            missing = [column for column in header if column not in columns]
+            if not missing:
+                _refuse_repeats(columns, f"{path}, line {number}")
+                named = [title.strip() for title in titles if title.strip()]
+                body = lines[number:]
+                return Table(str(path), number, tuple(columns), separator, decimals, integers, body, named)
+            if len(header) - len(missing) > nearest[0]:
+                nearest = (len(header) - len(missing), number, missing, columns)
+    _, number, missing, columns = nearest
+    if missing:
+        has = ", ".join(filter(None, columns))[:200]
+        raise InputError(
+            f"{path}, line {number}: the header has no column {', '.join(missing)}; it has {has}"
+        )
+    wanted = "; or ".join(", ".join(header) for header in headers)
+    raise InputError(f"{path} has no header: one of its first lines must name the columns {wanted}")
+
+
+def has_header(path: PathLike, *headers: Collection[str], aliases: Mapping[str, str] | None = None) -> bool:
+    """Whether `read_table` would find one of these headers."""
+    lines = read_text(path).split("\n", MAX_TITLE_LINES)
+    candidates = _possible_headers(lines, aliases or {})
+    return any(set(header) <= set(columns) for *_, columns in candidates for header in headers)
+
+
+def _possible_headers(
+    lines: Sequence[str], aliases: Mapping[str, str]
+) -> Iterator[tuple[int, str, list[str], list[str]]]:
+    for number, line in enumerate(lines[:MAX_TITLE_LINES], 1):
+        if line.lstrip().startswith("# "):
+            continue
+        text = line[:_MAX_HEADER_CHARACTERS].replace("\0", "")
+        # Spaces separate columns only where nothing else does, and never in a sentence.
+        spaces_may = re.fullmatch(r"[\w ]+\n?", text) and _is_as_wide(text, lines[number : number + 1])
+        for separator in _SEPARATORS if spaces_may else _SEPARATORS[:-1]:
+            titles = next(csv.reader([text], delimiter=separator, skipinitialspace=True), [])
+            yield number, separator, titles, [aliases.get(key, key) for key in map(column_key, titles)]
+
+
+def _is_as_wide(line: str, following: Sequence[str]) -> bool:
+    return any(len(line.split()) == len(other.split()) for other in following)
+
+
+def _refuse_repeats(columns: list[str], where: str) -> None:
+    seen = set()
+    for column in filter(None, columns):
+        if column in seen:
+            raise InputError(f"{where}: the header has the column {column} twice; keep one")
+        seen.add(column)
+
+
+def _needs_guard(text: str) -> bool:
+    return text.startswith(_ACTIVE_STARTS) or text != text.strip()
+
+
+def _cell(value: object) -> object:
+    if isinstance(value, bool):
+        return str(value).lower()
+    if isinstance(value, list | tuple):
+        value = ",".join(map(str, value))
+    return f"'{value}" if isinstance(value, str) and _needs_guard(value) else value
+
+
+def format_table(rows: Iterable[Mapping[str, object]], columns: Sequence[str] = ()) -> str:
+    """CSV text. Text that a spreadsheet would take for a formula gets an apostrophe, which `Row` drops.
+
+    `columns` defaults to every key, in order of appearance. None is an empty cell. Pass numbers as numbers.
+    """
+    rows = list(rows)
+    columns = columns or list(dict.fromkeys(key for row in rows for key in row))
+    text = io.StringIO()
+    writer = csv.writer(text, lineterminator="\n")
+    writer.writerow(map(_cell, columns))
+    for cells in ([_cell(row.get(column)) for column in columns] for row in rows):
+        # A spreadsheet may split at these too, and so start a cell in the middle of a name.
+        risky = any(isinstance(cell, str) and re.search("\r|[;\t]\\s*[-=+@]", cell) for cell in cells)
+        quoting = csv.QUOTE_ALL if risky else csv.QUOTE_MINIMAL
+        csv.writer(text, lineterminator="\n", quoting=quoting).writerow(cells)
+    return text.getvalue()
+
+
+def write_table(path: PathLike, rows: Iterable[Mapping[str, object]], columns: Sequence[str] = ()) -> None:
+    """Write `format_table`'s text whole or not at all."""
+    text = format_table(rows, columns)
+    # Excel reads UTF-8 only after a byte-order mark.
+    write_text(path, text if text.isascii() else f"\ufeff{text}")
