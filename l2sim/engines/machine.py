@@ -1,21 +1,30 @@
 """A chip in use: launches run one after another, and L2 keeps its contents between them."""
 
 from collections.abc import Callable, Sequence
+from typing import Protocol
 
 import numpy as np
 
 from l2sim.engines import event
 from l2sim.engines.costs import TICKS_PER_CYCLE, Costs, costs_of
 from l2sim.engines.line_cache import MAX_SPANNED_LINES
-from l2sim.engines.shared import new_shared
+from l2sim.engines.shared import Shared, new_shared
 from l2sim.engines.tally import Tally
 from l2sim.errors import InputError
 from l2sim.hardware.soc import Soc
-from l2sim.program.program import Phase, Program
+from l2sim.program.program import Phase, Program, Table
 
 MAX_TRANSFERS = 2**32
 MAX_LINE_ACCESSES = 2**40
 _LINES_PER_SLICE = 2**24  # a fraction of a second at worst, so that progress and Ctrl-C stay prompt
+
+
+class Observer(Protocol):
+    """Sees every transfer of a launch, a log's worth at a time. It may change nothing."""
+
+    def begin_phase(self, phase: Phase, costs: Costs, start_tick: int) -> None: ...
+
+    def see(self, log: Table, shared: Shared) -> None: ...
 
 
 class Machine:
@@ -54,10 +63,12 @@ class Machine:
         self._operands = len(programs[0].operands)
         self._shared = new_shared(soc, cache, ways, self._operands, typical_lines, log_size)
         self._tick = 0
+        self._observer: Observer | None = None
         self._dirty = np.zeros(self._operands, np.int64)
 
-    def launch(self, program: Program) -> Tally:
-        shared, start = self._shared, self._tick
+    def launch(self, program: Program, observer: Observer | None = None) -> Tally:
+        """An observer takes the log as it fills, and leaves none for the tally."""
+        shared, start, self._observer = self._shared, self._tick, observer
         for counter in (shared.counts, shared.cache.directory.written_back):
             counter[:] = 0
         shared.memory["busy_ticks"] = shared.memory["logged"] = 0
@@ -65,6 +76,8 @@ class Machine:
         for phase in program.phases:
             costs = costs_of(phase, self._soc)
             self._check_duration(phase, costs)
+            if observer:
+                observer.begin_phase(phase, costs, self._tick)
             ticks = self._run_phase(phase, costs, shared, self._tick, self._next_slice)
             worked = np.flatnonzero(ticks.end > self._tick)
             core_ticks[worked] = ticks.end[worked] - start
@@ -91,7 +104,13 @@ class Machine:
     def _next_slice(self, served: int) -> int:
         if self._on_progress:
             self._on_progress(served)
-        return self._slice
+        if self._observer is None:
+            return self._slice
+        shared = self._shared
+        if served:
+            self._observer.see(shared.log[:served], shared)
+            shared.memory["logged"] = 0
+        return min(self._slice, len(shared.log))
 
     def _check_duration(self, phase: Phase, costs: Costs) -> None:
         """Refuse a run whose clock could overflow, by a bound that puts every step in series."""

@@ -1,7 +1,6 @@
 """`plot`: the pictures of each kind of result, on an Axes or in a file."""
 
 import inspect
-import os
 from collections.abc import Callable
 from importlib import import_module
 from importlib.util import find_spec
@@ -9,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from l2sim.errors import InputError, unknown
-from l2sim.files.text import PathLike, replacing
+from l2sim.files.text import PathLike, check_writable, replacing
 from l2sim.plots.style import FIGURE_INCHES
 
 if TYPE_CHECKING:
@@ -60,9 +59,7 @@ def check_plot_file(path: PathLike | None) -> None:
     """Refuse, before the work that makes the result, a file that `save_plot` could not write."""
     if path is not None:
         _format_of(path)
-        target = Path(path).expanduser()
-        if target.is_dir() or not os.access(target.parent, os.W_OK):
-            raise InputError(f"cannot write {path}: it must be a file in a folder that is open to writing")
+        check_writable(path)
 
 
 def _format_of(path: PathLike) -> str:
