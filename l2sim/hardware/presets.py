@@ -6,7 +6,7 @@ from pathlib import Path
 
 from l2sim.errors import InputError, unknown
 from l2sim.files.presets import FORMAT_VERSION, Figure, Figures, Origin, PresetReader, bundled
-from l2sim.files.text import PathLike, parse_toml
+from l2sim.files.text import PathLike, parse_toml, write_text
 from l2sim.hardware import cann
 from l2sim.hardware.soc import Soc, override
 
@@ -25,6 +25,21 @@ def load_soc(soc: SocLike = DEFAULT_SOC, /, **changes: object) -> Soc:
         except InputError as error:
             raise InputError(f"{soc}: {error}") from None
     return soc.replace(**changes) if changes else soc
+
+
+def write_soc(path: PathLike, soc: Soc, extends: str = "") -> None:
+    """Write a TOML file that `load_soc` reads back. With `extends`, only what differs from that chip."""
+    import tomli_w
+
+    inherited = load_soc(extends).figures() if extends else {}
+    own = {key: figure for key, figure in soc.figures().items() if figure != inherited.get(key)}
+    head = {"format": FORMAT_VERSION, **({"extends": extends} if extends else {}), "name": soc.name}
+    tables = {
+        key: {"value": "none" if figure.value is None else figure.value, **figure.origin._asdict()}
+        for key, figure in own.items()
+        if key != "name"
+    }
+    write_text(path, tomli_w.dumps(head | tables))
 
 
 def preset_names() -> list[str]:
