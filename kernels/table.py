@@ -1,0 +1,89 @@
+"""A Plan as the table that drives a device kernel, and the operands that such a kernel reads."""
+
+from collections.abc import Collection, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from l2sim.errors import InputError
+from l2sim.program.tensors import A, B, C, tensors_of
+from l2sim.schedules.plan import Plan
+from l2sim.workload.arithmetic import ceil_div
+from l2sim.workload.gemm import Gemm
+from l2sim.workload.kernel import Kernel
+
+COLUMNS = ("group", "row_begin", "row_end", "col_begin", "col_end", "k_begin", "k_end", "first_panel")
+MAX_ELEMENTS = 2**31 - 1  # of one tensor, since offsets have 32 bits
+
+_FIXED_IN_GEMM = {"weights": 1, "bias": False, "accumulate": False}
+_FIXED_IN_KERNEL = {"split_k": 1, "a_depth_ratio": 1, "resident": None, "bypass": (), "preload": False}
+
+
+class Table(NamedTuple):
+    """Program p runs `items[starts[p]:starts[p + 1]]`, in that order."""
+
+    starts: NDArray[np.int32]
+    items: NDArray[np.int32]
+
+    @property
+    def programs(self) -> int:
+        return len(self.starts) - 1
+
+    def alignment(self, axis: str) -> int:
+        """The largest power of two, up to 16, that divides every bound along "row", "col" or "k"."""
+        begin = COLUMNS.index(f"{axis}_begin")
+        return int(np.gcd.reduce(self.items[:, begin : begin + 2], axis=None, initial=16))
+
+
+def table_of(plan: Plan, queues: bool = True) -> Table:
+    """If the device `queues` programs for its cores, a queued schedule gets one program for each item."""
+    items = plan.items
+    panels = ceil_div(items.k_end - items.k_begin, plan.kernel.tile_k)
+    columns = items._asdict() | {"first_panel": items.core % panels * plan.kernel.shuffle_k}
+    program = np.arange(len(plan)) if queues and plan.schedule.queued else items.core
+    rows = np.stack([columns[name] for name in COLUMNS], axis=1)[np.argsort(program, kind="stable")]
+    starts = np.concatenate([[0], np.cumsum(np.bincount(program))])
+    return Table(starts.astype(np.int32), rows.astype(np.int32))
+
+
+def storage_shapes(gemm: Gemm) -> list[tuple[int, int, int]]:
+    """For A, B and C, as the simulator lays them out: planes, stored rows and the pitch in elements."""
+    tensors = tensors_of(gemm, slices=1)
+    return [
+        (one.planes, one.depth if one.layout == "depth" else one.length, one.pitch_elements)
+        for one in (tensors[A], tensors[B], tensors[C])
+    ]
+
+
+def products(gemm: Gemm, a: Any, b: Any, c: Any) -> Iterator[tuple[Any, Any, Any]]:
+    """For each group with work, views of the arrays or tensors: A as M x K, B as K x N, and their C."""
+    for group, (top, rows, first, depth) in enumerate(np.stack(gemm.groups, axis=1).tolist()):
+        if rows and depth:
+            left, right, out = (one[group % len(one)] for one in (a, b, c))
+            left = left.T if gemm.a_layout == "km" else left
+            right = right.T if gemm.b_layout == "nk" else right
+            along_m, along_k = slice(top, top + rows), slice(first, first + depth)
+            yield left[along_m, along_k], right[along_k, : gemm.n], out[along_m, : gemm.n]
+
+
+def check_supported(gemm: Gemm, kernel: Kernel, device: str, **allowed: Collection[str]) -> None:
+    """Refuse what a table cannot say, and attributes of the Gemm that are not among those `allowed`."""
+    asked = [(key, getattr(gemm, key), values) for key, values in allowed.items()]
+    asked += [(key, getattr(gemm, key), [value]) for key, value in _FIXED_IN_GEMM.items()]
+    asked += [(f"kernel.{key}", getattr(kernel, key), [value]) for key, value in _FIXED_IN_KERNEL.items()]
+    for key, value, values in asked:
+        if value not in values:
+            choices = " or ".join(map(_shown, values))
+            raise InputError(
+                f"{key.replace('output', 'out')} is {_shown(value)}; the {device} kernel takes {choices}"
+            )
+    for name, (planes, rows, pitch) in zip("ABC", storage_shapes(gemm), strict=True):
+        if planes * rows * pitch > MAX_ELEMENTS:
+            raise InputError(
+                f"{name} has {planes * rows * pitch:,} elements; a device kernel takes up to {MAX_ELEMENTS:,}"
+            )
+
+
+def _shown(value: object) -> str:
+    return (",".join(value) or "none") if isinstance(value, tuple) else str(value).lower()
