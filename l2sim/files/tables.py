@@ -222,12 +222,12 @@ def format_table(rows: Iterable[Mapping[str, object]], columns: Sequence[str] = 
     columns = columns or list(dict.fromkeys(key for row in rows for key in row))
     text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n")
+    quoting_all = csv.writer(text, lineterminator="\n", quoting=csv.QUOTE_ALL)
     writer.writerow(map(_cell, columns))
     for cells in ([_cell(row.get(column)) for column in columns] for row in rows):
         # A spreadsheet may split at these too, and so start a cell in the middle of a name.
         risky = any(isinstance(cell, str) and re.search("\r|[;\t]\\s*[-=+@]", cell) for cell in cells)
-        quoting = csv.QUOTE_ALL if risky else csv.QUOTE_MINIMAL
-        csv.writer(text, lineterminator="\n", quoting=quoting).writerow(cells)
+        (quoting_all if risky else writer).writerow(cells)
     return text.getvalue()
 
 

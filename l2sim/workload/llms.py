@@ -1,0 +1,144 @@
+"""The weight GEMMs of one forward pass of a transformer, on one device."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from l2sim.errors import InputError
+from l2sim.files.settings import Settings, setting
+from l2sim.files.values import SWITCH, TEXT, integer, optional
+from l2sim.workload import dtypes
+from l2sim.workload.arithmetic import ceil_div
+from l2sim.workload.gemm import EXTENT, MAX_EXTENT, MAX_GROUPS, Gemm
+from l2sim.workload.named_shapes import Shape, even_split
+
+MAX_LAYERS = 10_000
+LAYERS = integer(1, MAX_LAYERS)
+_SIZE = integer(0, MAX_EXTENT)
+_EXPERTS = integer(0, MAX_GROUPS)
+
+
+class Parallel(NamedTuple):
+    """`tensor` devices share each step's tokens. The experts are spread over `expert` devices."""
+
+    tensor: int
+    expert: int
+
+
+class _Layer(NamedTuple):
+    name: str
+    n: int
+    k: int
+    repeats: int
+    group_rows: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Llm(Settings):
+    """A model's dimensions, by their names in Hugging Face's config.json where those agree."""
+
+    name: str = setting(TEXT, "name in reports", "model")
+    dtype: str = setting(dtypes.INPUT_TYPE, "type of the weights and activations", "bf16")
+    hidden_size: int = setting(EXTENT, "width of the residual stream")
+    num_hidden_layers: int = setting(LAYERS, "layers")
+    vocab_size: int = setting(_SIZE, "columns of the output head; 0 for none", 0)
+    num_attention_heads: int = setting(EXTENT, "query heads")
+    num_key_value_heads: int | None = setting(optional(EXTENT), "if fewer than the query heads", None)
+    head_dim: int | None = setting(optional(EXTENT), "if not hidden_size over the heads", None)
+    intermediate_size: int = setting(EXTENT, "width of a dense MLP")
+    gated: bool = setting(SWITCH, "whether an MLP has a gate beside its up projection", True)
+
+    kv_lora_rank: int = setting(_SIZE, "latent attention (MLA): rank of keys and values; 0 without", 0)
+    q_lora_rank: int = setting(_SIZE, "MLA: rank of queries; 0 if they are not compressed", 0)
+    qk_nope_head_dim: int = setting(_SIZE, "MLA: a head's width without rotation", 0)
+    qk_rope_head_dim: int = setting(_SIZE, "MLA: a head's rotated width", 0)
+    v_head_dim: int = setting(_SIZE, "MLA: width of a head's value", 0)
+
+    num_experts: int = setting(_EXPERTS, "routed experts; 0 in a dense model", 0)
+    num_experts_per_tok: int = setting(_EXPERTS, "experts that each token visits", 0)
+    moe_intermediate_size: int | None = setting(optional(EXTENT), "an expert's width, if it differs", None)
+    shared_expert_intermediate_size: int = setting(_SIZE, "width of all shared experts together", 0)
+    num_dense_layers: int = setting(integer(0, MAX_LAYERS), "layers of a MoE model with a dense MLP", 0)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.num_experts:
+            integer(1, self.num_experts).parse("num_experts_per_tok", self.num_experts_per_tok)
+        integer(0, self.num_hidden_layers).parse("num_dense_layers", self.num_dense_layers)
+        if self.kv_lora_rank:
+            for key in ("qk_nope_head_dim", "v_head_dim"):
+                EXTENT.parse(key, getattr(self, key))
+
+    def shapes(self, tokens: int, parallel: Parallel) -> Iterator[Shape]:
+        """Weights are stored N x K, as in a linear layer. Projections of one input are fused."""
+        if parallel.expert > 1 and not self.num_experts:
+            raise InputError(f"expert_parallel is {parallel.expert}, but {self.name} has no experts")
+        attention = self._latent_attention if self.kv_lora_rank else self._attention
+        layers = [*attention(parallel.tensor), *self._feed_forward(tokens, parallel)]
+        layers.append(_Layer("lm_head", ceil_div(self.vocab_size, parallel.tensor), self.hidden_size, 1))
+        for name, n, k, count, group_rows in layers:
+            if n:
+                rows: dict[str, Any] = (
+                    {"group_rows": group_rows, "alignment": 1} if group_rows else {"m": tokens}
+                )
+                yield Shape(name, Gemm(n=n, k=k, dtype=self.dtype, **rows), count)
+
+    def _attention(self, devices: int) -> Iterator[_Layer]:
+        heads = _share("num_attention_heads", self.num_attention_heads, "tensor_parallel", devices)
+        kv_heads = self.num_key_value_heads or self.num_attention_heads
+        # With more devices than key-value heads, each device keeps a copy of one.
+        kv_heads = _share("num_key_value_heads", max(kv_heads, devices), "tensor_parallel", devices)
+        width = self.head_dim or EXTENT.parse("head_dim", self.hidden_size // self.num_attention_heads)
+        yield _Layer("qkv_proj", (heads + 2 * kv_heads) * width, self.hidden_size, self.num_hidden_layers)
+        yield _Layer("o_proj", self.hidden_size, heads * width, self.num_hidden_layers)
+
+    def _latent_attention(self, devices: int) -> Iterator[_Layer]:
+        heads = _share("num_attention_heads", self.num_attention_heads, "tensor_parallel", devices)
+        hidden, layers = self.hidden_size, self.num_hidden_layers
+        queries = heads * (self.qk_nope_head_dim + self.qk_rope_head_dim)
+        latent = self.q_lora_rank + self.kv_lora_rank + self.qk_rope_head_dim
+        yield _Layer("qkv_a_proj" if self.q_lora_rank else "kv_a_proj", latent, hidden, layers)
+        yield _Layer(
+            "q_b_proj" if self.q_lora_rank else "q_proj", queries, self.q_lora_rank or hidden, layers
+        )
+        yield _Layer(
+            "kv_b_proj", heads * (self.qk_nope_head_dim + self.v_head_dim), self.kv_lora_rank, layers
+        )
+        yield _Layer("o_proj", hidden, heads * self.v_head_dim, layers)
+
+    def _feed_forward(self, tokens: int, parallel: Parallel) -> Iterator[_Layer]:
+        dense = self.num_dense_layers if self.num_experts else self.num_hidden_layers
+        sparse = self.num_hidden_layers - dense
+        if dense:
+            yield from self._mlp("", self.intermediate_size, parallel.tensor, dense)
+        if not sparse:
+            return
+        devices = max(parallel)
+        if devices % min(parallel):
+            raise InputError(
+                f"tensor_parallel is {parallel.tensor} and expert_parallel is {parallel.expert}; "
+                "one must divide the other"
+            )
+        experts = _share("num_experts", self.num_experts, "expert_parallel", parallel.expert)
+        # Devices beyond one tensor-parallel group bring tokens of their own.
+        visits = tokens * (devices // parallel.tensor) * self.num_experts_per_tok
+        rows = even_split(ceil_div(visits, parallel.expert), experts)
+        width = self.moe_intermediate_size or self.intermediate_size
+        yield _Layer("router", self.num_experts, self.hidden_size, sparse)
+        yield from self._mlp("experts.", width, devices // parallel.expert, sparse, rows)
+        if self.shared_expert_intermediate_size:
+            yield from self._mlp("shared.", self.shared_expert_intermediate_size, parallel.tensor, sparse)
+
+    def _mlp(
+        self, prefix: str, width: int, devices: int, count: int, rows: tuple[int, ...] = ()
+    ) -> Iterator[_Layer]:
+        own = _share("the MLP's width", width, "tensor_parallel", devices)
+        name, matrices = ("gate_up_proj", 2) if self.gated else ("up_proj", 1)
+        yield _Layer(prefix + name, matrices * own, self.hidden_size, count, rows)
+        yield _Layer(f"{prefix}down_proj", self.hidden_size, own, count, rows)
+
+
+def _share(what: str, amount: int, split: str, devices: int) -> int:
+    if amount % devices:
+        raise InputError(f"{split} splits {what} {devices} ways, which does not divide its {amount:,}")
+    return amount // devices

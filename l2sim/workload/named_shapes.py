@@ -1,0 +1,101 @@
+"""A workload: named GEMMs with how often each runs, and what had to be left out."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, field
+from typing import TYPE_CHECKING, Any, overload
+
+from l2sim.errors import InputError
+from l2sim.files.values import integer
+from l2sim.tabular import Tabular
+from l2sim.workload.gemm import Gemm
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+MAX_SHAPES = 10_000
+COUNT = integer(1, 10**12)
+_ALWAYS_STATED = ("m", "n", "k", "dtype", "a_layout", "b_layout")
+
+
+@dataclass(frozen=True)
+class Shape:
+    """`count` is the GEMM's weight in totals: how often it runs."""
+
+    name: str
+    gemm: Gemm
+    count: int = 1
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"name": self.name, **stated(self.gemm), "count": self.count}
+
+
+@dataclass(frozen=True)
+class Skipped:
+    """Something that could not be used. `reason` begins with its file and line, if it has them."""
+
+    name: str
+    reason: str
+
+    def __str__(self) -> str:
+        return f"{self.name}: {self.reason}" if self.name else self.reason
+
+
+@dataclass(frozen=True)
+class ShapeList(Tabular, Sequence[Shape]):
+    """A sequence of shapes. `notes` says what was assumed to get them."""
+
+    shapes: tuple[Shape, ...]
+    skipped: tuple[Skipped, ...] = ()
+    notes: tuple[str, ...] = field(default=(), repr=False)
+
+    def __len__(self) -> int:
+        return len(self.shapes)
+
+    @overload
+    def __getitem__(self, index: int) -> Shape: ...
+    @overload
+    def __getitem__(self, index: slice) -> Sequence[Shape]: ...
+    def __getitem__(self, index: int | slice) -> Shape | Sequence[Shape]:
+        return self.shapes[index]
+
+    def to_dict(self) -> dict[str, Any]:
+        skipped = list(map(asdict, self.skipped))
+        return {"shapes": [shape.to_dict() for shape in self], "skipped": skipped, "notes": self.notes}
+
+    def to_frame(self) -> "pd.DataFrame":
+        import pandas as pd
+
+        return pd.DataFrame(shape.to_dict() for shape in self)
+
+
+def stated(gemm: Gemm) -> dict[str, Any]:
+    """The sizes, type and layouts, and any other setting that is not at its default."""
+    values = gemm.to_dict().items()
+    return {key: value for key, value in values if key in _ALWAYS_STATED or value != getattr(Gemm, key)}
+
+
+def even_split(total: int, parts: int) -> tuple[int, ...]:
+    each, extra = divmod(total, parts)
+    return (each + 1,) * extra + (each,) * (parts - extra)
+
+
+@contextmanager
+def skipping(name: str, skipped: list[Skipped]) -> Iterator[None]:
+    """Record an InputError from the block, and go on."""
+    try:
+        yield
+    except InputError as error:
+        skipped.append(Skipped(name, str(error)))
+        if len(skipped) > MAX_SHAPES:
+            raise InputError(f"over {MAX_SHAPES:,} rows cannot be used; the first is {skipped[0]}") from None
+
+
+def listed(shapes: Iterable[Shape], origin: str) -> tuple[Shape, ...]:
+    """All of them, up to the limit."""
+    found = []
+    for shape in shapes:
+        found.append(shape)
+        if len(found) > MAX_SHAPES:
+            raise InputError(f"{origin} has more shapes than the limit of {MAX_SHAPES:,}")
+    return tuple(found)

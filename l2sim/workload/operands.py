@@ -1,0 +1,133 @@
+"""The GEMM behind a list of tensors. Profiles and test cases give shapes as stored, and seldom transposes."""
+
+from dataclasses import dataclass
+from math import prod
+from typing import Any, NamedTuple
+
+from l2sim.errors import InputError
+from l2sim.workload import dtypes
+from l2sim.workload.arithmetic import align
+from l2sim.workload.gemm import MAX_GROUPS, Gemm
+from l2sim.workload.named_shapes import even_split
+
+SQUARE_NOTE = "A square operand's orientation is not recorded: A is taken as mk and B as nk."
+GROUPS_NOTE = "Group sizes are not recorded: they are taken as equal, and as filling the whole buffer."
+_SHARED_NOTE = "An operand that a batch shares is simulated as one copy for each entry."
+_FRACTAL_ROWS = 16
+_DTYPES = {"float8_e4m3fn": "fp8", "float8_e5m2": "fp8", "hifloat8": "fp8"}
+
+
+@dataclass(frozen=True)
+class Tensor:
+    """`shape` is as stored. A fractal (NZ) one ends with column blocks, row blocks, 16 and a width."""
+
+    shape: tuple[int, ...]
+    dtype: str
+    fractal: bool = False
+
+    def __str__(self) -> str:
+        return f"[{','.join(map(str, self.shape))}]"
+
+    @property
+    def _is_blocked(self) -> bool:
+        return self.fractal and len(self.shape) >= 4
+
+    @property
+    def batch(self) -> int:
+        return prod(self.shape[: -4 if self._is_blocked else -2])
+
+    @property
+    def sides(self) -> tuple[int, int]:
+        """Stored rows and columns, with any padding."""
+        if self._is_blocked:
+            column_blocks, row_blocks, height, width = self.shape[-4:]
+            return row_blocks * height, column_blocks * width
+        return self.shape[-2], self.shape[-1]
+
+    def holds(self, axis: int, extent: int) -> bool:
+        """Whether the stored rows (0) or columns (1) are `extent`, once padded."""
+        padding = (_FRACTAL_ROWS, self.shape[-1])[axis] if self._is_blocked else 1
+        return bool(self.sides[axis] == align(extent, padding))
+
+
+class Recovered(NamedTuple):
+    gemm: Gemm
+    notes: tuple[str, ...]
+
+
+def plain_dtype(name: str) -> str:
+    """ "bf16" for CANN's DT_BF16; "float16" for torch.float16."""
+    plain = name.strip().lower().removeprefix("dt_").removeprefix("torch.")
+    return _DTYPES.get(plain, plain)
+
+
+def recover(
+    a: Tensor,
+    b: Tensor,
+    c: Tensor | None = None,
+    transposed: tuple[bool | None, bool | None] = (None, None),
+    grouped: bool = False,
+) -> Recovered:
+    """The GEMM that these tensors fit. A transpose that is None is whichever fits."""
+    tensors = [a, b, c] if c else [a, b]
+    described = f"{a} and {b}" + (f" with output {c}" if c else "")
+    if any(len(tensor.shape) < 2 or min(tensor.shape) < 1 for tensor in tensors):
+        raise InputError(f"{described} are not all matrices")
+    fits = _orientations(a, b, c, transposed)
+    if not fits:
+        raise InputError(f"{described} do not agree on M, N and K")
+    if len({(fit["m"], fit["n"], fit["k"]) for fit in fits}) > 1:
+        raise InputError(f"{described} fit more than one product; state the transposes")
+    settings = fits[0] | _types(a, b, c)
+    notes = [SQUARE_NOTE] * (len({(fit["a_layout"], fit["b_layout"]) for fit in fits}) > 1)
+    agrees = c is None or c.batch == max(a.batch, b.batch)
+    if grouped:
+        settings |= _groups(settings | {"m": settings["m"] * a.batch}, b, c)
+        notes.append(GROUPS_NOTE)
+    elif agrees and a.batch % b.batch == 0 and settings["a_layout"] == "mk":
+        # Entries that share one B are more rows of one product.
+        settings |= {"m": settings["m"] * a.batch // b.batch, "batch": b.batch}
+    elif agrees and max(a.batch, b.batch) % min(a.batch, b.batch) == 0:
+        settings["batch"] = max(a.batch, b.batch)
+        notes += [_SHARED_NOTE] * (a.batch != b.batch)
+    else:
+        raise InputError(f"{described} do not agree on the batch")
+    return Recovered(Gemm(**settings), tuple(notes))
+
+
+def _orientations(
+    a: Tensor, b: Tensor, c: Tensor | None, transposed: tuple[bool | None, bool | None]
+) -> list[dict[str, Any]]:
+    """Those that fit, the likeliest first: a linear layer's."""
+    fits = []
+    for m_axis in (0, 1) if transposed[0] is None else (int(transposed[0]),):
+        for n_axis in (0, 1) if transposed[1] is None else (1 - transposed[1],):
+            m, n = c.sides if c else (a.sides[m_axis], b.sides[n_axis])
+            k = min(a.sides[1 - m_axis], b.sides[1 - n_axis])
+            if (
+                a.holds(m_axis, m)
+                and a.holds(1 - m_axis, k)
+                and b.holds(n_axis, n)
+                and b.holds(1 - n_axis, k)
+            ):
+                b_layout = "nz" if b.fractal else ("nk", "kn")[n_axis]
+                fits.append({"m": m, "n": n, "k": k, "a_layout": ("mk", "km")[m_axis], "b_layout": b_layout})
+    return fits
+
+
+def _types(a: Tensor, b: Tensor, c: Tensor | None) -> dict[str, Any]:
+    dtype, other = (dtypes.INPUT_TYPE.parse("an input's type", plain_dtype(one.dtype)) for one in (a, b))
+    if dtype != other:
+        raise InputError(f"A is {dtype} and B is {other}; mixed input types are not modelled")
+    output = dtypes.OUTPUT_TYPE.parse("the output's type", plain_dtype(c.dtype)) if c else None
+    return {"dtype": dtype, "out_dtype": None if output == dtypes.DTYPES[dtype].usual_output else output}
+
+
+def _groups(settings: dict[str, Any], b: Tensor, c: Tensor | None) -> dict[str, Any]:
+    """A stack of B splits the rows. A stack of C, as in a weight gradient, splits the depth."""
+    by_depth = c is not None and c.batch > b.batch
+    count = c.batch if c and by_depth else b.batch
+    if count > MAX_GROUPS:
+        raise InputError(f"there are {count:,} groups; the limit is {MAX_GROUPS:,}")
+    extent, grouped = ("k", "group_depths") if by_depth else ("m", "group_rows")
+    return {extent: None, grouped: even_split(settings[extent], count), "alignment": 1}

@@ -1,0 +1,111 @@
+"""An Ascend operator's perf_cases.jsonl. The format names no matmul operands; docs/shapes.md has ours."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from l2sim.errors import InputError, unknown
+from l2sim.files.documents import json_lines, parse_json
+from l2sim.files.tables import column_key
+from l2sim.files.text import PathLike, located
+from l2sim.files.values import SWITCH, TEXT, choice, several
+from l2sim.workload.gemm import EXTENT, GROUP_SIZES, Gemm
+from l2sim.workload.named_shapes import COUNT, Shape, Skipped, skipping
+from l2sim.workload.operands import GROUPS_NOTE, Tensor, recover
+
+_TRANSPOSES = {
+    word + operand: index
+    for index, operands in enumerate((("a", "x1", "x"), ("b", "x2", "weight")))
+    for operand in operands
+    for word in ("transpose_", "trans_", "transpose", "trans", "adj_")
+}
+_SETTINGS = ("out_dtype", "group_rows", "group_list", "group_list_type")
+_TYPE = choice("tensor", "tensor_list", "attr")
+_SHAPE = several(EXTENT)
+_ASSUMED_KN = "A square B with no transpose_b is taken as stored K x N, as in torch.matmul."
+
+Item = dict[str, Any]
+
+
+def read_perf_cases(path: PathLike, skipped: list[Skipped], notes: list[str]) -> Iterator[Shape]:
+    for line, text in json_lines(path):
+        with skipping("", skipped):
+            case = _by_key(parse_json(text, str(path), line))
+            with located(f"{path}, line {line}"):
+                for key in case.keys() - {"inputs", "name", "count"}:
+                    raise unknown("key", key, ["inputs", "name", "count"])
+                name = TEXT.parse("name", case.get("name", f"line {line}"))
+                yield Shape(
+                    name, _gemm(case.get("inputs"), notes), COUNT.parse("count", case.get("count", 1))
+                )
+
+
+def _by_key(item: Item) -> Item:
+    return {column_key(key): value for key, value in item.items()}
+
+
+def _gemm(inputs: object, notes: list[str]) -> Gemm:
+    if not isinstance(inputs, list) or not all(isinstance(item, dict) for item in inputs):
+        raise InputError("inputs must be a list of objects")
+    tensors: list[Item] = []
+    attributes: Item = {}
+    for item in map(_by_key, inputs):
+        name = column_key(TEXT.parse("an input's name", item.get("name")))
+        if _TYPE.parse(f"the type of {name}", item.get("type")) == "attr":
+            attributes[name] = item.get("value")
+        else:
+            tensors.append(item | {"name": name})
+    operands = [item for item in tensors if item["name"] not in ("bias", "group_list")]
+    if len(operands) < 2:
+        raise InputError(f"a matmul has two tensors, A and then B, and this case has {len(operands)}")
+    for name in attributes.keys() - {*_TRANSPOSES, *_SETTINGS}:
+        raise unknown(
+            "attr",
+            name,
+            [*_TRANSPOSES, *_SETTINGS],
+            f"Allowed: transpose_a, transpose_b, {', '.join(_SETTINGS)}",
+        )
+
+    a, b = map(_tensor, operands[:2])
+    flags = {
+        _TRANSPOSES[name]: SWITCH.parse(name, on) for name, on in attributes.items() if name in _TRANSPOSES
+    }
+    rows = _group_rows(attributes)
+    grouped = bool(rows) or any(item["name"] == "group_list" for item in tensors) or "shapes" in operands[1]
+    is_square = len(b.shape) > 1 and b.sides[0] == b.sides[1]
+    notes += [_ASSUMED_KN] * (is_square and 1 not in flags)
+    transposed = (flags.get(0, False), flags.get(1, False if is_square else None))
+    gemm, assumed = recover(a, b, transposed=transposed, grouped=grouped)
+    notes += (note for note in assumed if not (rows and note == GROUPS_NOTE))
+    if rows and (len(rows) != b.batch or sum(rows) > gemm.m):
+        raise InputError(f"{len(rows)} groups of {sum(rows)} rows in all do not fit {a} and {b}")
+    has_bias = any(item["name"] == "bias" for item in tensors)
+    return gemm.replace(
+        bias=has_bias, out_dtype=attributes.get("out_dtype"), group_rows=rows or gemm.group_rows
+    )
+
+
+def _tensor(item: Item) -> Tensor:
+    """A list of matrices is a stack of them."""
+    dtype = TEXT.parse(f"the dtype of {item['name']}", item.get("dtype"))
+    if "shapes" not in item:
+        return Tensor(_SHAPE.parse(f"the shape of {item['name']}", item.get("shape")), dtype)
+    shapes = several(_SHAPE).parse(f"the shapes of {item['name']}", item["shapes"])
+    if len(shapes) == 1:
+        return Tensor(shapes[0], dtype)
+    if len(set(shapes)) != 1:
+        raise InputError(f"the tensors of {item['name']} must have one shape")
+    return Tensor((len(shapes), *shapes[0]), dtype)
+
+
+def _group_rows(attributes: Item) -> tuple[int, ...]:
+    """CANN's group_list holds running totals, unless group_list_type is 1."""
+    if "group_list" not in attributes:
+        return tuple(GROUP_SIZES.parse("group_rows", attributes.get("group_rows", ())))
+    listed: tuple[int, ...] = GROUP_SIZES.parse("group_list", attributes["group_list"])
+    if SWITCH.parse("group_list_type", attributes.get("group_list_type", 0)):
+        return listed
+    if sorted(listed) != list(listed):
+        raise InputError(
+            "group_list holds running totals, so it cannot fall; for sizes set group_list_type 1"
+        )
+    return tuple(end - start for start, end in zip((0, *listed), listed, strict=False))

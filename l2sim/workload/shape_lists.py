@@ -1,0 +1,162 @@
+"""`load_shapes`: a workload from a CSV, a profile, an operator's test cases or a model."""
+
+import os
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from l2sim.errors import InputError, unknown
+from l2sim.files.tables import Row, read_table
+from l2sim.files.text import PathLike
+from l2sim.files.values import integer, several
+from l2sim.workload.gemm import EXTENT, Gemm
+from l2sim.workload.llm_configs import find_llm, llm_names, load_llm
+from l2sim.workload.llms import Parallel
+from l2sim.workload.named_shapes import COUNT, Shape, ShapeList, Skipped, listed, skipping
+from l2sim.workload.perf_cases import read_perf_cases
+from l2sim.workload.profiler import is_profile, read_profile
+
+MAX_DEVICES = 2**16
+MAX_TOKEN_COUNTS = 256
+
+ShapesLike = PathLike | Gemm | Iterable[Shape | Gemm] | Mapping[str, Gemm]
+
+# What `tune --shapes` exports beside each shape, so that an export is itself a shape list.
+RESULT_COLUMNS = (
+    *("soc", "schedule", "width", "tile", "block_dim", "paste", "kernel_changes", "time_us"),
+    *("baseline_schedule", "baseline_time_us", "gain", "gain_low", "gain_high", "format"),
+)
+_HEADERS = (("m", "n", "k"), ("group_rows", "n", "k"), ("m", "n", "group_depths"))
+_ALIASES = {
+    "layer": "name",
+    "layer_name": "name",
+    "op": "name",
+    "calls": "count",
+    "notes": "note",
+    "comment": "note",
+}
+_SIZES = ("m", "n", "k", "group_rows", "group_depths")
+_DEVICES = integer(1, MAX_DEVICES)
+
+
+def load_shapes(
+    source: ShapesLike,
+    *,
+    tokens: int | str | Sequence[int] | None = None,
+    tensor_parallel: int | str | None = None,
+    expert_parallel: int | str | None = None,
+    **settings: Any,
+) -> ShapeList:
+    """The GEMMs of a workload, each with a name and a count. A bad row is named in `skipped`.
+
+    `source` is a CSV, a profiler's file or folder, a perf_cases.jsonl, a Hugging Face config.json, a model's
+    name ("llama-3-70b") or TOML file; or Gemms, in a list or by name. A model needs `tokens`: one count for
+    each kind of step. `settings`, such as `dtype="int8"`, change every shape.
+    """
+    for key, value in settings.items():
+        if (one := Gemm.lookup(key)).key in _SIZES:
+            raise InputError(f"{key} is {value}, but each shape has its own; leave {key} out")
+        one.kind.parse(key, value)
+    skipped: list[Skipped] = []
+    notes: list[str] = []
+    path = _locate(os.fspath(source)) if isinstance(source, str | os.PathLike) else None
+    for_models = {"tokens": tokens, "tensor_parallel": tensor_parallel, "expert_parallel": expert_parallel}
+    if path and _is_model(path):
+        shapes = _of_model(path, notes, **for_models)
+    elif unused := [key for key, value in for_models.items() if value is not None]:
+        raise InputError(f"{unused[0]} applies only to a model, by name or config.json; leave it out")
+    else:
+        shapes = _in_file(path, skipped, notes) if path else _in_memory(source, skipped, notes)
+    origin = path or "the list"
+    found = listed(_changed(shapes, settings, skipped), origin)
+    if not found:
+        raise InputError(f"{origin} has no usable shape" + "".join(f". {one}" for one in skipped[:1]))
+    return ShapeList(found, tuple(skipped), tuple(dict.fromkeys(notes)))
+
+
+def _locate(source: str) -> str:
+    path = os.path.expanduser(source)
+    if os.path.isfile(config := os.path.join(path, "config.json")) and not is_profile(path):
+        return config
+    if os.path.exists(path) or find_llm(source) or Path(path).suffix[1:].isalpha():
+        return path
+    raise unknown("file or model", source, llm_names(), f"Give a file, or one of {', '.join(llm_names())}")
+
+
+def _is_model(path: str) -> bool:
+    return path.lower().endswith((".json", ".toml")) or (not os.path.exists(path) and bool(find_llm(path)))
+
+
+def _of_model(
+    source: str, notes: list[str], tokens: Any, tensor_parallel: Any, expert_parallel: Any
+) -> Iterator[Shape]:
+    model = load_llm(source, notes)
+    if tokens is None:
+        raise InputError(
+            f"no value for tokens; {source} is a model, so give the tokens in a step, such as 4096"
+        )
+    is_list = isinstance(tokens, Iterable)
+    counts = dict.fromkeys(several(EXTENT).parse("tokens", tokens if is_list else [tokens]))
+    integer(1, MAX_TOKEN_COUNTS).parse("the number of token counts", len(counts))
+    sizes = {"tensor_parallel": tensor_parallel, "expert_parallel": expert_parallel}
+    parallel = Parallel(*(1 if size is None else _DEVICES.parse(key, size) for key, size in sizes.items()))
+    notes += ["Tokens are taken to be routed evenly over the experts."] * bool(model.num_experts)
+    for count in counts:
+        for shape in model.shapes(count, parallel):
+            yield replace(shape, name=f"{shape.name}@{count}") if len(counts) > 1 else shape
+
+
+def _in_memory(source: Any, skipped: list[Skipped], notes: list[str]) -> Iterator[Shape]:
+    if isinstance(source, ShapeList):
+        skipped += source.skipped
+        notes += source.notes
+    if isinstance(source, Mapping):
+        source = [Shape(str(name), gemm) for name, gemm in source.items()]
+    for position, entry in enumerate(source if isinstance(source, Iterable) else [source], 1):
+        shape = entry if isinstance(entry, Shape) else Shape(f"shape {position}", entry)
+        if not isinstance(shape.gemm, Gemm):
+            raise InputError(f"{shape.name} is {shape.gemm!r}; it must be a Gemm")
+        COUNT.parse(f"the count of {shape.name}", shape.count)
+        yield shape
+
+
+def _in_file(path: str, skipped: list[Skipped], notes: list[str]) -> Iterator[Shape]:
+    if path.lower().endswith((".jsonl", ".ndjson")):
+        return read_perf_cases(path, skipped, notes)
+    if os.path.isdir(path) or is_profile(path):
+        return _in_profile(path, skipped, notes)
+    return _in_table(path, skipped)
+
+
+def _in_table(path: str, skipped: list[Skipped]) -> Iterator[Shape]:
+    integers = ("m", "n", "k", "batch", "lda", "ldb", "ldc", "alignment", "count")
+    table = read_table(path, *_HEADERS, aliases=_ALIASES, integers=integers)
+    known = ["name", *Gemm.settings(), "count", "note"]
+    table.check_columns([*known, *RESULT_COLUMNS] if "baseline_schedule" in table.columns else known)
+    for row in table:
+        with skipping(row.raw("name"), skipped), row.located():
+            yield _shape_in(row)
+
+
+def _shape_in(row: Row) -> Shape:
+    gemm = Gemm.from_keys({key: text for key in Gemm.settings() if (text := row[key])})
+    return Shape(row["name"] or f"line {row.line}", gemm, COUNT.parse("count", row["count"] or 1))
+
+
+def _in_profile(path: str, skipped: list[Skipped], notes: list[str]) -> Iterator[Shape]:
+    profile = read_profile(path)
+    skipped += profile.skipped
+    notes += (note for launch in profile.launches for note in launch.notes)
+    names = {launch.gemm: launch.name.rpartition("_")[2] for launch in reversed(profile.launches)}
+    for name, count in Counter(one.name for one in profile.launches if not one.gemm).items():
+        skipped.append(Skipped(name, f"the profile records no shapes for it (launches: {count:,})"))
+    for gemm, count in Counter(launch.gemm for launch in profile.launches if launch.gemm).items():
+        yield Shape(names[gemm], gemm, count)
+
+
+def _changed(shapes: Iterable[Shape], settings: Mapping[str, Any], skipped: list[Skipped]) -> Iterator[Shape]:
+    for shape in shapes:
+        with skipping(shape.name, skipped):
+            yield replace(shape, gemm=shape.gemm.replace(**settings)) if settings else shape
