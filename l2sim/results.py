@@ -1,15 +1,18 @@
 """What a simulation returns."""
 
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field
-from typing import TYPE_CHECKING, Any
+from dataclasses import asdict, dataclass, field, replace
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from l2sim.engines.costs import TICKS_PER_CYCLE
 from l2sim.engines.tally import Tally
 from l2sim.hardware.soc import Soc
+from l2sim.schedules.schedule import Schedule
 from l2sim.tabular import Tabular
+from l2sim.workload.gemm import Gemm
+from l2sim.workload.kernel import Kernel
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -55,12 +58,61 @@ class CoreActivity:
 
 
 @dataclass(frozen=True)
+class Reuse:
+    """Why one operand is read from memory.
+
+    Compulsory traffic is each line's first fetch, and all that bypasses L2. Capacity traffic is lines
+    that L2 held and lost. An L2 of `working_set_bytes` would lose none of them.
+    """
+
+    compulsory_bytes: int
+    capacity_bytes: int
+    working_set_bytes: int
+
+
+@dataclass(frozen=True)
+class Explanation:
+    """The analytic engine's account of a launch.
+
+    `bounds_us` has the time that each resource would need alone: "cube", "mte1", "mte2" and "fixpipe"
+    as means over the cores, and "memory". `terms_us` adds up to the predicted time: docs/engines.md
+    defines each term. `wave_bytes` is the most that one wave of tiles touches.
+    """
+
+    waves: int
+    wave_bytes: int
+    usable_l2_bytes: int
+    operands: Mapping[str, Reuse]
+    bounds_us: Mapping[str, float]
+    terms_us: Mapping[str, float]
+
+
+class Estimate(NamedTuple):
+    """The main figures of a Result, which cost far less to make than the whole."""
+
+    time_us: float
+    l2_read_hit_rate: float
+    memory_read_bytes: int
+    memory_write_bytes: int
+
+
+class Inputs(NamedTuple):
+    """What a launch was simulated from, so that a picture can run it again."""
+
+    gemm: Gemm
+    soc: Soc
+    schedule: Schedule
+    kernel: Kernel
+    start: str
+
+
+@dataclass(frozen=True)
 class Result(Tabular):
     """One simulated launch. `time_us` includes the launch cost, and `cycles` does not.
 
     `memory_write_bytes` includes lines that the launch leaves dirty in L2, although their write-back
     is not timed. `pipe_ratios` are busy time over core time, each summed over the cores, as in Ascend's
-    profiler.
+    profiler. Only the analytic engine gives an `explanation`.
     """
 
     soc: str
@@ -78,6 +130,8 @@ class Result(Tabular):
     flops: int = 0
     padded_flops: int = 0
     notes: tuple[str, ...] = ()
+    explanation: Explanation | None = field(default=None, repr=False)
+    _inputs: Inputs | None = field(default=None, repr=False, compare=False)
 
     @property
     def block_dim(self) -> int:
@@ -120,7 +174,9 @@ class Result(Tabular):
 
     def to_dict(self) -> dict[str, Any]:
         """What `--json` prints."""
-        return self.summary() | asdict(self)
+        whole = asdict(replace(self, _inputs=None))
+        del whole["_inputs"]
+        return self.summary() | whole
 
     def to_frame(self) -> "pd.DataFrame":
         """One row for each operand."""

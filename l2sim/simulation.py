@@ -2,20 +2,25 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from itertools import pairwise
+from math import ceil, floor, log2
 
+import numpy as np
+
+from l2sim.analytic.curve import MissCurve
 from l2sim.cases import Case, chip_for, notes_on, usable_ways
 from l2sim.engines.choice import why_line_is_needed
 from l2sim.engines.tally import Tally
 from l2sim.errors import InputError
-from l2sim.files.values import as_list, choice
+from l2sim.files.units import MIB
+from l2sim.files.values import as_list, choice, several, size
 from l2sim.hardware.assumptions import DEFAULT
 from l2sim.hardware.presets import DEFAULT_SOC, SocLike
 from l2sim.hardware.soc import Soc
 from l2sim.program.lowering import lower
 from l2sim.program.program import Program
 from l2sim.program.streams import Read, Write, stream_program
-from l2sim.program.tensors import WORKSPACE, A, C
-from l2sim.results import Result, result_from
+from l2sim.program.tensors import WORKSPACE, A, C, tensors_of
+from l2sim.results import Estimate, Inputs, Result, result_from
 from l2sim.schedules.families import DEFAULT_SCHEDULE, ScheduleLike
 from l2sim.workload.gemm import Gemm
 from l2sim.workload.kernel import DEFAULT_KERNEL, KernelLike
@@ -24,9 +29,11 @@ Progress = Callable[[int, int], None]
 """Hears how much work is done, and how much there is. An exception from it stops the work."""
 
 EVENT_ENGINE = choice("event", "simpy")
-ENGINE = EVENT_ENGINE
+ENGINE = choice("analytic", "event", "simpy")
 CACHE = choice("line", "block")
 START = choice("cold", "warm", "rotating")
+MAX_CURVE_SIZES = 4096
+_CURVE_SIZES_PER_OCTAVE = 16
 
 
 def simulate(
@@ -58,7 +65,60 @@ def run_case(
     start: str = "cold",
     progress: Progress | None = None,
 ) -> Result:
-    return _run_chain([case], engine, cache, start, progress)[0]
+    engine, start = ENGINE.parse("engine", engine), START.parse("start", start)
+    plan = case.plan
+    inputs = Inputs(plan.gemm, case.soc, plan.schedule, plan.kernel, start)
+    if engine != "analytic":
+        return _run_chain([case], engine, cache, start, progress, inputs)[0]
+    from l2sim.analytic import model, report
+
+    CACHE.parse("cache", cache)
+    launch = model.launch(case, start)
+    tally = report.tally_of(launch)
+    explanation = report.explain(launch, tally)
+    notes = report.limits_of(case)
+    return case.result(tally, notes, engine=engine, cache=None, explanation=explanation, _inputs=inputs)
+
+
+def estimate(cases: Iterable[Case], start: str = "cold") -> list[Estimate]:
+    """The analytic engine's figures for many cases. It is quickest if those of one GEMM and kernel adjoin."""
+    from l2sim.analytic import model, report
+
+    start = START.parse("start", start)
+    return [report.estimate_of(model.launch(case, start)) for case in cases]
+
+
+def miss_curve(
+    gemm: Gemm,
+    soc: SocLike = DEFAULT_SOC,
+    schedule: ScheduleLike = DEFAULT_SCHEDULE,
+    *,
+    kernel: KernelLike = DEFAULT_KERNEL,
+    sizes: Sequence[int | str] | None = None,
+    start: str = "cold",
+    assume: str = DEFAULT,
+) -> MissCurve:
+    """Each operand's misses in every size of L2, from one pass of the analytic engine.
+
+    `sizes`, such as ["64MiB", "96MiB"], are what the kernel gets to use. Without them, the curve runs
+    from 1 MiB to where everything fits. The schedule stays the one chosen for the chip's own L2.
+    """
+    from l2sim.analytic import model, report
+
+    case = Case.of(gemm, chip_for(soc, None, assume), schedule, kernel)
+    sizes_bytes = _curve_sizes(case) if sizes is None else list(several(size(1, 2**50)).parse("sizes", sizes))
+    if not 0 < len(sizes_bytes) <= MAX_CURVE_SIZES:
+        raise InputError(f"sizes lists {len(sizes_bytes):,} sizes; it must list 1 to {MAX_CURVE_SIZES:,}")
+    capacities = np.array(sizes_bytes) / case.soc.line_size_bytes
+    return report.curve_of(model.launch(case, START.parse("start", start), capacities), sizes_bytes)
+
+
+def _curve_sizes(case: Case) -> list[int]:
+    own = case.soc.l2_size_bytes
+    tensors = sum(one.size_bytes for one in tensors_of(case.plan.gemm, case.plan.slices).values())
+    low, high = floor(log2(min(MIB, own, tensors))), ceil(log2(2 * max(own, tensors)))
+    spaced = np.logspace(low, high, (high - low) * _CURVE_SIZES_PER_OCTAVE + 1, base=2)
+    return sorted({own, *map(round, spaced.tolist())})
 
 
 def simulate_chain(
@@ -132,7 +192,12 @@ def launch_all(
 
 
 def _run_chain(
-    cases: list[Case], engine: str, cache: str, start: str, progress: Progress | None
+    cases: list[Case],
+    engine: str,
+    cache: str,
+    start: str,
+    progress: Progress | None,
+    inputs: Inputs | None = None,
 ) -> list[Result]:
     engine, cache = EVENT_ENGINE.parse("engine", engine), CACHE.parse("cache", cache)
     programs = launches_of(cases, START.parse("start", start))
@@ -142,7 +207,7 @@ def _run_chain(
         cache, notes = "line", (f"The line cache was used in place of the block cache, because {reason}.",)
     tallies = launch_all(programs, soc, engine, cache, min(case.ways for case in cases), progress)
     measured = zip(cases, tallies[-len(cases) :], strict=True)
-    return [case.result(tally, notes, engine=engine, cache=cache) for case, tally in measured]
+    return [case.result(tally, notes, engine=engine, cache=cache, _inputs=inputs) for case, tally in measured]
 
 
 def launches_of(cases: list[Case], start: str) -> list[Program]:

@@ -105,7 +105,9 @@ class TargetFlags:
 
 @dataclass(frozen=True)
 class ModelFlags:
-    engine: Annotated[str, flag("Model", "event|simpy", "Compiled, or its slow specification.")] = "event"
+    engine: Annotated[
+        str, flag("Model", "analytic|event|simpy", "Closed form, cycle level, or its slow specification.")
+    ] = "event"
     cache: Annotated[str, flag("Model", "line|block", "Every line, or whole transfers.")] = "line"
     start: Annotated[str, flag("Model", "cold|warm|rotating", "What L2 holds at the launch.")] = "cold"
     l2_capacity: Annotated[

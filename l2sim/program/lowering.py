@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -15,6 +16,7 @@ from l2sim.schedules.plan import Items, Plan
 from l2sim.workload.arithmetic import Ints, ceil_div
 
 MAX_STEPS = 2**22
+REDUCING = Pipeline(a_slots=2, b_slots=2, accumulators=2)
 
 
 def lower(plan: Plan, soc: Soc, start: int = 0, shared: dict[int, int] | None = None) -> Program:
@@ -75,38 +77,52 @@ def pipeline_of(plan: Plan) -> Pipeline:
     )
 
 
-def _multiplication(plan: Plan, builder: ShapeBuilder, addresses: dict[int, int], soc: Soc) -> Phase:
-    items, kernel = plan.items, plan.kernel
-    successors = plan.successors()
-    held, kept = holds_resident(plan, successors)
-    depth = items.k_end - items.k_begin
-    sizes = [items.row_end - items.row_begin, items.col_end - items.col_begin, depth, held]
-    if ceil_div(np.unique(depth), kernel.tile_k).sum() > MAX_STEPS:
-        raise InputError(f"K in panels of {kernel.tile_k} makes more than {MAX_STEPS:,} steps, the limit")
-    phase, steps = _phase(plan, builder.multiply, sizes, _bases(plan, builder.tensors, addresses), successors)
-    phase.items["frees"] = (1 - kept) * resident_slot(kernel)
-    if kernel.shuffle_k:
-        first_round = items.core % ceil_div(depth, kernel.a_depth)
-        phase.items["load_rotation"] = first_round * steps[0].loads_per_round
-        phase.items["compute_rotation"] = first_round * kernel.a_depth_ratio
+def multiplying(phase: Phase, plan: Plan, soc: Soc) -> Phase:
+    """The phase, with the kernel's pipeline and the chip's cube."""
     return replace(
         phase,
         pipeline=pipeline_of(plan),
         macs_per_cycle=soc.macs_per_cycle(plan.gemm.dtype),
-        sync_cycles=kernel.sync_cycles,
-        loads_contend=kernel.buffers > 1,
+        sync_cycles=plan.kernel.sync_cycles,
+        loads_contend=plan.kernel.buffers > 1,
     )
+
+
+def item_sizes(plan: Plan) -> list[Ints]:
+    """The rows, columns and depth of each item."""
+    items, tile_k = plan.items, plan.kernel.tile_k
+    depth = items.k_end - items.k_begin
+    if ceil_div(np.unique(depth), tile_k).sum() > MAX_STEPS:
+        raise InputError(f"K in panels of {tile_k} makes more than {MAX_STEPS:,} steps, the limit")
+    return [items.row_end - items.row_begin, items.col_end - items.col_begin, depth]
+
+
+def first_rounds(plan: Plan) -> Ints:
+    """Under ShuffleK, the panel of A at which each item starts."""
+    items = plan.items
+    return items.core % ceil_div(items.k_end - items.k_begin, plan.kernel.a_depth)
+
+
+def _multiplication(plan: Plan, builder: ShapeBuilder, addresses: dict[int, int], soc: Soc) -> Phase:
+    kernel, successors = plan.kernel, plan.successors()
+    held, kept = holds_resident(plan, successors)
+    bases = _bases(plan, builder.tensors, addresses)
+    phase, steps = _phase(plan, builder.multiply, [*item_sizes(plan), held], bases, successors)
+    phase.items["frees"] = (1 - kept) * resident_slot(kernel)
+    if kernel.shuffle_k:
+        first_round = first_rounds(plan)
+        phase.items["load_rotation"] = first_round * steps[0].loads_per_round
+        phase.items["compute_rotation"] = first_round * kernel.a_depth_ratio
+    return multiplying(phase, plan, soc)
 
 
 def _reduction(plan: Plan, builder: ShapeBuilder, addresses: dict[int, int]) -> Phase:
     """After split-K, the tiles are dealt out again, and each core adds up the planes of its own."""
     items = Items(*(column[plan.items.k_slice == 0] for column in plan.items))
     plan = replace(plan, items=items._replace(core=np.arange(len(items.core)) % plan.cores))
-    sizes = [items.row_end - items.row_begin, items.col_end - items.col_begin]
-    phase, _ = _phase(
-        plan, builder.reduce, sizes, _bases(plan, builder.tensors, addresses), plan.successors()
-    )
-    return replace(phase, pipeline=Pipeline(a_slots=2, b_slots=2, accumulators=2))
+    bases = _bases(plan, builder.tensors, addresses)
+    phase, _ = _phase(plan, builder.reduce, item_sizes(plan)[:2], bases, plan.successors())
+    return replace(phase, pipeline=REDUCING)
 
 
 def distinct_rows(columns: list[Ints]) -> tuple[Ints, Ints]:
@@ -119,12 +135,8 @@ def distinct_rows(columns: list[Ints]) -> tuple[Ints, Ints]:
     return first, label
 
 
-def _phase(
-    plan: Plan, build: Callable[..., Steps], sizes: list[Ints], bases: Ints, successors: Ints
-) -> tuple[Phase, list[Steps]]:
-    """A phase with one shape for each distinct row of `sizes`, which are the arguments of `build`."""
-    examples, shape_of_item = distinct_rows(sizes)
-    steps = [build(*(int(column[example]) for column in sizes)) for example in examples]
+def idle_phase(steps: list[Steps]) -> Phase:
+    """A phase with these shapes, and no items yet."""
     shapes = np.zeros(len(steps), SHAPE)
     shapes["lead_loads"] = [len(one.lead_loads) for one in steps]
     shapes["loads"] = [len(one.lead_loads) + len(one.loads) for one in steps]
@@ -134,34 +146,44 @@ def _phase(
     shapes["first_compute"] = np.cumsum(shapes["computes"]) - shapes["computes"]
     transfers = joined([table for one in steps for table in (one.lead_loads, one.loads, one.store)])
     computes = joined([one.computes for one in steps], COMPUTE)
+    nothing = np.zeros(0, np.int64)
+    return Phase(Pipeline(), transfers, computes, shapes, np.zeros(0, ITEM), nothing, nothing)
+
+
+def _phase(
+    plan: Plan, build: Callable[..., Steps], sizes: list[Ints], bases: Ints, successors: Ints
+) -> tuple[Phase, list[Steps]]:
+    """A phase with one shape for each distinct row of `sizes`, which are the arguments of `build`."""
+    examples, shape_of_item = distinct_rows(sizes)
+    steps = [build(*(int(column[example]) for column in sizes)) for example in examples]
     items = np.zeros(len(plan), ITEM)
     items["shape_index"], items["successor"] = shape_of_item, successors
     first_items = np.full(plan.cores, len(plan))
     np.minimum.at(first_items, plan.items.core, np.arange(len(plan)))
     first_items[first_items == len(plan)] = NO_ITEM
-    return Phase(Pipeline(), transfers, computes, shapes, items, bases, first_items), steps
+    return replace(idle_phase(steps), items=items, bases=bases, first_items=first_items), steps
+
+
+def corner_of(plan: Plan, tensors: dict[int, Tensor], operand: int) -> tuple[Ints, tuple[Any, ...]]:
+    """The plane of the operand in which each item lies, and its range along the length and the depth."""
+    items = plan.items
+    rows = items.row_begin, items.row_end - items.row_begin
+    columns = items.col_begin, items.col_end - items.col_begin
+    depth = items.k_begin, items.k_end - items.k_begin
+    # A tensor that all groups share has one plane, or one for each weight or slice.
+    planes = tensors[C if operand == WORKSPACE else operand].planes
+    if operand in (A, A_SCALE):
+        return items.group % planes, (*rows, *depth)
+    if operand in (B, B_SCALE):
+        return items.group * plan.gemm.weights % planes, (*columns, *depth)
+    if operand in (C, WORKSPACE):
+        return items.group % planes + items.k_slice * planes * (operand == WORKSPACE), (*rows, *columns)
+    return items.group % planes, (0, 1, *columns)
 
 
 def _bases(plan: Plan, tensors: dict[int, Tensor], addresses: dict[int, int]) -> Ints:
-    items, gemm = plan.items, plan.gemm
-    rows = items.row_begin, items.row_end - items.row_begin
-    columns = items.col_begin, items.col_end - items.col_begin
-    depth = items.k_begin, 0
     bases = np.zeros((len(plan), max(tensors) + 1), np.int64)
-    corner: tuple[Ints | int, ...]
     for operand, tensor in tensors.items():
-        # A tensor that all groups share has one plane, or one for each weight or slice.
-        plane = items.group % tensor.planes
-        if operand in (A, A_SCALE):
-            corner = *rows, *depth
-        elif operand in (B, B_SCALE):
-            corner, plane = (*columns, *depth), items.group * gemm.weights % tensor.planes
-        elif operand in (C, WORKSPACE):
-            planes = tensors[C].planes
-            corner, plane = (*rows, *columns), items.group % planes
-            if operand == WORKSPACE:
-                plane += items.k_slice * planes
-        else:
-            corner = 0, 1, *columns
+        plane, corner = corner_of(plan, tensors, operand)
         bases[:, operand] = addresses[operand] + plane * tensor.plane_bytes + tensor.rectangle(*corner).offset
     return bases

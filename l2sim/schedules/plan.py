@@ -44,6 +44,7 @@ class Plan:
     cores: int
     slices: int
     items: Items
+    whole_tiles: bool = True  # no item is a piece of a tile
 
     def __len__(self) -> int:
         return len(self.items.core)
@@ -55,6 +56,17 @@ class Plan:
     @property
     def block_dim(self) -> int:
         return int(self.items.core.max()) + 1
+
+    def tile_numbers(self) -> Ints:
+        """Where each whole tile would stand in row-major order: the same under every schedule."""
+        items, groups, kernel = self.items, self.gemm.groups, self.kernel
+        tiles_n = ceil_div(self.gemm.n, kernel.tile_n)
+        numbers = items.m * tiles_n + items.n
+        if len(groups.rows) > 1:
+            tile_rows = ceil_div(groups.rows, kernel.tile_m) * (groups.depth > 0)
+            skipped = np.cumsum(tile_rows) - tile_rows - groups.row_start // kernel.tile_m
+            numbers += (skipped * tiles_n)[items.group]
+        return numbers + items.k_slice * self.tiles if self.slices > 1 else numbers
 
     def successors(self) -> Ints:
         """For each item, the next one on its core, or -1."""
@@ -107,17 +119,18 @@ def make_plan(gemm: Gemm, kernel: Kernel, soc: Soc, schedule: Schedule) -> Plan:
         m, row_begin, row_end = m + top // kernel.tile_m, row_begin + top, row_end + top
     core = np.where(core < 0, np.arange(len(core)) % largest.cores, core)
     items = Items(core, group, m, n, row_begin, row_end, col_begin, col_end, k_slice, k_begin, k_end)
-    return Plan(gemm, kernel, schedule, largest.cores, slices, items)
+    return Plan(gemm, kernel, schedule, largest.cores, slices, items, all(one[2] for one in ordered.values()))
 
 
-def _order_group(schedule: Schedule, grid: Grid) -> tuple[Schedule, tuple[Ints, ...]]:
-    """The resolved schedule, and its cores (-1 if dealt), tile coordinates and bounds."""
+def _order_group(schedule: Schedule, grid: Grid) -> tuple[Schedule, tuple[Ints, ...], bool]:
+    """The resolved schedule; its cores (-1 if dealt), tile coordinates and bounds; and whether tiles are whole."""
     resolved = schedule.resolve(grid)
     order = resolved.order(grid)
     if fault := find_fault(order, grid):
         raise InputError(f"schedule {resolved} does not cover the output exactly once: {fault}")
     core = np.full(len(order.m), -1) if order.core is None else order.core
-    return resolved, (core, order.m, order.n, *(order.pieces or grid.bounds(order.m, order.n)))
+    bounds = order.pieces or grid.bounds(order.m, order.n)
+    return resolved, (core, order.m, order.n, *bounds), order.pieces is None
 
 
 def _count_slices(kernel: Kernel, tiles: int, cores: int, depth: int) -> int:

@@ -1,0 +1,164 @@
+"""From the outcome of a walk to what callers see."""
+
+import numpy as np
+
+from l2sim.analytic.curve import MissCurve
+from l2sim.analytic.model import Launch
+from l2sim.cases import Case
+from l2sim.engines.costs import TICKS_PER_CYCLE, Floats
+from l2sim.engines.shared import COUNTS, LOG
+from l2sim.engines.tally import Tally
+from l2sim.program.tensors import OPERANDS
+from l2sim.results import Estimate, Explanation, Reuse
+from l2sim.workload.arithmetic import Ints
+
+
+def estimate_of(launch: Launch) -> Estimate:
+    reads = missed = fetched = written = 0.0
+    for _, work in launch.phases:
+        misses = work.misses.sum(axis=0).tolist()
+        reads += float((work.runs @ work.flows["lines"][:, :-1]).sum())
+        missed += sum(misses[:-1])
+        fetched += sum(misses[:-1]) + misses[-1] * bool(work.flows["fetches"][0, -1])
+        written += misses[-1]
+    line_bytes = launch.case.soc.line_size_bytes
+    return Estimate(
+        launch.time_us, max(0.0, 1 - missed / reads), round(fetched) * line_bytes, round(written) * line_bytes
+    )
+
+
+def tally_of(launch: Launch) -> Tally:
+    """The counters that an event engine would give. Every line that becomes dirty is written in the end."""
+    cores = launch.walk.cores
+    sums = {name: np.zeros((len(cores), len(OPERANDS))) for name in COUNTS.names or ()}
+    mte1, cube = np.zeros((2, len(cores)))
+    for operands, work in launch.phases:
+        lines, size_bytes = work.runs @ work.flows["lines"], work.runs @ work.flows["bytes"]
+        hits = np.maximum(lines - work.misses, 0)
+        for streams, names in (
+            (slice(-1), ("read_hits", "read_misses", "read_bytes")),
+            (slice(-1, None), ("write_hits", "write_misses", "written_bytes")),
+        ):
+            for name, values in zip(names, (hits, work.misses, size_bytes), strict=True):
+                sums[name][:, operands[streams]] += values[:, streams]
+        sums["merged_reads"][:, operands[:-1]] += np.minimum(work.merged, hits)[:, :-1]
+        sums["fetched"][:, operands] += work.misses * work.flows["fetches"][0]
+        mte1 += work.runs @ work.paces["mte1_busy"]
+        cube += work.runs @ work.paces["cube_busy"]
+    sums["written_through"] = sums["write_misses"]
+    sums["read_ticks"][:, 0], sums["write_ticks"][:, 0] = cores["load_ticks"], cores["store_ticks"]
+    counts = np.zeros((len(cores), len(OPERANDS)), COUNTS)
+    for name, values in sums.items():
+        counts[name] = _whole(values)
+    nothing = np.zeros(len(OPERANDS), np.int64)
+    return Tally(
+        ticks=max(1, round(launch.ticks)),
+        core_ticks=np.ceil(launch.core_ticks).astype(np.int64),
+        mte1_ticks=_whole(mte1),
+        cube_ticks=_whole(cube),
+        memory_ticks=round(float(launch.walk.state["memory_ticks"][0])),
+        counts=counts,
+        written_back=nothing,
+        newly_dirty=nothing,
+        log=np.zeros(0, LOG),
+    )
+
+
+def _whole(by_core: Floats) -> Ints:
+    """Rounded so that the sum over the cores is rounded only once."""
+    return np.diff(np.rint(np.cumsum(by_core, axis=0)), axis=0, prepend=0).astype(np.int64)
+
+
+def compulsory_lines(launch: Launch) -> Floats:
+    """By operand."""
+    lines: Floats = launch.walk.operands["compulsory"].copy()
+    for operands, work in launch.phases:
+        flows = work.flows[0]
+        lines[operands] += work.misses.sum(axis=0) * (flows["fetches"] & ~flows["allocates"])
+    return lines
+
+
+def explain(launch: Launch, tally: Tally) -> Explanation:
+    case, walk = launch.case, launch.walk
+    soc, state = case.soc, walk.state[0]
+    line_bytes, us_per_tick = soc.line_size_bytes, 1e6 / (soc.clock_hz * TICKS_PER_CYCLE)
+    fetched, compulsory = tally.counts["fetched"].sum(axis=0).tolist(), compulsory_lines(launch).tolist()
+    reuse = {
+        name: Reuse(
+            compulsory_bytes=round(compulsory[index]) * line_bytes,
+            capacity_bytes=max(0, fetched[index] - round(compulsory[index])) * line_bytes,
+            working_set_bytes=round(float(walk.operands["working_set"][index])) * line_bytes,
+        )
+        for index, name in enumerate(OPERANDS)
+        if fetched[index] or tally.counts["read_bytes"][:, index].any()
+    }
+
+    def mean(ticks: Floats | Ints) -> float:
+        return float(ticks.sum()) / case.plan.cores
+
+    hit_loads = sum(mean(work.runs @ (work.paces["lead"] + work.paces["loads"])) for _, work in launch.phases)
+    bounds = {
+        "cube": mean(tally.cube_ticks),
+        "mte1": mean(tally.mte1_ticks),
+        "mte2": hit_loads,
+        "fixpipe": mean(walk.cores["store_ticks"]),
+        "memory": float(state["memory_ticks"]),
+    }
+    delays = {
+        "misses": mean(walk.cores["miss_delay"]),
+        "waiting": mean(walk.cores["wait_delay"]),
+        "memory": mean(walk.cores["memory_delay"]),
+    }
+    busy = mean(launch.core_ticks)
+    terms = {"cube": bounds["cube"], "pipeline": busy - bounds["cube"] - sum(delays.values())}
+    terms |= delays | {"idle": launch.ticks - busy}
+    return Explanation(
+        waves=int(state["waves"]),
+        wave_bytes=round(float(state["wave_lines"])) * line_bytes,
+        usable_l2_bytes=int(state["capacity"]) * line_bytes,
+        operands=reuse,
+        bounds_us={name: ticks * us_per_tick for name, ticks in bounds.items()},
+        terms_us={name: ticks * us_per_tick for name, ticks in terms.items()} | {"launch": soc.launch_us},
+    )
+
+
+def limits_of(case: Case) -> tuple[str, ...]:
+    """Notes on settings of the chip that this engine does not model."""
+    soc = case.soc
+    notes = []
+    if soc.l2_replacement != "lru":
+        notes.append(f"The analytic engine assumes LRU, although l2_replacement is {soc.l2_replacement}.")
+    if soc.l2_merging == "refetch":
+        notes.append(
+            "The analytic engine lets cores wait for lines in flight, although l2_merging is refetch."
+        )
+    return tuple(notes)
+
+
+def curve_of(launch: Launch, sizes_bytes: list[int]) -> MissCurve:
+    """From a launch that counted the misses of these sizes."""
+    case, counts = launch.case, tally_of(launch).counts
+    fetched = launch.walk.curve + compulsory_lines(launch)
+    reads = (counts["read_hits"] + counts["read_misses"]).sum(axis=0)
+    misses = {name: (fetched[:, index], reads[index]) for index, name in enumerate(OPERANDS) if reads[index]}
+    misses["all"] = fetched[:, reads > 0].sum(axis=1), reads.sum()
+    traffic = {
+        name: fetched[:, index]
+        for index, name in enumerate(OPERANDS)
+        if name in misses or fetched[:, index].any()
+    }
+    traffic["all"] = fetched.sum(axis=1)
+    return MissCurve(
+        soc=case.soc.name,
+        schedule=str(case.plan.schedule),
+        l2_size_bytes=case.soc.l2_size_bytes,
+        sizes_bytes=tuple(sizes_bytes),
+        miss_ratios={
+            name: tuple(np.minimum(lines / read, 1).tolist()) for name, (lines, read) in misses.items()
+        },
+        memory_read_bytes={
+            name: tuple(round(one) * case.soc.line_size_bytes for one in lines.tolist())
+            for name, lines in traffic.items()
+        },
+        notes=limits_of(case),
+    )

@@ -1,0 +1,173 @@
+"""The tensors cut into strips: the units that the analytic engine keeps in L2, or loses.
+
+A strip is the part of an operand that one tile reads over its whole depth, or the tile of C that
+it writes. Where neighbours share lines, the shared lines are a strip of their own, so strips never
+overlap and each tile uses a run of them. None of this depends on the order of the tiles.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from functools import lru_cache
+from math import gcd
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from l2sim.engines.costs import Floats
+from l2sim.hardware.soc import Soc
+from l2sim.program.lowering import corner_of, distinct_rows, idle_phase, item_sizes
+from l2sim.program.program import Phase, Table
+from l2sim.program.shapes import ShapeBuilder, Steps
+from l2sim.program.tensors import B_SCALE, WORKSPACE, B, C, Tensor, allocate, tensors_of
+from l2sim.schedules.plan import Items, Plan
+from l2sim.workload.arithmetic import Ints, align
+
+_MAX_KEPT_TILES = 2**17
+
+STRIP = np.dtype([("lines", "f8"), ("operand", "i8")])
+SPAN = np.dtype([("first", "u4"), ("end", "u4")])
+
+
+class Stage(NamedTuple):
+    """The tiles of one phase. A stream is one operand that they use; the last is the one stored."""
+
+    phase: Phase  # the shapes only
+    operands: Ints  # by stream
+    shapes: Ints  # by tile. With a resident operand, the next shape is the same tile without its load.
+    spans: Table  # [tile, stream]: the strips used
+
+
+@dataclass(frozen=True, eq=False)
+class Strips:
+    table: Table
+    stages: tuple[Stage, ...]
+
+
+def strips_of(plan: Plan, soc: Soc) -> tuple[Strips, Ints]:
+    """The strips, and which of their tiles each item is. A search over orders cuts them only once."""
+    if not plan.whole_tiles or len(plan) > _MAX_KEPT_TILES:
+        return _cut(plan, soc.line_size_bytes, soc.cube_edge), np.arange(len(plan))
+    numbers = plan.tile_numbers()
+    key = plan.gemm, plan.kernel, plan.slices
+    return _cut_once(_Tiling(key, soc.line_size_bytes, soc.cube_edge, plan, numbers)), numbers
+
+
+def mean_lines(rectangles: Any, line_bytes: int) -> Floats:
+    """The lines that each transfer touches, over the alignments that its pitch can give it."""
+    rows, row_bytes, pitch = (rectangles[name] for name in ("rows", "row_bytes", "pitch_bytes"))
+    grain = np.gcd(np.where(pitch > 0, pitch, row_bytes), line_bytes)
+    slack = line_bytes - grain
+    apart = rows * (-(-row_bytes // grain) * grain + slack)
+    lines: Floats = np.minimum(apart, (rows - 1) * pitch + row_bytes + line_bytes - 1) // line_bytes
+    return np.where(rows * pitch > apart, apart / line_bytes, lines)
+
+
+@dataclass(frozen=True)
+class _Tiling:
+    """Equal for all the orders of the same tiles."""
+
+    key: tuple[Any, ...]
+    line_bytes: int
+    cube_edge: int
+    plan: Plan = field(compare=False)
+    numbers: Ints = field(compare=False)
+
+
+@lru_cache(maxsize=8)
+def _cut_once(tiling: _Tiling) -> Strips:
+    row_major = np.argsort(tiling.numbers)
+    items = Items(*(column[row_major] for column in tiling.plan.items))
+    return _cut(replace(tiling.plan, items=items), tiling.line_bytes, tiling.cube_edge)
+
+
+def _cut(plan: Plan, line_bytes: int, cube_edge: int) -> Strips:
+    tensors = tensors_of(plan.gemm, plan.slices)
+    allocate(tensors, 0, line_bytes)
+    tables, spans, count = [], {}, 0
+    for operand in tensors:
+        cut = _cut_workspace if operand == WORKSPACE else _cut_operand
+        lines, first, end = cut(plan, tensors, operand, line_bytes)
+        tables.append(np.rec.fromarrays([lines, np.full(len(lines), operand)], dtype=STRIP))
+        spans[operand] = first + count, end + count
+        count += len(lines)
+
+    builder = ShapeBuilder(plan.gemm, plan.kernel, tensors, plan.slices, cube_edge)
+    sizes = item_sizes(plan)
+    stages = [_stage(builder.multiply, sizes, spans, [(False,), (True,)][: 1 + bool(plan.kernel.resident)])]
+    if plan.slices > 1:
+        # The first slice's items stand for the tiles, each of which now reads all of its slices.
+        first, _ = spans[WORKSPACE]
+        spans[WORKSPACE] = first, first + plan.slices
+        tiles = slice(len(plan) // plan.slices)
+        spans = {operand: (first[tiles], end[tiles]) for operand, (first, end) in spans.items()}
+        stages.append(_stage(builder.reduce, [side[tiles] for side in sizes[:2]], spans, [()]))
+    return Strips(np.concatenate(tables).view(np.ndarray).astype(STRIP), tuple(stages))
+
+
+def _stage(
+    build: Callable[..., Steps],
+    sizes: list[Ints],
+    spans: dict[int, tuple[Ints, Ints]],
+    variants: list[tuple[bool, ...]],
+) -> Stage:
+    examples, shapes = distinct_rows(sizes)
+    sides = np.stack([side[examples] for side in sizes], axis=1).tolist()
+    phase = idle_phase([build(*one, *variant) for one in sides for variant in variants])
+    operands = phase.transfers["operand"][: phase.shapes["store"][0] + 1]
+    operands = np.append(np.unique(operands[:-1]), operands[-1]).astype(np.int64)
+    table = np.zeros((len(shapes), len(operands)), SPAN)
+    for stream, operand in enumerate(operands.tolist()):
+        table["first"][:, stream], table["end"][:, stream] = spans[operand]
+    return Stage(phase, operands, shapes * len(variants), table)
+
+
+def _cut_operand(
+    plan: Plan, tensors: dict[int, Tensor], operand: int, line_bytes: int
+) -> tuple[Floats, Ints, Ints]:
+    """The lines of each strip, and the range of strips that each item uses."""
+    tensor = tensors[operand]
+    plane, (begin, length, depth_begin, depth) = corner_of(plan, tensors, operand)
+    area = tensor.rectangle(begin, length, depth_begin, depth)
+    if tensor.layout == "packed":
+        lane, end, thickness = depth_begin, begin + length, area.row_bytes / length / line_bytes
+    else:
+        row, column = np.divmod(area.offset, area.pitch_bytes)
+        left, right = _widened_to_lines(column, column + area.row_bytes, area.pitch_bytes, line_bytes)
+        # Tiles lie side by side either along the rows in memory, or across them.
+        if tensor.layout == "depth" or operand == C or tensor.length == 1:
+            lane, begin, end, thickness = row, left, right, area.rows / line_bytes
+        else:
+            lane, begin, end, thickness = column, row, row + area.rows, (right - left) / line_bytes
+    planes = plan.gemm.weights if operand in (B, B_SCALE) else 1
+    lane = distinct_rows([plane, lane])[1] * (int(end.max()) + 1)
+    return _between_edges(lane + begin, lane + end, thickness * planes)
+
+
+def _cut_workspace(
+    plan: Plan, tensors: dict[int, Tensor], operand: int, line_bytes: int
+) -> tuple[Floats, Ints, Ints]:
+    """One strip for each item, with the slices of a tile next to each other."""
+    area = tensors[operand].rectangle(*corner_of(plan, tensors, operand)[1])
+    first = np.arange(len(plan)).reshape(-1, plan.slices).T.ravel()
+    lines = np.empty(len(plan))
+    lines[first] = area.rows * area.row_bytes / line_bytes
+    return lines, first, first + 1
+
+
+def _widened_to_lines(left: Ints, right: Ints, pitch: int, line_bytes: int) -> tuple[Ints, Ints]:
+    """The bytes of a row that come with these. Under an unaligned pitch it is the mean over the rows."""
+    grain = gcd(pitch, line_bytes)
+    slack = (line_bytes - grain) // 2
+    left, right = left // grain * grain - slack, align(right, grain) + slack
+    # What overhangs one end of a row belongs to the other end of the next, unless the row is short.
+    spare = np.maximum(right - left - pitch, 0)
+    return left + slack + spare // 2, right + slack - (spare - spare // 2)
+
+
+def _between_edges(begin: Ints, end: Ints, thickness: Any) -> tuple[Floats, Ints, Ints]:
+    edges, places = np.unique(np.concatenate([begin, end]), return_inverse=True)
+    first, last = np.split(places, 2)
+    # A stretch is as thick as the last range to begin at or before it. Those in the gaps go unused.
+    thick, begun = np.zeros(len(edges)), np.zeros(len(edges), np.int64)
+    thick[first], begun[first] = thickness, first
+    return np.diff(edges) * thick[np.maximum.accumulate(begun)][:-1], first, last
