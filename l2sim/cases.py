@@ -40,6 +40,18 @@ def notes_on(soc: Soc) -> list[str]:
     return [f"No measurement backs the timing constants of {soc.name}: they are assumed."]
 
 
+def analytic_limits(soc: Soc) -> tuple[str, ...]:
+    """Notes on settings of the chip that the analytic engine does not model."""
+    notes = []
+    if soc.l2_replacement != "lru":
+        notes.append(f"The analytic engine assumes LRU, although l2_replacement is {soc.l2_replacement}.")
+    if soc.l2_merging == "refetch":
+        notes.append(
+            "The analytic engine lets cores wait for lines in flight, although l2_merging is refetch."
+        )
+    return tuple(notes)
+
+
 @dataclass(frozen=True, eq=False)
 class Case:
     plan: Plan

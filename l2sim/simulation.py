@@ -7,7 +7,7 @@ from math import ceil, floor, log2
 import numpy as np
 
 from l2sim.analytic.curve import MissCurve
-from l2sim.cases import Case, chip_for, notes_on, usable_ways
+from l2sim.cases import Case, analytic_limits, chip_for, notes_on, usable_ways
 from l2sim.engines.choice import why_line_is_needed
 from l2sim.engines.tally import Tally
 from l2sim.errors import InputError
@@ -76,7 +76,7 @@ def run_case(
     launch = model.launch(case, start)
     tally = report.tally_of(launch)
     explanation = report.explain(launch, tally)
-    notes = report.limits_of(case)
+    notes = analytic_limits(case.soc)
     return case.result(tally, notes, engine=engine, cache=None, explanation=explanation, _inputs=inputs)
 
 

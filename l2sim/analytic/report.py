@@ -4,7 +4,7 @@ import numpy as np
 
 from l2sim.analytic.curve import MissCurve
 from l2sim.analytic.model import Launch
-from l2sim.cases import Case
+from l2sim.cases import analytic_limits
 from l2sim.engines.costs import TICKS_PER_CYCLE, Floats
 from l2sim.engines.shared import COUNTS, LOG
 from l2sim.engines.tally import Tally
@@ -122,19 +122,6 @@ def explain(launch: Launch, tally: Tally) -> Explanation:
     )
 
 
-def limits_of(case: Case) -> tuple[str, ...]:
-    """Notes on settings of the chip that this engine does not model."""
-    soc = case.soc
-    notes = []
-    if soc.l2_replacement != "lru":
-        notes.append(f"The analytic engine assumes LRU, although l2_replacement is {soc.l2_replacement}.")
-    if soc.l2_merging == "refetch":
-        notes.append(
-            "The analytic engine lets cores wait for lines in flight, although l2_merging is refetch."
-        )
-    return tuple(notes)
-
-
 def curve_of(launch: Launch, sizes_bytes: list[int]) -> MissCurve:
     """From a launch that counted the misses of these sizes."""
     case, counts = launch.case, tally_of(launch).counts
@@ -160,5 +147,5 @@ def curve_of(launch: Launch, sizes_bytes: list[int]) -> MissCurve:
             name: tuple(round(one) * case.soc.line_size_bytes for one in lines.tolist())
             for name, lines in traffic.items()
         },
-        notes=limits_of(case),
+        notes=analytic_limits(case.soc),
     )

@@ -20,7 +20,7 @@ from l2sim.program.program import Phase, Table
 from l2sim.program.shapes import ShapeBuilder, Steps
 from l2sim.program.tensors import B_SCALE, WORKSPACE, B, C, Tensor, allocate, tensors_of
 from l2sim.schedules.plan import Items, Plan
-from l2sim.workload.arithmetic import Ints, align
+from l2sim.workload.arithmetic import Ints, align, ceil_div
 
 _MAX_KEPT_TILES = 2**17
 
@@ -140,7 +140,12 @@ def _cut_operand(
             lane, begin, end, thickness = column, row, row + area.rows, (right - left) / line_bytes
     planes = plan.gemm.weights if operand in (B, B_SCALE) else 1
     lane = distinct_rows([plane, lane])[1] * (int(end.max()) + 1)
-    return _between_edges(lane + begin, lane + end, thickness * planes)
+    lines, first, last = _between_edges(lane + begin, lane + end, thickness * planes)
+    # Lines that two lanes or two rows share have been counted twice, and a tensor's last line in part.
+    total = lines.sum()
+    if total * line_bytes >= tensor.size_bytes:
+        lines *= ceil_div(tensor.size_bytes, line_bytes) / total
+    return lines, first, last
 
 
 def _cut_workspace(
@@ -167,7 +172,9 @@ def _widened_to_lines(left: Ints, right: Ints, pitch: int, line_bytes: int) -> t
 def _between_edges(begin: Ints, end: Ints, thickness: Any) -> tuple[Floats, Ints, Ints]:
     edges, places = np.unique(np.concatenate([begin, end]), return_inverse=True)
     first, last = np.split(places, 2)
-    # A stretch is as thick as the last range to begin at or before it. Those in the gaps go unused.
-    thick, begun = np.zeros(len(edges)), np.zeros(len(edges), np.int64)
+    # A stretch is as thick as the last range to begin at or before it, unless it lies in a gap.
+    thick, (begun, reach) = np.zeros(len(edges)), np.zeros((2, len(edges)), np.int64)
     thick[first], begun[first] = thickness, first
-    return np.diff(edges) * thick[np.maximum.accumulate(begun)][:-1], first, last
+    np.maximum.at(reach, first, last)
+    covered = np.maximum.accumulate(reach) > np.arange(len(edges))
+    return np.diff(edges) * (thick[np.maximum.accumulate(begun)] * covered)[:-1], first, last

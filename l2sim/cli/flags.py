@@ -95,7 +95,7 @@ class TargetFlags:
     def kernel(self) -> Kernel:
         flags = {"tile": self.tile, "split_k": self.split_k, "bypass": self.bypass}
         given = {key: value for key, value in flags.items() if value is not None}
-        return load_kernel(self.kernel_name, **given | self._settings(of_kernel=True))
+        return load_kernel(self.kernel_name, **self._settings(of_kernel=True)).replace(**given)
 
     def _settings(self, of_kernel: bool) -> dict[str, str]:
         values = parse_assignments(self.settings or ()).items()

@@ -29,7 +29,7 @@ def lower(plan: Plan, soc: Soc, start: int = 0, shared: dict[int, int] | None = 
     builder = ShapeBuilder(plan.gemm, plan.kernel, tensors, plan.slices, soc.cube_edge)
     phases = [_multiplication(plan, builder, addresses, soc)]
     if plan.slices > 1:
-        phases.append(_reduction(plan, builder, addresses))
+        phases.append(reduction_phase(plan, builder, addresses))
     for operand in tensors:
         mark_exclusive(phases, operand, soc.line_size_bytes)
     return Program(OPERANDS, tuple(phases), addresses, end)
@@ -116,7 +116,7 @@ def _multiplication(plan: Plan, builder: ShapeBuilder, addresses: dict[int, int]
     return multiplying(phase, plan, soc)
 
 
-def _reduction(plan: Plan, builder: ShapeBuilder, addresses: dict[int, int]) -> Phase:
+def reduction_phase(plan: Plan, builder: ShapeBuilder, addresses: dict[int, int]) -> Phase:
     """After split-K, the tiles are dealt out again, and each core adds up the planes of its own."""
     items = Items(*(column[plan.items.k_slice == 0] for column in plan.items))
     plan = replace(plan, items=items._replace(core=np.arange(len(items.core)) % plan.cores))

@@ -1,5 +1,6 @@
 """The Plan: which core computes which part of the product, and in what order."""
 
+import hashlib
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -56,6 +57,15 @@ class Plan:
     @property
     def block_dim(self) -> int:
         return int(self.items.core.max()) + 1
+
+    def digest(self) -> bytes:
+        """Equal for Plans of one GEMM and kernel that list the same items for the same cores."""
+        items = self.items
+        columns = [self.tile_numbers()] if self.whole_tiles else items
+        digest = hashlib.sha256(bytes([self.schedule.queued]))
+        for column in (items.core, *columns):
+            digest.update(column.astype(np.int32).data)
+        return digest.digest()
 
     def tile_numbers(self) -> Ints:
         """Where each whole tile would stand in row-major order: the same under every schedule."""
@@ -123,7 +133,7 @@ def make_plan(gemm: Gemm, kernel: Kernel, soc: Soc, schedule: Schedule) -> Plan:
 
 
 def _order_group(schedule: Schedule, grid: Grid) -> tuple[Schedule, tuple[Ints, ...], bool]:
-    """The resolved schedule; its cores (-1 if dealt), tile coordinates and bounds; and whether tiles are whole."""
+    """The resolved schedule; its cores (-1 if dealt), tile coordinates and bounds; whether none is cut."""
     resolved = schedule.resolve(grid)
     order = resolved.order(grid)
     if fault := find_fault(order, grid):

@@ -28,6 +28,11 @@ class Candidate:
     finalist: bool = False
 
     @property
+    def name(self) -> str:
+        """What tells it from the other candidates."""
+        return self.schedule
+
+    @property
     def time_us(self) -> float:
         """Under the default assumption."""
         return self.times_us[DEFAULT]
@@ -47,9 +52,9 @@ class Candidate:
 
 
 def worst_losses(candidates: Sequence[Candidate]) -> dict[str, float]:
-    """For each schedule, the most that it loses to the best of them under any one assumption."""
+    """For each name, the most that it loses to the best of them under any one assumption."""
     best = {name: min(one.times_us[name] for one in candidates) for name in candidates[0].times_us}
-    return {one.schedule: max(one.times_us[name] / best[name] for name in best) - 1 for one in candidates}
+    return {one.name: max(one.times_us[name] / best[name] for name in best) - 1 for one in candidates}
 
 
 def is_safe(candidate: Candidate, recipe: Candidate) -> bool:
@@ -59,20 +64,20 @@ def is_safe(candidate: Candidate, recipe: Candidate) -> bool:
 
 def recommend(finalists: Sequence[Candidate], recipe: Candidate) -> Candidate:
     losses = worst_losses(finalists)
-    best = min((one for one in finalists if is_safe(one, recipe)), key=lambda one: losses[one.schedule])
-    return recipe if losses[recipe.schedule] <= losses[best.schedule] + TIE else best
+    best = min((one for one in finalists if is_safe(one, recipe)), key=lambda one: losses[one.name])
+    return recipe if losses[recipe.name] <= losses[best.name] + TIE else best
 
 
 def shortlist(candidates: Sequence[Candidate], recipe: Candidate, count: int) -> list[Candidate]:
     """The recipe, the fastest under each assumption, and then the safest of the rest."""
     losses = worst_losses(candidates)
     winners = [min(candidates, key=lambda one: one.times_us[name]) for name in recipe.times_us]
-    rest = sorted(candidates, key=lambda one: (not is_safe(one, recipe), losses[one.schedule], one.time_us))
+    rest = sorted(candidates, key=lambda one: (not is_safe(one, recipe), losses[one.name], one.time_us))
     return _distinct([recipe, *winners, *rest])[:count]
 
 
 def _distinct(candidates: Sequence[Candidate]) -> list[Candidate]:
-    return list({one.schedule: one for one in candidates}.values())
+    return list({one.name: one for one in candidates}.values())
 
 
 @dataclass(frozen=True)
@@ -107,7 +112,7 @@ class Ranking(Tabular):
     @property
     def ties(self) -> list[Candidate]:
         """The others within 1% of the recommendation, under the default assumption."""
-        others = (one for one in self.candidates if one.schedule != self.recommended.schedule)
+        others = (one for one in self.candidates if one.name != self.recommended.name)
         return [one for one in others if abs(one.time_us / self.recommended.time_us - 1) <= TIE]
 
     @property
@@ -127,9 +132,9 @@ class Ranking(Tabular):
             "baselines": {name: result.summary() for name, result in self.baselines.items()},
             "gains": self.gains,
             "gain_range": self.gain_range,
-            "ties": [one.schedule for one in self.ties],
+            "ties": [one.name for one in self.ties],
             "cliffs": dict(self.cliffs),
-            "worth_trying": [one.schedule for one in self.worth_trying],
+            "worth_trying": [one.name for one in self.worth_trying],
             "notes": self.notes,
             "candidates": [one.to_dict() for one in self.candidates],
         }
@@ -139,4 +144,4 @@ class Ranking(Tabular):
         import pandas as pd
 
         frame = pd.json_normalize([one.to_dict() for one in self.candidates])
-        return frame.assign(recommended=frame["schedule"] == self.recommended.schedule)
+        return frame.assign(recommended=[one.name == self.recommended.name for one in self.candidates])

@@ -1,31 +1,36 @@
-"""`tune`: screen every schedule with a fast model, then settle a few under every assumption."""
+"""`tune`: the analytic engine screens every schedule, and the event engine settles the best of them."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
-from functools import partial
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
 
-from l2sim.cases import Case, chip_for
+from l2sim.cases import Case, analytic_limits, chip_for
 from l2sim.errors import InputError
 from l2sim.files.values import TEXT, as_list, several
 from l2sim.hardware.assumptions import DEFAULT, open_assumptions
 from l2sim.hardware.presets import DEFAULT_SOC, SocLike
-from l2sim.hardware.soc import Soc
-from l2sim.results import Result
 from l2sim.schedules.bands import NGroup, RowMajor
 from l2sim.schedules.families import FAMILIES, ScheduleLike, as_schedule
+from l2sim.schedules.plan import Plan
 from l2sim.schedules.recipe import swizzle_warnings
 from l2sim.schedules.schedule import Grid, Schedule
 from l2sim.schedules.spmd import Spmd
-from l2sim.simulation import CACHE, ENGINE, START, Progress, run_case
-from l2sim.tuning.parallel import part_of, run_all
+from l2sim.simulation import CACHE, ENGINE, START, Progress
+from l2sim.tuning.judge import ANALYTIC, BLOCK, Judge, Model
+from l2sim.tuning.parallel import part_of
 from l2sim.tuning.ranking import Candidate, Ranking, recommend, shortlist
+from l2sim.workload.arithmetic import ceil_div
 from l2sim.workload.gemm import Gemm
-from l2sim.workload.kernel import DEFAULT_KERNEL, Kernel, KernelLike
+from l2sim.workload.kernel import DEFAULT_KERNEL, KernelLike
 
+CONTENDERS = 24
 FINALISTS = 8
+MAX_RIVALS = 128
+MAX_SETTLED_PANELS = 2**21
 MAX_CANDIDATES = 10_000
 _SCREENED = (DEFAULT, "safe-capacity")
+_ANALYTIC_MARGIN = 0.05
 _CLIFF_TRAFFIC = 2
+_CLIFF_REACH = 3
 
 
 def tune(
@@ -45,82 +50,136 @@ def tune(
     """Find the schedule that is good whichever of the open assumptions about the chip is true.
 
     `schedules` is "all", or lists families (each is searched over its parameters), whole schedules and
-    functions. `engine` and `cache` are the finalists'. `workers` defaults to all of the host's cores.
+    functions. `engine` and `cache` are the finalists'. With "analytic", no event engine runs at all.
+    `workers` defaults to all of the host's cores.
     """
-    engine, cache = ENGINE.parse("engine", engine), CACHE.parse("cache", cache)
+    model = Model(ENGINE.parse("engine", engine), CACHE.parse("cache", cache))
     chips = open_assumptions(chip_for(soc, l2_capacity, assume))
     recipe_plan = Case.of(gemm, chips[DEFAULT], NGroup(), kernel).plan
     judge = Judge(gemm, recipe_plan.kernel, chips, START.parse("start", start), workers)
-    listed = _list_schedules(schedules, judge.grid)
+    listed = list_schedules(schedules, judge.grid)
+    too_large = _too_large(recipe_plan, len(listed)) if model.engine != "analytic" else ()
+    model = ANALYTIC if too_large or model.engine == "analytic" else model
     recipe = str(listed.setdefault(str(recipe_plan.schedule), recipe_plan.schedule))
 
-    screened_chips = [name for name in chips if name in _SCREENED]
-    screened = judge.run(list(listed.values()), screened_chips, "event", "block", part_of(progress, 0, 0.5))
-    judged = {one.schedule: one for one, _ in screened}
-    chosen = [listed[one.schedule] for one in shortlist(list(judged.values()), judged[recipe], FINALISTS)]
-    settled = judge.run(chosen, list(chips), engine, cache, part_of(progress, 0.5, 0.95))
-    finalists = [replace(one, finalist=True) for one, _ in settled]
-    judged |= {one.schedule: one for one in finalists}
-    baselines = judge.run([RowMajor(), Spmd()], [DEFAULT], engine, cache, part_of(progress, 0.95, 1))
-
-    recommended = recommend(finalists, judged[recipe])
-    widths = [(one.width, results) for one, results in screened if _is_plain_n_group(listed[one.schedule])]
+    search = _Search(judge, listed, recipe, model, [name for name in chips if name in _SCREENED])
+    search.screen(part_of(progress, 0, 0.3))
+    finalists = search.settle(part_of(progress, 0.3, 0.85))
+    recommended = recommend(finalists, search.judged[recipe])
+    search.check_rivals(recommended, part_of(progress, 0.85, 0.95))
+    cliffs = search.cliffs()
+    row_major, spmd = judge.run([RowMajor(), Spmd()], [DEFAULT], model, part_of(progress, 0.95, 1))
+    warnings = swizzle_warnings(gemm, recipe_plan.kernel, chips[DEFAULT])
     return Ranking(
         recommended=recommended,
-        recipe=judged[recipe],
-        candidates=tuple(sorted(judged.values(), key=lambda one: one.time_us)),
-        baselines={"row-major": baselines[0][0].result, "spmd": baselines[1][0].result},
-        cliffs={
-            name: _cliff({w: r[name] for w, r in widths if w}) for name in screened_chips if len(widths) > 1
-        },
-        notes=(*recommended.result.notes, *swizzle_warnings(gemm, recipe_plan.kernel, chips[DEFAULT])),
+        recipe=search.judged[recipe],
+        candidates=tuple(sorted(search.judged.values(), key=lambda one: one.time_us)),
+        baselines={"row-major": row_major.result, "spmd": spmd.result},
+        cliffs=cliffs,
+        notes=(*recommended.result.notes, *warnings, *too_large),
+    )
+
+
+def _too_large(plan: Plan, schedules: int) -> tuple[str, ...]:
+    """A note, if the event engine would take many minutes over a search that the user did not narrow."""
+    panels = int(ceil_div(plan.items.k_end - plan.items.k_begin, plan.kernel.tile_k).sum())
+    if panels <= MAX_SETTLED_PANELS or schedules <= FINALISTS:
+        return ()
+    return (
+        f"All times are the analytic engine's, because one launch has over {MAX_SETTLED_PANELS:,} panels. "
+        f"To settle up to {FINALISTS} schedules with the event engine, name each with --schedules.",
     )
 
 
 @dataclass(frozen=True)
-class Judge:
-    """Runs schedules of one GEMM and kernel on the chips of several assumptions."""
+class _Search:
+    """`judged` has each schedule as the best model to have run it saw it."""
 
-    gemm: Gemm
-    kernel: Kernel
-    chips: Mapping[str, Soc]
-    start: str
-    workers: int | None
+    judge: Judge
+    listed: dict[str, Schedule]
+    recipe: str
+    model: Model  # the finalists'
+    screened: list[str]  # assumptions
+    judged: dict[str, Candidate] = field(default_factory=dict)
 
     @property
-    def grid(self) -> Grid:
-        return Grid.largest(self.gemm, self.kernel, self.chips[DEFAULT])
+    def _fast_model(self) -> Model:
+        return ANALYTIC if self.model == ANALYTIC else BLOCK
 
-    def run(
-        self,
-        schedules: list[Schedule],
-        assumptions: list[str],
-        engine: str,
-        cache: str,
-        progress: Progress | None,
-    ) -> list[tuple[Candidate, dict[str, Result]]]:
-        def job(schedule: Schedule, name: str, progress: Progress) -> Result:
-            case = Case.of(self.gemm, self.chips[name], schedule, self.kernel)
-            return run_case(case, engine, cache, self.start, progress)
+    @property
+    def _first_model(self) -> Model:
+        return self._fast_model if analytic_limits(self.judge.chips[DEFAULT]) else ANALYTIC
 
-        jobs = [partial(job, schedule, name) for schedule in schedules for name in assumptions]
-        results = iter(run_all(jobs, self.workers, progress))
-        by_schedule = [{name: next(results) for name in assumptions} for _ in schedules]
-        return [(self._candidate(*pair), pair[1]) for pair in zip(schedules, by_schedule, strict=True)]
+    def screen(self, progress: Progress | None) -> None:
+        self._run(self.listed, self.screened, self._first_model, progress)
 
-    def _candidate(self, schedule: Schedule, results: dict[str, Result]) -> Candidate:
-        result = results[DEFAULT]
-        return Candidate(
-            schedule=str(schedule),
-            width=getattr(schedule, "width", None),
-            paste=schedule.resolve(self.grid).paste(self.grid),
-            model=result.cache or result.engine,
-            times_us={name: one.time_us for name, one in results.items()},
-            result=result,
-        )
+    def settle(self, progress: Progress | None) -> list[Candidate]:
+        """The finalists, under every assumption."""
+        every = list(self.judge.chips)
+        contenders = self._shortlist(list(self.judged.values()), CONTENDERS)
+        closer = self._run(contenders, self.screened, self._fast_model, part_of(progress, 0, 0.2))
+        # The block cache has no hashed index, so the other assumptions are guessed at for this choice.
+        guesses = self.judge.run((self.listed[name] for name in contenders), every, ANALYTIC)
+        both = zip(closer, guesses, strict=True)
+        merged = [replace(one, times_us={**guess.times_us, **one.times_us}) for one, guess in both]
+        settled = self._run(self._shortlist(merged, FINALISTS), every, self.model, part_of(progress, 0.2, 1))
+        self.judged.update({one.schedule: replace(one, finalist=True) for one in settled})
+        return [self.judged[one.schedule] for one in settled]
+
+    def check_rivals(self, recommended: Candidate, progress: Progress | None) -> None:
+        """Leave no schedule to the analytic engine that it might wrongly show as tied, or as faster."""
+        limit_us = recommended.time_us * (1 + _ANALYTIC_MARGIN)
+        rivals = [one for one in self.judged.values() if one.model == "analytic" and one.time_us <= limit_us]
+        if self.model != ANALYTIC:
+            rivals = sorted(rivals, key=lambda one: one.time_us)[:MAX_RIVALS]
+            self._run([one.schedule for one in rivals], self.screened, BLOCK, progress)
+
+    def cliffs(self) -> dict[str, int | None]:
+        plain = (one for one in self.listed.values() if isinstance(one, NGroup) and one.zigzag)
+        widths = sorted(plain, key=lambda one: one.width or 0)
+        return {name: self._cliff(widths, name) for name in self.screened if len(widths) > 1}
+
+    def _cliff(self, widths: list[NGroup], assumption: str) -> int | None:
+        """The first width, past the one that reads least of B from memory, that reads twice as much."""
+
+        def b_bytes(place: int, model: Model) -> int:
+            self.judge.run([widths[place]], [assumption], model)
+            return self.judge.result(widths[place], assumption, model).operands["B"].memory_read_bytes
+
+        screened = [self.judge.result(one, assumption, self._first_model) for one in widths]
+        traffic = [result.operands["B"].memory_read_bytes for result in screened]
+        leanest = traffic.index(min(traffic))
+        limit = _CLIFF_TRAFFIC * max(traffic[leanest], screened[0].operands["B"].distinct_bytes or 0)
+        place = next((place for place in range(leanest, len(widths)) if traffic[place] >= limit), None)
+        if place is None:
+            return None
+        # Conflicts in the sets can move it by a width or two, which only the finalists' model sees.
+        while place - 1 > leanest and b_bytes(place - 1, self.model) >= limit:
+            place -= 1
+        nearby = range(place, min(place + _CLIFF_REACH, len(widths)))
+        return widths[next((one for one in nearby if b_bytes(one, self.model) >= limit), place)].width
+
+    def _shortlist(self, candidates: list[Candidate], count: int) -> list[str]:
+        """Of schedules with one order, only the recipe or else the first listed takes a place."""
+        recipe = next(one for one in candidates if one.schedule == self.recipe)
+        distinct: dict[bytes, Candidate] = {}
+        for one in (recipe, *candidates):
+            distinct.setdefault(self.judge.order_of(self.listed[one.schedule]), one)
+        return [one.schedule for one in shortlist(list(distinct.values()), recipe, count)]
+
+    def _run(
+        self, names: Iterable[str], assumptions: list[str], model: Model, progress: Progress | None
+    ) -> list[Candidate]:
+        """These candidates. Their twins in other families get the same times."""
+        chosen = [self.listed[name] for name in names]
+        found = self.judge.run(chosen, assumptions, model, progress)
+        orders, ran = set(map(self.judge.order_of, chosen)), set(chosen)
+        twins = [one for one in self.listed.values() if one not in ran and self.judge.order_of(one) in orders]
+        self.judged.update({one.schedule: one for one in found + self.judge.run(twins, assumptions, model)})
+        return found
 
 
-def _list_schedules(wanted: ScheduleLike | Sequence[ScheduleLike], grid: Grid) -> dict[str, Schedule]:
+def list_schedules(wanted: ScheduleLike | Sequence[ScheduleLike], grid: Grid) -> dict[str, Schedule]:
     """By their text, with upstream's own choices spelt out."""
     entries: list[ScheduleLike] = []
     for entry in as_list(wanted):
@@ -154,15 +213,3 @@ def _can_run(schedule: Schedule, grid: Grid) -> bool:
     except InputError:
         return False
     return not (schedule.queued and grid.kernel.resident)
-
-
-def _is_plain_n_group(schedule: Schedule) -> bool:
-    return isinstance(schedule, NGroup) and schedule.zigzag
-
-
-def _cliff(by_width: dict[int, Result]) -> int | None:
-    """The first width, past the one that reads least from memory, that reads twice as much."""
-    traffic = {width: result.memory_read_bytes for width, result in sorted(by_width.items())}
-    leanest = min(traffic, key=traffic.__getitem__)
-    over = (w for w, size in traffic.items() if w > leanest and size > _CLIFF_TRAFFIC * traffic[leanest])
-    return next(over, None)

@@ -1,0 +1,110 @@
+"""Runs the schedules of one GEMM and kernel, and never the same order twice."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import NamedTuple
+
+from l2sim.cases import Case
+from l2sim.hardware.assumptions import DEFAULT
+from l2sim.hardware.soc import Soc
+from l2sim.results import Result
+from l2sim.schedules.schedule import Grid, Schedule
+from l2sim.simulation import Progress, run_case
+from l2sim.tuning.parallel import run_all
+from l2sim.tuning.ranking import Candidate
+from l2sim.workload.gemm import Gemm
+from l2sim.workload.kernel import Kernel
+
+
+class Model(NamedTuple):
+    engine: str
+    cache: str
+
+
+ANALYTIC = Model("analytic", "line")
+BLOCK = Model("event", "block")
+
+
+class _Known(NamedTuple):
+    """What is kept of a schedule's Plan, which is too large to keep."""
+
+    order: bytes
+    resolved: Schedule
+    notes: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Judge:
+    """`chips` has one chip for each assumption. They differ in nothing that changes a Plan."""
+
+    gemm: Gemm
+    kernel: Kernel
+    chips: Mapping[str, Soc]
+    start: str
+    workers: int | None
+    _known: dict[Schedule, _Known] = field(default_factory=dict)
+    _results: dict[tuple[bytes, str, Model], tuple[Result, _Known]] = field(default_factory=dict)
+
+    @property
+    def grid(self) -> Grid:
+        return Grid.largest(self.gemm, self.kernel, self.chips[DEFAULT])
+
+    def order_of(self, schedule: Schedule) -> bytes:
+        """Equal for schedules that give each core the same items in the same order."""
+        if schedule not in self._known:
+            self._case(schedule)
+        return self._known[schedule].order
+
+    def run(
+        self,
+        schedules: Iterable[Schedule],
+        assumptions: Sequence[str],
+        model: Model,
+        progress: Progress | None = None,
+    ) -> list[Candidate]:
+        schedules = list(schedules)
+        if model.engine == "analytic":
+            # Making a Plan costs about as much as running it, so each job makes one and uses it throughout.
+            jobs = [partial(self._job, one, assumptions, model) for one in schedules]
+        else:
+            distinct = {self.order_of(one): one for one in reversed(schedules)}.values()
+            jobs = [partial(self._job, one, [name], model) for one in distinct for name in assumptions]
+        run_all(jobs, self.workers, progress)
+        return [self._candidate(one, assumptions, model) for one in schedules]
+
+    def result(self, schedule: Schedule, assumption: str, model: Model) -> Result:
+        """Of a run that has been made, under this schedule's own name."""
+        own = self._known[schedule]
+        result, other = self._results[own.order, assumption, model]
+        if other.resolved == own.resolved:
+            return result
+        notes = (*own.notes, *(note for note in result.notes if note not in other.notes))
+        inputs = result._inputs and result._inputs._replace(schedule=own.resolved)
+        return replace(result, schedule=str(own.resolved), notes=notes, _inputs=inputs)
+
+    def _case(self, schedule: Schedule) -> Case:
+        case = Case.of(self.gemm, self.chips[DEFAULT], schedule, self.kernel)
+        if schedule not in self._known:
+            self._known[schedule] = _Known(case.plan.digest(), case.plan.schedule, tuple(case.notes()))
+        return case
+
+    def _job(self, schedule: Schedule, assumptions: Sequence[str], model: Model, progress: Progress) -> None:
+        plan = self._case(schedule).plan
+        known = self._known[schedule]
+        for name in assumptions:
+            if (known.order, name, model) not in self._results:
+                result = run_case(Case(plan, self.chips[name]), *model, self.start, progress)
+                self._results[known.order, name, model] = result, known
+
+    def _candidate(self, schedule: Schedule, assumptions: Sequence[str], model: Model) -> Candidate:
+        results = {name: self.result(schedule, name, model) for name in assumptions}
+        result = results[assumptions[0]]
+        return Candidate(
+            schedule=str(schedule),
+            width=getattr(schedule, "width", None),
+            paste=schedule.resolve(self.grid).paste(self.grid),
+            model=result.cache or result.engine,
+            times_us={name: one.time_us for name, one in results.items()},
+            result=result,
+        )
