@@ -58,7 +58,7 @@ def parse_toml(text: str, origin: str, version: int) -> dict[str, Any]:
 
 
 @contextmanager
-def _writing(path: PathLike) -> Iterator[None]:
+def writing(path: PathLike) -> Iterator[None]:
     try:
         yield
     except OSError as error:
@@ -71,7 +71,7 @@ def replacing(path: PathLike) -> Iterator[Path]:
     target = Path(path).expanduser()
     scratch = target.parent / f".{uuid.uuid4().hex}{target.suffix}"
     try:
-        with _writing(path):
+        with writing(path):
             yield scratch
             scratch.replace(target)
     finally:
@@ -90,5 +90,5 @@ def check_writable(path: PathLike) -> None:
     target = Path(path).expanduser()
     if os.path.isdir(target):
         raise InputError(f"cannot write {path}: it is a folder")
-    with _writing(path):
+    with writing(path):
         tempfile.TemporaryFile(dir=target.parent).close()

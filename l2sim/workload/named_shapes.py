@@ -71,7 +71,8 @@ class ShapeList(Tabular, Sequence[Shape]):
 
 def stated(gemm: Gemm) -> dict[str, Any]:
     """The sizes, type and layouts, and any other setting that is not at its default."""
-    values = gemm.to_dict().items()
+    derived = {"m": gemm.group_rows, "k": gemm.group_depths}
+    values = [(key, None if derived.get(key) else value) for key, value in gemm.to_dict().items()]
     return {key: value for key, value in values if key in _ALWAYS_STATED or value != getattr(Gemm, key)}
 
 

@@ -25,7 +25,7 @@ ShapesLike = PathLike | Gemm | Iterable[Shape | Gemm] | Mapping[str, Gemm]
 
 # What `tune --shapes` exports beside each shape, so that an export is itself a shape list.
 RESULT_COLUMNS = (
-    *("soc", "schedule", "width", "tile", "block_dim", "paste", "kernel_changes", "time_us"),
+    *("soc", "schedule", "width", "tile", "block_dim", "paste", "kernel_flags", "time_us"),
     *("baseline_schedule", "baseline_time_us", "gain", "gain_low", "gain_high", "format"),
 )
 _HEADERS = (("m", "n", "k"), ("group_rows", "n", "k"), ("m", "n", "group_depths"))

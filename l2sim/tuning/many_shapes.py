@@ -1,0 +1,120 @@
+"""`tune_shapes`: the same search for every GEMM of a workload, on one chip or several."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from l2sim.errors import InputError
+from l2sim.files.values import as_list
+from l2sim.hardware.presets import DEFAULT_SOC, SocLike, load_soc
+from l2sim.hardware.soc import Soc
+from l2sim.schedules.families import ScheduleLike
+from l2sim.simulation import Progress
+from l2sim.tuning.parallel import host_cores, run_all
+from l2sim.tuning.search import tune
+from l2sim.tuning.shape_choices import ShapeChoice, ShapeTuning
+from l2sim.workload.kernel import DEFAULT_KERNEL, Kernel, KernelLike, load_kernel
+from l2sim.workload.named_shapes import Shape, Skipped
+from l2sim.workload.shape_lists import ShapesLike, load_shapes
+
+_SHAPES_PER_WORKER = 4  # with fewer, the longest search would leave the other threads idle
+
+_Outcome = tuple[ShapeChoice, Sequence[str]] | InputError
+
+
+def tune_shapes(
+    shapes: ShapesLike,
+    soc: SocLike | Sequence[SocLike] = DEFAULT_SOC,
+    schedules: ScheduleLike | Sequence[ScheduleLike] | None = None,
+    *,
+    tokens: int | Sequence[int] | None = None,
+    tensor_parallel: int | None = None,
+    expert_parallel: int | None = None,
+    kernel: KernelLike = DEFAULT_KERNEL,
+    tiles: bool = False,
+    workers: int | None = None,
+    progress: Progress | None = None,
+    **options: Any,
+) -> ShapeTuning:
+    """Tune every shape that `load_shapes` finds, for each chip. One that fails is named, and the rest go on.
+
+    Each shape goes through `tune`, or with `tiles` through `tune_tiles`. `options` are that function's.
+    """
+    listed = load_shapes(
+        shapes, tokens=tokens, tensor_parallel=tensor_parallel, expert_parallel=expert_parallel
+    )
+    chips, kernel = _chips(soc), load_kernel(kernel)
+    search = _search_orders
+    if schedules is not None:
+        options["schedules"] = schedules
+    # The largest go first, so that the threads finish together.
+    distinct = sorted({shape.gemm: shape for shape in listed}.values(), key=lambda shape: -shape.gemm.flops)
+    pairs = [(chip, shape) for shape in distinct for chip in chips]
+    side_by_side = len(pairs) >= _SHAPES_PER_WORKER * host_cores()
+
+    def job(chip: Soc, shape: Shape, progress: Progress) -> _Outcome:
+        try:
+            return search(
+                shape, chip, kernel, workers=1 if side_by_side else workers, progress=progress, **options
+            )
+        except InputError as error:
+            return error
+
+    found = run_all([partial(job, *pair) for pair in pairs], workers if side_by_side else 1, progress)
+    outcomes = {(chip.name, shape.gemm): one for (chip, shape), one in zip(pairs, found, strict=True)}
+    rows, failed = [], []
+    named_in: dict[str, dict[str, None]] = {}
+    for chip in chips:
+        for shape in listed:
+            outcome = outcomes[chip.name, shape.gemm]
+            if isinstance(outcome, InputError):
+                failed.append(Skipped(shape.name, str(outcome)))
+                continue
+            rows.append(replace(outcome[0], shape=shape))
+            for note in outcome[1]:
+                named_in.setdefault(note, {})[shape.name] = None
+    if not rows:
+        raise InputError(f"no shape could be tuned. {failed[0]}")
+    notes = (
+        _note_on(list(names), note, {row.shape.name for row in rows}) for note, names in named_in.items()
+    )
+    return ShapeTuning(tuple(rows), (*listed.skipped, *dict.fromkeys(failed)), (*listed.notes, *notes))
+
+
+def _chips(socs: SocLike | Sequence[SocLike]) -> list[Soc]:
+    chips = [load_soc(soc) for soc in as_list(socs)]
+    if not chips:
+        raise InputError("soc is empty; it must name at least one chip")
+    name, count = Counter(chip.name for chip in chips).most_common(1)[0]
+    if count > 1:
+        raise InputError(f"{count} of the chips are named {name}; each needs a name of its own")
+    return chips
+
+
+def _note_on(names: list[str], note: str, all_names: set[str]) -> str:
+    if len(names) == len(all_names):
+        return note
+    more = f" and {len(names) - 3} more" * (len(names) > 3)
+    return f"{', '.join(names[:3])}{more}: {note}"
+
+
+def _search_orders(shape: Shape, soc: Soc, kernel: Kernel, **options: Any) -> _Outcome:
+    ranking = tune(shape.gemm, soc, kernel=kernel, **options)
+    best, recipe = ranking.recommended, ranking.recipe
+    choice = ShapeChoice(
+        times_us=best.times_us,
+        baseline_times_us=recipe.times_us,
+        soc=soc.name,
+        shape=shape,
+        kernel=kernel,
+        kernel_flags="",
+        schedule=best.schedule,
+        width=best.width,
+        block_dim=best.result.block_dim,
+        paste=best.paste,
+        baseline_schedule=recipe.schedule,
+        search=ranking,
+    )
+    return choice, ranking.notes
