@@ -1,6 +1,6 @@
 """A Plan as the table that drives a device kernel, and the operands that such a kernel reads."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,6 +15,7 @@ from l2sim.workload.kernel import Kernel
 
 COLUMNS = ("group", "row_begin", "row_end", "col_begin", "col_end", "k_begin", "k_end", "first_panel")
 MAX_ELEMENTS = 2**31 - 1  # of one tensor, since offsets have 32 bits
+SPOILT = 60_000.0  # fills C before a check: far from any true element, and finite even in fp16
 
 _FIXED_IN_GEMM = {"weights": 1, "bias": False, "accumulate": False}
 _FIXED_IN_KERNEL = {"split_k": 1, "a_depth_ratio": 1, "resident": None, "bypass": (), "preload": False}
@@ -56,11 +57,11 @@ def storage_shapes(gemm: Gemm) -> list[tuple[int, int, int]]:
     ]
 
 
-def products(gemm: Gemm, a: Any, b: Any, c: Any) -> Iterator[tuple[Any, Any, Any]]:
+def products(gemm: Gemm, inputs: Sequence[Any], c: Any) -> Iterator[tuple[Any, Any, Any]]:
     """For each group with work, views of the arrays or tensors: A as M x K, B as K x N, and their C."""
     for group, (top, rows, first, depth) in enumerate(np.stack(gemm.groups, axis=1).tolist()):
         if rows and depth:
-            left, right, out = (one[group % len(one)] for one in (a, b, c))
+            left, right, out = (one[group % len(one)] for one in (*inputs, c))
             left = left.T if gemm.a_layout == "km" else left
             right = right.T if gemm.b_layout == "nk" else right
             along_m, along_k = slice(top, top + rows), slice(first, first + depth)
@@ -69,7 +70,9 @@ def products(gemm: Gemm, a: Any, b: Any, c: Any) -> Iterator[tuple[Any, Any, Any
 
 def check_supported(gemm: Gemm, kernel: Kernel, device: str, **allowed: Collection[str]) -> None:
     """Refuse what a table cannot say, and attributes of the Gemm that are not among those `allowed`."""
-    asked = [(key, getattr(gemm, key), values) for key, values in allowed.items()]
+    asked: list[tuple[str, object, Collection[object]]] = [
+        (key, getattr(gemm, key), values) for key, values in allowed.items()
+    ]
     asked += [(key, getattr(gemm, key), [value]) for key, value in _FIXED_IN_GEMM.items()]
     asked += [(f"kernel.{key}", getattr(kernel, key), [value]) for key, value in _FIXED_IN_KERNEL.items()]
     for key, value, values in asked:

@@ -1,4 +1,4 @@
-# mypy: allow-untyped-defs, allow-untyped-decorators
+# mypy: disable-error-code="no-untyped-def,untyped-decorator"
 """One persistent GEMM for Ascend and CUDA. A table says which tiles each program computes.
 
 Three things here are as Ascend's compiler needs them; the usual GPU idioms overflow its vector buffer.
@@ -91,7 +91,7 @@ def table_gemm(
 
         panels = (k_end - k_begin + TILE_K - 1) // TILE_K
         total = tl.zeros((TILE_M, TILE_N), tl.float32)
-        for step in range(0, panels):
+        for step in range(panels):
             depths = k_begin + (first_panel + step) % panels * TILE_K + tl.arange(0, TILE_K)
             left = _panel(a + group * A_PLANE, rows, row_end, depths, k_end, LDA, A_IS_KM, PAD_ONLY_K)
             right = _panel(b + group * B_PLANE, depths, k_end, columns, column_end, LDB, B_IS_NK, PAD_ONLY_K)

@@ -1,0 +1,163 @@
+"""The `cpu` device: the host's last-level cache stands in for the NPU's L2."""
+
+import platform
+from collections.abc import Callable, Sequence
+from functools import cached_property, partial
+from math import log2, prod
+
+import numba
+import numpy as np
+
+from l2sim.cases import Case
+from l2sim.errors import InputError
+from l2sim.files.units import MIB, format_bytes
+from l2sim.files.values import integer
+from l2sim.hardware.soc import Soc
+from l2sim.schedules.plan import Plan, count_tiles
+from l2sim.validation.devices import Bench, Device, with_figures
+from l2sim.workload.gemm import Gemm
+from l2sim.workload.kernel import Kernel
+
+from .host_gemm import Floats, run_program, scan, scattered_lines
+from .host_model import LINE_BYTES, MIN_CAPACITY_BYTES, fit_host, host_soc
+from .host_system import Team, last_level_cache, processor_name
+from .table import SPOILT, check_supported, products, storage_shapes, table_of
+
+MAX_OPERAND_BYTES = 2**31  # of all the shapes of a run
+MAX_FLOPS = 2**33  # of one launch, which then takes a second or two
+MAX_TILES = 2**16
+MAX_TILE_SIDE = 32  # beyond this the multiply hides every miss
+_MAX_SIZING_BYTES = 64 * MIB
+_MAX_FLUSH_BYTES = 512 * MIB
+_PANEL_DEPTH = LINE_BYTES // 4
+_SCANS = 5
+
+# Tiles along M and N, and one strip's size in 128ths of the usable cache.
+_JUDGED = ((18, 28, 7), (24, 20, 9), (16, 32, 8))
+_CALIBRATING = ((16, 24, 10), (28, 22, 6))
+_CALIBRATING_ORDERS = (
+    *(f"n-group:width={width}" for width in (1, 3, 7, 12, 18)),
+    "diagonal:threshold=11",
+)
+_ORDERS = (
+    *(f"n-group:width={width}" for width in (1, 2, 10, 16)),
+    *("row-major", "m-group:width=3", "triton:group_m=12,persistent=true"),
+    *(f"diagonal:threshold={side}" for side in (9, 16)),
+)
+
+Launch = Callable[[Floats, Floats], float]  # takes A and B, and returns microseconds
+
+
+class Host(Device):
+    dtype = "fp32"
+
+    def __init__(self, threads: int | None = None) -> None:
+        self._cache = last_level_cache()
+        count = integer(1, len(self._cache.cpus)).parse("threads", 1 if threads is None else threads)
+        self.team = Team(self._cache.cpus[:count])
+        self.name = f"{processor_name()}, {count} thread{'s' * (count > 1)}"
+        self.versions = {"python": platform.python_version(), "numba": numba.__version__}
+
+    @cached_property
+    def _flush_rows(self) -> Floats:
+        size_bytes = min(max(3 * self._cache.size_bytes, 64 * MIB), _MAX_FLUSH_BYTES)
+        return np.ones((size_bytes // LINE_BYTES, _PANEL_DEPTH), np.float32)
+
+    def flush(self) -> None:
+        self.team.time_us([part.max for part in np.array_split(self._flush_rows, len(self.team))])
+
+    @cached_property
+    def _usable_bytes(self) -> int:
+        """The power of two nearest to where a repeated scan is half way from its least cost to its most.
+
+        A virtual machine reports the whole of a cache that it shares with other tenants.
+        """
+        lines, most_rows = scattered_lines(_PANEL_DEPTH), len(self._flush_rows)
+        fewest_rows = MIN_CAPACITY_BYTES // LINE_BYTES
+        sizes = np.geomspace(fewest_rows, most_rows, int(2 * log2(most_rows / fewest_rows)) + 1).astype(int)
+        costs = []
+        for rows in sizes:
+            job = partial(scan, self._flush_rows[:rows], lines)
+            costs.append(np.median([self.team.time_us([job]) for _ in range(_SCANS)][1:]) / rows)
+        edge_bytes = sizes[np.flatnonzero(costs <= (min(costs) + costs[-1]) / 2)[-1]] * LINE_BYTES
+        return int(np.clip(2 ** round(log2(edge_bytes)), 2 * MIN_CAPACITY_BYTES, _MAX_SIZING_BYTES))
+
+    def soc(self, given: Soc | None) -> Soc:
+        if given is None:
+            return host_soc(self.name, len(self.team), self._usable_bytes)
+        return with_figures(given, "documented", "the threads of this run", cores=len(self.team))
+
+    def kernel(self, dtype: str) -> Kernel:
+        depth = _PANEL_DEPTH
+        return Kernel(name="host", tile_m=2, tile_n=2, tile_k=depth, l0_depth=depth, buffers=1)
+
+    def check(self, gemm: Gemm, kernel: Kernel) -> None:
+        fp32 = [self.dtype]
+        check_supported(gemm, kernel, "cpu", dtype=fp32, output_dtype=fp32, a_layout=["mk"], b_layout=["nk"])
+        integer(1, MAX_TILE_SIDE).parse("the tile's longer side", max(kernel.tile_m, kernel.tile_n))
+        if gemm.flops > MAX_FLOPS or count_tiles(gemm, kernel) > MAX_TILES:
+            raise InputError(
+                f"{gemm} is too large: the cpu kernel takes up to {MAX_FLOPS / 1e9:.1f} GFLOP and "
+                f"{MAX_TILES:,} tiles. Leave the shape out for ones that suit the host"
+            )
+
+    def check_together(self, gemms: Sequence[Gemm]) -> None:
+        size_bytes = 4 * sum(prod(shape) for gemm in gemms for shape in storage_shapes(gemm))
+        if size_bytes > MAX_OPERAND_BYTES:
+            raise InputError(
+                f"the shapes have {format_bytes(size_bytes)} of operands; "
+                f"the cpu kernel takes up to {format_bytes(MAX_OPERAND_BYTES)} in one run"
+            )
+
+    def load(self, gemm: Gemm, start: str, seed: int) -> Bench:
+        return HostBench(self, gemm, start, seed)
+
+    def shapes(self, kernel: Kernel) -> list[Gemm]:
+        return [self._shape(kernel, *proportions) for proportions in _JUDGED]
+
+    def schedules(self) -> list[str]:
+        return list(_ORDERS)
+
+    def calibration(self, kernel: Kernel) -> list[tuple[Gemm, list[str]]]:
+        return [(self._shape(kernel, *proportions), [*_CALIBRATING_ORDERS]) for proportions in _CALIBRATING]
+
+    def fitted(self, soc: Soc, timed: Sequence[tuple[Case, float]]) -> Soc:
+        return fit_host(soc, timed, self._cache.size_bytes)
+
+    def _shape(self, kernel: Kernel, tiles_m: int, tiles_n: int, share: int) -> Gemm:
+        strip_bytes = self._usable_bytes * share // 128
+        depth = strip_bytes // (4 * max(kernel.tile_m, kernel.tile_n))
+        return Gemm(m=tiles_m * kernel.tile_m, n=tiles_n * kernel.tile_n, k=depth, dtype=self.dtype)
+
+
+class HostBench(Bench):
+    def __init__(self, host: Host, gemm: Gemm, start: str, seed: int) -> None:
+        self._host, self._gemm, self._start = host, gemm, start
+        generator, (*input_shapes, c_shape) = np.random.default_rng(seed), storage_shapes(gemm)
+        self._inputs = [generator.random(shape, np.float32) for shape in input_shapes]
+        for one in self._inputs:
+            one -= 0.5
+        self._earlier = [one.copy() for one in self._inputs] if start == "rotating" else self._inputs
+        self._c, self._true = np.full((2, *c_shape), SPOILT, np.float32)
+        self._largest = 0.0
+        for a, b, c in products(gemm, self._inputs, self._true):
+            c[:] = a @ b
+            self._largest = max(self._largest, float(np.abs(c).max()))
+
+    def prepare(self, plan: Plan) -> Launch:
+        table, panel_depth = table_of(plan, queues=False), min(plan.kernel.tile_k, plan.gemm.k)
+        programs, lines = np.split(table.items, table.starts[1:-1]), scattered_lines(panel_depth)
+        return lambda a, b: self._host.team.time_us(
+            [partial(run_program, a, b, self._c, items, panel_depth, lines) for items in programs]
+        )
+
+    def error(self, launch: Launch) -> float:
+        self._c[:] = SPOILT
+        launch(*self._inputs)
+        return float(np.abs(self._c - self._true).max()) / self._largest
+
+    def time_us(self, launch: Launch) -> float:
+        self._host.flush()
+        if self._start != "cold":
+            launch(*self._earlier)
+        return launch(*self._inputs)

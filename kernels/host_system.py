@@ -1,0 +1,86 @@
+"""What the operating system says about the host's processor, and threads that stay on its cores."""
+
+import os
+import platform
+import sys
+import threading
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from l2sim.files.units import KIB, MIB
+from l2sim.tuning.parallel import host_cores
+
+_CPUS = Path("/sys/devices/system/cpu")
+_USUAL_CACHE_BYTES = 32 * MIB
+# CPU time leaves out the time that other processes had the core. Windows counts it in steps of 16 ms.
+_clock = time.perf_counter if sys.platform == "win32" else time.thread_time
+
+
+class SharedCache(NamedTuple):
+    """The last-level cache, and the CPUs under it that this process may use, separate cores first."""
+
+    size_bytes: int
+    cpus: list[int]
+
+
+def last_level_cache(root: Path = _CPUS) -> SharedCache:
+    """A guess, where the system is not Linux or does not say."""
+    allowed = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else range(host_cores())
+    try:
+        caches = (root / f"cpu{allowed[0]}" / "cache").glob("index*")
+        last = max(caches, key=lambda cache: int((cache / "level").read_text()))
+        size_bytes = int((last / "size").read_text().strip().removesuffix("K")) * KIB
+        cpus = [cpu for cpu in _cpu_list(last / "shared_cpu_list") if cpu in allowed]
+        cpus.sort(key=lambda cpu: _cpu_list(root / f"cpu{cpu}/topology/thread_siblings_list").index(cpu))
+    except (OSError, ValueError):
+        return SharedCache(_USUAL_CACHE_BYTES, list(allowed))
+    return SharedCache(size_bytes or _USUAL_CACHE_BYTES, cpus or list(allowed))
+
+
+def _cpu_list(path: Path) -> list[int]:
+    spans = (span.split("-") for span in path.read_text().split(","))
+    return [cpu for span in spans for cpu in range(int(span[0]), int(span[-1]) + 1)]
+
+
+def processor_name() -> str:
+    with suppress(OSError):
+        for line in Path("/proc/cpuinfo").read_text().splitlines():
+            if line.startswith("model name"):
+                return line.partition(":")[2].strip()
+    return platform.processor() or platform.machine()
+
+
+class Team:
+    """One thread for each CPU. The caller's own thread is never pinned."""
+
+    def __init__(self, cpus: Sequence[int]) -> None:
+        self._threads = [ThreadPoolExecutor(1, initializer=_pin, initargs=(cpu,)) for cpu in cpus]
+
+    def __len__(self) -> int:
+        return len(self._threads)
+
+    def time_us(self, jobs: Sequence[Callable[[], object]]) -> float:
+        """Start the jobs together, one on each thread. Returns the time of the slowest."""
+        ready = threading.Barrier(len(jobs))
+
+        def timed(job: Callable[[], object]) -> float:
+            ready.wait()
+            began = _clock()
+            job()
+            return max(_clock() - began, 1e-9) * 1e6
+
+        try:
+            running = [thread.submit(timed, job) for thread, job in zip(self._threads, jobs, strict=False)]
+            return max(one.result() for one in running)
+        finally:
+            ready.abort()  # after Ctrl-C, nobody may be left waiting
+
+
+def _pin(cpu: int) -> None:
+    if hasattr(os, "sched_setaffinity"):
+        with suppress(OSError):
+            os.sched_setaffinity(0, {cpu})

@@ -1,0 +1,114 @@
+"""The `npu` device: an Ascend chip, through torch_npu and triton-ascend."""
+
+import os
+import sys
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, redirect_stdout
+from decimal import Decimal
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+from l2sim.errors import InputError
+from l2sim.files.tables import read_table
+from l2sim.hardware.presets import load_soc
+from l2sim.hardware.soc import Soc
+from l2sim.validation.devices import DeviceError
+from l2sim.workload.dtypes import DTYPES
+from l2sim.workload.gemm import Gemm
+from l2sim.workload.kernel import Kernel, load_kernel
+from l2sim.workload.launches import reads_in, text_in
+
+from .torch_device import TorchDevice
+
+KERNEL_NAME = "table_gemm"
+
+
+def kernel_for(dtype: str) -> Kernel:
+    """Panels of the same bytes for every type: the most that L1 holds twice over."""
+    usual = load_kernel("triton")
+    return usual.replace(tile_k=usual.tile_k * 16 // DTYPES[dtype].bits)
+
+
+class Npu(TorchDevice):
+    kind = "npu"
+    dtypes = ("fp16", "bf16", "fp32")
+    triton_backend = "ascend"
+    has_counters = True
+    advice = (
+        "It needs an Ascend driver, CANN with its set_env.sh sourced, a CPU build of torch, the torch-npu "
+        "that matches both, and, in place of stock triton: pip install triton-ascend pybind11"
+    )
+
+    def _open(self, torch: Any) -> Any:
+        self._torch_npu = self.require("torch_npu")
+        return self._torch_npu.npu
+
+    def soc(self, given: Soc | None) -> Soc:
+        try:
+            soc = given or load_soc(self.name)
+        except InputError as error:
+            raise InputError(
+                f"no preset describes this device, so give the nearest as soc: {error}"
+            ) from None
+        return self.as_reported(soc, getattr(self.properties, "cube_core_num", 0) or self._triton_cores())
+
+    def _triton_cores(self) -> int:
+        """An older torch_npu does not count the cube cores."""
+        driver = import_module("triton.runtime").driver.active
+        return int(driver.utils.get_device_properties(self.index)["num_aicore"])
+
+    def kernel(self, dtype: str) -> Kernel:
+        return kernel_for(dtype)
+
+    def check(self, gemm: Gemm, kernel: Kernel) -> None:
+        super().check(gemm, kernel)
+        if kernel.buffers > 2:
+            raise InputError(f"kernel.buffers is {kernel.buffers}; the npu kernel takes 1 or 2")
+
+    def launch_options(self, kernel: Kernel) -> dict[str, Any]:
+        return {"multibuffer": kernel.buffers > 1, **({"unit_flag": True} if kernel.unit_flag else {})}
+
+    def read_hit_rates(self, run: Callable[[], None]) -> list[float]:
+        profiler = self._torch_npu.profiler
+        with tempfile.TemporaryDirectory() as folder, _output_to_stderr():
+            # At the default level the metrics are dropped, with only a warning.
+            config = profiler._ExperimentalConfig(
+                profiler_level=profiler.ProfilerLevel.Level1, aic_metrics=profiler.AiCMetrics.L2Cache
+            )
+            with profiler.profile(
+                activities=[profiler.ProfilerActivity.NPU],
+                on_trace_ready=profiler.tensorboard_trace_handler(folder),
+                experimental_config=config,
+            ):
+                run()
+            found = sorted(Path(folder).rglob("kernel_details.csv"))
+            if not found:
+                raise DeviceError("the profiler wrote no kernel_details.csv; is CANN's msprof on PATH?")
+            return hit_rates_in(found[0])
+
+
+def hit_rates_in(path: Path) -> list[float]:
+    """Of each launch of the table kernel, in the order of time."""
+    table = read_table(path, ["name", "start_time_us"])
+    launches = [row for row in table if KERNEL_NAME in row["name"]]
+    launches.sort(key=lambda row: Decimal(text_in(row, "start_time_us")))
+    rates = [reads_in([row]).l2_read_hit_rate for row in launches]
+    if None in rates:
+        raise DeviceError("the profiler's kernel_details.csv has no L2 counters")
+    return [rate or 0.0 for rate in rates]
+
+
+@contextmanager
+def _output_to_stderr() -> Iterator[None]:
+    """The profiler and its child processes report on standard output, where JSON must stand alone."""
+    sys.stdout.flush()
+    saved = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        with redirect_stdout(sys.stderr):
+            yield
+    finally:
+        os.dup2(saved, 1)
+        os.close(saved)

@@ -1,0 +1,93 @@
+"""What the CUDA and Ascend devices share. Importing this imports neither torch nor Triton."""
+
+import os
+from abc import abstractmethod
+from collections.abc import Callable
+from importlib import import_module
+from typing import Any, ClassVar
+
+from l2sim.errors import InputError
+from l2sim.hardware.soc import Soc
+from l2sim.validation.devices import Bench, Device, with_figures
+from l2sim.workload.gemm import Gemm
+from l2sim.workload.kernel import Kernel
+
+from .table import check_supported
+
+_LEAST_TILE_SIDE = 16
+
+
+class TorchDevice(Device):
+    """`api` is `torch.cuda` or `torch_npu.npu`, whose events and properties have the same form."""
+
+    kind: ClassVar[str]  # torch's name for the device, and l2sim's
+    dtypes: ClassVar[tuple[str, ...]]
+    triton_backend: ClassVar[str]
+    advice: ClassVar[str]
+
+    def __init__(self, threads: int | None = None) -> None:
+        super().__init__(threads)
+        # Otherwise torch loads torch_npu by itself, and cannot be imported at all if CANN is missing.
+        os.environ.setdefault("TORCH_DEVICE_BACKEND_AUTOLOAD", "0")
+        self.versions = {}
+        self.api = self._open(self.require("torch"))
+        if not self.api.is_available():
+            raise self._unusable(f"torch {self.versions['torch']} finds no such device")
+        self._check_triton(self.require("triton"))
+        self.index = self.api.current_device()
+        self.properties = self.api.get_device_properties(self.index)
+        self.name = self.properties.name
+
+    @abstractmethod
+    def _open(self, torch: Any) -> Any:
+        """The `api`."""
+
+    def require(self, package: str) -> Any:
+        try:
+            module = import_module(package)
+        except Exception as error:  # a missing shared library is not always an ImportError
+            reason = str(error).strip().partition("\n")[0].rstrip(".")
+            raise self._unusable(f"{package} cannot be imported ({reason})") from None
+        self.versions[package] = str(module.__version__)
+        return module
+
+    def _unusable(self, reason: str) -> InputError:
+        return InputError(f"device is {self.kind}, but {reason}. {self.advice}")
+
+    def _check_triton(self, triton: Any) -> None:
+        if self.triton_backend not in import_module("triton.backends").backends:
+            raise self._unusable(f"triton {triton.__version__} has no {self.triton_backend} back end")
+        if os.environ.get("TRITON_INTERPRET", "").lower() not in ("", "0", "false", "off"):
+            raise InputError("TRITON_INTERPRET is set, so the kernel would not run on the device; unset it")
+
+    def as_reported(self, soc: Soc, cores: int) -> Soc:
+        """blockDim and the size of L2 come from the device, where it reports them."""
+        reported = {"cores": cores, "l2_size": getattr(self.properties, "L2_cache_size", 0)}
+        usual = soc.to_dict()
+        differing = {key: value for key, value in reported.items() if value and value != usual[key]}
+        return with_figures(soc, "documented", f"reported by {self.name}", **differing)
+
+    def check(self, gemm: Gemm, kernel: Kernel) -> None:
+        outputs = ("fp16", "bf16", "fp32")
+        layouts = ("nk", "kn")
+        check_supported(gemm, kernel, self.kind, dtype=self.dtypes, output_dtype=outputs, b_layout=layouts)
+        if any(side % _LEAST_TILE_SIDE for side in (kernel.tile_m, kernel.tile_n, kernel.tile_k)):
+            raise InputError(f"tile is {kernel.tile}; each side must be a multiple of {_LEAST_TILE_SIDE}")
+
+    @abstractmethod
+    def launch_options(self, kernel: Kernel) -> dict[str, Any]:
+        """For Triton's compiler."""
+
+    def load(self, gemm: Gemm, start: str, seed: int) -> Bench:
+        from .torch_bench import TorchBench
+
+        return TorchBench(self, gemm, start, seed)
+
+    @property
+    def place(self) -> str:
+        """Where tensors go."""
+        return f"{self.kind}:{self.index}"
+
+    def read_hit_rates(self, run: Callable[[], None]) -> list[float]:
+        """Of each launch of the table kernel that `run()` makes. Only if the device `has_counters`."""
+        raise NotImplementedError

@@ -1,0 +1,192 @@
+"""`l2sim confirm`"""
+
+import sys
+from dataclasses import dataclass
+from typing import Annotated, Any
+
+import typer
+
+from l2sim.cli.flags import Json, ProblemFlags, Text, flag
+from l2sim.cli.output import plain, print_json, print_table, progress_bar, say, say_labelled, say_notes
+from l2sim.cli.plotting import PlotFile
+from l2sim.cli.shapes import ShapeFlags
+from l2sim.errors import InputError
+from l2sim.files.settings import parse_assignments
+from l2sim.files.units import format_bandwidth, format_bytes
+from l2sim.hardware.assumptions import DEFAULT
+from l2sim.plots.drawing import check_plot_file, save_plot
+from l2sim.validation import confirmation
+from l2sim.validation.agreement import NOT_MEASURED, Agreement, Confirmation
+from l2sim.validation.candidates import upstream_shapes
+from l2sim.validation.devices import DeviceError, device_class
+from l2sim.workload.gemm import Gemm
+from l2sim.workload.kernel import DEFAULT_KERNEL, load_kernel
+from l2sim.workload.shape_lists import ShapesLike, load_shapes
+
+DEVICE_FAILED = 1
+_WHERE, _RUN = "Where the times come from", "On a device"
+
+
+@dataclass(frozen=True)
+class ConfirmFlags:
+    """Those that go to the library as they are."""
+
+    device: Annotated[Text, flag(_WHERE, "cpu|cuda|npu", "Run l2sim's own kernel there.")] = None
+    write_candidates: Annotated[
+        Text, flag(_WHERE, "FILE", "Write a CSV to fill in with your own kernel's times.")
+    ] = None
+    times: Annotated[Text, flag(_WHERE, "FILE", "Judge a filled-in CSV, or a saved run.")] = None
+    baseline: Annotated[
+        Text, flag(_WHERE, "FILE", "Compare with a saved run. With no shape given, run its cases again.")
+    ] = None
+    cases: Annotated[
+        Text, flag("Order", "FILE", "Take the shapes and candidates from a CSV, such as tune's shortlist.")
+    ] = None
+    rounds: Annotated[Text, flag(_RUN, "N", "Times to run each candidate. Default: 5 to 21.")] = None
+    threads: Annotated[Text, flag(_RUN, "N", "For cpu: threads that share the cache. Default: 1.")] = None
+    counters: Annotated[bool, flag(_RUN, None, "For npu: also read the L2 counters.", "--counters")] = False
+    seed: Annotated[str, flag(_RUN, "N", "Of the inputs, and of the order in each round.")] = "0"
+    save: Annotated[Text, flag(_RUN, "FILE", "Keep the measurements in a CSV, as they come.")] = None
+    soc: Annotated[
+        Text, flag("Model", "NAME|FILE", "The chip that predicts. Default: the device's, or the file's.")
+    ] = None
+    kernel: Annotated[
+        Text, flag("Model", "NAME|FILE", "Default: the device's or the file's; otherwise pto.")
+    ] = None
+    start: Annotated[
+        Text, flag("Model", "cold|warm|rotating", "What L2 holds at each launch. Default: cold.")
+    ] = None
+    l2_capacity: Annotated[Text, flag("Model", "full|safe|FRACTION", "The share of L2 to model.")] = None
+    assume: Annotated[str, flag("Model", "NAME", "Predict under another of tune's assumptions.")] = DEFAULT
+
+
+def confirm(
+    flags: ConfirmFlags,
+    problem: ProblemFlags,
+    many: ShapeFlags,
+    schedules: Annotated[
+        list[str] | None,
+        flag(
+            "Order",
+            "NAME[:KEY=VALUE,...]",
+            "A candidate, or FILE.py:function. Repeatable. Default: about ten are chosen.",
+            "--schedule",
+        ),
+    ] = None,
+    tile: Annotated[Text, flag("Model", "MxNxK", "The output tile, and the depth of one panel.")] = None,
+    settings: Annotated[
+        list[str] | None,
+        flag(
+            "Model", "KEY=VALUE", "Change a figure: l2_ways=16, kernel.shuffle_k=true. Repeatable.", "--set"
+        ),
+    ] = None,
+    plot: PlotFile = None,
+    json: Json = False,
+) -> None:
+    """Time the candidates on a real device, and say whether the predicted ranking holds.
+
+    With no shape, cpu picks three, and the others run pto-isa's nine (--shapes upstream).
+
+    Example: l2sim confirm --device npu -m 4096 -n 16384 -k 16384 --save board.csv
+    """
+    if plot is not None and flags.write_candidates is not None:
+        raise InputError("--plot needs measured times; give it with --times, once the file is filled in")
+    check_plot_file(plot)
+    changes = parse_assignments(settings or ()) | ({} if tile is None else {"kernel.tile": tile})
+    shapes = _shapes(problem, many, flags, tile)
+    try:
+        with progress_bar("Confirming") as progress:
+            result = confirmation.confirm(
+                shapes, schedules=schedules or None, settings=changes, progress=progress, **vars(flags)
+            )
+    except DeviceError as error:
+        print("l2sim:", "\n".join(map(plain, str(error).splitlines())), file=sys.stderr)
+        raise typer.Exit(DEVICE_FAILED) from None
+    if json:
+        print_json(result.to_dict())
+    else:
+        print_confirmation(result, flags)
+    if plot is not None:
+        save_plot(result, plot)
+
+
+def _shapes(problem: ProblemFlags, many: ShapeFlags, flags: ConfirmFlags, tile: Text) -> ShapesLike | None:
+    given = problem.given()
+    if many == ShapeFlags(confirmation.UPSTREAM):
+        return load_shapes(upstream_shapes(), **given)
+    if many.given or not given:
+        return many.load(problem)
+    if flags.device is not None:
+        problem = ProblemFlags(**{"dtype": device_class(flags.device).dtype, **given})
+    gemm: Gemm = problem.gemm(load_kernel(flags.kernel or DEFAULT_KERNEL, tile=tile))
+    return gemm
+
+
+def print_confirmation(result: Confirmation, flags: ConfirmFlags) -> None:
+    if result.verdict == NOT_MEASURED and flags.write_candidates is not None:
+        say(f"Predicted for {result.soc.name} (simulated)")
+    else:
+        say(f"Measured on {result.device_name}" if result.device_name else f"Times from {flags.times}")
+        say(f"Predicted for {_describe_model(result)}")
+    for shape in result.shapes:
+        say()
+        _print_shape(shape)
+    say()
+    if flags.write_candidates is not None:
+        say(f"Wrote {flags.write_candidates}. Fill in its time_us column, then run:", style="bold")
+        say(f"l2sim confirm --times {flags.write_candidates}")
+    else:
+        worst = f" At worst over the shapes: {_figures(result)}." * (len(result.shapes) > 1)
+        say(f"Verdict: {result.verdict}.{worst * (result.verdict != NOT_MEASURED)}", style="bold")
+    say_notes(result.notes)
+    if flags.save is not None:
+        say(f"Wrote {flags.save}")
+
+
+def _describe_model(result: Confirmation) -> str:
+    soc = result.soc
+    name = "this device" if soc.name == result.device_name else soc.name
+    sizes = f"{soc.cores} core{'s' * (soc.cores > 1)}, {format_bytes(soc.l2_size_bytes)} of cache"
+    return f"{name}: {sizes}, {format_bandwidth(soc.memory_bandwidth_bytes_per_s)} from memory"
+
+
+def _figures(judged: Confirmation | Agreement) -> str:
+    parts = {
+        "Spearman {:.2f}": judged.spearman,
+        "regret {:.1%}": judged.regret,
+        "the recipe's regret {:.1%}": judged.recipe_regret,
+    }
+    return ", ".join(form.format(value) for form, value in parts.items() if value is not None)
+
+
+def _print_shape(shape: Agreement) -> None:
+    tiles = {one.tile for one in shape.candidates}
+    say(f"{shape.gemm}{f', tile {min(tiles)}' * (len(tiles) == 1)}, {shape.start} start")
+    best = shape.measured_best
+    rows = [
+        {
+            **row,
+            "name": row["name"] + " (recipe)" * row["is_recipe"],
+            "best": None if row["name"] not in best else "best" if row["name"] == best[0] else "tie",
+        }
+        for row in shape.rows()
+    ]
+    forms: dict[str, Any] = {
+        "name": ("candidate", "{}"),
+        "predicted_us": ("predicted us", "{:,.1f}"),
+        "measured_us": ("measured us", "{:,.1f}"),
+        "noise": ("noise", "{:.1%}"),
+        "best": ("", "{}"),
+        "predicted_l2_read_hit_rate": ("predicted hits", "{:.1%}"),
+        "measured_l2_read_hit_rate": ("counted hits", "{:.1%}"),
+        "baseline_us": ("baseline us", "{:,.1f}"),
+        "change": ("now", "{}"),
+    }
+    shown = {key: form for key, form in forms.items() if any(row[key] is not None for row in rows)}
+    cells = [["" if row[key] is None else shown[key][1].format(row[key]) for key in shown] for row in rows]
+    print_table([header for header, _ in shown.values()], cells)
+    if shape.verdict != NOT_MEASURED:
+        pairs = ", ".join(f"{count} {outcome}" for outcome, count in shape.pairs.items())
+        say_labelled(f"{shape.verdict.capitalize()}:", f"{_figures(shape)}; pairs: {pairs}")
+    if shape.matmul_ratio is not None:
+        say(f"torch.matmul: {shape.matmul_us:,.1f} us. The best here takes {shape.matmul_ratio:.2f}x that.")
