@@ -2,6 +2,7 @@
 
 import hashlib
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -97,50 +98,65 @@ def make_plan(gemm: Gemm, kernel: Kernel, soc: Soc, schedule: Schedule) -> Plan:
     if (kernel.block_dim or 0) > soc.cores:
         raise InputError(f"block_dim is {kernel.block_dim}; {soc.name} allows 1 to {soc.cores}")
     largest = Grid.largest(gemm, kernel, soc)
+    heights, slices, parts = _parts(gemm, kernel, largest.cores)
+    if not heights:
+        return Plan(gemm, kernel, schedule, largest.cores, 1, Items(*[parts[0]] * len(Items._fields)))
+    ordered = {rows: _order_group(schedule, Grid(gemm, kernel, soc, rows)) for rows in set(heights)}
+    if len(ordered) == 1:
+        schedule = ordered[heights[0]].schedule
+    columns = [ordered[rows].columns for rows in heights] * slices
+    core, m, n, row_begin, row_end, col_begin, col_end = (
+        columns[0] if len(columns) == 1 else map(np.concatenate, zip(*columns, strict=True))
+    )
+    group, k_slice, k_begin, k_end = parts.repeat([len(part[0]) for part in columns], axis=1)
+    if gemm.group_rows:
+        top = gemm.groups.row_start[group]
+        m, row_begin, row_end = m + top // kernel.tile_m, row_begin + top, row_end + top
+    in_turn = np.arange(largest.cores)[None].repeat(ceil_div(len(m), largest.cores), axis=0).ravel()[: len(m)]
+    core = np.where(core < 0, in_turn, core)
+    items = Items(core, group, m, n, row_begin, row_end, col_begin, col_end, k_slice, k_begin, k_end)
+    whole_tiles = all(one.whole_tiles for one in ordered.values())
+    return Plan(gemm, kernel, schedule, largest.cores, slices, items, whole_tiles)
+
+
+@lru_cache(maxsize=16)
+def _parts(gemm: Gemm, kernel: Kernel, cores: int) -> tuple[list[int], int, Ints]:
+    """What no schedule changes: the heights of the groups with work, the number of K slices, and a table.
+
+    Its rows are the group, the slice and the two ends of the K range, for each group of each slice.
+    """
     groups = gemm.groups
     live = np.flatnonzero((groups.rows > 0) & (groups.depth > 0))
     tiles = count_tiles(gemm, kernel)
-    if tiles == 0:
-        return Plan(gemm, kernel, schedule, largest.cores, 1, Items(*[live] * len(Items._fields)))
-    slices = _count_slices(kernel, tiles, largest.cores, int(groups.depth[live].min()))
+    slices = _count_slices(kernel, tiles, cores, int(groups.depth[live].min())) if tiles else 1
     if tiles * slices > MAX_TILES:
         raise InputError(
             f"{gemm} in {kernel.tile_m}x{kernel.tile_n} tiles is {tiles * slices:,} work items; "
             f"the limit is {MAX_TILES:,}"
         )
-    heights = groups.rows[live].tolist()
-    ordered = {rows: _order_group(schedule, Grid(gemm, kernel, soc, rows)) for rows in set(heights)}
-    if len(ordered) == 1:
-        schedule = ordered[heights[0]][0]
-    columns = [ordered[rows][1] for rows in heights] * slices
-    core, m, n, row_begin, row_end, col_begin, col_end = (
-        np.concatenate(column) if len(columns) > 1 else column[0] for column in zip(*columns, strict=True)
-    )
-    lengths = [len(part[0]) for part in columns]
     group = np.tile(live, slices)
     k_slice = np.repeat(np.arange(slices), len(live))
     k_begin, k_end = (
         groups.depth_start[group] + slice_start(index, slices, groups.depth[group], kernel.a_depth)
         for index in (k_slice, k_slice + 1)
     )
-    group, k_slice, k_begin, k_end = (np.repeat(each, lengths) for each in (group, k_slice, k_begin, k_end))
-    if gemm.group_rows:
-        top = groups.row_start[group]
-        m, row_begin, row_end = m + top // kernel.tile_m, row_begin + top, row_end + top
-    core = np.where(core < 0, np.arange(len(core)) % largest.cores, core)
-    items = Items(core, group, m, n, row_begin, row_end, col_begin, col_end, k_slice, k_begin, k_end)
-    return Plan(gemm, kernel, schedule, largest.cores, slices, items, all(one[2] for one in ordered.values()))
+    return groups.rows[live].tolist(), slices, np.array([group, k_slice, k_begin, k_end])
 
 
-def _order_group(schedule: Schedule, grid: Grid) -> tuple[Schedule, tuple[Ints, ...], bool]:
-    """The resolved schedule; its cores (-1 if dealt), tile coordinates and bounds; whether none is cut."""
+class _Ordered(NamedTuple):
+    schedule: Schedule  # resolved
+    columns: tuple[Ints, ...]  # the core (-1 if dealt), the tile's coordinates and its bounds
+    whole_tiles: bool
+
+
+def _order_group(schedule: Schedule, grid: Grid) -> _Ordered:
     resolved = schedule.resolve(grid)
     order = resolved.order(grid)
     if fault := find_fault(order, grid):
         raise InputError(f"schedule {resolved} does not cover the output exactly once: {fault}")
     core = np.full(len(order.m), -1) if order.core is None else order.core
     bounds = order.pieces or grid.bounds(order.m, order.n)
-    return resolved, (core, order.m, order.n, *bounds), order.pieces is None
+    return _Ordered(resolved, (core, order.m, order.n, *bounds), order.pieces is None)
 
 
 def _count_slices(kernel: Kernel, tiles: int, cores: int, depth: int) -> int:
