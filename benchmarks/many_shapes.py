@@ -16,7 +16,7 @@ def main() -> None:
         for shape in l2sim.load_shapes(name, tokens=TOKENS, tensor_parallel=size)
     ]
     l2sim.tune(l2sim.Gemm(m=512, n=512, k=512))  # compiles the engine
-    print(f"| Finalists' engine | Distinct shapes | Seconds on {host_cores()} cores | CPU seconds | Total gain |")
+    print(f"| Finalists' engine | Shapes | Seconds on {host_cores()} cores | CPU seconds | Total gain |")
     print("|---|---|---|---|---|")
     for engine in ("event", "analytic"):
         wall, cpu = time.perf_counter(), time.process_time()

@@ -13,9 +13,12 @@ def _pattern(mark: str, grouping: str) -> re.Pattern[str]:
 _BY_MARK = {".": _pattern(".", ","), ",": _pattern(",", ".")}
 
 
+_NARROW = {code + 0xFEE0: code for code in range(0x21, 0x7F)}  # from what a Chinese keyboard types
+
+
 def readings(text: str) -> dict[str, str]:
     """`text` as a plain number, for each decimal mark under which it is one."""
-    found = {}
+    found, text = {}, text.translate(_NARROW)
     for mark, pattern in _BY_MARK.items():
         if (match := pattern.fullmatch(text)) and (match[1].strip("+-") or match[2]):
             whole, fraction, exponent = match.groups("")

@@ -11,16 +11,18 @@ from functools import cached_property
 
 from l2sim.errors import InputError, unknown
 from l2sim.files import numerals
-from l2sim.files.text import PathLike, located, read_text, write_text
+from l2sim.files.text import PathLike, located, read_text, refuse_misspelt, write_text
 
 MAX_TITLE_LINES = 100
 _MAX_HEADER_CHARACTERS = 100_000
-_SEPARATORS = ",;\t| "
+_SEPARATORS = ",;\t|\uff0c "
 _ACTIVE_STARTS = tuple("=+-@#'")  # a formula, a comment, or the guard itself
+_TOTALS = ("total", "totals", "grand total", "\u5408\u8ba1", "\u603b\u8ba1")
+_MISSPELT = 0.75
 
 
 def column_key(title: str) -> str:
-    """ "task_duration_us" for "Task Duration(us)": lower case, with "_" between the words."""
+    """Lower case, with underscores between the words: task_duration_us for "Task Duration(us)"."""
     text = unicodedata.normalize("NFKC", title).lower().replace("\u03bc", "u")
     return "_".join(re.findall(r"[^\W_]+", text))
 
@@ -50,12 +52,12 @@ class Table:
             raise InputError(f"{self.path}, line {line}: a quotation mark is misplaced ({error})") from None
 
     def _is_filler(self, cells: list[str]) -> bool:
-        """A blank row, a rule, a comment, or the header again, as in files that were joined."""
+        """A blank row, a rule, a comment, a total, or the header again, as in files that were joined."""
         filled = [text for cell in cells if (text := cell.strip())]
-        if all(re.fullmatch(":?--+:?", text) for text in filled):
+        if all(re.fullmatch(":?--+:?|```", text) for text in filled):
             return True
         is_comment = filled[0].startswith("# ") or (filled[0].startswith("#") and len(filled) == 1)
-        return is_comment or filled == self.titles
+        return is_comment or filled[0].lower() in _TOTALS or filled == self.titles
 
     @cached_property
     def positions(self) -> dict[str, int]:
@@ -74,6 +76,13 @@ class Table:
             for column in self.positions:
                 if column not in known:
                     raise unknown("column", column, known)
+
+    def other_columns(self, known: Collection[str]) -> list[str]:
+        """The user's own columns. One that is nearly in `known` is refused as misspelt."""
+        with located(f"{self.path}, line {self.line}"):
+            for column in self.positions:
+                refuse_misspelt("column", column, known, _MISSPELT)
+        return [column for column in self.positions if column not in known]
 
 
 @dataclass(frozen=True)
@@ -113,7 +122,7 @@ class Row:
     def __getitem__(self, column: str) -> str:
         """As `raw`, but a number in a numeric column has a decimal point and no grouping."""
         text, table = self.raw(column), self.table
-        if text.isdigit() or not (column in table.decimals or column in table.integers):
+        if (text.isascii() and text.isdigit()) or not (column in table.decimals or column in table.integers):
             return text
         found = numerals.readings(text)
         if "." in text and "." in found and table.separator == ",":
@@ -202,7 +211,7 @@ def _refuse_repeats(columns: list[str], where: str) -> None:
 
 
 def _needs_guard(text: str) -> bool:
-    return text.startswith(_ACTIVE_STARTS) or text != text.strip()
+    return text.startswith(_ACTIVE_STARTS) or text != text.strip() or text.lower() in _TOTALS
 
 
 def _cell(value: object) -> object:

@@ -1,21 +1,30 @@
 """The one place where files become text, and text becomes files."""
 
 import os
+import re
 import tempfile
 import uuid
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager, suppress
+from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
 import tomli
 
-from l2sim.errors import InputError
+from l2sim.errors import InputError, unknown
 
 MAX_FILE_BYTES = 256 * 2**20
-_ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "gb18030", "cp1252"]
+MAX_SETTINGS_BYTES = 4 * 2**20  # ini, TOML and JSON
+_WIDE_ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be"]
+_NARROW_ENCODINGS = ["gb18030", "cp1252"]
 
 PathLike = str | os.PathLike[str]
+
+
+def as_path(path: PathLike) -> Path:
+    """With ~ expanded. Unlike Path.expanduser, this accepts a name that merely begins with one."""
+    return Path(os.path.expanduser(path))
 
 
 @contextmanager
@@ -27,33 +36,65 @@ def located(where: str) -> Iterator[None]:
         raise InputError(f"{where}: {error}") from None
 
 
-def read_text(path: PathLike) -> str:
-    """The file's text, whatever its encoding, with every line ending as a newline."""
-    import charset_normalizer
+def line_of(text: str, key: str, start: int = 0) -> int:
+    """The number of the first line from `start` on that sets `key`; 0 if none does."""
+    pattern = re.compile(rf"^[ \t\"'\[]*{re.escape(key)}(?![\w-])", re.MULTILINE | re.IGNORECASE)
+    match = pattern.search(text, start)
+    return text.count("\n", 0, match.start()) + 1 if match else 0
 
+
+def refuse_misspelt(what: str, name: str, known: Collection[str], cutoff: float) -> None:
+    """Where a file may have names of its own, one that is nearly ours is still an error."""
+    if name not in known and get_close_matches(name, [one.lower() for one in known], cutoff=cutoff):
+        raise unknown(what, name, known, "One of your own needs a less similar name")
+
+
+def check_format(found: object, version: int) -> None:
+    if str(found) not in map(str, range(1, version + 1)):
+        raise InputError(f"format is {found!r}; this l2sim reads formats up to {version}")
+
+
+def read_text(path: PathLike, limit_bytes: int = MAX_FILE_BYTES) -> str:
+    """The file's text, whatever its encoding, with every line ending as a newline."""
     try:
-        with Path(path).expanduser().open("rb") as file:
-            too_large = os.fstat(file.fileno()).st_size > MAX_FILE_BYTES
-            data = b"" if too_large else file.read(MAX_FILE_BYTES + 1)
-    except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror}") from None
-    if too_large or len(data) > MAX_FILE_BYTES:
-        raise InputError(f"{path} is larger than the limit of {MAX_FILE_BYTES >> 20} MiB")
-    text = charset_normalizer.from_bytes(data, cp_isolation=_ENCODINGS, threshold=1.0).best()
+        with as_path(path).open("rb") as file:
+            too_large = os.fstat(file.fileno()).st_size > limit_bytes
+            data = b"" if too_large else file.read(limit_bytes + 1)
+    except (OSError, ValueError) as error:
+        raise InputError(f"cannot read {path}: {getattr(error, 'strerror', error)}") from None
+    if too_large or len(data) > limit_bytes:
+        raise InputError(f"{path} is larger than the limit of {limit_bytes >> 20} MiB")
+    if data.startswith((b"PK\3\4", b"SQLite format", b"\xd0\xcf\x11\xe0")):
+        raise InputError(f"{path} is a workbook, an archive or a database; save or export it as CSV")
+    text = _decode(data)
     if text is None:
         raise InputError(f"{path} is not text in UTF-8, UTF-16, GBK or Windows-1252")
-    return str(text).removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+    return text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+
+
+def _decode(data: bytes) -> str | None:
+    # With only a name or two to go by, the detector errs even on these, which other text rarely passes for.
+    is_wide = b"\0" in data
+    for encoding in () if is_wide else ("utf_8", "gb2312"):
+        with suppress(UnicodeDecodeError):
+            return data.decode(encoding)
+    import charset_normalizer
+
+    encodings = _WIDE_ENCODINGS if is_wide else _NARROW_ENCODINGS
+    match = charset_normalizer.from_bytes(data, cp_isolation=encodings, threshold=1.0).best()
+    return None if match is None else str(match)
 
 
 def parse_toml(text: str, origin: str, version: int) -> dict[str, Any]:
     """The table in `text`, less its `format` key, which may be at most `version` (absent: 1)."""
     try:
-        table = tomli.loads(text)
-    except tomli.TOMLDecodeError as error:
-        raise InputError(f"{origin} is not valid TOML: {error}") from None
-    found = table.pop("format", 1)
-    if found not in range(1, version + 1):
-        raise InputError(f"{origin} has format = {found!r}; this l2sim reads formats up to {version}")
+        table = tomli.loads(text.replace("\u00a0", " "))
+    except (ValueError, RecursionError) as error:
+        hint = "; text and values with units need quotes, and numbers a decimal point"
+        raise InputError(f"{origin} is not valid TOML: {error}{hint * ('line' in str(error))}") from None
+    with located(origin):
+        for key in [key for key in table if key.lower() == "format"]:
+            check_format(table.pop(key), version)
     return table
 
 
@@ -68,7 +109,7 @@ def writing(path: PathLike) -> Iterator[None]:
 @contextmanager
 def replacing(path: PathLike) -> Iterator[Path]:
     """A scratch path to write to, which takes the place of `path` only if the block succeeds."""
-    target = Path(path).expanduser()
+    target = as_path(path)
     scratch = target.parent / f".{uuid.uuid4().hex}{target.suffix}"
     try:
         with writing(path):
@@ -87,7 +128,7 @@ def write_text(path: PathLike, text: str) -> None:
 
 def check_writable(path: PathLike) -> None:
     """Find out before long work that its result could not be saved."""
-    target = Path(path).expanduser()
+    target = as_path(path)
     if os.path.isdir(target):
         raise InputError(f"cannot write {path}: it is a folder")
     with writing(path):

@@ -1,14 +1,12 @@
 """CANN's platform_config/<SoC>.ini files: where they are installed, and what they say."""
 
-import configparser
 import os
-import re
 from collections.abc import Callable
 from pathlib import Path
 
 from l2sim.errors import InputError
+from l2sim.files.ini import Ini
 from l2sim.files.presets import Figure, Figures, Origin
-from l2sim.files.text import read_text
 from l2sim.hardware.soc import Soc, override
 
 _DEFAULT_ROOT = "/usr/local/Ascend"
@@ -21,6 +19,13 @@ _BUFFERS = {
     "l0c_size": "l0_c_size",
     "ub_size": "ub_size",
 }
+_KEYS = {
+    "version": ("SoC_version", "Short_SoC_version", "NpuArch"),
+    "SoCInfo": ("cube_core_cnt", "ai_core_cnt", "l2_size", "l2_type"),
+    "AICoreSpec": ("cube_freq", *_BUFFERS.values()),
+    "AICoreMemoryRates": ("ddr_rate", "l2_read_rate"),
+}
+_LOOKALIKES = ("ddr_read_rate",)
 
 
 def installed() -> dict[str, Path]:
@@ -34,36 +39,11 @@ def installed() -> dict[str, Path]:
     return found
 
 
-class _Ini:
-    def __init__(self, path: Path) -> None:
-        self.path = path
-        parser = configparser.ConfigParser(
-            interpolation=None, delimiters="=", inline_comment_prefixes=("#", ";"), allow_no_value=True
-        )
-        # An indented line would otherwise continue the value above it.
-        text = "\n".join(line.strip() for line in read_text(path).split("\n"))
-        try:
-            parser.read_string(text, source=str(path))
-        except configparser.Error as error:
-            raise InputError(f"{path} is not a usable ini file: {' '.join(str(error).split())}") from None
-        self._sections = {name.strip().lower(): parser[name] for name in parser.sections()}
-
-    def text(self, section: str, key: str) -> str:
-        found = self._sections.get(section.lower())
-        return (found.get(key) or "").strip("\"'") if found else ""
-
-    def number(self, section: str, key: str) -> float:
-        """0 if the key is absent or empty, as in CANN's own reader."""
-        text = self.text(section, key) or "0"
-        match = re.fullmatch(r"(\d+(?:\.\d+)?)\s*(?:[#;].*)?", text, re.ASCII)
-        if match is None:
-            raise InputError(f"{self.path}: [{section}] {key} is {text!r}; it must be a plain number")
-        return float(match[1])
-
-
 def read_ini(path: Path, family_figures: Callable[[str, str], Figures]) -> Figures:
     """The chip in an ini file. What the file lacks comes from `family_figures(short name, architecture)`."""
-    ini = _Ini(path)
+    ini = Ini(path)
+    for section, keys in _KEYS.items():
+        ini.check_spelling(section, keys, _LOOKALIKES)
     cores = ini.number("SoCInfo", "cube_core_cnt") or ini.number("SoCInfo", "ai_core_cnt")
     clock_hz = ini.number("AICoreSpec", "cube_freq") * 1e6
     l2_size_bytes = ini.number("SoCInfo", "l2_size")

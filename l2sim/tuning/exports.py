@@ -9,8 +9,7 @@ from typing import Any
 from l2sim.errors import InputError
 from l2sim.files.tables import write_table
 from l2sim.files.text import PathLike, check_writable, write_text
-
-FORMAT_VERSION = 1
+from l2sim.workload.shape_lists import FORMAT_VERSION
 
 Record = Mapping[str, Any]
 

@@ -1,13 +1,12 @@
 """Finding a model's dimensions: by name, in a TOML file, or in Hugging Face's config.json."""
 
-from pathlib import Path
 from typing import Any
 
 from l2sim.errors import InputError, unknown
 from l2sim.files.documents import read_json
 from l2sim.files.presets import Figures, PresetReader, bundled
-from l2sim.files.text import located
-from l2sim.files.values import integer, several
+from l2sim.files.text import as_path, located, refuse_misspelt
+from l2sim.files.values import SWITCH, integer, several
 from l2sim.workload.gemm import EXTENT
 from l2sim.workload.llms import LAYERS, MAX_LAYERS, Llm
 from l2sim.workload.operands import plain_dtype
@@ -25,6 +24,13 @@ _SYNONYMS = {
     "num_experts": ("n_routed_experts", "num_local_experts", "num_routed_experts", "moe_num_experts"),
     "num_experts_per_tok": ("experts_per_token", "moe_topk", "moe_k"),
 }
+_OPTIONAL_SIZES = (
+    "num_key_value_heads",
+    "vocab_size",
+    "moe_intermediate_size",
+    "kv_lora_rank",
+    "q_lora_rank",
+)
 _GATED_ACTIVATIONS = ("silu", "swish", "swiglu", "geglu")
 _COUNT = integer(0, MAX_LAYERS)
 
@@ -52,7 +58,7 @@ def load_llm(source: str, notes: list[str]) -> Llm:
 
 def _figures(name: str) -> Figures:
     if name.lower().endswith(".toml"):
-        return _READER.read_file(Path(name).expanduser())
+        return _READER.read_file(as_path(name))
     if known := find_llm(name):
         return _READER.read(bundled("llms")[known], f"{known}.toml")
     raise unknown("model", name, llm_names())
@@ -74,11 +80,13 @@ def _from_config(whole: dict[str, Any], notes: list[str]) -> dict[str, Any]:
         for spelling in (key, *_SYNONYMS.get(key, ())):
             if spelling in config:
                 found.setdefault(key, config[spelling])
+    absent = [key for key in _OPTIONAL_SIZES if key not in found]
+    for key in config.keys() - Llm.settings().keys():
+        refuse_misspelt("key", key, absent, cutoff=0.9)
     if "hidden_size" not in found:
         raise InputError("there is no hidden_size, so this is not a Hugging Face config.json")
 
-    activation = next((config[key] for key in ("hidden_act", "activation_function") if key in config), "silu")
-    found["gated"] = str(activation).lower() in _GATED_ACTIVATIONS or "gemma" in str(config.get("model_type"))
+    found["gated"] = SWITCH.parse("gated", found["gated"]) if "gated" in found else _is_gated(config)
     found["dtype"] = plain_dtype(str(found.get("dtype", "bf16")))
     if not found["gated"]:
         found.setdefault("intermediate_size", 4 * EXTENT.parse("hidden_size", found["hidden_size"]))
@@ -90,6 +98,19 @@ def _from_config(whole: dict[str, Any], notes: list[str]) -> dict[str, Any]:
         raise InputError(f"there is {hints[0]} but no num_experts; add it")
     notes += _left_out(config)
     return found
+
+
+def _is_gated(config: dict[str, Any]) -> bool:
+    """No key says so. Models with these activations have a gate, and of the others only Gemma."""
+    key = next((key for key in ("hidden_act", "activation_function") if key in config), "hidden_act")
+    activation = str(config.get(key, "silu")).strip().lower()
+    if activation in _GATED_ACTIVATIONS or "gemma" in str(config.get("model_type")):
+        return True
+    if "gelu" in activation or "relu" in activation:
+        return False
+    raise InputError(
+        f'{key} is {activation!r}, which does not show if the MLP has a gate; add "gated": true or false'
+    )
 
 
 def _experts(config: dict[str, Any], found: dict[str, Any]) -> dict[str, Any]:

@@ -56,7 +56,7 @@ class Recovered(NamedTuple):
 
 
 def plain_dtype(name: str) -> str:
-    """ "bf16" for CANN's DT_BF16; "float16" for torch.float16."""
+    """The name less its prefix: bf16 for CANN's DT_BF16; float16 for torch.float16."""
     plain = name.strip().lower().removeprefix("dt_").removeprefix("torch.")
     return _DTYPES.get(plain, plain)
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from l2sim.errors import InputError
 from l2sim.files.tables import has_header
-from l2sim.files.text import PathLike
+from l2sim.files.text import PathLike, as_path
 from l2sim.workload import op_summary
 from l2sim.workload.launches import Launch, Profile
 from l2sim.workload.msprof_op import BASIC_INFO, CORE_HEADER, read_msprof_op
@@ -21,7 +21,7 @@ _EXPECTED = "op_summary*.csv, kernel_details.csv or OpBasicInfo*.csv"
 
 def is_profile(path: PathLike) -> bool:
     """Whether this is a profiler's CSV, or a folder that holds one."""
-    found = Path(path).expanduser()
+    found = as_path(path)
     if os.path.isdir(found):
         return bool(_files_under(found))
     return os.path.isfile(found) and has_header(
@@ -32,7 +32,7 @@ def is_profile(path: PathLike) -> bool:
 def read_profile(path: PathLike, name: str | None = None) -> Profile:
     """The matmuls in a profiler's file or folder; or, with `name`, the kernels whose names contain it."""
     found: list[Launch | Skipped | None] = []
-    for file in _files(Path(path).expanduser()):
+    for file in _files(as_path(path)):
         read = read_msprof_op if _kind(file) == BASIC_INFO else op_summary.read_op_summary
         found += read(file, name or "")
     launches = tuple(one for one in found if isinstance(one, Launch))

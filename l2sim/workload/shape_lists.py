@@ -9,7 +9,7 @@ from typing import Any
 
 from l2sim.errors import InputError, unknown
 from l2sim.files.tables import Row, read_table
-from l2sim.files.text import PathLike
+from l2sim.files.text import PathLike, check_format
 from l2sim.files.values import integer, several
 from l2sim.workload.gemm import EXTENT, Gemm
 from l2sim.workload.llm_configs import find_llm, llm_names, load_llm
@@ -18,24 +18,19 @@ from l2sim.workload.named_shapes import COUNT, Shape, ShapeList, Skipped, listed
 from l2sim.workload.perf_cases import read_perf_cases
 from l2sim.workload.profiler import is_profile, read_profile
 
+FORMAT_VERSION = 1
 MAX_DEVICES = 2**16
 MAX_TOKEN_COUNTS = 256
 
 ShapesLike = PathLike | Gemm | Iterable[Shape | Gemm] | Mapping[str, Gemm]
 
-# What `tune --shapes` exports beside each shape, so that an export is itself a shape list.
-RESULT_COLUMNS = (
-    *("soc", "schedule", "width", "tile", "block_dim", "paste", "kernel_flags", "time_us"),
-    *("baseline_schedule", "baseline_time_us", "gain", "gain_low", "gain_high", "format"),
-)
 _HEADERS = (("m", "n", "k"), ("group_rows", "n", "k"), ("m", "n", "group_depths"))
 _ALIASES = {
     "layer": "name",
     "layer_name": "name",
     "op": "name",
     "calls": "count",
-    "notes": "note",
-    "comment": "note",
+    "data_type": "dtype",
 }
 _SIZES = ("m", "n", "k", "group_rows", "group_depths")
 _DEVICES = integer(1, MAX_DEVICES)
@@ -127,20 +122,21 @@ def _in_file(path: str, skipped: list[Skipped], notes: list[str]) -> Iterator[Sh
         return read_perf_cases(path, skipped, notes)
     if os.path.isdir(path) or is_profile(path):
         return _in_profile(path, skipped, notes)
-    return _in_table(path, skipped)
+    return _in_table(path, skipped, notes)
 
 
-def _in_table(path: str, skipped: list[Skipped]) -> Iterator[Shape]:
+def _in_table(path: str, skipped: list[Skipped], notes: list[str]) -> Iterator[Shape]:
     integers = ("m", "n", "k", "batch", "lda", "ldb", "ldc", "alignment", "count")
     table = read_table(path, *_HEADERS, aliases=_ALIASES, integers=integers)
-    known = ["name", *Gemm.settings(), "count", "note"]
-    table.check_columns([*known, *RESULT_COLUMNS] if "baseline_schedule" in table.columns else known)
+    if others := table.other_columns(["format", "name", *Gemm.settings(), "count"]):
+        notes.append(f"These columns of {path} are not used: {', '.join(others)}.")
     for row in table:
         with skipping(row.raw("name"), skipped), row.located():
             yield _shape_in(row)
 
 
 def _shape_in(row: Row) -> Shape:
+    check_format(row["format"] or 1, FORMAT_VERSION)
     gemm = Gemm.from_keys({key: text for key in Gemm.settings() if (text := row[key])})
     return Shape(row["name"] or f"line {row.line}", gemm, COUNT.parse("count", row["count"] or 1))
 
