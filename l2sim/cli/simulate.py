@@ -3,7 +3,8 @@
 from typing import Annotated
 
 import l2sim
-from l2sim.cli.flags import Json, ModelFlags, ProblemFlags, ScheduleFlag, TargetFlags, flag
+from l2sim.cli.explanation import print_explanation
+from l2sim.cli.flags import Json, ModelFlags, ProblemFlags, ScheduleFlag, TargetFlags, Text, flag
 from l2sim.cli.output import (
     RESULT_COLUMNS,
     print_json,
@@ -13,7 +14,11 @@ from l2sim.cli.output import (
     say,
     say_notes,
 )
+from l2sim.cli.plotting import PlotFile, check_plot_flags, picture_flag
+from l2sim.files.text import check_writable
 from l2sim.files.units import format_bytes
+from l2sim.plots.drawing import save_plot
+from l2sim.plots.perfetto import DEFAULT_SLICES, SLICES
 from l2sim.results import PIPES, Result
 from l2sim.schedules.families import DEFAULT_SCHEDULE
 
@@ -24,17 +29,34 @@ def simulate(
     model: ModelFlags,
     schedule: ScheduleFlag = DEFAULT_SCHEDULE,
     per_core: Annotated[bool, flag("Output", None, "Show each core's counters too.", "--per-core")] = False,
+    plot: PlotFile = None,
+    picture: Annotated[
+        Text, picture_flag("waves (the default), cores, occupancy, miss-curve or roofline")
+    ] = None,
+    trace: Annotated[
+        Text, flag("Output", "FILE", "Write a timeline for Perfetto: .json or .json.gz.")
+    ] = None,
+    max_slices: Annotated[str, flag("Output", "N", "The trace's pipes stop after this many slices.")] = str(
+        DEFAULT_SLICES
+    ),
     json: Json = False,
 ) -> None:
     """Predict the time, hit rate and traffic of one GEMM.
 
     Example: l2sim simulate -m 4096 -n 16384 -k 16384 --soc 910B2 --schedule n-group:width=5
     """
-    gemm = problem.gemm(target.kernel)
+    gemm, slices = problem.gemm(target.kernel), SLICES.parse("max_slices", max_slices)
+    check_plot_flags(Result, plot, picture)
+    if trace is not None:
+        check_writable(trace)
     with progress_bar("Simulating") as progress:
         result = l2sim.simulate(
             gemm, target.soc, schedule, kernel=target.kernel, progress=progress, **model.arguments()
         )
+    if plot:
+        save_plot(result, plot, picture)
+    if trace:
+        l2sim.trace(result, trace, max_slices=slices)
     if json:
         print_json(result.to_dict())
         return
@@ -50,6 +72,7 @@ def simulate(
     say(f"Pipe ratios: {ratios}. Memory is {result.memory_utilisation:.0%} busy.")
     if result.padded_flops > result.flops:
         say(f"Padding adds {result.padded_flops / result.flops - 1:.1%} to the useful FLOPs.")
+    print_explanation(result)
     if per_core:
         say()
         _print_cores(result)

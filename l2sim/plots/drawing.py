@@ -62,6 +62,11 @@ def check_plot_file(path: PathLike | None) -> None:
         check_writable(path)
 
 
+def check_picture(kind: type, picture: str | None) -> None:
+    """Refuse, before the work that makes it, a picture that this kind of result does not have."""
+    _drawer(kind, picture, {})
+
+
 def _format_of(path: PathLike) -> str:
     file_format = Path(path).suffix.lower().removeprefix(".")
     if file_format not in _METADATA:

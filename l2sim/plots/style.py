@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
+    from matplotlib.axis import Axis
 
 # The palette of Okabe and Ito, whose colours stay apart under the common kinds of colour blindness.
 BLUE, ORANGE, GREEN, VERMILION = "#0072B2", "#E69F00", "#009E73", "#D55E00"
@@ -26,6 +27,21 @@ def literal(text: object) -> str:
     """Users' text, which Matplotlib must neither read as mathematics nor hide for a leading underscore."""
     printable = "".join(c if c.isprintable() else repr(c)[1:-1] for c in str(text)).replace("$", r"\$")
     return f" {printable}" if printable.startswith("_") else printable
+
+
+def caption(*parts: object) -> str:
+    """A title for figures that no board measured."""
+    return f"{', '.join(str(part) for part in parts if part)} (simulated)"
+
+
+def plain_log_ticks(axis: "Axis") -> None:
+    """Label a logarithmic axis 200, 500, 1,000, and not in powers of ten."""
+    from matplotlib.ticker import LogLocator, NullFormatter
+
+    low, high = sorted(axis.get_view_interval())
+    axis.set_major_locator(LogLocator(subs=(1, 2, 5) if high < 3000 * low else (1,)))
+    axis.set_major_formatter("{x:,g}")
+    axis.set_minor_formatter(NullFormatter())
 
 
 def dress(ax: "Axes", title: str, x_label: str, y_label: str, grid: bool = True) -> None:

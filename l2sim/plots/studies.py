@@ -1,0 +1,246 @@
+"""Pictures of sweeps and of sizing."""
+
+from collections.abc import Sequence
+from itertools import product
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from l2sim.errors import InputError, unknown
+from l2sim.files.units import BYTES, HERTZ
+from l2sim.files.values import BANDWIDTH, CLOCK
+from l2sim.plots import style
+from l2sim.studies.axes import show, target_of
+from l2sim.studies.sizing_result import RAISE, Sizing, Trial
+from l2sim.studies.sweep_result import Row, Sweep
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+MAX_LINES = 16
+_MAX_TICKS = 12
+_MAX_NUMBERED_CELLS = 120
+_VALUES = {
+    "time_us": ("time (µs)", 1),
+    "tflops": ("throughput (TFLOPS)", 1),
+    "l2_read_hit_rate": ("L2 read hits (%)", 0.01),
+    "memory_read_bytes": ("read from memory (MiB)", BYTES["MiB"]),
+    "memory_write_bytes": ("written to memory (MiB)", BYTES["MiB"]),
+}
+_UNITS_BY_ENDING = {
+    ("_per_cycle",): "B/cycle",
+    ("_cycles",): "cycles",
+    ("_us",): "µs",
+    (".m", ".n", ".k", ".lda", ".ldb", ".ldc", "tile", "tile_m", "tile_n", "tile_k", "_depth"): "elements",
+    ("group_rows", "group_depths", "alignment", "_elements", "cube_edge"): "elements",
+    ("width", "group_m", "block_m", "block_n", "window", "threshold", "max_swizzle"): "tiles",
+    ("_factor", "_ratio", "jitter", "overlap", "capacity"): "ratio",
+}
+
+
+def _scaled(key: str, values: Sequence[Any]) -> tuple[str, list[Any]]:
+    """The label of an axis for this setting, and its values in the label's unit: numbers, or else text."""
+    owner, setting, kind = target_of(key)
+    unit = next((unit for ends, unit in _UNITS_BY_ENDING.items() if f"{owner}.{setting}".endswith(ends)), "")
+    if not all(isinstance(value, int | float) and not isinstance(value, bool) for value in values):
+        return f"{key} ({unit})" if unit else key, [style.literal(show(key, value)) for value in values]
+    scale = 1
+    if setting.endswith(("_size", "_pitch")):
+        unit = next((unit for unit in ("MiB", "KiB") if max(values) >= BYTES[unit]), "B")
+        scale = BYTES[unit]
+    elif kind.allowed in (BANDWIDTH.allowed, CLOCK.allowed):
+        unit, scale = ("MHz", HERTZ["MHz"]) if kind is CLOCK else ("GB/s", BYTES["GB"])
+    elif setting.startswith("macs_"):
+        unit = "MACs/cycle"
+    return f"{key} ({unit or 'count'})", [value / scale for value in values]
+
+
+def _levels(sweep: Sweep) -> dict[str, list[Any]]:
+    """Each key's values: rising if they are numbers, and otherwise as given."""
+    levels = {key: list(dict.fromkeys(row[key] for row in sweep.rows)) for key in sweep.varied}
+    return {
+        key: sorted(values) if all(isinstance(value, int | float) for value in values) else values
+        for key, values in levels.items()
+    }
+
+
+def _figures(rows: Sequence[Row], value: str, column: str = "") -> Any:
+    if value not in _VALUES:
+        raise unknown("value", value, _VALUES)
+    return np.array([row[column or value] for row in rows], float) / _VALUES[value][1]
+
+
+def _title(sweep: Sweep, *more: str) -> str:
+    inputs, changed = sweep.inputs, {target_of(key).owner for key in sweep.varied}
+    shapes, socs = inputs["shapes"], inputs["socs"]
+    workload = f"{len(shapes)} shapes" if len(shapes) > 1 else shapes[0]["name"] * ("gemm" not in changed)
+    chip = socs[0]["settings"]["name"] * (len(socs) == 1)
+    return style.caption(workload, chip, "retuned" * bool(inputs["retune"]), *more)
+
+
+def draw_sweep(sweep: Sweep, ax: "Axes", value: str = "time_us") -> None:
+    """Lines against one key; a heat map for more."""
+    varying = sum(len(values) > 1 for values in _levels(sweep).values())
+    (draw_heat_map if varying > 1 else draw_lines)(sweep, ax, value=value)
+
+
+def _chosen(levels: dict[str, list[Any]], key: str | None, taken: str = "") -> str:
+    others = sorted((one for one in levels if one != taken), key=lambda one: len(levels[one]) == 1)
+    if not others:
+        raise InputError(f"a heat map needs two varied keys, and this sweep has only {taken}")
+    if key is not None and key not in others:
+        raise unknown("varied key", key, others)
+    return key or others[0]
+
+
+def draw_lines(sweep: Sweep, ax: "Axes", x: str | None = None, value: str = "time_us") -> None:
+    levels = _levels(sweep)
+    x = _chosen(levels, x)
+    x_label, places = _scaled(x, levels[x])
+    others = [key for key in levels if key != x and len(levels[key]) > 1]
+    if (lines := len(sweep.rows) // len(places)) > MAX_LINES:
+        raise InputError(f"this would draw {lines:,} lines; the limit is {MAX_LINES}, so draw a heat-map")
+    rows_at = {tuple(row[key] for key in (x, *others)): row for row in sweep.rows}
+    for index, fixed in enumerate(product(*(levels[key] for key in others))):
+        rows, look = [rows_at[(level, *fixed)] for level in levels[x]], style.series(index)
+        label = ", ".join(f"{key} = {show(key, level)}" for key, level in zip(others, fixed, strict=True))
+        dashes = "" if isinstance(places[0], str) else "-"
+        ax.plot(places, _figures(rows, value), ls=dashes, ms=4, label=style.literal(label), **look)  # type: ignore[arg-type]
+        if value == "time_us" and sweep.inputs["spread"]:
+            band = (_figures(rows, value, f"{end}_time_us") for end in ("min", "max"))
+            shade: Any = ax.fill_between if dashes else ax.vlines
+            label = "other assumptions" * (index == 0)
+            shade(places, *band, lw=0 if dashes else 8, color=look["color"], alpha=0.2, label=label)
+    ax.set_ylim(0, ax.get_ylim()[1] * 1.05)
+    _slant_long_labels(ax, places)
+    style.dress(ax, _title(sweep), x_label, _VALUES[value][0])
+    if others or sweep.inputs["spread"]:
+        style.legend(ax)
+
+
+def _slant_long_labels(ax: "Axes", labels: Sequence[Any]) -> None:
+    if sum(len(label) + 2 for label in labels if isinstance(label, str)) > 80:
+        for label in ax.get_xticklabels():
+            label.set(rotation=25, ha="right", rotation_mode="anchor")
+
+
+def draw_heat_map(
+    sweep: Sweep, ax: "Axes", x: str | None = None, y: str | None = None, value: str = "time_us"
+) -> None:
+    """With more than two keys, each cell shows the fastest of its points."""
+    levels = _levels(sweep)
+    x = _chosen(levels, x, y or "")
+    y = _chosen(levels, y, x)
+    slowest_first = sorted(sweep.rows, key=lambda row: -(row["time_us"] or np.inf))
+    fastest = {(row[y], row[x]): row for row in slowest_first}
+    cells = _figures([fastest[at] for at in product(levels[y], levels[x])], value).reshape(len(levels[y]), -1)
+    image = ax.imshow(cells, cmap=style.COLOUR_MAP, origin="lower", aspect="auto", interpolation="nearest")
+    ax.figure.colorbar(image, ax=ax, label=_VALUES[value][0])
+    if cells.size <= _MAX_NUMBERED_CELLS and cells.shape[1] <= _MAX_TICKS:
+        for (row, column), figure in np.ndenumerate(cells):
+            text = "cannot run" if np.isnan(figure) else _short(figure)
+            colour = "white" if figure < (np.nanmin(cells) + np.nanmax(cells)) / 2 else "black"
+            ax.text(column, row, text, color=colour, ha="center", va="center", fontsize="x-small")
+    labels = []
+    for axis, key in ((ax.xaxis, x), (ax.yaxis, y)):
+        label, places = _scaled(key, levels[key])
+        ticks = range(0, len(places), -(-len(places) // _MAX_TICKS))
+        axis.set_ticks(ticks, [_short(places[tick]) for tick in ticks])
+        labels.append(label)
+    _slant_long_labels(ax, [tick.get_text() for tick in ax.get_xticklabels()])
+    hidden = [key for key in levels if key not in (x, y) and len(levels[key]) > 1]
+    title = _title(sweep, f"fastest over {', '.join(hidden)}" * bool(hidden))
+    style.dress(ax, title, labels[0], labels[1], grid=False)
+
+
+def _short(figure: Any) -> str:
+    return figure if isinstance(figure, str) else f"{figure:,.0f}" if figure >= 1000 else f"{figure:.4g}"
+
+
+def draw_sizing(sizing: Sizing, ax: "Axes") -> None:
+    """The frontier if it was found; otherwise the first of the other answers."""
+    answers = (sizing.frontier, sizing.l2_trials, sizing.bandwidth_trials, sizing.upgrades)
+    pictures = (draw_frontier, draw_l2, draw_bandwidth, draw_upgrades)
+    next((draw for draw, found in zip(pictures, answers, strict=True) if found), draw_l2)(sizing, ax)
+
+
+def _check_found(answers: Sequence[object], question: str) -> None:
+    if not answers:
+        raise InputError(f"the {question} picture needs find={question}")
+
+
+def draw_l2(sizing: Sizing, ax: "Axes") -> None:
+    _check_found(sizing.l2_trials, "l2")
+    _draw_scan(sizing, ax, "l2_size", sizing.l2_trials, sizing.smallest_l2)
+
+
+def draw_bandwidth(sizing: Sizing, ax: "Axes") -> None:
+    _check_found(sizing.bandwidth_trials, "bandwidth")
+    _draw_scan(sizing, ax, "memory_bandwidth", sizing.bandwidth_trials, sizing.least_bandwidth)
+
+
+def _draw_scan(sizing: Sizing, ax: "Axes", key: str, trials: Sequence[Trial], answer: Trial | None) -> None:
+    x_label, places = _scaled(key, [getattr(trial, key) for trial in trials])
+    losses, allowed = 100 * np.array([trial.loss for trial in trials], float), 100 * sizing.within
+    ax.plot(places, losses, ".-", color=style.BLUE, label="loss")
+    ax.axhline(allowed, color=style.VERMILION, ls="--", label=f"allowed: {allowed:g}%")
+    if answer:
+        at, label = trials.index(answer), f"least that passes: {show(key, getattr(answer, key))}"
+        ax.plot(places[at], losses[at], "o", ms=11, mew=2, mfc="none", mec=style.GREEN, label=label)
+    # Starved chips lose hundreds of per cent, which would flatten the few that decide the answer.
+    ax.set_yscale("symlog", linthresh=10, linscale=1.5)
+    ax.set_yticks(
+        [
+            tick
+            for tick in (-50, -20, -10, -5, 0, 5, 10, 20, 50, 100, 200, 500, 1000, 2000, 5000)
+            if _shows(ax, tick)
+        ]
+    )
+    ax.yaxis.set_major_formatter("{x:,g}")
+    y_label = f"time lost against {sizing.reference} (%)"
+    style.dress(ax, style.caption(sizing.soc, "logarithmic above 10%"), x_label, y_label)
+    style.legend(ax)
+
+
+def _shows(ax: "Axes", y: float) -> bool:
+    low, high = ax.get_ylim()
+    return low <= y <= high
+
+
+def draw_frontier(sizing: Sizing, ax: "Axes") -> None:
+    _check_found(sizing.frontier, "frontier")
+    x_label, sizes = _scaled("l2_size", [trial.l2_size for trial in sizing.frontier])
+    y_label, rates = _scaled("memory_bandwidth", [trial.memory_bandwidth for trial in sizing.frontier])
+    passes = np.array([trial.passes for trial in sizing.frontier])
+    ax.plot(
+        sizes, np.where(passes, rates, np.nan), "o-", color=style.BLUE, label="least bandwidth that passes"
+    )
+    if not passes.all():
+        ax.plot(
+            sizes, np.where(passes, np.nan, rates), "X", color=style.VERMILION, label="fails even with this"
+        )
+    ax.set(xlim=(0, max(sizes) * 1.05), ylim=(0, max(rates) * 1.1))
+    title = style.caption(f"{sizing.soc} within {sizing.within * 100:g}% of the time of {sizing.reference}")
+    style.dress(ax, title, x_label, y_label)
+    style.legend(ax)
+
+
+def draw_upgrades(sizing: Sizing, ax: "Axes") -> None:
+    _check_found(sizing.upgrades, "upgrade")
+    upgrades = sizing.upgrades[::-1]
+    bars = ax.barh([one.resource for one in upgrades], [100 * one.gain for one in upgrades], color=style.BLUE)
+    ax.bar_label(bars, fmt="%.1f", padding=3, fontsize="small")
+    ax.margins(x=0.1)
+    style.dress(ax, style.caption(sizing.soc), "time saved (%)", f"setting raised by {RAISE:.0%}")
+
+
+PICTURES = {
+    Sweep: {"auto": draw_sweep, "lines": draw_lines, "heat-map": draw_heat_map},
+    Sizing: {
+        "auto": draw_sizing,
+        "l2": draw_l2,
+        "bandwidth": draw_bandwidth,
+        "frontier": draw_frontier,
+        "upgrade": draw_upgrades,
+    },
+}

@@ -1,0 +1,198 @@
+"""`size`: the least L2 or bandwidth that a workload needs, and the resource that it most lacks."""
+
+from collections.abc import Sequence
+from concurrent.futures import Executor
+from dataclasses import dataclass
+from itertools import count
+from typing import Any
+
+from l2sim.errors import InputError
+from l2sim.files.text import PathLike
+from l2sim.files.values import Kind, choice, number, several
+from l2sim.hardware.assumptions import DEFAULT
+from l2sim.hardware.presets import DEFAULT_SOC, SocLike
+from l2sim.hardware.soc import Soc
+from l2sim.schedules.families import DEFAULT_SCHEDULE, ScheduleLike
+from l2sim.simulation import Progress
+from l2sim.studies.axes import values_of
+from l2sim.studies.inputs import new_study, record_of
+from l2sim.studies.running import Runner, open_runner
+from l2sim.studies.sizing_result import RAISE, Sizing, Trial, Upgrade
+from l2sim.studies.study import Outcome, Point, check_runs
+from l2sim.studies.sweep_result import notes_of, total
+from l2sim.tuning.parallel import part_of
+from l2sim.workload.kernel import DEFAULT_KERNEL, KernelLike
+from l2sim.workload.shape_lists import ShapesLike, load_shapes
+
+QUESTIONS = ("l2", "bandwidth", "frontier", "upgrade")
+_FIND = several(choice(*QUESTIONS, "all"))
+_L2_STEPS, _BANDWIDTH_STEPS, _FRONTIER_L2_STEPS = 24, 20, 8
+_RESOURCES = (
+    *("l2_size", "memory_bandwidth", "cores", "clock", "load_bytes_per_cycle", "store_bytes_per_cycle"),
+    *("l0a_bytes_per_cycle", "l0b_bytes_per_cycle"),
+)
+
+
+def _fraction(value: object) -> float:
+    if isinstance(value, str) and value.strip().endswith("%"):
+        return float(number(0, 10_000).convert(value.strip()[:-1])) / 100
+    # A bare 1 or 3 is more likely a percentage that lost its sign than a doubling.
+    return float(number(0, 0.999).convert(value))
+
+
+_WITHIN = Kind("a percentage such as 3%, or a fraction below 1 such as 0.03", _fraction)
+
+
+def size(
+    workload: ShapesLike,
+    soc: SocLike = DEFAULT_SOC,
+    schedule: ScheduleLike = DEFAULT_SCHEDULE,
+    *,
+    within: float | str = "3%",
+    find: str | Sequence[str] = "l2",
+    reference: SocLike | None = None,
+    l2_sizes: str | Sequence[int | str] | None = None,
+    bandwidths: str | Sequence[float | str] | None = None,
+    kernel: KernelLike = DEFAULT_KERNEL,
+    retune: bool | str | Sequence[str] = True,
+    spread: bool = False,
+    engine: str = "event",
+    cache: str = "line",
+    start: str = "cold",
+    l2_capacity: str | float | None = None,
+    assume: str = DEFAULT,
+    checkpoint: PathLike | None = None,
+    cluster: str | None = None,
+    executor: Executor | None = None,
+    workers: int | None = None,
+    progress: Progress | None = None,
+) -> Sizing:
+    """Find how little of a resource keeps a workload's time `within` a share of its time on `reference`.
+
+    The reference is `soc` itself, unless given. `find` lists some of l2, bandwidth, frontier and upgrade,
+    or is "all". Every one of `l2_sizes` is tried, because a larger L2 is not always faster. With `spread`,
+    a chip must pass under every open assumption. The other arguments are as in `sweep`.
+    """
+    within, asked = _WITHIN.parse("within", within), _FIND.parse("find", find)
+    questions = [question for question in QUESTIONS if question in asked or "all" in asked]
+    if not questions:
+        raise InputError(f"find is empty; it must be all, or some of {', '.join(QUESTIONS)}")
+    shapes, socs = load_shapes(workload), [soc] if reference is None else [soc, reference]
+    model = {"engine": engine, "cache": cache, "start": start, "assume": assume}
+    study = new_study(shapes, socs, [schedule], [kernel], retune, spread, l2_capacity, model)
+    chip, reach = next(iter(study.socs.values())), len(study.socs)
+    l2, bandwidth = ("l2_size", l2_sizes), ("memory_bandwidth", bandwidths)
+    grids = {
+        "l2": _grid(chip, *l2, _L2_STEPS, reach),
+        "bandwidth": _grid(chip, *bandwidth, _BANDWIDTH_STEPS, reach),
+        "frontier": _grid(chip, *l2, _FRONTIER_L2_STEPS, reach),
+    }
+    rates = _grid(chip, *bandwidth, 2 * _BANDWIDTH_STEPS, 2 * reach)
+    check_runs(
+        (len(grids["l2"]) + len(rates) + len(grids["frontier"]) * len(rates).bit_length()) * len(shapes)
+    )
+
+    inputs = record_of(study)
+    stages = (part_of(progress, at / len(questions), (at + 1) / len(questions)) for at in count())
+    found: dict[str, Any] = {}
+    with open_runner(study, inputs, checkpoint, cluster, executor, workers) as runner:
+        judge = _Judge(runner, chip, {"soc": list(study.socs)[-1]} if reach > 1 else {}, within)
+        for question, stage in zip(questions, stages, strict=False):
+            if question == "upgrade":
+                found["upgrades"] = judge.upgrades(stage)
+            elif question == "frontier":
+                found["frontier"] = judge.frontier(grids[question], rates, stage)
+            else:
+                key = "l2_size" if question == "l2" else "memory_bandwidth"
+                found[f"{question}_trials"] = judge.trials([{key: value} for value in grids[question]], stage)
+        (baseline,) = judge.totals([judge.reference], None)
+    return Sizing(
+        soc=chip.name,
+        reference=list(study.socs)[-1],
+        reference_time_us=baseline.times_us[DEFAULT],
+        within=within,
+        inputs=inputs,
+        notes=tuple(notes_of(study, shapes)),
+        **found,
+    )
+
+
+def _grid(chip: Soc, key: str, given: object, steps: int, reach: int) -> list[Any]:
+    """The caller's values in rising order; or even steps up to `reach` times the chip's own."""
+    own = chip.to_dict()[key]
+    even = (type(own)(own * reach * step / steps) for step in range(1, steps + 1))
+    return sorted(values_of(key, even if given is None else given))
+
+
+@dataclass(frozen=True)
+class _Judge:
+    runner: Runner
+    chip: Soc
+    reference: Point
+    within: float
+
+    def totals(self, points: Sequence[Point], progress: Progress | None) -> list[Outcome]:
+        return [total(self.runner.study, outcomes) for outcomes in self.runner.outcomes(points, progress)]
+
+    def _against(
+        self, baseline: Point, points: Sequence[Point], progress: Progress | None
+    ) -> list[tuple[Outcome, float | None]]:
+        """Each point's outcome, and the most that it loses to the baseline under any one assumption."""
+        base, *outcomes = self.totals([baseline, *points], progress)
+        if base.reason:
+            raise InputError(base.reason)
+
+        def loss(times_us: dict[str, float]) -> float | None:
+            shared = times_us.keys() & base.times_us.keys()
+            return max((times_us[name] / base.times_us[name] - 1 for name in shared), default=None)
+
+        return [(outcome, loss(outcome.times_us)) for outcome in outcomes]
+
+    def trials(self, points: Sequence[Point], progress: Progress | None) -> tuple[Trial, ...]:
+        return tuple(
+            Trial(
+                l2_size=point.get("l2_size", self.chip.l2_size_bytes),
+                memory_bandwidth=point.get("memory_bandwidth", self.chip.memory_bandwidth_bytes_per_s),
+                time_us=outcome.times_us.get(DEFAULT),
+                loss=loss,
+                passes=loss is not None and loss <= self.within,
+                reason=outcome.reason or None,
+            )
+            for point, (outcome, loss) in zip(
+                points, self._against(self.reference, points, progress), strict=True
+            )
+        )
+
+    def frontier(self, sizes: list[int], rates: list[float], progress: Progress | None) -> tuple[Trial, ...]:
+        """By bisection: for each size, the least bandwidth that passes; or the most, if none does."""
+        open_ranges = dict.fromkeys(sizes, range(len(rates)))
+        best: dict[int, Trial] = {}
+        rounds = len(rates).bit_length()
+        for done in range(rounds):
+            middles = {one: places[len(places) // 2] for one, places in open_ranges.items() if places}
+            points = [{"l2_size": one, "memory_bandwidth": rates[middle]} for one, middle in middles.items()]
+            trials = self.trials(points, part_of(progress, done / rounds, (done + 1) / rounds))
+            for (one, middle), trial in zip(middles.items(), trials, strict=True):
+                places = open_ranges[one]
+                open_ranges[one] = (
+                    range(places.start, middle) if trial.passes else range(middle + 1, places.stop)
+                )
+                if trial.passes or one not in best or not best[one].passes:
+                    best[one] = trial
+        return tuple(best.values())
+
+    def upgrades(self, progress: Progress | None) -> tuple[Upgrade, ...]:
+        own = self.chip.to_dict()
+        types = dict.fromkeys(f"macs_{shape.gemm.dtype}" for shape in self.runner.study.shapes)
+        raised = {key: _raised(own[key]) for key in (*_RESOURCES, *types)}
+        judged = self._against({}, [{key: value} for key, value in raised.items()], progress)
+        upgrades = [
+            Upgrade(key, own[key], raised[key], outcome.times_us[DEFAULT], 0 - loss)
+            for key, (outcome, loss) in zip(raised, judged, strict=True)
+            if loss is not None
+        ]
+        return tuple(sorted(upgrades, key=lambda one: -one.gain))
+
+
+def _raised(value: float) -> float:
+    return max(value + 1, round(value * (1 + RAISE))) if isinstance(value, int) else value * (1 + RAISE)
