@@ -31,6 +31,10 @@ def kernel_for(dtype: str) -> Kernel:
     return usual.replace(tile_k=usual.tile_k * 16 // DTYPES[dtype].bits)
 
 
+def compiler_options(kernel: Kernel) -> dict[str, Any]:
+    return {"multibuffer": kernel.buffers > 1, **({"unit_flag": True} if kernel.unit_flag else {})}
+
+
 class Npu(TorchDevice):
     kind = "npu"
     dtypes = ("fp16", "bf16", "fp32")
@@ -68,7 +72,7 @@ class Npu(TorchDevice):
             raise InputError(f"kernel.buffers is {kernel.buffers}; the npu kernel takes 1 or 2")
 
     def launch_options(self, kernel: Kernel) -> dict[str, Any]:
-        return {"multibuffer": kernel.buffers > 1, **({"unit_flag": True} if kernel.unit_flag else {})}
+        return compiler_options(kernel)
 
     def read_hit_rates(self, run: Callable[[], None]) -> list[float]:
         profiler = self._torch_npu.profiler

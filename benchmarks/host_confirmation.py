@@ -1,0 +1,67 @@
+"""Does the predicted ranking hold on this machine's CPU? Records the runs in validation/runs/.
+
+    python benchmarks/host_confirmation.py [FOLDER]
+
+Each run is `l2sim confirm --device cpu --threads N`, taken once and kept whatever it shows.
+"""
+
+import sys
+from pathlib import Path
+from statistics import median
+
+from l2sim_kernels.host_system import last_level_cache
+
+import l2sim
+from l2sim.files.units import format_bandwidth, format_bytes
+
+LEAST_SPEARMAN, MOST_REGRET = 0.9, 0.05
+RUNS = {1: "host-1-thread.csv", 2: "host-2-threads.csv"}
+HEADERS = (
+    "Threads",
+    "M x N x K",
+    "Slowest / fastest",
+    "Noise",
+    "Spearman",
+    "Regret",
+    "Pairs right",
+    "Target",
+)
+
+
+def cells(threads, shape):
+    times_us = [one.measured_us for one in shape.candidates]
+    return (
+        str(threads),
+        f"{shape.gemm.m} x {shape.gemm.n} x {shape.gemm.k}",
+        f"{max(times_us) / min(times_us):.2f}",
+        f"{median(one.noise for one in shape.candidates):.1%}",
+        f"{shape.spearman:.2f}",
+        f"{shape.regret:.1%}",
+        f"{shape.pairs['right']} of {shape.pairs['right'] + shape.pairs['wrong']}",
+        "met" if shape.spearman >= LEAST_SPEARMAN and shape.regret <= MOST_REGRET else "missed",
+    )
+
+
+def main():
+    folder = Path(sys.argv[1]) if len(sys.argv) > 1 else Path(__file__).parents[1] / "validation" / "runs"
+    folder.mkdir(exist_ok=True)
+    cache = last_level_cache()
+    results = {
+        threads: l2sim.confirm(device="cpu", threads=threads, save=folder / name)
+        for threads, name in RUNS.items()
+        if threads <= len(cache.cpus)
+    }
+    rows = [cells(threads, shape) for threads, result in results.items() for shape in result.shapes]
+    for row in (HEADERS, ["---"] * len(HEADERS), *rows):
+        print(f"| {' | '.join(row)} |")
+    print()
+    for result in results.values():
+        print(
+            f"- {result.device_name}: {result.verdict}, in {result.candidates[0].rounds} rounds. Fitted: "
+            f"{format_bytes(result.soc.l2_size_bytes)} usable of {format_bytes(cache.size_bytes)} reported, "
+            f"and {format_bandwidth(result.soc.memory_bandwidth_bytes_per_s)} from memory."
+        )
+
+
+if __name__ == "__main__":
+    main()

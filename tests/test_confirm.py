@@ -1,0 +1,329 @@
+"""`confirm`, on a pretend device whose times are known, and on files of times."""
+
+import csv
+import subprocess
+import sys
+from importlib.resources import files
+from itertools import count
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+from support import ROUND_CHIP
+
+import l2sim
+from l2sim.cases import Case
+from l2sim.simulation import run_case
+from l2sim.validation import devices
+from l2sim.validation.candidates import most_disputed, telling_widths
+from l2sim.validation.measurements import read_measurements
+
+CHIP = ROUND_CHIP.replace(name="pretend", cores=2, l2_size="768KiB", memory_bandwidth="16GB/s")
+KERNEL = l2sim.load_kernel(tile="64x64x256")
+GEMM = l2sim.Gemm(m=1536, n=2048, k=512)
+WIDTHS = [f"n-group:width={width}" for width in (1, 2, 4, 8, 32)]
+SHAPE = "-m 1536 -n 2048 -k 512"
+SMALL_CHIP = "--soc 910B2 --set cores=2 --set l2_size=768KiB --set memory_bandwidth=16GB/s --tile 64x64x256"
+
+
+@pytest.fixture
+def board(monkeypatch):
+    """A device, found as any other is, that takes `board.time(the simulator's time)` for each launch."""
+    state = SimpleNamespace(time=lambda true_us: true_us, error=0.0, log=[])
+
+    class Bench(devices.Bench):
+        def prepare(self, plan):
+            return run_case(Case(plan, CHIP))
+
+        def error(self, launch):
+            state.log.append(("check", launch.schedule))
+            return state.error
+
+        def time_us(self, launch):
+            state.log.append(("time", launch.schedule))
+            return state.time(launch.time_us)
+
+    class Pretend(devices.Device):
+        def __init__(self, threads):
+            super().__init__(threads)
+            self.name, self.versions = "=Pretend $1$", {"driver": "7.1"}
+
+        def soc(self, given):
+            return given or CHIP
+
+        def kernel(self, dtype):
+            return KERNEL
+
+        def check(self, gemm, kernel):
+            if kernel.split_k != 1:
+                raise l2sim.InputError("split_k must be 1")
+
+        def load(self, gemm, start, seed):
+            return Bench()
+
+    point = SimpleNamespace(name="pretend", load=lambda: Pretend)
+    monkeypatch.setattr(devices, "entry_points", lambda group: [point])
+    monkeypatch.setattr("l2sim.validation.harness._WARM_UP_SECONDS", 0)
+    return state
+
+
+def run(**options):
+    return l2sim.confirm(GEMM, **{"device": "pretend", "schedules": WIDTHS, "rounds": 5} | options)
+
+
+def edit(path, change):
+    with open(path, newline="") as file:
+        rows = [new for row in csv.DictReader(file) for new in change(row)]
+    with open(path, "w", newline="") as file:
+        writer = csv.DictWriter(file, list(rows[0]))
+        writer.writeheader()
+        writer.writerows(rows)
+
+
+def test_a_device_that_follows_the_model_confirms_it(board):
+    result = run()
+    assert (result.verdict, result.regret) == ("confirmed", 0)
+    assert result.spearman == pytest.approx(1)
+    (recipe,) = (one for one in result.candidates if one.is_recipe)
+    assert recipe.schedule == l2sim.simulate(GEMM, CHIP, kernel=KERNEL).schedule
+    assert result.recipe_regret == pytest.approx(recipe.measured_us / result.candidates[0].measured_us - 1)
+    assert result.recipe_regret > 0
+    assert len(result.to_frame()) == 6
+
+
+def test_a_device_that_does_the_opposite_refutes_it(board):
+    board.time = lambda true_us: 1e6 / true_us
+    result = run()
+    assert result.verdict == "refuted"
+    assert result.spearman == pytest.approx(-1)
+
+
+def test_heavy_noise_is_called_noise(board):
+    noise = np.random.default_rng(0)
+    board.time = lambda true_us: true_us * noise.lognormal(0, 1.5)
+    assert run().verdict == "too noisy to tell"
+
+
+def test_every_candidate_is_checked_first_and_then_timed_in_shuffled_rounds(board):
+    run(rounds=7)
+    assert [what for what, _ in board.log[:6]] == ["check"] * 6
+    timed = [schedule for _, schedule in board.log[7:]]  # after the one launch that warms up
+    rounds = [tuple(timed[at : at + 6]) for at in range(0, len(timed), 6)]
+    assert len(rounds) == 7
+    assert {frozenset(one) for one in rounds} == {frozenset(schedule for _, schedule in board.log[:6])}
+    assert len(set(rounds)) > 3
+
+
+def test_a_slow_device_still_gets_five_rounds(board, monkeypatch):
+    assert run(rounds=None).candidates[0].rounds == 21
+    monkeypatch.setattr("l2sim.validation.harness._SECONDS_PER_CANDIDATE", 0)
+    assert run(rounds=None).candidates[0].rounds == 5
+
+
+@pytest.mark.parametrize("error", [0.1, float("nan")])
+def test_a_wrong_product_gets_no_time(error, board, cli):
+    board.error = error
+    code, out, err = cli.run(f"confirm --device pretend {SHAPE} --schedule row-major")
+    assert (code, out) == (1, "")
+    assert "row-major with tile 64x64x256 gave a wrong product" in err
+    assert all(what == "check" for what, _ in board.log)
+
+
+def test_a_failure_of_the_device_is_reported_plainly(board, cli):
+    def fail(true_us):
+        raise subprocess.CalledProcessError(1, "compiler", stderr=b"cbuf overflow")
+
+    board.time = fail
+    code, _, err = cli.run(f"confirm --device pretend {SHAPE} --schedule row-major")
+    assert code == 1
+    assert "cbuf overflow" in err
+
+
+def test_a_saved_run_gives_the_same_result_again(board, tmp_path):
+    noise = np.random.default_rng(0)
+    board.time = lambda true_us: true_us * noise.lognormal(0, 0.02)
+    result = run(save=tmp_path / "run.csv")
+    assert l2sim.confirm(times=tmp_path / "run.csv").to_dict() == result.to_dict()
+    assert result.versions == {"l2sim": l2sim.__version__, "driver": "7.1"}
+    assert ",'=Pretend" in (tmp_path / "run.csv").read_text()
+    assert l2sim.load_soc(read_measurements(tmp_path / "run.csv")[0].soc) == CHIP
+
+
+def test_an_interrupted_run_keeps_its_finished_rounds(board, tmp_path):
+    launches = count()
+
+    def time(true_us):
+        if next(launches) == 15:
+            raise KeyboardInterrupt
+        return true_us
+
+    board.time = time
+    with pytest.raises(KeyboardInterrupt):
+        run(save=tmp_path / "run.csv")
+    kept = l2sim.confirm(times=tmp_path / "run.csv")
+    assert {one.rounds for one in kept.candidates} == {2}
+    assert kept.verdict == "too noisy to tell"
+
+
+@pytest.mark.parametrize(("factor", "change"), [(1.2, "slower"), (1.005, "same"), (0.8, "faster")])
+def test_a_baseline_is_run_again_and_compared(factor, change, board, tmp_path):
+    before = run(save=tmp_path / "base.csv")
+    board.time = lambda true_us: true_us * factor
+    after = l2sim.confirm(device="pretend", baseline=tmp_path / "base.csv", rounds=5)
+    assert [one.baseline_us for one in after.candidates] == [one.measured_us for one in before.candidates]
+    assert {one.change for one in after.candidates} == {change}
+    assert after.recipe_regret == pytest.approx(before.recipe_regret, abs=1e-4)
+
+
+def test_a_baseline_outlives_a_change_of_kernel(board, tmp_path, cli):
+    run(save=tmp_path / "base.csv")
+    result = cli.json("confirm --device pretend --tile 128x128x128 --baseline", tmp_path / "base.csv")
+    assert all(one["tile"] == "128x128x128" and one["baseline_us"] for one in result["candidates"])
+    assert "baseline us" in cli.text("confirm --device pretend --baseline", tmp_path / "base.csv")
+    assert "would be lost" in cli.error(
+        f"confirm --device pretend --save {tmp_path}/base.csv --baseline", tmp_path / "base.csv"
+    )
+
+
+def test_tiles_compete_in_a_case_list_and_what_cannot_run_is_named(board, tmp_path):
+    rows = ["64x64x256,1,recipe", "128x128x128,1,", "128x128x128,2,"]
+    lines = ["tile,split_k,role,m,n,k,width,time_us", *(f"{row},1536,2048,512,4," for row in rows)]
+    (tmp_path / "cases.csv").write_text("\n".join(lines))
+    result = l2sim.confirm(device="pretend", cases=tmp_path / "cases.csv")
+    assert sorted((one.name, one.is_recipe) for one in result.candidates) == [
+        ("128x128x128 n-group:width=4", False),
+        ("64x64x256 n-group:width=4", True),
+    ]
+    assert any("Did not run" in note and "split_k" in note for note in result.notes)
+
+
+def test_functions_of_one_name_are_kept_apart_and_a_file_never_runs_them(board, tmp_path):
+    orders = [
+        lambda rows, columns: [(m, n) for m in range(rows) for n in range(columns)],
+        lambda rows, columns: [(m, n) for n in range(columns) for m in range(rows)],
+    ]
+    result = run(schedules=orders, save=tmp_path / "run.csv")
+    assert len({one.predicted_us for one in result.candidates}) == 3
+    assert l2sim.confirm(times=tmp_path / "run.csv", schedules=orders).to_dict() == result.to_dict()
+    (tmp_path / "evil.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
+    edit(tmp_path / "run.csv", lambda row: [row | {"schedule": f"{tmp_path}/evil.py:f{row['time_us']}"}])
+    with pytest.raises(l2sim.InputError, match="give it as a schedule too"):
+        l2sim.confirm(times=tmp_path / "run.csv")
+    assert not (tmp_path / "ran").exists()
+
+
+def test_candidates_are_written_filled_in_and_judged(cli, tmp_path):
+    path = tmp_path / "mine.csv"
+    written = cli.json(f"confirm {SHAPE} {SMALL_CHIP} --write-candidates", path)
+    assert (written["verdict"], written["spearman"]) == ("not measured", None)
+    rows = read_measurements(path)
+    assert len(rows) >= 8
+    assert all(row.time_us is None for row in rows)
+    assert all(row.labels["pto_isa"].endswith(f"--swizzle-count-n {row.schedule[14:]}") for row in rows)
+    assert "fill in" in cli.error("confirm --times", path)
+
+    # A user's kernel may be much slower than the model, and still rank the same.
+    times = {one["schedule"]: 3 * one["predicted_us"] for one in written["candidates"][:-1]}
+    edit(path, lambda row: [row | {"time_us": times.get(row["schedule"], "")}])
+    judged = cli.json("confirm --times", path)
+    assert (judged["verdict"], judged["regret"], judged["device"]) == ("confirmed", 0, None)
+    assert any("not judged: 1 of" in note for note in judged["notes"])
+    assert "would be lost" in cli.error(f"confirm {SHAPE} --write-candidates", path)
+
+    edit(path, lambda row: [row | {"time_us": float(row["time_us"] or 1e6) * f} for f in (0.98, 1, 1.03)])
+    assert all(one["noise"] > 0 for one in cli.json("confirm --times", path)["candidates"])
+
+
+def test_the_headline_is_the_worst_shape_and_never_pooled(cli, tmp_path):
+    rows = [(1536, 8, 100), (1536, 32, 200), (15360, 8, 3000), (15360, 32, 2000)]
+    lines = ["m,n,k,width,time_us", *(f"{m},2048,512,{width},{time}" for m, width, time in rows)]
+    (tmp_path / "times.csv").write_text("\n".join(lines))
+    result = cli.json(f"confirm {SMALL_CHIP} --times", tmp_path / "times.csv")
+    assert [shape["verdict"] for shape in result["shapes"]] == ["confirmed", "refuted"]
+    assert (result["verdict"], result["regret"]) == ("refuted", 0.5)
+    assert result["spearman"] == pytest.approx(-1)
+
+
+def test_the_usual_widths_include_those_that_part_the_assumptions():
+    chip = CHIP.replace(cores=6)
+    widths = telling_widths(GEMM, chip, KERNEL, "cold", None)
+    ranking = l2sim.tune(GEMM, chip, kernel=KERNEL)
+    disputed = most_disputed(list(ranking.candidates))
+    assert disputed
+    assert {one.schedule for one in (*disputed, ranking.recipe, ranking.recommended)} <= set(widths)
+
+
+def test_an_assumption_that_moves_every_width_alike_disputes_none():
+    def candidate(**others):
+        return SimpleNamespace(time_us=100, times_us={"default": 100, **others})
+
+    every = [candidate(slow=120, small=small) for small in (100, 101, 150)]
+    assert most_disputed(every) == [every[2]]
+
+
+def test_upstreams_nine_shapes_are_a_preset(cli, tmp_path):
+    result = cli.json(
+        "confirm --shapes upstream --dtype bf16 --schedule n-group --write-candidates", tmp_path / "a.csv"
+    )
+    assert len(result["shapes"]) == 9
+    assert result["shapes"][5]["shape"] == "M=5632 N=1536 K=6144 bf16"
+
+
+@pytest.mark.parametrize("picture", ["scatter", "schedules"])
+def test_the_pictures_show_every_measured_time(picture, board):
+    from matplotlib.figure import Figure
+
+    figure = Figure()
+    ax = l2sim.plot(run(), picture, ax=figure.add_subplot())
+    figure.draw_without_rendering()
+    assert len(ax.lines[-3 if picture == "scatter" else 0].get_xdata()) == 6
+    assert r"\$1\$" in ax.get_title("left")
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("", "exactly one of"),
+        ("--device cpu --times a.csv", "exactly one of"),
+        ("--device gpu", "unknown device 'gpu'"),
+        ("--device cpu --rounds 4", "rounds is '4'"),
+        ("--device cpu --threads 0", "threads is '0'"),
+        ("--device cpu --threads 100000", "threads is"),
+        ("--device cpu --seed -1", "seed is"),
+        ("--device cpu --counters", "counters"),
+        ("--device cpu --start hot", "start is 'hot'"),
+        ("--device cpu --save no/such/folder.csv", "cannot write"),
+        ("--device cpu --plot a.doc", "a.doc"),
+        ("--device cpu --baseline absent.csv", "cannot read"),
+        ("--device npu --threads 2", "only the cpu device"),
+        ("--times a.csv --rounds 9", "only to a run on a device"),
+        ("--times a.csv -m 1 -n 1 -k 1", "give only one"),
+        ("--write-candidates a.csv --plot a.png", "needs measured times"),
+    ],
+)
+def test_bad_input(flags, message, cli, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert message in cli.error(f"confirm {flags}")
+
+
+@pytest.mark.parametrize("device", ["npu", "cuda"])
+@pytest.mark.parametrize("failure", ["ModuleNotFoundError('no torch')", "RuntimeError('bad backend\\nmore')"])
+def test_without_a_working_torch_it_says_what_to_install(device, failure, cli, tmp_path, monkeypatch):
+    (tmp_path / "torch.py").write_text(f"raise {failure}")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.delitem(sys.modules, "torch", raising=False)
+    monkeypatch.setenv("TORCH_DEVICE_BACKEND_AUTOLOAD", "0")
+    line = cli.error(f"confirm --device {device}")
+    assert "torch cannot be imported" in line
+    assert "pip install" in line
+
+
+def test_the_recorded_host_runs_were_judged_on_shapes_that_they_were_not_fitted_to():
+    runs = [one for one in (files("l2sim_validation") / "runs").iterdir() if one.name.endswith(".csv")]
+    assert runs
+    for path in runs:
+        fitted = {row.gemm for row in read_measurements(path) if row.labels.get("role") == "calibration"}
+        result = l2sim.confirm(times=path)
+        assert fitted
+        assert len({shape.gemm for shape in result.shapes} - fitted) == len(result.shapes) == 3
+        assert all(len(shape.candidates) >= 8 for shape in result.shapes)
