@@ -3,12 +3,13 @@
 from dataclasses import dataclass
 from functools import cached_property
 
-from l2sim.cases import Case
+from l2sim.cases import Case, usable_ways
 from l2sim.hardware.soc import Soc
-from l2sim.program.streams import Read
-from l2sim.results import Result
+from l2sim.program.program import Program
+from l2sim.program.streams import Read, stream_program
+from l2sim.results import Result, result_from
 from l2sim.schedules.schedule import Schedule
-from l2sim.simulation import Progress, replay, run_case
+from l2sim.simulation import Progress, launch_all, run_case
 from l2sim.workload.gemm import Gemm
 from l2sim.workload.kernel import Kernel
 
@@ -60,14 +61,19 @@ class CopyTest:
         return f"copies of {self.tile_rows} x {self.tile_row_bytes} B, in {self.slices} column slices"
 
     def run(self, soc: Soc, cache: str, progress: Progress | None = None) -> Result:
-        return replay(self._streams, soc, progress=progress)
+        if soc.line_size_bytes not in self._programs:
+            self._programs[soc.line_size_bytes] = stream_program(map(self._reads, range(self.cores)), soc)
+        program = self._programs[soc.line_size_bytes]
+        (tally,) = launch_all([program], soc, "event", "line", usable_ways(soc), progress)
+        return result_from(tally, soc, dict.fromkeys(program.operands), engine="event", cache="line")
 
     def roofline_us(self, soc: Soc) -> float:
         return 1e6 * self.rows * self.pitch_bytes / soc.memory_bandwidth_bytes_per_s
 
     @cached_property
-    def _streams(self) -> list[list[Read]]:
-        return [self._reads(core) for core in range(self.cores)]
+    def _programs(self) -> dict[int, Program]:
+        """By line size. A fit runs each test many times, and building it takes longer than running it."""
+        return {}
 
     def _reads(self, core: int) -> list[Read]:
         band, width = self.rows // self.cores, self.pitch_bytes // self.slices

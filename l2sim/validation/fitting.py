@@ -18,7 +18,10 @@ from l2sim.validation.observations import Observation
 NOISE = 0.025  # of a time. Identical streams in the published data differ by about this much.
 FOLDS = 5
 _RATIO_NOISE = 0.06
-_ROUNDS = 8
+_ROUNDS = 6
+_SHARES = (1, 0.5, 0.2)  # of a move, tried in turn
+_REWEIGHTINGS = 30
+_SETTLED = 0.01
 
 Rows = Sequence[int]
 
@@ -125,31 +128,46 @@ class Fitter:
         return slopes
 
     def fit(self, rows: Rows, start: Floats | None = None, rounds: int = _ROUNDS) -> Fit:
-        """The loss is linear in large misfits, so that one wrong row cannot drag the rest."""
-        from scipy.optimize import least_squares
+        """Gauss-Newton. Slopes are dear, so each round solves the linear model to the end before it moves."""
+        values = self.priors if start is None else start
+        cost = self._cost(values, rows)
+        for _ in range(rounds):
+            slopes = self.slopes(values, rows).reshape(-1, len(values))
+            move = self._best_move(values, self.misfits(values, rows).ravel(), slopes)
+            tried = ((self._cost(moved, rows), moved) for share in _SHARES if len(moved := values + share * move))
+            before = cost
+            cost, values = next((one for one in tried if one[0] < before), (cost, values))
+            if cost > before * (1 - _SETTLED):
+                break
+        return Fit(values, self._deviations(self.misfits(values, rows).ravel(), slopes, rows), cost)
 
-        def residuals(values: Floats) -> Floats:
-            return np.append(self.misfits(values, rows), (values - self.priors) / self._spreads)
+    def _cost(self, values: Floats, rows: Rows) -> float:
+        """Linear in large misfits, so that one wrong row cannot drag the rest. SciPy calls it soft_l1."""
+        residuals = np.append(self.misfits(values, rows), (values - self.priors) / self._spreads)
+        return float(np.sum(np.hypot(1, residuals) - 1))
 
-        def jacobian(values: Floats) -> Floats:
-            return np.vstack([self.slopes(values, rows).reshape(-1, len(values)), np.diag(1 / self._spreads)])
+    def _best_move(self, values: Floats, misfits: Floats, slopes: Floats) -> Floats:
+        """The least of `_cost` if the slopes held everywhere, by reweighted least squares."""
+        from scipy.optimize import lsq_linear
 
-        found = least_squares(
-            residuals,
-            self.priors if start is None else start,
-            jacobian,
-            np.array([(one.low, one.high) for one in self.quantities]).T,
-            method="dogbox",
-            x_scale=self._spreads,
-            loss="soft_l1",
-            ftol=3e-3,
-            max_nfev=rounds,
-        )
-        scaled = found.jac * self._spreads
-        # Rows that scatter more than the noise widen the error bars; fewer never narrow them.
-        scatter = max(1.0, float(np.sum(found.fun[: -len(found.x)] ** 2) / np.sum(self._weights[list(rows)] ** 2)))
-        variances = np.diag(np.linalg.pinv(scaled.T @ scaled)) * scatter
-        return Fit(found.x, np.sqrt(np.minimum(variances, 1)) * self._spreads, float(found.cost))
+        matrix = np.vstack([slopes * self._spreads, np.eye(len(values))])
+        offsets = np.append(misfits, (values - self.priors) / self._spreads)
+        low, high = np.array([(one.low, one.high) for one in self.quantities]).T
+        bounds = (low - values) / self._spreads, (high - values) / self._spreads
+        move = np.zeros(len(values))
+        for _ in range(_REWEIGHTINGS):
+            weights = np.hypot(1, offsets + matrix @ move) ** -0.5
+            move = lsq_linear(matrix * weights[:, None], -offsets * weights, bounds, "bvls").x
+        within: Floats = np.clip(values + move * self._spreads, low, high) - values
+        return within
+
+    def _deviations(self, misfits: Floats, slopes: Floats, rows: Rows) -> Floats:
+        # Rows that scatter more than the noise widen the error bars; less scatter never narrows them.
+        scatter = max(1.0, float(np.sum(misfits**2) / np.sum(self._weights[list(rows)] ** 2)))
+        scaled = slopes * self._spreads
+        information = scaled.T @ scaled / scatter + np.eye(len(self._spreads))
+        deviations: Floats = np.sqrt(np.diag(np.linalg.inv(information))) * self._spreads
+        return deviations
 
 
 def folds_of(observations: Sequence[Observation], rows: Collection[int]) -> list[list[int]]:
