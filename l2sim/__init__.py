@@ -15,10 +15,10 @@ from l2sim.schedules.tilelang import gemm_from_grouped_layout
 from l2sim.simulation import replay, simulate, simulate_chain
 from l2sim.tuning.ranking import Ranking
 from l2sim.tuning.search import tune
+from l2sim.version import __version__ as __version__
 from l2sim.workload.gemm import Gemm
 from l2sim.workload.kernel import Kernel, load_kernel
 
-__version__ = "0.1.0"
 __all__ = [
     "Gemm",
     "InputError",

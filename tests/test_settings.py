@@ -12,6 +12,7 @@ REFUSED = "refused"
 FAST_LOADS = {
     "load_bytes_per_cycle": 2000,
     "request_cycles": 0,
+    "least_load_cycles": 0,
     "miss_cycles": 0,
     "memory_bandwidth": "99TB/s",
 }
@@ -44,6 +45,11 @@ SOC_CHANGES = {
     "load_bytes_per_cycle": (20, {}),
     "contention_factor": (5, {}),
     "request_cycles": (30, {}),
+    "shared_request_cycles": (30, {}),
+    "least_load_cycles": (9000, {}),
+    "merge_lead": (1, {"soc": {"memory_bandwidth": "99TB/s"}}),
+    "mte1_contention_factor": (20, {}),
+    "conflict_miss_factor": (9, {"soc": {"conflict_pitch": 2048}}),
     "miss_cycles": (50, {}),
     "fractal_miss_cycles": (50, {"gemm": {"b_layout": "nz"}}),
     "misalignment_cycles": ([50] * 4, {"gemm": {"k": 1000}}),

@@ -116,9 +116,8 @@ def _advance(run: _Run, shared: Shared, most: int) -> int:
         item = core.store_item if stores else core.load.item
         step = run.shapes[run.items[item].shape_index].store if stores else core.load.step
         transfer = run.transfers[unsigned(step)]
-        end = serve(
-            shared, index, transfer, run.bases[unsigned(item), transfer.operand] + transfer.offset, now
-        )
+        address = run.bases[unsigned(item), transfer.operand] + transfer.offset
+        end = serve(shared, index, run.items[unsigned(item)], transfer, address, now)
         if stores:
             overlap = shared.memory[0].unit_flag_overlap if run.pipeline.unit_flag else 0.0
             _after_store(run, core, now, end, overlap)

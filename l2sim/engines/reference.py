@@ -21,8 +21,8 @@ _LOAD, _STORE = range(2)
 
 
 @compiled
-def _serve(shared: Shared, core: int, transfer: Record, address: int, now: int) -> int:
-    return serve(shared, core, transfer, address, now)
+def _serve(shared: Shared, core: int, item: Record, transfer: Record, address: int, now: int) -> int:
+    return serve(shared, core, item, transfer, address, now)
 
 
 class _EndOfTick(simpy.Event):
@@ -39,19 +39,19 @@ class Arbiter:
 
     def __init__(self, env: simpy.Environment, shared: Shared, on_served: Callable[[int], int]) -> None:
         self._env, self._shared, self._on_served = env, shared, on_served
-        self._waiting: dict[tuple[int, int], tuple[Record, int, simpy.Event]] = {}
+        self._waiting: dict[tuple[int, int], tuple[Record, Record, int, simpy.Event]] = {}
 
-    def request(self, core: int, pipe: int, transfer: Record, address: int) -> simpy.Event:
+    def request(self, core: int, pipe: int, item: Record, transfer: Record, address: int) -> simpy.Event:
         """An event in this same tick, whose value is how long the transfer takes."""
         if not self._waiting:
             _EndOfTick(self._env).callbacks.append(self._serve_all)
-        self._waiting[core, pipe] = transfer, address, (granted := self._env.event())
+        self._waiting[core, pipe] = item, transfer, address, (granted := self._env.event())
         return granted
 
     def _serve_all(self, _: simpy.Event) -> None:
         now = int(self._env.now)
-        for (core, _pipe), (transfer, address, granted) in sorted(self._waiting.items()):
-            granted.succeed(_serve(self._shared, core, transfer, address, now) - now)
+        for (core, _pipe), (item, transfer, address, granted) in sorted(self._waiting.items()):
+            granted.succeed(_serve(self._shared, core, item, transfer, address, now) - now)
         self._on_served(len(self._waiting))
         self._waiting.clear()
 
@@ -160,7 +160,7 @@ class Core:
 
     def _request(self, pipe: int, item: int, transfer: Record) -> simpy.Event:
         address = int(self.phase.bases[item, transfer["operand"]] + transfer["offset"])
-        return self.chip.arbiter.request(self.index, pipe, transfer, address)
+        return self.chip.arbiter.request(self.index, pipe, self.phase.items[item], transfer, address)
 
 
 class Chip:

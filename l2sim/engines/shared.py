@@ -12,7 +12,7 @@ from l2sim.engines.directory import CLEAN, NOBODY, Outcome, Request, count_lines
 from l2sim.engines.hashing import hash_below
 from l2sim.engines.line_cache import LineCache, access_lines, new_line_cache
 from l2sim.hardware.soc import MAX_CORES, Soc
-from l2sim.program.program import READ, UPDATE, Table
+from l2sim.program.program import CROWDED_OPERANDS, READ, UPDATE, Table
 
 Cache = BlockCache | LineCache
 
@@ -49,6 +49,7 @@ _MEMORY = np.dtype(
         ("busy_ticks", "i8"),
         ("ticks_per_line", "f8"),
         ("jitter", "f8"),
+        ("merge_lead", "f8"),
         ("unit_flag_overlap", "f8"),
         ("seed", "i8"),
         ("merging", "i8"),
@@ -81,7 +82,7 @@ def new_shared(soc: Soc, cache: str, ways: int, operands: int, typical_lines: in
     memory = np.zeros(1, _MEMORY)
     memory["ticks_per_line"] = soc.line_size_bytes / soc.memory_bytes_per_cycle * TICKS_PER_CYCLE
     memory["jitter"], memory["seed"] = soc.jitter, soc.seed
-    memory["unit_flag_overlap"] = soc.unit_flag_overlap
+    memory["unit_flag_overlap"], memory["merge_lead"] = soc.unit_flag_overlap, soc.merge_lead
     memory["merging"] = {"wait": _WAIT, "no-wait": _NO_WAIT, "refetch": _REFETCH}[soc.l2_merging]
     memory["writes_allocate"] = soc.l2_write_policy != "around"
     memory["writes_fetch"] = soc.l2_write_policy == "fetch"
@@ -94,8 +95,8 @@ _access = inlined_by_type(_ACCESS)
 
 
 @inlined
-def serve(shared: Shared, core: int, transfer: Record, address: int, now: int) -> int:
-    """Start a transfer at tick `now`. Returns the tick at which it ends, which is always a later one."""
+def serve(shared: Shared, core: int, item: Record, transfer: Record, address: int, now: int) -> int:
+    """Start an item's transfer at tick `now`. Returns the tick at which it ends, which is always a later one."""
     memory, directory = shared.memory[0], shared.cache.directory
     counts = shared.counts[unsigned(core), transfer.operand]
     reads = transfer.kind == READ
@@ -110,17 +111,19 @@ def serve(shared: Shared, core: int, transfer: Record, address: int, now: int) -
     fetched = misses if fetches else 0
     written_through = misses if not (reads or allocates) else 0
 
-    ticks = transfer.hit_ticks + fetched * transfer.ticks_per_miss
+    sharers = item.sharers[transfer.operand] if transfer.operand < CROWDED_OPERANDS else 1
+    ticks = max(transfer.hit_ticks, sharers * transfer.ticks_per_sharer) + fetched * transfer.ticks_per_miss
     if reads:
         ticks *= _jitter(shared, core)
-    end = now + max(1, signed(ticks))
-    end = max(
-        end, _through_memory(memory, now, fetched + written_through + directory.pool[0].pending_write_backs)
+    delivered = _through_memory(
+        memory, now, fetched + written_through + directory.pool[0].pending_write_backs
     )
+    end = max(now + max(1, signed(ticks)), delivered)
     directory.pool[0].pending_write_backs = 0
     if outcome.misses and fetches and outcome.entry != NOBODY:
         entry = directory.entries[unsigned(outcome.entry)]
-        entry.fetched_tick, entry.ready_tick = end, max(end, entry.ready_tick)
+        in_l2 = max(delivered, end - signed(memory.merge_lead * transfer.hit_ticks))
+        entry.fetched_tick, entry.ready_tick = in_l2, max(in_l2, entry.ready_tick)
     if reads and memory.merging == _WAIT:
         end = max(end, outcome.ready_tick)
 

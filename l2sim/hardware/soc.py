@@ -73,21 +73,26 @@ class Soc(Settings):
     l0a_bytes_per_cycle: float = setting(_RATE, "L1 to L0A")
     l0b_bytes_per_cycle: float = setting(_RATE, "L1 to L0B")
     mte1_overhead_cycles: float = setting(_CYCLES, "added to each K step on MTE1")
+    mte1_contention_factor: float = setting(_FACTOR, "slow-down of MTE1 beside loads", 1)
     store_bytes_per_cycle: float = setting(_RATE, "Fixpipe, L0C to L2")
     unit_flag_overlap: float = setting(number(0, 1), "share of a store that the next tile may overlap")
 
     load_bytes_per_cycle: float = setting(_RATE, "MTE2, L2 to L1, on hits")
     contention_factor: float = setting(_FACTOR, "slow-down of loads that run beside the cube")
     request_cycles: float = setting(_CYCLES, "least cost of a line of a row, or of a shorter row")
+    shared_request_cycles: float = setting(_CYCLES, "the same, for each core that makes it at once", 0)
+    least_load_cycles: float = setting(_CYCLES, "least time of a strided load", 0)
     miss_cycles: float = setting(_CYCLES, "added for each line fetched")
+    merge_lead: float = setting(number(0, 1), "fetched lines reach L2 this share of a hit's time early", 0)
     fractal_miss_cycles: float = setting(_CYCLES, "the same for NZ data")
     misalignment_cycles: tuple[float, ...] = setting(
-        several(_CYCLES), "added per request if the pitch is aligned to 256, 128, 32 or fewer bytes"
+        several(_CYCLES), "added per request if rows start on 256, 128, 32 or fewer bytes"
     )
     conflict_pitch_bytes: int = setting(
         _BUFFER, "pitches that are multiples of this conflict; 0 if none", key="conflict_pitch"
     )
     conflict_factor: float = setting(_FACTOR, "slow-down of loads at such a pitch")
+    conflict_miss_factor: float = setting(_FACTOR, "the same for the cost of their misses", 1)
     max_pitch_elements: int = setting(integer(1, 2**62), "longest pitch of one copy instruction")
     row_copy_cycles: float = setting(_CYCLES, "cost of a row copied by its own instruction")
     jitter: float = setting(number(0, 0.9), "each load's time varies by up to this share")

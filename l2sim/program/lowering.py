@@ -8,6 +8,7 @@ import numpy as np
 
 from l2sim.errors import InputError
 from l2sim.hardware.soc import Soc
+from l2sim.program.crowds import count_sharers
 from l2sim.program.program import COMPUTE, ITEM, NO_ITEM, SHAPE, Phase, Pipeline, Program
 from l2sim.program.shapes import ShapeBuilder, Steps, joined, resident_slot
 from l2sim.program.sharing import mark_exclusive
@@ -113,6 +114,8 @@ def _multiplication(plan: Plan, builder: ShapeBuilder, addresses: dict[int, int]
         first_round = first_rounds(plan)
         phase.items["load_rotation"] = first_round * steps[0].loads_per_round
         phase.items["compute_rotation"] = first_round * kernel.a_depth_ratio
+    if soc.shared_request_cycles:
+        phase.items["sharers"] = count_sharers(plan, first_rounds(plan) if kernel.shuffle_k else 0)
     return multiplying(phase, plan, soc)
 
 

@@ -20,6 +20,7 @@ READ, WRITE, UPDATE = range(3)  # an update adds to what is there, so its misses
 A_SLOT, B_SLOT = 1, 2  # bits of the two L1 buffers
 BOTH_SLOTS = A_SLOT | B_SLOT
 NO_ITEM = -1
+CROWDED_OPERANDS = 2  # an item counts the sharers of the first two only
 MAX_LINES = 2**32  # of address space: the caches keep line numbers in 32 bits
 
 TRANSFER = np.dtype(
@@ -62,6 +63,7 @@ ITEM = np.dtype(
         ("load_rotation", "i4"),
         ("compute_rotation", "i4"),
         ("frees", "u1"),  # buffers that it holds until its end
+        ("sharers", "u2", (CROWDED_OPERANDS,)),  # cores that make the same loads at the same time
     ],
     align=True,
 )

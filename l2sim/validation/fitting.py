@@ -134,7 +134,9 @@ class Fitter:
         for _ in range(rounds):
             slopes = self.slopes(values, rows).reshape(-1, len(values))
             move = self._best_move(values, self.misfits(values, rows).ravel(), slopes)
-            tried = ((self._cost(moved, rows), moved) for share in _SHARES if len(moved := values + share * move))
+            tried = (
+                (self._cost(moved, rows), moved) for share in _SHARES if len(moved := values + share * move)
+            )
             before = cost
             cost, values = next((one for one in tried if one[0] < before), (cost, values))
             if cost > before * (1 - _SETTLED):

@@ -103,7 +103,9 @@ def _described(measured: Observation, cells: dict[str, str]) -> Observation:
     soc = chips.get(f"{named}/{cores}") or chips.get(named) or load_soc(cells["soc"]).name
     board = f"{source.board or measured.source.lower()}-{soc}"
     if "experiment" in cells:
-        return replace(measured, experiment=_copy_test(cells, cores or load_soc(soc).cores), soc=soc, board=board)
+        return replace(
+            measured, experiment=_copy_test(cells, cores or load_soc(soc).cores), soc=soc, board=board
+        )
     launch = _launch(cells, source, cores)
     measured = replace(measured, experiment=launch, soc=soc, board=board)
     if "m" not in cells:

@@ -31,6 +31,7 @@ class Kernel(Settings):
     buffers: int = setting(integer(1, MAX_BUFFERS), "L1 slots for each operand", 2)
     l0_buffers: int = setting(integer(1, 2), "L0A and L0B slots; never more than `buffers`", 2)
     accumulators: int = setting(integer(1, 2), "L0C slots; with two, a store overlaps the next tile", 1)
+    acc_wall: str = setting(choice("hard", "soft"), "soft: a tile that overflows L0C is cut up", "hard")
     resident: str | None = setting(optional(choice("a", "b")), "operand whose whole strip stays in L1", None)
     bypass: tuple[str, ...] = setting(several(choice("a", "b", "c")), "operands that skip L2", ())
     split_k: int | str = setting(either(integer(1, 1024), choice("auto")), "slices of K", 1)
