@@ -18,6 +18,7 @@ from l2sim.schedules.budget import SAFETY_RATIO, budget_of
 from l2sim.schedules.families import ScheduleLike, as_schedule
 from l2sim.schedules.plan import Plan, make_plan
 from l2sim.schedules.recipe import build_violations, cautions
+from l2sim.schedules.sub_tiles import sub_tiled
 from l2sim.workload.arithmetic import align, ceil_div
 from l2sim.workload.fit import check_fit
 from l2sim.workload.gemm import Gemm
@@ -63,7 +64,7 @@ class Case:
             raise InputError(f"gemm is {gemm!r}; it must be a Gemm, such as Gemm(m=4096, n=4096, k=4096)")
         kernel = load_kernel(kernel)
         check_fit(gemm, kernel, soc)
-        plan = make_plan(gemm, kernel, soc, as_schedule(schedule))
+        plan = sub_tiled(make_plan(gemm, kernel, soc, as_schedule(schedule)), soc)
         check_pipeline(plan)
         return cls(plan, soc)
 

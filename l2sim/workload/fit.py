@@ -21,8 +21,41 @@ def l1_bytes(gemm: Gemm, kernel: Kernel, soc: Soc) -> int:
 
 
 def l0c_bytes(gemm: Gemm, kernel: Kernel, soc: Soc) -> int:
-    area = align(kernel.tile_m, soc.cube_edge) * align(kernel.tile_n, soc.cube_edge)
+    """L0C taken by the live accumulators."""
+    return _accumulator_bytes(gemm, kernel, soc, *sub_tile(gemm, kernel, soc))
+
+
+def sub_tile(gemm: Gemm, kernel: Kernel, soc: Soc) -> tuple[int, int]:
+    """The rows and columns that the cube accumulates at once.
+
+    They are the tile's, unless the wall is soft: then the longer side is halved until they fit L0C.
+    """
+    rows, columns, edge = kernel.tile_m, kernel.tile_n, soc.cube_edge
+    while (
+        getattr(kernel, "acc_wall", "hard") == "soft"
+        and max(rows, columns) > edge
+        and _accumulator_bytes(gemm, kernel, soc, rows, columns) > soc.l0c_size_bytes
+    ):
+        if rows >= columns:
+            rows = align(ceil_div(rows, 2), edge)
+        else:
+            columns = align(ceil_div(columns, 2), edge)
+    return rows, columns
+
+
+def _accumulator_bytes(gemm: Gemm, kernel: Kernel, soc: Soc, rows: int, columns: int) -> int:
+    area = align(rows, soc.cube_edge) * align(columns, soc.cube_edge)
     return area * ACCUMULATOR_BYTES * gemm.weights * kernel.accumulators
+
+
+def staging_bytes(gemm: Gemm, kernel: Kernel, soc: Soc) -> tuple[int, int]:
+    """L0A and L0B taken by the staged cube steps. They are no wall: a step can always be shallower."""
+    slots = min(kernel.l0_buffers, kernel.buffers)
+    rows, columns = (
+        align(side, soc.cube_edge) * kernel.step_depth * slots * gemm.input_bits // 8
+        for side in sub_tile(gemm, kernel, soc)
+    )
+    return rows, columns * gemm.weights
 
 
 def check_fit(gemm: Gemm, kernel: Kernel, soc: Soc) -> None:
