@@ -1,0 +1,102 @@
+"""`l2sim advise`"""
+
+from typing import Annotated
+
+from l2sim.cli.flags import Json, ModelFlags, ProblemFlags, ScheduleFlag, TargetFlags, Text, Workers, flag
+from l2sim.cli.output import (
+    RESULT_COLUMNS,
+    print_json,
+    print_table,
+    progress_bar,
+    result_cells,
+    say,
+    say_labelled,
+    say_notes,
+)
+from l2sim.files.text import check_writable, write_text
+from l2sim.schedules.families import DEFAULT_SCHEDULE
+from l2sim.tuning.advice import CHECKS
+from l2sim.tuning.advice import advise as advise_on
+from l2sim.tuning.findings import Advice, Finding, shown_gain
+from l2sim.tuning.ranking import TIE
+
+_PANEL = "What else the kernel does"
+_CHECK_WIDTH = max(map(len, CHECKS))
+_GAIN_WIDTH = len(shown_gain(None))
+
+
+def advise(
+    problem: ProblemFlags,
+    target: TargetFlags,
+    model: ModelFlags,
+    schedule: ScheduleFlag = DEFAULT_SCHEDULE,
+    separate: Annotated[
+        str, flag(_PANEL, "WORK,...", "What takes a pass through memory: partial-sums, bias, quantisation.")
+    ] = "none",
+    row_copies: Annotated[str, flag(_PANEL, "a,b", "Inputs that are copied in a loop over rows.")] = "none",
+    offsets: Annotated[
+        str, flag(_PANEL, "A,B,C", "Bytes by which each tensor starts past a 512 B boundary.")
+    ] = "0,0,0",
+    workers: Workers = None,
+    report: Annotated[Text, flag("Output", "FILE.md", "Write a Markdown report too.")] = None,
+    json: Json = False,
+) -> None:
+    """Check a kernel for the usual faults, and simulate what each fix would gain.
+
+    Example: l2sim advise -m 4096 -n 16384 -k 8192 --schedule row-major --set kernel.buffers=1
+    """
+    gemm = problem.gemm(target.kernel)
+    if report is not None:
+        check_writable(report)
+    with progress_bar("Checking") as progress:
+        advice = advise_on(
+            gemm,
+            target.soc,
+            schedule,
+            kernel=target.kernel,
+            separate=separate,
+            row_copies=row_copies,
+            offsets=offsets,
+            workers=workers,
+            progress=progress,
+            **model.arguments(),
+        )
+    if report is not None:
+        write_text(report, advice.to_markdown())
+    if json:
+        print_json(advice.to_dict())
+    else:
+        _print_advice(advice)
+
+
+def _print_advice(advice: Advice) -> None:
+    baseline = advice.baseline
+    say(f"{advice.problem} on {baseline.soc}, tile {baseline.tile}, {baseline.schedule} (simulated)")
+    say()
+    say("Findings, by the time that each fix saves alone" if advice.findings else "No findings", style="bold")
+    for finding in advice.findings:
+        _print_finding(finding)
+        if finding.flags:
+            say(f"{'':{_CHECK_WIDTH + _GAIN_WIDTH + 2}}{finding.flags}")
+    say()
+    rows = {"baseline": baseline}
+    if advice.applied:
+        say(f"Together ({', '.join(advice.applied)}): {advice.gain:.1%} less time", style="bold")
+        say(advice.flags)
+        say()
+        rows["changed"] = advice.changed
+    print_table(("", *RESULT_COLUMNS), [(label, *result_cells(result)) for label, result in rows.items()])
+    if advice.harmless:
+        say()
+        say(f"Present, but harmless here: no fix saves {TIE:.0%}", style="bold")
+        for finding in advice.harmless:
+            _print_finding(finding)
+    say()
+    say("Checked and sound", style="bold")
+    for check, why in advice.sound.items():
+        say_labelled(check, why, _CHECK_WIDTH)
+    say_notes(advice.notes)
+
+
+def _print_finding(finding: Finding) -> None:
+    say_labelled(f"{finding.check:{_CHECK_WIDTH}} {shown_gain(finding.gain):>{_GAIN_WIDTH}}", finding.message)

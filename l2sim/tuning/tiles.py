@@ -1,0 +1,139 @@
+"""The tiles worth considering for a problem, and what can be said of one without simulating it."""
+
+from itertools import product
+from typing import NamedTuple
+
+from l2sim.hardware.soc import Soc
+from l2sim.program.tensors import A, B, C, tensors_of
+from l2sim.schedules.plan import count_tiles
+from l2sim.workload.arithmetic import align, ceil_div
+from l2sim.workload.fit import l0c_bytes, l1_bytes, staging_bytes, sub_tile
+from l2sim.workload.gemm import Gemm
+from l2sim.workload.kernel import Kernel
+
+SIDES = (16, 32, 48, 64, 80, 96, 112, 128, 160, 192, 224, 256, 320, 384, 512)
+PANEL_ROW_BYTES = (128, 256, 512, 1024, 2048)
+SPLITS = (1, 2, 3, 4, 5, 6, 8, 10, 12, 16, 20, 24)
+_SHALLOWEST_STEP = 16
+
+
+class Copy(NamedTuple):
+    """One operand's full-sized transfer: a panel of A or B, or a tile of C."""
+
+    rows: int
+    row_bytes: int
+    pitch_bytes: int
+    pitch_elements: int
+    fractal: bool
+
+    @property
+    def size_bytes(self) -> int:
+        return self.rows * self.row_bytes
+
+    @property
+    def strided(self) -> bool:
+        return self.rows > 1 and self.pitch_bytes != self.row_bytes and not self.fractal
+
+
+def copies_of(gemm: Gemm, kernel: Kernel, soc: Soc) -> dict[str, Copy]:
+    """By "a", "b" and "c"."""
+    tensors, (rows, columns) = tensors_of(gemm, 1), sub_tile(gemm, kernel, soc)
+    most_rows, depth = extents(gemm)
+    rows, columns = min(rows, most_rows), min(columns, gemm.n)
+    depths = {"a": kernel.a_depth, "b": kernel.tile_k} | {kernel.resident or "": depth}
+    sizes = {
+        "a": (tensors[A], rows, min(depths["a"], depth)),
+        "b": (tensors[B], columns, min(depths["b"], depth)),
+        "c": (tensors[C], rows, columns),
+    }
+    return {
+        name: Copy(*tensor.rectangle(0, length, 0, deep)[1:], tensor.layout == "fractal")
+        for name, (tensor, length, deep) in sizes.items()
+    }
+
+
+def short_rows(gemm: Gemm, kernel: Kernel, soc: Soc) -> dict[str, int]:
+    """The inputs that are loaded in rows shorter than a line, with the bytes of such a row."""
+    copies = copies_of(gemm, kernel, soc)
+    return {
+        name: copy.row_bytes
+        for name in "ab"
+        if (copy := copies[name]).strided and copy.row_bytes < soc.line_size_bytes
+    }
+
+
+def extents(gemm: Gemm) -> tuple[int, int]:
+    """The most rows, and the greatest depth, of any group."""
+    return max(gemm.group_rows or (gemm.m,)), max(gemm.group_depths or (gemm.k,))
+
+
+def usual_sides(gemm: Gemm, soc: Soc) -> dict[str, list[int]]:
+    """The values of tile_m, tile_n and tile_k to try, up to the first that covers the whole problem.
+
+    A side that lies along memory is a power of two, so that loads do not straddle lines.
+    """
+    rows, depth = extents(gemm)
+    sides = sorted({align(side, soc.cube_edge) for side in SIDES})
+    powers = [side for side in sides if side.bit_count() == 1]
+    return {
+        "tile_m": _up_to(powers if gemm.a_layout == "km" else sides, rows),
+        "tile_n": _up_to(powers if gemm.b_layout == "kn" else sides, gemm.n),
+        "tile_k": _up_to([size * 8 // gemm.input_bits for size in PANEL_ROW_BYTES], depth),
+    }
+
+
+def _up_to(values: list[int], extent: int) -> list[int]:
+    return values[: sum(value < extent for value in values) + 1]
+
+
+def fits(gemm: Gemm, kernel: Kernel, soc: Soc) -> bool:
+    return (
+        l0c_bytes(gemm, kernel, soc) <= soc.l0c_size_bytes
+        and l1_bytes(gemm, kernel, soc) <= soc.l1_size_bytes
+    )
+
+
+def staged(gemm: Gemm, kernel: Kernel, soc: Soc) -> Kernel:
+    """The kernel, with its cube step halved as often as L0A and L0B need. A chip may have neither."""
+    sizes = soc.l0a_size_bytes, soc.l0b_size_bytes
+    while kernel.step_depth >= 2 * _SHALLOWEST_STEP and any(
+        0 < size < needed for needed, size in zip(staging_bytes(gemm, kernel, soc), sizes, strict=True)
+    ):
+        kernel = kernel.replace(l0_depth=kernel.step_depth // 2)
+    return kernel
+
+
+def retiled(gemm: Gemm, kernel: Kernel, soc: Soc, **fixed: int) -> list[Kernel]:
+    """The kernel with each usual tile that fits. `fixed` pins sides; its own sides count as usual."""
+    sides = {
+        key: [fixed[key]] if key in fixed else sorted({*values, getattr(kernel, key)})
+        for key, values in usual_sides(gemm, soc).items()
+    }
+    kernels = (kernel.replace(tile=tile) for tile in product(*sides.values()))
+    return [staged(gemm, one, soc) for one in kernels if fits(gemm, one, soc)]
+
+
+def useful_splits(gemm: Gemm, kernel: Kernel) -> list[int]:
+    """The usual numbers of K slices that this problem allows."""
+    shallowest = min(depth for depth in gemm.group_depths or (gemm.k,) if depth)
+    most = 1 if gemm.weights > 1 else ceil_div(shallowest, kernel.a_depth)
+    return [slices for slices in SPLITS if slices <= most]
+
+
+def least_time_us(gemm: Gemm, kernel: Kernel, soc: Soc) -> float:
+    """A floor under any order and split: every load hits, and all cores share the work evenly."""
+    rows, columns = sub_tile(gemm, kernel, soc)
+    groups = gemm.groups
+    loaded = {
+        "a": float((groups.rows * groups.depth).sum()) * ceil_div(gemm.n, columns),
+        "b": float((ceil_div(groups.rows, rows) * groups.depth).sum()) * gemm.n * gemm.weights,
+    }
+    elements = sum(count for name, count in loaded.items() if name != kernel.resident)
+    loading = elements * gemm.input_bits / 8 / soc.load_bytes_per_cycle
+    multiplying = gemm.flops / 2 / soc.macs_per_cycle(gemm.dtype)
+    return soc.launch_us + max(loading, multiplying) / soc.cores / soc.clock_hz * 1e6
+
+
+def panel_count(gemm: Gemm, kernel: Kernel) -> int:
+    """About how many pairs of loads a launch makes, which is what a simulation of it costs."""
+    return count_tiles(gemm, kernel) * ceil_div(extents(gemm)[1], kernel.tile_k)
