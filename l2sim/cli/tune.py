@@ -5,7 +5,7 @@ from itertools import groupby
 from typing import Annotated
 
 import l2sim
-from l2sim.cli.flags import Json, ModelFlags, ProblemFlags, TargetFlags, Workers, flag
+from l2sim.cli.flags import Json, ModelFlags, ProblemFlags, TargetFlags, Text, Workers, flag
 from l2sim.cli.output import (
     RESULT_COLUMNS,
     print_json,
@@ -16,11 +16,18 @@ from l2sim.cli.output import (
     say_labelled,
     say_notes,
 )
+from l2sim.cli.plotting import PlotFile
+from l2sim.cli.shapes import ExportFiles, ShapeFlags, tune_many
+from l2sim.cli.tiles import LABEL_WIDTH, TileFlags, print_tile_ranking, write_short_list
+from l2sim.errors import InputError
+from l2sim.files.text import check_writable
 from l2sim.hardware.assumptions import DEFAULT
+from l2sim.plots.drawing import check_plot_file, save_plot
 from l2sim.schedules.bands import NGroup
 from l2sim.tuning.ranking import TIE, Candidate, Ranking
+from l2sim.tuning.tile_ranking import TileRanking
+from l2sim.tuning.tile_search import tune_tiles
 
-_LABEL_WIDTH = 6
 _NAMED_SCHEDULES = 4
 
 
@@ -28,6 +35,8 @@ def tune(
     problem: ProblemFlags,
     target: TargetFlags,
     model: ModelFlags,
+    search: TileFlags,
+    many: ShapeFlags,
     schedules: Annotated[
         list[str] | None,
         flag(
@@ -37,15 +46,30 @@ def tune(
         ),
     ] = None,
     workers: Workers = None,
+    shortlist: Annotated[
+        Text, flag("Output", "FILE.csv", "Write the finalists as cases for `l2sim confirm` to time.")
+    ] = None,
+    export: ExportFiles = None,
+    plot: PlotFile = None,
     json: Json = False,
 ) -> None:
-    """Choose swizzleCountN, or the best of all tile orders.
+    """Choose swizzleCountN, or the best of all tile orders; with --tiles, the tile too.
 
     Example: l2sim tune -m 4096 -n 16384 -k 16384 --soc Ascend910B2
     """
+    options = search.arguments()
+    if many.given:
+        _refuse({"--plot": plot, "--shortlist": shortlist}, "is for one shape; leave out --shapes")
+        options |= {"schedules": schedules or NGroup.family, "tiles": search.tiles, "workers": workers}
+        tune_many(many, problem, target, model, export=export, json=json, **options)
+        return
+    _refuse({"--export": export or None}, "writes the choices for many shapes; give --shapes")
     gemm = problem.gemm(target.kernel)
+    check_plot_file(plot)
+    if shortlist is not None:
+        check_writable(shortlist)
     with progress_bar("Tuning") as progress:
-        ranking = l2sim.tune(
+        ranking = (tune_tiles if search.tiles else l2sim.tune)(
             gemm,
             target.soc,
             schedules or NGroup.family,
@@ -53,12 +77,26 @@ def tune(
             workers=workers,
             progress=progress,
             **model.arguments(),
+            **options,
         )
+    if plot is not None:
+        save_plot(ranking, plot)
+    if shortlist is not None:
+        write_short_list(shortlist, ranking, gemm, target, model.start)
     if json:
         print_json(ranking.to_dict())
-        return
-    say(f"{gemm} on {target.soc.name}, tile {ranking.recommended.tile} (simulated)")
-    print_ranking(ranking)
+    elif isinstance(ranking, TileRanking):
+        say(f"{gemm} on {target.soc.name} (simulated)")
+        print_tile_ranking(ranking)
+    else:
+        say(f"{gemm} on {target.soc.name}, tile {ranking.recommended.tile} (simulated)")
+        print_ranking(ranking)
+
+
+def _refuse(flags: dict[str, object], reason: str) -> None:
+    for name, value in flags.items():
+        if value is not None:
+            raise InputError(f"{name} {reason}")
 
 
 def print_ranking(ranking: Ranking) -> None:
@@ -91,8 +129,8 @@ def print_ranking(ranking: Ranking) -> None:
     }
     for label, text in lines.items():
         if text:
-            say_labelled(label, text, _LABEL_WIDTH)
-    say_notes(ranking.notes, f"{'Note':<{_LABEL_WIDTH}}")
+            say_labelled(label, text, LABEL_WIDTH)
+    say_notes(ranking.notes, f"{'Note':<{LABEL_WIDTH}}")
 
 
 def _print_best_of_each_family(ranking: Ranking) -> None:

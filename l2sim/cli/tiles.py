@@ -1,0 +1,182 @@
+"""What `l2sim tune --tiles` prints and writes."""
+
+from collections import Counter
+from dataclasses import dataclass
+from math import log
+from pathlib import Path
+from typing import Annotated, Any
+
+from l2sim.cli.flags import TargetFlags, Text, flag
+from l2sim.cli.output import RESULT_COLUMNS, print_table, result_cells, say, say_labelled, say_notes
+from l2sim.errors import InputError
+from l2sim.files.settings import parse_assignments
+from l2sim.files.units import format_bytes
+from l2sim.hardware.presets import load_soc, preset_names, write_soc
+from l2sim.tuning.ranking import Ranking
+from l2sim.tuning.tile_ranking import Layout, TileCandidate, TileRanking
+from l2sim.tuning.tile_space import KERNEL_AXES
+from l2sim.tuning.walls import ACC, BUFFERS, FLOOR, MAT, VEC, Use
+from l2sim.workload.gemm import Gemm
+
+LABEL_WIDTH = 6
+_PANEL = "Tile search"
+_NAMED_REJECTS = 2
+_NAMED_RESTREAMS = 5
+
+
+@dataclass(frozen=True)
+class TileFlags:
+    tiles: Annotated[
+        bool, flag(_PANEL, None, "Search the tile, buffers, split-K and bypass with the schedule.", "--tiles")
+    ] = False
+    vary: Annotated[
+        list[str] | None,
+        flag(_PANEL, "AXIS=V1,V2,...", f"The only choices for one of {', '.join(KERNEL_AXES)}. Repeatable."),
+    ] = None
+    vector: Annotated[
+        Text,
+        flag(
+            _PANEL, "buffers=N,...", "A vector consumer of C, which must fit UB; also rows, columns, dtype."
+        ),
+    ] = None
+
+    def arguments(self) -> dict[str, Any]:
+        """For `tune_tiles`; none without --tiles."""
+        given = {"vary": parse_assignments(self.vary) if self.vary else None, "vector": self.vector}
+        given = {name: value for name, value in given.items() if value is not None}
+        if given and not self.tiles:
+            raise InputError(f"--{next(iter(given))} belongs to the tile search; add --tiles")
+        return given
+
+
+def print_tile_ranking(ranking: TileRanking) -> None:
+    best, recipe = ranking.recommended, ranking.recipe
+    say()
+    say(f"{'Keep the baseline:' if best is recipe else 'Use'} {best.flags}", style="bold")
+    say(f"In the kernel: {best.paste}, with blockDim = {best.result.block_dim}")
+    say()
+    rows = [
+        (label, one.tile, *result_cells(one.result)) for label, one in (("use", best), ("baseline", recipe))
+    ]
+    print_table(("", "tile", *RESULT_COLUMNS), rows, left=(0, 1))
+    say()
+    if ranking.row_tiles:
+        _print_row_tiles(ranking)
+    _print_short_list(ranking)
+    _print_rejected(ranking)
+    low, high = ranking.gain_range
+    passed = ranking.tiles_considered - len(ranking.rejected)
+    rounds = sum(step.stage.endswith("combined") for step in ranking.steps)
+    lines = _describe_layout(ranking.layout) | {
+        "Loads": f"of each expert's weights: {_histogram(Counter(ranking.restreams))}"
+        * bool(ranking.restreams),
+        "Gain": "none: nothing else is both clearly faster and as safe under every assumption"
+        if best is recipe
+        else f"{low:.1%} to {high:.1%} less time than the baseline, depending on the assumption",
+        "Basis": f"{passed:,} of {ranking.tiles_considered:,} tiles "
+        f"passed the walls; {len(ranking.candidates)} kernels judged in {rounds} round{'s' * (rounds > 1)}; "
+        f"{len(ranking.finalists)} of them under each of: {', '.join(ranking.gains)}",
+    }
+    for label, text in lines.items():
+        if text:
+            say_labelled(label, text, LABEL_WIDTH)
+    say_notes(ranking.notes, f"{'Note':<{LABEL_WIDTH}}")
+
+
+def _print_short_list(ranking: TileRanking) -> None:
+    rows = []
+    for one in ranking.candidates:
+        gains = [1 - time_us / ranking.recipe.times_us[name] for name, time_us in one.times_us.items()]
+        rows += [(one.flags, f"{one.time_us:,.1f}", f"{min(gains):.1%} to {max(gains):.1%}")] * one.finalist
+    print_table(("short list", "time us", "gain"), rows)
+    say()
+
+
+def _print_row_tiles(ranking: TileRanking) -> None:
+    rows = [
+        (
+            one.tile,
+            f"{one.time_us:,.1f}",
+            f"{one.padded_rows:,}",
+            f"{one.mean_restreams:.2f}",
+            max(one.restreams),
+        )
+        for one in ranking.row_tiles
+    ]
+    print_table(("row tile first", "time us", "padded rows", "mean loads of a weight", "most"), rows)
+    say()
+
+
+def _histogram(experts_by_loads: Counter[int]) -> str:
+    counts = sorted(experts_by_loads.items())
+    parts = [f"{loads}x for {experts}" for loads, experts in counts[:_NAMED_RESTREAMS]]
+    if rest := counts[_NAMED_RESTREAMS:]:
+        parts.append(f"up to {rest[-1][0]}x for {sum(experts for _, experts in rest)}")
+    return ", ".join(parts) + " experts"
+
+
+def _print_rejected(ranking: TileRanking) -> None:
+    """Each wall's count, with the tiles that are most like the recommended one."""
+
+    def distance(use: Use) -> float:
+        pairs = zip(use.tile.split("x"), ranking.recommended.kernel.tile.split("x"), strict=True)
+        return sum(abs(log(int(side) / int(own))) for side, own in pairs)
+
+    rows: list[tuple[object, ...]] = []
+    for wall in (ACC, MAT, VEC, FLOOR):
+        hit = sorted((use for use in ranking.rejected if use.wall == wall), key=distance)
+        for place, use in enumerate(hit[:_NAMED_REJECTS]):
+            rows.append((*(("", "") if place else (wall, f"{len(hit):,}")), f"{use.tile} {use.message}"))
+    if rows:
+        print_table(("wall", "rejected", "nearest to the answer (--json lists all)"), rows, left=(0, 2))
+        say()
+
+
+def _describe_layout(layout: Layout) -> dict[str, str]:
+    def filled(uses: tuple[Use, ...]) -> str:
+        return "; ".join(
+            f"{BUFFERS[use.wall]} {format_bytes(use.needed_bytes)} of {format_bytes(use.limit_bytes)}"
+            for use in uses
+        )
+
+    lines = {
+        "Fills": filled(layout.budgets),
+        "Stages": f"{filled(layout.staging)}, in steps {layout.step_depth} deep (derived, not a budget)",
+    }
+    if layout.drains > 1:
+        lines["Cut"] = (
+            f"by the compiler into {layout.drains} sub-tiles of {layout.sub_tile[0]}x{layout.sub_tile[1]}: "
+            "each loads its own operands and takes its own Fixpipe drain"
+        )
+    if layout.vector_fragment:
+        lines["Vector"] = f"fragments of {layout.vector_fragment[0]}x{layout.vector_fragment[1]}"
+        if layout.vector_us is not None:
+            lines["Vector"] += f"; their copies add {layout.vector_us:,.1f} us if nothing overlaps them"
+    return lines
+
+
+def write_short_list(path: str, ranking: Ranking, gemm: Gemm, target: TargetFlags, start: str) -> None:
+    """The finalists, as cases that are still to be timed. A chip that is no preset is saved beside them."""
+    from l2sim.validation.measurements import Measurement, write_measurements
+
+    soc_name = target.soc.name
+    if soc_name not in preset_names() or target.soc != load_soc(soc_name):
+        beside = Path(path).with_suffix(".soc.toml")
+        write_soc(beside, target.soc)
+        soc_name = beside.name
+    roles = {ranking.recommended.name: "recommended", ranking.recipe.name: "recipe"}
+    write_measurements(
+        path,
+        (
+            Measurement(
+                gemm=gemm,
+                kernel=one.kernel if isinstance(one, TileCandidate) else target.kernel,
+                schedule=one.schedule,
+                start=start,
+                soc=soc_name,
+                labels={"role": roles.get(one.name, "finalist"), "predicted_us": round(one.time_us, 3)},
+            )
+            for one in ranking.candidates
+            if one.finalist
+        ),
+    )

@@ -1,0 +1,206 @@
+import pytest
+from exhaustive import every_time, shortfall
+from hypothesis import given, settings
+from support import small_cases
+
+import l2sim
+from l2sim import Gemm
+from l2sim.tuning.tile_ranking import TileCandidate, simplest_of_the_best
+from l2sim.tuning.tiles import least_time_us
+from l2sim.validation.measurements import read_measurements
+
+SIZES = "-m 200 -n 1024 -k 4096"
+FEW = "--vary tile_m=64,128,256 --vary tile_n=128,256 --vary tile_k=128,256,512 --vary bypass=none,b"
+SETTLED = l2sim.load_soc(unsettled="none", l2_size="6MiB")
+SMALL_SPACE = {"tile_m": [64, 128], "tile_n": [128, 256], "tile_k": [256, 512], "buffers": [2]}
+SMALL_SPACE |= {"split_k": [1, 2, 4], "bypass": ["none"]}
+
+
+def only(tile):
+    return dict(zip(("tile_m", "tile_n", "tile_k"), tile.split("x"), strict=True))
+
+
+@pytest.mark.parametrize(
+    ("gemm", "soc"),
+    [
+        (Gemm(m=1000, n=1000, k=2048), SETTLED),
+        (Gemm(m=64, n=1024, k=7168), SETTLED),
+        (Gemm(m=300, n=768, k=4096, b_layout="kn"), SETTLED),
+        (Gemm(group_rows=[300, 0, 17, 90], n=768, k=1024), SETTLED),
+        (Gemm(m=700, n=512, k=2048), l2sim.load_soc("910B4", l2_size="3MiB")),
+    ],
+)
+def test_answer_is_within_one_percent_of_exhaustive_search(gemm, soc):
+    ranking = l2sim.tune_tiles(gemm, soc, vary=SMALL_SPACE)
+    everything = every_time(gemm, soc, SMALL_SPACE, list(ranking.gains))
+    assert len(ranking.candidates) < len(everything) / 2
+    assert shortfall(ranking, everything) <= 0.01
+
+
+def test_json_keeps_tunes_contract_and_its_flags_reproduce_each_time(cli):
+    found = cli.json(f"tune {SIZES} --tiles {FEW}")
+    assert found["recipe"]["tile"] == "128x256x256"
+    assert found["recipe"]["width"] == cli.json(f"tune {SIZES}")["recipe"]["width"]
+    assert found["recommended"]["time_us"] < 0.9 * found["recipe"]["time_us"]
+    for one in found["candidates"]:
+        again = cli.json(f"simulate {SIZES} {one['flags']}")
+        assert [again[key] for key in ("schedule", "tile", "time_us")] == [
+            one[key] for key in ("schedule", "tile", "time_us")
+        ]
+    best = found["recommended"]
+    assert len(best["times_us"]) == 5
+    for name, time_us in best["times_us"].items():
+        assert cli.json(f"simulate {SIZES} {best['flags']} --assume {name}")["time_us"] == time_us
+        assert time_us <= 1.01 * found["recipe"]["times_us"][name]
+
+
+def test_rejected_tiles_name_their_walls(cli):
+    found = cli.json(f"tune -m 2048 -n 2048 -k 2048 --tiles {FEW}")
+    walls = {one["tile"]: (one["wall"], one["needed_bytes"], one["limit_bytes"]) for one in found["rejected"]}
+    assert walls["256x256x256"] == ("Acc", 256 * 256 * 4, 128 * 1024)
+    assert walls["128x256x512"] == ("Mat", (128 + 256) * 512 * 2 * 2, 512 * 1024)
+    assert walls["128x256x128"] == ("floor", 256, 512)
+    assert not walls.keys() & {one["tile"] for one in found["candidates"]}
+    assert found["tiles_considered"] == 18
+    text = cli.text(f"tune -m 2048 -n 2048 -k 2048 --tiles {FEW}")
+    for part in ("needs 256 KiB of L0C", "loads rows of 256 B", "derived, not a budget", "short list"):
+        assert part in text
+
+
+def test_walls_count_every_live_weight_and_accumulator():
+    gemm, kernel = Gemm(m=512, n=512, k=1024, weights=2), l2sim.load_kernel(accumulators=2)
+    vary = {"tile_m": [64], "tile_n": [128, 256], "tile_k": [256, 512]}
+    ranking = l2sim.tune_tiles(gemm, SETTLED, kernel=kernel, vary=vary)
+    needed = {one.tile: (one.wall, one.needed_bytes) for one in ranking.rejected}
+    assert needed["64x256x256"] == ("Acc", 64 * 256 * 4 * 2 * 2)
+    assert needed["64x128x512"] == ("Mat", (64 + 128 * 2) * 512 * 2 * 2)
+    assert "the baseline is the nearest that fits" in ranking.notes[0]
+
+
+def test_short_rows_stay_where_no_long_ones_fit():
+    gemm = Gemm(m=1024, n=1024, k=1024, a_layout="km", b_layout="kn")
+    ranking = l2sim.tune_tiles(gemm, SETTLED, vary=SMALL_SPACE)
+    assert "floor" not in {one.wall for one in ranking.rejected}
+    assert any("Its time includes the waste" in note for note in ranking.notes)
+
+
+def test_staging_is_derived_and_rejects_nothing():
+    ranking = l2sim.tune_tiles(Gemm(m=16, n=12288, k=1024), SETTLED, vary=only("16x512x128"))
+    assert not ranking.rejected
+    wide = next(one for one in ranking.candidates if one.tile == "16x512x128")
+    assert "--set kernel.l0_depth=32" in wide.flags  # 512 x 32 x 2 B, twice, is all of L0B
+    assert all(use.needed_bytes <= use.limit_bytes for use in ranking.layout.staging)
+
+
+def test_a_vector_consumer_limits_only_a_fragment_that_is_tied_to_the_tile():
+    gemm = Gemm(m=1536, n=1536, k=1024)
+    free, tied = (
+        l2sim.tune_tiles(gemm, SETTLED, vary=SMALL_SPACE, vector=f"buffers=3,rows={rows}")
+        for rows in ("auto", "tile")
+    )
+    assert (free.recommended.tile, free.layout.vector_fragment) == ("128x256x256", (64, 256))
+    assert "Vec" not in {one.wall for one in free.rejected}
+    needed = {one.tile: one.needed_bytes for one in tied.rejected if one.wall == "Vec"}
+    assert needed == {"128x256x256": 128 * 256 * 4 * 3}
+    assert tied.recommended.time_us > free.recommended.time_us
+    # Each core stores 3 tiles of 64 KiB once more.
+    least_us = 3 * 65536 / SETTLED.store_bytes_per_cycle / SETTLED.clock_hz * 1e6
+    assert least_us < free.layout.vector_us < 3 * least_us
+
+
+def test_the_row_tile_is_tuned_first_against_the_experts_rows(cli):
+    command = "tune --group-rows 300,0,17,64 -n 1024 -k 1024 --tiles --vary tile_m=32,128 --vary tile_k=256"
+    found = cli.json(command)
+    assert [step["stage"] for step in found["steps"][:3]] == ["baseline", "row tile", "screen"]
+    low, high = found["row_tiles"]
+    assert (low["tile"], low["restreams"]) == ("32x256x256", {"1": 1, "2": 1, "10": 1})
+    assert (high["restreams"], high["padded_rows"]) == ({"1": 2, "3": 1}, 4 + 15)
+    again = cli.json("simulate --group-rows 300,0,17,64 -n 1024 -k 1024 " + found["recommended"]["flags"])
+    assert again["operands"]["B"]["read_bytes"] == sum(found["restreams"]) * 1024 * 1024 * 2
+    assert "of each expert's weights" in cli.text(command)
+
+
+def candidate(name, times_us, **kernel):
+    times = dict(zip(("default", "other"), times_us, strict=True))
+    return TileCandidate("", None, "", "line", times, None, kernel=l2sim.load_kernel(**kernel), flags=name)
+
+
+@pytest.mark.parametrize(
+    ("others", "expected"),
+    [
+        ([("barely faster", (99.7, 99.7), {"tile_m": 64})], "recipe"),
+        ([("split", (80, 80), {"split_k": 2}), ("plain", (80.3, 80.3), {"tile_m": 64})], "plain"),
+        ([("split", (80, 80), {"split_k": 2}), ("plain", (81, 81), {"tile_m": 64})], "split"),
+        ([("deep", (80, 80), {"buffers": 3}), ("plain", (80.3, 80.3), {"tile_m": 96})], "plain"),
+        ([("beside a cliff", (70, 120), {}), ("steady", (95, 95), {"bypass": "c"})], "steady"),
+    ],
+)
+def test_among_ties_the_simplest_is_kept(others, expected):
+    recipe = candidate("recipe", (100, 100))
+    everyone = [recipe, *(candidate(name, times, **kernel) for name, times, kernel in others)]
+    assert simplest_of_the_best(everyone, recipe).flags == expected
+
+
+def test_threads_do_not_change_the_answer_and_progress_only_rises():
+    gemm, heard = Gemm(m=600, n=1024, k=2048), []
+    alone = l2sim.tune_tiles(gemm, vary=SMALL_SPACE, workers=1, progress=lambda *at: heard.append(at))
+    assert alone == l2sim.tune_tiles(gemm, vary=SMALL_SPACE, workers=3)
+    shares = [done / total for done, total in heard]
+    assert shares == sorted(shares)
+    assert shares[-1] == 1
+    assert alone.to_frame()["recommended"].sum() == 1
+
+
+def test_other_families_and_the_analytic_engine():
+    gemm = Gemm(m=640, n=1280, k=2048)
+    ranking = l2sim.tune_tiles(gemm, SETTLED, "all", vary=only("128x256x256") | {"split_k": 1})
+    assert ranking.recommended.schedule.startswith("aswt")  # only it cuts the 25th tile among the cores
+    assert l2sim.tune_tiles(gemm, vary=SMALL_SPACE, engine="analytic").recommended.model == "analytic"
+
+
+def test_short_list_is_a_file_of_cases_to_time(cli, tmp_path):
+    path = tmp_path / "cases.csv"
+    found = cli.json(f"tune {SIZES} --tiles {FEW} --set cores=20 --shortlist", path)
+    cases = read_measurements(path)
+    assert {"recipe", "recommended"} <= {one.labels["role"] for one in cases}
+    assert {one.time_us for one in cases} == {None}
+    times_us = [l2sim.simulate(one.gemm, one.soc, one.schedule, kernel=one.kernel).time_us for one in cases]
+    assert times_us == [one["time_us"] for one in found["candidates"] if one["finalist"]]
+
+
+@settings(max_examples=40)
+@given(small_cases())
+def test_the_floor_that_prunes_tiles_is_never_above_a_simulated_time(case):
+    floor_us = least_time_us(case["gemm"], case["kernel"], case["soc"])
+    assert floor_us <= l2sim.simulate(**case).time_us
+
+
+@settings(max_examples=6)
+@given(small_cases())
+def test_any_problem_gets_an_answer_that_simulate_repeats(case):
+    gemm, soc, start = case["gemm"], case["soc"].replace(unsettled="none"), case["start"]
+    vary = {"tile_m": [32, 64], "tile_n": [32, 64], "buffers": [2], "bypass": ["none"]}
+    best = l2sim.tune_tiles(gemm, soc, kernel=case["kernel"], vary=vary, start=start).recommended
+    assert l2sim.simulate(gemm, soc, best.schedule, kernel=best.kernel, start=start).time_us == best.time_us
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        ("--vary tile_m=64", "add --tiles"),
+        ("--tiles --vary tile_x=64", "unknown axis 'tile_x'"),
+        ("--tiles --vary tile_m=0", "tile_m is '0'"),
+        ("--tiles --vary tile_m=", "tile_m is ''"),
+        ("--tiles --vary tile_m=512 --vary tile_n=512", "no tile fits Ascend910B2"),
+        ("--tiles --vary bypass=a+b --soc 310P3", "cannot bypass"),
+        ("--tiles --vector rows=3", "no value for buffers"),
+        ("--tiles --vector buffers=2,rows=4096", "of UB"),
+        ("--tiles --schedules zigzag", "unknown schedule"),
+        ("--tiles --dtype fp8", "lacks"),
+        ("--tiles --shortlist no/such/folder/a.csv", "cannot write"),
+        ("--export a.csv", "give --shapes"),
+        ("--plot a.bmp", "must end in"),
+    ],
+)
+def test_bad_input(cli, flags, words):
+    assert words in cli.error(f"tune {SIZES} {flags}")
