@@ -192,6 +192,10 @@ def _hit_rate(hits: int, misses: int) -> float:
     return hits / (hits + misses) if hits else 0.0
 
 
+def us_per_tick(soc: Soc) -> float:
+    return 1e6 / (soc.clock_hz * TICKS_PER_CYCLE)
+
+
 def result_from(tally: Tally, soc: Soc, operands: Mapping[str, int | None], **description: Any) -> Result:
     """`operands` has the distinct bytes of each one, if known, in the order of the tally's columns."""
     counts, line_bytes = tally.counts, soc.line_size_bytes
@@ -216,9 +220,9 @@ def result_from(tally: Tally, soc: Soc, operands: Mapping[str, int | None], **de
         for index, (name, distinct_bytes) in enumerate(operands.items())
         if totals["read_bytes"][index] or totals["written_bytes"][index]
     }
-    us_per_tick = 1e6 / (soc.clock_hz * TICKS_PER_CYCLE)
+    tick_us = us_per_tick(soc)
     mte2, fixpipe = counts["read_ticks"].sum(axis=1), counts["write_ticks"].sum(axis=1)
-    times_us = np.stack([tally.core_ticks, tally.cube_ticks, tally.mte1_ticks, mte2, fixpipe]) * us_per_tick
+    times_us = np.stack([tally.core_ticks, tally.cube_ticks, tally.mte1_ticks, mte2, fixpipe]) * tick_us
     lines = np.stack(
         [counts[name].sum(axis=1) for name in ("read_hits", "read_misses", "write_hits", "write_misses")]
     )
@@ -227,7 +231,7 @@ def result_from(tally: Tally, soc: Soc, operands: Mapping[str, int | None], **de
     core_us, *busy_us = times_us.sum(axis=1).tolist()
     return Result(
         soc=soc.name,
-        time_us=soc.launch_us + tally.ticks * us_per_tick,
+        time_us=soc.launch_us + tally.ticks * tick_us,
         cycles=tally.ticks / TICKS_PER_CYCLE,
         pipe_ratios={pipe: busy / core_us for pipe, busy in zip(PIPES, busy_us, strict=True)},
         memory_utilisation=tally.memory_ticks / tally.ticks,

@@ -1,130 +1,123 @@
-"""The analytic engine: a Case in, its time, traffic and explanation out."""
+"""The analytic engine: it sets up the compiled walk for a Case, and runs its phases and launches."""
 
-from dataclasses import dataclass, replace
-from functools import lru_cache
+from dataclasses import fields, replace
+from operator import attrgetter
 from typing import NamedTuple
 
 import numpy as np
 
+from l2sim.analytic import records
 from l2sim.analytic.paces import Paces, paces_of
-from l2sim.analytic.pipeline import CORE
+from l2sim.analytic.records import NEVER, Rules, Walk, Work
 from l2sim.analytic.strips import Strips, strips_of
-from l2sim.analytic.waves import LEVEL, NEVER, OPERAND, STATE, USE, Walk, Work, run_phase
+from l2sim.analytic.waves import run_phase
 from l2sim.cases import Case
 from l2sim.engines.costs import TICKS_PER_CYCLE, Floats
+from l2sim.errors import InputError
 from l2sim.hardware.soc import Soc
-from l2sim.program.lowering import REDUCING, holds_resident, multiplying
-from l2sim.program.program import Phase, Pipeline
+from l2sim.program.lowering import REDUCING, first_rounds, holds_resident, multiplying, pipeline_of
 from l2sim.program.tensors import OPERANDS, WORKSPACE, C
 from l2sim.workload.arithmetic import Ints
 
-_NO_CAPACITIES = np.zeros(0)
+MAX_TICKS = 2**52  # so that counters summed over all cores fit 64 bits
+
+# Chips that differ only in these share their paces, which makes a sweep over them quicker.
+COSTLESS = (
+    *("name", "origins", "launch_us", "l2_size_bytes", "l2_ways", "l2_index", "l2_capacity", "l2_merging"),
+    *("memory_bandwidth_bytes_per_s", "other_memory_bandwidth_bytes_per_s", "cores"),
+)
+_costly_figures = attrgetter(*(one.name for one in fields(Soc) if one.name not in COSTLESS))
+_NOTHING = np.zeros(0)
 
 
-class Done(NamedTuple):
-    """One phase, after its walk."""
-
-    operands: Ints
-    work: Work
-
-
-@dataclass(frozen=True, eq=False)
-class Launch:
-    """The raw outcome of the measured launch. Times are in ticks from its start."""
+class Launch(NamedTuple):
+    """The raw outcome of the measured launch."""
 
     case: Case
     walk: Walk
-    phases: list[Done]
-    ticks: float
-    core_ticks: Floats
-
-    @property
-    def time_us(self) -> float:
-        soc = self.case.soc
-        return soc.launch_us + self.ticks * 1e6 / (soc.clock_hz * TICKS_PER_CYCLE)
+    phases: list[tuple[Ints, Work]]  # each with the operand of each of its streams
+    began: float
+    ticks: int
 
 
-def launch(case: Case, start: str, capacities: Floats = _NO_CAPACITIES) -> Launch:
+def launch(case: Case, start: str, capacities: Floats = _NOTHING) -> Launch:
     """`capacities`, in lines, are those of other L2s whose misses should be counted on the way."""
     strips, tiles = strips_of(case.plan, case.soc)
-    launches = 1 if start == "cold" else 2
-    walk = _new_walk(case, strips, launches, capacities)
+    walk = _new_walk(case.soc, strips, 1 if start == "cold" else 2, capacities)
+    began = 0.0
     if start != "cold":
-        _run(case, strips, tiles, walk, 0.0)
+        _run(case, strips, tiles, walk)
         _forget(walk, inputs=start == "rotating")
-    return _run(case, strips, tiles, walk, float(walk.cores["store_end"].max()) if launches > 1 else 0.0)
-
-
-def _run(case: Case, strips: Strips, tiles: Ints, walk: Walk, began: float) -> Launch:
-    plan, soc, cores = case.plan, case.soc, walk.cores
-    now, phases, core_ticks = began, [], np.zeros(soc.cores)
-    for number, stage in enumerate(strips.stages):
-        if number == 0:
-            phase = multiplying(stage.phase, plan, soc)
-            core_of_item, shapes = plan.items.core, stage.shapes[tiles]
-            if plan.kernel.resident:
-                shapes += holds_resident(plan, plan.successors())[0]
-        else:
-            phase, tiles = replace(stage.phase, pipeline=REDUCING), tiles[: len(stage.shapes)]
-            core_of_item, shapes = np.arange(len(tiles)) % plan.cores, stage.shapes[tiles]
-        paces = _paces(strips, number, phase.pipeline, soc, _Unkeyed(phase, plan.kernel.resident))
-        work = Work(
-            *(core_of_item, tiles, shapes, stage.spans, *paces, np.empty(len(tiles), np.int64)),
-            np.zeros((soc.cores, len(paces.shapes))),
-            *np.zeros((2, soc.cores, len(stage.operands))),
+        began = float(walk.state[0]["end"])
+    phases = _run(case, strips, tiles, walk)
+    end = float(walk.state[0]["end"])
+    if not end < MAX_TICKS:
+        raise InputError(
+            f"this would take more than the limit of {MAX_TICKS // TICKS_PER_CYCLE:.1e} cycles; "
+            "check the chip's rates and the problem's size"
         )
-        pipeline, state = phase.pipeline, walk.state[0]
-        state["queued"], state["accumulators"] = pipeline.queued, pipeline.accumulators
-        state["unit_flag"], state["overlap"] = pipeline.unit_flag, pipeline.unit_flag * soc.unit_flag_overlap
-        cores["start"] = now
+    return Launch(case, walk, phases, began, max(1, round(end - began)))
+
+
+def _run(case: Case, strips: Strips, tiles: Ints, walk: Walk) -> list[tuple[Ints, Work]]:
+    phases = []
+    for number, stage in enumerate(strips.stages):
+        work = _work(case, strips, number, tiles[: len(stage.shapes)])
         run_phase(walk, work)
-        ends = cores["store_end"]
-        np.copyto(core_ticks, ends - began, where=ends > now)
-        now = float(ends.max())
-        phases.append(Done(stage.operands, work))
-    return Launch(case, walk, phases, now - began, core_ticks)
+        phases.append((stage.operands, work))
+    return phases
 
 
-@dataclass(frozen=True)
-class _Unkeyed:
-    phase: Phase
-    resident: str | None
+def _work(case: Case, strips: Strips, number: int, tiles: Ints) -> Work:
+    """Phase 0 multiplies. Phase 1 adds up the slices of split-K."""
+    plan, soc, stage = case.plan, case.soc, strips.stages[number]
+    kernel, shapes, rotations = plan.kernel, stage.shapes[tiles], _NOTHING
+    if number:
+        pipeline, cores = REDUCING, np.arange(len(tiles)) % plan.cores
+    else:
+        pipeline, cores = pipeline_of(plan), plan.items.core
+        if kernel.resident:
+            shapes += holds_resident(plan, plan.successors())[0]
+        if kernel.shuffle_k:
+            rotations = first_rounds(plan) * kernel.a_depth / (plan.items.k_end - plan.items.k_begin)
 
-    def __eq__(self, other: object) -> bool:
-        return True
+    def find_paces() -> Paces:
+        phase = replace(stage.phase, pipeline=pipeline) if number else multiplying(stage.phase, plan, soc)
+        return paces_of(phase, stage.operands, kernel.resident, soc)
 
-    def __hash__(self) -> int:
-        return 0
+    paces: Paces = strips.paces.get((number, _costly_figures(soc)), find_paces)
+    rules = Rules(
+        capacity=float(soc.l2_sets * case.ways),
+        hashed_ways=case.ways * (soc.l2_index == "hashed"),
+        ticks_per_line=soc.line_size_bytes / soc.memory_bytes_per_cycle * TICKS_PER_CYCLE,
+        waits=soc.l2_merging != "no-wait",
+        queued=pipeline.queued,
+        accumulators=pipeline.accumulators,
+        unit_flag=pipeline.unit_flag,
+        overlap=float(pipeline.unit_flag * soc.unit_flag_overlap),
+    )
+    by_shape, by_stream = (soc.cores, len(paces.shapes)), (soc.cores, len(stage.operands))
+    counters = np.zeros(by_shape), np.zeros(by_stream), np.zeros(by_stream)
+    queue = np.empty(len(tiles), np.int64)
+    return Work(rules, cores, tiles, shapes, rotations, stage.spans, *paces, queue, *counters)
 
 
-@lru_cache(maxsize=16)
-def _paces(strips: Strips, number: int, pipeline: Pipeline, soc: Soc, rest: _Unkeyed) -> Paces:
-    return paces_of(rest.phase, strips.stages[number].operands, rest.resident if number == 0 else None, soc)
-
-
-def _new_walk(case: Case, strips: Strips, launches: int, capacities: Floats) -> Walk:
-    soc = case.soc
-    state = np.zeros(1, STATE)
-    first = state[0]
-    first["capacity"], first["oldest_dirty"] = soc.l2_sets * case.ways, 2
-    first["hashed_ways"] = case.ways * (soc.l2_index == "hashed")
-    first["ticks_per_line"] = soc.line_size_bytes / soc.memory_bytes_per_cycle * TICKS_PER_CYCLE
-    first["waits"] = soc.l2_merging != "no-wait"
-    # At worst each wave is one tile. Pages that are never used are never mapped.
+def _new_walk(soc: Soc, strips: Strips, launches: int, capacities: Floats) -> Walk:
+    # At worst each wave is one tile. A level is cleared when it is first reached.
     levels = 2 * launches * sum(len(stage.shapes) for stage in strips.stages) + 1
     count = len(strips.table)
     return Walk(
-        state=state,
+        state=np.zeros(1, records.STATE),
         strips=strips.table,
-        uses=np.zeros(count, USE),
-        tree=np.zeros(levels),
-        levels=np.zeros(levels, LEVEL),
-        dirty=np.zeros(levels),
-        operands=np.zeros(len(OPERANDS), OPERAND),
+        uses=np.zeros(count, records.USE),
+        tree=np.empty(levels),
+        levels=np.empty(levels, records.LEVEL),
+        dirty=np.empty(levels),
+        operands=np.zeros(len(OPERANDS), records.OPERAND),
         capacities=capacities,
         curve=np.zeros((len(capacities), len(OPERANDS))),
-        cores=np.zeros(soc.cores, CORE),
-        wave=np.zeros(soc.cores + 1, np.int64),
+        cores=np.zeros(soc.cores, records.CORE),
+        wave=np.empty(soc.cores, np.int64),
         wave_strips=np.empty(count, np.int64),
         wave_levels=np.empty(count, np.int64),
     )
@@ -133,9 +126,6 @@ def _new_walk(case: Case, strips: Strips, launches: int, capacities: Floats) -> 
 def _forget(walk: Walk, inputs: bool) -> None:
     """Clear the counters. With `inputs`, the next launch reads other tensors, and the old ones only age."""
     walk.operands[:], walk.curve[:] = 0, 0
-    for name in ("waves", "memory_ticks", "wave_lines"):
-        walk.state[name] = 0
-    for name in ("load_ticks", "store_ticks", "miss_delay", "wait_delay", "memory_delay"):
-        walk.cores[name] = 0
+    walk.state[records.TOTALS.split()] = walk.cores[records.DELAYS.split()] = 0
     if inputs:
         walk.uses["level"][~np.isin(walk.strips["operand"], (C, WORKSPACE))] = NEVER

@@ -23,8 +23,10 @@ PACE = np.dtype(
             "computes",  # MTE1 and the cube, with data always at hand
             "last_compute",
             "staging",  # one step on MTE1
+            "last_step",  # and one on the cube
             "release",  # from a panel's slot being free to the end of its last multiply
             "store",
+            "hit_time",  # the roofline: no tile is quicker
             "mte1_busy",
             "cube_busy",
         )
@@ -87,7 +89,9 @@ def paces_of(phase: Phase, operands: Ints, resident: str | None, soc: Soc) -> Pa
     shapes["mte1_busy"], shapes["cube_busy"] = np.add.reduceat([steps * mte1, steps * cube], first, axis=1)
     # With two L0 slots, MTE1 runs up to two steps ahead of the cube.
     ahead = (pipeline.l0_slots == 2) * np.maximum(step - mte1, 0)
+    shapes["last_step"] = step[first]
     shapes["staging"], shapes["release"] = mte1[first], (step + ahead)[first]
+    shapes["hit_time"] = np.maximum(shapes["lead"] + shapes["loads"], shapes["computes"])
     return Paces(shapes, flows)
 
 

@@ -2,18 +2,8 @@
 
 from typing import NamedTuple
 
-import numpy as np
-
+from l2sim.analytic.records import Rules
 from l2sim.engines.compiling import Record, inlined
-
-CORE = np.dtype(
-    [
-        *((name, "i8") for name in ("next", "end", "item", "shape")),
-        # The next tile's loads may start, and its multiplies; the last tile's multiplies and store end.
-        *((name, "f8") for name in ("start", "accumulator_free", "cube_end", "store_end")),
-        *((name, "f8") for name in ("load_ticks", "store_ticks", "miss_delay", "wait_delay", "memory_delay")),
-    ]
-)
 
 
 class Misses(NamedTuple):
@@ -56,18 +46,17 @@ def _period(pace: Record, load: float, compute: float) -> float:
 
 
 @inlined
-def finish_tile(
-    core: Record, pace: Record, rules: Record, misses: Misses, loaded: float, store_ticks: float
-) -> None:
-    """Multiply and store a tile whose loads end at `loaded`."""
-    cube_end = max(cube_start(core, pace, misses) + pace.computes, loaded + pace.staging + pace.last_compute)
-    store_start = max(cube_end - pace.release * rules.unit_flag / 2, core.store_end)
-    blocked = store_ticks * (1 - rules.overlap)
-    if rules.accumulators == 1:
-        core.accumulator_free = max(store_start + blocked, cube_end + pace.staging * (1 - rules.unit_flag))
-    else:
-        core.accumulator_free = max(core.store_end - store_ticks + blocked, cube_end)
-    core.cube_end, core.store_end = cube_end, store_start + store_ticks
+def finish_tile(core: Record, pace: Record, rules: Rules) -> None:
+    """Multiply and store a tile whose loads end at `core.loaded`, and set the core's clocks for the next."""
+    first = cube_start(core, pace, Misses(core.lead_misses, core.misses, core.share))
+    cube_end = max(first + pace.computes, core.loaded + pace.staging + pace.last_compute)
+    store_start = max(cube_end - pace.last_step * rules.unit_flag, core.store_end)
+    store_ticks = pace.store + core.store_misses
+    hidden = store_ticks * rules.overlap
+    # With two accumulators, the next tile needs only the store before this one to have ended.
+    stored = store_start + store_ticks if rules.accumulators == 1 else core.store_end
+    restaged = store_start + pace.staging if rules.accumulators == 1 else cube_end
+    core.accumulator_free = max(stored - hidden, restaged, cube_end)
+    core.store_end = store_start + store_ticks
     core.store_ticks += store_ticks
-    ahead = (pace.slots - 1) * pace.computes / pace.panels
-    core.start = max(loaded, cube_end - pace.release - ahead)
+    core.start = max(core.loaded, cube_end - pace.release - (pace.slots - 1) * pace.last_compute)

@@ -5,25 +5,21 @@ import numpy as np
 from l2sim.analytic.curve import MissCurve
 from l2sim.analytic.model import Launch
 from l2sim.cases import analytic_limits
-from l2sim.engines.costs import TICKS_PER_CYCLE, Floats
+from l2sim.engines.costs import Floats
 from l2sim.engines.shared import COUNTS, LOG
 from l2sim.engines.tally import Tally
 from l2sim.program.tensors import OPERANDS
-from l2sim.results import Estimate, Explanation, Reuse
+from l2sim.results import Estimate, Explanation, Reuse, us_per_tick
 from l2sim.workload.arithmetic import Ints
 
 
 def estimate_of(launch: Launch) -> Estimate:
-    reads = missed = fetched = written = 0.0
-    for _, work in launch.phases:
-        misses = work.misses.sum(axis=0).tolist()
-        reads += float((work.runs @ work.flows["lines"][:, :-1]).sum())
-        missed += sum(misses[:-1])
-        fetched += sum(misses[:-1]) + misses[-1] * bool(work.flows["fetches"][0, -1])
-        written += misses[-1]
-    line_bytes = launch.case.soc.line_size_bytes
+    state, line_bytes = launch.walk.state[0], launch.case.soc.line_size_bytes
     return Estimate(
-        launch.time_us, max(0.0, 1 - missed / reads), round(fetched) * line_bytes, round(written) * line_bytes
+        time_us=launch.case.soc.launch_us + launch.ticks * us_per_tick(launch.case.soc),
+        l2_read_hit_rate=max(0.0, 1 - float(state["read_misses"] / state["read_lines"])),
+        memory_read_bytes=round(float(state["fetched"])) * line_bytes,
+        memory_write_bytes=round(float(state["written"])) * line_bytes,
     )
 
 
@@ -52,8 +48,8 @@ def tally_of(launch: Launch) -> Tally:
         counts[name] = _whole(values)
     nothing = np.zeros(len(OPERANDS), np.int64)
     return Tally(
-        ticks=max(1, round(launch.ticks)),
-        core_ticks=np.ceil(launch.core_ticks).astype(np.int64),
+        ticks=launch.ticks,
+        core_ticks=_core_ticks(launch),
         mte1_ticks=_whole(mte1),
         cube_ticks=_whole(cube),
         memory_ticks=round(float(launch.walk.state["memory_ticks"][0])),
@@ -62,6 +58,11 @@ def tally_of(launch: Launch) -> Tally:
         newly_dirty=nothing,
         log=np.zeros(0, LOG),
     )
+
+
+def _core_ticks(launch: Launch) -> Ints:
+    ticks: Ints = np.rint(np.maximum(launch.walk.cores["store_end"] - launch.began, 0)).astype(np.int64)
+    return ticks
 
 
 def _whole(by_core: Floats) -> Ints:
@@ -81,7 +82,7 @@ def compulsory_lines(launch: Launch) -> Floats:
 def explain(launch: Launch, tally: Tally) -> Explanation:
     case, walk = launch.case, launch.walk
     soc, state = case.soc, walk.state[0]
-    line_bytes, us_per_tick = soc.line_size_bytes, 1e6 / (soc.clock_hz * TICKS_PER_CYCLE)
+    line_bytes, tick_us = soc.line_size_bytes, us_per_tick(soc)
     fetched, compulsory = tally.counts["fetched"].sum(axis=0).tolist(), compulsory_lines(launch).tolist()
     reuse = {
         name: Reuse(
@@ -109,16 +110,16 @@ def explain(launch: Launch, tally: Tally) -> Explanation:
         "waiting": mean(walk.cores["wait_delay"]),
         "memory": mean(walk.cores["memory_delay"]),
     }
-    busy = mean(launch.core_ticks)
+    busy = mean(_core_ticks(launch))
     terms = {"cube": bounds["cube"], "pipeline": busy - bounds["cube"] - sum(delays.values())}
     terms |= delays | {"idle": launch.ticks - busy}
     return Explanation(
         waves=int(state["waves"]),
         wave_bytes=round(float(state["wave_lines"])) * line_bytes,
-        usable_l2_bytes=int(state["capacity"]) * line_bytes,
+        usable_l2_bytes=soc.l2_sets * case.ways * line_bytes,
         operands=reuse,
-        bounds_us={name: ticks * us_per_tick for name, ticks in bounds.items()},
-        terms_us={name: ticks * us_per_tick for name, ticks in terms.items()} | {"launch": soc.launch_us},
+        bounds_us={name: ticks * tick_us for name, ticks in bounds.items()},
+        terms_us={name: ticks * tick_us for name, ticks in terms.items()} | {"launch": soc.launch_us},
     )
 
 

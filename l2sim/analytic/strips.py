@@ -7,12 +7,12 @@ overlap and each tile uses a run of them. None of this depends on the order of t
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from functools import lru_cache
 from math import gcd
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from l2sim.analytic.memo import Memo
 from l2sim.engines.costs import Floats
 from l2sim.hardware.soc import Soc
 from l2sim.program.lowering import corner_of, distinct_rows, idle_phase, item_sizes
@@ -22,7 +22,7 @@ from l2sim.program.tensors import B_SCALE, WORKSPACE, B, C, Tensor, allocate, te
 from l2sim.schedules.plan import Items, Plan
 from l2sim.workload.arithmetic import Ints, align, ceil_div
 
-_MAX_KEPT_TILES = 2**17
+_LARGE_TILES = 2**16
 
 STRIP = np.dtype([("lines", "f8"), ("operand", "i8")])
 SPAN = np.dtype([("first", "u4"), ("end", "u4")])
@@ -41,15 +41,27 @@ class Stage(NamedTuple):
 class Strips:
     table: Table
     stages: tuple[Stage, ...]
+    paces: Memo[Any] = field(default_factory=lambda: Memo(16))  # of its stages, on recent chips
+
+
+_KEPT: Memo[Strips] = Memo(8)
+_KEPT_LARGE: Memo[Strips] = Memo(1)
 
 
 def strips_of(plan: Plan, soc: Soc) -> tuple[Strips, Ints]:
     """The strips, and which of their tiles each item is. A search over orders cuts them only once."""
-    if not plan.whole_tiles or len(plan) > _MAX_KEPT_TILES:
+    if not plan.whole_tiles:
         return _cut(plan, soc.line_size_bytes, soc.cube_edge), np.arange(len(plan))
     numbers = plan.tile_numbers()
-    key = plan.gemm, plan.kernel, plan.slices
-    return _cut_once(_Tiling(key, soc.line_size_bytes, soc.cube_edge, plan, numbers)), numbers
+
+    def cut_in_row_major_order() -> Strips:
+        order = np.argsort(numbers)
+        items = Items(*(column[order] for column in plan.items))
+        return _cut(replace(plan, items=items), soc.line_size_bytes, soc.cube_edge)
+
+    kept = _KEPT_LARGE if len(plan) > _LARGE_TILES else _KEPT
+    key = plan.gemm, plan.kernel, plan.slices, soc.line_size_bytes, soc.cube_edge
+    return kept.get(key, cut_in_row_major_order), numbers
 
 
 def mean_lines(rectangles: Any, line_bytes: int) -> Floats:
@@ -60,24 +72,6 @@ def mean_lines(rectangles: Any, line_bytes: int) -> Floats:
     apart = rows * (-(-row_bytes // grain) * grain + slack)
     lines: Floats = np.minimum(apart, (rows - 1) * pitch + row_bytes + line_bytes - 1) // line_bytes
     return np.where(rows * pitch > apart, apart / line_bytes, lines)
-
-
-@dataclass(frozen=True)
-class _Tiling:
-    """Equal for all the orders of the same tiles."""
-
-    key: tuple[Any, ...]
-    line_bytes: int
-    cube_edge: int
-    plan: Plan = field(compare=False)
-    numbers: Ints = field(compare=False)
-
-
-@lru_cache(maxsize=8)
-def _cut_once(tiling: _Tiling) -> Strips:
-    row_major = np.argsort(tiling.numbers)
-    items = Items(*(column[row_major] for column in tiling.plan.items))
-    return _cut(replace(tiling.plan, items=items), tiling.line_bytes, tiling.cube_edge)
 
 
 def _cut(plan: Plan, line_bytes: int, cube_edge: int) -> Strips:

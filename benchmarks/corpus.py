@@ -1,0 +1,71 @@
+"""A seeded corpus of problems, chips and schedules, on which the fast models meet the exact one."""
+
+import random
+from collections.abc import Iterator
+from typing import Any
+
+import l2sim
+from l2sim.cases import Case
+from l2sim.schedules.families import FAMILIES
+from l2sim.schedules.schedule import Grid
+from l2sim.tuning.search import list_schedules
+
+SOCS = ("910B1", "910B2", "910B3", "910B4", "910_9392", "950PR_9599")
+L2_SIZES_MIB = (16, 24, 32, 48, 64, 96, 128, 168, 192)
+KERNELS = ("pto", "pto", "huawei-csl", "catlass", "catlass-preload", "triton")
+TILES = ("128x256x256", "128x256x256", "128x256x256", "256x128x256", "128x128x256", "128x256x128")
+_ROUND_SIDES = (1024, 1536, 2048, 3072, 4096, 5120, 6144, 7168, 8192, 12288, 14336, 16384)
+FORMS = ("round", "round", "round", "ragged", "ragged", "skinny", "batched", "experts", "k-groups")
+
+
+def _gemm(draw: random.Random, form: str) -> l2sim.Gemm:
+    sizes: dict[str, Any] = {side: draw.choice(_ROUND_SIDES) for side in "mnk"}
+    if form == "ragged":
+        unit = draw.choice((1, 8, 64))
+        sizes = {side: draw.randrange(768, 12288, unit) for side in "mnk"}
+    elif form == "skinny":
+        sizes["m"] = draw.choice((1, 16, 64, 128, 256, 512))
+    elif form == "batched":
+        sizes = {side: draw.choice(_ROUND_SIDES[:5]) for side in "mnk"} | {"batch": draw.randint(2, 16)}
+    elif form != "round":
+        groups = [int(draw.expovariate(1 / 700)) for _ in range(draw.choice((4, 8, 16, 32)))]
+        sizes |= {"m": None, "group_rows": groups} if form == "experts" else {"k": None, "group_depths": groups}
+    return l2sim.Gemm(
+        **sizes,
+        dtype=draw.choice(("fp16", "fp16", "bf16", "int8")),
+        a_layout="km" if form == "k-groups" else draw.choice(("mk",) * 5 + ("km",)),
+        b_layout=draw.choice(("nk", "nk", "kn", "kn", "nz")),
+    )
+
+
+def problems(seed: int, max_flops: float) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Without end: a form, and the arguments of `simulate` but for the schedule."""
+    draw = random.Random(seed)
+    while True:
+        form = draw.choice(FORMS)
+        while (gemm := _gemm(draw, form)).flops > max_flops:
+            pass
+        soc = l2sim.load_soc(draw.choice(SOCS), l2_size=f"{draw.choice(L2_SIZES_MIB)}MiB")
+        kernel = l2sim.load_kernel(draw.choice(KERNELS), tile=draw.choice(TILES))
+        if draw.random() < 0.15:
+            kernel = kernel.replace(**draw.choice(({"split_k": "auto"}, {"buffers": 1}, {"bypass": "b"})))
+        start = draw.choice(("cold",) * 4 + ("warm", "rotating"))
+        try:
+            Case.of(gemm, soc, "row-major", kernel)
+        except l2sim.InputError:
+            continue
+        yield form, {"gemm": gemm, "soc": soc, "kernel": kernel, "start": start}
+
+
+def schedules_of(problem: dict[str, Any]) -> list[str]:
+    """What `tune --schedules all` would try."""
+    return list(list_schedules("all", Grid.largest(problem["gemm"], problem["kernel"], problem["soc"])))
+
+
+def cases(seed: int, count: int, max_flops: float = 3e12) -> Iterator[tuple[str, dict[str, Any]]]:
+    """A form, and the arguments of `simulate`. The families take turns."""
+    draw, families = random.Random(seed), list(FAMILIES)
+    for number, (form, problem) in zip(range(count), problems(seed, max_flops), strict=False):
+        every = schedules_of(problem)
+        own = [one for one in every if one.partition(":")[0] == families[number % len(families)]]
+        yield form, problem | {"schedule": draw.choice(own or every)}

@@ -1,0 +1,77 @@
+"""The state of the compiled walk. Times are in ticks, and sizes in lines."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from l2sim.engines.costs import Floats
+from l2sim.program.program import Table
+from l2sim.workload.arithmetic import Ints
+
+NEVER = 0  # the level of a strip that has not been used
+
+
+def _record(**names_by_type: str) -> np.dtype[Any]:
+    return np.dtype([(name, kind) for kind, names in names_by_type.items() for name in names.split()])
+
+
+# Of a strip in the current wave: the share of it that misses, and when its fetch begins and ends.
+USE = _record(i4="level old_level", f8="missing begun ready")
+# Of a level that the current wave takes strips from: their size, their reuse distances, and what misses.
+LEVEL = _record(i8="seen", f8="taken at_start at_end missing")
+OPERAND = _record(f8="compulsory working_set")
+CLOCKS = "start accumulator_free store_end"
+DELAYS = "load_ticks store_ticks miss_delay wait_delay memory_delay"
+CORE = _record(
+    i8="next end item tile shape",
+    # The current tile: its own misses, and when its loads would end with none, with those, and in fact.
+    f8=f"{CLOCKS} lead_misses misses share store_misses hitting alone fetching loaded {DELAYS}",
+)
+TOTALS = "waves wave_lines memory_ticks read_lines read_misses fetched written"
+STATE = _record(i8="top cleaned", f8=f"memory_free end {TOTALS}")
+
+
+class Rules(NamedTuple):
+    capacity: float
+    hashed_ways: int  # 0 under a modulo index
+    ticks_per_line: float  # of memory
+    waits: bool  # for lines that another core is fetching
+    queued: bool
+    accumulators: int
+    unit_flag: bool
+    overlap: float  # of a store with the next tile
+
+
+class Walk(NamedTuple):
+    """What lasts from one phase or launch to the next."""
+
+    state: Table
+    strips: Table
+    uses: Table  # by strip
+    tree: Floats
+    levels: Table
+    dirty: Floats  # by level: the lines that it made dirty
+    operands: Table
+    capacities: Floats  # of other L2s
+    curve: Floats  # [capacity, operand]: capacity misses
+    cores: Table
+    wave: Ints  # the cores with work, by their clocks
+    wave_strips: Ints
+    wave_levels: Ints
+
+
+class Work(NamedTuple):
+    """One phase. A stream is one operand that its tiles use; the last is the one stored."""
+
+    rules: Rules
+    core_of_item: Ints
+    tile_of_item: Ints
+    shape_of_item: Ints
+    rotations: Floats  # by item, the share of K at which it starts; empty without ShuffleK
+    spans: Table
+    paces: Table
+    flows: Table
+    queue: Ints  # the items, core by core
+    runs: Floats  # [core, shape]
+    misses: Floats  # [core, stream]
+    merged: Floats  # likewise

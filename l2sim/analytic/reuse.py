@@ -1,0 +1,102 @@
+"""Which of a wave's strips miss."""
+
+from l2sim.analytic.records import NEVER, Rules, Walk, Work
+from l2sim.analytic.stack import add_lines, lines_from, missing_share
+from l2sim.engines.compiling import inlined, signed, unsigned
+
+UNCLAIMED = -1.0  # in place of a strip's `ready`, until a core fetches it
+
+
+@inlined
+def use_strips(walk: Walk, work: Work, count: int, first_stream: int, end_stream: int) -> float:
+    """Move the wave's strips of these streams to a new level. Returns the lines that cross memory."""
+    state = walk.state[0]
+    state.top += 1
+    top, used, uncached = state.top, 0, 0.0
+    walk.tree[top] = walk.dirty[top] = walk.levels[top].seen = 0
+    for place in range(count):
+        core = walk.cores[unsigned(walk.wave[unsigned(place)])]
+        tile = unsigned(core.tile)
+        for stream in range(first_stream, end_stream):
+            flow, span = (
+                work.flows[unsigned(core.shape), unsigned(stream)],
+                work.spans[tile, unsigned(stream)],
+            )
+            if not flow.allocates:
+                uncached += flow.lines
+            elif flow.lines:
+                for strip in range(span.first, span.end):
+                    use = walk.uses[strip]
+                    if use.level != top:
+                        use.old_level, use.level, use.ready = use.level, top, UNCLAIMED
+                        walk.wave_strips[unsigned(used)] = strip
+                        used += 1
+    _restack(walk, work.rules, used)
+    fetches = work.flows[0, first_stream].fetches
+    missing = _count_misses(walk, work.rules, used, fetches)
+    if end_stream == work.spans.shape[1]:
+        walk.dirty[unsigned(top)] = missing
+    return uncached + missing * fetches
+
+
+@inlined
+def _restack(walk: Walk, rules: Rules, used: int) -> None:
+    """Find the reuse distances of each level that these strips come from."""
+    state = walk.state[0]
+    top, levels, lines = state.top, 0, 0.0
+    for place in range(used):
+        strip = unsigned(walk.wave_strips[unsigned(place)])
+        old_level = walk.uses[strip].old_level
+        lines += walk.strips[strip].lines
+        if old_level == NEVER:
+            continue
+        level = walk.levels[unsigned(old_level)]
+        if level.seen != top:
+            level.seen, level.taken, level.at_start = top, 0, lines_from(walk.tree, signed(old_level), top)
+            walk.wave_levels[unsigned(levels)] = old_level
+            levels += 1
+        level.taken += walk.strips[strip].lines
+    for place in range(levels):
+        add_lines(walk.tree, walk.wave_levels[place], -walk.levels[walk.wave_levels[place]].taken)
+    add_lines(walk.tree, top, lines)
+    for place in range(levels):
+        level = walk.levels[walk.wave_levels[place]]
+        level.at_end = lines_from(walk.tree, walk.wave_levels[place] + 1, top)
+        level.missing = missing_share(level.at_start, level.at_end, rules.capacity, rules.hashed_ways)
+    if top % 2 == 0:
+        state.wave_lines = max(state.wave_lines, lines_from(walk.tree, top - 1, top))
+
+
+@inlined
+def _count_misses(walk: Walk, rules: Rules, used: int, fetches: bool) -> float:
+    missing = 0.0
+    for place in range(used):
+        index = unsigned(walk.wave_strips[unsigned(place)])
+        use, strip = walk.uses[index], walk.strips[index]
+        level, operand = walk.levels[unsigned(use.old_level)], walk.operands[unsigned(strip.operand)]
+        use.missing = 1.0 if use.old_level == NEVER else level.missing
+        missing += strip.lines * use.missing
+        if use.old_level == NEVER:
+            operand.compulsory += strip.lines * fetches
+        elif fetches:
+            operand.working_set = max(operand.working_set, level.at_start, level.at_end)
+            for size in range(len(walk.capacities)):
+                share = missing_share(level.at_start, level.at_end, walk.capacities[size], rules.hashed_ways)
+                walk.curve[size, strip.operand] += strip.lines * share
+    return missing
+
+
+@inlined
+def write_backs(walk: Walk, capacity: float) -> float:
+    """The dirty lines that this wave pushed out of L2."""
+    state, lines = walk.state[0], 0.0
+    while state.cleaned < state.top:
+        level = state.cleaned + 2
+        room = capacity - lines_from(walk.tree, level + 1, state.top)
+        kept = min(walk.dirty[level], max(room, 0.0))
+        lines += walk.dirty[level] - kept
+        walk.dirty[level] = kept
+        if room > 0:
+            break
+        state.cleaned = level
+    return lines
