@@ -88,13 +88,13 @@ def tune_many(
 
 def _print_choices(tuning: ShapeTuning, soc: str) -> None:
     rows, total = [row for row in tuning.rows if row.soc == soc], tuning.totals[soc]
-    widths_only = all(row.schedule == str(NGroup(row.width)) and not row.kernel_flags for row in rows)
+    widths_only = all(row.flags == f"--schedule {NGroup(row.width)}" for row in rows)
     say(f"{soc}, tile {rows[0].kernel.tile} (simulated)" if widths_only else f"{soc} (simulated)")
     say()
 
     def cells(row: ShapeChoice) -> list[object]:
-        flags = f"{row.kernel_flags} --schedule {row.schedule}".strip()
-        choice = [row.baseline_schedule.partition("=")[2], row.width] if widths_only else [flags]
+        widths = [width or "by group" for width in (row.ranking.recipe.width, row.width)]
+        choice = widths if widths_only else [row.flags]
         times = [f"{row.time_us:,.1f}", f"{row.gain:.1%}"]
         return [row.shape.name, row.shape.gemm, f"{row.shape.count:,}", *choice, row.block_dim, *times]
 
@@ -106,7 +106,7 @@ def _print_choices(tuning: ShapeTuning, soc: str) -> None:
         say("The recipe and use columns are values of swizzleCountN.")
     low, high = total.gain_range
     say(
-        f"Total: {total.time_us:,.0f} us, against the recipe's {total.baseline_time_us:,.0f} us", style="bold"
+        f"Total: {total.time_us:,.1f} us, against the recipe's {total.baseline_time_us:,.1f} us", style="bold"
     )
     say(f"Gain: {total.gain:.1%}; from {low:.1%} to {high:.1%}, depending on the assumption")
     say()

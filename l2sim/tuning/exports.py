@@ -21,6 +21,7 @@ _CHOICE = (
     "tile_m",
     "tile_n",
     "tile_k",
+    "l0_depth",
     "buffers",
     "split_k",
     "bypass",
@@ -39,7 +40,8 @@ _HEADER = string.Template("""\
 namespace l2sim {
 
 // groups counts batch entries or experts, and m or k is the sum over the experts.
-// width is swizzleCountN for n-group, and 0 for an order that has none.
+// width is swizzleCountN for n-group. It is 0 for an order that has none, and where each group of
+// rows keeps the recipe's own width.
 struct Choice {
 $fields
 };

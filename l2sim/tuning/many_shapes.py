@@ -1,7 +1,8 @@
 """`tune_shapes`: the same search for every GEMM of a workload, on one chip or several."""
 
+import shlex
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -13,8 +14,11 @@ from l2sim.hardware.soc import Soc
 from l2sim.schedules.families import ScheduleLike
 from l2sim.simulation import Progress
 from l2sim.tuning.parallel import host_cores, run_all
+from l2sim.tuning.ranking import Ranking
 from l2sim.tuning.search import tune
 from l2sim.tuning.shape_choices import ShapeChoice, ShapeTuning
+from l2sim.tuning.tile_ranking import TileCandidate
+from l2sim.tuning.tile_search import tune_tiles
 from l2sim.workload.kernel import DEFAULT_KERNEL, Kernel, KernelLike, load_kernel
 from l2sim.workload.named_shapes import Shape, Skipped
 from l2sim.workload.shape_lists import ShapesLike, load_shapes
@@ -46,7 +50,7 @@ def tune_shapes(
         shapes, tokens=tokens, tensor_parallel=tensor_parallel, expert_parallel=expert_parallel
     )
     chips, kernel = _chips(soc), load_kernel(kernel)
-    search = _search_orders
+    search = tune_tiles if tiles else tune
     if schedules is not None:
         options["schedules"] = schedules
     # The largest go first, so that the threads finish together.
@@ -56,8 +60,14 @@ def tune_shapes(
 
     def job(chip: Soc, shape: Shape, progress: Progress) -> _Outcome:
         try:
-            return search(
-                shape, chip, kernel, workers=1 if side_by_side else workers, progress=progress, **options
+            return _choose(
+                search,
+                shape,
+                chip,
+                kernel,
+                workers=1 if side_by_side else workers,
+                progress=progress,
+                **options,
             )
         except InputError as error:
             return error
@@ -65,7 +75,7 @@ def tune_shapes(
     found = run_all([partial(job, *pair) for pair in pairs], workers if side_by_side else 1, progress)
     outcomes = {(chip.name, shape.gemm): one for (chip, shape), one in zip(pairs, found, strict=True)}
     rows, failed = [], []
-    named_in: dict[str, dict[str, None]] = {}
+    named_in: dict[str, list[str]] = {}
     for chip in chips:
         for shape in listed:
             outcome = outcomes[chip.name, shape.gemm]
@@ -74,11 +84,11 @@ def tune_shapes(
                 continue
             rows.append(replace(outcome[0], shape=shape))
             for note in outcome[1]:
-                named_in.setdefault(note, {})[shape.name] = None
+                named_in.setdefault(note, []).append(shape.name + f" on {chip.name}" * (len(chips) > 1))
     if not rows:
         raise InputError(f"no shape could be tuned. {failed[0]}")
     notes = (
-        _note_on(list(names), note, {row.shape.name for row in rows}) for note, names in named_in.items()
+        note if len(names) == len(rows) else f"{_some_of(names)}: {note}" for note, names in named_in.items()
     )
     return ShapeTuning(tuple(rows), (*listed.skipped, *dict.fromkeys(failed)), (*listed.notes, *notes))
 
@@ -93,28 +103,27 @@ def _chips(socs: SocLike | Sequence[SocLike]) -> list[Soc]:
     return chips
 
 
-def _note_on(names: list[str], note: str, all_names: set[str]) -> str:
-    if len(names) == len(all_names):
-        return note
-    more = f" and {len(names) - 3} more" * (len(names) > 3)
-    return f"{', '.join(names[:3])}{more}: {note}"
+def _some_of(names: list[str]) -> str:
+    return ", ".join(names[:3]) + f" and {len(names) - 3} more" * (len(names) > 3)
 
 
-def _search_orders(shape: Shape, soc: Soc, kernel: Kernel, **options: Any) -> _Outcome:
-    ranking = tune(shape.gemm, soc, kernel=kernel, **options)
+def _choose(
+    search: Callable[..., Ranking], shape: Shape, soc: Soc, kernel: Kernel, **options: Any
+) -> _Outcome:
+    ranking = search(shape.gemm, soc, kernel=kernel, **options)
     best, recipe = ranking.recommended, ranking.recipe
     choice = ShapeChoice(
         times_us=best.times_us,
         baseline_times_us=recipe.times_us,
         soc=soc.name,
         shape=shape,
-        kernel=kernel,
-        kernel_flags="",
+        kernel=best.kernel if isinstance(best, TileCandidate) else kernel,
+        flags=best.flags if isinstance(best, TileCandidate) else shlex.join(["--schedule", best.schedule]),
         schedule=best.schedule,
         width=best.width,
         block_dim=best.result.block_dim,
         paste=best.paste,
         baseline_schedule=recipe.schedule,
-        search=ranking,
+        ranking=ranking,
     )
     return choice, ranking.notes

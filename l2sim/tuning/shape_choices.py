@@ -8,6 +8,7 @@ from l2sim.files.text import PathLike
 from l2sim.hardware.assumptions import DEFAULT
 from l2sim.tabular import Tabular
 from l2sim.tuning import exports
+from l2sim.tuning.ranking import Ranking
 from l2sim.workload.kernel import Kernel
 from l2sim.workload.named_shapes import Shape, Skipped
 
@@ -48,23 +49,21 @@ class Saving:
 
 @dataclass(frozen=True)
 class ShapeChoice(Saving):
-    """Times are of one launch. `search` is all that `tune` or `tune_tiles` found for this shape."""
+    """Times are of one launch. `flags` select the choice on a command line. `ranking` is the whole search."""
 
     soc: str
     shape: Shape
     kernel: Kernel
-    kernel_flags: str
+    flags: str
     schedule: str
     width: int | None
     block_dim: int
     paste: str
     baseline_schedule: str
-    search: Tabular = field(repr=False)
+    ranking: Ranking = field(repr=False)
 
     def to_dict(self) -> dict[str, Any]:
-        chosen = {
-            key: getattr(self, key) for key in ("schedule", "width", "block_dim", "paste", "kernel_flags")
-        }
+        chosen = {key: getattr(self, key) for key in ("schedule", "width", "block_dim", "paste", "flags")}
         baseline = {"baseline_schedule": self.baseline_schedule}
         return (
             {"soc": self.soc}
