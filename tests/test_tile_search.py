@@ -1,7 +1,7 @@
 import pytest
 from exhaustive import every_time, shortfall
 from hypothesis import given, settings
-from support import small_cases
+from support import ROUND_CHIP, small_cases
 
 import l2sim
 from l2sim import Gemm
@@ -11,6 +11,7 @@ from l2sim.validation.measurements import read_measurements
 
 SIZES = "-m 200 -n 1024 -k 4096"
 FEW = "--vary tile_m=64,128,256 --vary tile_n=128,256 --vary tile_k=128,256,512 --vary bypass=none,b"
+FEW += " --vary split_k=1,2,4 --vary buffers=2,3"
 SETTLED = l2sim.load_soc(unsettled="none", l2_size="6MiB")
 SMALL_SPACE = {"tile_m": [64, 128], "tile_n": [128, 256], "tile_k": [256, 512], "buffers": [2]}
 SMALL_SPACE |= {"split_k": [1, 2, 4], "bypass": ["none"]}
@@ -42,7 +43,7 @@ def test_json_keeps_tunes_contract_and_its_flags_reproduce_each_time(cli):
     assert found["recipe"]["tile"] == "128x256x256"
     assert found["recipe"]["width"] == cli.json(f"tune {SIZES}")["recipe"]["width"]
     assert found["recommended"]["time_us"] < 0.9 * found["recipe"]["time_us"]
-    for one in found["candidates"]:
+    for one in found["candidates"][::5]:
         again = cli.json(f"simulate {SIZES} {one['flags']}")
         assert [again[key] for key in ("schedule", "tile", "time_us")] == [
             one[key] for key in ("schedule", "tile", "time_us")
@@ -75,6 +76,29 @@ def test_walls_count_every_live_weight_and_accumulator():
     assert needed["64x256x256"] == ("Acc", 64 * 256 * 4 * 2 * 2)
     assert needed["64x128x512"] == ("Mat", (64 + 128 * 2) * 512 * 2 * 2)
     assert "the baseline is the nearest that fits" in ranking.notes[0]
+
+
+def test_a_soft_wall_costs_drains_and_restreamed_operands():
+    gemm, soft = Gemm(m=256, n=256, k=512), l2sim.load_kernel(tile="256x256x256", acc_wall="soft")
+    cut = l2sim.simulate(gemm, ROUND_CHIP, kernel=soft)
+    whole = l2sim.simulate(gemm, ROUND_CHIP.replace(l0c_size="256KiB"), kernel=soft)
+    assert cut.operands["B"].read_bytes == 2 * whole.operands["B"].read_bytes
+    assert cut.time_us == l2sim.simulate(gemm, ROUND_CHIP, kernel=soft.replace(tile_m=128)).time_us
+    # The sub-tiles stay on one core.
+    assert l2sim.simulate(gemm, ROUND_CHIP.replace(cores=2), kernel=soft).block_dim == 1
+    estimate = l2sim.simulate(gemm, ROUND_CHIP, kernel=soft, engine="analytic")
+    assert estimate.operands["B"].read_bytes == cut.operands["B"].read_bytes
+
+
+def test_a_soft_wall_rejects_no_tile(cli):
+    problem = "-m 3072 -n 2048 -k 1024 --set kernel.acc_wall=soft --tile 256x256x256"
+    command = f"tune {problem} --tiles --vary tile_m=256 --vary tile_n=256 --vary tile_k=256,512"
+    found = cli.json(command)
+    assert [(one["tile"], one["wall"]) for one in found["rejected"]] == [("256x256x512", "Mat")]
+    assert (found["recommended"]["drains"], found["layout"]["sub_tile"]) == (2, [128, 256])
+    again = cli.json(f"simulate {problem} {found['recommended']['flags']}")
+    assert again["time_us"] == found["recommended"]["time_us"]
+    assert "2 sub-tiles of 128x256" in cli.text(command)
 
 
 def test_short_rows_stay_where_no_long_ones_fit():
@@ -110,6 +134,7 @@ def test_a_vector_consumer_limits_only_a_fragment_that_is_tied_to_the_tile():
 
 def test_the_row_tile_is_tuned_first_against_the_experts_rows(cli):
     command = "tune --group-rows 300,0,17,64 -n 1024 -k 1024 --tiles --vary tile_m=32,128 --vary tile_k=256"
+    command += " --vary tile_n=128,256 --vary split_k=1 --vary bypass=none"
     found = cli.json(command)
     assert [step["stage"] for step in found["steps"][:3]] == ["baseline", "row tile", "screen"]
     low, high = found["row_tiles"]

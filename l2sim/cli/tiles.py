@@ -67,7 +67,7 @@ def print_tile_ranking(ranking: TileRanking) -> None:
     low, high = ranking.gain_range
     passed = ranking.tiles_considered - len(ranking.rejected)
     rounds = sum(step.stage.endswith("combined") for step in ranking.steps)
-    lines = _describe_layout(ranking.layout) | {
+    lines = _describe_layout(ranking.layout, best.drains) | {
         "Loads": f"of each expert's weights: {_histogram(Counter(ranking.restreams))}"
         * bool(ranking.restreams),
         "Gain": "none: nothing else is both clearly faster and as safe under every assumption"
@@ -132,7 +132,7 @@ def _print_rejected(ranking: TileRanking) -> None:
         say()
 
 
-def _describe_layout(layout: Layout) -> dict[str, str]:
+def _describe_layout(layout: Layout, drains: int) -> dict[str, str]:
     def filled(uses: tuple[Use, ...]) -> str:
         return "; ".join(
             f"{BUFFERS[use.wall]} {format_bytes(use.needed_bytes)} of {format_bytes(use.limit_bytes)}"
@@ -143,9 +143,9 @@ def _describe_layout(layout: Layout) -> dict[str, str]:
         "Fills": filled(layout.budgets),
         "Stages": f"{filled(layout.staging)}, in steps {layout.step_depth} deep (derived, not a budget)",
     }
-    if layout.drains > 1:
+    if drains > 1:
         lines["Cut"] = (
-            f"by the compiler into {layout.drains} sub-tiles of {layout.sub_tile[0]}x{layout.sub_tile[1]}: "
+            f"by the compiler into {drains} sub-tiles of {layout.sub_tile[0]}x{layout.sub_tile[1]}: "
             "each loads its own operands and takes its own Fixpipe drain"
         )
     if layout.vector_fragment:

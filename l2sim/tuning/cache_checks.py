@@ -5,10 +5,9 @@ from itertools import combinations
 import numpy as np
 
 from l2sim.files.units import format_bytes
-from l2sim.program.lowering import distinct_rows
+from l2sim.program.crowds import count_sharers
 from l2sim.schedules.bands import NGroup
 from l2sim.schedules.budget import budget_of
-from l2sim.schedules.plan import Plan
 from l2sim.schedules.schedule import Grid
 from l2sim.tuning.checks import Subject, Suspicion, Verdict, named
 
@@ -77,26 +76,15 @@ def bypass(subject: Subject) -> Verdict:
 
 
 def same_address(subject: Subject) -> Verdict:
-    plan = subject.case.plan
     if subject.kernel.shuffle_k:
         return "Each core starts at a different K panel."
     allowed = max(2, subject.soc.cores // CORES_PER_SHARER)
-    count, operand = max((_sharers(plan, name), name) for name in subject.major_inputs)
+    sharers = dict(zip("ab", np.median(count_sharers(subject.case.plan, 0), axis=0), strict=True))
+    count, operand = max((int(sharers[name]), name) for name in subject.major_inputs)
     if count <= allowed:
-        return f"About {count} core{'s' * (count > 1)} read any one panel at once; {allowed} are harmless."
+        return f"Cores that read one panel at once: typically {count}, and up to {allowed} is harmless."
     return Suspicion(
         f"{count} cores read the same panel of {operand.upper()} at once, and wait for one another.",
         "Start each core at a different K panel (ShuffleK).",
         [subject.setup.with_kernel(shuffle_k=True)],
     )
-
-
-def _sharers(plan: Plan, operand: str) -> int:
-    """How many cores load the same strip in the same wave, for the median item."""
-    items = plan.items
-    by_core = np.argsort(items.core, kind="stable")
-    wave = np.empty(len(plan), np.int64)
-    wave[by_core] = np.arange(len(plan)) - np.searchsorted(items.core[by_core], items.core[by_core])
-    strip = items.row_begin if operand == "a" else items.col_begin
-    _, which = distinct_rows([wave, items.group, items.k_begin, strip])
-    return int(np.median(np.bincount(which)[which]))

@@ -107,8 +107,8 @@ def alignment(subject: Subject) -> Verdict:
     fixes = [subject.setup]
     if starts:
         fixes = subject.nearest_tiles(lambda kernel: not _misaligned_starts(subject, kernel, starts)) or fixes
-    unseen = ["a misaligned start costs only the extra lines that it touches"] * bool(offsets or starts)
-    unseen += ["a store costs the same at any pitch"] * ("c" in pitches)
+    unseen = ["a tensor's offset costs only the extra lines that it touches"] * bool(offsets)
+    unseen += ["a store costs the same at any alignment"] * ("c" in pitches + starts)
     return Suspicion(
         " ".join(faults),
         f"Align to {line} B.",

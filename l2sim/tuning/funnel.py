@@ -16,6 +16,7 @@ from l2sim.tuning.tile_ranking import NOISE, Step, TileCandidate, best_first
 from l2sim.tuning.tile_space import AXES, SCHEDULE, TileSpace, value_of
 from l2sim.tuning.tiles import copies_of, least_time_us, panel_count
 from l2sim.tuning.walls import Use
+from l2sim.workload.fit import drains_per_tile
 from l2sim.workload.kernel import Kernel
 
 MAX_ROUNDS = 8
@@ -52,6 +53,7 @@ class Funnel:
             times_us={name: one.time_us for name, one in results.items()},
             result=result,
             kernel=kernel,
+            drains=drains_per_tile(setup.gemm, kernel, self.runner.soc),
             flags=shlex.join(["--tile", kernel.tile, *others, "--schedule", str(setup.schedule)]),
         )
 

@@ -23,6 +23,7 @@ class TileCandidate(Candidate):
 
     kernel: Kernel = field(repr=False)
     flags: str
+    drains: int = 1  # of each tile: more than one if it passes a soft accumulator wall
 
     @property
     def name(self) -> str:
@@ -30,7 +31,7 @@ class TileCandidate(Candidate):
 
     def to_dict(self) -> dict[str, Any]:
         settings = {key: getattr(self.kernel, key) for key in ("buffers", "split_k", "bypass", "l0_depth")}
-        return super().to_dict() | settings | {"flags": self.flags}
+        return super().to_dict() | settings | {"drains": self.drains, "flags": self.flags}
 
 
 @dataclass(frozen=True)
@@ -80,7 +81,6 @@ class Layout:
     staging: tuple[Use, ...]
     step_depth: int
     sub_tile: tuple[int, int]
-    drains: int
     vector_fragment: tuple[int, int] | None
     vector_us: float | None
 
@@ -140,6 +140,7 @@ def _complexity(candidate: TileCandidate, recipe: TileCandidate) -> tuple[int, .
     sides = (kernel.tile_m, kernel.tile_n, kernel.tile_k)
     return (
         candidate.name != recipe.name,
+        candidate.drains,
         kernel.split_k != 1,
         len(kernel.bypass),
         kernel.buffers,

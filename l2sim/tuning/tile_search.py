@@ -173,14 +173,12 @@ def _best_that_builds(funnel: Funnel, candidates: list[TileCandidate]) -> TileCa
 
 def _layout(walls: Walls, case: Case, runner: Runner) -> Layout:
     kernel = case.plan.kernel
-    rows, columns = sub_tile(walls.gemm, kernel, walls.soc)
     fragment = walls.vector.fragment(kernel, walls.soc) if walls.vector else None
     return Layout(
         budgets=tuple(walls.budgets(kernel)),
         staging=tuple(walls.staging(kernel)),
         step_depth=kernel.step_depth,
-        sub_tile=(rows, columns),
-        drains=ceil_div(kernel.tile_m, rows) * ceil_div(kernel.tile_n, columns),
+        sub_tile=sub_tile(walls.gemm, kernel, walls.soc),
         vector_fragment=fragment,
         vector_us=vector_pass_us(case, fragment, runner.engine, runner.start)
         if fragment and runner.engine != ANALYTIC

@@ -32,7 +32,7 @@ def sub_tile(gemm: Gemm, kernel: Kernel, soc: Soc) -> tuple[int, int]:
     """
     rows, columns, edge = kernel.tile_m, kernel.tile_n, soc.cube_edge
     while (
-        getattr(kernel, "acc_wall", "hard") == "soft"
+        kernel.acc_wall == "soft"
         and max(rows, columns) > edge
         and _accumulator_bytes(gemm, kernel, soc, rows, columns) > soc.l0c_size_bytes
     ):
@@ -41,6 +41,11 @@ def sub_tile(gemm: Gemm, kernel: Kernel, soc: Soc) -> tuple[int, int]:
         else:
             columns = align(ceil_div(columns, 2), edge)
     return rows, columns
+
+
+def drains_per_tile(gemm: Gemm, kernel: Kernel, soc: Soc) -> int:
+    rows, columns = sub_tile(gemm, kernel, soc)
+    return ceil_div(kernel.tile_m, rows) * ceil_div(kernel.tile_n, columns)
 
 
 def _accumulator_bytes(gemm: Gemm, kernel: Kernel, soc: Soc, rows: int, columns: int) -> int:
@@ -62,8 +67,9 @@ def check_fit(gemm: Gemm, kernel: Kernel, soc: Soc) -> None:
     """Raise InputError if the chip lacks the type, the buffers or a feature that the kernel needs."""
     soc.macs_per_cycle(gemm.dtype)
     held = f"all of K for resident {kernel.resident.upper()}, " if kernel.resident else ""
+    soft = ", or set kernel.acc_wall=soft if your compiler cuts tiles up" * (kernel.acc_wall == "hard")
     walls = (
-        ("L0C", l0c_bytes(gemm, kernel, soc), soc.l0c_size_bytes, "accumulators", "M or N"),
+        ("L0C", l0c_bytes(gemm, kernel, soc), soc.l0c_size_bytes, "accumulators", f"M or N{soft}"),
         ("L1", l1_bytes(gemm, kernel, soc), soc.l1_size_bytes, f"{held}{kernel.buffers} buffers", "K"),
     )
     for buffer, needed, size, use, side in walls:
