@@ -71,6 +71,8 @@ def sweep(
     with telling_how_to_resume(checkpoint), progress_bar("Sweeping") as progress:
         if repeat is None:
             varied = _varied(vary or [], target)
+            if picture == "heat-map" and len(varied) < 2:
+                raise InputError("picture is heat-map, which needs two varied keys; give --vary twice")
             workload = workload_of(_completed(problem, many, varied), many, target)
             title = f"{describe(workload)} on {'each chip' if 'soc' in varied else target.soc.name}"
             how = {

@@ -15,6 +15,8 @@ from l2sim.studies.timeline import inputs_of
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
+_REACH = 16  # the view ends at this factor from the chip's L2
+
 
 def draw_curve(curve: MissCurve, ax: "Axes") -> None:
     rising = np.argsort(curve.sizes_bytes)
@@ -29,6 +31,9 @@ def draw_curve(curve: MissCurve, ax: "Axes") -> None:
         name = "the chip's L2" if share == 1 else f"{share:.2f} budget"
         ax.axvline(size_mib, color=style.VERMILION, ls=dashes, lw=1.2, label=f"{name}: {size_mib:.4g} MiB")
     ax.set_xscale("log", base=2)
+    own_mib = curve.l2_size_bytes / MIB
+    if sizes_mib[0] < own_mib / _REACH and sizes_mib[-1] > own_mib:
+        ax.set_xlim(own_mib / _REACH, min(sizes_mib[-1], own_mib * _REACH))
     ax.xaxis.set_major_formatter("{x:,g}")
     ax.set_ylim(bottom=0)
     title = style.caption(curve.soc, curve.schedule, "analytic engine")

@@ -13,6 +13,7 @@ from l2sim.plots import style
 from l2sim.studies.axes import show, target_of
 from l2sim.studies.sizing_result import RAISE, Sizing, Trial
 from l2sim.studies.sweep_result import Row, Sweep
+from l2sim.workload.gemm import Gemm
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -73,7 +74,8 @@ def _figures(rows: Sequence[Row], value: str, column: str = "") -> Any:
 def _title(sweep: Sweep, *more: str) -> str:
     inputs, changed = sweep.inputs, {target_of(key).owner for key in sweep.varied}
     shapes, socs = inputs["shapes"], inputs["socs"]
-    workload = f"{len(shapes)} shapes" if len(shapes) > 1 else shapes[0]["name"] * ("gemm" not in changed)
+    workload = f"{len(shapes)} shapes" if len(shapes) > 1 else str(Gemm.from_keys(shapes[0]["gemm"]))
+    workload *= len(shapes) > 1 or "gemm" not in changed
     chip = socs[0]["settings"]["name"] * (len(socs) == 1)
     return style.caption(workload, chip, "retuned" * bool(inputs["retune"]), *more)
 

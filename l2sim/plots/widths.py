@@ -1,5 +1,8 @@
 """Time and memory traffic against the width of a band."""
 
+import re
+import textwrap
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from l2sim.errors import InputError
@@ -12,13 +15,16 @@ from l2sim.tuning.ranking import Candidate, Ranking
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-_MAX_BARS = 16
+_MAX_BARS = 14
+_NAME_COLUMNS = 56
 
 
 def draw_ranking(ranking: Ranking, ax: "Axes") -> None:
-    """The widths, if only they were searched; otherwise the fastest schedule of each family."""
+    """The widths, if only they were searched; otherwise the fastest of each tile or family."""
+    if any(one.name != one.schedule for one in ranking.candidates):
+        return draw_tiles(ranking, ax)
     widths_only = len(_plain_widths(ranking)) == len(ranking.candidates)
-    (draw_widths if widths_only else draw_schedules)(ranking, ax)
+    return (draw_widths if widths_only else draw_schedules)(ranking, ax)
 
 
 def draw_widths(ranking: Ranking, ax: "Axes") -> None:
@@ -55,26 +61,35 @@ def draw_widths(ranking: Ranking, ax: "Axes") -> None:
 
 
 def draw_schedules(ranking: Ranking, ax: "Axes") -> None:
-    fastest: dict[str, Candidate] = {}
+    _draw_fastest(ranking, ax, lambda one: one.schedule.partition(":")[0], "fastest of each family")
+
+
+def draw_tiles(ranking: Ranking, ax: "Axes") -> None:
+    _draw_fastest(ranking, ax, lambda one: one.tile, "fastest with each tile")
+
+
+def _draw_fastest(ranking: Ranking, ax: "Axes", kind_of: Callable[[Candidate], object], meaning: str) -> None:
+    """The best of each kind, with the recipe and the recommendation."""
+    fastest: dict[object, Candidate] = {}
     for one in ranking.candidates:
-        fastest.setdefault(one.schedule.partition(":")[0], one)
+        fastest.setdefault(kind_of(one), one)
     chosen = [*list(fastest.values())[:_MAX_BARS], ranking.recipe, ranking.recommended]
-    shown = sorted({one.schedule: one for one in chosen}.values(), key=lambda one: -one.time_us)
-    roles = {ranking.recipe.schedule: " (recipe)", ranking.recommended.schedule: " (recommended)"}
-    places = range(len(shown))
-    ax.hlines(places, *zip(*map(_time_range, shown), strict=True), lw=7, alpha=0.3, color=style.BLUE)
+    shown = sorted({one.name: one for one in chosen}.values(), key=lambda one: -one.time_us)
+    roles = {ranking.recipe.name: " (recipe)", ranking.recommended.name: " (recommended)"}
+    names = [
+        re.sub("--(tile|schedule|set) |kernel[.]", "", one.name) + roles.get(one.name, "") for one in shown
+    ]
+    places, (low, high) = range(len(shown)), zip(*map(_time_range, shown), strict=True)
     ax.plot([one.time_us for one in shown], places, "o", color=style.BLUE, label="time")
-    ax.plot([], [], lw=7, alpha=0.3, color=style.BLUE, label="time, other assumptions")
-    ax.set_yticks(places, [style.literal(one.schedule + roles.get(one.schedule, "")) for one in shown])
-    ax.tick_params(axis="y", labelsize="small")
-    style.dress(ax, _title(ranking), "time (µs)", "fastest schedule of each family")
+    ax.hlines(places, low, high, lw=7, alpha=0.3, color=style.BLUE, label="time, other assumptions")
+    ax.set_yticks(places, [textwrap.fill(style.literal(name), _NAME_COLUMNS) for name in names])
+    ax.tick_params(axis="y", labelsize="x-small")
+    style.dress(ax, _title(ranking), "time (µs)", meaning)
     style.legend(ax)
 
 
 def _plain_widths(ranking: Ranking) -> dict[int, Candidate]:
-    plain = {
-        one.width: one for one in ranking.candidates if one.width and one.schedule == str(NGroup(one.width))
-    }
+    plain = {one.width: one for one in ranking.candidates if one.width and one.name == str(NGroup(one.width))}
     return dict(sorted(plain.items()))
 
 
@@ -83,7 +98,10 @@ def _time_range(candidate: Candidate) -> tuple[float, float]:
 
 
 def _title(ranking: Ranking) -> str:
-    return f"{ranking.recommended.result.soc}, tile {ranking.recommended.tile} (simulated)"
+    result = ranking.recipe.result
+    return style.caption(result._inputs and result._inputs.gemm, result.soc)
 
 
-PICTURES = {Ranking: {"auto": draw_ranking, "widths": draw_widths, "schedules": draw_schedules}}
+PICTURES = {
+    Ranking: {"auto": draw_ranking, "widths": draw_widths, "schedules": draw_schedules, "tiles": draw_tiles}
+}

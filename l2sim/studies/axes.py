@@ -113,7 +113,7 @@ def _checked(key: str, kind: Kind, entry: object) -> Iterator[Any]:
         yield kind.parse(key, value)
 
 
-def _range(key: str, kind: Kind, text: str, parts: list[str]) -> Iterator[Decimal]:
+def _range(key: str, kind: Kind, text: str, parts: list[str]) -> Iterator[int | float]:
     """In decimal arithmetic, so that 0.1:0.3:0.1 ends on 0.3."""
     ends = [kind.parse(key, part) for part in parts[:2]]
     stride = parts[2].strip().lower() if len(parts) == 3 else "1"
@@ -129,7 +129,7 @@ def _range(key: str, kind: Kind, text: str, parts: list[str]) -> Iterator[Decima
     if count >= MAX_VALUES:
         raise InputError(f"{key} is {text!r}, which has more than {MAX_VALUES:,} values; give a larger step")
     while low <= high:
-        yield low
+        yield int(low) if low == int(low) else float(low)
         low = low * step if multiplies else low + step
 
 

@@ -122,6 +122,8 @@ def check_format(record: Mapping[str, Any]) -> None:
 def arguments_from(record: Mapping[str, Any]) -> dict[str, Any]:
     """The arguments of `new_study` that `record_of` recorded. No code is run, and no other file is read."""
     check_format(record)
+    if not all(record[key] for key in ("socs", "kernels", "schedules")):
+        raise InputError("socs, kernels and schedules must each list at least one")
     for schedule in record["schedules"]:
         if not isinstance(schedule, str):
             raise InputError(f"schedule is the function {schedule['function']!r}, and a file never runs code")

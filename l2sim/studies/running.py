@@ -164,13 +164,13 @@ def open_runner(
 
 @contextmanager
 def _connect(address: str) -> Iterator[tuple[Executor, int]]:
+    wanted = "it must be the address of a running Dask scheduler, such as tcp://HOST:8786"
+    if not address.strip():
+        raise InputError(f"cluster is empty; {wanted}")
     try:
         dask = import_module("distributed")
     except ImportError:
         raise InputError("cluster needs Dask; install it with: pip install 'l2sim[dask]'") from None
-    wanted = "it must be the address of a running Dask scheduler, such as tcp://HOST:8786"
-    if not address.strip():
-        raise InputError(f"cluster is empty; {wanted}")
     try:
         client = dask.Client(address, timeout=_CONNECT_SECONDS, set_as_default=False)
     except (OSError, ValueError, TypeError) as error:

@@ -5,6 +5,7 @@ from dataclasses import asdict, dataclass, field
 from itertools import takewhile
 from typing import TYPE_CHECKING, Any
 
+from l2sim.files.units import format_bandwidth, format_bytes
 from l2sim.studies.inputs import FORMAT_VERSION
 from l2sim.tabular import Tabular
 
@@ -68,6 +69,16 @@ class Sizing(Tabular):
     @property
     def steady_bandwidth(self) -> Trial | None:
         return _first_to_keep_passing(self.bandwidth_trials)
+
+    def _headline(self) -> dict[str, Any]:
+        answers = {
+            "smallest_l2": self.smallest_l2 and format_bytes(self.smallest_l2.l2_size),
+            "least_bandwidth": self.least_bandwidth
+            and format_bandwidth(self.least_bandwidth.memory_bandwidth),
+            "best_upgrade": self.upgrades and self.upgrades[0].resource,
+        }
+        asked = {key: getattr(self, key) for key in ("soc", "reference", "reference_time_us", "within")}
+        return asked | {key: answer for key, answer in answers.items() if answer}
 
     def to_dict(self) -> dict[str, Any]:
         """What `--json` prints."""

@@ -1,0 +1,134 @@
+import re
+
+import matplotlib
+import numpy as np
+import pytest
+from matplotlib.figure import Figure
+from support import ROUND_CHIP
+
+import l2sim
+from l2sim.plots.drawing import save_plot
+
+GEMM = l2sim.Gemm(m=512, n=2048, k=1024)
+# Matplotlib would fail on this name, were it read as mathematics.
+CHIP = ROUND_CHIP.replace(name=r"_$\nothing{$", cores=3, l2_size="3MiB", memory_bandwidth="100GB/s")
+FAST = {"engine": "analytic"}
+RESULTS = {
+    "launch": lambda: l2sim.simulate(GEMM, CHIP),
+    "groups": lambda: l2sim.simulate(l2sim.Gemm(group_rows=(300, 0, 5), n=300, k=512), CHIP, start="warm"),
+    "order": lambda: l2sim.order(GEMM.replace(batch=2), CHIP, "aswt"),
+    "ranking": lambda: l2sim.tune(GEMM, CHIP, **FAST),
+    "families": lambda: l2sim.tune(GEMM, CHIP, "all", **FAST),
+    "sweep": lambda: l2sim.sweep(
+        GEMM, {"l2_size": "4MiB,1MiB,2MiB", "cores": [2, 3]}, CHIP, spread=True, **FAST
+    ),
+    "sizing": lambda: l2sim.size(GEMM, CHIP, find="all", retune=False, **FAST),
+}
+PICTURES = {
+    "launch": ["waves", "cores", "occupancy", "miss-curve", "roofline"],
+    "groups": ["waves", "roofline"],
+    "order": ["cores"],
+    "ranking": ["widths"],
+    "families": ["auto"],
+    "sweep": ["lines", "heat-map"],
+    "sizing": ["l2", "bandwidth", "frontier", "upgrade"],
+}
+
+
+def drawn(kind, picture=None, **options):
+    ax = Figure().add_subplot()
+    assert l2sim.plot(RESULTS[kind](), picture, ax=ax, **options) is ax
+    return ax
+
+
+def lines_of(ax):
+    return {line.get_label(): line for line in ax.lines}
+
+
+@pytest.mark.parametrize(("kind", "picture"), [(kind, one) for kind in PICTURES for one in PICTURES[kind]])
+def test_every_picture_renders_with_units_and_changes_no_global_setting(kind, picture):
+    before = dict(matplotlib.rcParams.copy())
+    ax = drawn(kind, picture)
+    ax.figure.draw_without_rendering()
+    assert "(simulated)" in ax.get_title("left")
+    assert re.search(r"\(.+\)$", ax.get_xlabel())
+    assert re.search(r"\(.+\)$", ax.get_ylabel()) or picture in ("upgrade", "auto")
+    assert dict(matplotlib.rcParams.copy()) == before
+
+
+def test_widths_has_each_time_the_recipe_and_the_cliff():
+    ranking, lines = RESULTS["ranking"](), lines_of(drawn("ranking"))
+    assert dict(lines["time"].get_xydata()) == {one.width: one.time_us for one in ranking.candidates}
+    assert lines[f"recipe: {ranking.recipe.width}"].get_xdata() == [ranking.recipe.width]
+    assert f"cliff: {ranking.cliffs['default']}" in lines
+
+
+def test_tiles_are_coloured_by_their_core_or_wave():
+    cores = l2sim.order(GEMM, CHIP).cores
+    places = {(m, n): (core, wave) for core, own in enumerate(cores) for wave, (_, m, n) in enumerate(own)}
+    for index, picture in enumerate(("cores", "waves")):
+        tiles = drawn("launch", picture).collections[0]
+        corners = [tuple(path.vertices[0][::-1]) for path in tiles.get_paths()]
+        assert list(tiles.get_array()) == [places[corner][index] for corner in corners]
+
+
+def test_the_miss_curve_marks_both_budgets():
+    lines = lines_of(drawn("launch", "miss-curve"))
+    assert lines["0.70 budget: 2.1 MiB"].get_xdata()[0] == pytest.approx(2.1)
+    assert "0.90 budget: 2.7 MiB" in lines
+
+
+def test_a_launch_lies_under_its_roofs():
+    lines, result = lines_of(drawn("launch", "roofline")), RESULTS["launch"]()
+    ((intensity, tflops),) = lines["this launch, per byte of memory"].get_xydata()
+    assert tflops == result.tflops < lines["cube roof: 24.58 TFLOPS"].get_ydata()[0]
+    assert intensity == result.flops / (result.memory_read_bytes + result.memory_write_bytes)
+
+
+def test_the_heat_map_puts_each_point_in_its_cell():
+    table = RESULTS["sweep"]().to_frame().pivot(index="cores", columns="l2_size", values="tflops")
+    assert np.array_equal(drawn("sweep", value="tflops").images[0].get_array(), table)
+    assert np.array_equal(
+        drawn("sweep", "heat-map", x="cores", value="tflops").images[0].get_array(), table.T
+    )
+
+
+def test_a_heat_map_of_words_and_gaps_shows_the_fastest_of_a_third_key():
+    vary = {"soc": [CHIP, ROUND_CHIP], "tile": "128x128x128,512x512x512", "width": [1, 4]}
+    sweep = l2sim.sweep(GEMM, vary, **FAST)
+    ax = l2sim.plot(sweep, ax=Figure().add_subplot())
+    ax.figure.draw_without_rendering()
+    assert ax.images[0].get_array()[0, 0] == min(row["time_us"] for row in sweep.rows[:2])
+    assert [text.get_text() for text in ax.texts].count("cannot run") == 2
+
+
+@pytest.mark.parametrize(("suffix", "magic"), [("png", b"\x89PNG"), ("svg", b"<?xml"), ("PDF", b"%PDF")])
+def test_commands_draw_to_files(cli, tmp_path, suffix, magic):
+    path = tmp_path / f"picture.{suffix}"
+    cli.text("simulate -m 256 -n 512 -k 256 --picture roofline --plot", path)
+    assert path.read_bytes().startswith(magic)
+
+
+def test_a_failed_picture_leaves_the_old_file(tmp_path, monkeypatch):
+    def fail(self, path, **options):
+        path.write_text("half")
+        raise OSError(28, "No space left on device")
+
+    path = tmp_path / "picture.png"
+    path.write_text("old")
+    monkeypatch.setattr(Figure, "savefig", fail)
+    with pytest.raises(l2sim.InputError, match="No space"):
+        save_plot(RESULTS["order"](), path)
+    assert [file.read_text() for file in tmp_path.iterdir()] == ["old"]
+
+
+def test_bad_requests_are_named(cli, tmp_path):
+    command = "simulate -m 1 -n 1 -k 1"
+    assert ".png" in cli.error(command, "--plot", tmp_path / "picture.doc")
+    assert "cannot write" in cli.error(command, "--plot", tmp_path / "no" / "picture.png")
+    assert "roofline" in cli.error(command, "--plot", tmp_path / "picture.png", "--picture", "roof")
+    assert "--plot" in cli.error(command, "--picture", "roofline")
+    with pytest.raises(l2sim.InputError, match="no picture"):
+        l2sim.plot(GEMM)
+    with pytest.raises(l2sim.InputError, match="option of the lines picture"):
+        drawn("sweep", "lines", colour="red")

@@ -1,0 +1,200 @@
+"""A sweep gives the same rows however it is run, stopped and resumed."""
+
+import json
+import multiprocessing
+import os
+import signal
+import subprocess
+import sys
+import time
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+
+import pytest
+
+import l2sim
+from l2sim.studies import running
+from l2sim.studies.study import Study
+from l2sim.studies.sweeps import repeat_sweep
+
+GEMM = l2sim.Gemm(m=512, n=1024, k=512)
+VARY = {"cores": "1:8", "l2_size": "1MiB:5MiB:1MiB"}
+
+
+def sweep(vary=VARY, **options):
+    return l2sim.sweep(GEMM, vary, **options)
+
+
+@pytest.fixture(scope="module")
+def expected():
+    return sweep(workers=1)
+
+
+@pytest.fixture
+def made(monkeypatch):
+    """The runs that this process makes."""
+    runs, evaluate = [], Study.evaluate
+    monkeypatch.setattr(
+        Study, "evaluate", lambda self, run, *rest: runs.append(run) or evaluate(self, run, *rest)
+    )
+    return runs
+
+
+def records(path):
+    return [json.dumps(json.loads(line)["run"]) for line in path.read_text().splitlines()[1:]]
+
+
+def test_an_interrupted_sweep_makes_only_what_it_had_not_saved(tmp_path, expected, made):
+    def interrupt(done, total):
+        if done:
+            raise KeyboardInterrupt
+
+    path = tmp_path / "saved"
+    with pytest.raises(KeyboardInterrupt):
+        sweep(checkpoint=path, progress=interrupt, workers=1)
+    saved = len(records(path))
+    assert 0 < saved < 40
+    made.clear()
+    assert sweep(checkpoint=path, workers=2) == expected
+    assert len(made) == 40 - saved
+    assert len(records(path)) == len(set(records(path))) == 40
+    assert repeat_sweep(path) == expected
+
+
+@pytest.mark.parametrize(("cut", "tail"), [(1, b""), (30, b""), (30, b"\0" * 99), (30, b"\n")])
+def test_a_torn_last_record_is_made_again(tmp_path, expected, made, cut, tail):
+    path = tmp_path / "saved"
+    sweep(checkpoint=path)
+    path.write_bytes(path.read_bytes()[:-cut] + tail)
+    made.clear()
+    assert sweep(checkpoint=path) == expected
+    assert (len(made), len(set(records(path)))) == (1, 40)
+
+
+@pytest.mark.parametrize(
+    ("change", "differs"),
+    [
+        ({"vary": {"cores": [1, 2]}}, "vary"),
+        ({"soc": l2sim.load_soc(jitter=0.123)}, "socs"),
+        ({"schedule": "spmd"}, "schedules"),
+        ({"start": "warm"}, "model"),
+        ({"retune": True}, "retune"),
+    ],
+)
+def test_another_sweeps_checkpoint_is_refused_and_kept(tmp_path, change, differs):
+    path = tmp_path / "saved"
+    sweep({"cores": [1]}, checkpoint=path)
+    before = path.read_bytes()
+    with pytest.raises(l2sim.InputError, match=f"another study, which differs in {differs};"):
+        sweep(**{"vary": {"cores": [1]}} | change, checkpoint=path)
+    assert path.read_bytes() == before
+
+
+def test_a_checkpoint_notices_an_edit_to_a_schedule_function(tmp_path):
+    def order(step):
+        return lambda rows, columns: [(m, n) for m in range(rows) for n in range(columns)][::step]
+
+    options = {"vary": {"cores": [2]}, "checkpoint": tmp_path / "saved"}
+    assert sweep(schedule=order(1), **options) == sweep(schedule=order(1), **options)
+    with pytest.raises(l2sim.InputError, match="differs in schedules"):
+        sweep(schedule=order(-1), **options)
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [("m,n,k\n", "not a checkpoint"), ('{"l2sim_checkpoint":{"format":9}}\n', "format is 9")],
+)
+def test_other_files_are_not_overwritten(tmp_path, text, words):
+    path = tmp_path / "saved"
+    path.write_text(text)
+    with pytest.raises(l2sim.InputError, match=words):
+        sweep(checkpoint=path)
+    assert path.read_text() == text
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs file locks")
+def test_two_sweeps_cannot_share_a_checkpoint_at_once(tmp_path):
+    with pytest.raises(l2sim.InputError, match="is writing to it"):
+        sweep(checkpoint=tmp_path / "saved", progress=lambda *_: sweep(checkpoint=tmp_path / "saved"))
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs signals")
+@pytest.mark.parametrize("name", ["SIGINT", "SIGKILL"])
+def test_the_command_resumes_after_a_signal(cli, tmp_path, name):
+    command = "sweep -m 512 -n 1024 -k 512 --vary cores=1:24 --vary seed=1:8"
+    out, saved = tmp_path / "out.json", tmp_path / "out.json.checkpoint"
+    slowed = (
+        "import signal, time; from l2sim.studies.study import Study; from l2sim.cli.main import main\n"
+        "signal.signal(signal.SIGINT, signal.default_int_handler); evaluate = Study.evaluate\n"
+        "Study.evaluate = lambda *arguments: time.sleep(0.05) or evaluate(*arguments); main()"
+    )
+    arguments = [sys.executable, "-c", slowed, *command.split(), "--workers", "1", "--out", out]
+    with subprocess.Popen(arguments, stderr=subprocess.PIPE, text=True) as process:
+        while process.poll() is None and not (saved.exists() and saved.read_text().count("\n") > 3):
+            time.sleep(0.02)
+        process.send_signal(getattr(signal, name))
+        errors = process.communicate()[1]
+    assert "Traceback" not in errors
+    assert ("resumes from" in errors) == (name == "SIGINT")
+    assert not out.exists()
+    resumed = cli.json(command, "--out", out, "--workers", 1)
+    assert "came from the checkpoint" in resumed["notes"][-1]
+    assert resumed["rows"] == cli.json(command, "--workers", 1)["rows"]
+    assert not saved.exists()
+
+
+def test_long_work_moves_to_processes(monkeypatch, expected, made):
+    monkeypatch.setattr(running, "_PROCESS_START_SECONDS", 0)
+    monkeypatch.setattr(running, "_BATCH_SECONDS", 0)
+    assert sweep(workers=2) == expected
+    assert 0 < len(made) < 20
+    assert not [child for child in multiprocessing.active_children() if "Loky" in child.name]
+
+
+def test_any_executor_will_do_even_for_a_schedule_that_pickle_cannot_carry(expected):
+    with ThreadPoolExecutor(3) as threads:
+        assert sweep(executor=threads) == expected
+        assert threads.submit(int).result() == 0
+    mine = {"schedule": lambda rows, columns: [(m, n) for n in range(columns) for m in range(rows)]}
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as processes:
+        assert sweep(executor=processes, **mine) == sweep(**mine)
+
+
+def test_a_worker_of_another_version_is_refused():
+    with pytest.raises(l2sim.InputError, match="a worker has l2sim"):
+        running._run_elsewhere("0.0", b"", [])
+
+
+def test_bad_places_to_run():
+    with pytest.raises(l2sim.InputError, match="must be a concurrent"):
+        sweep(executor="dask")
+    with pytest.raises(l2sim.InputError, match="give one of them"):
+        sweep(executor=ThreadPoolExecutor(), cluster="")
+    with pytest.raises(l2sim.InputError, match="cluster is empty"):
+        sweep(cluster=" ")
+
+
+def test_dask_gives_the_same_rows_although_a_worker_is_killed(tmp_path, expected):
+    distributed = pytest.importorskip("distributed")
+    options = {"host": "127.0.0.1", "scheduler_port": 0, "dashboard_address": None}
+    options |= {"scheduler_kwargs": {"dashboard": False, "dashboard_address": "127.0.0.1:0"}}
+    with (
+        distributed.LocalCluster(
+            n_workers=2, threads_per_worker=1, local_directory=tmp_path, **options
+        ) as cluster,
+        distributed.Client(cluster, set_as_default=False) as client,
+    ):
+        processes, killed_at = client.run(os.getpid), []
+
+        def kill_a_busy_worker(done, total):
+            busy = [worker for worker, tasks in client.processing().items() if tasks]
+            if busy and not killed_at:
+                os.kill(processes[busy[0]], getattr(signal, "SIGKILL", signal.SIGTERM))
+                killed_at.append(done)
+
+        path = tmp_path / "saved"
+        assert (
+            sweep(cluster=cluster.scheduler_address, checkpoint=path, progress=kill_a_busy_worker) == expected
+        )
+        assert killed_at[0] < 40
+        assert len(records(path)) == 40
+        assert sweep(executor=client.get_executor()) == expected
