@@ -71,7 +71,7 @@ KERNEL_CHANGES = {
     "buffers": (1, {}),
     "l0_buffers": (1, {}),
     "accumulators": (2, {"soc": FAST_LOADS}),
-    "acc_wall": ("hard", {"kernel": {"acc_wall": "soft", "tile_m": 512}}),
+    "acc_wall": ("soft", {"kernel": {"tile_m": 512}}),
     "resident": ("a", {}),
     "bypass": ("b", {}),
     "split_k": (2, {}),

@@ -109,10 +109,10 @@ def _print_row_tiles(ranking: TileRanking) -> None:
 
 def _histogram(experts_by_loads: Counter[int]) -> str:
     counts = sorted(experts_by_loads.items())
-    parts = [f"{loads}x for {experts}" for loads, experts in counts[:_NAMED_RESTREAMS]]
+    parts = [(f"{loads}x" if loads else "never", experts) for loads, experts in counts[:_NAMED_RESTREAMS]]
     if rest := counts[_NAMED_RESTREAMS:]:
-        parts.append(f"up to {rest[-1][0]}x for {sum(experts for _, experts in rest)}")
-    return ", ".join(parts) + " experts"
+        parts.append((f"up to {rest[-1][0]}x", sum(experts for _, experts in rest)))
+    return ", ".join(f"{loads} ({experts} expert{'s' * (experts > 1)})" for loads, experts in parts)
 
 
 def _print_rejected(ranking: TileRanking) -> None:

@@ -131,8 +131,11 @@ def _searched_assumptions(runner: Runner, baseline: Result) -> list[str]:
 def _tune_row_tile(funnel: Funnel, fitting: list[Kernel]) -> list[RowTile]:
     """Every height of tile against the experts' real rows, with N and K as near the user's as fit."""
     space = funnel.space
-    heights = sorted({kernel.tile_m for kernel in fitting})
-    setups = [space.point(space.nearest([one for one in fitting if one.tile_m == rows])) for rows in heights]
+    setups = []
+    for rows in sorted({kernel.tile_m for kernel in fitting}):
+        kernels = [one for one in fitting if one.tile_m == rows]
+        long_rows = [one for one in kernels if not space.walls.floor_missed_by(one)]
+        setups.append(space.point(space.nearest(long_rows or kernels)))
     funnel.judge("row tile", setups)
     return [
         RowTile.of(
