@@ -1,5 +1,6 @@
 """The `l2sim` command."""
 
+import io
 import sys
 from importlib import import_module
 from importlib.util import find_spec
@@ -43,6 +44,8 @@ def _options(
 
 
 def main(arguments: list[str] | None = None) -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # users' names may not fit the locale
     try:
         app(arguments, prog_name="l2sim")
     except InputError as error:

@@ -6,6 +6,8 @@ from typing import Annotated
 import l2sim
 from l2sim.cli.flags import Json, ProblemFlags, ScheduleFlag, TargetFlags, flag
 from l2sim.cli.output import print_json, say
+from l2sim.cli.plotting import PlotFile
+from l2sim.plots.drawing import save_plot
 from l2sim.schedules.families import DEFAULT_SCHEDULE
 
 
@@ -16,6 +18,7 @@ def order(
     accesses: Annotated[
         bool, flag("Output", None, "List loads and stores, not tiles.", "--accesses")
     ] = False,
+    plot: PlotFile = None,
     json: Json = False,
 ) -> None:
     """List each core's tiles in order. Any tile size is accepted, and -k defaults to one panel.
@@ -26,6 +29,8 @@ def order(
         problem = replace(problem, k=str(target.kernel.tile_k))
     gemm = problem.gemm(target.kernel)
     found = l2sim.order(gemm, target.soc, schedule, kernel=target.kernel)
+    if plot:
+        save_plot(found, plot)
     if json:
         print_json(found.to_dict() | ({"cores": found.accesses()} if accesses else {}))
         return

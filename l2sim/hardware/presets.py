@@ -6,7 +6,7 @@ from pathlib import Path
 
 from l2sim.errors import InputError, unknown
 from l2sim.files.presets import FORMAT_VERSION, Figure, Figures, Origin, PresetReader, bundled
-from l2sim.files.text import PathLike, parse_toml, write_text
+from l2sim.files.text import PathLike, as_path, parse_toml, write_text
 from l2sim.hardware import cann
 from l2sim.hardware.soc import Soc, override
 
@@ -51,13 +51,17 @@ def _plain(name: str) -> str:
 
 
 def _figures(name: str) -> Figures:
-    path = Path(name).expanduser()
+    path = as_path(name)
     suffix = path.suffix.lower()
     if suffix == ".toml":
         return _READER.read_file(path)
     if suffix == ".ini":
-        by_name = path.name == name and not path.exists()
+        by_name = path.name == name and not os.path.exists(path)
         return _from_ini(cann.installed().get(path.stem, path) if by_name else path)
+    if name.startswith("boards/"):
+        if name.removeprefix("boards/") not in bundled("boards"):
+            raise unknown("soc", name, [f"boards/{board}" for board in bundled("boards")])
+        return _bundled_figures("boards", name.removeprefix("boards/"))
     if name.removeprefix("families/") in bundled("socs/families"):
         return _bundled_figures("socs/families", name.removeprefix("families/"))
     presets = {_plain(preset): preset for preset in preset_names()}

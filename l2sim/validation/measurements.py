@@ -2,13 +2,12 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from difflib import get_close_matches
 from pathlib import Path
 
-from l2sim.errors import InputError, unknown
+from l2sim.errors import InputError
 from l2sim.files.presets import bundled
 from l2sim.files.tables import Row, Table, read_table, write_table
-from l2sim.files.text import PathLike, located
+from l2sim.files.text import PathLike, as_path, check_format
 from l2sim.files.values import integer, number, optional
 from l2sim.results import PIPES
 from l2sim.schedules.bands import NGroup
@@ -35,7 +34,6 @@ _ALIASES = {
     "measured_us": "time_us",
     **{key: f"kernel_{key}" for key in Kernel.settings() if key != "name"},
 }
-_MISSPELT = 0.8  # any other column is a label
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -68,12 +66,11 @@ def plain_table(path: PathLike) -> Table:
     decimals = [*_US_PER_UNIT, "l2_read_hit_rate", *RATIO_COLUMNS, "kernel_sync_cycles"]
     integers = ["format", "m", "n", "k", "lda", "ldb", "ldc", "batch", "alignment", "width"]
     table = read_table(path, *HEADERS, aliases=_ALIASES, decimals=decimals, integers=integers)
-    with located(f"{table.path}, line {table.line}"):
-        for column in table.positions:
-            if column not in _KNOWN and get_close_matches(column, _KNOWN, cutoff=_MISSPELT):
-                raise unknown("column", column, _KNOWN, "A column of your own needs a less similar name")
-        if len(_US_PER_UNIT.keys() & table.positions.keys()) != 1:
-            raise InputError("the header must have one column of times, time_us or time_ms")
+    table.other_columns(_KNOWN)
+    if len(_US_PER_UNIT.keys() & table.positions.keys()) != 1:
+        raise InputError(
+            f"{path}, line {table.line}: the header needs one column of times, time_us or time_ms"
+        )
     return table
 
 
@@ -88,11 +85,10 @@ def rows_of(table: Table) -> list[Row]:
     return rows
 
 
-def measurement_of(row: Row, kernel: KernelLike, start: str) -> Measurement:
+def measurement_of(row: Row, kernel: KernelLike, start: str, schedule: str = NGroup.family) -> Measurement:
     cells, folder = row.filled(), Path(row.table.path).parent
-    if integer(1, 2**31).parse("format", cells.get("format", 1)) > FORMAT_VERSION:
-        raise InputError(f"format is {cells['format']}; this l2sim reads formats up to {FORMAT_VERSION}")
-    schedule = cells.get("schedule", NGroup.family)
+    check_format(integer(1, 2**31).parse("format", cells.get("format", 1)), FORMAT_VERSION)
+    schedule = cells.get("schedule", NGroup.family if "width" in cells else schedule)
     if "width" in cells and "width=" not in schedule:
         schedule += f"{',' if ':' in schedule else ':'}width={cells['width']}"
     elif "width" in cells and f"width={cells['width']}," not in f"{schedule},":
@@ -118,7 +114,7 @@ def pipe_ratios_of(cells: Mapping[str, str]) -> dict[str, float]:
 
 def _beside(folder: Path, name: str) -> str:
     """A file that a row names is found beside the table, wherever the command is run."""
-    return str(folder / Path(name).expanduser()) if name.lower().endswith((".toml", ".ini")) else name
+    return str(folder / as_path(name)) if name.lower().endswith((".toml", ".ini")) else name
 
 
 def write_measurements(path: PathLike, measurements: Iterable[Measurement]) -> None:

@@ -10,12 +10,13 @@ from l2sim.validation.experiments import Experiment
 class Observation:
     """Without an `experiment`, `reason` says why the row cannot be modelled.
 
-    `soc` is the chip as it comes, and `board` its stored calibration, if any. `left_out` says why a row
+    `soc` is the chip as it comes, and `board` names the calibration of it for this source. `left_out` says why a row
     that can be predicted does not count towards the headline figures.
     """
 
-    line: int
+    line: int | None
     source: str
+    run: str = ""  # times of different runs are not compared with one another
     experiment: Experiment | None = None
     reason: str = ""
     soc: str = ""

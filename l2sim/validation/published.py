@@ -107,7 +107,13 @@ def _described(measured: Observation, cells: dict[str, str]) -> Observation:
             measured, experiment=_copy_test(cells, cores or load_soc(soc).cores), soc=soc, board=board
         )
     launch = _launch(cells, source, cores)
-    measured = replace(measured, experiment=launch, soc=soc, board=board)
+    measured = replace(
+        measured,
+        experiment=launch,
+        soc=soc,
+        board=board,
+        run=_words(cells.get("schedule_params", "")).get("run", ""),
+    )
     if "m" not in cells:
         return replace(measured, reason="M is not stated; the hit rate and pipe ratios are for M = N")
     return replace(measured, left_out=_why_left_out(cells, source))

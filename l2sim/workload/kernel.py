@@ -4,12 +4,11 @@ import os
 import re
 from dataclasses import dataclass
 from functools import cache
-from pathlib import Path
 
 from l2sim.errors import InputError, unknown
 from l2sim.files.presets import Figures, PresetReader, bundled
 from l2sim.files.settings import Settings, setting
-from l2sim.files.text import PathLike
+from l2sim.files.text import PathLike, as_path
 from l2sim.files.values import SWITCH, TEXT, choice, either, integer, number, optional, several
 from l2sim.hardware.soc import MAX_CORES
 from l2sim.workload.gemm import EXTENT
@@ -82,7 +81,7 @@ def load_kernel(kernel: KernelLike = DEFAULT_KERNEL, /, **changes: object) -> Ke
 
 def _figures(name: str) -> Figures:
     if name.lower().endswith(".toml"):
-        return _READER.read_file(Path(name).expanduser())
+        return _READER.read_file(as_path(name))
     preset = name.lower().replace("_", "-")
     if preset not in bundled("kernels"):
         raise unknown("kernel", name, [*bundled("kernels"), "FILE.toml"])
