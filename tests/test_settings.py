@@ -71,7 +71,6 @@ KERNEL_CHANGES = {
     "buffers": (1, {}),
     "l0_buffers": (1, {}),
     "accumulators": (2, {"soc": FAST_LOADS}),
-    "acc_wall": ("soft", {"kernel": {"tile_m": 512}}),
     "resident": ("a", {}),
     "bypass": ("b", {}),
     "split_k": (2, {}),
@@ -96,7 +95,7 @@ def outcome(needs, soc=(), kernel=()):
 
 def test_every_setting_is_listed():
     assert set(Soc.settings()) == set(SOC_CHANGES) | NOT_SIMULATED
-    assert set(Kernel.settings()) == {"name", *KERNEL_CHANGES}
+    assert set(Kernel.settings()) == {"name", "acc_wall", *KERNEL_CHANGES}
 
 
 @pytest.mark.parametrize("key", SOC_CHANGES)
@@ -110,3 +109,8 @@ def test_kernel_setting_matters(key):
     value, needs = KERNEL_CHANGES[key]
     assert outcome(needs) not in (REFUSED, changed := outcome(needs, kernel={key: value}))
     assert changed != REFUSED
+
+
+def test_a_soft_wall_admits_a_tile_that_a_hard_one_refuses():
+    needs = {"kernel": {"tile_m": 512}}
+    assert outcome(needs) == REFUSED != outcome(needs, kernel={"acc_wall": "soft"})

@@ -27,7 +27,7 @@ MAX_AXIS_VALUES = 256
 _BUFFERS = (2, 3, 4)
 _SCREENED_SPLITS = 2
 _FEW_WAVES, _MANY_WAVES = 4, 32
-_FEW_SLICES = 4
+_FEW_SLICES = 2
 
 Vary = Mapping[str, object]
 
