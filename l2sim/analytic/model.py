@@ -1,6 +1,7 @@
 """The analytic engine: it sets up the compiled walk for a Case, and runs its phases and launches."""
 
 from dataclasses import fields, replace
+from math import gcd, lcm
 from operator import attrgetter
 from typing import NamedTuple
 
@@ -27,6 +28,8 @@ COSTLESS = (
     *("memory_bandwidth_bytes_per_s", "other_memory_bandwidth_bytes_per_s", "cores"),
 )
 _costly_figures = attrgetter(*(one.name for one in fields(Soc) if one.name not in COSTLESS))
+_MAX_CLASSES = 128
+_MAX_CLASS_LEVELS = 2**22
 _NOTHING = np.zeros(0)
 
 
@@ -46,10 +49,10 @@ def launch(case: Case, start: str, capacities: Floats = _NOTHING) -> Launch:
     walk = _new_walk(case.soc, strips, 1 if start == "cold" else 2, capacities)
     began = 0.0
     if start != "cold":
-        _run(case, strips, tiles, walk)
+        walk, _ = _run(case, strips, tiles, walk)
         _forget(walk, inputs=start == "rotating")
         began = float(walk.state[0]["end"])
-    phases = _run(case, strips, tiles, walk)
+    walk, phases = _run(case, strips, tiles, walk)
     end = float(walk.state[0]["end"])
     if not end < MAX_TICKS:
         raise InputError(
@@ -59,13 +62,14 @@ def launch(case: Case, start: str, capacities: Floats = _NOTHING) -> Launch:
     return Launch(case, walk, phases, began, max(1, round(end - began)))
 
 
-def _run(case: Case, strips: Strips, tiles: Ints, walk: Walk) -> list[tuple[Ints, Work]]:
+def _run(case: Case, strips: Strips, tiles: Ints, walk: Walk) -> tuple[Walk, list[tuple[Ints, Work]]]:
     phases = []
     for number, stage in enumerate(strips.stages):
         work = _work(case, strips, number, tiles[: len(stage.shapes)])
-        run_phase(walk, work)
+        while not run_phase(walk, work):
+            walk = _with_more_levels(walk)
         phases.append((stage.operands, work))
-    return phases
+    return walk, phases
 
 
 def _work(case: Case, strips: Strips, number: int, tiles: Ints) -> Work:
@@ -88,7 +92,8 @@ def _work(case: Case, strips: Strips, number: int, tiles: Ints) -> Work:
     paces: Paces = strips.paces.get((number, _costly_figures(soc)), find_paces)
     rules = Rules(
         capacity=float(soc.l2_sets * case.ways),
-        hashed_ways=case.ways * (soc.l2_index == "hashed"),
+        ways=case.ways,
+        hashed=soc.l2_index == "hashed",
         ticks_per_line=soc.line_size_bytes / soc.memory_bytes_per_cycle * TICKS_PER_CYCLE,
         waits=soc.l2_merging != "no-wait",
         queued=pipeline.queued,
@@ -103,9 +108,12 @@ def _work(case: Case, strips: Strips, number: int, tiles: Ints) -> Work:
 
 
 def _new_walk(soc: Soc, strips: Strips, launches: int, capacities: Floats) -> Walk:
-    # At worst each wave is one tile. A level is cleared when it is first reached.
-    levels = 2 * launches * sum(len(stage.shapes) for stage in strips.stages) + 1
+    # Enough, unless the cores drift apart. A level is cleared when it is first reached.
+    levels = 3 * launches * sum(len(stage.shapes) // soc.cores + 2 for stage in strips.stages)
     count = len(strips.table)
+    operands = np.zeros(len(OPERANDS), records.OPERAND)
+    classes, operands["period"] = _set_classes(soc, strips, levels)
+    class_tree, class_taken, class_missing = np.empty((3, levels, classes))
     return Walk(
         state=np.zeros(1, records.STATE),
         strips=strips.table,
@@ -113,19 +121,37 @@ def _new_walk(soc: Soc, strips: Strips, launches: int, capacities: Floats) -> Wa
         tree=np.empty(levels),
         levels=np.empty(levels, records.LEVEL),
         dirty=np.empty(levels),
-        operands=np.zeros(len(OPERANDS), records.OPERAND),
+        operands=operands,
         capacities=capacities,
         curve=np.zeros((len(capacities), len(OPERANDS))),
         cores=np.zeros(soc.cores, records.CORE),
         wave=np.empty(soc.cores, np.int64),
         wave_strips=np.empty(count, np.int64),
         wave_levels=np.empty(count, np.int64),
+        class_tree=class_tree,
+        class_taken=class_taken,
+        class_missing=class_missing,
     )
+
+
+def _set_classes(soc: Soc, strips: Strips, levels: int) -> tuple[int, list[int]]:
+    """How many classes of sets to tell apart (0 if all are alike), and the period of each operand."""
+    sets = soc.l2_sets if soc.l2_index == "modulo" else 1
+    periods = [gcd(pitch, sets) for pitch in strips.pitches]
+    classes = every = lcm(*periods)
+    if classes > (most := min(_MAX_CLASSES, _MAX_CLASS_LEVELS // levels)):
+        classes = next((count for count in range(most, 0, -1) if every % count == 0), 1)
+    return classes * (classes > 1), [gcd(period, classes) for period in periods]
+
+
+def _with_more_levels(walk: Walk) -> Walk:
+    by_level = ("tree", "levels", "dirty", "class_tree", "class_taken", "class_missing")
+    return walk._replace(**{name: np.concatenate([getattr(walk, name)] * 2) for name in by_level})
 
 
 def _forget(walk: Walk, inputs: bool) -> None:
     """Clear the counters. With `inputs`, the next launch reads other tensors, and the old ones only age."""
-    walk.operands[:], walk.curve[:] = 0, 0
+    walk.operands[["compulsory", "working_set"]] = walk.curve[:] = 0
     walk.state[records.TOTALS.split()] = walk.cores[records.DELAYS.split()] = 0
     if inputs:
         walk.uses["level"][~np.isin(walk.strips["operand"], (C, WORKSPACE))] = NEVER

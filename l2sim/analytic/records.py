@@ -18,8 +18,8 @@ def _record(**names_by_type: str) -> np.dtype[Any]:
 # Of a strip in the current wave: the share of it that misses, and when its fetch begins and ends.
 USE = _record(i4="level old_level", f8="missing begun ready")
 # Of a level that the current wave takes strips from: their size, their reuse distances, and what misses.
-LEVEL = _record(i8="seen", f8="taken at_start at_end missing")
-OPERAND = _record(f8="compulsory working_set")
+LEVEL = _record(i8="seen place", f8="taken at_start at_end missing")
+OPERAND = _record(i8="period", f8="compulsory working_set")
 CLOCKS = "start accumulator_free store_end"
 DELAYS = "load_ticks store_ticks miss_delay wait_delay memory_delay"
 CORE = _record(
@@ -28,12 +28,13 @@ CORE = _record(
     f8=f"{CLOCKS} lead_misses misses share store_misses hitting alone fetching loaded {DELAYS}",
 )
 TOTALS = "waves wave_lines memory_ticks read_lines read_misses fetched written"
-STATE = _record(i8="top cleaned", f8=f"memory_free end {TOTALS}")
+STATE = _record(i8="top cleaned working taken", f8=f"memory_free end {TOTALS}")
 
 
 class Rules(NamedTuple):
     capacity: float
-    hashed_ways: int  # 0 under a modulo index
+    ways: int
+    hashed: bool
     ticks_per_line: float  # of memory
     waits: bool  # for lines that another core is fetching
     queued: bool
@@ -58,6 +59,10 @@ class Walk(NamedTuple):
     wave: Ints  # the cores with work, by their clocks
     wave_strips: Ints
     wave_levels: Ints
+    # Each has a column for each class of sets, and counts only the lines that crowd into some classes.
+    class_tree: Floats
+    class_taken: Floats  # by a level's place in the wave. Row 0 is what the new level gains.
+    class_missing: Floats  # likewise; until the share that misses is known, the distance at the start
 
 
 class Work(NamedTuple):

@@ -1,7 +1,8 @@
 """Which of a wave's strips miss."""
 
+from l2sim.analytic.crowding import mean_over_classes, shares_by_class, spread
 from l2sim.analytic.records import NEVER, Rules, Walk, Work
-from l2sim.analytic.stack import add_lines, lines_from, missing_share
+from l2sim.analytic.stack import add_lines, add_row, clear, lines_from, missing_share, row_from
 from l2sim.engines.compiling import inlined, signed, unsigned
 
 UNCLAIMED = -1.0  # in place of a strip's `ready`, until a core fetches it
@@ -42,27 +43,44 @@ def use_strips(walk: Walk, work: Work, count: int, first_stream: int, end_stream
 @inlined
 def _restack(walk: Walk, rules: Rules, used: int) -> None:
     """Find the reuse distances of each level that these strips come from."""
-    state = walk.state[0]
+    state, classed = walk.state[0], walk.class_tree.shape[1] > 0
     top, levels, lines = state.top, 0, 0.0
+    clear(walk.class_tree[top])
+    clear(walk.class_taken[0])
     for place in range(used):
-        strip = unsigned(walk.wave_strips[unsigned(place)])
-        old_level = walk.uses[strip].old_level
-        lines += walk.strips[strip].lines
+        index = unsigned(walk.wave_strips[unsigned(place)])
+        strip, old_level = walk.strips[index], signed(walk.uses[index].old_level)
+        period = walk.operands[unsigned(strip.operand)].period
+        lines += strip.lines
+        spread(walk.class_taken, 0, strip, period)
         if old_level == NEVER:
             continue
         level = walk.levels[unsigned(old_level)]
         if level.seen != top:
-            level.seen, level.taken, level.at_start = top, 0, lines_from(walk.tree, signed(old_level), top)
             walk.wave_levels[unsigned(levels)] = old_level
             levels += 1
-        level.taken += walk.strips[strip].lines
+            level.seen, level.place, level.taken = top, levels, 0
+            level.at_start = lines_from(walk.tree, old_level, top)
+            if classed:
+                row_from(walk.class_tree, old_level, top, walk.class_missing[levels])
+                clear(walk.class_taken[levels])
+        level.taken += strip.lines
+        spread(walk.class_taken, level.place, strip, period)
+    for place in range(levels + 1):
+        changed, sign = (walk.wave_levels[place - 1], -1.0) if place else (top, 1.0)
+        add_lines(walk.tree, changed, -walk.levels[changed].taken if place else lines)
+        add_row(walk.class_tree, changed, walk.class_taken[place], sign)
     for place in range(levels):
-        add_lines(walk.tree, walk.wave_levels[place], -walk.levels[walk.wave_levels[place]].taken)
-    add_lines(walk.tree, top, lines)
-    for place in range(levels):
-        level = walk.levels[walk.wave_levels[place]]
-        level.at_end = lines_from(walk.tree, walk.wave_levels[place] + 1, top)
-        level.missing = missing_share(level.at_start, level.at_end, rules.capacity, rules.hashed_ways)
+        old_level = walk.wave_levels[place]
+        level = walk.levels[old_level]
+        level.at_end = lines_from(walk.tree, old_level + 1, top)
+        if classed:
+            row_from(walk.class_tree, old_level + 1, top, walk.class_taken[place + 1])
+            level.missing = shares_by_class(
+                level, walk.class_missing[place + 1], walk.class_taken[place + 1], rules
+            )
+        else:
+            level.missing = missing_share(level.at_start, level.at_end, rules.capacity, rules)
     if top % 2 == 0:
         state.wave_lines = max(state.wave_lines, lines_from(walk.tree, top - 1, top))
 
@@ -75,13 +93,15 @@ def _count_misses(walk: Walk, rules: Rules, used: int, fetches: bool) -> float:
         use, strip = walk.uses[index], walk.strips[index]
         level, operand = walk.levels[unsigned(use.old_level)], walk.operands[unsigned(strip.operand)]
         use.missing = 1.0 if use.old_level == NEVER else level.missing
+        if use.old_level != NEVER and strip.width < operand.period and 0 < level.missing < 1:
+            use.missing = mean_over_classes(walk.class_missing[level.place], strip, operand.period)
         missing += strip.lines * use.missing
         if use.old_level == NEVER:
             operand.compulsory += strip.lines * fetches
         elif fetches:
             operand.working_set = max(operand.working_set, level.at_start, level.at_end)
             for size in range(len(walk.capacities)):
-                share = missing_share(level.at_start, level.at_end, walk.capacities[size], rules.hashed_ways)
+                share = missing_share(level.at_start, level.at_end, walk.capacities[size], rules)
                 walk.curve[size, strip.operand] += strip.lines * share
     return missing
 

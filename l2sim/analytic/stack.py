@@ -9,6 +9,7 @@ the distance is a straight line, so part of a strip can hit.
 
 from math import erf, sqrt
 
+from l2sim.analytic.records import Rules
 from l2sim.engines.compiling import inlined, unsigned
 from l2sim.engines.costs import Floats
 
@@ -33,18 +34,49 @@ def lines_from(tree: Floats, level: int, top: int) -> float:
 
 
 @inlined
-def missing_share(at_start: float, at_end: float, capacity: float, hashed_ways: int) -> float:
+def add_row(tree: Floats, level: int, lines: Floats, sign: float) -> None:
+    """`add_lines`, for a tree with a column for each class of sets."""
+    while level > 0:
+        row = tree[unsigned(level)]
+        for column in range(len(lines)):
+            row[column] += sign * lines[column]
+        level &= level - 1
+
+
+@inlined
+def row_from(tree: Floats, level: int, top: int, lines: Floats) -> None:
+    """`lines_from` for each class, into `lines`."""
+    clear(lines)
+    while level <= top:
+        row = tree[unsigned(level)]
+        for column in range(len(lines)):
+            lines[column] += row[column]
+        level += level & -level
+
+
+@inlined
+def clear(row: Floats) -> None:
+    for column in range(len(row)):
+        row[column] = 0
+
+
+@inlined
+def missing_share(at_start: float, at_end: float, capacity: float, rules: Rules) -> float:
     """The share of a strip that has left L2, from the reuse distances of its two ends."""
-    if hashed_ways:
+    if rules.hashed:
         share = 0.0
         for phase in range(_PHASES):
             distance = at_start + (at_end - at_start) * (phase + 0.5) / _PHASES
-            share += _overflows(max(distance, 0.0) / capacity * hashed_ways, hashed_ways) / _PHASES
+            share += _overflows(max(distance, 0.0) / capacity * rules.ways, rules.ways) / _PHASES
         return share
-    near, far = min(at_start, at_end), max(at_start, at_end)
-    if far <= capacity:
-        return 0.0
-    return 1.0 if near >= capacity else (far - capacity) / (far - near)
+    return modulo_share(at_start, at_end, capacity, capacity / rules.ways)
+
+
+@inlined
+def modulo_share(at_start: float, at_end: float, capacity: float, sets: float) -> float:
+    """Sets hold whole lines, so they overflow one by one, over the next way's worth of distance."""
+    near, far = min(at_start, at_end) - sets, max(at_start, at_end)
+    return min(1.0, max(0.0, (far - capacity) / (far - near)))
 
 
 @inlined

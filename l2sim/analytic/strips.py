@@ -17,14 +17,26 @@ from l2sim.engines.costs import Floats
 from l2sim.hardware.soc import Soc
 from l2sim.program.lowering import corner_of, distinct_rows, idle_phase, item_sizes
 from l2sim.program.program import Phase, Table
-from l2sim.program.shapes import ShapeBuilder, Steps
-from l2sim.program.tensors import B_SCALE, WORKSPACE, B, C, Tensor, allocate, tensors_of
+from l2sim.program.shapes import ShapeBuilder, Steps, joined
+from l2sim.program.tensors import (
+    B_SCALE,
+    BIAS,
+    OPERANDS,
+    QUANT_SCALE,
+    WORKSPACE,
+    B,
+    C,
+    Tensor,
+    allocate,
+    tensors_of,
+)
 from l2sim.schedules.plan import Items, Plan
 from l2sim.workload.arithmetic import Ints, align, ceil_div
 
 _LARGE_TILES = 2**16
 
-STRIP = np.dtype([("lines", "f8"), ("operand", "i8")])
+# `column` is the number of its first line, and `width` that of its lines in one row of the tensor.
+STRIP = np.dtype([("lines", "f8"), ("operand", "i8"), ("column", "i8"), ("width", "i8")])
 SPAN = np.dtype([("first", "u4"), ("end", "u4")])
 
 
@@ -41,6 +53,7 @@ class Stage(NamedTuple):
 class Strips:
     table: Table
     stages: tuple[Stage, ...]
+    pitches: list[int]  # by operand, in lines; 1 unless its strips are columns of whole lines
     paces: Memo[Any] = field(default_factory=lambda: Memo(16))  # of its stages, on recent chips
 
 
@@ -76,14 +89,16 @@ def mean_lines(rectangles: Any, line_bytes: int) -> Floats:
 
 def _cut(plan: Plan, line_bytes: int, cube_edge: int) -> Strips:
     tensors = tensors_of(plan.gemm, plan.slices)
-    allocate(tensors, 0, line_bytes)
-    tables, spans, count = [], {}, 0
+    addresses, _ = allocate(tensors, 0, line_bytes)
+    tables, spans, count, pitches = [], {}, 0, [1] * len(OPERANDS)
     for operand in tensors:
         cut = _cut_workspace if operand == WORKSPACE else _cut_operand
-        lines, first, end = cut(plan, tensors, operand, line_bytes)
-        tables.append(np.rec.fromarrays([lines, np.full(len(lines), operand)], dtype=STRIP))
+        table, first, end, pitches[operand] = cut(plan, tensors, operand, line_bytes)
+        table["operand"] = operand
+        table["column"] += addresses[operand] // line_bytes
+        tables.append(table)
         spans[operand] = first + count, end + count
-        count += len(lines)
+        count += len(table)
 
     builder = ShapeBuilder(plan.gemm, plan.kernel, tensors, plan.slices, cube_edge)
     sizes = item_sizes(plan)
@@ -95,7 +110,7 @@ def _cut(plan: Plan, line_bytes: int, cube_edge: int) -> Strips:
         tiles = slice(len(plan) // plan.slices)
         spans = {operand: (first[tiles], end[tiles]) for operand, (first, end) in spans.items()}
         stages.append(_stage(builder.reduce, [side[tiles] for side in sizes[:2]], spans, [()]))
-    return Strips(np.concatenate(tables).view(np.ndarray).astype(STRIP), tuple(stages))
+    return Strips(joined(tables, STRIP), tuple(stages), pitches)
 
 
 def _stage(
@@ -115,42 +130,51 @@ def _stage(
     return Stage(phase, operands, shapes * len(variants), table)
 
 
-def _cut_operand(
-    plan: Plan, tensors: dict[int, Tensor], operand: int, line_bytes: int
-) -> tuple[Floats, Ints, Ints]:
-    """The lines of each strip, and the range of strips that each item uses."""
+class _Cut(NamedTuple):
+    """Of one operand."""
+
+    table: Table
+    first: Ints  # by item, with `end`: the range of strips that it uses
+    end: Ints
+    pitch_lines: int = 1
+
+
+def _cut_operand(plan: Plan, tensors: dict[int, Tensor], operand: int, line_bytes: int) -> _Cut:
     tensor = tensors[operand]
     plane, (begin, length, depth_begin, depth) = corner_of(plan, tensors, operand)
     area = tensor.rectangle(begin, length, depth_begin, depth)
+    # Tiles lie side by side in a lane, which runs either across the rows in memory or along them.
+    in_columns = tensor.layout == "depth" or operand in (C, BIAS, QUANT_SCALE)
     if tensor.layout == "packed":
         lane, end, thickness = depth_begin, begin + length, area.row_bytes / length / line_bytes
     else:
         row, column = np.divmod(area.offset, area.pitch_bytes)
         left, right = _widened_to_lines(column, column + area.row_bytes, area.pitch_bytes, line_bytes)
-        # Tiles lie side by side either along the rows in memory, or across them.
-        if tensor.layout == "depth" or operand == C or tensor.length == 1:
+        if in_columns:
             lane, begin, end, thickness = row, left, right, area.rows / line_bytes
         else:
             lane, begin, end, thickness = column, row, row + area.rows, (right - left) / line_bytes
+    lane_length = int(end.max()) + 1
+    lane = distinct_rows([plane, lane])[1] * lane_length
     planes = plan.gemm.weights if operand in (B, B_SCALE) else 1
-    lane = distinct_rows([plane, lane])[1] * (int(end.max()) + 1)
-    lines, first, last = _between_edges(lane + begin, lane + end, thickness * planes)
+    edges, lines, first, last = _between_edges(lane + begin, lane + end, thickness * planes)
     # Lines that two lanes or two rows share have been counted twice, and a tensor's last line in part.
-    total = lines.sum()
-    if total * line_bytes >= tensor.size_bytes:
+    if (total := lines.sum()) * line_bytes >= tensor.size_bytes:
         lines *= ceil_div(tensor.size_bytes, line_bytes) / total
-    return lines, first, last
+    table = np.zeros(len(lines), STRIP)
+    table["lines"], table["column"] = lines, edges[:-1] % lane_length // line_bytes
+    table["width"] = np.maximum(np.diff(edges) // line_bytes, 1)
+    crowds = in_columns and area.pitch_bytes % line_bytes == 0 and tensor.length > 1
+    return _Cut(table, first, last, area.pitch_bytes // line_bytes if crowds else 1)
 
 
-def _cut_workspace(
-    plan: Plan, tensors: dict[int, Tensor], operand: int, line_bytes: int
-) -> tuple[Floats, Ints, Ints]:
+def _cut_workspace(plan: Plan, tensors: dict[int, Tensor], operand: int, line_bytes: int) -> _Cut:
     """One strip for each item, with the slices of a tile next to each other."""
     area = tensors[operand].rectangle(*corner_of(plan, tensors, operand)[1])
     first = np.arange(len(plan)).reshape(-1, plan.slices).T.ravel()
-    lines = np.empty(len(plan))
-    lines[first] = area.rows * area.row_bytes / line_bytes
-    return lines, first, first + 1
+    table = np.zeros(len(plan), STRIP)
+    table["lines"][first], table["width"] = area.rows * area.row_bytes / line_bytes, 1
+    return _Cut(table, first, first + 1)
 
 
 def _widened_to_lines(left: Ints, right: Ints, pitch: int, line_bytes: int) -> tuple[Ints, Ints]:
@@ -163,7 +187,8 @@ def _widened_to_lines(left: Ints, right: Ints, pitch: int, line_bytes: int) -> t
     return left + slack + spare // 2, right + slack - (spare - spare // 2)
 
 
-def _between_edges(begin: Ints, end: Ints, thickness: Any) -> tuple[Floats, Ints, Ints]:
+def _between_edges(begin: Ints, end: Ints, thickness: Any) -> tuple[Ints, Floats, Ints, Ints]:
+    """The ranges' distinct edges, the lines between each two, and each range as numbers of edges."""
     edges, places = np.unique(np.concatenate([begin, end]), return_inverse=True)
     first, last = np.split(places, 2)
     # A stretch is as thick as the last range to begin at or before it, unless it lies in a gap.
@@ -171,4 +196,4 @@ def _between_edges(begin: Ints, end: Ints, thickness: Any) -> tuple[Floats, Ints
     thick[first], begun[first] = thickness, first
     np.maximum.at(reach, first, last)
     covered = np.maximum.accumulate(reach) > np.arange(len(edges))
-    return np.diff(edges) * (thick[np.maximum.accumulate(begun)] * covered)[:-1], first, last
+    return edges, np.diff(edges) * (thick[np.maximum.accumulate(begun)] * covered)[:-1], first, last

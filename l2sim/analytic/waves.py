@@ -16,12 +16,16 @@ from l2sim.engines.compiling import Record, compiled, inlined, unsigned
 
 
 @compiled
-def run_phase(walk: Walk, work: Work) -> None:
+def run_phase(walk: Walk, work: Work) -> bool:
+    """Returns whether the phase has ended. If not, it needs more levels, and can then go on."""
     state, loaded_streams = walk.state[0], work.spans.shape[1] - 1
-    working, taken = _deal(walk, work), 0
-    while working:
-        count = _form_wave(walk, work, working, taken)
-        taken += count
+    if not state.working:
+        state.working, state.taken = _deal(walk, work), 0
+    while state.working:
+        if state.top + 2 >= len(walk.tree):
+            return False
+        count = _form_wave(walk, work, state.working, state.taken)
+        state.taken += count
         state.waves += 1
         lines = 0.0
         for first, end in ((0, loaded_streams), (loaded_streams, loaded_streams + 1)):
@@ -34,8 +38,9 @@ def run_phase(walk: Walk, work: Work) -> None:
             load_in_step(walk, work, count)
         for place in range(count):
             _finish(work, walk.cores[unsigned(walk.wave[place])], walk.wave[place], least_ticks)
-        working = _retire(walk, work, working, taken)
+        state.working = _retire(walk, work, state.working, state.taken)
     _add_up(walk, work)
+    return True
 
 
 @inlined
