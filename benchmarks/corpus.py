@@ -22,7 +22,7 @@ def _gemm(draw: random.Random, form: str) -> l2sim.Gemm:
     sizes: dict[str, Any] = {side: draw.choice(_ROUND_SIDES) for side in "mnk"}
     if form == "ragged":
         unit = draw.choice((1, 8, 64))
-        sizes = {side: draw.randrange(768, 12288, unit) for side in "mnk"}
+        sizes = {side: draw.randrange(768, 6144, unit) for side in "mnk"}
     elif form == "skinny":
         sizes["m"] = draw.choice((1, 16, 64, 128, 256, 512))
     elif form == "batched":

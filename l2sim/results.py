@@ -172,6 +172,9 @@ class Result(Tabular):
         )
         return {key: getattr(self, key) for key in keys}
 
+    def _headline(self) -> dict[str, Any]:
+        return self.summary()
+
     def to_dict(self) -> dict[str, Any]:
         """What `--json` prints."""
         whole = asdict(replace(self, _inputs=None))

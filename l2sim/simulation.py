@@ -33,6 +33,7 @@ ENGINE = choice("analytic", "event", "simpy")
 CACHE = choice("line", "block")
 START = choice("cold", "warm", "rotating")
 MAX_CURVE_SIZES = 4096
+MAX_SETS_SWAY = 0.02  # of the hit rate, beyond which the block cache hands over
 _CURVE_SIZES_PER_OCTAVE = 16
 
 
@@ -203,11 +204,19 @@ def _run_chain(
     programs = launches_of(cases, START.parse("start", start))
     soc = cases[0].soc
     notes: tuple[str, ...] = ()
-    if cache == "block" and (reason := why_line_is_needed(programs[-1], soc, cases[0].ways)):
+    if cache == "block" and (reason := _why_block_fails(cases[0], programs[-1], start)):
         cache, notes = "line", (f"The line cache was used in place of the block cache, because {reason}.",)
     tallies = launch_all(programs, soc, engine, cache, min(case.ways for case in cases), progress)
     measured = zip(cases, tallies[-len(cases) :], strict=True)
     return [case.result(tally, notes, engine=engine, cache=cache, _inputs=inputs) for case, tally in measured]
+
+
+def _why_block_fails(case: Case, program: Program, start: str) -> str:
+    from l2sim.analytic.report import sets_sway
+
+    if reason := why_line_is_needed(program, case.soc):
+        return reason
+    return "conflicts in the sets decide what hits" if sets_sway(case, start) > MAX_SETS_SWAY else ""
 
 
 def launches_of(cases: list[Case], start: str) -> list[Program]:

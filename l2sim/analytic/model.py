@@ -16,7 +16,9 @@ from l2sim.cases import Case
 from l2sim.engines.costs import TICKS_PER_CYCLE, Floats
 from l2sim.errors import InputError
 from l2sim.hardware.soc import Soc
+from l2sim.program.crowds import count_sharers
 from l2sim.program.lowering import REDUCING, first_rounds, holds_resident, multiplying, pipeline_of
+from l2sim.program.program import CROWDED_OPERANDS
 from l2sim.program.tensors import OPERANDS, WORKSPACE, C
 from l2sim.workload.arithmetic import Ints
 
@@ -31,6 +33,7 @@ _costly_figures = attrgetter(*(one.name for one in fields(Soc) if one.name not i
 _MAX_CLASSES = 128
 _MAX_CLASS_LEVELS = 2**22
 _NOTHING = np.zeros(0)
+_NO_SHARERS = np.zeros((0, CROWDED_OPERANDS), np.int64)
 
 
 class Launch(NamedTuple):
@@ -90,6 +93,10 @@ def _work(case: Case, strips: Strips, number: int, tiles: Ints) -> Work:
         return paces_of(phase, stage.operands, kernel.resident, soc)
 
     paces: Paces = strips.paces.get((number, _costly_figures(soc)), find_paces)
+    if plan.cores > paces.free_sharers:
+        sharers = count_sharers(plan, first_rounds(plan) if kernel.shuffle_k else 0)
+    else:
+        sharers = _NO_SHARERS
     rules = Rules(
         capacity=float(soc.l2_sets * case.ways),
         ways=case.ways,
@@ -104,7 +111,19 @@ def _work(case: Case, strips: Strips, number: int, tiles: Ints) -> Work:
     by_shape, by_stream = (soc.cores, len(paces.shapes)), (soc.cores, len(stage.operands))
     counters = np.zeros(by_shape), np.zeros(by_stream), np.zeros(by_stream)
     queue = np.empty(len(tiles), np.int64)
-    return Work(rules, cores, tiles, shapes, rotations, stage.spans, *paces, queue, *counters)
+    return Work(
+        rules,
+        cores,
+        tiles,
+        shapes,
+        rotations,
+        sharers,
+        stage.spans,
+        paces.shapes,
+        paces.flows,
+        queue,
+        *counters,
+    )
 
 
 def _new_walk(soc: Soc, strips: Strips, launches: int, capacities: Floats) -> Walk:

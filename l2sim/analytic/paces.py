@@ -7,38 +7,38 @@ import numpy as np
 from l2sim.analytic.strips import mean_lines
 from l2sim.engines.costs import Floats, costs_of
 from l2sim.hardware.soc import Soc
-from l2sim.program.program import READ, UPDATE, Phase, Table
+from l2sim.program.program import CROWDED_OPERANDS, UPDATE, Phase, Table
 from l2sim.program.tensors import A_SCALE, B_SCALE, A, B
 from l2sim.workload.arithmetic import Ints
 
-# All in ticks, but for `panels` and `slots`.
+_RESIDENT_OPERANDS = {None: (), "a": (A, A_SCALE), "b": (B, B_SCALE)}
+_NEGLIGIBLE = 0.02
+
 PACE = np.dtype(
     [
-        (name, "f8")
-        for name in (
-            "panels",
-            "slots",
-            "lead",  # loading a resident strip, which ends before the first multiply
-            "loads",  # all the others, if they hit
-            "computes",  # MTE1 and the cube, with data always at hand
-            "last_compute",
-            "staging",  # one step on MTE1
-            "last_step",  # and one on the cube
-            "release",  # from a panel's slot being free to the end of its last multiply
-            "store",
-            "hit_time",  # the roofline: no tile is quicker
-            "mte1_busy",
-            "cube_busy",
-        )
+        *((name, "f8") for name in ("panels", "per_panel", "slots", "per_slot")),  # the rest are in ticks
+        ("lead", "f8"),  # loading a resident strip, which ends before the first multiply
+        ("loads", "f8"),  # all the others, if they hit
+        ("computes", "f8"),  # MTE1 and the cube, with data always at hand
+        ("hit_time", "f8"),  # the roofline of those three: no tile is quicker
+        ("last_compute", "f8"),
+        ("staging", "f8"),  # one step on MTE1
+        ("last_step", "f8"),  # and one on the cube
+        ("release", "f8"),  # from a panel's slot being free to the end of its last multiply
+        ("store", "f8"),
+        ("mte1_busy", "f8"),
+        ("cube_busy", "f8"),
     ]
 )
 FLOW = np.dtype(
     [
         ("lines", "f8"),  # touched, with repeats
         ("bytes", "f8"),
+        ("hit_ticks", "f8"),
+        ("ticks_per_sharer", "f8"),
         ("ticks_per_miss", "f8"),
+        ("exposed", "f8"),  # the share of a miss's cost that a core which waits for it sees
         ("lead", "?"),
-        ("bypass", "?"),
         ("allocates", "?"),
         ("fetches", "?"),
     ],
@@ -49,50 +49,65 @@ FLOW = np.dtype(
 class Paces(NamedTuple):
     shapes: Table
     flows: Table  # [shape, stream]
+    free_sharers: float  # so many cores can read a panel at once without slowing one another
 
 
 def paces_of(phase: Phase, operands: Ints, resident: str | None, soc: Soc) -> Paces:
     transfers, computes = costs_of(phase, soc)
-    pipeline, count = phase.pipeline, len(phase.shapes)
+    flows = _flows(phase, transfers, operands, soc)
+    flows["lead"] = [operand in _RESIDENT_OPERANDS[resident] for operand in operands.tolist()]
+    crowded = flows[:, operands < CROWDED_OPERANDS]
+    slowing = (crowded["ticks_per_sharer"] / np.maximum(crowded["hit_ticks"], 1)).max(initial=1e-9)
+    return Paces(_shapes(phase, computes, flows), flows, (1 + _NEGLIGIBLE) / slowing)
+
+
+def _flows(phase: Phase, transfers: Table, operands: Ints, soc: Soc) -> Table:
+    count, line_bytes = len(phase.shapes), soc.line_size_bytes
     stream_of = np.zeros(operands.max() + 1, np.int64)
     stream_of[operands] = np.arange(len(operands))
     cell = np.repeat(np.arange(count) * len(operands), phase.shapes["loads"] + 1)
     cell += stream_of[transfers["operand"]]
 
-    def by_flow(values: Any) -> Floats:
+    def total(values: Any) -> Floats:
         return np.bincount(cell, values, count * len(operands)).reshape(count, -1)
 
-    lines = mean_lines(transfers, soc.line_size_bytes)
+    lines, size_bytes = mean_lines(transfers, line_bytes), transfers["rows"] * transfers["row_bytes"]
     flows = np.zeros((count, len(operands)), FLOW)
-    flows["lines"], flows["bytes"] = by_flow(lines), by_flow(transfers["rows"] * transfers["row_bytes"])
-    flows["ticks_per_miss"] = by_flow(lines * transfers["ticks_per_miss"]) / np.maximum(flows["lines"], 1)
-    flows["lead"] = lead = np.array([one in _RESIDENT_OPERANDS[resident] for one in operands.tolist()])
-    flows["bypass"] = bypass = by_flow(transfers["bypass"]) > 0
-    kind = np.full(len(operands), READ)
-    kind[-1] = transfers["kind"][-1]
-    reads = (kind == READ) | (kind == UPDATE)
-    flows["allocates"] = allocates = ~bypass & (reads | (soc.l2_write_policy != "around"))
-    flows["fetches"] = reads | (allocates & (soc.l2_write_policy == "fetch"))
+    flows["lines"], flows["bytes"] = total(lines), total(size_bytes)
+    flows["hit_ticks"], flows["ticks_per_sharer"] = (
+        total(transfers["hit_ticks"]),
+        total(transfers["ticks_per_sharer"]),
+    )
+    flows["ticks_per_miss"] = total(lines * transfers["ticks_per_miss"]) / np.maximum(flows["lines"], 1)
+    # Under an aligned pitch a transfer misses all its lines or none. Otherwise each misses its own share.
+    fetched = np.where(transfers["pitch_bytes"] % line_bytes == 0, lines, size_bytes / line_bytes)
+    miss_ticks = np.maximum(total(fetched * transfers["ticks_per_miss"]), 1)
+    flows["exposed"] = np.maximum(0, 1 - soc.merge_lead * flows["hit_ticks"] / miss_ticks)
+    reads = np.append(np.ones(len(operands) - 1, bool), transfers["kind"][-1] == UPDATE)
+    flows["allocates"] = (total(transfers["bypass"]) == 0) & (reads | (soc.l2_write_policy != "around"))
+    flows["fetches"] = reads | (flows["allocates"] & (soc.l2_write_policy == "fetch"))
+    return flows
 
-    hit_ticks = by_flow(transfers["hit_ticks"])
-    first = phase.shapes["first_compute"]
+
+def _shapes(phase: Phase, computes: Table, flows: Table) -> Table:
+    pipeline, first, hit_ticks = phase.pipeline, phase.shapes["first_compute"], flows["hit_ticks"]
     steps, mte1, cube = (1.0 * computes[name] for name in ("steps", "mte1_ticks", "cube_ticks"))
     step = cube + computes["bubble_ticks"]
     panel = steps * (np.maximum(mte1, step) if pipeline.l0_slots == 2 else mte1 + step)
-    shapes = np.zeros(count, PACE)
-    shapes["panels"] = phase.shapes["computes"]
-    shapes["slots"] = max(pipeline.a_slots, pipeline.b_slots)
-    shapes["lead"], shapes["store"] = hit_ticks[:, lead].sum(axis=1), hit_ticks[:, -1]
+    shapes = np.zeros(len(first), PACE)
+    shapes["panels"], shapes["slots"] = phase.shapes["computes"], max(pipeline.a_slots, pipeline.b_slots)
+    shapes["per_panel"], shapes["per_slot"] = 1 / shapes["panels"], 1 / shapes["slots"]
+    shapes["lead"], shapes["store"] = (hit_ticks * flows["lead"]).sum(axis=1), hit_ticks[:, -1]
     shapes["loads"] = hit_ticks[:, :-1].sum(axis=1) - shapes["lead"]
     shapes["computes"] = np.add.reduceat(panel, first)
+    shapes["hit_time"] = shapes["lead"] + np.maximum(shapes["loads"], shapes["computes"])
     shapes["last_compute"] = panel[first + phase.shapes["computes"] - 1]
     shapes["mte1_busy"], shapes["cube_busy"] = np.add.reduceat([steps * mte1, steps * cube], first, axis=1)
     # With two L0 slots, MTE1 runs up to two steps ahead of the cube.
     ahead = (pipeline.l0_slots == 2) * np.maximum(step - mte1, 0)
-    shapes["last_step"] = step[first]
-    shapes["staging"], shapes["release"] = mte1[first], (step + ahead)[first]
-    shapes["hit_time"] = np.maximum(shapes["lead"] + shapes["loads"], shapes["computes"])
-    return Paces(shapes, flows)
-
-
-_RESIDENT_OPERANDS = {None: (), "a": (A, A_SCALE), "b": (B, B_SCALE)}
+    shapes["staging"], shapes["last_step"], shapes["release"] = (
+        mte1[first],
+        step[first],
+        (step + ahead)[first],
+    )
+    return shapes

@@ -7,7 +7,7 @@ from l2sim.engines.compiling import Record, inlined
 
 
 class Misses(NamedTuple):
-    """What a tile's misses add to its loads, and the share of its panels over which they fall."""
+    """What misses add to a tile's lead loads and to its others, and the share of its panels that miss."""
 
     lead_ticks: float
     ticks: float
@@ -15,48 +15,51 @@ class Misses(NamedTuple):
 
 
 @inlined
-def cube_start(core: Record, pace: Record, misses: Misses) -> float:
-    first_load = (pace.loads + misses.ticks) / pace.panels
-    ready: float = core.start + pace.lead + misses.lead_ticks + first_load + pace.staging
-    return max(ready, core.accumulator_free)
-
-
-@inlined
 def load_end(core: Record, pace: Record, misses: Misses) -> float:
     """When the tile's last panel is in L1, if no other core holds it up."""
-    each = 1 / pace.panels
-    hit, compute = pace.loads * each, pace.computes * each
-    missing = hit + misses.ticks * each / misses.share
-    period = misses.share * _period(pace, missing, compute) + (1 - misses.share) * _period(pace, hit, compute)
-    load = hit + misses.ticks * each
-    end: float = core.start + pace.lead + misses.lead_ticks + pace.loads + misses.ticks
-    if pace.panels > pace.slots:
-        # The first load that needs a slot to be freed waits for the first multiply.
-        freed = cube_start(core, pace, misses) + compute - pace.release
-        end = max(end, freed + (pace.panels - pace.slots - 1) * period + load)
-        end = max(end, core.start + pace.lead + misses.lead_ticks + (pace.panels - pace.slots) * period)
-    return end
+    began: float = core.start + pace.lead + misses.lead_ticks
+    if pace.panels <= pace.slots:
+        return began + core.hit_ticks + misses.ticks  # type: ignore[no-any-return]
+    hit, compute = core.hit_ticks * pace.per_panel, pace.computes * pace.per_panel
+    missing = misses.ticks * pace.per_panel
+    period = _period(pace, hit, compute, 0.0, 1 - misses.share) + _period(
+        pace, hit, compute, missing, misses.share
+    )
+    # The first load that needs a slot to be freed waits for the first multiply.
+    freed = _cube_start(core, pace, misses) + compute - pace.release
+    paced: float = freed + (pace.panels - pace.slots - 1) * period + hit + missing
+    return max(paced, began + core.hit_ticks + misses.ticks)  # type: ignore[no-any-return]
 
 
 @inlined
-def _period(pace: Record, load: float, compute: float) -> float:
-    """From one panel to the next. A slot is held from the start of its load until MTE1 has emptied it."""
-    held: float = load + compute - pace.release + pace.staging * (pace.slots > 1)
-    return max(load, compute, held / pace.slots)
+def _period(pace: Record, hit: float, compute: float, missing: float, share: float) -> float:
+    """The time from one panel to the next, times the share of the panels that go at this pace.
+
+    A slot is held from the start of its load until MTE1 has emptied it.
+    """
+    load = hit * share + missing
+    held: float = load + (compute - pace.release + pace.staging * (pace.slots > 1)) * share
+    return max(load, compute * share, held * pace.per_slot)  # type: ignore[no-any-return]
+
+
+@inlined
+def _cube_start(core: Record, pace: Record, misses: Misses) -> float:
+    first_load = (core.hit_ticks + misses.ticks) * pace.per_panel
+    ready: float = core.start + pace.lead + misses.lead_ticks + first_load + pace.staging
+    return max(ready, core.accumulator_free)  # type: ignore[no-any-return]
 
 
 @inlined
 def finish_tile(core: Record, pace: Record, rules: Rules) -> None:
     """Multiply and store a tile whose loads end at `core.loaded`, and set the core's clocks for the next."""
-    first = cube_start(core, pace, Misses(core.lead_misses, core.misses, core.share))
+    first = _cube_start(core, pace, Misses(core.lead_misses, core.misses, core.share))
     cube_end = max(first + pace.computes, core.loaded + pace.staging + pace.last_compute)
     store_start = max(cube_end - pace.last_step * rules.unit_flag, core.store_end)
     store_ticks = pace.store + core.store_misses
-    hidden = store_ticks * rules.overlap
     # With two accumulators, the next tile needs only the store before this one to have ended.
     stored = store_start + store_ticks if rules.accumulators == 1 else core.store_end
     restaged = store_start + pace.staging if rules.accumulators == 1 else cube_end
-    core.accumulator_free = max(stored - hidden, restaged, cube_end)
+    core.accumulator_free = max(stored - store_ticks * rules.overlap, restaged, cube_end)
     core.store_end = store_start + store_ticks
     core.store_ticks += store_ticks
     core.start = max(core.loaded, cube_end - pace.release - (pace.slots - 1) * pace.last_compute)

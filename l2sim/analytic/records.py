@@ -15,8 +15,9 @@ def _record(**names_by_type: str) -> np.dtype[Any]:
     return np.dtype([(name, kind) for kind, names in names_by_type.items() for name in names.split()])
 
 
-# Of a strip in the current wave: the share of it that misses, and when its fetch begins and ends.
-USE = _record(i4="level old_level", f8="missing begun ready")
+# Of a strip in the current wave: the cores that use it, and the first one's place in the wave; the share of
+# it that misses; when its first and second users start, and when its fetch ends.
+USE = _record(i4="level old_level users leader", f8="missing begun joined ready")
 # Of a level that the current wave takes strips from: their size, their reuse distances, and what misses.
 LEVEL = _record(i8="seen place", f8="taken at_start at_end missing")
 OPERAND = _record(i8="period", f8="compulsory working_set")
@@ -25,7 +26,7 @@ DELAYS = "load_ticks store_ticks miss_delay wait_delay memory_delay"
 CORE = _record(
     i8="next end item tile shape",
     # The current tile: its own misses, and when its loads would end with none, with those, and in fact.
-    f8=f"{CLOCKS} lead_misses misses share store_misses hitting alone fetching loaded {DELAYS}",
+    f8=f"{CLOCKS} hit_ticks lead_misses misses share store_misses hitting alone fetching loaded {DELAYS}",
 )
 TOTALS = "waves wave_lines memory_ticks read_lines read_misses fetched written"
 STATE = _record(i8="top cleaned working taken", f8=f"memory_free end {TOTALS}")
@@ -73,6 +74,7 @@ class Work(NamedTuple):
     tile_of_item: Ints
     shape_of_item: Ints
     rotations: Floats  # by item, the share of K at which it starts; empty without ShuffleK
+    sharers: Ints  # [item, A or B]; empty if no crowd is large enough to slow a load
     spans: Table
     paces: Table
     flows: Table

@@ -2,9 +2,10 @@
 
 import numpy as np
 
+from l2sim.analytic import model
 from l2sim.analytic.curve import MissCurve
 from l2sim.analytic.model import Launch
-from l2sim.cases import analytic_limits
+from l2sim.cases import Case, analytic_limits
 from l2sim.engines.costs import Floats
 from l2sim.engines.shared import COUNTS, LOG
 from l2sim.engines.tally import Tally
@@ -21,6 +22,18 @@ def estimate_of(launch: Launch) -> Estimate:
         memory_read_bytes=round(float(state["fetched"])) * line_bytes,
         memory_write_bytes=round(float(state["written"])) * line_bytes,
     )
+
+
+def sets_sway(case: Case, start: str) -> float:
+    """How far the hit rate depends on which sets the lines fall in.
+
+    It is the range between this L2 with its conflicts, and evenly filled ones a way smaller and larger.
+    """
+    capacities = case.soc.l2_sets * np.array([max(case.ways - 1.5, 0.5), case.ways + 1.0])
+    launch = model.launch(case, start, capacities)
+    state = launch.walk.state[0]
+    fetched = [state["fetched"], *(launch.walk.curve.sum(axis=1) + compulsory_lines(launch).sum())]
+    return float(np.ptp(fetched) / state["read_lines"])
 
 
 def tally_of(launch: Launch) -> Tally:

@@ -1,11 +1,11 @@
 """Which of a wave's strips miss."""
 
+import numpy as np
+
 from l2sim.analytic.crowding import mean_over_classes, shares_by_class, spread
 from l2sim.analytic.records import NEVER, Rules, Walk, Work
 from l2sim.analytic.stack import add_lines, add_row, clear, lines_from, missing_share, row_from
 from l2sim.engines.compiling import inlined, signed, unsigned
-
-UNCLAIMED = -1.0  # in place of a strip's `ready`, until a core fetches it
 
 
 @inlined
@@ -29,9 +29,13 @@ def use_strips(walk: Walk, work: Work, count: int, first_stream: int, end_stream
                 for strip in range(span.first, span.end):
                     use = walk.uses[strip]
                     if use.level != top:
-                        use.old_level, use.level, use.ready = use.level, top, UNCLAIMED
+                        use.old_level, use.level, use.users, use.leader = use.level, top, 0, place
+                        use.begun, use.joined, use.ready = core.start, np.inf, np.inf
                         walk.wave_strips[unsigned(used)] = strip
                         used += 1
+                    else:
+                        use.joined = min(use.joined, core.start)
+                    use.users += 1
     _restack(walk, work.rules, used)
     fetches = work.flows[0, first_stream].fetches
     missing = _count_misses(walk, work.rules, used, fetches)

@@ -11,7 +11,7 @@ import numpy as np
 from l2sim.analytic.pipeline import finish_tile
 from l2sim.analytic.records import Walk, Work
 from l2sim.analytic.reuse import use_strips, write_backs
-from l2sim.analytic.sharing import load_in_step, load_staggered
+from l2sim.analytic.sharing import time_loads
 from l2sim.engines.compiling import Record, compiled, inlined, unsigned
 
 
@@ -32,10 +32,7 @@ def run_phase(walk: Walk, work: Work) -> bool:
             lines += use_strips(walk, work, count, first, end)
         lines += write_backs(walk, work.rules.capacity)
         least_ticks = _through_memory(walk, count, lines * work.rules.ticks_per_line)
-        if len(work.rotations):
-            load_staggered(walk, work, count)
-        else:
-            load_in_step(walk, work, count)
+        time_loads(walk, work, count)
         for place in range(count):
             _finish(work, walk.cores[unsigned(walk.wave[place])], walk.wave[place], least_ticks)
         state.working = _retire(walk, work, state.working, state.taken)
@@ -119,7 +116,7 @@ def _finish(work: Work, core: Record, index: int, least_ticks: float) -> None:
     core.miss_delay += core.alone - core.hitting
     core.wait_delay += core.loaded - core.alone
     core.memory_delay += loaded - core.loaded
-    busy = pace.lead + pace.loads + core.lead_misses + core.misses
+    busy = pace.lead + core.hit_ticks + core.lead_misses + core.misses
     # A load that is held up keeps MTE2 busy, except while its only slot is in use.
     held_up = loaded - core.start - pace.computes * (pace.slots == 1)
     core.load_ticks += max(busy, held_up) if loaded > core.alone else busy

@@ -6,7 +6,7 @@ from l2sim.program.program import Program
 _NEGLIGIBLE_SHARE = 0.005
 
 
-def why_line_is_needed(program: Program, soc: Soc, ways: int) -> str:
+def why_line_is_needed(program: Program, soc: Soc) -> str:
     """The reason, or nothing if the block cache will do."""
     if soc.l2_index != "modulo":
         return "that has no sets to hash"

@@ -53,7 +53,7 @@ class Judge:
     def order_of(self, schedule: Schedule) -> bytes:
         """Equal for schedules that give each core the same items in the same order."""
         if schedule not in self._known:
-            self._case(schedule)
+            self.case(schedule)
         return self._known[schedule].order
 
     def run(
@@ -83,14 +83,14 @@ class Judge:
         inputs = result._inputs and result._inputs._replace(schedule=own.resolved)
         return replace(result, schedule=str(own.resolved), notes=notes, _inputs=inputs)
 
-    def _case(self, schedule: Schedule) -> Case:
+    def case(self, schedule: Schedule) -> Case:
         case = Case.of(self.gemm, self.chips[DEFAULT], schedule, self.kernel)
         if schedule not in self._known:
             self._known[schedule] = _Known(case.plan.digest(), case.plan.schedule, tuple(case.notes()))
         return case
 
     def _job(self, schedule: Schedule, assumptions: Sequence[str], model: Model, progress: Progress) -> None:
-        plan = self._case(schedule).plan
+        plan = self.case(schedule).plan
         known = self._known[schedule]
         for name in assumptions:
             if (known.order, name, model) not in self._results:

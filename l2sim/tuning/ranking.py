@@ -124,6 +124,12 @@ class Ranking(Tabular):
 
         return _distinct([self.recommended, *sorted(self.finalists, key=best_ratio)])[:_WORTH_TRYING]
 
+    def _headline(self) -> dict[str, Any]:
+        low, high = self.gain_range
+        best = {"recommended": self.recommended.name, "time_us": self.recommended.time_us}
+        recipe = {"recipe": self.recipe.name, "recipe_time_us": self.recipe.time_us}
+        return best | recipe | {"gain_low": low, "gain_high": high}
+
     def to_dict(self) -> dict[str, Any]:
         """What `--json` prints."""
         return {

@@ -2,12 +2,15 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 from l2sim.cases import Case, analytic_limits, chip_for
+from l2sim.engines.choice import why_line_is_needed
 from l2sim.errors import InputError
 from l2sim.files.values import TEXT, as_list, several
 from l2sim.hardware.assumptions import DEFAULT, open_assumptions
 from l2sim.hardware.presets import DEFAULT_SOC, SocLike
+from l2sim.program.lowering import lower
 from l2sim.schedules.bands import NGroup, RowMajor
 from l2sim.schedules.families import FAMILIES, ScheduleLike, as_schedule
 from l2sim.schedules.plan import Plan
@@ -17,7 +20,7 @@ from l2sim.schedules.spmd import Spmd
 from l2sim.simulation import CACHE, ENGINE, START, Progress
 from l2sim.tuning.judge import ANALYTIC, BLOCK, Judge, Model
 from l2sim.tuning.parallel import part_of
-from l2sim.tuning.ranking import Candidate, Ranking, recommend, shortlist
+from l2sim.tuning.ranking import TIE, Candidate, Ranking, recommend, shortlist
 from l2sim.workload.arithmetic import ceil_div
 from l2sim.workload.gemm import Gemm
 from l2sim.workload.kernel import DEFAULT_KERNEL, KernelLike
@@ -28,7 +31,7 @@ MAX_RIVALS = 128
 MAX_SETTLED_PANELS = 2**21
 MAX_CANDIDATES = 10_000
 _SCREENED = (DEFAULT, "safe-capacity")
-_ANALYTIC_MARGIN = 0.05
+_ANALYTIC_MARGIN = 0.02
 _CLIFF_TRAFFIC = 2
 _CLIFF_REACH = 3
 
@@ -103,12 +106,16 @@ class _Search:
     judged: dict[str, Candidate] = field(default_factory=dict)
 
     @property
-    def _fast_model(self) -> Model:
-        return ANALYTIC if self.model == ANALYTIC else BLOCK
-
-    @property
     def _first_model(self) -> Model:
-        return self._fast_model if analytic_limits(self.judge.chips[DEFAULT]) else ANALYTIC
+        return BLOCK if self.model != ANALYTIC and analytic_limits(self.judge.chips[DEFAULT]) else ANALYTIC
+
+    @cached_property
+    def _block_serves(self) -> bool:
+        """If not, every run of the event engine is one of the slow line cache, and they are rationed."""
+        if self.model == ANALYTIC:
+            return False
+        case = self.judge.case(self.listed[self.recipe])
+        return not why_line_is_needed(lower(case.plan, case.soc), case.soc)
 
     def screen(self, progress: Progress | None) -> None:
         self._run(self.listed, self.screened, self._first_model, progress)
@@ -117,7 +124,8 @@ class _Search:
         """The finalists, under every assumption."""
         every = list(self.judge.chips)
         contenders = self._shortlist(list(self.judged.values()), CONTENDERS)
-        closer = self._run(contenders, self.screened, self._fast_model, part_of(progress, 0, 0.2))
+        fast = BLOCK if self._block_serves else self._first_model
+        closer = self._run(contenders, self.screened, fast, part_of(progress, 0, 0.2))
         # The block cache has no hashed index, so the other assumptions are guessed at for this choice.
         guesses = self.judge.run((self.listed[name] for name in contenders), every, ANALYTIC)
         both = zip(closer, guesses, strict=True)
@@ -127,12 +135,16 @@ class _Search:
         return [self.judged[one.schedule] for one in settled]
 
     def check_rivals(self, recommended: Candidate, progress: Progress | None) -> None:
-        """Leave no schedule to the analytic engine that it might wrongly show as tied, or as faster."""
-        limit_us = recommended.time_us * (1 + _ANALYTIC_MARGIN)
+        """Run those that the analytic engine might wrongly show as tied with the recommendation, or faster."""
+        if self.model == ANALYTIC:
+            return
+        (own,) = self.judge.run([self.listed[recommended.schedule]], [DEFAULT], ANALYTIC)
+        limit_us = max(recommended.time_us, own.time_us) * (1 + TIE + _ANALYTIC_MARGIN)
         rivals = [one for one in self.judged.values() if one.model == "analytic" and one.time_us <= limit_us]
-        if self.model != ANALYTIC:
-            rivals = sorted(rivals, key=lambda one: one.time_us)[:MAX_RIVALS]
-            self._run([one.schedule for one in rivals], self.screened, BLOCK, progress)
+        # The furthest from a safe tie come first.
+        rivals.sort(key=lambda one: -abs(one.time_us / own.time_us - 1))
+        most = MAX_RIVALS if self._block_serves else FINALISTS
+        self._run([one.schedule for one in rivals[:most]], [DEFAULT], BLOCK, progress)
 
     def cliffs(self) -> dict[str, int | None]:
         plain = (one for one in self.listed.values() if isinstance(one, NGroup) and one.zigzag)
