@@ -87,6 +87,11 @@ def test_settings_and_units(record, data):
         json.dumps(record.replace(**changes).to_dict(), allow_nan=False)
 
 
+def test_an_integer_too_long_to_print():
+    with pytest.raises(InputError, match="m is"):
+        Gemm(m=10**5000, n=1, k=1)
+
+
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     return tmp_path_factory.mktemp("fuzzed")

@@ -24,7 +24,3 @@ def readings(text: str) -> dict[str, str]:
             whole, fraction, exponent = match.groups("")
             found[mark] = re.sub(r"[^-+\d]", "", whole) + f".{fraction}" * bool(fraction) + exponent
     return found
-
-
-def is_whole(plain: str) -> bool:
-    return float(plain).is_integer()

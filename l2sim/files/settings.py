@@ -51,6 +51,8 @@ class Settings:
     @classmethod
     def lookup(cls, key: str) -> Setting:
         """The setting with this key or attribute name."""
+        if one := cls.settings().get(key):
+            return one
         wanted = key.strip().lower().replace("-", "_")
         for one in cls.settings().values():
             if wanted in (one.key, one.attribute):

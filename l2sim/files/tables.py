@@ -18,6 +18,7 @@ _MAX_HEADER_CHARACTERS = 100_000
 _SEPARATORS = ",;\t|\uff0c "
 _ACTIVE_STARTS = tuple("=+-@#'")  # a formula, a comment, or the guard itself
 _TOTALS = ("total", "totals", "grand total", "\u5408\u8ba1", "\u603b\u8ba1")
+_PLAIN_DECIMAL = re.compile(r"\d+\.\d+", re.ASCII)
 _MISSPELT = 0.75
 
 
@@ -124,11 +125,11 @@ class Row:
         text, table = self.raw(column), self.table
         if (text.isascii() and text.isdigit()) or not (column in table.decimals or column in table.integers):
             return text
+        if table.separator == "," and _PLAIN_DECIMAL.fullmatch(text):
+            return text
         found = numerals.readings(text)
-        if "." in text and "." in found and table.separator == ",":
-            return found["."]
         if column in table.integers:
-            found = {mark: plain for mark, plain in found.items() if numerals.is_whole(plain)}
+            found = {mark: plain for mark, plain in found.items() if float(plain).is_integer()}
         if len(set(found.values())) < 2:
             return next(iter(found.values()), text)
         if table.decimal_mark:

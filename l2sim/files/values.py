@@ -22,9 +22,15 @@ class Kind:
         try:
             return self.convert(value)
         except (ValueError, TypeError, ArithmeticError):
-            shown = repr(value)
-            shown = shown if len(shown) <= 60 else shown[:57] + "..."
-            raise InputError(f"{field} is {shown}; it must be {self.allowed}") from None
+            raise InputError(f"{field} is {_shown(value)}; it must be {self.allowed}") from None
+
+
+def _shown(value: object) -> str:
+    try:
+        text = repr(value)
+    except (ValueError, RecursionError):  # Python refuses to print an integer of thousands of digits
+        return "too large to show"
+    return text if len(text) <= 60 else text[:57] + "..."
 
 
 def _in_range(value: object, low: float, high: float, scales: Mapping[str, int]) -> Any:

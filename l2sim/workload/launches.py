@@ -84,15 +84,14 @@ def number_in(row: Row, column: str, kind: Kind = AMOUNT) -> float | None:
 
 
 def total(rows: Sequence[Row], columns: Sequence[str]) -> float:
-    amount = 0.0
-    for row in rows:
-        amount += sum(number_in(row, column) or 0 for column in columns)
-    return amount
+    return sum(number_in(row, column) or 0 for row in rows for column in columns)
 
 
 def reads_in(rows: Sequence[Row]) -> Reads:
     """The cube's reads of L2, summed over the rows before any division: single cores differ widely."""
     for counters in _READ_COUNTERS:
+        if not rows or counters.hits[0] not in rows[0].table.positions:
+            continue
         hits, misses = total(rows, counters.hits), total(rows, counters.misses)
         if hits + misses:
             return Reads(hits / (hits + misses), counters.event_bytes and misses * counters.event_bytes)
