@@ -56,10 +56,12 @@ def main():
         print(f"| {' | '.join(row)} |")
     print()
     for result in results.values():
+        soc, share = result.soc, min(shape.core_share for shape in result.shapes)
         print(
-            f"- {result.device_name}: {result.verdict}, in {result.candidates[0].rounds} rounds. Fitted: "
-            f"{format_bytes(result.soc.l2_size_bytes)} usable of {format_bytes(cache.size_bytes)} reported, "
-            f"and {format_bandwidth(result.soc.memory_bandwidth_bytes_per_s)} from memory."
+            f"- {result.device_name}: {result.verdict}, in {result.candidates[0].rounds} rounds, with the "
+            f"cores to itself {share:.0%} of the time. Fitted: {format_bytes(soc.l2_size_bytes)} usable of "
+            f"{format_bytes(cache.size_bytes)} reported, and "
+            f"{format_bandwidth(soc.memory_bandwidth_bytes_per_s)} from memory."
         )
 
 

@@ -1,6 +1,7 @@
 """The `cpu` device: the host's last-level cache stands in for the NPU's L2."""
 
 import platform
+import time
 from collections.abc import Callable, Sequence
 from functools import cached_property, partial
 from math import log2, prod
@@ -31,6 +32,7 @@ _MAX_SIZING_BYTES = 64 * MIB
 _MAX_FLUSH_BYTES = 512 * MIB
 _PANEL_DEPTH = LINE_BYTES // 4
 _SCANS = 5
+_HAND_OVER_US = 500  # waking the threads, and being woken by them
 
 # Tiles along M and N, and one strip's size in 128ths of the usable cache.
 _JUDGED = ((18, 28, 7), (24, 20, 9), (16, 32, 8))
@@ -139,7 +141,7 @@ class HostBench(Bench):
             one -= 0.5
         self._earlier = [one.copy() for one in self._inputs] if start == "rotating" else self._inputs
         self._c, self._true = np.full((2, *c_shape), SPOILT, np.float32)
-        self._largest = 0.0
+        self._largest = self._running_us = self._elapsed_us = 0.0
         for a, b, c in products(gemm, self._inputs, self._true):
             c[:] = a @ b
             self._largest = max(self._largest, float(np.abs(c).max()))
@@ -160,4 +162,9 @@ class HostBench(Bench):
         self._host.flush()
         if self._start != "cold":
             launch(*self._earlier)
-        return launch(*self._inputs)
+        began = time.perf_counter()
+        time_us = launch(*self._inputs)
+        self._running_us += time_us + _HAND_OVER_US
+        self._elapsed_us += (time.perf_counter() - began) * 1e6
+        self.core_share = min(1, self._running_us / self._elapsed_us)
+        return time_us

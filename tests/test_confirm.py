@@ -104,6 +104,15 @@ def test_heavy_noise_is_called_noise(board):
     assert run().verdict == "too noisy to tell"
 
 
+def test_a_run_on_a_busy_machine_cannot_refute(board, monkeypatch):
+    monkeypatch.setattr(devices.Bench, "core_share", 0.4)
+    assert run().verdict == "confirmed"
+    board.time = lambda true_us: 1e6 / true_us
+    result = run()
+    assert result.verdict == "too noisy to tell"
+    assert any("only 40% of the time" in note for note in result.notes)
+
+
 def test_every_candidate_is_checked_first_and_then_timed_in_shuffled_rounds(board):
     run(rounds=7)
     assert [what for what, _ in board.log[:6]] == ["check"] * 6

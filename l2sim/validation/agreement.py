@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 CONFIRMED, REFUTED, TOO_NOISY, NOT_MEASURED = "confirmed", "refuted", "too noisy to tell", "not measured"
 MARGIN = 0.05  # a loss, or a gap that only one side sees, matters beyond this
 _WRONG_SHARE = 0.1
+_LEAST_CORE_SHARE = 0.8
 
 
 @dataclass(frozen=True)
@@ -84,6 +85,12 @@ class Agreement:
     start: str
     candidates: tuple[Trial, ...] = field(repr=False)
     matmul_us: float | None = None
+    core_share: float | None = None
+
+    @property
+    def disturbed(self) -> bool:
+        """Whether other work had the cores so often that the run was not the one that was modelled."""
+        return self.core_share is not None and self.core_share < _LEAST_CORE_SHARE
 
     @cached_property
     def _timed(self) -> list[tuple[Trial, Timing]]:
@@ -142,15 +149,19 @@ class Agreement:
             return TOO_NOISY
         right, wrong, tied = self.pairs.values()
         loss, band = _gap(self._timed[0][1], self._fastest)
-        if loss - band > log(1 + MARGIN) or wrong > min(right, max(1, _WRONG_SHARE * (right + wrong))):
-            return REFUTED
-        blurred = tied > right and median(timing.noise or 0 for _, timing in self._timed) > MARGIN / 2
-        return TOO_NOISY if blurred or loss > log(1 + MARGIN) else CONFIRMED
+        refuted = TOO_NOISY if self.disturbed else REFUTED
+        if loss - band > log(1 + MARGIN):
+            return refuted
+        if tied > right + wrong and median(timing.noise or 0 for _, timing in self._timed) > MARGIN / 2:
+            return TOO_NOISY
+        if wrong > min(right, max(1, _WRONG_SHARE * (right + wrong))):
+            return refuted
+        return TOO_NOISY if loss > log(1 + MARGIN) else CONFIRMED
 
     def summary(self) -> dict[str, Any]:
         keys = (
             *("start", "verdict", "spearman", "pairs", "regret", "recipe_regret", "measured_best"),
-            *("matmul_us", "matmul_ratio"),
+            *("matmul_us", "matmul_ratio", "core_share"),
         )
         return self._name() | {key: getattr(self, key) for key in keys}
 

@@ -167,6 +167,11 @@ def _judge(
     notes = [*wishes.notes, *model_notes]
     if device not in (None, "npu"):
         notes.insert(0, "These times test the method. They say nothing about an Ascend chip.")
+    if shares := [shape.core_share or 0 for shape in shapes if shape.disturbed]:
+        notes.append(
+            f"Other work ran on this machine: the kernel had its cores for only {min(shares):.0%} of the "
+            "time. Such a run cannot refute the model. Repeat it when the machine is quiet."
+        )
     if baseline and not any(one.baseline for shape in shapes for one in shape.candidates):
         notes.append("The baseline has a time for none of these cases.")
     if baseline and name and (before := baseline[0].labels.get("device_name", name)) != name:

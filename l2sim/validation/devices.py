@@ -23,6 +23,8 @@ class DeviceError(RuntimeError):
 class Bench(ABC):
     """One problem's operands on a device. A `launch` is whatever `prepare` returned."""
 
+    core_share: float | None = None  # of the timed launches' span, for which they had their cores, if known
+
     @abstractmethod
     def prepare(self, plan: Plan) -> Any:
         """Put the plan's table on the device."""

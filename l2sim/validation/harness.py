@@ -33,6 +33,7 @@ class Heat:
     rounds_us: list[list[float]] = field(default_factory=list)
     matmul_us: list[float] = field(default_factory=list)
     l2_read_hit_rates: list[float] = field(default_factory=list)
+    core_share: float | None = None
 
     @property
     def gemm(self) -> Gemm:
@@ -71,6 +72,7 @@ class Harness:
                     by_place = {place: bench.time_us(launches[place]) for place in places}
                     times_us = [by_place[place] for place in sorted(places)]
                     heat.rounds_us.append(times_us[: len(heat.cases)])
+                    heat.core_share = bench.core_share
                     heat.matmul_us += times_us[len(heat.cases) :]
                 on_measured()
         notes = [note for one in loaded if self.counters for note in self._count(*one)]

@@ -58,13 +58,14 @@ def measured_rows(heat: Heat, labels: Mapping[str, object]) -> list[Measurement]
     if not heat.rounds_us:
         return []
     rates: Sequence[float | None] = heat.l2_read_hit_rates or [None for _ in heat.cases]
-    matmul = {"matmul_us": round(median(heat.matmul_us), 3)} if heat.matmul_us else {}
+    figures = {"matmul_us": median(heat.matmul_us or [0]), "core_share": heat.core_share}
+    shared = {key: round(value, 3) for key, value in figures.items() if value}
     timings, repeats = timings_of_rounds(heat.rounds_us), zip(*heat.rounds_us, strict=True)
     rows = []
     for row, timing, times, rate in zip(_rows(heat), timings, repeats, rates, strict=True):
         own = {"noise": timing.noise and round(timing.noise, 4), "drift": round(timing.drift, 4)}
         each = {"rounds": len(times), "each_round_us": " ".join(f"{time:.6g}" for time in times)}
-        more = {**row.labels, **own, **matmul, **labels, **each}
+        more = {**row.labels, **own, **shared, **labels, **each}
         rows.append(replace(row, time_us=round(timing.time_us, 3), l2_read_hit_rate=rate, labels=more))
     return rows
 
@@ -196,8 +197,9 @@ class Referee:
             for (entrant, rows), result in zip(repeats.items(), results, strict=True)
         ]
         ranked = tuple(sorted(trials, key=lambda one: one.predicted_us))
-        first = next(iter(repeats.values()))[0]
-        return Agreement(*problem, ranked, optional(TIME).parse("matmul_us", first.labels.get("matmul_us")))
+        labels = next(iter(repeats.values()))[0].labels
+        matmul_us = optional(TIME).parse("matmul_us", labels.get("matmul_us"))
+        return Agreement(*problem, ranked, matmul_us, _SHARE.parse("core_share", labels.get("core_share")))
 
 
 def _name(entrant: Entrant, kernels: Sequence[Kernel]) -> str:
