@@ -22,6 +22,7 @@ RESULTS = {
     "sweep": lambda: l2sim.sweep(
         GEMM, {"l2_size": "4MiB,1MiB,2MiB", "cores": [2, 3]}, CHIP, spread=True, **FAST
     ),
+    "shapes": lambda: l2sim.tune_shapes({"$_{$": GEMM, "small": GEMM.replace(m=16)}, CHIP, **FAST),
     "sizing": lambda: l2sim.size(GEMM, CHIP, find="all", retune=False, **FAST),
 }
 PICTURES = {
@@ -30,6 +31,7 @@ PICTURES = {
     "order": ["cores"],
     "ranking": ["widths"],
     "families": ["auto"],
+    "shapes": ["gains"],
     "sweep": ["lines", "heat-map"],
     "sizing": ["l2", "bandwidth", "frontier", "upgrade"],
 }
@@ -52,7 +54,7 @@ def test_every_picture_renders_with_units_and_changes_no_global_setting(kind, pi
     ax.figure.draw_without_rendering()
     assert "(simulated)" in ax.get_title("left")
     assert re.search(r"\(.+\)$", ax.get_xlabel())
-    assert re.search(r"\(.+\)$", ax.get_ylabel()) or picture in ("upgrade", "auto")
+    assert re.search(r"\(.+\)$", ax.get_ylabel()) or picture in ("upgrade", "auto", "gains")
     assert dict(matplotlib.rcParams.copy()) == before
 
 

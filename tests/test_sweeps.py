@@ -136,6 +136,11 @@ def test_a_point_that_cannot_run_does_not_stop_the_others(cli):
     assert "1 of 2 points cannot run" in cli.text(command)
 
 
+def test_schedules_keep_the_names_that_they_were_given():
+    names = ["tilelang", "triton:group_m=8", "n-group"]
+    assert [row["schedule"] for row in l2sim.sweep(GEMM, {"schedule": names}).rows] == names
+
+
 def test_the_command_gives_base_units_and_keeps_set_for_each_chip(cli):
     rows = cli.json("sweep -n 512 -k 512 --vary m=256 --vary soc=910B2,910B4 --vary clock=1GHz --set cores=1")
     assert [(row["soc"], row["clock"]) for row in rows["rows"]] == [

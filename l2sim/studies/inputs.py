@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, TypeVar
 
@@ -33,18 +33,19 @@ _T = TypeVar("_T")
 def new_study(
     shapes: Iterable[Shape],
     socs: Iterable[SocLike],
-    schedules: Iterable[ScheduleLike],
+    schedules: Mapping[str, Schedule] | Iterable[ScheduleLike],
     kernels: Iterable[KernelLike],
     retune: bool | str | Sequence[str],
     spread: bool,
     l2_capacity: str | float | None,
     model: Mapping[str, object],
 ) -> Study:
-    listed = _labelled(map(as_schedule, schedules), str)
+    listed = dict(schedules) if isinstance(schedules, Mapping) else _labelled(map(_named, schedules))
+    chips = (chip_for(soc, l2_capacity) for soc in socs)
     return Study(
         shapes=tuple(shapes),
-        socs=_labelled((chip_for(soc, l2_capacity) for soc in socs), lambda soc: soc.name),
-        kernels=_labelled(map(load_kernel, kernels), lambda kernel: kernel.name),
+        socs=_labelled((chip.name, chip) for chip in chips),
+        kernels=_labelled((kernel.name, kernel) for kernel in map(load_kernel, kernels)),
         schedules=listed,
         model={key: kind.parse(key, model[key]) for key, kind in MODEL.items()},
         retune=_families(retune, next(iter(listed.values()))),
@@ -52,11 +53,15 @@ def new_study(
     )
 
 
-def _labelled(records: Iterable[_T], name_of: Callable[[_T], str]) -> dict[str, _T]:
+def _named(given: ScheduleLike) -> tuple[str, Schedule]:
+    schedule = as_schedule(given)
+    return given if isinstance(given, str) else str(schedule), schedule
+
+
+def _labelled(named: Iterable[tuple[str, _T]]) -> dict[str, _T]:
     """Each different record by its name, with a number after it if an earlier one has the same."""
     labelled: dict[str, _T] = {}
-    for record in records:
-        name = name_of(record)
+    for name, record in named:
         if labelled.get(name) != record:
             labelled[f"{name} #{len(labelled) + 1}" if name in labelled else name] = record
     return labelled
@@ -85,7 +90,7 @@ def record_of(study: Study) -> dict[str, Any]:
             for soc in study.socs.values()
         ],
         "kernels": [kernel.to_dict() for kernel in study.kernels.values()],
-        "schedules": [_schedule_record(one, study) for one in study.schedules.values()],
+        "schedules": [_schedule_record(label, study) for label in study.schedules],
         "model": study.model,
         "retune": study.retune,
         "spread": study.spread,
@@ -98,10 +103,10 @@ def as_data(value: Any) -> Any:
     return json.loads(json.dumps(value))
 
 
-def _schedule_record(schedule: Schedule, study: Study) -> str | dict[str, str]:
+def _schedule_record(label: str, study: Study) -> str | dict[str, str]:
     """A function is known by the orders that it gives, so that a checkpoint notices an edit to it."""
-    if not isinstance(schedule, Custom):
-        return str(schedule)
+    if not isinstance(schedule := study.schedules[label], Custom):
+        return label
     digest = hashlib.sha256()
     kernel, soc = next(iter(study.kernels.values())), next(iter(study.socs.values()))
     for shape in study.shapes:
@@ -131,7 +136,7 @@ def arguments_from(record: Mapping[str, Any]) -> dict[str, Any]:
     return {
         "shapes": load_shapes(shapes),
         "socs": [_soc_from(one["settings"], one["statuses"]) for one in record["socs"]],
-        "schedules": list(map(parse_schedule, record["schedules"])),
+        "schedules": {text: parse_schedule(text) for text in record["schedules"]},
         "kernels": list(map(Kernel.from_keys, record["kernels"])),
         "retune": record["retune"],
         "spread": record["spread"],

@@ -1,0 +1,59 @@
+"""Time `l2sim sweep`, and check retuning against a full search: python benchmarks/sweeps.py"""
+
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import l2sim
+from l2sim.tuning.parallel import host_cores
+
+PROBLEM = "-m 4096 -n 4096 -k 4096 --soc 910B2"
+SWEEPS = {
+    "analytic": "--vary l2_size=2MiB:200MiB:2MiB --vary memory_bandwidth=20GB/s:2TB/s:20GB/s",
+    "event": "--vary l2_size=2MiB:200MiB:2MiB --vary memory_bandwidth=200GB/s:2TB/s:200GB/s",
+}
+RETUNED = (l2sim.Gemm(m=4096, n=7168, k=8192), l2sim.Gemm(m=2048, n=4096, k=16384))
+
+
+def time_sweep(engine: str, vary: str) -> tuple[int, float]:
+    """The whole command, with its start, its checkpoint and its file."""
+    with tempfile.TemporaryDirectory() as folder:
+        out = Path(folder, "out.csv")
+        command = [
+            sys.executable,
+            "-m",
+            "l2sim",
+            *f"sweep {PROBLEM} {vary} --engine {engine} --out".split(),
+            out,
+        ]
+        began = time.perf_counter()
+        subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
+        return out.read_text().count("\n") - 1, time.perf_counter() - began
+
+
+def retuning_losses() -> list[float]:
+    """At each point, the time that retuning leaves against the best of every width."""
+    losses, vary = [], {"l2_size": "24MiB:96MiB:24MiB"}
+    for gemm in RETUNED:
+        every = l2sim.sweep(gemm, vary | {"width": range(1, gemm.n // 256 + 1)}, "910B4").to_frame()
+        retuned = l2sim.sweep(gemm, vary, "910B4", retune=True).to_frame()
+        losses += list(retuned.time_us.to_numpy() / every.groupby("l2_size").time_us.min().to_numpy() - 1)
+    return losses
+
+
+def main() -> None:
+    print(f"| Engine | Points | Seconds on {host_cores()} cores | Points a second |")
+    print("|---|---|---|---|")
+    for engine, vary in SWEEPS.items():
+        l2sim.simulate(l2sim.Gemm(m=512, n=512, k=512), engine=engine)  # compiles the engine
+        points, seconds = time_sweep(engine, vary)
+        print(f"| {engine} | {points:,} | {seconds:.1f} | {points / seconds:,.0f} |", flush=True)
+    losses = retuning_losses()
+    mean = sum(losses) / len(losses)
+    print(f"\nOver {len(losses)} points, retuning loses {mean:.1%} on average and {max(losses):.1%} at most.")
+
+
+if __name__ == "__main__":
+    main()
