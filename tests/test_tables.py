@@ -58,6 +58,11 @@ def test_other_spellings_give_the_same_rows(tmp_path, text):
     assert rows_in(tmp_path, text) == ROWS
 
 
+@pytest.mark.parametrize("text", ["m,time_us\n4.096E+03,1", "m;time_us\n4,096E+03;1"])
+def test_a_number_with_an_exponent_has_no_grouping(tmp_path, text):
+    assert float(rows_in(tmp_path, text)[0]["m"]) == 4096
+
+
 @pytest.mark.parametrize(("other", "expected"), [("0,5", "1.234"), ("0.5", "1234")])
 def test_the_other_numbers_settle_an_ambiguous_one(tmp_path, other, expected):
     assert rows_in(tmp_path, f"m;time_us\n1;1,234\n1;{other}")[0]["time_us"] == expected

@@ -22,5 +22,7 @@ def readings(text: str) -> dict[str, str]:
     for mark, pattern in _BY_MARK.items():
         if (match := pattern.fullmatch(text)) and (match[1].strip("+-") or match[2]):
             whole, fraction, exponent = match.groups("")
+            if exponent and re.search(r"[^-+\d]", whole):
+                continue  # Nobody groups the digits of 4.096E+03.
             found[mark] = re.sub(r"[^-+\d]", "", whole) + f".{fraction}" * bool(fraction) + exponent
     return found
