@@ -11,6 +11,7 @@ from l2sim.schedules.schedule import Grid
 from l2sim.simulation import Progress
 from l2sim.tuning.parallel import part_of
 from l2sim.tuning.ranking import worst_losses
+from l2sim.tuning.search import CONTENDERS
 from l2sim.tuning.setups import ANALYTIC, Runner, Setup, kernel_flags
 from l2sim.tuning.tile_ranking import NOISE, Step, TileCandidate, best_first
 from l2sim.tuning.tile_space import AXES, SCHEDULE, TileSpace, value_of
@@ -25,6 +26,7 @@ _FLOOR_MARGIN = 0.03
 _PANELS_PER_MOVE = 2**18  # simulated on each axis in a round, so that larger problems try fewer moves
 _BREADTH = (2, 6)
 _LEADERS = 3
+_LINE_BY_LINE_COST = 32
 _STAGE_SHARE = 0.15  # of what is left of the progress bar, since the number of stages is not known
 
 
@@ -38,7 +40,8 @@ class Funnel:
         self.judged: dict[Setup, TileCandidate] = {}
         self.steps: list[Step] = []
         self._progress, self._done = progress, 0.0
-        self._breadth = _breadth(base, space)
+        self._cost = _cost(base, space)
+        self._breadth = max(_BREADTH[0], min(_BREADTH[1], _PANELS_PER_MOVE // self._cost))
         self.judge("baseline", [base])
 
     def candidate(self, setup: Setup, results: dict[str, Result]) -> TileCandidate:
@@ -160,6 +163,15 @@ class Funnel:
         begin, self._done = self._done, self._done + (1 - self._done) * _STAGE_SHARE
         return part_of(self._progress, begin, self._done)
 
+    def contenders(self) -> list[TileCandidate]:
+        """Those from which to pick finalists: under every assumption, where that is cheap."""
+        if self._cost * CONTENDERS > _PANELS_PER_MOVE:
+            return list(self.judged.values())
+        setups = [self.base, *self.ranked()[:CONTENDERS]]
+        results = self.runner.run(setups, list(self.runner.chips), progress=self._next_stage())
+        self.judged |= {setup: self.candidate(setup, one) for setup, one in results.items()}
+        return [self.judged[setup] for setup in results]
+
     def settle(self, setups: Sequence[Setup], progress: Progress | None) -> list[TileCandidate]:
         """Under every open assumption."""
         results = self.runner.run(setups, list(self.runner.chips), progress=progress)
@@ -170,12 +182,11 @@ class Funnel:
         return list(finalists.values())
 
 
-def _breadth(base: Setup, space: TileSpace) -> int:
-    """How many moves on one axis are simulated. It depends on the problem alone, so that answers repeat."""
+def _cost(base: Setup, space: TileSpace) -> int:
+    """Of one simulation, in panels. Effort depends on this and not on the clock, so that answers repeat."""
     copies = copies_of(base.gemm, base.kernel, space.soc)
     # Panels that share lines are simulated line by line.
     shared = any(
         copies[name].strided and copies[name].pitch_bytes % space.soc.line_size_bytes for name in "ab"
     )
-    cost = panel_count(base.gemm, base.kernel) * (32 if shared else 1)
-    return max(_BREADTH[0], min(_BREADTH[1], _PANELS_PER_MOVE // cost))
+    return max(1, panel_count(base.gemm, base.kernel)) * (_LINE_BY_LINE_COST if shared else 1)

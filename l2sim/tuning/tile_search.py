@@ -20,7 +20,14 @@ from l2sim.tuning.parallel import part_of
 from l2sim.tuning.ranking import shortlist
 from l2sim.tuning.search import FINALISTS, MAX_SETTLED_PANELS
 from l2sim.tuning.setups import ANALYTIC, Runner, Setup
-from l2sim.tuning.tile_ranking import Layout, RowTile, TileCandidate, TileRanking, simplest_of_the_best
+from l2sim.tuning.tile_ranking import (
+    Layout,
+    RowTile,
+    TileCandidate,
+    TileRanking,
+    best_first,
+    simplest_of_the_best,
+)
 from l2sim.tuning.tile_space import TileSpace, Vary
 from l2sim.tuning.tiles import copies_of, panel_count, retiled, staged
 from l2sim.tuning.walls import Use, VectorConsumer, Walls
@@ -148,14 +155,12 @@ def _tune_row_tile(funnel: Funnel, fitting: list[Kernel]) -> list[RowTile]:
 
 def _finalists(funnel: Funnel) -> list[Setup]:
     """As `tune` picks them, but with room for several tiles, and for the simplest of the best."""
-    recipe, everyone = funnel.judged[funnel.base], list(funnel.judged.values())
-    seen: Counter[str] = Counter()
-    varied = []
-    for setup in funnel.ranked():
-        seen[setup.kernel.tile] += 1
-        varied += [funnel.judged[setup]] * (
-            seen[setup.kernel.tile] <= _FINALISTS_OF_A_TILE or setup == funnel.base
-        )
+    everyone = funnel.contenders()
+    recipe, seen = funnel.judged[funnel.base], Counter[str]()
+    varied = [recipe]
+    for one in best_first(everyone, recipe):
+        seen[one.kernel.tile] += 1
+        varied += [one] * (seen[one.kernel.tile] <= _FINALISTS_OF_A_TILE)
     chosen = [simplest_of_the_best(everyone, recipe), _best_that_builds(funnel, everyone)]
     listed = [*filter(None, chosen), *shortlist(varied, recipe, FINALISTS)]
     names = list(dict.fromkeys(one.name for one in listed))[:FINALISTS]
