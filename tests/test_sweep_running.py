@@ -159,6 +159,37 @@ def test_any_executor_will_do_even_for_a_schedule_that_pickle_cannot_carry(expec
         assert sweep(executor=processes, **mine) == sweep(**mine)
 
 
+def test_runs_that_turn_slow_are_still_saved_one_by_one(monkeypatch, expected):
+    evaluate, steps = Study.evaluate, []
+
+    def slow_at_the_end(self, run, progress):
+        time.sleep(0.11 * (run.point["cores"] == 8))
+        return evaluate(self, run, progress)
+
+    monkeypatch.setattr(Study, "evaluate", slow_at_the_end)
+    monkeypatch.setattr(running, "_BATCH_SECONDS", 0.05)
+    monkeypatch.setattr(running.Checkpoint, "add", _recording(running.Checkpoint.add, steps))
+    assert sweep(workers=1) == expected
+    assert max(sum('"cores":8' in key for key in keys) for keys in steps) == 1
+
+
+def _recording(add, steps):
+    def recorded(self, finished):
+        finished = dict(finished)
+        steps.append(list(finished))
+        add(self, finished.items())
+
+    return recorded
+
+
+def test_a_broken_pool_is_reported_in_one_line():
+    with (
+        ThreadPoolExecutor(1, initializer=lambda: 1 / 0) as broken,
+        pytest.raises(l2sim.InputError, match="workers were lost"),
+    ):
+        sweep(executor=broken)
+
+
 def test_a_worker_of_another_version_is_refused():
     with pytest.raises(l2sim.InputError, match="a worker has l2sim"):
         running._run_elsewhere("0.0", b"", [])

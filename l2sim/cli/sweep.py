@@ -101,15 +101,16 @@ def sweep(
     if out:
         result.save(out, by_shape)
         if not run.checkpoint:
-            Path(running["checkpoint"]).expanduser().unlink()
-    if plot:
-        save_plot(result, plot, picture)
+            Path(running["checkpoint"]).expanduser().unlink(missing_ok=True)
     if json:
         print_json(result.to_dict())
-        return
-    say(f"{title} (simulated, {len(result.rows):,} points)")
-    say()
-    _print_rows(result, by_shape, out)
+    else:
+        say(f"{title} (simulated, {len(result.rows):,} points)")
+        say()
+        _print_rows(result, by_shape, out)
+    # Last, so that a picture with too many lines loses none of the work.
+    if plot:
+        save_plot(result, plot, picture)
 
 
 def _varied(assignments: Sequence[str], target: TargetFlags) -> dict[str, Any]:

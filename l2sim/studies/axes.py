@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from l2sim.errors import InputError, unknown
 from l2sim.files import units
 from l2sim.files.settings import Settings
-from l2sim.files.values import TEXT, Kind, choice, integer
+from l2sim.files.values import TEXT, Kind, choice, either, integer
 from l2sim.hardware.assumptions import DEFAULT
 from l2sim.hardware.soc import MAX_L2_LINES, UNSETTLED, Soc
 from l2sim.schedules.families import FAMILIES
@@ -62,8 +62,11 @@ def _targets() -> dict[str, Target]:
             if one.kind is not TEXT:
                 spelt += [(name, Target(owner, one.key, one.kind)) for name in (one.key, one.attribute)]
     for name, target in spelt:
-        targets.setdefault(name, target)
-        targets.setdefault(f"{target.owner}.{name}", target)
+        for spelling in (name, f"{target.owner}.{name}"):
+            known = targets.setdefault(spelling, target)
+            # Two families may give one name different limits.
+            if known.owner == target.owner and target.kind.allowed not in known.kind.allowed:
+                targets[spelling] = known._replace(kind=either(known.kind, target.kind))
     return targets
 
 

@@ -76,7 +76,14 @@ def open_checkpoint(path: PathLike | None, inputs: Mapping[str, Any]) -> Iterato
             _check_inputs(read_header(file), inputs)
         checkpoint = Checkpoint(file, path)
         checkpoint.load(file)
-        yield checkpoint
+        try:
+            yield checkpoint
+        finally:
+            worthless = not any(outcome.times_us for outcome in checkpoint.outcomes.values())
+            # Such a file would only stand in the way of the corrected command.
+            if worthless and target.is_file():
+                file.close()
+                target.unlink()
 
 
 def read_header(file: BinaryIO) -> dict[str, Any] | None:

@@ -4,11 +4,19 @@ import os
 import signal
 import threading
 import time
+from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
-from concurrent.futures import FIRST_COMPLETED, CancelledError, Executor, Future, ThreadPoolExecutor, wait
+from concurrent.futures import (
+    FIRST_COMPLETED,
+    BrokenExecutor,
+    CancelledError,
+    Executor,
+    Future,
+    ThreadPoolExecutor,
+    wait,
+)
 from contextlib import ExitStack, contextmanager
 from importlib import import_module
-from itertools import islice
 from typing import Any
 
 from l2sim.errors import InputError
@@ -31,9 +39,13 @@ Batch = tuple[list[Outcome], float]
 
 
 def _run_batch(study: Study, runs: Sequence[Run], progress: Progress | None = None) -> Batch:
-    """The outcomes, and the seconds that they took."""
-    began = time.perf_counter()
-    return [study.evaluate(run, progress) for run in runs], time.perf_counter() - began
+    """The outcomes of the first runs, and the seconds that they took. Runs that prove slow end it early."""
+    began, outcomes = time.perf_counter(), []
+    for run in runs:
+        outcomes.append(study.evaluate(run, progress))
+        if time.perf_counter() - began > 2 * _BATCH_SECONDS:
+            break
+    return outcomes, time.perf_counter() - began
 
 
 def _run_elsewhere(version: str, pickled_study: bytes, runs: Sequence[Run]) -> Batch:
@@ -81,18 +93,20 @@ class Runner:
 
     def _make(self, runs: Mapping[str, Run]) -> Iterator[int]:
         """Yields how many are left, whenever that falls."""
-        unsent, left = iter(runs), len(runs)
+        unsent, left = deque(runs), len(runs)
         pending: dict[Future[Batch], list[str]] = {}
         self._closing.callback(lambda: [future.cancel() for future in pending])
         while left:
             size = max(1, min(int(_BATCH_SECONDS / (self._run_seconds or 1)), left // self._workers))
-            while len(pending) < 2 * self._workers and (keys := list(islice(unsent, size))):
+            while unsent and len(pending) < 2 * self._workers:
+                keys = [unsent.popleft() for _ in range(min(size, len(unsent)))]
                 pending[self._submit([runs[key] for key in keys])] = keys
             for future in wait(pending, _POLL_SECONDS, FIRST_COMPLETED).done:
                 keys, (outcomes, seconds) = pending.pop(future), future.result()
-                self._checkpoint.add(zip(keys, outcomes, strict=True))
-                left -= len(keys)
-                self._learn_pace(seconds / len(keys), left)
+                self._checkpoint.add(zip(keys, outcomes, strict=False))
+                unsent.extendleft(reversed(keys[len(outcomes) :]))
+                left -= len(outcomes)
+                self._learn_pace(seconds / len(outcomes), left)
             yield left
         yield 0
 
@@ -102,12 +116,7 @@ class Runner:
         warm = len(self._checkpoint.outcomes) - self.reused > 2 * self._workers
         long = run_seconds * left / self._workers > _PROCESS_START_SECONDS
         if self._executor is None and self._workers > 1 and warm and long:
-            from loky import ProcessPoolExecutor
-
-            pool = self._executor = ProcessPoolExecutor(
-                self._workers, initializer=_follow, initargs=(os.getpid(),)
-            )
-            self._closing.callback(pool.shutdown, kill_workers=True)
+            self._executor = self._closing.enter_context(_local_processes(self._workers))
 
     def _submit(self, runs: list[Run]) -> Future[Batch]:
         if self._executor is None:
@@ -121,6 +130,27 @@ class Runner:
     def _stop_if_asked(self, done: int, total: int) -> None:
         if self._stopped.is_set():
             raise CancelledError
+
+
+@contextmanager
+def _local_processes(workers: int) -> Iterator[Executor]:
+    """Unlike the standard library's, loky's processes do not run the caller's script again."""
+    from loky import ProcessPoolExecutor
+
+    pool = ProcessPoolExecutor(workers, initializer=_follow, initargs=(os.getpid(),))
+
+    def start() -> None:
+        # They inherit this thread's mask, so Ctrl-C makes no noise while they import.
+        if hasattr(signal, "pthread_sigmask"):
+            signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+        pool.submit(int)
+
+    try:
+        with ThreadPoolExecutor(1) as starter:
+            starter.submit(start).result()
+        yield pool
+    finally:
+        pool.shutdown(kill_workers=True)
 
 
 def _follow(parent: int) -> None:
@@ -159,7 +189,13 @@ def open_runner(
             executor, threads = closing.enter_context(_connect(TEXT.parse("cluster", cluster)))
             workers = workers or max(threads, _REMOTE_WORKERS)
         usual = host_cores() if executor is None else _REMOTE_WORKERS
-        yield Runner(study, saved, executor, workers or usual, closing)
+        try:
+            yield Runner(study, saved, executor, workers or usual, closing)
+        except (BrokenExecutor, CancelledError) as error:
+            resume = (
+                f"the same command resumes from {checkpoint}" if checkpoint else "a checkpoint would resume"
+            )
+            raise InputError(f"the workers were lost ({type(error).__name__}); {resume}") from error
 
 
 @contextmanager
