@@ -29,7 +29,9 @@ def _gemm(draw: random.Random, form: str) -> l2sim.Gemm:
         sizes = {side: draw.choice(_ROUND_SIDES[:5]) for side in "mnk"} | {"batch": draw.randint(2, 16)}
     elif form != "round":
         groups = [int(draw.expovariate(1 / 700)) for _ in range(draw.choice((4, 8, 16, 32)))]
-        sizes |= {"m": None, "group_rows": groups} if form == "experts" else {"k": None, "group_depths": groups}
+        sizes |= (
+            {"m": None, "group_rows": groups} if form == "experts" else {"k": None, "group_depths": groups}
+        )
     return l2sim.Gemm(
         **sizes,
         dtype=draw.choice(("fp16", "fp16", "bf16", "int8")),
@@ -69,3 +71,15 @@ def cases(seed: int, count: int, max_flops: float = 3e12) -> Iterator[tuple[str,
         every = schedules_of(problem)
         own = [one for one in every if one.partition(":")[0] == families[number % len(families)]]
         yield form, problem | {"schedule": draw.choice(own or every)}
+
+
+def describe(case: dict[str, Any]) -> str:
+    gemm, soc, kernel = case["gemm"], case["soc"], case["kernel"]
+    parts = (
+        f"{gemm} ({gemm.a_layout}, {gemm.b_layout})",
+        f"{soc.name} with {soc.l2_size_bytes >> 20} MiB",
+        f"{kernel.name} {kernel.tile}",
+        f"{case['start']} start",
+        case.get("schedule"),
+    )
+    return "; ".join(filter(None, parts))

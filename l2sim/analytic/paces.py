@@ -16,7 +16,9 @@ _NEGLIGIBLE = 0.02
 
 PACE = np.dtype(
     [
-        *((name, "f8") for name in ("panels", "per_panel", "slots", "per_slot")),  # the rest are in ticks
+        *((name, "f8") for name in ("panels", "slots", "per_slot")),
+        ("per_panel", "f8"),  # the share of the work in a whole panel
+        ("last_panel", "f8"),  # and in the last one. The rest are in ticks.
         ("lead", "f8"),  # loading a resident strip, which ends before the first multiply
         ("loads", "f8"),  # all the others, if they hit
         ("computes", "f8"),  # MTE1 and the cube, with data always at hand
@@ -96,12 +98,13 @@ def _shapes(phase: Phase, computes: Table, flows: Table) -> Table:
     panel = steps * (np.maximum(mte1, step) if pipeline.l0_slots == 2 else mte1 + step)
     shapes = np.zeros(len(first), PACE)
     shapes["panels"], shapes["slots"] = phase.shapes["computes"], max(pipeline.a_slots, pipeline.b_slots)
-    shapes["per_panel"], shapes["per_slot"] = 1 / shapes["panels"], 1 / shapes["slots"]
+    shapes["per_slot"] = 1 / shapes["slots"]
     shapes["lead"], shapes["store"] = (hit_ticks * flows["lead"]).sum(axis=1), hit_ticks[:, -1]
     shapes["loads"] = hit_ticks[:, :-1].sum(axis=1) - shapes["lead"]
     shapes["computes"] = np.add.reduceat(panel, first)
     shapes["hit_time"] = shapes["lead"] + np.maximum(shapes["loads"], shapes["computes"])
     shapes["last_compute"] = panel[first + phase.shapes["computes"] - 1]
+    shapes["per_panel"], shapes["last_panel"] = (panel[first], shapes["last_compute"]) / shapes["computes"]
     shapes["mte1_busy"], shapes["cube_busy"] = np.add.reduceat([steps * mte1, steps * cube], first, axis=1)
     # With two L0 slots, MTE1 runs up to two steps ahead of the cube.
     ahead = (pipeline.l0_slots == 2) * np.maximum(step - mte1, 0)

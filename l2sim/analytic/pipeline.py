@@ -27,7 +27,8 @@ def load_end(core: Record, pace: Record, misses: Misses) -> float:
     )
     # The first load that needs a slot to be freed waits for the first multiply.
     freed = _cube_start(core, pace, misses) + compute - pace.release
-    paced: float = freed + (pace.panels - pace.slots - 1) * period + hit + missing
+    last_load = (core.hit_ticks + misses.ticks) * pace.last_panel
+    paced: float = freed + (pace.panels - pace.slots - 1) * period + last_load
     return max(paced, began + core.hit_ticks + misses.ticks)  # type: ignore[no-any-return]
 
 
@@ -53,7 +54,10 @@ def _cube_start(core: Record, pace: Record, misses: Misses) -> float:
 def finish_tile(core: Record, pace: Record, rules: Rules) -> None:
     """Multiply and store a tile whose loads end at `core.loaded`, and set the core's clocks for the next."""
     first = _cube_start(core, pace, Misses(core.lead_misses, core.misses, core.share))
-    cube_end = max(first + pace.computes, core.loaded + pace.staging + pace.last_compute)
+    # A short last panel can arrive while the one before it is still being multiplied.
+    backlog = pace.computes * pace.per_panel - (core.hit_ticks + core.misses) * pace.last_panel
+    backlog = max(0.0, backlog) * (min(pace.panels, pace.slots) > 1)
+    cube_end = max(first + pace.computes, core.loaded + backlog + pace.staging + pace.last_compute)
     store_start = max(cube_end - pace.last_step * rules.unit_flag, core.store_end)
     store_ticks = pace.store + core.store_misses
     # With two accumulators, the next tile needs only the store before this one to have ended.

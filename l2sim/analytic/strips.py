@@ -53,7 +53,7 @@ class Stage(NamedTuple):
 class Strips:
     table: Table
     stages: tuple[Stage, ...]
-    pitches: list[int]  # by operand, in lines; 1 unless its strips are columns of whole lines
+    pitches: list[int]  # by operand, in lines; 1 unless its strips are some columns of whole lines
     paces: Memo[Any] = field(default_factory=lambda: Memo(16))  # of its stages, on recent chips
 
 
@@ -143,29 +143,30 @@ def _cut_operand(plan: Plan, tensors: dict[int, Tensor], operand: int, line_byte
     tensor = tensors[operand]
     plane, (begin, length, depth_begin, depth) = corner_of(plan, tensors, operand)
     area = tensor.rectangle(begin, length, depth_begin, depth)
-    # Tiles lie side by side in a lane, which runs either across the rows in memory or along them.
-    in_columns = tensor.layout == "depth" or operand in (C, BIAS, QUANT_SCALE)
     if tensor.layout == "packed":
-        lane, end, thickness = depth_begin, begin + length, area.row_bytes / length / line_bytes
+        # A strip of scales is contiguous, so it may as well be a row for each position.
+        row, rows, pitch = begin, length, 0
+        lane, left, right = depth_begin, 0 * begin, area.row_bytes // length
     else:
-        row, column = np.divmod(area.offset, area.pitch_bytes)
-        left, right = _widened_to_lines(column, column + area.row_bytes, area.pitch_bytes, line_bytes)
-        if in_columns:
-            lane, begin, end, thickness = row, left, right, area.rows / line_bytes
-        else:
-            lane, begin, end, thickness = column, row, row + area.rows, (right - left) / line_bytes
-    lane_length = int(end.max()) + 1
-    lane = distinct_rows([plane, lane])[1] * lane_length
-    planes = plan.gemm.weights if operand in (B, B_SCALE) else 1
-    edges, lines, first, last = _between_edges(lane + begin, lane + end, thickness * planes)
+        (row, lane), rows, pitch = np.divmod(area.offset, area.pitch_bytes), area.rows, area.pitch_bytes
+        left, right = _widened_to_lines(lane, lane + area.row_bytes, pitch, line_bytes)
+    rows = np.broadcast_to(rows, len(plan))
+    # Tiles lie side by side in a lane, which runs either across the rows in memory or along them.
+    if tensor.layout == "depth" or operand in (C, BIAS, QUANT_SCALE):
+        edges, owner, first, end = _between_edges(distinct_rows([plane, row])[1], left, right)
+        (left, right), rows = edges, rows[owner]
+    else:
+        edges, owner, first, end = _between_edges(distinct_rows([plane, lane])[1], row, row + rows)
+        left, right, rows = left[owner], right[owner], edges[1] - edges[0]
+    lines = rows * (right - left) * (plan.gemm.weights if operand in (B, B_SCALE) else 1) / line_bytes
     # Lines that two lanes or two rows share have been counted twice, and a tensor's last line in part.
     if (total := lines.sum()) * line_bytes >= tensor.size_bytes:
         lines *= ceil_div(tensor.size_bytes, line_bytes) / total
     table = np.zeros(len(lines), STRIP)
-    table["lines"], table["column"] = lines, edges[:-1] % lane_length // line_bytes
-    table["width"] = np.maximum(np.diff(edges) // line_bytes, 1)
-    crowds = in_columns and area.pitch_bytes % line_bytes == 0 and tensor.length > 1
-    return _Cut(table, first, last, area.pitch_bytes // line_bytes if crowds else 1)
+    table["lines"], table["column"] = lines, left // line_bytes
+    table["width"] = np.maximum((right - left) // line_bytes, 1)
+    crowds = pitch % line_bytes == 0 and (right - left).max() < pitch and tensor.length > 1
+    return _Cut(table, first, end, pitch // line_bytes if crowds else 1)
 
 
 def _cut_workspace(plan: Plan, tensors: dict[int, Tensor], operand: int, line_bytes: int) -> _Cut:
@@ -187,13 +188,19 @@ def _widened_to_lines(left: Ints, right: Ints, pitch: int, line_bytes: int) -> t
     return left + slack + spare // 2, right + slack - (spare - spare // 2)
 
 
-def _between_edges(begin: Ints, end: Ints, thickness: Any) -> tuple[Ints, Floats, Ints, Ints]:
-    """The ranges' distinct edges, the lines between each two, and each range as numbers of edges."""
-    edges, places = np.unique(np.concatenate([begin, end]), return_inverse=True)
-    first, last = np.split(places, 2)
-    # A stretch is as thick as the last range to begin at or before it, unless it lies in a gap.
-    thick, (begun, reach) = np.zeros(len(edges)), np.zeros((2, len(edges)), np.int64)
-    thick[first], begun[first] = thickness, first
-    np.maximum.at(reach, first, last)
-    covered = np.maximum.accumulate(reach) > np.arange(len(edges))
-    return edges, np.diff(edges) * (thick[np.maximum.accumulate(begun)] * covered)[:-1], first, last
+def _between_edges(lane: Ints, begin: Ints, end: Ints) -> tuple[Ints, Ints, Ints, Ints]:
+    """Cut the lanes at the ends of every item's range.
+
+    Returns the two ends of each stretch, which are equal in a gap; an item that uses each stretch; and
+    each item's first stretch, and the one after its last.
+    """
+    lane_length = int(end.max()) + 1
+    ends = (lane * lane_length + np.stack([begin, end])).ravel()
+    edges, places = np.unique(ends, return_inverse=True)
+    first, after = np.split(places, 2)
+    starter, begun, reach = np.zeros((3, len(edges)), np.int64)
+    starter[first], begun[first] = np.arange(len(first)), first
+    np.maximum.at(reach, first, after)
+    used = np.maximum.accumulate(reach)[:-1] > np.arange(len(edges) - 1)
+    stretches = np.stack([edges[:-1], np.where(used, edges[1:], edges[:-1])]) % lane_length
+    return stretches, starter[np.maximum.accumulate(begun)[:-1]], first, after

@@ -18,7 +18,7 @@ from l2sim.schedules.recipe import swizzle_warnings
 from l2sim.schedules.schedule import Grid, Schedule
 from l2sim.schedules.spmd import Spmd
 from l2sim.simulation import CACHE, ENGINE, START, Progress
-from l2sim.tuning.judge import ANALYTIC, BLOCK, Judge, Model
+from l2sim.tuning.judge import ANALYTIC, Judge, Model
 from l2sim.tuning.parallel import part_of
 from l2sim.tuning.ranking import TIE, Candidate, Ranking, recommend, shortlist
 from l2sim.workload.arithmetic import ceil_div
@@ -30,6 +30,8 @@ FINALISTS = 8
 MAX_RIVALS = 128
 MAX_SETTLED_PANELS = 2**21
 MAX_CANDIDATES = 10_000
+_SPARE_PANELS = 2**23
+_SHARED_LINES_COST = 32
 _SCREENED = (DEFAULT, "safe-capacity")
 _ANALYTIC_MARGIN = 0.02
 _CLIFF_TRAFFIC = 2
@@ -83,10 +85,13 @@ def tune(
     )
 
 
+def _panels(plan: Plan) -> int:
+    return int(ceil_div(plan.items.k_end - plan.items.k_begin, plan.kernel.tile_k).sum())
+
+
 def _too_large(plan: Plan, schedules: int) -> tuple[str, ...]:
     """A note, if the event engine would take many minutes over a search that the user did not narrow."""
-    panels = int(ceil_div(plan.items.k_end - plan.items.k_begin, plan.kernel.tile_k).sum())
-    if panels <= MAX_SETTLED_PANELS or schedules <= FINALISTS:
+    if _panels(plan) <= MAX_SETTLED_PANELS or schedules <= FINALISTS:
         return ()
     return (
         f"All times are the analytic engine's, because one launch has over {MAX_SETTLED_PANELS:,} panels. "
@@ -106,16 +111,23 @@ class _Search:
     judged: dict[str, Candidate] = field(default_factory=dict)
 
     @property
+    def _event_model(self) -> Model:
+        return self.model._replace(engine="event")
+
+    @property
     def _first_model(self) -> Model:
-        return BLOCK if self.model != ANALYTIC and analytic_limits(self.judge.chips[DEFAULT]) else ANALYTIC
+        unmodelled = self.model != ANALYTIC and analytic_limits(self.judge.chips[DEFAULT])
+        return self._event_model if unmodelled else ANALYTIC
 
     @cached_property
-    def _block_serves(self) -> bool:
-        """If not, every run of the event engine is one of the slow line cache, and they are rationed."""
+    def _spare_runs(self) -> int:
+        """How many runs of the event engine a stage before or after the finalists' may take."""
         if self.model == ANALYTIC:
-            return False
+            return 0
         case = self.judge.case(self.listed[self.recipe])
-        return not why_line_is_needed(lower(case.plan, case.soc), case.soc)
+        # Without the shortcuts that the block cache also needs, the line cache is far slower.
+        slow = why_line_is_needed(lower(case.plan, case.soc), case.soc)
+        return max(FINALISTS, min(_SPARE_PANELS // _panels(case.plan) // (_SHARED_LINES_COST if slow else 1), MAX_RIVALS))
 
     def screen(self, progress: Progress | None) -> None:
         self._run(self.listed, self.screened, self._first_model, progress)
@@ -124,18 +136,17 @@ class _Search:
         """The finalists, under every assumption."""
         every = list(self.judge.chips)
         contenders = self._shortlist(list(self.judged.values()), CONTENDERS)
-        fast = BLOCK if self._block_serves else self._first_model
-        closer = self._run(contenders, self.screened, fast, part_of(progress, 0, 0.2))
-        # The block cache has no hashed index, so the other assumptions are guessed at for this choice.
-        guesses = self.judge.run((self.listed[name] for name in contenders), every, ANALYTIC)
-        both = zip(closer, guesses, strict=True)
-        merged = [replace(one, times_us={**guess.times_us, **one.times_us}) for one, guess in both]
-        settled = self._run(self._shortlist(merged, FINALISTS), every, self.model, part_of(progress, 0.2, 1))
+        merged = self.judge.run((self.listed[name] for name in contenders), every, ANALYTIC)
+        if self._first_model != ANALYTIC or self._spare_runs >= len(contenders) * len(self.screened):
+            closer = self._run(contenders, self.screened, self._event_model, part_of(progress, 0, 0.3))
+            both = zip(merged, closer, strict=True)
+            merged = [replace(one, times_us={**guess.times_us, **one.times_us}) for guess, one in both]
+        settled = self._run(self._shortlist(merged, FINALISTS), every, self.model, part_of(progress, 0.3, 1))
         self.judged.update({one.schedule: replace(one, finalist=True) for one in settled})
         return [self.judged[one.schedule] for one in settled]
 
     def check_rivals(self, recommended: Candidate, progress: Progress | None) -> None:
-        """Run those that the analytic engine might wrongly show as tied with the recommendation, or faster."""
+        """Run those that the analytic engine might wrongly show as tied with the answer, or as faster."""
         if self.model == ANALYTIC:
             return
         (own,) = self.judge.run([self.listed[recommended.schedule]], [DEFAULT], ANALYTIC)
@@ -143,8 +154,7 @@ class _Search:
         rivals = [one for one in self.judged.values() if one.model == "analytic" and one.time_us <= limit_us]
         # The furthest from a safe tie come first.
         rivals.sort(key=lambda one: -abs(one.time_us / own.time_us - 1))
-        most = MAX_RIVALS if self._block_serves else FINALISTS
-        self._run([one.schedule for one in rivals[:most]], [DEFAULT], BLOCK, progress)
+        self._run([one.schedule for one in rivals[: self._spare_runs]], [DEFAULT], self._event_model, progress)
 
     def cliffs(self) -> dict[str, int | None]:
         plain = (one for one in self.listed.values() if isinstance(one, NGroup) and one.zigzag)

@@ -1,0 +1,65 @@
+"""The analytic engine and the block cache against the line cache: python benchmarks/agreement.py [SEED]"""
+
+import sys
+from functools import partial
+from typing import Any, NamedTuple
+
+import corpus
+import numpy as np
+
+import l2sim
+from l2sim.simulation import Progress
+from l2sim.tuning.parallel import run_all
+
+CASES = 550
+SEED = 7  # the model was developed against other seeds
+
+
+class Errors(NamedTuple):
+    """Of one case. Times are relative to the line cache's, and hit rates are differences."""
+
+    analytic_time: float
+    analytic_hit_rate: float
+    block_time: float
+    block_hit_rate: float
+    kept_block: bool
+
+
+def errors_of(case: dict[str, Any], progress: Progress | None = None) -> Errors:
+    block = l2sim.simulate(**case, cache="block", progress=progress)
+    line = block if block.cache == "line" else l2sim.simulate(**case, progress=progress)
+    time, hit_rate = line.time_us, line.l2_read_hit_rate
+    fast = (l2sim.simulate(**case, engine="analytic"), block)
+    gaps = [gap for one in fast for gap in (one.time_us / time - 1, one.l2_read_hit_rate - hit_rate)]
+    return Errors(*gaps, block.cache == "block")
+
+
+def _cells(errors: np.ndarray) -> str:
+    """Mean and worst, of time and of hit rate."""
+    if not len(errors):
+        return "- | -"
+    mean, worst = abs(errors).mean(axis=0), abs(errors).max(axis=0)
+    return f"{mean[0]:.1%} ({worst[0]:.0%}) | {mean[1] * 100:.2f} ({worst[1] * 100:.1f})"
+
+
+def main(seed: int) -> None:
+    forms, cases = zip(*corpus.cases(seed, CASES), strict=True)
+    errors = np.array(run_all([partial(errors_of, case) for case in cases]))
+    print(
+        "| Problems | Cases | Analytic: time | hit rate, points | Block kept | Block: time | hit rate, points |"
+    )
+    print("|---|---|---|---|---|---|---|")
+    for form in (*dict.fromkeys(corpus.FORMS), "all"):
+        own = errors if form == "all" else errors[np.array(forms) == form]
+        kept = own[own[:, 4] == 1, 2:4]
+        print(f"| {form} | {len(own)} | {_cells(own[:, :2])} | {len(kept)} | {_cells(kept)} |")
+    print(
+        f"\nNine in ten analytic times are within {np.percentile(abs(errors[:, 0]), 90):.1%}. The worst cases:\n"
+    )
+    for model, column in (("analytic", 0), ("block", 2)):
+        worst = abs(errors[:, column]).argmax()
+        print(f"- {model}, {errors[worst, column]:+.0%}: {corpus.describe(cases[worst])}")
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]) if len(sys.argv) > 1 else SEED)

@@ -1,0 +1,51 @@
+"""How often the analytic engine's best 5% hold the event engine's best: python benchmarks/screening.py [SEED]"""
+
+import sys
+from functools import partial
+from itertools import islice
+from math import ceil
+from typing import Any
+
+import corpus
+import numpy as np
+
+from l2sim.cases import Case
+from l2sim.simulation import Progress, estimate, run_case
+from l2sim.tuning.parallel import run_all
+from l2sim.tuning.ranking import TIE
+
+SEARCHES = 60
+SEED = 8  # the model was developed against other seeds
+KEPT_SHARE = 0.05
+_MAX_FLOPS = 3e11  # so that the line cache can run every candidate
+
+
+def losses_of(problem: dict[str, Any], progress: Progress | None = None) -> tuple[int, float, float, float]:
+    """The number of distinct orders. Then the time lost to the best of them by the best of the analytic
+    engine's 5%, by its first choice, and by the median order.
+    """
+    gemm, soc, kernel, start = (problem[key] for key in ("gemm", "soc", "kernel", "start"))
+    every = (Case.of(gemm, soc, schedule, kernel) for schedule in corpus.schedules_of(problem))
+    cases = list({case.plan.digest(): case for case in every}.values())
+    exact = np.array([run_case(case, start=start, progress=progress).time_us for case in cases])
+    ranked = (
+        exact[np.argsort([one.time_us for one in estimate(cases, start)], kind="stable")] / exact.min() - 1
+    )
+    return len(cases), ranked[: ceil(KEPT_SHARE * len(cases))].min(), ranked[0], float(np.median(ranked))
+
+
+def main(seed: int) -> None:
+    problems = [problem for _, problem in islice(corpus.problems(seed, _MAX_FLOPS), SEARCHES)]
+    orders, *losses = np.array(run_all([partial(losses_of, problem) for problem in problems])).T
+    print(
+        f"| {SEARCHES} searches of {orders.sum():,.0f} distinct orders | Within 1% of the best | Mean loss | Worst loss |"
+    )
+    print("|---|---|---|---|")
+    names = ("the best of the analytic engine's best 5%", "its first choice alone", "the median order")
+    for name, loss in zip(names, losses, strict=True):
+        print(f"| {name} | {(loss <= TIE).mean():.0%} | {loss.mean():.2%} | {loss.max():.1%} |")
+    print(f"\nThe worst search: {corpus.describe(problems[losses[0].argmax()])}")
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]) if len(sys.argv) > 1 else SEED)

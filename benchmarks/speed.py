@@ -1,0 +1,77 @@
+"""The engines against pycachesim and against one another: python benchmarks/speed.py"""
+
+import time
+
+from baseline import README_GEMM, best_seconds, pycachesim_seconds
+
+import l2sim
+from l2sim.cases import Case
+from l2sim.schedules.bands import NGroup
+from l2sim.simulation import estimate, run_case
+
+CUBE = l2sim.Gemm(m=8192, n=8192, k=8192)
+CHIPS = ("910B2", "910B4")  # B stays in the first one's L2, and not in the second's
+
+
+def seconds_of(case: Case) -> dict[str, float]:
+    """Each engine starts from the same Plan."""
+    assert run_case(case, "event", "block").cache == "block"
+    return {
+        "pycachesim": min(pycachesim_seconds(case) for _ in range(2)),
+        "SimPy": best_seconds(lambda: run_case(case, "simpy", "block"), 1),
+        "line": best_seconds(lambda: run_case(case, "event", "line")),
+        "block": best_seconds(lambda: run_case(case, "event", "block"), 10),
+        "analytic": best_seconds(lambda: estimate([case] * 50)) / 50,
+    }
+
+
+def print_engines() -> None:
+    cases = [Case.of(CUBE, l2sim.load_soc(chip), "row-major", "pto") for chip in CHIPS]
+    hit_rates = [f"{run_case(case).l2_read_hit_rate:.0%} hits" for case in cases]
+    columns = [seconds_of(case) for case in cases]
+    print(f"| One launch | {' | '.join(hit_rates)} | Target |\n|---|---|---|---|")
+    for path in columns[0]:
+        print(f"| {path} | {' | '.join(f'{one[path] * 1e3:,.2f} ms' for one in columns)} | |")
+    for fast, slow, target in (
+        ("line", "pycachesim", 5),
+        ("block", "pycachesim", 50),
+        ("block", "SimPy", 100),
+        ("analytic", "block", 30),
+    ):
+        ratios = " | ".join(f"{one[slow] / one[fast]:,.0f}x" for one in columns)
+        print(f"| {fast} against {slow} | {ratios} | {target}x |")
+
+
+def print_searches() -> None:
+    soc, kernel, widths = l2sim.load_soc(), l2sim.load_kernel(), [NGroup(width) for width in range(1, 17)]
+
+    def each_ms(run: object) -> float:
+        return (
+            best_seconds(lambda: [run(Case.of(README_GEMM, soc, one, kernel)) for one in widths], 3) / 16e-3
+        )
+
+    def tune_seconds(workers: int) -> float:
+        return best_seconds(lambda: l2sim.tune(README_GEMM, workers=workers), 2, time.perf_counter)
+
+    def sweep() -> None:
+        chips = (soc.replace(l2_size=mib * 2**20) for mib in range(16, 216))
+        estimate(Case.of(README_GEMM, chip, widths[4], kernel) for chip in chips)
+
+    block, analytic = (
+        each_ms(lambda case: run_case(case, "event", "block")),
+        each_ms(lambda case: estimate([case])),
+    )
+    explained = each_ms(lambda case: run_case(case, "analytic"))
+    one, two = tune_seconds(1), tune_seconds(2)
+    print("\n| Searching the README's GEMM | Time | Ratio | Target |\n|---|---|---|---|")
+    print(f"| a candidate by block, its Plan included | {block:.1f} ms | | |")
+    print(f"| by analytic, main figures only | {analytic:.2f} ms | {block / analytic:.0f}x | 30x |")
+    print(f"| by analytic, as an explained Result | {explained:.2f} ms | {block / explained:.0f}x | |")
+    print(f"| by analytic, each on a new chip | {best_seconds(sweep, 3) / 200e-3:.2f} ms | | |")
+    print(f"| `tune` on one thread | {one:.1f} s | | |")
+    print(f"| `tune` on two threads | {two:.1f} s | {one / two:.2f}x | 1.8x |")
+
+
+if __name__ == "__main__":
+    print_engines()
+    print_searches()
