@@ -4,13 +4,13 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Annotated
 
 from l2sim.cli.flags import ProblemFlags, TargetFlags, Text, flag
 from l2sim.cli.output import plain
 from l2sim.cli.shapes import ShapeFlags
 from l2sim.errors import InputError
+from l2sim.files.text import as_path
 from l2sim.workload.gemm import Gemm
 from l2sim.workload.named_shapes import ShapeList
 
@@ -49,6 +49,6 @@ def telling_how_to_resume(checkpoint: str | None) -> Iterator[None]:
     try:
         yield
     except KeyboardInterrupt:
-        if checkpoint and Path(checkpoint).expanduser().exists():
+        if checkpoint and as_path(checkpoint).exists():
             print(f"l2sim: stopped. The same command resumes from {plain(checkpoint)}.", file=sys.stderr)
         raise

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from pathlib import Path
 from types import SimpleNamespace
 from typing import Annotated, Any
 
@@ -22,6 +21,7 @@ from l2sim.cli.shapes import ShapeFlags
 from l2sim.cli.studies import PANEL, Families, RunFlags, Spread, describe, telling_how_to_resume, workload_of
 from l2sim.errors import InputError
 from l2sim.files.settings import parse_assignments
+from l2sim.files.text import as_path
 from l2sim.plots.drawing import save_plot
 from l2sim.schedules.families import DEFAULT_SCHEDULE
 from l2sim.studies.axes import show, target_of, values_of
@@ -101,7 +101,7 @@ def sweep(
     if out:
         result.save(out, by_shape)
         if not run.checkpoint:
-            Path(running["checkpoint"]).expanduser().unlink(missing_ok=True)
+            as_path(running["checkpoint"]).unlink(missing_ok=True)
     if json:
         print_json(result.to_dict())
     else:

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 Pictures = dict[type, dict[str, Callable[..., None]]]
 """For each kind of result, its pictures by name, the usual one first. Each is `draw(result, ax, ...)`."""
 
-_MODULES = ("widths", "shape_gains", "launches", "curves", "studies", "confirmation", "validation")
+_MODULES = ("widths", "shape_gains", "launches", "curves", "sweeps", "sizing", "confirmation", "validation")
 # Without dates, the same result always gives the same file.
 _METADATA: dict[str, dict[str, None]] = {"png": {}, "svg": {"Date": None}, "pdf": {"CreationDate": None}}
 _DOTS_PER_INCH = 110

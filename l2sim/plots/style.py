@@ -47,7 +47,7 @@ def plain_log_ticks(axis: "Axis") -> None:
 def dress(ax: "Axes", title: str, x_label: str, y_label: str, grid: bool = True) -> None:
     """Name the picture and its axes. All three are taken as plain text; each label should end in its unit."""
     lines = textwrap.wrap(literal(title), _TITLE_COLUMNS, max_lines=3)
-    ax.set_title("\n".join(lines), loc="left", fontsize="medium")
+    ax.set_title("\n".join(lines), loc="left", fontsize="medium", wrap=True)
     ax.set_xlabel(literal(x_label))
     ax.set_ylabel(literal(y_label))
     if grid:

@@ -5,11 +5,10 @@ import os
 import sys
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any, BinaryIO
 
 from l2sim.errors import InputError
-from l2sim.files.text import MAX_FILE_BYTES, PathLike, located, write_text, writing
+from l2sim.files.text import MAX_FILE_BYTES, PathLike, as_path, located, write_text, writing
 from l2sim.studies.inputs import check_format
 from l2sim.studies.study import Outcome, Run
 
@@ -65,7 +64,7 @@ def open_checkpoint(path: PathLike | None, inputs: Mapping[str, Any]) -> Iterato
     if path is None:
         yield Checkpoint()
         return
-    target = Path(path).expanduser()
+    target = as_path(path)
     with writing(path):
         if not os.path.exists(target) or (target.is_file() and not target.stat().st_size):
             write_text(path, f"{_OPENING.decode()}{json.dumps(inputs)}}}\n")

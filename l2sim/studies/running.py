@@ -135,6 +135,8 @@ class Runner:
 @contextmanager
 def _local_processes(workers: int) -> Iterator[Executor]:
     """Unlike the standard library's, loky's processes do not run the caller's script again."""
+    from multiprocessing import resource_tracker
+
     from loky import ProcessPoolExecutor
 
     pool = ProcessPoolExecutor(workers, initializer=_follow, initargs=(os.getpid(),))
@@ -142,6 +144,7 @@ def _local_processes(workers: int) -> Iterator[Executor]:
     def start() -> None:
         # They inherit this thread's mask, so Ctrl-C makes no noise while they import.
         if hasattr(signal, "pthread_sigmask"):
+            resource_tracker.ensure_running()  # its own start would clear the mask
             signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
         pool.submit(int)
 

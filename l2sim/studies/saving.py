@@ -9,7 +9,7 @@ from typing import Any
 from l2sim.errors import InputError
 from l2sim.files.documents import parse_json, read_json
 from l2sim.files.tables import write_table
-from l2sim.files.text import PathLike, check_writable, replacing, write_text
+from l2sim.files.text import PathLike, as_path, check_writable, replacing, write_text
 from l2sim.studies.checkpoints import read_header
 
 _SUFFIXES = (".csv", ".json", ".parquet")
@@ -67,7 +67,7 @@ def _of_one_type(values: list[Any]) -> list[Any]:
 
 def read_inputs(path: PathLike) -> dict[str, Any]:
     """From a result or a checkpoint."""
-    suffix, source = Path(path).suffix.lower(), Path(path).expanduser()
+    suffix, source = Path(path).suffix.lower(), as_path(path)
     try:
         with source.open("rb") as file:
             if (inputs := read_header(file)) is not None:
