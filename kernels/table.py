@@ -18,7 +18,14 @@ MAX_ELEMENTS = 2**31 - 1  # of one tensor, since offsets have 32 bits
 SPOILT = 60_000.0  # fills C before a check: far from any true element, and finite even in fp16
 
 _FIXED_IN_GEMM = {"weights": 1, "bias": False, "accumulate": False}
-_FIXED_IN_KERNEL = {"split_k": 1, "a_depth_ratio": 1, "resident": None, "bypass": (), "preload": False}
+_FIXED_IN_KERNEL = {
+    "split_k": 1,
+    "a_depth_ratio": 1,
+    "resident": None,
+    "bypass": (),
+    "preload": False,
+    "acc_wall": "hard",
+}
 
 
 class Table(NamedTuple):

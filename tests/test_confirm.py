@@ -148,6 +148,21 @@ def test_a_failure_of_the_device_is_reported_plainly(board, cli):
     assert "cbuf overflow" in err
 
 
+def test_an_exception_from_progress_stops_the_run_as_itself(board):
+    def progress(done, total):
+        if board.log:
+            raise TimeoutError
+
+    with pytest.raises(TimeoutError):
+        run(progress=progress)
+
+
+def test_a_shape_that_order_cannot_move_is_said_to_be_so(board):
+    result = l2sim.confirm(GEMM.replace(n=64), device="pretend", schedules=WIDTHS)
+    assert any("no ranking to test" in note for note in result.notes)
+    assert not any("no ranking to test" in note for note in run().notes)
+
+
 def test_a_saved_run_gives_the_same_result_again(board, tmp_path):
     noise = np.random.default_rng(0)
     board.time = lambda true_us: true_us * noise.lognormal(0, 0.02)

@@ -120,6 +120,8 @@ def test_a_whole_run_with_no_flag(small_host, cli, tmp_path):
     assert all(one["predicted_us"] > 0 < one["measured_us"] for one in result["candidates"])
     assert "nothing about an Ascend chip" in result["notes"][0]
     assert cli.json("confirm --times", tmp_path / "host.csv") == result
+    validated = cli.json("validate", tmp_path / "host.csv")["rows"]
+    assert {one["predicted_us"] for one in result["candidates"]} < {row["predicted_us"] for row in validated}
     assert l2sim.load_soc(tmp_path / "host.soc.toml").cores == TWO_THREADS
 
 

@@ -3,7 +3,6 @@
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-import l2sim
 from l2sim.cases import Case
 from l2sim.errors import InputError
 from l2sim.files.text import PathLike, check_writable
@@ -14,6 +13,7 @@ from l2sim.hardware.soc import Soc
 from l2sim.schedules.families import ScheduleLike
 from l2sim.simulation import START, Progress
 from l2sim.tuning.parallel import part_of
+from l2sim.tuning.ranking import TIE
 from l2sim.validation import records
 from l2sim.validation.agreement import Confirmation
 from l2sim.validation.candidates import upstream_shapes
@@ -22,6 +22,7 @@ from l2sim.validation.harness import MAX_ROUNDS, Harness, Heat
 from l2sim.validation.measurements import Measurement, read_measurements
 from l2sim.validation.timings import MIN_ROUNDS
 from l2sim.validation.wishes import Wishes, by_name
+from l2sim.version import __version__
 from l2sim.workload.gemm import Gemm
 from l2sim.workload.kernel import KernelLike, load_kernel
 from l2sim.workload.shape_lists import ShapesLike, load_shapes
@@ -167,6 +168,11 @@ def _judge(
     notes = [*wishes.notes, *model_notes]
     if device not in (None, "npu"):
         notes.insert(0, "These times test the method. They say nothing about an Ascend chip.")
+    notes += [
+        f"All candidates for {shape.gemm} are predicted within {TIE:.0%}, so there is no ranking to test."
+        for shape in shapes
+        if shape.candidates[-1].predicted_us <= shape.candidates[0].predicted_us * (1 + TIE)
+    ]
     if shares := [shape.core_share or 0 for shape in shapes if shape.disturbed]:
         notes.append(
             f"Other work ran on this machine: the kernel had its cores for only {min(shares):.0%} of the "
@@ -186,7 +192,7 @@ class _DeviceRun:
         self._unchanged_soc = self._device.soc(wishes.soc)
         self._soc = wishes.chip(self._unchanged_soc)
         self._heats: list[Heat] = []
-        versions = {"l2sim": l2sim.__version__, **self._device.versions}
+        versions = {"l2sim": __version__, **self._device.versions}
         self._labels = {"device": kind, "device_name": self._device.name}
         self._labels |= {f"{package}_version": version for package, version in versions.items()}
 

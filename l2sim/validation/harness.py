@@ -60,21 +60,13 @@ class Harness:
         self.device.check_together([heat.gemm for heat in heats])
         with self._failing_plainly():
             loaded = [(heat, *self._load(heat)) for heat in heats]
-            runs = [
-                (heat, bench, [*launches, *filter(None, [bench.library_launch()])])
-                for heat, bench, launches in loaded
-            ]
-            self._warm_up(*runs[0][1:])
-            shuffler = random.Random(self.seed)
-            for _ in self._each_round(sum(len(heat.cases) for heat in heats), progress):
-                for heat, bench, launches in runs:
-                    places = shuffler.sample(range(len(launches)), len(launches))
-                    by_place = {place: bench.time_us(launches[place]) for place in places}
-                    times_us = [by_place[place] for place in sorted(places)]
-                    heat.rounds_us.append(times_us[: len(heat.cases)])
-                    heat.core_share = bench.core_share
-                    heat.matmul_us += times_us[len(heat.cases) :]
-                on_measured()
+            self._warm_up(*loaded[0][1:])
+        shuffler = random.Random(self.seed)
+        for _ in self._each_round(sum(len(heat.cases) for heat in heats), progress):
+            with self._failing_plainly():
+                for one in loaded:
+                    _run_round(*one, shuffler)
+            on_measured()
         notes = [note for one in loaded if self.counters for note in self._count(*one)]
         on_measured()
         return notes
@@ -97,7 +89,7 @@ class Harness:
     def _warm_up(self, bench: Bench, launches: list[Any]) -> None:
         """The check has compiled and run every candidate. This raises the clocks."""
         until = time.monotonic() + _WARM_UP_SECONDS
-        bench.time_us(launches[-1])
+        bench.time_us(bench.library_launch() or launches[0])
         while time.monotonic() < until:
             bench.time_us(launches[0])
 
@@ -134,3 +126,13 @@ class Harness:
             said = said.decode(errors="replace") if isinstance(said, bytes) else said
             reason = f"{type(error).__name__}: {error} {said}".strip()
             raise DeviceError(f"the run failed on {self.device.name}: {reason}") from error
+
+
+def _run_round(heat: Heat, bench: Bench, candidates: list[Any], shuffler: random.Random) -> None:
+    launches = [*candidates, *filter(None, [bench.library_launch()])]
+    places = shuffler.sample(range(len(launches)), len(launches))
+    by_place = {place: bench.time_us(launches[place]) for place in places}
+    times_us = [by_place[place] for place in sorted(places)]
+    heat.rounds_us.append(times_us[: len(candidates)])
+    heat.matmul_us += times_us[len(candidates) :]
+    heat.core_share = bench.core_share
