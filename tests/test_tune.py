@@ -105,3 +105,62 @@ def test_an_error_in_one_job_stops_the_others():
 
     with pytest.raises(ZeroDivisionError):
         run_all([fails, endless], workers=2)
+
+
+def test_the_screen_loses_neither_the_best_nor_a_tie(ranking):
+    exact = {w: l2sim.simulate(GEMM, CHIP, f"n-group:width={w}") for w in range(1, 33)}
+    best_us = ranking.recommended.time_us
+    tied = {w for w, result in exact.items() if abs(result.time_us / best_us - 1) <= 0.01}
+    assert {one.width for one in [ranking.recommended, *ranking.ties]} == tied
+    assert ranking.candidates[0].time_us == min(result.time_us for result in exact.values())
+    assert {one.model for one in ranking.candidates} == {"analytic", "line"}
+    for one in ranking.candidates:
+        engine = "analytic" if one.model == "analytic" else "event"
+        assert one.result == l2sim.simulate(GEMM, CHIP, one.schedule, engine=engine)
+    b_mib = {w: result.operands["B"].memory_read_bytes / 2**20 for w, result in exact.items()}
+    cliff, least = ranking.cliffs["default"], min(b_mib.values())
+    assert b_mib[cliff - 1] < 2 * least <= b_mib[cliff]
+
+
+@pytest.fixture
+def event_runs(monkeypatch):
+    """The chip and order of each run of an event engine."""
+    runs = []
+
+    def run_case(case, engine, *rest):
+        runs.extend([(case.soc, case.plan.digest())] * (engine != "analytic"))
+        return l2sim.simulation.run_case(case, engine, *rest)
+
+    monkeypatch.setattr("l2sim.tuning.judge.run_case", run_case)
+    return runs
+
+
+def test_an_analytic_search_runs_no_event_engine(event_runs):
+    found = l2sim.tune(GEMM, CHIP, engine="analytic")
+    assert {one.model for one in found.candidates} == {"analytic"}
+    assert found.baselines["spmd"].engine == "analytic"
+    assert not event_runs
+
+
+def test_one_order_under_several_names_runs_once(event_runs):
+    names = ["n-group:width=8", "row-major", "m-group:width=1,zigzag=false", "n-group:width=99"]
+    found = l2sim.tune(Gemm(m=1024, n=2048, k=1024), CHIP, names)
+    assert len(event_runs) == len(set(event_runs))
+    twins = [one for one in found.candidates if one.schedule in names]
+    assert [one.result.schedule for one in twins] == [one.schedule for one in twins] == names
+    assert len({(one.model, one.time_us) for one in twins}) == 1
+    assert [one.finalist for one in twins] == [True, False, False, False]
+
+
+def test_a_huge_search_stays_analytic_unless_it_is_narrowed(monkeypatch):
+    monkeypatch.setattr("l2sim.tuning.search.MAX_SETTLED_PANELS", 100)
+    gemm = Gemm(m=1024, n=4096, k=1024)
+    wide = l2sim.tune(gemm, CHIP)
+    assert wide.recommended.model == "analytic"
+    assert "analytic engine" in wide.notes[-1]
+    assert l2sim.tune(gemm, CHIP, ["n-group:width=3", "spmd:rounds=2"]).recommended.model == "line"
+
+
+def test_a_policy_that_the_analytic_engine_lacks_is_screened_by_the_event_engine():
+    found = l2sim.tune(Gemm(m=512, n=8192, k=256), CHIP.replace(l2_replacement="fifo"))
+    assert {one.model for one in found.candidates} == {"line"}

@@ -38,15 +38,12 @@ def mean_over_classes(row: Floats, strip: Record, period: int) -> float:
 def shares_by_class(level: Record, at_start: Floats, at_end: Floats, rules: Rules) -> float:
     """Overwrite `at_start` with the share of the level that misses in each class, and return its mean."""
     classes, sets = len(at_start), rules.capacity / rules.ways
-    even_start, even_end = level.at_start - _mean(at_start), level.at_end - _mean(at_end)
+    start_sum = end_sum = share_sum = 0.0
+    for one in range(classes):
+        start_sum, end_sum = start_sum + at_start[one], end_sum + at_end[one]
+    even_start, even_end = level.at_start - start_sum / classes, level.at_end - end_sum / classes
     for one in range(classes):
         at_start[one] = modulo_share(even_start + at_start[one], even_end + at_end[one], rules.capacity, sets)
-    return _mean(at_start)
-
-
-@inlined
-def _mean(row: Floats) -> float:
-    total = 0.0
-    for column in range(len(row)):
-        total += row[column]
-    return total / len(row)
+        if at_start[one]:
+            share_sum += at_start[one]
+    return share_sum / classes

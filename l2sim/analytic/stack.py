@@ -76,7 +76,9 @@ def missing_share(at_start: float, at_end: float, capacity: float, rules: Rules)
 def modulo_share(at_start: float, at_end: float, capacity: float, sets: float) -> float:
     """Sets hold whole lines, so they overflow one by one, over the next way's worth of distance."""
     near, far = min(at_start, at_end) - sets, max(at_start, at_end)
-    return min(1.0, max(0.0, (far - capacity) / (far - near)))
+    if far <= capacity:
+        return 0.0
+    return 1.0 if near >= capacity else (far - capacity) / (far - near)
 
 
 @inlined

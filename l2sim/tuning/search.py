@@ -127,7 +127,10 @@ class _Search:
         case = self.judge.case(self.listed[self.recipe])
         # Without the shortcuts that the block cache also needs, the line cache is far slower.
         slow = why_line_is_needed(lower(case.plan, case.soc), case.soc)
-        return max(FINALISTS, min(_SPARE_PANELS // _panels(case.plan) // (_SHARED_LINES_COST if slow else 1), MAX_RIVALS))
+        return max(
+            FINALISTS,
+            min(_SPARE_PANELS // _panels(case.plan) // (_SHARED_LINES_COST if slow else 1), MAX_RIVALS),
+        )
 
     def screen(self, progress: Progress | None) -> None:
         self._run(self.listed, self.screened, self._first_model, progress)
@@ -154,7 +157,9 @@ class _Search:
         rivals = [one for one in self.judged.values() if one.model == "analytic" and one.time_us <= limit_us]
         # The furthest from a safe tie come first.
         rivals.sort(key=lambda one: -abs(one.time_us / own.time_us - 1))
-        self._run([one.schedule for one in rivals[: self._spare_runs]], [DEFAULT], self._event_model, progress)
+        self._run(
+            [one.schedule for one in rivals[: self._spare_runs]], [DEFAULT], self._event_model, progress
+        )
 
     def cliffs(self) -> dict[str, int | None]:
         plain = (one for one in self.listed.values() if isinstance(one, NGroup) and one.zigzag)
