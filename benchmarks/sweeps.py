@@ -1,5 +1,6 @@
 """Time `l2sim sweep`, and check retuning against a full search: python benchmarks/sweeps.py"""
 
+import os
 import subprocess
 import sys
 import tempfile
@@ -17,7 +18,11 @@ SWEEPS = {
 RETUNED = (l2sim.Gemm(m=4096, n=7168, k=8192), l2sim.Gemm(m=2048, n=4096, k=16384))
 
 
-def time_sweep(engine: str, vary: str) -> tuple[int, float]:
+def _child_cpu_seconds() -> float:
+    return os.times().children_user + os.times().children_system
+
+
+def time_sweep(engine: str, vary: str) -> tuple[int, float, float]:
     """The whole command, with its start, its checkpoint and its file."""
     with tempfile.TemporaryDirectory() as folder:
         out = Path(folder, "out.csv")
@@ -28,9 +33,9 @@ def time_sweep(engine: str, vary: str) -> tuple[int, float]:
             *f"sweep {PROBLEM} {vary} --engine {engine} --out".split(),
             out,
         ]
-        began = time.perf_counter()
+        began, cpu_began = time.perf_counter(), _child_cpu_seconds()
         subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
-        return out.read_text().count("\n") - 1, time.perf_counter() - began
+        return out.read_text().count("\n") - 1, time.perf_counter() - began, _child_cpu_seconds() - cpu_began
 
 
 def retuning_losses() -> list[float]:
@@ -44,12 +49,12 @@ def retuning_losses() -> list[float]:
 
 
 def main() -> None:
-    print(f"| Engine | Points | Seconds on {host_cores()} cores | Points a second |")
+    print(f"| Engine | Points | Seconds on {host_cores()} cores | CPU seconds |")
     print("|---|---|---|---|")
     for engine, vary in SWEEPS.items():
         l2sim.simulate(l2sim.Gemm(m=512, n=512, k=512), engine=engine)  # compiles the engine
-        points, seconds = time_sweep(engine, vary)
-        print(f"| {engine} | {points:,} | {seconds:.1f} | {points / seconds:,.0f} |", flush=True)
+        points, seconds, cpu_seconds = time_sweep(engine, vary)
+        print(f"| {engine} | {points:,} | {seconds:.1f} | {cpu_seconds:.1f} |", flush=True)
     losses = retuning_losses()
     mean = sum(losses) / len(losses)
     print(f"\nOver {len(losses)} points, retuning loses {mean:.1%} on average and {max(losses):.1%} at most.")
