@@ -68,9 +68,9 @@ def _is_strided(transfers: Table) -> Table:
 
 def _requests(transfers: Table, soc: Soc) -> Table:
     rows, row_bytes, line = transfers["rows"], transfers["row_bytes"], soc.line_size_bytes
-    return np.where(
-        _is_strided(transfers), rows * ceil_div(row_bytes, line), ceil_div(rows * row_bytes, line)
-    )
+    by_row, as_one_run = rows * ceil_div(row_bytes, line), ceil_div(rows * row_bytes, line)
+    requests: Table = np.where(_is_strided(transfers), by_row, as_one_run)
+    return requests
 
 
 def step_cycles(computes: Table, soc: Soc, macs_per_cycle: int, loads_contend: bool) -> tuple[Floats, Floats]:

@@ -96,7 +96,7 @@ _access = inlined_by_type(_ACCESS)
 
 @inlined
 def serve(shared: Shared, core: int, item: Record, transfer: Record, address: int, now: int) -> int:
-    """Start an item's transfer at tick `now`. Returns the tick at which it ends, which is always a later one."""
+    """Start an item's transfer at tick `now`. Returns the tick at which it ends, always a later one."""
     memory, directory = shared.memory[0], shared.cache.directory
     counts = shared.counts[unsigned(core), transfer.operand]
     reads = transfer.kind == READ

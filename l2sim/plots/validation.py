@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 def draw_times(validation: Validation, ax: "Axes") -> None:
     for index, (source, rows) in enumerate(_scored(validation).items()):
         times = [row.measured_us for row in rows], [row.predicted_us for row in rows]
-        ax.loglog(*times, linestyle="", markersize=4, alpha=0.8, label=literal(source), **series(index))  # type: ignore[arg-type]
+        ax.loglog(*times, linestyle="", markersize=4, alpha=0.8, label=literal(source), **series(index))
     ends = ax.get_xlim()
     ax.plot(ends, ends, color=GREY, linewidth=0.8, zorder=0)
     dress(ax, _title(validation), "measured time (us)", "predicted time (us)")
@@ -24,7 +24,7 @@ def draw_times(validation: Validation, ax: "Axes") -> None:
 def draw_errors(validation: Validation, ax: "Axes") -> None:
     for index, (source, rows) in enumerate(_scored(validation).items()):
         points = [row.measured_us for row in rows], [100 * (row.error or 0) for row in rows]
-        ax.semilogx(*points, linestyle="", markersize=4, alpha=0.8, label=literal(source), **series(index))  # type: ignore[arg-type]
+        ax.semilogx(*points, linestyle="", markersize=4, alpha=0.8, label=literal(source), **series(index))
     ax.axhspan(-100 * APART, 100 * APART, color=GREY, alpha=0.12, linewidth=0, zorder=0)
     dress(ax, _title(validation), "measured time (us)", "error of the prediction (%)")
     legend(ax)

@@ -17,7 +17,7 @@ def count_sharers(plan: Plan, first_rounds: Ints | int) -> Ints:
     per_core = np.bincount(items.core)
     wave = np.empty(len(plan), np.int64)
     wave[by_core] = np.arange(len(plan)) - np.repeat(np.cumsum(per_core) - per_core, per_core)
-    together = _numbered((wave * plan.slices + items.k_slice) * plan.cores + first_rounds, items.group)
+    together = _numbered(_numbered(wave, items.k_slice * plan.cores + first_rounds), items.group)
     sharers = np.empty((len(plan), CROWDED_OPERANDS), np.int64)
     for operand, begin in enumerate((items.row_begin, items.col_begin)):
         strip = _numbered(together, begin)

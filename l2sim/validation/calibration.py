@@ -13,6 +13,7 @@ from l2sim.files.text import PathLike
 from l2sim.hardware.assumptions import DEFAULT, open_assumptions
 from l2sim.hardware.presets import DEFAULT_SOC, SocLike, load_soc, preset_names
 from l2sim.hardware.soc import Soc
+from l2sim.results import Result
 from l2sim.schedules.families import DEFAULT_SCHEDULE
 from l2sim.simulation import Progress
 from l2sim.validation.boards import Calibration, Fitted, board_quantities, calibrated
@@ -149,7 +150,7 @@ def _cross_validate(best: _Trial) -> Validation | None:
     folds = folds_of(fitter.observations, rows)
     if len(folds) < 2:
         return None
-    predicted = {}
+    predicted: dict[int, Result] = {}
     for fold in folds:
         values = fitter.fit([row for row in rows if row not in fold], best.fit.values).values
         predicted |= dict(zip(fold, fitter.predict(values, fold), strict=True))

@@ -10,8 +10,8 @@ from l2sim.validation.experiments import Experiment
 class Observation:
     """Without an `experiment`, `reason` says why the row cannot be modelled.
 
-    `soc` is the chip as it comes, and `board` names the calibration of it for this source. `left_out` says why a row
-    that can be predicted does not count towards the headline figures.
+    `soc` is the chip as it comes, and `board` names the calibration of it for this source. `left_out`
+    says why a row that can be predicted does not count towards the headline figures.
     """
 
     line: int | None

@@ -1,0 +1,265 @@
+"""Write docs/accuracy.md and its picture, from `validate` and the records of family_fit.py."""
+
+from collections import Counter
+from dataclasses import replace
+from pathlib import Path
+
+import l2sim
+from l2sim.files.tables import read_table
+from l2sim.files.text import write_text
+from l2sim.plots.drawing import save_plot
+from l2sim.validation.scores import Validation, score
+
+ROOT = Path(__file__).parents[1]
+RECORDS = ROOT / "validation" / "cross_validation"
+WORST_ROWS = 10
+MECHANISMS = {
+    "slower-misses": "a cost for each fetched line",
+    "waiting": "waiting for lines in flight",
+    "merge-lead": "the lead of fetched lines over the fetcher's copy",
+    "shared-requests": "same-line serialisation",
+    "least-load": "the least time of a load",
+    "conflict-hits": "slower hits at a 32 KiB pitch",
+    "conflict-misses": "slower misses at a 32 KiB pitch",
+}
+
+PAGE = """\
+# Accuracy
+
+<!-- Written by benchmarks/accuracy_page.py. Change that, not this. -->
+
+l2sim has not been run beside an Ascend board. These are its errors against times that others have published, which
+[validation/README.md](../validation/README.md) credits. The times of Ascend rows are **cross-validated**: each is predicted by a fit
+of all constants that saw no row of its shape.
+
+{headline}
+
+![Predicted against measured times](images/accuracy.png)
+
+## By source
+
+"Board" has the source's own clock, memory bandwidth and launch cost; a source with one shape has only the preset. "Fitted" is what
+`l2sim validate` prints: the stored constants, on the rows that they were fitted to. The roofline is the longer of peak arithmetic and
+of moving each tensor once, on the same board.
+
+{by_source}
+
+## The worst rows
+
+{worst}
+
+{pairs}
+
+The slowest outlier, ptokernels_pr26 at M = 128, takes nearly as long as twice the work does, and so looks bound by the host; its
+source does not say so, and it is counted. In ptodsl_guide the manually synchronised kernel loses a tenth of its speed at
+4224 x 8192 x 8192, as does `torch.matmul`, which looks like throttling.
+
+## Hit rates
+
+The profiled M of the GEMMs is not stated, and M = N is assumed. The 4096 run was partly warm, and is simulated cold.
+
+{hit_rates}
+
+## The sweep over widths, on an NVIDIA GB10
+
+The GB10's constants were fitted to the smaller shapes of nvidia_gb10_cutlass that the sweep does not have, so every row of the sweep is
+held out.
+
+{gb10}
+
+## What each mechanism is worth
+
+The mean cross-validated error on the A2 and A3 rows, with the mechanism off and everything else refitted. With all of them it is
+{a2_error}.
+
+{without}
+
+Rows too long for one copy instruction are charged the documented latency of L2 each. Only one published row has them, and it
+contradicts itself: the model gives {long_rows}. [model.md](model.md#what-is-left-out) lists what was looked into and left out.
+
+## Rows left out
+
+{left_out}
+
+## What no data tests
+
+- **The best width on an Ascend chip.** No Ascend sweep over widths has been published. The rows test swizzle on against off, and
+  absolute times. The sawtooth, and just where the cliff falls, are predictions. [`confirm`](confirm.md) tests them on a board.
+- **Chips with a smaller L2.** The few 910B4 rows all fit in L2. No row is from a 910A, a 310P or a 950DT.
+- **Most workloads:** batches, experts, split-K, bypass, resident operands, int8 and int4, and transposed A.
+- **The choice of mechanisms.** They were chosen with all these rows in view, and each fold's search starts from the full fit, so even the
+  cross-validated errors lean to the hopeful side.
+
+## Method
+
+```console
+python benchmarks/family_fit.py --store --cross-validate
+python benchmarks/family_fit.py a2 --without shared-requests
+python benchmarks/accuracy_page.py
+```
+
+A family of chips shares its timing constants. A board has its own sustained clock, memory bandwidth and launch cost, and a kernel its own
+sync cost; nothing else varies by source. They are fitted together to times and pipe ratios, [as `calibrate` fits](calibration.md#what-is-fitted).
+A source with many rows counts for less by the row. The five folds are of whole shapes. Pairs are setups on one shape within one run of a source.
+"""
+
+
+def table(headers, rows):
+    return "\n".join(f"| {' | '.join(map(str, row))} |" for row in (headers, ["---"] * len(headers), *rows))
+
+
+def percent(share, sign=""):
+    return "" if share is None else f"{share:{sign}.1%}"
+
+
+def records(name):
+    return [row.filled() for row in read_table(RECORDS / name, ["source"], ["without"])]
+
+
+def held_out(rows, column):
+    """The rows with the times that cross-validation gave them."""
+    times = {
+        (r["source"], int(r["line"])): float(r[column])
+        for name in ("a2.csv", "a5.csv")
+        for r in records(name)
+    }
+    return [replace(row, predicted_us=times.get((row.source, row.line), row.predicted_us)) for row in rows]
+
+
+def of_source(rows, source):
+    return score([row for row in rows if row.source == source])
+
+
+def headline(board, preset, widths):
+    figures = [
+        ("time, calibrated board: mean error", percent(board.mean_error)),
+        ("time, calibrated board: worst error", percent(board.worst_error)),
+        ("time, preset alone: mean error", percent(preset.mean_error)),
+        ("time, a plain roofline: mean error", percent(board.roofline_mean_error)),
+        ("pairs measured over 5% apart, in the right order", f"{board.pairs_right} of {board.pairs}"),
+        (
+            "L2 read hit rate: worst difference (not held out)",
+            f"{100 * board.hit_rate_worst_error:.1f} points",
+        ),
+        ("pipe ratios: mean difference (not held out)", f"{board.pipe_ratio_mean_error:.3f}"),
+        ("GB10 sweep, size of each speed-up over 10%: mean error", percent(widths.speed_up_mean_error)),
+    ]
+    return table((f"On {board.rows} Ascend rows", "Figure"), figures)
+
+
+def by_source(fitted, board, preset):
+    cells = []
+    for source in dict.fromkeys(row.source for row in fitted):
+        on_board, on_preset, in_sample = (of_source(rows, source) for rows in (board, preset, fitted))
+        if on_board.rows:
+            errors = (on_board.mean_error, on_board.worst_error, on_preset.mean_error, in_sample.mean_error)
+            pairs = f"{on_board.pairs_right} of {on_board.pairs}" if on_board.pairs else ""
+            pipes = f"{on_board.pipe_ratio_mean_error:.3f}" if on_board.pipe_ratio_mean_error else ""
+            shares = map(percent, (*errors, on_board.roofline_mean_error))
+            cells.append((source, on_board.rows, *shares, pairs, pipes))
+    headers = (
+        "Source",
+        "Rows",
+        "Board",
+        "Board, worst",
+        "Preset",
+        "Fitted",
+        "Roofline",
+        "Pairs right",
+        "Pipe ratios",
+    )
+    return table(headers, cells)
+
+
+def worst(rows):
+    counted = sorted(
+        (row for row in rows if row.error is not None and not row.left_out), key=lambda r: -abs(r.error)
+    )
+    cells = [
+        (f"{r.source}, line {r.line}", r.shape, r.setup, f"{r.measured_us:,.1f}", percent(r.error, "+"))
+        for r in counted[:WORST_ROWS]
+    ]
+    return table(("Row", "Shape", "Setup", "Measured us", "Error"), cells)
+
+
+def wrong_pairs(rows):
+    groups = {}
+    for row in rows:
+        groups.setdefault((row.source, row.shape), []).append(row)
+    scores = {key: score(group) for key, group in groups.items()}
+    wrong = [f"{source} at {shape}" for (source, shape), one in scores.items() if one.pairs_right < one.pairs]
+    return (
+        f"Pairs in the wrong order are in: {'; '.join(wrong)}." if wrong else "No pair is in the wrong order."
+    )
+
+
+def hit_rates(rows):
+    cells = [
+        (r.source, r.soc, r.shape, r.setup, percent(r.measured_hit_rate), percent(r.predicted_hit_rate))
+        for r in rows
+        if r.measured_hit_rate is not None and r.predicted_hit_rate is not None
+    ]
+    return table(("Source", "Chip", "Shape", "Setup", "Measured", "Predicted"), cells)
+
+
+def gb10(rows):
+    cells = []
+    for source in dict.fromkeys(row.source for row in rows):
+        one = of_source(rows, source)
+        errors = map(percent, (one.mean_error, one.worst_error, one.roofline_mean_error))
+        pairs = f"{one.pairs_right} of {one.pairs}"
+        cells.append((source, one.rows, *errors, pairs, one.speed_ups, percent(one.speed_up_mean_error)))
+    headers = (
+        "Source",
+        "Rows",
+        "Time",
+        "Worst",
+        "Roofline",
+        "Pairs right",
+        "Speed-ups over 10%",
+        "Their error",
+    )
+    return table(headers, cells)
+
+
+def left_out(rows):
+    groups = {}
+    for row in rows:
+        if row.reason or row.left_out:
+            groups.setdefault(row.reason or row.left_out, []).append(row)
+    cells = []
+    for why, group in groups.items():
+        sources = ", ".join(f"{source} ({n})" for source, n in Counter(row.source for row in group).items())
+        errors = [abs(row.error) for row in group if row.error is not None]
+        cells.append((why, sources, percent(sum(errors) / len(errors)) if errors else "no time predicted"))
+    return table(("Why", "Rows", "Mean error"), cells)
+
+
+def main():
+    rows = l2sim.validate().rows
+    gpu = [row for row in rows if row.source.startswith("nvidia")]
+    fitted = [row for row in rows if not row.source.startswith("nvidia")]
+    board, preset = held_out(fitted, "board_us"), held_out(fitted, "preset_us")
+    (long_rows,) = (row for row in fitted if row.shape and "K=80000" in row.shape)
+    without = sorted(records("without.csv"), key=lambda record: -float(record["mean_error"]))
+    page = PAGE.format(
+        headline=headline(score(board), score(preset), of_source(gpu, "nvidia_gb10_cutlass_widths")),
+        by_source=by_source(fitted, board, preset),
+        worst=worst(board),
+        pairs=wrong_pairs(board),
+        hit_rates=hit_rates(fitted),
+        gb10=gb10(gpu),
+        a2_error=percent(score([row for row in board if row.soc and "Ascend910" in row.soc]).mean_error),
+        without=table(
+            ("Without", "Mean error"),
+            [(MECHANISMS[record["without"]], percent(float(record["mean_error"]))) for record in without],
+        ),
+        long_rows=f"{long_rows.predicted_us:,.0f} us, its source {long_rows.measured_us:,.0f} us or about half that",
+        left_out=left_out(board),
+    )
+    write_text(ROOT / "docs" / "accuracy.md", page)
+    save_plot(Validation(tuple(board)), ROOT / "docs" / "images" / "accuracy.png")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,113 @@
+"""`calibrate` finds a board that is known, because the simulator itself made its measurements."""
+
+import numpy as np
+import pytest
+
+import l2sim
+from l2sim import Gemm
+from l2sim.files.tables import write_table
+from l2sim.hardware.assumptions import open_assumptions
+from l2sim.validation.fitting import folds_of
+from l2sim.validation.published import bundled_observations
+
+# A small chip, so that small problems overflow its L2.
+PRESET = l2sim.load_soc("910B2", cores=4, l2_size="6MiB", memory_bandwidth="300GB/s")
+SHAPES = [
+    (128, 256, 256),
+    (256, 512, 512),
+    (2048, 1024, 1024),
+    (1024, 1024, 2048),
+    (16, 4096, 2048),
+    (64, 8192, 1024),
+]
+NEAR_THE_CLIFF = [((1024, 4096, 2048), width) for width in (2, 3, 4)] + [((2048, 2048, 2048), 4)]
+
+
+def measured(path, board, cases, kernel="pto"):
+    noise = np.random.default_rng(1).normal(1, 0.005, len(cases))
+    rows = []
+    for ((m, n, k), width), factor in zip(cases, noise, strict=True):
+        time_us = l2sim.simulate(Gemm(m=m, n=n, k=k), board, f"n-group:width={width}", kernel=kernel).time_us
+        rows.append({"m": m, "n": n, "k": k, "width": width, "time_us": time_us * factor})
+    write_table(path, rows)
+    return path
+
+
+def test_a_known_board_is_recovered_and_saved(tmp_path):
+    board = PRESET.replace(clock="1600MHz", memory_bandwidth="130GB/s", launch_us=12)
+    path = measured(tmp_path / "times.csv", board, [(shape, 2) for shape in SHAPES])
+    found = l2sim.calibrate(path, PRESET)
+    for key, fitted in found.values.items():
+        assert fitted.determined
+        assert fitted.value == pytest.approx(board.to_dict()[key], rel=0.04)
+        assert abs(fitted.value - board.to_dict()[key]) < 2 * fitted.uncertainty
+    assert found.after.total.mean_error < found.cross_validated.total.mean_error < 0.03
+    assert found.before.total.mean_error > 0.15
+    found.save(tmp_path / "board.toml")
+    assert l2sim.load_soc(tmp_path / "board.toml") == found.soc
+    assert l2sim.load_soc(tmp_path / "board.toml").origins["clock"].status == "fitted"
+    assert l2sim.validate(path, tmp_path / "board.toml").total == found.after.total
+
+
+def test_what_the_rows_cannot_determine_stays_as_it_was(tmp_path):
+    cases = [((size, size, 1024), 2) for size in (1024, 1536, 2048)]
+    found = l2sim.calibrate(measured(tmp_path / "times.csv", l2sim.load_soc(), cases), "910B2")
+    assert not found.values["memory_bandwidth"].determined
+    assert found.assumptions["other-memory"] == found.assumptions["safe-capacity"] == "undecided"
+    assert {"other-memory", "safe-capacity"} <= open_assumptions(found.soc).keys()
+
+
+@pytest.mark.parametrize(("capacity", "verdict"), [("safe", "supported"), ("full", "refuted")])
+def test_widths_near_the_cliff_settle_the_capacity(capacity, verdict, tmp_path):
+    preset = PRESET.replace(memory_bandwidth="100GB/s", l2_size="7.5MiB")
+    cases = [(shape, 1) for shape in SHAPES] + NEAR_THE_CLIFF
+    found = l2sim.calibrate(measured(tmp_path / "t.csv", preset.replace(l2_capacity=capacity), cases), preset)
+    assert found.assumptions["safe-capacity"] == verdict
+    assert found.soc.l2_capacity == capacity
+    assert "safe-capacity" not in found.soc.unsettled
+
+
+def test_one_wrong_row_does_not_drag_the_fit(tmp_path):
+    path = measured(tmp_path / "times.csv", PRESET, [(shape, 2) for shape in SHAPES])
+    path.write_text(path.read_text() + "1536,1024,1024,2,9999\n")
+    assert l2sim.calibrate(path, PRESET).soc.clock_hz == pytest.approx(PRESET.clock_hz, rel=0.04)
+
+
+def test_the_sync_cost_is_fitted_on_request(tmp_path):
+    kernel = l2sim.load_kernel(sync_cycles=400)
+    path = measured(tmp_path / "times.csv", PRESET, [(shape, 2) for shape in SHAPES], kernel)
+    found = l2sim.calibrate(path, PRESET, fit_sync=True)
+    assert found.values["kernel.sync_cycles"].value == pytest.approx(400, rel=0.2)
+    assert "--set kernel.sync_cycles=" in found.notes[-1]
+
+
+def test_the_command_writes_a_board_that_others_take(tmp_path, cli):
+    path, board = tmp_path / "times.csv", tmp_path / "board.toml"
+    path.write_text("m,n,k,time_us,soc\n256,512,512,30,910B4\n0,1,1,1,910B4\n")
+    text = cli.text("calibrate", path, "--output", board)
+    assert "cannot be cross-validated" in text
+    assert "line 3: m is '0'" in text
+    assert 'extends = "Ascend910B4"' in board.read_text()
+    assert cli.json("simulate -m 256 -n 512 -k 512 --soc", board)["time_us"] == pytest.approx(30, rel=0.03)
+
+
+@pytest.mark.parametrize(
+    ("rows", "flags", "message"),
+    [
+        ("1,1,1,5,910B2\n1,1,1,5,910B4", "", "several chips"),
+        ("1,1,1,,910B2", "", "no row that can be fitted"),
+        ("1,1,1,5,910B2", "--output board.txt", "must end in .toml"),
+        ("1,1,1,5,910B2", "--output no/such/board.toml", "cannot write"),
+    ],
+)
+def test_bad_input(rows, flags, message, tmp_path, cli):
+    (path := tmp_path / "times.csv").write_text(f"m,n,k,time_us,soc\n{rows}\n")
+    assert message in cli.error(f"calibrate {flags}", path)
+
+
+def test_folds_hold_whole_shapes():
+    observations = [one for one in bundled_observations() if one.experiment and one.time_us]
+    folds = folds_of(observations, range(len(observations)))
+    shapes = [{observations[row].experiment.shape for row in fold} for fold in folds]
+    assert sorted(row for fold in folds for row in fold) == list(range(len(observations)))
+    assert (len(folds), sum(map(len, shapes))) == (5, len(set().union(*shapes)))

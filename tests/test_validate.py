@@ -1,0 +1,164 @@
+"""`validate`: reading rows, predicting each from its own words, and summing up."""
+
+import csv
+from importlib.resources import files
+
+import pytest
+
+import l2sim
+from l2sim import Gemm
+from l2sim.validation.measurements import Measurement, read_measurements, write_measurements
+from l2sim.validation.scores import Row, score
+
+PUBLISHED = files("l2sim_validation") / "published"
+
+
+def published_row(source, line, tmp_path, **changes):
+    with (PUBLISHED / f"{source}.csv").open() as file:
+        row = list(csv.DictReader(file))[line - 2] | changes
+    with (path := tmp_path / "rows.csv").open("w") as file:
+        csv.writer(file).writerows([row.keys(), row.values()])
+    return path
+
+
+def written(tmp_path, text):
+    (path := tmp_path / "times.csv").write_text(text)
+    return path
+
+
+def test_a_published_row_is_simulated_on_its_sources_board(tmp_path):
+    (row,) = l2sim.validate(published_row("ptodsl_guide", 9, tmp_path)).rows
+    gemm, how = Gemm(m=1152, n=8192, k=8192), {"kernel": "huawei-csl-auto", "start": "rotating"}
+    on_board = l2sim.simulate(gemm, "boards/ptodsl_guide-Ascend910B2", "n-group:width=5", **how)
+    assert row.predicted_us == on_board.time_us
+    for path, options in (
+        (published_row("ptodsl_guide", 9, tmp_path), {"calibrated": False}),
+        (published_row("ptodsl_guide", 9, tmp_path), {"soc": "910B2"}),
+    ):
+        (row,) = l2sim.validate(path, **options).rows
+        assert row.predicted_us == l2sim.simulate(gemm, "910B2", "n-group:width=5", **how).time_us
+
+
+def test_the_prediction_does_not_depend_on_what_was_measured(tmp_path):
+    (row,) = l2sim.validate(published_row("ptoisa_static_a3", 2, tmp_path)).rows
+    blank = dict.fromkeys(["tflops", "note", "cube_ratio", "mte2_ratio", "read_from"], "")
+    for time_us in ("1", ""):
+        (other,) = l2sim.validate(
+            published_row("ptoisa_static_a3", 2, tmp_path, **blank, time_us=time_us)
+        ).rows
+        assert other.predicted_us == row.predicted_us
+
+
+@pytest.mark.parametrize(
+    ("changes", "reason"),
+    [
+        ({"schedule": "vendor"}, "tiling is unknown"),
+        ({"schedule": "spiral"}, "schedule is 'spiral'"),
+        ({"schedule_params": "cuont=5"}, "did you mean count"),
+        ({"schedule_params": "k_l1_a=300"}, "multiple of tile_k_l1"),
+        ({"soc": "Z80"}, "unknown soc"),
+        ({"tile_m": ""}, "tile is not stated"),
+        ({"tile_m": "512"}, "L0C"),
+        ({"cores": "99"}, "block_dim is 99"),
+        ({"m": "-4"}, "m is '-4'"),
+        ({"m": ""}, "M is not stated"),
+    ],
+)
+def test_a_row_that_cannot_be_modelled_gets_a_reason(changes, reason, tmp_path, cli):
+    (row,) = cli.json("validate", published_row("ptoisa_presets", 2, tmp_path, **changes))["rows"]
+    assert row["predicted_us"] is None
+    assert reason in row["reason"]
+
+
+def test_plain_rows_keep_their_order_and_a_bad_one_loses_nothing(tmp_path, cli):
+    path = written(
+        tmp_path,
+        "M,N,K,swizzleCountN,time_ms,soc,remark\n256,512,512,2,0.02,910B4,a\n0,1,1,1,1,,b\n128,256,256,,,,c\n",
+    )
+    first, bad, untimed = cli.json("validate", path)["rows"]
+    assert (
+        first["predicted_us"] == l2sim.simulate(Gemm(m=256, n=512, k=512), "910B4", "n-group:width=2").time_us
+    )
+    assert first["error"] == pytest.approx(first["predicted_us"] / 20 - 1)
+    assert "line 3: m is '0'" in bad["reason"]
+    assert (untimed["soc"], untimed["error"]) == ("Ascend910B2", None)
+    assert "Ascend910B2 is assumed" in cli.text("validate", path)
+
+
+def test_flags_serve_where_the_file_is_silent(tmp_path, cli):
+    path = written(tmp_path, "m,n,k,time_us\n512,512,512,10\n")
+    flags = "--schedule row-major --start warm --tile 64x64x64 --set cores=3"
+    (row,) = cli.json(f"validate {flags}", path)["rows"]
+    assert row["predicted_us"] == cli.json(f"simulate -m 512 -n 512 -k 512 {flags}")["time_us"]
+
+
+def test_a_schedule_in_a_file_is_never_run(tmp_path):
+    (tmp_path / "order.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
+    path = written(tmp_path, f"m,n,k,schedule,time_us\n128,256,256,{tmp_path / 'order.py'}:f,10\n")
+    assert "unknown schedule" in l2sim.validate(path).rows[0].reason
+    assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("m,n,k,shedule,time_us\n1,1,1,row-major,1\n", "did you mean schedule"),
+        ("m,n,k\n1,1,1\n", "time_us or time_ms"),
+        ("m,n,k,time_us\n", "no rows"),
+        ("m,n,k,time_us\n1,1,1,nan\n", "line 2: time_us is 'nan'"),
+        ("format,m,n,k,time_us\n2,1,1,1,1\n", "formats up to 1"),
+        ("m,n,k,schedule,width,time_us\n1,1,1,n-group:width=2,3,1\n", "must agree"),
+    ],
+)
+def test_a_useless_file_is_refused(text, message, tmp_path, cli):
+    assert message in cli.error("validate", written(tmp_path, text))
+
+
+def test_measurements_come_back_as_they_were_written(tmp_path):
+    measurements = [
+        Measurement(
+            gemm=Gemm(group_rows=[3, 0, 5], n=4, k=8, bias=True),
+            kernel=l2sim.load_kernel("catlass", tile="16x16x16", bypass="a,b", unit_flag=False),
+            schedule="mine",
+            labels={"device": "=1+1"},
+        ),
+        Measurement(
+            gemm=Gemm(m=1, n=4, k=8, dtype="int8"),
+            kernel=l2sim.Kernel(tile_m=1, tile_n=2, tile_k=3),
+            schedule="n-group:width=3,zigzag=false",
+            soc="910B2",
+            start="warm",
+            time_us=3.125,
+            l2_read_hit_rate=0.0,
+            pipe_ratios={"cube": 0.5},
+        ),
+    ]
+    write_measurements(tmp_path / "saved.csv", measurements)
+    assert read_measurements(tmp_path / "saved.csv") == measurements
+
+
+def test_scores_by_hand():
+    def row(setup, measured_us, predicted_us, **rest):
+        return Row(
+            source="s", line=1, setup=setup, measured_us=measured_us, predicted_us=predicted_us, **rest
+        )
+
+    found = score(
+        [
+            row("a", 100, 110, roofline_us=50, measured_hit_rate=0.5, predicted_hit_rate=0.47),
+            row("b", 108, 108, measured_ratios={"cube": 0.9}, predicted_ratios={"cube": 0.8, "mte1": 0.1}),
+            row("c", 200, 160),
+            row("d", 400, 400, run="another"),
+            row("e", 1, 900, left_out="doubtful"),
+        ]
+    )
+    assert (found.rows, found.pairs, found.pairs_right, found.speed_ups) == (4, 3, 2, 2)
+    assert (found.mean_error, found.worst_error) == pytest.approx((0.075, 0.2))
+    assert found.speed_up_mean_error == pytest.approx(((1 - 160 / 110 / 2) + 0.2) / 2)
+    assert (found.roofline_mean_error, found.hit_rate_worst_error) == pytest.approx((0.5, 0.03))
+    assert found.pipe_ratio_mean_error == pytest.approx(0.1)
+
+
+def test_the_plot_is_written(tmp_path, cli):
+    cli.text("validate", written(tmp_path, "m,n,k,time_us\n512,512,512,10\n"), "--plot", tmp_path / "p.svg")
+    assert "measured time (us)" in (tmp_path / "p.svg").read_text()
