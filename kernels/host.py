@@ -28,10 +28,10 @@ MAX_OPERAND_BYTES = 2**31  # of all the shapes of a run
 MAX_FLOPS = 2**33  # of one launch, which then takes a second or two
 MAX_TILES = 2**16
 MAX_TILE_SIDE = 32  # beyond this the multiply hides every miss
-_MAX_SIZING_BYTES = 64 * MIB
+_SAFE_SIZING_BYTES, _MAX_SIZING_BYTES = 16 * MIB, 64 * MIB
 _MAX_FLUSH_BYTES = 512 * MIB
 _PANEL_DEPTH = LINE_BYTES // 4
-_SCANS = 5
+_SWEEPS = _SCANS = 3
 _HAND_OVER_US = 500  # waking the threads, and being woken by them
 
 # Tiles along M and N, and one strip's size in 128ths of the usable cache.
@@ -77,12 +77,15 @@ class Host(Device):
         lines, most_rows = scattered_lines(_PANEL_DEPTH), len(self._flush_rows)
         fewest_rows = MIN_CAPACITY_BYTES // LINE_BYTES
         sizes = np.geomspace(fewest_rows, most_rows, int(2 * log2(most_rows / fewest_rows)) + 1).astype(int)
-        costs = []
-        for rows in sizes:
-            job = partial(scan, self._flush_rows[:rows], lines)
-            costs.append(np.median([self.team.time_us([job]) for _ in range(_SCANS)][1:]) / rows)
-        edge_bytes = sizes[np.flatnonzero(costs <= (min(costs) + costs[-1]) / 2)[-1]] * LINE_BYTES
-        return int(np.clip(2 ** round(log2(edge_bytes)), 2 * MIN_CAPACITY_BYTES, _MAX_SIZING_BYTES))
+        costs = np.full(len(sizes), np.inf)
+        for _ in range(_SWEEPS):
+            for place, rows in enumerate(sizes):
+                job = partial(scan, self._flush_rows[:rows], lines)
+                costs[place] = min(costs[place], *(self.team.time_us([job]) / rows for _ in range(_SCANS)))
+        edge_bytes = sizes[np.flatnonzero(costs <= (costs.min() + costs[-1]) / 2)[-1]] * LINE_BYTES
+        # A busy moment looks like a small cache, and shapes that then fitted would have nothing to rank.
+        least_bytes = max(2 * MIN_CAPACITY_BYTES, min(self._cache.size_bytes // 2, _SAFE_SIZING_BYTES))
+        return int(np.clip(2 ** round(log2(edge_bytes)), least_bytes, _MAX_SIZING_BYTES))
 
     def soc(self, given: Soc | None) -> Soc:
         if given is None:

@@ -22,7 +22,7 @@ MIN_CAPACITY_BYTES = 2 * MIB
 _WAYS = 16
 _CLOCK_HZ = 1e9
 _FREE = 1e9
-_SEARCH_FACTOR = 3  # either side of the first estimate
+_SEARCH_FACTOR = 4  # either side of the first estimate
 _SEARCH_PRECISION = 0.04
 
 _ASSUMED: dict[str, dict[str, object]] = {

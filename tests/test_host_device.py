@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from l2sim_kernels import host
 from l2sim_kernels.host_model import fit_host, host_soc
-from l2sim_kernels.host_system import last_level_cache
+from l2sim_kernels.host_system import SharedCache, last_level_cache
 from l2sim_kernels.table import COLUMNS, SPOILT, table_of
 from support import SCHEDULES
 
@@ -132,13 +132,15 @@ def test_a_shape_is_never_both_fitted_and_judged(small_host):
     assert result.soc.origins["l2_size"].source.endswith(f"on {second}")
 
 
-def test_the_scan_finds_where_the_cost_rises(monkeypatch):
+@pytest.mark.parametrize(("edge_mib", "sized_for_mib"), [(36, 32), (3, 16)])
+def test_the_scan_finds_where_the_cost_rises_but_never_too_little(edge_mib, sized_for_mib, monkeypatch):
     def time_us(team, jobs):
         size_bytes = jobs[0].args[0].nbytes
-        return size_bytes * (1 if size_bytes < 10 * MIB else 3)
+        return size_bytes * (1 if size_bytes < edge_mib * MIB else 3)
 
     monkeypatch.setattr(host.Team, "time_us", time_us)
-    assert host.Host()._usable_bytes == 8 * MIB
+    monkeypatch.setattr(host, "last_level_cache", lambda: SharedCache(32 * MIB, [0]))
+    assert host.Host()._usable_bytes == sized_for_mib * MIB
 
 
 @pytest.mark.parametrize(

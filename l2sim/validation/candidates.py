@@ -43,8 +43,8 @@ def telling_widths(gemm: Gemm, soc: Soc, kernel: Kernel, start: str, progress: P
     """The recipe's, those that `tune` would try, those that part its assumptions, and a spread of others."""
     ranking = tune(gemm, soc, kernel=kernel, start=start, progress=part_of(progress, 0, 0.7))
     every = list(ranking.candidates)
-    # Most widths have been seen under only some assumptions. The block cache can run all but a hashed index.
-    chips = {name: chip for name, chip in open_assumptions(soc).items() if chip.l2_index == soc.l2_index}
+    # tune screens for capacity, but only its finalists show the teeth that come of waiting for a fetch.
+    chips = {name: chip for name, chip in open_assumptions(soc).items() if name in (DEFAULT, "no-wait")}
     leaders = [NGroup(one.width) for one in every[:_LEADERS]]
     rerun = Judge(gemm, kernel, chips, start, None).run(
         leaders, list(chips), BLOCK, part_of(progress, 0.7, 1)

@@ -1,11 +1,10 @@
 """`confirm`: predict a ranking, measure it, and say whether the two agree."""
 
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 
 from l2sim.cases import Case
 from l2sim.errors import InputError
-from l2sim.files.text import PathLike, check_writable
+from l2sim.files.text import PathLike, as_path, check_writable
 from l2sim.files.values import integer, optional
 from l2sim.hardware.assumptions import DEFAULT
 from l2sim.hardware.presets import DEFAULT_SOC, SocLike, load_soc
@@ -115,10 +114,7 @@ def _check_modes(*groups: Mapping[str, object]) -> None:
 def _check_outputs(save: PathLike | None, candidates: PathLike | None, baseline: PathLike | None) -> None:
     for path in (one for one in (save, candidates) if one is not None):
         check_writable(path)
-        if (
-            baseline is not None
-            and Path(path).expanduser().resolve() == Path(baseline).expanduser().resolve()
-        ):
+        if baseline is not None and as_path(path).resolve() == as_path(baseline).resolve():
             raise InputError(f"{path} is the baseline, which would be lost; write to another file")
     try:
         filled = candidates is not None and any(row.time_us for row in read_measurements(candidates))
