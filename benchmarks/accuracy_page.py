@@ -14,12 +14,11 @@ ROOT = Path(__file__).parents[1]
 RECORDS = ROOT / "validation" / "cross_validation"
 WORST_ROWS = 10
 MECHANISMS = {
-    "slower-misses": "a cost for each fetched line",
+    "nothing": "nothing",
     "waiting": "waiting for lines in flight",
     "merge-lead": "the lead of fetched lines over the fetcher's copy",
     "shared-requests": "same-line serialisation",
     "least-load": "the least time of a load",
-    "conflict-hits": "slower hits at a 32 KiB pitch",
     "conflict-misses": "slower misses at a 32 KiB pitch",
 }
 
@@ -69,8 +68,7 @@ held out.
 
 ## What each mechanism is worth
 
-The mean cross-validated error on the A2 and A3 rows, with the mechanism off and everything else refitted. With all of them it is
-{a2_error}.
+The mean cross-validated error on the A2 and A3 rows, with the mechanism off and everything else refitted.
 
 {without}
 
@@ -249,7 +247,6 @@ def main():
         pairs=wrong_pairs(board),
         hit_rates=hit_rates(fitted),
         gb10=gb10(gpu),
-        a2_error=percent(score([row for row in board if row.soc and "Ascend910" in row.soc]).mean_error),
         without=table(
             ("Without", "Mean error"),
             [(MECHANISMS[record["without"]], percent(float(record["mean_error"]))) for record in without],

@@ -4,7 +4,8 @@
 
 --store writes the fitted figures into models/. --cross-validate refits everything five times, each time
 without a fifth of the shapes, and records the predictions of those shapes for accuracy_page.py.
---without switches one mechanism off first, and records the cross-validated error of what is left.
+--without switches one mechanism off first, and records the cross-validated error of what is left; to save
+time, its folds take one round of the fit each.
 """
 
 import argparse
@@ -63,12 +64,11 @@ REACHES = {
     "misalignment_cycles": lambda gemm, kernel: gemm.k % 256 or gemm.n % 256 or kernel.tile_n % 256,
 }
 SWITCHED_OFF = {
+    "nothing": {},
     "shared-requests": {"shared_request_cycles": 0},
     "least-load": {"least_load_cycles": 0},
     "merge-lead": {"merge_lead": 0},
     "conflict-misses": {"conflict_miss_factor": 1},
-    "conflict-hits": {"conflict_factor": 1},
-    "slower-misses": {"miss_cycles": 0, "fractal_miss_cycles": 0},
     "waiting": {"l2_merging": "no-wait", "merge_lead": 0},
 }
 ROWS_OF_FULL_WEIGHT = 12  # a source with more counts for less by the row, so that it cannot drown the others
@@ -216,7 +216,7 @@ def main():
         if arguments.store and not arguments.without:
             store(family, fitter, fit)
         if family != "gb10" and (arguments.cross_validate or arguments.without):
-            records = cross_validate(fitter, fit, arguments.rounds)
+            records = cross_validate(fitter, fit, 1 if arguments.without else arguments.rounds)
             error = mean_error(fitter, [record["board_us"] for record in records])
             print(f"{family}: mean error {error:.2%} cross-validated", flush=True)
             if arguments.without:

@@ -128,6 +128,7 @@ def small_cases(draw):
         l2_index=draw(st.sampled_from(["modulo", "modulo", "hashed"])),
         l2_replacement=draw(st.sampled_from(["lru", "lru", "lru", "fifo", "random"])),
         l2_write_policy=draw(st.sampled_from(["allocate", "fetch", "around"])),
+        shared_request_cycles=draw(st.sampled_from([0, 2])),
         l2_merging=draw(st.sampled_from(["wait", "no-wait", "refetch"])),
     )
     start = draw(st.sampled_from(["cold", "cold", "warm", "rotating"]))

@@ -102,6 +102,31 @@ def test_a_read_of_lines_in_flight(engine, merging, second_core_cycles, fetched_
     assert result.operands["data"].merged_reads == 40 - fetched_lines
 
 
+@ENGINES
+def test_fetched_lines_reach_l2_before_the_copy_ends(engine):
+    soc = ROUND_CHIP.replace(cores=2, miss_cycles=16, merge_lead=0.5)
+    result = l2sim.replay([[Read(0, 20 * 512)]] * 2, soc, engine=engine)
+    assert [core.time_us * 1000 for core in result.cores] == pytest.approx([400, 400 - 80 / 2])
+
+
+def test_a_strided_load_has_a_least_time_and_an_overlong_pitch_has_one_for_each_row():
+    soc = ROUND_CHIP.replace(least_load_cycles=300, row_copy_cycles=50)
+    assert l2sim.replay([[Read(0, 128, rows=2, pitch_bytes=512)]], soc).cycles == 300
+    assert l2sim.replay([[Read(0, 128, rows=2)]], soc).cycles == 2
+    for pitch, load_a in ((65_280, LOAD_A), (65_536, 128 * 50)):
+        result = l2sim.simulate(Gemm(m=128, n=256, k=256, lda=pitch), soc)
+        assert result.cycles == cycles("event") - LOAD_A + load_a
+
+
+@ENGINES
+def test_cores_that_load_one_panel_together_are_served_in_turn(engine):
+    soc = ROUND_CHIP.replace(cores=3, shared_request_cycles=2, memory_bandwidth="9999TB/s")
+    # Three tiles down one column share B's 256 requests, and each has an A of its own.
+    assert cycles(engine, 3, soc=soc) == cycles(engine) - LOAD_B + 3 * 256 * 2
+    apart = ROUND_CHIP.replace(cores=3, memory_bandwidth="9999TB/s")
+    assert cycles(engine, 3, 3, soc, shuffle_k=True) == cycles(engine, 3, 3, apart, shuffle_k=True)
+
+
 def test_a_read_waits_only_for_the_lines_that_it_wants():
     soc = ROUND_CHIP.replace(cores=3, miss_cycles=100)
     result = l2sim.replay([[Read(0, 512)], [Read(0, 10 * 512)], [Read(0, 512)]], soc)

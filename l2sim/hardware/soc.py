@@ -1,6 +1,7 @@
 """The description of a chip. docs/model.md says how each figure is used."""
 
 from collections.abc import Mapping
+from copy import copy
 from dataclasses import dataclass, field
 
 from l2sim.errors import InputError
@@ -105,6 +106,9 @@ class Soc(Settings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        self._check_geometry()
+
+    def _check_geometry(self) -> None:
         if self.line_size_bytes.bit_count() != 1:
             raise InputError(f"line_size is {self.line_size_bytes}; it must be a power of two")
         if len(self.misalignment_cycles) != 4:
@@ -152,7 +156,15 @@ class Soc(Settings):
             ways, line = (self.lookup(key).kind.parse(key, wanted[key]) for key in ("l2_ways", "line_size"))
             changes["l2_size"] = integer(1, MAX_L2_LINES).parse("l2_sets", sets) * ways * line
         own = {key: Figure(value, _BY_USER) for key, value in changes.items()}
-        return self.from_figures(override(self.figures(), own))
+        # A sweep does this at every point, so only what changes is checked again.
+        soc, origins = copy(self), dict(self.origins)
+        for key, figure in override({}, own).items():
+            one = self.settings()[key]
+            soc._derive(one.attribute, one.kind.parse(key, figure.value))
+            origins[key] = figure.origin
+        soc._derive("origins", origins)
+        soc._check_geometry()
+        return soc
 
     def figures(self) -> Figures:
         """Every setting, with its status and source."""
@@ -161,5 +173,5 @@ class Soc(Settings):
 
 def override(inherited: Figures, own: Figures) -> Figures:
     """`own` laid over `inherited`. A stated bandwidth leaves no doubt about the memory's vendor."""
-    settled = {"other_memory_bandwidth"} if "memory_bandwidth" in own else set()
-    return {key: figure for key, figure in inherited.items() if key not in settled} | own
+    settled = {"other_memory_bandwidth": Figure(None, _DEFAULT)} if "memory_bandwidth" in own else {}
+    return inherited | settled | own

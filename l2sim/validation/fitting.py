@@ -82,16 +82,16 @@ class Fitter:
                 kernel = experiment.kernel.replace(**{one.key.removeprefix("kernel."): value})
                 experiment = replace(experiment, kernel=kernel)
             elif one.position is None:
-                changes[Soc.lookup(one.key).attribute] = value
+                changes[one.key] = value
             else:
                 items = changes.setdefault(one.key, list(getattr(soc, one.key)))
                 items[one.position] = value  # type: ignore[index]
-        return experiment, replace(soc, **changes)  # type: ignore[arg-type]
+        return experiment, soc.replace(**changes)
 
     def predict(self, values: Floats, rows: Rows) -> list[Result]:
         setups = [self.setup(values, row) for row in rows]
         # The launch cost is only added on, so one run serves all of its values.
-        keys = [(experiment, replace(soc, launch_us=0)) for experiment, soc in setups]
+        keys = [(experiment, soc.replace(launch_us=0)) for experiment, soc in setups]
         new = [key for key in dict.fromkeys(keys) if key not in self._runs]
         jobs = [partial(self._run, *key) for key in new]
         self._runs.update(zip(new, run_all(jobs, self._workers), strict=True))

@@ -75,7 +75,7 @@ def bundled_observations() -> list[Observation]:
 
 def read_published(path: PathLike) -> list[Observation]:
     table = read_table(path, *HEADERS, decimals=_DECIMALS, integers=_INTEGERS)
-    table.check_columns([*_TEXTS, *_INTEGERS, *_DECIMALS])
+    table.other_columns([*_TEXTS, *_INTEGERS, *_DECIMALS])
     return [_observation(row) for row in rows_of(table)]
 
 
