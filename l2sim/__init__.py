@@ -6,18 +6,30 @@ Only the names in `__all__` are public. The subpackages may change from one rele
 from l2sim.errors import InputError
 from l2sim.hardware.presets import load_soc
 from l2sim.hardware.soc import Soc
+from l2sim.plots.drawing import plot
+from l2sim.plots.perfetto import trace
 from l2sim.program.listing import order
 from l2sim.program.streams import Read, Write
 from l2sim.results import Result
 from l2sim.schedules.budget import recipe_width
 from l2sim.schedules.recipe import recipe
 from l2sim.schedules.tilelang import gemm_from_grouped_layout
-from l2sim.simulation import replay, simulate, simulate_chain
+from l2sim.simulation import miss_curve, replay, simulate, simulate_chain
+from l2sim.studies.sizing import size
+from l2sim.studies.sweeps import sweep
+from l2sim.tuning.advice import advise
+from l2sim.tuning.many_shapes import tune_shapes
 from l2sim.tuning.ranking import Ranking
 from l2sim.tuning.search import tune
+from l2sim.tuning.tile_search import tune_tiles
+from l2sim.validation.calibration import calibrate
+from l2sim.validation.confirmation import confirm
+from l2sim.validation.profiles import compare_profile
+from l2sim.validation.scoring import validate
 from l2sim.version import __version__ as __version__
 from l2sim.workload.gemm import Gemm
 from l2sim.workload.kernel import Kernel, load_kernel
+from l2sim.workload.shape_lists import load_shapes
 
 __all__ = [
     "Gemm",
@@ -28,38 +40,27 @@ __all__ = [
     "Result",
     "Soc",
     "Write",
+    "advise",
+    "calibrate",
+    "compare_profile",
+    "confirm",
     "gemm_from_grouped_layout",
     "load_kernel",
+    "load_shapes",
     "load_soc",
+    "miss_curve",
     "order",
+    "plot",
     "recipe",
     "recipe_width",
     "replay",
     "simulate",
     "simulate_chain",
+    "size",
+    "sweep",
+    "trace",
     "tune",
+    "tune_shapes",
+    "tune_tiles",
+    "validate",
 ]
-
-_LAZY = {
-    "advise": "tuning.advice",
-    "calibrate": "validation.calibration",
-    "compare_profile": "validation.profiles",
-    "confirm": "validation.confirmation",
-    "load_shapes": "workload.shape_lists",
-    "miss_curve": "simulation",
-    "plot": "plots.drawing",
-    "size": "studies.sizing",
-    "sweep": "studies.sweeps",
-    "trace": "plots.perfetto",
-    "tune_shapes": "tuning.many_shapes",
-    "tune_tiles": "tuning.tile_search",
-    "validate": "validation.scoring",
-}
-
-
-def __getattr__(name: str) -> object:
-    from importlib import import_module
-
-    if name not in _LAZY:
-        raise AttributeError(name)
-    return getattr(import_module(f"l2sim.{_LAZY[name]}"), name)

@@ -20,7 +20,7 @@ SHAPES = [
     (16, 4096, 2048),
     (64, 8192, 1024),
 ]
-NEAR_THE_CLIFF = [((1024, 4096, 2048), width) for width in (2, 3, 4)] + [((2048, 2048, 2048), 4)]
+NEAR_THE_CLIFF = [((1024, 4096, 2048), width) for width in (3, 5)] + [((2048, 4096, 2048), 5)]
 
 
 def measured(path, board, cases, kernel="pto"):

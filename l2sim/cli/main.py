@@ -2,13 +2,25 @@
 
 import io
 import sys
-from importlib import import_module
-from importlib.util import find_spec
 from typing import Annotated
 
 import typer
 
 import l2sim
+from l2sim.cli import (
+    advise,
+    calibrate,
+    confirm,
+    order,
+    profile,
+    recipe,
+    simulate,
+    size,
+    socs,
+    sweep,
+    tune,
+    validate,
+)
 from l2sim.cli.flags import with_flag_groups
 from l2sim.cli.output import plain
 from l2sim.errors import InputError
@@ -22,10 +34,12 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-_COMMANDS = "tune simulate advise recipe order socs sweep size confirm validate calibrate profile"
-for _name in _COMMANDS.split():
-    if find_spec(f"l2sim.cli.{_name}"):
-        app.command()(with_flag_groups(getattr(import_module(f"l2sim.cli.{_name}"), _name)))
+for _command in (
+    *(tune.tune, simulate.simulate, advise.advise, recipe.recipe, order.order, socs.socs),
+    *(sweep.sweep, size.size),
+    *(confirm.confirm, profile.profile, validate.validate, calibrate.calibrate),
+):
+    app.command()(with_flag_groups(_command))
 
 
 def _print_version(wanted: bool) -> None:
