@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 from exhaustive import every_time, shortfall
 from hypothesis import given, settings
@@ -7,7 +9,7 @@ import l2sim
 from l2sim import Gemm
 from l2sim.tuning.tile_ranking import TileCandidate, simplest_of_the_best
 from l2sim.tuning.tiles import least_time_us
-from l2sim.validation.measurements import read_measurements
+from l2sim.validation.measurements import read_measurements, write_measurements
 
 SIZES = "-m 200 -n 1024 -k 4096"
 FEW = "--vary tile_m=64,128,256 --vary tile_n=128,256 --vary tile_k=128,256,512 --vary bypass=none,b"
@@ -192,6 +194,18 @@ def test_short_list_is_a_file_of_cases_to_time(cli, tmp_path):
     times_us = [l2sim.simulate(one.gemm, one.soc, one.schedule, kernel=one.kernel).time_us for one in cases]
     assert times_us == [one["time_us"] for one in found["candidates"] if one["finalist"]]
 
+    write_measurements(path, [replace(one, time_us=1.1 * t) for one, t in zip(cases, times_us, strict=True)])
+    assert cli.json("confirm --times", path)["spearman"] == pytest.approx(1)
+
+
+def test_many_shapes_and_a_picture(cli, tmp_path):
+    vary = "--tiles --vary tile_m=64 --vary tile_n=64,128 --vary tile_k=256 --vary bypass=none"
+    alone = cli.json(f"tune -m 64 -n 512 -k 1024 {vary} --plot", tmp_path / "tiles.svg")
+    assert "<svg" in (tmp_path / "tiles.svg").read_text()
+    (tmp_path / "shapes.csv").write_text("m,n,k\n64,512,1024\n")
+    (row,) = cli.json(f"tune {vary} --shapes", tmp_path / "shapes.csv")["rows"]
+    assert row["time_us"] == alone["recommended"]["time_us"]
+
 
 @settings(max_examples=40)
 @given(small_cases())
@@ -223,6 +237,7 @@ def test_any_problem_gets_an_answer_that_simulate_repeats(case):
         ("--tiles --schedules zigzag", "unknown schedule"),
         ("--tiles --dtype fp8", "lacks"),
         ("--tiles --shortlist no/such/folder/a.csv", "cannot write"),
+        ("--shapes llama-3-8b --plot a.png", "is for one shape"),
         ("--export a.csv", "give --shapes"),
         ("--plot a.bmp", "must end in"),
     ],

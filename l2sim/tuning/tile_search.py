@@ -158,7 +158,11 @@ def _finalists(funnel: Funnel) -> list[Setup]:
     everyone = funnel.contenders()
     recipe, seen = funnel.judged[funnel.base], Counter[str]()
     varied = [recipe]
+    # A setting that changes no time at all makes nothing new to try on a board.
+    distinct: dict[tuple[str, float], TileCandidate] = {}
     for one in best_first(everyone, recipe):
+        distinct.setdefault((one.kernel.tile, one.time_us), one)
+    for one in distinct.values():
         seen[one.kernel.tile] += 1
         varied += [one] * (seen[one.kernel.tile] <= _FINALISTS_OF_A_TILE)
     chosen = [simplest_of_the_best(everyone, recipe), _best_that_builds(funnel, everyone)]
