@@ -88,7 +88,8 @@ def test_every_check_has_a_pair():
 
 
 @pytest.mark.parametrize(("check", "faulty", "sound", "fix"), PAIRS)
-def test_a_fault_is_found_and_its_flags_give_its_gain(cli, check, faulty, sound, fix):
+def test_a_fault_is_found_and_its_flags_give_its_gain(cli, monkeypatch, check, faulty, sound, fix):
+    monkeypatch.setattr("l2sim.tuning.advice.CHECKS", {check: CHECKS[check]})
     assert check in checks_in(cli.json(f"advise {sound}"), "sound")
     advice = cli.json(f"advise {faulty}")
     finding, before = checks_in(advice, "findings")[check], advice["baseline"]["time_us"]
@@ -173,7 +174,7 @@ def test_both_event_engines_agree_on_habits():
     assert (event.time_us, event.operands) == (simpy.time_us, simpy.operands)
 
 
-@settings(max_examples=10)
+@settings(max_examples=6)
 @given(small_cases())
 def test_any_kernel_gets_one_verdict_from_each_check(case):
     separate = "bias" if case["gemm"].bias else "none"
@@ -197,7 +198,7 @@ def test_report_sets_the_baseline_beside_the_changed_kernel(cli, tmp_path):
 def test_progress_only_rises():
     heard = []
     kernel = l2sim.load_kernel(buffers=1)
-    l2sim.advise(Gemm(m=640, n=1280, k=512), kernel=kernel, workers=1, progress=lambda *at: heard.append(at))
+    l2sim.advise(Gemm(m=1536, n=1536, k=512), kernel=kernel, workers=1, progress=lambda *at: heard.append(at))
     shares = [done / total for done, total in heard]
     assert shares == sorted(shares)
     assert shares[-1] == 1

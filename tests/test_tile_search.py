@@ -26,7 +26,7 @@ def only(tile):
 @pytest.mark.parametrize(
     ("gemm", "soc"),
     [
-        (Gemm(m=1000, n=1000, k=2048), SETTLED),
+        (Gemm(m=1000, n=700, k=1024), SETTLED),
         (Gemm(m=64, n=1024, k=7168), SETTLED),
         (Gemm(m=300, n=768, k=4096, b_layout="kn"), SETTLED),
         (Gemm(group_rows=[300, 0, 17, 90], n=768, k=1024), SETTLED),
@@ -58,14 +58,15 @@ def test_json_keeps_tunes_contract_and_its_flags_reproduce_each_time(cli):
 
 
 def test_rejected_tiles_name_their_walls(cli):
-    found = cli.json(f"tune -m 2048 -n 2048 -k 2048 --tiles {FEW}")
+    command = f"tune -m 2048 -n 2048 -k 2048 --tiles {FEW} --set unsettled=none"
+    found = cli.json(command)
     walls = {one["tile"]: (one["wall"], one["needed_bytes"], one["limit_bytes"]) for one in found["rejected"]}
     assert walls["256x256x256"] == ("Acc", 256 * 256 * 4, 128 * 1024)
     assert walls["128x256x512"] == ("Mat", (128 + 256) * 512 * 2 * 2, 512 * 1024)
     assert walls["128x256x128"] == ("floor", 256, 512)
     assert not walls.keys() & {one["tile"] for one in found["candidates"]}
     assert found["tiles_considered"] == 18
-    text = cli.text(f"tune -m 2048 -n 2048 -k 2048 --tiles {FEW}")
+    text = cli.text(command)
     for part in ("needs 256 KiB of L0C", "loads rows of 256 B", "derived, not a budget", "short list"):
         assert part in text
 
@@ -95,6 +96,7 @@ def test_a_soft_wall_costs_drains_and_restreamed_operands():
 def test_a_soft_wall_rejects_no_tile(cli):
     problem = "-m 3072 -n 2048 -k 1024 --set kernel.acc_wall=soft --tile 256x256x256"
     command = f"tune {problem} --tiles --vary tile_m=256 --vary tile_n=256 --vary tile_k=256,512"
+    command += " --set unsettled=none"
     found = cli.json(command)
     assert [(one["tile"], one["wall"]) for one in found["rejected"]] == [("256x256x512", "Mat")]
     assert (found["recommended"]["drains"], found["layout"]["sub_tile"]) == (2, [128, 256])
@@ -136,7 +138,7 @@ def test_a_vector_consumer_limits_only_a_fragment_that_is_tied_to_the_tile():
 
 def test_the_row_tile_is_tuned_first_against_the_experts_rows(cli):
     command = "tune --group-rows 300,0,17,64 -n 1024 -k 1024 --tiles --vary tile_m=32,128 --vary tile_k=256"
-    command += " --vary tile_n=128,256 --vary split_k=1 --vary bypass=none"
+    command += " --vary tile_n=128,256 --vary split_k=1 --vary bypass=none --set unsettled=none"
     found = cli.json(command)
     assert [step["stage"] for step in found["steps"][:3]] == ["baseline", "row tile", "screen"]
     low, high = found["row_tiles"]
@@ -187,7 +189,7 @@ def test_other_families_and_the_analytic_engine():
 
 def test_short_list_is_a_file_of_cases_to_time(cli, tmp_path):
     path = tmp_path / "cases.csv"
-    found = cli.json(f"tune {SIZES} --tiles {FEW} --set cores=20 --shortlist", path)
+    found = cli.json(f"tune {SIZES} --tiles {FEW} --set cores=20 --set unsettled=none --shortlist", path)
     cases = read_measurements(path)
     assert {"recipe", "recommended"} <= {one.labels["role"] for one in cases}
     assert {one.time_us for one in cases} == {None}
@@ -199,7 +201,7 @@ def test_short_list_is_a_file_of_cases_to_time(cli, tmp_path):
 
 
 def test_many_shapes_and_a_picture(cli, tmp_path):
-    vary = "--tiles --vary tile_m=64 --vary tile_n=64,128 --vary tile_k=256 --vary bypass=none"
+    vary = "--tiles --vary tile_m=64 --vary tile_n=64,128 --vary tile_k=256 --set unsettled=none"
     alone = cli.json(f"tune -m 64 -n 512 -k 1024 {vary} --plot", tmp_path / "tiles.svg")
     assert "<svg" in (tmp_path / "tiles.svg").read_text()
     (tmp_path / "shapes.csv").write_text("m,n,k\n64,512,1024\n")

@@ -111,6 +111,8 @@ class Runner:
         # The analytic engine holds the GIL, so threads would only slow it.
         workers = 1 if engine == ANALYTIC else self.workers
         self._known.update(zip(new, run_all(jobs, workers, progress), strict=True))
+        if progress:
+            progress(1, 1)
         found = {
             setup: {name: result for name in assumptions if (result := self._known[setup, name, engine])}
             for setup in setups
