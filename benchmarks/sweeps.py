@@ -15,7 +15,7 @@ SWEEPS = {
     "analytic": "--vary l2_size=2MiB:200MiB:2MiB --vary memory_bandwidth=20GB/s:2TB/s:20GB/s",
     "event": "--vary l2_size=2MiB:200MiB:2MiB --vary memory_bandwidth=200GB/s:2TB/s:200GB/s",
 }
-RETUNED = (l2sim.Gemm(m=4096, n=7168, k=8192), l2sim.Gemm(m=2048, n=4096, k=16384))
+RETUNED = (l2sim.Gemm(m=4096, n=8192, k=3584), l2sim.Gemm(m=3072, n=5120, k=12288))
 
 
 def _child_cpu_seconds() -> float:
@@ -40,7 +40,7 @@ def time_sweep(engine: str, vary: str) -> tuple[int, float, float]:
 
 def retuning_losses() -> list[float]:
     """At each point, the time that retuning leaves against the best of every width."""
-    losses, vary = [], {"l2_size": "24MiB:96MiB:24MiB"}
+    losses, vary = [], {"l2_size": "16MiB:96MiB:16MiB"}
     for gemm in RETUNED:
         every = l2sim.sweep(gemm, vary | {"width": range(1, gemm.n // 256 + 1)}, "910B4").to_frame()
         retuned = l2sim.sweep(gemm, vary, "910B4", retune=True).to_frame()

@@ -10,6 +10,7 @@ import l2sim
 from l2sim.files.units import MIB
 from l2sim.hardware.assumptions import open_assumptions
 from l2sim.studies.axes import values_of
+from l2sim.studies.retuning import _finalists
 from l2sim.studies.sweeps import repeat_sweep
 from l2sim.workload.named_shapes import Shape
 
@@ -110,6 +111,10 @@ def test_retuning_finds_the_width_that_trying_them_all_does(engine):
     retuned = l2sim.sweep(GEMM, vary, CHIP, "n-group:width=1", retune=True, engine=engine).to_frame()
     assert list(retuned.time_us) == pytest.approx(list(every.groupby("l2_size").time_us.min()), rel=0.01)
     assert (retuned.time_us.to_numpy() < every[every.width == 1].time_us.to_numpy()).any()
+
+
+def test_retuning_settles_the_narrowest_of_a_plateau_as_well_as_the_fastest():
+    assert _finalists([150, 102, 102, 101, 100.2, 100, 100, 100.1, 140]) == [1, 2, 3, 4, 5, 7]
 
 
 def test_the_spread_has_every_open_assumption():

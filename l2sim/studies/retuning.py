@@ -8,14 +8,15 @@ from l2sim.schedules.schedule import Grid, Schedule
 from l2sim.simulation import Progress, estimate, run_case
 from l2sim.tuning.search import list_schedules
 
-CONTENDERS = 8
-FINALISTS = 2
+_FASTEST = 3
+_NARROWEST = 3
+_NEARLY_AS_FAST = 1.03
 
 
 def fastest(
     own: Case, families: Sequence[str], engine: str, cache: str, start: str, progress: Progress | None
 ) -> Result:
-    """Each model passes its best on to a slower one. The case's own schedule always runs, and wins ties."""
+    """A fast model screens, and `engine` settles a few. The case's own schedule is one, and wins ties."""
     gemm, kernel, soc = own.plan.gemm, own.plan.kernel, own.soc
 
     def case(schedule: Schedule) -> Case:
@@ -23,19 +24,24 @@ def fastest(
             progress(0, 1)
         return Case.of(gemm, soc, schedule, kernel)
 
-    def best(schedules: list[Schedule], times_us: Sequence[float], count: int) -> list[Schedule]:
-        # Equal times mean one order under two names.
-        by_time = dict(reversed(list(zip(times_us, schedules, strict=True))))
-        return [by_time[time_us] for time_us in sorted(by_time)[:count]]
-
     schedules = list(list_schedules(families, Grid.largest(gemm, kernel, soc)).values())
-    if engine == "analytic" or not analytic_limits(soc):
-        times_us = [one.time_us for one in estimate(map(case, schedules), start)]
-        schedules = best(schedules, times_us, 1 if engine == "analytic" else CONTENDERS)
-    if len(schedules) > FINALISTS:
+    if engine != "analytic" and analytic_limits(soc):
         times_us = [run_case(case(one), "event", "block", start, progress).time_us for one in schedules]
-        schedules = best(schedules, times_us, FINALISTS)
-    finalists = [own, *(case(one) for one in schedules if one != own.plan.schedule)]
-    return min(
-        (run_case(one, engine, cache, start, progress) for one in finalists), key=lambda one: one.time_us
-    )
+    else:
+        times_us = [one.time_us for one in estimate(map(case, schedules), start)]
+    places = [times_us.index(min(times_us))] if engine == "analytic" else _finalists(times_us)
+    cases = [own, *(case(schedules[place]) for place in places if schedules[place] != own.plan.schedule)]
+    return min((run_case(one, engine, cache, start, progress) for one in cases), key=lambda one: one.time_us)
+
+
+def _finalists(times_us: list[float]) -> list[int]:
+    """The places of the fastest, and of the first listed among those that come near.
+
+    Where every width overflows L2, a fast model sees no difference between them. The line cache does:
+    some of its sets still keep the narrowest bands, which a family lists first.
+    """
+    limit_us = min(times_us) * _NEARLY_AS_FAST
+    near = [place for place, time_us in enumerate(times_us) if time_us <= limit_us]
+    # Equal times are most often one order under several names.
+    best = [times_us.index(time_us) for time_us in sorted(set(times_us))[:_FASTEST]]
+    return sorted({*best, *near[:_NARROWEST]})
