@@ -87,7 +87,7 @@ FEATURES = {
     "ragged": {"gemm": Gemm(m=1999, n=2111, k=1777)},
     "batch": {"gemm": SMALL.replace(batch=2)},
     "experts": {"gemm": Gemm(group_rows=[700, 0, 33, 1500], n=2048, k=2048)},
-    "k-groups": {"gemm": Gemm(group_depths=[2700, 0, 1500], m=2048, n=2048, a_layout="km", b_layout="kn")},
+    "k-groups": {"gemm": Gemm(group_depths=[2700, 0, 1500], m=2048, n=2048)},
     "short rows": {"gemm": SMALL.replace(a_layout="km", b_layout="kn", dtype="int8")},
     "fractal": {"gemm": SMALL.replace(b_layout="nz")},
     "epilogue": {"gemm": SMALL.replace(bias=True, accumulate=True, out_dtype="fp32")},
