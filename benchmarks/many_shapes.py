@@ -7,7 +7,7 @@ from l2sim.tuning.parallel import host_cores
 
 TENSOR_PARALLEL = {"llama-3-70b": 8, "qwen2.5-72b": 4}
 TOKENS = (16, 256, 1024, 4096, 8192)
-MODELS = {"none": {}, "`--cache block`": {"cache": "block"}, "`--engine analytic`": {"engine": "analytic"}}
+MODELS = {"none": {}, "`--engine analytic`": {"engine": "analytic"}}
 
 
 def main() -> None:

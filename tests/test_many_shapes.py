@@ -6,13 +6,15 @@ import shutil
 import subprocess
 
 import pytest
+from support import ROUND_CHIP
 
 import l2sim
 from l2sim import Gemm, InputError, load_shapes, tune_shapes
+from l2sim.tuning.ranking import TIE
 from l2sim.workload.named_shapes import Shape
 
-SOC = l2sim.load_soc(name="small", l2_size="6MiB", cores=4, memory_bandwidth="100GB/s")
-LARGE, SMALL = Gemm(m=2048, n=4096, k=1024), Gemm(m=128, n=256, k=256, b_layout="kn")
+SOC = ROUND_CHIP.replace(name="small", l2_size="16MiB", cores=4, memory_bandwidth="20GB/s")
+LARGE, SMALL = Gemm(m=8192, n=4096, k=1024), Gemm(m=128, n=256, k=256, b_layout="kn")
 EXPERTS = Gemm(group_rows=(100, 0, 300), n=512, k=256)
 HOSTILE = "=cmd|\"*/ ??/ \\\n#include <x> ${a} ''' 层1"
 SHAPES = [Shape("large", LARGE, 3), Shape(HOSTILE, SMALL, 50), Shape("experts", EXPERTS)]
@@ -42,6 +44,16 @@ def test_shapes_side_by_side_give_the_same_answer():
     assert tune_shapes(gemms, SOC, workers=1).to_dict() == tune_shapes(gemms, SOC, workers=2).to_dict()
 
 
+def test_a_long_list_settles_fewer_widths_and_says_so(tuning, monkeypatch):
+    monkeypatch.setattr("l2sim.tuning.many_shapes.THOROUGH_SHAPES", 2)
+    brief = tune_shapes(SHAPES, SOC)
+    assert (len(brief.rows[0].ranking.finalists), "Tuning a shape alone" in brief.notes[-1]) == (3, True)
+    for row, thorough in zip(brief.rows, tuning.rows, strict=False):
+        assert row.baseline_times_us == thorough.baseline_times_us
+        assert row.gain_range[0] >= -TIE
+    assert brief.rows[0].gain > tuning.rows[0].gain / 2 > 0
+
+
 def test_a_shape_that_the_chip_cannot_run_is_named():
     tuning = tune_shapes({"fp8": SMALL.replace(dtype="fp8"), "fine": SMALL, "again": SMALL})
     assert [row.shape.name for row in tuning.rows] == ["fine", "again"]
@@ -63,7 +75,7 @@ def test_the_json_and_python_exports_go_by_chip(tuning, tmp_path):
     saved = json.loads((tmp_path / "out.json").read_text())
     assert (saved["format"], saved["socs"]["Ascend910B4"][0]["width"]) == (1, tuning.rows[3].width)
     choices = runpy.run_path(str(tmp_path / "out.py"))["CHOICES"]["small"]
-    assert choices[2048, 4096, 1024, "fp16", "mk", "nk", 1]["width"] == tuning.rows[0].width
+    assert choices[8192, 4096, 1024, "fp16", "mk", "nk", 1]["width"] == tuning.rows[0].width
     assert choices[128, 256, 256, "fp16", "mk", "kn", 1]["name"] == HOSTILE
     assert choices[400, 512, 256, "fp16", "mk", "nk", 3]["name"] == "experts"
 
@@ -73,8 +85,8 @@ def test_the_header_compiles_and_finds_each_choice(tuning, tmp_path):
     tuning.export(tmp_path / "out.h")
     (tmp_path / "main.cpp").write_text(
         '#include <cstdio>\n#include "out.h"\nint main() {\n'
-        '  std::printf("%d %d %s", int(l2sim::FindChoice("small", 2048, 4096, 1024, "fp16")->width),\n'
-        '              l2sim::FindChoice("other", 2048, 4096, 1024, "fp16") == nullptr,\n'
+        '  std::printf("%d %d %s", int(l2sim::FindChoice("small", 8192, 4096, 1024, "fp16")->width),\n'
+        '              l2sim::FindChoice("other", 8192, 4096, 1024, "fp16") == nullptr,\n'
         '              l2sim::FindChoice("small", 128, 256, 256, "fp16", "mk", "kn")->name);\n}\n'
     )
     subprocess.run(

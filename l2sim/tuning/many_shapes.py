@@ -11,18 +11,26 @@ from l2sim.errors import InputError
 from l2sim.files.values import as_list
 from l2sim.hardware.presets import DEFAULT_SOC, SocLike, load_soc
 from l2sim.hardware.soc import Soc
+from l2sim.schedules.bands import NGroup
 from l2sim.schedules.families import ScheduleLike
 from l2sim.simulation import Progress
-from l2sim.tuning.parallel import host_cores, run_all
-from l2sim.tuning.ranking import Ranking
+from l2sim.tuning.parallel import host_cores, part_of, run_all
+from l2sim.tuning.ranking import Ranking, is_safe, worst_losses
 from l2sim.tuning.search import tune
 from l2sim.tuning.shape_choices import ShapeChoice, ShapeTuning
 from l2sim.tuning.tile_ranking import TileCandidate
 from l2sim.tuning.tile_search import tune_tiles
+from l2sim.workload.gemm import Gemm
 from l2sim.workload.kernel import DEFAULT_KERNEL, Kernel, KernelLike, load_kernel
 from l2sim.workload.named_shapes import Shape, Skipped
 from l2sim.workload.shape_lists import ShapesLike, load_shapes
 
+THOROUGH_SHAPES = 16
+_BRIEF_WIDTHS = 2
+_BRIEF_NOTE = (
+    f"With over {THOROUGH_SHAPES} distinct shapes, the event engine settles only the recipe's width and the "
+    f"{_BRIEF_WIDTHS} that screen best. Tuning a shape alone tries more."
+)
 _SHAPES_PER_WORKER = 4  # with fewer, the longest search would leave the other threads idle
 
 _Outcome = tuple[ShapeChoice, Sequence[str]] | InputError
@@ -50,13 +58,18 @@ def tune_shapes(
         shapes, tokens=tokens, tensor_parallel=tensor_parallel, expert_parallel=expert_parallel
     )
     chips, kernel = _chips(soc), load_kernel(kernel)
-    search = tune_tiles if tiles else tune
     if schedules is not None:
         options["schedules"] = schedules
     # The largest go first, so that the threads finish together.
     distinct = sorted({shape.gemm: shape for shape in listed}.values(), key=lambda shape: -shape.gemm.flops)
     pairs = [(chip, shape) for shape in distinct for chip in chips]
     side_by_side = len(pairs) >= _SHAPES_PER_WORKER * host_cores()
+
+    search: Callable[..., Ranking] = tune_tiles if tiles else tune
+    widths_only = not tiles and as_list(schedules) in ([None], [NGroup.family])
+    brief = widths_only and len(distinct) > THOROUGH_SHAPES and options.get("engine") != "analytic"
+    if brief:
+        search = _tune_briefly
 
     def job(chip: Soc, shape: Shape, progress: Progress) -> _Outcome:
         try:
@@ -90,7 +103,11 @@ def tune_shapes(
     notes = (
         note if len(names) == len(rows) else f"{_some_of(names)}: {note}" for note, names in named_in.items()
     )
-    return ShapeTuning(tuple(rows), (*listed.skipped, *dict.fromkeys(failed)), (*listed.notes, *notes))
+    return ShapeTuning(
+        tuple(rows),
+        (*listed.skipped, *dict.fromkeys(failed)),
+        (*listed.notes, *notes, *[_BRIEF_NOTE] * brief),
+    )
 
 
 def _chips(socs: SocLike | Sequence[SocLike]) -> list[Soc]:
@@ -105,6 +122,18 @@ def _chips(socs: SocLike | Sequence[SocLike]) -> list[Soc]:
 
 def _some_of(names: list[str]) -> str:
     return ", ".join(names[:3]) + f" and {len(names) - 3} more" * (len(names) > 3)
+
+
+def _tune_briefly(gemm: Gemm, soc: Soc, progress: Progress, **options: Any) -> Ranking:
+    """Nearly all of a search's time goes to its finalists, so this keeps fewer."""
+    options.pop("schedules", None)
+    search = partial(tune, gemm, soc, **options)
+    rough = search(engine="analytic", progress=part_of(progress, 0, 0.1))
+    losses = worst_losses(rough.finalists)
+    others = (one for one in rough.finalists if one.schedule != rough.recipe.schedule)
+    best = sorted(others, key=lambda one: (not is_safe(one, rough.recipe), losses[one.schedule]))
+    widths = [NGroup(one.width) for one in (rough.recipe, *best[:_BRIEF_WIDTHS])]
+    return search(schedules=widths, progress=part_of(progress, 0.1, 1))
 
 
 def _choose(
