@@ -45,17 +45,14 @@ def _cells(errors: np.ndarray) -> str:
 def main(seed: int) -> None:
     forms, cases = zip(*corpus.cases(seed, CASES), strict=True)
     errors = np.array(run_all([partial(errors_of, case) for case in cases]))
-    print(
-        "| Problems | Cases | Analytic: time | hit rate, points | Block kept | Block: time | hit rate, points |"
-    )
+    print("| Problems | Cases | Analytic: time | hit rate | Block kept | Block: time | hit rate |")
     print("|---|---|---|---|---|---|---|")
     for form in (*dict.fromkeys(corpus.FORMS), "all"):
         own = errors if form == "all" else errors[np.array(forms) == form]
         kept = own[own[:, 4] == 1, 2:4]
         print(f"| {form} | {len(own)} | {_cells(own[:, :2])} | {len(kept)} | {_cells(kept)} |")
-    print(
-        f"\nNine in ten analytic times are within {np.percentile(abs(errors[:, 0]), 90):.1%}. The worst cases:\n"
-    )
+    most = np.percentile(abs(errors[:, 0]), 90)
+    print(f"\nNine in ten analytic times are within {most:.1%}. The worst cases:\n")
     for model, column in (("analytic", 0), ("block", 2)):
         worst = abs(errors[:, column]).argmax()
         print(f"- {model}, {errors[worst, column]:+.0%}: {corpus.describe(cases[worst])}")

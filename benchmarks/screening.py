@@ -1,4 +1,4 @@
-"""How often the analytic engine's best 5% hold the event engine's best: python benchmarks/screening.py [SEED]"""
+"""Whether the analytic engine's best 5% hold the true best: python benchmarks/screening.py [SEED]"""
 
 import sys
 from functools import partial
@@ -37,9 +37,8 @@ def losses_of(problem: dict[str, Any], progress: Progress | None = None) -> tupl
 def main(seed: int) -> None:
     problems = [problem for _, problem in islice(corpus.problems(seed, _MAX_FLOPS), SEARCHES)]
     orders, *losses = np.array(run_all([partial(losses_of, problem) for problem in problems])).T
-    print(
-        f"| {SEARCHES} searches of {orders.sum():,.0f} distinct orders | Within 1% of the best | Mean loss | Worst loss |"
-    )
+    searched = f"{SEARCHES} searches of {orders.sum():,.0f} distinct orders"
+    print(f"| {searched} | Within 1% of the best | Mean loss | Worst loss |")
     print("|---|---|---|---|")
     names = ("the best of the analytic engine's best 5%", "its first choice alone", "the median order")
     for name, loss in zip(names, losses, strict=True):

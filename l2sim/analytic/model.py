@@ -70,7 +70,8 @@ def _run(case: Case, strips: Strips, tiles: Ints, walk: Walk) -> tuple[Walk, lis
     for number, stage in enumerate(strips.stages):
         work = _work(case, strips, number, tiles[: len(stage.shapes)])
         while not run_phase(walk, work):
-            walk = _with_more_levels(walk)
+            if walk.state[0]["top"] + 2 >= len(walk.tree):
+                walk = _with_more_levels(walk)
         phases.append((stage.operands, work))
     return walk, phases
 

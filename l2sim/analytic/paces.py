@@ -71,7 +71,7 @@ def _flows(phase: Phase, transfers: Table, operands: Ints, soc: Soc) -> Table:
     cell += stream_of[transfers["operand"]]
 
     def total(values: Any) -> Floats:
-        return np.bincount(cell, values, count * len(operands)).reshape(count, -1)
+        return np.asarray(np.bincount(cell, values, count * len(operands)), float).reshape(count, -1)
 
     lines, size_bytes = mean_lines(transfers, line_bytes), transfers["rows"] * transfers["row_bytes"]
     flows = np.zeros((count, len(operands)), FLOW)

@@ -29,7 +29,7 @@ def load_end(core: Record, pace: Record, misses: Misses) -> float:
     freed = _cube_start(core, pace, misses) + compute - pace.release
     last_load = (core.hit_ticks + misses.ticks) * pace.last_panel
     paced: float = freed + (pace.panels - pace.slots - 1) * period + last_load
-    return max(paced, began + core.hit_ticks + misses.ticks)  # type: ignore[no-any-return]
+    return max(paced, began + core.hit_ticks + misses.ticks)
 
 
 @inlined
@@ -40,14 +40,14 @@ def _period(pace: Record, hit: float, compute: float, missing: float, share: flo
     """
     load = hit * share + missing
     held: float = load + (compute - pace.release + pace.staging * (pace.slots > 1)) * share
-    return max(load, compute * share, held * pace.per_slot)  # type: ignore[no-any-return]
+    return max(load, compute * share, held * pace.per_slot)
 
 
 @inlined
 def _cube_start(core: Record, pace: Record, misses: Misses) -> float:
     first_load = (core.hit_ticks + misses.ticks) * pace.per_panel
     ready: float = core.start + pace.lead + misses.lead_ticks + first_load + pace.staging
-    return max(ready, core.accumulator_free)  # type: ignore[no-any-return]
+    return max(ready, core.accumulator_free)
 
 
 @inlined

@@ -37,7 +37,7 @@ def use_strips(walk: Walk, work: Work, count: int, first_stream: int, end_stream
                         use.joined = min(use.joined, core.start)
                     use.users += 1
     _restack(walk, work.rules, used)
-    fetches = work.flows[0, first_stream].fetches
+    fetches: bool = work.flows[0, first_stream].fetches
     missing = _count_misses(walk, work.rules, used, fetches)
     if end_stream == work.spans.shape[1]:
         walk.dirty[unsigned(top)] = missing

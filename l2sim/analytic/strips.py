@@ -5,7 +5,7 @@ it writes. Where neighbours share lines, the shared lines are a strip of their o
 overlap and each tile uses a run of them. None of this depends on the order of the tiles.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from math import gcd
 from typing import Any, NamedTuple
@@ -117,7 +117,7 @@ def _stage(
     build: Callable[..., Steps],
     sizes: list[Ints],
     spans: dict[int, tuple[Ints, Ints]],
-    variants: list[tuple[bool, ...]],
+    variants: Sequence[tuple[bool, ...]],
 ) -> Stage:
     examples, shapes = distinct_rows(sizes)
     sides = np.stack([side[examples] for side in sizes], axis=1).tolist()

@@ -14,15 +14,18 @@ from l2sim.analytic.reuse import use_strips, write_backs
 from l2sim.analytic.sharing import time_loads
 from l2sim.engines.compiling import Record, compiled, inlined, unsigned
 
+_PAIRS_PER_CALL = 2**22  # of a tile and a core, so that Ctrl-C stays prompt
+
 
 @compiled
 def run_phase(walk: Walk, work: Work) -> bool:
-    """Returns whether the phase has ended. If not, it needs more levels, and can then go on."""
+    """Returns whether the phase has ended. If not, the next call goes on, given two free levels."""
     state, loaded_streams = walk.state[0], work.spans.shape[1] - 1
     if not state.working:
         state.working, state.taken = _deal(walk, work), 0
+    pause = state.taken + _PAIRS_PER_CALL // len(walk.cores)
     while state.working:
-        if state.top + 2 >= len(walk.tree):
+        if state.top + 2 >= len(walk.tree) or state.taken > pause:
             return False
         count = _form_wave(walk, work, state.working, state.taken)
         state.taken += count

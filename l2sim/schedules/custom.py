@@ -23,7 +23,7 @@ class Custom(Schedule):
     """`function(tiles_m, tiles_n)`, which is also passed `cores` if it has a parameter of that name."""
 
     family = "custom"
-    function: OrderFunction = field()
+    function: OrderFunction = field(hash=False)
     label: str = field()
 
     @classmethod
