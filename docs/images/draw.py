@@ -24,7 +24,7 @@ def main() -> None:
     vary = {"l2_size": "16MiB:96MiB:16MiB", "memory_bandwidth": "200GB/s:1TB/s:200GB/s"}
     draw("heat-map", l2sim.sweep(gemm, vary, "910B4", retune=True, engine="analytic"))
     llama = l2sim.load_shapes("llama-3-70b", tokens=4096, tensor_parallel=8)
-    draw("size", l2sim.size(llama, "910B4", engine="analytic"))
+    draw("size", l2sim.size(llama, "910B4"))
 
 
 if __name__ == "__main__":
