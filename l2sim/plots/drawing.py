@@ -2,13 +2,12 @@
 
 import inspect
 from collections.abc import Callable
-from importlib import import_module
-from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from l2sim.errors import InputError, unknown
 from l2sim.files.text import PathLike, check_writable, replacing
+from l2sim.plots import confirmation, curves, launches, shape_gains, sizing, sweeps, validation, widths
 from l2sim.plots.style import FIGURE_INCHES
 
 if TYPE_CHECKING:
@@ -17,16 +16,14 @@ if TYPE_CHECKING:
 Pictures = dict[type, dict[str, Callable[..., None]]]
 """For each kind of result, its pictures by name, the usual one first. Each is `draw(result, ax, ...)`."""
 
-_MODULES = ("widths", "shape_gains", "launches", "curves", "sweeps", "sizing", "confirmation", "validation")
+_MODULES = (widths, shape_gains, launches, curves, sweeps, sizing, confirmation, validation)
 # Without dates, the same result always gives the same file.
 _METADATA: dict[str, dict[str, None]] = {"png": {}, "svg": {"Date": None}, "pdf": {"CreationDate": None}}
 _DOTS_PER_INCH = 110
 
 
 def _all_pictures() -> Pictures:
-    names = (f"l2sim.plots.{name}" for name in _MODULES)
-    modules = [import_module(name) for name in names if find_spec(name)]
-    return {kind: pictures for module in modules for kind, pictures in module.PICTURES.items()}
+    return {kind: pictures for module in _MODULES for kind, pictures in module.PICTURES.items()}
 
 
 def plot(result: object, picture: str | None = None, *, ax: "Axes | None" = None, **options: Any) -> "Axes":
