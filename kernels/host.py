@@ -32,6 +32,7 @@ _SAFE_SIZING_BYTES, _MAX_SIZING_BYTES = 16 * MIB, 64 * MIB
 _MAX_FLUSH_BYTES = 512 * MIB
 _PANEL_DEPTH = LINE_BYTES // 4
 _SWEEPS = _SCANS = 3
+_HALF_MISSING = 1.39  # under random replacement, a scan of this many capacities misses half its lines
 _HAND_OVER_US = 500  # waking the threads, and being woken by them
 
 # Tiles along M and N, and one strip's size in 128ths of the usable cache.
@@ -70,7 +71,7 @@ class Host(Device):
 
     @cached_property
     def _usable_bytes(self) -> int:
-        """The power of two nearest to where a repeated scan is half way from its least cost to its most.
+        """A power of two, from the size at which a repeated scan is half way to its greatest cost.
 
         A virtual machine reports the whole of a cache that it shares with other tenants.
         """
@@ -85,7 +86,7 @@ class Host(Device):
         edge_bytes = sizes[np.flatnonzero(costs <= (costs.min() + costs[-1]) / 2)[-1]] * LINE_BYTES
         # A busy moment looks like a small cache, and shapes that then fitted would have nothing to rank.
         least_bytes = max(2 * MIN_CAPACITY_BYTES, min(self._cache.size_bytes // 2, _SAFE_SIZING_BYTES))
-        return int(np.clip(2 ** round(log2(edge_bytes)), least_bytes, _MAX_SIZING_BYTES))
+        return int(np.clip(2 ** round(log2(edge_bytes / _HALF_MISSING)), least_bytes, _MAX_SIZING_BYTES))
 
     def soc(self, given: Soc | None) -> Soc:
         if given is None:
