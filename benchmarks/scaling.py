@@ -1,7 +1,6 @@
 """How time and memory grow with the problem: python benchmarks/scaling.py"""
 
 import random
-import time
 import tracemalloc
 from functools import partial
 
@@ -10,11 +9,12 @@ from baseline import best_seconds
 import l2sim
 from l2sim.cases import Case
 
-BASE = l2sim.Gemm(m=4096, n=8192, k=4096)
+# The pitch sets what a miss costs the line cache, so all sizes have the same one.
+BASE = l2sim.Gemm(m=1024, n=16384, k=6144, lda=61440, ldb=61440)
 LARGER = (BASE.replace(m=10 * BASE.m), BASE.replace(k=10 * BASE.k))
 PATHS = {"line": {}, "block": {"cache": "block"}, "analytic": {"engine": "analytic"}}
-# Every size misses L2 alike, so the ratios show growth and not a change of hit rate.
-CHIP = l2sim.load_soc("910B4", l2_size="6MiB")
+# B overflows this L2 at every size, so the ratios show growth and not a change of hit rate.
+CHIP = l2sim.load_soc("910B4", l2_size="32MiB")
 
 
 def peak_mib(work: partial[l2sim.Result]) -> float:
@@ -30,7 +30,9 @@ def print_growth() -> None:
     print("|---|---|---|---|---|---|")
     for name, options in PATHS.items():
         works = [partial(l2sim.simulate, gemm, CHIP, "row-major", **options) for gemm in (BASE, *LARGER)]
-        assert all(name in (result.cache, result.engine) for result in (work() for work in works))
+        results = [work() for work in works]
+        assert all(name in (one.cache, one.engine) for one in results)
+        assert all(abs(one.l2_read_hit_rate - results[0].l2_read_hit_rate) < 0.02 for one in results)
         base, *larger = (best_seconds(work, 3) for work in works)
         cells = [f"{seconds / base:.1f}x" for seconds in larger] + [f"{peak_mib(work):.1f}" for work in works]
         print(f"| {name} | {' | '.join(cells)} |", flush=True)
@@ -43,15 +45,15 @@ def print_extremes() -> None:
     works = {
         "a Plan of 1,048,576 tiles": lambda: Case.of(million, l2sim.load_soc(), "n-group", "pto"),
         "65536 cubed: `simulate --engine analytic`": lambda: l2sim.simulate(cube, engine="analytic"),
-        "65536 cubed: `simulate`": lambda: l2sim.simulate(cube),
+        "65536 cubed: `simulate --cache block`": lambda: l2sim.simulate(cube, cache="block"),
         "65536 cubed: `tune`": lambda: l2sim.tune(cube),
         "1,024 experts: `simulate --engine analytic`": lambda: l2sim.simulate(experts, engine="analytic"),
         "1,024 experts: `simulate`": lambda: l2sim.simulate(experts),
         "1,024 experts: `tune`": lambda: l2sim.tune(experts),
     }
-    print("\n| Large problems | Seconds |\n|---|---|")
+    print("\n| Large problems | CPU seconds |\n|---|---|")
     for name, work in works.items():
-        print(f"| {name} | {best_seconds(work, 1, time.perf_counter):.2f} |", flush=True)
+        print(f"| {name} | {best_seconds(work, 1):.2f} |", flush=True)
 
 
 if __name__ == "__main__":

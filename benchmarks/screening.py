@@ -15,7 +15,7 @@ from l2sim.tuning.parallel import run_all
 from l2sim.tuning.ranking import TIE
 
 SEARCHES = 60
-SEED = 8  # the model was developed against other seeds
+SEED = 5  # the model was developed against other seeds
 KEPT_SHARE = 0.05
 _MAX_FLOPS = 3e11  # so that the line cache can run every candidate
 

@@ -10,7 +10,8 @@ from l2sim.schedules.bands import NGroup
 from l2sim.simulation import estimate, run_case
 
 CUBE = l2sim.Gemm(m=8192, n=8192, k=8192)
-CHIPS = ("910B2", "910B4")  # B stays in the first one's L2, and not in the second's
+# B stays in the first L2, and not in the second. In the third, many panels are partly resident.
+CHIPS = (l2sim.load_soc("910B2"), l2sim.load_soc("910B4", l2_size="64MiB"), l2sim.load_soc("910B4"))
 
 
 def seconds_of(case: Case) -> dict[str, float]:
@@ -26,10 +27,10 @@ def seconds_of(case: Case) -> dict[str, float]:
 
 
 def print_engines() -> None:
-    cases = [Case.of(CUBE, l2sim.load_soc(chip), "row-major", "pto") for chip in CHIPS]
+    cases = [Case.of(CUBE, chip, "row-major", "pto") for chip in CHIPS]
     hit_rates = [f"{run_case(case).l2_read_hit_rate:.0%} hits" for case in cases]
     columns = [seconds_of(case) for case in cases]
-    print(f"| One launch | {' | '.join(hit_rates)} | Target |\n|---|---|---|---|")
+    print(f"| One launch | {' | '.join(hit_rates)} | Target |\n|---|---|---|---|---|")
     for path in columns[0]:
         print(f"| {path} | {' | '.join(f'{one[path] * 1e3:,.2f} ms' for one in columns)} | |")
     for fast, slow, target in (
@@ -38,7 +39,7 @@ def print_engines() -> None:
         ("block", "SimPy", 100),
         ("analytic", "block", 30),
     ):
-        ratios = " | ".join(f"{one[slow] / one[fast]:,.0f}x" for one in columns)
+        ratios = " | ".join(f"{one[slow] / one[fast]:,.1f}x" for one in columns)
         print(f"| {fast} against {slow} | {ratios} | {target}x |")
 
 

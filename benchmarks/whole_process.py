@@ -11,8 +11,8 @@ SMALL = "-m 1024 -n 1024 -k 1024"
 REPLAYED_WIDTHS = (8, 24, 40, 56)  # spread evenly over the 64 candidates
 
 
-def run(command: str, cache_folder: str) -> tuple[float, float]:
-    """Seconds on the clock, and peak MB."""
+def run(command: str, cache_folder: str) -> tuple[float, float, float]:
+    """Seconds on the clock, CPU seconds, and peak MB."""
     began = time.perf_counter()
     process = subprocess.Popen(
         [sys.executable, "-m", "l2sim", *command.split()],
@@ -22,7 +22,8 @@ def run(command: str, cache_folder: str) -> tuple[float, float]:
     )
     _, status, usage = os.wait4(process.pid, 0)
     assert status == 0, command
-    return time.perf_counter() - began, usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e6
+    peak_mb = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e6
+    return time.perf_counter() - began, usage.ru_utime + usage.ru_stime, peak_mb
 
 
 def replay_seconds() -> float:
@@ -37,18 +38,17 @@ def replay_seconds() -> float:
 
 
 def main() -> None:
-    print("| Command | First run, s | Later runs, s | Peak MB, later |\n|---|---|---|---|")
+    print("| Command | First run, CPU s | Later, CPU s | on the clock, s | peak MB |\n|---|---|---|---|---|")
     for command in (
-        f"recipe {SIZES}",
         f"simulate {SMALL} --engine analytic",
         f"simulate {SMALL}",
         f"tune {SIZES}",
     ):
         with tempfile.TemporaryDirectory() as folder:
-            first, _ = run(command, folder)
-            later, peak = min(run(command, folder) for _ in range(2))
-        print(f"| `l2sim {command}` | {first:.1f} | {later:.1f} | {peak:.0f} |", flush=True)
-    print(f"| pycachesim, replaying 4 of that search's 64 candidates | | {replay_seconds():.1f} | |")
+            _, first, _ = run(command, folder)
+            later, cpu, peak = run(command, folder)
+        print(f"| `l2sim {command}` | {first:.1f} | {cpu:.1f} | {later:.1f} | {peak:.0f} |", flush=True)
+    print(f"| pycachesim, replaying 4 of that search's 64 candidates | | {replay_seconds():.1f} | | |")
 
 
 if __name__ == "__main__":

@@ -211,12 +211,17 @@ def _run_chain(
     return [case.result(tally, notes, engine=engine, cache=cache, _inputs=inputs) for case, tally in measured]
 
 
-def _why_block_fails(case: Case, program: Program, start: str) -> str:
+def sets_decide(case: Case, start: str) -> bool:
+    """Whether the hit rate turns on which sets the lines fall in, so that only the line cache is reliable."""
     from l2sim.analytic.report import sets_sway
 
+    return sets_sway(case, start) > MAX_SETS_SWAY
+
+
+def _why_block_fails(case: Case, program: Program, start: str) -> str:
     if reason := why_line_is_needed(program, case.soc):
         return reason
-    return "conflicts in the sets decide what hits" if sets_sway(case, start) > MAX_SETS_SWAY else ""
+    return "conflicts in the sets decide what hits" if sets_decide(case, start) else ""
 
 
 def launches_of(cases: list[Case], start: str) -> list[Program]:

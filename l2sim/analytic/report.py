@@ -56,9 +56,7 @@ def tally_of(launch: Launch) -> Tally:
         cube += work.runs @ work.paces["cube_busy"]
     sums["written_through"] = sums["write_misses"]
     sums["read_ticks"][:, 0], sums["write_ticks"][:, 0] = cores["load_ticks"], cores["store_ticks"]
-    counts = np.zeros((len(cores), len(OPERANDS)), COUNTS)
-    for name, values in sums.items():
-        counts[name] = _whole(values)
+    counts = _whole(np.stack(list(sums.values()), axis=-1)).view(COUNTS)[..., 0]
     nothing = np.zeros(len(OPERANDS), np.int64)
     return Tally(
         ticks=launch.ticks,
@@ -80,7 +78,9 @@ def _core_ticks(launch: Launch) -> Ints:
 
 def _whole(by_core: Floats) -> Ints:
     """Rounded so that the sum over the cores is rounded only once."""
-    return np.diff(np.rint(np.cumsum(by_core, axis=0)), axis=0, prepend=0).astype(np.int64)
+    whole: Ints = np.rint(by_core.cumsum(axis=0)).astype(np.int64)
+    whole[1:] -= whole[:-1].copy()
+    return whole
 
 
 def compulsory_lines(launch: Launch) -> Floats:

@@ -13,14 +13,13 @@ from l2sim.hardware.presets import DEFAULT_SOC, SocLike
 from l2sim.program.lowering import lower
 from l2sim.schedules.bands import NGroup, RowMajor
 from l2sim.schedules.families import FAMILIES, ScheduleLike, as_schedule
-from l2sim.schedules.plan import Plan
 from l2sim.schedules.recipe import swizzle_warnings
 from l2sim.schedules.schedule import Grid, Schedule
 from l2sim.schedules.spmd import Spmd
-from l2sim.simulation import CACHE, ENGINE, START, Progress
+from l2sim.simulation import CACHE, ENGINE, START, Progress, estimate, sets_decide
 from l2sim.tuning.judge import ANALYTIC, Judge, Model
 from l2sim.tuning.parallel import part_of
-from l2sim.tuning.ranking import TIE, Candidate, Ranking, recommend, shortlist
+from l2sim.tuning.ranking import TIE, Candidate, Ranking, recommend, shortlist, worst_losses
 from l2sim.workload.arithmetic import ceil_div
 from l2sim.workload.gemm import Gemm
 from l2sim.workload.kernel import DEFAULT_KERNEL, KernelLike
@@ -28,12 +27,14 @@ from l2sim.workload.kernel import DEFAULT_KERNEL, KernelLike
 CONTENDERS = 24
 FINALISTS = 8
 MAX_RIVALS = 128
-MAX_SETTLED_PANELS = 2**21
+MAX_SETTLED_EFFORT = 2**22
 MAX_CANDIDATES = 10_000
-_SPARE_PANELS = 2**23
+_LINES_PER_PANEL = 16
+_SPARE_EFFORT = 2**24
 _SHARED_LINES_COST = 32
 _SCREENED = (DEFAULT, "safe-capacity")
 _ANALYTIC_MARGIN = 0.02
+_HOPELESS_LOSS = 0.2
 _CLIFF_TRAFFIC = 2
 _CLIFF_REACH = 3
 
@@ -63,7 +64,9 @@ def tune(
     recipe_plan = Case.of(gemm, chips[DEFAULT], NGroup(), kernel).plan
     judge = Judge(gemm, recipe_plan.kernel, chips, START.parse("start", start), workers)
     listed = list_schedules(schedules, judge.grid)
-    too_large = _too_large(recipe_plan, len(listed)) if model.engine != "analytic" else ()
+    too_large = (
+        _too_large(Case(recipe_plan, chips[DEFAULT]), len(listed)) if model.engine != "analytic" else ()
+    )
     model = ANALYTIC if too_large or model.engine == "analytic" else model
     recipe = str(listed.setdefault(str(recipe_plan.schedule), recipe_plan.schedule))
 
@@ -85,17 +88,20 @@ def tune(
     )
 
 
-def _panels(plan: Plan) -> int:
-    return int(ceil_div(plan.items.k_end - plan.items.k_begin, plan.kernel.tile_k).sum())
+def _effort(case: Case) -> int:
+    """What a launch costs the event engine: its panels, and as much again for every 16 lines fetched."""
+    items = case.plan.items
+    panels = int(ceil_div(items.k_end - items.k_begin, case.plan.kernel.tile_k).sum())
+    return panels + estimate([case])[0].memory_read_bytes // case.soc.line_size_bytes // _LINES_PER_PANEL
 
 
-def _too_large(plan: Plan, schedules: int) -> tuple[str, ...]:
+def _too_large(case: Case, schedules: int) -> tuple[str, ...]:
     """A note, if the event engine would take many minutes over a search that the user did not narrow."""
-    if _panels(plan) <= MAX_SETTLED_PANELS or schedules <= FINALISTS:
+    if schedules <= FINALISTS or _effort(case) <= MAX_SETTLED_EFFORT:
         return ()
     return (
-        f"All times are the analytic engine's, because one launch has over {MAX_SETTLED_PANELS:,} panels. "
-        f"To settle up to {FINALISTS} schedules with the event engine, name each with --schedules.",
+        "All times are the analytic engine's, because the event engine would take minutes over this search. "
+        f"To have it settle up to {FINALISTS} schedules, name each with --schedules.",
     )
 
 
@@ -129,7 +135,7 @@ class _Search:
         slow = why_line_is_needed(lower(case.plan, case.soc), case.soc)
         return max(
             FINALISTS,
-            min(_SPARE_PANELS // _panels(case.plan) // (_SHARED_LINES_COST if slow else 1), MAX_RIVALS),
+            min(_SPARE_EFFORT // _effort(case) // (_SHARED_LINES_COST if slow else 1), MAX_RIVALS),
         )
 
     def screen(self, progress: Progress | None) -> None:
@@ -139,6 +145,10 @@ class _Search:
         """The finalists, under every assumption."""
         every = list(self.judge.chips)
         contenders = self._shortlist(list(self.judged.values()), CONTENDERS)
+        # Those beyond a cliff are the slowest to run, and cannot be recommended.
+        losses = worst_losses(list(self.judged.values()))
+        hopeful = [name for name in contenders if losses[name] <= min(losses.values()) + _HOPELESS_LOSS]
+        contenders = list(dict.fromkeys(contenders[:FINALISTS] + hopeful))
         merged = self.judge.run((self.listed[name] for name in contenders), every, ANALYTIC)
         if self._first_model != ANALYTIC or self._spare_runs >= len(contenders) * len(self.screened):
             closer = self._run(contenders, self.screened, self._event_model, part_of(progress, 0, 0.3))
@@ -153,8 +163,16 @@ class _Search:
         if self.model == ANALYTIC:
             return
         (own,) = self.judge.run([self.listed[recommended.schedule]], [DEFAULT], ANALYTIC)
-        limit_us = max(recommended.time_us, own.time_us) * (1 + TIE + _ANALYTIC_MARGIN)
-        rivals = [one for one in self.judged.values() if one.model == "analytic" and one.time_us <= limit_us]
+        tied_us = max(recommended.time_us, own.time_us) * (1 + TIE)
+
+        def might_tie(one: Candidate) -> bool:
+            behind = one.time_us / tied_us - 1
+            return behind <= _ANALYTIC_MARGIN or (
+                behind <= _HOPELESS_LOSS
+                and sets_decide(self.judge.case(self.listed[one.schedule]), self.judge.start)
+            )
+
+        rivals = [one for one in self.judged.values() if one.model == "analytic" and might_tie(one)]
         # The furthest from a safe tie come first.
         rivals.sort(key=lambda one: -abs(one.time_us / own.time_us - 1))
         self._run(

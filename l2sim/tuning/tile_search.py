@@ -18,7 +18,7 @@ from l2sim.tuning.funnel import Funnel
 from l2sim.tuning.habits import vector_pass_us
 from l2sim.tuning.parallel import part_of
 from l2sim.tuning.ranking import shortlist
-from l2sim.tuning.search import FINALISTS, MAX_SETTLED_PANELS
+from l2sim.tuning.search import FINALISTS
 from l2sim.tuning.setups import ANALYTIC, Runner, Setup
 from l2sim.tuning.tile_ranking import (
     Layout,
@@ -37,6 +37,7 @@ from l2sim.workload.gemm import Gemm
 from l2sim.workload.kernel import DEFAULT_KERNEL, Kernel, KernelLike, load_kernel
 
 _FINALISTS_OF_A_TILE = 3
+MAX_SETTLED_PANELS = 2**21
 _SEARCH_SHARE = 0.8  # of the progress bar
 
 
