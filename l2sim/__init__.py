@@ -16,7 +16,7 @@ from l2sim.schedules.recipe import recipe
 from l2sim.schedules.tilelang import gemm_from_grouped_layout
 from l2sim.simulation import miss_curve, replay, simulate, simulate_chain
 from l2sim.studies.sizing import size
-from l2sim.studies.sweeps import sweep
+from l2sim.studies.sweeps import repeat_sweep, sweep
 from l2sim.tuning.advice import advise
 from l2sim.tuning.many_shapes import tune_shapes
 from l2sim.tuning.ranking import Ranking
@@ -24,6 +24,7 @@ from l2sim.tuning.search import tune
 from l2sim.tuning.tile_search import tune_tiles
 from l2sim.validation.calibration import calibrate
 from l2sim.validation.confirmation import confirm
+from l2sim.validation.devices import DeviceError
 from l2sim.validation.profiles import compare_profile
 from l2sim.validation.scoring import validate
 from l2sim.version import __version__ as __version__
@@ -32,6 +33,7 @@ from l2sim.workload.kernel import Kernel, load_kernel
 from l2sim.workload.shape_lists import load_shapes
 
 __all__ = [
+    "DeviceError",
     "Gemm",
     "InputError",
     "Kernel",
@@ -53,6 +55,7 @@ __all__ = [
     "plot",
     "recipe",
     "recipe_width",
+    "repeat_sweep",
     "replay",
     "simulate",
     "simulate_chain",
