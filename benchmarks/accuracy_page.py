@@ -22,85 +22,6 @@ MECHANISMS = {
     "conflict-misses": "slower misses at a 32 KiB pitch",
 }
 
-PAGE = """\
-# Accuracy
-
-<!-- Written by benchmarks/accuracy_page.py. Change that, not this. -->
-
-l2sim has not been run beside an Ascend board. These are its errors against times that others have published, which
-[validation/README.md](../validation/README.md) credits. The times of Ascend rows are **cross-validated**: each is predicted by a fit
-of all constants that saw no row of its shape.
-
-{headline}
-
-![Predicted against measured times](images/accuracy.png)
-
-## By source
-
-"Board" has the source's own clock, memory bandwidth and launch cost; a source with one shape has only the preset. "Fitted" is what
-`l2sim validate` prints: the stored constants, on the rows that they were fitted to. The roofline is the longer of peak arithmetic and
-of moving each tensor once, on the same board.
-
-{by_source}
-
-## The worst rows
-
-{worst}
-
-{pairs}
-
-The slowest outlier, ptokernels_pr26 at M = 128, takes nearly as long as twice the work does, and so looks bound by the host; its
-source does not say so, and it is counted. In ptodsl_guide the manually synchronised kernel loses a tenth of its speed at
-4224 x 8192 x 8192, as does `torch.matmul`, which looks like throttling.
-
-## Hit rates
-
-The profiled M of the GEMMs is not stated, and M = N is assumed. The 4096 run was partly warm, and is simulated cold.
-
-{hit_rates}
-
-## The sweep over widths, on an NVIDIA GB10
-
-The GB10's constants were fitted to the smaller shapes of nvidia_gb10_cutlass that the sweep does not have, so every row of the sweep is
-held out.
-
-{gb10}
-
-## What each mechanism is worth
-
-The mean cross-validated error on the A2 and A3 rows, with the mechanism off and everything else refitted.
-
-{without}
-
-Rows too long for one copy instruction are charged the documented latency of L2 each. Only one published row has them, and it
-contradicts itself: the model gives {long_rows}. [model.md](model.md#what-is-left-out) lists what was looked into and left out.
-
-## Rows left out
-
-{left_out}
-
-## What no data tests
-
-- **The best width on an Ascend chip.** No Ascend sweep over widths has been published. The rows test swizzle on against off, and
-  absolute times. The sawtooth, and just where the cliff falls, are predictions. [`confirm`](confirm.md) tests them on a board.
-- **Chips with a smaller L2.** The few 910B4 rows all fit in L2. No row is from a 910A, a 310P or a 950DT.
-- **Most workloads:** batches, experts, split-K, bypass, resident operands, int8 and int4, and transposed A.
-- **The choice of mechanisms.** They were chosen with all these rows in view, and each fold's search starts from the full fit, so even the
-  cross-validated errors lean to the hopeful side.
-
-## Method
-
-```console
-python benchmarks/family_fit.py --store --cross-validate
-python benchmarks/family_fit.py a2 --without shared-requests
-python benchmarks/accuracy_page.py
-```
-
-A family of chips shares its timing constants. A board has its own sustained clock, memory bandwidth and launch cost, and a kernel its own
-sync cost; nothing else varies by source. They are fitted together to times and pipe ratios, [as `calibrate` fits](calibration.md#what-is-fitted).
-A source with many rows counts for less by the row. The five folds are of whole shapes. Pairs are setups on one shape within one run of a source.
-"""
-
 
 def table(headers, rows):
     return "\n".join(f"| {' | '.join(map(str, row))} |" for row in (headers, ["---"] * len(headers), *rows))
@@ -220,6 +141,15 @@ def gb10(rows):
     return table(headers, cells)
 
 
+def ablations():
+    errors = {(one["without"], one["family"]): float(one["mean_error"]) for one in records("without.csv")}
+    cells = [
+        (words, *(percent(errors.get((name, family))) for family in ("a2", "a5")))
+        for name, words in MECHANISMS.items()
+    ]
+    return table(("Without", "A2 and A3", "950"), cells)
+
+
 def left_out(rows):
     groups = {}
     for row in rows:
@@ -239,20 +169,21 @@ def main():
     fitted = [row for row in rows if not row.source.startswith("nvidia")]
     board, preset = held_out(fitted, "board_us"), held_out(fitted, "preset_us")
     (long_rows,) = (row for row in fitted if row.shape and "K=80000" in row.shape)
-    without = sorted(records("without.csv"), key=lambda record: -float(record["mean_error"]))
-    page = PAGE.format(
-        headline=headline(score(board), score(preset), of_source(gpu, "nvidia_gb10_cutlass_widths")),
-        by_source=by_source(fitted, board, preset),
-        worst=worst(board),
-        pairs=wrong_pairs(board),
-        hit_rates=hit_rates(fitted),
-        gb10=gb10(gpu),
-        without=table(
-            ("Without", "Mean error"),
-            [(MECHANISMS[record["without"]], percent(float(record["mean_error"]))) for record in without],
-        ),
-        long_rows=f"{long_rows.predicted_us:,.0f} us, its source {long_rows.measured_us:,.0f} us or about half that",
-        left_out=left_out(board),
+    page = (
+        Path(__file__)
+        .with_suffix(".md")
+        .read_text()
+        .format(
+            headline=headline(score(board), score(preset), of_source(gpu, "nvidia_gb10_cutlass_widths")),
+            by_source=by_source(fitted, board, preset),
+            worst=worst(board),
+            pairs=wrong_pairs(board),
+            hit_rates=hit_rates(fitted),
+            gb10=gb10(gpu),
+            without=ablations(),
+            long_rows=f"{long_rows.predicted_us:,.0f} us, its source {long_rows.measured_us:,.0f} us or about half that",
+            left_out=left_out(board),
+        )
     )
     write_text(ROOT / "docs" / "accuracy.md", page)
     save_plot(Validation(tuple(board)), ROOT / "docs" / "images" / "accuracy.png")
