@@ -11,6 +11,7 @@ from l2sim.engines.tally import Tally
 from l2sim.hardware.soc import Soc
 from l2sim.schedules.schedule import Schedule
 from l2sim.tabular import Tabular
+from l2sim.workload.arithmetic import Ints
 from l2sim.workload.gemm import Gemm
 from l2sim.workload.kernel import Kernel
 
@@ -96,6 +97,18 @@ class Estimate(NamedTuple):
     memory_write_bytes: int
 
 
+class Totals(NamedTuple):
+    """What a study keeps of a Result. Hits and misses are in lines."""
+
+    time_us: float
+    read_hits: int
+    read_misses: int
+    memory_read_bytes: int
+    memory_write_bytes: int
+    bottleneck: str
+    schedule: str
+
+
 class Inputs(NamedTuple):
     """What a launch was simulated from, so that a picture can run it again."""
 
@@ -156,10 +169,7 @@ class Result(Tabular):
     @property
     def bottleneck(self) -> str:
         """The busiest pipe; or "memory", if that pipe is waiting on a memory that is nearly always busy."""
-        busiest = max(PIPES, key=self.pipe_ratios.__getitem__)
-        return (
-            "memory" if busiest in ("mte2", "fixpipe") and self.memory_utilisation >= _SATURATED else busiest
-        )
+        return _bottleneck(self.pipe_ratios, self.memory_utilisation)
 
     def _total(self, counter: str) -> int:
         return sum(getattr(traffic, counter) for traffic in self.operands.values())
@@ -195,15 +205,62 @@ def _hit_rate(hits: int, misses: int) -> float:
     return hits / (hits + misses) if hits else 0.0
 
 
+def _bottleneck(busy: Mapping[str, float], memory_utilisation: float) -> str:
+    busiest = max(PIPES, key=busy.__getitem__)
+    return "memory" if busiest in ("mte2", "fixpipe") and memory_utilisation >= _SATURATED else busiest
+
+
 def us_per_tick(soc: Soc) -> float:
     return 1e6 / (soc.clock_hz * TICKS_PER_CYCLE)
+
+
+def launch_time_us(ticks: int, soc: Soc) -> float:
+    return soc.launch_us + ticks * us_per_tick(soc)
+
+
+def _written_lines(tally: Tally) -> list[int]:
+    """To memory, by operand."""
+    return list(
+        (tally.counts["written_through"].sum(axis=0) + tally.written_back + tally.newly_dirty).tolist()
+    )
+
+
+def _busy_ticks(tally: Tally) -> list[Ints]:
+    """For each of PIPES, by core."""
+    mte2, fixpipe = (tally.counts[name].sum(axis=1) for name in ("read_ticks", "write_ticks"))
+    return [tally.cube_ticks, tally.mte1_ticks, mte2, fixpipe]
+
+
+def totals_of(result: Result) -> Totals:
+    counters = map(result._total, ("read_hits", "read_misses", "memory_read_bytes", "memory_write_bytes"))
+    hits, misses, read_bytes, written_bytes = counters
+    return Totals(
+        result.time_us, hits, misses, read_bytes, written_bytes, result.bottleneck, result.schedule or ""
+    )
+
+
+def totals_from(tally: Tally, soc: Soc, schedule: str) -> Totals:
+    """Those of the Result that this tally would give, without the cost of making it."""
+    hits, misses, fetched = (
+        int(tally.counts[name].sum()) for name in ("read_hits", "read_misses", "fetched")
+    )
+    busy = {pipe: ticks.sum() for pipe, ticks in zip(PIPES, _busy_ticks(tally), strict=True)}
+    return Totals(
+        time_us=launch_time_us(tally.ticks, soc),
+        read_hits=hits,
+        read_misses=misses,
+        memory_read_bytes=fetched * soc.line_size_bytes,
+        memory_write_bytes=sum(_written_lines(tally)) * soc.line_size_bytes,
+        bottleneck=_bottleneck(busy, tally.memory_ticks / tally.ticks),
+        schedule=schedule,
+    )
 
 
 def result_from(tally: Tally, soc: Soc, operands: Mapping[str, int | None], **description: Any) -> Result:
     """`operands` has the distinct bytes of each one, if known, in the order of the tally's columns."""
     counts, line_bytes = tally.counts, soc.line_size_bytes
     totals = {name: counts[name].sum(axis=0).tolist() for name in counts.dtype.names or ()}
-    written = (counts["written_through"].sum(axis=0) + tally.written_back + tally.newly_dirty).tolist()
+    written = _written_lines(tally)
     copied = (
         "read_hits",
         "read_misses",
@@ -223,9 +280,7 @@ def result_from(tally: Tally, soc: Soc, operands: Mapping[str, int | None], **de
         for index, (name, distinct_bytes) in enumerate(operands.items())
         if totals["read_bytes"][index] or totals["written_bytes"][index]
     }
-    tick_us = us_per_tick(soc)
-    mte2, fixpipe = counts["read_ticks"].sum(axis=1), counts["write_ticks"].sum(axis=1)
-    times_us = np.stack([tally.core_ticks, tally.cube_ticks, tally.mte1_ticks, mte2, fixpipe]) * tick_us
+    times_us = np.stack([tally.core_ticks, *_busy_ticks(tally)]) * us_per_tick(soc)
     lines = np.stack(
         [counts[name].sum(axis=1) for name in ("read_hits", "read_misses", "write_hits", "write_misses")]
     )
@@ -234,7 +289,7 @@ def result_from(tally: Tally, soc: Soc, operands: Mapping[str, int | None], **de
     core_us, *busy_us = times_us.sum(axis=1).tolist()
     return Result(
         soc=soc.name,
-        time_us=soc.launch_us + tally.ticks * tick_us,
+        time_us=launch_time_us(tally.ticks, soc),
         cycles=tally.ticks / TICKS_PER_CYCLE,
         pipe_ratios={pipe: busy / core_us for pipe, busy in zip(PIPES, busy_us, strict=True)},
         memory_utilisation=tally.memory_ticks / tally.ticks,

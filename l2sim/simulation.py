@@ -20,7 +20,7 @@ from l2sim.program.lowering import lower
 from l2sim.program.program import Program
 from l2sim.program.streams import Read, Write, stream_program
 from l2sim.program.tensors import WORKSPACE, A, C, tensors_of
-from l2sim.results import Estimate, Inputs, Result, result_from
+from l2sim.results import Estimate, Inputs, Result, Totals, result_from, totals_from, totals_of
 from l2sim.schedules.families import DEFAULT_SCHEDULE, ScheduleLike
 from l2sim.workload.gemm import Gemm
 from l2sim.workload.kernel import DEFAULT_KERNEL, KernelLike
@@ -79,6 +79,16 @@ def run_case(
     explanation = report.explain(launch, tally)
     notes = analytic_limits(case.soc)
     return case.result(tally, notes, engine=engine, cache=None, explanation=explanation, _inputs=inputs)
+
+
+def run_for_totals(case: Case, engine: str, cache: str, start: str, progress: Progress | None) -> Totals:
+    """As `run_case`. The whole Result would nearly double the cost of an analytic run."""
+    if engine != "analytic":
+        return totals_of(run_case(case, engine, cache, start, progress))
+    from l2sim.analytic import model, report
+
+    tally = report.tally_of(model.launch(case, START.parse("start", start)))
+    return totals_from(tally, case.soc, str(case.plan.schedule))
 
 
 def estimate(cases: Iterable[Case], start: str = "cold") -> list[Estimate]:

@@ -87,6 +87,7 @@ def test_each_row_is_what_simulate_gives(engine):
             kernel=l2sim.load_kernel(buffers=row["buffers"]),
             engine=engine,
         )
+        assert row["memory_write_bytes"] == result.memory_write_bytes
         for key in ("time_us", "tflops", "l2_read_hit_rate", "memory_read_bytes", "bottleneck", "schedule"):
             assert row[key] == getattr(result, key)
 

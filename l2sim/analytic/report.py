@@ -10,14 +10,14 @@ from l2sim.engines.costs import Floats
 from l2sim.engines.shared import COUNTS, LOG
 from l2sim.engines.tally import Tally
 from l2sim.program.tensors import OPERANDS
-from l2sim.results import Estimate, Explanation, Reuse, us_per_tick
+from l2sim.results import Estimate, Explanation, Reuse, launch_time_us, us_per_tick
 from l2sim.workload.arithmetic import Ints
 
 
 def estimate_of(launch: Launch) -> Estimate:
     state, line_bytes = launch.walk.state[0], launch.case.soc.line_size_bytes
     return Estimate(
-        time_us=launch.case.soc.launch_us + launch.ticks * us_per_tick(launch.case.soc),
+        time_us=launch_time_us(launch.ticks, launch.case.soc),
         l2_read_hit_rate=max(0.0, 1 - float(state["read_misses"] / state["read_lines"])),
         memory_read_bytes=round(float(state["fetched"])) * line_bytes,
         memory_write_bytes=round(float(state["written"])) * line_bytes,

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 
 from l2sim.cases import Case, analytic_limits
-from l2sim.results import Result
+from l2sim.results import Totals
 from l2sim.schedules.schedule import Grid, Schedule
-from l2sim.simulation import Progress, estimate, run_case
+from l2sim.simulation import Progress, estimate, run_for_totals
 from l2sim.tuning.search import list_schedules
 
 _FASTEST = 3
@@ -15,7 +15,7 @@ _NEARLY_AS_FAST = 1.03
 
 def fastest(
     own: Case, families: Sequence[str], engine: str, cache: str, start: str, progress: Progress | None
-) -> Result:
+) -> Totals:
     """A fast model screens, and `engine` settles a few. The case's own schedule is one, and wins ties."""
     gemm, kernel, soc = own.plan.gemm, own.plan.kernel, own.soc
 
@@ -26,12 +26,13 @@ def fastest(
 
     schedules = list(list_schedules(families, Grid.largest(gemm, kernel, soc)).values())
     if engine != "analytic" and analytic_limits(soc):
-        times_us = [run_case(case(one), "event", "block", start, progress).time_us for one in schedules]
+        times_us = [run_for_totals(case(one), "event", "block", start, progress).time_us for one in schedules]
     else:
         times_us = [one.time_us for one in estimate(map(case, schedules), start)]
     places = [times_us.index(min(times_us))] if engine == "analytic" else _finalists(times_us)
     cases = [own, *(case(schedules[place]) for place in places if schedules[place] != own.plan.schedule)]
-    return min((run_case(one, engine, cache, start, progress) for one in cases), key=lambda one: one.time_us)
+    settled = (run_for_totals(one, engine, cache, start, progress) for one in cases)
+    return min(settled, key=lambda one: one.time_us)
 
 
 def _finalists(times_us: list[float]) -> list[int]:

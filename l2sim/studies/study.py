@@ -8,9 +8,9 @@ from l2sim.cases import Case
 from l2sim.errors import InputError
 from l2sim.hardware.assumptions import DEFAULT, assume, open_assumptions
 from l2sim.hardware.soc import Soc
-from l2sim.results import Result
+from l2sim.results import Totals
 from l2sim.schedules.schedule import Schedule
-from l2sim.simulation import Progress, run_case
+from l2sim.simulation import Progress, run_for_totals
 from l2sim.studies.axes import target_of
 from l2sim.studies.retuning import fastest
 from l2sim.workload.kernel import Kernel
@@ -82,22 +82,14 @@ class Study:
         soc = assume(changed("soc", self.socs), model.pop("assume"))
         how = changed("schedule", self.schedules), changed("kernel", self.kernels)
         chips = open_assumptions(soc) if self.spread else {DEFAULT: soc}
-        results = {
+        totals = {
             name: self._simulate(Case.of(gemm, chip, *how), model, progress) for name, chip in chips.items()
         }
-        result = results[DEFAULT]
-        return Outcome(
-            {name: one.time_us for name, one in results.items()},
-            result.flops,
-            sum(traffic.read_hits for traffic in result.operands.values()),
-            sum(traffic.read_misses for traffic in result.operands.values()),
-            result.memory_read_bytes,
-            result.memory_write_bytes,
-            result.bottleneck,
-            result.schedule or "",
-        )
+        figures = totals[DEFAULT]._asdict()
+        del figures["time_us"]
+        return Outcome({name: one.time_us for name, one in totals.items()}, gemm.flops, **figures)
 
-    def _simulate(self, case: Case, model: dict[str, Any], progress: Progress | None) -> Result:
+    def _simulate(self, case: Case, model: dict[str, Any], progress: Progress | None) -> Totals:
         if self.retune:
             return fastest(case, self.retune, **model, progress=progress)
-        return run_case(case, **model, progress=progress)
+        return run_for_totals(case, **model, progress=progress)
