@@ -72,6 +72,10 @@ class Case:
     def ways(self) -> int:
         return usable_ways(self.soc, budget_of(self.plan.gemm, self.plan.kernel, self.soc).safety_ratio)
 
+    @property
+    def usable_l2_bytes(self) -> int:
+        return self.ways * self.soc.l2_sets * self.soc.line_size_bytes
+
     def notes(self) -> list[str]:
         gemm, kernel, schedule = self.plan.gemm, self.plan.kernel, self.plan.schedule
         notes = cautions(gemm, self.soc) + notes_on(self.soc)

@@ -1,5 +1,6 @@
 """What all results have in common: each is a table, in pandas and in a notebook."""
 
+from abc import ABC, abstractmethod
 from html import escape
 from typing import TYPE_CHECKING, Any
 
@@ -11,9 +12,10 @@ _SHOWN_ROWS = 30
 _CLASSES = "tex2jax_ignore mathjax_ignore"
 
 
-class Tabular:
+class Tabular(ABC):
+    @abstractmethod
     def to_frame(self) -> "pd.DataFrame":
-        raise NotImplementedError
+        """The result as a table."""
 
     def _shown_frame(self) -> "pd.DataFrame":
         """What a notebook shows."""

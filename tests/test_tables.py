@@ -19,7 +19,7 @@ def rows_in(tmp_path, text, encoding="utf-8"):
     path = tmp_path / "t.csv"
     path.write_bytes(text.encode(encoding))
     table = read_table(path, ["m", "time_us"], decimals=["time_us"], integers=["m"])
-    table.check_columns(["name", "m", "time_us"])
+    table.other_columns(["name", "m", "time_us"])
     found = []
     for row in table:
         with row.located():

@@ -129,7 +129,7 @@ def explain(launch: Launch, tally: Tally) -> Explanation:
     return Explanation(
         waves=int(state["waves"]),
         wave_bytes=round(float(state["wave_lines"])) * line_bytes,
-        usable_l2_bytes=soc.l2_sets * case.ways * line_bytes,
+        usable_l2_bytes=case.usable_l2_bytes,
         operands=reuse,
         bounds_us={name: ticks * tick_us for name, ticks in bounds.items()},
         terms_us={name: ticks * tick_us for name, ticks in terms.items()} | {"launch": soc.launch_us},

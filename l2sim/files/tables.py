@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from l2sim.errors import InputError, unknown
+from l2sim.errors import InputError
 from l2sim.files import numerals
 from l2sim.files.text import PathLike, located, read_text, refuse_misspelt, write_text
 
@@ -70,13 +70,6 @@ class Table:
         cells = (row.raw(column) for row in self for column in self.decimals)
         marks = {mark for cell in cells if len(found := numerals.readings(cell)) == 1 for mark in found}
         return marks.pop() if len(marks) == 1 else None
-
-    def check_columns(self, known: Collection[str]) -> None:
-        """Refuse a column that is not in `known`, and suggest the nearest."""
-        with located(f"{self.path}, line {self.line}"):
-            for column in self.positions:
-                if column not in known:
-                    raise unknown("column", column, known)
 
     def other_columns(self, known: Collection[str]) -> list[str]:
         """The user's own columns. One that is nearly in `known` is refused as misspelt."""

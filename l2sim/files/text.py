@@ -54,6 +54,14 @@ def check_format(found: object, version: int) -> None:
         raise InputError(f"format is {found!r}; this l2sim reads formats up to {version}")
 
 
+def suffix_of(field: str, path: PathLike, allowed: Collection[str]) -> str:
+    """In lower case, for a file whose name chooses its format."""
+    suffix = Path(path).suffix.lower()
+    if suffix not in allowed:
+        raise InputError(f"{field} is {str(path)!r}; it must end in {', '.join(allowed)}")
+    return suffix
+
+
 def read_text(path: PathLike, limit_bytes: int = MAX_FILE_BYTES) -> str:
     """The file's text, whatever its encoding, with every line ending as a newline."""
     try:

@@ -2,11 +2,10 @@
 
 import inspect
 from collections.abc import Callable
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from l2sim.errors import InputError, unknown
-from l2sim.files.text import PathLike, check_writable, replacing
+from l2sim.files.text import PathLike, check_writable, replacing, suffix_of
 from l2sim.plots import confirmation, curves, launches, shape_gains, sizing, sweeps, validation, widths
 from l2sim.plots.style import FIGURE_INCHES
 
@@ -18,7 +17,7 @@ Pictures = dict[type, dict[str, Callable[..., None]]]
 
 _MODULES = (widths, shape_gains, launches, curves, sweeps, sizing, confirmation, validation)
 # Without dates, the same result always gives the same file.
-_METADATA: dict[str, dict[str, None]] = {"png": {}, "svg": {"Date": None}, "pdf": {"CreationDate": None}}
+_METADATA: dict[str, dict[str, None]] = {".png": {}, ".svg": {"Date": None}, ".pdf": {"CreationDate": None}}
 _DOTS_PER_INCH = 110
 
 
@@ -45,30 +44,23 @@ def save_plot(result: object, path: PathLike, picture: str | None = None, **opti
     """Write a result's picture to a .png, .svg or .pdf file, whole or not at all. It needs no display."""
     from matplotlib.figure import Figure
 
-    file_format = _format_of(path)
+    suffix = suffix_of("plot", path, _METADATA)
     figure = Figure(FIGURE_INCHES, layout="constrained")
     plot(result, picture, ax=figure.add_subplot(), **options)
     with replacing(path) as scratch:
-        figure.savefig(scratch, format=file_format, dpi=_DOTS_PER_INCH, metadata=_METADATA[file_format])
+        figure.savefig(scratch, format=suffix[1:], dpi=_DOTS_PER_INCH, metadata=_METADATA[suffix])
 
 
 def check_plot_file(path: PathLike | None) -> None:
     """Refuse, before the work that makes the result, a file that `save_plot` could not write."""
     if path is not None:
-        _format_of(path)
+        suffix_of("plot", path, _METADATA)
         check_writable(path)
 
 
 def check_picture(kind: type, picture: str | None) -> None:
     """Refuse, before the work that makes it, a picture that this kind of result does not have."""
     _drawer(kind, picture, {})
-
-
-def _format_of(path: PathLike) -> str:
-    file_format = Path(path).suffix.lower().removeprefix(".")
-    if file_format not in _METADATA:
-        raise InputError(f"plot is {str(path)!r}; its name must end in .{', .'.join(_METADATA)}")
-    return file_format
 
 
 def _drawer(kind: type, picture: str | None, options: dict[str, Any]) -> Callable[..., None]:

@@ -7,14 +7,13 @@ from l2sim.errors import InputError
 from l2sim.files.units import format_bytes
 from l2sim.program.program import MAX_LINES
 from l2sim.workload.arithmetic import align, ceil_div
-from l2sim.workload.dtypes import ACCUMULATOR_BYTES, MX_BLOCK, QUANT_SCALE_BYTES
+from l2sim.workload.dtypes import ACCUMULATOR_BYTES, FRACTAL_ROWS, MX_BLOCK, QUANT_SCALE_BYTES
 from l2sim.workload.gemm import Gemm
 
 OPERANDS = ("A", "B", "C", "workspace", "A_scale", "B_scale", "bias", "quant_scale")
 A, B, C, WORKSPACE, A_SCALE, B_SCALE, BIAS, QUANT_SCALE = range(len(OPERANDS))
 
 _ALLOCATION_BYTES = 512  # kernel arguments start on such a boundary
-_FRACTAL_ROWS = 16
 _FRACTAL_BITS = 32 * 8
 
 
@@ -61,7 +60,7 @@ class Tensor:
             return Rectangle(offset, 1, ceil_div(depth, MX_BLOCK) * length, 0)
         if self.layout == "fractal":
             block, block_bytes = _FRACTAL_BITS // bits, _FRACTAL_BITS // 8
-            pitch = align(self.depth, _FRACTAL_ROWS) * block_bytes
+            pitch = align(self.depth, FRACTAL_ROWS) * block_bytes
             offset = begin // block * pitch + depth_begin * block_bytes
             return Rectangle(offset, ceil_div(length, block), depth * block_bytes, pitch)
         if self.layout == "depth":

@@ -1,16 +1,17 @@
 """A user's own order, as a plain function."""
 
 import inspect
+import os
 import runpy
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from itertools import islice
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from l2sim.errors import InputError, unknown
+from l2sim.files.text import as_path
 from l2sim.schedules.schedule import MAX_TILES, Grid, Order, Schedule
 from l2sim.workload.arithmetic import Ints
 
@@ -28,10 +29,10 @@ class Custom(Schedule):
 
     @classmethod
     def from_file(cls, path: str, name: str) -> "Custom":
-        if not Path(path).is_file():
+        if not os.path.isfile(file := as_path(path)):
             raise InputError(f"cannot read {path}: no such file")
         try:
-            defined = runpy.run_path(path)
+            defined = runpy.run_path(str(file))
         except Exception as error:
             raise InputError(f"{path} failed to load: {type(error).__name__}: {error}") from error
         functions = [key for key, value in defined.items() if callable(value)]

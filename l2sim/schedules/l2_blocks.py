@@ -1,5 +1,6 @@
 """Orders that cut C into blocks sized for L2: CANN's MatMulV3, and the Ascend C L2-split sample."""
 
+from abc import abstractmethod
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import product
@@ -31,8 +32,9 @@ class _Blocked(Schedule):
     block_n: int | None = setting(optional(EXTENT), "tile columns in a block", None)
 
     @staticmethod
+    @abstractmethod
     def choose_block(grid: Grid) -> Block:
-        raise NotImplementedError
+        """Upstream's own choice."""
 
     def resolve(self, grid: Grid) -> Schedule:
         if self.block_m and self.block_n:

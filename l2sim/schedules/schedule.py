@@ -1,5 +1,6 @@
 """What every schedule is given, and what it must return."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
@@ -69,14 +70,14 @@ class Grid:
 
 
 @dataclass(frozen=True)
-class Schedule(Settings):
+class Schedule(Settings, ABC):
     """A family of tile orders, with its parameters as settings. None means upstream's own choice."""
 
     family: ClassVar[str]
 
+    @abstractmethod
     def order(self, grid: Grid) -> Order:
         """Called on a resolved schedule only."""
-        raise NotImplementedError
 
     def resolve(self, grid: Grid) -> "Schedule":
         """This schedule with every open parameter chosen. Raises InputError if it cannot serve the grid."""

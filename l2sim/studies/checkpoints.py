@@ -8,8 +8,8 @@ from contextlib import contextmanager
 from typing import Any, BinaryIO
 
 from l2sim.errors import InputError
-from l2sim.files.text import MAX_FILE_BYTES, PathLike, as_path, located, write_text, writing
-from l2sim.studies.inputs import check_format
+from l2sim.files.text import MAX_FILE_BYTES, PathLike, as_path, check_format, located, write_text, writing
+from l2sim.studies.inputs import FORMAT_VERSION
 from l2sim.studies.study import Outcome, Run
 
 _OPENING = b'{"l2sim_checkpoint":'
@@ -97,7 +97,7 @@ def read_header(file: BinaryIO) -> dict[str, Any] | None:
 def _check_inputs(found: Mapping[str, Any] | None, wanted: Mapping[str, Any]) -> None:
     if found is None:
         raise InputError("this file is not a checkpoint; give another name")
-    check_format(found)
+    check_format(found.get("format"), FORMAT_VERSION)
     differing = [key for key in {**wanted, **found} if found.get(key) != wanted.get(key)]
     if differing:
         raise InputError(

@@ -11,6 +11,7 @@ import numpy as np
 from l2sim.cases import chip_for
 from l2sim.errors import InputError
 from l2sim.files.presets import Figure, Origin
+from l2sim.files.text import check_format
 from l2sim.files.values import SWITCH, TEXT, several
 from l2sim.hardware.presets import SocLike
 from l2sim.hardware.soc import Soc
@@ -117,16 +118,9 @@ def _schedule_record(label: str, study: Study) -> str | dict[str, str]:
     return {"function": schedule.label, "orders_sha256": digest.hexdigest()}
 
 
-def check_format(record: Mapping[str, Any]) -> None:
-    if record.get("format") not in range(1, FORMAT_VERSION + 1):
-        raise InputError(
-            f"format is {record.get('format')!r}; this l2sim reads formats up to {FORMAT_VERSION}"
-        )
-
-
 def arguments_from(record: Mapping[str, Any]) -> dict[str, Any]:
     """The arguments of `new_study` that `record_of` recorded. No code is run, and no other file is read."""
-    check_format(record)
+    check_format(record.get("format"), FORMAT_VERSION)
     if not all(record[key] for key in ("socs", "kernels", "schedules")):
         raise InputError("socs, kernels and schedules must each list at least one")
     for schedule in record["schedules"]:

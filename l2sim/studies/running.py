@@ -21,14 +21,13 @@ from typing import Any
 
 from l2sim.errors import InputError
 from l2sim.files.text import PathLike
-from l2sim.files.values import TEXT, integer, optional
+from l2sim.files.values import TEXT
 from l2sim.simulation import Progress
 from l2sim.studies.checkpoints import Checkpoint, key_of, open_checkpoint
 from l2sim.studies.study import Outcome, Point, Run, Study
-from l2sim.tuning.parallel import host_cores
+from l2sim.tuning.parallel import WORKERS, host_cores
 from l2sim.version import __version__
 
-_WORKERS = optional(integer(1, 4096))
 _BATCH_SECONDS = 0.2  # long enough to hide the cost of sending a batch, and little to lose to a kill
 _PROCESS_START_SECONDS = 3  # work shorter than this is done before processes would pay
 _REMOTE_WORKERS = 128  # kept busy on an executor whose size is unknown
@@ -185,7 +184,7 @@ def open_runner(
             f"executor is a {type(executor).__name__}; it must be a concurrent.futures.Executor, "
             "such as a Dask client's get_executor()"
         )
-    workers = _WORKERS.parse("workers", workers)
+    workers = WORKERS.parse("workers", workers)
     with ExitStack() as closing:
         saved = closing.enter_context(open_checkpoint(checkpoint, inputs))
         if cluster is not None:

@@ -9,7 +9,7 @@ from typing import Any
 from l2sim.errors import InputError
 from l2sim.files.documents import parse_json, read_json
 from l2sim.files.tables import write_table
-from l2sim.files.text import PathLike, as_path, check_writable, replacing, write_text
+from l2sim.files.text import PathLike, as_path, check_writable, replacing, suffix_of, write_text
 from l2sim.studies.checkpoints import read_header
 
 _SUFFIXES = (".csv", ".json", ".parquet")
@@ -25,9 +25,7 @@ def inputs_path(csv_path: PathLike) -> Path:
 
 def check_results_file(path: PathLike) -> str:
     """Its suffix, if `save_results` can write it."""
-    suffix = Path(path).suffix.lower()
-    if suffix not in _SUFFIXES:
-        raise InputError(f"out is {str(path)!r}; its name must end in {', '.join(_SUFFIXES)}")
+    suffix = suffix_of("out", path, _SUFFIXES)
     if suffix == ".parquet":
         _check_pyarrow(path)
     check_writable(path)

@@ -108,7 +108,7 @@ class Timeline:
 
         *earlier, program = launches = launches_of([case], start)
         self.soc, self.plan, self.operands = case.soc, case.plan, program.operands
-        self.usable_bytes = case.ways * case.soc.l2_sets * case.soc.line_size_bytes
+        self.usable_bytes = case.usable_l2_bytes
         self.us_per_tick = 1e6 / (case.soc.clock_hz * TICKS_PER_CYCLE)
         self.phases: list[PhaseRun] = []
         self.transfer_count = program.transfer_count

@@ -20,12 +20,8 @@ def _working_set_bytes(subject: Subject) -> int:
     return sum(subject.distinct_bytes(name) for name in "abc" if name not in subject.kernel.bypass)
 
 
-def _usable_l2_bytes(subject: Subject) -> int:
-    return subject.case.ways * subject.soc.l2_sets * subject.soc.line_size_bytes
-
-
 def l2_order(subject: Subject) -> Verdict:
-    setup, working_set, usable = subject.setup, _working_set_bytes(subject), _usable_l2_bytes(subject)
+    setup, working_set, usable = subject.setup, _working_set_bytes(subject), subject.case.usable_l2_bytes
     sizes = f"The working set ({format_bytes(working_set)})"
     if working_set <= usable:
         return f"{sizes} fits L2 ({format_bytes(usable)})."
@@ -57,11 +53,11 @@ def bypass(subject: Subject) -> Verdict:
             "Cache what is read again.",
             [setup.with_kernel(bypass=sorted(skipping - set(wrong)))],
         )
-    if _working_set_bytes(subject) <= _usable_l2_bytes(subject):
+    if _working_set_bytes(subject) <= subject.case.usable_l2_bytes:
         return "Nothing is pushed out of L2."
     # As in MatMulV3, C is worth keeping out only if it would flush the whole of L2.
     streaming = sorted(
-        (once | {"c"} if subject.distinct_bytes("c") > _usable_l2_bytes(subject) else once) - skipping
+        (once | {"c"} if subject.distinct_bytes("c") > subject.case.usable_l2_bytes else once) - skipping
     )
     if not streaming:
         return "No operand that is used only once passes through L2."

@@ -3,12 +3,10 @@
 import json
 import string
 from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
-from l2sim.errors import InputError
 from l2sim.files.tables import write_table
-from l2sim.files.text import PathLike, check_writable, write_text
+from l2sim.files.text import PathLike, check_writable, suffix_of, write_text
 from l2sim.workload.shape_lists import FORMAT_VERSION
 
 Record = Mapping[str, Any]
@@ -70,15 +68,13 @@ inline const Choice* FindChoice(const char* soc, std::int64_t m, std::int64_t n,
 
 def check_export(path: PathLike) -> None:
     """Refuse, before the long work, a path that `export` could not write."""
-    if Path(path).suffix.lower() not in _WRITERS:
-        raise InputError(f"export is {str(path)!r}; it must end in {', '.join(_WRITERS)}")
+    suffix_of("export", path, _WRITERS)
     check_writable(path)
 
 
 def export(path: PathLike, rows: Sequence[Record], entries: Sequence[Record]) -> None:
     """`rows` are for people and data tools; `entries` are the same choices, spelt out for a dispatcher."""
-    check_export(path)
-    _WRITERS[Path(path).suffix.lower()](path, rows, entries)
+    _WRITERS[suffix_of("export", path, _WRITERS)](path, rows, entries)
 
 
 def _write_csv(path: PathLike, rows: Sequence[Record], entries: Sequence[Record]) -> None:

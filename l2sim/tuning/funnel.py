@@ -10,10 +10,10 @@ from l2sim.results import Result
 from l2sim.schedules.schedule import Grid
 from l2sim.simulation import Progress
 from l2sim.tuning.parallel import part_of
-from l2sim.tuning.ranking import worst_losses
-from l2sim.tuning.search import CONTENDERS
+from l2sim.tuning.ranking import best_first, worst_losses
+from l2sim.tuning.search import CONTENDERS, SHARED_LINES_COST
 from l2sim.tuning.setups import ANALYTIC, Runner, Setup, kernel_flags
-from l2sim.tuning.tile_ranking import NOISE, Step, TileCandidate, best_first
+from l2sim.tuning.tile_ranking import NOISE, Step, TileCandidate
 from l2sim.tuning.tile_space import AXES, SCHEDULE, TileSpace, value_of
 from l2sim.tuning.tiles import copies_of, least_time_us, panel_count
 from l2sim.tuning.walls import Use
@@ -26,7 +26,6 @@ _FLOOR_MARGIN = 0.03
 _PANELS_PER_MOVE = 2**18  # simulated on each axis in a round, so that larger problems try fewer moves
 _BREADTH = (2, 6)
 _LEADERS = 3
-_LINE_BY_LINE_COST = 32
 _STAGE_SHARE = 0.15  # of what is left of the progress bar, since the number of stages is not known
 
 
@@ -45,16 +44,13 @@ class Funnel:
         self.judge("baseline", [base])
 
     def candidate(self, setup: Setup, results: dict[str, Result]) -> TileCandidate:
-        result, kernel = results[DEFAULT], setup.kernel
+        kernel = setup.kernel
         grid = Grid.largest(setup.gemm, kernel, self.runner.soc)
         others = kernel_flags(self.space.kernel.replace(tile=kernel.tile), kernel)
-        return TileCandidate(
-            schedule=str(setup.schedule),
-            width=getattr(setup.schedule, "width", None),
-            paste=setup.schedule.resolve(grid).paste(grid),
-            model=result.cache or result.engine,
-            times_us={name: one.time_us for name, one in results.items()},
-            result=result,
+        return TileCandidate.of(
+            setup.schedule,
+            grid,
+            results,
             kernel=kernel,
             drains=drains_per_tile(setup.gemm, kernel, self.runner.soc),
             flags=shlex.join(["--tile", kernel.tile, *others, "--schedule", str(setup.schedule)]),
@@ -189,4 +185,4 @@ def _cost(base: Setup, space: TileSpace) -> int:
     shared = any(
         copies[name].strided and copies[name].pitch_bytes % space.soc.line_size_bytes for name in "ab"
     )
-    return max(1, panel_count(base.gemm, base.kernel)) * (_LINE_BY_LINE_COST if shared else 1)
+    return max(1, panel_count(base.gemm, base.kernel)) * (SHARED_LINES_COST if shared else 1)

@@ -99,12 +99,4 @@ class Judge:
 
     def _candidate(self, schedule: Schedule, assumptions: Sequence[str], model: Model) -> Candidate:
         results = {name: self.result(schedule, name, model) for name in assumptions}
-        result = results[assumptions[0]]
-        return Candidate(
-            schedule=str(schedule),
-            width=getattr(schedule, "width", None),
-            paste=schedule.resolve(self.grid).paste(self.grid),
-            model=result.cache or result.engine,
-            times_us={name: one.time_us for name, one in results.items()},
-            result=result,
-        )
+        return Candidate.of(schedule, self.grid, results)

@@ -15,7 +15,7 @@ from l2sim.schedules.bands import NGroup
 from l2sim.schedules.families import ScheduleLike
 from l2sim.simulation import Progress
 from l2sim.tuning.parallel import host_cores, part_of, run_all
-from l2sim.tuning.ranking import Ranking, is_safe, worst_losses
+from l2sim.tuning.ranking import Ranking, best_first
 from l2sim.tuning.search import tune
 from l2sim.tuning.shape_choices import ShapeChoice, ShapeTuning
 from l2sim.tuning.tile_ranking import TileCandidate
@@ -129,9 +129,7 @@ def _tune_briefly(gemm: Gemm, soc: Soc, progress: Progress, **options: Any) -> R
     options.pop("schedules", None)
     search = partial(tune, gemm, soc, **options)
     rough = search(engine="analytic", progress=part_of(progress, 0, 0.1))
-    losses = worst_losses(rough.finalists)
-    others = (one for one in rough.finalists if one.schedule != rough.recipe.schedule)
-    best = sorted(others, key=lambda one: (not is_safe(one, rough.recipe), losses[one.schedule]))
+    best = [one for one in best_first(rough.finalists, rough.recipe) if one.name != rough.recipe.name]
     widths = [NGroup(one.width) for one in (rough.recipe, *best[:_BRIEF_WIDTHS])]
     return search(schedules=widths, progress=part_of(progress, 0.1, 1))
 

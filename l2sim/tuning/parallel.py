@@ -12,7 +12,7 @@ from l2sim.simulation import Progress
 
 _T = TypeVar("_T")
 _STEPS = 1000
-_WORKERS = optional(integer(1, 4096))
+WORKERS = optional(integer(1, 4096))
 
 
 def host_cores() -> int:
@@ -23,7 +23,7 @@ def run_all(
     jobs: Sequence[Callable[[Progress], _T]], workers: int | None = None, progress: Progress | None = None
 ) -> list[_T]:
     """Each job's result, in order. An error or Ctrl-C stops the others when they next report progress."""
-    workers = _WORKERS.parse("workers", workers) or host_cores()
+    workers = WORKERS.parse("workers", workers) or host_cores()
     stopped, lock = threading.Event(), threading.Lock()
     steps_of_job, steps = [0] * len(jobs), 0
 

@@ -2,10 +2,11 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from l2sim.hardware.assumptions import DEFAULT
 from l2sim.results import Result
+from l2sim.schedules.schedule import Grid, Schedule
 from l2sim.tabular import Tabular
 
 if TYPE_CHECKING:
@@ -13,6 +14,7 @@ if TYPE_CHECKING:
 
 TIE = 0.01  # times closer than this are not told apart
 _WORTH_TRYING = 3
+_C = TypeVar("_C", bound="Candidate")
 
 
 @dataclass(frozen=True)
@@ -26,6 +28,20 @@ class Candidate:
     times_us: Mapping[str, float]
     result: Result = field(repr=False)
     finalist: bool = False
+
+    @classmethod
+    def of(cls: type[_C], schedule: Schedule, grid: Grid, results: Mapping[str, Result], **more: Any) -> _C:
+        """`results` are by assumption, and the first is kept whole. `more` are a subclass's fields."""
+        result = next(iter(results.values()))
+        return cls(
+            schedule=str(schedule),
+            width=getattr(schedule, "width", None),
+            paste=schedule.resolve(grid).paste(grid),
+            model=result.cache or result.engine,
+            times_us={name: one.time_us for name, one in results.items()},
+            result=result,
+            **more,
+        )
 
     @property
     def name(self) -> str:
@@ -62,6 +78,17 @@ def is_safe(candidate: Candidate, recipe: Candidate) -> bool:
     return all(time <= recipe.times_us[name] * (1 + TIE) for name, time in candidate.times_us.items())
 
 
+def gains_over(baseline_us: Mapping[str, float], times_us: Mapping[str, float]) -> dict[str, float]:
+    """The share of the baseline's time that is saved, under each assumption."""
+    return {name: 1 - time / baseline_us[name] for name, time in times_us.items()}
+
+
+def best_first(candidates: Sequence[_C], recipe: Candidate) -> list[_C]:
+    """By worst loss over the assumptions, with those that anywhere lose to the recipe last."""
+    losses = worst_losses(candidates)
+    return sorted(candidates, key=lambda one: (not is_safe(one, recipe), losses[one.name], one.time_us))
+
+
 def recommend(finalists: Sequence[Candidate], recipe: Candidate) -> Candidate:
     losses = worst_losses(finalists)
     best = min((one for one in finalists if is_safe(one, recipe)), key=lambda one: losses[one.name])
@@ -70,10 +97,8 @@ def recommend(finalists: Sequence[Candidate], recipe: Candidate) -> Candidate:
 
 def shortlist(candidates: Sequence[Candidate], recipe: Candidate, count: int) -> list[Candidate]:
     """The recipe, the fastest under each assumption, and then the safest of the rest."""
-    losses = worst_losses(candidates)
     winners = [min(candidates, key=lambda one: one.times_us[name]) for name in recipe.times_us]
-    rest = sorted(candidates, key=lambda one: (not is_safe(one, recipe), losses[one.name], one.time_us))
-    return _distinct([recipe, *winners, *rest])[:count]
+    return _distinct([recipe, *winners, *best_first(candidates, recipe)])[:count]
 
 
 def _distinct(candidates: Sequence[Candidate]) -> list[Candidate]:
@@ -101,9 +126,7 @@ class Ranking(Tabular):
     @property
     def gains(self) -> dict[str, float]:
         """The share of the recipe's time that the recommendation saves, under each assumption."""
-        return {
-            name: 1 - time / self.recipe.times_us[name] for name, time in self.recommended.times_us.items()
-        }
+        return gains_over(self.recipe.times_us, self.recommended.times_us)
 
     @property
     def gain_range(self) -> tuple[float, float]:

@@ -29,9 +29,9 @@ FINALISTS = 8
 MAX_RIVALS = 128
 MAX_SETTLED_EFFORT = 2**22
 MAX_CANDIDATES = 10_000
+SHARED_LINES_COST = 32  # how many times slower a run is if its panels share lines
 _LINES_PER_PANEL = 16
 _SPARE_EFFORT = 2**24
-_SHARED_LINES_COST = 32
 _SCREENED = (DEFAULT, "safe-capacity")
 _ANALYTIC_MARGIN = 0.02
 _HOPELESS_LOSS = 0.2
@@ -135,7 +135,7 @@ class _Search:
         slow = why_line_is_needed(lower(case.plan, case.soc), case.soc)
         return max(
             FINALISTS,
-            min(_SPARE_EFFORT // _effort(case) // (_SHARED_LINES_COST if slow else 1), MAX_RIVALS),
+            min(_SPARE_EFFORT // _effort(case) // (SHARED_LINES_COST if slow else 1), MAX_RIVALS),
         )
 
     def screen(self, progress: Progress | None) -> None:

@@ -14,7 +14,7 @@ from l2sim.results import Result
 from l2sim.schedules.schedule import Schedule
 from l2sim.simulation import Progress, run_case
 from l2sim.tuning.habits import Habits, run_with_habits
-from l2sim.tuning.parallel import run_all
+from l2sim.tuning.parallel import WORKERS, run_all
 from l2sim.workload.gemm import Gemm
 from l2sim.workload.kernel import Kernel
 
@@ -90,7 +90,7 @@ class Runner:
     _known: dict[tuple[Setup, str, str], Result | None] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        run_all([], self.workers)  # refuses a bad count even if nothing is ever run in parallel
+        WORKERS.parse("workers", self.workers)  # even if nothing is ever run in parallel
 
     @property
     def soc(self) -> Soc:

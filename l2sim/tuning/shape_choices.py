@@ -8,7 +8,7 @@ from l2sim.files.text import PathLike
 from l2sim.hardware.assumptions import DEFAULT
 from l2sim.tabular import Tabular
 from l2sim.tuning import exports
-from l2sim.tuning.ranking import Ranking
+from l2sim.tuning.ranking import Ranking, gains_over
 from l2sim.workload.kernel import Kernel
 from l2sim.workload.named_shapes import Shape, Skipped
 
@@ -34,11 +34,11 @@ class Saving:
     @property
     def gain(self) -> float:
         """The share of the baseline's time that is saved, under the default assumption."""
-        return 1 - self.time_us / self.baseline_time_us
+        return gains_over(self.baseline_times_us, self.times_us)[DEFAULT]
 
     @property
     def gain_range(self) -> tuple[float, float]:
-        gains = [1 - time / self.baseline_times_us[name] for name, time in self.times_us.items()]
+        gains = gains_over(self.baseline_times_us, self.times_us).values()
         return min(gains), max(gains)
 
     def to_dict(self) -> dict[str, Any]:

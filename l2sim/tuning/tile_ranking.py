@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from l2sim.tuning.ranking import Candidate, Ranking, is_safe, worst_losses
+from l2sim.tuning.ranking import Candidate, Ranking, best_first, is_safe, worst_losses
 from l2sim.tuning.walls import Use
 from l2sim.workload.arithmetic import align, ceil_div
 from l2sim.workload.gemm import Gemm
@@ -118,12 +118,6 @@ class TileRanking(Ranking):
 
     def _shown_frame(self) -> "pd.DataFrame":
         return self.to_frame()[["flags", "time_us", "tflops", "l2_read_hit_rate", "finalist", "recommended"]]
-
-
-def best_first(candidates: Sequence[TileCandidate], recipe: TileCandidate) -> list[TileCandidate]:
-    """By worst loss over the assumptions, with those that anywhere lose to the recipe last."""
-    losses = worst_losses(candidates)
-    return sorted(candidates, key=lambda one: (not is_safe(one, recipe), losses[one.name], one.time_us))
 
 
 def simplest_of_the_best(candidates: Sequence[TileCandidate], recipe: TileCandidate) -> TileCandidate:

@@ -17,17 +17,10 @@ from l2sim.simulation import CACHE, ENGINE, START, Progress
 from l2sim.tuning.funnel import Funnel
 from l2sim.tuning.habits import vector_pass_us
 from l2sim.tuning.parallel import part_of
-from l2sim.tuning.ranking import shortlist
+from l2sim.tuning.ranking import best_first, shortlist
 from l2sim.tuning.search import FINALISTS
 from l2sim.tuning.setups import ANALYTIC, Runner, Setup
-from l2sim.tuning.tile_ranking import (
-    Layout,
-    RowTile,
-    TileCandidate,
-    TileRanking,
-    best_first,
-    simplest_of_the_best,
-)
+from l2sim.tuning.tile_ranking import Layout, RowTile, TileCandidate, TileRanking, simplest_of_the_best
 from l2sim.tuning.tile_space import TileSpace, Vary
 from l2sim.tuning.tiles import copies_of, panel_count, retiled, staged
 from l2sim.tuning.walls import Use, VectorConsumer, Walls

@@ -5,6 +5,7 @@ from typing import NamedTuple
 from l2sim.files.values import choice
 
 ACCUMULATOR_BYTES = 4  # fp32 or int32, whatever the input
+FRACTAL_ROWS = 16  # of a block of NZ data, whatever the type
 MX_BLOCK = 32  # elements along K that share one scale byte
 QUANT_SCALE_BYTES = 8  # Fixpipe takes one 64-bit parameter per column
 

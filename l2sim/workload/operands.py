@@ -13,7 +13,6 @@ from l2sim.workload.named_shapes import even_split
 SQUARE_NOTE = "A square operand's orientation is not recorded: A is taken as mk and B as nk."
 GROUPS_NOTE = "Group sizes are not recorded: they are taken as equal, and as filling the whole buffer."
 _SHARED_NOTE = "An operand that a batch shares is simulated as one copy for each entry."
-_FRACTAL_ROWS = 16
 _DTYPES = {"float8_e4m3fn": "fp8", "float8_e5m2": "fp8", "hifloat8": "fp8"}
 
 
@@ -46,7 +45,7 @@ class Tensor:
 
     def holds(self, axis: int, extent: int) -> bool:
         """Whether the stored rows (0) or columns (1) are `extent`, once padded."""
-        padding = (_FRACTAL_ROWS, self.shape[-1])[axis] if self._is_blocked else 1
+        padding = (dtypes.FRACTAL_ROWS, self.shape[-1])[axis] if self._is_blocked else 1
         return bool(self.sides[axis] == align(extent, padding))
 
 
