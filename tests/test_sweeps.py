@@ -92,6 +92,15 @@ def test_each_row_is_what_simulate_gives(engine):
             assert row[key] == getattr(result, key)
 
 
+def test_an_analytic_sweep_names_the_policies_that_it_ignores():
+    def notes(vary, soc=CHIP, engine="analytic"):
+        return " ".join(l2sim.sweep(GEMM, vary, soc, engine=engine).notes)
+
+    assert "l2_replacement is fifo" in notes({"l2_replacement": "lru,fifo"})
+    assert "l2_merging is refetch" in notes({"cores": [2]}, CHIP.replace(l2_merging="refetch"))
+    assert "analytic" not in notes({"cores": [2]}) + notes({"l2_replacement": "fifo"}, engine="event")
+
+
 def test_more_cores_or_a_faster_clock_bring_no_more_memory_bandwidth():
     chip = ROUND_CHIP.replace(memory_bandwidth="1GB/s", cores=2)
     for row in l2sim.sweep(GEMM, {"cores": [2, 8], "clock": "1GHz,2GHz"}, chip).rows:

@@ -112,7 +112,7 @@ def size(
         reference_time_us=baseline.times_us[DEFAULT],
         within=within,
         inputs=inputs,
-        notes=tuple(notes_of(study, shapes)),
+        notes=tuple(notes_of(study, shapes, {})),
         **found,
     )
 

@@ -5,10 +5,11 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from l2sim.cases import notes_on
+from l2sim.cases import analytic_limits, notes_on
 from l2sim.errors import InputError
 from l2sim.files.text import PathLike
 from l2sim.hardware.assumptions import DEFAULT
+from l2sim.studies.axes import target_of
 from l2sim.studies.inputs import FORMAT_VERSION
 from l2sim.studies.saving import save_results
 from l2sim.studies.study import Outcome, Point, Study
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
     import pandas as pd
 
 Row = dict[str, Any]
+_POLICIES = ("l2_replacement", "l2_merging")
 _FIGURES = ("time_us", "tflops", "l2_read_hit_rate", "memory_read_bytes", "memory_write_bytes", "bottleneck")
 
 
@@ -74,11 +76,22 @@ def sweep_from(
     return Sweep(tuple(points[0]), tuple(rows), tuple(shape_rows), inputs, tuple(notes))
 
 
-def notes_of(study: Study, shapes: ShapeList | None = None) -> list[str]:
+def notes_of(study: Study, shapes: ShapeList | None, axes: Mapping[str, Sequence[Any]]) -> list[str]:
     notes = [note for soc in study.socs.values() for note in (soc.caution, *notes_on(soc))]
+    notes += _unmodelled(study, axes)
     if shapes:
         notes += [*shapes.notes, *map(str, shapes.skipped)]
     return list(dict.fromkeys(filter(None, notes)))
+
+
+def _unmodelled(study: Study, axes: Mapping[str, Sequence[Any]]) -> list[str]:
+    """Without these notes, a policy that the analytic engine ignores would seem to make no difference."""
+    varied = {target_of(key).setting: values for key, values in axes.items()}
+    if "analytic" not in varied.get("engine", [study.model["engine"]]):
+        return []
+    chips = list(study.socs.values())
+    chips += [chips[0].replace(**{key: value}) for key in _POLICIES for value in varied.get(key, ())]
+    return [note for chip in chips for note in analytic_limits(chip)]
 
 
 def total(study: Study, outcomes: Sequence[Outcome]) -> Outcome:

@@ -64,7 +64,7 @@ def sweep(
         l2_capacity,
         {"engine": engine, "cache": cache, "start": start, "assume": assume},
     )
-    return _run(study, axes, checkpoint, cluster, executor, workers, progress, notes_of(study, shapes))
+    return _run(study, axes, checkpoint, cluster, executor, workers, progress, notes_of(study, shapes, axes))
 
 
 def repeat_sweep(
@@ -88,7 +88,7 @@ def repeat_sweep(
                 f"these are not the inputs of a sweep ({type(error).__name__}: {error})"
             ) from None
     made_by = inputs.get("l2sim")
-    notes = notes_of(study)
+    notes = notes_of(study, None, axes)
     if made_by != __version__:
         notes.append(f"l2sim {made_by} made the original, and this is {__version__}: figures may differ.")
     return _run(study, axes, checkpoint, cluster, executor, workers, progress, notes)
