@@ -158,6 +158,12 @@ def test_own_function_may_place_tiles_on_cores():
     assert [core.core for core in l2sim.simulate(gemm, soc, last_core_only).cores] == [2]
 
 
+def test_own_function_may_be_under_the_home_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    (tmp_path / "mine.py").write_text("def order(tiles_m, tiles_n):\n    return [(0, 0)]\n")
+    assert l2sim.simulate(l2sim.Gemm(m=128, n=256, k=256), schedule="~/mine.py:order").tiles == 1
+
+
 def test_own_function_from_a_file(cli, tmp_path):
     path = tmp_path / "mine.py"
     path.write_text("def up(tiles_m, tiles_n):\n    return ((m, 0) for m in reversed(range(tiles_m)))\n")

@@ -12,6 +12,7 @@ from l2sim.plots import style
 from l2sim.plots.scales import scaled
 from l2sim.studies.axes import show, target_of
 from l2sim.studies.sweep_result import Row, Sweep
+from l2sim.workload.arithmetic import ceil_div
 from l2sim.workload.gemm import Gemm
 
 if TYPE_CHECKING:
@@ -123,7 +124,7 @@ def draw_heat_map(
     labels = []
     for axis, key in ((ax.xaxis, x), (ax.yaxis, y)):
         label, places = scaled(key, levels[key])
-        ticks = range(0, len(places), -(-len(places) // _MAX_TICKS))
+        ticks = range(0, len(places), ceil_div(len(places), _MAX_TICKS))
         axis.set_ticks(ticks, [_short(places[tick]) for tick in ticks])
         labels.append(label)
     _slant_long_labels(ax, [tick.get_text() for tick in ax.get_xticklabels()])
