@@ -4,11 +4,16 @@ import os
 import shutil
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
+import typer
 
 import l2sim
+from l2sim.cli import output
+from l2sim.cli.main import app
+from l2sim.cli.tune import print_ranking
 
 SIZES = "-m 1024 -n 2048 -k 1024"
 
@@ -133,11 +138,106 @@ def test_users_text_is_not_markup(cli):
         (f"simulate {SIZES} --soc 910A --bypass a", "cannot bypass"),
         (f"simulate {SIZES} --soc missing.toml", "cannot read missing.toml"),
         ("simulate -m 16000000 -n 16000000 -k 8", "the limit is"),
+        ("tune", "give -m, -n and -k"),
+        ("tuen", "No such command 'tuen'"),
+        (f"tune {SIZES} --json --nope", "(see `l2sim tune --help`)"),
+        (f"tune {SIZES} --workers many", "--workers"),
+        (f"tune {SIZES} --soc", "--soc"),
+        ("calibrate", "Missing argument"),
+        ("socs 910B2 --soc 910B4", "given twice"),
+        ("socs --soc=", "unknown soc ''"),
+        (f"order {SIZES} --plot=", "must end in"),
         ("recipe -m 1000 -n 1024 -k 1024", "would not build"),
     ],
 )
 def test_bad_input_exits_2_with_one_line(cli, command, message):
     assert message in cli.error(command)
+
+
+def test_notes_do_not_wrap_inside_a_flag(capsys):
+    output.say_notes(["--assume safe-capacity " * 40])
+    assert not any(line.endswith("-") for line in capsys.readouterr().out.splitlines())
+
+
+def test_no_arguments_lists_the_commands(cli):
+    assert "calibrate" in cli.text("")
+
+
+@pytest.mark.parametrize("command", typer.main.get_command(app).commands)
+def test_each_help_has_an_example(cli, command):
+    assert f"Example: l2sim {command}" in cli.text(f"{command} --help")
+
+
+@pytest.mark.parametrize("command", ["socs 910B2", f"recipe {SIZES} --json", "order -m 65536 -n 65536"])
+def test_a_closed_pipe_ends_quietly(command):
+    reader, writer = os.pipe()
+    os.close(reader)
+    environment = {key: value for key, value in os.environ.items() if key != "PYTHONUNBUFFERED"}
+    with os.fdopen(writer, "w") as closed:
+        run = [sys.executable, "-m", "l2sim", *command.split()]
+        assert subprocess.run(run, stdout=closed, stderr=subprocess.PIPE, env=environment).stderr == b""
+
+
+def test_ctrl_c_exits_130_in_silence(cli, monkeypatch):
+    def interrupted(*_, **__):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(l2sim, "simulate", interrupted)
+    assert cli.run(f"simulate {SIZES}") == (130, "", "")
+
+
+@pytest.mark.parametrize(("total", "told"), [(20, ""), (100, "Roughly 2 min to go. Hurry.\n")])
+def test_a_long_wait_is_announced_once(capsys, monkeypatch, total, told):
+    now = [0]
+    monkeypatch.setattr(output, "monotonic", lambda: now[0])
+    with output.progress_bar("Working", "Hurry.") as progress:
+        for done in range(total):
+            now[0] = 60 + done  # a minute of compiling, then a step a second
+            progress(done, total)
+    assert tuple(capsys.readouterr()) == ("", told)
+
+
+def test_a_long_simulation_names_the_quick_engine(cli, monkeypatch):
+    monkeypatch.setattr(output._Pace, "seconds_left", lambda *_: 600)
+    code, out, err = cli.run(f"simulate {SIZES} --json")
+    assert (code, out[0]) == (0, "{")
+    assert "add --engine analytic" in err
+
+
+def test_tune_explains_advice_that_its_table_shows_as_slower(capsys):
+    ranking = l2sim.tune(l2sim.Gemm(m=1024, n=2048, k=1024), engine="analytic")
+    slowest = max(ranking.finalists, key=lambda one: one.time_us)
+    fastest = min(ranking.finalists, key=lambda one: one.time_us)
+    for use, recipe, explained in ((slowest, fastest, True), (fastest, slowest, False)):
+        print_ranking(replace(ranking, recommended=use, recipe=recipe))
+        assert ("It is slower under the default" in " ".join(capsys.readouterr().out.split())) == explained
+
+
+def test_size_says_when_its_answer_barely_passes(cli):
+    command = f"size {SIZES} --engine analytic --l2-sizes 192MiB --workers 1 --within"
+    assert "passes by under 1%" in cli.text(command, "0.5%")
+    assert "passes by under 1%" not in cli.text(command, "5%")
+
+
+def test_scores_explain_their_columns_and_drop_empty_ones(cli, tmp_path):
+    (tmp_path / "times.csv").write_text("m,n,k,time_us\n512,512,512,20\n")
+    text = cli.text("validate", tmp_path / "times.csv")
+    assert "roofline: a plain roofline's mean error" in text
+    assert "pairs right" not in text
+
+
+def test_calibrate_says_when_the_preset_predicts_better(cli, tmp_path):
+    def last_line(*slowdowns):
+        gemms = [l2sim.Gemm(m=512, n=512, k=k) for k in (1024, 2048)]
+        rows = [
+            f"512,512,{gemm.k},{l2sim.simulate(gemm).time_us * slowdown}"
+            for gemm, slowdown in zip(gemms, slowdowns, strict=True)
+        ]
+        (tmp_path / "times.csv").write_text("\n".join(["m,n,k,time_us", *rows]))
+        return cli.text("calibrate", tmp_path / "times.csv", "-o", tmp_path / "board.toml").splitlines()[-1]
+
+    assert "keep the preset" in last_line(1.2, 0.8)
+    assert "Use it with --soc" in last_line(1.2, 1.2)
 
 
 @pytest.mark.parametrize("command", ["--help", f"recipe {SIZES}", "socs"])

@@ -47,7 +47,17 @@ def calibrate(
         print_json(found.to_dict())
         return
     _print_calibration(found)
-    say(f"Wrote {output}; use it with --soc {output}" if output else "To keep it, add --output board.toml")
+    say(_what_next(found, output), style="bold")
+
+
+def _what_next(found: Calibration, output: str | None) -> str:
+    written = f"Wrote {output}. " if output else ""
+    before, after = (
+        one.total.mean_error or 0 for one in (found.before, found.cross_validated or found.after)
+    )
+    if after > before:
+        return f"{written}The fit's error is {after:.1%} against the preset's {before:.1%}: keep the preset."
+    return f"{written}Use it with --soc {output}" if output else "To keep it, add --output board.toml"
 
 
 def _print_calibration(found: Calibration) -> None:

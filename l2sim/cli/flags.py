@@ -1,6 +1,7 @@
 """The flags that commands share, in groups. A command takes a group as one argument."""
 
 import inspect
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass, fields, is_dataclass
 from functools import cached_property, wraps
@@ -8,6 +9,7 @@ from typing import Annotated, Any
 
 from typer import Option
 
+from l2sim.errors import InputError
 from l2sim.files.settings import parse_assignments
 from l2sim.hardware.presets import DEFAULT_SOC, load_soc
 from l2sim.hardware.soc import Soc
@@ -65,6 +67,8 @@ class ProblemFlags:
         given = self.given()
         if "grouped_layout" in given:
             return gemm_from_grouped_layout(kernel=kernel, **given)
+        if not given.keys() & {"m", "n", "k"}:
+            raise InputError("no sizes are given; give -m, -n and -k, such as -m 4096 -n 8192 -k 8192")
         return Gemm.from_keys(given)
 
 
@@ -117,6 +121,11 @@ class ModelFlags:
         str, flag("Model", "NAME", "default, safe-capacity, hashed-index, no-wait or other-memory.")
     ] = "default"
 
+    @property
+    def quicker(self) -> str:
+        """What to tell someone whose run proves long."""
+        return "" if self.engine == "analytic" else "For a quick estimate, add --engine analytic."
+
     def arguments(self) -> dict[str, Any]:
         """For the library call."""
         return {f.name: getattr(self, f.name) for f in fields(self)}
@@ -140,6 +149,7 @@ def with_flag_groups(command: Callable[..., None]) -> Callable[..., None]:
             for name, group in groups.items()
         }
         command(**built, **values)
+        sys.stdout.flush()  # Typer ends quietly on a closed pipe, but only if it finds out before the exit
 
     flat.__signature__ = inspect.Signature([p.replace(kind=p.KEYWORD_ONLY) for p in parameters])  # type: ignore[attr-defined]
     flat.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}

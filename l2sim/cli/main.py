@@ -2,7 +2,7 @@
 
 import io
 import sys
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -26,10 +26,11 @@ from l2sim.cli.output import plain
 from l2sim.errors import InputError
 
 BAD_INPUT = 2
+# Typer exports only this subclass, and its releases differ on where the base class lives.
+_UsageError: Any = typer.BadParameter.__base__
 
 app = typer.Typer(
     help="Predict how tile order and L2 decide the time of a GEMM on Huawei Ascend NPUs.",
-    no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
@@ -60,8 +61,17 @@ def _options(
 def main(arguments: list[str] | None = None) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # users' names may not fit the locale
+    arguments = sys.argv[1:] if arguments is None else arguments
     try:
-        app(arguments, prog_name="l2sim")
-    except InputError as error:
-        print(f"l2sim: {plain(error)}", file=sys.stderr)
-        sys.exit(BAD_INPUT)
+        status = app(arguments or ["--help"], prog_name="l2sim", standalone_mode=False)
+    except (InputError, _UsageError) as error:
+        print(f"l2sim: {plain(_explain(error))}", file=sys.stderr)
+        status = BAD_INPUT
+    sys.exit(status or 0)
+
+
+def _explain(error: Any) -> str:
+    if isinstance(error, InputError):
+        return str(error)
+    command = error.ctx.command_path if error.ctx else "l2sim COMMAND"
+    return f"{error.format_message().rstrip('.')} (see `{command} --help`)"

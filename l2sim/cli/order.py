@@ -7,7 +7,7 @@ import l2sim
 from l2sim.cli.flags import Json, ProblemFlags, ScheduleFlag, TargetFlags, flag
 from l2sim.cli.output import print_json, say
 from l2sim.cli.plotting import PlotFile
-from l2sim.plots.drawing import save_plot
+from l2sim.plots.drawing import check_plot_file, save_plot
 from l2sim.schedules.families import DEFAULT_SCHEDULE
 
 
@@ -28,6 +28,7 @@ def order(
     if problem.k is None and problem.group_depths is None and not (problem.grouped_layout and problem.m):
         problem = replace(problem, k=str(target.kernel.tile_k))
     gemm = problem.gemm(target.kernel)
+    check_plot_file(plot)
     found = l2sim.order(gemm, target.soc, schedule, kernel=target.kernel)
     if plot:
         save_plot(found, plot)

@@ -1,11 +1,12 @@
 """Printing. Nothing here reads markup or control characters in users' text."""
 
 import json
+import math
 import sys
 import textwrap
-import time
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from time import monotonic
 from typing import Any
 
 from rich import box
@@ -20,6 +21,8 @@ from l2sim.simulation import Progress
 RESULT_COLUMNS = ("time us", "TFLOPS", "L2 hits", "mem read", "mem write", "limit")
 _PIPED_WIDTH = 110
 _QUIET_SECONDS = 0.5
+_PACING_SECONDS = 3
+_LONG_SECONDS = 30
 
 
 def plain(text: object) -> str:
@@ -39,9 +42,9 @@ def say(text: str = "", style: str | None = None) -> None:
 def say_labelled(label: str, text: str, label_width: int = 0) -> None:
     """A paragraph that hangs beside its label."""
     lead = f"{label:<{label_width}} "
-    print(
-        textwrap.fill(plain(text), _console().width, initial_indent=lead, subsequent_indent=" " * len(lead))
-    )
+    # Flags and names such as safe-capacity stay whole, to be copied.
+    wrapper = textwrap.TextWrapper(_console().width, lead, " " * len(lead), break_on_hyphens=False)
+    print(wrapper.fill(plain(text)))
 
 
 def say_notes(notes: Iterable[str], label: str = "Note:") -> None:
@@ -78,23 +81,42 @@ def result_cells(result: Result) -> list[str]:
 
 
 @contextmanager
-def progress_bar(description: str) -> Iterator[Progress | None]:
-    """A bar on standard error, if that is a terminal, once the work has proved long enough to need one."""
-    console = Console(stderr=True)
-    if not console.is_terminal:
-        yield None
-        return
+def progress_bar(description: str, quicker: str = "") -> Iterator[Progress]:
+    """A bar on standard error, if that is a terminal, once the work has proved long enough to need one.
+
+    `quicker` says how to get an answer sooner. It is printed once, terminal or not, if the wait will be long.
+    """
     from rich.progress import Progress as Bar
 
-    bar, began = Bar(console=console, transient=True, redirect_stdout=False), time.monotonic()
+    console = Console(stderr=True, markup=False, highlight=False)
+    bar, began = Bar(console=console, transient=True, redirect_stdout=False), monotonic()
     task = bar.add_task(description)
+    pace = _Pace()
 
     def update(done: int, total: int) -> None:
+        nonlocal quicker
         bar.update(task, completed=done, total=total)
-        if time.monotonic() - began > _QUIET_SECONDS and not bar.live.is_started:
+        if console.is_terminal and monotonic() - began > _QUIET_SECONDS and not bar.live.is_started:
             bar.start()
+        if quicker and (left := pace.seconds_left(done / max(total, 1))) > _LONG_SECONDS:
+            console.print(f"Roughly {math.ceil(left / 60):,} min to go. {quicker}", soft_wrap=True)
+            quicker = ""
 
     try:
         yield update
     finally:
-        bar.stop()
+        if bar.live.is_started:
+            bar.stop()
+
+
+class _Pace:
+    """Timed from the first report, which leaves compilation out."""
+
+    def __init__(self) -> None:
+        self._first: tuple[float, float] | None = None
+
+    def seconds_left(self, share_done: float) -> float:
+        """0 while it is too early to say."""
+        self._first = self._first or (monotonic(), share_done)
+        seconds, share = monotonic() - self._first[0], share_done - self._first[1]
+        return (1 - share_done) * seconds / share if seconds > _PACING_SECONDS and share > 0 else 0

@@ -27,7 +27,7 @@ def profile(
 
     Example: l2sim profile OPPROF_20260301 -m 4096 -n 16384 -k 16384 --schedule n-group:width=5
     """
-    with progress_bar("Simulating") as progress:
+    with progress_bar("Simulating", model.quicker) as progress:
         comparison = compare_profile(
             path,
             target.soc,

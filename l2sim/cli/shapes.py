@@ -69,7 +69,7 @@ def tune_many(
         check_export(path)
     names = [target.soc_name] if os.path.exists(target.soc_name) else target.soc_name.split(",")
     socs = [replace(target, soc_name=name.strip()).soc for name in names]
-    with progress_bar("Tuning") as progress:
+    with progress_bar("Tuning", model.quicker) as progress:
         tuning = tune_shapes(
             shapes, socs, kernel=target.kernel, progress=progress, **model.arguments(), **options
         )

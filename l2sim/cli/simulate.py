@@ -49,7 +49,7 @@ def simulate(
     check_plot_flags(Result, plot, picture)
     if trace is not None:
         check_writable(trace)
-    with progress_bar("Simulating") as progress:
+    with progress_bar("Simulating", model.quicker) as progress:
         result = l2sim.simulate(
             gemm, target.soc, schedule, kernel=target.kernel, progress=progress, **model.arguments()
         )

@@ -15,6 +15,7 @@ from l2sim.schedules.families import DEFAULT_SCHEDULE
 from l2sim.studies.axes import show
 from l2sim.studies.sizing import QUESTIONS
 from l2sim.studies.sizing_result import RAISE, Sizing, Trial
+from l2sim.tuning.ranking import TIE
 
 
 def size(
@@ -46,7 +47,7 @@ def size(
     if picture in QUESTIONS and not {picture, "all"} & set(find.replace(" ", "").lower().split(",")):
         raise InputError(f"picture is {picture}, so --find must have {picture} too")
     workload = workload_of(problem, many, target)
-    with telling_how_to_resume(run.checkpoint), progress_bar("Sizing") as progress:
+    with telling_how_to_resume(run.checkpoint), progress_bar("Sizing", model.quicker) as progress:
         sizing = l2sim.size(
             workload,
             target.soc,
@@ -74,6 +75,9 @@ def size(
     baseline = f"the {sizing.reference_time_us:,.1f} us of {sizing.reference}"
     say(f"To pass: at most {sizing.within * 100:g}% over {baseline}{worst}")
     _print_answers(sizing)
+    answers = filter(None, (sizing.smallest_l2, sizing.least_bandwidth))
+    if not spread and any(sizing.within - (one.loss or 0) < TIE for one in answers):
+        say_notes([f"The answer passes by under {TIE:.0%}. --spread tries it under the other assumptions."])
     say_notes(sizing.notes)
 
 

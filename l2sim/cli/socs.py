@@ -25,8 +25,10 @@ def socs(
 
     Example: l2sim socs 910B2
     """
+    if name is not None and soc is not None:
+        raise InputError(f"the chip is given twice, as {name!r} and as --soc {soc!r}; give one")
     changes = parse_assignments(settings or ())
-    if chosen := name or soc:
+    if (chosen := soc if name is None else name) is not None:
         chip = load_soc(chosen, **changes)
         if json:
             print_json(_describe(chip))

@@ -68,7 +68,8 @@ def sweep(
         check_results_file(out)
     checkpoint = run.checkpoint or (out and f"{out}.checkpoint")
     running: dict[str, Any] = vars(run) | {"checkpoint": checkpoint}
-    with telling_how_to_resume(checkpoint), progress_bar("Sweeping") as progress:
+    quicker = model.quicker if repeat is None else ""
+    with telling_how_to_resume(checkpoint), progress_bar("Sweeping", quicker) as progress:
         if repeat is None:
             varied = _varied(vary or [], target)
             if picture == "heat-map" and len(varied) < 2:

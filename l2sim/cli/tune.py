@@ -68,7 +68,7 @@ def tune(
     check_plot_file(plot)
     if shortlist is not None:
         check_writable(shortlist)
-    with progress_bar("Tuning") as progress:
+    with progress_bar("Tuning", model.quicker) as progress:
         ranking = (tune_tiles if search.tiles else l2sim.tune)(
             gemm,
             target.soc,
@@ -155,7 +155,13 @@ def _describe_gain(ranking: Ranking) -> str:
     if ranking.recommended is ranking.recipe:
         return "none: nothing else is both clearly faster than the recipe and as safe under every assumption"
     low, high = ranking.gain_range
-    return f"{low:.1%} to {high:.1%} less time than the recipe, depending on the assumption"
+    gain = f"{low:.1%} to {high:.1%} less time than the recipe, depending on the assumption"
+    if ranking.recommended.time_us <= ranking.recipe.time_us:
+        return gain
+    best_case = max(ranking.gains, key=ranking.gains.__getitem__)
+    return (
+        f"{gain}. It is slower under the default one, which the table shows, and gains most under {best_case}"
+    )
 
 
 def _describe_cliff(ranking: Ranking) -> str:

@@ -16,6 +16,13 @@ from l2sim.validation import scoring
 from l2sim.validation.scores import Row, Score, Validation
 
 _WORST_SHOWN = 5
+_MEANINGS = {
+    "roofline": "a plain roofline's mean error",
+    "pairs right": "runs of one shape put in the right order",
+    "speed-ups": "mean error of their ratio",
+    "L2 hits": "worst error",
+    "pipes": "mean error of the pipe ratios",
+}
 
 
 @dataclass(frozen=True)
@@ -102,7 +109,12 @@ def print_scores(scores: dict[str, Score]) -> None:
         )
         for name, one in scores.items()
     )
-    print_table(headers, cells)
+    # What the rows do not measure is left out, and what is left is explained.
+    columns = [column for column in zip(headers, *cells, strict=True) if set(column[1:]) != {"-"}]
+    shown, *rows = zip(*columns, strict=True)
+    print_table(shown, rows)
+    if legend := [f"{header}: {_MEANINGS[header]}" for header in shown if header in _MEANINGS]:
+        say_notes(["; ".join(legend)], "Key:")
 
 
 def _print_rows(rows: Sequence[Row], by_source: bool = False) -> None:
