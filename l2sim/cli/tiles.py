@@ -3,7 +3,6 @@
 from collections import Counter
 from dataclasses import dataclass
 from math import log
-from pathlib import Path
 from typing import Annotated, Any
 
 from l2sim.cli.flags import TargetFlags, Text, flag
@@ -11,7 +10,6 @@ from l2sim.cli.output import RESULT_COLUMNS, print_table, result_cells, say, say
 from l2sim.errors import InputError
 from l2sim.files.settings import parse_assignments
 from l2sim.files.units import format_bytes
-from l2sim.hardware.presets import load_soc, preset_names, write_soc
 from l2sim.tuning.ranking import Ranking
 from l2sim.tuning.tile_ranking import Layout, TileCandidate, TileRanking
 from l2sim.tuning.tile_space import KERNEL_AXES
@@ -157,26 +155,19 @@ def _describe_layout(layout: Layout, drains: int) -> dict[str, str]:
 
 def write_short_list(path: str, ranking: Ranking, gemm: Gemm, target: TargetFlags, start: str) -> None:
     """The finalists, as cases that are still to be timed. A chip that is no preset is saved beside them."""
-    from l2sim.validation.measurements import Measurement, write_measurements
+    from l2sim.validation.measurements import Measurement
+    from l2sim.validation.records import save_rows
 
-    soc_name = target.soc.name
-    if soc_name not in preset_names() or target.soc != load_soc(soc_name):
-        beside = Path(path).with_suffix(".soc.toml")
-        write_soc(beside, target.soc)
-        soc_name = beside.name
     roles = {ranking.recommended.name: "recommended", ranking.recipe.name: "recipe"}
-    write_measurements(
-        path,
-        (
-            Measurement(
-                gemm=gemm,
-                kernel=one.kernel if isinstance(one, TileCandidate) else target.kernel,
-                schedule=one.schedule,
-                start=start,
-                soc=soc_name,
-                labels={"role": roles.get(one.name, "finalist"), "predicted_us": round(one.time_us, 3)},
-            )
-            for one in ranking.candidates
-            if one.finalist
-        ),
-    )
+    rows = [
+        Measurement(
+            gemm=gemm,
+            kernel=one.kernel if isinstance(one, TileCandidate) else target.kernel,
+            schedule=one.schedule,
+            start=start,
+            labels={"role": roles.get(one.name, "finalist"), "predicted_us": round(one.time_us, 3)},
+        )
+        for one in ranking.candidates
+        if one.finalist
+    ]
+    save_rows(path, rows, target.soc)
