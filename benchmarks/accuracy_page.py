@@ -5,6 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import l2sim
+from l2sim.cli.validate import percent
 from l2sim.files.tables import read_table
 from l2sim.files.text import write_text
 from l2sim.plots.drawing import save_plot
@@ -25,10 +26,6 @@ MECHANISMS = {
 
 def table(headers, rows):
     return "\n".join(f"| {' | '.join(map(str, row))} |" for row in (headers, ["---"] * len(headers), *rows))
-
-
-def percent(share, sign=""):
-    return "" if share is None else f"{share:{sign}.1%}"
 
 
 def records(name):

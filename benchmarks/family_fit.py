@@ -34,7 +34,6 @@ SHARED = {
     "store_bytes_per_cycle": (85, 25, 8, 20, 200),
     "request_cycles": (3, 2, 0.15, 0, 10),
     "miss_cycles": (4, 5, 0.6, 0, 20),
-    "least_load_cycles": (240, 200, 25, 0, 900),
     "mte1_contention_factor": (1, 0.3, 0.05, 1, 2),
 }
 CONSTANTS = {
@@ -105,7 +104,6 @@ def fitter_of(family, switched_off):
             return misaligned or key in (
                 "request_cycles",
                 "miss_cycles",
-                "least_load_cycles",
                 "load_bytes_per_cycle",
             )
 

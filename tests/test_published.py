@@ -1,9 +1,12 @@
-"""Hit rates measured on real boards. docs/model.md credits their sources."""
+"""Hit rates and times measured on real boards. validation/README.md credits their sources."""
 
 import pytest
 
 import l2sim
 from l2sim import Read
+from l2sim.validation.published import bundled_observations
+from l2sim.validation.scores import score
+from l2sim.validation.scoring import predict
 
 SIDE, PITCH = 12288, 2 * 12288
 
@@ -36,3 +39,44 @@ def test_gemm_of_16384_cubed(schedule, measured, cache, kernel):
         l2sim.Gemm(m=16384, n=16384, k=16384), "910B2", schedule, kernel=kernel, cache=cache
     )
     assert result.l2_read_hit_rate == pytest.approx(measured, abs=0.025)
+
+
+# The mean error of time that each source may not exceed. Lower these as the model improves.
+CEILINGS = {
+    "catlass_aswt_950": 0.05,
+    "catlass_basic_910b2": 0.02,
+    "catlass_ksweep_950": 0.01,
+    "catlass_tuning": 0.04,
+    "devkit_basic_api": 0.015,
+    "devkit_datacopy": 0.035,
+    "devkit_matmul_api": 0.055,
+    "ptodsl_guide": 0.028,
+    "ptoisa_presets": 0.02,
+    "ptoisa_static_a3": 0.025,
+    "ptoisa_static_a5": 0.03,
+    "ptokernels_pr26": 0.025,
+    "tilelang_issue79": 0.055,
+}
+
+
+def test_errors_on_ascend_do_not_grow():
+    observations = [one for one in bundled_observations() if "nvidia" not in one.source and not one.left_out]
+    rows = predict(observations, workers=1)
+    scores = {source: score([row for row in rows if row.source == source]) for source in CEILINGS}
+    assert {
+        source: one.mean_error for source, one in scores.items() if one.mean_error > CEILINGS[source]
+    } == {}
+    total = score(rows)
+    assert total.rows == sum(one.rows for one in scores.values()) == 238
+    assert total.pairs_right == total.pairs == 196
+    assert total.pipe_ratio_mean_error < 0.032
+
+
+def test_errors_on_the_gb10_sweep_do_not_grow():
+    """On its two quickest shapes in which the width matters."""
+    shapes = ("M=4096 N=5120 K=5120", "M=8192 N=10240 K=2560")
+    swept = (one for one in bundled_observations() if one.source == "nvidia_gb10_cutlass_widths")
+    found = score(predict([one for one in swept if one.experiment.shape.startswith(shapes)], workers=1))
+    assert found.rows == 16
+    assert found.mean_error < 0.07
+    assert found.speed_up_mean_error < 0.15

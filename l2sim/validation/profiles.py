@@ -25,12 +25,10 @@ from l2sim.workload.gemm import Gemm
 from l2sim.workload.kernel import DEFAULT_KERNEL, KernelLike, load_kernel
 from l2sim.workload.launches import Profile
 from l2sim.workload.named_shapes import MAX_SHAPES, Skipped, skipping, stated
-from l2sim.workload.profiler import is_profile, read_profile
+from l2sim.workload.profiler import read_profile
 
 if TYPE_CHECKING:
     import pandas as pd
-
-__all__ = ["ProfileComparison", "compare_profile", "is_profile", "measurements_in_profile"]
 
 _APPROXIMATE = (
     "CANN's own matmuls are approximate: they are simulated in the matmulv3 order with a likely tile, "

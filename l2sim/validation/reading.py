@@ -15,9 +15,10 @@ from l2sim.validation import published
 from l2sim.validation.experiments import Launch
 from l2sim.validation.measurements import Measurement, measurement_of, plain_table, rows_of
 from l2sim.validation.observations import Observation
-from l2sim.validation.profiles import is_profile, measurements_in_profile
+from l2sim.validation.profiles import measurements_in_profile
 from l2sim.workload.gemm import Gemm
 from l2sim.workload.kernel import Kernel
+from l2sim.workload.profiler import is_profile
 
 APPROXIMATE = "a vendor kernel, whose tile and order are guessed"
 
