@@ -178,7 +178,7 @@ def main():
             hit_rates=hit_rates(fitted),
             gb10=gb10(gpu),
             without=ablations(),
-            long_rows=f"{long_rows.predicted_us:,.0f} us, its source {long_rows.measured_us:,.0f} us or about half that",
+            long_rows=long_rows,
             left_out=left_out(board),
         )
     )

@@ -73,6 +73,14 @@ def test_one_wrong_row_does_not_drag_the_fit(tmp_path):
     assert l2sim.calibrate(path, PRESET).soc.clock_hz == pytest.approx(PRESET.clock_hz, rel=0.04)
 
 
+def test_a_poor_fit_settles_nothing(tmp_path):
+    (path := tmp_path / "times.csv").write_text("m,n,k,time_us\n16,4096,2048,900\n32,4096,2048,90\n")
+    found = l2sim.calibrate(path, "910B2")
+    assert set(found.assumptions.values()) == {"undecided"}
+    assert found.soc.unsettled == PRESET.unsettled
+    assert any("poor" in note for note in found.notes)
+
+
 def test_the_sync_cost_is_fitted_on_request(tmp_path):
     kernel = l2sim.load_kernel(sync_cycles=400)
     path = measured(tmp_path / "times.csv", PRESET, [(shape, 2) for shape in SHAPES], kernel)

@@ -20,7 +20,7 @@ from l2sim.validation.boards import Calibration, Fitted, board_quantities, calib
 from l2sim.validation.fitting import Fit, Fitter, Quantity, folds_of
 from l2sim.validation.observations import Observation
 from l2sim.validation.reading import APPROXIMATE, Unsaid, read_observations
-from l2sim.validation.scores import Validation
+from l2sim.validation.scores import Validation, score
 from l2sim.validation.scoring import predict, row_of
 from l2sim.workload.gemm import Gemm
 from l2sim.workload.kernel import DEFAULT_KERNEL, KernelLike, load_kernel
@@ -62,11 +62,18 @@ def calibrate(
     if fit_sync:
         quantities.append(_sync_quantity(observations))
     trial = partial(_Trial.of, observations, quantities, workers, _counting(progress, len(rows)))
-    best, verdicts = _settle_assumptions(trial(preset, None), trial)
+    plain = trial(preset, None)
+    best, verdicts = _settle_assumptions(plain, trial)
 
+    if not (explained := best.mean_error <= _POOR_FIT):
+        # Rows that nothing explains are no evidence for the assumption that is least far off.
+        best, verdicts = plain, dict.fromkeys(verdicts, "undecided")
+        notes.append("The fit is poor. Check that the rows describe the kernel and the chip that were run.")
     values = {one.key: Fitted.of(one, *found) for one, *found in zip(quantities, *best.fit[:2], strict=True)}
     if _OTHER_MEMORY in open_assumptions(preset):
-        verdicts[_OTHER_MEMORY] = _vendor_verdict(preset, values["memory_bandwidth"])
+        verdicts[_OTHER_MEMORY] = (
+            _vendor_verdict(preset, values["memory_bandwidth"]) if explained else "undecided"
+        )
     board = _board(
         best.soc, preset, values, verdicts, f"l2sim calibrate, {len(rows)} rows of {Path(path).name}"
     )
@@ -76,7 +83,7 @@ def calibrate(
     ]
     after = Validation(tuple(predict(tuned, board, workers=workers)))
     crossed = _cross_validate(best)
-    notes += _notes_on_fit(after, crossed, values)
+    notes += _notes_on_fit(crossed, values)
     extends = preset.name if preset.name in preset_names() else ""
     return Calibration(board, values, verdicts, before, after, crossed, tuple(notes), extends)
 
@@ -88,6 +95,12 @@ class _Trial:
     soc: Soc
     fitter: Fitter
     fit: Fit
+
+    @property
+    def mean_error(self) -> float:
+        observations = self.fitter.observations
+        pairs = zip(observations, self.fitter.predict(self.fit.values, range(len(observations))), strict=True)
+        return score([row_of(one, self.soc, result) for one, result in pairs]).mean_error or 0
 
     @classmethod
     def of(
@@ -204,12 +217,10 @@ def _counting(progress: Progress | None, rows: int) -> Callable[[], None]:
     return lambda: progress((done := next(runs)), done + rows * _RUNS_PER_ROW // 2) if progress else None
 
 
-def _notes_on_fit(after: Validation, crossed: Validation | None, values: dict[str, Fitted]) -> list[str]:
+def _notes_on_fit(crossed: Validation | None, values: dict[str, Fitted]) -> list[str]:
     notes = []
     if crossed is None:
         notes.append("There is only one shape, so the error cannot be cross-validated.")
-    if (after.total.mean_error or 0) > _POOR_FIT:
-        notes.append("The fit is poor. Check that the rows describe the kernel and the chip that were run.")
     if SYNC in values:
         notes.append(
             f"The sync cost is the kernel's, not the board's: add --set {SYNC}={values[SYNC].value:g}"
