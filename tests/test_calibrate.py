@@ -92,7 +92,7 @@ def test_the_sync_cost_is_fitted_on_request(tmp_path):
 def test_the_command_writes_a_board_that_others_take(tmp_path, cli):
     path, board = tmp_path / "times.csv", tmp_path / "board.toml"
     path.write_text("m,n,k,time_us,soc\n256,512,512,30,910B4\n0,1,1,1,910B4\n")
-    text = cli.text("calibrate", path, "--output", board)
+    text = " ".join(cli.text("calibrate", path, "--output", board).split())
     assert "cannot be cross-validated" in text
     assert "line 3: m is '0'" in text
     assert 'extends = "Ascend910B4"' in board.read_text()

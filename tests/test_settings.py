@@ -41,7 +41,7 @@ SOC_CHANGES = {
     "l0b_bytes_per_cycle": (8, {}),
     "mte1_overhead_cycles": (900, {}),
     "store_bytes_per_cycle": (5, {}),
-    "unit_flag_overlap": (0.9, {"kernel": {"unit_flag": True}, "soc": FAST_LOADS}),
+    "unit_flag_overlap": (0.1, {"kernel": {"unit_flag": True}, "soc": FAST_LOADS}),
     "load_bytes_per_cycle": (20, {}),
     "contention_factor": (5, {}),
     "request_cycles": (30, {}),
