@@ -69,7 +69,9 @@ class Judge:
             jobs = [partial(self._job, one, assumptions, model) for one in schedules]
         else:
             distinct = {self.order_of(one): one for one in reversed(schedules)}.values()
-            jobs = [partial(self._job, one, [name], model) for one in distinct for name in assumptions]
+            # The slowest runs go first, so that no thread is left alone with one at the end.
+            in_turn = sorted(assumptions, key=lambda name: self.chips[name].l2_index != "hashed")
+            jobs = [partial(self._job, one, [name], model) for name in in_turn for one in distinct]
         run_all(jobs, self.workers, progress)
         return [self._candidate(one, assumptions, model) for one in schedules]
 

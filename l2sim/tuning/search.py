@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 
 from l2sim.cases import Case, analytic_limits, chip_for
 from l2sim.engines.choice import why_line_is_needed
@@ -18,7 +18,7 @@ from l2sim.schedules.schedule import Grid, Schedule
 from l2sim.schedules.spmd import Spmd
 from l2sim.simulation import CACHE, ENGINE, START, Progress, estimate, sets_decide
 from l2sim.tuning.judge import ANALYTIC, Judge, Model
-from l2sim.tuning.parallel import part_of
+from l2sim.tuning.parallel import part_of, run_all
 from l2sim.tuning.ranking import TIE, Candidate, Ranking, recommend, shortlist, worst_losses
 from l2sim.workload.arithmetic import ceil_div
 from l2sim.workload.gemm import Gemm
@@ -182,13 +182,15 @@ class _Search:
     def cliffs(self) -> dict[str, int | None]:
         plain = (one for one in self.listed.values() if isinstance(one, NGroup) and one.zigzag)
         widths = sorted(plain, key=lambda one: one.width or 0)
-        return {name: self._cliff(widths, name) for name in self.screened if len(widths) > 1}
+        names = self.screened if len(widths) > 1 else []
+        jobs = [partial(self._cliff, widths, name) for name in names]
+        return dict(zip(names, run_all(jobs, self.judge.workers), strict=True))
 
-    def _cliff(self, widths: list[NGroup], assumption: str) -> int | None:
+    def _cliff(self, widths: list[NGroup], assumption: str, progress: Progress) -> int | None:
         """The first width, past the one that reads least of B from memory, that reads twice as much."""
 
         def b_bytes(place: int, model: Model) -> int:
-            self.judge.run([widths[place]], [assumption], model)
+            self.judge.run([widths[place]], [assumption], model, progress)
             return self.judge.result(widths[place], assumption, model).operands["B"].memory_read_bytes
 
         screened = [self.judge.result(one, assumption, self._first_model) for one in widths]
