@@ -141,7 +141,7 @@ def gb10(rows):
 def ablations():
     errors = {(one["without"], one["family"]): float(one["mean_error"]) for one in records("without.csv")}
     cells = [
-        (words, *(percent(errors.get((name, family))) for family in ("a2", "a5")))
+        (words, *(f"{errors[name, one]:.2%}" if (name, one) in errors else "-" for one in ("a2", "a5")))
         for name, words in MECHANISMS.items()
     ]
     return table(("Without", "A2 and A3", "950"), cells)
