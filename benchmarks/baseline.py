@@ -7,7 +7,7 @@ import cachesim
 import numpy as np
 
 import l2sim
-from l2sim.cases import Case
+from l2sim.cases.gemm import Case
 from l2sim.program.program import READ
 from l2sim.simulation import launch_all, launches_of
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import l2sim
-from l2sim.cases import Case
+from l2sim.cases.gemm import Case
 from l2sim.schedules.families import FAMILIES
 from l2sim.schedules.schedule import Grid
 from l2sim.tuning.search import list_schedules

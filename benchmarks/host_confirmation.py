@@ -12,7 +12,7 @@ from statistics import median
 from l2sim_kernels.host_system import last_level_cache
 
 import l2sim
-from l2sim.files.units import format_bandwidth, format_bytes
+from l2sim.settings.units import format_bandwidth, format_bytes
 
 LEAST_SPEARMAN, MOST_REGRET = 0.9, 0.05
 RUNS = {1: "host-1-thread.csv", 2: "host-2-threads.csv"}

@@ -7,7 +7,7 @@ from functools import partial
 from baseline import best_seconds
 
 import l2sim
-from l2sim.cases import Case
+from l2sim.cases.gemm import Case
 
 # The pitch sets what a miss costs the line cache, so all sizes have the same one.
 BASE = l2sim.Gemm(m=1024, n=16384, k=6144, lda=61440, ldb=61440)

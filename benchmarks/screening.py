@@ -9,7 +9,7 @@ from typing import Any
 import corpus
 import numpy as np
 
-from l2sim.cases import Case
+from l2sim.cases.gemm import Case
 from l2sim.simulation import Progress, estimate, run_case
 from l2sim.tuning.parallel import run_all
 from l2sim.tuning.ranking import TIE

@@ -5,7 +5,7 @@ import time
 from baseline import README_GEMM, best_seconds, pycachesim_seconds
 
 import l2sim
-from l2sim.cases import Case
+from l2sim.cases.gemm import Case
 from l2sim.schedules.bands import NGroup
 from l2sim.simulation import estimate, run_case
 

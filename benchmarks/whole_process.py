@@ -31,7 +31,7 @@ def replay_seconds() -> float:
     from baseline import README_GEMM, pycachesim_seconds
 
     import l2sim
-    from l2sim.cases import Case
+    from l2sim.cases.gemm import Case
 
     cases = (Case.of(README_GEMM, l2sim.load_soc(), f"n-group:width={one}", "pto") for one in REPLAYED_WIDTHS)
     return sum(map(pycachesim_seconds, cases))

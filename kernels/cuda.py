@@ -5,11 +5,11 @@ from functools import cached_property
 from importlib import import_module
 from typing import Any
 
+from l2sim.confirmation.devices import with_figures
 from l2sim.errors import InputError
-from l2sim.files.presets import Origin
 from l2sim.hardware.presets import load_soc
 from l2sim.hardware.soc import Soc
-from l2sim.validation.devices import with_figures
+from l2sim.settings.presets import Origin
 from l2sim.workload.gemm import Gemm
 from l2sim.workload.kernel import Kernel
 

@@ -9,13 +9,13 @@ from math import log2, prod
 import numba
 import numpy as np
 
-from l2sim.cases import Case
+from l2sim.cases.gemm import Case
+from l2sim.confirmation.devices import Bench, Device, with_figures
 from l2sim.errors import InputError
-from l2sim.files.units import MIB, format_bytes
-from l2sim.files.values import integer
 from l2sim.hardware.soc import Soc
 from l2sim.schedules.plan import Plan, count_tiles
-from l2sim.validation.devices import Bench, Device, with_figures
+from l2sim.settings.units import MIB, format_bytes
+from l2sim.settings.values import integer
 from l2sim.workload.gemm import Gemm
 from l2sim.workload.kernel import Kernel
 

@@ -9,12 +9,12 @@ from math import exp, log
 
 import numpy as np
 
-from l2sim.cases import Case
-from l2sim.files.presets import Figure, Origin
-from l2sim.files.units import KIB, MIB
+from l2sim.cases.gemm import Case
+from l2sim.confirmation.devices import with_figures
 from l2sim.hardware.soc import Soc
+from l2sim.settings.presets import Figure, Origin
+from l2sim.settings.units import KIB, MIB
 from l2sim.simulation import run_case
-from l2sim.validation.devices import with_figures
 
 # The kernel reads whole rows of a panel, so lines this long behave as 64 B ones do, at 1/256 of the cost.
 LINE_BYTES = 16 * KIB

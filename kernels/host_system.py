@@ -11,7 +11,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from l2sim.files.units import KIB, MIB
+from l2sim.settings.units import KIB, MIB
 from l2sim.tuning.parallel import host_cores
 
 _CPUS = Path("/sys/devices/system/cpu")

@@ -10,15 +10,15 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
+from l2sim.confirmation.devices import DeviceError
 from l2sim.errors import InputError
 from l2sim.files.tables import read_table
 from l2sim.hardware.presets import load_soc
 from l2sim.hardware.soc import Soc
-from l2sim.validation.devices import DeviceError
+from l2sim.readers.launches import reads_in, text_in
 from l2sim.workload.dtypes import DTYPES
 from l2sim.workload.gemm import Gemm
 from l2sim.workload.kernel import Kernel, load_kernel
-from l2sim.workload.launches import reads_in, text_in
 
 from .torch_device import TorchDevice
 

@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 
-from l2sim.files.units import MIB
+from l2sim.confirmation.devices import Bench, DeviceError
 from l2sim.schedules.plan import Plan
-from l2sim.validation.devices import Bench, DeviceError
+from l2sim.settings.units import MIB
 from l2sim.workload.gemm import Gemm
 
 from .table import SPOILT, products, storage_shapes, table_of

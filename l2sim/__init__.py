@@ -3,6 +3,9 @@
 Only the names in `__all__` are public. The subpackages may change from one release to the next.
 """
 
+from l2sim.advice.advice import advise
+from l2sim.confirmation.confirmation import confirm
+from l2sim.confirmation.devices import DeviceError
 from l2sim.errors import InputError
 from l2sim.hardware.presets import load_soc
 from l2sim.hardware.soc import Soc
@@ -10,6 +13,7 @@ from l2sim.plots.drawing import plot
 from l2sim.plots.perfetto import trace
 from l2sim.program.listing import order
 from l2sim.program.streams import Read, Write
+from l2sim.readers.shape_lists import load_shapes
 from l2sim.results import Result
 from l2sim.schedules.budget import recipe_width
 from l2sim.schedules.recipe import recipe
@@ -17,20 +21,16 @@ from l2sim.schedules.tilelang import gemm_from_grouped_layout
 from l2sim.simulation import miss_curve, replay, simulate, simulate_chain
 from l2sim.studies.sizing import size
 from l2sim.studies.sweeps import repeat_sweep, sweep
-from l2sim.tuning.advice import advise
 from l2sim.tuning.many_shapes import tune_shapes
 from l2sim.tuning.ranking import Ranking
 from l2sim.tuning.search import tune
 from l2sim.tuning.tile_search import tune_tiles
 from l2sim.validation.calibration import calibrate
-from l2sim.validation.confirmation import confirm
-from l2sim.validation.devices import DeviceError
 from l2sim.validation.profiles import compare_profile
 from l2sim.validation.scoring import validate
 from l2sim.version import __version__ as __version__
 from l2sim.workload.gemm import Gemm
 from l2sim.workload.kernel import Kernel, load_kernel
-from l2sim.workload.shape_lists import load_shapes
 
 __all__ = [
     "DeviceError",

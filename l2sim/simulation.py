@@ -7,12 +7,10 @@ from math import ceil, floor, log2
 import numpy as np
 
 from l2sim.analytic.curve import MissCurve
-from l2sim.cases import Case, analytic_limits, chip_for, notes_on, usable_ways
+from l2sim.cases.gemm import Case, analytic_limits, chip_for, notes_on, usable_ways
 from l2sim.engines.choice import why_line_is_needed
 from l2sim.engines.tally import Tally
 from l2sim.errors import InputError
-from l2sim.files.units import MIB
-from l2sim.files.values import as_list, choice, several, size
 from l2sim.hardware.assumptions import DEFAULT
 from l2sim.hardware.presets import DEFAULT_SOC, SocLike
 from l2sim.hardware.soc import Soc
@@ -22,6 +20,8 @@ from l2sim.program.streams import Read, Write, stream_program
 from l2sim.program.tensors import WORKSPACE, A, C, tensors_of
 from l2sim.results import Estimate, Inputs, Result, Totals, result_from, totals_from, totals_of
 from l2sim.schedules.families import DEFAULT_SCHEDULE, ScheduleLike
+from l2sim.settings.units import MIB
+from l2sim.settings.values import as_list, choice, several, size
 from l2sim.workload.gemm import Gemm
 from l2sim.workload.kernel import DEFAULT_KERNEL, KernelLike
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from hypothesis import strategies as st
 
 import l2sim
-from l2sim.cases import Case
+from l2sim.cases.gemm import Case
 from l2sim.simulation import launch_all, launches_of
 
 # Other people's ini and profiler files, which cannot be shipped. Tests that read them skip without them.

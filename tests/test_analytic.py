@@ -12,7 +12,7 @@ from support import ROUND_CHIP, small_cases
 import l2sim
 from l2sim import Gemm, InputError
 from l2sim.analytic.model import COSTLESS
-from l2sim.cases import Case
+from l2sim.cases.gemm import Case
 from l2sim.engines.costs import costs_of
 from l2sim.program.lowering import lower
 from l2sim.simulation import estimate

@@ -12,10 +12,10 @@ import pytest
 from support import ROUND_CHIP
 
 import l2sim
-from l2sim.cases import Case
+from l2sim.cases.gemm import Case
+from l2sim.confirmation import devices
+from l2sim.confirmation.candidates import most_disputed, telling_widths
 from l2sim.simulation import run_case
-from l2sim.validation import devices
-from l2sim.validation.candidates import most_disputed, telling_widths
 from l2sim.validation.measurements import read_measurements
 
 CHIP = ROUND_CHIP.replace(name="pretend", cores=2, l2_size="768KiB", memory_bandwidth="16GB/s")
@@ -63,7 +63,7 @@ def board(monkeypatch):
 
     point = SimpleNamespace(name="pretend", load=lambda: Pretend)
     monkeypatch.setattr(devices, "entry_points", lambda group: [point])
-    monkeypatch.setattr("l2sim.validation.harness._WARM_UP_SECONDS", 0)
+    monkeypatch.setattr("l2sim.confirmation.harness._WARM_UP_SECONDS", 0)
     return state
 
 
@@ -125,7 +125,7 @@ def test_every_candidate_is_checked_first_and_then_timed_in_shuffled_rounds(boar
 
 def test_a_slow_device_still_gets_five_rounds(board, monkeypatch):
     assert run(rounds=None).candidates[0].rounds == 21
-    monkeypatch.setattr("l2sim.validation.harness._SECONDS_PER_CANDIDATE", 0)
+    monkeypatch.setattr("l2sim.confirmation.harness._SECONDS_PER_CANDIDATE", 0)
     assert run(rounds=None).candidates[0].rounds == 5
 
 

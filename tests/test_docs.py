@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 import l2sim
-from l2sim.cases import Case
+from l2sim.cases.gemm import Case
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md")), ROOT / "validation" / "README.md"]

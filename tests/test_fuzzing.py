@@ -12,9 +12,9 @@ from test_saved_files import FILES
 
 import l2sim
 from l2sim import Gemm, InputError, Kernel, Soc
+from l2sim.readers.llms import Llm
+from l2sim.readers.profiler import read_profile
 from l2sim.schedules.families import FAMILIES, parse_schedule
-from l2sim.workload.llms import Llm
-from l2sim.workload.profiler import read_profile
 
 _AWKWARD = [
     "",

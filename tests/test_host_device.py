@@ -13,7 +13,7 @@ from l2sim_kernels.table import COLUMNS, SPOILT, table_of
 from support import SCHEDULES
 
 import l2sim
-from l2sim.cases import Case
+from l2sim.cases.gemm import Case
 from l2sim.simulation import run_case
 
 MIB = 2**20

@@ -9,11 +9,11 @@ from support import ROUND_CHIP, SAMPLES
 
 import l2sim
 from l2sim import Gemm, InputError
+from l2sim.readers.operands import Tensor, recover
+from l2sim.readers.profiler import is_profile, read_profile
 from l2sim.validation.profile_kernels import Measured
 from l2sim.validation.profile_verdicts import judge
 from l2sim.validation.profiles import measurements_in_profile
-from l2sim.workload.operands import Tensor, recover
-from l2sim.workload.profiler import is_profile, read_profile
 
 MSPROF = SAMPLES / "msprof"
 needs_samples = pytest.mark.skipif(not MSPROF.is_dir(), reason="no real profiles here")

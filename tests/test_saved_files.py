@@ -9,8 +9,8 @@ from test_socs import INI
 
 from l2sim import InputError, load_kernel, load_shapes, load_soc
 from l2sim.files.text import MAX_FILE_BYTES, MAX_SETTINGS_BYTES
+from l2sim.readers.profiler import read_profile
 from l2sim.validation.measurements import read_measurements
-from l2sim.workload.profiler import read_profile
 
 _CASE = {
     "name": "投影层",

@@ -2,7 +2,7 @@ import pytest
 from support import ROUND_CHIP
 
 import l2sim
-from l2sim.files.units import MIB
+from l2sim.settings.units import MIB
 from l2sim.studies.study import Outcome, Study
 
 GEMM = l2sim.Gemm(m=1024, n=2048, k=1024)

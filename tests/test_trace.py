@@ -11,7 +11,7 @@ from support import ROUND_CHIP, small_cases
 
 import l2sim
 from l2sim.engines import reference
-from l2sim.files.units import MIB
+from l2sim.settings.units import MIB
 from l2sim.studies.spans import spans_of
 from l2sim.studies.timeline import EARLIER, Timeline
 

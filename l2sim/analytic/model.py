@@ -12,7 +12,7 @@ from l2sim.analytic.paces import Paces, paces_of
 from l2sim.analytic.records import NEVER, Rules, Walk, Work
 from l2sim.analytic.strips import Strips, strips_of
 from l2sim.analytic.waves import run_phase
-from l2sim.cases import Case
+from l2sim.cases.gemm import Case
 from l2sim.engines.costs import TICKS_PER_CYCLE, Floats
 from l2sim.errors import InputError
 from l2sim.hardware.soc import Soc

@@ -5,7 +5,7 @@ import numpy as np
 from l2sim.analytic import model
 from l2sim.analytic.curve import MissCurve
 from l2sim.analytic.model import Launch
-from l2sim.cases import Case, analytic_limits
+from l2sim.cases.gemm import Case, analytic_limits
 from l2sim.engines.costs import Floats
 from l2sim.engines.shared import COUNTS, LOG
 from l2sim.engines.tally import Tally

@@ -2,6 +2,9 @@
 
 from typing import Annotated
 
+from l2sim.advice.advice import CHECKS
+from l2sim.advice.advice import advise as advise_on
+from l2sim.advice.findings import Advice, Finding, shown_gain
 from l2sim.cli.flags import Json, ModelFlags, ProblemFlags, ScheduleFlag, TargetFlags, Text, Workers, flag
 from l2sim.cli.output import (
     RESULT_COLUMNS,
@@ -15,9 +18,6 @@ from l2sim.cli.output import (
 )
 from l2sim.files.text import check_writable, write_text
 from l2sim.schedules.families import DEFAULT_SCHEDULE
-from l2sim.tuning.advice import CHECKS
-from l2sim.tuning.advice import advise as advise_on
-from l2sim.tuning.findings import Advice, Finding, shown_gain
 from l2sim.tuning.ranking import TIE
 
 _PANEL = "What else the kernel does"

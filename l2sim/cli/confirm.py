@@ -10,18 +10,18 @@ from l2sim.cli.flags import Json, ProblemFlags, Text, flag
 from l2sim.cli.output import plain, print_json, print_table, progress_bar, say, say_labelled, say_notes
 from l2sim.cli.plotting import PlotFile
 from l2sim.cli.shapes import ShapeFlags
+from l2sim.confirmation import confirmation
+from l2sim.confirmation.agreement import NOT_MEASURED, Agreement, Confirmation
+from l2sim.confirmation.candidates import upstream_shapes
+from l2sim.confirmation.devices import DeviceError, device_class
 from l2sim.errors import InputError
-from l2sim.files.settings import parse_assignments
-from l2sim.files.units import format_bandwidth, format_bytes
 from l2sim.hardware.assumptions import DEFAULT
 from l2sim.plots.drawing import check_plot_file, save_plot
-from l2sim.validation import confirmation
-from l2sim.validation.agreement import NOT_MEASURED, Agreement, Confirmation
-from l2sim.validation.candidates import upstream_shapes
-from l2sim.validation.devices import DeviceError, device_class
+from l2sim.readers.shape_lists import ShapesLike, load_shapes
+from l2sim.settings.fields import parse_assignments
+from l2sim.settings.units import format_bandwidth, format_bytes
 from l2sim.workload.gemm import Gemm
 from l2sim.workload.kernel import DEFAULT_KERNEL, load_kernel
-from l2sim.workload.shape_lists import ShapesLike, load_shapes
 
 DEVICE_FAILED = 1
 _WHERE, _RUN = "Where the times come from", "On a device"

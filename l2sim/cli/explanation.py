@@ -1,8 +1,8 @@
 """Printing the analytic engine's account of a launch."""
 
 from l2sim.cli.output import print_table, say
-from l2sim.files.units import format_bytes
 from l2sim.results import Result
+from l2sim.settings.units import format_bytes
 
 _TERMS = {
     "cube": "multiplying",

@@ -10,11 +10,11 @@ from typing import Annotated, Any
 from typer import Option
 
 from l2sim.errors import InputError
-from l2sim.files.settings import parse_assignments
 from l2sim.hardware.presets import DEFAULT_SOC, load_soc
 from l2sim.hardware.soc import Soc
 from l2sim.schedules.families import FAMILIES
 from l2sim.schedules.tilelang import gemm_from_grouped_layout
+from l2sim.settings.fields import parse_assignments
 from l2sim.workload.dtypes import DTYPES
 from l2sim.workload.gemm import Gemm
 from l2sim.workload.kernel import DEFAULT_KERNEL, Kernel, load_kernel

@@ -14,8 +14,8 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from l2sim.files.units import format_bytes
 from l2sim.results import Result
+from l2sim.settings.units import format_bytes
 from l2sim.simulation import Progress
 
 RESULT_COLUMNS = ("time us", "TFLOPS", "L2 hits", "mem read", "mem write", "limit")

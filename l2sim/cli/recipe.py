@@ -5,8 +5,8 @@ from typing import Annotated
 import l2sim
 from l2sim.cli.flags import Json, ProblemFlags, TargetFlags, flag
 from l2sim.cli.output import print_json, print_table, say, say_notes
-from l2sim.files.units import format_bytes
 from l2sim.schedules.budget import LARGE_STRIP_BYTES, MAX_WIDTH
+from l2sim.settings.units import format_bytes
 
 
 def recipe(

@@ -8,12 +8,12 @@ from typing import Annotated, Any
 from l2sim.cli.flags import ModelFlags, ProblemFlags, TargetFlags, Text, flag
 from l2sim.cli.output import print_json, print_table, progress_bar, say, say_notes
 from l2sim.errors import InputError
+from l2sim.readers.shape_lists import load_shapes
 from l2sim.schedules.bands import NGroup
 from l2sim.tuning.exports import check_export
 from l2sim.tuning.many_shapes import tune_shapes
 from l2sim.tuning.shape_choices import ShapeChoice, ShapeTuning
 from l2sim.workload.named_shapes import ShapeList
-from l2sim.workload.shape_lists import load_shapes
 
 _PANEL = "Many shapes"
 

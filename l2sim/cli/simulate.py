@@ -16,11 +16,11 @@ from l2sim.cli.output import (
 )
 from l2sim.cli.plotting import PlotFile, check_plot_flags, picture_flag
 from l2sim.files.text import check_writable
-from l2sim.files.units import format_bytes
 from l2sim.plots.drawing import save_plot
 from l2sim.plots.perfetto import DEFAULT_SLICES, SLICES
 from l2sim.results import PIPES, Result
 from l2sim.schedules.families import DEFAULT_SCHEDULE
+from l2sim.settings.units import format_bytes
 
 
 def simulate(

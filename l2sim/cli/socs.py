@@ -7,10 +7,10 @@ from typer import Argument
 from l2sim.cli.flags import Json, flag
 from l2sim.cli.output import print_json, print_table, say, say_notes
 from l2sim.errors import InputError
-from l2sim.files.settings import parse_assignments
 from l2sim.hardware import cann
 from l2sim.hardware.presets import load_soc, preset_names
 from l2sim.hardware.soc import Soc
+from l2sim.settings.fields import parse_assignments
 
 _LISTED = ("cores", "clock", "l2_size", "memory_bandwidth")
 

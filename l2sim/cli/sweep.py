@@ -20,10 +20,10 @@ from l2sim.cli.plotting import PlotFile, check_plot_flags, picture_flag
 from l2sim.cli.shapes import ShapeFlags
 from l2sim.cli.studies import PANEL, Families, RunFlags, Spread, describe, telling_how_to_resume, workload_of
 from l2sim.errors import InputError
-from l2sim.files.settings import parse_assignments
 from l2sim.files.text import as_path
 from l2sim.plots.drawing import save_plot
 from l2sim.schedules.families import DEFAULT_SCHEDULE
+from l2sim.settings.fields import parse_assignments
 from l2sim.studies.axes import show, target_of, values_of
 from l2sim.studies.saving import check_results_file
 from l2sim.studies.sweep_result import Row, Sweep

@@ -8,8 +8,8 @@ from typing import Annotated, Any
 from l2sim.cli.flags import TargetFlags, Text, flag
 from l2sim.cli.output import RESULT_COLUMNS, print_table, result_cells, say, say_labelled, say_notes
 from l2sim.errors import InputError
-from l2sim.files.settings import parse_assignments
-from l2sim.files.units import format_bytes
+from l2sim.settings.fields import parse_assignments
+from l2sim.settings.units import format_bytes
 from l2sim.tuning.ranking import Ranking
 from l2sim.tuning.tile_ranking import Layout, TileCandidate, TileRanking
 from l2sim.tuning.tile_space import KERNEL_AXES
@@ -155,8 +155,8 @@ def _describe_layout(layout: Layout, drains: int) -> dict[str, str]:
 
 def write_short_list(path: str, ranking: Ranking, gemm: Gemm, target: TargetFlags, start: str) -> None:
     """The finalists, as cases that are still to be timed. A chip that is no preset is saved beside them."""
+    from l2sim.confirmation.records import save_rows
     from l2sim.validation.measurements import Measurement
-    from l2sim.validation.records import save_rows
 
     roles = {ranking.recommended.name: "recommended", ranking.recipe.name: "recipe"}
     rows = [

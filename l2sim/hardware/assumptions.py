@@ -1,8 +1,8 @@
 """What published data do not settle about a chip, as named variations of it."""
 
 from l2sim.errors import InputError
-from l2sim.files.values import choice
 from l2sim.hardware.soc import UNSETTLED, Soc
+from l2sim.settings.values import choice
 
 DEFAULT = "default"
 _NAME = choice(DEFAULT, *UNSETTLED)

@@ -6,8 +6,8 @@ from pathlib import Path
 
 from l2sim.errors import InputError
 from l2sim.files.ini import Ini
-from l2sim.files.presets import Figure, Figures, Origin
 from l2sim.hardware.soc import Soc, override
+from l2sim.settings.presets import Figure, Figures, Origin
 
 _DEFAULT_ROOT = "/usr/local/Ascend"
 _TOOLKITS = ("", "latest/", "cann/", "cann-*/", "ascend-toolkit/latest/", "ascend-toolkit/*/")

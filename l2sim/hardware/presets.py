@@ -5,10 +5,10 @@ from functools import cache
 from pathlib import Path
 
 from l2sim.errors import InputError, unknown
-from l2sim.files.presets import FORMAT_VERSION, Figure, Figures, Origin, PresetReader, bundled
 from l2sim.files.text import PathLike, as_path, parse_toml, write_text
 from l2sim.hardware import cann
 from l2sim.hardware.soc import Soc, override
+from l2sim.settings.presets import FORMAT_VERSION, Figure, Figures, Origin, PresetReader, bundled
 
 DEFAULT_SOC = "Ascend910B2"
 SocLike = Soc | PathLike

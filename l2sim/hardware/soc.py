@@ -5,10 +5,10 @@ from copy import copy
 from dataclasses import dataclass, field
 
 from l2sim.errors import InputError
-from l2sim.files import values
-from l2sim.files.presets import Figure, Figures, Origin
-from l2sim.files.settings import Settings, setting
-from l2sim.files.values import choice, either, integer, number, optional, several, size
+from l2sim.settings import values
+from l2sim.settings.fields import Settings, setting
+from l2sim.settings.presets import Figure, Figures, Origin
+from l2sim.settings.values import choice, either, integer, number, optional, several, size
 
 MAX_CORES = 1024
 MAX_WAYS = 2**14

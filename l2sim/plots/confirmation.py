@@ -2,9 +2,9 @@
 
 from typing import TYPE_CHECKING
 
+from l2sim.confirmation.agreement import NOT_MEASURED, Agreement, Confirmation, Trial
 from l2sim.errors import InputError
 from l2sim.plots import style
-from l2sim.validation.agreement import NOT_MEASURED, Agreement, Confirmation, Trial
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

@@ -5,10 +5,10 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from l2sim.analytic.curve import MissCurve
-from l2sim.files.units import MIB
 from l2sim.plots import style
 from l2sim.results import Result
 from l2sim.schedules.budget import LARGE_STRIP_SAFETY_RATIO, SAFETY_RATIO
+from l2sim.settings.units import MIB
 from l2sim.simulation import miss_curve
 from l2sim.studies.timeline import inputs_of
 

@@ -4,12 +4,12 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from l2sim.files.units import MIB, format_bandwidth
 from l2sim.plots import style
 from l2sim.plots.curves import draw_curve_of
 from l2sim.plots.tile_grid import draw_cores, draw_waves
 from l2sim.program.listing import TileOrder
 from l2sim.results import Result
+from l2sim.settings.units import MIB, format_bandwidth
 from l2sim.studies.timeline import EARLIER, Timeline, case_of
 
 if TYPE_CHECKING:

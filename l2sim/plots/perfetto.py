@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 
 from l2sim.files.text import PathLike, check_writable, replacing
-from l2sim.files.units import BYTES, MIB
-from l2sim.files.values import integer
 from l2sim.results import Result
+from l2sim.settings.units import BYTES, MIB
+from l2sim.settings.values import integer
 from l2sim.studies.spans import Span, spans_of
 from l2sim.studies.timeline import Timeline
 from l2sim.version import __version__

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from typing import Any
 
-from l2sim.files.units import BYTES, HERTZ
-from l2sim.files.values import BANDWIDTH, CLOCK
 from l2sim.plots import style
+from l2sim.settings.units import BYTES, HERTZ
+from l2sim.settings.values import BANDWIDTH, CLOCK
 from l2sim.studies.axes import show, target_of
 
 _UNITS_BY_ENDING = {

@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from l2sim.errors import InputError, unknown
-from l2sim.files.units import BYTES
 from l2sim.plots import style
 from l2sim.plots.scales import scaled
+from l2sim.settings.units import BYTES
 from l2sim.studies.axes import show, target_of
 from l2sim.studies.sweep_result import Row, Sweep
 from l2sim.workload.arithmetic import ceil_div

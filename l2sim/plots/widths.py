@@ -6,10 +6,10 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from l2sim.errors import InputError
-from l2sim.files.units import BYTES
 from l2sim.hardware.assumptions import DEFAULT
 from l2sim.plots import style
 from l2sim.schedules.bands import NGroup
+from l2sim.settings.units import BYTES
 from l2sim.tuning.ranking import Candidate, Ranking
 
 if TYPE_CHECKING:

@@ -8,11 +8,11 @@ from typing import ClassVar
 import numpy as np
 
 from l2sim.errors import InputError
-from l2sim.files.settings import Settings, setting
-from l2sim.files.values import SWITCH, TEXT, integer, optional, size
 from l2sim.hardware.soc import Soc
 from l2sim.program import program
 from l2sim.program.program import ITEM, MAX_LINES, NO_ITEM, SHAPE, TRANSFER, Phase, Pipeline, Program
+from l2sim.settings.fields import Settings, setting
+from l2sim.settings.values import SWITCH, TEXT, integer, optional, size
 
 MAX_ACCESSES = 2**22
 _MAX_OPERANDS = 64

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from l2sim.errors import InputError
-from l2sim.files.units import format_bytes
 from l2sim.program.program import MAX_LINES
+from l2sim.settings.units import format_bytes
 from l2sim.workload.arithmetic import align, ceil_div
 from l2sim.workload.dtypes import ACCUMULATOR_BYTES, FRACTAL_ROWS, MX_BLOCK, QUANT_SCALE_BYTES
 from l2sim.workload.gemm import Gemm

@@ -7,10 +7,10 @@ from math import isqrt
 import numpy as np
 
 from l2sim.errors import InputError
-from l2sim.files.settings import setting
-from l2sim.files.values import optional
 from l2sim.schedules.schedule import Bounds, Grid, Order, Schedule
 from l2sim.schedules.walks import band_walk
+from l2sim.settings.fields import setting
+from l2sim.settings.values import optional
 from l2sim.workload.arithmetic import ceil_div
 from l2sim.workload.gemm import EXTENT
 

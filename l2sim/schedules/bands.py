@@ -3,11 +3,11 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from l2sim.files.settings import setting
-from l2sim.files.values import SWITCH, optional
 from l2sim.schedules.budget import budget_of
 from l2sim.schedules.schedule import Grid, Order, Schedule
 from l2sim.schedules.walks import band_walk, row_major
+from l2sim.settings.fields import setting
+from l2sim.settings.values import SWITCH, optional
 from l2sim.workload.gemm import EXTENT
 
 

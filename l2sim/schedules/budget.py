@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
-from l2sim.files.units import MIB
-from l2sim.files.values import integer
 from l2sim.hardware.soc import Soc
+from l2sim.settings.units import MIB
+from l2sim.settings.values import integer
 from l2sim.workload.gemm import EXTENT, Gemm
 from l2sim.workload.kernel import Kernel
 

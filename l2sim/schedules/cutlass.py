@@ -5,10 +5,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from l2sim.files.settings import setting
-from l2sim.files.values import choice
 from l2sim.schedules.schedule import Grid, Order, Schedule
 from l2sim.schedules.walks import row_major
+from l2sim.settings.fields import setting
+from l2sim.settings.values import choice
 from l2sim.workload.gemm import EXTENT
 
 _MAX_GRID_Y = 65535

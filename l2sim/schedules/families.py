@@ -3,7 +3,6 @@
 import re
 
 from l2sim.errors import InputError, unknown
-from l2sim.files.settings import parse_assignments
 from l2sim.schedules.aswt import Aswt
 from l2sim.schedules.bands import MGroup, NGroup, RowMajor
 from l2sim.schedules.custom import Custom, OrderFunction
@@ -13,6 +12,7 @@ from l2sim.schedules.schedule import Schedule
 from l2sim.schedules.spmd import Spmd
 from l2sim.schedules.tilelang import TileLang
 from l2sim.schedules.triton import Diagonal, Triton
+from l2sim.settings.fields import parse_assignments
 
 DEFAULT_SCHEDULE = NGroup.family
 # Where two families give the same order, a search names the earlier one.

@@ -8,11 +8,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from l2sim.files.settings import setting
-from l2sim.files.units import MIB
-from l2sim.files.values import integer, optional
 from l2sim.schedules.schedule import Grid, Order, Schedule
 from l2sim.schedules.walks import Blocks, blocks
+from l2sim.settings.fields import setting
+from l2sim.settings.units import MIB
+from l2sim.settings.values import integer, optional
 from l2sim.workload.arithmetic import Ints, align, ceil_div
 from l2sim.workload.gemm import EXTENT
 

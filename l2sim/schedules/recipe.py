@@ -4,11 +4,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from l2sim.errors import InputError
-from l2sim.files.units import format_bytes
 from l2sim.hardware.presets import DEFAULT_SOC, SocLike, load_soc
 from l2sim.hardware.soc import Soc
 from l2sim.schedules.budget import Budget, budget_of
 from l2sim.schedules.plan import count_tiles
+from l2sim.settings.units import format_bytes
 from l2sim.workload.arithmetic import ceil_div
 from l2sim.workload.fit import check_fit
 from l2sim.workload.gemm import Gemm

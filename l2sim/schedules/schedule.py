@@ -7,8 +7,8 @@ from typing import ClassVar, NamedTuple
 
 import numpy as np
 
-from l2sim.files.settings import Settings
 from l2sim.hardware.soc import Soc
+from l2sim.settings.fields import Settings
 from l2sim.workload.arithmetic import Ints, ceil_div
 from l2sim.workload.gemm import Gemm
 from l2sim.workload.kernel import Kernel

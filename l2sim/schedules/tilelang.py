@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 
 from l2sim.errors import InputError
-from l2sim.files.settings import setting
-from l2sim.files.values import SWITCH, Kind, choice, integer
 from l2sim.schedules.coverage import find_fault, name_tiles
 from l2sim.schedules.schedule import MAX_TILES, Grid, Order, Schedule
 from l2sim.schedules.walks import row_major
+from l2sim.settings.fields import setting
+from l2sim.settings.values import SWITCH, Kind, choice, integer
 from l2sim.workload.arithmetic import Ints, align, ceil_div
 from l2sim.workload.gemm import DEFAULT_ALIGNMENT, EXTENT, GROUP_SIZES, Gemm
 from l2sim.workload.kernel import DEFAULT_KERNEL, Kernel, KernelLike, load_kernel

@@ -8,24 +8,24 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from l2sim.cases import chip_for
+from l2sim.cases.gemm import chip_for
 from l2sim.errors import InputError
-from l2sim.files.presets import Figure, Origin
 from l2sim.files.text import check_format
-from l2sim.files.values import SWITCH, TEXT, several
 from l2sim.hardware.presets import SocLike
 from l2sim.hardware.soc import Soc
+from l2sim.readers.shape_lists import load_shapes
 from l2sim.schedules.custom import Custom
 from l2sim.schedules.families import DEFAULT_SCHEDULE, ScheduleLike, as_schedule, family_named, parse_schedule
 from l2sim.schedules.plan import make_plan
 from l2sim.schedules.schedule import Schedule
+from l2sim.settings.presets import Figure, Origin
+from l2sim.settings.values import SWITCH, TEXT, several
 from l2sim.studies.axes import MODEL
 from l2sim.studies.study import Study
 from l2sim.version import __version__
 from l2sim.workload.gemm import Gemm
 from l2sim.workload.kernel import Kernel, KernelLike, load_kernel
 from l2sim.workload.named_shapes import Shape
-from l2sim.workload.shape_lists import load_shapes
 
 FORMAT_VERSION = 1
 _T = TypeVar("_T")

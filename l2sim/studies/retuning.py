@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from l2sim.cases import Case, analytic_limits
+from l2sim.cases.gemm import Case, analytic_limits
 from l2sim.results import Totals
 from l2sim.schedules.schedule import Grid, Schedule
 from l2sim.simulation import Progress, estimate, run_for_totals

@@ -21,7 +21,7 @@ from typing import Any
 
 from l2sim.errors import InputError
 from l2sim.files.text import PathLike
-from l2sim.files.values import TEXT
+from l2sim.settings.values import TEXT
 from l2sim.simulation import Progress
 from l2sim.studies.checkpoints import Checkpoint, key_of, open_checkpoint
 from l2sim.studies.study import Outcome, Point, Run, Study

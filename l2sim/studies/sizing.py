@@ -8,11 +8,12 @@ from typing import Any
 
 from l2sim.errors import InputError
 from l2sim.files.text import PathLike
-from l2sim.files.values import Kind, choice, number, several
 from l2sim.hardware.assumptions import DEFAULT
 from l2sim.hardware.presets import DEFAULT_SOC, SocLike
 from l2sim.hardware.soc import Soc
+from l2sim.readers.shape_lists import ShapesLike, load_shapes
 from l2sim.schedules.families import DEFAULT_SCHEDULE, ScheduleLike
+from l2sim.settings.values import Kind, choice, number, several
 from l2sim.simulation import Progress
 from l2sim.studies.axes import values_of
 from l2sim.studies.inputs import new_study, record_of
@@ -22,7 +23,6 @@ from l2sim.studies.study import Outcome, Point, check_runs
 from l2sim.studies.sweep_result import notes_of, total
 from l2sim.tuning.parallel import part_of
 from l2sim.workload.kernel import DEFAULT_KERNEL, KernelLike
-from l2sim.workload.shape_lists import ShapesLike, load_shapes
 
 QUESTIONS = ("l2", "bandwidth", "frontier", "upgrade")
 _FIND = several(choice(*QUESTIONS, "all"))

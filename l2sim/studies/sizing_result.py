@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass, field
 from itertools import takewhile
 from typing import TYPE_CHECKING, Any
 
-from l2sim.files.units import format_bandwidth, format_bytes
+from l2sim.settings.units import format_bandwidth, format_bytes
 from l2sim.studies.inputs import FORMAT_VERSION
 from l2sim.tabular import Tabular
 

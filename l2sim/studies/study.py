@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from l2sim.cases import Case
+from l2sim.cases.gemm import Case
 from l2sim.errors import InputError
 from l2sim.hardware.assumptions import DEFAULT, assume, open_assumptions
 from l2sim.hardware.soc import Soc

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from l2sim.cases import analytic_limits, notes_on
+from l2sim.cases.gemm import analytic_limits, notes_on
 from l2sim.errors import InputError
 from l2sim.files.text import PathLike
 from l2sim.hardware.assumptions import DEFAULT

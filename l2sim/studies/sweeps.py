@@ -10,6 +10,7 @@ from l2sim.errors import InputError
 from l2sim.files.text import PathLike, located
 from l2sim.hardware.assumptions import DEFAULT
 from l2sim.hardware.presets import DEFAULT_SOC, SocLike
+from l2sim.readers.shape_lists import ShapesLike, load_shapes
 from l2sim.schedules.families import DEFAULT_SCHEDULE, ScheduleLike
 from l2sim.simulation import Progress
 from l2sim.studies.axes import target_of, values_of
@@ -20,7 +21,6 @@ from l2sim.studies.study import Study, check_runs
 from l2sim.studies.sweep_result import Sweep, notes_of, sweep_from
 from l2sim.version import __version__
 from l2sim.workload.kernel import DEFAULT_KERNEL, KernelLike
-from l2sim.workload.shape_lists import ShapesLike, load_shapes
 
 Axes = dict[str, list[Any]]
 

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from l2sim.cases import Case
+from l2sim.cases.gemm import Case
 from l2sim.engines.costs import TICKS_PER_CYCLE, Costs, Floats
 from l2sim.errors import InputError
 from l2sim.program.program import NO_ITEM, READ, Phase, Table

@@ -7,7 +7,7 @@ from typing import Any
 
 from l2sim.files.tables import write_table
 from l2sim.files.text import PathLike, check_writable, suffix_of, write_text
-from l2sim.workload.shape_lists import FORMAT_VERSION
+from l2sim.readers.shape_lists import FORMAT_VERSION
 
 Record = Mapping[str, Any]
 

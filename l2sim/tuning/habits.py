@@ -2,10 +2,8 @@
 
 from dataclasses import dataclass, replace
 
-from l2sim.cases import Case
+from l2sim.cases.gemm import Case
 from l2sim.errors import InputError
-from l2sim.files.settings import Settings, setting
-from l2sim.files.values import choice, several, size
 from l2sim.hardware.soc import Soc
 from l2sim.program.lowering import reduction_phase
 from l2sim.program.program import Phase, Program
@@ -14,6 +12,8 @@ from l2sim.program.tensors import BIAS, QUANT_SCALE, WORKSPACE, A, B, C, allocat
 from l2sim.results import Result
 from l2sim.schedules.plan import Plan
 from l2sim.schedules.sub_tiles import cut_items
+from l2sim.settings.fields import Settings, setting
+from l2sim.settings.values import choice, several, size
 from l2sim.simulation import EVENT_ENGINE, START, Progress, launch_all, launches_of
 from l2sim.workload.gemm import Gemm
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import NamedTuple
 
-from l2sim.cases import Case
+from l2sim.cases.gemm import Case
 from l2sim.hardware.assumptions import DEFAULT
 from l2sim.hardware.soc import Soc
 from l2sim.results import Result

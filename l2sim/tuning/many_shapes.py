@@ -8,11 +8,12 @@ from functools import partial
 from typing import Any
 
 from l2sim.errors import InputError
-from l2sim.files.values import as_list
 from l2sim.hardware.presets import DEFAULT_SOC, SocLike, load_soc
 from l2sim.hardware.soc import Soc
+from l2sim.readers.shape_lists import ShapesLike, load_shapes
 from l2sim.schedules.bands import NGroup
 from l2sim.schedules.families import ScheduleLike
+from l2sim.settings.values import as_list
 from l2sim.simulation import Progress
 from l2sim.tuning.parallel import host_cores, part_of, run_all
 from l2sim.tuning.ranking import Ranking, best_first
@@ -23,7 +24,6 @@ from l2sim.tuning.tile_search import tune_tiles
 from l2sim.workload.gemm import Gemm
 from l2sim.workload.kernel import DEFAULT_KERNEL, Kernel, KernelLike, load_kernel
 from l2sim.workload.named_shapes import Shape, Skipped
-from l2sim.workload.shape_lists import ShapesLike, load_shapes
 
 THOROUGH_SHAPES = 16
 _BRIEF_WIDTHS = 2

@@ -7,7 +7,7 @@ from concurrent.futures import CancelledError, ThreadPoolExecutor
 from functools import partial
 from typing import TypeVar
 
-from l2sim.files.values import integer, optional
+from l2sim.settings.values import integer, optional
 from l2sim.simulation import Progress
 
 _T = TypeVar("_T")

@@ -4,10 +4,9 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 
-from l2sim.cases import Case, analytic_limits, chip_for
+from l2sim.cases.gemm import Case, analytic_limits, chip_for
 from l2sim.engines.choice import why_line_is_needed
 from l2sim.errors import InputError
-from l2sim.files.values import TEXT, as_list, several
 from l2sim.hardware.assumptions import DEFAULT, open_assumptions
 from l2sim.hardware.presets import DEFAULT_SOC, SocLike
 from l2sim.program.lowering import lower
@@ -16,6 +15,7 @@ from l2sim.schedules.families import FAMILIES, ScheduleLike, as_schedule
 from l2sim.schedules.recipe import swizzle_warnings
 from l2sim.schedules.schedule import Grid, Schedule
 from l2sim.schedules.spmd import Spmd
+from l2sim.settings.values import TEXT, as_list, several
 from l2sim.simulation import CACHE, ENGINE, START, Progress, estimate, sets_decide
 from l2sim.tuning.judge import ANALYTIC, Judge, Model
 from l2sim.tuning.parallel import part_of, run_all

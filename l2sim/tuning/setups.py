@@ -5,13 +5,13 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 
-from l2sim.cases import Case
+from l2sim.cases.gemm import Case
 from l2sim.errors import InputError
-from l2sim.files.settings import Settings
 from l2sim.hardware.assumptions import DEFAULT
 from l2sim.hardware.soc import Soc
 from l2sim.results import Result
 from l2sim.schedules.schedule import Schedule
+from l2sim.settings.fields import Settings
 from l2sim.simulation import Progress, run_case
 from l2sim.tuning.habits import Habits, run_with_habits
 from l2sim.tuning.parallel import WORKERS, run_all

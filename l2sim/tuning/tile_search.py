@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 
-from l2sim.cases import Case, chip_for
+from l2sim.cases.gemm import Case, chip_for
 from l2sim.errors import InputError
 from l2sim.hardware.assumptions import DEFAULT, open_assumptions
 from l2sim.hardware.presets import DEFAULT_SOC, SocLike

@@ -6,11 +6,11 @@ from math import log, prod
 from typing import Any
 
 from l2sim.errors import InputError, unknown
-from l2sim.files.values import TEXT, as_list, several
 from l2sim.schedules.bands import NGroup
 from l2sim.schedules.families import ScheduleLike
 from l2sim.schedules.plan import count_tiles
 from l2sim.schedules.schedule import Grid, Schedule
+from l2sim.settings.values import TEXT, as_list, several
 from l2sim.tuning.search import list_schedules
 from l2sim.tuning.setups import Setup
 from l2sim.tuning.tiles import SPLITS, staged, usual_sides

@@ -4,10 +4,10 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from l2sim.errors import InputError
-from l2sim.files.settings import Settings, parse_assignments, setting
-from l2sim.files.units import format_bytes
-from l2sim.files.values import choice, either, integer
 from l2sim.hardware.soc import Soc
+from l2sim.settings.fields import Settings, parse_assignments, setting
+from l2sim.settings.units import format_bytes
+from l2sim.settings.values import choice, either, integer
 from l2sim.tuning.tiles import short_rows
 from l2sim.workload import dtypes
 from l2sim.workload.fit import l0c_bytes, l1_bytes, staging_bytes

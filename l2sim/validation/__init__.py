@@ -1,1 +1,1 @@
-"""Predictions against measurements: scoring, calibration, profiles and device runs."""
+"""Predictions against measurements: scoring, calibration and profiles."""

@@ -4,10 +4,10 @@ from collections.abc import Collection, Mapping
 from dataclasses import asdict, dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from l2sim.files.presets import Figure, Origin
 from l2sim.files.text import PathLike
 from l2sim.hardware.presets import write_soc
 from l2sim.hardware.soc import Soc, override
+from l2sim.settings.presets import Figure, Origin
 from l2sim.tabular import Tabular
 from l2sim.validation.fitting import Quantity
 from l2sim.validation.scores import Validation

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from functools import cached_property
 
-from l2sim.cases import Case, usable_ways
+from l2sim.cases.gemm import Case, usable_ways
 from l2sim.hardware.soc import Soc
 from l2sim.program.program import Program
 from l2sim.program.streams import Read, stream_program

@@ -8,13 +8,13 @@ from statistics import median, quantiles
 from l2sim.errors import InputError
 from l2sim.hardware.presets import load_soc, preset_names
 from l2sim.hardware.soc import Soc
+from l2sim.readers.launches import Launch
 from l2sim.results import PIPES
 from l2sim.schedules.l2_blocks import MatMulV3
 from l2sim.schedules.schedule import Schedule
 from l2sim.workload.arithmetic import align, ceil_div
 from l2sim.workload.gemm import Gemm
 from l2sim.workload.kernel import Kernel, load_kernel
-from l2sim.workload.launches import Launch
 
 NO_SHAPE = "the profile records no shape; give it with -m, -n and -k"
 

@@ -5,16 +5,18 @@ from dataclasses import asdict, dataclass, field
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from l2sim.cases import Case, chip_for
+from l2sim.cases.gemm import Case, chip_for
 from l2sim.errors import InputError
 from l2sim.files.text import PathLike
-from l2sim.files.values import TEXT, optional
 from l2sim.hardware.assumptions import DEFAULT
 from l2sim.hardware.presets import DEFAULT_SOC, SocLike, load_soc
 from l2sim.hardware.soc import Soc
+from l2sim.readers.launches import Profile
+from l2sim.readers.profiler import read_profile
 from l2sim.results import Result
 from l2sim.schedules.families import DEFAULT_SCHEDULE, ScheduleLike, as_schedule
 from l2sim.schedules.l2_blocks import MatMulV3
+from l2sim.settings.values import TEXT, optional
 from l2sim.simulation import CACHE, ENGINE, START, Progress, run_case
 from l2sim.tabular import Tabular
 from l2sim.tuning.parallel import part_of, run_all
@@ -23,9 +25,7 @@ from l2sim.validation.profile_kernels import Measured, ProfiledKernel, gather, n
 from l2sim.validation.profile_verdicts import judge, without_miss_costs
 from l2sim.workload.gemm import Gemm
 from l2sim.workload.kernel import DEFAULT_KERNEL, KernelLike, load_kernel
-from l2sim.workload.launches import Profile
 from l2sim.workload.named_shapes import MAX_SHAPES, Skipped, skipping, stated
-from l2sim.workload.profiler import read_profile
 
 if TYPE_CHECKING:
     import pandas as pd

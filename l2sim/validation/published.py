@@ -8,13 +8,13 @@ from math import isqrt
 from typing import Any
 
 from l2sim.errors import InputError, unknown
-from l2sim.files.presets import FORMAT_VERSION
 from l2sim.files.tables import Row, read_table
 from l2sim.files.text import PathLike, parse_toml
-from l2sim.files.values import choice, integer, optional
 from l2sim.hardware.presets import load_soc
 from l2sim.hardware.soc import MAX_CORES
 from l2sim.schedules.families import parse_schedule
+from l2sim.settings.presets import FORMAT_VERSION
+from l2sim.settings.values import choice, integer, optional
 from l2sim.validation.experiments import CopyTest, Launch
 from l2sim.validation.measurements import RATIO_COLUMNS, SHARE, TIME, pipe_ratios_of, rows_of
 from l2sim.validation.observations import Observation

@@ -7,9 +7,10 @@ from typing import NamedTuple
 from l2sim.errors import InputError
 from l2sim.files.tables import has_header
 from l2sim.files.text import PathLike
-from l2sim.files.values import TEXT
 from l2sim.hardware.presets import DEFAULT_SOC, SocLike
+from l2sim.readers.profiler import is_profile
 from l2sim.schedules.families import parse_schedule
+from l2sim.settings.values import TEXT
 from l2sim.simulation import START
 from l2sim.validation import published
 from l2sim.validation.experiments import Launch
@@ -18,7 +19,6 @@ from l2sim.validation.observations import Observation
 from l2sim.validation.profiles import measurements_in_profile
 from l2sim.workload.gemm import Gemm
 from l2sim.workload.kernel import Kernel
-from l2sim.workload.profiler import is_profile
 
 APPROXIMATE = "a vendor kernel, whose tile and order are guessed"
 

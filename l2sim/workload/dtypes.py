@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from l2sim.files.values import choice
+from l2sim.settings.values import choice
 
 ACCUMULATOR_BYTES = 4  # fp32 or int32, whatever the input
 FRACTAL_ROWS = 16  # of a block of NZ data, whatever the type

@@ -7,8 +7,8 @@ from typing import NamedTuple
 import numpy as np
 
 from l2sim.errors import InputError
-from l2sim.files.settings import Settings, setting
-from l2sim.files.values import SWITCH, choice, integer, optional, several
+from l2sim.settings.fields import Settings, setting
+from l2sim.settings.values import SWITCH, choice, integer, optional, several
 from l2sim.workload import dtypes
 from l2sim.workload.arithmetic import Ints, align
 

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from functools import cache
 
 from l2sim.errors import InputError, unknown
-from l2sim.files.presets import Figures, PresetReader, bundled
-from l2sim.files.settings import Settings, setting
 from l2sim.files.text import PathLike, as_path
-from l2sim.files.values import SWITCH, TEXT, choice, either, integer, number, optional, several
 from l2sim.hardware.soc import MAX_CORES
+from l2sim.settings.fields import Settings, setting
+from l2sim.settings.presets import Figures, PresetReader, bundled
+from l2sim.settings.values import SWITCH, TEXT, choice, either, integer, number, optional, several
 from l2sim.workload.gemm import EXTENT
 
 DEFAULT_KERNEL = "pto"

@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass, field
 from typing import TYPE_CHECKING, Any, overload
 
 from l2sim.errors import InputError
-from l2sim.files.values import integer
+from l2sim.settings.values import integer
 from l2sim.tabular import Tabular
 from l2sim.workload.gemm import Gemm
 

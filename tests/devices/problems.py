@@ -4,7 +4,7 @@ from l2sim_kernels.table import table_of
 from l2sim_kernels.triton_gemm import constants
 
 import l2sim
-from l2sim.cases import Case
+from l2sim.cases.gemm import Case
 
 FULL_SIZE = {
     "upstream": l2sim.Gemm(m=4096, n=16384, k=16384),

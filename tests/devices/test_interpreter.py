@@ -15,7 +15,7 @@ from support import ROUND_CHIP, lines_of, logged
 from triton.runtime.interpreter import InterpreterBuilder
 
 import l2sim
-from l2sim.cases import Case
+from l2sim.cases.gemm import Case
 from l2sim.program.lowering import lower
 from l2sim.program.program import READ
 from l2sim.schedules.families import FAMILIES

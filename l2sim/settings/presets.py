@@ -11,9 +11,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from l2sim.errors import InputError, unknown
-from l2sim.files.settings import Settings
 from l2sim.files.text import MAX_SETTINGS_BYTES, as_path, line_of, parse_toml, read_text, refuse_misspelt
-from l2sim.files.values import TEXT, Kind, choice
+from l2sim.settings.fields import Settings
+from l2sim.settings.values import TEXT, Kind, choice
 
 FORMAT_VERSION = 1
 _STATUS = choice("documented", "measured", "fitted", "assumed")

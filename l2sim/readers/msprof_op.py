@@ -6,7 +6,7 @@ from statistics import fmean
 from l2sim.errors import InputError
 from l2sim.files.tables import Row, read_table
 from l2sim.files.text import located
-from l2sim.workload.launches import (
+from l2sim.readers.launches import (
     DURATION_US,
     READ_COLUMNS,
     VECTOR_ONLY,

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
-from l2sim.cases import Case
+from l2sim.cases.gemm import Case
 from l2sim.hardware.soc import Soc
 from l2sim.results import Result
 from l2sim.tuning.setups import Setup

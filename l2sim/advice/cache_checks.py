@@ -4,12 +4,12 @@ from itertools import combinations
 
 import numpy as np
 
-from l2sim.files.units import format_bytes
+from l2sim.advice.checks import Subject, Suspicion, Verdict, named
 from l2sim.program.crowds import count_sharers
 from l2sim.schedules.bands import NGroup
 from l2sim.schedules.budget import budget_of
 from l2sim.schedules.schedule import Grid
-from l2sim.tuning.checks import Subject, Suspicion, Verdict, named
+from l2sim.settings.units import format_bytes
 
 WASTEFUL_TRAFFIC = 1.25  # times what the recipe's order reads from memory
 CORES_PER_SHARER = 4  # CANN's MatMulV3 lets 6 of 24 cores, or 5 of 20, read one strip at once

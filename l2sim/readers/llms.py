@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from l2sim.errors import InputError
-from l2sim.files.settings import Settings, setting
-from l2sim.files.values import SWITCH, TEXT, integer, optional
+from l2sim.settings.fields import Settings, setting
+from l2sim.settings.values import SWITCH, TEXT, integer, optional
 from l2sim.workload import dtypes
 from l2sim.workload.arithmetic import ceil_div
 from l2sim.workload.gemm import EXTENT, MAX_EXTENT, MAX_GROUPS, Gemm

@@ -9,9 +9,9 @@ from pathlib import Path
 from l2sim.errors import InputError
 from l2sim.files.tables import has_header
 from l2sim.files.text import PathLike, as_path
-from l2sim.workload import op_summary
-from l2sim.workload.launches import Launch, Profile
-from l2sim.workload.msprof_op import BASIC_INFO, CORE_HEADER, read_msprof_op
+from l2sim.readers import op_summary
+from l2sim.readers.launches import Launch, Profile
+from l2sim.readers.msprof_op import BASIC_INFO, CORE_HEADER, read_msprof_op
 from l2sim.workload.named_shapes import Skipped
 
 MAX_FOLDERS = 20_000

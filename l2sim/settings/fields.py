@@ -6,7 +6,7 @@ from functools import cache
 from typing import Any, NamedTuple, TypeVar, cast
 
 from l2sim.errors import InputError, unknown
-from l2sim.files.values import Kind
+from l2sim.settings.values import Kind
 
 _S = TypeVar("_S", bound="Settings")
 

@@ -10,13 +10,13 @@ from typing import Any
 from l2sim.errors import InputError, unknown
 from l2sim.files.tables import Row, read_table
 from l2sim.files.text import PathLike, check_format
-from l2sim.files.values import integer, several
+from l2sim.readers.llm_configs import find_llm, llm_names, load_llm
+from l2sim.readers.llms import Parallel
+from l2sim.readers.perf_cases import read_perf_cases
+from l2sim.readers.profiler import is_profile, read_profile
+from l2sim.settings.values import integer, several
 from l2sim.workload.gemm import EXTENT, Gemm
-from l2sim.workload.llm_configs import find_llm, llm_names, load_llm
-from l2sim.workload.llms import Parallel
 from l2sim.workload.named_shapes import COUNT, Shape, ShapeList, Skipped, listed, skipping
-from l2sim.workload.perf_cases import read_perf_cases
-from l2sim.workload.profiler import is_profile, read_profile
 
 FORMAT_VERSION = 1
 MAX_DEVICES = 2**16

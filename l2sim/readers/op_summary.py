@@ -7,8 +7,7 @@ from pathlib import Path
 
 from l2sim.errors import InputError
 from l2sim.files.tables import Row, read_table
-from l2sim.files.values import integer, number, several
-from l2sim.workload.launches import (
+from l2sim.readers.launches import (
     DURATION_US,
     READ_COLUMNS,
     VECTOR_ONLY,
@@ -17,8 +16,9 @@ from l2sim.workload.launches import (
     reads_in,
     text_in,
 )
+from l2sim.readers.operands import Recovered, Tensor, recover
+from l2sim.settings.values import integer, number, several
 from l2sim.workload.named_shapes import Skipped
-from l2sim.workload.operands import Recovered, Tensor, recover
 
 HEADER = ("name", "type", "duration_us")
 ALIASES = {

@@ -7,10 +7,10 @@ from l2sim.errors import InputError, unknown
 from l2sim.files.documents import json_lines, parse_json
 from l2sim.files.tables import column_key
 from l2sim.files.text import PathLike, located
-from l2sim.files.values import SWITCH, TEXT, choice, several
+from l2sim.readers.operands import GROUPS_NOTE, Tensor, recover
+from l2sim.settings.values import SWITCH, TEXT, choice, several
 from l2sim.workload.gemm import EXTENT, GROUP_SIZES, Gemm
 from l2sim.workload.named_shapes import COUNT, Shape, Skipped, skipping
-from l2sim.workload.operands import GROUPS_NOTE, Tensor, recover
 
 _TRANSPOSES = {
     word + operand: index

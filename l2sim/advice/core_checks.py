@@ -2,12 +2,12 @@
 
 import numpy as np
 
-from l2sim.files.units import format_bytes
+from l2sim.advice.checks import Subject, Suspicion, Verdict
 from l2sim.schedules.aswt import Aswt
 from l2sim.schedules.bands import MGroup, NGroup
 from l2sim.schedules.plan import Plan, count_tiles
 from l2sim.schedules.spmd import Spmd
-from l2sim.tuning.checks import Subject, Suspicion, Verdict
+from l2sim.settings.units import format_bytes
 from l2sim.tuning.habits import BIAS_PASS, PARTIAL_SUMS, QUANT_PASS
 from l2sim.tuning.setups import Setup
 from l2sim.tuning.tiles import extents, fits, retiled, useful_splits

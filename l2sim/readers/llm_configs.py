@@ -4,12 +4,12 @@ from typing import Any
 
 from l2sim.errors import InputError, unknown
 from l2sim.files.documents import read_json
-from l2sim.files.presets import Figures, PresetReader, bundled
 from l2sim.files.text import as_path, located, refuse_misspelt
-from l2sim.files.values import SWITCH, integer, several
+from l2sim.readers.llms import LAYERS, MAX_LAYERS, Llm
+from l2sim.readers.operands import plain_dtype
+from l2sim.settings.presets import Figures, PresetReader, bundled
+from l2sim.settings.values import SWITCH, integer, several
 from l2sim.workload.gemm import EXTENT
-from l2sim.workload.llms import LAYERS, MAX_LAYERS, Llm
-from l2sim.workload.operands import plain_dtype
 
 # Each family of models has its own word for these. The first that a file has counts.
 _SYNONYMS = {

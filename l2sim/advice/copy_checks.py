@@ -2,10 +2,10 @@
 
 from collections.abc import Iterable
 
-from l2sim.files.units import KIB, format_bytes
+from l2sim.advice.checks import Subject, Suspicion, Verdict, named
 from l2sim.program.tensors import tensors_of
+from l2sim.settings.units import KIB, format_bytes
 from l2sim.tuning import tiles
-from l2sim.tuning.checks import Subject, Suspicion, Verdict, named
 from l2sim.tuning.habits import OPERAND_INDEX
 from l2sim.tuning.setups import Setup
 from l2sim.workload.arithmetic import align

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from l2sim.files.tables import Row
-from l2sim.files.values import Kind, number
+from l2sim.settings.values import Kind, number
 from l2sim.workload.gemm import Gemm
 from l2sim.workload.named_shapes import Skipped
 

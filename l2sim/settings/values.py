@@ -7,7 +7,7 @@ from numbers import Integral, Real
 from typing import Any
 
 from l2sim.errors import InputError
-from l2sim.files import units
+from l2sim.settings import units
 
 
 @dataclass(frozen=True)

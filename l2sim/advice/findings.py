@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from l2sim.files.units import format_bytes
 from l2sim.results import Result
+from l2sim.settings.units import format_bytes
 from l2sim.tabular import Tabular
 
 if TYPE_CHECKING:

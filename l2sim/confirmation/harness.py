@@ -7,11 +7,11 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
-from l2sim.cases import Case
+from l2sim.cases.gemm import Case
+from l2sim.confirmation.devices import Bench, Device, DeviceError
+from l2sim.confirmation.timings import MIN_ROUNDS
 from l2sim.errors import InputError
 from l2sim.simulation import Progress
-from l2sim.validation.devices import Bench, Device, DeviceError
-from l2sim.validation.timings import MIN_ROUNDS
 from l2sim.workload.gemm import Gemm
 
 MAX_ROUNDS = 1000

@@ -3,7 +3,7 @@
 from math import log
 from statistics import median
 
-from l2sim.cases import Case
+from l2sim.cases.gemm import Case
 from l2sim.hardware.assumptions import DEFAULT, open_assumptions
 from l2sim.hardware.soc import Soc
 from l2sim.schedules.bands import NGroup

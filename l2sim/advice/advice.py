@@ -3,15 +3,15 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from l2sim.cases import Case, chip_for
+from l2sim.advice import cache_checks, copy_checks, core_checks
+from l2sim.advice.checks import Check, Subject, Suspicion
+from l2sim.advice.findings import Advice, Finding
+from l2sim.cases.gemm import Case, chip_for
 from l2sim.hardware.assumptions import DEFAULT
 from l2sim.hardware.presets import DEFAULT_SOC, SocLike
 from l2sim.results import Result
 from l2sim.schedules.families import DEFAULT_SCHEDULE, ScheduleLike, as_schedule
 from l2sim.simulation import CACHE, ENGINE, START, Progress
-from l2sim.tuning import cache_checks, copy_checks, core_checks
-from l2sim.tuning.checks import Check, Subject, Suspicion
-from l2sim.tuning.findings import Advice, Finding
 from l2sim.tuning.habits import BIAS_PASS, Habits
 from l2sim.tuning.parallel import part_of
 from l2sim.tuning.ranking import TIE

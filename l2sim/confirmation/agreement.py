@@ -9,10 +9,10 @@ from math import hypot, log
 from statistics import median
 from typing import TYPE_CHECKING, Any
 
+from l2sim.confirmation.timings import MIN_ROUNDS, Timing
 from l2sim.hardware.soc import Soc
 from l2sim.tabular import Tabular
 from l2sim.tuning.ranking import TIE
-from l2sim.validation.timings import MIN_ROUNDS, Timing
 from l2sim.workload.gemm import Gemm
 
 if TYPE_CHECKING:

@@ -10,23 +10,23 @@ from pathlib import Path
 from statistics import median
 from typing import NamedTuple
 
-from l2sim.cases import Case
+from l2sim.cases.gemm import Case
+from l2sim.confirmation.agreement import Agreement, Trial
+from l2sim.confirmation.candidates import recipe_schedule
+from l2sim.confirmation.harness import Heat
+from l2sim.confirmation.timings import Timing, timings_of_repeats, timings_of_rounds
 from l2sim.errors import InputError
 from l2sim.files.text import PathLike
-from l2sim.files.values import integer, number, optional
 from l2sim.hardware.presets import load_soc, preset_names, write_soc
 from l2sim.hardware.soc import Soc
 from l2sim.results import Result
 from l2sim.schedules.bands import NGroup
 from l2sim.schedules.families import parse_schedule
 from l2sim.schedules.schedule import Schedule
+from l2sim.settings.values import integer, number, optional
 from l2sim.simulation import Progress, run_case
 from l2sim.tuning.parallel import run_all
-from l2sim.validation.agreement import Agreement, Trial
-from l2sim.validation.candidates import recipe_schedule
-from l2sim.validation.harness import Heat
 from l2sim.validation.measurements import TIME, Measurement, write_measurements
-from l2sim.validation.timings import Timing, timings_of_repeats, timings_of_rounds
 from l2sim.workload.gemm import Gemm
 from l2sim.workload.kernel import Kernel
 

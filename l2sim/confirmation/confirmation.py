@@ -2,29 +2,29 @@
 
 from collections.abc import Mapping, Sequence
 
-from l2sim.cases import Case
+from l2sim.cases.gemm import Case
+from l2sim.confirmation import records
+from l2sim.confirmation.agreement import Confirmation
+from l2sim.confirmation.candidates import upstream_shapes
+from l2sim.confirmation.devices import device_class
+from l2sim.confirmation.harness import MAX_ROUNDS, Harness, Heat
+from l2sim.confirmation.timings import MIN_ROUNDS
+from l2sim.confirmation.wishes import Wishes, by_name
 from l2sim.errors import InputError
 from l2sim.files.text import PathLike, as_path, check_writable
-from l2sim.files.values import integer, optional
 from l2sim.hardware.assumptions import DEFAULT
 from l2sim.hardware.presets import DEFAULT_SOC, SocLike, load_soc
 from l2sim.hardware.soc import Soc
+from l2sim.readers.shape_lists import ShapesLike, load_shapes
 from l2sim.schedules.families import ScheduleLike
+from l2sim.settings.values import integer, optional
 from l2sim.simulation import START, Progress
 from l2sim.tuning.parallel import part_of
 from l2sim.tuning.ranking import TIE
-from l2sim.validation import records
-from l2sim.validation.agreement import Confirmation
-from l2sim.validation.candidates import upstream_shapes
-from l2sim.validation.devices import device_class
-from l2sim.validation.harness import MAX_ROUNDS, Harness, Heat
 from l2sim.validation.measurements import Measurement, read_measurements
-from l2sim.validation.timings import MIN_ROUNDS
-from l2sim.validation.wishes import Wishes, by_name
 from l2sim.version import __version__
 from l2sim.workload.gemm import Gemm
 from l2sim.workload.kernel import KernelLike, load_kernel
-from l2sim.workload.shape_lists import ShapesLike, load_shapes
 
 UPSTREAM = "upstream"
 _ROUNDS = optional(integer(MIN_ROUNDS, MAX_ROUNDS))

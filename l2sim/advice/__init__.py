@@ -1,0 +1,1 @@
+"""Checks of a kernel for common faults, each with its simulated cost."""

@@ -1,0 +1,1 @@
+"""Timing schedules on a device, and comparing the times with the prediction."""

@@ -1,0 +1,1 @@
+"""Files that users bring: shape lists, model configurations, profiles and measurements."""

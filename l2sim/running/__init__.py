@@ -1,0 +1,1 @@
+"""How to run a Case (Model), and how to run many (Runner)."""

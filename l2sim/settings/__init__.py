@@ -1,0 +1,1 @@
+"""Typed, validated fields with units, and the preset files that fill them."""
