@@ -15,7 +15,7 @@ from l2sim.errors import InputError
 from l2sim.files.tables import read_table
 from l2sim.hardware.presets import load_soc
 from l2sim.hardware.soc import Soc
-from l2sim.readers.launches import reads_in, text_in
+from l2sim.readers.profiler import reads_in, text_in
 from l2sim.workload.dtypes import DTYPES
 from l2sim.workload.gemm import Gemm
 from l2sim.workload.kernel import Kernel, load_kernel

@@ -10,10 +10,9 @@ from support import SCHEDULES
 
 import l2sim
 from l2sim import Gemm, InputError
-from l2sim.schedules.coverage import find_fault
 from l2sim.schedules.families import FAMILIES, as_schedule
 from l2sim.schedules.plan import make_plan
-from l2sim.schedules.schedule import Bounds, Grid, Order
+from l2sim.schedules.schedule import Bounds, Grid, Order, find_fault
 
 UNIT = l2sim.load_kernel(tile="1x1x1")
 ONE_CORE = l2sim.load_soc(cores=1)

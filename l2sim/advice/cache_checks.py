@@ -5,7 +5,7 @@ from itertools import combinations
 import numpy as np
 
 from l2sim.advice.checks import Subject, Suspicion, Verdict, named
-from l2sim.program.crowds import count_sharers
+from l2sim.program.sharing import count_sharers
 from l2sim.schedules.bands import NGroup
 from l2sim.schedules.budget import budget_of
 from l2sim.schedules.schedule import Grid

@@ -16,9 +16,9 @@ from l2sim.cases.gemm import Case
 from l2sim.engines.costs import TICKS_PER_CYCLE, Floats
 from l2sim.errors import InputError
 from l2sim.hardware.soc import Soc
-from l2sim.program.crowds import count_sharers
 from l2sim.program.lowering import REDUCING, first_rounds, holds_resident, multiplying, pipeline_of
 from l2sim.program.program import CROWDED_OPERANDS
+from l2sim.program.sharing import count_sharers
 from l2sim.program.tensors import OPERANDS, WORKSPACE, C
 from l2sim.workload.arithmetic import Ints
 

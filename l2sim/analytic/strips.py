@@ -15,9 +15,16 @@ import numpy as np
 from l2sim.analytic.memo import Memo
 from l2sim.engines.costs import Floats
 from l2sim.hardware.soc import Soc
-from l2sim.program.lowering import corner_of, distinct_rows, idle_phase, item_sizes
+from l2sim.program.lowering import (
+    ShapeBuilder,
+    Steps,
+    corner_of,
+    distinct_rows,
+    idle_phase,
+    item_sizes,
+    joined,
+)
 from l2sim.program.program import Phase, Table
-from l2sim.program.shapes import ShapeBuilder, Steps, joined
 from l2sim.program.tensors import (
     B_SCALE,
     BIAS,

@@ -9,8 +9,7 @@ from l2sim.errors import InputError
 from l2sim.hardware import assumptions
 from l2sim.hardware.presets import SocLike, load_soc
 from l2sim.hardware.soc import Soc
-from l2sim.program.lowering import check_pipeline
-from l2sim.program.shapes import padded_depth
+from l2sim.program.lowering import check_pipeline, padded_depth
 from l2sim.program.tensors import OPERANDS
 from l2sim.results import Result, result_from
 from l2sim.schedules.bands import NGroup

@@ -1,22 +1,123 @@
-"""Finding and reading the output of Ascend's profilers."""
+"""The output of Ascend's profilers, in either of its two forms.
+
+msprof's op_summary_*.csv and torch_npu's kernel_details.csv have a row for each launch. `msprof op` writes
+a folder for one launch, with a file for each group of metrics and a row for each core.
+"""
 
 import os
 import re
 from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import lru_cache
 from itertools import islice
 from pathlib import Path
+from statistics import fmean
+from typing import NamedTuple
 
 from l2sim.errors import InputError
-from l2sim.files.tables import has_header
-from l2sim.files.text import PathLike, as_path
-from l2sim.readers import op_summary
-from l2sim.readers.launches import Launch, Profile
-from l2sim.readers.msprof_op import BASIC_INFO, CORE_HEADER, read_msprof_op
+from l2sim.files.tables import Row, has_header, read_table
+from l2sim.files.text import PathLike, as_path, located
+from l2sim.readers.operands import Recovered, Tensor, recover
+from l2sim.settings.values import Kind, integer, number, several
+from l2sim.workload.gemm import Gemm
 from l2sim.workload.named_shapes import Skipped
 
 MAX_FOLDERS = 20_000
-_KINDS = (BASIC_INFO, "kernel_details", "op_summary")
-_EXPECTED = "op_summary*.csv, kernel_details.csv or OpBasicInfo*.csv"
+
+_BASIC_INFO = "opbasicinfo"
+_FILE_KINDS = (_BASIC_INFO, "kernel_details", "op_summary")
+_EXPECTED_FILES = "op_summary*.csv, kernel_details.csv or OpBasicInfo*.csv"
+_SUMMARY_HEADER = ("name", "type", "duration_us")
+_SUMMARY_ALIASES = {
+    "op_name": "name",
+    "op_type": "type",
+    "task_type": "accelerator_core",
+    "task_duration_us": "duration_us",
+    "block_num": "block_dim",
+}
+_CORE_HEADER = ("block_id", "sub_block_id")
+
+
+class _ReadCounters(NamedTuple):
+    hits: tuple[str, ...]
+    misses: tuple[str, ...]
+    event_bytes: int | None  # None where no sample has shown it
+
+
+_READ_COUNTERS = (
+    _ReadCounters(
+        ("aic_r0_read_cache_hit", "aic_r1_read_cache_hit"),
+        ("aic_r0_read_cache_miss_allocate", "aic_r1_read_cache_miss_allocate"),
+        128,  # on A2 and A3; a write event is 512 B, so the two must not be added
+    ),
+    _ReadCounters(("aic_read_local_l2_hit",), ("aic_read_local_l2_miss", "aic_read_local_l2_victim"), None),
+    _ReadCounters(
+        ("aic_read_close_hit", "aic_read_far_hit"),
+        ("aic_read_close_miss", "aic_read_close_victim", "aic_read_far_miss", "aic_read_far_victim"),
+        None,
+    ),
+)
+_READ_COLUMNS = tuple(column for group in _READ_COUNTERS for column in group.hits + group.misses)
+_PIPE_RATIOS = {
+    "cube": "aic_mac_ratio",
+    "mte1": "aic_mte1_ratio",
+    "mte2": "aic_mte2_ratio",
+    "fixpipe": "aic_fixpipe_ratio",
+}
+_ARITHMETIC_RATIOS = ("aic_mac_fp16_ratio", "aic_mac_int8_ratio")
+_PIPE_TIMES = {pipe: f"aic_{pipe}_time_us" for pipe in _PIPE_RATIOS}
+_HIT_PERCENT = "aic_l2_cache_hit_rate"  # all that a 310P gives
+_TENSOR_COLUMNS = [
+    f"{side}_{part}" for side in ("input", "output") for part in ("shapes", "data_types", "formats")
+]
+_SUMMARY_DECIMALS = ("duration_us", "aicore_time_us", *_PIPE_RATIOS.values(), *_ARITHMETIC_RATIOS)
+_OP_DECIMALS = ("task_duration_us", "aic_time_us", _HIT_PERCENT, *_PIPE_TIMES.values())
+_INTEGERS = ("block_dim", "current_freq", "aic_total_cycles", "aiv_total_cycles", *_READ_COLUMNS)
+
+_DURATION_US = number(1e-3, 1e10)
+_AMOUNT = number(0, 1e19)
+_RATIO = number(0, 1.05)
+_DIMENSIONS = several(integer(0, 2**40))
+_MISSING = ("", "n/a", "na", "nan", "null", "-")
+_VENDOR = re.compile(r"(?:(?:quant|transpose)?batch|grouped)?matmul(?:v\d)?")
+_FUSED = re.compile("allreduce|reducescatter|allgather|alltoall|swiglu|routing|weightquant")
+_CORE_TIME_SLACK = 1.5  # the two clocks differ a little; a corrupt counter is out by hundreds of times
+_VECTOR_ONLY = "it ran on the vector cores alone, and l2sim models the cube"
+
+
+class Reads(NamedTuple):
+    l2_read_hit_rate: float | None = None
+    memory_read_bytes: float | None = None
+
+
+@dataclass(frozen=True)
+class Launch:
+    """One run of a kernel on the cube. What the file does not record is None, or absent from `pipe_ratios`.
+
+    `vendor` marks CANN's own matmuls. `cold` says that the profiler cleared L2 first.
+    """
+
+    name: str
+    where: str
+    time_us: float
+    vendor: bool
+    gemm: Gemm | None = None
+    block_dim: int | None = None
+    clock_hz: float | None = None
+    pipe_ratios: Mapping[str, float] = field(default_factory=dict)
+    reads: Reads = Reads()
+    cold: bool = False
+    notes: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Profile:
+    """The matmuls that a profiler recorded. `other_kernels` counts the launches that are no matmuls."""
+
+    launches: tuple[Launch, ...]
+    skipped: tuple[Skipped, ...]
+    other_kernels: int
 
 
 def is_profile(path: PathLike) -> bool:
@@ -24,67 +125,295 @@ def is_profile(path: PathLike) -> bool:
     found = as_path(path)
     if os.path.isdir(found):
         return bool(_files_under(found))
-    return os.path.isfile(found) and has_header(
-        found, op_summary.HEADER, CORE_HEADER, aliases=op_summary.ALIASES
-    )
+    if not os.path.isfile(found):
+        return False
+    return has_header(found, _SUMMARY_HEADER, _CORE_HEADER, aliases=_SUMMARY_ALIASES)
 
 
 def read_profile(path: PathLike, name: str | None = None) -> Profile:
     """The matmuls in a profiler's file or folder; or, with `name`, the kernels whose names contain it."""
-    found: list[Launch | Skipped | None] = []
+    entries: list[Launch | Skipped | None] = []
     for file in _files(as_path(path)):
-        read = read_msprof_op if _kind(file) == BASIC_INFO else op_summary.read_op_summary
-        found += read(file, name or "")
-    launches = tuple(one for one in found if isinstance(one, Launch))
-    skipped = _folded([one for one in found if isinstance(one, Skipped)])
+        if _file_kind(file) == _BASIC_INFO:
+            entries.append(_read_op_folder(file, name or ""))
+        else:
+            entries += _read_summary(file, name or "")
+    launches = tuple(entry for entry in entries if isinstance(entry, Launch))
+    skipped = tuple(_fold_alike([entry for entry in entries if isinstance(entry, Skipped)]))
     if launches:
-        return Profile(launches, skipped, found.count(None))
+        return Profile(launches, skipped, entries.count(None))
     if skipped:
         raise InputError(f"no launch can be used. {skipped[0]}")
     if name:
         raise InputError(f"{path} has no kernel with {name!r} in its name")
-    raise InputError(f"{path} has no matmul among its {len(found):,} launches; pick a kernel with --name")
+    raise InputError(f"{path} has no matmul among its {len(entries):,} launches; pick a kernel with --name")
 
 
-def _folded(skipped: list[Skipped]) -> tuple[Skipped, ...]:
+def _fold_alike(skipped: list[Skipped]) -> Iterator[Skipped]:
     """One entry for the launches of a kernel whose reasons differ only in their numbers."""
     alike = defaultdict(list)
-    for one in skipped:
-        alike[one.name, re.sub(r"[\d.]+", "", one.reason)].append(one)
-    return tuple(
-        Skipped(first.name, first.reason + f" (and {len(rest):,} more like it)" * bool(rest))
-        for first, *rest in alike.values()
-    )
+    for entry in skipped:
+        alike[entry.name, re.sub(r"[\d.]+", "", entry.reason)].append(entry)
+    for first, *rest in alike.values():
+        yield Skipped(first.name, f"{first.reason} (and {len(rest):,} more like it)") if rest else first
 
 
-def _kind(path: Path) -> str | None:
-    name = path.name.lower()
-    return next((kind for kind in _KINDS if name.startswith(kind) and name.endswith(".csv")), None)
+# Finding the files
+
+
+def _file_kind(path: Path) -> str | None:
+    return next((kind for kind in _FILE_KINDS if _is_csv_of(path, kind)), None)
+
+
+def _is_csv_of(path: Path, prefix: str) -> bool:
+    return path.name.lower().startswith(prefix) and path.suffix.lower() == ".csv"
 
 
 def _files(path: Path) -> list[Path]:
     if os.path.isdir(path):
         if found := _files_under(path):
             return found
-        raise InputError(f"{path} holds no {_EXPECTED}")
-    if os.path.isfile(path) and not _kind(path):
-        if has_header(path, CORE_HEADER):
+        raise InputError(f"{path} holds no {_EXPECTED_FILES}")
+    if os.path.isfile(path) and not _file_kind(path):
+        if has_header(path, _CORE_HEADER):
             # One of `msprof op`'s files of metrics stands for its launch.
-            beside = sorted(file for file in path.parent.iterdir() if _kind(file) == BASIC_INFO)
-            if beside:
+            if beside := _siblings(path, _BASIC_INFO):
                 return beside
             raise InputError(f"{path} has no duration; it needs the OpBasicInfo.csv that came with it")
         if has_header(path, ("hit_rate", "victim_rate")):
-            raise InputError(f"{path} has no times or shapes; give the {_EXPECTED} that came with it")
+            raise InputError(f"{path} has no times or shapes; give the {_EXPECTED_FILES} that came with it")
     return [path]
 
 
 def _files_under(folder: Path) -> list[Path]:
-    """Of one kind only: torch_npu keeps msprof's op_summary of the same launches beside its own file."""
+    """Files of one kind only: torch_npu keeps msprof's op_summary of the same launches beside its own."""
     walked = list(islice(os.walk(folder), MAX_FOLDERS + 1))
     if len(walked) > MAX_FOLDERS:
         raise InputError(f"{folder} has over {MAX_FOLDERS:,} folders; give the profiler's own")
     files = sorted(
-        Path(root, name) for root, _, names in walked for name in names if name[-4:].lower() == ".csv"
+        Path(root, name) for root, _, names in walked for name in names if name.lower().endswith(".csv")
     )
-    return next((found for kind in _KINDS if (found := [one for one in files if _kind(one) == kind])), [])
+    for kind in _FILE_KINDS:
+        if found := [file for file in files if _is_csv_of(file, kind)]:
+            return found
+    return []
+
+
+def _siblings(path: Path, prefix: str) -> list[Path]:
+    return sorted(file for file in path.parent.iterdir() if _is_csv_of(file, prefix))
+
+
+# Cells and counters
+
+
+def text_in(row: Row, column: str) -> str:
+    """The cell, less the second pair of quotes that the profiler adds; "" if it marks a missing value."""
+    text = row.raw(column).strip('"').strip()
+    return "" if text.lower() in _MISSING else text
+
+
+def _number_in(row: Row, column: str, kind: Kind = _AMOUNT) -> float | None:
+    return float(kind.parse(column, row[column])) if text_in(row, column) else None
+
+
+def _total(rows: Sequence[Row], columns: Sequence[str]) -> float:
+    return sum(_number_in(row, column) or 0 for row in rows for column in columns)
+
+
+def reads_in(rows: Sequence[Row]) -> Reads:
+    """The cube's reads of L2, summed over the rows before any division: single cores differ widely."""
+    for counters in _READ_COUNTERS:
+        if not rows or counters.hits[0] not in rows[0].table.positions:
+            continue
+        hits, misses = _total(rows, counters.hits), _total(rows, counters.misses)
+        if hits + misses:
+            return Reads(hits / (hits + misses), counters.event_bytes and misses * counters.event_bytes)
+    return Reads()
+
+
+# A row for each launch
+
+
+def _read_summary(path: Path, wanted: str) -> Iterator[Launch | Skipped | None]:
+    """A Launch for each matmul, and None for each other kernel. `wanted`, if given, picks by name instead."""
+    for row in read_table(
+        path, _SUMMARY_HEADER, aliases=_SUMMARY_ALIASES, decimals=_SUMMARY_DECIMALS, integers=_INTEGERS
+    ):
+        name, operator = row.raw("name"), _operator(row)
+        if not (wanted.lower() in name.lower() if wanted else _may_be_matmul(row, operator)):
+            yield None
+            continue
+        try:
+            with row.located():
+                yield _summary_launch(row, operator)
+        except InputError as error:
+            yield Skipped(name, str(error))
+
+
+def _operator(row: Row) -> str:
+    """The operator's type, in lower case. Profiling at level 0 records it only as part of the name.
+
+    An aclnn name ends with the type, and a graph's name adds a number to it.
+    """
+    name = row.raw("name")
+    from_name = name.rpartition("_")[2] if name.startswith("aclnn") else name.rpartition("/")[2]
+    return (text_in(row, "type") or re.sub(r"(?<![vV\d])[-_]?(op)?\d+$", "", from_name[-200:])).lower()
+
+
+def _may_be_matmul(row: Row, operator: str) -> bool:
+    """Whether the operator says so, or the kernel was launched directly and ran on the cube."""
+    if "matmul" in operator or "gemm" in operator:
+        return True
+    on_cube = text_in(row, "accelerator_core").upper() in ("AI_CORE", "MIX_AIC") or _has_cycles(row, "aic")
+    is_direct = not row.raw("name").startswith("aclnn") and operator == row.raw("name").lower()
+    return on_cube and is_direct and not text_in(row, "input_shapes")
+
+
+def _has_cycles(row: Row, core: str) -> bool:
+    return bool(text_in(row, f"{core}_total_cycles").strip("0.,"))
+
+
+def _summary_launch(row: Row, operator: str) -> Launch:
+    is_vector = text_in(row, "accelerator_core").upper() == "AI_VECTOR_CORE"
+    if is_vector or (_has_cycles(row, "aiv") and not _has_cycles(row, "aic")):
+        raise InputError(_VECTOR_ONLY)
+    if _FUSED.search(operator):
+        raise InputError("it fuses a matmul with other work, which l2sim does not model")
+    time_us = _DURATION_US.parse("the duration", row["duration_us"])
+    core_us, block_dim = _number_in(row, "aicore_time_us"), _number_in(row, "block_dim")
+    if core_us and core_us > _CORE_TIME_SLACK * time_us:
+        raise InputError(
+            f"its counters are corrupt: aicore_time is {core_us:g} us in a task of {time_us:g} us"
+        )
+    vendor = bool(_VENDOR.fullmatch(operator))
+    recovered = _gemm_in(row, operator, vendor)
+    cycles = _number_in(row, "aic_total_cycles")
+    return Launch(
+        name=row.raw("name"),
+        where=row.where,
+        time_us=time_us,
+        vendor=vendor,
+        gemm=recovered.gemm if recovered else None,
+        block_dim=int(block_dim) if block_dim else None,
+        clock_hz=cycles / (core_us * block_dim) * 1e6 if cycles and core_us and block_dim else None,
+        pipe_ratios=_pipe_ratios(row),
+        reads=reads_in([row]),
+        notes=recovered.notes if recovered else (),
+    )
+
+
+def _pipe_ratios(row: Row) -> dict[str, float]:
+    found = {pipe: _number_in(row, column, _RATIO) for pipe, column in _PIPE_RATIOS.items()}
+    if found["cube"] is None:
+        found["cube"] = sum(_number_in(row, column, _RATIO) or 0 for column in _ARITHMETIC_RATIOS)
+    return {pipe: ratio for pipe, ratio in found.items() if ratio is not None} if any(found.values()) else {}
+
+
+def _gemm_in(row: Row, operator: str, vendor: bool) -> Recovered | None:
+    if not text_in(row, "input_shapes"):
+        return None
+    cells = tuple(text_in(row, column) for column in _TENSOR_COLUMNS)
+    try:
+        return _gemm_of_tensors(cells, operator, text_in(row, "hf32_eligible").upper() == "YES")
+    except InputError:
+        if vendor:
+            raise
+        return None  # A custom kernel may take its tensors in any order, and list meaningless types.
+
+
+@lru_cache(maxsize=1024)
+def _gemm_of_tensors(cells: tuple[str, ...], operator: str, hf32: bool) -> Recovered:
+    inputs, outputs = _tensors(*cells[:3]), _tensors(*cells[3:])
+    if len(inputs) < 2 or not outputs[0].shape:
+        raise InputError(f"inputs {cells[0]!r} and outputs {cells[3]!r} are not those of a matmul")
+    a, b, c = inputs[0], inputs[1], outputs[0]
+    if operator.startswith("transposebatch"):
+        a, c = _batch_first(a, b.batch), _batch_first(c, b.batch)
+    gemm, notes = recover(a, b, c, grouped="grouped" in operator)
+    # Quantised operators take a scale and an offset before their bias.
+    bias_at = 4 if operator.startswith("quant") else 2
+    has_bias = len(inputs) > bias_at and inputs[bias_at].shape[-1:] == (gemm.n,)
+    dtype = "hf32" if hf32 and gemm.dtype == "fp32" else gemm.dtype
+    return Recovered(gemm.replace(bias=has_bias, dtype=dtype), notes)
+
+
+def _tensors(shapes: str, types: str, formats: str) -> list[Tensor]:
+    dimensions = shapes.split(";")
+    padding = [""] * len(dimensions)
+    return [
+        Tensor(_DIMENSIONS.parse("a shape", shape), dtype, "NZ" in layout.upper())
+        for shape, dtype, layout in zip(
+            dimensions, types.split(";") + padding, formats.split(";") + padding, strict=False
+        )
+    ]
+
+
+def _batch_first(tensor: Tensor, batch: int) -> Tensor:
+    """TransposeBatchMatMul may keep the batch in the middle."""
+    if len(tensor.shape) != 3 or tensor.shape[0] == batch:
+        return tensor
+    rows, middle, columns = tensor.shape
+    return Tensor((middle, rows, columns), tensor.dtype)
+
+
+# A folder for one launch
+
+
+def _read_op_folder(basic_info: Path, wanted: str) -> Launch | Skipped | None:
+    """The launch that an OpBasicInfo file and its siblings describe; None if it is not the one wanted."""
+    header = ("op_name", "task_duration_us")
+    rows = list(read_table(basic_info, header, decimals=_OP_DECIMALS, integers=_INTEGERS))
+    if len(rows) != 1:
+        raise InputError(f"{basic_info} has {len(rows)} rows; `msprof op` writes one")
+    (row,) = rows
+    if wanted.lower() not in row.raw("op_name").lower():
+        return None
+    try:
+        return _op_launch(row, basic_info)
+    except InputError as error:
+        return Skipped(row.raw("op_name"), str(error))
+
+
+def _op_launch(row: Row, basic_info: Path) -> Launch:
+    pipes, cache = _cube_rows(basic_info, "pipeutilization"), _cube_rows(basic_info, "l2cache")
+    name = row.raw("op_name")
+    with located(str(basic_info.parent)):
+        # The file's own ratios are over the whole task. These are over core time, as in op_summary.
+        core_us = _total(pipes, ["aic_time_us"])
+        timed = {pipe: column for pipe, column in _PIPE_TIMES.items() if core_us and pipes[0].raw(column)}
+        ratios = {pipe: _total(pipes, [column]) / core_us for pipe, column in timed.items()}
+        if row.raw("op_type").lower() == "vector" or ratios.get("cube") == 0:
+            raise InputError(_VECTOR_ONLY)
+        percents = [percent for core in cache if (percent := _number_in(core, _HIT_PERCENT)) is not None]
+        reads = Reads(fmean(percents) / 100) if percents else reads_in(cache)
+    with row.located():
+        block_dim, clock_mhz = _number_in(row, "block_dim"), _number_in(row, "current_freq")
+        return Launch(
+            name=name,
+            where=str(basic_info.parent),
+            time_us=_DURATION_US.parse("the duration", row["task_duration_us"]),
+            vendor=name.lower().startswith(("matmulv", "batchmatmulv", "groupedmatmul", "quantbatchmatmul")),
+            block_dim=int(block_dim) if block_dim else None,
+            clock_hz=clock_mhz * 1e6 if clock_mhz else None,
+            pipe_ratios=ratios,
+            reads=reads,
+            cold=True,
+        )
+
+
+def _cube_rows(basic_info: Path, group: str) -> list[Row]:
+    """The cube cores' rows of a group of metrics. One launch's files share a suffix, or a folder."""
+    found = _siblings(basic_info, group)
+    suffix = basic_info.name.lower().removeprefix(_BASIC_INFO)
+    same = [path for path in found if path.name.lower() == group + suffix]
+    if not same and len(found) > 1:
+        raise InputError(f"{basic_info.parent} has {found[0].name} and {found[1].name}; keep one")
+    rows = []
+    for path in same or found:
+        for row in read_table(path, ["block_id"], decimals=_OP_DECIMALS, integers=_INTEGERS):
+            with row.located():
+                if not row.raw("sub_block_id").lower().startswith("vector"):
+                    # Read here, so that a bad cell is named by its own line.
+                    _total([row], _OP_DECIMALS + _READ_COLUMNS)
+                    rows.append(row)
+    return rows

@@ -10,8 +10,7 @@ from typing import Any
 from l2sim.errors import InputError, unknown
 from l2sim.files.tables import Row, read_table
 from l2sim.files.text import PathLike, check_format
-from l2sim.readers.llm_configs import find_llm, llm_names, load_llm
-from l2sim.readers.llms import Parallel
+from l2sim.readers.llms import Parallel, find_llm, llm_names, load_llm
 from l2sim.readers.perf_cases import read_perf_cases
 from l2sim.readers.profiler import is_profile, read_profile
 from l2sim.settings.values import integer, several

@@ -9,9 +9,7 @@ import numpy as np
 
 from l2sim.errors import InputError
 from l2sim.hardware.soc import Soc
-from l2sim.schedules.coverage import find_fault
-from l2sim.schedules.schedule import MAX_TILES, Grid, Schedule
-from l2sim.schedules.split_k import automatic_slices, slice_start
+from l2sim.schedules.schedule import MAX_TILES, Grid, Schedule, find_fault
 from l2sim.workload.arithmetic import Ints, ceil_div
 from l2sim.workload.gemm import Gemm
 from l2sim.workload.kernel import Kernel
@@ -169,3 +167,19 @@ def _count_slices(kernel: Kernel, tiles: int, cores: int, depth: int) -> int:
             f"(a depth of {depth} in panels of {kernel.a_depth})"
         )
     return kernel.split_k
+
+
+def automatic_slices(tiles: int, cores: int, depth: int, panel_depth: int) -> int:
+    cap = 2 if depth <= 1024 else 4 if depth <= 2048 else 8 if depth <= 4096 else 16
+    slices = max(1, min(cap, cores // tiles))
+    while tiles < cores and slices < cap and tiles * slices > (slices - 1) * cores:
+        slices += 1
+    least = 4 if depth > 32768 else 2 if depth > 8192 else 1
+    return min(max(slices, least), ceil_div(depth, panel_depth))
+
+
+def slice_start(index: Ints, slices: int, depth: Ints, panel_depth: int) -> Ints:
+    """Where slice `index` begins. The first slices take one panel more than the others."""
+    each, extra = np.divmod(ceil_div(depth, panel_depth), slices)
+    start: Ints = np.minimum(depth, panel_depth * (index * each + np.minimum(index, extra)))
+    return start

@@ -5,9 +5,8 @@ from dataclasses import dataclass, replace
 from l2sim.cases.gemm import Case
 from l2sim.errors import InputError
 from l2sim.hardware.soc import Soc
-from l2sim.program.lowering import reduction_phase
+from l2sim.program.lowering import ShapeBuilder, reduction_phase
 from l2sim.program.program import Phase, Program
-from l2sim.program.shapes import ShapeBuilder
 from l2sim.program.tensors import BIAS, QUANT_SCALE, WORKSPACE, A, B, C, allocate, tensors_of
 from l2sim.results import Result
 from l2sim.schedules.plan import Plan

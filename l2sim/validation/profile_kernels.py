@@ -8,7 +8,7 @@ from statistics import median, quantiles
 from l2sim.errors import InputError
 from l2sim.hardware.presets import load_soc, preset_names
 from l2sim.hardware.soc import Soc
-from l2sim.readers.launches import Launch
+from l2sim.readers.profiler import Launch
 from l2sim.results import PIPES
 from l2sim.schedules.l2_blocks import MatMulV3
 from l2sim.schedules.schedule import Schedule

@@ -11,8 +11,7 @@ from l2sim.files.text import PathLike
 from l2sim.hardware.assumptions import DEFAULT
 from l2sim.hardware.presets import DEFAULT_SOC, SocLike, load_soc
 from l2sim.hardware.soc import Soc
-from l2sim.readers.launches import Profile
-from l2sim.readers.profiler import read_profile
+from l2sim.readers.profiler import Profile, read_profile
 from l2sim.results import Result
 from l2sim.schedules.families import DEFAULT_SCHEDULE, ScheduleLike, as_schedule
 from l2sim.schedules.l2_blocks import MatMulV3
