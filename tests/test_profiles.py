@@ -9,7 +9,7 @@ from support import ROUND_CHIP, SAMPLES
 
 import l2sim
 from l2sim import Gemm, InputError
-from l2sim.readers.operands import Tensor, recover
+from l2sim.readers.operands import StoredTensor, recover
 from l2sim.readers.profiler import is_profile, read_profile
 from l2sim.validation.profile_kernels import Measured
 from l2sim.validation.profile_verdicts import judge
@@ -114,7 +114,7 @@ def test_shapes_and_transposes_are_recovered(tmp_path, row, expected):
 @given(*[st.integers(1, 4)] * 3, st.booleans(), st.booleans())
 def test_a_guessed_orientation_is_always_admitted(m, n, k, a_turned, b_turned):
     shapes = ((k, m) if a_turned else (m, k), (n, k) if b_turned else (k, n), (m, n))
-    gemm, notes = recover(*(Tensor(shape, "FLOAT16") for shape in shapes))
+    gemm, notes = recover(*(StoredTensor(shape, "FLOAT16") for shape in shapes))
     assert (gemm.m, gemm.n, gemm.k) == (m, n, k)
     assert bool(notes) == (k in (m, n))
     assert notes or (gemm.a_layout == "km", gemm.b_layout == "nk") == (a_turned, b_turned)

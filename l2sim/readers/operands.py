@@ -17,7 +17,7 @@ _DTYPES = {"float8_e4m3fn": "fp8", "float8_e5m2": "fp8", "hifloat8": "fp8"}
 
 
 @dataclass(frozen=True)
-class Tensor:
+class StoredTensor:
     """`shape` is as stored. A fractal (NZ) one ends with column blocks, row blocks, 16 and a width."""
 
     shape: tuple[int, ...]
@@ -61,9 +61,9 @@ def plain_dtype(name: str) -> str:
 
 
 def recover(
-    a: Tensor,
-    b: Tensor,
-    c: Tensor | None = None,
+    a: StoredTensor,
+    b: StoredTensor,
+    c: StoredTensor | None = None,
     transposed: tuple[bool | None, bool | None] = (None, None),
     grouped: bool = False,
 ) -> Recovered:
@@ -95,7 +95,7 @@ def recover(
 
 
 def _orientations(
-    a: Tensor, b: Tensor, c: Tensor | None, transposed: tuple[bool | None, bool | None]
+    a: StoredTensor, b: StoredTensor, c: StoredTensor | None, transposed: tuple[bool | None, bool | None]
 ) -> list[dict[str, Any]]:
     """Those that fit, the likeliest first: a linear layer's."""
     fits = []
@@ -114,7 +114,7 @@ def _orientations(
     return fits
 
 
-def _types(a: Tensor, b: Tensor, c: Tensor | None) -> dict[str, Any]:
+def _types(a: StoredTensor, b: StoredTensor, c: StoredTensor | None) -> dict[str, Any]:
     dtype, other = (dtypes.INPUT_TYPE.parse("an input's type", plain_dtype(one.dtype)) for one in (a, b))
     if dtype != other:
         raise InputError(f"A is {dtype} and B is {other}; mixed input types are not modelled")
@@ -122,7 +122,7 @@ def _types(a: Tensor, b: Tensor, c: Tensor | None) -> dict[str, Any]:
     return {"dtype": dtype, "out_dtype": None if output == dtypes.DTYPES[dtype].usual_output else output}
 
 
-def _groups(settings: dict[str, Any], b: Tensor, c: Tensor | None) -> dict[str, Any]:
+def _groups(settings: dict[str, Any], b: StoredTensor, c: StoredTensor | None) -> dict[str, Any]:
     """A stack of B splits the rows. A stack of C, as in a weight gradient, splits the depth."""
     by_depth = c is not None and c.batch > b.batch
     count = c.batch if c and by_depth else b.batch

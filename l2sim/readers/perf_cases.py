@@ -7,7 +7,7 @@ from l2sim.errors import InputError, unknown
 from l2sim.files.documents import json_lines, parse_json
 from l2sim.files.tables import column_key
 from l2sim.files.text import PathLike, located
-from l2sim.readers.operands import GROUPS_NOTE, Tensor, recover
+from l2sim.readers.operands import GROUPS_NOTE, StoredTensor, recover
 from l2sim.settings.values import SWITCH, TEXT, choice, several
 from l2sim.workload.gemm import EXTENT, GROUP_SIZES, Gemm
 from l2sim.workload.named_shapes import COUNT, Shape, Skipped, skipping
@@ -84,17 +84,17 @@ def _gemm(inputs: object, notes: list[str]) -> Gemm:
     )
 
 
-def _tensor(item: Item) -> Tensor:
+def _tensor(item: Item) -> StoredTensor:
     """A list of matrices is a stack of them."""
     dtype = TEXT.parse(f"the dtype of {item['name']}", item.get("dtype"))
     if "shapes" not in item:
-        return Tensor(_SHAPE.parse(f"the shape of {item['name']}", item.get("shape")), dtype)
+        return StoredTensor(_SHAPE.parse(f"the shape of {item['name']}", item.get("shape")), dtype)
     shapes = several(_SHAPE).parse(f"the shapes of {item['name']}", item["shapes"])
     if len(shapes) == 1:
-        return Tensor(shapes[0], dtype)
+        return StoredTensor(shapes[0], dtype)
     if len(set(shapes)) != 1:
         raise InputError(f"the tensors of {item['name']} must have one shape")
-    return Tensor((len(shapes), *shapes[0]), dtype)
+    return StoredTensor((len(shapes), *shapes[0]), dtype)
 
 
 def _group_rows(attributes: Item) -> tuple[int, ...]:

@@ -18,7 +18,7 @@ from typing import NamedTuple
 from l2sim.errors import InputError
 from l2sim.files.tables import Row, has_header, read_table
 from l2sim.files.text import PathLike, as_path, located
-from l2sim.readers.operands import Recovered, Tensor, recover
+from l2sim.readers.operands import Recovered, StoredTensor, recover
 from l2sim.settings.values import Kind, integer, number, several
 from l2sim.workload.gemm import Gemm
 from l2sim.workload.named_shapes import Skipped
@@ -337,23 +337,23 @@ def _gemm_of_tensors(cells: tuple[str, ...], operator: str, hf32: bool) -> Recov
     return Recovered(gemm.replace(bias=has_bias, dtype=dtype), notes)
 
 
-def _tensors(shapes: str, types: str, formats: str) -> list[Tensor]:
+def _tensors(shapes: str, types: str, formats: str) -> list[StoredTensor]:
     dimensions = shapes.split(";")
     padding = [""] * len(dimensions)
     return [
-        Tensor(_DIMENSIONS.parse("a shape", shape), dtype, "NZ" in layout.upper())
+        StoredTensor(_DIMENSIONS.parse("a shape", shape), dtype, "NZ" in layout.upper())
         for shape, dtype, layout in zip(
             dimensions, types.split(";") + padding, formats.split(";") + padding, strict=False
         )
     ]
 
 
-def _batch_first(tensor: Tensor, batch: int) -> Tensor:
+def _batch_first(tensor: StoredTensor, batch: int) -> StoredTensor:
     """TransposeBatchMatMul may keep the batch in the middle."""
     if len(tensor.shape) != 3 or tensor.shape[0] == batch:
         return tensor
     rows, middle, columns = tensor.shape
-    return Tensor((middle, rows, columns), tensor.dtype)
+    return StoredTensor((middle, rows, columns), tensor.dtype)
 
 
 # A folder for one launch
