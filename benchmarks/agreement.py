@@ -8,7 +8,7 @@ import corpus
 import numpy as np
 
 import l2sim
-from l2sim.simulation import Progress
+from l2sim.running.progress import Progress
 from l2sim.tuning.parallel import run_all
 
 CASES = 550

@@ -7,9 +7,9 @@ import cachesim
 import numpy as np
 
 import l2sim
-from l2sim.cases.gemm import Case
+from l2sim.cases.gemm import GemmCase
 from l2sim.program.program import READ
-from l2sim.simulation import launch_all, launches_of
+from l2sim.running.model import Model
 
 README_GEMM = l2sim.Gemm(m=4096, n=16384, k=16384)
 _TRANSFERS_PER_CALL = 3072  # about one wave
@@ -26,13 +26,13 @@ def best_seconds(
     return min(times)
 
 
-def pycachesim_seconds(case: Case) -> float:
+def pycachesim_seconds(case: GemmCase) -> float:
     """The CPU time inside `load(list)`, given every line in the order in which the event engine serves them.
 
     A store allocates as a load does, so it is replayed as one. The counts must agree with the line cache's.
     """
-    soc, (program,) = case.soc, launches_of([case], "cold")
-    (tally,) = launch_all([program], soc, "event", "line", case.ways, log_size=program.transfer_count)
+    soc, (program,) = case.soc, case.launches("cold").measured
+    (tally,) = Model().tallies(case, [program], log_size=program.transfer_count)
     memory, cache = (
         cachesim.MainMemory(),
         cachesim.Cache("L2", soc.l2_sets, case.ways, soc.line_size_bytes, "LRU"),

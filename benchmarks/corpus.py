@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import l2sim
-from l2sim.cases.gemm import Case
+from l2sim.cases.gemm import GemmCase
 from l2sim.schedules.families import FAMILIES
 from l2sim.schedules.schedule import Grid
 from l2sim.tuning.search import list_schedules
@@ -53,7 +53,7 @@ def problems(seed: int, max_flops: float) -> Iterator[tuple[str, dict[str, Any]]
             kernel = kernel.replace(**draw.choice(({"split_k": "auto"}, {"buffers": 1}, {"bypass": "b"})))
         start = draw.choice(("cold",) * 4 + ("warm", "rotating"))
         try:
-            Case.of(gemm, soc, "row-major", kernel)
+            GemmCase.of(gemm, soc, "row-major", kernel)
         except l2sim.InputError:
             continue
         yield form, {"gemm": gemm, "soc": soc, "kernel": kernel, "start": start}

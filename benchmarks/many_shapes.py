@@ -3,7 +3,7 @@
 import time
 
 import l2sim
-from l2sim.tuning.parallel import host_cores
+from l2sim.running.executors import host_cores
 
 TENSOR_PARALLEL = {"llama-3-70b": 8, "qwen2.5-72b": 4}
 TOKENS = (16, 256, 1024, 4096, 8192)

@@ -9,8 +9,9 @@ from typing import Any
 import corpus
 import numpy as np
 
-from l2sim.cases.gemm import Case
-from l2sim.simulation import Progress, estimate, run_case
+from l2sim.cases.gemm import GemmCase
+from l2sim.running.model import Model
+from l2sim.running.progress import Progress
 from l2sim.tuning.parallel import run_all
 from l2sim.tuning.ranking import TIE
 
@@ -25,11 +26,13 @@ def losses_of(problem: dict[str, Any], progress: Progress | None = None) -> tupl
     engine's 5%, by its first choice, and by the median order.
     """
     gemm, soc, kernel, start = (problem[key] for key in ("gemm", "soc", "kernel", "start"))
-    every = (Case.of(gemm, soc, schedule, kernel) for schedule in corpus.schedules_of(problem))
+    every = (GemmCase.of(gemm, soc, schedule, kernel) for schedule in corpus.schedules_of(problem))
     cases = list({case.plan.digest(): case for case in every}.values())
-    exact = np.array([run_case(case, start=start, progress=progress).time_us for case in cases])
+    exact = np.array([Model(start=start).run(case, progress).time_us for case in cases])
     ranked = (
-        exact[np.argsort([one.time_us for one in estimate(cases, start)], kind="stable")] / exact.min() - 1
+        exact[np.argsort([Model(start=start).estimate_us(case) for case in cases], kind="stable")]
+        / exact.min()
+        - 1
     )
     return len(cases), ranked[: ceil(KEPT_SHARE * len(cases))].min(), ranked[0], float(np.median(ranked))
 

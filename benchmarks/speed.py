@@ -5,30 +5,32 @@ import time
 from baseline import README_GEMM, best_seconds, pycachesim_seconds
 
 import l2sim
-from l2sim.cases.gemm import Case
+from l2sim.cases.gemm import GemmCase
+from l2sim.running.model import Model
 from l2sim.schedules.bands import NGroup
-from l2sim.simulation import estimate, run_case
+
+LINE, BLOCK, ANALYTIC = Model(), Model(cache="block"), Model("analytic")
 
 CUBE = l2sim.Gemm(m=8192, n=8192, k=8192)
 # B stays in the first L2, and not in the second. In the third, many panels are partly resident.
 CHIPS = (l2sim.load_soc("910B2"), l2sim.load_soc("910B4", l2_size="64MiB"), l2sim.load_soc("910B4"))
 
 
-def seconds_of(case: Case) -> dict[str, float]:
+def seconds_of(case: GemmCase) -> dict[str, float]:
     """Each engine starts from the same Plan."""
-    assert run_case(case, "event", "block").cache == "block"
+    assert BLOCK.run(case).cache == "block"
     return {
         "pycachesim": min(pycachesim_seconds(case) for _ in range(2)),
-        "SimPy": best_seconds(lambda: run_case(case, "simpy", "block"), 1),
-        "line": best_seconds(lambda: run_case(case, "event", "line")),
-        "block": best_seconds(lambda: run_case(case, "event", "block"), 10),
-        "analytic": best_seconds(lambda: estimate([case] * 50)) / 50,
+        "SimPy": best_seconds(lambda: Model("simpy", "block").run(case), 1),
+        "line": best_seconds(lambda: LINE.run(case)),
+        "block": best_seconds(lambda: BLOCK.run(case), 10),
+        "analytic": best_seconds(lambda: list(map(ANALYTIC.estimate_us, [case] * 50))) / 50,
     }
 
 
 def print_engines() -> None:
-    cases = [Case.of(CUBE, chip, "row-major", "pto") for chip in CHIPS]
-    hit_rates = [f"{run_case(case).l2_read_hit_rate:.0%} hits" for case in cases]
+    cases = [GemmCase.of(CUBE, chip, "row-major", "pto") for chip in CHIPS]
+    hit_rates = [f"{LINE.run(case).l2_read_hit_rate:.0%} hits" for case in cases]
     columns = [seconds_of(case) for case in cases]
     print(f"| One launch | {' | '.join(hit_rates)} | Target |\n|---|---|---|---|---|")
     for path in columns[0]:
@@ -48,7 +50,8 @@ def print_searches() -> None:
 
     def each_ms(run: object) -> float:
         return (
-            best_seconds(lambda: [run(Case.of(README_GEMM, soc, one, kernel)) for one in widths], 3) / 16e-3
+            best_seconds(lambda: [run(GemmCase.of(README_GEMM, soc, one, kernel)) for one in widths], 3)
+            / 16e-3
         )
 
     def tune_seconds(workers: int) -> float:
@@ -56,13 +59,14 @@ def print_searches() -> None:
 
     def sweep() -> None:
         chips = (soc.replace(l2_size=mib * 2**20) for mib in range(16, 216))
-        estimate(Case.of(README_GEMM, chip, widths[4], kernel) for chip in chips)
+        for chip in chips:
+            ANALYTIC.estimate_us(GemmCase.of(README_GEMM, chip, widths[4], kernel))
 
     block, analytic = (
-        each_ms(lambda case: run_case(case, "event", "block")),
-        each_ms(lambda case: estimate([case])),
+        each_ms(BLOCK.run),
+        each_ms(ANALYTIC.estimate_us),
     )
-    explained = each_ms(lambda case: run_case(case, "analytic"))
+    explained = each_ms(ANALYTIC.run)
     one, two = tune_seconds(1), tune_seconds(2)
     print("\n| Searching the README's GEMM | Time | Ratio | Target |\n|---|---|---|---|")
     print(f"| a candidate by block, its Plan included | {block:.1f} ms | | |")

@@ -8,7 +8,7 @@ import time
 from pathlib import Path
 
 import l2sim
-from l2sim.tuning.parallel import host_cores
+from l2sim.running.executors import host_cores
 
 PROBLEM = "-m 4096 -n 4096 -k 4096 --soc 910B2"
 SWEEPS = {

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import l2sim
 from l2sim import Gemm
-from l2sim.tuning.parallel import host_cores
+from l2sim.running.executors import host_cores
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 from exhaustive import every_time, shortfall

@@ -31,9 +31,11 @@ def replay_seconds() -> float:
     from baseline import README_GEMM, pycachesim_seconds
 
     import l2sim
-    from l2sim.cases.gemm import Case
+    from l2sim.cases.gemm import GemmCase
 
-    cases = (Case.of(README_GEMM, l2sim.load_soc(), f"n-group:width={one}", "pto") for one in REPLAYED_WIDTHS)
+    cases = (
+        GemmCase.of(README_GEMM, l2sim.load_soc(), f"n-group:width={one}", "pto") for one in REPLAYED_WIDTHS
+    )
     return sum(map(pycachesim_seconds, cases))
 
 

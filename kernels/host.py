@@ -9,7 +9,7 @@ from math import log2, prod
 import numba
 import numpy as np
 
-from l2sim.cases.gemm import Case
+from l2sim.cases.gemm import GemmCase
 from l2sim.confirmation.devices import Bench, Device, with_figures
 from l2sim.errors import InputError
 from l2sim.hardware.soc import Soc
@@ -127,7 +127,7 @@ class Host(Device):
     def calibration(self, kernel: Kernel) -> list[tuple[Gemm, list[str]]]:
         return [(self._shape(kernel, *proportions), [*_CALIBRATING_ORDERS]) for proportions in _CALIBRATING]
 
-    def fitted(self, soc: Soc, timed: Sequence[tuple[Case, float]]) -> Soc:
+    def fitted(self, soc: Soc, timed: Sequence[tuple[GemmCase, float]]) -> Soc:
         return fit_host(soc, timed, self._cache.size_bytes)
 
     def _shape(self, kernel: Kernel, tiles_m: int, tiles_n: int, share: int) -> Gemm:

@@ -4,17 +4,16 @@ The multiply is the same for every order, so it is counted in the rate of a hit.
 """
 
 from collections.abc import Sequence
-from dataclasses import replace
 from math import exp, log
 
 import numpy as np
 
-from l2sim.cases.gemm import Case
+from l2sim.cases.gemm import GemmCase
 from l2sim.confirmation.devices import with_figures
 from l2sim.hardware.soc import Soc
+from l2sim.running.model import Model
 from l2sim.settings.presets import Figure, Origin
 from l2sim.settings.units import KIB, MIB
-from l2sim.simulation import run_case
 
 # The kernel reads whole rows of a panel, so lines this long behave as 64 B ones do, at 1/256 of the cost.
 LINE_BYTES = 16 * KIB
@@ -69,12 +68,12 @@ def host_soc(name: str, threads: int, capacity_bytes: int) -> Soc:
     return with_figures(soc, "assumed", "a first estimate, from a scan", l2_size=capacity_bytes)
 
 
-def fit_host(soc: Soc, timed: Sequence[tuple[Case, float]], reported_bytes: int) -> Soc:
+def fit_host(soc: Soc, timed: Sequence[tuple[GemmCase, float]], reported_bytes: int) -> Soc:
     """Fit three quantities: the usable capacity, and a thread's bandwidth on hits and on misses."""
     from scipy.optimize import minimize_scalar, nnls
 
     def times_us(chip: Soc) -> list[float]:
-        return [run_case(replace(case, soc=chip)).time_us for case, _ in timed]
+        return [Model().run(case.on(chip)).time_us for case, _ in timed]
 
     measured_us = np.array([time_us for _, time_us in timed])
     hits_us = np.array(times_us(soc.replace(miss_cycles=0)))

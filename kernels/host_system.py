@@ -11,8 +11,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
+from l2sim.running.executors import host_cores
 from l2sim.settings.units import KIB, MIB
-from l2sim.tuning.parallel import host_cores
 
 _CPUS = Path("/sys/devices/system/cpu")
 _USUAL_CACHE_BYTES = 32 * MIB

@@ -4,6 +4,8 @@ Only the names in `__all__` are public. The subpackages may change from one rele
 """
 
 from l2sim.advice.advice import advise
+from l2sim.cases.chain import Chain
+from l2sim.cases.streams import Read, Write
 from l2sim.confirmation.confirmation import confirm
 from l2sim.confirmation.devices import DeviceError
 from l2sim.errors import InputError
@@ -12,7 +14,6 @@ from l2sim.hardware.soc import Soc
 from l2sim.plots.drawing import plot
 from l2sim.plots.perfetto import trace
 from l2sim.program.listing import order
-from l2sim.program.streams import Read, Write
 from l2sim.readers.shape_lists import load_shapes
 from l2sim.results import Result
 from l2sim.schedules.budget import recipe_width
@@ -33,6 +34,7 @@ from l2sim.workload.gemm import Gemm
 from l2sim.workload.kernel import Kernel, load_kernel
 
 __all__ = [
+    "Chain",
     "DeviceError",
     "Gemm",
     "InputError",

@@ -1,19 +1,18 @@
 """What a simulation returns."""
 
-from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, field, fields, replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from l2sim.cases.case import Case
 from l2sim.engines.costs import TICKS_PER_CYCLE
 from l2sim.engines.tally import Tally
+from l2sim.hardware.assumptions import DEFAULT
 from l2sim.hardware.soc import Soc
-from l2sim.schedules.schedule import Schedule
 from l2sim.tabular import Tabular
 from l2sim.workload.arithmetic import Ints
-from l2sim.workload.gemm import Gemm
-from l2sim.workload.kernel import Kernel
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -88,35 +87,30 @@ class Explanation:
     terms_us: Mapping[str, float]
 
 
-class Estimate(NamedTuple):
-    """The main figures of a Result, which cost far less to make than the whole."""
-
-    time_us: float
-    l2_read_hit_rate: float
-    memory_read_bytes: int
-    memory_write_bytes: int
-
-
 class Totals(NamedTuple):
-    """What a study keeps of a Result. Hits and misses are in lines."""
+    """The main figures of a run, for those who make many. Hits and misses are in lines.
 
-    time_us: float
-    read_hits: int
-    read_misses: int
-    memory_read_bytes: int
-    memory_write_bytes: int
-    bottleneck: str
-    schedule: str
+    `times_us` is by assumption about the chip. It is empty if the run cannot be made, for `reason`.
+    Checkpoints store the fields in this order.
+    """
 
+    times_us: dict[str, float]
+    flops: int = 0
+    read_hits: int = 0
+    read_misses: int = 0
+    memory_read_bytes: int = 0
+    memory_write_bytes: int = 0
+    bottleneck: str = ""
+    schedule: str = ""
+    reason: str = ""
 
-class Inputs(NamedTuple):
-    """What a launch was simulated from, so that a picture can run it again."""
+    @property
+    def time_us(self) -> float:
+        return self.times_us[DEFAULT]
 
-    gemm: Gemm
-    soc: Soc
-    schedule: Schedule
-    kernel: Kernel
-    start: str
+    @property
+    def l2_read_hit_rate(self) -> float:
+        return _hit_rate(self.read_hits, self.read_misses)
 
 
 @dataclass(frozen=True)
@@ -144,7 +138,9 @@ class Result(Tabular):
     padded_flops: int = 0
     notes: tuple[str, ...] = ()
     explanation: Explanation | None = field(default=None, repr=False)
-    _inputs: Inputs | None = field(default=None, repr=False, compare=False)
+    # What was run, so that a picture can run it again.
+    _case: Case | None = field(default=None, repr=False, compare=False)
+    _start: str = field(default="cold", repr=False, compare=False)
 
     @property
     def block_dim(self) -> int:
@@ -187,9 +183,8 @@ class Result(Tabular):
 
     def to_dict(self) -> dict[str, Any]:
         """What `--json` prints."""
-        whole = asdict(replace(self, _inputs=None))
-        del whole["_inputs"]
-        return self.summary() | whole
+        whole = asdict(replace(self, _case=None))
+        return self.summary() | {key: value for key, value in whole.items() if not key.startswith("_")}
 
     def to_frame(self) -> "pd.DataFrame":
         """One row for each operand."""
@@ -234,19 +229,19 @@ def _busy_ticks(tally: Tally) -> list[Ints]:
 def totals_of(result: Result) -> Totals:
     counters = map(result._total, ("read_hits", "read_misses", "memory_read_bytes", "memory_write_bytes"))
     hits, misses, read_bytes, written_bytes = counters
-    return Totals(
-        result.time_us, hits, misses, read_bytes, written_bytes, result.bottleneck, result.schedule or ""
-    )
+    figures = hits, misses, read_bytes, written_bytes, result.bottleneck, result.schedule or ""
+    return Totals({DEFAULT: result.time_us}, result.flops, *figures)
 
 
-def totals_from(tally: Tally, soc: Soc, schedule: str) -> Totals:
-    """Those of the Result that this tally would give, without the cost of making it."""
+def totals_from(tally: Tally, soc: Soc, flops: int, schedule: str) -> Totals:
+    """Those of the Result that one launch's tally would give, without the cost of making it."""
     hits, misses, fetched = (
         int(tally.counts[name].sum()) for name in ("read_hits", "read_misses", "fetched")
     )
     busy = {pipe: ticks.sum() for pipe, ticks in zip(PIPES, _busy_ticks(tally), strict=True)}
     return Totals(
-        time_us=launch_time_us(tally.ticks, soc),
+        times_us={DEFAULT: launch_time_us(tally.ticks, soc)},
+        flops=flops,
         read_hits=hits,
         read_misses=misses,
         memory_read_bytes=fetched * soc.line_size_bytes,
@@ -256,8 +251,21 @@ def totals_from(tally: Tally, soc: Soc, schedule: str) -> Totals:
     )
 
 
-def result_from(tally: Tally, soc: Soc, operands: Mapping[str, int | None], **description: Any) -> Result:
-    """`operands` has the distinct bytes of each one, if known, in the order of the tally's columns."""
+def result_from_dict(data: Mapping[str, Any]) -> Result:
+    """The Result whose `to_dict` gave these data, which may have been through JSON."""
+    values = {own.name: data[own.name] for own in fields(Result) if not own.name.startswith("_")}
+    values["operands"] = {name: Traffic(**traffic) for name, traffic in data["operands"].items()}
+    values["cores"] = tuple(CoreActivity(**core) for core in data["cores"])
+    values["notes"] = tuple(data["notes"])
+    if explanation := data["explanation"]:
+        reuse = {name: Reuse(**figures) for name, figures in explanation["operands"].items()}
+        values["explanation"] = Explanation(**explanation | {"operands": reuse})
+    return Result(**values)
+
+
+def result_from(tally: Tally, case: Case, notes: Sequence[str], **how: Any) -> Result:
+    """`notes` are the engine's, and `how` has the Result's fields that say how the case was run."""
+    soc, work = case.soc, case.describe()
     counts, line_bytes = tally.counts, soc.line_size_bytes
     totals = {name: counts[name].sum(axis=0).tolist() for name in counts.dtype.names or ()}
     written = _written_lines(tally)
@@ -277,7 +285,7 @@ def result_from(tally: Tally, soc: Soc, operands: Mapping[str, int | None], **de
             memory_write_bytes=written[index] * line_bytes,
             distinct_bytes=distinct_bytes,
         )
-        for index, (name, distinct_bytes) in enumerate(operands.items())
+        for index, (name, distinct_bytes) in enumerate(work.operands.items())
         if totals["read_bytes"][index] or totals["written_bytes"][index]
     }
     times_us = np.stack([tally.core_ticks, *_busy_ticks(tally)]) * us_per_tick(soc)
@@ -289,11 +297,18 @@ def result_from(tally: Tally, soc: Soc, operands: Mapping[str, int | None], **de
     core_us, *busy_us = times_us.sum(axis=1).tolist()
     return Result(
         soc=soc.name,
-        time_us=launch_time_us(tally.ticks, soc),
+        time_us=launch_time_us(tally.ticks, soc) + (work.launches - 1) * soc.launch_us,
         cycles=tally.ticks / TICKS_PER_CYCLE,
         pipe_ratios={pipe: busy / core_us for pipe, busy in zip(PIPES, busy_us, strict=True)},
         memory_utilisation=tally.memory_ticks / tally.ticks,
         operands=traffic,
         cores=cores,
-        **description,
+        schedule=work.schedule,
+        tile=work.tile,
+        tiles=work.tiles,
+        flops=work.flops,
+        padded_flops=work.padded_flops,
+        notes=(*case.notes(), *notes),
+        _case=case.on(soc),
+        **how,
     )

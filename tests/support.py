@@ -6,8 +6,8 @@ from pathlib import Path
 from hypothesis import strategies as st
 
 import l2sim
-from l2sim.cases.gemm import Case
-from l2sim.simulation import launch_all, launches_of
+from l2sim.cases.gemm import GemmCase
+from l2sim.running.model import Model
 
 # Other people's ini and profiler files, which cannot be shipped. Tests that read them skip without them.
 SAMPLES = Path(os.environ.get("L2SIM_SAMPLES", Path(__file__).parents[2] / "shared" / "hardware"))
@@ -42,9 +42,10 @@ ROUND_CHIP = l2sim.load_soc(
 
 def logged(gemm, soc, schedule="n-group", kernel="pto", start="cold", cache="line"):
     """Every transfer of every launch, in the order in which the engine served them, and the last tally."""
-    case = Case.of(gemm, soc, schedule, kernel)
-    programs = launches_of([case], start)
-    tallies = launch_all(programs, soc, "event", cache, case.ways, log_size=programs[-1].transfer_count)
+    case = GemmCase.of(gemm, soc, schedule, kernel)
+    earlier, measured, _ = case.launches(start)
+    programs = [*earlier, *measured]
+    tallies = Model(cache=cache).tallies(case, programs, log_size=programs[-1].transfer_count)
     return [entry for tally in tallies for entry in tally.log], tallies[-1]
 
 

@@ -7,7 +7,7 @@ from support import ROUND_CHIP, small_cases
 import l2sim
 from l2sim import Gemm
 from l2sim.advice.advice import CHECKS
-from l2sim.cases.gemm import Case
+from l2sim.cases.gemm import GemmCase
 from l2sim.tuning.habits import Habits, run_with_habits
 
 # 12 x 6 tiles: three even waves on 24 cores, and a working set well inside L2.
@@ -167,7 +167,7 @@ def test_the_price_of_each_pass_by_hand():
 
 def test_both_event_engines_agree_on_habits():
     gemm, habits = Gemm(m=40, n=40, k=40, out_dtype="int8"), "partial-sums,bias,quantisation"
-    case = Case.of(gemm.replace(bias=True), ROUND_CHIP, "n-group", l2sim.load_kernel(tile="32x32x16"))
+    case = GemmCase.of(gemm.replace(bias=True), ROUND_CHIP, "n-group", l2sim.load_kernel(tile="32x32x16"))
     event, simpy = (
         run_with_habits(case, Habits(habits, "a", "32,0,2"), name, "rotating") for name in ("event", "simpy")
     )

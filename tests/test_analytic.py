@@ -12,10 +12,11 @@ from support import ROUND_CHIP, small_cases
 import l2sim
 from l2sim import Gemm, InputError
 from l2sim.analytic.model import COSTLESS
-from l2sim.cases.gemm import Case
+from l2sim.cases.gemm import GemmCase
 from l2sim.engines.costs import costs_of
 from l2sim.program.lowering import lower
-from l2sim.simulation import estimate
+from l2sim.results import totals_of
+from l2sim.running.model import Model
 
 MIB = 2**20
 GEMM = Gemm(m=4096, n=8192, k=4096)  # strips of A are 1 MiB, and of B 2 MiB
@@ -144,11 +145,10 @@ def test_any_case_is_explained_and_moves_the_same_bytes(case):
     assert sum(explanation["terms_us"].values()) == pytest.approx(fast.time_us)
     assert min(explanation["terms_us"].values()) > -1e-3
     assert max(explanation["bounds_us"].values()) <= fast.time_us * 1.01
-    (light,) = estimate([Case.of(case["gemm"], case["soc"], case["schedule"], case["kernel"])], case["start"])
-    assert light.time_us == fast.time_us
-    assert light.memory_read_bytes == pytest.approx(
-        fast.memory_read_bytes, abs=4 * case["soc"].line_size_bytes
-    )
+    model = Model("analytic", start=case["start"])
+    same = GemmCase.of(case["gemm"], case["soc"], case["schedule"], case["kernel"])
+    assert model.estimate_us(same) == fast.time_us
+    assert model.totals(same) == totals_of(fast)
 
 
 def test_a_slice_of_the_corpus():
@@ -175,7 +175,7 @@ def test_paces_are_shared_only_between_chips_with_the_same_costs():
     changes |= {"memory_bandwidth_bytes_per_s": 1e11, "other_memory_bandwidth_bytes_per_s": 2e11}
     assert {*changes, "origins"} == set(COSTLESS)
     soc = l2sim.load_soc()
-    phase = lower(Case.of(SMALL, soc, "n-group", "pto").plan, soc).phases[0]
+    phase = lower(GemmCase.of(SMALL, soc, "n-group", "pto").plan, soc).phases[0]
     for ours, theirs in zip(costs_of(phase, soc), costs_of(phase, soc.replace(**changes)), strict=True):
         assert (ours == theirs).all()
     assert analytic(soc=CHIP.replace(miss_cycles=40)).time_us > analytic().time_us

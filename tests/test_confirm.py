@@ -12,10 +12,10 @@ import pytest
 from support import ROUND_CHIP
 
 import l2sim
-from l2sim.cases.gemm import Case
+from l2sim.cases.gemm import GemmCase
 from l2sim.confirmation import devices
 from l2sim.confirmation.candidates import most_disputed, telling_widths
-from l2sim.simulation import run_case
+from l2sim.running.model import Model
 from l2sim.validation.measurements import read_measurements
 
 CHIP = ROUND_CHIP.replace(name="pretend", cores=2, l2_size="768KiB", memory_bandwidth="16GB/s")
@@ -33,7 +33,7 @@ def board(monkeypatch):
 
     class Bench(devices.Bench):
         def prepare(self, plan):
-            return run_case(Case(plan, CHIP))
+            return Model().run(GemmCase(plan.gemm, CHIP, plan.schedule, plan.kernel))
 
         def error(self, launch):
             state.log.append(("check", launch.schedule))

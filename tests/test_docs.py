@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 import l2sim
-from l2sim.cases.gemm import Case
+from l2sim.cases.gemm import GemmCase
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md")), ROOT / "validation" / "README.md"]
@@ -52,7 +52,9 @@ def test_links_lead_somewhere(page):
 def order_pictures(schedules):
     columns = []
     for schedule in schedules:
-        items = Case.of(l2sim.Gemm(m=768, n=2048, k=256), l2sim.load_soc(cores=4), schedule, "pto").plan.items
+        items = GemmCase.of(
+            l2sim.Gemm(m=768, n=2048, k=256), l2sim.load_soc(cores=4), schedule, "pto"
+        ).plan.items
         grid = np.zeros((6, 8), int)
         grid[items.m, items.n] = items.core if schedule.startswith("spmd") else range(grid.size)
         columns.append([schedule, *(" ".join(f"{number:2}" for number in row) for row in grid)])

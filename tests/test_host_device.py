@@ -13,8 +13,8 @@ from l2sim_kernels.table import COLUMNS, SPOILT, table_of
 from support import SCHEDULES
 
 import l2sim
-from l2sim.cases.gemm import Case
-from l2sim.simulation import run_case
+from l2sim.cases.gemm import GemmCase
+from l2sim.running.model import Model
 
 MIB = 2**20
 TWO_THREADS = min(2, len(last_level_cache().cpus))
@@ -29,7 +29,9 @@ def small_host(monkeypatch):
 
 def plan_for(gemm, schedule, cores, **kernel):
     device = host.Host()
-    return Case.of(gemm, host_soc("host", cores, MIB), schedule, device.kernel("fp32").replace(**kernel)).plan
+    return GemmCase.of(
+        gemm, host_soc("host", cores, MIB), schedule, device.kernel("fp32").replace(**kernel)
+    ).plan
 
 
 @st.composite
@@ -99,7 +101,7 @@ def test_the_fit_finds_a_known_host(small_host):
     device._usable_bytes, kernel = 4 * MIB, device.kernel("fp32")
     gemm, schedules = device.calibration(kernel)[0]
     timed = [
-        (Case.of(gemm, first, one, kernel), run_case(Case.of(gemm, true, one, kernel)).time_us)
+        (GemmCase.of(gemm, first, one, kernel), Model().run(GemmCase.of(gemm, true, one, kernel)).time_us)
         for one in schedules
     ]
     fitted = fit_host(first, timed, reported_bytes=32 * MIB)

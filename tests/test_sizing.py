@@ -2,8 +2,9 @@ import pytest
 from support import ROUND_CHIP
 
 import l2sim
+from l2sim.results import Totals
 from l2sim.settings.units import MIB
-from l2sim.studies.study import Outcome, Study
+from l2sim.studies.study import Study
 
 GEMM = l2sim.Gemm(m=1024, n=2048, k=1024)
 CHIP = ROUND_CHIP.replace(cores=4, l2_size="12MiB", memory_bandwidth="100GB/s")
@@ -27,8 +28,8 @@ def test_the_answers_pass_and_all_smaller_ones_fail():
 def test_time_need_not_fall_as_l2_grows(monkeypatch, cli):
     times_us = {1: 200.0, 2: 102.0, 3: 150.0, 4: 150.0, 5: 150.0, 6: 101.0, 12: 100.0}
 
-    def evaluate(self, run, progress):
-        return Outcome({"default": times_us[run.point.get("l2_size", 12 * MIB) // MIB]})
+    def evaluate(self, point, *rest):
+        return Totals({"default": times_us[point.get("l2_size", 12 * MIB) // MIB]})
 
     monkeypatch.setattr(Study, "evaluate", evaluate)
     found = cli.json(COMMAND, "--l2-sizes", "12MiB,1MiB:6MiB:1MiB")

@@ -4,13 +4,13 @@ import json
 
 import pandas as pd
 import pytest
+from l2sim.studies.retuning import _finalists
 from support import ROUND_CHIP
 
 import l2sim
 from l2sim.hardware.assumptions import open_assumptions
 from l2sim.settings.units import MIB
 from l2sim.studies.axes import values_of
-from l2sim.studies.retuning import _finalists
 from l2sim.studies.sweeps import repeat_sweep
 from l2sim.workload.named_shapes import Shape
 

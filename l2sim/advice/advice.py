@@ -6,14 +6,15 @@ from dataclasses import dataclass, replace
 from l2sim.advice import cache_checks, copy_checks, core_checks
 from l2sim.advice.checks import Check, Subject, Suspicion
 from l2sim.advice.findings import Advice, Finding
-from l2sim.cases.gemm import Case, chip_for
+from l2sim.cases.chips import chip_for
+from l2sim.cases.gemm import GemmCase
 from l2sim.hardware.assumptions import DEFAULT
 from l2sim.hardware.presets import DEFAULT_SOC, SocLike
 from l2sim.results import Result
+from l2sim.running.model import CACHE, ENGINE, START
+from l2sim.running.progress import Progress, part_of
 from l2sim.schedules.families import DEFAULT_SCHEDULE, ScheduleLike, as_schedule
-from l2sim.simulation import CACHE, ENGINE, START, Progress
 from l2sim.tuning.habits import BIAS_PASS, Habits
-from l2sim.tuning.parallel import part_of
 from l2sim.tuning.ranking import TIE
 from l2sim.tuning.setups import ANALYTIC, Runner, Setup
 from l2sim.workload.gemm import Gemm
@@ -66,7 +67,7 @@ def advise(
     habits = Habits.from_keys({"separate": separate, "row_copies": row_copies, "offsets": offsets})
     given = Setup(gemm, kernel, as_schedule(schedule), habits)
     base = given.with_kernel(block_dim=chip.cores) if (kernel.block_dim or 0) > chip.cores else given
-    Case.of(gemm, chip, base.schedule, base.kernel)
+    GemmCase.of(gemm, chip, base.schedule, base.kernel)
     habits.check(gemm)
     if BIAS_PASS in habits.separate:
         given, base = given.with_gemm(bias=True), base.with_gemm(bias=True)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
-from l2sim.cases.gemm import Case
+from l2sim.cases.gemm import GemmCase
 from l2sim.hardware.soc import Soc
 from l2sim.results import Result
 from l2sim.tuning.setups import Setup
@@ -34,7 +34,7 @@ class Subject:
         return self.setup.kernel
 
     @cached_property
-    def case(self) -> Case:
+    def case(self) -> GemmCase:
         return self.setup.case(self.soc)
 
     @cached_property

@@ -12,7 +12,7 @@ from l2sim.analytic.paces import Paces, paces_of
 from l2sim.analytic.records import NEVER, Rules, Walk, Work
 from l2sim.analytic.strips import Strips, strips_of
 from l2sim.analytic.waves import run_phase
-from l2sim.cases.gemm import Case
+from l2sim.cases.gemm import GemmCase
 from l2sim.engines.costs import TICKS_PER_CYCLE, Floats
 from l2sim.errors import InputError
 from l2sim.hardware.soc import Soc
@@ -39,14 +39,14 @@ _NO_SHARERS = np.zeros((0, CROWDED_OPERANDS), np.int64)
 class Launch(NamedTuple):
     """The raw outcome of the measured launch."""
 
-    case: Case
+    case: GemmCase
     walk: Walk
     phases: list[tuple[Ints, Work]]  # each with the operand of each of its streams
     began: float
     ticks: int
 
 
-def launch(case: Case, start: str, capacities: Floats = _NOTHING) -> Launch:
+def launch(case: GemmCase, start: str, capacities: Floats = _NOTHING) -> Launch:
     """`capacities`, in lines, are those of other L2s whose misses should be counted on the way."""
     strips, tiles = strips_of(case.plan, case.soc)
     walk = _new_walk(case.soc, strips, 1 if start == "cold" else 2, capacities)
@@ -65,7 +65,7 @@ def launch(case: Case, start: str, capacities: Floats = _NOTHING) -> Launch:
     return Launch(case, walk, phases, began, max(1, round(end - began)))
 
 
-def _run(case: Case, strips: Strips, tiles: Ints, walk: Walk) -> tuple[Walk, list[tuple[Ints, Work]]]:
+def _run(case: GemmCase, strips: Strips, tiles: Ints, walk: Walk) -> tuple[Walk, list[tuple[Ints, Work]]]:
     phases = []
     for number, stage in enumerate(strips.stages):
         work = _work(case, strips, number, tiles[: len(stage.shapes)])
@@ -76,7 +76,7 @@ def _run(case: Case, strips: Strips, tiles: Ints, walk: Walk) -> tuple[Walk, lis
     return walk, phases
 
 
-def _work(case: Case, strips: Strips, number: int, tiles: Ints) -> Work:
+def _work(case: GemmCase, strips: Strips, number: int, tiles: Ints) -> Work:
     """Phase 0 multiplies. Phase 1 adds up the slices of split-K."""
     plan, soc, stage = case.plan, case.soc, strips.stages[number]
     kernel, shapes, rotations = plan.kernel, stage.shapes[tiles], _NOTHING

@@ -5,26 +5,17 @@ import numpy as np
 from l2sim.analytic import model
 from l2sim.analytic.curve import MissCurve
 from l2sim.analytic.model import Launch
-from l2sim.cases.gemm import Case, analytic_limits
+from l2sim.cases.chips import analytic_limits
+from l2sim.cases.gemm import GemmCase
 from l2sim.engines.costs import Floats
 from l2sim.engines.shared import COUNTS, LOG
 from l2sim.engines.tally import Tally
 from l2sim.program.tensors import OPERANDS
-from l2sim.results import Estimate, Explanation, Reuse, launch_time_us, us_per_tick
+from l2sim.results import Explanation, Reuse, us_per_tick
 from l2sim.workload.arithmetic import Ints
 
 
-def estimate_of(launch: Launch) -> Estimate:
-    state, line_bytes = launch.walk.state[0], launch.case.soc.line_size_bytes
-    return Estimate(
-        time_us=launch_time_us(launch.ticks, launch.case.soc),
-        l2_read_hit_rate=max(0.0, 1 - float(state["read_misses"] / state["read_lines"])),
-        memory_read_bytes=round(float(state["fetched"])) * line_bytes,
-        memory_write_bytes=round(float(state["written"])) * line_bytes,
-    )
-
-
-def sets_sway(case: Case, start: str) -> float:
+def sets_sway(case: GemmCase, start: str) -> float:
     """How far the hit rate depends on which sets the lines fall in.
 
     It is the range between this L2 with its conflicts, and evenly filled ones a way smaller and larger.

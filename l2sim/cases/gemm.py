@@ -1,105 +1,130 @@
-"""One GEMM on one chip with one kernel and schedule: checked, planned and ready for any engine."""
+"""One GEMM on one chip, with one kernel and one schedule."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
-from l2sim.engines.tally import Tally
+from l2sim.cases.case import Description, Launches
+from l2sim.cases.chips import notes_on, usable_ways
 from l2sim.errors import InputError
-from l2sim.hardware import assumptions
-from l2sim.hardware.presets import SocLike, load_soc
 from l2sim.hardware.soc import Soc
-from l2sim.program.lowering import check_pipeline, padded_depth
-from l2sim.program.tensors import OPERANDS
-from l2sim.results import Result, result_from
+from l2sim.program.lowering import check_pipeline, lower, padded_depth
+from l2sim.program.passes import split_off_passes, with_passes
+from l2sim.program.program import Program
+from l2sim.program.tensors import OPERANDS, WORKSPACE, A, C
 from l2sim.schedules.bands import NGroup
-from l2sim.schedules.budget import SAFETY_RATIO, budget_of
+from l2sim.schedules.budget import budget_of
+from l2sim.schedules.custom import Custom
 from l2sim.schedules.families import ScheduleLike, as_schedule
-from l2sim.schedules.plan import Plan, make_plan
+from l2sim.schedules.plan import Plan, count_tiles, make_plan
 from l2sim.schedules.recipe import build_violations, cautions
+from l2sim.schedules.schedule import Grid, Schedule
 from l2sim.schedules.sub_tiles import sub_tiled
 from l2sim.workload.arithmetic import align, ceil_div
-from l2sim.workload.fit import check_fit
+from l2sim.workload.fit import check_fit, drains_per_tile
 from l2sim.workload.gemm import Gemm
-from l2sim.workload.kernel import DEFAULT_KERNEL, KernelLike, load_kernel
+from l2sim.workload.kernel import DEFAULT_KERNEL, PARTIAL_SUMS, Kernel, KernelLike, load_kernel
+
+# Peak resident memory of the event engine, measured on a million tiles and on a million panels of K.
+_BYTES_PER_ITEM = 400
+_BYTES_PER_PANEL = 1000
 
 
-def chip_for(soc: SocLike, l2_capacity: str | float | None = None, assume: str = assumptions.DEFAULT) -> Soc:
-    chip = load_soc(soc) if l2_capacity is None else load_soc(soc, l2_capacity=l2_capacity)
-    return assumptions.assume(chip, assume)
+@dataclass(frozen=True)
+class GemmCase:
+    """Its Plan is made when it is first needed, and lasts as long as this object does."""
 
-
-def usable_ways(soc: Soc, safe_ratio: float = SAFETY_RATIO) -> int:
-    share = {"full": 1.0, "safe": safe_ratio}.get(str(soc.l2_capacity)) or float(soc.l2_capacity)
-    return max(1, int(share * soc.l2_ways + 0.5))
-
-
-def notes_on(soc: Soc) -> list[str]:
-    if soc.backed_by_measurements:
-        return []
-    return [f"No measurement backs the timing constants of {soc.name}: they are assumed."]
-
-
-def analytic_limits(soc: Soc) -> tuple[str, ...]:
-    """Notes on settings of the chip that the analytic engine does not model."""
-    notes = []
-    if soc.l2_replacement != "lru":
-        notes.append(f"The analytic engine assumes LRU, although l2_replacement is {soc.l2_replacement}.")
-    if soc.l2_merging == "refetch":
-        notes.append(
-            "The analytic engine lets cores wait for lines in flight, although l2_merging is refetch."
-        )
-    return tuple(notes)
-
-
-@dataclass(frozen=True, eq=False)
-class Case:
-    plan: Plan
+    gemm: Gemm
     soc: Soc
+    schedule: Schedule
+    kernel: Kernel
 
     @classmethod
-    def of(cls, gemm: Gemm, soc: Soc, schedule: ScheduleLike, kernel: KernelLike) -> "Case":
+    def of(cls, gemm: Gemm, soc: Soc, schedule: ScheduleLike, kernel: KernelLike) -> "GemmCase":
+        """From a caller's arguments. Raises InputError at once if the chip cannot run it."""
         if not isinstance(gemm, Gemm):
             raise InputError(f"gemm is {gemm!r}; it must be a Gemm, such as Gemm(m=4096, n=4096, k=4096)")
-        kernel = load_kernel(kernel)
-        check_fit(gemm, kernel, soc)
-        plan = sub_tiled(make_plan(gemm, kernel, soc, as_schedule(schedule)), soc)
+        case = cls(gemm, soc, as_schedule(schedule), load_kernel(kernel))
+        _ = case.plan
+        return case
+
+    @cached_property
+    def plan(self) -> Plan:
+        check_fit(self.gemm, self.kernel, self.soc)
+        plan = sub_tiled(make_plan(self.gemm, self.kernel, self.soc, self.schedule), self.soc)
         check_pipeline(plan)
-        return cls(plan, soc)
+        return plan
 
     @cached_property
     def ways(self) -> int:
-        return usable_ways(self.soc, budget_of(self.plan.gemm, self.plan.kernel, self.soc).safety_ratio)
+        return usable_ways(self.soc, budget_of(self.gemm, self.kernel, self.soc).safety_ratio)
 
     @property
     def usable_l2_bytes(self) -> int:
         return self.ways * self.soc.l2_sets * self.soc.line_size_bytes
 
+    @property
+    def grid(self) -> Grid:
+        return Grid.largest(self.gemm, self.kernel, self.soc)
+
+    @property
+    def program_bytes(self) -> int:
+        gemm, kernel = self.gemm, self.kernel
+        panels = ceil_div(gemm.k, kernel.tile_k)
+        slices = kernel.split_k if isinstance(kernel.split_k, int) else 1
+        pieces = panels if PARTIAL_SUMS in kernel.separate else slices
+        items = count_tiles(gemm, kernel) * pieces * drains_per_tile(gemm, kernel, self.soc)
+        return items * _BYTES_PER_ITEM + panels * _BYTES_PER_PANEL
+
+    def on(self, soc: Soc) -> "GemmCase":
+        return GemmCase(self.gemm, soc, self.schedule, self.kernel)
+
+    def with_gemm(self, **changes: object) -> "GemmCase":
+        return replace(self, gemm=self.gemm.replace(**changes))
+
+    def with_kernel(self, **changes: object) -> "GemmCase":
+        return replace(self, kernel=self.kernel.replace(**changes))
+
+    def with_schedule(self, schedule: Schedule) -> "GemmCase":
+        return GemmCase(self.gemm, self.soc, schedule, self.kernel)
+
+    def identity(self) -> Any:
+        # A user's function may be edited and keep its name.
+        order = self.on(self.soc).plan.digest().hex() if isinstance(self.schedule, Custom) else None
+        return [self.gemm.to_dict(), self.kernel.to_dict(), str(self.schedule), order]
+
+    def launches(self, start: str) -> Launches:
+        plan, passes = split_off_passes(self.plan)
+        earlier, measured = lower_in_turn([plan], self.soc, start)
+        if not self.kernel.is_plain:
+            *earlier, last = with_passes([*earlier, *measured], self.plan, plan.gemm, passes, self.soc)
+            measured = [last]
+        return Launches(earlier, measured, [plan])
+
     def notes(self) -> list[str]:
-        gemm, kernel, schedule = self.plan.gemm, self.plan.kernel, self.plan.schedule
-        notes = cautions(gemm, self.soc) + notes_on(self.soc)
-        if kernel.name == DEFAULT_KERNEL and isinstance(schedule, NGroup):
-            broken = build_violations(gemm, kernel, self.soc, schedule.width or 1)
-            notes += [f"pto-isa's kernel would not build: {'; '.join(broken)}."] * bool(broken)
+        notes, schedule = cautions(self.gemm, self.soc) + notes_on(self.soc), self.plan.schedule
+        if (
+            self.kernel.name == DEFAULT_KERNEL
+            and isinstance(schedule, NGroup)
+            and (broken := build_violations(self.gemm, self.kernel, self.soc, schedule.width or 1))
+        ):
+            notes.append(f"pto-isa's kernel would not build: {'; '.join(broken)}.")
         return notes
 
-    def result(self, tally: Tally, notes: tuple[str, ...] = (), **description: Any) -> Result:
-        plan = self.plan
-        return result_from(
-            tally,
-            self.soc,
-            dict.fromkeys(OPERANDS) | self._distinct_bytes(),
-            schedule=str(plan.schedule),
-            tile=plan.kernel.tile,
-            tiles=plan.tiles,
-            flops=plan.gemm.flops,
+    def describe(self) -> Description:
+        return Description(
+            operands=dict.fromkeys(OPERANDS) | self._distinct_bytes(),
+            launches=1 + len(split_off_passes(self.plan)[1]),
+            schedule=str(self.plan.schedule),
+            tile=self.kernel.tile,
+            tiles=self.plan.tiles,
+            flops=self.gemm.flops,
             padded_flops=self._padded_flops(),
-            notes=(*self.notes(), *notes),
-            **description,
         )
 
     def _distinct_bytes(self) -> dict[str, int]:
-        gemm = self.plan.gemm
+        gemm = self.gemm
         live = (gemm.groups.rows > 0) & (gemm.groups.depth > 0)
         rows, depth = gemm.groups.rows[live], gemm.groups.depth[live]
         return {
@@ -110,9 +135,38 @@ class Case:
 
     def _padded_flops(self) -> int:
         """What the cube executes: each side of an edge tile is rounded up to its fractal."""
-        items, gemm, edge = self.plan.items, self.plan.gemm, self.soc.cube_edge
-        panels, rest = divmod(items.k_end - items.k_begin, self.plan.kernel.tile_k)
-        panel = padded_depth(self.plan.kernel.tile_k, gemm.input_bits, edge)
+        items, gemm, edge = self.plan.items, self.gemm, self.soc.cube_edge
+        panels, rest = divmod(items.k_end - items.k_begin, self.kernel.tile_k)
+        panel = padded_depth(self.kernel.tile_k, gemm.input_bits, edge)
         depth = panels * panel + padded_depth(rest, gemm.input_bits, edge)
         area = align(items.row_end - items.row_begin, edge) * align(items.col_end - items.col_begin, edge)
         return 2 * gemm.weights * int((area.astype(float) * depth).sum())
+
+
+def lower_in_turn(plans: Sequence[Plan], soc: Soc, start: str) -> tuple[list[Program], list[Program]]:
+    """The Programs that set up the starting state, and those to measure. Each one's C is the next one's A.
+
+    One earlier round is enough: under LRU, nothing older than it can be hit, or is dirty.
+    """
+    first = _lower_round(plans, soc, 0, None)
+    if start == "rotating":
+        return first, _lower_round(plans, soc, first[-1].end_address, first)
+    return (first if start == "warm" else []), first
+
+
+def _lower_round(
+    plans: Sequence[Plan], soc: Soc, address: int, outputs_of: list[Program] | None
+) -> list[Program]:
+    programs: list[Program] = []
+    for position, plan in enumerate(plans):
+        placed = outputs_of[position].addresses if outputs_of else {}
+        shared = {operand: placed[operand] for operand in (C, WORKSPACE) if operand in placed}
+        if programs:
+            shared[A] = programs[-1].addresses[C]
+        programs.append(lower(plan, soc, address, shared))
+        address = programs[-1].end_address
+    if len(programs) > 1:
+        # One GEMM's tiles of C and the next one's panels of A overlap.
+        for transfers in (phase.transfers for program in programs for phase in program.phases):
+            transfers["exclusive"] &= (transfers["operand"] != A) & (transfers["operand"] != C)
+    return programs

@@ -15,8 +15,8 @@ from rich.table import Table
 from rich.text import Text
 
 from l2sim.results import Result
+from l2sim.running.progress import Progress
 from l2sim.settings.units import format_bytes
-from l2sim.simulation import Progress
 
 RESULT_COLUMNS = ("time us", "TFLOPS", "L2 hits", "mem read", "mem write", "limit")
 _PIPED_WIDTH = 110

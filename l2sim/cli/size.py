@@ -13,8 +13,7 @@ from l2sim.errors import InputError
 from l2sim.plots.drawing import save_plot
 from l2sim.schedules.families import DEFAULT_SCHEDULE
 from l2sim.studies.axes import show
-from l2sim.studies.sizing import QUESTIONS
-from l2sim.studies.sizing_result import RAISE, Sizing, Trial
+from l2sim.studies.sizing import QUESTIONS, RAISE, Sizing, Trial
 from l2sim.tuning.ranking import TIE
 
 

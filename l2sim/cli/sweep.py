@@ -25,9 +25,8 @@ from l2sim.plots.drawing import save_plot
 from l2sim.schedules.families import DEFAULT_SCHEDULE
 from l2sim.settings.fields import parse_assignments
 from l2sim.studies.axes import show, target_of, values_of
-from l2sim.studies.saving import check_results_file
-from l2sim.studies.sweep_result import Row, Sweep
-from l2sim.studies.sweeps import repeat_sweep
+from l2sim.studies.records import check_results_file
+from l2sim.studies.sweeps import Row, Sweep, repeat_sweep
 
 _PRINTED_ROWS = 60
 

@@ -3,13 +3,12 @@
 from math import log
 from statistics import median
 
-from l2sim.cases.gemm import Case
+from l2sim.cases.gemm import GemmCase
 from l2sim.hardware.assumptions import DEFAULT, open_assumptions
 from l2sim.hardware.soc import Soc
+from l2sim.running.progress import Progress, part_of
 from l2sim.schedules.bands import NGroup
-from l2sim.simulation import Progress
 from l2sim.tuning.judge import BLOCK, Judge
-from l2sim.tuning.parallel import part_of
 from l2sim.tuning.ranking import TIE, Candidate
 from l2sim.tuning.search import tune
 from l2sim.workload.gemm import Gemm
@@ -36,7 +35,7 @@ def upstream_shapes() -> list[Gemm]:
 
 
 def recipe_schedule(gemm: Gemm, soc: Soc, kernel: Kernel) -> str:
-    return str(Case.of(gemm, soc, NGroup(), kernel).plan.schedule)
+    return str(GemmCase.of(gemm, soc, NGroup(), kernel).plan.schedule)
 
 
 def telling_widths(gemm: Gemm, soc: Soc, kernel: Kernel, start: str, progress: Progress | None) -> list[str]:

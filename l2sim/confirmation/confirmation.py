@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
-from l2sim.cases.gemm import Case
+from l2sim.cases.gemm import GemmCase
 from l2sim.confirmation import records
 from l2sim.confirmation.agreement import Confirmation
 from l2sim.confirmation.candidates import upstream_shapes
@@ -16,10 +16,10 @@ from l2sim.hardware.assumptions import DEFAULT
 from l2sim.hardware.presets import DEFAULT_SOC, SocLike, load_soc
 from l2sim.hardware.soc import Soc
 from l2sim.readers.shape_lists import ShapesLike, load_shapes
+from l2sim.running.model import START
+from l2sim.running.progress import Progress, part_of
 from l2sim.schedules.families import ScheduleLike
 from l2sim.settings.values import integer, optional
-from l2sim.simulation import START, Progress
-from l2sim.tuning.parallel import part_of
 from l2sim.tuning.ranking import TIE
 from l2sim.validation.measurements import Measurement, read_measurements
 from l2sim.version import __version__
@@ -217,7 +217,7 @@ class _DeviceRun:
         kernel, taken = judged[0].cases[0].plan.kernel, [heat.gemm for heat in judged]
         others = [(gemm, names) for gemm, names in self._device.calibration(kernel) if gemm not in taken]
         return [
-            Heat([Case.of(gemm, self._soc, name, kernel) for name in names], "cold", for_calibration=True)
+            Heat([GemmCase.of(gemm, self._soc, name, kernel) for name in names], "cold", for_calibration=True)
             for gemm, names in others[: len(judged)]
         ]
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from importlib.metadata import entry_points
 from typing import Any, ClassVar
 
-from l2sim.cases.gemm import Case
+from l2sim.cases.gemm import GemmCase
 from l2sim.errors import InputError, unknown
 from l2sim.hardware.soc import Soc, override
 from l2sim.schedules.plan import Plan
@@ -89,7 +89,7 @@ class Device(ABC):
         """Shapes and schedules to time for `fitted`, if the device has no preset."""
         return []
 
-    def fitted(self, soc: Soc, timed: Sequence[tuple[Case, float]]) -> Soc:
+    def fitted(self, soc: Soc, timed: Sequence[tuple[GemmCase, float]]) -> Soc:
         """The model that best explains the calibration cases' times, which are in microseconds."""
         return soc
 

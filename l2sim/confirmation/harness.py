@@ -7,11 +7,11 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
-from l2sim.cases.gemm import Case
+from l2sim.cases.gemm import GemmCase
 from l2sim.confirmation.devices import Bench, Device, DeviceError
 from l2sim.confirmation.timings import MIN_ROUNDS
 from l2sim.errors import InputError
-from l2sim.simulation import Progress
+from l2sim.running.progress import Progress
 from l2sim.workload.gemm import Gemm
 
 MAX_ROUNDS = 1000
@@ -26,9 +26,9 @@ _TOLERANCES = {"fp32": 1e-3, "fp16": 4e-3, "bf16": 2e-2}
 class Heat:
     """The candidates of one shape, and what has been measured of them so far."""
 
-    cases: list[Case]
+    cases: list[GemmCase]
     start: str
-    recipe: Case | None = None
+    recipe: GemmCase | None = None
     for_calibration: bool = False
     rounds_us: list[list[float]] = field(default_factory=list)
     matmul_us: list[float] = field(default_factory=list)

@@ -10,7 +10,7 @@ from pathlib import Path
 from statistics import median
 from typing import NamedTuple
 
-from l2sim.cases.gemm import Case
+from l2sim.cases.gemm import GemmCase
 from l2sim.confirmation.agreement import Agreement, Trial
 from l2sim.confirmation.candidates import recipe_schedule
 from l2sim.confirmation.harness import Heat
@@ -20,11 +20,12 @@ from l2sim.files.text import PathLike
 from l2sim.hardware.presets import load_soc, preset_names, write_soc
 from l2sim.hardware.soc import Soc
 from l2sim.results import Result
+from l2sim.running.model import Model
+from l2sim.running.progress import Progress
 from l2sim.schedules.bands import NGroup
 from l2sim.schedules.families import parse_schedule
 from l2sim.schedules.schedule import Schedule
 from l2sim.settings.values import integer, number, optional
-from l2sim.simulation import Progress, run_case
 from l2sim.tuning.parallel import run_all
 from l2sim.validation.measurements import TIME, Measurement, write_measurements
 from l2sim.workload.gemm import Gemm
@@ -146,12 +147,12 @@ class Referee:
     own: Mapping[str, Schedule]
     baseline: Sequence[Measurement]
 
-    def case(self, gemm: Gemm, entrant: Entrant) -> Case:
+    def case(self, gemm: Gemm, entrant: Entrant) -> GemmCase:
         try:
             schedule = self.own.get(entrant.schedule) or parse_schedule(entrant.schedule)
         except InputError as error:
             raise InputError(f"{error}. If it is a function of your own, give it as a schedule too") from None
-        return Case.of(gemm, self.soc, schedule, entrant.kernel)
+        return GemmCase.of(gemm, self.soc, schedule, entrant.kernel)
 
     def agreements(
         self, rows: Sequence[Measurement], progress: Progress | None
@@ -168,7 +169,7 @@ class Referee:
         return agreements, list(dict.fromkeys(note for result in predicted for note in result.notes))
 
     def _predict(self, problem: Problem, entrant: Entrant, progress: Progress) -> Result:
-        return run_case(self.case(problem.gemm, entrant), start=problem.start, progress=progress)
+        return Model(start=problem.start).run(self.case(problem.gemm, entrant), progress)
 
     def _agreement(
         self, problem: Problem, repeats: Repeats, results: list[Result], old: Repeats

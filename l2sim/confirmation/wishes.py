@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
-from l2sim.cases.gemm import chip_for
+from l2sim.cases.chips import chip_for
 from l2sim.confirmation.candidates import recipe_schedule, telling_widths, upstream_shapes
 from l2sim.confirmation.devices import Device
 from l2sim.confirmation.harness import Heat
@@ -12,12 +12,11 @@ from l2sim.confirmation.records import Entrant, Referee, by_problem, check_count
 from l2sim.errors import InputError
 from l2sim.hardware.presets import load_soc
 from l2sim.hardware.soc import Soc
+from l2sim.running.progress import Progress, part_of
 from l2sim.schedules.custom import Custom
 from l2sim.schedules.families import ScheduleLike, as_schedule
 from l2sim.schedules.schedule import Schedule
 from l2sim.settings.values import as_list
-from l2sim.simulation import Progress
-from l2sim.tuning.parallel import part_of
 from l2sim.validation.measurements import Measurement
 from l2sim.workload.gemm import Gemm
 from l2sim.workload.kernel import DEFAULT_KERNEL, Kernel, KernelLike, load_kernel

@@ -10,7 +10,7 @@ from l2sim.results import Result
 from l2sim.schedules.budget import LARGE_STRIP_SAFETY_RATIO, SAFETY_RATIO
 from l2sim.settings.units import MIB
 from l2sim.simulation import miss_curve
-from l2sim.studies.timeline import inputs_of
+from l2sim.studies.timeline import case_of
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -42,7 +42,8 @@ def draw_curve(curve: MissCurve, ax: "Axes") -> None:
 
 
 def draw_curve_of(result: Result, ax: "Axes") -> None:
-    gemm, soc, schedule, kernel, start = inputs_of(result)
+    case, start = case_of(result), result._start
+    gemm, soc, schedule, kernel = case.gemm, case.soc, case.schedule, case.kernel
     draw_curve(miss_curve(gemm, soc, schedule, kernel=kernel, start=start), ax)
 
 

@@ -9,7 +9,7 @@ from l2sim.errors import InputError
 from l2sim.plots import style
 from l2sim.plots.scales import scaled
 from l2sim.studies.axes import show
-from l2sim.studies.sizing_result import RAISE, Sizing, Trial
+from l2sim.studies.sizing import RAISE, Sizing, Trial
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

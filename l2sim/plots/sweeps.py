@@ -11,7 +11,7 @@ from l2sim.plots import style
 from l2sim.plots.scales import scaled
 from l2sim.settings.units import BYTES
 from l2sim.studies.axes import show, target_of
-from l2sim.studies.sweep_result import Row, Sweep
+from l2sim.studies.sweeps import Row, Sweep
 from l2sim.workload.arithmetic import ceil_div
 from l2sim.workload.gemm import Gemm
 

@@ -10,6 +10,7 @@ from l2sim.hardware.assumptions import DEFAULT
 from l2sim.plots import style
 from l2sim.schedules.bands import NGroup
 from l2sim.settings.units import BYTES
+from l2sim.studies.timeline import case_of
 from l2sim.tuning.ranking import Candidate, Ranking
 
 if TYPE_CHECKING:
@@ -99,7 +100,7 @@ def _time_range(candidate: Candidate) -> tuple[float, float]:
 
 def _title(ranking: Ranking) -> str:
     result = ranking.recipe.result
-    return style.caption(result._inputs and result._inputs.gemm, result.soc)
+    return style.caption(case_of(result).gemm, result.soc)
 
 
 PICTURES = {

@@ -1,29 +1,33 @@
 """`size`: the least L2 or bandwidth that a workload needs, and the resource that it most lacks."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import Executor
-from dataclasses import dataclass
-from itertools import count
-from typing import Any
+from dataclasses import asdict, dataclass, field
+from itertools import count, takewhile
+from typing import TYPE_CHECKING, Any
 
 from l2sim.errors import InputError
 from l2sim.files.text import PathLike
 from l2sim.hardware.assumptions import DEFAULT
 from l2sim.hardware.presets import DEFAULT_SOC, SocLike
 from l2sim.hardware.soc import Soc
-from l2sim.readers.shape_lists import ShapesLike, load_shapes
+from l2sim.results import Totals
+from l2sim.running.checkpoints import FORMAT_VERSION
+from l2sim.running.progress import Progress, part_of
+from l2sim.running.runner import Runner, open_runner
 from l2sim.schedules.families import DEFAULT_SCHEDULE, ScheduleLike
+from l2sim.settings.units import format_bandwidth, format_bytes
 from l2sim.settings.values import Kind, choice, number, several
-from l2sim.simulation import Progress
 from l2sim.studies.axes import values_of
-from l2sim.studies.inputs import new_study, record_of
-from l2sim.studies.running import Runner, open_runner
-from l2sim.studies.sizing_result import RAISE, Sizing, Trial, Upgrade
-from l2sim.studies.study import Outcome, Point, check_runs
-from l2sim.studies.sweep_result import notes_of, total
-from l2sim.tuning.parallel import part_of
+from l2sim.studies.records import header_of, record_of
+from l2sim.studies.study import Point, Study, WorkloadLike, check_runs, load_workload
+from l2sim.tabular import Tabular
 from l2sim.workload.kernel import DEFAULT_KERNEL, KernelLike
 
+if TYPE_CHECKING:
+    import pandas as pd
+
+RAISE = 0.25  # each resource is raised by this share, to compare them
 QUESTIONS = ("l2", "bandwidth", "frontier", "upgrade")
 _FIND = several(choice(*QUESTIONS, "all"))
 _L2_STEPS, _BANDWIDTH_STEPS, _FRONTIER_L2_STEPS = 24, 20, 8
@@ -43,8 +47,101 @@ def _fraction(value: object) -> float:
 _WITHIN = Kind("a percentage such as 3%, or a fraction below 1 such as 0.03", _fraction)
 
 
+@dataclass(frozen=True)
+class Trial:
+    """One chip, in bytes and bytes/s. `loss` is the share of time that it adds to the reference's."""
+
+    l2_size: int
+    memory_bandwidth: float
+    time_us: float | None
+    loss: float | None
+    passes: bool
+    reason: str | None
+
+
+@dataclass(frozen=True)
+class Upgrade:
+    """`gain` is the share of the chip's time that raising this one setting saves."""
+
+    resource: str
+    value: float
+    raised_value: float
+    time_us: float
+    gain: float
+
+
+@dataclass(frozen=True)
+class Sizing(Tabular):
+    """Trials rise in size or bandwidth, and upgrades fall in gain. What was not asked for is empty."""
+
+    soc: str
+    reference: str
+    reference_time_us: float
+    within: float
+    inputs: Mapping[str, Any] = field(repr=False)
+    notes: tuple[str, ...]
+    l2_trials: tuple[Trial, ...] = field(default=(), repr=False)
+    bandwidth_trials: tuple[Trial, ...] = field(default=(), repr=False)
+    frontier: tuple[Trial, ...] = field(default=(), repr=False)
+    upgrades: tuple[Upgrade, ...] = field(default=(), repr=False)
+
+    @property
+    def smallest_l2(self) -> Trial | None:
+        return _first_to_pass(self.l2_trials)
+
+    @property
+    def steady_l2(self) -> Trial | None:
+        """The smallest from which every larger size that was tried passes too."""
+        return _first_to_keep_passing(self.l2_trials)
+
+    @property
+    def least_bandwidth(self) -> Trial | None:
+        return _first_to_pass(self.bandwidth_trials)
+
+    @property
+    def steady_bandwidth(self) -> Trial | None:
+        return _first_to_keep_passing(self.bandwidth_trials)
+
+    def _headline(self) -> dict[str, Any]:
+        answers = {
+            "smallest_l2": self.smallest_l2 and format_bytes(self.smallest_l2.l2_size),
+            "least_bandwidth": self.least_bandwidth
+            and format_bandwidth(self.least_bandwidth.memory_bandwidth),
+            "best_upgrade": self.upgrades and self.upgrades[0].resource,
+        }
+        asked = {key: getattr(self, key) for key in ("soc", "reference", "reference_time_us", "within")}
+        return asked | {key: answer for key, answer in answers.items() if answer}
+
+    def to_dict(self) -> dict[str, Any]:
+        """What `--json` prints."""
+        names = ("smallest_l2", "steady_l2", "least_bandwidth", "steady_bandwidth")
+        answers = {name: (trial := getattr(self, name)) and asdict(trial) for name in names}
+        return {"format": FORMAT_VERSION} | answers | asdict(self)
+
+    def to_frame(self) -> "pd.DataFrame":
+        """One row for each trial and upgrade. `find` names the question that it belongs to."""
+        import pandas as pd
+
+        parts: dict[str, Sequence[Trial | Upgrade]] = {
+            "l2": self.l2_trials,
+            "bandwidth": self.bandwidth_trials,
+            "frontier": self.frontier,
+            "upgrade": self.upgrades,
+        }
+        return pd.DataFrame({"find": name, **asdict(row)} for name, rows in parts.items() for row in rows)
+
+
+def _first_to_pass(trials: Sequence[Trial]) -> Trial | None:
+    return next((trial for trial in trials if trial.passes), None)
+
+
+def _first_to_keep_passing(trials: Sequence[Trial]) -> Trial | None:
+    passing = list(takewhile(lambda trial: trial.passes, reversed(trials)))
+    return passing[-1] if passing else None
+
+
 def size(
-    workload: ShapesLike,
+    workload: WorkloadLike,
     soc: SocLike = DEFAULT_SOC,
     schedule: ScheduleLike = DEFAULT_SCHEDULE,
     *,
@@ -70,16 +167,16 @@ def size(
     """Find how little of a resource keeps a workload's time `within` a share of its time on `reference`.
 
     The reference is `soc` itself, unless given. `find` lists some of l2, bandwidth, frontier and upgrade,
-    or is "all". Every one of `l2_sizes` is tried, because a larger L2 is not always faster. With `spread`,
+    or is "all". Each of `l2_sizes` is tried, because a larger L2 is not always faster. With `spread`,
     a chip must pass under every open assumption. The other arguments are as in `sweep`.
     """
     within, asked = _WITHIN.parse("within", within), _FIND.parse("find", find)
     questions = [question for question in QUESTIONS if question in asked or "all" in asked]
     if not questions:
         raise InputError(f"find is empty; it must be all, or some of {', '.join(QUESTIONS)}")
-    shapes, socs = load_shapes(workload), [soc] if reference is None else [soc, reference]
+    (parts, notes), socs = load_workload(workload), [soc] if reference is None else [soc, reference]
     model = {"engine": engine, "cache": cache, "start": start, "assume": assume}
-    study = new_study(shapes, socs, [schedule], [kernel], retune, spread, l2_capacity, model)
+    study = Study.of(parts, socs, [schedule], [kernel], retune, spread, l2_capacity, model)
     chip, reach = next(iter(study.socs.values())), len(study.socs)
     l2, bandwidth = ("l2_size", l2_sizes), ("memory_bandwidth", bandwidths)
     grids = {
@@ -89,30 +186,35 @@ def size(
     }
     rates = _grid(chip, *bandwidth, 2 * _BANDWIDTH_STEPS, 2 * reach)
     check_runs(
-        (len(grids["l2"]) + len(rates) + len(grids["frontier"]) * len(rates).bit_length()) * len(shapes)
+        (len(grids["l2"]) + len(rates) + len(grids["frontier"]) * len(rates).bit_length()) * len(parts)
     )
 
     inputs = record_of(study)
     stages = (part_of(progress, at / len(questions), (at + 1) / len(questions)) for at in count())
     found: dict[str, Any] = {}
-    with open_runner(study, inputs, checkpoint, cluster, executor, workers) as runner:
-        judge = _Judge(runner, chip, {"soc": list(study.socs)[-1]} if reach > 1 else {}, within)
+    header, processes = header_of(inputs), study.suits_processes(len(questions) * _L2_STEPS)
+    with open_runner(workers, checkpoint, cluster, executor, header=header, processes=processes) as runner:
+        comparison = _Comparison(
+            study, runner, chip, {"soc": list(study.socs)[-1]} if reach > 1 else {}, within
+        )
         for question, stage in zip(questions, stages, strict=False):
             if question == "upgrade":
-                found["upgrades"] = judge.upgrades(stage)
+                found["upgrades"] = comparison.upgrades(stage)
             elif question == "frontier":
-                found["frontier"] = judge.frontier(grids[question], rates, stage)
+                found["frontier"] = comparison.frontier(grids[question], rates, stage)
             else:
                 key = "l2_size" if question == "l2" else "memory_bandwidth"
-                found[f"{question}_trials"] = judge.trials([{key: value} for value in grids[question]], stage)
-        (baseline,) = judge.totals([judge.reference], None)
+                found[f"{question}_trials"] = comparison.trials(
+                    [{key: value} for value in grids[question]], stage
+                )
+        (baseline,) = comparison.totals([comparison.reference], None)
     return Sizing(
         soc=chip.name,
         reference=list(study.socs)[-1],
-        reference_time_us=baseline.times_us[DEFAULT],
+        reference_time_us=baseline.time_us,
         within=within,
         inputs=inputs,
-        notes=tuple(notes_of(study, shapes, {})),
+        notes=(*study.notes({}), *notes),
         **found,
     )
 
@@ -125,18 +227,21 @@ def _grid(chip: Soc, key: str, given: object, steps: int, reach: int) -> list[An
 
 
 @dataclass(frozen=True)
-class _Judge:
+class _Comparison:
+    """Variations of `chip` against the `reference` point. One passes if it loses no more than `within`."""
+
+    study: Study
     runner: Runner
     chip: Soc
     reference: Point
     within: float
 
-    def totals(self, points: Sequence[Point], progress: Progress | None) -> list[Outcome]:
-        return [total(self.runner.study, outcomes) for outcomes in self.runner.outcomes(points, progress)]
+    def totals(self, points: Sequence[Point], progress: Progress | None) -> list[Totals]:
+        return list(map(self.study.summed, self.study.totals(self.runner, points, progress)))
 
     def _against(
         self, baseline: Point, points: Sequence[Point], progress: Progress | None
-    ) -> list[tuple[Outcome, float | None]]:
+    ) -> list[tuple[Totals, float | None]]:
         """Each point's outcome, and the most that it loses to the baseline under any one assumption."""
         base, *outcomes = self.totals([baseline, *points], progress)
         if base.reason:
@@ -169,21 +274,23 @@ class _Judge:
         best: dict[int, Trial] = {}
         rounds = len(rates).bit_length()
         for done in range(rounds):
-            middles = {one: places[len(places) // 2] for one, places in open_ranges.items() if places}
-            points = [{"l2_size": one, "memory_bandwidth": rates[middle]} for one, middle in middles.items()]
+            middles = {size: places[len(places) // 2] for size, places in open_ranges.items() if places}
+            points = [
+                {"l2_size": size, "memory_bandwidth": rates[middle]} for size, middle in middles.items()
+            ]
             trials = self.trials(points, part_of(progress, done / rounds, (done + 1) / rounds))
-            for (one, middle), trial in zip(middles.items(), trials, strict=True):
-                places = open_ranges[one]
-                open_ranges[one] = (
+            for (size, middle), trial in zip(middles.items(), trials, strict=True):
+                places = open_ranges[size]
+                open_ranges[size] = (
                     range(places.start, middle) if trial.passes else range(middle + 1, places.stop)
                 )
-                if trial.passes or one not in best or not best[one].passes:
-                    best[one] = trial
+                if trial.passes or size not in best or not best[size].passes:
+                    best[size] = trial
         return tuple(best.values())
 
     def upgrades(self, progress: Progress | None) -> tuple[Upgrade, ...]:
         own = self.chip.to_dict()
-        types = dict.fromkeys(f"macs_{shape.gemm.dtype}" for shape in self.runner.study.shapes)
+        types = dict.fromkeys(f"macs_{gemm.dtype}" for part in self.study.parts for gemm in part.gemms)
         raised = {key: _raised(own[key]) for key in (*_RESOURCES, *types)}
         judged = self._against({}, [{key: value} for key, value in raised.items()], progress)
         upgrades = [
@@ -191,7 +298,7 @@ class _Judge:
             for key, (outcome, loss) in zip(raised, judged, strict=True)
             if loss is not None
         ]
-        return tuple(sorted(upgrades, key=lambda one: -one.gain))
+        return tuple(sorted(upgrades, key=lambda upgrade: -upgrade.gain))
 
 
 def _raised(value: float) -> float:

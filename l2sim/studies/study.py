@@ -1,44 +1,80 @@
-"""The fixed part of a study, and the simulation of one shape at one point of it."""
+"""The fixed part of a study, and the simulation of one part of its workload at one point of it."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import islice
+from typing import Any, NamedTuple, TypeVar
 
-from l2sim.cases.gemm import Case
+from l2sim.cases.case import Case
+from l2sim.cases.chain import Chain, ChainCase
+from l2sim.cases.chips import analytic_limits, chip_for, notes_on
+from l2sim.cases.gemm import GemmCase
+from l2sim.cases.streams import Read, StreamCase, Streams, StreamsLike, Write
 from l2sim.errors import InputError
 from l2sim.hardware.assumptions import DEFAULT, assume, open_assumptions
+from l2sim.hardware.presets import SocLike
 from l2sim.hardware.soc import Soc
+from l2sim.readers.shape_lists import ShapesLike, load_shapes
 from l2sim.results import Totals
+from l2sim.running.checkpoints import compact
+from l2sim.running.jobs import check_memory
+from l2sim.running.model import Model
+from l2sim.running.progress import Progress
+from l2sim.running.runner import Runner
+from l2sim.schedules.custom import Custom
+from l2sim.schedules.families import DEFAULT_SCHEDULE, ScheduleLike, as_schedule, family_named
 from l2sim.schedules.schedule import Schedule
-from l2sim.simulation import Progress, run_for_totals
-from l2sim.studies.axes import target_of
-from l2sim.studies.retuning import fastest
-from l2sim.workload.kernel import Kernel
-from l2sim.workload.named_shapes import Shape
+from l2sim.settings.values import SWITCH, TEXT, several
+from l2sim.studies.axes import MODEL, target_of
+from l2sim.tuning.retuning import retuned
+from l2sim.workload.gemm import Gemm
+from l2sim.workload.kernel import Kernel, KernelLike, load_kernel
+from l2sim.workload.named_shapes import MAX_SHAPES
 
 MAX_RUNS = 1_000_000
+# A simulation holds the interpreter for about a millisecond, and processes take some seconds to start.
+_SIMULATIONS_FOR_PROCESSES = 4000
+_SIMULATIONS_PER_RETUNING = 30
+_POLICIES = ("l2_replacement", "l2_merging")
 
+WorkloadLike = ShapesLike | Chain | StreamsLike
 Point = Mapping[str, Any]
 """A value for each varied key. Whole chips, kernels and schedules go by their labels in the Study."""
+_T = TypeVar("_T")
 
 
-class Run(NamedTuple):
-    point: Point
-    shape: int
+class Part(NamedTuple):
+    """Work that starts afresh, and how many times it counts in the workload's total."""
+
+    name: str
+    work: Gemm | Chain | Streams
+    times: int = 1
+
+    @property
+    def gemms(self) -> Sequence[Gemm]:
+        if isinstance(self.work, Streams):
+            return ()
+        return self.work if isinstance(self.work, Chain) else [self.work]
 
 
-class Outcome(NamedTuple):
-    """Of one run. `times_us` is by assumption, and is empty if the run cannot be made, for `reason`."""
+def load_workload(workload: WorkloadLike) -> tuple[list[Part], list[str]]:
+    """Its parts, and notes on what was assumed or left out to get them."""
+    given: Any = list(islice(workload, MAX_SHAPES + 1)) if isinstance(workload, Iterator) else workload
+    if isinstance(given, Chain):
+        if not given or not all(isinstance(gemm, Gemm) for gemm in given):
+            raise InputError("a Chain must hold at least one Gemm, and nothing else")
+        return [Part(f"a chain of {len(given)} GEMMs", given)], []
+    if isinstance(given, list | tuple) and any(map(_is_stream, given)):
+        return [Part(f"streams on {len(given)} cores", Streams.of(given))], []
+    shapes = load_shapes(given)
+    parts = [Part(shape.name, shape.gemm, shape.count) for shape in shapes]
+    return parts, [*shapes.notes, *map(str, shapes.skipped)]
 
-    times_us: dict[str, float]
-    flops: int = 0
-    read_hits: int = 0
-    read_misses: int = 0
-    memory_read_bytes: int = 0
-    memory_write_bytes: int = 0
-    bottleneck: str = ""
-    schedule: str = ""
-    reason: str = ""
+
+def _is_stream(entry: object) -> bool:
+    listed = isinstance(entry, list | tuple) and any(isinstance(first, Read | Write) for first in entry[:1])
+    return listed or isinstance(entry, Iterator)
 
 
 def check_runs(runs: int) -> None:
@@ -52,7 +88,7 @@ def check_runs(runs: int) -> None:
 class Study:
     """A point that names no chip, kernel or schedule has the first. `retune` lists the families to search."""
 
-    shapes: tuple[Shape, ...]
+    parts: tuple[Part, ...]
     socs: Mapping[str, Soc]
     kernels: Mapping[str, Kernel]
     schedules: Mapping[str, Schedule]
@@ -60,36 +96,170 @@ class Study:
     retune: tuple[str, ...]
     spread: bool
 
-    def evaluate(self, run: Run, progress: Progress | None = None) -> Outcome:
-        try:
-            return self._evaluate(run, progress)
-        except InputError as error:
-            return Outcome({}, reason=str(error))
+    @classmethod
+    def of(
+        cls,
+        parts: Iterable[Part],
+        socs: Iterable[SocLike],
+        schedules: Mapping[str, Schedule] | Iterable[ScheduleLike],
+        kernels: Iterable[KernelLike],
+        retune: bool | str | Sequence[str],
+        spread: bool,
+        l2_capacity: str | float | None,
+        model: Mapping[str, object],
+    ) -> "Study":
+        """From a caller's arguments."""
+        listed = dict(schedules) if isinstance(schedules, Mapping) else _labelled(map(_named, schedules))
+        chips = (chip_for(soc, l2_capacity) for soc in socs)
+        study = cls(
+            parts=tuple(parts),
+            socs=_labelled((chip.name, chip) for chip in chips),
+            kernels=_labelled((kernel.name, kernel) for kernel in map(load_kernel, kernels)),
+            schedules=listed,
+            model={key: kind.parse(key, model[key]) for key, kind in MODEL.items()},
+            retune=_families(retune, next(iter(listed.values()))),
+            spread=SWITCH.parse("spread", spread),
+        )
+        return replace(study, retune=()) if study.has_streams else study
 
-    def _evaluate(self, run: Run, progress: Progress | None) -> Outcome:
+    @property
+    def has_streams(self) -> bool:
+        """Streams have no problem, kernel or schedule."""
+        return isinstance(self.parts[0].work, Streams)
+
+    def suits_processes(self, points: int) -> bool:
+        """Whether so many points would hold the interpreter for longer than processes take to start."""
+        chips = len(open_assumptions(next(iter(self.socs.values())))) if self.spread else 1
+        each = _SIMULATIONS_PER_RETUNING if self.retune else 1
+        return points * len(self.parts) * chips * each >= _SIMULATIONS_FOR_PROCESSES
+
+    def totals(
+        self, runner: Runner, points: Sequence[Point], progress: Progress | None
+    ) -> list[list[Totals]]:
+        """For each point, those of each part."""
+        parts = range(len(self.parts))
+        runs = [_Run(compact([point, part]), self, point, part) for point in points for part in parts]
+        made = map(_as_totals, runner.outcomes(runs, progress))
+        return [list(islice(made, len(parts))) for _ in points]
+
+    def summed(self, of_parts: Sequence[Totals]) -> Totals:
+        """Every launch of every part, one after another. The bottleneck is the one that holds for longest."""
+        if len(of_parts) == self.parts[0].times == 1:
+            return of_parts[0]
+        limits: defaultdict[str, float] = defaultdict(float)
+        for part, totals in zip(self.parts, of_parts, strict=True):
+            if totals.reason:
+                return Totals({}, reason=f"{part.name}: {totals.reason}")
+            limits[totals.bottleneck] += part.times * totals.time_us
+
+        def weighted(values: Iterable[Any]) -> Any:
+            return sum(part.times * value for part, value in zip(self.parts, values, strict=True))
+
+        counters = ("flops", "read_hits", "read_misses", "memory_read_bytes", "memory_write_bytes")
+        schedules = {totals.schedule for totals in of_parts}
+        return Totals(
+            {name: weighted(totals.times_us[name] for totals in of_parts) for name in of_parts[0].times_us},
+            **{counter: weighted(getattr(totals, counter) for totals in of_parts) for counter in counters},
+            bottleneck=max(limits, key=limits.__getitem__),
+            schedule=schedules.pop() if len(schedules) == 1 else "",
+        )
+
+    def notes(self, axes: Mapping[str, Sequence[Any]]) -> list[str]:
+        """On its chips, given the values of the varied keys."""
+        chips = list(self.socs.values())
+        notes = [note for chip in chips for note in (chip.caution, *notes_on(chip)) if note]
+        varied = {target_of(key).setting: values for key, values in axes.items()}
+        if "analytic" in varied.get("engine", [self.model["engine"]]):
+            # Without these, a policy that the analytic engine ignores would seem to make no difference.
+            chips += [chips[0].replace(**{key: value}) for key in _POLICIES for value in varied.get(key, ())]
+            notes += [note for chip in chips for note in analytic_limits(chip)]
+        return list(dict.fromkeys(notes))
+
+    def evaluate(self, point: Point, part: int, allowance_bytes: float, progress: Progress | None) -> Totals:
         changes: dict[str, dict[str, Any]] = {owner: {} for owner in ("whole", "model", "gemm")}
-        for key, value in run.point.items():
+        for key, value in point.items():
             owner, setting, _ = target_of(key)
             changes.setdefault(owner, {})[setting] = value
 
         # All of a record's changes are made at once, so that whatever follows from them is made anew.
-        def changed(owner: str, records: Mapping[str, Any]) -> Any:
-            record = records[changes["whole"].get(owner) or next(iter(records))]
+        def changed(owner: str, record: Any) -> Any:
             return record.replace(**changes[owner]) if changes.get(owner) else record
 
-        gemm = changed("gemm", {"": self.shapes[run.shape].gemm})
-        model = {**self.model, **changes["model"]}
-        soc = assume(changed("soc", self.socs), model.pop("assume"))
-        how = changed("schedule", self.schedules), changed("kernel", self.kernels)
-        chips = open_assumptions(soc) if self.spread else {DEFAULT: soc}
-        totals = {
-            name: self._simulate(Case.of(gemm, chip, *how), model, progress) for name, chip in chips.items()
-        }
-        figures = totals[DEFAULT]._asdict()
-        del figures["time_us"]
-        return Outcome({name: one.time_us for name, one in totals.items()}, gemm.flops, **figures)
+        def chosen(owner: str, records: Mapping[str, Any]) -> Any:
+            return changed(owner, records[changes["whole"].get(owner) or next(iter(records))])
 
-    def _simulate(self, case: Case, model: dict[str, Any], progress: Progress | None) -> Totals:
-        if self.retune:
-            return fastest(case, self.retune, **model, progress=progress)
-        return run_for_totals(case, **model, progress=progress)
+        work, how = self.parts[part].work, {**self.model, **changes["model"]}
+        gemms = [changed("gemm", gemm) for gemm in self.parts[part].gemms]
+        soc, model = assume(chosen("soc", self.socs), how.pop("assume")), Model(**how)
+        schedule, kernel = chosen("schedule", self.schedules), chosen("kernel", self.kernels)
+        totals = {}
+        for name, chip in (open_assumptions(soc) if self.spread else {DEFAULT: soc}).items():
+            case = _case_of(work, [GemmCase(gemm, chip, schedule, kernel) for gemm in gemms], chip)
+            check_memory(case, model, allowance_bytes)
+            totals[name] = self._totals(case, model, progress)
+        return totals[DEFAULT]._replace(times_us={name: each.time_us for name, each in totals.items()})
+
+    def _totals(self, case: Case, model: Model, progress: Progress | None) -> Totals:
+        if self.retune and isinstance(case, GemmCase):
+            return retuned(case, self.retune, model, progress)[1]
+        if self.retune and isinstance(case, ChainCase):
+            # Each link gets the schedule that is fastest for it alone.
+            case = ChainCase(tuple(retuned(link, self.retune, model, progress)[0] for link in case.links))
+        return model.totals(case, progress)
+
+
+def _case_of(work: Gemm | Chain | Streams, links: list[GemmCase], soc: Soc) -> Case:
+    if isinstance(work, Streams):
+        return StreamCase(work, soc)
+    return ChainCase(tuple(links)) if isinstance(work, Chain) else links[0]
+
+
+@dataclass(frozen=True)
+class _Run:
+    """A Runner's job. One Runner serves one study, so the point and the part are enough to name it."""
+
+    key: str
+    study: Study = field(compare=False)
+    point: Point = field(compare=False)
+    part: int = field(compare=False)
+
+    def run(self, allowance_bytes: float, progress: Progress | None) -> Totals:
+        return self.study.evaluate(self.point, self.part, allowance_bytes, progress)
+
+    def name(self) -> str:
+        return self.key
+
+    def encode(self, outcome: Totals | InputError) -> Any:
+        return _as_totals(outcome)
+
+    def decode(self, data: Any) -> Totals:
+        totals = Totals(*data)
+        whole = list(map(type, data)) == list(map(type, Totals({})))
+        if not whole or not all(0 < time_us < float("inf") for time_us in totals.times_us.values()):
+            raise ValueError
+        return totals
+
+
+def _as_totals(outcome: Totals | InputError) -> Totals:
+    return Totals({}, reason=str(outcome)) if isinstance(outcome, InputError) else outcome
+
+
+def _named(given: ScheduleLike) -> tuple[str, Schedule]:
+    schedule = as_schedule(given)
+    return given if isinstance(given, str) else str(schedule), schedule
+
+
+def _labelled(named: Iterable[tuple[str, _T]]) -> dict[str, _T]:
+    """Each different record by its name, with a number after it if an earlier one has the same."""
+    labelled: dict[str, _T] = {}
+    for name, record in named:
+        if labelled.get(name) != record:
+            labelled[f"{name} #{len(labelled) + 1}" if name in labelled else name] = record
+    return labelled
+
+
+def _families(retune: object, schedule: Schedule) -> tuple[str, ...]:
+    if retune is True:
+        return (DEFAULT_SCHEDULE if isinstance(schedule, Custom) else schedule.family,)
+    names = () if retune is False else several(TEXT).parse("retune", retune)
+    return tuple("all" if name.strip() == "all" else family_named(name).family for name in names)

@@ -3,30 +3,66 @@
 import math
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Executor
+from dataclasses import dataclass, field
 from itertools import product
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from l2sim.errors import InputError
 from l2sim.files.text import PathLike, located
 from l2sim.hardware.assumptions import DEFAULT
 from l2sim.hardware.presets import DEFAULT_SOC, SocLike
-from l2sim.readers.shape_lists import ShapesLike, load_shapes
+from l2sim.results import Totals
+from l2sim.running.checkpoints import FORMAT_VERSION
+from l2sim.running.progress import Progress
+from l2sim.running.runner import open_runner
 from l2sim.schedules.families import DEFAULT_SCHEDULE, ScheduleLike
-from l2sim.simulation import Progress
 from l2sim.studies.axes import target_of, values_of
-from l2sim.studies.inputs import arguments_from, as_data, new_study, record_of
-from l2sim.studies.running import open_runner
-from l2sim.studies.saving import read_inputs
-from l2sim.studies.study import Study, check_runs
-from l2sim.studies.sweep_result import Sweep, notes_of, sweep_from
+from l2sim.studies.records import as_data, header_of, read_inputs, record_of, save_results, study_from
+from l2sim.studies.study import Point, Study, WorkloadLike, check_runs, load_workload
+from l2sim.tabular import Tabular
 from l2sim.version import __version__
 from l2sim.workload.kernel import DEFAULT_KERNEL, KernelLike
 
+if TYPE_CHECKING:
+    import pandas as pd
+
 Axes = dict[str, list[Any]]
+Row = dict[str, Any]
+_FIGURES = ("time_us", "tflops", "l2_read_hit_rate", "memory_read_bytes", "memory_write_bytes", "bottleneck")
+
+
+@dataclass(frozen=True)
+class Sweep(Tabular):
+    """`rows` has the whole workload at each point, and `shape_rows` one launch of each shape at each point.
+
+    A point that cannot run has None for its figures, and a `reason`.
+    """
+
+    varied: tuple[str, ...]
+    rows: tuple[Row, ...] = field(repr=False)
+    shape_rows: tuple[Row, ...] = field(repr=False)
+    inputs: Mapping[str, Any] = field(repr=False)
+    notes: tuple[str, ...] = field(compare=False)
+
+    def to_dict(self) -> dict[str, Any]:
+        """What `--json` prints."""
+        by_shape = {"shape_rows": self.shape_rows} if len(self.shape_rows) > len(self.rows) else {}
+        head = {"format": FORMAT_VERSION, "varied": self.varied, "rows": self.rows}
+        return head | by_shape | {"notes": self.notes, "inputs": self.inputs}
+
+    def to_frame(self, by_shape: bool = False) -> "pd.DataFrame":
+        """One row for each point, or for each shape at each point."""
+        import pandas as pd
+
+        return pd.DataFrame(list(self.shape_rows if by_shape else self.rows))
+
+    def save(self, path: PathLike, by_shape: bool = False) -> None:
+        """Write a .json, .parquet or .csv file. The inputs are inside it, or beside a CSV file."""
+        save_results(path, self.shape_rows if by_shape else self.rows, self.to_dict())
 
 
 def sweep(
-    workload: ShapesLike,
+    workload: WorkloadLike,
     vary: Mapping[str, object],
     soc: SocLike = DEFAULT_SOC,
     schedule: ScheduleLike = DEFAULT_SCHEDULE,
@@ -45,17 +81,18 @@ def sweep(
     workers: int | None = None,
     progress: Progress | None = None,
 ) -> Sweep:
-    """Simulate a GEMM or a shape list at every combination of the values in `vary`.
+    """Simulate a workload at every combination of the values in `vary`.
 
+    The workload is a Gemm, anything that `load_shapes` takes, a Chain, or streams as for `replay`.
     `vary` maps settings to lists, or to text such as "32MiB:192MiB:32MiB". `retune` takes the fastest
     schedule at each point: of `schedule`'s family, or of the families named. `spread` repeats each point
     under every open assumption. Finished runs go to `checkpoint`, from which the same call resumes.
     """
     axes = _axes_of(vary)
     whole = {target_of(key).setting: axes[key] for key in axes if target_of(key).owner == "whole"}
-    shapes = load_shapes(workload)
-    study = new_study(
-        shapes,
+    parts, notes = load_workload(workload)
+    study = Study.of(
+        parts,
         whole.get("soc", [soc]),
         whole.get("schedule", [schedule]),
         whole.get("kernel", [kernel]),
@@ -64,7 +101,7 @@ def sweep(
         l2_capacity,
         {"engine": engine, "cache": cache, "start": start, "assume": assume},
     )
-    return _run(study, axes, checkpoint, cluster, executor, workers, progress, notes_of(study, shapes, axes))
+    return _run(study, axes, checkpoint, cluster, executor, workers, progress, notes)
 
 
 def repeat_sweep(
@@ -80,15 +117,14 @@ def repeat_sweep(
     inputs = read_inputs(path)
     with located(str(path)):
         try:
-            study, axes = new_study(**arguments_from(inputs)), _axes_of(dict(inputs["vary"]))
+            study, axes = study_from(inputs), _axes_of(dict(inputs["vary"]))
         except InputError:
             raise
         except (KeyError, TypeError, ValueError, AttributeError) as error:
             raise InputError(
                 f"these are not the inputs of a sweep ({type(error).__name__}: {error})"
             ) from None
-    made_by = inputs.get("l2sim")
-    notes = notes_of(study, None, axes)
+    made_by, notes = inputs.get("l2sim"), []
     if made_by != __version__:
         notes.append(f"l2sim {made_by} made the original, and this is {__version__}: figures may differ.")
     return _run(study, axes, checkpoint, cluster, executor, workers, progress, notes)
@@ -119,13 +155,43 @@ def _run(
         owner, setting, _ = target_of(key)
         if study.retune and "schedule" in (owner, setting):
             raise InputError(f"vary has {key}, but retune chooses the schedule; leave one of them out")
+        if study.has_streams and {owner, setting} & {"gemm", "kernel", "schedule"}:
+            raise InputError(f"vary has {key}, but streams have no problem, kernel or schedule")
         if owner == "whole":
             axes[key] = list(labels[setting])
-    runs = math.prod(map(len, axes.values())) * len(study.shapes)
+    runs = math.prod(map(len, axes.values())) * len(study.parts)
     check_runs(runs)
     inputs = record_of(study) | {"vary": as_data(list(axes.items()))}
     points = [dict(zip(axes, values, strict=True)) for values in product(*axes.values())]
-    with open_runner(study, inputs, checkpoint, cluster, executor, workers) as runner:
-        outcomes = runner.outcomes(points, progress)
-    resumed = [f"{runner.reused:,} of {runs:,} runs came from the checkpoint."] * bool(runner.reused)
-    return sweep_from(study, inputs, points, outcomes, [*notes, *resumed])
+    header, processes = header_of(inputs), study.suits_processes(len(points))
+    with open_runner(workers, checkpoint, cluster, executor, header=header, processes=processes) as runner:
+        totals = study.totals(runner, points, progress)
+    notes = [*study.notes(axes), *notes]
+    if runner.reused:
+        notes.append(f"{runner.reused:,} of {runs:,} runs came from the checkpoint.")
+
+    rows, shape_rows = [], []
+    for point, of_parts in zip(points, totals, strict=True):
+        rows.append(_row(point, study.summed(of_parts), study.spread))
+        for part, own in zip(study.parts, of_parts, strict=True):
+            shape_rows.append(_row({**point, "shape": part.name, "count": part.times}, own, study.spread))
+    reasons = [row["reason"] for row in rows if row["reason"]]
+    if len(reasons) == len(rows):
+        raise InputError(f"no point can run: {reasons[0]}")
+    if reasons:
+        notes.insert(0, f"{len(reasons):,} of {len(rows):,} points cannot run. The first: {reasons[0]}")
+    return Sweep(tuple(axes), tuple(rows), tuple(shape_rows), inputs, tuple(notes))
+
+
+def _row(point: Point, totals: Totals, spread: bool) -> Row:
+    figures: Row = dict.fromkeys(_FIGURES)
+    times_us = totals.times_us
+    if times_us:
+        tflops = totals.flops / totals.time_us / 1e6
+        figures = {key: tflops if key == "tflops" else getattr(totals, key) for key in _FIGURES}
+    if spread:
+        figures["min_time_us"] = min(times_us.values(), default=None)
+        figures["max_time_us"] = max(times_us.values(), default=None)
+        figures |= {f"times_us.{name}": time_us for name, time_us in times_us.items()}
+    schedule = point.get("schedule", totals.schedule or None)
+    return {**point, **figures, "schedule": schedule, "reason": totals.reason or None}

@@ -10,13 +10,12 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from l2sim.cases.gemm import Case
+from l2sim.cases.gemm import GemmCase
 from l2sim.engines.costs import TICKS_PER_CYCLE, Costs, Floats
 from l2sim.errors import InputError
 from l2sim.program.program import NO_ITEM, READ, Phase, Table
 from l2sim.program.tensors import tensors_of
-from l2sim.results import Inputs, Result
-from l2sim.simulation import launches_of
+from l2sim.results import Result
 from l2sim.workload.arithmetic import Ints
 
 if TYPE_CHECKING:
@@ -44,17 +43,12 @@ class PhaseRun:
     logged_items: list[Ints] = field(default_factory=list)
 
 
-def inputs_of(result: object) -> Inputs:
-    if not isinstance(result, Result) or result._inputs is None:
+def case_of(result: object) -> GemmCase:
+    if not isinstance(result, Result) or not isinstance(result._case, GemmCase):
         raise InputError(
             "result must come from `simulate`: a replay or a chain cannot be run again to watch it"
         )
-    return result._inputs
-
-
-def case_of(result: Result) -> Case:
-    inputs = inputs_of(result)
-    return Case.of(inputs.gemm, inputs.soc, inputs.schedule, inputs.kernel)
+    return result._case.on(result._case.soc)
 
 
 class _ItemTracker:
@@ -102,11 +96,12 @@ class Timeline:
     """Of a result of `simulate`, always by the event engine. The first `logged` transfers are kept."""
 
     def __init__(self, result: Result, logged: int = 0) -> None:
-        case, start = case_of(result), inputs_of(result).start
+        case, start = case_of(result), result._start
         # Numba is loaded only by those who simulate.
         from l2sim.engines.machine import Machine
 
-        *earlier, program = launches = launches_of([case], start)
+        earlier, (program,), _ = case.launches(start)
+        launches = [*earlier, program]
         self.soc, self.plan, self.operands = case.soc, case.plan, program.operands
         self.usable_bytes = case.usable_l2_bytes
         self.us_per_tick = 1e6 / (case.soc.clock_hz * TICKS_PER_CYCLE)

@@ -7,9 +7,8 @@ from typing import Any
 
 from l2sim.hardware.assumptions import DEFAULT
 from l2sim.results import Result
+from l2sim.running.progress import Progress, part_of
 from l2sim.schedules.schedule import Grid
-from l2sim.simulation import Progress
-from l2sim.tuning.parallel import part_of
 from l2sim.tuning.ranking import best_first, worst_losses
 from l2sim.tuning.search import CONTENDERS, SHARED_LINES_COST
 from l2sim.tuning.setups import ANALYTIC, Runner, Setup, kernel_flags

@@ -5,12 +5,13 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import NamedTuple
 
-from l2sim.cases.gemm import Case
+from l2sim.cases.gemm import GemmCase
 from l2sim.hardware.assumptions import DEFAULT
 from l2sim.hardware.soc import Soc
 from l2sim.results import Result
+from l2sim.running.model import Model as RunModel
+from l2sim.running.progress import Progress
 from l2sim.schedules.schedule import Grid, Schedule
-from l2sim.simulation import Progress, run_case
 from l2sim.tuning.parallel import run_all
 from l2sim.tuning.ranking import Candidate
 from l2sim.workload.gemm import Gemm
@@ -82,21 +83,21 @@ class Judge:
         if other.resolved == own.resolved:
             return result
         notes = (*own.notes, *(note for note in result.notes if note not in other.notes))
-        inputs = result._inputs and result._inputs._replace(schedule=own.resolved)
-        return replace(result, schedule=str(own.resolved), notes=notes, _inputs=inputs)
+        case = result._case.with_schedule(own.resolved)
+        return replace(result, schedule=str(own.resolved), notes=notes, _case=case)
 
-    def case(self, schedule: Schedule) -> Case:
-        case = Case.of(self.gemm, self.chips[DEFAULT], schedule, self.kernel)
+    def case(self, schedule: Schedule) -> GemmCase:
+        case = GemmCase.of(self.gemm, self.chips[DEFAULT], schedule, self.kernel)
         if schedule not in self._known:
             self._known[schedule] = _Known(case.plan.digest(), case.plan.schedule, tuple(case.notes()))
         return case
 
     def _job(self, schedule: Schedule, assumptions: Sequence[str], model: Model, progress: Progress) -> None:
-        plan = self.case(schedule).plan
+        case = self.case(schedule)
         known = self._known[schedule]
         for name in assumptions:
             if (known.order, name, model) not in self._results:
-                result = run_case(Case(plan, self.chips[name]), *model, self.start, progress)
+                result = RunModel(*model, self.start).run(case.on(self.chips[name]), progress)
                 self._results[known.order, name, model] = result, known
 
     def _candidate(self, schedule: Schedule, assumptions: Sequence[str], model: Model) -> Candidate:

@@ -11,11 +11,12 @@ from l2sim.errors import InputError
 from l2sim.hardware.presets import DEFAULT_SOC, SocLike, load_soc
 from l2sim.hardware.soc import Soc
 from l2sim.readers.shape_lists import ShapesLike, load_shapes
+from l2sim.running.executors import host_cores
+from l2sim.running.progress import Progress, part_of
 from l2sim.schedules.bands import NGroup
 from l2sim.schedules.families import ScheduleLike
 from l2sim.settings.values import as_list
-from l2sim.simulation import Progress
-from l2sim.tuning.parallel import host_cores, part_of, run_all
+from l2sim.tuning.parallel import run_all
 from l2sim.tuning.ranking import Ranking, best_first
 from l2sim.tuning.search import tune
 from l2sim.tuning.shape_choices import ShapeChoice, ShapeTuning

@@ -1,22 +1,17 @@
 """Independent simulations on all of the host's cores. The compiled engines release the GIL."""
 
-import os
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import CancelledError, ThreadPoolExecutor
 from functools import partial
 from typing import TypeVar
 
-from l2sim.settings.values import integer, optional
-from l2sim.simulation import Progress
+from l2sim.running.executors import host_cores
+from l2sim.running.progress import Progress
+from l2sim.running.runner import WORKERS
 
 _T = TypeVar("_T")
 _STEPS = 1000
-WORKERS = optional(integer(1, 4096))
-
-
-def host_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def run_all(
@@ -50,10 +45,3 @@ def run_all(
             return list(pool.map(run, range(len(jobs))))
         finally:
             stopped.set()
-
-
-def part_of(progress: Progress | None, begin: float, end: float) -> Progress | None:
-    """Report one stage's progress as that part of the whole."""
-    if progress is None:
-        return None
-    return lambda done, total: progress(round((begin + (end - begin) * done / total) * _STEPS), _STEPS)

@@ -4,21 +4,24 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 
-from l2sim.cases.gemm import Case, analytic_limits, chip_for
+from l2sim.cases.chips import analytic_limits, chip_for
+from l2sim.cases.gemm import GemmCase
 from l2sim.engines.choice import why_line_is_needed
 from l2sim.errors import InputError
 from l2sim.hardware.assumptions import DEFAULT, open_assumptions
 from l2sim.hardware.presets import DEFAULT_SOC, SocLike
 from l2sim.program.lowering import lower
+from l2sim.running.model import CACHE, ENGINE, START
+from l2sim.running.model import Model as RunModel
+from l2sim.running.progress import Progress, part_of
 from l2sim.schedules.bands import NGroup, RowMajor
 from l2sim.schedules.families import FAMILIES, ScheduleLike, as_schedule
 from l2sim.schedules.recipe import swizzle_warnings
 from l2sim.schedules.schedule import Grid, Schedule
 from l2sim.schedules.spmd import Spmd
 from l2sim.settings.values import TEXT, as_list, several
-from l2sim.simulation import CACHE, ENGINE, START, Progress, estimate, sets_decide
 from l2sim.tuning.judge import ANALYTIC, Judge, Model
-from l2sim.tuning.parallel import part_of, run_all
+from l2sim.tuning.parallel import run_all
 from l2sim.tuning.ranking import TIE, Candidate, Ranking, recommend, shortlist, worst_losses
 from l2sim.workload.arithmetic import ceil_div
 from l2sim.workload.gemm import Gemm
@@ -61,11 +64,13 @@ def tune(
     """
     model = Model(ENGINE.parse("engine", engine), CACHE.parse("cache", cache))
     chips = open_assumptions(chip_for(soc, l2_capacity, assume))
-    recipe_plan = Case.of(gemm, chips[DEFAULT], NGroup(), kernel).plan
+    recipe_plan = GemmCase.of(gemm, chips[DEFAULT], NGroup(), kernel).plan
     judge = Judge(gemm, recipe_plan.kernel, chips, START.parse("start", start), workers)
     listed = list_schedules(schedules, judge.grid)
     too_large = (
-        _too_large(Case(recipe_plan, chips[DEFAULT]), len(listed)) if model.engine != "analytic" else ()
+        _too_large(GemmCase.of(gemm, chips[DEFAULT], NGroup(), kernel), len(listed))
+        if model.engine != "analytic"
+        else ()
     )
     model = ANALYTIC if too_large or model.engine == "analytic" else model
     recipe = str(listed.setdefault(str(recipe_plan.schedule), recipe_plan.schedule))
@@ -88,14 +93,17 @@ def tune(
     )
 
 
-def _effort(case: Case) -> int:
+def _effort(case: GemmCase) -> int:
     """What a launch costs the event engine: its panels, and as much again for every 16 lines fetched."""
     items = case.plan.items
     panels = int(ceil_div(items.k_end - items.k_begin, case.plan.kernel.tile_k).sum())
-    return panels + estimate([case])[0].memory_read_bytes // case.soc.line_size_bytes // _LINES_PER_PANEL
+    return (
+        panels
+        + RunModel("analytic").totals(case).memory_read_bytes // case.soc.line_size_bytes // _LINES_PER_PANEL
+    )
 
 
-def _too_large(case: Case, schedules: int) -> tuple[str, ...]:
+def _too_large(case: GemmCase, schedules: int) -> tuple[str, ...]:
     """A note, if the event engine would take many minutes over a search that the user did not narrow."""
     if schedules <= FINALISTS or _effort(case) <= MAX_SETTLED_EFFORT:
         return ()
@@ -169,7 +177,7 @@ class _Search:
             behind = one.time_us / tied_us - 1
             return behind <= _ANALYTIC_MARGIN or (
                 behind <= _HOPELESS_LOSS
-                and sets_decide(self.judge.case(self.listed[one.schedule]), self.judge.start)
+                and RunModel(start=self.judge.start).sets_decide(self.judge.case(self.listed[one.schedule]))
             )
 
         rivals = [one for one in self.judged.values() if one.model == "analytic" and might_tie(one)]

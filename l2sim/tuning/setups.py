@@ -5,16 +5,18 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 
-from l2sim.cases.gemm import Case
+from l2sim.cases.gemm import GemmCase
 from l2sim.errors import InputError
 from l2sim.hardware.assumptions import DEFAULT
 from l2sim.hardware.soc import Soc
 from l2sim.results import Result
+from l2sim.running.model import Model
+from l2sim.running.progress import Progress
+from l2sim.running.runner import WORKERS
 from l2sim.schedules.schedule import Schedule
 from l2sim.settings.fields import Settings
-from l2sim.simulation import Progress, run_case
-from l2sim.tuning.habits import Habits, run_with_habits
-from l2sim.tuning.parallel import WORKERS, run_all
+from l2sim.tuning.habits import Habits
+from l2sim.tuning.parallel import run_all
 from l2sim.workload.gemm import Gemm
 from l2sim.workload.kernel import Kernel
 
@@ -30,8 +32,8 @@ class Setup:
     schedule: Schedule
     habits: Habits = field(default_factory=Habits)
 
-    def case(self, soc: Soc) -> Case:
-        return Case.of(self.gemm, soc, self.schedule, self.kernel)
+    def case(self, soc: Soc) -> GemmCase:
+        return GemmCase.of(self.gemm, soc, self.schedule, self.kernel)
 
     def with_gemm(self, **changes: object) -> "Setup":
         return replace(self, gemm=self.gemm.replace(**changes))
@@ -132,7 +134,5 @@ class Runner:
             return None
 
     def _simulate(self, setup: Setup, assumption: str, engine: str, progress: Progress | None) -> Result:
-        case = setup.case(self.chips[assumption])
-        if setup.habits == Habits():
-            return run_case(case, engine, self.cache, self.start, progress)
-        return run_with_habits(case, setup.habits, engine, self.start, progress)
+        case = setup.with_kernel(**setup.habits.to_dict()).case(self.chips[assumption])
+        return Model(engine, self.cache, self.start).run(case, progress)

@@ -3,20 +3,21 @@
 from collections import Counter
 from collections.abc import Sequence
 
-from l2sim.cases.gemm import Case, chip_for
+from l2sim.cases.chips import chip_for
+from l2sim.cases.gemm import GemmCase
 from l2sim.errors import InputError
 from l2sim.hardware.assumptions import DEFAULT, open_assumptions
 from l2sim.hardware.presets import DEFAULT_SOC, SocLike
 from l2sim.results import Result
+from l2sim.running.model import CACHE, ENGINE, START
+from l2sim.running.progress import Progress, part_of
 from l2sim.schedules.bands import NGroup
 from l2sim.schedules.budget import SAFETY_RATIO
 from l2sim.schedules.families import ScheduleLike
 from l2sim.schedules.recipe import build_violations
 from l2sim.schedules.schedule import Grid
-from l2sim.simulation import CACHE, ENGINE, START, Progress
 from l2sim.tuning.funnel import Funnel
 from l2sim.tuning.habits import vector_pass_us
-from l2sim.tuning.parallel import part_of
 from l2sim.tuning.ranking import best_first, shortlist
 from l2sim.tuning.search import FINALISTS
 from l2sim.tuning.setups import ANALYTIC, Runner, Setup
@@ -177,7 +178,7 @@ def _best_that_builds(funnel: Funnel, candidates: list[TileCandidate]) -> TileCa
     return simplest_of_the_best(list(filter(builds, candidates)), recipe) if builds(recipe) else None
 
 
-def _layout(walls: Walls, case: Case, runner: Runner) -> Layout:
+def _layout(walls: Walls, case: GemmCase, runner: Runner) -> Layout:
     kernel = case.plan.kernel
     fragment = walls.vector.fragment(kernel, walls.soc) if walls.vector else None
     return Layout(

@@ -13,9 +13,9 @@ from l2sim.hardware.assumptions import DEFAULT, open_assumptions
 from l2sim.hardware.presets import DEFAULT_SOC, SocLike, load_soc, preset_names
 from l2sim.hardware.soc import Soc
 from l2sim.results import Result
+from l2sim.running.progress import Progress
 from l2sim.schedules.families import DEFAULT_SCHEDULE
 from l2sim.settings.presets import Figure, Origin
-from l2sim.simulation import Progress
 from l2sim.validation.boards import Calibration, Fitted, board_quantities, calibrated
 from l2sim.validation.fitting import Fit, Fitter, Quantity, folds_of
 from l2sim.validation.observations import Observation

@@ -3,13 +3,13 @@
 from dataclasses import dataclass
 from functools import cached_property
 
-from l2sim.cases.gemm import Case, usable_ways
+from l2sim.cases.gemm import GemmCase
+from l2sim.cases.streams import Read, StreamCase, Streams
 from l2sim.hardware.soc import Soc
-from l2sim.program.program import Program
-from l2sim.program.streams import Read, stream_program
-from l2sim.results import Result, result_from
+from l2sim.results import Result
+from l2sim.running.model import Model
+from l2sim.running.progress import Progress
 from l2sim.schedules.schedule import Schedule
-from l2sim.simulation import Progress, launch_all, run_case
 from l2sim.workload.gemm import Gemm
 from l2sim.workload.kernel import Kernel
 
@@ -29,8 +29,8 @@ class Launch:
         return f"{self.kernel.name} {self.kernel.tile} {self.schedule}"
 
     def run(self, soc: Soc, cache: str, progress: Progress | None = None) -> Result:
-        case = Case.of(self.gemm, soc, self.schedule, self.kernel)
-        return run_case(case, "event", cache, self.start, progress)
+        case = GemmCase.of(self.gemm, soc, self.schedule, self.kernel)
+        return Model("event", cache, self.start).run(case, progress)
 
     def roofline_us(self, soc: Soc) -> float:
         """The longer of peak arithmetic and of moving each tensor once."""
@@ -61,19 +61,15 @@ class CopyTest:
         return f"copies of {self.tile_rows} x {self.tile_row_bytes} B, in {self.slices} column slices"
 
     def run(self, soc: Soc, cache: str, progress: Progress | None = None) -> Result:
-        if soc.line_size_bytes not in self._programs:
-            self._programs[soc.line_size_bytes] = stream_program(map(self._reads, range(self.cores)), soc)
-        program = self._programs[soc.line_size_bytes]
-        (tally,) = launch_all([program], soc, "event", "line", usable_ways(soc), progress)
-        return result_from(tally, soc, dict.fromkeys(program.operands), engine="event", cache="line")
+        return Model().run(StreamCase(self._streams, soc), progress)
 
     def roofline_us(self, soc: Soc) -> float:
         return 1e6 * self.rows * self.pitch_bytes / soc.memory_bandwidth_bytes_per_s
 
     @cached_property
-    def _programs(self) -> dict[int, Program]:
-        """By line size. A fit runs each test many times, and building it takes longer than running it."""
-        return {}
+    def _streams(self) -> Streams:
+        """A fit runs each test many times, and building it takes longer than running it."""
+        return Streams.of(map(self._reads, range(self.cores)))
 
     def _reads(self, core: int) -> list[Read]:
         band, width = self.rows // self.cores, self.pitch_bytes // self.slices

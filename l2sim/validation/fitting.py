@@ -10,7 +10,7 @@ import numpy as np
 from l2sim.engines.costs import Floats
 from l2sim.hardware.soc import Soc
 from l2sim.results import PIPES, Result
-from l2sim.simulation import Progress
+from l2sim.running.progress import Progress
 from l2sim.tuning.parallel import run_all
 from l2sim.validation.experiments import Experiment, Launch
 from l2sim.validation.observations import Observation

@@ -8,10 +8,10 @@ from l2sim.errors import InputError
 from l2sim.files.tables import Row, Table, read_table, write_table
 from l2sim.files.text import PathLike, as_path, check_format
 from l2sim.results import PIPES
+from l2sim.running.model import START
 from l2sim.schedules.bands import NGroup
 from l2sim.settings.presets import bundled
 from l2sim.settings.values import integer, number, optional
-from l2sim.simulation import START
 from l2sim.workload.gemm import Gemm
 from l2sim.workload.kernel import DEFAULT_KERNEL, Kernel, KernelLike, load_kernel
 

@@ -5,7 +5,8 @@ from dataclasses import asdict, dataclass, field
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from l2sim.cases.gemm import Case, chip_for
+from l2sim.cases.chips import chip_for
+from l2sim.cases.gemm import GemmCase
 from l2sim.errors import InputError
 from l2sim.files.text import PathLike
 from l2sim.hardware.assumptions import DEFAULT
@@ -13,12 +14,13 @@ from l2sim.hardware.presets import DEFAULT_SOC, SocLike, load_soc
 from l2sim.hardware.soc import Soc
 from l2sim.readers.profiler import Profile, read_profile
 from l2sim.results import Result
+from l2sim.running.model import CACHE, ENGINE, START, Model
+from l2sim.running.progress import Progress, part_of
 from l2sim.schedules.families import DEFAULT_SCHEDULE, ScheduleLike, as_schedule
 from l2sim.schedules.l2_blocks import MatMulV3
 from l2sim.settings.values import TEXT, optional
-from l2sim.simulation import CACHE, ENGINE, START, Progress, run_case
 from l2sim.tabular import Tabular
-from l2sim.tuning.parallel import part_of, run_all
+from l2sim.tuning.parallel import run_all
 from l2sim.validation.measurements import Measurement
 from l2sim.validation.profile_kernels import Measured, ProfiledKernel, gather, notes_on_chip
 from l2sim.validation.profile_verdicts import judge, without_miss_costs
@@ -127,10 +129,10 @@ def compare_profile(
         predicted, reason, without_misses_us = None, None, None
         try:
             problem, pipeline, order, state = one.how(chip, *own)
-            case = Case.of(problem, chip, order, pipeline)
-            predicted = run_case(case, engine, cache, state, part_of(progress, 0, 0.5))
-            ideal = Case(case.plan, without_miss_costs(chip))
-            without_misses_us = run_case(ideal, engine, cache, state, part_of(progress, 0.5, 1)).time_us
+            case = GemmCase.of(problem, chip, order, pipeline)
+            predicted = Model(engine, cache, state).run(case, part_of(progress, 0, 0.5))
+            ideal = case.on(without_miss_costs(chip))
+            without_misses_us = Model(engine, cache, state).run(ideal, part_of(progress, 0.5, 1)).time_us
         except InputError as error:
             reason = str(error)
         measured, first = one.measured, one.first

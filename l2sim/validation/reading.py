@@ -9,9 +9,9 @@ from l2sim.files.tables import has_header
 from l2sim.files.text import PathLike
 from l2sim.hardware.presets import DEFAULT_SOC, SocLike
 from l2sim.readers.profiler import is_profile
+from l2sim.running.model import START
 from l2sim.schedules.families import parse_schedule
 from l2sim.settings.values import TEXT
-from l2sim.simulation import START
 from l2sim.validation import published
 from l2sim.validation.experiments import Launch
 from l2sim.validation.measurements import Measurement, measurement_of, plain_table, rows_of

@@ -9,9 +9,9 @@ from l2sim.files.text import PathLike
 from l2sim.hardware.presets import DEFAULT_SOC, SocLike, load_soc
 from l2sim.hardware.soc import Soc
 from l2sim.results import Result
+from l2sim.running.progress import Progress
 from l2sim.schedules.families import DEFAULT_SCHEDULE
 from l2sim.settings.presets import bundled
-from l2sim.simulation import Progress
 from l2sim.tuning.parallel import run_all
 from l2sim.validation.experiments import Experiment
 from l2sim.validation.observations import Observation

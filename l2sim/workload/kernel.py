@@ -10,11 +10,16 @@ from l2sim.files.text import PathLike, as_path
 from l2sim.hardware.soc import MAX_CORES
 from l2sim.settings.fields import Settings, setting
 from l2sim.settings.presets import Figures, PresetReader, bundled
-from l2sim.settings.values import SWITCH, TEXT, choice, either, integer, number, optional, several
+from l2sim.settings.values import SWITCH, TEXT, choice, either, integer, number, optional, several, size
 from l2sim.workload.gemm import EXTENT
 
 DEFAULT_KERNEL = "pto"
 MAX_BUFFERS = 8
+MAX_OFFSET_BYTES = 2**16
+PARTIAL_SUMS, BIAS_PASS, QUANT_PASS = "partial-sums", "bias", "quantisation"
+PLAIN = {"separate": (), "row_copies": (), "offsets": (0, 0, 0)}
+
+_PASS = choice(PARTIAL_SUMS, BIAS_PASS, QUANT_PASS, aliases={"quant": QUANT_PASS, "quantization": QUANT_PASS})
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,6 +44,25 @@ class Kernel(Settings):
     unit_flag: bool = setting(SWITCH, "a store overlaps the multiplies around it", False)
     sync_cycles: float = setting(number(0, 1e6), "idle cube time after each K step", 0)
     block_dim: int | None = setting(optional(integer(1, MAX_CORES)), "cores launched, if not all", None)
+    separate: tuple[str, ...] = setting(several(_PASS), "work that takes a pass through memory", ())
+    row_copies: tuple[str, ...] = setting(several(choice("a", "b")), "operands copied row by row", ())
+    offsets: tuple[int, ...] = setting(
+        several(size(0, MAX_OFFSET_BYTES)), "bytes by which A, B and C start past a boundary", (0, 0, 0)
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if len(self.offsets) != 3:
+            raise InputError(f"offsets is {self.offsets}; it must have three items, for A, B and C")
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether it has no separate passes, row copies or offsets, which only the line cache models."""
+        return not (self.separate or self.row_copies or any(self.offsets))
+
+    def offset_of(self, operand: str) -> int:
+        """In bytes, for "a", "b" or "c"."""
+        return self.offsets["abc".index(operand)]
 
     @property
     def tile(self) -> str:

@@ -1,0 +1,64 @@
+"""What the engines, the runner and the pictures need of anything that they are given to run."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple, Protocol
+
+from l2sim.hardware.soc import Soc
+from l2sim.program.program import Program
+from l2sim.schedules.plan import Plan
+
+
+class Launches(NamedTuple):
+    """Programs in the order in which they run. The earlier ones only bring L2 to its starting state."""
+
+    earlier: list[Program]
+    measured: list[Program]
+    plans: list[Plan | None]  # of each measured Program, with the items of its first phase
+
+
+class Description(NamedTuple):
+    """What a Result says of the work itself, whichever engine ran it."""
+
+    operands: Mapping[str, int | None]  # the distinct bytes of each, if known, in the Programs' order
+    launches: int = 1
+    schedule: str | None = None
+    tile: str | None = None
+    tiles: int = 0
+    flops: int = 0
+    padded_flops: int = 0
+
+
+class Case(Protocol):
+    """Some work on one chip. It is hashable, and equal cases give equal results.
+
+    Making one is cheap. Its members raise InputError if the chip cannot run the work.
+    """
+
+    @property
+    def soc(self) -> Soc: ...
+
+    @property
+    def plan(self) -> Plan | None:
+        """Which core computes which tile, if the work is a single tiled launch."""
+
+    @property
+    def ways(self) -> int:
+        """How many ways of each L2 set the work may use."""
+
+    @property
+    def program_bytes(self) -> int:
+        """Roughly the host memory that its Plans and Programs take, known without making them."""
+
+    def launches(self, start: str) -> Launches:
+        """`start` is "cold", "warm" or "rotating"."""
+
+    def describe(self) -> Description: ...
+
+    def notes(self) -> list[str]:
+        """What a user should know before trusting the result."""
+
+    def on(self, soc: Soc) -> "Case":
+        """The same work on this chip. The copy holds no Plan, so it is cheap to keep and to send."""
+
+    def identity(self) -> Any:
+        """JSON data that differ whenever the work differs. The chip is not part of them."""

@@ -1,0 +1,176 @@
+"""Work that is not a GEMM: each core makes a list of strided reads and writes, one at a time."""
+
+import hashlib
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from itertools import islice
+from typing import Any, ClassVar
+
+import numpy as np
+
+from l2sim.cases.case import Description, Launches
+from l2sim.cases.chips import notes_on, usable_ways
+from l2sim.errors import InputError
+from l2sim.hardware.soc import MAX_CORES, Soc
+from l2sim.program import program
+from l2sim.program.program import ITEM, MAX_LINES, NO_ITEM, SHAPE, TRANSFER, Phase, Pipeline, Program, Table
+from l2sim.settings.fields import Settings, setting
+from l2sim.settings.values import SWITCH, TEXT, integer, optional, size
+
+MAX_ACCESSES = 2**22
+_MAX_OPERANDS = 64
+_BYTES_PER_ACCESS = 200  # its transfer, and that transfer's costs
+_COLUMNS = ("rows", "row_bytes", "pitch_bytes", "kind", "bypass")
+
+
+@dataclass(frozen=True)
+class _Access(Settings):
+    kind: ClassVar[int]
+    address: int = setting(size(0, 2**48), "of the first byte")
+    row_bytes: int = setting(size(1, 2**34), "contiguous bytes")
+    rows: int = setting(integer(1, 2**24), "number of such runs", 1)
+    pitch_bytes: int | None = setting(optional(size(1, 2**40)), "from one run's start to the next", None)
+    operand: str = setting(TEXT, "the name under which its traffic is counted", "data")
+    bypass: bool = setting(SWITCH, "skip L2", False)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.pitch_bytes is None:
+            self._derive("pitch_bytes", self.row_bytes)
+        elif self.pitch_bytes < self.row_bytes:
+            raise InputError(
+                f"pitch_bytes is {self.pitch_bytes}; it must be at least row_bytes, {self.row_bytes}"
+            )
+
+
+@dataclass(frozen=True)
+class Read(_Access):
+    """A copy of `rows` runs of `row_bytes` from memory into a core."""
+
+    kind = program.READ
+
+
+@dataclass(frozen=True)
+class Write(_Access):
+    """A copy of `rows` runs of `row_bytes` from a core to memory."""
+
+    kind = program.WRITE
+
+
+StreamsLike = Iterable[Iterable[Read | Write]]
+
+
+@dataclass(frozen=True)
+class Streams:
+    """Every core's accesses, checked and packed into one table of transfers. They fit any chip."""
+
+    digest: str
+    operands: tuple[str, ...]
+    lengths: tuple[int, ...]
+    transfers: Table = field(repr=False, compare=False)
+
+    @classmethod
+    def of(cls, streams: StreamsLike) -> "Streams":
+        accesses, lengths = _listed(streams)
+        operands = tuple(dict.fromkeys(access.operand for access in accesses))
+        if len(operands) > _MAX_OPERANDS:
+            raise InputError(f"the streams name {len(operands)} operands; the limit is {_MAX_OPERANDS}")
+        transfers = np.zeros(len(accesses), TRANSFER)
+        transfers["offset"] = [access.address for access in accesses]
+        transfers["operand"] = [operands.index(access.operand) for access in accesses]
+        for column in _COLUMNS:
+            transfers[column] = [getattr(access, column) for access in accesses]
+        digest = hashlib.sha256(repr((operands, lengths)).encode())
+        for column in ("offset", "operand", *_COLUMNS):
+            digest.update(transfers[column].astype("<i8").data)
+        return cls(digest.hexdigest(), operands, tuple(lengths), transfers)
+
+    def accesses(self) -> list[list[Read | Write]]:
+        """The lists that these were made from."""
+        rows = self.transfers[["offset", "operand", *_COLUMNS]].tolist()
+        every = (
+            (Read if kind == Read.kind else Write)(
+                address, size, count, pitch, self.operands[operand], bypass
+            )
+            for address, operand, count, size, pitch, kind, bypass in rows
+        )
+        return [list(islice(every, length)) for length in self.lengths]
+
+
+def _listed(streams: StreamsLike) -> tuple[list[Read | Write], list[int]]:
+    """All the accesses, and how many of them each stream has. An endless generator meets the limits."""
+    accesses: list[Read | Write] = []
+    lengths = []
+    for stream in streams:
+        if not isinstance(stream, Iterable):
+            raise InputError(f"a stream is {stream!r}; give one list of Read and Write for each core")
+        before = len(accesses)
+        accesses += islice(stream, MAX_ACCESSES + 1 - before)
+        lengths.append(len(accesses) - before)
+        if len(lengths) > MAX_CORES or len(accesses) > MAX_ACCESSES:
+            raise InputError(f"the limits are one stream for each core, and {MAX_ACCESSES:,} accesses")
+    if not accesses or not all(isinstance(access, _Access) for access in accesses):
+        raise InputError("the streams must hold at least one access, and nothing but Read and Write")
+    return accesses, lengths
+
+
+@dataclass(frozen=True)
+class StreamCase:
+    """Streams on one chip. A warm start runs them twice, and measures the second time."""
+
+    streams: Streams
+    soc: Soc
+
+    @property
+    def plan(self) -> None:
+        return None
+
+    @property
+    def ways(self) -> int:
+        return usable_ways(self.soc)
+
+    @property
+    def program_bytes(self) -> int:
+        return len(self.streams.transfers) * _BYTES_PER_ACCESS
+
+    def on(self, soc: Soc) -> "StreamCase":
+        return StreamCase(self.streams, soc)
+
+    def identity(self) -> Any:
+        return self.streams.digest
+
+    def launches(self, start: str) -> Launches:
+        if start == "rotating":
+            raise InputError("start is rotating, but streams have no other inputs; give cold or warm")
+        programs = [self._program()]
+        return Launches(programs if start == "warm" else [], programs, [None])
+
+    def notes(self) -> list[str]:
+        return [*filter(None, [self.soc.caution]), *notes_on(self.soc)]
+
+    def describe(self) -> Description:
+        return Description(dict.fromkeys(self.streams.operands))
+
+    def _program(self) -> Program:
+        """One item for each core, whose shape is that core's whole list."""
+        soc, transfers, lengths = self.soc, self.streams.transfers, self.streams.lengths
+        if len(lengths) > soc.cores:
+            raise InputError(
+                f"the limits are {soc.cores} streams on {soc.name}, and {MAX_ACCESSES:,} accesses"
+            )
+        # In floats, since the largest sizes would overflow 64 bits.
+        ends = (
+            transfers["offset"]
+            + (transfers["rows"] - 1.0) * transfers["pitch_bytes"]
+            + transfers["row_bytes"]
+        )
+        end, limit = int(ends.max()), MAX_LINES * soc.line_size_bytes
+        if end > limit:
+            raise InputError(f"an access ends at address {end:,}; the limit is {limit:,}")
+        shapes, items = np.zeros(len(lengths), SHAPE), np.zeros(len(lengths), ITEM)
+        shapes["loads"], shapes["first_load"] = lengths, np.cumsum(lengths) - lengths
+        items["shape_index"], items["successor"] = np.arange(len(lengths)), NO_ITEM
+        first_items = np.where(shapes["loads"] > 0, items["shape_index"], NO_ITEM).astype(np.int64)
+        bases = np.zeros((len(lengths), len(self.streams.operands)), np.int64)
+        phase = Phase(Pipeline(), transfers, np.zeros(0, program.COMPUTE), shapes, items, bases, first_items)
+        return Program(self.streams.operands, (phase,), {}, end)

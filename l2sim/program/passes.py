@@ -1,0 +1,104 @@
+"""What a kernel's `separate`, `row_copies` and `offsets` settings do to its Program."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from l2sim.errors import InputError
+from l2sim.hardware.soc import Soc
+from l2sim.program.lowering import ShapeBuilder, reduction_phase
+from l2sim.program.program import Phase, Program
+from l2sim.program.tensors import BIAS, QUANT_SCALE, WORKSPACE, A, B, C, allocate, tensors_of
+from l2sim.schedules.plan import Plan
+from l2sim.schedules.sub_tiles import cut_items
+from l2sim.workload.gemm import Gemm
+from l2sim.workload.kernel import BIAS_PASS, MAX_OFFSET_BYTES, PARTIAL_SUMS, PLAIN, QUANT_PASS, Kernel
+
+OPERAND_INDEX = {"a": A, "b": B, "c": C}
+
+
+def split_off_passes(plan: Plan) -> tuple[Plan, list[Gemm]]:
+    """What is left for the cube's kernel, and for each later pass a Gemm that describes its output."""
+    gemm, separate, passes = plan.gemm, plan.kernel.separate, []
+    if not separate:
+        return plan, []
+    if QUANT_PASS in separate and not gemm.is_quantised:
+        raise InputError(
+            f"separate is {QUANT_PASS}, but {gemm.dtype} to {gemm.output_dtype} needs none; "
+            "give the quantised type as out_dtype"
+        )
+    unrounded = "int32" if gemm.dtype.startswith("int") else "fp32"
+    # Sums that are kept in memory are kept unrounded, so a last pass has to convert them.
+    if QUANT_PASS in separate or (PARTIAL_SUMS in separate and gemm.output_dtype != unrounded):
+        passes.append(gemm.replace(bias=False))
+        gemm = gemm.replace(out_dtype=unrounded, accumulate=False)
+    if BIAS_PASS in separate:
+        passes.insert(0, gemm.replace(bias=True, accumulate=False))
+        gemm = gemm.replace(bias=False)
+    if PARTIAL_SUMS in separate:
+        gemm, plan = gemm.replace(accumulate=True), cut_items(plan, "k", plan.kernel.a_depth)
+    return replace(plan, gemm=gemm), passes
+
+
+def with_passes(
+    programs: Sequence[Program], plan: Plan, product: Gemm, passes: list[Gemm], soc: Soc
+) -> list[Program]:
+    """Each of the Programs that compute `product`, with the kernel's way of copying, and then its passes."""
+    amended = []
+    for program in programs:
+        phases = [_with_copies(phase, plan.kernel, soc) for phase in program.phases]
+        source, address = product, program.addresses[C] + plan.kernel.offset_of("c")
+        free_address = programs[-1].end_address + MAX_OFFSET_BYTES
+        for target in passes:
+            phase, address, free_address = _elementwise_pass(plan, soc, source, target, address, free_address)
+            phases.append(phase)
+            source = target
+        amended.append(replace(program, phases=tuple(phases), end_address=free_address))
+    return amended
+
+
+def with_vector_pass(programs: Sequence[Program], fragments: Plan, soc: Soc) -> list[Program]:
+    """The last one gets a phase that reads C in the items of `fragments`, and writes it back in place."""
+    plain = fragments.kernel.replace(**PLAIN)
+    *earlier, program = (
+        replace(given, phases=tuple(_with_copies(phase, plain, soc) for phase in given.phases))
+        for given in programs
+    )
+    gemm = fragments.gemm.replace(bias=False, accumulate=False)
+    address = program.addresses[C] + fragments.kernel.offset_of("c")
+    phase, _, _ = _elementwise_pass(fragments, soc, gemm, gemm, address, program.end_address)
+    return [*earlier, replace(program, phases=(*program.phases, phase))]
+
+
+def _with_copies(phase: Phase, kernel: Kernel, soc: Soc) -> Phase:
+    transfers, bases = phase.transfers.copy(), phase.bases.copy()
+    for name in kernel.row_copies:
+        # The model copies row by row whatever one instruction cannot span.
+        transfers["pitch_elements"][transfers["operand"] == OPERAND_INDEX[name]] = soc.max_pitch_elements + 1
+    for name, operand in OPERAND_INDEX.items():
+        bases[:, operand] += kernel.offset_of(name)
+    # Later passes read C in rectangles of their own, and a shifted tensor may end in the next one's line.
+    transfers["exclusive"] &= (transfers["operand"] != C) & (not any(kernel.offsets))
+    return replace(phase, transfers=transfers, bases=bases)
+
+
+def _elementwise_pass(
+    plan: Plan, soc: Soc, source: Gemm, target: Gemm, address: int, free_address: int
+) -> tuple[Phase, int, int]:
+    """Read `source`'s C at `address` and write `target`'s, item by item and double-buffered.
+
+    It works in place if the element size stays. Returns the phase, where its output is, and the next
+    free address.
+    """
+    written, own = tensors_of(target, 1), []
+    if target.bias:
+        own.append(BIAS)
+    if target.is_quantised and not source.is_quantised:
+        own.append(QUANT_SCALE)
+    if source.output_bits != target.output_bits:
+        own.append(C)
+    tensors = {operand: written[operand] for operand in own}
+    addresses, free_address = allocate(tensors, free_address, soc.line_size_bytes)
+    addresses = {WORKSPACE: address, C: address} | addresses
+    tensors |= {WORKSPACE: tensors_of(source, 1)[C], C: written[C]}
+    builder = ShapeBuilder(target, plan.kernel, tensors, 1, soc.cube_edge)
+    return reduction_phase(plan, builder, addresses), addresses[C], free_address

@@ -1,0 +1,135 @@
+"""How a Case is simulated: by which engine, with which model of L2, from which starting state."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
+
+from l2sim.cases.case import Case
+from l2sim.cases.chain import ChainCase
+from l2sim.cases.chips import analytic_limits
+from l2sim.cases.gemm import GemmCase
+from l2sim.engines.choice import why_line_is_needed
+from l2sim.engines.costs import Floats
+from l2sim.engines.tally import Tally
+from l2sim.errors import InputError
+from l2sim.program.program import Program
+from l2sim.results import Result, Totals, launch_time_us, result_from, totals_from, totals_of
+from l2sim.running.progress import Progress
+from l2sim.settings.values import choice
+
+if TYPE_CHECKING:
+    from l2sim.analytic.model import Launch
+
+EVENT_ENGINE = choice("event", "simpy")
+ENGINE = choice("analytic", "event", "simpy")
+CACHE = choice("line", "block")
+START = choice("cold", "warm", "rotating")
+MAX_SETS_SWAY = 0.02  # of the hit rate, beyond which the block cache hands over
+_BYTES_PER_L2_LINE = 128  # of host memory, at worst: when every line comes by a transfer of its own
+
+
+@dataclass(frozen=True)
+class Model:
+    """The engines are imported where they are used, because loading Numba takes a second."""
+
+    engine: str = "event"
+    cache: str = "line"
+    start: str = "cold"
+
+    def __post_init__(self) -> None:
+        for name, kind in (("engine", ENGINE), ("cache", CACHE), ("start", START)):
+            object.__setattr__(self, name, kind.parse(name, getattr(self, name)))
+
+    @property
+    def is_analytic(self) -> bool:
+        return self.engine == "analytic"
+
+    def run(self, case: Case, progress: Progress | None = None) -> Result:
+        """Raises InputError if the chip cannot run the case, or this engine cannot model it."""
+        if self.is_analytic:
+            from l2sim.analytic import report
+
+            tally = report.tally_of(walk := self.walk(case))
+            how = {"engine": self.engine, "cache": None, "explanation": report.explain(walk, tally)}
+            return result_from(tally, case, analytic_limits(case.soc), _start=self.start, **how)
+        earlier, measured, _ = case.launches(self.start)
+        if self.cache == "block" and (reason := self._why_block_fails(case, measured)):
+            notes = [f"The line cache was used in place of the block cache, because {reason}."]
+            model = replace(self, cache="line")
+        else:
+            notes, model = [], self
+        first, *later = model.tallies(case, [*earlier, *measured], progress)[len(earlier) :]
+        return model._result(sum(later, first), case, notes)
+
+    def run_links(self, chain: ChainCase, progress: Progress | None = None) -> list[Result]:
+        """A Result for each link, from one run of the whole chain on an event engine."""
+        earlier, measured, _ = chain.launches(self.start)
+        tallies = self.tallies(chain, [*earlier, *measured], progress)[len(earlier) :]
+        return [self._result(tally, replace(chain, focus=link), []) for link, tally in enumerate(tallies)]
+
+    def totals(self, case: Case, progress: Progress | None = None) -> Totals:
+        """As `run`. The whole Result would nearly double the cost of an analytic run."""
+        if not self.is_analytic:
+            return totals_of(self.run(case, progress))
+        from l2sim.analytic import report
+
+        walk = self.walk(case)
+        return totals_from(
+            report.tally_of(walk), case.soc, walk.case.gemm.flops, str(walk.case.plan.schedule)
+        )
+
+    def estimate_us(self, case: Case) -> float:
+        """The analytic engine's time alone. It is quickest if cases of one GEMM and kernel adjoin."""
+        return launch_time_us(self.walk(case).ticks, case.soc)
+
+    def walk(self, case: Case, capacities: Floats | None = None) -> "Launch":
+        """The analytic engine's raw outcome. It counts the misses of L2s of `capacities` lines on the way."""
+        from l2sim.analytic import model
+
+        if not isinstance(case, GemmCase):
+            raise InputError("engine is analytic, which models only single GEMMs; give event")
+        if not case.kernel.is_plain:
+            raise InputError("engine is analytic, which lacks separate, row_copies and offsets; give event")
+        return (
+            model.launch(case, self.start)
+            if capacities is None
+            else model.launch(case, self.start, capacities)
+        )
+
+    def tallies(
+        self, case: Case, programs: Sequence[Program], progress: Progress | None = None, log_size: int = 0
+    ) -> list[Tally]:
+        """The event engine's raw counts, for these Programs one after another on the case's chip."""
+        from l2sim.engines.machine import Machine
+
+        total, done = sum(program.transfer_count for program in programs), 0
+
+        def on_progress(served: int) -> None:
+            nonlocal done
+            done += served
+            if progress:
+                progress(done, total)
+
+        machine = Machine(case.soc, programs, self.engine, self.cache, case.ways, on_progress, log_size)
+        return [machine.launch(program) for program in programs]
+
+    def memory_bytes(self, case: Case) -> int:
+        """A generous estimate of the host memory that one run takes."""
+        lines = 0 if self.is_analytic else case.soc.l2_size_bytes // case.soc.line_size_bytes
+        return case.program_bytes * (2 if self.start == "rotating" else 1) + lines * _BYTES_PER_L2_LINE
+
+    def sets_decide(self, case: GemmCase) -> bool:
+        """Whether the hit rate turns on which sets the lines fall in, which only the line cache follows."""
+        from l2sim.analytic.report import sets_sway
+
+        return sets_sway(case, self.start) > MAX_SETS_SWAY
+
+    def _why_block_fails(self, case: Case, programs: list[Program]) -> str:
+        if not isinstance(case, GemmCase) or not case.kernel.is_plain:
+            return "that models only a single GEMM with a plain kernel"
+        if reason := why_line_is_needed(programs[-1], case.soc):
+            return reason
+        return "conflicts in the sets decide what hits" if self.sets_decide(case) else ""
+
+    def _result(self, tally: Tally, case: Case, notes: list[str]) -> Result:
+        return result_from(tally, case, notes, engine=self.engine, cache=self.cache, _start=self.start)

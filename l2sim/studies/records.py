@@ -1,0 +1,214 @@
+"""A study's inputs as the plain data that its results and checkpoints record, and those results in files."""
+
+import hashlib
+import json
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import astuple
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from l2sim.cases.chain import Chain
+from l2sim.cases.streams import Read, Streams, Write
+from l2sim.errors import InputError
+from l2sim.files.documents import parse_json, read_json
+from l2sim.files.tables import write_table
+from l2sim.files.text import PathLike, as_path, check_format, check_writable, replacing, suffix_of, write_text
+from l2sim.hardware.soc import Soc
+from l2sim.running.checkpoints import FORMAT_VERSION, Header, read_header
+from l2sim.schedules.custom import Custom
+from l2sim.schedules.families import parse_schedule
+from l2sim.schedules.plan import make_plan
+from l2sim.settings.presets import Figure, Origin
+from l2sim.settings.values import TEXT
+from l2sim.studies.study import Part, Study
+from l2sim.version import __version__
+from l2sim.workload.gemm import Gemm
+from l2sim.workload.kernel import PLAIN, Kernel
+from l2sim.workload.named_shapes import COUNT
+
+MAX_RECORDED_ACCESSES = 2**16
+_SUFFIXES = (".csv", ".json", ".parquet")
+_PARQUET_KEY = "l2sim"
+
+Rows = Sequence[Mapping[str, Any]]
+
+
+def record_of(study: Study) -> dict[str, Any]:
+    """Every setting by value, so that it depends on no preset or file."""
+    record = {
+        "format": FORMAT_VERSION,
+        "l2sim": __version__,
+        "shapes": [
+            {"name": part.name, "count": part.times, **_work_record(part.work)} for part in study.parts
+        ],
+        "socs": [
+            {
+                "settings": soc.to_dict(),
+                "statuses": {key: figure.origin.status for key, figure in soc.figures().items()},
+            }
+            for soc in study.socs.values()
+        ],
+        "kernels": [kernel.to_dict() for kernel in study.kernels.values()],
+        "schedules": [_schedule_record(label, study) for label in study.schedules],
+        "model": study.model,
+        "retune": study.retune,
+        "spread": study.spread,
+    }
+    return dict(as_data(record))
+
+
+def header_of(inputs: Mapping[str, Any]) -> Header:
+    """For the checkpoint of the study with these inputs."""
+    return Header(inputs, _with_newer_settings)
+
+
+def _with_newer_settings(inputs: dict[str, Any]) -> dict[str, Any]:
+    """An earlier release's inputs, with the kernel settings that it lacked at their defaults."""
+    with suppress(KeyError, TypeError):
+        return inputs | {"kernels": [as_data(PLAIN) | kernel for kernel in inputs["kernels"]]}
+    return inputs
+
+
+def as_data(value: Any) -> Any:
+    """As it would come back from a file: tuples are lists."""
+    return json.loads(json.dumps(value))
+
+
+def _work_record(work: Gemm | Chain | Streams) -> dict[str, Any]:
+    if isinstance(work, Gemm):
+        return {"gemm": work.to_dict()}
+    if isinstance(work, Chain):
+        return {"chain": [gemm.to_dict() for gemm in work]}
+    if len(work.transfers) > MAX_RECORDED_ACCESSES:
+        return {"streams_sha256": work.digest}
+    return {
+        "streams": [[[type(step).__name__, *astuple(step)] for step in steps] for steps in work.accesses()]
+    }
+
+
+def _work_from(record: Mapping[str, Any]) -> Gemm | Chain | Streams:
+    if "streams_sha256" in record:
+        raise InputError(
+            f"streams of over {MAX_RECORDED_ACCESSES:,} accesses are not recorded; call sweep again"
+        )
+    if "streams" in record:
+        kinds = {"Read": Read, "Write": Write}
+        return Streams.of([kinds[kind](*values) for kind, *values in steps] for steps in record["streams"])
+    return (
+        Chain(map(Gemm.from_keys, record["chain"])) if "chain" in record else Gemm.from_keys(record["gemm"])
+    )
+
+
+def _schedule_record(label: str, study: Study) -> str | dict[str, str]:
+    """A function is known by the orders that it gives, so that a checkpoint notices an edit to it."""
+    if not isinstance(schedule := study.schedules[label], Custom):
+        return label
+    digest = hashlib.sha256()
+    kernel, soc = next(iter(study.kernels.values())), next(iter(study.socs.values()))
+    for gemm in (gemm for part in study.parts for gemm in part.gemms):
+        with suppress(InputError):
+            digest.update(np.stack(make_plan(gemm, kernel, soc, schedule).items).astype("<i8").tobytes())
+    return {"function": schedule.label, "orders_sha256": digest.hexdigest()}
+
+
+def study_from(record: Mapping[str, Any]) -> Study:
+    """The study that `record_of` recorded. No code is run, and no other file is read."""
+    check_format(record.get("format"), FORMAT_VERSION)
+    if not all(record[key] for key in ("shapes", "socs", "kernels", "schedules")):
+        raise InputError("shapes, socs, kernels and schedules must each list at least one")
+    for schedule in record["schedules"]:
+        if not isinstance(schedule, str):
+            raise InputError(f"schedule is the function {schedule['function']!r}, and a file never runs code")
+    return Study.of(
+        parts=[
+            Part(TEXT.parse("name", part["name"]), _work_from(part), COUNT.parse("count", part["count"]))
+            for part in record["shapes"]
+        ],
+        socs=[_soc_from(soc["settings"], soc["statuses"]) for soc in record["socs"]],
+        schedules={text: parse_schedule(text) for text in record["schedules"]},
+        kernels=map(Kernel.from_keys, record["kernels"]),
+        retune=record["retune"],
+        spread=record["spread"],
+        l2_capacity=None,
+        model=record["model"],
+    )
+
+
+def _soc_from(settings: Mapping[str, Any], statuses: Mapping[str, str]) -> Soc:
+    return Soc.from_figures(
+        {key: Figure(value, Origin(statuses[key], "a saved sweep")) for key, value in settings.items()}
+    )
+
+
+def inputs_path(csv_path: PathLike) -> Path:
+    """CSV has no place for them that every reader skips."""
+    return Path(f"{csv_path}.inputs.json")
+
+
+def check_results_file(path: PathLike) -> str:
+    """Its suffix, if `save_results` can write it."""
+    suffix = suffix_of("out", path, _SUFFIXES)
+    if suffix == ".parquet":
+        _check_pyarrow(path)
+    check_writable(path)
+    return suffix
+
+
+def _check_pyarrow(path: PathLike) -> None:
+    if not find_spec("pyarrow"):
+        raise InputError(f"{path} needs PyArrow; install it with: pip install 'l2sim[parquet]'")
+
+
+def save_results(path: PathLike, rows: Rows, document: Mapping[str, Any]) -> None:
+    suffix, inputs = check_results_file(path), {"inputs": document["inputs"]}
+    if suffix == ".json":
+        write_text(path, json.dumps(document) + "\n")
+    elif suffix == ".csv":
+        write_text(inputs_path(path), json.dumps(inputs, indent=1) + "\n")
+        write_table(path, rows)
+    else:
+        import pyarrow
+        from pyarrow import parquet
+
+        columns = {key: _of_one_type([row.get(key) for row in rows]) for key in _keys(rows)}
+        with replacing(path) as scratch:
+            parquet.write_table(pyarrow.table(columns, metadata={_PARQUET_KEY: json.dumps(inputs)}), scratch)
+
+
+def _keys(rows: Rows) -> list[str]:
+    return list(dict.fromkeys(key for row in rows for key in row))
+
+
+def _of_one_type(values: list[Any]) -> list[Any]:
+    """A setting such as split_k may be a number or a word, but a Parquet column has one type."""
+    has_text = any(isinstance(value, str) for value in values)
+    return [value if value is None else str(value) for value in values] if has_text else values
+
+
+def read_inputs(path: PathLike) -> dict[str, Any]:
+    """From a result or a checkpoint."""
+    suffix, source = Path(path).suffix.lower(), as_path(path)
+    try:
+        with source.open("rb") as file:
+            if (inputs := read_header(file)) is not None:
+                return inputs
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}") from None
+    if suffix == ".parquet":
+        _check_pyarrow(path)
+        from pyarrow import parquet
+
+        try:
+            text = (parquet.read_schema(source).metadata or {}).get(_PARQUET_KEY.encode(), b"{}").decode()
+        except (OSError, ValueError) as error:
+            raise InputError(f"cannot read {path}: {error}") from None
+        document = parse_json(text, str(path))
+    else:
+        document = read_json(inputs_path(path) if suffix == ".csv" else path)
+    if not isinstance(document.get("inputs"), dict):
+        raise InputError(f"{path} records no inputs; it must be a result or a checkpoint of a sweep")
+    return dict(document["inputs"])
