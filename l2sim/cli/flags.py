@@ -2,14 +2,17 @@
 
 import inspect
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, fields, is_dataclass
 from functools import cached_property, wraps
 from typing import Annotated, Any
 
 from typer import Option
 
+from l2sim.cli.output import plain, progress_bar
 from l2sim.errors import InputError
+from l2sim.files.text import as_path
 from l2sim.hardware.presets import DEFAULT_SOC, load_soc
 from l2sim.hardware.soc import Soc
 from l2sim.schedules.families import FAMILIES
@@ -129,6 +132,29 @@ class ModelFlags:
     def arguments(self) -> dict[str, Any]:
         """For the library call."""
         return {f.name: getattr(self, f.name) for f in fields(self)}
+
+
+@dataclass(frozen=True)
+class RunFlags:
+    """Where a long command's simulations run, and where they are saved."""
+
+    checkpoint: Annotated[
+        Text, flag("Running", "FILE", "Save each finished run here. The same command resumes from it.")
+    ] = None
+    cluster: Annotated[Text, flag("Running", "ADDRESS", "Run on the Dask scheduler at this address.")] = None
+    workers: Annotated[int | None, flag("Running", "N", "Runs at once. Default: one for each core.")] = None
+
+    @contextmanager
+    def watched(self, description: str, quicker: str = "") -> Iterator[dict[str, Any]]:
+        """The library call's arguments, with a progress bar. After Ctrl-C, it says how to resume."""
+        try:
+            with progress_bar(description, quicker) as progress:
+                yield vars(self) | {"progress": progress}
+        except KeyboardInterrupt:
+            if self.checkpoint and as_path(self.checkpoint).exists():
+                resume = f"The same command resumes from {plain(self.checkpoint)}."
+                print(f"l2sim: stopped. {resume}", file=sys.stderr)
+            raise
 
 
 def with_flag_groups(command: Callable[..., None]) -> Callable[..., None]:

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from typing import Annotated
 
 import l2sim
-from l2sim.cli.flags import Json, ModelFlags, ProblemFlags, ScheduleFlag, TargetFlags, Text, flag
-from l2sim.cli.output import print_json, print_table, progress_bar, say, say_notes
+from l2sim.cli.flags import Json, ModelFlags, ProblemFlags, RunFlags, ScheduleFlag, TargetFlags, Text, flag
+from l2sim.cli.output import print_json, print_table, say, say_notes
 from l2sim.cli.plotting import PlotFile, check_plot_flags, picture_flag
 from l2sim.cli.shapes import ShapeFlags
-from l2sim.cli.studies import PANEL, Families, RunFlags, Spread, describe, telling_how_to_resume, workload_of
+from l2sim.cli.studies import PANEL, Families, Spread, describe, workload_of
 from l2sim.errors import InputError
 from l2sim.plots.drawing import save_plot
 from l2sim.schedules.families import DEFAULT_SCHEDULE
@@ -46,7 +46,7 @@ def size(
     if picture in QUESTIONS and not {picture, "all"} & set(find.replace(" ", "").lower().split(",")):
         raise InputError(f"picture is {picture}, so --find must have {picture} too")
     workload = workload_of(problem, many, target)
-    with telling_how_to_resume(run.checkpoint), progress_bar("Sizing", model.quicker) as progress:
+    with run.watched("Sizing", model.quicker) as running:
         sizing = l2sim.size(
             workload,
             target.soc,
@@ -59,9 +59,8 @@ def size(
             kernel=target.kernel,
             retune=schedules or retune,
             spread=spread,
-            progress=progress,
             **model.arguments(),
-            **vars(run),
+            **running,
         )
     if plot:
         save_plot(sizing, plot, picture)
@@ -70,12 +69,12 @@ def size(
         return
     how = "the fastest schedule on each chip" if retune else f"schedule {schedule}"
     say(f"{describe(workload)} on {sizing.soc} (simulated: {model.engine} engine, {how})")
-    worst = ", under the worst assumption" * spread
+    worst = ", under the worst assumption" if spread else ""
     baseline = f"the {sizing.reference_time_us:,.1f} us of {sizing.reference}"
     say(f"To pass: at most {sizing.within * 100:g}% over {baseline}{worst}")
     _print_answers(sizing)
     answers = filter(None, (sizing.smallest_l2, sizing.least_bandwidth))
-    if not spread and any(sizing.within - (one.loss or 0) < TIE for one in answers):
+    if not spread and any(sizing.within - (trial.loss or 0) < TIE for trial in answers):
         say_notes([f"The answer passes by under {TIE:.0%}. --spread tries it under the other assumptions."])
     say_notes(sizing.notes)
 

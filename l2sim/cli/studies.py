@@ -1,16 +1,10 @@
 """The flags that `sweep` and `size` share."""
 
-import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
 from typing import Annotated
 
 from l2sim.cli.flags import ProblemFlags, TargetFlags, Text, flag
-from l2sim.cli.output import plain
 from l2sim.cli.shapes import ShapeFlags
 from l2sim.errors import InputError
-from l2sim.files.text import as_path
 from l2sim.workload.gemm import Gemm
 from l2sim.workload.named_shapes import ShapeList
 
@@ -20,15 +14,6 @@ Families = Annotated[
     flag(PANEL, "all|NAME,...", "Retune over these families, not only that of --schedule.", "--schedules"),
 ]
 Spread = Annotated[bool, flag(PANEL, None, "Repeat each point under every open assumption.", "--spread")]
-
-
-@dataclass(frozen=True)
-class RunFlags:
-    checkpoint: Annotated[
-        Text, flag("Running", "FILE", "Save each finished run here. The same command resumes from it.")
-    ] = None
-    cluster: Annotated[Text, flag("Running", "ADDRESS", "Run on the Dask scheduler at this address.")] = None
-    workers: Annotated[int | None, flag("Running", "N", "Runs at once. Default: one for each core.")] = None
 
 
 def workload_of(problem: ProblemFlags, many: ShapeFlags, target: TargetFlags) -> Gemm | ShapeList:
@@ -42,13 +27,3 @@ def describe(workload: Gemm | ShapeList) -> str:
     if isinstance(workload, Gemm):
         return str(workload)
     return f"{sum(shape.count for shape in workload):,} launches of {len(workload):,} shapes"
-
-
-@contextmanager
-def telling_how_to_resume(checkpoint: str | None) -> Iterator[None]:
-    try:
-        yield
-    except KeyboardInterrupt:
-        if checkpoint and as_path(checkpoint).exists():
-            print(f"l2sim: stopped. The same command resumes from {plain(checkpoint)}.", file=sys.stderr)
-        raise

@@ -6,19 +6,18 @@ from types import SimpleNamespace
 from typing import Annotated, Any
 
 import l2sim
-from l2sim.cli.flags import Json, ModelFlags, ProblemFlags, ScheduleFlag, TargetFlags, Text, flag
+from l2sim.cli.flags import Json, ModelFlags, ProblemFlags, RunFlags, ScheduleFlag, TargetFlags, Text, flag
 from l2sim.cli.output import (
     RESULT_COLUMNS,
     print_json,
     print_table,
-    progress_bar,
     result_cells,
     say,
     say_notes,
 )
 from l2sim.cli.plotting import PlotFile, check_plot_flags, picture_flag
 from l2sim.cli.shapes import ShapeFlags
-from l2sim.cli.studies import PANEL, Families, RunFlags, Spread, describe, telling_how_to_resume, workload_of
+from l2sim.cli.studies import PANEL, Families, Spread, describe, workload_of
 from l2sim.errors import InputError
 from l2sim.files.text import as_path
 from l2sim.plots.drawing import save_plot
@@ -66,9 +65,8 @@ def sweep(
     if out is not None:
         check_results_file(out)
     checkpoint = run.checkpoint or (out and f"{out}.checkpoint")
-    running: dict[str, Any] = vars(run) | {"checkpoint": checkpoint}
     quicker = model.quicker if repeat is None else ""
-    with telling_how_to_resume(checkpoint), progress_bar("Sweeping", quicker) as progress:
+    with replace(run, checkpoint=checkpoint).watched("Sweeping", quicker) as running:
         if repeat is None:
             varied = _varied(vary or [], target)
             if picture == "heat-map" and len(varied) < 2:
@@ -81,7 +79,7 @@ def sweep(
                 "spread": spread,
                 **model.arguments(),
             }
-            result = l2sim.sweep(workload, varied, target.soc, schedule, **how, **running, progress=progress)
+            result = l2sim.sweep(workload, varied, target.soc, schedule, **how, **running)
         else:
             groups = (problem, many, target, model)
             if any(
@@ -97,11 +95,11 @@ def sweep(
                 raise InputError(
                     "--repeat takes the whole study from its file; leave out the flags that change it"
                 )
-            title, result = f"The sweep in {repeat}", repeat_sweep(repeat, **running, progress=progress)
+            title, result = f"The sweep in {repeat}", repeat_sweep(repeat, **running)
     if out:
         result.save(out, by_shape)
-        if not run.checkpoint:
-            as_path(running["checkpoint"]).unlink(missing_ok=True)
+        if checkpoint and not run.checkpoint:
+            as_path(checkpoint).unlink(missing_ok=True)
     if json:
         print_json(result.to_dict())
     else:

@@ -7,6 +7,7 @@ from l2sim.cases.gemm import GemmCase
 from l2sim.hardware.assumptions import DEFAULT, open_assumptions
 from l2sim.hardware.soc import Soc
 from l2sim.running.progress import Progress, part_of
+from l2sim.running.runner import Runner
 from l2sim.schedules.bands import NGroup
 from l2sim.tuning.judge import BLOCK, Judge
 from l2sim.tuning.ranking import TIE, Candidate
@@ -38,7 +39,9 @@ def recipe_schedule(gemm: Gemm, soc: Soc, kernel: Kernel) -> str:
     return str(GemmCase.of(gemm, soc, NGroup(), kernel).plan.schedule)
 
 
-def telling_widths(gemm: Gemm, soc: Soc, kernel: Kernel, start: str, progress: Progress | None) -> list[str]:
+def telling_widths(
+    gemm: Gemm, soc: Soc, kernel: Kernel, start: str, progress: Progress | None, runner: Runner | None = None
+) -> list[str]:
     """The recipe's, those that `tune` would try, those that part its assumptions, and a spread of others."""
     ranking = tune(gemm, soc, kernel=kernel, start=start, progress=part_of(progress, 0, 0.7))
     every = list(ranking.candidates)
