@@ -9,13 +9,11 @@ class InputError(ValueError):
 
 
 def unknown(what: str, name: str, known: Iterable[str], otherwise: str = "") -> InputError:
-    """The error for a name that is not in `known`, with the nearest one that is."""
+    """The error for a name that is not in `known`, with the nearest names that are."""
     names = {candidate.lower(): candidate for candidate in known}
     nearest = get_close_matches(name.lower(), names, n=3)
-    guess = f"did you mean {' or '.join(names[near] for near in nearest)}? " if nearest else ""
     choices = otherwise or f"Allowed: {', '.join(names.values()) or 'none'}"
-    return InputError(f"unknown {what} {name!r}; {guess}{choices if guess else _lower_first(choices)}")
-
-
-def _lower_first(text: str) -> str:
-    return text[:1].lower() + text[1:]
+    if not nearest:
+        return InputError(f"unknown {what} {name!r}; {choices[0].lower()}{choices[1:]}")
+    guesses = " or ".join(names[near] for near in nearest)
+    return InputError(f"unknown {what} {name!r}; did you mean {guesses}? {choices}")

@@ -28,7 +28,7 @@ FILES = {
     "times.csv": ("m,n,k,time_us,remark\n4096,1280,8192,312.5,第一次测量\n", read_measurements),
     "kernel_details.csv": (
         "Name,Type,Duration(us),aic_mac_ratio\n矩阵乘法,MatMulV3,170.4,0.785\n",
-        lambda path: [replace(one, where="") for one in read_profile(path).launches],
+        lambda path: [replace(launch, where="") for launch in read_profile(path).launches],
     ),
     "config.json": (json.dumps(_CONFIG, indent=1), lambda path: list(load_shapes(path, tokens=8))),
     "cases.jsonl": (json.dumps(_CASE, ensure_ascii=False) + "\n", lambda path: list(load_shapes(path))),

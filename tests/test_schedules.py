@@ -46,11 +46,10 @@ def test_every_product_is_computed_once(family, data):
     plan = make_plan(gemm, kernel, soc, as_schedule(data.draw(SCHEDULES[family])))
 
     computed = np.zeros((len(gemm.groups.rows), gemm.m + 4, gemm.n + 4, gemm.k + 4), np.int8)
-    for one in map(type(plan.items)._make, zip(*plan.items, strict=True)):
-        assert 0 <= one.core < soc.cores
-        computed[
-            one.group, one.row_begin : one.row_end, one.col_begin : one.col_end, one.k_begin : one.k_end
-        ] += 1
+    for item in map(type(plan.items)._make, zip(*plan.items, strict=True)):
+        assert 0 <= item.core < soc.cores
+        rows, columns = slice(item.row_begin, item.row_end), slice(item.col_begin, item.col_end)
+        computed[item.group, rows, columns, item.k_begin : item.k_end] += 1
     for group, (top, rows, front, depth) in enumerate(zip(*gemm.groups, strict=True)):
         computed[group, top : top + rows, : gemm.n, front : front + depth] -= 1
     assert not computed.any()

@@ -27,7 +27,7 @@ def test_a_bad_row_is_named_and_the_rest_are_kept(tmp_path):
     shapes = loaded(tmp_path, "s.csv", text)
     grouped = Gemm(group_rows=(5, 0, 7), n=2, k=3, dtype="int8")
     assert list(shapes) == [Shape("a", Gemm(m=1, n=2, k=3), 80), Shape("line 5", grouped)]
-    assert [one.name for one in shapes.skipped] == ["b", "c"]
+    assert [row.name for row in shapes.skipped] == ["b", "c"]
     assert "s.csv, line 3: m is '0'" in shapes.skipped[0].reason
     assert load_shapes(shapes) == shapes
 
@@ -61,7 +61,7 @@ def test_lists_in_memory_and_their_limit():
 def test_a_profile_weighs_each_matmul_by_its_count(tmp_path):
     shapes = load_shapes(summary(tmp_path, launch(), launch("8,4;6,4", "8,6"), launch(), own_launch()))
     assert [(shape.gemm.m, shape.count) for shape in shapes] == [(512, 2), (8, 1)]
-    assert [one.name for one in shapes.skipped] == ["my_kernel"]
+    assert [row.name for row in shapes.skipped] == ["my_kernel"]
 
 
 def case(*tensors, **attributes):

@@ -26,7 +26,8 @@ _LONG_SECONDS = 30
 
 
 def plain(text: object) -> str:
-    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in str(text))
+    """The text with its control characters escaped."""
+    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in str(text))
 
 
 def _console() -> Console:
@@ -53,7 +54,7 @@ def say_notes(notes: Iterable[str], label: str = "Note:") -> None:
 
 
 def print_table(headers: Sequence[str], rows: Iterable[Sequence[object]], left: Sequence[int] = (0,)) -> None:
-    """Columns in `left` hold words and may wrap. The others hold numbers."""
+    """Print a table. Columns in `left` hold words and may wrap; the others hold numbers."""
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
     for index, header in enumerate(headers):
         words = index in left
@@ -110,13 +111,13 @@ def progress_bar(description: str, quicker: str = "") -> Iterator[Progress]:
 
 
 class _Pace:
-    """Timed from the first report, which leaves compilation out."""
+    """The rate of progress since its first report, which leaves compilation out."""
 
     def __init__(self) -> None:
         self._first: tuple[float, float] | None = None
 
     def seconds_left(self, share_done: float) -> float:
-        """0 while it is too early to say."""
+        """The time that the rest should take; 0 while it is too early to say."""
         self._first = self._first or (monotonic(), share_done)
         seconds, share = monotonic() - self._first[0], share_done - self._first[1]
         return (1 - share_done) * seconds / share if seconds > _PACING_SECONDS and share > 0 else 0

@@ -34,26 +34,15 @@ def recipe(
     say()
     say(f"swizzleCountN = {found.swizzle_count_n}, blockDim = {found.block_dim}", style="bold")
     say()
+    ratio, fitting, cores = f"{budget.safety_ratio:.2f}", budget.strips_that_fit, target.soc.cores
     steps = [
         ("A strip", f"{budget.tile_m} x {budget.k} x {element}", a),
         ("B strip", f"{budget.tile_n} x {budget.k} x {element}", b),
-        (
-            "safety ratio",
-            f"a B strip is {side} {format_bytes(LARGE_STRIP_BYTES)}",
-            f"{budget.safety_ratio:.2f}",
-        ),
-        ("budget", f"{budget.safety_ratio:.2f} x {format_bytes(budget.l2_size_bytes)} of L2", usable),
-        ("B strips that fit", f"floor(({usable} - {a}) / {b})", budget.strips_that_fit),
-        (
-            "width",
-            f"max(1, min({budget.strips_that_fit} fit, cap {MAX_WIDTH}, {tiles_n} N tiles))",
-            budget.width,
-        ),
-        (
-            "blockDim",
-            f"min({target.soc.cores} cores, {found.tiles} tiles)",
-            min(target.soc.cores, found.tiles),
-        ),
+        ("safety ratio", f"a B strip is {side} {format_bytes(LARGE_STRIP_BYTES)}", ratio),
+        ("budget", f"{ratio} x {format_bytes(budget.l2_size_bytes)} of L2", usable),
+        ("B strips that fit", f"floor(({usable} - {a}) / {b})", fitting),
+        ("width", f"max(1, min({fitting} fit, cap {MAX_WIDTH}, {tiles_n} N tiles))", budget.width),
+        ("blockDim", f"min({cores} cores, {found.tiles} tiles)", min(cores, found.tiles)),
     ]
     print_table(("the rule", "", ""), steps, left=(0, 1))
     say()

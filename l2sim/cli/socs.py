@@ -38,21 +38,19 @@ def socs(
     chips = [load_soc(preset, **changes) for preset in preset_names()]
     refused = {}
     for stem, path in cann.installed().items():
+        if stem in preset_names():
+            continue
         try:
-            chips += [] if stem in preset_names() else [load_soc(path, **changes)]
+            chips.append(load_soc(path, **changes))
         except InputError as error:
             refused[stem] = str(error)
     if json:
         print_json({"socs": [_describe(chip) for chip in chips], "refused": refused})
         return
-    rows = [
-        (
-            chip.name,
-            *(Soc.lookup(key).kind.show(chip.to_dict()[key]) for key in _LISTED),
-            "fitted" if chip.backed_by_measurements else "assumed",
-        )
-        for chip in chips
-    ]
+    rows = []
+    for chip in chips:
+        figures = [Soc.lookup(key).kind.show(chip.to_dict()[key]) for key in _LISTED]
+        rows.append((chip.name, *figures, "fitted" if chip.backed_by_measurements else "assumed"))
     print_table(("name", "cube cores", "clock", "L2", "memory", "timing"), rows)
     say()
     say("`l2sim socs NAME` shows every figure, with its status and source.")
@@ -69,11 +67,10 @@ def _print_figures(chip: Soc) -> None:
     sources = list(dict.fromkeys(figure.origin.source for figure in figures.values()))
     say(f"{chip.name}: {chip.l2_sets:,} sets of {chip.l2_ways} ways", style="bold")
     say_notes(filter(None, [chip.caution]))
-    rows = [
-        (key, one.kind.show(value), origin.status, f"[{sources.index(origin.source) + 1}]", one.meaning)
-        for key, (value, origin) in figures.items()
-        for one in [Soc.lookup(key)]
-    ]
+    rows = []
+    for key, (value, origin) in figures.items():
+        spec, citation = Soc.lookup(key), f"[{sources.index(origin.source) + 1}]"
+        rows.append((key, spec.kind.show(value), origin.status, citation, spec.meaning))
     print_table(("key for --set", "value", "status", "source", "meaning"), rows, left=(0, 1, 2, 4))
     say()
     for number, source in enumerate(sources, 1):

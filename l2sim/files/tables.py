@@ -4,13 +4,13 @@ import csv
 import io
 import re
 import unicodedata
+from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
 
 from l2sim.errors import InputError
-from l2sim.files import numerals
 from l2sim.files.text import PathLike, located, read_text, refuse_misspelt, write_text
 
 MAX_TITLE_LINES = 100
@@ -20,6 +20,28 @@ _ACTIVE_STARTS = tuple("=+-@#'")  # a formula, a comment, or the guard itself
 _TOTALS = ("total", "totals", "grand total", "\u5408\u8ba1", "\u603b\u8ba1")
 _PLAIN_DECIMAL = re.compile(r"\d+\.\d+", re.ASCII)
 _MISSPELT = 0.75
+_FULL_WIDTH_TO_ASCII = {code + 0xFEE0: code for code in range(0x21, 0x7F)}
+
+
+def _number_pattern(decimal_mark: str, grouping: str) -> re.Pattern[str]:
+    whole = rf"\d*|[1-9]\d{{0,2}}(?:[{grouping} '\u2019\u00a0\u202f]\d{{3}})+"
+    return re.compile(rf"([-+]?(?:{whole}))(?:[{decimal_mark}](\d+))?([eE][-+]?\d+)?", re.ASCII)
+
+
+_NUMBER_PATTERNS = {".": _number_pattern(".", ","), ",": _number_pattern(",", ".")}
+
+
+def number_readings(text: str) -> dict[str, str]:
+    """`text` as a plain number under each decimal mark that fits: {".": "1234", ",": "1.234"} for 1,234."""
+    readings, text = {}, text.translate(_FULL_WIDTH_TO_ASCII)
+    for mark, pattern in _NUMBER_PATTERNS.items():
+        if (match := pattern.fullmatch(text)) and (match[1].strip("+-") or match[2]):
+            whole, fraction, exponent = match.groups("")
+            digits = re.sub(r"[^-+\d]", "", whole)
+            if exponent and digits != whole:
+                continue  # Nobody groups the digits of 4.096E+03.
+            readings[mark] = f"{digits}.{fraction}{exponent}" if fraction else digits + exponent
+    return readings
 
 
 def column_key(title: str) -> str:
@@ -30,7 +52,7 @@ def column_key(title: str) -> str:
 
 @dataclass(frozen=True)
 class Table:
-    """Iterate over it for the rows. `line` is the header's; a column without a title is ""."""
+    """A file's table, which yields Rows. `line` is the header's number. An untitled column is named ""."""
 
     path: str
     line: int
@@ -53,7 +75,7 @@ class Table:
             raise InputError(f"{self.path}, line {line}: a quotation mark is misplaced ({error})") from None
 
     def _is_filler(self, cells: list[str]) -> bool:
-        """A blank row, a rule, a comment, a total, or the header again, as in files that were joined."""
+        """Whether this is a blank row, a rule, a comment, a total, or the header of a joined file."""
         filled = [text for cell in cells if (text := cell.strip())]
         if all(re.fullmatch(":?--+:?|```", text) for text in filled):
             return True
@@ -66,9 +88,9 @@ class Table:
 
     @cached_property
     def decimal_mark(self) -> str | None:
-        """The mark that the file's unambiguous numbers show, if they agree."""
+        """The decimal mark that the file's unambiguous numbers show, if they agree."""
         cells = (row.raw(column) for row in self for column in self.decimals)
-        marks = {mark for cell in cells if len(found := numerals.readings(cell)) == 1 for mark in found}
+        marks = {mark for cell in cells if len(found := number_readings(cell)) == 1 for mark in found}
         return marks.pop() if len(marks) == 1 else None
 
     def other_columns(self, known: Collection[str]) -> list[str]:
@@ -81,7 +103,7 @@ class Table:
 
 @dataclass(frozen=True)
 class Row:
-    """Read its cells inside `with row.located():`, so that any InputError names the file and line."""
+    """A row of a Table. Read it inside `with row.located():`, so that an InputError names file and line."""
 
     table: Table = field(repr=False)
     line: int
@@ -120,7 +142,7 @@ class Row:
             return text
         if table.separator == "," and _PLAIN_DECIMAL.fullmatch(text):
             return text
-        found = numerals.readings(text)
+        found = number_readings(text)
         if column in table.integers:
             found = {mark: plain for mark, plain in found.items() if float(plain).is_integer()}
         if len(set(found.values())) < 2:
@@ -150,7 +172,7 @@ def read_table(
     Columns go by `column_key`, then through `aliases`. `decimals` and `integers` are the numeric ones.
     """
     lines = [f"{line}\n" for line in read_text(path).split("\n")]
-    nearest: tuple[int, int, list[str], list[str]] = (0, 0, [], [])
+    most_found, nearest_miss = 0, ""
     for number, separator, titles, columns in _possible_headers(lines, aliases or {}):
         for header in headers:
             missing = [column for column in header if column not in columns]
@@ -159,14 +181,12 @@ def read_table(
                 named = [title.strip() for title in titles if title.strip()]
                 body = lines[number:]
                 return Table(str(path), number, tuple(columns), separator, decimals, integers, body, named)
-            if len(header) - len(missing) > nearest[0]:
-                nearest = (len(header) - len(missing), number, missing, columns)
-    _, number, missing, columns = nearest
-    if missing:
-        has = ", ".join(filter(None, columns))[:200]
-        raise InputError(
-            f"{path}, line {number}: the header has no column {', '.join(missing)}; it has {has}"
-        )
+            if len(header) - len(missing) > most_found:
+                most_found = len(header) - len(missing)
+                has = ", ".join(filter(None, columns))[:200]
+                nearest_miss = f"line {number}: the header has no column {', '.join(missing)}; it has {has}"
+    if nearest_miss:
+        raise InputError(f"{path}, {nearest_miss}")
     wanted = "; or ".join(", ".join(header) for header in headers)
     raise InputError(f"{path} has no header: one of its first lines must name the columns {wanted}")
 
@@ -181,6 +201,7 @@ def has_header(path: PathLike, *headers: Collection[str], aliases: Mapping[str, 
 def _possible_headers(
     lines: Sequence[str], aliases: Mapping[str, str]
 ) -> Iterator[tuple[int, str, list[str], list[str]]]:
+    """Each early line, split at each separator: its number, the separator, its titles and their keys."""
     for number, line in enumerate(lines[:MAX_TITLE_LINES], 1):
         if line.lstrip().startswith("# "):
             continue
@@ -197,11 +218,9 @@ def _is_as_wide(line: str, following: Sequence[str]) -> bool:
 
 
 def _refuse_repeats(columns: list[str], where: str) -> None:
-    seen = set()
-    for column in filter(None, columns):
-        if column in seen:
+    for column, count in Counter(filter(None, columns)).items():
+        if count > 1:
             raise InputError(f"{where}: the header has the column {column} twice; keep one")
-        seen.add(column)
 
 
 def _needs_guard(text: str) -> bool:
@@ -216,10 +235,11 @@ def _cell(value: object) -> object:
     return f"'{value}" if isinstance(value, str) and _needs_guard(value) else value
 
 
-def format_table(rows: Iterable[Mapping[str, object]], columns: Sequence[str] = ()) -> str:
-    """CSV text. Text that a spreadsheet would take for a formula gets an apostrophe, which `Row` drops.
+def write_table(path: PathLike, rows: Iterable[Mapping[str, object]], columns: Sequence[str] = ()) -> None:
+    """Write a CSV, whole or not at all. `columns` defaults to every key, in order of appearance.
 
-    `columns` defaults to every key, in order of appearance. None is an empty cell. Pass numbers as numbers.
+    Text that a spreadsheet would take for a formula gets an apostrophe, which `Row` drops, so pass numbers
+    as numbers. None is an empty cell.
     """
     rows = list(rows)
     columns = columns or list(dict.fromkeys(key for row in rows for key in row))
@@ -231,11 +251,6 @@ def format_table(rows: Iterable[Mapping[str, object]], columns: Sequence[str] = 
         # A spreadsheet may split at these too, and so start a cell in the middle of a name.
         risky = any(isinstance(cell, str) and re.search("\r|[;\t]\\s*[-=+@]", cell) for cell in cells)
         (quoting_all if risky else writer).writerow(cells)
-    return text.getvalue()
-
-
-def write_table(path: PathLike, rows: Iterable[Mapping[str, object]], columns: Sequence[str] = ()) -> None:
-    """Write `format_table`'s text whole or not at all."""
-    text = format_table(rows, columns)
+    content = text.getvalue()
     # Excel reads UTF-8 only after a byte-order mark.
-    write_text(path, text if text.isascii() else f"\ufeff{text}")
+    write_text(path, content if content.isascii() else f"\ufeff{content}")

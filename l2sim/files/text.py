@@ -3,7 +3,6 @@
 import os
 import re
 import tempfile
-import uuid
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from difflib import get_close_matches
@@ -23,7 +22,7 @@ PathLike = str | os.PathLike[str]
 
 
 def as_path(path: PathLike) -> Path:
-    """With ~ expanded. Unlike Path.expanduser, this accepts a name that merely begins with one."""
+    """The path with ~ expanded. Unlike Path.expanduser, this accepts a name that merely begins with ~."""
     return Path(os.path.expanduser(path))
 
 
@@ -44,18 +43,19 @@ def line_of(text: str, key: str, start: int = 0) -> int:
 
 
 def refuse_misspelt(what: str, name: str, known: Collection[str], cutoff: float) -> None:
-    """Where a file may have names of its own, one that is nearly ours is still an error."""
-    if name not in known and get_close_matches(name, [one.lower() for one in known], cutoff=cutoff):
+    """Raise InputError if `name` is not known but resembles a known name by `cutoff`, from 0 to 1."""
+    if name not in known and get_close_matches(name, [other.lower() for other in known], cutoff=cutoff):
         raise unknown(what, name, known, "One of your own needs a less similar name")
 
 
 def check_format(found: object, version: int) -> None:
+    """Raise InputError unless a file's `format` is from 1 to `version`."""
     if str(found) not in map(str, range(1, version + 1)):
         raise InputError(f"format is {found!r}; this l2sim reads formats up to {version}")
 
 
 def suffix_of(field: str, path: PathLike, allowed: Collection[str]) -> str:
-    """In lower case, for a file whose name chooses its format."""
+    """The file's suffix in lower case. Raises InputError, naming `field`, if it is not allowed."""
     suffix = Path(path).suffix.lower()
     if suffix not in allowed:
         raise InputError(f"{field} is {str(path)!r}; it must end in {', '.join(allowed)}")
@@ -99,7 +99,8 @@ def parse_toml(text: str, origin: str, version: int) -> dict[str, Any]:
         table = tomli.loads(text.replace("\u00a0", " "))
     except (ValueError, RecursionError) as error:
         hint = "; text and values with units need quotes, and numbers a decimal point"
-        raise InputError(f"{origin} is not valid TOML: {error}{hint * ('line' in str(error))}") from None
+        cause = f"{error}{hint}" if "line" in str(error) else error
+        raise InputError(f"{origin} is not valid TOML: {cause}") from None
     with located(origin):
         for key in [key for key in table if key.lower() == "format"]:
             check_format(table.pop(key), version)
@@ -108,6 +109,7 @@ def parse_toml(text: str, origin: str, version: int) -> dict[str, Any]:
 
 @contextmanager
 def writing(path: PathLike) -> Iterator[None]:
+    """Turn an OSError from the block into an InputError that names `path`."""
     try:
         yield
     except OSError as error:
@@ -118,14 +120,10 @@ def writing(path: PathLike) -> Iterator[None]:
 def replacing(path: PathLike) -> Iterator[Path]:
     """A scratch path to write to, which takes the place of `path` only if the block succeeds."""
     target = as_path(path)
-    scratch = target.parent / f".{uuid.uuid4().hex}{target.suffix}"
-    try:
-        with writing(path):
-            yield scratch
-            scratch.replace(target)
-    finally:
-        if os.path.exists(scratch):
-            scratch.unlink()
+    with writing(path), tempfile.TemporaryDirectory(prefix=".", dir=target.parent) as folder:
+        scratch = Path(folder, f"partial{target.suffix}")
+        yield scratch
+        scratch.replace(target)
 
 
 def write_text(path: PathLike, text: str) -> None:
@@ -135,7 +133,7 @@ def write_text(path: PathLike, text: str) -> None:
 
 
 def check_writable(path: PathLike) -> None:
-    """Find out before long work that its result could not be saved."""
+    """Raise InputError if the file could not be written, so that long work does not start in vain."""
     target = as_path(path)
     if os.path.isdir(target):
         raise InputError(f"cannot write {path}: it is a folder")

@@ -5,7 +5,8 @@ from collections.abc import Callable
 from pathlib import Path
 
 from l2sim.errors import InputError
-from l2sim.files.ini import Ini
+from l2sim.files.documents import Ini
+from l2sim.files.text import located
 from l2sim.hardware.soc import Soc, override
 from l2sim.settings.presets import Figure, Figures, Origin
 
@@ -73,8 +74,6 @@ def read_ini(path: Path, family_figures: Callable[[str, str], Figures]) -> Figur
     if family["load_bytes_per_cycle"].origin.status == "fitted":
         del stated["load_bytes_per_cycle"]
     origin = Origin("documented", str(path))
-    try:
-        own = {k: Figure(Soc.lookup(k).kind.parse(k, v), origin) for k, v in stated.items() if v}
-    except InputError as error:
-        raise InputError(f"{path}: {error}") from None
-    return override(family, own)
+    with located(str(path)):
+        parsed = {key: Soc.lookup(key).kind.parse(key, value) for key, value in stated.items() if value}
+    return override(family, {key: Figure(value, origin) for key, value in parsed.items()})

@@ -5,7 +5,7 @@ from functools import cache
 from pathlib import Path
 
 from l2sim.errors import InputError, unknown
-from l2sim.files.text import PathLike, as_path, parse_toml, write_text
+from l2sim.files.text import PathLike, as_path, located, parse_toml, write_text
 from l2sim.hardware import cann
 from l2sim.hardware.soc import Soc, override
 from l2sim.settings.presets import FORMAT_VERSION, Figure, Figures, Origin, PresetReader, bundled
@@ -20,10 +20,8 @@ def load_soc(soc: SocLike = DEFAULT_SOC, /, **changes: object) -> Soc:
         if not isinstance(soc, str | os.PathLike):
             raise InputError(f"soc is {soc!r}; it must be a name, a path or a Soc")
         figures = _figures(os.fspath(soc))
-        try:
+        with located(str(soc)):
             soc = Soc.from_figures(figures)
-        except InputError as error:
-            raise InputError(f"{soc}: {error}") from None
     return soc.replace(**changes) if changes else soc
 
 
@@ -46,7 +44,7 @@ def preset_names() -> list[str]:
     return list(bundled("socs"))
 
 
-def _plain(name: str) -> str:
+def _loose_name(name: str) -> str:
     return "".join(filter(str.isalnum, name.lower())).removeprefix("ascend").removeprefix("nvidia")
 
 
@@ -64,12 +62,12 @@ def _figures(name: str) -> Figures:
         return _bundled_figures("boards", name.removeprefix("boards/"))
     if name.removeprefix("families/") in bundled("socs/families"):
         return _bundled_figures("socs/families", name.removeprefix("families/"))
-    presets = {_plain(preset): preset for preset in preset_names()}
-    if _plain(name) in presets:
-        return _bundled_figures("socs", presets[_plain(name)])
+    presets = {_loose_name(preset): preset for preset in preset_names()}
+    if _loose_name(name) in presets:
+        return _bundled_figures("socs", presets[_loose_name(name)])
     inis = cann.installed()
     for stem, ini in inis.items():
-        if _plain(stem) == _plain(name):
+        if _loose_name(stem) == _loose_name(name):
             return _from_ini(ini)
     spelt_out = f"Ascend{name}" if name[:1].isdigit() else name
     choices = "Give a name from `l2sim socs`, a .toml file or a CANN .ini file"

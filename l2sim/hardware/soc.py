@@ -159,8 +159,8 @@ class Soc(Settings):
         # A sweep does this at every point, so only what changes is checked again.
         soc, origins = copy(self), dict(self.origins)
         for key, figure in override({}, own).items():
-            one = self.settings()[key]
-            soc._derive(one.attribute, one.kind.parse(key, figure.value))
+            spec = self.settings()[key]
+            soc._derive(spec.attribute, spec.kind.parse(key, figure.value))
             origins[key] = figure.origin
         soc._derive("origins", origins)
         soc._check_geometry()
@@ -172,6 +172,6 @@ class Soc(Settings):
 
 
 def override(inherited: Figures, own: Figures) -> Figures:
-    """`own` laid over `inherited`. A stated bandwidth leaves no doubt about the memory's vendor."""
+    """The figures of `own`, and the rest from `inherited`. A stated bandwidth settles the memory's vendor."""
     settled = {"other_memory_bandwidth": Figure(None, _DEFAULT)} if "memory_bandwidth" in own else {}
     return inherited | settled | own

@@ -50,6 +50,8 @@ REDUCING = Pipeline(a_slots=2, b_slots=2, accumulators=2)
 
 
 class Steps(NamedTuple):
+    """What an item of one size does. `lead_loads` stay first when ShuffleK rotates the other loads."""
+
     lead_loads: Table
     loads: Table
     computes: Table
@@ -64,6 +66,8 @@ def joined(tables: list[Table], dtype: np.dtype[Any] = TRANSFER) -> Table:
 
 @dataclass(frozen=True)
 class ShapeBuilder:
+    """Builds the Steps of an item from its size, with offsets from the item's own base addresses."""
+
     gemm: Gemm
     kernel: Kernel
     tensors: dict[int, Tensor]
@@ -141,21 +145,21 @@ class ShapeBuilder:
         table["a_bytes"], table["b_bytes"] = rows * padded * bits // 8, columns * padded * bits // 8
         table["macs"] = rows * columns * padded
         ends_a_panel = (end % kernel.a_depth == 0) | (end == depth)
-        table["frees"] = (B_SLOT | ends_a_panel * A_SLOT) & ~resident_slot(kernel)
+        table["frees"] = np.where(ends_a_panel, BOTH_SLOTS, B_SLOT) & ~_resident_slot(kernel)
         return table
 
 
 def padded_depth(depth: Any, bits: int, cube_edge: int) -> Any:
-    """The cube takes as many bytes along K as `cube_edge` 16-bit elements do."""
+    """`depth` in whole cube steps, each as many bytes along K as `cube_edge` 16-bit elements."""
     return align(depth, max(1, cube_edge * 16 // bits))
 
 
-def resident_slot(kernel: Kernel) -> int:
+def _resident_slot(kernel: Kernel) -> int:
     return {None: 0, "a": A_SLOT, "b": B_SLOT}[kernel.resident]
 
 
 def lower(plan: Plan, soc: Soc, start: int = 0, shared: dict[int, int] | None = None) -> Program:
-    """Allocate the tensors from `start`. Operands in `shared` are at the given addresses instead."""
+    """The Plan's Program. Tensors are allocated from `start`, except those with an address in `shared`."""
     check_pipeline(plan)
     tensors = tensors_of(plan.gemm, plan.slices)
     own = {operand: tensor for operand, tensor in tensors.items() if operand not in (shared or {})}
@@ -188,11 +192,8 @@ def holds_resident(plan: Plan, successors: Ints) -> tuple[Ints, Ints]:
     items = plan.items
     held, kept = np.zeros((2, len(plan)), np.int64)
     if plan.kernel.resident:
-        span = (
-            (items.row_begin, items.row_end)
-            if plan.kernel.resident == "a"
-            else (items.col_begin, items.col_end)
-        )
+        rows, columns = (items.row_begin, items.row_end), (items.col_begin, items.col_end)
+        span = rows if plan.kernel.resident == "a" else columns
         strip = np.stack([items.group, items.k_begin, *span])
         kept[:] = (successors != NO_ITEM) & (strip == strip[:, successors]).all(axis=0)
         held[successors[kept == 1]] = 1
@@ -243,7 +244,7 @@ def _multiplication(plan: Plan, builder: ShapeBuilder, addresses: dict[int, int]
     held, kept = holds_resident(plan, successors)
     bases = _bases(plan, builder.tensors, addresses)
     phase, steps = _phase(plan, builder.multiply, [*item_sizes(plan), held], bases, successors)
-    phase.items["frees"] = (1 - kept) * resident_slot(kernel)
+    phase.items["frees"] = np.where(kept, 0, _resident_slot(kernel))
     if kernel.shuffle_k:
         first_round = first_rounds(plan)
         phase.items["load_rotation"] = first_round * steps[0].loads_per_round
@@ -268,21 +269,22 @@ def distinct_rows(columns: list[Ints]) -> tuple[Ints, Ints]:
     first = label[:1]
     for column in columns:
         if (low := column.min()) != (high := column.max()):
-            _, first, label = np.unique(label * (high - low + 1) + column - low, True, True)
+            combined = label * (high - low + 1) + column - low
+            _, first, label = np.unique(combined, return_index=True, return_inverse=True)
     return first, label
 
 
 def idle_phase(steps: list[Steps]) -> Phase:
     """A phase with these shapes, and no items yet."""
     shapes = np.zeros(len(steps), SHAPE)
-    shapes["lead_loads"] = [len(one.lead_loads) for one in steps]
-    shapes["loads"] = [len(one.lead_loads) + len(one.loads) for one in steps]
-    shapes["computes"] = [len(one.computes) for one in steps]
+    shapes["lead_loads"] = [len(shape.lead_loads) for shape in steps]
+    shapes["loads"] = [len(shape.lead_loads) + len(shape.loads) for shape in steps]
+    shapes["computes"] = [len(shape.computes) for shape in steps]
     shapes["store"] = np.cumsum(shapes["loads"] + 1) - 1
     shapes["first_load"] = shapes["store"] - shapes["loads"]
     shapes["first_compute"] = np.cumsum(shapes["computes"]) - shapes["computes"]
-    transfers = joined([table for one in steps for table in (one.lead_loads, one.loads, one.store)])
-    computes = joined([one.computes for one in steps], COMPUTE)
+    transfers = joined([table for shape in steps for table in (shape.lead_loads, shape.loads, shape.store)])
+    computes = joined([shape.computes for shape in steps], COMPUTE)
     nothing = np.zeros(0, np.int64)
     return Phase(Pipeline(), transfers, computes, shapes, np.zeros(0, ITEM), nothing, nothing)
 
@@ -313,8 +315,10 @@ def corner_of(plan: Plan, tensors: dict[int, Tensor], operand: int) -> tuple[Int
         return items.group % planes, (*rows, *depth)
     if operand in (B, B_SCALE):
         return items.group * plan.gemm.weights % planes, (*columns, *depth)
-    if operand in (C, WORKSPACE):
-        return items.group % planes + items.k_slice * planes * (operand == WORKSPACE), (*rows, *columns)
+    if operand == C:
+        return items.group % planes, (*rows, *columns)
+    if operand == WORKSPACE:
+        return items.group % planes + items.k_slice * planes, (*rows, *columns)
     return items.group % planes, (0, 1, *columns)
 
 

@@ -6,6 +6,7 @@ import numpy as np
 
 from l2sim.program.program import CROWDED_OPERANDS, Phase
 from l2sim.schedules.plan import Plan
+from l2sim.schedules.walks import positions_in_runs
 from l2sim.workload.arithmetic import Ints, ceil_div
 
 _MAX_PAIRS = 2**21
@@ -18,9 +19,8 @@ def count_sharers(plan: Plan, first_rounds: Ints | int) -> Ints:
     """
     items = plan.items
     by_core = np.argsort(items.core.astype(np.int16), kind="stable")
-    per_core = np.bincount(items.core)
     wave = np.empty(len(plan), np.int64)
-    wave[by_core] = np.arange(len(plan)) - np.repeat(np.cumsum(per_core) - per_core, per_core)
+    wave[by_core] = positions_in_runs(np.bincount(items.core))
     together = _numbered(_numbered(wave, items.k_slice * plan.cores + first_rounds), items.group)
     sharers = np.empty((len(plan), CROWDED_OPERANDS), np.int64)
     for operand, begin in enumerate((items.row_begin, items.col_begin)):
@@ -35,6 +35,11 @@ def _numbered(major: Ints, minor: Ints) -> Ints:
 
 
 def mark_exclusive(phases: Sequence[Phase], operand: int, line_size_bytes: int) -> None:
+    """Mark the operand's transfers as exclusive if any two that share a line are the same rectangle.
+
+    The line cache then need not search for a rectangle that it has not seen, and the block cache may treat
+    each rectangle as one entry.
+    """
     exclusive = _is_exclusive(phases, operand, line_size_bytes)
     for phase in phases:
         phase.transfers["exclusive"][phase.transfers["operand"] == operand] = exclusive
@@ -80,7 +85,7 @@ def _spans(bases: Ints, offsets: Ints, lengths: Ints, unit: int) -> Ints | None:
 
 
 def _equal_or_apart(spans: list[Ints | None]) -> bool:
-    listed = [some for some in spans if some is not None]
+    listed = [span for span in spans if span is not None]
     if len(listed) < len(spans) or not spans:
         return not spans
     begin, end = np.hstack(listed)

@@ -53,7 +53,7 @@ class Tensor:
         return self.planes * self.plane_bytes
 
     def rectangle(self, begin: Any, length: Any, depth_begin: Any, depth: Any) -> Rectangle:
-        """Of one plane. Offsets add up: that of a panel is its item's plus its own within the item."""
+        """The bytes of a part of one plane. A panel's offset is its item's plus its own within the item."""
         bits = self.bits
         if self.layout == "packed":
             offset = begin * ceil_div(self.depth, MX_BLOCK) + depth_begin // MX_BLOCK * length

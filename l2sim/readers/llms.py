@@ -17,7 +17,7 @@ from l2sim.workload.gemm import EXTENT, MAX_EXTENT, MAX_GROUPS, Gemm
 from l2sim.workload.named_shapes import Shape, even_split
 
 MAX_LAYERS = 10_000
-LAYERS = integer(1, MAX_LAYERS)
+_LAYERS = integer(1, MAX_LAYERS)
 _SIZE = integer(0, MAX_EXTENT)
 _EXPERTS = integer(0, MAX_GROUPS)
 # Each family of models has its own word for these. The first that a file has counts.
@@ -66,7 +66,7 @@ class Llm(Settings):
     name: str = setting(TEXT, "name in reports", "model")
     dtype: str = setting(dtypes.INPUT_TYPE, "type of the weights and activations", "bf16")
     hidden_size: int = setting(EXTENT, "width of the residual stream")
-    num_hidden_layers: int = setting(LAYERS, "layers")
+    num_hidden_layers: int = setting(_LAYERS, "layers")
     vocab_size: int = setting(_SIZE, "columns of the output head; 0 for none", 0)
     num_attention_heads: int = setting(EXTENT, "query heads")
     num_key_value_heads: int | None = setting(optional(EXTENT), "if fewer than the query heads", None)
@@ -84,7 +84,7 @@ class Llm(Settings):
     num_experts_per_tok: int = setting(_EXPERTS, "experts that each token visits", 0)
     moe_intermediate_size: int | None = setting(optional(EXTENT), "an expert's width, if it differs", None)
     shared_expert_intermediate_size: int = setting(_SIZE, "width of all shared experts together", 0)
-    num_dense_layers: int = setting(integer(0, MAX_LAYERS), "layers of a MoE model with a dense MLP", 0)
+    num_dense_layers: int = setting(_COUNT, "layers of a MoE model with a dense MLP", 0)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -96,7 +96,7 @@ class Llm(Settings):
                 EXTENT.parse(key, getattr(self, key))
 
     def shapes(self, tokens: int, parallel: Parallel) -> Iterator[Shape]:
-        """Weights are stored N x K, as in a linear layer. Projections of one input are fused."""
+        """One device's GEMMs in a step. Weights are stored N x K, and projections of one input are fused."""
         if parallel.expert > 1 and not self.num_experts:
             raise InputError(f"expert_parallel is {parallel.expert}, but {self.name} has no experts")
         attention = self._latent_attention if self.kv_lora_rank else self._attention
@@ -122,14 +122,12 @@ class Llm(Settings):
         heads = _share("num_attention_heads", self.num_attention_heads, "tensor_parallel", devices)
         hidden, layers = self.hidden_size, self.num_hidden_layers
         queries = heads * (self.qk_nope_head_dim + self.qk_rope_head_dim)
+        keys_and_values = heads * (self.qk_nope_head_dim + self.v_head_dim)
         latent = self.q_lora_rank + self.kv_lora_rank + self.qk_rope_head_dim
-        yield _Layer("qkv_a_proj" if self.q_lora_rank else "kv_a_proj", latent, hidden, layers)
-        yield _Layer(
-            "q_b_proj" if self.q_lora_rank else "q_proj", queries, self.q_lora_rank or hidden, layers
-        )
-        yield _Layer(
-            "kv_b_proj", heads * (self.qk_nope_head_dim + self.v_head_dim), self.kv_lora_rank, layers
-        )
+        latent_name, q_name = ("qkv_a_proj", "q_b_proj") if self.q_lora_rank else ("kv_a_proj", "q_proj")
+        yield _Layer(latent_name, latent, hidden, layers)
+        yield _Layer(q_name, queries, self.q_lora_rank or hidden, layers)
+        yield _Layer("kv_b_proj", keys_and_values, self.kv_lora_rank, layers)
         yield _Layer("o_proj", hidden, heads * self.v_head_dim, layers)
 
     def _feed_forward(self, tokens: int, parallel: Parallel) -> Iterator[_Layer]:
@@ -181,7 +179,7 @@ def find_llm(name: str) -> str | None:
 
 
 def load_llm(source: str, notes: list[str]) -> Llm:
-    """`notes` hears what the dimensions leave out."""
+    """The model with this name, or in this TOML or config.json. What it leaves out is added to `notes`."""
     if source.lower().endswith(".json"):
         config = read_json(source)
         with located(source):
@@ -236,7 +234,7 @@ def _from_config(whole: dict[str, Any], notes: list[str]) -> dict[str, Any]:
 
 
 def _is_gated(config: dict[str, Any]) -> bool:
-    """No key says so. Models with these activations have a gate, and of the others only Gemma."""
+    """Whether the MLP has a gate. No key says so, but the activation shows it, except in Gemma."""
     key = next((key for key in ("hidden_act", "activation_function") if key in config), "hidden_act")
     activation = str(config.get(key, "silu")).strip().lower()
     if activation in _GATED_ACTIVATIONS or "gemma" in str(config.get("model_type")):
@@ -253,14 +251,14 @@ def _experts(config: dict[str, Any], found: dict[str, Any]) -> dict[str, Any]:
     width = EXTENT.parse(
         "moe_intermediate_size", found.get("moe_intermediate_size", found.get("intermediate_size"))
     )
-    layers = LAYERS.parse("num_hidden_layers", found.get("num_hidden_layers"))
+    layers = _LAYERS.parse("num_hidden_layers", found.get("num_hidden_layers"))
     first = _COUNT.parse("first_k_dense_replace", config.get("first_k_dense_replace", 0))
     dense = several(_COUNT).parse("mlp_only_layers", config.get("mlp_only_layers", ()))
     # DeepSeek counts its period from layer 0; Qwen and Llama 4 count from layer 1.
     periods = {"moe_layer_freq": 0, "decoder_sparse_step": 1, "interleave_moe_layer_step": 1}
     sparse = set(range(first, layers)) - set(dense)
     for key, start in periods.items():
-        period = LAYERS.parse(key, config.get(key, 1))
+        period = _LAYERS.parse(key, config.get(key, 1))
         sparse = {layer for layer in sparse if (layer + start) % period == 0}
     # Llama 4 has one shared expert without saying so, and its own word for the dense width.
     shared = config.get(
@@ -275,13 +273,10 @@ def _experts(config: dict[str, Any], found: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def _left_out(config: dict[str, Any]) -> list[str]:
-    hybrid = any(key.startswith(("mamba", "linear_", "ssm_")) for key in config)
-    notes = {
-        "The model is quantised, but its shapes have its unquantised type; give --dtype.": (
-            "quantization_config" in config or "quantize" in config
-        ),
-        "Only the language model's shapes are listed.": "vision_config" in config or "audio_config" in config,
-        "Linear-attention and state-space layers are counted as ordinary attention.": hybrid,
-    }
-    return [note for note, applies in notes.items() if applies]
+def _left_out(config: dict[str, Any]) -> Iterator[str]:
+    if "quantization_config" in config or "quantize" in config:
+        yield "The model is quantised, but its shapes have its unquantised type; give --dtype."
+    if "vision_config" in config or "audio_config" in config:
+        yield "Only the language model's shapes are listed."
+    if any(key.startswith(("mamba", "linear_", "ssm_")) for key in config):
+        yield "Linear-attention and state-space layers are counted as ordinary attention."

@@ -10,7 +10,7 @@ from l2sim.workload.arithmetic import align
 from l2sim.workload.gemm import MAX_GROUPS, Gemm
 from l2sim.workload.named_shapes import even_split
 
-SQUARE_NOTE = "A square operand's orientation is not recorded: A is taken as mk and B as nk."
+_SQUARE_NOTE = "A square operand's orientation is not recorded: A is taken as mk and B as nk."
 GROUPS_NOTE = "Group sizes are not recorded: they are taken as equal, and as filling the whole buffer."
 _SHARED_NOTE = "An operand that a batch shares is simulated as one copy for each entry."
 _DTYPES = {"float8_e4m3fn": "fp8", "float8_e5m2": "fp8", "hifloat8": "fp8"}
@@ -18,7 +18,7 @@ _DTYPES = {"float8_e4m3fn": "fp8", "float8_e5m2": "fp8", "hifloat8": "fp8"}
 
 @dataclass(frozen=True)
 class StoredTensor:
-    """`shape` is as stored. A fractal (NZ) one ends with column blocks, row blocks, 16 and a width."""
+    """A tensor as stored. A fractal (NZ) shape ends with column blocks, row blocks, 16 and a width."""
 
     shape: tuple[int, ...]
     dtype: str
@@ -50,6 +50,8 @@ class StoredTensor:
 
 
 class Recovered(NamedTuple):
+    """A GEMM, and what had to be assumed to get it from its tensors."""
+
     gemm: Gemm
     notes: tuple[str, ...]
 
@@ -78,7 +80,7 @@ def recover(
     if len({(fit["m"], fit["n"], fit["k"]) for fit in fits}) > 1:
         raise InputError(f"{described} fit more than one product; state the transposes")
     settings = fits[0] | _types(a, b, c)
-    notes = [SQUARE_NOTE] * (len({(fit["a_layout"], fit["b_layout"]) for fit in fits}) > 1)
+    notes = [_SQUARE_NOTE] if len({(fit["a_layout"], fit["b_layout"]) for fit in fits}) > 1 else []
     agrees = c is None or c.batch == max(a.batch, b.batch)
     if grouped:
         settings |= _groups(settings | {"m": settings["m"] * a.batch}, b, c)
@@ -88,7 +90,8 @@ def recover(
         settings |= {"m": settings["m"] * a.batch // b.batch, "batch": b.batch}
     elif agrees and max(a.batch, b.batch) % min(a.batch, b.batch) == 0:
         settings["batch"] = max(a.batch, b.batch)
-        notes += [_SHARED_NOTE] * (a.batch != b.batch)
+        if a.batch != b.batch:
+            notes.append(_SHARED_NOTE)
     else:
         raise InputError(f"{described} do not agree on the batch")
     return Recovered(Gemm(**settings), tuple(notes))
@@ -97,25 +100,23 @@ def recover(
 def _orientations(
     a: StoredTensor, b: StoredTensor, c: StoredTensor | None, transposed: tuple[bool | None, bool | None]
 ) -> list[dict[str, Any]]:
-    """Those that fit, the likeliest first: a linear layer's."""
+    """The sizes and layouts that fit the tensors. A linear layer's, the likeliest, come first."""
     fits = []
     for m_axis in (0, 1) if transposed[0] is None else (int(transposed[0]),):
         for n_axis in (0, 1) if transposed[1] is None else (1 - transposed[1],):
             m, n = c.sides if c else (a.sides[m_axis], b.sides[n_axis])
             k = min(a.sides[1 - m_axis], b.sides[1 - n_axis])
-            if (
-                a.holds(m_axis, m)
-                and a.holds(1 - m_axis, k)
-                and b.holds(n_axis, n)
-                and b.holds(1 - n_axis, k)
-            ):
+            a_fits = a.holds(m_axis, m) and a.holds(1 - m_axis, k)
+            if a_fits and b.holds(n_axis, n) and b.holds(1 - n_axis, k):
                 b_layout = "nz" if b.fractal else ("nk", "kn")[n_axis]
                 fits.append({"m": m, "n": n, "k": k, "a_layout": ("mk", "km")[m_axis], "b_layout": b_layout})
     return fits
 
 
 def _types(a: StoredTensor, b: StoredTensor, c: StoredTensor | None) -> dict[str, Any]:
-    dtype, other = (dtypes.INPUT_TYPE.parse("an input's type", plain_dtype(one.dtype)) for one in (a, b))
+    dtype, other = (
+        dtypes.INPUT_TYPE.parse("an input's type", plain_dtype(name)) for name in (a.dtype, b.dtype)
+    )
     if dtype != other:
         raise InputError(f"A is {dtype} and B is {other}; mixed input types are not modelled")
     output = dtypes.OUTPUT_TYPE.parse("the output's type", plain_dtype(c.dtype)) if c else None

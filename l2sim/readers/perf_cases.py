@@ -23,10 +23,11 @@ _TYPE = choice("tensor", "tensor_list", "attr")
 _SHAPE = several(EXTENT)
 _ASSUMED_KN = "A square B with no transpose_b is taken as stored K x N, as in torch.matmul."
 
-Item = dict[str, Any]
+_Entry = dict[str, Any]
 
 
 def read_perf_cases(path: PathLike, skipped: list[Skipped], notes: list[str]) -> Iterator[Shape]:
+    """A Shape for each line. Bad lines are added to `skipped`, and assumptions to `notes`."""
     for line, text in json_lines(path):
         with skipping("", skipped):
             case = _by_key(parse_json(text, str(path), line))
@@ -34,20 +35,19 @@ def read_perf_cases(path: PathLike, skipped: list[Skipped], notes: list[str]) ->
                 for key in case.keys() - {"inputs", "name", "count"}:
                     raise unknown("key", key, ["inputs", "name", "count"])
                 name = TEXT.parse("name", case.get("name", f"line {line}"))
-                yield Shape(
-                    name, _gemm(case.get("inputs"), notes), COUNT.parse("count", case.get("count", 1))
-                )
+                gemm = _gemm(case.get("inputs"), notes)
+                yield Shape(name, gemm, COUNT.parse("count", case.get("count", 1)))
 
 
-def _by_key(item: Item) -> Item:
+def _by_key(item: _Entry) -> _Entry:
     return {column_key(key): value for key, value in item.items()}
 
 
 def _gemm(inputs: object, notes: list[str]) -> Gemm:
     if not isinstance(inputs, list) or not all(isinstance(item, dict) for item in inputs):
         raise InputError("inputs must be a list of objects")
-    tensors: list[Item] = []
-    attributes: Item = {}
+    tensors: list[_Entry] = []
+    attributes: _Entry = {}
     for item in map(_by_key, inputs):
         name = column_key(TEXT.parse("an input's name", item.get("name")))
         if _TYPE.parse(f"the type of {name}", item.get("type")) == "attr":
@@ -58,12 +58,8 @@ def _gemm(inputs: object, notes: list[str]) -> Gemm:
     if len(operands) < 2:
         raise InputError(f"a matmul has two tensors, A and then B, and this case has {len(operands)}")
     for name in attributes.keys() - {*_TRANSPOSES, *_SETTINGS}:
-        raise unknown(
-            "attr",
-            name,
-            [*_TRANSPOSES, *_SETTINGS],
-            f"Allowed: transpose_a, transpose_b, {', '.join(_SETTINGS)}",
-        )
+        allowed = f"Allowed: transpose_a, transpose_b, {', '.join(_SETTINGS)}"
+        raise unknown("attr", name, [*_TRANSPOSES, *_SETTINGS], allowed)
 
     a, b = map(_tensor, operands[:2])
     flags = {
@@ -72,7 +68,8 @@ def _gemm(inputs: object, notes: list[str]) -> Gemm:
     rows = _group_rows(attributes)
     grouped = bool(rows) or any(item["name"] == "group_list" for item in tensors) or "shapes" in operands[1]
     is_square = len(b.shape) > 1 and b.sides[0] == b.sides[1]
-    notes += [_ASSUMED_KN] * (is_square and 1 not in flags)
+    if is_square and 1 not in flags:
+        notes.append(_ASSUMED_KN)
     transposed = (flags.get(0, False), flags.get(1, False if is_square else None))
     gemm, assumed = recover(a, b, transposed=transposed, grouped=grouped)
     notes += (note for note in assumed if not (rows and note == GROUPS_NOTE))
@@ -84,8 +81,8 @@ def _gemm(inputs: object, notes: list[str]) -> Gemm:
     )
 
 
-def _tensor(item: Item) -> StoredTensor:
-    """A list of matrices is a stack of them."""
+def _tensor(item: _Entry) -> StoredTensor:
+    """The tensor that an input describes. A list of matrices counts as one stack of them."""
     dtype = TEXT.parse(f"the dtype of {item['name']}", item.get("dtype"))
     if "shapes" not in item:
         return StoredTensor(_SHAPE.parse(f"the shape of {item['name']}", item.get("shape")), dtype)
@@ -97,7 +94,7 @@ def _tensor(item: Item) -> StoredTensor:
     return StoredTensor((len(shapes), *shapes[0]), dtype)
 
 
-def _group_rows(attributes: Item) -> tuple[int, ...]:
+def _group_rows(attributes: _Entry) -> tuple[int, ...]:
     """CANN's group_list holds running totals, unless group_list_type is 1."""
     if "group_list" not in attributes:
         return tuple(GROUP_SIZES.parse("group_rows", attributes.get("group_rows", ())))

@@ -4,6 +4,7 @@ import os
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,7 @@ from l2sim.readers.perf_cases import read_perf_cases
 from l2sim.readers.profiler import is_profile, read_profile
 from l2sim.settings.values import integer, several
 from l2sim.workload.gemm import EXTENT, Gemm
-from l2sim.workload.named_shapes import COUNT, Shape, ShapeList, Skipped, listed, skipping
+from l2sim.workload.named_shapes import COUNT, MAX_SHAPES, Shape, ShapeList, Skipped, skipping
 
 FORMAT_VERSION = 1
 MAX_DEVICES = 2**16
@@ -24,13 +25,7 @@ MAX_TOKEN_COUNTS = 256
 ShapesLike = PathLike | Gemm | Iterable[Shape | Gemm] | Mapping[str, Gemm]
 
 _HEADERS = (("m", "n", "k"), ("group_rows", "n", "k"), ("m", "n", "group_depths"))
-_ALIASES = {
-    "layer": "name",
-    "layer_name": "name",
-    "op": "name",
-    "calls": "count",
-    "data_type": "dtype",
-}
+_ALIASES = {"layer": "name", "layer_name": "name", "op": "name", "calls": "count", "data_type": "dtype"}
 _SIZES = ("m", "n", "k", "group_rows", "group_depths")
 _DEVICES = integer(1, MAX_DEVICES)
 
@@ -50,9 +45,10 @@ def load_shapes(
     each kind of step. `settings`, such as `dtype="int8"`, change every shape.
     """
     for key, value in settings.items():
-        if (one := Gemm.lookup(key)).key in _SIZES:
+        spec = Gemm.lookup(key)
+        if spec.key in _SIZES:
             raise InputError(f"{key} is {value}, but each shape has its own; leave {key} out")
-        one.kind.parse(key, value)
+        spec.kind.parse(key, value)
     skipped: list[Skipped] = []
     notes: list[str] = []
     path = _locate(os.fspath(source)) if isinstance(source, str | os.PathLike) else None
@@ -64,9 +60,12 @@ def load_shapes(
     else:
         shapes = _in_file(path, skipped, notes) if path else _in_memory(source, skipped, notes)
     origin = path or "the list"
-    found = listed(_changed(shapes, settings, skipped), origin)
+    found = tuple(islice(_changed(shapes, settings, skipped), MAX_SHAPES + 1))
+    if len(found) > MAX_SHAPES:
+        raise InputError(f"{origin} has more shapes than the limit of {MAX_SHAPES:,}")
     if not found:
-        raise InputError(f"{origin} has no usable shape" + "".join(f". {one}" for one in skipped[:1]))
+        cause = f". {skipped[0]}" if skipped else ""
+        raise InputError(f"{origin} has no usable shape{cause}")
     return ShapeList(found, tuple(skipped), tuple(dict.fromkeys(notes)))
 
 
@@ -96,7 +95,8 @@ def _of_model(
     integer(1, MAX_TOKEN_COUNTS).parse("the number of token counts", len(counts))
     sizes = {"tensor_parallel": tensor_parallel, "expert_parallel": expert_parallel}
     parallel = Parallel(*(1 if size is None else _DEVICES.parse(key, size) for key, size in sizes.items()))
-    notes += ["Tokens are taken to be routed evenly over the experts."] * bool(model.num_experts)
+    if model.num_experts:
+        notes.append("Tokens are taken to be routed evenly over the experts.")
     for count in counts:
         for shape in model.shapes(count, parallel):
             yield replace(shape, name=f"{shape.name}@{count}") if len(counts) > 1 else shape
@@ -145,7 +145,7 @@ def _in_profile(path: str, skipped: list[Skipped], notes: list[str]) -> Iterator
     skipped += profile.skipped
     notes += (note for launch in profile.launches for note in launch.notes)
     names = {launch.gemm: launch.name.rpartition("_")[2] for launch in reversed(profile.launches)}
-    for name, count in Counter(one.name for one in profile.launches if not one.gemm).items():
+    for name, count in Counter(launch.name for launch in profile.launches if not launch.gemm).items():
         skipped.append(Skipped(name, f"the profile records no shapes for it (launches: {count:,})"))
     for gemm, count in Counter(launch.gemm for launch in profile.launches if launch.gemm).items():
         yield Shape(names[gemm], gemm, count)

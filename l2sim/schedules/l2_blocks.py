@@ -21,6 +21,8 @@ _REFERENCE_L2_BYTES = 192 * MIB
 
 
 class Block(NamedTuple):
+    """The size of an L2 block. `fits` is False where upstream found none that fits, and fell back."""
+
     tiles_m: int
     tiles_n: int
     fits: bool = True
@@ -34,7 +36,7 @@ class _Blocked(Schedule):
     @staticmethod
     @abstractmethod
     def choose_block(grid: Grid) -> Block:
-        """Upstream's own choice."""
+        """The block that upstream would choose for this grid."""
 
     def resolve(self, grid: Grid) -> Schedule:
         if self.block_m and self.block_n:

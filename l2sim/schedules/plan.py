@@ -33,7 +33,7 @@ class Items(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Plan:
-    """A core runs its own items in the order in which they are listed.
+    """The work items of one GEMM, each with its core. A core runs its items in the order listed.
 
     If the schedule is queued, `items.core` is only what would happen if all items took equally long.
     """
@@ -113,15 +113,15 @@ def make_plan(gemm: Gemm, kernel: Kernel, soc: Soc, schedule: Schedule) -> Plan:
     in_turn = np.arange(largest.cores)[None].repeat(ceil_div(len(m), largest.cores), axis=0).ravel()[: len(m)]
     core = np.where(core < 0, in_turn, core)
     items = Items(core, group, m, n, row_begin, row_end, col_begin, col_end, k_slice, k_begin, k_end)
-    whole_tiles = all(one.whole_tiles for one in ordered.values())
+    whole_tiles = all(group.whole_tiles for group in ordered.values())
     return Plan(gemm, kernel, schedule, largest.cores, slices, items, whole_tiles)
 
 
 @lru_cache(maxsize=16)
 def _parts(gemm: Gemm, kernel: Kernel, cores: int) -> tuple[list[int], int, Ints]:
-    """What no schedule changes: the heights of the groups with work, the number of K slices, and a table.
+    """The heights of the groups with work, the number of K slices, and a table. No schedule changes them.
 
-    Its rows are the group, the slice and the two ends of the K range, for each group of each slice.
+    The table's rows are the group, the slice and the two ends of the K range, for each group of each slice.
     """
     groups = gemm.groups
     live = np.flatnonzero((groups.rows > 0) & (groups.depth > 0))
@@ -135,7 +135,7 @@ def _parts(gemm: Gemm, kernel: Kernel, cores: int) -> tuple[list[int], int, Ints
     group = np.tile(live, slices)
     k_slice = np.repeat(np.arange(slices), len(live))
     k_begin, k_end = (
-        groups.depth_start[group] + slice_start(index, slices, groups.depth[group], kernel.a_depth)
+        groups.depth_start[group] + _slice_start(index, slices, groups.depth[group], kernel.a_depth)
         for index in (k_slice, k_slice + 1)
     )
     return groups.rows[live].tolist(), slices, np.array([group, k_slice, k_begin, k_end])
@@ -159,7 +159,7 @@ def _order_group(schedule: Schedule, grid: Grid) -> _Ordered:
 
 def _count_slices(kernel: Kernel, tiles: int, cores: int, depth: int) -> int:
     if isinstance(kernel.split_k, str):
-        return automatic_slices(tiles, cores, depth, kernel.a_depth)
+        return _automatic_slices(tiles, cores, depth, kernel.a_depth)
     panels = ceil_div(depth, kernel.a_depth)
     if kernel.split_k > panels:
         raise InputError(
@@ -169,7 +169,8 @@ def _count_slices(kernel: Kernel, tiles: int, cores: int, depth: int) -> int:
     return kernel.split_k
 
 
-def automatic_slices(tiles: int, cores: int, depth: int, panel_depth: int) -> int:
+def _automatic_slices(tiles: int, cores: int, depth: int, panel_depth: int) -> int:
+    """CATLASS's choice of split-K."""
     cap = 2 if depth <= 1024 else 4 if depth <= 2048 else 8 if depth <= 4096 else 16
     slices = max(1, min(cap, cores // tiles))
     while tiles < cores and slices < cap and tiles * slices > (slices - 1) * cores:
@@ -178,7 +179,7 @@ def automatic_slices(tiles: int, cores: int, depth: int, panel_depth: int) -> in
     return min(max(slices, least), ceil_div(depth, panel_depth))
 
 
-def slice_start(index: Ints, slices: int, depth: Ints, panel_depth: int) -> Ints:
+def _slice_start(index: Ints, slices: int, depth: Ints, panel_depth: int) -> Ints:
     """Where slice `index` begins. The first slices take one panel more than the others."""
     each, extra = np.divmod(ceil_div(depth, panel_depth), slices)
     start: Ints = np.minimum(depth, panel_depth * (index * each + np.minimum(index, extra)))

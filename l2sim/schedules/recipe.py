@@ -62,6 +62,7 @@ def build_violations(gemm: Gemm, kernel: Kernel, soc: Soc, width: int) -> list[s
     most_cores, tiles_n = min(soc.cores, count_tiles(gemm, kernel)), ceil_div(gemm.n, kernel.tile_n)
     steps = kernel.a_depth / kernel.step_depth, kernel.tile_k / kernel.step_depth
     panels, leftover = divmod(gemm.k, kernel.tile_k)
+    block_dim = kernel.block_dim or 1
     constraints = {
         "it takes one plain GEMM, without batches or groups": gemm.is_plain,
         f"M = {gemm.m} must be divisible by the tile's M, {kernel.tile_m}": gemm.m % kernel.tile_m == 0,
@@ -72,15 +73,14 @@ def build_violations(gemm: Gemm, kernel: Kernel, soc: Soc, width: int) -> list[s
         ),
         f"stepKa and stepKb must both be {STEP_K}, not {steps[0]:g} and {steps[1]:g} "
         f"(the panel depth over kernel.l0_depth, {kernel.step_depth})": steps == (STEP_K, STEP_K),
-        f"blockDim = {kernel.block_dim} must be from 1 to {most_cores}": (kernel.block_dim or 1)
-        <= most_cores,
+        f"blockDim = {block_dim} must be from 1 to {most_cores}": block_dim <= most_cores,
         f"swizzleCountN = {width} must be from 1 to the number of N tiles, {tiles_n}": 1 <= width <= tiles_n,
     }
     return [constraint for constraint, holds in constraints.items() if not holds]
 
 
 def cautions(gemm: Gemm, soc: Soc) -> list[str]:
-    """What a user should know whatever the schedule is."""
+    """Warnings about the chip and the row pitches, which hold under every schedule."""
     found = [soc.caution] if soc.caution else []
     operands = "ac" if gemm.b_layout == "nz" else "abc"
     if long := [name for name in operands if gemm.pitch_elements(name) > soc.max_pitch_elements]:
@@ -93,9 +93,10 @@ def cautions(gemm: Gemm, soc: Soc) -> list[str]:
 
 
 def swizzle_warnings(gemm: Gemm, kernel: Kernel, soc: Soc) -> list[str]:
-    """Where no choice of width can help."""
+    """A warning for each reason why no choice of width can help this problem."""
     tiles, budget = count_tiles(gemm, kernel), budget_of(gemm, kernel, soc)
     panels = ceil_div(budget.k, kernel.tile_k)
+    panel_noun = "panels" if panels > 1 else "panel"
     relation = "barely exceed" if tiles > soc.cores else "do not exceed"
     conditions = {
         f"The tiles ({tiles}) {relation} the cores ({soc.cores}): idle cores matter more than order. "
@@ -105,7 +106,7 @@ def swizzle_warnings(gemm: Gemm, kernel: Kernel, soc: Soc) -> list[str]:
         f"({format_bytes(soc.l2_size_bytes)}): no width keeps it there. Try split-K.": (
             budget.b_strip_bytes > soc.l2_size_bytes
         ),
-        f"K is too short to fill the pipeline ({panels} panel{'s' * (panels > 1)} of {kernel.tile_k}): "
+        f"K is too short to fill the pipeline ({panels} {panel_noun} of {kernel.tile_k}): "
         "starting and storing tiles costs more than L2 misses do.": panels < _FEW_PANELS,
     }
     return [warning for warning, applies in conditions.items() if applies]

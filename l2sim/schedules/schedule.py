@@ -14,7 +14,7 @@ from l2sim.workload.gemm import Gemm
 from l2sim.workload.kernel import Kernel
 
 MAX_TILES = 2**22
-_NAMED = 16
+_MAX_NAMED_TILES = 16
 
 
 class Bounds(NamedTuple):
@@ -78,7 +78,7 @@ class Schedule(Settings, ABC):
 
     @abstractmethod
     def order(self, grid: Grid) -> Order:
-        """Called on a resolved schedule only."""
+        """The grid's tiles in the order of execution. The schedule must have been resolved."""
 
     def resolve(self, grid: Grid) -> "Schedule":
         """This schedule with every open parameter chosen. Raises InputError if it cannot serve the grid."""
@@ -100,19 +100,22 @@ class Schedule(Settings, ABC):
 
     def __str__(self) -> str:
         """Text that `--schedule` takes. A switch that has its usual value is left out."""
-        parts = [
-            f"{key}={one.kind.show(value)}"
-            for key, one in self.settings().items()
-            if (value := getattr(self, one.attribute)) is not None
-            and not (isinstance(value, bool | str) and value == getattr(type(self), one.attribute))
-        ]
+        parts = []
+        for key, spec in self.settings().items():
+            value = getattr(self, spec.attribute)
+            is_usual = isinstance(value, bool | str) and value == getattr(type(self), spec.attribute)
+            if value is not None and not is_usual:
+                parts.append(f"{key}={spec.kind.show(value)}")
         return f"{self.family}:{','.join(parts)}" if parts else self.family
 
 
 def name_tiles(m: Ints, n: Ints) -> str:
-    listed = " ".join(f"({row},{column})" for row, column in zip(m[:_NAMED], n[:_NAMED], strict=True))
-    more = f" and {len(m) - _NAMED:,} more" if len(m) > _NAMED else ""
-    return f"{len(m):,} tile{'s' * (len(m) != 1)} (m,n): {listed}{more}"
+    """For a message: how many tiles these are, and the first few."""
+    listed = " ".join(
+        f"({row},{column})" for row, column in zip(m[:_MAX_NAMED_TILES], n[:_MAX_NAMED_TILES], strict=True)
+    )
+    more = f" and {len(m) - _MAX_NAMED_TILES:,} more" if len(m) > _MAX_NAMED_TILES else ""
+    return f"{len(m):,} {'tile' if len(m) == 1 else 'tiles'} (m,n): {listed}{more}"
 
 
 def find_fault(order: Order, grid: Grid) -> str:

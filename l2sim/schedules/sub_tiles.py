@@ -1,4 +1,4 @@
-"""What a compiler with a soft accumulator wall makes of a tile that overflows L0C."""
+"""Cutting work items into pieces, as some compilers do with a tile that overflows L0C."""
 
 from dataclasses import replace
 

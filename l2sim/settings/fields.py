@@ -12,6 +12,8 @@ _S = TypeVar("_S", bound="Settings")
 
 
 class Setting(NamedTuple):
+    """The specification of one field of a Settings record."""
+
     key: str  # as typed after --set and in files, where the value carries the unit
     attribute: str  # in Python, where the name carries it
     kind: Kind
@@ -20,6 +22,7 @@ class Setting(NamedTuple):
 
 
 def setting(kind: Kind, meaning: str, default: Any = MISSING, key: str = "") -> Any:
+    """Declare a field of a Settings record. `key` is needed only where it differs from the field's name."""
     return field(default=default, metadata={"kind": kind, "meaning": meaning, "key": key})
 
 
@@ -30,7 +33,7 @@ def _settings_of(record: Any) -> dict[str, Setting]:
         for f in fields(record)
         if (about := f.metadata)
     )
-    return {one.key: one for one in described}
+    return {spec.key: spec for spec in described}
 
 
 @dataclass(frozen=True)
@@ -38,8 +41,8 @@ class Settings:
     """Base of the input records. Every field declared with `setting` is checked on construction."""
 
     def __post_init__(self) -> None:
-        for one in self.settings().values():
-            self._derive(one.attribute, one.kind.parse(one.key, getattr(self, one.attribute)))
+        for spec in self.settings().values():
+            self._derive(spec.attribute, spec.kind.parse(spec.key, getattr(self, spec.attribute)))
 
     def _derive(self, attribute: str, value: object) -> None:
         object.__setattr__(self, attribute, value)
@@ -51,21 +54,22 @@ class Settings:
     @classmethod
     def lookup(cls, key: str) -> Setting:
         """The setting with this key or attribute name."""
-        if one := cls.settings().get(key):
-            return one
+        if spec := cls.settings().get(key):
+            return spec
         wanted = key.strip().lower().replace("-", "_")
-        for one in cls.settings().values():
-            if wanted in (one.key, one.attribute):
-                return one
+        for spec in cls.settings().values():
+            if wanted in (spec.key, spec.attribute):
+                return spec
         owner = getattr(cls, "family", cls.__name__.lower())
-        known = cls.settings()
-        raise unknown(f"{owner} setting", key, known, "`l2sim socs NAME` lists them" * (owner == "soc"))
+        hint = "`l2sim socs NAME` lists them" if owner == "soc" else ""
+        raise unknown(f"{owner} setting", key, cls.settings(), hint)
 
     @classmethod
     def from_keys(cls: type[_S], values: Mapping[str, object]) -> _S:
+        """The record with these settings, by key or attribute name. Values may be text with units."""
         given = {cls.lookup(key).attribute: value for key, value in values.items()}
-        missing = [key for key, one in cls.settings().items() if one.required and one.attribute not in given]
-        if missing:
+        required = [spec for spec in cls.settings().values() if spec.required]
+        if missing := [spec.key for spec in required if spec.attribute not in given]:
             raise InputError(f"no value for {', '.join(missing)}")
         return cls(**given)
 
@@ -74,7 +78,7 @@ class Settings:
         return replace(self, **{self.lookup(key).attribute: value for key, value in changes.items()})
 
     def to_dict(self) -> dict[str, Any]:
-        return {key: getattr(self, one.attribute) for key, one in self.settings().items()}
+        return {key: getattr(self, spec.attribute) for key, spec in self.settings().items()}
 
 
 def parse_assignments(assignments: Iterable[str]) -> dict[str, str]:

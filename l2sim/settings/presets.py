@@ -17,6 +17,7 @@ from l2sim.settings.values import TEXT, Kind, choice
 
 FORMAT_VERSION = 1
 _STATUS = choice("documented", "measured", "fitted", "assumed")
+_PARTS = ("value", "status", "source")
 _MAX_CHAIN = 16
 
 
@@ -28,6 +29,8 @@ class Origin(NamedTuple):
 
 
 class Figure(NamedTuple):
+    """The value of a setting, and where it came from."""
+
     value: Any
     origin: Origin
 
@@ -67,19 +70,18 @@ class PresetReader:
         table = parse_toml(text, label, FORMAT_VERSION)
         general = {"extends": "", "status": "assumed", "source": label}
         for key in [key for key in table if key.lower() in general]:
+            kind = _STATUS if key.lower() == "status" else TEXT
             with _at(text, label, key):
-                general[key.lower()] = (_STATUS if key.lower() == "status" else TEXT).parse(
-                    key, table.pop(key)
-                )
+                general[key.lower()] = kind.parse(key, table.pop(key))
         parent = general.pop("extends").strip()
         own: Figures = {}
         for key, entry in table.items():
             with _at(text, label, key):
                 refuse_misspelt("key", key.lower(), ["extends", "status", "source", "format"], cutoff=0.8)
-                one = self.record.lookup(key)
-                if one.key in own:
-                    raise InputError(f"{one.key} is given twice; keep one")
-                own[one.key] = _figure(key, one.kind, general | _parts(key, entry))
+                spec = self.record.lookup(key)
+                if spec.key in own:
+                    raise InputError(f"{spec.key} is given twice; keep one")
+                own[spec.key] = _figure(key, spec.kind, entry, general)
         if parent.lower().endswith(".toml"):
             inherited = self.read_file(folder / as_path(parent), depth + 1)
         elif parent:
@@ -92,24 +94,19 @@ class PresetReader:
 
 @contextmanager
 def _at(text: str, label: str, key: str) -> Iterator[None]:
+    """Like `located`, but the line of `key` is searched for only after an error."""
     try:
         yield
     except InputError as error:
         raise InputError(f"{label}, line {line_of(text, key)}: {error}") from None
 
 
-def _parts(key: str, entry: object) -> dict[str, Any]:
-    parts = (
-        {part.lower(): value for part, value in entry.items()}
-        if isinstance(entry, dict)
-        else {"value": entry}
-    )
-    for part in parts.keys() - {"value", "status", "source"}:
-        raise unknown(f"part of {key}", part, ["value", "status", "source"])
-    return parts
-
-
-def _figure(key: str, kind: Kind, parts: dict[str, Any]) -> Figure:
+def _figure(key: str, kind: Kind, entry: object, general: dict[str, str]) -> Figure:
+    """`entry` is a value, or a table with its own status and source in place of the `general` ones."""
+    stated = entry if isinstance(entry, dict) else {"value": entry}
+    parts = general | {part.lower(): value for part, value in stated.items()}
+    for part in parts.keys() - _PARTS:
+        raise unknown(f"part of {key}", part, _PARTS)
     source, citations = TEXT.parse(f"source of {key}", parts["source"]), _citations()
     cited, colon, remark = source.partition(":")
     source = citations[cited] + colon + remark if cited in citations else source

@@ -12,7 +12,7 @@ from l2sim.settings import units
 
 @dataclass(frozen=True)
 class Kind:
-    """`convert` returns the checked value or raises ValueError; `allowed` says what it takes."""
+    """A type of value. `convert` returns it checked or raises ValueError; `allowed` is for messages."""
 
     allowed: str
     convert: Callable[[Any], Any]

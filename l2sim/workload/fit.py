@@ -28,7 +28,7 @@ def l0c_bytes(gemm: Gemm, kernel: Kernel, soc: Soc) -> int:
 def sub_tile(gemm: Gemm, kernel: Kernel, soc: Soc) -> tuple[int, int]:
     """The rows and columns that the cube accumulates at once.
 
-    They are the tile's, unless the wall is soft: then the longer side is halved until they fit L0C.
+    They are the tile's, unless `acc_wall` is soft: then the longer side is halved until they fit L0C.
     """
     rows, columns, edge = kernel.tile_m, kernel.tile_n, soc.cube_edge
     while (
@@ -44,6 +44,7 @@ def sub_tile(gemm: Gemm, kernel: Kernel, soc: Soc) -> tuple[int, int]:
 
 
 def drains_per_tile(gemm: Gemm, kernel: Kernel, soc: Soc) -> int:
+    """How many stores from L0C one tile takes: one for each sub-tile."""
     rows, columns = sub_tile(gemm, kernel, soc)
     return ceil_div(kernel.tile_m, rows) * ceil_div(kernel.tile_n, columns)
 
@@ -54,7 +55,7 @@ def _accumulator_bytes(gemm: Gemm, kernel: Kernel, soc: Soc, rows: int, columns:
 
 
 def staging_bytes(gemm: Gemm, kernel: Kernel, soc: Soc) -> tuple[int, int]:
-    """L0A and L0B taken by the staged cube steps. They are no wall: a step can always be shallower."""
+    """L0A and L0B taken by the staged cube steps. They limit no tile: a step can always be shallower."""
     slots = min(kernel.l0_buffers, kernel.buffers)
     rows, columns = (
         align(side, soc.cube_edge) * kernel.step_depth * slots * gemm.input_bits // 8
@@ -67,12 +68,13 @@ def check_fit(gemm: Gemm, kernel: Kernel, soc: Soc) -> None:
     """Raise InputError if the chip lacks the type, the buffers or a feature that the kernel needs."""
     soc.macs_per_cycle(gemm.dtype)
     held = f"all of K for resident {kernel.resident.upper()}, " if kernel.resident else ""
-    soft = ", or set kernel.acc_wall=soft if your compiler cuts tiles up" * (kernel.acc_wall == "hard")
-    walls = (
+    is_hard = kernel.acc_wall == "hard"
+    soft = ", or set kernel.acc_wall=soft if your compiler cuts tiles up" if is_hard else ""
+    needs = (
         ("L0C", l0c_bytes(gemm, kernel, soc), soc.l0c_size_bytes, "accumulators", f"M or N{soft}"),
         ("L1", l1_bytes(gemm, kernel, soc), soc.l1_size_bytes, f"{held}{kernel.buffers} buffers", "K"),
     )
-    for buffer, needed, size, use, side in walls:
+    for buffer, needed, size, use, side in needs:
         if needed > size:
             weights = f", {gemm.weights} weights" if gemm.weights > 1 else ""
             raise InputError(

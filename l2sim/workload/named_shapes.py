@@ -1,6 +1,6 @@
 """A workload: named GEMMs with how often each runs, and what had to be left out."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
 from typing import TYPE_CHECKING, Any, overload
@@ -20,7 +20,7 @@ _ALWAYS_STATED = ("m", "n", "k", "dtype", "a_layout", "b_layout")
 
 @dataclass(frozen=True)
 class Shape:
-    """`count` is the GEMM's weight in totals: how often it runs."""
+    """A named GEMM of a workload. `count`, how often it runs, is its weight in totals."""
 
     name: str
     gemm: Gemm
@@ -32,7 +32,7 @@ class Shape:
 
 @dataclass(frozen=True)
 class Skipped:
-    """Something that could not be used. `reason` begins with its file and line, if it has them."""
+    """A row or launch that could not be used. `reason` begins with its file and line, if it has them."""
 
     name: str
     reason: str
@@ -83,20 +83,10 @@ def even_split(total: int, parts: int) -> tuple[int, ...]:
 
 @contextmanager
 def skipping(name: str, skipped: list[Skipped]) -> Iterator[None]:
-    """Record an InputError from the block, and go on."""
+    """Add an InputError from the block to `skipped`, under `name`, and go on."""
     try:
         yield
     except InputError as error:
         skipped.append(Skipped(name, str(error)))
         if len(skipped) > MAX_SHAPES:
             raise InputError(f"over {MAX_SHAPES:,} rows cannot be used; the first is {skipped[0]}") from None
-
-
-def listed(shapes: Iterable[Shape], origin: str) -> tuple[Shape, ...]:
-    """All of them, up to the limit."""
-    found = []
-    for shape in shapes:
-        found.append(shape)
-        if len(found) > MAX_SHAPES:
-            raise InputError(f"{origin} has more shapes than the limit of {MAX_SHAPES:,}")
-    return tuple(found)
