@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from l2sim.errors import InputError, unknown
 from l2sim.files.text import PathLike, check_writable, replacing, suffix_of
-from l2sim.plots import confirmation, curves, launches, shape_gains, sizing, sweeps, validation, widths
+from l2sim.plots import launches, measurements, studies, tuning
 from l2sim.plots.style import FIGURE_INCHES
 
 if TYPE_CHECKING:
@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 Pictures = dict[type, dict[str, Callable[..., None]]]
 """For each kind of result, its pictures by name, the usual one first. Each is `draw(result, ax, ...)`."""
 
-_MODULES = (widths, shape_gains, launches, curves, sweeps, sizing, confirmation, validation)
+_MODULES = (tuning, launches, studies, measurements)
 # Without dates, the same result always gives the same file.
 _METADATA: dict[str, dict[str, None]] = {".png": {}, ".svg": {"Date": None}, ".pdf": {"CreationDate": None}}
 _DOTS_PER_INCH = 110

@@ -1,4 +1,4 @@
-"""Time and memory traffic against the width of a band."""
+"""Pictures of what tuning found, for one GEMM or for a list of shapes."""
 
 import re
 import textwrap
@@ -12,17 +12,19 @@ from l2sim.schedules.bands import NGroup
 from l2sim.settings.units import BYTES
 from l2sim.studies.timeline import case_of
 from l2sim.tuning.ranking import Candidate, Ranking
+from l2sim.tuning.shape_choices import ShapeTuning
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 _MAX_BARS = 14
 _NAME_COLUMNS = 56
+_MAX_SHAPES = 24
 
 
 def draw_ranking(ranking: Ranking, ax: "Axes") -> None:
     """The widths, if only they were searched; otherwise the fastest of each tile or family."""
-    if any(one.name != one.schedule for one in ranking.candidates):
+    if any(candidate.name != candidate.schedule for candidate in ranking.candidates):
         return draw_tiles(ranking, ax)
     widths_only = len(_plain_widths(ranking)) == len(ranking.candidates)
     return (draw_widths if widths_only else draw_schedules)(ranking, ax)
@@ -36,15 +38,17 @@ def draw_widths(ranking: Ranking, ax: "Axes") -> None:
         raise InputError("the widths picture needs a search that includes n-group")
     widths, candidates = list(by_width), list(by_width.values())
     low, high = zip(*map(_time_range, candidates), strict=True)
-    ax.plot(widths, [one.time_us for one in candidates], ".-", color=style.BLUE, label="time")
+    ax.plot(widths, [candidate.time_us for candidate in candidates], ".-", color=style.BLUE, label="time")
     ax.fill_between(widths, low, high, color=style.BLUE, alpha=0.2, lw=0, label="time, other assumptions")
-    for one, label, marker, colour in (
+    for candidate, label, marker, colour in (
         (ranking.recipe, "recipe", "s", style.BLACK),
         (ranking.recommended, "recommended", "o", style.GREEN),
     ):
-        if one in candidates:
+        if candidate in candidates:
             look = {"ms": 11, "mew": 2, "mfc": "none", "mec": colour, "zorder": 4}
-            ax.plot([one.width], [one.time_us], marker, label=f"{label}: {one.width}", **look)  # type: ignore[arg-type]
+            ax.plot(
+                [candidate.width], [candidate.time_us], marker, label=f"{label}: {candidate.width}", **look
+            )  # type: ignore[arg-type]
     for name, width in ranking.cliffs.items():
         if width:
             which, dashes = ("", "--") if name == DEFAULT else (" at safe capacity", ":")
@@ -54,7 +58,7 @@ def draw_widths(ranking: Ranking, ax: "Axes") -> None:
     style.dress(ax, _title(ranking), "width, swizzleCountN (tile columns)", "time (µs)")
 
     traffic = ax.twinx()
-    read_gib = [one.result.memory_read_bytes / BYTES["GiB"] for one in candidates]
+    read_gib = [candidate.result.memory_read_bytes / BYTES["GiB"] for candidate in candidates]
     traffic.plot(widths, read_gib, "-.", color=style.ORANGE, label="read from memory")
     traffic.set_ylim(0, max(read_gib) * 2.2 or 1)
     traffic.set_ylabel("read from memory (GiB)")
@@ -62,26 +66,31 @@ def draw_widths(ranking: Ranking, ax: "Axes") -> None:
 
 
 def draw_schedules(ranking: Ranking, ax: "Axes") -> None:
-    _draw_fastest(ranking, ax, lambda one: one.schedule.partition(":")[0], "fastest of each family")
+    _draw_fastest(
+        ranking, ax, lambda candidate: candidate.schedule.partition(":")[0], "fastest of each family"
+    )
 
 
 def draw_tiles(ranking: Ranking, ax: "Axes") -> None:
-    _draw_fastest(ranking, ax, lambda one: one.tile, "fastest with each tile")
+    _draw_fastest(ranking, ax, lambda candidate: candidate.tile, "fastest with each tile")
 
 
 def _draw_fastest(ranking: Ranking, ax: "Axes", kind_of: Callable[[Candidate], object], meaning: str) -> None:
     """The best of each kind, with the recipe and the recommendation."""
     fastest: dict[object, Candidate] = {}
-    for one in ranking.candidates:
-        fastest.setdefault(kind_of(one), one)
+    for candidate in ranking.candidates:
+        fastest.setdefault(kind_of(candidate), candidate)
     chosen = [*list(fastest.values())[:_MAX_BARS], ranking.recipe, ranking.recommended]
-    shown = sorted({one.name: one for one in chosen}.values(), key=lambda one: -one.time_us)
+    shown = sorted(
+        {candidate.name: candidate for candidate in chosen}.values(), key=lambda candidate: -candidate.time_us
+    )
     roles = {ranking.recipe.name: " (recipe)", ranking.recommended.name: " (recommended)"}
     names = [
-        re.sub("--(tile|schedule|set) |kernel[.]", "", one.name) + roles.get(one.name, "") for one in shown
+        re.sub("--(tile|schedule|set) |kernel[.]", "", candidate.name) + roles.get(candidate.name, "")
+        for candidate in shown
     ]
     places, (low, high) = range(len(shown)), zip(*map(_time_range, shown), strict=True)
-    ax.plot([one.time_us for one in shown], places, "o", color=style.BLUE, label="time")
+    ax.plot([candidate.time_us for candidate in shown], places, "o", color=style.BLUE, label="time")
     ax.hlines(places, low, high, lw=7, alpha=0.3, color=style.BLUE, label="time, other assumptions")
     ax.set_yticks(places, [textwrap.fill(style.literal(name), _NAME_COLUMNS) for name in names])
     ax.tick_params(axis="y", labelsize="x-small")
@@ -90,7 +99,11 @@ def _draw_fastest(ranking: Ranking, ax: "Axes", kind_of: Callable[[Candidate], o
 
 
 def _plain_widths(ranking: Ranking) -> dict[int, Candidate]:
-    plain = {one.width: one for one in ranking.candidates if one.width and one.name == str(NGroup(one.width))}
+    plain = {
+        candidate.width: candidate
+        for candidate in ranking.candidates
+        if candidate.width and candidate.name == str(NGroup(candidate.width))
+    }
     return dict(sorted(plain.items()))
 
 
@@ -103,6 +116,24 @@ def _title(ranking: Ranking) -> str:
     return style.caption(case_of(result).gemm, result.soc)
 
 
+def draw_gains(tuning: ShapeTuning, ax: "Axes") -> None:
+    """The shapes that take the most time in all, with the longest on top."""
+    rows = sorted(tuning.rows, key=lambda row: row.shape.count * row.baseline_time_us)[-_MAX_SHAPES:]
+    socs, places = list(tuning.totals), range(len(rows))
+    low, high = zip(*((100 * gain for gain in row.gain_range) for row in rows), strict=True)
+    ax.plot([100 * row.gain for row in rows], places, "o", color=style.BLUE, label="default assumption")
+    ax.hlines(places, low, high, lw=7, alpha=0.3, color=style.BLUE, label="other assumptions")
+    ax.axvline(0, color=style.BLACK, lw=0.8)
+    names = (f"{row.shape.name} on {row.soc}" if len(socs) > 1 else row.shape.name for row in rows)
+    ax.set_yticks(places, [style.literal(name[:60]) for name in names], fontsize="small")
+    which = (
+        f"the {len(rows)} longest of {len(tuning.rows):,} shapes" if len(rows) < len(tuning.rows) else "shape"
+    )
+    style.dress(ax, style.caption(*socs), "time saved against the recipe (%)", which)
+    style.legend(ax)
+
+
 PICTURES = {
-    Ranking: {"auto": draw_ranking, "widths": draw_widths, "schedules": draw_schedules, "tiles": draw_tiles}
+    Ranking: {"auto": draw_ranking, "widths": draw_widths, "schedules": draw_schedules, "tiles": draw_tiles},
+    ShapeTuning: {"gains": draw_gains},
 }

@@ -1,4 +1,4 @@
-"""Pictures of a sweep."""
+"""Pictures of what `sweep` and `size` found."""
 
 from collections.abc import Sequence
 from itertools import product
@@ -8,9 +8,10 @@ import numpy as np
 
 from l2sim.errors import InputError, unknown
 from l2sim.plots import style
-from l2sim.plots.scales import scaled
-from l2sim.settings.units import BYTES
+from l2sim.settings.units import BYTES, HERTZ
+from l2sim.settings.values import BANDWIDTH, CLOCK
 from l2sim.studies.axes import show, target_of
+from l2sim.studies.sizing import RAISE, Sizing, Trial
 from l2sim.studies.sweeps import Row, Sweep
 from l2sim.workload.arithmetic import ceil_div
 from l2sim.workload.gemm import Gemm
@@ -18,6 +19,15 @@ from l2sim.workload.gemm import Gemm
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
+_UNITS_BY_ENDING = {
+    ("_per_cycle",): "B/cycle",
+    ("_cycles",): "cycles",
+    ("_us",): "µs",
+    (".m", ".n", ".k", ".lda", ".ldb", ".ldc", "tile", "tile_m", "tile_n", "tile_k", "_depth"): "elements",
+    ("group_rows", "group_depths", "alignment", "_elements", "cube_edge"): "elements",
+    ("width", "group_m", "block_m", "block_n", "window", "threshold", "max_swizzle"): "tiles",
+    ("_factor", "_ratio", "jitter", "overlap", "capacity"): "ratio",
+}
 MAX_LINES = 16
 _MAX_TICKS = 12
 _MAX_NUMBERED_CELLS = 120
@@ -28,6 +38,23 @@ _VALUES = {
     "memory_read_bytes": ("read from memory (MiB)", BYTES["MiB"]),
     "memory_write_bytes": ("written to memory (MiB)", BYTES["MiB"]),
 }
+
+
+def _scaled(key: str, values: Sequence[Any]) -> tuple[str, list[Any]]:
+    """The label of an axis for this setting, and its values in the label's unit: numbers, or else text."""
+    owner, setting, kind = target_of(key)
+    unit = next((unit for ends, unit in _UNITS_BY_ENDING.items() if f"{owner}.{setting}".endswith(ends)), "")
+    if not all(isinstance(value, int | float) and not isinstance(value, bool) for value in values):
+        return f"{key} ({unit})" if unit else key, [style.literal(show(key, value)) for value in values]
+    scale = 1
+    if setting.endswith(("_size", "_pitch")):
+        unit = next((unit for unit in ("MiB", "KiB") if max(values) >= BYTES[unit]), "B")
+        scale = BYTES[unit]
+    elif kind.allowed in (BANDWIDTH.allowed, CLOCK.allowed):
+        unit, scale = ("MHz", HERTZ["MHz"]) if kind is CLOCK else ("GB/s", BYTES["GB"])
+    elif setting.startswith("macs_"):
+        unit = "MACs/cycle"
+    return f"{key} ({unit or 'count'})", [value / scale for value in values]
 
 
 def _levels(sweep: Sweep) -> dict[str, list[Any]]:
@@ -72,7 +99,7 @@ def _chosen(levels: dict[str, list[Any]], key: str | None, taken: str = "") -> s
 def draw_lines(sweep: Sweep, ax: "Axes", x: str | None = None, value: str = "time_us") -> None:
     levels = _levels(sweep)
     x = _chosen(levels, x)
-    x_label, places = scaled(x, levels[x])
+    x_label, places = _scaled(x, levels[x])
     others = [key for key in levels if key != x and len(levels[key]) > 1]
     if (lines := len(sweep.rows) // len(places)) > MAX_LINES:
         raise InputError(f"this would draw {lines:,} lines; the limit is {MAX_LINES}, so draw a heat-map")
@@ -123,7 +150,7 @@ def draw_heat_map(
             ax.text(column, row, text, color=colour, ha="center", va="center", fontsize="x-small")
     labels = []
     for axis, key in ((ax.xaxis, x), (ax.yaxis, y)):
-        label, places = scaled(key, levels[key])
+        label, places = _scaled(key, levels[key])
         ticks = range(0, len(places), ceil_div(len(places), _MAX_TICKS))
         axis.set_ticks(ticks, [_short(places[tick]) for tick in ticks])
         labels.append(label)
@@ -137,6 +164,94 @@ def _short(figure: Any) -> str:
     return figure if isinstance(figure, str) else f"{figure:,.0f}" if figure >= 1000 else f"{figure:.4g}"
 
 
+def draw_sizing(sizing: Sizing, ax: "Axes") -> None:
+    """The frontier if it was found; otherwise the first of the other answers."""
+    answers = (sizing.frontier, sizing.l2_trials, sizing.bandwidth_trials, sizing.upgrades)
+    pictures = (draw_frontier, draw_l2, draw_bandwidth, draw_upgrades)
+    next((draw for draw, found in zip(pictures, answers, strict=True) if found), draw_l2)(sizing, ax)
+
+
+def _check_found(answers: Sequence[object], question: str) -> None:
+    if not answers:
+        raise InputError(f"the {question} picture needs find={question}")
+
+
+def draw_l2(sizing: Sizing, ax: "Axes") -> None:
+    _check_found(sizing.l2_trials, "l2")
+    _draw_scan(sizing, ax, "l2_size", sizing.l2_trials, sizing.smallest_l2)
+
+
+def draw_bandwidth(sizing: Sizing, ax: "Axes") -> None:
+    _check_found(sizing.bandwidth_trials, "bandwidth")
+    _draw_scan(sizing, ax, "memory_bandwidth", sizing.bandwidth_trials, sizing.least_bandwidth)
+
+
+def _draw_scan(sizing: Sizing, ax: "Axes", key: str, trials: Sequence[Trial], answer: Trial | None) -> None:
+    x_label, places = _scaled(key, [getattr(trial, key) for trial in trials])
+    losses, allowed = 100 * np.array([trial.loss for trial in trials], float), 100 * sizing.within
+    ax.plot(places, losses, ".-", color=style.BLUE, label="loss")
+    ax.axhline(allowed, color=style.VERMILION, ls="--", label=f"allowed: {allowed:g}%")
+    if answer:
+        at, label = trials.index(answer), f"least that passes: {show(key, getattr(answer, key))}"
+        ax.plot(places[at], losses[at], "o", ms=11, mew=2, mfc="none", mec=style.GREEN, label=label)
+    # Starved chips lose hundreds of per cent, which would flatten the few that decide the answer.
+    ax.set_yscale("symlog", linthresh=10, linscale=1.5)
+    ax.set_yticks(
+        [
+            tick
+            for tick in (-50, -20, -10, -5, 0, 5, 10, 20, 50, 100, 200, 500, 1000, 2000, 5000)
+            if _shows(ax, tick)
+        ]
+    )
+    ax.yaxis.set_major_formatter("{x:,g}")
+    y_label = f"time lost against {sizing.reference} (%)"
+    style.dress(ax, style.caption(sizing.soc, "logarithmic above 10%"), x_label, y_label)
+    style.legend(ax)
+
+
+def _shows(ax: "Axes", y: float) -> bool:
+    low, high = ax.get_ylim()
+    return low <= y <= high
+
+
+def draw_frontier(sizing: Sizing, ax: "Axes") -> None:
+    _check_found(sizing.frontier, "frontier")
+    x_label, sizes = _scaled("l2_size", [trial.l2_size for trial in sizing.frontier])
+    y_label, rates = _scaled("memory_bandwidth", [trial.memory_bandwidth for trial in sizing.frontier])
+    passes = np.array([trial.passes for trial in sizing.frontier])
+    ax.plot(
+        sizes, np.where(passes, rates, np.nan), "o-", color=style.BLUE, label="least bandwidth that passes"
+    )
+    if not passes.all():
+        ax.plot(
+            sizes, np.where(passes, np.nan, rates), "X", color=style.VERMILION, label="fails even with this"
+        )
+    ax.set(xlim=(0, max(sizes) * 1.05), ylim=(0, max(rates) * 1.1))
+    title = style.caption(f"{sizing.soc} within {sizing.within * 100:g}% of the time of {sizing.reference}")
+    style.dress(ax, title, x_label, y_label)
+    style.legend(ax)
+
+
+def draw_upgrades(sizing: Sizing, ax: "Axes") -> None:
+    _check_found(sizing.upgrades, "upgrade")
+    upgrades = sizing.upgrades[::-1]
+    bars = ax.barh(
+        [upgrade.resource for upgrade in upgrades],
+        [100 * upgrade.gain for upgrade in upgrades],
+        color=style.BLUE,
+    )
+    ax.bar_label(bars, fmt="%.1f", padding=3, fontsize="small")
+    ax.margins(x=0.1)
+    style.dress(ax, style.caption(sizing.soc), "time saved (%)", f"setting raised by {RAISE:.0%}")
+
+
 PICTURES = {
     Sweep: {"auto": draw_sweep, "lines": draw_lines, "heat-map": draw_heat_map},
+    Sizing: {
+        "auto": draw_sizing,
+        "l2": draw_l2,
+        "bandwidth": draw_bandwidth,
+        "frontier": draw_frontier,
+        "upgrade": draw_upgrades,
+    },
 }

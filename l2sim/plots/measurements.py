@@ -1,0 +1,137 @@
+"""Pictures of predicted against measured times."""
+
+from typing import TYPE_CHECKING
+
+from l2sim.confirmation.agreement import NOT_MEASURED, Agreement, Confirmation, Trial
+from l2sim.errors import InputError
+from l2sim.plots import style
+from l2sim.validation.boards import Calibration
+from l2sim.validation.scores import APART, Row, Validation
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+_NAMED_SHAPES = 12
+
+
+def draw_times(validation: Validation, ax: "Axes") -> None:
+    for index, (source, rows) in enumerate(_scored(validation).items()):
+        times = [row.measured_us for row in rows], [row.predicted_us for row in rows]
+        ax.loglog(
+            *times, linestyle="", markersize=4, alpha=0.8, label=style.literal(source), **style.series(index)
+        )
+    ends = ax.get_xlim()
+    ax.plot(ends, ends, color=style.GREY, linewidth=0.8, zorder=0)
+    style.dress(ax, _error_summary(validation), "measured time (us)", "predicted time (us)")
+    style.legend(ax)
+
+
+def draw_errors(validation: Validation, ax: "Axes") -> None:
+    for index, (source, rows) in enumerate(_scored(validation).items()):
+        points = [row.measured_us for row in rows], [100 * (row.error or 0) for row in rows]
+        ax.semilogx(
+            *points, linestyle="", markersize=4, alpha=0.8, label=style.literal(source), **style.series(index)
+        )
+    ax.axhspan(-100 * APART, 100 * APART, color=style.GREY, alpha=0.12, linewidth=0, zorder=0)
+    style.dress(ax, _error_summary(validation), "measured time (us)", "error of the prediction (%)")
+    style.legend(ax)
+
+
+def draw_calibration(calibration: Calibration, ax: "Axes") -> None:
+    draw_errors(calibration.cross_validated or calibration.after, ax)
+
+
+def _scored(validation: Validation) -> dict[str, list[Row]]:
+    by_source: dict[str, list[Row]] = {}
+    for row in validation.rows:
+        if row.error is not None and not row.left_out:
+            by_source.setdefault(row.source, []).append(row)
+    if not by_source:
+        raise InputError("there is nothing to plot: no row has both a measured and a predicted time")
+    return by_source
+
+
+def _error_summary(validation: Validation) -> str:
+    total = validation.total
+    return f"{total.rows} rows: mean error {total.mean_error:.1%}, worst {total.worst_error:.1%}"
+
+
+def draw_confirmation(result: Confirmation, ax: "Axes") -> None:
+    """The schedules by name for trial shape, and a scatter for several."""
+    (draw_schedules if len(_judged(result)) == 1 else draw_scatter)(result, ax)
+
+
+def draw_scatter(result: Confirmation, ax: "Axes") -> None:
+    """Each time is relative to its shape's typical trial, so that sizes cannot pass for agreement."""
+    from statistics import geometric_mean
+
+    recipes = []
+    for index, shape in enumerate(_judged(result)):
+        timed, measured_us, noise_us = _timed(shape)
+        predicted_us = [trial.predicted_us for trial in timed]
+        x_unit, y_unit = geometric_mean(predicted_us), geometric_mean(measured_us)
+        x, y = [time / x_unit for time in predicted_us], [time / y_unit for time in measured_us]
+        rank = "" if shape.spearman is None else f": Spearman {shape.spearman:.2f}"
+        label = style.literal(f"{shape.gemm}{rank}") if index < _NAMED_SHAPES else None
+        look = style.series(index)
+        ax.errorbar(x, y, [band / y_unit for band in noise_us], fmt="none", color=look["color"], alpha=0.4)
+        ax.plot(x, y, ls="", ms=5, label=label, color=look["color"], marker=look["marker"])
+        recipes += [point for trial, *point in zip(timed, x, y, strict=True) if trial.is_recipe]
+    if recipes:
+        ax.plot(*zip(*recipes, strict=True), "s", ms=11, mfc="none", mec=style.BLACK, label="recipe")
+    ax.axline((1, 1), slope=1, color=style.GREY, lw=0.8, ls="--", label="measured = predicted")
+    unit = "time (multiple of the shape's mean)"
+    style.dress(ax, _verdict_summary(result), f"predicted {unit}", f"measured {unit}")
+    style.legend(ax, columns=2)
+
+
+def draw_schedules(result: Confirmation, ax: "Axes", shape: int = 0) -> None:
+    """`shape` counts the shapes that have times, from 0."""
+    judged = _judged(result)
+    if shape not in range(len(judged)):
+        raise InputError(f"shape is {shape!r}; it must be from 0 to {len(judged) - 1}")
+    timed, measured_us, noise_us = _timed(judged[shape])
+    places = range(len(timed))
+    ax.errorbar(
+        measured_us, places, xerr=noise_us, fmt="o", color=style.BLUE, label="measured, with its noise"
+    )
+    ax.plot(
+        [trial.predicted_us for trial in timed],
+        places,
+        "D",
+        mfc="none",
+        mec=style.VERMILION,
+        label="predicted",
+    )
+    if (matmul_us := judged[shape].matmul_us) is not None:
+        ax.axvline(matmul_us, color=style.GREY, ls=":", label="torch.matmul")
+    ax.set_yticks(places, [style.literal(trial.name + " (recipe)" * trial.is_recipe) for trial in timed])
+    ax.tick_params(axis="y", labelsize="small")
+    ax.invert_yaxis()
+    title = f"{judged[shape].gemm} on {result.device_name or result.soc.name}: {judged[shape].verdict}"
+    style.dress(ax, title, "time (µs)", "schedule, the predicted best first")
+    style.legend(ax)
+
+
+def _judged(result: Confirmation) -> list[Agreement]:
+    if result.verdict == NOT_MEASURED:
+        raise InputError("there is nothing to plot: no shape has the measured times of two schedules")
+    return [shape for shape in result.shapes if shape.verdict != NOT_MEASURED]
+
+
+def _timed(shape: Agreement) -> tuple[list[Trial], list[float], list[float]]:
+    """The trials that have a time, those times, and their noise in microseconds."""
+    timed = [trial for trial in shape.candidates if trial.timing]
+    times_us = [trial.measured_us or 0 for trial in timed]
+    return timed, times_us, [time * (trial.noise or 0) for trial, time in zip(timed, times_us, strict=True)]
+
+
+def _verdict_summary(result: Confirmation) -> str:
+    return f"{result.device_name or result.soc.name}: {result.verdict}; worst regret {result.regret:.1%}"
+
+
+PICTURES = {
+    Confirmation: {"auto": draw_confirmation, "scatter": draw_scatter, "schedules": draw_schedules},
+    Validation: {"times": draw_times, "errors": draw_errors},
+    Calibration: {"errors": draw_calibration},
+}
