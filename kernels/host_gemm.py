@@ -4,28 +4,18 @@ As on a cube core, each K panel is first loaded and then multiplied. The load to
 in a scattered order. In address order the prefetchers would hide most of the cost of a miss.
 """
 
-from collections.abc import Callable
-from typing import Any, TypeVar, cast
+from typing import Any
 
-import numba
 import numpy as np
 from numpy.typing import NDArray
 
-from l2sim.engines.compiling import HOST_LINE_BYTES
+from l2sim.engines.compiling import HOST_LINE_BYTES, compiled_with
 
-_F = TypeVar("_F", bound=Callable[..., Any])
-_OPTIONS = {"nogil": True, "fastmath": True, "error_model": "numpy"}
+_compiled = compiled_with(nogil=True, fastmath=True, error_model="numpy")
 _LINE_FLOATS = HOST_LINE_BYTES // 4
 
 Floats = NDArray[np.float32]
 Offsets = NDArray[np.uint32]
-
-
-def _compiled(function: _F) -> _F:
-    try:
-        return cast(_F, numba.njit(cache=True, **_OPTIONS)(function))
-    except RuntimeError:  # no folder for compiled code is writable
-        return cast(_F, numba.njit(**_OPTIONS)(function))
 
 
 def scattered_lines(panel_depth: int) -> Offsets:

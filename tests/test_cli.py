@@ -1,11 +1,9 @@
 """The command line's contract: JSON keys, exit codes and one-line errors."""
 
 import os
-import shutil
 import subprocess
 import sys
 from dataclasses import replace
-from pathlib import Path
 
 import pytest
 import typer
@@ -247,20 +245,3 @@ def test_quick_commands_import_nothing_heavy(command):
     imported = {line.split("|")[-1].strip() for line in imports.splitlines()}
     assert "l2sim.cli.main" in imported
     assert not imported & {"numba", "pandas", "matplotlib", "scipy"}
-
-
-def test_compilation_is_announced_once_and_cached_outside_an_unwritable_install(tmp_path):
-    package = shutil.copytree(
-        Path(l2sim.__file__).parent, tmp_path / "l2sim", ignore=shutil.ignore_patterns("__pycache__")
-    )
-    # A file in the cache folder's place stops even root, whom permissions would not.
-    (package / "engines" / "__pycache__").touch()
-    environment = {key: value for key, value in os.environ.items() if key != "NUMBA_CACHE_DIR"}
-    environment |= {"XDG_CACHE_HOME": str(tmp_path / "cache"), "HOME": str(tmp_path)}
-    run = [sys.executable, "-m", "l2sim", "simulate", *SIZES.split(), "--json"]
-    first, second = (
-        subprocess.run(run, cwd=tmp_path, env=environment, capture_output=True, text=True, check=True)
-        for _ in range(2)
-    )
-    assert "Compiling" in first.stderr
-    assert (second.stderr, second.stdout) == ("", first.stdout)

@@ -1,17 +1,15 @@
-"""How l2sim uses Numba: decorators, the cache of compiled code, and the notice on a first run."""
+"""How l2sim uses Numba: decorators, casts and a prefetch."""
 
-import hashlib
-import logging
 from collections.abc import Callable
-from functools import cache
-from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import numba
 import numpy as np
 from llvmlite import ir
-from numba.core import cgutils, event
+from numba.core import cgutils
 from numba.extending import intrinsic, overload, register_jitable
+
+from l2sim.engines.code_cache import CodeCache
 
 Record = Any  # one row of a structured array, whose fields are attributes inside compiled code
 
@@ -23,7 +21,6 @@ unsigned = cast(Callable[[Any], int], np.uint64)
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 _T = TypeVar("_T")
-_LOG = logging.getLogger("l2sim")
 # The compiled code allocates nothing, so it can do without reference counts, which would triple its time.
 _OPTIONS = {"_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
 _INLINE = {**_OPTIONS, "forceinline": True, "no_cpython_wrapper": True}
@@ -64,37 +61,17 @@ prefetch = cast(Callable[[Any, int], None], intrinsic(_prefetch))
 """Ask the host to bring `array[index]` into its cache. This cannot fault, whatever the index."""
 
 
+def compiled_with(**options: Any) -> Callable[[_F], _F]:
+    """As `numba.njit(**options)`, with the code kept in l2sim's own cache on disk."""
+
+    def decorate(function: _F) -> _F:
+        dispatcher = numba.njit(**options)(function)
+        dispatcher._cache = CodeCache(function)
+        return cast(_F, dispatcher)
+
+    return decorate
+
+
 def compiled(function: _F) -> _F:
-    """An entry point from Python, which releases the GIL and is cached on disk.
-
-    Where the install folder is read-only, Numba uses the user's own cache folder.
-    """
-    # Numba notices a change to this function's own file only, so the name carries that of the others.
-    function.__qualname__ += f"_{_source_digest(Path(function.__code__.co_filename).parent)}"
-    try:
-        return cast(_F, numba.njit(cache=True, nogil=True, **_OPTIONS)(function))
-    except RuntimeError:
-        _LOG.warning("No folder for compiled code is writable. Set NUMBA_CACHE_DIR to compile only once.")
-        return cast(_F, numba.njit(nogil=True, **_OPTIONS)(function))
-
-
-@cache
-def _source_digest(folder: Path) -> str:
-    sources = [*sorted(folder.glob("*.py")), Path(__file__).parents[1] / "program" / "program.py"]
-    bounds_checked = bytes([bool(numba.config.BOUNDSCHECK)])
-    return hashlib.sha256(b"".join(map(Path.read_bytes, sources)) + bounds_checked).hexdigest()[:12]
-
-
-class _FirstRunNotice(event.Listener):  # type: ignore[misc]
-    given = False
-
-    def on_start(self, started: Any) -> None:
-        if not self.given and started.data["dispatcher"].py_func.__module__.startswith("l2sim"):
-            self.given = True
-            _LOG.warning("Compiling the simulator. This takes some seconds, and later runs skip it.")
-
-    def on_end(self, ended: Any) -> None:
-        pass
-
-
-event.register("numba:compile", _FirstRunNotice())
+    """An entry point from Python, which releases the GIL."""
+    return compiled_with(nogil=True, **_OPTIONS)(function)
