@@ -5,7 +5,6 @@ A run on a device and a file that a user filled in are judged by the same code, 
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from pathlib import Path
 from statistics import median
 from typing import NamedTuple
@@ -22,11 +21,11 @@ from l2sim.hardware.soc import Soc
 from l2sim.results import Result
 from l2sim.running.model import Model
 from l2sim.running.progress import Progress
+from l2sim.running.runner import open_runner
 from l2sim.schedules.bands import NGroup
 from l2sim.schedules.families import parse_schedule
 from l2sim.schedules.schedule import Schedule
 from l2sim.settings.values import integer, number, optional
-from l2sim.tuning.parallel import run_all
 from l2sim.validation.measurements import TIME, Measurement, write_measurements
 from l2sim.workload.gemm import Gemm
 from l2sim.workload.kernel import Kernel
@@ -159,17 +158,19 @@ class Referee:
     ) -> tuple[list[Agreement], list[str]]:
         """Those of each problem, and the model's notes."""
         problems, before = by_problem(rows), by_problem(self.baseline)
-        jobs = [partial(self._predict, problem, one) for problem in problems for one in problems[problem]]
-        predicted = run_all(jobs, None, progress)
+        runs = [
+            (self.case(problem.gemm, entrant), Model(start=problem.start))
+            for problem, repeats in problems.items()
+            for entrant in repeats
+        ]
+        with open_runner() as runner:
+            predicted = runner.require(runs, progress)
         results = iter(predicted)
         agreements = [
             self._agreement(problem, repeats, [next(results) for _ in repeats], before.get(problem, {}))
             for problem, repeats in problems.items()
         ]
         return agreements, list(dict.fromkeys(note for result in predicted for note in result.notes))
-
-    def _predict(self, problem: Problem, entrant: Entrant, progress: Progress) -> Result:
-        return Model(start=problem.start).run(self.case(problem.gemm, entrant), progress)
 
     def _agreement(
         self, problem: Problem, repeats: Repeats, results: list[Result], old: Repeats

@@ -6,9 +6,7 @@ from functools import cached_property
 from l2sim.cases.gemm import GemmCase
 from l2sim.cases.streams import Read, StreamCase, Streams
 from l2sim.hardware.soc import Soc
-from l2sim.results import Result
 from l2sim.running.model import Model
-from l2sim.running.progress import Progress
 from l2sim.schedules.schedule import Schedule
 from l2sim.workload.gemm import Gemm
 from l2sim.workload.kernel import Kernel
@@ -28,9 +26,8 @@ class Launch:
     def __str__(self) -> str:
         return f"{self.kernel.name} {self.kernel.tile} {self.schedule}"
 
-    def run(self, soc: Soc, cache: str, progress: Progress | None = None) -> Result:
-        case = GemmCase.of(self.gemm, soc, self.schedule, self.kernel)
-        return Model("event", cache, self.start).run(case, progress)
+    def on(self, soc: Soc, cache: str) -> tuple[GemmCase, Model]:
+        return GemmCase(self.gemm, soc, self.schedule, self.kernel), Model("event", cache, self.start)
 
     def roofline_us(self, soc: Soc) -> float:
         """The longer of peak arithmetic and of moving each tensor once."""
@@ -60,8 +57,8 @@ class CopyTest:
     def __str__(self) -> str:
         return f"copies of {self.tile_rows} x {self.tile_row_bytes} B, in {self.slices} column slices"
 
-    def run(self, soc: Soc, cache: str, progress: Progress | None = None) -> Result:
-        return Model().run(StreamCase(self._streams, soc), progress)
+    def on(self, soc: Soc, cache: str) -> tuple[StreamCase, Model]:
+        return StreamCase(self._streams, soc), Model()
 
     def roofline_us(self, soc: Soc) -> float:
         return 1e6 * self.rows * self.pitch_bytes / soc.memory_bandwidth_bytes_per_s

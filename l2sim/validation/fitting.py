@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -10,8 +9,7 @@ import numpy as np
 from l2sim.engines.costs import Floats
 from l2sim.hardware.soc import Soc
 from l2sim.results import PIPES, Result
-from l2sim.running.progress import Progress
-from l2sim.tuning.parallel import run_all
+from l2sim.running.runner import open_runner
 from l2sim.validation.experiments import Experiment, Launch
 from l2sim.validation.observations import Observation
 
@@ -93,15 +91,13 @@ class Fitter:
         # The launch cost is only added on, so one run serves all of its values.
         keys = [(experiment, soc.replace(launch_us=0)) for experiment, soc in setups]
         new = [key for key in dict.fromkeys(keys) if key not in self._runs]
-        jobs = [partial(self._run, *key) for key in new]
-        self._runs.update(zip(new, run_all(jobs, self._workers), strict=True))
+        with open_runner(self._workers) as runner:
+            results = runner.require(experiment.on(soc, "block") for experiment, soc in new)
+        for key, result in zip(new, results, strict=True):
+            self._runs[key] = replace(result, cores=())
+            self._on_run()
         runs = zip(map(self._runs.__getitem__, keys), setups, strict=True)
         return [replace(run, time_us=run.time_us + soc.launch_us) for run, (_, soc) in runs]
-
-    def _run(self, experiment: Experiment, soc: Soc, progress: Progress) -> Result:
-        result = replace(experiment.run(soc, "block", progress), cores=())
-        self._on_run()
-        return result
 
     def misfits(self, values: Floats, rows: Rows) -> Floats:
         """[row, figure], in units of the noise. A figure that was not measured has none."""

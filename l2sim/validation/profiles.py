@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
-from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from l2sim.cases.chips import chip_for
@@ -16,11 +15,11 @@ from l2sim.readers.profiler import Profile, read_profile
 from l2sim.results import Result
 from l2sim.running.model import CACHE, ENGINE, START, Model
 from l2sim.running.progress import Progress, part_of
+from l2sim.running.runner import open_runner
 from l2sim.schedules.families import DEFAULT_SCHEDULE, ScheduleLike, as_schedule
 from l2sim.schedules.l2_blocks import MatMulV3
 from l2sim.settings.values import TEXT, optional
 from l2sim.tabular import Tabular
-from l2sim.tuning.parallel import run_all
 from l2sim.validation.measurements import Measurement
 from l2sim.validation.profile_kernels import Measured, ProfiledKernel, gather, notes_on_chip
 from l2sim.validation.profile_verdicts import judge, without_miss_costs
@@ -125,14 +124,14 @@ def compare_profile(
     own = (load_kernel(kernel), as_schedule(schedule), START.parse("start", start))
     profile, kernels, notes = _read(path, chip, gemm, name)
 
-    def compare(one: ProfiledKernel, progress: Progress) -> ProfileRow:
+    def compare(one: ProfiledKernel, progress: Progress | None) -> ProfileRow:
         predicted, reason, without_misses_us = None, None, None
         try:
             problem, pipeline, order, state = one.how(chip, *own)
             case = GemmCase.of(problem, chip, order, pipeline)
-            predicted = Model(engine, cache, state).run(case, part_of(progress, 0, 0.5))
-            ideal = case.on(without_miss_costs(chip))
-            without_misses_us = Model(engine, cache, state).run(ideal, part_of(progress, 0.5, 1)).time_us
+            model, ideal = Model(engine, cache, state), case.on(without_miss_costs(chip))
+            predicted, without_misses = runner.require([(case, model), (ideal, model)], progress)
+            without_misses_us = without_misses.time_us
         except InputError as error:
             reason = str(error)
         measured, first = one.measured, one.first
@@ -141,7 +140,11 @@ def compare_profile(
             first.name, len(one.launches), one.gemm, first.vendor, measured, predicted, reason, *verdict
         )
 
-    rows = run_all([partial(compare, one) for one in kernels], workers, progress)
+    with open_runner(workers) as runner:
+        rows = [
+            compare(one, part_of(progress, at / len(kernels), (at + 1) / len(kernels)))
+            for at, one in enumerate(kernels)
+        ]
     if any(row.predicted and not one.first.cold for row, one in zip(rows, kernels, strict=True)):
         notes.append(
             f"Each launch found whatever the one before left in L2; the start simulated is {own[2]}."

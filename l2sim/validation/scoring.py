@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import cache, partial
+from functools import cache
 
 from l2sim.errors import InputError
 from l2sim.files.text import PathLike
@@ -10,10 +10,9 @@ from l2sim.hardware.presets import DEFAULT_SOC, SocLike, load_soc
 from l2sim.hardware.soc import Soc
 from l2sim.results import Result
 from l2sim.running.progress import Progress
+from l2sim.running.runner import open_runner
 from l2sim.schedules.families import DEFAULT_SCHEDULE
 from l2sim.settings.presets import bundled
-from l2sim.tuning.parallel import run_all
-from l2sim.validation.experiments import Experiment
 from l2sim.validation.observations import Observation
 from l2sim.validation.published import bundled_observations
 from l2sim.validation.reading import APPROXIMATE, Unsaid, read_observations
@@ -77,15 +76,11 @@ def predict(
         has_board = calibrated and one.board in bundled("boards")
         return soc or chip_named(f"boards/{one.board}" if has_board else one.soc or DEFAULT_SOC)
 
-    def run(experiment: Experiment, chip: Soc, progress: Progress) -> Result | str:
-        try:
-            return experiment.run(chip, "line", progress)
-        except InputError as error:
-            return str(error)
-
     setups = [(one.experiment, chip_of(one)) if one.experiment else None for one in observations]
     distinct = list(dict.fromkeys(filter(None, setups)))
-    outcomes = run_all([partial(run, *setup) for setup in distinct], workers, progress)
+    with open_runner(workers) as runner:
+        results = runner.results((experiment.on(chip, "line") for experiment, chip in distinct), progress)
+    outcomes = [str(result) if isinstance(result, InputError) else result for result in results]
     outcome_of = dict(zip(distinct, outcomes, strict=True))
     return [
         row_of(one, setup[1], outcome_of[setup]) if setup else row_of(one, None, one.reason)
