@@ -24,8 +24,8 @@ from l2sim.studies.sizing import size
 from l2sim.studies.sweeps import repeat_sweep, sweep
 from l2sim.tuning.many_shapes import tune_shapes
 from l2sim.tuning.ranking import Ranking
-from l2sim.tuning.search import tune
 from l2sim.tuning.tile_search import tune_tiles
+from l2sim.tuning.widths import tune
 from l2sim.validation.calibration import calibrate
 from l2sim.validation.profiles import compare_profile
 from l2sim.validation.scoring import validate

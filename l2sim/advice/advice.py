@@ -1,24 +1,28 @@
 """`advise`: run every check on a kernel, and price each fault by simulating its fixes."""
 
 from collections.abc import Sequence
+from concurrent.futures import Executor
 from dataclasses import dataclass, replace
 
 from l2sim.advice import cache_checks, copy_checks, core_checks
-from l2sim.advice.checks import Check, Subject, Suspicion
+from l2sim.advice.checks import Check, Subject
 from l2sim.advice.findings import Advice, Finding
 from l2sim.cases.chips import chip_for
 from l2sim.cases.gemm import GemmCase
+from l2sim.files.text import PathLike
 from l2sim.hardware.assumptions import DEFAULT
 from l2sim.hardware.presets import DEFAULT_SOC, SocLike
 from l2sim.results import Result
-from l2sim.running.model import CACHE, ENGINE, START
+from l2sim.running.model import Model
 from l2sim.running.progress import Progress, part_of
-from l2sim.schedules.families import DEFAULT_SCHEDULE, ScheduleLike, as_schedule
-from l2sim.tuning.habits import BIAS_PASS, Habits
+from l2sim.running.runner import Runner, open_runner
+from l2sim.schedules.families import DEFAULT_SCHEDULE, ScheduleLike
+from l2sim.tuning.flags import flags_between
+from l2sim.tuning.goals import Safest
 from l2sim.tuning.ranking import TIE
-from l2sim.tuning.setups import ANALYTIC, Runner, Setup
+from l2sim.tuning.search import Effort, Listed, Search
 from l2sim.workload.gemm import Gemm
-from l2sim.workload.kernel import DEFAULT_KERNEL, KernelLike, load_kernel
+from l2sim.workload.kernel import BIAS_PASS, DEFAULT_KERNEL, PLAIN, KernelLike, load_kernel
 
 CHECKS: dict[str, Check] = {
     "block-dim": core_checks.block_dim,
@@ -37,7 +41,7 @@ CHECKS: dict[str, Check] = {
     "bypass": cache_checks.bypass,
     "same-address": cache_checks.same_address,
 }
-SIMULATED_FIXES = 5  # of one fault; the analytic engine chooses them from among more
+_EFFORT = Effort(finalists=5)  # for the fixes of one fault
 
 
 def advise(
@@ -54,123 +58,131 @@ def advise(
     start: str = "cold",
     l2_capacity: str | float | None = None,
     assume: str = DEFAULT,
+    checkpoint: PathLike | None = None,
+    cluster: str | None = None,
+    executor: Executor | None = None,
     workers: int | None = None,
     progress: Progress | None = None,
 ) -> Advice:
     """Check a kernel for the usual faults, and say what mending each would gain.
 
-    Three arguments tell of what a Kernel cannot. `separate` lists the work that takes a pass through
-    memory: "partial-sums", "bias" or "quantisation". `row_copies` lists the inputs, "a" or "b", that are
-    copied in a loop over rows. `offsets` has the bytes by which A, B and C start past a 512 B boundary.
+    Three arguments set the kernel's settings of the same names. `separate` lists the work that takes a pass
+    through memory: "partial-sums", "bias" or "quantisation". `row_copies` lists the inputs, "a" or "b", that
+    are copied in a loop over rows. `offsets` has the bytes by which A, B and C start past a 512 B boundary.
     """
-    chip, kernel = chip_for(soc, l2_capacity, assume), load_kernel(kernel)
-    habits = Habits.from_keys({"separate": separate, "row_copies": row_copies, "offsets": offsets})
-    given = Setup(gemm, kernel, as_schedule(schedule), habits)
-    base = given.with_kernel(block_dim=chip.cores) if (kernel.block_dim or 0) > chip.cores else given
-    GemmCase.of(gemm, chip, base.schedule, base.kernel)
-    habits.check(gemm)
-    if BIAS_PASS in habits.separate:
-        given, base = given.with_gemm(bias=True), base.with_gemm(bias=True)
-    model = ENGINE.parse("engine", engine), CACHE.parse("cache", cache), START.parse("start", start)
-    examiner = _Examiner(Runner({DEFAULT: chip}, *model, workers), given, progress)
-    baseline = examiner.runner.result(base, examiner.stage(0))
+    model, chip = Model(engine, cache, start), chip_for(soc, l2_capacity, assume)
+    settings = {"separate": separate, "row_copies": row_copies, "offsets": offsets}
+    # An argument left at its default must not undo what the kernel itself says.
+    kernel = load_kernel(
+        kernel,
+        **{
+            key: value
+            for key, value in settings.items()
+            if not isinstance(value, tuple) or value != PLAIN[key]
+        },
+    )
+    runnable = kernel.replace(block_dim=chip.cores) if (kernel.block_dim or 0) > chip.cores else kernel
+    base = GemmCase.of(gemm, chip, schedule, runnable)
+    if BIAS_PASS in kernel.separate:
+        base = base.with_gemm(bias=True)
+    with open_runner(workers, checkpoint, cluster, executor) as runner:
+        return _advice(_Examiner(runner, model, replace(base, kernel=kernel), progress), base, str(gemm))
 
+
+def _advice(examiner: "_Examiner", base: GemmCase, problem: str) -> Advice:
+    baseline = examiner.simulate(base, examiner.stage(0))
     verdicts = {name: examiner.examine(name, base, step) for step, name in enumerate(CHECKS, 1)}
-    if base != given:
-        verdicts["block-dim"] = _Priced(_too_many_blocks(given, base, baseline), base, matters=True)
-    faults = [one for one in verdicts.values() if isinstance(one, _Priced)]
-    faults.sort(key=lambda one: -(one.finding.gain or 0))
-    changed, applied = examiner.mend(base, [one.finding.check for one in faults])
-    findings = [one.finding for one in faults if one.matters]
-    harmless = [one.finding for one in faults if not one.matters and one.finding.check not in applied]
+    if base != examiner.given:
+        verdicts["block-dim"] = _Fault(_too_many_blocks(examiner.given, base, baseline), base, matters=True)
+    faults = [verdict for verdict in verdicts.values() if isinstance(verdict, _Fault)]
+    faults.sort(key=lambda fault: -(fault.finding.gain or 0))
+    changed, applied = examiner.mend(base, [fault.finding.check for fault in faults])
+    findings = [fault.finding for fault in faults if fault.matters]
+    minor = [fault.finding for fault in faults if not fault.matters]
     findings += [
-        replace(one.finding, message=f"{one.finding.message} Mending it pays only after the other fixes.")
-        for one in faults
-        if not one.matters and one.finding.check in applied
+        replace(finding, message=f"{finding.message} Mending it pays only after the other fixes.")
+        for finding in minor
+        if finding.check in applied
     ]
-    findings.sort(key=lambda one: (one.gain is None, -(one.gain or 0)))
-    if progress:
-        progress(1, 1)
+    findings.sort(key=lambda finding: (finding.gain is None, -(finding.gain or 0)))
     return Advice(
-        problem=str(gemm),
+        problem=problem,
         baseline=baseline,
         findings=tuple(findings),
-        harmless=tuple(harmless),
+        harmless=tuple(finding for finding in minor if finding.check not in applied),
         sound={name: why for name, why in verdicts.items() if isinstance(why, str)},
         applied=tuple(applied),
-        flags=changed.flags_from(given),
-        changed=examiner.runner.result(changed),
+        flags=flags_between(examiner.given, changed),
+        changed=examiner.simulate(changed, part_of(examiner.progress, 1, 1)),
         notes=baseline.notes,
     )
 
 
-def _too_many_blocks(given: Setup, base: Setup, baseline: Result) -> Finding:
+def _too_many_blocks(given: GemmCase, base: GemmCase, baseline: Result) -> Finding:
     cores = base.kernel.block_dim
     message = (
         f"blockDim is {given.kernel.block_dim}, but the chip has {cores} cube cores: the other blocks wait "
         f"their turn. Launch {cores}. The model cannot run more, so the baseline launches {cores} too."
     )
-    return Finding("block-dim", message, None, base.flags_from(given), baseline)
+    return Finding("block-dim", message, None, flags_between(given, base), baseline)
 
 
 @dataclass(frozen=True)
-class _Priced:
+class _Fault:
+    """A finding with its best fix. It matters if the fix gains, or if the model cannot tell."""
+
     finding: Finding
-    fix: Setup
+    fix: GemmCase
     matters: bool
 
 
 @dataclass(frozen=True)
 class _Examiner:
-    """`given` is the setup to which the printed flags are relative."""
+    """Runs checks and prices their fixes. The flags that it prints are relative to `given`."""
 
     runner: Runner
-    given: Setup
+    model: Model
+    given: GemmCase
     progress: Progress | None
 
     def stage(self, step: int) -> Progress | None:
         steps = 2 * len(CHECKS) + 1
         return part_of(self.progress, step / steps, (step + 1) / steps)
 
-    def examine(self, name: str, setup: Setup, step: int) -> _Priced | str:
-        before = self.runner.result(setup)
-        verdict = CHECKS[name](Subject(setup, self.runner.soc, before, self.runner.result))
+    def simulate(self, case: GemmCase, progress: Progress | None = None) -> Result:
+        return self.runner.require([(case, self.model)], progress)[0]
+
+    def examine(self, name: str, case: GemmCase, step: int) -> _Fault | str:
+        before = self.simulate(case)
+        verdict = CHECKS[name](Subject(case, before, self.simulate))
         if isinstance(verdict, str):
             return verdict
-        fixes = self.runner.run(self._promising(verdict, setup), progress=self.stage(step))
-        if not fixes:
+        # With a single assumption, the safest fix is the fastest.
+        goal = Safest(TIE, self._words_to_type)
+        search = Search(self.runner, self.model, {DEFAULT: case.soc}, goal, _EFFORT, None, skip_failures=True)
+        fixes = Listed([fix for fix in verdict.fixes if fix != case], search.analytic)
+        if not (fix := search.best(fixes, self.stage(step))):
             message = f"{verdict.fault} No fix was found. {verdict.blind_spot}".strip()
-            return _Priced(Finding(name, message, None), setup, bool(verdict.blind_spot))
-        fix = self._simplest_of_the_best({one: results[DEFAULT].time_us for one, results in fixes.items()})
-        after = fixes[fix][DEFAULT]
+            return _Fault(Finding(name, message, None), case, bool(verdict.blind_spot))
+        after = search.result(fix)
         gain = 1 - after.time_us / before.time_us
         unpriced = gain < TIE and bool(verdict.blind_spot)
         matters = gain >= TIE or unpriced
         message = (
             f"{verdict.fault} {verdict.remedy} {verdict.blind_spot}".strip() if matters else verdict.fault
         )
-        finding = Finding(name, message, None if unpriced else gain, fix.flags_from(self.given), after)
-        return _Priced(finding, fix, matters)
+        finding = Finding(name, message, None if unpriced else gain, flags_between(self.given, fix), after)
+        return _Fault(finding, fix, matters)
 
-    def mend(self, setup: Setup, first: list[str]) -> tuple[Setup, list[str]]:
+    def mend(self, case: GemmCase, first: list[str]) -> tuple[GemmCase, list[str]]:
         """Run every check again, `first` first, and keep each fix that gains. One fix can expose a fault."""
         applied = []
         for step, name in enumerate(dict.fromkeys([*first, *CHECKS]), len(CHECKS) + 1):
-            verdict = self.examine(name, setup, step)
-            if isinstance(verdict, _Priced) and (verdict.finding.gain or 0) >= TIE:
-                setup = verdict.fix
+            verdict = self.examine(name, case, step)
+            if isinstance(verdict, _Fault) and (verdict.finding.gain or 0) >= TIE:
+                case = verdict.fix
                 applied.append(name)
-        return setup, applied
+        return case, applied
 
-    def _promising(self, suspicion: Suspicion, setup: Setup) -> list[Setup]:
-        fixes = [one for one in dict.fromkeys(suspicion.fixes) if one != setup]
-        if len(fixes) <= SIMULATED_FIXES:
-            return fixes
-        plain = {one: replace(one, habits=Habits()) for one in fixes}
-        screened = self.runner.run(plain.values(), engine=ANALYTIC)
-        runnable = [one for one in fixes if plain[one] in screened]
-        return sorted(runnable, key=lambda one: screened[plain[one]][DEFAULT].time_us)[:SIMULATED_FIXES]
-
-    def _simplest_of_the_best(self, times_us: dict[Setup, float]) -> Setup:
-        ties = [one for one, time_us in times_us.items() if time_us <= min(times_us.values()) * (1 + TIE)]
-        return min(ties, key=lambda one: (len(one.flags_from(self.given).split()), times_us[one]))
+    def _words_to_type(self, fix: GemmCase, baseline: GemmCase | None) -> int:
+        return len(flags_between(self.given, fix).split())

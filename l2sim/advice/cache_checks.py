@@ -8,7 +8,6 @@ from l2sim.advice.checks import Subject, Suspicion, Verdict, named
 from l2sim.program.sharing import count_sharers
 from l2sim.schedules.bands import NGroup
 from l2sim.schedules.budget import budget_of
-from l2sim.schedules.schedule import Grid
 from l2sim.settings.units import format_bytes
 
 WASTEFUL_TRAFFIC = 1.25  # times what the recipe's order reads from memory
@@ -21,28 +20,28 @@ def _working_set_bytes(subject: Subject) -> int:
 
 
 def l2_order(subject: Subject) -> Verdict:
-    setup, working_set, usable = subject.setup, _working_set_bytes(subject), subject.case.usable_l2_bytes
+    case, working_set, usable = subject.case, _working_set_bytes(subject), subject.case.usable_l2_bytes
     sizes = f"The working set ({format_bytes(working_set)})"
     if working_set <= usable:
         return f"{sizes} fits L2 ({format_bytes(usable)})."
     read = subject.result.memory_read_bytes
-    banded = subject.simulate(setup.with_schedule(NGroup())).memory_read_bytes
+    banded = subject.simulate(case.with_schedule(NGroup())).memory_read_bytes
     sizes += f" overflows L2 ({format_bytes(usable)})"
     if read <= WASTEFUL_TRAFFIC * banded:
         return f"{sizes}, but the order keeps its strips there. `tune` may find a better width."
     # Wider bands may be faster still, but lie near the cliff: they are for `tune` to judge.
     safe = budget_of(subject.gemm, subject.kernel, subject.soc).strips_that_fit
-    widest = min(max(1, safe), Grid.largest(subject.gemm, subject.kernel, subject.soc).tiles_n)
+    widest = min(max(1, safe), case.grid.tiles_n)
     return Suspicion(
         f"{sizes}, and this order reads {format_bytes(read)} from memory where the recipe's reads "
         f"{format_bytes(banded)}.",
         "Walk the tiles in bands that stay in L2.",
-        [setup.with_schedule(NGroup(width)) for width in range(1, min(widest, subject.soc.cores) + 1)],
+        [case.with_schedule(NGroup(width)) for width in range(1, min(widest, subject.soc.cores) + 1)],
     )
 
 
 def bypass(subject: Subject) -> Verdict:
-    setup, skipping = subject.setup, set(subject.kernel.bypass)
+    case, skipping = subject.case, set(subject.kernel.bypass)
     if not subject.soc.l2_bypass:
         return "This chip cannot bypass L2."
     once = {name for name in "ab" if subject.times_loaded(name) < _READ_ONCE}
@@ -51,7 +50,7 @@ def bypass(subject: Subject) -> Verdict:
         return Suspicion(
             f"L2 is bypassed for {named(wrong)}, which the cores load up to {times:.3g} times.",
             "Cache what is read again.",
-            [setup.with_kernel(bypass=sorted(skipping - set(wrong)))],
+            [case.with_kernel(bypass=sorted(skipping - set(wrong)))],
         )
     if _working_set_bytes(subject) <= subject.case.usable_l2_bytes:
         return "Nothing is pushed out of L2."
@@ -66,8 +65,8 @@ def bypass(subject: Subject) -> Verdict:
     return Suspicion(
         f"Each byte of {named(streaming)} ({size}) is used once, yet takes room in L2.",
         "Bypass L2 for it.",
-        [setup.with_kernel(bypass=sorted(skipping.union(some))) for some in subsets],
-        "The model does not count what it displaces that later launches need." * (streaming != ["c"]),
+        [case.with_kernel(bypass=sorted(skipping.union(some))) for some in subsets],
+        "" if streaming == ["c"] else "The model does not count what it displaces that later launches need.",
     )
 
 
@@ -82,5 +81,5 @@ def same_address(subject: Subject) -> Verdict:
     return Suspicion(
         f"{count} cores read the same panel of {operand.upper()} at once, and wait for one another.",
         "Start each core at a different K panel (ShuffleK).",
-        [subject.setup.with_kernel(shuffle_k=True)],
+        [subject.case.with_kernel(shuffle_k=True)],
     )

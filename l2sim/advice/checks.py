@@ -8,7 +8,6 @@ from typing import NamedTuple
 from l2sim.cases.gemm import GemmCase
 from l2sim.hardware.soc import Soc
 from l2sim.results import Result
-from l2sim.tuning.setups import Setup
 from l2sim.tuning.tiles import Copy, copies_of, retiled
 from l2sim.workload.gemm import Gemm
 from l2sim.workload.kernel import Kernel
@@ -20,22 +19,21 @@ _MINOR_SHARE = 0.1
 class Subject:
     """The kernel under examination, with its simulated result."""
 
-    setup: Setup
-    soc: Soc
+    case: GemmCase
     result: Result
-    simulate: Callable[[Setup], Result]
+    simulate: Callable[[GemmCase], Result]
 
     @property
     def gemm(self) -> Gemm:
-        return self.setup.gemm
+        return self.case.gemm
 
     @property
     def kernel(self) -> Kernel:
-        return self.setup.kernel
+        return self.case.kernel
 
-    @cached_property
-    def case(self) -> GemmCase:
-        return self.setup.case(self.soc)
+    @property
+    def soc(self) -> Soc:
+        return self.case.soc
 
     @cached_property
     def copies(self) -> dict[str, Copy]:
@@ -54,10 +52,10 @@ class Subject:
         loaded = {name: self.result.operands[name.upper()].read_bytes for name in "ab"}
         return [name for name, size in loaded.items() if size >= _MINOR_SHARE * sum(loaded.values())]
 
-    def with_kernels(self, kernels: Iterable[Kernel]) -> list[Setup]:
-        return [replace(self.setup, kernel=kernel) for kernel in kernels]
+    def with_kernels(self, kernels: Iterable[Kernel]) -> list[GemmCase]:
+        return [replace(self.case, kernel=kernel) for kernel in kernels]
 
-    def nearest_tiles(self, cured: Callable[[Kernel], bool], **changes: object) -> list[Setup]:
+    def nearest_tiles(self, cured: Callable[[Kernel], bool], **changes: object) -> list[GemmCase]:
         """Tiles that cure a fault and fit once `changes` are made, with as few sides changed as can be.
 
         A fix that moved further would be credited with gains that have nothing to do with the fault.
@@ -70,7 +68,7 @@ class Subject:
 
         cures = list(filter(cured, retiled(self.gemm, kernel, self.soc)))
         fewest = min(map(sides_changed, cures), default=None)
-        return self.with_kernels(one for one in cures if sides_changed(one) == fewest)
+        return self.with_kernels(cure for cure in cures if sides_changed(cure) == fewest)
 
 
 class Suspicion(NamedTuple):
@@ -78,7 +76,7 @@ class Suspicion(NamedTuple):
 
     fault: str
     remedy: str
-    fixes: Sequence[Setup]
+    fixes: Sequence[GemmCase]
     blind_spot: str = ""
 
 

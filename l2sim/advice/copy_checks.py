@@ -3,11 +3,11 @@
 from collections.abc import Iterable
 
 from l2sim.advice.checks import Subject, Suspicion, Verdict, named
+from l2sim.cases.gemm import GemmCase
+from l2sim.program.passes import OPERAND_INDEX
 from l2sim.program.tensors import tensors_of
 from l2sim.settings.units import KIB, format_bytes
 from l2sim.tuning import tiles
-from l2sim.tuning.habits import OPERAND_INDEX
-from l2sim.tuning.setups import Setup
 from l2sim.workload.arithmetic import align
 from l2sim.workload.gemm import MAX_EXTENT
 from l2sim.workload.kernel import Kernel
@@ -37,24 +37,24 @@ def _listed(sizes_bytes: dict[str, int]) -> str:
 
 
 def row_copies(subject: Subject) -> Verdict:
-    setup, soc = subject.setup, subject.soc
+    case, soc = subject.case, subject.soc
 
-    def too_long(one: Setup) -> list[str]:
-        copies = tiles.copies_of(one.gemm, one.kernel, soc).items()
+    def too_long(fix: GemmCase) -> list[str]:
+        copies = tiles.copies_of(fix.gemm, fix.kernel, soc).items()
         return [
             name for name, copy in copies if copy.strided and copy.pitch_elements > soc.max_pitch_elements
         ]
 
-    looped = [name for name in "ab" if name in setup.habits.row_copies and subject.copies[name].strided]
-    long = too_long(setup)
+    looped = [name for name in "ab" if name in case.kernel.row_copies and subject.copies[name].strided]
+    long = too_long(case)
     if not looped and not long:
         return "One instruction copies each panel."
     faults, remedies = [], []
     if looped:
         faults.append(f"The kernel copies {named(looped)} one row at a time.")
         remedies.append("Copy each panel with one strided instruction.")
-        setup = setup.with_habits(row_copies=())
-    fixes = [setup]
+        case = case.with_kernel(row_copies=())
+    fixes = [case]
     if long:
         faults.append(
             f"The row pitch of {named(long)} passes the {soc.max_pitch_elements:,} elements that one "
@@ -62,9 +62,9 @@ def row_copies(subject: Subject) -> Verdict:
         )
         remedies.append("Store long matrices so that the pitch is shorter.")
         for name in long:
-            fixes += [one.with_gemm(**way) for one in fixes for way in _other_storage(name)]
-        fewest = min(len(too_long(one)) for one in fixes)
-        fixes = [one for one in fixes if len(too_long(one)) == fewest]
+            fixes += [fix.with_gemm(**way) for fix in fixes for way in _other_storage(name)]
+        fewest = min(len(too_long(fix)) for fix in fixes)
+        fixes = [fix for fix in fixes if len(too_long(fix)) == fewest]
     priced = soc.row_copy_cycles > 0 and long != ["c"]
     blind_spot = "" if priced else "The model has no cost for the extra instructions."
     return Suspicion(" ".join(faults), " ".join(remedies), fixes, blind_spot)
@@ -85,7 +85,7 @@ def short_rows(subject: Subject) -> Verdict:
     # No tile that fits L0C has long rows both ways when A and B both lie across K.
     for name in short:
         if getattr(gemm, f"{name}_layout")[0] == "k":
-            fixes += [subject.setup.with_gemm(**way) for way in _other_storage(name)]
+            fixes += [subject.case.with_gemm(**way) for way in _other_storage(name)]
     return Suspicion(
         f"Loads read rows of {_listed(short)}, but a request costs as much as a whole line ({line}).",
         "Lengthen the side that lies along memory.",
@@ -97,22 +97,24 @@ def alignment(subject: Subject) -> Verdict:
     line = subject.soc.line_size_bytes
     copies = {name: copy for name, copy in subject.copies.items() if copy.strided}
     pitches = [name for name, copy in copies.items() if copy.pitch_bytes % line]
-    offsets = [name for name in OPERAND_INDEX if subject.setup.habits.offset_of(name) % line]
+    offsets = [name for name in OPERAND_INDEX if subject.kernel.offset_of(name) % line]
     starts = _misaligned_starts(subject, subject.kernel, set(copies) - set(pitches))
     if not (pitches or offsets or starts):
         return f"Pitches and starts are aligned to {line} B."
     faults = [f"The row pitch of {name.upper()} is {copies[name].pitch_bytes:,} B." for name in pitches]
-    faults += [f"The address of {named(offsets)} is off a boundary."] * bool(offsets)
-    faults += [f"The tile cuts {named(starts)} in the middle of lines."] * bool(starts)
-    fixes = [subject.setup]
+    fixes, unseen = [subject.case], []
+    if offsets:
+        faults.append(f"The address of {named(offsets)} is off a boundary.")
+        unseen.append("a tensor's offset costs only the extra lines that it touches")
     if starts:
+        faults.append(f"The tile cuts {named(starts)} in the middle of lines.")
         fixes = subject.nearest_tiles(lambda kernel: not _misaligned_starts(subject, kernel, starts)) or fixes
-    unseen = ["a tensor's offset costs only the extra lines that it touches"] * bool(offsets)
-    unseen += ["a store costs the same at any alignment"] * ("c" in pitches + starts)
+    if "c" in pitches + starts:
+        unseen.append("a store costs the same at any alignment")
     return Suspicion(
         " ".join(faults),
         f"Align to {line} B.",
-        [_padded(subject, one.with_habits(offsets=(0, 0, 0)), pitches) for one in fixes],
+        [_padded(subject, fix.with_kernel(offsets=(0, 0, 0)), pitches) for fix in fixes],
         f"In the model, {', and '.join(unseen)}." if unseen else "",
     )
 
@@ -145,17 +147,17 @@ def pitch_conflict(subject: Subject) -> Verdict:
     return Suspicion(
         f"The row pitch of {named(found)} is a multiple of {format_bytes(period)}, which slows loads.",
         "Pad each row by one line.",
-        [_padded(subject, subject.setup, found)],
+        [_padded(subject, subject.case, found)],
     )
 
 
-def _padded(subject: Subject, setup: Setup, operands: list[str]) -> Setup:
+def _padded(subject: Subject, case: GemmCase, operands: list[str]) -> GemmCase:
     """Each operand's pitch raised to the next whole line at which loads do not conflict."""
     soc, pitches = subject.soc, {}
     for name in operands:
         pitch_bytes = align(subject.copies[name].pitch_bytes, soc.line_size_bytes)
         if name != "c" and soc.conflict_pitch_bytes and pitch_bytes % soc.conflict_pitch_bytes == 0:
             pitch_bytes += soc.line_size_bytes
-        bits = setup.gemm.output_bits if name == "c" else setup.gemm.input_bits
+        bits = case.gemm.output_bits if name == "c" else case.gemm.input_bits
         pitches[f"ld{name}"] = min(MAX_EXTENT, pitch_bytes * 8 // bits)
-    return setup.with_gemm(**pitches)
+    return case.with_gemm(**pitches)

@@ -62,8 +62,8 @@ class Advice(Tabular):
         """What `--json` prints."""
         return {
             "baseline": self.baseline.summary(),
-            "findings": [one.to_dict() for one in self.findings],
-            "harmless": [one.to_dict() for one in self.harmless],
+            "findings": [finding.to_dict() for finding in self.findings],
+            "harmless": [finding.to_dict() for finding in self.harmless],
             "sound": [{"check": check, "message": message} for check, message in self.sound.items()],
             "applied": self.applied,
             "flags": self.flags,
@@ -76,8 +76,8 @@ class Advice(Tabular):
         """One row for each check, with its `status`: finding, harmless or sound."""
         import pandas as pd
 
-        rows = [{"status": "finding", **one.to_dict()} for one in self.findings]
-        rows += [{"status": "harmless", **one.to_dict()} for one in self.harmless]
+        rows = [{"status": "finding", **finding.to_dict()} for finding in self.findings]
+        rows += [{"status": "harmless", **finding.to_dict()} for finding in self.harmless]
         rows += [{"status": "sound", "check": check, "message": why} for check, why in self.sound.items()]
         return pd.DataFrame(rows, columns=["check", "status", "gain", "time_us", "flags", "message"])
 
@@ -94,12 +94,15 @@ class Advice(Tabular):
         ]
         for title, findings in (("Findings", self.findings), ("Present, but harmless here", self.harmless)):
             rows = [
-                (one.check, shown_gain(one.gain), _text(one.message), _code(one.flags)) for one in findings
+                (finding.check, shown_gain(finding.gain), _text(finding.message), _code(finding.flags))
+                for finding in findings
             ]
-            parts += [f"## {title}", _table(("Check", "Gain alone", "What", "Flags"), rows)] * bool(rows)
-        sound = [(check, _text(why)) for check, why in self.sound.items()]
-        parts += ["## Checked and sound", _table(("Check", "Why"), sound)] * bool(sound)
-        parts += ["## Notes", "\n".join(f"- {_text(note)}" for note in self.notes)] * bool(self.notes)
+            if rows:
+                parts += [f"## {title}", _table(("Check", "Gain alone", "What", "Flags"), rows)]
+        if sound := [(check, _text(why)) for check, why in self.sound.items()]:
+            parts += ["## Checked and sound", _table(("Check", "Why"), sound)]
+        if self.notes:
+            parts += ["## Notes", "\n".join(f"- {_text(note)}" for note in self.notes)]
         return "\n\n".join(parts) + "\n"
 
 

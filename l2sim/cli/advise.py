@@ -5,12 +5,11 @@ from typing import Annotated
 from l2sim.advice.advice import CHECKS
 from l2sim.advice.advice import advise as advise_on
 from l2sim.advice.findings import Advice, Finding, shown_gain
-from l2sim.cli.flags import Json, ModelFlags, ProblemFlags, ScheduleFlag, TargetFlags, Text, Workers, flag
+from l2sim.cli.flags import Json, ModelFlags, ProblemFlags, RunFlags, ScheduleFlag, TargetFlags, Text, flag
 from l2sim.cli.output import (
     RESULT_COLUMNS,
     print_json,
     print_table,
-    progress_bar,
     result_cells,
     say,
     say_labelled,
@@ -29,15 +28,15 @@ def advise(
     problem: ProblemFlags,
     target: TargetFlags,
     model: ModelFlags,
+    run: RunFlags,
     schedule: ScheduleFlag = DEFAULT_SCHEDULE,
     separate: Annotated[
-        str, flag(_PANEL, "WORK,...", "What takes a pass through memory: partial-sums, bias, quantisation.")
-    ] = "none",
-    row_copies: Annotated[str, flag(_PANEL, "a,b", "Inputs that are copied in a loop over rows.")] = "none",
+        Text, flag(_PANEL, "WORK,...", "What takes a pass through memory: partial-sums, bias, quantisation.")
+    ] = None,
+    row_copies: Annotated[Text, flag(_PANEL, "a,b", "Inputs that are copied in a loop over rows.")] = None,
     offsets: Annotated[
-        str, flag(_PANEL, "A,B,C", "Bytes by which each tensor starts past a 512 B boundary.")
-    ] = "0,0,0",
-    workers: Workers = None,
+        Text, flag(_PANEL, "A,B,C", "Bytes by which each tensor starts past a 512 B boundary.")
+    ] = None,
     report: Annotated[Text, flag("Output", "FILE.md", "Write a Markdown report too.")] = None,
     json: Json = False,
 ) -> None:
@@ -46,19 +45,16 @@ def advise(
     Example: l2sim advise -m 4096 -n 16384 -k 8192 --schedule row-major --set kernel.buffers=1
     """
     gemm = problem.gemm(target.kernel)
+    given = {"separate": separate, "row_copies": row_copies, "offsets": offsets}
     if report is not None:
         check_writable(report)
-    with progress_bar("Checking") as progress:
+    with run.watched("Checking") as running:
         advice = advise_on(
             gemm,
             target.soc,
             schedule,
-            kernel=target.kernel,
-            separate=separate,
-            row_copies=row_copies,
-            offsets=offsets,
-            workers=workers,
-            progress=progress,
+            kernel=target.kernel.replace(**{key: value for key, value in given.items() if value is not None}),
+            **running,
             **model.arguments(),
         )
     if report is not None:

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Annotated, Any
 
-from l2sim.cli.flags import ModelFlags, ProblemFlags, TargetFlags, Text, flag
-from l2sim.cli.output import print_json, print_table, progress_bar, say, say_notes
+from l2sim.cli.flags import ModelFlags, ProblemFlags, RunFlags, TargetFlags, Text, flag
+from l2sim.cli.output import print_json, print_table, say, say_notes
 from l2sim.errors import InputError
 from l2sim.readers.shape_lists import load_shapes
 from l2sim.schedules.bands import NGroup
@@ -57,6 +57,7 @@ def tune_many(
     problem: ProblemFlags,
     target: TargetFlags,
     model: ModelFlags,
+    run: RunFlags,
     *,
     export: Sequence[str] | None = None,
     json: bool = False,
@@ -69,10 +70,8 @@ def tune_many(
         check_export(path)
     names = [target.soc_name] if os.path.exists(target.soc_name) else target.soc_name.split(",")
     socs = [replace(target, soc_name=name.strip()).soc for name in names]
-    with progress_bar("Tuning", model.quicker) as progress:
-        tuning = tune_shapes(
-            shapes, socs, kernel=target.kernel, progress=progress, **model.arguments(), **options
-        )
+    with run.watched("Tuning", model.quicker) as running:
+        tuning = tune_shapes(shapes, socs, kernel=target.kernel, **running, **model.arguments(), **options)
     for path in export or ():
         tuning.export(path)
     if json:

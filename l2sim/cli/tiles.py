@@ -10,7 +10,7 @@ from l2sim.cli.output import RESULT_COLUMNS, print_table, result_cells, say, say
 from l2sim.errors import InputError
 from l2sim.settings.fields import parse_assignments
 from l2sim.settings.units import format_bytes
-from l2sim.tuning.ranking import Ranking
+from l2sim.tuning.ranking import Ranking, gains_over
 from l2sim.tuning.tile_ranking import Layout, TileCandidate, TileRanking
 from l2sim.tuning.tile_space import KERNEL_AXES
 from l2sim.tuning.walls import ACC, BUFFERS, FLOOR, MAT, VEC, Use
@@ -54,7 +54,8 @@ def print_tile_ranking(ranking: TileRanking) -> None:
     say(f"In the kernel: {best.paste}, with blockDim = {best.result.block_dim}")
     say()
     rows = [
-        (label, one.tile, *result_cells(one.result)) for label, one in (("use", best), ("baseline", recipe))
+        (label, candidate.tile, *result_cells(candidate.result))
+        for label, candidate in (("use", best), ("baseline", recipe))
     ]
     print_table(("", "tile", *RESULT_COLUMNS), rows, left=(0, 1))
     say()
@@ -65,14 +66,16 @@ def print_tile_ranking(ranking: TileRanking) -> None:
     low, high = ranking.gain_range
     passed = ranking.tiles_considered - len(ranking.rejected)
     rounds = sum(step.stage.endswith("combined") for step in ranking.steps)
+    in_rounds = f" in {_counted(rounds, 'round')}" if rounds else ""
     lines = _describe_layout(ranking.layout, best.drains) | {
         "Loads": f"of each expert's weights: {_histogram(Counter(ranking.restreams))}"
-        * bool(ranking.restreams),
+        if ranking.restreams
+        else "",
         "Gain": "none: nothing else is both clearly faster and as safe under every assumption"
         if best is recipe
         else f"{low:.1%} to {high:.1%} less time than the baseline, depending on the assumption",
         "Basis": f"{passed:,} of {ranking.tiles_considered:,} tiles "
-        f"passed the walls; {len(ranking.candidates)} kernels judged in {rounds} round{'s' * (rounds > 1)}; "
+        f"passed the walls; {len(ranking.candidates)} kernels judged{in_rounds}; "
         f"{len(ranking.finalists)} of them under each of: {', '.join(ranking.gains)}",
     }
     for label, text in lines.items():
@@ -83,9 +86,9 @@ def print_tile_ranking(ranking: TileRanking) -> None:
 
 def _print_short_list(ranking: TileRanking) -> None:
     rows = []
-    for one in ranking.candidates:
-        gains = [1 - time_us / ranking.recipe.times_us[name] for name, time_us in one.times_us.items()]
-        rows += [(one.flags, f"{one.time_us:,.1f}", f"{min(gains):.1%} to {max(gains):.1%}")] * one.finalist
+    for finalist in ranking.finalists:
+        gains = gains_over(ranking.recipe.times_us, finalist.times_us).values()
+        rows.append((finalist.name, f"{finalist.time_us:,.1f}", f"{min(gains):.1%} to {max(gains):.1%}"))
     print_table(("short list", "time us", "gain"), rows)
     say()
 
@@ -93,16 +96,20 @@ def _print_short_list(ranking: TileRanking) -> None:
 def _print_row_tiles(ranking: TileRanking) -> None:
     rows = [
         (
-            one.tile,
-            f"{one.time_us:,.1f}",
-            f"{one.padded_rows:,}",
-            f"{one.mean_restreams:.2f}",
-            max(one.restreams),
+            row.tile,
+            f"{row.time_us:,.1f}",
+            f"{row.padded_rows:,}",
+            f"{row.mean_restreams:.2f}",
+            max(row.restreams),
         )
-        for one in ranking.row_tiles
+        for row in ranking.row_tiles
     ]
     print_table(("row tile first", "time us", "padded rows", "mean loads of a weight", "most"), rows)
     say()
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count} {noun}s" if count > 1 else f"{count} {noun}"
 
 
 def _histogram(experts_by_loads: Counter[int]) -> str:
@@ -110,7 +117,7 @@ def _histogram(experts_by_loads: Counter[int]) -> str:
     parts = [(f"{loads}x" if loads else "never", experts) for loads, experts in counts[:_NAMED_RESTREAMS]]
     if rest := counts[_NAMED_RESTREAMS:]:
         parts.append((f"up to {rest[-1][0]}x", sum(experts for _, experts in rest)))
-    return ", ".join(f"{loads} ({experts} expert{'s' * (experts > 1)})" for loads, experts in parts)
+    return ", ".join(f"{loads} ({_counted(experts, 'expert')})" for loads, experts in parts)
 
 
 def _print_rejected(ranking: TileRanking) -> None:
@@ -162,12 +169,15 @@ def write_short_list(path: str, ranking: Ranking, gemm: Gemm, target: TargetFlag
     rows = [
         Measurement(
             gemm=gemm,
-            kernel=one.kernel if isinstance(one, TileCandidate) else target.kernel,
-            schedule=one.schedule,
+            kernel=candidate.kernel if isinstance(candidate, TileCandidate) else target.kernel,
+            schedule=candidate.schedule,
             start=start,
-            labels={"role": roles.get(one.name, "finalist"), "predicted_us": round(one.time_us, 3)},
+            labels={
+                "role": roles.get(candidate.name, "finalist"),
+                "predicted_us": round(candidate.time_us, 3),
+            },
         )
-        for one in ranking.candidates
-        if one.finalist
+        for candidate in ranking.candidates
+        if candidate.finalist
     ]
     save_rows(path, rows, target.soc)

@@ -5,12 +5,11 @@ from itertools import groupby
 from typing import Annotated
 
 import l2sim
-from l2sim.cli.flags import Json, ModelFlags, ProblemFlags, TargetFlags, Text, Workers, flag
+from l2sim.cli.flags import Json, ModelFlags, ProblemFlags, RunFlags, TargetFlags, Text, flag
 from l2sim.cli.output import (
     RESULT_COLUMNS,
     print_json,
     print_table,
-    progress_bar,
     result_cells,
     say,
     say_labelled,
@@ -35,6 +34,7 @@ def tune(
     problem: ProblemFlags,
     target: TargetFlags,
     model: ModelFlags,
+    run: RunFlags,
     search: TileFlags,
     many: ShapeFlags,
     schedules: Annotated[
@@ -45,7 +45,6 @@ def tune(
             "Families to search, or one whole schedule. Repeatable. Default: n-group.",
         ),
     ] = None,
-    workers: Workers = None,
     shortlist: Annotated[
         Text, flag("Output", "FILE.csv", "Write the finalists as cases for `l2sim confirm` to time.")
     ] = None,
@@ -60,22 +59,21 @@ def tune(
     options = search.arguments()
     if many.given:
         _refuse({"--plot": plot, "--shortlist": shortlist}, "is for one shape; leave out --shapes")
-        options |= {"schedules": schedules or NGroup.family, "tiles": search.tiles, "workers": workers}
-        tune_many(many, problem, target, model, export=export, json=json, **options)
+        options |= {"schedules": schedules or NGroup.family, "tiles": search.tiles}
+        tune_many(many, problem, target, model, run, export=export, json=json, **options)
         return
     _refuse({"--export": export or None}, "writes the choices for many shapes; give --shapes")
     gemm = problem.gemm(target.kernel)
     check_plot_file(plot)
     if shortlist is not None:
         check_writable(shortlist)
-    with progress_bar("Tuning", model.quicker) as progress:
+    with run.watched("Tuning", model.quicker) as running:
         ranking = (tune_tiles if search.tiles else l2sim.tune)(
             gemm,
             target.soc,
             schedules or NGroup.family,
             kernel=target.kernel,
-            workers=workers,
-            progress=progress,
+            **running,
             **model.arguments(),
             **options,
         )
@@ -101,7 +99,7 @@ def _refuse(flags: dict[str, object], reason: str) -> None:
 
 def print_ranking(ranking: Ranking) -> None:
     best, recipe = ranking.recommended, ranking.recipe
-    widths_only = all(one.schedule == str(NGroup(one.width)) for one in ranking.candidates)
+    widths_only = all(candidate.schedule == str(NGroup(candidate.width)) for candidate in ranking.candidates)
     say()
     verdict = "Keep the recipe's" if best is recipe else "Use"
     say(f"{verdict} {best.paste}, with blockDim = {best.result.block_dim}", style="bold")
@@ -109,8 +107,8 @@ def print_ranking(ranking: Ranking) -> None:
         say(f"In l2sim: --schedule {best.schedule}")
     say()
     rows = {
-        f"{label} ({_name([one], widths_only)})": one.result
-        for label, one in (("use", best), ("recipe", recipe))
+        f"{label} ({_name([candidate], widths_only)})": candidate.result
+        for label, candidate in (("use", best), ("recipe", recipe))
     }
     rows |= {"row-major": ranking.baselines["row-major"], "SPMD static": ranking.baselines["spmd"]}
     print_table(("", *RESULT_COLUMNS), [(label, *result_cells(result)) for label, result in rows.items()])
@@ -118,12 +116,14 @@ def print_ranking(ranking: Ranking) -> None:
     if not widths_only:
         _print_best_of_each_family(ranking)
     ties = _name(ranking.ties, widths_only) if ranking.ties else "none"
-    trying = [str(one.width) if widths_only else one.schedule for one in ranking.worth_trying]
+    trying = "; ".join(candidate.schedule for candidate in ranking.worth_trying)
+    if widths_only:
+        trying = "width " + ", ".join(str(candidate.width) for candidate in ranking.worth_trying)
     lines = {
         "Gain": _describe_gain(ranking),
         "Ties": f"{ties} (within {TIE:.0%} under the default assumption)",
         "Cliff": _describe_cliff(ranking),
-        "Try": f"on a board: {'width ' * widths_only}{(', ' if widths_only else '; ').join(trying)}",
+        "Try": f"on a board: {trying}",
         "Basis": f"{len(ranking.candidates)} judged; {len(ranking.finalists)} of them under each of: "
         + ", ".join(ranking.gains),
     }
@@ -135,18 +135,21 @@ def print_ranking(ranking: Ranking) -> None:
 
 def _print_best_of_each_family(ranking: Ranking) -> None:
     fastest: dict[str, Candidate] = {}
-    for one in ranking.candidates:
-        fastest.setdefault(one.schedule.partition(":")[0], one)
-    rows = [(one.schedule, f"{one.time_us:,.1f}", one.model, one.paste) for one in fastest.values()]
+    for candidate in ranking.candidates:
+        fastest.setdefault(candidate.schedule.partition(":")[0], candidate)
+    rows = [
+        (candidate.schedule, f"{candidate.time_us:,.1f}", candidate.model, candidate.paste)
+        for candidate in fastest.values()
+    ]
     print_table(("fastest of each family", "time us", "model", "to paste"), rows, left=(0, 2, 3))
     say()
 
 
 def _name(candidates: Sequence[Candidate], widths_only: bool) -> str:
     if not widths_only:
-        more = f" and {len(candidates) - _NAMED_SCHEDULES} more" * (len(candidates) > _NAMED_SCHEDULES)
-        return "; ".join(one.schedule for one in candidates[:_NAMED_SCHEDULES]) + more
-    widths = sorted(one.width or 0 for one in candidates)
+        more = f" and {len(candidates) - _NAMED_SCHEDULES} more" if len(candidates) > _NAMED_SCHEDULES else ""
+        return "; ".join(candidate.schedule for candidate in candidates[:_NAMED_SCHEDULES]) + more
+    widths = sorted(candidate.width or 0 for candidate in candidates)
     runs = [[width for _, width in run] for _, run in groupby(enumerate(widths), lambda at: at[1] - at[0])]
     return "width " + ", ".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)
 

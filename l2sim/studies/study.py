@@ -16,18 +16,18 @@ from l2sim.hardware.assumptions import DEFAULT, assume, open_assumptions
 from l2sim.hardware.presets import SocLike
 from l2sim.hardware.soc import Soc
 from l2sim.readers.shape_lists import ShapesLike, load_shapes
-from l2sim.results import Totals
+from l2sim.results import Totals, totals_of
 from l2sim.running.checkpoints import compact
 from l2sim.running.jobs import check_memory
 from l2sim.running.model import Model
-from l2sim.running.progress import Progress
+from l2sim.running.progress import Progress, part_of
 from l2sim.running.runner import Runner
 from l2sim.schedules.custom import Custom
 from l2sim.schedules.families import DEFAULT_SCHEDULE, ScheduleLike, as_schedule, family_named
 from l2sim.schedules.schedule import Schedule
 from l2sim.settings.values import SWITCH, TEXT, several
 from l2sim.studies.axes import MODEL, target_of
-from l2sim.tuning.retuning import retuned
+from l2sim.tuning.widths import retuned
 from l2sim.workload.gemm import Gemm
 from l2sim.workload.kernel import Kernel, KernelLike, load_kernel
 from l2sim.workload.named_shapes import MAX_SHAPES
@@ -139,7 +139,8 @@ class Study:
         """For each point, those of each part."""
         parts = range(len(self.parts))
         runs = [_Run(compact([point, part]), self, point, part) for point in points for part in parts]
-        made = map(_as_totals, runner.outcomes(runs, progress))
+        in_runs = progress and (lambda done, total: progress(done * len(runs) // total, len(runs)))
+        made = map(_as_totals, runner.outcomes(runs, in_runs))
         return [list(islice(made, len(parts))) for _ in points]
 
     def summed(self, of_parts: Sequence[Totals]) -> Totals:
@@ -201,7 +202,7 @@ class Study:
 
     def _totals(self, case: Case, model: Model, progress: Progress | None) -> Totals:
         if self.retune and isinstance(case, GemmCase):
-            return retuned(case, self.retune, model, progress)[1]
+            return totals_of(retuned(case, self.retune, model, progress)[1])
         if self.retune and isinstance(case, ChainCase):
             # Each link gets the schedule that is fastest for it alone.
             case = ChainCase(tuple(retuned(link, self.retune, model, progress)[0] for link in case.links))
@@ -224,7 +225,8 @@ class _Run:
     part: int = field(compare=False)
 
     def run(self, allowance_bytes: float, progress: Progress | None) -> Totals:
-        return self.study.evaluate(self.point, self.part, allowance_bytes, progress)
+        # A study's progress counts whole runs, but a long run must still hear that it is to stop.
+        return self.study.evaluate(self.point, self.part, allowance_bytes, part_of(progress, 0, 0))
 
     def name(self) -> str:
         return self.key

@@ -97,7 +97,7 @@ def _write_python(path: PathLike, rows: Sequence[Record], entries: Sequence[Reco
     for soc, choices in socs.items():
         lines += [
             f"    {soc!a}: {{",
-            *(f"        {key!a}: {one!a}," for key, one in choices.items()),
+            *(f"        {key!a}: {choice!a}," for key, choice in choices.items()),
             "    },",
         ]
     write_text(path, "\n".join([*lines, "}", ""]))

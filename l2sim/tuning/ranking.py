@@ -1,12 +1,12 @@
-"""What a search returns, and the rules by which it recommends one candidate."""
+"""What `tune` returns."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from l2sim.cases.gemm import GemmCase
 from l2sim.hardware.assumptions import DEFAULT
 from l2sim.results import Result
-from l2sim.schedules.schedule import Grid, Schedule
 from l2sim.tabular import Tabular
 
 if TYPE_CHECKING:
@@ -30,22 +30,24 @@ class Candidate:
     finalist: bool = False
 
     @classmethod
-    def of(cls: type[_C], schedule: Schedule, grid: Grid, results: Mapping[str, Result], **more: Any) -> _C:
-        """`results` are by assumption, and the first is kept whole. `more` are a subclass's fields."""
-        result = next(iter(results.values()))
+    def of(
+        cls: type[_C],
+        case: GemmCase,
+        times_us: Mapping[str, float],
+        result: Result,
+        finalist: bool,
+        **more: Any,
+    ) -> _C:
+        """`result` is under the default assumption. `more` are a subclass's fields."""
+        schedule, grid = case.schedule, case.grid
+        width, paste = getattr(schedule, "width", None), schedule.resolve(grid).paste(grid)
         return cls(
-            schedule=str(schedule),
-            width=getattr(schedule, "width", None),
-            paste=schedule.resolve(grid).paste(grid),
-            model=result.cache or result.engine,
-            times_us={name: one.time_us for name, one in results.items()},
-            result=result,
-            **more,
+            str(schedule), width, paste, result.cache or result.engine, times_us, result, finalist, **more
         )
 
     @property
     def name(self) -> str:
-        """What tells it from the other candidates."""
+        """A name that no other candidate of the search has."""
         return self.schedule
 
     @property
@@ -67,42 +69,9 @@ class Candidate:
         return figures | own | {"times_us": dict(self.times_us)}
 
 
-def worst_losses(candidates: Sequence[Candidate]) -> dict[str, float]:
-    """For each name, the most that it loses to the best of them under any one assumption."""
-    best = {name: min(one.times_us[name] for one in candidates) for name in candidates[0].times_us}
-    return {one.name: max(one.times_us[name] / best[name] for name in best) - 1 for one in candidates}
-
-
-def is_safe(candidate: Candidate, recipe: Candidate) -> bool:
-    """Whether it at least ties with the recipe under every assumption."""
-    return all(time <= recipe.times_us[name] * (1 + TIE) for name, time in candidate.times_us.items())
-
-
 def gains_over(baseline_us: Mapping[str, float], times_us: Mapping[str, float]) -> dict[str, float]:
     """The share of the baseline's time that is saved, under each assumption."""
     return {name: 1 - time / baseline_us[name] for name, time in times_us.items()}
-
-
-def best_first(candidates: Sequence[_C], recipe: Candidate) -> list[_C]:
-    """By worst loss over the assumptions, with those that anywhere lose to the recipe last."""
-    losses = worst_losses(candidates)
-    return sorted(candidates, key=lambda one: (not is_safe(one, recipe), losses[one.name], one.time_us))
-
-
-def recommend(finalists: Sequence[Candidate], recipe: Candidate) -> Candidate:
-    losses = worst_losses(finalists)
-    best = min((one for one in finalists if is_safe(one, recipe)), key=lambda one: losses[one.name])
-    return recipe if losses[recipe.name] <= losses[best.name] + TIE else best
-
-
-def shortlist(candidates: Sequence[Candidate], recipe: Candidate, count: int) -> list[Candidate]:
-    """The recipe, the fastest under each assumption, and then the safest of the rest."""
-    winners = [min(candidates, key=lambda one: one.times_us[name]) for name in recipe.times_us]
-    return _distinct([recipe, *winners, *best_first(candidates, recipe)])[:count]
-
-
-def _distinct(candidates: Sequence[Candidate]) -> list[Candidate]:
-    return list({one.name: one for one in candidates}.values())
 
 
 @dataclass(frozen=True)
@@ -121,7 +90,7 @@ class Ranking(Tabular):
 
     @property
     def finalists(self) -> list[Candidate]:
-        return [one for one in self.candidates if one.finalist]
+        return [candidate for candidate in self.candidates if candidate.finalist]
 
     @property
     def gains(self) -> dict[str, float]:
@@ -135,17 +104,20 @@ class Ranking(Tabular):
     @property
     def ties(self) -> list[Candidate]:
         """The others within 1% of the recommendation, under the default assumption."""
-        others = (one for one in self.candidates if one.name != self.recommended.name)
-        return [one for one in others if abs(one.time_us / self.recommended.time_us - 1) <= TIE]
+        others = (candidate for candidate in self.candidates if candidate.name != self.recommended.name)
+        return [
+            candidate for candidate in others if abs(candidate.time_us / self.recommended.time_us - 1) <= TIE
+        ]
 
     @property
     def worth_trying(self) -> list[Candidate]:
         """For a board: the recommendation, then whichever might beat it by the most."""
 
-        def best_ratio(one: Candidate) -> float:
-            return min(time / self.recommended.times_us[name] for name, time in one.times_us.items())
+        def best_ratio(candidate: Candidate) -> float:
+            return min(time / self.recommended.times_us[name] for name, time in candidate.times_us.items())
 
-        return _distinct([self.recommended, *sorted(self.finalists, key=best_ratio)])[:_WORTH_TRYING]
+        others = [candidate for candidate in self.finalists if candidate.name != self.recommended.name]
+        return [self.recommended, *sorted(others, key=best_ratio)][:_WORTH_TRYING]
 
     def _headline(self) -> dict[str, Any]:
         low, high = self.gain_range
@@ -161,16 +133,18 @@ class Ranking(Tabular):
             "baselines": {name: result.summary() for name, result in self.baselines.items()},
             "gains": self.gains,
             "gain_range": self.gain_range,
-            "ties": [one.name for one in self.ties],
+            "ties": [candidate.name for candidate in self.ties],
             "cliffs": dict(self.cliffs),
-            "worth_trying": [one.name for one in self.worth_trying],
+            "worth_trying": [candidate.name for candidate in self.worth_trying],
             "notes": self.notes,
-            "candidates": [one.to_dict() for one in self.candidates],
+            "candidates": [candidate.to_dict() for candidate in self.candidates],
         }
 
     def to_frame(self) -> "pd.DataFrame":
         """One row for each candidate, with a `times_us.NAME` column for each assumption."""
         import pandas as pd
 
-        frame = pd.json_normalize([one.to_dict() for one in self.candidates])
-        return frame.assign(recommended=[one.name == self.recommended.name for one in self.candidates])
+        frame = pd.json_normalize([candidate.to_dict() for candidate in self.candidates])
+        return frame.assign(
+            recommended=[candidate.name == self.recommended.name for candidate in self.candidates]
+        )

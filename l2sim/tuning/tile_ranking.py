@@ -1,20 +1,19 @@
-"""What the tile search returns, and how it chooses among kernels that tie."""
+"""What `tune_tiles` returns."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from l2sim.tuning.ranking import Candidate, Ranking, best_first, is_safe, worst_losses
+from l2sim.cases.gemm import GemmCase
+from l2sim.tuning.ranking import Candidate, Ranking
 from l2sim.tuning.walls import Use
 from l2sim.workload.arithmetic import align, ceil_div
-from l2sim.workload.gemm import Gemm
+from l2sim.workload.fit import sub_tile
 from l2sim.workload.kernel import Kernel
 
 if TYPE_CHECKING:
     import pandas as pd
-
-NOISE = 0.005  # about what another seed of the model's jitter does to a time
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -54,11 +53,12 @@ class RowTile:
     restreams: Mapping[int, int]
 
     @classmethod
-    def of(cls, gemm: Gemm, candidate: TileCandidate, rows_at_once: int, cube_edge: int) -> "RowTile":
-        live = [rows for rows in gemm.group_rows if rows]
+    def of(cls, case: GemmCase, time_us: float) -> "RowTile":
+        rows_at_once, cube_edge = sub_tile(case.gemm, case.kernel, case.soc)[0], case.soc.cube_edge
+        live = [rows for rows in case.gemm.group_rows if rows]
         padding = sum(align(rows % rows_at_once, cube_edge) - rows % rows_at_once for rows in live)
         counts = Counter(ceil_div(rows, rows_at_once) for rows in live)
-        return cls(candidate.kernel.tile, candidate.time_us, padding, dict(sorted(counts.items())))
+        return cls(case.kernel.tile, time_us, padding, dict(sorted(counts.items())))
 
     @property
     def mean_restreams(self) -> float:
@@ -110,34 +110,11 @@ class TileRanking(Ranking):
         return shared | {
             "layout": asdict(self.layout),
             "steps": [asdict(step) for step in self.steps],
-            "row_tiles": [one.to_dict() for one in self.row_tiles],
+            "row_tiles": [row_tile.to_dict() for row_tile in self.row_tiles],
             "restreams": self.restreams,
             "tiles_considered": self.tiles_considered,
-            "rejected": [one.to_dict() for one in self.rejected],
+            "rejected": [use.to_dict() for use in self.rejected],
         }
 
     def _shown_frame(self) -> "pd.DataFrame":
         return self.to_frame()[["flags", "time_us", "tflops", "l2_read_hit_rate", "finalist", "recommended"]]
-
-
-def simplest_of_the_best(candidates: Sequence[TileCandidate], recipe: TileCandidate) -> TileCandidate:
-    losses, ranked = worst_losses(candidates), best_first(candidates, recipe)
-    ties = [
-        one for one in ranked if is_safe(one, recipe) and losses[one.name] <= losses[ranked[0].name] + NOISE
-    ]
-    return min(ties, key=lambda one: _complexity(one, recipe))
-
-
-def _complexity(candidate: TileCandidate, recipe: TileCandidate) -> tuple[int, ...]:
-    """No change at all is simplest; then fewer mechanisms, rounder sides, and fewer things to edit."""
-    kernel, own = candidate.kernel, recipe.kernel
-    sides = (kernel.tile_m, kernel.tile_n, kernel.tile_k)
-    return (
-        candidate.name != recipe.name,
-        candidate.drains,
-        kernel.split_k != 1,
-        len(kernel.bypass),
-        kernel.buffers,
-        sum(side.bit_count() > 1 for side in sides),
-        (kernel.tile != own.tile) + (candidate.schedule != recipe.schedule),
-    )

@@ -5,16 +5,15 @@ from itertools import combinations, product
 from math import log, prod
 from typing import Any
 
+from l2sim.cases.gemm import GemmCase
 from l2sim.errors import InputError, unknown
 from l2sim.schedules.bands import NGroup
-from l2sim.schedules.families import ScheduleLike
 from l2sim.schedules.plan import count_tiles
 from l2sim.schedules.schedule import Grid, Schedule
 from l2sim.settings.values import TEXT, as_list, several
-from l2sim.tuning.search import list_schedules
-from l2sim.tuning.setups import Setup
 from l2sim.tuning.tiles import SPLITS, staged, usual_sides
 from l2sim.tuning.walls import Use, Walls
+from l2sim.tuning.widths import Schedules, list_schedules
 from l2sim.workload.arithmetic import ceil_div
 from l2sim.workload.kernel import Kernel
 
@@ -39,7 +38,7 @@ class TileSpace:
         self,
         kernel: Kernel,
         walls: Walls,
-        schedules: ScheduleLike | Sequence[ScheduleLike],
+        schedules: Schedules,
         vary: Vary | None,
     ) -> None:
         self.kernel, self.walls, self._schedules = kernel, walls, schedules
@@ -70,18 +69,25 @@ class TileSpace:
         plain = self.kernel.replace(buffers=min(self.values["buffers"]), **rest)
         return (plain.replace(tile=tile) for tile in product(*(self.values[axis] for axis in TILE_AXES)))
 
+    def listed(self) -> list[GemmCase] | None:
+        """Every point, if the axes allow only one kernel, so that only its schedule is left to search."""
+        if any(len(values) > 1 for values in self.values.values()):
+            return None
+        only = self.point(next(self.kernels()))
+        return [only.with_schedule(order) for order in list_schedules(self._schedules, only.grid).values()]
+
     def _usual(self, axis: str) -> Any:
         own = getattr(self.kernel, axis)
         return own if own in self.values[axis] else self.values[axis][0]
 
-    def point(self, kernel: Kernel, schedule: Schedule | None = None) -> Setup:
+    def point(self, kernel: Kernel, schedule: Schedule | None = None) -> GemmCase:
         """With its staging derived, and `schedule` if this tile has it, or else the recipe's or the first."""
         kernel = staged(self.gemm, kernel.replace(l0_depth=self.kernel.l0_depth), self.soc)
         orders = self.orders(kernel)
         recipe = NGroup().resolve(Grid.largest(self.gemm, kernel, self.soc))
-        kin = (one for one in orders.values() if type(one) is type(schedule) is not NGroup)
+        kin = (order for order in orders.values() if type(order) is type(schedule) is not NGroup)
         chosen = orders.get(str(schedule)) or next(kin, None) or orders.get(str(recipe))
-        return Setup(self.gemm, kernel, chosen or next(iter(orders.values()), recipe))
+        return GemmCase(self.gemm, self.soc, chosen or next(iter(orders.values()), recipe), kernel)
 
     def orders(self, kernel: Kernel) -> dict[str, Schedule]:
         """The schedules for this tile. Bands far wider than a wave differ little, so few of them are kept."""
@@ -95,10 +101,10 @@ class TileSpace:
                 listed = {}
             step, whole = 2 * grid.cores, (grid.tiles_m, grid.tiles_n)
             self._orders[key] = {
-                text: one
-                for text, one in listed.items()
+                text: order
+                for text, order in listed.items()
                 if len(listed) <= step
-                or (width := getattr(one, "width", None) or 1) < step
+                or (width := getattr(order, "width", None) or 1) < step
                 or width % step == 0
                 or width in whole
             }
@@ -108,41 +114,41 @@ class TileSpace:
         """The kernel itself and, if its tiles make few waves, the splits that leave fewest cores idle."""
         tiles, cores = count_tiles(self.gemm, kernel), kernel.block_dim or self.soc.cores
         splits = [
-            one
-            for one in self.values["split_k"]
-            if isinstance(one, int) and tiles * one <= _FEW_WAVES * cores
+            slices
+            for slices in self.values["split_k"]
+            if isinstance(slices, int) and tiles * slices <= _FEW_WAVES * cores
         ]
         splits.sort(key=lambda slices: (ceil_div(tiles * slices, cores) / slices, slices))
         return [kernel, *(kernel.replace(split_k=slices) for slices in splits[:_SCREENED_SPLITS])]
 
-    def moved(self, setup: Setup, **changes: Any) -> Setup | None:
+    def moved(self, case: GemmCase, **changes: Any) -> GemmCase | None:
         """The point with these axes changed, unless it is outside the space or past a wall."""
-        schedule = changes.pop(SCHEDULE, setup.schedule)
-        kernel = setup.kernel.replace(**changes)
+        schedule = changes.pop(SCHEDULE, case.schedule)
+        kernel = case.kernel.replace(**changes)
         inside = all(getattr(kernel, axis) in self.values[axis] for axis in KERNEL_AXES)
         if not inside or kernel.tile in self.excluded or self.walls.hit_by(kernel):
             return None
         return self.point(kernel, schedule)
 
-    def along(self, setup: Setup, axis: str) -> list[Setup]:
+    def along(self, case: GemmCase, axis: str) -> list[GemmCase]:
         """Every other point that differs on this one axis."""
-        values = self.orders(setup.kernel).values() if axis == SCHEDULE else self.values[axis]
+        values = self.orders(case.kernel).values() if axis == SCHEDULE else self.values[axis]
         if axis == "split_k":
             # With waves in plenty, a split serves only to shorten the strips, and a few slices do that.
-            most = max(_FEW_SLICES, _MANY_WAVES * self.soc.cores // count_tiles(self.gemm, setup.kernel))
-            values = [one for one in values if not isinstance(one, int) or one <= most]
-        moves = (self.moved(setup, **{axis: value}) for value in values)
-        return [one for one in moves if one and one != setup]
+            most = max(_FEW_SLICES, _MANY_WAVES * self.soc.cores // count_tiles(self.gemm, case.kernel))
+            values = [slices for slices in values if not isinstance(slices, int) or slices <= most]
+        moves = (self.moved(case, **{axis: value}) for value in values)
+        return [move for move in moves if move and move != case]
 
-    def pushed(self, setup: Setup) -> list[Setup]:
+    def pushed(self, case: GemmCase) -> list[GemmCase]:
         """Each size grown to its wall: from here, and after another has given up one step to make room."""
         sizes = (*TILE_AXES, "buffers")
         pushes = []
         for grown, shrunk in product(sizes, repeat=2):
-            smaller = [value for value in self.values[shrunk] if value < getattr(setup.kernel, shrunk)]
+            smaller = [value for value in self.values[shrunk] if value < getattr(case.kernel, shrunk)]
             room = {shrunk: max(smaller)} if smaller and shrunk != grown else {}
-            larger = sorted(value for value in self.values[grown] if value > getattr(setup.kernel, grown))
-            moves = (self.moved(setup, **room, **{grown: value}) for value in reversed(larger))
+            larger = sorted(value for value in self.values[grown] if value > getattr(case.kernel, grown))
+            moves = (self.moved(case, **room, **{grown: value}) for value in reversed(larger))
             pushes.append(next(filter(None, moves), None))
         return list(filter(None, pushes))
 
@@ -161,8 +167,8 @@ class TileSpace:
         return [kernel for kernel, wall in walls if not wall], [wall for _, wall in walls if wall]
 
 
-def value_of(setup: Setup, axis: str) -> Any:
-    return setup.schedule if axis == SCHEDULE else getattr(setup.kernel, axis)
+def value_of(case: GemmCase, axis: str) -> Any:
+    return case.schedule if axis == SCHEDULE else getattr(case.kernel, axis)
 
 
 def _parse_vary(vary: Vary) -> dict[str, list[Any]]:
@@ -179,5 +185,5 @@ def _parse_vary(vary: Vary) -> dict[str, list[Any]]:
             listed = list(given[: MAX_AXIS_VALUES + 1]) if isinstance(given, range) else as_list(given)
         if not 0 < len(listed) <= MAX_AXIS_VALUES:
             raise InputError(f"{axis} is given {len(listed):,} values; it takes 1 to {MAX_AXIS_VALUES}")
-        values[axis] = list(dict.fromkeys(Kernel.lookup(axis).kind.parse(axis, one) for one in listed))
+        values[axis] = list(dict.fromkeys(Kernel.lookup(axis).kind.parse(axis, value) for value in listed))
     return values

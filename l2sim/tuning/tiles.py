@@ -110,7 +110,7 @@ def retiled(gemm: Gemm, kernel: Kernel, soc: Soc, **fixed: int) -> list[Kernel]:
         for key, values in usual_sides(gemm, soc).items()
     }
     kernels = (kernel.replace(tile=tile) for tile in product(*sides.values()))
-    return [staged(gemm, one, soc) for one in kernels if fits(gemm, one, soc)]
+    return [staged(gemm, other, soc) for other in kernels if fits(gemm, other, soc)]
 
 
 def useful_splits(gemm: Gemm, kernel: Kernel) -> list[int]:

@@ -1,0 +1,55 @@
+"""The command-line flags that turn one case into another."""
+
+import shlex
+from collections.abc import Mapping
+
+from l2sim.cases.gemm import GemmCase
+from l2sim.settings.fields import Settings
+from l2sim.workload.kernel import PLAIN, Kernel
+
+_TILE_KEYS = ("tile_m", "tile_n", "tile_k")
+_KERNEL_FLAGS = ("split_k", "bypass")
+
+
+def flags_between(base: GemmCase, case: GemmCase) -> str:
+    """What to append to an `advise` command that gives `base`, to make it give `case`."""
+    words = _long_flags(_changes(base.gemm, case.gemm)) + _kernel_flags(base.kernel, case.kernel)
+    if case.schedule != base.schedule:
+        words += ["--schedule", str(case.schedule)]
+    # A separate bias implies a bias, which must outlast the pass.
+    if case.gemm.bias and case.kernel.separate != base.kernel.separate:
+        words.append("--bias")
+    changes = _changes(base.kernel, case.kernel)
+    return shlex.join(words + _long_flags({key: changes[key] for key in PLAIN if key in changes}))
+
+
+def flags_of(case: GemmCase, given: Kernel) -> str:
+    """What selects this case's tile and schedule, on a command line that has the kernel `given`."""
+    tile = case.kernel.tile
+    others = _kernel_flags(given.replace(tile=tile), case.kernel)
+    return shlex.join(["--tile", tile, *others, "--schedule", str(case.schedule)])
+
+
+def _kernel_flags(base: Kernel, kernel: Kernel) -> list[str]:
+    changes = _changes(base, kernel)
+    words = [] if kernel.tile == base.tile else ["--tile", kernel.tile]
+    words += _long_flags({key: changes[key] for key in _KERNEL_FLAGS if key in changes})
+    for key, value in changes.items():
+        if key not in (*_TILE_KEYS, *_KERNEL_FLAGS, *PLAIN):
+            words += ["--set", f"kernel.{key}={value}"]
+    return words
+
+
+def _changes(before: Settings, after: Settings) -> dict[str, str]:
+    old = before.to_dict()
+    return {key: _as_typed(value) for key, value in after.to_dict().items() if value != old[key]}
+
+
+def _as_typed(value: object) -> str:
+    if isinstance(value, tuple):
+        return ",".join(map(str, value)) or "none"
+    return str(value).lower()
+
+
+def _long_flags(changes: Mapping[str, str]) -> list[str]:
+    return [word for key, value in changes.items() for word in (f"--{key.replace('_', '-')}", value)]
