@@ -1,15 +1,14 @@
 """The analytic engine and the block cache against the line cache: python benchmarks/agreement.py [SEED]"""
 
 import sys
-from functools import partial
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import corpus
 import numpy as np
 
 import l2sim
-from l2sim.running.progress import Progress
-from l2sim.tuning.parallel import run_all
+from l2sim.running.executors import host_cores
 
 CASES = 550
 SEED = 7  # the model was developed against other seeds
@@ -25,9 +24,9 @@ class Errors(NamedTuple):
     kept_block: bool
 
 
-def errors_of(case: dict[str, Any], progress: Progress | None = None) -> Errors:
-    block = l2sim.simulate(**case, cache="block", progress=progress)
-    line = block if block.cache == "line" else l2sim.simulate(**case, progress=progress)
+def errors_of(case: dict[str, Any]) -> Errors:
+    block = l2sim.simulate(**case, cache="block")
+    line = block if block.cache == "line" else l2sim.simulate(**case)
     time, hit_rate = line.time_us, line.l2_read_hit_rate
     fast = (l2sim.simulate(**case, engine="analytic"), block)
     gaps = [gap for one in fast for gap in (one.time_us / time - 1, one.l2_read_hit_rate - hit_rate)]
@@ -44,7 +43,8 @@ def _cells(errors: np.ndarray) -> str:
 
 def main(seed: int) -> None:
     forms, cases = zip(*corpus.cases(seed, CASES), strict=True)
-    errors = np.array(run_all([partial(errors_of, case) for case in cases]))
+    with ThreadPoolExecutor(host_cores()) as pool:
+        errors = np.array(list(pool.map(errors_of, cases)))
     print("| Problems | Cases | Analytic: time | hit rate | Block kept | Block: time | hit rate |")
     print("|---|---|---|---|---|---|---|")
     for form in (*dict.fromkeys(corpus.FORMS), "all"):

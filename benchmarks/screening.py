@@ -1,7 +1,6 @@
 """Whether the analytic engine's best 5% hold the true best: python benchmarks/screening.py [SEED]"""
 
 import sys
-from functools import partial
 from itertools import islice
 from math import ceil
 from typing import Any
@@ -11,8 +10,7 @@ import numpy as np
 
 from l2sim.cases.gemm import GemmCase
 from l2sim.running.model import Model
-from l2sim.running.progress import Progress
-from l2sim.tuning.parallel import run_all
+from l2sim.running.runner import Runner, open_runner
 from l2sim.tuning.ranking import TIE
 
 SEARCHES = 60
@@ -21,25 +19,23 @@ KEPT_SHARE = 0.05
 _MAX_FLOPS = 3e11  # so that the line cache can run every candidate
 
 
-def losses_of(problem: dict[str, Any], progress: Progress | None = None) -> tuple[int, float, float, float]:
+def losses_of(problem: dict[str, Any], runner: Runner) -> tuple[int, float, float, float]:
     """The number of distinct orders. Then the time lost to the best of them by the best of the analytic
     engine's 5%, by its first choice, and by the median order.
     """
     gemm, soc, kernel, start = (problem[key] for key in ("gemm", "soc", "kernel", "start"))
     every = (GemmCase.of(gemm, soc, schedule, kernel) for schedule in corpus.schedules_of(problem))
     cases = list({case.plan.digest(): case for case in every}.values())
-    exact = np.array([Model(start=start).run(case, progress).time_us for case in cases])
-    ranked = (
-        exact[np.argsort([Model(start=start).estimate_us(case) for case in cases], kind="stable")]
-        / exact.min()
-        - 1
-    )
+    model = Model(start=start)
+    exact = np.array([result.time_us for result in runner.require((case, model) for case in cases)])
+    ranked = exact[np.argsort(list(map(model.estimate_us, cases)), kind="stable")] / exact.min() - 1
     return len(cases), ranked[: ceil(KEPT_SHARE * len(cases))].min(), ranked[0], float(np.median(ranked))
 
 
 def main(seed: int) -> None:
     problems = [problem for _, problem in islice(corpus.problems(seed, _MAX_FLOPS), SEARCHES)]
-    orders, *losses = np.array(run_all([partial(losses_of, problem) for problem in problems])).T
+    with open_runner() as runner:
+        orders, *losses = np.array([losses_of(problem, runner) for problem in problems]).T
     searched = f"{SEARCHES} searches of {orders.sum():,.0f} distinct orders"
     print(f"| {searched} | Within 1% of the best | Mean loss | Worst loss |")
     print("|---|---|---|---|")

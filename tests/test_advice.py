@@ -7,8 +7,6 @@ from support import ROUND_CHIP, small_cases
 import l2sim
 from l2sim import Gemm
 from l2sim.advice.advice import CHECKS
-from l2sim.cases.gemm import GemmCase
-from l2sim.tuning.habits import Habits, run_with_habits
 
 # 12 x 6 tiles: three even waves on 24 cores, and a working set well inside L2.
 SOUND = "-m 1536 -n 1536 -k 2048"
@@ -165,13 +163,28 @@ def test_the_price_of_each_pass_by_hand():
     assert summed.operands["C"].written_bytes == 2 * fused.operands["C"].written_bytes  # two K panels
 
 
-def test_both_event_engines_agree_on_habits():
-    gemm, habits = Gemm(m=40, n=40, k=40, out_dtype="int8"), "partial-sums,bias,quantisation"
-    case = GemmCase.of(gemm.replace(bias=True), ROUND_CHIP, "n-group", l2sim.load_kernel(tile="32x32x16"))
+def test_both_event_engines_agree_on_passes_row_copies_and_offsets():
+    gemm = Gemm(m=40, n=40, k=40, out_dtype="int8", bias=True)
+    kernel = l2sim.load_kernel(
+        tile="32x32x16", separate="partial-sums,bias,quantisation", row_copies="a", offsets="32,0,2"
+    )
     event, simpy = (
-        run_with_habits(case, Habits(habits, "a", "32,0,2"), name, "rotating") for name in ("event", "simpy")
+        l2sim.simulate(gemm, ROUND_CHIP, kernel=kernel, engine=name, start="rotating")
+        for name in ("event", "simpy")
     )
     assert (event.time_us, event.operands) == (simpy.time_us, simpy.operands)
+
+
+@pytest.mark.parametrize("setting", [{"separate": "bias"}, {"row_copies": "b"}, {"offsets": "0,96,0"}])
+def test_what_advise_is_told_are_settings_of_a_kernel(setting):
+    gemm, kernel = Gemm(m=256, n=512, k=512, bias=True), l2sim.load_kernel(**setting)
+    result = l2sim.simulate(gemm, kernel=kernel)
+    assert result.time_us > l2sim.simulate(gemm).time_us
+    assert l2sim.advise(gemm, **setting).baseline == l2sim.advise(gemm, kernel=kernel).baseline == result
+    assert l2sim.tune(gemm, kernel=kernel).recipe.time_us == result.time_us
+    assert l2sim.simulate(gemm, kernel=kernel, cache="block").cache == "line"
+    with pytest.raises(l2sim.InputError, match="engine is analytic, which lacks"):
+        l2sim.simulate(gemm, kernel=kernel, engine="analytic")
 
 
 @settings(max_examples=6)

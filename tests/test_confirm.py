@@ -272,17 +272,14 @@ def test_the_usual_widths_include_those_that_part_the_assumptions():
     chip = CHIP.replace(cores=6)
     widths = telling_widths(GEMM, chip, KERNEL, "cold", None)
     ranking = l2sim.tune(GEMM, chip, kernel=KERNEL)
-    disputed = most_disputed(list(ranking.candidates))
+    disputed = most_disputed({candidate.schedule: candidate.times_us for candidate in ranking.candidates})
     assert disputed
-    assert {one.schedule for one in (*disputed, ranking.recipe, ranking.recommended)} <= set(widths)
+    assert {*disputed, ranking.recipe.schedule, ranking.recommended.schedule} <= set(widths)
 
 
 def test_an_assumption_that_moves_every_width_alike_disputes_none():
-    def candidate(**others):
-        return SimpleNamespace(time_us=100, times_us={"default": 100, **others})
-
-    every = [candidate(slow=120, small=small) for small in (100, 101, 150)]
-    assert most_disputed(every) == [every[2]]
+    every = {f"small={small}": {"default": 100, "slow": 120, "small": small} for small in (100, 101, 150)}
+    assert most_disputed(every) == ["small=150"]
 
 
 def test_upstreams_nine_shapes_are_a_preset(cli, tmp_path):

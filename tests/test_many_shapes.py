@@ -10,7 +10,6 @@ from support import ROUND_CHIP
 
 import l2sim
 from l2sim import Gemm, InputError, load_shapes, tune_shapes
-from l2sim.tuning.ranking import TIE
 from l2sim.workload.named_shapes import Shape
 
 SOC = ROUND_CHIP.replace(name="small", l2_size="16MiB", cores=4, memory_bandwidth="20GB/s")
@@ -44,14 +43,16 @@ def test_shapes_side_by_side_give_the_same_answer():
     assert tune_shapes(gemms, SOC, workers=1).to_dict() == tune_shapes(gemms, SOC, workers=2).to_dict()
 
 
-def test_a_long_list_settles_fewer_widths_and_says_so(tuning, monkeypatch):
-    monkeypatch.setattr("l2sim.tuning.many_shapes.THOROUGH_SHAPES", 2)
-    brief = tune_shapes(SHAPES, SOC)
-    assert (len(brief.rows[0].ranking.finalists), "Tuning a shape alone" in brief.notes[-1]) == (3, True)
-    for row, thorough in zip(brief.rows, tuning.rows, strict=False):
-        assert row.baseline_times_us == thorough.baseline_times_us
-        assert row.gain_range[0] >= -TIE
-    assert brief.rows[0].gain > tuning.rows[0].gain / 2 > 0
+def test_alone_in_a_long_list_and_with_the_tile_pinned_a_shape_gets_one_answer():
+    gemm, kernel = Gemm(m=4096, n=7168, k=8192), l2sim.load_kernel()
+    others = [Gemm(m=128, n=256, k=256 * panels) for panels in range(1, 17)]
+    axes = ("tile_m", "tile_n", "tile_k", "buffers", "split_k", "bypass")
+    alone = l2sim.tune(gemm, "910B2")
+    listed = tune_shapes([gemm, *others], "910B2").rows[0].ranking
+    pinned = l2sim.tune_tiles(gemm, "910B2", vary={axis: [getattr(kernel, axis)] for axis in axes})
+    assert alone.recommended != alone.recipe
+    assert listed == alone
+    assert (pinned.recommended.width, pinned.gains) == (alone.recommended.width, alone.gains)
 
 
 def test_a_shape_that_the_chip_cannot_run_is_named():

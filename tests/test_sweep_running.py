@@ -12,7 +12,8 @@ from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 import pytest
 
 import l2sim
-from l2sim.studies import running
+from l2sim.running import runner
+from l2sim.running.checkpoints import Checkpoint
 from l2sim.studies.study import Study
 from l2sim.studies.sweeps import repeat_sweep
 
@@ -142,11 +143,10 @@ def test_the_command_resumes_after_a_signal(cli, tmp_path, name):
     assert not saved.exists()
 
 
-def test_long_work_moves_to_processes(monkeypatch, expected, made):
-    monkeypatch.setattr(running, "_PROCESS_START_SECONDS", 0)
-    monkeypatch.setattr(running, "_BATCH_SECONDS", 0)
+def test_long_work_runs_in_processes(monkeypatch, expected, made):
+    monkeypatch.setattr("l2sim.studies.study._SIMULATIONS_FOR_PROCESSES", 40)
     assert sweep(workers=2) == expected
-    assert 0 < len(made) < 20
+    assert not made
     assert not [child for child in multiprocessing.active_children() if "Loky" in child.name]
 
 
@@ -162,14 +162,14 @@ def test_any_executor_will_do_even_for_a_schedule_that_pickle_cannot_carry(expec
 def test_runs_that_turn_slow_are_still_saved_one_by_one(monkeypatch, expected):
     evaluate, steps = Study.evaluate, []
 
-    def slow_at_the_end(self, run, progress):
-        time.sleep(0.11 * (run.point["cores"] == 8))
-        return evaluate(self, run, progress)
+    def slow_at_the_end(self, point, *rest):
+        time.sleep(0.11 if point["cores"] == 8 else 0)
+        return evaluate(self, point, *rest)
 
     monkeypatch.setattr(Study, "evaluate", slow_at_the_end)
-    monkeypatch.setattr(running, "_BATCH_SECONDS", 0.05)
-    monkeypatch.setattr(running.Checkpoint, "add", _recording(running.Checkpoint.add, steps))
-    assert sweep(workers=1) == expected
+    monkeypatch.setattr(runner, "_BATCH_SECONDS", 0.05)
+    monkeypatch.setattr(Checkpoint, "add", _recording(Checkpoint.add, steps))
+    assert sweep(workers=2) == expected
     assert max(sum('"cores":8' in key for key in keys) for keys in steps) == 1
 
 
@@ -192,7 +192,7 @@ def test_a_broken_pool_is_reported_in_one_line():
 
 def test_a_worker_of_another_version_is_refused():
     with pytest.raises(l2sim.InputError, match="a worker has l2sim"):
-        running._run_elsewhere("0.0", b"", [])
+        runner._run_elsewhere("0.0", b"", 1, None)
 
 
 def test_bad_places_to_run():

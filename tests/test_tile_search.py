@@ -7,7 +7,8 @@ from support import ROUND_CHIP, small_cases
 
 import l2sim
 from l2sim import Gemm
-from l2sim.tuning.tile_ranking import TileCandidate, simplest_of_the_best
+from l2sim.cases.gemm import GemmCase
+from l2sim.tuning.goals import Safest
 from l2sim.tuning.tiles import least_time_us
 from l2sim.validation.measurements import read_measurements, write_measurements
 
@@ -149,11 +150,6 @@ def test_the_row_tile_is_tuned_first_against_the_experts_rows(cli):
     assert "of each expert's weights" in cli.text(command)
 
 
-def candidate(name, times_us, **kernel):
-    times = dict(zip(("default", "other"), times_us, strict=True))
-    return TileCandidate("", None, "", "line", times, None, kernel=l2sim.load_kernel(**kernel), flags=name)
-
-
 @pytest.mark.parametrize(
     ("others", "expected"),
     [
@@ -165,9 +161,12 @@ def candidate(name, times_us, **kernel):
     ],
 )
 def test_among_ties_the_simplest_is_kept(others, expected):
-    recipe = candidate("recipe", (100, 100))
-    everyone = [recipe, *(candidate(name, times, **kernel) for name, times, kernel in others)]
-    assert simplest_of_the_best(everyone, recipe).flags == expected
+    recipe = GemmCase.of(Gemm(m=4096, n=4096, k=4096), l2sim.load_soc(), "n-group", "pto")
+    times, names = {recipe: {"default": 100, "other": 100}}, {recipe: "recipe"}
+    for name, times_us, kernel in others:
+        case = recipe.with_kernel(name=name, **kernel)
+        times[case], names[case] = dict(zip(("default", "other"), times_us, strict=True)), name
+    assert names[Safest().choose(times, recipe)] == expected
 
 
 def test_threads_do_not_change_the_answer_and_progress_only_rises():

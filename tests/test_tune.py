@@ -2,9 +2,10 @@ import pytest
 
 import l2sim
 from l2sim import Gemm
+from l2sim.cases.gemm import GemmCase
+from l2sim.running.model import Model
 from l2sim.schedules.families import FAMILIES
-from l2sim.tuning.parallel import run_all
-from l2sim.tuning.ranking import Candidate, recommend
+from l2sim.tuning.goals import Safest
 
 GEMM = Gemm(m=4096, n=8192, k=4096)
 CHIP = l2sim.load_soc("910B4", l2_size="24MiB")
@@ -74,11 +75,12 @@ def test_settled_assumptions_are_not_tried():
     ],
 )
 def test_rule_of_recommendation(others, expected):
-    finalists = [
-        Candidate(name, None, "", "line", dict(zip(("default", "other"), times, strict=True)), None)
+    recipe = GemmCase.of(GEMM, CHIP, "n-group", "pto")
+    finalists = {
+        recipe.with_kernel(name=name): dict(zip(("default", "other"), times, strict=True))
         for name, times in ({"recipe": (100, 100)} | others).items()
-    ]
-    assert recommend(finalists, finalists[0]).schedule == expected
+    }
+    assert Safest().choose(finalists, next(iter(finalists))).kernel.name == expected
 
 
 @pytest.mark.parametrize(
@@ -93,18 +95,6 @@ def test_all_families_are_ranked_together(gemm):
     assert pastes["m-group:width=3"] == "GemmIdentityBlockSwizzle<3, 0>"
     assert pastes["triton:group_m=8,persistent=true"] == "GROUP_SIZE_M = 8"
     assert pastes["tilelang:group_m=4"].endswith("TileScheduler(..., group_m=4, xor_n=True, snake=True)")
-
-
-def test_an_error_in_one_job_stops_the_others():
-    def fails(progress):
-        raise ZeroDivisionError
-
-    def endless(progress):
-        while True:
-            progress(0, 1)
-
-    with pytest.raises(ZeroDivisionError):
-        run_all([fails, endless], workers=2)
 
 
 def test_the_screen_loses_neither_the_best_nor_a_tie(ranking):
@@ -125,13 +115,14 @@ def test_the_screen_loses_neither_the_best_nor_a_tie(ranking):
 @pytest.fixture
 def event_runs(monkeypatch):
     """The chip and order of each run of an event engine."""
-    runs = []
+    runs, run = [], Model.run
 
-    def run_case(case, engine, *rest):
-        runs.extend([(case.soc, case.plan.digest())] * (engine != "analytic"))
-        return l2sim.simulation.run_case(case, engine, *rest)
+    def recorded(model, case, progress=None):
+        if not model.is_analytic:
+            runs.append((case.soc, case.plan.digest()))
+        return run(model, case, progress)
 
-    monkeypatch.setattr("l2sim.tuning.judge.run_case", run_case)
+    monkeypatch.setattr(Model, "run", recorded)
     return runs
 
 
@@ -153,7 +144,7 @@ def test_one_order_under_several_names_runs_once(event_runs):
 
 
 def test_a_huge_search_stays_analytic_unless_it_is_narrowed(monkeypatch):
-    monkeypatch.setattr("l2sim.tuning.search.MAX_SETTLED_EFFORT", 100)
+    monkeypatch.setattr("l2sim.tuning.widths.MAX_SETTLED_COST", 100)
     gemm = Gemm(m=1024, n=4096, k=1024)
     wide = l2sim.tune(gemm, CHIP)
     assert wide.recommended.model == "analytic"
