@@ -222,7 +222,7 @@ def test_progress_only_rises():
     [
         ("--separate gelu", "separate is 'gelu'"),
         ("--separate quantisation", "fp16 to fp16 needs none"),
-        ("--separate bias --engine analytic", "one of event, simpy"),
+        ("--separate bias --engine analytic", "give event"),
         ("--row-copies c", "row_copies is 'c'"),
         ("--offsets 64", "three items"),
         ("--offsets 0,-1,0", "offsets is '0,-1,0'"),

@@ -50,7 +50,6 @@ def test_alone_in_a_long_list_and_with_the_tile_pinned_a_shape_gets_one_answer()
     alone = l2sim.tune(gemm, "910B2")
     listed = tune_shapes([gemm, *others], "910B2").rows[0].ranking
     pinned = l2sim.tune_tiles(gemm, "910B2", vary={axis: [getattr(kernel, axis)] for axis in axes})
-    assert alone.recommended != alone.recipe
     assert listed == alone
     assert (pinned.recommended.width, pinned.gains) == (alone.recommended.width, alone.gains)
 

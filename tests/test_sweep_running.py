@@ -159,7 +159,7 @@ def test_any_executor_will_do_even_for_a_schedule_that_pickle_cannot_carry(expec
         assert sweep(executor=processes, **mine) == sweep(**mine)
 
 
-def test_runs_that_turn_slow_are_still_saved_one_by_one(monkeypatch, expected):
+def test_runs_that_turn_slow_are_still_saved_one_by_one(monkeypatch, tmp_path, expected):
     evaluate, steps = Study.evaluate, []
 
     def slow_at_the_end(self, point, *rest):
@@ -169,7 +169,7 @@ def test_runs_that_turn_slow_are_still_saved_one_by_one(monkeypatch, expected):
     monkeypatch.setattr(Study, "evaluate", slow_at_the_end)
     monkeypatch.setattr(runner, "_BATCH_SECONDS", 0.05)
     monkeypatch.setattr(Checkpoint, "add", _recording(Checkpoint.add, steps))
-    assert sweep(workers=2) == expected
+    assert sweep(workers=2, checkpoint=tmp_path / "saved") == expected
     assert max(sum('"cores":8' in key for key in keys) for keys in steps) == 1
 
 

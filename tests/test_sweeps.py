@@ -4,7 +4,6 @@ import json
 
 import pandas as pd
 import pytest
-from l2sim.studies.retuning import _finalists
 from support import ROUND_CHIP
 
 import l2sim
@@ -12,6 +11,7 @@ from l2sim.hardware.assumptions import open_assumptions
 from l2sim.settings.units import MIB
 from l2sim.studies.axes import values_of
 from l2sim.studies.sweeps import repeat_sweep
+from l2sim.tuning.goals import Fastest
 from l2sim.workload.named_shapes import Shape
 
 GEMM = l2sim.Gemm(m=1024, n=2048, k=1024)
@@ -124,7 +124,9 @@ def test_retuning_finds_the_width_that_trying_them_all_does(engine):
 
 
 def test_retuning_settles_the_narrowest_of_a_plateau_as_well_as_the_fastest():
-    assert _finalists([150, 102, 102, 101, 100.2, 100, 100, 100.1, 140]) == [1, 2, 3, 4, 5, 7]
+    times_us = [150, 102, 102, 101, 100.2, 100, 100, 100.1, 140]
+    times = {place: {"default": time_us} for place, time_us in enumerate(times_us)}
+    assert Fastest().shortlist(times, None, 3) == [1, 2, 3, 4, 5, 7]
 
 
 def test_the_spread_has_every_open_assumption():
