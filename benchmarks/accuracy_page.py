@@ -9,7 +9,7 @@ from l2sim.cli.validate import percent
 from l2sim.files.tables import read_table
 from l2sim.files.text import write_text
 from l2sim.plots.drawing import save_plot
-from l2sim.validation.scores import Validation, score
+from l2sim.validation.scoring import Validation, score
 
 ROOT = Path(__file__).parents[1]
 RECORDS = ROOT / "validation" / "cross_validation"
@@ -103,7 +103,9 @@ def wrong_pairs(rows):
     for row in rows:
         groups.setdefault((row.source, row.shape), []).append(row)
     scores = {key: score(group) for key, group in groups.items()}
-    wrong = [f"{source} at {shape}" for (source, shape), one in scores.items() if one.pairs_right < one.pairs]
+    wrong = [
+        f"{source} at {shape}" for (source, shape), found in scores.items() if found.pairs_right < found.pairs
+    ]
     return (
         f"Pairs in the wrong order are in: {'; '.join(wrong)}." if wrong else "No pair is in the wrong order."
     )
@@ -121,10 +123,12 @@ def hit_rates(rows):
 def gb10(rows):
     cells = []
     for source in dict.fromkeys(row.source for row in rows):
-        one = of_source(rows, source)
-        errors = map(percent, (one.mean_error, one.worst_error, one.roofline_mean_error))
-        pairs = f"{one.pairs_right} of {one.pairs}"
-        cells.append((source, one.rows, *errors, pairs, one.speed_ups, percent(one.speed_up_mean_error)))
+        found = of_source(rows, source)
+        errors = map(percent, (found.mean_error, found.worst_error, found.roofline_mean_error))
+        pairs = f"{found.pairs_right} of {found.pairs}"
+        cells.append(
+            (source, found.rows, *errors, pairs, found.speed_ups, percent(found.speed_up_mean_error))
+        )
     headers = (
         "Source",
         "Rows",
@@ -139,9 +143,12 @@ def gb10(rows):
 
 
 def ablations():
-    errors = {(one["without"], one["family"]): float(one["mean_error"]) for one in records("without.csv")}
+    errors = {(row["without"], row["family"]): float(row["mean_error"]) for row in records("without.csv")}
     cells = [
-        (words, *(f"{errors[name, one]:.2%}" if (name, one) in errors else "-" for one in ("a2", "a5")))
+        (
+            words,
+            *(f"{errors[name, family]:.2%}" if (name, family) in errors else "-" for family in ("a2", "a5")),
+        )
         for name, words in MECHANISMS.items()
     ]
     return table(("Without", "A2 and A3", "950"), cells)

@@ -5,12 +5,13 @@
 --store writes the fitted figures into models/. --cross-validate refits everything five times, each time
 without a fifth of the shapes, and records the predictions of those shapes for accuracy_page.py.
 --without switches one mechanism off first, and records the cross-validated error of what is left; to save
-time, its folds take one round of the fit each.
+time, its folds take only a few steps of the fit each. --checkpoint saves each simulation, and resumes.
 """
 
 import argparse
 import re
 from collections import Counter
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -18,10 +19,17 @@ import numpy as np
 import l2sim
 from l2sim.files.tables import read_table, write_table
 from l2sim.hardware.presets import write_soc
-from l2sim.validation.boards import Fitted, board_quantities, calibrated
-from l2sim.validation.experiments import Launch
-from l2sim.validation.fitting import Fitter, Quantity, folds_of
-from l2sim.validation.published import bundled_observations
+from l2sim.readers.published import bundled_measurements
+from l2sim.running.runner import open_runner
+from l2sim.validation.fitting import (
+    MOST_TRIES,
+    Fitted,
+    Fitter,
+    Quantity,
+    board_quantities,
+    calibrated,
+    folds_of,
+)
 
 ROOT = Path(__file__).parents[1]
 RECORDS = ROOT / "validation" / "cross_validation"
@@ -72,65 +80,57 @@ SWITCHED_OFF = {
 }
 ROWS_OF_FULL_WEIGHT = 12  # a source with more counts for less by the row, so that it cannot drown the others
 GB10_FITTED_FLOPS = 5.5e11
+ABLATION_TRIES = 4
 
 
 def rows_to_fit(family):
     """Rows whose only flaw is an inferred block count are fitted too, though they are not scored."""
-    published = [
-        one for one in bundled_observations() if one.soc.startswith(FAMILIES[family]) and one.time_us
-    ]
-    rows = [one for one in published if one.experiment and (not one.left_out or "blocks" in one.left_out)]
+    timed = [row for row in bundled_measurements() if row.shape and row.time_us]
+    usable = [row for row in timed if not row.left_out or "blocks" in row.left_out]
+    rows = [row for row in usable if row.soc.startswith(FAMILIES[family])]
     if family != "gb10":
         return rows
     # The sweep over widths is held out, with every shape that it has. The largest of the rest are too slow.
-    swept = {one.experiment.shape for one in rows if one.source.endswith("widths")}
-    return [
-        o for o in rows if o.experiment.shape not in swept and o.experiment.gemm.flops < GB10_FITTED_FLOPS
-    ]
+    swept = {row.shape for row in rows if row.source.endswith("widths")}
+    return [row for row in rows if row.shape not in swept and row.gemm.flops < GB10_FITTED_FLOPS]
 
 
-def fitter_of(family, switched_off):
-    observations = rows_to_fit(family)
-    socs = [l2sim.load_soc(one.soc, **switched_off) for one in observations]
+def reaches(key, row):
+    if row.gemm:
+        return key not in REACHES or REACHES[key](row.gemm, row.kernel)
+    if key == "misalignment_cycles":
+        return row.copy_test.pitch_bytes % 512
+    return key in ("request_cycles", "miss_cycles", "load_bytes_per_cycle")
+
+
+def fitter_of(family, switched_off, runner):
+    measurements = rows_to_fit(family)
+    socs = [l2sim.load_soc(row.soc, **switched_off) for row in measurements]
 
     def rows_where(test):
-        return frozenset(row for row, one in enumerate(observations) if test(one))
-
-    def reached(key):
-        def test(one):
-            if isinstance(one.experiment, Launch):
-                return key not in REACHES or REACHES[key](one.experiment.gemm, one.experiment.kernel)
-            misaligned = key == "misalignment_cycles" and one.experiment.pitch_bytes % 512
-            return misaligned or key in (
-                "request_cycles",
-                "miss_cycles",
-                "load_bytes_per_cycle",
-            )
-
-        return rows_where(test)
+        return frozenset(position for position, row in enumerate(measurements) if test(row))
 
     quantities, start = [], []
     for name, belief in CONSTANTS[family].items():
         key, _, position = name.partition(".")
         if key not in switched_off:
-            quantities.append(
-                Quantity(key, reached(key), *belief, position=int(position) if position else None)
-            )
+            rows = rows_where(partial(reaches, key))
+            quantities.append(Quantity(key, rows, *belief, position=int(position) if position else None))
             start.append(getattr(socs[0], key)[int(position)] if position else getattr(socs[0], key))
     for name in SYNC_KERNELS:
-        if rows := rows_where(lambda one, name=name: str(one.experiment).startswith(f"{name} ")):
+        if rows := rows_where(lambda row, name=name: row.gemm and row.kernel.name == name):
             quantities.append(Quantity("kernel.sync_cycles", rows, *SYNC, name))
             start.append(l2sim.load_kernel(name).sync_cycles)
-    for board in dict.fromkeys(one.board for one in observations):
-        rows = rows_where(lambda one, board=board: one.board == board)
-        if len({observations[row].experiment.shape for row in rows}) > 1:
+    for board in dict.fromkeys(row.board for row in measurements):
+        rows = rows_where(lambda row, board=board: row.board == board)
+        if len({measurements[row].shape for row in rows}) > 1:
             own = board_quantities(socs[min(rows)], rows, 0.3 if family == "gb10" else 0.02, board)
             stored = f"boards/{board}" if (ROOT / f"models/boards/{board}.toml").exists() else socs[min(rows)]
             quantities += own
-            start += [l2sim.load_soc(stored).to_dict()[one.key] for one in own]
-    sizes = Counter(one.source for one in observations)
-    weights = [min(1, ROWS_OF_FULL_WEIGHT / sizes[one.source]) ** 0.6 for one in observations]
-    return Fitter(observations, socs, quantities, weights, uses_ratios=True), np.array(start, float)
+            start += [l2sim.load_soc(stored).to_dict()[quantity.key] for quantity in own]
+    sizes = Counter(row.source for row in measurements)
+    weights = [min(1, ROWS_OF_FULL_WEIGHT / sizes[row.source]) ** 0.6 for row in measurements]
+    return Fitter(measurements, socs, quantities, runner, weights, uses_ratios=True), np.array(start, float)
 
 
 def is_of_board(quantity):
@@ -139,15 +139,16 @@ def is_of_board(quantity):
 
 def store(family, fitter, fit):
     boards = {}
-    for one, value, deviation in zip(fitter.quantities, fit.values, fit.deviations, strict=True):
-        if is_of_board(one):
-            boards.setdefault((one.owner, fitter.observations[min(one.rows)].soc), {})[one.key] = Fitted.of(
-                one, value, deviation
+    for quantity, value, deviation in zip(fitter.quantities, fit.values, fit.deviations, strict=True):
+        if is_of_board(quantity):
+            preset = fitter.measurements[min(quantity.rows)].soc
+            boards.setdefault((quantity.owner, preset), {})[quantity.key] = Fitted.of(
+                quantity, value, deviation
             )
-        elif one.owner:
-            rewrite(ROOT / f"models/kernels/{one.owner}.toml", "sync_cycles", None, value)
+        elif quantity.owner:
+            rewrite(ROOT / f"models/kernels/{quantity.owner}.toml", "sync_cycles", None, value)
         else:
-            rewrite(ROOT / f"models/socs/{FILES[family]}.toml", one.key, one.position, value)
+            rewrite(ROOT / f"models/socs/{FILES[family]}.toml", quantity.key, quantity.position, value)
     for (board, preset), values in boards.items():
         soc = calibrated(l2sim.load_soc(preset), values, f"the rows of {board.removesuffix(f'-{preset}')}")
         write_soc(ROOT / f"models/boards/{board}.toml", soc, preset)
@@ -168,24 +169,24 @@ def rewrite(path, key, position, value):
     path.write_text(text)
 
 
-def cross_validate(fitter, fit, rounds):
+def cross_validate(fitter, fit, tries):
     """Each row's time on its board and on the bare preset, from a fit that saw nothing of its shape."""
-    rows, records = range(len(fitter.observations)), {}
-    of_board = np.array([is_of_board(one) for one in fitter.quantities])
-    for number, fold in enumerate(folds_of(fitter.observations, rows)):
-        values = fitter.fit([row for row in rows if row not in fold], fit.values, rounds).values
+    rows, records = range(len(fitter.measurements)), {}
+    of_board = np.array([is_of_board(quantity) for quantity in fitter.quantities])
+    for number, fold in enumerate(folds_of(fitter.measurements)):
+        values = fitter.fit([row for row in rows if row not in fold], fit.values, tries).values
         on_board = fitter.predict(values, fold)
         on_preset = fitter.predict(np.where(of_board, fitter.priors, values), fold)
         for row, board, preset in zip(fold, on_board, on_preset, strict=True):
-            one = fitter.observations[row]
+            measured = fitter.measurements[row]
             times = {"board_us": round(board.time_us, 2), "preset_us": round(preset.time_us, 2)}
-            records[row] = {"source": one.source, "line": one.line, "fold": number, **times}
+            records[row] = {"source": measured.source, "line": measured.line, "fold": number, **times}
     return [records[row] for row in rows]
 
 
 def mean_error(fitter, times_us):
-    pairs = zip(fitter.observations, times_us, strict=True)
-    return np.mean([abs(time / one.time_us - 1) for one, time in pairs if not one.left_out])
+    pairs = zip(fitter.measurements, times_us, strict=True)
+    return np.mean([abs(time_us / row.time_us - 1) for row, time_us in pairs if not row.left_out])
 
 
 def record_ablation(family, mechanism, error):
@@ -195,32 +196,38 @@ def record_ablation(family, mechanism, error):
     write_table(path, [*rows, {"family": family, "without": mechanism, "mean_error": round(error, 4)}])
 
 
+def fit_family(family, arguments, runner):
+    fitter, start = fitter_of(family, SWITCHED_OFF.get(arguments.without, {}), runner)
+    rows = range(len(fitter.measurements))
+    fit = fitter.fit(rows, start, arguments.tries)
+    for quantity, value, deviation in zip(fitter.quantities, fit.values, fit.deviations, strict=True):
+        print(f"{quantity.owner:40} {quantity.key:24} {value:10.4g} +- {deviation:.2g}")
+    error = mean_error(fitter, [result.time_us for result in fitter.predict(fit.values, rows)])
+    print(f"{family}: cost {fit.cost:.1f}, mean error {error:.2%} on the fitted rows", flush=True)
+    if arguments.store and not arguments.without:
+        store(family, fitter, fit)
+    if family != "gb10" and (arguments.cross_validate or arguments.without):
+        records = cross_validate(fitter, fit, ABLATION_TRIES if arguments.without else arguments.tries)
+        error = mean_error(fitter, [record["board_us"] for record in records])
+        print(f"{family}: mean error {error:.2%} cross-validated", flush=True)
+        if arguments.without:
+            record_ablation(family, arguments.without, error)
+        else:
+            write_table(RECORDS / f"{family}.csv", records)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("families", nargs="*", metavar="FAMILY", help=", ".join(FAMILIES))
     parser.add_argument("--store", action="store_true")
     parser.add_argument("--cross-validate", action="store_true")
     parser.add_argument("--without", choices=SWITCHED_OFF)
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--tries", type=int, default=MOST_TRIES, help="sets of values that a fit may try")
+    parser.add_argument("--checkpoint", metavar="FILE")
     arguments = parser.parse_args()
-    for family in arguments.families or FAMILIES:
-        fitter, start = fitter_of(family, SWITCHED_OFF.get(arguments.without, {}))
-        rows = range(len(fitter.observations))
-        fit = fitter.fit(rows, start, arguments.rounds)
-        for one, value, deviation in zip(fitter.quantities, fit.values, fit.deviations, strict=True):
-            print(f"{one.owner:40} {one.key:24} {value:10.4g} +- {deviation:.2g}")
-        error = mean_error(fitter, [result.time_us for result in fitter.predict(fit.values, rows)])
-        print(f"{family}: cost {fit.cost:.1f}, mean error {error:.2%} on the fitted rows", flush=True)
-        if arguments.store and not arguments.without:
-            store(family, fitter, fit)
-        if family != "gb10" and (arguments.cross_validate or arguments.without):
-            records = cross_validate(fitter, fit, 1 if arguments.without else arguments.rounds)
-            error = mean_error(fitter, [record["board_us"] for record in records])
-            print(f"{family}: mean error {error:.2%} cross-validated", flush=True)
-            if arguments.without:
-                record_ablation(family, arguments.without, error)
-            else:
-                write_table(RECORDS / f"{family}.csv", records)
+    with open_runner(checkpoint=arguments.checkpoint) as runner:
+        for family in arguments.families or FAMILIES:
+            fit_family(family, arguments, runner)
 
 
 if __name__ == "__main__":

@@ -29,12 +29,12 @@ HEADERS = (
 
 
 def cells(threads, shape):
-    times_us = [one.measured_us for one in shape.candidates]
+    times_us = [row.measured_us for row in shape.candidates]
     return (
         str(threads),
         f"{shape.gemm.m} x {shape.gemm.n} x {shape.gemm.k}",
         f"{max(times_us) / min(times_us):.2f}",
-        f"{median(one.noise for one in shape.candidates):.1%}",
+        f"{median(row.noise for row in shape.candidates):.1%}",
         f"{shape.spearman:.2f}",
         f"{shape.regret:.1%}",
         f"{shape.pairs['right']} of {shape.pairs['right'] + shape.pairs['wrong']}",

@@ -5,13 +5,8 @@ from functools import cached_property
 from importlib import import_module
 from typing import Any
 
-from l2sim.confirmation.devices import with_figures
-from l2sim.errors import InputError
-from l2sim.hardware.presets import load_soc
-from l2sim.hardware.soc import Soc
-from l2sim.settings.presets import Origin
-from l2sim.workload.gemm import Gemm
-from l2sim.workload.kernel import Kernel
+from l2sim import Gemm, InputError, Kernel, Soc, load_soc
+from l2sim.devices import Origin, with_figures
 
 from .torch_device import TorchDevice
 
@@ -59,7 +54,7 @@ class Cuda(TorchDevice):
         if named and lender.cores == self.properties.multi_processor_count and "NVL" not in self.name:
             return lender
         borrowed = Origin("assumed", f"borrowed from {lender.name}")
-        soc = Soc.from_figures({key: one._replace(origin=borrowed) for key, one in lender.figures().items()})
+        soc = Soc.from_figures({key: own._replace(origin=borrowed) for key, own in lender.figures().items()})
         limits = self._limits
         reported = {
             "name": self.name,

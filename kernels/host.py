@@ -9,20 +9,13 @@ from math import log2, prod
 import numba
 import numpy as np
 
-from l2sim.cases.gemm import GemmCase
-from l2sim.confirmation.devices import Bench, Device, with_figures
-from l2sim.errors import InputError
-from l2sim.hardware.soc import Soc
-from l2sim.schedules.plan import Plan, count_tiles
-from l2sim.settings.units import MIB, format_bytes
-from l2sim.settings.values import integer
-from l2sim.workload.gemm import Gemm
-from l2sim.workload.kernel import Kernel
+from l2sim import Bench, Device, Gemm, InputError, Kernel, Soc
+from l2sim.devices import GemmCase, Plan, count_tiles, format_bytes, integer, storage_shapes, with_figures
 
 from .host_gemm import Floats, run_program, scan, scattered_lines
-from .host_model import LINE_BYTES, MIN_CAPACITY_BYTES, fit_host, host_soc
+from .host_model import LINE_BYTES, MIB, MIN_CAPACITY_BYTES, fit_host, host_soc
 from .host_system import Team, last_level_cache, processor_name
-from .table import SPOILT, check_supported, products, storage_shapes, table_of
+from .table import SPOILT, check_supported, products, table_of
 
 MAX_OPERAND_BYTES = 2**31  # of all the shapes of a run
 MAX_FLOPS = 2**33  # of one launch, which then takes a second or two
@@ -58,7 +51,7 @@ class Host(Device):
         self._cache = last_level_cache()
         count = integer(1, len(self._cache.cpus)).parse("threads", 1 if threads is None else threads)
         self.team = Team(self._cache.cpus[:count])
-        self.name = f"{processor_name()}, {count} thread{'s' * (count > 1)}"
+        self.name = f"{processor_name()}, {count} thread{'s' if count > 1 else ''}"
         self.versions = {"python": platform.python_version(), "numba": numba.__version__}
 
     @cached_property
@@ -141,9 +134,9 @@ class HostBench(Bench):
         self._host, self._gemm, self._start = host, gemm, start
         generator, (*input_shapes, c_shape) = np.random.default_rng(seed), storage_shapes(gemm)
         self._inputs = [generator.random(shape, np.float32) for shape in input_shapes]
-        for one in self._inputs:
-            one -= 0.5
-        self._earlier = [one.copy() for one in self._inputs] if start == "rotating" else self._inputs
+        for operand in self._inputs:
+            operand -= 0.5
+        self._earlier = [operand.copy() for operand in self._inputs] if start == "rotating" else self._inputs
         self._c, self._true = np.full((2, *c_shape), SPOILT, np.float32)
         self._largest = self._running_us = self._elapsed_us = 0.0
         for a, b, c in products(gemm, self._inputs, self._true):

@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from l2sim.engines.compiling import HOST_LINE_BYTES, compiled_with
+from l2sim.devices import compiled_with
 
 _compiled = compiled_with(nogil=True, fastmath=True, error_model="numpy")
-_LINE_FLOATS = HOST_LINE_BYTES // 4
+_LINE_FLOATS = 16  # in the host's cache line of 64 B
 
 Floats = NDArray[np.float32]
 Offsets = NDArray[np.uint32]

@@ -8,15 +8,12 @@ from math import exp, log
 
 import numpy as np
 
-from l2sim.cases.gemm import GemmCase
-from l2sim.confirmation.devices import with_figures
-from l2sim.hardware.soc import Soc
-from l2sim.running.model import Model
-from l2sim.settings.presets import Figure, Origin
-from l2sim.settings.units import KIB, MIB
+from l2sim import Soc, simulate
+from l2sim.devices import Figure, GemmCase, Origin, with_figures
 
+MIB = 2**20
 # The kernel reads whole rows of a panel, so lines this long behave as 64 B ones do, at 1/256 of the cost.
-LINE_BYTES = 16 * KIB
+LINE_BYTES = 16 * 1024
 MIN_CAPACITY_BYTES = 2 * MIB
 _WAYS = 16
 _CLOCK_HZ = 1e9
@@ -73,7 +70,7 @@ def fit_host(soc: Soc, timed: Sequence[tuple[GemmCase, float]], reported_bytes: 
     from scipy.optimize import minimize_scalar, nnls
 
     def times_us(chip: Soc) -> list[float]:
-        return [Model().run(case.on(chip)).time_us for case, _ in timed]
+        return [simulate(case.gemm, chip, case.schedule, kernel=case.kernel).time_us for case, _ in timed]
 
     measured_us = np.array([time_us for _, time_us in timed])
     hits_us = np.array(times_us(soc.replace(miss_cycles=0)))

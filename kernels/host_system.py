@@ -11,11 +11,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from l2sim.running.executors import host_cores
-from l2sim.settings.units import KIB, MIB
-
 _CPUS = Path("/sys/devices/system/cpu")
-_USUAL_CACHE_BYTES = 32 * MIB
+_USUAL_CACHE_BYTES = 32 * 2**20
 # CPU time leaves out the time that other processes had the core. Windows counts it in steps of 16 ms.
 _clock = time.perf_counter if sys.platform == "win32" else time.thread_time
 
@@ -29,11 +26,13 @@ class SharedCache(NamedTuple):
 
 def last_level_cache(root: Path = _CPUS) -> SharedCache:
     """A guess, where the system is not Linux or does not say."""
-    allowed = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else range(host_cores())
+    allowed = (
+        sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1)
+    )
     try:
         caches = (root / f"cpu{allowed[0]}" / "cache").glob("index*")
         last = max(caches, key=lambda cache: int((cache / "level").read_text()))
-        size_bytes = int((last / "size").read_text().strip().removesuffix("K")) * KIB
+        size_bytes = int((last / "size").read_text().strip().removesuffix("K")) * 1024
         cpus = [cpu for cpu in _cpu_list(last / "shared_cpu_list") if cpu in allowed]
         cpus.sort(key=lambda cpu: _cpu_list(root / f"cpu{cpu}/topology/thread_siblings_list").index(cpu))
     except (OSError, ValueError):
@@ -75,7 +74,7 @@ class Team:
 
         try:
             running = [thread.submit(timed, job) for thread, job in zip(self._threads, jobs, strict=False)]
-            return max(one.result() for one in running)
+            return max(future.result() for future in running)
         finally:
             ready.abort()  # after Ctrl-C, nobody may be left waiting
 

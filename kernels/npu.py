@@ -5,20 +5,12 @@ import sys
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stdout
-from decimal import Decimal
 from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-from l2sim.confirmation.devices import DeviceError
-from l2sim.errors import InputError
-from l2sim.files.tables import read_table
-from l2sim.hardware.presets import load_soc
-from l2sim.hardware.soc import Soc
-from l2sim.readers.profiler import reads_in, text_in
-from l2sim.workload.dtypes import DTYPES
-from l2sim.workload.gemm import Gemm
-from l2sim.workload.kernel import Kernel, load_kernel
+from l2sim import DeviceError, Gemm, InputError, Kernel, Soc, load_kernel, load_soc
+from l2sim.devices import profiled_hit_rates
 
 from .torch_device import TorchDevice
 
@@ -28,7 +20,7 @@ KERNEL_NAME = "table_gemm"
 def kernel_for(dtype: str) -> Kernel:
     """Panels of the same bytes for every type: the most that L1 holds twice over."""
     usual = load_kernel("triton")
-    return usual.replace(tile_k=usual.tile_k * 16 // DTYPES[dtype].bits)
+    return usual.replace(tile_k=usual.tile_k * 16 // Gemm(m=1, n=1, k=1, dtype=dtype).input_bits)
 
 
 def compiler_options(kernel: Kernel) -> dict[str, Any]:
@@ -90,18 +82,7 @@ class Npu(TorchDevice):
             found = sorted(Path(folder).rglob("kernel_details.csv"))
             if not found:
                 raise DeviceError("the profiler wrote no kernel_details.csv; is CANN's msprof on PATH?")
-            return hit_rates_in(found[0])
-
-
-def hit_rates_in(path: Path) -> list[float]:
-    """Of each launch of the table kernel, in the order of time."""
-    table = read_table(path, ["name", "start_time_us"])
-    launches = [row for row in table if KERNEL_NAME in row["name"]]
-    launches.sort(key=lambda row: Decimal(text_in(row, "start_time_us")))
-    rates = [reads_in([row]).l2_read_hit_rate for row in launches]
-    if None in rates:
-        raise DeviceError("the profiler's kernel_details.csv has no L2 counters")
-    return [rate or 0.0 for rate in rates]
+            return profiled_hit_rates(found[0], KERNEL_NAME)
 
 
 @contextmanager

@@ -6,12 +6,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from l2sim.errors import InputError
-from l2sim.program.tensors import A, B, C, tensors_of
-from l2sim.schedules.plan import Plan
-from l2sim.workload.arithmetic import ceil_div
-from l2sim.workload.gemm import Gemm
-from l2sim.workload.kernel import Kernel
+from l2sim import Gemm, InputError, Kernel
+from l2sim.devices import Plan, storage_shapes
 
 COLUMNS = ("group", "row_begin", "row_end", "col_begin", "col_end", "k_begin", "k_end", "first_panel")
 MAX_ELEMENTS = 2**31 - 1  # of one tensor, since offsets have 32 bits
@@ -47,7 +43,7 @@ class Table(NamedTuple):
 def table_of(plan: Plan, queues: bool = True) -> Table:
     """If the device `queues` programs for its cores, a queued schedule gets one program for each item."""
     items = plan.items
-    panels = ceil_div(items.k_end - items.k_begin, plan.kernel.tile_k)
+    panels = (items.k_end - items.k_begin + plan.kernel.tile_k - 1) // plan.kernel.tile_k
     columns = items._asdict() | {"first_panel": items.core % panels * plan.kernel.shuffle_k}
     program = np.arange(len(plan)) if queues and plan.schedule.queued else items.core
     rows = np.stack([columns[name] for name in COLUMNS], axis=1)[np.argsort(program, kind="stable")]
@@ -55,20 +51,11 @@ def table_of(plan: Plan, queues: bool = True) -> Table:
     return Table(starts.astype(np.int32), rows.astype(np.int32))
 
 
-def storage_shapes(gemm: Gemm) -> list[tuple[int, int, int]]:
-    """For A, B and C, as the simulator lays them out: planes, stored rows and the pitch in elements."""
-    tensors = tensors_of(gemm, slices=1)
-    return [
-        (one.planes, one.depth if one.layout == "depth" else one.length, one.pitch_elements)
-        for one in (tensors[A], tensors[B], tensors[C])
-    ]
-
-
 def products(gemm: Gemm, inputs: Sequence[Any], c: Any) -> Iterator[tuple[Any, Any, Any]]:
     """For each group with work, views of the arrays or tensors: A as M x K, B as K x N, and their C."""
     for group, (top, rows, first, depth) in enumerate(np.stack(gemm.groups, axis=1).tolist()):
         if rows and depth:
-            left, right, out = (one[group % len(one)] for one in (*inputs, c))
+            left, right, out = (operand[group % len(operand)] for operand in (*inputs, c))
             left = left.T if gemm.a_layout == "km" else left
             right = right.T if gemm.b_layout == "nk" else right
             along_m, along_k = slice(top, top + rows), slice(first, first + depth)

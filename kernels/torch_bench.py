@@ -6,18 +6,16 @@ from typing import Any
 
 import torch
 
-from l2sim.confirmation.devices import Bench, DeviceError
-from l2sim.schedules.plan import Plan
-from l2sim.settings.units import MIB
-from l2sim.workload.gemm import Gemm
+from l2sim import Bench, DeviceError, Gemm
+from l2sim.devices import Plan, storage_shapes
 
-from .table import SPOILT, products, storage_shapes, table_of
+from .table import SPOILT, products, table_of
 from .torch_device import TorchDevice
 from .triton_gemm import constants, table_gemm
 
 MAX_PROGRAMS = 65_535  # Ascend's limit on the blocks of one launch
 # Several times any L2. It also keeps the device busy while the host queues the timed launch behind it.
-FLUSH_BYTES = 1024 * MIB
+FLUSH_BYTES = 2**30
 _TYPES = {"fp16": torch.float16, "bf16": torch.bfloat16, "fp32": torch.float32}
 
 Launch = Callable[[Any, Any], object]  # takes A and B
@@ -32,7 +30,7 @@ class TorchBench(Bench):
             torch.rand(shape, generator=generator).sub_(0.5).to(_TYPES[gemm.dtype]).to(device.place)
             for shape in input_shapes
         ]
-        self._earlier = [one.clone() for one in self._inputs] if start == "rotating" else self._inputs
+        self._earlier = [operand.clone() for operand in self._inputs] if start == "rotating" else self._inputs
         self._c = torch.full(c_shape, SPOILT, dtype=_TYPES[gemm.output_dtype], device=device.place)
         self._true, self._largest = self._c.clone(), 0.0
         for a, b, c in products(gemm, self._inputs, self._true):
@@ -42,7 +40,7 @@ class TorchBench(Bench):
 
     def prepare(self, plan: Plan) -> Launch:
         table = table_of(plan, queues=len(plan) <= MAX_PROGRAMS)
-        starts, items = (torch.from_numpy(one).to(self._device.place) for one in table)
+        starts, items = (torch.from_numpy(array).to(self._device.place) for array in table)
         arguments = constants(
             self._gemm, plan.kernel, table, on_ascend=self._device.triton_backend == "ascend"
         )

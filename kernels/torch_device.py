@@ -6,11 +6,8 @@ from collections.abc import Callable
 from importlib import import_module
 from typing import Any, ClassVar
 
-from l2sim.confirmation.devices import Bench, Device, with_figures
-from l2sim.errors import InputError
-from l2sim.hardware.soc import Soc
-from l2sim.workload.gemm import Gemm
-from l2sim.workload.kernel import Kernel
+from l2sim import Bench, Device, Gemm, InputError, Kernel, Soc
+from l2sim.devices import with_figures
 
 from .table import check_supported
 

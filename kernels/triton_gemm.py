@@ -11,10 +11,10 @@ from typing import Any
 import triton
 import triton.language as tl
 
-from l2sim.workload.gemm import Gemm
-from l2sim.workload.kernel import Kernel
+from l2sim import Gemm, Kernel
+from l2sim.devices import storage_shapes
 
-from .table import Table, storage_shapes
+from .table import Table
 
 
 @triton.jit

@@ -7,7 +7,7 @@ from l2sim.advice.advice import advise
 from l2sim.cases.chain import Chain
 from l2sim.cases.streams import Read, Write
 from l2sim.confirmation.confirmation import confirm
-from l2sim.confirmation.devices import DeviceError
+from l2sim.devices import Bench, Device, DeviceError
 from l2sim.errors import InputError
 from l2sim.hardware.presets import load_soc
 from l2sim.hardware.soc import Soc
@@ -34,7 +34,9 @@ from l2sim.workload.gemm import Gemm
 from l2sim.workload.kernel import Kernel, load_kernel
 
 __all__ = [
+    "Bench",
     "Chain",
+    "Device",
     "DeviceError",
     "Gemm",
     "InputError",

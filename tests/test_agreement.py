@@ -6,14 +6,20 @@ import numpy as np
 import pytest
 
 import l2sim
-from l2sim.confirmation.agreement import Agreement, Trial
+from l2sim.confirmation.agreement import Agreement, TimedCandidate
 from l2sim.confirmation.timings import Timing, timings_of_repeats, timings_of_rounds
 
 
 def judged(predicted_us, timings):
     pairs = enumerate(zip(predicted_us, timings, strict=True))
     trials = (
-        Trial(str(at), str(at), "", predicted, 0, timing, is_recipe=at == 2)
+        TimedCandidate(
+            name=str(at),
+            predicted_us=predicted,
+            predicted_l2_read_hit_rate=0,
+            timing=timing,
+            is_recipe=at == 2,
+        )
         for at, (predicted, timing) in pairs
     )
     return Agreement(l2sim.Gemm(m=1, n=1, k=1), "cold", tuple(trials))
@@ -61,8 +67,8 @@ def test_a_slow_round_and_one_outlier_move_nothing():
     rounds = np.outer([1, 1.5, 0.9, 1, 1.1], true_us)
     rounds[2, 0] *= 5
     timings = timings_of_rounds(rounds.tolist())
-    assert [one.time_us for one in timings] == pytest.approx(true_us)
-    assert all(one.noise < 1e-9 < one.drift for one in timings)
+    assert [timing.time_us for timing in timings] == pytest.approx(true_us)
+    assert all(timing.noise < 1e-9 < timing.drift for timing in timings)
 
 
 def test_one_time_has_no_known_noise():
@@ -77,7 +83,8 @@ def test_noise_alone_seldom_refutes_a_true_model(rounds):
     for _ in range(100):
         timings = timings_of_rounds((true_us * generator.lognormal(0, 0.03, (rounds, 10))).tolist())
         covered += [
-            abs(one.time_us / true - 1) <= one.noise for one, true in zip(timings, true_us, strict=True)
+            abs(timing.time_us / true - 1) <= timing.noise
+            for timing, true in zip(timings, true_us, strict=True)
         ]
         verdicts[judged(true_us, timings).verdict] += 1
     assert 0.9 <= np.mean(covered) < 1

@@ -7,8 +7,10 @@ import l2sim
 from l2sim import Gemm
 from l2sim.files.tables import write_table
 from l2sim.hardware.assumptions import open_assumptions
-from l2sim.validation.fitting import folds_of
-from l2sim.validation.published import bundled_observations
+from l2sim.readers.measurements import Measurement
+from l2sim.readers.published import bundled_measurements
+from l2sim.running.runner import Runner
+from l2sim.validation.fitting import Fitter, board_quantities, folds_of
 
 # A small chip, so that small problems overflow its L2.
 PRESET = l2sim.load_soc("910B2", cores=4, l2_size="6MiB", memory_bandwidth="300GB/s")
@@ -89,6 +91,15 @@ def test_the_sync_cost_is_fitted_on_request(tmp_path):
     assert "--set kernel.sync_cycles=" in found.notes[-1]
 
 
+def test_each_launch_of_a_kernel_with_separate_passes_costs_its_time():
+    gemm, kernel = Gemm(m=128, n=256, k=256, bias=True), l2sim.load_kernel(separate="bias")
+    rows = [Measurement(gemm=gemm, kernel=kernel), Measurement(gemm=gemm)]
+    fitter = Fitter(rows, [PRESET] * 2, board_quantities(PRESET, range(2), 0.1), Runner())
+    usual, doubled = (fitter.predict(fitter.priors * [1, 1, factor], range(2)) for factor in (1, 2))
+    added_us = [slow.time_us - fast.time_us for fast, slow in zip(usual, doubled, strict=True)]
+    assert added_us == pytest.approx([2 * PRESET.launch_us, PRESET.launch_us])
+
+
 def test_the_command_writes_a_board_that_others_take(tmp_path, cli):
     path, board = tmp_path / "times.csv", tmp_path / "board.toml"
     path.write_text("m,n,k,time_us,soc\n256,512,512,30,910B4\n0,1,1,1,910B4\n")
@@ -114,8 +125,8 @@ def test_bad_input(rows, flags, message, tmp_path, cli):
 
 
 def test_folds_hold_whole_shapes():
-    observations = [one for one in bundled_observations() if one.experiment and one.time_us]
-    folds = folds_of(observations, range(len(observations)))
-    shapes = [{observations[row].experiment.shape for row in fold} for fold in folds]
-    assert sorted(row for fold in folds for row in fold) == list(range(len(observations)))
+    measurements = [row for row in bundled_measurements() if row.shape and row.time_us]
+    folds = folds_of(measurements)
+    shapes = [{measurements[row].shape for row in fold} for fold in folds]
+    assert sorted(row for fold in folds for row in fold) == list(range(len(measurements)))
     assert (len(folds), sum(map(len, shapes))) == (5, len(set().union(*shapes)))

@@ -4,7 +4,7 @@ import csv
 import subprocess
 import sys
 from importlib.resources import files
-from itertools import count
+from itertools import count, groupby
 from types import SimpleNamespace
 
 import numpy as np
@@ -12,11 +12,12 @@ import pytest
 from support import ROUND_CHIP
 
 import l2sim
+from l2sim import devices
 from l2sim.cases.gemm import GemmCase
-from l2sim.confirmation import devices
 from l2sim.confirmation.candidates import most_disputed, telling_widths
+from l2sim.readers.measurements import read_measurements
+from l2sim.running.jobs import Simulation
 from l2sim.running.model import Model
-from l2sim.validation.measurements import read_measurements
 
 CHIP = ROUND_CHIP.replace(name="pretend", cores=2, l2_size="768KiB", memory_bandwidth="16GB/s")
 KERNEL = l2sim.load_kernel(tile="64x64x256")
@@ -84,7 +85,7 @@ def test_a_device_that_follows_the_model_confirms_it(board):
     result = run()
     assert (result.verdict, result.regret) == ("confirmed", 0)
     assert result.spearman == pytest.approx(1)
-    (recipe,) = (one for one in result.candidates if one.is_recipe)
+    (recipe,) = (row for row in result.candidates if row.is_recipe)
     assert recipe.schedule == l2sim.simulate(GEMM, CHIP, kernel=KERNEL).schedule
     assert result.recipe_regret == pytest.approx(recipe.measured_us / result.candidates[0].measured_us - 1)
     assert result.recipe_regret > 0
@@ -119,8 +120,41 @@ def test_every_candidate_is_checked_first_and_then_timed_in_shuffled_rounds(boar
     timed = [schedule for _, schedule in board.log[7:]]  # after the one launch that warms up
     rounds = [tuple(timed[at : at + 6]) for at in range(0, len(timed), 6)]
     assert len(rounds) == 7
-    assert {frozenset(one) for one in rounds} == {frozenset(schedule for _, schedule in board.log[:6])}
+    assert {frozenset(order) for order in rounds} == {frozenset(schedule for _, schedule in board.log[:6])}
     assert len(set(rounds)) > 3
+
+
+def test_nothing_is_simulated_while_the_device_is_timed(board, monkeypatch, tmp_path):
+    simulate = Simulation.run
+
+    def logged(job, *arguments):
+        board.log.append(("simulate", "begun"))
+        result = simulate(job, *arguments)
+        board.log.append(("simulate", "ended"))
+        return result
+
+    monkeypatch.setattr(Simulation, "run", logged)
+    options = {"device": "pretend", "rounds": 5, "workers": 2, "checkpoint": tmp_path / "runs.checkpoint"}
+    shapes = [GEMM.replace(m=128, n=256), GEMM.replace(m=192, n=256)]
+    first = l2sim.confirm(shapes, **options)
+    steps = [what for what, _ in groupby(what for what, _ in board.log)]
+    assert steps[:5] == ["simulate", "check", "time", "check", "time"]
+    assert steps[5:] in ([], ["simulate"])
+
+    board.log.clear()
+    assert l2sim.confirm(shapes, **options).to_dict() == first.to_dict()
+    assert {what for what, _ in board.log} == {"check", "time"}
+
+
+@pytest.mark.parametrize("setting", ["separate=partial-sums", "row_copies=a", "offsets=0,32,0"])
+def test_a_kernel_that_no_device_has_is_refused_but_can_be_timed_by_hand(setting, board, cli, tmp_path):
+    flags = f"-m 128 -n 256 -k 512 --schedule row-major --set kernel.{setting}"
+    assert "no device kernel has" in cli.error(f"confirm --device pretend {flags}")
+    assert board.log == []
+    cli.text(f"confirm {flags} --write-candidates", tmp_path / "mine.csv")
+    kernel = l2sim.load_kernel(**dict([setting.split("=")]))
+    assert {row.kernel for row in read_measurements(tmp_path / "mine.csv")} == {kernel}
+    assert "no device kernel has" in cli.error("confirm --device pretend --cases", tmp_path / "mine.csv")
 
 
 def test_a_slow_device_still_gets_five_rounds(board, monkeypatch):
@@ -185,7 +219,7 @@ def test_an_interrupted_run_keeps_its_finished_rounds(board, tmp_path):
     with pytest.raises(KeyboardInterrupt):
         run(save=tmp_path / "run.csv")
     kept = l2sim.confirm(times=tmp_path / "run.csv")
-    assert {one.rounds for one in kept.candidates} == {2}
+    assert {row.rounds for row in kept.candidates} == {2}
     assert kept.verdict == "too noisy to tell"
 
 
@@ -194,15 +228,15 @@ def test_a_baseline_is_run_again_and_compared(factor, change, board, tmp_path):
     before = run(save=tmp_path / "base.csv")
     board.time = lambda true_us: true_us * factor
     after = l2sim.confirm(device="pretend", baseline=tmp_path / "base.csv", rounds=5)
-    assert [one.baseline_us for one in after.candidates] == [one.measured_us for one in before.candidates]
-    assert {one.change for one in after.candidates} == {change}
+    assert [row.baseline_us for row in after.candidates] == [row.measured_us for row in before.candidates]
+    assert {row.change for row in after.candidates} == {change}
     assert after.recipe_regret == pytest.approx(before.recipe_regret, abs=1e-4)
 
 
 def test_a_baseline_outlives_a_change_of_kernel(board, tmp_path, cli):
     run(save=tmp_path / "base.csv")
     result = cli.json("confirm --device pretend --tile 128x128x128 --baseline", tmp_path / "base.csv")
-    assert all(one["tile"] == "128x128x128" and one["baseline_us"] for one in result["candidates"])
+    assert all(row["tile"] == "128x128x128" and row["baseline_us"] for row in result["candidates"])
     assert "baseline us" in cli.text("confirm --device pretend --baseline", tmp_path / "base.csv")
     assert "would be lost" in cli.error(
         f"confirm --device pretend --save {tmp_path}/base.csv --baseline", tmp_path / "base.csv"
@@ -214,7 +248,7 @@ def test_tiles_compete_in_a_case_list_and_what_cannot_run_is_named(board, tmp_pa
     lines = ["tile,split_k,role,m,n,k,width,time_us", *(f"{row},1536,2048,512,4," for row in rows)]
     (tmp_path / "cases.csv").write_text("\n".join(lines))
     result = l2sim.confirm(device="pretend", cases=tmp_path / "cases.csv")
-    assert sorted((one.name, one.is_recipe) for one in result.candidates) == [
+    assert sorted((row.name, row.is_recipe) for row in result.candidates) == [
         ("128x128x128 n-group:width=4", False),
         ("64x64x256 n-group:width=4", True),
     ]
@@ -227,7 +261,7 @@ def test_functions_of_one_name_are_kept_apart_and_a_file_never_runs_them(board, 
         lambda rows, columns: [(m, n) for n in range(columns) for m in range(rows)],
     ]
     result = run(schedules=orders, save=tmp_path / "run.csv")
-    assert len({one.predicted_us for one in result.candidates}) == 3
+    assert len({row.predicted_us for row in result.candidates}) == 3
     assert l2sim.confirm(times=tmp_path / "run.csv", schedules=orders).to_dict() == result.to_dict()
     (tmp_path / "evil.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
     edit(tmp_path / "run.csv", lambda row: [row | {"schedule": f"{tmp_path}/evil.py:f{row['time_us']}"}])
@@ -247,7 +281,7 @@ def test_candidates_are_written_filled_in_and_judged(cli, tmp_path):
     assert "fill in" in cli.error("confirm --times", path)
 
     # A user's kernel may be much slower than the model, and still rank the same.
-    times = {one["schedule"]: 3 * one["predicted_us"] for one in written["candidates"][:-1]}
+    times = {row["schedule"]: 3 * row["predicted_us"] for row in written["candidates"][:-1]}
     edit(path, lambda row: [row | {"time_us": times.get(row["schedule"], "")}])
     judged = cli.json("confirm --times", path)
     assert (judged["verdict"], judged["regret"], judged["device"]) == ("confirmed", 0, None)
@@ -255,7 +289,7 @@ def test_candidates_are_written_filled_in_and_judged(cli, tmp_path):
     assert "would be lost" in cli.error(f"confirm {SHAPE} --write-candidates", path)
 
     edit(path, lambda row: [row | {"time_us": float(row["time_us"] or 1e6) * f} for f in (0.98, 1, 1.03)])
-    assert all(one["noise"] > 0 for one in cli.json("confirm --times", path)["candidates"])
+    assert all(row["noise"] > 0 for row in cli.json("confirm --times", path)["candidates"])
 
 
 def test_the_headline_is_the_worst_shape_and_never_pooled(cli, tmp_path):
@@ -314,6 +348,7 @@ def test_the_pictures_show_every_measured_time(picture, board):
         ("--device cpu --counters", "counters"),
         ("--device cpu --start hot", "start is 'hot'"),
         ("--device cpu --save no/such/folder.csv", "cannot write"),
+        ("--device cpu --save a.csv --checkpoint a.csv", "is the checkpoint"),
         ("--device cpu --plot a.doc", "a.doc"),
         ("--device cpu --baseline absent.csv", "cannot read"),
         ("--device npu --threads 2", "only the cpu device"),
@@ -340,7 +375,7 @@ def test_without_a_working_torch_it_says_what_to_install(device, failure, cli, t
 
 
 def test_the_recorded_host_runs_were_judged_on_shapes_that_they_were_not_fitted_to():
-    runs = [one for one in (files("l2sim_validation") / "runs").iterdir() if one.name.endswith(".csv")]
+    runs = [path for path in (files("l2sim_validation") / "runs").iterdir() if path.name.endswith(".csv")]
     assert runs
     for path in runs:
         fitted = {row.gemm for row in read_measurements(path) if row.labels.get("role") == "calibration"}

@@ -1,6 +1,8 @@
 """The host's kernel, its model, and the table that drives every device kernel. Nothing here is timed."""
 
 import os
+import re
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -101,8 +103,8 @@ def test_the_fit_finds_a_known_host(small_host):
     device._usable_bytes, kernel = 4 * MIB, device.kernel("fp32")
     gemm, schedules = device.calibration(kernel)[0]
     timed = [
-        (GemmCase.of(gemm, first, one, kernel), Model().run(GemmCase.of(gemm, true, one, kernel)).time_us)
-        for one in schedules
+        (GemmCase.of(gemm, first, name, kernel), Model().run(GemmCase.of(gemm, true, name, kernel)).time_us)
+        for name in schedules
     ]
     fitted = fit_host(first, timed, reported_bytes=32 * MIB)
     for name in ("l2_size_bytes", "load_bytes_per_cycle", "miss_cycles"):
@@ -119,11 +121,11 @@ def test_a_whole_run_with_no_flag(small_host, cli, tmp_path):
     assert affinity(0) == before
     assert (result["device"], len(result["shapes"])) == ("cpu", 3)
     assert len(result["candidates"]) >= 3 * 8
-    assert all(one["predicted_us"] > 0 < one["measured_us"] for one in result["candidates"])
+    assert all(row["predicted_us"] > 0 < row["measured_us"] for row in result["candidates"])
     assert "nothing about an Ascend chip" in result["notes"][0]
     assert cli.json("confirm --times", tmp_path / "host.csv") == result
     validated = cli.json("validate", tmp_path / "host.csv")["rows"]
-    assert {one["predicted_us"] for one in result["candidates"]} < {row["predicted_us"] for row in validated}
+    assert {row["predicted_us"] for row in result["candidates"]} < {row["predicted_us"] for row in validated}
     assert l2sim.load_soc(tmp_path / "host.soc.toml").cores == TWO_THREADS
 
 
@@ -160,6 +162,12 @@ def test_the_scan_finds_where_the_cost_rises_but_never_too_little(edge_mib, size
 )
 def test_what_the_host_cannot_run_is_refused(flags, message, small_host, cli):
     assert message in cli.error(f"confirm --device cpu {flags}")
+
+
+def test_the_devices_use_only_what_any_author_of_one_may():
+    sources = "".join(path.read_text() for path in Path(host.__file__).parent.glob("*.py"))
+    assert set(re.findall(r"(?:from|import) (l2sim\b\S*)", sources)) == {"l2sim", "l2sim.devices"}
+    assert (l2sim.Device, l2sim.Bench) == (host.Host.__base__, host.HostBench.__base__)
 
 
 def test_the_cache_is_read_from_the_system(tmp_path, monkeypatch):

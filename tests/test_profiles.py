@@ -10,10 +10,8 @@ from support import ROUND_CHIP, SAMPLES
 import l2sim
 from l2sim import Gemm, InputError
 from l2sim.readers.operands import StoredTensor, recover
-from l2sim.readers.profiler import is_profile, read_profile
-from l2sim.validation.profile_kernels import Measured
-from l2sim.validation.profile_verdicts import judge
-from l2sim.validation.profiles import measurements_in_profile
+from l2sim.readers.profiler import ProfiledKernel, is_profile, read_profile
+from l2sim.validation.profiles import miss_verdict
 
 MSPROF = SAMPLES / "msprof"
 needs_samples = pytest.mark.skipif(not MSPROF.is_dir(), reason="no real profiles here")
@@ -107,8 +105,8 @@ _INT8 = {"Input__Data__Types": "INT8;INT8;UINT64", "Output__Data__Types": "DT_BF
     ],
 )
 def test_shapes_and_transposes_are_recovered(tmp_path, row, expected):
-    (one,) = read_profile(summary(tmp_path, row)).launches
-    assert (one.gemm, one.vendor, one.notes if expected.is_plain else ()) == (expected, True, ())
+    (kernel,) = read_profile(summary(tmp_path, row)).launches
+    assert (kernel.gemm, kernel.vendor, kernel.notes if expected.is_plain else ()) == (expected, True, ())
 
 
 @given(*[st.integers(1, 4)] * 3, st.booleans(), st.booleans())
@@ -149,21 +147,24 @@ def test_a_matmul_is_known_by_its_operator_and_not_by_its_name(tmp_path):
     ]
     path = summary(tmp_path, *({"Name": name, "Type": "N/A", "Duration(us)": 5} for name in names))
     profile = read_profile(path)
-    assert [(one.name, one.vendor) for one in profile.launches] == [(name, True) for name in names[2:]]
+    assert [(kernel.name, kernel.vendor) for kernel in profile.launches] == [
+        (name, True) for name in names[2:]
+    ]
     assert profile.other_kernels == 2
 
 
 def test_msprof_op_sums_over_the_cube_cores_in_the_counters_units(tmp_path):
-    (one,) = read_profile(op_folder(tmp_path)).launches
-    assert (one.time_us, one.block_dim, one.clock_hz, one.cold) == (100, 2, 1.8e9, True)
-    assert one.reads == (800 / 1000, 200 * 128)
-    assert one.pipe_ratios == {"cube": 40 / 160, "mte2": 120 / 160}
-    assert read_profile(tmp_path / "L2Cache.csv").launches == (one,)
+    (kernel,) = read_profile(op_folder(tmp_path)).launches
+    assert (kernel.time_us, kernel.block_dim, kernel.clock_hz, kernel.cold) == (100, 2, 1.8e9, True)
+    assert (kernel.l2_read_hit_rate, kernel.memory_read_bytes) == (800 / 1000, 200 * 128)
+    assert kernel.pipe_ratios == {"cube": 40 / 160, "mte2": 120 / 160}
+    assert read_profile(tmp_path / "L2Cache.csv").launches == (kernel,)
 
 
 def test_a_950_counts_victims_as_misses(tmp_path):
     counters = {"aic_read_local_l2_hit": 6, "aic_read_local_l2_miss": 1, "aic_read_local_l2_victim": 3}
-    assert read_profile(summary(tmp_path, launch(**counters))).launches[0].reads == (0.6, None)
+    (kernel,) = read_profile(summary(tmp_path, launch(**counters))).launches
+    assert (kernel.l2_read_hit_rate, kernel.memory_read_bytes) == (0.6, None)
 
 
 def test_folders_are_searched_and_no_launch_counts_twice(tmp_path):
@@ -210,18 +211,16 @@ def test_the_wrong_chip_is_pointed_out(tmp_path):
 
 def test_a_profile_gives_measurements(tmp_path):
     gemm = Gemm(m=256, n=256, k=256)
-    (one,) = measurements_in_profile(
-        op_folder(tmp_path), gemm=gemm, schedule="spmd", start="warm"
-    ).measurements
-    assert (one.gemm, one.schedule, one.start, one.time_us, one.l2_read_hit_rate) == (
+    (kernel,) = l2sim.validate(op_folder(tmp_path), gemm=gemm, schedule="spmd", start="warm").rows
+    assert (kernel.gemm, kernel.schedule, kernel.start, kernel.time_us, kernel.l2_read_hit_rate) == (
         gemm,
-        "spmd",
+        "spmd:rounds=1",
         "cold",
         100,
         0.8,
     )
     with pytest.raises(InputError, match="records no shape"):
-        measurements_in_profile(tmp_path)
+        l2sim.validate(tmp_path)
 
 
 @pytest.mark.parametrize(
@@ -235,7 +234,8 @@ def test_a_profile_gives_measurements(tmp_path):
 )
 def test_counters_decide_where_they_can(fetched_bytes, ratios, bound):
     # In the microsecond, this chip's memory could deliver 512,000 bytes.
-    assert judge(Measured(1, None, fetched_bytes, ratios), ROUND_CHIP, None, None).miss_bound is bound
+    measured = ProfiledKernel(name="mine", time_us=1, memory_read_bytes=fetched_bytes, pipe_ratios=ratios)
+    assert miss_verdict(measured, ROUND_CHIP, None, None).miss_bound is bound
 
 
 @pytest.mark.parametrize(("l2_size", "bound"), [("1MiB", True), ("64MiB", False)])
@@ -278,5 +278,5 @@ def test_real_profiles_are_read_or_refused_with_the_cause(cli, sample, expected)
 
 @needs_samples
 def test_a_real_hit_rate():
-    (one,) = read_profile(MSPROF / "08_msprof_op_cann852").launches
-    assert one.reads.l2_read_hit_rate == pytest.approx(0.9272, abs=5e-5)
+    (kernel,) = read_profile(MSPROF / "08_msprof_op_cann852").launches
+    assert kernel.l2_read_hit_rate == pytest.approx(0.9272, abs=5e-5)

@@ -4,9 +4,9 @@ import pytest
 
 import l2sim
 from l2sim import Read
-from l2sim.validation.published import bundled_observations
-from l2sim.validation.scores import score
-from l2sim.validation.scoring import predict
+from l2sim.readers.published import bundled_measurements
+from l2sim.running.runner import Runner
+from l2sim.validation.scoring import predict, score
 
 SIDE, PITCH = 12288, 2 * 12288
 
@@ -60,14 +60,14 @@ CEILINGS = {
 
 
 def test_errors_on_ascend_do_not_grow():
-    observations = [one for one in bundled_observations() if "nvidia" not in one.source and not one.left_out]
-    rows = predict(observations, workers=1)
+    measurements = [row for row in bundled_measurements() if "nvidia" not in row.source and not row.left_out]
+    rows = predict(measurements, Runner())
     scores = {source: score([row for row in rows if row.source == source]) for source in CEILINGS}
     assert {
-        source: one.mean_error for source, one in scores.items() if one.mean_error > CEILINGS[source]
+        source: own.mean_error for source, own in scores.items() if own.mean_error > CEILINGS[source]
     } == {}
     total = score(rows)
-    assert total.rows == sum(one.rows for one in scores.values()) == 238
+    assert total.rows == sum(own.rows for own in scores.values()) == 238
     assert total.pairs_right == total.pairs == 196
     assert total.pipe_ratio_mean_error < 0.032
 
@@ -75,8 +75,8 @@ def test_errors_on_ascend_do_not_grow():
 def test_errors_on_the_gb10_sweep_do_not_grow():
     """On its two quickest shapes in which the width matters."""
     shapes = ("M=4096 N=5120 K=5120", "M=8192 N=10240 K=2560")
-    swept = (one for one in bundled_observations() if one.source == "nvidia_gb10_cutlass_widths")
-    found = score(predict([one for one in swept if one.experiment.shape.startswith(shapes)], workers=1))
+    swept = (row for row in bundled_measurements() if row.source == "nvidia_gb10_cutlass_widths")
+    found = score(predict([row for row in swept if row.shape.startswith(shapes)], Runner()))
     assert found.rows == 16
     assert found.mean_error < 0.07
     assert found.speed_up_mean_error < 0.15

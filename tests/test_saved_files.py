@@ -2,15 +2,14 @@
 
 import json
 import re
-from dataclasses import replace
 
 import pytest
 from test_socs import INI
 
 from l2sim import InputError, load_kernel, load_shapes, load_soc
 from l2sim.files.text import MAX_FILE_BYTES, MAX_SETTINGS_BYTES
+from l2sim.readers.measurements import read_measurements
 from l2sim.readers.profiler import read_profile
-from l2sim.validation.measurements import read_measurements
 
 _CASE = {
     "name": "投影层",
@@ -28,7 +27,7 @@ FILES = {
     "times.csv": ("m,n,k,time_us,remark\n4096,1280,8192,312.5,第一次测量\n", read_measurements),
     "kernel_details.csv": (
         "Name,Type,Duration(us),aic_mac_ratio\n矩阵乘法,MatMulV3,170.4,0.785\n",
-        lambda path: [replace(launch, where="") for launch in read_profile(path).launches],
+        lambda path: read_profile(path).launches,
     ),
     "config.json": (json.dumps(_CONFIG, indent=1), lambda path: list(load_shapes(path, tokens=8))),
     "cases.jsonl": (json.dumps(_CASE, ensure_ascii=False) + "\n", lambda path: list(load_shapes(path))),

@@ -8,9 +8,9 @@ from support import ROUND_CHIP, small_cases
 import l2sim
 from l2sim import Gemm
 from l2sim.cases.gemm import GemmCase
+from l2sim.readers.measurements import read_measurements, write_measurements
 from l2sim.tuning.goals import Safest
 from l2sim.tuning.tiles import least_time_us
-from l2sim.validation.measurements import read_measurements, write_measurements
 
 SIZES = "-m 200 -n 1024 -k 4096"
 FEW = "--vary tile_m=64,128,256 --vary tile_n=128,256 --vary tile_k=128,256,512 --vary bypass=none,b"

@@ -7,8 +7,8 @@ import pytest
 
 import l2sim
 from l2sim import Gemm
-from l2sim.validation.measurements import Measurement, read_measurements, write_measurements
-from l2sim.validation.scores import Row, score
+from l2sim.readers.measurements import Measurement, read_measurements, write_measurements
+from l2sim.validation.scoring import Prediction, score
 
 PUBLISHED = files("l2sim_validation") / "published"
 
@@ -123,6 +123,10 @@ def test_measurements_come_back_as_they_were_written(tmp_path):
             labels={"device": "=1+1"},
         ),
         Measurement(
+            gemm=Gemm(m=1, n=4, k=8),
+            kernel=l2sim.load_kernel(separate="bias,quantisation", row_copies="a,b", offsets=(32, 0, 2)),
+        ),
+        Measurement(
             gemm=Gemm(m=1, n=4, k=8, dtype="int8"),
             kernel=l2sim.Kernel(tile_m=1, tile_n=2, tile_k=3),
             schedule="n-group:width=3,zigzag=false",
@@ -139,14 +143,14 @@ def test_measurements_come_back_as_they_were_written(tmp_path):
 
 def test_scores_by_hand():
     def row(setup, measured_us, predicted_us, **rest):
-        return Row(
-            source="s", line=1, setup=setup, measured_us=measured_us, predicted_us=predicted_us, **rest
+        return Prediction(
+            gemm=Gemm(m=1, n=1, k=1), schedule=setup, time_us=measured_us, predicted_us=predicted_us, **rest
         )
 
     found = score(
         [
-            row("a", 100, 110, roofline_us=50, measured_hit_rate=0.5, predicted_hit_rate=0.47),
-            row("b", 108, 108, measured_ratios={"cube": 0.9}, predicted_ratios={"cube": 0.8, "mte1": 0.1}),
+            row("a", 100, 110, roofline_us=50, l2_read_hit_rate=0.5, predicted_hit_rate=0.47),
+            row("b", 108, 108, pipe_ratios={"cube": 0.9}, predicted_ratios={"cube": 0.8, "mte1": 0.1}),
             row("c", 200, 160),
             row("d", 400, 400, run="another"),
             row("e", 1, 900, left_out="doubtful"),

@@ -6,14 +6,14 @@ from typing import Annotated, Any
 
 import typer
 
-from l2sim.cli.flags import Json, ProblemFlags, Text, flag
-from l2sim.cli.output import plain, print_json, print_table, progress_bar, say, say_labelled, say_notes
+from l2sim.cli.flags import Json, ProblemFlags, RunFlags, Text, flag
+from l2sim.cli.output import plain, print_json, print_table, say, say_labelled, say_notes
 from l2sim.cli.plotting import PlotFile
 from l2sim.cli.shapes import ShapeFlags
 from l2sim.confirmation import confirmation
 from l2sim.confirmation.agreement import NOT_MEASURED, Agreement, Confirmation
 from l2sim.confirmation.candidates import upstream_shapes
-from l2sim.confirmation.devices import DeviceError, device_class
+from l2sim.devices import DeviceError, device_class
 from l2sim.errors import InputError
 from l2sim.hardware.assumptions import DEFAULT
 from l2sim.plots.drawing import check_plot_file, save_plot
@@ -64,6 +64,7 @@ def confirm(
     flags: ConfirmFlags,
     problem: ProblemFlags,
     many: ShapeFlags,
+    run: RunFlags,
     schedules: Annotated[
         list[str] | None,
         flag(
@@ -95,9 +96,9 @@ def confirm(
     changes = parse_assignments(settings or ()) | ({} if tile is None else {"kernel.tile": tile})
     shapes = _shapes(problem, many, flags, tile)
     try:
-        with progress_bar("Confirming") as progress:
+        with run.watched("Confirming") as running:
             result = confirmation.confirm(
-                shapes, schedules=schedules or None, settings=changes, progress=progress, **vars(flags)
+                shapes, schedules=schedules or None, settings=changes, **vars(flags), **running
             )
     except DeviceError as error:
         print("l2sim:", "\n".join(map(plain, str(error).splitlines())), file=sys.stderr)
@@ -135,9 +136,10 @@ def print_confirmation(result: Confirmation, flags: ConfirmFlags) -> None:
     if flags.write_candidates is not None:
         say(f"Wrote {flags.write_candidates}. Fill in its time_us column, then run:", style="bold")
         say(f"l2sim confirm --times {flags.write_candidates}")
+    elif len(result.shapes) > 1 and result.verdict != NOT_MEASURED:
+        say(f"Verdict: {result.verdict}. At worst over the shapes: {_figures(result)}.", style="bold")
     else:
-        worst = f" At worst over the shapes: {_figures(result)}." * (len(result.shapes) > 1)
-        say(f"Verdict: {result.verdict}.{worst * (result.verdict != NOT_MEASURED)}", style="bold")
+        say(f"Verdict: {result.verdict}.", style="bold")
     say_notes(result.notes)
     if flags.save is not None:
         say(f"Wrote {flags.save}")
@@ -146,7 +148,7 @@ def print_confirmation(result: Confirmation, flags: ConfirmFlags) -> None:
 def _describe_model(result: Confirmation) -> str:
     soc = result.soc
     name = "this device" if soc.name == result.device_name else soc.name
-    sizes = f"{soc.cores} core{'s' * (soc.cores > 1)}, {format_bytes(soc.l2_size_bytes)} of cache"
+    sizes = f"{soc.cores} core{'s' if soc.cores > 1 else ''}, {format_bytes(soc.l2_size_bytes)} of cache"
     return f"{name}: {sizes}, {format_bandwidth(soc.memory_bandwidth_bytes_per_s)} from memory"
 
 
@@ -160,13 +162,14 @@ def _figures(judged: Confirmation | Agreement) -> str:
 
 
 def _print_shape(shape: Agreement) -> None:
-    tiles = {one.tile for one in shape.candidates}
-    say(f"{shape.gemm}{f', tile {min(tiles)}' * (len(tiles) == 1)}, {shape.start} start")
+    tiles = {candidate.tile for candidate in shape.candidates}
+    shared_tile = f", tile {tiles.pop()}" if len(tiles) == 1 else ""
+    say(f"{shape.gemm}{shared_tile}, {shape.start} start")
     best = shape.measured_best
     rows = [
         {
             **row,
-            "name": row["name"] + " (recipe)" * row["is_recipe"],
+            "name": f"{row['name']} (recipe)" if row["is_recipe"] else row["name"],
             "best": None if row["name"] not in best else "best" if row["name"] == best[0] else "tie",
         }
         for row in shape.rows()

@@ -4,8 +4,8 @@ from typing import Annotated
 
 from typer import Argument
 
-from l2sim.cli.flags import Json, ModelFlags, ProblemFlags, ScheduleFlag, TargetFlags, Text, Workers, flag
-from l2sim.cli.output import print_json, print_table, progress_bar, say, say_labelled, say_notes
+from l2sim.cli.flags import Json, ModelFlags, ProblemFlags, RunFlags, ScheduleFlag, TargetFlags, Text, flag
+from l2sim.cli.output import print_json, print_table, say, say_labelled, say_notes
 from l2sim.results import PIPES
 from l2sim.schedules.families import DEFAULT_SCHEDULE
 from l2sim.validation.profiles import ProfileComparison, ProfileRow, compare_profile
@@ -18,16 +18,16 @@ def profile(
     problem: ProblemFlags,
     target: TargetFlags,
     model: ModelFlags,
+    run: RunFlags,
     name: Annotated[Text, flag("Problem", "TEXT", "Only the kernels whose names contain this.")] = None,
     schedule: ScheduleFlag = DEFAULT_SCHEDULE,
-    workers: Workers = None,
     json: Json = False,
 ) -> None:
     """Set a profile beside the prediction, and say whether L2 misses bound each matmul.
 
     Example: l2sim profile OPPROF_20260301 -m 4096 -n 16384 -k 16384 --schedule n-group:width=5
     """
-    with progress_bar("Simulating", model.quicker) as progress:
+    with run.watched("Simulating", model.quicker) as running:
         comparison = compare_profile(
             path,
             target.soc,
@@ -35,9 +35,8 @@ def profile(
             gemm=problem.gemm(target.kernel) if problem.given() else None,
             name=name,
             kernel=target.kernel,
-            workers=workers,
-            progress=progress,
             **model.arguments(),
+            **running,
         )
     if json:
         print_json(comparison.to_dict())
@@ -70,12 +69,13 @@ def _print_comparison(comparison: ProfileComparison) -> None:
 
 def _time_cells(row: ProfileRow) -> list[str]:
     name = row.name.rpartition("_")[2] if row.approximate and row.gemm else row.name
+    approximate = "approx. " if row.approximate else ""
     return [
         name,
         f"{row.gemm} {row.gemm.a_layout} {row.gemm.b_layout}" if row.gemm else "not recorded",
         f"{row.launches:,}",
         f"{row.measured.time_us:,.1f}",
-        f"{'approx. ' * row.approximate}{row.predicted.time_us:,.1f}" if row.predicted else "-",
+        f"{approximate}{row.predicted.time_us:,.1f}" if row.predicted else "-",
         "-" if row.error is None else f"{row.error:+.0%}",
     ]
 

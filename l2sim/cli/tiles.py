@@ -162,8 +162,7 @@ def _describe_layout(layout: Layout, drains: int) -> dict[str, str]:
 
 def write_short_list(path: str, ranking: Ranking, gemm: Gemm, target: TargetFlags, start: str) -> None:
     """The finalists, as cases that are still to be timed. A chip that is no preset is saved beside them."""
-    from l2sim.confirmation.records import save_rows
-    from l2sim.validation.measurements import Measurement
+    from l2sim.readers.measurements import Measurement, write_measurements
 
     roles = {ranking.recommended.name: "recommended", ranking.recipe.name: "recipe"}
     rows = [
@@ -180,4 +179,4 @@ def write_short_list(path: str, ranking: Ranking, gemm: Gemm, target: TargetFlag
         for candidate in ranking.candidates
         if candidate.finalist
     ]
-    save_rows(path, rows, target.soc)
+    write_measurements(path, rows, target.soc)

@@ -7,13 +7,13 @@ from typing import Annotated, Any
 
 from typer import Argument
 
-from l2sim.cli.flags import Json, ProblemFlags, TargetFlags, Text, Workers, flag
-from l2sim.cli.output import print_json, print_table, progress_bar, say, say_notes
+from l2sim.cli.flags import Json, ProblemFlags, RunFlags, TargetFlags, Text, flag
+from l2sim.cli.output import print_json, print_table, say, say_notes
 from l2sim.cli.plotting import PlotFile
 from l2sim.plots.drawing import check_plot_file, save_plot
 from l2sim.schedules.families import DEFAULT_SCHEDULE
 from l2sim.validation import scoring
-from l2sim.validation.scores import Row, Score, Validation
+from l2sim.validation.scoring import Prediction, Score, Validation
 
 _WORST_SHOWN = 5
 _MEANINGS = {
@@ -55,13 +55,13 @@ class RowFlags(TargetFlags):
 def validate(
     problem: ProblemFlags,
     rows: RowFlags,
+    run: RunFlags,
     path: Annotated[
         Text, Argument(help="Measurements or a profile. Default: all the published ones.")
     ] = None,
     calibrated: Annotated[
         bool, flag("Model", None, "Give each published source its own board, or only the chip's preset.")
     ] = True,
-    workers: Workers = None,
     plot: PlotFile = None,
     json: Json = False,
 ) -> None:
@@ -70,10 +70,8 @@ def validate(
     Example: l2sim validate times.csv --soc 910B4
     """
     check_plot_file(plot)
-    with progress_bar("Predicting") as progress:
-        validation = scoring.validate(
-            path, calibrated=calibrated, workers=workers, progress=progress, **rows.arguments(problem)
-        )
+    with run.watched("Predicting") as running:
+        validation = scoring.validate(path, calibrated=calibrated, **rows.arguments(problem), **running)
     if plot:
         save_plot(validation, plot)
     if json:
@@ -101,13 +99,13 @@ def print_scores(scores: dict[str, Score]) -> None:
     cells = (
         (
             name,
-            one.rows,
-            *map(percent, (one.mean_error, one.worst_error, one.roofline_mean_error)),
-            f"{one.pairs_right} of {one.pairs}" if one.pairs else "-",
-            *map(percent, (one.speed_up_mean_error, one.hit_rate_worst_error)),
-            "-" if one.pipe_ratio_mean_error is None else f"{one.pipe_ratio_mean_error:.3f}",
+            score.rows,
+            *map(percent, (score.mean_error, score.worst_error, score.roofline_mean_error)),
+            f"{score.pairs_right} of {score.pairs}" if score.pairs else "-",
+            *map(percent, (score.speed_up_mean_error, score.hit_rate_worst_error)),
+            "-" if score.pipe_ratio_mean_error is None else f"{score.pipe_ratio_mean_error:.3f}",
         )
-        for name, one in scores.items()
+        for name, score in scores.items()
     )
     # What the rows do not measure is left out, and what is left is explained.
     columns = [column for column in zip(headers, *cells, strict=True) if set(column[1:]) != {"-"}]
@@ -117,10 +115,10 @@ def print_scores(scores: dict[str, Score]) -> None:
         say_notes(["; ".join(legend)], "Key:")
 
 
-def _print_rows(rows: Sequence[Row], by_source: bool = False) -> None:
+def _print_rows(rows: Sequence[Prediction], by_source: bool = False) -> None:
     cells = (
         (
-            f"{row.source} " * by_source + str(row.line or ""),
+            f"{row.source} {row.line}" if by_source else row.line or "",
             row.shape or "",
             row.reason or row.setup,
             *("-" if time is None else f"{time:,.1f}" for time in (row.measured_us, row.predicted_us)),

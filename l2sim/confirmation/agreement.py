@@ -1,7 +1,10 @@
-"""Whether a predicted ranking agrees with a measured one. docs/confirm.md states the rules."""
+"""Whether a predicted ranking agrees with a measured one.
+
+A run on a device and a file that a user filled in are judged by the same code, from the same rows.
+"""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import combinations
@@ -9,42 +12,58 @@ from math import hypot, log
 from statistics import median
 from typing import TYPE_CHECKING, Any
 
-from l2sim.confirmation.timings import MIN_ROUNDS, Timing
+from l2sim.confirmation.candidates import recipe_schedule
+from l2sim.confirmation.timings import MIN_ROUNDS, Timing, timings_of_repeats
 from l2sim.hardware.soc import Soc
+from l2sim.readers.measurements import TIME, Measurement
+from l2sim.results import Result
+from l2sim.settings.values import integer, number, optional
 from l2sim.tabular import Tabular
 from l2sim.tuning.ranking import TIE
+from l2sim.validation.scoring import APART, RIGHT, TIED, WRONG, judge_pair
 from l2sim.workload.gemm import Gemm
+from l2sim.workload.kernel import Kernel
 
 if TYPE_CHECKING:
     import pandas as pd
 
 CONFIRMED, REFUTED, TOO_NOISY, NOT_MEASURED = "confirmed", "refuted", "too noisy to tell", "not measured"
-MARGIN = 0.05  # a loss, or a gap that only one side sees, matters beyond this
+RECIPE, CALIBRATION = "recipe", "calibration"  # in the `role` column
 _WRONG_SHARE = 0.1
 _LEAST_CORE_SHARE = 0.8
+_SHARE = optional(number(0, 1000))
+_ROUNDS = optional(integer(1, 2**31))
+
+Repeats = dict[tuple[Kernel, str], list[Measurement]]  # the rows of each kernel and schedule on one shape
 
 
-@dataclass(frozen=True)
-class Trial:
-    """One candidate. `name` is its schedule, and whatever sets its kernel apart from its rivals'.
+@dataclass(frozen=True, kw_only=True)
+class TimedCandidate(Measurement):
+    """A kernel and schedule on one shape, with its predicted time and the summary of its measured ones.
 
-    `rounds` is None for a time that a user took.
+    `name` is the schedule, and whatever sets the kernel apart from the other candidates'. `rounds` is None
+    for a time that a user took. `baseline` is the candidate's timing in an earlier run.
     """
 
     name: str
-    schedule: str
-    tile: str
     predicted_us: float
     predicted_l2_read_hit_rate: float
     timing: Timing | None = None
     rounds: int | None = None
-    measured_l2_read_hit_rate: float | None = None
     is_recipe: bool = False
     baseline: Timing | None = None
 
     @property
+    def tile(self) -> str:
+        return self.kernel.tile
+
+    @property
     def measured_us(self) -> float | None:
         return self.timing.time_us if self.timing else None
+
+    @property
+    def measured_l2_read_hit_rate(self) -> float | None:
+        return self.l2_read_hit_rate
 
     @property
     def noise(self) -> float | None:
@@ -70,20 +89,13 @@ def _gap(first: Timing, second: Timing) -> tuple[float, float]:
     return log(first.time_us / second.time_us), hypot(first.noise or 0, second.noise or 0)
 
 
-def _compare(predicted_gap: float, measured_gap: float, band: float) -> str:
-    """Whether the model has one pair "right" or "wrong", or the pair is "tied"."""
-    if abs(predicted_gap) > TIE and abs(measured_gap) > max(TIE, band):
-        return "right" if predicted_gap * measured_gap > 0 else "wrong"
-    return "wrong" if abs(predicted_gap - measured_gap) > MARGIN + band else "tied"
-
-
 @dataclass(frozen=True)
 class Agreement:
-    """The trials of one shape, the predicted best first. Those without a time are not judged."""
+    """The candidates of one shape, the predicted best first. Those without a time are not judged."""
 
     gemm: Gemm
     start: str
-    candidates: tuple[Trial, ...] = field(repr=False)
+    candidates: tuple[TimedCandidate, ...] = field(repr=False)
     matmul_us: float | None = None
     core_share: float | None = None
 
@@ -93,8 +105,8 @@ class Agreement:
         return self.core_share is not None and self.core_share < _LEAST_CORE_SHARE
 
     @cached_property
-    def _timed(self) -> list[tuple[Trial, Timing]]:
-        timed = [(one, one.timing) for one in self.candidates if one.timing]
+    def _timed(self) -> list[tuple[TimedCandidate, Timing]]:
+        timed = [(row, row.timing) for row in self.candidates if row.timing]
         return timed if len(timed) > 1 else []
 
     @property
@@ -104,7 +116,7 @@ class Agreement:
     @property
     def measured_best(self) -> list[str]:
         """The fastest candidate, and those that tie with it."""
-        gaps = [(*_gap(timing, self._fastest), one.name) for one, timing in self._timed]
+        gaps = [(*_gap(timing, self._fastest), row.name) for row, timing in self._timed]
         return [name for gap, band, name in sorted(gaps) if gap <= max(TIE, band)]
 
     @property
@@ -112,7 +124,7 @@ class Agreement:
         """None if either side has the same time throughout."""
         from scipy.stats import spearmanr
 
-        predicted = [one.predicted_us for one, _ in self._timed]
+        predicted = [row.predicted_us for row, _ in self._timed]
         measured = [timing.time_us for _, timing in self._timed]
         if min(len(set(predicted)), len(set(measured))) < 2:
             return None
@@ -121,10 +133,10 @@ class Agreement:
     @cached_property
     def pairs(self) -> dict[str, int]:
         counts = Counter(
-            _compare(log(one.predicted_us / other.predicted_us), *_gap(first, second))
-            for (one, first), (other, second) in combinations(self._timed, 2)
+            judge_pair(log(row.predicted_us / other.predicted_us), *_gap(timing, other_timing), TIE)
+            for (row, timing), (other, other_timing) in combinations(self._timed, 2)
         )
-        return {outcome: counts[outcome] for outcome in ("right", "wrong", "tied")}
+        return {outcome: counts[outcome] for outcome in (RIGHT, WRONG, TIED)}
 
     @property
     def regret(self) -> float | None:
@@ -133,7 +145,7 @@ class Agreement:
 
     @property
     def recipe_regret(self) -> float | None:
-        losses = (timing.time_us / self._fastest.time_us - 1 for one, timing in self._timed if one.is_recipe)
+        losses = (timing.time_us / self._fastest.time_us - 1 for row, timing in self._timed if row.is_recipe)
         return next(losses, None)
 
     @property
@@ -145,18 +157,18 @@ class Agreement:
     def verdict(self) -> str:
         if not self._timed:
             return NOT_MEASURED
-        if any((one.rounds or MIN_ROUNDS) < MIN_ROUNDS for one, _ in self._timed):
+        if any((row.rounds or MIN_ROUNDS) < MIN_ROUNDS for row, _ in self._timed):
             return TOO_NOISY
         right, wrong, tied = self.pairs.values()
         loss, band = _gap(self._timed[0][1], self._fastest)
         refuted = TOO_NOISY if self.disturbed else REFUTED
-        if loss - band > log(1 + MARGIN):
+        if loss - band > log(1 + APART):
             return refuted
-        if tied > right + wrong and median(timing.noise or 0 for _, timing in self._timed) > MARGIN / 2:
+        if tied > right + wrong and median(timing.noise or 0 for _, timing in self._timed) > APART / 2:
             return TOO_NOISY
         if wrong > min(right, max(1, _WRONG_SHARE * (right + wrong))):
             return refuted
-        return TOO_NOISY if loss > log(1 + MARGIN) else CONFIRMED
+        return TOO_NOISY if loss > log(1 + APART) else CONFIRMED
 
     def summary(self) -> dict[str, Any]:
         keys = (
@@ -170,7 +182,7 @@ class Agreement:
             *("name", "schedule", "tile", "is_recipe", "predicted_us", "measured_us", "noise", "rounds"),
             *("predicted_l2_read_hit_rate", "measured_l2_read_hit_rate", "baseline_us", "change"),
         )
-        return [self._name() | {key: getattr(one, key) for key in keys} for one in self.candidates]
+        return [self._name() | {key: getattr(row, key) for key in keys} for row in self.candidates]
 
     def _name(self) -> dict[str, Any]:
         return {"shape": str(self.gemm), "m": self.gemm.m, "n": self.gemm.n, "k": self.gemm.k}
@@ -193,7 +205,7 @@ class Confirmation(Tabular):
     @property
     def verdict(self) -> str:
         verdicts = {shape.verdict for shape in self.shapes}
-        return next((one for one in (REFUTED, TOO_NOISY, CONFIRMED) if one in verdicts), NOT_MEASURED)
+        return next((worst for worst in (REFUTED, TOO_NOISY, CONFIRMED) if worst in verdicts), NOT_MEASURED)
 
     @property
     def spearman(self) -> float | None:
@@ -208,8 +220,8 @@ class Confirmation(Tabular):
         return max(self._known("recipe_regret"), default=None)
 
     @property
-    def candidates(self) -> list[Trial]:
-        return [one for shape in self.shapes for one in shape.candidates]
+    def candidates(self) -> list[TimedCandidate]:
+        return [row for shape in self.shapes for row in shape.candidates]
 
     def _known(self, figure: str) -> list[float]:
         return [value for shape in self.shapes if (value := getattr(shape, figure)) is not None]
@@ -232,3 +244,68 @@ class Confirmation(Tabular):
 
     def _shown_frame(self) -> "pd.DataFrame":
         return self.to_frame().drop(columns=["m", "n", "k", "name"]).dropna(axis="columns", how="all")
+
+
+def is_recipe(rows: Sequence[Measurement]) -> bool:
+    return any(row.labels.get("role") == RECIPE for row in rows)
+
+
+def timings_of(repeats: Repeats) -> dict[tuple[Kernel, str], Timing]:
+    """For the candidates that have a time. A row's own `noise` stands if it is not repeated."""
+    timed = {key: [row for row in rows if row.time_us] for key, rows in repeats.items()}
+    timed = {key: rows for key, rows in timed.items() if rows}
+    times_us = [[row.time_us or 0 for row in rows] for rows in timed.values()]
+    timings = dict(zip(timed, timings_of_repeats(times_us) if timed else [], strict=True))
+    for key, (row, *others) in timed.items():
+        if not others:
+            noise, drift = (_SHARE.parse(name, row.labels.get(name)) for name in ("noise", "drift"))
+            timings[key] = timings[key]._replace(noise=noise, drift=drift or 0.0)
+    return timings
+
+
+def agreement_of(
+    gemm: Gemm, soc: Soc, repeats: Repeats, results: Sequence[Result], baseline: Repeats
+) -> Agreement:
+    """`results` has the prediction for each of `repeats`, and `baseline` this shape's earlier rows."""
+    timings, before = timings_of(repeats), timings_of(baseline)
+    kernels = list(dict.fromkeys(kernel for kernel, _ in repeats))
+    if len(kernels) == len({kernel for kernel, _ in baseline}) == 1:
+        # The kernel may be the very thing that has changed since.
+        before = {(kernels[0], schedule): timing for (_, schedule), timing in before.items()}
+    # A fit may since have moved the recipe, so a mark in the rows comes first.
+    marked = any(map(is_recipe, repeats.values()))
+    recipe = None if marked else (kernels[0], recipe_schedule(gemm, soc, kernels[0]))
+    candidates = [
+        TimedCandidate(
+            **rows[0].as_arguments(time_us=timings[key].time_us if key in timings else None),
+            name=_candidate_name(rows[0], kernels),
+            predicted_us=result.time_us,
+            predicted_l2_read_hit_rate=result.l2_read_hit_rate,
+            timing=timings.get(key),
+            rounds=_ROUNDS.parse("rounds", rows[0].labels.get("rounds")),
+            is_recipe=is_recipe(rows) or (rows[0].kernel, result.schedule) == recipe,
+            baseline=before.get(key),
+        )
+        for (key, rows), result in zip(repeats.items(), results, strict=True)
+    ]
+    first = candidates[0]
+    return Agreement(
+        gemm,
+        first.start,
+        tuple(sorted(candidates, key=lambda row: row.predicted_us)),
+        optional(TIME).parse("matmul_us", first.labels.get("matmul_us")),
+        _SHARE.parse("core_share", first.labels.get("core_share")),
+    )
+
+
+def _candidate_name(row: Measurement, kernels: Sequence[Kernel]) -> str:
+    """The schedule; and if kernels compete, the tile and how else this one differs from the first."""
+    if len(kernels) == 1:
+        return row.schedule
+    usual = kernels[0].replace(tile=row.kernel.tile).to_dict()
+    differences = [
+        f"{key}={Kernel.lookup(key).kind.show(value)}"
+        for key, value in row.kernel.to_dict().items()
+        if value != usual[key]
+    ]
+    return " ".join([row.kernel.tile, *differences, row.schedule])

@@ -2,17 +2,20 @@
 
 import random
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import replace
+from statistics import median
 
 from l2sim.cases.gemm import GemmCase
-from l2sim.confirmation.devices import Bench, Device, DeviceError
-from l2sim.confirmation.timings import MIN_ROUNDS
+from l2sim.confirmation.timings import MIN_ROUNDS, timings_of_rounds
+from l2sim.devices import Device, DeviceError, device_class
 from l2sim.errors import InputError
+from l2sim.files.text import PathLike
+from l2sim.hardware.soc import Soc
+from l2sim.readers.measurements import Measurement, write_measurements
 from l2sim.running.progress import Progress
-from l2sim.workload.gemm import Gemm
+from l2sim.version import __version__
 
 MAX_ROUNDS = 1000
 _USUAL_ROUNDS = 21
@@ -22,95 +25,128 @@ _WARM_UP_SECONDS = 0.2
 _TOLERANCES = {"fp32": 1e-3, "fp16": 4e-3, "bf16": 2e-2}
 
 
-@dataclass
-class Heat:
-    """The candidates of one shape, and what has been measured of them so far."""
-
-    cases: list[GemmCase]
-    start: str
-    recipe: GemmCase | None = None
-    for_calibration: bool = False
-    rounds_us: list[list[float]] = field(default_factory=list)
-    matmul_us: list[float] = field(default_factory=list)
-    l2_read_hit_rates: list[float] = field(default_factory=list)
-    core_share: float | None = None
-
-    @property
-    def gemm(self) -> Gemm:
-        return self.cases[0].plan.gemm
+Candidates = Sequence[tuple[Measurement, GemmCase]]  # of one shape: each row to fill in, and what to run
 
 
-@dataclass(frozen=True)
-class Harness:
-    """`rounds` None: from 5 to 21, as time allows."""
+class _LoadedShape:
+    """One shape's candidates on the device, with their products checked, and their times so far."""
 
-    device: Device
-    rounds: int | None
-    seed: int
-    counters: bool
-
-    def __post_init__(self) -> None:
-        if self.counters and not self.device.has_counters:
-            raise InputError(f"counters is set, but {self.device.name} has none that l2sim can read")
-
-    def run(
-        self, heats: Sequence[Heat], on_measured: Callable[[], None], progress: Progress | None
-    ) -> list[str]:
-        """Time these shapes in the same rounds, so that they meet the same conditions. Returns notes."""
-        self.device.check_together([heat.gemm for heat in heats])
-        with self._failing_plainly():
-            loaded = [(heat, *self._load(heat)) for heat in heats]
-            self._warm_up(*loaded[0][1:])
-        shuffler = random.Random(self.seed)
-        for _ in self._each_round(sum(len(heat.cases) for heat in heats), progress):
-            with self._failing_plainly():
-                for one in loaded:
-                    _run_round(*one, shuffler)
-            on_measured()
-        notes = [note for one in loaded if self.counters for note in self._count(*one)]
-        on_measured()
-        return notes
-
-    def _load(self, heat: Heat) -> tuple[Bench, list[Any]]:
-        gemm, plans = heat.gemm, [case.plan for case in heat.cases]
-        bench = self.device.load(gemm, heat.start, self.seed)
-        launches = [bench.prepare(plan) for plan in plans]
+    def __init__(self, device: Device, candidates: Candidates, seed: int) -> None:
+        self._rows, plans = [row for row, _ in candidates], [case.plan for _, case in candidates]
+        self.gemm = gemm = plans[0].gemm
+        self._bench = device.load(gemm, self._rows[0].start, seed)
+        self._launches = [self._bench.prepare(plan) for plan in plans]
+        self._rounds_us: list[list[float]] = []
+        self._matmul_us: list[float] = []
         tolerance = max(_TOLERANCES[gemm.dtype], _TOLERANCES[gemm.output_dtype])
-        for plan, launch in zip(plans, launches, strict=True):
-            error = bench.error(launch)
+        for plan, launch in zip(plans, self._launches, strict=True):
+            error = self._bench.error(launch)
             if not error <= tolerance:
                 raise DeviceError(
                     f"{plan.schedule} with tile {plan.kernel.tile} gave a wrong product for {gemm} on "
-                    f"{self.device.name}: the error is {error:.3g} of the largest element, and at most "
+                    f"{device.name}: the error is {error:.3g} of the largest element, and at most "
                     f"{tolerance:g} is allowed"
                 )
-        return bench, launches
 
-    def _warm_up(self, bench: Bench, launches: list[Any]) -> None:
+    def warm_up(self) -> None:
         """The check has compiled and run every candidate. This raises the clocks."""
         until = time.monotonic() + _WARM_UP_SECONDS
-        bench.time_us(bench.library_launch() or launches[0])
+        self._bench.time_us(self._bench.library_launch() or self._launches[0])
         while time.monotonic() < until:
-            bench.time_us(launches[0])
+            self._bench.time_us(self._launches[0])
+
+    def run_round(self, shuffler: random.Random) -> None:
+        launches = [*self._launches, *filter(None, [self._bench.library_launch()])]
+        places = shuffler.sample(range(len(launches)), len(launches))
+        by_place = {place: self._bench.time_us(launches[place]) for place in places}
+        times_us = [by_place[place] for place in sorted(places)]
+        self._rounds_us.append(times_us[: len(self._launches)])
+        self._matmul_us += times_us[len(self._launches) :]
+
+    def read_counters(self) -> None:
+        rates = zip(self._rows, self._bench.l2_read_hit_rates(self._launches), strict=True)
+        self._rows = [replace(row, l2_read_hit_rate=rate) for row, rate in rates]
+
+    def measured_rows(self, device_labels: dict[str, str]) -> list[Measurement]:
+        """One row for each candidate, with its median so far and the time of each round."""
+        figures = {"matmul_us": median(self._matmul_us or [0]), "core_share": self._bench.core_share}
+        shared = {key: round(value, 3) for key, value in figures.items() if value}
+        timings, repeats = timings_of_rounds(self._rounds_us), zip(*self._rounds_us, strict=True)
+        rows = []
+        for row, timing, times in zip(self._rows, timings, repeats, strict=True):
+            own = {"noise": timing.noise and round(timing.noise, 4), "drift": round(timing.drift, 4)}
+            each = {"rounds": len(times), "each_round_us": " ".join(f"{time_us:.6g}" for time_us in times)}
+            labels = {**row.labels, **own, **shared, **device_labels, **each}
+            rows.append(replace(row, time_us=round(timing.time_us, 3), labels=labels))
+        return rows
+
+
+class Harness:
+    """Times shapes on the device of this name, and gathers their `rows`.
+
+    `rounds` None means from 5 to 21, as time allows. The file at `save` is rewritten after every round.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        threads: int | None,
+        rounds: int | None,
+        seed: int,
+        counters: bool,
+        save: PathLike | None,
+    ) -> None:
+        self.device = device_class(name)(threads)
+        if counters and not self.device.has_counters:
+            raise InputError(f"counters is set, but {self.device.name} has none that l2sim can read")
+        self.rows: list[Measurement] = []
+        self._rounds, self._seed, self._counters, self._path = rounds, seed, counters, save
+        versions = {"l2sim": __version__, **self.device.versions}
+        self._labels = {"device": name.strip().lower(), "device_name": self.device.name}
+        self._labels |= {f"{package}_version": version for package, version in versions.items()}
+
+    def run(self, shapes: Sequence[Candidates], soc: Soc, progress: Progress | None) -> list[str]:
+        """Time these shapes in the same rounds, so that they meet the same conditions. Returns notes."""
+        self.device.check_together([candidates[0][1].gemm for candidates in shapes])
+        with self._failing_plainly():
+            loaded = [_LoadedShape(self.device, candidates, self._seed) for candidates in shapes]
+            loaded[0].warm_up()
+        shuffler = random.Random(self._seed)
+        for _ in self._each_round(sum(map(len, shapes)), progress):
+            with self._failing_plainly():
+                for shape in loaded:
+                    shape.run_round(shuffler)
+            self.save(soc, loaded)
+        notes = [note for shape in loaded if self._counters for note in self._count(shape)]
+        self.rows += self._rows_of(loaded)
+        self.save(soc)
+        return notes
+
+    def save(self, soc: Soc, unfinished: Sequence[_LoadedShape] = ()) -> None:
+        if self._path is not None:
+            write_measurements(self._path, self.rows + self._rows_of(unfinished), soc)
+
+    def _rows_of(self, shapes: Sequence[_LoadedShape]) -> list[Measurement]:
+        return [row for shape in shapes for row in shape.measured_rows(self._labels)]
 
     def _each_round(self, candidates: int, progress: Progress | None) -> Iterator[None]:
-        most, began = self.rounds or _USUAL_ROUNDS, time.monotonic()
+        most, began = self._rounds or _USUAL_ROUNDS, time.monotonic()
         for done in range(1, most + 1):
             yield
             affordable = done * candidates * _SECONDS_PER_CANDIDATE / (time.monotonic() - began)
-            total = self.rounds or max(done, min(most, max(MIN_ROUNDS, int(affordable))))
+            total = self._rounds or max(done, min(most, max(MIN_ROUNDS, int(affordable))))
             if progress:
                 progress(done, total)
             if done == total:
                 return
 
-    def _count(self, heat: Heat, bench: Bench, launches: list[Any]) -> list[str]:
+    def _count(self, shape: _LoadedShape) -> list[str]:
         """The profiler slows a kernel, so it runs after the timing, and its failure spoils nothing."""
         try:
             with self._failing_plainly():
-                heat.l2_read_hit_rates = bench.l2_read_hit_rates(launches)
+                shape.read_counters()
         except (DeviceError, InputError) as error:
-            return [f"No L2 counters for {heat.gemm}: {error}"]
+            return [f"No L2 counters for {shape.gemm}: {error}"]
         return []
 
     @contextmanager
@@ -126,13 +162,3 @@ class Harness:
             said = said.decode(errors="replace") if isinstance(said, bytes) else said
             reason = f"{type(error).__name__}: {error} {said}".strip()
             raise DeviceError(f"the run failed on {self.device.name}: {reason}") from error
-
-
-def _run_round(heat: Heat, bench: Bench, candidates: list[Any], shuffler: random.Random) -> None:
-    launches = [*candidates, *filter(None, [bench.library_launch()])]
-    places = shuffler.sample(range(len(launches)), len(launches))
-    by_place = {place: bench.time_us(launches[place]) for place in places}
-    times_us = [by_place[place] for place in sorted(places)]
-    heat.rounds_us.append(times_us[: len(candidates)])
-    heat.matmul_us += times_us[len(candidates) :]
-    heat.core_share = bench.core_share

@@ -29,7 +29,7 @@ def timings_of_rounds(rounds_us: Sequence[Sequence[float]]) -> list[Timing]:
     drift = np.median(logs - np.median(logs, axis=0), axis=1)
     levelled = logs - drift[:, None] if logs.shape[1] >= _ENOUGH_TO_SEE_DRIFT else logs
     spread = float(2 * _SIGMAS_PER_MAD * np.median(np.abs(drift)))
-    return [one._replace(drift=spread) for one in timings_of_repeats(np.exp(levelled).T.tolist())]
+    return [timing._replace(drift=spread) for timing in timings_of_repeats(np.exp(levelled).T.tolist())]
 
 
 def timings_of_repeats(repeats_us: Sequence[Sequence[float]]) -> list[Timing]:

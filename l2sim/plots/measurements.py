@@ -2,11 +2,11 @@
 
 from typing import TYPE_CHECKING
 
-from l2sim.confirmation.agreement import NOT_MEASURED, Agreement, Confirmation, Trial
+from l2sim.confirmation.agreement import NOT_MEASURED, Agreement, Confirmation, TimedCandidate
 from l2sim.errors import InputError
 from l2sim.plots import style
-from l2sim.validation.boards import Calibration
-from l2sim.validation.scores import APART, Row, Validation
+from l2sim.validation.calibration import Calibration
+from l2sim.validation.scoring import APART, Prediction, Validation
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -41,8 +41,8 @@ def draw_calibration(calibration: Calibration, ax: "Axes") -> None:
     draw_errors(calibration.cross_validated or calibration.after, ax)
 
 
-def _scored(validation: Validation) -> dict[str, list[Row]]:
-    by_source: dict[str, list[Row]] = {}
+def _scored(validation: Validation) -> dict[str, list[Prediction]]:
+    by_source: dict[str, list[Prediction]] = {}
     for row in validation.rows:
         if row.error is not None and not row.left_out:
             by_source.setdefault(row.source, []).append(row)
@@ -119,7 +119,7 @@ def _judged(result: Confirmation) -> list[Agreement]:
     return [shape for shape in result.shapes if shape.verdict != NOT_MEASURED]
 
 
-def _timed(shape: Agreement) -> tuple[list[Trial], list[float], list[float]]:
+def _timed(shape: Agreement) -> tuple[list[TimedCandidate], list[float], list[float]]:
     """The trials that have a time, those times, and their noise in microseconds."""
     timed = [trial for trial in shape.candidates if trial.timing]
     times_us = [trial.measured_us or 0 for trial in timed]

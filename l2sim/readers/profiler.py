@@ -7,7 +7,7 @@ a folder for one launch, with a file for each group of metrics and a row for eac
 import os
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
 from itertools import islice
@@ -18,9 +18,9 @@ from typing import NamedTuple
 from l2sim.errors import InputError
 from l2sim.files.tables import Row, has_header, read_table
 from l2sim.files.text import PathLike, as_path, located
+from l2sim.readers.measurements import Measurement
 from l2sim.readers.operands import Recovered, StoredTensor, recover
 from l2sim.settings.values import Kind, integer, number, several
-from l2sim.workload.gemm import Gemm
 from l2sim.workload.named_shapes import Skipped
 
 MAX_FOLDERS = 20_000
@@ -91,22 +91,19 @@ class Reads(NamedTuple):
     memory_read_bytes: float | None = None
 
 
-@dataclass(frozen=True)
-class Launch:
-    """One run of a kernel on the cube. What the file does not record is None, or absent from `pipe_ratios`.
+@dataclass(frozen=True, kw_only=True)
+class ProfiledKernel(Measurement):
+    """One launch of a kernel on the cube, or the medians of several `launches`.
 
     `vendor` marks CANN's own matmuls. `cold` says that the profiler cleared L2 first.
     """
 
     name: str
-    where: str
-    time_us: float
-    vendor: bool
-    gemm: Gemm | None = None
+    time_us: float = field()
+    launches: int = 1
+    vendor: bool = False
     block_dim: int | None = None
     clock_hz: float | None = None
-    pipe_ratios: Mapping[str, float] = field(default_factory=dict)
-    reads: Reads = Reads()
     cold: bool = False
     notes: tuple[str, ...] = ()
 
@@ -115,7 +112,7 @@ class Launch:
 class Profile:
     """The matmuls that a profiler recorded. `other_kernels` counts the launches that are no matmuls."""
 
-    launches: tuple[Launch, ...]
+    launches: tuple[ProfiledKernel, ...]
     skipped: tuple[Skipped, ...]
     other_kernels: int
 
@@ -132,13 +129,13 @@ def is_profile(path: PathLike) -> bool:
 
 def read_profile(path: PathLike, name: str | None = None) -> Profile:
     """The matmuls in a profiler's file or folder; or, with `name`, the kernels whose names contain it."""
-    entries: list[Launch | Skipped | None] = []
+    entries: list[ProfiledKernel | Skipped | None] = []
     for file in _files(as_path(path)):
         if _file_kind(file) == _BASIC_INFO:
             entries.append(_read_op_folder(file, name or ""))
         else:
             entries += _read_summary(file, name or "")
-    launches = tuple(entry for entry in entries if isinstance(entry, Launch))
+    launches = tuple(entry for entry in entries if isinstance(entry, ProfiledKernel))
     skipped = tuple(_fold_alike([entry for entry in entries if isinstance(entry, Skipped)]))
     if launches:
         return Profile(launches, skipped, entries.count(None))
@@ -234,8 +231,8 @@ def reads_in(rows: Sequence[Row]) -> Reads:
 # A row for each launch
 
 
-def _read_summary(path: Path, wanted: str) -> Iterator[Launch | Skipped | None]:
-    """A Launch for each matmul, and None for each other kernel. `wanted`, if given, picks by name instead."""
+def _read_summary(path: Path, wanted: str) -> Iterator[ProfiledKernel | Skipped | None]:
+    """A record for each matmul, and None for each other kernel. `wanted`, if given, picks by name instead."""
     for row in read_table(
         path, _SUMMARY_HEADER, aliases=_SUMMARY_ALIASES, decimals=_SUMMARY_DECIMALS, integers=_INTEGERS
     ):
@@ -273,7 +270,7 @@ def _has_cycles(row: Row, core: str) -> bool:
     return bool(text_in(row, f"{core}_total_cycles").strip("0.,"))
 
 
-def _summary_launch(row: Row, operator: str) -> Launch:
+def _summary_launch(row: Row, operator: str) -> ProfiledKernel:
     is_vector = text_in(row, "accelerator_core").upper() == "AI_VECTOR_CORE"
     if is_vector or (_has_cycles(row, "aiv") and not _has_cycles(row, "aic")):
         raise InputError(_VECTOR_ONLY)
@@ -288,16 +285,15 @@ def _summary_launch(row: Row, operator: str) -> Launch:
     vendor = bool(_VENDOR.fullmatch(operator))
     recovered = _gemm_in(row, operator, vendor)
     cycles = _number_in(row, "aic_total_cycles")
-    return Launch(
+    return ProfiledKernel(
         name=row.raw("name"),
-        where=row.where,
         time_us=time_us,
         vendor=vendor,
         gemm=recovered.gemm if recovered else None,
         block_dim=int(block_dim) if block_dim else None,
         clock_hz=cycles / (core_us * block_dim) * 1e6 if cycles and core_us and block_dim else None,
         pipe_ratios=_pipe_ratios(row),
-        reads=reads_in([row]),
+        **reads_in([row])._asdict(),
         notes=recovered.notes if recovered else (),
     )
 
@@ -359,7 +355,7 @@ def _batch_first(tensor: StoredTensor, batch: int) -> StoredTensor:
 # A folder for one launch
 
 
-def _read_op_folder(basic_info: Path, wanted: str) -> Launch | Skipped | None:
+def _read_op_folder(basic_info: Path, wanted: str) -> ProfiledKernel | Skipped | None:
     """The launch that an OpBasicInfo file and its siblings describe; None if it is not the one wanted."""
     header = ("op_name", "task_duration_us")
     rows = list(read_table(basic_info, header, decimals=_OP_DECIMALS, integers=_INTEGERS))
@@ -374,7 +370,7 @@ def _read_op_folder(basic_info: Path, wanted: str) -> Launch | Skipped | None:
         return Skipped(row.raw("op_name"), str(error))
 
 
-def _op_launch(row: Row, basic_info: Path) -> Launch:
+def _op_launch(row: Row, basic_info: Path) -> ProfiledKernel:
     pipes, cache = _cube_rows(basic_info, "pipeutilization"), _cube_rows(basic_info, "l2cache")
     name = row.raw("op_name")
     with located(str(basic_info.parent)):
@@ -388,15 +384,14 @@ def _op_launch(row: Row, basic_info: Path) -> Launch:
         reads = Reads(fmean(percents) / 100) if percents else reads_in(cache)
     with row.located():
         block_dim, clock_mhz = _number_in(row, "block_dim"), _number_in(row, "current_freq")
-        return Launch(
+        return ProfiledKernel(
             name=name,
-            where=str(basic_info.parent),
             time_us=_DURATION_US.parse("the duration", row["task_duration_us"]),
             vendor=name.lower().startswith(("matmulv", "batchmatmulv", "groupedmatmul", "quantbatchmatmul")),
             block_dim=int(block_dim) if block_dim else None,
             clock_hz=clock_mhz * 1e6 if clock_mhz else None,
             pipe_ratios=ratios,
-            reads=reads,
+            **reads._asdict(),
             cold=True,
         )
 

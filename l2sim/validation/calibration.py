@@ -1,29 +1,33 @@
 """`calibrate`: fit one board's own figures to its measurements, and see which assumptions they bear out."""
 
 import os
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
-from functools import partial
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import Executor
+from dataclasses import asdict, dataclass, field, replace
 from itertools import count
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from l2sim.errors import InputError
 from l2sim.files.text import PathLike
 from l2sim.hardware.assumptions import DEFAULT, open_assumptions
-from l2sim.hardware.presets import DEFAULT_SOC, SocLike, load_soc, preset_names
+from l2sim.hardware.presets import DEFAULT_SOC, SocLike, load_soc, preset_names, write_soc
 from l2sim.hardware.soc import Soc
-from l2sim.results import Result
-from l2sim.running.progress import Progress
+from l2sim.readers.measurements import Measurement
+from l2sim.readers.profile_kernels import APPROXIMATE
+from l2sim.running.model import Model
+from l2sim.running.progress import Progress, part_of
+from l2sim.running.runner import open_runner
 from l2sim.schedules.families import DEFAULT_SCHEDULE
 from l2sim.settings.presets import Figure, Origin
-from l2sim.validation.boards import Calibration, Fitted, board_quantities, calibrated
-from l2sim.validation.fitting import Fit, Fitter, Quantity, folds_of
-from l2sim.validation.observations import Observation
-from l2sim.validation.reading import APPROXIMATE, Unsaid, read_observations
-from l2sim.validation.scores import Validation, score
-from l2sim.validation.scoring import predict, row_of
+from l2sim.tabular import Tabular
+from l2sim.validation.fitting import Fit, Fitted, Fitter, Quantity, board_quantities, calibrated, folds_of
+from l2sim.validation.scoring import Prediction, Validation, predict, read_any_file, score
 from l2sim.workload.gemm import Gemm
 from l2sim.workload.kernel import DEFAULT_KERNEL, KernelLike, load_kernel
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 MAX_FITTED_ROWS = 2000
 SYNC = "kernel.sync_cycles"
@@ -32,7 +36,47 @@ _SLOW_MEMORY = 0.6  # a second start: while memory is not the limit, nothing pul
 _DECISIVE = 4  # in the fit's cost; about what one row that is 12% off adds
 _OTHER_MEMORY = "other-memory"
 _POOR_FIT = 0.08
-_RUNS_PER_ROW = 60  # a guess, for the progress bar
+_USUAL_BATCHES = 60  # of simulations: a guess, for the progress bar
+
+
+@dataclass(frozen=True)
+class Calibration(Tabular):
+    """`soc` is the board. `assumptions` says of each of tune's: "supported", "refuted" or "undecided".
+
+    `before` is the preset on the same rows, and `after` the board. In `cross_validated` each row is predicted
+    by a fit that saw nothing of its shape; it is None if there is only one shape.
+    """
+
+    soc: Soc = field(repr=False)
+    values: Mapping[str, Fitted]
+    assumptions: Mapping[str, str]
+    before: Validation = field(repr=False)
+    after: Validation = field(repr=False)
+    cross_validated: Validation | None = field(repr=False)
+    notes: tuple[str, ...]
+    _extends: str = field(default="", repr=False)
+
+    def save(self, path: PathLike) -> None:
+        """Write the board file, which `--soc` and `load_soc` take."""
+        write_soc(path, self.soc, self._extends)
+
+    def to_dict(self) -> dict[str, Any]:
+        """What `--json` prints."""
+        scored = {"before": self.before, "after": self.after, "cross_validated": self.cross_validated}
+        return {
+            "soc": self.soc.name,
+            "values": {key: asdict(fitted) for key, fitted in self.values.items()},
+            "assumptions": dict(self.assumptions),
+            **{name: asdict(rows.total) if rows else None for name, rows in scored.items()},
+            "notes": self.notes,
+            "rows": self.after.to_dict()["rows"],
+        }
+
+    def to_frame(self) -> "pd.DataFrame":
+        """One row for each fitted value."""
+        import pandas as pd
+
+        return pd.DataFrame({"key": key, **asdict(fitted)} for key, fitted in self.values.items())
 
 
 def calibrate(
@@ -45,6 +89,9 @@ def calibrate(
     start: str = "cold",
     fit_sync: bool = False,
     workers: int | None = None,
+    checkpoint: PathLike | None = None,
+    cluster: str | None = None,
+    executor: Executor | None = None,
     progress: Progress | None = None,
 ) -> Calibration:
     """Fit the clock, memory bandwidth and launch cost of the board on which a file or profile was measured.
@@ -52,87 +99,83 @@ def calibrate(
     `soc` is the chip to start from, if the rows do not name it. `fit_sync` fits the kernel's sync cost too,
     which the board file cannot hold. The other arguments are those of `validate`.
     """
-    kernel = load_kernel(kernel)
-    observations, notes = read_observations(path, soc, Unsaid(gemm, kernel, schedule, start))
-    named = _only_chip(observations, path, notes) if soc is None else soc
-    preset = load_soc(named)
-    observations, before = _usable(observations, preset, path, notes, workers)
-    rows = range(len(observations))
-    quantities = board_quantities(preset, rows, _CLOCK_SPREAD)
-    if fit_sync:
-        quantities.append(_sync_quantity(observations))
-    trial = partial(_Trial.of, observations, quantities, workers, _counting(progress, len(rows)))
-    plain = trial(preset, None)
-    best, verdicts = _settle_assumptions(plain, trial)
+    model, stages = Model(start=start), _stages(progress)
+    defaults = Measurement(gemm=gemm, kernel=load_kernel(kernel), schedule=schedule, start=model.start)
+    rows, notes = read_any_file(path, soc, defaults)
+    preset = load_soc(_only_chip(rows, path, notes) if soc is None else soc)
+    if len(rows) > MAX_FITTED_ROWS:
+        raise InputError(f"{path} has {len(rows):,} rows; a fit takes at most {MAX_FITTED_ROWS:,}")
+    if all(row.left_out == APPROXIMATE for row in rows):
+        notes.append("All the rows are CANN's own matmuls, whose tiling is guessed, so the fit is rough.")
+        rows = [replace(row, left_out=None) for row in rows]
 
-    if not (explained := best.mean_error <= _POOR_FIT):
-        # Rows that nothing explains are no evidence for the assumption that is least far off.
-        best, verdicts = plain, dict.fromkeys(verdicts, "undecided")
-        notes.append("The fit is poor. Check that the rows describe the kernel and the chip that were run.")
-    values = {one.key: Fitted.of(one, *found) for one, *found in zip(quantities, *best.fit[:2], strict=True)}
-    if _OTHER_MEMORY in open_assumptions(preset):
-        verdicts[_OTHER_MEMORY] = (
-            _vendor_verdict(preset, values["memory_bandwidth"]) if explained else "undecided"
+    with open_runner(workers, checkpoint, cluster, executor) as runner:
+        usable = _usable(predict(rows, runner, preset, next(stages)), path, notes)
+        quantities = board_quantities(preset, range(len(usable)), _CLOCK_SPREAD)
+        if fit_sync:
+            quantities.append(_sync_quantity(usable))
+
+        def fitter_on(chip: Soc) -> Fitter:
+            return Fitter(usable, [chip] * len(usable), quantities, runner, stages=stages)
+
+        assumed, fit, verdicts = _best_fit(preset, fitter_on, notes)
+        fitter = fitter_on(assumed)
+        values = fitter.fitted(fit)
+        source = f"l2sim calibrate, {len(usable)} rows of {Path(path).name}"
+        board = _board(assumed, preset, values, verdicts, source)
+        with_sync = [fitter.with_values(fit.values, row)[0] for row in range(len(usable))]
+        after = Validation(tuple(predict(with_sync, runner, board, next(stages))))
+        crossed = _cross_validate(fitter, fit)
+
+    if crossed is None:
+        notes.append("There is only one shape, so the error cannot be cross-validated.")
+    if fit_sync:
+        notes.append(
+            f"The sync cost is the kernel's, not the board's: add --set {SYNC}={values[SYNC].value:g}"
         )
-    board = _board(
-        best.soc, preset, values, verdicts, f"l2sim calibrate, {len(rows)} rows of {Path(path).name}"
-    )
-    tuned = [
-        replace(one, experiment=best.fitter.setup(best.fit.values, row)[0])
-        for row, one in enumerate(observations)
-    ]
-    after = Validation(tuple(predict(tuned, board, workers=workers)))
-    crossed = _cross_validate(best)
-    notes += _notes_on_fit(crossed, values)
     extends = preset.name if preset.name in preset_names() else ""
+    before = Validation(tuple(usable))
     return Calibration(board, values, verdicts, before, after, crossed, tuple(notes), extends)
 
 
-@dataclass(frozen=True)
-class _Trial:
-    """The best fit under one set of assumptions."""
-
-    soc: Soc
-    fitter: Fitter
-    fit: Fit
-
-    @property
-    def mean_error(self) -> float:
-        observations = self.fitter.observations
-        pairs = zip(observations, self.fitter.predict(self.fit.values, range(len(observations))), strict=True)
-        return score([row_of(one, self.soc, result) for one, result in pairs]).mean_error or 0
-
-    @classmethod
-    def of(
-        cls,
-        observations: Sequence[Observation],
-        quantities: Sequence[Quantity],
-        workers: int | None,
-        on_run: Callable[[], None],
-        soc: Soc,
-        near: Fit | None,
-    ) -> "_Trial":
-        rows = range(len(observations))
-        fitter = Fitter(observations, [soc] * len(rows), quantities, [1] * len(rows), False, workers, on_run)
-        slow = [_SLOW_MEMORY if one.key == "memory_bandwidth" else 1 for one in quantities]
-        starts = [near.values] if near else [fitter.priors, fitter.priors * slow]
-        return cls(soc, fitter, min((fitter.fit(rows, start) for start in starts), key=lambda fit: fit.cost))
+def _best_fit(
+    preset: Soc, fitter_on: Callable[[Soc], Fitter], notes: list[str]
+) -> tuple[Soc, Fit, dict[str, str]]:
+    """The chip under the assumptions that the rows support, its fit, and a verdict on each assumption."""
+    fitter = fitter_on(preset)
+    rows = range(len(fitter.measurements))
+    slow = [_SLOW_MEMORY if quantity.key == "memory_bandwidth" else 1 for quantity in fitter.quantities]
+    plain = min(fitter.fit(rows), fitter.fit(rows, fitter.priors * slow), key=lambda fit: fit.cost)
+    soc, fit, verdicts = _settle_assumptions(preset, plain, fitter_on, rows)
+    if _OTHER_MEMORY in open_assumptions(preset):
+        verdicts[_OTHER_MEMORY] = _vendor_verdict(preset, fitter.fitted(fit)["memory_bandwidth"])
+    if (score(_predictions(fitter_on(soc), fit, rows)).mean_error or 0) <= _POOR_FIT:
+        return soc, fit, verdicts
+    # Rows that nothing explains are no evidence for the assumption that is least far off.
+    notes.append("The fit is poor. Check that the rows describe the kernel and the chip that were run.")
+    return preset, plain, dict.fromkeys(verdicts, "undecided")
 
 
-def _settle_assumptions(best: _Trial, trial: Callable[[Soc, Fit], _Trial]) -> tuple[_Trial, dict[str, str]]:
+def _settle_assumptions(
+    soc: Soc, best: Fit, fitter_on: Callable[[Soc], Fitter], rows: range
+) -> tuple[Soc, Fit, dict[str, str]]:
     """Adopt the assumption that fits decisively better, if any, and then try the others on top of it."""
     verdicts: dict[str, str] = {}
     while True:
-        chips = open_assumptions(best.soc).items()
-        tried = {name: trial(chip, best.fit) for name, chip in chips if name not in (DEFAULT, _OTHER_MEMORY)}
-        winner = min(tried, key=lambda name: tried[name].fit.cost, default=None)
+        chips = open_assumptions(soc)
+        names = [name for name in chips if name not in (DEFAULT, _OTHER_MEMORY)]
+        tried = {name: fitter_on(chips[name]).fit(rows, best.values) for name in names}
+        winner = min(tried, key=lambda name: tried[name].cost, default=None)
         # The worse the best fit, the less a difference says.
-        least = min(one.fit.cost for one in (best, *tried.values()))
-        margin = _DECISIVE * max(1, 2 * least / len(best.fitter.observations))
-        if winner is None or tried[winner].fit.cost > best.fit.cost - margin:
-            refuted = {name for name, one in tried.items() if one.fit.cost > best.fit.cost + margin}
-            return best, verdicts | {name: "refuted" if name in refuted else "undecided" for name in tried}
-        verdicts[winner], best = "supported", tried[winner]
+        margin = _DECISIVE * max(1, 2 * min(fit.cost for fit in (best, *tried.values())) / len(rows))
+        if winner and tried[winner].cost <= best.cost - margin:
+            # The gain may only be that of fitting for longer.
+            best = min(best, fitter_on(soc).fit(rows, tried[winner].values), key=lambda fit: fit.cost)
+        if winner is None or tried[winner].cost > best.cost - margin:
+            for name, fit in tried.items():
+                verdicts[name] = "refuted" if fit.cost > best.cost + margin else "undecided"
+            return soc, best, verdicts
+        verdicts[winner], soc, best = "supported", chips[winner], tried[winner]
 
 
 def _vendor_verdict(preset: Soc, bandwidth: Fitted) -> str:
@@ -156,22 +199,25 @@ def _board(
     return calibrated(Soc.from_figures(figures | {"name": name}), values, source)
 
 
-def _cross_validate(best: _Trial) -> Validation | None:
+def _cross_validate(fitter: Fitter, best: Fit) -> Validation | None:
     """The assumptions are those chosen on all the rows; every value is fitted anew."""
-    fitter = best.fitter
-    rows = range(len(fitter.observations))
-    folds = folds_of(fitter.observations, rows)
+    rows, folds = range(len(fitter.measurements)), folds_of(fitter.measurements)
     if len(folds) < 2:
         return None
-    predicted: dict[int, Result] = {}
+    predicted: dict[int, Prediction] = {}
     for fold in folds:
-        values = fitter.fit([row for row in rows if row not in fold], best.fit.values).values
-        predicted |= dict(zip(fold, fitter.predict(values, fold), strict=True))
-    return Validation(tuple(row_of(fitter.observations[row], best.soc, predicted[row]) for row in rows))
+        fit = fitter.fit([row for row in rows if row not in fold], best.values)
+        predicted |= dict(zip(fold, _predictions(fitter, fit, fold), strict=True))
+    return Validation(tuple(predicted[row] for row in rows))
 
 
-def _only_chip(observations: Sequence[Observation], path: PathLike, notes: list[str]) -> str:
-    chips = {load_soc(name): name for name in {one.soc for one in observations if one.soc}}
+def _predictions(fitter: Fitter, fit: Fit, rows: Sequence[int]) -> list[Prediction]:
+    results = zip(rows, fitter.predict(fit.values, rows), strict=True)
+    return [Prediction.of(fitter.measurements[row], fitter.socs[row], result) for row, result in results]
+
+
+def _only_chip(rows: Sequence[Measurement], path: PathLike, notes: list[str]) -> str:
+    chips = {load_soc(name): name for name in {row.soc for row in rows if row.soc}}
     if len(chips) > 1:
         names = ", ".join(sorted(chips.values()))
         raise InputError(f"{path} has rows of several chips ({names}); calibrate each from its own file")
@@ -180,49 +226,29 @@ def _only_chip(observations: Sequence[Observation], path: PathLike, notes: list[
     return next(iter(chips.values()), DEFAULT_SOC)
 
 
-def _usable(
-    observations: Sequence[Observation], preset: Soc, path: PathLike, notes: list[str], workers: int | None
-) -> tuple[list[Observation], Validation]:
-    """The rows to fit, and how the preset does on them. Each other row gets a note."""
-    if len(observations) > MAX_FITTED_ROWS:
-        raise InputError(f"{path} has {len(observations):,} rows; a fit takes at most {MAX_FITTED_ROWS:,}")
-    if all(one.left_out == APPROXIMATE for one in observations):
-        notes.append("All the rows are CANN's own matmuls, whose tiling is guessed, so the fit is rough.")
-        observations = [replace(one, left_out="") for one in observations]
-    kept, rows, skipped = [], [], []
-    for one, row in zip(observations, predict(observations, preset, workers=workers), strict=True):
+def _usable(rows: Sequence[Prediction], path: PathLike, notes: list[str]) -> list[Prediction]:
+    """The rows that can be fitted. Each other row gets a note."""
+    kept, skipped = [], []
+    for row in rows:
         if reason := row.reason or row.left_out or ("it has no time" if row.error is None else ""):
-            place = f"line {one.line}" if one.line else row.shape
+            place = f"line {row.line}" if row.line else row.shape
             skipped.append(reason if os.fspath(path) in reason else f"{place}: {reason}")
         else:
-            kept.append(one)
-            rows.append(row)
+            kept.append(row)
     if not kept:
         raise InputError(f"{path} has no row that can be fitted; {skipped[0]}")
     notes += [f"Not fitted, {reason}." for reason in skipped]
-    return kept, Validation(tuple(rows))
+    return kept
 
 
-def _sync_quantity(observations: Sequence[Observation]) -> Quantity:
-    kernels = [getattr(one.experiment, "kernel", None) for one in observations]
-    costs = {(kernel.name, kernel.sync_cycles) for kernel in kernels if kernel}
-    if len(costs) != 1 or not all(kernels):
+def _sync_quantity(rows: Sequence[Measurement]) -> Quantity:
+    kernels = {(row.kernel.name, row.kernel.sync_cycles) for row in rows}
+    if len(kernels) != 1 or not all(row.gemm for row in rows):
         raise InputError("fit_sync needs every row to be a GEMM, and of one kernel")
-    return Quantity(SYNC, frozenset(range(len(kernels))), costs.pop()[1], 100, 15, 0, 1e6)
+    return Quantity(SYNC, frozenset(range(len(rows))), rows[0].kernel.sync_cycles, 100, 15, 0, 1e6)
 
 
-def _counting(progress: Progress | None, rows: int) -> Callable[[], None]:
-    """How many runs a fit takes is not known beforehand, so the bar slows as it nears its end."""
-    runs = count(1)
-    return lambda: progress((done := next(runs)), done + rows * _RUNS_PER_ROW // 2) if progress else None
-
-
-def _notes_on_fit(crossed: Validation | None, values: dict[str, Fitted]) -> list[str]:
-    notes = []
-    if crossed is None:
-        notes.append("There is only one shape, so the error cannot be cross-validated.")
-    if SYNC in values:
-        notes.append(
-            f"The sync cost is the kernel's, not the board's: add --set {SYNC}={values[SYNC].value:g}"
-        )
-    return notes
+def _stages(progress: Progress | None) -> Iterator[Progress | None]:
+    """How many batches a fit takes is not known beforehand, so the bar slows as it nears its end."""
+    for done in count():
+        yield part_of(progress, done / (done + _USUAL_BATCHES), (done + 1) / (done + 1 + _USUAL_BATCHES))

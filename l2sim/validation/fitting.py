@@ -1,25 +1,30 @@
-"""Least squares over named physical quantities, with the event engine as the model."""
+"""Fitting named physical quantities to measurements, with SciPy's least squares over the event engine."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import repeat
 from typing import NamedTuple
 
 import numpy as np
 
 from l2sim.engines.costs import Floats
-from l2sim.hardware.soc import Soc
+from l2sim.hardware.soc import Soc, override
+from l2sim.readers.measurements import Measurement
 from l2sim.results import PIPES, Result
-from l2sim.running.runner import open_runner
-from l2sim.validation.experiments import Experiment, Launch
-from l2sim.validation.observations import Observation
+from l2sim.running.model import Model
+from l2sim.running.progress import Progress
+from l2sim.running.runner import Runner
+from l2sim.settings.presets import Figure, Origin
 
 NOISE = 0.025  # of a time. Identical streams in the published data differ by about this much.
 FOLDS = 5
+MOST_TRIES = 20  # sets of values that one fit may try
 _RATIO_NOISE = 0.06
-_ROUNDS = 6
-_SHARES = (1, 0.5, 0.2)  # of a move, tried in turn
-_REWEIGHTINGS = 30
-_SETTLED = 0.01
+_SETTLED = 0.01  # a step that lowers the cost by a smaller share ends the fit
+_SMALL_MOVE = 0.02  # so does one shorter than about this share of the spreads
+_DETERMINED = 0.5  # the data must at least halve the doubt
+_UNMOVED = 0.05
+_DIGITS = 4
 
 Rows = Sequence[int]
 
@@ -43,121 +48,155 @@ class Quantity:
     position: int | None = None  # in a setting that is a list
 
 
+def board_quantities(soc: Soc, rows: Collection[int], clock_spread: float, owner: str = "") -> list[Quantity]:
+    """Sustained clock, memory bandwidth and launch cost, each believed to be near the preset's."""
+    clock, bandwidth, launch = soc.clock_hz, soc.memory_bandwidth_bytes_per_s, soc.launch_us
+    beliefs = {
+        "clock": (clock, clock * clock_spread, clock * 0.02, clock / 4, clock * 2),
+        "memory_bandwidth": (bandwidth, bandwidth * 0.25, bandwidth * 0.04, bandwidth / 10, bandwidth * 4),
+        "launch_us": (launch, 10, 1, 0, max(1000, 2 * launch)),
+    }
+    return [Quantity(key, frozenset(rows), *belief, owner) for key, belief in beliefs.items()]
+
+
 class Fit(NamedTuple):
     values: Floats
     deviations: Floats  # one standard deviation, the prior included
     cost: float
 
 
+@dataclass(frozen=True)
+class Fitted:
+    """`uncertainty` is one standard deviation. A value that is not `determined` rests mostly on `preset`."""
+
+    value: float
+    uncertainty: float
+    preset: float
+    determined: bool
+
+    @classmethod
+    def of(cls, quantity: Quantity, value: float, deviation: float) -> "Fitted":
+        determined = bool(deviation < _DETERMINED * quantity.spread)
+        stays = not determined and abs(value - quantity.prior) < _UNMOVED * quantity.spread
+        kept = quantity.prior if stays else float(f"{value:.{_DIGITS}g}")
+        return cls(kept, float(deviation), quantity.prior, determined)
+
+
 class Fitter:
-    """`socs` and `weights` go with the observations, each of which has an experiment and a time."""
+    """`socs` and `weights` go with the measurements, each of which has a shape and a time.
+
+    `stages` gives the progress callback for each batch of simulations in turn.
+    """
 
     def __init__(
         self,
-        observations: Sequence[Observation],
+        measurements: Sequence[Measurement],
         socs: Sequence[Soc],
         quantities: Sequence[Quantity],
-        weights: Sequence[float],
+        runner: Runner,
+        weights: Sequence[float] | None = None,
         uses_ratios: bool = False,
-        workers: int | None = None,
-        on_run: Callable[[], None] = lambda: None,
+        stages: Iterator[Progress | None] | None = None,
     ) -> None:
-        self.observations, self.socs, self.quantities = observations, socs, quantities
-        self._weights, self._uses_ratios = np.sqrt(weights), uses_ratios
-        self._workers, self._on_run = workers, on_run
-        self._runs: dict[tuple[Experiment, Soc], Result] = {}
-        self.priors, self._spreads = np.array([(one.prior, one.spread) for one in quantities]).T
+        self.measurements, self.socs, self.quantities = measurements, socs, quantities
+        self._runner, self._stages = runner, stages or repeat(None)
+        self._weights = np.sqrt(weights) if weights else np.ones(len(measurements))
+        self._pipes = PIPES if uses_ratios else ()
+        beliefs = [(own.prior, own.spread, own.step, own.low, own.high) for own in quantities]
+        self.priors, self._spreads, self._steps, self._lows, self._highs = np.array(beliefs).T
 
-    def setup(self, values: Floats, row: int) -> tuple[Experiment, Soc]:
-        experiment, soc = self.observations[row].experiment, self.socs[row]
-        assert experiment
+    def with_values(self, values: Floats, row: int) -> tuple[Measurement, Soc]:
+        """The row and its chip, with each quantity that applies to them set to its value."""
+        measurement, soc = self.measurements[row], self.socs[row]
         changes: dict[str, object] = {}
-        for one, value in zip(self.quantities, values.tolist(), strict=True):
-            if row not in one.rows:
+        for quantity, value in zip(self.quantities, values.tolist(), strict=True):
+            if row not in quantity.rows:
                 continue
-            if one.key.startswith("kernel."):
-                assert isinstance(experiment, Launch)
-                kernel = experiment.kernel.replace(**{one.key.removeprefix("kernel."): value})
-                experiment = replace(experiment, kernel=kernel)
-            elif one.position is None:
-                changes[one.key] = value
+            if quantity.key.startswith("kernel."):
+                kernel = measurement.kernel.replace(**{quantity.key.removeprefix("kernel."): value})
+                measurement = replace(measurement, kernel=kernel)
+            elif quantity.position is None:
+                changes[quantity.key] = value
             else:
-                items = changes.setdefault(one.key, list(getattr(soc, one.key)))
-                items[one.position] = value  # type: ignore[index]
-        return experiment, soc.replace(**changes)
+                items = changes.setdefault(quantity.key, list(getattr(soc, quantity.key)))
+                items[quantity.position] = value  # type: ignore[index]
+        return measurement, soc.replace(**changes)
 
     def predict(self, values: Floats, rows: Rows) -> list[Result]:
-        setups = [self.setup(values, row) for row in rows]
-        # The launch cost is only added on, so one run serves all of its values.
-        keys = [(experiment, soc.replace(launch_us=0)) for experiment, soc in setups]
-        new = [key for key in dict.fromkeys(keys) if key not in self._runs]
-        with open_runner(self._workers) as runner:
-            results = runner.require(experiment.on(soc, "block") for experiment, soc in new)
-        for key, result in zip(new, results, strict=True):
-            self._runs[key] = replace(result, cores=())
-            self._on_run()
-        runs = zip(map(self._runs.__getitem__, keys), setups, strict=True)
-        return [replace(run, time_us=run.time_us + soc.launch_us) for run, (_, soc) in runs]
+        runs, added_us = [], []
+        for measurement, soc in (self.with_values(values, row) for row in rows):
+            # A single launch only adds its cost on, so one run serves every value of that cost.
+            added_us.append(0 if measurement.kernel.separate else soc.launch_us)
+            case = measurement.case_on(soc.replace(launch_us=soc.launch_us - added_us[-1]))
+            runs.append((case, Model(cache="block", start=measurement.start)))
+        results = zip(self._runner.require(runs, next(self._stages)), added_us, strict=True)
+        return [replace(result, time_us=result.time_us + launch_us) for result, launch_us in results]
 
-    def misfits(self, values: Floats, rows: Rows) -> Floats:
+    def fit(self, rows: Rows, start: Floats | None = None, most_tries: int = MOST_TRIES) -> Fit:
+        """The loss is linear in large misfits, so that one wrong row cannot drag the rest."""
+        from scipy.optimize import least_squares
+
+        origin = self.priors if start is None else start
+        sloped_at, slopes = origin, self._slopes(origin, rows)
+
+        def values_at(point: Floats) -> Floats:
+            """SciPy's unknowns count spreads and start at 1, so its relative tolerance suits them all."""
+            return np.clip(origin + (point - 1) * self._spreads, self._lows, self._highs)
+
+        def residuals(point: Floats) -> Floats:
+            values = values_at(point)
+            return np.append(self._misfits(values, rows), (values - self.priors) / self._spreads)
+
+        def jacobian(point: Floats) -> Floats:
+            """Slopes are dear, and still hold within the steps over which they were taken."""
+            nonlocal sloped_at, slopes
+            if np.any(np.abs(values_at(point) - sloped_at) > self._steps):
+                sloped_at = values_at(point)
+                slopes = self._slopes(sloped_at, rows)
+            return np.vstack([slopes * self._spreads, np.eye(len(point))])
+
+        found = least_squares(
+            residuals,
+            np.ones(len(origin)),
+            jacobian,
+            bounds=[1 + (bound - origin) / self._spreads for bound in (self._lows, self._highs)],
+            loss="soft_l1",
+            ftol=_SETTLED,
+            xtol=_SMALL_MOVE,
+            max_nfev=most_tries,
+        )
+        values = values_at(found.x)
+        return Fit(values, self._deviations(self._misfits(values, rows), slopes, rows), found.cost)
+
+    def fitted(self, fit: Fit) -> dict[str, Fitted]:
+        """By key, so only for quantities that have one owner."""
+        found = zip(self.quantities, fit.values, fit.deviations, strict=True)
+        return {quantity.key: Fitted.of(quantity, value, deviation) for quantity, value, deviation in found}
+
+    def _misfits(self, values: Floats, rows: Rows) -> Floats:
         """[row, figure], in units of the noise. A figure that was not measured has none."""
-        table = np.zeros((len(rows), 1 + len(PIPES) * self._uses_ratios))
+        table = np.zeros((len(rows), 1 + len(self._pipes)))
         for misfit, row, result in zip(table, rows, self.predict(values, rows), strict=True):
-            measured = self.observations[row]
+            measured = self.measurements[row]
             assert measured.time_us
             misfit[0] = np.log(result.time_us / measured.time_us) / NOISE
-            for column, pipe in enumerate(PIPES[: len(misfit) - 1], 1):
+            for column, pipe in enumerate(self._pipes, 1):
                 if pipe in measured.pipe_ratios:
                     misfit[column] = (result.pipe_ratios[pipe] - measured.pipe_ratios[pipe]) / _RATIO_NOISE
         return table * self._weights[list(rows), None]
 
-    def slopes(self, values: Floats, rows: Rows) -> Floats:
-        """[row, figure, quantity]"""
-        here = self.misfits(values, rows)
+    def _slopes(self, values: Floats, rows: Rows) -> Floats:
+        """[misfit, quantity]. A quantity is varied only in its own rows."""
+        here = self._misfits(values, rows)
         slopes = np.zeros((*here.shape, len(values)))
-        for index, one in enumerate(self.quantities):
-            touched = [position for position, row in enumerate(rows) if row in one.rows]
-            step = one.step if values[index] + one.step <= one.high else -one.step
-            moved = values + step * (np.arange(len(values)) == index)
-            there = self.misfits(moved, [rows[position] for position in touched])
+        for index, quantity in enumerate(self.quantities):
+            touched = [position for position, row in enumerate(rows) if row in quantity.rows]
+            step = quantity.step if values[index] + quantity.step <= quantity.high else -quantity.step
+            moved = values.copy()
+            moved[index] += step
+            there = self._misfits(moved, [rows[position] for position in touched])
             slopes[touched, :, index] = (there - here[touched]) / step
-        return slopes
-
-    def fit(self, rows: Rows, start: Floats | None = None, rounds: int = _ROUNDS) -> Fit:
-        """Gauss-Newton. Slopes are dear, so each round solves the linear model to the end before it moves."""
-        values = self.priors if start is None else start
-        cost = self._cost(values, rows)
-        for _ in range(rounds):
-            slopes = self.slopes(values, rows).reshape(-1, len(values))
-            move = self._best_move(values, self.misfits(values, rows).ravel(), slopes)
-            tried = (
-                (self._cost(moved, rows), moved) for share in _SHARES if len(moved := values + share * move)
-            )
-            before = cost
-            cost, values = next((one for one in tried if one[0] < before), (cost, values))
-            if cost > before * (1 - _SETTLED):
-                break
-        return Fit(values, self._deviations(self.misfits(values, rows).ravel(), slopes, rows), cost)
-
-    def _cost(self, values: Floats, rows: Rows) -> float:
-        """Linear in large misfits, so that one wrong row cannot drag the rest. SciPy calls it soft_l1."""
-        residuals = np.append(self.misfits(values, rows), (values - self.priors) / self._spreads)
-        return float(np.sum(np.hypot(1, residuals) - 1))
-
-    def _best_move(self, values: Floats, misfits: Floats, slopes: Floats) -> Floats:
-        """The least of `_cost` if the slopes held everywhere, by reweighted least squares."""
-        from scipy.optimize import lsq_linear
-
-        matrix = np.vstack([slopes * self._spreads, np.eye(len(values))])
-        offsets = np.append(misfits, (values - self.priors) / self._spreads)
-        low, high = np.array([(one.low, one.high) for one in self.quantities]).T
-        bounds = (low - values) / self._spreads, (high - values) / self._spreads
-        move = np.zeros(len(values))
-        for _ in range(_REWEIGHTINGS):
-            weights = np.hypot(1, offsets + matrix @ move) ** -0.5
-            move = lsq_linear(matrix * weights[:, None], -offsets * weights, bounds, "bvls").x
-        within: Floats = np.clip(values + move * self._spreads, low, high) - values
-        return within
+        return slopes.reshape(-1, len(values))
 
     def _deviations(self, misfits: Floats, slopes: Floats, rows: Rows) -> Floats:
         # Rows that scatter more than the noise widen the error bars; less scatter never narrows them.
@@ -168,10 +207,26 @@ class Fitter:
         return deviations
 
 
-def folds_of(observations: Sequence[Observation], rows: Collection[int]) -> list[list[int]]:
+def folds_of(measurements: Sequence[Measurement]) -> list[list[int]]:
     """Up to five folds of whole shapes. Each source's shapes are dealt out in turn, in order of time."""
-    shapes = {row: getattr(observations[row].experiment, "shape", "") for row in rows}
-    in_order = sorted(rows, key=lambda row: (observations[row].source, observations[row].time_us))
-    fold_of = {shape: turn % FOLDS for turn, shape in enumerate(dict.fromkeys(map(shapes.get, in_order)))}
-    folds = [[row for row in sorted(rows) if fold_of[shapes[row]] == fold] for fold in range(FOLDS)]
-    return [fold for fold in folds if fold]
+    in_order = sorted(measurements, key=lambda row: (row.source, row.time_us))
+    fold_of = {shape: turn % FOLDS for turn, shape in enumerate(dict.fromkeys(row.shape for row in in_order))}
+    folds: list[list[int]] = [[] for _ in range(min(FOLDS, len(fold_of)))]
+    for position, row in enumerate(measurements):
+        folds[fold_of[row.shape]].append(position)
+    return folds
+
+
+def calibrated(soc: Soc, values: Mapping[str, Fitted], source: str) -> Soc:
+    """The chip with the values that the data moved, each marked as fitted."""
+    own = {}
+    for key, fitted in values.items():
+        if key in Soc.settings() and (fitted.determined or fitted.value != fitted.preset):
+            doubt = f"give or take {Soc.lookup(key).kind.show(float(f'{fitted.uncertainty:.2g}'))}"
+            own[key] = Figure(
+                fitted.value,
+                Origin("fitted", f"{source}: {doubt if fitted.determined else 'not determined'}"),
+            )
+    if "memory_bandwidth" in own and not values["memory_bandwidth"].determined:
+        own["other_memory_bandwidth"] = soc.figures()["other_memory_bandwidth"]
+    return Soc.from_figures(override(soc.figures(), own))

@@ -1,7 +1,7 @@
-"""A profiler's figures beside the simulator's, and as measurements to validate and calibrate against."""
+"""`compare_profile`: a profiler's figures beside the simulator's, and whether misses bound each kernel."""
 
-from collections.abc import Sequence
-from dataclasses import asdict, dataclass, field
+from concurrent.futures import Executor
+from dataclasses import asdict, dataclass, field, replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from l2sim.cases.chips import chip_for
@@ -9,31 +9,37 @@ from l2sim.cases.gemm import GemmCase
 from l2sim.errors import InputError
 from l2sim.files.text import PathLike
 from l2sim.hardware.assumptions import DEFAULT
-from l2sim.hardware.presets import DEFAULT_SOC, SocLike, load_soc
+from l2sim.hardware.presets import DEFAULT_SOC, SocLike
 from l2sim.hardware.soc import Soc
-from l2sim.readers.profiler import Profile, read_profile
+from l2sim.readers.measurements import Measurement
+from l2sim.readers.profile_kernels import read_kernels
+from l2sim.readers.profiler import ProfiledKernel
 from l2sim.results import Result
-from l2sim.running.model import CACHE, ENGINE, START, Model
-from l2sim.running.progress import Progress, part_of
+from l2sim.running.model import Model
+from l2sim.running.progress import Progress
 from l2sim.running.runner import open_runner
-from l2sim.schedules.families import DEFAULT_SCHEDULE, ScheduleLike, as_schedule
-from l2sim.schedules.l2_blocks import MatMulV3
-from l2sim.settings.values import TEXT, optional
+from l2sim.schedules.families import DEFAULT_SCHEDULE, ScheduleLike, as_schedule, parse_schedule
 from l2sim.tabular import Tabular
-from l2sim.validation.measurements import Measurement
-from l2sim.validation.profile_kernels import Measured, ProfiledKernel, gather, notes_on_chip
-from l2sim.validation.profile_verdicts import judge, without_miss_costs
 from l2sim.workload.gemm import Gemm
 from l2sim.workload.kernel import DEFAULT_KERNEL, KernelLike, load_kernel
-from l2sim.workload.named_shapes import MAX_SHAPES, Skipped, skipping, stated
+from l2sim.workload.named_shapes import Skipped, stated
 
 if TYPE_CHECKING:
     import pandas as pd
 
-_APPROXIMATE = (
-    "CANN's own matmuls are approximate: they are simulated in the matmulv3 order with a likely tile, "
-    "whatever kernel and schedule are given, since no profile records the real ones."
-)
+_BUSY_CUBE = 0.8
+_BUSY_MEMORY = 0.5  # of the peak bandwidth, for reads alone
+_COSTLY_MISSES = 0.2  # of the time
+_TRUSTED_ERROR = 0.25
+_IDLE_LOADS = 0.5
+_RARE_MISSES = 0.9  # hit rate
+_READ_ONCE = 1.25
+_MEASURED_KEYS = ("time_us", "l2_read_hit_rate", "memory_read_bytes", "pipe_ratios")
+
+
+class Verdict(NamedTuple):
+    miss_bound: bool | None
+    evidence: str
 
 
 @dataclass(frozen=True)
@@ -44,7 +50,7 @@ class ProfileRow:
     launches: int
     gemm: Gemm | None
     approximate: bool
-    measured: Measured
+    measured: ProfiledKernel
     predicted: Result | None = field(repr=False)
     reason: str | None
     miss_bound: bool | None
@@ -67,7 +73,7 @@ class ProfileRow:
                 key: getattr(self, key)
                 for key in ("error", "reason", "approximate", "miss_bound", "evidence")
             },
-            "measured": asdict(self.measured),
+            "measured": {key: getattr(self.measured, key) for key in _MEASURED_KEYS},
             "predicted": predicted.summary() | {"pipe_ratios": dict(predicted.pipe_ratios)}
             if predicted
             else None,
@@ -112,116 +118,106 @@ def compare_profile(
     l2_capacity: str | float | None = None,
     assume: str = DEFAULT,
     workers: int | None = None,
+    checkpoint: PathLike | None = None,
+    cluster: str | None = None,
+    executor: Executor | None = None,
     progress: Progress | None = None,
 ) -> ProfileComparison:
     """Set each matmul in an op_summary, a kernel_details or an `msprof op` folder beside its prediction.
 
     `gemm` is the shape of the launches for which the profile has none. `name` picks kernels by part of their
     name. `kernel` and `schedule` describe the user's own kernels; CANN's are approximated.
+    `workers`, `checkpoint`, `cluster` and `executor` are as for `sweep`.
     """
-    chip = chip_for(soc, l2_capacity, assume)
-    engine, cache = ENGINE.parse("engine", engine), CACHE.parse("cache", cache)
-    own = (load_kernel(kernel), as_schedule(schedule), START.parse("start", start))
-    profile, kernels, notes = _read(path, chip, gemm, name)
-
-    def compare(one: ProfiledKernel, progress: Progress | None) -> ProfileRow:
-        predicted, reason, without_misses_us = None, None, None
-        try:
-            problem, pipeline, order, state = one.how(chip, *own)
-            case = GemmCase.of(problem, chip, order, pipeline)
-            model, ideal = Model(engine, cache, state), case.on(without_miss_costs(chip))
-            predicted, without_misses = runner.require([(case, model), (ideal, model)], progress)
-            without_misses_us = without_misses.time_us
-        except InputError as error:
-            reason = str(error)
-        measured, first = one.measured, one.first
-        verdict = judge(measured, chip, predicted, without_misses_us)
-        return ProfileRow(
-            first.name, len(one.launches), one.gemm, first.vendor, measured, predicted, reason, *verdict
-        )
-
-    with open_runner(workers) as runner:
-        rows = [
-            compare(one, part_of(progress, at / len(kernels), (at + 1) / len(kernels)))
-            for at, one in enumerate(kernels)
-        ]
-    if any(row.predicted and not one.first.cold for row, one in zip(rows, kernels, strict=True)):
+    model, chip = Model(engine, cache, start), chip_for(soc, l2_capacity, assume)
+    own_kernel, own_schedule = load_kernel(kernel), as_schedule(schedule)
+    defaults = Measurement(gemm=gemm, kernel=own_kernel, schedule=str(own_schedule), start=model.start)
+    profile, notes = read_kernels(path, chip, defaults, name)
+    free_misses = chip.replace(memory_bandwidth="10000TB/s", miss_cycles=0, fractal_miss_cycles=0)
+    runs = []
+    for measured in profile.launches:
+        if measured.gemm:
+            order = parse_schedule(measured.schedule) if measured.vendor else own_schedule
+            case = GemmCase(measured.gemm, chip, order, measured.kernel)
+            how = replace(model, start=measured.start)
+            runs += [(case, how), (case.on(free_misses), how)]
+    with open_runner(workers, checkpoint, cluster, executor) as runner:
+        results = iter(runner.results(runs, progress))
+    rows = tuple(
+        _row(measured, chip, next(results), next(results)) if measured.gemm else _row(measured, chip)
+        for measured in profile.launches
+    )
+    if any(row.predicted and not row.measured.cold for row in rows):
         notes.append(
-            f"Each launch found whatever the one before left in L2; the start simulated is {own[2]}."
+            f"Each launch found whatever the one before left in L2; the start simulated is {model.start}."
         )
     notes += (note for row in rows if row.predicted for note in row.predicted.notes)
     return ProfileComparison(
-        chip.name, tuple(rows), profile.skipped, profile.other_kernels, tuple(dict.fromkeys(notes))
+        chip.name, rows, profile.skipped, profile.other_kernels, tuple(dict.fromkeys(notes))
     )
 
 
-class ProfileMeasurements(NamedTuple):
-    measurements: list[Measurement]
-    skipped: list[Skipped]
-    notes: list[str]
-
-
-def measurements_in_profile(
-    path: PathLike,
-    soc: SocLike = DEFAULT_SOC,
-    *,
-    gemm: Gemm | None = None,
-    kernel: KernelLike = DEFAULT_KERNEL,
-    schedule: str = DEFAULT_SCHEDULE,
-    start: str = "cold",
-    name: str | None = None,
-) -> ProfileMeasurements:
-    """One measurement for each kernel and shape, labelled with `name`, `launches` and `approximate`."""
-    chip, own = load_soc(soc), (load_kernel(kernel), as_schedule(schedule), START.parse("start", start))
-    profile, kernels, notes = _read(path, chip, gemm, name)
-    measurements, skipped = [], list(profile.skipped)
-    for one in kernels:
-        with skipping(one.first.name, skipped):
-            problem, pipeline, _, state = one.how(chip, *own)
-            measured = one.measured
-            measurements.append(
-                Measurement(
-                    gemm=problem,
-                    kernel=pipeline,
-                    schedule=MatMulV3.family if one.first.vendor else schedule,
-                    start=state,
-                    time_us=measured.time_us,
-                    l2_read_hit_rate=measured.l2_read_hit_rate,
-                    pipe_ratios=measured.pipe_ratios,
-                    labels={
-                        "name": one.first.name,
-                        "launches": len(one.launches),
-                        "approximate": one.first.vendor,
-                    },
-                )
-            )
-    if not measurements:
-        raise InputError(f"{path} has no usable measurement. {skipped[-1]}")
-    return ProfileMeasurements(measurements, skipped, notes)
-
-
-def _read(
-    path: PathLike, soc: Soc, gemm: Gemm | None, name: str | None
-) -> tuple[Profile, Sequence[ProfiledKernel], list[str]]:
-    if not isinstance(gemm, Gemm | None):
-        raise InputError(f"gemm is {gemm!r}; it must be a Gemm, or None")
-    profile = read_profile(path, optional(TEXT).parse("name", name))
-    kernels = gather(profile.launches, gemm)
-    if len(kernels) > MAX_SHAPES:
-        raise InputError(f"{path} has {len(kernels):,} kernels and shapes; the limit is {MAX_SHAPES:,}")
-    shapeless = list(dict.fromkeys(one.first.name for one in kernels if not one.first.gemm))
-    notes = notes_on_chip(profile.launches, soc)
-    if gemm and not shapeless:
-        notes.append("The profile has every shape, so the one given is not used.")
-    elif gemm and len(shapeless) > 1:
-        notes.append(
-            f"The shape given is used for all {len(shapeless)} kernels that have none; pick one with --name."
-        )
-    notes += (
-        f"The times of {one.first.name} differ widely, so its launches may have several shapes."
-        for one in kernels
-        if one.may_mix_shapes
+def _row(
+    measured: ProfiledKernel,
+    soc: Soc,
+    outcome: Result | InputError | None = None,
+    without_misses: Result | InputError | None = None,
+) -> ProfileRow:
+    predicted = outcome if isinstance(outcome, Result) else None
+    reason = str(outcome) if isinstance(outcome, InputError) else measured.reason
+    without_misses_us = without_misses.time_us if isinstance(without_misses, Result) else None
+    verdict = miss_verdict(measured, soc, predicted, without_misses_us)
+    return ProfileRow(
+        measured.name,
+        measured.launches,
+        measured.gemm,
+        measured.vendor,
+        measured,
+        predicted,
+        reason,
+        *verdict,
     )
-    notes += [_APPROXIMATE] * any(one.first.vendor and one.gemm for one in kernels)
-    notes += dict.fromkeys(note for launch in profile.launches for note in launch.notes)
-    return profile, kernels, notes
+
+
+def miss_verdict(
+    measured: ProfiledKernel, soc: Soc, predicted: Result | None, time_without_misses_us: float | None
+) -> Verdict:
+    """Whether L2 misses bound the kernel: by its counters, or failing them by simulation."""
+    ratios, hit_rate = measured.pipe_ratios, measured.l2_read_hit_rate
+    if ratios.get("cube", 0) >= _BUSY_CUBE:
+        return Verdict(False, f"measured: the cube is busy {ratios['cube']:.0%} of the time")
+    if "mte2" in ratios and (busiest := max(ratios, key=ratios.__getitem__)) in ("cube", "mte1"):
+        return Verdict(False, f"measured: the busiest pipe is {busiest}, not the loads")
+    if ratios.get("mte2", 1) < _IDLE_LOADS:
+        return Verdict(False, f"measured: the loads are busy only {ratios['mte2']:.0%} of the time")
+
+    fetched_bytes = measured.memory_read_bytes
+    if fetched_bytes is None and hit_rate is not None and predicted:
+        fetched_bytes = (1 - hit_rate) * sum(traffic.read_bytes for traffic in predicted.operands.values())
+    if fetched_bytes is not None:
+        load = fetched_bytes / (measured.time_us * 1e-6 * soc.memory_bandwidth_bytes_per_s)
+        evidence = f"measured: misses take {load:.0%} of the memory's bandwidth"
+        return _verdict(load >= _BUSY_MEMORY, evidence, fetched_bytes, predicted)
+    if hit_rate is not None and hit_rate >= _RARE_MISSES:
+        return Verdict(False, f"measured: {hit_rate:.0%} of reads hit")
+
+    if predicted and time_without_misses_us:
+        # A launch that beat the prediction cannot have paid for all the misses predicted.
+        cost = max(0, 1 - time_without_misses_us / min(predicted.time_us, measured.time_us))
+        evidence = f"simulated: misses cost {cost:.0%} of the time"
+        if abs(predicted.time_us / measured.time_us - 1) > _TRUSTED_ERROR:
+            evidence += ", in a prediction that is far from the measured time"
+        return _verdict(cost >= _COSTLY_MISSES, evidence, predicted.memory_read_bytes, predicted)
+    return Verdict(None, "it takes a shape, or the L2Cache metrics, to tell")
+
+
+def _verdict(bound: bool, evidence: str, fetched_bytes: float, predicted: Result | None) -> Verdict:
+    inputs = (
+        [traffic for name, traffic in predicted.operands.items() if name in ("A", "B")] if predicted else []
+    )
+    if not bound or not (distinct_bytes := sum(traffic.distinct_bytes or 0 for traffic in inputs)):
+        return Verdict(bound, evidence)
+    times = fetched_bytes / distinct_bytes
+    if times <= _READ_ONCE:
+        return Verdict(True, f"{evidence}; A and B are fetched only once, so no tile order avoids them")
+    return Verdict(True, f"{evidence}; A and B are fetched {times:.1f} times over, so try `l2sim tune`")

@@ -1,29 +1,217 @@
-"""`validate`: predict each measured row from its own description. Nothing is fitted here."""
+"""`validate`: predict each measured row from its own description, and sum up the errors."""
 
-from collections.abc import Sequence
-from dataclasses import replace
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import Executor
+from dataclasses import asdict, dataclass, field, replace
 from functools import cache
+from itertools import combinations
+from math import log
+from statistics import fmean
+from typing import TYPE_CHECKING, Any
 
 from l2sim.errors import InputError
+from l2sim.files.tables import has_header
 from l2sim.files.text import PathLike
 from l2sim.hardware.presets import DEFAULT_SOC, SocLike, load_soc
 from l2sim.hardware.soc import Soc
+from l2sim.readers import published
+from l2sim.readers.measurements import Measurement, read_with_reasons
+from l2sim.readers.profile_kernels import APPROXIMATE, read_kernels
+from l2sim.readers.profiler import is_profile
 from l2sim.results import Result
+from l2sim.running.model import Model
 from l2sim.running.progress import Progress
-from l2sim.running.runner import open_runner
-from l2sim.schedules.families import DEFAULT_SCHEDULE
+from l2sim.running.runner import Runner, open_runner
+from l2sim.schedules.families import DEFAULT_SCHEDULE, parse_schedule
 from l2sim.settings.presets import bundled
-from l2sim.validation.observations import Observation
-from l2sim.validation.published import bundled_observations
-from l2sim.validation.reading import APPROXIMATE, Unsaid, read_observations
-from l2sim.validation.scores import Row, Validation
+from l2sim.settings.values import TEXT
+from l2sim.tabular import Tabular
 from l2sim.workload.gemm import Gemm
 from l2sim.workload.kernel import DEFAULT_KERNEL, KernelLike, load_kernel
 
+if TYPE_CHECKING:
+    import pandas as pd
+
+APART = 0.05  # a smaller gap between two times is not held against the model
+SPEED_UP = 0.10
+RIGHT, WRONG, TIED = "right", "wrong", "tied"
 _IN_SAMPLE = (
     "The stored constants were fitted to these same rows, so these errors flatter the model. "
     "docs/accuracy.md has the cross-validated ones."
 )
+_ROW_KEYS = (
+    *("source", "line", "run", "soc", "shape", "setup", "measured_us", "predicted_us", "roofline_us"),
+    *("reason", "left_out", "measured_hit_rate", "predicted_hit_rate", "measured_ratios", "predicted_ratios"),
+    "error",
+)
+
+
+def judge_pair(predicted_gap: float, measured_gap: float, noise: float = 0, tie: float = 0) -> str:
+    """Whether the model has two runs in the right order. Each gap is the logarithm of a ratio of times.
+
+    A gap within `tie`, or a measured one within `noise`, gives no order. The pair is then tied, unless
+    the other gap is clearly different.
+    """
+    if abs(predicted_gap) > tie and abs(measured_gap) > max(tie, noise):
+        return RIGHT if predicted_gap * measured_gap > 0 else WRONG
+    return WRONG if abs(predicted_gap - measured_gap) > APART + noise else TIED
+
+
+@dataclass(frozen=True, kw_only=True)
+class Prediction(Measurement):
+    """A measurement, and what the model says of it on `soc`. Without `predicted_us` there is a `reason`."""
+
+    predicted_us: float | None = None
+    roofline_us: float | None = None
+    predicted_hit_rate: float | None = None
+    predicted_ratios: Mapping[str, float] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, measurement: Measurement, soc: Soc, result: Result) -> "Prediction":
+        row = cls(
+            **measurement.as_arguments(soc=soc.name),
+            predicted_hit_rate=result.l2_read_hit_rate,
+            predicted_ratios=result.pipe_ratios,
+        )
+        if row.reason:
+            return row
+        return replace(row, predicted_us=result.time_us, roofline_us=_roofline_us(row, soc))
+
+    @property
+    def measured_us(self) -> float | None:
+        return self.time_us
+
+    @property
+    def measured_hit_rate(self) -> float | None:
+        return self.l2_read_hit_rate
+
+    @property
+    def measured_ratios(self) -> Mapping[str, float]:
+        return self.pipe_ratios
+
+    @property
+    def error(self) -> float | None:
+        """Predicted time over measured, less one."""
+        return self.predicted_us / self.time_us - 1 if self.predicted_us and self.time_us else None
+
+
+def _roofline_us(row: Measurement, soc: Soc) -> float:
+    """The longer of peak arithmetic and of moving each tensor once."""
+    if row.copy_test:
+        return 1e6 * row.copy_test.rows * row.copy_test.pitch_bytes / soc.memory_bandwidth_bytes_per_s
+    assert row.gemm
+    gemm, groups = row.gemm, row.gemm.groups
+    inputs = ((groups.rows + gemm.n * gemm.weights * (groups.rows > 0)) * groups.depth).sum()
+    bits = int(inputs) * gemm.input_bits + int(groups.rows.sum()) * gemm.n * gemm.output_bits
+    macs_per_s = soc.macs_per_cycle(gemm.dtype) * soc.cores * soc.clock_hz
+    return 1e6 * max(gemm.flops / 2 / macs_per_s, bits / 8 / soc.memory_bandwidth_bytes_per_s)
+
+
+@dataclass(frozen=True)
+class Score:
+    """Errors are absolute, and those of times are fractions of the measured time. None means no data.
+
+    A pair is two setups on one shape, in one run. `pairs` were measured over 5% apart, `speed_ups` over 10%.
+    """
+
+    rows: int
+    mean_error: float | None
+    worst_error: float | None
+    roofline_mean_error: float | None
+    pairs: int
+    pairs_right: int
+    speed_ups: int
+    speed_up_mean_error: float | None
+    hit_rate_worst_error: float | None
+    pipe_ratio_mean_error: float | None
+
+
+def score(rows: Sequence[Prediction]) -> Score:
+    rows = [row for row in rows if not row.left_out]
+    errors = [abs(row.error) for row in rows if row.error is not None]
+    rooflines = [abs(row.roofline_us / row.time_us - 1) for row in rows if row.roofline_us and row.time_us]
+    ratios = list(_speed_ups(rows))
+    pairs = [
+        judge_pair(log(predicted), log(measured)) for measured, predicted in ratios if measured > 1 + APART
+    ]
+    sizes = [abs(predicted / measured - 1) for measured, predicted in ratios if measured > 1 + SPEED_UP]
+    hit_rates = [
+        abs(row.predicted_hit_rate - row.measured_hit_rate)
+        for row in rows
+        if row.predicted_hit_rate is not None and row.measured_hit_rate is not None
+    ]
+    pipes = [
+        abs(row.predicted_ratios[pipe] - ratio)
+        for row in rows
+        for pipe, ratio in row.measured_ratios.items()
+        if row.predicted_ratios
+    ]
+    return Score(
+        rows=len(errors),
+        mean_error=_mean(errors),
+        worst_error=max(errors, default=None),
+        roofline_mean_error=_mean(rooflines),
+        pairs=len(pairs),
+        pairs_right=pairs.count(RIGHT),
+        speed_ups=len(sizes),
+        speed_up_mean_error=_mean(sizes),
+        hit_rate_worst_error=max(hit_rates, default=None),
+        pipe_ratio_mean_error=_mean(pipes),
+    )
+
+
+def _mean(values: Sequence[float]) -> float | None:
+    return fmean(values) if values else None
+
+
+def _speed_ups(rows: Sequence[Prediction]) -> Iterator[tuple[float, float]]:
+    """For each pair: the slower one's time over the faster one's, measured and then predicted."""
+    times = defaultdict(lambda: defaultdict(list))  # type: ignore[var-annotated]
+    for row in rows:
+        if row.time_us and row.predicted_us:
+            times[row.source, row.run, row.soc, row.shape][row.setup, row.predicted_us].append(row.time_us)
+    for setups in times.values():
+        in_order = sorted((fmean(measured), predicted) for (_, predicted), measured in setups.items())
+        for fast, slow in combinations(in_order, 2):
+            yield slow[0] / fast[0], slow[1] / fast[1]
+
+
+@dataclass(frozen=True)
+class Validation(Tabular):
+    """`rows` are in the file's order."""
+
+    rows: tuple[Prediction, ...] = field(repr=False)
+    notes: tuple[str, ...] = ()
+
+    @property
+    def scores(self) -> dict[str, Score]:
+        """By source."""
+        by_source = defaultdict(list)
+        for row in self.rows:
+            by_source[row.source].append(row)
+        return {source: score(rows) for source, rows in by_source.items()}
+
+    @property
+    def total(self) -> Score:
+        return score(self.rows)
+
+    def to_dict(self) -> dict[str, Any]:
+        """What `--json` prints."""
+        return {
+            "total": asdict(self.total),
+            "scores": {source: asdict(figures) for source, figures in self.scores.items()},
+            "notes": self.notes,
+            "rows": self._row_dicts(),
+        }
+
+    def to_frame(self) -> "pd.DataFrame":
+        import pandas as pd
+
+        return pd.json_normalize(self._row_dicts())
+
+    def _row_dicts(self) -> list[dict[str, Any]]:
+        return [{key: getattr(row, key) for key in _ROW_KEYS} for row in self.rows]
 
 
 def validate(
@@ -36,81 +224,82 @@ def validate(
     start: str = "cold",
     calibrated: bool = True,
     workers: int | None = None,
+    checkpoint: PathLike | None = None,
+    cluster: str | None = None,
+    executor: Executor | None = None,
     progress: Progress | None = None,
 ) -> Validation:
     """Score the model on a file of measurements or a profile; without one, on all the published ones.
 
     `soc` takes the place of every row's chip. `schedule`, `gemm`, `kernel` and `start` serve where a plain
     file or a profile is silent. Without `calibrated`, published sources get the chip's preset, not their
-    own board's calibration.
+    own board's calibration. `workers`, `checkpoint`, `cluster` and `executor` are as for `sweep`.
     """
-    if path is None:
-        if soc is not None:
-            raise InputError("soc is given, but the published measurements name their own chips; give a file")
-        observations, notes = bundled_observations(), [_IN_SAMPLE]
+    model = Model(start=start)
+    if path is not None:
+        defaults = Measurement(gemm=gemm, kernel=load_kernel(kernel), schedule=schedule, start=model.start)
+        rows, notes = read_any_file(path, soc, defaults)
+    elif soc is None:
+        rows, notes = published.bundled_measurements(), [_IN_SAMPLE]
     else:
-        unsaid = Unsaid(gemm, load_kernel(kernel), schedule, start)
-        observations, notes = read_observations(path, soc, unsaid)
-    if not any(one.experiment or one.time_us for one in observations):
-        raise InputError(observations[0].reason)
-    if soc is None and any(one.experiment and not one.soc for one in observations):
+        raise InputError("soc is given, but the published measurements name their own chips; give a file")
+    if not any(row.shape or row.time_us for row in rows):
+        raise InputError(rows[0].reason)
+    if soc is None and any(row.shape and not row.soc for row in rows):
         notes.append(f"No chip is named, so {DEFAULT_SOC} is assumed.")
-    if any(one.left_out == APPROXIMATE for one in observations):
+    if any(row.left_out == APPROXIMATE for row in rows):
         # They are all that most profiles have, so they are scored, with a warning.
         notes.append("CANN's own matmuls are approximate: their tile and order are guessed.")
-        observations = [replace(one, left_out="") for one in observations]
-    rows = predict(observations, None if soc is None else load_soc(soc), calibrated, workers, progress)
-    return Validation(tuple(rows), tuple(notes))
+        rows = [replace(row, left_out=None) for row in rows]
+    if not calibrated:
+        rows = [replace(row, board=None) for row in rows]
+    chip = None if soc is None else load_soc(soc)
+    with open_runner(workers, checkpoint, cluster, executor) as runner:
+        return Validation(tuple(predict(rows, runner, chip, progress)), tuple(notes))
+
+
+def read_any_file(
+    path: PathLike, soc: SocLike | None, defaults: Measurement
+) -> tuple[list[Measurement], list[str]]:
+    """The rows of a plain file, of one in the published columns, or of a profile; and notes on them.
+
+    `defaults` serves where a plain file or a profile is silent.
+    """
+    schedule = str(parse_schedule(TEXT.parse("schedule", defaults.schedule)))
+    if is_profile(path):
+        chip = load_soc(soc or DEFAULT_SOC)
+        profile, notes = read_kernels(path, chip, replace(defaults, schedule=schedule))
+        shapeless = [f"{row.name}: {row.reason}" for row in profile.launches if not row.gemm]
+        if len(shapeless) == len(profile.launches):
+            raise InputError(f"{path} has no usable measurement. {shapeless[-1]}")
+        notes += (f"Skipped {skipped}" for skipped in (*profile.skipped, *shapeless))
+        return [row for row in profile.launches if row.gemm], notes
+    if defaults.gemm is not None:
+        raise InputError(f"a shape is given, but {path} is no profile, and its rows have their own")
+    if has_header(path, *published.HEADERS):
+        return published.read_published(path), []
+    return read_with_reasons(path, defaults), []
 
 
 def predict(
-    observations: Sequence[Observation],
-    soc: Soc | None = None,
-    calibrated: bool = True,
-    workers: int | None = None,
-    progress: Progress | None = None,
-) -> list[Row]:
+    rows: Sequence[Measurement], runner: Runner, soc: Soc | None = None, progress: Progress | None = None
+) -> list[Prediction]:
+    """Each row on `soc`; or else on its own stored board, or its own chip."""
     chip_named = cache(load_soc)
 
-    def chip_of(one: Observation) -> Soc:
-        has_board = calibrated and one.board in bundled("boards")
-        return soc or chip_named(f"boards/{one.board}" if has_board else one.soc or DEFAULT_SOC)
+    def chip_of(row: Measurement) -> Soc:
+        has_board = row.board in bundled("boards")
+        return soc or chip_named(f"boards/{row.board}" if has_board else row.soc or DEFAULT_SOC)
 
-    setups = [(one.experiment, chip_of(one)) if one.experiment else None for one in observations]
-    distinct = list(dict.fromkeys(filter(None, setups)))
-    with open_runner(workers) as runner:
-        results = runner.results((experiment.on(chip, "line") for experiment, chip in distinct), progress)
-    outcomes = [str(result) if isinstance(result, InputError) else result for result in results]
-    outcome_of = dict(zip(distinct, outcomes, strict=True))
-    return [
-        row_of(one, setup[1], outcome_of[setup]) if setup else row_of(one, None, one.reason)
-        for one, setup in zip(observations, setups, strict=True)
-    ]
-
-
-def row_of(one: Observation, soc: Soc | None, outcome: Result | str) -> Row:
-    """`outcome` is the prediction, or the reason for having none."""
-    row = Row(
-        source=one.source,
-        line=one.line,
-        run=one.run,
-        soc=soc.name if soc else None,
-        shape=one.experiment.shape if one.experiment else None,
-        setup=str(one.experiment) if one.experiment else None,
-        measured_us=one.time_us,
-        measured_hit_rate=one.l2_read_hit_rate,
-        measured_ratios=one.pipe_ratios,
-    )
-    if isinstance(outcome, str):
-        return replace(row, reason=outcome)
-    assert one.experiment
-    assert soc
-    return replace(
-        row,
-        predicted_us=None if one.reason else outcome.time_us,
-        roofline_us=None if one.reason else one.experiment.roofline_us(soc),
-        reason=one.reason or None,
-        left_out=one.left_out or None,
-        predicted_hit_rate=outcome.l2_read_hit_rate,
-        predicted_ratios=outcome.pipe_ratios,
-    )
+    runs = [(row.case_on(chip_of(row)), Model(start=row.start)) for row in rows if row.shape]
+    results = iter(runner.results(runs, progress))
+    predictions = []
+    for row in rows:
+        if not row.shape:
+            predictions.append(Prediction(**row.as_arguments(soc=None)))
+        elif isinstance(result := next(results), Result):
+            predictions.append(Prediction.of(row, chip_of(row), result))
+        else:
+            failed = row.as_arguments(soc=chip_of(row).name, reason=str(result), left_out=None)
+            predictions.append(Prediction(**failed))
+    return predictions

@@ -9,13 +9,13 @@ from collections import defaultdict
 import numpy as np
 import pytest
 import torch
-from l2sim_kernels.table import SPOILT, storage_shapes, table_of
+from l2sim_kernels.table import SPOILT, table_of
 from l2sim_kernels.triton_gemm import constants, table_gemm
 from support import ROUND_CHIP, lines_of, logged
 from triton.runtime.interpreter import InterpreterBuilder
 
 import l2sim
-from l2sim.cases.gemm import GemmCase
+from l2sim.devices import GemmCase, storage_shapes
 from l2sim.program.lowering import lower
 from l2sim.program.program import READ
 from l2sim.schedules.families import FAMILIES

@@ -22,7 +22,7 @@ from checked_torch_npu import Checked, Source
 from l2sim_kernels import cuda, npu, torch_bench, torch_device
 
 import l2sim
-from l2sim.validation.measurements import read_measurements
+from l2sim.readers.measurements import read_measurements
 
 SOURCES = os.environ["TORCH_NPU_SOURCES"].split(os.pathsep)
 SMALL = "-m 64 -n 96 -k 40 --tile 32x32x32 --schedule n-group:width=1 --schedule n-group:width=2 --rounds 5"
@@ -179,7 +179,7 @@ def test_only_the_launch_lies_between_the_events(start, before, inputs, ascend, 
     timed = " ".join(["flush", *before, "record", "launch", "record", "synchronize"])
     assert " ".join(ascend.log).count(timed) >= 3 * 5
     assert len(set(ascend.a)) == inputs
-    rates = sorted(one["measured_l2_read_hit_rate"] for one in result["candidates"])
+    rates = sorted(row["measured_l2_read_hit_rate"] for row in result["candidates"])
     assert rates == pytest.approx([0.1, 0.2, 0.3] if start == "cold" else [0.2, 0.4, 0.6])
 
 
@@ -187,7 +187,7 @@ def test_a_failed_profiler_spoils_no_time(ascend, cli):
     ascend.writes_profile = False
     result = cli.json(f"confirm --device npu {SMALL} --counters")
     assert any("No L2 counters" in note for note in result["notes"])
-    assert all(one["measured_us"] > 0 for one in result["candidates"])
+    assert all(row["measured_us"] > 0 for row in result["candidates"])
 
 
 @pytest.mark.parametrize(

@@ -12,12 +12,18 @@ from l2sim.files.tables import Row, read_table
 from l2sim.files.text import PathLike, parse_toml
 from l2sim.hardware.presets import load_soc
 from l2sim.hardware.soc import MAX_CORES
+from l2sim.readers.measurements import (
+    RATIO_COLUMNS,
+    SHARE,
+    TIME,
+    CopyTest,
+    Measurement,
+    pipe_ratios_of,
+    rows_of,
+)
 from l2sim.schedules.families import parse_schedule
 from l2sim.settings.presets import FORMAT_VERSION
 from l2sim.settings.values import choice, integer, optional
-from l2sim.validation.experiments import CopyTest, Launch
-from l2sim.validation.measurements import RATIO_COLUMNS, SHARE, TIME, pipe_ratios_of, rows_of
-from l2sim.validation.observations import Observation
 from l2sim.workload.arithmetic import ceil_div
 from l2sim.workload.gemm import EXTENT, Gemm
 from l2sim.workload.kernel import DEFAULT_KERNEL, Kernel, load_kernel
@@ -65,24 +71,24 @@ def _stored() -> dict[str, Any]:
     return parse_toml(text, "sources", FORMAT_VERSION)
 
 
-def bundled_observations() -> list[Observation]:
-    observations = []
+def bundled_measurements() -> list[Measurement]:
+    measurements = []
     for entry in sorted((files("l2sim_validation") / "published").iterdir(), key=lambda entry: entry.name):
         with as_file(entry) as path:
-            observations += read_published(path)
-    return observations
+            measurements += read_published(path)
+    return measurements
 
 
-def read_published(path: PathLike) -> list[Observation]:
+def read_published(path: PathLike) -> list[Measurement]:
     table = read_table(path, *HEADERS, decimals=_DECIMALS, integers=_INTEGERS)
     table.other_columns([*_TEXTS, *_INTEGERS, *_DECIMALS])
-    return [_observation(row) for row in rows_of(table)]
+    return [_measurement(row) for row in rows_of(table)]
 
 
-def _observation(row: Row) -> Observation:
+def _measurement(row: Row) -> Measurement:
     with row.located():
         cells = row.filled()
-        measured = Observation(
+        measured = Measurement(
             line=row.line,
             source=cells.get("source_id", ""),
             time_us=optional(TIME).parse("time_us", cells.get("time_us")),
@@ -95,7 +101,7 @@ def _observation(row: Row) -> Observation:
         return replace(measured, reason=str(error))
 
 
-def _described(measured: Observation, cells: dict[str, str]) -> Observation:
+def _described(measured: Measurement, cells: dict[str, str]) -> Measurement:
     source = Source(**_stored()["sources"].get(measured.source.lower(), {}))
     cores = optional(integer(1, MAX_CORES)).parse("cores", cells.get("cores", source.cores))
     chips = {wording.lower(): preset for wording, preset in _stored()["chips"].items()}
@@ -103,23 +109,15 @@ def _described(measured: Observation, cells: dict[str, str]) -> Observation:
     soc = chips.get(f"{named}/{cores}") or chips.get(named) or load_soc(cells["soc"]).name
     board = f"{source.board or measured.source.lower()}-{soc}"
     if "experiment" in cells:
-        return replace(
-            measured, experiment=_copy_test(cells, cores or load_soc(soc).cores), soc=soc, board=board
-        )
-    launch = _launch(cells, source, cores)
-    measured = replace(
-        measured,
-        experiment=launch,
-        soc=soc,
-        board=board,
-        run=_words(cells.get("schedule_params", "")).get("run", ""),
-    )
+        test = _copy_test(cells, cores or load_soc(soc).cores)
+        return replace(measured, copy_test=test, soc=soc, board=board)
+    measured = _with_gemm(replace(measured, soc=soc, board=board), cells, source, cores)
     if "m" not in cells:
         return replace(measured, reason="M is not stated; the hit rate and pipe ratios are for M = N")
     return replace(measured, left_out=_why_left_out(cells, source))
 
 
-def _why_left_out(cells: dict[str, str], source: Source) -> str:
+def _why_left_out(cells: dict[str, str], source: Source) -> str | None:
     note = cells.get("note", "").lower()
     reasons = {
         "the source contradicts itself": "doubtful" in note,
@@ -130,7 +128,7 @@ def _why_left_out(cells: dict[str, str], source: Source) -> str:
         ),
         "the depth of an L1 panel is not stated": "tile_k_l1" not in cells,
     }
-    return next((reason for reason, applies in reasons.items() if applies), "")
+    return next((reason for reason, applies in reasons.items() if applies), None)
 
 
 def _words(text: str) -> dict[str, str]:
@@ -138,7 +136,9 @@ def _words(text: str) -> dict[str, str]:
     return {key.strip(): value.strip() for key, _, value in pairs}
 
 
-def _launch(cells: dict[str, str], source: Source, cores: int | None) -> Launch:
+def _with_gemm(
+    measured: Measurement, cells: dict[str, str], source: Source, cores: int | None
+) -> Measurement:
     order = cells.get("schedule", "").lower()
     if order == "vendor":
         raise InputError("the vendor library's tiling is unknown")
@@ -152,9 +152,14 @@ def _launch(cells: dict[str, str], source: Source, cores: int | None) -> Launch:
     gemm = Gemm.from_keys({key: cells[column] for key, column in columns.items() if column in cells})
     said = {order, *(f"{key}={value}" for key, value in words.items())}
     presets = [source.kernel, *(preset for word, preset in source.kernels.items() if word in said)]
-    kernel = _kernel(load_kernel(presets[-1], block_dim=cores), cells, words)
-    schedule = parse_schedule(_schedule_text(order, words, gemm))
-    return Launch(gemm, kernel, schedule, _START.parse("l2_state", cells.get("l2_state", "unknown")))
+    return replace(
+        measured,
+        gemm=gemm,
+        kernel=_kernel(load_kernel(presets[-1], block_dim=cores), cells, words),
+        schedule=str(parse_schedule(_schedule_text(order, words, gemm))),
+        start=_START.parse("l2_state", cells.get("l2_state", "unknown")),
+        run=words.get("run", ""),
+    )
 
 
 def _kernel(preset: Kernel, cells: dict[str, str], words: dict[str, str]) -> Kernel:

@@ -1,19 +1,40 @@
-"""What `confirm` needs of a device. Devices are found by entry point, so l2sim never imports torch."""
+"""All that the author of a device for `confirm` needs, beyond what `l2sim` itself exports.
+
+Subclass `Device` and `Bench`, and name the Device in the entry-point group `l2sim.devices`. l2sim finds it
+there, and so never imports torch. `l2sim_kernels.host` is a whole example.
+
+A `Plan` says which core computes which tile, and in what order. A `GemmCase` has a `gemm`, `soc`,
+`schedule`, `kernel` and `plan`. A chip's settings are `Figure`s, each with its `Origin`.
+`integer(low, high).parse(name, value)` and `format_bytes` word errors as l2sim does.
+"""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from decimal import Decimal
 from importlib.metadata import entry_points
-from typing import Any, ClassVar
+from pathlib import Path
+from typing import Any, ClassVar, TypeVar
 
 from l2sim.cases.gemm import GemmCase
 from l2sim.errors import InputError, unknown
+from l2sim.files.tables import read_table
 from l2sim.hardware.soc import Soc, override
-from l2sim.schedules.plan import Plan
+from l2sim.program.tensors import A, B, C, tensors_of
+from l2sim.readers.profiler import reads_in, text_in
+from l2sim.schedules.plan import Plan, count_tiles
 from l2sim.settings.presets import Figure, Origin
+from l2sim.settings.units import format_bytes
+from l2sim.settings.values import integer
 from l2sim.workload.gemm import Gemm
 from l2sim.workload.kernel import Kernel
 
+__all__ = [
+    "Bench", "Device", "DeviceError", "Figure", "GemmCase", "Origin", "Plan", "compiled_with", "count_tiles",
+    "device_class", "format_bytes", "integer", "profiled_hit_rates", "storage_shapes", "with_figures",
+]  # fmt: skip
+
 ENTRY_POINTS = "l2sim.devices"
+_F = TypeVar("_F", bound=Callable[..., Any])
 
 
 class DeviceError(RuntimeError):
@@ -107,3 +128,30 @@ def with_figures(soc: Soc, status: str, source: str, **values: object) -> Soc:
     """The chip with these settings changed, and marked with where they came from."""
     own = {key: Figure(value, Origin(status, source)) for key, value in values.items()}
     return Soc.from_figures(override(soc.figures(), own))
+
+
+def compiled_with(**options: Any) -> Callable[[_F], _F]:
+    """As `numba.njit(**options)`, with the code kept in the user's cache folder."""
+    from l2sim.engines import compiling
+
+    return compiling.compiled_with(**options)
+
+
+def storage_shapes(gemm: Gemm) -> list[tuple[int, int, int]]:
+    """For A, B and C, as the simulator lays them out: planes, stored rows and the pitch in elements."""
+    tensors = tensors_of(gemm, slices=1)
+    return [
+        (tensor.planes, tensor.depth if tensor.layout == "depth" else tensor.length, tensor.pitch_elements)
+        for tensor in (tensors[A], tensors[B], tensors[C])
+    ]
+
+
+def profiled_hit_rates(path: Path, kernel_name: str) -> list[float]:
+    """The L2 read hit rate of each launch of this kernel in a kernel_details.csv, in the order of time."""
+    table = read_table(path, ["name", "start_time_us"])
+    launches = [row for row in table if kernel_name in row["name"]]
+    launches.sort(key=lambda row: Decimal(text_in(row, "start_time_us")))
+    rates = [reads_in([row]).l2_read_hit_rate for row in launches]
+    if None in rates:
+        raise DeviceError("the profiler's kernel_details.csv has no L2 counters")
+    return [rate or 0.0 for rate in rates]

@@ -1,0 +1,257 @@
+"""The record of a measured launch, and the plain CSV that holds a list of them."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, fields, replace
+from functools import cache, cached_property
+from pathlib import Path
+from typing import Any
+
+from l2sim.cases.gemm import GemmCase
+from l2sim.cases.streams import Read, StreamCase, Streams
+from l2sim.errors import InputError
+from l2sim.files.tables import Row, Table, read_table, write_table
+from l2sim.files.text import PathLike, as_path, check_format
+from l2sim.hardware.presets import load_soc, preset_names, write_soc
+from l2sim.hardware.soc import Soc
+from l2sim.results import PIPES
+from l2sim.running.model import START
+from l2sim.schedules.bands import NGroup
+from l2sim.schedules.families import DEFAULT_SCHEDULE, parse_schedule
+from l2sim.settings.presets import bundled
+from l2sim.settings.values import integer, number, optional
+from l2sim.workload.gemm import Gemm
+from l2sim.workload.kernel import DEFAULT_KERNEL, Kernel, load_kernel
+
+FORMAT_VERSION = 1
+MAX_MEASUREMENTS = 100_000
+_HEADERS = (("m", "n", "k"), ("group_rows", "n", "k"), ("m", "n", "group_depths"))
+RATIO_COLUMNS = {f"{pipe}_ratio": pipe for pipe in PIPES}
+TIME = number(1e-3, 1e12)
+SHARE = number(0, 1)
+
+_US_PER_UNIT = {"time_us": 1, "time_ms": 1e3}
+_KERNEL_COLUMNS = {"tile": "tile"} | {f"kernel_{key}": key for key in Kernel.settings()}
+_KNOWN = (
+    *("format", "soc", *Gemm.settings(), "kernel", *_KERNEL_COLUMNS, "schedule", "width", "start"),
+    *(*_US_PER_UNIT, "l2_read_hit_rate", *RATIO_COLUMNS),
+)
+_ALIASES = {
+    "swizzle_count_n": "width",
+    "swizzlecountn": "width",
+    "measured_us": "time_us",
+    **{key: f"kernel_{key}" for key in Kernel.settings() if key != "name"},
+}
+
+
+@dataclass(frozen=True)
+class CopyTest:
+    """Each core reads its own band of a matrix into L1, tile by tile, one slice of columns at a time."""
+
+    cores: int
+    rows: int
+    pitch_bytes: int
+    tile_rows: int
+    tile_row_bytes: int
+    slices: int
+    passes: int
+
+    @cached_property
+    def streams(self) -> Streams:
+        """A fit runs each test many times, and building it takes longer than running it."""
+        return Streams.of(map(self._reads, range(self.cores)))
+
+    def _reads(self, core: int) -> list[Read]:
+        band, width = self.rows // self.cores, self.pitch_bytes // self.slices
+        return [
+            Read(
+                row * self.pitch_bytes + left + column,
+                min(self.tile_row_bytes, width - column),
+                min(self.tile_rows, (core + 1) * band - row),
+                self.pitch_bytes,
+            )
+            for left in range(0, self.slices * width, width)
+            for _ in range(self.passes)
+            for row in range(core * band, (core + 1) * band, self.tile_rows)
+            for column in range(0, width, self.tile_row_bytes)
+        ]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Measurement:
+    """What was run, what was measured of it, and where that is recorded. None means not known.
+
+    The work is a `gemm` with its `kernel` and `schedule`, or a `copy_test`. `soc` is a name or a path, and
+    `board` names a stored calibration of that chip. `reason` says why no time can be predicted, and
+    `left_out` why a predicted time is in none of the scores.
+    """
+
+    gemm: Gemm | None = None
+    kernel: Kernel = field(default_factory=cache(load_kernel), repr=False)
+    schedule: str = DEFAULT_SCHEDULE
+    copy_test: CopyTest | None = field(default=None, repr=False)
+    start: str = "cold"
+    soc: str | None = None
+    board: str | None = field(default=None, repr=False)
+
+    time_us: float | None = None
+    l2_read_hit_rate: float | None = None
+    memory_read_bytes: float | None = None
+    pipe_ratios: Mapping[str, float] = field(default_factory=dict)
+
+    source: str = field(default="", compare=False)
+    line: int | None = field(default=None, compare=False)
+    run: str = ""  # times of different runs are not compared with one another
+    labels: Mapping[str, object] = field(default_factory=dict, repr=False)
+    reason: str | None = None
+    left_out: str | None = None
+
+    @property
+    def shape(self) -> str | None:
+        """The problem, in words. It is None if the row does not say enough to be simulated."""
+        if test := self.copy_test:
+            return f"{test.passes} x {test.rows} rows of {test.pitch_bytes} B"
+        return str(self.gemm.replace(out_dtype=None)) if self.gemm else None
+
+    @property
+    def setup(self) -> str | None:
+        """How the problem was run, in words."""
+        if test := self.copy_test:
+            return f"copies of {test.tile_rows} x {test.tile_row_bytes} B, in {test.slices} column slices"
+        return f"{self.kernel.name} {self.kernel.tile} {self.schedule}" if self.gemm else None
+
+    def case_on(self, soc: Soc) -> GemmCase | StreamCase:
+        if self.copy_test:
+            return StreamCase(self.copy_test.streams, soc)
+        assert self.gemm
+        return GemmCase(self.gemm, soc, parse_schedule(self.schedule), self.kernel)
+
+    def as_arguments(self, **changes: object) -> dict[str, Any]:
+        """The fields, with any changes, for making a record that extends this one."""
+        return {own.name: getattr(self, own.name) for own in fields(Measurement)} | changes
+
+
+def read_measurements(path: PathLike) -> list[Measurement]:
+    """Every row of a plain file. A bad row raises InputError."""
+    return [_measurement(row, Measurement()) for row in rows_of(_plain_table(path))]
+
+
+def read_with_reasons(path: PathLike, defaults: Measurement) -> list[Measurement]:
+    """Every row of a plain file. One that cannot be simulated has a `reason`, and no `gemm`.
+
+    The kernel, schedule and start of `defaults` serve the rows that name none.
+    """
+    measurements = []
+    for row in rows_of(_plain_table(path)):
+        measurement = Measurement(source=Path(path).name, line=row.line)
+        try:
+            measurement = _measurement(row, defaults)
+            measurements.append(replace(measurement, schedule=str(parse_schedule(measurement.schedule))))
+        except InputError as error:
+            measurements.append(replace(measurement, gemm=None, reason=str(error)))
+    return measurements
+
+
+def _plain_table(path: PathLike) -> Table:
+    decimals = [*_US_PER_UNIT, "l2_read_hit_rate", *RATIO_COLUMNS, "kernel_sync_cycles"]
+    integers = ["format", "m", "n", "k", "lda", "ldb", "ldc", "batch", "alignment", "width"]
+    table = read_table(path, *_HEADERS, aliases=_ALIASES, decimals=decimals, integers=integers)
+    table.other_columns(_KNOWN)
+    if len(_US_PER_UNIT.keys() & table.positions.keys()) != 1:
+        raise InputError(
+            f"{path}, line {table.line}: the header needs one column of times, time_us or time_ms"
+        )
+    return table
+
+
+def rows_of(table: Table) -> list[Row]:
+    rows = []
+    for row in table:
+        rows.append(row)
+        if len(rows) > MAX_MEASUREMENTS:
+            raise InputError(f"{table.path} has more than {MAX_MEASUREMENTS:,} rows, which is the limit")
+    if not rows:
+        raise InputError(f"{table.path} has a header but no rows")
+    return rows
+
+
+def _measurement(row: Row, defaults: Measurement) -> Measurement:
+    path = Path(row.table.path)
+    with row.located():
+        cells = row.filled()
+        check_format(integer(1, 2**31).parse("format", cells.get("format", 1)), FORMAT_VERSION)
+        kernel = _beside(path.parent, cells["kernel"]) if "kernel" in cells else defaults.kernel
+        changes = {key: cells[column] for column, key in _KERNEL_COLUMNS.items() if column in cells}
+        times = (TIME.parse(key, cells[key]) * scale for key, scale in _US_PER_UNIT.items() if key in cells)
+        return Measurement(
+            schedule=_schedule_in(cells, defaults.schedule),
+            gemm=Gemm.from_keys({key: cells[key] for key in Gemm.settings() if key in cells}),
+            kernel=load_kernel(kernel, **changes),
+            start=START.parse("start", cells.get("start", defaults.start)),
+            soc=_beside(path.parent, cells["soc"]) if "soc" in cells else None,
+            time_us=next(times, None),
+            l2_read_hit_rate=optional(SHARE).parse("l2_read_hit_rate", cells.get("l2_read_hit_rate")),
+            pipe_ratios=pipe_ratios_of(cells),
+            source=cells.get("source", path.name),
+            line=row.line,
+            labels={column: text for column, text in cells.items() if column not in _KNOWN},
+        )
+
+
+def _schedule_in(cells: Mapping[str, str], default: str) -> str:
+    if "width" not in cells:
+        return cells.get("schedule", default)
+    schedule, width = cells.get("schedule", NGroup.family), cells["width"]
+    if "width=" not in schedule:
+        return f"{schedule}{',' if ':' in schedule else ':'}width={width}"
+    if f"width={width}," not in f"{schedule},":
+        raise InputError(f"width is {width}, but schedule is {schedule}; they must agree")
+    return schedule
+
+
+def pipe_ratios_of(cells: Mapping[str, str]) -> dict[str, float]:
+    return {pipe: SHARE.parse(name, cells[name]) for name, pipe in RATIO_COLUMNS.items() if name in cells}
+
+
+def _beside(folder: Path, name: str) -> str:
+    """A file that a row names is found beside the table, wherever the command is run."""
+    return str(folder / as_path(name)) if name.lower().endswith((".toml", ".ini")) else name
+
+
+def write_measurements(path: PathLike, measurements: Iterable[Measurement], soc: Soc | None = None) -> None:
+    """Write the whole file, or nothing.
+
+    `soc` takes the place of the rows' own. Unless it is just a preset, it is written beside them.
+    """
+    rows = [_cells_of(measurement) for measurement in measurements]
+    if soc is not None:
+        name = soc.name
+        if name not in preset_names() or load_soc(name) != soc:
+            chip_file = Path(path).with_suffix(".soc.toml")
+            write_soc(chip_file, soc)
+            name = chip_file.name
+        rows = [row | {"soc": name} for row in rows]
+    used = dict.fromkeys(column for row in rows for column in row)
+    known = {column.replace(".", "_"): column for column in used}
+    columns = [known[column] for column in _KNOWN if column in known]
+    write_table(path, rows, columns + [column for column in used if column not in columns])
+
+
+def _cells_of(row: Measurement) -> dict[str, object]:
+    assert row.gemm
+    gemm, usual = row.gemm.to_dict(), Gemm(m=1, n=1, k=1).to_dict()
+    derived = {"m": row.gemm.group_rows, "k": row.gemm.group_depths}
+    cells: dict[str, object] = {"format": FORMAT_VERSION, "soc": row.soc}
+    cells |= {key: None if derived.get(key) else gemm[key] for key in ("m", "n", "k", "dtype")}
+    cells |= {key: value for key, value in gemm.items() if key not in cells and value != usual[key]}
+    preset = load_kernel(row.kernel.name if row.kernel.name in bundled("kernels") else DEFAULT_KERNEL)
+    cells |= {"kernel": preset.name, "tile": row.kernel.tile}
+    inherited = preset.replace(tile=row.kernel.tile).to_dict()
+    cells |= {
+        f"kernel.{key}": "none" if value in (None, ()) else value
+        for key, value in row.kernel.to_dict().items()
+        if value != inherited[key]
+    }
+    cells |= {"schedule": row.schedule, "start": row.start, "time_us": row.time_us}
+    if row.l2_read_hit_rate is not None:
+        cells["l2_read_hit_rate"] = row.l2_read_hit_rate
+    return cells | {f"{pipe}_ratio": ratio for pipe, ratio in row.pipe_ratios.items()} | dict(row.labels)
