@@ -141,7 +141,8 @@ class Fitter:
 
         def values_at(point: Floats) -> Floats:
             """SciPy's unknowns count spreads and start at 1, so its relative tolerance suits them all."""
-            return np.clip(origin + (point - 1) * self._spreads, self._lows, self._highs)
+            values: Floats = np.clip(origin + (point - 1) * self._spreads, self._lows, self._highs)
+            return values
 
         def residuals(point: Floats) -> Floats:
             values = values_at(point)
