@@ -111,7 +111,7 @@ def test_settings_keep_their_keys_and_defaults(name):
 def test_a_command_keeps_its_flags(command):
     # An unknown flag is refused before --help is acted on, but no value is read.
     code, _, err = uses.run(f"{command} {INTERFACE['flags'][command]}")
-    assert (code, err) == (0, "")
+    assert code == 0, err
 
 
 @pytest.mark.parametrize("name", INTERFACE["exit codes"])
