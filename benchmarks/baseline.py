@@ -8,8 +8,9 @@ import numpy as np
 
 import l2sim
 from l2sim.cases.gemm import GemmCase
+from l2sim.engines.machine import Machine
+from l2sim.engines.tally import Log
 from l2sim.program.program import READ
-from l2sim.running.model import Model
 
 README_GEMM = l2sim.Gemm(m=4096, n=16384, k=16384)
 _TRANSFERS_PER_CALL = 3072  # about one wave
@@ -32,7 +33,10 @@ def pycachesim_seconds(case: GemmCase) -> float:
     A store allocates as a load does, so it is replayed as one. The counts must agree with the line cache's.
     """
     soc, (program,) = case.soc, case.launches("cold").measured
-    (tally,) = Model().tallies(case, [program], log_size=program.transfer_count)
+    (phase,), log = program.phases, Log.with_room(program.transfer_count)
+    Machine(soc, [program], "event", "line", case.ways).run_phase(phase, log)
+    transfers, hits = phase.transfers[log.transfers["transfer"]], log.transfers["hits"]
+    transfers["offset"] += phase.bases[log.transfers["item"], transfers["operand"]]
     memory, cache = (
         cachesim.MainMemory(),
         cachesim.Cache("L2", soc.l2_sets, case.ways, soc.line_size_bytes, "LRU"),
@@ -40,19 +44,15 @@ def pycachesim_seconds(case: GemmCase) -> float:
     memory.load_to(cache)
     memory.store_from(cache)
     simulator, seconds = cachesim.CacheSimulator(cache, memory), 0.0
-    assert (tally.log["row_bytes"] == soc.line_size_bytes).all(), "each row must be one line"
-    for first in range(0, len(tally.log), _TRANSFERS_PER_CALL):
-        log = tally.log[first : first + _TRANSFERS_PER_CALL]
-        starts = zip(log["address"], log["rows"], log["pitch_bytes"], strict=True)
+    assert (transfers["row_bytes"] == soc.line_size_bytes).all(), "each row must be one line"
+    for first in range(0, len(transfers), _TRANSFERS_PER_CALL):
+        some = transfers[first : first + _TRANSFERS_PER_CALL]
+        starts = zip(some["offset"], some["rows"], some["pitch_bytes"], strict=True)
         addresses = np.concatenate(
             [address + pitch * np.arange(rows) for address, rows, pitch in starts]
         ).tolist()
         began = time.process_time()
         simulator.load(addresses)
         seconds += time.process_time() - began
-    assert (
-        cache.stats()["HIT_count"]
-        == tally.log["hits"].sum()
-        == tally.log["hits"][tally.log["kind"] == READ].sum()
-    )
+    assert cache.stats()["HIT_count"] == hits.sum() == hits[transfers["kind"] == READ].sum()
     return seconds

@@ -7,7 +7,8 @@ from hypothesis import strategies as st
 
 import l2sim
 from l2sim.cases.gemm import GemmCase
-from l2sim.running.model import Model
+from l2sim.engines.machine import Machine
+from l2sim.engines.tally import Log
 
 # Other people's ini and profiler files, which cannot be shipped. Tests that read them skip without them.
 SAMPLES = Path(os.environ.get("L2SIM_SAMPLES", Path(__file__).parents[2] / "shared" / "hardware"))
@@ -40,13 +41,28 @@ ROUND_CHIP = l2sim.load_soc(
 )
 
 
-def logged(gemm, soc, schedule="n-group", kernel="pto", start="cold", cache="line"):
-    """Every transfer of every launch, in the order in which the engine served them, and the last tally."""
-    case = GemmCase.of(gemm, soc, schedule, kernel)
+def logs_of(case, start="cold", cache="line", engine="event", steps=0):
+    """The Machine after every launch, and each phase with the transfers and first steps that it logged."""
     earlier, measured, _ = case.launches(start)
-    programs = [*earlier, *measured]
-    tallies = Model(cache=cache).tallies(case, programs, log_size=programs[-1].transfer_count)
-    return [entry for tally in tallies for entry in tally.log], tallies[-1]
+    machine, logs = Machine(case.soc, [*earlier, *measured], engine, cache, case.ways), []
+    for phase in (phase for program in [*earlier, *measured] for phase in program.phases):
+        log = Log.with_room(phase.transfer_count, steps)
+        machine.run_phase(phase, log)
+        logs.append((phase, log.take("transfers"), log.take("steps")))
+    return machine, logs
+
+
+def logged(gemm, soc, schedule="n-group", kernel="pto", start="cold", cache="line"):
+    """Every transfer of every launch, in the order in which the engine served them, and the Machine."""
+    machine, logs = logs_of(GemmCase.of(gemm, soc, schedule, kernel), start, cache)
+    entries = []
+    for phase, rows, _ in logs:
+        transfers = phase.transfers[rows["transfer"]]
+        addresses = phase.bases[rows["item"], transfers["operand"]] + transfers["offset"]
+        names = (*rows.dtype.names, *transfers.dtype.names, "address")
+        for row, transfer, address in zip(rows.tolist(), transfers.tolist(), addresses.tolist(), strict=True):
+            entries.append(dict(zip(names, (*row, *transfer, address), strict=True)))
+    return entries, machine
 
 
 def lines_of(address, rows, row_bytes, pitch_bytes, line_bytes=512):

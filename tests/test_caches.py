@@ -10,7 +10,7 @@ from support import lines_of, logged, small_cases
 
 import l2sim
 from l2sim import Gemm, Read, Write
-from l2sim.engines.hashing import hash_below
+from l2sim.engines.memory.policies import hash_below
 from l2sim.program.program import READ, UPDATE
 from l2sim.program.tensors import OPERANDS
 
@@ -72,7 +72,6 @@ class PlainCache:
         return self.written + Counter(writer for held in self.sets for writer in held.values())
 
 
-@pytest.mark.filterwarnings("ignore:overflow encountered")
 @settings(max_examples=max(300, settings().max_examples))
 @given(small_cases())
 def test_line_cache_equals_a_plain_one_on_gemm_streams(case):

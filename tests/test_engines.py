@@ -1,23 +1,57 @@
 """The timing model: sums done by hand, and the two event engines against each other."""
 
+import subprocess
+import sys
 from dataclasses import replace
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import ROUND_CHIP, logged, small_cases
+from support import ROUND_CHIP, logged, logs_of, small_cases
 
 import l2sim
 from l2sim import Gemm, Read, Write
+from l2sim.cases.gemm import GemmCase
+from l2sim.cases.streams import StreamCase, Streams
 from l2sim.engines.costs import TICKS_PER_CYCLE
+from l2sim.engines.memory import policies
 
 ENGINES = pytest.mark.parametrize("engine", ["event", "simpy"])
 # On ROUND_CHIP, with pto's tile, in cycles:
 LOAD_A, LOAD_B, STAGE, MULTIPLY, STORE = 512, 1024, 64 + 256, 512, 1024
 
 
+@st.composite
+def engine_cases(draw):
+    """Small cases, with the timing settings and kernel passes that only the event engines follow exactly."""
+    case = draw(small_cases())
+    case["soc"] = case["soc"].replace(
+        jitter=draw(st.sampled_from([0, 0.05, 0.9])),
+        seed=draw(st.sampled_from([0, 1, 2**31])),
+        merge_lead=draw(st.sampled_from([0, 0.3, 1])),
+        miss_cycles=draw(st.sampled_from([0, 7.3, 200])),
+        unit_flag_overlap=draw(st.sampled_from([0, 0.4, 1])),
+    )
+    changes = [{}, {}, {}, {"separate": "partial-sums"}, {"separate": "bias"}, {"offsets": (32, 64, 96)}]
+    case["kernel"] = case["kernel"].replace(**draw(st.sampled_from(changes)))
+    return case
+
+
+def assert_logs_agree(case, start, cache):
+    """Every transfer and K step, and what is left in L2."""
+    (fast, fast_logs), (plain, plain_logs) = (
+        logs_of(case, start, cache, engine, steps=10**6) for engine in ("event", "simpy")
+    )
+    for (_, transfers, steps), (_, plain_transfers, plain_steps) in zip(fast_logs, plain_logs, strict=True):
+        assert transfers.tolist() == plain_transfers.tolist()
+        assert sorted(steps.tolist()) == sorted(plain_steps.tolist())
+    assert fast.memory.l2.resident_lines()[1].sum() == plain.memory.l2.resident_lines()[1].sum()
+    assert fast.memory.l2.dirty_lines()[1:].tolist() == plain.memory.l2.dirty_lines()[1:].tolist()
+    assert fast.memory.counts.tolist() == plain.memory.counts.tolist()
+
+
 @settings(max_examples=max(200, settings().max_examples))
-@given(small_cases(), st.sampled_from(["line", "block"]))
+@given(engine_cases(), st.sampled_from(["line", "block"]))
 def test_engines_agree_exactly(case, cache):
     compiled, reference = (
         l2sim.simulate(**case, cache=cache, engine=engine) for engine in ("event", "simpy")
@@ -25,15 +59,63 @@ def test_engines_agree_exactly(case, cache):
     assert compiled == replace(reference, engine="event")
 
 
-@given(
-    st.lists(
-        st.lists(st.tuples(st.booleans(), st.integers(0, 9), st.integers(1, 2000)), max_size=9), max_size=4
-    ).filter(any)
+@given(engine_cases(), st.sampled_from(["line", "block"]))
+def test_engines_log_the_same_transfers_and_steps(case, cache):
+    """The block cache is run even where `simulate` would hand over to the line cache."""
+    start = case.pop("start")
+    assert_logs_agree(GemmCase.of(**case), start, cache)
+
+
+ACCESSES = st.builds(
+    lambda kind, at, size, rows, gap, operand, bypass: kind(
+        at * 300, size, rows, size + gap, operand, bypass
+    ),
+    st.sampled_from([Read, Read, Write]),
+    st.integers(0, 9),
+    st.integers(1, 2000),
+    st.integers(1, 3),
+    st.sampled_from([0, 100, 512]),
+    st.sampled_from(["x", "y"]),
+    st.sampled_from([False, False, False, True]),
 )
-def test_engines_agree_on_streams(lists):
-    streams = [[(Write if writes else Read)(at * 300, size) for writes, at, size in one] for one in lists]
-    soc = l2sim.load_soc(l2_sets=2, l2_ways=2)
+
+
+@given(st.lists(st.lists(ACCESSES, max_size=9), max_size=4).filter(any), engine_cases())
+def test_engines_agree_on_streams(streams, case):
+    soc = case["soc"].replace(cores=4)
     assert l2sim.replay(streams, soc) == replace(l2sim.replay(streams, soc, engine="simpy"), engine="event")
+    assert_logs_agree(StreamCase(Streams.of(streams), soc), "warm", "line")
+
+
+@pytest.mark.parametrize("start", ["cold", "warm", "rotating"])
+def test_engines_agree_on_chains(start):
+    gemms, soc = [Gemm(m=256, n=512, k=256), Gemm(m=256, n=256, k=512)], l2sim.load_soc(l2_sets=96, l2_ways=8)
+    compiled, reference = (
+        l2sim.simulate_chain(gemms, soc, start=start, engine=name) for name in ("event", "simpy")
+    )
+    assert compiled == [replace(link, engine="event") for link in reference]
+
+
+def test_the_simpy_engine_uses_no_compiled_code():
+    code = (
+        "import l2sim, sys; l2sim.simulate(l2sim.Gemm(m=64, n=64, k=64), engine='simpy'); print(*sys.modules)"
+    )
+    modules = subprocess.run(
+        [sys.executable, "-c", code], capture_output=True, text=True, check=True
+    ).stdout.split()
+    assert "simpy" in modules
+    assert "numba" not in modules
+
+
+def test_a_new_policy_can_be_tried_in_python(monkeypatch):
+    class MostRecent(policies.Lru):
+        def victim(self, set_index):
+            return self._queues[set_index][-1]
+
+    scan, soc = [[Read(0, 3 * 512)] * 2], l2sim.load_soc(l2_sets=1, l2_ways=2)
+    assert l2sim.replay(scan, soc, engine="simpy").operands["data"].read_hits == 0
+    monkeypatch.setitem(policies.POLICIES, "lru", MostRecent)
+    assert l2sim.replay(scan, soc, engine="simpy").operands["data"].read_hits == 2
 
 
 @given(small_cases())

@@ -13,7 +13,18 @@ GEMM = l2sim.Gemm(m=512, n=2048, k=1024)
 # Matplotlib would fail on this name, were it read as mathematics.
 CHIP = ROUND_CHIP.replace(name=r"_$\nothing{$", cores=3, l2_size="3MiB", memory_bandwidth="100GB/s")
 FAST = {"engine": "analytic"}
+CHAIN = [GEMM, l2sim.Gemm(m=512, n=512, k=2048)]
+STREAMS = [[l2sim.Read(0, 2**20, operand="$_{$"), l2sim.Write(2**20, 2**20)] * 2] * 2
+PASSES = l2sim.load_kernel(separate="partial-sums", offsets=(32, 0, 0))
 RESULTS = {
+    "streams": lambda: l2sim.replay(STREAMS, CHIP),
+    "link": lambda: l2sim.simulate_chain(CHAIN, CHIP)[1],
+    "chain": lambda: l2sim.simulate_chain(CHAIN, CHIP),
+    "passes": lambda: l2sim.simulate(GEMM, CHIP, kernel=PASSES),
+    "stream sweep": lambda: l2sim.sweep(STREAMS, {"l2_size": "1MiB,3MiB"}, CHIP),
+    "chain sweep": lambda: l2sim.sweep(l2sim.Chain(CHAIN), {"l2_size": "1MiB,3MiB", "cores": [2, 3]}, CHIP),
+    "stream sizing": lambda: l2sim.size(STREAMS, CHIP, retune=False),
+    "chain sizing": lambda: l2sim.size(l2sim.Chain(CHAIN), CHIP, retune=False),
     "launch": lambda: l2sim.simulate(GEMM, CHIP),
     "groups": lambda: l2sim.simulate(l2sim.Gemm(group_rows=(300, 0, 5), n=300, k=512), CHIP, start="warm"),
     "order": lambda: l2sim.order(GEMM.replace(batch=2), CHIP, "aswt"),
@@ -26,6 +37,14 @@ RESULTS = {
     "sizing": lambda: l2sim.size(GEMM, CHIP, find="all", retune=False, **FAST),
 }
 PICTURES = {
+    "streams": [None],
+    "link": [None, "occupancy", "roofline"],
+    "chain": [None, "roofline"],
+    "passes": [None, "occupancy", "roofline"],
+    "stream sweep": [None],
+    "chain sweep": [None],
+    "stream sizing": [None],
+    "chain sizing": [None],
     "launch": ["waves", "cores", "occupancy", "miss-curve", "roofline"],
     "groups": ["waves", "roofline"],
     "order": ["cores"],
@@ -47,7 +66,7 @@ def lines_of(ax):
     return {line.get_label(): line for line in ax.lines}
 
 
-@pytest.mark.parametrize(("kind", "picture"), [(kind, one) for kind in PICTURES for one in PICTURES[kind]])
+@pytest.mark.parametrize(("kind", "picture"), [(kind, name) for kind in PICTURES for name in PICTURES[kind]])
 def test_every_picture_renders_with_units_and_changes_no_global_setting(kind, picture):
     before = dict(matplotlib.rcParams.copy())
     ax = drawn(kind, picture)
@@ -60,18 +79,44 @@ def test_every_picture_renders_with_units_and_changes_no_global_setting(kind, pi
 
 def test_widths_has_each_time_the_recipe_and_the_cliff():
     ranking, lines = RESULTS["ranking"](), lines_of(drawn("ranking"))
-    assert dict(lines["time"].get_xydata()) == {one.width: one.time_us for one in ranking.candidates}
+    assert dict(lines["time"].get_xydata()) == {each.width: each.time_us for each in ranking.candidates}
     assert lines[f"recipe: {ranking.recipe.width}"].get_xdata() == [ranking.recipe.width]
     assert f"cliff: {ranking.cliffs['default']}" in lines
 
 
-def test_tiles_are_coloured_by_their_core_or_wave():
+@pytest.mark.parametrize("kind", ["launch", "passes"])
+def test_tiles_are_coloured_by_their_core_or_wave(kind):
     cores = l2sim.order(GEMM, CHIP).cores
     places = {(m, n): (core, wave) for core, own in enumerate(cores) for wave, (_, m, n) in enumerate(own)}
     for index, picture in enumerate(("cores", "waves")):
-        tiles = drawn("launch", picture).collections[0]
+        tiles = drawn(kind, picture).collections[0]
         corners = [tuple(path.vertices[0][::-1]) for path in tiles.get_paths()]
         assert list(tiles.get_array()) == [places[corner][index] for corner in corners]
+
+
+@pytest.mark.parametrize(
+    ("kind", "picture", "usable"),
+    [
+        ("streams", "waves", "occupancy"),
+        ("streams", "roofline", "occupancy"),
+        ("chain", "cores", "occupancy, roofline"),
+        ("link", "miss-curve", "waves, cores, occupancy, roofline"),
+        ("passes", "miss-curve", "waves, cores, occupancy, roofline"),
+    ],
+)
+def test_a_picture_that_a_result_lacks_is_refused_with_those_that_it_has(kind, picture, usable):
+    with pytest.raises(
+        l2sim.InputError, match=f"picture is {picture}, which needs .*; this result has {usable}$"
+    ):
+        drawn(kind, picture)
+
+
+def test_titles_name_the_work():
+    titles = {
+        kind: " ".join(drawn(kind).get_title("left").split()) for kind in ("link", "chain", "chain sweep")
+    }
+    assert titles["link"].startswith(f"{CHAIN[1]},")
+    assert all(titles[kind].startswith(f"{CHAIN[0]} then {CHAIN[1]},") for kind in ("chain", "chain sweep"))
 
 
 def test_the_miss_curve_marks_both_budgets():

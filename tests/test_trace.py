@@ -10,10 +10,10 @@ from hypothesis import assume, given, settings
 from support import ROUND_CHIP, small_cases
 
 import l2sim
-from l2sim.engines import reference
+from l2sim import Read, Write
+from l2sim.engines.timeline import EARLIER
+from l2sim.plots.rerun import timeline_of, whole_chain
 from l2sim.settings.units import MIB
-from l2sim.studies.spans import spans_of
-from l2sim.studies.timeline import EARLIER, Timeline
 
 GEMM = l2sim.Gemm(m=512, n=1024, k=1024)
 CHIP = ROUND_CHIP.replace(cores=3)
@@ -30,7 +30,7 @@ def simulated(case, **options):
 @given(small_cases())
 def test_the_timeline_adds_up_to_the_result(case):
     result = simulated(case)
-    timeline, line_bytes = Timeline(result), case["soc"].line_size_bytes
+    (timeline, _), line_bytes = timeline_of(result), case["soc"].line_size_bytes
     assert timeline.edges_us[-1] + case["soc"].launch_us == pytest.approx(result.time_us)
     assert timeline.flow("fetched_lines").sum() * line_bytes == pytest.approx(result.memory_read_bytes)
     assert timeline.flow("load_bytes").sum() == pytest.approx(
@@ -45,34 +45,31 @@ def test_the_timeline_adds_up_to_the_result(case):
     )
 
 
-@settings(max_examples=25)
-@given(small_cases())
-def test_derived_steps_end_when_the_reference_engines_do(case):
-    ends = defaultdict(list)
-
-    class Watched(reference.Core):
-        def __setattr__(self, name, value):
-            if name in ("mte1_ticks", "cube_ticks") and value and self.phase.computes["macs"].any():
-                ends[self.index, name[:4]].append(self.env.now - (self.bubble() if name[0] == "c" else 0))
-            super().__setattr__(name, value)
-
-        def bubble(self):
-            return self.chip.costs.computes["bubble_ticks"][0]
-
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(reference, "Core", Watched)
-        result = simulated(case | {"start": "cold"}, engine="simpy")
-    derived = defaultdict(list)
-    for span in chain(*spans_of(Timeline(result, logged=10**6).phases[0], case["soc"])):
-        if span.name in ("mte_l1_l0b", "mad"):
-            derived[span.core, span.pipe].append(span.end_tick)
-    assert ends
-    assert derived == ends
+def held_mib(result, sample=-1):
+    return {name: sizes[sample] / MIB for name, sizes in timeline_of(result)[0].occupancy()[1].items()}
 
 
 def test_occupancy_ends_with_each_operand_whole_if_all_fit():
-    held = Timeline(l2sim.simulate(GEMM, CHIP, start="rotating")).occupancy()[1]
-    assert {name: sizes[-1] / MIB for name, sizes in held.items()} == {"A": 1, "B": 2, "C": 1, EARLIER: 3}
+    assert held_mib(l2sim.simulate(GEMM, CHIP, start="rotating")) == {"A": 1, "B": 2, "C": 1, EARLIER: 3}
+
+
+def test_a_link_finds_its_input_in_l2_and_a_whole_chain_names_each_launch():
+    links = l2sim.simulate_chain([GEMM, GEMM.replace(n=512)], CHIP)
+    assert held_mib(links[1], 0)["A"] == 1
+    assert held_mib(links[1]) == {"A": 1, "B": 1, "C": 0.5, EARLIER: 3}
+    first = {"A of launch 1": 1, "B of launch 1": 2, "C of launch 1": 1}
+    assert held_mib(whole_chain(links)) == first | {"B of launch 2": 1, "C of launch 2": 0.5}
+
+
+def test_interleaved_streams_are_told_apart():
+    streams = [[Read(0, 512, 2048, 2048, "even")], [Write(512, 1024, 2048, 2048, "odd")]]
+    assert held_mib(l2sim.replay(streams, CHIP)) == {"even": 1, "odd": 2}
+
+
+def test_a_pass_adds_its_own_output_to_c():
+    kernel = l2sim.load_kernel(separate="quantisation", offsets=(512, 512, 1024))
+    held = held_mib(l2sim.simulate(GEMM.replace(out_dtype="int8"), CHIP, kernel=kernel))
+    assert held == {"A": 1, "B": 2, "C": 2 + 0.5, "quant_scale": 1024 * 8 / MIB}
 
 
 def events_of(path, phase):
@@ -107,6 +104,48 @@ def test_a_trace_has_each_pipe_of_each_core_under_ptos_names(cli, tmp_path):
     assert not events_of(path, "i")
 
 
+def with_kernel(gemm=GEMM, **settings):
+    return l2sim.simulate(gemm, CHIP, kernel=l2sim.load_kernel(**settings))
+
+
+STREAMS = [[Read(0, MIB, operand="in"), Write(MIB, MIB, operand="out")], [], [Read(0, 2 * MIB, operand="in")]]
+# How to make each, its slices of tiles, and its marks.
+RUNS = {
+    "streams": (lambda: l2sim.replay(STREAMS, CHIP), 0, []),
+    "link": (lambda: l2sim.simulate_chain([GEMM, GEMM.replace(n=512)], CHIP, start="warm")[1], 8, []),
+    "chain": (lambda: l2sim.simulate_chain([GEMM, GEMM.replace(n=512)], CHIP), 16 + 8, ["launch 2"]),
+    "split-K": (lambda: with_kernel(split_k=2), 32, ["barrier"]),
+    "passes": (
+        lambda: with_kernel(GEMM.replace(bias=True), separate="partial-sums,bias"),
+        64,
+        ["barrier"] * 2,
+    ),
+    "copies": (lambda: with_kernel(row_copies="a", offsets=(32, 0, 64)), 16, []),
+}
+
+
+@pytest.mark.parametrize("kind", RUNS)
+def test_any_run_is_traced_with_the_busy_times_and_traffic_of_its_results(tmp_path, kind):
+    (make, tiles, marks), path = RUNS[kind], tmp_path / "trace.json"
+    l2sim.trace(made := make(), path)
+    results = made if isinstance(made, list) else [made]
+    tracks = {e["tid"]: e["args"]["name"] for e in events_of(path, "M") if e["name"] == "thread_name"}
+    slices = sorted(events_of(path, "X"), key=lambda e: (e["tid"], e["ts"]))
+    assert all(a["tid"] != b["tid"] or a["ts"] + a["dur"] <= b["ts"] + 1e-9 for a, b in pairwise(slices))
+    for pipe in ("MTE2", "MTE1", "cube", "Fixpipe"):
+        busy_us = sum(getattr(core, f"{pipe.lower()}_us") for result in results for core in result.cores)
+        assert sum(e["dur"] for e in slices if tracks[e["tid"]] == pipe) == pytest.approx(busy_us, rel=0.01)
+    assert max(e["ts"] + e["dur"] for e in slices) == pytest.approx(
+        sum(r.time_us for r in results), abs=0.001
+    )
+    assert sum(tracks[e["tid"]] == "tiles" for e in slices) == tiles
+    assert [e["name"] for e in events_of(path, "i")] == marks
+    rates = [e for e in events_of(path, "C") if e["name"] == "memory read"]
+    read_bytes = sum(a["args"]["GB/s"] * 1e3 * (b["ts"] - a["ts"]) for a, b in pairwise(rates))
+    assert read_bytes == pytest.approx(sum(result.memory_read_bytes for result in results), rel=0.01)
+    assert all("plan" not in vars(link) for r in results for link in getattr(r._case, "links", [r._case]))
+
+
 @pytest.mark.parametrize("most", [1, 100])
 def test_slices_are_bounded_and_counters_go_on(tmp_path, most):
     result, path = l2sim.simulate(GEMM, CHIP), tmp_path / "trace.json"
@@ -122,5 +161,9 @@ def test_bad_traces_are_refused(cli, tmp_path):
         "simulate -m 1 -n 1 -k 1 --max-slices 0 --trace", tmp_path / "trace.json"
     )
     with pytest.raises(l2sim.InputError, match="must come from"):
-        l2sim.trace(l2sim.simulate_chain([GEMM])[0], tmp_path / "trace.json")
+        l2sim.trace(GEMM, tmp_path / "trace.json")
+    links = l2sim.simulate_chain([GEMM, GEMM], CHIP)
+    for wrong in ([], links[:1], links[::-1], [l2sim.simulate(GEMM, CHIP)]):
+        with pytest.raises(l2sim.InputError, match="all that one `simulate_chain` returned"):
+            l2sim.trace(wrong, tmp_path / "trace.json")
     assert not list(tmp_path.iterdir())

@@ -13,7 +13,7 @@ from l2sim.analytic.records import NEVER, Rules, Walk, Work
 from l2sim.analytic.strips import Strips, strips_of
 from l2sim.analytic.waves import run_phase
 from l2sim.cases.gemm import GemmCase
-from l2sim.engines.costs import TICKS_PER_CYCLE, Floats
+from l2sim.engines.costs import TICKS_PER_CYCLE, Floats, memory_ticks_per_line
 from l2sim.errors import InputError
 from l2sim.hardware.soc import Soc
 from l2sim.program.lowering import REDUCING, first_rounds, holds_resident, multiplying, pipeline_of
@@ -102,7 +102,7 @@ def _work(case: GemmCase, strips: Strips, number: int, tiles: Ints) -> Work:
         capacity=float(soc.l2_sets * case.ways),
         ways=case.ways,
         hashed=soc.l2_index == "hashed",
-        ticks_per_line=soc.line_size_bytes / soc.memory_bytes_per_cycle * TICKS_PER_CYCLE,
+        ticks_per_line=memory_ticks_per_line(soc),
         waits=soc.l2_merging != "no-wait",
         queued=pipeline.queued,
         accumulators=pipeline.accumulators,

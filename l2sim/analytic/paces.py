@@ -55,7 +55,7 @@ class Paces(NamedTuple):
 
 
 def paces_of(phase: Phase, operands: Ints, resident: str | None, soc: Soc) -> Paces:
-    transfers, computes = costs_of(phase, soc)
+    transfers, computes, _ = costs_of(phase, soc)
     flows = _flows(phase, transfers, operands, soc)
     flows["lead"] = [operand in _RESIDENT_OPERANDS[resident] for operand in operands.tolist()]
     crowded = flows[:, operands < CROWDED_OPERANDS]

@@ -8,8 +8,7 @@ from l2sim.analytic.model import Launch
 from l2sim.cases.chips import analytic_limits
 from l2sim.cases.gemm import GemmCase
 from l2sim.engines.costs import Floats
-from l2sim.engines.shared import COUNTS, LOG
-from l2sim.engines.tally import Tally
+from l2sim.engines.tally import COUNTS, Tally
 from l2sim.program.tensors import OPERANDS
 from l2sim.results import Explanation, Reuse, us_per_tick
 from l2sim.workload.arithmetic import Ints
@@ -58,7 +57,6 @@ def tally_of(launch: Launch) -> Tally:
         counts=counts,
         written_back=nothing,
         newly_dirty=nothing,
-        log=np.zeros(0, LOG),
     )
 
 

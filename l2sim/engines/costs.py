@@ -5,11 +5,12 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from l2sim.hardware.soc import Soc
+from l2sim.hardware.soc import MAX_CORES, Soc
 from l2sim.program.program import COMPUTE, READ, TRANSFER, Phase, Table
 from l2sim.workload.arithmetic import ceil_div
 
 TICKS_PER_CYCLE = 64
+MAX_TICKS = (2**63 - 1) >> MAX_CORES.bit_length()  # an event holds its tick, core and pipe in 64 bits
 _ALIGNMENTS_BYTES = (256, 128, 32, 1)
 
 Floats = NDArray[np.float64]
@@ -30,6 +31,11 @@ class Costs(NamedTuple):
 
     transfers: Table
     computes: Table
+    store_overlap: float  # the share of a store during which the next tile may already multiply
+
+
+def memory_ticks_per_line(soc: Soc) -> float:
+    return soc.line_size_bytes / soc.memory_bytes_per_cycle * TICKS_PER_CYCLE
 
 
 def transfer_cycles(transfers: Table, soc: Soc, loads_contend: bool) -> tuple[Floats, Floats]:
@@ -95,7 +101,7 @@ def costs_of(phase: Phase, soc: Soc) -> Costs:
     computes["cube_ticks"] = np.maximum(1, np.rint(cube * works * TICKS_PER_CYCLE))
     computes["bubble_ticks"] = round(phase.sync_cycles * TICKS_PER_CYCLE)
     computes["steps"] += ~works
-    return Costs(transfers, computes)
+    return Costs(transfers, computes, float(soc.unit_flag_overlap) if phase.pipeline.unit_flag else 0.0)
 
 
 def _widened(table: Table, dtype: np.dtype[Any]) -> Table:

@@ -10,9 +10,11 @@ from typing import NamedTuple
 import numpy as np
 
 from l2sim.engines.compiling import Record, compiled, inlined, signed, unsigned
-from l2sim.engines.costs import Costs
-from l2sim.engines.shared import Shared, accumulator_free_tick, serve
-from l2sim.engines.tally import CoreTicks
+from l2sim.engines.costs import MAX_TICKS, Costs
+from l2sim.engines.memory.compiled import CompiledMemory, serve
+from l2sim.engines.memory.compiled import new_memory as new_memory
+from l2sim.engines.memory.interface import Service
+from l2sim.engines.tally import CoreTicks, Log, integer_columns
 from l2sim.hardware.soc import MAX_CORES
 from l2sim.program.program import A_SLOT, B_SLOT, NO_ITEM, Phase, Pipeline, Table
 from l2sim.workload.arithmetic import Ints
@@ -22,11 +24,8 @@ from l2sim.workload.kernel import MAX_BUFFERS
 _LOAD, _STORE = range(2)
 _TICK_SHIFT = MAX_CORES.bit_length()
 _IDLE = 2**63 - 1
-MAX_TICKS = _IDLE >> _TICK_SHIFT
 
-_CURSOR = np.dtype(
-    [(name, "i8") for name in ("item", "first", "lead", "count", "rotation", "position", "step")]
-)
+_CURSOR = integer_columns("item", "first", "lead", "count", "rotation", "position", "step")
 # A ring of slots. A slot's tick says when it is full or, once it has been freed, when it is empty.
 _RING = np.dtype(
     [("slots", "i8"), ("full", "i8"), ("head", "u8"), ("tail", "u8"), ("ticks", "i8", (MAX_BUFFERS,))]
@@ -52,6 +51,7 @@ class _Run(NamedTuple):
     pipeline: Pipeline
     transfers: Table
     computes: Table
+    store_overlap: float
     shapes: Table
     items: Table
     bases: Ints
@@ -59,16 +59,22 @@ class _Run(NamedTuple):
     events: Ints  # a tournament tree: entry 1 is the least, and the second half has a leaf for each core
     first_load_end: Ints  # by item; 0 until that load has begun
     next_queued: Ints
+    log: Log
 
 
 def run_phase(
-    phase: Phase, costs: Costs, shared: Shared, start_tick: int, on_slice: Callable[[int], int]
+    phase: Phase,
+    costs: Costs,
+    memory: CompiledMemory,
+    start_tick: int,
+    log: Log,
+    on_slice: Callable[[int], int],
 ) -> CoreTicks:
     """`on_slice` hears how many transfers have just been served, and says how many to serve next."""
-    run = _new_run(phase, costs, start_tick)
+    run = _new_run(phase, costs, start_tick, log)
     served = 0
     while True:
-        served = _advance(run, shared, on_slice(served))
+        served = _advance(run, memory, on_slice(served))
         if run.events[1] == _IDLE:
             break
     on_slice(served)
@@ -80,7 +86,7 @@ def run_phase(
     )
 
 
-def _new_run(phase: Phase, costs: Costs, start_tick: int) -> _Run:
+def _new_run(phase: Phase, costs: Costs, start_tick: int, log: Log) -> _Run:
     pipeline, working = phase.pipeline, np.flatnonzero(phase.first_items != NO_ITEM)
     cores = np.zeros(len(phase.first_items), _CORE)
     cores["load"]["item"] = cores["compute"]["item"] = cores["store_item"] = phase.first_items
@@ -99,11 +105,11 @@ def _new_run(phase: Phase, costs: Costs, start_tick: int) -> _Run:
     # A queued phase writes each item's successor as it learns it.
     items = phase.items.copy() if pipeline.queued else phase.items
     progress = np.zeros(len(items), np.int64), np.array([len(working)])
-    return _Run(pipeline, *costs, phase.shapes, items, phase.bases, cores, events, *progress)
+    return _Run(pipeline, *costs, phase.shapes, items, phase.bases, cores, events, *progress, log)
 
 
 @compiled
-def _advance(run: _Run, shared: Shared, most: int) -> int:
+def _advance(run: _Run, memory: CompiledMemory, most: int) -> int:
     """Serve up to `most` transfers. Returns how many were served."""
     served = 0
     while served < most and run.events[1] != _IDLE:
@@ -117,14 +123,14 @@ def _advance(run: _Run, shared: Shared, most: int) -> int:
         step = run.shapes[run.items[item].shape_index].store if stores else core.load.step
         transfer = run.transfers[unsigned(step)]
         address = run.bases[unsigned(item), transfer.operand] + transfer.offset
-        end = serve(shared, index, run.items[unsigned(item)], transfer, address, now)
+        service = serve(memory, index, run.items[unsigned(item)], transfer, address, now)
+        _log_transfer(run.log, index, item, step, now, service)
         if stores:
-            overlap = shared.memory[0].unit_flag_overlap if run.pipeline.unit_flag else 0.0
-            _after_store(run, core, now, end, overlap)
+            _after_store(run, core, now, service.end_tick)
         else:
-            _after_load(run, core, transfer, end)
+            _after_load(run, core, transfer, service.end_tick)
         while _can_compute(core):
-            _compute(run, core)
+            _compute(run, core, index)
         _schedule(run.events, index, min(_next_load(run, core), _next_store(run, core)))
         served += 1
     return served
@@ -149,10 +155,10 @@ def _after_load(run: _Run, core: Record, transfer: Record, end: int) -> None:
 
 
 @inlined
-def _after_store(run: _Run, core: Record, start: int, end: int, overlap: float) -> None:
+def _after_store(run: _Run, core: Record, start: int, end: int) -> None:
     core.fixpipe_free = end
     core.store_begun[core.accumulator.head] = start
-    _free(core.accumulator, accumulator_free_tick(overlap, start, end))
+    _free(core.accumulator, end - min(int(run.store_overlap * (end - start)), end - start - 1))
     core.store_item = run.items[core.store_item].successor
 
 
@@ -163,7 +169,7 @@ def _can_compute(core: Record) -> bool:
 
 
 @inlined
-def _compute(run: _Run, core: Record) -> None:
+def _compute(run: _Run, core: Record, index: int) -> None:
     """Take one panel through MTE1 and the cube, a K step at a time."""
     cursor, accumulator = core.compute, core.accumulator
     compute = run.computes[unsigned(cursor.step)]
@@ -178,6 +184,8 @@ def _compute(run: _Run, core: Record) -> None:
         mte1 = max(mte1, older_l0_free if run.pipeline.l0_slots == 2 else newer_l0_free) + compute.mte1_ticks
         cube = max(cube, mte1) + step_ticks
         older_l0_free, newer_l0_free = newer_l0_free, cube
+        if len(run.log.steps):
+            _log_step(run.log, index, cursor, compute, mte1, cube - compute.bubble_ticks)
     core.mte1_free, core.cube_free, core.older_l0_free = mte1, cube, older_l0_free
     core.mte1_ticks += compute.steps * compute.mte1_ticks
     core.cube_ticks += compute.steps * compute.cube_ticks
@@ -192,6 +200,27 @@ def _compute(run: _Run, core: Record) -> None:
         _free(core.a, mte1)
     if frees & B_SLOT:
         _free(core.b, mte1)
+
+
+@inlined
+def _log_transfer(log: Log, core: int, item: int, transfer: int, now: int, service: Service) -> None:
+    lengths = log.lengths[0]
+    if lengths.transfers < len(log.transfers):
+        row = log.transfers[lengths.transfers]
+        row.core, row.item, row.transfer, row.start_tick = core, item, transfer, now
+        row.end_tick, row.hits, row.misses, row.fetched, row.written = service
+        lengths.transfers += 1
+
+
+@inlined
+def _log_step(log: Log, core: int, cursor: Record, compute: Record, mte1_end: int, cube_end: int) -> None:
+    lengths = log.lengths[0]
+    if lengths.steps < len(log.steps):
+        row = log.steps[lengths.steps]
+        row.core, row.item, row.compute = core, cursor.item, cursor.step
+        row.mte1_start, row.mte1_end = mte1_end - compute.mte1_ticks, mte1_end
+        row.cube_start, row.cube_end = cube_end - compute.cube_ticks, cube_end
+        lengths.steps += 1
 
 
 @inlined

@@ -1,7 +1,7 @@
 """The timing model as SimPy processes, one for each pipe of each core.
 
 This is the specification that the compiled engine is tested against, and the place to try a new
-mechanism. It is hundreds of times slower.
+mechanism, with memory/plain.py. It uses no compiled code, and is hundreds of times slower.
 """
 
 from collections.abc import Callable, Generator, Iterator
@@ -10,19 +10,14 @@ from typing import Any
 import numpy as np
 import simpy
 
-from l2sim.engines.compiling import Record, compiled
 from l2sim.engines.costs import Costs
-from l2sim.engines.shared import Shared, accumulator_free_tick, serve
-from l2sim.engines.tally import CoreTicks
+from l2sim.engines.memory.plain import BlockL2, PlainMemory, SetAssociativeL2
+from l2sim.engines.tally import CoreTicks, Log
+from l2sim.hardware.soc import Soc
 from l2sim.program.program import A_SLOT, B_SLOT, NO_ITEM, Phase
 
 Process = Generator[simpy.Event, Any, None]
 _LOAD, _STORE = range(2)
-
-
-@compiled
-def _serve(shared: Shared, core: int, item: Record, transfer: Record, address: int, now: int) -> int:
-    return serve(shared, core, item, transfer, address, now)
 
 
 class _EndOfTick(simpy.Event):
@@ -37,21 +32,25 @@ class _EndOfTick(simpy.Event):
 class Arbiter:
     """The one way into L2 and memory. Requests of one tick are served in (core, pipe) order."""
 
-    def __init__(self, env: simpy.Environment, shared: Shared, on_served: Callable[[int], int]) -> None:
-        self._env, self._shared, self._on_served = env, shared, on_served
-        self._waiting: dict[tuple[int, int], tuple[Record, Record, int, simpy.Event]] = {}
+    def __init__(self, chip: "Chip", memory: PlainMemory, on_served: Callable[[int], int]) -> None:
+        self._chip, self._env, self._memory, self._on_served = chip, chip.env, memory, on_served
+        self._waiting: dict[tuple[int, int], tuple[int, int, simpy.Event]] = {}
 
-    def request(self, core: int, pipe: int, item: Record, transfer: Record, address: int) -> simpy.Event:
+    def request(self, core: int, pipe: int, item: int, transfer: int) -> simpy.Event:
         """An event in this same tick, whose value is how long the transfer takes."""
         if not self._waiting:
             _EndOfTick(self._env).callbacks.append(self._serve_all)
-        self._waiting[core, pipe] = item, transfer, address, (granted := self._env.event())
+        self._waiting[core, pipe] = item, transfer, (granted := self._env.event())
         return granted
 
     def _serve_all(self, _: simpy.Event) -> None:
-        now = int(self._env.now)
-        for (core, _pipe), (item, transfer, address, granted) in sorted(self._waiting.items()):
-            granted.succeed(_serve(self._shared, core, item, transfer, address, now) - now)
+        chip, now = self._chip, int(self._env.now)
+        for (core, _pipe), (item, index, granted) in sorted(self._waiting.items()):
+            transfer = chip.costs.transfers[index]
+            address = int(chip.phase.bases[item, transfer["operand"]] + transfer["offset"])
+            service = self._memory.serve(core, chip.phase.items[item], transfer, address, now)
+            chip.log.add("transfers", core, item, index, now, *service)
+            granted.succeed(service.end_tick - now)
         self._on_served(len(self._waiting))
         self._waiting.clear()
 
@@ -88,11 +87,11 @@ class Core:
         item = int(self.phase.first_items[self.index])
         while item != NO_ITEM:
             self.begun_items.put(item)
-            loads = self.chip.costs.transfers[self.phase.loads_of(item)]
-            for position, load in enumerate(loads):
+            loads = self.phase.loads_of(item)
+            for position, load in enumerate(self.phase.transfers[loads]):
                 for slots in self._buffers(load["opens"]):
                     yield slots.empty.get()
-                ticks = yield self._request(_LOAD, item, load)
+                ticks = yield self.chip.arbiter.request(self.index, _LOAD, item, loads[position])
                 if position == len(loads) - 1:
                     self.chip.choose_successor(item)
                 yield self.env.timeout(ticks)
@@ -108,17 +107,19 @@ class Core:
         emptied = A_SLOT | B_SLOT
         while True:
             item = yield self.begun_items.get()
-            computes = self.chip.costs.computes[self.phase.computes_of(item)]
+            computes = self.phase.computes_of(item)
             yield self.stores_begun.get()
-            for position, compute in enumerate(computes):
+            for position, compute in enumerate(self.chip.costs.computes[computes]):
                 for slots in self._buffers(emptied):
                     yield slots.full.get()
                 for step in range(compute["steps"]):
                     yield self.l0.empty.get()
+                    began = self.env.now
                     yield self.env.timeout(int(compute["mte1_ticks"]))
                     self.mte1_ticks += compute["mte1_ticks"]
                     is_last = (position, step) == (len(computes) - 1, compute["steps"] - 1)
-                    self.l0.full.put((item, compute, (position, step) == (0, 0), is_last))
+                    staged = began, self.env.now
+                    self.l0.full.put((item, computes[position], staged, (position, step) == (0, 0), is_last))
                 emptied = compute["frees"] | (self.phase.items[item]["frees"] if is_last else 0)
                 for slots in self._buffers(emptied):
                     slots.empty.put(None)
@@ -126,11 +127,14 @@ class Core:
     def cube(self) -> Process:
         """Multiply each step, then idle for the kernel's bubble. With unit_flag, the store starts early."""
         while True:
-            item, compute, is_first, is_last = yield self.l0.full.get()
+            item, index, staged, is_first, is_last = yield self.l0.full.get()
+            compute = self.chip.costs.computes[index]
             if is_first:
                 yield self.l0c.empty.get()
             if is_last and self.pipeline.unit_flag:
                 self.l0c.full.put(item)
+            now = int(self.env.now)
+            self.chip.log.add("steps", self.index, item, index, *staged, now, now + compute["cube_ticks"])
             yield self.env.timeout(int(compute["cube_ticks"] + compute["bubble_ticks"]))
             self.cube_ticks += compute["cube_ticks"]
             self.l0.empty.put(None)
@@ -139,17 +143,14 @@ class Core:
 
     def fixpipe(self) -> Process:
         """Store each finished tile. That holds up the next tile's multiply, but not its loads."""
-        overlap = self.chip.unit_flag_overlap if self.pipeline.unit_flag else 0.0
         while True:
             item = yield self.l0c.full.get()
             if self.pipeline.preload and self.chip.successors[item] != NO_ITEM:
                 yield self.chip.first_load_done[self.chip.successors[item]]
-            store = self.chip.costs.transfers[
-                self.phase.shapes[self.phase.items[item]["shape_index"]]["store"]
-            ]
-            ticks = yield self._request(_STORE, item, store)
+            store = self.phase.shapes[self.phase.items[item]["shape_index"]]["store"]
+            ticks = yield self.chip.arbiter.request(self.index, _STORE, item, store)
             self.stores_begun.put(None)
-            blocking = accumulator_free_tick(overlap, 0, ticks)
+            blocking = max(1, ticks - int(self.chip.costs.store_overlap * ticks))
             yield self.env.timeout(blocking)
             self.l0c.empty.put(None)
             yield self.env.timeout(ticks - blocking)
@@ -158,19 +159,20 @@ class Core:
     def _buffers(self, mask: int) -> Iterator[Slots]:
         return (slots for bit, slots in self.l1.items() if mask & bit)
 
-    def _request(self, pipe: int, item: int, transfer: Record) -> simpy.Event:
-        address = int(self.phase.bases[item, transfer["operand"]] + transfer["offset"])
-        return self.chip.arbiter.request(self.index, pipe, self.phase.items[item], transfer, address)
-
 
 class Chip:
     def __init__(
-        self, phase: Phase, costs: Costs, shared: Shared, start_tick: int, on_served: Callable[[int], int]
+        self,
+        phase: Phase,
+        costs: Costs,
+        memory: PlainMemory,
+        start_tick: int,
+        log: Log,
+        on_served: Callable[[int], int],
     ) -> None:
         self.env = simpy.Environment(start_tick)
-        self.phase, self.costs = phase, costs
-        self.arbiter = Arbiter(self.env, shared, on_served)
-        self.unit_flag_overlap = float(shared.memory["unit_flag_overlap"][0])
+        self.phase, self.costs, self.log = phase, costs, log
+        self.arbiter = Arbiter(self, memory, on_served)
         self.successors: list[int] = phase.items["successor"].tolist()
         self.first_load_done = [self.env.event() for _ in phase.items]
         self._queue = iter(range(np.count_nonzero(phase.first_items != NO_ITEM), len(phase.items)))
@@ -182,10 +184,14 @@ class Chip:
             self.successors[item] = next(self._queue, NO_ITEM)
 
 
+def new_memory(soc: Soc, cache: str, ways: int, operands: int, typical_lines: int) -> PlainMemory:
+    return PlainMemory(soc, BlockL2(soc, ways) if cache == "block" else SetAssociativeL2(soc, ways), operands)
+
+
 def run_phase(
-    phase: Phase, costs: Costs, shared: Shared, start_tick: int, on_slice: Callable[[int], int]
+    phase: Phase, costs: Costs, memory: PlainMemory, start_tick: int, log: Log, on_slice: Callable[[int], int]
 ) -> CoreTicks:
-    chip = Chip(phase, costs, shared, start_tick, on_slice)
+    chip = Chip(phase, costs, memory, start_tick, log, on_slice)
     chip.env.run()
     if any(core.loading.is_alive or core.l0c.full.items for core in chip.cores):
         raise RuntimeError("the simulation stalled with work pending")

@@ -1,7 +1,7 @@
-"""What an engine hands back."""
+"""What an engine hands back: the counts of a launch, and a log of its steps if one is asked for."""
 
 from dataclasses import dataclass, fields
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -9,8 +9,49 @@ from l2sim.program.program import Table
 from l2sim.workload.arithmetic import Ints
 
 
+def integer_columns(*names: str) -> np.dtype[Any]:
+    return np.dtype([(name, "i8") for name in names])
+
+
+# The first seven are in lines. Merged reads are hits that came while their lines were still in flight.
+COUNTS = integer_columns(
+    *("read_hits", "read_misses", "merged_reads", "write_hits", "write_misses", "fetched", "written_through"),
+    *("read_bytes", "written_bytes", "read_ticks", "write_ticks"),
+)
+# `transfer` and `compute` are rows of the phase's tables. A transfer's last five columns are its Service.
+_TRANSFER = integer_columns(
+    "core", "item", "transfer", "start_tick", "end_tick", "hits", "misses", "fetched", "written"
+)
+_STEP = integer_columns("core", "item", "compute", "mte1_start", "mte1_end", "cube_start", "cube_end")
+_LENGTHS = integer_columns("transfers", "steps")
+
+
+class Log(NamedTuple):
+    """Transfers in the order served, and K steps in each core's order. A table that is full takes no more."""
+
+    transfers: Table
+    steps: Table
+    lengths: Table
+
+    @classmethod
+    def with_room(cls, transfers: int = 0, steps: int = 0) -> "Log":
+        return cls(np.zeros(transfers, _TRANSFER), np.zeros(steps, _STEP), np.zeros(1, _LENGTHS))
+
+    def add(self, table: str, *row: int) -> None:
+        length = self.lengths[table]
+        if length[0] < len(getattr(self, table)):
+            getattr(self, table)[length[0]] = row
+            length += 1
+
+    def take(self, table: str) -> Table:
+        """The rows of "transfers" or "steps" so far. That table is then empty."""
+        rows: Table = getattr(self, table)[: self.lengths[table][0]].copy()
+        self.lengths[table] = 0
+        return rows
+
+
 class CoreTicks(NamedTuple):
-    """Of one phase, by core."""
+    """By core: when its last transfer of a phase ends, and how long its MTE1 and its cube are busy."""
 
     end: Ints
     mte1: Ints
@@ -29,14 +70,9 @@ class Tally:
     counts: Table  # [core, operand]
     written_back: Ints  # lines, by operand
     newly_dirty: Ints  # how many more lines are dirty at the end than at the start, by operand
-    log: Table
 
     def __add__(self, later: "Tally") -> "Tally":
-        """The counts of two launches in a row. The log is the first one's."""
-        summed = {
-            own.name: getattr(self, own.name) + getattr(later, own.name)
-            for own in fields(self)
-            if own.name not in ("counts", "log")
-        }
-        counts = (self.counts.view(np.int64) + later.counts.view(np.int64)).view(self.counts.dtype)
-        return Tally(**summed, counts=counts, log=self.log)
+        """The counts of two launches in a row."""
+        names = [own.name for own in fields(self) if own.name != "counts"]
+        counts = (self.counts.view(np.int64) + later.counts.view(np.int64)).view(COUNTS)
+        return Tally(**{name: getattr(self, name) + getattr(later, name) for name in names}, counts=counts)

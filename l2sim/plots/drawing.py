@@ -7,30 +7,29 @@ from typing import TYPE_CHECKING, Any
 from l2sim.errors import InputError, unknown
 from l2sim.files.text import PathLike, check_writable, replacing, suffix_of
 from l2sim.plots import launches, measurements, studies, tuning
+from l2sim.plots.rerun import whole_chain
 from l2sim.plots.style import FIGURE_INCHES
+from l2sim.results import Result
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-Pictures = dict[type, dict[str, Callable[..., None]]]
-"""For each kind of result, its pictures by name, the usual one first. Each is `draw(result, ax, ...)`."""
-
-_MODULES = (tuning, launches, studies, measurements)
+_PICTURES = tuning.PICTURES | launches.PICTURES | studies.PICTURES | measurements.PICTURES
 # Without dates, the same result always gives the same file.
 _METADATA: dict[str, dict[str, None]] = {".png": {}, ".svg": {"Date": None}, ".pdf": {"CreationDate": None}}
 _DOTS_PER_INCH = 110
-
-
-def _all_pictures() -> Pictures:
-    return {kind: pictures for module in _MODULES for kind, pictures in module.PICTURES.items()}
 
 
 def plot(result: object, picture: str | None = None, *, ax: "Axes | None" = None, **options: Any) -> "Axes":
     """Draw a result on `ax`, or on a new figure, and return the Axes.
 
     `picture` chooses among the pictures of this kind of result. docs/pictures.md lists them and their
-    options.
+    options. The list that `simulate_chain` returns is drawn as one run.
     """
+    if isinstance(result, list):
+        result = whole_chain(result)
+    if isinstance(result, Result):
+        picture = launches.choose_picture(result, picture)
     draw = _drawer(type(result), picture, options)
     if ax is None:
         from matplotlib import pyplot
@@ -64,10 +63,9 @@ def check_picture(kind: type, picture: str | None) -> None:
 
 
 def _drawer(kind: type, picture: str | None, options: dict[str, Any]) -> Callable[..., None]:
-    known = _all_pictures()
-    pictures = next((known[base] for base in kind.__mro__ if base in known), None)
+    pictures = next((_PICTURES[base] for base in kind.__mro__ if base in _PICTURES), None)
     if pictures is None:
-        kinds = ", ".join(one.__name__ for one in known)
+        kinds = ", ".join(known.__name__ for known in _PICTURES)
         raise InputError(f"result is a {kind.__name__}, which has no picture; these have: {kinds}")
     name = next(iter(pictures)) if picture is None else str(picture)
     if name not in pictures:

@@ -1,19 +1,24 @@
 """Pictures of a simulation: its tile order, what L2 holds, its misses, and its roofline."""
 
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from l2sim.analytic.curve import MissCurve
+from l2sim.cases.gemm import GemmCase
+from l2sim.engines.costs import Floats
+from l2sim.engines.timeline import EARLIER
 from l2sim.errors import InputError
 from l2sim.plots import style
+from l2sim.plots.rerun import case_of, gemms_of, timeline_of, work_of
 from l2sim.program.listing import TileOrder
+from l2sim.program.lowering import distinct_rows
 from l2sim.results import Result
 from l2sim.schedules.budget import LARGE_STRIP_SAFETY_RATIO, SAFETY_RATIO
-from l2sim.schedules.plan import Plan
+from l2sim.schedules.plan import Items, Plan
 from l2sim.settings.units import MIB, format_bandwidth
 from l2sim.simulation import miss_curve
-from l2sim.studies.timeline import EARLIER, Timeline, case_of
 from l2sim.workload.arithmetic import Ints, ceil_div
 
 if TYPE_CHECKING:
@@ -28,23 +33,44 @@ _HATCHES = ("", "//", "..", "xx")
 _REACH = 16  # the view ends at this factor from the chip's L2
 
 
+def choose_picture(result: Result, picture: str | None) -> str:
+    """The one asked for, or the first that this result has. Raises InputError if it lacks that one."""
+    case = case_of(result)
+    gemms = gemms_of(case)
+    lacking: dict[str, str] = {}
+    if len(gemms) != 1:
+        lacking |= dict.fromkeys(("waves", "cores"), "the tiles of a single GEMM")
+    if not (isinstance(case, GemmCase) and case.kernel.is_plain):
+        lacking["miss-curve"] = "the analytic engine, which models only a lone GEMM with a plain kernel"
+    if not gemms:
+        lacking["roofline"] = "arithmetic"
+    usable = [name for name in PICTURES[Result] if name not in lacking]
+    name = usable[0] if picture is None else str(picture)
+    if name in lacking:
+        raise InputError(
+            f"picture is {name}, which needs {lacking[name]}; this result has {', '.join(usable)}"
+        )
+    return name
+
+
 def draw_waves(result: Result | TileOrder, ax: "Axes") -> None:
-    _draw(result, ax, by_wave=True)
+    _draw_tiles(result, ax, by_wave=True)
 
 
 def draw_cores(result: Result | TileOrder, ax: "Axes") -> None:
-    _draw(result, ax, by_wave=False)
+    _draw_tiles(result, ax, by_wave=False)
 
 
-def _draw(result: Result | TileOrder, ax: "Axes", by_wave: bool) -> None:
+def _draw_tiles(result: Result | TileOrder, ax: "Axes", by_wave: bool) -> None:
     from matplotlib.collections import PolyCollection
     from matplotlib.ticker import MaxNLocator
 
-    plan = result._plan if isinstance(result, TileOrder) else case_of(result).plan
-    if len(plan) > MAX_DRAWN_TILES:
-        raise InputError(f"there are {len(plan):,} tiles; at most {MAX_DRAWN_TILES:,} are drawn")
-    runs = None if isinstance(result, TileOrder) else Timeline(result).phases[0].items
-    cores = plan.items.core if runs is None else runs["core"]
+    if isinstance(result, TileOrder):
+        _check_tiles(len(result._plan))
+        plan, miss_rates, where, work = result._plan, None, result._soc.name, str(result._plan.gemm)
+    else:
+        (plan, miss_rates), where, work = _tiles_as_run(result), result.soc, work_of(result)
+    cores = plan.items.core
     values = _waves(cores) if by_wave else cores
     left, right, top, bottom, planes = _bounds(plan)
     corners = np.stack([left, top, right, top, right, bottom, left, bottom], axis=1).reshape(-1, 4, 2)
@@ -59,18 +85,36 @@ def _draw(result: Result | TileOrder, ax: "Axes", by_wave: bool) -> None:
         for x, y, value in zip(left, top, values, strict=True):
             colour = "white" if value < values.max() / 2 else "black"
             ax.text(x + 0.06, y + 0.08, str(value), color=colour, va="top", fontsize="x-small")
-    if runs is not None:
-        _mark_misses(ax, corners, runs["misses"] / np.maximum(1, runs["hits"] + runs["misses"]))
+    if miss_rates is not None:
+        _mark_misses(ax, corners, miss_rates)
 
     whole = {"integer": True, "min_n_ticks": 1}
     meaning = "wave (tiles that its core has done before)" if by_wave else "core (index)"
     ax.figure.colorbar(tiles, ax=ax, label=meaning, ticks=MaxNLocator(**whole))
     for axis in (ax.xaxis, ax.yaxis):
         axis.set_major_locator(MaxNLocator(**whole))
-    where = result._soc.name if isinstance(result, TileOrder) else result.soc
-    stacked = f", {planes} matrices or K slices stacked" * (planes > 1)
+    stacked = f", {planes} matrices or K slices stacked" if planes > 1 else ""
     labels = f"N (tiles of {plan.kernel.tile_n} columns)", f"M (tiles of {plan.kernel.tile_m} rows{stacked})"
-    style.dress(ax, style.caption(plan.gemm, where, plan.schedule), *labels, grid=False)
+    style.dress(ax, style.caption(work, where, plan.schedule), *labels, grid=False)
+
+
+def _check_tiles(count: int) -> None:
+    if count > MAX_DRAWN_TILES:
+        raise InputError(f"there are {count:,} tiles; at most {MAX_DRAWN_TILES:,} are drawn")
+
+
+def _tiles_as_run(result: Result) -> tuple[Plan, Floats]:
+    """The Plan, with the core that took each tile, and the share of each tile's reads that missed."""
+    _check_tiles(len(case_of(result).plan or ()))
+    timeline, (plan,) = timeline_of(result)
+    assert plan is not None
+    items, runs = plan.items, timeline.phases[0].items
+    # A kernel that keeps partial sums in memory has an item for each panel of a tile.
+    firsts, tile_of_item = distinct_rows([items.k_slice, items.group, items.row_begin, items.col_begin])
+    hits, misses = (np.bincount(tile_of_item, runs[name]) for name in ("hits", "misses"))
+    order = np.argsort(firsts)
+    tiles = Items(*(column[firsts[order]] for column in items._replace(core=runs["core"])))
+    return replace(plan, items=tiles), (misses / np.maximum(1, hits + misses))[order]
 
 
 def _waves(cores: Ints) -> Ints:
@@ -118,29 +162,33 @@ def _mark_misses(ax: "Axes", corners: Any, miss_rates: Any) -> None:
 
 
 def draw_occupancy(result: Result, ax: "Axes") -> None:
-    timeline = Timeline(result)
+    timeline, _ = timeline_of(result)
     times_us, held = timeline.occupancy()
     times_us, below = np.append(times_us, timeline.edges_us[-1]), np.zeros(len(times_us) + 1)
     for index, (name, size_bytes) in enumerate(held.items()):
         above = below + np.append(size_bytes, size_bytes[-1]) / MIB
         colour = "0.75" if name == EARLIER else style.series(index)["color"]
         look = {"facecolor": colour, "edgecolor": "white", "lw": 0, "hatch": _HATCHES[index % len(_HATCHES)]}
-        ax.fill_between(times_us, below, above, label=name, **look)  # type: ignore[arg-type]
+        ax.fill_between(times_us, below, above, label=style.literal(name), **look)  # type: ignore[arg-type]
         below = above
     usable_mib = timeline.usable_bytes / MIB
     ax.axhline(usable_mib, color=style.BLACK, ls="--", lw=1, label=f"usable L2: {usable_mib:.4g} MiB")
+    if len(timeline.phases) > 1:
+        barriers_us = timeline.time_us(np.array([log.start_tick for log in timeline.phases[1:]]))
+        ax.vlines(barriers_us, 0, usable_mib, color=style.BLACK, ls=":", lw=1, label="next launch or pass")
     ax.set_xlim(0, times_us[-1])
     ax.set_ylim(0, usable_mib * 1.05)
     style.dress(
-        ax, style.caption(timeline.plan.gemm, result.soc, result.schedule), "time (µs)", "held in L2 (MiB)"
+        ax, style.caption(work_of(result), result.soc, result.schedule), "time (µs)", "held in L2 (MiB)"
     )
-    style.legend(ax, columns=5)
+    style.legend(ax, columns=4)
 
 
 def draw_roofline(result: Result, ax: "Axes") -> None:
     case = case_of(result)
-    soc, gemm = case.soc, case.plan.gemm
-    peak = 2 * soc.macs_per_cycle(gemm.dtype) * soc.cores * soc.clock_hz / _TERA
+    soc = case.soc
+    cube_cycles = sum(gemm.flops / 2 / soc.macs_per_cycle(gemm.dtype) for gemm in gemms_of(case))
+    peak = result.flops / cube_cycles * soc.cores * soc.clock_hz / _TERA
     loaded_bytes = sum(traffic.read_bytes for traffic in result.operands.values())
     levels = {
         "memory": (soc.memory_bandwidth_bytes_per_s, result.memory_read_bytes + result.memory_write_bytes),
@@ -163,7 +211,7 @@ def draw_roofline(result: Result, ax: "Axes") -> None:
     ax.set_ylim(top=peak * 1.5)
     for axis in (ax.xaxis, ax.yaxis):
         style.plain_log_ticks(axis)
-    title = style.caption(gemm, result.soc, result.schedule, f"{result.tflops:.4g} TFLOPS")
+    title = style.caption(work_of(result), result.soc, result.schedule, f"{result.tflops:.4g} TFLOPS")
     style.dress(ax, title, "arithmetic intensity (FLOP/byte)", "throughput (TFLOPS)")
     style.legend(ax)
 
@@ -192,12 +240,12 @@ def draw_curve(curve: MissCurve, ax: "Axes") -> None:
 
 
 def draw_curve_of(result: Result, ax: "Axes") -> None:
-    case, start = case_of(result), result._start
-    gemm, soc, schedule, kernel = case.gemm, case.soc, case.schedule, case.kernel
-    draw_curve(miss_curve(gemm, soc, schedule, kernel=kernel, start=start), ax)
+    case = case_of(result)
+    assert isinstance(case, GemmCase)
+    draw_curve(miss_curve(case.gemm, case.soc, case.schedule, kernel=case.kernel, start=result._start), ax)
 
 
-PICTURES = {
+PICTURES: style.Pictures = {
     Result: {
         "waves": draw_waves,
         "cores": draw_cores,

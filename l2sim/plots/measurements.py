@@ -105,7 +105,10 @@ def draw_schedules(result: Confirmation, ax: "Axes", shape: int = 0) -> None:
     )
     if (matmul_us := judged[shape].matmul_us) is not None:
         ax.axvline(matmul_us, color=style.GREY, ls=":", label="torch.matmul")
-    ax.set_yticks(places, [style.literal(trial.name + " (recipe)" * trial.is_recipe) for trial in timed])
+    ax.set_yticks(
+        places,
+        [style.literal(f"{trial.name} (recipe)" if trial.is_recipe else trial.name) for trial in timed],
+    )
     ax.tick_params(axis="y", labelsize="small")
     ax.invert_yaxis()
     title = f"{judged[shape].gemm} on {result.device_name or result.soc.name}: {judged[shape].verdict}"
@@ -130,7 +133,7 @@ def _verdict_summary(result: Confirmation) -> str:
     return f"{result.device_name or result.soc.name}: {result.verdict}; worst regret {result.regret:.1%}"
 
 
-PICTURES = {
+PICTURES: style.Pictures = {
     Confirmation: {"auto": draw_confirmation, "scatter": draw_scatter, "schedules": draw_schedules},
     Validation: {"times": draw_times, "errors": draw_errors},
     Calibration: {"errors": draw_calibration},

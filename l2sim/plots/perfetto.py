@@ -1,21 +1,25 @@
-"""`trace`: one launch as a timeline, in the Trace Event JSON that Perfetto opens."""
+"""`trace`: the event engine's log of a run, in the Trace Event JSON that Perfetto opens."""
 
 import gzip
 import heapq
 import json
-from collections.abc import Iterator
-from itertools import chain, islice
+from collections.abc import Iterator, Sequence
+from itertools import chain, islice, pairwise
+from operator import attrgetter
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from l2sim.engines.timeline import PhaseLog, Timeline
 from l2sim.files.text import PathLike, check_writable, replacing
+from l2sim.plots.rerun import timeline_of, whole_chain, work_of
+from l2sim.program.program import READ, Table
+from l2sim.program.tensors import B
 from l2sim.results import Result
+from l2sim.schedules.plan import Plan
 from l2sim.settings.units import BYTES, MIB
 from l2sim.settings.values import integer
-from l2sim.studies.spans import Span, spans_of
-from l2sim.studies.timeline import Timeline
 from l2sim.version import __version__
 
 DEFAULT_SLICES = 200_000
@@ -28,26 +32,35 @@ _CHIP = 1  # process numbers; each core's follows
 Event = dict[str, Any]
 
 
-def trace(result: Result, path: PathLike, *, max_slices: int = DEFAULT_SLICES) -> None:
-    """Write the timeline of a result of `simulate`. A name that ends in .gz is compressed.
+class Span(NamedTuple):
+    """One slice on one of a core's tracks."""
 
-    The counters cover the whole launch. The tracks of the cores stop after `max_slices` slices.
+    core: int
+    pipe: str
+    name: str  # PTO's name for the instruction, where it has one
+    start_tick: int
+    end_tick: int
+    details: Event | None = None
+
+
+def trace(result: Result | list[Result], path: PathLike, *, max_slices: int = DEFAULT_SLICES) -> None:
+    """Write the timeline of a Result, or of the list that `simulate_chain` returns.
+
+    The counters cover the whole run. The tracks of the cores stop after `max_slices` slices. A name that
+    ends in .gz is compressed.
     """
     max_slices = SLICES.parse("max_slices", max_slices)
     check_writable(path)
-    timeline = Timeline(result, logged=max_slices)
-    about = {
-        "l2sim": __version__,
-        "gemm": str(timeline.plan.gemm),
-        "soc": result.soc,
-        "schedule": result.schedule,
-    }
-    events = chain(_names(timeline), _counters(timeline), _slices(timeline, max_slices))
+    if isinstance(result, list):
+        result = whole_chain(result)
+    timeline, plans = timeline_of(result, kept=max_slices + 1)
+    about = {"l2sim": __version__, "gemm": work_of(result), "soc": result.soc, "schedule": result.schedule}
+    events = chain(_names(timeline), _counters(timeline), _slices(timeline, plans, max_slices))
     opener = gzip.open if Path(path).suffix.lower() == ".gz" else open
     with replacing(path) as scratch, opener(scratch, "wt", encoding="ascii") as file:
         file.write(f'{{"displayTimeUnit":"ns","otherData":{json.dumps(about)},"traceEvents":[')
         for index, event in enumerate(events):
-            file.write(f"{',' * bool(index)}\n{json.dumps(event, separators=(',', ':'))}")
+            file.write(f"{',' if index else ''}\n{json.dumps(event, separators=(',', ':'))}")
         file.write("\n]}\n")
 
 
@@ -62,7 +75,7 @@ def _names(timeline: Timeline) -> Iterator[Event]:
         yield {"ph": "M", "name": f"{kind}_sort_index", **place, "args": {"sort_index": rank}}
 
     yield from metadata("process", {"pid": _CHIP}, f"{timeline.soc.name} (simulated)", 0)
-    for core in np.unique(np.concatenate([run.items["core"] for run in timeline.phases])).tolist():
+    for core in np.unique(np.concatenate([log.items["core"] for log in timeline.phases])).tolist():
         yield from metadata("process", {"pid": _place(core, "tiles")["pid"]}, f"core {core}", core + 1)
         for rank, (pipe, name) in enumerate(_TRACKS.items()):
             yield from metadata("thread", _place(core, pipe), name, rank)
@@ -87,56 +100,104 @@ def _counters(timeline: Timeline) -> Iterator[Event]:
             yield {"ph": "C", "name": name, "pid": _CHIP, "ts": time_us, "args": {unit: value}}
 
 
-def _slices(timeline: Timeline, max_slices: int) -> Iterator[Event]:
-    tiles = list(islice(_tiles(timeline), max_slices // _TILE_SHARE))
-    yield from tiles
-    spans = (
-        span
-        for run in timeline.phases
-        for span in heapq.merge(*spans_of(run, timeline.soc), key=lambda span: span.start_tick)
+def _slices(timeline: Timeline, plans: Sequence[Plan | None], max_slices: int) -> Iterator[Event]:
+    for before, log in pairwise(timeline.phases):
+        yield _mark(
+            timeline, "barrier" if log.launch == before.launch else f"launch {log.launch + 1}", log.start_tick
+        )
+    tiles = chain.from_iterable(
+        _tiles(next(log for log in timeline.phases if log.launch == launch), plan)
+        for launch, plan in enumerate(plans)
+        if plan is not None
     )
-    for span in islice(spans, max_slices - len(tiles)):
-        yield _slice(timeline, span, _describe(timeline, span))
-    if (cut := next(spans, None)) or timeline.transfer_count > max_slices:
-        time_us = _ns(timeline, (cut or span).start_tick) / 1000
-        yield {
-            "ph": "i",
-            "s": "g",
-            "name": f"slices stop here, at {max_slices:,}",
-            "pid": _CHIP,
-            "ts": time_us,
-        }
+    pipes = chain.from_iterable(
+        heapq.merge(
+            _transfers(timeline, log, plans[log.launch]),
+            _staging(timeline, log),
+            _multiplies(log),
+            key=attrgetter("start_tick"),
+        )
+        for log in timeline.phases
+    )
+    for span in islice(chain(islice(tiles, max_slices // _TILE_SHARE), pipes), max_slices):
+        yield _slice(timeline, span)
+    if cut := next(pipes, None):
+        yield _mark(timeline, f"slices stop here, at {max_slices:,}", cut.start_tick)
 
 
-def _tiles(timeline: Timeline) -> Iterator[Event]:
+def _tiles(log: PhaseLog, plan: Plan) -> Iterator[Span]:
     """A tile's loads begin before the previous one is stored, so its slice begins when that one's ends."""
-    runs, items = timeline.phases[0].items, timeline.plan.items
-    free = [0] * timeline.soc.cores
-    for item in np.argsort(runs["end_tick"], kind="stable").tolist():
-        core, _, end_tick, hits, misses = runs[item].tolist()
-        span = Span(core, "tiles", f"tile ({items.m[item]}, {items.n[item]})", free[core], end_tick, item)
+    items, free = plan.items, [log.start_tick] * len(log.phase.first_items)
+    for item in np.argsort(log.items["end_tick"], kind="stable").tolist():
+        core, end_tick, hits, misses = log.items[item].tolist()
+        details = {"item": item, "group": int(items.group[item]), "hits": hits, "misses": misses}
+        yield Span(core, "tiles", f"tile ({items.m[item]}, {items.n[item]})", free[core], end_tick, details)
         free[core] = end_tick
-        yield _slice(
-            timeline, span, {"item": item, "group": int(items.group[item]), "hits": hits, "misses": misses}
+
+
+def _transfers(timeline: Timeline, log: PhaseLog, plan: Plan | None) -> Iterator[Span]:
+    for row in chain.from_iterable(log.transfers):
+        core, item, index, start_tick, end_tick, hits, misses, *_ = row.tolist()
+        transfer = log.phase.transfers[index]
+        reads, operand, rows = transfer["kind"] == READ, transfer["operand"], int(transfer["rows"])
+        if plan is None:
+            name = "read" if reads else "write"
+        elif reads:
+            # ND data is cut into fractals on its way to L1. Anything else is copied as it is.
+            name = "mte_gm_l1_fractal" if operand <= B and not transfer["fractal"] else "mte_gm_l1_burst"
+        else:
+            name = "mte_l0c_gm"
+        details = {
+            "item": item,
+            "operand": timeline.operands[operand],
+            "bytes": rows * int(transfer["row_bytes"]),
+        }
+        details |= {"rows": rows, "hits": hits, "misses": misses}
+        yield Span(core, "mte2" if reads else "fixpipe", name, start_tick, end_tick, details)
+
+
+def _staging(timeline: Timeline, log: PhaseLog) -> Iterator[Span]:
+    """The engine times MTE1 as one step. It is drawn as A and then B, in proportion to their copy times."""
+    for core, compute, start_tick, end_tick in _steps(log, "mte1"):
+        a_cycles = compute["a_bytes"] / timeline.soc.l0a_bytes_per_cycle
+        b_cycles = compute["b_bytes"] / timeline.soc.l0b_bytes_per_cycle
+        middle_tick = start_tick + round((end_tick - start_tick) * a_cycles / (a_cycles + b_cycles))
+        yield Span(core, "mte1", "mte_l1_l0a", start_tick, middle_tick)
+        yield Span(core, "mte1", "mte_l1_l0b", middle_tick, end_tick)
+
+
+def _multiplies(log: PhaseLog) -> Iterator[Span]:
+    return (Span(core, "cube", "mad", start, end) for core, _, start, end in _steps(log, "cube"))
+
+
+def _steps(log: PhaseLog, pipe: str) -> Iterator[tuple[int, Table, int, int]]:
+    """The core, compute, start and end of each step that multiplies anything, by its start on this pipe."""
+    steps = log.steps[log.phase.computes["macs"][log.steps["compute"]] > 0]
+    for step in steps[np.argsort(steps[f"{pipe}_start"], kind="stable")]:
+        yield (
+            int(step["core"]),
+            log.phase.computes[step["compute"]],
+            int(step[f"{pipe}_start"]),
+            int(step[f"{pipe}_end"]),
         )
 
 
-def _describe(timeline: Timeline, span: Span) -> Event:
-    if span.entry is None:
-        return {}
-    entry = {name: int(span.entry[name]) for name in ("operand", "rows", "row_bytes", "hits", "misses")}
-    operand, size_bytes = timeline.operands[entry.pop("operand")], entry["rows"] * entry.pop("row_bytes")
-    return {"item": span.item, "operand": operand, "bytes": size_bytes, **entry}
-
-
-def _slice(timeline: Timeline, span: Span, arguments: Event) -> Event:
+def _slice(timeline: Timeline, span: Span) -> Event:
     # Perfetto counts whole nanoseconds. Rounding the ends, not the length, keeps neighbours from overlapping.
     start, end = _ns(timeline, span.start_tick), _ns(timeline, span.end_tick)
-    event = {"ph": "X", "name": span.name, **_place(span.core, span.pipe)}
-    return (
-        event | {"ts": start / 1000, "dur": (end - start) / 1000} | ({"args": arguments} if arguments else {})
-    )
+    event = {
+        "ph": "X",
+        "name": span.name,
+        **_place(span.core, span.pipe),
+        "ts": start / 1000,
+        "dur": (end - start) / 1000,
+    }
+    return event | {"args": span.details} if span.details else event
+
+
+def _mark(timeline: Timeline, name: str, tick: int) -> Event:
+    return {"ph": "i", "s": "g", "name": name, "pid": _CHIP, "ts": _ns(timeline, tick) / 1000}
 
 
 def _ns(timeline: Timeline, tick: int) -> int:
-    return round(tick * timeline.us_per_tick * 1000)
+    return round((tick - timeline.origin_tick) * timeline.us_per_tick * 1000)

@@ -75,10 +75,15 @@ def _figures(rows: Sequence[Row], value: str, column: str = "") -> Any:
 def _title(sweep: Sweep, *more: str) -> str:
     inputs, changed = sweep.inputs, {target_of(key).owner for key in sweep.varied}
     shapes, socs = inputs["shapes"], inputs["socs"]
-    workload = f"{len(shapes)} shapes" if len(shapes) > 1 else str(Gemm.from_keys(shapes[0]["gemm"]))
-    workload *= len(shapes) > 1 or "gemm" not in changed
-    chip = socs[0]["settings"]["name"] * (len(socs) == 1)
-    return style.caption(workload, chip, "retuned" * bool(inputs["retune"]), *more)
+    if len(shapes) > 1:
+        workload = f"{len(shapes)} shapes"
+    elif "gemm" in changed:
+        workload = ""
+    else:
+        gemms = [shapes[0]["gemm"]] if "gemm" in shapes[0] else shapes[0].get("chain", [])
+        workload = " then ".join(str(Gemm.from_keys(keys)) for keys in gemms) or "streams"
+    chip = socs[0]["settings"]["name"] if len(socs) == 1 else ""
+    return style.caption(workload, chip, "retuned" if inputs["retune"] else "", *more)
 
 
 def draw_sweep(sweep: Sweep, ax: "Axes", value: str = "time_us") -> None:
@@ -88,7 +93,7 @@ def draw_sweep(sweep: Sweep, ax: "Axes", value: str = "time_us") -> None:
 
 
 def _chosen(levels: dict[str, list[Any]], key: str | None, taken: str = "") -> str:
-    others = sorted((one for one in levels if one != taken), key=lambda one: len(levels[one]) == 1)
+    others = sorted((name for name in levels if name != taken), key=lambda name: len(levels[name]) == 1)
     if not others:
         raise InputError(f"a heat map needs two varied keys, and this sweep has only {taken}")
     if key is not None and key not in others:
@@ -112,7 +117,7 @@ def draw_lines(sweep: Sweep, ax: "Axes", x: str | None = None, value: str = "tim
         if value == "time_us" and sweep.inputs["spread"]:
             band = (_figures(rows, value, f"{end}_time_us") for end in ("min", "max"))
             shade: Any = ax.fill_between if dashes else ax.vlines
-            label = "other assumptions" * (index == 0)
+            label = "other assumptions" if index == 0 else ""
             shade(places, *band, lw=0 if dashes else 8, color=look["color"], alpha=0.2, label=label)
     ax.set_ylim(0, ax.get_ylim()[1] * 1.05)
     _slant_long_labels(ax, places)
@@ -156,7 +161,7 @@ def draw_heat_map(
         labels.append(label)
     _slant_long_labels(ax, [tick.get_text() for tick in ax.get_xticklabels()])
     hidden = [key for key in levels if key not in (x, y) and len(levels[key]) > 1]
-    title = _title(sweep, f"fastest over {', '.join(hidden)}" * bool(hidden))
+    title = _title(sweep, f"fastest over {', '.join(hidden)}" if hidden else "")
     style.dress(ax, title, labels[0], labels[1], grid=False)
 
 
@@ -245,7 +250,7 @@ def draw_upgrades(sizing: Sizing, ax: "Axes") -> None:
     style.dress(ax, style.caption(sizing.soc), "time saved (%)", f"setting raised by {RAISE:.0%}")
 
 
-PICTURES = {
+PICTURES: style.Pictures = {
     Sweep: {"auto": draw_sweep, "lines": draw_lines, "heat-map": draw_heat_map},
     Sizing: {
         "auto": draw_sizing,

@@ -1,11 +1,15 @@
 """How every picture looks. Nothing here touches Matplotlib's global settings, or imports it."""
 
 import textwrap
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.axis import Axis
+
+Pictures = dict[type, dict[str, Callable[..., None]]]
+"""For each kind of result, its pictures by name, the usual one first. Each is `draw(result, ax, ...)`."""
 
 # The palette of Okabe and Ito, whose colours stay apart under the common kinds of colour blindness.
 BLUE, ORANGE, GREEN, VERMILION = "#0072B2", "#E69F00", "#009E73", "#D55E00"
@@ -59,7 +63,7 @@ def legend(ax: "Axes", *others: "Axes", columns: int = 3) -> None:
     """One legend for `ax` and its twins, under the x label, where it hides no data."""
     from matplotlib.transforms import offset_copy
 
-    handles = [handle for one in (ax, *others) for handle in one.get_legend_handles_labels()[0]]
+    handles = [handle for axes in (ax, *others) for handle in axes.get_legend_handles_labels()[0]]
     below = offset_copy(ax.transAxes, ax.get_figure(), y=-34, units="points")  # type: ignore[arg-type]
     ax.legend(
         handles=handles,

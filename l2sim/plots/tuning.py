@@ -3,14 +3,14 @@
 import re
 import textwrap
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from l2sim.errors import InputError
 from l2sim.hardware.assumptions import DEFAULT
 from l2sim.plots import style
+from l2sim.plots.rerun import work_of
 from l2sim.schedules.bands import NGroup
 from l2sim.settings.units import BYTES
-from l2sim.studies.timeline import case_of
 from l2sim.tuning.ranking import Candidate, Ranking
 from l2sim.tuning.shape_choices import ShapeTuning
 
@@ -45,14 +45,13 @@ def draw_widths(ranking: Ranking, ax: "Axes") -> None:
         (ranking.recommended, "recommended", "o", style.GREEN),
     ):
         if candidate in candidates:
-            look = {"ms": 11, "mew": 2, "mfc": "none", "mec": colour, "zorder": 4}
-            ax.plot(
-                [candidate.width], [candidate.time_us], marker, label=f"{label}: {candidate.width}", **look
-            )  # type: ignore[arg-type]
-    for name, width in ranking.cliffs.items():
-        if width:
+            look: dict[str, Any] = {"ms": 11, "mew": 2, "mfc": "none", "mec": colour, "zorder": 4}
+            width = widths[candidates.index(candidate)]
+            ax.plot([width], [candidate.time_us], marker, label=f"{label}: {width}", **look)
+    for name, cliff in ranking.cliffs.items():
+        if cliff:
             which, dashes = ("", "--") if name == DEFAULT else (" at safe capacity", ":")
-            ax.axvline(width, color=style.VERMILION, ls=dashes, label=f"cliff{which}: {width}")
+            ax.axvline(cliff, color=style.VERMILION, ls=dashes, label=f"cliff{which}: {cliff}")
     ax.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
     ax.set_ylim(0, max(high) * 1.05)
     style.dress(ax, _title(ranking), "width, swizzleCountN (tile columns)", "time (µs)")
@@ -113,7 +112,7 @@ def _time_range(candidate: Candidate) -> tuple[float, float]:
 
 def _title(ranking: Ranking) -> str:
     result = ranking.recipe.result
-    return style.caption(case_of(result).gemm, result.soc)
+    return style.caption(work_of(result), result.soc)
 
 
 def draw_gains(tuning: ShapeTuning, ax: "Axes") -> None:
@@ -133,7 +132,7 @@ def draw_gains(tuning: ShapeTuning, ax: "Axes") -> None:
     style.legend(ax)
 
 
-PICTURES = {
+PICTURES: style.Pictures = {
     Ranking: {"auto": draw_ranking, "widths": draw_widths, "schedules": draw_schedules, "tiles": draw_tiles},
     ShapeTuning: {"gains": draw_gains},
 }

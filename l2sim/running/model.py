@@ -97,7 +97,7 @@ class Model:
         )
 
     def tallies(
-        self, case: Case, programs: Sequence[Program], progress: Progress | None = None, log_size: int = 0
+        self, case: Case, programs: Sequence[Program], progress: Progress | None = None
     ) -> list[Tally]:
         """The event engine's raw counts, for these Programs one after another on the case's chip."""
         from l2sim.engines.machine import Machine
@@ -110,7 +110,7 @@ class Model:
             if progress:
                 progress(done, total)
 
-        machine = Machine(case.soc, programs, self.engine, self.cache, case.ways, on_progress, log_size)
+        machine = Machine(case.soc, programs, self.engine, self.cache, case.ways, on_progress)
         return [machine.launch(program) for program in programs]
 
     def memory_bytes(self, case: Case) -> int:

@@ -5,18 +5,17 @@ from typing import NamedTuple
 import numpy as np
 
 from l2sim.engines.compiling import inlined, signed, unsigned
-from l2sim.engines.directory import (
-    CLEAN,
+from l2sim.engines.memory.directory import (
     NOBODY,
     Directory,
-    Outcome,
-    Request,
     count_lines,
     enter,
     find,
+    missed,
     remove,
     write_back,
 )
+from l2sim.engines.memory.interface import CLEAN, WRITERS, Lookup, Request
 from l2sim.workload.arithmetic import Ints
 
 
@@ -26,10 +25,17 @@ class BlockCache(NamedTuple):
     directory: Directory
     free_lines: Ints
 
+    @property
+    def written_back(self) -> Ints:
+        return self.directory.written_back
+
+    def resident_lines(self) -> tuple[Ints, Ints]:
+        entries = self.directory.used_entries()
+        return entries["address"], entries["resident"]
+
     def dirty_lines(self) -> Ints:
-        """By writer."""
-        entries = self.directory.entries[: self.directory.pool["used"][0] + 1]
-        return np.bincount(entries["writer"], entries["resident"], 256).astype(np.int64)
+        entries = self.directory.used_entries()
+        return np.bincount(entries["writer"], entries["resident"], WRITERS).astype(np.int64)
 
 
 def new_block_cache(directory: Directory, capacity_lines: int) -> BlockCache:
@@ -37,7 +43,7 @@ def new_block_cache(directory: Directory, capacity_lines: int) -> BlockCache:
 
 
 @inlined
-def access_block(cache: BlockCache, request: Request) -> Outcome:
+def access_block(cache: BlockCache, request: Request) -> Lookup:
     directory = cache.directory
     index = signed(find(directory, request))
     if index != NOBODY:
@@ -46,22 +52,23 @@ def access_block(cache: BlockCache, request: Request) -> Outcome:
             entry.writer = request.writer
         _unlink(directory, index)
         _link_as_newest(directory, index)
-        return Outcome(entry.lines, 0, entry.ready_tick, index)
+        return Lookup(entry.lines, 0, 0, entry.ready_tick)
 
     lines = count_lines(directory, request)
     if not request.allocates:
-        return Outcome(0, lines, 0, NOBODY)
+        return Lookup(0, lines, 0, 0)
     while cache.free_lines[0] < lines and directory.entries[NOBODY].newer != NOBODY:
         _evict_oldest(cache)
     if cache.free_lines[0] < lines:
         # It is larger than the whole cache, so it pushes itself out.
         write_back(directory, request.writer, lines)
-        return Outcome(0, lines, 0, NOBODY)
-    index = enter(directory, request)
-    directory.entries[index].lines = directory.entries[index].resident = lines
-    cache.free_lines[0] -= lines
-    _link_as_newest(directory, index)
-    return Outcome(0, lines, 0, index)
+        directory.pool[0].arriving = NOBODY
+    else:
+        index = enter(directory, request)
+        directory.entries[index].lines = directory.entries[index].resident = lines
+        cache.free_lines[0] -= lines
+        _link_as_newest(directory, index)
+    return missed(directory, 0, lines, 0)
 
 
 @inlined

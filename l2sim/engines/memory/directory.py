@@ -1,35 +1,18 @@
-"""What both caches share: requests, their outcomes, and a hash table of resident rectangles."""
+"""What both compiled caches share: a hash table of resident rectangles, and the lines of a request."""
 
 from typing import NamedTuple
 
 import numpy as np
 
 from l2sim.engines.compiling import Record, inlined, unsigned
-from l2sim.engines.hashing import hash_below
+from l2sim.engines.memory.interface import CLEAN, HASH_FACTORS, WRITERS, Lookup, Request
+from l2sim.engines.tally import integer_columns
 from l2sim.program.program import Table
+from l2sim.workload.arithmetic import Ints
 
 NOBODY = 0  # entry 0 is never handed out: it ends chains and owns empty ways
-CLEAN = 0  # otherwise a line's `writer` is the operand that dirtied it, plus one
-
-
-class Request(NamedTuple):
-    """A strided rectangle of bytes. Its lines are touched in ascending order, each once."""
-
-    address: int
-    rows: int
-    row_bytes: int
-    pitch_bytes: int
-    writer: int
-    allocates: bool
-    exclusive: bool
-
-
-class Outcome(NamedTuple):
-    hits: int
-    misses: int
-    ready_tick: int  # when the last of the lines that hit arrives, or arrived
-    entry: int  # the rectangle's entry afterwards
-
+_FIRST_FACTOR, _SECOND_FACTOR = map(np.uint64, HASH_FACTORS)
+_HALF = np.uint64(32)
 
 ENTRY = np.dtype(
     [
@@ -50,14 +33,18 @@ ENTRY = np.dtype(
     ],
     align=True,
 )
-_POOL = np.dtype([("used", "i8"), ("free", "i8"), ("line_shift", "i8"), ("pending_write_backs", "i8")])
+# `arriving` is the entry that the last access made, and `write_backs` the lines that it has evicted dirty.
+_POOL = integer_columns("used", "free", "line_shift", "arriving", "write_backs")
 
 
 class Directory(NamedTuple):
     pool: Table
     entries: Table
     buckets: Table
-    written_back: Table  # lines, by writer
+    written_back: Ints  # lines, by writer
+
+    def used_entries(self) -> Table:
+        return self.entries[: self.pool["used"][0] + 1]
 
 
 def new_directory(capacity_lines: int, line_size_bytes: int, typical_lines: int) -> Directory:
@@ -66,18 +53,24 @@ def new_directory(capacity_lines: int, line_size_bytes: int, typical_lines: int)
     # Every entry holds a line, but for the newest. Pages of entries that are never used are never mapped.
     entries = np.zeros(capacity_lines + 3, ENTRY)
     buckets = np.zeros(4 * capacity_lines // typical_lines + 16, np.uint32)
-    return Directory(pool, entries, buckets, np.zeros(256, np.int64))
+    return Directory(pool, entries, buckets, np.zeros(WRITERS, np.int64))
 
 
 @inlined
-def whole_lines(directory: Directory, request: Request) -> Request:
+def hash_below(key: int, bound: int) -> int:
+    """A well-mixed number in [0, bound), for a bound of at most 2^32."""
+    mixed = np.uint64(key) * _FIRST_FACTOR
+    mixed = (mixed ^ (mixed >> _HALF)) * _SECOND_FACTOR
+    return np.int64((mixed >> _HALF) * np.uint64(bound) >> _HALF)  # type: ignore[return-value]
+
+
+@inlined
+def whole_lines(directory: Directory, address: int, row_bytes: int, pitch_bytes: int) -> tuple[int, int]:
     """Widen the rows to line boundaries, so that short rows in the same lines are one rectangle."""
     mask = (1 << directory.pool[0].line_shift) - 1
-    address, rows, row_bytes, pitch = request.address, request.rows, request.row_bytes, request.pitch_bytes
-    if pitch & mask == 0:
-        row_bytes = ((address & mask) + row_bytes + mask) & ~mask
-        address &= ~mask
-    return Request(address, rows, row_bytes, pitch, request.writer, request.allocates, request.exclusive)
+    if pitch_bytes & mask:
+        return address, row_bytes
+    return address & ~mask, ((address & mask) + row_bytes + mask) & ~mask
 
 
 @inlined
@@ -128,7 +121,7 @@ def enter(directory: Directory, request: Request) -> int:
         pool.used += 1
         index = pool.used
     entry: Record = directory.entries[index]
-    pool.free = entry.chain
+    pool.free, pool.arriving = entry.chain, index
     entry.address, entry.rows = request.address, request.rows
     entry.row_bytes, entry.pitch_bytes = request.row_bytes, request.pitch_bytes
     entry.lines = entry.resident = entry.fetched_tick = entry.ready_tick = 0
@@ -158,4 +151,18 @@ def remove(directory: Directory, index: int) -> None:
 def write_back(directory: Directory, writer: int, lines: int) -> None:
     if writer != CLEAN:
         directory.written_back[writer] += lines
-        directory.pool[0].pending_write_backs += lines
+        directory.pool[0].write_backs += lines
+
+
+@inlined
+def missed(directory: Directory, hits: int, misses: int, ready_tick: int) -> Lookup:
+    """End an access that may have evicted lines."""
+    pool = directory.pool[0]
+    write_backs, pool.write_backs = pool.write_backs, 0
+    return Lookup(hits, misses, write_backs, ready_tick)
+
+
+@inlined
+def arrive(directory: Directory, tick: int) -> None:
+    entry = directory.entries[unsigned(directory.pool[0].arriving)]
+    entry.fetched_tick, entry.ready_tick = tick, max(tick, entry.ready_tick)

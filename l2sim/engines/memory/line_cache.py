@@ -13,19 +13,18 @@ from typing import NamedTuple
 import numpy as np
 
 from l2sim.engines.compiling import HOST_LINE_BYTES, Record, inlined, prefetch, signed, unsigned
-from l2sim.engines.directory import (
-    CLEAN,
+from l2sim.engines.memory.directory import (
     NOBODY,
     Directory,
-    Outcome,
-    Request,
     enter,
     find,
+    hash_below,
     lines_of_row,
+    missed,
     remove,
     write_back,
 )
-from l2sim.engines.hashing import hash_below
+from l2sim.engines.memory.interface import CLEAN, WRITERS, Lookup, Request
 from l2sim.hardware.soc import MAX_WAYS, Soc
 from l2sim.program.program import Table
 from l2sim.workload.arithmetic import Ints
@@ -34,7 +33,6 @@ _LRU, _FIFO, _RANDOM = range(3)
 _ABSENT = -1
 _PREFETCHED_ROWS = 1024
 _OWN_FETCH = -1
-MAX_SPANNED_LINES = 2**63 // MAX_WAYS  # the clock of recency advances by each transfer's span
 
 _WAY = np.dtype([("line", "u4"), ("owner", "u4")])
 _WAY_BYTES = _WAY.itemsize
@@ -62,13 +60,20 @@ class LineCache(NamedTuple):
     stamps: Ints  # by entry; a line was last used at its owner's stamp plus its own number
     history: Ints  # by set. LRU: equal for sets with equal histories. Otherwise: fills so far.
 
+    @property
+    def written_back(self) -> Ints:
+        return self.directory.written_back
+
+    def resident_lines(self) -> tuple[Ints, Ints]:
+        entries = self.directory.used_entries()
+        return entries["address"], entries["resident"]
+
     def dirty_lines(self) -> Ints:
-        """By writer."""
-        entries = self.directory.entries[: self.directory.pool["used"][0] + 1]
-        lines = np.bincount(entries["writer"], entries["resident"], 256)
+        entries = self.directory.used_entries()
+        lines = np.bincount(entries["writer"], entries["resident"], WRITERS)
         inherits = entries["mixed"] & (entries["writer"] == CLEAN) & (entries["resident"] > 0)
         if inherits.any():
-            lines += np.bincount(self.pasts["writer"][inherits[self.ways["owner"]]], minlength=256)
+            lines += np.bincount(self.pasts["writer"][inherits[self.ways["owner"]]], minlength=WRITERS)
         return lines.astype(np.int64)
 
 
@@ -83,7 +88,7 @@ def new_line_cache(directory: Directory, soc: Soc, ways: int) -> LineCache:
 
 
 @inlined
-def access_lines(cache: LineCache, request: Request) -> Outcome:
+def access_lines(cache: LineCache, request: Request) -> Lookup:
     directory = cache.directory
     known = signed(find(directory, request))
     entry = directory.entries[unsigned(known)]
@@ -91,7 +96,7 @@ def access_lines(cache: LineCache, request: Request) -> Outcome:
         if request.writer != CLEAN:
             entry.writer = request.writer
         _stamp(cache, known, request)
-        return Outcome(entry.lines, 0, entry.ready_tick, known)
+        return Lookup(entry.lines, 0, 0, entry.ready_tick)
 
     may_hit = known != NOBODY or not (request.exclusive and request.allocates)
     mixed = not request.exclusive or (known != NOBODY and (entry.mixed or entry.writer != CLEAN))
@@ -107,9 +112,9 @@ def access_lines(cache: LineCache, request: Request) -> Outcome:
         hits = _touch_each_line(cache, request, index)
     else:
         _fill_absent_lines(cache, request, index)
-    outcome = Outcome(hits, entry.lines - hits, entry.ready_tick, index)
+    lookup = missed(directory, hits, entry.lines - hits, entry.ready_tick)
     _release(directory, index, 1)
-    return outcome
+    return lookup
 
 
 @inlined

@@ -1,0 +1,71 @@
+"""Replacement policies for the plain L2. The compiled line cache has the same three built in."""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable
+from typing import Protocol
+
+from l2sim.engines.memory.interface import HASH_FACTORS
+from l2sim.hardware.soc import Soc
+
+
+class Policy(Protocol):
+    """It hears of every hit and fill, and owns its state. L2 asks for a victim only when the set is full."""
+
+    def hit(self, set_index: int, way: int) -> None: ...
+
+    def fill(self, set_index: int, way: int) -> None: ...
+
+    def victim(self, set_index: int) -> int: ...
+
+
+class Fifo:
+    """Evict the line that was filled first."""
+
+    def __init__(self, soc: Soc, ways: int) -> None:
+        self._queues: dict[int, list[int]] = defaultdict(list)  # of each set's ways, the next victim first
+
+    def hit(self, set_index: int, way: int) -> None:
+        pass
+
+    def fill(self, set_index: int, way: int) -> None:
+        queue = self._queues[set_index]
+        if way in queue:
+            queue.remove(way)
+        queue.append(way)
+
+    def victim(self, set_index: int) -> int:
+        return self._queues[set_index][0]
+
+
+class Lru(Fifo):
+    """Evict the line that has been unused for longest: a hit renews a line as a fill does."""
+
+    def hit(self, set_index: int, way: int) -> None:
+        self.fill(set_index, way)
+
+
+class Random:
+    """Evict any line. The choice depends only on the seed, the set and the number of its fills."""
+
+    def __init__(self, soc: Soc, ways: int) -> None:
+        self._sets, self._seed, self._ways = soc.l2_sets, soc.seed, ways
+        self._fills: Counter[int] = Counter()
+
+    def hit(self, set_index: int, way: int) -> None:
+        pass
+
+    def fill(self, set_index: int, way: int) -> None:
+        self._fills[set_index] += 1
+
+    def victim(self, set_index: int) -> int:
+        return hash_below((self._fills[set_index] * self._sets + set_index) ^ (self._seed << 32), self._ways)
+
+
+POLICIES: dict[str, Callable[[Soc, int], Policy]] = {"lru": Lru, "fifo": Fifo, "random": Random}
+
+
+def hash_below(key: int, bound: int) -> int:
+    """A well-mixed number in [0, bound), which is the same on every machine."""
+    mixed = key * HASH_FACTORS[0] % 2**64
+    mixed = (mixed ^ (mixed >> 32)) * HASH_FACTORS[1] % 2**64
+    return (mixed >> 32) * bound >> 32

@@ -1,0 +1,165 @@
+"""What happens when: the event engine's log of some launches, condensed for traces and pictures.
+
+Memory grows with the items and with the rows that are kept, not with the transfers.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from l2sim.engines.costs import TICKS_PER_CYCLE, Floats
+from l2sim.engines.machine import Machine
+from l2sim.engines.tally import Log, integer_columns
+from l2sim.hardware.soc import Soc
+from l2sim.program.program import READ, Phase, Program, Table
+from l2sim.workload.arithmetic import Ints
+
+SAMPLES = 400  # of each counter
+EARLIER = "earlier launch"
+FLOWS = ("load_bytes", "store_bytes", "read_hits", "read_misses", "fetched_lines", "written_lines")
+_MAX_SLICE = 2**16  # transfers
+_STEPS_AHEAD = 2**16  # a step is logged once its data are requested, which may be before earlier steps are
+_ITEM = integer_columns("core", "end_tick", "hits", "misses")
+
+
+@dataclass(eq=False)
+class PhaseLog:
+    """One phase of the measured launch at position `launch`. Ticks are the machine's own."""
+
+    launch: int
+    phase: Phase
+    start_tick: int
+    items: Table  # the core of each, when its last transfer ends, and the lines that it reads
+    steps: Table  # the first rows of the engine's Log
+    transfers: list[Table] = field(default_factory=list)  # likewise, in slices
+
+
+class Timeline:
+    """Runs `earlier` and then `measured`, and watches those. It keeps the first `kept` transfers and steps.
+
+    `expected_cycles`, roughly how long they take, sets the length of the intervals over which `flow` counts.
+    """
+
+    def __init__(
+        self,
+        soc: Soc,
+        cache: str,
+        ways: int,
+        earlier: Sequence[Program],
+        measured: Sequence[Program],
+        expected_cycles: float,
+        kept: int = 0,
+    ) -> None:
+        self.soc, self.operands = soc, measured[0].operands
+        self.usable_bytes = ways * soc.l2_sets * soc.line_size_bytes
+        self.us_per_tick = 1e6 / (soc.clock_hz * TICKS_PER_CYCLE)
+        self.phases: list[PhaseLog] = []
+        self._interval_ticks = max(1, round(expected_cycles * TICKS_PER_CYCLE / SAMPLES))
+        self._flows = np.zeros((len(FLOWS), 0))
+        self._tensors = _TensorMap(measured, soc.line_size_bytes)
+        self._occupancy: list[tuple[int, Ints]] = []
+        self._kept, self._served = kept, 0
+        self._transfer_count = sum(program.transfer_count for program in measured)
+        self._machine = Machine(soc, [*earlier, *measured], "event", cache, ways, self._read_slice)
+        self.origin_tick = sum(self._machine.launch(program).ticks for program in earlier)
+        slice_length = min(max(1, self._transfer_count // SAMPLES), _MAX_SLICE)
+        steps_left = kept + _STEPS_AHEAD if kept else 0
+        for launch, program in enumerate(measured):
+            for phase in program.phases:
+                self._log = Log.with_room(slice_length, steps_left)
+                items = np.zeros(len(phase.items), _ITEM)
+                self.phases.append(PhaseLog(launch, phase, self._machine.tick, items, self._log.steps))
+                self._machine.run_phase(phase, self._log)
+                self.phases[-1].steps = self._log.take("steps")
+                steps_left -= len(self.phases[-1].steps)
+
+    def time_us(self, ticks: Ints) -> Floats:
+        """From the start of the first measured launch. Launches follow one another without a gap."""
+        return np.asarray((ticks - self.origin_tick) * self.us_per_tick, float)
+
+    @property
+    def edges_us(self) -> Floats:
+        """Of the intervals over which `flow` counts."""
+        edges = self.origin_tick + np.arange(self._flows.shape[1] + 1) * self._interval_ticks
+        return self.time_us(np.minimum(edges, self._machine.tick))
+
+    def flow(self, name: str) -> Floats:
+        """How much of one of FLOWS passes in each interval."""
+        return np.asarray(self._flows[FLOWS.index(name)], float)
+
+    def occupancy(self) -> tuple[Floats, dict[str, Ints]]:
+        """Times in microseconds, and the bytes that each tensor has in L2 at those times."""
+        ticks, lines = (np.array(column) for column in zip(*self._occupancy, strict=True))
+        held = zip(self._tensors.names, lines.T * self.soc.line_size_bytes, strict=True)
+        return self.time_us(ticks), {name: size_bytes for name, size_bytes in held if size_bytes.any()}
+
+    def _read_slice(self, served: int) -> None:
+        if not (served and self.phases):
+            return
+        current, rows = self.phases[-1], self._log.take("transfers")
+        transfers = current.phase.transfers[rows["transfer"]]
+        reads, size_bytes = transfers["kind"] == READ, transfers["rows"] * transfers["row_bytes"]
+        hits, misses = rows["hits"] * reads, rows["misses"] * reads
+        current.items["core"][rows["item"]] = rows["core"]
+        np.maximum.at(current.items["end_tick"], rows["item"], rows["end_tick"])
+        np.add.at(current.items["hits"], rows["item"], hits)
+        np.add.at(current.items["misses"], rows["item"], misses)
+        self._add_flows(
+            rows, [size_bytes * reads, size_bytes * ~reads, hits, misses, rows["fetched"], rows["written"]]
+        )
+        if self._served < self._kept:
+            current.transfers.append(rows[: self._kept - self._served])
+        self._served += served
+        if self._served * SAMPLES >= (len(self._occupancy) + 1) * self._transfer_count:
+            held = self._tensors.lines_by_tensor(*self._machine.memory.l2.resident_lines())
+            self._occupancy.append((rows["start_tick"][-1], held))
+
+    def _add_flows(self, rows: Table, amounts: list[Ints]) -> None:
+        """Spread each transfer's amount of each of FLOWS evenly over its span."""
+        start, end = (rows[name][:, None] - self.origin_tick for name in ("start_tick", "end_tick"))
+        first, last = start.min() // self._interval_ticks, (end.max() - 1) // self._interval_ticks
+        edges = np.arange(first, last + 2) * self._interval_ticks
+        shares = np.diff(np.clip((edges - start) / (end - start), 0, 1))
+        if last >= self._flows.shape[1]:
+            self._flows = np.pad(self._flows, ((0, 0), (0, last + 1 - self._flows.shape[1])))
+        self._flows[:, first : last + 1] += np.array(amounts) @ shares
+
+
+class _TensorMap:
+    """Names each address after the operand of the first phase that touches it, or else EARLIER."""
+
+    def __init__(self, programs: Sequence[Program], line_bytes: int) -> None:
+        self.names: list[str] = []
+        self._line_bytes = line_bytes
+        self._ranges = []  # of each phase, by rising start: where each starts, how far any reach, and whose
+        for launch, program in enumerate(programs, 1):
+            for phase in program.phases:
+                begin, end = _address_ranges(phase)
+                order = np.argsort(begin, kind="stable")
+                tensor = len(self.names) + phase.transfers["operand"][order].astype(np.int64)
+                self._ranges.append((begin[order] // line_bytes, np.maximum.accumulate(end[order]), tensor))
+            self.names += [
+                f"{name} of launch {launch}" if programs[1:] else name for name in program.operands
+            ]
+        self.names.append(EARLIER)
+
+    def lines_by_tensor(self, addresses: Ints, lines: Ints) -> Ints:
+        """Add up groups of lines that begin at these addresses, in the order of `names`."""
+        owner = np.full(len(addresses), len(self.names) - 1)
+        for first_line, reach, tensor in reversed(self._ranges):
+            place = np.searchsorted(first_line, addresses // self._line_bytes, side="right") - 1
+            owner = np.where((place >= 0) & (addresses < reach[place]), tensor[place], owner)
+        return np.bincount(owner, lines, len(self.names)).astype(np.int64)
+
+
+def _address_ranges(phase: Phase) -> tuple[Ints, Ints]:
+    """For each row of the phase's transfers, the addresses between which all the items make it."""
+    transfers, by_shape = phase.transfers, (len(phase.shapes), phase.bases.shape[1])
+    lowest, highest = np.full(by_shape, phase.bases.max()), np.zeros(by_shape, np.int64)
+    np.minimum.at(lowest, phase.items["shape_index"], phase.bases)
+    np.maximum.at(highest, phase.items["shape_index"], phase.bases)
+    shape = np.searchsorted(phase.shapes["first_load"], np.arange(len(transfers)), side="right") - 1
+    offset, operand = transfers["offset"], transfers["operand"]
+    span_bytes = (transfers["rows"] - 1) * transfers["pitch_bytes"] + transfers["row_bytes"]
+    return lowest[shape, operand] + offset, highest[shape, operand] + offset + span_bytes
