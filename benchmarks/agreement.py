@@ -29,7 +29,7 @@ def errors_of(case: dict[str, Any]) -> Errors:
     line = block if block.cache == "line" else l2sim.simulate(**case)
     time, hit_rate = line.time_us, line.l2_read_hit_rate
     fast = (l2sim.simulate(**case, engine="analytic"), block)
-    gaps = [gap for one in fast for gap in (one.time_us / time - 1, one.l2_read_hit_rate - hit_rate)]
+    gaps = [gap for result in fast for gap in (result.time_us / time - 1, result.l2_read_hit_rate - hit_rate)]
     return Errors(*gaps, block.cache == "block")
 
 

@@ -9,7 +9,7 @@ from baseline import best_seconds
 import l2sim
 from l2sim.cases.gemm import GemmCase
 
-# The pitch sets what a miss costs the line cache, so all sizes have the same one.
+# The pitch sets what a miss costs the line cache, so all sizes have the same result.
 BASE = l2sim.Gemm(m=1024, n=16384, k=6144, lda=61440, ldb=61440)
 LARGER = (BASE.replace(m=10 * BASE.m), BASE.replace(k=10 * BASE.k))
 PATHS = {"line": {}, "block": {"cache": "block"}, "analytic": {"engine": "analytic"}}
@@ -31,8 +31,8 @@ def print_growth() -> None:
     for name, options in PATHS.items():
         works = [partial(l2sim.simulate, gemm, CHIP, "row-major", **options) for gemm in (BASE, *LARGER)]
         results = [work() for work in works]
-        assert all(name in (one.cache, one.engine) for one in results)
-        assert all(abs(one.l2_read_hit_rate - results[0].l2_read_hit_rate) < 0.02 for one in results)
+        assert all(name in (result.cache, result.engine) for result in results)
+        assert all(abs(result.l2_read_hit_rate - results[0].l2_read_hit_rate) < 0.02 for result in results)
         base, *larger = (best_seconds(work, 3) for work in works)
         cells = [f"{seconds / base:.1f}x" for seconds in larger] + [f"{peak_mib(work):.1f}" for work in works]
         print(f"| {name} | {' | '.join(cells)} |", flush=True)

@@ -34,14 +34,14 @@ def print_engines() -> None:
     columns = [seconds_of(case) for case in cases]
     print(f"| One launch | {' | '.join(hit_rates)} | Target |\n|---|---|---|---|---|")
     for path in columns[0]:
-        print(f"| {path} | {' | '.join(f'{one[path] * 1e3:,.2f} ms' for one in columns)} | |")
+        print(f"| {path} | {' | '.join(f'{column[path] * 1e3:,.2f} ms' for column in columns)} | |")
     for fast, slow, target in (
         ("line", "pycachesim", 5),
         ("block", "pycachesim", 50),
         ("block", "SimPy", 100),
         ("analytic", "block", 30),
     ):
-        ratios = " | ".join(f"{one[slow] / one[fast]:,.1f}x" for one in columns)
+        ratios = " | ".join(f"{column[slow] / column[fast]:,.1f}x" for column in columns)
         print(f"| {fast} against {slow} | {ratios} | {target}x |")
 
 
@@ -50,7 +50,7 @@ def print_searches() -> None:
 
     def each_ms(run: object) -> float:
         return (
-            best_seconds(lambda: [run(GemmCase.of(README_GEMM, soc, one, kernel)) for one in widths], 3)
+            best_seconds(lambda: [run(GemmCase.of(README_GEMM, soc, width, kernel)) for width in widths], 3)
             / 16e-3
         )
 
@@ -67,14 +67,14 @@ def print_searches() -> None:
         each_ms(ANALYTIC.estimate_us),
     )
     explained = each_ms(ANALYTIC.run)
-    one, two = tune_seconds(1), tune_seconds(2)
+    serial, parallel = tune_seconds(1), tune_seconds(2)
     print("\n| Searching the README's GEMM | Time | Ratio | Target |\n|---|---|---|---|")
     print(f"| a candidate by block, its Plan included | {block:.1f} ms | | |")
     print(f"| by analytic, main figures only | {analytic:.2f} ms | {block / analytic:.0f}x | 30x |")
     print(f"| by analytic, as an explained Result | {explained:.2f} ms | {block / explained:.0f}x | |")
     print(f"| by analytic, each on a new chip | {best_seconds(sweep, 3) / 200e-3:.2f} ms | | |")
-    print(f"| `tune` on one thread | {one:.1f} s | | |")
-    print(f"| `tune` on two threads | {two:.1f} s | {one / two:.2f}x | 1.8x |")
+    print(f"| `tune` on one thread | {serial:.1f} s | | |")
+    print(f"| `tune` on two threads | {parallel:.1f} s | {serial / parallel:.2f}x | 1.8x |")
 
 
 if __name__ == "__main__":

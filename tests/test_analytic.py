@@ -38,6 +38,21 @@ def test_one_tile_by_hand():
     )
 
 
+@pytest.mark.parametrize("load_bytes_per_cycle", [32, 256], ids=["load-bound", "cube-bound"])
+@pytest.mark.parametrize("buffers", [1, 2, 3])
+@pytest.mark.parametrize(
+    "change", [{}, {"l0_buffers": 1}, {"accumulators": 2}, {"unit_flag": True}, {"sync_cycles": 40}], ids=str
+)
+def test_the_closed_form_of_a_core_follows_the_event_engine(load_bytes_per_cycle, buffers, change):
+    """One core whose misses cost nothing, so that only its pipeline counts."""
+    soc = ROUND_CHIP.replace(load_bytes_per_cycle=load_bytes_per_cycle, l1_size="4MiB", l0c_size="256KiB")
+    gemm, kernel = Gemm(m=512, n=256, k=2048), l2sim.load_kernel(buffers=buffers, **change)
+    # It is exact unless L0 has a single slot, when it overlaps a little too few steps.
+    tolerance = 0 if min(buffers, kernel.l0_buffers) == 2 else 0.025
+    exact = l2sim.simulate(gemm, soc, kernel=kernel)
+    assert analytic(gemm, soc, kernel=kernel).cycles == pytest.approx(exact.cycles, rel=tolerance)
+
+
 def test_a_ninth_tile_takes_a_whole_wave():
     eight, nine = (
         analytic(Gemm(m=128 * tiles, n=256, k=4096), ROUND_CHIP.replace(cores=8)) for tiles in (8, 9)

@@ -3,9 +3,11 @@
 from dataclasses import fields, replace
 from math import gcd, lcm
 from operator import attrgetter
+from threading import Lock
 from typing import NamedTuple
 
 import numpy as np
+from cachetools import cached
 
 from l2sim.analytic import records
 from l2sim.analytic.paces import Paces, paces_of
@@ -29,24 +31,25 @@ COSTLESS = (
     *("name", "origins", "launch_us", "l2_size_bytes", "l2_ways", "l2_index", "l2_capacity", "l2_merging"),
     *("memory_bandwidth_bytes_per_s", "other_memory_bandwidth_bytes_per_s", "cores"),
 )
-_costly_figures = attrgetter(*(one.name for one in fields(Soc) if one.name not in COSTLESS))
+_costly_figures = attrgetter(*(figure.name for figure in fields(Soc) if figure.name not in COSTLESS))
 _MAX_CLASSES = 128
 _MAX_CLASS_LEVELS = 2**22
+_PACES_LOCK = Lock()
 _NOTHING = np.zeros(0)
 _NO_SHARERS = np.zeros((0, CROWDED_OPERANDS), np.int64)
 
 
-class Launch(NamedTuple):
-    """The raw outcome of the measured launch."""
+class WalkResult(NamedTuple):
+    """The state of the walk after the measured launch, from which report.py makes its figures."""
 
     case: GemmCase
     walk: Walk
     phases: list[tuple[Ints, Work]]  # each with the operand of each of its streams
-    began: float
+    start_tick: float
     ticks: int
 
 
-def launch(case: GemmCase, start: str, capacities: Floats = _NOTHING) -> Launch:
+def predict(case: GemmCase, start: str, capacities: Floats = _NOTHING) -> WalkResult:
     """`capacities`, in lines, are those of other L2s whose misses should be counted on the way."""
     strips, tiles = strips_of(case.plan, case.soc)
     walk = _new_walk(case.soc, strips, 1 if start == "cold" else 2, capacities)
@@ -62,7 +65,7 @@ def launch(case: GemmCase, start: str, capacities: Floats = _NOTHING) -> Launch:
             f"this would take more than the limit of {MAX_TICKS // TICKS_PER_CYCLE:.1e} cycles; "
             "check the chip's rates and the problem's size"
         )
-    return Launch(case, walk, phases, began, max(1, round(end - began)))
+    return WalkResult(case, walk, phases, began, max(1, round(end - began)))
 
 
 def _run(case: GemmCase, strips: Strips, tiles: Ints, walk: Walk) -> tuple[Walk, list[tuple[Ints, Work]]]:
@@ -89,11 +92,12 @@ def _work(case: GemmCase, strips: Strips, number: int, tiles: Ints) -> Work:
         if kernel.shuffle_k:
             rotations = first_rounds(plan) * kernel.a_depth / (plan.items.k_end - plan.items.k_begin)
 
+    @cached(strips.paces, key=lambda: (number, _costly_figures(soc)), lock=_PACES_LOCK)
     def find_paces() -> Paces:
         phase = replace(stage.phase, pipeline=pipeline) if number else multiplying(stage.phase, plan, soc)
         return paces_of(phase, stage.operands, kernel.resident, soc)
 
-    paces: Paces = strips.paces.get((number, _costly_figures(soc)), find_paces)
+    paces = find_paces()
     if plan.cores > paces.free_sharers:
         sharers = count_sharers(plan, first_rounds(plan) if kernel.shuffle_k else 0)
     else:
@@ -107,7 +111,7 @@ def _work(case: GemmCase, strips: Strips, number: int, tiles: Ints) -> Work:
         queued=pipeline.queued,
         accumulators=pipeline.accumulators,
         unit_flag=pipeline.unit_flag,
-        overlap=float(pipeline.unit_flag * soc.unit_flag_overlap),
+        overlap=float(soc.unit_flag_overlap) if pipeline.unit_flag else 0.0,
     )
     by_shape, by_stream = (soc.cores, len(paces.shapes)), (soc.cores, len(stage.operands))
     counters = np.zeros(by_shape), np.zeros(by_stream), np.zeros(by_stream)
@@ -161,7 +165,7 @@ def _set_classes(soc: Soc, strips: Strips, levels: int) -> tuple[int, list[int]]
     classes = every = lcm(*periods)
     if classes > (most := min(_MAX_CLASSES, _MAX_CLASS_LEVELS // levels)):
         classes = next((count for count in range(most, 0, -1) if every % count == 0), 1)
-    return classes * (classes > 1), [gcd(period, classes) for period in periods]
+    return classes if classes > 1 else 0, [gcd(period, classes) for period in periods]
 
 
 def _with_more_levels(walk: Walk) -> Walk:

@@ -4,7 +4,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from l2sim.analytic.strips import mean_lines
 from l2sim.engines.costs import Floats, costs_of
 from l2sim.hardware.soc import Soc
 from l2sim.program.program import CROWDED_OPERANDS, UPDATE, Phase, Table
@@ -63,6 +62,16 @@ def paces_of(phase: Phase, operands: Ints, resident: str | None, soc: Soc) -> Pa
     return Paces(_shapes(phase, computes, flows), flows, (1 + _NEGLIGIBLE) / slowing)
 
 
+def _mean_lines(rectangles: Any, line_bytes: int) -> Floats:
+    """The lines that each transfer touches, over the alignments that its pitch can give it."""
+    rows, row_bytes, pitch = (rectangles[name] for name in ("rows", "row_bytes", "pitch_bytes"))
+    grain = np.gcd(np.where(pitch > 0, pitch, row_bytes), line_bytes)
+    slack = line_bytes - grain
+    apart = rows * (-(-row_bytes // grain) * grain + slack)
+    lines: Floats = np.minimum(apart, (rows - 1) * pitch + row_bytes + line_bytes - 1) // line_bytes
+    return np.where(rows * pitch > apart, apart / line_bytes, lines)
+
+
 def _flows(phase: Phase, transfers: Table, operands: Ints, soc: Soc) -> Table:
     count, line_bytes = len(phase.shapes), soc.line_size_bytes
     stream_of = np.zeros(operands.max() + 1, np.int64)
@@ -73,7 +82,7 @@ def _flows(phase: Phase, transfers: Table, operands: Ints, soc: Soc) -> Table:
     def total(values: Any) -> Floats:
         return np.asarray(np.bincount(cell, values, count * len(operands)), float).reshape(count, -1)
 
-    lines, size_bytes = mean_lines(transfers, line_bytes), transfers["rows"] * transfers["row_bytes"]
+    lines, size_bytes = _mean_lines(transfers, line_bytes), transfers["rows"] * transfers["row_bytes"]
     flows = np.zeros((count, len(operands)), FLOW)
     flows["lines"], flows["bytes"] = total(lines), total(size_bytes)
     flows["hit_ticks"], flows["ticks_per_sharer"] = (

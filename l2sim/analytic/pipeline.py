@@ -1,4 +1,8 @@
-"""The time of one tile on one core, in closed form: a roofline of loads against multiplies."""
+"""The time of one tile on one core, in closed form: a roofline of loads against multiplies.
+
+The event engines take every K step in turn, and avoiding that is this engine's purpose, so their timing
+cannot be reused here. tests/test_analytic.py holds the two together.
+"""
 
 from typing import NamedTuple
 

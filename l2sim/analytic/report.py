@@ -1,10 +1,10 @@
-"""From the outcome of a walk to what callers see."""
+"""The analytic engine's counters, its explanation and its miss curve, each made from a WalkResult."""
 
 import numpy as np
 
 from l2sim.analytic import model
 from l2sim.analytic.curve import MissCurve
-from l2sim.analytic.model import Launch
+from l2sim.analytic.model import WalkResult
 from l2sim.cases.chips import analytic_limits
 from l2sim.cases.gemm import GemmCase
 from l2sim.engines.costs import Floats
@@ -20,18 +20,18 @@ def sets_sway(case: GemmCase, start: str) -> float:
     It is the range between this L2 with its conflicts, and evenly filled ones a way smaller and larger.
     """
     capacities = case.soc.l2_sets * np.array([max(case.ways - 1.5, 0.5), case.ways + 1.0])
-    launch = model.launch(case, start, capacities)
-    state = launch.walk.state[0]
-    fetched = [state["fetched"], *(launch.walk.curve.sum(axis=1) + compulsory_lines(launch).sum())]
+    walked = model.predict(case, start, capacities)
+    state = walked.walk.state[0]
+    fetched = [state["fetched"], *(walked.walk.curve.sum(axis=1) + compulsory_lines(walked).sum())]
     return float(np.ptp(fetched) / state["read_lines"])
 
 
-def tally_of(launch: Launch) -> Tally:
+def tally_of(walked: WalkResult) -> Tally:
     """The counters that an event engine would give. Every line that becomes dirty is written in the end."""
-    cores = launch.walk.cores
+    cores = walked.walk.cores
     sums = {name: np.zeros((len(cores), len(OPERANDS))) for name in COUNTS.names or ()}
     mte1, cube = np.zeros((2, len(cores)))
-    for operands, work in launch.phases:
+    for operands, work in walked.phases:
         lines, size_bytes = work.runs @ work.flows["lines"], work.runs @ work.flows["bytes"]
         hits = np.maximum(lines - work.misses, 0)
         for streams, names in (
@@ -49,19 +49,19 @@ def tally_of(launch: Launch) -> Tally:
     counts = _whole(np.stack(list(sums.values()), axis=-1)).view(COUNTS)[..., 0]
     nothing = np.zeros(len(OPERANDS), np.int64)
     return Tally(
-        ticks=launch.ticks,
-        core_ticks=_core_ticks(launch),
+        ticks=walked.ticks,
+        core_ticks=_core_ticks(walked),
         mte1_ticks=_whole(mte1),
         cube_ticks=_whole(cube),
-        memory_ticks=round(float(launch.walk.state["memory_ticks"][0])),
+        memory_ticks=round(float(walked.walk.state["memory_ticks"][0])),
         counts=counts,
         written_back=nothing,
         newly_dirty=nothing,
     )
 
 
-def _core_ticks(launch: Launch) -> Ints:
-    ticks: Ints = np.rint(np.maximum(launch.walk.cores["store_end"] - launch.began, 0)).astype(np.int64)
+def _core_ticks(walked: WalkResult) -> Ints:
+    ticks: Ints = np.rint(np.maximum(walked.walk.cores["store_end"] - walked.start_tick, 0)).astype(np.int64)
     return ticks
 
 
@@ -72,20 +72,20 @@ def _whole(by_core: Floats) -> Ints:
     return whole
 
 
-def compulsory_lines(launch: Launch) -> Floats:
+def compulsory_lines(walked: WalkResult) -> Floats:
     """By operand."""
-    lines: Floats = launch.walk.operands["compulsory"].copy()
-    for operands, work in launch.phases:
+    lines: Floats = walked.walk.operands["compulsory"].copy()
+    for operands, work in walked.phases:
         flows = work.flows[0]
         lines[operands] += work.misses.sum(axis=0) * (flows["fetches"] & ~flows["allocates"])
     return lines
 
 
-def explain(launch: Launch, tally: Tally) -> Explanation:
-    case, walk = launch.case, launch.walk
+def explain(walked: WalkResult, tally: Tally) -> Explanation:
+    case, walk = walked.case, walked.walk
     soc, state = case.soc, walk.state[0]
     line_bytes, tick_us = soc.line_size_bytes, us_per_tick(soc)
-    fetched, compulsory = tally.counts["fetched"].sum(axis=0).tolist(), compulsory_lines(launch).tolist()
+    fetched, compulsory = tally.counts["fetched"].sum(axis=0).tolist(), compulsory_lines(walked).tolist()
     reuse = {
         name: Reuse(
             compulsory_bytes=round(compulsory[index]) * line_bytes,
@@ -99,7 +99,7 @@ def explain(launch: Launch, tally: Tally) -> Explanation:
     def mean(ticks: Floats | Ints) -> float:
         return float(ticks.sum()) / case.plan.cores
 
-    hit_loads = sum(mean(work.runs @ (work.paces["lead"] + work.paces["loads"])) for _, work in launch.phases)
+    hit_loads = sum(mean(work.runs @ (work.paces["lead"] + work.paces["loads"])) for _, work in walked.phases)
     bounds = {
         "cube": mean(tally.cube_ticks),
         "mte1": mean(tally.mte1_ticks),
@@ -112,9 +112,9 @@ def explain(launch: Launch, tally: Tally) -> Explanation:
         "waiting": mean(walk.cores["wait_delay"]),
         "memory": mean(walk.cores["memory_delay"]),
     }
-    busy = mean(_core_ticks(launch))
+    busy = mean(_core_ticks(walked))
     terms = {"cube": bounds["cube"], "pipeline": busy - bounds["cube"] - sum(delays.values())}
-    terms |= delays | {"idle": launch.ticks - busy}
+    terms |= delays | {"idle": walked.ticks - busy}
     return Explanation(
         waves=int(state["waves"]),
         wave_bytes=round(float(state["wave_lines"])) * line_bytes,
@@ -125,10 +125,10 @@ def explain(launch: Launch, tally: Tally) -> Explanation:
     )
 
 
-def curve_of(launch: Launch, sizes_bytes: list[int]) -> MissCurve:
-    """From a launch that counted the misses of these sizes."""
-    case, counts = launch.case, tally_of(launch).counts
-    fetched = launch.walk.curve + compulsory_lines(launch)
+def curve_of(walked: WalkResult, sizes_bytes: list[int]) -> MissCurve:
+    """From a walk that counted the misses of these sizes."""
+    case, counts = walked.case, tally_of(walked).counts
+    fetched = walked.walk.curve + compulsory_lines(walked)
     reads = (counts["read_hits"] + counts["read_misses"]).sum(axis=0)
     misses = {name: (fetched[:, index], reads[index]) for index, name in enumerate(OPERANDS) if reads[index]}
     misses["all"] = fetched[:, reads > 0].sum(axis=1), reads.sum()
@@ -147,7 +147,7 @@ def curve_of(launch: Launch, sizes_bytes: list[int]) -> MissCurve:
             name: tuple(np.minimum(lines / read, 1).tolist()) for name, (lines, read) in misses.items()
         },
         memory_read_bytes={
-            name: tuple(round(one) * case.soc.line_size_bytes for one in lines.tolist())
+            name: tuple(round(count) * case.soc.line_size_bytes for count in lines.tolist())
             for name, lines in traffic.items()
         },
         notes=analytic_limits(case.soc),

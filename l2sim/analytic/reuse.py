@@ -1,11 +1,25 @@
-"""Which of a wave's strips miss."""
+"""Which of a wave's strips miss.
+
+An LRU stack of waves gives reuse distances, whatever the size of L2. Each wave has two levels: one for the
+strips that it loads, and one above that for the tiles that it stores. A level holds the lines that have not
+been used since. All the tiles of a wave move through K together, so a line that is reused at the start of a
+tile lies under everything from its own level up, before this wave. One at the end lies under everything
+above its level, after this wave. In between, the distance is a straight line, so part of a strip can hit.
+
+Under a modulo index, a common factor of a tensor's pitch in lines and the number of sets is its period: a
+column of lines falls in only one set out of every period. A strip that is a few such columns crowds into a
+few classes of sets, so each class has reuse distances of its own.
+"""
+
+from math import erf, sqrt
 
 import numpy as np
 
-from l2sim.analytic.crowding import mean_over_classes, shares_by_class, spread
 from l2sim.analytic.records import NEVER, Rules, Walk, Work
-from l2sim.analytic.stack import add_lines, add_row, clear, lines_from, missing_share, row_from
-from l2sim.engines.compiling import inlined, signed, unsigned
+from l2sim.engines.compiling import Record, inlined, signed, unsigned
+from l2sim.engines.costs import Floats
+
+_SAMPLES = 4  # of the distance along a strip
 
 
 @inlined
@@ -49,14 +63,14 @@ def _restack(walk: Walk, rules: Rules, used: int) -> None:
     """Find the reuse distances of each level that these strips come from."""
     state, classed = walk.state[0], walk.class_tree.shape[1] > 0
     top, levels, lines = state.top, 0, 0.0
-    clear(walk.class_tree[top])
-    clear(walk.class_taken[0])
+    _clear(walk.class_tree[top])
+    _clear(walk.class_taken[0])
     for place in range(used):
         index = unsigned(walk.wave_strips[unsigned(place)])
         strip, old_level = walk.strips[index], signed(walk.uses[index].old_level)
         period = walk.operands[unsigned(strip.operand)].period
         lines += strip.lines
-        spread(walk.class_taken, 0, strip, period)
+        _spread(walk.class_taken, 0, strip, period)
         if old_level == NEVER:
             continue
         level = walk.levels[unsigned(old_level)]
@@ -64,29 +78,29 @@ def _restack(walk: Walk, rules: Rules, used: int) -> None:
             walk.wave_levels[unsigned(levels)] = old_level
             levels += 1
             level.seen, level.place, level.taken = top, levels, 0
-            level.at_start = lines_from(walk.tree, old_level, top)
+            level.at_start = _lines_from(walk.tree, old_level, top)
             if classed:
-                row_from(walk.class_tree, old_level, top, walk.class_missing[levels])
-                clear(walk.class_taken[levels])
+                _row_from(walk.class_tree, old_level, top, walk.class_missing[levels])
+                _clear(walk.class_taken[levels])
         level.taken += strip.lines
-        spread(walk.class_taken, level.place, strip, period)
+        _spread(walk.class_taken, level.place, strip, period)
     for place in range(levels + 1):
         changed, sign = (walk.wave_levels[place - 1], -1.0) if place else (top, 1.0)
-        add_lines(walk.tree, changed, -walk.levels[changed].taken if place else lines)
-        add_row(walk.class_tree, changed, walk.class_taken[place], sign)
+        _add_lines(walk.tree, changed, -walk.levels[changed].taken if place else lines)
+        _add_row(walk.class_tree, changed, walk.class_taken[place], sign)
     for place in range(levels):
         old_level = walk.wave_levels[place]
         level = walk.levels[old_level]
-        level.at_end = lines_from(walk.tree, old_level + 1, top)
+        level.at_end = _lines_from(walk.tree, old_level + 1, top)
         if classed:
-            row_from(walk.class_tree, old_level + 1, top, walk.class_taken[place + 1])
-            level.missing = shares_by_class(
+            _row_from(walk.class_tree, old_level + 1, top, walk.class_taken[place + 1])
+            level.missing = _shares_by_class(
                 level, walk.class_missing[place + 1], walk.class_taken[place + 1], rules
             )
         else:
-            level.missing = missing_share(level.at_start, level.at_end, rules.capacity, rules)
+            level.missing = _missing_share(level.at_start, level.at_end, rules.capacity, rules)
     if top % 2 == 0:
-        state.wave_lines = max(state.wave_lines, lines_from(walk.tree, top - 1, top))
+        state.wave_lines = max(state.wave_lines, _lines_from(walk.tree, top - 1, top))
 
 
 @inlined
@@ -98,14 +112,14 @@ def _count_misses(walk: Walk, rules: Rules, used: int, fetches: bool) -> float:
         level, operand = walk.levels[unsigned(use.old_level)], walk.operands[unsigned(strip.operand)]
         use.missing = 1.0 if use.old_level == NEVER else level.missing
         if use.old_level != NEVER and strip.width < operand.period and 0 < level.missing < 1:
-            use.missing = mean_over_classes(walk.class_missing[level.place], strip, operand.period)
+            use.missing = _mean_over_classes(walk.class_missing[level.place], strip, operand.period)
         missing += strip.lines * use.missing
         if use.old_level == NEVER:
             operand.compulsory += strip.lines * fetches
         elif fetches:
             operand.working_set = max(operand.working_set, level.at_start, level.at_end)
             for size in range(len(walk.capacities)):
-                share = missing_share(level.at_start, level.at_end, walk.capacities[size], rules)
+                share = _missing_share(level.at_start, level.at_end, walk.capacities[size], rules)
                 walk.curve[size, strip.operand] += strip.lines * share
     return missing
 
@@ -116,7 +130,7 @@ def write_backs(walk: Walk, capacity: float) -> float:
     state, lines = walk.state[0], 0.0
     while state.cleaned < state.top:
         level = state.cleaned + 2
-        room = capacity - lines_from(walk.tree, level + 1, state.top)
+        room = capacity - _lines_from(walk.tree, level + 1, state.top)
         kept = min(walk.dirty[level], max(room, 0.0))
         lines += walk.dirty[level] - kept
         walk.dirty[level] = kept
@@ -124,3 +138,115 @@ def write_backs(walk: Walk, capacity: float) -> float:
             break
         state.cleaned = level
     return lines
+
+
+@inlined
+def _add_lines(tree: Floats, level: int, lines: float) -> None:
+    """`tree` is a Fenwick tree of sums from each level up. Levels count from 1."""
+    while level > 0:
+        tree[unsigned(level)] += lines
+        level &= level - 1
+
+
+@inlined
+def _lines_from(tree: Floats, level: int, top: int) -> float:
+    lines = 0.0
+    while level <= top:
+        lines += tree[unsigned(level)]
+        level += level & -level
+    return lines
+
+
+@inlined
+def _add_row(tree: Floats, level: int, lines: Floats, sign: float) -> None:
+    """`_add_lines`, for a tree with a column for each class of sets."""
+    while level > 0:
+        row = tree[unsigned(level)]
+        for column in range(len(lines)):
+            row[column] += sign * lines[column]
+        level &= level - 1
+
+
+@inlined
+def _row_from(tree: Floats, level: int, top: int, lines: Floats) -> None:
+    """`_lines_from` for each class, into `lines`."""
+    _clear(lines)
+    while level <= top:
+        row = tree[unsigned(level)]
+        for column in range(len(lines)):
+            lines[column] += row[column]
+        level += level & -level
+
+
+@inlined
+def _clear(row: Floats) -> None:
+    for column in range(len(row)):
+        row[column] = 0
+
+
+@inlined
+def _missing_share(at_start: float, at_end: float, capacity: float, rules: Rules) -> float:
+    """The share of a strip that has left L2, from the reuse distances of its two ends."""
+    if rules.hashed:
+        share = 0.0
+        for sample in range(_SAMPLES):
+            distance = at_start + (at_end - at_start) * (sample + 0.5) / _SAMPLES
+            share += _overflows(max(distance, 0.0) / capacity * rules.ways, rules.ways) / _SAMPLES
+        return share
+    return _modulo_share(at_start, at_end, capacity, capacity / rules.ways)
+
+
+@inlined
+def _modulo_share(at_start: float, at_end: float, capacity: float, sets: float) -> float:
+    """Sets hold whole lines, so they overflow one by one, over the next way's worth of distance."""
+    near, far = min(at_start, at_end) - sets, max(at_start, at_end)
+    if far <= capacity:
+        return 0.0
+    return 1.0 if near >= capacity else (far - capacity) / (far - near)
+
+
+@inlined
+def _overflows(mean: float, ways: int) -> float:
+    """The chance that a Poisson count of other lines fills a set (Wilson and Hilferty's approximation)."""
+    deviations = ((mean / ways) ** (1 / 3) - 1 + 1 / (9 * ways)) * 3 * sqrt(ways)
+    return 0.5 + 0.5 * erf(deviations / sqrt(2))
+
+
+@inlined
+def _spread(rows: Floats, row: int, strip: Record, period: int) -> None:
+    """Add the strip to its classes, at the size that would fill all of L2 as it fills them."""
+    if strip.width < period:
+        lines = strip.lines * period / strip.width
+        for column in range(strip.column, strip.column + strip.width):
+            set_class = signed(unsigned(column) % unsigned(period))
+            while set_class < rows.shape[1]:
+                rows[unsigned(row), unsigned(set_class)] += lines
+                set_class += period
+
+
+@inlined
+def _mean_over_classes(row: Floats, strip: Record, period: int) -> float:
+    total = count = 0.0
+    for column in range(strip.column, strip.column + strip.width):
+        set_class = signed(unsigned(column) % unsigned(period))
+        while set_class < len(row):
+            total, count = total + row[unsigned(set_class)], count + 1
+            set_class += period
+    return total / count
+
+
+@inlined
+def _shares_by_class(level: Record, at_start: Floats, at_end: Floats, rules: Rules) -> float:
+    """Overwrite `at_start` with the share of the level that misses in each class, and return its mean."""
+    classes, sets = len(at_start), rules.capacity / rules.ways
+    start_sum = end_sum = share_sum = 0.0
+    for set_class in range(classes):
+        start_sum, end_sum = start_sum + at_start[set_class], end_sum + at_end[set_class]
+    even_start, even_end = level.at_start - start_sum / classes, level.at_end - end_sum / classes
+    for set_class in range(classes):
+        at_start[set_class] = _modulo_share(
+            even_start + at_start[set_class], even_end + at_end[set_class], rules.capacity, sets
+        )
+        if at_start[set_class]:
+            share_sum += at_start[set_class]
+    return share_sum / classes

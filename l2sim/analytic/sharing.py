@@ -2,14 +2,16 @@
 
 The first core to reach a line pays for its miss, which slows that core until the next one catches
 up. From then on they take turns, because a line is in L2 a little before its fetcher's load ends.
+Under ShuffleK the cores are staggered: each starts at its own panel and goes round K.
 """
 
 import numpy as np
 
 from l2sim.analytic.pipeline import Misses, load_end
 from l2sim.analytic.records import Walk, Work
-from l2sim.analytic.stagger import TINY, staggered_part, staggered_ready
 from l2sim.engines.compiling import Record, inlined, unsigned
+
+_TINY = 1e-9
 
 
 @inlined
@@ -20,10 +22,12 @@ def time_loads(walk: Walk, work: Work, count: int) -> None:
         _pay(walk, work, count, place)
         if work.rules.waits and not staggered:
             _wait(walk, work, walk.cores[unsigned(walk.wave[unsigned(place)])])
-    for place in range(count if work.rules.waits and staggered else 0):
+    if not (work.rules.waits and staggered):
+        return
+    for place in range(count):
         core = walk.cores[unsigned(walk.wave[unsigned(place)])]
         if core.fetching > core.alone:
-            core.loaded = max(core.alone, min(staggered_ready(walk, work, count, place), core.fetching))
+            core.loaded = max(core.alone, min(_staggered_ready(walk, work, count, place), core.fetching))
 
 
 @inlined
@@ -47,7 +51,7 @@ def _pay(walk: Walk, work: Work, count: int, place: int) -> None:
                 continue
             part, lag = 1.0 * (use.leader == place), use.joined - use.begun
             if streamed and len(work.rotations):
-                part, lag = staggered_part(walk, work, count, place, stream, strip)
+                part, lag = _staggered_part(walk, work, count, place, stream, strip)
             missing = walk.strips[strip].lines * use.missing
             paid, shared = paid + missing * part, shared + missing * (1 - part)
             if streamed:
@@ -71,7 +75,7 @@ def _pay(walk: Walk, work: Work, count: int, place: int) -> None:
     if lead + own:
         alone = load_end(core, pace, Misses(lead, own, own_share))
         if saving:
-            joined = 1 - min(1.0, lagging / saving / max(alone - core.hitting, TINY))
+            joined = 1 - min(1.0, lagging / saving / max(alone - core.hitting, _TINY))
             alone -= joined * (alone - load_end(core, pace, Misses(lead, own - saving, own_share)))
     core.alone = core.loaded = alone
     core.fetching = load_end(core, pace, Misses(lead, own - saving + others, any_share)) if others else alone
@@ -109,3 +113,55 @@ def _wait(walk: Walk, work: Work, core: Record) -> None:
         span = work.spans[unsigned(core.tile), unsigned(stream)]
         for strip in range(span.first, span.end):
             walk.uses[strip].ready = min(walk.uses[strip].ready, core.loaded)
+
+
+@inlined
+def _staggered_part(
+    walk: Walk, work: Work, count: int, place: int, stream: int, strip: int
+) -> tuple[float, float]:
+    """The share of a strip that this core is the first to reach, and how long after it the next one comes."""
+    core, part, lag = walk.cores[unsigned(walk.wave[place])], 1.0, np.inf
+    ticks = work.paces[unsigned(core.shape)].hit_time
+    for other_place in range(count):
+        other = walk.cores[unsigned(walk.wave[other_place])]
+        if other_place != place and _uses(work, other, stream, strip):
+            ahead, later = _ahead(work, core, other), (other.start - core.start) / ticks
+            if other_place < place and (ahead == 0 or later <= ahead - 1):
+                return 0.0, 0.0
+            if other_place < place or later < ahead:
+                part, lag = min(part, ahead), min(lag, later + 1 - ahead)
+            else:
+                lag = min(lag, later - ahead)
+    return part, lag * ticks
+
+
+@inlined
+def _staggered_ready(walk: Walk, work: Work, count: int, place: int) -> float:
+    """When this core's loads can end, given the fetches of those ahead of it in K."""
+    core, ready = walk.cores[unsigned(walk.wave[place])], 0.0
+    ticks = work.paces[unsigned(core.shape)].hit_time
+    for other_place in range(count):
+        other = walk.cores[unsigned(walk.wave[other_place])]
+        for stream in range(work.spans.shape[1] - 1 if other.alone > other.hitting else 0):
+            span = work.spans[unsigned(core.tile), unsigned(stream)]
+            for strip in range(span.first, span.end):
+                if other_place != place and walk.uses[strip].missing and _uses(work, other, stream, strip):
+                    part, _ = _staggered_part(walk, work, count, other_place, stream, strip)
+                    ahead = _ahead(work, core, other)
+                    ahead -= ahead + part > 1 + _TINY
+                    delay = (other.alone - other.hitting) * min(1.0, part / max(other.share, _TINY))
+                    ready = max(ready, other.hitting + delay - ahead * ticks if part else 0.0)
+    return ready
+
+
+@inlined
+def _uses(work: Work, core: Record, stream: int, strip: int) -> bool:
+    span = work.spans[unsigned(core.tile), unsigned(stream)]
+    return span.first <= strip < span.end  # type: ignore[no-any-return]
+
+
+@inlined
+def _ahead(work: Work, core: Record, other: Record) -> float:
+    """How far round K the other core starts after this one."""
+    gap: float = work.rotations[unsigned(other.item)] - work.rotations[unsigned(core.item)]
+    return gap + (gap < 0)

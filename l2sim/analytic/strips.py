@@ -5,15 +5,15 @@ it writes. Where neighbours share lines, the shared lines are a strip of their o
 overlap and each tile uses a run of them. None of this depends on the order of the tiles.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, MutableMapping, Sequence
 from dataclasses import dataclass, field, replace
 from math import gcd
+from threading import Lock
 from typing import Any, NamedTuple
 
 import numpy as np
+from cachetools import FIFOCache, cached
 
-from l2sim.analytic.memo import Memo
-from l2sim.engines.costs import Floats
 from l2sim.hardware.soc import Soc
 from l2sim.program.lowering import (
     ShapeBuilder,
@@ -61,37 +61,28 @@ class Strips:
     table: Table
     stages: tuple[Stage, ...]
     pitches: list[int]  # by operand, in lines; 1 unless its strips are some columns of whole lines
-    paces: Memo[Any] = field(default_factory=lambda: Memo(16))  # of its stages, on recent chips
-
-
-_KEPT: Memo[Strips] = Memo(8)
-_KEPT_LARGE: Memo[Strips] = Memo(1)
+    paces: MutableMapping[Any, Any] = field(
+        default_factory=lambda: FIFOCache(16)
+    )  # of its stages, on recent chips
 
 
 def strips_of(plan: Plan, soc: Soc) -> tuple[Strips, Ints]:
     """The strips, and which of their tiles each item is. A search over orders cuts them only once."""
     if not plan.whole_tiles:
         return _cut(plan, soc.line_size_bytes, soc.cube_edge), np.arange(len(plan))
-    numbers = plan.tile_numbers()
-
-    def cut_in_row_major_order() -> Strips:
-        order = np.argsort(numbers)
-        items = Items(*(column[order] for column in plan.items))
-        return _cut(replace(plan, items=items), soc.line_size_bytes, soc.cube_edge)
-
-    kept = _KEPT_LARGE if len(plan) > _LARGE_TILES else _KEPT
-    key = plan.gemm, plan.kernel, plan.slices, soc.line_size_bytes, soc.cube_edge
-    return kept.get(key, cut_in_row_major_order), numbers
+    return _cut_in_row_major_order(plan, soc), plan.tile_numbers()
 
 
-def mean_lines(rectangles: Any, line_bytes: int) -> Floats:
-    """The lines that each transfer touches, over the alignments that its pitch can give it."""
-    rows, row_bytes, pitch = (rectangles[name] for name in ("rows", "row_bytes", "pitch_bytes"))
-    grain = np.gcd(np.where(pitch > 0, pitch, row_bytes), line_bytes)
-    slack = line_bytes - grain
-    apart = rows * (-(-row_bytes // grain) * grain + slack)
-    lines: Floats = np.minimum(apart, (rows - 1) * pitch + row_bytes + line_bytes - 1) // line_bytes
-    return np.where(rows * pitch > apart, apart / line_bytes, lines)
+@cached(
+    # Room for one large problem beside some small ones.
+    FIFOCache(15, getsizeof=lambda strips: 8 if len(strips.stages[0].shapes) > _LARGE_TILES else 1),
+    key=lambda plan, soc: (plan.gemm, plan.kernel, plan.slices, soc.line_size_bytes, soc.cube_edge),
+    lock=Lock(),
+)
+def _cut_in_row_major_order(plan: Plan, soc: Soc) -> Strips:
+    order = np.argsort(plan.tile_numbers())
+    items = Items(*(column[order] for column in plan.items))
+    return _cut(replace(plan, items=items), soc.line_size_bytes, soc.cube_edge)
 
 
 def _cut(plan: Plan, line_bytes: int, cube_edge: int) -> Strips:
@@ -109,7 +100,8 @@ def _cut(plan: Plan, line_bytes: int, cube_edge: int) -> Strips:
 
     builder = ShapeBuilder(plan.gemm, plan.kernel, tensors, plan.slices, cube_edge)
     sizes = item_sizes(plan)
-    stages = [_stage(builder.multiply, sizes, spans, [(False,), (True,)][: 1 + bool(plan.kernel.resident)])]
+    holds_resident = [(False,), (True,)] if plan.kernel.resident else [(False,)]
+    stages = [_stage(builder.multiply, sizes, spans, holds_resident)]
     if plan.slices > 1:
         # The first slice's items stand for the tiles, each of which now reads all of its slices.
         first, _ = spans[WORKSPACE]
@@ -128,7 +120,7 @@ def _stage(
 ) -> Stage:
     examples, shapes = distinct_rows(sizes)
     sides = np.stack([side[examples] for side in sizes], axis=1).tolist()
-    phase = idle_phase([build(*one, *variant) for one in sides for variant in variants])
+    phase = idle_phase([build(*size, *variant) for size in sides for variant in variants])
     operands = phase.transfers["operand"][: phase.shapes["store"][0] + 1]
     operands = np.append(np.unique(operands[:-1]), operands[-1]).astype(np.int64)
     table = np.zeros((len(shapes), len(operands)), SPAN)

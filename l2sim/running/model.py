@@ -18,7 +18,7 @@ from l2sim.running.progress import Progress
 from l2sim.settings.values import choice
 
 if TYPE_CHECKING:
-    from l2sim.analytic.model import Launch
+    from l2sim.analytic.model import WalkResult
 
 EVENT_ENGINE = choice("event", "simpy")
 ENGINE = choice("analytic", "event", "simpy")
@@ -82,7 +82,7 @@ class Model:
         """The analytic engine's time alone. It is quickest if cases of one GEMM and kernel adjoin."""
         return launch_time_us(self.walk(case).ticks, case.soc)
 
-    def walk(self, case: Case, capacities: Floats | None = None) -> "Launch":
+    def walk(self, case: Case, capacities: Floats | None = None) -> "WalkResult":
         """The analytic engine's raw outcome. It counts the misses of L2s of `capacities` lines on the way."""
         from l2sim.analytic import model
 
@@ -91,9 +91,9 @@ class Model:
         if not case.kernel.is_plain:
             raise InputError("engine is analytic, which lacks separate, row_copies and offsets; give event")
         return (
-            model.launch(case, self.start)
+            model.predict(case, self.start)
             if capacities is None
-            else model.launch(case, self.start, capacities)
+            else model.predict(case, self.start, capacities)
         )
 
     def tallies(
