@@ -161,7 +161,7 @@ class Fitter:
             np.ones(len(origin)),
             jacobian,
             bounds=[1 + (bound - origin) / self._spreads for bound in (self._lows, self._highs)],
-            loss="soft_l1",
+            loss=_soft_l1,
             ftol=_SETTLED,
             xtol=_SMALL_MOVE,
             max_nfev=most_tries,
@@ -206,6 +206,12 @@ class Fitter:
         information = scaled.T @ scaled / scatter + np.eye(len(self._spreads))
         deviations: Floats = np.sqrt(np.diag(np.linalg.inv(information))) * self._spreads
         return deviations
+
+
+def _soft_l1(squares: Floats) -> Floats:
+    """SciPy's loss of this name, and its slope. With its curvature too, steps from afar overshoot."""
+    root = np.sqrt(1 + squares)
+    return np.stack([2 * (root - 1), 1 / root, np.zeros_like(root)])
 
 
 def folds_of(measurements: Sequence[Measurement]) -> list[list[int]]:
