@@ -158,6 +158,22 @@ def test_a_kernel_that_no_device_has_is_refused_but_can_be_timed_by_hand(setting
     assert "no device kernel has" in cli.error("confirm --device pretend --cases", tmp_path / "mine.csv")
 
 
+def test_a_device_is_fitted_to_the_times_of_its_own_calibration_cases(board, monkeypatch):
+    def fitted(device, soc, timed):
+        board.timed = timed
+        return soc.replace(launch_us=7)
+
+    other = GEMM.replace(m=128)
+    monkeypatch.setattr(l2sim.Device, "calibration", lambda device, kernel: [(other, WIDTHS[:2])])
+    monkeypatch.setattr(l2sim.Device, "fitted", fitted)
+    assert run().soc.launch_us == 7
+    assert [(case.plan.gemm, case.soc, str(case.plan.schedule)) for case, _ in board.timed] == [
+        (other, CHIP, schedule) for schedule in WIDTHS[:2]
+    ]
+    true_us = [Model().run(case).time_us for case, _ in board.timed]
+    assert [time_us for _, time_us in board.timed] == pytest.approx(true_us, abs=1e-3)
+
+
 def test_a_slow_device_still_gets_five_rounds(board, monkeypatch):
     assert run(rounds=None).candidates[0].rounds == 21
     monkeypatch.setattr("l2sim.confirmation.harness._SECONDS_PER_CANDIDATE", 0)

@@ -8,7 +8,7 @@ import pytest
 import l2sim
 from l2sim import Gemm
 from l2sim.readers.measurements import Measurement, read_measurements, write_measurements
-from l2sim.validation.scoring import Prediction, score
+from l2sim.validation.scoring import Prediction, judge_pair, score
 
 PUBLISHED = files("l2sim_validation") / "published"
 
@@ -161,6 +161,20 @@ def test_scores_by_hand():
     assert found.speed_up_mean_error == pytest.approx(((1 - 160 / 110 / 2) + 0.2) / 2)
     assert (found.roofline_mean_error, found.hit_rate_worst_error) == pytest.approx((0.5, 0.03))
     assert found.pipe_ratio_mean_error == pytest.approx(0.1)
+
+
+@pytest.mark.parametrize(
+    ("predicted_gap", "measured_gap", "noise", "tie", "outcome"),
+    [
+        (0.001, 0.08, 0, 0, "right"),
+        (-0.001, 0.08, 0, 0, "wrong"),
+        (0.001, 0.08, 0, 0.01, "wrong"),  # a gap that the model missed
+        (0.001, 0.04, 0, 0.01, "tied"),
+        (0.03, -0.02, 0.04, 0.01, "tied"),
+    ],
+)
+def test_the_order_of_a_pair(predicted_gap, measured_gap, noise, tie, outcome):
+    assert judge_pair(predicted_gap, measured_gap, noise, tie) == outcome
 
 
 def test_the_plot_is_written(tmp_path, cli):

@@ -126,10 +126,10 @@ def confirm(
             rows = [_with_runner_flag(row, case) for candidates in judged for row, case in candidates]
         else:
             calibrating = [] if given_soc else _calibration_candidates(harness.device, judged, chip)
-            notes += _time_on_device(harness, judged, calibrating, chip, part_of(progress, 0.1, 0.9))
+            notes += harness.run(judged, calibrating, chip, part_of(progress, 0.1, 0.9))
             rows = harness.rows
             if calibrating:
-                chip = change_chip(_fitted_chip(harness, plain_chip, calibrating))
+                chip = change_chip(harness.fitted(plain_chip, calibrating))
                 harness.save(chip)
         result = _judge(rows, chip, own, before, notes, runner, part_of(progress, 0.9, 1))
     if write_candidates is not None:
@@ -338,28 +338,7 @@ def _with_runner_flag(row: Measurement, case: GemmCase) -> Measurement:
     return replace(row, labels={**row.labels, **flag})
 
 
-# Timing and judging
-
-
-def _time_on_device(
-    harness: Harness,
-    judged: list[Candidates],
-    calibrating: list[Candidates],
-    soc: Soc,
-    progress: Progress | None,
-) -> list[str]:
-    # A fit holds only under the conditions that it saw, so its shapes share the others' rounds.
-    batches = [judged + calibrating] if calibrating else [[candidates] for candidates in judged]
-    notes = []
-    for place, batch in enumerate(batches):
-        notes += harness.run(batch, soc, part_of(progress, place / len(batches), (place + 1) / len(batches)))
-    return notes
-
-
-def _fitted_chip(harness: Harness, soc: Soc, calibrating: list[Candidates]) -> Soc:
-    cases = [case for candidates in calibrating for _, case in candidates]
-    times_us = [row.time_us or 0 for row in harness.rows if row.labels["role"] == CALIBRATION]
-    return harness.device.fitted(soc, list(zip(cases, times_us, strict=True)))
+# Judging
 
 
 def _by_problem(rows: Iterable[Measurement]) -> dict[tuple[Gemm, str], Repeats]:

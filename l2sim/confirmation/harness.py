@@ -14,7 +14,7 @@ from l2sim.errors import InputError
 from l2sim.files.text import PathLike
 from l2sim.hardware.soc import Soc
 from l2sim.readers.measurements import Measurement, write_measurements
-from l2sim.running.progress import Progress
+from l2sim.running.progress import Progress, part_of
 from l2sim.version import __version__
 
 MAX_ROUNDS = 1000
@@ -105,8 +105,29 @@ class Harness:
         self._labels = {"device": name.strip().lower(), "device_name": self.device.name}
         self._labels |= {f"{package}_version": version for package, version in versions.items()}
 
-    def run(self, shapes: Sequence[Candidates], soc: Soc, progress: Progress | None) -> list[str]:
-        """Time these shapes in the same rounds, so that they meet the same conditions. Returns notes."""
+    def run(
+        self, judged: list[Candidates], calibrating: list[Candidates], soc: Soc, progress: Progress | None
+    ) -> list[str]:
+        """Returns notes. `soc` is the chip that the saved file names."""
+        # A fit holds only under the conditions that it saw, so its shapes share the others' rounds.
+        batches = [judged + calibrating] if calibrating else [[candidates] for candidates in judged]
+        notes = []
+        for place, batch in enumerate(batches):
+            part = part_of(progress, place / len(batches), (place + 1) / len(batches))
+            notes += self._run_together(batch, soc, part)
+        return notes
+
+    def fitted(self, soc: Soc, calibrating: list[Candidates]) -> Soc:
+        """The device's model, fitted to the calibration shapes that `run` timed last."""
+        cases = [case for candidates in calibrating for _, case in candidates]
+        times_us = [row.time_us or 0 for row in self.rows[-len(cases) :]]
+        return self.device.fitted(soc, list(zip(cases, times_us, strict=True)))
+
+    def save(self, soc: Soc, unfinished: Sequence[_LoadedShape] = ()) -> None:
+        if self._path is not None:
+            write_measurements(self._path, self.rows + self._rows_of(unfinished), soc)
+
+    def _run_together(self, shapes: Sequence[Candidates], soc: Soc, progress: Progress | None) -> list[str]:
         self.device.check_together([candidates[0][1].gemm for candidates in shapes])
         with self._failing_plainly():
             loaded = [_LoadedShape(self.device, candidates, self._seed) for candidates in shapes]
@@ -121,10 +142,6 @@ class Harness:
         self.rows += self._rows_of(loaded)
         self.save(soc)
         return notes
-
-    def save(self, soc: Soc, unfinished: Sequence[_LoadedShape] = ()) -> None:
-        if self._path is not None:
-            write_measurements(self._path, self.rows + self._rows_of(unfinished), soc)
 
     def _rows_of(self, shapes: Sequence[_LoadedShape]) -> list[Measurement]:
         return [row for shape in shapes for row in shape.measured_rows(self._labels)]

@@ -21,7 +21,9 @@ class Source:
 
     def module(self, dotted):
         path = self.root.joinpath(*dotted.split("."))
-        return next((one for one in (path / "__init__.py", path.with_suffix(".py")) if one.is_file()), None)
+        return next(
+            (file for file in (path / "__init__.py", path.with_suffix(".py")) if file.is_file()), None
+        )
 
     def member(self, owner, name):
         """A module's path, or a node of its syntax tree. None stands for something in the C++ library."""
@@ -34,7 +36,7 @@ class Source:
             if isinstance(node, ast.Assign) and name in map(ast.unparse, node.targets):
                 return node
             if isinstance(node, ast.ImportFrom):
-                for alias in (one for one in node.names if (one.asname or one.name) == name):
+                for alias in (alias for alias in node.names if (alias.asname or alias.name) == name):
                     return self._imported(owner, node, alias.name)
         assert isinstance(owner, Path), f"torch_npu's {owner.name} has no {name}"
         submodule = self.module(f"{self._package(owner, 1)}.{name}")
@@ -62,7 +64,9 @@ class Source:
 
     def check_call(self, node, arguments, keywords, is_method):
         if isinstance(node, ast.ClassDef):
-            makers = (one for one in node.body if getattr(one, "name", "") in ("__new__", "__init__"))
+            makers = (
+                member for member in node.body if getattr(member, "name", "") in ("__new__", "__init__")
+            )
             node, is_method = next(makers), True
         _signature(node.args).bind(*[None] * is_method, *arguments, **keywords)
 
@@ -82,13 +86,13 @@ def _signature(arguments):
     required = len(arguments.args) - len(arguments.defaults)
     positional = [
         Parameter(
-            one.arg, Parameter.POSITIONAL_OR_KEYWORD, default=Parameter.empty if at < required else None
+            argument.arg, Parameter.POSITIONAL_OR_KEYWORD, default=Parameter.empty if at < required else None
         )
-        for at, one in enumerate(arguments.args)
+        for at, argument in enumerate(arguments.args)
     ]
     named = [
-        Parameter(one.arg, Parameter.KEYWORD_ONLY, default=Parameter.empty if default is None else None)
-        for one, default in zip(arguments.kwonlyargs, arguments.kw_defaults, strict=True)
+        Parameter(argument.arg, Parameter.KEYWORD_ONLY, default=Parameter.empty if default is None else None)
+        for argument, default in zip(arguments.kwonlyargs, arguments.kw_defaults, strict=True)
     ]
     return inspect.Signature(positional + named)
 
