@@ -90,10 +90,10 @@ def resident_operand(subject: Subject) -> Verdict:
         # A core meets a strip again only if the strip crosses several tiles and the core has several.
         reused = strips[other] > 1 and len(subject.case.plan) > subject.case.plan.block_dim
         kernels = [
-            other
+            held
             for tile_k in (kernel.tile_k, max(1, kernel.tile_k // 2))
             for tile_m in dict.fromkeys((kernel.tile_m, min(kernel.tile_m, rows)))
-            if fits(gemm, other := kernel.replace(resident=name, tile_m=tile_m, tile_k=tile_k), subject.soc)
+            if fits(gemm, held := kernel.replace(resident=name, tile_m=tile_m, tile_k=tile_k), subject.soc)
         ]
         if reused and kernels:
             strip = format_bytes(sides[name] * depth * gemm.input_bits / 8)

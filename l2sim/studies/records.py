@@ -96,7 +96,7 @@ def _work_from(record: Mapping[str, Any]) -> Gemm | Chain | Streams:
             f"streams of over {MAX_RECORDED_ACCESSES:,} accesses are not recorded; call sweep again"
         )
     if "streams" in record:
-        kinds = {"Read": Read, "Write": Write}
+        kinds: dict[str, type[Read | Write]] = {"Read": Read, "Write": Write}
         return Streams.of([kinds[kind](*values) for kind, *values in steps] for steps in record["streams"])
     return (
         Chain(map(Gemm.from_keys, record["chain"])) if "chain" in record else Gemm.from_keys(record["gemm"])
