@@ -7,7 +7,7 @@ import pytest
 from test_socs import INI
 
 from l2sim import InputError, load_kernel, load_shapes, load_soc
-from l2sim.files.text import MAX_FILE_BYTES, MAX_SETTINGS_BYTES
+from l2sim.files.text import MAX_FILE_BYTES, MAX_SETTINGS_BYTES, read_text
 from l2sim.readers.measurements import read_measurements
 from l2sim.readers.profiler import read_profile
 
@@ -51,6 +51,34 @@ def test_any_encoding_with_windows_line_ends(tmp_path, name, encoding):
 def test_a_few_accents_are_not_taken_for_chinese(tmp_path, encoding):
     name = "Noë Môrä-Façtämé"
     assert read(tmp_path, "kernel.toml", lambda text: text.replace("投影层", name), encoding).name == name
+
+
+@pytest.mark.parametrize("name", ["矩阵乘法", "昇腾", "測試", "层", "耗时(μs)", "预热—丢弃"])
+@pytest.mark.parametrize("encoding", ["utf-8", "gbk"])
+@pytest.mark.parametrize("rows_above", [0, 20_000])
+def test_a_lone_chinese_name_is_kept(tmp_path, name, encoding, rows_above):
+    text = "name,m,n,k\n" + "up,128,7168,8192\n" * rows_above + f"{name},1,2,3\n"
+    (tmp_path / "s.csv").write_bytes(text.encode(encoding))
+    assert read_text(tmp_path / "s.csv") == text
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be", "gb18030"])
+def test_a_byte_order_mark_is_heeded_and_dropped(tmp_path, encoding):
+    (tmp_path / "s.csv").write_bytes("\ufeffname\n昇腾\n".encode(encoding))
+    assert read_text(tmp_path / "s.csv") == "name\n昇腾\n"
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_an_empty_file_is_empty_text(tmp_path, caplog, encoding):
+    (tmp_path / "s.csv").write_bytes("".encode(encoding))
+    assert (read_text(tmp_path / "s.csv"), caplog.text) == ("", "")
+
+
+@pytest.mark.parametrize("data", [bytes(range(256)), b"m,n,k\n\x81 \x8d \n"])
+def test_bytes_that_are_no_text_are_refused(tmp_path, data):
+    (tmp_path / "s.csv").write_bytes(data)
+    with pytest.raises(InputError, match=r"s\.csv is not text in UTF-8"):
+        load_shapes(tmp_path / "s.csv")
 
 
 @pytest.mark.parametrize("name", TABLES)

@@ -214,7 +214,7 @@ def test_bad_problems(fields, message):
         ([], "at least one access"),
         ([l2sim.Read(0, 1)], "one list"),
         ([[3]], "nothing but"),
-        ([[]] * 25, "24 streams"),
+        ([[l2sim.Read(0, 1)]] * 25, "24 streams"),
     ],
 )
 def test_bad_streams(streams, message):

@@ -34,7 +34,6 @@ Json = Annotated[bool, flag("Output", None, "Print JSON, and nothing else, on st
 ScheduleFlag = Annotated[
     str, flag("Order", "NAME[:KEY=VALUE,...]", f"{', '.join(FAMILIES)}; or FILE.py:function.", "--schedule")
 ]
-Workers = Annotated[int | None, flag("Model", "N", "Host threads. Default: one for each core.")]
 
 
 @dataclass(frozen=True)

@@ -1,10 +1,12 @@
 """The one place where files become text, and text becomes files."""
 
+import codecs
+import json
 import os
 import re
 import tempfile
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
@@ -15,8 +17,7 @@ from l2sim.errors import InputError, unknown
 
 MAX_FILE_BYTES = 256 * 2**20
 MAX_SETTINGS_BYTES = 4 * 2**20  # ini, TOML and JSON
-_WIDE_ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be"]
-_NARROW_ENCODINGS = ["gb18030", "cp1252"]
+_LEGACY_ENCODINGS = ("gb18030", "cp1252")  # Chinese first: nearly any bytes pass for Windows-1252
 
 PathLike = str | os.PathLike[str]
 
@@ -63,7 +64,9 @@ def suffix_of(field: str, path: PathLike, allowed: Collection[str]) -> str:
 
 
 def read_text(path: PathLike, limit_bytes: int = MAX_FILE_BYTES) -> str:
-    """The file's text, whatever its encoding, with every line ending as a newline."""
+    """The file's text, in the first encoding that fits, with every line ending as a newline."""
+    from bs4 import UnicodeDammit
+
     try:
         with as_path(path).open("rb") as file:
             too_large = os.fstat(file.fileno()).st_size > limit_bytes
@@ -74,23 +77,13 @@ def read_text(path: PathLike, limit_bytes: int = MAX_FILE_BYTES) -> str:
         raise InputError(f"{path} is larger than the limit of {limit_bytes >> 20} MiB")
     if data.startswith((b"PK\3\4", b"SQLite format", b"\xd0\xcf\x11\xe0")):
         raise InputError(f"{path} is a workbook, an archive or a database; save or export it as CSV")
-    text = _decode(data)
-    if text is None:
+    if not data.strip(codecs.BOM_UTF8 + codecs.BOM_UTF16):
+        return ""
+    decoded = UnicodeDammit(data, user_encodings=[json.detect_encoding(data), *_LEGACY_ENCODINGS])
+    promised = str(decoded.original_encoding).startswith(("utf", *_LEGACY_ENCODINGS))
+    if not promised or decoded.contains_replacement_characters:
         raise InputError(f"{path} is not text in UTF-8, UTF-16, GBK or Windows-1252")
-    return text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
-
-
-def _decode(data: bytes) -> str | None:
-    # With only a name or two to go by, the detector errs even on these, which other text rarely passes for.
-    is_wide = b"\0" in data
-    for encoding in () if is_wide else ("utf_8", "gb2312"):
-        with suppress(UnicodeDecodeError):
-            return data.decode(encoding)
-    import charset_normalizer
-
-    encodings = _WIDE_ENCODINGS if is_wide else _NARROW_ENCODINGS
-    match = charset_normalizer.from_bytes(data, cp_isolation=encodings, threshold=1.0).best()
-    return None if match is None else str(match)
+    return str(decoded.unicode_markup).removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
 
 
 def parse_toml(text: str, origin: str, version: int) -> dict[str, Any]:
