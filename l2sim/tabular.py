@@ -1,6 +1,6 @@
 """What all results have in common: each is a table, in pandas and in a notebook."""
 
-from collections.abc import Iterable
+from abc import ABC, abstractmethod
 from html import escape
 from typing import TYPE_CHECKING, Any
 
@@ -12,16 +12,10 @@ _SHOWN_ROWS = 30
 _CLASSES = "tex2jax_ignore mathjax_ignore"
 
 
-class Tabular:
-    def _records(self) -> Iterable[dict[str, Any]]:
-        """The rows of the table. A result gives these, or its own `to_frame`."""
-        raise NotImplementedError
-
+class Tabular(ABC):
+    @abstractmethod
     def to_frame(self) -> "pd.DataFrame":
-        """The result as a table. A nested key becomes a column such as `measured.time_us`."""
-        import pandas as pd
-
-        return pd.json_normalize(list(self._records()))
+        """The result as a table."""
 
     def _shown_frame(self) -> "pd.DataFrame":
         """What a notebook shows."""
