@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, fields, replace
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -11,11 +11,8 @@ from l2sim.engines.costs import TICKS_PER_CYCLE
 from l2sim.engines.tally import Tally
 from l2sim.hardware.assumptions import DEFAULT
 from l2sim.hardware.soc import Soc
-from l2sim.tabular import Tabular
+from l2sim.tabular import Frame, Tabular, frame_of
 from l2sim.workload.arithmetic import Ints
-
-if TYPE_CHECKING:
-    import pandas as pd
 
 PIPES = ("cube", "mte1", "mte2", "fixpipe")
 _SATURATED = 0.85
@@ -186,14 +183,10 @@ class Result(Tabular):
         whole = asdict(replace(self, _case=None))
         return self.summary() | {key: value for key, value in whole.items() if not key.startswith("_")}
 
-    def to_frame(self) -> "pd.DataFrame":
+    def to_frame(self) -> Frame:
         """One row for each operand."""
-        import pandas as pd
-
         rows = self.operands.items()
-        return pd.DataFrame(
-            {"operand": name, **asdict(t), "read_hit_rate": t.read_hit_rate} for name, t in rows
-        )
+        return frame_of({"operand": name, **asdict(t), "read_hit_rate": t.read_hit_rate} for name, t in rows)
 
 
 def _hit_rate(hits: int, misses: int) -> float:

@@ -3,14 +3,11 @@
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from l2sim.results import Result
 from l2sim.settings.units import format_bytes
-from l2sim.tabular import Tabular
-
-if TYPE_CHECKING:
-    import pandas as pd
+from l2sim.tabular import Frame, Tabular, frame_of
 
 
 @dataclass(frozen=True)
@@ -72,14 +69,12 @@ class Advice(Tabular):
             "notes": self.notes,
         }
 
-    def to_frame(self) -> "pd.DataFrame":
+    def to_frame(self) -> Frame:
         """One row for each check, with its `status`: finding, harmless or sound."""
-        import pandas as pd
-
         rows = [{"status": "finding", **finding.to_dict()} for finding in self.findings]
         rows += [{"status": "harmless", **finding.to_dict()} for finding in self.harmless]
         rows += [{"status": "sound", "check": check, "message": why} for check, why in self.sound.items()]
-        return pd.DataFrame(rows, columns=["check", "status", "gain", "time_us", "flags", "message"])
+        return frame_of(rows).reindex(columns=["check", "status", "gain", "time_us", "flags", "message"])
 
     def to_markdown(self) -> str:
         """A report: the baseline beside the changed kernel, and then every check."""

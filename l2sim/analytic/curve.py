@@ -2,12 +2,9 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from l2sim.tabular import Tabular
-
-if TYPE_CHECKING:
-    import pandas as pd
+from l2sim.tabular import Frame, Tabular, frame_of
 
 
 @dataclass(frozen=True)
@@ -29,13 +26,11 @@ class MissCurve(Tabular):
     def to_dict(self) -> dict[str, Any]:
         return dict(vars(self))
 
-    def to_frame(self) -> "pd.DataFrame":
+    def to_frame(self) -> Frame:
         """One row for each size, with `miss_ratios.NAME` and `memory_read_bytes.NAME` for each operand."""
-        import pandas as pd
-
         columns = {
             f"{figure}.{operand}": values
             for figure in ("miss_ratios", "memory_read_bytes")
             for operand, values in getattr(self, figure).items()
         }
-        return pd.DataFrame({"size_bytes": self.sizes_bytes, **columns})
+        return frame_of({"size_bytes": self.sizes_bytes, **columns})

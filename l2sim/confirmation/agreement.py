@@ -10,7 +10,7 @@ from functools import cached_property
 from itertools import combinations
 from math import hypot, log
 from statistics import median
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from l2sim.confirmation.candidates import recipe_schedule
 from l2sim.confirmation.timings import MIN_ROUNDS, Timing, timings_of_repeats
@@ -18,14 +18,11 @@ from l2sim.hardware.soc import Soc
 from l2sim.readers.measurements import TIME, Measurement
 from l2sim.results import Result
 from l2sim.settings.values import integer, number, optional
-from l2sim.tabular import Tabular
+from l2sim.tabular import Frame, Tabular, frame_of
 from l2sim.tuning.ranking import TIE
 from l2sim.validation.scoring import APART, RIGHT, TIED, WRONG, judge_pair
 from l2sim.workload.gemm import Gemm
 from l2sim.workload.kernel import Kernel
-
-if TYPE_CHECKING:
-    import pandas as pd
 
 CONFIRMED, REFUTED, TOO_NOISY, NOT_MEASURED = "confirmed", "refuted", "too noisy to tell", "not measured"
 RECIPE, CALIBRATION = "recipe", "calibration"  # in the `role` column
@@ -236,13 +233,11 @@ class Confirmation(Tabular):
             "candidates": [row for shape in self.shapes for row in shape.rows()],
         }
 
-    def to_frame(self) -> "pd.DataFrame":
+    def to_frame(self) -> Frame:
         """One row for each schedule of each shape."""
-        import pandas as pd
+        return frame_of(row for shape in self.shapes for row in shape.rows())
 
-        return pd.DataFrame(row for shape in self.shapes for row in shape.rows())
-
-    def _shown_frame(self) -> "pd.DataFrame":
+    def _shown_frame(self) -> Frame:
         return self.to_frame().drop(columns=["m", "n", "k", "name"]).dropna(axis="columns", how="all")
 
 

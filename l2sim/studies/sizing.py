@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from concurrent.futures import Executor
 from dataclasses import asdict, dataclass, field
 from itertools import count, takewhile
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from l2sim.errors import InputError
 from l2sim.files.text import PathLike
@@ -21,11 +21,8 @@ from l2sim.settings.values import Kind, choice, number, several
 from l2sim.studies.axes import values_of
 from l2sim.studies.records import header_of, record_of
 from l2sim.studies.study import Point, Study, WorkloadLike, check_runs, load_workload
-from l2sim.tabular import Tabular
+from l2sim.tabular import Frame, Tabular, frame_of
 from l2sim.workload.kernel import DEFAULT_KERNEL, KernelLike
-
-if TYPE_CHECKING:
-    import pandas as pd
 
 RAISE = 0.25  # each resource is raised by this share, to compare them
 QUESTIONS = ("l2", "bandwidth", "frontier", "upgrade")
@@ -118,17 +115,15 @@ class Sizing(Tabular):
         answers = {name: (trial := getattr(self, name)) and asdict(trial) for name in names}
         return {"format": FORMAT_VERSION} | answers | asdict(self)
 
-    def to_frame(self) -> "pd.DataFrame":
+    def to_frame(self) -> Frame:
         """One row for each trial and upgrade. `find` names the question that it belongs to."""
-        import pandas as pd
-
         parts: dict[str, Sequence[Trial | Upgrade]] = {
             "l2": self.l2_trials,
             "bandwidth": self.bandwidth_trials,
             "frontier": self.frontier,
             "upgrade": self.upgrades,
         }
-        return pd.DataFrame({"find": name, **asdict(row)} for name, rows in parts.items() for row in rows)
+        return frame_of({"find": name, **asdict(row)} for name, rows in parts.items() for row in rows)
 
 
 def _first_to_pass(trials: Sequence[Trial]) -> Trial | None:

@@ -138,7 +138,7 @@ class Study:
     ) -> list[list[Totals]]:
         """For each point, those of each part."""
         parts = range(len(self.parts))
-        runs = [_Run(compact([point, part]), self, point, part) for point in points for part in parts]
+        runs = [_StudyRun(compact([point, part]), self, point, part) for point in points for part in parts]
         in_runs = progress and (lambda done, total: progress(done * len(runs) // total, len(runs)))
         made = map(_as_totals, runner.outcomes(runs, in_runs))
         return [list(islice(made, len(parts))) for _ in points]
@@ -216,7 +216,7 @@ def _case_of(work: Gemm | Chain | Streams, links: list[GemmCase], soc: Soc) -> C
 
 
 @dataclass(frozen=True)
-class _Run:
+class _StudyRun:
     """A Runner's job. One Runner serves one study, so the point and the part are enough to name it."""
 
     key: str

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from concurrent.futures import Executor
 from dataclasses import dataclass, field
 from itertools import product
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from l2sim.errors import InputError
 from l2sim.files.text import PathLike, located
@@ -19,12 +19,9 @@ from l2sim.schedules.families import DEFAULT_SCHEDULE, ScheduleLike
 from l2sim.studies.axes import target_of, values_of
 from l2sim.studies.records import as_data, header_of, read_inputs, record_of, save_results, study_from
 from l2sim.studies.study import Point, Study, WorkloadLike, check_runs, load_workload
-from l2sim.tabular import Tabular
+from l2sim.tabular import Frame, Tabular, frame_of
 from l2sim.version import __version__
 from l2sim.workload.kernel import DEFAULT_KERNEL, KernelLike
-
-if TYPE_CHECKING:
-    import pandas as pd
 
 Axes = dict[str, list[Any]]
 Row = dict[str, Any]
@@ -50,11 +47,9 @@ class Sweep(Tabular):
         head = {"format": FORMAT_VERSION, "varied": self.varied, "rows": self.rows}
         return head | by_shape | {"notes": self.notes, "inputs": self.inputs}
 
-    def to_frame(self, by_shape: bool = False) -> "pd.DataFrame":
+    def to_frame(self, by_shape: bool = False) -> Frame:
         """One row for each point, or for each shape at each point."""
-        import pandas as pd
-
-        return pd.DataFrame(list(self.shape_rows if by_shape else self.rows))
+        return frame_of(list(self.shape_rows if by_shape else self.rows))
 
     def save(self, path: PathLike, by_shape: bool = False) -> None:
         """Write a .json, .parquet or .csv file. The inputs are inside it, or beside a CSV file."""

@@ -2,15 +2,12 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 from l2sim.cases.gemm import GemmCase
 from l2sim.hardware.assumptions import DEFAULT
 from l2sim.results import Result
-from l2sim.tabular import Tabular
-
-if TYPE_CHECKING:
-    import pandas as pd
+from l2sim.tabular import Frame, Tabular, flattened_frame_of
 
 TIE = 0.01  # times closer than this are not told apart
 _WORTH_TRYING = 3
@@ -140,11 +137,9 @@ class Ranking(Tabular):
             "candidates": [candidate.to_dict() for candidate in self.candidates],
         }
 
-    def to_frame(self) -> "pd.DataFrame":
+    def to_frame(self) -> Frame:
         """One row for each candidate, with a `times_us.NAME` column for each assumption."""
-        import pandas as pd
-
-        frame = pd.json_normalize([candidate.to_dict() for candidate in self.candidates])
+        frame = flattened_frame_of(candidate.to_dict() for candidate in self.candidates)
         return frame.assign(
             recommended=[candidate.name == self.recommended.name for candidate in self.candidates]
         )

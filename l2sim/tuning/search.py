@@ -33,7 +33,7 @@ class Effort(NamedTuple):
     reported: bool = False  # every candidate will be shown, so even the screen makes whole Results
 
 
-class Score(NamedTuple):
+class CandidateScore(NamedTuple):
     """A candidate's times by assumption, and the model that gave them."""
 
     times_us: Mapping[str, float]
@@ -64,7 +64,7 @@ class Search:
     ) -> None:
         self.model, self.chips, self.goal, self.effort, self.baseline = model, chips, goal, effort, baseline
         self.analytic = replace(model, engine="analytic")
-        self.scores: dict[GemmCase, Score] = {}
+        self.scores: dict[GemmCase, CandidateScore] = {}
         self.finalists: Times = {}
         self._runner, self._skip_failures = runner, skip_failures
         self._estimates_us: dict[tuple[GemmCase, str], float | InputError] = {}
@@ -90,7 +90,9 @@ class Search:
         originals = {self._originals[case] for case in times if case in self._originals}
         twins = [case for case in self.scores if case not in times and self._originals.get(case) in originals]
         shared = self.times(twins, assumptions, model)
-        self.scores |= {case: Score(times_us, model) for case, times_us in {**times, **shared}.items()}
+        self.scores |= {
+            case: CandidateScore(times_us, model) for case, times_us in {**times, **shared}.items()
+        }
         return times
 
     def times(

@@ -2,18 +2,15 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from l2sim.files.text import PathLike
 from l2sim.hardware.assumptions import DEFAULT
-from l2sim.tabular import Tabular
+from l2sim.tabular import Frame, Tabular, frame_of
 from l2sim.tuning import exports
 from l2sim.tuning.ranking import Ranking, gains_over
 from l2sim.workload.kernel import Kernel
 from l2sim.workload.named_shapes import Shape, Skipped
-
-if TYPE_CHECKING:
-    import pandas as pd
 
 
 @dataclass(frozen=True)
@@ -111,10 +108,8 @@ class ShapeTuning(Tabular):
             "notes": self.notes,
         }
 
-    def to_frame(self) -> "pd.DataFrame":
-        import pandas as pd
-
-        return pd.DataFrame(row.to_dict() for row in self.rows)
+    def to_frame(self) -> Frame:
+        return frame_of(row.to_dict() for row in self.rows)
 
 
 def _total(rows: Sequence[ShapeChoice]) -> Saving:

@@ -3,17 +3,15 @@
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from l2sim.cases.gemm import GemmCase
+from l2sim.tabular import Frame
 from l2sim.tuning.ranking import Candidate, Ranking
 from l2sim.tuning.walls import Use
 from l2sim.workload.arithmetic import align, ceil_div
 from l2sim.workload.fit import sub_tile
 from l2sim.workload.kernel import Kernel
-
-if TYPE_CHECKING:
-    import pandas as pd
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -116,5 +114,5 @@ class TileRanking(Ranking):
             "rejected": [use.to_dict() for use in self.rejected],
         }
 
-    def _shown_frame(self) -> "pd.DataFrame":
+    def _shown_frame(self) -> Frame:
         return self.to_frame()[["flags", "time_us", "tflops", "l2_read_hit_rate", "finalist", "recommended"]]

@@ -6,7 +6,7 @@ from concurrent.futures import Executor
 from dataclasses import asdict, dataclass, field, replace
 from itertools import count
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from l2sim.errors import InputError
 from l2sim.files.text import PathLike
@@ -20,14 +20,11 @@ from l2sim.running.progress import Progress, part_of
 from l2sim.running.runner import open_runner
 from l2sim.schedules.families import DEFAULT_SCHEDULE
 from l2sim.settings.presets import Figure, Origin
-from l2sim.tabular import Tabular
+from l2sim.tabular import Frame, Tabular, frame_of
 from l2sim.validation.fitting import Fit, Fitted, Fitter, Quantity, board_quantities, calibrated, folds_of
 from l2sim.validation.scoring import Prediction, Validation, predict, read_any_file, score
 from l2sim.workload.gemm import Gemm
 from l2sim.workload.kernel import DEFAULT_KERNEL, KernelLike, load_kernel
-
-if TYPE_CHECKING:
-    import pandas as pd
 
 MAX_FITTED_ROWS = 2000
 SYNC = "kernel.sync_cycles"
@@ -72,11 +69,9 @@ class Calibration(Tabular):
             "rows": self.after.to_dict()["rows"],
         }
 
-    def to_frame(self) -> "pd.DataFrame":
+    def to_frame(self) -> Frame:
         """One row for each fitted value."""
-        import pandas as pd
-
-        return pd.DataFrame({"key": key, **asdict(fitted)} for key, fitted in self.values.items())
+        return frame_of({"key": key, **asdict(fitted)} for key, fitted in self.values.items())
 
 
 def calibrate(

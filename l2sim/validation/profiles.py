@@ -2,7 +2,7 @@
 
 from concurrent.futures import Executor
 from dataclasses import asdict, dataclass, field, replace
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from l2sim.cases.chips import chip_for
 from l2sim.cases.gemm import GemmCase
@@ -19,13 +19,10 @@ from l2sim.running.model import Model
 from l2sim.running.progress import Progress
 from l2sim.running.runner import open_runner
 from l2sim.schedules.families import DEFAULT_SCHEDULE, ScheduleLike, as_schedule, parse_schedule
-from l2sim.tabular import Tabular
+from l2sim.tabular import Frame, Tabular, flattened_frame_of
 from l2sim.workload.gemm import Gemm
 from l2sim.workload.kernel import DEFAULT_KERNEL, KernelLike, load_kernel
 from l2sim.workload.named_shapes import Skipped, stated
-
-if TYPE_CHECKING:
-    import pandas as pd
 
 _BUSY_CUBE = 0.8
 _BUSY_MEMORY = 0.5  # of the peak bandwidth, for reads alone
@@ -95,11 +92,9 @@ class ProfileComparison(Tabular):
         parts = {"rows": [row.to_dict() for row in self.rows], "skipped": list(map(asdict, self.skipped))}
         return vars(self) | parts
 
-    def to_frame(self) -> "pd.DataFrame":
+    def to_frame(self) -> Frame:
         """One row for each kernel, with `measured.` and `predicted.` columns."""
-        import pandas as pd
-
-        return pd.json_normalize([row.to_dict() for row in self.rows]).drop(
+        return flattened_frame_of([row.to_dict() for row in self.rows]).drop(
             columns="predicted", errors="ignore"
         )
 

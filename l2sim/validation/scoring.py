@@ -8,7 +8,7 @@ from functools import cache
 from itertools import combinations
 from math import log
 from statistics import fmean
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from l2sim.errors import InputError
 from l2sim.files.tables import has_header
@@ -26,12 +26,9 @@ from l2sim.running.runner import Runner, open_runner
 from l2sim.schedules.families import DEFAULT_SCHEDULE, parse_schedule
 from l2sim.settings.presets import bundled
 from l2sim.settings.values import TEXT
-from l2sim.tabular import Tabular
+from l2sim.tabular import Frame, Tabular, flattened_frame_of
 from l2sim.workload.gemm import Gemm
 from l2sim.workload.kernel import DEFAULT_KERNEL, KernelLike, load_kernel
-
-if TYPE_CHECKING:
-    import pandas as pd
 
 APART = 0.05  # a smaller gap between two times is not held against the model
 SPEED_UP = 0.10
@@ -205,10 +202,8 @@ class Validation(Tabular):
             "rows": self._row_dicts(),
         }
 
-    def to_frame(self) -> "pd.DataFrame":
-        import pandas as pd
-
-        return pd.json_normalize(self._row_dicts())
+    def to_frame(self) -> Frame:
+        return flattened_frame_of(self._row_dicts())
 
     def _row_dicts(self) -> list[dict[str, Any]]:
         return [{key: getattr(row, key) for key in _ROW_KEYS} for row in self.rows]

@@ -3,15 +3,12 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
-from typing import TYPE_CHECKING, Any, overload
+from typing import Any, overload
 
 from l2sim.errors import InputError
 from l2sim.settings.values import integer
-from l2sim.tabular import Tabular
+from l2sim.tabular import Frame, Tabular, frame_of
 from l2sim.workload.gemm import Gemm
-
-if TYPE_CHECKING:
-    import pandas as pd
 
 MAX_SHAPES = 10_000
 COUNT = integer(1, 10**12)
@@ -63,10 +60,8 @@ class ShapeList(Tabular, Sequence[Shape]):
         skipped = list(map(asdict, self.skipped))
         return {"shapes": [shape.to_dict() for shape in self], "skipped": skipped, "notes": self.notes}
 
-    def to_frame(self) -> "pd.DataFrame":
-        import pandas as pd
-
-        return pd.DataFrame(shape.to_dict() for shape in self)
+    def to_frame(self) -> Frame:
+        return frame_of(shape.to_dict() for shape in self)
 
 
 def stated(gemm: Gemm) -> dict[str, Any]:
