@@ -400,3 +400,18 @@ def test_the_recorded_host_runs_were_judged_on_shapes_that_they_were_not_fitted_
         assert fitted
         assert len({shape.gemm for shape in result.shapes} - fitted) == len(result.shapes) == 3
         assert all(len(shape.candidates) >= 8 for shape in result.shapes)
+
+
+def test_a_schedule_that_settles_to_a_listed_one_is_timed_once(board, tmp_path):
+    recipe = l2sim.simulate(GEMM, CHIP, kernel=KERNEL).schedule
+    rows = [f"1536,2048,512,64x64x256,{schedule}," for schedule in ("n-group", recipe, "row-major")]
+    (tmp_path / "cases.csv").write_text("\n".join(["m,n,k,tile,schedule,time_us", *rows]))
+    l2sim.confirm(device="pretend", cases=tmp_path / "cases.csv", rounds=5)
+    assert [schedule for what, schedule in board.log if what == "check"] == [recipe, "row-major"]
+
+
+def test_too_many_candidates_are_refused_before_any_is_timed(board, monkeypatch):
+    monkeypatch.setattr("l2sim.confirmation.candidates.MAX_CANDIDATES", len(WIDTHS))
+    with pytest.raises(l2sim.InputError, match="a shape has 6 candidates"):
+        run()
+    assert board.log == []

@@ -12,7 +12,7 @@ from l2sim.cli.plotting import PlotFile
 from l2sim.cli.shapes import ShapeFlags
 from l2sim.confirmation import confirmation
 from l2sim.confirmation.agreement import NOT_MEASURED, Agreement, Confirmation
-from l2sim.confirmation.candidates import upstream_shapes
+from l2sim.confirmation.candidates import UPSTREAM_SHAPES
 from l2sim.devices import DeviceError, device_class
 from l2sim.errors import InputError
 from l2sim.hardware.assumptions import DEFAULT
@@ -114,7 +114,7 @@ def confirm(
 def _shapes(problem: ProblemFlags, many: ShapeFlags, flags: ConfirmFlags, tile: Text) -> ShapesLike | None:
     given = problem.given()
     if many == ShapeFlags(confirmation.UPSTREAM):
-        return load_shapes(upstream_shapes(), **given)
+        return load_shapes(UPSTREAM_SHAPES, **given)
     if many.given or not given:
         return many.load(problem)
     if flags.device is not None:

@@ -17,7 +17,7 @@ from l2sim.hardware.presets import DEFAULT_SOC, load_soc
 from l2sim.hardware.soc import Soc
 from l2sim.schedules.families import FAMILIES
 from l2sim.schedules.tilelang import gemm_from_grouped_layout
-from l2sim.settings.fields import parse_assignments
+from l2sim.settings.fields import parse_assignments, split_settings
 from l2sim.workload.dtypes import DTYPES
 from l2sim.workload.gemm import Gemm
 from l2sim.workload.kernel import DEFAULT_KERNEL, Kernel, load_kernel
@@ -95,18 +95,17 @@ class TargetFlags:
 
     @cached_property
     def soc(self) -> Soc:
-        return load_soc(self.soc_name, **self._settings(of_kernel=False))
+        return load_soc(self.soc_name, **self._changes[0])
 
     @cached_property
     def kernel(self) -> Kernel:
         flags = {"tile": self.tile, "split_k": self.split_k, "bypass": self.bypass}
         given = {key: value for key, value in flags.items() if value is not None}
-        return load_kernel(self.kernel_name, **self._settings(of_kernel=True)).replace(**given)
+        return load_kernel(self.kernel_name, **self._changes[1]).replace(**given)
 
-    def _settings(self, of_kernel: bool) -> dict[str, str]:
-        values = parse_assignments(self.settings or ()).items()
-        own = {key: value for key, value in values if key.startswith("kernel.") == of_kernel}
-        return {key.removeprefix("kernel.").removeprefix("soc."): value for key, value in own.items()}
+    @property
+    def _changes(self) -> tuple[dict[str, str], dict[str, str]]:
+        return split_settings(parse_assignments(self.settings or ()))
 
 
 @dataclass(frozen=True)

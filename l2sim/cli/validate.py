@@ -40,7 +40,7 @@ class RowFlags(TargetFlags):
     def arguments(self, problem: ProblemFlags) -> dict[str, Any]:
         """For the library call."""
         soc: Any = self.soc_name
-        if self._settings(of_kernel=False):
+        if self._changes[0]:
             soc = TargetFlags(self.soc_name or TargetFlags.soc_name, self.settings).soc
         gemm = problem.gemm(self.kernel) if problem.given() else None
         return {

@@ -12,11 +12,16 @@ from math import hypot, log
 from statistics import median
 from typing import Any
 
-from l2sim.confirmation.candidates import recipe_schedule
+from l2sim.cases.gemm import GemmCase
+from l2sim.confirmation.candidates import OwnSchedules, Repeats, by_problem, case_of, distinct, is_recipe
 from l2sim.confirmation.timings import MIN_ROUNDS, Timing, timings_of_repeats
 from l2sim.hardware.soc import Soc
 from l2sim.readers.measurements import TIME, Measurement
 from l2sim.results import Result
+from l2sim.running.model import Model
+from l2sim.running.progress import Progress
+from l2sim.running.runner import Runner
+from l2sim.schedules.bands import NGroup
 from l2sim.settings.values import integer, number, optional
 from l2sim.tabular import Frame, Tabular, frame_of
 from l2sim.tuning.ranking import TIE
@@ -25,13 +30,10 @@ from l2sim.workload.gemm import Gemm
 from l2sim.workload.kernel import Kernel
 
 CONFIRMED, REFUTED, TOO_NOISY, NOT_MEASURED = "confirmed", "refuted", "too noisy to tell", "not measured"
-RECIPE, CALIBRATION = "recipe", "calibration"  # in the `role` column
 _WRONG_SHARE = 0.1
 _LEAST_CORE_SHARE = 0.8
 _SHARE = optional(number(0, 1000))
 _ROUNDS = optional(integer(1, 2**31))
-
-Repeats = dict[tuple[Kernel, str], list[Measurement]]  # the rows of each kernel and schedule on one shape
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,10 +55,6 @@ class TimedCandidate(Measurement):
     @property
     def tile(self) -> str:
         return self.kernel.tile
-
-    @property
-    def measured_us(self) -> float | None:
-        return self.timing.time_us if self.timing else None
 
     @property
     def measured_l2_read_hit_rate(self) -> float | None:
@@ -241,10 +239,6 @@ class Confirmation(Tabular):
         return self.to_frame().drop(columns=["m", "n", "k", "name"]).dropna(axis="columns", how="all")
 
 
-def is_recipe(rows: Sequence[Measurement]) -> bool:
-    return any(row.labels.get("role") == RECIPE for row in rows)
-
-
 def timings_of(repeats: Repeats) -> dict[tuple[Kernel, str], Timing]:
     """For the candidates that have a time. A row's own `noise` stands if it is not repeated."""
     timed = {key: [row for row in rows if row.time_us] for key, rows in repeats.items()}
@@ -258,7 +252,48 @@ def timings_of(repeats: Repeats) -> dict[tuple[Kernel, str], Timing]:
     return timings
 
 
-def agreement_of(
+def judge(
+    rows: list[Measurement],
+    soc: Soc,
+    own: OwnSchedules,
+    baseline: list[Measurement],
+    notes: list[str],
+    runner: Runner,
+    progress: Progress | None,
+) -> Confirmation:
+    """Predict each candidate among the rows, and set the predictions against the rows' times."""
+    problems, before = by_problem(rows), by_problem(baseline)
+    runs = [(case_of(row, soc, own), Model(start=row.start)) for row in distinct(rows)]
+    results = runner.require(runs, progress)
+    in_turn = iter(results)
+    shapes = [
+        _agreement(gemm, soc, repeats, [next(in_turn) for _ in repeats], before.get((gemm, start), {}))
+        for (gemm, start), repeats in problems.items()
+    ]
+    labels = {key: str(value) for key, value in rows[0].labels.items()}
+    device, name = labels.get("device"), labels.get("device_name")
+    notes = [*notes, *(note for result in results for note in result.notes)]
+    if device not in (None, "npu"):
+        notes.insert(0, "These times test the method. They say nothing about an Ascend chip.")
+    notes += [
+        f"All candidates for {shape.gemm} are predicted within {TIE:.0%}, so there is no ranking to test."
+        for shape in shapes
+        if shape.candidates[-1].predicted_us <= shape.candidates[0].predicted_us * (1 + TIE)
+    ]
+    if shares := [shape.core_share or 0 for shape in shapes if shape.disturbed]:
+        notes.append(
+            f"Other work ran on this machine: the kernel had its cores for only {min(shares):.0%} of the "
+            "time. Such a run cannot refute the model. Repeat it when the machine is quiet."
+        )
+    if baseline and not any(row.baseline for shape in shapes for row in shape.candidates):
+        notes.append("The baseline has a time for none of these cases.")
+    if baseline and name and (earlier := baseline[0].labels.get("device_name", name)) != name:
+        notes.append(f"The baseline was measured on another device: {earlier}.")
+    versions = {key.removesuffix("_version"): labels[key] for key in labels if key.endswith("_version")}
+    return Confirmation(device, name, versions, soc, tuple(shapes), tuple(dict.fromkeys(notes)))
+
+
+def _agreement(
     gemm: Gemm, soc: Soc, repeats: Repeats, results: Sequence[Result], baseline: Repeats
 ) -> Agreement:
     """`results` has the prediction for each of `repeats`, and `baseline` this shape's earlier rows."""
@@ -268,8 +303,8 @@ def agreement_of(
         # The kernel may be the very thing that has changed since.
         before = {(kernels[0], schedule): timing for (_, schedule), timing in before.items()}
     # A fit may since have moved the recipe, so a mark in the rows comes first.
-    marked = any(map(is_recipe, repeats.values()))
-    recipe = None if marked else (kernels[0], recipe_schedule(gemm, soc, kernels[0]))
+    marked = any(is_recipe(row) for rows in repeats.values() for row in rows)
+    recipe = None if marked else (kernels[0], str(GemmCase(gemm, soc, NGroup(), kernels[0]).plan.schedule))
     candidates = [
         TimedCandidate(
             **rows[0].as_arguments(time_us=timings[key].time_us if key in timings else None),
@@ -278,7 +313,7 @@ def agreement_of(
             predicted_l2_read_hit_rate=result.l2_read_hit_rate,
             timing=timings.get(key),
             rounds=_ROUNDS.parse("rounds", rows[0].labels.get("rounds")),
-            is_recipe=is_recipe(rows) or (rows[0].kernel, result.schedule) == recipe,
+            is_recipe=any(map(is_recipe, rows)) or (rows[0].kernel, result.schedule) == recipe,
             baseline=before.get(key),
         )
         for (key, rows), result in zip(repeats.items(), results, strict=True)

@@ -1,16 +1,22 @@
-"""What is worth running on a board."""
+"""Which kernels and schedules to time on each shape. Whatever cannot run is found before anything does."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
 from math import log
 from statistics import median
 
 from l2sim.cases.gemm import GemmCase
+from l2sim.devices import Device
+from l2sim.errors import InputError
 from l2sim.hardware.assumptions import DEFAULT, open_assumptions
 from l2sim.hardware.soc import Soc
+from l2sim.readers.measurements import Measurement
 from l2sim.running.model import Model
 from l2sim.running.progress import Progress, part_of
 from l2sim.running.runner import Runner
 from l2sim.schedules.bands import NGroup
+from l2sim.schedules.families import parse_schedule
+from l2sim.schedules.schedule import Schedule
 from l2sim.tuning.goals import Safest
 from l2sim.tuning.ranking import TIE, Candidate
 from l2sim.tuning.search import Search
@@ -18,28 +24,132 @@ from l2sim.tuning.widths import THOROUGH, rank_schedules
 from l2sim.workload.gemm import Gemm
 from l2sim.workload.kernel import Kernel
 
+RECIPE, CALIBRATION = "recipe", "calibration"  # in the `role` column
+MAX_SHAPES = 256
+MAX_CANDIDATES = 256  # of one shape
 WIDTHS = 10
 _LEADERS = 24
-# M, N and K of the presets of pto-isa's runner.
+# The presets of pto-isa's runner.
 UPSTREAM_SHAPES = (
-    (512, 1536, 2048),
-    (2048, 1024, 2048),
-    (3072, 3072, 3072),
-    (4096, 4096, 4096),
-    (6144, 6144, 6144),
-    (5632, 1536, 6144),
-    (8192, 4096, 4096),
-    (16384, 4096, 4096),
-    (4096, 16384, 16384),
+    Gemm(m=512, n=1536, k=2048),
+    Gemm(m=2048, n=1024, k=2048),
+    Gemm(m=3072, n=3072, k=3072),
+    Gemm(m=4096, n=4096, k=4096),
+    Gemm(m=6144, n=6144, k=6144),
+    Gemm(m=5632, n=1536, k=6144),
+    Gemm(m=8192, n=4096, k=4096),
+    Gemm(m=16384, n=4096, k=4096),
+    Gemm(m=4096, n=16384, k=16384),
 )
 
+OwnSchedules = Mapping[str, Schedule]  # the caller's, by name: text in a file never runs code
+Repeats = dict[tuple[Kernel, str], list[Measurement]]  # the rows of each kernel and schedule on one shape
 
-def upstream_shapes() -> list[Gemm]:
-    return [Gemm(m=m, n=n, k=k) for m, n, k in UPSTREAM_SHAPES]
+
+def is_recipe(row: Measurement) -> bool:
+    return row.labels.get("role") == RECIPE
 
 
-def recipe_schedule(gemm: Gemm, soc: Soc, kernel: Kernel) -> str:
-    return str(GemmCase.of(gemm, soc, NGroup(), kernel).plan.schedule)
+def by_problem(rows: Iterable[Measurement]) -> dict[tuple[Gemm, str], Repeats]:
+    """By shape and start, and then by kernel and schedule. Calibration rows are never judged."""
+    problems: dict[tuple[Gemm, str], Repeats] = {}
+    for row in rows:
+        if row.gemm and row.labels.get("role") != CALIBRATION:
+            repeats = problems.setdefault((row.gemm, row.start), {})
+            repeats.setdefault((row.kernel, row.schedule), []).append(row)
+            check_candidates(len(repeats))
+    return problems
+
+
+def distinct(rows: Iterable[Measurement]) -> list[Measurement]:
+    """One row for each candidate, shape by shape. Among repeats, one that is marked as the recipe's stays."""
+    return [max(same, key=is_recipe) for repeats in by_problem(rows).values() for same in repeats.values()]
+
+
+def check_candidates(count: int) -> None:
+    if not 0 < count <= MAX_CANDIDATES:
+        raise InputError(f"a shape has {count:,} candidates; it must have from 1 to {MAX_CANDIDATES}")
+
+
+def case_of(row: Measurement, soc: Soc, own: OwnSchedules) -> GemmCase:
+    assert row.gemm
+    try:
+        schedule = own.get(row.schedule) or parse_schedule(row.schedule)
+    except InputError as error:
+        raise InputError(f"{error}. If it is a function of your own, give it as a schedule too") from None
+    return GemmCase(row.gemm, soc, schedule, row.kernel)
+
+
+@dataclass(frozen=True)
+class CandidatePicker:
+    """Makes the rows to be timed. Each row that the device cannot run is named in `notes`."""
+
+    soc: Soc
+    own: OwnSchedules
+    device: Device | None
+    notes: list[str]
+
+    def chosen(
+        self, problems: list[Measurement], runner: Runner, progress: Progress | None
+    ) -> list[Measurement]:
+        """For each problem: the caller's schedules, the device's or telling widths; and the recipe's."""
+        runnable, rows = self._runnable(problems), []
+        recipes = [self._settled(replace(row, schedule=NGroup.family), RECIPE) for row in runnable]
+        for place, recipe in enumerate(recipes):
+            assert recipe.gemm
+            part = part_of(progress, place / len(recipes), (place + 1) / len(recipes))
+            names = list(self.own) or (self.device.schedules() if self.device else [])
+            names = names or telling_widths(recipe.gemm, self.soc, recipe.kernel, recipe.start, part, runner)
+            rows += [self._settled(replace(recipe, schedule=name)) for name in names]
+        return distinct(rows + recipes)
+
+    def listed(self, rows: list[Measurement]) -> list[Measurement]:
+        """Those of a file, with the caller's schedules added to each shape."""
+        rows = distinct(rows)
+        firsts = {(row.gemm, row.start): row for row in reversed(rows)}.values()
+        rows += [replace(first, schedule=name, labels={}) for first in firsts for name in self.own]
+        return distinct(self._settled(row, RECIPE if is_recipe(row) else "") for row in self._runnable(rows))
+
+    def calibration(self, judged: list[Measurement]) -> list[Measurement]:
+        """The device's rows to fit its model to: no more shapes than are judged, and never one of those."""
+        kernel, taken = judged[0].kernel, [gemm for gemm, _ in by_problem(judged)]
+        offered = self.device.calibration(kernel) if self.device else []
+        return [
+            self._settled(Measurement(gemm=gemm, kernel=kernel, schedule=name), CALIBRATION)
+            for gemm, names in [shape for shape in offered if shape[0] not in taken][: len(taken)]
+            for name in names
+        ]
+
+    def _settled(self, row: Measurement, role: str = "") -> Measurement:
+        """Without times, and with a schedule that states what the chip would otherwise decide."""
+        schedule, labels = str(case_of(row, self.soc, self.own).plan.schedule), {"role": role}
+        return Measurement(
+            gemm=row.gemm, kernel=row.kernel, schedule=schedule, start=row.start, labels=labels
+        )
+
+    def _runnable(self, rows: list[Measurement]) -> list[Measurement]:
+        """The rows that the device can run, if any can."""
+        if not 0 < (count := len(by_problem(rows))) <= MAX_SHAPES:
+            raise InputError(f"there are {count:,} shapes to judge; confirm takes from 1 to {MAX_SHAPES}")
+        if self.device is None:
+            return rows
+        kept, reasons = [], []
+        for row in rows:
+            assert row.gemm
+            try:
+                if not row.kernel.is_plain:
+                    raise InputError(
+                        "no device kernel has kernel.separate, kernel.row_copies or kernel.offsets; leave "
+                        "them out, or time your own kernel with write_candidates"
+                    )
+                self.device.check(row.gemm, row.kernel)
+                kept.append(row)
+            except InputError as error:
+                reasons.append(str(error))
+                self.notes.append(f"Did not run {row.gemm} with tile {row.kernel.tile}: {error}")
+        if not kept:
+            raise InputError(reasons[0])
+        return kept
 
 
 def telling_widths(

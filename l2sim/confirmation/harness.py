@@ -4,10 +4,11 @@ import random
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from itertools import groupby
 from statistics import median
 
-from l2sim.cases.gemm import GemmCase
+from l2sim.confirmation.candidates import OwnSchedules, case_of
 from l2sim.confirmation.timings import MIN_ROUNDS, timings_of_rounds
 from l2sim.devices import Device, DeviceError, device_class
 from l2sim.errors import InputError
@@ -15,6 +16,7 @@ from l2sim.files.text import PathLike
 from l2sim.hardware.soc import Soc
 from l2sim.readers.measurements import Measurement, write_measurements
 from l2sim.running.progress import Progress, part_of
+from l2sim.schedules.plan import Plan
 from l2sim.version import __version__
 
 MAX_ROUNDS = 1000
@@ -25,14 +27,11 @@ _WARM_UP_SECONDS = 0.2
 _TOLERANCES = {"fp32": 1e-3, "fp16": 4e-3, "bf16": 2e-2}
 
 
-Candidates = Sequence[tuple[Measurement, GemmCase]]  # of one shape: each row to fill in, and what to run
-
-
 class _LoadedShape:
     """One shape's candidates on the device, with their products checked, and their times so far."""
 
-    def __init__(self, device: Device, candidates: Candidates, seed: int) -> None:
-        self._rows, plans = [row for row, _ in candidates], [case.plan for _, case in candidates]
+    def __init__(self, device: Device, rows: list[Measurement], plans: list[Plan], seed: int) -> None:
+        self._rows = rows
         self.gemm = gemm = plans[0].gemm
         self._bench = device.load(gemm, self._rows[0].start, seed)
         self._launches = [self._bench.prepare(plan) for plan in plans]
@@ -81,90 +80,88 @@ class _LoadedShape:
         return rows
 
 
+@dataclass
 class Harness:
-    """Times shapes on the device of this name, and gathers their `rows`.
+    """Times rows on the device of this name. `rounds` None means from 5 to 21, as time allows.
 
-    `rounds` None means from 5 to 21, as time allows. The file at `save` is rewritten after every round.
+    The file at `path` is rewritten after every round. Counters that cannot be read are named in `notes`.
     """
 
-    def __init__(
-        self,
-        name: str,
-        threads: int | None,
-        rounds: int | None,
-        seed: int,
-        counters: bool,
-        save: PathLike | None,
-    ) -> None:
-        self.device = device_class(name)(threads)
-        if counters and not self.device.has_counters:
+    name: str
+    threads: int | None
+    rounds: int | None
+    seed: int
+    counters: bool
+    path: PathLike | None
+    own: OwnSchedules
+    notes: list[str]
+
+    def __post_init__(self) -> None:
+        self.device = device_class(self.name)(self.threads)
+        if self.counters and not self.device.has_counters:
             raise InputError(f"counters is set, but {self.device.name} has none that l2sim can read")
-        self.rows: list[Measurement] = []
-        self._rounds, self._seed, self._counters, self._path = rounds, seed, counters, save
         versions = {"l2sim": __version__, **self.device.versions}
-        self._labels = {"device": name.strip().lower(), "device_name": self.device.name}
+        self._labels = {"device": self.name.strip().lower(), "device_name": self.device.name}
         self._labels |= {f"{package}_version": version for package, version in versions.items()}
 
     def run(
-        self, judged: list[Candidates], calibrating: list[Candidates], soc: Soc, progress: Progress | None
-    ) -> list[str]:
-        """Returns notes. `soc` is the chip that the saved file names."""
+        self, judged: list[Measurement], calibration: list[Measurement], soc: Soc, progress: Progress | None
+    ) -> list[Measurement]:
+        """The rows with their times, in the same order. The rows of one shape must adjoin."""
+        shapes = [list(rows) for _, rows in groupby(judged + calibration, lambda row: (row.gemm, row.start))]
         # A fit holds only under the conditions that it saw, so its shapes share the others' rounds.
-        batches = [judged + calibrating] if calibrating else [[candidates] for candidates in judged]
-        notes = []
+        batches = [shapes] if calibration else [[shape] for shape in shapes]
+        finished: list[Measurement] = []
         for place, batch in enumerate(batches):
             part = part_of(progress, place / len(batches), (place + 1) / len(batches))
-            notes += self._run_together(batch, soc, part)
-        return notes
+            finished += self._run_together(batch, finished, soc, part)
+            self.save(finished, soc)
+        return finished
 
-    def fitted(self, soc: Soc, calibrating: list[Candidates]) -> Soc:
-        """The device's model, fitted to the calibration shapes that `run` timed last."""
-        cases = [case for candidates in calibrating for _, case in candidates]
-        times_us = [row.time_us or 0 for row in self.rows[-len(cases) :]]
-        return self.device.fitted(soc, list(zip(cases, times_us, strict=True)))
+    def save(self, rows: list[Measurement], soc: Soc) -> None:
+        if self.path is not None:
+            write_measurements(self.path, rows, soc)
 
-    def save(self, soc: Soc, unfinished: Sequence[_LoadedShape] = ()) -> None:
-        if self._path is not None:
-            write_measurements(self._path, self.rows + self._rows_of(unfinished), soc)
-
-    def _run_together(self, shapes: Sequence[Candidates], soc: Soc, progress: Progress | None) -> list[str]:
-        self.device.check_together([candidates[0][1].gemm for candidates in shapes])
+    def _run_together(
+        self, batch: list[list[Measurement]], finished: list[Measurement], soc: Soc, progress: Progress | None
+    ) -> list[Measurement]:
+        plans = [[case_of(row, soc, self.own).plan for row in rows] for rows in batch]
+        self.device.check_together([first.gemm for first, *_ in plans])
         with self._failing_plainly():
-            loaded = [_LoadedShape(self.device, candidates, self._seed) for candidates in shapes]
+            loaded = [_LoadedShape(self.device, *both, self.seed) for both in zip(batch, plans, strict=True)]
             loaded[0].warm_up()
-        shuffler = random.Random(self._seed)
-        for _ in self._each_round(sum(map(len, shapes)), progress):
+        shuffler = random.Random(self.seed)
+        for _ in self._each_round(sum(map(len, batch)), progress):
             with self._failing_plainly():
                 for shape in loaded:
                     shape.run_round(shuffler)
-            self.save(soc, loaded)
-        notes = [note for shape in loaded if self._counters for note in self._count(shape)]
-        self.rows += self._rows_of(loaded)
-        self.save(soc)
-        return notes
+            self.save(finished + self._rows_of(loaded), soc)
+        if self.counters:
+            self._read_counters(loaded)
+        return self._rows_of(loaded)
 
     def _rows_of(self, shapes: Sequence[_LoadedShape]) -> list[Measurement]:
         return [row for shape in shapes for row in shape.measured_rows(self._labels)]
 
     def _each_round(self, candidates: int, progress: Progress | None) -> Iterator[None]:
-        most, began = self._rounds or _USUAL_ROUNDS, time.monotonic()
+        most, began = self.rounds or _USUAL_ROUNDS, time.monotonic()
         for done in range(1, most + 1):
             yield
             affordable = done * candidates * _SECONDS_PER_CANDIDATE / (time.monotonic() - began)
-            total = self._rounds or max(done, min(most, max(MIN_ROUNDS, int(affordable))))
+            total = self.rounds or max(done, min(most, max(MIN_ROUNDS, int(affordable))))
             if progress:
                 progress(done, total)
             if done == total:
                 return
 
-    def _count(self, shape: _LoadedShape) -> list[str]:
+    def _read_counters(self, shapes: Sequence[_LoadedShape]) -> None:
         """The profiler slows a kernel, so it runs after the timing, and its failure spoils nothing."""
-        try:
-            with self._failing_plainly():
-                shape.read_counters()
-        except (DeviceError, InputError) as error:
-            return [f"No L2 counters for {shape.gemm}: {error}"]
-        return []
+        for shape in shapes:
+            try:
+                with self._failing_plainly():
+                    shape.read_counters()
+            except (DeviceError, InputError) as error:
+                self.notes.append(f"No L2 counters for {shape.gemm}: {error}")
 
     @contextmanager
     def _failing_plainly(self) -> Iterator[None]:

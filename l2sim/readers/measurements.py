@@ -106,6 +106,10 @@ class Measurement:
     left_out: str | None = None
 
     @property
+    def measured_us(self) -> float | None:
+        return self.time_us
+
+    @property
     def shape(self) -> str | None:
         """The problem, in words. It is None if the row does not say enough to be simulated."""
         if test := self.copy_test:

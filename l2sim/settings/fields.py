@@ -90,3 +90,10 @@ def parse_assignments(assignments: Iterable[str]) -> dict[str, str]:
             raise InputError(f"{assignment!r} must have the form KEY=VALUE")
         values[key.strip()] = value.strip()
     return values
+
+
+def split_settings(settings: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The chip's changes and the kernel's, less their prefixes, from keys as `--set` takes them."""
+    of_chip = {key.removeprefix("soc."): settings[key] for key in settings if not key.startswith("kernel.")}
+    of_kernel = {key.removeprefix("kernel."): settings[key] for key in settings if key.startswith("kernel.")}
+    return of_chip, of_kernel

@@ -76,10 +76,6 @@ class Prediction(Measurement):
         return replace(row, predicted_us=result.time_us, roofline_us=_roofline_us(row, soc))
 
     @property
-    def measured_us(self) -> float | None:
-        return self.time_us
-
-    @property
     def measured_hit_rate(self) -> float | None:
         return self.l2_read_hit_rate
 
