@@ -5,7 +5,6 @@ from math import ceil, floor, log2
 
 import numpy as np
 
-from l2sim.analytic.curve import MissCurve
 from l2sim.cases.chain import ChainCase
 from l2sim.cases.chips import chip_for
 from l2sim.cases.gemm import GemmCase
@@ -14,7 +13,7 @@ from l2sim.errors import InputError
 from l2sim.hardware.assumptions import DEFAULT
 from l2sim.hardware.presets import DEFAULT_SOC, SocLike
 from l2sim.program.tensors import tensors_of
-from l2sim.results import Result
+from l2sim.results import MissCurve, Result
 from l2sim.running.model import EVENT_ENGINE, Model
 from l2sim.running.progress import Progress
 from l2sim.schedules.families import DEFAULT_SCHEDULE, ScheduleLike

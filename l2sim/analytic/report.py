@@ -3,14 +3,13 @@
 import numpy as np
 
 from l2sim.analytic import model
-from l2sim.analytic.curve import MissCurve
 from l2sim.analytic.model import WalkResult
 from l2sim.cases.chips import analytic_limits
 from l2sim.cases.gemm import GemmCase
 from l2sim.engines.costs import Floats
 from l2sim.engines.tally import COUNTS, Tally
 from l2sim.program.tensors import OPERANDS
-from l2sim.results import Explanation, Reuse, us_per_tick
+from l2sim.results import Explanation, MissCurve, Reuse, us_per_tick
 from l2sim.workload.arithmetic import Ints
 
 

@@ -17,10 +17,9 @@ from l2sim.schedules.bands import NGroup
 from l2sim.schedules.budget import budget_of
 from l2sim.schedules.custom import Custom
 from l2sim.schedules.families import ScheduleLike, as_schedule
-from l2sim.schedules.plan import Plan, count_tiles, make_plan
+from l2sim.schedules.plan import Plan, count_tiles, make_plan, sub_tiled
 from l2sim.schedules.recipe import build_violations, cautions
 from l2sim.schedules.schedule import Grid, Schedule
-from l2sim.schedules.sub_tiles import sub_tiled
 from l2sim.workload.arithmetic import align, ceil_div
 from l2sim.workload.fit import check_fit, drains_per_tile
 from l2sim.workload.gemm import Gemm

@@ -5,7 +5,6 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from l2sim.analytic.curve import MissCurve
 from l2sim.cases.gemm import GemmCase
 from l2sim.engines.costs import Floats
 from l2sim.engines.timeline import EARLIER
@@ -14,7 +13,7 @@ from l2sim.plots import style
 from l2sim.plots.rerun import case_of, gemms_of, timeline_of, work_of
 from l2sim.program.listing import TileOrder
 from l2sim.program.lowering import distinct_rows
-from l2sim.results import Result
+from l2sim.results import MissCurve, Result
 from l2sim.schedules.budget import LARGE_STRIP_SAFETY_RATIO, SAFETY_RATIO
 from l2sim.schedules.plan import Items, Plan
 from l2sim.settings.units import MIB, format_bandwidth

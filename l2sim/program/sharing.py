@@ -4,24 +4,19 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from l2sim.program.program import CROWDED_OPERANDS, Phase
+from l2sim.hardware.soc import Soc
+from l2sim.program.program import CROWDED_OPERANDS, Phase, Program
 from l2sim.schedules.plan import Plan
-from l2sim.schedules.walks import positions_in_runs
 from l2sim.workload.arithmetic import Ints, ceil_div
 
 _MAX_PAIRS = 2**21
+_NEGLIGIBLE_SHARE = 0.005
 
 
 def count_sharers(plan: Plan, first_rounds: Ints | int) -> Ints:
-    """[item, A or B]: the items of its wave, itself included, that read that strip from the same panel on.
-
-    An item's wave is its place in its core's list.
-    """
+    """[item, A or B]: the items of its wave, itself included, that read that strip from the same panel on."""
     items = plan.items
-    by_core = np.argsort(items.core.astype(np.int16), kind="stable")
-    wave = np.empty(len(plan), np.int64)
-    wave[by_core] = positions_in_runs(np.bincount(items.core))
-    together = _numbered(_numbered(wave, items.k_slice * plan.cores + first_rounds), items.group)
+    together = _numbered(_numbered(plan.waves(), items.k_slice * plan.cores + first_rounds), items.group)
     sharers = np.empty((len(plan), CROWDED_OPERANDS), np.int64)
     for operand, begin in enumerate((items.row_begin, items.col_begin)):
         strip = _numbered(together, begin)
@@ -43,6 +38,23 @@ def mark_exclusive(phases: Sequence[Phase], operand: int, line_size_bytes: int) 
     exclusive = _is_exclusive(phases, operand, line_size_bytes)
     for phase in phases:
         phase.transfers["exclusive"][phase.transfers["operand"] == operand] = exclusive
+
+
+def why_line_is_needed(program: Program, soc: Soc) -> str:
+    """Why the block cache cannot stand in for the line cache; empty if it can."""
+    if soc.l2_index != "modulo":
+        return "that has no sets to hash"
+    if soc.l2_replacement != "lru":
+        return "that has only LRU"
+    total_bytes = sharing_bytes = 0.0
+    for phase in program.phases:
+        transfers = phase.transfers
+        size_bytes = transfers["rows"] * transfers["row_bytes"] * ~transfers["bypass"]
+        total_bytes += phase.total(size_bytes)
+        sharing_bytes += phase.total(size_bytes * ~transfers["exclusive"])
+    if sharing_bytes > _NEGLIGIBLE_SHARE * total_bytes:
+        return "different transfers share lines"
+    return ""
 
 
 def _is_exclusive(phases: Sequence[Phase], operand: int, line_bytes: int) -> bool:

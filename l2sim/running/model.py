@@ -8,11 +8,11 @@ from l2sim.cases.case import Case
 from l2sim.cases.chain import ChainCase
 from l2sim.cases.chips import analytic_limits
 from l2sim.cases.gemm import GemmCase
-from l2sim.engines.choice import why_line_is_needed
 from l2sim.engines.costs import Floats
 from l2sim.engines.tally import Tally
 from l2sim.errors import InputError
 from l2sim.program.program import Program
+from l2sim.program.sharing import why_line_is_needed
 from l2sim.results import Result, Totals, launch_time_us, result_from, totals_from, totals_of
 from l2sim.running.progress import Progress
 from l2sim.settings.values import choice

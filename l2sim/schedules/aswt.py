@@ -7,8 +7,8 @@ from math import isqrt
 import numpy as np
 
 from l2sim.errors import InputError
+from l2sim.schedules.bands import band_walk
 from l2sim.schedules.schedule import Bounds, Grid, Order, Schedule
-from l2sim.schedules.walks import band_walk
 from l2sim.settings.fields import setting
 from l2sim.settings.values import optional
 from l2sim.workload.arithmetic import ceil_div

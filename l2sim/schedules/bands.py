@@ -1,14 +1,43 @@
-"""Row-major order, and the banded orders of pto-isa, CATLASS and huawei-csl."""
+"""Row-major order, and the banded orders of pto-isa, CATLASS, huawei-csl, Triton and CUTLASS."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+import numpy as np
+
 from l2sim.schedules.budget import budget_of
-from l2sim.schedules.schedule import Grid, Order, Schedule
-from l2sim.schedules.walks import band_walk, row_major
+from l2sim.schedules.schedule import Grid, Order, Schedule, row_major
 from l2sim.settings.fields import setting
-from l2sim.settings.values import SWITCH, optional
+from l2sim.settings.values import SWITCH, choice, optional
+from l2sim.workload.arithmetic import Ints, ceil_div
 from l2sim.workload.gemm import EXTENT
+
+_MAX_GRID_Y = 65535  # of a CUDA launch
+
+
+def band_walk(
+    banded: int, swept: int, width: int, serpentine: bool, widen_last: bool = False
+) -> tuple[Ints, Ints]:
+    """Cut one axis into bands of `width`, and sweep each band along the other axis.
+
+    Returns the coordinates on the banded axis and on the swept one. Leftover cells make a narrow
+    last band or, with `widen_last`, join the last full one.
+    """
+    width = min(width, banded)
+    bands = banded // width if widen_last else ceil_div(banded, width)
+    last_width = banded - (bands - 1) * width
+    along, across = np.empty((2, banded * swept), np.int64)
+    full = (bands - 1) * width * swept
+    for part, first, count, cells in (
+        (slice(full), 0, bands - 1, width),
+        (slice(full, None), bands - 1, 1, last_width),
+    ):
+        band = np.arange(first, first + count)[:, None, None]
+        step = np.arange(swept)[:, None]
+        across[part].reshape(count, swept, cells)[:] = band * width + np.arange(cells)
+        backwards = serpentine & (band % 2 == 1)
+        along[part].reshape(count, swept, cells)[:] = np.where(backwards, swept - 1 - step, step)
+    return across, along
 
 
 @dataclass(frozen=True)
@@ -66,3 +95,70 @@ class MGroup(Schedule):
 
     def paste(self, grid: Grid) -> str:
         return f"GemmIdentityBlockSwizzle<{self.width}, 0>" if self.zigzag else f"GROUP_SIZE_M = {self.width}"
+
+
+@dataclass(frozen=True)
+class Triton(Schedule):
+    """Bands of rows, each swept along N in the same direction."""
+
+    family = "triton"
+    group_m: int = setting(EXTENT, "tile rows in a band: GROUP_SIZE_M", 8)
+    persistent: bool = setting(SWITCH, "one program per core, rather than one per tile", False)
+
+    def order(self, grid: Grid) -> Order:
+        m, n = band_walk(grid.tiles_m, grid.tiles_n, self.group_m, serpentine=False)
+        if self.persistent:
+            # That tutorial takes the row from the global item number, which rotates a short last band.
+            top = m // self.group_m * self.group_m
+            m = top + np.arange(grid.tiles) % np.minimum(self.group_m, grid.tiles_m - top)
+        return Order(m, n)
+
+    @property
+    def queued(self) -> bool:
+        return not self.persistent
+
+    @classmethod
+    def variants(cls, grid: Grid) -> Iterator[Schedule]:
+        return (cls(group_m, persistent=True) for group_m in range(1, min(grid.tiles_m, 32) + 1))
+
+    def paste(self, grid: Grid) -> str:
+        return f"GROUP_SIZE_M = {self.group_m}"
+
+
+@dataclass(frozen=True)
+class Cutlass(Schedule):
+    """Straight bands, by CUTLASS's cluster launch control on NVIDIA GPUs.
+
+    Tiles that do not fill a whole square of the swizzle keep their raster order.
+    """
+
+    family = "cutlass"
+    max_swizzle: int = setting(EXTENT, "width of a band", 1)
+    raster: str = setting(choice("heuristic", "along_m", "along_n"), "the fast axis", "heuristic")
+
+    def order(self, grid: Grid) -> Order:
+        tiles_m, tiles_n, width = grid.tiles_m, grid.tiles_n, self.max_swizzle
+        along_m = self.raster == "along_m"
+        if self.raster == "heuristic":
+            along_m = tiles_n > tiles_m or tiles_m > _MAX_GRID_Y
+        fast_tiles, slow_tiles = (tiles_m, tiles_n) if along_m else (tiles_n, tiles_m)
+        slow, fast = row_major(slow_tiles, fast_tiles)
+        squares = fast_tiles // width
+        swizzled = (fast < squares * width) & (slow < slow_tiles // width * width)
+        fast, slow = (
+            np.where(swizzled, fast // width + squares * (slow % width), fast),
+            np.where(swizzled, slow // width * width + fast % width, slow),
+        )
+        return Order(fast, slow) if along_m else Order(slow, fast)
+
+    @property
+    def queued(self) -> bool:
+        return True
+
+    @classmethod
+    def variants(cls, grid: Grid) -> Iterator[Schedule]:
+        return (cls(width, raster) for width in (1, 2, 4, 8) for raster in ("along_m", "along_n"))
+
+    def paste(self, grid: Grid) -> str:
+        raster = self.raster.title().replace("_", "")
+        return f"max_swizzle_size = {self.max_swizzle}, raster_order = {raster}"

@@ -4,14 +4,12 @@ import re
 
 from l2sim.errors import InputError, unknown
 from l2sim.schedules.aswt import Aswt
-from l2sim.schedules.bands import MGroup, NGroup, RowMajor
+from l2sim.schedules.bands import Cutlass, MGroup, NGroup, RowMajor, Triton
 from l2sim.schedules.custom import Custom, OrderFunction
-from l2sim.schedules.cutlass import Cutlass
-from l2sim.schedules.l2_blocks import L2Split, MatMulV3
+from l2sim.schedules.l2_blocks import Diagonal, L2Split, MatMulV3
 from l2sim.schedules.schedule import Schedule
 from l2sim.schedules.spmd import Spmd
 from l2sim.schedules.tilelang import TileLang
-from l2sim.schedules.triton import Diagonal, Triton
 from l2sim.settings.fields import parse_assignments
 
 DEFAULT_SCHEDULE = NGroup.family

@@ -1,4 +1,4 @@
-"""Orders that cut C into blocks sized for L2: CANN's MatMulV3, and the Ascend C L2-split sample."""
+"""Orders that cut C into blocks for L2: MatMulV3, the Ascend C L2-split sample, and triton-ascend."""
 
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator
@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from l2sim.schedules.schedule import Grid, Order, Schedule
-from l2sim.schedules.walks import Blocks, blocks
+from l2sim.schedules.bands import band_walk
+from l2sim.schedules.schedule import Grid, Order, Schedule, positions_in_runs, row_major
 from l2sim.settings.fields import setting
 from l2sim.settings.units import MIB
 from l2sim.settings.values import integer, optional
@@ -20,7 +20,53 @@ _TRUSTED_BYTES = 100 * MIB
 _REFERENCE_L2_BYTES = 192 * MIB
 
 
-class Block(NamedTuple):
+class Blocks(NamedTuple):
+    """For each item of a blocked order: its block's corner and size, and its position in the block."""
+
+    top: Ints
+    left: Ints
+    height: Ints
+    width: Ints
+    position: Ints
+
+    def diagonal(self) -> tuple[Ints, Ints]:
+        """Walk each block along its diagonals, so that items close in time share few strips."""
+        shift = self.position // np.lcm(self.height, self.width)
+        return self.top + self.position % self.height, self.left + (self.position + shift) % self.width
+
+
+def blocks(rows: int, columns: int, block_rows: int, block_columns: int, serpentine: bool) -> Blocks:
+    """Cut the grid into blocks, smaller at the far edges, and visit them one block row at a time."""
+    row, column = band_walk(ceil_div(rows, block_rows), ceil_div(columns, block_columns), 1, serpentine)
+    top, left = row * block_rows, column * block_columns
+    height, width = np.minimum(block_rows, rows - top), np.minimum(block_columns, columns - left)
+    sizes = height * width
+    top, left, height, width = (np.repeat(each, sizes) for each in (top, left, height, width))
+    return Blocks(top, left, height, width, positions_in_runs(sizes))
+
+
+@dataclass(frozen=True)
+class Diagonal(Schedule):
+    """Square blocks, each walked along its diagonals. A grid smaller than one block is row-major."""
+
+    family = "diagonal"
+    threshold: int = setting(EXTENT, "side of a block, in tiles", 8)
+
+    def order(self, grid: Grid) -> Order:
+        side = self.threshold
+        if min(grid.tiles_m, grid.tiles_n) < side:
+            return Order(*row_major(grid.tiles_m, grid.tiles_n))
+        return Order(*blocks(grid.tiles_m, grid.tiles_n, side, side, serpentine=False).diagonal())
+
+    @classmethod
+    def variants(cls, grid: Grid) -> Iterator[Schedule]:
+        return (cls(threshold) for threshold in range(4, 9))
+
+    def paste(self, grid: Grid) -> str:
+        return f"threshold = {self.threshold}  # triton-ascend's diagonal order"
+
+
+class BlockSize(NamedTuple):
     """The size of an L2 block. `fits` is False where upstream found none that fits, and fell back."""
 
     tiles_m: int
@@ -35,7 +81,7 @@ class _Blocked(Schedule):
 
     @staticmethod
     @abstractmethod
-    def choose_block(grid: Grid) -> Block:
+    def choose_block(grid: Grid) -> BlockSize:
         """The block that upstream would choose for this grid."""
 
     def resolve(self, grid: Grid) -> Schedule:
@@ -77,7 +123,7 @@ class MatMulV3(_Blocked):
         return Order(cut.top + row, cut.left + column, _cores_of_runs(cut, grid.cores))
 
     @staticmethod
-    def choose_block(grid: Grid) -> Block:
+    def choose_block(grid: Grid) -> BlockSize:
         gemm, kernel, cores = grid.gemm, grid.kernel, grid.cores
         limit_bytes = grid.soc.l2_size_bytes / _REFERENCE_L2_BYTES * _TRUSTED_BYTES
 
@@ -85,7 +131,7 @@ class MatMulV3(_Blocked):
             return _footprint_bytes(x, y, gemm.k, gemm.input_bits, gemm.output_bits) <= limit_bytes
 
         if fits(grid.rows, gemm.n):
-            return Block(grid.tiles_m, grid.tiles_n)
+            return BlockSize(grid.tiles_m, grid.tiles_n)
         along_m, along_n = (grid.rows, kernel.tile_m), (gemm.n, kernel.tile_n)
         n_is_outer = kernel.tile_n >= kernel.tile_m
         outer, inner = (along_n, along_m) if n_is_outer else (along_m, along_n)
@@ -94,9 +140,9 @@ class MatMulV3(_Blocked):
         xs, ys = _cuts(*outer, cores, many), _cuts(*inner, cores, few if awkward else many)
         best = _least_shared(((sx, sy), (x, y)) for (sx, x), (sy, y) in product(xs, ys) if fits(x, y))
         if best is None:
-            return Block(min(4, grid.tiles_m), max(1, min(cores // 4, grid.tiles_n)), fits=False)
+            return BlockSize(min(4, grid.tiles_m), max(1, min(cores // 4, grid.tiles_n)), fits=False)
         rows, columns = best[::-1] if n_is_outer else best
-        return Block(rows // kernel.tile_m, columns // kernel.tile_n)
+        return BlockSize(rows // kernel.tile_m, columns // kernel.tile_n)
 
     def paste(self, grid: Grid) -> str:
         return f"L2 blocks of {self.block_m} x {self.block_n} tiles, calOrder = {self.sharing}"
@@ -113,7 +159,7 @@ class L2Split(_Blocked):
         return Order(*self._blocks(grid, serpentine=False).diagonal())
 
     @staticmethod
-    def choose_block(grid: Grid) -> Block:
+    def choose_block(grid: Grid) -> BlockSize:
         """Upstream's two slips are kept: every type counts as 16 bits, and tall tiles swap the sides."""
         tile_m, tile_n, cores = grid.kernel.tile_m, grid.kernel.tile_n, grid.cores
 
@@ -126,7 +172,7 @@ class L2Split(_Blocked):
         def sharers(tiles: int, side: int) -> int:
             return ceil_div(cores, (tiles - 1) % side + 1)
 
-        whole = Block(grid.tiles_m, grid.tiles_n)
+        whole = BlockSize(grid.tiles_m, grid.tiles_n)
         if fits(grid.rows, grid.gemm.n):
             return whole
         if tile_n > tile_m:
@@ -138,7 +184,7 @@ class L2Split(_Blocked):
             for a, b, tested_m, tested_n in tried
             if fits(tested_m * tile_m, tested_n * tile_n)
         )
-        return Block(*best) if best else whole
+        return BlockSize(*best) if best else whole
 
 
 def _footprint_bytes(rows: int, columns: int, depth: int, input_bits: int, output_bits: int) -> int:

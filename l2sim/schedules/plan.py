@@ -1,7 +1,7 @@
 """The Plan: which core computes which part of the product, and in what order."""
 
 import hashlib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -9,8 +9,9 @@ import numpy as np
 
 from l2sim.errors import InputError
 from l2sim.hardware.soc import Soc
-from l2sim.schedules.schedule import MAX_TILES, Grid, Schedule, find_fault
+from l2sim.schedules.schedule import MAX_TILES, Grid, Schedule, find_fault, positions_in_runs
 from l2sim.workload.arithmetic import Ints, ceil_div
+from l2sim.workload.fit import sub_tile
 from l2sim.workload.gemm import Gemm
 from l2sim.workload.kernel import Kernel
 
@@ -77,13 +78,21 @@ class Plan:
             numbers += (skipped * tiles_n)[items.group]
         return numbers + items.k_slice * self.tiles if self.slices > 1 else numbers
 
+    def waves(self) -> Ints:
+        """For each item, its place in its own core's list."""
+        waves = np.empty(len(self), np.int64)
+        waves[self._by_core()] = positions_in_runs(np.bincount(self.items.core))
+        return waves
+
     def successors(self) -> Ints:
         """For each item, the next one on its core, or -1."""
-        by_core = np.argsort(self.items.core.astype(np.int16), kind="stable")
-        following = np.full(len(self), -1)
+        by_core, following = self._by_core(), np.full(len(self), -1)
         same_core = np.diff(self.items.core[by_core]) == 0
         following[by_core[:-1][same_core]] = by_core[1:][same_core]
         return following
+
+    def _by_core(self) -> Ints:
+        return np.argsort(self.items.core.astype(np.int16), kind="stable")  # 16 bits get a radix sort
 
 
 def count_tiles(gemm: Gemm, kernel: Kernel) -> int:
@@ -184,3 +193,27 @@ def _slice_start(index: Ints, slices: int, depth: Ints, panel_depth: int) -> Int
     each, extra = np.divmod(ceil_div(depth, panel_depth), slices)
     start: Ints = np.minimum(depth, panel_depth * (index * each + np.minimum(index, extra)))
     return start
+
+
+def sub_tiled(plan: Plan, soc: Soc) -> Plan:
+    """Cut up tiles that overflow L0C, as some compilers do. Each piece has its own loads and store."""
+    rows, columns = sub_tile(plan.gemm, plan.kernel, soc)
+    if (rows, columns) == (plan.kernel.tile_m, plan.kernel.tile_n):
+        return plan
+    return cut_items(cut_items(plan, "row", rows), "col", columns)
+
+
+def cut_items(plan: Plan, axis: str, length: int) -> Plan:
+    """Cut every item along "row", "col" or "k" into pieces that follow one another on its core."""
+    begin, end = f"{axis}_begin", f"{axis}_end"
+    whole = plan.items._asdict()
+    counts = ceil_div(whole[end] - whole[begin], length)
+    if counts.sum() > MAX_TILES:
+        raise InputError(
+            f"{plan.gemm} in pieces of {plan.kernel.tile} tiles is {counts.sum():,} work items; "
+            f"the limit is {MAX_TILES:,}"
+        )
+    pieces = {name: np.repeat(column, counts) for name, column in whole.items()}
+    pieces[begin] += positions_in_runs(counts) * length
+    pieces[end] = np.minimum(pieces[end], pieces[begin] + length)
+    return replace(plan, items=Items(**pieces), whole_tiles=False)

@@ -109,6 +109,16 @@ class Schedule(Settings, ABC):
         return f"{self.family}:{','.join(parts)}" if parts else self.family
 
 
+def row_major(rows: int, columns: int) -> tuple[Ints, Ints]:
+    row, column = np.divmod(np.arange(rows * columns), columns)
+    return row, column
+
+
+def positions_in_runs(lengths: Ints) -> Ints:
+    """0, 1, ... within each of several runs that are laid end to end."""
+    return np.arange(lengths.sum()) - np.repeat(np.cumsum(lengths) - lengths, lengths)
+
+
 def name_tiles(m: Ints, n: Ints) -> str:
     """For a message: how many tiles these are, and the first few."""
     listed = " ".join(

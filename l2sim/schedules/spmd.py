@@ -6,8 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from l2sim.errors import InputError
-from l2sim.schedules.schedule import Bounds, Grid, Order, Schedule
-from l2sim.schedules.walks import positions_in_runs, row_major
+from l2sim.schedules.schedule import Bounds, Grid, Order, Schedule, positions_in_runs, row_major
 from l2sim.settings.fields import setting
 from l2sim.settings.values import choice, optional
 from l2sim.workload.arithmetic import Ints, ceil_div

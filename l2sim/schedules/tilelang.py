@@ -8,8 +8,7 @@ from typing import Any
 import numpy as np
 
 from l2sim.errors import InputError
-from l2sim.schedules.schedule import MAX_TILES, Grid, Order, Schedule, find_fault, name_tiles
-from l2sim.schedules.walks import row_major
+from l2sim.schedules.schedule import MAX_TILES, Grid, Order, Schedule, find_fault, name_tiles, row_major
 from l2sim.settings.fields import setting
 from l2sim.settings.values import SWITCH, Kind, choice, integer
 from l2sim.workload.arithmetic import Ints, align, ceil_div

@@ -16,8 +16,8 @@ from l2sim.running.model import Model
 from l2sim.running.progress import Progress
 from l2sim.running.runner import Runner, open_runner
 from l2sim.schedules.bands import NGroup
+from l2sim.schedules.plan import cut_items
 from l2sim.schedules.schedule import Grid
-from l2sim.schedules.sub_tiles import cut_items
 from l2sim.tuning.climbing import Climb, best_that_builds
 from l2sim.tuning.flags import flags_of
 from l2sim.tuning.goals import Safest

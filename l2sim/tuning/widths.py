@@ -6,12 +6,12 @@ from dataclasses import replace
 
 from l2sim.cases.chips import chip_for
 from l2sim.cases.gemm import GemmCase
-from l2sim.engines.choice import why_line_is_needed
 from l2sim.errors import InputError
 from l2sim.files.text import PathLike
 from l2sim.hardware.assumptions import DEFAULT, open_assumptions
 from l2sim.hardware.presets import DEFAULT_SOC, SocLike
 from l2sim.hardware.soc import Soc
+from l2sim.program.sharing import why_line_is_needed
 from l2sim.results import Result
 from l2sim.running.model import Model
 from l2sim.running.progress import Progress, part_of
