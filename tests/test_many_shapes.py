@@ -118,7 +118,7 @@ def test_the_command(cli, tmp_path):
     ],
 )
 def test_bad_flags_are_refused_before_any_search(cli, monkeypatch, flags, message):
-    monkeypatch.delattr("l2sim.cli.shapes.tune_shapes")
+    monkeypatch.delattr("l2sim.cli.tune.tune_shapes")
     assert message in cli.error(f"tune {flags}")
 
 

@@ -79,6 +79,9 @@ KERNEL_CHANGES = {
     "unit_flag": (True, {}),
     "sync_cycles": (200, {}),
     "block_dim": (3, {}),
+    "separate": ("partial-sums", {}),
+    "row_copies": ("b", {"soc": {"row_copy_cycles": 90}}),
+    "offsets": ("32,32,32", {}),
 }
 
 

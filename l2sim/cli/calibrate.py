@@ -4,9 +4,8 @@ from typing import Annotated
 
 from typer import Argument
 
-from l2sim.cli.flags import Json, ProblemFlags, RunFlags, Text, flag
+from l2sim.cli.flags import Json, PlotFile, ProblemFlags, RunFlags, Text, flag
 from l2sim.cli.output import print_json, print_table, say, say_notes
-from l2sim.cli.plotting import PlotFile
 from l2sim.cli.validate import RowFlags, print_scores
 from l2sim.errors import InputError
 from l2sim.files.text import check_writable

@@ -6,10 +6,8 @@ from typing import Annotated, Any
 
 import typer
 
-from l2sim.cli.flags import Json, ProblemFlags, RunFlags, Text, flag
+from l2sim.cli.flags import Json, PlotFile, ProblemFlags, RunFlags, ShapeFlags, Text, flag
 from l2sim.cli.output import plain, print_json, print_table, say, say_labelled, say_notes
-from l2sim.cli.plotting import PlotFile
-from l2sim.cli.shapes import ShapeFlags
 from l2sim.confirmation import confirmation
 from l2sim.confirmation.agreement import NOT_MEASURED, Agreement, Confirmation
 from l2sim.confirmation.candidates import UPSTREAM_SHAPES

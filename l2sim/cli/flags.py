@@ -1,6 +1,7 @@
 """The flags that commands share, in groups. A command takes a group as one argument."""
 
 import inspect
+import os
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -15,15 +16,19 @@ from l2sim.errors import InputError
 from l2sim.files.text import as_path
 from l2sim.hardware.presets import DEFAULT_SOC, load_soc
 from l2sim.hardware.soc import Soc
+from l2sim.plots.drawing import check_picture, check_plot_file
+from l2sim.readers.shape_lists import load_shapes
 from l2sim.schedules.families import FAMILIES
 from l2sim.schedules.tilelang import gemm_from_grouped_layout
 from l2sim.settings.fields import parse_assignments, split_settings
 from l2sim.workload.dtypes import DTYPES
 from l2sim.workload.gemm import Gemm
 from l2sim.workload.kernel import DEFAULT_KERNEL, Kernel, load_kernel
+from l2sim.workload.named_shapes import ShapeList
 
 # Values arrive as text, so that the library checks them and words its errors the same way for all callers.
 Text = str | None
+MANY_SHAPES = "Many shapes"
 
 
 def flag(panel: str, metavar: str | None, text: str, *names: str) -> Any:
@@ -31,6 +36,7 @@ def flag(panel: str, metavar: str | None, text: str, *names: str) -> Any:
 
 
 Json = Annotated[bool, flag("Output", None, "Print JSON, and nothing else, on standard output.", "--json")]
+PlotFile = Annotated[Text, flag("Output", "FILE", "Draw the result in a .png, .svg or .pdf file.", "--plot")]
 ScheduleFlag = Annotated[
     str, flag("Order", "NAME[:KEY=VALUE,...]", f"{', '.join(FAMILIES)}; or FILE.py:function.", "--schedule")
 ]
@@ -75,6 +81,38 @@ class ProblemFlags:
 
 
 @dataclass(frozen=True)
+class ShapeFlags:
+    shapes: Annotated[
+        Text,
+        flag(
+            MANY_SHAPES,
+            "FILE|MODEL",
+            "A CSV, a profile, a perf_cases.jsonl, a config.json, or a model such as llama-3-70b.",
+        ),
+    ] = None
+    tokens: Annotated[Text, flag(MANY_SHAPES, "N,N,...", "A model's tokens in a step.")] = None
+    tensor_parallel: Annotated[Text, flag(MANY_SHAPES, "N", "A model's devices that split each weight.")] = (
+        None
+    )
+    expert_parallel: Annotated[Text, flag(MANY_SHAPES, "N", "A model's devices that share the experts.")] = (
+        None
+    )
+
+    @property
+    def given(self) -> bool:
+        return any(value is not None for value in vars(self).values())
+
+    def load(self, problem: ProblemFlags) -> ShapeList | None:
+        """None without `--shapes`. Flags such as `--dtype` change every shape."""
+        sizes = {key: value for key, value in vars(self).items() if key != "shapes" and value is not None}
+        if self.shapes is not None:
+            return load_shapes(self.shapes, **sizes, **problem.given())
+        for key in sizes:
+            raise InputError(f"--{key.replace('_', '-')} needs a model; give --shapes, such as llama-3-70b")
+        return None
+
+
+@dataclass(frozen=True)
 class TargetFlags:
     """The chip and the kernel, which share `--set`."""
 
@@ -96,6 +134,12 @@ class TargetFlags:
     @cached_property
     def soc(self) -> Soc:
         return load_soc(self.soc_name, **self._changes[0])
+
+    @property
+    def socs(self) -> list[Soc]:
+        """Where `--soc` may list several chips."""
+        names = [self.soc_name] if os.path.exists(self.soc_name) else self.soc_name.split(",")
+        return [load_soc(name.strip(), **self._settings(of_kernel=False)) for name in names]
 
     @cached_property
     def kernel(self) -> Kernel:
@@ -178,3 +222,16 @@ def with_flag_groups(command: Callable[..., None]) -> Callable[..., None]:
     flat.__signature__ = inspect.Signature([p.replace(kind=p.KEYWORD_ONLY) for p in parameters])  # type: ignore[attr-defined]
     flat.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
     return flat
+
+
+def check_plot_flags(kind: type, plot: str | None, picture: str | None) -> None:
+    """`kind` is the class of the result to come."""
+    check_plot_file(plot)
+    if picture is not None:
+        if plot is None:
+            raise InputError(f"picture is {picture!r}, but there is no file for it; give --plot FILE too")
+        check_picture(kind, picture)
+
+
+def picture_flag(names: str) -> Any:
+    return flag("Output", "NAME", f"What --plot draws: {names}.", "--picture")

@@ -15,9 +15,8 @@ from l2sim.cli import (
     profile,
     recipe,
     simulate,
-    size,
     socs,
-    sweep,
+    studies,
     tune,
     validate,
 )
@@ -37,7 +36,7 @@ app = typer.Typer(
 )
 for _command in (
     *(tune.tune, simulate.simulate, advise.advise, recipe.recipe, order.order, socs.socs),
-    *(sweep.sweep, size.size),
+    *(studies.sweep, studies.size),
     *(confirm.confirm, profile.profile, validate.validate, calibrate.calibrate),
 ):
     app.command()(with_flag_groups(_command))

@@ -4,9 +4,8 @@ from dataclasses import replace
 from typing import Annotated
 
 import l2sim
-from l2sim.cli.flags import Json, ProblemFlags, ScheduleFlag, TargetFlags, flag
+from l2sim.cli.flags import Json, PlotFile, ProblemFlags, ScheduleFlag, TargetFlags, flag
 from l2sim.cli.output import print_json, say
-from l2sim.cli.plotting import PlotFile
 from l2sim.plots.drawing import check_plot_file, save_plot
 from l2sim.schedules.families import DEFAULT_SCHEDULE
 

@@ -4,7 +4,7 @@ import json
 import math
 import sys
 import textwrap
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from time import monotonic
 from typing import Any
@@ -20,6 +20,7 @@ from l2sim.settings.units import format_bytes
 
 RESULT_COLUMNS = ("time us", "TFLOPS", "L2 hits", "mem read", "mem write", "limit")
 _PIPED_WIDTH = 110
+_LABEL_WIDTH = 6
 _QUIET_SECONDS = 0.5
 _PACING_SECONDS = 3
 _LONG_SECONDS = 30
@@ -28,6 +29,10 @@ _LONG_SECONDS = 30
 def plain(text: object) -> str:
     """The text with its control characters escaped."""
     return "".join(char if char.isprintable() else repr(char)[1:-1] for char in str(text))
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}" if count == 1 else f"{count:,} {noun}s"
 
 
 def _console() -> Console:
@@ -51,6 +56,13 @@ def say_labelled(label: str, text: str, label_width: int = 0) -> None:
 def say_notes(notes: Iterable[str], label: str = "Note:") -> None:
     for note in notes:
         say_labelled(label, note)
+
+
+def say_findings(findings: Mapping[str, str], notes: Iterable[str]) -> None:
+    """Paragraphs beside their short labels, less the empty ones, and then the notes."""
+    for label, text in (*findings.items(), *(("Note", note) for note in notes)):
+        if text:
+            say_labelled(label, text, _LABEL_WIDTH)
 
 
 def print_table(headers: Sequence[str], rows: Iterable[Sequence[object]], left: Sequence[int] = (0,)) -> None:

@@ -3,10 +3,21 @@
 from typing import Annotated
 
 import l2sim
-from l2sim.cli.explanation import print_explanation
-from l2sim.cli.flags import Json, ModelFlags, ProblemFlags, ScheduleFlag, TargetFlags, Text, flag
+from l2sim.cli.flags import (
+    Json,
+    ModelFlags,
+    PlotFile,
+    ProblemFlags,
+    ScheduleFlag,
+    TargetFlags,
+    Text,
+    check_plot_flags,
+    flag,
+    picture_flag,
+)
 from l2sim.cli.output import (
     RESULT_COLUMNS,
+    counted,
     print_json,
     print_table,
     progress_bar,
@@ -14,13 +25,22 @@ from l2sim.cli.output import (
     say,
     say_notes,
 )
-from l2sim.cli.plotting import PlotFile, check_plot_flags, picture_flag
 from l2sim.files.text import check_writable
 from l2sim.plots.drawing import save_plot
 from l2sim.plots.perfetto import DEFAULT_SLICES, SLICES
 from l2sim.results import PIPES, Result
 from l2sim.schedules.families import DEFAULT_SCHEDULE
 from l2sim.settings.units import format_bytes
+
+_TERMS = {
+    "cube": "multiplying",
+    "pipeline": "the cube idle although every load hits",
+    "misses": "a core's own misses",
+    "waiting": "waiting for lines that another core fetches",
+    "memory": "the memory's bandwidth",
+    "idle": "cores that have finished, or have no tile",
+    "launch": "the fixed cost of a launch",
+}
 
 
 def simulate(
@@ -72,7 +92,7 @@ def simulate(
     say(f"Pipe ratios: {ratios}. Memory is {result.memory_utilisation:.0%} busy.")
     if result.padded_flops > result.flops:
         say(f"Padding adds {result.padded_flops / result.flops - 1:.1%} to the useful FLOPs.")
-    print_explanation(result)
+    _print_explanation(result)
     if per_core:
         say()
         _print_cores(result)
@@ -104,3 +124,31 @@ def _print_cores(result: Result) -> None:
         for core in result.cores
     )
     print_table(("core", *(f"{name} us" for name in times), "read hits", "read misses"), rows)
+
+
+def _print_explanation(result: Result) -> None:
+    """Prints nothing for a result of another engine."""
+    explanation = result.explanation
+    if explanation is None:
+        return
+    say()
+    say(
+        f"{counted(explanation.waves, 'wave')} of tiles. The largest touches "
+        f"{format_bytes(explanation.wave_bytes)}, and the kernel has "
+        f"{format_bytes(explanation.usable_l2_bytes)} of L2."
+    )
+    say()
+    traffic = (
+        (name, *map(format_bytes, (reuse.compulsory_bytes, reuse.capacity_bytes, reuse.working_set_bytes)))
+        for name, reuse in explanation.operands.items()
+    )
+    print_table(("operand", "compulsory reads", "capacity reads", "working set"), traffic)
+    say()
+    terms = (
+        (name, f"{time_us:,.1f}", f"{time_us / result.time_us:.1%}", _TERMS[name])
+        for name, time_us in explanation.terms_us.items()
+    )
+    print_table(("term", "time us", "share", "spent on"), terms, left=(0, 3))
+    say()
+    bounds = ", ".join(f"{name} {time_us:,.1f}" for name, time_us in explanation.bounds_us.items())
+    say(f"Each resource alone would need, in us: {bounds}.")

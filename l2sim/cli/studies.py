@@ -1,29 +1,301 @@
-"""The flags that `sweep` and `size` share."""
+"""`l2sim sweep` and `l2sim size`"""
 
-from typing import Annotated
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from types import SimpleNamespace
+from typing import Annotated, Any
 
-from l2sim.cli.flags import ProblemFlags, TargetFlags, Text, flag
-from l2sim.cli.shapes import ShapeFlags
+import l2sim
+from l2sim.cli.flags import (
+    Json,
+    ModelFlags,
+    PlotFile,
+    ProblemFlags,
+    RunFlags,
+    ScheduleFlag,
+    ShapeFlags,
+    TargetFlags,
+    Text,
+    check_plot_flags,
+    flag,
+    picture_flag,
+)
+from l2sim.cli.output import (
+    RESULT_COLUMNS,
+    print_json,
+    print_table,
+    result_cells,
+    say,
+    say_notes,
+)
 from l2sim.errors import InputError
+from l2sim.files.text import as_path
+from l2sim.plots.drawing import save_plot
+from l2sim.schedules.families import DEFAULT_SCHEDULE
+from l2sim.settings.fields import parse_assignments
+from l2sim.studies.axes import show, target_of, values_of
+from l2sim.studies.records import check_results_file
+from l2sim.studies.sizing import QUESTIONS, RAISE, Sizing, Trial, Upgrade
+from l2sim.studies.sweeps import Row, Sweep, repeat_sweep
+from l2sim.tuning.ranking import TIE
 from l2sim.workload.gemm import Gemm
 from l2sim.workload.named_shapes import ShapeList
 
-PANEL = "Study"
+_PANEL = "Study"
 Families = Annotated[
     Text,
-    flag(PANEL, "all|NAME,...", "Retune over these families, not only that of --schedule.", "--schedules"),
+    flag(_PANEL, "all|NAME,...", "Retune over these families, not only that of --schedule.", "--schedules"),
 ]
-Spread = Annotated[bool, flag(PANEL, None, "Repeat each point under every open assumption.", "--spread")]
+Spread = Annotated[bool, flag(_PANEL, None, "Repeat each point under every open assumption.", "--spread")]
+_PRINTED_ROWS = 60
 
 
-def workload_of(problem: ProblemFlags, many: ShapeFlags, target: TargetFlags) -> Gemm | ShapeList:
+def _workload_of(problem: ProblemFlags, many: ShapeFlags, target: TargetFlags) -> Gemm | ShapeList:
     shapes = many.load(problem)
     if shapes is None and not problem.given():
         raise InputError("no problem is given; give -m, -n and -k, or --shapes")
     return problem.gemm(target.kernel) if shapes is None else shapes
 
 
-def describe(workload: Gemm | ShapeList) -> str:
+def _describe(workload: Gemm | ShapeList) -> str:
     if isinstance(workload, Gemm):
         return str(workload)
     return f"{sum(shape.count for shape in workload):,} launches of {len(workload):,} shapes"
+
+
+def sweep(
+    problem: ProblemFlags,
+    many: ShapeFlags,
+    target: TargetFlags,
+    model: ModelFlags,
+    run: RunFlags,
+    vary: Annotated[
+        list[str] | None,
+        flag(
+            _PANEL, "KEY=VALUES", "A list, cores=20,24, or a range, l2_size=32MiB:192MiB:32MiB. Repeatable."
+        ),
+    ] = None,
+    schedule: ScheduleFlag = DEFAULT_SCHEDULE,
+    retune: Annotated[
+        bool, flag(_PANEL, None, "Take the fastest schedule at each point.", "--retune")
+    ] = False,
+    schedules: Families = None,
+    spread: Spread = False,
+    repeat: Annotated[Text, flag(_PANEL, "FILE", "Make again the sweep that wrote this file.")] = None,
+    out: Annotated[
+        Text, flag("Output", "FILE", "Write a .csv, .parquet or .json file. The sweep can then resume.")
+    ] = None,
+    by_shape: Annotated[
+        bool, flag("Output", None, "A row for each shape at each point.", "--by-shape")
+    ] = False,
+    plot: PlotFile = None,
+    picture: Annotated[Text, picture_flag("lines or heat-map")] = None,
+    json: Json = False,
+) -> None:
+    """Vary the chip, kernel, schedule or problem, and simulate every combination.
+
+    Example: l2sim sweep -m 4096 -n 8192 -k 8192 --vary l2_size=32MiB:192MiB:32MiB --vary cores=20,24 --retune
+    """
+    check_plot_flags(Sweep, plot, picture)
+    if out is not None:
+        check_results_file(out)
+    checkpoint = run.checkpoint or (out and f"{out}.checkpoint")
+    quicker = model.quicker if repeat is None else ""
+    with replace(run, checkpoint=checkpoint).watched("Sweeping", quicker) as running:
+        if repeat is None:
+            varied = _varied(vary or [], target)
+            if picture == "heat-map" and len(varied) < 2:
+                raise InputError("picture is heat-map, which needs two varied keys; give --vary twice")
+            workload = _workload_of(_completed(problem, many, varied), many, target)
+            title = f"{_describe(workload)} on {'each chip' if 'soc' in varied else target.soc.name}"
+            how = {
+                "kernel": target.kernel,
+                "retune": schedules or retune,
+                "spread": spread,
+                **model.arguments(),
+            }
+            result = l2sim.sweep(workload, varied, target.soc, schedule, **how, **running)
+        else:
+            changed = any(group != type(group)() for group in (problem, many, target, model))
+            if changed or vary or retune or schedules or spread or schedule != DEFAULT_SCHEDULE:
+                raise InputError(
+                    "--repeat takes the whole study from its file; leave out the flags that change it"
+                )
+            title, result = f"The sweep in {repeat}", repeat_sweep(repeat, **running)
+    if out:
+        result.save(out, by_shape)
+        if checkpoint and not run.checkpoint:
+            as_path(checkpoint).unlink(missing_ok=True)
+    if json:
+        print_json(result.to_dict())
+    else:
+        say(f"{title} (simulated, {len(result.rows):,} points)")
+        say()
+        _print_rows(result, by_shape, out)
+    # Last, so that a picture with too many lines loses none of the work.
+    if plot:
+        save_plot(result, plot, picture)
+
+
+def _varied(assignments: Sequence[str], target: TargetFlags) -> dict[str, Any]:
+    """`--set` and `--tile` hold for each of the chips or kernels that `--vary` names."""
+    changed: dict[str, Callable[[str], object]] = {
+        "soc": lambda name: replace(target, soc_name=name).soc,
+        "kernel": lambda name: replace(target, kernel_name=name).kernel,
+    }
+    varied: dict[str, Any] = {}
+    for assignment in assignments:
+        ((key, text),) = parse_assignments([assignment]).items()
+        if key in varied:
+            raise InputError(f"vary has {key} twice; give all its values at once")
+        load = changed.get(target_of(key).setting)
+        varied[key] = list(map(load, values_of(key, text))) if load else text
+    return varied
+
+
+def _completed(problem: ProblemFlags, many: ShapeFlags, varied: dict[str, Any]) -> ProblemFlags:
+    """A size that is varied need not be given too."""
+    of_gemm = {target_of(key).setting: key for key in varied if target_of(key).owner == "gemm"}
+    sizes = (
+        []
+        if many.shapes
+        else of_gemm.keys() & {"m", "n", "k", "group_rows", "group_depths"} - set(problem.given())
+    )
+    return replace(problem, **{size: values_of(of_gemm[size], varied[of_gemm[size]])[0] for size in sizes})
+
+
+def _print_rows(result: Sweep, by_shape: bool, out: str | None) -> None:
+    rows = result.shape_rows if by_shape else result.rows
+    spread = result.inputs["spread"]
+    words = ["shape"] if by_shape else []
+    retuned = "schedule" not in result.varied and len({row["schedule"] for row in rows} - {None}) > 1
+    chosen = ["schedule"] if retuned else []
+    headers = [*result.varied, *words, *RESULT_COLUMNS, *(["spread us"] if spread else []), *chosen]
+
+    def cells(row: Row) -> list[str]:
+        point = [*(show(key, row[key]) for key in result.varied), *(row[word] for word in words)]
+        if row["reason"]:
+            return [*point, "cannot run"]
+        span = [f"{row['min_time_us']:,.0f}-{row['max_time_us']:,.0f}"] if spread else []
+        return [*point, *result_cells(SimpleNamespace(**row)), *span, *(row[key] or "" for key in chosen)]  # type: ignore[arg-type]
+
+    left = [index for index, header in enumerate(headers) if header in ("shape", "schedule", "soc", "kernel")]
+    print_table(headers, map(cells, rows[:_PRINTED_ROWS]), left)
+    say()
+    if out:
+        say(f"Wrote {len(rows):,} rows to {out}.")
+    elif len(rows) > _PRINTED_ROWS:
+        say(f"{len(rows) - _PRINTED_ROWS:,} more rows are not shown; --out FILE or --json gives them all.")
+    say_notes(result.notes)
+
+
+def size(
+    problem: ProblemFlags,
+    many: ShapeFlags,
+    target: TargetFlags,
+    model: ModelFlags,
+    run: RunFlags,
+    within: Annotated[str, flag(_PANEL, "N%", "The time that may be lost against the reference.")] = "3%",
+    find: Annotated[str, flag(_PANEL, "all|NAME,...", "Some of l2, bandwidth, frontier and upgrade.")] = "l2",
+    reference: Annotated[Text, flag(_PANEL, "NAME|FILE", "The chip to keep up with. Default: --soc.")] = None,
+    l2_sizes: Annotated[Text, flag(_PANEL, "VALUES", "Sizes to try, such as 16MiB:96MiB:8MiB.")] = None,
+    bandwidths: Annotated[Text, flag(_PANEL, "VALUES", "Bandwidths to try, such as 0.4TB/s,0.8TB/s.")] = None,
+    schedule: ScheduleFlag = DEFAULT_SCHEDULE,
+    retune: Annotated[bool, flag(_PANEL, None, "Take the fastest schedule on each chip.")] = True,
+    schedules: Families = None,
+    spread: Spread = False,
+    plot: PlotFile = None,
+    picture: Annotated[Text, picture_flag("l2, bandwidth, frontier or upgrade")] = None,
+    json: Json = False,
+) -> None:
+    """Find the smallest L2, or the least bandwidth, that a workload needs.
+
+    Example: l2sim size --shapes llama-3-70b --tokens 4096 --tensor-parallel 8 --soc 910B4 --within 3%
+    """
+    check_plot_flags(Sizing, plot, picture)
+    if schedules and not retune:
+        raise InputError("--schedules lists what to retune over, so it cannot go with --no-retune")
+    if picture in QUESTIONS and not {picture, "all"} & set(find.replace(" ", "").lower().split(",")):
+        raise InputError(f"picture is {picture}, so --find must have {picture} too")
+    workload = _workload_of(problem, many, target)
+    with run.watched("Sizing", model.quicker) as running:
+        sizing = l2sim.size(
+            workload,
+            target.soc,
+            schedule,
+            within=within,
+            find=find,
+            reference=reference,
+            l2_sizes=l2_sizes,
+            bandwidths=bandwidths,
+            kernel=target.kernel,
+            retune=schedules or retune,
+            spread=spread,
+            **model.arguments(),
+            **running,
+        )
+    if plot:
+        save_plot(sizing, plot, picture)
+    if json:
+        print_json(sizing.to_dict())
+        return
+    how = "the fastest schedule on each chip" if retune else f"schedule {schedule}"
+    say(f"{_describe(workload)} on {sizing.soc} (simulated: {model.engine} engine, {how})")
+    worst = ", under the worst assumption" if spread else ""
+    baseline = f"the {sizing.reference_time_us:,.1f} us of {sizing.reference}"
+    say(f"To pass: at most {sizing.within * 100:g}% over {baseline}{worst}")
+    _print_answers(sizing)
+    answers = filter(None, (sizing.smallest_l2, sizing.least_bandwidth))
+    if not spread and any(sizing.within - (trial.loss or 0) < TIE for trial in answers):
+        say_notes([f"The answer passes by under {TIE:.0%}. --spread tries it under the other assumptions."])
+    say_notes(sizing.notes)
+
+
+def _print_answers(sizing: Sizing) -> None:
+    if sizing.l2_trials:
+        _print_scan("Smallest L2", "l2_size", sizing.l2_trials, sizing.smallest_l2, sizing.steady_l2)
+    if sizing.bandwidth_trials:
+        answers = sizing.least_bandwidth, sizing.steady_bandwidth
+        _print_scan("Least bandwidth", "memory_bandwidth", sizing.bandwidth_trials, *answers)
+    if sizing.frontier:
+        say()
+        say("Frontier: the least bandwidth that passes with each size of L2", style="bold")
+        _print_trials(["l2_size", "memory_bandwidth"], sizing.frontier)
+    if sizing.upgrades:
+        say()
+        best = sizing.upgrades[0]
+        say(f"Worth most to raise by {RAISE:.0%}: {best.resource}, which saves {best.gain:.1%}", style="bold")
+        rows = map(_upgrade_cells, sizing.upgrades)
+        print_table(("resource", "from", "to", "time us", "saved"), rows)
+
+
+def _upgrade_cells(upgrade: Upgrade) -> list[str]:
+    values = (show(upgrade.resource, value) for value in (upgrade.value, upgrade.raised_value))
+    return [upgrade.resource, *values, f"{upgrade.time_us:,.1f}", f"{upgrade.gain:.1%}"]
+
+
+def _print_scan(
+    label: str, key: str, trials: Sequence[Trial], first: Trial | None, steady: Trial | None
+) -> None:
+    def value(trial: Trial) -> str:
+        return show(key, getattr(trial, key))
+
+    say()
+    answer = f"{value(first)} ({first.loss:+.1%})" if first else f"none up to {value(trials[-1])} passes"
+    say(f"{label}: {answer}", style="bold")
+    if first is trials[0]:
+        say("Nothing smaller was tried.")
+    if first and first is not steady:
+        onwards = f" All pass from {value(steady)}." if steady else ""
+        say(f"More is not always faster: some larger values fail.{onwards}")
+    _print_trials([key], trials)
+
+
+def _print_trials(keys: Sequence[str], trials: Sequence[Trial]) -> None:
+    def cells(trial: Trial) -> list[str]:
+        chip = [show(key, getattr(trial, key)) for key in keys]
+        if trial.reason:
+            return [*chip, "-", "-", trial.reason]
+        return [*chip, f"{trial.time_us:,.1f}", f"{trial.loss:+.1%}", "passes" if trial.passes else "fails"]
+
+    print_table((*keys, "time us", "loss", ""), map(cells, trials), left=(len(keys) + 2,))

@@ -6,17 +6,15 @@ from math import log
 from typing import Annotated, Any
 
 from l2sim.cli.flags import TargetFlags, Text, flag
-from l2sim.cli.output import RESULT_COLUMNS, print_table, result_cells, say, say_labelled, say_notes
+from l2sim.cli.output import RESULT_COLUMNS, counted, print_table, result_cells, say, say_findings
 from l2sim.errors import InputError
 from l2sim.settings.fields import parse_assignments
 from l2sim.settings.units import format_bytes
-from l2sim.tuning.ranking import Ranking, gains_over
-from l2sim.tuning.tile_ranking import Layout, TileCandidate, TileRanking
+from l2sim.tuning.ranking import Layout, Ranking, TileCandidate, TileRanking, gains_over
 from l2sim.tuning.tile_space import KERNEL_AXES
-from l2sim.tuning.walls import ACC, BUFFERS, FLOOR, MAT, VEC, Use
+from l2sim.tuning.tiles import ACC, BUFFERS, FLOOR, MAT, VEC, Use
 from l2sim.workload.gemm import Gemm
 
-LABEL_WIDTH = 6
 _PANEL = "Tile search"
 _NAMED_REJECTS = 2
 _NAMED_RESTREAMS = 5
@@ -66,7 +64,7 @@ def print_tile_ranking(ranking: TileRanking) -> None:
     low, high = ranking.gain_range
     passed = ranking.tiles_considered - len(ranking.rejected)
     rounds = sum(step.stage.endswith("combined") for step in ranking.steps)
-    in_rounds = f" in {_counted(rounds, 'round')}" if rounds else ""
+    in_rounds = f" in {counted(rounds, 'round')}" if rounds else ""
     lines = _describe_layout(ranking.layout, best.drains) | {
         "Loads": f"of each expert's weights: {_histogram(Counter(ranking.restreams))}"
         if ranking.restreams
@@ -78,10 +76,7 @@ def print_tile_ranking(ranking: TileRanking) -> None:
         f"passed the walls; {len(ranking.candidates)} kernels judged{in_rounds}; "
         f"{len(ranking.finalists)} of them under each of: {', '.join(ranking.gains)}",
     }
-    for label, text in lines.items():
-        if text:
-            say_labelled(label, text, LABEL_WIDTH)
-    say_notes(ranking.notes, f"{'Note':<{LABEL_WIDTH}}")
+    say_findings(lines, ranking.notes)
 
 
 def _print_short_list(ranking: TileRanking) -> None:
@@ -108,16 +103,12 @@ def _print_row_tiles(ranking: TileRanking) -> None:
     say()
 
 
-def _counted(count: int, noun: str) -> str:
-    return f"{count} {noun}s" if count > 1 else f"{count} {noun}"
-
-
 def _histogram(experts_by_loads: Counter[int]) -> str:
     counts = sorted(experts_by_loads.items())
     parts = [(f"{loads}x" if loads else "never", experts) for loads, experts in counts[:_NAMED_RESTREAMS]]
     if rest := counts[_NAMED_RESTREAMS:]:
         parts.append((f"up to {rest[-1][0]}x", sum(experts for _, experts in rest)))
-    return ", ".join(f"{loads} ({_counted(experts, 'expert')})" for loads, experts in parts)
+    return ", ".join(f"{loads} ({counted(experts, 'expert')})" for loads, experts in parts)
 
 
 def _print_rejected(ranking: TileRanking) -> None:

@@ -5,26 +5,36 @@ from itertools import groupby
 from typing import Annotated
 
 import l2sim
-from l2sim.cli.flags import Json, ModelFlags, ProblemFlags, RunFlags, TargetFlags, Text, flag
+from l2sim.cli.flags import (
+    MANY_SHAPES,
+    Json,
+    ModelFlags,
+    PlotFile,
+    ProblemFlags,
+    RunFlags,
+    ShapeFlags,
+    TargetFlags,
+    Text,
+    flag,
+)
 from l2sim.cli.output import (
     RESULT_COLUMNS,
     print_json,
     print_table,
     result_cells,
     say,
-    say_labelled,
+    say_findings,
     say_notes,
 )
-from l2sim.cli.plotting import PlotFile
-from l2sim.cli.shapes import ExportFiles, ShapeFlags, tune_many
-from l2sim.cli.tiles import LABEL_WIDTH, TileFlags, print_tile_ranking, write_short_list
+from l2sim.cli.tiles import TileFlags, print_tile_ranking, write_short_list
 from l2sim.errors import InputError
 from l2sim.files.text import check_writable
 from l2sim.hardware.assumptions import DEFAULT
 from l2sim.plots.drawing import check_plot_file, save_plot
 from l2sim.schedules.bands import NGroup
-from l2sim.tuning.ranking import TIE, Candidate, Ranking
-from l2sim.tuning.tile_ranking import TileRanking
+from l2sim.tuning.exports import check_export
+from l2sim.tuning.many_shapes import ShapeChoice, ShapeTuning, tune_shapes
+from l2sim.tuning.ranking import TIE, Candidate, Ranking, TileRanking
 from l2sim.tuning.tile_search import tune_tiles
 
 _NAMED_SCHEDULES = 4
@@ -48,7 +58,10 @@ def tune(
     shortlist: Annotated[
         Text, flag("Output", "FILE.csv", "Write the finalists as cases for `l2sim confirm` to time.")
     ] = None,
-    export: ExportFiles = None,
+    export: Annotated[
+        list[str] | None,
+        flag(MANY_SHAPES, "FILE", "Write the choices as .csv, .json, .py or a C++ .h. Repeatable."),
+    ] = None,
     plot: PlotFile = None,
     json: Json = False,
 ) -> None:
@@ -56,27 +69,25 @@ def tune(
 
     Example: l2sim tune -m 4096 -n 16384 -k 16384 --soc Ascend910B2
     """
-    options = search.arguments()
+    options = search.arguments() | model.arguments()
+    options |= {"schedules": schedules or NGroup.family, "kernel": target.kernel}
+    watched = run.watched("Tuning", model.quicker)
     if many.given:
         _refuse({"--plot": plot, "--shortlist": shortlist}, "is for one shape; leave out --shapes")
-        options |= {"schedules": schedules or NGroup.family, "tiles": search.tiles}
-        tune_many(many, problem, target, model, run, export=export, json=json, **options)
+        shapes = many.load(problem) or ()
+        for path in export or ():
+            check_export(path)
+        with watched as running:
+            tuning = tune_shapes(shapes, target.socs, tiles=search.tiles, **running, **options)
+        _report_choices(tuning, export or (), json)
         return
     _refuse({"--export": export or None}, "writes the choices for many shapes; give --shapes")
     gemm = problem.gemm(target.kernel)
     check_plot_file(plot)
     if shortlist is not None:
         check_writable(shortlist)
-    with run.watched("Tuning", model.quicker) as running:
-        ranking = (tune_tiles if search.tiles else l2sim.tune)(
-            gemm,
-            target.soc,
-            schedules or NGroup.family,
-            kernel=target.kernel,
-            **running,
-            **model.arguments(),
-            **options,
-        )
+    with watched as running:
+        ranking = (tune_tiles if search.tiles else l2sim.tune)(gemm, target.soc, **running, **options)
     if plot is not None:
         save_plot(ranking, plot)
     if shortlist is not None:
@@ -127,10 +138,7 @@ def print_ranking(ranking: Ranking) -> None:
         "Basis": f"{len(ranking.candidates)} judged; {len(ranking.finalists)} of them under each of: "
         + ", ".join(ranking.gains),
     }
-    for label, text in lines.items():
-        if text:
-            say_labelled(label, text, LABEL_WIDTH)
-    say_notes(ranking.notes, f"{'Note':<{LABEL_WIDTH}}")
+    say_findings(lines, ranking.notes)
 
 
 def _print_best_of_each_family(ranking: Ranking) -> None:
@@ -173,3 +181,43 @@ def _describe_cliff(ranking: Ranking) -> str:
     capacities = {DEFAULT: "", "safe-capacity": " at the recipe's safe capacity"}
     where = [f"from width {width}{capacities[name]}" for name, width in ranking.cliffs.items() if width]
     return f"B's strips overflow L2 {', or '.join(where)}"
+
+
+def _report_choices(tuning: ShapeTuning, export: Sequence[str], json: bool) -> None:
+    for path in export:
+        tuning.export(path)
+    if json:
+        print_json(tuning.to_dict())
+        return
+    for soc in tuning.totals:
+        _print_choices(tuning, soc)
+    say_notes(map(str, tuning.skipped), "Skipped:")
+    say_notes(tuning.notes)
+    for path in export:
+        say(f"Wrote {path}")
+
+
+def _print_choices(tuning: ShapeTuning, soc: str) -> None:
+    rows, total = [row for row in tuning.rows if row.soc == soc], tuning.totals[soc]
+    widths_only = all(row.flags == f"--schedule {NGroup(row.width)}" for row in rows)
+    say(f"{soc}, tile {rows[0].kernel.tile} (simulated)" if widths_only else f"{soc} (simulated)")
+    say()
+
+    def cells(row: ShapeChoice) -> list[object]:
+        widths = [width or "by group" for width in (row.ranking.recipe.width, row.width)]
+        choice = widths if widths_only else [row.flags]
+        times = [f"{row.time_us:,.1f}", f"{row.gain:.1%}"]
+        return [row.shape.name, row.shape.gemm, f"{row.shape.count:,}", *choice, row.block_dim, *times]
+
+    choice = ("recipe", "use") if widths_only else ("use",)
+    headers = ("name", "shape", "count", *choice, "blockDim", "time us", "gain")
+    print_table(headers, map(cells, rows), left=(0, 1) if widths_only else (0, 1, 3))
+    say()
+    if widths_only:
+        say("The recipe and use columns are values of swizzleCountN.")
+    low, high = total.gain_range
+    say(
+        f"Total: {total.time_us:,.1f} us, against the recipe's {total.baseline_time_us:,.1f} us", style="bold"
+    )
+    say(f"Gain: {total.gain:.1%}; from {low:.1%} to {high:.1%}, depending on the assumption")
+    say()

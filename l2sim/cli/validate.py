@@ -7,9 +7,8 @@ from typing import Annotated, Any
 
 from typer import Argument
 
-from l2sim.cli.flags import Json, ProblemFlags, RunFlags, TargetFlags, Text, flag
+from l2sim.cli.flags import Json, PlotFile, ProblemFlags, RunFlags, TargetFlags, Text, flag
 from l2sim.cli.output import print_json, print_table, say, say_notes
-from l2sim.cli.plotting import PlotFile
 from l2sim.plots.drawing import check_plot_file, save_plot
 from l2sim.schedules.families import DEFAULT_SCHEDULE
 from l2sim.validation import scoring

@@ -11,8 +11,8 @@ from l2sim.plots import style
 from l2sim.plots.rerun import work_of
 from l2sim.schedules.bands import NGroup
 from l2sim.settings.units import BYTES
+from l2sim.tuning.many_shapes import ShapeTuning
 from l2sim.tuning.ranking import Candidate, Ranking
-from l2sim.tuning.shape_choices import ShapeTuning
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

@@ -58,9 +58,9 @@ def _targets() -> dict[str, Target]:
     targets |= {name: Target("model", name, kind) for name, kind in MODEL.items()}
     spelt = [(key, Target(owner, key, kind)) for (owner, key), kind in _DERIVED.items()]
     for owner, record in _RECORDS:
-        for one in record.settings().values():
-            if one.kind is not TEXT:
-                spelt += [(name, Target(owner, one.key, one.kind)) for name in (one.key, one.attribute)]
+        for spec in record.settings().values():
+            if spec.kind is not TEXT:
+                spelt += [(name, Target(owner, spec.key, spec.kind)) for name in (spec.key, spec.attribute)]
     for name, target in spelt:
         for spelling in (name, f"{target.owner}.{name}"):
             known = targets.setdefault(spelling, target)

@@ -12,11 +12,10 @@ from l2sim.schedules.budget import SAFETY_RATIO
 from l2sim.schedules.recipe import build_violations
 from l2sim.tuning.flags import flags_of
 from l2sim.tuning.goals import NOISE, Times, safest_first, worst_losses
+from l2sim.tuning.ranking import RowTile, Step
 from l2sim.tuning.search import SCREENED, Search
-from l2sim.tuning.tile_ranking import RowTile, Step
 from l2sim.tuning.tile_space import AXES, SCHEDULE, TileSpace, value_of
-from l2sim.tuning.tiles import copies_of, least_time_us, panel_count
-from l2sim.tuning.walls import Use
+from l2sim.tuning.tiles import Use, copies_of, least_time_us, panel_count
 from l2sim.tuning.widths import SHARED_LINES_COST
 from l2sim.workload.kernel import DEFAULT_KERNEL, Kernel, load_kernel
 

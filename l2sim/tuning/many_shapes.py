@@ -1,14 +1,16 @@
-"""`tune_shapes`: the same search for every GEMM of a workload, on one chip or several."""
+"""`tune_shapes`: the same search for every GEMM of a workload, on one chip or several, and its totals."""
 
 import shlex
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Executor
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from l2sim.cases.chips import chip_for
 from l2sim.errors import InputError
 from l2sim.files.text import PathLike
+from l2sim.hardware.assumptions import DEFAULT
 from l2sim.hardware.presets import DEFAULT_SOC, SocLike, load_soc
 from l2sim.hardware.soc import Soc
 from l2sim.readers.shape_lists import ShapesLike, load_shapes
@@ -17,9 +19,9 @@ from l2sim.running.progress import Progress, part_of
 from l2sim.running.runner import open_runner
 from l2sim.schedules.bands import NGroup
 from l2sim.settings.values import as_list
-from l2sim.tuning.ranking import Ranking
-from l2sim.tuning.shape_choices import ShapeChoice, ShapeTuning
-from l2sim.tuning.tile_ranking import TileCandidate
+from l2sim.tabular import Frame, Tabular, frame_of
+from l2sim.tuning import exports
+from l2sim.tuning.ranking import Ranking, TileCandidate, gains_over
 from l2sim.tuning.tile_search import rank_tiles
 from l2sim.tuning.widths import Schedules, rank_schedules
 from l2sim.workload.gemm import Gemm
@@ -27,6 +29,113 @@ from l2sim.workload.kernel import DEFAULT_KERNEL, Kernel, KernelLike, load_kerne
 from l2sim.workload.named_shapes import Shape, Skipped
 
 _NAMED_SHAPES = 3
+
+
+@dataclass(frozen=True)
+class Saving:
+    """Times under each assumption. The baseline is the given kernel at the recipe's width."""
+
+    times_us: Mapping[str, float]
+    baseline_times_us: Mapping[str, float]
+
+    @property
+    def time_us(self) -> float:
+        return self.times_us[DEFAULT]
+
+    @property
+    def baseline_time_us(self) -> float:
+        return self.baseline_times_us[DEFAULT]
+
+    @property
+    def gain(self) -> float:
+        """The share of the baseline's time that is saved, under the default assumption."""
+        return gains_over(self.baseline_times_us, self.times_us)[DEFAULT]
+
+    @property
+    def gain_range(self) -> tuple[float, float]:
+        gains = gains_over(self.baseline_times_us, self.times_us).values()
+        return min(gains), max(gains)
+
+    def to_dict(self) -> dict[str, Any]:
+        low, high = self.gain_range
+        figures = {key: getattr(self, key) for key in ("time_us", "baseline_time_us", "gain")}
+        return figures | {"gain_low": low, "gain_high": high}
+
+
+@dataclass(frozen=True)
+class ShapeChoice(Saving):
+    """Times are of one launch. `flags` select the choice on a command line. `ranking` is the whole search."""
+
+    soc: str
+    shape: Shape
+    kernel: Kernel
+    flags: str
+    schedule: str
+    width: int | None
+    block_dim: int
+    paste: str
+    baseline_schedule: str
+    ranking: Ranking = field(repr=False)
+
+    def to_dict(self) -> dict[str, Any]:
+        chosen = {key: getattr(self, key) for key in ("schedule", "width", "block_dim", "paste", "flags")}
+        baseline = {"baseline_schedule": self.baseline_schedule}
+        return (
+            {"soc": self.soc}
+            | self.shape.to_dict()
+            | {"tile": self.kernel.tile}
+            | chosen
+            | baseline
+            | super().to_dict()
+        )
+
+    def _entry(self) -> dict[str, Any]:
+        """As a dispatcher sees it: groups go by their number and their total size."""
+        gemm, kernel = self.shape.gemm, self.kernel
+        sizes = {"m": sum(gemm.group_rows) or gemm.m, "k": sum(gemm.group_depths) or gemm.k}
+        # "auto" leaves the number of slices to the kernel.
+        split_k = kernel.split_k if isinstance(kernel.split_k, int) else 0
+        spelt_out = {"groups": len(gemm.groups.rows), "split_k": split_k, "bypass": ",".join(kernel.bypass)}
+        return kernel.to_dict() | self.to_dict() | sizes | spelt_out
+
+
+@dataclass(frozen=True)
+class ShapeTuning(Tabular):
+    """`rows` are in the list's order, chip by chip. A shape that could not be tuned is in `skipped`."""
+
+    rows: tuple[ShapeChoice, ...] = field(repr=False)
+    skipped: tuple[Skipped, ...]
+    notes: tuple[str, ...]
+
+    @property
+    def totals(self) -> dict[str, Saving]:
+        """For each chip, with every shape counted as often as it runs."""
+        socs = dict.fromkeys(row.soc for row in self.rows)
+        return {soc: _total([row for row in self.rows if row.soc == soc]) for soc in socs}
+
+    def export(self, path: PathLike) -> None:
+        """Write the choices for each chip: .csv, .json, .py (a dict) or .h (a C++ header)."""
+        exports.export(path, [row.to_dict() for row in self.rows], [row._entry() for row in self.rows])
+
+    def to_dict(self) -> dict[str, Any]:
+        """What `--json` prints."""
+        return {
+            "rows": [row.to_dict() for row in self.rows],
+            "totals": {soc: total.to_dict() for soc, total in self.totals.items()},
+            "skipped": list(map(asdict, self.skipped)),
+            "notes": self.notes,
+        }
+
+    def to_frame(self) -> Frame:
+        return frame_of(row.to_dict() for row in self.rows)
+
+
+def _total(rows: Sequence[ShapeChoice]) -> Saving:
+    names = rows[0].times_us
+    return Saving(
+        {name: sum(row.shape.count * row.times_us[name] for row in rows) for name in names},
+        {name: sum(row.shape.count * row.baseline_times_us[name] for row in rows) for name in names},
+    )
 
 
 def tune_shapes(

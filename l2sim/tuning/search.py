@@ -26,9 +26,7 @@ _EXPLORING_SHARE = 0.55  # of the progress bar
 
 class Effort(NamedTuple):
     finalists: int
-    contenders: int = (
-        0  # of a list, these are looked at under every assumption before the finalists are picked
-    )
+    contenders: int = 0  # looked at under every assumption before the finalists are picked
     spare_runs: int = 0  # of the event engine, which may be spent on the contenders
     reported: bool = False  # every candidate will be shown, so even the screen makes whole Results
 

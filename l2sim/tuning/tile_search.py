@@ -21,11 +21,10 @@ from l2sim.schedules.schedule import Grid
 from l2sim.tuning.climbing import Climb, best_that_builds
 from l2sim.tuning.flags import flags_of
 from l2sim.tuning.goals import Safest
+from l2sim.tuning.ranking import Layout, Step, TileCandidate, TileRanking
 from l2sim.tuning.search import Search
-from l2sim.tuning.tile_ranking import Layout, Step, TileCandidate, TileRanking
 from l2sim.tuning.tile_space import TileSpace, Vary
-from l2sim.tuning.tiles import copies_of, panel_count, retiled, staged
-from l2sim.tuning.walls import Use, VectorConsumer, Walls
+from l2sim.tuning.tiles import Use, VectorConsumer, Walls, copies_of, panel_count, retiled, staged
 from l2sim.tuning.widths import THOROUGH, Schedules, search_list
 from l2sim.workload.arithmetic import ceil_div
 from l2sim.workload.fit import drains_per_tile, sub_tile

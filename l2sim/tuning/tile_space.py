@@ -11,8 +11,7 @@ from l2sim.schedules.bands import NGroup
 from l2sim.schedules.plan import count_tiles
 from l2sim.schedules.schedule import Grid, Schedule
 from l2sim.settings.values import TEXT, as_list, several
-from l2sim.tuning.tiles import SPLITS, staged, usual_sides
-from l2sim.tuning.walls import Use, Walls
+from l2sim.tuning.tiles import SPLITS, Use, Walls, staged, usual_sides
 from l2sim.tuning.widths import Schedules, list_schedules
 from l2sim.workload.arithmetic import ceil_div
 from l2sim.workload.kernel import Kernel

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import cache
 
 from l2sim.errors import InputError, unknown
-from l2sim.files.text import PathLike, as_path
+from l2sim.files.text import PathLike, as_path, located
 from l2sim.hardware.soc import MAX_CORES
 from l2sim.settings.fields import Settings, setting
 from l2sim.settings.presets import Figures, PresetReader, bundled
@@ -96,10 +96,8 @@ def load_kernel(kernel: KernelLike = DEFAULT_KERNEL, /, **changes: object) -> Ke
         if not isinstance(kernel, str | os.PathLike):
             raise InputError(f"kernel is {kernel!r}; it must be a name, a path or a Kernel")
         figures = _figures(os.fspath(kernel))
-        try:
+        with located(str(kernel)):
             kernel = Kernel.from_keys({key: figure.value for key, figure in figures.items()})
-        except InputError as error:
-            raise InputError(f"{kernel}: {error}") from None
     return kernel.replace(**changes) if changes else kernel
 
 
