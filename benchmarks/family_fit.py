@@ -171,7 +171,7 @@ def rewrite(path, key, position, value):
 
 def cross_validate(fitter, fit, tries):
     """Each row's time on its board and on the bare preset, from a fit that saw nothing of its shape."""
-    rows, records = range(len(fitter.measurements)), {}
+    rows, records = fitter.rows, {}
     of_board = np.array([is_of_board(quantity) for quantity in fitter.quantities])
     for number, fold in enumerate(folds_of(fitter.measurements)):
         values = fitter.fit([row for row in rows if row not in fold], fit.values, tries).values
@@ -179,7 +179,7 @@ def cross_validate(fitter, fit, tries):
         on_preset = fitter.predict(np.where(of_board, fitter.priors, values), fold)
         for row, board, preset in zip(fold, on_board, on_preset, strict=True):
             measured = fitter.measurements[row]
-            times = {"board_us": round(board.time_us, 2), "preset_us": round(preset.time_us, 2)}
+            times = {"board_us": round(board.predicted_us, 2), "preset_us": round(preset.predicted_us, 2)}
             records[row] = {"source": measured.source, "line": measured.line, "fold": number, **times}
     return [records[row] for row in rows]
 
@@ -198,11 +198,11 @@ def record_ablation(family, mechanism, error):
 
 def fit_family(family, arguments, runner):
     fitter, start = fitter_of(family, SWITCHED_OFF.get(arguments.without, {}), runner)
-    rows = range(len(fitter.measurements))
+    rows = fitter.rows
     fit = fitter.fit(rows, start, arguments.tries)
     for quantity, value, deviation in zip(fitter.quantities, fit.values, fit.deviations, strict=True):
         print(f"{quantity.owner:40} {quantity.key:24} {value:10.4g} +- {deviation:.2g}")
-    error = mean_error(fitter, [result.time_us for result in fitter.predict(fit.values, rows)])
+    error = mean_error(fitter, [row.predicted_us for row in fitter.predict(fit.values, rows)])
     print(f"{family}: cost {fit.cost:.1f}, mean error {error:.2%} on the fitted rows", flush=True)
     if arguments.store and not arguments.without:
         store(family, fitter, fit)

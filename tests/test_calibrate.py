@@ -96,7 +96,7 @@ def test_each_launch_of_a_kernel_with_separate_passes_costs_its_time():
     rows = [Measurement(gemm=gemm, kernel=kernel), Measurement(gemm=gemm)]
     fitter = Fitter(rows, [PRESET] * 2, board_quantities(PRESET, range(2), 0.1), Runner())
     usual, doubled = (fitter.predict(fitter.priors * [1, 1, factor], range(2)) for factor in (1, 2))
-    added_us = [slow.time_us - fast.time_us for fast, slow in zip(usual, doubled, strict=True)]
+    added_us = [slow.predicted_us - fast.predicted_us for fast, slow in zip(usual, doubled, strict=True)]
     assert added_us == pytest.approx([2 * PRESET.launch_us, PRESET.launch_us])
 
 

@@ -235,7 +235,7 @@ def test_a_profile_gives_measurements(tmp_path):
 def test_counters_decide_where_they_can(fetched_bytes, ratios, bound):
     # In the microsecond, this chip's memory could deliver 512,000 bytes.
     measured = ProfiledKernel(name="mine", time_us=1, memory_read_bytes=fetched_bytes, pipe_ratios=ratios)
-    assert miss_verdict(measured, ROUND_CHIP, None, None).miss_bound is bound
+    assert miss_verdict(measured, ROUND_CHIP, None, None)[0] is bound
 
 
 @pytest.mark.parametrize(("l2_size", "bound"), [("1MiB", True), ("64MiB", False)])

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, fields, replace
 from functools import cache, cached_property
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -21,10 +22,11 @@ from l2sim.settings.presets import bundled
 from l2sim.settings.values import integer, number, optional
 from l2sim.workload.gemm import Gemm
 from l2sim.workload.kernel import DEFAULT_KERNEL, Kernel, load_kernel
+from l2sim.workload.named_shapes import stated
 
 FORMAT_VERSION = 1
 MAX_MEASUREMENTS = 100_000
-_HEADERS = (("m", "n", "k"), ("group_rows", "n", "k"), ("m", "n", "group_depths"))
+GEMM_HEADERS = (("m", "n", "k"), ("group_rows", "n", "k"), ("m", "n", "group_depths"))
 RATIO_COLUMNS = {f"{pipe}_ratio": pipe for pipe in PIPES}
 TIME = number(1e-3, 1e12)
 SHARE = number(0, 1)
@@ -158,7 +160,7 @@ def read_with_reasons(path: PathLike, defaults: Measurement) -> list[Measurement
 def _plain_table(path: PathLike) -> Table:
     decimals = [*_US_PER_UNIT, "l2_read_hit_rate", *RATIO_COLUMNS, "kernel_sync_cycles"]
     integers = ["format", "m", "n", "k", "lda", "ldb", "ldc", "batch", "alignment", "width"]
-    table = read_table(path, *_HEADERS, aliases=_ALIASES, decimals=decimals, integers=integers)
+    table = read_table(path, *GEMM_HEADERS, aliases=_ALIASES, decimals=decimals, integers=integers)
     table.other_columns(_KNOWN)
     if len(_US_PER_UNIT.keys() & table.positions.keys()) != 1:
         raise InputError(
@@ -168,11 +170,9 @@ def _plain_table(path: PathLike) -> Table:
 
 
 def rows_of(table: Table) -> list[Row]:
-    rows = []
-    for row in table:
-        rows.append(row)
-        if len(rows) > MAX_MEASUREMENTS:
-            raise InputError(f"{table.path} has more than {MAX_MEASUREMENTS:,} rows, which is the limit")
+    rows = list(islice(table, MAX_MEASUREMENTS + 1))
+    if len(rows) > MAX_MEASUREMENTS:
+        raise InputError(f"{table.path} has more than {MAX_MEASUREMENTS:,} rows, which is the limit")
     if not rows:
         raise InputError(f"{table.path} has a header but no rows")
     return rows
@@ -242,11 +242,8 @@ def write_measurements(path: PathLike, measurements: Iterable[Measurement], soc:
 
 def _cells_of(row: Measurement) -> dict[str, object]:
     assert row.gemm
-    gemm, usual = row.gemm.to_dict(), Gemm(m=1, n=1, k=1).to_dict()
-    derived = {"m": row.gemm.group_rows, "k": row.gemm.group_depths}
     cells: dict[str, object] = {"format": FORMAT_VERSION, "soc": row.soc}
-    cells |= {key: None if derived.get(key) else gemm[key] for key in ("m", "n", "k", "dtype")}
-    cells |= {key: value for key, value in gemm.items() if key not in cells and value != usual[key]}
+    cells |= stated(row.gemm, always=("m", "n", "k", "dtype"))
     preset = load_kernel(row.kernel.name if row.kernel.name in bundled("kernels") else DEFAULT_KERNEL)
     cells |= {"kernel": preset.name, "tile": row.kernel.tile}
     inherited = preset.replace(tile=row.kernel.tile).to_dict()

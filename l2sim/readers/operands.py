@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from math import prod
-from typing import Any, NamedTuple
+from typing import Any
 
 from l2sim.errors import InputError
 from l2sim.workload import dtypes
@@ -49,13 +49,6 @@ class StoredTensor:
         return bool(self.sides[axis] == align(extent, padding))
 
 
-class Recovered(NamedTuple):
-    """A GEMM, and what had to be assumed to get it from its tensors."""
-
-    gemm: Gemm
-    notes: tuple[str, ...]
-
-
 def plain_dtype(name: str) -> str:
     """The name less its prefix: bf16 for CANN's DT_BF16; float16 for torch.float16."""
     plain = name.strip().lower().removeprefix("dt_").removeprefix("torch.")
@@ -68,8 +61,8 @@ def recover(
     c: StoredTensor | None = None,
     transposed: tuple[bool | None, bool | None] = (None, None),
     grouped: bool = False,
-) -> Recovered:
-    """The GEMM that these tensors fit. A transpose that is None is whichever fits."""
+) -> tuple[Gemm, tuple[str, ...]]:
+    """The GEMM that these tensors fit, and what was assumed. A transpose that is None is whichever fits."""
     tensors = [a, b, c] if c else [a, b]
     described = f"{a} and {b}" + (f" with output {c}" if c else "")
     if any(len(tensor.shape) < 2 or min(tensor.shape) < 1 for tensor in tensors):
@@ -94,7 +87,7 @@ def recover(
             notes.append(_SHARED_NOTE)
     else:
         raise InputError(f"{described} do not agree on the batch")
-    return Recovered(Gemm(**settings), tuple(notes))
+    return Gemm(**settings), tuple(notes)
 
 
 def _orientations(

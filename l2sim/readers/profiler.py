@@ -8,7 +8,7 @@ import os
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from itertools import islice
 from pathlib import Path
@@ -19,8 +19,10 @@ from l2sim.errors import InputError
 from l2sim.files.tables import Row, has_header, read_table
 from l2sim.files.text import PathLike, as_path, located
 from l2sim.readers.measurements import Measurement
-from l2sim.readers.operands import Recovered, StoredTensor, recover
+from l2sim.readers.operands import StoredTensor, recover
+from l2sim.results import PIPES
 from l2sim.settings.values import Kind, integer, number, several
+from l2sim.workload.gemm import Gemm
 from l2sim.workload.named_shapes import Skipped
 
 MAX_FOLDERS = 20_000
@@ -59,12 +61,7 @@ _READ_COUNTERS = (
     ),
 )
 _READ_COLUMNS = tuple(column for group in _READ_COUNTERS for column in group.hits + group.misses)
-_PIPE_RATIOS = {
-    "cube": "aic_mac_ratio",
-    "mte1": "aic_mte1_ratio",
-    "mte2": "aic_mte2_ratio",
-    "fixpipe": "aic_fixpipe_ratio",
-}
+_PIPE_RATIOS = {pipe: f"aic_{pipe}_ratio" for pipe in PIPES} | {"cube": "aic_mac_ratio"}
 _ARITHMETIC_RATIOS = ("aic_mac_fp16_ratio", "aic_mac_int8_ratio")
 _PIPE_TIMES = {pipe: f"aic_{pipe}_time_us" for pipe in _PIPE_RATIOS}
 _HIT_PERCENT = "aic_l2_cache_hit_rate"  # all that a 310P gives
@@ -122,16 +119,16 @@ def is_profile(path: PathLike) -> bool:
     found = as_path(path)
     if os.path.isdir(found):
         return bool(_files_under(found))
-    if not os.path.isfile(found):
-        return False
-    return has_header(found, _SUMMARY_HEADER, _CORE_HEADER, aliases=_SUMMARY_ALIASES)
+    return os.path.isfile(found) and has_header(
+        found, _SUMMARY_HEADER, _CORE_HEADER, aliases=_SUMMARY_ALIASES
+    )
 
 
 def read_profile(path: PathLike, name: str | None = None) -> Profile:
     """The matmuls in a profiler's file or folder; or, with `name`, the kernels whose names contain it."""
     entries: list[ProfiledKernel | Skipped | None] = []
     for file in _files(as_path(path)):
-        if _file_kind(file) == _BASIC_INFO:
+        if _is_csv_of(file, _BASIC_INFO):
             entries.append(_read_op_folder(file, name or ""))
         else:
             entries += _read_summary(file, name or "")
@@ -158,12 +155,8 @@ def _fold_alike(skipped: list[Skipped]) -> Iterator[Skipped]:
 # Finding the files
 
 
-def _file_kind(path: Path) -> str | None:
-    return next((kind for kind in _FILE_KINDS if _is_csv_of(path, kind)), None)
-
-
-def _is_csv_of(path: Path, prefix: str) -> bool:
-    return path.name.lower().startswith(prefix) and path.suffix.lower() == ".csv"
+def _is_csv_of(path: Path, *prefixes: str) -> bool:
+    return path.name.lower().startswith(prefixes) and path.suffix.lower() == ".csv"
 
 
 def _files(path: Path) -> list[Path]:
@@ -171,7 +164,7 @@ def _files(path: Path) -> list[Path]:
         if found := _files_under(path):
             return found
         raise InputError(f"{path} holds no {_EXPECTED_FILES}")
-    if os.path.isfile(path) and not _file_kind(path):
+    if os.path.isfile(path) and not _is_csv_of(path, *_FILE_KINDS):
         if has_header(path, _CORE_HEADER):
             # One of `msprof op`'s files of metrics stands for its launch.
             if beside := _siblings(path, _BASIC_INFO):
@@ -228,6 +221,16 @@ def reads_in(rows: Sequence[Row]) -> Reads:
     return Reads()
 
 
+def _launch(row: Row, name: str, duration: str, reads: Reads) -> ProfiledKernel:
+    """What both forms record. `name` and `duration` are columns."""
+    return ProfiledKernel(
+        name=row.raw(name),
+        time_us=_DURATION_US.parse("the duration", row[duration]),
+        block_dim=int(_number_in(row, "block_dim") or 0) or None,
+        **reads._asdict(),
+    )
+
+
 # A row for each launch
 
 
@@ -276,26 +279,17 @@ def _summary_launch(row: Row, operator: str) -> ProfiledKernel:
         raise InputError(_VECTOR_ONLY)
     if _FUSED.search(operator):
         raise InputError("it fuses a matmul with other work, which l2sim does not model")
-    time_us = _DURATION_US.parse("the duration", row["duration_us"])
-    core_us, block_dim = _number_in(row, "aicore_time_us"), _number_in(row, "block_dim")
-    if core_us and core_us > _CORE_TIME_SLACK * time_us:
+    launch, core_us = _launch(row, "name", "duration_us", reads_in([row])), _number_in(row, "aicore_time_us")
+    if core_us and core_us > _CORE_TIME_SLACK * launch.time_us:
         raise InputError(
-            f"its counters are corrupt: aicore_time is {core_us:g} us in a task of {time_us:g} us"
+            f"its counters are corrupt: aicore_time is {core_us:g} us in a task of {launch.time_us:g} us"
         )
     vendor = bool(_VENDOR.fullmatch(operator))
-    recovered = _gemm_in(row, operator, vendor)
-    cycles = _number_in(row, "aic_total_cycles")
-    return ProfiledKernel(
-        name=row.raw("name"),
-        time_us=time_us,
-        vendor=vendor,
-        gemm=recovered.gemm if recovered else None,
-        block_dim=int(block_dim) if block_dim else None,
-        clock_hz=cycles / (core_us * block_dim) * 1e6 if cycles and core_us and block_dim else None,
-        pipe_ratios=_pipe_ratios(row),
-        **reads_in([row])._asdict(),
-        notes=recovered.notes if recovered else (),
-    )
+    gemm, notes = _gemm_in(row, operator, vendor)
+    cycles, blocks = _number_in(row, "aic_total_cycles"), launch.block_dim
+    clock_hz = cycles / (core_us * blocks) * 1e6 if cycles and core_us and blocks else None
+    ratios = _pipe_ratios(row)
+    return replace(launch, vendor=vendor, gemm=gemm, notes=notes, clock_hz=clock_hz, pipe_ratios=ratios)
 
 
 def _pipe_ratios(row: Row) -> dict[str, float]:
@@ -305,20 +299,20 @@ def _pipe_ratios(row: Row) -> dict[str, float]:
     return {pipe: ratio for pipe, ratio in found.items() if ratio is not None} if any(found.values()) else {}
 
 
-def _gemm_in(row: Row, operator: str, vendor: bool) -> Recovered | None:
+def _gemm_in(row: Row, operator: str, vendor: bool) -> tuple[Gemm | None, tuple[str, ...]]:
     if not text_in(row, "input_shapes"):
-        return None
+        return None, ()
     cells = tuple(text_in(row, column) for column in _TENSOR_COLUMNS)
     try:
         return _gemm_of_tensors(cells, operator, text_in(row, "hf32_eligible").upper() == "YES")
     except InputError:
         if vendor:
             raise
-        return None  # A custom kernel may take its tensors in any order, and list meaningless types.
+        return None, ()  # A custom kernel may take its tensors in any order, and list meaningless types.
 
 
 @lru_cache(maxsize=1024)
-def _gemm_of_tensors(cells: tuple[str, ...], operator: str, hf32: bool) -> Recovered:
+def _gemm_of_tensors(cells: tuple[str, ...], operator: str, hf32: bool) -> tuple[Gemm, tuple[str, ...]]:
     inputs, outputs = _tensors(*cells[:3]), _tensors(*cells[3:])
     if len(inputs) < 2 or not outputs[0].shape:
         raise InputError(f"inputs {cells[0]!r} and outputs {cells[3]!r} are not those of a matmul")
@@ -330,18 +324,14 @@ def _gemm_of_tensors(cells: tuple[str, ...], operator: str, hf32: bool) -> Recov
     bias_at = 4 if operator.startswith("quant") else 2
     has_bias = len(inputs) > bias_at and inputs[bias_at].shape[-1:] == (gemm.n,)
     dtype = "hf32" if hf32 and gemm.dtype == "fp32" else gemm.dtype
-    return Recovered(gemm.replace(bias=has_bias, dtype=dtype), notes)
+    return gemm.replace(bias=has_bias, dtype=dtype), notes
 
 
 def _tensors(shapes: str, types: str, formats: str) -> list[StoredTensor]:
-    dimensions = shapes.split(";")
+    dimensions = [_DIMENSIONS.parse("a shape", shape) for shape in shapes.split(";")]
     padding = [""] * len(dimensions)
-    return [
-        StoredTensor(_DIMENSIONS.parse("a shape", shape), dtype, "NZ" in layout.upper())
-        for shape, dtype, layout in zip(
-            dimensions, types.split(";") + padding, formats.split(";") + padding, strict=False
-        )
-    ]
+    fractal = ["NZ" in layout for layout in formats.upper().split(";") + padding]
+    return list(map(StoredTensor, dimensions, types.split(";") + padding, fractal))
 
 
 def _batch_first(tensor: StoredTensor, batch: int) -> StoredTensor:
@@ -372,7 +362,6 @@ def _read_op_folder(basic_info: Path, wanted: str) -> ProfiledKernel | Skipped |
 
 def _op_launch(row: Row, basic_info: Path) -> ProfiledKernel:
     pipes, cache = _cube_rows(basic_info, "pipeutilization"), _cube_rows(basic_info, "l2cache")
-    name = row.raw("op_name")
     with located(str(basic_info.parent)):
         # The file's own ratios are over the whole task. These are over core time, as in op_summary.
         core_us = _total(pipes, ["aic_time_us"])
@@ -383,17 +372,11 @@ def _op_launch(row: Row, basic_info: Path) -> ProfiledKernel:
         percents = [percent for core in cache if (percent := _number_in(core, _HIT_PERCENT)) is not None]
         reads = Reads(fmean(percents) / 100) if percents else reads_in(cache)
     with row.located():
-        block_dim, clock_mhz = _number_in(row, "block_dim"), _number_in(row, "current_freq")
-        return ProfiledKernel(
-            name=name,
-            time_us=_DURATION_US.parse("the duration", row["task_duration_us"]),
-            vendor=name.lower().startswith(("matmulv", "batchmatmulv", "groupedmatmul", "quantbatchmatmul")),
-            block_dim=int(block_dim) if block_dim else None,
-            clock_hz=clock_mhz * 1e6 if clock_mhz else None,
-            pipe_ratios=ratios,
-            **reads._asdict(),
-            cold=True,
-        )
+        launch = _launch(row, "op_name", "task_duration_us", reads)
+        clock_mhz = _number_in(row, "current_freq")
+    vendor = launch.name.lower().startswith(("matmulv", "batchmatmulv", "groupedmatmul", "quantbatchmatmul"))
+    clock_hz = clock_mhz * 1e6 if clock_mhz else None
+    return replace(launch, vendor=vendor, clock_hz=clock_hz, pipe_ratios=ratios, cold=True)
 
 
 def _cube_rows(basic_info: Path, group: str) -> list[Row]:

@@ -9,9 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from l2sim.errors import InputError, unknown
-from l2sim.files.tables import Row, read_table
+from l2sim.files.tables import read_table
 from l2sim.files.text import PathLike, check_format
 from l2sim.readers.llms import Parallel, find_llm, llm_names, load_llm
+from l2sim.readers.measurements import GEMM_HEADERS
 from l2sim.readers.perf_cases import read_perf_cases
 from l2sim.readers.profiler import is_profile, read_profile
 from l2sim.settings.values import integer, several
@@ -24,7 +25,6 @@ MAX_TOKEN_COUNTS = 256
 
 ShapesLike = PathLike | Gemm | Iterable[Shape | Gemm] | Mapping[str, Gemm]
 
-_HEADERS = (("m", "n", "k"), ("group_rows", "n", "k"), ("m", "n", "group_depths"))
 _ALIASES = {"layer": "name", "layer_name": "name", "op": "name", "calls": "count", "data_type": "dtype"}
 _SIZES = ("m", "n", "k", "group_rows", "group_depths")
 _DEVICES = integer(1, MAX_DEVICES)
@@ -126,18 +126,14 @@ def _in_file(path: str, skipped: list[Skipped], notes: list[str]) -> Iterator[Sh
 
 def _in_table(path: str, skipped: list[Skipped], notes: list[str]) -> Iterator[Shape]:
     integers = ("m", "n", "k", "batch", "lda", "ldb", "ldc", "alignment", "count")
-    table = read_table(path, *_HEADERS, aliases=_ALIASES, integers=integers)
+    table = read_table(path, *GEMM_HEADERS, aliases=_ALIASES, integers=integers)
     if others := table.other_columns(["format", "name", *Gemm.settings(), "count"]):
         notes.append(f"These columns of {path} are not used: {', '.join(others)}.")
     for row in table:
         with skipping(row.raw("name"), skipped), row.located():
-            yield _shape_in(row)
-
-
-def _shape_in(row: Row) -> Shape:
-    check_format(row["format"] or 1, FORMAT_VERSION)
-    gemm = Gemm.from_keys({key: text for key in Gemm.settings() if (text := row[key])})
-    return Shape(row["name"] or f"line {row.line}", gemm, COUNT.parse("count", row["count"] or 1))
+            check_format(row["format"] or 1, FORMAT_VERSION)
+            gemm = Gemm.from_keys({key: text for key in Gemm.settings() if (text := row[key])})
+            yield Shape(row["name"] or f"line {row.line}", gemm, COUNT.parse("count", row["count"] or 1))
 
 
 def _in_profile(path: str, skipped: list[Skipped], notes: list[str]) -> Iterator[Shape]:

@@ -1,7 +1,7 @@
 """`calibrate`: fit one board's own figures to its measurements, and see which assumptions they bear out."""
 
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Executor
 from dataclasses import asdict, dataclass, field, replace
 from itertools import count
@@ -14,7 +14,6 @@ from l2sim.hardware.assumptions import DEFAULT, open_assumptions
 from l2sim.hardware.presets import DEFAULT_SOC, SocLike, load_soc, preset_names, write_soc
 from l2sim.hardware.soc import Soc
 from l2sim.readers.measurements import Measurement
-from l2sim.readers.profile_kernels import APPROXIMATE
 from l2sim.running.model import Model
 from l2sim.running.progress import Progress, part_of
 from l2sim.running.runner import open_runner
@@ -22,6 +21,7 @@ from l2sim.schedules.families import DEFAULT_SCHEDULE
 from l2sim.settings.presets import Figure, Origin
 from l2sim.tabular import Frame, Tabular, frame_of
 from l2sim.validation.fitting import Fit, Fitted, Fitter, Quantity, board_quantities, calibrated, folds_of
+from l2sim.validation.profiles import APPROXIMATE
 from l2sim.validation.scoring import Prediction, Validation, predict, read_any_file, score
 from l2sim.workload.gemm import Gemm
 from l2sim.workload.kernel import DEFAULT_KERNEL, KernelLike, load_kernel
@@ -109,16 +109,12 @@ def calibrate(
         quantities = board_quantities(preset, range(len(usable)), _CLOCK_SPREAD)
         if fit_sync:
             quantities.append(_sync_quantity(usable))
-
-        def fitter_on(chip: Soc) -> Fitter:
-            return Fitter(usable, [chip] * len(usable), quantities, runner, stages=stages)
-
-        assumed, fit, verdicts = _best_fit(preset, fitter_on, notes)
-        fitter = fitter_on(assumed)
+        on_preset = Fitter(usable, [preset] * len(usable), quantities, runner, stages=stages)
+        fitter, fit, verdicts = _best_fit(on_preset, notes)
         values = fitter.fitted(fit)
         source = f"l2sim calibrate, {len(usable)} rows of {Path(path).name}"
-        board = _board(assumed, preset, values, verdicts, source)
-        with_sync = [fitter.with_values(fit.values, row)[0] for row in range(len(usable))]
+        board = _board(fitter.socs[0], preset, values, verdicts, source)
+        with_sync = [fitter.with_values(fit.values, row)[0] for row in fitter.rows]
         after = Validation(tuple(predict(with_sync, runner, board, next(stages))))
         crossed = _cross_validate(fitter, fit)
 
@@ -133,44 +129,39 @@ def calibrate(
     return Calibration(board, values, verdicts, before, after, crossed, tuple(notes), extends)
 
 
-def _best_fit(
-    preset: Soc, fitter_on: Callable[[Soc], Fitter], notes: list[str]
-) -> tuple[Soc, Fit, dict[str, str]]:
-    """The chip under the assumptions that the rows support, its fit, and a verdict on each assumption."""
-    fitter = fitter_on(preset)
-    rows = range(len(fitter.measurements))
-    slow = [_SLOW_MEMORY if quantity.key == "memory_bandwidth" else 1 for quantity in fitter.quantities]
-    plain = min(fitter.fit(rows), fitter.fit(rows, fitter.priors * slow), key=lambda fit: fit.cost)
-    soc, fit, verdicts = _settle_assumptions(preset, plain, fitter_on, rows)
+def _best_fit(on_preset: Fitter, notes: list[str]) -> tuple[Fitter, Fit, dict[str, str]]:
+    """The fitter on the assumptions that the rows support, its fit, and a verdict on each assumption."""
+    preset, rows = on_preset.socs[0], on_preset.rows
+    slow = [_SLOW_MEMORY if quantity.key == "memory_bandwidth" else 1 for quantity in on_preset.quantities]
+    plain = min(on_preset.fit(rows), on_preset.fit(rows, on_preset.priors * slow), key=lambda fit: fit.cost)
+    fitter, fit, verdicts = _settle_assumptions(on_preset, plain)
     if _OTHER_MEMORY in open_assumptions(preset):
         verdicts[_OTHER_MEMORY] = _vendor_verdict(preset, fitter.fitted(fit)["memory_bandwidth"])
-    if (score(_predictions(fitter_on(soc), fit, rows)).mean_error or 0) <= _POOR_FIT:
-        return soc, fit, verdicts
+    if (score(fitter.predict(fit.values, rows)).mean_error or 0) <= _POOR_FIT:
+        return fitter, fit, verdicts
     # Rows that nothing explains are no evidence for the assumption that is least far off.
     notes.append("The fit is poor. Check that the rows describe the kernel and the chip that were run.")
-    return preset, plain, dict.fromkeys(verdicts, "undecided")
+    return on_preset, plain, dict.fromkeys(verdicts, "undecided")
 
 
-def _settle_assumptions(
-    soc: Soc, best: Fit, fitter_on: Callable[[Soc], Fitter], rows: range
-) -> tuple[Soc, Fit, dict[str, str]]:
+def _settle_assumptions(fitter: Fitter, best: Fit) -> tuple[Fitter, Fit, dict[str, str]]:
     """Adopt the assumption that fits decisively better, if any, and then try the others on top of it."""
     verdicts: dict[str, str] = {}
     while True:
-        chips = open_assumptions(soc)
+        chips, rows = open_assumptions(fitter.socs[0]), fitter.rows
         names = [name for name in chips if name not in (DEFAULT, _OTHER_MEMORY)]
-        tried = {name: fitter_on(chips[name]).fit(rows, best.values) for name in names}
+        tried = {name: fitter.on(chips[name]).fit(rows, best.values) for name in names}
         winner = min(tried, key=lambda name: tried[name].cost, default=None)
         # The worse the best fit, the less a difference says.
         margin = _DECISIVE * max(1, 2 * min(fit.cost for fit in (best, *tried.values())) / len(rows))
         if winner and tried[winner].cost <= best.cost - margin:
             # The gain may only be that of fitting for longer.
-            best = min(best, fitter_on(soc).fit(rows, tried[winner].values), key=lambda fit: fit.cost)
+            best = min(best, fitter.fit(rows, tried[winner].values), key=lambda fit: fit.cost)
         if winner is None or tried[winner].cost > best.cost - margin:
             for name, fit in tried.items():
                 verdicts[name] = "refuted" if fit.cost > best.cost + margin else "undecided"
-            return soc, best, verdicts
-        verdicts[winner], soc, best = "supported", chips[winner], tried[winner]
+            return fitter, best, verdicts
+        verdicts[winner], fitter, best = "supported", fitter.on(chips[winner]), tried[winner]
 
 
 def _vendor_verdict(preset: Soc, bandwidth: Fitted) -> str:
@@ -196,19 +187,13 @@ def _board(
 
 def _cross_validate(fitter: Fitter, best: Fit) -> Validation | None:
     """The assumptions are those chosen on all the rows; every value is fitted anew."""
-    rows, folds = range(len(fitter.measurements)), folds_of(fitter.measurements)
-    if len(folds) < 2:
+    if len(folds := folds_of(fitter.measurements)) < 2:
         return None
     predicted: dict[int, Prediction] = {}
     for fold in folds:
-        fit = fitter.fit([row for row in rows if row not in fold], best.values)
-        predicted |= dict(zip(fold, _predictions(fitter, fit, fold), strict=True))
-    return Validation(tuple(predicted[row] for row in rows))
-
-
-def _predictions(fitter: Fitter, fit: Fit, rows: Sequence[int]) -> list[Prediction]:
-    results = zip(rows, fitter.predict(fit.values, rows), strict=True)
-    return [Prediction.of(fitter.measurements[row], fitter.socs[row], result) for row, result in results]
+        fit = fitter.fit([row for row in fitter.rows if row not in fold], best.values)
+        predicted |= dict(zip(fold, fitter.predict(fit.values, fold), strict=True))
+    return Validation(tuple(predicted[row] for row in fitter.rows))
 
 
 def _only_chip(rows: Sequence[Measurement], path: PathLike, notes: list[str]) -> str:

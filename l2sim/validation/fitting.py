@@ -10,11 +10,12 @@ import numpy as np
 from l2sim.engines.costs import Floats
 from l2sim.hardware.soc import Soc, override
 from l2sim.readers.measurements import Measurement
-from l2sim.results import PIPES, Result
+from l2sim.results import PIPES
 from l2sim.running.model import Model
 from l2sim.running.progress import Progress
 from l2sim.running.runner import Runner
 from l2sim.settings.presets import Figure, Origin
+from l2sim.validation.scoring import Prediction
 
 NOISE = 0.025  # of a time. Identical streams in the published data differ by about this much.
 FOLDS = 5
@@ -82,28 +83,29 @@ class Fitted:
         return cls(kept, float(deviation), quantity.prior, determined)
 
 
+@dataclass
 class Fitter:
     """`socs` and `weights` go with the measurements, each of which has a shape and a time.
 
     `stages` gives the progress callback for each batch of simulations in turn.
     """
 
-    def __init__(
-        self,
-        measurements: Sequence[Measurement],
-        socs: Sequence[Soc],
-        quantities: Sequence[Quantity],
-        runner: Runner,
-        weights: Sequence[float] | None = None,
-        uses_ratios: bool = False,
-        stages: Iterator[Progress | None] | None = None,
-    ) -> None:
-        self.measurements, self.socs, self.quantities = measurements, socs, quantities
-        self._runner, self._stages = runner, stages or repeat(None)
-        self._weights = np.sqrt(weights) if weights else np.ones(len(measurements))
-        self._pipes = PIPES if uses_ratios else ()
-        beliefs = [(own.prior, own.spread, own.step, own.low, own.high) for own in quantities]
+    measurements: Sequence[Measurement]
+    socs: Sequence[Soc]
+    quantities: Sequence[Quantity]
+    runner: Runner
+    weights: Sequence[float] | None = None
+    uses_ratios: bool = False
+    stages: Iterator[Progress | None] = repeat(None)
+
+    def __post_init__(self) -> None:
+        self.rows = range(len(self.measurements))
+        self._weights = np.sqrt(self.weights) if self.weights else np.ones(len(self.rows))
+        beliefs = [(own.prior, own.spread, own.step, own.low, own.high) for own in self.quantities]
         self.priors, self._spreads, self._steps, self._lows, self._highs = np.array(beliefs).T
+
+    def on(self, soc: Soc) -> "Fitter":
+        return replace(self, socs=[soc] * len(self.rows))
 
     def with_values(self, values: Floats, row: int) -> tuple[Measurement, Soc]:
         """The row and its chip, with each quantity that applies to them set to its value."""
@@ -122,15 +124,20 @@ class Fitter:
                 items[quantity.position] = value  # type: ignore[index]
         return measurement, soc.replace(**changes)
 
-    def predict(self, values: Floats, rows: Rows) -> list[Result]:
+    def predict(self, values: Floats, rows: Rows) -> list[Prediction]:
         runs, added_us = [], []
         for measurement, soc in (self.with_values(values, row) for row in rows):
             # A single launch only adds its cost on, so one run serves every value of that cost.
             added_us.append(0 if measurement.kernel.separate else soc.launch_us)
             case = measurement.case_on(soc.replace(launch_us=soc.launch_us - added_us[-1]))
             runs.append((case, Model(cache="block", start=measurement.start)))
-        results = zip(self._runner.require(runs, next(self._stages)), added_us, strict=True)
-        return [replace(result, time_us=result.time_us + launch_us) for result, launch_us in results]
+        results = self.runner.require(runs, next(self.stages))
+        return [
+            Prediction.of(
+                self.measurements[row], self.socs[row], replace(result, time_us=result.time_us + us)
+            )
+            for row, result, us in zip(rows, results, added_us, strict=True)
+        ]
 
     def fit(self, rows: Rows, start: Floats | None = None, most_tries: int = MOST_TRIES) -> Fit:
         """The loss is linear in large misfits, so that one wrong row cannot drag the rest."""
@@ -176,14 +183,14 @@ class Fitter:
 
     def _misfits(self, values: Floats, rows: Rows) -> Floats:
         """[row, figure], in units of the noise. A figure that was not measured has none."""
-        table = np.zeros((len(rows), 1 + len(self._pipes)))
-        for misfit, row, result in zip(table, rows, self.predict(values, rows), strict=True):
-            measured = self.measurements[row]
-            assert measured.time_us
-            misfit[0] = np.log(result.time_us / measured.time_us) / NOISE
-            for column, pipe in enumerate(self._pipes, 1):
-                if pipe in measured.pipe_ratios:
-                    misfit[column] = (result.pipe_ratios[pipe] - measured.pipe_ratios[pipe]) / _RATIO_NOISE
+        pipes = PIPES if self.uses_ratios else ()
+        table = np.zeros((len(rows), 1 + len(pipes)))
+        for misfit, row in zip(table, self.predict(values, rows), strict=True):
+            assert row.error is not None
+            misfit[0] = np.log1p(row.error) / NOISE
+            for column, pipe in enumerate(pipes, 1):
+                if pipe in row.pipe_ratios:
+                    misfit[column] = (row.predicted_ratios[pipe] - row.pipe_ratios[pipe]) / _RATIO_NOISE
         return table * self._weights[list(rows), None]
 
     def _slopes(self, values: Floats, rows: Rows) -> Floats:
@@ -218,10 +225,8 @@ def folds_of(measurements: Sequence[Measurement]) -> list[list[int]]:
     """Up to five folds of whole shapes. Each source's shapes are dealt out in turn, in order of time."""
     in_order = sorted(measurements, key=lambda row: (row.source, row.time_us))
     fold_of = {shape: turn % FOLDS for turn, shape in enumerate(dict.fromkeys(row.shape for row in in_order))}
-    folds: list[list[int]] = [[] for _ in range(min(FOLDS, len(fold_of)))]
-    for position, row in enumerate(measurements):
-        folds[fold_of[row.shape]].append(position)
-    return folds
+    folds = [fold_of[row.shape] for row in measurements]
+    return [np.flatnonzero(np.equal(folds, fold)).tolist() for fold in sorted(set(folds))]
 
 
 def calibrated(soc: Soc, values: Mapping[str, Fitted], source: str) -> Soc:
@@ -230,10 +235,8 @@ def calibrated(soc: Soc, values: Mapping[str, Fitted], source: str) -> Soc:
     for key, fitted in values.items():
         if key in Soc.settings() and (fitted.determined or fitted.value != fitted.preset):
             doubt = f"give or take {Soc.lookup(key).kind.show(float(f'{fitted.uncertainty:.2g}'))}"
-            own[key] = Figure(
-                fitted.value,
-                Origin("fitted", f"{source}: {doubt if fitted.determined else 'not determined'}"),
-            )
+            origin = Origin("fitted", f"{source}: {doubt if fitted.determined else 'not determined'}")
+            own[key] = Figure(fitted.value, origin)
     if "memory_bandwidth" in own and not values["memory_bandwidth"].determined:
         own["other_memory_bandwidth"] = soc.figures()["other_memory_bandwidth"]
     return Soc.from_figures(override(soc.figures(), own))

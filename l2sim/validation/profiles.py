@@ -1,29 +1,40 @@
 """`compare_profile`: a profiler's figures beside the simulator's, and whether misses bound each kernel."""
 
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Executor
 from dataclasses import asdict, dataclass, field, replace
-from typing import Any, NamedTuple
+from pathlib import Path
+from statistics import median, quantiles
+from typing import Any
 
 from l2sim.cases.chips import chip_for
 from l2sim.cases.gemm import GemmCase
 from l2sim.errors import InputError
 from l2sim.files.text import PathLike
 from l2sim.hardware.assumptions import DEFAULT
-from l2sim.hardware.presets import DEFAULT_SOC, SocLike
+from l2sim.hardware.presets import DEFAULT_SOC, SocLike, load_soc, preset_names
 from l2sim.hardware.soc import Soc
 from l2sim.readers.measurements import Measurement
-from l2sim.readers.profile_kernels import read_kernels
-from l2sim.readers.profiler import ProfiledKernel
-from l2sim.results import Result
+from l2sim.readers.profiler import Profile, ProfiledKernel, read_profile
+from l2sim.results import PIPES, Result
 from l2sim.running.model import Model
 from l2sim.running.progress import Progress
 from l2sim.running.runner import open_runner
-from l2sim.schedules.families import DEFAULT_SCHEDULE, ScheduleLike, as_schedule, parse_schedule
+from l2sim.schedules.families import DEFAULT_SCHEDULE, ScheduleLike, as_schedule
+from l2sim.schedules.l2_blocks import MatMulV3
+from l2sim.settings.values import TEXT, optional
 from l2sim.tabular import Frame, Tabular, flattened_frame_of
+from l2sim.workload.arithmetic import align, ceil_div
 from l2sim.workload.gemm import Gemm
-from l2sim.workload.kernel import DEFAULT_KERNEL, KernelLike, load_kernel
-from l2sim.workload.named_shapes import Skipped, stated
+from l2sim.workload.kernel import DEFAULT_KERNEL, Kernel, KernelLike, load_kernel
+from l2sim.workload.named_shapes import MAX_SHAPES, Skipped, stated
 
+APPROXIMATE = "a vendor kernel, whose tile and order are guessed"
+
+_VENDOR_PIPELINE = "catlass"
+_CLOCK_TOLERANCE = 0.01
+_MIXED_SPREAD = 2
 _BUSY_CUBE = 0.8
 _BUSY_MEMORY = 0.5  # of the peak bandwidth, for reads alone
 _COSTLY_MISSES = 0.2  # of the time
@@ -33,10 +44,8 @@ _RARE_MISSES = 0.9  # hit rate
 _READ_ONCE = 1.25
 _MEASURED_KEYS = ("time_us", "l2_read_hit_rate", "memory_read_bytes", "pipe_ratios")
 
-
-class Verdict(NamedTuple):
-    miss_bound: bool | None
-    evidence: str
+_Launches = Sequence[ProfiledKernel]
+Verdict = tuple[bool | None, str]  # whether misses bound a kernel, and the evidence
 
 
 @dataclass(frozen=True)
@@ -59,21 +68,16 @@ class ProfileRow:
         return self.predicted.time_us / self.measured.time_us - 1 if self.predicted else None
 
     def to_dict(self) -> dict[str, Any]:
-        predicted = self.predicted
+        result, keys = self.predicted, ("error", "reason", "approximate", "miss_bound", "evidence")
         return {
             "name": self.name,
             "launches": self.launches,
             **(stated(self.gemm) if self.gemm else dict.fromkeys("mnk")),
             "measured_us": self.measured.time_us,
-            "predicted_us": predicted.time_us if predicted else None,
-            **{
-                key: getattr(self, key)
-                for key in ("error", "reason", "approximate", "miss_bound", "evidence")
-            },
+            "predicted_us": result.time_us if result else None,
+            **{key: getattr(self, key) for key in keys},
             "measured": {key: getattr(self.measured, key) for key in _MEASURED_KEYS},
-            "predicted": predicted.summary() | {"pipe_ratios": dict(predicted.pipe_ratios)}
-            if predicted
-            else None,
+            "predicted": result.summary() | {"pipe_ratios": dict(result.pipe_ratios)} if result else None,
         }
 
 
@@ -94,9 +98,8 @@ class ProfileComparison(Tabular):
 
     def to_frame(self) -> Frame:
         """One row for each kernel, with `measured.` and `predicted.` columns."""
-        return flattened_frame_of([row.to_dict() for row in self.rows]).drop(
-            columns="predicted", errors="ignore"
-        )
+        frame = flattened_frame_of(row.to_dict() for row in self.rows)
+        return frame.drop(columns="predicted", errors="ignore")
 
 
 def compare_profile(
@@ -130,48 +133,33 @@ def compare_profile(
     profile, notes = read_kernels(path, chip, defaults, name)
     free_misses = chip.replace(memory_bandwidth="10000TB/s", miss_cycles=0, fractal_miss_cycles=0)
     runs = []
-    for measured in profile.launches:
-        if measured.gemm:
-            order = parse_schedule(measured.schedule) if measured.vendor else own_schedule
-            case = GemmCase(measured.gemm, chip, order, measured.kernel)
-            how = replace(model, start=measured.start)
-            runs += [(case, how), (case.on(free_misses), how)]
+    for row in profile.launches:
+        if row.gemm:
+            case = GemmCase(row.gemm, chip, MatMulV3() if row.vendor else own_schedule, row.kernel)
+            runs += [(case.on(soc), replace(model, start=row.start)) for soc in (chip, free_misses)]
     with open_runner(workers, checkpoint, cluster, executor) as runner:
         results = iter(runner.results(runs, progress))
-    rows = tuple(
-        _row(measured, chip, next(results), next(results)) if measured.gemm else _row(measured, chip)
-        for measured in profile.launches
-    )
+    rows = tuple(_compared(measured, chip, results) for measured in profile.launches)
     if any(row.predicted and not row.measured.cold for row in rows):
         notes.append(
             f"Each launch found whatever the one before left in L2; the start simulated is {model.start}."
         )
     notes += (note for row in rows if row.predicted for note in row.predicted.notes)
-    return ProfileComparison(
-        chip.name, rows, profile.skipped, profile.other_kernels, tuple(dict.fromkeys(notes))
-    )
+    notes = list(dict.fromkeys(notes))
+    return ProfileComparison(chip.name, rows, profile.skipped, profile.other_kernels, tuple(notes))
 
 
-def _row(
-    measured: ProfiledKernel,
-    soc: Soc,
-    outcome: Result | InputError | None = None,
-    without_misses: Result | InputError | None = None,
-) -> ProfileRow:
+def _compared(row: ProfiledKernel, soc: Soc, results: Iterator[Result | InputError]) -> ProfileRow:
+    """A row with a shape takes the next two results: on the chip, and on one whose misses cost nothing."""
+    outcome, without_misses = (next(results), next(results)) if row.gemm else (None, None)
     predicted = outcome if isinstance(outcome, Result) else None
-    reason = str(outcome) if isinstance(outcome, InputError) else measured.reason
+    reason = str(outcome) if isinstance(outcome, InputError) else row.reason
     without_misses_us = without_misses.time_us if isinstance(without_misses, Result) else None
-    verdict = miss_verdict(measured, soc, predicted, without_misses_us)
-    return ProfileRow(
-        measured.name,
-        measured.launches,
-        measured.gemm,
-        measured.vendor,
-        measured,
-        predicted,
-        reason,
-        *verdict,
-    )
+    verdict = miss_verdict(row, soc, predicted, without_misses_us)
+    return ProfileRow(row.name, row.launches, row.gemm, row.vendor, row, predicted, reason, *verdict)
+
+
+# Whether misses bound a kernel
 
 
 def miss_verdict(
@@ -180,11 +168,11 @@ def miss_verdict(
     """Whether L2 misses bound the kernel: by its counters, or failing them by simulation."""
     ratios, hit_rate = measured.pipe_ratios, measured.l2_read_hit_rate
     if ratios.get("cube", 0) >= _BUSY_CUBE:
-        return Verdict(False, f"measured: the cube is busy {ratios['cube']:.0%} of the time")
+        return False, f"measured: the cube is busy {ratios['cube']:.0%} of the time"
     if "mte2" in ratios and (busiest := max(ratios, key=ratios.__getitem__)) in ("cube", "mte1"):
-        return Verdict(False, f"measured: the busiest pipe is {busiest}, not the loads")
+        return False, f"measured: the busiest pipe is {busiest}, not the loads"
     if ratios.get("mte2", 1) < _IDLE_LOADS:
-        return Verdict(False, f"measured: the loads are busy only {ratios['mte2']:.0%} of the time")
+        return False, f"measured: the loads are busy only {ratios['mte2']:.0%} of the time"
 
     fetched_bytes = measured.memory_read_bytes
     if fetched_bytes is None and hit_rate is not None and predicted:
@@ -194,7 +182,7 @@ def miss_verdict(
         evidence = f"measured: misses take {load:.0%} of the memory's bandwidth"
         return _verdict(load >= _BUSY_MEMORY, evidence, fetched_bytes, predicted)
     if hit_rate is not None and hit_rate >= _RARE_MISSES:
-        return Verdict(False, f"measured: {hit_rate:.0%} of reads hit")
+        return False, f"measured: {hit_rate:.0%} of reads hit"
 
     if predicted and time_without_misses_us:
         # A launch that beat the prediction cannot have paid for all the misses predicted.
@@ -203,16 +191,141 @@ def miss_verdict(
         if abs(predicted.time_us / measured.time_us - 1) > _TRUSTED_ERROR:
             evidence += ", in a prediction that is far from the measured time"
         return _verdict(cost >= _COSTLY_MISSES, evidence, predicted.memory_read_bytes, predicted)
-    return Verdict(None, "it takes a shape, or the L2Cache metrics, to tell")
+    return None, "it takes a shape, or the L2Cache metrics, to tell"
 
 
 def _verdict(bound: bool, evidence: str, fetched_bytes: float, predicted: Result | None) -> Verdict:
-    inputs = (
-        [traffic for name, traffic in predicted.operands.items() if name in ("A", "B")] if predicted else []
-    )
-    if not bound or not (distinct_bytes := sum(traffic.distinct_bytes or 0 for traffic in inputs)):
-        return Verdict(bound, evidence)
+    distinct_bytes = sum(predicted.operands[name].distinct_bytes or 0 for name in "AB") if predicted else 0
+    if not (bound and distinct_bytes):
+        return bound, evidence
     times = fetched_bytes / distinct_bytes
     if times <= _READ_ONCE:
-        return Verdict(True, f"{evidence}; A and B are fetched only once, so no tile order avoids them")
-    return Verdict(True, f"{evidence}; A and B are fetched {times:.1f} times over, so try `l2sim tune`")
+        return True, f"{evidence}; A and B are fetched only once, so no tile order avoids them"
+    return True, f"{evidence}; A and B are fetched {times:.1f} times over, so try `l2sim tune`"
+
+
+# From launches to kernels that can be simulated
+
+
+def read_kernels(
+    path: PathLike, soc: Soc, defaults: Measurement, name: str | None = None
+) -> tuple[Profile, list[str]]:
+    """The profile with one entry for each kernel and shape, most total time first; and notes on it.
+
+    `defaults` has the shape of launches that record none, and describes the user's own kernels.
+    """
+    if not isinstance(defaults.gemm, Gemm | None):
+        raise InputError(f"gemm is {defaults.gemm!r}; it must be a Gemm, or None")
+    profile = read_profile(path, optional(TEXT).parse("name", name))
+    alike = defaultdict(list)
+    for launch in profile.launches:
+        # In a graph, each of CANN's matmuls has a name of its own.
+        shared_name = None if launch.vendor and launch.gemm else launch.name
+        alike[shared_name, launch.gemm, launch.block_dim, launch.cold].append(launch)
+    if len(alike) > MAX_SHAPES:
+        raise InputError(f"{path} has {len(alike):,} kernels and shapes; the limit is {MAX_SHAPES:,}")
+    groups = sorted(alike.values(), key=lambda group: -sum(launch.time_us for launch in group))
+    kernels = tuple(_described(_medians(group, Path(path).name), soc, defaults) for group in groups)
+    notes = [*_notes_on_chip(profile.launches, soc), *_notes_on_shapes(groups, defaults.gemm)]
+    if any(kernel.vendor and kernel.gemm for kernel in kernels):
+        notes.append(
+            "CANN's own matmuls are approximate: they are simulated in the matmulv3 order with a likely "
+            "tile, whatever kernel and schedule are given, since no profile records the real ones."
+        )
+    notes += dict.fromkeys(note for launch in profile.launches for note in launch.notes)
+    return replace(profile, launches=kernels), notes
+
+
+def _medians(launches: _Launches, source: str) -> ProfiledKernel:
+    ratios = {pipe: _median(launch.pipe_ratios.get(pipe) for launch in launches) for pipe in PIPES}
+    return replace(
+        launches[0],
+        source=source,
+        launches=len(launches),
+        time_us=median(launch.time_us for launch in launches),
+        l2_read_hit_rate=_median(launch.l2_read_hit_rate for launch in launches),
+        memory_read_bytes=_median(launch.memory_read_bytes for launch in launches),
+        pipe_ratios={pipe: ratio for pipe, ratio in ratios.items() if ratio is not None},
+    )
+
+
+def _median(values: Iterable[float | None]) -> float | None:
+    known = [value for value in values if value is not None]
+    return median(known) if known else None
+
+
+def _described(row: ProfiledKernel, soc: Soc, defaults: Measurement) -> ProfiledKernel:
+    """With the shape, kernel, schedule and start to simulate; or with the reason why there are none."""
+    gemm = row.gemm or defaults.gemm
+    if gemm is None:
+        return replace(row, reason="the profile records no shape; give it with -m, -n and -k")
+    if not row.gemm and "weightnz" in row.name.lower():
+        gemm = gemm.replace(b_layout="nz", ldb=None)
+    row = replace(row, gemm=gemm, schedule=defaults.schedule, start="cold" if row.cold else defaults.start)
+    kernel, launched = defaults.kernel, min(row.block_dim or soc.cores, soc.cores)
+    if row.vendor:
+        kernel = _vendor_kernel(gemm, soc, launched)
+        row = replace(row, schedule=str(MatMulV3()), left_out=APPROXIMATE)
+    if kernel.block_dim is None and launched < soc.cores:
+        kernel = kernel.replace(block_dim=launched)
+    return replace(row, kernel=kernel)
+
+
+def _vendor_kernel(gemm: Gemm, soc: Soc, launched: int) -> Kernel:
+    """A guess at CANN's tiling: its usual tile, narrowed until every launched core has one."""
+    usual = load_kernel(_VENDOR_PIPELINE)
+    rows = [int(count) for count in gemm.groups.rows]
+    tile_m = min(usual.tile_m, align(max(1, *rows), soc.cube_edge))
+    cores_per_row = max(1, launched // max(1, sum(ceil_div(count, tile_m) for count in rows)))
+    tile_n = min(usual.tile_n, align(ceil_div(gemm.n, cores_per_row), soc.cube_edge))
+    # The usual depths are for 16 bits. A panel keeps its bytes, and a cube step fills the same share of L0.
+    deeper = max(1, usual.tile_n // max(tile_m, tile_n))
+    tile_k = usual.tile_k * 16 // gemm.input_bits
+    l0_depth = usual.l0_depth * 16 // gemm.input_bits * 2 ** (deeper.bit_length() - 1)
+    return usual.replace(tile=(tile_m, tile_n, tile_k), l0_depth=l0_depth)
+
+
+def _notes_on_shapes(groups: Sequence[_Launches], given: Gemm | None) -> list[str]:
+    shapeless = [group for group in groups if not group[0].gemm]
+    names = {group[0].name for group in shapeless}
+    notes = []
+    if given and not names:
+        notes.append("The profile has every shape, so the one given is not used.")
+    elif given and len(names) > 1:
+        notes.append(
+            f"The shape given is used for all {len(names)} kernels that have none; pick one with --name."
+        )
+    return notes + [
+        f"The times of {group[0].name} differ widely, so its launches may have several shapes."
+        for group in shapeless
+        if len(group) > 1 and _differ_widely(group)
+    ]
+
+
+def _differ_widely(launches: _Launches) -> bool:
+    low_us, *_, high_us = quantiles((launch.time_us for launch in launches), n=10, method="inclusive")
+    return high_us > _MIXED_SPREAD * low_us
+
+
+def _notes_on_chip(launches: _Launches, soc: Soc) -> list[str]:
+    """No profile names its chip, but the clock and the cores launched can show that `soc` is not it."""
+    clock_hz = _median(launch.clock_hz for launch in launches)
+    cores = max(launch.block_dim or 0 for launch in launches)
+
+    def fits(chip: Soc) -> bool:
+        same_clock = not clock_hz or abs(clock_hz / chip.clock_hz - 1) <= _CLOCK_TOLERANCE
+        return same_clock and cores <= chip.cores
+
+    if fits(soc):
+        return []
+    seen = [f"up to {cores} blocks"] if cores else []
+    if clock_hz:
+        seen.append(f"{clock_hz / 1e6:.0f} MHz")
+    fitting = [chip.name for chip in map(load_soc, preset_names()) if fits(chip) and chip.cores == cores]
+    advice = (
+        f"These fit: {', '.join(fitting)}." if fitting else "Check --soc, or use --set cores= and clock=."
+    )
+    return [
+        f"The profile shows {' at '.join(seen)}, but {soc.name} has {soc.cores} cores at "
+        f"{soc.clock_hz / 1e6:.0f} MHz. {advice}"
+    ]

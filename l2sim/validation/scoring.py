@@ -17,7 +17,6 @@ from l2sim.hardware.presets import DEFAULT_SOC, SocLike, load_soc
 from l2sim.hardware.soc import Soc
 from l2sim.readers import published
 from l2sim.readers.measurements import Measurement, read_with_reasons
-from l2sim.readers.profile_kernels import APPROXIMATE, read_kernels
 from l2sim.readers.profiler import is_profile
 from l2sim.results import Result
 from l2sim.running.model import Model
@@ -27,6 +26,7 @@ from l2sim.schedules.families import DEFAULT_SCHEDULE, parse_schedule
 from l2sim.settings.presets import bundled
 from l2sim.settings.values import TEXT
 from l2sim.tabular import Frame, Tabular, flattened_frame_of
+from l2sim.validation.profiles import APPROXIMATE, read_kernels
 from l2sim.workload.gemm import Gemm
 from l2sim.workload.kernel import DEFAULT_KERNEL, KernelLike, load_kernel
 
@@ -66,14 +66,14 @@ class Prediction(Measurement):
 
     @classmethod
     def of(cls, measurement: Measurement, soc: Soc, result: Result) -> "Prediction":
-        row = cls(
+        # A row with a shape and a reason has a guessed size, which is good enough only for the ratios.
+        return cls(
             **measurement.as_arguments(soc=soc.name),
+            predicted_us=None if measurement.reason else result.time_us,
+            roofline_us=None if measurement.reason else _roofline_us(measurement, soc, result),
             predicted_hit_rate=result.l2_read_hit_rate,
             predicted_ratios=result.pipe_ratios,
         )
-        if row.reason:
-            return row
-        return replace(row, predicted_us=result.time_us, roofline_us=_roofline_us(row, soc))
 
     @property
     def measured_hit_rate(self) -> float | None:
@@ -89,16 +89,14 @@ class Prediction(Measurement):
         return self.predicted_us / self.time_us - 1 if self.predicted_us and self.time_us else None
 
 
-def _roofline_us(row: Measurement, soc: Soc) -> float:
+def _roofline_us(row: Measurement, soc: Soc, result: Result) -> float:
     """The longer of peak arithmetic and of moving each tensor once."""
     if row.copy_test:
         return 1e6 * row.copy_test.rows * row.copy_test.pitch_bytes / soc.memory_bandwidth_bytes_per_s
     assert row.gemm
-    gemm, groups = row.gemm, row.gemm.groups
-    inputs = ((groups.rows + gemm.n * gemm.weights * (groups.rows > 0)) * groups.depth).sum()
-    bits = int(inputs) * gemm.input_bits + int(groups.rows.sum()) * gemm.n * gemm.output_bits
-    macs_per_s = soc.macs_per_cycle(gemm.dtype) * soc.cores * soc.clock_hz
-    return 1e6 * max(gemm.flops / 2 / macs_per_s, bits / 8 / soc.memory_bandwidth_bytes_per_s)
+    moved_bytes = sum(traffic.distinct_bytes or 0 for traffic in result.operands.values())
+    macs_per_s = soc.macs_per_cycle(row.gemm.dtype) * soc.cores * soc.clock_hz
+    return 1e6 * max(row.gemm.flops / 2 / macs_per_s, moved_bytes / soc.memory_bandwidth_bytes_per_s)
 
 
 @dataclass(frozen=True)
@@ -284,13 +282,12 @@ def predict(
 
     runs = [(row.case_on(chip_of(row)), Model(start=row.start)) for row in rows if row.shape]
     results = iter(runner.results(runs, progress))
-    predictions = []
-    for row in rows:
+
+    def prediction(row: Measurement) -> Prediction:
         if not row.shape:
-            predictions.append(Prediction(**row.as_arguments(soc=None)))
-        elif isinstance(result := next(results), Result):
-            predictions.append(Prediction.of(row, chip_of(row), result))
-        else:
-            failed = row.as_arguments(soc=chip_of(row).name, reason=str(result), left_out=None)
-            predictions.append(Prediction(**failed))
-    return predictions
+            return Prediction(**row.as_arguments(soc=None))
+        if isinstance(result := next(results), Result):
+            return Prediction.of(row, chip_of(row), result)
+        return Prediction(**row.as_arguments(soc=chip_of(row).name, reason=str(result), left_out=None))
+
+    return list(map(prediction, rows))

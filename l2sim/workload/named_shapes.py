@@ -64,11 +64,11 @@ class ShapeList(Tabular, Sequence[Shape]):
         return frame_of(shape.to_dict() for shape in self)
 
 
-def stated(gemm: Gemm) -> dict[str, Any]:
+def stated(gemm: Gemm, always: Sequence[str] = _ALWAYS_STATED) -> dict[str, Any]:
     """The sizes, type and layouts, and any other setting that is not at its default."""
     derived = {"m": gemm.group_rows, "k": gemm.group_depths}
     values = [(key, None if derived.get(key) else value) for key, value in gemm.to_dict().items()]
-    return {key: value for key, value in values if key in _ALWAYS_STATED or value != getattr(Gemm, key)}
+    return {key: value for key, value in values if key in always or value != getattr(Gemm, key)}
 
 
 def even_split(total: int, parts: int) -> tuple[int, ...]:
