@@ -14,7 +14,6 @@ from l2sim_kernels.host_system import last_level_cache
 import l2sim
 from l2sim.settings.units import format_bandwidth, format_bytes
 
-LEAST_SPEARMAN, MOST_REGRET = 0.9, 0.05
 RUNS = {1: "host-1-thread.csv", 2: "host-2-threads.csv"}
 HEADERS = (
     "Threads",
@@ -24,7 +23,6 @@ HEADERS = (
     "Spearman",
     "Regret",
     "Pairs right",
-    "Target",
 )
 
 
@@ -38,7 +36,6 @@ def cells(threads, shape):
         f"{shape.spearman:.2f}",
         f"{shape.regret:.1%}",
         f"{shape.pairs['right']} of {shape.pairs['right'] + shape.pairs['wrong']}",
-        "met" if shape.spearman >= LEAST_SPEARMAN and shape.regret <= MOST_REGRET else "missed",
     )
 
 

@@ -32,17 +32,17 @@ def print_engines() -> None:
     cases = [GemmCase.of(CUBE, chip, "row-major", "pto") for chip in CHIPS]
     hit_rates = [f"{LINE.run(case).l2_read_hit_rate:.0%} hits" for case in cases]
     columns = [seconds_of(case) for case in cases]
-    print(f"| One launch | {' | '.join(hit_rates)} | Target |\n|---|---|---|---|---|")
+    print(f"| One launch | {' | '.join(hit_rates)} |\n|---|---|---|---|")
     for path in columns[0]:
-        print(f"| {path} | {' | '.join(f'{column[path] * 1e3:,.2f} ms' for column in columns)} | |")
-    for fast, slow, target in (
-        ("line", "pycachesim", 5),
-        ("block", "pycachesim", 50),
-        ("block", "SimPy", 100),
-        ("analytic", "block", 30),
+        print(f"| {path} | {' | '.join(f'{column[path] * 1e3:,.2f} ms' for column in columns)} |")
+    for fast, slow in (
+        ("line", "pycachesim"),
+        ("block", "pycachesim"),
+        ("block", "SimPy"),
+        ("analytic", "block"),
     ):
         ratios = " | ".join(f"{column[slow] / column[fast]:,.1f}x" for column in columns)
-        print(f"| {fast} against {slow} | {ratios} | {target}x |")
+        print(f"| {fast} against {slow} | {ratios} |")
 
 
 def print_searches() -> None:
@@ -68,13 +68,13 @@ def print_searches() -> None:
     )
     explained = each_ms(ANALYTIC.run)
     serial, parallel = tune_seconds(1), tune_seconds(2)
-    print("\n| Searching the README's GEMM | Time | Ratio | Target |\n|---|---|---|---|")
-    print(f"| a candidate by block, its Plan included | {block:.1f} ms | | |")
-    print(f"| by analytic, main figures only | {analytic:.2f} ms | {block / analytic:.0f}x | 30x |")
-    print(f"| by analytic, as an explained Result | {explained:.2f} ms | {block / explained:.0f}x | |")
-    print(f"| by analytic, each on a new chip | {best_seconds(sweep, 3) / 200e-3:.2f} ms | | |")
-    print(f"| `tune` on one thread | {serial:.1f} s | | |")
-    print(f"| `tune` on two threads | {parallel:.1f} s | {serial / parallel:.2f}x | 1.8x |")
+    print("\n| Searching the README's GEMM | Time | Ratio |\n|---|---|---|")
+    print(f"| a candidate by block, its Plan included | {block:.1f} ms | |")
+    print(f"| by analytic, main figures only | {analytic:.2f} ms | {block / analytic:.0f}x |")
+    print(f"| by analytic, as an explained Result | {explained:.2f} ms | {block / explained:.0f}x |")
+    print(f"| by analytic, each on a new chip | {best_seconds(sweep, 3) / 200e-3:.2f} ms | |")
+    print(f"| `tune` on one thread | {serial:.1f} s | |")
+    print(f"| `tune` on two threads | {parallel:.1f} s | {serial / parallel:.2f}x |")
 
 
 if __name__ == "__main__":
