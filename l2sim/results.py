@@ -72,7 +72,7 @@ class Explanation:
     """The analytic engine's account of a launch.
 
     `bounds_us` has the time that each resource would need alone: "cube", "mte1", "mte2" and "fixpipe"
-    as means over the cores, and "memory". `terms_us` adds up to the predicted time: docs/engines.md
+    as means over the cores, and "memory". `terms_us` adds up to the predicted time: docs/model.md
     defines each term. `wave_bytes` is the most that one wave of tiles touches.
     """
 

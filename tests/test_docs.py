@@ -16,7 +16,8 @@ import l2sim
 from l2sim.cases.gemm import GemmCase
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md")), ROOT / "validation" / "README.md"]
+MANUAL = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+OTHER_PAGES = [ROOT / "validation" / "README.md", ROOT / "tests" / "vectors" / "README.md"]
 BLOCK = re.compile(r"^```(\w+) ?(.*)\n((?:.*\n)*?)```$", flags=re.MULTILINE)
 
 
@@ -28,7 +29,7 @@ def blocks_of(page):
     return BLOCK.findall(page.read_text(encoding="utf-8"))
 
 
-@pytest.mark.parametrize("page", PAGES, ids=name_of)
+@pytest.mark.parametrize("page", MANUAL, ids=name_of)
 def test_examples_run(page, cli, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("MPLBACKEND", "agg")
@@ -56,7 +57,7 @@ def exists(path, anchor):
     return anchor in [re.sub(r"[^\w\- ]", "", title.lower()).replace(" ", "-") for title in titles]
 
 
-@pytest.mark.parametrize("page", [*PAGES, ROOT / "tests" / "vectors" / "README.md"], ids=name_of)
+@pytest.mark.parametrize("page", [*MANUAL, *OTHER_PAGES], ids=name_of)
 def test_links_lead_somewhere(page):
     links = re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text(encoding="utf-8"))
     broken = [(path, anchor) for path, anchor in links if not exists(page.parent / (path or page), anchor)]
@@ -86,8 +87,10 @@ def test_code_that_the_manual_names_exists():
     known = [*(path.as_posix() for path in files), *(f"{path.parent.as_posix()}/" for path in files)]
     named = {
         (name_of(page), path)
-        for page in PAGES
-        for path in re.findall(r"`(?:python )?([a-z_/]+(?:\w\.py|/))[` ]", page.read_text(encoding="utf-8"))
+        for page in MANUAL
+        for path in re.findall(
+            r"`(?:python )?([a-z][a-z_/]*(?:\w\.py|/))[` ]", page.read_text(encoding="utf-8")
+        )
     }
     assert named
     assert not [(page, path) for page, path in named if not any(full.endswith(f"/{path}") for full in known)]

@@ -23,7 +23,7 @@ _DOTS_PER_INCH = 110
 def plot(result: object, picture: str | None = None, *, ax: "Axes | None" = None, **options: Any) -> "Axes":
     """Draw a result on `ax`, or on a new figure, and return the Axes.
 
-    `picture` chooses among the pictures of this kind of result. docs/pictures.md lists them and their
+    `picture` chooses among the pictures of this kind of result. docs/library.md lists them and their
     options. The list that `simulate_chain` returns is drawn as one run.
     """
     if isinstance(result, list):

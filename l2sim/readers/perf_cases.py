@@ -1,4 +1,4 @@
-"""An Ascend operator's perf_cases.jsonl. The format names no matmul operands; docs/shapes.md has ours."""
+"""An Ascend operator's perf_cases.jsonl. The format names no matmul operands; docs/files.md has ours."""
 
 from collections.abc import Iterator
 from typing import Any
