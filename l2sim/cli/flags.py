@@ -133,7 +133,7 @@ class TargetFlags:
 
     @cached_property
     def soc(self) -> Soc:
-        return load_soc(self.soc_name, **self._changes[0])
+        return load_soc(self.soc_name, **self._settings(of_kernel=False))
 
     @property
     def socs(self) -> list[Soc]:
@@ -145,11 +145,11 @@ class TargetFlags:
     def kernel(self) -> Kernel:
         flags = {"tile": self.tile, "split_k": self.split_k, "bypass": self.bypass}
         given = {key: value for key, value in flags.items() if value is not None}
-        return load_kernel(self.kernel_name, **self._changes[1]).replace(**given)
+        return load_kernel(self.kernel_name, **self._settings(of_kernel=True)).replace(**given)
 
-    @property
-    def _changes(self) -> tuple[dict[str, str], dict[str, str]]:
-        return split_settings(parse_assignments(self.settings or ()))
+    def _settings(self, of_kernel: bool) -> dict[str, str]:
+        for_chip, for_kernel = split_settings(parse_assignments(self.settings or ()))
+        return for_kernel if of_kernel else for_chip
 
 
 @dataclass(frozen=True)

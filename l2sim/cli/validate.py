@@ -39,7 +39,7 @@ class RowFlags(TargetFlags):
     def arguments(self, problem: ProblemFlags) -> dict[str, Any]:
         """For the library call."""
         soc: Any = self.soc_name
-        if self._changes[0]:
+        if self._settings(of_kernel=False):
             soc = TargetFlags(self.soc_name or TargetFlags.soc_name, self.settings).soc
         gemm = problem.gemm(self.kernel) if problem.given() else None
         return {
