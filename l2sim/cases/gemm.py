@@ -25,9 +25,9 @@ from l2sim.workload.fit import check_fit, drains_per_tile
 from l2sim.workload.gemm import Gemm
 from l2sim.workload.kernel import DEFAULT_KERNEL, PARTIAL_SUMS, Kernel, KernelLike, load_kernel
 
-# Peak resident memory of the event engine, measured on a million tiles and on a million panels of K.
-_BYTES_PER_ITEM = 400
-_BYTES_PER_PANEL = 1000
+# A little over the peak resident memory that was measured on a million tiles, and on a million panels.
+_BYTES_PER_ITEM = 500
+_BYTES_PER_PANEL = 600  # for each size of tile, since tiles of one size share their steps
 
 
 @dataclass(frozen=True)
@@ -74,7 +74,9 @@ class GemmCase:
         slices = kernel.split_k if isinstance(kernel.split_k, int) else 1
         pieces = panels if PARTIAL_SUMS in kernel.separate else slices
         items = count_tiles(gemm, kernel) * pieces * drains_per_tile(gemm, kernel, self.soc)
-        return items * _BYTES_PER_ITEM + panels * _BYTES_PER_PANEL
+        heights = {0, *(rows % kernel.tile_m for rows in gemm.group_rows or [gemm.m])}
+        widths = {0, gemm.n % kernel.tile_n}
+        return items * _BYTES_PER_ITEM + panels * len(heights) * len(widths) * _BYTES_PER_PANEL
 
     def on(self, soc: Soc) -> "GemmCase":
         return GemmCase(self.gemm, soc, self.schedule, self.kernel)
