@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import l2sim
-from l2sim.cli.validate import percent
+from l2sim.cli.output import cell
 from l2sim.files.tables import read_table
 from l2sim.files.text import write_text
 from l2sim.plots.drawing import save_plot
@@ -22,6 +22,10 @@ MECHANISMS = {
     "least-load": "the least time of a load",
     "conflict-misses": "slower misses at a 32 KiB pitch",
 }
+
+
+def percent(share, sign=""):
+    return cell(share, f"{sign}.1%")
 
 
 def table(headers, rows):

@@ -2,14 +2,14 @@
 
 import sys
 from dataclasses import dataclass
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
 from l2sim.cli.flags import Json, PlotFile, ProblemFlags, RunFlags, ShapeFlags, Text, flag
-from l2sim.cli.output import plain, print_json, print_table, say, say_labelled, say_notes
+from l2sim.cli.output import cell, counted, plain, print_json, print_known, say, say_labelled, say_notes
 from l2sim.confirmation import confirmation
-from l2sim.confirmation.agreement import NOT_MEASURED, Agreement, Confirmation
+from l2sim.confirmation.agreement import NOT_MEASURED, Agreement, Confirmation, TimedCandidate
 from l2sim.confirmation.candidates import UPSTREAM_SHAPES
 from l2sim.devices import DeviceError, device_class
 from l2sim.errors import InputError
@@ -18,7 +18,6 @@ from l2sim.plots.drawing import check_plot_file, save_plot
 from l2sim.readers.shape_lists import ShapesLike, load_shapes
 from l2sim.settings.fields import parse_assignments
 from l2sim.settings.units import format_bandwidth, format_bytes
-from l2sim.workload.gemm import Gemm
 from l2sim.workload.kernel import DEFAULT_KERNEL, load_kernel
 
 DEVICE_FAILED = 1
@@ -117,8 +116,7 @@ def _shapes(problem: ProblemFlags, many: ShapeFlags, flags: ConfirmFlags, tile: 
         return many.load(problem)
     if flags.device is not None:
         problem = ProblemFlags(**{"dtype": device_class(flags.device).dtype, **given})
-    gemm: Gemm = problem.gemm(load_kernel(flags.kernel or DEFAULT_KERNEL, tile=tile))
-    return gemm
+    return problem.gemm(load_kernel(flags.kernel or DEFAULT_KERNEL, tile=tile))
 
 
 def print_confirmation(result: Confirmation, flags: ConfirmFlags) -> None:
@@ -146,7 +144,7 @@ def print_confirmation(result: Confirmation, flags: ConfirmFlags) -> None:
 def _describe_model(result: Confirmation) -> str:
     soc = result.soc
     name = "this device" if soc.name == result.device_name else soc.name
-    sizes = f"{soc.cores} core{'s' if soc.cores > 1 else ''}, {format_bytes(soc.l2_size_bytes)} of cache"
+    sizes = f"{counted(soc.cores, 'core')}, {format_bytes(soc.l2_size_bytes)} of cache"
     return f"{name}: {sizes}, {format_bandwidth(soc.memory_bandwidth_bytes_per_s)} from memory"
 
 
@@ -164,30 +162,23 @@ def _print_shape(shape: Agreement) -> None:
     shared_tile = f", tile {tiles.pop()}" if len(tiles) == 1 else ""
     say(f"{shape.gemm}{shared_tile}, {shape.start} start")
     best = shape.measured_best
-    rows = [
-        {
-            **row,
-            "name": f"{row['name']} (recipe)" if row["is_recipe"] else row["name"],
-            "best": None if row["name"] not in best else "best" if row["name"] == best[0] else "tie",
-        }
-        for row in shape.rows()
-    ]
-    forms: dict[str, Any] = {
-        "name": ("candidate", "{}"),
-        "predicted_us": ("predicted us", "{:,.1f}"),
-        "measured_us": ("measured us", "{:,.1f}"),
-        "noise": ("noise", "{:.1%}"),
-        "best": ("", "{}"),
-        "predicted_l2_read_hit_rate": ("predicted hits", "{:.1%}"),
-        "measured_l2_read_hit_rate": ("counted hits", "{:.1%}"),
-        "baseline_us": ("baseline us", "{:,.1f}"),
-        "change": ("now", "{}"),
-    }
-    shown = {key: form for key, form in forms.items() if any(row[key] is not None for row in rows)}
-    cells = [["" if row[key] is None else shown[key][1].format(row[key]) for key in shown] for row in rows]
-    print_table([header for header, _ in shown.values()], cells)
+    print_known([_cells(row, best) for row in shape.candidates], absent="")
     if shape.verdict != NOT_MEASURED:
         pairs = ", ".join(f"{count} {outcome}" for outcome, count in shape.pairs.items())
         say_labelled(f"{shape.verdict.capitalize()}:", f"{_figures(shape)}; pairs: {pairs}")
     if shape.matmul_ratio is not None:
         say(f"torch.matmul: {shape.matmul_us:,.1f} us. The best here takes {shape.matmul_ratio:.2f}x that.")
+
+
+def _cells(row: TimedCandidate, best: list[str]) -> dict[str, str]:
+    return {
+        "candidate": f"{row.name} (recipe)" if row.is_recipe else row.name,
+        "predicted us": f"{row.predicted_us:,.1f}",
+        "measured us": cell(row.measured_us, ",.1f", ""),
+        "noise": cell(row.noise, ".1%", ""),
+        "": "" if row.name not in best else "best" if row.name == best[0] else "tie",
+        "predicted hits": f"{row.predicted_l2_read_hit_rate:.1%}",
+        "counted hits": cell(row.measured_l2_read_hit_rate, ".1%", ""),
+        "baseline us": cell(row.baseline_us, ",.1f", ""),
+        "now": row.change or "",
+    }

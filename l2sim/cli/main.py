@@ -7,19 +7,7 @@ from typing import Annotated, Any
 import typer
 
 import l2sim
-from l2sim.cli import (
-    advise,
-    calibrate,
-    confirm,
-    order,
-    profile,
-    recipe,
-    simulate,
-    socs,
-    studies,
-    tune,
-    validate,
-)
+from l2sim.cli import advise, confirm, order, recipe, simulate, socs, studies, tune, validation
 from l2sim.cli.flags import with_flag_groups
 from l2sim.cli.output import plain
 from l2sim.errors import InputError
@@ -37,7 +25,7 @@ app = typer.Typer(
 for _command in (
     *(tune.tune, simulate.simulate, advise.advise, recipe.recipe, order.order, socs.socs),
     *(studies.sweep, studies.size),
-    *(confirm.confirm, profile.profile, validate.validate, calibrate.calibrate),
+    *(confirm.confirm, validation.profile, validation.validate, validation.calibrate),
 ):
     app.command()(with_flag_groups(_command))
 

@@ -78,6 +78,18 @@ def print_table(headers: Sequence[str], rows: Iterable[Sequence[object]], left: 
     _console().print(table)
 
 
+def cell(value: object, style: str = "", absent: str = "-") -> str:
+    """The value in this format, or `absent` in place of None."""
+    return absent if value is None else format(value, style)
+
+
+def print_known(rows: Sequence[Mapping[str, object]], absent: str = "-") -> list[str]:
+    """Print rows of cells by header, less the columns that are `absent` throughout. Returns the headers."""
+    headers = [header for header in rows[0] if any(row[header] != absent for row in rows)]
+    print_table(headers, ([row[header] for header in headers] for row in rows))
+    return headers
+
+
 def print_json(data: Any) -> None:
     print(json.dumps(data, allow_nan=False))
 

@@ -1,0 +1,290 @@
+"""`l2sim validate`, `calibrate` and `profile`: the model against a file of measurements or a profile."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Annotated, Any
+
+from typer import Argument
+
+from l2sim.cli.flags import (
+    Json,
+    ModelFlags,
+    PlotFile,
+    ProblemFlags,
+    RunFlags,
+    ScheduleFlag,
+    TargetFlags,
+    Text,
+    flag,
+)
+from l2sim.cli.output import cell, print_json, print_known, print_table, say, say_labelled, say_notes
+from l2sim.errors import InputError
+from l2sim.files.text import check_writable
+from l2sim.hardware.soc import Soc
+from l2sim.plots.drawing import check_plot_file, save_plot
+from l2sim.results import PIPES
+from l2sim.schedules.families import DEFAULT_SCHEDULE
+from l2sim.validation import calibration, scoring
+from l2sim.validation.calibration import Calibration
+from l2sim.validation.fitting import Fitted
+from l2sim.validation.profiles import ProfileComparison, ProfileRow, compare_profile
+from l2sim.validation.scoring import Prediction, Score, Validation
+
+_WORST_SHOWN = 5
+_ANSWERS = {True: "yes", False: "no", None: "unknown"}
+_MEANINGS = {
+    "roofline": "a plain roofline's mean error",
+    "pairs right": "runs of one shape put in the right order",
+    "speed-ups": "mean error of their ratio",
+    "L2 hits": "worst error",
+    "pipes": "mean error of the pipe ratios",
+}
+
+
+@dataclass(frozen=True)
+class RowFlags(TargetFlags):
+    """The chip, which overrides the file's, and what to assume where a plain file or a profile is silent."""
+
+    soc_name: Annotated[
+        Text, flag("Chip", "NAME|FILE", "A name, a TOML or an ini file. Default: each row's own.", "--soc")
+    ] = None  # type: ignore[assignment]
+    schedule: Annotated[str, flag("Order", "NAME[:KEY=VALUE,...]", "For rows that name none.")] = (
+        DEFAULT_SCHEDULE
+    )
+    start: Annotated[str, flag("Model", "cold|warm|rotating", "For rows that name none.")] = "cold"
+
+    def arguments(self, problem: ProblemFlags) -> dict[str, Any]:
+        """For the library call."""
+        soc: Any = self.soc_name
+        if self._settings(of_kernel=False):
+            soc = TargetFlags(self.soc_name or TargetFlags.soc_name, self.settings).soc
+        gemm = problem.gemm(self.kernel) if problem.given() else None
+        defaults = {"gemm": gemm, "kernel": self.kernel, "schedule": self.schedule, "start": self.start}
+        return {"soc": soc, **defaults}
+
+
+def validate(
+    problem: ProblemFlags,
+    rows: RowFlags,
+    run: RunFlags,
+    path: Annotated[
+        Text, Argument(help="Measurements or a profile. Default: all the published ones.")
+    ] = None,
+    calibrated: Annotated[
+        bool, flag("Model", None, "Give each published source its own board, or only the chip's preset.")
+    ] = True,
+    plot: PlotFile = None,
+    json: Json = False,
+) -> None:
+    """Score the model against measured times. Nothing is fitted.
+
+    Example: l2sim validate times.csv --soc 910B4
+    """
+    check_plot_file(plot)
+    with run.watched("Predicting") as running:
+        validation = scoring.validate(path, calibrated=calibrated, **rows.arguments(problem), **running)
+    if plot:
+        save_plot(validation, plot)
+    if json:
+        print_json(validation.to_dict())
+        return
+    if path:
+        _print_rows(validation.rows)
+    else:
+        counted = [row for row in validation.rows if not row.left_out and row.error is not None]
+        say("The worst rows")
+        _print_rows(sorted(counted, key=lambda row: -abs(row.error or 0))[:_WORST_SHOWN], by_source=True)
+    say()
+    scores = validation.scores
+    _print_scores(scores | ({"all": validation.total} if len(scores) > 1 else {}))
+    _print_omissions(validation)
+    say_notes(validation.notes)
+
+
+def _print_scores(scores: dict[str, Score]) -> None:
+    """What the rows do not measure is left out, and what is left is explained."""
+    shown = print_known([_score_cells(name, score) for name, score in scores.items()])
+    if legend := [f"{header}: {_MEANINGS[header]}" for header in shown if header in _MEANINGS]:
+        say_notes(["; ".join(legend)], "Key:")
+
+
+def _score_cells(name: str, score: Score) -> dict[str, object]:
+    return {
+        "": name,
+        "rows": score.rows,
+        "mean error": cell(score.mean_error, ".1%"),
+        "worst": cell(score.worst_error, ".1%"),
+        "roofline": cell(score.roofline_mean_error, ".1%"),
+        "pairs right": f"{score.pairs_right} of {score.pairs}" if score.pairs else "-",
+        "speed-ups": cell(score.speed_up_mean_error, ".1%"),
+        "L2 hits": cell(score.hit_rate_worst_error, ".1%"),
+        "pipes": cell(score.pipe_ratio_mean_error, ".3f"),
+    }
+
+
+def _print_rows(rows: Sequence[Prediction], by_source: bool = False) -> None:
+    cells = (
+        (
+            f"{row.source} {row.line}" if by_source else row.line or "",
+            row.shape or "",
+            row.reason or row.setup,
+            *(cell(time_us, ",.1f") for time_us in (row.measured_us, row.predicted_us)),
+            cell(row.error, "+.1%"),
+        )
+        for row in rows
+    )
+    print_table(("line", "shape", "setup", "measured us", "predicted us", "error"), cells, left=(0, 1, 2))
+
+
+def _print_omissions(validation: Validation) -> None:
+    omitted = Counter(
+        f"not predicted: {row.reason}" if row.reason else f"not scored: {row.left_out}"
+        for row in validation.rows
+        if row.reason or row.left_out
+    )
+    if omitted:
+        say()
+        print_table(("rows", "left out"), ((rows, why) for why, rows in omitted.most_common()), left=(1,))
+
+
+def calibrate(
+    path: Annotated[str, Argument(help="Measurements or a profile, from one board.")],
+    problem: ProblemFlags,
+    rows: RowFlags,
+    run: RunFlags,
+    output: Annotated[Text, flag("Output", "FILE.toml", "Write the board file.", "--output", "-o")] = None,
+    fit_sync: Annotated[bool, flag("Model", None, "Fit the kernel's sync cost too.", "--fit-sync")] = False,
+    plot: PlotFile = None,
+    json: Json = False,
+) -> None:
+    """Fit a board's clock, memory bandwidth and launch cost to its measurements.
+
+    Example: l2sim calibrate times.csv --soc 910B4 --output board.toml
+    """
+    check_plot_file(plot)
+    if output is not None:
+        if not output.lower().endswith(".toml"):
+            raise InputError(f"output is {output!r}; its name must end in .toml, for --soc to take it")
+        check_writable(output)
+    with run.watched("Fitting") as running:
+        found = calibration.calibrate(path, fit_sync=fit_sync, **rows.arguments(problem), **running)
+    if output:
+        found.save(output)
+    if plot:
+        save_plot(found, plot)
+    if json:
+        print_json(found.to_dict())
+        return
+    _print_calibration(found)
+    say(_what_next(found, output), style="bold")
+
+
+def _what_next(found: Calibration, output: str | None) -> str:
+    written = f"Wrote {output}. " if output else ""
+    before = found.before.total.mean_error or 0
+    after = (found.cross_validated or found.after).total.mean_error or 0
+    if after > before:
+        return f"{written}The fit's error is {after:.1%} against the preset's {before:.1%}: keep the preset."
+    return f"{written}Use it with --soc {output}" if output else "To keep it, add --output board.toml"
+
+
+def _print_calibration(found: Calibration) -> None:
+    say(f"{found.soc.name}, from {found.after.total.rows} rows")
+    say()
+    cells = (_value_cells(key, fitted) for key, fitted in found.values.items())
+    print_table(("", "preset", "fitted", "give or take", ""), cells, left=(0, 4))
+    say()
+    scored = {"preset": found.before, "fitted": found.after, "cross-validated": found.cross_validated}
+    _print_scores({name: rows.total for name, rows in scored.items() if rows})
+    say()
+    if found.assumptions:
+        print_table(("assumption", "the data"), found.assumptions.items(), left=(0, 1))
+        say()
+    if "undecided" in found.assumptions.values():
+        say("tune still tries the undecided ones. `l2sim confirm` times the widths that tell them apart.")
+    say_notes(found.notes)
+
+
+def _value_cells(key: str, fitted: Fitted) -> tuple[str, ...]:
+    show = Soc.lookup(key).kind.show if key in Soc.settings() else "{:.4g}".format
+    figures = map(show, (fitted.preset, fitted.value, float(f"{fitted.uncertainty:.2g}")))
+    return key, *figures, "" if fitted.determined else "not determined by these rows"
+
+
+def profile(
+    path: Annotated[str, Argument(help="An op_summary or kernel_details CSV, or a profiler's folder.")],
+    problem: ProblemFlags,
+    target: TargetFlags,
+    model: ModelFlags,
+    run: RunFlags,
+    name: Annotated[Text, flag("Problem", "TEXT", "Only the kernels whose names contain this.")] = None,
+    schedule: ScheduleFlag = DEFAULT_SCHEDULE,
+    json: Json = False,
+) -> None:
+    """Set a profile beside the prediction, and say whether L2 misses bound each matmul.
+
+    Example: l2sim profile OPPROF_20260301 -m 4096 -n 16384 -k 16384 --schedule n-group:width=5
+    """
+    with run.watched("Simulating", model.quicker) as running:
+        comparison = compare_profile(
+            path,
+            target.soc,
+            schedule,
+            gemm=problem.gemm(target.kernel) if problem.given() else None,
+            name=name,
+            kernel=target.kernel,
+            **model.arguments(),
+            **running,
+        )
+    if json:
+        print_json(comparison.to_dict())
+    else:
+        _print_comparison(comparison)
+
+
+def _print_comparison(comparison: ProfileComparison) -> None:
+    rows = list(enumerate(comparison.rows, 1))
+    launches = sum(row.launches for row in comparison.rows)
+    say(
+        f"Matmul launches: {launches:,}; others: {comparison.other_kernels:,}. Simulated on {comparison.soc}."
+    )
+    say()
+    headers = ("#", "kernel", "shape", "runs", "measured us", "predicted us", "error")
+    print_table(headers, [(number, *_time_cells(row)) for number, row in rows], left=(1, 2))
+    say()
+    say("Measured / predicted:")
+    headers = ("#", "L2 read hits", *PIPES, "miss-bound")
+    print_table(headers, [(number, *_counter_cells(row)) for number, row in rows], left=())
+    say()
+    say("Bound by L2 misses?")
+    for number, row in rows:
+        reason = f". Not simulated: {row.reason}" if row.reason else ""
+        say_labelled(f"{number:>2}", f"{_ANSWERS[row.miss_bound].capitalize()} ({row.evidence}){reason}.")
+    say()
+    say_notes(map(str, comparison.skipped), "Skipped:")
+    say_notes(comparison.notes)
+
+
+def _time_cells(row: ProfileRow) -> list[str]:
+    name = row.name.rpartition("_")[2] if row.approximate and row.gemm else row.name
+    approximate = "approx. " if row.approximate else ""
+    return [
+        name,
+        f"{row.gemm} {row.gemm.a_layout} {row.gemm.b_layout}" if row.gemm else "not recorded",
+        f"{row.launches:,}",
+        f"{row.measured.time_us:,.1f}",
+        f"{approximate}{row.predicted.time_us:,.1f}" if row.predicted else "-",
+        cell(row.error, "+.0%"),
+    ]
+
+
+def _counter_cells(row: ProfileRow) -> list[str]:
+    measured, result = row.measured, row.predicted
+    hit_rates = (measured.l2_read_hit_rate, result.l2_read_hit_rate if result else None)
+    ratios = (measured.pipe_ratios, result.pipe_ratios if result else {})
+    return [
+        " / ".join(cell(rate, ".1%") for rate in hit_rates),
+        *(" / ".join(cell(side.get(pipe), ".2f") for side in ratios) for pipe in PIPES),
+        _ANSWERS[row.miss_bound],
+    ]
