@@ -1,4 +1,7 @@
-"""`plot`: the pictures of each kind of result, on an Axes or in a file."""
+"""`plot`: the pictures of each kind of result, on an Axes or in a file.
+
+Matplotlib is slow to load, so it and the modules that draw are imported only once a picture is wanted.
+"""
 
 import inspect
 from collections.abc import Callable
@@ -6,18 +9,15 @@ from typing import TYPE_CHECKING, Any
 
 from l2sim.errors import InputError, unknown
 from l2sim.files.text import PathLike, check_writable, replacing, suffix_of
-from l2sim.plots import launches, measurements, studies, tuning
 from l2sim.plots.rerun import whole_chain
-from l2sim.plots.style import FIGURE_INCHES
 from l2sim.results import Result
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-_PICTURES = tuning.PICTURES | launches.PICTURES | studies.PICTURES | measurements.PICTURES
 # Without dates, the same result always gives the same file.
 _METADATA: dict[str, dict[str, None]] = {".png": {}, ".svg": {"Date": None}, ".pdf": {"CreationDate": None}}
-_DOTS_PER_INCH = 110
+_FIGURE_INCHES, _DOTS_PER_INCH = (8.0, 4.8), 110
 
 
 def plot(result: object, picture: str | None = None, *, ax: "Axes | None" = None, **options: Any) -> "Axes":
@@ -26,15 +26,17 @@ def plot(result: object, picture: str | None = None, *, ax: "Axes | None" = None
     `picture` chooses among the pictures of this kind of result. docs/library.md lists them and their
     options. The list that `simulate_chain` returns is drawn as one run.
     """
+    from l2sim.plots.launches import choose_picture
+
     if isinstance(result, list):
         result = whole_chain(result)
     if isinstance(result, Result):
-        picture = launches.choose_picture(result, picture)
+        picture = choose_picture(result, picture)
     draw = _drawer(type(result), picture, options)
     if ax is None:
         from matplotlib import pyplot
 
-        ax = pyplot.figure(figsize=FIGURE_INCHES, layout="constrained").add_subplot()
+        ax = pyplot.figure(figsize=_FIGURE_INCHES, layout="constrained").add_subplot()
     draw(result, ax, **options)
     return ax
 
@@ -44,7 +46,7 @@ def save_plot(result: object, path: PathLike, picture: str | None = None, **opti
     from matplotlib.figure import Figure
 
     suffix = suffix_of("plot", path, _METADATA)
-    figure = Figure(FIGURE_INCHES, layout="constrained")
+    figure = Figure(_FIGURE_INCHES, layout="constrained")
     plot(result, picture, ax=figure.add_subplot(), **options)
     with replacing(path) as scratch:
         figure.savefig(scratch, format=suffix[1:], dpi=_DOTS_PER_INCH, metadata=_METADATA[suffix])
@@ -63,9 +65,12 @@ def check_picture(kind: type, picture: str | None) -> None:
 
 
 def _drawer(kind: type, picture: str | None, options: dict[str, Any]) -> Callable[..., None]:
-    pictures = next((_PICTURES[base] for base in kind.__mro__ if base in _PICTURES), None)
+    from l2sim.plots import launches, measurements, studies, tuning
+
+    by_kind = {**tuning.PICTURES, **launches.PICTURES, **studies.PICTURES, **measurements.PICTURES}
+    pictures = next((by_kind[base] for base in kind.__mro__ if base in by_kind), None)
     if pictures is None:
-        kinds = ", ".join(known.__name__ for known in _PICTURES)
+        kinds = ", ".join(known.__name__ for known in by_kind)
         raise InputError(f"result is a {kind.__name__}, which has no picture; these have: {kinds}")
     name = next(iter(pictures)) if picture is None else str(picture)
     if name not in pictures:

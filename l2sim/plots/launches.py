@@ -1,9 +1,13 @@
 """Pictures of a simulation: its tile order, what L2 holds, its misses, and its roofline."""
 
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from functools import partial
+from typing import Any
 
 import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.collections import EllipseCollection, LineCollection
+from matplotlib.ticker import MaxNLocator
 
 from l2sim.cases.gemm import GemmCase
 from l2sim.engines.costs import Floats
@@ -20,9 +24,6 @@ from l2sim.settings.units import MIB, format_bandwidth
 from l2sim.simulation import miss_curve
 from l2sim.workload.arithmetic import Ints, ceil_div
 
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
-
 MAX_DRAWN_TILES = 2**17
 _MAX_NUMBERED_SIDE = 20
 _MAX_OUTLINED_TILES = 2**13
@@ -34,11 +35,10 @@ _REACH = 16  # the view ends at this factor from the chip's L2
 
 def choose_picture(result: Result, picture: str | None) -> str:
     """The one asked for, or the first that this result has. Raises InputError if it lacks that one."""
-    case = case_of(result)
+    case, lacking = case_of(result), {}
     gemms = gemms_of(case)
-    lacking: dict[str, str] = {}
     if len(gemms) != 1:
-        lacking |= dict.fromkeys(("waves", "cores"), "the tiles of a single GEMM")
+        lacking["waves"] = lacking["cores"] = "the tiles of a single GEMM"
     if not (isinstance(case, GemmCase) and case.kernel.is_plain):
         lacking["miss-curve"] = "the analytic engine, which models only a lone GEMM with a plain kernel"
     if not gemms:
@@ -52,25 +52,15 @@ def choose_picture(result: Result, picture: str | None) -> str:
     return name
 
 
-def draw_waves(result: Result | TileOrder, ax: "Axes") -> None:
-    _draw_tiles(result, ax, by_wave=True)
-
-
-def draw_cores(result: Result | TileOrder, ax: "Axes") -> None:
-    _draw_tiles(result, ax, by_wave=False)
-
-
-def _draw_tiles(result: Result | TileOrder, ax: "Axes", by_wave: bool) -> None:
+def draw_tiles(colour_by: str, result: Result | TileOrder, ax: Axes) -> None:
     from matplotlib.collections import PolyCollection
-    from matplotlib.ticker import MaxNLocator
 
     if isinstance(result, TileOrder):
         _check_tiles(len(result._plan))
         plan, miss_rates, where, work = result._plan, None, result._soc.name, str(result._plan.gemm)
     else:
         (plan, miss_rates), where, work = _tiles_as_run(result), result.soc, work_of(result)
-    cores = plan.items.core
-    values = _waves(cores) if by_wave else cores
+    values = plan.waves() if colour_by == "wave" else plan.items.core
     left, right, top, bottom, planes = _bounds(plan)
     corners = np.stack([left, top, right, top, right, bottom, left, bottom], axis=1).reshape(-1, 4, 2)
     tiles = PolyCollection(list(corners), array=values, cmap=style.COLOUR_MAP, lw=0, antialiased=False)
@@ -88,7 +78,7 @@ def _draw_tiles(result: Result | TileOrder, ax: "Axes", by_wave: bool) -> None:
         _mark_misses(ax, corners, miss_rates)
 
     whole = {"integer": True, "min_n_ticks": 1}
-    meaning = "wave (tiles that its core has done before)" if by_wave else "core (index)"
+    meaning = "wave (tiles that its core has done before)" if colour_by == "wave" else "core (index)"
     ax.figure.colorbar(tiles, ax=ax, label=meaning, ticks=MaxNLocator(**whole))
     for axis in (ax.xaxis, ax.yaxis):
         axis.set_major_locator(MaxNLocator(**whole))
@@ -116,14 +106,6 @@ def _tiles_as_run(result: Result) -> tuple[Plan, Floats]:
     return replace(plan, items=tiles), (misses / np.maximum(1, hits + misses))[order]
 
 
-def _waves(cores: Ints) -> Ints:
-    """Each item's place in its own core's list."""
-    by_core = np.argsort(cores, kind="stable")
-    waves = np.empty_like(cores)
-    waves[by_core] = np.arange(len(cores)) - np.searchsorted(cores[by_core], cores[by_core])
-    return waves
-
-
 def _bounds(plan: Plan) -> tuple[Any, Any, Any, Any, int]:
     """Each item's sides, in tiles. Outputs that would cover each other go one below the other."""
     items, gemm, kernel = plan.items, plan.gemm, plan.kernel
@@ -133,20 +115,15 @@ def _bounds(plan: Plan) -> tuple[Any, Any, Any, Any, int]:
     return items.col_begin / kernel.tile_n, items.col_end / kernel.tile_n, top, bottom, outputs * plan.slices
 
 
-def _outline(ax: "Axes", corners: Any, values: Ints) -> None:
+def _outline(ax: Axes, corners: Any, values: Ints) -> None:
     """Draw every side but those between two tiles of one value."""
-    from matplotlib.collections import LineCollection
-
     sides = np.sort(np.stack([corners, np.roll(corners, 1, axis=1)], axis=2), axis=2).reshape(-1, 4)
     distinct, counts = np.unique(np.column_stack([sides, values.repeat(4)]), axis=0, return_counts=True)
-    ax.add_collection(
-        LineCollection(list(distinct[counts == 1, :4].reshape(-1, 2, 2)), colors="white", lw=0.6)
-    )
+    borders = distinct[counts == 1, :4].reshape(-1, 2, 2)
+    ax.add_collection(LineCollection(list(borders), colors="white", lw=0.6))
 
 
-def _mark_misses(ax: "Axes", corners: Any, miss_rates: Any) -> None:
-    from matplotlib.collections import EllipseCollection
-
+def _mark_misses(ax: Axes, corners: Any, miss_rates: Any) -> None:
     corners, miss_rates = corners[miss_rates > 0], miss_rates[miss_rates > 0]
     widths, heights = ((corners[:, 2] - corners[:, 0]) * 2 * _DISC * np.sqrt(miss_rates)[:, None]).T
     place = {"units": "xy", "offsets": corners.mean(axis=1), "offset_transform": ax.transData}
@@ -157,33 +134,28 @@ def _mark_misses(ax: "Axes", corners: Any, miss_rates: Any) -> None:
         ax.add_collection(discs, autolim=False)
     label = f"area: share of the tile's reads that miss L2 (largest {miss_rates.max(initial=0):.0%})"
     ax.plot([], [], "o", color=style.VERMILION, label=label)
-    style.legend(ax)
 
 
-def draw_occupancy(result: Result, ax: "Axes") -> None:
+def draw_occupancy(result: Result, ax: Axes) -> None:
     timeline, _ = timeline_of(result)
     times_us, held = timeline.occupancy()
-    times_us, below = np.append(times_us, timeline.edges_us[-1]), np.zeros(len(times_us) + 1)
-    for index, (name, size_bytes) in enumerate(held.items()):
-        above = below + np.append(size_bytes, size_bytes[-1]) / MIB
+    times_us = np.append(times_us, timeline.edges_us[-1])
+    sizes_mib = [np.append(size_bytes, size_bytes[-1]) / MIB for size_bytes in held.values()]
+    layers = ax.stackplot(times_us, sizes_mib, edgecolor="white", lw=0) if held else []
+    for index, (name, layer) in enumerate(zip(held, layers, strict=True)):
         colour = "0.75" if name == EARLIER else style.series(index)["color"]
-        look = {"facecolor": colour, "edgecolor": "white", "lw": 0, "hatch": _HATCHES[index % len(_HATCHES)]}
-        ax.fill_between(times_us, below, above, label=style.literal(name), **look)  # type: ignore[arg-type]
-        below = above
+        layer.set(facecolor=colour, hatch=_HATCHES[index % len(_HATCHES)], label=style.literal(name))
     usable_mib = timeline.usable_bytes / MIB
     ax.axhline(usable_mib, color=style.BLACK, ls="--", lw=1, label=f"usable L2: {usable_mib:.4g} MiB")
     if len(timeline.phases) > 1:
         barriers_us = timeline.time_us(np.array([log.start_tick for log in timeline.phases[1:]]))
         ax.vlines(barriers_us, 0, usable_mib, color=style.BLACK, ls=":", lw=1, label="next launch or pass")
-    ax.set_xlim(0, times_us[-1])
-    ax.set_ylim(0, usable_mib * 1.05)
-    style.dress(
-        ax, style.caption(work_of(result), result.soc, result.schedule), "time (µs)", "held in L2 (MiB)"
-    )
-    style.legend(ax, columns=4)
+    ax.set(xlim=(0, times_us[-1]), ylim=(0, usable_mib * 1.05))
+    title = style.caption(work_of(result), result.soc, result.schedule)
+    style.dress(ax, title, "time (µs)", "held in L2 (MiB)", columns=4)
 
 
-def draw_roofline(result: Result, ax: "Axes") -> None:
+def draw_roofline(result: Result, ax: Axes) -> None:
     case = case_of(result)
     soc = case.soc
     cube_cycles = sum(gemm.flops / 2 / soc.macs_per_cycle(gemm.dtype) for gemm in gemms_of(case))
@@ -204,7 +176,7 @@ def draw_roofline(result: Result, ax: "Axes") -> None:
         ax.plot([left, ridge], [peak * left / ridge, peak], ("-", "--")[index], c=look["color"], label=roof)
         if name in intensities:
             label = f"this launch, per byte of {name}"
-            ax.plot([intensities[name]], [result.tflops], ls="", ms=9, label=label, zorder=3, **look)  # type: ignore[arg-type]
+            ax.plot([intensities[name]], [result.tflops], ls="", ms=9, label=label, zorder=3, **look)
     ax.plot([min(ridges.values()), right], [peak, peak], c=style.BLACK, label=f"cube roof: {peak:.4g} TFLOPS")
     ax.set(xscale="log", yscale="log", xlim=(left, right))
     ax.set_ylim(top=peak * 1.5)
@@ -212,10 +184,9 @@ def draw_roofline(result: Result, ax: "Axes") -> None:
         style.plain_log_ticks(axis)
     title = style.caption(work_of(result), result.soc, result.schedule, f"{result.tflops:.4g} TFLOPS")
     style.dress(ax, title, "arithmetic intensity (FLOP/byte)", "throughput (TFLOPS)")
-    style.legend(ax)
 
 
-def draw_curve(curve: MissCurve, ax: "Axes") -> None:
+def draw_curve(curve: MissCurve, ax: Axes) -> None:
     rising = np.argsort(curve.sizes_bytes)
     sizes_mib = np.array(curve.sizes_bytes)[rising] / MIB
     operands = [name for name in curve.miss_ratios if name != "all"]
@@ -235,23 +206,22 @@ def draw_curve(curve: MissCurve, ax: "Axes") -> None:
     ax.set_ylim(bottom=0)
     title = style.caption(curve.soc, curve.schedule, "analytic engine")
     style.dress(ax, title, "L2 that the kernel gets (MiB)", "reads that miss L2 (%)")
-    style.legend(ax)
 
 
-def draw_curve_of(result: Result, ax: "Axes") -> None:
+def draw_curve_of(result: Result, ax: Axes) -> None:
     case = case_of(result)
     assert isinstance(case, GemmCase)
     draw_curve(miss_curve(case.gemm, case.soc, case.schedule, kernel=case.kernel, start=result._start), ax)
 
 
+_TILE_PICTURES = {"waves": partial(draw_tiles, "wave"), "cores": partial(draw_tiles, "core")}
 PICTURES: style.Pictures = {
     Result: {
-        "waves": draw_waves,
-        "cores": draw_cores,
+        **_TILE_PICTURES,
         "occupancy": draw_occupancy,
         "miss-curve": draw_curve_of,
         "roofline": draw_roofline,
     },
-    TileOrder: {"waves": draw_waves, "cores": draw_cores},
+    TileOrder: _TILE_PICTURES,
     MissCurve: {"miss-curve": draw_curve},
 }

@@ -1,6 +1,10 @@
 """Pictures of predicted against measured times."""
 
-from typing import TYPE_CHECKING
+from collections.abc import Callable
+from statistics import geometric_mean
+from typing import Any
+
+from matplotlib.axes import Axes
 
 from l2sim.confirmation.agreement import NOT_MEASURED, Agreement, Confirmation, TimedCandidate
 from l2sim.errors import InputError
@@ -8,63 +12,45 @@ from l2sim.plots import style
 from l2sim.validation.calibration import Calibration
 from l2sim.validation.scoring import APART, Prediction, Validation
 
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
-
 _NAMED_SHAPES = 12
 
 
-def draw_times(validation: Validation, ax: "Axes") -> None:
-    for index, (source, rows) in enumerate(_scored(validation).items()):
-        times = [row.measured_us for row in rows], [row.predicted_us for row in rows]
-        ax.loglog(
-            *times, linestyle="", markersize=4, alpha=0.8, label=style.literal(source), **style.series(index)
-        )
+def draw_times(validation: Validation, ax: Axes) -> None:
+    _draw_rows(validation, ax, lambda row: row.predicted_us, "predicted time (µs)")
+    ax.set_yscale("log")
     ends = ax.get_xlim()
     ax.plot(ends, ends, color=style.GREY, linewidth=0.8, zorder=0)
-    style.dress(ax, _error_summary(validation), "measured time (us)", "predicted time (us)")
-    style.legend(ax)
 
 
-def draw_errors(validation: Validation, ax: "Axes") -> None:
-    for index, (source, rows) in enumerate(_scored(validation).items()):
-        points = [row.measured_us for row in rows], [100 * (row.error or 0) for row in rows]
-        ax.semilogx(
-            *points, linestyle="", markersize=4, alpha=0.8, label=style.literal(source), **style.series(index)
-        )
+def draw_errors(validation: Validation, ax: Axes) -> None:
+    _draw_rows(validation, ax, lambda row: 100 * (row.error or 0), "error of the prediction (%)")
     ax.axhspan(-100 * APART, 100 * APART, color=style.GREY, alpha=0.12, linewidth=0, zorder=0)
-    style.dress(ax, _error_summary(validation), "measured time (us)", "error of the prediction (%)")
-    style.legend(ax)
 
 
-def draw_calibration(calibration: Calibration, ax: "Axes") -> None:
+def draw_calibration(calibration: Calibration, ax: Axes) -> None:
     draw_errors(calibration.cross_validated or calibration.after, ax)
 
 
-def _scored(validation: Validation) -> dict[str, list[Prediction]]:
-    by_source: dict[str, list[Prediction]] = {}
-    for row in validation.rows:
-        if row.error is not None and not row.left_out:
-            by_source.setdefault(row.source, []).append(row)
-    if not by_source:
+def _draw_rows(validation: Validation, ax: Axes, y_of: Callable[[Prediction], Any], y_label: str) -> None:
+    """A point for each scored row against its measured time, in a colour for each source."""
+    scored = [row for row in validation.rows if row.error is not None and not row.left_out]
+    if not scored:
         raise InputError("there is nothing to plot: no row has both a measured and a predicted time")
-    return by_source
-
-
-def _error_summary(validation: Validation) -> str:
+    for index, source in enumerate(dict.fromkeys(row.source for row in scored)):
+        x, y = zip(*((row.measured_us, y_of(row)) for row in scored if row.source == source), strict=True)
+        ax.semilogx(x, y, ls="", ms=4, alpha=0.8, label=style.literal(source), **style.series(index))
     total = validation.total
-    return f"{total.rows} rows: mean error {total.mean_error:.1%}, worst {total.worst_error:.1%}"
+    title = f"{total.rows} rows: mean error {total.mean_error:.1%}, worst {total.worst_error:.1%}"
+    style.dress(ax, title, "measured time (µs)", y_label)
 
 
-def draw_confirmation(result: Confirmation, ax: "Axes") -> None:
-    """The schedules by name for trial shape, and a scatter for several."""
+def draw_confirmation(result: Confirmation, ax: Axes) -> None:
+    """The schedules by name for one shape, and a scatter for several."""
     (draw_schedules if len(_judged(result)) == 1 else draw_scatter)(result, ax)
 
 
-def draw_scatter(result: Confirmation, ax: "Axes") -> None:
+def draw_scatter(result: Confirmation, ax: Axes) -> None:
     """Each time is relative to its shape's typical trial, so that sizes cannot pass for agreement."""
-    from statistics import geometric_mean
-
     recipes = []
     for index, shape in enumerate(_judged(result)):
         timed, measured_us, noise_us = _timed(shape)
@@ -75,45 +61,32 @@ def draw_scatter(result: Confirmation, ax: "Axes") -> None:
         label = style.literal(f"{shape.gemm}{rank}") if index < _NAMED_SHAPES else None
         look = style.series(index)
         ax.errorbar(x, y, [band / y_unit for band in noise_us], fmt="none", color=look["color"], alpha=0.4)
-        ax.plot(x, y, ls="", ms=5, label=label, color=look["color"], marker=look["marker"])
+        ax.plot(x, y, ls="", ms=5, label=label, **look)
         recipes += [point for trial, *point in zip(timed, x, y, strict=True) if trial.is_recipe]
     if recipes:
         ax.plot(*zip(*recipes, strict=True), "s", ms=11, mfc="none", mec=style.BLACK, label="recipe")
     ax.axline((1, 1), slope=1, color=style.GREY, lw=0.8, ls="--", label="measured = predicted")
     unit = "time (multiple of the shape's mean)"
-    style.dress(ax, _verdict_summary(result), f"predicted {unit}", f"measured {unit}")
-    style.legend(ax, columns=2)
+    title = f"{result.device_name or result.soc.name}: {result.verdict}; worst regret {result.regret:.1%}"
+    style.dress(ax, title, f"predicted {unit}", f"measured {unit}", columns=2)
 
 
-def draw_schedules(result: Confirmation, ax: "Axes", shape: int = 0) -> None:
+def draw_schedules(result: Confirmation, ax: Axes, shape: int = 0) -> None:
     """`shape` counts the shapes that have times, from 0."""
     judged = _judged(result)
     if shape not in range(len(judged)):
         raise InputError(f"shape is {shape!r}; it must be from 0 to {len(judged) - 1}")
     timed, measured_us, noise_us = _timed(judged[shape])
-    places = range(len(timed))
-    ax.errorbar(
-        measured_us, places, xerr=noise_us, fmt="o", color=style.BLUE, label="measured, with its noise"
-    )
-    ax.plot(
-        [trial.predicted_us for trial in timed],
-        places,
-        "D",
-        mfc="none",
-        mec=style.VERMILION,
-        label="predicted",
-    )
+    places, predicted_us = range(len(timed)), [trial.predicted_us for trial in timed]
+    ax.errorbar(measured_us, places, xerr=noise_us, fmt="o", c=style.BLUE, label="measured, with its noise")
+    ax.plot(predicted_us, places, "D", mfc="none", mec=style.VERMILION, label="predicted")
     if (matmul_us := judged[shape].matmul_us) is not None:
         ax.axvline(matmul_us, color=style.GREY, ls=":", label="torch.matmul")
-    ax.set_yticks(
-        places,
-        [style.literal(f"{trial.name} (recipe)" if trial.is_recipe else trial.name) for trial in timed],
-    )
-    ax.tick_params(axis="y", labelsize="small")
+    names = (f"{trial.name} (recipe)" if trial.is_recipe else trial.name for trial in timed)
+    ax.set_yticks(places, [style.literal(name) for name in names], fontsize="small")
     ax.invert_yaxis()
     title = f"{judged[shape].gemm} on {result.device_name or result.soc.name}: {judged[shape].verdict}"
     style.dress(ax, title, "time (µs)", "schedule, the predicted best first")
-    style.legend(ax)
 
 
 def _judged(result: Confirmation) -> list[Agreement]:
@@ -127,10 +100,6 @@ def _timed(shape: Agreement) -> tuple[list[TimedCandidate], list[float], list[fl
     timed = [trial for trial in shape.candidates if trial.timing]
     times_us = [trial.measured_us or 0 for trial in timed]
     return timed, times_us, [time * (trial.noise or 0) for trial, time in zip(timed, times_us, strict=True)]
-
-
-def _verdict_summary(result: Confirmation) -> str:
-    return f"{result.device_name or result.soc.name}: {result.verdict}; worst regret {result.regret:.1%}"
 
 
 PICTURES: style.Pictures = {

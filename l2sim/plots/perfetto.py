@@ -3,7 +3,7 @@
 import gzip
 import heapq
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, islice, pairwise
 from operator import attrgetter
 from pathlib import Path
@@ -14,7 +14,7 @@ import numpy as np
 from l2sim.engines.timeline import PhaseLog, Timeline
 from l2sim.files.text import PathLike, check_writable, replacing
 from l2sim.plots.rerun import timeline_of, whole_chain, work_of
-from l2sim.program.program import READ, Table
+from l2sim.program.program import READ
 from l2sim.program.tensors import B
 from l2sim.results import Result
 from l2sim.schedules.plan import Plan
@@ -102,23 +102,11 @@ def _counters(timeline: Timeline) -> Iterator[Event]:
 
 def _slices(timeline: Timeline, plans: Sequence[Plan | None], max_slices: int) -> Iterator[Event]:
     for before, log in pairwise(timeline.phases):
-        yield _mark(
-            timeline, "barrier" if log.launch == before.launch else f"launch {log.launch + 1}", log.start_tick
-        )
-    tiles = chain.from_iterable(
-        _tiles(next(log for log in timeline.phases if log.launch == launch), plan)
-        for launch, plan in enumerate(plans)
-        if plan is not None
-    )
-    pipes = chain.from_iterable(
-        heapq.merge(
-            _transfers(timeline, log, plans[log.launch]),
-            _staging(timeline, log),
-            _multiplies(log),
-            key=attrgetter("start_tick"),
-        )
-        for log in timeline.phases
-    )
+        name = "barrier" if log.launch == before.launch else f"launch {log.launch + 1}"
+        yield _mark(timeline, name, log.start_tick)
+    first_phases = {log.launch: log for log in reversed(timeline.phases)}
+    tiles = chain(*(_tiles(first_phases[launch], plan) for launch, plan in enumerate(plans) if plan))
+    pipes = chain.from_iterable(_pipes(timeline, log, plans[log.launch]) for log in timeline.phases)
     for span in islice(chain(islice(tiles, max_slices // _TILE_SHARE), pipes), max_slices):
         yield _slice(timeline, span)
     if cut := next(pipes, None):
@@ -135,11 +123,19 @@ def _tiles(log: PhaseLog, plan: Plan) -> Iterator[Span]:
         free[core] = end_tick
 
 
+def _pipes(timeline: Timeline, log: PhaseLog, plan: Plan | None) -> Iterable[Span]:
+    """The slices of all the cores' pipes, by their starts."""
+    cube = (Span(core, "cube", "mad", start, end) for core, _, start, end in _steps(log, "cube"))
+    pipes = _transfers(timeline, log, plan), _staging(timeline, log), cube
+    return heapq.merge(*pipes, key=attrgetter("start_tick"))
+
+
 def _transfers(timeline: Timeline, log: PhaseLog, plan: Plan | None) -> Iterator[Span]:
     for row in chain.from_iterable(log.transfers):
         core, item, index, start_tick, end_tick, hits, misses, *_ = row.tolist()
         transfer = log.phase.transfers[index]
         reads, operand, rows = transfer["kind"] == READ, transfer["operand"], int(transfer["rows"])
+        size_bytes = rows * int(transfer["row_bytes"])
         if plan is None:
             name = "read" if reads else "write"
         elif reads:
@@ -147,51 +143,34 @@ def _transfers(timeline: Timeline, log: PhaseLog, plan: Plan | None) -> Iterator
             name = "mte_gm_l1_fractal" if operand <= B and not transfer["fractal"] else "mte_gm_l1_burst"
         else:
             name = "mte_l0c_gm"
-        details = {
-            "item": item,
-            "operand": timeline.operands[operand],
-            "bytes": rows * int(transfer["row_bytes"]),
-        }
+        details = {"item": item, "operand": timeline.operands[operand], "bytes": size_bytes}
         details |= {"rows": rows, "hits": hits, "misses": misses}
         yield Span(core, "mte2" if reads else "fixpipe", name, start_tick, end_tick, details)
 
 
 def _staging(timeline: Timeline, log: PhaseLog) -> Iterator[Span]:
     """The engine times MTE1 as one step. It is drawn as A and then B, in proportion to their copy times."""
-    for core, compute, start_tick, end_tick in _steps(log, "mte1"):
-        a_cycles = compute["a_bytes"] / timeline.soc.l0a_bytes_per_cycle
-        b_cycles = compute["b_bytes"] / timeline.soc.l0b_bytes_per_cycle
-        middle_tick = start_tick + round((end_tick - start_tick) * a_cycles / (a_cycles + b_cycles))
-        yield Span(core, "mte1", "mte_l1_l0a", start_tick, middle_tick)
-        yield Span(core, "mte1", "mte_l1_l0b", middle_tick, end_tick)
+    computes = log.phase.computes
+    a_cycles = computes["a_bytes"] / timeline.soc.l0a_bytes_per_cycle
+    b_cycles = computes["b_bytes"] / timeline.soc.l0b_bytes_per_cycle
+    for core, compute, start, end in _steps(log, "mte1"):
+        middle = start + round((end - start) * a_cycles[compute] / (a_cycles[compute] + b_cycles[compute]))
+        yield Span(core, "mte1", "mte_l1_l0a", start, middle)
+        yield Span(core, "mte1", "mte_l1_l0b", middle, end)
 
 
-def _multiplies(log: PhaseLog) -> Iterator[Span]:
-    return (Span(core, "cube", "mad", start, end) for core, _, start, end in _steps(log, "cube"))
-
-
-def _steps(log: PhaseLog, pipe: str) -> Iterator[tuple[int, Table, int, int]]:
+def _steps(log: PhaseLog, pipe: str) -> Iterator[tuple[int, int, int, int]]:
     """The core, compute, start and end of each step that multiplies anything, by its start on this pipe."""
     steps = log.steps[log.phase.computes["macs"][log.steps["compute"]] > 0]
-    for step in steps[np.argsort(steps[f"{pipe}_start"], kind="stable")]:
-        yield (
-            int(step["core"]),
-            log.phase.computes[step["compute"]],
-            int(step[f"{pipe}_start"]),
-            int(step[f"{pipe}_end"]),
-        )
+    steps = steps[np.argsort(steps[f"{pipe}_start"], kind="stable")]
+    return (step.item() for step in steps[["core", "compute", f"{pipe}_start", f"{pipe}_end"]])
 
 
 def _slice(timeline: Timeline, span: Span) -> Event:
     # Perfetto counts whole nanoseconds. Rounding the ends, not the length, keeps neighbours from overlapping.
     start, end = _ns(timeline, span.start_tick), _ns(timeline, span.end_tick)
-    event = {
-        "ph": "X",
-        "name": span.name,
-        **_place(span.core, span.pipe),
-        "ts": start / 1000,
-        "dur": (end - start) / 1000,
-    }
+    times = {"ts": start / 1000, "dur": (end - start) / 1000}
+    event = {"ph": "X", "name": span.name, **_place(span.core, span.pipe), **times}
     return event | {"args": span.details} if span.details else event
 
 

@@ -46,6 +46,5 @@ def timeline_of(result: Result, kept: int = 0) -> tuple[Timeline, list[Plan | No
     """By the event engine, whichever gave the result. With it comes the Plan of each launch."""
     case = case_of(result)
     earlier, measured, plans = case.launches(result._start)
-    return Timeline(
-        case.soc, result.cache or "line", case.ways, earlier, measured, result.cycles, kept
-    ), plans
+    timeline = Timeline(case.soc, result.cache or "line", case.ways, earlier, measured, result.cycles, kept)
+    return timeline, plans

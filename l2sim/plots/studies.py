@@ -2,9 +2,11 @@
 
 from collections.abc import Sequence
 from itertools import product
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.ticker import FixedLocator
 
 from l2sim.errors import InputError, unknown
 from l2sim.plots import style
@@ -15,9 +17,6 @@ from l2sim.studies.sizing import RAISE, Sizing, Trial
 from l2sim.studies.sweeps import Row, Sweep
 from l2sim.workload.arithmetic import ceil_div
 from l2sim.workload.gemm import Gemm
-
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
 
 _UNITS_BY_ENDING = {
     ("_per_cycle",): "B/cycle",
@@ -31,6 +30,7 @@ _UNITS_BY_ENDING = {
 MAX_LINES = 16
 _MAX_TICKS = 12
 _MAX_NUMBERED_CELLS = 120
+_LOSS_TICKS = (-50, -20, -10, -5, 0, 5, 10, 20, 50, 100, 200, 500, 1000, 2000, 5000)  # per cent
 _VALUES = {
     "time_us": ("time (µs)", 1),
     "tflops": ("throughput (TFLOPS)", 1),
@@ -86,7 +86,7 @@ def _title(sweep: Sweep, *more: str) -> str:
     return style.caption(workload, chip, "retuned" if inputs["retune"] else "", *more)
 
 
-def draw_sweep(sweep: Sweep, ax: "Axes", value: str = "time_us") -> None:
+def draw_sweep(sweep: Sweep, ax: Axes, value: str = "time_us") -> None:
     """Lines against one key; a heat map for more."""
     varying = sum(len(values) > 1 for values in _levels(sweep).values())
     (draw_heat_map if varying > 1 else draw_lines)(sweep, ax, value=value)
@@ -101,7 +101,7 @@ def _chosen(levels: dict[str, list[Any]], key: str | None, taken: str = "") -> s
     return key or others[0]
 
 
-def draw_lines(sweep: Sweep, ax: "Axes", x: str | None = None, value: str = "time_us") -> None:
+def draw_lines(sweep: Sweep, ax: Axes, x: str | None = None, value: str = "time_us") -> None:
     levels = _levels(sweep)
     x = _chosen(levels, x)
     x_label, places = _scaled(x, levels[x])
@@ -113,7 +113,7 @@ def draw_lines(sweep: Sweep, ax: "Axes", x: str | None = None, value: str = "tim
         rows, look = [rows_at[(level, *fixed)] for level in levels[x]], style.series(index)
         label = ", ".join(f"{key} = {show(key, level)}" for key, level in zip(others, fixed, strict=True))
         dashes = "" if isinstance(places[0], str) else "-"
-        ax.plot(places, _figures(rows, value), ls=dashes, ms=4, label=style.literal(label), **look)  # type: ignore[arg-type]
+        ax.plot(places, _figures(rows, value), ls=dashes, ms=4, label=style.literal(label), **look)
         if value == "time_us" and sweep.inputs["spread"]:
             band = (_figures(rows, value, f"{end}_time_us") for end in ("min", "max"))
             shade: Any = ax.fill_between if dashes else ax.vlines
@@ -122,22 +122,18 @@ def draw_lines(sweep: Sweep, ax: "Axes", x: str | None = None, value: str = "tim
     ax.set_ylim(0, ax.get_ylim()[1] * 1.05)
     _slant_long_labels(ax, places)
     style.dress(ax, _title(sweep), x_label, _VALUES[value][0])
-    if others or sweep.inputs["spread"]:
-        # Words along the axis may slant into the legend's usual place.
-        if isinstance(places[0], str):
-            ax.legend(fontsize="small")
-        else:
-            style.legend(ax)
+    if ax.get_legend() and isinstance(places[0], str):
+        ax.legend(fontsize="small")  # words along the axis may slant into the legend's usual place
 
 
-def _slant_long_labels(ax: "Axes", labels: Sequence[Any]) -> None:
+def _slant_long_labels(ax: Axes, labels: Sequence[Any]) -> None:
     if sum(len(label) + 2 for label in labels if isinstance(label, str)) > 80:
         for label in ax.get_xticklabels():
             label.set(rotation=25, ha="right", rotation_mode="anchor")
 
 
 def draw_heat_map(
-    sweep: Sweep, ax: "Axes", x: str | None = None, y: str | None = None, value: str = "time_us"
+    sweep: Sweep, ax: Axes, x: str | None = None, y: str | None = None, value: str = "time_us"
 ) -> None:
     """With more than two keys, each cell shows the fastest of its points."""
     levels = _levels(sweep)
@@ -169,7 +165,7 @@ def _short(figure: Any) -> str:
     return figure if isinstance(figure, str) else f"{figure:,.0f}" if figure >= 1000 else f"{figure:.4g}"
 
 
-def draw_sizing(sizing: Sizing, ax: "Axes") -> None:
+def draw_sizing(sizing: Sizing, ax: Axes) -> None:
     """The frontier if it was found; otherwise the first of the other answers."""
     answers = (sizing.frontier, sizing.l2_trials, sizing.bandwidth_trials, sizing.upgrades)
     pictures = (draw_frontier, draw_l2, draw_bandwidth, draw_upgrades)
@@ -181,17 +177,17 @@ def _check_found(answers: Sequence[object], question: str) -> None:
         raise InputError(f"the {question} picture needs find={question}")
 
 
-def draw_l2(sizing: Sizing, ax: "Axes") -> None:
+def draw_l2(sizing: Sizing, ax: Axes) -> None:
     _check_found(sizing.l2_trials, "l2")
     _draw_scan(sizing, ax, "l2_size", sizing.l2_trials, sizing.smallest_l2)
 
 
-def draw_bandwidth(sizing: Sizing, ax: "Axes") -> None:
+def draw_bandwidth(sizing: Sizing, ax: Axes) -> None:
     _check_found(sizing.bandwidth_trials, "bandwidth")
     _draw_scan(sizing, ax, "memory_bandwidth", sizing.bandwidth_trials, sizing.least_bandwidth)
 
 
-def _draw_scan(sizing: Sizing, ax: "Axes", key: str, trials: Sequence[Trial], answer: Trial | None) -> None:
+def _draw_scan(sizing: Sizing, ax: Axes, key: str, trials: Sequence[Trial], answer: Trial | None) -> None:
     x_label, places = _scaled(key, [getattr(trial, key) for trial in trials])
     losses, allowed = 100 * np.array([trial.loss for trial in trials], float), 100 * sizing.within
     ax.plot(places, losses, ".-", color=style.BLUE, label="loss")
@@ -201,62 +197,37 @@ def _draw_scan(sizing: Sizing, ax: "Axes", key: str, trials: Sequence[Trial], an
         ax.plot(places[at], losses[at], "o", ms=11, mew=2, mfc="none", mec=style.GREEN, label=label)
     # Starved chips lose hundreds of per cent, which would flatten the few that decide the answer.
     ax.set_yscale("symlog", linthresh=10, linscale=1.5)
-    ax.set_yticks(
-        [
-            tick
-            for tick in (-50, -20, -10, -5, 0, 5, 10, 20, 50, 100, 200, 500, 1000, 2000, 5000)
-            if _shows(ax, tick)
-        ]
-    )
+    ax.yaxis.set_major_locator(FixedLocator(_LOSS_TICKS))
     ax.yaxis.set_major_formatter("{x:,g}")
     y_label = f"time lost against {sizing.reference} (%)"
     style.dress(ax, style.caption(sizing.soc, "logarithmic above 10%"), x_label, y_label)
-    style.legend(ax)
 
 
-def _shows(ax: "Axes", y: float) -> bool:
-    low, high = ax.get_ylim()
-    return low <= y <= high
-
-
-def draw_frontier(sizing: Sizing, ax: "Axes") -> None:
+def draw_frontier(sizing: Sizing, ax: Axes) -> None:
     _check_found(sizing.frontier, "frontier")
     x_label, sizes = _scaled("l2_size", [trial.l2_size for trial in sizing.frontier])
     y_label, rates = _scaled("memory_bandwidth", [trial.memory_bandwidth for trial in sizing.frontier])
     passes = np.array([trial.passes for trial in sizing.frontier])
-    ax.plot(
-        sizes, np.where(passes, rates, np.nan), "o-", color=style.BLUE, label="least bandwidth that passes"
-    )
+    passing, failing = np.where(passes, rates, np.nan), np.where(passes, np.nan, rates)
+    ax.plot(sizes, passing, "o-", color=style.BLUE, label="least bandwidth that passes")
     if not passes.all():
-        ax.plot(
-            sizes, np.where(passes, np.nan, rates), "X", color=style.VERMILION, label="fails even with this"
-        )
+        ax.plot(sizes, failing, "X", color=style.VERMILION, label="fails even with this")
     ax.set(xlim=(0, max(sizes) * 1.05), ylim=(0, max(rates) * 1.1))
     title = style.caption(f"{sizing.soc} within {sizing.within * 100:g}% of the time of {sizing.reference}")
     style.dress(ax, title, x_label, y_label)
-    style.legend(ax)
 
 
-def draw_upgrades(sizing: Sizing, ax: "Axes") -> None:
+def draw_upgrades(sizing: Sizing, ax: Axes) -> None:
     _check_found(sizing.upgrades, "upgrade")
-    upgrades = sizing.upgrades[::-1]
-    bars = ax.barh(
-        [upgrade.resource for upgrade in upgrades],
-        [100 * upgrade.gain for upgrade in upgrades],
-        color=style.BLUE,
-    )
+    gains = {upgrade.resource: 100 * upgrade.gain for upgrade in reversed(sizing.upgrades)}
+    bars = ax.barh(list(gains), list(gains.values()), color=style.BLUE)
     ax.bar_label(bars, fmt="%.1f", padding=3, fontsize="small")
     ax.margins(x=0.1)
     style.dress(ax, style.caption(sizing.soc), "time saved (%)", f"setting raised by {RAISE:.0%}")
 
 
+_ANSWERS = {"l2": draw_l2, "bandwidth": draw_bandwidth, "frontier": draw_frontier, "upgrade": draw_upgrades}
 PICTURES: style.Pictures = {
     Sweep: {"auto": draw_sweep, "lines": draw_lines, "heat-map": draw_heat_map},
-    Sizing: {
-        "auto": draw_sizing,
-        "l2": draw_l2,
-        "bandwidth": draw_bandwidth,
-        "frontier": draw_frontier,
-        "upgrade": draw_upgrades,
-    },
+    Sizing: {"auto": draw_sizing, **_ANSWERS},
 }

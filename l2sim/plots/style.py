@@ -1,14 +1,15 @@
-"""How every picture looks. Nothing here touches Matplotlib's global settings, or imports it."""
+"""How every picture looks. Nothing here touches Matplotlib's global settings."""
 
 import textwrap
-from collections.abc import Callable
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Mapping
+from typing import Any
 
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
-    from matplotlib.axis import Axis
+from matplotlib.axes import Axes
+from matplotlib.axis import Axis
+from matplotlib.ticker import LogLocator, NullFormatter
+from matplotlib.transforms import offset_copy
 
-Pictures = dict[type, dict[str, Callable[..., None]]]
+Pictures = Mapping[type, Mapping[str, Callable[..., None]]]
 """For each kind of result, its pictures by name, the usual one first. Each is `draw(result, ax, ...)`."""
 
 # The palette of Okabe and Ito, whose colours stay apart under the common kinds of colour blindness.
@@ -18,11 +19,10 @@ GREY = "#666666"
 COLOURS = (BLUE, ORANGE, GREEN, VERMILION, PURPLE, SKY, BLACK)
 MARKERS = ("o", "s", "^", "D", "v", "P", "X", "*")
 COLOUR_MAP = "cividis"
-FIGURE_INCHES = (8.0, 4.8)
 _TITLE_COLUMNS = 88
 
 
-def series(index: int) -> dict[str, str]:
+def series(index: int) -> dict[str, Any]:
     """The colour and marker of one of several lines. The marker tells them apart in grey too."""
     return {"color": COLOURS[index % len(COLOURS)], "marker": MARKERS[index % len(MARKERS)]}
 
@@ -38,39 +38,28 @@ def caption(*parts: object) -> str:
     return f"{', '.join(str(part) for part in parts if part)} (simulated)"
 
 
-def plain_log_ticks(axis: "Axis") -> None:
+def plain_log_ticks(axis: Axis) -> None:
     """Label a logarithmic axis 200, 500, 1,000, and not in powers of ten."""
-    from matplotlib.ticker import LogLocator, NullFormatter
-
     low, high = sorted(axis.get_view_interval())
     axis.set_major_locator(LogLocator(subs=(1, 2, 5) if high < 3000 * low else (1,)))
     axis.set_major_formatter("{x:,g}")
     axis.set_minor_formatter(NullFormatter())
 
 
-def dress(ax: "Axes", title: str, x_label: str, y_label: str, grid: bool = True) -> None:
-    """Name the picture and its axes. All three are taken as plain text; each label should end in its unit."""
+def dress(
+    ax: Axes, title: str, x_label: str, y_label: str, *twins: Axes, grid: bool = True, columns: int = 3
+) -> None:
+    """Name the picture and its axes, in plain text. Each label should end in its unit.
+
+    Whatever has a label, on `ax` or its twins, goes in a legend under the x label, where it hides no data.
+    """
     lines = textwrap.wrap(literal(title), _TITLE_COLUMNS, max_lines=3)
     ax.set_title("\n".join(lines), loc="left", fontsize="medium", wrap=True)
-    ax.set_xlabel(literal(x_label))
-    ax.set_ylabel(literal(y_label))
+    ax.set(xlabel=literal(x_label), ylabel=literal(y_label))
     if grid:
         ax.grid(alpha=0.25, linewidth=0.6)
         ax.set_axisbelow(True)
-
-
-def legend(ax: "Axes", *others: "Axes", columns: int = 3) -> None:
-    """One legend for `ax` and its twins, under the x label, where it hides no data."""
-    from matplotlib.transforms import offset_copy
-
-    handles = [handle for axes in (ax, *others) for handle in axes.get_legend_handles_labels()[0]]
-    below = offset_copy(ax.transAxes, ax.get_figure(), y=-34, units="points")  # type: ignore[arg-type]
-    ax.legend(
-        handles=handles,
-        loc="upper center",
-        bbox_to_anchor=(0.5, 0),
-        bbox_transform=below,
-        ncols=columns,
-        fontsize="small",
-        frameon=False,
-    )
+    if handles := [handle for axes in (ax, *twins) for handle in axes.get_legend_handles_labels()[0]]:
+        below = offset_copy(ax.transAxes, ax.figure, y=-34, units="points")  # type: ignore[arg-type]
+        place: dict[str, Any] = {"loc": "upper center", "bbox_to_anchor": (0.5, 0), "bbox_transform": below}
+        ax.legend(handles=handles, ncols=columns, fontsize="small", frameon=False, **place)

@@ -3,7 +3,10 @@
 import re
 import textwrap
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
+
+from matplotlib.axes import Axes
+from matplotlib.ticker import MaxNLocator
 
 from l2sim.errors import InputError
 from l2sim.hardware.assumptions import DEFAULT
@@ -14,15 +17,12 @@ from l2sim.settings.units import BYTES
 from l2sim.tuning.many_shapes import ShapeTuning
 from l2sim.tuning.ranking import Candidate, Ranking
 
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
-
 _MAX_BARS = 14
 _NAME_COLUMNS = 56
 _MAX_SHAPES = 24
 
 
-def draw_ranking(ranking: Ranking, ax: "Axes") -> None:
+def draw_ranking(ranking: Ranking, ax: Axes) -> None:
     """The widths, if only they were searched; otherwise the fastest of each tile or family."""
     if any(candidate.name != candidate.schedule for candidate in ranking.candidates):
         return draw_tiles(ranking, ax)
@@ -30,9 +30,7 @@ def draw_ranking(ranking: Ranking, ax: "Axes") -> None:
     return (draw_widths if widths_only else draw_schedules)(ranking, ax)
 
 
-def draw_widths(ranking: Ranking, ax: "Axes") -> None:
-    from matplotlib.ticker import MaxNLocator
-
+def draw_widths(ranking: Ranking, ax: Axes) -> None:
     by_width = _plain_widths(ranking)
     if not by_width:
         raise InputError("the widths picture needs a search that includes n-group")
@@ -54,35 +52,30 @@ def draw_widths(ranking: Ranking, ax: "Axes") -> None:
             ax.axvline(cliff, color=style.VERMILION, ls=dashes, label=f"cliff{which}: {cliff}")
     ax.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
     ax.set_ylim(0, max(high) * 1.05)
-    style.dress(ax, _title(ranking), "width, swizzleCountN (tile columns)", "time (µs)")
 
     traffic = ax.twinx()
     read_gib = [candidate.result.memory_read_bytes / BYTES["GiB"] for candidate in candidates]
     traffic.plot(widths, read_gib, "-.", color=style.ORANGE, label="read from memory")
-    traffic.set_ylim(0, max(read_gib) * 2.2 or 1)
-    traffic.set_ylabel("read from memory (GiB)")
-    style.legend(ax, traffic, columns=4)
+    traffic.set(ylim=(0, max(read_gib) * 2.2 or 1), ylabel="read from memory (GiB)")
+    style.dress(ax, _title(ranking), "width, swizzleCountN (tile columns)", "time (µs)", traffic, columns=4)
 
 
-def draw_schedules(ranking: Ranking, ax: "Axes") -> None:
-    _draw_fastest(
-        ranking, ax, lambda candidate: candidate.schedule.partition(":")[0], "fastest of each family"
-    )
+def draw_schedules(ranking: Ranking, ax: Axes) -> None:
+    _draw_fastest(ranking, ax, lambda run: run.schedule.partition(":")[0], "fastest of each family")
 
 
-def draw_tiles(ranking: Ranking, ax: "Axes") -> None:
-    _draw_fastest(ranking, ax, lambda candidate: candidate.tile, "fastest with each tile")
+def draw_tiles(ranking: Ranking, ax: Axes) -> None:
+    _draw_fastest(ranking, ax, lambda run: run.tile, "fastest with each tile")
 
 
-def _draw_fastest(ranking: Ranking, ax: "Axes", kind_of: Callable[[Candidate], object], meaning: str) -> None:
+def _draw_fastest(ranking: Ranking, ax: Axes, kind_of: Callable[[Candidate], object], meaning: str) -> None:
     """The best of each kind, with the recipe and the recommendation."""
     fastest: dict[object, Candidate] = {}
     for candidate in ranking.candidates:
         fastest.setdefault(kind_of(candidate), candidate)
     chosen = [*list(fastest.values())[:_MAX_BARS], ranking.recipe, ranking.recommended]
-    shown = sorted(
-        {candidate.name: candidate for candidate in chosen}.values(), key=lambda candidate: -candidate.time_us
-    )
+    by_name = {candidate.name: candidate for candidate in chosen}
+    shown = sorted(by_name.values(), key=lambda candidate: -candidate.time_us)
     roles = {ranking.recipe.name: " (recipe)", ranking.recommended.name: " (recommended)"}
     names = [
         re.sub("--(tile|schedule|set) |kernel[.]", "", candidate.name) + roles.get(candidate.name, "")
@@ -91,10 +84,10 @@ def _draw_fastest(ranking: Ranking, ax: "Axes", kind_of: Callable[[Candidate], o
     places, (low, high) = range(len(shown)), zip(*map(_time_range, shown), strict=True)
     ax.plot([candidate.time_us for candidate in shown], places, "o", color=style.BLUE, label="time")
     ax.hlines(places, low, high, lw=7, alpha=0.3, color=style.BLUE, label="time, other assumptions")
-    ax.set_yticks(places, [textwrap.fill(style.literal(name), _NAME_COLUMNS) for name in names])
-    ax.tick_params(axis="y", labelsize="x-small")
+    ax.set_yticks(
+        places, [textwrap.fill(style.literal(name), _NAME_COLUMNS) for name in names], size="x-small"
+    )
     style.dress(ax, _title(ranking), "time (µs)", meaning)
-    style.legend(ax)
 
 
 def _plain_widths(ranking: Ranking) -> dict[int, Candidate]:
@@ -111,11 +104,10 @@ def _time_range(candidate: Candidate) -> tuple[float, float]:
 
 
 def _title(ranking: Ranking) -> str:
-    result = ranking.recipe.result
-    return style.caption(work_of(result), result.soc)
+    return style.caption(work_of(ranking.recipe.result), ranking.recipe.result.soc)
 
 
-def draw_gains(tuning: ShapeTuning, ax: "Axes") -> None:
+def draw_gains(tuning: ShapeTuning, ax: Axes) -> None:
     """The shapes that take the most time in all, with the longest on top."""
     rows = sorted(tuning.rows, key=lambda row: row.shape.count * row.baseline_time_us)[-_MAX_SHAPES:]
     socs, places = list(tuning.totals), range(len(rows))
@@ -125,11 +117,9 @@ def draw_gains(tuning: ShapeTuning, ax: "Axes") -> None:
     ax.axvline(0, color=style.BLACK, lw=0.8)
     names = (f"{row.shape.name} on {row.soc}" if len(socs) > 1 else row.shape.name for row in rows)
     ax.set_yticks(places, [style.literal(name[:60]) for name in names], fontsize="small")
-    which = (
-        f"the {len(rows)} longest of {len(tuning.rows):,} shapes" if len(rows) < len(tuning.rows) else "shape"
-    )
+    count = len(tuning.rows)
+    which = f"the {_MAX_SHAPES} longest of {count:,} shapes" if count > _MAX_SHAPES else "shape"
     style.dress(ax, style.caption(*socs), "time saved against the recipe (%)", which)
-    style.legend(ax)
 
 
 PICTURES: style.Pictures = {
