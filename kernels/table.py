@@ -24,7 +24,7 @@ _FIXED_IN_KERNEL = {
 }
 
 
-class Table(NamedTuple):
+class WorkTable(NamedTuple):
     """Program p runs `items[starts[p]:starts[p + 1]]`, in that order."""
 
     starts: NDArray[np.int32]
@@ -40,7 +40,7 @@ class Table(NamedTuple):
         return int(np.gcd.reduce(self.items[:, begin : begin + 2], axis=None, initial=16))
 
 
-def table_of(plan: Plan, queues: bool = True) -> Table:
+def table_of(plan: Plan, queues: bool = True) -> WorkTable:
     """If the device `queues` programs for its cores, a queued schedule gets one program for each item."""
     items = plan.items
     panels = (items.k_end - items.k_begin + plan.kernel.tile_k - 1) // plan.kernel.tile_k
@@ -48,7 +48,7 @@ def table_of(plan: Plan, queues: bool = True) -> Table:
     program = np.arange(len(plan)) if queues and plan.schedule.queued else items.core
     rows = np.stack([columns[name] for name in COLUMNS], axis=1)[np.argsort(program, kind="stable")]
     starts = np.concatenate([[0], np.cumsum(np.bincount(program))])
-    return Table(starts.astype(np.int32), rows.astype(np.int32))
+    return WorkTable(starts.astype(np.int32), rows.astype(np.int32))
 
 
 def products(gemm: Gemm, inputs: Sequence[Any], c: Any) -> Iterator[tuple[Any, Any, Any]]:

@@ -14,7 +14,7 @@ import triton.language as tl
 from l2sim import Gemm, Kernel
 from l2sim.devices import storage_shapes
 
-from .table import Table
+from .table import WorkTable
 
 
 @triton.jit
@@ -102,7 +102,7 @@ def table_gemm(
         tl.store(out, total.to(c.dtype.element_ty), inside)
 
 
-def constants(gemm: Gemm, kernel: Kernel, table: Table, on_ascend: bool) -> dict[str, Any]:
+def constants(gemm: Gemm, kernel: Kernel, table: WorkTable, on_ascend: bool) -> dict[str, Any]:
     """The compile-time arguments. The table is not among them, so schedules share one binary."""
     values: dict[str, Any] = {"TILE_M": kernel.tile_m, "TILE_N": kernel.tile_n, "TILE_K": kernel.tile_k}
     for name, (planes, rows, pitch) in zip("ABC", storage_shapes(gemm), strict=True):

@@ -415,3 +415,10 @@ def test_too_many_candidates_are_refused_before_any_is_timed(board, monkeypatch)
     with pytest.raises(l2sim.InputError, match="a shape has 6 candidates"):
         run()
     assert board.log == []
+
+
+def test_a_recipe_whose_width_differs_by_group_gets_no_runner_flag(tmp_path):
+    gemm = l2sim.Gemm(group_rows=[256, 8192, 30000], n=8192, k=16384)
+    l2sim.confirm(gemm, schedules="n-group:width=2", write_candidates=tmp_path / "mine.csv")
+    flags = {row.schedule: row.labels.get("pto_isa") for row in read_measurements(tmp_path / "mine.csv")}
+    assert flags == {"n-group:width=2": "run.py --swizzle-count-n 2", "n-group": None}

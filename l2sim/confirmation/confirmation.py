@@ -102,12 +102,15 @@ def confirm(
     def kernel_for(dtype: str) -> Kernel:
         return changed_kernel(board.kernel(dtype) if board else DEFAULT_KERNEL)
 
+    def changed_chip(usual: Soc) -> Soc:
+        return chip_for(load_soc(usual, **of_chip), l2_capacity, assume)
+
     rows = [
         replace(row, kernel=changed_kernel(row.kernel), start=row.start if start is None else model.start)
         for row in listed
     ]
     plain_chip = board.soc(given_soc) if board else given_soc or _chip_named_in(rows)
-    chip = chip_for(load_soc(plain_chip, **of_chip), l2_capacity, assume)
+    chip = changed_chip(plain_chip)
     picker = CandidatePicker(chip, own, board, notes)
     with open_runner(workers, checkpoint, cluster, executor) as runner:
         if times is not None:
@@ -129,9 +132,7 @@ def confirm(
             rows = harness.run(rows, calibration, chip, part_of(progress, 0.1, 0.9))
             if calibration:
                 timed = [(case_of(row, chip, own), row.time_us or 0) for row in rows[-len(calibration) :]]
-                chip = chip_for(
-                    load_soc(harness.device.fitted(plain_chip, timed), **of_chip), l2_capacity, assume
-                )
+                chip = changed_chip(harness.device.fitted(plain_chip, timed))
                 harness.save(rows, chip)
         result = judge(rows, chip, own, before, notes, runner, part_of(progress, 0.9, 1))
     if write_candidates is not None:
@@ -194,7 +195,7 @@ def _by_name(schedules: ScheduleLike | Sequence[ScheduleLike]) -> dict[str, Sche
 
 def _with_runner_flag(row: Measurement, schedule: Schedule) -> Measurement:
     """With the argument that makes pto-isa's runner use this schedule, if one does."""
-    if not (isinstance(schedule, NGroup) and schedule.zigzag):
+    if not (isinstance(schedule, NGroup) and schedule.zigzag and schedule.width):
         return row
     # A cell that began with the dashes would be taken for a formula.
     flag = {"width": schedule.width, "pto_isa": f"run.py --swizzle-count-n {schedule.width}"}

@@ -10,7 +10,7 @@ from typing import Any
 from l2sim.cases.gemm import GemmCase
 from l2sim.cases.streams import Read, StreamCase, Streams
 from l2sim.errors import InputError
-from l2sim.files.tables import Row, Table, read_table, write_table
+from l2sim.files.tables import Row, Table, column_key, read_table, write_table
 from l2sim.files.text import PathLike, as_path, check_format
 from l2sim.hardware.presets import load_soc, preset_names, write_soc
 from l2sim.hardware.soc import Soc
@@ -29,7 +29,7 @@ MAX_MEASUREMENTS = 100_000
 GEMM_HEADERS = (("m", "n", "k"), ("group_rows", "n", "k"), ("m", "n", "group_depths"))
 RATIO_COLUMNS = {f"{pipe}_ratio": pipe for pipe in PIPES}
 TIME = number(1e-3, 1e12)
-SHARE = number(0, 1)
+_SHARE = number(0, 1)
 
 _US_PER_UNIT = {"time_us": 1, "time_ms": 1e3}
 _KERNEL_COLUMNS = {"tile": "tile"} | {f"kernel_{key}": key for key in Kernel.settings()}
@@ -185,20 +185,27 @@ def _measurement(row: Row, defaults: Measurement) -> Measurement:
         check_format(integer(1, 2**31).parse("format", cells.get("format", 1)), FORMAT_VERSION)
         kernel = _beside(path.parent, cells["kernel"]) if "kernel" in cells else defaults.kernel
         changes = {key: cells[column] for column, key in _KERNEL_COLUMNS.items() if column in cells}
-        times = (TIME.parse(key, cells[key]) * scale for key, scale in _US_PER_UNIT.items() if key in cells)
-        return Measurement(
+        return replace(
+            measured_in(row, "l2_read_hit_rate"),
             schedule=_schedule_in(cells, defaults.schedule),
             gemm=Gemm.from_keys({key: cells[key] for key in Gemm.settings() if key in cells}),
             kernel=load_kernel(kernel, **changes),
             start=START.parse("start", cells.get("start", defaults.start)),
             soc=_beside(path.parent, cells["soc"]) if "soc" in cells else None,
-            time_us=next(times, None),
-            l2_read_hit_rate=optional(SHARE).parse("l2_read_hit_rate", cells.get("l2_read_hit_rate")),
-            pipe_ratios=pipe_ratios_of(cells),
             source=cells.get("source", path.name),
-            line=row.line,
             labels={column: text for column, text in cells.items() if column not in _KNOWN},
         )
+
+
+def measured_in(row: Row, hit_rate: str) -> Measurement:
+    """The row's line and measured figures. `hit_rate` names a column."""
+    times = (TIME.parse(key, row[key]) * scale for key, scale in _US_PER_UNIT.items() if row[key])
+    return Measurement(
+        line=row.line,
+        time_us=next(times, None),
+        l2_read_hit_rate=optional(_SHARE).parse(hit_rate, row[hit_rate] or None),
+        pipe_ratios={pipe: _SHARE.parse(key, row[key]) for key, pipe in RATIO_COLUMNS.items() if row[key]},
+    )
 
 
 def _schedule_in(cells: Mapping[str, str], default: str) -> str:
@@ -210,10 +217,6 @@ def _schedule_in(cells: Mapping[str, str], default: str) -> str:
     if f"width={width}," not in f"{schedule},":
         raise InputError(f"width is {width}, but schedule is {schedule}; they must agree")
     return schedule
-
-
-def pipe_ratios_of(cells: Mapping[str, str]) -> dict[str, float]:
-    return {pipe: SHARE.parse(name, cells[name]) for name, pipe in RATIO_COLUMNS.items() if name in cells}
 
 
 def _beside(folder: Path, name: str) -> str:
@@ -235,9 +238,8 @@ def write_measurements(path: PathLike, measurements: Iterable[Measurement], soc:
             name = chip_file.name
         rows = [row | {"soc": name} for row in rows]
     used = dict.fromkeys(column for row in rows for column in row)
-    known = {column.replace(".", "_"): column for column in used}
-    columns = [known[column] for column in _KNOWN if column in known]
-    write_table(path, rows, columns + [column for column in used if column not in columns])
+    places = {column: place for place, column in enumerate(_KNOWN)}
+    write_table(path, rows, sorted(used, key=lambda column: places.get(column_key(column), len(places))))
 
 
 def _cells_of(row: Measurement) -> dict[str, object]:

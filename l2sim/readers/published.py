@@ -12,15 +12,7 @@ from l2sim.files.tables import Row, read_table
 from l2sim.files.text import PathLike, parse_toml
 from l2sim.hardware.presets import load_soc
 from l2sim.hardware.soc import MAX_CORES
-from l2sim.readers.measurements import (
-    RATIO_COLUMNS,
-    SHARE,
-    TIME,
-    CopyTest,
-    Measurement,
-    pipe_ratios_of,
-    rows_of,
-)
+from l2sim.readers.measurements import RATIO_COLUMNS, CopyTest, Measurement, measured_in, rows_of
 from l2sim.schedules.families import parse_schedule
 from l2sim.settings.presets import FORMAT_VERSION
 from l2sim.settings.values import choice, integer, optional
@@ -39,14 +31,22 @@ _TEXTS = (
     *("source_id", "soc", "dtype_in", "dtype_out", "b_layout", "schedule", "schedule_params", "l2_state"),
     *("path", "experiment", "params", "read_from", "note"),
 )
-_KERNEL_SWITCHES = {"unit_flag": "unit_flag", "preload": "preload", "shuffle_k": "shuffle_k"}
+_KERNEL_SWITCHES = ("unit_flag", "preload", "shuffle_k")
 _KERNEL_NUMBERS = {"buffers": "buffers", "l1_buffers": "buffers", "k_stagger": "shuffle_k"}
-_ORDER_WORDS = (
-    *("count", "window", "tail_split", "max_swizzle", "raster"),
-    *("single_m", "single_n", "m_parts", "n_parts", "m_rounds", "inner", "grid unknown"),
-)
+_SPMD_WORDS = {"single_m": "core_m", "single_n": "core_n", "inner": "inner", "m_rounds": "rounds"}
+# For each published order: its family, and the setting that each of its words gives.
+_ORDERS = {
+    "row_major": ("row-major", {}),
+    "nz": ("n-group", {"count": "width"}),
+    "zn": ("m-group", {"count": "width"}),
+    "swat": ("aswt", {"window": "window"}),
+    "spmd_static": ("spmd", _SPMD_WORDS),
+    "l2_blocks_diagonal": ("l2-split", {}),
+    "cutlass_swizzle": ("cutlass", {"max_swizzle": "max_swizzle", "raster": "raster"}),
+}
+_ORDER_WORDS = ("count", "window", "tail_split", "max_swizzle", "raster", "m_parts", "n_parts", *_SPMD_WORDS)
 _REMARKS = ("kernel", "sync", "run", "case", "sweep", "const_tiling", "cores", "budget")
-_WORDS = (*_KERNEL_SWITCHES, *_KERNEL_NUMBERS, "k_l1_a", *_ORDER_WORDS, *_REMARKS)
+_WORDS = (*_KERNEL_SWITCHES, *_KERNEL_NUMBERS, "k_l1_a", *_ORDER_WORDS, "grid unknown", *_REMARKS)
 _START = choice("cold", "warm", "rotating", aliases={"unknown": "cold"})
 _BYTES = integer(1, 2**40)
 _COPIED_BYTES = 2  # the copy tests are all fp16
@@ -88,13 +88,7 @@ def read_published(path: PathLike) -> list[Measurement]:
 def _measurement(row: Row) -> Measurement:
     with row.located():
         cells = row.filled()
-        measured = Measurement(
-            line=row.line,
-            source=cells.get("source_id", ""),
-            time_us=optional(TIME).parse("time_us", cells.get("time_us")),
-            l2_read_hit_rate=optional(SHARE).parse("l2_hit_rate", cells.get("l2_hit_rate")),
-            pipe_ratios=pipe_ratios_of(cells),
-        )
+        measured = replace(measured_in(row, "l2_hit_rate"), source=row["source_id"])
     try:
         return _described(measured, cells)
     except InputError as error:
@@ -169,7 +163,7 @@ def _kernel(preset: Kernel, cells: dict[str, str], words: dict[str, str]) -> Ker
     a_depth_ratio, rest = divmod(EXTENT.parse("k_l1_a", words.get("k_l1_a", depth)), depth)
     if rest:
         raise InputError(f"k_l1_a is {words['k_l1_a']}; it must be a multiple of tile_k_l1, {depth}")
-    changes: dict[str, object] = {key: True for word, key in _KERNEL_SWITCHES.items() if word in words}
+    changes: dict[str, object] = {word: True for word in _KERNEL_SWITCHES if word in words}
     changes |= {key: words[word] for word, key in _KERNEL_NUMBERS.items() if word in words}
     return preset.replace(
         tile=(cells["tile_m"], cells["tile_n"], depth),
@@ -185,19 +179,7 @@ def _schedule_text(order: str, words: dict[str, str], gemm: Gemm) -> str:
         if f"{axis}_parts" in words:
             parts = EXTENT.parse(f"{axis}_parts", words[f"{axis}_parts"])
             words = {f"single_{axis}": str(ceil_div(extent, parts)), **words}
-    families = {
-        "row_major": ("row-major", {}),
-        "nz": ("n-group", {"count": "width"}),
-        "zn": ("m-group", {"count": "width"}),
-        "swat": ("aswt", {"window": "window"}),
-        "spmd_static": (
-            "spmd",
-            {"single_m": "core_m", "single_n": "core_n", "inner": "inner", "m_rounds": "rounds"},
-        ),
-        "l2_blocks_diagonal": ("l2-split", {}),
-        "cutlass_swizzle": ("cutlass", {"max_swizzle": "max_swizzle", "raster": "raster"}),
-    }
-    family, keys = families[choice(*families).parse("schedule", order)]
+    family, keys = _ORDERS[choice(*_ORDERS).parse("schedule", order)]
     settings = [f"{key}={words[word]}" for word, key in keys.items() if word in words]
     if family == "aswt" and "tail_split" not in words:
         settings += ["split_m=1", "split_n=1"]

@@ -4,7 +4,6 @@ import os
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -60,13 +59,16 @@ def load_shapes(
     else:
         shapes = _in_file(path, skipped, notes) if path else _in_memory(source, skipped, notes)
     origin = path or "the list"
-    found = tuple(islice(_changed(shapes, settings, skipped), MAX_SHAPES + 1))
-    if len(found) > MAX_SHAPES:
-        raise InputError(f"{origin} has more shapes than the limit of {MAX_SHAPES:,}")
+    found = []
+    for shape in shapes:
+        with skipping(shape.name, skipped):
+            found.append(replace(shape, gemm=shape.gemm.replace(**settings)) if settings else shape)
+        if len(found) > MAX_SHAPES:
+            raise InputError(f"{origin} has more shapes than the limit of {MAX_SHAPES:,}")
     if not found:
         cause = f". {skipped[0]}" if skipped else ""
         raise InputError(f"{origin} has no usable shape{cause}")
-    return ShapeList(found, tuple(skipped), tuple(dict.fromkeys(notes)))
+    return ShapeList(tuple(found), tuple(skipped), tuple(dict.fromkeys(notes)))
 
 
 def _locate(source: str) -> str:
@@ -145,9 +147,3 @@ def _in_profile(path: str, skipped: list[Skipped], notes: list[str]) -> Iterator
         skipped.append(Skipped(name, f"the profile records no shapes for it (launches: {count:,})"))
     for gemm, count in Counter(launch.gemm for launch in profile.launches if launch.gemm).items():
         yield Shape(names[gemm], gemm, count)
-
-
-def _changed(shapes: Iterable[Shape], settings: Mapping[str, Any], skipped: list[Skipped]) -> Iterator[Shape]:
-    for shape in shapes:
-        with skipping(shape.name, skipped):
-            yield replace(shape, gemm=shape.gemm.replace(**settings)) if settings else shape

@@ -8,6 +8,7 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
+from l2sim.devices import with_figures
 from l2sim.errors import InputError
 from l2sim.files.text import PathLike
 from l2sim.hardware.assumptions import DEFAULT, open_assumptions
@@ -18,7 +19,6 @@ from l2sim.running.model import Model
 from l2sim.running.progress import Progress, part_of
 from l2sim.running.runner import open_runner
 from l2sim.schedules.families import DEFAULT_SCHEDULE
-from l2sim.settings.presets import Figure, Origin
 from l2sim.tabular import Frame, Tabular, frame_of
 from l2sim.validation.fitting import Fit, Fitted, Fitter, Quantity, board_quantities, calibrated, folds_of
 from l2sim.validation.profiles import APPROXIMATE
@@ -175,14 +175,13 @@ def _vendor_verdict(preset: Soc, bandwidth: Fitted) -> str:
 def _board(
     assumed: Soc, preset: Soc, values: dict[str, Fitted], verdicts: dict[str, str], source: str
 ) -> Soc:
-    origin, was = Origin("fitted", source), preset.to_dict()
+    was = preset.to_dict()
     settled = {key: value for key, value in assumed.to_dict().items() if value != was[key]}
     still_open = tuple(name for name in preset.unsettled if verdicts.get(name, "undecided") == "undecided")
     if still_open != preset.unsettled:
         settled["unsettled"] = still_open
-    figures = preset.figures() | {key: Figure(value, origin) for key, value in settled.items()}
-    name = Figure(f"{preset.name.removesuffix(' (calibrated)')} (calibrated)", origin)
-    return calibrated(Soc.from_figures(figures | {"name": name}), values, source)
+    name = f"{preset.name.removesuffix(' (calibrated)')} (calibrated)"
+    return calibrated(with_figures(preset, "fitted", source, name=name, **settled), values, source)
 
 
 def _cross_validate(fitter: Fitter, best: Fit) -> Validation | None:

@@ -194,16 +194,11 @@ class Fitter:
         return table * self._weights[list(rows), None]
 
     def _slopes(self, values: Floats, rows: Rows) -> Floats:
-        """[misfit, quantity]. A quantity is varied only in its own rows."""
-        here = self._misfits(values, rows)
-        slopes = np.zeros((*here.shape, len(values)))
-        for index, quantity in enumerate(self.quantities):
-            touched = [position for position, row in enumerate(rows) if row in quantity.rows]
-            step = quantity.step if values[index] + quantity.step <= quantity.high else -quantity.step
-            moved = values.copy()
-            moved[index] += step
-            there = self._misfits(moved, [rows[position] for position in touched])
-            slopes[touched, :, index] = (there - here[touched]) / step
+        """[misfit, quantity]. Rows that a quantity does not touch are the same runs, which are remembered."""
+        from scipy.optimize import approx_fprime
+
+        steps = np.where(values + self._steps <= self._highs, self._steps, -self._steps)
+        slopes: Floats = approx_fprime(values, lambda moved: self._misfits(moved, rows).ravel(), steps)
         return slopes.reshape(-1, len(values))
 
     def _deviations(self, misfits: Floats, slopes: Floats, rows: Rows) -> Floats:
