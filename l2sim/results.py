@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from l2sim.cases.case import Case
-from l2sim.engines.costs import TICKS_PER_CYCLE
+from l2sim.engines.costs import TICKS_PER_CYCLE, us_per_tick
 from l2sim.engines.tally import Tally
 from l2sim.hardware.assumptions import DEFAULT
 from l2sim.hardware.soc import Soc
@@ -227,19 +227,14 @@ def _bottleneck(busy: Mapping[str, float], memory_utilisation: float) -> str:
     return "memory" if busiest in ("mte2", "fixpipe") and memory_utilisation >= _SATURATED else busiest
 
 
-def us_per_tick(soc: Soc) -> float:
-    return 1e6 / (soc.clock_hz * TICKS_PER_CYCLE)
-
-
 def launch_time_us(ticks: int, soc: Soc) -> float:
     return soc.launch_us + ticks * us_per_tick(soc)
 
 
 def _written_lines(tally: Tally) -> list[int]:
     """To memory, by operand."""
-    return list(
-        (tally.counts["written_through"].sum(axis=0) + tally.written_back + tally.newly_dirty).tolist()
-    )
+    lines = tally.counts["written_through"].sum(axis=0) + tally.written_back + tally.newly_dirty
+    return list(lines.tolist())
 
 
 def _busy_ticks(tally: Tally) -> list[Ints]:
@@ -257,16 +252,13 @@ def totals_of(result: Result) -> Totals:
 
 def totals_from(tally: Tally, soc: Soc, flops: int, schedule: str) -> Totals:
     """Those of the Result that one launch's tally would give, without the cost of making it."""
-    hits, misses, fetched = (
-        int(tally.counts[name].sum()) for name in ("read_hits", "read_misses", "fetched")
-    )
     busy = {pipe: ticks.sum() for pipe, ticks in zip(PIPES, _busy_ticks(tally), strict=True)}
     return Totals(
         times_us={DEFAULT: launch_time_us(tally.ticks, soc)},
         flops=flops,
-        read_hits=hits,
-        read_misses=misses,
-        memory_read_bytes=fetched * soc.line_size_bytes,
+        read_hits=int(tally.counts["read_hits"].sum()),
+        read_misses=int(tally.counts["read_misses"].sum()),
+        memory_read_bytes=int(tally.counts["fetched"].sum()) * soc.line_size_bytes,
         memory_write_bytes=sum(_written_lines(tally)) * soc.line_size_bytes,
         bottleneck=_bottleneck(busy, tally.memory_ticks / tally.ticks),
         schedule=schedule,
@@ -291,15 +283,7 @@ def result_from(tally: Tally, case: Case, notes: Sequence[str], **how: Any) -> R
     counts, line_bytes = tally.counts, soc.line_size_bytes
     totals = {name: counts[name].sum(axis=0).tolist() for name in counts.dtype.names or ()}
     written = _written_lines(tally)
-    copied = (
-        "read_hits",
-        "read_misses",
-        "merged_reads",
-        "write_hits",
-        "write_misses",
-        "read_bytes",
-        "written_bytes",
-    )
+    copied = [own.name for own in fields(Traffic) if own.name in totals]
     traffic = {
         name: Traffic(
             **{counter: totals[counter][index] for counter in copied},
@@ -311,9 +295,7 @@ def result_from(tally: Tally, case: Case, notes: Sequence[str], **how: Any) -> R
         if totals["read_bytes"][index] or totals["written_bytes"][index]
     }
     times_us = np.stack([tally.core_ticks, *_busy_ticks(tally)]) * us_per_tick(soc)
-    lines = np.stack(
-        [counts[name].sum(axis=1) for name in ("read_hits", "read_misses", "write_hits", "write_misses")]
-    )
+    lines = np.stack([counts[own.name].sum(axis=1) for own in fields(CoreActivity) if own.name in totals])
     per_core = zip(times_us.T.tolist(), lines.T.tolist(), strict=True)
     cores = tuple(CoreActivity(core, *times, *met) for core, (times, met) in enumerate(per_core) if times[0])
     core_us, *busy_us = times_us.sum(axis=1).tolist()

@@ -98,10 +98,7 @@ def _work(case: GemmCase, strips: Strips, number: int, tiles: Ints) -> Work:
         return paces_of(phase, stage.operands, kernel.resident, soc)
 
     paces = find_paces()
-    if plan.cores > paces.free_sharers:
-        sharers = count_sharers(plan, first_rounds(plan) if kernel.shuffle_k else 0)
-    else:
-        sharers = _NO_SHARERS
+    sharers = count_sharers(plan, first_rounds(plan)) if plan.cores > paces.free_sharers else _NO_SHARERS
     rules = Rules(
         capacity=float(soc.l2_sets * case.ways),
         ways=case.ways,
@@ -115,20 +112,8 @@ def _work(case: GemmCase, strips: Strips, number: int, tiles: Ints) -> Work:
     )
     by_shape, by_stream = (soc.cores, len(paces.shapes)), (soc.cores, len(stage.operands))
     counters = np.zeros(by_shape), np.zeros(by_stream), np.zeros(by_stream)
-    queue = np.empty(len(tiles), np.int64)
-    return Work(
-        rules,
-        cores,
-        tiles,
-        shapes,
-        rotations,
-        sharers,
-        stage.spans,
-        paces.shapes,
-        paces.flows,
-        queue,
-        *counters,
-    )
+    by_item = cores, tiles, shapes, rotations, sharers, np.empty(len(tiles), np.int64)
+    return Work(rules, *by_item, stage.spans, paces.shapes, paces.flows, *counters)
 
 
 def _new_walk(soc: Soc, strips: Strips, launches: int, capacities: Floats) -> Walk:

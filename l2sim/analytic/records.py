@@ -24,11 +24,11 @@ OPERAND = _record(i8="period", f8="compulsory working_set")
 CLOCKS = "start accumulator_free store_end"
 DELAYS = "load_ticks store_ticks miss_delay wait_delay memory_delay"
 CORE = _record(
-    i8="next end item tile shape",
+    i8="next item tile shape",
     # The current tile: its own misses, and when its loads would end with none, with those, and in fact.
     f8=f"{CLOCKS} hit_ticks lead_misses misses share store_misses hitting alone fetching loaded {DELAYS}",
 )
-TOTALS = "waves wave_lines memory_ticks read_lines read_misses fetched written"
+TOTALS = "waves wave_lines memory_ticks"
 STATE = _record(i8="top cleaned working taken", f8=f"memory_free end {TOTALS}")
 
 
@@ -75,10 +75,10 @@ class Work(NamedTuple):
     shape_of_item: Ints
     rotations: Floats  # by item, the share of K at which it starts; empty without ShuffleK
     sharers: Ints  # [item, A or B]; empty if no crowd is large enough to slow a load
+    successors: Ints  # by item, the next on its core; the walk fills it in
     spans: Table
     paces: Table
     flows: Table
-    queue: Ints  # the items, core by core
     runs: Floats  # [core, shape]
     misses: Floats  # [core, stream]
     merged: Floats  # likewise

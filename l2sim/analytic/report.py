@@ -6,10 +6,10 @@ from l2sim.analytic import model
 from l2sim.analytic.model import WalkResult
 from l2sim.cases.chips import analytic_limits
 from l2sim.cases.gemm import GemmCase
-from l2sim.engines.costs import Floats
+from l2sim.engines.costs import Floats, us_per_tick
 from l2sim.engines.tally import COUNTS, Tally
 from l2sim.program.tensors import OPERANDS
-from l2sim.results import Explanation, MissCurve, Reuse, us_per_tick
+from l2sim.results import Explanation, MissCurve, Reuse
 from l2sim.workload.arithmetic import Ints
 
 
@@ -20,9 +20,10 @@ def sets_sway(case: GemmCase, start: str) -> float:
     """
     capacities = case.soc.l2_sets * np.array([max(case.ways - 1.5, 0.5), case.ways + 1.0])
     walked = model.predict(case, start, capacities)
-    state = walked.walk.state[0]
-    fetched = [state["fetched"], *(walked.walk.curve.sum(axis=1) + compulsory_lines(walked).sum())]
-    return float(np.ptp(fetched) / state["read_lines"])
+    fetched = sum((work.misses * work.flows["fetches"][0]).sum() for _, work in walked.phases)
+    read = sum((work.runs @ work.flows["lines"][:, :-1]).sum() for _, work in walked.phases)
+    fetched_if_even = walked.walk.curve.sum(axis=1) + compulsory_lines(walked).sum()
+    return float(np.ptp([fetched, *fetched_if_even]) / read)
 
 
 def tally_of(walked: WalkResult) -> Tally:

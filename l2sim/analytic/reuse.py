@@ -31,12 +31,9 @@ def use_strips(walk: Walk, work: Work, count: int, first_stream: int, end_stream
     walk.tree[top] = walk.dirty[top] = walk.levels[top].seen = 0
     for place in range(count):
         core = walk.cores[unsigned(walk.wave[unsigned(place)])]
-        tile = unsigned(core.tile)
         for stream in range(first_stream, end_stream):
-            flow, span = (
-                work.flows[unsigned(core.shape), unsigned(stream)],
-                work.spans[tile, unsigned(stream)],
-            )
+            flow = work.flows[unsigned(core.shape), unsigned(stream)]
+            span = work.spans[unsigned(core.tile), unsigned(stream)]
             if not flow.allocates:
                 uncached += flow.lines
             elif flow.lines:

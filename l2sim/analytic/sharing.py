@@ -7,7 +7,7 @@ Under ShuffleK the cores are staggered: each starts at its own panel and goes ro
 
 import numpy as np
 
-from l2sim.analytic.pipeline import Misses, load_end
+from l2sim.analytic.paces import Misses, load_end
 from l2sim.analytic.records import Walk, Work
 from l2sim.engines.compiling import Record, inlined, unsigned
 

@@ -15,28 +15,9 @@ import numpy as np
 from cachetools import FIFOCache, cached
 
 from l2sim.hardware.soc import Soc
-from l2sim.program.lowering import (
-    ShapeBuilder,
-    Steps,
-    corner_of,
-    distinct_rows,
-    idle_phase,
-    item_sizes,
-    joined,
-)
+from l2sim.program.lowering import ShapeBuilder, Steps, corner_of, distinct_rows, idle_phase, item_sizes
 from l2sim.program.program import Phase, Table
-from l2sim.program.tensors import (
-    B_SCALE,
-    BIAS,
-    OPERANDS,
-    QUANT_SCALE,
-    WORKSPACE,
-    B,
-    C,
-    Tensor,
-    allocate,
-    tensors_of,
-)
+from l2sim.program.tensors import COLUMN_VECTORS, OPERANDS, SIDES, WORKSPACE, C, Tensor, allocate, tensors_of
 from l2sim.schedules.plan import Items, Plan
 from l2sim.workload.arithmetic import Ints, align, ceil_div
 
@@ -61,9 +42,7 @@ class Strips:
     table: Table
     stages: tuple[Stage, ...]
     pitches: list[int]  # by operand, in lines; 1 unless its strips are some columns of whole lines
-    paces: MutableMapping[Any, Any] = field(
-        default_factory=lambda: FIFOCache(16)
-    )  # of its stages, on recent chips
+    paces: MutableMapping[Any, Any] = field(default_factory=lambda: FIFOCache(16))  # on recent chips
 
 
 def strips_of(plan: Plan, soc: Soc) -> tuple[Strips, Ints]:
@@ -109,7 +88,7 @@ def _cut(plan: Plan, line_bytes: int, cube_edge: int) -> Strips:
         tiles = slice(len(plan) // plan.slices)
         spans = {operand: (first[tiles], end[tiles]) for operand, (first, end) in spans.items()}
         stages.append(_stage(builder.reduce, [side[tiles] for side in sizes[:2]], spans, [()]))
-    return Strips(joined(tables, STRIP), tuple(stages), pitches)
+    return Strips(np.concatenate(tables), tuple(stages), pitches)
 
 
 def _stage(
@@ -151,13 +130,13 @@ def _cut_operand(plan: Plan, tensors: dict[int, Tensor], operand: int, line_byte
         left, right = _widened_to_lines(lane, lane + area.row_bytes, pitch, line_bytes)
     rows = np.broadcast_to(rows, len(plan))
     # Tiles lie side by side in a lane, which runs either across the rows in memory or along them.
-    if tensor.layout == "depth" or operand in (C, BIAS, QUANT_SCALE):
+    if tensor.layout == "depth" or operand in (C, *COLUMN_VECTORS):
         edges, owner, first, end = _between_edges(distinct_rows([plane, row])[1], left, right)
         (left, right), rows = edges, rows[owner]
     else:
         edges, owner, first, end = _between_edges(distinct_rows([plane, lane])[1], row, row + rows)
         left, right, rows = left[owner], right[owner], edges[1] - edges[0]
-    lines = rows * (right - left) * (plan.gemm.weights if operand in (B, B_SCALE) else 1) / line_bytes
+    lines = rows * (right - left) * (plan.gemm.weights if operand in SIDES["b"] else 1) / line_bytes
     # Lines that two lanes or two rows share have been counted twice, and a tensor's last line in part.
     if (total := lines.sum()) * line_bytes >= tensor.size_bytes:
         lines *= ceil_div(tensor.size_bytes, line_bytes) / total

@@ -8,11 +8,12 @@ a later wave. Memory must keep up with the whole wave.
 
 import numpy as np
 
-from l2sim.analytic.pipeline import finish_tile
+from l2sim.analytic.paces import finish_tile
 from l2sim.analytic.records import Walk, Work
 from l2sim.analytic.reuse import use_strips, write_backs
 from l2sim.analytic.sharing import time_loads
 from l2sim.engines.compiling import Record, compiled, inlined, unsigned
+from l2sim.program.program import NO_ITEM
 
 _PAIRS_PER_CALL = 2**22  # of a tile and a core, so that Ctrl-C stays prompt
 
@@ -39,28 +40,23 @@ def run_phase(walk: Walk, work: Work) -> bool:
         for place in range(count):
             _finish(work, walk.cores[unsigned(walk.wave[place])], walk.wave[place], least_ticks)
         state.working = _retire(walk, work, state.working, state.taken)
-    _add_up(walk, work)
+    for core in walk.cores:
+        state.end = max(state.end, core.store_end)
     return True
 
 
 @inlined
 def _deal(walk: Walk, work: Work) -> int:
-    """Sort the items by core. Returns how many cores have any."""
-    cores = walk.cores
-    for core in cores:
-        core.end, core.start = 0, walk.state[0].end
-    for index in work.core_of_item:
-        cores[unsigned(index)].end += 1
-    working = first = 0
-    for index in range(len(cores)):
-        core = cores[index]
+    """Chain each core's items, from its `next`. Returns how many cores have any."""
+    for core in walk.cores:
+        core.next, core.start = NO_ITEM, walk.state[0].end
+    for item in range(len(work.successors) - 1, -1, -1):
+        core = walk.cores[unsigned(work.core_of_item[unsigned(item)])]
+        work.successors[unsigned(item)], core.next = core.next, item
+    working = 0
+    for index in range(len(walk.cores)):
         walk.wave[working] = index
-        working += core.end > 0
-        core.next, core.end, first = first, first, first + core.end
-    for item in range(len(work.core_of_item)):
-        core = cores[unsigned(work.core_of_item[item])]
-        work.queue[unsigned(core.end)] = item
-        core.end += 1
+        working += walk.cores[index].next != NO_ITEM
     return working
 
 
@@ -72,12 +68,10 @@ def _form_wave(walk: Walk, work: Work, working: int, taken: int) -> int:
         core = walk.cores[unsigned(walk.wave[unsigned(count)])]
         if core.start >= horizon:
             break
-        core.item = taken + count if work.rules.queued else work.queue[unsigned(core.next)]
-        core.next += 1
-        core.tile, core.shape = (
-            work.tile_of_item[unsigned(core.item)],
-            work.shape_of_item[unsigned(core.item)],
-        )
+        core.item = taken + count if work.rules.queued else core.next
+        core.next = work.successors[unsigned(core.item)]
+        core.tile = work.tile_of_item[unsigned(core.item)]
+        core.shape = work.shape_of_item[unsigned(core.item)]
         horizon = min(horizon, core.start + work.paces[unsigned(core.shape)].hit_time)
         count += 1
     return count
@@ -90,14 +84,14 @@ def _retire(walk: Walk, work: Work, working: int, taken: int) -> int:
     for old_place in range(working):
         index = wave[unsigned(old_place)]
         core = walk.cores[unsigned(index)]
-        if queued or core.next < core.end:
+        if queued or core.next != NO_ITEM:
             place = kept
             while place and walk.cores[unsigned(wave[unsigned(place - 1)])].start > core.start:
                 wave[unsigned(place)] = wave[unsigned(place - 1)]
                 place -= 1
             wave[unsigned(place)] = index
             kept += 1
-    return min(kept, len(work.queue) - taken)
+    return min(kept, len(work.successors) - taken)
 
 
 @inlined
@@ -126,17 +120,3 @@ def _finish(work: Work, core: Record, index: int, least_ticks: float) -> None:
     core.loaded = loaded
     work.runs[unsigned(index), unsigned(core.shape)] += 1
     finish_tile(core, pace, work.rules)
-
-
-@inlined
-def _add_up(walk: Walk, work: Work) -> None:
-    state, stored = walk.state[0], work.spans.shape[1] - 1
-    for index in range(len(walk.cores)):
-        state.end = max(state.end, walk.cores[index].store_end)
-        state.written += work.misses[index, stored]
-        state.fetched += work.misses[index, stored] * work.flows[0, stored].fetches
-        for stream in range(stored):
-            state.read_misses += work.misses[index, stream]
-            state.fetched += work.misses[index, stream]
-            for shape in range(len(work.paces)):
-                state.read_lines += work.runs[index, shape] * work.flows[shape, stream].lines

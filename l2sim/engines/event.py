@@ -4,7 +4,6 @@ Only loads and stores touch shared state, so only they are events. After each on
 and cube run ahead by recurrence as far as the data that has been requested allows.
 """
 
-from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -14,7 +13,7 @@ from l2sim.engines.costs import MAX_TICKS, Costs
 from l2sim.engines.memory.compiled import CompiledMemory, serve
 from l2sim.engines.memory.compiled import new_memory as new_memory
 from l2sim.engines.memory.interface import Service
-from l2sim.engines.tally import CoreTicks, Log, integer_columns
+from l2sim.engines.tally import CoreTicks, Log, OnSlice, integer_columns
 from l2sim.hardware.soc import MAX_CORES
 from l2sim.program.program import A_SLOT, B_SLOT, NO_ITEM, Phase, Pipeline, Table
 from l2sim.workload.arithmetic import Ints
@@ -47,7 +46,7 @@ _CORE = np.dtype(
 )
 
 
-class _Run(NamedTuple):
+class _PhaseRun(NamedTuple):
     pipeline: Pipeline
     transfers: Table
     computes: Table
@@ -63,14 +62,8 @@ class _Run(NamedTuple):
 
 
 def run_phase(
-    phase: Phase,
-    costs: Costs,
-    memory: CompiledMemory,
-    start_tick: int,
-    log: Log,
-    on_slice: Callable[[int], int],
+    phase: Phase, costs: Costs, memory: CompiledMemory, start_tick: int, log: Log, on_slice: OnSlice
 ) -> CoreTicks:
-    """`on_slice` hears how many transfers have just been served, and says how many to serve next."""
     run = _new_run(phase, costs, start_tick, log)
     served = 0
     while True:
@@ -81,21 +74,16 @@ def run_phase(
     cores = run.cores
     if (cores["load"]["item"] != NO_ITEM).any() or (cores["accumulator"]["full"] > 0).any():
         raise RuntimeError("the simulation stalled with work pending")
-    return CoreTicks(
-        np.maximum(cores["mte2_free"], cores["fixpipe_free"]), cores["mte1_ticks"], cores["cube_ticks"]
-    )
+    end_ticks = np.maximum(cores["mte2_free"], cores["fixpipe_free"])
+    return CoreTicks(end_ticks, cores["mte1_ticks"], cores["cube_ticks"])
 
 
-def _new_run(phase: Phase, costs: Costs, start_tick: int, log: Log) -> _Run:
+def _new_run(phase: Phase, costs: Costs, start_tick: int, log: Log) -> _PhaseRun:
     pipeline, working = phase.pipeline, np.flatnonzero(phase.first_items != NO_ITEM)
     cores = np.zeros(len(phase.first_items), _CORE)
     cores["load"]["item"] = cores["compute"]["item"] = cores["store_item"] = phase.first_items
-    for ring, slots in (
-        ("a", pipeline.a_slots),
-        ("b", pipeline.b_slots),
-        ("accumulator", pipeline.accumulators),
-    ):
-        cores[ring]["slots"] = slots
+    cores["a"]["slots"], cores["b"]["slots"] = pipeline.a_slots, pipeline.b_slots
+    cores["accumulator"]["slots"] = pipeline.accumulators
     cores["mte2_free"] = start_tick
     leaves = 1 << max(1, (len(cores) - 1).bit_length())
     events = np.full(2 * leaves, _IDLE)
@@ -105,11 +93,11 @@ def _new_run(phase: Phase, costs: Costs, start_tick: int, log: Log) -> _Run:
     # A queued phase writes each item's successor as it learns it.
     items = phase.items.copy() if pipeline.queued else phase.items
     progress = np.zeros(len(items), np.int64), np.array([len(working)])
-    return _Run(pipeline, *costs, phase.shapes, items, phase.bases, cores, events, *progress, log)
+    return _PhaseRun(pipeline, *costs, phase.shapes, items, phase.bases, cores, events, *progress, log)
 
 
 @compiled
-def _advance(run: _Run, memory: CompiledMemory, most: int) -> int:
+def _advance(run: _PhaseRun, memory: CompiledMemory, most: int) -> int:
     """Serve up to `most` transfers. Returns how many were served."""
     served = 0
     while served < most and run.events[1] != _IDLE:
@@ -137,7 +125,7 @@ def _advance(run: _Run, memory: CompiledMemory, most: int) -> int:
 
 
 @inlined
-def _after_load(run: _Run, core: Record, transfer: Record, end: int) -> None:
+def _after_load(run: _PhaseRun, core: Record, transfer: Record, end: int) -> None:
     core.mte2_free = end
     if transfer.closes & A_SLOT:
         _fill(core.a, end)
@@ -155,7 +143,7 @@ def _after_load(run: _Run, core: Record, transfer: Record, end: int) -> None:
 
 
 @inlined
-def _after_store(run: _Run, core: Record, start: int, end: int) -> None:
+def _after_store(run: _PhaseRun, core: Record, start: int, end: int) -> None:
     core.fixpipe_free = end
     core.store_begun[core.accumulator.head] = start
     _free(core.accumulator, end - min(int(run.store_overlap * (end - start)), end - start - 1))
@@ -169,7 +157,7 @@ def _can_compute(core: Record) -> bool:
 
 
 @inlined
-def _compute(run: _Run, core: Record, index: int) -> None:
+def _compute(run: _PhaseRun, core: Record, index: int) -> None:
     """Take one panel through MTE1 and the cube, a K step at a time."""
     cursor, accumulator = core.compute, core.accumulator
     compute = run.computes[unsigned(cursor.step)]
@@ -224,7 +212,7 @@ def _log_step(log: Log, core: int, cursor: Record, compute: Record, mte1_end: in
 
 
 @inlined
-def _next_load(run: _Run, core: Record) -> int:
+def _next_load(run: _PhaseRun, core: Record) -> int:
     if core.load.item == NO_ITEM:
         return MAX_TICKS << 1
     opens = run.transfers[unsigned(core.load.step)].opens
@@ -237,7 +225,7 @@ def _next_load(run: _Run, core: Record) -> int:
 
 
 @inlined
-def _next_store(run: _Run, core: Record) -> int:
+def _next_store(run: _PhaseRun, core: Record) -> int:
     if core.accumulator.full == 0:
         return MAX_TICKS << 1
     tick: int = max(core.fixpipe_free, core.accumulator.ticks[core.accumulator.head])
@@ -260,7 +248,7 @@ def _schedule(events: Ints, core: int, tick_and_pipe: int) -> None:
 
 
 @inlined
-def _begin_loads(run: _Run, cursor: Record, item: int) -> None:
+def _begin_loads(run: _PhaseRun, cursor: Record, item: int) -> None:
     cursor.item = item
     if item != NO_ITEM:
         shape = run.shapes[run.items[item].shape_index]
@@ -268,7 +256,7 @@ def _begin_loads(run: _Run, cursor: Record, item: int) -> None:
 
 
 @inlined
-def _begin_computes(run: _Run, cursor: Record, item: int) -> None:
+def _begin_computes(run: _PhaseRun, cursor: Record, item: int) -> None:
     cursor.item = item
     if item != NO_ITEM:
         shape = run.shapes[run.items[item].shape_index]

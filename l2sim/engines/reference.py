@@ -4,7 +4,7 @@ This is the specification that the compiled engine is tested against, and the pl
 mechanism, with memory/plain.py. It uses no compiled code, and is hundreds of times slower.
 """
 
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Generator, Iterator
 from typing import Any
 
 import numpy as np
@@ -12,7 +12,7 @@ import simpy
 
 from l2sim.engines.costs import Costs
 from l2sim.engines.memory.plain import BlockL2, PlainMemory, SetAssociativeL2
-from l2sim.engines.tally import CoreTicks, Log
+from l2sim.engines.tally import CoreTicks, Log, OnSlice
 from l2sim.hardware.soc import Soc
 from l2sim.program.program import A_SLOT, B_SLOT, NO_ITEM, Phase
 
@@ -32,8 +32,8 @@ class _EndOfTick(simpy.Event):
 class Arbiter:
     """The one way into L2 and memory. Requests of one tick are served in (core, pipe) order."""
 
-    def __init__(self, chip: "Chip", memory: PlainMemory, on_served: Callable[[int], int]) -> None:
-        self._chip, self._env, self._memory, self._on_served = chip, chip.env, memory, on_served
+    def __init__(self, chip: "Chip", memory: PlainMemory, on_slice: OnSlice) -> None:
+        self._chip, self._env, self._memory, self._on_slice = chip, chip.env, memory, on_slice
         self._waiting: dict[tuple[int, int], tuple[int, int, simpy.Event]] = {}
 
     def request(self, core: int, pipe: int, item: int, transfer: int) -> simpy.Event:
@@ -51,7 +51,7 @@ class Arbiter:
             service = self._memory.serve(core, chip.phase.items[item], transfer, address, now)
             chip.log.add("transfers", core, item, index, now, *service)
             granted.succeed(service.end_tick - now)
-        self._on_served(len(self._waiting))
+        self._on_slice(len(self._waiting))
         self._waiting.clear()
 
 
@@ -162,17 +162,11 @@ class Core:
 
 class Chip:
     def __init__(
-        self,
-        phase: Phase,
-        costs: Costs,
-        memory: PlainMemory,
-        start_tick: int,
-        log: Log,
-        on_served: Callable[[int], int],
+        self, phase: Phase, costs: Costs, memory: PlainMemory, start_tick: int, log: Log, on_slice: OnSlice
     ) -> None:
         self.env = simpy.Environment(start_tick)
         self.phase, self.costs, self.log = phase, costs, log
-        self.arbiter = Arbiter(self, memory, on_served)
+        self.arbiter = Arbiter(self, memory, on_slice)
         self.successors: list[int] = phase.items["successor"].tolist()
         self.first_load_done = [self.env.event() for _ in phase.items]
         self._queue = iter(range(np.count_nonzero(phase.first_items != NO_ITEM), len(phase.items)))
@@ -189,7 +183,7 @@ def new_memory(soc: Soc, cache: str, ways: int, operands: int, typical_lines: in
 
 
 def run_phase(
-    phase: Phase, costs: Costs, memory: PlainMemory, start_tick: int, log: Log, on_slice: Callable[[int], int]
+    phase: Phase, costs: Costs, memory: PlainMemory, start_tick: int, log: Log, on_slice: OnSlice
 ) -> CoreTicks:
     chip = Chip(phase, costs, memory, start_tick, log, on_slice)
     chip.env.run()

@@ -1,5 +1,6 @@
 """What an engine hands back: the counts of a launch, and a log of its steps if one is asked for."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, fields
 from typing import Any, NamedTuple
 
@@ -24,6 +25,9 @@ _TRANSFER = integer_columns(
 )
 _STEP = integer_columns("core", "item", "compute", "mte1_start", "mte1_end", "cube_start", "cube_end")
 _LENGTHS = integer_columns("transfers", "steps")
+
+OnSlice = Callable[[int], int]
+"""An engine tells it how many transfers have just been served, and hears how many to serve next."""
 
 
 class Log(NamedTuple):

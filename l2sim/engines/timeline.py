@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from l2sim.engines.costs import TICKS_PER_CYCLE, Floats
+from l2sim.engines.costs import TICKS_PER_CYCLE, Floats, us_per_tick
 from l2sim.engines.machine import Machine
 from l2sim.engines.tally import Log, integer_columns
 from l2sim.hardware.soc import Soc
@@ -53,7 +53,7 @@ class Timeline:
     ) -> None:
         self.soc, self.operands = soc, measured[0].operands
         self.usable_bytes = ways * soc.l2_sets * soc.line_size_bytes
-        self.us_per_tick = 1e6 / (soc.clock_hz * TICKS_PER_CYCLE)
+        self.us_per_tick = us_per_tick(soc)
         self.phases: list[PhaseLog] = []
         self._interval_ticks = max(1, round(expected_cycles * TICKS_PER_CYCLE / SAMPLES))
         self._flows = np.zeros((len(FLOWS), 0))

@@ -226,7 +226,12 @@ def draw_upgrades(sizing: Sizing, ax: Axes) -> None:
     style.dress(ax, style.caption(sizing.soc), "time saved (%)", f"setting raised by {RAISE:.0%}")
 
 
-_ANSWERS = {"l2": draw_l2, "bandwidth": draw_bandwidth, "frontier": draw_frontier, "upgrade": draw_upgrades}
+_ANSWERS: dict[str, Any] = {
+    "l2": draw_l2,
+    "bandwidth": draw_bandwidth,
+    "frontier": draw_frontier,
+    "upgrade": draw_upgrades,
+}
 PICTURES: style.Pictures = {
     Sweep: {"auto": draw_sweep, "lines": draw_lines, "heat-map": draw_heat_map},
     Sizing: {"auto": draw_sizing, **_ANSWERS},

@@ -26,20 +26,7 @@ from l2sim.program.program import (
     Table,
 )
 from l2sim.program.sharing import count_sharers, mark_exclusive
-from l2sim.program.tensors import (
-    A_SCALE,
-    B_SCALE,
-    BIAS,
-    OPERANDS,
-    QUANT_SCALE,
-    WORKSPACE,
-    A,
-    B,
-    C,
-    Tensor,
-    allocate,
-    tensors_of,
-)
+from l2sim.program.tensors import COLUMN_VECTORS, OPERANDS, SIDES, WORKSPACE, C, Tensor, allocate, tensors_of
 from l2sim.schedules.plan import Items, Plan
 from l2sim.workload.arithmetic import Ints, align, ceil_div
 from l2sim.workload.gemm import Gemm
@@ -47,6 +34,7 @@ from l2sim.workload.kernel import Kernel
 
 MAX_STEPS = 2**22
 REDUCING = Pipeline(a_slots=2, b_slots=2, accumulators=2)
+_SLOTS = {None: 0, "a": A_SLOT, "b": B_SLOT}
 
 
 class Steps(NamedTuple):
@@ -115,18 +103,17 @@ class ShapeBuilder:
 
     def _panels(self, name: str, length: int, depth: int, panel_depth: int) -> list[Table]:
         """The loads that fill each slot of one buffer: one table per weight, and per tensor of scales."""
-        operands, slot = ((A, A_SCALE), A_SLOT) if name == "a" else ((B, B_SCALE), B_SLOT)
         begin = np.arange(0, depth, panel_depth)
         tables = []
-        for operand in (operand for operand in operands if operand in self.tensors):
+        for operand in (operand for operand in SIDES[name] if operand in self.tensors):
             for weight in range(self.gemm.weights if name == "b" else 1):
                 tables.append(self._transfers(operand, length, begin, np.minimum(panel_depth, depth - begin)))
                 tables[-1]["offset"] += weight * self.tensors[operand].plane_bytes
-        tables[0]["opens"] = tables[-1]["closes"] = slot
+        tables[0]["opens"] = tables[-1]["closes"] = _SLOTS[name]
         return tables
 
     def _column_vectors(self, columns: int) -> list[Table]:
-        present = (operand for operand in (BIAS, QUANT_SCALE) if operand in self.tensors)
+        present = (operand for operand in COLUMN_VECTORS if operand in self.tensors)
         return [self._transfers(operand, 1, np.zeros(1, np.int64), columns) for operand in present]
 
     def _store(self, operand: int, rows: int, columns: int) -> Table:
@@ -145,17 +132,13 @@ class ShapeBuilder:
         table["a_bytes"], table["b_bytes"] = rows * padded * bits // 8, columns * padded * bits // 8
         table["macs"] = rows * columns * padded
         ends_a_panel = (end % kernel.a_depth == 0) | (end == depth)
-        table["frees"] = np.where(ends_a_panel, BOTH_SLOTS, B_SLOT) & ~_resident_slot(kernel)
+        table["frees"] = np.where(ends_a_panel, BOTH_SLOTS, B_SLOT) & ~_SLOTS[kernel.resident]
         return table
 
 
 def padded_depth(depth: Any, bits: int, cube_edge: int) -> Any:
     """`depth` in whole cube steps, each as many bytes along K as `cube_edge` 16-bit elements."""
     return align(depth, max(1, cube_edge * 16 // bits))
-
-
-def _resident_slot(kernel: Kernel) -> int:
-    return {None: 0, "a": A_SLOT, "b": B_SLOT}[kernel.resident]
 
 
 def lower(plan: Plan, soc: Soc, start: int = 0, shared: dict[int, int] | None = None) -> Program:
@@ -233,10 +216,10 @@ def item_sizes(plan: Plan) -> list[Ints]:
     return [items.row_end - items.row_begin, items.col_end - items.col_begin, depth]
 
 
-def first_rounds(plan: Plan) -> Ints:
-    """Under ShuffleK, the panel of A at which each item starts."""
-    items = plan.items
-    return items.core % ceil_div(items.k_end - items.k_begin, plan.kernel.a_depth)
+def first_rounds(plan: Plan) -> Ints | int:
+    """The panel of A at which each item starts: the first, except under ShuffleK."""
+    items, kernel = plan.items, plan.kernel
+    return items.core % ceil_div(items.k_end - items.k_begin, kernel.a_depth) if kernel.shuffle_k else 0
 
 
 def _multiplication(plan: Plan, builder: ShapeBuilder, addresses: dict[int, int], soc: Soc) -> Phase:
@@ -244,13 +227,12 @@ def _multiplication(plan: Plan, builder: ShapeBuilder, addresses: dict[int, int]
     held, kept = holds_resident(plan, successors)
     bases = _bases(plan, builder.tensors, addresses)
     phase, steps = _phase(plan, builder.multiply, [*item_sizes(plan), held], bases, successors)
-    phase.items["frees"] = np.where(kept, 0, _resident_slot(kernel))
-    if kernel.shuffle_k:
-        first_round = first_rounds(plan)
-        phase.items["load_rotation"] = first_round * steps[0].loads_per_round
-        phase.items["compute_rotation"] = first_round * kernel.a_depth_ratio
+    phase.items["frees"] = np.where(kept, 0, _SLOTS[kernel.resident])
+    first_round = first_rounds(plan)
+    phase.items["load_rotation"] = first_round * steps[0].loads_per_round
+    phase.items["compute_rotation"] = first_round * kernel.a_depth_ratio
     if soc.shared_request_cycles:
-        phase.items["sharers"] = count_sharers(plan, first_rounds(plan) if kernel.shuffle_k else 0)
+        phase.items["sharers"] = count_sharers(plan, first_round)
     return multiplying(phase, plan, soc)
 
 
@@ -311,9 +293,9 @@ def corner_of(plan: Plan, tensors: dict[int, Tensor], operand: int) -> tuple[Int
     depth = items.k_begin, items.k_end - items.k_begin
     # A tensor that all groups share has one plane, or one for each weight or slice.
     planes = tensors[C if operand == WORKSPACE else operand].planes
-    if operand in (A, A_SCALE):
+    if operand in SIDES["a"]:
         return items.group % planes, (*rows, *depth)
-    if operand in (B, B_SCALE):
+    if operand in SIDES["b"]:
         return items.group * plan.gemm.weights % planes, (*columns, *depth)
     if operand == C:
         return items.group % planes, (*rows, *columns)

@@ -117,20 +117,17 @@ class Phase:
 
     def total(self, per_transfer: Table) -> float:
         """The sum of a quantity over every transfer that the phase makes."""
-        per_shape = np.diff(np.append(0.0, np.cumsum(per_transfer, dtype=float))[self._shape_edges])
-        return float((per_shape * self._items_per_shape).sum())
+        return float((per_transfer * self._repeats).sum())
 
-    @cached_property
+    @property
     def transfer_count(self) -> int:
-        return round(self.total(np.ones(len(self.transfers))))
+        return int(self._repeats.sum())
 
     @cached_property
-    def _shape_edges(self) -> Ints:
-        return np.append(self.shapes["first_load"], len(self.transfers))
-
-    @cached_property
-    def _items_per_shape(self) -> Ints:
-        return np.bincount(self.items["shape_index"], minlength=len(self.shapes))
+    def _repeats(self) -> Table:
+        """How often each row of `transfers` is made, in floats so that totals cannot overflow."""
+        items_per_shape = np.bincount(self.items["shape_index"], minlength=len(self.shapes)).astype(float)
+        return items_per_shape.repeat(np.diff(self.shapes["first_load"], append=len(self.transfers)))
 
 
 @dataclass(frozen=True, eq=False)

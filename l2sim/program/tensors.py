@@ -12,6 +12,8 @@ from l2sim.workload.gemm import Gemm
 
 OPERANDS = ("A", "B", "C", "workspace", "A_scale", "B_scale", "bias", "quant_scale")
 A, B, C, WORKSPACE, A_SCALE, B_SCALE, BIAS, QUANT_SCALE = range(len(OPERANDS))
+SIDES = {"a": (A, A_SCALE), "b": (B, B_SCALE)}  # what each L1 buffer holds
+COLUMN_VECTORS = (BIAS, QUANT_SCALE)
 
 _ALLOCATION_BYTES = 512  # kernel arguments start on such a boundary
 _FRACTAL_BITS = 32 * 8

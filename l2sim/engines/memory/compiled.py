@@ -48,11 +48,8 @@ def new_memory(soc: Soc, cache: str, ways: int, operands: int, typical_lines: in
     """`typical_lines`, of a transfer, sizes the hash table."""
     capacity_lines = soc.l2_sets * ways
     directory = new_directory(capacity_lines, soc.line_size_bytes, typical_lines)
-    l2 = (
-        new_block_cache(directory, capacity_lines)
-        if cache == "block"
-        else new_line_cache(directory, soc, ways)
-    )
+    is_block = cache == "block"
+    l2 = new_block_cache(directory, capacity_lines) if is_block else new_line_cache(directory, soc, ways)
     state = np.zeros(1, _STATE)
     state["memory"]["ticks_per_line"] = memory_ticks_per_line(soc)
     state["jitter"], state["seed"], state["merge_lead"] = soc.jitter, soc.seed, soc.merge_lead

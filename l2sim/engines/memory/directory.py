@@ -84,10 +84,8 @@ def lines_of_row(request: Request, row: int, line_shift: int, next_line: int) ->
 def count_lines(directory: Directory, request: Request) -> int:
     line_shift = directory.pool[0].line_shift
     first, end = lines_of_row(request, 0, line_shift, 0)
-    if (
-        request.pitch_bytes & ((1 << line_shift) - 1) == 0
-        and (end - first) << line_shift <= request.pitch_bytes
-    ):
+    rows_alike = request.pitch_bytes & ((1 << line_shift) - 1) == 0
+    if rows_alike and (end - first) << line_shift <= request.pitch_bytes:
         return request.rows * (end - first)
     lines = end = 0
     for row in range(request.rows):

@@ -25,6 +25,7 @@ from l2sim.engines.memory.directory import (
     write_back,
 )
 from l2sim.engines.memory.interface import CLEAN, WRITERS, Lookup, Request
+from l2sim.engines.tally import integer_columns
 from l2sim.hardware.soc import MAX_WAYS, Soc
 from l2sim.program.program import Table
 from l2sim.workload.arithmetic import Ints
@@ -38,18 +39,7 @@ _WAY = np.dtype([("line", "u4"), ("owner", "u4")])
 _WAY_BYTES = _WAY.itemsize
 # Kept only for the lines of a mixed entry, which may have come from other entries.
 _PAST = np.dtype([("ready_tick", "i8"), ("writer", "i8")])
-_STATE = np.dtype(
-    [
-        ("sets", "i8"),
-        ("ways", "i8"),
-        ("replacement", "i8"),
-        ("hashed", "?"),
-        ("seed", "i8"),
-        ("clock", "i8"),
-        ("histories", "i8"),
-    ],
-    align=True,
-)
+_STATE = integer_columns("sets", "ways", "replacement", "hashed", "seed", "clock", "histories")
 
 
 class LineCache(NamedTuple):
@@ -82,9 +72,8 @@ def new_line_cache(directory: Directory, soc: Soc, ways: int) -> LineCache:
     sets = soc.l2_sets
     state = np.array([(sets, ways, replacement, soc.l2_index == "hashed", soc.seed, 1, 0)], _STATE)
     stamps, history = np.zeros(len(directory.entries), np.int64), np.zeros(sets, np.int64)
-    return LineCache(
-        directory, state, np.zeros(sets * ways, _WAY), np.zeros(sets * ways, _PAST), stamps, history
-    )
+    held, pasts = np.zeros(sets * ways, _WAY), np.zeros(sets * ways, _PAST)
+    return LineCache(directory, state, held, pasts, stamps, history)
 
 
 @inlined
