@@ -233,14 +233,12 @@ def launch_time_us(ticks: int, soc: Soc) -> float:
 
 def _written_lines(tally: Tally) -> list[int]:
     """To memory, by operand."""
-    lines = tally.counts["written_through"].sum(axis=0) + tally.written_back + tally.newly_dirty
-    return list(lines.tolist())
+    return list((tally.by_operand["written_through"] + tally.written_back + tally.newly_dirty).tolist())
 
 
 def _busy_ticks(tally: Tally) -> list[Ints]:
     """For each of PIPES, by core."""
-    mte2, fixpipe = (tally.counts[name].sum(axis=1) for name in ("read_ticks", "write_ticks"))
-    return [tally.cube_ticks, tally.mte1_ticks, mte2, fixpipe]
+    return [tally.cube_ticks, tally.mte1_ticks, tally.by_core["read_ticks"], tally.by_core["write_ticks"]]
 
 
 def totals_of(result: Result) -> Totals:
@@ -280,8 +278,8 @@ def result_from_dict(data: Mapping[str, Any]) -> Result:
 def result_from(tally: Tally, case: Case, notes: Sequence[str], **how: Any) -> Result:
     """`notes` are the engine's, and `how` has the Result's fields that say how the case was run."""
     soc, work = case.soc, case.describe()
-    counts, line_bytes = tally.counts, soc.line_size_bytes
-    totals = {name: counts[name].sum(axis=0).tolist() for name in counts.dtype.names or ()}
+    counts, line_bytes = tally.by_operand, soc.line_size_bytes
+    totals = {name: counts[name].tolist() for name in counts.dtype.names or ()}
     written = _written_lines(tally)
     copied = [own.name for own in fields(Traffic) if own.name in totals]
     traffic = {
@@ -294,9 +292,9 @@ def result_from(tally: Tally, case: Case, notes: Sequence[str], **how: Any) -> R
         for index, (name, distinct_bytes) in enumerate(work.operands.items())
         if totals["read_bytes"][index] or totals["written_bytes"][index]
     }
-    times_us = np.stack([tally.core_ticks, *_busy_ticks(tally)]) * us_per_tick(soc)
-    lines = np.stack([counts[own.name].sum(axis=1) for own in fields(CoreActivity) if own.name in totals])
-    per_core = zip(times_us.T.tolist(), lines.T.tolist(), strict=True)
+    times_us = np.array([tally.core_ticks, *_busy_ticks(tally)]) * us_per_tick(soc)
+    lines = tally.by_core[["read_hits", "read_misses", "write_hits", "write_misses"]]
+    per_core = zip(times_us.T.tolist(), lines.tolist(), strict=True)
     cores = tuple(CoreActivity(core, *times, *met) for core, (times, met) in enumerate(per_core) if times[0])
     core_us, *busy_us = times_us.sum(axis=1).tolist()
     return Result(

@@ -85,7 +85,7 @@ def explain(walked: WalkResult, tally: Tally) -> Explanation:
     case, walk = walked.case, walked.walk
     soc, state = case.soc, walk.state[0]
     line_bytes, tick_us = soc.line_size_bytes, us_per_tick(soc)
-    fetched, compulsory = tally.counts["fetched"].sum(axis=0).tolist(), compulsory_lines(walked).tolist()
+    fetched, compulsory = tally.by_operand["fetched"].tolist(), compulsory_lines(walked).tolist()
     reuse = {
         name: Reuse(
             compulsory_bytes=round(compulsory[index]) * line_bytes,
@@ -93,7 +93,7 @@ def explain(walked: WalkResult, tally: Tally) -> Explanation:
             working_set_bytes=round(float(walk.operands["working_set"][index])) * line_bytes,
         )
         for index, name in enumerate(OPERANDS)
-        if fetched[index] or tally.counts["read_bytes"][:, index].any()
+        if fetched[index] or tally.by_operand["read_bytes"][index]
     }
 
     def mean(ticks: Floats | Ints) -> float:
@@ -127,9 +127,9 @@ def explain(walked: WalkResult, tally: Tally) -> Explanation:
 
 def curve_of(walked: WalkResult, sizes_bytes: list[int]) -> MissCurve:
     """From a walk that counted the misses of these sizes."""
-    case, counts = walked.case, tally_of(walked).counts
+    case, counts = walked.case, tally_of(walked).by_operand
     fetched = walked.walk.curve + compulsory_lines(walked)
-    reads = (counts["read_hits"] + counts["read_misses"]).sum(axis=0)
+    reads = counts["read_hits"] + counts["read_misses"]
     misses = {name: (fetched[:, index], reads[index]) for index, name in enumerate(OPERANDS) if reads[index]}
     misses["all"] = fetched[:, reads > 0].sum(axis=1), reads.sum()
     traffic = {

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, fields
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -75,8 +76,22 @@ class Tally:
     written_back: Ints  # lines, by operand
     newly_dirty: Ints  # how many more lines are dirty at the end than at the start, by operand
 
+    @cached_property
+    def by_operand(self) -> Table:
+        return _summed(self.counts, axis=0)
+
+    @cached_property
+    def by_core(self) -> Table:
+        return _summed(self.counts, axis=1)
+
     def __add__(self, later: "Tally") -> "Tally":
         """The counts of two launches in a row."""
         names = [own.name for own in fields(self) if own.name != "counts"]
-        counts = (self.counts.view(np.int64) + later.counts.view(np.int64)).view(COUNTS)
+        counts = _summed(np.stack([self.counts, later.counts]), axis=0)
         return Tally(**{name: getattr(self, name) + getattr(later, name) for name in names}, counts=counts)
+
+
+def _summed(counts: Table, axis: int) -> Table:
+    """Every column of COUNTS in one sum, which is far quicker than a sum for each."""
+    sums: Table = counts[..., None].view(np.int64).sum(axis).view(COUNTS)[..., 0]
+    return sums
