@@ -179,3 +179,9 @@ def test_bad_requests_are_named(cli, tmp_path):
         l2sim.plot(GEMM)
     with pytest.raises(l2sim.InputError, match="option of the lines picture"):
         drawn("sweep", "lines", colour="red")
+
+
+def test_occupancy_is_empty_if_everything_bypasses_l2():
+    result = l2sim.replay([[l2sim.Read(0, 2**20, bypass=True)]], CHIP.replace(l2_bypass=True))
+    ax = l2sim.plot(result, ax=Figure().add_subplot())
+    assert [text.get_text() for text in ax.get_legend().get_texts()] == ["usable L2: 3 MiB"]

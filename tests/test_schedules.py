@@ -1,6 +1,7 @@
 """Coverage by every family, small cases that schedulers get wrong, and users' own orders."""
 
 import itertools
+import json
 
 import numpy as np
 import pytest
@@ -188,3 +189,41 @@ def test_own_function_from_a_file(cli, tmp_path):
 def test_faulty_own_function(returned, message):
     with pytest.raises(InputError, match=message):
         walk(2, 2, lambda tiles_m, tiles_n: returned)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {},
+        {"separate": "partial-sums"},
+        {"separate": "bias"},
+        {"offsets": (32, 0, 64), "row_copies": "a"},
+        {"tile": "256x256x128", "acc_wall": "soft"},
+    ],
+    ids=str,
+)
+def test_listed_accesses_are_those_that_the_cubes_kernel_makes(settings, tmp_path):
+    gemm, kernel = Gemm(m=512, n=512, k=512, bias=True), l2sim.load_kernel(**settings)
+    l2sim.trace(l2sim.simulate(gemm, ONE_CORE, kernel=kernel), tmp_path / "trace.json")
+    events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
+    barrier = min((event["ts"] for event in events if event["ph"] == "i"), default=np.inf)
+    made = [e["args"]["operand"] for e in events if "operand" in e.get("args", ()) and e["ts"] < barrier]
+    (listed,) = l2sim.order(gemm, ONE_CORE, kernel=kernel).accesses()
+    assert sorted(tensor for tensor, *_ in listed) == sorted(made)
+
+
+@pytest.mark.parametrize(
+    ("setting", "words"),
+    [
+        ("split_k=2", "reduction"),
+        ("separate=partial-sums", "kernel.separate"),
+        ("offsets=32,0,0", "kernel.offsets"),
+        ("row_copies=a", "kernel.row_copies"),
+    ],
+)
+def test_order_says_what_it_does_not_list(cli, setting, words):
+    command = "order -m 128 -n 256 -k 512"
+    assert cli.json(command)["notes"] == []
+    (note,) = cli.json(f"{command} --set kernel.{setting}")["notes"]
+    assert words in note
+    assert words in cli.text(f"{command} --accesses --set kernel.{setting}")

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import l2sim
 from l2sim.cli.flags import Json, PlotFile, ProblemFlags, ScheduleFlag, TargetFlags, flag
-from l2sim.cli.output import print_json, say
+from l2sim.cli.output import print_json, say, say_notes
 from l2sim.plots.drawing import check_plot_file, save_plot
 from l2sim.schedules.families import DEFAULT_SCHEDULE
 
@@ -32,7 +32,9 @@ def order(
     if plot:
         save_plot(found, plot)
     if json:
-        print_json(found.to_dict() | ({"cores": found.accesses()} if accesses else {}))
+        print_json(
+            found.to_dict() | {"notes": found.notes} | ({"cores": found.accesses()} if accesses else {})
+        )
         return
     if accesses:
         legend = "tensor[rows, columns]"
@@ -44,3 +46,4 @@ def order(
     say(f"{found.schedule}, as {legend}")
     for core, entries in enumerate(cores):
         print(f"core {core}: {' '.join(entries) or 'idle'}")
+    say_notes(found.notes)

@@ -9,11 +9,12 @@ from l2sim.errors import InputError
 from l2sim.hardware.presets import DEFAULT_SOC, SocLike, load_soc
 from l2sim.hardware.soc import Soc
 from l2sim.program.lowering import lower
+from l2sim.program.passes import split_off_passes
 from l2sim.program.program import Phase
-from l2sim.program.tensors import A_SCALE, B_SCALE, OPERANDS, WORKSPACE, A, B, C
+from l2sim.program.tensors import OPERANDS, SIDES, WORKSPACE, C
 from l2sim.schedules.aswt import Aswt
 from l2sim.schedules.families import DEFAULT_SCHEDULE, ScheduleLike, as_schedule
-from l2sim.schedules.plan import Plan, make_plan
+from l2sim.schedules.plan import Items, Plan, make_plan, sub_tiled
 from l2sim.workload.gemm import Gemm
 from l2sim.workload.kernel import DEFAULT_KERNEL, KernelLike, load_kernel
 
@@ -49,49 +50,64 @@ class TileOrder:
         entries = np.stack([getattr(items, column) for column in self.columns], axis=1)
         return [entries[items.core == core].tolist() for core in range(plan.cores)]
 
+    @property
+    def notes(self) -> list[str]:
+        """What the launch does that neither `cores` nor `accesses` shows."""
+        kernel = self._plan.kernel
+        unlisted = {
+            "Split-K's reduction follows these tiles, and is not listed.": self._plan.slices > 1,
+            "Any pass over C that kernel.separate adds after these tiles is not listed.": kernel.separate,
+            "kernel.offsets moves the tensors in memory, which changes nothing here.": any(kernel.offsets),
+            "Each load under kernel.row_copies is listed whole, not row by row.": kernel.row_copies,
+        }
+        return [note for note, applies in unlisted.items() if applies]
+
     def accesses(self) -> list[list[list[Any]]]:
         """For each core, its loads and stores as [tensor, row_begin, row_end, col_begin, col_end].
 
-        A is M x K and B is K x N here, however they are stored. Split-K's reduction is not listed.
+        A is M x K and B is K x N here, however they are stored. `notes` says what is not listed.
         """
-        phase = lower(self._plan, self._soc).phases[0]
+        plan, _ = split_off_passes(sub_tiled(self._plan, self._soc))
+        phase = lower(plan, self._soc).phases[0]
         if phase.transfer_count > MAX_LISTED_ACCESSES:
             raise InputError(
                 f"there are {phase.transfer_count:,} accesses; at most {MAX_LISTED_ACCESSES:,} are listed"
             )
-        return [self._accesses_of(phase, core) for core in range(self._plan.cores)]
-
-    def _accesses_of(self, phase: Phase, core: int) -> list[list[Any]]:
-        listed: list[list[Any]] = []
-        deferred: list[list[Any]] = []
-        for item in phase.items_of(core):
-            shape = phase.shapes[phase.items[item]["shape_index"]]
-            loads = phase.transfers[phase.loads_of(item)]
-            entries = [self._entry(item, load) for load in loads]
-            k_offsets = loads["k_offset"][shape["lead_loads"] :]
-            first_panel = shape["lead_loads"] + (k_offsets == k_offsets[0]).sum()
-            store = [self._entry(item, phase.transfers[shape["store"]])]
-            listed += entries[:first_panel] + deferred + entries[first_panel:]
-            if phase.pipeline.preload:
-                deferred = store
-            else:
-                listed += store
-        return listed + deferred
-
-    def _entry(self, item: int, transfer: Any) -> list[Any]:
-        items, operand = self._plan.items, int(transfer["operand"])
-        rows = [items.row_begin[item], items.row_end[item]]
-        columns = [items.col_begin[item], items.col_end[item]]
-        k_begin = items.k_begin[item] + transfer["k_offset"]
-        depth = [k_begin, k_begin + transfer["k_depth"]]
-        if operand in (A, A_SCALE):
-            columns = depth
-        elif operand not in (C, WORKSPACE):
-            rows = depth if operand in (B, B_SCALE) else [0, 1]
-        return [OPERANDS[operand], *map(int, rows + columns)]
+        return [_accesses_of(plan.items, phase, core) for core in range(plan.cores)]
 
     def to_dict(self) -> dict[str, Any]:
         return {"schedule": self.schedule, "cores": self.cores}
+
+
+def _accesses_of(items: Items, phase: Phase, core: int) -> list[list[Any]]:
+    listed: list[list[Any]] = []
+    deferred: list[list[Any]] = []
+    for item in phase.items_of(core):
+        shape = phase.shapes[phase.items[item]["shape_index"]]
+        loads = phase.transfers[phase.loads_of(item)]
+        entries = [_entry(items, item, load) for load in loads]
+        k_offsets = loads["k_offset"][shape["lead_loads"] :]
+        first_panel = shape["lead_loads"] + (k_offsets == k_offsets[0]).sum()
+        store = [_entry(items, item, phase.transfers[shape["store"]])]
+        listed += entries[:first_panel] + deferred + entries[first_panel:]
+        if phase.pipeline.preload:
+            deferred = store
+        else:
+            listed += store
+    return listed + deferred
+
+
+def _entry(items: Items, item: int, transfer: Any) -> list[Any]:
+    operand = int(transfer["operand"])
+    rows = [items.row_begin[item], items.row_end[item]]
+    columns = [items.col_begin[item], items.col_end[item]]
+    k_begin = items.k_begin[item] + transfer["k_offset"]
+    depth = [k_begin, k_begin + transfer["k_depth"]]
+    if operand in SIDES["a"]:
+        columns = depth
+    elif operand not in (C, WORKSPACE):
+        rows = depth if operand in SIDES["b"] else [0, 1]
+    return [OPERANDS[operand], *map(int, rows + columns)]
 
 
 def order(
