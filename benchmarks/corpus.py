@@ -69,7 +69,7 @@ def cases(seed: int, count: int, max_flops: float = 3e12) -> Iterator[tuple[str,
     draw, families = random.Random(seed), list(FAMILIES)
     for number, (form, problem) in zip(range(count), problems(seed, max_flops), strict=False):
         every = schedules_of(problem)
-        own = [one for one in every if one.partition(":")[0] == families[number % len(families)]]
+        own = [text for text in every if text.partition(":")[0] == families[number % len(families)]]
         yield form, problem | {"schedule": draw.choice(own or every)}
 
 

@@ -9,7 +9,7 @@ from baseline import best_seconds
 import l2sim
 from l2sim.cases.gemm import GemmCase
 
-# The pitch sets what a miss costs the line cache, so all sizes have the same result.
+# The pitch sets what a miss costs the line cache, so all sizes have the same pitch.
 BASE = l2sim.Gemm(m=1024, n=16384, k=6144, lda=61440, ldb=61440)
 LARGER = (BASE.replace(m=10 * BASE.m), BASE.replace(k=10 * BASE.k))
 PATHS = {"line": {}, "block": {"cache": "block"}, "analytic": {"engine": "analytic"}}

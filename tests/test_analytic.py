@@ -76,7 +76,7 @@ def test_traffic_is_compulsory_or_capacity():
 def test_it_sees_the_sawtooth_and_blames_waiting():
     def times(soc, engine):
         widths = (f"n-group:width={width}" for width in range(3, 13))
-        return np.array([l2sim.simulate(gemm, soc, one, engine=engine).time_us for one in widths])
+        return np.array([l2sim.simulate(gemm, soc, width, engine=engine).time_us for width in widths])
 
     gemm, soc = Gemm(m=4096, n=6144, k=4096), CHIP.replace(load_bytes_per_cycle=96, l2_ways=8, l2_sets=8191)
     exact = times(soc, "event")
@@ -172,7 +172,7 @@ def test_a_slice_of_the_corpus():
         line = l2sim.simulate(**case)
         fast = (l2sim.simulate(**case, engine="analytic"), l2sim.simulate(**case, cache="block"))
         errors.append(
-            [(one.time_us / line.time_us - 1, one.l2_read_hit_rate - line.l2_read_hit_rate) for one in fast]
+            [(run.time_us / line.time_us - 1, run.l2_read_hit_rate - line.l2_read_hit_rate) for run in fast]
         )
     assert (np.abs(errors).mean(axis=0) < [(0.05, 0.015), (0.02, 0.01)]).all()
 

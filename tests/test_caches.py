@@ -97,9 +97,9 @@ def test_dirty_lines_survive_overlapping_reads(trace, data):
     soc = l2sim.load_soc(l2_sets=5, l2_ways=4)
     accesses = [data.draw(st.sampled_from([Read, Write]))(*shape) for shape in trace]
     plain = PlainCache(soc)
-    for one in accesses:
-        for line in lines_of(one.address, one.rows, one.row_bytes, one.pitch_bytes):
-            plain.touch(line, "data" if isinstance(one, Write) else None, allocates=True)
+    for access in accesses:
+        for line in lines_of(access.address, access.rows, access.row_bytes, access.pitch_bytes):
+            plain.touch(line, "data" if isinstance(access, Write) else None, allocates=True)
     assert l2sim.replay([accesses], soc).memory_write_bytes == plain.flushed()["data"] * 512
 
 
