@@ -11,10 +11,10 @@ import numpy as np
 import simpy
 
 from l2sim.engines.costs import Costs
-from l2sim.engines.memory.plain import BlockL2, PlainMemory, SetAssociativeL2
+from l2sim.engines.memory.plain import BlockL2, PlainMemory, Row, SetAssociativeL2
 from l2sim.engines.tally import CoreTicks, Log, OnSlice
 from l2sim.hardware.soc import Soc
-from l2sim.program.program import A_SLOT, B_SLOT, NO_ITEM, Phase
+from l2sim.program.program import A_SLOT, B_SLOT, NO_ITEM, Phase, Table
 
 Process = Generator[simpy.Event, Any, None]
 _LOAD, _STORE = range(2)
@@ -46,7 +46,7 @@ class Arbiter:
     def _serve_all(self, _: simpy.Event) -> None:
         chip, now = self._chip, int(self._env.now)
         for (core, _pipe), (item, index, granted) in sorted(self._waiting.items()):
-            transfer = chip.costs.transfers[index]
+            transfer = chip.transfers[index]
             address = int(chip.phase.bases[item, transfer["operand"]] + transfer["offset"])
             service = self._memory.serve(core, chip.phase.items[item], transfer, address, now)
             chip.log.add("transfers", core, item, index, now, *service)
@@ -88,7 +88,7 @@ class Core:
         while item != NO_ITEM:
             self.begun_items.put(item)
             loads = self.phase.loads_of(item)
-            for position, load in enumerate(self.phase.transfers[loads]):
+            for position, load in enumerate(self.chip.transfers[index] for index in loads):
                 for slots in self._buffers(load["opens"]):
                     yield slots.empty.get()
                 ticks = yield self.chip.arbiter.request(self.index, _LOAD, item, loads[position])
@@ -109,13 +109,13 @@ class Core:
             item = yield self.begun_items.get()
             computes = self.phase.computes_of(item)
             yield self.stores_begun.get()
-            for position, compute in enumerate(self.chip.costs.computes[computes]):
+            for position, compute in enumerate(self.chip.computes[index] for index in computes):
                 for slots in self._buffers(emptied):
                     yield slots.full.get()
                 for step in range(compute["steps"]):
                     yield self.l0.empty.get()
                     began = self.env.now
-                    yield self.env.timeout(int(compute["mte1_ticks"]))
+                    yield self.env.timeout(compute["mte1_ticks"])
                     self.mte1_ticks += compute["mte1_ticks"]
                     is_last = (position, step) == (len(computes) - 1, compute["steps"] - 1)
                     staged = began, self.env.now
@@ -128,14 +128,14 @@ class Core:
         """Multiply each step, then idle for the kernel's bubble. With unit_flag, the store starts early."""
         while True:
             item, index, staged, is_first, is_last = yield self.l0.full.get()
-            compute = self.chip.costs.computes[index]
+            compute = self.chip.computes[index]
             if is_first:
                 yield self.l0c.empty.get()
             if is_last and self.pipeline.unit_flag:
                 self.l0c.full.put(item)
             now = int(self.env.now)
             self.chip.log.add("steps", self.index, item, index, *staged, now, now + compute["cube_ticks"])
-            yield self.env.timeout(int(compute["cube_ticks"] + compute["bubble_ticks"]))
+            yield self.env.timeout(compute["cube_ticks"] + compute["bubble_ticks"])
             self.cube_ticks += compute["cube_ticks"]
             self.l0.empty.put(None)
             if is_last and not self.pipeline.unit_flag:
@@ -166,6 +166,7 @@ class Chip:
     ) -> None:
         self.env = simpy.Environment(start_tick)
         self.phase, self.costs, self.log = phase, costs, log
+        self.transfers, self.computes = _as_dicts(costs.transfers), _as_dicts(costs.computes)
         self.arbiter = Arbiter(self, memory, on_slice)
         self.successors: list[int] = phase.items["successor"].tolist()
         self.first_load_done = [self.env.event() for _ in phase.items]
@@ -176,6 +177,11 @@ class Chip:
         """Under a queue, a core takes its next item as the last load of this one begins."""
         if self.phase.pipeline.queued:
             self.successors[item] = next(self._queue, NO_ITEM)
+
+
+def _as_dicts(table: Table) -> list[Row]:
+    """Python reads these several times faster than NumPy's records."""
+    return [dict(zip(table.dtype.names or (), row, strict=True)) for row in table.tolist()]
 
 
 def new_memory(soc: Soc, cache: str, ways: int, operands: int, typical_lines: int) -> PlainMemory:

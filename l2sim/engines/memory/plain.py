@@ -3,6 +3,8 @@
 from collections import OrderedDict, defaultdict
 from collections.abc import Collection
 from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any
 
 import numpy as np
 
@@ -13,6 +15,8 @@ from l2sim.engines.tally import COUNTS
 from l2sim.hardware.soc import MAX_CORES, Soc
 from l2sim.program.program import CROWDED_OPERANDS, READ, UPDATE, Table
 from l2sim.workload.arithmetic import Ints, align
+
+Row = dict[str, Any]  # of a Program's table, with its costs
 
 
 class Server:
@@ -31,11 +35,17 @@ class Server:
         return self._free_tick
 
 
-def lines_of(request: Request, line_bytes: int) -> list[int]:
+def lines_of(request: Request, line_bytes: int) -> Ints:
     """The numbers of the lines that it touches, in order."""
-    starts = (request.address + row * request.pitch_bytes for row in range(request.rows))
-    rows = (range(at // line_bytes, (at + request.row_bytes - 1) // line_bytes + 1) for at in starts)
-    return sorted({number for row in rows for number in row})
+    first, skipped = divmod(request.address, line_bytes)
+    return first + _lines_from_zero(skipped, request.rows, request.row_bytes, request.pitch_bytes, line_bytes)
+
+
+@lru_cache(maxsize=256)
+def _lines_from_zero(address: int, rows: int, row_bytes: int, pitch_bytes: int, line_bytes: int) -> Ints:
+    starts = (address + row * pitch_bytes for row in range(rows))
+    spans = (range(at // line_bytes, (at + row_bytes - 1) // line_bytes + 1) for at in starts)
+    return np.array(sorted({number for span in spans for number in span}))
 
 
 @dataclass
@@ -89,7 +99,7 @@ class SetAssociativeL2(_Blocks):
         super().__init__(self._lines.values())
 
     def access(self, request: Request) -> Lookup:
-        soc, numbers = self._soc, lines_of(request, self._soc.line_size_bytes)
+        soc, numbers = self._soc, lines_of(request, self._soc.line_size_bytes).tolist()
         grouped = request.exclusive and all(self._lines[n].grouped for n in numbers if n in self._lines)
         hit, self._arriving, self._write_backs = [], [], 0
         for number in numbers:
@@ -167,7 +177,7 @@ class PlainMemory:
     def busy_ticks(self) -> int:
         return self._memory.busy_ticks
 
-    def serve(self, core: int, item: Table, transfer: Table, address: int, now: int) -> Service:
+    def serve(self, core: int, item: Table, transfer: Row, address: int, now: int) -> Service:
         """Start an item's transfer at tick `now`."""
         soc, reads = self.soc, transfer["kind"] == READ
         needs_data = reads or transfer["kind"] == UPDATE
@@ -199,17 +209,15 @@ class PlainMemory:
         counts["written_through"] += written_through
         return Service(end, hits, misses, fetched, written_through + write_backs)
 
-    def _look_up(self, core: int, transfer: Table, address: int, allocates: bool) -> Lookup:
-        rows, row_bytes, pitch = (int(transfer[name]) for name in ("rows", "row_bytes", "pitch_bytes"))
-        writer = CLEAN if transfer["kind"] == READ else int(transfer["operand"]) + 1
-        request = Request(
-            core, address, rows, row_bytes, pitch, writer, allocates, bool(transfer["exclusive"])
-        )
+    def _look_up(self, core: int, transfer: Row, address: int, allocates: bool) -> Lookup:
+        rectangle = transfer["rows"], transfer["row_bytes"], transfer["pitch_bytes"]
+        writer = CLEAN if transfer["kind"] == READ else transfer["operand"] + 1
+        request = Request(core, address, *rectangle, writer, allocates, transfer["exclusive"])
         if transfer["bypass"]:
             return Lookup(0, len(lines_of(request, self.soc.line_size_bytes)), 0, 0)
         return self.l2.access(request)
 
-    def _copy_ticks(self, core: int, item: Table, transfer: Table, fetched: int) -> int:
+    def _copy_ticks(self, core: int, item: Table, transfer: Row, fetched: int) -> int:
         """How long the transfer takes if memory keeps up."""
         sharers = item["sharers"][transfer["operand"]] if transfer["operand"] < CROWDED_OPERANDS else 1
         ticks = max(transfer["hit_ticks"], sharers * transfer["ticks_per_sharer"])
