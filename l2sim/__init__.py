@@ -9,8 +9,7 @@ from l2sim.cases.streams import Read, Write
 from l2sim.confirmation.confirmation import confirm
 from l2sim.devices import Bench, Device, DeviceError
 from l2sim.errors import InputError
-from l2sim.hardware.presets import load_soc
-from l2sim.hardware.soc import Soc
+from l2sim.hardware import Soc, load_soc
 from l2sim.plots.drawing import plot
 from l2sim.plots.perfetto import trace
 from l2sim.program.listing import order
@@ -30,8 +29,7 @@ from l2sim.validation.calibration import calibrate
 from l2sim.validation.profiles import compare_profile
 from l2sim.validation.scoring import validate
 from l2sim.version import __version__ as __version__
-from l2sim.workload.gemm import Gemm
-from l2sim.workload.kernel import Kernel, load_kernel
+from l2sim.workload import Gemm, Kernel, load_kernel
 
 __all__ = [
     "Bench",

@@ -25,8 +25,7 @@ from l2sim.schedules.plan import Plan, count_tiles
 from l2sim.settings.presets import Figure, Origin
 from l2sim.settings.units import format_bytes
 from l2sim.settings.values import integer
-from l2sim.workload.gemm import Gemm
-from l2sim.workload.kernel import Kernel
+from l2sim.workload import Gemm, Kernel
 
 __all__ = [
     "Bench", "Device", "DeviceError", "Figure", "GemmCase", "Origin", "Plan", "compiled_with", "count_tiles",

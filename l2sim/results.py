@@ -9,10 +9,9 @@ import numpy as np
 from l2sim.cases.case import Case
 from l2sim.engines.costs import TICKS_PER_CYCLE, us_per_tick
 from l2sim.engines.tally import Tally
-from l2sim.hardware.assumptions import DEFAULT
-from l2sim.hardware.soc import Soc
+from l2sim.hardware import DEFAULT, Soc
 from l2sim.tabular import Frame, Tabular, frame_of
-from l2sim.workload.arithmetic import Ints
+from l2sim.workload import Ints
 
 PIPES = ("cube", "mte1", "mte2", "fixpipe")
 _SATURATED = 0.85

@@ -10,17 +10,15 @@ from l2sim.cases.chips import chip_for
 from l2sim.cases.gemm import GemmCase
 from l2sim.cases.streams import StreamCase, Streams, StreamsLike
 from l2sim.errors import InputError
-from l2sim.hardware.assumptions import DEFAULT
-from l2sim.hardware.presets import DEFAULT_SOC, SocLike
+from l2sim.hardware import DEFAULT, DEFAULT_SOC, SocLike
 from l2sim.program.tensors import tensors_of
 from l2sim.results import MissCurve, Result
+from l2sim.running import Progress
 from l2sim.running.model import EVENT_ENGINE, Model
-from l2sim.running.progress import Progress
 from l2sim.schedules.families import DEFAULT_SCHEDULE, ScheduleLike
 from l2sim.settings.units import MIB
 from l2sim.settings.values import as_list, several, size
-from l2sim.workload.gemm import Gemm
-from l2sim.workload.kernel import DEFAULT_KERNEL, KernelLike
+from l2sim.workload import DEFAULT_KERNEL, Gemm, KernelLike
 
 MAX_CURVE_SIZES = 4096
 _CURVE_SIZES_PER_OCTAVE = 16

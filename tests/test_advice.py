@@ -6,7 +6,7 @@ from support import ROUND_CHIP, small_cases
 
 import l2sim
 from l2sim import Gemm
-from l2sim.advice.advice import CHECKS
+from l2sim.advice.checks import CHECKS
 
 # 12 x 6 tiles: three even waves on 24 cores, and a working set well inside L2.
 SOUND = "-m 1536 -n 1536 -k 2048"

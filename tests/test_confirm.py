@@ -16,6 +16,7 @@ from l2sim import devices
 from l2sim.cases.gemm import GemmCase
 from l2sim.confirmation.candidates import most_disputed, telling_widths
 from l2sim.readers.measurements import read_measurements
+from l2sim.running import Runner
 from l2sim.running.jobs import Simulation
 from l2sim.running.model import Model
 
@@ -321,7 +322,7 @@ def test_the_headline_is_the_worst_shape_and_never_pooled(cli, tmp_path):
 
 def test_the_usual_widths_include_those_that_part_the_assumptions():
     chip = CHIP.replace(cores=6)
-    widths = telling_widths(GEMM, chip, KERNEL, "cold", None)
+    widths = telling_widths(GEMM, chip, KERNEL, "cold", None, Runner())
     ranking = l2sim.tune(GEMM, chip, kernel=KERNEL)
     disputed = most_disputed({candidate.schedule: candidate.times_us for candidate in ranking.candidates})
     assert disputed

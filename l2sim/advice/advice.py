@@ -4,43 +4,22 @@ from collections.abc import Sequence
 from concurrent.futures import Executor
 from dataclasses import dataclass, replace
 
-from l2sim.advice import cache_checks, copy_checks, core_checks
-from l2sim.advice.checks import Check, Subject
+from l2sim.advice.checks import CHECKS, Subject
 from l2sim.advice.findings import Advice, Finding
 from l2sim.cases.chips import chip_for
 from l2sim.cases.gemm import GemmCase
 from l2sim.files.text import PathLike
-from l2sim.hardware.assumptions import DEFAULT
-from l2sim.hardware.presets import DEFAULT_SOC, SocLike
+from l2sim.hardware import DEFAULT, DEFAULT_SOC, SocLike
 from l2sim.results import Result
-from l2sim.running.model import Model
-from l2sim.running.progress import Progress, part_of
-from l2sim.running.runner import Runner, open_runner
+from l2sim.running import Model, Progress, Runner, open_runner, part_of
 from l2sim.schedules.families import DEFAULT_SCHEDULE, ScheduleLike
 from l2sim.tuning.flags import flags_between
 from l2sim.tuning.goals import Safest
 from l2sim.tuning.ranking import TIE
 from l2sim.tuning.search import Effort, Listed, Search
-from l2sim.workload.gemm import Gemm
+from l2sim.workload import Gemm
 from l2sim.workload.kernel import BIAS_PASS, DEFAULT_KERNEL, PLAIN, KernelLike, load_kernel
 
-CHECKS: dict[str, Check] = {
-    "block-dim": core_checks.block_dim,
-    "l2-order": cache_checks.l2_order,
-    "last-wave": core_checks.last_wave,
-    "small-copies": copy_checks.small_copies,
-    "row-copies": copy_checks.row_copies,
-    "alignment": copy_checks.alignment,
-    "pitch-conflict": copy_checks.pitch_conflict,
-    "short-rows": copy_checks.short_rows,
-    "double-buffering": core_checks.double_buffering,
-    "resident-operand": core_checks.resident_operand,
-    "partial-sums": core_checks.partial_sums,
-    "bias": core_checks.bias,
-    "quantisation": core_checks.quantisation,
-    "bypass": cache_checks.bypass,
-    "same-address": cache_checks.same_address,
-}
 _EFFORT = Effort(finalists=5)  # for the fixes of one fault
 
 

@@ -1,18 +1,36 @@
-"""What every check of `advise` is given, and what it returns."""
+"""The checks of `advise`: of the cores' work and pipelines, of the copies, and of the use of L2."""
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import combinations
 from typing import NamedTuple
 
+import numpy as np
+
 from l2sim.cases.gemm import GemmCase
-from l2sim.hardware.soc import Soc
+from l2sim.hardware import Soc
+from l2sim.program.passes import OPERAND_INDEX
+from l2sim.program.sharing import count_sharers
+from l2sim.program.tensors import tensors_of
 from l2sim.results import Result
-from l2sim.tuning.tiles import Copy, copies_of, retiled
-from l2sim.workload.gemm import Gemm
-from l2sim.workload.kernel import Kernel
+from l2sim.schedules.aswt import Aswt
+from l2sim.schedules.bands import MGroup, NGroup
+from l2sim.schedules.budget import budget_of
+from l2sim.schedules.plan import Plan, count_tiles
+from l2sim.schedules.spmd import Spmd
+from l2sim.settings.units import KIB, format_bytes
+from l2sim.tuning.tiles import Copy, copies_of, extents, fits, retiled, short_inputs, useful_splits
+from l2sim.workload import Gemm, Kernel, align, ceil_div
+from l2sim.workload.gemm import MAX_EXTENT
+from l2sim.workload.kernel import BIAS_PASS, PARTIAL_SUMS, QUANT_PASS
 
 _MINOR_SHARE = 0.1
+EVEN_SHARE = 0.95  # of the busiest core's work, which the mean core must do for the waves to count as even
+FULL_SPEED_COPY_BYTES = 16 * KIB  # Huawei's guideline for one transfer
+WASTEFUL_TRAFFIC = 1.25  # times what the recipe's order reads from memory
+CORES_PER_SHARER = 4  # CANN's MatMulV3 lets 6 of 24 cores, or 5 of 20, read one strip at once
+_READ_ONCE = 1.05
 
 
 @dataclass(frozen=True)
@@ -87,3 +105,376 @@ Check = Callable[[Subject], Verdict]
 
 def named(operands: Iterable[str]) -> str:
     return " and ".join(operand.upper() for operand in operands)
+
+
+# Each core's share of the work, and its pipeline
+
+
+def block_dim(subject: Subject) -> Verdict:
+    plan, cores = subject.case.plan, subject.soc.cores
+    launched = plan.block_dim
+    if launched == cores:
+        return f"All {cores} cores have work."
+    if plan.cores < cores and len(plan) > launched:
+        fault = f"blockDim is {plan.cores}, but the chip has {cores} cube cores."
+        fixed = subject.case.with_kernel(block_dim=min(cores, len(plan)))
+        return Suspicion(fault, "Launch more.", [fixed, fixed.with_schedule(NGroup())])
+    return Suspicion(
+        f"There is work for only {launched} of the {cores} cores.",
+        "Cut the work finer.",
+        _rebalanced(subject, subject.case.with_kernel(block_dim=None)),
+    )
+
+
+def last_wave(subject: Subject) -> Verdict:
+    plan = subject.case.plan
+    cores = plan.block_dim
+    if len(plan) <= cores:
+        return "There is only one wave."
+    share, left = _even_share(plan), len(plan) % cores
+    if share >= EVEN_SHARE:
+        return f"The mean core does {share:.0%} of the busiest one's work."
+    wave = f"The last of {ceil_div(len(plan), cores)} waves has work for {left} of {cores} cores"
+    return Suspicion(
+        f"{wave if left else 'Work is uneven'}: the mean core does {share:.0%} of the busiest one's work.",
+        "Cut the work so that it comes out even.",
+        _rebalanced(subject, subject.case),
+    )
+
+
+def _even_share(plan: Plan) -> float:
+    items = plan.items
+    work = 1.0 * (items.row_end - items.row_begin) * (items.col_end - items.col_begin)
+    by_core = np.bincount(items.core, work * (items.k_end - items.k_begin))
+    return float(by_core.mean() / by_core.max())
+
+
+def _rebalanced(subject: Subject, case: GemmCase) -> list[GemmCase]:
+    """Other tiles of the same depth, more slices of K, and orders that deal tiles singly or cut the last."""
+    gemm, kernel = case.gemm, case.kernel
+    tiles = count_tiles(gemm, kernel)
+    finer = retiled(gemm, kernel, subject.soc, tile_k=kernel.tile_k)
+    most_tiles = 4 * max(tiles, subject.soc.cores)
+    fixes = subject.with_kernels(other for other in finer if count_tiles(gemm, other) <= most_tiles)
+    fixes += [case.with_kernel(split_k=slices) for slices in useful_splits(gemm, kernel)]
+    return [*fixes, case.with_schedule(Aswt()), case.with_schedule(NGroup())]
+
+
+def double_buffering(subject: Subject) -> Verdict:
+    kernel = subject.kernel
+    if min(kernel.buffers, kernel.l0_buffers) > 1:
+        return f"L1 has {kernel.buffers} buffers and L0 has {kernel.l0_buffers}, so copies overlap the cube."
+    where = "L1" if kernel.buffers == 1 else "L0A and L0B"
+    return Suspicion(
+        f"There is one buffer in {where}, so copies and the cube take turns.",
+        "Double-buffer.",
+        subject.nearest_tiles(lambda _: True, buffers=max(2, kernel.buffers), l0_buffers=2),
+    )
+
+
+def resident_operand(subject: Subject) -> Verdict:
+    gemm, kernel = subject.gemm, subject.kernel
+    if kernel.resident:
+        return f"{kernel.resident.upper()} already stays in L1."
+    rows, depth = extents(gemm)
+    sides = {"a": min(rows, kernel.tile_m), "b": min(gemm.n, kernel.tile_n) * gemm.weights}
+    strips = {"a": ceil_div(rows, kernel.tile_m), "b": ceil_div(gemm.n, kernel.tile_n)}
+    fixes, faults = [], []
+    for name, other in ("ab", "ba"):
+        # A core meets a strip again only if the strip crosses several tiles and the core has several.
+        reused = strips[other] > 1 and len(subject.case.plan) > subject.case.plan.block_dim
+        kernels = [
+            held
+            for tile_k in (kernel.tile_k, max(1, kernel.tile_k // 2))
+            for tile_m in dict.fromkeys((kernel.tile_m, min(kernel.tile_m, rows)))
+            if fits(gemm, held := kernel.replace(resident=name, tile_m=tile_m, tile_k=tile_k), subject.soc)
+        ]
+        if reused and kernels:
+            strip = format_bytes(sides[name] * depth * gemm.input_bits / 8)
+            faults.append(
+                f"A strip of {name.upper()} ({strip}) fits L1 whole, but is loaded "
+                f"{subject.times_loaded(name):.3g} times."
+            )
+            along = Spmd(inner="n" if name == "a" else "m"), (MGroup if name == "a" else NGroup)(1)
+            orders = (subject.case.schedule, *along)
+            fixes += [fix.with_schedule(order) for fix in subject.with_kernels(kernels) for order in orders]
+    if not fixes:
+        return "No strip of A or B both fits L1 and is needed twice by one core."
+    return Suspicion(" ".join(faults), "Keep it in L1 from one tile to the next.", fixes)
+
+
+def partial_sums(subject: Subject) -> Verdict:
+    plan = subject.case.plan
+    if PARTIAL_SUMS in subject.kernel.separate:
+        fault = "Each K panel's product is added to C in memory."
+        return Suspicion(fault, "Accumulate in L0C.", [_fused(subject, PARTIAL_SUMS)])
+    if plan.slices == 1:
+        return "Sums over K stay in L0C."
+    workspace = format_bytes(subject.result.operands["workspace"].written_bytes)
+    fewer = [slices for slices in useful_splits(subject.gemm, subject.kernel) if slices < plan.slices]
+    return Suspicion(
+        f"Split-K sends {plan.slices} partial sums of each tile ({workspace}) through memory.",
+        "Keep more of K in L0C.",
+        [subject.case.with_kernel(split_k=slices) for slices in fewer],
+    )
+
+
+def bias(subject: Subject) -> Verdict:
+    if BIAS_PASS in subject.kernel.separate:
+        fault = "A pass of its own reads and writes all of C to add the bias."
+        return Suspicion(fault, "Add it from the bias table.", [_fused(subject, BIAS_PASS)])
+    return "The bias is taken to come from the bias table." if subject.gemm.bias else "There is no bias."
+
+
+def quantisation(subject: Subject) -> Verdict:
+    if QUANT_PASS in subject.kernel.separate:
+        fault = "C is written unrounded, and a pass of its own reads it back to quantise it."
+        return Suspicion(fault, "Quantise in Fixpipe.", [_fused(subject, QUANT_PASS)])
+    return "Fixpipe is taken to quantise C." if subject.gemm.is_quantised else "C is not quantised."
+
+
+def _fused(subject: Subject, work: str) -> GemmCase:
+    return subject.case.with_kernel(separate=[other for other in subject.kernel.separate if other != work])
+
+
+# The size, shape and alignment of copies
+
+
+def small_copies(subject: Subject) -> Verdict:
+    gemm, soc, major = subject.gemm, subject.soc, subject.major_inputs
+
+    def small(kernel: Kernel) -> dict[str, int]:
+        copies = copies_of(gemm, kernel, soc)
+        return {name: size for name in major if (size := copies[name].size_bytes) < FULL_SPEED_COPY_BYTES}
+
+    if not (found := small(subject.kernel)):
+        return f"Loads move {_listed({name: subject.copies[name].size_bytes for name in major})} at a time."
+    return Suspicion(
+        f"Loads move only {_listed(found)} at a time; {format_bytes(FULL_SPEED_COPY_BYTES)} is the least "
+        "that reaches full bandwidth.",
+        "Load larger panels.",
+        subject.nearest_tiles(lambda kernel: not small(kernel)),
+    )
+
+
+def _listed(sizes_bytes: dict[str, int]) -> str:
+    return " and ".join(f"{format_bytes(size)} of {name.upper()}" for name, size in sizes_bytes.items())
+
+
+def row_copies(subject: Subject) -> Verdict:
+    case, soc = subject.case, subject.soc
+
+    def too_long(fix: GemmCase) -> list[str]:
+        copies = copies_of(fix.gemm, fix.kernel, soc).items()
+        return [
+            name for name, copy in copies if copy.strided and copy.pitch_elements > soc.max_pitch_elements
+        ]
+
+    looped = [name for name in "ab" if name in case.kernel.row_copies and subject.copies[name].strided]
+    long = too_long(case)
+    if not looped and not long:
+        return "One instruction copies each panel."
+    faults, remedies = [], []
+    if looped:
+        faults.append(f"The kernel copies {named(looped)} one row at a time.")
+        remedies.append("Copy each panel with one strided instruction.")
+        case = case.with_kernel(row_copies=())
+    fixes = [case]
+    if long:
+        faults.append(
+            f"The row pitch of {named(long)} passes the {soc.max_pitch_elements:,} elements that one "
+            "instruction can span, so rows are copied one by one."
+        )
+        remedies.append("Store long matrices so that the pitch is shorter.")
+        for name in long:
+            fixes += [fix.with_gemm(**way) for fix in fixes for way in _other_storage(name)]
+        fewest = min(len(too_long(fix)) for fix in fixes)
+        fixes = [fix for fix in fixes if len(too_long(fix)) == fewest]
+    priced = soc.row_copy_cycles > 0 and long != ["c"]
+    blind_spot = "" if priced else "The model has no cost for the extra instructions."
+    return Suspicion(" ".join(faults), " ".join(remedies), fixes, blind_spot)
+
+
+def _other_storage(operand: str) -> list[dict[str, object]]:
+    layouts = {"a": ("mk", "km"), "b": ("nk", "kn", "nz"), "c": ()}[operand]
+    dense: dict[str, object] = {f"ld{operand}": None}
+    return [dense | {f"{operand}_layout": layout} for layout in layouts] or [dense]
+
+
+def short_rows(subject: Subject) -> Verdict:
+    gemm, soc = subject.gemm, subject.soc
+    line = format_bytes(soc.line_size_bytes)
+    if not (short := short_inputs(gemm, subject.kernel, soc)):
+        return f"Every load reads runs of at least a line ({line}), or one whole block."
+    fixes = subject.nearest_tiles(lambda kernel: not short_inputs(gemm, kernel, soc))
+    # No tile that fits L0C has long rows both ways when A and B both lie across K.
+    for name in short:
+        if getattr(gemm, f"{name}_layout")[0] == "k":
+            fixes += [subject.case.with_gemm(**way) for way in _other_storage(name)]
+    return Suspicion(
+        f"Loads read rows of {_listed(short)}, but a request costs as much as a whole line ({line}).",
+        "Lengthen the side that lies along memory.",
+        fixes,
+    )
+
+
+def alignment(subject: Subject) -> Verdict:
+    line = subject.soc.line_size_bytes
+    copies = {name: copy for name, copy in subject.copies.items() if copy.strided}
+    pitches = [name for name, copy in copies.items() if copy.pitch_bytes % line]
+    offsets = [name for name in OPERAND_INDEX if subject.kernel.offset_of(name) % line]
+    starts = _misaligned_starts(subject, subject.kernel, set(copies) - set(pitches))
+    if not (pitches or offsets or starts):
+        return f"Pitches and starts are aligned to {line} B."
+    faults = [f"The row pitch of {name.upper()} is {copies[name].pitch_bytes:,} B." for name in pitches]
+    fixes, unseen = [subject.case], []
+    if offsets:
+        faults.append(f"The address of {named(offsets)} is off a boundary.")
+        unseen.append("a tensor's offset costs only the extra lines that it touches")
+    if starts:
+        faults.append(f"The tile cuts {named(starts)} in the middle of lines.")
+        fixes = subject.nearest_tiles(lambda kernel: not _misaligned_starts(subject, kernel, starts)) or fixes
+    if "c" in pitches + starts:
+        unseen.append("a store costs the same at any alignment")
+    return Suspicion(
+        " ".join(faults),
+        f"Align to {line} B.",
+        [_padded(subject, fix.with_kernel(offsets=(0, 0, 0)), pitches) for fix in fixes],
+        f"In the model, {', and '.join(unseen)}." if unseen else "",
+    )
+
+
+def _misaligned_starts(subject: Subject, kernel: Kernel, operands: Iterable[str]) -> list[str]:
+    """Those whose rows neither divide a line nor are whole lines, so that copies straddle lines."""
+    line, tensors = subject.soc.line_size_bytes, tensors_of(subject.gemm, 1)
+    copies = copies_of(subject.gemm, kernel, subject.soc)
+
+    def is_cut(name: str) -> bool:
+        tensor = tensors[OPERAND_INDEX[name]]
+        return bool(copies[name].row_bytes < tensor.rectangle(0, tensor.length, 0, tensor.depth).row_bytes)
+
+    return [
+        name
+        for name in sorted(operands)
+        if is_cut(name) and copies[name].row_bytes % line and line % copies[name].row_bytes
+    ]
+
+
+def pitch_conflict(subject: Subject) -> Verdict:
+    period = subject.soc.conflict_pitch_bytes
+    if not period:
+        return "No pitch is known to slow this chip."
+    found = [
+        name for name in "ab" if (copy := subject.copies[name]).strided and copy.pitch_bytes % period == 0
+    ]
+    if not found:
+        return f"No load's pitch is a multiple of {format_bytes(period)}."
+    return Suspicion(
+        f"The row pitch of {named(found)} is a multiple of {format_bytes(period)}, which slows loads.",
+        "Pad each row by one line.",
+        [_padded(subject, subject.case, found)],
+    )
+
+
+def _padded(subject: Subject, case: GemmCase, operands: list[str]) -> GemmCase:
+    """Each operand's pitch raised to the next whole line at which loads do not conflict."""
+    soc, pitches = subject.soc, {}
+    for name in operands:
+        pitch_bytes = align(subject.copies[name].pitch_bytes, soc.line_size_bytes)
+        if name != "c" and soc.conflict_pitch_bytes and pitch_bytes % soc.conflict_pitch_bytes == 0:
+            pitch_bytes += soc.line_size_bytes
+        bits = case.gemm.output_bits if name == "c" else case.gemm.input_bits
+        pitches[f"ld{name}"] = min(MAX_EXTENT, pitch_bytes * 8 // bits)
+    return case.with_gemm(**pitches)
+
+
+# The use of L2
+
+
+def _working_set_bytes(subject: Subject) -> int:
+    return sum(subject.distinct_bytes(name) for name in "abc" if name not in subject.kernel.bypass)
+
+
+def l2_order(subject: Subject) -> Verdict:
+    case, working_set, usable = subject.case, _working_set_bytes(subject), subject.case.usable_l2_bytes
+    sizes = f"The working set ({format_bytes(working_set)})"
+    if working_set <= usable:
+        return f"{sizes} fits L2 ({format_bytes(usable)})."
+    read = subject.result.memory_read_bytes
+    banded = subject.simulate(case.with_schedule(NGroup())).memory_read_bytes
+    sizes += f" overflows L2 ({format_bytes(usable)})"
+    if read <= WASTEFUL_TRAFFIC * banded:
+        return f"{sizes}, but the order keeps its strips there. `tune` may find a better width."
+    # Wider bands may be faster still, but lie near the cliff: they are for `tune` to judge.
+    safe = budget_of(subject.gemm, subject.kernel, subject.soc).strips_that_fit
+    widest = min(max(1, safe), case.grid.tiles_n)
+    return Suspicion(
+        f"{sizes}, and this order reads {format_bytes(read)} from memory where the recipe's reads "
+        f"{format_bytes(banded)}.",
+        "Walk the tiles in bands that stay in L2.",
+        [case.with_schedule(NGroup(width)) for width in range(1, min(widest, subject.soc.cores) + 1)],
+    )
+
+
+def bypass(subject: Subject) -> Verdict:
+    case, skipping = subject.case, set(subject.kernel.bypass)
+    if not subject.soc.l2_bypass:
+        return "This chip cannot bypass L2."
+    once = {name for name in "ab" if subject.times_loaded(name) < _READ_ONCE}
+    if wrong := sorted(skipping - once - {"c"}):
+        times = max(map(subject.times_loaded, wrong))
+        return Suspicion(
+            f"L2 is bypassed for {named(wrong)}, which the cores load up to {times:.3g} times.",
+            "Cache what is read again.",
+            [case.with_kernel(bypass=sorted(skipping - set(wrong)))],
+        )
+    if _working_set_bytes(subject) <= subject.case.usable_l2_bytes:
+        return "Nothing is pushed out of L2."
+    # As in MatMulV3, C is worth keeping out only if it would flush the whole of L2.
+    streaming = sorted(
+        (once | {"c"} if subject.distinct_bytes("c") > subject.case.usable_l2_bytes else once) - skipping
+    )
+    if not streaming:
+        return "No operand that is used only once passes through L2."
+    subsets = (some for count in range(len(streaming)) for some in combinations(streaming, count + 1))
+    size = format_bytes(sum(map(subject.distinct_bytes, streaming)))
+    return Suspicion(
+        f"Each byte of {named(streaming)} ({size}) is used once, yet takes room in L2.",
+        "Bypass L2 for it.",
+        [case.with_kernel(bypass=sorted(skipping.union(some))) for some in subsets],
+        "" if streaming == ["c"] else "The model does not count what it displaces that later launches need.",
+    )
+
+
+def same_address(subject: Subject) -> Verdict:
+    if subject.kernel.shuffle_k:
+        return "Each core starts at a different K panel."
+    allowed = max(2, subject.soc.cores // CORES_PER_SHARER)
+    sharers = dict(zip("ab", np.median(count_sharers(subject.case.plan, 0), axis=0), strict=True))
+    count, operand = max((int(sharers[name]), name) for name in subject.major_inputs)
+    if count <= allowed:
+        return f"Cores that read one panel at once: typically {count}, and up to {allowed} is harmless."
+    return Suspicion(
+        f"{count} cores read the same panel of {operand.upper()} at once, and wait for one another.",
+        "Start each core at a different K panel (ShuffleK).",
+        [subject.case.with_kernel(shuffle_k=True)],
+    )
+
+
+CHECKS: dict[str, Check] = {
+    "block-dim": block_dim,
+    "l2-order": l2_order,
+    "last-wave": last_wave,
+    "small-copies": small_copies,
+    "row-copies": row_copies,
+    "alignment": alignment,
+    "pitch-conflict": pitch_conflict,
+    "short-rows": short_rows,
+    "double-buffering": double_buffering,
+    "resident-operand": resident_operand,
+    "partial-sums": partial_sums,
+    "bias": bias,
+    "quantisation": quantisation,
+    "bypass": bypass,
+    "same-address": same_address,
+}

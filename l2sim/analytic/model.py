@@ -17,12 +17,12 @@ from l2sim.analytic.waves import run_phase
 from l2sim.cases.gemm import GemmCase
 from l2sim.engines.costs import TICKS_PER_CYCLE, Floats, memory_ticks_per_line
 from l2sim.errors import InputError
-from l2sim.hardware.soc import Soc
+from l2sim.hardware import Soc
 from l2sim.program.lowering import REDUCING, first_rounds, holds_resident, multiplying, pipeline_of
 from l2sim.program.program import CROWDED_OPERANDS
 from l2sim.program.sharing import count_sharers
 from l2sim.program.tensors import OPERANDS, WORKSPACE, C
-from l2sim.workload.arithmetic import Ints
+from l2sim.workload import Ints
 
 MAX_TICKS = 2**52  # so that counters summed over all cores fit 64 bits
 

@@ -11,10 +11,10 @@ import numpy as np
 from l2sim.analytic.records import Rules
 from l2sim.engines.compiling import Record, inlined
 from l2sim.engines.costs import Floats, costs_of
-from l2sim.hardware.soc import Soc
+from l2sim.hardware import Soc
 from l2sim.program.program import CROWDED_OPERANDS, UPDATE, Phase, Table
 from l2sim.program.tensors import SIDES
-from l2sim.workload.arithmetic import Ints
+from l2sim.workload import Ints
 
 _NEGLIGIBLE = 0.02
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from l2sim.engines.costs import Floats
 from l2sim.program.program import Table
-from l2sim.workload.arithmetic import Ints
+from l2sim.workload import Ints
 
 NEVER = 0  # the level of a strip that has not been used
 

@@ -10,7 +10,7 @@ from l2sim.engines.costs import Floats, us_per_tick
 from l2sim.engines.tally import COUNTS, Tally
 from l2sim.program.tensors import OPERANDS
 from l2sim.results import Explanation, MissCurve, Reuse
-from l2sim.workload.arithmetic import Ints
+from l2sim.workload import Ints
 
 
 def sets_sway(case: GemmCase, start: str) -> float:

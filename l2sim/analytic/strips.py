@@ -14,12 +14,12 @@ from typing import Any, NamedTuple
 import numpy as np
 from cachetools import FIFOCache, cached
 
-from l2sim.hardware.soc import Soc
+from l2sim.hardware import Soc
 from l2sim.program.lowering import ShapeBuilder, Steps, corner_of, distinct_rows, idle_phase, item_sizes
 from l2sim.program.program import Phase, Table
 from l2sim.program.tensors import COLUMN_VECTORS, OPERANDS, SIDES, WORKSPACE, C, Tensor, allocate, tensors_of
 from l2sim.schedules.plan import Items, Plan
-from l2sim.workload.arithmetic import Ints, align, ceil_div
+from l2sim.workload import Ints, align, ceil_div
 
 _LARGE_TILES = 2**16
 

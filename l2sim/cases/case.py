@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple, Protocol
 
-from l2sim.hardware.soc import Soc
+from l2sim.hardware import Soc
 from l2sim.program.program import Program
 from l2sim.schedules.plan import Plan
 

@@ -7,9 +7,9 @@ from typing import Any
 from l2sim.cases.case import Description, Launches
 from l2sim.cases.gemm import GemmCase, lower_in_turn
 from l2sim.errors import InputError
-from l2sim.hardware.soc import Soc
+from l2sim.hardware import Soc
 from l2sim.schedules.plan import Plan
-from l2sim.workload.gemm import Gemm
+from l2sim.workload import Gemm
 
 
 class Chain(tuple[Gemm, ...]):

@@ -1,8 +1,6 @@
 """The chip as a run sees it: under an assumption, with its usable ways, and with the notes that it needs."""
 
-from l2sim.hardware import assumptions
-from l2sim.hardware.presets import SocLike, load_soc
-from l2sim.hardware.soc import Soc
+from l2sim.hardware import Soc, SocLike, assumptions, load_soc
 from l2sim.schedules.budget import SAFETY_RATIO
 
 

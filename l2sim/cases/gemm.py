@@ -8,7 +8,7 @@ from typing import Any
 from l2sim.cases.case import Description, Launches
 from l2sim.cases.chips import notes_on, usable_ways
 from l2sim.errors import InputError
-from l2sim.hardware.soc import Soc
+from l2sim.hardware import Soc
 from l2sim.program.lowering import check_pipeline, lower, padded_depth
 from l2sim.program.passes import split_off_passes, with_passes
 from l2sim.program.program import Program
@@ -20,9 +20,8 @@ from l2sim.schedules.families import ScheduleLike, as_schedule
 from l2sim.schedules.plan import Plan, count_tiles, make_plan, sub_tiled
 from l2sim.schedules.recipe import build_violations, cautions
 from l2sim.schedules.schedule import Grid, Schedule
-from l2sim.workload.arithmetic import align, ceil_div
+from l2sim.workload import Gemm, align, ceil_div
 from l2sim.workload.fit import check_fit, drains_per_tile
-from l2sim.workload.gemm import Gemm
 from l2sim.workload.kernel import DEFAULT_KERNEL, PARTIAL_SUMS, Kernel, KernelLike, load_kernel
 
 # A little over the peak resident memory that was measured on a million tiles, and on a million panels.

@@ -2,8 +2,8 @@
 
 from typing import Annotated
 
-from l2sim.advice.advice import CHECKS
 from l2sim.advice.advice import advise as advise_on
+from l2sim.advice.checks import CHECKS
 from l2sim.advice.findings import Advice, Finding, shown_gain
 from l2sim.cli.flags import Json, ModelFlags, ProblemFlags, RunFlags, ScheduleFlag, TargetFlags, Text, flag
 from l2sim.cli.output import (

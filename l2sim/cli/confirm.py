@@ -13,12 +13,12 @@ from l2sim.confirmation.agreement import NOT_MEASURED, Agreement, Confirmation, 
 from l2sim.confirmation.candidates import UPSTREAM_SHAPES
 from l2sim.devices import DeviceError, device_class
 from l2sim.errors import InputError
-from l2sim.hardware.assumptions import DEFAULT
+from l2sim.hardware import DEFAULT
 from l2sim.plots.drawing import check_plot_file, save_plot
 from l2sim.readers.shape_lists import ShapesLike, load_shapes
 from l2sim.settings.fields import parse_assignments
 from l2sim.settings.units import format_bandwidth, format_bytes
-from l2sim.workload.kernel import DEFAULT_KERNEL, load_kernel
+from l2sim.workload import DEFAULT_KERNEL, load_kernel
 
 DEVICE_FAILED = 1
 _WHERE, _RUN = "Where the times come from", "On a device"

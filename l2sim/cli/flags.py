@@ -14,16 +14,14 @@ from typer import Option
 from l2sim.cli.output import plain, progress_bar
 from l2sim.errors import InputError
 from l2sim.files.text import as_path
-from l2sim.hardware.presets import DEFAULT_SOC, load_soc
-from l2sim.hardware.soc import Soc
+from l2sim.hardware import DEFAULT_SOC, Soc, load_soc
 from l2sim.plots.drawing import check_picture, check_plot_file
 from l2sim.readers.shape_lists import load_shapes
 from l2sim.schedules.families import FAMILIES
 from l2sim.schedules.tilelang import gemm_from_grouped_layout
 from l2sim.settings.fields import parse_assignments, split_settings
+from l2sim.workload import DEFAULT_KERNEL, Gemm, Kernel, load_kernel
 from l2sim.workload.dtypes import DTYPES
-from l2sim.workload.gemm import Gemm
-from l2sim.workload.kernel import DEFAULT_KERNEL, Kernel, load_kernel
 from l2sim.workload.named_shapes import ShapeList
 
 # Values arrive as text, so that the library checks them and words its errors the same way for all callers.

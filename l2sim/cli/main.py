@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import typer
 
 import l2sim
-from l2sim.cli import advise, confirm, order, recipe, simulate, socs, studies, tune, validation
+from l2sim.cli import advise, confirm, lookups, simulate, studies, tune, validation
 from l2sim.cli.flags import with_flag_groups
 from l2sim.cli.output import plain
 from l2sim.errors import InputError
@@ -23,7 +23,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 for _command in (
-    *(tune.tune, simulate.simulate, advise.advise, recipe.recipe, order.order, socs.socs),
+    *(tune.tune, simulate.simulate, advise.advise, lookups.recipe, lookups.order, lookups.socs),
     *(studies.sweep, studies.size),
     *(confirm.confirm, validation.profile, validation.validate, validation.calibrate),
 ):

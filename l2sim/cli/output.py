@@ -15,7 +15,7 @@ from rich.table import Table
 from rich.text import Text
 
 from l2sim.results import Result
-from l2sim.running.progress import Progress
+from l2sim.running import Progress
 from l2sim.settings.units import format_bytes
 
 RESULT_COLUMNS = ("time us", "TFLOPS", "L2 hits", "mem read", "mem write", "limit")

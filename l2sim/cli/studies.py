@@ -38,7 +38,7 @@ from l2sim.studies.records import check_results_file
 from l2sim.studies.sizing import QUESTIONS, RAISE, Sizing, Trial, Upgrade
 from l2sim.studies.sweeps import Row, Sweep, repeat_sweep
 from l2sim.tuning.ranking import TIE
-from l2sim.workload.gemm import Gemm
+from l2sim.workload import Gemm
 from l2sim.workload.named_shapes import ShapeList
 
 _PANEL = "Study"

@@ -13,7 +13,7 @@ from l2sim.settings.units import format_bytes
 from l2sim.tuning.ranking import Layout, Ranking, TileCandidate, TileRanking, gains_over
 from l2sim.tuning.tile_space import KERNEL_AXES
 from l2sim.tuning.tiles import ACC, BUFFERS, FLOOR, MAT, VEC, Use
-from l2sim.workload.gemm import Gemm
+from l2sim.workload import Gemm
 
 _PANEL = "Tile search"
 _NAMED_REJECTS = 2

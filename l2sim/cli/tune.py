@@ -29,7 +29,7 @@ from l2sim.cli.output import (
 from l2sim.cli.tiles import TileFlags, print_tile_ranking, write_short_list
 from l2sim.errors import InputError
 from l2sim.files.text import check_writable
-from l2sim.hardware.assumptions import DEFAULT
+from l2sim.hardware import DEFAULT
 from l2sim.plots.drawing import check_plot_file, save_plot
 from l2sim.schedules.bands import NGroup
 from l2sim.tuning.exports import check_export

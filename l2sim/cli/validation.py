@@ -21,7 +21,7 @@ from l2sim.cli.flags import (
 from l2sim.cli.output import cell, print_json, print_known, print_table, say, say_labelled, say_notes
 from l2sim.errors import InputError
 from l2sim.files.text import check_writable
-from l2sim.hardware.soc import Soc
+from l2sim.hardware import Soc
 from l2sim.plots.drawing import check_plot_file, save_plot
 from l2sim.results import PIPES
 from l2sim.schedules.families import DEFAULT_SCHEDULE

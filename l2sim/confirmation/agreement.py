@@ -15,19 +15,16 @@ from typing import Any
 from l2sim.cases.gemm import GemmCase
 from l2sim.confirmation.candidates import OwnSchedules, Repeats, by_problem, case_of, distinct, is_recipe
 from l2sim.confirmation.timings import MIN_ROUNDS, Timing, timings_of_repeats
-from l2sim.hardware.soc import Soc
+from l2sim.hardware import Soc
 from l2sim.readers.measurements import TIME, Measurement
 from l2sim.results import Result
-from l2sim.running.model import Model
-from l2sim.running.progress import Progress
-from l2sim.running.runner import Runner
+from l2sim.running import Model, Progress, Runner
 from l2sim.schedules.bands import NGroup
 from l2sim.settings.values import integer, number, optional
 from l2sim.tabular import Frame, Tabular, frame_of
 from l2sim.tuning.ranking import TIE
 from l2sim.validation.scoring import APART, RIGHT, TIED, WRONG, judge_pair
-from l2sim.workload.gemm import Gemm
-from l2sim.workload.kernel import Kernel
+from l2sim.workload import Gemm, Kernel
 
 CONFIRMED, REFUTED, TOO_NOISY, NOT_MEASURED = "confirmed", "refuted", "too noisy to tell", "not measured"
 _WRONG_SHARE = 0.1

@@ -8,12 +8,9 @@ from statistics import median
 from l2sim.cases.gemm import GemmCase
 from l2sim.devices import Device
 from l2sim.errors import InputError
-from l2sim.hardware.assumptions import DEFAULT, open_assumptions
-from l2sim.hardware.soc import Soc
+from l2sim.hardware import DEFAULT, Soc, open_assumptions
 from l2sim.readers.measurements import Measurement
-from l2sim.running.model import Model
-from l2sim.running.progress import Progress, part_of
-from l2sim.running.runner import Runner
+from l2sim.running import Model, Progress, Runner, part_of
 from l2sim.schedules.bands import NGroup
 from l2sim.schedules.families import parse_schedule
 from l2sim.schedules.schedule import Schedule
@@ -21,8 +18,7 @@ from l2sim.tuning.goals import Safest
 from l2sim.tuning.ranking import TIE, Candidate
 from l2sim.tuning.search import Search
 from l2sim.tuning.widths import THOROUGH, rank_schedules
-from l2sim.workload.gemm import Gemm
-from l2sim.workload.kernel import Kernel
+from l2sim.workload import Gemm, Kernel
 
 RECIPE, CALIBRATION = "recipe", "calibration"  # in the `role` column
 MAX_SHAPES = 256
@@ -140,7 +136,7 @@ class CandidatePicker:
                 if not row.kernel.is_plain:
                     raise InputError(
                         "no device kernel has kernel.separate, kernel.row_copies or kernel.offsets; leave "
-                        "them out, or time your own kernel with write_candidates"
+                        "them out, or write the candidates to a file and time your own kernel"
                     )
                 self.device.check(row.gemm, row.kernel)
                 kept.append(row)
@@ -153,10 +149,10 @@ class CandidatePicker:
 
 
 def telling_widths(
-    gemm: Gemm, soc: Soc, kernel: Kernel, start: str, progress: Progress | None, runner: Runner | None = None
+    gemm: Gemm, soc: Soc, kernel: Kernel, start: str, progress: Progress | None, runner: Runner
 ) -> list[str]:
     """The recipe's, those that `tune` would try, those that part its assumptions, and a spread of others."""
-    runner, model = runner or Runner(), Model(start=start)
+    model = Model(start=start)
     ranking = rank_schedules(runner, gemm, soc, NGroup.family, kernel, model, part_of(progress, 0, 0.7))
     every = list(ranking.candidates)
     # tune screens for capacity, but only its finalists show the teeth that come of waiting for a fetch.

@@ -17,22 +17,17 @@ from l2sim.confirmation.harness import MAX_ROUNDS, Harness
 from l2sim.confirmation.timings import MIN_ROUNDS
 from l2sim.errors import InputError
 from l2sim.files.text import PathLike, as_path, check_writable
-from l2sim.hardware.assumptions import DEFAULT
-from l2sim.hardware.presets import DEFAULT_SOC, SocLike, load_soc
-from l2sim.hardware.soc import Soc
+from l2sim.hardware import DEFAULT, DEFAULT_SOC, Soc, SocLike, load_soc
 from l2sim.readers.measurements import Measurement, read_measurements, write_measurements
 from l2sim.readers.shape_lists import ShapesLike, load_shapes
-from l2sim.running.model import Model
-from l2sim.running.progress import Progress, part_of
-from l2sim.running.runner import open_runner
+from l2sim.running import Model, Progress, open_runner, part_of
 from l2sim.schedules.bands import NGroup
 from l2sim.schedules.custom import Custom
 from l2sim.schedules.families import ScheduleLike, as_schedule
 from l2sim.schedules.schedule import Schedule
 from l2sim.settings.fields import split_settings
 from l2sim.settings.values import as_list, integer, optional
-from l2sim.workload.gemm import Gemm
-from l2sim.workload.kernel import DEFAULT_KERNEL, Kernel, KernelLike, load_kernel
+from l2sim.workload import DEFAULT_KERNEL, Gemm, Kernel, KernelLike, load_kernel
 
 UPSTREAM = "upstream"
 

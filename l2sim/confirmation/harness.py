@@ -13,9 +13,9 @@ from l2sim.confirmation.timings import MIN_ROUNDS, timings_of_rounds
 from l2sim.devices import Device, DeviceError, device_class
 from l2sim.errors import InputError
 from l2sim.files.text import PathLike
-from l2sim.hardware.soc import Soc
+from l2sim.hardware import Soc
 from l2sim.readers.measurements import Measurement, write_measurements
-from l2sim.running.progress import Progress, part_of
+from l2sim.running import Progress, part_of
 from l2sim.schedules.plan import Plan
 from l2sim.version import __version__
 

@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from l2sim.hardware.soc import MAX_CORES, Soc
 from l2sim.program.program import COMPUTE, READ, TRANSFER, Phase, Table
-from l2sim.workload.arithmetic import ceil_div
+from l2sim.workload import ceil_div
 
 TICKS_PER_CYCLE = 64
 MAX_TICKS = (2**63 - 1) >> MAX_CORES.bit_length()  # an event holds its tick, core and pipe in 64 bits

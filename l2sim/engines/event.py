@@ -16,7 +16,7 @@ from l2sim.engines.memory.interface import Service
 from l2sim.engines.tally import CoreTicks, Log, OnSlice, integer_columns
 from l2sim.hardware.soc import MAX_CORES
 from l2sim.program.program import A_SLOT, B_SLOT, NO_ITEM, Phase, Pipeline, Table
-from l2sim.workload.arithmetic import Ints
+from l2sim.workload import Ints
 from l2sim.workload.kernel import MAX_BUFFERS
 
 # An event is one integer, so that the smallest is the earliest, with ties in (core, pipe) order.

@@ -9,7 +9,7 @@ from l2sim.engines.costs import MAX_TICKS, TICKS_PER_CYCLE, Costs, costs_of, mem
 from l2sim.engines.memory.interface import MAX_SPANNED_LINES, MemorySystem
 from l2sim.engines.tally import CoreTicks, Log, Tally
 from l2sim.errors import InputError
-from l2sim.hardware.soc import Soc
+from l2sim.hardware import Soc
 from l2sim.program.program import Phase, Program
 
 MAX_TRANSFERS = 2**32

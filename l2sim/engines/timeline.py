@@ -11,9 +11,9 @@ import numpy as np
 from l2sim.engines.costs import TICKS_PER_CYCLE, Floats, us_per_tick
 from l2sim.engines.machine import Machine
 from l2sim.engines.tally import Log, integer_columns
-from l2sim.hardware.soc import Soc
+from l2sim.hardware import Soc
 from l2sim.program.program import READ, Phase, Program, Table
-from l2sim.workload.arithmetic import Ints
+from l2sim.workload import Ints
 
 SAMPLES = 400  # of each counter
 EARLIER = "earlier launch"

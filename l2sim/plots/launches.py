@@ -22,7 +22,7 @@ from l2sim.schedules.budget import LARGE_STRIP_SAFETY_RATIO, SAFETY_RATIO
 from l2sim.schedules.plan import Items, Plan
 from l2sim.settings.units import MIB, format_bandwidth
 from l2sim.simulation import miss_curve
-from l2sim.workload.arithmetic import Ints, ceil_div
+from l2sim.workload import Ints, ceil_div
 
 MAX_DRAWN_TILES = 2**17
 _MAX_NUMBERED_SIDE = 20

@@ -8,9 +8,9 @@ from l2sim.cases.gemm import GemmCase
 from l2sim.engines.timeline import Timeline
 from l2sim.errors import InputError
 from l2sim.results import Result
-from l2sim.running.model import Model
+from l2sim.running import Model
 from l2sim.schedules.plan import Plan
-from l2sim.workload.gemm import Gemm
+from l2sim.workload import Gemm
 
 
 def case_of(result: object) -> Case:

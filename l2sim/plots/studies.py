@@ -15,8 +15,7 @@ from l2sim.settings.values import BANDWIDTH, CLOCK
 from l2sim.studies.axes import show, target_of
 from l2sim.studies.sizing import RAISE, Sizing, Trial
 from l2sim.studies.sweeps import Row, Sweep
-from l2sim.workload.arithmetic import ceil_div
-from l2sim.workload.gemm import Gemm
+from l2sim.workload import Gemm, ceil_div
 
 _UNITS_BY_ENDING = {
     ("_per_cycle",): "B/cycle",

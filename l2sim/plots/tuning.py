@@ -9,7 +9,7 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
 from l2sim.errors import InputError
-from l2sim.hardware.assumptions import DEFAULT
+from l2sim.hardware import DEFAULT
 from l2sim.plots import style
 from l2sim.plots.rerun import work_of
 from l2sim.schedules.bands import NGroup

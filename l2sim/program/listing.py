@@ -6,8 +6,7 @@ from typing import Any
 import numpy as np
 
 from l2sim.errors import InputError
-from l2sim.hardware.presets import DEFAULT_SOC, SocLike, load_soc
-from l2sim.hardware.soc import Soc
+from l2sim.hardware import DEFAULT_SOC, Soc, SocLike, load_soc
 from l2sim.program.lowering import lower
 from l2sim.program.passes import split_off_passes
 from l2sim.program.program import Phase
@@ -15,8 +14,7 @@ from l2sim.program.tensors import OPERANDS, SIDES, WORKSPACE, C
 from l2sim.schedules.aswt import Aswt
 from l2sim.schedules.families import DEFAULT_SCHEDULE, ScheduleLike, as_schedule
 from l2sim.schedules.plan import Items, Plan, make_plan, sub_tiled
-from l2sim.workload.gemm import Gemm
-from l2sim.workload.kernel import DEFAULT_KERNEL, KernelLike, load_kernel
+from l2sim.workload import DEFAULT_KERNEL, Gemm, KernelLike, load_kernel
 
 MAX_LISTED_ACCESSES = 2**21
 

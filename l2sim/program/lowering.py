@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from l2sim.errors import InputError
-from l2sim.hardware.soc import Soc
+from l2sim.hardware import Soc
 from l2sim.program.program import (
     A_SLOT,
     B_SLOT,
@@ -28,9 +28,7 @@ from l2sim.program.program import (
 from l2sim.program.sharing import count_sharers, mark_exclusive
 from l2sim.program.tensors import COLUMN_VECTORS, OPERANDS, SIDES, WORKSPACE, C, Tensor, allocate, tensors_of
 from l2sim.schedules.plan import Items, Plan
-from l2sim.workload.arithmetic import Ints, align, ceil_div
-from l2sim.workload.gemm import Gemm
-from l2sim.workload.kernel import Kernel
+from l2sim.workload import Gemm, Ints, Kernel, align, ceil_div
 
 MAX_STEPS = 2**22
 REDUCING = Pipeline(a_slots=2, b_slots=2, accumulators=2)

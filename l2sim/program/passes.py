@@ -4,12 +4,12 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from l2sim.errors import InputError
-from l2sim.hardware.soc import Soc
+from l2sim.hardware import Soc
 from l2sim.program.lowering import ShapeBuilder, reduction_phase
 from l2sim.program.program import Phase, Program
 from l2sim.program.tensors import BIAS, QUANT_SCALE, WORKSPACE, A, B, C, allocate, tensors_of
 from l2sim.schedules.plan import Plan, cut_items
-from l2sim.workload.gemm import Gemm
+from l2sim.workload import Gemm
 from l2sim.workload.kernel import BIAS_PASS, MAX_OFFSET_BYTES, PARTIAL_SUMS, PLAIN, QUANT_PASS, Kernel
 
 OPERAND_INDEX = {"a": A, "b": B, "c": C}

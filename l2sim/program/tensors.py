@@ -6,9 +6,8 @@ from typing import Any, NamedTuple
 from l2sim.errors import InputError
 from l2sim.program.program import MAX_LINES
 from l2sim.settings.units import format_bytes
-from l2sim.workload.arithmetic import align, ceil_div
+from l2sim.workload import Gemm, align, ceil_div
 from l2sim.workload.dtypes import ACCUMULATOR_BYTES, FRACTAL_ROWS, MX_BLOCK, QUANT_SCALE_BYTES
-from l2sim.workload.gemm import Gemm
 
 OPERANDS = ("A", "B", "C", "workspace", "A_scale", "B_scale", "bias", "quant_scale")
 A, B, C, WORKSPACE, A_SCALE, B_SCALE, BIAS, QUANT_SCALE = range(len(OPERANDS))

@@ -11,8 +11,7 @@ from l2sim.readers.operands import plain_dtype
 from l2sim.settings.fields import Settings, setting
 from l2sim.settings.presets import Figures, PresetReader, bundled
 from l2sim.settings.values import SWITCH, TEXT, integer, optional, several
-from l2sim.workload import dtypes
-from l2sim.workload.arithmetic import ceil_div
+from l2sim.workload import ceil_div, dtypes
 from l2sim.workload.gemm import EXTENT, MAX_EXTENT, MAX_GROUPS, Gemm
 from l2sim.workload.named_shapes import Shape, even_split
 

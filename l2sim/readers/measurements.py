@@ -12,16 +12,15 @@ from l2sim.cases.streams import Read, StreamCase, Streams
 from l2sim.errors import InputError
 from l2sim.files.tables import Row, Table, column_key, read_table, write_table
 from l2sim.files.text import PathLike, as_path, check_format
+from l2sim.hardware import Soc
 from l2sim.hardware.presets import load_soc, preset_names, write_soc
-from l2sim.hardware.soc import Soc
 from l2sim.results import PIPES
 from l2sim.running.model import START
 from l2sim.schedules.bands import NGroup
 from l2sim.schedules.families import DEFAULT_SCHEDULE, parse_schedule
 from l2sim.settings.presets import bundled
 from l2sim.settings.values import integer, number, optional
-from l2sim.workload.gemm import Gemm
-from l2sim.workload.kernel import DEFAULT_KERNEL, Kernel, load_kernel
+from l2sim.workload import DEFAULT_KERNEL, Gemm, Kernel, load_kernel
 from l2sim.workload.named_shapes import stated
 
 FORMAT_VERSION = 1

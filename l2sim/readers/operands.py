@@ -5,8 +5,7 @@ from math import prod
 from typing import Any
 
 from l2sim.errors import InputError
-from l2sim.workload import dtypes
-from l2sim.workload.arithmetic import align
+from l2sim.workload import align, dtypes
 from l2sim.workload.gemm import MAX_GROUPS, Gemm
 from l2sim.workload.named_shapes import even_split
 

@@ -22,7 +22,7 @@ from l2sim.readers.measurements import Measurement
 from l2sim.readers.operands import StoredTensor, recover
 from l2sim.results import PIPES
 from l2sim.settings.values import Kind, integer, number, several
-from l2sim.workload.gemm import Gemm
+from l2sim.workload import Gemm
 from l2sim.workload.named_shapes import Skipped
 
 MAX_FOLDERS = 20_000

@@ -10,15 +10,13 @@ from typing import Any
 from l2sim.errors import InputError, unknown
 from l2sim.files.tables import Row, read_table
 from l2sim.files.text import PathLike, parse_toml
-from l2sim.hardware.presets import load_soc
+from l2sim.hardware import load_soc
 from l2sim.hardware.soc import MAX_CORES
 from l2sim.readers.measurements import RATIO_COLUMNS, CopyTest, Measurement, measured_in, rows_of
 from l2sim.schedules.families import parse_schedule
 from l2sim.settings.presets import FORMAT_VERSION
 from l2sim.settings.values import choice, integer, optional
-from l2sim.workload.arithmetic import ceil_div
-from l2sim.workload.gemm import EXTENT, Gemm
-from l2sim.workload.kernel import DEFAULT_KERNEL, Kernel, load_kernel
+from l2sim.workload import DEFAULT_KERNEL, EXTENT, Gemm, Kernel, ceil_div, load_kernel
 
 HEADERS = (("source_id", "m", "n", "k", "schedule"), ("source_id", "experiment"))
 

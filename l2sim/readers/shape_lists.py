@@ -15,7 +15,7 @@ from l2sim.readers.measurements import GEMM_HEADERS
 from l2sim.readers.perf_cases import read_perf_cases
 from l2sim.readers.profiler import is_profile, read_profile
 from l2sim.settings.values import integer, several
-from l2sim.workload.gemm import EXTENT, Gemm
+from l2sim.workload import EXTENT, Gemm
 from l2sim.workload.named_shapes import COUNT, MAX_SHAPES, Shape, ShapeList, Skipped, skipping
 
 FORMAT_VERSION = 1

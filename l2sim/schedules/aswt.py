@@ -11,8 +11,7 @@ from l2sim.schedules.bands import band_walk
 from l2sim.schedules.schedule import Bounds, Grid, Order, Schedule
 from l2sim.settings.fields import setting
 from l2sim.settings.values import optional
-from l2sim.workload.arithmetic import ceil_div
-from l2sim.workload.gemm import EXTENT
+from l2sim.workload import EXTENT, ceil_div
 
 _SHORTEST_ROW_BITS = 128 * 8
 

@@ -13,7 +13,7 @@ import numpy as np
 from l2sim.errors import InputError, unknown
 from l2sim.files.text import as_path
 from l2sim.schedules.schedule import MAX_TILES, Grid, Order, Schedule
-from l2sim.workload.arithmetic import Ints
+from l2sim.workload import Ints
 
 OrderFunction = Callable[..., Iterable[Any]]
 _FORMS = "it must return (m, n) pairs of whole numbers, or one list of such pairs for each core"

@@ -13,8 +13,7 @@ from l2sim.schedules.schedule import Grid, Order, Schedule, positions_in_runs, r
 from l2sim.settings.fields import setting
 from l2sim.settings.units import MIB
 from l2sim.settings.values import integer, optional
-from l2sim.workload.arithmetic import Ints, align, ceil_div
-from l2sim.workload.gemm import EXTENT
+from l2sim.workload import EXTENT, Ints, align, ceil_div
 
 _TRUSTED_BYTES = 100 * MIB
 _REFERENCE_L2_BYTES = 192 * MIB

@@ -8,12 +8,10 @@ from typing import NamedTuple
 import numpy as np
 
 from l2sim.errors import InputError
-from l2sim.hardware.soc import Soc
+from l2sim.hardware import Soc
 from l2sim.schedules.schedule import MAX_TILES, Grid, Schedule, find_fault, positions_in_runs
-from l2sim.workload.arithmetic import Ints, ceil_div
+from l2sim.workload import Gemm, Ints, Kernel, ceil_div
 from l2sim.workload.fit import sub_tile
-from l2sim.workload.gemm import Gemm
-from l2sim.workload.kernel import Kernel
 
 
 class Items(NamedTuple):

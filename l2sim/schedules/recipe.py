@@ -4,15 +4,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from l2sim.errors import InputError
-from l2sim.hardware.presets import DEFAULT_SOC, SocLike, load_soc
-from l2sim.hardware.soc import Soc
+from l2sim.hardware import DEFAULT_SOC, Soc, SocLike, load_soc
 from l2sim.schedules.budget import Budget, budget_of
 from l2sim.schedules.plan import count_tiles
 from l2sim.settings.units import format_bytes
-from l2sim.workload.arithmetic import ceil_div
+from l2sim.workload import DEFAULT_KERNEL, Gemm, Kernel, KernelLike, ceil_div, load_kernel
 from l2sim.workload.fit import check_fit
-from l2sim.workload.gemm import Gemm
-from l2sim.workload.kernel import DEFAULT_KERNEL, Kernel, KernelLike, load_kernel
 
 STEP_K = 4
 _FEW_WAVES = 2

@@ -11,9 +11,8 @@ from l2sim.errors import InputError
 from l2sim.schedules.schedule import MAX_TILES, Grid, Order, Schedule, find_fault, name_tiles, row_major
 from l2sim.settings.fields import setting
 from l2sim.settings.values import SWITCH, Kind, choice, integer
-from l2sim.workload.arithmetic import Ints, align, ceil_div
+from l2sim.workload import DEFAULT_KERNEL, Ints, Kernel, KernelLike, align, ceil_div, load_kernel
 from l2sim.workload.gemm import DEFAULT_ALIGNMENT, EXTENT, GROUP_SIZES, Gemm
-from l2sim.workload.kernel import DEFAULT_KERNEL, Kernel, KernelLike, load_kernel
 
 _PANEL_TILES = 32
 _K_ALIGNMENT = 64

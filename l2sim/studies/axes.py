@@ -9,15 +9,14 @@ from numbers import Real
 from typing import Any, NamedTuple
 
 from l2sim.errors import InputError, unknown
-from l2sim.hardware.assumptions import DEFAULT
+from l2sim.hardware import DEFAULT
 from l2sim.hardware.soc import MAX_L2_LINES, UNSETTLED, Soc
 from l2sim.running.model import CACHE, ENGINE, START
 from l2sim.schedules.families import FAMILIES
 from l2sim.settings import units
 from l2sim.settings.fields import Settings
 from l2sim.settings.values import TEXT, Kind, choice, either, integer
-from l2sim.workload.gemm import Gemm
-from l2sim.workload.kernel import Kernel, load_kernel
+from l2sim.workload import Gemm, Kernel, load_kernel
 
 MAX_VALUES = 100_000
 WHOLE = ("soc", "kernel", "schedule")

@@ -17,7 +17,7 @@ from l2sim.errors import InputError
 from l2sim.files.documents import parse_json, read_json
 from l2sim.files.tables import write_table
 from l2sim.files.text import PathLike, as_path, check_format, check_writable, replacing, suffix_of, write_text
-from l2sim.hardware.soc import Soc
+from l2sim.hardware import Soc
 from l2sim.running.checkpoints import FORMAT_VERSION, Header, read_header
 from l2sim.schedules.custom import Custom
 from l2sim.schedules.families import parse_schedule
@@ -26,7 +26,7 @@ from l2sim.settings.presets import Figure, Origin
 from l2sim.settings.values import TEXT
 from l2sim.studies.study import Part, Study
 from l2sim.version import __version__
-from l2sim.workload.gemm import Gemm
+from l2sim.workload import Gemm
 from l2sim.workload.kernel import PLAIN, Kernel
 from l2sim.workload.named_shapes import COUNT
 

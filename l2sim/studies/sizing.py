@@ -8,13 +8,10 @@ from typing import Any
 
 from l2sim.errors import InputError
 from l2sim.files.text import PathLike
-from l2sim.hardware.assumptions import DEFAULT
-from l2sim.hardware.presets import DEFAULT_SOC, SocLike
-from l2sim.hardware.soc import Soc
+from l2sim.hardware import DEFAULT, DEFAULT_SOC, Soc, SocLike
 from l2sim.results import Totals
+from l2sim.running import Progress, Runner, open_runner, part_of
 from l2sim.running.checkpoints import FORMAT_VERSION
-from l2sim.running.progress import Progress, part_of
-from l2sim.running.runner import Runner, open_runner
 from l2sim.schedules.families import DEFAULT_SCHEDULE, ScheduleLike
 from l2sim.settings.units import format_bandwidth, format_bytes
 from l2sim.settings.values import Kind, choice, number, several
@@ -22,7 +19,7 @@ from l2sim.studies.axes import values_of
 from l2sim.studies.records import header_of, record_of
 from l2sim.studies.study import Point, Study, WorkloadLike, check_runs, load_workload
 from l2sim.tabular import Frame, Tabular, frame_of
-from l2sim.workload.kernel import DEFAULT_KERNEL, KernelLike
+from l2sim.workload import DEFAULT_KERNEL, KernelLike
 
 RAISE = 0.25  # each resource is raised by this share, to compare them
 QUESTIONS = ("l2", "bandwidth", "frontier", "upgrade")

@@ -12,24 +12,20 @@ from l2sim.cases.chips import analytic_limits, chip_for, notes_on
 from l2sim.cases.gemm import GemmCase
 from l2sim.cases.streams import Read, StreamCase, Streams, StreamsLike, Write
 from l2sim.errors import InputError
+from l2sim.hardware import Soc, SocLike
 from l2sim.hardware.assumptions import DEFAULT, assume, open_assumptions
-from l2sim.hardware.presets import SocLike
-from l2sim.hardware.soc import Soc
 from l2sim.readers.shape_lists import ShapesLike, load_shapes
 from l2sim.results import Totals, totals_of
+from l2sim.running import Model, Progress, Runner, part_of
 from l2sim.running.checkpoints import compact
 from l2sim.running.jobs import check_memory
-from l2sim.running.model import Model
-from l2sim.running.progress import Progress, part_of
-from l2sim.running.runner import Runner
 from l2sim.schedules.custom import Custom
 from l2sim.schedules.families import DEFAULT_SCHEDULE, ScheduleLike, as_schedule, family_named
 from l2sim.schedules.schedule import Schedule
 from l2sim.settings.values import SWITCH, TEXT, several
 from l2sim.studies.axes import MODEL, target_of
 from l2sim.tuning.widths import retuned
-from l2sim.workload.gemm import Gemm
-from l2sim.workload.kernel import Kernel, KernelLike, load_kernel
+from l2sim.workload import Gemm, Kernel, KernelLike, load_kernel
 from l2sim.workload.named_shapes import MAX_SHAPES
 
 MAX_RUNS = 1_000_000

@@ -9,19 +9,17 @@ from typing import Any
 
 from l2sim.errors import InputError
 from l2sim.files.text import PathLike, located
-from l2sim.hardware.assumptions import DEFAULT
-from l2sim.hardware.presets import DEFAULT_SOC, SocLike
+from l2sim.hardware import DEFAULT, DEFAULT_SOC, SocLike
 from l2sim.results import Totals
+from l2sim.running import Progress, open_runner
 from l2sim.running.checkpoints import FORMAT_VERSION
-from l2sim.running.progress import Progress
-from l2sim.running.runner import open_runner
 from l2sim.schedules.families import DEFAULT_SCHEDULE, ScheduleLike
 from l2sim.studies.axes import target_of, values_of
 from l2sim.studies.records import as_data, header_of, read_inputs, record_of, save_results, study_from
 from l2sim.studies.study import Point, Study, WorkloadLike, check_runs, load_workload
 from l2sim.tabular import Frame, Tabular, frame_of
 from l2sim.version import __version__
-from l2sim.workload.kernel import DEFAULT_KERNEL, KernelLike
+from l2sim.workload import DEFAULT_KERNEL, KernelLike
 
 Axes = dict[str, list[Any]]
 Row = dict[str, Any]

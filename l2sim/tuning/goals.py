@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 from l2sim.cases.gemm import GemmCase
-from l2sim.hardware.assumptions import DEFAULT
+from l2sim.hardware import DEFAULT
 from l2sim.tuning.ranking import TIE
 from l2sim.workload.fit import drains_per_tile
 

@@ -10,13 +10,9 @@ from typing import Any
 from l2sim.cases.chips import chip_for
 from l2sim.errors import InputError
 from l2sim.files.text import PathLike
-from l2sim.hardware.assumptions import DEFAULT
-from l2sim.hardware.presets import DEFAULT_SOC, SocLike, load_soc
-from l2sim.hardware.soc import Soc
+from l2sim.hardware import DEFAULT, DEFAULT_SOC, Soc, SocLike, load_soc
 from l2sim.readers.shape_lists import ShapesLike, load_shapes
-from l2sim.running.model import Model
-from l2sim.running.progress import Progress, part_of
-from l2sim.running.runner import open_runner
+from l2sim.running import Model, Progress, open_runner, part_of
 from l2sim.schedules.bands import NGroup
 from l2sim.settings.values import as_list
 from l2sim.tabular import Frame, Tabular, frame_of
@@ -24,8 +20,7 @@ from l2sim.tuning import exports
 from l2sim.tuning.ranking import Ranking, TileCandidate, gains_over
 from l2sim.tuning.tile_search import rank_tiles
 from l2sim.tuning.widths import Schedules, rank_schedules
-from l2sim.workload.gemm import Gemm
-from l2sim.workload.kernel import DEFAULT_KERNEL, Kernel, KernelLike, load_kernel
+from l2sim.workload import DEFAULT_KERNEL, Gemm, Kernel, KernelLike, load_kernel
 from l2sim.workload.named_shapes import Shape, Skipped
 
 _NAMED_SHAPES = 3

@@ -6,13 +6,12 @@ from dataclasses import asdict, dataclass, field
 from typing import Any, TypeVar
 
 from l2sim.cases.gemm import GemmCase
-from l2sim.hardware.assumptions import DEFAULT
+from l2sim.hardware import DEFAULT
 from l2sim.results import Result
 from l2sim.tabular import Frame, Tabular, flattened_frame_of
 from l2sim.tuning.tiles import Use
-from l2sim.workload.arithmetic import align, ceil_div
+from l2sim.workload import Kernel, align, ceil_div
 from l2sim.workload.fit import sub_tile
-from l2sim.workload.kernel import Kernel
 
 TIE = 0.01  # times closer than this are not told apart
 _WORTH_TRYING = 3

@@ -10,12 +10,9 @@ from typing import NamedTuple, Protocol
 from l2sim.cases.chips import analytic_limits
 from l2sim.cases.gemm import GemmCase
 from l2sim.errors import InputError
-from l2sim.hardware.assumptions import DEFAULT
-from l2sim.hardware.soc import Soc
+from l2sim.hardware import DEFAULT, Soc
 from l2sim.results import Result
-from l2sim.running.model import Model
-from l2sim.running.progress import Progress, part_of
-from l2sim.running.runner import Runner
+from l2sim.running import Model, Progress, Runner, part_of
 from l2sim.tuning.goals import Goal, Times, worst_losses
 from l2sim.workload.kernel import PLAIN
 

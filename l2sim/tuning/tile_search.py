@@ -7,29 +7,22 @@ from l2sim.cases.chips import chip_for
 from l2sim.cases.gemm import GemmCase
 from l2sim.errors import InputError
 from l2sim.files.text import PathLike
-from l2sim.hardware.assumptions import DEFAULT, open_assumptions
-from l2sim.hardware.presets import DEFAULT_SOC, SocLike
-from l2sim.hardware.soc import Soc
+from l2sim.hardware import DEFAULT, DEFAULT_SOC, Soc, SocLike, open_assumptions
 from l2sim.program.passes import with_vector_pass
 from l2sim.results import launch_time_us
-from l2sim.running.model import Model
-from l2sim.running.progress import Progress
-from l2sim.running.runner import Runner, open_runner
+from l2sim.running import Model, Progress, Runner, open_runner
 from l2sim.schedules.bands import NGroup
 from l2sim.schedules.plan import cut_items
 from l2sim.schedules.schedule import Grid
-from l2sim.tuning.climbing import Climb, best_that_builds
 from l2sim.tuning.flags import flags_of
 from l2sim.tuning.goals import Safest
 from l2sim.tuning.ranking import Layout, Step, TileCandidate, TileRanking
 from l2sim.tuning.search import Search
-from l2sim.tuning.tile_space import TileSpace, Vary
+from l2sim.tuning.tile_space import Climb, TileSpace, Vary, best_that_builds
 from l2sim.tuning.tiles import Use, VectorConsumer, Walls, copies_of, panel_count, retiled, staged
 from l2sim.tuning.widths import THOROUGH, Schedules, search_list
-from l2sim.workload.arithmetic import ceil_div
+from l2sim.workload import DEFAULT_KERNEL, Gemm, Kernel, KernelLike, ceil_div, load_kernel
 from l2sim.workload.fit import drains_per_tile, sub_tile
-from l2sim.workload.gemm import Gemm
-from l2sim.workload.kernel import DEFAULT_KERNEL, Kernel, KernelLike, load_kernel
 
 MAX_SETTLED_PANELS = 2**21
 

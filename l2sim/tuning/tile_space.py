@@ -1,20 +1,31 @@
-"""The space that `tune_tiles` searches, and the moves from one point of it to the next."""
+"""The space that `tune_tiles` searches, and the climb through it.
 
-from collections.abc import Iterator, Mapping, Sequence
+The analytic engine proposes moves from one point to the next, and an event engine judges them.
+"""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import combinations, product
 from math import log, prod
 from typing import Any
 
 from l2sim.cases.gemm import GemmCase
 from l2sim.errors import InputError, unknown
+from l2sim.hardware import DEFAULT
+from l2sim.running import Progress, part_of
 from l2sim.schedules.bands import NGroup
+from l2sim.schedules.budget import SAFETY_RATIO
 from l2sim.schedules.plan import count_tiles
+from l2sim.schedules.recipe import build_violations
 from l2sim.schedules.schedule import Grid, Schedule
 from l2sim.settings.values import TEXT, as_list, several
-from l2sim.tuning.tiles import SPLITS, Use, Walls, staged, usual_sides
-from l2sim.tuning.widths import Schedules, list_schedules
-from l2sim.workload.arithmetic import ceil_div
-from l2sim.workload.kernel import Kernel
+from l2sim.tuning.flags import flags_of
+from l2sim.tuning.goals import NOISE, Times, safest_first, worst_losses
+from l2sim.tuning.ranking import RowTile, Step
+from l2sim.tuning.search import SCREENED, Search
+from l2sim.tuning.tiles import SPLITS, Use, Walls, copies_of, least_time_us, panel_count, staged, usual_sides
+from l2sim.tuning.widths import SHARED_LINES_COST, Schedules, list_schedules
+from l2sim.workload import DEFAULT_KERNEL, Kernel, ceil_div, load_kernel
 
 TILE_AXES = ("tile_m", "tile_n", "tile_k")
 KERNEL_AXES = (*TILE_AXES, "buffers", "split_k", "bypass")
@@ -28,6 +39,14 @@ _FEW_WAVES, _MANY_WAVES = 4, 32
 _FEW_SLICES = 2
 
 Vary = Mapping[str, object]
+MAX_ROUNDS = 8
+_MARGIN_PER_MOVE = 0.015  # times the breadth: a move whose estimate is further behind is not simulated
+_FLOOR_MARGIN = 0.03
+_PANELS_PER_MOVE = 2**18  # simulated on each axis in a round, so that larger problems try fewer moves
+_BREADTH = (2, 6)
+_LEADERS = 3
+_FINALISTS_OF_A_TILE = 3
+_STAGE_SHARE = 0.15  # of what is left of the progress bar, since the number of stages is not known
 
 
 class TileSpace:
@@ -186,3 +205,206 @@ def _parse_vary(vary: Vary) -> dict[str, list[Any]]:
             raise InputError(f"{axis} is given {len(listed):,} values; it takes 1 to {MAX_AXIS_VALUES}")
         values[axis] = list(dict.fromkeys(Kernel.lookup(axis).kind.parse(axis, value) for value in listed))
     return values
+
+
+class Climb:
+    """A search's space, for tiles. It starts from the `fitting` kernels, and keeps an account of its course.
+
+    `short_rows` has the tiles that it dropped, for loading rows shorter than a line.
+    """
+
+    def __init__(self, space: TileSpace, baseline: GemmCase, fitting: Sequence[Kernel]) -> None:
+        self.steps: list[Step] = []
+        self.row_tiles: list[RowTile] = []
+        self.short_rows: list[Use] = []
+        self._space, self._baseline, self._fitting = space, baseline, fitting
+        self._judged: dict[GemmCase, Mapping[str, float]] = {}
+        self._cost, self._done = _cost(baseline), 0.0
+        self._breadth = max(_BREADTH[0], min(_BREADTH[1], _PANELS_PER_MOVE // self._cost))
+
+    def finalists(self, search: Search, progress: Progress | None) -> list[GemmCase]:
+        self._search, self._progress = search, progress
+        guiding = _guiding_assumptions(self._baseline)
+        self._assumptions = [name for name in search.chips if name in guiding]
+        self._judge("baseline", [self._baseline])
+        if self._space.gemm.group_rows:
+            self._try_row_tiles()
+        self._screen()
+        self._climb()
+        return self._varied_shortlist(self._contenders())
+
+    def _judge(self, stage: str, cases: Iterable[GemmCase]) -> None:
+        new = [case for case in cases if case not in self._judged]
+        times = self._search.score(new, self._assumptions, self._search.model, self._next_stage())
+        self._judged.update(times)
+        flags = flags_of(self._ranked()[0], self._space.kernel)
+        self.steps.append(Step(stage, len(times), self._time_to_beat_us(), flags))
+
+    def _ranked(self) -> list[GemmCase]:
+        return safest_first(self._judged, self._baseline)
+
+    def _time_to_beat_us(self) -> float:
+        return self._judged[self._ranked()[0]][DEFAULT]
+
+    def _try_row_tiles(self) -> None:
+        """Every height of tile against the experts' real rows, with N and K as near the user's as fit."""
+        space, cases = self._space, []
+        for rows in sorted({kernel.tile_m for kernel in self._fitting}):
+            kernels = [kernel for kernel in self._fitting if kernel.tile_m == rows]
+            long_rows = [kernel for kernel in kernels if not space.walls.floor_missed_by(kernel)]
+            cases.append(space.point(space.nearest(long_rows or kernels)))
+        self._judge("row tile", cases)
+        self.row_tiles = [
+            RowTile.of(case, self._judged[case][DEFAULT]) for case in cases if case in self._judged
+        ]
+
+    def _screen(self) -> None:
+        """Rank the tiles analytically, drop those that lose with short rows, and judge the best."""
+        space, to_beat_us = self._space, self._time_to_beat_us()
+        hopeful = [
+            kernel for kernel in self._fitting if least_time_us(space.gemm, kernel, space.soc) < to_beat_us
+        ]
+        points = [space.point(split) for kernel in hopeful for split in space.splits_to_screen(kernel)]
+        times_us = self._estimates(points, [DEFAULT], self._next_stage())
+        fastest = _first_of_each_tile(times_us)
+
+        short = {kernel.tile: use for kernel in self._fitting if (use := space.walls.floor_missed_by(kernel))}
+        if full := [times_us[case] for tile, case in fastest.items() if tile not in short]:
+            kept = {tile for tile, case in fastest.items() if times_us[case] <= full[0] * (1 + _FLOOR_MARGIN)}
+            space.excluded = short.keys() - kept - {self._baseline.kernel.tile}
+        self.short_rows = [use for tile, use in short.items() if tile in space.excluded]
+        best = [case for tile, case in fastest.items() if tile not in space.excluded][: 3 * self._breadth]
+        orders = (
+            self._promising(case, space.along(case, SCHEDULE))[:1] for case in best[: self._breadth + 1]
+        )
+        self._judge("screen", [*best, *(case for cases in orders for case in cases)])
+
+    def _climb(self) -> None:
+        """Round after round, until one gains less than the noise. The first starts from the baseline too."""
+        for number in range(1, MAX_ROUNDS + 1):
+            before = self._ranked()[0]
+            leaders = list(_first_of_each_tile(self._ranked()).values())[: min(_LEADERS, self._breadth)]
+            if number == 1 and self._baseline not in leaders:
+                leaders.append(self._baseline)
+            moves = {(leader, axis): self._moves(leader, axis) for leader in leaders for axis in AXES}
+            self._judge(
+                f"round {number}: one axis at a time", (move for some in moves.values() for move in some)
+            )
+            piles = [pile for leader in leaders for pile in self._combined(leader, moves)]
+            self._judge(f"round {number}: combined", piles)
+            best = self._ranked()[0]
+            self._judge(f"round {number}: pushed to a wall", self._promising(best, self._space.pushed(best)))
+            losses = worst_losses(self._judged)
+            if losses[before] - losses[self._ranked()[0]] < NOISE:
+                break
+        best = self._ranked()[0]
+        undone = (self._space.moved(best, **{axis: value_of(self._baseline, axis)}) for axis in AXES)
+        self._judge("each change undone", filter(None, undone))
+
+    def _moves(self, case: GemmCase, axis: str) -> list[GemmCase]:
+        # Time is a sawtooth in the width, which the analytic engine sees least well.
+        return self._promising(case, self._space.along(case, axis), 2 if axis == SCHEDULE else 1)
+
+    def _promising(self, origin: GemmCase, moves: Sequence[GemmCase], effort: int = 1) -> list[GemmCase]:
+        to_beat_us = self._time_to_beat_us()
+        hopeful = [
+            move
+            for move in moves
+            if move not in self._judged and least_time_us(move.gemm, move.kernel, move.soc) < to_beat_us
+        ]
+        standing_still = part_of(self._progress, self._done, self._done)
+        times_us = self._estimates([origin, *hopeful], self._assumptions, standing_still)
+        limit_us = times_us.pop(origin) * (1 + _MARGIN_PER_MOVE * self._breadth)
+        return [move for move, time_us in times_us.items() if time_us <= limit_us][: effort * self._breadth]
+
+    def _estimates(
+        self, cases: Sequence[GemmCase], assumptions: list[str], progress: Progress | None
+    ) -> dict[GemmCase, float]:
+        """Analytic times, each the worst over the assumptions, fastest first."""
+        times = self._search.times(cases, assumptions, self._search.analytic, progress)
+        worst_us = {case: max(times_us.values()) for case, times_us in times.items()}
+        return dict(sorted(worst_us.items(), key=lambda item: item[1]))
+
+    def _combined(
+        self, leader: GemmCase, moves: dict[tuple[GemmCase, str], list[GemmCase]]
+    ) -> list[GemmCase]:
+        """The best move of each axis that gained, piled up one by one, the largest gain first."""
+        changes: dict[str, Any] = {}
+        piles = []
+        axis_of = {move: axis for axis in AXES for move in moves[leader, axis]}
+        for case in self._ranked():
+            if case == leader:
+                break
+            if case in axis_of and (axis := axis_of[case]) not in changes:
+                change = {axis: value_of(case, axis)}
+                if pile := self._space.moved(leader, **changes, **change):
+                    changes |= change
+                    piles.append(pile)
+        return piles
+
+    def _next_stage(self) -> Progress | None:
+        begin, self._done = self._done, self._done + (1 - self._done) * _STAGE_SHARE
+        return part_of(self._progress, begin, self._done)
+
+    def _contenders(self) -> Times:
+        """Those from which to pick finalists: under every assumption, where that is cheap."""
+        search = self._search
+        if self._cost * search.effort.contenders > _PANELS_PER_MOVE:
+            return self._judged
+        cases = [self._baseline, *self._ranked()[: search.effort.contenders]]
+        return search.score(cases, list(search.chips), search.model, self._next_stage())
+
+    def _varied_shortlist(self, times: Times) -> list[GemmCase]:
+        """The goal's short list, but with room for several tiles, and for the simplest of the best."""
+        search, baseline, seen = self._search, self._baseline, Counter[str]()
+        # A setting that changes no time at all makes nothing new to try on a board.
+        distinct: dict[tuple[str, float], GemmCase] = {}
+        for case in safest_first(times, baseline):
+            distinct.setdefault((case.kernel.tile, times[case][DEFAULT]), case)
+        varied = {baseline: times[baseline]}
+        for case in distinct.values():
+            seen[case.kernel.tile] += 1
+            if seen[case.kernel.tile] <= _FINALISTS_OF_A_TILE:
+                varied[case] = times[case]
+        favourites = [search.goal.choose(times, baseline), best_that_builds(search, times)]
+        listed = [*favourites, *search.goal.shortlist(varied, baseline, search.effort.finalists)]
+        chosen = list(dict.fromkeys(filter(None, listed)))[: search.effort.finalists]
+        return [case for case in self._judged if case in chosen]
+
+
+def best_that_builds(search: Search, times: Times) -> GemmCase | None:
+    """pto-isa's own kernel takes few tiles and has no split-K. None if the baseline is not that kernel."""
+
+    def builds(case: GemmCase) -> bool:
+        kernel, schedule = case.kernel, case.schedule
+        if kernel != load_kernel(DEFAULT_KERNEL, tile=kernel.tile) or not isinstance(schedule, NGroup):
+            return False
+        plain_bands = schedule == NGroup(schedule.width)
+        return plain_bands and not build_violations(case.gemm, kernel, case.soc, schedule.width or 1)
+
+    if not (search.baseline and builds(search.baseline)):
+        return None
+    return search.goal.choose({case: times[case] for case in times if builds(case)}, search.baseline)
+
+
+def _first_of_each_tile(cases: Iterable[GemmCase]) -> dict[str, GemmCase]:
+    first: dict[str, GemmCase] = {}
+    for case in cases:
+        first.setdefault(case.kernel.tile, case)
+    return first
+
+
+def _guiding_assumptions(baseline: GemmCase) -> Sequence[str]:
+    """The safe capacity guides the climb too, where it matters, lest every finalist sit beside a cliff."""
+    working_set = sum(size or 0 for size in baseline.describe().operands.values())
+    return SCREENED if working_set > SAFETY_RATIO * baseline.soc.l2_size_bytes else [DEFAULT]
+
+
+def _cost(case: GemmCase) -> int:
+    """Of one simulation, in panels. Effort depends on this and not on the clock, so that answers repeat."""
+    copies = copies_of(case.gemm, case.kernel, case.soc)
+    # Panels that share lines are simulated line by line.
+    shared = any(
+        copies[name].strided and copies[name].pitch_bytes % case.soc.line_size_bytes for name in "ab"
+    )
+    return max(1, panel_count(case.gemm, case.kernel)) * (SHARED_LINES_COST if shared else 1)

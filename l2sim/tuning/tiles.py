@@ -8,17 +8,14 @@ from itertools import product
 from typing import Any, NamedTuple
 
 from l2sim.errors import InputError
-from l2sim.hardware.soc import Soc
+from l2sim.hardware import Soc
 from l2sim.program.tensors import A, B, C, tensors_of
 from l2sim.schedules.plan import count_tiles
 from l2sim.settings.fields import Settings, parse_assignments, setting
 from l2sim.settings.units import format_bytes
 from l2sim.settings.values import choice, either, integer
-from l2sim.workload import dtypes
-from l2sim.workload.arithmetic import align, ceil_div
+from l2sim.workload import EXTENT, Gemm, Kernel, align, ceil_div, dtypes
 from l2sim.workload.fit import l0c_bytes, l1_bytes, staging_bytes, sub_tile
-from l2sim.workload.gemm import EXTENT, Gemm
-from l2sim.workload.kernel import Kernel
 
 SIDES = (16, 32, 48, 64, 80, 96, 112, 128, 160, 192, 224, 256, 320, 384, 512)
 PANEL_ROW_BYTES = (128, 256, 512, 1024, 2048)
@@ -63,7 +60,7 @@ def copies_of(gemm: Gemm, kernel: Kernel, soc: Soc) -> dict[str, Copy]:
     }
 
 
-def short_rows(gemm: Gemm, kernel: Kernel, soc: Soc) -> dict[str, int]:
+def short_inputs(gemm: Gemm, kernel: Kernel, soc: Soc) -> dict[str, int]:
     """The inputs that are loaded in rows shorter than a line, with the bytes of such a row."""
     copies = copies_of(gemm, kernel, soc)
     return {
@@ -226,5 +223,5 @@ class Walls:
         return next((use for use in self.budgets(kernel) if use.needed_bytes > use.limit_bytes), None)
 
     def floor_missed_by(self, kernel: Kernel) -> Use | None:
-        rows = short_rows(self.gemm, kernel, self.soc)
+        rows = short_inputs(self.gemm, kernel, self.soc)
         return Use(kernel.tile, FLOOR, min(rows.values()), self.soc.line_size_bytes) if rows else None

@@ -8,14 +8,10 @@ from l2sim.cases.chips import chip_for
 from l2sim.cases.gemm import GemmCase
 from l2sim.errors import InputError
 from l2sim.files.text import PathLike
-from l2sim.hardware.assumptions import DEFAULT, open_assumptions
-from l2sim.hardware.presets import DEFAULT_SOC, SocLike
-from l2sim.hardware.soc import Soc
+from l2sim.hardware import DEFAULT, DEFAULT_SOC, Soc, SocLike, open_assumptions
 from l2sim.program.sharing import why_line_is_needed
 from l2sim.results import Result
-from l2sim.running.model import Model
-from l2sim.running.progress import Progress, part_of
-from l2sim.running.runner import Runner, open_runner
+from l2sim.running import Model, Progress, Runner, open_runner, part_of
 from l2sim.schedules.bands import NGroup, RowMajor
 from l2sim.schedules.families import FAMILIES, ScheduleLike, as_schedule
 from l2sim.schedules.recipe import swizzle_warnings
@@ -25,8 +21,7 @@ from l2sim.settings.values import TEXT, as_list, several
 from l2sim.tuning.goals import Fastest, Safest
 from l2sim.tuning.ranking import TIE, Candidate, Ranking
 from l2sim.tuning.search import HOPELESS_LOSS, SCREENED, Effort, Listed, Search, screening_model
-from l2sim.workload.arithmetic import ceil_div
-from l2sim.workload.gemm import Gemm
+from l2sim.workload import Gemm, ceil_div
 from l2sim.workload.kernel import DEFAULT_KERNEL, PLAIN, KernelLike
 
 THOROUGH = Effort(finalists=8, contenders=24)

@@ -11,20 +11,16 @@ from typing import Any
 from l2sim.devices import with_figures
 from l2sim.errors import InputError
 from l2sim.files.text import PathLike
-from l2sim.hardware.assumptions import DEFAULT, open_assumptions
+from l2sim.hardware import DEFAULT, Soc, open_assumptions
 from l2sim.hardware.presets import DEFAULT_SOC, SocLike, load_soc, preset_names, write_soc
-from l2sim.hardware.soc import Soc
 from l2sim.readers.measurements import Measurement
-from l2sim.running.model import Model
-from l2sim.running.progress import Progress, part_of
-from l2sim.running.runner import open_runner
+from l2sim.running import Model, Progress, open_runner, part_of
 from l2sim.schedules.families import DEFAULT_SCHEDULE
 from l2sim.tabular import Frame, Tabular, frame_of
 from l2sim.validation.fitting import Fit, Fitted, Fitter, Quantity, board_quantities, calibrated, folds_of
 from l2sim.validation.profiles import APPROXIMATE
 from l2sim.validation.scoring import Prediction, Validation, predict, read_any_file, score
-from l2sim.workload.gemm import Gemm
-from l2sim.workload.kernel import DEFAULT_KERNEL, KernelLike, load_kernel
+from l2sim.workload import DEFAULT_KERNEL, Gemm, KernelLike, load_kernel
 
 MAX_FITTED_ROWS = 2000
 SYNC = "kernel.sync_cycles"

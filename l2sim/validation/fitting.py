@@ -11,9 +11,7 @@ from l2sim.engines.costs import Floats
 from l2sim.hardware.soc import Soc, override
 from l2sim.readers.measurements import Measurement
 from l2sim.results import PIPES
-from l2sim.running.model import Model
-from l2sim.running.progress import Progress
-from l2sim.running.runner import Runner
+from l2sim.running import Model, Progress, Runner
 from l2sim.settings.presets import Figure, Origin
 from l2sim.validation.scoring import Prediction
 

@@ -12,22 +12,16 @@ from l2sim.cases.chips import chip_for
 from l2sim.cases.gemm import GemmCase
 from l2sim.errors import InputError
 from l2sim.files.text import PathLike
-from l2sim.hardware.assumptions import DEFAULT
-from l2sim.hardware.presets import DEFAULT_SOC, SocLike, load_soc, preset_names
-from l2sim.hardware.soc import Soc
+from l2sim.hardware import DEFAULT, DEFAULT_SOC, Soc, SocLike, load_soc, preset_names
 from l2sim.readers.measurements import Measurement
 from l2sim.readers.profiler import Profile, ProfiledKernel, read_profile
 from l2sim.results import PIPES, Result
-from l2sim.running.model import Model
-from l2sim.running.progress import Progress
-from l2sim.running.runner import open_runner
+from l2sim.running import Model, Progress, open_runner
 from l2sim.schedules.families import DEFAULT_SCHEDULE, ScheduleLike, as_schedule
 from l2sim.schedules.l2_blocks import MatMulV3
 from l2sim.settings.values import TEXT, optional
 from l2sim.tabular import Frame, Tabular, flattened_frame_of
-from l2sim.workload.arithmetic import align, ceil_div
-from l2sim.workload.gemm import Gemm
-from l2sim.workload.kernel import DEFAULT_KERNEL, Kernel, KernelLike, load_kernel
+from l2sim.workload import DEFAULT_KERNEL, Gemm, Kernel, KernelLike, align, ceil_div, load_kernel
 from l2sim.workload.named_shapes import MAX_SHAPES, Skipped, stated
 
 APPROXIMATE = "a vendor kernel, whose tile and order are guessed"

@@ -13,22 +13,18 @@ from typing import Any
 from l2sim.errors import InputError
 from l2sim.files.tables import has_header
 from l2sim.files.text import PathLike
-from l2sim.hardware.presets import DEFAULT_SOC, SocLike, load_soc
-from l2sim.hardware.soc import Soc
+from l2sim.hardware import DEFAULT_SOC, Soc, SocLike, load_soc
 from l2sim.readers import published
 from l2sim.readers.measurements import Measurement, read_with_reasons
 from l2sim.readers.profiler import is_profile
 from l2sim.results import Result
-from l2sim.running.model import Model
-from l2sim.running.progress import Progress
-from l2sim.running.runner import Runner, open_runner
+from l2sim.running import Model, Progress, Runner, open_runner
 from l2sim.schedules.families import DEFAULT_SCHEDULE, parse_schedule
 from l2sim.settings.presets import bundled
 from l2sim.settings.values import TEXT
 from l2sim.tabular import Frame, Tabular, flattened_frame_of
 from l2sim.validation.profiles import APPROXIMATE, read_kernels
-from l2sim.workload.gemm import Gemm
-from l2sim.workload.kernel import DEFAULT_KERNEL, KernelLike, load_kernel
+from l2sim.workload import DEFAULT_KERNEL, Gemm, KernelLike, load_kernel
 
 APART = 0.05  # a smaller gap between two times is not held against the model
 SPEED_UP = 0.10

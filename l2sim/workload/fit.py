@@ -1,7 +1,7 @@
 """Whether a chip can run a kernel on a problem."""
 
 from l2sim.errors import InputError
-from l2sim.hardware.soc import Soc
+from l2sim.hardware import Soc
 from l2sim.settings.units import format_bytes
 from l2sim.workload.arithmetic import align, ceil_div
 from l2sim.workload.dtypes import ACCUMULATOR_BYTES

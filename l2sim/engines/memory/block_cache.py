@@ -16,7 +16,7 @@ from l2sim.engines.memory.directory import (
     write_back,
 )
 from l2sim.engines.memory.interface import CLEAN, WRITERS, Lookup, Request
-from l2sim.workload.arithmetic import Ints
+from l2sim.workload import Ints
 
 
 class BlockCache(NamedTuple):

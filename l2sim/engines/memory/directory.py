@@ -8,7 +8,7 @@ from l2sim.engines.compiling import Record, inlined, unsigned
 from l2sim.engines.memory.interface import CLEAN, HASH_FACTORS, WRITERS, Lookup, Request
 from l2sim.engines.tally import integer_columns
 from l2sim.program.program import Table
-from l2sim.workload.arithmetic import Ints
+from l2sim.workload import Ints
 
 NOBODY = 0  # entry 0 is never handed out: it ends chains and owns empty ways
 _FIRST_FACTOR, _SECOND_FACTOR = map(np.uint64, HASH_FACTORS)

@@ -4,7 +4,7 @@ from typing import NamedTuple, Protocol
 
 from l2sim.hardware.soc import MAX_WAYS
 from l2sim.program.program import Table
-from l2sim.workload.arithmetic import Ints
+from l2sim.workload import Ints
 
 CLEAN = 0  # otherwise a line's `writer` is the operand that dirtied it, plus one
 WRITERS = 256

@@ -28,7 +28,7 @@ from l2sim.engines.memory.interface import CLEAN, WRITERS, Lookup, Request
 from l2sim.engines.tally import integer_columns
 from l2sim.hardware.soc import MAX_WAYS, Soc
 from l2sim.program.program import Table
-from l2sim.workload.arithmetic import Ints
+from l2sim.workload import Ints
 
 _LRU, _FIFO, _RANDOM = range(3)
 _ABSENT = -1

@@ -14,7 +14,7 @@ from l2sim.engines.memory.policies import POLICIES, hash_below
 from l2sim.engines.tally import COUNTS
 from l2sim.hardware.soc import MAX_CORES, Soc
 from l2sim.program.program import CROWDED_OPERANDS, READ, UPDATE, Table
-from l2sim.workload.arithmetic import Ints, align
+from l2sim.workload import Ints, align
 
 Row = dict[str, Any]  # of a Program's table, with its costs
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Protocol
 
 from l2sim.engines.memory.interface import HASH_FACTORS
-from l2sim.hardware.soc import Soc
+from l2sim.hardware import Soc
 
 
 class Policy(Protocol):

@@ -1,0 +1,161 @@
+"""`l2sim socs`, `recipe` and `order`: the commands that simulate nothing."""
+
+from dataclasses import replace
+from typing import Annotated, Any
+
+from typer import Argument
+
+import l2sim
+from l2sim.cli.flags import Json, PlotFile, ProblemFlags, ScheduleFlag, TargetFlags, flag
+from l2sim.cli.output import print_json, print_table, say, say_notes
+from l2sim.errors import InputError
+from l2sim.hardware import Soc, cann, load_soc, preset_names
+from l2sim.plots.drawing import check_plot_file, save_plot
+from l2sim.schedules.budget import LARGE_STRIP_BYTES, MAX_WIDTH
+from l2sim.schedules.families import DEFAULT_SCHEDULE
+from l2sim.settings.fields import parse_assignments
+from l2sim.settings.units import format_bytes
+
+_LISTED = ("cores", "clock", "l2_size", "memory_bandwidth")
+
+
+def socs(
+    name: Annotated[str | None, Argument(help="A chip's name or file: show all its figures.")] = None,
+    soc: Annotated[str | None, flag("Chip", "NAME|FILE", "The same as the argument.")] = None,
+    settings: Annotated[list[str] | None, flag("Chip", "KEY=VALUE", "Change a figure.", "--set")] = None,
+    json: Json = False,
+) -> None:
+    """List the chips, or show where each figure of one chip came from.
+
+    Example: l2sim socs 910B2
+    """
+    if name is not None and soc is not None:
+        raise InputError(f"the chip is given twice, as {name!r} and as --soc {soc!r}; give one")
+    changes = parse_assignments(settings or ())
+    if (chosen := soc if name is None else name) is not None:
+        chip = load_soc(chosen, **changes)
+        if json:
+            print_json(_describe(chip))
+        else:
+            _print_figures(chip)
+        return
+    chips = [load_soc(preset, **changes) for preset in preset_names()]
+    refused = {}
+    for stem, path in cann.installed().items():
+        if stem in preset_names():
+            continue
+        try:
+            chips.append(load_soc(path, **changes))
+        except InputError as error:
+            refused[stem] = str(error)
+    if json:
+        print_json({"socs": [_describe(chip) for chip in chips], "refused": refused})
+        return
+    rows = []
+    for chip in chips:
+        figures = [Soc.lookup(key).kind.show(chip.to_dict()[key]) for key in _LISTED]
+        rows.append((chip.name, *figures, "fitted" if chip.backed_by_measurements else "assumed"))
+    print_table(("name", "cube cores", "clock", "L2", "memory", "timing"), rows)
+    say()
+    say("`l2sim socs NAME` shows every figure, with its status and source.")
+    say_notes(refused.values(), "Refused:")
+
+
+def _describe(chip: Soc) -> dict[str, Any]:
+    figures = {key: {"value": value, **origin._asdict()} for key, (value, origin) in chip.figures().items()}
+    return {"name": chip.name, "figures": figures}
+
+
+def _print_figures(chip: Soc) -> None:
+    figures = {key: figure for key, figure in chip.figures().items() if key not in ("name", "caution")}
+    sources = list(dict.fromkeys(figure.origin.source for figure in figures.values()))
+    say(f"{chip.name}: {chip.l2_sets:,} sets of {chip.l2_ways} ways", style="bold")
+    say_notes(filter(None, [chip.caution]))
+    rows = []
+    for key, (value, origin) in figures.items():
+        spec, citation = Soc.lookup(key), f"[{sources.index(origin.source) + 1}]"
+        rows.append((key, spec.kind.show(value), origin.status, citation, spec.meaning))
+    print_table(("key for --set", "value", "status", "source", "meaning"), rows, left=(0, 1, 2, 4))
+    say()
+    for number, source in enumerate(sources, 1):
+        say_notes([source], f"[{number}]")
+
+
+def recipe(
+    problem: ProblemFlags,
+    target: TargetFlags,
+    width: Annotated[
+        int | None, flag("Order", "N", "Check this swizzleCountN in place of the rule's.")
+    ] = None,
+    json: Json = False,
+) -> None:
+    """Apply pto-isa's rule for blockDim and swizzleCountN, and check that its kernel would build.
+
+    Example: l2sim recipe -m 4096 -n 16384 -k 16384 --soc 910B4
+    """
+    gemm = problem.gemm(target.kernel)
+    found = l2sim.recipe(gemm, target.soc, kernel=target.kernel, width=width)
+    if json:
+        print_json(found.to_dict())
+        return
+    budget = found.budget
+    a, b, usable = map(format_bytes, (budget.a_strip_bytes, budget.b_strip_bytes, budget.usable_bytes))
+    side = "at least" if budget.b_strip_bytes >= LARGE_STRIP_BYTES else "under"
+    element, tiles_n = f"{budget.element_bits / 8:g} B", budget.n // budget.tile_n
+    say(f"{gemm} on {target.soc.name}, tile {target.kernel.tile}")
+    say()
+    say(f"swizzleCountN = {found.swizzle_count_n}, blockDim = {found.block_dim}", style="bold")
+    say()
+    ratio, fitting, cores = f"{budget.safety_ratio:.2f}", budget.strips_that_fit, target.soc.cores
+    steps = [
+        ("A strip", f"{budget.tile_m} x {budget.k} x {element}", a),
+        ("B strip", f"{budget.tile_n} x {budget.k} x {element}", b),
+        ("safety ratio", f"a B strip is {side} {format_bytes(LARGE_STRIP_BYTES)}", ratio),
+        ("budget", f"{ratio} x {format_bytes(budget.l2_size_bytes)} of L2", usable),
+        ("B strips that fit", f"floor(({usable} - {a}) / {b})", fitting),
+        ("width", f"max(1, min({fitting} fit, cap {MAX_WIDTH}, {tiles_n} N tiles))", budget.width),
+        ("blockDim", f"min({cores} cores, {found.tiles} tiles)", min(cores, found.tiles)),
+    ]
+    print_table(("the rule", "", ""), steps, left=(0, 1))
+    say()
+    say("Upstream's build constraints hold: divisibility, stepKa = stepKb = 4, even K panels, ranges.")
+    say_notes(found.warnings, "Warning:")
+
+
+def order(
+    problem: ProblemFlags,
+    target: TargetFlags,
+    schedule: ScheduleFlag = DEFAULT_SCHEDULE,
+    accesses: Annotated[
+        bool, flag("Output", None, "List loads and stores, not tiles.", "--accesses")
+    ] = False,
+    plot: PlotFile = None,
+    json: Json = False,
+) -> None:
+    """List each core's tiles in order. Any tile size is accepted, and -k defaults to one panel.
+
+    Example: l2sim order -m 384 -n 1024 --set cores=4 --schedule n-group:width=2
+    """
+    if problem.k is None and problem.group_depths is None and not (problem.grouped_layout and problem.m):
+        problem = replace(problem, k=str(target.kernel.tile_k))
+    gemm = problem.gemm(target.kernel)
+    check_plot_file(plot)
+    found = l2sim.order(gemm, target.soc, schedule, kernel=target.kernel)
+    if plot:
+        save_plot(found, plot)
+    if json:
+        print_json(
+            found.to_dict() | {"notes": found.notes} | ({"cores": found.accesses()} if accesses else {})
+        )
+        return
+    if accesses:
+        legend = "tensor[rows, columns]"
+        cores = [["{}[{}:{},{}:{}]".format(*entry) for entry in core] for core in found.accesses()]
+    else:
+        skipped = 1 if gemm.is_plain and target.kernel.split_k == 1 else 0
+        legend = f"({','.join(found.columns[skipped:])})"
+        cores = [[f"({','.join(map(str, entry[skipped:]))})" for entry in core] for core in found.cores]
+    say(f"{found.schedule}, as {legend}")
+    for core, entries in enumerate(cores):
+        print(f"core {core}: {' '.join(entries) or 'idle'}")
+    say_notes(found.notes)
