@@ -6,11 +6,10 @@ from math import ceil, floor, log2
 import numpy as np
 
 from l2sim.cases.chain import ChainCase
-from l2sim.cases.chips import chip_for
 from l2sim.cases.gemm import GemmCase
 from l2sim.cases.streams import StreamCase, Streams, StreamsLike
 from l2sim.errors import InputError
-from l2sim.hardware import DEFAULT, DEFAULT_SOC, SocLike
+from l2sim.hardware import DEFAULT, DEFAULT_SOC, SocLike, chip_for
 from l2sim.program.tensors import tensors_of
 from l2sim.results import MissCurve, Result
 from l2sim.running import Progress

@@ -6,8 +6,13 @@ import numpy as np
 import pytest
 
 import l2sim
-from l2sim.confirmation.agreement import Agreement, TimedCandidate
-from l2sim.confirmation.timings import Timing, timings_of_repeats, timings_of_rounds
+from l2sim.confirmation.agreement import (
+    Agreement,
+    TimedCandidate,
+    Timing,
+    timings_of_repeats,
+    timings_of_rounds,
+)
 
 
 def judged(predicted_us, timings):

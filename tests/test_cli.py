@@ -196,7 +196,8 @@ def test_a_long_wait_is_announced_once(capsys, monkeypatch, total, told):
 
 
 def test_a_long_simulation_names_the_quick_engine(cli, monkeypatch):
-    monkeypatch.setattr(output._Pace, "seconds_left", lambda *_: 600)
+    monkeypatch.setattr(output, "_PACING_SECONDS", -1)
+    monkeypatch.setattr("rich.progress.Task.time_remaining", 600)
     code, out, err = cli.run(f"simulate {SIZES} --json")
     assert (code, out[0]) == (0, "{")
     assert "add --engine analytic" in err
@@ -207,7 +208,7 @@ def test_tune_explains_advice_that_its_table_shows_as_slower(capsys):
     slowest = max(ranking.finalists, key=lambda one: one.time_us)
     fastest = min(ranking.finalists, key=lambda one: one.time_us)
     for use, recipe, explained in ((slowest, fastest, True), (fastest, slowest, False)):
-        print_ranking(replace(ranking, recommended=use, recipe=recipe))
+        print_ranking("a GEMM", replace(ranking, recommended=use, recipe=recipe))
         assert ("It is slower under the default" in " ".join(capsys.readouterr().out.split())) == explained
 
 

@@ -17,8 +17,8 @@ from l2sim.cases.gemm import GemmCase
 from l2sim.confirmation.candidates import most_disputed, telling_widths
 from l2sim.readers.measurements import read_measurements
 from l2sim.running import Runner
-from l2sim.running.jobs import Simulation
 from l2sim.running.model import Model
+from l2sim.running.runner import Simulation
 
 CHIP = ROUND_CHIP.replace(name="pretend", cores=2, l2_size="768KiB", memory_bandwidth="16GB/s")
 KERNEL = l2sim.load_kernel(tile="64x64x256")

@@ -11,9 +11,8 @@ import pytest
 import l2sim
 from l2sim import Gemm
 from l2sim.cases.gemm import GemmCase
-from l2sim.running.jobs import OverAllowance
 from l2sim.running.model import Model
-from l2sim.running.runner import open_runner
+from l2sim.running.runner import OverAllowance, open_runner
 
 GEMM = Gemm(m=512, n=2048, k=512)
 CHIP = l2sim.load_soc(cores=4, l2_size="1MiB", unsettled="no-wait")

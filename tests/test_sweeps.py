@@ -7,7 +7,7 @@ import pytest
 from support import ROUND_CHIP
 
 import l2sim
-from l2sim.hardware.assumptions import open_assumptions
+from l2sim.hardware.soc import open_assumptions
 from l2sim.settings.units import MIB
 from l2sim.studies.axes import values_of
 from l2sim.studies.sweeps import repeat_sweep

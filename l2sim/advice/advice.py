@@ -6,10 +6,9 @@ from dataclasses import dataclass, replace
 
 from l2sim.advice.checks import CHECKS, Subject
 from l2sim.advice.findings import Advice, Finding
-from l2sim.cases.chips import chip_for
 from l2sim.cases.gemm import GemmCase
 from l2sim.files.text import PathLike
-from l2sim.hardware import DEFAULT, DEFAULT_SOC, SocLike
+from l2sim.hardware import DEFAULT, DEFAULT_SOC, SocLike, chip_for
 from l2sim.results import Result
 from l2sim.running import Model, Progress, Runner, open_runner, part_of
 from l2sim.schedules.families import DEFAULT_SCHEDULE, ScheduleLike

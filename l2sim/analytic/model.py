@@ -49,10 +49,11 @@ class WalkResult(NamedTuple):
     ticks: int
 
 
-def predict(case: GemmCase, start: str, capacities: Floats = _NOTHING) -> WalkResult:
+def predict(case: GemmCase, start: str, capacities: Floats | None = None) -> WalkResult:
     """`capacities`, in lines, are those of other L2s whose misses should be counted on the way."""
     strips, tiles = strips_of(case.plan, case.soc)
-    walk = _new_walk(case.soc, strips, 1 if start == "cold" else 2, capacities)
+    others = _NOTHING if capacities is None else capacities
+    walk = _new_walk(case.soc, strips, 1 if start == "cold" else 2, others)
     began = 0.0
     if start != "cold":
         walk, _ = _run(case, strips, tiles, walk)

@@ -1,12 +1,7 @@
-"""The chip as a run sees it: under an assumption, with its usable ways, and with the notes that it needs."""
+"""The chip as a run sees it: its usable ways, and the notes that it needs."""
 
-from l2sim.hardware import Soc, SocLike, assumptions, load_soc
+from l2sim.hardware import Soc
 from l2sim.schedules.budget import SAFETY_RATIO
-
-
-def chip_for(soc: SocLike, l2_capacity: str | float | None = None, assume: str = assumptions.DEFAULT) -> Soc:
-    chip = load_soc(soc) if l2_capacity is None else load_soc(soc, l2_capacity=l2_capacity)
-    return assumptions.assume(chip, assume)
 
 
 def usable_ways(soc: Soc, safe_ratio: float = SAFETY_RATIO) -> int:

@@ -20,9 +20,8 @@ from l2sim.schedules.families import ScheduleLike, as_schedule
 from l2sim.schedules.plan import Plan, count_tiles, make_plan, sub_tiled
 from l2sim.schedules.recipe import build_violations, cautions
 from l2sim.schedules.schedule import Grid, Schedule
-from l2sim.workload import Gemm, align, ceil_div
-from l2sim.workload.fit import check_fit, drains_per_tile
-from l2sim.workload.kernel import DEFAULT_KERNEL, PARTIAL_SUMS, Kernel, KernelLike, load_kernel
+from l2sim.workload import DEFAULT_KERNEL, Gemm, Kernel, KernelLike, align, ceil_div, load_kernel
+from l2sim.workload.kernel import PARTIAL_SUMS, check_fit, drains_per_tile
 
 # A little over the peak resident memory that was measured on a million tiles, and on a million panels.
 _BYTES_PER_ITEM = 500

@@ -6,15 +6,7 @@ from l2sim.advice.advice import advise as advise_on
 from l2sim.advice.checks import CHECKS
 from l2sim.advice.findings import Advice, Finding, shown_gain
 from l2sim.cli.flags import Json, ModelFlags, ProblemFlags, RunFlags, ScheduleFlag, TargetFlags, Text, flag
-from l2sim.cli.output import (
-    RESULT_COLUMNS,
-    print_json,
-    print_table,
-    result_cells,
-    say,
-    say_labelled,
-    say_notes,
-)
+from l2sim.cli.output import print_json, print_results, say, say_labelled, say_notes
 from l2sim.files.text import check_writable, write_text
 from l2sim.schedules.families import DEFAULT_SCHEDULE
 from l2sim.tuning.ranking import TIE
@@ -46,8 +38,7 @@ def advise(
     """
     gemm = problem.gemm(target.kernel)
     given = {"separate": separate, "row_copies": row_copies, "offsets": offsets}
-    if report is not None:
-        check_writable(report)
+    check_writable(report)
     with run.watched("Checking") as running:
         advice = advise_on(
             gemm,
@@ -59,10 +50,7 @@ def advise(
         )
     if report is not None:
         write_text(report, advice.to_markdown())
-    if json:
-        print_json(advice.to_dict())
-    else:
-        _print_advice(advice)
+    (print_json if json else _print_advice)(advice)
 
 
 def _print_advice(advice: Advice) -> None:
@@ -81,7 +69,7 @@ def _print_advice(advice: Advice) -> None:
         say(advice.flags)
         say()
         rows["changed"] = advice.changed
-    print_table(("", *RESULT_COLUMNS), [(label, *result_cells(result)) for label, result in rows.items()])
+    print_results(rows)
     if advice.harmless:
         say()
         say(f"Present, but harmless here: no fix saves {TIE:.0%}", style="bold")

@@ -2,19 +2,19 @@
 
 import sys
 from dataclasses import dataclass
+from functools import partial
 from typing import Annotated
 
 import typer
 
-from l2sim.cli.flags import Json, PlotFile, ProblemFlags, RunFlags, ShapeFlags, Text, flag
-from l2sim.cli.output import cell, counted, plain, print_json, print_known, say, say_labelled, say_notes
+from l2sim.cli.flags import OutputFlags, ProblemFlags, RunFlags, ShapeFlags, Text, flag
+from l2sim.cli.output import cell, counted, plain, print_known, say, say_labelled, say_notes
 from l2sim.confirmation import confirmation
 from l2sim.confirmation.agreement import NOT_MEASURED, Agreement, Confirmation, TimedCandidate
 from l2sim.confirmation.candidates import UPSTREAM_SHAPES
 from l2sim.devices import DeviceError, device_class
 from l2sim.errors import InputError
 from l2sim.hardware import DEFAULT
-from l2sim.plots.drawing import check_plot_file, save_plot
 from l2sim.readers.shape_lists import ShapesLike, load_shapes
 from l2sim.settings.fields import parse_assignments
 from l2sim.settings.units import format_bandwidth, format_bytes
@@ -62,6 +62,7 @@ def confirm(
     problem: ProblemFlags,
     many: ShapeFlags,
     run: RunFlags,
+    output: OutputFlags,
     schedules: Annotated[
         list[str] | None,
         flag(
@@ -78,8 +79,6 @@ def confirm(
             "Model", "KEY=VALUE", "Change a figure: l2_ways=16, kernel.shuffle_k=true. Repeatable.", "--set"
         ),
     ] = None,
-    plot: PlotFile = None,
-    json: Json = False,
 ) -> None:
     """Time the candidates on a real device, and say whether the predicted ranking holds.
 
@@ -87,9 +86,8 @@ def confirm(
 
     Example: l2sim confirm --device npu -m 4096 -n 16384 -k 16384 --save board.csv
     """
-    if plot is not None and flags.write_candidates is not None:
+    if output.plot is not None and flags.write_candidates is not None:
         raise InputError("--plot needs measured times; give it with --times, once the file is filled in")
-    check_plot_file(plot)
     changes = parse_assignments(settings or ()) | ({} if tile is None else {"kernel.tile": tile})
     shapes = _shapes(problem, many, flags, tile)
     try:
@@ -100,12 +98,7 @@ def confirm(
     except DeviceError as error:
         print("l2sim:", "\n".join(map(plain, str(error).splitlines())), file=sys.stderr)
         raise typer.Exit(DEVICE_FAILED) from None
-    if json:
-        print_json(result.to_dict())
-    else:
-        print_confirmation(result, flags)
-    if plot is not None:
-        save_plot(result, plot)
+    output.report(result, partial(print_confirmation, flags=flags))
 
 
 def _shapes(problem: ProblemFlags, many: ShapeFlags, flags: ConfirmFlags, tile: Text) -> ShapesLike | None:

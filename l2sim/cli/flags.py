@@ -7,15 +7,15 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, fields, is_dataclass
 from functools import cached_property, wraps
-from typing import Annotated, Any
+from typing import Annotated, Any, TypeVar
 
 from typer import Option
 
-from l2sim.cli.output import plain, progress_bar
+from l2sim.cli.output import plain, print_json, progress_bar
 from l2sim.errors import InputError
 from l2sim.files.text import as_path
 from l2sim.hardware import DEFAULT_SOC, Soc, load_soc
-from l2sim.plots.drawing import check_picture, check_plot_file
+from l2sim.plots.drawing import check_picture, check_plot_file, save_plot
 from l2sim.readers.shape_lists import load_shapes
 from l2sim.schedules.families import FAMILIES
 from l2sim.schedules.tilelang import gemm_from_grouped_layout
@@ -27,6 +27,7 @@ from l2sim.workload.named_shapes import ShapeList
 # Values arrive as text, so that the library checks them and words its errors the same way for all callers.
 Text = str | None
 MANY_SHAPES = "Many shapes"
+_R = TypeVar("_R")
 
 
 def flag(panel: str, metavar: str | None, text: str, *names: str) -> Any:
@@ -34,7 +35,6 @@ def flag(panel: str, metavar: str | None, text: str, *names: str) -> Any:
 
 
 Json = Annotated[bool, flag("Output", None, "Print JSON, and nothing else, on standard output.", "--json")]
-PlotFile = Annotated[Text, flag("Output", "FILE", "Draw the result in a .png, .svg or .pdf file.", "--plot")]
 ScheduleFlag = Annotated[
     str, flag("Order", "NAME[:KEY=VALUE,...]", f"{', '.join(FAMILIES)}; or FILE.py:function.", "--schedule")
 ]
@@ -122,8 +122,7 @@ class TargetFlags:
         flag("Chip", "KEY=VALUE", "Change a figure: l2_size=96MiB, kernel.buffers=1. Repeatable.", "--set"),
     ] = None
     kernel_name: Annotated[
-        str,
-        flag("Kernel", "NAME|FILE", "pto, huawei-csl, catlass, triton, ...; or a TOML file.", "--kernel"),
+        str, flag("Kernel", "NAME|FILE", "pto, huawei-csl, catlass, triton, ...; or a TOML file.", "--kernel")
     ] = DEFAULT_KERNEL
     tile: Annotated[Text, flag("Kernel", "MxNxK", "The output tile, and the depth of one L1 panel.")] = None
     split_k: Annotated[Text, flag("Kernel", "N|auto", "Slices of K; auto is CATLASS's rule.")] = None
@@ -197,6 +196,34 @@ class RunFlags:
             raise
 
 
+@dataclass(frozen=True)
+class OutputFlags:
+    """A file that could not be written is refused at once, before the work."""
+
+    plot: Annotated[Text, flag("Output", "FILE", "Draw the result in a .png, .svg or .pdf file.")] = None
+    json: Json = False
+
+    def __post_init__(self) -> None:
+        check_plot_file(self.plot)
+
+    def check_picture(self, kind: type, picture: str | None) -> None:
+        """`kind` is the class of the result to come."""
+        if picture is not None:
+            if self.plot is None:
+                raise InputError(f"picture is {picture!r}, but there is no file for it; give --plot FILE too")
+            check_picture(kind, picture)
+
+    def report(self, result: _R, print_text: Callable[[_R], None], picture: str | None = None) -> None:
+        """The picture comes last, so that one that cannot be drawn loses none of the work."""
+        (print_json if self.json else print_text)(result)
+        if self.plot is not None:
+            save_plot(result, self.plot, picture)
+
+
+def picture_flag(names: str) -> Any:
+    return flag("Output", "NAME", f"What --plot draws: {names}.", "--picture")
+
+
 def with_flag_groups(command: Callable[..., None]) -> Callable[..., None]:
     """Show Typer the fields of each dataclass argument as flags, and hand the command the dataclass."""
     parameters: list[inspect.Parameter] = []
@@ -220,16 +247,3 @@ def with_flag_groups(command: Callable[..., None]) -> Callable[..., None]:
     flat.__signature__ = inspect.Signature([p.replace(kind=p.KEYWORD_ONLY) for p in parameters])  # type: ignore[attr-defined]
     flat.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
     return flat
-
-
-def check_plot_flags(kind: type, plot: str | None, picture: str | None) -> None:
-    """`kind` is the class of the result to come."""
-    check_plot_file(plot)
-    if picture is not None:
-        if plot is None:
-            raise InputError(f"picture is {picture!r}, but there is no file for it; give --plot FILE too")
-        check_picture(kind, picture)
-
-
-def picture_flag(names: str) -> Any:
-    return flag("Output", "NAME", f"What --plot draws: {names}.", "--picture")

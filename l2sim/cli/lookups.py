@@ -6,11 +6,12 @@ from typing import Annotated, Any
 from typer import Argument
 
 import l2sim
-from l2sim.cli.flags import Json, PlotFile, ProblemFlags, ScheduleFlag, TargetFlags, flag
+from l2sim.cli.flags import Json, OutputFlags, ProblemFlags, ScheduleFlag, TargetFlags, flag
 from l2sim.cli.output import print_json, print_table, say, say_notes
 from l2sim.errors import InputError
-from l2sim.hardware import Soc, cann, load_soc, preset_names
-from l2sim.plots.drawing import check_plot_file, save_plot
+from l2sim.hardware import Soc, cann, load_soc
+from l2sim.hardware.presets import preset_names
+from l2sim.plots.drawing import save_plot
 from l2sim.schedules.budget import LARGE_STRIP_BYTES, MAX_WIDTH
 from l2sim.schedules.families import DEFAULT_SCHEDULE
 from l2sim.settings.fields import parse_assignments
@@ -96,7 +97,7 @@ def recipe(
     gemm = problem.gemm(target.kernel)
     found = l2sim.recipe(gemm, target.soc, kernel=target.kernel, width=width)
     if json:
-        print_json(found.to_dict())
+        print_json(found)
         return
     budget = found.budget
     a, b, usable = map(format_bytes, (budget.a_strip_bytes, budget.b_strip_bytes, budget.usable_bytes))
@@ -125,12 +126,11 @@ def recipe(
 def order(
     problem: ProblemFlags,
     target: TargetFlags,
+    output: OutputFlags,
     schedule: ScheduleFlag = DEFAULT_SCHEDULE,
     accesses: Annotated[
         bool, flag("Output", None, "List loads and stores, not tiles.", "--accesses")
     ] = False,
-    plot: PlotFile = None,
-    json: Json = False,
 ) -> None:
     """List each core's tiles in order. Any tile size is accepted, and -k defaults to one panel.
 
@@ -139,14 +139,12 @@ def order(
     if problem.k is None and problem.group_depths is None and not (problem.grouped_layout and problem.m):
         problem = replace(problem, k=str(target.kernel.tile_k))
     gemm = problem.gemm(target.kernel)
-    check_plot_file(plot)
     found = l2sim.order(gemm, target.soc, schedule, kernel=target.kernel)
-    if plot:
-        save_plot(found, plot)
-    if json:
-        print_json(
-            found.to_dict() | {"notes": found.notes} | ({"cores": found.accesses()} if accesses else {})
-        )
+    if output.plot:
+        save_plot(found, output.plot)
+    if output.json:
+        listed = {"cores": found.accesses()} if accesses else {}
+        print_json(found.to_dict() | {"notes": found.notes} | listed)
         return
     if accesses:
         legend = "tensor[rows, columns]"

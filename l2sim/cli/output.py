@@ -90,8 +90,12 @@ def print_known(rows: Sequence[Mapping[str, object]], absent: str = "-") -> list
     return headers
 
 
-def print_json(data: Any) -> None:
-    print(json.dumps(data, allow_nan=False))
+def print_json(result: Any) -> None:
+    print(json.dumps(result if isinstance(result, dict) else result.to_dict(), allow_nan=False))
+
+
+def print_results(results: Mapping[str, Result], header: str = "") -> None:
+    print_table((header, *RESULT_COLUMNS), ((name, *result_cells(run)) for name, run in results.items()))
 
 
 def result_cells(result: Result) -> list[str]:
@@ -114,16 +118,18 @@ def progress_bar(description: str, quicker: str = "") -> Iterator[Progress]:
     from rich.progress import Progress as Bar
 
     console = Console(stderr=True, markup=False, highlight=False)
-    bar, began = Bar(console=console, transient=True, redirect_stdout=False), monotonic()
-    task = bar.add_task(description)
-    pace = _Pace()
+    bar, began = Bar(console=console, transient=True, redirect_stdout=False, get_time=monotonic), monotonic()
+    bar.add_task(description, start=False)  # it starts at the first report, which leaves compilation out
+    (task,) = bar.tasks
 
     def update(done: int, total: int) -> None:
         nonlocal quicker
-        bar.update(task, completed=done, total=total)
+        bar.start_task(task.id)
+        bar.update(task.id, completed=done, total=total)
         if console.is_terminal and monotonic() - began > _QUIET_SECONDS and not bar.live.is_started:
             bar.start()
-        if quicker and (left := pace.seconds_left(done / max(total, 1))) > _LONG_SECONDS:
+        is_paced = quicker and (task.elapsed or 0) > _PACING_SECONDS
+        if is_paced and (left := task.time_remaining or 0) > _LONG_SECONDS:
             console.print(f"Roughly {math.ceil(left / 60):,} min to go. {quicker}", soft_wrap=True)
             quicker = ""
 
@@ -132,16 +138,3 @@ def progress_bar(description: str, quicker: str = "") -> Iterator[Progress]:
     finally:
         if bar.live.is_started:
             bar.stop()
-
-
-class _Pace:
-    """The rate of progress since its first report, which leaves compilation out."""
-
-    def __init__(self) -> None:
-        self._first: tuple[float, float] | None = None
-
-    def seconds_left(self, share_done: float) -> float:
-        """The time that the rest should take; 0 while it is too early to say."""
-        self._first = self._first or (monotonic(), share_done)
-        seconds, share = monotonic() - self._first[0], share_done - self._first[1]
-        return (1 - share_done) * seconds / share if seconds > _PACING_SECONDS and share > 0 else 0

@@ -1,32 +1,13 @@
 """`l2sim simulate`"""
 
+from functools import partial
 from typing import Annotated
 
 import l2sim
-from l2sim.cli.flags import (
-    Json,
-    ModelFlags,
-    PlotFile,
-    ProblemFlags,
-    ScheduleFlag,
-    TargetFlags,
-    Text,
-    check_plot_flags,
-    flag,
-    picture_flag,
-)
-from l2sim.cli.output import (
-    RESULT_COLUMNS,
-    counted,
-    print_json,
-    print_table,
-    progress_bar,
-    result_cells,
-    say,
-    say_notes,
-)
+from l2sim.cli import flags
+from l2sim.cli.flags import Text, flag, picture_flag
+from l2sim.cli.output import counted, print_results, print_table, progress_bar, say, say_notes
 from l2sim.files.text import check_writable
-from l2sim.plots.drawing import save_plot
 from l2sim.plots.perfetto import DEFAULT_SLICES, SLICES
 from l2sim.results import PIPES, Result
 from l2sim.schedules.families import DEFAULT_SCHEDULE
@@ -44,12 +25,12 @@ _TERMS = {
 
 
 def simulate(
-    problem: ProblemFlags,
-    target: TargetFlags,
-    model: ModelFlags,
-    schedule: ScheduleFlag = DEFAULT_SCHEDULE,
+    problem: flags.ProblemFlags,
+    target: flags.TargetFlags,
+    model: flags.ModelFlags,
+    output: flags.OutputFlags,
+    schedule: flags.ScheduleFlag = DEFAULT_SCHEDULE,
     per_core: Annotated[bool, flag("Output", None, "Show each core's counters too.", "--per-core")] = False,
-    plot: PlotFile = None,
     picture: Annotated[
         Text, picture_flag("waves (the default), cores, occupancy, miss-curve or roofline")
     ] = None,
@@ -59,32 +40,29 @@ def simulate(
     max_slices: Annotated[str, flag("Output", "N", "The trace's pipes stop after this many slices.")] = str(
         DEFAULT_SLICES
     ),
-    json: Json = False,
 ) -> None:
     """Predict the time, hit rate and traffic of one GEMM.
 
     Example: l2sim simulate -m 4096 -n 16384 -k 16384 --soc 910B2 --schedule n-group:width=5
     """
     gemm, slices = problem.gemm(target.kernel), SLICES.parse("max_slices", max_slices)
-    check_plot_flags(Result, plot, picture)
-    if trace is not None:
-        check_writable(trace)
+    output.check_picture(Result, picture)
+    check_writable(trace)
     with progress_bar("Simulating", model.quicker) as progress:
         result = l2sim.simulate(
             gemm, target.soc, schedule, kernel=target.kernel, progress=progress, **model.arguments()
         )
-    if plot:
-        save_plot(result, plot, picture)
     if trace:
         l2sim.trace(result, trace, max_slices=slices)
-    if json:
-        print_json(result.to_dict())
-        return
-    say(f"{gemm} on {result.soc}: {result.tiles:,} tiles of {result.tile}, blockDim {result.block_dim}")
+    output.report(result, partial(_print_result, str(gemm), model.start, per_core), picture)
+
+
+def _print_result(problem: str, start: str, per_core: bool, result: Result) -> None:
+    say(f"{problem} on {result.soc}: {result.tiles:,} tiles of {result.tile}, blockDim {result.block_dim}")
     cache = f", {result.cache} cache" if result.cache else ""
-    say(f"Simulated, not measured ({result.engine} engine{cache}, {model.start} start)")
+    say(f"Simulated, not measured ({result.engine} engine{cache}, {start} start)")
     say()
-    print_table(("schedule", *RESULT_COLUMNS), [(result.schedule, *result_cells(result))])
+    print_results({str(result.schedule): result}, "schedule")
     say()
     _print_operands(result)
     say()

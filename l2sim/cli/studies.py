@@ -2,35 +2,16 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from types import SimpleNamespace
 from typing import Annotated, Any
 
 import l2sim
-from l2sim.cli.flags import (
-    Json,
-    ModelFlags,
-    PlotFile,
-    ProblemFlags,
-    RunFlags,
-    ScheduleFlag,
-    ShapeFlags,
-    TargetFlags,
-    Text,
-    check_plot_flags,
-    flag,
-    picture_flag,
-)
-from l2sim.cli.output import (
-    RESULT_COLUMNS,
-    print_json,
-    print_table,
-    result_cells,
-    say,
-    say_notes,
-)
+from l2sim.cli import flags
+from l2sim.cli.flags import Text, flag, picture_flag
+from l2sim.cli.output import RESULT_COLUMNS, print_table, result_cells, say, say_notes
 from l2sim.errors import InputError
 from l2sim.files.text import as_path
-from l2sim.plots.drawing import save_plot
 from l2sim.schedules.families import DEFAULT_SCHEDULE
 from l2sim.settings.fields import parse_assignments
 from l2sim.studies.axes import show, target_of, values_of
@@ -50,7 +31,9 @@ Spread = Annotated[bool, flag(_PANEL, None, "Repeat each point under every open 
 _PRINTED_ROWS = 60
 
 
-def _workload_of(problem: ProblemFlags, many: ShapeFlags, target: TargetFlags) -> Gemm | ShapeList:
+def _workload_of(
+    problem: flags.ProblemFlags, many: flags.ShapeFlags, target: flags.TargetFlags
+) -> Gemm | ShapeList:
     shapes = many.load(problem)
     if shapes is None and not problem.given():
         raise InputError("no problem is given; give -m, -n and -k, or --shapes")
@@ -64,18 +47,19 @@ def _describe(workload: Gemm | ShapeList) -> str:
 
 
 def sweep(
-    problem: ProblemFlags,
-    many: ShapeFlags,
-    target: TargetFlags,
-    model: ModelFlags,
-    run: RunFlags,
+    problem: flags.ProblemFlags,
+    many: flags.ShapeFlags,
+    target: flags.TargetFlags,
+    model: flags.ModelFlags,
+    run: flags.RunFlags,
+    output: flags.OutputFlags,
     vary: Annotated[
         list[str] | None,
         flag(
             _PANEL, "KEY=VALUES", "A list, cores=20,24, or a range, l2_size=32MiB:192MiB:32MiB. Repeatable."
         ),
     ] = None,
-    schedule: ScheduleFlag = DEFAULT_SCHEDULE,
+    schedule: flags.ScheduleFlag = DEFAULT_SCHEDULE,
     retune: Annotated[
         bool, flag(_PANEL, None, "Take the fastest schedule at each point.", "--retune")
     ] = False,
@@ -88,15 +72,13 @@ def sweep(
     by_shape: Annotated[
         bool, flag("Output", None, "A row for each shape at each point.", "--by-shape")
     ] = False,
-    plot: PlotFile = None,
     picture: Annotated[Text, picture_flag("lines or heat-map")] = None,
-    json: Json = False,
 ) -> None:
     """Vary the chip, kernel, schedule or problem, and simulate every combination.
 
     Example: l2sim sweep -m 4096 -n 8192 -k 8192 --vary l2_size=32MiB:192MiB:32MiB --vary cores=20,24 --retune
     """
-    check_plot_flags(Sweep, plot, picture)
+    output.check_picture(Sweep, picture)
     if out is not None:
         check_results_file(out)
     checkpoint = run.checkpoint or (out and f"{out}.checkpoint")
@@ -108,12 +90,8 @@ def sweep(
                 raise InputError("picture is heat-map, which needs two varied keys; give --vary twice")
             workload = _workload_of(_completed(problem, many, varied), many, target)
             title = f"{_describe(workload)} on {'each chip' if 'soc' in varied else target.soc.name}"
-            how = {
-                "kernel": target.kernel,
-                "retune": schedules or retune,
-                "spread": spread,
-                **model.arguments(),
-            }
+            how = model.arguments()
+            how |= {"kernel": target.kernel, "retune": schedules or retune, "spread": spread}
             result = l2sim.sweep(workload, varied, target.soc, schedule, **how, **running)
         else:
             changed = any(group != type(group)() for group in (problem, many, target, model))
@@ -126,18 +104,10 @@ def sweep(
         result.save(out, by_shape)
         if checkpoint and not run.checkpoint:
             as_path(checkpoint).unlink(missing_ok=True)
-    if json:
-        print_json(result.to_dict())
-    else:
-        say(f"{title} (simulated, {len(result.rows):,} points)")
-        say()
-        _print_rows(result, by_shape, out)
-    # Last, so that a picture with too many lines loses none of the work.
-    if plot:
-        save_plot(result, plot, picture)
+    output.report(result, partial(_print_rows, title, by_shape, out), picture)
 
 
-def _varied(assignments: Sequence[str], target: TargetFlags) -> dict[str, Any]:
+def _varied(assignments: Sequence[str], target: flags.TargetFlags) -> dict[str, Any]:
     """`--set` and `--tile` hold for each of the chips or kernels that `--vary` names."""
     changed: dict[str, Callable[[str], object]] = {
         "soc": lambda name: replace(target, soc_name=name).soc,
@@ -153,7 +123,9 @@ def _varied(assignments: Sequence[str], target: TargetFlags) -> dict[str, Any]:
     return varied
 
 
-def _completed(problem: ProblemFlags, many: ShapeFlags, varied: dict[str, Any]) -> ProblemFlags:
+def _completed(
+    problem: flags.ProblemFlags, many: flags.ShapeFlags, varied: dict[str, Any]
+) -> flags.ProblemFlags:
     """A size that is varied need not be given too."""
     of_gemm = {target_of(key).setting: key for key in varied if target_of(key).owner == "gemm"}
     sizes = (
@@ -164,7 +136,9 @@ def _completed(problem: ProblemFlags, many: ShapeFlags, varied: dict[str, Any]) 
     return replace(problem, **{size: values_of(of_gemm[size], varied[of_gemm[size]])[0] for size in sizes})
 
 
-def _print_rows(result: Sweep, by_shape: bool, out: str | None) -> None:
+def _print_rows(title: str, by_shape: bool, out: str | None, result: Sweep) -> None:
+    say(f"{title} (simulated, {len(result.rows):,} points)")
+    say()
     rows = result.shape_rows if by_shape else result.rows
     spread = result.inputs["spread"]
     words = ["shape"] if by_shape else []
@@ -190,29 +164,28 @@ def _print_rows(result: Sweep, by_shape: bool, out: str | None) -> None:
 
 
 def size(
-    problem: ProblemFlags,
-    many: ShapeFlags,
-    target: TargetFlags,
-    model: ModelFlags,
-    run: RunFlags,
+    problem: flags.ProblemFlags,
+    many: flags.ShapeFlags,
+    target: flags.TargetFlags,
+    model: flags.ModelFlags,
+    run: flags.RunFlags,
+    output: flags.OutputFlags,
     within: Annotated[str, flag(_PANEL, "N%", "The time that may be lost against the reference.")] = "3%",
     find: Annotated[str, flag(_PANEL, "all|NAME,...", "Some of l2, bandwidth, frontier and upgrade.")] = "l2",
     reference: Annotated[Text, flag(_PANEL, "NAME|FILE", "The chip to keep up with. Default: --soc.")] = None,
     l2_sizes: Annotated[Text, flag(_PANEL, "VALUES", "Sizes to try, such as 16MiB:96MiB:8MiB.")] = None,
     bandwidths: Annotated[Text, flag(_PANEL, "VALUES", "Bandwidths to try, such as 0.4TB/s,0.8TB/s.")] = None,
-    schedule: ScheduleFlag = DEFAULT_SCHEDULE,
+    schedule: flags.ScheduleFlag = DEFAULT_SCHEDULE,
     retune: Annotated[bool, flag(_PANEL, None, "Take the fastest schedule on each chip.")] = True,
     schedules: Families = None,
     spread: Spread = False,
-    plot: PlotFile = None,
     picture: Annotated[Text, picture_flag("l2, bandwidth, frontier or upgrade")] = None,
-    json: Json = False,
 ) -> None:
     """Find the smallest L2, or the least bandwidth, that a workload needs.
 
     Example: l2sim size --shapes llama-3-70b --tokens 4096 --tensor-parallel 8 --soc 910B4 --within 3%
     """
-    check_plot_flags(Sizing, plot, picture)
+    output.check_picture(Sizing, picture)
     if schedules and not retune:
         raise InputError("--schedules lists what to retune over, so it cannot go with --no-retune")
     if picture in QUESTIONS and not {picture, "all"} & set(find.replace(" ", "").lower().split(",")):
@@ -234,13 +207,13 @@ def size(
             **model.arguments(),
             **running,
         )
-    if plot:
-        save_plot(sizing, plot, picture)
-    if json:
-        print_json(sizing.to_dict())
-        return
     how = "the fastest schedule on each chip" if retune else f"schedule {schedule}"
-    say(f"{_describe(workload)} on {sizing.soc} (simulated: {model.engine} engine, {how})")
+    title = f"{_describe(workload)} on {sizing.soc} (simulated: {model.engine} engine, {how})"
+    output.report(sizing, partial(_print_sizing, title, spread), picture)
+
+
+def _print_sizing(title: str, spread: bool, sizing: Sizing) -> None:
+    say(title)
     worst = ", under the worst assumption" if spread else ""
     baseline = f"the {sizing.reference_time_us:,.1f} us of {sizing.reference}"
     say(f"To pass: at most {sizing.within * 100:g}% over {baseline}{worst}")

@@ -1,4 +1,4 @@
-"""What `l2sim tune --tiles` prints and writes."""
+"""What `l2sim tune --tiles` takes, prints and writes."""
 
 from collections import Counter
 from dataclasses import dataclass
@@ -8,6 +8,7 @@ from typing import Annotated, Any
 from l2sim.cli.flags import TargetFlags, Text, flag
 from l2sim.cli.output import RESULT_COLUMNS, counted, print_table, result_cells, say, say_findings
 from l2sim.errors import InputError
+from l2sim.readers.measurements import Measurement, write_measurements
 from l2sim.settings.fields import parse_assignments
 from l2sim.settings.units import format_bytes
 from l2sim.tuning.ranking import Layout, Ranking, TileCandidate, TileRanking, gains_over
@@ -45,7 +46,8 @@ class TileFlags:
         return given
 
 
-def print_tile_ranking(ranking: TileRanking) -> None:
+def print_tile_ranking(problem: str, ranking: TileRanking) -> None:
+    say(f"{problem} (simulated)")
     best, recipe = ranking.recommended, ranking.recipe
     say()
     say(f"{'Keep the baseline:' if best is recipe else 'Use'} {best.flags}", style="bold")
@@ -153,8 +155,6 @@ def _describe_layout(layout: Layout, drains: int) -> dict[str, str]:
 
 def write_short_list(path: str, ranking: Ranking, gemm: Gemm, target: TargetFlags, start: str) -> None:
     """The finalists, as cases that are still to be timed. A chip that is no preset is saved beside them."""
-    from l2sim.readers.measurements import Measurement, write_measurements
-
     roles = {ranking.recommended.name: "recommended", ranking.recipe.name: "recipe"}
     rows = [
         Measurement(
@@ -167,7 +167,6 @@ def write_short_list(path: str, ranking: Ranking, gemm: Gemm, target: TargetFlag
                 "predicted_us": round(candidate.time_us, 3),
             },
         )
-        for candidate in ranking.candidates
-        if candidate.finalist
+        for candidate in ranking.finalists
     ]
     write_measurements(path, rows, target.soc)

@@ -1,52 +1,35 @@
-"""`l2sim tune`"""
+"""`l2sim tune`: for widths, for tiles, and for lists of shapes."""
 
 from collections.abc import Sequence
+from functools import partial
 from itertools import groupby
 from typing import Annotated
 
 import l2sim
-from l2sim.cli.flags import (
-    MANY_SHAPES,
-    Json,
-    ModelFlags,
-    PlotFile,
-    ProblemFlags,
-    RunFlags,
-    ShapeFlags,
-    TargetFlags,
-    Text,
-    flag,
-)
-from l2sim.cli.output import (
-    RESULT_COLUMNS,
-    print_json,
-    print_table,
-    result_cells,
-    say,
-    say_findings,
-    say_notes,
-)
+from l2sim.cli import flags
+from l2sim.cli.flags import MANY_SHAPES, Text, flag
+from l2sim.cli.output import print_results, print_table, say, say_findings, say_notes
 from l2sim.cli.tiles import TileFlags, print_tile_ranking, write_short_list
 from l2sim.errors import InputError
 from l2sim.files.text import check_writable
 from l2sim.hardware import DEFAULT
-from l2sim.plots.drawing import check_plot_file, save_plot
 from l2sim.schedules.bands import NGroup
 from l2sim.tuning.exports import check_export
 from l2sim.tuning.many_shapes import ShapeChoice, ShapeTuning, tune_shapes
-from l2sim.tuning.ranking import TIE, Candidate, Ranking, TileRanking
+from l2sim.tuning.ranking import TIE, Candidate, Ranking, first_of_each
 from l2sim.tuning.tile_search import tune_tiles
 
 _NAMED_SCHEDULES = 4
 
 
 def tune(
-    problem: ProblemFlags,
-    target: TargetFlags,
-    model: ModelFlags,
-    run: RunFlags,
+    problem: flags.ProblemFlags,
+    target: flags.TargetFlags,
+    model: flags.ModelFlags,
+    run: flags.RunFlags,
     search: TileFlags,
-    many: ShapeFlags,
+    many: flags.ShapeFlags,
+    output: flags.OutputFlags,
     schedules: Annotated[
         list[str] | None,
         flag(
@@ -62,8 +45,6 @@ def tune(
         list[str] | None,
         flag(MANY_SHAPES, "FILE", "Write the choices as .csv, .json, .py or a C++ .h. Repeatable."),
     ] = None,
-    plot: PlotFile = None,
-    json: Json = False,
 ) -> None:
     """Choose swizzleCountN, or the best of all tile orders; with --tiles, the tile too.
 
@@ -73,42 +54,35 @@ def tune(
     options |= {"schedules": schedules or NGroup.family, "kernel": target.kernel}
     watched = run.watched("Tuning", model.quicker)
     if many.given:
-        _refuse({"--plot": plot, "--shortlist": shortlist}, "is for one shape; leave out --shapes")
+        _refuse({"--plot": output.plot, "--shortlist": shortlist}, "is for one shape; leave out --shapes")
         shapes = many.load(problem) or ()
         for path in export or ():
             check_export(path)
         with watched as running:
             tuning = tune_shapes(shapes, target.socs, tiles=search.tiles, **running, **options)
-        _report_choices(tuning, export or (), json)
+        for path in export or ():
+            tuning.export(path)
+        output.report(tuning, partial(_print_tuning, export or ()))
         return
     _refuse({"--export": export or None}, "writes the choices for many shapes; give --shapes")
     gemm = problem.gemm(target.kernel)
-    check_plot_file(plot)
-    if shortlist is not None:
-        check_writable(shortlist)
+    check_writable(shortlist)
     with watched as running:
         ranking = (tune_tiles if search.tiles else l2sim.tune)(gemm, target.soc, **running, **options)
-    if plot is not None:
-        save_plot(ranking, plot)
     if shortlist is not None:
         write_short_list(shortlist, ranking, gemm, target, model.start)
-    if json:
-        print_json(ranking.to_dict())
-    elif isinstance(ranking, TileRanking):
-        say(f"{gemm} on {target.soc.name} (simulated)")
-        print_tile_ranking(ranking)
-    else:
-        say(f"{gemm} on {target.soc.name}, tile {ranking.recommended.tile} (simulated)")
-        print_ranking(ranking)
+    printer = print_tile_ranking if search.tiles else print_ranking
+    output.report(ranking, partial(printer, f"{gemm} on {target.soc.name}"))
 
 
-def _refuse(flags: dict[str, object], reason: str) -> None:
-    for name, value in flags.items():
+def _refuse(given: dict[str, object], reason: str) -> None:
+    for name, value in given.items():
         if value is not None:
             raise InputError(f"{name} {reason}")
 
 
-def print_ranking(ranking: Ranking) -> None:
+def print_ranking(problem: str, ranking: Ranking) -> None:
+    say(f"{problem}, tile {ranking.recommended.tile} (simulated)")
     best, recipe = ranking.recommended, ranking.recipe
     widths_only = all(candidate.schedule == str(NGroup(candidate.width)) for candidate in ranking.candidates)
     say()
@@ -122,7 +96,7 @@ def print_ranking(ranking: Ranking) -> None:
         for label, candidate in (("use", best), ("recipe", recipe))
     }
     rows |= {"row-major": ranking.baselines["row-major"], "SPMD static": ranking.baselines["spmd"]}
-    print_table(("", *RESULT_COLUMNS), [(label, *result_cells(result)) for label, result in rows.items()])
+    print_results(rows)
     say()
     if not widths_only:
         _print_best_of_each_family(ranking)
@@ -142,9 +116,7 @@ def print_ranking(ranking: Ranking) -> None:
 
 
 def _print_best_of_each_family(ranking: Ranking) -> None:
-    fastest: dict[str, Candidate] = {}
-    for candidate in ranking.candidates:
-        fastest.setdefault(candidate.schedule.partition(":")[0], candidate)
+    fastest = first_of_each(ranking.candidates, lambda candidate: candidate.schedule.partition(":")[0])
     rows = [
         (candidate.schedule, f"{candidate.time_us:,.1f}", candidate.model, candidate.paste)
         for candidate in fastest.values()
@@ -183,12 +155,7 @@ def _describe_cliff(ranking: Ranking) -> str:
     return f"B's strips overflow L2 {', or '.join(where)}"
 
 
-def _report_choices(tuning: ShapeTuning, export: Sequence[str], json: bool) -> None:
-    for path in export:
-        tuning.export(path)
-    if json:
-        print_json(tuning.to_dict())
-        return
+def _print_tuning(export: Sequence[str], tuning: ShapeTuning) -> None:
     for soc in tuning.totals:
         _print_choices(tuning, soc)
     say_notes(map(str, tuning.skipped), "Skipped:")

@@ -3,26 +3,17 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Annotated, Any
 
 from typer import Argument
 
-from l2sim.cli.flags import (
-    Json,
-    ModelFlags,
-    PlotFile,
-    ProblemFlags,
-    RunFlags,
-    ScheduleFlag,
-    TargetFlags,
-    Text,
-    flag,
-)
+from l2sim.cli import flags
+from l2sim.cli.flags import Json, Text, flag
 from l2sim.cli.output import cell, print_json, print_known, print_table, say, say_labelled, say_notes
 from l2sim.errors import InputError
 from l2sim.files.text import check_writable
 from l2sim.hardware import Soc
-from l2sim.plots.drawing import check_plot_file, save_plot
 from l2sim.results import PIPES
 from l2sim.schedules.families import DEFAULT_SCHEDULE
 from l2sim.validation import calibration, scoring
@@ -43,7 +34,7 @@ _MEANINGS = {
 
 
 @dataclass(frozen=True)
-class RowFlags(TargetFlags):
+class RowFlags(flags.TargetFlags):
     """The chip, which overrides the file's, and what to assume where a plain file or a profile is silent."""
 
     soc_name: Annotated[
@@ -54,42 +45,39 @@ class RowFlags(TargetFlags):
     )
     start: Annotated[str, flag("Model", "cold|warm|rotating", "For rows that name none.")] = "cold"
 
-    def arguments(self, problem: ProblemFlags) -> dict[str, Any]:
+    def arguments(self, problem: flags.ProblemFlags) -> dict[str, Any]:
         """For the library call."""
         soc: Any = self.soc_name
         if self._settings(of_kernel=False):
-            soc = TargetFlags(self.soc_name or TargetFlags.soc_name, self.settings).soc
+            soc = flags.TargetFlags(self.soc_name or flags.TargetFlags.soc_name, self.settings).soc
         gemm = problem.gemm(self.kernel) if problem.given() else None
         defaults = {"gemm": gemm, "kernel": self.kernel, "schedule": self.schedule, "start": self.start}
         return {"soc": soc, **defaults}
 
 
 def validate(
-    problem: ProblemFlags,
+    problem: flags.ProblemFlags,
     rows: RowFlags,
-    run: RunFlags,
+    run: flags.RunFlags,
+    output: flags.OutputFlags,
     path: Annotated[
         Text, Argument(help="Measurements or a profile. Default: all the published ones.")
     ] = None,
     calibrated: Annotated[
         bool, flag("Model", None, "Give each published source its own board, or only the chip's preset.")
     ] = True,
-    plot: PlotFile = None,
-    json: Json = False,
 ) -> None:
     """Score the model against measured times. Nothing is fitted.
 
     Example: l2sim validate times.csv --soc 910B4
     """
-    check_plot_file(plot)
     with run.watched("Predicting") as running:
         validation = scoring.validate(path, calibrated=calibrated, **rows.arguments(problem), **running)
-    if plot:
-        save_plot(validation, plot)
-    if json:
-        print_json(validation.to_dict())
-        return
-    if path:
+    output.report(validation, partial(_print_validation, bool(path)))
+
+
+def _print_validation(every_row: bool, validation: Validation) -> None:
+    if every_row:
         _print_rows(validation.rows)
     else:
         counted = [row for row in validation.rows if not row.left_out and row.error is not None]
@@ -150,34 +138,25 @@ def _print_omissions(validation: Validation) -> None:
 
 def calibrate(
     path: Annotated[str, Argument(help="Measurements or a profile, from one board.")],
-    problem: ProblemFlags,
+    problem: flags.ProblemFlags,
     rows: RowFlags,
-    run: RunFlags,
-    output: Annotated[Text, flag("Output", "FILE.toml", "Write the board file.", "--output", "-o")] = None,
+    run: flags.RunFlags,
+    output: flags.OutputFlags,
+    board: Annotated[Text, flag("Output", "FILE.toml", "Write the board file.", "--output", "-o")] = None,
     fit_sync: Annotated[bool, flag("Model", None, "Fit the kernel's sync cost too.", "--fit-sync")] = False,
-    plot: PlotFile = None,
-    json: Json = False,
 ) -> None:
     """Fit a board's clock, memory bandwidth and launch cost to its measurements.
 
     Example: l2sim calibrate times.csv --soc 910B4 --output board.toml
     """
-    check_plot_file(plot)
-    if output is not None:
-        if not output.lower().endswith(".toml"):
-            raise InputError(f"output is {output!r}; its name must end in .toml, for --soc to take it")
-        check_writable(output)
+    if board is not None and not board.lower().endswith(".toml"):
+        raise InputError(f"output is {board!r}; its name must end in .toml, for --soc to take it")
+    check_writable(board)
     with run.watched("Fitting") as running:
         found = calibration.calibrate(path, fit_sync=fit_sync, **rows.arguments(problem), **running)
-    if output:
-        found.save(output)
-    if plot:
-        save_plot(found, plot)
-    if json:
-        print_json(found.to_dict())
-        return
-    _print_calibration(found)
-    say(_what_next(found, output), style="bold")
+    if board:
+        found.save(board)
+    output.report(found, partial(_print_calibration, board))
 
 
 def _what_next(found: Calibration, output: str | None) -> str:
@@ -189,7 +168,7 @@ def _what_next(found: Calibration, output: str | None) -> str:
     return f"{written}Use it with --soc {output}" if output else "To keep it, add --output board.toml"
 
 
-def _print_calibration(found: Calibration) -> None:
+def _print_calibration(board: str | None, found: Calibration) -> None:
     say(f"{found.soc.name}, from {found.after.total.rows} rows")
     say()
     cells = (_value_cells(key, fitted) for key, fitted in found.values.items())
@@ -204,6 +183,7 @@ def _print_calibration(found: Calibration) -> None:
     if "undecided" in found.assumptions.values():
         say("tune still tries the undecided ones. `l2sim confirm` times the widths that tell them apart.")
     say_notes(found.notes)
+    say(_what_next(found, board), style="bold")
 
 
 def _value_cells(key: str, fitted: Fitted) -> tuple[str, ...]:
@@ -214,12 +194,12 @@ def _value_cells(key: str, fitted: Fitted) -> tuple[str, ...]:
 
 def profile(
     path: Annotated[str, Argument(help="An op_summary or kernel_details CSV, or a profiler's folder.")],
-    problem: ProblemFlags,
-    target: TargetFlags,
-    model: ModelFlags,
-    run: RunFlags,
+    problem: flags.ProblemFlags,
+    target: flags.TargetFlags,
+    model: flags.ModelFlags,
+    run: flags.RunFlags,
     name: Annotated[Text, flag("Problem", "TEXT", "Only the kernels whose names contain this.")] = None,
-    schedule: ScheduleFlag = DEFAULT_SCHEDULE,
+    schedule: flags.ScheduleFlag = DEFAULT_SCHEDULE,
     json: Json = False,
 ) -> None:
     """Set a profile beside the prediction, and say whether L2 misses bound each matmul.
@@ -237,10 +217,7 @@ def profile(
             **model.arguments(),
             **running,
         )
-    if json:
-        print_json(comparison.to_dict())
-    else:
-        _print_comparison(comparison)
+    (print_json if json else _print_comparison)(comparison)
 
 
 def _print_comparison(comparison: ProfileComparison) -> None:

@@ -1,4 +1,4 @@
-"""Whether a predicted ranking agrees with a measured one.
+"""From repeated times to medians and their noise, and whether a predicted ranking agrees with those.
 
 A run on a device and a file that a user filled in are judged by the same code, from the same rows.
 """
@@ -10,11 +10,12 @@ from functools import cached_property
 from itertools import combinations
 from math import hypot, log
 from statistics import median
-from typing import Any
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from l2sim.cases.gemm import GemmCase
 from l2sim.confirmation.candidates import OwnSchedules, Repeats, by_problem, case_of, distinct, is_recipe
-from l2sim.confirmation.timings import MIN_ROUNDS, Timing, timings_of_repeats
 from l2sim.hardware import Soc
 from l2sim.readers.measurements import TIME, Measurement
 from l2sim.results import Result
@@ -26,11 +27,59 @@ from l2sim.tuning.ranking import TIE
 from l2sim.validation.scoring import APART, RIGHT, TIED, WRONG, judge_pair
 from l2sim.workload import Gemm, Kernel
 
+MIN_ROUNDS = 5
+_CONFIDENCE = 0.95
+_SIGMAS_PER_MAD = 1.4826
+_MEDIAN_INEFFICIENCY = 1.2533  # the standard error of a median, over that of a mean
+_ENOUGH_TO_SEE_DRIFT = 5
 CONFIRMED, REFUTED, TOO_NOISY, NOT_MEASURED = "confirmed", "refuted", "too noisy to tell", "not measured"
 _WRONG_SHARE = 0.1
 _LEAST_CORE_SHARE = 0.8
 _SHARE = optional(number(0, 1000))
 _ROUNDS = optional(integer(1, 2**31))
+
+
+class Timing(NamedTuple):
+    """`noise` is half the 95% interval of the median, and `drift` the spread of whole rounds: both shares."""
+
+    time_us: float
+    noise: float | None
+    drift: float = 0.0
+
+
+def timings_of_rounds(rounds_us: Sequence[Sequence[float]]) -> list[Timing]:
+    """For each candidate of one shape, given each round's time of each.
+
+    Whatever slowed a whole round, such as a lower clock, is divided out before the medians are taken.
+    """
+    logs = np.log(rounds_us)
+    drift = np.median(logs - np.median(logs, axis=0), axis=1)
+    levelled = logs - drift[:, None] if logs.shape[1] >= _ENOUGH_TO_SEE_DRIFT else logs
+    spread = float(2 * _SIGMAS_PER_MAD * np.median(np.abs(drift)))
+    return [timing._replace(drift=spread) for timing in timings_of_repeats(np.exp(levelled).T.tolist())]
+
+
+def timings_of_repeats(repeats_us: Sequence[Sequence[float]]) -> list[Timing]:
+    """For each candidate of one shape, given its own times. One time alone has no known noise."""
+    from scipy.special import stdtrit
+
+    medians = [float(np.median(times)) for times in repeats_us]
+    deviations = [
+        # The median itself would count as a repeat with no deviation.
+        np.sort(np.abs(np.log(np.array(times) / middle)))[len(times) % 2 :]
+        for times, middle in zip(repeats_us, medians, strict=True)
+    ]
+    pooled = np.concatenate(deviations)
+    timings = []
+    for times, middle, own in zip(repeats_us, medians, deviations, strict=True):
+        if len(times) == 1:
+            timings.append(Timing(middle, None))
+            continue
+        # A few repeats can agree by luck, so none is taken to be steadier than the shape's usual.
+        sigma = _SIGMAS_PER_MAD * max(np.median(own), np.median(pooled))
+        error = _MEDIAN_INEFFICIENCY * sigma / np.sqrt(len(times))
+        timings.append(Timing(middle, float(stdtrit(len(times) - 1, (1 + _CONFIDENCE) / 2) * error)))
+    return timings
 
 
 @dataclass(frozen=True, kw_only=True)

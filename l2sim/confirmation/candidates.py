@@ -17,7 +17,7 @@ from l2sim.schedules.schedule import Schedule
 from l2sim.tuning.goals import Safest
 from l2sim.tuning.ranking import TIE, Candidate
 from l2sim.tuning.search import Search
-from l2sim.tuning.widths import THOROUGH, rank_schedules
+from l2sim.tuning.widths import THOROUGH, tune
 from l2sim.workload import Gemm, Kernel
 
 RECIPE, CALIBRATION = "recipe", "calibration"  # in the `role` column
@@ -152,8 +152,7 @@ def telling_widths(
     gemm: Gemm, soc: Soc, kernel: Kernel, start: str, progress: Progress | None, runner: Runner
 ) -> list[str]:
     """The recipe's, those that `tune` would try, those that part its assumptions, and a spread of others."""
-    model = Model(start=start)
-    ranking = rank_schedules(runner, gemm, soc, NGroup.family, kernel, model, part_of(progress, 0, 0.7))
+    ranking = tune(gemm, soc, kernel=kernel, start=start, executor=runner, progress=part_of(progress, 0, 0.7))
     every = list(ranking.candidates)
     # tune screens for capacity, but only its finalists show the teeth that come of waiting for a fetch.
     chips = {name: chip for name, chip in open_assumptions(soc).items() if name in (DEFAULT, "no-wait")}

@@ -4,8 +4,7 @@ from collections.abc import Mapping, Sequence
 from concurrent.futures import Executor
 from dataclasses import replace
 
-from l2sim.cases.chips import chip_for
-from l2sim.confirmation.agreement import Confirmation, judge, timings_of
+from l2sim.confirmation.agreement import MIN_ROUNDS, Confirmation, judge, timings_of
 from l2sim.confirmation.candidates import (
     UPSTREAM_SHAPES,
     CandidatePicker,
@@ -14,10 +13,9 @@ from l2sim.confirmation.candidates import (
     check_candidates,
 )
 from l2sim.confirmation.harness import MAX_ROUNDS, Harness
-from l2sim.confirmation.timings import MIN_ROUNDS
 from l2sim.errors import InputError
 from l2sim.files.text import PathLike, as_path, check_writable
-from l2sim.hardware import DEFAULT, DEFAULT_SOC, Soc, SocLike, load_soc
+from l2sim.hardware import DEFAULT, DEFAULT_SOC, Soc, SocLike, chip_for, load_soc
 from l2sim.readers.measurements import Measurement, read_measurements, write_measurements
 from l2sim.readers.shape_lists import ShapesLike, load_shapes
 from l2sim.running import Model, Progress, open_runner, part_of

@@ -8,8 +8,8 @@ from dataclasses import dataclass, replace
 from itertools import groupby
 from statistics import median
 
+from l2sim.confirmation.agreement import MIN_ROUNDS, timings_of_rounds
 from l2sim.confirmation.candidates import OwnSchedules, case_of
-from l2sim.confirmation.timings import MIN_ROUNDS, timings_of_rounds
 from l2sim.devices import Device, DeviceError, device_class
 from l2sim.errors import InputError
 from l2sim.files.text import PathLike

@@ -125,8 +125,10 @@ def write_text(path: PathLike, text: str) -> None:
         scratch.write_text(text, encoding="utf-8", errors="backslashreplace")
 
 
-def check_writable(path: PathLike) -> None:
+def check_writable(path: PathLike | None) -> None:
     """Raise InputError if the file could not be written, so that long work does not start in vain."""
+    if path is None:
+        return
     target = as_path(path)
     if os.path.isdir(target):
         raise InputError(f"cannot write {path}: it is a folder")

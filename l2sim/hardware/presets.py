@@ -7,7 +7,7 @@ from pathlib import Path
 from l2sim.errors import InputError, unknown
 from l2sim.files.text import PathLike, as_path, located, parse_toml, write_text
 from l2sim.hardware import cann
-from l2sim.hardware.soc import Soc, override
+from l2sim.hardware.soc import DEFAULT, Soc, assume, override
 from l2sim.settings.presets import FORMAT_VERSION, Figure, Figures, Origin, PresetReader, bundled
 
 DEFAULT_SOC = "Ascend910B2"
@@ -23,6 +23,12 @@ def load_soc(soc: SocLike = DEFAULT_SOC, /, **changes: object) -> Soc:
         with located(str(soc)):
             soc = Soc.from_figures(figures)
     return soc.replace(**changes) if changes else soc
+
+
+def chip_for(soc: SocLike, l2_capacity: str | float | None = None, assumption: str = DEFAULT) -> Soc:
+    """From the `soc`, `l2_capacity` and `assume` of a public call."""
+    chip = load_soc(soc) if l2_capacity is None else load_soc(soc, l2_capacity=l2_capacity)
+    return assume(chip, assumption)
 
 
 def write_soc(path: PathLike, soc: Soc, extends: str = "") -> None:

@@ -1,4 +1,4 @@
-"""The description of a chip. docs/model.md says how each figure is used."""
+"""A chip, and its variations under what published data leave open. docs/model.md explains each figure."""
 
 from collections.abc import Mapping
 from copy import copy
@@ -22,6 +22,14 @@ _MACS = integer(0, 2**30)
 _FACTOR = number(0.1, 100)
 _BY_USER = Origin("assumed", "set by the user")
 _DEFAULT = Origin("assumed", "l2sim's default")
+DEFAULT = "default"
+_ASSUMPTION = choice(DEFAULT, *UNSETTLED)
+_CHANGES = {
+    DEFAULT: {},
+    "safe-capacity": {"l2_capacity": "safe"},
+    "hashed-index": {"l2_index": "hashed"},
+    "no-wait": {"l2_merging": "no-wait"},
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -175,3 +183,20 @@ def override(inherited: Figures, own: Figures) -> Figures:
     """The figures of `own`, and the rest from `inherited`. A stated bandwidth settles the memory's vendor."""
     settled = {"other_memory_bandwidth": Figure(None, _DEFAULT)} if "memory_bandwidth" in own else {}
     return inherited | settled | own
+
+
+def assume(soc: Soc, name: str) -> Soc:
+    """The chip as it would be under the named assumption."""
+    name = _ASSUMPTION.parse("assume", name)
+    if name in _CHANGES:
+        return soc.replace(**_CHANGES[name]) if _CHANGES[name] else soc
+    if soc.other_memory_bandwidth_bytes_per_s is None:
+        raise InputError(f"assume is {name}, but {soc.name} has only one memory bandwidth")
+    return soc.replace(memory_bandwidth=soc.other_memory_bandwidth_bytes_per_s)
+
+
+def open_assumptions(soc: Soc) -> dict[str, Soc]:
+    """The default, and each unsettled assumption that makes a difference to this chip."""
+    two_vendors = soc.other_memory_bandwidth_bytes_per_s is not None
+    varied = {name: assume(soc, name) for name in soc.unsettled if name in _CHANGES or two_vendors}
+    return {DEFAULT: soc} | {name: chip for name, chip in varied.items() if chip != soc}

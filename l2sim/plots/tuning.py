@@ -15,7 +15,7 @@ from l2sim.plots.rerun import work_of
 from l2sim.schedules.bands import NGroup
 from l2sim.settings.units import BYTES
 from l2sim.tuning.many_shapes import ShapeTuning
-from l2sim.tuning.ranking import Candidate, Ranking
+from l2sim.tuning.ranking import Candidate, Ranking, first_of_each
 
 _MAX_BARS = 14
 _NAME_COLUMNS = 56
@@ -70,9 +70,7 @@ def draw_tiles(ranking: Ranking, ax: Axes) -> None:
 
 def _draw_fastest(ranking: Ranking, ax: Axes, kind_of: Callable[[Candidate], object], meaning: str) -> None:
     """The best of each kind, with the recipe and the recommendation."""
-    fastest: dict[object, Candidate] = {}
-    for candidate in ranking.candidates:
-        fastest.setdefault(kind_of(candidate), candidate)
+    fastest = first_of_each(ranking.candidates, kind_of)
     chosen = [*list(fastest.values())[:_MAX_BARS], ranking.recipe, ranking.recommended]
     by_name = {candidate.name: candidate for candidate in chosen}
     shown = sorted(by_name.values(), key=lambda candidate: -candidate.time_us)

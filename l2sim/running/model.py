@@ -90,11 +90,7 @@ class Model:
             raise InputError("engine is analytic, which models only single GEMMs; give event")
         if not case.kernel.is_plain:
             raise InputError("engine is analytic, which lacks separate, row_copies and offsets; give event")
-        return (
-            model.predict(case, self.start)
-            if capacities is None
-            else model.predict(case, self.start, capacities)
-        )
+        return model.predict(case, self.start, capacities)
 
     def tallies(
         self, case: Case, programs: Sequence[Program], progress: Progress | None = None

@@ -1,9 +1,11 @@
 """The one way to make many runs: never twice, side by side, within memory, and saved as they finish."""
 
+import hashlib
+import json
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from concurrent.futures import (
     FIRST_COMPLETED,
     BrokenExecutor,
@@ -14,31 +16,83 @@ from concurrent.futures import (
     wait,
 )
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import replace
+from dataclasses import astuple, dataclass, replace
 from functools import partial
 from math import inf
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 from cachetools import LRUCache
 
 from l2sim.cases.case import Case
 from l2sim.errors import InputError
 from l2sim.files.text import PathLike
-from l2sim.results import Result
+from l2sim.results import Result, result_from_dict
 from l2sim.running.checkpoints import SIMULATIONS, Checkpoint, Header, open_checkpoint
 from l2sim.running.executors import available_bytes, connect, host_cores, local_processes
-from l2sim.running.jobs import Job, OverAllowance, Simulation, T
 from l2sim.running.model import Model
 from l2sim.running.progress import Progress
 from l2sim.settings.values import TEXT, integer, optional
 from l2sim.version import __version__
 
+T = TypeVar("T")
 WORKERS = optional(integer(1, 4096))
 _BATCH_SECONDS = 0.2  # long enough to hide the cost of sending a batch, and little to lose to a kill
 _POLL_SECONDS = 0.1
 _REMOTE_WORKERS = 128  # kept busy on an executor whose size is unknown
 _REMEMBERED_ROWS = 2**18  # about 100 MB
 _STEPS_PER_JOB = 1000
+
+
+class Job(Hashable, Protocol[T]):
+    """Equal jobs have equal outcomes. A job may be sent to another process, and its outcome pickled."""
+
+    def run(self, allowance_bytes: float, progress: Progress | None) -> T:
+        """Raises InputError if it cannot be done. It calls `check_memory` before it takes much."""
+
+    def name(self) -> str:
+        """JSON text that stands for it in a checkpoint."""
+
+    def encode(self, outcome: T | InputError) -> Any:
+        """As JSON data."""
+
+    def decode(self, data: Any) -> T | InputError:
+        """Raises ValueError, TypeError, KeyError or AttributeError if `encode` did not give these data."""
+
+
+class OverAllowance(Exception):
+    """A job needs more memory than its share, and has to run beside fewer others."""
+
+    def __init__(self, needed_bytes: int) -> None:
+        self.needed_bytes = needed_bytes
+
+
+def check_memory(case: Case, model: Model, allowance_bytes: float) -> None:
+    if (needed_bytes := model.memory_bytes(case)) > allowance_bytes:
+        raise OverAllowance(needed_bytes)
+
+
+@dataclass(frozen=True)
+class Simulation:
+    """Its Result lacks the case, which plain pickle could not always bring back from a worker."""
+
+    case: Case
+    model: Model
+
+    def run(self, allowance_bytes: float, progress: Progress | None) -> Result:
+        check_memory(self.case, self.model, allowance_bytes)
+        # On a copy, so that the Plan is freed although the job is remembered.
+        return replace(self.model.run(self.case.on(self.case.soc), progress), _case=None)
+
+    def name(self) -> str:
+        everything = json.dumps([self.case.identity(), self.case.soc.to_dict(), astuple(self.model)])
+        return json.dumps(hashlib.sha256(everything.encode()).hexdigest())
+
+    def encode(self, outcome: Result | InputError) -> Any:
+        return str(outcome) if isinstance(outcome, InputError) else outcome.to_dict()
+
+    def decode(self, data: Any) -> Result | InputError:
+        return InputError(data) if isinstance(data, str) else result_from_dict(data)
+
 
 _Outcomes = dict[Job[Any], Any]
 _Report = Callable[[float], None]  # hears how many jobs' worth of the unfinished ones is done
@@ -88,6 +142,12 @@ def _run_elsewhere(version: str, pickled_jobs: bytes, at_once: int, memory_bytes
     return _run_batch(cloudpickle.loads(pickled_jobs), at_once, memory_bytes, None)
 
 
+def required(outcome: T | InputError) -> T:
+    if isinstance(outcome, InputError):
+        raise InputError(str(outcome))  # a new one, since the memo must not come to hold a traceback
+    return outcome
+
+
 def _rows_of(outcome: object) -> int:
     return 1 + len(outcome.cores) if isinstance(outcome, Result) else 1
 
@@ -123,12 +183,7 @@ class Runner:
 
     def require(self, runs: Iterable[tuple[Case, Model]], progress: Progress | None = None) -> list[Result]:
         """As `results`, but the first run that cannot be made raises its InputError."""
-        results = []
-        for result in self.results(runs, progress):
-            if isinstance(result, InputError):
-                raise InputError(str(result))
-            results.append(result)
-        return results
+        return list(map(required, self.results(runs, progress)))
 
     def outcomes(
         self, jobs: Sequence[Job[T]], progress: Progress | None = None, quick: bool = False
@@ -237,7 +292,7 @@ def open_runner(
     workers: int | None = None,
     checkpoint: PathLike | None = None,
     cluster: str | None = None,
-    executor: Executor | None = None,
+    executor: Executor | Runner | None = None,
     *,
     header: Header = SIMULATIONS,
     processes: bool = False,
@@ -246,7 +301,11 @@ def open_runner(
 
     Threads serve there, since the event engine releases the interpreter. `processes` suit many short runs,
     which do not. The caller's own executor stays open afterwards, with no work left waiting on it.
+    A Runner in its place is used as it is, so that the parts of one command share their runs.
     """
+    if isinstance(executor, Runner):
+        yield executor
+        return
     if executor is not None and cluster is not None:
         raise InputError("cluster and executor both say where to run; give one of them")
     if executor is not None and not isinstance(executor, Executor):

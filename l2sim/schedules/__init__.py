@@ -1,1 +1,1 @@
-"""Tile orders, one file per family, and the Plan that they produce."""
+"""Tile orders, by family, and the Plan that they produce."""

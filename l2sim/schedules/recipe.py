@@ -9,7 +9,7 @@ from l2sim.schedules.budget import Budget, budget_of
 from l2sim.schedules.plan import count_tiles
 from l2sim.settings.units import format_bytes
 from l2sim.workload import DEFAULT_KERNEL, Gemm, Kernel, KernelLike, ceil_div, load_kernel
-from l2sim.workload.fit import check_fit
+from l2sim.workload.kernel import check_fit
 
 STEP_K = 4
 _FEW_WAVES = 2

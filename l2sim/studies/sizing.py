@@ -81,7 +81,7 @@ class Sizing(Tabular):
 
     @property
     def smallest_l2(self) -> Trial | None:
-        return _first_to_pass(self.l2_trials)
+        return next((trial for trial in self.l2_trials if trial.passes), None)
 
     @property
     def steady_l2(self) -> Trial | None:
@@ -90,7 +90,7 @@ class Sizing(Tabular):
 
     @property
     def least_bandwidth(self) -> Trial | None:
-        return _first_to_pass(self.bandwidth_trials)
+        return next((trial for trial in self.bandwidth_trials if trial.passes), None)
 
     @property
     def steady_bandwidth(self) -> Trial | None:
@@ -121,10 +121,6 @@ class Sizing(Tabular):
             "upgrade": self.upgrades,
         }
         return frame_of({"find": name, **asdict(row)} for name, rows in parts.items() for row in rows)
-
-
-def _first_to_pass(trials: Sequence[Trial]) -> Trial | None:
-    return next((trial for trial in trials if trial.passes), None)
 
 
 def _first_to_keep_passing(trials: Sequence[Trial]) -> Trial | None:

@@ -8,17 +8,17 @@ from typing import Any, NamedTuple, TypeVar
 
 from l2sim.cases.case import Case
 from l2sim.cases.chain import Chain, ChainCase
-from l2sim.cases.chips import analytic_limits, chip_for, notes_on
+from l2sim.cases.chips import analytic_limits, notes_on
 from l2sim.cases.gemm import GemmCase
 from l2sim.cases.streams import Read, StreamCase, Streams, StreamsLike, Write
 from l2sim.errors import InputError
-from l2sim.hardware import Soc, SocLike
-from l2sim.hardware.assumptions import DEFAULT, assume, open_assumptions
+from l2sim.hardware import Soc, SocLike, chip_for
+from l2sim.hardware.soc import DEFAULT, assume, open_assumptions
 from l2sim.readers.shape_lists import ShapesLike, load_shapes
 from l2sim.results import Totals, totals_of
 from l2sim.running import Model, Progress, Runner, part_of
 from l2sim.running.checkpoints import compact
-from l2sim.running.jobs import check_memory
+from l2sim.running.runner import check_memory
 from l2sim.schedules.custom import Custom
 from l2sim.schedules.families import DEFAULT_SCHEDULE, ScheduleLike, as_schedule, family_named
 from l2sim.schedules.schedule import Schedule

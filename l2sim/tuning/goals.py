@@ -7,7 +7,7 @@ from typing import Any, Protocol
 from l2sim.cases.gemm import GemmCase
 from l2sim.hardware import DEFAULT
 from l2sim.tuning.ranking import TIE
-from l2sim.workload.fit import drains_per_tile
+from l2sim.workload.kernel import drains_per_tile
 
 NOISE = 0.005  # about what another seed of the model's jitter does to a time
 _NEARLY_AS_FAST = 1.03

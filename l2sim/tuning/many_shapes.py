@@ -7,19 +7,18 @@ from concurrent.futures import Executor
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from l2sim.cases.chips import chip_for
 from l2sim.errors import InputError
 from l2sim.files.text import PathLike
 from l2sim.hardware import DEFAULT, DEFAULT_SOC, Soc, SocLike, load_soc
 from l2sim.readers.shape_lists import ShapesLike, load_shapes
-from l2sim.running import Model, Progress, open_runner, part_of
+from l2sim.running import Progress, open_runner, part_of
 from l2sim.schedules.bands import NGroup
 from l2sim.settings.values import as_list
 from l2sim.tabular import Frame, Tabular, frame_of
 from l2sim.tuning import exports
 from l2sim.tuning.ranking import Ranking, TileCandidate, gains_over
-from l2sim.tuning.tile_search import rank_tiles
-from l2sim.tuning.widths import Schedules, rank_schedules
+from l2sim.tuning.tile_search import tune_tiles
+from l2sim.tuning.widths import Schedules, tune
 from l2sim.workload import DEFAULT_KERNEL, Gemm, Kernel, KernelLike, load_kernel
 from l2sim.workload.named_shapes import Shape, Skipped
 
@@ -158,20 +157,15 @@ def tune_shapes(
         shapes, tokens=tokens, tensor_parallel=tensor_parallel, expert_parallel=expert_parallel
     )
     chips, kernel = _chips(soc), load_kernel(kernel)
-    model = Model(**{key: options.pop(key) for key in ("engine", "cache", "start") if key in options})
-    assumed = {key: options.pop(key) for key in ("l2_capacity", "assume") if key in options}
-    rank: Callable[..., Ranking] = rank_tiles if tiles else rank_schedules
-    wanted = NGroup.family if schedules is None else schedules
+    search: Callable[..., Ranking] = tune_tiles if tiles else tune
+    options |= {"schedules": NGroup.family if schedules is None else schedules, "kernel": kernel}
     searches = [(chip, gemm) for gemm in dict.fromkeys(shape.gemm for shape in listed) for chip in chips]
     rankings: dict[tuple[str, Gemm], Ranking | str] = {}
     with open_runner(workers, checkpoint, cluster, executor) as runner:
         for done, (chip, gemm) in enumerate(searches):
             stage = part_of(progress, done / len(searches), (done + 1) / len(searches))
             try:
-                assumed_chip = chip_for(chip, **assumed)
-                rankings[chip.name, gemm] = rank(
-                    runner, gemm, assumed_chip, wanted, kernel, model, stage, **options
-                )
+                rankings[chip.name, gemm] = search(gemm, chip, executor=runner, progress=stage, **options)
             except InputError as error:
                 rankings[chip.name, gemm] = str(error)
     if progress:

@@ -1,7 +1,7 @@
 """What `tune` and `tune_tiles` return."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import asdict, dataclass, field
 from typing import Any, TypeVar
 
@@ -11,10 +11,11 @@ from l2sim.results import Result
 from l2sim.tabular import Frame, Tabular, flattened_frame_of
 from l2sim.tuning.tiles import Use
 from l2sim.workload import Kernel, align, ceil_div
-from l2sim.workload.fit import sub_tile
+from l2sim.workload.kernel import sub_tile
 
 TIE = 0.01  # times closer than this are not told apart
 _WORTH_TRYING = 3
+_T = TypeVar("_T")
 _C = TypeVar("_C", bound="Candidate")
 
 
@@ -68,6 +69,14 @@ class Candidate:
             key: value for key, value in self.result.summary().items() if key not in ("engine", "cache")
         }
         return figures | own | {"times_us": dict(self.times_us)}
+
+
+def first_of_each(ranked: Iterable[_T], kind_of: Callable[[_T], Hashable]) -> dict[Any, _T]:
+    """The best of each kind, by kind, and still in order."""
+    first: dict[Any, _T] = {}
+    for entry in ranked:
+        first.setdefault(kind_of(entry), entry)
+    return first
 
 
 def gains_over(baseline_us: Mapping[str, float], times_us: Mapping[str, float]) -> dict[str, float]:

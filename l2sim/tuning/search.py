@@ -13,6 +13,7 @@ from l2sim.errors import InputError
 from l2sim.hardware import DEFAULT, Soc
 from l2sim.results import Result
 from l2sim.running import Model, Progress, Runner, part_of
+from l2sim.running.runner import required
 from l2sim.tuning.goals import Goal, Times, worst_losses
 from l2sim.workload.kernel import PLAIN
 
@@ -119,14 +120,11 @@ class Search:
         self, runs: Sequence[tuple[GemmCase, str]], model: Model, progress: Progress | None = None
     ) -> list[Result]:
         """For each pair of a candidate and an assumption. A run that was made before is not made again."""
-        results = []
-        for (case, _), result in zip(runs, self._run(runs, model, progress), strict=True):
-            if isinstance(result, InputError):
-                raise InputError(str(result))
-            results.append(
-                result if model.is_analytic or self.original(case) == case else _renamed(result, case)
-            )
-        return results
+        made = zip(runs, map(required, self._run(runs, model, progress)), strict=True)
+        return [
+            result if model.is_analytic or self.original(case) == case else _renamed(result, case)
+            for (case, _), result in made
+        ]
 
     def result(self, case: GemmCase) -> Result:
         """The one behind this candidate's score, under the default assumption."""

@@ -3,11 +3,10 @@
 from concurrent.futures import Executor
 from dataclasses import replace
 
-from l2sim.cases.chips import chip_for
 from l2sim.cases.gemm import GemmCase
 from l2sim.errors import InputError
 from l2sim.files.text import PathLike
-from l2sim.hardware import DEFAULT, DEFAULT_SOC, Soc, SocLike, open_assumptions
+from l2sim.hardware import DEFAULT, DEFAULT_SOC, SocLike, chip_for, open_assumptions
 from l2sim.program.passes import with_vector_pass
 from l2sim.results import launch_time_us
 from l2sim.running import Model, Progress, Runner, open_runner
@@ -22,7 +21,7 @@ from l2sim.tuning.tile_space import Climb, TileSpace, Vary, best_that_builds
 from l2sim.tuning.tiles import Use, VectorConsumer, Walls, copies_of, panel_count, retiled, staged
 from l2sim.tuning.widths import THOROUGH, Schedules, search_list
 from l2sim.workload import DEFAULT_KERNEL, Gemm, Kernel, KernelLike, ceil_div, load_kernel
-from l2sim.workload.fit import drains_per_tile, sub_tile
+from l2sim.workload.kernel import drains_per_tile, sub_tile
 
 MAX_SETTLED_PANELS = 2**21
 
@@ -42,7 +41,7 @@ def tune_tiles(
     assume: str = DEFAULT,
     checkpoint: PathLike | None = None,
     cluster: str | None = None,
-    executor: Executor | None = None,
+    executor: Executor | Runner | None = None,
     workers: int | None = None,
     progress: Progress | None = None,
 ) -> TileRanking:
@@ -53,26 +52,16 @@ def tune_tiles(
     `vector` names a vector consumer of C, such as "buffers=3,rows=tile". The rest are as for `tune`.
     """
     model, chip = Model(engine, cache, start), chip_for(soc, l2_capacity, assume)
-    with open_runner(workers, checkpoint, cluster, executor) as runner:
-        return rank_tiles(runner, gemm, chip, schedules, kernel, model, progress, vary, vector)
-
-
-def rank_tiles(
-    runner: Runner,
-    gemm: Gemm,
-    soc: Soc,
-    schedules: Schedules,
-    kernel: KernelLike,
-    model: Model,
-    progress: Progress | None,
-    vary: Vary | None = None,
-    vector: str | None = None,
-) -> TileRanking:
-    """`tune_tiles`, on a Runner that is already open."""
     if not isinstance(gemm, Gemm):
         raise InputError(f"gemm is {gemm!r}; it must be a Gemm")
-    walls = Walls(gemm, soc, None if vector is None else VectorConsumer.parse(vector))
+    walls = Walls(gemm, chip, None if vector is None else VectorConsumer.parse(vector))
     space = TileSpace(load_kernel(kernel), walls, schedules, vary)
+    with open_runner(workers, checkpoint, cluster, executor) as runner:
+        return _rank(runner, space, model, progress)
+
+
+def _rank(runner: Runner, space: TileSpace, model: Model, progress: Progress | None) -> TileRanking:
+    gemm, soc, walls = space.gemm, space.soc, space.walls
     fitting, rejected = space.sifted()
     if not fitting:
         least = min((max(walls.budgets(other), key=_overshoot) for other in space.kernels()), key=_overshoot)

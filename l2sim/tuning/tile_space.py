@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import combinations, product
 from math import log, prod
+from operator import attrgetter
 from typing import Any
 
 from l2sim.cases.gemm import GemmCase
@@ -21,7 +22,7 @@ from l2sim.schedules.schedule import Grid, Schedule
 from l2sim.settings.values import TEXT, as_list, several
 from l2sim.tuning.flags import flags_of
 from l2sim.tuning.goals import NOISE, Times, safest_first, worst_losses
-from l2sim.tuning.ranking import RowTile, Step
+from l2sim.tuning.ranking import RowTile, Step, first_of_each
 from l2sim.tuning.search import SCREENED, Search
 from l2sim.tuning.tiles import SPLITS, Use, Walls, copies_of, least_time_us, panel_count, staged, usual_sides
 from l2sim.tuning.widths import SHARED_LINES_COST, Schedules, list_schedules
@@ -37,6 +38,7 @@ _BUFFERS = (2, 3, 4)
 _SCREENED_SPLITS = 2
 _FEW_WAVES, _MANY_WAVES = 4, 32
 _FEW_SLICES = 2
+_tile_of = attrgetter("kernel.tile")
 
 Vary = Mapping[str, object]
 MAX_ROUNDS = 8
@@ -266,7 +268,7 @@ class Climb:
         ]
         points = [space.point(split) for kernel in hopeful for split in space.splits_to_screen(kernel)]
         times_us = self._estimates(points, [DEFAULT], self._next_stage())
-        fastest = _first_of_each_tile(times_us)
+        fastest = first_of_each(times_us, _tile_of)
 
         short = {kernel.tile: use for kernel in self._fitting if (use := space.walls.floor_missed_by(kernel))}
         if full := [times_us[case] for tile, case in fastest.items() if tile not in short]:
@@ -283,7 +285,7 @@ class Climb:
         """Round after round, until one gains less than the noise. The first starts from the baseline too."""
         for number in range(1, MAX_ROUNDS + 1):
             before = self._ranked()[0]
-            leaders = list(_first_of_each_tile(self._ranked()).values())[: min(_LEADERS, self._breadth)]
+            leaders = list(first_of_each(self._ranked(), _tile_of).values())[: min(_LEADERS, self._breadth)]
             if number == 1 and self._baseline not in leaders:
                 leaders.append(self._baseline)
             moves = {(leader, axis): self._moves(leader, axis) for leader in leaders for axis in AXES}
@@ -358,9 +360,8 @@ class Climb:
         """The goal's short list, but with room for several tiles, and for the simplest of the best."""
         search, baseline, seen = self._search, self._baseline, Counter[str]()
         # A setting that changes no time at all makes nothing new to try on a board.
-        distinct: dict[tuple[str, float], GemmCase] = {}
-        for case in safest_first(times, baseline):
-            distinct.setdefault((case.kernel.tile, times[case][DEFAULT]), case)
+        ranked = safest_first(times, baseline)
+        distinct = first_of_each(ranked, lambda case: (case.kernel.tile, times[case][DEFAULT]))
         varied = {baseline: times[baseline]}
         for case in distinct.values():
             seen[case.kernel.tile] += 1
@@ -385,13 +386,6 @@ def best_that_builds(search: Search, times: Times) -> GemmCase | None:
     if not (search.baseline and builds(search.baseline)):
         return None
     return search.goal.choose({case: times[case] for case in times if builds(case)}, search.baseline)
-
-
-def _first_of_each_tile(cases: Iterable[GemmCase]) -> dict[str, GemmCase]:
-    first: dict[str, GemmCase] = {}
-    for case in cases:
-        first.setdefault(case.kernel.tile, case)
-    return first
 
 
 def _guiding_assumptions(baseline: GemmCase) -> Sequence[str]:

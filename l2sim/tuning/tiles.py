@@ -15,7 +15,7 @@ from l2sim.settings.fields import Settings, parse_assignments, setting
 from l2sim.settings.units import format_bytes
 from l2sim.settings.values import choice, either, integer
 from l2sim.workload import EXTENT, Gemm, Kernel, align, ceil_div, dtypes
-from l2sim.workload.fit import l0c_bytes, l1_bytes, staging_bytes, sub_tile
+from l2sim.workload.kernel import l0c_bytes, l1_bytes, staging_bytes, sub_tile
 
 SIDES = (16, 32, 48, 64, 80, 96, 112, 128, 160, 192, 224, 256, 320, 384, 512)
 PANEL_ROW_BYTES = (128, 256, 512, 1024, 2048)

@@ -4,11 +4,10 @@ from collections.abc import Sequence
 from concurrent.futures import Executor
 from dataclasses import replace
 
-from l2sim.cases.chips import chip_for
 from l2sim.cases.gemm import GemmCase
 from l2sim.errors import InputError
 from l2sim.files.text import PathLike
-from l2sim.hardware import DEFAULT, DEFAULT_SOC, Soc, SocLike, open_assumptions
+from l2sim.hardware import DEFAULT, DEFAULT_SOC, SocLike, chip_for, open_assumptions
 from l2sim.program.sharing import why_line_is_needed
 from l2sim.results import Result
 from l2sim.running import Model, Progress, Runner, open_runner, part_of
@@ -52,7 +51,7 @@ def tune(
     assume: str = DEFAULT,
     checkpoint: PathLike | None = None,
     cluster: str | None = None,
-    executor: Executor | None = None,
+    executor: Executor | Runner | None = None,
     workers: int | None = None,
     progress: Progress | None = None,
 ) -> Ranking:
@@ -64,23 +63,16 @@ def tune(
     host's cores (all, by default), on the Dask scheduler at `cluster`, or on any `executor`.
     """
     model, chip = Model(engine, cache, start), chip_for(soc, l2_capacity, assume)
-    with open_runner(workers, checkpoint, cluster, executor) as runner:
-        return rank_schedules(runner, gemm, chip, schedules, kernel, model, progress)
-
-
-def rank_schedules(
-    runner: Runner,
-    gemm: Gemm,
-    soc: Soc,
-    schedules: Schedules,
-    kernel: KernelLike,
-    model: Model,
-    progress: Progress | None,
-) -> Ranking:
-    """`tune`, on a Runner that is already open."""
-    own = GemmCase.of(gemm, soc, NGroup(), kernel)
+    own = GemmCase.of(gemm, chip, NGroup(), kernel)
     recipe = own.with_schedule(own.plan.schedule)
     cases = [recipe.with_schedule(schedule) for schedule in list_schedules(schedules, own.grid).values()]
+    with open_runner(workers, checkpoint, cluster, executor) as runner:
+        return _rank(runner, recipe, cases, model, progress)
+
+
+def _rank(
+    runner: Runner, recipe: GemmCase, cases: list[GemmCase], model: Model, progress: Progress | None
+) -> Ranking:
     search, best, notes = search_list(runner, recipe, cases, model, part_of(progress, 0, 0.85))
     _check_rivals(search, best, part_of(progress, 0.85, 0.95))
 
@@ -99,7 +91,11 @@ def rank_schedules(
         candidates=tuple(sorted(candidates.values(), key=lambda candidate: candidate.time_us)),
         baselines={"row-major": row_major, "spmd": spmd},
         cliffs={cliff.assumption: cliff.width() for cliff in cliffs},
-        notes=(*candidates[best].result.notes, *swizzle_warnings(gemm, recipe.kernel, soc), *notes),
+        notes=(
+            *candidates[best].result.notes,
+            *swizzle_warnings(recipe.gemm, recipe.kernel, recipe.soc),
+            *notes,
+        ),
     )
 
 

@@ -8,11 +8,11 @@ from pathlib import Path
 from statistics import median, quantiles
 from typing import Any
 
-from l2sim.cases.chips import chip_for
 from l2sim.cases.gemm import GemmCase
 from l2sim.errors import InputError
 from l2sim.files.text import PathLike
-from l2sim.hardware import DEFAULT, DEFAULT_SOC, Soc, SocLike, load_soc, preset_names
+from l2sim.hardware import DEFAULT, DEFAULT_SOC, Soc, SocLike, chip_for, load_soc
+from l2sim.hardware.presets import preset_names
 from l2sim.readers.measurements import Measurement
 from l2sim.readers.profiler import Profile, ProfiledKernel, read_profile
 from l2sim.results import PIPES, Result
