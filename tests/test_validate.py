@@ -179,4 +179,4 @@ def test_the_order_of_a_pair(predicted_gap, measured_gap, noise, tie, outcome):
 
 def test_the_plot_is_written(tmp_path, cli):
     cli.text("validate", written(tmp_path, "m,n,k,time_us\n512,512,512,10\n"), "--plot", tmp_path / "p.svg")
-    assert "measured time (us)" in (tmp_path / "p.svg").read_text()
+    assert "measured time (µs)" in (tmp_path / "p.svg").read_text(encoding="utf-8")
