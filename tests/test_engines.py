@@ -66,6 +66,25 @@ def test_engines_log_the_same_transfers_and_steps(case, cache):
     assert_logs_agree(GemmCase.of(**case), start, cache)
 
 
+@pytest.mark.parametrize("schedule", ["triton", "cutlass"])
+@pytest.mark.parametrize(
+    ("changes", "engine"),
+    [
+        *(({"tile": "256x256x64", "acc_wall": "soft"}, engine) for engine in ("analytic", "event", "simpy")),
+        *(({"separate": "partial-sums"}, engine) for engine in ("event", "simpy")),
+    ],
+)
+def test_a_queue_runs_each_piece_of_a_cut_tile_once(schedule, changes, engine):
+    gemm, soc = l2sim.Gemm(m=600, n=700, k=600), l2sim.load_soc("910B2", cores=4)
+    queued, dealt = (
+        l2sim.simulate(gemm, soc, order, kernel=l2sim.load_kernel(**changes), engine=engine).operands
+        for order in (schedule, "row-major")
+    )
+    assert [(own.read_bytes, own.written_bytes) for own in queued.values()] == [
+        (own.read_bytes, own.written_bytes) for own in dealt.values()
+    ]
+
+
 ACCESSES = st.builds(
     lambda kind, at, size, rows, gap, operand, bypass: kind(
         at * 300, size, rows, size + gap, operand, bypass

@@ -190,7 +190,7 @@ def pipeline_of(plan: Plan) -> Pipeline:
         accumulators=kernel.accumulators,
         unit_flag=kernel.unit_flag,
         preload=kernel.preload,
-        queued=plan.schedule.queued,
+        queued=plan.queued,
     )
 
 

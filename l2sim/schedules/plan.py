@@ -34,7 +34,7 @@ class Items(NamedTuple):
 class Plan:
     """The work items of one GEMM, each with its core. A core runs its items in the order listed.
 
-    If the schedule is queued, `items.core` is only what would happen if all items took equally long.
+    If it is `queued`, `items.core` is only what would happen if all items took equally long.
     """
 
     gemm: Gemm
@@ -56,11 +56,16 @@ class Plan:
     def block_dim(self) -> int:
         return int(self.items.core.max()) + 1
 
+    @property
+    def queued(self) -> bool:
+        """The pieces of a tile must stay on one core, so tiles that are cut up are dealt out in turn."""
+        return self.schedule.queued and self.whole_tiles
+
     def digest(self) -> bytes:
         """Equal for Plans of one GEMM and kernel that list the same items for the same cores."""
         items = self.items
         columns = [self.tile_numbers()] if self.whole_tiles else items
-        digest = hashlib.sha256(bytes([self.schedule.queued]))
+        digest = hashlib.sha256(bytes([self.queued]))
         for column in (items.core, *columns):
             digest.update(column.astype(np.int32).data)
         return digest.digest()
