@@ -68,7 +68,7 @@ PAIRS = [
 
 
 def checks_in(advice, section):
-    return {one["check"]: one for one in advice[section]}
+    return {entry["check"]: entry for entry in advice[section]}
 
 
 def time_of(cli, command):
@@ -107,7 +107,7 @@ def test_a_sound_kernel_has_no_findings(cli):
 def test_findings_are_listed_by_gain_and_mended_together(cli):
     faults = "--set kernel.buffers=1 --set kernel.block_dim=6 --lda 2049 --ldc 1537 --set kernel.tile_k=64"
     advice = cli.json(f"advise {SOUND} {faults}")
-    gains = [one["gain"] for one in advice["findings"]]
+    gains = [finding["gain"] for finding in advice["findings"]]
     assert len(gains) >= 4
     assert gains == sorted(gains, reverse=True)
     assert advice["gain"] > gains[0]
@@ -144,7 +144,9 @@ def test_a_split_that_pays_is_harmless(cli):
 def test_a_fault_that_another_hides_is_still_a_finding():
     gemm = Gemm(m=1536, n=1536, k=2048, out_dtype="int8")
     advice = l2sim.advise(gemm, separate=["partial-sums", "quantisation"])
-    assert {"partial-sums", "quantisation"} <= {one.check for one in advice.findings} & set(advice.applied)
+    assert {"partial-sums", "quantisation"} <= {finding.check for finding in advice.findings} & set(
+        advice.applied
+    )
     assert advice.changed.time_us == l2sim.simulate(gemm).time_us
 
 
@@ -193,8 +195,8 @@ def test_any_kernel_gets_one_verdict_from_each_check(case):
     separate = "bias" if case["gemm"].bias else "none"
     advice = l2sim.advise(**case, separate=separate, workers=1)
     assert sorted(advice.to_frame()["check"]) == sorted(CHECKS)
-    assert advice.gain >= max((one.gain or 0 for one in advice.findings), default=0) - 1e-12
-    assert all(one.gain is None or one.gain < 0.01 for one in advice.harmless)
+    assert advice.gain >= max((finding.gain or 0 for finding in advice.findings), default=0) - 1e-12
+    assert all(finding.gain is None or finding.gain < 0.01 for finding in advice.harmless)
 
 
 def test_report_sets_the_baseline_beside_the_changed_kernel(cli, tmp_path):

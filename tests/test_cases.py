@@ -1,5 +1,8 @@
 """Streams and chains go through a study as a GEMM does."""
 
+import json
+from dataclasses import asdict
+
 import pytest
 
 import l2sim
@@ -80,3 +83,8 @@ def test_chains_and_streams_can_be_sized():
 def test_what_a_case_lacks_is_refused(workload, arguments, words):
     with pytest.raises(l2sim.InputError, match=words):
         l2sim.sweep(workload, **{"vary": {"cores": [4]}} | arguments)
+
+
+def test_the_fields_of_a_replay_are_json_data():
+    result = l2sim.replay([[l2sim.Read(0, 4096)]])
+    assert json.loads(json.dumps(asdict(result)))["time_us"] == result.time_us

@@ -205,8 +205,8 @@ def test_a_long_simulation_names_the_quick_engine(cli, monkeypatch):
 
 def test_tune_explains_advice_that_its_table_shows_as_slower(capsys):
     ranking = l2sim.tune(l2sim.Gemm(m=1024, n=2048, k=1024), engine="analytic")
-    slowest = max(ranking.finalists, key=lambda one: one.time_us)
-    fastest = min(ranking.finalists, key=lambda one: one.time_us)
+    slowest = max(ranking.finalists, key=lambda finalist: finalist.time_us)
+    fastest = min(ranking.finalists, key=lambda finalist: finalist.time_us)
     for use, recipe, explained in ((slowest, fastest, True), (fastest, slowest, False)):
         print_ranking("a GEMM", replace(ranking, recommended=use, recipe=recipe))
         assert ("It is slower under the default" in " ".join(capsys.readouterr().out.split())) == explained

@@ -77,7 +77,7 @@ def test_schedules(text):
 
 
 @pytest.mark.parametrize(
-    "record", [GEMM, l2sim.load_soc(), l2sim.load_kernel()], ids=lambda one: type(one).__name__
+    "record", [GEMM, l2sim.load_soc(), l2sim.load_kernel()], ids=lambda record: type(record).__name__
 )
 @given(data=st.data())
 def test_settings_and_units(record, data):

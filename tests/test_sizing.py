@@ -21,7 +21,7 @@ def test_the_answers_pass_and_all_smaller_ones_fail():
         ("l2_size", sizing.l2_trials, sizing.smallest_l2),
         ("memory_bandwidth", sizing.bandwidth_trials, sizing.least_bandwidth),
     ):
-        *smaller, last = (loss(**{key: getattr(one, key)}) for one in trials[: trials.index(answer) + 1])
+        *smaller, last = (loss(**{key: getattr(trial, key)}) for trial in trials[: trials.index(answer) + 1])
         assert min(smaller) > 0.05 >= last == answer.loss
 
 
@@ -52,8 +52,10 @@ def test_the_frontier_is_that_of_the_whole_grid():
     sizing = l2sim.size(GEMM, CHIP, find="frontier", l2_sizes=sizes, bandwidths=rates, **options)
     grid = l2sim.sweep(GEMM, {"l2_size": sizes, "memory_bandwidth": rates}, CHIP, **options).to_frame()
     least = grid[grid.time_us <= 1.03 * sizing.reference_time_us].groupby("l2_size").memory_bandwidth.min()
-    assert {one.l2_size: one.memory_bandwidth for one in sizing.frontier if one.passes} == least.to_dict()
-    assert [one.passes for one in sizing.frontier] == [False, True, True]
+    assert {
+        trial.l2_size: trial.memory_bandwidth for trial in sizing.frontier if trial.passes
+    } == least.to_dict()
+    assert [trial.passes for trial in sizing.frontier] == [False, True, True]
 
 
 @pytest.mark.parametrize(
@@ -62,7 +64,7 @@ def test_the_frontier_is_that_of_the_whole_grid():
 )
 def test_a_starved_resource_is_worth_a_fifth_of_the_time(starved, resource):
     upgrades = l2sim.size(GEMM, CHIP.replace(**starved), find="upgrade", retune=False).upgrades
-    gains = {one.resource: one.gain for one in upgrades}
+    gains = {upgrade.resource: upgrade.gain for upgrade in upgrades}
     assert gains[resource] == pytest.approx(1 - 1 / 1.25, abs=0.01) == upgrades[0].gain
     assert gains["store_bytes_per_cycle"] < 0.01
 

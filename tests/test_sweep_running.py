@@ -229,3 +229,23 @@ def test_dask_gives_the_same_rows_although_a_worker_is_killed(tmp_path, expected
         assert killed_at[0] < 40
         assert len(records(path)) == 40
         assert sweep(executor=client.get_executor()) == expected
+
+
+def test_a_checkpoint_notices_an_edit_that_changes_the_order_at_one_point_alone(tmp_path):
+    def times_us(turns_above, **running):
+        def order(rows, columns):
+            by_column = [(m, n) for n in range(columns) for m in range(rows)]
+            return sorted(by_column) if rows > turns_above else by_column
+
+        chip = l2sim.load_soc(cores=4, l2_size="1MiB")
+        return [row["time_us"] for row in l2sim.sweep(GEMM, {"m": [512, 2048]}, chip, order, **running).rows]
+
+    before = times_us(99, checkpoint=tmp_path / "saved")
+    after = times_us(8, checkpoint=tmp_path / "saved")
+    assert before != after == times_us(8)
+
+
+def test_a_worker_that_lacks_a_schedules_module_says_so():
+    pickled_reference = b"cl2sim_absent_orders\norder\n."
+    with pytest.raises(l2sim.InputError, match="a worker lacks l2sim_absent_orders"):
+        runner._run_elsewhere(l2sim.__version__, pickled_reference, 1, None)

@@ -46,10 +46,10 @@ def test_json_keeps_tunes_contract_and_its_flags_reproduce_each_time(cli):
     assert found["recipe"]["tile"] == "128x256x256"
     assert found["recipe"]["width"] == cli.json(f"tune {SIZES}")["recipe"]["width"]
     assert found["recommended"]["time_us"] < 0.9 * found["recipe"]["time_us"]
-    for one in found["candidates"][::5]:
-        again = cli.json(f"simulate {SIZES} {one['flags']}")
+    for candidate in found["candidates"][::5]:
+        again = cli.json(f"simulate {SIZES} {candidate['flags']}")
         assert [again[key] for key in ("schedule", "tile", "time_us")] == [
-            one[key] for key in ("schedule", "tile", "time_us")
+            candidate[key] for key in ("schedule", "tile", "time_us")
         ]
     best = found["recommended"]
     assert len(best["times_us"]) == 5
@@ -61,11 +61,11 @@ def test_json_keeps_tunes_contract_and_its_flags_reproduce_each_time(cli):
 def test_rejected_tiles_name_their_walls(cli):
     command = f"tune -m 2048 -n 2048 -k 2048 --tiles {FEW} --set unsettled=none"
     found = cli.json(command)
-    walls = {one["tile"]: (one["wall"], one["needed_bytes"], one["limit_bytes"]) for one in found["rejected"]}
+    walls = {use["tile"]: (use["wall"], use["needed_bytes"], use["limit_bytes"]) for use in found["rejected"]}
     assert walls["256x256x256"] == ("Acc", 256 * 256 * 4, 128 * 1024)
     assert walls["128x256x512"] == ("Mat", (128 + 256) * 512 * 2 * 2, 512 * 1024)
     assert walls["128x256x128"] == ("floor", 256, 512)
-    assert not walls.keys() & {one["tile"] for one in found["candidates"]}
+    assert not walls.keys() & {candidate["tile"] for candidate in found["candidates"]}
     assert found["tiles_considered"] == 18
     text = cli.text(command)
     for part in ("needs 256 KiB of L0C", "loads rows of 256 B", "derived, not a budget", "short list"):
@@ -76,7 +76,7 @@ def test_walls_count_every_live_weight_and_accumulator():
     gemm, kernel = Gemm(m=512, n=512, k=1024, weights=2), l2sim.load_kernel(accumulators=2)
     vary = {"tile_m": [64], "tile_n": [128, 256], "tile_k": [256, 512]}
     ranking = l2sim.tune_tiles(gemm, SETTLED, kernel=kernel, vary=vary)
-    needed = {one.tile: (one.wall, one.needed_bytes) for one in ranking.rejected}
+    needed = {use.tile: (use.wall, use.needed_bytes) for use in ranking.rejected}
     assert needed["64x256x256"] == ("Acc", 64 * 256 * 4 * 2 * 2)
     assert needed["64x128x512"] == ("Mat", (64 + 128 * 2) * 512 * 2 * 2)
     assert "the baseline is the nearest that fits" in ranking.notes[0]
@@ -99,7 +99,7 @@ def test_a_soft_wall_rejects_no_tile(cli):
     command = f"tune {problem} --tiles --vary tile_m=256 --vary tile_n=256 --vary tile_k=256,512"
     command += " --set unsettled=none"
     found = cli.json(command)
-    assert [(one["tile"], one["wall"]) for one in found["rejected"]] == [("256x256x512", "Mat")]
+    assert [(use["tile"], use["wall"]) for use in found["rejected"]] == [("256x256x512", "Mat")]
     assert (found["recommended"]["drains"], found["layout"]["sub_tile"]) == (2, [128, 256])
     again = cli.json(f"simulate {problem} {found['recommended']['flags']}")
     assert again["time_us"] == found["recommended"]["time_us"]
@@ -109,14 +109,14 @@ def test_a_soft_wall_rejects_no_tile(cli):
 def test_short_rows_stay_where_no_long_ones_fit():
     gemm = Gemm(m=1024, n=1024, k=1024, a_layout="km", b_layout="kn")
     ranking = l2sim.tune_tiles(gemm, SETTLED, vary=SMALL_SPACE)
-    assert "floor" not in {one.wall for one in ranking.rejected}
+    assert "floor" not in {use.wall for use in ranking.rejected}
     assert any("Its time includes the waste" in note for note in ranking.notes)
 
 
 def test_staging_is_derived_and_rejects_nothing():
     ranking = l2sim.tune_tiles(Gemm(m=16, n=12288, k=1024), SETTLED, vary=only("16x512x128"))
     assert not ranking.rejected
-    wide = next(one for one in ranking.candidates if one.tile == "16x512x128")
+    wide = next(candidate for candidate in ranking.candidates if candidate.tile == "16x512x128")
     assert "--set kernel.l0_depth=32" in wide.flags  # 512 x 32 x 2 B, twice, is all of L0B
     assert all(use.needed_bytes <= use.limit_bytes for use in ranking.layout.staging)
 
@@ -128,8 +128,8 @@ def test_a_vector_consumer_limits_only_a_fragment_that_is_tied_to_the_tile():
         for rows in ("auto", "tile")
     )
     assert (free.recommended.tile, free.layout.vector_fragment) == ("128x256x256", (64, 256))
-    assert "Vec" not in {one.wall for one in free.rejected}
-    needed = {one.tile: one.needed_bytes for one in tied.rejected if one.wall == "Vec"}
+    assert "Vec" not in {use.wall for use in free.rejected}
+    needed = {use.tile: use.needed_bytes for use in tied.rejected if use.wall == "Vec"}
     assert needed == {"128x256x256": 128 * 256 * 4 * 3}
     assert tied.recommended.time_us > free.recommended.time_us
     # Each core stores 3 tiles of 64 KiB once more.
@@ -190,12 +190,16 @@ def test_short_list_is_a_file_of_cases_to_time(cli, tmp_path):
     path = tmp_path / "cases.csv"
     found = cli.json(f"tune {SIZES} --tiles {FEW} --set cores=20 --set unsettled=none --shortlist", path)
     cases = read_measurements(path)
-    assert {"recipe", "recommended"} <= {one.labels["role"] for one in cases}
-    assert {one.time_us for one in cases} == {None}
-    times_us = [l2sim.simulate(one.gemm, one.soc, one.schedule, kernel=one.kernel).time_us for one in cases]
-    assert times_us == [one["time_us"] for one in found["candidates"] if one["finalist"]]
+    assert {"recipe", "recommended"} <= {case.labels["role"] for case in cases}
+    assert {case.time_us for case in cases} == {None}
+    times_us = [
+        l2sim.simulate(case.gemm, case.soc, case.schedule, kernel=case.kernel).time_us for case in cases
+    ]
+    assert times_us == [candidate["time_us"] for candidate in found["candidates"] if candidate["finalist"]]
 
-    write_measurements(path, [replace(one, time_us=1.1 * t) for one, t in zip(cases, times_us, strict=True)])
+    write_measurements(
+        path, [replace(case, time_us=1.1 * t) for case, t in zip(cases, times_us, strict=True)]
+    )
     assert cli.json("confirm --times", path)["spearman"] == pytest.approx(1)
 
 

@@ -17,11 +17,13 @@ def ranking():
 
 
 def test_every_width_is_judged_and_few_are_settled(ranking):
-    assert sorted(one.width for one in ranking.candidates) == list(range(1, 33))
+    assert sorted(candidate.width for candidate in ranking.candidates) == list(range(1, 33))
     assert len(ranking.finalists) == 8
     assert ranking.recipe in ranking.finalists
     assert ranking.recipe.width == l2sim.recipe(GEMM, CHIP).swizzle_count_n
-    assert [one.time_us for one in ranking.candidates] == sorted(one.time_us for one in ranking.candidates)
+    assert [candidate.time_us for candidate in ranking.candidates] == sorted(
+        candidate.time_us for candidate in ranking.candidates
+    )
 
 
 def test_times_are_those_of_simulate(ranking):
@@ -88,9 +90,9 @@ def test_rule_of_recommendation(others, expected):
 )
 def test_all_families_are_ranked_together(gemm):
     found = l2sim.tune(gemm, CHIP, "all")
-    assert {one.schedule.partition(":")[0] for one in found.candidates} == set(FAMILIES)
+    assert {candidate.schedule.partition(":")[0] for candidate in found.candidates} == set(FAMILIES)
     assert found.recommended.time_us == l2sim.simulate(gemm, CHIP, found.recommended.schedule).time_us
-    pastes = {one.schedule: one.paste for one in found.candidates}
+    pastes = {candidate.schedule: candidate.paste for candidate in found.candidates}
     assert pastes["n-group:width=2"] == "swizzleCountN = 2"
     assert pastes["m-group:width=3"] == "GemmIdentityBlockSwizzle<3, 0>"
     assert pastes["triton:group_m=8,persistent=true"] == "GROUP_SIZE_M = 8"
@@ -101,12 +103,12 @@ def test_the_screen_loses_neither_the_best_nor_a_tie(ranking):
     exact = {w: l2sim.simulate(GEMM, CHIP, f"n-group:width={w}") for w in range(1, 33)}
     best_us = ranking.recommended.time_us
     tied = {w for w, result in exact.items() if abs(result.time_us / best_us - 1) <= 0.01}
-    assert {one.width for one in [ranking.recommended, *ranking.ties]} == tied
+    assert {candidate.width for candidate in [ranking.recommended, *ranking.ties]} == tied
     assert ranking.candidates[0].time_us == min(result.time_us for result in exact.values())
-    assert {one.model for one in ranking.candidates} == {"analytic", "line"}
-    for one in ranking.candidates:
-        engine = "analytic" if one.model == "analytic" else "event"
-        assert one.result == l2sim.simulate(GEMM, CHIP, one.schedule, engine=engine)
+    assert {candidate.model for candidate in ranking.candidates} == {"analytic", "line"}
+    for candidate in ranking.candidates:
+        engine = "analytic" if candidate.model == "analytic" else "event"
+        assert candidate.result == l2sim.simulate(GEMM, CHIP, candidate.schedule, engine=engine)
     b_mib = {w: result.operands["B"].memory_read_bytes / 2**20 for w, result in exact.items()}
     cliff, least = ranking.cliffs["default"], min(b_mib.values())
     assert b_mib[cliff - 1] < 2 * least <= b_mib[cliff]
@@ -128,7 +130,7 @@ def event_runs(monkeypatch):
 
 def test_an_analytic_search_runs_no_event_engine(event_runs):
     found = l2sim.tune(GEMM, CHIP, engine="analytic")
-    assert {one.model for one in found.candidates} == {"analytic"}
+    assert {candidate.model for candidate in found.candidates} == {"analytic"}
     assert found.baselines["spmd"].engine == "analytic"
     assert not event_runs
 
@@ -137,10 +139,10 @@ def test_one_order_under_several_names_runs_once(event_runs):
     names = ["n-group:width=8", "row-major", "m-group:width=1,zigzag=false", "n-group:width=99"]
     found = l2sim.tune(Gemm(m=1024, n=2048, k=1024), CHIP, names)
     assert len(event_runs) == len(set(event_runs))
-    twins = [one for one in found.candidates if one.schedule in names]
-    assert [one.result.schedule for one in twins] == [one.schedule for one in twins] == names
-    assert len({(one.model, one.time_us) for one in twins}) == 1
-    assert [one.finalist for one in twins] == [True, False, False, False]
+    twins = [candidate for candidate in found.candidates if candidate.schedule in names]
+    assert [twin.result.schedule for twin in twins] == [twin.schedule for twin in twins] == names
+    assert len({(twin.model, twin.time_us) for twin in twins}) == 1
+    assert [twin.finalist for twin in twins] == [True, False, False, False]
 
 
 def test_a_huge_search_stays_analytic_unless_it_is_narrowed(monkeypatch):
@@ -154,4 +156,21 @@ def test_a_huge_search_stays_analytic_unless_it_is_narrowed(monkeypatch):
 
 def test_a_policy_that_the_analytic_engine_lacks_is_screened_by_the_event_engine():
     found = l2sim.tune(Gemm(m=512, n=8192, k=256), CHIP.replace(l2_replacement="fifo"))
-    assert {one.model for one in found.candidates} == {"line"}
+    assert {candidate.model for candidate in found.candidates} == {"line"}
+
+
+def test_functions_of_one_name_are_all_judged():
+    def walk(by_rows):
+        return lambda rows, columns: sorted(
+            ((m, n) for m in range(rows) for n in range(columns)),
+            key=lambda tile: tile[:: 1 if by_rows else -1],
+        )
+
+    ranking = l2sim.tune(Gemm(m=1024, n=2048, k=1024), CHIP.replace(cores=6), [walk(True), walk(False)])
+    assert {"<lambda>", "<lambda> #2"} < {candidate.schedule for candidate in ranking.candidates}
+
+
+@pytest.mark.parametrize("search", [l2sim.tune, l2sim.tune_tiles])
+def test_a_search_too_large_for_any_engine_that_models_the_kernel_says_what_to_do(search):
+    with pytest.raises(l2sim.InputError, match=r"too large for the event engine.*leave them out"):
+        search(Gemm(m=65536, n=32768, k=36864), kernel=l2sim.load_kernel(row_copies="a"))

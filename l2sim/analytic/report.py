@@ -4,7 +4,7 @@ import numpy as np
 
 from l2sim.analytic import model
 from l2sim.analytic.model import WalkResult
-from l2sim.cases.chips import analytic_limits
+from l2sim.cases.case import analytic_limits
 from l2sim.cases.gemm import GemmCase
 from l2sim.engines.costs import Floats, us_per_tick
 from l2sim.engines.tally import COUNTS, Tally

@@ -5,8 +5,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
-from l2sim.cases.case import Description, Launches
-from l2sim.cases.chips import notes_on, usable_ways
+from l2sim.cases.case import Description, Launches, notes_on, usable_ways
 from l2sim.errors import InputError
 from l2sim.hardware import Soc
 from l2sim.program.lowering import check_pipeline, lower, padded_depth
@@ -15,8 +14,7 @@ from l2sim.program.program import Program
 from l2sim.program.tensors import OPERANDS, WORKSPACE, A, C
 from l2sim.schedules.bands import NGroup
 from l2sim.schedules.budget import budget_of
-from l2sim.schedules.custom import Custom
-from l2sim.schedules.families import ScheduleLike, as_schedule
+from l2sim.schedules.families import Custom, ScheduleLike, as_schedule
 from l2sim.schedules.plan import Plan, count_tiles, make_plan, sub_tiled
 from l2sim.schedules.recipe import build_violations, cautions
 from l2sim.schedules.schedule import Grid, Schedule

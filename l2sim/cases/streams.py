@@ -2,14 +2,13 @@
 
 import hashlib
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from itertools import islice
 from typing import Any, ClassVar
 
 import numpy as np
 
-from l2sim.cases.case import Description, Launches
-from l2sim.cases.chips import notes_on, usable_ways
+from l2sim.cases.case import Description, Launches, notes_on, usable_ways
 from l2sim.errors import InputError
 from l2sim.hardware.soc import MAX_CORES, Soc
 from l2sim.program import program
@@ -67,7 +66,7 @@ class Streams:
     digest: str
     operands: tuple[str, ...]
     lengths: tuple[int, ...]
-    transfers: Table = field(repr=False, compare=False)
+    transfers: ClassVar[Table]  # each one's own, but no field, so that `asdict` of a Result stays JSON data
 
     @classmethod
     def of(cls, streams: StreamsLike) -> "Streams":
@@ -83,7 +82,9 @@ class Streams:
         digest = hashlib.sha256(repr((operands, lengths)).encode())
         for column in ("offset", "operand", *_COLUMNS):
             digest.update(transfers[column].astype("<i8").data)
-        return cls(digest.hexdigest(), operands, tuple(lengths), transfers)
+        packed = cls(digest.hexdigest(), operands, tuple(lengths))
+        object.__setattr__(packed, "transfers", transfers)
+        return packed
 
     def accesses(self) -> list[list[Read | Write]]:
         """The lists that these were made from."""

@@ -11,7 +11,6 @@ from l2sim.cli.flags import OutputFlags, ProblemFlags, RunFlags, ShapeFlags, Tex
 from l2sim.cli.output import cell, counted, plain, print_known, say, say_labelled, say_notes
 from l2sim.confirmation import confirmation
 from l2sim.confirmation.agreement import NOT_MEASURED, Agreement, Confirmation, TimedCandidate
-from l2sim.confirmation.candidates import UPSTREAM_SHAPES
 from l2sim.devices import DeviceError, device_class
 from l2sim.errors import InputError
 from l2sim.hardware import DEFAULT
@@ -104,7 +103,7 @@ def confirm(
 def _shapes(problem: ProblemFlags, many: ShapeFlags, flags: ConfirmFlags, tile: Text) -> ShapesLike | None:
     given = problem.given()
     if many == ShapeFlags(confirmation.UPSTREAM):
-        return load_shapes(UPSTREAM_SHAPES, **given)
+        return load_shapes(confirmation.UPSTREAM_SHAPES, **given)
     if many.given or not given:
         return many.load(problem)
     if flags.device is not None:

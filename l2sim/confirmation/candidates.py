@@ -25,18 +25,6 @@ MAX_SHAPES = 256
 MAX_CANDIDATES = 256  # of one shape
 WIDTHS = 10
 _LEADERS = 24
-# The presets of pto-isa's runner.
-UPSTREAM_SHAPES = (
-    Gemm(m=512, n=1536, k=2048),
-    Gemm(m=2048, n=1024, k=2048),
-    Gemm(m=3072, n=3072, k=3072),
-    Gemm(m=4096, n=4096, k=4096),
-    Gemm(m=6144, n=6144, k=6144),
-    Gemm(m=5632, n=1536, k=6144),
-    Gemm(m=8192, n=4096, k=4096),
-    Gemm(m=16384, n=4096, k=4096),
-    Gemm(m=4096, n=16384, k=16384),
-)
 
 OwnSchedules = Mapping[str, Schedule]  # the caller's, by name: text in a file never runs code
 Repeats = dict[tuple[Kernel, str], list[Measurement]]  # the rows of each kernel and schedule on one shape

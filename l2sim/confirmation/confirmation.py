@@ -5,13 +5,7 @@ from concurrent.futures import Executor
 from dataclasses import replace
 
 from l2sim.confirmation.agreement import MIN_ROUNDS, Confirmation, judge, timings_of
-from l2sim.confirmation.candidates import (
-    UPSTREAM_SHAPES,
-    CandidatePicker,
-    by_problem,
-    case_of,
-    check_candidates,
-)
+from l2sim.confirmation.candidates import CandidatePicker, by_problem, case_of, check_candidates
 from l2sim.confirmation.harness import MAX_ROUNDS, Harness
 from l2sim.errors import InputError
 from l2sim.files.text import PathLike, as_path, check_writable
@@ -20,14 +14,25 @@ from l2sim.readers.measurements import Measurement, read_measurements, write_mea
 from l2sim.readers.shape_lists import ShapesLike, load_shapes
 from l2sim.running import Model, Progress, open_runner, part_of
 from l2sim.schedules.bands import NGroup
-from l2sim.schedules.custom import Custom
-from l2sim.schedules.families import ScheduleLike, as_schedule
+from l2sim.schedules.families import ScheduleLike, as_schedule, by_name
 from l2sim.schedules.schedule import Schedule
 from l2sim.settings.fields import split_settings
 from l2sim.settings.values import as_list, integer, optional
 from l2sim.workload import DEFAULT_KERNEL, Gemm, Kernel, KernelLike, load_kernel
 
 UPSTREAM = "upstream"
+# The presets of pto-isa's runner.
+UPSTREAM_SHAPES = (
+    Gemm(m=512, n=1536, k=2048),
+    Gemm(m=2048, n=1024, k=2048),
+    Gemm(m=3072, n=3072, k=3072),
+    Gemm(m=4096, n=4096, k=4096),
+    Gemm(m=6144, n=6144, k=6144),
+    Gemm(m=5632, n=1536, k=6144),
+    Gemm(m=8192, n=4096, k=4096),
+    Gemm(m=16384, n=4096, k=4096),
+    Gemm(m=4096, n=16384, k=16384),
+)
 
 
 def confirm(
@@ -79,7 +84,8 @@ def confirm(
     seed = integer(0, 2**31).parse("seed", seed)
     _check_outputs(save, write_candidates, baseline, checkpoint)
     gemms, notes = _gemms(shapes)
-    own = {} if schedules is None else _by_name(schedules)
+    own = {} if schedules is None else by_name(map(as_schedule, as_list(schedules)))
+    check_candidates(1 if schedules is None else len(own))
     given_soc = None if soc is None else load_soc(soc)
     given_kernel = None if kernel is None else load_kernel(kernel)
     of_chip, of_kernel = split_settings(settings or {})
@@ -173,17 +179,6 @@ def _chip_named_in(rows: Sequence[Measurement]) -> Soc:
     if others:
         raise InputError(f"the rows come from {first} and {others[0]}; confirm judges one chip at a time")
     return load_soc(first)
-
-
-def _by_name(schedules: ScheduleLike | Sequence[ScheduleLike]) -> dict[str, Schedule]:
-    check_candidates(len(as_list(schedules)))
-    named: dict[str, Schedule] = {}
-    for schedule in map(as_schedule, as_list(schedules)):
-        # Two lambdas, or two functions from one factory, have the same name.
-        if isinstance(schedule, Custom) and named.get(schedule.label, schedule) != schedule:
-            schedule = Custom(schedule.function, f"{schedule.label} #{len(named) + 1}")
-        named[str(schedule)] = schedule
-    return named
 
 
 def _with_runner_flag(row: Measurement, schedule: Schedule) -> Measurement:

@@ -4,9 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
-from l2sim.cases.case import Case
+from l2sim.cases.case import Case, analytic_limits
 from l2sim.cases.chain import ChainCase
-from l2sim.cases.chips import analytic_limits
 from l2sim.cases.gemm import GemmCase
 from l2sim.engines.costs import Floats
 from l2sim.engines.tally import Tally

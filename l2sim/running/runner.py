@@ -6,15 +6,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from concurrent.futures import (
-    FIRST_COMPLETED,
-    BrokenExecutor,
-    CancelledError,
-    Executor,
-    Future,
-    ThreadPoolExecutor,
-    wait,
-)
+from concurrent import futures
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import astuple, dataclass, replace
 from functools import partial
@@ -139,7 +131,11 @@ def _run_elsewhere(version: str, pickled_jobs: bytes, at_once: int, memory_bytes
         raise InputError(f"a worker has l2sim {__version__}; it must have {version}, as this machine does")
     if memory_bytes is None:
         at_once, memory_bytes = min(at_once, host_cores()), available_bytes()
-    return _run_batch(cloudpickle.loads(pickled_jobs), at_once, memory_bytes, None)
+    try:
+        jobs = cloudpickle.loads(pickled_jobs)
+    except ImportError as error:
+        raise InputError(f"a worker lacks {error.name}; install it, or give FILE.py:function") from None
+    return _run_batch(jobs, at_once, memory_bytes, None)
 
 
 def required(outcome: T | InputError) -> T:
@@ -160,7 +156,7 @@ class Runner:
 
     def __init__(
         self,
-        executor: Executor | None = None,
+        executor: futures.Executor | None = None,
         workers: int = 1,
         place: str = "threads",
         checkpoint: Checkpoint | None = None,
@@ -235,7 +231,7 @@ class Runner:
 
     def _batches(self, jobs: list[Job[Any]], at_once: int, report: _Report) -> Iterator[_Outcomes]:
         unsent, size, memory_bytes = deque(jobs), 1, available_bytes()
-        pending: dict[Future[_Batch], list[Job[Any]]] = {}
+        pending: dict[futures.Future[_Batch], list[Job[Any]]] = {}
         shares: dict[Job[Any], float] = {}  # how far each batch's current job has come, by its first job
         stopped = threading.Event()
         # A queue keeps the workers busy, but only the size of a pool of our own limits what it starts.
@@ -243,7 +239,7 @@ class Runner:
 
         def on_progress(first: Job[Any], done: int, total: int) -> None:
             if stopped.is_set():
-                raise CancelledError
+                raise futures.CancelledError
             shares[first] = max(shares[first], done / total)
 
         try:
@@ -254,7 +250,7 @@ class Runner:
                     pending[self._submit(batch, at_once, memory_bytes, partial(on_progress, batch[0]))] = (
                         batch
                     )
-                for future in wait(pending, _POLL_SECONDS, FIRST_COMPLETED).done:
+                for future in futures.wait(pending, _POLL_SECONDS, futures.FIRST_COMPLETED).done:
                     batch, (outcomes, seconds) = pending.pop(future), future.result()
                     unsent.extendleft(reversed(batch[len(outcomes) :]))
                     size = min(4 * size + 1, int(_BATCH_SECONDS * len(outcomes) / (seconds or 1)))
@@ -268,7 +264,7 @@ class Runner:
 
     def _submit(
         self, jobs: list[Job[Any]], at_once: int, memory_bytes: int, progress: Progress
-    ) -> Future[_Batch]:
+    ) -> futures.Future[_Batch]:
         assert self._executor is not None
         if self._place == "threads":
             return self._executor.submit(_run_batch, jobs, at_once, memory_bytes, progress)
@@ -292,7 +288,7 @@ def open_runner(
     workers: int | None = None,
     checkpoint: PathLike | None = None,
     cluster: str | None = None,
-    executor: Executor | Runner | None = None,
+    executor: futures.Executor | Runner | None = None,
     *,
     header: Header = SIMULATIONS,
     processes: bool = False,
@@ -308,7 +304,7 @@ def open_runner(
         return
     if executor is not None and cluster is not None:
         raise InputError("cluster and executor both say where to run; give one of them")
-    if executor is not None and not isinstance(executor, Executor):
+    if executor is not None and not isinstance(executor, futures.Executor):
         raise InputError(
             f"executor is a {type(executor).__name__}; it must be a concurrent.futures.Executor, "
             "such as a Dask client's get_executor()"
@@ -321,10 +317,12 @@ def open_runner(
             workers = workers or max(2 * threads, _REMOTE_WORKERS)
         elif executor is None and (workers := workers or host_cores()) > 1:
             place = "processes" if processes else "threads"
-            executor = closing.enter_context((local_processes if processes else ThreadPoolExecutor)(workers))
+            executor = closing.enter_context(
+                (local_processes if processes else futures.ThreadPoolExecutor)(workers)
+            )
         try:
             yield Runner(executor, workers or _REMOTE_WORKERS, place, saved)
-        except (BrokenExecutor, CancelledError) as error:
+        except (futures.BrokenExecutor, futures.CancelledError) as error:
             resume = (
                 f"the same command resumes from {checkpoint}" if checkpoint else "a checkpoint would resume"
             )

@@ -1,23 +1,91 @@
-"""The schedules by name, and the text that selects one."""
+"""Choosing a schedule: a family by name, with its parameters; or a user's own order, as a plain function."""
 
+import inspect
+import os
 import re
+import runpy
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from itertools import islice
+from typing import Any
+
+import numpy as np
 
 from l2sim.errors import InputError, unknown
+from l2sim.files.text import as_path
 from l2sim.schedules.aswt import Aswt
 from l2sim.schedules.bands import Cutlass, MGroup, NGroup, RowMajor, Triton
-from l2sim.schedules.custom import Custom, OrderFunction
 from l2sim.schedules.l2_blocks import Diagonal, L2Split, MatMulV3
-from l2sim.schedules.schedule import Schedule
+from l2sim.schedules.schedule import MAX_TILES, Grid, Order, Schedule
 from l2sim.schedules.spmd import Spmd
 from l2sim.schedules.tilelang import TileLang
 from l2sim.settings.fields import parse_assignments
+from l2sim.workload import Ints
 
+OrderFunction = Callable[..., Iterable[Any]]
+_FORMS = "it must return (m, n) pairs of whole numbers, or one list of such pairs for each core"
 DEFAULT_SCHEDULE = NGroup.family
 # Where two families give the same order, a search names the earlier one.
 _KNOWN = (NGroup, MGroup, RowMajor, Spmd, TileLang, Triton, Diagonal, MatMulV3, L2Split, Aswt, Cutlass)
 FAMILIES: dict[str, type[Schedule]] = {family.family: family for family in _KNOWN}
 
 ScheduleLike = str | Schedule | OrderFunction
+
+
+@dataclass(frozen=True)
+class Custom(Schedule):
+    """`function(tiles_m, tiles_n)`, which is also passed `cores` if it has a parameter of that name."""
+
+    family = "custom"
+    function: OrderFunction = field(hash=False)
+    label: str = field()
+
+    @classmethod
+    def from_file(cls, path: str, name: str) -> "Custom":
+        if not os.path.isfile(file := as_path(path)):
+            raise InputError(f"cannot read {path}: no such file")
+        try:
+            defined = runpy.run_path(str(file))
+        except Exception as error:
+            raise InputError(f"{path} failed to load: {type(error).__name__}: {error}") from error
+        functions = [key for key, value in defined.items() if callable(value)]
+        if name not in functions:
+            raise unknown(f"function in {path}", name, functions)
+        return cls(defined[name], f"{path}:{name}")
+
+    def order(self, grid: Grid) -> Order:
+        try:
+            extra = {"cores": grid.cores} if "cores" in inspect.signature(self.function).parameters else {}
+            entries = _listed(self.function(grid.tiles_m, grid.tiles_n, **extra))
+            per_core = bool(len(entries)) and not _is_pair(entries[0])
+            lists = [_listed(entry) for entry in entries] if per_core else [entries]
+        except Exception as error:
+            raise InputError(f"schedule {self} failed: {type(error).__name__}: {error}") from error
+        if len(lists) > grid.cores:
+            raise InputError(f"schedule {self} returned {len(lists)} lists for {grid.cores} cores; {_FORMS}")
+        m, n = np.concatenate([self._pairs(tiles) for tiles in lists]).T
+        return Order(m, n, np.repeat(np.arange(len(lists)), list(map(len, lists))) if per_core else None)
+
+    def _pairs(self, tiles: Any) -> Ints:
+        try:
+            pairs = np.array(tiles) if len(tiles) else np.empty((0, 2), np.int64)
+        except ValueError:
+            pairs = np.empty(0)
+        if pairs.shape[1:] != (2,) or pairs.dtype.kind not in "iu":
+            raise InputError(f"schedule {self} returned something other than tiles; {_FORMS}")
+        return pairs.astype(np.int64)
+
+    def __str__(self) -> str:
+        return self.label
+
+
+def _listed(entries: Iterable[Any]) -> Any:
+    # An endless generator is cut off here, and then fails the check of coverage.
+    return entries if isinstance(entries, np.ndarray) else list(islice(entries, MAX_TILES + 1))
+
+
+def _is_pair(entry: Any) -> bool:
+    return np.isscalar(entry) or (hasattr(entry, "__len__") and np.isscalar(next(iter(entry), None)))
 
 
 def family_named(name: str) -> type[Schedule]:
@@ -46,3 +114,13 @@ def as_schedule(schedule: ScheduleLike) -> Schedule:
     if in_file := re.fullmatch(r"(.+\.py)(?::(.*))?", schedule):
         return Custom.from_file(in_file[1], in_file[2] or "")
     return parse_schedule(schedule)
+
+
+def by_name(schedules: Iterable[Schedule]) -> dict[str, Schedule]:
+    """Each once. Two lambdas, or two functions from one factory, have one name, so the later is numbered."""
+    named: dict[str, Schedule] = {}
+    for schedule in schedules:
+        if isinstance(schedule, Custom) and named.get(schedule.label, schedule) != schedule:
+            schedule = Custom(schedule.function, f"{schedule.label} #{len(named) + 1}")
+        named[str(schedule)] = schedule
+    return named

@@ -19,8 +19,7 @@ from l2sim.files.tables import write_table
 from l2sim.files.text import PathLike, as_path, check_format, check_writable, replacing, suffix_of, write_text
 from l2sim.hardware import Soc
 from l2sim.running.checkpoints import FORMAT_VERSION, Header, read_header
-from l2sim.schedules.custom import Custom
-from l2sim.schedules.families import parse_schedule
+from l2sim.schedules.families import Custom, parse_schedule
 from l2sim.schedules.plan import make_plan
 from l2sim.settings.presets import Figure, Origin
 from l2sim.settings.values import TEXT

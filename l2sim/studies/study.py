@@ -2,13 +2,13 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from itertools import islice
 from typing import Any, NamedTuple, TypeVar
 
-from l2sim.cases.case import Case
+from l2sim.cases.case import Case, analytic_limits, notes_on
 from l2sim.cases.chain import Chain, ChainCase
-from l2sim.cases.chips import analytic_limits, notes_on
 from l2sim.cases.gemm import GemmCase
 from l2sim.cases.streams import Read, StreamCase, Streams, StreamsLike, Write
 from l2sim.errors import InputError
@@ -18,9 +18,8 @@ from l2sim.readers.shape_lists import ShapesLike, load_shapes
 from l2sim.results import Totals, totals_of
 from l2sim.running import Model, Progress, Runner, part_of
 from l2sim.running.checkpoints import compact
-from l2sim.running.runner import check_memory
-from l2sim.schedules.custom import Custom
-from l2sim.schedules.families import DEFAULT_SCHEDULE, ScheduleLike, as_schedule, family_named
+from l2sim.running.runner import Simulation, check_memory
+from l2sim.schedules.families import DEFAULT_SCHEDULE, Custom, ScheduleLike, as_schedule, family_named
 from l2sim.schedules.schedule import Schedule
 from l2sim.settings.values import SWITCH, TEXT, several
 from l2sim.studies.axes import MODEL, target_of
@@ -172,7 +171,7 @@ class Study:
             notes += [note for chip in chips for note in analytic_limits(chip)]
         return list(dict.fromkeys(notes))
 
-    def evaluate(self, point: Point, part: int, allowance_bytes: float, progress: Progress | None) -> Totals:
+    def case_at(self, point: Point, part: int) -> tuple[Case, Model]:
         changes: dict[str, dict[str, Any]] = {owner: {} for owner in ("whole", "model", "gemm")}
         for key, value in point.items():
             owner, setting, _ = target_of(key)
@@ -189,11 +188,16 @@ class Study:
         gemms = [changed("gemm", gemm) for gemm in self.parts[part].gemms]
         soc, model = assume(chosen("soc", self.socs), how.pop("assume")), Model(**how)
         schedule, kernel = chosen("schedule", self.schedules), chosen("kernel", self.kernels)
-        totals = {}
-        for name, chip in (open_assumptions(soc) if self.spread else {DEFAULT: soc}).items():
-            case = _case_of(work, [GemmCase(gemm, chip, schedule, kernel) for gemm in gemms], chip)
-            check_memory(case, model, allowance_bytes)
-            totals[name] = self._totals(case, model, progress)
+        links = [GemmCase(gemm, soc, schedule, kernel) for gemm in gemms]
+        if isinstance(work, Streams):
+            return StreamCase(work, soc), model
+        return ChainCase(tuple(links)) if isinstance(work, Chain) else links[0], model
+
+    def evaluate(self, point: Point, part: int, allowance_bytes: float, progress: Progress | None) -> Totals:
+        (case, model), totals = self.case_at(point, part), {}
+        check_memory(case, model, allowance_bytes)
+        for name, chip in (open_assumptions(case.soc) if self.spread else {DEFAULT: case.soc}).items():
+            totals[name] = self._totals(case.on(chip), model, progress)
         return totals[DEFAULT]._replace(times_us={name: each.time_us for name, each in totals.items()})
 
     def _totals(self, case: Case, model: Model, progress: Progress | None) -> Totals:
@@ -203,12 +207,6 @@ class Study:
             # Each link gets the schedule that is fastest for it alone.
             case = ChainCase(tuple(retuned(link, self.retune, model, progress)[0] for link in case.links))
         return model.totals(case, progress)
-
-
-def _case_of(work: Gemm | Chain | Streams, links: list[GemmCase], soc: Soc) -> Case:
-    if isinstance(work, Streams):
-        return StreamCase(work, soc)
-    return ChainCase(tuple(links)) if isinstance(work, Chain) else links[0]
 
 
 @dataclass(frozen=True)
@@ -225,6 +223,10 @@ class _StudyRun:
         return self.study.evaluate(self.point, self.part, allowance_bytes, part_of(progress, 0, 0))
 
     def name(self) -> str:
+        # A user's function may have been edited to give another order at this point alone.
+        if any(isinstance(schedule, Custom) for schedule in self.study.schedules.values()):
+            with suppress(InputError):
+                return Simulation(*self.study.case_at(self.point, self.part)).name()
         return self.key
 
     def encode(self, outcome: Totals | InputError) -> Any:

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple, Protocol
 
-from l2sim.cases.chips import analytic_limits
+from l2sim.cases.case import analytic_limits
 from l2sim.cases.gemm import GemmCase
 from l2sim.errors import InputError
 from l2sim.hardware import DEFAULT, Soc

@@ -19,7 +19,7 @@ from l2sim.tuning.ranking import Layout, Step, TileCandidate, TileRanking
 from l2sim.tuning.search import Search
 from l2sim.tuning.tile_space import Climb, TileSpace, Vary, best_that_builds
 from l2sim.tuning.tiles import Use, VectorConsumer, Walls, copies_of, panel_count, retiled, staged
-from l2sim.tuning.widths import THOROUGH, Schedules, search_list
+from l2sim.tuning.widths import THOROUGH, Schedules, analytic_instead, search_list
 from l2sim.workload import DEFAULT_KERNEL, Gemm, Kernel, KernelLike, ceil_div, load_kernel
 from l2sim.workload.kernel import drains_per_tile, sub_tile
 
@@ -105,7 +105,7 @@ def _search_by_climbing(
 ) -> tuple[Search, GemmCase, list[str]]:
     notes = []
     if not model.is_analytic and panel_count(baseline.gemm, baseline.kernel) > MAX_SETTLED_PANELS:
-        model = replace(model, engine="analytic")
+        model = analytic_instead(model, baseline)
         notes.append(
             f"All times are the analytic engine's: one launch has over {MAX_SETTLED_PANELS:,} panels."
         )

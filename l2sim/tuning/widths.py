@@ -12,7 +12,7 @@ from l2sim.program.sharing import why_line_is_needed
 from l2sim.results import Result
 from l2sim.running import Model, Progress, Runner, open_runner, part_of
 from l2sim.schedules.bands import NGroup, RowMajor
-from l2sim.schedules.families import FAMILIES, ScheduleLike, as_schedule
+from l2sim.schedules.families import FAMILIES, ScheduleLike, as_schedule, by_name
 from l2sim.schedules.recipe import swizzle_warnings
 from l2sim.schedules.schedule import Grid, Schedule
 from l2sim.schedules.spmd import Spmd
@@ -108,7 +108,7 @@ def search_list(
         planned = baseline.on(baseline.soc)
         cost = _cost(planned)
         if len(cases) > THOROUGH.finalists and cost > MAX_SETTLED_COST:
-            model = replace(model, engine="analytic")
+            model = analytic_instead(model, baseline)
             notes.append(
                 "All times are the analytic engine's, because the event engine would take minutes over this "
                 f"search. To have it settle up to {THOROUGH.finalists} schedules, name each with --schedules."
@@ -122,6 +122,15 @@ def search_list(
     search = Search(runner, model, open_assumptions(baseline.soc), Safest(), effort, baseline)
     best = search.best(Listed([*cases, baseline], screening_model(baseline, model)), progress)
     return search, best or baseline, notes
+
+
+def analytic_instead(model: Model, baseline: GemmCase) -> Model:
+    if not baseline.kernel.is_plain:
+        raise InputError(
+            "this search is too large for the event engine, and the analytic one lacks kernel.separate, "
+            f"row_copies and offsets; leave them out, or name a tile and up to {THOROUGH.finalists} schedules"
+        )
+    return replace(model, engine="analytic")
 
 
 def retuned(
@@ -235,8 +244,7 @@ def list_schedules(wanted: Schedules, grid: Grid) -> dict[str, Schedule]:
         raise InputError(f"schedules is empty; it must be all, or some of {', '.join(FAMILIES)}")
     # Groups of different heights each get their own choice, so theirs must stay open.
     keep_open = len(set(grid.gemm.group_rows) - {0}) > 1
-    resolved = (schedule if keep_open else schedule.resolve(grid) for schedule in found)
-    return {str(schedule): schedule for schedule in resolved}
+    return by_name(schedule if keep_open else schedule.resolve(grid) for schedule in found)
 
 
 def _can_run(schedule: Schedule, grid: Grid) -> bool:
