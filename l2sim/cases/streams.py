@@ -121,10 +121,7 @@ class StreamCase:
 
     streams: Streams
     soc: Soc
-
-    @property
-    def plan(self) -> None:
-        return None
+    plan = None
 
     @property
     def ways(self) -> int:

@@ -4,6 +4,7 @@ This is the specification that the compiled engine is tested against, and the pl
 mechanism, with memory/plain.py. It uses no compiled code, and is hundreds of times slower.
 """
 
+from collections import deque
 from collections.abc import Generator, Iterator
 from typing import Any
 
@@ -55,12 +56,29 @@ class Arbiter:
         self._waiting.clear()
 
 
+class Channel:
+    """Messages for one pipe. Unlike a simpy.Store, it spends no event on a put, which never waits."""
+
+    def __init__(self, env: simpy.Environment, tokens: int = 0) -> None:
+        self._env, self.messages = env, deque[Any]([None] * tokens)
+        self._reader: simpy.Event | None = None
+
+    def put(self, message: Any) -> None:
+        if self._reader and not self._reader.triggered:
+            self._reader.succeed(message)
+        else:
+            self.messages.append(message)
+
+    def get(self) -> simpy.Event:
+        self._reader = self._env.event()
+        return self._reader.succeed(self.messages.popleft()) if self.messages else self._reader
+
+
 class Slots:
     """A buffer between two pipes. The producer moves a slot from `empty` to `full`; the consumer, back."""
 
     def __init__(self, env: simpy.Environment, count: int) -> None:
-        self.empty, self.full = simpy.Store(env), simpy.Store(env)
-        self.empty.items.extend([None] * count)
+        self.empty, self.full = Channel(env, count), Channel(env)
 
 
 class Core:
@@ -75,8 +93,8 @@ class Core:
         }
         self.l0 = Slots(self.env, self.pipeline.l0_slots)
         self.l0c = Slots(self.env, self.pipeline.accumulators)
-        self.stores_begun = Slots(self.env, self.pipeline.accumulators).empty
-        self.begun_items = simpy.Store(self.env)
+        self.stores_begun = Channel(self.env, self.pipeline.accumulators)
+        self.begun_items = Channel(self.env)
         self.end_tick, self.mte1_ticks, self.cube_ticks = int(self.env.now), 0, 0
         self.loading = self.env.process(self.mte2())
         for pipe in (self.mte1, self.cube, self.fixpipe):
@@ -92,8 +110,9 @@ class Core:
                 for slots in self._buffers(load["opens"]):
                     yield slots.empty.get()
                 ticks = yield self.chip.arbiter.request(self.index, _LOAD, item, loads[position])
-                if position == len(loads) - 1:
-                    self.chip.choose_successor(item)
+                # Under a queue, a core takes its next item as the last load of this one begins.
+                if self.pipeline.queued and position == len(loads) - 1:
+                    self.chip.successors[item] = next(self.chip.queue, NO_ITEM)
                 yield self.env.timeout(ticks)
                 for slots in self._buffers(load["closes"]):
                     slots.full.put(None)
@@ -114,11 +133,10 @@ class Core:
                     yield slots.full.get()
                 for step in range(compute["steps"]):
                     yield self.l0.empty.get()
-                    began = self.env.now
+                    staged = self.env.now, self.env.now + compute["mte1_ticks"]
                     yield self.env.timeout(compute["mte1_ticks"])
                     self.mte1_ticks += compute["mte1_ticks"]
                     is_last = (position, step) == (len(computes) - 1, compute["steps"] - 1)
-                    staged = began, self.env.now
                     self.l0.full.put((item, computes[position], staged, (position, step) == (0, 0), is_last))
                 emptied = compute["frees"] | (self.phase.items[item]["frees"] if is_last else 0)
                 for slots in self._buffers(emptied):
@@ -170,13 +188,8 @@ class Chip:
         self.arbiter = Arbiter(self, memory, on_slice)
         self.successors: list[int] = phase.items["successor"].tolist()
         self.first_load_done = [self.env.event() for _ in phase.items]
-        self._queue = iter(range(np.count_nonzero(phase.first_items != NO_ITEM), len(phase.items)))
+        self.queue = iter(range(np.count_nonzero(phase.first_items != NO_ITEM), len(phase.items)))
         self.cores = [Core(index, self) for index in range(len(phase.first_items))]
-
-    def choose_successor(self, item: int) -> None:
-        """Under a queue, a core takes its next item as the last load of this one begins."""
-        if self.phase.pipeline.queued:
-            self.successors[item] = next(self._queue, NO_ITEM)
 
 
 def _as_dicts(table: Table) -> list[Row]:
@@ -193,6 +206,6 @@ def run_phase(
 ) -> CoreTicks:
     chip = Chip(phase, costs, memory, start_tick, log, on_slice)
     chip.env.run()
-    if any(core.loading.is_alive or core.l0c.full.items for core in chip.cores):
+    if any(core.loading.is_alive or core.l0c.full.messages for core in chip.cores):
         raise RuntimeError("the simulation stalled with work pending")
     return CoreTicks(*np.array([(core.end_tick, core.mte1_ticks, core.cube_ticks) for core in chip.cores]).T)
