@@ -98,6 +98,9 @@ def test_what_is_returned_keeps_its_attributes_and_methods(name):
         assert [f"{name}{path}.{member}" for member in members if not hasattr(record, member)] == []
         for method, signature in released["methods"].items():
             assert_callable_as_before(signature, getattr(record, method), f"{name}{path}.{method}")
+        if "to_frame" in released["methods"]:
+            assert not record.to_frame().empty
+            assert "<td>" in record._repr_html_()
 
 
 @pytest.mark.parametrize("name", INTERFACE["settings"])

@@ -10,7 +10,9 @@ import pytest
 
 import l2sim
 from l2sim import Gemm
+from l2sim.cases.chain import ChainCase
 from l2sim.cases.gemm import GemmCase
+from l2sim.cases.streams import StreamCase, Streams
 from l2sim.running.model import Model
 from l2sim.running.runner import OverAllowance, open_runner
 
@@ -85,6 +87,19 @@ def test_a_checkpoint_never_answers_for_other_inputs(tmp_path):
     for change in variations:
         arguments = {"gemm": GEMM, "soc": CHIP, "schedules": "row-major"} | change
         assert l2sim.tune(**arguments, checkpoint=tmp_path / "saved") == l2sim.tune(**arguments)
+
+
+def test_a_checkpoint_tells_chains_and_streams_apart(tmp_path, simulated):
+    links = tuple(GemmCase.of(gemm, CHIP, "row-major", "pto") for gemm in (GEMM, GEMM.replace(n=512, k=2048)))
+    cases = [ChainCase(links, focus) for focus in (None, 0, 1)] + [ChainCase(links[1:], None)]
+    cases += [StreamCase(Streams.of([[l2sim.Read(0, size)]]), CHIP) for size in (2**12, 2**16)]
+    expected = [Model().run(case).time_us for case in cases]
+    for saved in range(len(cases) + 1):
+        simulated.clear()
+        with open_runner(1, tmp_path / "saved") as runner:
+            results = runner.require((case, Model()) for case in cases[: saved + 1])
+        assert [result.time_us for result in results] == expected[: saved + 1]
+        assert len(simulated) == (saved < len(cases))
 
 
 def test_a_damaged_record_is_made_again(tmp_path, simulated):
