@@ -17,6 +17,7 @@ _FIXED_IN_GEMM = {"weights": 1, "bias": False, "accumulate": False}
 _FIXED_IN_KERNEL = {
     "split_k": 1,
     "a_depth_ratio": 1,
+    "b_depth_ratio": 1,
     "resident": None,
     "bypass": (),
     "preload": False,

@@ -122,6 +122,7 @@ def small_cases(draw):
         tile=draw(st.sampled_from(["32x64x32", "64x64x64", "64x32x128"])),
         l0_depth=draw(st.sampled_from([16, 32, 64])),
         a_depth_ratio=draw(st.integers(1, 2)),
+        b_depth_ratio=draw(st.sampled_from([1, 1, 2, 3])),
         buffers=draw(st.integers(1, 3)),
         l0_buffers=draw(st.integers(1, 2)),
         accumulators=draw(st.integers(1, 2)),

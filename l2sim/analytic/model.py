@@ -91,7 +91,7 @@ def _work(case: GemmCase, strips: Strips, number: int, tiles: Ints) -> Work:
         if kernel.resident:
             shapes += holds_resident(plan, plan.successors())[0]
         if kernel.shuffle_k:
-            rotations = first_rounds(plan) * kernel.a_depth / (plan.items.k_end - plan.items.k_begin)
+            rotations = first_rounds(plan) * kernel.round_depth / (plan.items.k_end - plan.items.k_begin)
 
     @cached(strips.paces, key=lambda: (number, _costly_figures(soc)), lock=_PACES_LOCK)
     def find_paces() -> Paces:

@@ -12,7 +12,8 @@ import numpy as np
 import simpy
 
 from l2sim.engines.costs import Costs
-from l2sim.engines.memory.plain import BlockL2, PlainMemory, Row, SetAssociativeL2
+from l2sim.engines.memory.plain import PlainMemory, Row
+from l2sim.engines.memory.plain_l2 import BlockL2, SetAssociativeL2
 from l2sim.engines.tally import CoreTicks, Log, OnSlice
 from l2sim.hardware import Soc
 from l2sim.program.program import A_SLOT, B_SLOT, NO_ITEM, Phase, Table

@@ -12,6 +12,7 @@ from l2sim.settings.values import choice, either, integer, number, optional, sev
 
 MAX_CORES = 1024
 MAX_WAYS = 2**14
+MAX_CHANNELS = 256
 MAX_L2_LINES = 2**25
 UNSETTLED = ("safe-capacity", "hashed-index", "no-wait", "other-memory")
 
@@ -38,6 +39,7 @@ class Soc(Settings):
 
     name: str = setting(values.TEXT, "name in reports")
     caution: str = setting(values.TEXT, "a warning to print with every result", "")
+    family: str = setting(values.TEXT, "whose plausible boards apply, such as a2", "")
 
     cores: int = setting(integer(1, MAX_CORES), "cube cores")
     clock_hz: float = setting(values.CLOCK, "core clock", key="clock")
@@ -48,18 +50,40 @@ class Soc(Settings):
     other_memory_bandwidth_bytes_per_s: float | None = setting(
         optional(values.BANDWIDTH), "with the other vendor's memory", None, key="other_memory_bandwidth"
     )
+    memory_latency_ns: float = setting(
+        values.LATENCY, "how much longer a miss takes than a hit", 0, key="memory_latency"
+    )
+    memory_channels: int = setting(integer(1, MAX_CHANNELS), "each has an equal part of the bandwidth", 1)
+    channel_interleave_bytes: int = setting(
+        size(16, 2**30), "addresses this far apart use the next channel", 4096, key="channel_interleave"
+    )
 
     l2_size_bytes: int = setting(size(1, 2**34), "shared L2", key="l2_size")
     l2_ways: int = setting(integer(1, MAX_WAYS), "ways in a set")
     line_size_bytes: int = setting(size(16, 2**16), "L2 line, a power of two", key="line_size")
     l2_index: str = setting(choice("modulo", "hashed"), "how a line finds its set")
-    l2_replacement: str = setting(choice("lru", "fifo", "random"), "which line a full set drops")
+    l2_replacement: str = setting(
+        choice("lru", "plru", "srrip", "fifo", "random"), "which line a full set drops"
+    )
     l2_write_policy: str = setting(choice("allocate", "fetch", "around"), "what a write miss does")
     l2_merging: str = setting(choice("wait", "no-wait", "refetch"), "a read of a line still in flight")
     l2_capacity: str | float = setting(
         either(choice("full", "safe"), number(0.001, 1)), "share of L2 that the kernel gets", "full"
     )
     l2_bypass: bool = setting(values.SWITCH, "whether a tensor can be marked as uncached")
+    l2_bandwidth_bytes_per_s: float | None = setting(
+        optional(values.BANDWIDTH), "whole chip, reads plus writes", None, key="l2_bandwidth"
+    )
+    l2_slices: int = setting(integer(1, MAX_CHANNELS), "each has an equal part of that bandwidth", 1)
+    l2_latency_cycles: float = setting(_CYCLES, "from a request that hits to its data", 0)
+    sector_size_bytes: int | None = setting(
+        optional(size(16, 2**16)), "part of a line that is fetched on its own", None, key="sector_size"
+    )
+    l2_partitions: int = setting(integer(1, 16), "dies or partitions, which share out L2 and the cores", 1)
+    l2_placement: str = setting(choice("home", "copy"), "copy: a reader's partition keeps a copy", "home")
+    partition_bandwidth_bytes_per_s: float | None = setting(
+        optional(values.BANDWIDTH), "all data that cross between partitions", None, key="partition_bandwidth"
+    )
 
     l1_size_bytes: int = setting(_BUFFER, "operand panels, per core", key="l1_size")
     l0a_size_bytes: int = setting(_BUFFER, "A staging, per core", key="l0a_size")
@@ -87,6 +111,7 @@ class Soc(Settings):
     unit_flag_overlap: float = setting(number(0, 1), "share of a store that the next tile may overlap")
 
     load_bytes_per_cycle: float = setting(_RATE, "MTE2, L2 to L1, on hits")
+    requests_in_flight: float | None = setting(optional(_RATE), "most reads that a core has under way", None)
     contention_factor: float = setting(_FACTOR, "slow-down of loads that run beside the cube")
     request_cycles: float = setting(_CYCLES, "least cost of a line of a row, or of a shorter row")
     shared_request_cycles: float = setting(_CYCLES, "the same, for each core that makes it at once", 0)

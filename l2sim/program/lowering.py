@@ -42,7 +42,7 @@ class Steps(NamedTuple):
     loads: Table
     computes: Table
     store: Table
-    loads_per_round: int = 0  # a round is one panel of A, with the panels of B that go with it
+    loads_per_round: int = 0  # a round is one of the deeper panels, with the others that go with it
 
 
 def joined(tables: list[Table], dtype: np.dtype[Any] = TRANSFER) -> Table:
@@ -66,11 +66,11 @@ class ShapeBuilder:
         lead = self._column_vectors(columns) if self.slices == 1 else []
         body = []
         loads_per_round = 0
-        for name, length, panel_depth in (("a", rows, kernel.a_depth), ("b", columns, kernel.tile_k)):
+        for name, length, panel_depth in (("a", rows, kernel.a_depth), ("b", columns, kernel.b_depth)):
             if name != kernel.resident:
                 panels = self._panels(name, length, depth, panel_depth)
                 body += panels
-                loads_per_round += len(panels) * kernel.a_depth // panel_depth
+                loads_per_round += len(panels) * kernel.round_depth // panel_depth
             elif not holds_resident:
                 lead += self._panels(name, length, depth, depth)
         loads = joined(body)
@@ -129,8 +129,8 @@ class ShapeBuilder:
         table["steps"] = ceil_div(end - begin, kernel.step_depth)
         table["a_bytes"], table["b_bytes"] = rows * padded * bits // 8, columns * padded * bits // 8
         table["macs"] = rows * columns * padded
-        ends_a_panel = (end % kernel.a_depth == 0) | (end == depth)
-        table["frees"] = np.where(ends_a_panel, BOTH_SLOTS, B_SLOT) & ~_SLOTS[kernel.resident]
+        ended = (end % kernel.a_depth == 0) * A_SLOT | (end % kernel.b_depth == 0) * B_SLOT
+        table["frees"] = np.where(end == depth, BOTH_SLOTS, ended) & ~_SLOTS[kernel.resident]
         return table
 
 
@@ -215,9 +215,9 @@ def item_sizes(plan: Plan) -> list[Ints]:
 
 
 def first_rounds(plan: Plan) -> Ints | int:
-    """The panel of A at which each item starts: the first, except under ShuffleK."""
+    """The round at which each item starts: the first, except under ShuffleK."""
     items, kernel = plan.items, plan.kernel
-    return items.core % ceil_div(items.k_end - items.k_begin, kernel.a_depth) if kernel.shuffle_k else 0
+    return items.core % ceil_div(items.k_end - items.k_begin, kernel.round_depth) if kernel.shuffle_k else 0
 
 
 def _multiplication(plan: Plan, builder: ShapeBuilder, addresses: dict[int, int], soc: Soc) -> Phase:
@@ -228,7 +228,7 @@ def _multiplication(plan: Plan, builder: ShapeBuilder, addresses: dict[int, int]
     phase.items["frees"] = np.where(kept, 0, _SLOTS[kernel.resident])
     first_round = first_rounds(plan)
     phase.items["load_rotation"] = first_round * steps[0].loads_per_round
-    phase.items["compute_rotation"] = first_round * kernel.a_depth_ratio
+    phase.items["compute_rotation"] = first_round * (kernel.round_depth // kernel.tile_k)
     if soc.shared_request_cycles:
         phase.items["sharers"] = count_sharers(plan, first_round)
     return multiplying(phase, plan, soc)

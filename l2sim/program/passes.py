@@ -34,7 +34,7 @@ def split_off_passes(plan: Plan) -> tuple[Plan, list[Gemm]]:
         passes.insert(0, gemm.replace(bias=True, accumulate=False))
         gemm = gemm.replace(bias=False)
     if PARTIAL_SUMS in separate:
-        gemm, plan = gemm.replace(accumulate=True), cut_items(plan, "k", plan.kernel.a_depth)
+        gemm, plan = gemm.replace(accumulate=True), cut_items(plan, "k", plan.kernel.round_depth)
     return replace(plan, gemm=gemm), passes
 
 

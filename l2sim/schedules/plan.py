@@ -147,7 +147,7 @@ def _parts(gemm: Gemm, kernel: Kernel, cores: int) -> tuple[list[int], int, Ints
     group = np.tile(live, slices)
     k_slice = np.repeat(np.arange(slices), len(live))
     k_begin, k_end = (
-        groups.depth_start[group] + _slice_start(index, slices, groups.depth[group], kernel.a_depth)
+        groups.depth_start[group] + _slice_start(index, slices, groups.depth[group], kernel.round_depth)
         for index in (k_slice, k_slice + 1)
     )
     return groups.rows[live].tolist(), slices, np.array([group, k_slice, k_begin, k_end])
@@ -171,12 +171,12 @@ def _order_group(schedule: Schedule, grid: Grid) -> _Ordered:
 
 def _count_slices(kernel: Kernel, tiles: int, cores: int, depth: int) -> int:
     if isinstance(kernel.split_k, str):
-        return _automatic_slices(tiles, cores, depth, kernel.a_depth)
-    panels = ceil_div(depth, kernel.a_depth)
+        return _automatic_slices(tiles, cores, depth, kernel.round_depth)
+    panels = ceil_div(depth, kernel.round_depth)
     if kernel.split_k > panels:
         raise InputError(
             f"split_k is {kernel.split_k}; it must be at most the number of K panels, {panels} "
-            f"(a depth of {depth} in panels of {kernel.a_depth})"
+            f"(a depth of {depth} in panels of {kernel.round_depth})"
         )
     return kernel.split_k
 

@@ -57,7 +57,7 @@ def recipe(
 def build_violations(gemm: Gemm, kernel: Kernel, soc: Soc, width: int) -> list[str]:
     """Each of upstream's build constraints that this case breaks."""
     most_cores, tiles_n = min(soc.cores, count_tiles(gemm, kernel)), ceil_div(gemm.n, kernel.tile_n)
-    steps = kernel.a_depth / kernel.step_depth, kernel.tile_k / kernel.step_depth
+    steps = kernel.a_depth / kernel.step_depth, kernel.b_depth / kernel.step_depth
     panels, leftover = divmod(gemm.k, kernel.tile_k)
     block_dim = kernel.block_dim or 1
     constraints = {

@@ -13,6 +13,7 @@ BYTES = {
     **{f"{prefix}iB": 1024**power for power, prefix in enumerate("KMGT", 1)},
 }
 BYTES_PER_S = {f"{unit}/s": scale for unit, scale in BYTES.items()}
+NANOSECONDS = {"ns": 1, "us": 1000}
 HERTZ = {"Hz": 1, "kHz": 10**3, "MHz": 10**6, "GHz": 10**9}
 
 _QUANTITY = re.compile(r"([-+]?(?:\d[\d_]*\.?\d*|\.\d+)(?:[eE][-+]?\d{1,3})?)\s*([A-Za-z/]*)", re.ASCII)

@@ -73,6 +73,11 @@ CLOCK = Kind(
     lambda value: float(_in_range(value, 1e6, 1e11, units.HERTZ)),
     units.format_clock,
 )
+LATENCY = Kind(
+    "a time from 0 to 1,000 us, in ns or with the unit ns or us",
+    lambda value: float(_in_range(value, 0, 1e6, units.NANOSECONDS)),
+    "{:.4g} ns".format,
+)
 
 
 def choice(*names: str, aliases: Mapping[str, str] | None = None) -> Kind:

@@ -48,7 +48,7 @@ def copies_of(gemm: Gemm, kernel: Kernel, soc: Soc) -> dict[str, Copy]:
     tensors, (rows, columns) = tensors_of(gemm, 1), sub_tile(gemm, kernel, soc)
     most_rows, depth = extents(gemm)
     rows, columns = min(rows, most_rows), min(columns, gemm.n)
-    depths = {"a": kernel.a_depth, "b": kernel.tile_k} | {kernel.resident or "": depth}
+    depths = {"a": kernel.a_depth, "b": kernel.b_depth} | {kernel.resident or "": depth}
     sizes = {
         "a": (tensors[A], rows, min(depths["a"], depth)),
         "b": (tensors[B], columns, min(depths["b"], depth)),
@@ -124,7 +124,7 @@ def retiled(gemm: Gemm, kernel: Kernel, soc: Soc, **fixed: int) -> list[Kernel]:
 def useful_splits(gemm: Gemm, kernel: Kernel) -> list[int]:
     """The usual numbers of K slices that this problem allows."""
     shallowest = min(depth for depth in gemm.group_depths or (gemm.k,) if depth)
-    most = 1 if gemm.weights > 1 else ceil_div(shallowest, kernel.a_depth)
+    most = 1 if gemm.weights > 1 else ceil_div(shallowest, kernel.round_depth)
     return [slices for slices in SPLITS if slices <= most]
 
 

@@ -4,6 +4,7 @@ import os
 import re
 from dataclasses import dataclass
 from functools import cache
+from math import lcm
 
 from l2sim.errors import InputError, unknown
 from l2sim.files.text import PathLike, as_path, located
@@ -32,8 +33,9 @@ class Kernel(Settings):
     name: str = setting(TEXT, "name in reports", "custom")
     tile_m: int = setting(EXTENT, "rows of an output tile")
     tile_n: int = setting(EXTENT, "columns of an output tile")
-    tile_k: int = setting(EXTENT, "depth of one L1 panel of B")
-    a_depth_ratio: int = setting(integer(1, 64), "A's panels are this many times as deep as B's", 1)
+    tile_k: int = setting(EXTENT, "depth of one L1 panel, unless a ratio deepens it")
+    a_depth_ratio: int = setting(integer(1, 64), "A's panels are this many times `tile_k` deep", 1)
+    b_depth_ratio: int = setting(integer(1, 64), "likewise B's", 1)
     l0_depth: int = setting(EXTENT, "depth of one cube step, if the panel is no shallower", 64)
     buffers: int = setting(integer(1, MAX_BUFFERS), "L1 slots for each operand", 2)
     l0_buffers: int = setting(integer(1, 2), "L0A and L0B slots; never more than `buffers`", 2)
@@ -74,6 +76,15 @@ class Kernel(Settings):
     @property
     def a_depth(self) -> int:
         return self.tile_k * self.a_depth_ratio
+
+    @property
+    def b_depth(self) -> int:
+        return self.tile_k * self.b_depth_ratio
+
+    @property
+    def round_depth(self) -> int:
+        """The least depth that is whole panels of both A and B."""
+        return lcm(self.a_depth, self.b_depth)
 
     @property
     def step_depth(self) -> int:
@@ -123,7 +134,7 @@ _READER = PresetReader(Kernel, _figures)
 
 def l1_bytes(gemm: Gemm, kernel: Kernel, soc: Soc) -> int:
     """L1 taken by the panels of A and B. Bias and scale vectors are not counted."""
-    depths = {"a": kernel.a_depth * kernel.buffers, "b": kernel.tile_k * kernel.buffers}
+    depths = {"a": kernel.a_depth * kernel.buffers, "b": kernel.b_depth * kernel.buffers}
     if kernel.resident:
         slices = kernel.split_k if isinstance(kernel.split_k, int) else 1
         longest = int(gemm.groups.depth.max())
