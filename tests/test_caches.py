@@ -117,7 +117,7 @@ def test_block_cache_equals_line_cache_when_nothing_is_evicted(case):
     [
         ({}, 512, "block"),
         ({}, 500, "line"),
-        ({"l2_index": "hashed"}, 512, "line"),
+        ({"l2_index": "hashed"}, 512, "block"),
         ({"l2_replacement": "fifo"}, 512, "line"),
     ],
 )
@@ -181,3 +181,13 @@ def test_capacity_is_a_whole_number_of_ways(capacity, ways):
         return l2sim.replay(reads, l2sim.load_soc(l2_sets=1), l2_capacity=capacity).operands["data"].read_hits
 
     assert (hits(ways), hits(ways + 1)) == (ways, 0)
+
+
+@pytest.mark.parametrize("l2_size", ["4MiB", "6MiB", "8MiB", "12MiB"])
+def test_block_cache_loses_lines_as_a_hashed_index_does(l2_size):
+    soc = l2sim.load_soc(cores=4, l2_index="hashed", l2_size=l2_size)
+    gemm = Gemm(m=1024, n=2048, k=1024)
+    block, line = (l2sim.simulate(gemm, soc, start="warm", cache=cache) for cache in ("block", "line"))
+    assert (block.cache, line.cache) == ("block", "line")
+    assert block.l2_read_hit_rate == pytest.approx(line.l2_read_hit_rate, abs=0.015)
+    assert block.memory_write_bytes == pytest.approx(line.memory_write_bytes, abs=0.03 * 2 * gemm.m * gemm.n)

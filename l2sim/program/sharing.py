@@ -42,8 +42,6 @@ def mark_exclusive(phases: Sequence[Phase], operand: int, line_size_bytes: int) 
 
 def why_line_is_needed(program: Program, soc: Soc) -> str:
     """Why the block cache cannot stand in for the line cache; empty if it can."""
-    if soc.l2_index != "modulo":
-        return "that has no sets to hash"
     if soc.l2_replacement != "lru":
         return "that has only LRU"
     total_bytes = sharing_bytes = 0.0

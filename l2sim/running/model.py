@@ -117,7 +117,7 @@ class Model:
         """Whether the hit rate turns on which sets the lines fall in, which only the line cache follows."""
         from l2sim.analytic.report import sets_sway
 
-        return sets_sway(case, self.start) > MAX_SETS_SWAY
+        return case.soc.l2_index == "modulo" and sets_sway(case, self.start) > MAX_SETS_SWAY
 
     def _why_block_fails(self, case: Case, programs: list[Program]) -> str:
         if not isinstance(case, GemmCase) or not case.kernel.is_plain:

@@ -1,4 +1,4 @@
-"""The fast L2: a fully associative LRU in which a whole transfer is one entry, counted in lines."""
+"""The fast L2: one LRU stack in which a whole transfer is one entry, counted in lines. See also ages.py."""
 
 from typing import NamedTuple
 
@@ -16,14 +16,19 @@ from l2sim.engines.memory.directory import (
     write_back,
 )
 from l2sim.engines.memory.interface import CLEAN, WRITERS, Lookup, Request
+from l2sim.engines.tally import integer_columns
+from l2sim.program.program import Table
 from l2sim.workload import Ints
+
+# `room` is the lines that can still be used before the oldest entry within this age, `oldest`, passes it.
+_AGE = integer_columns("room", "oldest")
 
 
 class BlockCache(NamedTuple):
     """Entries form a ring through entry 0, whose `newer` is the oldest and whose `older` is the newest."""
 
     directory: Directory
-    free_lines: Ints
+    ages: Table
 
     @property
     def written_back(self) -> Ints:
@@ -35,62 +40,76 @@ class BlockCache(NamedTuple):
 
     def dirty_lines(self) -> Ints:
         entries = self.directory.used_entries()
-        return np.bincount(entries["writer"], entries["resident"], WRITERS).astype(np.int64)
+        return np.bincount(entries["writer"], entries["dirty"], WRITERS).astype(np.int64)
 
 
-def new_block_cache(directory: Directory, capacity_lines: int) -> BlockCache:
-    return BlockCache(directory, np.array([capacity_lines], np.int64))
+def new_block_cache(directory: Directory, ages: list[int]) -> BlockCache:
+    return BlockCache(directory, np.array([(age, NOBODY) for age in ages], _AGE))
 
 
 @inlined
 def access_block(cache: BlockCache, request: Request) -> Lookup:
     directory = cache.directory
     index = signed(find(directory, request))
-    if index != NOBODY:
+    if index == NOBODY:
+        lines = count_lines(directory, request)
+        if not request.allocates:
+            return Lookup(0, lines, 0, 0)
+        index = signed(enter(directory, request))
         entry = directory.entries[unsigned(index)]
-        if request.writer != CLEAN:
-            entry.writer = request.writer
-        _unlink(directory, index)
-        _link_as_newest(directory, index)
-        return Lookup(entry.lines, 0, 0, entry.ready_tick)
-
-    lines = count_lines(directory, request)
-    if not request.allocates:
-        return Lookup(0, lines, 0, 0)
-    while cache.free_lines[0] < lines and directory.entries[NOBODY].newer != NOBODY:
-        _evict_oldest(cache)
-    if cache.free_lines[0] < lines:
-        # It is larger than the whole cache, so it pushes itself out.
-        write_back(directory, request.writer, lines)
-        directory.pool[0].arriving = NOBODY
+        entry.lines, entry.dirty, entry.ages_passed = lines, 0, len(cache.ages)
     else:
-        index = enter(directory, request)
-        directory.entries[index].lines = directory.entries[index].resident = lines
-        cache.free_lines[0] -= lines
-        _link_as_newest(directory, index)
-    return missed(directory, 0, lines, 0)
-
-
-@inlined
-def _evict_oldest(cache: BlockCache) -> None:
-    index = cache.directory.entries[NOBODY].newer
-    oldest = cache.directory.entries[index]
-    cache.free_lines[0] += oldest.lines
-    write_back(cache.directory, oldest.writer, oldest.lines)
-    _unlink(cache.directory, index)
-    remove(cache.directory, index)
-
-
-@inlined
-def _unlink(directory: Directory, index: int) -> None:
+        _unlink(cache, index)
     entry = directory.entries[unsigned(index)]
-    directory.entries[entry.older].newer = entry.newer
-    directory.entries[entry.newer].older = entry.older
+    hits, lines, ready_tick, passed = entry.resident, entry.lines, entry.ready_tick, entry.ages_passed
+    entry.resident, entry.ages_passed, directory.pool[0].arriving = lines, 0, index
+    if request.writer != CLEAN:
+        entry.writer, entry.dirty = request.writer, lines
+    _link_as_newest(cache, index)
+    for age in range(passed):
+        cache.ages[age].room -= lines
+        while cache.ages[age].room < 0:
+            _pass_age(cache, age)
+    return missed(directory, hits, lines - hits, ready_tick)
 
 
 @inlined
-def _link_as_newest(directory: Directory, index: int) -> None:
-    ring, entry = directory.entries[NOBODY], directory.entries[unsigned(index)]
+def _pass_age(cache: BlockCache, age: int) -> None:
+    """The oldest entry within this age passes it, and loses its part. After the last age nothing is left."""
+    directory, boundary = cache.directory, cache.ages[unsigned(age)]
+    index = boundary.oldest
+    entry = directory.entries[unsigned(index)]
+    boundary.room, boundary.oldest = boundary.room + entry.lines, entry.newer
+    entry.ages_passed += 1
+    left = len(cache.ages) - entry.ages_passed
+    entry.resident = signed(entry.lines * left / len(cache.ages) + 0.5)
+    if entry.dirty > entry.resident:
+        write_back(directory, entry.writer, entry.dirty - entry.resident)
+        entry.dirty = entry.resident
+    if left == 0:
+        _unlink(cache, index)
+        remove(directory, index)
+
+
+@inlined
+def _unlink(cache: BlockCache, index: int) -> None:
+    entries = cache.directory.entries
+    entry = entries[unsigned(index)]
+    entries[entry.older].newer, entries[entry.newer].older = entry.newer, entry.older
+    age = signed(entry.ages_passed)
+    while age < len(cache.ages) and cache.ages[unsigned(age)].oldest == index:
+        cache.ages[unsigned(age)].oldest = entry.newer
+        age += 1
+
+
+@inlined
+def _link_as_newest(cache: BlockCache, index: int) -> None:
+    entries = cache.directory.entries
+    ring, entry = entries[NOBODY], entries[unsigned(index)]
     entry.older, entry.newer = ring.older, NOBODY
-    directory.entries[ring.older].newer = index
+    entries[ring.older].newer = index
     ring.older = index
+    age = 0
+    while age < len(cache.ages) and cache.ages[unsigned(age)].oldest == NOBODY:
+        cache.ages[unsigned(age)].oldest = index
+        age += 1

@@ -7,6 +7,7 @@ import numpy as np
 
 from l2sim.engines.compiling import Record, inlined, inlined_by_type, signed, unsigned
 from l2sim.engines.costs import memory_ticks_per_line
+from l2sim.engines.memory.ages import ages_of
 from l2sim.engines.memory.block_cache import BlockCache, access_block, new_block_cache
 from l2sim.engines.memory.directory import arrive, count_lines, hash_below, new_directory, whole_lines
 from l2sim.engines.memory.interface import CLEAN, JITTER_LEVELS, Lookup, Request, Service
@@ -46,10 +47,11 @@ class CompiledMemory(NamedTuple):
 
 def new_memory(soc: Soc, cache: str, ways: int, operands: int, typical_lines: int) -> CompiledMemory:
     """`typical_lines`, of a transfer, sizes the hash table."""
-    capacity_lines = soc.l2_sets * ways
-    directory = new_directory(capacity_lines, soc.line_size_bytes, typical_lines)
-    is_block = cache == "block"
-    l2 = new_block_cache(directory, capacity_lines) if is_block else new_line_cache(directory, soc, ways)
+    is_block, ages = cache == "block", ages_of(soc, ways)
+    directory = new_directory(
+        ages[-1] if is_block else soc.l2_sets * ways, soc.line_size_bytes, typical_lines
+    )
+    l2 = new_block_cache(directory, ages) if is_block else new_line_cache(directory, soc, ways)
     state = np.zeros(1, _STATE)
     state["memory"]["ticks_per_line"] = memory_ticks_per_line(soc)
     state["jitter"], state["seed"], state["merge_lead"] = soc.jitter, soc.seed, soc.merge_lead

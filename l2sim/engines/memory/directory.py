@@ -26,8 +26,10 @@ ENTRY = np.dtype(
         ("ready_tick", "i8"),  # when all its lines do
         ("chain", "u4"),  # the next entry in its bucket, or in the free list
         ("bucket", "u4"),
-        ("older", "u4"),  # block cache only
+        ("dirty", "i8"),  # these four are for the block cache only
+        ("older", "u4"),
         ("newer", "u4"),
+        ("ages_passed", "u1"),
         ("writer", "u1"),
         ("mixed", "?"),  # line cache only: its lines may have histories of their own
     ],

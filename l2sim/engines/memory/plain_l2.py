@@ -7,6 +7,7 @@ from functools import lru_cache
 
 import numpy as np
 
+from l2sim.engines.memory.ages import ages_of
 from l2sim.engines.memory.interface import CLEAN, WRITERS, Lookup, Request
 from l2sim.engines.memory.policies import POLICIES, hash_below
 from l2sim.hardware.soc import Soc
@@ -111,29 +112,62 @@ class SetAssociativeL2(_Blocks):
         return self._lines[number]
 
 
+@dataclass
+class _AgedBlock(Block):
+    """`lines` counts those that are left of `whole`."""
+
+    whole: int = 0
+    dirty: int = 0
+    ages_passed: int = 0
+
+
 class BlockL2(_Blocks):
-    """A fully associative LRU of whole requests, each of which hits or misses as one."""
+    """One LRU stack of whole requests. Each loses a part of its lines at each of the ages in ages.py."""
 
     def __init__(self, soc: Soc, ways: int) -> None:
-        self._line_bytes, self._free_lines = soc.line_size_bytes, soc.l2_sets * ways
-        self._blocks: OrderedDict[tuple[int, ...], Block] = OrderedDict()
+        self._line_bytes, self._rooms = soc.line_size_bytes, ages_of(soc, ways)
+        self._blocks: dict[tuple[int, ...], _AgedBlock] = {}
+        # By the ages that they have passed, oldest first.
+        self._keys = [OrderedDict[tuple[int, ...], None]() for _ in self._rooms]
         super().__init__(self._blocks.values())
 
     def access(self, request: Request) -> Lookup:
-        key, self._arriving, self._write_backs = self._rectangle(request), [], 0
+        key, self._write_backs = self._rectangle(request), 0
         if block := self._blocks.get(key):
-            self._blocks.move_to_end(key)
-            block.writer = request.writer or block.writer
-            return Lookup(block.lines, 0, 0, block.ready_tick)
-        block = Block(key[0], len(lines_of(request, self._line_bytes)), request.writer)
-        if request.allocates:
-            self._blocks[key], self._arriving = block, [block]
-            self._free_lines -= block.lines
-            while self._free_lines < 0:
-                _, oldest = self._blocks.popitem(last=False)
-                self._free_lines += oldest.lines
-                self._write_back(oldest)
-        return Lookup(0, block.lines, self._write_backs, 0)
+            del self._keys[block.ages_passed][key]
+        else:
+            lines = len(lines_of(request, self._line_bytes))
+            if not request.allocates:
+                return Lookup(0, lines, 0, 0)
+            block = self._blocks[key] = _AgedBlock(key[0], 0, whole=lines, ages_passed=len(self._rooms))
+        hits, passed, self._arriving = block.lines, block.ages_passed, [block]
+        block.lines, block.ages_passed, self._keys[0][key] = block.whole, 0, None
+        if request.writer != CLEAN:
+            block.writer, block.dirty = request.writer, block.whole
+        for age in range(passed):
+            self._rooms[age] -= block.whole
+            while self._rooms[age] < 0:
+                self._pass_age(age)
+        return Lookup(hits, block.whole - hits, self._write_backs, block.ready_tick)
+
+    def dirty_lines(self) -> Ints:
+        lines = np.zeros(WRITERS, np.int64)
+        for block in self._blocks.values():
+            lines[block.writer] += block.dirty
+        return lines
+
+    def _pass_age(self, age: int) -> None:
+        key, _ = self._keys[age].popitem(last=False)
+        block, ages = self._blocks[key], len(self._rooms)
+        self._rooms[age] += block.whole
+        block.ages_passed += 1
+        block.lines = int(block.whole * (ages - block.ages_passed) / ages + 0.5)
+        self._write_back(Block(block.address, max(0, block.dirty - block.lines), block.writer))
+        block.dirty = min(block.dirty, block.lines)
+        if block.ages_passed < ages:
+            self._keys[age + 1][key] = None
+        else:
+            del self._blocks[key]
 
     def _rectangle(self, request: Request) -> tuple[int, ...]:
         """Short rows in the same lines are the same block."""
