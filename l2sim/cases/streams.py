@@ -1,7 +1,7 @@
 """Work that is not a GEMM: each core makes a list of strided reads and writes, one at a time."""
 
 import hashlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any, ClassVar
@@ -79,6 +79,15 @@ class Streams:
         transfers["operand"] = [operands.index(access.operand) for access in accesses]
         for column in _COLUMNS:
             transfers[column] = [getattr(access, column) for access in accesses]
+        return cls._packed(transfers, operands, lengths)
+
+    @classmethod
+    def of_tables(cls, tables: Sequence[Table]) -> "Streams":
+        """From each core's transfers, all of one operand. It is much quicker than `of`, and checks nothing."""
+        return cls._packed(np.concatenate(tables, dtype=TRANSFER), ("data",), list(map(len, tables)))
+
+    @classmethod
+    def _packed(cls, transfers: Table, operands: tuple[str, ...], lengths: list[int]) -> "Streams":
         digest = hashlib.sha256(repr((operands, lengths)).encode())
         for column in ("offset", "operand", *_COLUMNS):
             digest.update(transfers[column].astype("<i8").data)

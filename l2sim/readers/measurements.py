@@ -2,18 +2,19 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, fields, replace
-from functools import cache, cached_property
+from functools import cache
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
 from l2sim.cases.gemm import GemmCase
-from l2sim.cases.streams import Read, StreamCase, Streams
+from l2sim.cases.streams import StreamCase
 from l2sim.errors import InputError
 from l2sim.files.tables import Row, Table, column_key, read_table, write_table
 from l2sim.files.text import PathLike, as_path, check_format
 from l2sim.hardware import Soc
 from l2sim.hardware.presets import load_soc, preset_names, write_soc
+from l2sim.readers.copy_tests import CopyTest
 from l2sim.results import PIPES
 from l2sim.running.model import START
 from l2sim.schedules.bands import NGroup
@@ -29,12 +30,13 @@ GEMM_HEADERS = (("m", "n", "k"), ("group_rows", "n", "k"), ("m", "n", "group_dep
 RATIO_COLUMNS = {f"{pipe}_ratio": pipe for pipe in PIPES}
 TIME = number(1e-3, 1e12)
 _SHARE = number(0, 1)
+_BYTES = number(0, 1e18)
 
 _US_PER_UNIT = {"time_us": 1, "time_ms": 1e3}
 _KERNEL_COLUMNS = {"tile": "tile"} | {f"kernel_{key}": key for key in Kernel.settings()}
 _KNOWN = (
     *("format", "soc", *Gemm.settings(), "kernel", *_KERNEL_COLUMNS, "schedule", "width", "start"),
-    *(*_US_PER_UNIT, "l2_read_hit_rate", *RATIO_COLUMNS),
+    *(*_US_PER_UNIT, "l2_read_hit_rate", "memory_read_bytes", *RATIO_COLUMNS),
 )
 _ALIASES = {
     "swizzle_count_n": "width",
@@ -42,39 +44,6 @@ _ALIASES = {
     "measured_us": "time_us",
     **{key: f"kernel_{key}" for key in Kernel.settings() if key != "name"},
 }
-
-
-@dataclass(frozen=True)
-class CopyTest:
-    """Each core reads its own band of a matrix into L1, tile by tile, one slice of columns at a time."""
-
-    cores: int
-    rows: int
-    pitch_bytes: int
-    tile_rows: int
-    tile_row_bytes: int
-    slices: int
-    passes: int
-
-    @cached_property
-    def streams(self) -> Streams:
-        """A fit runs each test many times, and building it takes longer than running it."""
-        return Streams.of(map(self._reads, range(self.cores)))
-
-    def _reads(self, core: int) -> list[Read]:
-        band, width = self.rows // self.cores, self.pitch_bytes // self.slices
-        return [
-            Read(
-                row * self.pitch_bytes + left + column,
-                min(self.tile_row_bytes, width - column),
-                min(self.tile_rows, (core + 1) * band - row),
-                self.pitch_bytes,
-            )
-            for left in range(0, self.slices * width, width)
-            for _ in range(self.passes)
-            for row in range(core * band, (core + 1) * band, self.tile_rows)
-            for column in range(0, width, self.tile_row_bytes)
-        ]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -95,11 +64,13 @@ class Measurement:
     board: str | None = field(default=None, repr=False)
 
     time_us: float | None = None
+    excludes_launch: bool = field(default=False, repr=False)  # the time has had the launch's cost taken off
     l2_read_hit_rate: float | None = None
     memory_read_bytes: float | None = None
     pipe_ratios: Mapping[str, float] = field(default_factory=dict)
 
     source: str = field(default="", compare=False)
+    origin: str = field(default="", compare=False, repr=False)  # who measured; may have several sources
     line: int | None = field(default=None, compare=False)
     run: str = ""  # times of different runs are not compared with one another
     labels: Mapping[str, object] = field(default_factory=dict, repr=False)
@@ -111,20 +82,27 @@ class Measurement:
         return self.time_us
 
     @property
+    def is_microbenchmark(self) -> bool:
+        return self.copy_test is not None
+
+    @property
     def shape(self) -> str | None:
         """The problem, in words. It is None if the row does not say enough to be simulated."""
-        if test := self.copy_test:
-            return f"{test.passes} x {test.rows} rows of {test.pitch_bytes} B"
+        if self.copy_test:
+            return self.copy_test.shape
         return str(self.gemm.replace(out_dtype=None)) if self.gemm else None
 
     @property
     def setup(self) -> str | None:
         """How the problem was run, in words."""
-        if test := self.copy_test:
-            return f"copies of {test.tile_rows} x {test.tile_row_bytes} B, in {test.slices} column slices"
+        if self.copy_test:
+            return self.copy_test.setup
         return f"{self.kernel.name} {self.kernel.tile} {self.schedule}" if self.gemm else None
 
     def case_on(self, soc: Soc) -> GemmCase | StreamCase:
+        """The work on this chip, with a launch that is free if the time excludes it."""
+        if self.excludes_launch:
+            soc = soc.replace(launch_us=0)
         if self.copy_test:
             return StreamCase(self.copy_test.streams, soc)
         assert self.gemm
@@ -157,7 +135,7 @@ def read_with_reasons(path: PathLike, defaults: Measurement) -> list[Measurement
 
 
 def _plain_table(path: PathLike) -> Table:
-    decimals = [*_US_PER_UNIT, "l2_read_hit_rate", *RATIO_COLUMNS, "kernel_sync_cycles"]
+    decimals = [*_US_PER_UNIT, "l2_read_hit_rate", "memory_read_bytes", *RATIO_COLUMNS, "kernel_sync_cycles"]
     integers = ["format", "m", "n", "k", "lda", "ldb", "ldc", "batch", "alignment", "width"]
     table = read_table(path, *GEMM_HEADERS, aliases=_ALIASES, decimals=decimals, integers=integers)
     table.other_columns(_KNOWN)
@@ -203,6 +181,7 @@ def measured_in(row: Row, hit_rate: str) -> Measurement:
         line=row.line,
         time_us=next(times, None),
         l2_read_hit_rate=optional(_SHARE).parse(hit_rate, row[hit_rate] or None),
+        memory_read_bytes=optional(_BYTES).parse("memory_read_bytes", row["memory_read_bytes"] or None),
         pipe_ratios={pipe: _SHARE.parse(key, row[key]) for key, pipe in RATIO_COLUMNS.items() if row[key]},
     )
 
@@ -256,4 +235,6 @@ def _cells_of(row: Measurement) -> dict[str, object]:
     cells |= {"schedule": row.schedule, "start": row.start, "time_us": row.time_us}
     if row.l2_read_hit_rate is not None:
         cells["l2_read_hit_rate"] = row.l2_read_hit_rate
+    if row.memory_read_bytes is not None:
+        cells["memory_read_bytes"] = row.memory_read_bytes
     return cells | {f"{pipe}_ratio": ratio for pipe, ratio in row.pipe_ratios.items()} | dict(row.labels)

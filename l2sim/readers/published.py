@@ -1,28 +1,28 @@
 """Files in the columns and words of the published measurements. validation/README.md defines them."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cache
 from importlib.resources import as_file, files
-from math import isqrt
+from pathlib import Path
 from typing import Any
 
 from l2sim.errors import InputError, unknown
-from l2sim.files.tables import Row, read_table
+from l2sim.files.tables import Row, has_header, read_table
 from l2sim.files.text import PathLike, parse_toml
 from l2sim.hardware import load_soc
 from l2sim.hardware.soc import MAX_CORES
-from l2sim.readers.measurements import RATIO_COLUMNS, CopyTest, Measurement, measured_in, rows_of
+from l2sim.readers import microbenchmarks
+from l2sim.readers.measurements import RATIO_COLUMNS, Measurement, measured_in, read_with_reasons, rows_of
+from l2sim.readers.microbenchmarks import Cells, extents, words_in
 from l2sim.schedules.families import parse_schedule
 from l2sim.settings.presets import FORMAT_VERSION
 from l2sim.settings.values import choice, integer, optional
 from l2sim.workload import DEFAULT_KERNEL, EXTENT, Gemm, Kernel, ceil_div, load_kernel
 
-HEADERS = (("source_id", "m", "n", "k", "schedule"), ("source_id", "experiment"))
-
 _INTEGERS = (
     *("cores", "m", "n", "k", "tile_m", "tile_n", "tile_k_l1", "tile_k_l0"),
-    *("working_set_bytes", "bytes_moved", "transfer_bytes"),
+    *("working_set_bytes", "bytes_moved", "transfer_bytes", "memory_read_bytes"),
 )
 _DECIMALS = ("time_us", "tflops", "gb_per_s", "l2_hit_rate", *RATIO_COLUMNS)
 _TEXTS = (
@@ -38,29 +38,32 @@ _ORDERS = {
     "nz": ("n-group", {"count": "width"}),
     "zn": ("m-group", {"count": "width"}),
     "swat": ("aswt", {"window": "window"}),
+    "catlass_aswt": ("aswt", {}),
     "spmd_static": ("spmd", _SPMD_WORDS),
     "l2_blocks_diagonal": ("l2-split", {}),
     "cutlass_swizzle": ("cutlass", {"max_swizzle": "max_swizzle", "raster": "raster"}),
 }
 _ORDER_WORDS = ("count", "window", "tail_split", "max_swizzle", "raster", "m_parts", "n_parts", *_SPMD_WORDS)
 _REMARKS = ("kernel", "sync", "run", "case", "sweep", "const_tiling", "cores", "budget")
-_WORDS = (*_KERNEL_SWITCHES, *_KERNEL_NUMBERS, "k_l1_a", *_ORDER_WORDS, "grid unknown", *_REMARKS)
+_WORDS = (*_KERNEL_SWITCHES, *_KERNEL_NUMBERS, "k_l1_a", "k_l1_b", "store", *_ORDER_WORDS, "grid unknown", *_REMARKS)
 _START = choice("cold", "warm", "rotating", aliases={"unknown": "cold"})
-_BYTES = integer(1, 2**40)
-_COPIED_BYTES = 2  # the copy tests are all fp16
-_MAX_COPIES = 2**18
+_L0_SLOT_BYTES = 2**15
+_COUNTS = ("r0_read_hit", "r1_read_hit", "r0_read_miss", "r1_read_miss")
 
 
 @dataclass(frozen=True)
 class Source:
     """An entry of validation/sources.toml."""
 
+    origin: str = ""
+    file: str = ""
     kernel: str = DEFAULT_KERNEL
     kernels: Mapping[str, str] = field(default_factory=dict)
     board: str = ""
     cores: int | None = None
     cores_are_known: bool = False
     caveat: str = ""
+    refusal: str = ""
 
 
 @cache
@@ -69,41 +72,68 @@ def _stored() -> dict[str, Any]:
     return parse_toml(text, "sources", FORMAT_VERSION)
 
 
+def _source(name: str) -> Source:
+    return Source(**_stored()["sources"].get(name.lower(), {}))
+
+
 def bundled_measurements() -> list[Measurement]:
     measurements = []
     for entry in sorted((files("l2sim_validation") / "published").iterdir(), key=lambda entry: entry.name):
         with as_file(entry) as path:
-            measurements += read_published(path)
+            if has_header(path, *HEADERS):
+                measurements += read_published(path)
+            else:
+                name = Path(entry.name).stem
+                rows = read_with_reasons(path, Measurement())
+                measurements += (_on_board(_credited(row, name), name, row.soc or "") for row in rows)
     return measurements
 
 
 def read_published(path: PathLike) -> list[Measurement]:
     table = read_table(path, *HEADERS, decimals=_DECIMALS, integers=_INTEGERS)
-    table.other_columns([*_TEXTS, *_INTEGERS, *_DECIMALS])
-    return [_measurement(row) for row in rows_of(table)]
+    header = next(header for header in HEADERS if set(header) <= table.positions.keys())
+    names_sources = "source_id" in header
+    if names_sources:
+        table.other_columns([*_TEXTS, *_INTEGERS, *_DECIMALS])
+    return [
+        _measurement(row, row["source_id"] if names_sources else Path(path).stem, _READERS[header])
+        for row in rows_of(table)
+    ]
 
 
-def _measurement(row: Row) -> Measurement:
+def _measurement(row: Row, name: str, reader: "Reader") -> Measurement:
     with row.located():
         cells = row.filled()
-        measured = replace(measured_in(row, "l2_hit_rate"), source=row["source_id"])
+        measured = _credited(measured_in(row, "l2_hit_rate"), name)
     try:
-        return _described(measured, cells)
+        stated = cells.get("cores") or cells.get("busy_cores") or _source(name).cores
+        cores = optional(integer(1, MAX_CORES)).parse("cores", stated)
+        placed = _on_board(measured, name, cells.get("soc", ""), cores)
+        if reader is None:
+            return _gemm_row(placed, cells, _source(name), cores)
+        return reader(placed, cells, cores or load_soc(str(placed.soc)).cores)
     except InputError as error:
         return replace(measured, reason=str(error))
 
 
-def _described(measured: Measurement, cells: dict[str, str]) -> Measurement:
-    source = Source(**_stored()["sources"].get(measured.source.lower(), {}))
-    cores = optional(integer(1, MAX_CORES)).parse("cores", cells.get("cores", source.cores))
+def _credited(measured: Measurement, name: str) -> Measurement:
+    source = _source(name)
+    return replace(measured, source=source.file or name, origin=source.origin)
+
+
+def _on_board(measured: Measurement, name: str, chip: str, cores: int | None = None) -> Measurement:
     chips = {wording.lower(): preset for wording, preset in _stored()["chips"].items()}
-    named = cells.get("soc", "").lower()
-    soc = chips.get(f"{named}/{cores}") or chips.get(named) or load_soc(cells["soc"]).name
-    board = f"{source.board or measured.source.lower()}-{soc}"
-    if "experiment" in cells:
-        test = _copy_test(cells, cores or load_soc(soc).cores)
-        return replace(measured, copy_test=test, soc=soc, board=board)
-    measured = _with_gemm(replace(measured, soc=soc, board=board), cells, source, cores)
+    soc = chips.get(f"{chip.lower()}/{cores}") or chips.get(chip.lower()) or _preset_name(chip)
+    return replace(measured, soc=soc, board=f"{_source(name).board or measured.source.lower()}-{soc}")
+
+
+@cache
+def _preset_name(chip: str) -> str:
+    return load_soc(chip).name
+
+
+def _gemm_row(measured: Measurement, cells: dict[str, str], source: Source, cores: int | None) -> Measurement:
+    measured = _with_gemm(measured, cells, source, cores)
     if "m" not in cells:
         return replace(measured, reason="M is not stated; the hit rate and pipe ratios are for M = N")
     return replace(measured, left_out=_why_left_out(cells, source))
@@ -123,18 +153,17 @@ def _why_left_out(cells: dict[str, str], source: Source) -> str | None:
     return next((reason for reason, applies in reasons.items() if applies), None)
 
 
-def _words(text: str) -> dict[str, str]:
-    pairs = (word.lower().partition("=") for word in text.split(";") if word.strip())
-    return {key.strip(): value.strip() for key, _, value in pairs}
-
-
 def _with_gemm(
     measured: Measurement, cells: dict[str, str], source: Source, cores: int | None
 ) -> Measurement:
     order = cells.get("schedule", "").lower()
     if order == "vendor":
         raise InputError("the vendor library's tiling is unknown")
-    words = _words(cells.get("schedule_params", ""))
+    if source.refusal:
+        raise InputError(source.refusal)
+    words = words_in(cells.get("schedule_params", ""))
+    if words.get("store") == "through_ub":
+        raise InputError("the output goes through the vector cores, which are not modelled")
     for word in words.keys() - set(_WORDS):
         raise unknown("word in schedule_params", word, _WORDS)
     if "grid unknown" in words:
@@ -161,6 +190,8 @@ def _kernel(preset: Kernel, cells: dict[str, str], words: dict[str, str]) -> Ker
     a_depth_ratio, rest = divmod(EXTENT.parse("k_l1_a", words.get("k_l1_a", depth)), depth)
     if rest:
         raise InputError(f"k_l1_a is {words['k_l1_a']}; it must be a multiple of tile_k_l1, {depth}")
+    if EXTENT.parse("k_l1_b", words.get("k_l1_b", depth)) != depth:
+        raise InputError(f"k_l1_b is {words['k_l1_b']}; it must equal tile_k_l1, {depth}")
     changes: dict[str, object] = {word: True for word in _KERNEL_SWITCHES if word in words}
     changes |= {key: words[word] for word, key in _KERNEL_NUMBERS.items() if word in words}
     return preset.replace(
@@ -179,26 +210,53 @@ def _schedule_text(order: str, words: dict[str, str], gemm: Gemm) -> str:
             words = {f"single_{axis}": str(ceil_div(extent, parts)), **words}
     family, keys = _ORDERS[choice(*_ORDERS).parse("schedule", order)]
     settings = [f"{key}={words[word]}" for word, key in keys.items() if word in words]
-    if family == "aswt" and "tail_split" not in words:
+    if order == "swat" and "tail_split" not in words:
         settings += ["split_m=1", "split_n=1"]
     return f"{family}:{','.join(settings)}"
 
 
-def _copy_test(cells: dict[str, str], cores: int) -> CopyTest:
-    if cells.get("path", "").upper() != "GM->L1":
-        raise InputError("only the cube cores' copies into L1 are modelled")
-    if cells["experiment"].lower() not in ("stream_once", "reread_4x"):
-        raise InputError("the shape of the matrix is not stated")
-    words = _words(cells.get("params", ""))
-    size_bytes = _BYTES.parse("working_set_bytes", cells.get("working_set_bytes"))
-    slices = EXTENT.parse("column_slices", words.get("column_slices", 1))
-    square_pitch = isqrt(size_bytes * slices // _COPIED_BYTES) * _COPIED_BYTES
-    pitch = _BYTES.parse("row_pitch_bytes", words.get("row_pitch_bytes", square_pitch))
-    sides = words.get("tile", "").partition("x")
-    rows, columns = (EXTENT.parse("a side of the tile", side) for side in sides[::2])
-    passes = _BYTES.parse("bytes_moved", cells.get("bytes_moved")) // (size_bytes * slices)
-    test = CopyTest(cores, size_bytes * slices // pitch, pitch, rows, columns * _COPIED_BYTES, slices, passes)
-    copies = passes * test.rows * slices * ceil_div(pitch // slices, test.tile_row_bytes) // rows
-    if not (0 < copies <= _MAX_COPIES and cores <= test.rows):
-        raise InputError(f"the test makes {copies:,} copies; it must make from 1 to {_MAX_COPIES:,}")
-    return test
+def _counted(measured: Measurement, cells: Cells, cores: int) -> Measurement:
+    """A profile of MatMulV3 with the whole grid as one block. Each panel is as deep as its buffers allow."""
+    gemm = Gemm.from_keys({key: cells[key] for key in ("m", "n", "k", "dtype") if key in cells})
+    gemm = gemm.replace(b_layout="kn", out_dtype=gemm.dtype)
+    tile_m, tile_n = extents({"tile_m": "128", "tile_n": "128", **cells}, "tile_m", "tile_n")
+    soc = load_soc(str(measured.soc))
+
+    def depth(room_bytes: int, side: int) -> int:
+        """The largest power of two that fits."""
+        return 1 << max(1, room_bytes * 8 // gemm.input_bits // side).bit_length() - 1
+
+    a_depth, b_depth = (depth(soc.l1_size_bytes // 4, side) for side in (tile_m, tile_n))
+    tile_k = min(a_depth, b_depth)
+    kernel = load_kernel(
+        "ascendc",
+        tile=(tile_m, tile_n, tile_k),
+        a_depth_ratio=a_depth // tile_k,
+        b_depth_ratio=b_depth // tile_k,
+        l0_depth=depth(_L0_SLOT_BYTES, max(tile_m, tile_n)),
+        unit_flag=True,
+        block_dim=None if cores == soc.cores else cores,
+    )
+    counts = [integer(0, 2**60).parse(column, cells.get(column)) for column in _COUNTS]
+    return replace(
+        measured,
+        gemm=gemm,
+        kernel=kernel,
+        schedule=f"matmulv3:block_m={ceil_div(gemm.m, tile_m)},block_n={ceil_div(gemm.n, tile_n)}",
+        start="warm",
+        l2_read_hit_rate=sum(counts[:2]) / sum(counts) if any(counts) else None,
+    )
+
+
+# Given what was measured, the row's cells and its cores. None stands for the reader of GEMMs.
+Reader = Callable[[Measurement, Cells, int], Measurement] | None
+_READERS: dict[tuple[str, ...], Reader] = {
+    ("source_id", "m", "n", "k", "schedule"): None,
+    ("source_id", "experiment"): microbenchmarks.experiment,
+    ("us_per_copy", "pitch_bytes"): microbenchmarks.slope,
+    ("empty_launch_us", "operands"): microbenchmarks.replayed_loads,
+    ("operations_per_core", "kind"): microbenchmarks.primitive,
+    ("footprints_read", "pattern"): microbenchmarks.scan,
+    _COUNTS: _counted,
+}
+HEADERS = tuple(_READERS)

@@ -36,7 +36,7 @@ _IN_SAMPLE = (
 _ROW_KEYS = (
     *("source", "line", "run", "soc", "shape", "setup", "measured_us", "predicted_us", "roofline_us"),
     *("reason", "left_out", "measured_hit_rate", "predicted_hit_rate", "measured_ratios", "predicted_ratios"),
-    "error",
+    *("error", "origin", "memory_read_bytes", "predicted_memory_read_bytes"),
 )
 
 
@@ -58,6 +58,7 @@ class Prediction(Measurement):
     predicted_us: float | None = None
     roofline_us: float | None = None
     predicted_hit_rate: float | None = None
+    predicted_memory_read_bytes: float | None = None
     predicted_ratios: Mapping[str, float] = field(default_factory=dict)
 
     @classmethod
@@ -68,6 +69,7 @@ class Prediction(Measurement):
             predicted_us=None if measurement.reason else result.time_us,
             roofline_us=None if measurement.reason else _roofline_us(measurement, soc, result),
             predicted_hit_rate=result.l2_read_hit_rate,
+            predicted_memory_read_bytes=result.memory_read_bytes,
             predicted_ratios=result.pipe_ratios,
         )
 
@@ -84,11 +86,22 @@ class Prediction(Measurement):
         """Predicted time over measured, less one."""
         return self.predicted_us / self.time_us - 1 if self.predicted_us and self.time_us else None
 
+    @property
+    def memory_read_error(self) -> float | None:
+        """Predicted bytes from memory less measured, over measured.
+
+        A copy test may read next to nothing from memory, so its footprint is the least divisor.
+        """
+        if self.predicted_memory_read_bytes is None or self.memory_read_bytes is None:
+            return None
+        scale = max(self.memory_read_bytes, self.copy_test.distinct_bytes if self.copy_test else 0)
+        return (self.predicted_memory_read_bytes - self.memory_read_bytes) / scale if scale else None
+
 
 def _roofline_us(row: Measurement, soc: Soc, result: Result) -> float:
     """The longer of peak arithmetic and of moving each tensor once."""
     if row.copy_test:
-        return 1e6 * row.copy_test.rows * row.copy_test.pitch_bytes / soc.memory_bandwidth_bytes_per_s
+        return 1e6 * row.copy_test.distinct_bytes / soc.memory_bandwidth_bytes_per_s
     assert row.gemm
     moved_bytes = sum(traffic.distinct_bytes or 0 for traffic in result.operands.values())
     macs_per_s = soc.macs_per_cycle(row.gemm.dtype) * soc.cores * soc.clock_hz
@@ -112,6 +125,7 @@ class Score:
     speed_up_mean_error: float | None
     hit_rate_worst_error: float | None
     pipe_ratio_mean_error: float | None
+    memory_read_mean_error: float | None = None
 
 
 def score(rows: Sequence[Prediction]) -> Score:
@@ -134,6 +148,7 @@ def score(rows: Sequence[Prediction]) -> Score:
         for pipe, ratio in row.measured_ratios.items()
         if row.predicted_ratios
     ]
+    reads = [abs(row.memory_read_error) for row in rows if row.memory_read_error is not None]
     return Score(
         rows=len(errors),
         mean_error=_mean(errors),
@@ -145,6 +160,7 @@ def score(rows: Sequence[Prediction]) -> Score:
         speed_up_mean_error=_mean(sizes),
         hit_rate_worst_error=max(hit_rates, default=None),
         pipe_ratio_mean_error=_mean(pipes),
+        memory_read_mean_error=_mean(reads),
     )
 
 
