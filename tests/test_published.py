@@ -60,7 +60,7 @@ CEILINGS = {
 
 
 def test_errors_on_ascend_do_not_grow():
-    measurements = [row for row in bundled_measurements() if "nvidia" not in row.source and not row.left_out]
+    measurements = [row for row in bundled_measurements() if row.source in CEILINGS and not row.left_out]
     rows = predict(measurements, Runner())
     scores = {source: score([row for row in rows if row.source == source]) for source in CEILINGS}
     assert {

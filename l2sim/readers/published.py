@@ -45,7 +45,16 @@ _ORDERS = {
 }
 _ORDER_WORDS = ("count", "window", "tail_split", "max_swizzle", "raster", "m_parts", "n_parts", *_SPMD_WORDS)
 _REMARKS = ("kernel", "sync", "run", "case", "sweep", "const_tiling", "cores", "budget")
-_WORDS = (*_KERNEL_SWITCHES, *_KERNEL_NUMBERS, "k_l1_a", "k_l1_b", "store", *_ORDER_WORDS, "grid unknown", *_REMARKS)
+_WORDS = (
+    *_KERNEL_SWITCHES,
+    *_KERNEL_NUMBERS,
+    "k_l1_a",
+    "k_l1_b",
+    "store",
+    *_ORDER_WORDS,
+    "grid unknown",
+    *_REMARKS,
+)
 _START = choice("cold", "warm", "rotating", aliases={"unknown": "cold"})
 _L0_SLOT_BYTES = 2**15
 _COUNTS = ("r0_read_hit", "r1_read_hit", "r0_read_miss", "r1_read_miss")
