@@ -38,8 +38,9 @@ def simulate(
 ) -> Result:
     """Predict one launch.
 
-    `start` is "cold" (an empty L2), "warm" (the same launch has just run) or "rotating" (it has just
-    run on other inputs, into the same output). `l2_capacity` is "full", "safe" or a fraction.
+    `start` is "cold" (an empty L2), "warm" (the same launch has just run), "rotating" (it has just
+    run on other inputs, into the same output) or "dirty" (L2 is full of another kernel's dirty lines).
+    `l2_capacity` is "full", "safe" or a fraction.
     """
     model = Model(engine, cache, start)
     return model.run(GemmCase.of(gemm, chip_for(soc, l2_capacity, assume), schedule, kernel), progress)

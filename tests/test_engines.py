@@ -106,7 +106,7 @@ def test_engines_agree_on_streams(streams, case):
     assert_logs_agree(StreamCase(Streams.of(streams), soc), "warm", "line")
 
 
-@pytest.mark.parametrize("start", ["cold", "warm", "rotating"])
+@pytest.mark.parametrize("start", ["cold", "warm", "rotating", "dirty"])
 def test_engines_agree_on_chains(start):
     gemms, soc = [Gemm(m=256, n=512, k=256), Gemm(m=256, n=256, k=512)], l2sim.load_soc(l2_sets=96, l2_ways=8)
     compiled, reference = (

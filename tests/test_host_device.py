@@ -129,6 +129,13 @@ def test_a_whole_run_with_no_flag(small_host, cli, tmp_path):
     assert l2sim.load_soc(tmp_path / "host.soc.toml").cores == TWO_THREADS
 
 
+def test_a_device_refuses_a_dirty_start(small_host):
+    with pytest.raises(l2sim.InputError, match="no device can set up"):
+        l2sim.confirm(
+            l2sim.Gemm(m=64, n=64, k=64, dtype="fp32"), device="cpu", schedules="row-major", start="dirty"
+        )
+
+
 def test_a_shape_is_never_both_fitted_and_judged(small_host):
     device = host.Host()
     (first, _), (second, _) = device.calibration(device.kernel("fp32"))

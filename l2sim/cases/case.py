@@ -51,7 +51,7 @@ class Case(Protocol):
         """Roughly the host memory that its Plans and Programs take, known without making them."""
 
     def launches(self, start: str) -> Launches:
-        """`start` is "cold", "warm" or "rotating"."""
+        """`start` is "cold", "warm", "rotating" or "dirty"."""
 
     def describe(self) -> Description: ...
 

@@ -8,6 +8,7 @@ from l2sim.cases.case import Description, Launches
 from l2sim.cases.gemm import GemmCase, lower_in_turn
 from l2sim.errors import InputError
 from l2sim.hardware import Soc
+from l2sim.program.lists import dirtying
 from l2sim.schedules.plan import Plan
 from l2sim.workload import Gemm
 
@@ -57,6 +58,8 @@ class ChainCase:
     def launches(self, start: str) -> Launches:
         plans = [link.plan for link in self.links]
         earlier, programs = lower_in_turn(plans, self.soc, start)
+        if start == "dirty":
+            earlier = [dirtying(programs[-1], self.soc)]
         if self.focus is None:
             return Launches(earlier, programs, [*plans])
         return Launches(earlier + programs[: self.focus], [programs[self.focus]], [self.plan])

@@ -8,6 +8,7 @@ from typing import Any
 from l2sim.cases.case import Description, Launches, notes_on, usable_ways
 from l2sim.errors import InputError
 from l2sim.hardware import Soc
+from l2sim.program.lists import dirtying
 from l2sim.program.lowering import check_pipeline, lower, padded_depth
 from l2sim.program.passes import split_off_passes, with_passes
 from l2sim.program.program import Program
@@ -97,6 +98,8 @@ class GemmCase:
         if not self.kernel.is_plain:
             *earlier, last = with_passes([*earlier, *measured], self.plan, plan.gemm, passes, self.soc)
             measured = [last]
+        if start == "dirty":
+            earlier = [dirtying(measured[-1], self.soc)]
         return Launches(earlier, measured, [plan])
 
     def notes(self) -> list[str]:
@@ -141,7 +144,7 @@ class GemmCase:
 
 
 def lower_in_turn(plans: Sequence[Plan], soc: Soc, start: str) -> tuple[list[Program], list[Program]]:
-    """The Programs that set up the starting state, and those to measure. Each one's C is the next one's A.
+    """The Programs of a warm or rotating start, and those to measure. Each one's C is the next one's A.
 
     One earlier round is enough: under LRU, nothing older than it can be hit, or is dirty.
     """

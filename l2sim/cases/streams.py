@@ -12,7 +12,8 @@ from l2sim.cases.case import Description, Launches, notes_on, usable_ways
 from l2sim.errors import InputError
 from l2sim.hardware.soc import MAX_CORES, Soc
 from l2sim.program import program
-from l2sim.program.program import ITEM, MAX_LINES, NO_ITEM, SHAPE, TRANSFER, Phase, Pipeline, Program, Table
+from l2sim.program.lists import dirtying, program_of_lists
+from l2sim.program.program import MAX_LINES, TRANSFER, Program, Table
 from l2sim.settings.fields import Settings, setting
 from l2sim.settings.values import SWITCH, TEXT, integer, optional, size
 
@@ -83,7 +84,7 @@ class Streams:
 
     @classmethod
     def of_tables(cls, tables: Sequence[Table]) -> "Streams":
-        """From each core's transfers, all of one operand. It is much quicker than `of`, and checks nothing."""
+        """From each core's transfers, all of one operand. Quicker than `of`, as it checks nothing."""
         return cls._packed(np.concatenate(tables, dtype=TRANSFER), ("data",), list(map(len, tables)))
 
     @classmethod
@@ -148,8 +149,10 @@ class StreamCase:
 
     def launches(self, start: str) -> Launches:
         if start == "rotating":
-            raise InputError("start is rotating, but streams have no other inputs; give cold or warm")
+            raise InputError("start is rotating, but streams have no other inputs; give cold, warm or dirty")
         programs = [self._program()]
+        if start == "dirty":
+            return Launches([dirtying(programs[-1], self.soc)], programs, [None])
         return Launches(programs if start == "warm" else [], programs, [None])
 
     def notes(self) -> list[str]:
@@ -159,7 +162,6 @@ class StreamCase:
         return Description(dict.fromkeys(self.streams.operands))
 
     def _program(self) -> Program:
-        """One item for each core, whose shape is that core's whole list."""
         soc, transfers, lengths = self.soc, self.streams.transfers, self.streams.lengths
         if len(lengths) > soc.cores:
             raise InputError(
@@ -174,10 +176,4 @@ class StreamCase:
         end, limit = int(ends.max()), MAX_LINES * soc.line_size_bytes
         if end > limit:
             raise InputError(f"an access ends at address {end:,}; the limit is {limit:,}")
-        shapes, items = np.zeros(len(lengths), SHAPE), np.zeros(len(lengths), ITEM)
-        shapes["loads"], shapes["first_load"] = lengths, np.cumsum(lengths) - lengths
-        items["shape_index"], items["successor"] = np.arange(len(lengths)), NO_ITEM
-        first_items = np.where(shapes["loads"] > 0, items["shape_index"], NO_ITEM).astype(np.int64)
-        bases = np.zeros((len(lengths), len(self.streams.operands)), np.int64)
-        phase = Phase(Pipeline(), transfers, np.zeros(0, program.COMPUTE), shapes, items, bases, first_items)
-        return Program(self.streams.operands, (phase,), {}, end)
+        return program_of_lists(self.streams.operands, transfers, lengths, end)

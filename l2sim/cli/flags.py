@@ -155,7 +155,7 @@ class ModelFlags:
         str, flag("Model", "analytic|event|simpy", "Closed form, cycle level, or its slow specification.")
     ] = "event"
     cache: Annotated[str, flag("Model", "line|block", "Every line, or whole transfers.")] = "line"
-    start: Annotated[str, flag("Model", "cold|warm|rotating", "What L2 holds at the launch.")] = "cold"
+    start: Annotated[str, flag("Model", "cold|warm|rotating|dirty", "What L2 holds at the launch.")] = "cold"
     l2_capacity: Annotated[
         Text, flag("Model", "full|safe|FRACTION", "The share of L2 that the kernel gets. Default: full.")
     ] = None

@@ -163,7 +163,7 @@ class Strips(CopyTest):
 
 @dataclass(frozen=True, kw_only=True)
 class GemmLoads(CopyTest):
-    """A GEMM's loads of `operands`, without its arithmetic or its stores. `pitch_bytes` is A's, and B is K x N.
+    """A GEMM's loads of `operands`, without arithmetic or stores. `pitch_bytes` is A's, and B is K x N.
 
     The cores take the tiles in turn, row by row. Each panel of A is followed by those of B that go with it,
     in copies of `b_depth` x `b_width`. Sizes are in elements, and each must divide the next larger.

@@ -55,7 +55,7 @@ _WORDS = (
     "grid unknown",
     *_REMARKS,
 )
-_START = choice("cold", "warm", "rotating", aliases={"unknown": "cold"})
+_START = choice("cold", "warm", "rotating", "dirty", aliases={"unknown": "cold"})
 _L0_SLOT_BYTES = 2**15
 _COUNTS = ("r0_read_hit", "r1_read_hit", "r0_read_miss", "r1_read_miss")
 

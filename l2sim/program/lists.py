@@ -1,0 +1,62 @@
+"""Programs with no arithmetic, in which each core makes a list of transfers, one at a time."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from l2sim.errors import InputError
+from l2sim.hardware import Soc
+from l2sim.program.program import (
+    COMPUTE,
+    ITEM,
+    MAX_LINES,
+    NO_ITEM,
+    SHAPE,
+    TRANSFER,
+    UPDATE,
+    Phase,
+    Pipeline,
+    Program,
+    Table,
+)
+from l2sim.workload import align, ceil_div
+
+_LINES_PER_COPY = 64
+_HASHED_OVERFILL = 3  # times L2's size. A hash fills the sets unevenly, so once would leave ways empty.
+
+
+def program_of_lists(
+    operands: tuple[str, ...], transfers: Table, lengths: Sequence[int], end_address: int
+) -> Program:
+    """Core c makes the next `lengths[c]` transfers, as one item. Their offsets are their addresses."""
+    shapes, items = np.zeros(len(lengths), SHAPE), np.zeros(len(lengths), ITEM)
+    shapes["loads"], shapes["first_load"] = lengths, np.cumsum(lengths) - lengths
+    items["shape_index"], items["successor"] = np.arange(len(lengths)), NO_ITEM
+    first_items = np.where(shapes["loads"] > 0, items["shape_index"], NO_ITEM).astype(np.int64)
+    bases = np.zeros((len(lengths), len(operands)), np.int64)
+    phase = Phase(Pipeline(), transfers, np.zeros(0, COMPUTE), shapes, items, bases, first_items)
+    return Program(operands, (phase,), {}, end_address)
+
+
+def dirtying(last: Program, soc: Soc) -> Program:
+    """Another kernel, which fills L2 with dirty lines that lie past everything up to `last`.
+
+    Its lines go under the first operand's name, but add nothing to that operand's writes: a launch is charged
+    its write-backs plus the growth in dirty lines, and evicting one of these adds as much as it takes away.
+    """
+    overfill = 1 if soc.l2_index == "modulo" else _HASHED_OVERFILL
+    copy_bytes = _LINES_PER_COPY * soc.line_size_bytes
+    copies = ceil_div(overfill * soc.l2_size_bytes, copy_bytes)
+    begin = align(last.end_address, copy_bytes)
+    end, limit = begin + copies * copy_bytes, MAX_LINES * soc.line_size_bytes
+    if end > limit:
+        raise InputError(
+            f"start is dirty, and its lines would end at address {end:,}; the limit is {limit:,}"
+        )
+    transfers = np.zeros(copies, TRANSFER)
+    transfers["offset"], transfers["rows"] = np.arange(begin, end, copy_bytes), 1
+    transfers["row_bytes"] = transfers["pitch_bytes"] = copy_bytes
+    # Unlike a write, an update takes a line under every write policy.
+    transfers["kind"], transfers["exclusive"] = UPDATE, True
+    lengths = [len(range(core, copies, soc.cores)) for core in range(soc.cores)]
+    return program_of_lists(last.operands, transfers, lengths, end)
