@@ -69,6 +69,7 @@ def test_errors_on_ascend_do_not_grow():
     total = score(rows)
     assert total.rows == sum(own.rows for own in scores.values()) == 238
     assert total.pairs_right == total.pairs == 196
+    assert (total.order_pairs, total.other_pairs) == (18, 178)
     assert total.pipe_ratio_mean_error < 0.032
 
 

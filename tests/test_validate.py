@@ -134,6 +134,7 @@ def test_measurements_come_back_as_they_were_written(tmp_path):
             start="warm",
             time_us=3.125,
             l2_read_hit_rate=0.0,
+            memory_read_bytes=12_345_678_901,
             pipe_ratios={"cube": 0.5},
         ),
     ]
@@ -161,6 +162,32 @@ def test_scores_by_hand():
     assert found.speed_up_mean_error == pytest.approx(((1 - 160 / 110 / 2) + 0.2) / 2)
     assert (found.roofline_mean_error, found.hit_rate_worst_error) == pytest.approx((0.5, 0.03))
     assert found.pipe_ratio_mean_error == pytest.approx(0.1)
+
+
+def test_pairs_of_orders_are_counted_apart():
+    usual, narrow = l2sim.load_kernel(), l2sim.load_kernel(tile="64x64x64")
+    runs = [(usual, "a", 100, 100), (usual, "b", 140, 120), (usual, "b", 160, 120), (narrow, "b", 200, 110)]
+    found = score(
+        [
+            Prediction(
+                gemm=Gemm(m=1, n=1, k=1), kernel=kernel, schedule=order, time_us=us, predicted_us=guess
+            )
+            for kernel, order, us, guess in runs
+        ]
+    )
+    assert (found.order_pairs, found.order_pairs_right) == (1, 1)
+    assert (found.other_pairs, found.other_pairs_right) == (2, 1)
+    of_order, of_tile, of_both = 1 - 1.2 / 1.5, 1 - (110 / 120) / (200 / 150), 1 - 1.1 / 2
+    assert found.order_pair_mean_error == pytest.approx(of_order)
+    assert found.other_pair_mean_error == pytest.approx((of_tile + of_both) / 2)
+    assert found.pair_mean_error == pytest.approx((of_order + of_tile + of_both) / 3)
+
+
+def test_bytes_from_memory_are_scored(tmp_path, cli):
+    """A and B are 1 MiB together, and are read once."""
+    path = written(tmp_path, f"m,n,k,time_us,memory_read_bytes\n512,512,512,,{5 * 2**18}\n")
+    assert cli.json("validate", path)["total"]["memory_read_mean_error"] == pytest.approx(0.2)
+    assert "20.0%" in cli.text("validate", path)
 
 
 @pytest.mark.parametrize(

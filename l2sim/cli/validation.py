@@ -26,9 +26,11 @@ _WORST_SHOWN = 5
 _ANSWERS = {True: "yes", False: "no", None: "unknown"}
 _MEANINGS = {
     "roofline": "a plain roofline's mean error",
-    "pairs right": "runs of one shape put in the right order",
-    "speed-ups": "mean error of their ratio",
+    "order pairs": "runs of one shape that differ only in the order of tiles, and are ranked right",
+    "other pairs": "other runs of one shape that are ranked right",
+    "ratios": "mean error of a pair's ratio",
     "L2 hits": "worst error",
+    "reads": "mean error of the bytes read from memory",
     "pipes": "mean error of the pipe ratios",
 }
 
@@ -43,7 +45,7 @@ class RowFlags(flags.TargetFlags):
     schedule: Annotated[str, flag("Order", "NAME[:KEY=VALUE,...]", "For rows that name none.")] = (
         DEFAULT_SCHEDULE
     )
-    start: Annotated[str, flag("Model", "cold|warm|rotating", "For rows that name none.")] = "cold"
+    start: Annotated[str, flag("Model", "cold|warm|rotating|dirty", "For rows that name none.")] = "cold"
 
     def arguments(self, problem: flags.ProblemFlags) -> dict[str, Any]:
         """For the library call."""
@@ -104,9 +106,11 @@ def _score_cells(name: str, score: Score) -> dict[str, object]:
         "mean error": cell(score.mean_error, ".1%"),
         "worst": cell(score.worst_error, ".1%"),
         "roofline": cell(score.roofline_mean_error, ".1%"),
-        "pairs right": f"{score.pairs_right} of {score.pairs}" if score.pairs else "-",
-        "speed-ups": cell(score.speed_up_mean_error, ".1%"),
+        "order pairs": f"{score.order_pairs_right}/{score.order_pairs}" if score.order_pairs else "-",
+        "other pairs": f"{score.other_pairs_right}/{score.other_pairs}" if score.other_pairs else "-",
+        "ratios": cell(score.pair_mean_error, ".1%"),
         "L2 hits": cell(score.hit_rate_worst_error, ".1%"),
+        "reads": cell(score.memory_read_mean_error, ".1%"),
         "pipes": cell(score.pipe_ratio_mean_error, ".3f"),
     }
 

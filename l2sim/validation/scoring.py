@@ -7,8 +7,9 @@ from dataclasses import asdict, dataclass, field, replace
 from functools import cache
 from itertools import combinations
 from math import log
+from operator import itemgetter
 from statistics import fmean
-from typing import Any
+from typing import Any, NamedTuple
 
 from l2sim.errors import InputError
 from l2sim.files.tables import has_header
@@ -113,6 +114,8 @@ class Score:
     """Errors are absolute, and those of times are fractions of the measured time. None means no data.
 
     A pair is two setups on one shape, in one run. `pairs` were measured over 5% apart, `speed_ups` over 10%.
+    Of the `pairs`, `order_pairs` differ in their schedule alone, and `other_pairs` are the rest. The error of
+    a pair is that of the ratio of its times.
     """
 
     rows: int
@@ -126,17 +129,45 @@ class Score:
     hit_rate_worst_error: float | None
     pipe_ratio_mean_error: float | None
     memory_read_mean_error: float | None = None
+    pair_mean_error: float | None = None
+    order_pairs: int = 0
+    order_pairs_right: int = 0
+    order_pair_mean_error: float | None = None
+    other_pairs: int = 0
+    other_pairs_right: int = 0
+    other_pair_mean_error: float | None = None
+
+
+class Pair(NamedTuple):
+    """Two setups on one shape, in one run, of which `slow` was measured to take longer."""
+
+    slow: Prediction
+    fast: Prediction
+    measured_ratio: float
+    predicted_ratio: float
+
+    @property
+    def error(self) -> float:
+        return abs(self.predicted_ratio / self.measured_ratio - 1)
+
+    @property
+    def is_right(self) -> bool:
+        return judge_pair(log(self.predicted_ratio), log(self.measured_ratio)) == RIGHT
+
+    @property
+    def changes_only_order(self) -> bool:
+        slow, fast = ((row.gemm, row.kernel, row.start) for row in (self.slow, self.fast))
+        return slow == fast and self.slow.schedule != self.fast.schedule
 
 
 def score(rows: Sequence[Prediction]) -> Score:
     rows = [row for row in rows if not row.left_out]
     errors = [abs(row.error) for row in rows if row.error is not None]
     rooflines = [abs(row.roofline_us / row.time_us - 1) for row in rows if row.roofline_us and row.time_us]
-    ratios = list(_speed_ups(rows))
-    pairs = [
-        judge_pair(log(predicted), log(measured)) for measured, predicted in ratios if measured > 1 + APART
-    ]
-    sizes = [abs(predicted / measured - 1) for measured, predicted in ratios if measured > 1 + SPEED_UP]
+    pairs = [pair for pair in pairs_of(rows) if pair.measured_ratio > 1 + APART]
+    orders = [pair for pair in pairs if pair.changes_only_order]
+    others = [pair for pair in pairs if not pair.changes_only_order]
+    sizes = [pair.error for pair in pairs if pair.measured_ratio > 1 + SPEED_UP]
     hit_rates = [
         abs(row.predicted_hit_rate - row.measured_hit_rate)
         for row in rows
@@ -155,12 +186,19 @@ def score(rows: Sequence[Prediction]) -> Score:
         worst_error=max(errors, default=None),
         roofline_mean_error=_mean(rooflines),
         pairs=len(pairs),
-        pairs_right=pairs.count(RIGHT),
+        pairs_right=sum(pair.is_right for pair in pairs),
         speed_ups=len(sizes),
         speed_up_mean_error=_mean(sizes),
         hit_rate_worst_error=max(hit_rates, default=None),
         pipe_ratio_mean_error=_mean(pipes),
         memory_read_mean_error=_mean(reads),
+        pair_mean_error=_mean([pair.error for pair in pairs]),
+        order_pairs=len(orders),
+        order_pairs_right=sum(pair.is_right for pair in orders),
+        order_pair_mean_error=_mean([pair.error for pair in orders]),
+        other_pairs=len(others),
+        other_pairs_right=sum(pair.is_right for pair in others),
+        other_pair_mean_error=_mean([pair.error for pair in others]),
     )
 
 
@@ -168,16 +206,16 @@ def _mean(values: Sequence[float]) -> float | None:
     return fmean(values) if values else None
 
 
-def _speed_ups(rows: Sequence[Prediction]) -> Iterator[tuple[float, float]]:
-    """For each pair: the slower one's time over the faster one's, measured and then predicted."""
-    times = defaultdict(lambda: defaultdict(list))  # type: ignore[var-annotated]
+def pairs_of(rows: Sequence[Prediction]) -> Iterator[Pair]:
+    """However near their times are. Rows that repeat a setup count as one, with their mean time."""
+    problems = defaultdict(lambda: defaultdict(list))  # type: ignore[var-annotated]
     for row in rows:
         if row.time_us and row.predicted_us:
-            times[row.source, row.run, row.soc, row.shape][row.setup, row.predicted_us].append(row.time_us)
-    for setups in times.values():
-        in_order = sorted((fmean(measured), predicted) for (_, predicted), measured in setups.items())
-        for fast, slow in combinations(in_order, 2):
-            yield slow[0] / fast[0], slow[1] / fast[1]
+            problems[row.source, row.run, row.soc, row.shape][row.setup, row.predicted_us].append(row)
+    for setups in problems.values():
+        timed = [(fmean(row.time_us for row in repeats), repeats[0]) for repeats in setups.values()]
+        for (fast_us, fast), (slow_us, slow) in combinations(sorted(timed, key=itemgetter(0)), 2):
+            yield Pair(slow, fast, slow_us / fast_us, slow.predicted_us / fast.predicted_us)
 
 
 @dataclass(frozen=True)
