@@ -222,7 +222,7 @@ def test_scores_explain_their_columns_and_drop_empty_ones(cli, tmp_path):
     (tmp_path / "times.csv").write_text("m,n,k,time_us\n512,512,512,20\n")
     text = cli.text("validate", tmp_path / "times.csv")
     assert "roofline: a plain roofline's mean error" in text
-    assert "pairs right" not in text
+    assert "pairs" not in text
 
 
 def test_calibrate_says_when_the_preset_predicts_better(cli, tmp_path):

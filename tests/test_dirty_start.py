@@ -10,7 +10,7 @@ from l2sim.running import Model
 
 LINE, MIB = 512, 2**20
 # Memory moves a line in 8 cycles, and a core in 4, so memory sets the pace.
-CHIP = ROUND_CHIP.replace(l2_size="1MiB", memory_bandwidth="64GB/s", l2_index="modulo")
+CHIP = ROUND_CHIP.replace(l2_size="1MiB", l2_ways=16, memory_bandwidth="64GB/s", l2_index="modulo")
 GEMM = Gemm(m=256, n=512, k=1024)
 
 
@@ -50,11 +50,11 @@ def test_a_gemm_takes_longer_but_is_charged_only_its_own_bytes(how):
     assert dirty.cycles > 1.5 * cold.cycles
 
 
-def test_only_a_chains_first_links_meet_dirty_lines():
-    gemms = [GEMM, Gemm(m=256, n=256, k=512)]
-    cold, dirty = (l2sim.simulate_chain(gemms, CHIP, start=start) for start in ("cold", "dirty"))
-    assert dirty[0].cycles > cold[0].cycles
-    assert dirty[1].cycles == cold[1].cycles
+def test_each_link_of_a_chain_meets_the_dirty_lines_that_are_left():
+    gemms, chip = [GEMM, Gemm(m=256, n=256, k=512)], CHIP.replace(l2_size="4MiB")
+    cold, dirty = (l2sim.simulate_chain(gemms, chip, start=start) for start in ("cold", "dirty"))
+    assert [link.operands for link in dirty] == [link.operands for link in cold]
+    assert all(slow.cycles > fast.cycles for slow, fast in zip(dirty, cold, strict=True))
 
 
 def test_the_dirty_lines_must_have_addresses():

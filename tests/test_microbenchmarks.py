@@ -1,5 +1,6 @@
 """The published sets that have columns of their own become the work that their sources describe."""
 
+import csv
 from collections import Counter
 from functools import cache
 from importlib.resources import files
@@ -15,6 +16,11 @@ from l2sim.validation.scoring import Prediction, predict
 
 PUBLISHED = files("l2sim_validation") / "published"
 every_row = cache(bundled_measurements)
+
+
+def cells_of(source):
+    with (PUBLISHED / f"{source}.csv").open(encoding="utf-8") as file:
+        return dict(enumerate(csv.DictReader(file), 2))
 
 
 def row_of(source, line):
@@ -66,13 +72,12 @@ def test_the_loads_of_a_gemm():
 
 
 def test_strided_loads_move_the_bytes_that_their_source_counted():
-    with (PUBLISHED / "streams.csv").open(encoding="utf-8") as file:
-        moved = [line.split(",")[7] for line in file]
+    cells = cells_of("streams")
     rows = [row for row in every_row() if row.source == "streams" and row.shape]
     assert len(rows) == 34
     for row in rows:
         transfers = row.copy_test.streams.transfers
-        assert (transfers["rows"] * transfers["row_bytes"]).sum() == int(moved[row.line - 1])
+        assert (transfers["rows"] * transfers["row_bytes"]).sum() == int(cells[row.line]["bytes_moved"])
 
 
 @pytest.mark.parametrize(
@@ -97,10 +102,11 @@ def test_a_scan_that_reads_nothing_from_memory_is_scored_against_its_footprint()
 
 
 def test_the_counted_gemms_ask_for_the_bytes_that_were_counted():
-    row = row_of("matmulv3_910b3_counters", 2)
-    assert row.l2_read_hit_rate == pytest.approx(0.56667, abs=1e-5)
-    result = l2sim.simulate(row.gemm, row.soc, row.schedule, kernel=row.kernel)
-    assert sum(traffic.read_bytes for traffic in result.operands.values()) == 2926080 * 1024
+    for line, cells in cells_of("matmulv3_910b3_counters").items():
+        row = row_of("matmulv3_910b3_counters", line)
+        assert row.l2_read_hit_rate == pytest.approx(float(cells["derived_hit_rate"]), abs=1e-5)
+        operands = l2sim.simulate(row.gemm, row.soc, row.schedule, kernel=row.kernel).operands
+        assert sum(traffic.read_bytes for traffic in operands.values()) == 1024 * int(cells["gm_to_l1_kib"])
 
 
 def test_only_the_fixpipe_rows_of_the_catlass_pairs_are_predicted():
