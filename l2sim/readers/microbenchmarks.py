@@ -165,7 +165,8 @@ def _strips(sharing: str, cores: int) -> int:
     if "per core" in sharing:
         return cores
     if count := re.search(r"\d+", sharing):
-        return EXTENT.parse("the number of panels", count[0])
+        panels: int = EXTENT.parse("the number of panels", count[0])
+        return panels
     raise InputError("which cores share their addresses is not stated")
 
 

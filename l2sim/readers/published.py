@@ -20,11 +20,21 @@ from l2sim.settings.presets import FORMAT_VERSION
 from l2sim.settings.values import choice, integer, optional
 from l2sim.workload import DEFAULT_KERNEL, EXTENT, Gemm, Kernel, ceil_div, load_kernel
 
+_COUNTS = ("r0_read_hit", "r1_read_hit", "r0_read_miss", "r1_read_miss")
 _INTEGERS = (
     *("cores", "m", "n", "k", "tile_m", "tile_n", "tile_k_l1", "tile_k_l0"),
     *("working_set_bytes", "bytes_moved", "transfer_bytes", "memory_read_bytes"),
+    *("rows", "row_bytes", "pitch_bytes", "copies_hi", "busy_cores", "k_l1_a", "k_l1_b"),
+    *("operations_per_core", "bytes_per_operation", "footprint_mib", "passes", "chunk_bytes", *_COUNTS),
 )
-_DECIMALS = ("time_us", "tflops", "gb_per_s", "l2_hit_rate", *RATIO_COLUMNS)
+_DECIMALS = (
+    "time_us",
+    "tflops",
+    "gb_per_s",
+    "l2_hit_rate",
+    *RATIO_COLUMNS,
+    *("us_per_copy", "empty_launch_us", "footprints_read"),
+)
 _TEXTS = (
     *("source_id", "soc", "dtype_in", "dtype_out", "b_layout", "schedule", "schedule_params", "l2_state"),
     *("path", "experiment", "params", "read_from", "note"),
@@ -57,7 +67,6 @@ _WORDS = (
 )
 _START = choice("cold", "warm", "rotating", "dirty", aliases={"unknown": "cold"})
 _L0_SLOT_BYTES = 2**15
-_COUNTS = ("r0_read_hit", "r1_read_hit", "r0_read_miss", "r1_read_miss")
 
 
 @dataclass(frozen=True)
