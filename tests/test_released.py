@@ -2,6 +2,8 @@
 
 Later releases may add exports, optional arguments, attributes, keys and flags. released/uses.py has
 the calls, and released/record.py made the record.
+
+Presets are refitted between releases, so the answers are held to on that release's own, in released/models/.
 """
 
 import csv
@@ -13,11 +15,15 @@ from functools import reduce
 from pathlib import Path
 
 import pytest
+import tomli
 from released import uses
 from released.record import HERE, key_paths, parameters, plain, records_in
 
 import l2sim
+from l2sim.hardware import presets as chips
+from l2sim.settings import presets
 from l2sim.validation import devices
+from l2sim.workload import kernel as kernels
 
 INTERFACE, ANSWERS, OPENED = (
     json.loads((HERE / f"{name}.json").read_text()) for name in ("interface", "answers", "opened")
@@ -28,6 +34,23 @@ INTERFACE, ANSWERS, OPENED = (
 def _among_the_stored_files(monkeypatch, tmp_path):
     monkeypatch.chdir(shutil.copytree(HERE / "files", tmp_path / "files"))
     monkeypatch.syspath_prepend(HERE / "plugin")
+
+
+def forget_the_presets():
+    for cached in (presets.bundled, presets._citations, chips._bundled_figures, kernels._preset_figures):
+        cached.cache_clear()
+
+
+@pytest.fixture
+def released_presets(monkeypatch):
+    """Worker processes need no patch: they are sent chips and kernels by value."""
+    monkeypatch.setattr(presets, "files", lambda package: HERE / "models")
+    forget_the_presets()
+    yield
+    forget_the_presets()
+
+
+on_released_presets = pytest.mark.usefixtures("released_presets")
 
 
 def differences(released, now, path=""):
@@ -103,11 +126,19 @@ def test_what_is_returned_keeps_its_attributes_and_methods(name):
             assert "<td>" in record._repr_html_()
 
 
+@on_released_presets
 @pytest.mark.parametrize("name", INTERFACE["settings"])
 def test_settings_keep_their_keys_and_defaults(name):
     released, record = INTERFACE["settings"][name], uses.SETTINGS[name]()
     assert_unchanged(released, record.to_dict())
     assert record.replace(**released).to_dict() == record.to_dict()
+
+
+@pytest.mark.parametrize("name", ["default chip", "default kernel"])
+def test_todays_default_has_every_released_setting_and_takes_its_value(name):
+    released = INTERFACE["settings"][name]
+    assert uses.SETTINGS[name]().to_dict().keys() >= released.keys()
+    assert_unchanged(released, uses.SETTINGS[name]().replace(**released).to_dict())
 
 
 @pytest.mark.parametrize("command", INTERFACE["flags"])
@@ -131,13 +162,26 @@ def test_json_keeps_its_keys(name):
     ] == []
 
 
+@on_released_presets
 @pytest.mark.parametrize("name", ANSWERS)
 def test_an_answer_is_the_same(name):
     assert_unchanged(ANSWERS[name], uses.ANSWERS[name]())
 
 
+@on_released_presets
 @pytest.mark.parametrize("name", OPENED)
 def test_a_stored_file_opens_whole(name):
+    assert_unchanged(OPENED[name], uses.OPENED[name]())
+
+
+@pytest.mark.parametrize("name", ["chip.toml", "board.toml", "run.soc.toml", "kernel.toml"])
+def test_a_stored_file_keeps_its_own_values_over_todays_presets(name):
+    own = tomli.loads(Path(name).read_text()).keys() - {"format", "extends"}
+    assert_unchanged({key: OPENED[name][key] for key in own}, uses.OPENED[name]())
+
+
+@pytest.mark.parametrize("name", ["run.csv, confirmed", "run.csv, validated"])
+def test_a_stored_run_has_its_whole_chip_and_needs_no_released_preset(name):
     assert_unchanged(OPENED[name], uses.OPENED[name]())
 
 
@@ -166,6 +210,7 @@ def code_lines(header):
     return [line for line in header.read_text().splitlines() if line and not line.startswith("//")]
 
 
+@on_released_presets
 def test_exports_hold_what_they_held():
     for name in uses.EXPORTS:
         Path(name).unlink()
@@ -187,6 +232,7 @@ def test_a_stored_sweep_repeats_and_is_saved_as_before(name):
     assert_unchanged(released, contents(Path(f"again-{name}")))
 
 
+@on_released_presets
 @pytest.mark.parametrize("name", ["whole.checkpoint", "half.checkpoint"])
 def test_a_stored_checkpoint_repeats_and_resumes_its_sweep(name):
     assert_unchanged(ANSWERS["sweep"], uses.sweep_rows(l2sim.repeat_sweep(name)))
@@ -206,6 +252,7 @@ def double_the_saved_times(name):
     Path(name).write_text("".join(lines))
 
 
+@on_released_presets
 @pytest.mark.parametrize(("name", "saved_runs"), [("whole.checkpoint", 4), ("half.checkpoint", 2)])
 def test_the_runs_in_a_stored_checkpoint_are_not_made_again(name, saved_runs):
     double_the_saved_times(name)
@@ -216,6 +263,20 @@ def test_the_runs_in_a_stored_checkpoint_are_not_made_again(name, saved_runs):
     assert sorted(ratios) == pytest.approx([1] * (4 - saved_runs) + [2] * saved_runs)
 
 
+@pytest.mark.parametrize(("name", "saved_runs"), [("whole.checkpoint", 4), ("half.checkpoint", 2)])
+def test_a_stored_checkpoint_resumes_from_its_own_inputs_whatever_the_presets(name, saved_runs):
+    sweep = l2sim.repeat_sweep(name, checkpoint=name, workers=1)
+    assert_unchanged(ANSWERS["sweep"], uses.sweep_rows(sweep))
+    assert f"{saved_runs} of 4 runs came from the checkpoint." in sweep.notes
+
+
+def test_a_stored_checkpoint_is_refused_for_a_chip_that_has_changed():
+    Path(uses.CHIP).write_text(Path(uses.CHIP).read_text() + "jitter = 0.2\n")
+    with pytest.raises(l2sim.InputError, match="differs in socs"):
+        uses.stored_sweep(checkpoint="whole.checkpoint")
+
+
+@on_released_presets
 def test_a_stored_checkpoint_resumes_its_sizing():
     assert_unchanged(ANSWERS["size"], uses.sizing_answer(uses.stored_sizing(checkpoint="size.checkpoint")))
     double_the_saved_times("size.checkpoint")

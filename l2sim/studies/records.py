@@ -26,7 +26,7 @@ from l2sim.settings.values import TEXT
 from l2sim.studies.study import Part, Study
 from l2sim.version import __version__
 from l2sim.workload import Gemm
-from l2sim.workload.kernel import PLAIN, Kernel
+from l2sim.workload.kernel import Kernel
 from l2sim.workload.named_shapes import COUNT
 
 MAX_RECORDED_ACCESSES = 2**16
@@ -44,13 +44,7 @@ def record_of(study: Study) -> dict[str, Any]:
         "shapes": [
             {"name": part.name, "count": part.times, **_work_record(part.work)} for part in study.parts
         ],
-        "socs": [
-            {
-                "settings": soc.to_dict(),
-                "statuses": {key: figure.origin.status for key, figure in soc.figures().items()},
-            }
-            for soc in study.socs.values()
-        ],
+        "socs": [_soc_record(soc) for soc in study.socs.values()],
         "kernels": [kernel.to_dict() for kernel in study.kernels.values()],
         "schedules": [_schedule_record(label, study) for label in study.schedules],
         "model": study.model,
@@ -66,9 +60,11 @@ def header_of(inputs: Mapping[str, Any]) -> Header:
 
 
 def _with_newer_settings(inputs: dict[str, Any]) -> dict[str, Any]:
-    """An earlier release's inputs, with the kernel settings that it lacked at their defaults."""
-    with suppress(KeyError, TypeError):
-        return inputs | {"kernels": [as_data(PLAIN) | kernel for kernel in inputs["kernels"]]}
+    """An earlier release's inputs, with the settings that it lacked at their defaults."""
+    with suppress(InputError, KeyError, TypeError, AttributeError):
+        socs = [_soc_record(_soc_from(soc["settings"], soc["statuses"])) for soc in inputs["socs"]]
+        kernels = [Kernel.from_keys(kernel).to_dict() for kernel in inputs["kernels"]]
+        return inputs | {"socs": as_data(socs), "kernels": as_data(kernels)}
     return inputs
 
 
@@ -135,6 +131,11 @@ def study_from(record: Mapping[str, Any]) -> Study:
         l2_capacity=None,
         model=record["model"],
     )
+
+
+def _soc_record(soc: Soc) -> dict[str, Any]:
+    statuses = {key: figure.origin.status for key, figure in soc.figures().items()}
+    return {"settings": soc.to_dict(), "statuses": statuses}
 
 
 def _soc_from(settings: Mapping[str, Any], statuses: Mapping[str, str]) -> Soc:
