@@ -112,6 +112,18 @@ def test_bad_toml(tmp_path, text, message):
         load_soc(write(tmp_path / "bad.toml", text))
 
 
+def test_a_long_chain_of_files_is_told_from_a_cycle(tmp_path):
+    write(tmp_path / "0.toml", 'extends = "910B2"\ncores = 3')
+    for link in range(1, 18):
+        write(tmp_path / f"{link}.toml", f'extends = "{link - 1}.toml"')
+    assert load_soc(tmp_path / "16.toml").cores == 3
+    with pytest.raises(InputError, match=r"17\.toml extends a chain of more than 16 files"):
+        load_soc(tmp_path / "17.toml")
+    write(tmp_path / "0.toml", f'extends = "../{tmp_path.name}/2.toml"')
+    with pytest.raises(InputError, match=r"2\.toml extends itself"):
+        load_soc(tmp_path / "5.toml")
+
+
 def test_ini_gives_sizes_and_its_family_the_rest(tmp_path):
     soc = load_soc(write(tmp_path / "x.ini", INI.format(family="Ascend910B")))
     assert (soc.name, soc.cores, soc.l2_size_bytes, soc.l1_size_bytes) == ("Ascend999X", 10, 48 * MIB, MIB)

@@ -61,12 +61,16 @@ class PresetReader:
     inherit: Callable[[str], Figures]
     merge: Callable[[Figures, Figures], Figures] = operator.or_
 
-    def read_file(self, path: Path, depth: int = 0) -> Figures:
-        if depth > _MAX_CHAIN:
+    def read_file(self, path: Path, heirs: tuple[str, ...] = ()) -> Figures:
+        """`heirs` are the real paths of the files that led here, each of which extends the next."""
+        text, real = read_text(path, MAX_SETTINGS_BYTES), os.path.realpath(path)
+        if real in heirs:
             raise InputError(f"{path} extends itself, directly or through other files")
-        return self.read(read_text(path, MAX_SETTINGS_BYTES), str(path), path.parent, depth)
+        if len(heirs) > _MAX_CHAIN:
+            raise InputError(f"{heirs[0]} extends a chain of more than {_MAX_CHAIN} files; merge some")
+        return self.read(text, str(path), path.parent, (*heirs, real))
 
-    def read(self, text: str, label: str, folder: Path = Path(), depth: int = 0) -> Figures:
+    def read(self, text: str, label: str, folder: Path = Path(), heirs: tuple[str, ...] = ()) -> Figures:
         table = parse_toml(text, label, FORMAT_VERSION)
         general = {"extends": "", "status": "assumed", "source": label}
         for key in [key for key in table if key.lower() in general]:
@@ -83,7 +87,7 @@ class PresetReader:
                     raise InputError(f"{spec.key} is given twice; keep one")
                 own[spec.key] = _figure(key, spec.kind, entry, general)
         if parent.lower().endswith(".toml"):
-            inherited = self.read_file(folder / as_path(parent), depth + 1)
+            inherited = self.read_file(folder / as_path(parent), heirs)
         elif parent:
             with _at(text, label, "extends"):
                 inherited = self.inherit(str(folder / parent) if os.path.isfile(folder / parent) else parent)
