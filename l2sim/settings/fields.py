@@ -60,7 +60,7 @@ class Settings:
         for spec in cls.settings().values():
             if wanted in (spec.key, spec.attribute):
                 return spec
-        owner = getattr(cls, "family", cls.__name__.lower())
+        owner = getattr(cls, "family", "") or cls.__name__.lower()
         hint = "`l2sim socs NAME` lists them" if owner == "soc" else ""
         raise unknown(f"{owner} setting", key, cls.settings(), hint)
 
