@@ -10,7 +10,7 @@ from l2sim.hardware.soc import open_assumptions
 from l2sim.readers.measurements import Measurement
 from l2sim.readers.published import bundled_measurements
 from l2sim.running.runner import Runner
-from l2sim.validation.fitting import Fitter, board_quantities, folds_of
+from l2sim.validation.fitting import Fit, Fitter, board_quantities, folds_of, hold_undetermined
 
 # A small chip, so that small problems overflow its L2.
 PRESET = l2sim.load_soc("910B2", cores=4, l2_size="6MiB", memory_bandwidth="300GB/s")
@@ -36,7 +36,7 @@ def measured(path, board, cases, kernel="pto"):
 
 
 def test_a_known_board_is_recovered_and_saved(tmp_path):
-    board = PRESET.replace(clock="1600MHz", memory_bandwidth="130GB/s", launch_us=12)
+    board = PRESET.replace(clock="1650MHz", memory_bandwidth="130GB/s", launch_us=12)
     path = measured(tmp_path / "times.csv", board, [(shape, 2) for shape in SHAPES])
     found = l2sim.calibrate(path, PRESET)
     for key, fitted in found.values.items():
@@ -45,6 +45,9 @@ def test_a_known_board_is_recovered_and_saved(tmp_path):
         assert abs(fitted.value - board.to_dict()[key]) < 2 * fitted.uncertainty
     assert found.after.total.mean_error < found.cross_validated.total.mean_error < 0.03
     assert found.before.total.mean_error > 0.15
+    assert [note.split(",")[0] for note in found.notes if "far from" in note] == [
+        "The fitted memory_bandwidth"
+    ]
     found.save(tmp_path / "board.toml")
     assert l2sim.load_soc(tmp_path / "board.toml") == found.soc
     assert l2sim.load_soc(tmp_path / "board.toml").origins["clock"].status == "fitted"
@@ -53,10 +56,43 @@ def test_a_known_board_is_recovered_and_saved(tmp_path):
 
 def test_what_the_rows_cannot_determine_stays_as_it_was(tmp_path):
     cases = [((size, size, 1024), 2) for size in (1024, 1536, 2048)]
-    found = l2sim.calibrate(measured(tmp_path / "times.csv", l2sim.load_soc(), cases), "910B2")
-    assert not found.values["memory_bandwidth"].determined
+    path = measured(tmp_path / "times.csv", l2sim.load_soc(launch_us=15), cases)
+    found = l2sim.calibrate(path, "910B2")
+    bandwidth = found.values["memory_bandwidth"]
+    assert (bandwidth.determined, bandwidth.value) == (False, bandwidth.preset)
+    found.save(board := tmp_path / "board.toml")
+    assert "memory_bandwidth" not in board.read_text()
+    assert "launch_us" in board.read_text()
+    assert l2sim.validate(path, board).total == found.after.total
     assert found.assumptions["other-memory"] == found.assumptions["safe-capacity"] == "undecided"
     assert {"other-memory", "safe-capacity"} <= open_assumptions(found.soc).keys()
+
+
+def test_the_determined_values_are_fitted_again_with_the_others_held():
+    gemm = Gemm(m=256, n=512, k=512)
+    rows = [Measurement(gemm=gemm, time_us=l2sim.simulate(gemm, PRESET.replace(launch_us=9)).time_us)]
+    # The prior is what counts, not the value on the row's chip.
+    fitter = Fitter(rows, [PRESET.replace(clock="1GHz")], board_quantities(PRESET, [0], 0.1), Runner())
+    spreads = np.array([quantity.spread for quantity in fitter.quantities])
+    loose = Fit(fitter.priors * [0.8, 0.7, 1], spreads * [0.9, 0.9, 0.1], 0)
+    held = hold_undetermined(fitter, [0], loose)
+    assert list(held.values) == [*fitter.priors[:2], pytest.approx(9, abs=0.3)]
+    assert list(held.deviations) == list(loose.deviations)
+    spared = hold_undetermined(fitter, [0], loose, lambda quantity: quantity.key != "clock")
+    assert list(spared.values == fitter.priors) == [False, True, False]
+
+
+def test_rows_that_determine_nothing_leave_the_preset(tmp_path, cli):
+    # One time cannot tell the clock from the launch cost, and the cube hides the memory.
+    path, board = tmp_path / "times.csv", tmp_path / "board.toml"
+    time_us = 1.03 * l2sim.simulate(Gemm(m=2048, n=3072, k=3072), "910B2").time_us
+    path.write_text(f"m,n,k,time_us,soc\n2048,3072,3072,{time_us},910B2\n")
+    text = " ".join(cli.text("calibrate", path, "--output", board).split())
+    assert "determine nothing about the board: keep the preset" in text
+    assert "Use it" not in text
+    assert "fitted" not in board.read_text()
+    found = cli.json("calibrate", path)
+    assert found["after"] == found["before"]
 
 
 @pytest.mark.parametrize(("capacity", "verdict"), [("safe", "supported"), ("full", "refuted")])

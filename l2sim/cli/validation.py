@@ -13,12 +13,11 @@ from l2sim.cli.flags import Json, Text, flag
 from l2sim.cli.output import cell, print_json, print_known, print_table, say, say_labelled, say_notes
 from l2sim.errors import InputError
 from l2sim.files.text import check_writable
-from l2sim.hardware import Soc
 from l2sim.results import PIPES
 from l2sim.schedules.families import DEFAULT_SCHEDULE
 from l2sim.validation import calibration, scoring
 from l2sim.validation.calibration import Calibration
-from l2sim.validation.fitting import Fitted
+from l2sim.validation.fitting import Fitted, show_value
 from l2sim.validation.profiles import ProfileComparison, ProfileRow, compare_profile
 from l2sim.validation.scoring import Prediction, Score, Validation
 
@@ -161,6 +160,9 @@ def calibrate(
 
 def _what_next(found: Calibration, output: str | None) -> str:
     written = f"Wrote {output}. " if output else ""
+    determined = any(fitted.determined for fitted in found.values.values())
+    if not determined and set(found.assumptions.values()) <= {"undecided"}:
+        return f"{written}These rows determine nothing about the board: keep the preset."
     before = found.before.total.mean_error or 0
     after = (found.cross_validated or found.after).total.mean_error or 0
     if after > before:
@@ -187,9 +189,9 @@ def _print_calibration(board: str | None, found: Calibration) -> None:
 
 
 def _value_cells(key: str, fitted: Fitted) -> tuple[str, ...]:
-    show = Soc.lookup(key).kind.show if key in Soc.settings() else "{:.4g}".format
+    show = partial(show_value, key)
     figures = map(show, (fitted.preset, fitted.value, float(f"{fitted.uncertainty:.2g}")))
-    return key, *figures, "" if fitted.determined else "not determined by these rows"
+    return key, *figures, "" if fitted.determined else "not determined: the preset's stays"
 
 
 def profile(

@@ -8,6 +8,8 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from l2sim.devices import with_figures
 from l2sim.errors import InputError
 from l2sim.files.text import PathLike
@@ -17,7 +19,17 @@ from l2sim.readers.measurements import Measurement
 from l2sim.running import Model, Progress, open_runner, part_of
 from l2sim.schedules.families import DEFAULT_SCHEDULE
 from l2sim.tabular import Frame, Tabular, frame_of
-from l2sim.validation.fitting import Fit, Fitted, Fitter, Quantity, board_quantities, calibrated, folds_of
+from l2sim.validation.fitting import (
+    Fit,
+    Fitted,
+    Fitter,
+    Quantity,
+    board_quantities,
+    calibrated,
+    folds_of,
+    hold_undetermined,
+    show_value,
+)
 from l2sim.validation.profiles import APPROXIMATE
 from l2sim.validation.scoring import Prediction, Validation, predict, read_any_file, score
 from l2sim.workload import DEFAULT_KERNEL, Gemm, KernelLike, load_kernel
@@ -29,6 +41,7 @@ _SLOW_MEMORY = 0.6  # a second start: while memory is not the limit, nothing pul
 _DECISIVE = 4  # in the fit's cost; about what one row that is 12% off adds
 _OTHER_MEMORY = "other-memory"
 _POOR_FIT = 0.08
+_FAR = 1.5  # spreads from the preset; the other vendor's memory is nearer than this
 _USUAL_BATCHES = 60  # of simulations: a guess, for the progress bar
 
 
@@ -36,6 +49,7 @@ _USUAL_BATCHES = 60  # of simulations: a guess, for the progress bar
 class Calibration(Tabular):
     """`soc` is the board. `assumptions` says of each of tune's: "supported", "refuted" or "undecided".
 
+    A value that the rows do not determine stays the preset's.
     `before` is the preset on the same rows, and `after` the board. In `cross_validated` each row is predicted
     by a fit that saw nothing of its shape; it is None if there is only one shape.
     """
@@ -107,22 +121,38 @@ def calibrate(
             quantities.append(_sync_quantity(usable))
         on_preset = Fitter(usable, [preset] * len(usable), quantities, runner, stages=stages)
         fitter, fit, verdicts = _best_fit(on_preset, notes)
+        fit = hold_undetermined(fitter, fitter.rows, fit)
         values = fitter.fitted(fit)
         source = f"l2sim calibrate, {len(usable)} rows of {Path(path).name}"
         board = _board(fitter.socs[0], preset, values, verdicts, source)
-        with_sync = [fitter.with_values(fit.values, row)[0] for row in fitter.rows]
+        rounded = np.array([fitted.value for fitted in values.values()])
+        with_sync = [fitter.with_values(rounded, row)[0] for row in fitter.rows]
         after = Validation(tuple(predict(with_sync, runner, board, next(stages))))
         crossed = _cross_validate(fitter, fit)
 
+    notes += _far_from_the_preset(quantities, values)
+    if not any(fitted.determined for fitted in values.values()):
+        notes.append(
+            "The rows determine no value. Time a large GEMM, a small one, and a small M with a large B."
+        )
     if crossed is None:
         notes.append("There is only one shape, so the error cannot be cross-validated.")
-    if fit_sync:
+    if fit_sync and values[SYNC].determined:
         notes.append(
             f"The sync cost is the kernel's, not the board's: add --set {SYNC}={values[SYNC].value:g}"
         )
     extends = preset.name if preset.name in preset_names() else ""
     before = Validation(tuple(usable))
     return Calibration(board, values, verdicts, before, after, crossed, tuple(notes), extends)
+
+
+def _far_from_the_preset(quantities: Sequence[Quantity], values: Mapping[str, Fitted]) -> list[str]:
+    return [
+        f"The fitted {own.key}, {show_value(own.key, value)}, is far from the preset's "
+        f"{show_value(own.key, own.prior)}. Check the rows' chip, kernel and state of L2."
+        for own in quantities
+        if abs((value := values[own.key].value) - own.prior) > _FAR * own.spread
+    ]
 
 
 def _best_fit(on_preset: Fitter, notes: list[str]) -> tuple[Fitter, Fit, dict[str, str]]:
@@ -181,12 +211,12 @@ def _board(
 
 
 def _cross_validate(fitter: Fitter, best: Fit) -> Validation | None:
-    """The assumptions are those chosen on all the rows; every value is fitted anew."""
+    """The assumptions are chosen on all the rows, and so are the values to hold. The rest are fitted anew."""
     if len(folds := folds_of(fitter.measurements)) < 2:
         return None
     predicted: dict[int, Prediction] = {}
     for fold in folds:
-        fit = fitter.fit([row for row in fitter.rows if row not in fold], best.values)
+        fit = hold_undetermined(fitter, [row for row in fitter.rows if row not in fold], best)
         predicted |= dict(zip(fold, fitter.predict(fit.values, fold), strict=True))
     return Validation(tuple(predicted[row] for row in fitter.rows))
 

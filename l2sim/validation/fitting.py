@@ -1,18 +1,18 @@
 """Fitting named physical quantities to measurements, with SciPy's least squares over the event engine."""
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import repeat
+from itertools import compress, repeat
 from typing import NamedTuple
 
 import numpy as np
 
+from l2sim.devices import with_figures
 from l2sim.engines.costs import Floats
-from l2sim.hardware.soc import Soc, override
+from l2sim.hardware.soc import Soc
 from l2sim.readers.measurements import Measurement
 from l2sim.results import PIPES
 from l2sim.running import Model, Progress, Runner
-from l2sim.settings.presets import Figure, Origin
 from l2sim.validation.scoring import Prediction
 
 NOISE = 0.025  # of a time. Identical streams in the published data differ by about this much.
@@ -48,8 +48,9 @@ class Quantity:
 
 
 def board_quantities(soc: Soc, rows: Collection[int], clock_spread: float, owner: str = "") -> list[Quantity]:
-    """Sustained clock, memory bandwidth and launch cost, each believed to be near the preset's."""
+    """The settings that `calibrate` frees, each believed to be near the preset's."""
     clock, bandwidth, launch = soc.clock_hz, soc.memory_bandwidth_bytes_per_s, soc.launch_us
+    # key: prior, spread, step, least, most
     beliefs = {
         "clock": (clock, clock * clock_spread, clock * 0.02, clock / 4, clock * 2),
         "memory_bandwidth": (bandwidth, bandwidth * 0.25, bandwidth * 0.04, bandwidth / 10, bandwidth * 4),
@@ -222,14 +223,36 @@ def folds_of(measurements: Sequence[Measurement]) -> list[list[int]]:
     return [np.flatnonzero(np.equal(folds, fold)).tolist() for fold in sorted(set(folds))]
 
 
+def hold_undetermined(
+    fitter: Fitter, rows: Rows, fit: Fit, may_hold: Callable[[Quantity], bool] = lambda quantity: True
+) -> Fit:
+    """`fit` made again on `rows`, with each value that it left undetermined held at its prior.
+
+    The deviations stay those of `fit`, since holding a value does not remove the doubt about it. So a result
+    that is passed back in, with other rows, has the same values held. If all are held, the cost stays too.
+    """
+    found = zip(fitter.quantities, fit.values, fit.deviations, strict=True)
+    free = np.array([Fitted.of(own, *figures).determined or not may_hold(own) for own, *figures in found])
+    values = np.where(free, fit.values, fitter.priors)
+    if not free.any():
+        return fit._replace(values=values)
+    measurements, socs = zip(*(fitter.with_values(values, row) for row in fitter.rows), strict=True)
+    quantities = list(compress(fitter.quantities, free))
+    refit = replace(fitter, measurements=measurements, socs=socs, quantities=quantities).fit(
+        rows, values[free]
+    )
+    values[free] = refit.values
+    return Fit(values, fit.deviations, refit.cost)
+
+
 def calibrated(soc: Soc, values: Mapping[str, Fitted], source: str) -> Soc:
-    """The chip with the values that the data moved, each marked as fitted."""
-    own = {}
+    """The chip with the values that the data determine, each marked as fitted."""
     for key, fitted in values.items():
-        if key in Soc.settings() and (fitted.determined or fitted.value != fitted.preset):
-            doubt = f"give or take {Soc.lookup(key).kind.show(float(f'{fitted.uncertainty:.2g}'))}"
-            origin = Origin("fitted", f"{source}: {doubt if fitted.determined else 'not determined'}")
-            own[key] = Figure(fitted.value, origin)
-    if "memory_bandwidth" in own and not values["memory_bandwidth"].determined:
-        own["other_memory_bandwidth"] = soc.figures()["other_memory_bandwidth"]
-    return Soc.from_figures(override(soc.figures(), own))
+        if fitted.determined and key in Soc.settings():
+            doubt = show_value(key, float(f"{fitted.uncertainty:.2g}"))
+            soc = with_figures(soc, "fitted", f"{source}: give or take {doubt}", **{key: fitted.value})
+    return soc
+
+
+def show_value(key: str, value: float) -> str:
+    return Soc.lookup(key).kind.show(value) if key in Soc.settings() else f"{value:.4g}"
