@@ -10,6 +10,7 @@ from l2sim.cli.flags import Json, OutputFlags, ProblemFlags, ScheduleFlag, Targe
 from l2sim.cli.output import print_json, print_table, say, say_notes
 from l2sim.errors import InputError
 from l2sim.hardware import Soc, cann, load_soc
+from l2sim.hardware.plausible import plausible_boards
 from l2sim.hardware.presets import preset_names
 from l2sim.plots.drawing import save_plot
 from l2sim.schedules.budget import LARGE_STRIP_BYTES, MAX_WIDTH
@@ -24,6 +25,9 @@ def socs(
     name: Annotated[str | None, Argument(help="A chip's name or file: show all its figures.")] = None,
     soc: Annotated[str | None, flag("Chip", "NAME|FILE", "The same as the argument.")] = None,
     settings: Annotated[list[str] | None, flag("Chip", "KEY=VALUE", "Change a figure.", "--set")] = None,
+    plausible: Annotated[
+        bool, flag("Output", None, "Show the boards that fit the measurements about equally.", "--plausible")
+    ] = False,
     json: Json = False,
 ) -> None:
     """List the chips, or show where each figure of one chip came from.
@@ -35,11 +39,15 @@ def socs(
     changes = parse_assignments(settings or ())
     if (chosen := soc if name is None else name) is not None:
         chip = load_soc(chosen, **changes)
-        if json:
+        if plausible:
+            _print_plausible(chip, json)
+        elif json:
             print_json(_describe(chip))
         else:
             _print_figures(chip)
         return
+    if plausible:
+        raise InputError("--plausible needs a chip, as in `l2sim socs 910B2 --plausible`")
     chips = [load_soc(preset, **changes) for preset in preset_names()]
     refused = {}
     for stem, path in cann.installed().items():
@@ -80,6 +88,27 @@ def _print_figures(chip: Soc) -> None:
     say()
     for number, source in enumerate(sources, 1):
         say_notes([source], f"[{number}]")
+
+
+def _print_plausible(chip: Soc, json: bool) -> None:
+    boards = [board.to_dict() for board in plausible_boards(chip)]
+    varied = {key: values for key in boards[0] if len(values := {board[key] for board in boards}) > 1}
+    varied.pop("other_memory_bandwidth", None)  # it only lapses when the bandwidth is varied
+    if json:
+        print_json(_describe(chip) | {"plausible": [{key: board[key] for key in varied} for board in boards]})
+    elif not varied:
+        say(f"{chip.name} has only one plausible board: itself.")
+    else:
+        say(f"{chip.name}: {len(boards)} plausible boards, which --json lists", style="bold")
+        rows = []
+        for key, values in varied.items():
+            show = Soc.lookup(key).kind.show
+            if any(isinstance(value, str) for value in values):
+                span = " or ".join(sorted(map(show, values)))
+            else:
+                span = f"{show(min(values))} to {show(max(values))}"
+            rows.append((key, show(boards[0][key]), span))
+        print_table(("setting", "this chip", "the boards"), rows, left=(0, 1, 2))
 
 
 def recipe(
