@@ -19,7 +19,10 @@ _SATURATED = 0.85
 
 @dataclass(frozen=True)
 class Traffic:
-    """One operand's counters. Hits and misses are in lines; a merged read is one of the hits."""
+    """One operand's counters. Hits and misses are in lines, or in sectors on a chip that has them.
+
+    A merged read is one of the hits, and so is a read that another partition of L2 serves.
+    """
 
     read_hits: int
     read_misses: int
@@ -39,7 +42,7 @@ class Traffic:
 
 @dataclass(frozen=True)
 class CoreActivity:
-    """One core's time from the start to its last step, how long each pipe was busy, and its lines."""
+    """One core's time from the start to its last step, how long each pipe was busy, and its accesses."""
 
     core: int
     time_us: float
@@ -84,7 +87,7 @@ class Explanation:
 
 
 class Totals(NamedTuple):
-    """The main figures of a run, for those who make many. Hits and misses are in lines.
+    """The main figures of a run, for those who make many. Hits and misses are as in Traffic.
 
     `times_us` is by assumption about the chip. It is empty if the run cannot be made, for `reason`.
     Checkpoints store the fields in this order.
@@ -230,7 +233,7 @@ def launch_time_us(ticks: int, soc: Soc) -> float:
     return soc.launch_us + ticks * us_per_tick(soc)
 
 
-def _written_lines(tally: Tally) -> list[int]:
+def _written_sectors(tally: Tally) -> list[int]:
     """To memory, by operand."""
     return list((tally.by_operand["written_through"] + tally.written_back + tally.newly_dirty).tolist())
 
@@ -255,8 +258,8 @@ def totals_from(tally: Tally, soc: Soc, flops: int, schedule: str) -> Totals:
         flops=flops,
         read_hits=int(tally.counts["read_hits"].sum()),
         read_misses=int(tally.counts["read_misses"].sum()),
-        memory_read_bytes=int(tally.counts["fetched"].sum()) * soc.line_size_bytes,
-        memory_write_bytes=sum(_written_lines(tally)) * soc.line_size_bytes,
+        memory_read_bytes=int(tally.counts["fetched"].sum()) * soc.sector_bytes,
+        memory_write_bytes=sum(_written_sectors(tally)) * soc.sector_bytes,
         bottleneck=_bottleneck(busy, tally.memory_ticks / tally.ticks),
         schedule=schedule,
     )
@@ -277,15 +280,15 @@ def result_from_dict(data: Mapping[str, Any]) -> Result:
 def result_from(tally: Tally, case: Case, notes: Sequence[str], **how: Any) -> Result:
     """`notes` are the engine's, and `how` has the Result's fields that say how the case was run."""
     soc, work = case.soc, case.describe()
-    counts, line_bytes = tally.by_operand, soc.line_size_bytes
+    counts, sector_bytes = tally.by_operand, soc.sector_bytes
     totals = {name: counts[name].tolist() for name in counts.dtype.names or ()}
-    written = _written_lines(tally)
+    written = _written_sectors(tally)
     copied = [own.name for own in fields(Traffic) if own.name in totals]
     traffic = {
         name: Traffic(
             **{counter: totals[counter][index] for counter in copied},
-            memory_read_bytes=totals["fetched"][index] * line_bytes,
-            memory_write_bytes=written[index] * line_bytes,
+            memory_read_bytes=totals["fetched"][index] * sector_bytes,
+            memory_write_bytes=written[index] * sector_bytes,
             distinct_bytes=distinct_bytes,
         )
         for index, (name, distinct_bytes) in enumerate(work.operands.items())

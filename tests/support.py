@@ -94,8 +94,11 @@ SCHEDULES = {
 
 
 @st.composite
-def small_cases(draw):
-    """Arguments of `simulate`, over every feature, with a cache small enough to overflow."""
+def small_cases(draw, general=False):
+    """Arguments of `simulate`, with a cache small enough to overflow.
+
+    Only `general` cases have sectors, partitions, and the policies that the fast caches lack.
+    """
     aligned = draw(st.booleans())
     side = st.integers(1, 4).map(lambda n: 64 * n) if aligned else st.integers(1, 200)
     sizes = {"m": draw(side), "n": draw(side), "k": draw(side)}
@@ -149,5 +152,13 @@ def small_cases(draw):
         shared_request_cycles=draw(st.sampled_from([0, 2])),
         l2_merging=draw(st.sampled_from(["wait", "no-wait", "refetch"])),
     )
+    if general:
+        soc = soc.replace(
+            l2_replacement=draw(st.sampled_from(["lru", "lru", "plru", "srrip", "fifo", "random"])),
+            sector_size=draw(st.sampled_from([None, 16, 32, 64])),
+            l2_partitions=min(draw(st.integers(1, 3)), soc.cores, soc.l2_sets),
+            l2_placement=draw(st.sampled_from(["copy", "home"])),
+            partition_bandwidth=draw(st.sampled_from([None, "30GB/s"])),
+        )
     start = draw(st.sampled_from(["cold", "cold", "warm", "rotating"]))
     return {"gemm": gemm, "soc": soc, "schedule": schedule, "kernel": kernel, "start": start}

@@ -119,6 +119,8 @@ def test_block_cache_equals_line_cache_when_nothing_is_evicted(case):
         ({}, 500, "line"),
         ({"l2_index": "hashed"}, 512, "block"),
         ({"l2_replacement": "fifo"}, 512, "line"),
+        ({"l2_partitions": 2, "sector_size": 128}, 512, "block"),
+        ({"l2_partitions": 2, "l2_placement": "copy"}, 512, "line"),
     ],
 )
 def test_block_cache_hands_over_where_it_would_be_wrong(changes, k, cache):

@@ -24,7 +24,7 @@ LOAD_A, LOAD_B, STAGE, MULTIPLY, STORE = 512, 1024, 64 + 256, 512, 1024
 @st.composite
 def engine_cases(draw):
     """Small cases, with the timing settings and kernel passes that only the event engines follow exactly."""
-    case = draw(small_cases())
+    case = draw(small_cases(general=draw(st.booleans())))
     case["soc"] = case["soc"].replace(
         jitter=draw(st.sampled_from([0, 0.05, 0.9])),
         seed=draw(st.sampled_from([0, 1, 2**31])),

@@ -27,12 +27,12 @@ def simulated(case, **options):
 
 
 @settings(max_examples=40)
-@given(small_cases())
+@given(small_cases() | small_cases(general=True))
 def test_the_timeline_adds_up_to_the_result(case):
     result = simulated(case)
-    (timeline, _), line_bytes = timeline_of(result), case["soc"].line_size_bytes
+    (timeline, _), sector_bytes = timeline_of(result), case["soc"].sector_bytes
     assert timeline.edges_us[-1] + case["soc"].launch_us == pytest.approx(result.time_us)
-    assert timeline.flow("fetched_lines").sum() * line_bytes == pytest.approx(result.memory_read_bytes)
+    assert timeline.flow("fetched_sectors").sum() * sector_bytes == pytest.approx(result.memory_read_bytes)
     assert timeline.flow("load_bytes").sum() == pytest.approx(
         sum(t.read_bytes for t in result.operands.values())
     )

@@ -7,7 +7,7 @@ from l2sim.analytic.model import WalkResult
 from l2sim.cases.case import analytic_limits
 from l2sim.cases.gemm import GemmCase
 from l2sim.engines.costs import Floats, us_per_tick
-from l2sim.engines.tally import COUNTS, Tally
+from l2sim.engines.tally import COUNTS, IN_SECTORS, Tally
 from l2sim.program.tensors import OPERANDS
 from l2sim.results import Explanation, MissCurve, Reuse
 from l2sim.workload import Ints
@@ -45,6 +45,8 @@ def tally_of(walked: WalkResult) -> Tally:
         mte1 += work.runs @ work.paces["mte1_busy"]
         cube += work.runs @ work.paces["cube_busy"]
     sums["written_through"] = sums["write_misses"]
+    for name in IN_SECTORS:
+        sums[name] = sums[name] * walked.case.soc.sectors_per_line
     sums["read_ticks"][:, 0], sums["write_ticks"][:, 0] = cores["load_ticks"], cores["store_ticks"]
     counts = _whole(np.stack(list(sums.values()), axis=-1)).view(COUNTS)[..., 0]
     nothing = np.zeros(len(OPERANDS), np.int64)
@@ -85,11 +87,12 @@ def explain(walked: WalkResult, tally: Tally) -> Explanation:
     case, walk = walked.case, walked.walk
     soc, state = case.soc, walk.state[0]
     line_bytes, tick_us = soc.line_size_bytes, us_per_tick(soc)
-    fetched, compulsory = tally.by_operand["fetched"].tolist(), compulsory_lines(walked).tolist()
+    fetched = tally.by_operand["fetched"].tolist()
+    compulsory = (compulsory_lines(walked) * soc.sectors_per_line).tolist()
     reuse = {
         name: Reuse(
-            compulsory_bytes=round(compulsory[index]) * line_bytes,
-            capacity_bytes=max(0, fetched[index] - round(compulsory[index])) * line_bytes,
+            compulsory_bytes=round(compulsory[index]) * soc.sector_bytes,
+            capacity_bytes=max(0, fetched[index] - round(compulsory[index])) * soc.sector_bytes,
             working_set_bytes=round(float(walk.operands["working_set"][index])) * line_bytes,
         )
         for index, name in enumerate(OPERANDS)
@@ -129,7 +132,7 @@ def curve_of(walked: WalkResult, sizes_bytes: list[int]) -> MissCurve:
     """From a walk that counted the misses of these sizes."""
     case, counts = walked.case, tally_of(walked).by_operand
     fetched = walked.walk.curve + compulsory_lines(walked)
-    reads = counts["read_hits"] + counts["read_misses"]
+    reads = (counts["read_hits"] + counts["read_misses"]) / case.soc.sectors_per_line
     misses = {name: (fetched[:, index], reads[index]) for index, name in enumerate(OPERANDS) if reads[index]}
     misses["all"] = fetched[:, reads > 0].sum(axis=1), reads.sum()
     traffic = {

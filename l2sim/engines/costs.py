@@ -39,6 +39,17 @@ def memory_ticks_per_line(soc: Soc) -> float:
     return soc.line_size_bytes / soc.memory_bytes_per_cycle * TICKS_PER_CYCLE
 
 
+def link_ticks_per_line(soc: Soc) -> float:
+    """Between partitions."""
+    rate = soc.partition_bandwidth_bytes_per_s
+    return soc.line_size_bytes * soc.clock_hz / rate * TICKS_PER_CYCLE if rate else 0.0
+
+
+def far_share(soc: Soc) -> float:
+    """Of the lines, those whose home is not a given core's partition."""
+    return 1 - 1 / soc.l2_partitions
+
+
 def us_per_tick(soc: Soc) -> float:
     return 1e6 / (soc.clock_hz * TICKS_PER_CYCLE)
 

@@ -5,12 +5,20 @@ from importlib import import_module
 
 import numpy as np
 
-from l2sim.engines.costs import MAX_TICKS, TICKS_PER_CYCLE, Costs, costs_of, memory_ticks_per_line
-from l2sim.engines.memory.interface import MAX_SPANNED_LINES, MemorySystem
+from l2sim.engines.costs import (
+    MAX_TICKS,
+    TICKS_PER_CYCLE,
+    Costs,
+    costs_of,
+    link_ticks_per_line,
+    memory_ticks_per_line,
+)
+from l2sim.engines.memory.interface import GENERAL, MAX_SPANNED_LINES, MemorySystem, sectors_per_count
 from l2sim.engines.tally import CoreTicks, Log, Tally
 from l2sim.errors import InputError
 from l2sim.hardware import Soc
 from l2sim.program.program import Phase, Program
+from l2sim.program.sharing import why_general_is_needed
 
 MAX_TRANSFERS = 2**32
 MAX_LINE_ACCESSES = 2**40
@@ -47,6 +55,9 @@ class Machine:
         typical_lines = max(1, int(lines / transfers))
         self._slice = max(1, min(_LINES_PER_SLICE // typical_lines, 2**20))
         operands = len(programs[0].operands)
+        if why_general_is_needed(phases, soc):
+            cache = GENERAL
+        self._sectors_per_count = sectors_per_count(soc, cache)
         self.memory: MemorySystem = self._engine.new_memory(soc, cache, ways, operands, typical_lines)
         self.tick = 0
         self._writers = slice(1, operands + 1)
@@ -71,8 +82,8 @@ class Machine:
             cube_ticks=cube_ticks,
             memory_ticks=memory.busy_ticks - busy_before,
             counts=memory.counts.copy(),
-            written_back=memory.l2.written_back[self._writers].copy(),
-            newly_dirty=self._dirty - dirty_before,
+            written_back=memory.l2.written_back[self._writers] * self._sectors_per_count,
+            newly_dirty=(self._dirty - dirty_before) * self._sectors_per_count,
         )
 
     def run_phase(self, phase: Phase, log: Log) -> CoreTicks:
@@ -93,6 +104,7 @@ class Machine:
         """Refuse a run whose clock could overflow, by a bound that puts every step in series."""
         transfers, computes, _ = costs
         per_line = transfers["ticks_per_miss"].max() + 2 * memory_ticks_per_line(self._soc)
+        per_line += link_ticks_per_line(self._soc)
         per_compute = computes["steps"] * (
             1.0 * computes["mte1_ticks"] + computes["cube_ticks"] + computes["bubble_ticks"]
         )

@@ -12,6 +12,7 @@ import numpy as np
 import simpy
 
 from l2sim.engines.costs import Costs
+from l2sim.engines.memory.interface import GENERAL, sectors_per_count
 from l2sim.engines.memory.plain import PlainMemory, Row
 from l2sim.engines.memory.plain_l2 import BlockL2, SetAssociativeL2
 from l2sim.engines.tally import CoreTicks, Log, OnSlice
@@ -199,7 +200,8 @@ def _as_dicts(table: Table) -> list[Row]:
 
 
 def new_memory(soc: Soc, cache: str, ways: int, operands: int, typical_lines: int) -> PlainMemory:
-    return PlainMemory(soc, BlockL2(soc, ways) if cache == "block" else SetAssociativeL2(soc, ways), operands)
+    l2 = BlockL2(soc, ways) if cache == "block" else SetAssociativeL2(soc, ways, cache == GENERAL)
+    return PlainMemory(soc, l2, sectors_per_count(soc, cache), operands)
 
 
 def run_phase(

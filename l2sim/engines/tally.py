@@ -15,11 +15,12 @@ def integer_columns(*names: str) -> np.dtype[Any]:
     return np.dtype([(name, "i8") for name in names])
 
 
-# The first seven are in lines. Merged reads are hits that came while their lines were still in flight.
-COUNTS = integer_columns(
-    *("read_hits", "read_misses", "merged_reads", "write_hits", "write_misses", "fetched", "written_through"),
-    *("read_bytes", "written_bytes", "read_ticks", "write_ticks"),
+# Merged reads are hits that came while their data were still in flight.
+IN_SECTORS = (
+    *("read_hits", "read_misses", "merged_reads", "write_hits", "write_misses"),
+    *("fetched", "written_through"),
 )
+COUNTS = integer_columns(*IN_SECTORS, "read_bytes", "written_bytes", "read_ticks", "write_ticks")
 # `transfer` and `compute` are rows of the phase's tables. A transfer's last five columns are its Service.
 _TRANSFER = integer_columns(
     "core", "item", "transfer", "start_tick", "end_tick", "hits", "misses", "fetched", "written"
@@ -73,8 +74,8 @@ class Tally:
     cube_ticks: Ints
     memory_ticks: int
     counts: Table  # [core, operand]
-    written_back: Ints  # lines, by operand
-    newly_dirty: Ints  # how many more lines are dirty at the end than at the start, by operand
+    written_back: Ints  # sectors, by operand
+    newly_dirty: Ints  # how many more sectors are dirty at the end than at the start, by operand
 
     @cached_property
     def by_operand(self) -> Table:

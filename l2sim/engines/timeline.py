@@ -17,7 +17,7 @@ from l2sim.workload import Ints
 
 SAMPLES = 400  # of each counter
 EARLIER = "earlier launch"
-FLOWS = ("load_bytes", "store_bytes", "read_hits", "read_misses", "fetched_lines", "written_lines")
+FLOWS = ("load_bytes", "store_bytes", "read_hits", "read_misses", "fetched_sectors", "written_sectors")
 _MAX_SLICE = 2**16  # transfers
 _STEPS_AHEAD = 2**16  # a step is logged once its data are requested, which may be before earlier steps are
 _ITEM = integer_columns("core", "end_tick", "hits", "misses")

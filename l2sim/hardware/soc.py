@@ -14,6 +14,7 @@ MAX_CORES = 1024
 MAX_WAYS = 2**14
 MAX_CHANNELS = 256
 MAX_L2_LINES = 2**25
+MAX_SECTORS = 32  # of a line
 UNSETTLED = ("safe-capacity", "hashed-index", "no-wait", "other-memory")
 
 _BUFFER = size(0, 2**40)
@@ -151,6 +152,30 @@ class Soc(Settings):
                 f"l2_size is {self.l2_size_bytes:,} B; it must hold from one set of {self.l2_ways} ways "
                 f"to {MAX_L2_LINES:,} lines, of {self.line_size_bytes} B each"
             )
+        if self.sector_bytes.bit_count() != 1 or not 1 <= self.sectors_per_line <= MAX_SECTORS:
+            raise InputError(
+                f"sector_size is {self.sector_bytes}; it must be none, or a power of two that cuts "
+                f"a line of {self.line_size_bytes} B into 1 to {MAX_SECTORS} sectors"
+            )
+        if self.l2_partitions > min(self.cores, self.l2_sets):
+            raise InputError(
+                f"l2_partitions is {self.l2_partitions}; each needs a core and a set of L2, "
+                f"and the chip has {self.cores} and {self.l2_sets:,}"
+            )
+
+    @property
+    def sector_bytes(self) -> int:
+        """The unit of hits, misses and traffic. A line without sectors is one sector."""
+        return self.sector_size_bytes or self.line_size_bytes
+
+    @property
+    def sectors_per_line(self) -> int:
+        return self.line_size_bytes // self.sector_bytes
+
+    @property
+    def l2_copies(self) -> int:
+        """In how many partitions a line can be at once."""
+        return self.l2_partitions if self.l2_placement == "copy" else 1
 
     @property
     def l2_sets(self) -> int:

@@ -82,14 +82,14 @@ def _names(timeline: Timeline) -> Iterator[Event]:
 
 
 def _counters(timeline: Timeline) -> Iterator[Event]:
-    edges_us, line_bytes = timeline.edges_us, timeline.soc.line_size_bytes
+    edges_us, sector_bytes = timeline.edges_us, timeline.soc.sector_bytes
     per_gb_per_s = np.diff(edges_us) * 1e-6 * BYTES["GB"]
     hits, misses = timeline.flow("read_hits"), timeline.flow("read_misses")
     rates = {
         ("L2 to cores", "GB/s"): timeline.flow("load_bytes") / per_gb_per_s,
         ("cores to L2", "GB/s"): timeline.flow("store_bytes") / per_gb_per_s,
-        ("memory read", "GB/s"): timeline.flow("fetched_lines") * line_bytes / per_gb_per_s,
-        ("memory write", "GB/s"): timeline.flow("written_lines") * line_bytes / per_gb_per_s,
+        ("memory read", "GB/s"): timeline.flow("fetched_sectors") * sector_bytes / per_gb_per_s,
+        ("memory write", "GB/s"): timeline.flow("written_sectors") * sector_bytes / per_gb_per_s,
         ("L2 read hits", "%"): 100 * hits / np.where(hits > 0, hits + misses, 1),
     }
     counters = {label: (edges_us, np.append(values, 0)) for label, values in rates.items()}

@@ -44,6 +44,8 @@ def why_line_is_needed(program: Program, soc: Soc) -> str:
     """Why the block cache cannot stand in for the line cache; empty if it can."""
     if soc.l2_replacement != "lru":
         return "that has only LRU"
+    if reason := why_general_is_needed(program.phases, soc):
+        return reason
     total_bytes = sharing_bytes = 0.0
     for phase in program.phases:
         transfers = phase.transfers
@@ -53,6 +55,25 @@ def why_line_is_needed(program: Program, soc: Soc) -> str:
     if sharing_bytes > _NEGLIGIBLE_SHARE * total_bytes:
         return "different transfers share lines"
     return ""
+
+
+def why_general_is_needed(phases: Sequence[Phase], soc: Soc) -> str:
+    """Why the fast caches, which keep each line whole and in one place, will not do; empty if they will."""
+    if soc.l2_replacement in ("plru", "srrip"):
+        return f"that lacks {soc.l2_replacement}"
+    if soc.l2_copies > 1:
+        return "that keeps no copies in partitions"
+    if soc.sectors_per_line > 1 and not all(_has_whole_lines(phase, soc.line_size_bytes) for phase in phases):
+        return "some transfers take only some sectors of a line"
+    return ""
+
+
+def _has_whole_lines(phase: Phase, line_bytes: int) -> bool:
+    transfers = phase.transfers
+    rows, row_bytes, pitch = transfers["rows"], transfers["row_bytes"], transfers["pitch_bytes"]
+    lengths = np.where((rows == 1) | (row_bytes == pitch), rows * row_bytes, np.gcd(row_bytes, pitch))
+    bases = phase.bases[:, np.unique(transfers["operand"])]
+    return not any((sizes % line_bytes).any() for sizes in (lengths, transfers["offset"], bases))
 
 
 def _is_exclusive(phases: Sequence[Phase], operand: int, line_bytes: int) -> bool:

@@ -54,7 +54,7 @@ def access_block(cache: BlockCache, request: Request) -> Lookup:
     if index == NOBODY:
         lines = count_lines(directory, request)
         if not request.allocates:
-            return Lookup(0, lines, 0, 0)
+            return Lookup(0, lines, 0, 0, 0)
         index = signed(enter(directory, request))
         entry = directory.entries[unsigned(index)]
         entry.lines, entry.dirty, entry.ages_passed = lines, 0, len(cache.ages)

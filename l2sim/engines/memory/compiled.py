@@ -1,17 +1,14 @@
 """The memory system of the event engine. plain.py states the same model, and the two agree exactly."""
 
-from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 
-from l2sim.engines.compiling import Record, inlined, inlined_by_type, signed, unsigned
-from l2sim.engines.costs import memory_ticks_per_line
-from l2sim.engines.memory.ages import ages_of
-from l2sim.engines.memory.block_cache import BlockCache, access_block, new_block_cache
-from l2sim.engines.memory.directory import arrive, count_lines, hash_below, new_directory, whole_lines
-from l2sim.engines.memory.interface import CLEAN, JITTER_LEVELS, Lookup, Request, Service
-from l2sim.engines.memory.line_cache import LineCache, access_lines, new_line_cache
+from l2sim.engines.compiling import Record, inlined, signed, unsigned
+from l2sim.engines.costs import far_share, link_ticks_per_line, memory_ticks_per_line
+from l2sim.engines.memory.compiled_l2 import CompiledL2, access, new_l2
+from l2sim.engines.memory.directory import arrive, count_lines, hash_below, whole_lines
+from l2sim.engines.memory.interface import CLEAN, JITTER_LEVELS, Lookup, Request, Service, sectors_per_count
 from l2sim.engines.tally import COUNTS
 from l2sim.hardware.soc import MAX_CORES, Soc
 from l2sim.program.program import CROWDED_OPERANDS, READ, UPDATE, Table
@@ -23,6 +20,11 @@ SERVER = np.dtype([("ticks_per_line", "f8"), ("free_tick", "i8"), ("busy_ticks",
 _STATE = np.dtype(
     [
         ("memory", SERVER),
+        ("link", SERVER),  # between partitions
+        ("far_share", "f8"),
+        ("lines_per_sector", "f8"),
+        ("sectors_per_count", "i8"),
+        ("copies", "?"),
         ("jitter", "f8"),
         ("merge_lead", "f8"),
         ("seed", "i8"),
@@ -35,7 +37,7 @@ _STATE = np.dtype(
 
 
 class CompiledMemory(NamedTuple):
-    l2: BlockCache | LineCache
+    l2: CompiledL2
     state: Table
     loads_made: Table  # by core
     counts: Table  # [core, operand]
@@ -47,22 +49,17 @@ class CompiledMemory(NamedTuple):
 
 def new_memory(soc: Soc, cache: str, ways: int, operands: int, typical_lines: int) -> CompiledMemory:
     """`typical_lines`, of a transfer, sizes the hash table."""
-    is_block, ages = cache == "block", ages_of(soc, ways)
-    directory = new_directory(
-        ages[-1] if is_block else soc.l2_sets * ways, soc.line_size_bytes, typical_lines
-    )
-    l2 = new_block_cache(directory, ages) if is_block else new_line_cache(directory, soc, ways)
+    l2 = new_l2(soc, cache, ways, typical_lines)
     state = np.zeros(1, _STATE)
     state["memory"]["ticks_per_line"] = memory_ticks_per_line(soc)
+    state["link"]["ticks_per_line"], state["far_share"] = link_ticks_per_line(soc), far_share(soc)
+    state["lines_per_sector"], state["copies"] = 1 / soc.sectors_per_line, soc.l2_copies > 1
+    state["sectors_per_count"] = sectors_per_count(soc, cache)
     state["jitter"], state["seed"], state["merge_lead"] = soc.jitter, soc.seed, soc.merge_lead
     state["merging"] = {"wait": _WAIT, "no-wait": _NO_WAIT, "refetch": _REFETCH}[soc.l2_merging]
     state["writes_allocate"] = soc.l2_write_policy != "around"
     state["writes_fetch"] = soc.l2_write_policy == "fetch"
     return CompiledMemory(l2, state, np.zeros(soc.cores, np.int64), np.zeros((soc.cores, operands), COUNTS))
-
-
-_ACCESS: dict[type, Callable[..., Lookup]] = {BlockCache: access_block, LineCache: access_lines}
-_access = inlined_by_type(_ACCESS)
 
 
 @inlined
@@ -73,7 +70,9 @@ def serve(
     state, reads = system.state[0], transfer.kind == READ
     allocates = not transfer.bypass and (reads or transfer.kind == UPDATE or state.writes_allocate)
     lookup = _look_up(system, core, transfer, address, allocates)
-    hits, misses = lookup.hits, lookup.misses
+    hits, misses = lookup.hits * state.sectors_per_count, lookup.misses * state.sectors_per_count
+    write_backs = lookup.write_backs * state.sectors_per_count
+    crossing = lookup.crossing if state.copies and not transfer.bypass else (hits + misses) * state.far_share
 
     in_flight = reads and lookup.ready_tick > now
     if in_flight and state.merging == _REFETCH:
@@ -83,13 +82,15 @@ def serve(
     written_through = misses if not (reads or allocates) else 0
 
     sharers = item.sharers[transfer.operand] if transfer.operand < CROWDED_OPERANDS else 1
-    ticks = max(transfer.hit_ticks, sharers * transfer.ticks_per_sharer) + fetched * transfer.ticks_per_miss
+    ticks = max(transfer.hit_ticks, sharers * transfer.ticks_per_sharer)
+    ticks += fetched * state.lines_per_sector * transfer.ticks_per_miss
     if reads:
         ticks *= _jitter(system, core)
-    delivered = carry(state.memory, now, fetched + written_through + lookup.write_backs)
+    delivered = carry(state.memory, now, (fetched + written_through + write_backs) * state.lines_per_sector)
     end = max(now + max(1, signed(ticks)), delivered)
     if lookup.misses and fetches and allocates:
         arrive(system.l2.directory, max(delivered, end - signed(state.merge_lead * transfer.hit_ticks)))
+    end = max(end, carry(state.link, now, crossing * state.lines_per_sector))
     if reads and state.merging == _WAIT:
         end = max(end, lookup.ready_tick)
 
@@ -107,11 +108,11 @@ def serve(
         counts.written_through += written_through
         counts.written_bytes += transfer.rows * transfer.row_bytes
         counts.write_ticks += end - now
-    return Service(end, hits, misses, fetched, written_through + lookup.write_backs)
+    return Service(end, hits, misses, fetched, written_through + write_backs)
 
 
 @inlined
-def carry(server: Record, now: int, lines: int) -> int:
+def carry(server: Record, now: int, lines: float) -> int:
     """Queue these lines at a SERVER. Returns when they are through."""
     if lines == 0:
         return now
@@ -129,8 +130,8 @@ def _look_up(system: CompiledMemory, core: int, transfer: Record, address: int, 
     address, row_bytes = whole_lines(system.l2.directory, address, transfer.row_bytes, pitch)
     request = Request(core, address, rows, row_bytes, pitch, writer, allocates, transfer.exclusive)
     if transfer.bypass:
-        return Lookup(0, count_lines(system.l2.directory, request), 0, 0)
-    return _access(system.l2, request)
+        return Lookup(0, count_lines(system.l2.directory, request), 0, 0, 0)
+    return access(system.l2, request)
 
 
 @inlined

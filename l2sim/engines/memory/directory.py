@@ -159,7 +159,7 @@ def missed(directory: Directory, hits: int, misses: int, ready_tick: int) -> Loo
     """End an access that may have evicted lines."""
     pool = directory.pool[0]
     write_backs, pool.write_backs = pool.write_backs, 0
-    return Lookup(hits, misses, write_backs, ready_tick)
+    return Lookup(hits, misses, write_backs, ready_tick, 0)
 
 
 @inlined

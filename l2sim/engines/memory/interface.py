@@ -2,15 +2,21 @@
 
 from typing import NamedTuple, Protocol
 
-from l2sim.hardware.soc import MAX_WAYS
+from l2sim.hardware.soc import MAX_WAYS, Soc
 from l2sim.program.program import Table
 from l2sim.workload import Ints
 
 CLEAN = 0  # otherwise a line's `writer` is the operand that dirtied it, plus one
 WRITERS = 256
+GENERAL = "general"  # the cache that stands in for "line" and "block" where they fall short
 JITTER_LEVELS = 2**16
 HASH_FACTORS = 0x9E3779B97F4A7C15, 0xD6E8FEB86659FD93
 MAX_SPANNED_LINES = 2**63 // MAX_WAYS  # the line cache's clock of recency advances by each request's span
+
+
+def sectors_per_count(soc: Soc, cache: str) -> int:
+    """The line and block caches count lines. They run only if every request takes its lines whole."""
+    return 1 if cache == GENERAL else soc.sectors_per_line
 
 
 class Request(NamedTuple):
@@ -27,19 +33,20 @@ class Request(NamedTuple):
 
 
 class Lookup(NamedTuple):
-    """What L2 made of a Request, in lines."""
+    """What L2 made of a Request. The general cache counts sectors, here and in L2Contents; others, lines."""
 
     hits: int
     misses: int
     write_backs: int
     ready_tick: int  # when the last of the lines that hit arrives, or arrived
+    crossing: int = 0  # between partitions that keep copies
 
 
 class Service(NamedTuple):
     """What the memory system made of a transfer. It ends at least a tick after it starts."""
 
     end_tick: int
-    hits: int  # in lines, as are the rest
+    hits: int  # in sectors, as are the rest
     misses: int
     fetched: int
     written: int  # to memory, with the dirty lines that it evicted

@@ -85,7 +85,7 @@ def access_lines(cache: LineCache, request: Request) -> Lookup:
         if request.writer != CLEAN:
             entry.writer = request.writer
         _stamp(cache, known, request)
-        return Lookup(entry.lines, 0, 0, entry.ready_tick)
+        return Lookup(entry.lines, 0, 0, entry.ready_tick, 0)
 
     may_hit = known != NOBODY or not (request.exclusive and request.allocates)
     mixed = not request.exclusive or (known != NOBODY and (entry.mixed or entry.writer != CLEAN))

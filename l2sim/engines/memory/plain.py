@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from l2sim.engines.costs import memory_ticks_per_line
+from l2sim.engines.costs import far_share, link_ticks_per_line, memory_ticks_per_line
 from l2sim.engines.memory.interface import CLEAN, JITTER_LEVELS, L2, Lookup, Request, Service
 from l2sim.engines.memory.plain_l2 import lines_of
 from l2sim.engines.memory.policies import hash_below
@@ -21,7 +21,7 @@ class Server:
     def __init__(self, ticks_per_line: float) -> None:
         self._ticks_per_line, self._free_tick, self.busy_ticks = ticks_per_line, 0, 0
 
-    def carry(self, now: int, lines: int) -> int:
+    def carry(self, now: int, lines: float) -> int:
         """Returns when these lines are through."""
         if lines == 0:
             return now
@@ -32,11 +32,12 @@ class Server:
 
 
 class PlainMemory:
-    """An L2 in front of one server for memory. It times each transfer, and counts its lines."""
+    """An L2 in front of one server for memory. It times each transfer, and counts its sectors."""
 
-    def __init__(self, soc: Soc, l2: L2, operands: int) -> None:
+    def __init__(self, soc: Soc, l2: L2, sectors_per_count: int, operands: int) -> None:
         self.soc, self.l2, self.counts = soc, l2, np.zeros((soc.cores, operands), COUNTS)
         self._memory = Server(memory_ticks_per_line(soc))
+        self._link, self._sectors_per_count = Server(link_ticks_per_line(soc)), sectors_per_count
         self._loads_made = [0] * soc.cores
 
     @property
@@ -49,7 +50,10 @@ class PlainMemory:
         needs_data = reads or transfer["kind"] == UPDATE
         allocates = not transfer["bypass"] and (needs_data or soc.l2_write_policy != "around")
         fetches = needs_data or (allocates and soc.l2_write_policy == "fetch")
-        hits, misses, write_backs, ready_tick = self._look_up(core, transfer, address, allocates)
+        lookup = self._look_up(core, transfer, address, allocates)
+        hits, misses, write_backs = (count * self._sectors_per_count for count in lookup[:3])
+        ready_tick, copies = lookup.ready_tick, soc.l2_copies > 1 and not transfer["bypass"]
+        crossing = lookup.crossing if copies else (hits + misses) * far_share(soc)
         lines_arrive = allocates and fetches and misses > 0
 
         in_flight = reads and ready_tick > now
@@ -57,10 +61,11 @@ class PlainMemory:
             hits, misses = 0, hits + misses
         fetched = misses if fetches else 0
         written_through = 0 if reads or allocates else misses
-        delivered = self._memory.carry(now, fetched + written_through + write_backs)
+        delivered = self._memory.carry(now, (fetched + written_through + write_backs) / soc.sectors_per_line)
         end = max(now + self._copy_ticks(core, item, transfer, fetched), delivered)
         if lines_arrive:
             self.l2.arrive(max(delivered, end - int(soc.merge_lead * transfer["hit_ticks"])))
+        end = max(end, self._link.carry(now, crossing / soc.sectors_per_line))
         if in_flight and soc.l2_merging == "wait":
             end = max(end, ready_tick)
 
@@ -80,14 +85,14 @@ class PlainMemory:
         writer = CLEAN if transfer["kind"] == READ else transfer["operand"] + 1
         request = Request(core, address, *rectangle, writer, allocates, transfer["exclusive"])
         if transfer["bypass"]:
-            return Lookup(0, len(lines_of(request, self.soc.line_size_bytes)), 0, 0)
+            return Lookup(0, len(lines_of(request, self.soc.sector_bytes * self._sectors_per_count)), 0, 0)
         return self.l2.access(request)
 
     def _copy_ticks(self, core: int, item: Table, transfer: Row, fetched: int) -> int:
         """How long the transfer takes if memory keeps up."""
         sharers = item["sharers"][transfer["operand"]] if transfer["operand"] < CROWDED_OPERANDS else 1
         ticks = max(transfer["hit_ticks"], sharers * transfer["ticks_per_sharer"])
-        ticks += fetched * transfer["ticks_per_miss"]
+        ticks += fetched / self.soc.sectors_per_line * transfer["ticks_per_miss"]
         if transfer["kind"] == READ:
             self._loads_made[core] += 1
             key = (self._loads_made[core] * MAX_CORES + core) ^ (self.soc.seed << 32)

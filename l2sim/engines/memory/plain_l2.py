@@ -2,7 +2,7 @@
 
 from collections import OrderedDict, defaultdict
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import lru_cache
 
 import numpy as np
@@ -35,8 +35,30 @@ class Block:
     lines: int = 1
     writer: int = CLEAN
     ready_tick: int = 0
+
+    @property
+    def dirty_count(self) -> int:
+        return self.lines
+
+
+@dataclass
+class Line(Block):
+    """The `latest` sectors to be filled arrive at `ready_tick`, and the others by `earlier_tick`."""
+
     way: int = 0
+    valid: set[int] = field(default_factory=set)
+    dirty: set[int] = field(default_factory=set)
+    latest: set[int] = field(default_factory=set)
+    earlier_tick: int = 0
     grouped: bool = False  # only exclusive reads have touched it, or the lines that were here with it
+
+    @property
+    def dirty_count(self) -> int:
+        return len(self.dirty)
+
+    def tick_of(self, sectors: set[int]) -> int:
+        """When the last of these arrives."""
+        return max((self.ready_tick if s in self.latest else self.earlier_tick for s in sectors), default=0)
 
 
 class _Blocks:
@@ -55,7 +77,7 @@ class _Blocks:
     def dirty_lines(self) -> Ints:
         lines = np.zeros(WRITERS, np.int64)
         for block in self._held:
-            lines[block.writer] += block.lines
+            lines[block.writer] += block.dirty_count
         return lines
 
     def resident_lines(self) -> tuple[Ints, Ints]:
@@ -64,52 +86,103 @@ class _Blocks:
 
     def _write_back(self, block: Block) -> None:
         if block.writer != CLEAN:
-            self.written_back[block.writer] += block.lines
-            self._write_backs += block.lines
+            self.written_back[block.writer] += block.dirty_count
+            self._write_backs += block.dirty_count
 
 
 class SetAssociativeL2(_Blocks):
-    """Every line, in the set that its number picks."""
+    """Every line, in the set that its number picks. Partitions that keep no copies act as one.
 
-    def __init__(self, soc: Soc, ways: int) -> None:
+    It is the twin of the general cache, or else of the line cache, which has no sectors.
+    """
+
+    def __init__(self, soc: Soc, ways: int, general: bool) -> None:
         self._soc, self._ways, self._policy = soc, ways, POLICIES[soc.l2_replacement](soc, ways)
-        self._lines: dict[int, Block] = {}
+        self._general, self._partition_sets = general, soc.l2_sets // soc.l2_copies
+        self._sector_bytes = soc.sector_bytes if general else soc.line_size_bytes
+        self._lines: dict[tuple[int, int], Line] = {}  # by partition and number
         self._sets: dict[int, dict[int, int]] = defaultdict(dict)  # the line number in each way of each
+        self._hit: list[Line] = []  # in the current access
         super().__init__(self._lines.values())
 
     def access(self, request: Request) -> Lookup:
-        soc, numbers = self._soc, lines_of(request, self._soc.line_size_bytes).tolist()
-        grouped = request.exclusive and all(self._lines[n].grouped for n in numbers if n in self._lines)
-        hit, self._arriving, self._write_backs = [], [], 0
-        for number in numbers:
-            set_index = hash_below(number, soc.l2_sets) if soc.l2_index == "hashed" else number % soc.l2_sets
-            if line := self._lines.get(number):
-                self._policy.hit(set_index, line.way)
-                hit.append(line)
-            elif request.allocates:
-                line = self._fill(set_index, number)
-                self._arriving.append(line)
-            else:
-                continue
-            line.writer = request.writer or line.writer
+        wanted, self._hit, self._arriving, self._write_backs = self._sectors_by_line(request), [], [], 0
+        held = [self._lines[0, number] for number in wanted if (0, number) in self._lines]
+        grouped = not self._general and request.exclusive and all(line.grouped for line in held)
+        own = request.core * self._soc.l2_copies // self._soc.cores
+        serve = self._read if request.writer == CLEAN else self._write
+        misses, crossing, ticks = zip(*(serve(request, own, *line) for line in wanted.items()), strict=True)
+        for line in (*self._hit, *self._arriving):
             line.grouped = grouped and request.writer == CLEAN
-        ready_tick = max((line.ready_tick for line in hit), default=0)
         if grouped:
             # Lines that are always read together share one time of arrival, that of the last of them.
-            self._arriving += hit
-            self.arrive(ready_tick)
-        return Lookup(len(hit), len(numbers) - len(hit), self._write_backs, ready_tick)
+            self._arriving += self._hit
+            self.arrive(max(ticks))
+        hits = sum(map(len, wanted.values())) - sum(misses)
+        return Lookup(hits, sum(misses), self._write_backs, max(ticks), sum(crossing))
 
-    def _fill(self, set_index: int, number: int) -> Block:
+    def _sectors_by_line(self, request: Request) -> dict[int, set[int]]:
+        wanted = defaultdict(set)
+        for sector in lines_of(request, self._sector_bytes).tolist():
+            wanted[sector * self._sector_bytes // self._soc.line_size_bytes].add(sector)
+        return wanted
+
+    def _read(self, request: Request, own: int, number: int, sectors: set[int]) -> tuple[int, int, int]:
+        """Returns how many sectors miss, how many cross the link, and when those that hit arrive."""
+        absent, tick = self._touch(request, own, number, sectors)
+        if not absent or own == self._home(number):
+            return len(absent), 0, tick
+        missing, home_tick = self._touch(request, self._home(number), number, absent)
+        self._lines[own, number].ready_tick = home_tick
+        return len(missing), len(absent), max(tick, home_tick)
+
+    def _write(self, request: Request, own: int, number: int, sectors: set[int]) -> tuple[int, int, int]:
+        """As `_read`."""
+        home = self._home(number)
+        absent, tick = self._touch(request, home, number, sectors)
+        for partition in range(self._soc.l2_copies):
+            line = self._lines.get((partition, number))
+            if line and partition == home:
+                line.dirty |= sectors & line.valid
+                line.writer = request.writer
+            elif line:
+                line.valid -= sectors
+        return len(absent), 0 if own == home else len(sectors), tick
+
+    def _home(self, number: int) -> int:
+        """The complement keeps this hash apart from that of the set."""
+        return hash_below(~number, self._soc.l2_copies)
+
+    def _touch(
+        self, request: Request, partition: int, number: int, sectors: set[int]
+    ) -> tuple[set[int], int]:
+        """Returns the sectors that this partition lacked, and when the rest arrive."""
+        sets, hashed = self._partition_sets, self._soc.l2_index == "hashed"
+        set_index = partition * sets + (hash_below(number, sets) if hashed else number % sets)
+        if line := self._lines.get((partition, number)):
+            self._policy.hit(set_index, line.way)
+            self._hit.append(line)
+        elif request.allocates:
+            line = self._allocate(partition, set_index, number)
+        else:
+            return sectors, 0
+        absent, tick = sectors - line.valid, line.tick_of(sectors & line.valid)
+        if absent and request.allocates:
+            line.valid, line.latest = line.valid | absent, absent
+            line.earlier_tick, line.ready_tick = max(line.earlier_tick, line.ready_tick), 0
+            self._arriving.append(line)
+        return absent, tick
+
+    def _allocate(self, partition: int, set_index: int, number: int) -> Line:
         held = self._sets[set_index]
         way = len(held)
         if way == self._ways:
             way = self._policy.victim(set_index)
-            self._write_back(self._lines.pop(held[way]))
+            self._write_back(self._lines.pop((partition, held[way])))
         held[way] = number
-        self._lines[number] = Block(number * self._soc.line_size_bytes, way=way)
+        self._lines[partition, number] = line = Line(number * self._soc.line_size_bytes, way=way)
         self._policy.fill(set_index, way)
-        return self._lines[number]
+        return line
 
 
 @dataclass

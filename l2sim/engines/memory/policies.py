@@ -1,4 +1,4 @@
-"""Replacement policies for the plain L2. The compiled line cache has the same three built in."""
+"""Replacement policies for the plain L2. compiled_policies.py has the same five."""
 
 from collections import Counter, defaultdict
 from collections.abc import Callable
@@ -6,6 +6,8 @@ from typing import Protocol
 
 from l2sim.engines.memory.interface import HASH_FACTORS
 from l2sim.hardware import Soc
+
+DISTANT = 3  # the largest of SRRIP's two-bit predictions
 
 
 class Policy(Protocol):
@@ -61,7 +63,61 @@ class Random:
         return hash_below((self._fills[set_index] * self._sets + set_index) ^ (self._seed << 32), self._ways)
 
 
-POLICIES: dict[str, Callable[[Soc, int], Policy]] = {"lru": Lru, "fifo": Fifo, "random": Random}
+class TreePlru:
+    """Halve the ways again and again. Each node points to the half that was not used last.
+
+    Of an odd number of ways, the upper half has one more.
+    """
+
+    def __init__(self, soc: Soc, ways: int) -> None:
+        self._ways = range(ways)
+        self._pointers: dict[tuple[int, range], range] = {}
+
+    def hit(self, set_index: int, way: int) -> None:
+        node = self._ways
+        while len(node) > 1:
+            lower, upper = node[: len(node) // 2], node[len(node) // 2 :]
+            self._pointers[set_index, node], node = (upper, lower) if way in lower else (lower, upper)
+
+    def fill(self, set_index: int, way: int) -> None:
+        self.hit(set_index, way)
+
+    def victim(self, set_index: int) -> int:
+        node = self._ways
+        while len(node) > 1:
+            node = self._pointers[set_index, node]
+        return node[0]
+
+
+class Srrip:
+    """Evict the first line whose next use is predicted to be distant. Lines that hit outlast a scan.
+
+    This is static re-reference interval prediction with hit priority (Jaleel et al., ISCA 2010).
+    """
+
+    def __init__(self, soc: Soc, ways: int) -> None:
+        self._predictions: dict[int, list[int]] = defaultdict(lambda: [DISTANT] * ways)
+
+    def hit(self, set_index: int, way: int) -> None:
+        self._predictions[set_index][way] = 0
+
+    def fill(self, set_index: int, way: int) -> None:
+        self._predictions[set_index][way] = DISTANT - 1
+
+    def victim(self, set_index: int) -> int:
+        predictions = self._predictions[set_index]
+        while DISTANT not in predictions:
+            predictions[:] = [prediction + 1 for prediction in predictions]
+        return predictions.index(DISTANT)
+
+
+POLICIES: dict[str, Callable[[Soc, int], Policy]] = {
+    "lru": Lru,
+    "fifo": Fifo,
+    "random": Random,
+    "plru": TreePlru,
+    "srrip": Srrip,
+}
 
 
 def hash_below(key: int, bound: int) -> int:

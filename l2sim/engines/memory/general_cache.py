@@ -1,0 +1,196 @@
+"""The compiled L2 for all that the faster two lack: sectors, copies in partitions, and every policy.
+
+It takes no shortcuts, so its cost follows the lines accessed. It counts in sectors.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from l2sim.engines.compiling import Record, inlined, signed, unsigned
+from l2sim.engines.memory.compiled_policies import Replacement, new_replacement, on_hit, way_to_fill
+from l2sim.engines.memory.directory import NOBODY, Directory, hash_below, missed, new_directory, write_back
+from l2sim.engines.memory.interface import CLEAN, WRITERS, Lookup, Request
+from l2sim.engines.tally import integer_columns
+from l2sim.hardware import Soc
+from l2sim.program.program import Table
+from l2sim.workload import Ints
+
+_ABSENT = -1
+
+# `valid`, `dirty` and `latest` have a bit for each sector.
+_LINE = np.dtype(
+    [
+        ("ready_tick", "i8"),  # when the `latest` sectors to be filled arrive
+        ("earlier_tick", "i8"),  # and when the others do
+        ("valid", "u4"),
+        ("dirty", "u4"),
+        ("latest", "u4"),
+        ("writer", "u1"),
+        ("arriving", "?"),
+    ],
+    align=True,
+)
+# `sets` are those of one partition. Without copies, the partitions act as one.
+_STATE = integer_columns("partitions", "cores", "sets", "ways", "hashed", "line_shift", "arrivals")
+
+
+class GeneralCache(NamedTuple):
+    """Its directory holds no rectangles. It counts write-backs, and its entry 0 hears of arrivals."""
+
+    directory: Directory
+    state: Table
+    replacement: Replacement
+    tags: Table  # the line in each slot; slots are partitions x sets x ways, flat
+    lines: Table  # likewise
+    arriving: Table  # the slots that the last access filled
+
+    @property
+    def written_back(self) -> Ints:
+        return self.directory.written_back
+
+    def resident_lines(self) -> tuple[Ints, Ints]:
+        ways = self.state["ways"][0]
+        filled = np.arange(ways) < self.replacement.fills[:, None]
+        numbers = self.tags[filled.ravel()].astype(np.int64)
+        return numbers << self.state["line_shift"], np.ones_like(numbers)
+
+    def dirty_lines(self) -> Ints:
+        lines = self.lines[self.lines["dirty"] > 0]
+        sectors = np.unpackbits(lines["dirty"][:, None].view(np.uint8), axis=1).sum(axis=1)
+        return np.bincount(lines["writer"], sectors, WRITERS).astype(np.int64)
+
+
+def new_general_cache(soc: Soc, ways: int) -> GeneralCache:
+    slots, line_shift = soc.l2_sets * ways, soc.line_size_bytes.bit_length() - 1
+    sets, hashed = soc.l2_sets // soc.l2_copies, soc.l2_index == "hashed"
+    state = np.array([(soc.l2_copies, soc.cores, sets, ways, hashed, line_shift, 0)], _STATE)
+    directory, (tags, arriving) = new_directory(0, soc.sector_bytes, 1), np.zeros((2, slots), np.uint32)
+    return GeneralCache(directory, state, new_replacement(soc, ways), tags, np.zeros(slots, _LINE), arriving)
+
+
+@inlined
+def access_sectors(cache: GeneralCache, request: Request) -> Lookup:
+    _note_arrivals(cache)
+    state = cache.state[0]
+    own, line_shift = request.core * state.partitions // state.cores, state.line_shift
+    hits = misses = crossing = ready_tick = wanted = 0
+    for row in range(request.rows):
+        start = request.address + row * request.pitch_bytes
+        next_start = start + request.pitch_bytes if row + 1 < request.rows else 2**62
+        end = min(start + request.row_bytes, next_start)
+        for line in range(start >> line_shift, ((end - 1) >> line_shift) + 1):
+            wanted |= _sectors_between(cache, line, start, end)
+            if line != next_start >> line_shift:
+                absent, crossed, tick = _access_line(cache, request, own, line, wanted)
+                hits, misses = hits + _count(wanted & ~absent), misses + _count(absent)
+                crossing, ready_tick, wanted = crossing + _count(crossed), max(ready_tick, tick), 0
+    return Lookup(hits, misses, missed(cache.directory, hits, misses, 0).write_backs, ready_tick, crossing)
+
+
+@inlined
+def _sectors_between(cache: GeneralCache, line: int, start: int, end: int) -> int:
+    """The bits of the line's sectors that hold any of these bytes."""
+    line_shift, sector_shift = cache.state[0].line_shift, cache.directory.pool[0].line_shift
+    first = max(start - (line << line_shift), 0) >> sector_shift
+    last = (min(end - (line << line_shift), 1 << line_shift) - 1) >> sector_shift
+    return signed((2 << last) - (1 << first))
+
+
+@inlined
+def _access_line(cache: GeneralCache, request: Request, own: int, line: int, wanted: int) -> tuple[int, ...]:
+    """Returns the sectors that miss, those that cross the link, and when those that hit arrive."""
+    state, reads = cache.state[0], request.writer == CLEAN
+    index = hash_below(line, state.sets) if state.hashed else signed(unsigned(line) % unsigned(state.sets))
+    home = hash_below(~line, state.partitions)
+    if not reads:
+        _drop_copies(cache, index, line, home, wanted)
+    partition, copy, crossed, ready_tick = own if reads else home, _ABSENT, 0, 0
+    while True:
+        crossed = wanted if partition != own else 0
+        slot, wanted, tick = _touch(cache, request, partition * state.sets + index, line, wanted)
+        ready_tick = max(ready_tick, tick)
+        if copy != _ABSENT:
+            cache.lines[copy].ready_tick = tick
+        if partition == home or not wanted:
+            return wanted, crossed, ready_tick
+        partition, copy = home, slot
+
+
+@inlined
+def _touch(cache: GeneralCache, request: Request, set_index: int, line: int, wanted: int) -> tuple[int, ...]:
+    """Returns the line's slot in this set, the wanted sectors that it lacked, and when the rest arrive."""
+    first, way = set_index * cache.state[0].ways, _way_holding(cache, set_index, line)
+    if way != _ABSENT:
+        on_hit(cache.replacement, set_index, way)
+    elif request.allocates:
+        way = way_to_fill(cache.replacement, set_index)
+        _evict(cache, cache.lines[unsigned(first + way)])
+        cache.tags[unsigned(first + way)] = line
+    else:
+        return _ABSENT, wanted, 0
+    held = cache.lines[unsigned(first + way)]
+    present, absent = wanted & signed(held.valid), wanted & ~signed(held.valid)
+    tick = held.ready_tick if present & signed(held.latest) else 0
+    tick = max(tick, held.earlier_tick if present & ~signed(held.latest) else 0)
+    if absent and request.allocates:
+        _fill(cache, first + way, absent)
+    if request.writer != CLEAN:
+        held.dirty, held.writer = signed(held.dirty) | (wanted & signed(held.valid)), request.writer
+    return first + way, absent, tick
+
+
+@inlined
+def _way_holding(cache: GeneralCache, set_index: int, line: int) -> int:
+    ways = cache.state[0].ways
+    for way in range(min(ways, cache.replacement.fills[unsigned(set_index)])):
+        if cache.tags[unsigned(set_index * ways + way)] == line:
+            return way
+    return _ABSENT
+
+
+@inlined
+def _evict(cache: GeneralCache, held: Record) -> None:
+    write_back(cache.directory, held.writer, _count(signed(held.dirty)))
+    held.valid = held.dirty = held.ready_tick = held.earlier_tick = 0
+    held.writer = CLEAN
+
+
+@inlined
+def _fill(cache: GeneralCache, slot: int, sectors: int) -> None:
+    state, held = cache.state[0], cache.lines[unsigned(slot)]
+    held.valid, held.latest = signed(held.valid) | sectors, sectors
+    held.earlier_tick, held.ready_tick = max(held.earlier_tick, held.ready_tick), 0
+    if not held.arriving:
+        held.arriving, cache.arriving[unsigned(state.arrivals)] = True, slot
+        state.arrivals += 1
+
+
+@inlined
+def _drop_copies(cache: GeneralCache, index: int, line: int, home: int, sectors: int) -> None:
+    state = cache.state[0]
+    for partition in range(state.partitions):
+        set_index = partition * state.sets + index
+        way = _way_holding(cache, set_index, line) if partition != home else _ABSENT
+        if way != _ABSENT:
+            held = cache.lines[unsigned(set_index * state.ways + way)]
+            held.valid = signed(held.valid) & ~sectors
+
+
+@inlined
+def _note_arrivals(cache: GeneralCache) -> None:
+    """Give the lines that the last access filled the tick that the directory has heard since."""
+    state, heard = cache.state[0], cache.directory.entries[NOBODY]
+    for place in range(state.arrivals):
+        held = cache.lines[cache.arriving[unsigned(place)]]
+        held.ready_tick, held.arriving = max(held.ready_tick, heard.fetched_tick), False
+    state.arrivals = heard.fetched_tick = 0
+
+
+@inlined
+def _count(sectors: int) -> int:
+    count = 0
+    while sectors:
+        sectors &= sectors - 1
+        count += 1
+    return count
