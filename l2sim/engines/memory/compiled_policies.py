@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from l2sim.engines.compiling import inlined, signed, unsigned
+from l2sim.engines.compiling import inlined, prefetch, signed, unsigned
 from l2sim.engines.memory.directory import hash_below
 from l2sim.engines.memory.policies import DISTANT
 from l2sim.engines.tally import integer_columns
@@ -20,14 +20,22 @@ _STATE = integer_columns("policy", "sets", "ways", "seed", "clock")
 class Replacement(NamedTuple):
     state: Table
     fills: Ints  # so far, by set
-    # By set and way, flat. lru: when it was last used. srrip: its prediction, negated.
-    # plru: whether the node that splits the ways just below this one points to its upper half.
-    marks: Ints
+    ranks: Ints  # by slot; the least goes first. lru: when it was last used. srrip: its prediction, negated.
+    pointers: Table  # plru, by slot: whether the node that splits the ways just below this one points up
 
 
 def new_replacement(soc: Soc, ways: int) -> Replacement:
     state = np.array([(_NAMES.index(soc.l2_replacement), soc.l2_sets, ways, soc.seed, 0)], _STATE)
-    return Replacement(state, np.zeros(soc.l2_sets, np.int64), np.zeros(soc.l2_sets * ways, np.int64))
+    fills, slots = np.zeros(soc.l2_sets, np.int64), soc.l2_sets * ways
+    return Replacement(state, fills, np.zeros(slots, np.int64), np.zeros(slots, bool))
+
+
+@inlined
+def prefetch_slot(replacement: Replacement, slot: int) -> None:
+    if replacement.state[0].policy == _PLRU:
+        prefetch(replacement.pointers, slot)
+    else:
+        prefetch(replacement.ranks, slot)
 
 
 @inlined
@@ -36,11 +44,11 @@ def on_hit(replacement: Replacement, set_index: int, way: int) -> None:
     first = set_index * state.ways
     if state.policy == _LRU:
         state.clock += 1
-        replacement.marks[unsigned(first + way)] = state.clock
+        replacement.ranks[unsigned(first + way)] = state.clock
     elif state.policy == _SRRIP:
-        replacement.marks[unsigned(first + way)] = 0
+        replacement.ranks[unsigned(first + way)] = 0
     elif state.policy == _PLRU:
-        _point_away(replacement.marks, first, first + state.ways, first + way)
+        _point_away(replacement.pointers, first, first + state.ways, first + way)
 
 
 @inlined
@@ -50,7 +58,7 @@ def way_to_fill(replacement: Replacement, set_index: int) -> int:
     way = fills if fills < state.ways else _victim(replacement, set_index, fills)
     replacement.fills[unsigned(set_index)] += 1
     if state.policy == _SRRIP:
-        replacement.marks[unsigned(set_index * state.ways + way)] = 1 - DISTANT
+        replacement.ranks[unsigned(set_index * state.ways + way)] = 1 - DISTANT
     else:
         on_hit(replacement, set_index, way)
     return signed(way)
@@ -58,35 +66,35 @@ def way_to_fill(replacement: Replacement, set_index: int) -> int:
 
 @inlined
 def _victim(replacement: Replacement, set_index: int, fills: int) -> int:
-    state, marks = replacement.state[0], replacement.marks
+    state, ranks = replacement.state[0], replacement.ranks
     first = set_index * state.ways
     if state.policy == _FIFO:
         return signed(fills % state.ways)
     if state.policy == _RANDOM:
         return hash_below((fills * state.sets + set_index) ^ (state.seed << 32), state.ways)
     if state.policy == _PLRU:
-        return signed(_pointed_at(marks, first, first + state.ways) - first)
+        return signed(_pointed_at(replacement.pointers, first, first + state.ways) - first)
     least = 2**63 - 1
     for way in range(state.ways):
         # With the way in the low bits this needs no branch.
-        least = min(least, marks[unsigned(first + way)] * MAX_WAYS + way)
+        least = min(least, ranks[unsigned(first + way)] * MAX_WAYS + way)
     if state.policy == _SRRIP:
         for way in range(state.ways):
-            marks[unsigned(first + way)] -= DISTANT + least // MAX_WAYS
+            ranks[unsigned(first + way)] -= DISTANT + least // MAX_WAYS
     return least & (MAX_WAYS - 1)
 
 
 @inlined
-def _point_away(marks: Ints, low: int, high: int, slot: int) -> None:
+def _point_away(pointers: Table, low: int, high: int, slot: int) -> None:
     while high - low > 1:
         middle = (low + high) >> 1
-        marks[unsigned(middle)] = slot < middle
+        pointers[unsigned(middle)] = slot < middle
         low, high = (low, middle) if slot < middle else (middle, high)
 
 
 @inlined
-def _pointed_at(marks: Ints, low: int, high: int) -> int:
+def _pointed_at(pointers: Table, low: int, high: int) -> int:
     while high - low > 1:
         middle = (low + high) >> 1
-        low, high = (middle, high) if marks[unsigned(middle)] else (low, middle)
+        low, high = (middle, high) if pointers[unsigned(middle)] else (low, middle)
     return low

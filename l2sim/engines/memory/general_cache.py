@@ -7,9 +7,23 @@ from typing import NamedTuple
 
 import numpy as np
 
-from l2sim.engines.compiling import Record, inlined, signed, unsigned
-from l2sim.engines.memory.compiled_policies import Replacement, new_replacement, on_hit, way_to_fill
-from l2sim.engines.memory.directory import NOBODY, Directory, hash_below, missed, new_directory, write_back
+from l2sim.engines.compiling import Record, inlined, prefetch, signed, unsigned
+from l2sim.engines.memory.compiled_policies import (
+    Replacement,
+    new_replacement,
+    on_hit,
+    prefetch_slot,
+    way_to_fill,
+)
+from l2sim.engines.memory.directory import (
+    NOBODY,
+    Directory,
+    hash_below,
+    lines_of_row,
+    missed,
+    new_directory,
+    write_back,
+)
 from l2sim.engines.memory.interface import CLEAN, WRITERS, Lookup, Request
 from l2sim.engines.tally import integer_columns
 from l2sim.hardware import Soc
@@ -17,6 +31,8 @@ from l2sim.program.program import Table
 from l2sim.workload import Ints
 
 _ABSENT = -1
+_HINTS = 2**17
+_PREFETCHED_LINES = 1024
 
 # `valid`, `dirty` and `latest` have a bit for each sector.
 _LINE = np.dtype(
@@ -44,6 +60,7 @@ class GeneralCache(NamedTuple):
     tags: Table  # the line in each slot; slots are partitions x sets x ways, flat
     lines: Table  # likewise
     arriving: Table  # the slots that the last access filled
+    hints: Table  # the way in which a line was last seen. A right guess saves a search.
 
     @property
     def written_back(self) -> Ints:
@@ -66,7 +83,8 @@ def new_general_cache(soc: Soc, ways: int) -> GeneralCache:
     sets, hashed = soc.l2_sets // soc.l2_copies, soc.l2_index == "hashed"
     state = np.array([(soc.l2_copies, soc.cores, sets, ways, hashed, line_shift, 0)], _STATE)
     directory, (tags, arriving) = new_directory(0, soc.sector_bytes, 1), np.zeros((2, slots), np.uint32)
-    return GeneralCache(directory, state, new_replacement(soc, ways), tags, np.zeros(slots, _LINE), arriving)
+    lines, hints = np.zeros(slots, _LINE), np.zeros(_HINTS, np.uint16)
+    return GeneralCache(directory, state, new_replacement(soc, ways), tags, lines, arriving, hints)
 
 
 @inlined
@@ -74,6 +92,7 @@ def access_sectors(cache: GeneralCache, request: Request) -> Lookup:
     _note_arrivals(cache)
     state = cache.state[0]
     own, line_shift = request.core * state.partitions // state.cores, state.line_shift
+    _prefetch_slots(cache, request, own)
     hits = misses = crossing = ready_tick = wanted = 0
     for row in range(request.rows):
         start = request.address + row * request.pitch_bytes
@@ -89,6 +108,32 @@ def access_sectors(cache: GeneralCache, request: Request) -> Lookup:
 
 
 @inlined
+def _prefetch_slots(cache: GeneralCache, request: Request, own: int) -> None:
+    """The host's own cache misses would otherwise come one at a time, and dominate."""
+    state, end, left = cache.state[0], 0, _PREFETCHED_LINES
+    for row in range(min(request.rows, _PREFETCHED_LINES)):
+        first, end = lines_of_row(request, row, state.line_shift, end)
+        for line in range(first, min(end, first + left)):
+            set_index = own * state.sets + _index_of(state, line)
+            slot = set_index * state.ways + cache.hints[_hint_of(set_index, line)]
+            prefetch(cache.tags, slot)
+            prefetch(cache.lines, slot)
+            prefetch_slot(cache.replacement, slot)
+            left -= 1
+
+
+@inlined
+def _index_of(state: Record, line: int) -> int:
+    """Of its set within a partition."""
+    return hash_below(line, state.sets) if state.hashed else signed(unsigned(line) % unsigned(state.sets))
+
+
+@inlined
+def _hint_of(set_index: int, line: int) -> int:
+    return unsigned((line + 31 * set_index) & (_HINTS - 1))
+
+
+@inlined
 def _sectors_between(cache: GeneralCache, line: int, start: int, end: int) -> int:
     """The bits of the line's sectors that hold any of these bytes."""
     line_shift, sector_shift = cache.state[0].line_shift, cache.directory.pool[0].line_shift
@@ -101,8 +146,7 @@ def _sectors_between(cache: GeneralCache, line: int, start: int, end: int) -> in
 def _access_line(cache: GeneralCache, request: Request, own: int, line: int, wanted: int) -> tuple[int, ...]:
     """Returns the sectors that miss, those that cross the link, and when those that hit arrive."""
     state, reads = cache.state[0], request.writer == CLEAN
-    index = hash_below(line, state.sets) if state.hashed else signed(unsigned(line) % unsigned(state.sets))
-    home = hash_below(~line, state.partitions)
+    index, home = _index_of(state, line), hash_below(~line, state.partitions)
     if not reads:
         _drop_copies(cache, index, line, home, wanted)
     partition, copy, crossed, ready_tick = own if reads else home, _ABSENT, 0, 0
@@ -129,7 +173,7 @@ def _touch(cache: GeneralCache, request: Request, set_index: int, line: int, wan
         cache.tags[unsigned(first + way)] = line
     else:
         return _ABSENT, wanted, 0
-    held = cache.lines[unsigned(first + way)]
+    held, cache.hints[_hint_of(set_index, line)] = cache.lines[unsigned(first + way)], way
     present, absent = wanted & signed(held.valid), wanted & ~signed(held.valid)
     tick = held.ready_tick if present & signed(held.latest) else 0
     tick = max(tick, held.earlier_tick if present & ~signed(held.latest) else 0)
@@ -142,11 +186,15 @@ def _touch(cache: GeneralCache, request: Request, set_index: int, line: int, wan
 
 @inlined
 def _way_holding(cache: GeneralCache, set_index: int, line: int) -> int:
-    ways = cache.state[0].ways
-    for way in range(min(ways, cache.replacement.fills[unsigned(set_index)])):
-        if cache.tags[unsigned(set_index * ways + way)] == line:
-            return way
-    return _ABSENT
+    ways, hint = cache.state[0].ways, signed(cache.hints[_hint_of(set_index, line)])
+    first, filled = unsigned(set_index * ways), min(ways, cache.replacement.fills[unsigned(set_index)])
+    if hint < filled and cache.tags[first + unsigned(hint)] == line:
+        return hint
+    found = _ABSENT
+    for way in range(filled):
+        # With no early exit, the host compares many tags at once.
+        found = max(found, way if cache.tags[first + unsigned(way)] == np.uint32(line) else _ABSENT)
+    return found
 
 
 @inlined
