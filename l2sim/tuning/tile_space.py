@@ -13,6 +13,7 @@ from typing import Any
 from l2sim.cases.gemm import GemmCase
 from l2sim.errors import InputError, unknown
 from l2sim.hardware import DEFAULT
+from l2sim.program.sharing import why_general_is_needed
 from l2sim.running import Progress, part_of
 from l2sim.schedules.bands import NGroup
 from l2sim.schedules.budget import SAFETY_RATIO
@@ -396,9 +397,12 @@ def _guiding_assumptions(baseline: GemmCase) -> Sequence[str]:
 
 def _cost(case: GemmCase) -> int:
     """Of one simulation, in panels. Effort depends on this and not on the clock, so that answers repeat."""
-    copies = copies_of(case.gemm, case.kernel, case.soc)
-    # Panels that share lines are simulated line by line.
-    shared = any(
-        copies[name].strided and copies[name].pitch_bytes % case.soc.line_size_bytes for name in "ab"
+    soc, copies = case.soc, copies_of(case.gemm, case.kernel, case.soc)
+    strided = [copies[name] for name in "ab" if copies[name].strided]
+    # Panels that share lines are simulated line by line, as is all that needs the general cache.
+    shared = (
+        any(copy.pitch_bytes % soc.line_size_bytes for copy in strided)
+        or (soc.sectors_per_line > 1 and any(copy.row_bytes % soc.line_size_bytes for copy in strided))
+        or why_general_is_needed((), soc)
     )
     return max(1, panel_count(case.gemm, case.kernel)) * (SHARED_LINES_COST if shared else 1)

@@ -8,7 +8,7 @@ from l2sim.cases.gemm import GemmCase
 from l2sim.errors import InputError
 from l2sim.files.text import PathLike
 from l2sim.hardware import DEFAULT, DEFAULT_SOC, SocLike, chip_for, open_assumptions
-from l2sim.program.sharing import why_line_is_needed
+from l2sim.program.sharing import why_general_is_needed, why_line_is_needed
 from l2sim.results import Result
 from l2sim.running import Model, Progress, Runner, open_runner, part_of
 from l2sim.schedules.bands import NGroup, RowMajor
@@ -147,6 +147,8 @@ def _cost(case: GemmCase) -> int:
     """What a launch costs the event engine: its panels, and as much again for every 16 lines fetched."""
     items = case.plan.items
     panels = int(ceil_div(items.k_end - items.k_begin, case.kernel.tile_k).sum())
+    if why_general_is_needed(case.launches("cold").measured[0].phases, case.soc):
+        return panels * SHARED_LINES_COST
     fetched_bytes = Model("analytic").totals(case.with_kernel(**PLAIN)).memory_read_bytes
     return panels + fetched_bytes // case.soc.line_size_bytes // _LINES_PER_PANEL
 
