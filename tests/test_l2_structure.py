@@ -142,6 +142,29 @@ def test_a_write_leaves_no_stale_copy(run):
 
 
 @pytest.mark.parametrize(
+    ("changes", "tile", "figure"),
+    [
+        ({"l2_placement": "copy"}, "128x128x256", "memory_read_bytes"),
+        ({"partition_bandwidth": "100GB/s"}, "128x128x256", "time_us"),
+        ({"partition_bandwidth": "10GB/s", "l2_placement": "copy"}, "128x128x256", "time_us"),
+        ({"sector_size": 128, "l2_size": "1MiB", "cores": 2}, "128x64x256", "memory_read_bytes"),
+    ],
+)
+def test_the_analytic_engine_follows(changes, tile, figure):
+    gemm, kernel = l2sim.Gemm(m=1024, n=1536, k=2048, b_layout="kn"), l2sim.load_kernel(tile=tile)
+    soc = ROUND_CHIP.replace(
+        **{"cores": 8, "l2_partitions": 2, "l2_size": "8MiB", "l2_index": "hashed"} | changes
+    )
+    plain = soc.replace(l2_partitions=1, sector_size=None)
+    event, analytic, without = (
+        getattr(l2sim.simulate(gemm, chip, "row-major", kernel=kernel, engine=engine), figure)
+        for chip, engine in ((soc, "event"), (soc, "analytic"), (plain, "analytic"))
+    )
+    assert analytic == pytest.approx(event, rel=0.25)
+    assert without != pytest.approx(event, rel=0.4)
+
+
+@pytest.mark.parametrize(
     ("changes", "message"),
     [
         ({"sector_size": 1024}, "sector_size is 1024"),

@@ -15,7 +15,7 @@ from l2sim.analytic.records import NEVER, Rules, Walk, Work
 from l2sim.analytic.strips import Strips, strips_of
 from l2sim.analytic.waves import run_phase
 from l2sim.cases.gemm import GemmCase
-from l2sim.engines.costs import TICKS_PER_CYCLE, Floats, memory_ticks_per_line
+from l2sim.engines.costs import TICKS_PER_CYCLE, Floats, far_share, link_ticks_per_line, memory_ticks_per_line
 from l2sim.errors import InputError
 from l2sim.hardware import Soc
 from l2sim.program.lowering import REDUCING, first_rounds, holds_resident, multiplying, pipeline_of
@@ -30,6 +30,7 @@ MAX_TICKS = 2**52  # so that counters summed over all cores fit 64 bits
 COSTLESS = (
     *("name", "origins", "launch_us", "l2_size_bytes", "l2_ways", "l2_index", "l2_capacity", "l2_merging"),
     *("memory_bandwidth_bytes_per_s", "other_memory_bandwidth_bytes_per_s", "cores"),
+    *("l2_partitions", "l2_placement", "partition_bandwidth_bytes_per_s"),
 )
 _costly_figures = attrgetter(*(figure.name for figure in fields(Soc) if figure.name not in COSTLESS))
 _MAX_CLASSES = 128
@@ -52,7 +53,7 @@ class WalkResult(NamedTuple):
 def predict(case: GemmCase, start: str, capacities: Floats | None = None) -> WalkResult:
     """`capacities`, in lines, are those of other L2s whose misses should be counted on the way."""
     strips, tiles = strips_of(case.plan, case.soc)
-    others = _NOTHING if capacities is None else capacities
+    others = _NOTHING if capacities is None else capacities / places_per_line(case.soc)
     walk = _new_walk(case.soc, strips, 1 if start == "cold" else 2, others)
     began = 0.0
     if start != "cold":
@@ -67,6 +68,15 @@ def predict(case: GemmCase, start: str, capacities: Floats | None = None) -> Wal
             "check the chip's rates and the problem's size"
         )
     return WalkResult(case, walk, phases, began, max(1, round(end - began)))
+
+
+def places_per_line(soc: Soc) -> float:
+    """A line's home and its copies, on average.
+
+    Neighbouring cores share one operand's strips, which so have readers in one partition. The other
+    operand's have readers in all.
+    """
+    return (1 + far_share(soc) + soc.l2_copies) / 2 if soc.l2_copies > 1 else 1.0
 
 
 def _run(case: GemmCase, strips: Strips, tiles: Ints, walk: Walk) -> tuple[Walk, list[tuple[Ints, Work]]]:
@@ -101,10 +111,12 @@ def _work(case: GemmCase, strips: Strips, number: int, tiles: Ints) -> Work:
     paces = find_paces()
     sharers = count_sharers(plan, first_rounds(plan)) if plan.cores > paces.free_sharers else _NO_SHARERS
     rules = Rules(
-        capacity=float(soc.l2_sets * case.ways),
+        capacity=soc.l2_sets * case.ways / places_per_line(soc),
         ways=case.ways,
         hashed=soc.l2_index == "hashed",
         ticks_per_line=memory_ticks_per_line(soc),
+        link_per_access=link_ticks_per_line(soc) * far_share(soc) * (soc.l2_copies == 1),
+        link_per_miss=link_ticks_per_line(soc) * (places_per_line(soc) - 1),
         waits=soc.l2_merging != "no-wait",
         queued=pipeline.queued,
         accumulators=pipeline.accumulators,
@@ -146,7 +158,7 @@ def _new_walk(soc: Soc, strips: Strips, launches: int, capacities: Floats) -> Wa
 
 def _set_classes(soc: Soc, strips: Strips, levels: int) -> tuple[int, list[int]]:
     """How many classes of sets to tell apart (0 if all are alike), and the period of each operand."""
-    sets = soc.l2_sets if soc.l2_index == "modulo" else 1
+    sets = soc.l2_sets // soc.l2_copies if soc.l2_index == "modulo" else 1
     periods = [gcd(pitch, sets) for pitch in strips.pitches]
     classes = every = lcm(*periods)
     if classes > (most := min(_MAX_CLASSES, _MAX_CLASS_LEVELS // levels)):

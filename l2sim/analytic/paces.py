@@ -21,6 +21,7 @@ _NEGLIGIBLE = 0.02
 PACE = np.dtype(
     [
         *((name, "f8") for name in ("panels", "slots", "per_slot")),
+        ("lines", "f8"),  # touched, with repeats
         ("per_panel", "f8"),  # the share of the work in a whole panel
         ("last_panel", "f8"),  # and in the last one. The rest are in ticks.
         ("lead", "f8"),  # loading a resident strip, which ends before the first multiply
@@ -78,7 +79,7 @@ def _mean_lines(rectangles: Any, line_bytes: int) -> Floats:
 
 
 def _flows(phase: Phase, transfers: Table, operands: Ints, soc: Soc) -> Table:
-    count, line_bytes = len(phase.shapes), soc.line_size_bytes
+    count, line_bytes, sector_bytes = len(phase.shapes), soc.line_size_bytes, soc.sector_bytes
     stream_of = np.zeros(operands.max() + 1, np.int64)
     stream_of[operands] = np.arange(len(operands))
     cell = np.repeat(np.arange(count) * len(operands), phase.shapes["loads"] + 1)
@@ -87,14 +88,15 @@ def _flows(phase: Phase, transfers: Table, operands: Ints, soc: Soc) -> Table:
     def total(values: Any) -> Floats:
         return np.asarray(np.bincount(cell, values, count * len(operands)), float).reshape(count, -1)
 
-    lines, size_bytes = _mean_lines(transfers, line_bytes), transfers["rows"] * transfers["row_bytes"]
+    lines = _mean_lines(transfers, sector_bytes) / soc.sectors_per_line
+    size_bytes = transfers["rows"] * transfers["row_bytes"]
     flows = np.zeros((count, len(operands)), FLOW)
     flows["lines"], flows["bytes"] = total(lines), total(size_bytes)
     flows["hit_ticks"] = total(transfers["hit_ticks"])
     flows["ticks_per_sharer"] = total(transfers["ticks_per_sharer"])
     flows["ticks_per_miss"] = total(lines * transfers["ticks_per_miss"]) / np.maximum(flows["lines"], 1)
     # Under an aligned pitch a transfer misses all its lines or none. Otherwise each misses its own share.
-    fetched = np.where(transfers["pitch_bytes"] % line_bytes == 0, lines, size_bytes / line_bytes)
+    fetched = np.where(transfers["pitch_bytes"] % sector_bytes == 0, lines, size_bytes / line_bytes)
     miss_ticks = np.maximum(total(fetched * transfers["ticks_per_miss"]), 1)
     flows["exposed"] = np.maximum(0, 1 - soc.merge_lead * flows["hit_ticks"] / miss_ticks)
     reads = np.append(np.ones(len(operands) - 1, bool), transfers["kind"][-1] == UPDATE)
@@ -110,6 +112,7 @@ def _shapes(phase: Phase, computes: Table, flows: Table) -> Table:
     panel = steps * (np.maximum(mte1, step) if pipeline.l0_slots == 2 else mte1 + step)
     shapes = np.zeros(len(first), PACE)
     shapes["panels"], shapes["slots"] = phase.shapes["computes"], max(pipeline.a_slots, pipeline.b_slots)
+    shapes["lines"] = flows["lines"].sum(axis=1)
     shapes["per_slot"] = 1 / shapes["slots"]
     shapes["lead"], shapes["store"] = (hit_ticks * flows["lead"]).sum(axis=1), hit_ticks[:, -1]
     shapes["loads"] = hit_ticks[:, :-1].sum(axis=1) - shapes["lead"]

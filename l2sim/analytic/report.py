@@ -89,11 +89,12 @@ def explain(walked: WalkResult, tally: Tally) -> Explanation:
     line_bytes, tick_us = soc.line_size_bytes, us_per_tick(soc)
     fetched = tally.by_operand["fetched"].tolist()
     compulsory = (compulsory_lines(walked) * soc.sectors_per_line).tolist()
+    places = model.places_per_line(soc)
     reuse = {
         name: Reuse(
             compulsory_bytes=round(compulsory[index]) * soc.sector_bytes,
             capacity_bytes=max(0, fetched[index] - round(compulsory[index])) * soc.sector_bytes,
-            working_set_bytes=round(float(walk.operands["working_set"][index])) * line_bytes,
+            working_set_bytes=round(float(walk.operands["working_set"][index]) * places) * line_bytes,
         )
         for index, name in enumerate(OPERANDS)
         if fetched[index] or tally.by_operand["read_bytes"][index]

@@ -19,7 +19,7 @@ from l2sim.program.lowering import ShapeBuilder, Steps, corner_of, distinct_rows
 from l2sim.program.program import Phase, Table
 from l2sim.program.tensors import COLUMN_VECTORS, OPERANDS, SIDES, WORKSPACE, C, Tensor, allocate, tensors_of
 from l2sim.schedules.plan import Items, Plan
-from l2sim.workload import Ints, align, ceil_div
+from l2sim.workload import Ints, align
 
 _LARGE_TILES = 2**16
 
@@ -48,36 +48,43 @@ class Strips:
 def strips_of(plan: Plan, soc: Soc) -> tuple[Strips, Ints]:
     """The strips, and which of their tiles each item is. A search over orders cuts them only once."""
     if not plan.whole_tiles:
-        return _cut(plan, soc.line_size_bytes, soc.cube_edge), np.arange(len(plan))
+        return _cut(plan, soc), np.arange(len(plan))
     return _cut_in_row_major_order(plan, soc), plan.tile_numbers()
 
 
 @cached(
     # Room for one large problem beside some small ones.
     FIFOCache(15, getsizeof=lambda strips: 8 if len(strips.stages[0].shapes) > _LARGE_TILES else 1),
-    key=lambda plan, soc: (plan.gemm, plan.kernel, plan.slices, soc.line_size_bytes, soc.cube_edge),
+    key=lambda plan, soc: (
+        plan.gemm,
+        plan.kernel,
+        plan.slices,
+        soc.line_size_bytes,
+        soc.sector_bytes,
+        soc.cube_edge,
+    ),
     lock=Lock(),
 )
 def _cut_in_row_major_order(plan: Plan, soc: Soc) -> Strips:
     order = np.argsort(plan.tile_numbers())
     items = Items(*(column[order] for column in plan.items))
-    return _cut(replace(plan, items=items), soc.line_size_bytes, soc.cube_edge)
+    return _cut(replace(plan, items=items), soc)
 
 
-def _cut(plan: Plan, line_bytes: int, cube_edge: int) -> Strips:
-    tensors = tensors_of(plan.gemm, plan.slices)
+def _cut(plan: Plan, soc: Soc) -> Strips:
+    tensors, line_bytes = tensors_of(plan.gemm, plan.slices), soc.line_size_bytes
     addresses, _ = allocate(tensors, 0, line_bytes)
     tables, spans, count, pitches = [], {}, 0, [1] * len(OPERANDS)
     for operand in tensors:
         cut = _cut_workspace if operand == WORKSPACE else _cut_operand
-        table, first, end, pitches[operand] = cut(plan, tensors, operand, line_bytes)
+        table, first, end, pitches[operand] = cut(plan, tensors, operand, soc)
         table["operand"] = operand
         table["column"] += addresses[operand] // line_bytes
         tables.append(table)
         spans[operand] = first + count, end + count
         count += len(table)
 
-    builder = ShapeBuilder(plan.gemm, plan.kernel, tensors, plan.slices, cube_edge)
+    builder = ShapeBuilder(plan.gemm, plan.kernel, tensors, plan.slices, soc.cube_edge)
     sizes = item_sizes(plan)
     holds_resident = [(False,), (True,)] if plan.kernel.resident else [(False,)]
     stages = [_stage(builder.multiply, sizes, spans, holds_resident)]
@@ -117,8 +124,8 @@ class _Cut(NamedTuple):
     pitch_lines: int = 1
 
 
-def _cut_operand(plan: Plan, tensors: dict[int, Tensor], operand: int, line_bytes: int) -> _Cut:
-    tensor = tensors[operand]
+def _cut_operand(plan: Plan, tensors: dict[int, Tensor], operand: int, soc: Soc) -> _Cut:
+    tensor, line_bytes = tensors[operand], soc.line_size_bytes
     plane, (begin, length, depth_begin, depth) = corner_of(plan, tensors, operand)
     area = tensor.rectangle(begin, length, depth_begin, depth)
     if tensor.layout == "packed":
@@ -127,7 +134,7 @@ def _cut_operand(plan: Plan, tensors: dict[int, Tensor], operand: int, line_byte
         lane, left, right = depth_begin, 0 * begin, area.row_bytes // length
     else:
         (row, lane), rows, pitch = np.divmod(area.offset, area.pitch_bytes), area.rows, area.pitch_bytes
-        left, right = _widened_to_lines(lane, lane + area.row_bytes, pitch, line_bytes)
+        left, right = _widened_to_sectors(lane, lane + area.row_bytes, pitch, soc.sector_bytes)
     rows = np.broadcast_to(rows, len(plan))
     # Tiles lie side by side in a lane, which runs either across the rows in memory or along them.
     if tensor.layout == "depth" or operand in (C, *COLUMN_VECTORS):
@@ -139,7 +146,7 @@ def _cut_operand(plan: Plan, tensors: dict[int, Tensor], operand: int, line_byte
     lines = rows * (right - left) * (plan.gemm.weights if operand in SIDES["b"] else 1) / line_bytes
     # Lines that two lanes or two rows share have been counted twice, and a tensor's last line in part.
     if (total := lines.sum()) * line_bytes >= tensor.size_bytes:
-        lines *= ceil_div(tensor.size_bytes, line_bytes) / total
+        lines *= align(tensor.size_bytes, soc.sector_bytes) / line_bytes / total
     table = np.zeros(len(lines), STRIP)
     table["lines"], table["column"] = lines, left // line_bytes
     table["width"] = np.maximum((right - left) // line_bytes, 1)
@@ -147,19 +154,19 @@ def _cut_operand(plan: Plan, tensors: dict[int, Tensor], operand: int, line_byte
     return _Cut(table, first, end, pitch // line_bytes if crowds else 1)
 
 
-def _cut_workspace(plan: Plan, tensors: dict[int, Tensor], operand: int, line_bytes: int) -> _Cut:
+def _cut_workspace(plan: Plan, tensors: dict[int, Tensor], operand: int, soc: Soc) -> _Cut:
     """One strip for each item, with the slices of a tile next to each other."""
     area = tensors[operand].rectangle(*corner_of(plan, tensors, operand)[1])
     first = np.arange(len(plan)).reshape(-1, plan.slices).T.ravel()
     table = np.zeros(len(plan), STRIP)
-    table["lines"][first], table["width"] = area.rows * area.row_bytes / line_bytes, 1
+    table["lines"][first], table["width"] = area.rows * area.row_bytes / soc.line_size_bytes, 1
     return _Cut(table, first, first + 1)
 
 
-def _widened_to_lines(left: Ints, right: Ints, pitch: int, line_bytes: int) -> tuple[Ints, Ints]:
+def _widened_to_sectors(left: Ints, right: Ints, pitch: int, sector_bytes: int) -> tuple[Ints, Ints]:
     """The bytes of a row that come with these. Under an unaligned pitch it is the mean over the rows."""
-    grain = gcd(pitch, line_bytes)
-    slack = (line_bytes - grain) // 2
+    grain = gcd(pitch, sector_bytes)
+    slack = (sector_bytes - grain) // 2
     left, right = left // grain * grain - slack, align(right, grain) + slack
     # What overhangs one end of a row belongs to the other end of the next, unless the row is short.
     spare = np.maximum(right - left - pitch, 0)

@@ -36,6 +36,7 @@ def run_phase(walk: Walk, work: Work) -> bool:
             lines += use_strips(walk, work, count, first, end)
         lines += write_backs(walk, work.rules.capacity)
         least_ticks = _through_memory(walk, count, lines * work.rules.ticks_per_line)
+        least_ticks = max(least_ticks, _through_link(walk, work, count, lines))
         time_loads(walk, work, count)
         for place in range(count):
             _finish(work, walk.cores[unsigned(walk.wave[place])], walk.wave[place], least_ticks)
@@ -104,6 +105,18 @@ def _through_memory(walk: Walk, count: int, ticks: float) -> float:
     state.memory_free = max(state.memory_free, start) + ticks
     state.memory_ticks += ticks
     return state.memory_free - start  # type: ignore[no-any-return]
+
+
+@inlined
+def _through_link(walk: Walk, work: Work, count: int, missed_lines: float) -> float:
+    """As `_through_memory`, for the link between partitions."""
+    state, start, ticks = walk.state[0], 0.0, missed_lines * work.rules.link_per_miss
+    for place in range(count):
+        core = walk.cores[unsigned(walk.wave[unsigned(place)])]
+        start += core.start / count
+        ticks += work.paces[unsigned(core.shape)].lines * work.rules.link_per_access
+    state.link_free = max(state.link_free, start) + ticks
+    return state.link_free - start if ticks else 0.0  # type: ignore[no-any-return]
 
 
 @inlined
