@@ -188,6 +188,7 @@ def test_paces_are_shared_only_between_chips_with_the_same_costs():
     changes = {"name": "x", "launch_us": 1, "l2_size_bytes": 8 * MIB, "l2_ways": 2, "l2_index": "hashed"}
     changes |= {"l2_capacity": 0.5, "l2_merging": "no-wait", "cores": 3}
     changes |= {"memory_bandwidth_bytes_per_s": 1e11, "other_memory_bandwidth_bytes_per_s": 2e11}
+    changes |= {"l2_partitions": 2, "l2_placement": "copy", "partition_bandwidth_bytes_per_s": 1e11}
     assert {*changes, "origins"} == set(COSTLESS)
     soc = l2sim.load_soc()
     phase = lower(GemmCase.of(SMALL, soc, "n-group", "pto").plan, soc).phases[0]

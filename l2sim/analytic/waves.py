@@ -116,7 +116,7 @@ def _through_link(walk: Walk, work: Work, count: int, missed_lines: float) -> fl
         start += core.start / count
         ticks += work.paces[unsigned(core.shape)].lines * work.rules.link_per_access
     state.link_free = max(state.link_free, start) + ticks
-    return state.link_free - start if ticks else 0.0  # type: ignore[no-any-return]
+    return state.link_free - start if ticks else 0.0
 
 
 @inlined

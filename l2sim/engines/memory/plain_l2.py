@@ -102,21 +102,21 @@ class SetAssociativeL2(_Blocks):
         self._sector_bytes = soc.sector_bytes if general else soc.line_size_bytes
         self._lines: dict[tuple[int, int], Line] = {}  # by partition and number
         self._sets: dict[int, dict[int, int]] = defaultdict(dict)  # the line number in each way of each
-        self._hit: list[Line] = []  # in the current access
+        self._touched: list[Line] = []  # by the current access
         super().__init__(self._lines.values())
 
     def access(self, request: Request) -> Lookup:
-        wanted, self._hit, self._arriving, self._write_backs = self._sectors_by_line(request), [], [], 0
+        wanted, self._touched, self._arriving, self._write_backs = self._sectors_by_line(request), [], [], 0
         held = [self._lines[0, number] for number in wanted if (0, number) in self._lines]
         grouped = not self._general and request.exclusive and all(line.grouped for line in held)
         own = request.core * self._soc.l2_copies // self._soc.cores
         serve = self._read if request.writer == CLEAN else self._write
         misses, crossing, ticks = zip(*(serve(request, own, *line) for line in wanted.items()), strict=True)
-        for line in (*self._hit, *self._arriving):
+        for line in self._touched:
             line.grouped = grouped and request.writer == CLEAN
         if grouped:
             # Lines that are always read together share one time of arrival, that of the last of them.
-            self._arriving += self._hit
+            self._arriving = [*self._touched]
             self.arrive(max(ticks))
         hits = sum(map(len, wanted.values())) - sum(misses)
         return Lookup(hits, sum(misses), self._write_backs, max(ticks), sum(crossing))
@@ -161,11 +161,11 @@ class SetAssociativeL2(_Blocks):
         set_index = partition * sets + (hash_below(number, sets) if hashed else number % sets)
         if line := self._lines.get((partition, number)):
             self._policy.hit(set_index, line.way)
-            self._hit.append(line)
         elif request.allocates:
             line = self._allocate(partition, set_index, number)
         else:
             return sectors, 0
+        self._touched.append(line)
         absent, tick = sectors - line.valid, line.tick_of(sectors & line.valid)
         if absent and request.allocates:
             line.valid, line.latest = line.valid | absent, absent
