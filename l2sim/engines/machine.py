@@ -42,7 +42,7 @@ class Machine:
         self._soc, self._on_progress, self._engine = soc, on_progress, import_module(_ENGINES[engine])
         transfers = sum(program.transfer_count for program in programs)
         phases = [phase for program in programs for phase in program.phases]
-        lines = sum(_most_lines(phase, soc) for phase in phases)
+        lines = sum(most_lines(phase, soc) for phase in phases)
         if transfers > MAX_TRANSFERS or lines > MAX_LINE_ACCESSES:
             raise InputError(
                 f"this makes {transfers:,} transfers of about {lines:,.0f} lines; "
@@ -110,7 +110,7 @@ class Machine:
         )
         ticks = 2 * (
             phase.total(transfers["hit_ticks"] + self._soc.cores * transfers["ticks_per_sharer"])
-            + _most_lines(phase, self._soc) * per_line
+            + most_lines(phase, self._soc) * per_line
             + per_compute.max(initial=0) * phase.transfer_count
         )
         if self.tick + ticks >= MAX_TICKS:
@@ -120,7 +120,7 @@ class Machine:
             )
 
 
-def _most_lines(phase: Phase, soc: Soc) -> float:
+def most_lines(phase: Phase, soc: Soc) -> float:
     rows, row_bytes = phase.transfers["rows"], phase.transfers["row_bytes"]
     return phase.total(rows * np.ceil(row_bytes / soc.line_size_bytes))
 

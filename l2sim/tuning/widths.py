@@ -5,6 +5,7 @@ from concurrent.futures import Executor
 from dataclasses import replace
 
 from l2sim.cases.gemm import GemmCase
+from l2sim.engines.machine import most_lines
 from l2sim.errors import InputError
 from l2sim.files.text import PathLike
 from l2sim.hardware import DEFAULT, DEFAULT_SOC, SocLike, chip_for, open_assumptions
@@ -30,6 +31,7 @@ MAX_SETTLED_COST = 2**22
 MAX_CANDIDATES = 10_000
 SHARED_LINES_COST = 32  # how many times slower a run is if its panels share lines
 _LINES_PER_PANEL = 16
+_GENERAL_LINES_PER_PANEL = 2  # the general cache pays for hits too
 _SPARE_COST = 2**24
 _ANALYTIC_MARGIN = 0.02
 _CLIFF_TRAFFIC = 2
@@ -147,8 +149,9 @@ def _cost(case: GemmCase) -> int:
     """What a launch costs the event engine: its panels, and as much again for every 16 lines fetched."""
     items = case.plan.items
     panels = int(ceil_div(items.k_end - items.k_begin, case.kernel.tile_k).sum())
-    if why_general_is_needed(case.launches("cold").measured[0].phases, case.soc):
-        return panels * SHARED_LINES_COST
+    phases = case.launches("cold").measured[0].phases
+    if why_general_is_needed(phases, case.soc):
+        return panels + int(sum(most_lines(phase, case.soc) for phase in phases)) // _GENERAL_LINES_PER_PANEL
     fetched_bytes = Model("analytic").totals(case.with_kernel(**PLAIN)).memory_read_bytes
     return panels + fetched_bytes // case.soc.line_size_bytes // _LINES_PER_PANEL
 
