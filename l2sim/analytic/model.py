@@ -15,7 +15,14 @@ from l2sim.analytic.records import NEVER, Rules, Walk, Work
 from l2sim.analytic.strips import Strips, strips_of
 from l2sim.analytic.waves import run_phase
 from l2sim.cases.gemm import GemmCase
-from l2sim.engines.costs import TICKS_PER_CYCLE, Floats, far_share, link_ticks_per_line, memory_ticks_per_line
+from l2sim.engines.costs import (
+    TICKS_PER_CYCLE,
+    Floats,
+    far_share,
+    l2_ticks_per_line,
+    link_ticks_per_line,
+    memory_ticks_per_line,
+)
 from l2sim.errors import InputError
 from l2sim.hardware import Soc
 from l2sim.program.lowering import REDUCING, first_rounds, holds_resident, multiplying, pipeline_of
@@ -56,7 +63,9 @@ def predict(case: GemmCase, start: str, capacities: Floats | None = None) -> Wal
     others = _NOTHING if capacities is None else capacities / places_per_line(case.soc)
     walk = _new_walk(case.soc, strips, 1 if start == "cold" else 2, others)
     began = 0.0
-    if start != "cold":
+    if start == "dirty":
+        _fill_with_dirty_lines(walk, case.soc.l2_sets * case.ways / places_per_line(case.soc))
+    elif start != "cold":
         walk, _ = _run(case, strips, tiles, walk)
         _forget(walk, inputs=start == "rotating")
         began = float(walk.state[0]["end"])
@@ -103,10 +112,12 @@ def _work(case: GemmCase, strips: Strips, number: int, tiles: Ints) -> Work:
         if kernel.shuffle_k:
             rotations = first_rounds(plan) * kernel.round_depth / (plan.items.k_end - plan.items.k_begin)
 
-    @cached(strips.paces, key=lambda: (number, _costly_figures(soc)), lock=_PACES_LOCK)
+    working = int(np.count_nonzero(np.bincount(cores))) if soc.l2_contention else 1
+
+    @cached(strips.paces, key=lambda: (number, working, _costly_figures(soc)), lock=_PACES_LOCK)
     def find_paces() -> Paces:
         phase = replace(stage.phase, pipeline=pipeline) if number else multiplying(stage.phase, plan, soc)
-        return paces_of(phase, stage.operands, kernel.resident, soc)
+        return paces_of(phase, stage.operands, kernel.resident, soc, working)
 
     paces = find_paces()
     sharers = count_sharers(plan, first_rounds(plan)) if plan.cores > paces.free_sharers else _NO_SHARERS
@@ -115,6 +126,7 @@ def _work(case: GemmCase, strips: Strips, number: int, tiles: Ints) -> Work:
         ways=case.ways,
         hashed=soc.l2_index == "hashed",
         ticks_per_line=memory_ticks_per_line(soc),
+        l2_per_byte=l2_ticks_per_line(soc) / soc.line_size_bytes,
         link_per_access=link_ticks_per_line(soc) * far_share(soc) * (soc.l2_copies == 1),
         link_per_miss=link_ticks_per_line(soc) * (places_per_line(soc) - 1),
         waits=soc.l2_merging != "no-wait",
@@ -169,6 +181,13 @@ def _set_classes(soc: Soc, strips: Strips, levels: int) -> tuple[int, list[int]]
 def _with_more_levels(walk: Walk) -> Walk:
     by_level = ("tree", "levels", "dirty", "class_tree", "class_taken", "class_missing")
     return walk._replace(**{name: np.concatenate([getattr(walk, name)] * 2) for name in by_level})
+
+
+def _fill_with_dirty_lines(walk: Walk, lines: float) -> None:
+    """As if one earlier wave had loaded nothing, and stored all that L2 holds."""
+    walk.state["top"] = 2
+    walk.levels[:3] = walk.class_tree[:3] = walk.tree[:3] = walk.dirty[:3] = 0
+    walk.tree[2] = walk.dirty[2] = lines
 
 
 def _forget(walk: Walk, inputs: bool) -> None:

@@ -11,17 +11,20 @@ import numpy as np
 from l2sim.analytic.records import Rules
 from l2sim.engines.compiling import Record, inlined
 from l2sim.engines.costs import Floats, costs_of
+from l2sim.engines.requests import mean_lines
 from l2sim.hardware import Soc
 from l2sim.program.program import CROWDED_OPERANDS, UPDATE, Phase, Table
 from l2sim.program.tensors import SIDES
 from l2sim.workload import Ints
 
 _NEGLIGIBLE = 0.02
+_BY_LINE = ("ticks_per_miss", "window_ticks_per_miss", "queueing", "rewrites")  # means of a transfer's costs
 
 PACE = np.dtype(
     [
         *((name, "f8") for name in ("panels", "slots", "per_slot")),
         ("lines", "f8"),  # touched, with repeats
+        ("bytes", "f8"),
         ("per_panel", "f8"),  # the share of the work in a whole panel
         ("last_panel", "f8"),  # and in the last one. The rest are in ticks.
         ("lead", "f8"),  # loading a resident strip, which ends before the first multiply
@@ -43,7 +46,11 @@ FLOW = np.dtype(
         ("bytes", "f8"),
         ("hit_ticks", "f8"),
         ("ticks_per_sharer", "f8"),
-        ("ticks_per_miss", "f8"),
+        *((name, "f8") for name in _BY_LINE),
+        (
+            "slack_per_line",
+            "f8",
+        ),  # by which its requests pass sooner than its hits end, for each line that can miss
         ("exposed", "f8"),  # the share of a miss's cost that a core which waits for it sees
         ("lead", "?"),
         ("allocates", "?"),
@@ -59,23 +66,13 @@ class Paces(NamedTuple):
     free_sharers: float  # so many cores can read a panel at once without slowing one another
 
 
-def paces_of(phase: Phase, operands: Ints, resident: str | None, soc: Soc) -> Paces:
-    transfers, computes, _ = costs_of(phase, soc)
+def paces_of(phase: Phase, operands: Ints, resident: str | None, soc: Soc, cores: int) -> Paces:
+    transfers, computes, _ = costs_of(phase, soc, cores)
     flows = _flows(phase, transfers, operands, soc)
     flows["lead"] = [operand in SIDES.get(resident or "", ()) for operand in operands.tolist()]
     crowded = flows[:, operands < CROWDED_OPERANDS]
     slowing = (crowded["ticks_per_sharer"] / np.maximum(crowded["hit_ticks"], 1)).max(initial=1e-9)
     return Paces(_shapes(phase, computes, flows), flows, (1 + _NEGLIGIBLE) / slowing)
-
-
-def _mean_lines(rectangles: Any, line_bytes: int) -> Floats:
-    """The lines that each transfer touches, over the alignments that its pitch can give it."""
-    rows, row_bytes, pitch = (rectangles[name] for name in ("rows", "row_bytes", "pitch_bytes"))
-    grain = np.gcd(np.where(pitch > 0, pitch, row_bytes), line_bytes)
-    slack = line_bytes - grain
-    apart = rows * (-(-row_bytes // grain) * grain + slack)
-    lines: Floats = np.minimum(apart, (rows - 1) * pitch + row_bytes + line_bytes - 1) // line_bytes
-    return np.where(rows * pitch > apart, apart / line_bytes, lines)
 
 
 def _flows(phase: Phase, transfers: Table, operands: Ints, soc: Soc) -> Table:
@@ -88,16 +85,20 @@ def _flows(phase: Phase, transfers: Table, operands: Ints, soc: Soc) -> Table:
     def total(values: Any) -> Floats:
         return np.asarray(np.bincount(cell, values, count * len(operands)), float).reshape(count, -1)
 
-    lines = _mean_lines(transfers, sector_bytes) / soc.sectors_per_line
+    lines = mean_lines(transfers, soc)
     size_bytes = transfers["rows"] * transfers["row_bytes"]
     flows = np.zeros((count, len(operands)), FLOW)
     flows["lines"], flows["bytes"] = total(lines), total(size_bytes)
     flows["hit_ticks"] = total(transfers["hit_ticks"])
     flows["ticks_per_sharer"] = total(transfers["ticks_per_sharer"])
-    flows["ticks_per_miss"] = total(lines * transfers["ticks_per_miss"]) / np.maximum(flows["lines"], 1)
+    for name in _BY_LINE:
+        flows[name] = total(lines * transfers[name]) / np.maximum(flows["lines"], 1)
     # Under an aligned pitch a transfer misses all its lines or none. Otherwise each misses its own share.
     fetched = np.where(transfers["pitch_bytes"] % sector_bytes == 0, lines, size_bytes / line_bytes)
-    miss_ticks = np.maximum(total(fetched * transfers["ticks_per_miss"]), 1)
+    fetched = total(fetched)
+    flows["slack_per_line"] = (flows["hit_ticks"] - total(transfers["window_ticks"])) / np.maximum(fetched, 1)
+    per_miss = np.maximum(flows["ticks_per_miss"], flows["window_ticks_per_miss"] - flows["slack_per_line"])
+    miss_ticks = np.maximum(fetched * per_miss, 1)
     flows["exposed"] = np.maximum(0, 1 - soc.merge_lead * flows["hit_ticks"] / miss_ticks)
     reads = np.append(np.ones(len(operands) - 1, bool), transfers["kind"][-1] == UPDATE)
     flows["allocates"] = (total(transfers["bypass"]) == 0) & (reads | (soc.l2_write_policy != "around"))
@@ -112,7 +113,7 @@ def _shapes(phase: Phase, computes: Table, flows: Table) -> Table:
     panel = steps * (np.maximum(mte1, step) if pipeline.l0_slots == 2 else mte1 + step)
     shapes = np.zeros(len(first), PACE)
     shapes["panels"], shapes["slots"] = phase.shapes["computes"], max(pipeline.a_slots, pipeline.b_slots)
-    shapes["lines"] = flows["lines"].sum(axis=1)
+    shapes["lines"], shapes["bytes"] = flows["lines"].sum(axis=1), flows["bytes"].sum(axis=1)
     shapes["per_slot"] = 1 / shapes["slots"]
     shapes["lead"], shapes["store"] = (hit_ticks * flows["lead"]).sum(axis=1), hit_ticks[:, -1]
     shapes["loads"] = hit_ticks[:, :-1].sum(axis=1) - shapes["lead"]

@@ -29,7 +29,7 @@ CORE = _record(
     f8=f"{CLOCKS} hit_ticks lead_misses misses share store_misses hitting alone fetching loaded {DELAYS}",
 )
 TOTALS = "waves wave_lines memory_ticks"
-STATE = _record(i8="top cleaned working taken", f8=f"memory_free link_free end {TOTALS}")
+STATE = _record(i8="top cleaned working taken", f8=f"memory_free l2_free link_free end {TOTALS}")
 
 
 class Rules(NamedTuple):
@@ -37,6 +37,7 @@ class Rules(NamedTuple):
     ways: int
     hashed: bool
     ticks_per_line: float  # of memory
+    l2_per_byte: float  # ticks
     link_per_access: float  # ticks between partitions, for each line that a core touches
     link_per_miss: float  # and for each that crosses memory
     waits: bool  # for lines that another core is fetching

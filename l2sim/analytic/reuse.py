@@ -52,7 +52,8 @@ def use_strips(walk: Walk, work: Work, count: int, first_stream: int, end_stream
     missing = _count_misses(walk, work.rules, used, fetches)
     if end_stream == work.spans.shape[1]:
         walk.dirty[unsigned(top)] = missing
-    return uncached + missing * fetches
+    rewrites: float = work.flows[0, first_stream].rewrites
+    return uncached + missing * fetches + (uncached + missing) * rewrites
 
 
 @inlined

@@ -43,6 +43,7 @@ def _pay(walk: Walk, work: Work, count: int, place: int) -> None:
         span = work.spans[unsigned(core.tile), unsigned(stream)]
         streamed = stream < stored and not flow.lead
         paid, shared = flow.lines * (not flow.allocates), 0.0
+        paid_ticks, shared_ticks = paid * _ticks_per_miss(work, flow, 1.0, count - 1), 0.0
         if paid and streamed:
             own_share = any_share = 1.0
         for strip in range(span.first, span.end if flow.allocates and flow.lines else span.first):
@@ -54,21 +55,23 @@ def _pay(walk: Walk, work: Work, count: int, place: int) -> None:
                 part, lag = _staggered_part(walk, work, count, place, stream, strip)
             missing = walk.strips[strip].lines * use.missing
             paid, shared = paid + missing * part, shared + missing * (1 - part)
+            ticks = missing * _ticks_per_miss(work, flow, use.missing, count / use.users - 1)
+            paid_ticks, shared_ticks = paid_ticks + ticks * part, shared_ticks + ticks * (1 - part)
             if streamed:
                 own_share, any_share = max(own_share, use.missing * part), max(any_share, use.missing)
                 if use.users > 1 and work.rules.waits:
-                    ticks, in_turns = missing * flow.ticks_per_miss, max(flow.exposed, 1 / use.users)
+                    in_turns = max(flow.exposed, 1 / use.users)
                     others += ticks * (1 - part) * in_turns
                     saving += ticks * part * (1 - in_turns)
                     lagging += ticks * part * (1 - in_turns) * lag
         work.misses[index, unsigned(stream)] += paid
         work.merged[index, unsigned(stream)] += shared
         if streamed:
-            own += paid * flow.ticks_per_miss
+            own += paid_ticks
         elif flow.lead:
-            lead += (paid + shared * flow.exposed * work.rules.waits) * flow.ticks_per_miss
+            lead += paid_ticks + shared_ticks * flow.exposed * work.rules.waits
         else:
-            core.store_misses = paid * flow.ticks_per_miss * flow.fetches
+            core.store_misses = paid_ticks * flow.fetches
 
     core.lead_misses, core.misses, core.share = lead, own, own_share
     alone = core.hitting = load_end(core, pace, Misses(0.0, 0.0, 0.0))
@@ -79,6 +82,15 @@ def _pay(walk: Walk, work: Work, count: int, place: int) -> None:
             alone -= joined * (alone - load_end(core, pace, Misses(lead, own - saving, own_share)))
     core.alone = core.loaded = alone
     core.fetching = load_end(core, pace, Misses(lead, own - saving + others, any_share)) if others else alone
+
+
+@inlined
+def _ticks_per_miss(work: Work, flow: Record, missing: float, other_panels: float) -> float:
+    """For each line. Under a hash every load misses the same share; otherwise some loads miss whole."""
+    slack = flow.slack_per_line / (missing if work.rules.hashed else 1.0)
+    queueing = 0.0 if len(work.rotations) else other_panels * flow.queueing * work.rules.ticks_per_line
+    ticks: float = max(flow.ticks_per_miss, flow.window_ticks_per_miss - slack) + queueing
+    return ticks
 
 
 @inlined

@@ -36,7 +36,7 @@ def run_phase(walk: Walk, work: Work) -> bool:
             lines += use_strips(walk, work, count, first, end)
         lines += write_backs(walk, work.rules.capacity)
         least_ticks = _through_memory(walk, count, lines * work.rules.ticks_per_line)
-        least_ticks = max(least_ticks, _through_link(walk, work, count, lines))
+        least_ticks = max(least_ticks, _through_l2(walk, work, count, lines))
         time_loads(walk, work, count)
         for place in range(count):
             _finish(work, walk.cores[unsigned(walk.wave[place])], walk.wave[place], least_ticks)
@@ -108,15 +108,17 @@ def _through_memory(walk: Walk, count: int, ticks: float) -> float:
 
 
 @inlined
-def _through_link(walk: Walk, work: Work, count: int, missed_lines: float) -> float:
-    """As `_through_memory`, for the link between partitions."""
-    state, start, ticks = walk.state[0], 0.0, missed_lines * work.rules.link_per_miss
+def _through_l2(walk: Walk, work: Work, count: int, missed_lines: float) -> float:
+    """As `_through_memory`, for L2 itself and for the link between its partitions."""
+    state, start, l2_ticks, link_ticks = walk.state[0], 0.0, 0.0, missed_lines * work.rules.link_per_miss
     for place in range(count):
         core = walk.cores[unsigned(walk.wave[unsigned(place)])]
         start += core.start / count
-        ticks += work.paces[unsigned(core.shape)].lines * work.rules.link_per_access
-    state.link_free = max(state.link_free, start) + ticks
-    return state.link_free - start if ticks else 0.0
+        l2_ticks += work.paces[unsigned(core.shape)].bytes * work.rules.l2_per_byte
+        link_ticks += work.paces[unsigned(core.shape)].lines * work.rules.link_per_access
+    state.l2_free = max(state.l2_free, start) + l2_ticks
+    state.link_free = max(state.link_free, start) + link_ticks
+    return max(state.l2_free - start if l2_ticks else 0.0, state.link_free - start if link_ticks else 0.0)
 
 
 @inlined
@@ -129,7 +131,7 @@ def _finish(work: Work, core: Record, index: int, least_ticks: float) -> None:
     busy = pace.lead + core.hit_ticks + core.lead_misses + core.misses
     # A load that is held up keeps MTE2 busy, except while its only slot is in use.
     held_up = loaded - core.start - pace.computes * (pace.slots == 1)
-    core.load_ticks += max(busy, held_up) if loaded > core.alone else busy
+    core.load_ticks += min(max(busy, held_up) if loaded > core.alone else busy, loaded - core.start)
     core.loaded = loaded
     work.runs[unsigned(index), unsigned(core.shape)] += 1
     finish_tile(core, pace, work.rules)

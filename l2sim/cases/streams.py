@@ -92,6 +92,7 @@ class Streams:
         digest = hashlib.sha256(repr((operands, lengths)).encode())
         for column in ("offset", "operand", *_COLUMNS):
             digest.update(transfers[column].astype("<i8").data)
+        digest.update(np.flatnonzero(transfers["fractal"]).astype("<i8").data)
         packed = cls(digest.hexdigest(), operands, tuple(lengths))
         object.__setattr__(packed, "transfers", transfers)
         return packed
@@ -176,4 +177,9 @@ class StreamCase:
         end, limit = int(ends.max()), MAX_LINES * soc.line_size_bytes
         if end > limit:
             raise InputError(f"an access ends at address {end:,}; the limit is {limit:,}")
+        if transfers["exclusive"].any():
+            # That was said of their bytes, and holds of their lines only if those are whole.
+            sizes = np.gcd.reduce([transfers[name] for name in ("offset", "row_bytes", "pitch_bytes")], None)
+            transfers = transfers.copy()
+            transfers["exclusive"] &= sizes % soc.line_size_bytes == 0
         return program_of_lists(self.streams.operands, transfers, lengths, end)

@@ -3,17 +3,15 @@
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
+from l2sim.engines.factors import with_factors
+from l2sim.engines.requests import Floats as Floats
+from l2sim.engines.requests import count_columns, count_requests, is_strided, mean_lines, partial_share
 from l2sim.hardware.soc import MAX_CORES, Soc
 from l2sim.program.program import COMPUTE, READ, TRANSFER, Phase, Table
-from l2sim.workload import ceil_div
 
 TICKS_PER_CYCLE = 64
 MAX_TICKS = (2**63 - 1) >> MAX_CORES.bit_length()  # an event holds its tick, core and pipe in 64 bits
-_ALIGNMENTS_BYTES = (256, 128, 32, 1)
-
-Floats = NDArray[np.float64]
 
 
 def _extended(dtype: np.dtype[Any], kind: str, *more: str) -> np.dtype[Any]:
@@ -21,9 +19,17 @@ def _extended(dtype: np.dtype[Any], kind: str, *more: str) -> np.dtype[Any]:
     return np.dtype([*kept, *((name, kind) for name in more)], align=True)
 
 
-# A transfer takes `hit_ticks` if every line hits, and `ticks_per_miss` more for each line that is fetched.
-# A load that n cores make at once takes at least n times `ticks_per_sharer`, even if it hits.
-_COSTED_TRANSFER = _extended(TRANSFER, "f8", "hit_ticks", "ticks_per_miss", "ticks_per_sharer")
+_COSTED_TRANSFER = _extended(
+    TRANSFER,
+    "f8",
+    # It takes this long if every line hits, and this much more for each line that is fetched;
+    *("hit_ticks", "ticks_per_miss"),
+    # or as long as its requests take to pass, so many at a time, if that is longer.
+    *("window_ticks", "window_ticks_per_miss"),
+    "ticks_per_sharer",  # a load that n cores make at once takes at least n times this, even if it hits
+    "queueing",  # of each other panel that the wave fetches, the share that it waits for at its channels
+    "rewrites",  # memory's extra work for each sector that misses, in sectors
+)
 _COSTED_COMPUTE = _extended(COMPUTE, "i8", "mte1_ticks", "cube_ticks", "bubble_ticks")
 
 
@@ -39,10 +45,17 @@ def memory_ticks_per_line(soc: Soc) -> float:
     return soc.line_size_bytes / soc.memory_bytes_per_cycle * TICKS_PER_CYCLE
 
 
+def l2_ticks_per_line(soc: Soc) -> float:
+    return _ticks_per_line(soc, soc.l2_bandwidth_bytes_per_s)
+
+
 def link_ticks_per_line(soc: Soc) -> float:
     """Between partitions."""
-    rate = soc.partition_bandwidth_bytes_per_s
-    return soc.line_size_bytes * soc.clock_hz / rate * TICKS_PER_CYCLE if rate else 0.0
+    return _ticks_per_line(soc, soc.partition_bandwidth_bytes_per_s)
+
+
+def _ticks_per_line(soc: Soc, bytes_per_s: float | None) -> float:
+    return soc.line_size_bytes * soc.clock_hz / bytes_per_s * TICKS_PER_CYCLE if bytes_per_s else 0.0
 
 
 def far_share(soc: Soc) -> float:
@@ -54,35 +67,50 @@ def us_per_tick(soc: Soc) -> float:
     return 1e6 / (soc.clock_hz * TICKS_PER_CYCLE)
 
 
-def costs_of(phase: Phase, soc: Soc) -> Costs:
+def costs_of(phase: Phase, soc: Soc, cores: int) -> Costs:
+    """`cores` are those with work in this phase."""
     store_overlap = float(soc.unit_flag_overlap) if phase.pipeline.unit_flag else 0.0
-    return Costs(_costed_transfers(phase, soc), _costed_computes(phase, soc), store_overlap)
+    return Costs(_costed_transfers(phase, soc, cores), _costed_computes(phase, soc), store_overlap)
 
 
-def _costed_transfers(phase: Phase, soc: Soc) -> Table:
-    transfers, line = _widened(phase.transfers, _COSTED_TRANSFER), soc.line_size_bytes
-    rows, row_bytes, pitch = transfers["rows"], transfers["row_bytes"], transfers["pitch_bytes"]
-    size_bytes, reads = rows * row_bytes, transfers["kind"] == READ
-    strided = (rows > 1) & (pitch != row_bytes) & ~transfers["fractal"]
-    requests = np.where(strided, rows * ceil_div(row_bytes, line), ceil_div(size_bytes, line))
+def _costed_transfers(phase: Phase, soc: Soc, cores: int) -> Table:
+    transfers = _widened(phase.transfers, _COSTED_TRANSFER)
+    rows, reads = transfers["rows"], transfers["kind"] == READ
+    size_bytes, columns = rows * transfers["row_bytes"], count_columns(transfers, soc)
 
-    rate = soc.load_bytes_per_cycle / (soc.contention_factor if phase.loads_contend else 1)
-    streaming = np.maximum(size_bytes / rate, requests * soc.request_cycles)
-    conflicts = strided & (pitch % max(soc.conflict_pitch_bytes, 1) == 0) & (soc.conflict_pitch_bytes > 0)
-    # Rows longer than a line lie end to end with their neighbours', so their length sets their starts too.
-    starts = np.gcd(pitch, np.where(row_bytes > line, row_bytes, line))
-    alignments = [~strided | (starts % line == 0), *(starts % size == 0 for size in _ALIGNMENTS_BYTES)]
-    misalignment = requests * np.select(alignments, [0.0, *soc.misalignment_cycles])
-    row_by_row = (transfers["pitch_elements"] > soc.max_pitch_elements) * rows * soc.row_copy_cycles
-    least = strided * np.maximum(soc.least_load_cycles, row_by_row)
+    # Little's law: each request holds one of a core's places for as long as its latency.
+    turns = count_requests(transfers, soc) / (soc.requests_in_flight or np.inf)
+    window = turns * soc.l2_latency_cycles
+    streaming = _streaming_cycles(size_bytes, columns, phase, soc, cores)
+    factored = with_factors(np.maximum(soc.l2_latency_cycles + streaming, window), transfers, soc)
+    row_by_row = is_strided(transfers) * (transfers["pitch_elements"] > soc.max_pitch_elements) * rows
+    load = np.maximum(factored.hit, row_by_row * soc.row_copy_cycles)
+    store = np.maximum(soc.store_latency_cycles + size_bytes / soc.store_bytes_per_cycle, window)
 
-    load = np.maximum(streaming * np.where(conflicts, soc.conflict_factor, 1.0) + misalignment, least)
-    per_miss = np.where(transfers["fractal"], soc.fractal_miss_cycles, soc.miss_cycles)
-    per_miss = per_miss * np.where(conflicts, soc.conflict_miss_factor, 1.0)
-    transfers["hit_ticks"] = np.where(reads, load, size_bytes / soc.store_bytes_per_cycle) * TICKS_PER_CYCLE
-    transfers["ticks_per_miss"] = per_miss * TICKS_PER_CYCLE
-    transfers["ticks_per_sharer"] = requests * reads * soc.shared_request_cycles * TICKS_PER_CYCLE
+    latency_per_line = soc.memory_latency_ns * 1e-9 * soc.clock_hz / mean_lines(transfers, soc)
+    miss_turns = turns / np.where(transfers["fractal"], soc.plain_copy_gain, 1.0)
+    cycles = {
+        "hit_ticks": np.where(reads, load, store),
+        "ticks_per_miss": (factored.per_miss + latency_per_line) * factored.miss_factor,
+        "window_ticks": window,
+        "window_ticks_per_miss": miss_turns * latency_per_line * factored.miss_factor,
+        "ticks_per_sharer": factored.per_sharer * reads,
+    }
+    for column, values in cycles.items():
+        transfers[column] = values * TICKS_PER_CYCLE
+    transfers["queueing"] = np.maximum(1 / columns - 1 / (soc.memory_channels or 1), 0) * reads
+    if soc.partial_write_cost:
+        transfers["rewrites"] = partial_share(transfers, soc) * soc.partial_write_cost * ~reads
     return transfers
+
+
+def _streaming_cycles(size_bytes: Table, columns: Floats, phase: Phase, soc: Soc, cores: int) -> Floats:
+    """A load's bytes pass the core's port, beside other cores' loads, and the slices that hold them."""
+    rate = soc.load_bytes_per_cycle / (soc.contention_factor if phase.loads_contend else 1)
+    l2_cycles = size_bytes / soc.line_size_bytes * l2_ticks_per_line(soc) / TICKS_PER_CYCLE
+    through_port = size_bytes / rate + soc.l2_contention * (cores - 1) * l2_cycles
+    cycles: Floats = np.maximum(through_port, size_bytes / (columns * (soc.slice_bytes_per_cycle or np.inf)))
+    return cycles
 
 
 def _costed_computes(phase: Phase, soc: Soc) -> Table:

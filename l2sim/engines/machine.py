@@ -10,6 +10,7 @@ from l2sim.engines.costs import (
     TICKS_PER_CYCLE,
     Costs,
     costs_of,
+    l2_ticks_per_line,
     link_ticks_per_line,
     memory_ticks_per_line,
 )
@@ -17,7 +18,7 @@ from l2sim.engines.memory.interface import GENERAL, MAX_SPANNED_LINES, MemorySys
 from l2sim.engines.tally import CoreTicks, Log, Tally
 from l2sim.errors import InputError
 from l2sim.hardware import Soc
-from l2sim.program.program import Phase, Program
+from l2sim.program.program import NO_ITEM, Phase, Program
 from l2sim.program.sharing import why_general_is_needed
 
 MAX_TRANSFERS = 2**32
@@ -94,7 +95,7 @@ class Machine:
                 self._on_progress(served)
             return min(self._slice, len(log.transfers) or self._slice)
 
-        costs = costs_of(phase, self._soc)
+        costs = costs_of(phase, self._soc, int(np.count_nonzero(phase.first_items != NO_ITEM)))
         self._check_duration(phase, costs)
         ticks: CoreTicks = self._engine.run_phase(phase, costs, self.memory, self.tick, log, next_slice)
         self.tick = int(ticks.end.max())
@@ -103,8 +104,12 @@ class Machine:
     def _check_duration(self, phase: Phase, costs: Costs) -> None:
         """Refuse a run whose clock could overflow, by a bound that puts every step in series."""
         transfers, computes, _ = costs
-        per_line = transfers["ticks_per_miss"].max() + 2 * memory_ticks_per_line(self._soc)
-        per_line += link_ticks_per_line(self._soc)
+        soc = self._soc
+        through_memory = 2 + transfers["rewrites"].max() + soc.cores * transfers["queueing"].max()
+        per_line = (transfers["ticks_per_miss"] + transfers["window_ticks_per_miss"]).max()
+        per_line += (
+            through_memory * memory_ticks_per_line(soc) + l2_ticks_per_line(soc) + link_ticks_per_line(soc)
+        )
         per_compute = computes["steps"] * (
             1.0 * computes["mte1_ticks"] + computes["cube_ticks"] + computes["bubble_ticks"]
         )

@@ -12,7 +12,6 @@ from l2sim.settings.values import choice, either, integer, number, optional, sev
 
 MAX_CORES = 1024
 MAX_WAYS = 2**14
-MAX_CHANNELS = 256
 MAX_L2_LINES = 2**25
 MAX_SECTORS = 32  # of a line
 UNSETTLED = ("safe-capacity", "hashed-index", "no-wait", "other-memory")
@@ -22,6 +21,7 @@ _RATE = number(0.01, 1e9)
 _CYCLES = number(0, 1e6)
 _MACS = integer(0, 2**30)
 _FACTOR = number(0.1, 100)
+_REQUEST = optional(size(16, 2**12))
 _BY_USER = Origin("assumed", "set by the user")
 _DEFAULT = Origin("assumed", "l2sim's default")
 DEFAULT = "default"
@@ -31,6 +31,15 @@ _CHANGES = {
     "safe-capacity": {"l2_capacity": "safe"},
     "hashed-index": {"l2_index": "hashed"},
     "no-wait": {"l2_merging": "no-wait"},
+}
+# Stating one of these switches off what it stands for, so that no cost is counted twice.
+_STANDS_FOR: dict[str, tuple[str, object]] = {
+    "memory_bandwidth": ("other_memory_bandwidth", None),
+    "contention_factor": ("l2_contention", 0),
+    "miss_cycles": ("memory_latency", 0),
+    "misalignment_cycles": ("smallest_request", None),
+    "conflict_factor": ("slice_bytes_per_cycle", None),
+    "conflict_miss_factor": ("memory_channels", None),
 }
 
 
@@ -54,9 +63,9 @@ class Soc(Settings):
     memory_latency_ns: float = setting(
         values.LATENCY, "how much longer a miss takes than a hit", 0, key="memory_latency"
     )
-    memory_channels: int = setting(integer(1, MAX_CHANNELS), "each has an equal part of the bandwidth", 1)
-    channel_interleave_bytes: int = setting(
-        size(16, 2**30), "addresses this far apart use the next channel", 4096, key="channel_interleave"
+    memory_channels: float | None = setting(optional(number(1, 1024)), "that a load is spread over", None)
+    partial_write_cost: float = setting(
+        number(0, 1000), "memory's extra work for a write miss on part of a sector, in sectors", 0
     )
 
     l2_size_bytes: int = setting(size(1, 2**34), "shared L2", key="l2_size")
@@ -75,7 +84,8 @@ class Soc(Settings):
     l2_bandwidth_bytes_per_s: float | None = setting(
         optional(values.BANDWIDTH), "whole chip, reads plus writes", None, key="l2_bandwidth"
     )
-    l2_slices: int = setting(integer(1, MAX_CHANNELS), "each has an equal part of that bandwidth", 1)
+    l2_contention: float = setting(number(0, 1), "share of other cores' time in L2 that a load waits for", 0)
+    slice_bytes_per_cycle: float | None = setting(optional(_RATE), "of one slice of L2", None)
     l2_latency_cycles: float = setting(_CYCLES, "from a request that hits to its data", 0)
     sector_size_bytes: int | None = setting(
         optional(size(16, 2**16)), "part of a line that is fetched on its own", None, key="sector_size"
@@ -107,31 +117,41 @@ class Soc(Settings):
     l0a_bytes_per_cycle: float = setting(_RATE, "L1 to L0A")
     l0b_bytes_per_cycle: float = setting(_RATE, "L1 to L0B")
     mte1_overhead_cycles: float = setting(_CYCLES, "added to each K step on MTE1")
-    mte1_contention_factor: float = setting(_FACTOR, "slow-down of MTE1 beside loads", 1)
     store_bytes_per_cycle: float = setting(_RATE, "Fixpipe, L0C to L2")
+    store_latency_cycles: float = setting(_CYCLES, "added to each store", 0)
     unit_flag_overlap: float = setting(number(0, 1), "share of a store that the next tile may overlap")
 
     load_bytes_per_cycle: float = setting(_RATE, "MTE2, L2 to L1, on hits")
-    requests_in_flight: float | None = setting(optional(_RATE), "most reads that a core has under way", None)
-    contention_factor: float = setting(_FACTOR, "slow-down of loads that run beside the cube")
-    request_cycles: float = setting(_CYCLES, "least cost of a line of a row, or of a shorter row")
-    shared_request_cycles: float = setting(_CYCLES, "the same, for each core that makes it at once", 0)
-    least_load_cycles: float = setting(_CYCLES, "least time of a strided load", 0)
-    miss_cycles: float = setting(_CYCLES, "added for each line fetched")
-    merge_lead: float = setting(number(0, 1), "fetched lines reach L2 this share of a hit's time early", 0)
-    fractal_miss_cycles: float = setting(_CYCLES, "the same for NZ data")
-    misalignment_cycles: tuple[float, ...] = setting(
-        several(_CYCLES), "added per request if rows start on 256, 128, 32 or fewer bytes"
+    requests_in_flight: float | None = setting(optional(_RATE), "most that one copy has under way", None)
+    plain_copy_gain: float = setting(_FACTOR, "times as many misses under way, if not converting to NZ", 1)
+    request_size_bytes: int | None = setting(
+        _REQUEST, "largest request; a line if none", None, key="request_size"
+    )
+    smallest_request_bytes: int | None = setting(
+        _REQUEST, "unaligned rows are cut into powers of two down to this", None, key="smallest_request"
     )
     conflict_pitch_bytes: int = setting(
-        _BUFFER, "pitches that are multiples of this conflict; 0 if none", key="conflict_pitch"
+        _BUFFER, "rows at this pitch reach only two slices; 0 if none", 0, key="conflict_pitch"
     )
-    conflict_factor: float = setting(_FACTOR, "slow-down of loads at such a pitch")
-    conflict_miss_factor: float = setting(_FACTOR, "the same for the cost of their misses", 1)
     max_pitch_elements: int = setting(integer(1, 2**62), "longest pitch of one copy instruction")
     row_copy_cycles: float = setting(_CYCLES, "cost of a row copied by its own instruction")
     jitter: float = setting(number(0, 0.9), "each load's time varies by up to this share")
     seed: int = setting(integer(0, 2**31), "of jitter and random replacement", 0)
+
+    # Empirical factors. See also _STANDS_FOR.
+    contention_factor: float = setting(_FACTOR, "slow-down of loads that run beside the cube", 1)
+    mte1_contention_factor: float = setting(_FACTOR, "slow-down of MTE1 beside loads", 1)
+    request_cycles: float = setting(_CYCLES, "least cost of a line of a row, or of a shorter row", 0)
+    shared_request_cycles: float = setting(_CYCLES, "the same, for each core that makes it at once", 0)
+    least_load_cycles: float = setting(_CYCLES, "least time of a strided load", 0)
+    miss_cycles: float = setting(_CYCLES, "added for each line fetched", 0)
+    fractal_miss_cycles: float = setting(_CYCLES, "the same for NZ data", 0)
+    merge_lead: float = setting(number(0, 1), "fetched lines reach L2 this share of a hit's time early", 0)
+    misalignment_cycles: tuple[float, ...] = setting(
+        several(_CYCLES), "added per request if rows start on 256, 128, 32 or fewer bytes", (0, 0, 0, 0)
+    )
+    conflict_factor: float = setting(_FACTOR, "slow-down of loads at a multiple of `conflict_pitch`", 1)
+    conflict_miss_factor: float = setting(_FACTOR, "the same for the cost of their misses", 1)
 
     unsettled: tuple[str, ...] = setting(
         several(choice(*UNSETTLED)), "assumptions that `tune` tries beside the default", UNSETTLED
@@ -143,8 +163,9 @@ class Soc(Settings):
         self._check_geometry()
 
     def _check_geometry(self) -> None:
-        if self.line_size_bytes.bit_count() != 1:
-            raise InputError(f"line_size is {self.line_size_bytes}; it must be a power of two")
+        for key in ("line_size", "request_size", "smallest_request"):
+            if (size_bytes := getattr(self, f"{key}_bytes")) and size_bytes.bit_count() != 1:
+                raise InputError(f"{key} is {size_bytes}; it must be a power of two")
         if len(self.misalignment_cycles) != 4:
             raise InputError(f"misalignment_cycles is {self.misalignment_cycles}; it must have four items")
         if self.l2_sets < 1 or self.l2_sets * self.l2_ways > MAX_L2_LINES:
@@ -230,8 +251,9 @@ class Soc(Settings):
 
 
 def override(inherited: Figures, own: Figures) -> Figures:
-    """The figures of `own`, and the rest from `inherited`. A stated bandwidth settles the memory's vendor."""
-    settled = {"other_memory_bandwidth": Figure(None, _DEFAULT)} if "memory_bandwidth" in own else {}
+    """The figures of `own`, and the rest from `inherited`, less those that `own` stands in for."""
+    replaced = (_STANDS_FOR[key] for key in own if key in _STANDS_FOR)
+    settled = {key: Figure(off, _DEFAULT) for key, off in replaced}
     return inherited | settled | own
 
 

@@ -32,6 +32,7 @@ def program_of_lists(
     shapes, items = np.zeros(len(lengths), SHAPE), np.zeros(len(lengths), ITEM)
     shapes["loads"], shapes["first_load"] = lengths, np.cumsum(lengths) - lengths
     items["shape_index"], items["successor"] = np.arange(len(lengths)), NO_ITEM
+    items["crowd"] = np.count_nonzero(lengths)
     first_items = np.where(shapes["loads"] > 0, items["shape_index"], NO_ITEM).astype(np.int64)
     bases = np.zeros((len(lengths), len(operands)), np.int64)
     phase = Phase(Pipeline(), transfers, np.zeros(0, COMPUTE), shapes, items, bases, first_items)

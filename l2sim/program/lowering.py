@@ -229,8 +229,10 @@ def _multiplication(plan: Plan, builder: ShapeBuilder, addresses: dict[int, int]
     first_round = first_rounds(plan)
     phase.items["load_rotation"] = first_round * steps[0].loads_per_round
     phase.items["compute_rotation"] = first_round * (kernel.round_depth // kernel.tile_k)
-    if soc.shared_request_cycles:
+    if soc.shared_request_cycles or soc.memory_channels:
         phase.items["sharers"] = count_sharers(plan, first_round)
+    if soc.memory_channels and not kernel.shuffle_k:
+        phase.items["crowd"] = np.bincount(waves := plan.waves())[waves]
     return multiplying(phase, plan, soc)
 
 

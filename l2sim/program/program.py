@@ -64,6 +64,7 @@ ITEM = np.dtype(
         ("compute_rotation", "i4"),
         ("frees", "u1"),  # buffers that it holds until its end
         ("sharers", "u2", (CROWDED_OPERANDS,)),  # cores that make the same loads at the same time
+        ("crowd", "u2"),  # cores that move through K together, this one included
     ],
     align=True,
 )

@@ -24,7 +24,7 @@ class CopyTest(ABC):
     """Copies that each core makes, one at a time. Making a test is cheap; its streams come when asked for.
 
     Tests of one `shape` do the same work, in ways that `setup` tells apart. `route` is the instruction that
-    copies. The model knows only one, so times of different routes are not compared.
+    copies, and times of different routes are not compared.
     """
 
     cores: int
@@ -58,7 +58,11 @@ class CopyTest(ABC):
     @cached_property
     def streams(self) -> Streams:
         """Kept, because a fit runs each test many times."""
-        return Streams.of_tables([self._list(core) for core in range(self.cores)])
+        tables = [self._list(core) for core in range(self.cores)]
+        for table in tables:
+            # No test has copies that overlap without being the same.
+            table["fractal"], table["exclusive"] = self.route == "plain", True
+        return Streams.of_tables(tables)
 
     @property
     def _by(self) -> str:

@@ -192,9 +192,12 @@ def replayed_loads(measured: Measurement, cells: Cells, cores: int) -> Measureme
         b_width=tile_n,
         operands=_OPERANDS[choice(*_OPERANDS).parse("operands", cells.get("operands"))],
     )
+    return _less_launch(replace(measured, copy_test=test, start="warm"), cells)
+
+
+def _less_launch(measured: Measurement, cells: Cells) -> Measurement:
     net_us = (measured.time_us or 0) - TIME.parse("empty_launch_us", cells.get("empty_launch_us"))
-    net_us = TIME.parse("time_us less empty_launch_us", net_us)
-    return replace(measured, copy_test=test, start="warm", time_us=net_us, excludes_launch=True)
+    return replace(measured, time_us=TIME.parse("time_us less empty_launch_us", net_us), excludes_launch=True)
 
 
 def primitive(measured: Measurement, cells: Cells, cores: int) -> Measurement:
@@ -204,7 +207,8 @@ def primitive(measured: Measurement, cells: Cells, cores: int) -> Measurement:
         raise InputError("only primitives that move data are simulated")
     steps, copy_bytes = extents(cells, "operations_per_core", "bytes_per_operation")
     test = _own_ranges(cores, steps, copy_bytes, *_PRIMITIVES[kind])
-    return replace(measured, copy_test=test, start="warm")
+    measured = replace(measured, copy_test=test, start="warm")
+    return _less_launch(measured, cells) if "empty_launch_us" in cells else measured
 
 
 def scan(measured: Measurement, cells: Cells, cores: int) -> Measurement:

@@ -82,6 +82,8 @@ class Source:
     cores_are_known: bool = False
     caveat: str = ""
     refusal: str = ""
+    empty_launch_us: float | None = None
+    slow: bool = False
 
 
 @cache
@@ -107,6 +109,11 @@ def bundled_measurements() -> list[Measurement]:
     return measurements
 
 
+def is_slow(row: Measurement) -> bool:
+    """Whether its source takes minutes to simulate."""
+    return _source(row.source).slow
+
+
 def read_published(path: PathLike) -> list[Measurement]:
     table = read_table(path, *HEADERS, decimals=_DECIMALS, integers=_INTEGERS)
     header = next(header for header in HEADERS if set(header) <= table.positions.keys())
@@ -122,6 +129,8 @@ def read_published(path: PathLike) -> list[Measurement]:
 def _measurement(row: Row, name: str, reader: "Reader") -> Measurement:
     with row.located():
         cells = row.filled()
+        if empty_launch_us := _source(name).empty_launch_us:
+            cells.setdefault("empty_launch_us", str(empty_launch_us))
         measured = _credited(measured_in(row, "l2_hit_rate"), name)
     try:
         stated = cells.get("cores") or cells.get("busy_cores") or _source(name).cores

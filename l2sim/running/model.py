@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 from l2sim.cases.case import Case, analytic_limits
 from l2sim.cases.chain import ChainCase
 from l2sim.cases.gemm import GemmCase
+from l2sim.cases.streams import StreamCase
 from l2sim.engines.costs import Floats
 from l2sim.engines.tally import Tally
 from l2sim.errors import InputError
@@ -120,6 +121,8 @@ class Model:
         return case.soc.l2_index == "modulo" and sets_sway(case, self.start) > MAX_SETS_SWAY
 
     def _why_block_fails(self, case: Case, programs: list[Program]) -> str:
+        if isinstance(case, StreamCase) and case.soc.l2_index == "hashed":
+            return why_line_is_needed(programs[-1], case.soc)
         if not isinstance(case, GemmCase) or not case.kernel.is_plain:
             return "that models only a single GEMM with a plain kernel"
         if reason := why_line_is_needed(programs[-1], case.soc):

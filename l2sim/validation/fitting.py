@@ -44,7 +44,6 @@ class Quantity:
     low: float
     high: float
     owner: str = ""
-    position: int | None = None  # in a setting that is a list
 
 
 def board_quantities(soc: Soc, rows: Collection[int], clock_spread: float, owner: str = "") -> list[Quantity]:
@@ -116,18 +115,17 @@ class Fitter:
             if quantity.key.startswith("kernel."):
                 kernel = measurement.kernel.replace(**{quantity.key.removeprefix("kernel."): value})
                 measurement = replace(measurement, kernel=kernel)
-            elif quantity.position is None:
-                changes[quantity.key] = value
             else:
-                items = changes.setdefault(quantity.key, list(getattr(soc, quantity.key)))
-                items[quantity.position] = value  # type: ignore[index]
+                changes[quantity.key] = value
         return measurement, soc.replace(**changes)
 
     def predict(self, values: Floats, rows: Rows) -> list[Prediction]:
         runs, added_us = [], []
         for measurement, soc in (self.with_values(values, row) for row in rows):
             # A single launch only adds its cost on, so one run serves every value of that cost.
-            added_us.append(0 if measurement.kernel.separate else soc.launch_us)
+            added_us.append(
+                0 if measurement.kernel.separate or measurement.excludes_launch else soc.launch_us
+            )
             case = measurement.case_on(soc.replace(launch_us=soc.launch_us - added_us[-1]))
             runs.append((case, Model(cache="block", start=measurement.start)))
         results = self.runner.require(runs, next(self.stages))
@@ -138,12 +136,21 @@ class Fitter:
             for row, result, us in zip(rows, results, added_us, strict=True)
         ]
 
-    def fit(self, rows: Rows, start: Floats | None = None, most_tries: int = MOST_TRIES) -> Fit:
-        """The loss is linear in large misfits, so that one wrong row cannot drag the rest."""
+    def fit(
+        self,
+        rows: Rows,
+        start: Floats | None = None,
+        most_tries: int = MOST_TRIES,
+        held: Floats | None = None,
+    ) -> Fit:
+        """The loss is linear in large misfits, so that one wrong row cannot drag the rest.
+
+        With the `slopes` of these rows `held`, no others are taken. That suits a search which stays near.
+        """
         from scipy.optimize import least_squares
 
         origin = self.priors if start is None else start
-        sloped_at, slopes = origin, self._slopes(origin, rows)
+        sloped_at, slopes = origin, self.slopes(origin, rows) if held is None else held
 
         def values_at(point: Floats) -> Floats:
             """SciPy's unknowns count spreads and start at 1, so its relative tolerance suits them all."""
@@ -157,10 +164,10 @@ class Fitter:
         def jacobian(point: Floats) -> Floats:
             """Slopes are dear, and still hold within the steps over which they were taken."""
             nonlocal sloped_at, slopes
-            if np.any(np.abs(values_at(point) - sloped_at) > self._steps):
+            if held is None and np.any(np.abs(values_at(point) - sloped_at) > self._steps):
                 sloped_at = values_at(point)
-                slopes = self._slopes(sloped_at, rows)
-            return np.vstack([slopes * self._spreads, np.eye(len(point))])
+                slopes = self.slopes(sloped_at, rows)
+            return np.vstack([slopes.reshape(-1, len(point)) * self._spreads, np.eye(len(point))])
 
         found = least_squares(
             residuals,
@@ -173,7 +180,7 @@ class Fitter:
             max_nfev=most_tries,
         )
         values = values_at(found.x)
-        return Fit(values, self._deviations(self._misfits(values, rows), slopes, rows), found.cost)
+        return Fit(values, np.sqrt(np.diag(self.covariance(values, rows, slopes))), found.cost)
 
     def fitted(self, fit: Fit) -> dict[str, Fitted]:
         """By key, so only for quantities that have one owner."""
@@ -192,21 +199,26 @@ class Fitter:
                     misfit[column] = (row.predicted_ratios[pipe] - row.pipe_ratios[pipe]) / _RATIO_NOISE
         return table * self._weights[list(rows), None]
 
-    def _slopes(self, values: Floats, rows: Rows) -> Floats:
-        """[misfit, quantity]. Rows that a quantity does not touch are the same runs, which are remembered."""
-        from scipy.optimize import approx_fprime
-
+    def slopes(self, values: Floats, rows: Rows) -> Floats:
+        """[row, figure, quantity]. Each quantity is moved only in the rows that it touches."""
+        misfits = self._misfits(values, rows)
+        slopes = np.zeros((*misfits.shape, len(values)))
         steps = np.where(values + self._steps <= self._highs, self._steps, -self._steps)
-        slopes: Floats = approx_fprime(values, lambda moved: self._misfits(moved, rows).ravel(), steps)
-        return slopes.reshape(-1, len(values))
+        for column, (quantity, move) in enumerate(zip(self.quantities, np.diag(steps), strict=True)):
+            touched = [place for place, row in enumerate(rows) if row in quantity.rows]
+            moved = self._misfits(values + move, [rows[place] for place in touched])
+            slopes[touched, :, column] = (moved - misfits[touched]) / steps[column]
+        return slopes
 
-    def _deviations(self, misfits: Floats, slopes: Floats, rows: Rows) -> Floats:
+    def covariance(self, values: Floats, rows: Rows, slopes: Floats) -> Floats:
+        """Of the values, the priors included."""
         # Rows that scatter more than the noise widen the error bars; less scatter never narrows them.
-        scatter = max(1.0, float(np.sum(misfits**2) / np.sum(self._weights[list(rows)] ** 2)))
-        scaled = slopes * self._spreads
-        information = scaled.T @ scaled / scatter + np.eye(len(self._spreads))
-        deviations: Floats = np.sqrt(np.diag(np.linalg.inv(information))) * self._spreads
-        return deviations
+        squares = np.sum(self._misfits(values, rows) ** 2)
+        scatter = max(1.0, float(squares / np.sum(self._weights[list(rows)] ** 2)))
+        scaled = slopes.reshape(-1, len(values)) * self._spreads
+        information = scaled.T @ scaled / scatter + np.eye(len(values))
+        covariance: Floats = np.linalg.inv(information) * np.outer(self._spreads, self._spreads)
+        return covariance
 
 
 def _soft_l1(squares: Floats) -> Floats:

@@ -125,7 +125,9 @@ def compare_profile(
     own_kernel, own_schedule = load_kernel(kernel), as_schedule(schedule)
     defaults = Measurement(gemm=gemm, kernel=own_kernel, schedule=str(own_schedule), start=model.start)
     profile, notes = read_kernels(path, chip, defaults, name)
-    free_misses = chip.replace(memory_bandwidth="10000TB/s", miss_cycles=0, fractal_miss_cycles=0)
+    free_misses = chip.replace(
+        memory_bandwidth="10000TB/s", memory_latency=0, miss_cycles=0, fractal_miss_cycles=0
+    )
     runs = []
     for row in profile.launches:
         if row.gemm:

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Executor
 from dataclasses import asdict, dataclass, field, replace
-from functools import cache
+from functools import lru_cache
 from itertools import combinations
 from math import log
 from operator import itemgetter
@@ -34,6 +34,7 @@ _IN_SAMPLE = (
     "The stored constants were fitted to these same rows, so these errors flatter the model. "
     "docs/accuracy.md has the cross-validated ones."
 )
+_SLOW = "it takes minutes to simulate; give its file in validation/published"
 _ROW_KEYS = (
     *("source", "line", "run", "soc", "shape", "setup", "measured_us", "predicted_us", "roofline_us"),
     *("reason", "left_out", "measured_hit_rate", "predicted_hit_rate", "measured_ratios", "predicted_ratios"),
@@ -280,6 +281,10 @@ def validate(
         rows, notes = read_any_file(path, soc, defaults)
     elif soc is None:
         rows, notes = published.bundled_measurements(), [_IN_SAMPLE]
+        rows = [
+            replace(row, gemm=None, copy_test=None, reason=_SLOW) if published.is_slow(row) else row
+            for row in rows
+        ]
     else:
         raise InputError("soc is given, but the published measurements name their own chips; give a file")
     if not any(row.shape or row.time_us for row in rows):
@@ -294,7 +299,9 @@ def validate(
         rows = [replace(row, board=None) for row in rows]
     chip = None if soc is None else load_soc(soc)
     with open_runner(workers, checkpoint, cluster, executor) as runner:
-        return Validation(tuple(predict(rows, runner, chip, progress)), tuple(notes))
+        return Validation(
+            tuple(predict(rows, runner, chip, progress, "line" if path else "block")), tuple(notes)
+        )
 
 
 def read_any_file(
@@ -321,16 +328,20 @@ def read_any_file(
 
 
 def predict(
-    rows: Sequence[Measurement], runner: Runner, soc: Soc | None = None, progress: Progress | None = None
+    rows: Sequence[Measurement],
+    runner: Runner,
+    soc: Soc | None = None,
+    progress: Progress | None = None,
+    cache: str = "line",
 ) -> list[Prediction]:
     """Each row on `soc`; or else on its own stored board, or its own chip."""
-    chip_named = cache(load_soc)
+    chip_named = lru_cache(load_soc)
 
     def chip_of(row: Measurement) -> Soc:
         has_board = row.board in bundled("boards")
         return soc or chip_named(f"boards/{row.board}" if has_board else row.soc or DEFAULT_SOC)
 
-    runs = [(row.case_on(chip_of(row)), Model(start=row.start)) for row in rows if row.shape]
+    runs = [(row.case_on(chip_of(row)), Model(cache=cache, start=row.start)) for row in rows if row.shape]
     results = iter(runner.results(runs, progress))
 
     def prediction(row: Measurement) -> Prediction:

@@ -1,8 +1,8 @@
 """How the block cache loses lines under a hashed index, without following any one set.
 
-A line leaves its set once `ways` newer lines have fallen there. A hash scatters lines at random, so that count
-is Poisson, and the chance of having left rises smoothly with the lines used since. The block cache cuts that
-curve into equal steps: a transfer loses one more part of its lines each time that it passes an age.
+A line leaves its set once `ways` newer lines have fallen there. A hash scatters lines at random, so that
+count is Poisson, and the chance of having left rises smoothly with the lines used since. The block cache
+cuts that curve into equal steps: a transfer loses one more part of its lines each time it passes an age.
 """
 
 from math import sqrt

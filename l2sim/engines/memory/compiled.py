@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from l2sim.engines.compiling import Record, inlined, signed, unsigned
-from l2sim.engines.costs import far_share, link_ticks_per_line, memory_ticks_per_line
+from l2sim.engines.costs import far_share, l2_ticks_per_line, link_ticks_per_line, memory_ticks_per_line
 from l2sim.engines.memory.compiled_l2 import CompiledL2, access, new_l2
 from l2sim.engines.memory.directory import arrive, count_lines, hash_below, whole_lines
 from l2sim.engines.memory.interface import CLEAN, JITTER_LEVELS, Lookup, Request, Service, sectors_per_count
@@ -20,9 +20,11 @@ SERVER = np.dtype([("ticks_per_line", "f8"), ("free_tick", "i8"), ("busy_ticks",
 _STATE = np.dtype(
     [
         ("memory", SERVER),
+        ("l2", SERVER),
         ("link", SERVER),  # between partitions
         ("far_share", "f8"),
         ("lines_per_sector", "f8"),
+        ("lines_per_byte", "f8"),
         ("sectors_per_count", "i8"),
         ("copies", "?"),
         ("jitter", "f8"),
@@ -52,6 +54,8 @@ def new_memory(soc: Soc, cache: str, ways: int, operands: int, typical_lines: in
     l2 = new_l2(soc, cache, ways, typical_lines)
     state = np.zeros(1, _STATE)
     state["memory"]["ticks_per_line"] = memory_ticks_per_line(soc)
+    state["l2"]["ticks_per_line"] = l2_ticks_per_line(soc)
+    state["lines_per_byte"] = 1 / soc.line_size_bytes
     state["link"]["ticks_per_line"], state["far_share"] = link_ticks_per_line(soc), far_share(soc)
     state["lines_per_sector"], state["copies"] = 1 / soc.sectors_per_line, soc.l2_copies > 1
     state["sectors_per_count"] = sectors_per_count(soc, cache)
@@ -81,15 +85,15 @@ def serve(
     fetched = misses if fetches else 0
     written_through = misses if not (reads or allocates) else 0
 
-    sharers = item.sharers[transfer.operand] if transfer.operand < CROWDED_OPERANDS else 1
-    ticks = max(transfer.hit_ticks, sharers * transfer.ticks_per_sharer)
-    ticks += fetched * state.lines_per_sector * transfer.ticks_per_miss
+    ticks = _copy_ticks(state, item, transfer, fetched * state.lines_per_sector)
     if reads:
         ticks *= _jitter(system, core)
-    delivered = carry(state.memory, now, (fetched + written_through + write_backs) * state.lines_per_sector)
+    sectors = fetched + written_through + write_backs + misses * transfer.rewrites
+    delivered = carry(state.memory, now, sectors * state.lines_per_sector)
     end = max(now + max(1, signed(ticks)), delivered)
     if lookup.misses and fetches and allocates:
         arrive(system.l2.directory, max(delivered, end - signed(state.merge_lead * transfer.hit_ticks)))
+    end = max(end, carry(state.l2, now, transfer.rows * transfer.row_bytes * state.lines_per_byte))
     end = max(end, carry(state.link, now, crossing * state.lines_per_sector))
     if reads and state.merging == _WAIT:
         end = max(end, lookup.ready_tick)
@@ -109,6 +113,19 @@ def serve(
         counts.written_bytes += transfer.rows * transfer.row_bytes
         counts.write_ticks += end - now
     return Service(end, hits, misses, fetched, written_through + write_backs)
+
+
+@inlined
+def _copy_ticks(state: Record, item: Record, transfer: Record, fetched_lines: float) -> float:
+    """How long the transfer takes if L2 and memory keep up."""
+    sharers = item.sharers[transfer.operand] if transfer.operand < CROWDED_OPERANDS else 1
+    ticks: float = max(transfer.hit_ticks, sharers * transfer.ticks_per_sharer)
+    if fetched_lines:
+        ticks += fetched_lines * transfer.ticks_per_miss
+        ticks = max(ticks, transfer.window_ticks + fetched_lines * transfer.window_ticks_per_miss)
+        other_panels = max(item.crowd / max(sharers, 1) - 1, 0.0)
+        ticks += other_panels * transfer.queueing * fetched_lines * state.memory.ticks_per_line
+    return ticks
 
 
 @inlined

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from l2sim.engines.costs import far_share, link_ticks_per_line, memory_ticks_per_line
+from l2sim.engines.costs import far_share, l2_ticks_per_line, link_ticks_per_line, memory_ticks_per_line
 from l2sim.engines.memory.interface import CLEAN, JITTER_LEVELS, L2, Lookup, Request, Service
 from l2sim.engines.memory.plain_l2 import lines_of
 from l2sim.engines.memory.policies import hash_below
@@ -36,7 +36,7 @@ class PlainMemory:
 
     def __init__(self, soc: Soc, l2: L2, sectors_per_count: int, operands: int) -> None:
         self.soc, self.l2, self.counts = soc, l2, np.zeros((soc.cores, operands), COUNTS)
-        self._memory = Server(memory_ticks_per_line(soc))
+        self._memory, self._l2_ports = Server(memory_ticks_per_line(soc)), Server(l2_ticks_per_line(soc))
         self._link, self._sectors_per_count = Server(link_ticks_per_line(soc)), sectors_per_count
         self._loads_made = [0] * soc.cores
 
@@ -61,10 +61,13 @@ class PlainMemory:
             hits, misses = 0, hits + misses
         fetched = misses if fetches else 0
         written_through = 0 if reads or allocates else misses
-        delivered = self._memory.carry(now, (fetched + written_through + write_backs) / soc.sectors_per_line)
+        sectors = fetched + written_through + write_backs + misses * transfer["rewrites"]
+        delivered = self._memory.carry(now, sectors / soc.sectors_per_line)
         end = max(now + self._copy_ticks(core, item, transfer, fetched), delivered)
         if lines_arrive:
             self.l2.arrive(max(delivered, end - int(soc.merge_lead * transfer["hit_ticks"])))
+        size_bytes = transfer["rows"] * transfer["row_bytes"]
+        end = max(end, self._l2_ports.carry(now, size_bytes / soc.line_size_bytes))
         end = max(end, self._link.carry(now, crossing / soc.sectors_per_line))
         if in_flight and soc.l2_merging == "wait":
             end = max(end, ready_tick)
@@ -74,7 +77,7 @@ class PlainMemory:
         counts[f"{way}_hits"] += hits
         counts[f"{way}_misses"] += misses
         counts[f"{way}_ticks"] += end - now
-        counts["read_bytes" if reads else "written_bytes"] += transfer["rows"] * transfer["row_bytes"]
+        counts["read_bytes" if reads else "written_bytes"] += size_bytes
         counts["merged_reads"] += hits if in_flight else 0
         counts["fetched"] += fetched
         counts["written_through"] += written_through
@@ -89,10 +92,14 @@ class PlainMemory:
         return self.l2.access(request)
 
     def _copy_ticks(self, core: int, item: Table, transfer: Row, fetched: int) -> int:
-        """How long the transfer takes if memory keeps up."""
+        """How long the transfer takes if L2 and memory keep up."""
         sharers = item["sharers"][transfer["operand"]] if transfer["operand"] < CROWDED_OPERANDS else 1
         ticks = max(transfer["hit_ticks"], sharers * transfer["ticks_per_sharer"])
-        ticks += fetched / self.soc.sectors_per_line * transfer["ticks_per_miss"]
+        lines = fetched / self.soc.sectors_per_line
+        ticks += lines * transfer["ticks_per_miss"]
+        ticks = max(ticks, transfer["window_ticks"] + lines * transfer["window_ticks_per_miss"])
+        other_panels = max(int(item["crowd"]) / max(int(sharers), 1) - 1, 0)
+        ticks += other_panels * transfer["queueing"] * lines * memory_ticks_per_line(self.soc)
         if transfer["kind"] == READ:
             self._loads_made[core] += 1
             key = (self._loads_made[core] * MAX_CORES + core) ^ (self.soc.seed << 32)

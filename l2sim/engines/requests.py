@@ -1,0 +1,95 @@
+"""How a transfer's rows fall on requests, sectors and slices.
+
+A row may start anywhere that its pitch and its neighbours' length allow, so each count is a mean over those
+starts, and holds for every item that makes the transfer.
+"""
+
+from functools import lru_cache
+
+import numpy as np
+from numpy.typing import NDArray
+
+from l2sim.hardware.soc import Soc
+from l2sim.program.program import Table
+from l2sim.workload import Ints, ceil_div
+
+Floats = NDArray[np.float64]
+
+
+def is_strided(transfers: Table) -> NDArray[np.bool_]:
+    """NZ data lie in long runs, and count as contiguous."""
+    apart: NDArray[np.bool_] = transfers["pitch_bytes"] != transfers["row_bytes"]
+    apart &= (transfers["rows"] > 1) & ~transfers["fractal"]
+    return apart
+
+
+def mean_lines(transfers: Table, soc: Soc) -> Floats:
+    """The sectors that each transfer touches, counted in lines."""
+    rows, row_bytes, pitch = (transfers[name] for name in ("rows", "row_bytes", "pitch_bytes"))
+    sector = soc.sector_bytes
+    grain = np.gcd(np.where(pitch > 0, pitch, row_bytes), sector)
+    apart = rows * (-(-row_bytes // grain) * grain + sector - grain)
+    packed = np.minimum(apart, (rows - 1) * pitch + row_bytes + sector - 1) // sector
+    sectors: Floats = np.where(rows * pitch > apart, apart / sector, packed)
+    return sectors / soc.sectors_per_line
+
+
+def count_requests(transfers: Table, soc: Soc) -> Floats:
+    """Contiguous bytes go in whole requests, and each row of a strided transfer in requests of its own."""
+    largest = soc.request_size_bytes or soc.line_size_bytes
+    smallest = min(soc.smallest_request_bytes or largest, largest)
+    rows, row_bytes, strided = transfers["rows"], transfers["row_bytes"], is_strided(transfers)
+    requests: Floats = (
+        np.where(strided, rows * (row_bytes // largest), ceil_div(rows * row_bytes, largest)) * 1.0
+    )
+    # Whole requests in the middle of a row leave its ends as they are, so few cases differ.
+    ends = np.where(row_bytes >= largest, largest, 0) + row_bytes % largest
+    cases = (_grains(transfers, largest) * 2 * largest + ends) * strided
+    for case in np.unique(cases[strided]).tolist():
+        grain, length = divmod(case, 2 * largest)
+        more = _requests_of_row(length, grain, smallest, largest) - length // largest
+        requests += (cases == case) * rows * more
+    return requests
+
+
+@lru_cache(maxsize=1024)
+def _requests_of_row(row_bytes: int, grain: int, smallest: int, largest: int) -> float:
+    """A request is a power of two long, and starts on a multiple of its length."""
+    starts = np.arange(0, largest, grain)
+    begin, end, requests = starts // smallest, ceil_div(starts + row_bytes, smallest), 0
+    for _ in range((largest // smallest).bit_length() - 1):
+        odd_begin = begin % 2 * (begin < end)
+        odd_end = end % 2 * (begin + odd_begin < end)
+        begin, end = (begin + odd_begin) // 2, (end - odd_end) // 2
+        requests += (odd_begin + odd_end).sum()
+    return float(requests + np.maximum(end - begin, 0).sum()) / len(starts)
+
+
+def partial_share(transfers: Table, soc: Soc) -> Floats:
+    """Of the sectors that each transfer touches, those that it covers only in part."""
+    sector, row_bytes = soc.sector_bytes, transfers["row_bytes"]
+    grain = _grains(transfers, sector)
+    touched = (-(-row_bytes // grain) * grain + sector - grain) / sector
+    whole = np.maximum(row_bytes // grain * grain - sector + grain, 0) / sector
+    share: Floats = (1 - whole / touched) * is_strided(transfers)
+    return share
+
+
+def count_columns(transfers: Table, soc: Soc) -> Floats:
+    """How many slices of L2, or channels of memory, a transfer can reach at most.
+
+    Addresses twice `conflict_pitch` apart share both. Rows at such a pitch lie in one column of requests, or
+    a few side by side. A transfer that could not reach more anyway, as it is short, has no such limit.
+    """
+    period = 2 * soc.conflict_pitch_bytes
+    places = period // np.gcd(transfers["pitch_bytes"], max(period, 1))
+    columns = places * ceil_div(transfers["row_bytes"], soc.request_size_bytes or soc.line_size_bytes)
+    return np.where((places > 0) & (places < transfers["rows"]), columns, np.inf)
+
+
+def _grains(transfers: Table, unit: int) -> Ints:
+    """What each row's start is a multiple of, up to `unit`. An operand's panels lie end to end."""
+    longest = np.zeros(transfers["operand"].max(initial=0) + 1, np.int64)
+    np.maximum.at(longest, transfers["operand"], transfers["row_bytes"])
+    grains: Ints = np.gcd(np.gcd(transfers["pitch_bytes"], unit), longest[transfers["operand"]])
+    return grains
