@@ -16,7 +16,6 @@ FILES = {"a2": "families/a2", "a5": "families/a5", "gb10": "GB10"}
 
 # key: prior, spread, step, least, most. The priors are Huawei's figures or round numbers, and wide.
 SHARED = {
-    "launch_us": (5, 3, 0.5, 0, 30),
     "cube_overhead_cycles": (5, 10, 6, 0, 100),
     "l2_latency_cycles": (241, 100, 20, 20, 1000),
     "requests_in_flight": (64, 32, 3, 8, 512),
@@ -25,6 +24,7 @@ SHARED = {
 CONSTANTS = {
     "a2": SHARED
     | {
+        "launch_us": (5, 3, 0.5, 0, 30),
         "mte1_overhead_cycles": (56, 40, 12, 0, 300),
         "load_bytes_per_cycle": (128, 20, 5, 40, 256),
         "l2_contention": (0.25, 0.3, 0.08, 0, 1),
@@ -38,7 +38,6 @@ CONSTANTS = {
     "a5": SHARED
     | {
         "load_bytes_per_cycle": (100, 20, 5, 40, 256),
-        "store_bytes_per_cycle": (100, 30, 10, 20, 256),
         "partial_write_cost": (2, 5, 1.5, 0, 30),
     },
     "gb10": {"store_bytes_per_cycle": (32, 20, 2, 2, 200), "miss_cycles": (0, 5, 0.5, 0, 50)},

@@ -15,7 +15,7 @@ from families import FAMILIES, FILES, ROOT, fitter_of, is_of_board, is_too_slow
 import l2sim
 from l2sim.hardware.presets import write_soc
 from l2sim.running.runner import open_runner
-from l2sim.validation.fitting import MOST_TRIES, Fitted, calibrated, hold_undetermined
+from l2sim.validation.fitting import MOST_TRIES, Fitted, calibrated
 
 
 def store(family, fitter, fit):
@@ -51,7 +51,7 @@ def fit_family(family, arguments, runner):
         first = fitter.fit(small, start, arguments.tries)
         found = zip(fitter.quantities, first.values, first.deviations, strict=True)
         start = np.where([Fitted.of(*figures).determined for figures in found], first.values, start)
-    fit = hold_undetermined(fitter, rows, fitter.fit(rows, start, arguments.tries), is_of_board)
+    fit = fitter.fit(rows, start, arguments.tries)
     for quantity, begun, value, deviation in zip(fitter.quantities, start, *fit[:2], strict=True):
         print(f"{quantity.owner:40} {quantity.key:24} {begun:10.4g} -> {value:10.4g} +- {deviation:.2g}")
     errors = [abs(row.error) for row in fitter.predict(fit.values, rows) if not row.left_out]

@@ -192,7 +192,7 @@ def test_paces_are_shared_only_between_chips_with_the_same_costs():
     assert {*changes, "origins"} == set(COSTLESS)
     soc = l2sim.load_soc()
     phase = lower(GemmCase.of(SMALL, soc, "n-group", "pto").plan, soc).phases[0]
-    for ours, theirs in zip(costs_of(phase, soc), costs_of(phase, soc.replace(**changes)), strict=True):
+    for ours, theirs in zip(costs_of(phase, soc, 8), costs_of(phase, soc.replace(**changes), 8), strict=True):
         assert np.all(ours == theirs)
     assert analytic(soc=CHIP.replace(miss_cycles=40)).time_us > analytic().time_us
 

@@ -29,7 +29,10 @@ def engine_cases(draw):
         jitter=draw(st.sampled_from([0, 0.05, 0.9])),
         seed=draw(st.sampled_from([0, 1, 2**31])),
         merge_lead=draw(st.sampled_from([0, 0.3, 1])),
-        miss_cycles=draw(st.sampled_from([0, 7.3, 200])),
+        miss_cycles=draw(st.sampled_from([0, 0, 7.3, 200])),
+        memory_latency=draw(st.sampled_from([0, 171])),
+        l2_bandwidth=draw(st.sampled_from([None, "90GB/s", "5TB/s"])),
+        conflict_pitch=draw(st.sampled_from([0, 64, 256])),
         unit_flag_overlap=draw(st.sampled_from([0, 0.4, 1])),
     )
     changes = [{}, {}, {}, {"separate": "partial-sums"}, {"separate": "bias"}, {"offsets": (32, 64, 96)}]

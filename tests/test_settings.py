@@ -11,9 +11,9 @@ TILE = l2sim.load_kernel(tile="128x128x128")
 REFUSED = "refused"
 FAST_LOADS = {
     "load_bytes_per_cycle": 2000,
-    "request_cycles": 0,
-    "least_load_cycles": 0,
-    "miss_cycles": 0,
+    "l2_latency_cycles": 0,
+    "l2_bandwidth": None,
+    "memory_latency": 0,
     "memory_bandwidth": "99TB/s",
 }
 
@@ -26,7 +26,7 @@ SOC_CHANGES = {
     "l2_size": ("1MiB", {}),
     "l2_ways": (2, {}),
     "line_size": (128, {}),
-    "l2_index": ("hashed", {}),
+    "l2_index": ("modulo", {}),
     "l2_replacement": ("fifo", {}),
     "l2_write_policy": ("fetch", {}),
     "l2_merging": ("refetch", {}),
@@ -47,6 +47,18 @@ SOC_CHANGES = {
     "store_bytes_per_cycle": (5, {}),
     "unit_flag_overlap": (0.1, {"kernel": {"unit_flag": True}, "soc": FAST_LOADS}),
     "load_bytes_per_cycle": (20, {}),
+    "l2_bandwidth": ("100GB/s", {}),
+    "l2_contention": (1, {"soc": {"l2_bandwidth": "1TB/s"}}),
+    "slice_bytes_per_cycle": (2, {"soc": {"conflict_pitch": 2048}}),
+    "memory_channels": (1, {"soc": {"conflict_pitch": 2048}}),
+    "l2_latency_cycles": (900, {}),
+    "store_latency_cycles": (900, {}),
+    "memory_latency": ("2us", {}),
+    "requests_in_flight": (4, {}),
+    "plain_copy_gain": (0.1, {"gemm": {"b_layout": "nz"}}),
+    "request_size": (64, {}),
+    "smallest_request": (512, {"gemm": {"k": 1000}}),
+    "partial_write_cost": (50, {}),
     "contention_factor": (5, {}),
     "request_cycles": (30, {}),
     "shared_request_cycles": (30, {}),
@@ -65,12 +77,22 @@ SOC_CHANGES = {
     "seed": (1, {}),
 }
 # These are labels, steer `tune` (test_tune.py), or describe buffers that are reported but are no limit.
-NOT_SIMULATED = {"name", "caution", "unsettled", "other_memory_bandwidth", "l0a_size", "l0b_size", "ub_size"}
+NOT_SIMULATED = {
+    "name",
+    "family",
+    "caution",
+    "unsettled",
+    "other_memory_bandwidth",
+    "l0a_size",
+    "l0b_size",
+    "ub_size",
+}
 KERNEL_CHANGES = {
     "tile_m": (64, {}),
     "tile_n": (64, {}),
     "tile_k": (256, {}),
     "a_depth_ratio": (2, {}),
+    "b_depth_ratio": (2, {}),
     "l0_depth": (16, {}),
     "buffers": (1, {}),
     "l0_buffers": (1, {}),

@@ -1,6 +1,6 @@
 """Fitting named physical quantities to measurements, with SciPy's least squares over the event engine."""
 
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import compress, repeat
 from typing import NamedTuple
@@ -235,16 +235,14 @@ def folds_of(measurements: Sequence[Measurement]) -> list[list[int]]:
     return [np.flatnonzero(np.equal(folds, fold)).tolist() for fold in sorted(set(folds))]
 
 
-def hold_undetermined(
-    fitter: Fitter, rows: Rows, fit: Fit, may_hold: Callable[[Quantity], bool] = lambda quantity: True
-) -> Fit:
+def hold_undetermined(fitter: Fitter, rows: Rows, fit: Fit) -> Fit:
     """`fit` made again on `rows`, with each value that it left undetermined held at its prior.
 
     The deviations stay those of `fit`, since holding a value does not remove the doubt about it. So a result
     that is passed back in, with other rows, has the same values held. If all are held, the cost stays too.
     """
     found = zip(fitter.quantities, fit.values, fit.deviations, strict=True)
-    free = np.array([Fitted.of(own, *figures).determined or not may_hold(own) for own, *figures in found])
+    free = np.array([Fitted.of(*figures).determined for figures in found])
     values = np.where(free, fit.values, fitter.priors)
     if not free.any():
         return fit._replace(values=values)
