@@ -1,26 +1,34 @@
-"""Write docs/accuracy.md and its picture, from `validate` and the records of family_fit.py."""
+"""Write docs/accuracy.md and its picture, from `validate` and the records of the other benchmarks."""
 
 from collections import Counter
 from dataclasses import replace
 from pathlib import Path
+from statistics import fmean
+
+from families import CONSTANTS, RECORDS, ROOT
 
 import l2sim
 from l2sim.cli.output import cell
 from l2sim.files.tables import read_table
 from l2sim.files.text import write_text
 from l2sim.plots.drawing import save_plot
-from l2sim.validation.scoring import Validation, score
+from l2sim.validation.scoring import APART, Validation, pairs_of, score
 
-ROOT = Path(__file__).parents[1]
-RECORDS = ROOT / "validation" / "cross_validation"
 WORST_ROWS = 10
+MATMULV3 = "matmulv3_910b3"
 MECHANISMS = {
     "nothing": "nothing",
+    "another-seed": "nothing, with another seed",
     "waiting": "waiting for lines in flight",
-    "merge-lead": "the lead of fetched lines over the fetcher's copy",
-    "shared-requests": "same-line serialisation",
-    "least-load": "the least time of a load",
-    "conflict-misses": "slower misses at a 32 KiB pitch",
+    "requests-in-flight": "the limit on requests in flight",
+    "memory-latency": "memory's latency",
+    "plain-copies": "more misses under way for plain copies",
+    "cut-requests": "cutting unaligned rows into smaller requests",
+    "l2-contention": "contention for L2's bandwidth",
+    "slices": "slices of L2",
+    "channels": "channels of memory",
+    "store-latency": "a store's latency",
+    "partial-writes": "partial writes",
 }
 
 
@@ -33,62 +41,101 @@ def table(headers, rows):
 
 
 def records(name):
-    return [row.filled() for row in read_table(RECORDS / name, ["source"], ["without"])]
+    table = read_table(RECORDS / f"{name}.csv", ["source"], ["without"], ["choice"])
+    return [row.filled() for row in table]
 
 
-def held_out(rows, column):
-    """The rows with the times that cross-validation gave them."""
-    times = {
-        (r["source"], int(r["line"])): float(r[column])
-        for name in ("a2.csv", "a5.csv")
-        for r in records(name)
-    }
-    return [replace(row, predicted_us=times.get((row.source, row.line), row.predicted_us)) for row in rows]
+def with_times(rows, column, names=("a2", "a5")):
+    """The rows with the times in this column of the records, and with none where those have none."""
+    times = {(r["source"], int(r["line"])): float(r[column]) for name in names for r in records(name)}
+    return [replace(row, predicted_us=times.get((row.source, row.line))) for row in rows]
 
 
 def of_source(rows, source):
     return score([row for row in rows if row.source == source])
 
 
-def headline(board, preset, widths):
-    figures = [
-        ("time, calibrated board: mean error", percent(board.mean_error)),
-        ("time, calibrated board: worst error", percent(board.worst_error)),
-        ("time, preset alone: mean error", percent(preset.mean_error)),
-        ("time, a plain roofline: mean error", percent(board.roofline_mean_error)),
-        ("pairs measured over 5% apart, in the right order", f"{board.pairs_right} of {board.pairs}"),
+def gemms(rows):
+    return [row for row in rows if not row.is_microbenchmark]
+
+
+def copies(rows):
+    return [row for row in rows if row.is_microbenchmark]
+
+
+def errors(rows):
+    found = score(rows)
+    return found.rows, percent(found.mean_error), percent(found.worst_error)
+
+
+def headline(unseen, preset, board):
+    by_source = [of_source(unseen, source).mean_error for source in dict.fromkeys(r.source for r in unseen)]
+    by_source = [error for error in by_source if error is not None]
+    fp16 = [row for row in preset if row.source == MATMULV3 and row.gemm.dtype == "fp16"]
+    cells = [
         (
-            "L2 read hit rate: worst difference (not held out)",
-            f"{100 * board.hit_rate_worst_error:.1f} points",
+            "each source, its origin left out, on the preset",
+            f"{len(by_source)} sources",
+            *map(percent, (fmean(by_source), max(by_source))),
         ),
-        ("pipe ratios: mean difference (not held out)", f"{board.pipe_ratio_mean_error:.3f}"),
-        ("GB10 sweep, size of each speed-up over 10%: mean error", percent(widths.speed_up_mean_error)),
+        ("GEMMs, likewise", *errors(gemms(unseen))),
+        ("GEMMs, their shape left out, on the preset", *errors(gemms(preset))),
+        ("of those, MatMulV3 on a 910B3", *errors([row for row in preset if row.source == MATMULV3])),
+        ("of those, fp16", *errors(fp16)),
+        ("GEMMs, their shape left out, on a calibrated board", *errors(gemms(board))),
+        ("microbenchmarks, their shape left out, on the preset", *errors(copies(preset))),
+        (
+            "GEMMs, by a plain roofline",
+            score(gemms(board)).rows,
+            percent(score(gemms(board)).roofline_mean_error),
+            "",
+        ),
     ]
-    return table((f"On {board.rows} Ascend rows", "Figure"), figures)
+    return table(("Time of", "Rows", "Mean error", "Worst"), cells)
 
 
-def by_source(fitted, board, preset):
+def pairs(unseen, preset):
+    def cells(name, rows, kind):
+        found = score(rows)
+        right, count = (getattr(found, f"{kind}pairs{end}") for end in ("_right", ""))
+        return name, f"{right} of {count}", percent(getattr(found, f"{kind}pair_mean_error"))
+
+    kinds = (
+        ("GEMMs, only the order differs", gemms, "order_"),
+        ("GEMMs, the tile or kernel differs", gemms, "other_"),
+        ("microbenchmarks", copies, ""),
+    )
+    lines = [
+        (*cells(name, pick(preset), kind), *cells(name, pick(unseen), kind)[1:]) for name, pick, kind in kinds
+    ]
+    return table(
+        (
+            "Pairs",
+            "Shape left out: in order",
+            "error of the ratio",
+            "Origin left out: in order",
+            "error of the ratio",
+        ),
+        lines,
+    )
+
+
+def by_source(unseen, preset, board, fitted):
     cells = []
     for source in dict.fromkeys(row.source for row in fitted):
-        on_board, on_preset, in_sample = (of_source(rows, source) for rows in (board, preset, fitted))
-        if on_board.rows:
-            errors = (on_board.mean_error, on_board.worst_error, on_preset.mean_error, in_sample.mean_error)
-            pairs = f"{on_board.pairs_right} of {on_board.pairs}" if on_board.pairs else ""
-            pipes = f"{on_board.pipe_ratio_mean_error:.3f}" if on_board.pipe_ratio_mean_error else ""
-            shares = map(percent, (*errors, on_board.roofline_mean_error))
-            cells.append((source, on_board.rows, *shares, pairs, pipes))
-    headers = (
-        "Source",
-        "Rows",
-        "Board",
-        "Board, worst",
-        "Preset",
-        "Fitted",
-        "Roofline",
-        "Pairs right",
-        "Pipe ratios",
+        scores = [of_source(rows, source) for rows in (unseen, preset, board, fitted)]
+        if (first := scores[0]).rows:
+            origin = next(row.origin for row in fitted if row.source == source)
+            shares = (
+                first.mean_error,
+                first.worst_error,
+                *(own.mean_error for own in scores[1:]),
+                first.roofline_mean_error,
+            )
+            cells.append((source, origin, first.rows, *map(percent, shares)))
+    return table(
+        ("Source", "Origin", "Rows", "Left out", "worst", "Preset", "Board", "Fitted", "Roofline"), cells
     )
-    return table(headers, cells)
 
 
 def worst(rows):
@@ -103,16 +150,47 @@ def worst(rows):
 
 
 def wrong_pairs(rows):
-    groups = {}
-    for row in rows:
-        groups.setdefault((row.source, row.shape), []).append(row)
-    scores = {key: score(group) for key, group in groups.items()}
+    apart = (
+        pair
+        for pair in pairs_of([row for row in rows if not row.left_out])
+        if pair.measured_ratio > 1 + APART
+    )
     wrong = [
-        f"{source} at {shape}" for (source, shape), found in scores.items() if found.pairs_right < found.pairs
+        f"{p.slow.source}, lines {p.slow.line} and {p.fast.line} (measured {p.measured_ratio:.2f}, predicted {p.predicted_ratio:.2f})"
+        for p in apart
+        if not p.is_right
     ]
     return (
-        f"Pairs in the wrong order are in: {'; '.join(wrong)}." if wrong else "No pair is in the wrong order."
+        f"With the shape left out, these pairs of GEMMs are wrong or tied: {'; '.join(wrong)}."
+        if wrong
+        else ""
     )
+
+
+def beside_tilesim(unseen, preset):
+    theirs = with_times(preset, "tilesim_us", ["tilesim"])
+    picks = {
+        "all": lambda row: True,
+        "fp16": lambda row: row.gemm.dtype == "fp16",
+        "fp16, 30 us or more": lambda row: row.gemm.dtype == "fp16" and row.time_us >= 30,
+    }
+    cells = []
+    for name, pick in picks.items():
+        found = [
+            errors([r for r in rows if r.source == MATMULV3 and pick(r)]) for rows in (theirs, unseen, preset)
+        ]
+        cells.append((name, found[0][0], *(f"{mean} ({most})" for _, mean, most in found)))
+    return table(
+        ("MatMulV3 on a 910B3", "Rows", "TileSim", "l2sim, origin left out", "l2sim, shape left out"), cells
+    )
+
+
+def choices(group, **headers):
+    cells = [
+        (f"`{row['choice']}`", row["rows"], *(percent(float(row[key])) for key in headers))
+        for row in records(f"choices_{group}")
+    ]
+    return table(("Choice", "Timed rows", *headers.values()), cells)
 
 
 def hit_rates(rows):
@@ -147,15 +225,23 @@ def gb10(rows):
 
 
 def ablations():
-    errors = {(row["without"], row["family"]): float(row["mean_error"]) for row in records("without.csv")}
+    found = {(row["without"], family): row for family in ("a2", "a5") for row in records(f"{family}_without")}
+
+    def figures(name, family, *keys):
+        row = found.get((name, family))
+        return [row["cost"], *(percent(float(row[key])) for key in keys)] if row else ["-"] * (1 + len(keys))
+
     cells = [
         (
             words,
-            *(f"{errors[name, family]:.2%}" if (name, family) in errors else "-" for family in ("a2", "a5")),
+            *figures(name, "a2", "gemm_error", "worst_gemm_error", "copy_error"),
+            *figures(name, "a5", "gemm_error"),
         )
         for name, words in MECHANISMS.items()
     ]
-    return table(("Without", "A2 and A3", "950"), cells)
+    return table(
+        ("Without", "A2: misfit", "GEMMs", "worst", "Microbenchmarks", "950: misfit", "GEMMs"), cells
+    )
 
 
 def left_out(rows):
@@ -173,28 +259,35 @@ def left_out(rows):
 
 def main():
     rows = l2sim.validate().rows
-    gpu = [row for row in rows if row.source.startswith("nvidia")]
     fitted = [row for row in rows if not row.source.startswith("nvidia")]
-    board, preset = held_out(fitted, "board_us"), held_out(fitted, "preset_us")
+    unseen, preset, board = (with_times(fitted, f"{name}_us") for name in ("left_out", "preset", "board"))
     (long_rows,) = (row for row in fitted if row.shape and "K=80000" in row.shape)
-    page = (
-        Path(__file__)
-        .with_suffix(".md")
-        .read_text()
-        .format(
-            headline=headline(score(board), score(preset), of_source(gpu, "nvidia_gb10_cutlass_widths")),
-            by_source=by_source(fitted, board, preset),
-            worst=worst(board),
-            pairs=wrong_pairs(board),
-            hit_rates=hit_rates(fitted),
-            gb10=gb10(gpu),
-            without=ablations(),
-            long_rows=long_rows,
-            left_out=left_out(board),
-        )
+    time, traffic = (
+        {"mean_error": "Time", "worst_error": "worst"},
+        {"memory_read_mean_error": "Memory traffic"},
     )
+    parts = {
+        "headline": headline(unseen, preset, board),
+        "pairs": pairs(unseen, preset),
+        "wrong_pairs": wrong_pairs(gemms(preset)),
+        "by_source": by_source(unseen, preset, board, fitted),
+        "worst": worst(gemms(preset)),
+        "tilesim": beside_tilesim(unseen, preset),
+        "hit_rates": hit_rates(fitted),
+        "structure": choices("910B3", **time, hit_rate_worst_error="Hit rate, worst"),
+        "gb10": gb10([row for row in rows if row.source.startswith("nvidia_gb10")]),
+        "gb10_capacity": choices("GB10", **time),
+        "h100_widths": choices("H100_widths", **time, **traffic),
+        "h100_scans": choices("H100_scans", **traffic),
+        "without": ablations(),
+        "long_rows": long_rows,
+        "left_out": left_out(fitted),
+        "a2_constants": len(CONSTANTS["a2"]),
+        "a5_constants": len(CONSTANTS["a5"]),
+    }
+    page = Path(__file__).with_suffix(".md").read_text().format(**parts)
     write_text(ROOT / "docs" / "accuracy.md", page)
-    save_plot(Validation(tuple(board)), ROOT / "docs" / "images" / "accuracy.png")
+    save_plot(Validation(tuple(gemms(unseen))), ROOT / "docs" / "images" / "accuracy.png")
 
 
 if __name__ == "__main__":

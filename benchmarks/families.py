@@ -1,6 +1,7 @@
 """What is fitted for each family of chips, to which rows, and what is believed beforehand."""
 
 from collections import Counter
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -105,7 +106,9 @@ def fitter_of(family, runner):
     for board in dict.fromkeys(row.board for row in measurements if row.origin != ANCHOR):
         rows = rows_where(lambda row, board=board: row.board == board)
         if len({measurements[row].shape for row in rows}) > 1:
-            own = board_quantities(socs[min(rows)], rows, 0.3 if family == "gb10" else 0.02, board)
+            own = board_quantities(socs[min(rows)], rows, 0.3 if family == "gb10" else 0.05, board)
+            # A board may throttle, but a faster clock than the rated one would only hide the model's errors.
+            own = [replace(one, high=one.prior) if one.key == "clock" else one for one in own]
             chip = f"boards/{board}" if (ROOT / f"models/boards/{board}.toml").exists() else socs[min(rows)]
             quantities += own
             stored += [l2sim.load_soc(chip).to_dict()[quantity.key] for quantity in own]

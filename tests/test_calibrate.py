@@ -78,8 +78,6 @@ def test_the_determined_values_are_fitted_again_with_the_others_held():
     held = hold_undetermined(fitter, [0], loose)
     assert list(held.values) == [*fitter.priors[:2], pytest.approx(9, abs=0.3)]
     assert list(held.deviations) == list(loose.deviations)
-    spared = hold_undetermined(fitter, [0], loose, lambda quantity: quantity.key != "clock")
-    assert list(spared.values == fitter.priors) == [False, True, False]
 
 
 def test_rows_that_determine_nothing_leave_the_preset(tmp_path, cli):

@@ -334,7 +334,7 @@ def alignment(subject: Subject) -> Verdict:
     if starts:
         faults.append(f"The tile cuts {named(starts)} in the middle of lines.")
         fixes = subject.nearest_tiles(lambda kernel: not _misaligned_starts(subject, kernel, starts)) or fixes
-    if "c" in pitches + starts:
+    if "c" in pitches + starts and not subject.soc.partial_write_cost:
         unseen.append("a store costs the same at any alignment")
     return Suspicion(
         " ".join(faults),

@@ -12,6 +12,11 @@ from l2sim.program.tensors import OPERANDS
 from l2sim.results import Explanation, MissCurve, Reuse
 from l2sim.workload import Ints
 
+_EVEN_SETS = (
+    "The curve is for evenly filled sets. Under this chip's modulo index these tensors crowd into some sets, "
+    "so `simulate` may read more."
+)
+
 
 def sets_sway(case: GemmCase, start: str) -> float:
     """How far the hit rate depends on which sets the lines fall in.
@@ -154,5 +159,5 @@ def curve_of(walked: WalkResult, sizes_bytes: list[int]) -> MissCurve:
             name: tuple(round(count) * case.soc.line_size_bytes for count in lines.tolist())
             for name, lines in traffic.items()
         },
-        notes=analytic_limits(case.soc),
+        notes=(*analytic_limits(case.soc), *([_EVEN_SETS] if walked.walk.class_tree.shape[1] else [])),
     )
