@@ -63,7 +63,7 @@ def test_kernel_preset_loads(name):
 def test_910b4():
     soc = load_soc("910b4")
     assert (soc.cores, soc.clock_hz, soc.l2_size_bytes, soc.l2_sets) == (20, 1.5e9, 96 * MIB, 8192)
-    assert (soc.origins["cores"].status, soc.origins["miss_cycles"].status) == ("documented", "fitted")
+    assert (soc.origins["cores"].status, soc.origins["memory_latency"].status) == ("documented", "fitted")
 
 
 def test_910b_is_called_an_older_chip_and_its_timing_assumed():
