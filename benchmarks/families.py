@@ -8,7 +8,7 @@ import numpy as np
 
 import l2sim
 from l2sim.readers.published import bundled_measurements
-from l2sim.validation.fitting import Fitter, Quantity, board_quantities
+from l2sim.validation.fitting import Fitter, Quantity, board_quantities, hold_undetermined
 
 ROOT = Path(__file__).parents[1]
 RECORDS = ROOT / "validation" / "cross_validation"
@@ -48,14 +48,13 @@ SYNC = (0, 200, 15, 0, 600)
 # The presets describe this origin's board, which has the most shapes and all but one of the microbenchmarks.
 ANCHOR = "op_opt"
 ROWS_OF_FULL_WEIGHT = 4  # of a source's that differ only in M and setup, or of its microbenchmarks
+CLOCK_SPREAD = 0.08  # as in `calibrate`
 SLOW_FLOPS = 5.5e11
 
 
 def rows_of(family):
-    """Rows whose only flaw is an inferred block count are fitted too, though they are not scored."""
     timed = [row for row in bundled_measurements() if row.shape and row.time_us and not row.reason]
-    usable = [row for row in timed if not row.left_out or "blocks" in row.left_out]
-    rows = [row for row in usable if row.soc.startswith(FAMILIES[family])]
+    rows = [row for row in timed if not row.left_out and row.soc.startswith(FAMILIES[family])]
     if family != "gb10":
         return rows
     # The sweep over widths is held out, with every shape that it has.
@@ -107,14 +106,33 @@ def fitter_of(family, runner):
         rows = rows_where(lambda row, board=board: row.board == board)
         if len({measurements[row].shape for row in rows}) > 1:
             own = board_quantities(socs[min(rows)], rows, 0.3 if family == "gb10" else 0.05, board)
-            # A board may throttle, but a faster clock than the rated one would only hide the model's errors.
+            # A board may throttle, but a clock above the rated one would hide errors from the family's fit.
             own = [replace(one, high=one.prior) if one.key == "clock" else one for one in own]
             chip = f"boards/{board}" if (ROOT / f"models/boards/{board}.toml").exists() else socs[min(rows)]
             quantities += own
-            stored += [l2sim.load_soc(chip).to_dict()[quantity.key] for quantity in own]
+            stored += [min(l2sim.load_soc(chip).to_dict()[one.key], one.high) for one in own]
     fitter = Fitter(measurements, socs, quantities, runner, weights_of(measurements), uses_ratios=True)
     return fitter, np.array(stored, float)
 
 
 def is_of_board(quantity):
     return bool(quantity.owner) and not quantity.key.startswith("kernel.")
+
+
+def on_presets(fitter, values):
+    return np.where([is_of_board(quantity) for quantity in fitter.quantities], fitter.priors, values)
+
+
+def calibrate_boards(fitter, values, rows, tries):
+    """For each board, a Fitter of all its rows and its Fit to those in `rows`, as `calibrate` would make it."""
+    boards = {
+        quantity.owner: sorted(quantity.rows) for quantity in fitter.quantities if is_of_board(quantity)
+    }
+    for board, own in boards.items():
+        measurements, socs = zip(
+            *(fitter.with_values(on_presets(fitter, values), row) for row in own), strict=True
+        )
+        spread = 0.3 if "GB10" in board else CLOCK_SPREAD
+        alone = Fitter(measurements, socs, board_quantities(socs[0], range(len(own)), spread), fitter.runner)
+        seen = [place for place, row in enumerate(own) if row in rows]
+        yield board, own, alone, hold_undetermined(alone, seen, alone.fit(seen, None, tries))

@@ -12,14 +12,14 @@ from dataclasses import replace
 from itertools import compress, cycle, islice
 
 import numpy as np
-from families import ANCHOR, RECORDS, ROOT, fitter_of, is_of_board, is_too_slow
+from families import ANCHOR, RECORDS, ROOT, calibrate_boards, fitter_of, is_too_slow, on_presets
 
 from l2sim.files.tables import write_table
 from l2sim.running.runner import open_runner
 from l2sim.validation.fitting import Fitted, folds_of
 
 TRIES = 3
-ANCHOR_TRIES = 8
+ANCHOR_TRIES = 5
 BOARDS = 16
 # In their shares of the boards. The 910B3's rows refute the other assumptions for A2.
 STILL_OPEN = {
@@ -48,37 +48,37 @@ class Refits:
         self.measurements = self.fitter.measurements
         self.rows = [row for row in self.fitter.rows if not is_too_slow(self.measurements[row])]
         self.slopes = self.fitter.slopes(self.values, self.rows)
-        self.of_board = np.array([is_of_board(quantity) for quantity in self.fitter.quantities])
 
     def without(self, unseen, far=False):
-        """The values of a fit that did not see these rows. What only they determined starts at its prior."""
+        """The presets of a fit that did not see these rows. What only they determined starts at its prior."""
         seen = [row not in unseen for row in self.rows]
         fitter, rows, slopes = self.fitter, list(compress(self.rows, seen)), self.slopes[seen]
         deviations = np.sqrt(np.diag(fitter.covariance(self.values, rows, slopes)))
         found = zip(fitter.quantities, self.values, deviations, strict=True)
         start = np.where([Fitted.of(*figures).determined for figures in found], self.values, fitter.priors)
-        return (
-            fitter.fit(rows, start, ANCHOR_TRIES) if far else fitter.fit(rows, start, TRIES, slopes)
-        ).values
-
-    def on_preset(self, values):
-        return np.where(self.of_board, self.fitter.priors, values)
+        fit = fitter.fit(rows, start, ANCHOR_TRIES) if far else fitter.fit(rows, start, TRIES, slopes)
+        return on_presets(fitter, fit.values)
 
     def records(self):
         """Each row's time by fits that saw nothing of its shape, and by one that saw nothing of its origin."""
         records = [{"source": row.source, "line": row.line} for row in self.measurements]
 
-        def note(column, values, rows):
-            for row, predicted in zip(rows, self.fitter.predict(values, rows), strict=True):
+        def note(column, rows, predictions):
+            for row, predicted in zip(rows, predictions, strict=True):
                 records[row][column] = round(predicted.predicted_us, 3)
 
         for fold in folds_of(self.measurements):
             values = self.without(set(fold))
-            note("board_us", values, fold)
-            note("preset_us", self.on_preset(values), fold)
+            for column in ("preset_us", "board_us"):
+                note(column, fold, self.fitter.predict(values, fold))
+            for _, own, alone, fit in calibrate_boards(
+                self.fitter, values, set(self.rows) - set(fold), TRIES + 1
+            ):
+                unseen = [place for place, row in enumerate(own) if row in fold]
+                note("board_us", [own[place] for place in unseen], alone.predict(fit.values, unseen))
         for origin in dict.fromkeys(row.origin for row in self.measurements):
             own = [row for row in self.fitter.rows if self.measurements[row].origin == origin]
-            note("left_out_us", self.on_preset(self.without(set(own), origin == ANCHOR)), own)
+            note("left_out_us", own, self.fitter.predict(self.without(set(own), origin == ANCHOR), own))
         return records
 
     def ablation(self, changes):
