@@ -156,7 +156,8 @@ def wrong_pairs(rows):
         if pair.measured_ratio > 1 + APART
     )
     wrong = [
-        f"{p.slow.source}, lines {p.slow.line} and {p.fast.line} (measured {p.measured_ratio:.2f}, predicted {p.predicted_ratio:.2f})"
+        f"{p.slow.source}, lines {p.slow.line} and {p.fast.line} "
+        f"(measured {p.measured_ratio:.2f}, predicted {p.predicted_ratio:.2f})"
         for p in apart
         if not p.is_right
     ]

@@ -124,7 +124,7 @@ def on_presets(fitter, values):
 
 
 def calibrate_boards(fitter, values, rows, tries):
-    """For each board, a Fitter of all its rows and its Fit to those in `rows`, as `calibrate` would make it."""
+    """For each board, a Fitter of all its rows and its Fit to those in `rows`, as in `calibrate`."""
     boards = {
         quantity.owner: sorted(quantity.rows) for quantity in fitter.quantities if is_of_board(quantity)
     }

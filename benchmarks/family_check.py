@@ -60,7 +60,7 @@ class Refits:
         return on_presets(fitter, fit.values)
 
     def records(self):
-        """Each row's time by fits that saw nothing of its shape, and by one that saw nothing of its origin."""
+        """Each row's time by fits that saw nothing of its shape, and by one without its origin."""
         records = [{"source": row.source, "line": row.line} for row in self.measurements]
 
         def note(column, rows, predictions):

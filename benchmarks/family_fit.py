@@ -30,10 +30,8 @@ def store(family, fitter, values, rows):
             alone.fitted(fit),
             ROOT / f"models/boards/{board}.toml",
         )
-        path.unlink(missing_ok=True)
-        if any(value.determined for value in fitted.values()):
-            source = f"the rows of {board.removesuffix(f'-{preset}')}"
-            write_soc(path, calibrated(l2sim.load_soc(preset), fitted, source), preset)
+        source = f"the rows of {board.removesuffix(f'-{preset}')}"
+        write_soc(path, calibrated(l2sim.load_soc(preset), fitted, source), preset)
 
 
 def rewrite(path, key, value):

@@ -118,7 +118,7 @@ def test_findings_are_listed_by_gain_and_mended_together(cli):
     ("check", "flags"),
     [
         ("row-copies", f"{SOUND} --row-copies b --set row_copy_cycles=0"),
-        ("alignment", f"{SOUND} --ldc 1537"),
+        ("alignment", f"{SOUND} --ldc 1537 --set partial_write_cost=0 --set requests_in_flight=none"),
         ("block-dim", f"{SOUND} --set kernel.block_dim=48"),
         ("bypass", "-m 1 -n 28672 -k 8192"),
     ],

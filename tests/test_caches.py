@@ -18,7 +18,7 @@ MIB = 2**20
 
 
 def data_of(accesses, **changes):
-    return l2sim.replay([accesses], l2sim.load_soc(**changes)).operands["data"]
+    return l2sim.replay([accesses], l2sim.load_soc(**{"l2_index": "modulo"} | changes)).operands["data"]
 
 
 @st.composite

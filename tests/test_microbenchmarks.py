@@ -42,7 +42,7 @@ def test_the_sets_of_one_machine_share_a_board():
 
 
 def test_a_slope_has_no_launch():
-    slope, whole = row_of("loads_910b3", 22), row_of("primitives_910b3", 4)
+    slope, whole = row_of("loads_910b3", 22), row_of("streams", 2)
     assert slope.time_us == pytest.approx(25 * 0.4237)
     assert slope.copy_test.streams.accesses() == [[Read(2048 * n, 2048, 32, 204800) for n in range(25)]]
     chip = l2sim.load_soc("910B3", launch_us=7)

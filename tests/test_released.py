@@ -80,7 +80,9 @@ def assert_callable_as_before(released, function, name):
         if kind.startswith("positional"):
             assert now.get(kind, [])[: len(old)] == old, name
         else:
-            assert [parameter for parameter in now.get(kind, []) if parameter in old] == old, name
+            # Keywords have no order, and one that was required may have gained a default.
+            accepted = {*now.get(kind, []), *(parameter.partition("=")[0] for parameter in now.get(kind, []))}
+            assert set(old) <= accepted, name
     for kind, new in now.items():
         required = {parameter for parameter in new if "=" not in parameter}
         assert kind.startswith("variadic") or required <= set(released.get(kind, [])), name

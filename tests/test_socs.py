@@ -157,4 +157,9 @@ def test_real_ini_loads_or_is_refused_with_its_cause(path):
     soc = load_soc(path)
     assert l2sim.simulate(l2sim.Gemm(m=256, n=256, k=256), soc).time_us > 0
     if soc.name in preset_names() and path.parent.name.startswith("runtime"):
-        assert soc == load_soc(soc.name)
+        # A preset differs only where it cites the profiler's limits in place of the ini.
+        preset = load_soc(soc.name)
+        cited = {
+            key: own.value for key, own in preset.figures().items() if "roofline.cpp" in own.origin.source
+        }
+        assert soc.replace(**cited) == preset

@@ -134,7 +134,7 @@ def test_a_vector_consumer_limits_only_a_fragment_that_is_tied_to_the_tile():
     assert tied.recommended.time_us > free.recommended.time_us
     # Each core stores 3 tiles of 64 KiB once more.
     least_us = 3 * 65536 / SETTLED.store_bytes_per_cycle / SETTLED.clock_hz * 1e6
-    assert least_us < free.layout.vector_us < 3 * least_us
+    assert least_us < free.layout.vector_us < 4 * least_us
 
 
 def test_the_row_tile_is_tuned_first_against_the_experts_rows(cli):

@@ -36,9 +36,10 @@ def test_times_are_those_of_simulate(ranking):
 
 
 def test_the_cliff_is_where_strips_stop_fitting(ranking):
-    # Strips of B are 2 MiB, and a wave's strips of A and tiles of C take a few MiB more.
-    assert 9 <= ranking.cliffs["default"] <= 12
-    assert 6 <= ranking.cliffs["safe-capacity"] <= 8
+    # Strips of B are 2 MiB, and a wave's strips of A and tiles of C take a few MiB more. Under a hash,
+    # some sets overflow before L2 is full.
+    assert 8 <= ranking.cliffs["default"] <= 12
+    assert 5 <= ranking.cliffs["safe-capacity"] <= 8
     assert ranking.recommended.width < ranking.cliffs["safe-capacity"]
     assert set(l2sim.tune(Gemm(m=1024, n=1024, k=1024)).cliffs.values()) == {None}
 

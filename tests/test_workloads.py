@@ -119,7 +119,7 @@ def test_padding_the_pitch_to_a_line_removes_the_cost_of_misalignment():
 
 
 def test_a_bypassed_operand_never_hits_and_takes_no_room():
-    gemm, soc = Gemm(m=1024, n=1024, k=1024), CHIP.replace(l2_size="3MiB", cores=1)
+    gemm, soc = Gemm(m=1024, n=1024, k=1024), CHIP.replace(l2_size="3MiB", cores=1, l2_index="modulo")
     cached, bypassed = (
         simulate(gemm, soc, "n-group:width=1,zigzag=false", kernel=load_kernel(bypass=which))
         for which in ("", "b,c")

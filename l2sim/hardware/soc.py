@@ -268,7 +268,12 @@ def assume(soc: Soc, name: str) -> Soc:
 
 
 def open_assumptions(soc: Soc) -> dict[str, Soc]:
-    """The default, and each unsettled assumption that makes a difference to this chip."""
+    """The default, and each unsettled assumption that makes a difference to this chip.
+
+    `hashed-index` stays although it may already hold, since programs look for its key in results.
+    """
     two_vendors = soc.other_memory_bandwidth_bytes_per_s is not None
     varied = {name: assume(soc, name) for name in soc.unsettled if name in _CHANGES or two_vendors}
-    return {DEFAULT: soc} | {name: chip for name, chip in varied.items() if chip != soc}
+    return {DEFAULT: soc} | {
+        name: chip for name, chip in varied.items() if chip != soc or name == "hashed-index"
+    }

@@ -175,7 +175,8 @@ def _settle_assumptions(fitter: Fitter, best: Fit) -> tuple[Fitter, Fit, dict[st
     verdicts: dict[str, str] = {}
     while True:
         chips, rows = open_assumptions(fitter.socs[0]), fitter.rows
-        names = [name for name in chips if name not in (DEFAULT, _OTHER_MEMORY)]
+        verdicts = {name: "undecided" for name in chips if name not in (DEFAULT, _OTHER_MEMORY)} | verdicts
+        names = [name for name, chip in chips.items() if name != _OTHER_MEMORY and chip != chips[DEFAULT]]
         tried = {name: fitter.on(chips[name]).fit(rows, best.values) for name in names}
         winner = min(tried, key=lambda name: tried[name].cost, default=None)
         # The worse the best fit, the less a difference says.
