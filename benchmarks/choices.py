@@ -16,7 +16,7 @@ from l2sim.readers.published import bundled_measurements
 from l2sim.running.runner import open_runner
 from l2sim.validation.scoring import predict, score
 
-MOST_FLOPS = 2.5e11  # since most choices need the line cache, or a slower one
+MOST_FLOPS = 2.3e12  # since most choices need the line cache, or a slower one
 COLUMNS = ("rows", "mean_error", "worst_error", "hit_rate_worst_error", "memory_read_mean_error")
 
 
@@ -25,16 +25,19 @@ def of_source(source):
 
 
 def near_capacity():
-    """The 910B3's rows whose data are 0.6 to 1.7 times its L2, and its counted hit rates."""
+    """The 910B3's rows whose data are 0.6 to 1.7 times its L2, its deep fp16 ones, and its counted hit rates."""
 
     def footprint(row):
         if row.copy_test:
             return row.copy_test.distinct_bytes
         return ((row.gemm.m + row.gemm.n) * row.gemm.k + row.gemm.m * row.gemm.n) * row.gemm.input_bits / 8
 
+    def is_deep(gemm):
+        return gemm and gemm.dtype == "fp16" and gemm.k >= 16384
+
     l2_bytes = l2sim.load_soc("910B3").l2_size_bytes
     rows = [row for row in rows_of("a2") if row.source in ("matmulv3_910b3", "streams")]
-    rows = [row for row in rows if 0.6 < footprint(row) / l2_bytes < 1.7]
+    rows = [row for row in rows if 0.6 < footprint(row) / l2_bytes < 1.7 or is_deep(row.gemm)]
     return [row for row in rows if not row.gemm or row.gemm.flops < MOST_FLOPS] + of_source(
         "matmulv3_910b3_counters"
     )
@@ -64,7 +67,7 @@ def main():
             find_rows, choices = GROUPS[group]
             rows, records = find_rows(), []
             for change in [{}, *({key: value} for key, values in choices.items() for value in values)]:
-                soc = l2sim.load_soc(rows[0].soc, **change)
+                soc = l2sim.load_soc(f"boards/{rows[0].board}" if group == "GB10" else rows[0].soc, **change)
                 figures = asdict(score(predict(rows, runner, soc, cache="block")))
                 name = "".join(f"{key}={value}" for key, value in change.items()) or "preset"
                 records.append(
