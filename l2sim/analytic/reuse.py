@@ -27,13 +27,14 @@ def use_strips(walk: Walk, work: Work, count: int, first_stream: int, end_stream
     """Move the wave's strips of these streams to a new level. Returns the lines that cross memory."""
     state = walk.state[0]
     state.top += 1
-    top, used, uncached = state.top, 0, 0.0
+    top, used, uncached, touched, rewritten = state.top, 0, 0.0, 0.0, 0.0
     walk.tree[top] = walk.dirty[top] = walk.levels[top].seen = 0
     for place in range(count):
         core = walk.cores[unsigned(walk.wave[unsigned(place)])]
         for stream in range(first_stream, end_stream):
             flow = work.flows[unsigned(core.shape), unsigned(stream)]
             span = work.spans[unsigned(core.tile), unsigned(stream)]
+            touched, rewritten = touched + flow.lines, rewritten + flow.lines * flow.rewrites
             if not flow.allocates:
                 uncached += flow.lines
             elif flow.lines:
@@ -52,8 +53,7 @@ def use_strips(walk: Walk, work: Work, count: int, first_stream: int, end_stream
     missing = _count_misses(walk, work.rules, used, fetches)
     if end_stream == work.spans.shape[1]:
         walk.dirty[unsigned(top)] = missing
-    rewrites: float = work.flows[0, first_stream].rewrites
-    return uncached + missing * fetches + (uncached + missing) * rewrites
+    return uncached + missing * fetches + (uncached + missing) * rewritten / max(touched, 1.0)
 
 
 @inlined
