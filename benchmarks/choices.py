@@ -25,7 +25,7 @@ def of_source(source):
 
 
 def near_capacity():
-    """The 910B3's rows whose data are 0.6 to 1.7 times its L2, its deep fp16 ones, and its counted hit rates."""
+    """The 910B3's rows of 0.6 to 1.7 times its L2, its deep fp16 ones, and its counted hit rates."""
 
     def footprint(row):
         if row.copy_test:

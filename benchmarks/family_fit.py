@@ -3,7 +3,8 @@
     python benchmarks/family_fit.py [--store] [FAMILY ...]
 
 The microbenchmarks are fitted first, since each isolates a mechanism. From there all rows are fitted.
---store writes the figures into models/, with a calibration of each board. --checkpoint saves each simulation, and resumes.
+--store writes the figures into models/, with a calibration of each board.
+--checkpoint saves each simulation, and resumes.
 """
 
 import argparse

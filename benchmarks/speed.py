@@ -13,7 +13,11 @@ LINE, BLOCK, ANALYTIC = Model(), Model(cache="block"), Model("analytic")
 
 CUBE = l2sim.Gemm(m=8192, n=8192, k=8192)
 # B stays in the first L2, and not in the second. In the third, many panels are partly resident.
-CHIPS = (l2sim.load_soc("910B2"), l2sim.load_soc("910B4", l2_size="64MiB"), l2sim.load_soc("910B4"))
+# pycachesim has no hashed index.
+CHIPS = tuple(
+    l2sim.load_soc(name, l2_size=size, l2_index="modulo")
+    for name, size in (("910B2", "192MiB"), ("910B4", "64MiB"), ("910B4", "96MiB"))
+)
 
 
 def seconds_of(case: GemmCase) -> dict[str, float]:

@@ -34,7 +34,7 @@ def replay_seconds() -> float:
     from l2sim.cases.gemm import GemmCase
 
     cases = (
-        GemmCase.of(README_GEMM, l2sim.load_soc(), f"n-group:width={width}", "pto")
+        GemmCase.of(README_GEMM, l2sim.load_soc(l2_index="modulo"), f"n-group:width={width}", "pto")
         for width in REPLAYED_WIDTHS
     )
     return sum(map(pycachesim_seconds, cases))
