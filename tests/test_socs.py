@@ -163,3 +163,14 @@ def test_real_ini_loads_or_is_refused_with_its_cause(path):
             key: own.value for key, own in preset.figures().items() if "roofline.cpp" in own.origin.source
         }
         assert soc.replace(**cited) == preset
+
+
+@pytest.mark.parametrize(
+    ("key", "value", "sector_bytes", "partitions"),
+    [("cores", 1, 128, 1), ("l2_size", 8192, 128, 1), ("line_size", 64, 64, 2), ("line_size", 8192, 256, 2)],
+)
+def test_inherited_sectors_and_partitions_give_way(key, value, sector_bytes, partitions, tmp_path):
+    stored = write(tmp_path / "own.toml", f'extends = "950PR_9589"\n{key} = {value}')
+    for soc in (load_soc("950PR_9589", **{key: value}), load_soc(stored)):
+        assert (soc.sector_bytes, soc.l2_partitions) == (sector_bytes, partitions)
+        assert soc.origins["l2_ways"] == load_soc("950PR_9589").origins["l2_ways"]

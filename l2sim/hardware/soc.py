@@ -24,6 +24,8 @@ _FACTOR = number(0.1, 100)
 _REQUEST = optional(size(16, 2**12))
 _BY_USER = Origin("assumed", "set by the user")
 _DEFAULT = Origin("assumed", "l2sim's default")
+_MADE_TO_FIT = Origin("assumed", "the nearest that fits the chip's other settings")
+_GEOMETRY = ("line_size", "sector_size", "l2_partitions", "cores", "l2_size", "l2_ways")
 DEFAULT = "default"
 _ASSUMPTION = choice(DEFAULT, *UNSETTLED)
 _CHANGES = {
@@ -234,13 +236,15 @@ class Soc(Settings):
             wanted = self.to_dict() | changes
             ways, line = (self.lookup(key).kind.parse(key, wanted[key]) for key in ("l2_ways", "line_size"))
             changes["l2_size"] = integer(1, MAX_L2_LINES).parse("l2_sets", sets) * ways * line
-        own = {key: Figure(value, _BY_USER) for key, value in changes.items()}
         # A sweep does this at every point, so only what changes is checked again.
+        specs = self.settings()
+        own = {key: Figure(specs[key].kind.parse(key, value), _BY_USER) for key, value in changes.items()}
+        geometry = {key: Figure(getattr(self, specs[key].attribute), _DEFAULT) for key in _GEOMETRY}
         soc, origins = copy(self), dict(self.origins)
-        for key, figure in override({}, own).items():
-            spec = self.settings()[key]
-            soc._derive(spec.attribute, spec.kind.parse(key, figure.value))
-            origins[key] = figure.origin
+        for key, figure in override(geometry, own).items():
+            if figure is not geometry.get(key):
+                soc._derive(specs[key].attribute, specs[key].kind.parse(key, figure.value))
+                origins[key] = figure.origin
         soc._derive("origins", origins)
         soc._check_geometry()
         return soc
@@ -254,7 +258,25 @@ def override(inherited: Figures, own: Figures) -> Figures:
     """The figures of `own`, and the rest from `inherited`, less those that `own` stands in for."""
     replaced = (_STANDS_FOR[key] for key in own if key in _STANDS_FOR)
     settled = {key: Figure(off, _DEFAULT) for key, off in replaced}
-    return inherited | settled | own
+    return inherited | settled | _giving_way(inherited | own) | own
+
+
+def _giving_way(figures: Figures) -> Figures:
+    """Sectors that do not fit the line, and partitions without a core or a set, cut down until they do."""
+    line, sector, partitions, cores, l2_size, ways = (
+        figures[key].value if key in figures else None for key in _GEOMETRY
+    )
+    if not (line and cores and l2_size and ways):
+        return {}
+    fitting = {
+        "sector_size": sector and min(max(sector, line // MAX_SECTORS), line),
+        "l2_partitions": partitions and max(1, min(partitions, cores, l2_size // (ways * line))),
+    }
+    return {
+        key: Figure(value, _MADE_TO_FIT)
+        for key, value in fitting.items()
+        if value and value != figures[key].value
+    }
 
 
 def assume(soc: Soc, name: str) -> Soc:
