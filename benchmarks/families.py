@@ -8,6 +8,7 @@ import numpy as np
 
 import l2sim
 from l2sim.readers.published import bundled_measurements
+from l2sim.validation.calibration import CLOCK_SPREAD
 from l2sim.validation.fitting import Fitter, Quantity, board_quantities, hold_undetermined
 
 ROOT = Path(__file__).parents[1]
@@ -48,7 +49,6 @@ SYNC = (0, 200, 15, 0, 600)
 # The presets describe this origin's board, which has the most shapes and all but one of the microbenchmarks.
 ANCHOR = "op_opt"
 ROWS_OF_FULL_WEIGHT = 4  # of a source's that differ only in M and setup, or of its microbenchmarks
-CLOCK_SPREAD = 0.08  # as in `calibrate`
 SLOW_FLOPS = 5.5e11
 
 

@@ -47,10 +47,8 @@ FLOW = np.dtype(
         ("hit_ticks", "f8"),
         ("ticks_per_sharer", "f8"),
         *((name, "f8") for name in _BY_LINE),
-        (
-            "slack_per_line",
-            "f8",
-        ),  # by which its requests pass sooner than its hits end, for each line that can miss
+        # By how much its requests pass sooner than its hits end, for each line that can miss.
+        ("slack_per_line", "f8"),
         ("exposed", "f8"),  # the share of a miss's cost that a core which waits for it sees
         ("lead", "?"),
         ("allocates", "?"),

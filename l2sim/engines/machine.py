@@ -114,8 +114,8 @@ class Machine:
             1.0 * computes["mte1_ticks"] + computes["cube_ticks"] + computes["bubble_ticks"]
         )
         ticks = 2 * (
-            phase.total(transfers["hit_ticks"] + self._soc.cores * transfers["ticks_per_sharer"])
-            + most_lines(phase, self._soc) * per_line
+            phase.total(transfers["hit_ticks"] + soc.cores * transfers["ticks_per_sharer"])
+            + most_lines(phase, soc) * per_line
             + per_compute.max(initial=0) * phase.transfer_count
         )
         if self.tick + ticks >= MAX_TICKS:

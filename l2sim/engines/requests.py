@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from l2sim.hardware.soc import Soc
 from l2sim.program.program import Table
-from l2sim.workload import Ints, ceil_div
+from l2sim.workload import Ints, align, ceil_div
 
 Floats = NDArray[np.float64]
 
@@ -28,7 +28,7 @@ def mean_lines(transfers: Table, soc: Soc) -> Floats:
     rows, row_bytes, pitch = (transfers[name] for name in ("rows", "row_bytes", "pitch_bytes"))
     sector = soc.sector_bytes
     grain = np.gcd(np.where(pitch > 0, pitch, row_bytes), sector)
-    apart = rows * (-(-row_bytes // grain) * grain + sector - grain)
+    apart = rows * (align(row_bytes, grain) + sector - grain)
     packed = np.minimum(apart, (rows - 1) * pitch + row_bytes + sector - 1) // sector
     sectors: Floats = np.where(rows * pitch > apart, apart / sector, packed)
     return sectors / soc.sectors_per_line
@@ -69,7 +69,7 @@ def partial_share(transfers: Table, soc: Soc) -> Floats:
     """Of the sectors that each transfer touches, those that it covers only in part."""
     sector, row_bytes = soc.sector_bytes, transfers["row_bytes"]
     grain = _grains(transfers, sector)
-    touched = (-(-row_bytes // grain) * grain + sector - grain) / sector
+    touched = (align(row_bytes, grain) + sector - grain) / sector
     whole = np.maximum(row_bytes // grain * grain - sector + grain, 0) / sector
     share: Floats = (1 - whole / touched) * is_strided(transfers)
     return share

@@ -9,6 +9,7 @@ from l2sim.engines.machine import most_lines
 from l2sim.errors import InputError
 from l2sim.files.text import PathLike
 from l2sim.hardware import DEFAULT, DEFAULT_SOC, SocLike, chip_for, open_assumptions
+from l2sim.program.program import Phase
 from l2sim.program.sharing import why_general_is_needed, why_line_is_needed
 from l2sim.results import Result
 from l2sim.running import Model, Progress, Runner, open_runner, part_of
@@ -108,7 +109,8 @@ def search_list(
     notes, spare_runs = [], 0
     if not model.is_analytic:
         planned = baseline.on(baseline.soc)
-        cost = _cost(planned)
+        program = planned.launches("cold").measured[0]
+        cost = _cost(planned, program.phases)
         if len(cases) > THOROUGH.finalists and cost > MAX_SETTLED_COST:
             model = analytic_instead(model, baseline)
             notes.append(
@@ -117,7 +119,7 @@ def search_list(
             )
         else:
             # Without the shortcuts that the block cache also needs, the line cache is far slower.
-            slow = why_line_is_needed(planned.launches("cold").measured[0], baseline.soc)
+            slow = why_line_is_needed(program, baseline.soc)
             affordable = _SPARE_COST // cost // (SHARED_LINES_COST if slow else 1)
             spare_runs = max(THOROUGH.finalists, min(affordable, MAX_SPARE_RUNS))
     effort = THOROUGH._replace(spare_runs=spare_runs, reported=True)
@@ -145,11 +147,10 @@ def retuned(
     return best, search.result(best)
 
 
-def _cost(case: GemmCase) -> int:
+def _cost(case: GemmCase, phases: Sequence[Phase]) -> int:
     """What a launch costs the event engine: its panels, and as much again for every 16 lines fetched."""
     items = case.plan.items
     panels = int(ceil_div(items.k_end - items.k_begin, case.kernel.tile_k).sum())
-    phases = case.launches("cold").measured[0].phases
     if why_general_is_needed(phases, case.soc):
         return panels + int(sum(most_lines(phase, case.soc) for phase in phases)) // _GENERAL_LINES_PER_PANEL
     fetched_bytes = Model("analytic").totals(case.with_kernel(**PLAIN)).memory_read_bytes

@@ -36,7 +36,7 @@ from l2sim.workload import DEFAULT_KERNEL, Gemm, KernelLike, load_kernel
 
 MAX_FITTED_ROWS = 2000
 SYNC = "kernel.sync_cycles"
-_CLOCK_SPREAD = 0.08
+CLOCK_SPREAD = 0.08
 _SLOW_MEMORY = 0.6  # a second start: while memory is not the limit, nothing pulls its bandwidth down
 _DECISIVE = 4  # in the fit's cost; about what one row that is 12% off adds
 _OTHER_MEMORY = "other-memory"
@@ -116,7 +116,7 @@ def calibrate(
 
     with open_runner(workers, checkpoint, cluster, executor) as runner:
         usable = _usable(predict(rows, runner, preset, next(stages)), path, notes)
-        quantities = board_quantities(preset, range(len(usable)), _CLOCK_SPREAD)
+        quantities = board_quantities(preset, range(len(usable)), CLOCK_SPREAD)
         if fit_sync:
             quantities.append(_sync_quantity(usable))
         on_preset = Fitter(usable, [preset] * len(usable), quantities, runner, stages=stages)

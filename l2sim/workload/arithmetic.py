@@ -14,5 +14,6 @@ def ceil_div(amount: _N, unit: Any) -> _N:
     return quotient
 
 
-def align(amount: _N, unit: int) -> _N:
-    return ceil_div(amount, unit) * unit
+def align(amount: _N, unit: Any) -> _N:
+    aligned: _N = ceil_div(amount, unit) * unit
+    return aligned
