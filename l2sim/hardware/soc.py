@@ -238,7 +238,7 @@ class Soc(Settings):
             changes["l2_size"] = integer(1, MAX_L2_LINES).parse("l2_sets", sets) * ways * line
         # A sweep does this at every point, so only what changes is checked again.
         specs = self.settings()
-        own = {key: Figure(specs[key].kind.parse(key, value), _BY_USER) for key, value in changes.items()}
+        own = {key: Figure(value, _BY_USER) for key, value in changes.items()}
         geometry = {key: Figure(getattr(self, specs[key].attribute), _DEFAULT) for key in _GEOMETRY}
         soc, origins = copy(self), dict(self.origins)
         for key, figure in override(geometry, own).items():
@@ -263,9 +263,9 @@ def override(inherited: Figures, own: Figures) -> Figures:
 
 def _giving_way(figures: Figures) -> Figures:
     """Sectors that do not fit the line, and partitions without a core or a set, cut down until they do."""
-    line, sector, partitions, cores, l2_size, ways = (
-        figures[key].value if key in figures else None for key in _GEOMETRY
-    )
+    specs = Soc.settings()
+    given = {key: specs[key].kind.parse(key, figures[key].value) for key in _GEOMETRY if key in figures}
+    line, sector, partitions, cores, l2_size, ways = map(given.get, _GEOMETRY)
     if not (line and cores and l2_size and ways):
         return {}
     fitting = {
@@ -273,9 +273,7 @@ def _giving_way(figures: Figures) -> Figures:
         "l2_partitions": partitions and max(1, min(partitions, cores, l2_size // (ways * line))),
     }
     return {
-        key: Figure(value, _MADE_TO_FIT)
-        for key, value in fitting.items()
-        if value and value != figures[key].value
+        key: Figure(value, _MADE_TO_FIT) for key, value in fitting.items() if value and value != given[key]
     }
 
 
