@@ -9,6 +9,7 @@ import numpy as np
 import l2sim
 from l2sim.cases.gemm import GemmCase
 from l2sim.engines.machine import Machine
+from l2sim.engines.memory.policies import hash_below
 from l2sim.engines.tally import Log
 from l2sim.program.program import READ
 
@@ -25,6 +26,14 @@ def best_seconds(
         work()
         times.append(clock() - began)
     return min(times)
+
+
+def _moved_to_their_sets(addresses: np.ndarray, soc: l2sim.Soc) -> np.ndarray:
+    """pycachesim has only a modulo index, so each line moves to an address that has its hashed set."""
+    if soc.l2_index == "modulo":
+        return addresses
+    lines = (addresses // soc.line_size_bytes).astype(np.uint64)
+    return (lines * soc.l2_sets + hash_below(lines, soc.l2_sets)) * soc.line_size_bytes
 
 
 def pycachesim_seconds(case: GemmCase) -> float:
@@ -48,9 +57,8 @@ def pycachesim_seconds(case: GemmCase) -> float:
     for first in range(0, len(transfers), _TRANSFERS_PER_CALL):
         some = transfers[first : first + _TRANSFERS_PER_CALL]
         starts = zip(some["offset"], some["rows"], some["pitch_bytes"], strict=True)
-        addresses = np.concatenate(
-            [address + pitch * np.arange(rows) for address, rows, pitch in starts]
-        ).tolist()
+        addresses = np.concatenate([address + pitch * np.arange(rows) for address, rows, pitch in starts])
+        addresses = _moved_to_their_sets(addresses, soc).tolist()
         began = time.process_time()
         simulator.load(addresses)
         seconds += time.process_time() - began

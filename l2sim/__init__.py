@@ -1,71 +1,88 @@
 """l2sim: an L2 simulator for tiled GEMM on Huawei Ascend NPUs.
 
 Only the names in `__all__` are public. The subpackages may change from one release to the next.
+Each name is imported when it is first used, so that a command loads only its own part.
 """
 
-from l2sim.advice.advice import advise
-from l2sim.cases.chain import Chain
-from l2sim.cases.streams import Read, Write
-from l2sim.confirmation.confirmation import confirm
-from l2sim.devices import Bench, Device, DeviceError
-from l2sim.errors import InputError
-from l2sim.hardware import Soc, load_soc
-from l2sim.plots.drawing import plot
-from l2sim.plots.perfetto import trace
-from l2sim.program.listing import order
-from l2sim.readers.shape_lists import load_shapes
-from l2sim.results import Result
-from l2sim.schedules.budget import recipe_width
-from l2sim.schedules.recipe import recipe
-from l2sim.schedules.tilelang import gemm_from_grouped_layout
-from l2sim.simulation import miss_curve, replay, simulate, simulate_chain
-from l2sim.studies.sizing import size
-from l2sim.studies.sweeps import repeat_sweep, sweep
-from l2sim.tuning.many_shapes import tune_shapes
-from l2sim.tuning.ranking import Ranking
-from l2sim.tuning.tile_search import tune_tiles
-from l2sim.tuning.widths import tune
-from l2sim.validation.calibration import calibrate
-from l2sim.validation.profiles import compare_profile
-from l2sim.validation.scoring import validate
-from l2sim.version import __version__ as __version__
-from l2sim.workload import Gemm, Kernel, load_kernel
+from importlib import import_module
+from typing import TYPE_CHECKING
 
-__all__ = [
-    "Bench",
-    "Chain",
-    "Device",
-    "DeviceError",
-    "Gemm",
-    "InputError",
-    "Kernel",
-    "Ranking",
-    "Read",
-    "Result",
-    "Soc",
-    "Write",
-    "advise",
-    "calibrate",
-    "compare_profile",
-    "confirm",
-    "gemm_from_grouped_layout",
-    "load_kernel",
-    "load_shapes",
-    "load_soc",
-    "miss_curve",
-    "order",
-    "plot",
-    "recipe",
-    "recipe_width",
-    "repeat_sweep",
-    "replay",
-    "simulate",
-    "simulate_chain",
-    "size",
-    "sweep",
-    "trace",
-    "tune",
-    "tune_shapes",
-    "tune_tiles",
-    "validate",
-]
+from l2sim.version import __version__ as __version__
+
+_EXPORTS = {
+    "advice.advice": ["advise"],
+    "cases.chain": ["Chain"],
+    "cases.streams": ["Read", "Write"],
+    "confirmation.confirmation": ["confirm"],
+    "devices": ["Bench", "Device", "DeviceError"],
+    "errors": ["InputError"],
+    "hardware": ["Soc", "load_soc"],
+    "plots.drawing": ["plot"],
+    "plots.perfetto": ["trace"],
+    "program.listing": ["order"],
+    "readers.shape_lists": ["load_shapes"],
+    "results": ["Result"],
+    "schedules.budget": ["recipe_width"],
+    "schedules.recipe": ["recipe"],
+    "schedules.tilelang": ["gemm_from_grouped_layout"],
+    "simulation": ["miss_curve", "replay", "simulate", "simulate_chain"],
+    "studies.sizing": ["size"],
+    "studies.sweeps": ["repeat_sweep", "sweep"],
+    "tuning.many_shapes": ["tune_shapes"],
+    "tuning.ranking": ["Ranking"],
+    "tuning.tile_search": ["tune_tiles"],
+    "tuning.widths": ["tune"],
+    "validation.calibration": ["calibrate"],
+    "validation.profiles": ["compare_profile"],
+    "validation.scoring": ["validate"],
+    "workload": ["Gemm", "Kernel", "load_kernel"],
+}
+_MODULES = {name: module for module, names in _EXPORTS.items() for name in names}
+
+if TYPE_CHECKING:
+    from l2sim.advice.advice import advise as advise
+    from l2sim.cases.chain import Chain as Chain
+    from l2sim.cases.streams import Read as Read
+    from l2sim.cases.streams import Write as Write
+    from l2sim.confirmation.confirmation import confirm as confirm
+    from l2sim.devices import Bench as Bench
+    from l2sim.devices import Device as Device
+    from l2sim.devices import DeviceError as DeviceError
+    from l2sim.errors import InputError as InputError
+    from l2sim.hardware import Soc as Soc
+    from l2sim.hardware import load_soc as load_soc
+    from l2sim.plots.drawing import plot as plot
+    from l2sim.plots.perfetto import trace as trace
+    from l2sim.program.listing import order as order
+    from l2sim.readers.shape_lists import load_shapes as load_shapes
+    from l2sim.results import Result as Result
+    from l2sim.schedules.budget import recipe_width as recipe_width
+    from l2sim.schedules.recipe import recipe as recipe
+    from l2sim.schedules.tilelang import gemm_from_grouped_layout as gemm_from_grouped_layout
+    from l2sim.simulation import miss_curve as miss_curve
+    from l2sim.simulation import replay as replay
+    from l2sim.simulation import simulate as simulate
+    from l2sim.simulation import simulate_chain as simulate_chain
+    from l2sim.studies.sizing import size as size
+    from l2sim.studies.sweeps import repeat_sweep as repeat_sweep
+    from l2sim.studies.sweeps import sweep as sweep
+    from l2sim.tuning.many_shapes import tune_shapes as tune_shapes
+    from l2sim.tuning.ranking import Ranking as Ranking
+    from l2sim.tuning.tile_search import tune_tiles as tune_tiles
+    from l2sim.tuning.widths import tune as tune
+    from l2sim.validation.calibration import calibrate as calibrate
+    from l2sim.validation.profiles import compare_profile as compare_profile
+    from l2sim.validation.scoring import validate as validate
+    from l2sim.workload import Gemm as Gemm
+    from l2sim.workload import Kernel as Kernel
+    from l2sim.workload import load_kernel as load_kernel
+else:
+    __all__ = sorted(_MODULES)
+
+    def __getattr__(name: str) -> object:
+        if name not in _MODULES:
+            raise AttributeError(f"module 'l2sim' has no attribute {name!r}")
+        return globals().setdefault(name, getattr(import_module(f"l2sim.{_MODULES[name]}"), name))
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *_MODULES})

@@ -56,6 +56,19 @@ def logs_of(case, start="cold", cache="line", engine="event", steps=0):
     return machine, logs
 
 
+def assert_logs_agree(case, start, cache):
+    """Every transfer and K step, and what is left in L2."""
+    (fast, fast_logs), (plain, plain_logs) = (
+        logs_of(case, start, cache, engine, steps=10**6) for engine in ("event", "simpy")
+    )
+    for (_, transfers, steps), (_, plain_transfers, plain_steps) in zip(fast_logs, plain_logs, strict=True):
+        assert transfers.tolist() == plain_transfers.tolist()
+        assert sorted(steps.tolist()) == sorted(plain_steps.tolist())
+    assert fast.memory.l2.resident_lines()[1].sum() == plain.memory.l2.resident_lines()[1].sum()
+    assert fast.memory.l2.dirty_lines()[1:].tolist() == plain.memory.l2.dirty_lines()[1:].tolist()
+    assert fast.memory.counts.tolist() == plain.memory.counts.tolist()
+
+
 def logged(gemm, soc, schedule="n-group", kernel="pto", start="cold", cache="line"):
     """Every transfer of every launch, in the order in which the engine served them, and the Machine."""
     machine, logs = logs_of(GemmCase.of(gemm, soc, schedule, kernel), start, cache)

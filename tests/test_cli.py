@@ -6,11 +6,10 @@ import sys
 from dataclasses import replace
 
 import pytest
-import typer
 
 import l2sim
 from l2sim.cli import output
-from l2sim.cli.main import app
+from l2sim.cli.main import COMMANDS
 from l2sim.cli.tune import print_ranking
 
 SIZES = "-m 1024 -n 2048 -k 1024"
@@ -161,7 +160,7 @@ def test_no_arguments_lists_the_commands(cli):
     assert "calibrate" in cli.text("")
 
 
-@pytest.mark.parametrize("command", typer.main.get_command(app).commands)
+@pytest.mark.parametrize("command", COMMANDS)
 def test_each_help_has_an_example(cli, command):
     assert f"Example: l2sim {command}" in cli.text(f"{command} --help")
 

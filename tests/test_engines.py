@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import ROUND_CHIP, logged, logs_of, small_cases
+from support import ROUND_CHIP, assert_logs_agree, logged, small_cases
 
 import l2sim
 from l2sim import Gemm, Read, Write
@@ -38,19 +38,6 @@ def engine_cases(draw):
     changes = [{}, {}, {}, {"separate": "partial-sums"}, {"separate": "bias"}, {"offsets": (32, 64, 96)}]
     case["kernel"] = case["kernel"].replace(**draw(st.sampled_from(changes)))
     return case
-
-
-def assert_logs_agree(case, start, cache):
-    """Every transfer and K step, and what is left in L2."""
-    (fast, fast_logs), (plain, plain_logs) = (
-        logs_of(case, start, cache, engine, steps=10**6) for engine in ("event", "simpy")
-    )
-    for (_, transfers, steps), (_, plain_transfers, plain_steps) in zip(fast_logs, plain_logs, strict=True):
-        assert transfers.tolist() == plain_transfers.tolist()
-        assert sorted(steps.tolist()) == sorted(plain_steps.tolist())
-    assert fast.memory.l2.resident_lines()[1].sum() == plain.memory.l2.resident_lines()[1].sum()
-    assert fast.memory.l2.dirty_lines()[1:].tolist() == plain.memory.l2.dirty_lines()[1:].tolist()
-    assert fast.memory.counts.tolist() == plain.memory.counts.tolist()
 
 
 @settings(max_examples=max(200, settings().max_examples))

@@ -1,33 +1,46 @@
 """The `l2sim` command."""
 
+import atexit
+import gc
 import io
 import sys
+from collections.abc import Iterable
+from importlib import import_module
 from typing import Annotated, Any
 
 import typer
 
 import l2sim
-from l2sim.cli import advise, confirm, lookups, simulate, studies, tune, validation
 from l2sim.cli.flags import with_flag_groups
 from l2sim.cli.output import plain
 from l2sim.errors import InputError
 
 BAD_INPUT = 2
+_OBJECTS_PER_COLLECTION = 100_000
 # Typer exports only this subclass, and its releases differ on where the base class lives.
 _UsageError: Any = typer.BadParameter.__base__
 
-app = typer.Typer(
-    help="Predict how tile order and L2 decide the time of a GEMM on Huawei Ascend NPUs.",
-    add_completion=False,
-    pretty_exceptions_enable=False,
-    context_settings={"help_option_names": ["-h", "--help"]},
-)
-for _command in (
-    *(tune.tune, simulate.simulate, advise.advise, lookups.recipe, lookups.order, lookups.socs),
-    *(studies.sweep, studies.size),
-    *(confirm.confirm, validation.profile, validation.validate, validation.calibrate),
-):
-    app.command()(with_flag_groups(_command))
+# The module of each, in the order of the help.
+COMMANDS = {
+    **{name: name for name in ("tune", "simulate", "advise")},
+    **dict.fromkeys(("recipe", "order", "socs"), "lookups"),
+    **dict.fromkeys(("sweep", "size"), "studies"),
+    "confirm": "confirm",
+    **dict.fromkeys(("profile", "validate", "calibrate"), "validation"),
+}
+
+
+def _app(commands: Iterable[str]) -> typer.Typer:
+    app = typer.Typer(
+        help="Predict how tile order and L2 decide the time of a GEMM on Huawei Ascend NPUs.",
+        add_completion=False,
+        pretty_exceptions_enable=False,
+        context_settings={"help_option_names": ["-h", "--help"]},
+    )
+    app.callback()(_options)
+    for name in commands:
+        app.command()(with_flag_groups(getattr(import_module(f"l2sim.cli.{COMMANDS[name]}"), name)))
+    return app
 
 
 def _print_version(wanted: bool) -> None:
@@ -36,7 +49,6 @@ def _print_version(wanted: bool) -> None:
         raise typer.Exit
 
 
-@app.callback()
 def _options(
     version: Annotated[
         bool, typer.Option("--version", callback=_print_version, help="Print the version.")
@@ -48,7 +60,13 @@ def _options(
 def main(arguments: list[str] | None = None) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # users' names may not fit the locale
-    arguments = sys.argv[1:] if arguments is None else arguments
+    if arguments is None:
+        arguments = sys.argv[1:]
+        # Imports and Numba make many objects that last, and searching them for garbage is slow.
+        gc.set_threshold(_OBJECTS_PER_COLLECTION)
+        atexit.register(gc.freeze)
+    # Loading every command would take a third of a small simulation's time.
+    app = _app(COMMANDS.keys() & arguments[:1] or COMMANDS)
     try:
         status = app(arguments or ["--help"], prog_name="l2sim", standalone_mode=False)
     except (InputError, _UsageError) as error:

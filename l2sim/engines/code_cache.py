@@ -40,13 +40,15 @@ _OWN_IMPORT = re.compile(
 class CodeCache(NullCache):  # type: ignore[misc]
     """Stands in for the cache of one Numba function, with a file for each signature and processor."""
 
-    def __init__(self, function: Any) -> None:
+    def __init__(self, function: Any, needs_runtime: bool) -> None:
+        self._needs_runtime = needs_runtime
         self._name = f"{function.__module__}.{function.__name__}"
         self._sources_digest = _digest_of_sources(Path(function.__code__.co_filename))
 
     def load_overload(self, signature: Any, context: Any) -> Any:
         """The compiled function, or None if Numba must compile it."""
-        context.refresh()
+        if self._needs_runtime:
+            context.refresh()  # this loads all that the compiler knows, and SciPy with it
         path = self._path(signature, context.codegen())
         try:
             parts = pickle.loads(path.read_bytes())

@@ -7,9 +7,11 @@ import numba
 import numpy as np
 from llvmlite import ir
 from numba.core import cgutils
-from numba.extending import intrinsic, overload, register_jitable
+from numba.cpython.unsafe.numbers import trailing_zeros as trailing_zeros
+from numba.extending import intrinsic
 
 from l2sim.engines.code_cache import CodeCache
+from l2sim.engines.steps import register_step
 
 Record = Any  # one row of a structured array, whose fields are attributes inside compiled code
 
@@ -23,12 +25,12 @@ _F = TypeVar("_F", bound=Callable[..., Any])
 _T = TypeVar("_T")
 # The compiled code allocates nothing, so it can do without reference counts, which would triple its time.
 _OPTIONS = {"_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
-_INLINE = {**_OPTIONS, "forceinline": True, "no_cpython_wrapper": True}
 
 
 def inlined(function: _F) -> _F:
     """A step of compiled code, merged into its callers."""
-    return cast(_F, register_jitable(**_INLINE)(function))
+    register_step(function, lambda kinds: function)
+    return function
 
 
 def inlined_by_type(choices: dict[type, Callable[..., _T]]) -> Callable[..., _T]:
@@ -37,11 +39,7 @@ def inlined_by_type(choices: dict[type, Callable[..., _T]]) -> Callable[..., _T]
     def chosen(first: Any, *rest: Any) -> Any:
         return choices[type(first)](first, *rest)
 
-    def choose(first: Any, *rest: Any) -> Any:
-        function = choices[first.instance_class]
-        return lambda first, *rest: function(first, *rest)
-
-    overload(chosen, jit_options=_INLINE, strict=False)(choose)
+    register_step(chosen, lambda kinds: choices[kinds[0].instance_class])
     return chosen
 
 
@@ -66,7 +64,7 @@ def compiled_with(**options: Any) -> Callable[[_F], _F]:
 
     def decorate(function: _F) -> _F:
         dispatcher = numba.njit(**options)(function)
-        dispatcher._cache = CodeCache(function)
+        dispatcher._cache = CodeCache(function, needs_runtime=options.get("_nrt", True))
         return cast(_F, dispatcher)
 
     return decorate

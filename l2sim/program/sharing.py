@@ -58,14 +58,17 @@ def why_line_is_needed(program: Program, soc: Soc) -> str:
 
 
 def why_general_is_needed(phases: Sequence[Phase], soc: Soc) -> str:
-    """Why the fast caches, which keep each line whole and in one place, will not do; empty if they will."""
+    """Why L2 must count sectors, and not whole lines in one place each; empty if it need not."""
+    if soc.sectors_per_line > 1 and not all(_has_whole_lines(phase, soc.line_size_bytes) for phase in phases):
+        return why_line_cache_falls_short(soc) or "some transfers take only some sectors of a line"
+    return why_line_cache_falls_short(soc)
+
+
+def why_line_cache_falls_short(soc: Soc) -> str:
+    """Why only the general cache, which pays for every line accessed, will do; empty if it is not so."""
     if soc.l2_replacement in ("plru", "srrip"):
         return f"that lacks {soc.l2_replacement}"
-    if soc.l2_copies > 1:
-        return "that keeps no copies in partitions"
-    if soc.sectors_per_line > 1 and not all(_has_whole_lines(phase, soc.line_size_bytes) for phase in phases):
-        return "some transfers take only some sectors of a line"
-    return ""
+    return "that keeps no copies in partitions" if soc.l2_copies > 1 else ""
 
 
 def _has_whole_lines(phase: Phase, line_bytes: int) -> bool:

@@ -1,25 +1,30 @@
 """The fast L2: one LRU stack in which a whole transfer is one entry, counted in lines. See also ages.py."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from l2sim.engines.compiling import inlined, signed, unsigned
+from l2sim.engines.memory.ages import ages_of
 from l2sim.engines.memory.directory import (
     NOBODY,
     Directory,
+    Fields,
     count_lines,
     enter,
     find,
     missed,
+    new_directory,
     remove,
     write_back,
 )
 from l2sim.engines.memory.interface import CLEAN, WRITERS, Lookup, Request
 from l2sim.engines.tally import integer_columns
+from l2sim.hardware import Soc
 from l2sim.program.program import Table
 from l2sim.workload import Ints
 
+_ENTRY_FIELDS: Fields = [("ages_passed", "u1"), ("older", "u4"), ("newer", "u4"), ("dirty", "i8")]
 # `room` is the lines that can still be used before the oldest entry within this age, `oldest`, passes it.
 _AGE = integer_columns("room", "oldest")
 
@@ -36,14 +41,17 @@ class BlockCache(NamedTuple):
 
     def resident_lines(self) -> tuple[Ints, Ints]:
         entries = self.directory.used_entries()
-        return entries["address"], entries["resident"]
+        left = len(self.ages) - entries["ages_passed"].astype(np.int64)
+        return entries["address"], _part_of(entries["lines"], left, len(self.ages))
 
     def dirty_lines(self) -> Ints:
         entries = self.directory.used_entries()
         return np.bincount(entries["writer"], entries["dirty"], WRITERS).astype(np.int64)
 
 
-def new_block_cache(directory: Directory, ages: list[int]) -> BlockCache:
+def new_block_cache(soc: Soc, ways: int, typical_lines: int) -> BlockCache:
+    ages = ages_of(soc, ways)
+    directory = new_directory(soc, ages[-1], typical_lines, _ENTRY_FIELDS, sectored=False)
     return BlockCache(directory, np.array([(age, NOBODY) for age in ages], _AGE))
 
 
@@ -52,7 +60,7 @@ def access_block(cache: BlockCache, request: Request) -> Lookup:
     directory = cache.directory
     index = signed(find(directory, request))
     if index == NOBODY:
-        lines = count_lines(directory, request)
+        lines = count_lines(request, directory.pool[0].line_shift)
         if not request.allocates:
             return Lookup(0, lines, 0, 0, 0)
         index = signed(enter(directory, request))
@@ -61,8 +69,9 @@ def access_block(cache: BlockCache, request: Request) -> Lookup:
     else:
         _unlink(cache, index)
     entry = directory.entries[unsigned(index)]
-    hits, lines, ready_tick, passed = entry.resident, entry.lines, entry.ready_tick, entry.ages_passed
-    entry.resident, entry.ages_passed, directory.pool[0].arriving = lines, 0, index
+    lines, ready_tick, passed = entry.lines, entry.ready_tick, signed(entry.ages_passed)
+    hits = _part_of(lines, len(cache.ages) - passed, len(cache.ages)) if passed else lines
+    entry.ages_passed, directory.pool[0].arriving = 0, index
     if request.writer != CLEAN:
         entry.writer, entry.dirty = request.writer, lines
     _link_as_newest(cache, index)
@@ -74,6 +83,12 @@ def access_block(cache: BlockCache, request: Request) -> Lookup:
 
 
 @inlined
+def _part_of(lines: Any, parts: Any, whole: int) -> Any:
+    """To the nearest line."""
+    return (2 * lines * parts + whole) // (2 * whole)
+
+
+@inlined
 def _pass_age(cache: BlockCache, age: int) -> None:
     """The oldest entry within this age passes it, and loses its part. After the last age nothing is left."""
     directory, boundary = cache.directory, cache.ages[unsigned(age)]
@@ -82,10 +97,10 @@ def _pass_age(cache: BlockCache, age: int) -> None:
     boundary.room, boundary.oldest = boundary.room + entry.lines, entry.newer
     entry.ages_passed += 1
     left = len(cache.ages) - entry.ages_passed
-    entry.resident = signed(entry.lines * left / len(cache.ages) + 0.5)
-    if entry.dirty > entry.resident:
-        write_back(directory, entry.writer, entry.dirty - entry.resident)
-        entry.dirty = entry.resident
+    if entry.dirty:
+        kept = min(entry.dirty, _part_of(entry.lines, left, len(cache.ages)))
+        write_back(directory, signed(entry.writer), entry.dirty - kept)
+        entry.dirty = kept
     if left == 0:
         _unlink(cache, index)
         remove(directory, index)

@@ -73,7 +73,7 @@ def serve(
     """Start an item's transfer at tick `now`."""
     state, reads = system.state[0], transfer.kind == READ
     allocates = not transfer.bypass and (reads or transfer.kind == UPDATE or state.writes_allocate)
-    lookup = _look_up(system, core, transfer, address, allocates)
+    lookup = _look_up(system, core, now, transfer, address, allocates)
     hits, misses = lookup.hits * state.sectors_per_count, lookup.misses * state.sectors_per_count
     write_backs = lookup.write_backs * state.sectors_per_count
     crossing = lookup.crossing if state.copies and not transfer.bypass else (hits + misses) * state.far_share
@@ -141,13 +141,15 @@ def carry(server: Record, now: int, lines: float) -> int:
 
 
 @inlined
-def _look_up(system: CompiledMemory, core: int, transfer: Record, address: int, allocates: bool) -> Lookup:
+def _look_up(
+    system: CompiledMemory, core: int, now: int, transfer: Record, address: int, allocates: bool
+) -> Lookup:
     writer = CLEAN if transfer.kind == READ else signed(transfer.operand) + 1
     rows, pitch = transfer.rows, transfer.pitch_bytes
     address, row_bytes = whole_lines(system.l2.directory, address, transfer.row_bytes, pitch)
-    request = Request(core, address, rows, row_bytes, pitch, writer, allocates, transfer.exclusive)
+    request = Request(core, now, address, rows, row_bytes, pitch, writer, allocates, transfer.exclusive)
     if transfer.bypass:
-        return Lookup(0, count_lines(system.l2.directory, request), 0, 0, 0)
+        return Lookup(0, count_lines(request, system.l2.directory.pool[0].count_shift), 0, 0, 0)
     return access(system.l2, request)
 
 

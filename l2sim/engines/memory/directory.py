@@ -1,42 +1,34 @@
-"""What both compiled caches share: a hash table of resident rectangles, and the lines of a request."""
+"""What the compiled caches share: a hash table of resident rectangles, and the lines of a request."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from l2sim.engines.compiling import Record, inlined, unsigned
+from l2sim.engines.compiling import Record, inlined, signed, unsigned
 from l2sim.engines.memory.interface import CLEAN, HASH_FACTORS, WRITERS, Lookup, Request
 from l2sim.engines.tally import integer_columns
+from l2sim.hardware import Soc
 from l2sim.program.program import Table
 from l2sim.workload import Ints
+
+Fields = list[tuple[Any, ...]]  # of a record
 
 NOBODY = 0  # entry 0 is never handed out: it ends chains and owns empty ways
 _FIRST_FACTOR, _SECOND_FACTOR = map(np.uint64, HASH_FACTORS)
 _HALF = np.uint64(32)
 
-ENTRY = np.dtype(
-    [
-        ("address", "i8"),
-        ("rows", "i8"),
-        ("row_bytes", "i8"),
-        ("pitch_bytes", "i8"),
-        ("lines", "i8"),
-        ("resident", "i8"),
-        ("fetched_tick", "i8"),  # when the lines that it fetched itself arrive
-        ("ready_tick", "i8"),  # when all its lines do
-        ("chain", "u4"),  # the next entry in its bucket, or in the free list
-        ("bucket", "u4"),
-        ("dirty", "i8"),  # these four are for the block cache only
-        ("older", "u4"),
-        ("newer", "u4"),
-        ("ages_passed", "u1"),
-        ("writer", "u1"),
-        ("mixed", "?"),  # line cache only: its lines may have histories of their own
-    ],
-    align=True,
+_ENTRY: Fields = [
+    *((name, "i8") for name in ("address", "rows", "row_bytes", "pitch_bytes", "lines")),
+    ("ready_tick", "i8"),  # when the last of its lines arrives
+    ("chain", "u4"),  # the next entry in its bucket, or in the free list
+    ("bucket", "u4"),
+    ("writer", "u1"),
+]
+# `count_shift` is that of what the cache counts, lines or sectors. The rest are of the last access:
+# its entry, when what it fetched arrives, and how much it has evicted dirty.
+_POOL = integer_columns(
+    "used", "free", "line_shift", "count_shift", "arriving", "arrival_tick", "write_backs"
 )
-# `arriving` is the entry that the last access made, and `write_backs` the lines that it has evicted dirty.
-_POOL = integer_columns("used", "free", "line_shift", "arriving", "write_backs")
 
 
 class Directory(NamedTuple):
@@ -49,11 +41,15 @@ class Directory(NamedTuple):
         return self.entries[: self.pool["used"][0] + 1]
 
 
-def new_directory(capacity_lines: int, line_size_bytes: int, typical_lines: int) -> Directory:
+def new_directory(
+    soc: Soc, capacity_lines: int, typical_lines: int, more: Fields, sectored: bool
+) -> Directory:
+    """`typical_lines`, of a transfer, sizes the hash table. Each entry gets `more` fields."""
     pool = np.zeros(1, _POOL)
-    pool["line_shift"] = line_size_bytes.bit_length() - 1
+    pool["line_shift"] = soc.line_size_bytes.bit_length() - 1
+    pool["count_shift"] = (soc.sector_bytes if sectored else soc.line_size_bytes).bit_length() - 1
     # Every entry holds a line, but for the newest. Pages of entries that are never used are never mapped.
-    entries = np.zeros(capacity_lines + 3, ENTRY)
+    entries = np.zeros(capacity_lines + 3, np.dtype(_ENTRY + more, align=True))
     buckets = np.zeros(4 * capacity_lines // typical_lines + 16, np.uint32)
     return Directory(pool, entries, buckets, np.zeros(WRITERS, np.int64))
 
@@ -68,8 +64,8 @@ def hash_below(key: int, bound: int) -> int:
 
 @inlined
 def whole_lines(directory: Directory, address: int, row_bytes: int, pitch_bytes: int) -> tuple[int, int]:
-    """Widen the rows to line boundaries, so that short rows in the same lines are one rectangle."""
-    mask = (1 << directory.pool[0].line_shift) - 1
+    """Widen the rows to whole lines or sectors, so that short rows in the same ones are one rectangle."""
+    mask = (1 << directory.pool[0].count_shift) - 1
     if pitch_bytes & mask:
         return address, row_bytes
     return address & ~mask, ((address & mask) + row_bytes + mask) & ~mask
@@ -83,8 +79,7 @@ def lines_of_row(request: Request, row: int, line_shift: int, next_line: int) ->
 
 
 @inlined
-def count_lines(directory: Directory, request: Request) -> int:
-    line_shift = directory.pool[0].line_shift
+def count_lines(request: Request, line_shift: int) -> int:
     first, end = lines_of_row(request, 0, line_shift, 0)
     rows_alike = request.pitch_bytes & ((1 << line_shift) - 1) == 0
     if rows_alike and (end - first) << line_shift <= request.pitch_bytes:
@@ -94,6 +89,24 @@ def count_lines(directory: Directory, request: Request) -> int:
         first, end = lines_of_row(request, row, line_shift, end)
         lines += end - first
     return lines
+
+
+@inlined
+def sectors_between(directory: Directory, line: int, start: int, end: int) -> int:
+    """The bits of the line's sectors that hold any of these bytes."""
+    line_shift, sector_shift = directory.pool[0].line_shift, directory.pool[0].count_shift
+    first = max(start - (line << line_shift), 0) >> sector_shift
+    last = (min(end - (line << line_shift), 1 << line_shift) - 1) >> sector_shift
+    return signed((2 << last) - (1 << first))
+
+
+@inlined
+def count_bits(sectors: int) -> int:
+    count = 0
+    while sectors:
+        sectors &= sectors - 1
+        count += 1
+    return count
 
 
 @inlined
@@ -114,18 +127,17 @@ def find(directory: Directory, request: Request) -> int:
 
 @inlined
 def enter(directory: Directory, request: Request) -> int:
-    """A new entry with no lines, which hides any older one for the same rectangle."""
+    """A new entry, for a rectangle that has none."""
     pool = directory.pool[0]
     index: int = pool.free
     if index == NOBODY:
         pool.used += 1
         index = pool.used
     entry: Record = directory.entries[index]
-    pool.free, pool.arriving = entry.chain, index
+    pool.free = entry.chain
     entry.address, entry.rows = request.address, request.rows
     entry.row_bytes, entry.pitch_bytes = request.row_bytes, request.pitch_bytes
-    entry.lines = entry.resident = entry.fetched_tick = entry.ready_tick = 0
-    entry.writer = request.writer
+    entry.ready_tick, entry.writer = 0, request.writer
     entry.bucket = hash_below(request.address, len(directory.buckets))
     entry.chain = directory.buckets[entry.bucket]
     directory.buckets[entry.bucket] = index
@@ -142,7 +154,6 @@ def remove(directory: Directory, index: int) -> None:
         while directory.entries[before].chain != index:
             before = directory.entries[before].chain
         directory.entries[before].chain = entry.chain
-    entry.resident = 0
     entry.chain = directory.pool[0].free
     directory.pool[0].free = index
 
@@ -164,5 +175,6 @@ def missed(directory: Directory, hits: int, misses: int, ready_tick: int) -> Loo
 
 @inlined
 def arrive(directory: Directory, tick: int) -> None:
-    entry = directory.entries[unsigned(directory.pool[0].arriving)]
-    entry.fetched_tick, entry.ready_tick = tick, max(tick, entry.ready_tick)
+    pool = directory.pool[0]
+    entry = directory.entries[unsigned(pool.arriving)]
+    pool.arrival_tick, entry.ready_tick = tick, max(tick, entry.ready_tick)

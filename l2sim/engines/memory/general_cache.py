@@ -1,4 +1,4 @@
-"""The compiled L2 for all that the faster two lack: sectors, copies in partitions, and every policy.
+"""The compiled L2 for all that the faster two lack: copies in partitions, and every policy.
 
 It takes no shortcuts, so its cost follows the lines accessed. It counts in sectors.
 """
@@ -16,12 +16,13 @@ from l2sim.engines.memory.compiled_policies import (
     way_to_fill,
 )
 from l2sim.engines.memory.directory import (
-    NOBODY,
     Directory,
+    count_bits,
     hash_below,
     lines_of_row,
     missed,
     new_directory,
+    sectors_between,
     write_back,
 )
 from l2sim.engines.memory.interface import CLEAN, WRITERS, Lookup, Request
@@ -52,7 +53,7 @@ _STATE = integer_columns("partitions", "cores", "sets", "ways", "hashed", "line_
 
 
 class GeneralCache(NamedTuple):
-    """Its directory holds no rectangles. It counts write-backs, and its entry 0 hears of arrivals."""
+    """Its directory holds no rectangles. It counts write-backs, and hears of arrivals."""
 
     directory: Directory
     state: Table
@@ -82,7 +83,7 @@ def new_general_cache(soc: Soc, ways: int) -> GeneralCache:
     slots, line_shift = soc.l2_sets * ways, soc.line_size_bytes.bit_length() - 1
     sets, hashed = soc.l2_sets // soc.l2_copies, soc.l2_index == "hashed"
     state = np.array([(soc.l2_copies, soc.cores, sets, ways, hashed, line_shift, 0)], _STATE)
-    directory, (tags, arriving) = new_directory(0, soc.sector_bytes, 1), np.zeros((2, slots), np.uint32)
+    directory, (tags, arriving) = new_directory(soc, 0, 1, [], sectored=True), np.zeros((2, slots), np.uint32)
     lines, hints = np.zeros(slots, _LINE), np.zeros(_HINTS, np.uint16)
     return GeneralCache(directory, state, new_replacement(soc, ways), tags, lines, arriving, hints)
 
@@ -99,11 +100,11 @@ def access_sectors(cache: GeneralCache, request: Request) -> Lookup:
         next_start = start + request.pitch_bytes if row + 1 < request.rows else 2**62
         end = min(start + request.row_bytes, next_start)
         for line in range(start >> line_shift, ((end - 1) >> line_shift) + 1):
-            wanted |= _sectors_between(cache, line, start, end)
+            wanted |= sectors_between(cache.directory, line, start, end)
             if line != next_start >> line_shift:
                 absent, crossed, tick = _access_line(cache, request, own, line, wanted)
-                hits, misses = hits + _count(wanted & ~absent), misses + _count(absent)
-                crossing, ready_tick, wanted = crossing + _count(crossed), max(ready_tick, tick), 0
+                hits, misses = hits + count_bits(wanted & ~absent), misses + count_bits(absent)
+                crossing, ready_tick, wanted = crossing + count_bits(crossed), max(ready_tick, tick), 0
     return Lookup(hits, misses, missed(cache.directory, hits, misses, 0).write_backs, ready_tick, crossing)
 
 
@@ -131,15 +132,6 @@ def _index_of(state: Record, line: int) -> int:
 @inlined
 def _hint_of(set_index: int, line: int) -> int:
     return unsigned((line + 31 * set_index) & (_HINTS - 1))
-
-
-@inlined
-def _sectors_between(cache: GeneralCache, line: int, start: int, end: int) -> int:
-    """The bits of the line's sectors that hold any of these bytes."""
-    line_shift, sector_shift = cache.state[0].line_shift, cache.directory.pool[0].line_shift
-    first = max(start - (line << line_shift), 0) >> sector_shift
-    last = (min(end - (line << line_shift), 1 << line_shift) - 1) >> sector_shift
-    return signed((2 << last) - (1 << first))
 
 
 @inlined
@@ -199,7 +191,7 @@ def _way_holding(cache: GeneralCache, set_index: int, line: int) -> int:
 
 @inlined
 def _evict(cache: GeneralCache, held: Record) -> None:
-    write_back(cache.directory, held.writer, _count(signed(held.dirty)))
+    write_back(cache.directory, held.writer, count_bits(signed(held.dirty)))
     held.valid = held.dirty = held.ready_tick = held.earlier_tick = 0
     held.writer = CLEAN
 
@@ -228,17 +220,8 @@ def _drop_copies(cache: GeneralCache, index: int, line: int, home: int, sectors:
 @inlined
 def _note_arrivals(cache: GeneralCache) -> None:
     """Give the lines that the last access filled the tick that the directory has heard since."""
-    state, heard = cache.state[0], cache.directory.entries[NOBODY]
+    state, heard = cache.state[0], cache.directory.pool[0]
     for place in range(state.arrivals):
         held = cache.lines[cache.arriving[unsigned(place)]]
-        held.ready_tick, held.arriving = max(held.ready_tick, heard.fetched_tick), False
-    state.arrivals = heard.fetched_tick = 0
-
-
-@inlined
-def _count(sectors: int) -> int:
-    count = 0
-    while sectors:
-        sectors &= sectors - 1
-        count += 1
-    return count
+        held.ready_tick, held.arriving = max(held.ready_tick, heard.arrival_tick), False
+    state.arrivals = heard.arrival_tick = 0

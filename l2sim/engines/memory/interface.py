@@ -23,6 +23,7 @@ class Request(NamedTuple):
     """A core's access to a strided rectangle of bytes. Its lines are touched in rising order, each once."""
 
     core: int
+    tick: int
     address: int
     rows: int
     row_bytes: int

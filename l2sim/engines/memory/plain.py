@@ -50,7 +50,7 @@ class PlainMemory:
         needs_data = reads or transfer["kind"] == UPDATE
         allocates = not transfer["bypass"] and (needs_data or soc.l2_write_policy != "around")
         fetches = needs_data or (allocates and soc.l2_write_policy == "fetch")
-        lookup = self._look_up(core, transfer, address, allocates)
+        lookup = self._look_up(core, now, transfer, address, allocates)
         hits, misses, write_backs = (count * self._sectors_per_count for count in lookup[:3])
         ready_tick, copies = lookup.ready_tick, soc.l2_copies > 1 and not transfer["bypass"]
         crossing = lookup.crossing if copies else (hits + misses) * far_share(soc)
@@ -83,10 +83,10 @@ class PlainMemory:
         counts["written_through"] += written_through
         return Service(end, hits, misses, fetched, written_through + write_backs)
 
-    def _look_up(self, core: int, transfer: Row, address: int, allocates: bool) -> Lookup:
+    def _look_up(self, core: int, now: int, transfer: Row, address: int, allocates: bool) -> Lookup:
         rectangle = transfer["rows"], transfer["row_bytes"], transfer["pitch_bytes"]
         writer = CLEAN if transfer["kind"] == READ else transfer["operand"] + 1
-        request = Request(core, address, *rectangle, writer, allocates, transfer["exclusive"])
+        request = Request(core, now, address, *rectangle, writer, allocates, transfer["exclusive"])
         if transfer["bypass"]:
             return Lookup(0, len(lines_of(request, self.soc.sector_bytes * self._sectors_per_count)), 0, 0)
         return self.l2.access(request)

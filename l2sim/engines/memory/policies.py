@@ -7,6 +7,7 @@ from typing import Protocol
 from l2sim.engines.memory.interface import HASH_FACTORS
 from l2sim.hardware import Soc
 
+_WORD = 2**64 - 1
 DISTANT = 3  # the largest of SRRIP's two-bit predictions
 
 
@@ -122,6 +123,6 @@ POLICIES: dict[str, Callable[[Soc, int], Policy]] = {
 
 def hash_below(key: int, bound: int) -> int:
     """A well-mixed number in [0, bound), which is the same on every machine."""
-    mixed = key * HASH_FACTORS[0] % 2**64
-    mixed = (mixed ^ (mixed >> 32)) * HASH_FACTORS[1] % 2**64
+    mixed = key * HASH_FACTORS[0] & _WORD
+    mixed = (mixed ^ (mixed >> 32)) * HASH_FACTORS[1] & _WORD
     return (mixed >> 32) * bound >> 32

@@ -1,0 +1,95 @@
+"""What sectors add to the line cache: the lines of a group also have the same ones valid, and dirty."""
+
+from l2sim.engines.compiling import Record, inlined, signed, unsigned
+from l2sim.engines.memory.directory import NOBODY, Directory, Fields, count_bits, sectors_between
+from l2sim.engines.memory.groups import Access, Groups, child_of, holds, move
+from l2sim.engines.memory.interface import CLEAN
+from l2sim.engines.memory.sets import has, replace_line
+from l2sim.program.program import Table
+
+_AWAITED = -1  # the `ready_tick` of sectors that the last access filled
+
+SECTOR_FIELDS: Fields = [
+    # The `latest` sectors to be filled arrive at `ready_tick`, and the others by `earlier_tick`.
+    ("earlier_tick", "i8"),
+    *((name, "u4") for name in ("valid", "dirty", "latest")),  # with a bit for each sector
+    ("next_awaited", "u4"),
+    ("listed", "?"),  # among the awaited. It may have been freed and used again since.
+]
+
+
+@inlined
+def take_sectors(groups: Groups, directory: Directory, access: Access, visit: Record, way: Record) -> int:
+    """Give the access its sectors of a line, which has this way or is to have it. Returns those that miss."""
+    entry = directory.entries[unsigned(access.index)]
+    wanted = _wanted_sectors(directory, entry, signed(visit.line))
+    if not has(way, visit.line):
+        if not access.allocates:
+            return count_bits(wanted)
+        replace_line(visit, way)
+    group = groups.table[way.group]
+    present, absent, held = wanted & group.valid, wanted & ~signed(group.valid), holds(group, access.index)
+    if present & group.latest:
+        entry.ready_tick = max(entry.ready_tick, group.ready_tick)
+    if present & ~signed(group.latest):
+        entry.ready_tick = max(entry.ready_tick, group.earlier_tick)
+    if absent or not held or access.writer != CLEAN:
+        shares = access.shares and not held
+        number = child_of(groups, entry, access, signed(way.group), wanted, shares)
+        if groups.table[unsigned(number)].resident == 0:
+            _inherit(groups, directory.entries, access, group, number)
+        move(groups, directory, entry, way, number, shares)
+    return count_bits(absent)
+
+
+@inlined
+def _wanted_sectors(directory: Directory, entry: Record, line: int) -> int:
+    line_shift, end = directory.pool[0].line_shift, entry.address + (entry.rows - 1) * entry.pitch_bytes
+    if entry.rows == 1 or entry.row_bytes >= entry.pitch_bytes:
+        return sectors_between(directory, line, entry.address, end + entry.row_bytes)
+    past = (line << line_shift) - entry.address - entry.row_bytes + entry.pitch_bytes
+    start, wanted = entry.address + max(past, 0) // entry.pitch_bytes * entry.pitch_bytes, 0
+    while start <= end and start >> line_shift <= line:
+        wanted |= sectors_between(directory, line, start, start + entry.row_bytes)
+        start += entry.pitch_bytes
+    return wanted
+
+
+@inlined
+def _inherit(groups: Groups, entries: Table, access: Access, parent: Record, number: int) -> None:
+    """A new child has its parent's sectors, with what the access fills and writes."""
+    child, empty = groups.table[unsigned(number)], groups.table[NOBODY]
+    child.valid, child.dirty, child.latest = parent.valid, parent.dirty, parent.latest
+    child.earlier_tick, absent = parent.earlier_tick, child.wanted & ~signed(parent.valid)
+    if absent and access.allocates:
+        child.valid, child.latest = child.valid | absent, absent
+        child.earlier_tick, child.ready_tick = max(parent.earlier_tick, parent.ready_tick), _AWAITED
+        if not child.listed:
+            child.listed, child.next_awaited, empty.next_awaited = True, empty.next_awaited, number
+        _delay_holders(entries, child)
+    if access.writer != CLEAN:
+        child.dirty |= child.wanted & child.valid
+    child.dirty_count = count_bits(signed(child.dirty))
+
+
+@inlined
+def _delay_holders(entries: Table, child: Record) -> None:
+    """All the sectors that were there before a fill now have one time of arrival."""
+    if child.wanted != child.latest:
+        filler = entries[child.holders[0]]
+        filler.later_tick = max(filler.later_tick, child.earlier_tick)
+    rank = 1
+    while child.holders[unsigned(rank)] != NOBODY:
+        holder = entries[child.holders[unsigned(rank)]]
+        holder.ready_tick, rank = max(holder.ready_tick, child.earlier_tick), rank + 1
+
+
+@inlined
+def note_sector_arrivals(groups: Groups, tick: int) -> None:
+    """The list of awaited groups starts at group NOBODY."""
+    empty = groups.table[NOBODY]
+    while empty.next_awaited != NOBODY:
+        group = groups.table[empty.next_awaited]
+        empty.next_awaited, group.listed = group.next_awaited, False
+        if group.ready_tick == _AWAITED:
+            group.ready_tick = tick

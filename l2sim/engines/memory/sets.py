@@ -1,0 +1,149 @@
+"""The line cache's sets: where each line of an access is, or else which line it replaces.
+
+A visit is one line of an access. Visits are made in passes, each over many lines, because the host then
+overlaps one line with the next. The scan of the sets comes first, so its findings have to be checked.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from l2sim.engines.compiling import Record, inlined, prefetch, signed, unsigned
+from l2sim.engines.memory.directory import NOBODY, hash_below, lines_of_row
+from l2sim.engines.memory.groups import Access, Groups, holds, latest_stamp
+from l2sim.engines.memory.interface import Request
+from l2sim.engines.memory.marks import MARKS
+from l2sim.engines.memory.scan import LANES, new_ways, scan
+from l2sim.engines.tally import integer_columns
+from l2sim.hardware.soc import MAX_WAYS, Soc
+from l2sim.program.program import Table
+from l2sim.workload import Ints
+
+POLICIES = ("lru", "fifo", "random")
+_LRU, _FIFO, _RANDOM = range(len(POLICIES))
+_PREFETCHED_VISITS = 12
+_NO_KEY = -MAX_WAYS
+
+# `first` is the first slot of the line's set, and `key` is what `scan` found there.
+# In the end `line` and `group` are those of its victim, if it had one.
+_VISIT = np.dtype([("key", "i8"), ("first", "i8"), ("line", "u4"), ("group", "u4")])
+_SHAPE = integer_columns("sets", "ways", "policy", "hashed", "seed")
+
+
+class Sets(NamedTuple):
+    shape: Table
+    ways: Table  # by slot: sets x ways, flat
+    fills: Ints  # so far, by set; not under LRU
+    visits: Table  # of the current access
+
+
+def new_sets(soc: Soc, ways: int) -> Sets:
+    policy, hashed = POLICIES.index(soc.l2_replacement), soc.l2_index == "hashed"
+    shape = np.array([(soc.l2_sets, ways, policy, hashed, soc.seed)], _SHAPE)
+    visits = np.zeros(MARKS + _PREFETCHED_VISITS, _VISIT)
+    return Sets(shape, new_ways(soc.l2_sets * ways), np.zeros(soc.l2_sets, np.int64), visits)
+
+
+@inlined
+def list_rows(request: Request, line_shift: int, visits: Table, row: int, line: int) -> tuple[int, int, int]:
+    """Put lines in `visits`, from this row and line on. Returns their number, and where to go on."""
+    count = 0
+    line, end = lines_of_row(request, row, line_shift, line)
+    while count < MARKS and row < request.rows:
+        if line < end:
+            visits[unsigned(count)].line = line
+            count, line = count + 1, line + 1
+        if line == end:
+            row += 1
+            line, end = lines_of_row(request, row, line_shift, line)
+    return count, row, line
+
+
+@inlined
+def scan_sets(sets: Sets, stamps: Ints, count: int) -> None:
+    """Find each visit's line, or else the oldest of its set by the groups' own stamps."""
+    shape = sets.shape[0]
+    set_count, ways, hashed = shape.sets, shape.ways, shape.hashed
+    for ahead in range(count + _PREFETCHED_VISITS):
+        if ahead < count:
+            line = sets.visits[unsigned(ahead)].line
+            index = hash_below(signed(line), set_count) if hashed else signed(line % np.uint32(set_count))
+            first = sets.visits[unsigned(ahead)].first = index * ways
+            prefetch(sets.ways, first)
+            prefetch(sets.ways, first + LANES)
+            prefetch(sets.ways, first + ways - 1)
+        if ahead >= _PREFETCHED_VISITS:
+            visit = sets.visits[unsigned(ahead - _PREFETCHED_VISITS)]
+            visit.key = scan(sets.ways, visit.first, ways, stamps, signed(visit.line))
+
+
+@inlined
+def way_of(sets: Sets, visit: Record) -> Record:
+    return sets.ways[unsigned(visit.first + visit.key % MAX_WAYS)]
+
+
+@inlined
+def has(way: Record, line: int) -> bool:
+    return way.line == line and way.group != NOBODY  # type: ignore[no-any-return]
+
+
+@inlined
+def replace_line(visit: Record, way: Record) -> None:
+    """The visit's line takes the way, as yet in no group. The visit keeps the victim."""
+    visit.line, visit.group, way.line, way.group = way.line, way.group, visit.line, NOBODY
+
+
+@inlined
+def scan_stands(sets: Sets, groups: Groups, entries: Table, visit: Record) -> bool:
+    """Whether the way that the scan found has the line, or is sure to be its victim."""
+    way = way_of(sets, visit)
+    return has(way, visit.line) or (
+        latest_stamp(groups.table[way.group], entries) + way.line == visit.key // MAX_WAYS
+        and sets.shape[0].policy == _LRU
+    )
+
+
+@inlined
+def search(sets: Sets, groups: Groups, entries: Table, access: Access, visit: Record) -> None:
+    """Set right the visit's key."""
+    shape, line = sets.shape[0], signed(visit.line)
+    visit.key = scan(sets.ways, visit.first, shape.ways, groups.stamps, line)
+    if has(way_of(sets, visit), visit.line):
+        return
+    if shape.policy != _LRU:
+        visit.key = _way_in_turn(sets, visit.first // shape.ways, access.allocates)
+    elif _last_use(groups, entries, access, way_of(sets, visit), line) != visit.key // MAX_WAYS:
+        visit.key = 2**63 - 1
+        for number in range(shape.ways):
+            use = _last_use(groups, entries, access, sets.ways[unsigned(visit.first + number)], line)
+            visit.key = min(visit.key, use * MAX_WAYS + number)
+
+
+@inlined
+def _last_use(groups: Groups, entries: Table, access: Access, way: Record, line: int) -> int:
+    """Of a way, when the access has come to `line`. It brings the group's own stamp up to date."""
+    group, entry = groups.table[way.group], entries[unsigned(access.index)]
+    new_stamp, entry.stamp = entry.stamp, access.old_stamp
+    stamp = groups.stamps[way.group] = max(groups.stamps[way.group], latest_stamp(group, entries))
+    entry.stamp = new_stamp
+    return signed(way.line + (new_stamp if way.line < line and holds(group, access.index) else stamp))
+
+
+@inlined
+def _way_in_turn(sets: Sets, set_index: int, allocates: bool) -> int:
+    """The victim under FIFO or random replacement."""
+    shape, fills = sets.shape[0], sets.fills[unsigned(set_index)]
+    sets.fills[unsigned(set_index)] += allocates
+    if shape.policy == _FIFO or fills < shape.ways:
+        return signed(fills % shape.ways)
+    return hash_below((fills * shape.sets + set_index) ^ (shape.seed << 32), shape.ways)
+
+
+@inlined
+def insert_visit(visits: Table, place: int, count: int, line: int) -> None:
+    """Among those after `place`, in order. The line is in the same set as the visit at `place`."""
+    while count > place + 1 and visits[unsigned(count - 1)].line > line:
+        visits[unsigned(count)] = visits[unsigned(count - 1)]
+        count -= 1
+    visit = visits[unsigned(count)]
+    visit.line, visit.first, visit.key = line, visits[unsigned(place)].first, _NO_KEY
