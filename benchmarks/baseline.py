@@ -28,6 +28,12 @@ def best_seconds(
     return min(times)
 
 
+def side_by_side(works: dict[str, Callable[[], float]], rounds: int) -> dict[str, float]:
+    """The least seconds that each gives. They take turns, so that a busy spell of the host slows them all."""
+    seconds = [{name: work() for name, work in works.items()} for _ in range(rounds)]
+    return {name: min(own[name] for own in seconds) for name in works}
+
+
 def _moved_to_their_sets(addresses: np.ndarray, soc: l2sim.Soc) -> np.ndarray:
     """pycachesim has only a modulo index, so each line moves to an address that has its hashed set."""
     if soc.l2_index == "modulo":

@@ -9,12 +9,12 @@ from baseline import best_seconds
 import l2sim
 from l2sim.cases.gemm import GemmCase
 
-# The pitch sets what a miss costs the line cache, so all sizes have the same pitch.
+# The pitch sets what a load costs, so all sizes have the same pitch.
 BASE = l2sim.Gemm(m=1024, n=16384, k=6144, lda=61440, ldb=61440)
 LARGER = (BASE.replace(m=10 * BASE.m), BASE.replace(k=10 * BASE.k))
 PATHS = {"line": {}, "block": {"cache": "block"}, "analytic": {"engine": "analytic"}}
 # B overflows this L2 at every size, so the ratios show growth and not a change of hit rate.
-CHIP = l2sim.load_soc("910B4", l2_size="32MiB", l2_index="modulo")
+CHIP = l2sim.load_soc("910B4", l2_size="32MiB")
 
 
 def peak_mib(work: partial[l2sim.Result]) -> float:

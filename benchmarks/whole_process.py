@@ -1,21 +1,29 @@
 """Commands as a user meets them, compilation included: python benchmarks/whole_process.py"""
 
 import os
+import shlex
 import subprocess
 import sys
 import tempfile
 import time
+from typing import NamedTuple
 
 SIZES = "-m 4096 -n 16384 -k 16384 --soc Ascend910B2"
+ROUNDS = 3
 SMALL = "-m 1024 -n 1024 -k 1024"
 REPLAYED_WIDTHS = (8, 24, 40, 56)  # spread evenly over the 64 candidates
 
 
-def run(command: str, cache_folder: str) -> tuple[float, float, float]:
-    """Seconds on the clock, CPU seconds, and peak MB."""
+class Usage(NamedTuple):
+    clock_s: float
+    cpu_s: float
+    peak_mb: float
+
+
+def run(command: str, cache_folder: str) -> Usage:
     began = time.perf_counter()
     process = subprocess.Popen(
-        [sys.executable, "-m", "l2sim", *command.split()],
+        [sys.executable, *shlex.split(command)],
         env=os.environ | {"NUMBA_CACHE_DIR": cache_folder},
         stdout=subprocess.DEVNULL,
         stderr=subprocess.DEVNULL,
@@ -23,10 +31,11 @@ def run(command: str, cache_folder: str) -> tuple[float, float, float]:
     _, status, usage = os.wait4(process.pid, 0)
     assert status == 0, command
     peak_mb = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e6
-    return time.perf_counter() - began, usage.ru_utime + usage.ru_stime, peak_mb
+    return Usage(time.perf_counter() - began, usage.ru_utime + usage.ru_stime, peak_mb)
 
 
-def replay_seconds() -> float:
+def replay_seconds(index: str) -> float:
+    """Of two candidates, on average."""
     # Imported late, because a child's peak memory starts from its parent's.
     from baseline import README_GEMM, pycachesim_seconds
 
@@ -34,24 +43,36 @@ def replay_seconds() -> float:
     from l2sim.cases.gemm import GemmCase
 
     cases = (
-        GemmCase.of(README_GEMM, l2sim.load_soc(l2_index="modulo"), f"n-group:width={width}", "pto")
+        GemmCase.of(README_GEMM, l2sim.load_soc(l2_index=index), f"n-group:width={width}", "pto")
         for width in REPLAYED_WIDTHS
     )
-    return sum(map(pycachesim_seconds, cases))
+    return 2 * sum(map(pycachesim_seconds, cases)) / len(REPLAYED_WIDTHS)
 
 
 def main() -> None:
-    print("| Command | First run, CPU s | Later, CPU s | on the clock, s | peak MB |\n|---|---|---|---|---|")
-    for command in (
-        f"simulate {SMALL} --engine analytic",
-        f"simulate {SMALL}",
-        f"tune {SIZES}",
-    ):
-        with tempfile.TemporaryDirectory() as folder:
-            _, first, _ = run(command, folder)
-            later, cpu, peak = run(command, folder)
-        print(f"| `l2sim {command}` | {first:.1f} | {cpu:.1f} | {later:.1f} | {peak:.0f} |", flush=True)
-    print(f"| pycachesim, replaying 4 of that search's 64 candidates | | {replay_seconds():.1f} | | |")
+    commands = [
+        '-c "import numba"',
+        f"-m l2sim simulate {SMALL} --engine analytic",
+        f"-m l2sim simulate {SMALL}",
+        f"-m l2sim tune {SIZES}",
+    ]
+    with tempfile.TemporaryDirectory() as folder:
+        # They take turns, so that a busy spell of the host slows them all. Each round compiles afresh.
+        rounds = [
+            [
+                (run(command, own := f"{folder}/{turn}/{place}"), run(command, own))
+                for place, command in enumerate(commands)
+            ]
+            for turn in range(ROUNDS)
+        ]
+    print("| `python` with | Compiling, CPU s | Later, CPU s | on the clock, s | peak MB | and compiling |")
+    print("|---|---|---|---|---|---|")
+    for command, pairs in zip(commands, zip(*rounds, strict=True), strict=True):
+        first, later = (Usage(*map(min, *runs)) for runs in zip(*pairs, strict=True))
+        times = f"{max(0, first.cpu_s - later.cpu_s):.1f} | {later.cpu_s:.2f} | {later.clock_s:.2f}"
+        print(f"| `{command}` | {times} | {later.peak_mb:.0f} | {first.peak_mb:.0f} |", flush=True)
+    for index in ("hashed", "modulo"):
+        print(f"| pycachesim on two of its candidates, {index} | | {replay_seconds(index):.2f} | | | |")
 
 
 if __name__ == "__main__":

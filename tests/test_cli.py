@@ -1,9 +1,12 @@
 """The command line's contract: JSON keys, exit codes and one-line errors."""
 
 import os
+import re
 import subprocess
 import sys
 from dataclasses import replace
+from importlib import import_module
+from pathlib import Path
 
 import pytest
 
@@ -245,3 +248,20 @@ def test_quick_commands_import_nothing_heavy(command):
     imported = {line.split("|")[-1].strip() for line in imports.splitlines()}
     assert "l2sim.cli.main" in imported
     assert not imported & {"numba", "pandas", "matplotlib", "scipy"}
+
+
+def test_a_simulation_loads_neither_other_commands_nor_the_compiler():
+    code = f"import sys; from l2sim.cli.main import main\ntry: main({f'simulate {SIZES}'.split()})\n"
+    run = [sys.executable, "-c", code + "finally: print(*sys.modules)"]
+    subprocess.run(run, capture_output=True, check=True)  # this one may have to compile
+    imported = set(subprocess.run(run, capture_output=True, text=True, check=True).stdout.split())
+    assert "l2sim.engines.event" in imported
+    assert not imported & {"l2sim.tuning", "l2sim.validation", "l2sim.studies", "scipy.linalg"}
+
+
+def test_type_checkers_see_the_names_that_are_exported():
+    source = Path(l2sim.__file__).read_text(encoding="utf-8")
+    declared = re.findall(r"^    from (\S+) import (\w+) as", source, re.MULTILINE)
+    assert sorted(name for _, name in declared) == l2sim.__all__
+    assert set(l2sim.__all__) <= set(dir(l2sim))
+    assert all(getattr(l2sim, name) is getattr(import_module(module), name) for module, name in declared)

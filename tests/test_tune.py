@@ -35,6 +35,25 @@ def test_times_are_those_of_simulate(ranking):
     assert ranking.baselines["row-major"].time_us > 1.2 * best.time_us
 
 
+def test_the_block_cache_does_the_bulk_of_a_large_search_only(ranking):
+    def models(found):
+        return {candidate.model for candidate in found.candidates if not candidate.finalist}
+
+    assert models(ranking) == {"analytic", "block"}
+    assert {candidate.model for candidate in ranking.finalists} == {"line"}
+    other = next(found for found in ranking.finalists if found not in (ranking.recommended, ranking.recipe))
+    for candidate, assume, cache in (
+        (ranking.recipe, "no-wait", "line"),
+        (other, "hashed-index", "line"),
+        (other, "safe-capacity", "block"),
+    ):
+        alone = l2sim.simulate(GEMM, CHIP, candidate.schedule, assume=assume, cache=cache)
+        assert alone.time_us == candidate.times_us[assume]
+    small, unaligned = Gemm(m=1024, n=8192, k=512), Gemm(m=2048, n=8192, k=4100)
+    assert "block" not in models(l2sim.tune(small, CHIP)) | models(l2sim.tune(unaligned, CHIP))
+    assert "block" not in models(l2sim.tune(GEMM, CHIP.replace(l2_index="modulo", unsettled="none")))
+
+
 def test_the_cliff_is_where_strips_stop_fitting(ranking):
     # Strips of B are 2 MiB, and a wave's strips of A and tiles of C take a few MiB more. Under a hash,
     # some sets overflow before L2 is full.

@@ -11,6 +11,7 @@ from typing import Any
 from numba.core import compiler, types
 from numba.core.codegen import JITCodeLibrary
 from numba.core.registry import cpu_target
+from numba.core.types.misc import VarArg, unliteral
 from numba.core.typing.templates import AbstractTemplate, infer_global
 from numba.extending import lower_builtin
 
@@ -36,7 +37,7 @@ def register_step(name: Callable[..., Any], choose: Callable[[Kinds], Callable[.
 
         def generic(self, kinds: Kinds, keywords: Any) -> Any:
             # Otherwise each constant would get a copy of its own.
-            kinds = tuple(map(types.unliteral, kinds))
+            kinds = tuple(map(unliteral, kinds))
             return _compile(choose(kinds), kinds).signature
 
     def call(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
@@ -45,7 +46,7 @@ def register_step(name: Callable[..., Any], choose: Callable[[Kinds], Callable[.
         return context.call_internal(builder, step.fndesc, step.signature, arguments)
 
     infer_global(name, types.Function(Template))
-    lower_builtin(name, types.VarArg(types.Any))(call)
+    lower_builtin(name, VarArg(types.Any))(call)
 
 
 @cache

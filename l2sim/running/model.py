@@ -25,7 +25,7 @@ ENGINE = choice("analytic", "event", "simpy")
 CACHE = choice("line", "block")
 START = choice("cold", "warm", "rotating", "dirty")
 MAX_SETS_SWAY = 0.02  # of the hit rate, beyond which the block cache hands over
-_BYTES_PER_L2_LINE = 160  # of host memory, at worst: when every line comes by a transfer of its own
+_BYTES_PER_L2_LINE = 400  # of host memory, at worst: when every line comes by a transfer of its own
 
 
 @dataclass(frozen=True)

@@ -21,7 +21,10 @@ _C = TypeVar("_C", bound="Candidate")
 
 @dataclass(frozen=True)
 class Candidate:
-    """One schedule. `model` ("analytic", "block" or "line") gave `result` and each of `times_us`."""
+    """One schedule. `model` ("analytic", "block" or "line") gave `result`.
+
+    It gave each of `times_us` too, but for a large search's other finalists: see docs/tuning.md.
+    """
 
     schedule: str
     width: int | None

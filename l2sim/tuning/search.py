@@ -11,6 +11,7 @@ from l2sim.cases.case import analytic_limits
 from l2sim.cases.gemm import GemmCase
 from l2sim.errors import InputError
 from l2sim.hardware import DEFAULT, Soc
+from l2sim.program.sharing import why_line_is_needed
 from l2sim.results import Result
 from l2sim.running import Model, Progress, Runner, part_of
 from l2sim.running.runner import required
@@ -19,6 +20,7 @@ from l2sim.workload.kernel import PLAIN
 
 HOPELESS_LOSS = 0.2
 SCREENED = (DEFAULT, "safe-capacity")  # the assumptions that move a cliff
+MAX_EXACT_LINES = 2**18  # that a launch moves to and from memory. The line cache's time follows those.
 _EXPLORING_SHARE = 0.55  # of the progress bar
 
 
@@ -30,7 +32,7 @@ class Effort(NamedTuple):
 
 
 class CandidateScore(NamedTuple):
-    """A candidate's times by assumption, and the model that gave them."""
+    """A candidate's times by assumption, and the model that gave the one on the default chip."""
 
     times_us: Mapping[str, float]
     model: Model
@@ -46,6 +48,7 @@ class Search:
 
     `scores` has each candidate's latest score. With `skip_failures`, a candidate that the chip cannot run is
     left out; otherwise, and always for the baseline, its InputError ends the search.
+    `quick` stands in for `model` on every chip but the default, until a candidate is to be the answer.
     """
 
     def __init__(
@@ -57,14 +60,16 @@ class Search:
         effort: Effort,
         baseline: GemmCase | None,
         skip_failures: bool = False,
+        quick: Model | None = None,
     ) -> None:
         self.model, self.chips, self.goal, self.effort, self.baseline = model, chips, goal, effort, baseline
-        self.analytic = replace(model, engine="analytic")
+        self.quick, self.analytic = quick or model, replace(model, engine="analytic")
         self.scores: dict[GemmCase, CandidateScore] = {}
         self.finalists: Times = {}
         self._runner, self._skip_failures = runner, skip_failures
         self._estimates_us: dict[tuple[GemmCase, str], float | InputError] = {}
         self._originals: dict[GemmCase, GemmCase] = {}
+        self._exact: set[GemmCase] = set()
         self._by_order: dict[object, GemmCase] = {}
         if baseline:
             self.original(baseline)
@@ -72,11 +77,19 @@ class Search:
     def best(self, space: Space, progress: Progress | None = None) -> GemmCase | None:
         """None only if there is no baseline, and nothing in the space can run."""
         finalists = space.finalists(self, part_of(progress, 0, _EXPLORING_SHARE))
-        cases = filter(None, [self.baseline, *finalists])
+        cases = list(filter(None, [self.baseline, *finalists]))
         self.finalists = self.score(
             cases, list(self.chips), self.model, part_of(progress, _EXPLORING_SHARE, 1)
         )
-        return self.goal.choose(self.finalists, self.baseline) if self.finalists else None
+        while self.finalists:
+            best = self.goal.choose(self.finalists, self.baseline)
+            if self.quick == self.model or self.original(best) in self._exact:
+                return best
+            # The answer's gains are reported, so they are the model's own. They may change the choice.
+            cases = list(filter(None, [self.baseline, best]))
+            self._exact.update(map(self.original, cases))
+            self.finalists = {**self.finalists, **self.score(cases, list(self.chips), self.model, None)}
+        return None
 
     def score(
         self, cases: Iterable[GemmCase], assumptions: Sequence[str], model: Model, progress: Progress | None
@@ -102,9 +115,7 @@ class Search:
         if model.is_analytic and not self.effort.reported:
             found = self._estimate([(case, name) for case in listed for name in assumptions], progress)
         else:
-            # The slowest runs go first, so that no worker is left alone with one at the end.
-            in_turn = sorted(assumptions, key=lambda name: self.chips[name].l2_index != "hashed")
-            runs = [(case, name) for name in in_turn for case in listed]
+            runs = [(case, name) for name in assumptions for case in listed]
             made = zip(runs, self._run(runs, model, progress), strict=True)
             found = {run: result.time_us if isinstance(result, Result) else result for run, result in made}
         times = {}
@@ -144,8 +155,14 @@ class Search:
         self, runs: Sequence[tuple[GemmCase, str]], model: Model, progress: Progress | None
     ) -> list[Result | InputError]:
         stand_in = self._estimable if model.is_analytic else self.original
+
+        def model_of(case: GemmCase, name: str) -> Model:
+            if model != self.model or model == self.quick or self.chips[name] == self.chips[DEFAULT]:
+                return model
+            return model if self.original(case) in self._exact else self.quick
+
         return self._runner.results(
-            ((stand_in(case).on(self.chips[name]), model) for case, name in runs), progress
+            ((stand_in(case).on(self.chips[name]), model_of(case, name)) for case, name in runs), progress
         )
 
     def _estimate(
@@ -184,6 +201,21 @@ def screening_model(case: GemmCase, model: Model) -> Model:
     return replace(model, engine="event" if unmodelled else "analytic")
 
 
+def quick_model(case: GemmCase, model: Model, exact_lines: int = MAX_EXACT_LINES) -> Model:
+    """The block cache in place of the line cache, if over `exact_lines` cross memory and it will come close.
+
+    Under a modulo index it may not, as conflicts in the sets can decide what hits.
+    """
+    if model != Model(start=model.start) or case.soc.l2_index != "hashed" or not case.kernel.is_plain:
+        return model
+    planned = case.on(case.soc)
+    totals = Model("analytic").totals(planned)
+    if totals.memory_read_bytes + totals.memory_write_bytes <= exact_lines * case.soc.line_size_bytes:
+        return model
+    shared = why_line_is_needed(planned.launches("cold").measured[0], case.soc)
+    return model if shared else replace(model, cache="block")
+
+
 @dataclass(frozen=True)
 class Listed:
     """A space that is small enough for `screen` to run every case of it."""
@@ -218,5 +250,5 @@ class Listed:
         rough = search.times(contenders, list(search.chips), search.analytic)
         if self.screen.is_analytic and effort.spare_runs < len(contenders) * len(screened):
             return rough
-        closer = search.score(contenders, screened, replace(search.model, engine="event"), progress)
+        closer = search.score(contenders, screened, replace(search.quick, engine="event"), progress)
         return {case: {**rough[case], **closer[case]} for case in closer}

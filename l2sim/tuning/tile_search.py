@@ -16,7 +16,7 @@ from l2sim.schedules.schedule import Grid
 from l2sim.tuning.flags import flags_of
 from l2sim.tuning.goals import Safest
 from l2sim.tuning.ranking import Layout, Step, TileCandidate, TileRanking
-from l2sim.tuning.search import Search
+from l2sim.tuning.search import Search, quick_model
 from l2sim.tuning.tile_space import Climb, TileSpace, Vary, best_that_builds
 from l2sim.tuning.tiles import Use, VectorConsumer, Walls, copies_of, panel_count, retiled, staged
 from l2sim.tuning.widths import THOROUGH, Schedules, analytic_instead, search_list
@@ -109,9 +109,8 @@ def _search_by_climbing(
         notes.append(
             f"All times are the analytic engine's: one launch has over {MAX_SETTLED_PANELS:,} panels."
         )
-    search = Search(
-        runner, model, open_assumptions(baseline.soc), Safest(), THOROUGH, baseline, skip_failures=True
-    )
+    chips, quick = open_assumptions(baseline.soc), quick_model(baseline, model)
+    search = Search(runner, model, chips, Safest(), THOROUGH, baseline, skip_failures=True, quick=quick)
     return search, search.best(climb, progress) or baseline, notes
 
 

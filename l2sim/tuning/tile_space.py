@@ -399,7 +399,6 @@ def _cost(case: GemmCase) -> int:
     """Of one simulation, in panels. Effort depends on this and not on the clock, so that answers repeat."""
     soc, copies = case.soc, copies_of(case.gemm, case.kernel, case.soc)
     strided = [copies[name] for name in "ab" if copies[name].strided]
-    # Panels that share lines are simulated line by line, as is all that needs the general cache.
     shared = (
         any(copy.pitch_bytes % soc.line_size_bytes for copy in strided)
         or (soc.sectors_per_line > 1 and any(copy.row_bytes % soc.line_size_bytes for copy in strided))

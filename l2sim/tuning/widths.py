@@ -10,7 +10,7 @@ from l2sim.errors import InputError
 from l2sim.files.text import PathLike
 from l2sim.hardware import DEFAULT, DEFAULT_SOC, SocLike, chip_for, open_assumptions
 from l2sim.program.program import Phase
-from l2sim.program.sharing import why_general_is_needed, why_line_is_needed
+from l2sim.program.sharing import why_line_cache_falls_short, why_line_is_needed
 from l2sim.results import Result
 from l2sim.running import Model, Progress, Runner, open_runner, part_of
 from l2sim.schedules.bands import NGroup, RowMajor
@@ -21,7 +21,7 @@ from l2sim.schedules.spmd import Spmd
 from l2sim.settings.values import TEXT, as_list, several
 from l2sim.tuning.goals import Fastest, Safest
 from l2sim.tuning.ranking import TIE, Candidate, Ranking
-from l2sim.tuning.search import HOPELESS_LOSS, SCREENED, Effort, Listed, Search, screening_model
+from l2sim.tuning.search import HOPELESS_LOSS, SCREENED, Effort, Listed, Search, quick_model, screening_model
 from l2sim.workload import Gemm, ceil_div
 from l2sim.workload.kernel import DEFAULT_KERNEL, PLAIN, KernelLike
 
@@ -30,10 +30,11 @@ BRIEF = Effort(finalists=3)
 MAX_SPARE_RUNS = 128
 MAX_SETTLED_COST = 2**22
 MAX_CANDIDATES = 10_000
-SHARED_LINES_COST = 32  # how many times slower a run is if its panels share lines
+SHARED_LINES_COST = 32  # how much dearer a run counts if its panels share lines, which the block cache lacks
 _LINES_PER_PANEL = 16
 _GENERAL_LINES_PER_PANEL = 2  # the general cache pays for hits too
 _SPARE_COST = 2**24
+_MAX_EXACT_USUAL_LINES = 2**23
 _ANALYTIC_MARGIN = 0.02
 _CLIFF_TRAFFIC = 2
 _CLIFF_REACH = 3
@@ -61,7 +62,7 @@ def tune(
     """Find the schedule that is good whichever of the open assumptions about the chip is true.
 
     `schedules` is "all", or lists families (each is searched over its parameters), whole schedules and
-    functions. `engine` and `cache` are the finalists'. With "analytic", no event engine runs at all.
+    functions. `engine` and `cache` give the finalists' results. With "analytic", no event engine runs.
     Finished runs go to `checkpoint`, from which the same call resumes. They are made on `workers` of the
     host's cores (all, by default), on the Dask scheduler at `cluster`, or on any `executor`.
     """
@@ -79,11 +80,12 @@ def _rank(
     search, best, notes = search_list(runner, recipe, cases, model, part_of(progress, 0, 0.85))
     _check_rivals(search, best, part_of(progress, 0.85, 0.95))
 
+    usual = [recipe.with_schedule(schedule) for schedule in (RowMajor(), Spmd())]
+    row_major, spmd = _usual_results(search, usual, part_of(progress, 0.95, 0.97))
     # These runs are made together, so that the workers share them.
     cliffs = _Cliff.all_of(search, screening_model(recipe, search.model))
-    usual = [(recipe.with_schedule(schedule), DEFAULT) for schedule in (RowMajor(), Spmd())]
     nearby = [run for cliff in cliffs for run in cliff.first_runs]
-    row_major, spmd, *_ = search.results([*usual, *nearby], search.model, part_of(progress, 0.95, 1))
+    search.results(nearby, search.model, part_of(progress, 0.97, 1))
     candidates = {
         case: Candidate.of(case, score.times_us, search.result(case), case in search.finalists)
         for case, score in search.scores.items()
@@ -102,6 +104,13 @@ def _rank(
     )
 
 
+def _usual_results(search: Search, cases: list[GemmCase], progress: Progress | None) -> list[Result]:
+    """They are only for comparison, yet under the line cache row-major can take as long as the search."""
+    models = {quick_model(case, search.model, _MAX_EXACT_USUAL_LINES) for case in cases}
+    model = search.model if models == {search.model} else search.quick
+    return search.results([(case, DEFAULT) for case in cases], model, progress)
+
+
 def search_list(
     runner: Runner, baseline: GemmCase, cases: list[GemmCase], model: Model, progress: Progress | None
 ) -> tuple[Search, GemmCase, list[str]]:
@@ -118,12 +127,12 @@ def search_list(
                 f"search. To have it settle up to {THOROUGH.finalists} schedules, name each with --schedules."
             )
         else:
-            # Without the shortcuts that the block cache also needs, the line cache is far slower.
             slow = why_line_is_needed(program, baseline.soc)
             affordable = _SPARE_COST // cost // (SHARED_LINES_COST if slow else 1)
             spare_runs = max(THOROUGH.finalists, min(affordable, MAX_SPARE_RUNS))
     effort = THOROUGH._replace(spare_runs=spare_runs, reported=True)
-    search = Search(runner, model, open_assumptions(baseline.soc), Safest(), effort, baseline)
+    chips, quick = open_assumptions(baseline.soc), quick_model(baseline, model)
+    search = Search(runner, model, chips, Safest(), effort, baseline, quick=quick)
     best = search.best(Listed([*cases, baseline], screening_model(baseline, model)), progress)
     return search, best or baseline, notes
 
@@ -151,7 +160,7 @@ def _cost(case: GemmCase, phases: Sequence[Phase]) -> int:
     """What a launch costs the event engine: its panels, and as much again for every 16 lines fetched."""
     items = case.plan.items
     panels = int(ceil_div(items.k_end - items.k_begin, case.kernel.tile_k).sum())
-    if why_general_is_needed(phases, case.soc):
+    if why_line_cache_falls_short(case.soc):
         return panels + int(sum(most_lines(phase, case.soc) for phase in phases)) // _GENERAL_LINES_PER_PANEL
     fetched_bytes = Model("analytic").totals(case.with_kernel(**PLAIN)).memory_read_bytes
     return panels + fetched_bytes // case.soc.line_size_bytes // _LINES_PER_PANEL
@@ -176,7 +185,7 @@ def _check_rivals(search: Search, best: GemmCase, progress: Progress | None) -> 
     # The furthest from a safe tie come first.
     rivals = sorted(filter(might_tie, times_us), key=lambda case: -abs(times_us[case] / estimate_us - 1))
     search.score(
-        rivals[: search.effort.spare_runs], [DEFAULT], replace(search.model, engine="event"), progress
+        rivals[: search.effort.spare_runs], [DEFAULT], replace(search.quick, engine="event"), progress
     )
 
 

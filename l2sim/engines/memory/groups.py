@@ -45,7 +45,7 @@ class Groups(NamedTuple):
 class Access(NamedTuple):
     """A request that has lines to visit."""
 
-    index: int  # of its entry, which already has the new stamp
+    holder: int  # its entry of the directory, which already has the new stamp
     old_stamp: int  # which stands for the lines that it has not reached yet
     clock: int
     writer: int
@@ -83,7 +83,7 @@ def child_of(groups: Groups, entry: Record, access: Access, parent: int, wanted:
     place = unsigned((parent + 37 * wanted) % _CHILDREN)
     group, child = groups.table[unsigned(parent)], groups.table[groups.children[place]]
     if child.born != access.clock or child.parent != parent or child.wanted != wanted:
-        groups.children[place] = new_group(groups, access.index, entry.stamp, access.writer or group.writer)
+        groups.children[place] = new_group(groups, access.holder, entry.stamp, access.writer or group.writer)
         child = groups.table[groups.children[place]]
         child.born, child.parent, child.wanted = access.clock, parent, wanted
         child.ready_tick = group.ready_tick

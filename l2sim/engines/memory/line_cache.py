@@ -168,7 +168,7 @@ def _begin(cache: LineCache, request: Request, index: int, stamp: int) -> Access
 
 @inlined
 def _end(cache: LineCache, access: Access, misses: int) -> Lookup:
-    state, entry = cache.state[0], cache.directory.entries[unsigned(access.index)]
+    state, entry = cache.state[0], cache.directory.entries[unsigned(access.holder)]
     ready_tick = entry.ready_tick if misses < entry.count else 0
     # Lines that are always read together share one time of arrival, that of the last of them.
     cache.groups.table[entry.group].ready_tick = 0 if entry.mixed else ready_tick
@@ -176,7 +176,7 @@ def _end(cache: LineCache, access: Access, misses: int) -> Lookup:
     entry.ready_tick, entry.writer = max(ready_tick, entry.later_tick), access.writer
     entry.mixed, entry.lacking = entry.mixed or access.writer != CLEAN, misses and not access.allocates
     shrink(cache.groups, signed(entry.group))
-    release(cache.directory, access.index)
+    release(cache.directory, access.holder)
     state.marking -= misses
     whole = entry.resident == entry.lines and not entry.lacking
     entry.marked = whole and state.marking > 0 and keeps_marks(entry)
@@ -195,7 +195,7 @@ def _take_each(cache: LineCache, access: Access, count: int) -> tuple[int, int]:
             search(sets, groups, entries, access, visit)
             victim = way_of(sets, visit)
             # It may evict a line of its own that it has yet to reach, and must then visit that too.
-            ahead = victim.line > visit.line and holds(groups.table[victim.group], access.index)
+            ahead = victim.line > visit.line and holds(groups.table[victim.group], access.holder)
             if ahead and not access.visits_all:
                 insert_visit(sets.visits, place, count, signed(victim.line))
                 count += 1
@@ -216,7 +216,7 @@ def _evict_victims(cache: LineCache, count: int) -> None:
 
 def _take_line(cache: LineCache, access: Access, visit: Record, way: Record) -> int:
     """Give the access a line, which has this way or is to have it. Returns 1 if it misses."""
-    groups, entry = cache.groups, cache.directory.entries[unsigned(access.index)]
+    groups, entry = cache.groups, cache.directory.entries[unsigned(access.holder)]
     if not has(way, visit.line):
         if access.allocates:
             replace_line(visit, way)
@@ -224,7 +224,7 @@ def _take_line(cache: LineCache, access: Access, visit: Record, way: Record) -> 
         return 1
     group = groups.table[way.group]
     entry.ready_tick = max(entry.ready_tick, group.ready_tick)
-    if access.writer != CLEAN or not holds(group, access.index):
+    if access.writer != CLEAN or not holds(group, access.holder):
         target = signed(entry.group)
         if entry.mixed:
             target = child_of(groups, entry, access, signed(way.group), 1, access.shares)

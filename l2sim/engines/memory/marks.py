@@ -29,7 +29,7 @@ def lay_out_places(entry: Record, line_shift: int) -> None:
 @inlined
 def keeps_marks(entry: Record) -> bool:
     """Otherwise they mean nothing, and the rectangle must look for all its lines once it has lost any."""
-    return count_places(entry) <= MARKS and (entry.rows == 1 or entry.pitch_bytes < _MAX_PITCH_BYTES)  # type: ignore[no-any-return]
+    return count_places(entry) <= MARKS and (entry.rows == 1 or entry.pitch_bytes < _MAX_PITCH_BYTES)
 
 
 @inlined

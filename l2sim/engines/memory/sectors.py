@@ -21,14 +21,14 @@ SECTOR_FIELDS: Fields = [
 @inlined
 def take_sectors(groups: Groups, directory: Directory, access: Access, visit: Record, way: Record) -> int:
     """Give the access its sectors of a line, which has this way or is to have it. Returns those that miss."""
-    entry = directory.entries[unsigned(access.index)]
+    entry = directory.entries[unsigned(access.holder)]
     wanted = _wanted_sectors(directory, entry, signed(visit.line))
     if not has(way, visit.line):
         if not access.allocates:
             return count_bits(wanted)
         replace_line(visit, way)
     group = groups.table[way.group]
-    present, absent, held = wanted & group.valid, wanted & ~signed(group.valid), holds(group, access.index)
+    present, absent, held = wanted & group.valid, wanted & ~signed(group.valid), holds(group, access.holder)
     if present & group.latest:
         entry.ready_tick = max(entry.ready_tick, group.ready_tick)
     if present & ~signed(group.latest):

@@ -122,11 +122,11 @@ def search(sets: Sets, groups: Groups, entries: Table, access: Access, visit: Re
 @inlined
 def _last_use(groups: Groups, entries: Table, access: Access, way: Record, line: int) -> int:
     """Of a way, when the access has come to `line`. It brings the group's own stamp up to date."""
-    group, entry = groups.table[way.group], entries[unsigned(access.index)]
+    group, entry = groups.table[way.group], entries[unsigned(access.holder)]
     new_stamp, entry.stamp = entry.stamp, access.old_stamp
     stamp = groups.stamps[way.group] = max(groups.stamps[way.group], latest_stamp(group, entries))
     entry.stamp = new_stamp
-    return signed(way.line + (new_stamp if way.line < line and holds(group, access.index) else stamp))
+    return signed(way.line + (new_stamp if way.line < line and holds(group, access.holder) else stamp))
 
 
 @inlined
