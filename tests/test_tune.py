@@ -35,10 +35,12 @@ def test_times_are_those_of_simulate(ranking):
     assert ranking.baselines["row-major"].time_us > 1.2 * best.time_us
 
 
-def test_the_block_cache_does_the_bulk_of_a_large_search_only(ranking):
+def test_the_block_cache_does_the_bulk_of_a_large_search_only():
     def models(found):
         return {candidate.model for candidate in found.candidates if not candidate.finalist}
 
+    chip = CHIP.replace(l2_size="48MiB")
+    ranking = l2sim.tune(GEMM, chip)
     assert models(ranking) == {"analytic", "block"}
     assert {candidate.model for candidate in ranking.finalists} == {"line"}
     other = next(found for found in ranking.finalists if found not in (ranking.recommended, ranking.recipe))
@@ -47,11 +49,11 @@ def test_the_block_cache_does_the_bulk_of_a_large_search_only(ranking):
         (other, "hashed-index", "line"),
         (other, "safe-capacity", "block"),
     ):
-        alone = l2sim.simulate(GEMM, CHIP, candidate.schedule, assume=assume, cache=cache)
+        alone = l2sim.simulate(GEMM, chip, candidate.schedule, assume=assume, cache=cache)
         assert alone.time_us == candidate.times_us[assume]
     small, unaligned = Gemm(m=1024, n=8192, k=512), Gemm(m=2048, n=8192, k=4100)
-    assert "block" not in models(l2sim.tune(small, CHIP)) | models(l2sim.tune(unaligned, CHIP))
-    assert "block" not in models(l2sim.tune(GEMM, CHIP.replace(l2_index="modulo", unsettled="none")))
+    assert "block" not in models(l2sim.tune(small, chip)) | models(l2sim.tune(unaligned, chip))
+    assert "block" not in models(l2sim.tune(GEMM, chip.replace(l2_index="modulo", unsettled="none")))
 
 
 def test_the_cliff_is_where_strips_stop_fitting(ranking):
