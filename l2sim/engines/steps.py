@@ -19,14 +19,20 @@ Kinds = tuple[Any, ...]  # Numba's types of the arguments
 
 
 class _Unoptimised(JITCodeLibrary):  # type: ignore[misc]
+    """It only lists the libraries that it calls, so that the entry point links each of them once."""
+
+    def __init__(self, codegen: Any, name: str) -> None:
+        super().__init__(codegen, name)
+        self.callees: dict[Any, None] = {}
+
+    def add_linking_library(self, library: Any) -> None:
+        self.callees[library] = None
+
+    def finalize(self) -> None:
+        self._finalized = True
+
     def _optimize_functions(self, module: Any) -> None:
         module.data_layout = self._codegen._data_layout
-
-    def _optimize_final_module(self) -> None:
-        pass
-
-    def _finalize_final_module(self) -> None:
-        self._finalized = True
 
 
 def register_step(name: Callable[..., Any], choose: Callable[[Kinds], Callable[..., Any]]) -> None:
@@ -42,7 +48,7 @@ def register_step(name: Callable[..., Any], choose: Callable[[Kinds], Callable[.
 
     def call(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         step = _compile(choose(signature.args), signature.args)
-        context.add_linking_libs([step.library])
+        context.add_linking_libs([step.library, *step.library.callees])
         return context.call_internal(builder, step.fndesc, step.signature, arguments)
 
     infer_global(name, types.Function(Template))
@@ -53,7 +59,7 @@ def register_step(name: Callable[..., Any], choose: Callable[[Kinds], Callable[.
 def _compile(function: Callable[..., Any], kinds: Kinds) -> Any:
     flags, target = compiler.Flags(), cpu_target.target_context
     flags.no_compile = flags.no_cpython_wrapper = flags.no_cfunc_wrapper = flags.forceinline = True
-    flags.nrt, flags.error_model = False, "numpy"
+    flags.no_rewrites, flags.nrt, flags.error_model = True, False, "numpy"
     library = _Unoptimised(target.codegen(), function.__qualname__)
     return compiler.compile_extra(
         cpu_target.typing_context, target, function, kinds, None, flags, {}, library
