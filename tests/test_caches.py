@@ -117,6 +117,9 @@ def test_block_cache_equals_line_cache_when_nothing_is_evicted(case):
     [
         ({}, 512, "block"),
         ({}, 500, "line"),
+        ({}, 1000 + 1024, "block"),
+        ({}, 1024 + 8, "line"),
+        ({"l2_index": "modulo"}, 1000 + 1024, "line"),
         ({"l2_index": "hashed"}, 512, "block"),
         ({"l2_replacement": "fifo"}, 512, "line"),
         ({"l2_partitions": 2, "sector_size": 128}, 512, "block"),
@@ -193,3 +196,19 @@ def test_block_cache_loses_lines_as_a_hashed_index_does(l2_size):
     assert (block.cache, line.cache) == ("block", "line")
     assert block.l2_read_hit_rate == pytest.approx(line.l2_read_hit_rate, abs=0.015)
     assert block.memory_write_bytes == pytest.approx(line.memory_write_bytes, abs=0.03 * 2 * gemm.m * gemm.n)
+
+
+@pytest.mark.parametrize("b_layout", ["nk", "kn"])
+@pytest.mark.parametrize("l2_size", ["6MiB", "96MiB"])
+def test_block_cache_follows_lines_that_neighbours_share(l2_size, b_layout):
+    soc, gemm = l2sim.load_soc(cores=4, l2_size=l2_size), Gemm(m=1024, n=2040, k=2040, b_layout=b_layout)
+    block, line = (l2sim.simulate(gemm, soc, cache=cache) for cache in ("block", "line"))
+    assert (block.cache, line.cache) == ("block", "line")
+    assert block.memory_read_bytes == pytest.approx(line.memory_read_bytes, rel=0.03)
+    assert block.operands["C"].write_misses == pytest.approx(line.operands["C"].write_misses, rel=0.03)
+    assert block.time_us == pytest.approx(line.time_us, rel=0.02)
+
+
+def test_block_cache_hands_over_where_pieces_of_tiles_share_lines():
+    gemm = Gemm(m=512, n=2040, k=2040)
+    assert l2sim.simulate(gemm, schedule="aswt:window=4,split_m=2,split_n=1", cache="block").cache == "line"

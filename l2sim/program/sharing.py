@@ -11,6 +11,7 @@ from l2sim.workload import Ints, ceil_div
 
 _MAX_PAIRS = 2**21
 _NEGLIGIBLE_SHARE = 0.005
+_MAX_DOUBLED_SHARE = 0.02
 
 
 def count_sharers(plan: Plan, first_rounds: Ints | int) -> Ints:
@@ -40,19 +41,27 @@ def mark_exclusive(phases: Sequence[Phase], operand: int, line_size_bytes: int) 
         phase.transfers["exclusive"][phase.transfers["operand"] == operand] = exclusive
 
 
-def why_line_is_needed(program: Program, soc: Soc) -> str:
-    """Why the block cache cannot stand in for the line cache; empty if it can."""
+def why_line_is_needed(program: Program, soc: Soc, tiled: bool) -> str:
+    """Why the block cache cannot stand in for the line cache; empty if it can.
+
+    `tiled` says that transfers which share lines lie side by side, as those of a GEMM's whole tiles do.
+    """
     if soc.l2_replacement != "lru":
         return "that has only LRU"
     if reason := why_general_is_needed(program.phases, soc):
         return reason
-    total_bytes = sharing_bytes = 0.0
+    follows_edges = tiled and soc.l2_index == "hashed" and soc.l2_sets > 1
+    total_bytes = sharing_bytes = doubled_bytes = 0.0
     for phase in program.phases:
-        transfers = phase.transfers
-        size_bytes = transfers["rows"] * transfers["row_bytes"] * ~transfers["bypass"]
-        total_bytes += phase.total(size_bytes)
-        sharing_bytes += phase.total(size_bytes * ~transfers["exclusive"])
-    if sharing_bytes > _NEGLIGIBLE_SHARE * total_bytes:
+        transfers, line_bytes = phase.transfers, soc.line_size_bytes
+        rows, shared = transfers["rows"] * ~transfers["bypass"], ~transfers["exclusive"]
+        row_bytes, pitch = transfers["row_bytes"], transfers["pitch_bytes"]
+        edged = shared & (pitch % line_bytes > 0) & (row_bytes < pitch) & follows_edges
+        total_bytes += phase.total(rows * row_bytes)
+        sharing_bytes += phase.total(rows * row_bytes * (shared & ~edged))
+        # A line that straddles both edges of a short row counts twice.
+        doubled_bytes += phase.total(rows * np.maximum(line_bytes - row_bytes, 0) * edged)
+    if sharing_bytes > _NEGLIGIBLE_SHARE * total_bytes or doubled_bytes > _MAX_DOUBLED_SHARE * total_bytes:
         return "different transfers share lines"
     return ""
 

@@ -122,10 +122,10 @@ class Model:
 
     def _why_block_fails(self, case: Case, programs: list[Program]) -> str:
         if isinstance(case, StreamCase) and case.soc.l2_index == "hashed":
-            return why_line_is_needed(programs[-1], case.soc)
+            return why_line_is_needed(programs[-1], case.soc, tiled=False)
         if not isinstance(case, GemmCase) or not case.kernel.is_plain:
             return "that models only a single GEMM with a plain kernel"
-        if reason := why_line_is_needed(programs[-1], case.soc):
+        if reason := why_line_is_needed(programs[-1], case.soc, case.plan.whole_tiles):
             return reason
         return "conflicts in the sets decide what hits" if self.sets_decide(case) else ""
 

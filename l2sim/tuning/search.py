@@ -212,7 +212,7 @@ def quick_model(case: GemmCase, model: Model, exact_lines: int = MAX_EXACT_LINES
     totals = Model("analytic").totals(planned)
     if totals.memory_read_bytes + totals.memory_write_bytes <= exact_lines * case.soc.line_size_bytes:
         return model
-    shared = why_line_is_needed(planned.launches("cold").measured[0], case.soc)
+    shared = why_line_is_needed(planned.launches("cold").measured[0], case.soc, planned.plan.whole_tiles)
     return model if shared else replace(model, cache="block")
 
 

@@ -127,7 +127,7 @@ def search_list(
                 f"search. To have it settle up to {THOROUGH.finalists} schedules, name each with --schedules."
             )
         else:
-            slow = why_line_is_needed(program, baseline.soc)
+            slow = why_line_is_needed(program, baseline.soc, planned.plan.whole_tiles)
             affordable = _SPARE_COST // cost // (SHARED_LINES_COST if slow else 1)
             spare_runs = max(THOROUGH.finalists, min(affordable, MAX_SPARE_RUNS))
     effort = THOROUGH._replace(spare_runs=spare_runs, reported=True)

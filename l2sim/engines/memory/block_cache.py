@@ -1,4 +1,7 @@
-"""The fast L2: one LRU stack in which a whole transfer is one entry, counted in lines. See also ages.py."""
+"""The fast L2: one LRU stack in which a whole transfer is one entry, counted in lines.
+
+Under a hashed index, ages.py and edges.py refine that.
+"""
 
 from typing import Any, NamedTuple
 
@@ -10,6 +13,7 @@ from l2sim.engines.memory.directory import (
     NOBODY,
     Directory,
     Fields,
+    await_arrival,
     count_lines,
     enter,
     find,
@@ -18,6 +22,7 @@ from l2sim.engines.memory.directory import (
     remove,
     write_back,
 )
+from l2sim.engines.memory.edges import PARTS, has_edges, part_of_request
 from l2sim.engines.memory.interface import CLEAN, WRITERS, Lookup, Request
 from l2sim.engines.tally import integer_columns
 from l2sim.hardware import Soc
@@ -55,31 +60,52 @@ def new_block_cache(soc: Soc, ways: int, typical_lines: int) -> BlockCache:
     return BlockCache(directory, np.array([(age, NOBODY) for age in ages], _AGE))
 
 
+inlined(has_edges)
+inlined(part_of_request)
+
+
 @inlined
 def access_block(cache: BlockCache, request: Request) -> Lookup:
-    directory = cache.directory
-    index = signed(find(directory, request))
-    if index == NOBODY:
-        lines = count_lines(request, directory.pool[0].line_shift)
-        if not request.allocates:
-            return Lookup(0, lines, 0, 0, 0)
-        index = signed(enter(directory, request))
+    directory, pool = cache.directory, cache.directory.pool[0]
+    split = len(cache.ages) > 1 and has_edges(request, 1 << pool.line_shift)
+    hits = misses = ready_tick = pool.arrivals = 0
+    for part in range(PARTS if split else 1):
+        address, row_bytes, lines = request.address, request.row_bytes, 0
+        if split:
+            address, row_bytes, lines = part_of_request(request, part, 1 << pool.line_shift)
+        index = signed(find(directory, request, address, row_bytes))
+        if index == NOBODY:
+            lines = lines if split else count_lines(request, pool.line_shift)
+            if not (lines and request.allocates):
+                misses += lines
+                continue
+            index = signed(enter(directory, request, address, row_bytes))
+            entry = directory.entries[unsigned(index)]
+            entry.lines, entry.dirty, entry.ages_passed = lines, 0, len(cache.ages)
+        else:
+            _unlink(cache, index)
         entry = directory.entries[unsigned(index)]
-        entry.lines, entry.dirty, entry.ages_passed = lines, 0, len(cache.ages)
-    else:
-        _unlink(cache, index)
-    entry = directory.entries[unsigned(index)]
-    lines, ready_tick, passed = entry.lines, entry.ready_tick, signed(entry.ages_passed)
-    hits = _part_of(lines, len(cache.ages) - passed, len(cache.ages)) if passed else lines
-    entry.ages_passed, directory.pool[0].arriving = 0, index
-    if request.writer != CLEAN:
-        entry.writer, entry.dirty = request.writer, lines
+        left = len(cache.ages) - entry.ages_passed
+        held = _part_of(entry.lines, left, len(cache.ages)) if entry.ages_passed else entry.lines
+        hits, misses, ready_tick = hits + held, misses + entry.lines - held, max(ready_tick, entry.ready_tick)
+        if held < entry.lines:
+            await_arrival(directory, index)
+        _renew(cache, index, request.writer)
+    return missed(directory, hits, misses, ready_tick)
+
+
+@inlined
+def _renew(cache: BlockCache, index: int, writer: int) -> None:
+    """The entry has all its lines again, and takes room within each age that it had passed."""
+    entry = cache.directory.entries[unsigned(index)]
+    lines, passed, entry.ages_passed = entry.lines, entry.ages_passed, 0
+    if writer != CLEAN:
+        entry.writer, entry.dirty = writer, lines
     _link_as_newest(cache, index)
     for age in range(passed):
         cache.ages[age].room -= lines
         while cache.ages[age].room < 0:
             _pass_age(cache, age)
-    return missed(directory, hits, lines - hits, ready_tick)
 
 
 @inlined

@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from l2sim.engines.compiling import Record, inlined, signed, unsigned
+from l2sim.engines.memory.edges import PARTS
 from l2sim.engines.memory.interface import CLEAN, HASH_FACTORS, WRITERS, Lookup, Request
-from l2sim.engines.tally import integer_columns
 from l2sim.hardware import Soc
 from l2sim.program.program import Table
 from l2sim.workload import Ints
@@ -24,10 +24,15 @@ _ENTRY: Fields = [
     ("bucket", "u4"),
     ("writer", "u1"),
 ]
-# `count_shift` is that of what the cache counts, lines or sectors. The rest are of the last access:
-# its entry, when what it fetched arrives, and how much it has evicted dirty.
-_POOL = integer_columns(
-    "used", "free", "line_shift", "count_shift", "arriving", "arrival_tick", "write_backs"
+_POOL = np.dtype(
+    [
+        *((name, "i8") for name in ("used", "free", "line_shift")),
+        ("count_shift", "i8"),  # of what the cache counts, lines or sectors. The rest are of the last access.
+        ("write_backs", "i8"),
+        ("arrival_tick", "i8"),  # of what it fetched
+        ("arrivals", "i8"),
+        ("arriving", "i8", (PARTS,)),  # the entries that await that
+    ]
 )
 
 
@@ -110,14 +115,15 @@ def count_bits(sectors: int) -> int:
 
 
 @inlined
-def find(directory: Directory, request: Request) -> int:
-    index: int = directory.buckets[unsigned(hash_below(request.address, len(directory.buckets)))]
+def find(directory: Directory, request: Request, address: int, row_bytes: int) -> int:
+    """The entry for this part of the request's rows, or NOBODY."""
+    index: int = directory.buckets[unsigned(hash_below(address, len(directory.buckets)))]
     while index != NOBODY:
         entry = directory.entries[index]
         if (
-            entry.address == request.address
+            entry.address == address
             and entry.rows == request.rows
-            and entry.row_bytes == request.row_bytes
+            and entry.row_bytes == row_bytes
             and entry.pitch_bytes == request.pitch_bytes
         ):
             break
@@ -126,7 +132,7 @@ def find(directory: Directory, request: Request) -> int:
 
 
 @inlined
-def enter(directory: Directory, request: Request) -> int:
+def enter(directory: Directory, request: Request, address: int, row_bytes: int) -> int:
     """A new entry, for a rectangle that has none."""
     pool = directory.pool[0]
     index: int = pool.free
@@ -135,10 +141,10 @@ def enter(directory: Directory, request: Request) -> int:
         index = pool.used
     entry: Record = directory.entries[index]
     pool.free = entry.chain
-    entry.address, entry.rows = request.address, request.rows
-    entry.row_bytes, entry.pitch_bytes = request.row_bytes, request.pitch_bytes
+    entry.address, entry.rows = address, request.rows
+    entry.row_bytes, entry.pitch_bytes = row_bytes, request.pitch_bytes
     entry.ready_tick, entry.writer = 0, request.writer
-    entry.bucket = hash_below(request.address, len(directory.buckets))
+    entry.bucket = hash_below(address, len(directory.buckets))
     entry.chain = directory.buckets[entry.bucket]
     directory.buckets[entry.bucket] = index
     return index
@@ -174,7 +180,16 @@ def missed(directory: Directory, hits: int, misses: int, ready_tick: int) -> Loo
 
 
 @inlined
+def await_arrival(directory: Directory, index: int) -> None:
+    pool = directory.pool[0]
+    pool.arriving[unsigned(pool.arrivals)] = index
+    pool.arrivals += 1
+
+
+@inlined
 def arrive(directory: Directory, tick: int) -> None:
     pool = directory.pool[0]
-    entry = directory.entries[unsigned(pool.arriving)]
-    pool.arrival_tick, entry.ready_tick = tick, max(tick, entry.ready_tick)
+    pool.arrival_tick = tick
+    for place in range(pool.arrivals):
+        entry = directory.entries[unsigned(pool.arriving[place])]
+        entry.ready_tick = max(tick, entry.ready_tick)

@@ -14,6 +14,7 @@ from l2sim.engines.memory.directory import (
     NOBODY,
     Directory,
     Fields,
+    await_arrival,
     count_lines,
     enter,
     find,
@@ -109,7 +110,8 @@ def new_line_cache(soc: Soc, ways: int, typical_lines: int, sectored: bool) -> L
 @inlined
 def access_lines(cache: LineCache, request: Request) -> Lookup:
     directory, state, visits = cache.directory, cache.state[0], cache.sets.visits
-    line_shift, index = directory.pool[0].line_shift, signed(find(directory, request))
+    line_shift = directory.pool[0].line_shift
+    index = signed(find(directory, request, request.address, request.row_bytes))
     first_line, end = request.address >> line_shift, lines_of_row(request, request.rows - 1, line_shift, 0)[1]
     stamp, state.clock = state.clock - first_line, state.clock + end - first_line
     entry = directory.entries[unsigned(index)]
@@ -135,7 +137,7 @@ def access_lines(cache: LineCache, request: Request) -> Lookup:
 @inlined
 def _enter(cache: LineCache, request: Request, stamp: int) -> int:
     pool = cache.directory.pool[0]
-    index = signed(enter(cache.directory, request))
+    index = signed(enter(cache.directory, request, request.address, request.row_bytes))
     entry = cache.directory.entries[unsigned(index)]
     entry.lines, entry.count = count_lines(request, pool.line_shift), count_lines(request, pool.count_shift)
     entry.mixed = not request.exclusive or pool.count_shift < pool.line_shift
@@ -162,7 +164,8 @@ def _begin(cache: LineCache, request: Request, index: int, stamp: int) -> Access
     cache.groups.table[entry.group].resident += 1
     shares = reads and pool.used <= state.sharing_entries
     access = Access(index, entry.stamp, state.clock, request.writer, request.allocates, visits_all, shares)
-    entry.stamp, entry.later_tick, pool.arriving, pool.arrival_tick = stamp, 0, index, 0
+    entry.stamp, entry.later_tick, pool.arrivals, pool.arrival_tick = stamp, 0, 0, 0
+    await_arrival(cache.directory, index)
     return access
 
 

@@ -8,6 +8,7 @@ from functools import lru_cache
 import numpy as np
 
 from l2sim.engines.memory.ages import ages_of
+from l2sim.engines.memory.edges import PARTS, has_edges, part_of_request
 from l2sim.engines.memory.interface import CLEAN, WRITERS, Lookup, Request
 from l2sim.engines.memory.policies import POLICIES, hash_below
 from l2sim.hardware.soc import Soc
@@ -205,15 +206,22 @@ class BlockL2(_Blocks):
         super().__init__(self._blocks.values())
 
     def access(self, request: Request) -> Lookup:
-        key, self._write_backs = self._rectangle(request), 0
+        self._arriving, self._write_backs = [], 0
+        hits, misses, ticks = zip(*(self._use(request, *part) for part in self._parts(request)), strict=True)
+        return Lookup(sum(hits), sum(misses), self._write_backs, max(ticks))
+
+    def _use(self, request: Request, begin: int, row_bytes: int, lines: int) -> tuple[int, int, int]:
+        """Returns the block's hits and misses, and when the former arrive."""
+        key = begin, row_bytes, request.rows, request.pitch_bytes
         if block := self._blocks.get(key):
             del self._keys[block.ages_passed][key]
+        elif lines and request.allocates:
+            block = self._blocks[key] = _AgedBlock(begin, 0, whole=lines, ages_passed=len(self._rooms))
         else:
-            lines = len(lines_of(request, self._line_bytes))
-            if not request.allocates:
-                return Lookup(0, lines, 0, 0)
-            block = self._blocks[key] = _AgedBlock(key[0], 0, whole=lines, ages_passed=len(self._rooms))
-        hits, passed, self._arriving = block.lines, block.ages_passed, [block]
+            return 0, lines, 0
+        hits, passed = block.lines, block.ages_passed
+        if hits < block.whole:
+            self._arriving.append(block)
         block.lines, block.ages_passed, self._keys[0][key] = block.whole, 0, None
         if request.writer != CLEAN:
             block.writer, block.dirty = request.writer, block.whole
@@ -221,7 +229,7 @@ class BlockL2(_Blocks):
             self._rooms[age] -= block.whole
             while self._rooms[age] < 0:
                 self._pass_age(age)
-        return Lookup(hits, block.whole - hits, self._write_backs, block.ready_tick)
+        return hits, block.whole - hits, block.ready_tick
 
     def dirty_lines(self) -> Ints:
         lines = np.zeros(WRITERS, np.int64)
@@ -242,9 +250,11 @@ class BlockL2(_Blocks):
         else:
             del self._blocks[key]
 
-    def _rectangle(self, request: Request) -> tuple[int, ...]:
-        """Short rows in the same lines are the same block."""
+    def _parts(self, request: Request) -> list[tuple[int, int, int]]:
+        """The address, row bytes and lines of each block. Short rows in the same lines are the same block."""
+        if len(self._rooms) > 1 and has_edges(request, self._line_bytes):
+            return [part_of_request(request, part, self._line_bytes) for part in range(PARTS)]
         begin, end = request.address, request.address + request.row_bytes
         if request.pitch_bytes % self._line_bytes == 0:
             begin, end = begin - begin % self._line_bytes, align(end, self._line_bytes)
-        return begin, end, request.rows, request.pitch_bytes
+        return [(begin, end - begin, len(lines_of(request, self._line_bytes)))]
