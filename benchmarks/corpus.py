@@ -1,4 +1,8 @@
-"""A seeded corpus of problems, chips and schedules, on which the fast models meet the exact one."""
+"""Two seeded corpora of problems, chips and schedules, on which the fast models meet the exact one.
+
+`llm_cases` has the chips as they are sold, and the GEMMs of LLMs. `cases` is for stress: it cuts L2 down, and
+has any sizes and layouts.
+"""
 
 import random
 from collections.abc import Iterator
@@ -16,6 +20,11 @@ KERNELS = ("pto", "pto", "huawei-csl", "catlass", "catlass-preload", "triton")
 TILES = ("128x256x256", "128x256x256", "128x256x256", "256x128x256", "128x128x256", "128x256x128")
 _ROUND_SIDES = (1024, 1536, 2048, 3072, 4096, 5120, 6144, 7168, 8192, 12288, 14336, 16384)
 FORMS = ("round", "round", "round", "ragged", "ragged", "skinny", "batched", "experts", "k-groups")
+
+LLMS = ("deepseek-v3", "llama-3-8b", "llama-3-70b", "llama-3.1-405b", "mixtral-8x7b", "qwen2.5-72b")
+LLM_FORMS = ("decode", "prefill", "experts")
+_MAX_TOKENS_LOG2 = 14
+_MAX_DECODE_TOKENS = 256
 
 
 def _gemm(draw: random.Random, form: str) -> l2sim.Gemm:
@@ -71,6 +80,51 @@ def cases(seed: int, count: int, max_flops: float = 3e12) -> Iterator[tuple[str,
         every = schedules_of(problem)
         own = [text for text in every if text.partition(":")[0] == families[number % len(families)]]
         yield form, problem | {"schedule": draw.choice(own or every)}
+
+
+def _llm_gemm(draw: random.Random) -> tuple[str, l2sim.Gemm]:
+    """A form and a GEMM. Each octave of tokens is as likely as another, and a third are not round."""
+    tokens = 2 ** draw.randint(0, _MAX_TOKENS_LOG2)
+    if draw.random() < 1 / 3:
+        tokens = draw.randint(tokens // 2 + 1, tokens)
+    # Few of the models have experts, so those GEMMs get a fifth of the draws to themselves.
+    wants_experts, shapes = draw.random() < 0.2, []
+    while not shapes:
+        every = l2sim.load_shapes(
+            draw.choice(LLMS),
+            tokens=tokens,
+            tensor_parallel=draw.choice((1, 2, 4, 8)),
+            dtype=draw.choice(("fp16", "bf16", "int8")),
+            b_layout=draw.choice(("nk", "kn", "nz")),
+        )
+        shapes = [shape for shape in every if bool(shape.gemm.group_rows) == wants_experts]
+    dense_form = "decode" if tokens <= _MAX_DECODE_TOKENS else "prefill"
+    return "experts" if wants_experts else dense_form, draw.choice(shapes).gemm
+
+
+def _searched_schedule(draw: random.Random, problem: dict[str, Any]) -> str:
+    """Mostly a width of `tune`'s default family."""
+    family = draw.choices(("n-group", "row-major", draw.choice(list(FAMILIES))), (6, 1, 3))[0]
+    every = schedules_of(problem)
+    return draw.choice([text for text in every if text.partition(":")[0] == family] or every)
+
+
+def llm_cases(seed: int, count: int, max_flops: float = 5e12) -> Iterator[tuple[str, dict[str, Any]]]:
+    """A form, and the arguments of `simulate`. Only what cannot run, or is too large, is drawn again."""
+    draw = random.Random(seed)
+    while count:
+        form, gemm = _llm_gemm(draw)
+        soc = l2sim.load_soc(draw.choice(SOCS))
+        kernel = l2sim.load_kernel(draw.choice(KERNELS), tile=draw.choice(TILES))
+        start = draw.choice(("cold",) * 8 + ("warm", "rotating"))
+        try:
+            GemmCase.of(gemm, soc, "row-major", kernel)
+        except l2sim.InputError:
+            continue
+        if gemm.flops <= max_flops:
+            problem = {"gemm": gemm, "soc": soc, "kernel": kernel, "start": start}
+            yield form, problem | {"schedule": _searched_schedule(draw, problem)}
+            count -= 1
 
 
 def describe(case: dict[str, Any]) -> str:
