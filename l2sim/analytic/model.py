@@ -150,8 +150,10 @@ def _new_walk(soc: Soc, strips: Strips, launches: int, capacities: Floats) -> Wa
     class_tree, class_taken, class_missing = np.empty((3, levels, classes))
     return Walk(
         state=np.zeros(1, records.STATE),
+        burst=np.zeros(1, records.BURST),
         strips=strips.table,
         uses=np.zeros(count, records.USE),
+        fetches=np.zeros(max(stage.distinct_spans for stage in strips.stages), records.FETCH),
         tree=np.empty(levels),
         levels=np.empty(levels, records.LEVEL),
         dirty=np.empty(levels),

@@ -171,7 +171,7 @@ def _cube_start(core: Record, pace: Record, misses: Misses) -> float:
 
 
 @inlined
-def finish_tile(core: Record, pace: Record, rules: Rules) -> None:
+def finish_tile(core: Record, pace: Record, rules: Rules, burst: Record) -> None:
     """Multiply and store a tile whose loads end at `core.loaded`, and set the core's clocks for the next."""
     first = _cube_start(core, pace, Misses(core.lead_misses, core.misses, core.share))
     # A short last panel can arrive while the one before it is still being multiplied.
@@ -180,10 +180,41 @@ def finish_tile(core: Record, pace: Record, rules: Rules) -> None:
     cube_end = max(first + pace.computes, core.loaded + backlog + pace.staging + pace.last_compute)
     store_start = max(cube_end - pace.last_step * rules.unit_flag, core.store_end)
     store_ticks = pace.store + core.store_misses
+    if core.rewrite_ticks:
+        store_ticks = max(store_ticks, _queue_rewrites(burst, core, pace, store_start))
     # With two accumulators, the next tile needs only the store before this one to have ended.
     stored = store_start + store_ticks if rules.accumulators == 1 else core.store_end
     restaged = store_start + pace.staging if rules.accumulators == 1 else cube_end
     core.accumulator_free = max(stored - store_ticks * rules.overlap, restaged, cube_end)
     core.store_end = store_start + store_ticks
     core.store_ticks += store_ticks
-    core.start = max(core.loaded, cube_end - pace.release - (pace.slots - 1) * pace.last_compute)
+    freed = cube_end - pace.release
+    if pace.panels < pace.slots:  # the next load's slot was last used by an earlier tile
+        slot_free = core.freed - (pace.slots - 1 - pace.panels) * pace.last_compute
+    else:
+        slot_free = freed - (pace.slots - 1) * pace.last_compute
+    core.start, core.freed = max(core.loaded, slot_free), freed
+
+
+@inlined
+def _queue_rewrites(burst: Record, core: Record, pace: Record, store_start: float) -> float:
+    """Queue a store's partial writes at memory, behind the wave's earlier ones. Returns how long it takes."""
+    burst.ticks += core.rewrite_ticks
+    burst.end = max(burst.end, store_start) + core.rewrite_ticks
+    queued: float = burst.end - store_start
+    unfelt = _unfelt_ticks(pace, max(pace.hit_time, core.fetching - core.start))
+    burst.stall += min(core.rewrite_ticks, max(0.0, queued - unfelt))
+    return queued
+
+
+@inlined
+def stall_ticks(burst: Record, core: Record, pace: Record, miss_ticks: float) -> float:
+    """How long the last wave's partial writes hold up a tile whose loads miss."""
+    left: float = burst.end - core.start - _unfelt_ticks(pace, pace.hit_time + miss_ticks)
+    return max(0.0, min(left, burst.stall))
+
+
+@inlined
+def _unfelt_ticks(pace: Record, tile_ticks: float) -> float:
+    """The queue at memory that costs a core nothing: half of the load under way, and all of the next."""
+    return 1.5 * tile_ticks * pace.per_panel  # type: ignore[no-any-return]

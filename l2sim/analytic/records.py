@@ -12,24 +12,34 @@ NEVER = 0  # the level of a strip that has not been used
 
 
 def _record(**names_by_type: str) -> np.dtype[Any]:
-    return np.dtype([(name, kind) for kind, names in names_by_type.items() for name in names.split()])
+    fields = [(name, kind) for kind, names in names_by_type.items() for name in names.split()]
+    return np.dtype(fields, align=True)
 
 
-# Of a strip in the current wave: the cores that use it, and the first one's place in the wave; the share of
-# it that misses; when its first and second users start, and when its fetch ends.
-USE = _record(i4="level old_level users leader", f8="missing begun joined ready")
+# Of a strip in the current wave: the distinct spans that hold it, and the share of it that misses.
+USE = _record(i4="level old_level spans", f8="missing")
+# Of a span in the current wave.
+FETCH = _record(
+    # The cores that use it; the first one's place in the wave and `corner`; and the users with that corner.
+    i4="level users leader corner alike",
+    # The lines that it fetches, those that overlapping spans fetch for it, and the share of it that misses;
+    # when its second user starts, and when its fetch ends.
+    f8="lines borrowed missing joined ready",
+)
 # Of a level that the current wave takes strips from: their size, their reuse distances, and what misses.
 LEVEL = _record(i8="seen place", f8="taken at_start at_end missing")
 OPERAND = _record(i8="period", f8="compulsory working_set")
-CLOCKS = "start accumulator_free store_end"
+CLOCKS = "start freed accumulator_free store_end"
 DELAYS = "load_ticks store_ticks miss_delay wait_delay memory_delay"
-CORE = _record(
-    i8="next item tile shape",
-    # The current tile: its own misses, and when its loads would end with none, with those, and in fact.
-    f8=f"{CLOCKS} hit_ticks lead_misses misses share store_misses hitting alone fetching loaded {DELAYS}",
-)
+# Of the current tile: its own misses, memory's work for its partial writes, and its wait for the last wave's.
+_COSTS = "hit_ticks lead_misses misses share store_misses rewrite_ticks stall"
+# When its loads would end with no misses, with its own, with all, and in fact.
+_LOAD_ENDS = "hitting alone fetching loaded"
+CORE = _record(i8="next item tile shape", f8=f"rank {CLOCKS} {_COSTS} {_LOAD_ENDS} {DELAYS}")
 TOTALS = "waves wave_lines memory_ticks"
 STATE = _record(i8="top cleaned working taken", f8=f"memory_free l2_free link_free end {TOTALS}")
+# A wave's partial writes: memory's work for them, when that ends, and how much of it holds up loads.
+BURST = _record(f8="ticks end stall")
 
 
 class Rules(NamedTuple):
@@ -51,8 +61,10 @@ class Walk(NamedTuple):
     """What lasts from one phase or launch to the next."""
 
     state: Table
+    burst: Table  # of the last wave
     strips: Table
     uses: Table  # by strip
+    fetches: Table  # by the number of a span
     tree: Floats
     levels: Table
     dirty: Floats  # by level: the lines that it made dirty
@@ -60,7 +72,7 @@ class Walk(NamedTuple):
     capacities: Floats  # of other L2s
     curve: Floats  # [capacity, operand]: capacity misses
     cores: Table
-    wave: Ints  # the cores with work, by their clocks
+    wave: Ints  # the cores with work, in order of `rank`
     wave_strips: Ints
     wave_levels: Ints
     # Each has a column for each class of sets, and counts only the lines that crowd into some classes.

@@ -27,33 +27,51 @@ def use_strips(walk: Walk, work: Work, count: int, first_stream: int, end_stream
     """Move the wave's strips of these streams to a new level. Returns the lines that cross memory."""
     state = walk.state[0]
     state.top += 1
-    top, used, uncached, touched, rewritten = state.top, 0, 0.0, 0.0, 0.0
+    top, used, uncached = state.top, 0, 0.0
     walk.tree[top] = walk.dirty[top] = walk.levels[top].seen = 0
     for place in range(count):
         core = walk.cores[unsigned(walk.wave[unsigned(place)])]
         for stream in range(first_stream, end_stream):
             flow = work.flows[unsigned(core.shape), unsigned(stream)]
             span = work.spans[unsigned(core.tile), unsigned(stream)]
-            touched, rewritten = touched + flow.lines, rewritten + flow.lines * flow.rewrites
             if not flow.allocates:
                 uncached += flow.lines
-            elif flow.lines:
-                for strip in range(span.first, span.end):
-                    use = walk.uses[strip]
-                    if use.level != top:
-                        use.old_level, use.level, use.users, use.leader = use.level, top, 0, place
-                        use.begun, use.joined, use.ready = core.start, np.inf, np.inf
-                        walk.wave_strips[unsigned(used)] = strip
-                        used += 1
-                    else:
-                        use.joined = min(use.joined, core.start)
-                    use.users += 1
+            elif flow.lines and _join(walk.fetches[span.number], span, top, place, core.start):
+                used = _take(walk, span, used)
     _restack(walk, work.rules, used)
     fetches: bool = work.flows[0, first_stream].fetches
     missing = _count_misses(walk, work.rules, used, fetches)
     if end_stream == work.spans.shape[1]:
         walk.dirty[unsigned(top)] = missing
-    return uncached + missing * fetches + (uncached + missing) * rewritten / max(touched, 1.0)
+    return uncached + missing * fetches
+
+
+@inlined
+def _join(fetch: Record, span: Record, top: int, place: int, start: float) -> bool:
+    """Count a core among a span's users. Returns whether it is the wave's first."""
+    leads: bool = fetch.level != top
+    if leads:
+        fetch.level, fetch.leader, fetch.corner, fetch.users, fetch.alike = top, place, span.corner, 0, 0
+        fetch.joined = fetch.ready = np.inf
+    else:
+        fetch.joined = min(fetch.joined, start)
+    fetch.users += 1
+    fetch.alike += span.corner == fetch.corner
+    return leads
+
+
+@inlined
+def _take(walk: Walk, span: Record, used: int) -> int:
+    """Add a span's strips to the `used` ones of the wave. Returns how many there are now."""
+    top = walk.state[0].top
+    for strip in range(span.first, span.end):
+        use = walk.uses[strip]
+        if use.level != top:
+            use.old_level, use.level, use.spans = use.level, top, 0
+            walk.wave_strips[unsigned(used)] = strip
+            used += 1
+        use.spans += 1
+    return used
 
 
 @inlined

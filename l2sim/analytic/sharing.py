@@ -1,13 +1,15 @@
-"""Who pays for a missing strip that several cores need, and how long the others wait for it.
+"""Who pays for a missing span that several cores need, and how long the others wait for it.
 
 The first core to reach a line pays for its miss, which slows that core until the next one catches
 up. From then on they take turns, because a line is in L2 a little before its fetcher's load ends.
+Cores wait for whole loads, so the unit is a span. Spans that only overlap, as unaligned rows make them,
+fetch side by side, each its part of the lines that they share.
 Under ShuffleK the cores are staggered: each starts at its own panel and goes round K.
 """
 
 import numpy as np
 
-from l2sim.analytic.paces import Misses, load_end
+from l2sim.analytic.paces import Misses, load_end, stall_ticks
 from l2sim.analytic.records import Walk, Work
 from l2sim.engines.compiling import Record, inlined, unsigned
 
@@ -36,44 +38,48 @@ def _pay(walk: Walk, work: Work, count: int, place: int) -> None:
     index = unsigned(walk.wave[unsigned(place)])
     core, stored = walk.cores[index], work.spans.shape[1] - 1
     pace = work.paces[unsigned(core.shape)]
-    core.hit_ticks = pace.loads + _crowding(work, core)
-    lead = own = others = saving = lagging = own_share = any_share = 0.0
+    core.hit_ticks, core.store_misses, core.rewrite_ticks = pace.loads + _crowding(work, core), 0, 0
+    lead = own = others = saving = lagging = own_share = any_share = missing_lines = 0.0
     for stream in range(stored + 1):
         flow = work.flows[unsigned(core.shape), unsigned(stream)]
-        span = work.spans[unsigned(core.tile), unsigned(stream)]
         streamed = stream < stored and not flow.lead
-        paid, shared = flow.lines * (not flow.allocates), 0.0
-        paid_ticks, shared_ticks = paid * _ticks_per_miss(work, flow, 1.0, count - 1), 0.0
-        if paid and streamed:
-            own_share = any_share = 1.0
-        for strip in range(span.first, span.end if flow.allocates and flow.lines else span.first):
-            use = walk.uses[strip]
-            if not use.missing:
-                continue
-            part, lag = 1.0 * (use.leader == place), use.joined - use.begun
-            if streamed and len(work.rotations):
-                part, lag = _staggered_part(walk, work, count, place, stream, strip)
-            missing = walk.strips[strip].lines * use.missing
-            paid, shared = paid + missing * part, shared + missing * (1 - part)
-            ticks = missing * _ticks_per_miss(work, flow, use.missing, count / use.users - 1)
-            paid_ticks, shared_ticks = paid_ticks + ticks * part, shared_ticks + ticks * (1 - part)
-            if streamed:
-                own_share, any_share = max(own_share, use.missing * part), max(any_share, use.missing)
-                if use.users > 1 and work.rules.waits:
-                    in_turns = max(flow.exposed, 1 / use.users)
-                    others += ticks * (1 - part) * in_turns
-                    saving += ticks * part * (1 - in_turns)
-                    lagging += ticks * part * (1 - in_turns) * lag
-        work.misses[index, unsigned(stream)] += paid
-        work.merged[index, unsigned(stream)] += shared
+        lines, borrowed, missing, users, alike, part, lag = flow.lines, 0.0, 1.0, 1, 1, 1.0, 0.0
+        if flow.allocates and flow.lines:
+            fetch = _fetch_of(walk, work, core, stream)
+            if fetch.leader == place:
+                _add_up_misses(walk, fetch, work.spans[unsigned(core.tile), unsigned(stream)])
+            lines, borrowed, missing = fetch.lines, fetch.borrowed, fetch.missing
+            users, alike = fetch.users, fetch.alike
+            part, lag = 1.0 * (fetch.leader == place), max(fetch.joined - core.start, 0.0)
+        if not lines:
+            continue
+        if streamed and len(work.rotations) and users > 1:
+            part, lag = _staggered_part(walk, work, count, place, stream)
+        work.misses[index, unsigned(stream)] += lines * part
+        work.merged[index, unsigned(stream)] += lines * (1 - part) + borrowed
+        awaited = borrowed * _awaited_share(walk, work) if borrowed and streamed and work.rules.waits else 0.0
+        ticks = (lines + awaited) * _ticks_per_miss(work, flow, missing, walk.state[0].working / alike - 1)
+        missing_lines += lines * (stream < stored)
         if streamed:
-            own += paid_ticks
+            own += ticks * part
+            own_share, any_share = max(own_share, missing * part), max(any_share, missing)
+            if users > 1 and work.rules.waits:
+                in_turns = max(flow.exposed, 1 / users)
+                others += ticks * (1 - part) * in_turns
+                saving += ticks * part * (1 - in_turns)
+                lagging += ticks * part * (1 - in_turns) * lag
         elif flow.lead:
-            lead += paid_ticks + shared_ticks * flow.exposed * work.rules.waits
+            lead += ticks * part + ticks * (1 - part) * flow.exposed * work.rules.waits
         else:
-            core.store_misses = paid_ticks * flow.fetches
+            core.store_misses = ticks * part * flow.fetches
+            core.rewrite_ticks = lines * part * flow.rewrites * work.rules.ticks_per_line
 
     core.lead_misses, core.misses, core.share = lead, own, own_share
+    # One missing line is enough to put a load in memory's queue.
+    core.stall = stall_ticks(walk.burst[0], core, pace, own + others) * min(
+        1.0, missing_lines * pace.per_panel
+    )
+    core.start += core.stall
     alone = core.hitting = load_end(core, pace, Misses(0.0, 0.0, 0.0))
     if lead + own:
         alone = load_end(core, pace, Misses(lead, own, own_share))
@@ -82,6 +88,40 @@ def _pay(walk: Walk, work: Work, count: int, place: int) -> None:
             alone -= joined * (alone - load_end(core, pace, Misses(lead, own - saving, own_share)))
     core.alone = core.loaded = alone
     core.fetching = load_end(core, pace, Misses(lead, own - saving + others, any_share)) if others else alone
+
+
+@inlined
+def _add_up_misses(walk: Walk, fetch: Record, span: Record) -> None:
+    """Spans that overlap split the strips that they have in common evenly."""
+    lines = missing = fetched = 0.0
+    for strip in range(span.first, span.end):
+        use, strip_lines = walk.uses[strip], walk.strips[strip].lines
+        lines, missing = lines + strip_lines, missing + strip_lines * use.missing
+        fetched += strip_lines * use.missing / use.spans
+    fetch.lines, fetch.borrowed, fetch.missing = fetched, missing - fetched, missing / max(lines, _TINY)
+
+
+@inlined
+def _awaited_share(walk: Walk, work: Work) -> float:
+    """Of the lines that its neighbours fetch for a core, the share that lengthens its loads.
+
+    Cores in step race for those lines, and a load lasts as long as the largest fetch that it touches: between
+    the even part and all of them, so half. Cores that follow one another just fetch their parts. They start
+    in step, or out of it under ShuffleK, and leave that state as a random walk does.
+    """
+    as_begun: float = min(1.0, np.sqrt(len(walk.cores) / walk.state[0].taken))
+    return (1 - as_begun if len(work.rotations) else as_begun) / 2
+
+
+@inlined
+def _fetch_of(walk: Walk, work: Work, core: Record, stream: int) -> Record:
+    return walk.fetches[work.spans[unsigned(core.tile), unsigned(stream)].number]
+
+
+@inlined
+def _is_shared_miss(walk: Walk, fetch: Record) -> bool:
+    """Of a span that is loaded. One that bypasses L2 is in no level."""
+    return fetch.level == walk.state[0].top - 1 and fetch.users > 1 and fetch.lines > 0  # type: ignore[no-any-return]
 
 
 @inlined
@@ -105,16 +145,14 @@ def _crowding(work: Work, core: Record) -> float:
 
 @inlined
 def _wait(walk: Walk, work: Work, core: Record) -> None:
-    """Hold a core behind the fetches of those that started before it, and note when its own end."""
+    """Hold a core behind the fetches of those in front of it, and note when its own end."""
     streams = work.spans.shape[1] - 1
     if core.fetching > core.alone:
         begun = ready = 0.0
         for stream in range(streams):
-            span = work.spans[unsigned(core.tile), unsigned(stream)]
-            for strip in range(span.first, span.end):
-                use = walk.uses[strip]
-                if use.missing and ready < use.ready < np.inf:
-                    begun, ready = use.begun, use.ready
+            fetch = _fetch_of(walk, work, core, stream)
+            if _is_shared_miss(walk, fetch) and ready < fetch.ready < np.inf:
+                begun, ready = walk.cores[unsigned(walk.wave[unsigned(fetch.leader)])].start, fetch.ready
         if ready > core.alone:
             # It catches up with the fetch, and from there goes at the better of the two paces.
             closing = max(ready - begun - (core.alone - core.start), ready - core.alone)
@@ -122,25 +160,23 @@ def _wait(walk: Walk, work: Work, core: Record) -> None:
                 ready, core.alone + (ready - core.alone) / closing * (core.fetching - core.alone)
             )
     for stream in range(streams):
-        span = work.spans[unsigned(core.tile), unsigned(stream)]
-        for strip in range(span.first, span.end):
-            walk.uses[strip].ready = min(walk.uses[strip].ready, core.loaded)
+        fetch = _fetch_of(walk, work, core, stream)
+        fetch.ready = min(fetch.ready, core.loaded)
 
 
 @inlined
-def _staggered_part(
-    walk: Walk, work: Work, count: int, place: int, stream: int, strip: int
-) -> tuple[float, float]:
-    """The share of a strip that this core is the first to reach, and how long after it the next one comes."""
+def _staggered_part(walk: Walk, work: Work, count: int, place: int, stream: int) -> tuple[float, float]:
+    """The share of a span that this core is the first to reach, and how long after it the next one comes."""
     core, part, lag = walk.cores[unsigned(walk.wave[place])], 1.0, np.inf
     ticks = work.paces[unsigned(core.shape)].hit_time
     for other_place in range(count):
         other = walk.cores[unsigned(walk.wave[other_place])]
-        if other_place != place and _uses(work, other, stream, strip):
+        if other_place != place and _share(work, core, other, stream):
             ahead, later = _ahead(work, core, other), (other.start - core.start) / ticks
-            if other_place < place and (ahead == 0 or later <= ahead - 1):
+            # Waiting leaves cores exactly level, and rounding must not let each think the other first.
+            if other_place < place and (ahead == 0 or later <= ahead - 1 + _TINY):
                 return 0.0, 0.0
-            if other_place < place or later < ahead:
+            if other_place < place or later < ahead - _TINY:
                 part, lag = min(part, ahead), min(lag, later + 1 - ahead)
             else:
                 lag = min(lag, later - ahead)
@@ -155,21 +191,21 @@ def _staggered_ready(walk: Walk, work: Work, count: int, place: int) -> float:
     for other_place in range(count):
         other = walk.cores[unsigned(walk.wave[other_place])]
         for stream in range(work.spans.shape[1] - 1 if other.alone > other.hitting else 0):
-            span = work.spans[unsigned(core.tile), unsigned(stream)]
-            for strip in range(span.first, span.end):
-                if other_place != place and walk.uses[strip].missing and _uses(work, other, stream, strip):
-                    part, _ = _staggered_part(walk, work, count, other_place, stream, strip)
-                    ahead = _ahead(work, core, other)
-                    ahead -= ahead + part > 1 + _TINY
-                    delay = (other.alone - other.hitting) * min(1.0, part / max(other.share, _TINY))
-                    ready = max(ready, other.hitting + delay - ahead * ticks if part else 0.0)
+            fetch = _fetch_of(walk, work, core, stream)
+            if other_place != place and _share(work, core, other, stream) and _is_shared_miss(walk, fetch):
+                part, _ = _staggered_part(walk, work, count, other_place, stream)
+                ahead = _ahead(work, core, other)
+                ahead -= ahead + part > 1 + _TINY
+                delay = (other.alone - other.hitting) * min(1.0, part / max(other.share, _TINY))
+                ready = max(ready, other.hitting + delay - ahead * ticks if part else 0.0)
     return ready
 
 
 @inlined
-def _uses(work: Work, core: Record, stream: int, strip: int) -> bool:
-    span = work.spans[unsigned(core.tile), unsigned(stream)]
-    return span.first <= strip < span.end  # type: ignore[no-any-return]
+def _share(work: Work, core: Record, other: Record, stream: int) -> bool:
+    """Whether two cores use the same span."""
+    ours, theirs = work.spans[unsigned(core.tile)], work.spans[unsigned(other.tile)]
+    return ours[unsigned(stream)].number == theirs[unsigned(stream)].number  # type: ignore[no-any-return]
 
 
 @inlined

@@ -25,7 +25,9 @@ _LARGE_TILES = 2**16
 
 # `column` is the number of its first line, and `width` that of its lines in one row of the tensor.
 STRIP = np.dtype([("lines", "f8"), ("operand", "i8"), ("column", "i8"), ("width", "i8")])
-SPAN = np.dtype([("first", "u4"), ("end", "u4")])
+# Equal spans have the same `number`. `corner` is the tile's first row or column, which tells
+# apart tiles that are narrower than a line and so have one span.
+SPAN = np.dtype([("first", "u4"), ("end", "u4"), ("number", "u4"), ("corner", "i4")])
 
 
 class Stage(NamedTuple):
@@ -35,6 +37,7 @@ class Stage(NamedTuple):
     operands: Ints  # by stream
     shapes: Ints  # by tile. With a resident operand, the next shape is the same tile without its load.
     spans: Table  # [tile, stream]: the strips used
+    distinct_spans: int
 
 
 @dataclass(frozen=True, eq=False)
@@ -88,6 +91,9 @@ def _cut(plan: Plan, soc: Soc) -> Strips:
     sizes = item_sizes(plan)
     holds_resident = [(False,), (True,)] if plan.kernel.resident else [(False,)]
     stages = [_stage(builder.multiply, sizes, spans, holds_resident)]
+    for stream, operand in enumerate(stages[0].operands.tolist()):
+        corner = plan.items.row_begin if operand in SIDES["a"] else plan.items.col_begin
+        stages[0].spans["corner"][:, stream] = corner
     if plan.slices > 1:
         # The first slice's items stand for the tiles, each of which now reads all of its slices.
         first, _ = spans[WORKSPACE]
@@ -112,7 +118,9 @@ def _stage(
     table = np.zeros((len(shapes), len(operands)), SPAN)
     for stream, operand in enumerate(operands.tolist()):
         table["first"][:, stream], table["end"][:, stream] = spans[operand]
-    return Stage(phase, operands, shapes * len(variants), table)
+    examples, numbers = distinct_rows([table[edge].ravel().astype(np.int64) for edge in ("first", "end")])
+    table["number"] = numbers.reshape(table.shape)
+    return Stage(phase, operands, shapes * len(variants), table, len(examples))
 
 
 class _Cut(NamedTuple):

@@ -1,9 +1,10 @@
 """The walk over a Plan, one wave of tiles at a time.
 
 A wave is the tiles that run side by side. Reuse distances say which of its strips miss. Of the cores
-that share a missing strip, the first to start pays for the misses, and the others cannot overtake it
+that share a missing strip, the one in front pays for the misses, and the others cannot overtake it
 without paying themselves. Each core keeps its own clock, so a core that has been spared misses leads
-a later wave. Memory must keep up with the whole wave.
+a later wave. Memory must keep up with the whole wave. Its work for partial writes comes in a burst as
+the wave ends, and the next wave's misses queue behind that.
 """
 
 import numpy as np
@@ -21,7 +22,7 @@ _PAIRS_PER_CALL = 2**22  # of a tile and a core, so that Ctrl-C stays prompt
 @compiled
 def run_phase(walk: Walk, work: Work) -> bool:
     """Returns whether the phase has ended. If not, the next call goes on, given two free levels."""
-    state, loaded_streams = walk.state[0], work.spans.shape[1] - 1
+    state, burst, loaded_streams = walk.state[0], walk.burst[0], work.spans.shape[1] - 1
     if not state.working:
         state.working, state.taken = _deal(walk, work), 0
     pause = state.taken + _PAIRS_PER_CALL // len(walk.cores)
@@ -35,12 +36,12 @@ def run_phase(walk: Walk, work: Work) -> bool:
         for first, end in ((0, loaded_streams), (loaded_streams, loaded_streams + 1)):
             lines += use_strips(walk, work, count, first, end)
         lines += write_backs(walk, work.rules.capacity)
-        least_ticks = _through_memory(walk, count, lines * work.rules.ticks_per_line)
-        least_ticks = max(least_ticks, _through_l2(walk, work, count, lines))
+        least_ticks = _least_ticks(walk, work, count, lines)
         time_loads(walk, work, count)
-        for place in range(count):
-            _finish(work, walk.cores[unsigned(walk.wave[place])], walk.wave[place], least_ticks)
+        _finish_wave(walk, work, count, least_ticks)
         state.working = _retire(walk, work, state.working, state.taken)
+    state.end = max(state.end, state.memory_free + burst.ticks)
+    burst.ticks = burst.stall = 0
     for core in walk.cores:
         state.end = max(state.end, core.store_end)
     return True
@@ -73,65 +74,90 @@ def _form_wave(walk: Walk, work: Work, working: int, taken: int) -> int:
         core.next = work.successors[unsigned(core.item)]
         core.tile = work.tile_of_item[unsigned(core.item)]
         core.shape = work.shape_of_item[unsigned(core.item)]
-        horizon = min(horizon, core.start + work.paces[unsigned(core.shape)].hit_time)
+        hit_time = work.paces[unsigned(core.shape)].hit_time
+        horizon = min(horizon, core.start + hit_time)
+        core.rank = core.start + hit_time / 2  # who is in front halfway: a quick tile overtakes a slow one
         count += 1
+    _sort(walk, count)
     return count
 
 
 @inlined
 def _retire(walk: Walk, work: Work, working: int, taken: int) -> int:
     """Sort the cores that still have work by their clocks, and return their number."""
-    wave, queued, kept = walk.wave, work.rules.queued, 0
-    for old_place in range(working):
-        index = wave[unsigned(old_place)]
+    kept = 0
+    for place in range(working):
+        index = walk.wave[unsigned(place)]
         core = walk.cores[unsigned(index)]
-        if queued or core.next != NO_ITEM:
-            place = kept
-            while place and walk.cores[unsigned(wave[unsigned(place - 1)])].start > core.start:
-                wave[unsigned(place)] = wave[unsigned(place - 1)]
-                place -= 1
-            wave[unsigned(place)] = index
-            kept += 1
+        core.rank, walk.wave[unsigned(kept)] = core.start, index
+        kept += work.rules.queued or core.next != NO_ITEM
+    _sort(walk, kept)
     return min(kept, len(work.successors) - taken)
 
 
 @inlined
-def _through_memory(walk: Walk, count: int, ticks: float) -> float:
-    """How long memory makes the wave's tiles last. It serves cores in turn, so they keep their offsets."""
-    state, start = walk.state[0], 0.0
-    for place in range(count):
-        start += walk.cores[unsigned(walk.wave[unsigned(place)])].start
-    start /= count
-    state.memory_free = max(state.memory_free, start) + ticks
-    state.memory_ticks += ticks
-    return state.memory_free - start  # type: ignore[no-any-return]
+def _sort(walk: Walk, count: int) -> None:
+    """Put the first cores of `walk.wave` in order of `rank`. Ties stay as they are."""
+    wave = walk.wave
+    for place in range(1, count):
+        index = wave[unsigned(place)]
+        rank = walk.cores[unsigned(index)].rank
+        while place and walk.cores[unsigned(wave[unsigned(place - 1)])].rank > rank:
+            wave[unsigned(place)] = wave[unsigned(place - 1)]
+            place -= 1
+        wave[unsigned(place)] = index
 
 
 @inlined
-def _through_l2(walk: Walk, work: Work, count: int, missed_lines: float) -> float:
-    """As `_through_memory`, for L2 itself and for the link between its partitions."""
-    state, start, l2_ticks, link_ticks = walk.state[0], 0.0, 0.0, missed_lines * work.rules.link_per_miss
+def _least_ticks(walk: Walk, work: Work, count: int, missed_lines: float) -> float:
+    """How long memory, L2 and the link make the wave's tiles last. Cores keep their offsets."""
+    state, rules = walk.state[0], work.rules
+    start = size_bytes = lines = 0.0
     for place in range(count):
         core = walk.cores[unsigned(walk.wave[unsigned(place)])]
-        start += core.start / count
-        l2_ticks += work.paces[unsigned(core.shape)].bytes * work.rules.l2_per_byte
-        link_ticks += work.paces[unsigned(core.shape)].lines * work.rules.link_per_access
+        pace = work.paces[unsigned(core.shape)]
+        start, size_bytes, lines = start + core.start, size_bytes + pace.bytes, lines + pace.lines
+    start /= count
+    memory_ticks, l2_ticks = missed_lines * rules.ticks_per_line, size_bytes * rules.l2_per_byte
+    link_ticks = missed_lines * rules.link_per_miss + lines * rules.link_per_access
+    state.memory_ticks += memory_ticks
+    state.memory_free = max(state.memory_free, start) + walk.burst[0].ticks + memory_ticks
     state.l2_free = max(state.l2_free, start) + l2_ticks
     state.link_free = max(state.link_free, start) + link_ticks
-    return max(state.l2_free - start if l2_ticks else 0.0, state.link_free - start if link_ticks else 0.0)
+    end: float = max(state.memory_free, state.l2_free * (l2_ticks > 0), state.link_free * (link_ticks > 0))
+    return end - start
 
 
 @inlined
-def _finish(work: Work, core: Record, index: int, least_ticks: float) -> None:
+def _finish_wave(walk: Walk, work: Work, count: int, least_ticks: float) -> None:
+    """Multiply and store the wave's tiles. Partial writes queue, so their order matters."""
+    burst, rewrites = walk.burst[0], False
+    for place in range(count):
+        core = walk.cores[unsigned(walk.wave[unsigned(place)])]
+        core.rank = _hold_to_bandwidth(work, core, least_ticks)
+        rewrites |= core.rewrite_ticks > 0
+    _sort(walk, count if rewrites else 0)
+    burst.ticks = burst.end = burst.stall = 0
+    for place in range(count):
+        index = unsigned(walk.wave[unsigned(place)])
+        core = walk.cores[index]
+        work.runs[index, unsigned(core.shape)] += 1
+        finish_tile(core, work.paces[unsigned(core.shape)], work.rules, burst)
+    walk.state[0].memory_ticks += burst.ticks
+
+
+@inlined
+def _hold_to_bandwidth(work: Work, core: Record, least_ticks: float) -> float:
+    """Make the tile's loads last `least_ticks`, and count its delays. Returns when they end."""
     pace = work.paces[unsigned(core.shape)]
-    loaded = max(core.loaded, core.start + least_ticks)
+    loaded: float = max(core.loaded, core.start - core.stall + least_ticks)
     core.miss_delay += core.alone - core.hitting
     core.wait_delay += core.loaded - core.alone
-    core.memory_delay += loaded - core.loaded
+    core.memory_delay += loaded - core.loaded + core.stall
     busy = pace.lead + core.hit_ticks + core.lead_misses + core.misses
     # A load that is held up keeps MTE2 busy, except while its only slot is in use.
     held_up = loaded - core.start - pace.computes * (pace.slots == 1)
     core.load_ticks += min(max(busy, held_up) if loaded > core.alone else busy, loaded - core.start)
+    core.load_ticks += core.stall
     core.loaded = loaded
-    work.runs[unsigned(index), unsigned(core.shape)] += 1
-    finish_tile(core, pace, work.rules)
+    return loaded
