@@ -53,12 +53,14 @@ def _pay(walk: Walk, work: Work, count: int, place: int) -> None:
             part, lag = 1.0 * (fetch.leader == place), max(fetch.joined - core.start, 0.0)
         if not lines:
             continue
+        awaited = borrowed * _awaited_share(walk, work) if borrowed and streamed and work.rules.waits else 0.0
+        ticks = (lines + awaited) * _ticks_per_miss(work, flow, missing, walk.state[0].working / alike - 1)
         if streamed and len(work.rotations) and users > 1:
+            if part:
+                _fetch_of(walk, work, core, stream).ticks = ticks
             part, lag = _staggered_part(walk, work, count, place, stream)
         work.misses[index, unsigned(stream)] += lines * part
         work.merged[index, unsigned(stream)] += lines * (1 - part) + borrowed
-        awaited = borrowed * _awaited_share(walk, work) if borrowed and streamed and work.rules.waits else 0.0
-        ticks = (lines + awaited) * _ticks_per_miss(work, flow, missing, walk.state[0].working / alike - 1)
         missing_lines += lines * (stream < stored)
         if streamed:
             own += ticks * part
@@ -168,7 +170,7 @@ def _wait(walk: Walk, work: Work, core: Record) -> None:
 def _staggered_part(walk: Walk, work: Work, count: int, place: int, stream: int) -> tuple[float, float]:
     """The share of a span that this core is the first to reach, and how long after it the next one comes."""
     core, part, lag = walk.cores[unsigned(walk.wave[place])], 1.0, np.inf
-    ticks = work.paces[unsigned(core.shape)].hit_time
+    ticks = work.paces[unsigned(core.shape)].hit_time + _fetch_of(walk, work, core, stream).ticks
     for other_place in range(count):
         other = walk.cores[unsigned(walk.wave[other_place])]
         if other_place != place and _share(work, core, other, stream):
