@@ -136,7 +136,7 @@ def _work(case: GemmCase, strips: Strips, number: int, tiles: Ints) -> Work:
         overlap=float(soc.unit_flag_overlap) if pipeline.unit_flag else 0.0,
     )
     by_shape, by_stream = (soc.cores, len(paces.shapes)), (soc.cores, len(stage.operands))
-    counters = np.zeros(by_shape), np.zeros(by_stream), np.zeros(by_stream)
+    counters = np.zeros(by_shape), *np.zeros((3, *by_stream))
     by_item = cores, tiles, shapes, rotations, sharers, np.empty(len(tiles), np.int64)
     return Work(rules, *by_item, stage.spans, paces.shapes, paces.flows, *counters)
 

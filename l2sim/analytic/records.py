@@ -23,8 +23,8 @@ FETCH = _record(
     # The cores that use it; the first one's place in the wave and `corner`; and the users with that corner.
     i4="level users leader corner alike",
     # The lines that it fetches, those that overlapping spans fetch for it, and the share of it that misses;
-    # what those misses cost, when its second user starts, and when its fetch ends.
-    f8="lines borrowed missing ticks joined ready",
+    # when its second user starts, and when its fetch ends.
+    f8="lines borrowed missing joined ready",
 )
 # Of a level that the current wave takes strips from: their size, their reuse distances, and what misses.
 LEVEL = _record(i8="seen place", f8="taken at_start at_end missing")
@@ -97,3 +97,4 @@ class Work(NamedTuple):
     runs: Floats  # [core, shape]
     misses: Floats  # [core, stream]
     merged: Floats  # likewise
+    parts: Floats  # [place in the wave, stream]: under ShuffleK, the share of its span that a core fetches

@@ -23,8 +23,8 @@ _SAMPLES = 4  # of the distance along a strip
 
 
 @inlined
-def use_strips(walk: Walk, work: Work, count: int, first_stream: int, end_stream: int) -> float:
-    """Move the wave's strips of these streams to a new level. Returns the lines that cross memory."""
+def use_strips(walk: Walk, work: Work, count: int, first_stream: int, end_stream: int) -> tuple[int, float]:
+    """Open a level for these streams. Returns how many strips the wave uses, and the lines that bypass L2."""
     state = walk.state[0]
     state.top += 1
     top, used, uncached = state.top, 0, 0.0
@@ -37,13 +37,14 @@ def use_strips(walk: Walk, work: Work, count: int, first_stream: int, end_stream
             if not flow.allocates:
                 uncached += flow.lines
             elif flow.lines and _join(walk.fetches[span.number], span, top, place, core.start):
-                used = _take(walk, span, used)
-    _restack(walk, work.rules, used)
-    fetches: bool = work.flows[0, first_stream].fetches
-    missing = _count_misses(walk, work.rules, used, fetches)
-    if end_stream == work.spans.shape[1]:
-        walk.dirty[unsigned(top)] = missing
-    return uncached + missing * fetches
+                for strip in range(span.first, span.end):
+                    use = walk.uses[strip]
+                    if use.level != top:
+                        use.old_level, use.level, use.spans = use.level, top, 0
+                        walk.wave_strips[unsigned(used)] = strip
+                        used += 1
+                    use.spans += 1
+    return used, uncached
 
 
 @inlined
@@ -61,22 +62,8 @@ def _join(fetch: Record, span: Record, top: int, place: int, start: float) -> bo
 
 
 @inlined
-def _take(walk: Walk, span: Record, used: int) -> int:
-    """Add a span's strips to the `used` ones of the wave. Returns how many there are now."""
-    top = walk.state[0].top
-    for strip in range(span.first, span.end):
-        use = walk.uses[strip]
-        if use.level != top:
-            use.old_level, use.level, use.spans = use.level, top, 0
-            walk.wave_strips[unsigned(used)] = strip
-            used += 1
-        use.spans += 1
-    return used
-
-
-@inlined
-def _restack(walk: Walk, rules: Rules, used: int) -> None:
-    """Find the reuse distances of each level that these strips come from."""
+def restack(walk: Walk, rules: Rules, used: int) -> None:
+    """Move the used strips to the new level, and find the reuse distances of each level that they leave."""
     state, classed = walk.state[0], walk.class_tree.shape[1] > 0
     top, levels, lines = state.top, 0, 0.0
     _clear(walk.class_tree[top])
@@ -103,7 +90,8 @@ def _restack(walk: Walk, rules: Rules, used: int) -> None:
     for place in range(levels + 1):
         changed, sign = (walk.wave_levels[place - 1], -1.0) if place else (top, 1.0)
         _add_lines(walk.tree, changed, -walk.levels[changed].taken if place else lines)
-        _add_row(walk.class_tree, changed, walk.class_taken[place], sign)
+        if classed:
+            _add_row(walk.class_tree, changed, walk.class_taken[place], sign)
     for place in range(levels):
         old_level = walk.wave_levels[place]
         level = walk.levels[old_level]
@@ -120,7 +108,8 @@ def _restack(walk: Walk, rules: Rules, used: int) -> None:
 
 
 @inlined
-def _count_misses(walk: Walk, rules: Rules, used: int, fetches: bool) -> float:
+def count_misses(walk: Walk, rules: Rules, used: int, fetches: bool) -> float:
+    """The lines of the used strips that miss."""
     missing = 0.0
     for place in range(used):
         index = unsigned(walk.wave_strips[unsigned(place)])

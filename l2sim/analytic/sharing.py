@@ -7,11 +7,15 @@ fetch side by side, each its part of the lines that they share.
 Under ShuffleK the cores are staggered: each starts at its own panel and goes round K.
 """
 
+from math import sqrt
+
 import numpy as np
 
 from l2sim.analytic.paces import Misses, load_end, stall_ticks
-from l2sim.analytic.records import Walk, Work
+from l2sim.analytic.records import Rules, Walk, Work
 from l2sim.engines.compiling import Record, inlined, unsigned
+from l2sim.engines.costs import Floats
+from l2sim.program.program import Table
 
 _TINY = 1e-9
 
@@ -38,50 +42,54 @@ def _pay(walk: Walk, work: Work, count: int, place: int) -> None:
     index = unsigned(walk.wave[unsigned(place)])
     core, stored = walk.cores[index], work.spans.shape[1] - 1
     pace = work.paces[unsigned(core.shape)]
+    state, rules, staggered = walk.state[0], work.rules, len(work.rotations) > 0
     core.hit_ticks, core.store_misses, core.rewrite_ticks = pace.loads + _crowding(work, core), 0, 0
     lead = own = others = saving = lagging = own_share = any_share = missing_lines = 0.0
     for stream in range(stored + 1):
         flow = work.flows[unsigned(core.shape), unsigned(stream)]
-        streamed = stream < stored and not flow.lead
+        span = work.spans[unsigned(core.tile), unsigned(stream)]
         lines, borrowed, missing, users, alike, part, lag = flow.lines, 0.0, 1.0, 1, 1, 1.0, 0.0
         if flow.allocates and flow.lines:
-            fetch = _fetch_of(walk, work, core, stream)
+            fetch = walk.fetches[span.number]
             if fetch.leader == place:
-                _add_up_misses(walk, fetch, work.spans[unsigned(core.tile), unsigned(stream)])
+                _add_up_misses(fetch, span, walk.uses, walk.strips)
             lines, borrowed, missing = fetch.lines, fetch.borrowed, fetch.missing
             users, alike = fetch.users, fetch.alike
             part, lag = 1.0 * (fetch.leader == place), max(fetch.joined - core.start, 0.0)
         if not lines:
             continue
-        awaited = borrowed * _awaited_share(walk, work) if borrowed and streamed and work.rules.waits else 0.0
-        ticks = (lines + awaited) * _ticks_per_miss(work, flow, missing, walk.state[0].working / alike - 1)
-        if streamed and len(work.rotations) and users > 1:
-            if part:
-                _fetch_of(walk, work, core, stream).ticks = ticks
-            part, lag = _staggered_part(walk, work, count, place, stream)
+        streamed, ticks = stream < stored and not flow.lead, 0.0
+        if flow.fetches:
+            awaited = 0.0
+            if borrowed and streamed and rules.waits:
+                awaited = borrowed * _awaited_share(state.taken / len(walk.cores), staggered)
+            other_panels = 0.0 if staggered else state.working / alike - 1
+            ticks = (lines + awaited) * _ticks_per_miss(rules, flow, missing, other_panels)
+        if streamed and staggered and users > 1:
+            part, lag = _staggered_part(walk, work, count, place, stream, pace.hit_time + ticks)
+        work.parts[unsigned(place), unsigned(stream)] = part
         work.misses[index, unsigned(stream)] += lines * part
         work.merged[index, unsigned(stream)] += lines * (1 - part) + borrowed
         missing_lines += lines * (stream < stored)
         if streamed:
             own += ticks * part
             own_share, any_share = max(own_share, missing * part), max(any_share, missing)
-            if users > 1 and work.rules.waits:
+            if users > 1 and rules.waits:
                 in_turns = max(flow.exposed, 1 / users)
                 others += ticks * (1 - part) * in_turns
                 saving += ticks * part * (1 - in_turns)
                 lagging += ticks * part * (1 - in_turns) * lag
         elif flow.lead:
-            lead += ticks * part + ticks * (1 - part) * flow.exposed * work.rules.waits
+            lead += ticks * part + ticks * (1 - part) * flow.exposed * rules.waits
         else:
-            core.store_misses = ticks * part * flow.fetches
-            core.rewrite_ticks = lines * part * flow.rewrites * work.rules.ticks_per_line
+            core.store_misses = ticks * part
+            core.rewrite_ticks = lines * part * flow.rewrites * rules.ticks_per_line
 
     core.lead_misses, core.misses, core.share = lead, own, own_share
-    # One missing line is enough to put a load in memory's queue.
-    core.stall = stall_ticks(walk.burst[0], core, pace, own + others) * min(
-        1.0, missing_lines * pace.per_panel
-    )
-    core.start += core.stall
+    if walk.burst[0].stall:
+        queued = min(1.0, missing_lines * pace.per_panel)  # one missing line puts a load in memory's queue
+        core.stall = queued * stall_ticks(walk.burst[0], core, pace, own + others)
+        core.start += core.stall
     alone = core.hitting = load_end(core, pace, Misses(0.0, 0.0, 0.0))
     if lead + own:
         alone = load_end(core, pace, Misses(lead, own, own_share))
@@ -93,44 +101,39 @@ def _pay(walk: Walk, work: Work, count: int, place: int) -> None:
 
 
 @inlined
-def _add_up_misses(walk: Walk, fetch: Record, span: Record) -> None:
+def _add_up_misses(fetch: Record, span: Record, uses: Table, strips: Table) -> None:
     """Spans that overlap split the strips that they have in common evenly."""
     lines = missing = fetched = 0.0
     for strip in range(span.first, span.end):
-        use, strip_lines = walk.uses[strip], walk.strips[strip].lines
+        use, strip_lines = uses[strip], strips[strip].lines
         lines, missing = lines + strip_lines, missing + strip_lines * use.missing
         fetched += strip_lines * use.missing / use.spans
     fetch.lines, fetch.borrowed, fetch.missing = fetched, missing - fetched, missing / max(lines, _TINY)
 
 
 @inlined
-def _awaited_share(walk: Walk, work: Work) -> float:
+def _awaited_share(tiles_per_core: float, staggered: bool) -> float:
     """Of the lines that its neighbours fetch for a core, the share that lengthens its loads.
 
     Cores in step race for those lines, and a load lasts as long as the largest fetch that it touches: between
     the even part and all of them, so half. Cores that follow one another just fetch their parts. They start
     in step, or out of it under ShuffleK, and leave that state as a random walk does.
     """
-    as_begun: float = min(1.0, np.sqrt(len(walk.cores) / walk.state[0].taken))
-    return (1 - as_begun if len(work.rotations) else as_begun) / 2
+    as_begun = min(1.0, 1 / sqrt(tiles_per_core))
+    return (1 - as_begun if staggered else as_begun) / 2
 
 
 @inlined
-def _fetch_of(walk: Walk, work: Work, core: Record, stream: int) -> Record:
-    return walk.fetches[work.spans[unsigned(core.tile), unsigned(stream)].number]
+def _is_shared_miss(fetch: Record, state: Record) -> bool:
+    """Of a span that is loaded, and so in the level below the stores' unless it bypasses L2."""
+    return fetch.level == state.top - 1 and fetch.users > 1 and fetch.lines > 0  # type: ignore[no-any-return]
 
 
 @inlined
-def _is_shared_miss(walk: Walk, fetch: Record) -> bool:
-    """Of a span that is loaded. One that bypasses L2 is in no level."""
-    return fetch.level == walk.state[0].top - 1 and fetch.users > 1 and fetch.lines > 0  # type: ignore[no-any-return]
-
-
-@inlined
-def _ticks_per_miss(work: Work, flow: Record, missing: float, other_panels: float) -> float:
+def _ticks_per_miss(rules: Rules, flow: Record, missing: float, other_panels: float) -> float:
     """For each line. Under a hash every load misses the same share; otherwise some loads miss whole."""
-    slack = flow.slack_per_line / (missing if work.rules.hashed else 1.0)
-    queueing = 0.0 if len(work.rotations) else other_panels * flow.queueing * work.rules.ticks_per_line
+    slack = flow.slack_per_line / (missing if rules.hashed else 1.0)
+    queueing = other_panels * flow.queueing * rules.ticks_per_line
     ticks: float = max(flow.ticks_per_miss, flow.window_ticks_per_miss - slack) + queueing
     return ticks
 
@@ -152,8 +155,8 @@ def _wait(walk: Walk, work: Work, core: Record) -> None:
     if core.fetching > core.alone:
         begun = ready = 0.0
         for stream in range(streams):
-            fetch = _fetch_of(walk, work, core, stream)
-            if _is_shared_miss(walk, fetch) and ready < fetch.ready < np.inf:
+            fetch = walk.fetches[work.spans[unsigned(core.tile), unsigned(stream)].number]
+            if _is_shared_miss(fetch, walk.state[0]) and ready < fetch.ready < np.inf:
                 begun, ready = walk.cores[unsigned(walk.wave[unsigned(fetch.leader)])].start, fetch.ready
         if ready > core.alone:
             # It catches up with the fetch, and from there goes at the better of the two paces.
@@ -162,19 +165,27 @@ def _wait(walk: Walk, work: Work, core: Record) -> None:
                 ready, core.alone + (ready - core.alone) / closing * (core.fetching - core.alone)
             )
     for stream in range(streams):
-        fetch = _fetch_of(walk, work, core, stream)
+        fetch = walk.fetches[work.spans[unsigned(core.tile), unsigned(stream)].number]
         fetch.ready = min(fetch.ready, core.loaded)
 
 
 @inlined
-def _staggered_part(walk: Walk, work: Work, count: int, place: int, stream: int) -> tuple[float, float]:
-    """The share of a span that this core is the first to reach, and how long after it the next one comes."""
-    core, part, lag = walk.cores[unsigned(walk.wave[place])], 1.0, np.inf
-    ticks = work.paces[unsigned(core.shape)].hit_time + _fetch_of(walk, work, core, stream).ticks
+def _staggered_part(
+    walk: Walk, work: Work, count: int, place: int, stream: int, ticks: float
+) -> tuple[float, float]:
+    """The share of a span that this core is the first to reach, and how long after it the next one comes.
+
+    A core that fetches the span takes `ticks` to go round K.
+    """
+    core, part, lag = walk.cores[unsigned(walk.wave[unsigned(place)])], 1.0, np.inf
+    number = work.spans[unsigned(core.tile), unsigned(stream)].number
     for other_place in range(count):
-        other = walk.cores[unsigned(walk.wave[other_place])]
-        if other_place != place and _share(work, core, other, stream):
-            ahead, later = _ahead(work, core, other), (other.start - core.start) / ticks
+        other = walk.cores[unsigned(walk.wave[unsigned(other_place)])]
+        if other_place != place and work.spans[unsigned(other.tile), unsigned(stream)].number == number:
+            ahead, later = (
+                _ahead(work.rotations, core, other),
+                (other.start - other.stall - core.start) / ticks,
+            )
             # Waiting leaves cores exactly level, and rounding must not let each think the other first.
             if other_place < place and (ahead == 0 or later <= ahead - 1 + _TINY):
                 return 0.0, 0.0
@@ -188,30 +199,26 @@ def _staggered_part(walk: Walk, work: Work, count: int, place: int, stream: int)
 @inlined
 def _staggered_ready(walk: Walk, work: Work, count: int, place: int) -> float:
     """When this core's loads can end, given the fetches of those ahead of it in K."""
-    core, ready = walk.cores[unsigned(walk.wave[place])], 0.0
+    core, ready = walk.cores[unsigned(walk.wave[unsigned(place)])], 0.0
     ticks = work.paces[unsigned(core.shape)].hit_time
-    for other_place in range(count):
-        other = walk.cores[unsigned(walk.wave[other_place])]
-        for stream in range(work.spans.shape[1] - 1 if other.alone > other.hitting else 0):
-            fetch = _fetch_of(walk, work, core, stream)
-            if other_place != place and _share(work, core, other, stream) and _is_shared_miss(walk, fetch):
-                part, _ = _staggered_part(walk, work, count, other_place, stream)
-                ahead = _ahead(work, core, other)
+    for stream in range(work.spans.shape[1] - 1):
+        number = work.spans[unsigned(core.tile), unsigned(stream)].number
+        for other_place in range(count if _is_shared_miss(walk.fetches[number], walk.state[0]) else 0):
+            other = walk.cores[unsigned(walk.wave[unsigned(other_place)])]
+            part = work.parts[unsigned(other_place), unsigned(stream)]
+            shares = (
+                other_place != place and work.spans[unsigned(other.tile), unsigned(stream)].number == number
+            )
+            if shares and part and other.alone > other.hitting:
+                ahead = _ahead(work.rotations, core, other)
                 ahead -= ahead + part > 1 + _TINY
                 delay = (other.alone - other.hitting) * min(1.0, part / max(other.share, _TINY))
-                ready = max(ready, other.hitting + delay - ahead * ticks if part else 0.0)
+                ready = max(ready, other.hitting + delay - ahead * ticks)
     return ready
 
 
 @inlined
-def _share(work: Work, core: Record, other: Record, stream: int) -> bool:
-    """Whether two cores use the same span."""
-    ours, theirs = work.spans[unsigned(core.tile)], work.spans[unsigned(other.tile)]
-    return ours[unsigned(stream)].number == theirs[unsigned(stream)].number  # type: ignore[no-any-return]
-
-
-@inlined
-def _ahead(work: Work, core: Record, other: Record) -> float:
+def _ahead(rotations: Floats, core: Record, other: Record) -> float:
     """How far round K the other core starts after this one."""
-    gap: float = work.rotations[unsigned(other.item)] - work.rotations[unsigned(core.item)]
+    gap: float = rotations[unsigned(other.item)] - rotations[unsigned(core.item)]
     return gap + (gap < 0)

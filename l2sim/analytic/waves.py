@@ -11,10 +11,11 @@ import numpy as np
 
 from l2sim.analytic.paces import finish_tile
 from l2sim.analytic.records import Walk, Work
-from l2sim.analytic.reuse import use_strips, write_backs
+from l2sim.analytic.reuse import count_misses, restack, use_strips, write_backs
 from l2sim.analytic.sharing import time_loads
 from l2sim.engines.compiling import Record, compiled, inlined, unsigned
-from l2sim.program.program import NO_ITEM
+from l2sim.program.program import NO_ITEM, Table
+from l2sim.workload import Ints
 
 _PAIRS_PER_CALL = 2**22  # of a tile and a core, so that Ctrl-C stays prompt
 
@@ -34,7 +35,12 @@ def run_phase(walk: Walk, work: Work) -> bool:
         state.waves += 1
         lines = 0.0
         for first, end in ((0, loaded_streams), (loaded_streams, loaded_streams + 1)):
-            lines += use_strips(walk, work, count, first, end)
+            used, uncached = use_strips(walk, work, count, first, end)
+            restack(walk, work.rules, used)
+            fetches = work.flows[0, first].fetches
+            missing = count_misses(walk, work.rules, used, fetches)
+            lines += uncached + missing * fetches
+        walk.dirty[state.top] = missing  # of the stores
         lines += write_backs(walk, work.rules.capacity)
         least_ticks = _least_ticks(walk, work, count, lines)
         time_loads(walk, work, count)
@@ -77,8 +83,9 @@ def _form_wave(walk: Walk, work: Work, working: int, taken: int) -> int:
         hit_time = work.paces[unsigned(core.shape)].hit_time
         horizon = min(horizon, core.start + hit_time)
         core.rank = core.start + hit_time / 2  # who is in front halfway: a quick tile overtakes a slow one
+        core.stall = 0
         count += 1
-    _sort(walk, count)
+    _sort(walk.wave, walk.cores, count)
     return count
 
 
@@ -91,18 +98,17 @@ def _retire(walk: Walk, work: Work, working: int, taken: int) -> int:
         core = walk.cores[unsigned(index)]
         core.rank, walk.wave[unsigned(kept)] = core.start, index
         kept += work.rules.queued or core.next != NO_ITEM
-    _sort(walk, kept)
+    _sort(walk.wave, walk.cores, kept)
     return min(kept, len(work.successors) - taken)
 
 
 @inlined
-def _sort(walk: Walk, count: int) -> None:
-    """Put the first cores of `walk.wave` in order of `rank`. Ties stay as they are."""
-    wave = walk.wave
+def _sort(wave: Ints, cores: Table, count: int) -> None:
+    """Put the first `count` of `wave` in order of `rank`. Ties stay as they are."""
     for place in range(1, count):
         index = wave[unsigned(place)]
-        rank = walk.cores[unsigned(index)].rank
-        while place and walk.cores[unsigned(wave[unsigned(place - 1)])].rank > rank:
+        rank = cores[unsigned(index)].rank
+        while place and cores[unsigned(wave[unsigned(place - 1)])].rank > rank:
             wave[unsigned(place)] = wave[unsigned(place - 1)]
             place -= 1
         wave[unsigned(place)] = index
@@ -134,9 +140,10 @@ def _finish_wave(walk: Walk, work: Work, count: int, least_ticks: float) -> None
     burst, rewrites = walk.burst[0], False
     for place in range(count):
         core = walk.cores[unsigned(walk.wave[unsigned(place)])]
-        core.rank = _hold_to_bandwidth(work, core, least_ticks)
+        core.rank = _hold_to_bandwidth(core, work.paces[unsigned(core.shape)], least_ticks)
         rewrites |= core.rewrite_ticks > 0
-    _sort(walk, count if rewrites else 0)
+    if rewrites:
+        _sort(walk.wave, walk.cores, count)
     burst.ticks = burst.end = burst.stall = 0
     for place in range(count):
         index = unsigned(walk.wave[unsigned(place)])
@@ -147,9 +154,8 @@ def _finish_wave(walk: Walk, work: Work, count: int, least_ticks: float) -> None
 
 
 @inlined
-def _hold_to_bandwidth(work: Work, core: Record, least_ticks: float) -> float:
+def _hold_to_bandwidth(core: Record, pace: Record, least_ticks: float) -> float:
     """Make the tile's loads last `least_ticks`, and count its delays. Returns when they end."""
-    pace = work.paces[unsigned(core.shape)]
     loaded: float = max(core.loaded, core.start - core.stall + least_ticks)
     core.miss_delay += core.alone - core.hitting
     core.wait_delay += core.loaded - core.alone
