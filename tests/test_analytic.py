@@ -138,6 +138,51 @@ def test_each_feature_matters_as_it_does_to_the_event_engine(feature):
     assert (result.time_us, result.operands) != (plain.time_us, plain.operands)
 
 
+NARROW = {"tile": "256x128x256"}
+# On unmodified chips: a problem, a chip and the kernel's settings.
+MECHANISMS = {
+    "partial writes hold up the next wave's misses": (Gemm(m=2560, n=768, k=4096), "910B4", NARROW),
+    "a quick tile fetches for slow ones": (
+        Gemm(m=775, n=8, k=4096, b_layout="kn"),
+        "910B1",
+        {"tile": "128x256x128"},
+    ),
+    "unaligned neighbours fetch side by side": (
+        Gemm(m=6, n=2112, k=4096, b_layout="kn", dtype="int8"),
+        "910B4",
+        {},
+    ),
+    "tiles within one line queue as separate panels": (
+        Gemm(m=8, n=16384, k=1024, b_layout="kn"),
+        "910B1",
+        NARROW,
+    ),
+    "a tile of one panel takes an earlier tile's slot": (
+        Gemm(m=2, n=65536, k=256, dtype="int8"),
+        "910B2",
+        NARROW,
+    ),
+    "ShuffleK's cores go round K at the pace of their misses": (
+        Gemm(m=2048, n=3072, k=8192, b_layout="nz"),
+        "910B1",
+        NARROW | {"shuffle_k": True},
+    ),
+}
+
+
+@pytest.mark.parametrize("mechanism", MECHANISMS)
+def test_each_mechanism_of_a_real_chip_follows_the_event_engine(mechanism):
+    gemm, soc, kernel_settings = MECHANISMS[mechanism]
+    assert_close(gemm, soc, "row-major", kernel=l2sim.load_kernel("catlass", **kernel_settings))
+
+
+def test_cores_that_are_level_under_shuffle_k_do_not_leave_a_fetch_to_one_another():
+    # Two waves read each strip of A, and L2 holds less than one wave.
+    kernel = l2sim.load_kernel("catlass-preload", **NARROW)
+    result = analytic(Gemm(m=4096, n=6144, k=53248, b_layout="nz"), "910_9392", "row-major", kernel=kernel)
+    assert result.operands["A"].memory_read_bytes == pytest.approx(2 * 4096 * 53248 * 2, rel=0.01)
+
+
 def test_conflicts_in_the_sets_are_seen_and_the_block_cache_hands_over():
     # With 2,048 sets and a pitch of 32 lines, a strip of B puts 64 lines in each of 64 sets.
     gemm, schedule = Gemm(m=2048, n=8192, k=4096, b_layout="kn"), "n-group:width=4"

@@ -7,10 +7,9 @@ from threading import Lock
 from typing import NamedTuple
 
 import numpy as np
-from cachetools import cached
 
 from l2sim.analytic import records
-from l2sim.analytic.paces import Paces, paces_of
+from l2sim.analytic.paces import paces_of
 from l2sim.analytic.records import NEVER, Rules, Walk, Work
 from l2sim.analytic.strips import Strips, strips_of
 from l2sim.analytic.waves import run_phase
@@ -114,12 +113,14 @@ def _work(case: GemmCase, strips: Strips, number: int, tiles: Ints) -> Work:
 
     working = int(np.count_nonzero(np.bincount(cores))) if soc.l2_contention else 1
 
-    @cached(strips.paces, key=lambda: (number, working, _costly_figures(soc)), lock=_PACES_LOCK)
-    def find_paces() -> Paces:
+    key = number, working, _costly_figures(soc)
+    with _PACES_LOCK:
+        paces = strips.paces.get(key)
+    if paces is None:
         phase = replace(stage.phase, pipeline=pipeline) if number else multiplying(stage.phase, plan, soc)
-        return paces_of(phase, stage.operands, kernel.resident, soc, working)
-
-    paces = find_paces()
+        paces = paces_of(phase, stage.operands, kernel.resident, soc, working)
+        with _PACES_LOCK:
+            strips.paces[key] = paces
     sharers = count_sharers(plan, first_rounds(plan)) if plan.cores > paces.free_sharers else _NO_SHARERS
     rules = Rules(
         capacity=soc.l2_sets * case.ways / places_per_line(soc),
@@ -136,7 +137,7 @@ def _work(case: GemmCase, strips: Strips, number: int, tiles: Ints) -> Work:
         overlap=float(soc.unit_flag_overlap) if pipeline.unit_flag else 0.0,
     )
     by_shape, by_stream = (soc.cores, len(paces.shapes)), (soc.cores, len(stage.operands))
-    counters = np.zeros(by_shape), *np.zeros((3, *by_stream))
+    counters = np.zeros(by_shape), np.zeros(by_stream), np.zeros(by_stream), np.zeros(by_stream)
     by_item = cores, tiles, shapes, rotations, sharers, np.empty(len(tiles), np.int64)
     return Work(rules, *by_item, stage.spans, paces.shapes, paces.flows, *counters)
 
@@ -150,7 +151,6 @@ def _new_walk(soc: Soc, strips: Strips, launches: int, capacities: Floats) -> Wa
     class_tree, class_taken, class_missing = np.empty((3, levels, classes))
     return Walk(
         state=np.zeros(1, records.STATE),
-        burst=np.zeros(1, records.BURST),
         strips=strips.table,
         uses=np.zeros(count, records.USE),
         fetches=np.zeros(max(stage.distinct_spans for stage in strips.stages), records.FETCH),

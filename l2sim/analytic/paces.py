@@ -171,7 +171,7 @@ def _cube_start(core: Record, pace: Record, misses: Misses) -> float:
 
 
 @inlined
-def finish_tile(core: Record, pace: Record, rules: Rules, burst: Record) -> None:
+def finish_tile(core: Record, pace: Record, rules: Rules, state: Record) -> None:
     """Multiply and store a tile whose loads end at `core.loaded`, and set the core's clocks for the next."""
     first = _cube_start(core, pace, Misses(core.lead_misses, core.misses, core.share))
     # A short last panel can arrive while the one before it is still being multiplied.
@@ -181,7 +181,7 @@ def finish_tile(core: Record, pace: Record, rules: Rules, burst: Record) -> None
     store_start = max(cube_end - pace.last_step * rules.unit_flag, core.store_end)
     store_ticks = pace.store + core.store_misses
     if core.rewrite_ticks:
-        store_ticks = max(store_ticks, _queue_rewrites(burst, core, pace, store_start))
+        store_ticks = max(store_ticks, _queue_rewrites(state, core, pace, store_start))
     # With two accumulators, the next tile needs only the store before this one to have ended.
     stored = store_start + store_ticks if rules.accumulators == 1 else core.store_end
     restaged = store_start + pace.staging if rules.accumulators == 1 else cube_end
@@ -197,21 +197,21 @@ def finish_tile(core: Record, pace: Record, rules: Rules, burst: Record) -> None
 
 
 @inlined
-def _queue_rewrites(burst: Record, core: Record, pace: Record, store_start: float) -> float:
+def _queue_rewrites(state: Record, core: Record, pace: Record, store_start: float) -> float:
     """Queue a store's partial writes at memory, behind the wave's earlier ones. Returns how long it takes."""
-    burst.ticks += core.rewrite_ticks
-    burst.end = max(burst.end, store_start) + core.rewrite_ticks
-    queued: float = burst.end - store_start
+    state.burst_ticks += core.rewrite_ticks
+    state.burst_end = max(state.burst_end, store_start) + core.rewrite_ticks
+    queued: float = state.burst_end - store_start
     unfelt = _unfelt_ticks(pace, max(pace.hit_time, core.fetching - core.start))
-    burst.stall += min(core.rewrite_ticks, max(0.0, queued - unfelt))
+    state.burst_stall += min(core.rewrite_ticks, max(0.0, queued - unfelt))
     return queued
 
 
 @inlined
-def stall_ticks(burst: Record, core: Record, pace: Record, miss_ticks: float) -> float:
+def stall_ticks(state: Record, core: Record, pace: Record, miss_ticks: float) -> float:
     """How long the last wave's partial writes hold up a tile whose loads miss."""
-    left: float = burst.end - core.start - _unfelt_ticks(pace, pace.hit_time + miss_ticks)
-    return max(0.0, min(left, burst.stall))
+    left: float = state.burst_end - core.start - _unfelt_ticks(pace, pace.hit_time + miss_ticks)
+    return max(0.0, min(left, state.burst_stall))
 
 
 @inlined

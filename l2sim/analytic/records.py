@@ -37,9 +37,9 @@ _COSTS = "hit_ticks lead_misses misses share store_misses rewrite_ticks stall"
 _LOAD_ENDS = "hitting alone fetching loaded"
 CORE = _record(i8="next item tile shape", f8=f"rank {CLOCKS} {_COSTS} {_LOAD_ENDS} {DELAYS}")
 TOTALS = "waves wave_lines memory_ticks"
-STATE = _record(i8="top cleaned working taken", f8=f"memory_free l2_free link_free end {TOTALS}")
-# A wave's partial writes: memory's work for them, when that ends, and how much of it holds up loads.
-BURST = _record(f8="ticks end stall")
+# The last wave's partial writes: memory's work for them, when that ends, and how much of it holds up loads.
+_BURST = "burst_ticks burst_end burst_stall"
+STATE = _record(i8="top cleaned working taken", f8=f"memory_free l2_free link_free end {_BURST} {TOTALS}")
 
 
 class Rules(NamedTuple):
@@ -61,7 +61,6 @@ class Walk(NamedTuple):
     """What lasts from one phase or launch to the next."""
 
     state: Table
-    burst: Table  # of the last wave
     strips: Table
     uses: Table  # by strip
     fetches: Table  # by the number of a span

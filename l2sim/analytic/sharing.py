@@ -21,24 +21,11 @@ _TINY = 1e-9
 
 
 @inlined
-def time_loads(walk: Walk, work: Work, count: int) -> None:
-    """Set when the loads of each tile of the wave end, if memory keeps up."""
-    staggered = len(work.rotations) > 0
-    for place in range(count):
-        _pay(walk, work, count, place)
-        if work.rules.waits and not staggered:
-            _wait(walk, work, walk.cores[unsigned(walk.wave[unsigned(place)])])
-    if not (work.rules.waits and staggered):
-        return
-    for place in range(count):
-        core = walk.cores[unsigned(walk.wave[unsigned(place)])]
-        if core.fetching > core.alone:
-            core.loaded = max(core.alone, min(_staggered_ready(walk, work, count, place), core.fetching))
+def pay(walk: Walk, work: Work, count: int, place: int) -> bool:
+    """Charge a tile with the misses that it meets first, and time its loads with those, and with all.
 
-
-@inlined
-def _pay(walk: Walk, work: Work, count: int, place: int) -> None:
-    """Charge a tile with the misses that it meets first, and time its loads with those, and with all."""
+    Returns whether any of its loads miss.
+    """
     index = unsigned(walk.wave[unsigned(place)])
     core, stored = walk.cores[index], work.spans.shape[1] - 1
     pace = work.paces[unsigned(core.shape)]
@@ -53,21 +40,23 @@ def _pay(walk: Walk, work: Work, count: int, place: int) -> None:
             fetch = walk.fetches[span.number]
             if fetch.leader == place:
                 _add_up_misses(fetch, span, walk.uses, walk.strips)
+            if not fetch.lines:
+                continue
             lines, borrowed, missing = fetch.lines, fetch.borrowed, fetch.missing
             users, alike = fetch.users, fetch.alike
-            part, lag = 1.0 * (fetch.leader == place), max(fetch.joined - core.start, 0.0)
-        if not lines:
+            part, lag = 1.0 * (fetch.leader == place), fetch.joined - core.start
+        elif not lines:
             continue
         streamed, ticks = stream < stored and not flow.lead, 0.0
         if flow.fetches:
             awaited = 0.0
             if borrowed and streamed and rules.waits:
                 awaited = borrowed * _awaited_share(state.taken / len(walk.cores), staggered)
-            other_panels = 0.0 if staggered else state.working / alike - 1
+            other_panels = state.working / alike - 1 if flow.queueing and not staggered else 0.0
             ticks = (lines + awaited) * _ticks_per_miss(rules, flow, missing, other_panels)
         if streamed and staggered and users > 1:
             part, lag = _staggered_part(walk, work, count, place, stream, pace.hit_time + ticks)
-        work.parts[unsigned(place), unsigned(stream)] = part
+            work.parts[unsigned(place), unsigned(stream)] = part
         work.misses[index, unsigned(stream)] += lines * part
         work.merged[index, unsigned(stream)] += lines * (1 - part) + borrowed
         missing_lines += lines * (stream < stored)
@@ -75,10 +64,11 @@ def _pay(walk: Walk, work: Work, count: int, place: int) -> None:
             own += ticks * part
             own_share, any_share = max(own_share, missing * part), max(any_share, missing)
             if users > 1 and rules.waits:
-                in_turns = max(flow.exposed, 1 / users)
+                in_turns = max(flow.exposed, 1 / users) if flow.exposed < 1 else 1.0
                 others += ticks * (1 - part) * in_turns
-                saving += ticks * part * (1 - in_turns)
-                lagging += ticks * part * (1 - in_turns) * lag
+                if part and in_turns < 1:
+                    saving += ticks * part * (1 - in_turns)
+                    lagging += ticks * part * (1 - in_turns) * max(lag, 0.0)
         elif flow.lead:
             lead += ticks * part + ticks * (1 - part) * flow.exposed * rules.waits
         else:
@@ -86,9 +76,9 @@ def _pay(walk: Walk, work: Work, count: int, place: int) -> None:
             core.rewrite_ticks = lines * part * flow.rewrites * rules.ticks_per_line
 
     core.lead_misses, core.misses, core.share = lead, own, own_share
-    if walk.burst[0].stall:
+    if state.burst_stall:
         queued = min(1.0, missing_lines * pace.per_panel)  # one missing line puts a load in memory's queue
-        core.stall = queued * stall_ticks(walk.burst[0], core, pace, own + others)
+        core.stall = queued * stall_ticks(state, core, pace, own + others)
         core.start += core.stall
     alone = core.hitting = load_end(core, pace, Misses(0.0, 0.0, 0.0))
     if lead + own:
@@ -98,6 +88,7 @@ def _pay(walk: Walk, work: Work, count: int, place: int) -> None:
             alone -= joined * (alone - load_end(core, pace, Misses(lead, own - saving, own_share)))
     core.alone = core.loaded = alone
     core.fetching = load_end(core, pace, Misses(lead, own - saving + others, any_share)) if others else alone
+    return missing_lines > 0
 
 
 @inlined
@@ -107,8 +98,9 @@ def _add_up_misses(fetch: Record, span: Record, uses: Table, strips: Table) -> N
     for strip in range(span.first, span.end):
         use, strip_lines = uses[strip], strips[strip].lines
         lines, missing = lines + strip_lines, missing + strip_lines * use.missing
-        fetched += strip_lines * use.missing / use.spans
-    fetch.lines, fetch.borrowed, fetch.missing = fetched, missing - fetched, missing / max(lines, _TINY)
+        fetched += strip_lines * use.missing / use.spans if use.spans > 1 else strip_lines * use.missing
+    fetch.lines, fetch.borrowed = fetched, missing - fetched
+    fetch.missing = missing / lines if missing < lines else 1.0
 
 
 @inlined
@@ -132,7 +124,7 @@ def _is_shared_miss(fetch: Record, state: Record) -> bool:
 @inlined
 def _ticks_per_miss(rules: Rules, flow: Record, missing: float, other_panels: float) -> float:
     """For each line. Under a hash every load misses the same share; otherwise some loads miss whole."""
-    slack = flow.slack_per_line / (missing if rules.hashed else 1.0)
+    slack = flow.slack_per_line / missing if rules.hashed else flow.slack_per_line
     queueing = other_panels * flow.queueing * rules.ticks_per_line
     ticks: float = max(flow.ticks_per_miss, flow.window_ticks_per_miss - slack) + queueing
     return ticks
@@ -149,9 +141,9 @@ def _crowding(work: Work, core: Record) -> float:
 
 
 @inlined
-def _wait(walk: Walk, work: Work, core: Record) -> None:
+def wait(walk: Walk, work: Work, place: int) -> None:
     """Hold a core behind the fetches of those in front of it, and note when its own end."""
-    streams = work.spans.shape[1] - 1
+    core, streams = walk.cores[unsigned(walk.wave[unsigned(place)])], work.spans.shape[1] - 1
     if core.fetching > core.alone:
         begun = ready = 0.0
         for stream in range(streams):
@@ -197,11 +189,11 @@ def _staggered_part(
 
 
 @inlined
-def _staggered_ready(walk: Walk, work: Work, count: int, place: int) -> float:
-    """When this core's loads can end, given the fetches of those ahead of it in K."""
+def wait_staggered(walk: Walk, work: Work, count: int, place: int) -> None:
+    """Hold a core behind the fetches of those ahead of it in K. The whole wave must have paid."""
     core, ready = walk.cores[unsigned(walk.wave[unsigned(place)])], 0.0
     ticks = work.paces[unsigned(core.shape)].hit_time
-    for stream in range(work.spans.shape[1] - 1):
+    for stream in range(work.spans.shape[1] - 1 if core.fetching > core.alone else 0):
         number = work.spans[unsigned(core.tile), unsigned(stream)].number
         for other_place in range(count if _is_shared_miss(walk.fetches[number], walk.state[0]) else 0):
             other = walk.cores[unsigned(walk.wave[unsigned(other_place)])]
@@ -214,7 +206,7 @@ def _staggered_ready(walk: Walk, work: Work, count: int, place: int) -> float:
                 ahead -= ahead + part > 1 + _TINY
                 delay = (other.alone - other.hitting) * min(1.0, part / max(other.share, _TINY))
                 ready = max(ready, other.hitting + delay - ahead * ticks)
-    return ready
+    core.loaded = max(core.alone, min(ready, core.fetching))
 
 
 @inlined

@@ -118,9 +118,9 @@ def _stage(
     table = np.zeros((len(shapes), len(operands)), SPAN)
     for stream, operand in enumerate(operands.tolist()):
         table["first"][:, stream], table["end"][:, stream] = spans[operand]
-    examples, numbers = distinct_rows([table[edge].ravel().astype(np.int64) for edge in ("first", "end")])
+    distinct, numbers = np.unique(table["first"].astype(np.int64) << 32 | table["end"], return_inverse=True)
     table["number"] = numbers.reshape(table.shape)
-    return Stage(phase, operands, shapes * len(variants), table, len(examples))
+    return Stage(phase, operands, shapes * len(variants), table, len(distinct))
 
 
 class _Cut(NamedTuple):

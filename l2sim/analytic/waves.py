@@ -12,7 +12,7 @@ import numpy as np
 from l2sim.analytic.paces import finish_tile
 from l2sim.analytic.records import Walk, Work
 from l2sim.analytic.reuse import count_misses, restack, use_strips, write_backs
-from l2sim.analytic.sharing import time_loads
+from l2sim.analytic.sharing import pay, wait, wait_staggered
 from l2sim.engines.compiling import Record, compiled, inlined, unsigned
 from l2sim.program.program import NO_ITEM, Table
 from l2sim.workload import Ints
@@ -23,7 +23,7 @@ _PAIRS_PER_CALL = 2**22  # of a tile and a core, so that Ctrl-C stays prompt
 @compiled
 def run_phase(walk: Walk, work: Work) -> bool:
     """Returns whether the phase has ended. If not, the next call goes on, given two free levels."""
-    state, burst, loaded_streams = walk.state[0], walk.burst[0], work.spans.shape[1] - 1
+    state, loaded_streams, staggered = walk.state[0], work.spans.shape[1] - 1, len(work.rotations) > 0
     if not state.working:
         state.working, state.taken = _deal(walk, work), 0
     pause = state.taken + _PAIRS_PER_CALL // len(walk.cores)
@@ -43,11 +43,15 @@ def run_phase(walk: Walk, work: Work) -> bool:
         walk.dirty[state.top] = missing  # of the stores
         lines += write_backs(walk, work.rules.capacity)
         least_ticks = _least_ticks(walk, work, count, lines)
-        time_loads(walk, work, count)
+        for place in range(count):
+            if pay(walk, work, count, place) and work.rules.waits and not staggered:
+                wait(walk, work, place)
+        for place in range(count if work.rules.waits and staggered else 0):
+            wait_staggered(walk, work, count, place)
         _finish_wave(walk, work, count, least_ticks)
         state.working = _retire(walk, work, state.working, state.taken)
-    state.end = max(state.end, state.memory_free + burst.ticks)
-    burst.ticks = burst.stall = 0
+    state.end = max(state.end, state.memory_free + state.burst_ticks)
+    state.burst_ticks = state.burst_stall = 0
     for core in walk.cores:
         state.end = max(state.end, core.store_end)
     return True
@@ -71,7 +75,7 @@ def _deal(walk: Walk, work: Work) -> int:
 @inlined
 def _form_wave(walk: Walk, work: Work, working: int, taken: int) -> int:
     """Give a tile to each core that starts before any of those tiles can end. Returns their number."""
-    horizon, count = np.inf, 0
+    horizon, count, last_rank, in_order = np.inf, 0, 0.0, True
     while count < working:
         core = walk.cores[unsigned(walk.wave[unsigned(count)])]
         if core.start >= horizon:
@@ -83,9 +87,10 @@ def _form_wave(walk: Walk, work: Work, working: int, taken: int) -> int:
         hit_time = work.paces[unsigned(core.shape)].hit_time
         horizon = min(horizon, core.start + hit_time)
         core.rank = core.start + hit_time / 2  # who is in front halfway: a quick tile overtakes a slow one
-        core.stall = 0
+        core.stall, last_rank, in_order = 0, core.rank, in_order and core.rank >= last_rank
         count += 1
-    _sort(walk.wave, walk.cores, count)
+    if not in_order:
+        _sort(walk.wave, walk.cores, count)
     return count
 
 
@@ -127,7 +132,7 @@ def _least_ticks(walk: Walk, work: Work, count: int, missed_lines: float) -> flo
     memory_ticks, l2_ticks = missed_lines * rules.ticks_per_line, size_bytes * rules.l2_per_byte
     link_ticks = missed_lines * rules.link_per_miss + lines * rules.link_per_access
     state.memory_ticks += memory_ticks
-    state.memory_free = max(state.memory_free, start) + walk.burst[0].ticks + memory_ticks
+    state.memory_free = max(state.memory_free, start) + state.burst_ticks + memory_ticks
     state.l2_free = max(state.l2_free, start) + l2_ticks
     state.link_free = max(state.link_free, start) + link_ticks
     end: float = max(state.memory_free, state.l2_free * (l2_ticks > 0), state.link_free * (link_ticks > 0))
@@ -137,20 +142,20 @@ def _least_ticks(walk: Walk, work: Work, count: int, missed_lines: float) -> flo
 @inlined
 def _finish_wave(walk: Walk, work: Work, count: int, least_ticks: float) -> None:
     """Multiply and store the wave's tiles. Partial writes queue, so their order matters."""
-    burst, rewrites = walk.burst[0], False
+    state, rewrites = walk.state[0], False
     for place in range(count):
         core = walk.cores[unsigned(walk.wave[unsigned(place)])]
         core.rank = _hold_to_bandwidth(core, work.paces[unsigned(core.shape)], least_ticks)
         rewrites |= core.rewrite_ticks > 0
     if rewrites:
         _sort(walk.wave, walk.cores, count)
-    burst.ticks = burst.end = burst.stall = 0
+    state.burst_ticks = state.burst_end = state.burst_stall = 0
     for place in range(count):
         index = unsigned(walk.wave[unsigned(place)])
         core = walk.cores[index]
         work.runs[index, unsigned(core.shape)] += 1
-        finish_tile(core, work.paces[unsigned(core.shape)], work.rules, burst)
-    walk.state[0].memory_ticks += burst.ticks
+        finish_tile(core, work.paces[unsigned(core.shape)], work.rules, state)
+    state.memory_ticks += state.burst_ticks
 
 
 @inlined
