@@ -13,7 +13,7 @@ import numpy as np
 import l2sim
 from l2sim.running.executors import host_cores
 
-SEED = 7  # the model was developed against other seeds
+SEED = 8  # the model was developed against other seeds
 WORST_SHOWN = 3
 # Each with its forms and its number of cases.
 CORPORA = {"llm": (corpus.llm_cases, corpus.LLM_FORMS, 300), "stress": (corpus.cases, corpus.FORMS, 550)}

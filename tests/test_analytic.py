@@ -176,6 +176,19 @@ def test_each_mechanism_of_a_real_chip_follows_the_event_engine(mechanism):
     assert_close(gemm, soc, "row-major", kernel=l2sim.load_kernel("catlass", **kernel_settings))
 
 
+def test_three_unaligned_neighbours_all_wait_for_the_first():
+    gemm, kernel = Gemm(m=128, n=768, k=4096, b_layout="kn", dtype="int8"), "catlass-preload"
+    exact = l2sim.simulate(gemm, "910B3", kernel=kernel)
+    assert analytic(gemm, "910B3", kernel=kernel).time_us == pytest.approx(exact.time_us, rel=0.1)
+
+
+def test_a_slow_mte1_stages_the_next_tile_during_a_store():
+    gemm, kernel = Gemm(m=1, n=65536, k=256, b_layout="nz"), l2sim.load_kernel("triton", tile="128x128x256")
+    options = {"kernel": kernel, "start": "warm"}
+    exact = l2sim.simulate(gemm, "910B3", **options)
+    assert analytic(gemm, "910B3", **options).time_us == pytest.approx(exact.time_us, rel=0.1)
+
+
 def test_cores_that_are_level_under_shuffle_k_do_not_leave_a_fetch_to_one_another():
     # Two waves read each strip of A, and L2 holds less than one wave.
     kernel = l2sim.load_kernel("catlass-preload", **NARROW)

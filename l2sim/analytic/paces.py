@@ -34,6 +34,7 @@ PACE = np.dtype(
         ("last_compute", "f8"),
         ("staging", "f8"),  # one step on MTE1
         ("last_step", "f8"),  # and one on the cube
+        ("head_start", "f8"),  # what a slow MTE1 saves by staging two steps during the last tile's store
         ("release", "f8"),  # from a panel's slot being free to the end of its last multiply
         ("store", "f8"),
         ("mte1_busy", "f8"),
@@ -122,7 +123,9 @@ def _shapes(phase: Phase, computes: Table, flows: Table) -> Table:
     shapes["mte1_busy"], shapes["cube_busy"] = np.add.reduceat([steps * mte1, steps * cube], first, axis=1)
     # With two L0 slots, MTE1 runs up to two steps ahead of the cube.
     ahead = (pipeline.l0_slots == 2) * np.maximum(step - mte1, 0)
+    behind = (pipeline.l0_slots == 2) * np.maximum(mte1 - step, 0)
     shapes["staging"], shapes["last_step"] = mte1[first], step[first]
+    shapes["head_start"] = (behind * np.minimum(steps, 2))[first]
     shapes["release"] = (step + ahead)[first]
     return shapes
 
@@ -184,8 +187,8 @@ def finish_tile(core: Record, pace: Record, rules: Rules, state: Record) -> None
         store_ticks = max(store_ticks, _queue_rewrites(state, core, pace, store_start))
     # With two accumulators, the next tile needs only the store before this one to have ended.
     stored = store_start + store_ticks if rules.accumulators == 1 else core.store_end
-    restaged = store_start + pace.staging if rules.accumulators == 1 else cube_end
-    core.accumulator_free = max(stored - store_ticks * rules.overlap, restaged, cube_end)
+    restaged = store_start + min(pace.staging, pace.last_step) if rules.accumulators == 1 else cube_end
+    core.accumulator_free = max(stored - store_ticks * rules.overlap - pace.head_start, restaged, cube_end)
     core.store_end = store_start + store_ticks
     core.store_ticks += store_ticks
     freed = cube_end - pace.release

@@ -51,7 +51,8 @@ def pay(walk: Walk, work: Work, count: int, place: int) -> bool:
         if flow.fetches:
             awaited = 0.0
             if borrowed and streamed and rules.waits:
-                awaited = borrowed * _awaited_share(state.taken / len(walk.cores), staggered)
+                share = _awaited_share(state.working / users, state.taken / len(walk.cores), staggered)
+                awaited = share * borrowed
             other_panels = state.working / alike - 1 if flow.queueing and not staggered else 0.0
             ticks = (lines + awaited) * _ticks_per_miss(rules, flow, missing, other_panels)
         if streamed and staggered and users > 1:
@@ -104,13 +105,15 @@ def _add_up_misses(fetch: Record, span: Record, uses: Table, strips: Table) -> N
 
 
 @inlined
-def _awaited_share(tiles_per_core: float, staggered: bool) -> float:
+def _awaited_share(spans: float, tiles_per_core: float, staggered: bool) -> float:
     """Of the lines that its neighbours fetch for a core, the share that lengthens its loads.
 
     Cores in step race for those lines, and a load lasts as long as the largest fetch that it touches: between
     the even part and all of them, so half. Cores that follow one another just fetch their parts. They start
     in step, or out of it under ShuffleK, and leave that state as a random walk does.
     """
+    if spans <= 3 and tiles_per_core <= 1:
+        return 1.0  # all start together beside the first, which fetches every line that it touches
     as_begun = min(1.0, 1 / sqrt(tiles_per_core))
     return (1 - as_begun if staggered else as_begun) / 2
 
