@@ -34,6 +34,7 @@ PACE = np.dtype(
         ("last_compute", "f8"),
         ("staging", "f8"),  # one step on MTE1
         ("last_step", "f8"),  # and one on the cube
+        ("head_start", "f8"),  # what a slow MTE1 saves by staging two steps during the last tile's store
         ("release", "f8"),  # from a panel's slot being free to the end of its last multiply
         ("store", "f8"),
         ("mte1_busy", "f8"),
@@ -122,7 +123,9 @@ def _shapes(phase: Phase, computes: Table, flows: Table) -> Table:
     shapes["mte1_busy"], shapes["cube_busy"] = np.add.reduceat([steps * mte1, steps * cube], first, axis=1)
     # With two L0 slots, MTE1 runs up to two steps ahead of the cube.
     ahead = (pipeline.l0_slots == 2) * np.maximum(step - mte1, 0)
+    behind = (pipeline.l0_slots == 2) * np.maximum(mte1 - step, 0)
     shapes["staging"], shapes["last_step"] = mte1[first], step[first]
+    shapes["head_start"] = (behind * np.minimum(steps, 2))[first]
     shapes["release"] = (step + ahead)[first]
     return shapes
 
@@ -171,7 +174,7 @@ def _cube_start(core: Record, pace: Record, misses: Misses) -> float:
 
 
 @inlined
-def finish_tile(core: Record, pace: Record, rules: Rules) -> None:
+def finish_tile(core: Record, pace: Record, rules: Rules, state: Record) -> None:
     """Multiply and store a tile whose loads end at `core.loaded`, and set the core's clocks for the next."""
     first = _cube_start(core, pace, Misses(core.lead_misses, core.misses, core.share))
     # A short last panel can arrive while the one before it is still being multiplied.
@@ -180,10 +183,41 @@ def finish_tile(core: Record, pace: Record, rules: Rules) -> None:
     cube_end = max(first + pace.computes, core.loaded + backlog + pace.staging + pace.last_compute)
     store_start = max(cube_end - pace.last_step * rules.unit_flag, core.store_end)
     store_ticks = pace.store + core.store_misses
+    if core.rewrite_ticks:
+        store_ticks = max(store_ticks, _queue_rewrites(state, core, pace, store_start))
     # With two accumulators, the next tile needs only the store before this one to have ended.
     stored = store_start + store_ticks if rules.accumulators == 1 else core.store_end
-    restaged = store_start + pace.staging if rules.accumulators == 1 else cube_end
-    core.accumulator_free = max(stored - store_ticks * rules.overlap, restaged, cube_end)
+    restaged = store_start + min(pace.staging, pace.last_step) if rules.accumulators == 1 else cube_end
+    core.accumulator_free = max(stored - store_ticks * rules.overlap - pace.head_start, restaged, cube_end)
     core.store_end = store_start + store_ticks
     core.store_ticks += store_ticks
-    core.start = max(core.loaded, cube_end - pace.release - (pace.slots - 1) * pace.last_compute)
+    freed = cube_end - pace.release
+    if pace.panels < pace.slots:  # the next load's slot was last used by an earlier tile
+        slot_free = core.freed - (pace.slots - 1 - pace.panels) * pace.last_compute
+    else:
+        slot_free = freed - (pace.slots - 1) * pace.last_compute
+    core.start, core.freed = max(core.loaded, slot_free), freed
+
+
+@inlined
+def _queue_rewrites(state: Record, core: Record, pace: Record, store_start: float) -> float:
+    """Queue a store's partial writes at memory, behind the wave's earlier ones. Returns how long it takes."""
+    state.burst_ticks += core.rewrite_ticks
+    state.burst_end = max(state.burst_end, store_start) + core.rewrite_ticks
+    queued: float = state.burst_end - store_start
+    unfelt = _unfelt_ticks(pace, max(pace.hit_time, core.fetching - core.start))
+    state.burst_stall += min(core.rewrite_ticks, max(0.0, queued - unfelt))
+    return queued
+
+
+@inlined
+def stall_ticks(state: Record, core: Record, pace: Record, miss_ticks: float) -> float:
+    """How long the last wave's partial writes hold up a tile whose loads miss."""
+    left: float = state.burst_end - core.start - _unfelt_ticks(pace, pace.hit_time + miss_ticks)
+    return max(0.0, min(left, state.burst_stall))
+
+
+@inlined
+def _unfelt_ticks(pace: Record, tile_ticks: float) -> float:
+    """The queue at memory that costs a core nothing: half of the load under way, and all of the next."""
+    return 1.5 * tile_ticks * pace.per_panel  # type: ignore[no-any-return]

@@ -23,42 +23,47 @@ _SAMPLES = 4  # of the distance along a strip
 
 
 @inlined
-def use_strips(walk: Walk, work: Work, count: int, first_stream: int, end_stream: int) -> float:
-    """Move the wave's strips of these streams to a new level. Returns the lines that cross memory."""
+def use_strips(walk: Walk, work: Work, count: int, first_stream: int, end_stream: int) -> tuple[int, float]:
+    """Open a level for these streams. Returns how many strips the wave uses, and the lines that bypass L2."""
     state = walk.state[0]
     state.top += 1
-    top, used, uncached, touched, rewritten = state.top, 0, 0.0, 0.0, 0.0
+    top, used, uncached = state.top, 0, 0.0
     walk.tree[top] = walk.dirty[top] = walk.levels[top].seen = 0
     for place in range(count):
         core = walk.cores[unsigned(walk.wave[unsigned(place)])]
         for stream in range(first_stream, end_stream):
             flow = work.flows[unsigned(core.shape), unsigned(stream)]
             span = work.spans[unsigned(core.tile), unsigned(stream)]
-            touched, rewritten = touched + flow.lines, rewritten + flow.lines * flow.rewrites
             if not flow.allocates:
                 uncached += flow.lines
-            elif flow.lines:
+            elif flow.lines and _join(walk.fetches[span.number], span, top, place, core.start):
                 for strip in range(span.first, span.end):
                     use = walk.uses[strip]
                     if use.level != top:
-                        use.old_level, use.level, use.users, use.leader = use.level, top, 0, place
-                        use.begun, use.joined, use.ready = core.start, np.inf, np.inf
+                        use.old_level, use.level, use.spans = use.level, top, 0
                         walk.wave_strips[unsigned(used)] = strip
                         used += 1
-                    else:
-                        use.joined = min(use.joined, core.start)
-                    use.users += 1
-    _restack(walk, work.rules, used)
-    fetches: bool = work.flows[0, first_stream].fetches
-    missing = _count_misses(walk, work.rules, used, fetches)
-    if end_stream == work.spans.shape[1]:
-        walk.dirty[unsigned(top)] = missing
-    return uncached + missing * fetches + (uncached + missing) * rewritten / max(touched, 1.0)
+                    use.spans += 1
+    return used, uncached
 
 
 @inlined
-def _restack(walk: Walk, rules: Rules, used: int) -> None:
-    """Find the reuse distances of each level that these strips come from."""
+def _join(fetch: Record, span: Record, top: int, place: int, start: float) -> bool:
+    """Count a core among a span's users. Returns whether it is the wave's first."""
+    leads: bool = fetch.level != top
+    if leads:
+        fetch.level, fetch.leader, fetch.corner, fetch.users, fetch.alike = top, place, span.corner, 0, 0
+        fetch.joined = fetch.ready = np.inf
+    else:
+        fetch.joined = min(fetch.joined, start)
+    fetch.users += 1
+    fetch.alike += span.corner == fetch.corner
+    return leads
+
+
+@inlined
+def restack(walk: Walk, rules: Rules, used: int) -> None:
+    """Move the used strips to the new level, and find the reuse distances of each level that they leave."""
     state, classed = walk.state[0], walk.class_tree.shape[1] > 0
     top, levels, lines = state.top, 0, 0.0
     _clear(walk.class_tree[top])
@@ -85,7 +90,8 @@ def _restack(walk: Walk, rules: Rules, used: int) -> None:
     for place in range(levels + 1):
         changed, sign = (walk.wave_levels[place - 1], -1.0) if place else (top, 1.0)
         _add_lines(walk.tree, changed, -walk.levels[changed].taken if place else lines)
-        _add_row(walk.class_tree, changed, walk.class_taken[place], sign)
+        if classed:
+            _add_row(walk.class_tree, changed, walk.class_taken[place], sign)
     for place in range(levels):
         old_level = walk.wave_levels[place]
         level = walk.levels[old_level]
@@ -102,7 +108,8 @@ def _restack(walk: Walk, rules: Rules, used: int) -> None:
 
 
 @inlined
-def _count_misses(walk: Walk, rules: Rules, used: int, fetches: bool) -> float:
+def count_misses(walk: Walk, rules: Rules, used: int, fetches: bool) -> float:
+    """The lines of the used strips that miss."""
     missing = 0.0
     for place in range(used):
         index = unsigned(walk.wave_strips[unsigned(place)])

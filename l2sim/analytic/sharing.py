@@ -1,79 +1,86 @@
-"""Who pays for a missing strip that several cores need, and how long the others wait for it.
+"""Who pays for a missing span that several cores need, and how long the others wait for it.
 
 The first core to reach a line pays for its miss, which slows that core until the next one catches
 up. From then on they take turns, because a line is in L2 a little before its fetcher's load ends.
+Cores wait for whole loads, so the unit is a span. Spans that only overlap, as unaligned rows make them,
+fetch side by side, each its part of the lines that they share.
 Under ShuffleK the cores are staggered: each starts at its own panel and goes round K.
 """
 
+from math import sqrt
+
 import numpy as np
 
-from l2sim.analytic.paces import Misses, load_end
-from l2sim.analytic.records import Walk, Work
+from l2sim.analytic.paces import Misses, load_end, stall_ticks
+from l2sim.analytic.records import Rules, Walk, Work
 from l2sim.engines.compiling import Record, inlined, unsigned
+from l2sim.engines.costs import Floats
+from l2sim.program.program import Table
 
 _TINY = 1e-9
 
 
 @inlined
-def time_loads(walk: Walk, work: Work, count: int) -> None:
-    """Set when the loads of each tile of the wave end, if memory keeps up."""
-    staggered = len(work.rotations) > 0
-    for place in range(count):
-        _pay(walk, work, count, place)
-        if work.rules.waits and not staggered:
-            _wait(walk, work, walk.cores[unsigned(walk.wave[unsigned(place)])])
-    if not (work.rules.waits and staggered):
-        return
-    for place in range(count):
-        core = walk.cores[unsigned(walk.wave[unsigned(place)])]
-        if core.fetching > core.alone:
-            core.loaded = max(core.alone, min(_staggered_ready(walk, work, count, place), core.fetching))
+def pay(walk: Walk, work: Work, count: int, place: int) -> bool:
+    """Charge a tile with the misses that it meets first, and time its loads with those, and with all.
 
-
-@inlined
-def _pay(walk: Walk, work: Work, count: int, place: int) -> None:
-    """Charge a tile with the misses that it meets first, and time its loads with those, and with all."""
+    Returns whether any of its loads miss.
+    """
     index = unsigned(walk.wave[unsigned(place)])
     core, stored = walk.cores[index], work.spans.shape[1] - 1
     pace = work.paces[unsigned(core.shape)]
-    core.hit_ticks = pace.loads + _crowding(work, core)
-    lead = own = others = saving = lagging = own_share = any_share = 0.0
+    state, rules, staggered = walk.state[0], work.rules, len(work.rotations) > 0
+    core.hit_ticks, core.store_misses, core.rewrite_ticks = pace.loads + _crowding(work, core), 0, 0
+    lead = own = others = saving = lagging = own_share = any_share = missing_lines = 0.0
     for stream in range(stored + 1):
         flow = work.flows[unsigned(core.shape), unsigned(stream)]
         span = work.spans[unsigned(core.tile), unsigned(stream)]
-        streamed = stream < stored and not flow.lead
-        paid, shared = flow.lines * (not flow.allocates), 0.0
-        paid_ticks, shared_ticks = paid * _ticks_per_miss(work, flow, 1.0, count - 1), 0.0
-        if paid and streamed:
-            own_share = any_share = 1.0
-        for strip in range(span.first, span.end if flow.allocates and flow.lines else span.first):
-            use = walk.uses[strip]
-            if not use.missing:
+        lines, borrowed, missing, users, alike, part, lag = flow.lines, 0.0, 1.0, 1, 1, 1.0, 0.0
+        if flow.allocates and flow.lines:
+            fetch = walk.fetches[span.number]
+            if fetch.leader == place:
+                _add_up_misses(fetch, span, walk.uses, walk.strips)
+            if not fetch.lines:
                 continue
-            part, lag = 1.0 * (use.leader == place), use.joined - use.begun
-            if streamed and len(work.rotations):
-                part, lag = _staggered_part(walk, work, count, place, stream, strip)
-            missing = walk.strips[strip].lines * use.missing
-            paid, shared = paid + missing * part, shared + missing * (1 - part)
-            ticks = missing * _ticks_per_miss(work, flow, use.missing, count / use.users - 1)
-            paid_ticks, shared_ticks = paid_ticks + ticks * part, shared_ticks + ticks * (1 - part)
-            if streamed:
-                own_share, any_share = max(own_share, use.missing * part), max(any_share, use.missing)
-                if use.users > 1 and work.rules.waits:
-                    in_turns = max(flow.exposed, 1 / use.users)
-                    others += ticks * (1 - part) * in_turns
-                    saving += ticks * part * (1 - in_turns)
-                    lagging += ticks * part * (1 - in_turns) * lag
-        work.misses[index, unsigned(stream)] += paid
-        work.merged[index, unsigned(stream)] += shared
+            lines, borrowed, missing = fetch.lines, fetch.borrowed, fetch.missing
+            users, alike = fetch.users, fetch.alike
+            part, lag = 1.0 * (fetch.leader == place), fetch.joined - core.start
+        elif not lines:
+            continue
+        streamed, ticks = stream < stored and not flow.lead, 0.0
+        if flow.fetches:
+            awaited = 0.0
+            if borrowed and streamed and rules.waits:
+                share = _awaited_share(state.working / users, state.taken / len(walk.cores), staggered)
+                awaited = share * borrowed
+            other_panels = state.working / alike - 1 if flow.queueing and not staggered else 0.0
+            ticks = (lines + awaited) * _ticks_per_miss(rules, flow, missing, other_panels)
+        if streamed and staggered and users > 1:
+            part, lag = _staggered_part(walk, work, count, place, stream, pace.hit_time + ticks)
+            work.parts[unsigned(place), unsigned(stream)] = part
+        work.misses[index, unsigned(stream)] += lines * part
+        work.merged[index, unsigned(stream)] += lines * (1 - part) + borrowed
+        missing_lines += lines * (stream < stored)
         if streamed:
-            own += paid_ticks
+            own += ticks * part
+            own_share, any_share = max(own_share, missing * part), max(any_share, missing)
+            if users > 1 and rules.waits:
+                in_turns = max(flow.exposed, 1 / users) if flow.exposed < 1 else 1.0
+                others += ticks * (1 - part) * in_turns
+                if part and in_turns < 1:
+                    saving += ticks * part * (1 - in_turns)
+                    lagging += ticks * part * (1 - in_turns) * max(lag, 0.0)
         elif flow.lead:
-            lead += paid_ticks + shared_ticks * flow.exposed * work.rules.waits
+            lead += ticks * part + ticks * (1 - part) * flow.exposed * rules.waits
         else:
-            core.store_misses = paid_ticks * flow.fetches
+            core.store_misses = ticks * part
+            core.rewrite_ticks = lines * part * flow.rewrites * rules.ticks_per_line
 
     core.lead_misses, core.misses, core.share = lead, own, own_share
+    if state.burst_stall:
+        queued = min(1.0, missing_lines * pace.per_panel)  # one missing line puts a load in memory's queue
+        core.stall = queued * stall_ticks(state, core, pace, own + others)
+        core.start += core.stall
     alone = core.hitting = load_end(core, pace, Misses(0.0, 0.0, 0.0))
     if lead + own:
         alone = load_end(core, pace, Misses(lead, own, own_share))
@@ -82,13 +89,46 @@ def _pay(walk: Walk, work: Work, count: int, place: int) -> None:
             alone -= joined * (alone - load_end(core, pace, Misses(lead, own - saving, own_share)))
     core.alone = core.loaded = alone
     core.fetching = load_end(core, pace, Misses(lead, own - saving + others, any_share)) if others else alone
+    return missing_lines > 0
 
 
 @inlined
-def _ticks_per_miss(work: Work, flow: Record, missing: float, other_panels: float) -> float:
+def _add_up_misses(fetch: Record, span: Record, uses: Table, strips: Table) -> None:
+    """Spans that overlap split the strips that they have in common evenly."""
+    lines = missing = fetched = 0.0
+    for strip in range(span.first, span.end):
+        use, strip_lines = uses[strip], strips[strip].lines
+        lines, missing = lines + strip_lines, missing + strip_lines * use.missing
+        fetched += strip_lines * use.missing / use.spans if use.spans > 1 else strip_lines * use.missing
+    fetch.lines, fetch.borrowed = fetched, missing - fetched
+    fetch.missing = missing / lines if missing < lines else 1.0
+
+
+@inlined
+def _awaited_share(spans: float, tiles_per_core: float, staggered: bool) -> float:
+    """Of the lines that its neighbours fetch for a core, the share that lengthens its loads.
+
+    Cores in step race for those lines, and a load lasts as long as the largest fetch that it touches: between
+    the even part and all of them, so half. Cores that follow one another just fetch their parts. They start
+    in step, or out of it under ShuffleK, and leave that state as a random walk does.
+    """
+    if spans <= 3 and tiles_per_core <= 1:
+        return 1.0  # all start together beside the first, which fetches every line that it touches
+    as_begun = min(1.0, 1 / sqrt(tiles_per_core))
+    return (1 - as_begun if staggered else as_begun) / 2
+
+
+@inlined
+def _is_shared_miss(fetch: Record, state: Record) -> bool:
+    """Of a span that is loaded, and so in the level below the stores' unless it bypasses L2."""
+    return fetch.level == state.top - 1 and fetch.users > 1 and fetch.lines > 0  # type: ignore[no-any-return]
+
+
+@inlined
+def _ticks_per_miss(rules: Rules, flow: Record, missing: float, other_panels: float) -> float:
     """For each line. Under a hash every load misses the same share; otherwise some loads miss whole."""
-    slack = flow.slack_per_line / (missing if work.rules.hashed else 1.0)
-    queueing = 0.0 if len(work.rotations) else other_panels * flow.queueing * work.rules.ticks_per_line
+    slack = flow.slack_per_line / missing if rules.hashed else flow.slack_per_line
+    queueing = other_panels * flow.queueing * rules.ticks_per_line
     ticks: float = max(flow.ticks_per_miss, flow.window_ticks_per_miss - slack) + queueing
     return ticks
 
@@ -104,17 +144,15 @@ def _crowding(work: Work, core: Record) -> float:
 
 
 @inlined
-def _wait(walk: Walk, work: Work, core: Record) -> None:
-    """Hold a core behind the fetches of those that started before it, and note when its own end."""
-    streams = work.spans.shape[1] - 1
+def wait(walk: Walk, work: Work, place: int) -> None:
+    """Hold a core behind the fetches of those in front of it, and note when its own end."""
+    core, streams = walk.cores[unsigned(walk.wave[unsigned(place)])], work.spans.shape[1] - 1
     if core.fetching > core.alone:
         begun = ready = 0.0
         for stream in range(streams):
-            span = work.spans[unsigned(core.tile), unsigned(stream)]
-            for strip in range(span.first, span.end):
-                use = walk.uses[strip]
-                if use.missing and ready < use.ready < np.inf:
-                    begun, ready = use.begun, use.ready
+            fetch = walk.fetches[work.spans[unsigned(core.tile), unsigned(stream)].number]
+            if _is_shared_miss(fetch, walk.state[0]) and ready < fetch.ready < np.inf:
+                begun, ready = walk.cores[unsigned(walk.wave[unsigned(fetch.leader)])].start, fetch.ready
         if ready > core.alone:
             # It catches up with the fetch, and from there goes at the better of the two paces.
             closing = max(ready - begun - (core.alone - core.start), ready - core.alone)
@@ -122,25 +160,31 @@ def _wait(walk: Walk, work: Work, core: Record) -> None:
                 ready, core.alone + (ready - core.alone) / closing * (core.fetching - core.alone)
             )
     for stream in range(streams):
-        span = work.spans[unsigned(core.tile), unsigned(stream)]
-        for strip in range(span.first, span.end):
-            walk.uses[strip].ready = min(walk.uses[strip].ready, core.loaded)
+        fetch = walk.fetches[work.spans[unsigned(core.tile), unsigned(stream)].number]
+        fetch.ready = min(fetch.ready, core.loaded)
 
 
 @inlined
 def _staggered_part(
-    walk: Walk, work: Work, count: int, place: int, stream: int, strip: int
+    walk: Walk, work: Work, count: int, place: int, stream: int, ticks: float
 ) -> tuple[float, float]:
-    """The share of a strip that this core is the first to reach, and how long after it the next one comes."""
-    core, part, lag = walk.cores[unsigned(walk.wave[place])], 1.0, np.inf
-    ticks = work.paces[unsigned(core.shape)].hit_time
+    """The share of a span that this core is the first to reach, and how long after it the next one comes.
+
+    A core that fetches the span takes `ticks` to go round K.
+    """
+    core, part, lag = walk.cores[unsigned(walk.wave[unsigned(place)])], 1.0, np.inf
+    number = work.spans[unsigned(core.tile), unsigned(stream)].number
     for other_place in range(count):
-        other = walk.cores[unsigned(walk.wave[other_place])]
-        if other_place != place and _uses(work, other, stream, strip):
-            ahead, later = _ahead(work, core, other), (other.start - core.start) / ticks
-            if other_place < place and (ahead == 0 or later <= ahead - 1):
+        other = walk.cores[unsigned(walk.wave[unsigned(other_place)])]
+        if other_place != place and work.spans[unsigned(other.tile), unsigned(stream)].number == number:
+            ahead, later = (
+                _ahead(work.rotations, core, other),
+                (other.start - other.stall - core.start) / ticks,
+            )
+            # Waiting leaves cores exactly level, and rounding must not let each think the other first.
+            if other_place < place and (ahead == 0 or later <= ahead - 1 + _TINY):
                 return 0.0, 0.0
-            if other_place < place or later < ahead:
+            if other_place < place or later < ahead - _TINY:
                 part, lag = min(part, ahead), min(lag, later + 1 - ahead)
             else:
                 lag = min(lag, later - ahead)
@@ -148,32 +192,28 @@ def _staggered_part(
 
 
 @inlined
-def _staggered_ready(walk: Walk, work: Work, count: int, place: int) -> float:
-    """When this core's loads can end, given the fetches of those ahead of it in K."""
-    core, ready = walk.cores[unsigned(walk.wave[place])], 0.0
+def wait_staggered(walk: Walk, work: Work, count: int, place: int) -> None:
+    """Hold a core behind the fetches of those ahead of it in K. The whole wave must have paid."""
+    core, ready = walk.cores[unsigned(walk.wave[unsigned(place)])], 0.0
     ticks = work.paces[unsigned(core.shape)].hit_time
-    for other_place in range(count):
-        other = walk.cores[unsigned(walk.wave[other_place])]
-        for stream in range(work.spans.shape[1] - 1 if other.alone > other.hitting else 0):
-            span = work.spans[unsigned(core.tile), unsigned(stream)]
-            for strip in range(span.first, span.end):
-                if other_place != place and walk.uses[strip].missing and _uses(work, other, stream, strip):
-                    part, _ = _staggered_part(walk, work, count, other_place, stream, strip)
-                    ahead = _ahead(work, core, other)
-                    ahead -= ahead + part > 1 + _TINY
-                    delay = (other.alone - other.hitting) * min(1.0, part / max(other.share, _TINY))
-                    ready = max(ready, other.hitting + delay - ahead * ticks if part else 0.0)
-    return ready
+    for stream in range(work.spans.shape[1] - 1 if core.fetching > core.alone else 0):
+        number = work.spans[unsigned(core.tile), unsigned(stream)].number
+        for other_place in range(count if _is_shared_miss(walk.fetches[number], walk.state[0]) else 0):
+            other = walk.cores[unsigned(walk.wave[unsigned(other_place)])]
+            part = work.parts[unsigned(other_place), unsigned(stream)]
+            shares = (
+                other_place != place and work.spans[unsigned(other.tile), unsigned(stream)].number == number
+            )
+            if shares and part and other.alone > other.hitting:
+                ahead = _ahead(work.rotations, core, other)
+                ahead -= ahead + part > 1 + _TINY
+                delay = (other.alone - other.hitting) * min(1.0, part / max(other.share, _TINY))
+                ready = max(ready, other.hitting + delay - ahead * ticks)
+    core.loaded = max(core.alone, min(ready, core.fetching))
 
 
 @inlined
-def _uses(work: Work, core: Record, stream: int, strip: int) -> bool:
-    span = work.spans[unsigned(core.tile), unsigned(stream)]
-    return span.first <= strip < span.end  # type: ignore[no-any-return]
-
-
-@inlined
-def _ahead(work: Work, core: Record, other: Record) -> float:
+def _ahead(rotations: Floats, core: Record, other: Record) -> float:
     """How far round K the other core starts after this one."""
-    gap: float = work.rotations[unsigned(other.item)] - work.rotations[unsigned(core.item)]
+    gap: float = rotations[unsigned(other.item)] - rotations[unsigned(core.item)]
     return gap + (gap < 0)
