@@ -56,7 +56,7 @@ from l2sim.program.program import Table
 from l2sim.workload import Ints
 
 _MAX_SHARING_ENTRIES = 2**17  # after so many, a line has one holder, which bounds the directory
-_WORTH_MARKING = 8  # marks pay if rectangles are used again while they hold one line in so many
+_MARKS_PER_VISIT = 4  # so many cost the host as much
 
 _ENTRY_FIELDS: Fields = [
     ("marked", "?"),  # its marks show every line that it lacks
@@ -69,8 +69,9 @@ _ENTRY_FIELDS: Fields = [
     ("later_tick", "i8"),  # what `ready_tick` must be at least, once its current access has ended
     *MARK_FIELDS,
 ]
-# Marks are kept for `marking` more misses. `arriving` is the group that the last access fetched.
-_STATE = integer_columns("clock", "marking", "arriving", "sharing_entries")
+# Marks are kept only while they pay. `credit` is the visits that they could lately have saved, less their
+# cost. `arriving` is the group that the last access fetched.
+_STATE = integer_columns("clock", "credit", "arriving", "sharing_entries")
 
 
 class LineCache(NamedTuple):
@@ -151,8 +152,8 @@ def _begin(cache: LineCache, request: Request, index: int, stamp: int) -> Access
     state, pool, entry = cache.state[0], cache.directory.pool[0], cache.directory.entries[unsigned(index)]
     _note_arrivals(cache, pool.arrival_tick)
     reads = request.writer == CLEAN
-    if entry.resident * _WORTH_MARKING > entry.lines:
-        state.marking = len(cache.sets.ways)
+    if entry.resident < entry.lines:
+        state.credit = min(state.credit + entry.resident * _MARKS_PER_VISIT, len(cache.sets.ways))
     # Its time of arrival may be that of a line that it has lost. That matters only while it lies ahead.
     visits_all = not (reads and entry.marked) or (entry.mixed and entry.ready_tick > request.tick)
     if visits_all:
@@ -180,9 +181,9 @@ def _end(cache: LineCache, access: Access, misses: int) -> Lookup:
     entry.mixed, entry.lacking = entry.mixed or access.writer != CLEAN, misses and not access.allocates
     shrink(cache.groups, signed(entry.group))
     release(cache.directory, access.holder)
-    state.marking -= misses
+    state.credit = max(state.credit - misses, 0)
     whole = entry.resident == entry.lines and not entry.lacking
-    entry.marked = whole and state.marking > 0 and keeps_marks(entry)
+    entry.marked = whole and state.credit > 0 and keeps_marks(entry)
     clear_marks(entry)
     return missed(cache.directory, entry.count - misses, misses, ready_tick)
 
