@@ -6,7 +6,7 @@ Here that is left to the entry point, which takes in them all.
 
 from collections.abc import Callable
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 from numba.core import compiler, types
 from numba.core.codegen import JITCodeLibrary
@@ -35,6 +35,14 @@ class _Unoptimised(JITCodeLibrary):  # type: ignore[misc]
         module.data_layout = self._codegen._data_layout
 
 
+class _Step(NamedTuple):
+    """The rest of what Numba returns is large, and not needed."""
+
+    signature: Any
+    descriptor: Any
+    library: _Unoptimised
+
+
 def register_step(name: Callable[..., Any], choose: Callable[[Kinds], Callable[..., Any]]) -> None:
     """Where compiled code calls `name`, merge in the function that `choose` gives for those arguments."""
 
@@ -49,18 +57,19 @@ def register_step(name: Callable[..., Any], choose: Callable[[Kinds], Callable[.
     def call(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         step = _compile(choose(signature.args), signature.args)
         context.add_linking_libs([step.library, *step.library.callees])
-        return context.call_internal(builder, step.fndesc, step.signature, arguments)
+        return context.call_internal(builder, step.descriptor, step.signature, arguments)
 
     infer_global(name, types.Function(Template))
     lower_builtin(name, VarArg(types.Any))(call)
 
 
 @cache
-def _compile(function: Callable[..., Any], kinds: Kinds) -> Any:
+def _compile(function: Callable[..., Any], kinds: Kinds) -> _Step:
     flags, target = compiler.Flags(), cpu_target.target_context
     flags.no_compile = flags.no_cpython_wrapper = flags.no_cfunc_wrapper = flags.forceinline = True
     flags.no_rewrites, flags.nrt, flags.error_model = True, False, "numpy"
     library = _Unoptimised(target.codegen(), function.__qualname__)
-    return compiler.compile_extra(
+    made = compiler.compile_extra(
         cpu_target.typing_context, target, function, kinds, None, flags, {}, library
     )
+    return _Step(made.signature, made.fndesc, library)
