@@ -8,14 +8,14 @@ from l2sim.workload import Ints
 
 CLEAN = 0  # otherwise a line's `writer` is the operand that dirtied it, plus one
 WRITERS = 256
-GENERAL = "general"  # the cache that stands in for "line" and "block" where they fall short
+GENERAL = "general"  # in place of "line" and "block", where L2 must count sectors; see why_general_is_needed
 JITTER_LEVELS = 2**16
 HASH_FACTORS = 0x9E3779B97F4A7C15, 0xD6E8FEB86659FD93
 MAX_SPANNED_LINES = 2**63 // MAX_WAYS  # the line cache's clock of recency advances by each request's span
 
 
 def sectors_per_count(soc: Soc, cache: str) -> int:
-    """The line and block caches count lines. They run only if every request takes its lines whole."""
+    """A cache that counts lines runs only if every request takes its lines whole."""
     return 1 if cache == GENERAL else soc.sectors_per_line
 
 
@@ -34,7 +34,7 @@ class Request(NamedTuple):
 
 
 class Lookup(NamedTuple):
-    """What L2 made of a Request. The general cache counts sectors, here and in L2Contents; others, lines."""
+    """What L2 made of a Request. A GENERAL one counts sectors, here and in L2Contents; others, lines."""
 
     hits: int
     misses: int

@@ -94,7 +94,7 @@ class _Blocks:
 class SetAssociativeL2(_Blocks):
     """Every line, in the set that its number picks. Partitions that keep no copies act as one.
 
-    It is the twin of the general cache, or else of the line cache, which has no sectors.
+    With `general` it counts sectors, as the general and sectored caches do. Otherwise it is the line cache.
     """
 
     def __init__(self, soc: Soc, ways: int, general: bool) -> None:
