@@ -13,7 +13,7 @@ from typing import Any
 from l2sim.cases.gemm import GemmCase
 from l2sim.errors import InputError, unknown
 from l2sim.hardware import DEFAULT
-from l2sim.program.sharing import why_general_is_needed
+from l2sim.program.sharing import why_line_cache_falls_short
 from l2sim.running import Progress, part_of
 from l2sim.schedules.bands import NGroup
 from l2sim.schedules.budget import SAFETY_RATIO
@@ -402,6 +402,6 @@ def _cost(case: GemmCase) -> int:
     shared = (
         any(copy.pitch_bytes % soc.line_size_bytes for copy in strided)
         or (soc.sectors_per_line > 1 and any(copy.row_bytes % soc.line_size_bytes for copy in strided))
-        or why_general_is_needed((), soc)
+        or why_line_cache_falls_short(soc)
     )
     return max(1, panel_count(case.gemm, case.kernel)) * (SHARED_LINES_COST if shared else 1)

@@ -1,10 +1,10 @@
-"""The replacement policies of the general cache. policies.py states each plainly."""
+"""The compiled replacement policies. policies.py states each plainly."""
 
 from typing import NamedTuple
 
 import numpy as np
 
-from l2sim.engines.compiling import inlined, prefetch, signed, unsigned
+from l2sim.engines.compiling import Record, inlined, prefetch, signed, unsigned
 from l2sim.engines.memory.directory import hash_below
 from l2sim.engines.memory.policies import DISTANT
 from l2sim.engines.tally import integer_columns
@@ -12,8 +12,8 @@ from l2sim.hardware.soc import MAX_WAYS, Soc
 from l2sim.program.program import Table
 from l2sim.workload import Ints
 
-_NAMES = ("lru", "fifo", "random", "plru", "srrip")
-_LRU, _FIFO, _RANDOM, _PLRU, _SRRIP = range(len(_NAMES))
+POLICY_NAMES = ("lru", "fifo", "random", "plru", "srrip")
+LRU, _FIFO, _RANDOM, _PLRU, _SRRIP = range(len(POLICY_NAMES))
 _STATE = integer_columns("policy", "sets", "ways", "seed", "clock")
 
 
@@ -25,7 +25,7 @@ class Replacement(NamedTuple):
 
 
 def new_replacement(soc: Soc, ways: int) -> Replacement:
-    state = np.array([(_NAMES.index(soc.l2_replacement), soc.l2_sets, ways, soc.seed, 0)], _STATE)
+    state = np.array([(POLICY_NAMES.index(soc.l2_replacement), soc.l2_sets, ways, soc.seed, 0)], _STATE)
     fills, slots = np.zeros(soc.l2_sets, np.int64), soc.l2_sets * ways
     return Replacement(state, fills, np.zeros(slots, np.int64), np.zeros(slots, bool))
 
@@ -42,7 +42,7 @@ def prefetch_slot(replacement: Replacement, slot: int) -> None:
 def on_hit(replacement: Replacement, set_index: int, way: int) -> None:
     state = replacement.state[0]
     first = set_index * state.ways
-    if state.policy == _LRU:
+    if state.policy == LRU:
         state.clock += 1
         replacement.ranks[unsigned(first + way)] = state.clock
     elif state.policy == _SRRIP:
@@ -65,13 +65,19 @@ def way_to_fill(replacement: Replacement, set_index: int) -> int:
 
 
 @inlined
+def way_in_turn(state: Record, set_index: int, fills: int) -> int:
+    """The way for a set's next fill under FIFO or random replacement, which need only count its fills."""
+    if state.policy == _FIFO or fills < state.ways:
+        return signed(fills % state.ways)
+    return hash_below((fills * state.sets + set_index) ^ (state.seed << 32), state.ways)
+
+
+@inlined
 def _victim(replacement: Replacement, set_index: int, fills: int) -> int:
     state, ranks = replacement.state[0], replacement.ranks
     first = set_index * state.ways
-    if state.policy == _FIFO:
-        return signed(fills % state.ways)
-    if state.policy == _RANDOM:
-        return hash_below((fills * state.sets + set_index) ^ (state.seed << 32), state.ways)
+    if state.policy in (_FIFO, _RANDOM):
+        return way_in_turn(state, set_index, fills)
     if state.policy == _PLRU:
         return signed(_pointed_at(replacement.pointers, first, first + state.ways) - first)
     least = 2**63 - 1

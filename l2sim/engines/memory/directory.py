@@ -13,7 +13,7 @@ from l2sim.workload import Ints
 
 Fields = list[tuple[Any, ...]]  # of a record
 
-NOBODY = 0  # entry 0 is never handed out: it ends chains and owns empty ways
+NOBODY = 0  # entry 0 is never handed out: it ends chains and free lists
 _FIRST_FACTOR, _SECOND_FACTOR = map(np.uint64, HASH_FACTORS)
 _HALF = np.uint64(32)
 
@@ -65,6 +65,11 @@ def hash_below(key: int, bound: int) -> int:
     mixed = np.uint64(key) * _FIRST_FACTOR
     mixed = (mixed ^ (mixed >> _HALF)) * _SECOND_FACTOR
     return np.int64((mixed >> _HALF) * np.uint64(bound) >> _HALF)  # type: ignore[return-value]
+
+
+@inlined
+def set_of(line: int, sets: int, hashed: bool) -> int:
+    return hash_below(line, sets) if hashed else signed(np.uint32(line) % np.uint32(sets))
 
 
 @inlined
@@ -132,13 +137,19 @@ def find(directory: Directory, request: Request, address: int, row_bytes: int) -
 
 
 @inlined
+def next_free(pool: Record) -> int:
+    """The head of the pool's free list, which the caller must then advance; or else a row never used."""
+    if pool.free == NOBODY:
+        pool.used += 1
+        return signed(pool.used)
+    return signed(pool.free)
+
+
+@inlined
 def enter(directory: Directory, request: Request, address: int, row_bytes: int) -> int:
     """A new entry, for a rectangle that has none."""
     pool = directory.pool[0]
-    index: int = pool.free
-    if index == NOBODY:
-        pool.used += 1
-        index = pool.used
+    index = next_free(pool)
     entry: Record = directory.entries[index]
     pool.free = entry.chain
     entry.address, entry.rows = address, request.rows

@@ -23,6 +23,7 @@ from l2sim.engines.memory.directory import (
     missed,
     new_directory,
     sectors_between,
+    set_of,
     write_back,
 )
 from l2sim.engines.memory.interface import CLEAN, WRITERS, Lookup, Request
@@ -49,7 +50,7 @@ _LINE = np.dtype(
     align=True,
 )
 # `sets` are those of one partition. Without copies, the partitions act as one.
-_STATE = integer_columns("partitions", "cores", "sets", "ways", "hashed", "line_shift", "arrivals")
+_STATE = integer_columns("partitions", "cores", "sets", "ways", "hashed", "arrivals")
 
 
 class GeneralCache(NamedTuple):
@@ -71,7 +72,7 @@ class GeneralCache(NamedTuple):
         ways = self.state["ways"][0]
         filled = np.arange(ways) < self.replacement.fills[:, None]
         numbers = self.tags[filled.ravel()].astype(np.int64)
-        return numbers << self.state["line_shift"], np.ones_like(numbers)
+        return numbers << self.directory.pool["line_shift"], np.ones_like(numbers)
 
     def dirty_lines(self) -> Ints:
         lines = self.lines[self.lines["dirty"] > 0]
@@ -80,9 +81,9 @@ class GeneralCache(NamedTuple):
 
 
 def new_general_cache(soc: Soc, ways: int) -> GeneralCache:
-    slots, line_shift = soc.l2_sets * ways, soc.line_size_bytes.bit_length() - 1
+    slots = soc.l2_sets * ways
     sets, hashed = soc.l2_sets // soc.l2_copies, soc.l2_index == "hashed"
-    state = np.array([(soc.l2_copies, soc.cores, sets, ways, hashed, line_shift, 0)], _STATE)
+    state = np.array([(soc.l2_copies, soc.cores, sets, ways, hashed, 0)], _STATE)
     directory, (tags, arriving) = new_directory(soc, 0, 1, [], sectored=True), np.zeros((2, slots), np.uint32)
     lines, hints = np.zeros(slots, _LINE), np.zeros(_HINTS, np.uint16)
     return GeneralCache(directory, state, new_replacement(soc, ways), tags, lines, arriving, hints)
@@ -92,7 +93,7 @@ def new_general_cache(soc: Soc, ways: int) -> GeneralCache:
 def access_sectors(cache: GeneralCache, request: Request) -> Lookup:
     _note_arrivals(cache)
     state = cache.state[0]
-    own, line_shift = request.core * state.partitions // state.cores, state.line_shift
+    own, line_shift = request.core * state.partitions // state.cores, cache.directory.pool[0].line_shift
     _prefetch_slots(cache, request, own)
     hits = misses = crossing = ready_tick = wanted = 0
     for row in range(request.rows):
@@ -113,20 +114,14 @@ def _prefetch_slots(cache: GeneralCache, request: Request, own: int) -> None:
     """The host's own cache misses would otherwise come one at a time, and dominate."""
     state, end, left = cache.state[0], 0, _PREFETCHED_LINES
     for row in range(min(request.rows, _PREFETCHED_LINES)):
-        first, end = lines_of_row(request, row, state.line_shift, end)
+        first, end = lines_of_row(request, row, cache.directory.pool[0].line_shift, end)
         for line in range(first, min(end, first + left)):
-            set_index = own * state.sets + _index_of(state, line)
+            set_index = own * state.sets + set_of(line, state.sets, state.hashed)
             slot = set_index * state.ways + cache.hints[_hint_of(set_index, line)]
             prefetch(cache.tags, slot)
             prefetch(cache.lines, slot)
             prefetch_slot(cache.replacement, slot)
             left -= 1
-
-
-@inlined
-def _index_of(state: Record, line: int) -> int:
-    """Of its set within a partition."""
-    return hash_below(line, state.sets) if state.hashed else signed(unsigned(line) % unsigned(state.sets))
 
 
 @inlined
@@ -138,7 +133,7 @@ def _hint_of(set_index: int, line: int) -> int:
 def _access_line(cache: GeneralCache, request: Request, own: int, line: int, wanted: int) -> tuple[int, ...]:
     """Returns the sectors that miss, those that cross the link, and when those that hit arrive."""
     state, reads = cache.state[0], request.writer == CLEAN
-    index, home = _index_of(state, line), hash_below(~line, state.partitions)
+    index, home = set_of(line, state.sets, state.hashed), hash_below(~line, state.partitions)
     if not reads:
         _drop_copies(cache, index, line, home, wanted)
     partition, copy, crossed, ready_tick = own if reads else home, _ABSENT, 0, 0

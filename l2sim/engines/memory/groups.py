@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from l2sim.engines.compiling import Record, inlined, signed, unsigned
-from l2sim.engines.memory.directory import NOBODY, Directory, Fields, remove
+from l2sim.engines.memory.directory import NOBODY, Directory, Fields, next_free, remove
 from l2sim.engines.memory.marks import mark
 from l2sim.engines.tally import integer_columns
 from l2sim.program.program import Table
@@ -65,10 +65,7 @@ def new_groups(most: int, more: Fields) -> Groups:
 def new_group(groups: Groups, holder: int, stamp: int, writer: int) -> int:
     """With no lines yet."""
     pool = groups.pool[0]
-    number: int = pool.free
-    if number == NOBODY:
-        pool.used += 1
-        number = pool.used
+    number = next_free(pool)
     group = groups.table[unsigned(number)]
     pool.free, group.writer, group.dirty_count = group.parent, writer, 1
     for rank in range(_HOLDERS):

@@ -116,8 +116,7 @@ def access_lines(cache: LineCache, request: Request) -> Lookup:
     first_line, end = request.address >> line_shift, lines_of_row(request, request.rows - 1, line_shift, 0)[1]
     stamp, state.clock = state.clock - first_line, state.clock + end - first_line
     entry = directory.entries[unsigned(index)]
-    whole = index != NOBODY and entry.resident == entry.lines and not entry.lacking
-    if whole and (request.writer == CLEAN or request.writer == entry.writer):
+    if index != NOBODY and _is_whole(entry) and (request.writer == CLEAN or request.writer == entry.writer):
         entry.stamp = stamp
         return Lookup(entry.count, 0, 0, entry.ready_tick, 0)
 
@@ -136,12 +135,19 @@ def access_lines(cache: LineCache, request: Request) -> Lookup:
 
 
 @inlined
+def _is_whole(entry: Record) -> bool:
+    return entry.resident == entry.lines and not entry.lacking
+
+
+@inlined
 def _enter(cache: LineCache, request: Request, stamp: int) -> int:
     pool = cache.directory.pool[0]
     index = signed(enter(cache.directory, request, request.address, request.row_bytes))
     entry = cache.directory.entries[unsigned(index)]
-    entry.lines, entry.count = count_lines(request, pool.line_shift), count_lines(request, pool.count_shift)
-    entry.mixed = not request.exclusive or pool.count_shift < pool.line_shift
+    sectored = pool.count_shift < pool.line_shift
+    entry.lines = count_lines(request, pool.line_shift)
+    entry.count = count_lines(request, pool.count_shift) if sectored else entry.lines
+    entry.mixed = sectored or not request.exclusive
     entry.stamp, entry.marked = stamp, False
     lay_out_places(entry, pool.line_shift)
     return index
@@ -182,8 +188,7 @@ def _end(cache: LineCache, access: Access, misses: int) -> Lookup:
     shrink(cache.groups, signed(entry.group))
     release(cache.directory, access.holder)
     state.credit = max(state.credit - misses, 0)
-    whole = entry.resident == entry.lines and not entry.lacking
-    entry.marked = whole and state.credit > 0 and keeps_marks(entry)
+    entry.marked = _is_whole(entry) and state.credit > 0 and keeps_marks(entry)
     clear_marks(entry)
     return missed(cache.directory, entry.count - misses, misses, ready_tick)
 

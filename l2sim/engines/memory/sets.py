@@ -9,7 +9,8 @@ from typing import NamedTuple
 import numpy as np
 
 from l2sim.engines.compiling import Record, inlined, prefetch, signed, unsigned
-from l2sim.engines.memory.directory import NOBODY, hash_below, lines_of_row
+from l2sim.engines.memory.compiled_policies import LRU, POLICY_NAMES, way_in_turn
+from l2sim.engines.memory.directory import NOBODY, lines_of_row, set_of
 from l2sim.engines.memory.groups import Access, Groups, holds, latest_stamp
 from l2sim.engines.memory.interface import Request
 from l2sim.engines.memory.marks import MARKS
@@ -19,8 +20,6 @@ from l2sim.hardware.soc import MAX_WAYS, Soc
 from l2sim.program.program import Table
 from l2sim.workload import Ints
 
-POLICIES = ("lru", "fifo", "random")
-_LRU, _FIFO, _RANDOM = range(len(POLICIES))
 _PREFETCHED_VISITS = 12
 _NO_KEY = -MAX_WAYS
 
@@ -38,7 +37,7 @@ class Sets(NamedTuple):
 
 
 def new_sets(soc: Soc, ways: int) -> Sets:
-    policy, hashed = POLICIES.index(soc.l2_replacement), soc.l2_index == "hashed"
+    policy, hashed = POLICY_NAMES.index(soc.l2_replacement), soc.l2_index == "hashed"
     shape = np.array([(soc.l2_sets, ways, policy, hashed, soc.seed)], _SHAPE)
     visits = np.zeros(MARKS + _PREFETCHED_VISITS, _VISIT)
     return Sets(shape, new_ways(soc.l2_sets * ways), np.zeros(soc.l2_sets, np.int64), visits)
@@ -66,9 +65,8 @@ def scan_sets(sets: Sets, stamps: Ints, count: int) -> None:
     set_count, ways, hashed = shape.sets, shape.ways, shape.hashed
     for ahead in range(count + _PREFETCHED_VISITS):
         if ahead < count:
-            line = sets.visits[unsigned(ahead)].line
-            index = hash_below(signed(line), set_count) if hashed else signed(line % np.uint32(set_count))
-            first = sets.visits[unsigned(ahead)].first = index * ways
+            visit = sets.visits[unsigned(ahead)]
+            first = visit.first = set_of(signed(visit.line), set_count, hashed) * ways
             prefetch(sets.ways, first)
             prefetch(sets.ways, first + LANES)
             prefetch(sets.ways, first + ways - 1)
@@ -99,7 +97,7 @@ def scan_stands(sets: Sets, groups: Groups, entries: Table, visit: Record) -> bo
     way = way_of(sets, visit)
     return has(way, visit.line) or (
         latest_stamp(groups.table[way.group], entries) + way.line == visit.key // MAX_WAYS
-        and sets.shape[0].policy == _LRU
+        and sets.shape[0].policy == LRU
     )
 
 
@@ -110,8 +108,10 @@ def search(sets: Sets, groups: Groups, entries: Table, access: Access, visit: Re
     visit.key = scan(sets.ways, visit.first, shape.ways, groups.stamps, line)
     if has(way_of(sets, visit), visit.line):
         return
-    if shape.policy != _LRU:
-        visit.key = _way_in_turn(sets, visit.first // shape.ways, access.allocates)
+    if shape.policy != LRU:
+        set_index = visit.first // shape.ways
+        visit.key = way_in_turn(shape, set_index, sets.fills[unsigned(set_index)])
+        sets.fills[unsigned(set_index)] += access.allocates
     elif _last_use(groups, entries, access, way_of(sets, visit), line) != visit.key // MAX_WAYS:
         visit.key = 2**63 - 1
         for number in range(shape.ways):
@@ -127,16 +127,6 @@ def _last_use(groups: Groups, entries: Table, access: Access, way: Record, line:
     stamp = groups.stamps[way.group] = max(groups.stamps[way.group], latest_stamp(group, entries))
     entry.stamp = new_stamp
     return signed(way.line + (new_stamp if way.line < line and holds(group, access.holder) else stamp))
-
-
-@inlined
-def _way_in_turn(sets: Sets, set_index: int, allocates: bool) -> int:
-    """The victim under FIFO or random replacement."""
-    shape, fills = sets.shape[0], sets.fills[unsigned(set_index)]
-    sets.fills[unsigned(set_index)] += allocates
-    if shape.policy == _FIFO or fills < shape.ways:
-        return signed(fills % shape.ways)
-    return hash_below((fills * shape.sets + set_index) ^ (shape.seed << 32), shape.ways)
 
 
 @inlined
