@@ -12,7 +12,7 @@ import l2sim
 from l2sim.cases.gemm import GemmCase
 from l2sim.schedules.families import FAMILIES
 from l2sim.schedules.schedule import Grid
-from l2sim.tuning.widths import list_schedules
+from l2sim.tuning.baseline import list_schedules
 
 SOCS = ("910B1", "910B2", "910B3", "910B4", "910_9392", "950PR_9599")
 L2_SIZES_MIB = (16, 24, 32, 48, 64, 96, 128, 168, 192)

@@ -11,11 +11,13 @@ from l2sim.files.text import PathLike
 from l2sim.hardware import DEFAULT, DEFAULT_SOC, SocLike, chip_for
 from l2sim.results import Result
 from l2sim.running import Model, Progress, Runner, open_runner, part_of
-from l2sim.schedules.families import DEFAULT_SCHEDULE, ScheduleLike
+from l2sim.schedules.families import ScheduleLike
+from l2sim.tuning.baseline import baseline_of, default_order, usual_kernel
 from l2sim.tuning.flags import flags_between
-from l2sim.tuning.goals import Safest
+from l2sim.tuning.goals import ClearWin
 from l2sim.tuning.ranking import TIE
-from l2sim.tuning.search import Effort, Listed, Search
+from l2sim.tuning.search import Chips, Effort, Listed, Search
+from l2sim.tuning.widths import orders_of, search_list
 from l2sim.workload import Gemm
 from l2sim.workload.kernel import BIAS_PASS, DEFAULT_KERNEL, PLAIN, KernelLike, load_kernel
 
@@ -25,7 +27,7 @@ _EFFORT = Effort(finalists=5)  # for the fixes of one fault
 def advise(
     gemm: Gemm,
     soc: SocLike = DEFAULT_SOC,
-    schedule: ScheduleLike = DEFAULT_SCHEDULE,
+    schedule: ScheduleLike | None = None,
     *,
     kernel: KernelLike = DEFAULT_KERNEL,
     separate: str | Sequence[str] = (),
@@ -44,6 +46,7 @@ def advise(
 ) -> Advice:
     """Check a kernel for the usual faults, and say what mending each would gain.
 
+    Without `schedule`, or a depth of tile, the kernel has its framework's own, as in `tune`.
     Three arguments set the kernel's settings of the same names. `separate` lists the work that takes a pass
     through memory: "partial-sums", "bias" or "quantisation". `row_copies` lists the inputs, "a" or "b", that
     are copied in a loop over rows. `offsets` has the bytes by which A, B and C start past a 512 B boundary.
@@ -59,8 +62,9 @@ def advise(
             if not isinstance(value, tuple) or value != PLAIN[key]
         },
     )
+    kernel = usual_kernel(gemm, chip, kernel)
     runnable = kernel.replace(block_dim=chip.cores) if (kernel.block_dim or 0) > chip.cores else kernel
-    base = GemmCase.of(gemm, chip, schedule, runnable)
+    base = GemmCase.of(gemm, chip, default_order(gemm, chip, runnable) if schedule is None else schedule, runnable)
     if BIAS_PASS in kernel.separate:
         base = base.with_gemm(bias=True)
     with open_runner(workers, checkpoint, cluster, executor) as runner:
@@ -124,20 +128,25 @@ class _Examiner:
     progress: Progress | None
 
     def stage(self, step: int) -> Progress | None:
-        steps = 2 * len(CHECKS) + 1
+        steps = 2 * len(CHECKS) + 2
         return part_of(self.progress, step / steps, (step + 1) / steps)
 
     def simulate(self, case: GemmCase, progress: Progress | None = None) -> Result:
         return self.runner.require([(case, self.model)], progress)[0]
 
+    def tuned(self, case: GemmCase) -> GemmCase:
+        """The case itself, or in the order that `tune` would put in place of its own."""
+        baseline = baseline_of(case.gemm, case.soc, case.schedule, case.kernel)
+        _, best, _ = search_list(self.runner, baseline, orders_of(baseline, None), self.model, None)
+        return case if best == baseline else best
+
     def examine(self, name: str, case: GemmCase, step: int) -> _Fault | str:
         before = self.simulate(case)
-        verdict = CHECKS[name](Subject(case, before, self.simulate))
+        verdict = CHECKS[name](Subject(case, before, self.simulate, self.tuned))
         if isinstance(verdict, str):
             return verdict
-        # With a single assumption, the safest fix is the fastest.
-        goal = Safest(TIE, self._words_to_type)
-        search = Search(self.runner, self.model, {DEFAULT: case.soc}, goal, _EFFORT, None, skip_failures=True)
+        goal = ClearWin(self._words_to_type)
+        search = Search(self.runner, self.model, Chips.only(case.soc), goal, _EFFORT, None, skip_failures=True)
         fixes = Listed([fix for fix in verdict.fixes if fix != case], search.analytic)
         if not (fix := search.best(fixes, self.stage(step))):
             message = f"{verdict.fault} No fix was found. {verdict.blind_spot}".strip()
@@ -153,14 +162,17 @@ class _Examiner:
         return _Fault(finding, fix, matters)
 
     def mend(self, case: GemmCase, first: list[str]) -> tuple[GemmCase, list[str]]:
-        """Run every check again, `first` first, and keep each fix that gains. One fix can expose a fault."""
+        """Run every check again, `first` first, and keep each fix that gains. One fix can expose a fault.
+
+        Any fix can change which order is best, so that check also comes last.
+        """
         applied = []
-        for step, name in enumerate(dict.fromkeys([*first, *CHECKS]), len(CHECKS) + 1):
+        for step, name in enumerate([*dict.fromkeys([*first, *CHECKS]), "l2-order"], len(CHECKS) + 1):
             verdict = self.examine(name, case, step)
             if isinstance(verdict, _Fault) and (verdict.finding.gain or 0) >= TIE:
                 case = verdict.fix
                 applied.append(name)
-        return case, applied
+        return case, list(dict.fromkeys(applied))
 
     def _words_to_type(self, fix: GemmCase, baseline: GemmCase | None) -> int:
         return len(flags_between(self.given, fix).split())

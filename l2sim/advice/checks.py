@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from l2sim.cases.gemm import GemmCase
+from l2sim.errors import InputError
 from l2sim.hardware import Soc
 from l2sim.program.passes import OPERAND_INDEX
 from l2sim.program.sharing import count_sharers
@@ -16,30 +17,29 @@ from l2sim.program.tensors import tensors_of
 from l2sim.results import Result
 from l2sim.schedules.aswt import Aswt
 from l2sim.schedules.bands import MGroup, NGroup
-from l2sim.schedules.budget import budget_of
 from l2sim.schedules.plan import Plan, count_tiles
 from l2sim.schedules.spmd import Spmd
 from l2sim.settings.units import KIB, format_bytes
+from l2sim.tuning.changes import other_storage, padded
 from l2sim.tuning.tiles import Copy, copies_of, extents, fits, retiled, short_inputs, useful_splits
-from l2sim.workload import Gemm, Kernel, align, ceil_div
-from l2sim.workload.gemm import MAX_EXTENT
+from l2sim.workload import Gemm, Kernel, ceil_div
 from l2sim.workload.kernel import BIAS_PASS, PARTIAL_SUMS, QUANT_PASS
 
 _MINOR_SHARE = 0.1
 EVEN_SHARE = 0.95  # of the busiest core's work, which the mean core must do for the waves to count as even
 FULL_SPEED_COPY_BYTES = 16 * KIB  # Huawei's guideline for one transfer
-WASTEFUL_TRAFFIC = 1.25  # times what the recipe's order reads from memory
 CORES_PER_SHARER = 4  # CANN's MatMulV3 lets 6 of 24 cores, or 5 of 20, read one strip at once
 _READ_ONCE = 1.05
 
 
 @dataclass(frozen=True)
 class Subject:
-    """The kernel under examination, with its simulated result."""
+    """The kernel under examination, with its simulated result. `tuned` gives the answer of `tune`."""
 
     case: GemmCase
     result: Result
     simulate: Callable[[GemmCase], Result]
+    tuned: Callable[[GemmCase], GemmCase]
 
     @property
     def gemm(self) -> Gemm:
@@ -150,14 +150,14 @@ def _even_share(plan: Plan) -> float:
 
 
 def _rebalanced(subject: Subject, case: GemmCase) -> list[GemmCase]:
-    """Other tiles of the same depth, more slices of K, and orders that deal tiles singly or cut the last."""
+    """Other tiles of the same depth, more slices of K, and an order that cuts up the last tiles."""
     gemm, kernel = case.gemm, case.kernel
     tiles = count_tiles(gemm, kernel)
     finer = retiled(gemm, kernel, subject.soc, tile_k=kernel.tile_k)
     most_tiles = 4 * max(tiles, subject.soc.cores)
     fixes = subject.with_kernels(other for other in finer if count_tiles(gemm, other) <= most_tiles)
     fixes += [case.with_kernel(split_k=slices) for slices in useful_splits(gemm, kernel)]
-    return [*fixes, case.with_schedule(Aswt()), case.with_schedule(NGroup())]
+    return [*fixes, case.with_schedule(Aswt())] if case.framework.has(Aswt()) else fixes
 
 
 def double_buffering(subject: Subject) -> Verdict:
@@ -190,7 +190,7 @@ def resident_operand(subject: Subject) -> Verdict:
             if fits(gemm, held := kernel.replace(resident=name, tile_m=tile_m, tile_k=tile_k), subject.soc)
         ]
         if reused and kernels:
-            strip = format_bytes(sides[name] * depth * gemm.input_bits / 8)
+            strip = format_bytes(sides[name] * depth * gemm.bits_of(name) / 8)
             faults.append(
                 f"A strip of {name.upper()} ({strip}) fits L1 whole, but is loaded "
                 f"{subject.times_loaded(name):.3g} times."
@@ -287,18 +287,12 @@ def row_copies(subject: Subject) -> Verdict:
         )
         remedies.append("Store long matrices so that the pitch is shorter.")
         for name in long:
-            fixes += [fix.with_gemm(**way) for fix in fixes for way in _other_storage(name)]
+            fixes += [fix.with_gemm(**way) for fix in fixes for way in other_storage(name)]
         fewest = min(len(too_long(fix)) for fix in fixes)
         fixes = [fix for fix in fixes if len(too_long(fix)) == fewest]
     priced = soc.row_copy_cycles > 0 and long != ["c"]
     blind_spot = "" if priced else "The model has no cost for the extra instructions."
     return Suspicion(" ".join(faults), " ".join(remedies), fixes, blind_spot)
-
-
-def _other_storage(operand: str) -> list[dict[str, object]]:
-    layouts = {"a": ("mk", "km"), "b": ("nk", "kn", "nz"), "c": ()}[operand]
-    dense: dict[str, object] = {f"ld{operand}": None}
-    return [dense | {f"{operand}_layout": layout} for layout in layouts] or [dense]
 
 
 def short_rows(subject: Subject) -> Verdict:
@@ -310,7 +304,7 @@ def short_rows(subject: Subject) -> Verdict:
     # No tile that fits L0C has long rows both ways when A and B both lie across K.
     for name in short:
         if getattr(gemm, f"{name}_layout")[0] == "k":
-            fixes += [subject.case.with_gemm(**way) for way in _other_storage(name)]
+            fixes += [subject.case.with_gemm(**way) for way in other_storage(name)]
     return Suspicion(
         f"Loads read rows of {_listed(short)}, but a request costs as much as a whole line ({line}).",
         "Lengthen the side that lies along memory.",
@@ -339,7 +333,7 @@ def alignment(subject: Subject) -> Verdict:
     return Suspicion(
         " ".join(faults),
         f"Align to {line} B.",
-        [_padded(subject, fix.with_kernel(offsets=(0, 0, 0)), pitches) for fix in fixes],
+        [padded(fix.with_kernel(offsets=(0, 0, 0)), pitches) for fix in fixes],
         f"In the model, {', and '.join(unseen)}." if unseen else "",
     )
 
@@ -372,20 +366,8 @@ def pitch_conflict(subject: Subject) -> Verdict:
     return Suspicion(
         f"The row pitch of {named(found)} is a multiple of {format_bytes(period)}, which slows loads.",
         "Pad each row by one line.",
-        [_padded(subject, subject.case, found)],
+        [padded(subject.case, found)],
     )
-
-
-def _padded(subject: Subject, case: GemmCase, operands: list[str]) -> GemmCase:
-    """Each operand's pitch raised to the next whole line at which loads do not conflict."""
-    soc, pitches = subject.soc, {}
-    for name in operands:
-        pitch_bytes = align(subject.copies[name].pitch_bytes, soc.line_size_bytes)
-        if name != "c" and soc.conflict_pitch_bytes and pitch_bytes % soc.conflict_pitch_bytes == 0:
-            pitch_bytes += soc.line_size_bytes
-        bits = case.gemm.output_bits if name == "c" else case.gemm.input_bits
-        pitches[f"ld{name}"] = min(MAX_EXTENT, pitch_bytes * 8 // bits)
-    return case.with_gemm(**pitches)
 
 
 # The use of L2
@@ -396,24 +378,19 @@ def _working_set_bytes(subject: Subject) -> int:
 
 
 def l2_order(subject: Subject) -> Verdict:
+    """The verdict is `tune`'s, so that the two commands cannot disagree."""
     case, working_set, usable = subject.case, _working_set_bytes(subject), subject.case.usable_l2_bytes
-    sizes = f"The working set ({format_bytes(working_set)})"
-    if working_set <= usable:
-        return f"{sizes} fits L2 ({format_bytes(usable)})."
-    read = subject.result.memory_read_bytes
-    banded = subject.simulate(case.with_schedule(NGroup())).memory_read_bytes
-    sizes += f" overflows L2 ({format_bytes(usable)})"
-    if read <= WASTEFUL_TRAFFIC * banded:
-        return f"{sizes}, but the order keeps its strips there. `tune` may find a better width."
-    # Wider bands may be faster still, but lie near the cliff: they are for `tune` to judge.
-    safe = budget_of(subject.gemm, subject.kernel, subject.soc).strips_that_fit
-    widest = min(max(1, safe), case.grid.tiles_n)
-    return Suspicion(
-        f"{sizes}, and this order reads {format_bytes(read)} from memory where the recipe's reads "
-        f"{format_bytes(banded)}.",
-        "Walk the tiles in bands that stay in L2.",
-        [case.with_schedule(NGroup(width)) for width in range(1, min(widest, subject.soc.cores) + 1)],
-    )
+    relation = "fits" if working_set <= usable else "overflows"
+    sizes = f"The working set ({format_bytes(working_set)}) {relation} L2 ({format_bytes(usable)})"
+    try:
+        best = subject.tuned(case)
+    except InputError as error:
+        return Suspicion(f"{sizes}.", "", [], f"No other order was tried, because {error}.")
+    if best == case:
+        return f"{sizes}, and `tune` finds no order that is clearly faster."
+    read, less = (format_bytes(run.memory_read_bytes) for run in (subject.result, subject.simulate(best)))
+    fault = f"{sizes}. This order reads {read} from memory, and `tune` finds a faster one, which reads {less}."
+    return Suspicion(fault, f"Write {best.paste()}.", [best])
 
 
 def bypass(subject: Subject) -> Verdict:

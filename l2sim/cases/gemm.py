@@ -13,13 +13,13 @@ from l2sim.program.lowering import check_pipeline, lower, padded_depth
 from l2sim.program.passes import split_off_passes, with_passes
 from l2sim.program.program import Program
 from l2sim.program.tensors import OPERANDS, WORKSPACE, A, C
-from l2sim.schedules.bands import NGroup
 from l2sim.schedules.budget import budget_of
 from l2sim.schedules.families import Custom, ScheduleLike, as_schedule
+from l2sim.schedules.frameworks import Framework, framework_of
 from l2sim.schedules.plan import Plan, count_tiles, make_plan, sub_tiled
-from l2sim.schedules.recipe import build_violations, cautions
+from l2sim.schedules.recipe import cautions
 from l2sim.schedules.schedule import Grid, Schedule
-from l2sim.workload import DEFAULT_KERNEL, Gemm, Kernel, KernelLike, align, ceil_div, load_kernel
+from l2sim.workload import Gemm, Kernel, KernelLike, align, ceil_div, load_kernel
 from l2sim.workload.kernel import PARTIAL_SUMS, check_fit, drains_per_tile
 
 # A little over the peak resident memory that was measured on a million tiles, and on a million panels.
@@ -59,6 +59,10 @@ class GemmCase:
     @property
     def usable_l2_bytes(self) -> int:
         return self.ways * self.soc.l2_sets * self.soc.line_size_bytes
+
+    @property
+    def framework(self) -> Framework:
+        return framework_of(self.kernel)
 
     @property
     def grid(self) -> Grid:
@@ -103,14 +107,19 @@ class GemmCase:
         return Launches(earlier, measured, [plan])
 
     def notes(self) -> list[str]:
-        notes, schedule = cautions(self.gemm, self.soc) + notes_on(self.soc), self.plan.schedule
-        if (
-            self.kernel.name == DEFAULT_KERNEL
-            and isinstance(schedule, NGroup)
-            and (broken := build_violations(self.gemm, self.kernel, self.soc, schedule.width or 1))
-        ):
-            notes.append(f"pto-isa's kernel would not build: {'; '.join(broken)}.")
+        notes = cautions(self.gemm, self.soc) + notes_on(self.soc)
+        # Whoever tries another framework's order is not asking whether this one builds it.
+        if self.framework.has(self.schedule) and (why := self.framework.why_not(self.build_faults())):
+            notes.append(why)
         return notes
+
+    def build_faults(self) -> dict[str, str]:
+        """Why the kernel's framework would not build this, by the setting that each reason concerns."""
+        return self.framework.faults(self.grid, self.schedule)
+
+    def paste(self) -> str:
+        """The line that selects this order in the kernel's framework."""
+        return self.framework.paste(self.grid, self.schedule.resolve(self.grid))
 
     def describe(self) -> Description:
         return Description(
@@ -129,7 +138,7 @@ class GemmCase:
         rows, depth = gemm.groups.rows[live], gemm.groups.depth[live]
         return {
             "A": ceil_div(sum((rows * depth).tolist()) * gemm.input_bits, 8),
-            "B": ceil_div(int(depth.sum()) * gemm.n * gemm.weights * gemm.input_bits, 8),
+            "B": ceil_div(int(depth.sum()) * gemm.n * gemm.weights * gemm.b_bits, 8),
             "C": ceil_div(int(rows.sum()) * gemm.n * gemm.output_bits, 8),
         }
 

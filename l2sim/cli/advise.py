@@ -5,10 +5,9 @@ from typing import Annotated
 from l2sim.advice.advice import advise as advise_on
 from l2sim.advice.checks import CHECKS
 from l2sim.advice.findings import Advice, Finding, shown_gain
-from l2sim.cli.flags import Json, ModelFlags, ProblemFlags, RunFlags, ScheduleFlag, TargetFlags, Text, flag
+from l2sim.cli.flags import Json, ModelFlags, OwnSchedule, ProblemFlags, RunFlags, TargetFlags, Text, flag
 from l2sim.cli.output import print_json, print_results, say, say_labelled, say_notes
 from l2sim.files.text import check_writable, write_text
-from l2sim.schedules.families import DEFAULT_SCHEDULE
 from l2sim.tuning.ranking import TIE
 
 _PANEL = "What else the kernel does"
@@ -21,7 +20,7 @@ def advise(
     target: TargetFlags,
     model: ModelFlags,
     run: RunFlags,
-    schedule: ScheduleFlag = DEFAULT_SCHEDULE,
+    schedule: OwnSchedule = None,
     separate: Annotated[
         Text, flag(_PANEL, "WORK,...", "What takes a pass through memory: partial-sums, bias, quantisation.")
     ] = None,

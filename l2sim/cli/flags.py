@@ -38,6 +38,10 @@ Json = Annotated[bool, flag("Output", None, "Print JSON, and nothing else, on st
 ScheduleFlag = Annotated[
     str, flag("Order", "NAME[:KEY=VALUE,...]", f"{', '.join(FAMILIES)}; or FILE.py:function.", "--schedule")
 ]
+OwnSchedule = Annotated[
+    Text,
+    flag("Order", "NAME[:KEY=VALUE,...]", "The order that you have. Default: the kernel's own.", "--schedule"),
+]
 
 
 @dataclass(frozen=True)
@@ -122,7 +126,7 @@ class TargetFlags:
         flag("Chip", "KEY=VALUE", "Change a figure: l2_size=96MiB, kernel.buffers=1. Repeatable.", "--set"),
     ] = None
     kernel_name: Annotated[
-        str, flag("Kernel", "NAME|FILE", "pto, huawei-csl, catlass, triton, ...; or a TOML file.", "--kernel")
+        str, flag("Kernel", "NAME|FILE", "pto, catlass, triton, tilelang, ...; or a TOML file.", "--kernel")
     ] = DEFAULT_KERNEL
     tile: Annotated[Text, flag("Kernel", "MxNxK", "The output tile, and the depth of one L1 panel.")] = None
     split_k: Annotated[Text, flag("Kernel", "N|auto", "Slices of K; auto is CATLASS's rule.")] = None

@@ -131,15 +131,15 @@ def recipe(
     budget = found.budget
     a, b, usable = map(format_bytes, (budget.a_strip_bytes, budget.b_strip_bytes, budget.usable_bytes))
     side = "at least" if budget.b_strip_bytes >= LARGE_STRIP_BYTES else "under"
-    element, tiles_n = f"{budget.element_bits / 8:g} B", budget.n // budget.tile_n
+    tiles_n = budget.n // budget.tile_n
     say(f"{gemm} on {target.soc.name}, tile {target.kernel.tile}")
     say()
     say(f"swizzleCountN = {found.swizzle_count_n}, blockDim = {found.block_dim}", style="bold")
     say()
     ratio, fitting, cores = f"{budget.safety_ratio:.2f}", budget.strips_that_fit, target.soc.cores
     steps = [
-        ("A strip", f"{budget.tile_m} x {budget.k} x {element}", a),
-        ("B strip", f"{budget.tile_n} x {budget.k} x {element}", b),
+        ("A strip", f"{budget.tile_m} x {budget.k} x {gemm.input_bits / 8:g} B", a),
+        ("B strip", f"{budget.tile_n} x {budget.k} x {gemm.b_bits / 8:g} B", b),
         ("safety ratio", f"a B strip is {side} {format_bytes(LARGE_STRIP_BYTES)}", ratio),
         ("budget", f"{ratio} x {format_bytes(budget.l2_size_bytes)} of L2", usable),
         ("B strips that fit", f"floor(({usable} - {a}) / {b})", fitting),
@@ -148,7 +148,8 @@ def recipe(
     ]
     print_table(("the rule", "", ""), steps, left=(0, 1))
     say()
-    say("Upstream's build constraints hold: divisibility, stepKa = stepKb = 4, even K panels, ranges.")
+    if found.builds:
+        say("Upstream's build constraints hold: divisibility, stepKa = stepKb = 4, even K panels, ranges.")
     say_notes(found.warnings, "Warning:")
 
 

@@ -14,9 +14,9 @@ from l2sim.running import Model, Progress, Runner, part_of
 from l2sim.schedules.bands import NGroup
 from l2sim.schedules.families import parse_schedule
 from l2sim.schedules.schedule import Schedule
-from l2sim.tuning.goals import Safest
+from l2sim.tuning.goals import ClearWin
 from l2sim.tuning.ranking import TIE, Candidate
-from l2sim.tuning.search import Search
+from l2sim.tuning.search import Chips, Search
 from l2sim.tuning.widths import THOROUGH, tune
 from l2sim.workload import Gemm, Kernel
 
@@ -140,13 +140,15 @@ def telling_widths(
     gemm: Gemm, soc: Soc, kernel: Kernel, start: str, progress: Progress | None, runner: Runner
 ) -> list[str]:
     """The recipe's, those that `tune` would try, those that part its assumptions, and a spread of others."""
+    # The device's kernel walks a table, so it takes any width, and its depth is the one that will be timed.
+    kernel = kernel.replace(framework=None, tile_k=kernel.tile_k)
     ranking = tune(gemm, soc, kernel=kernel, start=start, executor=runner, progress=part_of(progress, 0, 0.7))
     every = list(ranking.candidates)
     # tune screens for capacity, but only its finalists show the teeth that come of waiting for a fetch.
     chips = {name: chip for name, chip in open_assumptions(soc).items() if name in (DEFAULT, "no-wait")}
     leaders = [GemmCase(gemm, soc, NGroup(candidate.width), kernel) for candidate in every[:_LEADERS]]
     block = Model(cache="block", start=start)
-    search = Search(runner, block, chips, Safest(), THOROUGH, None)
+    search = Search(runner, block, Chips(chips), ClearWin(), THOROUGH, None)
     rerun = search.times(leaders, list(chips), block, part_of(progress, 0.7, 1))
     disputed = most_disputed({candidate.schedule: candidate.times_us for candidate in every})
     disputed += most_disputed({str(case.schedule): times_us for case, times_us in rerun.items()})

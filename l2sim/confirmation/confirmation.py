@@ -1,9 +1,11 @@
 """`confirm`: predict a ranking, measure it, and say whether the two agree."""
 
+import shlex
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Executor
 from dataclasses import replace
 
+from l2sim.cases.gemm import GemmCase
 from l2sim.confirmation.agreement import MIN_ROUNDS, Confirmation, judge, timings_of
 from l2sim.confirmation.candidates import CandidatePicker, by_problem, case_of, check_candidates
 from l2sim.confirmation.harness import MAX_ROUNDS, Harness
@@ -19,6 +21,7 @@ from l2sim.schedules.schedule import Schedule
 from l2sim.settings.fields import split_settings
 from l2sim.settings.values import as_list, integer, optional
 from l2sim.workload import DEFAULT_KERNEL, Gemm, Kernel, KernelLike, load_kernel
+from l2sim.workload.named_shapes import refuse_ranges
 
 UPSTREAM = "upstream"
 # The presets of pto-isa's runner.
@@ -125,7 +128,9 @@ def confirm(
             ]
             rows = picker.chosen(problems, runner, part_of(progress, 0, 0.1 if harness else 0.9))
         if harness is None:
-            rows = [_with_runner_flag(row, case_of(row, chip, own).schedule) for row in rows]
+            rows = [_with_runner_line(row, case_of(row, chip, own)) for row in rows]
+            if any("pto_isa" in row.labels for row in rows):
+                notes += _runner_notes(rows)
         else:
             calibration = [] if given_soc else picker.calibration(rows)
             rows = harness.run(rows, calibration, chip, part_of(progress, 0.1, 0.9))
@@ -170,6 +175,7 @@ def _gemms(shapes: ShapesLike | None) -> tuple[list[Gemm], list[str]]:
     if shapes is None:
         return [], []
     listed = load_shapes(UPSTREAM_SHAPES if shapes == UPSTREAM else shapes)
+    refuse_ranges(listed)
     notes = [*(f"Skipped {skipped}" for skipped in listed.skipped), *listed.notes]
     return list(dict.fromkeys(shape.gemm for shape in listed)), notes
 
@@ -181,13 +187,24 @@ def _chip_named_in(rows: Sequence[Measurement]) -> Soc:
     return load_soc(first)
 
 
-def _with_runner_flag(row: Measurement, schedule: Schedule) -> Measurement:
-    """With the argument that makes pto-isa's runner use this schedule, if one does."""
+def _with_runner_line(row: Measurement, case: GemmCase) -> Measurement:
+    """With the width, and the command that times it in pto-isa's runner, if upstream's kernel builds it."""
+    schedule, gemm = case.schedule, case.gemm
     if not (isinstance(schedule, NGroup) and schedule.zigzag and schedule.width):
         return row
-    # A cell that began with the dashes would be taken for a formula.
-    flag = {"width": schedule.width, "pto_isa": f"run.py --swizzle-count-n {schedule.width}"}
-    return replace(row, labels={**row.labels, **flag})
+    labels: dict[str, object] = {"width": schedule.width}
+    # The runner has no flags for sizes or the tile.
+    if case.kernel == load_kernel(DEFAULT_KERNEL) and not case.build_faults():
+        words = ["run.py", "--case", f"m{gemm.m}_n{gemm.n}_k{gemm.k}", "--soc", case.soc.name, "--benchmark"]
+        labels["pto_isa"] = shlex.join([*words, "--swizzle-count-n", str(schedule.width)])
+    return replace(row, labels={**row.labels, **labels})
+
+
+def _runner_notes(rows: Sequence[Measurement]) -> list[str]:
+    notes = ["Each --case in the pto_isa column needs an entry of that name and shape in run.py's CASE_PRESETS."]
+    if any(row.start != "rotating" for row in rows):
+        notes.append("pto-isa's runner rotates its inputs. If you time with it, write the file with --start rotating.")
+    return notes
 
 
 def _notes_on_times(path: PathLike, rows: Sequence[Measurement]) -> list[str]:

@@ -19,12 +19,13 @@ _FACTOR = number(0, 1000)
 def plausible_boards(soc: Soc) -> list[Soc]:
     """The chip itself, and then each different board that its family's file makes of it.
 
-    A value that the user set, or that a calibration determined, is the same on all of them.
+    A value that the user set, or that a calibration determined, is the same on all of them. Where the
+    family has no file, nothing is known to rule out any open assumption, so each of those is a board.
     """
     # The name is sought and never joined to the folder, because a user's file may give any text.
     entry = next((entry for entry in _FOLDER.iterdir() if entry.name == f"{soc.family}.csv"), None)
     if entry is None:
-        return [soc]
+        return list(dict.fromkeys(open_assumptions(soc).values()))
     with as_file(entry) as path:
         table = read_table(path, ["assume"])
     figures = soc.figures()

@@ -158,7 +158,7 @@ def draw_occupancy(result: Result, ax: Axes) -> None:
 def draw_roofline(result: Result, ax: Axes) -> None:
     case = case_of(result)
     soc = case.soc
-    cube_cycles = sum(gemm.flops / 2 / soc.macs_per_cycle(gemm.dtype) for gemm in gemms_of(case))
+    cube_cycles = sum(gemm.flops / 2 / soc.macs_per_cycle(gemm.cube_dtype) for gemm in gemms_of(case))
     peak = result.flops / cube_cycles * soc.cores * soc.clock_hz / _TERA
     loaded_bytes = sum(traffic.read_bytes for traffic in result.operands.values())
     levels = {

@@ -199,7 +199,7 @@ def multiplying(phase: Phase, plan: Plan, soc: Soc) -> Phase:
     return replace(
         phase,
         pipeline=pipeline_of(plan),
-        macs_per_cycle=soc.macs_per_cycle(plan.gemm.dtype),
+        macs_per_cycle=soc.macs_per_cycle(plan.gemm.cube_dtype),
         sync_cycles=plan.kernel.sync_cycles,
         loads_contend=plan.kernel.buffers > 1,
     )

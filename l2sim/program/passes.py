@@ -25,7 +25,7 @@ def split_off_passes(plan: Plan) -> tuple[Plan, list[Gemm]]:
             f"separate is {QUANT_PASS}, but {gemm.dtype} to {gemm.output_dtype} needs none; "
             "give the quantised type as out_dtype"
         )
-    unrounded = "int32" if gemm.dtype.startswith("int") else "fp32"
+    unrounded = "int32" if gemm.cube_dtype.startswith("int") else "fp32"
     # Sums that are kept in memory are kept unrounded, so a last pass has to convert them.
     if QUANT_PASS in separate or (PARTIAL_SUMS in separate and gemm.output_dtype != unrounded):
         passes.append(gemm.replace(bias=False))

@@ -73,7 +73,7 @@ class Tensor:
 
 def tensors_of(gemm: Gemm, slices: int) -> dict[int, Tensor]:
     """The tensors that this problem has, by operand. For C the length is M and the depth is N."""
-    m, n, k, bits = gemm.m, gemm.n, gemm.k, gemm.input_bits
+    m, n, k = gemm.m, gemm.n, gemm.k
     groups = len(gemm.groups.rows)
     a_planes = gemm.batch
     b_planes = (1 if gemm.group_depths else groups) * gemm.weights
@@ -81,8 +81,8 @@ def tensors_of(gemm: Gemm, slices: int) -> dict[int, Tensor]:
     a_layout = {"mk": "length", "km": "depth"}[gemm.a_layout]
     b_layout = {"nk": "length", "kn": "depth", "nz": "fractal"}[gemm.b_layout]
     tensors = {
-        A: Tensor(a_layout, m, k, bits, a_planes, gemm.pitch_elements("a")),
-        B: Tensor(b_layout, n, k, bits, b_planes, gemm.pitch_elements("b")),
+        A: Tensor(a_layout, m, k, gemm.input_bits, a_planes, gemm.pitch_elements("a")),
+        B: Tensor(b_layout, n, k, gemm.b_bits, b_planes, gemm.pitch_elements("b")),
         C: Tensor("length", m, n, gemm.output_bits, c_planes, gemm.pitch_elements("c")),
     }
     if slices > 1:

@@ -110,7 +110,7 @@ def _types(a: StoredTensor, b: StoredTensor, c: StoredTensor | None) -> dict[str
         dtypes.INPUT_TYPE.parse("an input's type", plain_dtype(name)) for name in (a.dtype, b.dtype)
     )
     if dtype != other:
-        raise InputError(f"A is {dtype} and B is {other}; mixed input types are not modelled")
+        raise InputError(f"A is {dtype} and B is {other}; mixed input types are not read from this file")
     output = dtypes.OUTPUT_TYPE.parse("the output's type", plain_dtype(c.dtype)) if c else None
     return {"dtype": dtype, "out_dtype": None if output == dtypes.DTYPES[dtype].usual_output else output}
 

@@ -14,9 +14,9 @@ from l2sim.readers.llms import Parallel, find_llm, llm_names, load_llm
 from l2sim.readers.measurements import GEMM_HEADERS
 from l2sim.readers.perf_cases import read_perf_cases
 from l2sim.readers.profiler import is_profile, read_profile
-from l2sim.settings.values import integer, several
+from l2sim.settings.values import Kind, integer, several
 from l2sim.workload import EXTENT, Gemm
-from l2sim.workload.named_shapes import COUNT, MAX_SHAPES, Shape, ShapeList, Skipped, skipping
+from l2sim.workload.named_shapes import COUNT, MAX_SHAPES, Shape, ShapeList, Skipped, parse_range, skipping
 
 FORMAT_VERSION = 1
 MAX_DEVICES = 2**16
@@ -26,6 +26,7 @@ ShapesLike = PathLike | Gemm | Iterable[Shape | Gemm] | Mapping[str, Gemm]
 
 _ALIASES = {"layer": "name", "layer_name": "name", "op": "name", "calls": "count", "data_type": "dtype"}
 _SIZES = ("m", "n", "k", "group_rows", "group_depths")
+_ANY = Kind("a number or a range", lambda value: value)
 _DEVICES = integer(1, MAX_DEVICES)
 
 
@@ -41,7 +42,7 @@ def load_shapes(
 
     `source` is a CSV, a profiler's file or folder, a perf_cases.jsonl, a Hugging Face config.json, a model's
     name ("llama-3-70b") or TOML file; or Gemms, in a list or by name. A model needs `tokens`: one count for
-    each kind of step. `settings`, such as `dtype="int8"`, change every shape.
+    each kind of step, or a range such as "1:8192". `settings`, such as `dtype="int8"`, change every shape.
     """
     for key, value in settings.items():
         spec = Gemm.lookup(key)
@@ -92,16 +93,17 @@ def _of_model(
         raise InputError(
             f"no value for tokens; {source} is a model, so give the tokens in a step, such as 4096"
         )
-    is_list = isinstance(tokens, Iterable)
-    counts = dict.fromkeys(several(EXTENT).parse("tokens", tokens if is_list else [tokens]))
+    listed = several(_ANY).parse("tokens", tokens if isinstance(tokens, Iterable) else [tokens])
+    counts = dict.fromkeys(parse_range("tokens", count) for count in listed)
     integer(1, MAX_TOKEN_COUNTS).parse("the number of token counts", len(counts))
     sizes = {"tensor_parallel": tensor_parallel, "expert_parallel": expert_parallel}
     parallel = Parallel(*(1 if size is None else _DEVICES.parse(key, size) for key, size in sizes.items()))
     if model.num_experts:
         notes.append("Tokens are taken to be routed evenly over the experts.")
-    for count in counts:
-        for shape in model.shapes(count, parallel):
-            yield replace(shape, name=f"{shape.name}@{count}") if len(counts) > 1 else shape
+    for low, high in counts:
+        suffix = "" if len(counts) == 1 else f"@{low}" if low == high else f"@{low}:{high}"
+        for least, most in zip(model.shapes(low, parallel), model.shapes(high, parallel), strict=True):
+            yield replace(most.between(least.m_range[1], most.m_range[1]), name=most.name + suffix)
 
 
 def _in_memory(source: Any, skipped: list[Skipped], notes: list[str]) -> Iterator[Shape]:
@@ -127,15 +129,34 @@ def _in_file(path: str, skipped: list[Skipped], notes: list[str]) -> Iterator[Sh
 
 
 def _in_table(path: str, skipped: list[Skipped], notes: list[str]) -> Iterator[Shape]:
-    integers = ("m", "n", "k", "batch", "lda", "ldb", "ldc", "alignment", "count")
+    integers = ("m", "m_min", "n", "k", "batch", "lda", "ldb", "ldc", "alignment", "count")
     table = read_table(path, *GEMM_HEADERS, aliases=_ALIASES, integers=integers)
-    if others := table.other_columns(["format", "name", *Gemm.settings(), "count"]):
+    if others := table.other_columns(["format", "name", "m_min", *Gemm.settings(), "count"]):
         notes.append(f"These columns of {path} are not used: {', '.join(others)}.")
     for row in table:
         with skipping(row.raw("name"), skipped), row.located():
             check_format(row["format"] or 1, FORMAT_VERSION)
-            gemm = Gemm.from_keys({key: text for key in Gemm.settings() if (text := row[key])})
-            yield Shape(row["name"] or f"line {row.line}", gemm, COUNT.parse("count", row["count"] or 1))
+            cells = {key: text for key in Gemm.settings() if (text := row[key])}
+            name, count = row["name"] or f"line {row.line}", COUNT.parse("count", row["count"] or 1)
+            yield shape_from(name, cells, count, row["m_min"])
+
+
+def shape_from(name: str, settings: Mapping[str, Any], count: int = 1, m_min: str = "") -> Shape:
+    """From a Gemm's settings, in which m may be a range."""
+    low = EXTENT.parse("m_min", m_min) if m_min else None
+    if ":" in str(settings.get("m", "")):
+        if low:
+            raise InputError(f"m is the range {settings['m']}, and m_min is {low}; give one of them")
+        low, high = parse_range("m", settings["m"])
+        settings = {**settings, "m": high}
+    shape = Shape(name, Gemm.from_keys(settings), count)
+    if low is None:
+        return shape
+    if low > (high := shape.m_range[1]):
+        raise InputError(f"m_min is {low}; it must be at most m, {high}")
+    if low < high and not shape.is_even:
+        raise InputError("m_min makes a range, whose rows are shared evenly; group_rows must be even too")
+    return shape.between(low, high)
 
 
 def _in_profile(path: str, skipped: list[Skipped], notes: list[str]) -> Iterator[Shape]:

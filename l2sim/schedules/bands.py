@@ -71,10 +71,7 @@ class NGroup(Schedule):
         return (cls(width) for width in range(1, grid.tiles_n + 1))
 
     def paste(self, grid: Grid) -> str:
-        if not self.zigzag:
-            return super().paste(grid)
-        catlass = grid.kernel.name.startswith("catlass")
-        return f"GemmIdentityBlockSwizzle<{self.width}, 1>" if catlass else f"swizzleCountN = {self.width}"
+        return f"swizzleCountN = {self.width}" if self.zigzag else super().paste(grid)
 
 
 @dataclass(frozen=True)
@@ -113,6 +110,10 @@ class Triton(Schedule):
         return Order(m, n)
 
     @property
+    def width(self) -> int:
+        return self.group_m
+
+    @property
     def queued(self) -> bool:
         return not self.persistent
 
@@ -121,7 +122,7 @@ class Triton(Schedule):
         return (cls(group_m, persistent=True) for group_m in range(1, min(grid.tiles_m, 32) + 1))
 
     def paste(self, grid: Grid) -> str:
-        return f"GROUP_SIZE_M = {self.group_m}"
+        return f"GROUP_SIZE_M = {self.group_m}" + ("  # in the persistent kernel" if self.persistent else "")
 
 
 @dataclass(frozen=True)

@@ -23,6 +23,7 @@ class Budget:
     k: int
     l2_size_bytes: int
     element_bits: int = 16
+    b_bits: int | None = None  # where B's elements are narrower than A's
 
     @property
     def a_strip_bytes(self) -> int:
@@ -30,7 +31,7 @@ class Budget:
 
     @property
     def b_strip_bytes(self) -> int:
-        return max(1, self.tile_n * self.k * self.element_bits // 8)
+        return max(1, self.tile_n * self.k * (self.b_bits or self.element_bits) // 8)
 
     @property
     def safety_ratio(self) -> float:
@@ -59,4 +60,4 @@ def recipe_width(*, n: int, k: int, l2_size_bytes: int | None, tile_m: int = 128
 
 def budget_of(gemm: Gemm, kernel: Kernel, soc: Soc) -> Budget:
     depth = max(gemm.group_depths or (gemm.k,))
-    return Budget(kernel.tile_m, kernel.tile_n, gemm.n, depth, soc.l2_size_bytes, gemm.input_bits)
+    return Budget(kernel.tile_m, kernel.tile_n, gemm.n, depth, soc.l2_size_bytes, gemm.input_bits, gemm.b_bits)

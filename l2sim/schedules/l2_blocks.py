@@ -51,6 +51,10 @@ class Diagonal(Schedule):
     family = "diagonal"
     threshold: int = setting(EXTENT, "side of a block, in tiles", 8)
 
+    @property
+    def width(self) -> int:
+        return self.threshold
+
     def order(self, grid: Grid) -> Order:
         side = self.threshold
         if min(grid.tiles_m, grid.tiles_n) < side:
@@ -62,7 +66,7 @@ class Diagonal(Schedule):
         return (cls(threshold) for threshold in range(4, 9))
 
     def paste(self, grid: Grid) -> str:
-        return f"threshold = {self.threshold}  # triton-ascend's diagonal order"
+        return f"BLOCK_TRESHHOLD = {self.threshold}  # in the diagonal kernel"  # upstream's spelling
 
 
 class BlockSize(NamedTuple):

@@ -1,6 +1,6 @@
 """pto-isa's recipe as a whole: blockDim, the width, what upstream will build, and where it cannot help."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from l2sim.errors import InputError
@@ -18,20 +18,24 @@ _FEW_PANELS = 4
 
 @dataclass(frozen=True)
 class Recipe:
-    """What pto-isa's runner would choose. `budget` holds the arithmetic behind the width."""
+    """What pto-isa's runner would choose. `budget` holds the arithmetic behind the width.
+
+    `builds` is False if the types or layouts are not upstream's. The first warning then says why.
+    """
 
     swizzle_count_n: int
     block_dim: int
     tiles: int
     budget: Budget
     warnings: tuple[str, ...]
+    builds: bool = True
 
     @property
     def safety_ratio(self) -> float:
         return self.budget.safety_ratio
 
     def to_dict(self) -> dict[str, Any]:
-        own = ("swizzle_count_n", "block_dim", "safety_ratio", "tiles", "warnings")
+        own = ("swizzle_count_n", "block_dim", "safety_ratio", "tiles", "warnings", "builds")
         steps = ("a_strip_bytes", "b_strip_bytes", "l2_size_bytes", "usable_bytes", "strips_that_fit")
         return {key: getattr(self, key) for key in own} | {key: getattr(self.budget, key) for key in steps}
 
@@ -39,7 +43,7 @@ class Recipe:
 def recipe(
     gemm: Gemm, soc: SocLike = DEFAULT_SOC, *, kernel: KernelLike = DEFAULT_KERNEL, width: int | None = None
 ) -> Recipe:
-    """Apply the rule, without simulating. Raises InputError if upstream's kernel would not build.
+    """Apply the rule, without simulating. Raises InputError if the sizes break upstream's constraints.
 
     `width`, and the kernel's `block_dim`, are checked and reported in place of the rule's own.
     """
@@ -48,37 +52,63 @@ def recipe(
     budget = budget_of(gemm, kernel, soc)
     width = budget.width if width is None else width
     if broken := build_violations(gemm, kernel, soc, width):
-        raise InputError(f"pto-isa's kernel would not build: {'; '.join(broken)}")
+        raise InputError(f"pto-isa's kernel would not build: {'; '.join(broken.values())}")
     tiles = count_tiles(gemm, kernel)
-    warnings = (*cautions(gemm, soc), *swizzle_warnings(gemm, kernel, soc))
-    return Recipe(width, kernel.block_dim or min(soc.cores, tiles), tiles, budget, warnings)
+    warnings = [*cautions(gemm, soc), *swizzle_warnings(gemm, kernel, soc)]
+    if foreign := type_violations(gemm):
+        warning = f"pto-isa's kernel would not build: {'; '.join(foreign.values())}."
+        if (upstream := replace(budget, element_bits=16, b_bits=None).width) != budget.width:
+            warning += f" Its rule always counts 2 B for an element, and would give {upstream}."
+        warnings.insert(0, warning)
+    block_dim = kernel.block_dim or min(soc.cores, tiles)
+    return Recipe(width, block_dim, tiles, budget, tuple(warnings), builds=not foreign)
 
 
-def build_violations(gemm: Gemm, kernel: Kernel, soc: Soc, width: int) -> list[str]:
-    """Each of upstream's build constraints that this case breaks."""
+def type_violations(gemm: Gemm) -> dict[str, str]:
+    """Where the problem's types and layouts are not the only ones that upstream's kernel has."""
+    constraints = {
+        "dtype": ("it takes and gives only fp16", gemm.dtype == gemm.output_dtype == "fp16"),
+        "layout": ("it takes A only as mk and B only as nk", (gemm.a_layout, gemm.b_layout) == ("mk", "nk")),
+    }
+    return {key: constraint for key, (constraint, holds) in constraints.items() if not holds}
+
+
+def build_violations(gemm: Gemm, kernel: Kernel, soc: Soc, width: int) -> dict[str, str]:
+    """Each of upstream's constraints on sizes that this case breaks, under the setting that it concerns."""
     most_cores, tiles_n = min(soc.cores, count_tiles(gemm, kernel)), ceil_div(gemm.n, kernel.tile_n)
     steps = kernel.a_depth / kernel.step_depth, kernel.b_depth / kernel.step_depth
     panels, leftover = divmod(gemm.k, kernel.tile_k)
-    block_dim = kernel.block_dim or 1
-    constraints = {
-        "it takes one plain GEMM, without batches or groups": gemm.is_plain,
-        f"M = {gemm.m} must be divisible by the tile's M, {kernel.tile_m}": gemm.m % kernel.tile_m == 0,
-        f"N = {gemm.n} must be divisible by the tile's N, {kernel.tile_n}": gemm.n % kernel.tile_n == 0,
-        f"K = {gemm.k} must be divisible by the panel depth, {kernel.tile_k}": leftover == 0,
-        f"K = {gemm.k} must make an even number of panels of {kernel.tile_k}, not {panels}": (
-            leftover > 0 or panels % 2 == 0
-        ),
-        f"stepKa and stepKb must both be {STEP_K}, not {steps[0]:g} and {steps[1]:g} "
-        f"(the panel depth over kernel.l0_depth, {kernel.step_depth})": steps == (STEP_K, STEP_K),
-        f"blockDim = {block_dim} must be from 1 to {most_cores}": block_dim <= most_cores,
-        f"swizzleCountN = {width} must be from 1 to the number of N tiles, {tiles_n}": 1 <= width <= tiles_n,
-    }
-    return [constraint for constraint, holds in constraints.items() if not holds]
+    broken = {}
+    if not gemm.is_plain:
+        broken["batch"] = "it takes one plain GEMM, without batches or groups"
+    if gemm.m % kernel.tile_m:
+        broken["tile_m"] = f"M = {gemm.m} must be divisible by the tile's M, {kernel.tile_m}"
+    if gemm.n % kernel.tile_n:
+        broken["tile_n"] = f"N = {gemm.n} must be divisible by the tile's N, {kernel.tile_n}"
+    if leftover:
+        broken["tile_k"] = f"K = {gemm.k} must be divisible by the panel depth, {kernel.tile_k}"
+    elif panels % 2:
+        broken["tile_k"] = f"K = {gemm.k} must make an even number of panels of {kernel.tile_k}, not {panels}"
+    if steps != (STEP_K, STEP_K):
+        broken["l0_depth"] = (
+            f"stepKa and stepKb must both be {STEP_K}, not {steps[0]:g} and {steps[1]:g} "
+            f"(the panel depth over kernel.l0_depth, {kernel.step_depth})"
+        )
+    if (kernel.block_dim or 1) > most_cores:
+        broken["block_dim"] = f"blockDim = {kernel.block_dim} must be from 1 to {most_cores}"
+    if not 1 <= width <= tiles_n:
+        broken["schedule"] = f"swizzleCountN = {width} must be from 1 to the number of N tiles, {tiles_n}"
+    return broken
 
 
 def cautions(gemm: Gemm, soc: Soc) -> list[str]:
-    """Warnings about the chip and the row pitches, which hold under every schedule."""
+    """Warnings about the chip, the types and the row pitches, which hold under every schedule."""
     found = [soc.caution] if soc.caution else []
+    if gemm.b_bits != gemm.input_bits:
+        found.append(
+            f"For {gemm.dtype}, only the bytes of B and the {gemm.cube_dtype} rate of the cube are modelled. "
+            "Widening the weights, their scales and any workspace cost nothing here, so a board will be slower."
+        )
     operands = "ac" if gemm.b_layout == "nz" else "abc"
     if long := [name for name in operands if gemm.pitch_elements(name) > soc.max_pitch_elements]:
         pitches = ", ".join(f"{name.upper()}: {gemm.pitch_elements(name):,}" for name in long)

@@ -21,12 +21,12 @@ from l2sim.hardware import Soc
 from l2sim.running.checkpoints import FORMAT_VERSION, Header, read_header
 from l2sim.schedules.families import Custom, parse_schedule
 from l2sim.schedules.plan import make_plan
-from l2sim.settings.presets import Figure, Origin
+from l2sim.settings.presets import Figure, Origin, bundled
 from l2sim.settings.values import TEXT
 from l2sim.studies.study import Part, Study
 from l2sim.version import __version__
 from l2sim.workload import Gemm
-from l2sim.workload.kernel import Kernel
+from l2sim.workload.kernel import Kernel, load_kernel
 from l2sim.workload.named_shapes import COUNT
 
 MAX_RECORDED_ACCESSES = 2**16
@@ -63,9 +63,15 @@ def _with_newer_settings(inputs: dict[str, Any]) -> dict[str, Any]:
     """An earlier release's inputs, with the settings that it lacked at their defaults."""
     with suppress(InputError, KeyError, TypeError, AttributeError):
         socs = [_soc_record(_soc_from(soc["settings"], soc["statuses"])) for soc in inputs["socs"]]
-        kernels = [Kernel.from_keys(kernel).to_dict() for kernel in inputs["kernels"]]
+        kernels = [_with_framework(kernel).to_dict() for kernel in inputs["kernels"]]
         return inputs | {"socs": as_data(socs), "kernels": as_data(kernels)}
     return inputs
+
+
+def _with_framework(record: Mapping[str, Any]) -> Kernel:
+    """A preset has come to name its framework, which changes no time."""
+    framework = load_kernel(record["name"]).framework if record["name"] in bundled("kernels") else None
+    return Kernel.from_keys({"framework": framework, **record})
 
 
 def as_data(value: Any) -> Any:

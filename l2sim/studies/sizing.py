@@ -278,7 +278,7 @@ class _Comparison:
 
     def upgrades(self, progress: Progress | None) -> tuple[Upgrade, ...]:
         own = self.chip.to_dict()
-        types = dict.fromkeys(f"macs_{gemm.dtype}" for part in self.study.parts for gemm in part.gemms)
+        types = dict.fromkeys(f"macs_{gemm.cube_dtype}" for part in self.study.parts for gemm in part.gemms)
         raised = {key: _raised(own[key]) for key in (*_RESOURCES, *types)}
         judged = self._against({}, [{key: value} for key, value in raised.items()], progress)
         upgrades = [

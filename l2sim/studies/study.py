@@ -25,7 +25,7 @@ from l2sim.settings.values import SWITCH, TEXT, several
 from l2sim.studies.axes import MODEL, target_of
 from l2sim.tuning.widths import retuned
 from l2sim.workload import Gemm, Kernel, KernelLike, load_kernel
-from l2sim.workload.named_shapes import MAX_SHAPES
+from l2sim.workload.named_shapes import MAX_SHAPES, refuse_ranges
 
 MAX_RUNS = 1_000_000
 # A simulation holds the interpreter for about a millisecond, and processes take some seconds to start.
@@ -63,6 +63,7 @@ def load_workload(workload: WorkloadLike) -> tuple[list[Part], list[str]]:
     if isinstance(given, list | tuple) and any(map(_is_stream, given)):
         return [Part(f"streams on {len(given)} cores", Streams.of(given))], []
     shapes = load_shapes(given)
+    refuse_ranges(shapes)
     parts = [Part(shape.name, shape.gemm, shape.count) for shape in shapes]
     return parts, [*shapes.notes, *map(str, shapes.skipped)]
 

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 
 from l2sim.cases.gemm import GemmCase
 from l2sim.settings.fields import Settings
+from l2sim.workload import Gemm
 from l2sim.workload.kernel import PLAIN, Kernel
 
 _TILE_KEYS = ("tile_m", "tile_n", "tile_k")
@@ -23,11 +24,17 @@ def flags_between(base: GemmCase, case: GemmCase) -> str:
     return shlex.join(words + _long_flags({key: changes[key] for key in PLAIN if key in changes}))
 
 
-def flags_of(case: GemmCase, given: Kernel) -> str:
-    """What selects this case's tile and schedule, on a command line that has the kernel `given`."""
+def flags_of(case: GemmCase, given: Kernel, gemm: Gemm | None = None, with_tile: bool = False) -> str:
+    """What selects this case, on a command line that has the kernel `given` and the problem `gemm`.
+
+    The tile is named if it differs, or `with_tile`.
+    """
     tile = case.kernel.tile
-    others = _kernel_flags(given.replace(tile=tile), case.kernel)
-    return shlex.join(["--tile", tile, *others, "--schedule", str(case.schedule)])
+    words = _long_flags(_changes(gemm or case.gemm, case.gemm))
+    if with_tile or tile != given.tile:
+        words += ["--tile", tile]
+    words += _kernel_flags(given.replace(tile=tile), case.kernel)
+    return shlex.join([*words, "--schedule", str(case.schedule)])
 
 
 def _kernel_flags(base: Kernel, kernel: Kernel) -> list[str]:

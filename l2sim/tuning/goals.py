@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from statistics import fmean
 from typing import Any, Protocol
 
 from l2sim.cases.gemm import GemmCase
@@ -10,10 +11,12 @@ from l2sim.tuning.ranking import TIE
 from l2sim.workload.kernel import drains_per_tile
 
 NOISE = 0.005  # about what another seed of the model's jitter does to a time
+SURE = 0.8  # the share of the plausible boards on which a change must be no slower
 _NEARLY_AS_FAST = 1.03
 
-Times = Mapping[GemmCase, Mapping[str, float]]
-"""Each candidate's time in microseconds, under the same assumptions about the chip."""
+TimesByChip = Mapping[str, float]
+Times = Mapping[GemmCase, TimesByChip]
+"""Each candidate's time in microseconds, on the same chips. DEFAULT is the board that fits best."""
 
 
 class Goal(Protocol):
@@ -24,29 +27,44 @@ class Goal(Protocol):
     def choose(self, times: Times, baseline: GemmCase | None) -> GemmCase: ...
 
 
-def worst_losses(times: Times) -> dict[GemmCase, float]:
-    """For each candidate, the most that it loses to the best of them under any one assumption."""
-    best_us = {name: min(own[name] for own in times.values()) for name in next(iter(times.values()), ())}
-    return {case: max(own[name] / best_us[name] for name in best_us) - 1 for case, own in times.items()}
+def mean_us(times_us: TimesByChip) -> float:
+    return fmean(times_us.values())
 
 
-def _is_safe(case: GemmCase, times: Times, baseline: GemmCase | None) -> bool:
-    """Whether it at least ties with the baseline under every assumption."""
-    return baseline is None or all(
-        times[case][name] <= time_us * (1 + TIE) for name, time_us in times[baseline].items()
+def is_clearly_faster(times_us: TimesByChip, other_us: TimesByChip) -> bool:
+    """On the board that fits best."""
+    return times_us[DEFAULT] <= other_us[DEFAULT] * (1 - TIE)
+
+
+def is_seldom_slower(times_us: TimesByChip, other_us: TimesByChip, slack: float = 0) -> bool:
+    return fmean(time <= other_us[chip] * (1 + slack) for chip, time in times_us.items()) >= SURE
+
+
+def beats(times_us: TimesByChip, other_us: TimesByChip) -> bool:
+    """Whether it is worth a change from the other."""
+    return (
+        is_clearly_faster(times_us, other_us)
+        and is_seldom_slower(times_us, other_us)
+        and mean_us(times_us) < mean_us(other_us)
     )
 
 
-def safest_first(times: Times, baseline: GemmCase | None) -> list[GemmCase]:
-    """By worst loss, with those that anywhere lose to the baseline last."""
-    losses = worst_losses(times)
-    return sorted(
-        times, key=lambda case: (not _is_safe(case, times, baseline), losses[case], times[case][DEFAULT])
-    )
+def best_first(times: Times, baseline: GemmCase | None) -> list[GemmCase]:
+    """By mean time, with those that clearly lose to the baseline too often last."""
+
+    def standing(case: GemmCase) -> tuple[bool, float]:
+        loses = baseline is not None and not is_seldom_slower(times[case], times[baseline], TIE)
+        return loses, mean_us(times[case])
+
+    return sorted(times, key=standing)
 
 
-def _kernel_complexity(case: GemmCase, baseline: GemmCase | None) -> tuple[int, ...]:
-    """Fewer mechanisms are simpler; then rounder sides, and fewer things to edit."""
+def simplicity(case: GemmCase, baseline: GemmCase | None) -> tuple[int, ...]:
+    """Fewer mechanisms come first; then rounder sides, fewer things to edit, and the narrowest band.
+
+    That band is the farthest from overflowing L2. None of this depends on M, so that neighbouring
+    sizes break their ties alike.
+    """
     kernel, own = case.kernel, baseline or case
     return (
         drains_per_tile(case.gemm, kernel, case.soc),
@@ -54,33 +72,37 @@ def _kernel_complexity(case: GemmCase, baseline: GemmCase | None) -> tuple[int, 
         len(kernel.bypass),
         kernel.buffers,
         sum(side.bit_count() > 1 for side in (kernel.tile_m, kernel.tile_n, kernel.tile_k)),
-        (kernel.tile != own.kernel.tile) + (case.schedule != own.schedule),
+        kernel.tile != own.kernel.tile,
+        case.schedule.family != own.schedule.family,
+        case.schedule != own.schedule,
+        getattr(case.schedule, "width", None) or 0,
     )
 
 
 @dataclass(frozen=True)
-class Safest:
-    """The least worst loss over the assumptions; of those within `tie` of it, the least complex.
+class ClearWin:
+    """The baseline, unless something beats it. Then the simplest of those that tie for the least mean time.
 
-    The baseline stays unless that is clearly better, and nowhere clearly worse.
+    Nothing beats the answer in turn, so a search that starts from it keeps it.
     """
 
-    tie: float = NOISE
-    complexity: Callable[[GemmCase, GemmCase | None], Any] = _kernel_complexity
+    simplest: Callable[[GemmCase, GemmCase | None], Any] = simplicity
 
     def shortlist(self, times: Times, baseline: GemmCase | None, count: int) -> list[GemmCase]:
-        """The baseline, the fastest under each assumption, and then the safest of the rest."""
-        assumptions = next(iter(times.values()), ())
-        winners = [min(times, key=lambda case: times[case][name]) for name in assumptions]
-        return list(dict.fromkeys(filter(None, [baseline, *winners, *safest_first(times, baseline)])))[:count]
+        """The baseline, the choice as things stand, the fastest on the best board, and then the best."""
+        if not times:
+            return []
+        leaders = [baseline, self.choose(times, baseline), min(times, key=lambda case: times[case][DEFAULT])]
+        return list(dict.fromkeys(filter(None, [*leaders, *best_first(times, baseline)])))[:count]
 
     def choose(self, times: Times, baseline: GemmCase | None) -> GemmCase:
-        losses = worst_losses(times)
-        safe = [case for case in safest_first(times, baseline) if _is_safe(case, times, baseline)]
-        if baseline and losses[baseline] <= losses[safe[0]] + TIE:
+        ranked = sorted(times, key=lambda case: mean_us(times[case]))
+        winners = [case for case in ranked if baseline is None or beats(times[case], times[baseline])]
+        if baseline and not winners:
             return baseline
-        tied = [case for case in safe if losses[case] <= losses[safe[0]] + self.tie]
-        return min(tied, key=lambda case: self.complexity(case, baseline))
+        tied = [case for case in winners if mean_us(times[case]) <= mean_us(times[winners[0]]) * (1 + TIE)]
+        unbeaten = [case for case in tied if not any(beats(times[other], times[case]) for other in tied)]
+        return min(unbeaten, key=lambda case: self.simplest(case, baseline))
 
 
 class Fastest:

@@ -1,33 +1,41 @@
 """`tune_shapes`: the same search for every GEMM of a workload, on one chip or several, and its totals."""
 
-import shlex
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Executor
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
+from statistics import fmean
 from typing import Any
 
 from l2sim.errors import InputError
 from l2sim.files.text import PathLike
-from l2sim.hardware import DEFAULT, DEFAULT_SOC, Soc, SocLike, load_soc
+from l2sim.hardware import DEFAULT, DEFAULT_SOC, Soc, SocLike, chip_for, load_soc
 from l2sim.readers.shape_lists import ShapesLike, load_shapes
-from l2sim.running import Progress, open_runner, part_of
-from l2sim.schedules.bands import NGroup
-from l2sim.settings.values import as_list
+from l2sim.running import Model, Progress, Runner, open_runner, part_of
+from l2sim.schedules.families import ScheduleLike
+from l2sim.settings.values import as_list, integer, optional
 from l2sim.tabular import Frame, Tabular, frame_of
 from l2sim.tuning import exports
-from l2sim.tuning.ranking import Ranking, TileCandidate, gains_over
+from l2sim.tuning.baseline import Schedules
+from l2sim.tuning.dispatch import Dispatcher, LossCheck, RangeChoice, spans_of
+from l2sim.tuning.ranking import Ranking, gains_over
 from l2sim.tuning.tile_search import tune_tiles
-from l2sim.tuning.widths import Schedules, tune
+from l2sim.tuning.tile_space import Vary
+from l2sim.tuning.variants import Options, Variant
+from l2sim.tuning.widths import tune
 from l2sim.workload import DEFAULT_KERNEL, Gemm, Kernel, KernelLike, load_kernel
-from l2sim.workload.named_shapes import Shape, Skipped
+from l2sim.workload.named_shapes import Shape, ShapeList, Skipped, parse_range, skipping
 
+USUAL_KERNELS = 4
+MAX_KERNELS = 64
+MAX_TABLES = 256
+MAX_RANGE_M = 2**20
 _NAMED_SHAPES = 3
 
 
 @dataclass(frozen=True)
 class Saving:
-    """Times under each assumption. The baseline is the given kernel at the recipe's width."""
+    """Times under each assumption. The baseline is what the user has."""
 
     times_us: Mapping[str, float]
     baseline_times_us: Mapping[str, float]
@@ -71,26 +79,20 @@ class ShapeChoice(Saving):
     baseline_schedule: str
     ranking: Ranking = field(repr=False)
 
-    def to_dict(self) -> dict[str, Any]:
-        chosen = {key: getattr(self, key) for key in ("schedule", "width", "block_dim", "paste", "flags")}
-        baseline = {"baseline_schedule": self.baseline_schedule}
-        return (
-            {"soc": self.soc}
-            | self.shape.to_dict()
-            | {"tile": self.kernel.tile}
-            | chosen
-            | baseline
-            | super().to_dict()
-        )
+    @property
+    def why_not_buildable(self) -> str:
+        return self.ranking.recommended.why_not_buildable
 
-    def _entry(self) -> dict[str, Any]:
-        """As a dispatcher sees it: groups go by their number and their total size."""
-        gemm, kernel = self.shape.gemm, self.kernel
-        sizes = {"m": sum(gemm.group_rows) or gemm.m, "k": sum(gemm.group_depths) or gemm.k}
-        # "auto" leaves the number of slices to the kernel.
-        split_k = kernel.split_k if isinstance(kernel.split_k, int) else 0
-        spelt_out = {"groups": len(gemm.groups.rows), "split_k": split_k, "bypass": ",".join(kernel.bypass)}
-        return kernel.to_dict() | self.to_dict() | sizes | spelt_out
+    @property
+    def buildable(self) -> bool:
+        return not self.why_not_buildable
+
+    def to_dict(self) -> dict[str, Any]:
+        keys = ("schedule", "width", "block_dim", "paste", "flags", "baseline_schedule")
+        chosen = {"tile": self.kernel.tile} | {key: getattr(self, key) for key in keys}
+        verdict = {key: getattr(self.ranking, key) for key in ("confidence", "headroom")}
+        building = {key: getattr(self.ranking.recommended, key) for key in ("paste_tile", "buildable", "why_not_buildable")}
+        return {"soc": self.soc} | self.shape.to_dict() | chosen | super().to_dict() | verdict | building
 
 
 @dataclass(frozen=True)
@@ -108,8 +110,8 @@ class ShapeTuning(Tabular):
         return {soc: _total([row for row in self.rows if row.soc == soc]) for soc in socs}
 
     def export(self, path: PathLike) -> None:
-        """Write the choices for each chip: .csv, .json, .py (a dict) or .h (a C++ header)."""
-        exports.export(path, [row.to_dict() for row in self.rows], [row._entry() for row in self.rows])
+        """Write the choices for each chip: .csv, .json, .py (a module) or .h (a C++ header)."""
+        exports.export(path, _entries(self.rows))
 
     def to_dict(self) -> dict[str, Any]:
         """What `--json` prints."""
@@ -124,6 +126,53 @@ class ShapeTuning(Tabular):
         return frame_of(row.to_dict() for row in self.rows)
 
 
+@dataclass(frozen=True, kw_only=True)
+class Dispatch(ShapeTuning):
+    """Dispatch tables, which have `ranges` in place of `rows`. `checks` hold them against tuning each M alone."""
+
+    ranges: tuple[RangeChoice, ...] = field(repr=False)
+    checks: tuple[LossCheck, ...] = field(repr=False)
+
+    @property
+    def mean_loss(self) -> float:
+        return fmean(check.loss for check in self.checks)
+
+    @property
+    def worst_loss(self) -> float:
+        return max(check.loss for check in self.checks)
+
+    @property
+    def baseline_loss(self) -> float:
+        """The mean loss of what the user has, at the same values of M."""
+        return fmean(check.baseline_loss for check in self.checks)
+
+    @property
+    def kernels(self) -> dict[str, list[Variant]]:
+        """The kernels to compile for each chip, the shortest tile first."""
+        found: dict[str, dict[Variant, None]] = {part.soc: {} for part in self.ranges}
+        for part in sorted(self.ranges, key=lambda part: (part.kernel.tile_m, part.kernel.tile_n)):
+            found[part.soc][Variant.of(part.shape.gemm, part.kernel)] = None
+        return {soc: list(variants) for soc, variants in found.items()}
+
+    def export(self, path: PathLike) -> None:
+        exports.export(path, _entries(self.ranges))
+
+    def _headline(self) -> dict[str, Any]:
+        return {key: getattr(self, key) for key in ("mean_loss", "worst_loss", "baseline_loss")}
+
+    def to_dict(self) -> dict[str, Any]:
+        checks = [asdict(check) | {"loss": check.loss} for check in self.checks]
+        ranges = [part.to_dict() for part in self.ranges]
+        return super().to_dict() | {"ranges": ranges} | self._headline() | {"checks": checks}
+
+    def to_frame(self) -> Frame:
+        return frame_of(part.to_dict() for part in self.ranges)
+
+
+def _entries(choices: Iterable[ShapeChoice | RangeChoice]) -> list[exports.Entry]:
+    return [exports.Entry(choice.to_dict(), choice.shape, choice.kernel) for choice in choices]
+
+
 def _total(rows: Sequence[ShapeChoice]) -> Saving:
     names = rows[0].times_us
     return Saving(
@@ -135,9 +184,11 @@ def _total(rows: Sequence[ShapeChoice]) -> Saving:
 def tune_shapes(
     shapes: ShapesLike,
     soc: SocLike | Sequence[SocLike] = DEFAULT_SOC,
-    schedules: Schedules | None = None,
+    schedules: Schedules = None,
     *,
-    tokens: int | Sequence[int] | None = None,
+    m: str | None = None,
+    max_kernels: int | None = None,
+    tokens: int | str | Sequence[int] | None = None,
     tensor_parallel: int | None = None,
     expert_parallel: int | None = None,
     kernel: KernelLike = DEFAULT_KERNEL,
@@ -152,24 +203,42 @@ def tune_shapes(
     """Tune every shape that `load_shapes` finds, for each chip. One that fails is named, and the rest go on.
 
     Each shape goes through `tune`, or with `tiles` through `tune_tiles`. `options` are that function's.
+    With a range such as "1:8192", in `tokens`, in a list, or in `m` for every shape, the result is dispatch
+    tables. Those use at most `max_kernels` kernels on each chip; giving it asks for tables and for `tiles`.
     """
     listed = load_shapes(
         shapes, tokens=tokens, tensor_parallel=tensor_parallel, expert_parallel=expert_parallel
     )
-    chips, kernel = _chips(soc), load_kernel(kernel)
-    search: Callable[..., Ranking] = tune_tiles if tiles else tune
-    options |= {"schedules": NGroup.family if schedules is None else schedules, "kernel": kernel}
-    searches = [(chip, gemm) for gemm in dict.fromkeys(shape.gemm for shape in listed) for chip in chips]
-    rankings: dict[tuple[str, Gemm], Ranking | str] = {}
+    if m is not None:
+        listed = replace(listed, shapes=tuple(shape.between(*parse_range("m", m)) for shape in listed))
+    chips, most = _chips(soc), optional(integer(1, MAX_KERNELS)).parse("max_kernels", max_kernels)
+    options |= {"schedules": schedules, "kernel": load_kernel(kernel)}
     with open_runner(workers, checkpoint, cluster, executor) as runner:
-        for done, (chip, gemm) in enumerate(searches):
-            stage = part_of(progress, done / len(searches), (done + 1) / len(searches))
-            try:
-                rankings[chip.name, gemm] = search(gemm, chip, executor=runner, progress=stage, **options)
-            except InputError as error:
-                rankings[chip.name, gemm] = str(error)
+        if most or any(shape.is_range for shape in listed):
+            tuning: ShapeTuning = _dispatch(runner, listed, chips, most or (USUAL_KERNELS if tiles else None), progress, **options)
+        else:
+            tuning = _each_alone(runner, listed, chips, tune_tiles if tiles else tune, progress, options)
     if progress:
         progress(1, 1)
+    return tuning
+
+
+def _each_alone(
+    runner: Runner,
+    listed: ShapeList,
+    chips: list[Soc],
+    search: Callable[..., Ranking],
+    progress: Progress | None,
+    options: Mapping[str, Any],
+) -> ShapeTuning:
+    searches = [(chip, gemm) for gemm in dict.fromkeys(shape.gemm for shape in listed) for chip in chips]
+    rankings: dict[tuple[str, Gemm], Ranking | str] = {}
+    for done, (chip, gemm) in enumerate(searches):
+        stage = part_of(progress, done / len(searches), (done + 1) / len(searches))
+        try:
+            rankings[chip.name, gemm] = search(gemm, chip, executor=runner, progress=stage, **options)
+        except InputError as error:
+            rankings[chip.name, gemm] = str(error)
 
     rows, failed = [], []
     for chip in chips:
@@ -177,11 +246,61 @@ def tune_shapes(
             if isinstance(ranking := rankings[chip.name, shape.gemm], str):
                 failed.append(Skipped(shape.name, ranking))
             else:
-                rows.append(_choice(ranking, shape, chip, kernel))
+                rows.append(_choice(ranking, shape, chip))
     if not rows:
         raise InputError(f"no shape could be tuned. {failed[0]}")
-    skipped = (*listed.skipped, *dict.fromkeys(failed))
-    return ShapeTuning(tuple(rows), skipped, (*listed.notes, *_folded_notes(rows, len(chips) > 1)))
+    notes = _folded([(row.soc, row.shape.name, row.ranking.notes) for row in rows])
+    notes += exports.shared_key_notes(_entries(rows))
+    return ShapeTuning(tuple(rows), (*listed.skipped, *dict.fromkeys(failed)), (*listed.notes, *notes))
+
+
+def _dispatch(
+    runner: Runner,
+    listed: ShapeList,
+    chips: list[Soc],
+    max_kernels: int | None,
+    progress: Progress | None,
+    *,
+    kernel: Kernel,
+    schedules: Schedules,
+    schedule: ScheduleLike | None = None,
+    vary: Vary | None = None,
+    vector: str | None = None,
+    l2_capacity: str | float | None = None,
+    assume: str = DEFAULT,
+    **how: str,
+) -> Dispatch:
+    model, span_of = Model(**how), spans_of(listed)
+    _check_size(span_of.values())
+    ranges, checks, failed, notes = list[RangeChoice](), list[LossCheck](), list[Skipped](), []
+    for place, chip in enumerate(chips):
+        stage = part_of(progress, place / len(chips), (place + 1) / len(chips))
+        options = Options(chip_for(chip, l2_capacity, assume), kernel, schedule, schedules, vary, vector)
+        dispatcher, shapes = Dispatcher(runner, model, options, max_kernels), []
+        for shape in listed:
+            with skipping(shape.name, failed):
+                notes.append((chip.name, shape.name, dispatcher.cautions(span_of[shape])))
+                shapes.append(shape)
+        if spans := list(dict.fromkeys(map(span_of.__getitem__, shapes))):
+            checks += dispatcher.search(spans, stage)
+            ranges += (part for shape in shapes for part in dispatcher.ranges(shape, span_of[shape]))
+    if not ranges:
+        raise InputError(f"no shape could be tuned. {failed[0]}")
+    return Dispatch(
+        rows=(),
+        skipped=(*listed.skipped, *dict.fromkeys(failed)),
+        notes=(*listed.notes, *_folded(notes), *exports.shared_key_notes(_entries(ranges))),
+        ranges=tuple(ranges),
+        checks=tuple(checks),
+    )
+
+
+def _check_size(spans: Iterable[Shape]) -> None:
+    distinct = set(spans)
+    if len(distinct) > MAX_TABLES:
+        raise InputError(f"these shapes need {len(distinct):,} tables; the limit is {MAX_TABLES}")
+    if (highest := max(span.m_range[1] for span in distinct)) > MAX_RANGE_M:
+        raise InputError(f"M reaches {highest:,}; the limit in a dispatch table is {MAX_RANGE_M:,}")
 
 
 def _chips(socs: SocLike | Sequence[SocLike]) -> list[Soc]:
@@ -194,34 +313,33 @@ def _chips(socs: SocLike | Sequence[SocLike]) -> list[Soc]:
     return chips
 
 
-def _folded_notes(rows: list[ShapeChoice], name_chips: bool) -> list[str]:
-    """Each of the searches' notes once, with the shapes that it concerns, unless that is all of them."""
+def _folded(notes_of: Sequence[tuple[str, str, Sequence[str]]]) -> list[str]:
+    """Each note once, with the chips and shapes that it concerns, unless that is all of them."""
     concerned: dict[str, list[str]] = {}
-    for row in rows:
-        for note in row.ranking.notes:
-            concerned.setdefault(note, []).append(
-                f"{row.shape.name} on {row.soc}" if name_chips else row.shape.name
-            )
+    name_chips = len({soc for soc, _, _ in notes_of}) > 1
+    for soc, name, own in notes_of:
+        for note in own:
+            concerned.setdefault(note, []).append(f"{name} on {soc}" if name_chips else name)
     notes = []
     for note, names in concerned.items():
         more = f" and {len(names) - _NAMED_SHAPES} more" if len(names) > _NAMED_SHAPES else ""
-        notes.append(note if len(names) == len(rows) else f"{', '.join(names[:_NAMED_SHAPES])}{more}: {note}")
+        notes.append(note if len(names) == len(notes_of) else f"{', '.join(names[:_NAMED_SHAPES])}{more}: {note}")
     return notes
 
 
-def _choice(ranking: Ranking, shape: Shape, soc: Soc, kernel: Kernel) -> ShapeChoice:
-    best, recipe = ranking.recommended, ranking.recipe
+def _choice(ranking: Ranking, shape: Shape, soc: Soc) -> ShapeChoice:
+    best, baseline = ranking.recommended, ranking.baseline
     return ShapeChoice(
         times_us=best.times_us,
-        baseline_times_us=recipe.times_us,
+        baseline_times_us=baseline.times_us,
         soc=soc.name,
         shape=shape,
-        kernel=best.kernel if isinstance(best, TileCandidate) else kernel,
-        flags=best.flags if isinstance(best, TileCandidate) else shlex.join(["--schedule", best.schedule]),
+        kernel=best.kernel,
+        flags=best.flags,
         schedule=best.schedule,
         width=best.width,
         block_dim=best.result.block_dim,
         paste=best.paste,
-        baseline_schedule=recipe.schedule,
+        baseline_schedule=baseline.schedule,
         ranking=ranking,
     )

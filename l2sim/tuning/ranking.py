@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import asdict, dataclass, field
+from statistics import fmean
 from typing import Any, TypeVar
 
 from l2sim.cases.gemm import GemmCase
@@ -15,15 +16,20 @@ from l2sim.workload.kernel import sub_tile
 
 TIE = 0.01  # times closer than this are not told apart
 _WORTH_TRYING = 3
+_CANDIDATE_KEYS = (
+    *("schedule", "width", "model", "finalist", "flags"),
+    *("paste", "paste_tile", "buildable", "why_not_buildable"),
+)
 _T = TypeVar("_T")
 _C = TypeVar("_C", bound="Candidate")
 
 
 @dataclass(frozen=True)
 class Candidate:
-    """One schedule. `model` ("analytic", "block" or "line") gave `result`.
+    """One schedule. `model` ("analytic", "block" or "line") gave `result` and its default time.
 
-    It gave each of `times_us` too, but for a large search's other finalists: see docs/tuning.md.
+    `flags`, appended to the command that named the problem, select it. `paste` and `paste_tile` select it
+    in the kernel's framework, unless `why_not_buildable` says that nothing can.
     """
 
     schedule: str
@@ -32,7 +38,11 @@ class Candidate:
     model: str
     times_us: Mapping[str, float]
     result: Result = field(repr=False)
-    finalist: bool = False
+    finalist: bool
+    flags: str
+    kernel: Kernel = field(repr=False)
+    paste_tile: str = field(repr=False)
+    why_not_buildable: str = field(repr=False)
 
     @classmethod
     def of(
@@ -41,14 +51,28 @@ class Candidate:
         times_us: Mapping[str, float],
         result: Result,
         finalist: bool,
+        flags: str,
         **more: Any,
     ) -> _C:
         """`result` is under the default assumption. `more` are a subclass's fields."""
-        schedule, grid = case.schedule, case.grid
-        width, paste = getattr(schedule, "width", None), schedule.resolve(grid).paste(grid)
         return cls(
-            str(schedule), width, paste, result.cache or result.engine, times_us, result, finalist, **more
+            schedule=str(case.schedule),
+            width=getattr(case.schedule, "width", None),
+            paste=case.paste(),
+            model=result.cache or result.engine,
+            times_us=times_us,
+            result=result,
+            finalist=finalist,
+            flags=flags,
+            kernel=case.kernel,
+            paste_tile=case.framework.paste_tile(case.kernel),
+            why_not_buildable=case.framework.why_not(case.build_faults()),
+            **more,
         )
+
+    @property
+    def buildable(self) -> bool:
+        return not self.why_not_buildable
 
     @property
     def name(self) -> str:
@@ -65,7 +89,7 @@ class Candidate:
         return self.result.tile
 
     def to_dict(self) -> dict[str, Any]:
-        own = {key: getattr(self, key) for key in ("schedule", "width", "model", "finalist", "paste")}
+        own = {key: getattr(self, key) for key in _CANDIDATE_KEYS}
         if self.width is None:
             del own["width"]
         figures = {
@@ -88,10 +112,27 @@ def gains_over(baseline_us: Mapping[str, float], times_us: Mapping[str, float]) 
 
 
 @dataclass(frozen=True)
-class Ranking(Tabular):
-    """Every candidate, fastest first, and the one to use.
+class OtherGain:
+    """A change beside the order. `flags` make it, with the recommended order, and save `gain` of the baseline.
 
-    `cliffs` has, for each screened assumption, the first width whose strips of B no longer stay in L2.
+    `buildable` is False if it takes the kernel further from what its framework can build.
+    """
+
+    change: str
+    flags: str
+    gain: float
+    time_us: float
+    buildable: bool
+
+
+@dataclass(frozen=True)
+class Ranking(Tabular):
+    """Every candidate, fastest first, and the one to use in place of `baseline`, which it may be.
+
+    `recipe` is the same kernel in the order that pto-isa's rule gives. `board_gains` has the share of the
+    baseline's time that the answer saves on each plausible board, the best-fitting one first. No order can
+    save more than `headroom` of it. `cliffs` has, for each screened assumption, the first width whose strips
+    no longer stay in L2.
     """
 
     recommended: Candidate
@@ -100,15 +141,36 @@ class Ranking(Tabular):
     baselines: Mapping[str, Result] = field(repr=False)
     cliffs: Mapping[str, int | None]
     notes: tuple[str, ...]
+    baseline: Candidate = None  # type: ignore[assignment]  # the recipe, unless it is given
+    board_gains: tuple[float, ...] = field(default=(0.0,), repr=False)
+    headroom: float = 1.0
+    other_gains: tuple[OtherGain, ...] = ()
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "baseline", self.baseline or self.recipe)
 
     @property
     def finalists(self) -> list[Candidate]:
         return [candidate for candidate in self.candidates if candidate.finalist]
 
     @property
+    def keeps_baseline(self) -> bool:
+        return self.recommended.name == self.baseline.name
+
+    @property
+    def gain(self) -> float:
+        """The share of the baseline's time that the recommendation saves on the best-fitting board."""
+        return self.gains[DEFAULT]
+
+    @property
+    def confidence(self) -> float:
+        """The share of the plausible boards on which the recommendation is no slower than the baseline."""
+        return fmean(gain >= 0 for gain in self.board_gains)
+
+    @property
     def gains(self) -> dict[str, float]:
-        """The share of the recipe's time that the recommendation saves, under each assumption."""
-        return gains_over(self.recipe.times_us, self.recommended.times_us)
+        """As `gain`, under each assumption that `--assume` takes, plausible or not."""
+        return gains_over(self.baseline.times_us, self.recommended.times_us)
 
     @property
     def gain_range(self) -> tuple[float, float]:
@@ -124,24 +186,22 @@ class Ranking(Tabular):
 
     @property
     def worth_trying(self) -> list[Candidate]:
-        """For a board: the recommendation, then whichever might beat it by the most."""
-
-        def best_ratio(candidate: Candidate) -> float:
-            return min(time / self.recommended.times_us[name] for name, time in candidate.times_us.items())
-
+        """For a board: the recommendation, and then the fastest of the other finalists."""
         others = [candidate for candidate in self.finalists if candidate.name != self.recommended.name]
-        return [self.recommended, *sorted(others, key=best_ratio)][:_WORTH_TRYING]
+        return [self.recommended, *others][:_WORTH_TRYING]
 
     def _headline(self) -> dict[str, Any]:
-        low, high = self.gain_range
         best = {"recommended": self.recommended.name, "time_us": self.recommended.time_us}
-        recipe = {"recipe": self.recipe.name, "recipe_time_us": self.recipe.time_us}
-        return best | recipe | {"gain_low": low, "gain_high": high}
+        baseline = {"baseline": self.baseline.name, "baseline_time_us": self.baseline.time_us}
+        return best | baseline | {key: getattr(self, key) for key in ("gain", "confidence", "headroom")}
 
     def to_dict(self) -> dict[str, Any]:
         """What `--json` prints."""
         return {
             "recommended": self.recommended.to_dict(),
+            "baseline": self.baseline.to_dict(),
+            **{key: getattr(self, key) for key in ("gain", "confidence", "board_gains", "headroom")},
+            "other_gains": list(map(asdict, self.other_gains)),
             "recipe": self.recipe.to_dict(),
             "baselines": {name: result.summary() for name, result in self.baselines.items()},
             "gains": self.gains,
@@ -163,10 +223,8 @@ class Ranking(Tabular):
 
 @dataclass(frozen=True, kw_only=True)
 class TileCandidate(Candidate):
-    """A kernel and a schedule. `flags`, appended to the command that named the problem, select both."""
+    """A kernel and a schedule."""
 
-    kernel: Kernel = field(repr=False)
-    flags: str
     drains: int = 1  # of each tile: more than one if it passes a soft accumulator wall
 
     @property
@@ -175,7 +233,7 @@ class TileCandidate(Candidate):
 
     def to_dict(self) -> dict[str, Any]:
         settings = {key: getattr(self.kernel, key) for key in ("buffers", "split_k", "bypass", "l0_depth")}
-        return super().to_dict() | settings | {"drains": self.drains, "flags": self.flags}
+        return super().to_dict() | settings | {"drains": self.drains}
 
 
 @dataclass(frozen=True)
@@ -234,12 +292,13 @@ class Layout:
 class TileRanking(Ranking):
     """Every kernel that an event engine judged, fastest first, and the one to use.
 
-    `recipe` is the user's kernel at the recipe's width. Of the `tiles_considered`, `rejected` hit a
+    `headroom` is for other orders of the baseline's tile. Of the `tiles_considered`, `rejected` hit a
     wall. For a problem in groups of rows, `restreams` says how often each expert's weights are loaded.
     """
 
     recommended: TileCandidate
     recipe: TileCandidate
+    baseline: TileCandidate
     candidates: tuple[TileCandidate, ...] = field(repr=False)
     tiles_considered: int
     rejected: tuple[Use, ...] = field(repr=False)

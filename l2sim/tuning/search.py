@@ -10,12 +10,13 @@ from typing import NamedTuple, Protocol
 from l2sim.cases.case import analytic_limits
 from l2sim.cases.gemm import GemmCase
 from l2sim.errors import InputError
-from l2sim.hardware import DEFAULT, Soc
+from l2sim.hardware import DEFAULT, Soc, open_assumptions
+from l2sim.hardware.plausible import plausible_boards
 from l2sim.program.sharing import why_line_is_needed
 from l2sim.results import Result
 from l2sim.running import Model, Progress, Runner, part_of
 from l2sim.running.runner import required
-from l2sim.tuning.goals import Goal, Times, worst_losses
+from l2sim.tuning.goals import Goal, Times, is_clearly_faster, mean_us
 from l2sim.workload.kernel import PLAIN
 
 HOPELESS_LOSS = 0.2
@@ -26,9 +27,31 @@ _EXPLORING_SHARE = 0.55  # of the progress bar
 
 class Effort(NamedTuple):
     finalists: int
-    contenders: int = 0  # looked at under every assumption before the finalists are picked
-    spare_runs: int = 0  # of the event engine, which may be spent on the contenders
+    contenders: int = 0  # from which the event engine picks the finalists
+    on_boards: int = 0  # finalists that it runs on every board; the analytic engine stands in if none
+    spare_runs: int = 0  # of the event engine, which may be spent on the contenders and the boards
     reported: bool = False  # every candidate will be shown, so even the screen makes whole Results
+
+
+class Chips(NamedTuple):
+    """The chips of a search, by name. None of them changes a Plan."""
+
+    by_name: Mapping[str, Soc]
+    boards: Sequence[str] = (DEFAULT,)  # the plausible ones, over which the goal chooses
+    guides: Sequence[str] = (DEFAULT,)  # few that stand for the boards while the search explores
+    assumptions: Sequence[str] = (DEFAULT,)  # under which times are reported
+
+    @classmethod
+    def only(cls, soc: Soc) -> "Chips":
+        return cls({DEFAULT: soc})
+
+    @classmethod
+    def plausible(cls, soc: Soc) -> "Chips":
+        assumed = open_assumptions(soc)
+        boards = {f"board {place}": board for place, board in enumerate(plausible_boards(soc)[1:], 1)}
+        capacities = {board.l2_capacity for board in (soc, *boards.values())}
+        guides = [name for name in SCREENED if name in assumed and assumed[name].l2_capacity in capacities]
+        return cls(assumed | boards, [DEFAULT, *boards], guides, list(assumed))
 
 
 class CandidateScore(NamedTuple):
@@ -44,18 +67,18 @@ class Space(Protocol):
 
 
 class Search:
-    """Candidates are cases on the default chip. `chips` has one for each assumption; none changes a Plan.
+    """Candidates are cases on the default chip.
 
     `scores` has each candidate's latest score. With `skip_failures`, a candidate that the chip cannot run is
     left out; otherwise, and always for the baseline, its InputError ends the search.
-    `quick` stands in for `model` on every chip but the default, until a candidate is to be the answer.
+    `quick` stands in for `model` on every chip but the default, except in the times that `report` makes exact.
     """
 
     def __init__(
         self,
         runner: Runner,
         model: Model,
-        chips: Mapping[str, Soc],
+        chips: Chips,
         goal: Goal,
         effort: Effort,
         baseline: GemmCase | None,
@@ -66,6 +89,7 @@ class Search:
         self.quick, self.analytic = quick or model, replace(model, engine="analytic")
         self.scores: dict[GemmCase, CandidateScore] = {}
         self.finalists: Times = {}
+        self.on_boards: Times = {}
         self._runner, self._skip_failures = runner, skip_failures
         self._estimates_us: dict[tuple[GemmCase, str], float | InputError] = {}
         self._originals: dict[GemmCase, GemmCase] = {}
@@ -78,18 +102,37 @@ class Search:
         """None only if there is no baseline, and nothing in the space can run."""
         finalists = space.finalists(self, part_of(progress, 0, _EXPLORING_SHARE))
         cases = list(filter(None, [self.baseline, *finalists]))
-        self.finalists = self.score(
-            cases, list(self.chips), self.model, part_of(progress, _EXPLORING_SHARE, 1)
-        )
-        while self.finalists:
-            best = self.goal.choose(self.finalists, self.baseline)
-            if self.quick == self.model or self.original(best) in self._exact:
-                return best
-            # The answer's gains are reported, so they are the model's own. They may change the choice.
-            cases = list(filter(None, [self.baseline, best]))
-            self._exact.update(map(self.original, cases))
-            self.finalists = {**self.finalists, **self.score(cases, list(self.chips), self.model, None)}
-        return None
+        self.finalists = self.score(cases, [DEFAULT], self.model, part_of(progress, _EXPLORING_SHARE, 0.8))
+        self.on_boards = self._contest(part_of(progress, 0.8, 1))
+        return self.goal.choose(self.on_boards, self.baseline) if self.finalists else None
+
+    def _contest(self, progress: Progress | None) -> Times:
+        """The baseline and those that might replace it, on every board. No other finalist needs them."""
+        baseline, settled, boards = self.baseline, self.finalists, self.chips.boards
+        if baseline is None or len(boards) == 1:
+            return settled
+        rivals = [case for case in settled if is_clearly_faster(settled[case], settled[baseline])]
+        if not rivals:
+            return {baseline: settled[baseline]}
+        estimates = self.across_boards({case: settled[case] for case in (baseline, *rivals)}, self.analytic)
+        if self.model.is_analytic or self.effort.spare_runs < len(boards) or not self.effort.on_boards:
+            return estimates
+        leaders = self.goal.shortlist(estimates, baseline, self.effort.on_boards)
+        model = quick_model(baseline, replace(self.model, engine="event"), exact_lines=0)
+        return self.across_boards({case: settled[case] for case in leaders}, model, progress)
+
+    def across_boards(self, settled: Times, model: Model, progress: Progress | None = None) -> Times:
+        """These times on the default chip, moved by as much as each board moves `model`'s."""
+        rough = self.times(settled, self.chips.boards, model, progress)
+        return {
+            case: {board: settled[case][DEFAULT] * (time / own[DEFAULT]) for board, time in own.items()}
+            for case, own in rough.items()
+        }
+
+    def report(self, exact: Sequence[GemmCase], progress: Progress | None) -> None:
+        """Score the finalists and `exact` under every assumption, the latter by `model` throughout."""
+        self._exact.update(map(self.original, exact))
+        self.score([*self.finalists, *exact], self.chips.assumptions, self.model, progress)
 
     def score(
         self, cases: Iterable[GemmCase], assumptions: Sequence[str], model: Model, progress: Progress | None
@@ -99,9 +142,9 @@ class Search:
         originals = {self._originals[case] for case in times if case in self._originals}
         twins = [case for case in self.scores if case not in times and self._originals.get(case) in originals]
         shared = self.times(twins, assumptions, model)
-        self.scores |= {
-            case: CandidateScore(times_us, model) for case, times_us in {**times, **shared}.items()
-        }
+        for case, times_us in {**times, **shared}.items():
+            earlier_us = self.scores[case].times_us if case in self.scores else {}
+            self.scores[case] = CandidateScore({**earlier_us, **times_us}, model)
         return times
 
     def times(
@@ -110,9 +153,10 @@ class Search:
         assumptions: Sequence[str],
         model: Model,
         progress: Progress | None = None,
+        skip_failures: bool = False,
     ) -> Times:
         listed = list(dict.fromkeys(cases))
-        if model.is_analytic and not self.effort.reported:
+        if model.is_analytic and not (self.effort.reported and set(assumptions) <= set(self.chips.assumptions)):
             found = self._estimate([(case, name) for case in listed for name in assumptions], progress)
         else:
             runs = [(case, name) for name in assumptions for case in listed]
@@ -123,7 +167,7 @@ class Search:
             own = {name: time for name in assumptions if isinstance(time := found[case, name], float)}
             if len(own) == len(assumptions):
                 times[case] = own
-            elif case == self.baseline or not self._skip_failures:
+            elif case == self.baseline or not (skip_failures or self._skip_failures):
                 raise InputError(str(next(found[case, name] for name in assumptions if name not in own)))
         return times
 
@@ -154,15 +198,15 @@ class Search:
     def _run(
         self, runs: Sequence[tuple[GemmCase, str]], model: Model, progress: Progress | None
     ) -> list[Result | InputError]:
-        stand_in = self._estimable if model.is_analytic else self.original
+        chips, stand_in = self.chips.by_name, self._estimable if model.is_analytic else self.original
 
         def model_of(case: GemmCase, name: str) -> Model:
-            if model != self.model or model == self.quick or self.chips[name] == self.chips[DEFAULT]:
+            if model != self.model or model == self.quick or chips[name] == chips[DEFAULT]:
                 return model
             return model if self.original(case) in self._exact else self.quick
 
         return self._runner.results(
-            ((stand_in(case).on(self.chips[name]), model_of(case, name)) for case, name in runs), progress
+            ((stand_in(case).on(chips[name]), model_of(case, name)) for case, name in runs), progress
         )
 
     def _estimate(
@@ -174,7 +218,7 @@ class Search:
             if (case, name) not in self._estimates_us:
                 try:
                     found: float | InputError = self.analytic.estimate_us(
-                        self._estimable(case).on(self.chips[name])
+                        self._estimable(case).on(self.chips.by_name[name])
                     )
                 except InputError as error:
                     found = InputError(str(error))
@@ -218,37 +262,36 @@ def quick_model(case: GemmCase, model: Model, exact_lines: int = MAX_EXACT_LINES
 
 @dataclass(frozen=True)
 class Listed:
-    """A space that is small enough for `screen` to run every case of it."""
+    """A space that is small enough for `screen` to run every case of it. `also` are finalists regardless."""
 
     cases: Sequence[GemmCase]
     screen: Model
+    also: Sequence[GemmCase] = ()
 
     def finalists(self, search: Search, progress: Progress | None) -> Sequence[GemmCase]:
-        screened = [name for name in search.chips if name in SCREENED]
-        times = search.score(self.cases, screened, self.screen, part_of(progress, 0, 0.6))
+        guides = search.chips.guides
+        # A ranking shows where the safe capacity moves the cliff, even if no plausible board has it.
+        shown = [name for name in search.chips.assumptions if name in SCREENED] if search.effort.reported else guides
+        screened = search.score(self.cases, shown, self.screen, part_of(progress, 0, 0.6))
+        times: Times = {case: {name: own[name] for name in guides} for case, own in screened.items()}
         if search.effort.contenders:
-            times = self._closer_look(search, times, screened, part_of(progress, 0.6, 1))
-        return search.goal.shortlist(times, search.baseline, search.effort.finalists)
+            times = self._closer_look(search, times, part_of(progress, 0.6, 1))
+        return [*search.goal.shortlist(times, search.baseline, search.effort.finalists), *self.also]
 
-    def _closer_look(
-        self, search: Search, times: Times, screened: list[str], progress: Progress | None
-    ) -> Times:
-        """The contenders under every assumption. The event engine runs the screened ones, if it can."""
-        effort, baseline = search.effort, search.baseline
+    def _closer_look(self, search: Search, times: Times, progress: Progress | None) -> Times:
+        """The contenders, by the event engine if it can be afforded."""
+        effort, baseline, guides = search.effort, search.baseline, search.chips.guides
         # Of twins, only the baseline or else the first listed takes a place.
         distinct = {
             case: times[case] for case in filter(None, [baseline, *times]) if search.original(case) == case
         }
         # Those beyond a cliff are the slowest to run, and cannot be chosen.
-        losses = worst_losses(times)
-        limit = min(losses.values()) + HOPELESS_LOSS
+        limit_us = min(map(mean_us, times.values())) * (1 + HOPELESS_LOSS)
         contenders = [
             case
             for place, case in enumerate(search.goal.shortlist(distinct, baseline, effort.contenders))
-            if place < effort.finalists or losses[case] <= limit
+            if place < effort.finalists or mean_us(times[case]) <= limit_us
         ]
-        rough = search.times(contenders, list(search.chips), search.analytic)
-        if self.screen.is_analytic and effort.spare_runs < len(contenders) * len(screened):
-            return rough
-        closer = search.score(contenders, screened, replace(search.quick, engine="event"), progress)
-        return {case: {**rough[case], **closer[case]} for case in closer}
+        if self.screen.is_analytic and effort.spare_runs < len(contenders) * len(guides):
+            return {case: times[case] for case in contenders}
+        return search.score(contenders, guides, replace(search.quick, engine="event"), progress)

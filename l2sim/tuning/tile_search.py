@@ -6,31 +6,33 @@ from dataclasses import replace
 from l2sim.cases.gemm import GemmCase
 from l2sim.errors import InputError
 from l2sim.files.text import PathLike
-from l2sim.hardware import DEFAULT, DEFAULT_SOC, SocLike, chip_for, open_assumptions
+from l2sim.hardware import DEFAULT, DEFAULT_SOC, Soc, SocLike, chip_for
 from l2sim.program.passes import with_vector_pass
 from l2sim.results import launch_time_us
-from l2sim.running import Model, Progress, Runner, open_runner
-from l2sim.schedules.bands import NGroup
+from l2sim.running import Model, Progress, Runner, open_runner, part_of
+from l2sim.schedules.families import ScheduleLike
 from l2sim.schedules.plan import cut_items
-from l2sim.schedules.schedule import Grid
+from l2sim.tuning.baseline import Schedules, baseline_of, usual_kernel
 from l2sim.tuning.flags import flags_of
-from l2sim.tuning.goals import Safest
+from l2sim.tuning.goals import ClearWin
 from l2sim.tuning.ranking import Layout, Step, TileCandidate, TileRanking
-from l2sim.tuning.search import Search, quick_model
-from l2sim.tuning.tile_space import Climb, TileSpace, Vary, best_that_builds
+from l2sim.tuning.search import Chips, Search, quick_model
+from l2sim.tuning.tile_space import TILE_AXES, Climb, TileSpace, Vary, best_that_builds
 from l2sim.tuning.tiles import Use, VectorConsumer, Walls, copies_of, panel_count, retiled, staged
-from l2sim.tuning.widths import THOROUGH, Schedules, analytic_instead, search_list
+from l2sim.tuning.widths import THOROUGH, analytic_instead, search_list, verdict
 from l2sim.workload import DEFAULT_KERNEL, Gemm, Kernel, KernelLike, ceil_div, load_kernel
 from l2sim.workload.kernel import drains_per_tile, sub_tile
 
 MAX_SETTLED_PANELS = 2**21
+_SPARE_PANELS = 2**23
 
 
 def tune_tiles(
     gemm: Gemm,
     soc: SocLike = DEFAULT_SOC,
-    schedules: Schedules = NGroup.family,
+    schedules: Schedules = None,
     *,
+    schedule: ScheduleLike | None = None,
     kernel: KernelLike = DEFAULT_KERNEL,
     vary: Vary | None = None,
     vector: str | None = None,
@@ -45,54 +47,109 @@ def tune_tiles(
     workers: int | None = None,
     progress: Progress | None = None,
 ) -> TileRanking:
-    """Find the kernel and schedule that are good whichever of the open assumptions about the chip is true.
+    """Find a kernel and order that clearly beat `kernel` and `schedule`, or say to keep those.
 
-    `kernel` is the baseline, and gives the settings that are not searched. `vary` replaces the choices
-    on any of the axes tile_m, tile_n, tile_k, buffers, split_k and bypass: `{"tile_m": [64, 128]}`.
+    `kernel` gives the settings that are not searched, and the framework within which the search stays.
+    `vary` replaces the choices on any of the axes tile_m, tile_n, tile_k, buffers, split_k and bypass,
+    whether the framework has them or not: `{"tile_m": [64, 128]}`.
     `vector` names a vector consumer of C, such as "buffers=3,rows=tile". The rest are as for `tune`.
     """
-    model, chip = Model(engine, cache, start), chip_for(soc, l2_capacity, assume)
-    if not isinstance(gemm, Gemm):
-        raise InputError(f"gemm is {gemm!r}; it must be a Gemm")
-    walls = Walls(gemm, chip, None if vector is None else VectorConsumer.parse(vector))
-    space = TileSpace(load_kernel(kernel), walls, schedules, vary)
+    model, chip, given = Model(engine, cache, start), chip_for(soc, l2_capacity, assume), load_kernel(kernel)
+    space = space_of(gemm, chip, given, schedules, vary, vector)
     with open_runner(workers, checkpoint, cluster, executor) as runner:
-        return _rank(runner, space, model, progress)
+        return _rank(runner, TileSearch(space, schedule, given), given, model, progress)
 
 
-def _rank(runner: Runner, space: TileSpace, model: Model, progress: Progress | None) -> TileRanking:
-    gemm, soc, walls = space.gemm, space.soc, space.walls
-    fitting, rejected = space.sifted()
-    if not fitting:
-        least = min((max(walls.budgets(other), key=_overshoot) for other in space.kernels()), key=_overshoot)
-        raise InputError(f"no tile fits {soc.name}: the nearest, {least.tile}, {least.message}")
-    baseline, notes = _baseline(space, fitting)
-    space.orders(baseline.kernel)
-    climb = Climb(space, baseline, fitting)
-    if cases := space.listed():
-        search, best, more_notes = search_list(runner, baseline, cases, model, progress)
-    else:
-        search, best, more_notes = _search_by_climbing(runner, baseline, climb, model, progress)
+def space_of(
+    gemm: Gemm, soc: Soc, kernel: Kernel, schedules: Schedules, vary: Vary | None, vector: str | None
+) -> TileSpace:
+    own = usual_kernel(gemm, soc, kernel)
+    return TileSpace(own, Walls(gemm, soc, None if vector is None else VectorConsumer.parse(vector)), schedules, vary)
 
-    candidates = {
-        case: _candidate(search, case, space.kernel)
-        for case, score in search.scores.items()
-        if search.model.is_analytic or not score.model.is_analytic
-    }
-    notes += [*more_notes, *candidates[best].result.notes]
-    if (builds := best_that_builds(search, search.finalists)) and builds != best:
-        notes.append(f"The best that pto-isa's kernel builds as it stands is {candidates[builds].flags}.")
-    whole_search = Step("schedules", len(candidates), candidates[best].time_us, candidates[best].flags)
-    rows_at_once = sub_tile(gemm, best.kernel, soc)[0]
+
+class TileSearch:
+    """The baseline of a space, and the kernels that may replace it. Flags are relative to `given`."""
+
+    def __init__(self, space: TileSpace, schedule: ScheduleLike | None, given: Kernel) -> None:
+        self.space, self.notes = space, list[str]()
+        fitting, self.rejected = space.sifted()
+        if not fitting:
+            uses = (max(space.walls.budgets(other), key=_overshoot) for other in space.kernels())
+            least = min(uses, key=_overshoot)
+            raise InputError(f"no tile fits {space.soc.name}: the nearest, {least.tile}, {least.message}")
+        kernel = self._that_builds(self._that_fits(fitting), fitting)
+        self.baseline = baseline_of(space.gemm, space.soc, schedule, kernel)
+        space.orders(kernel)
+        # What the user's own kernel cannot help, the search need not mend.
+        space.waived |= self.baseline.build_faults().keys()
+        self.fitting = list(filter(space.builds, fitting)) or fitting
+        self.climb = Climb(space, self.baseline, self.fitting, given)
+
+    def _that_fits(self, fitting: list[Kernel]) -> Kernel:
+        space, kernel = self.space, self.space.kernel
+        if wall := space.walls.hit_by(kernel):
+            others = [other for other in retiled(space.gemm, kernel, space.soc) if not space.walls.hit_by(other)]
+            kernel = space.nearest(others or fitting)
+            self.notes.append(
+                f"Tile {wall.tile} {wall.message}, so the baseline is the nearest that fits, {kernel.tile}."
+            )
+        return staged(space.gemm, kernel, space.soc)
+
+    def _that_builds(self, kernel: Kernel, fitting: list[Kernel]) -> Kernel:
+        """A tile that does not divide the problem gives way to one that does, if nothing else is amiss."""
+        space = self.space
+        faults = space.faults(kernel) - space.waived
+        if not faults or not faults <= set(TILE_AXES) or not (others := list(filter(space.builds, fitting))):
+            return kernel
+        other = space.point(space.nearest(others)).kernel
+        self.notes.append(
+            f"Tile {kernel.tile} would not build, so the baseline is the nearest that does, {other.tile}. "
+            "Padding the problem to whole tiles may be faster."
+        )
+        return other
+
+    def run(
+        self, runner: Runner, model: Model, progress: Progress | None, chips: Chips | None = None
+    ) -> tuple[Search, GemmCase]:
+        """The finished search, and its answer. `chips` are by default the plausible boards."""
+        baseline = self.baseline
+        if cases := self.space.listed():
+            search, best, notes = search_list(runner, baseline, cases, model, progress)
+            self.notes += notes
+            return search, best
+        panels = panel_count(baseline.gemm, baseline.kernel)
+        if not model.is_analytic and panels > MAX_SETTLED_PANELS:
+            model = analytic_instead(model, baseline)
+            self.notes.append(
+                f"All times are the analytic engine's: one launch has over {MAX_SETTLED_PANELS:,} panels."
+            )
+        chips, quick = chips or Chips.plausible(baseline.soc), quick_model(baseline, model)
+        effort = THOROUGH._replace(spare_runs=_SPARE_PANELS // self.climb.cost)
+        search = Search(runner, model, chips, ClearWin(), effort, baseline, skip_failures=True, quick=quick)
+        return search, search.best(self.climb, progress) or baseline
+
+
+def _rank(runner: Runner, tiles: TileSearch, given: Kernel, model: Model, progress: Progress | None) -> TileRanking:
+    search, best = tiles.run(runner, model, part_of(progress, 0, 0.85))
+    gemm, walls, climb = best.gemm, tiles.space.walls, tiles.climb
+    shown = [
+        case for case, score in search.scores.items() if search.model.is_analytic or not score.model.is_analytic
+    ]
+    notes = [*tiles.notes, *_cautions(walls, best.kernel)]
+    if best.build_faults() and (builds := best_that_builds(search, search.finalists)):
+        flags = flags_of(builds, given, with_tile=True)
+        notes.append(f"The best that {best.framework.title} builds as it stands is {flags}.")
+    fields = verdict(
+        search, best, shown, lambda case: _candidate(search, case, given), given, notes, part_of(progress, 0.85, 1)
+    )
+    whole_search = Step("schedules", len(shown), fields["recommended"].time_us, fields["recommended"].flags)
+    rows_at_once = sub_tile(gemm, best.kernel, best.soc)[0]
     return TileRanking(
-        recommended=candidates[best],
-        recipe=candidates[baseline],
-        candidates=tuple(sorted(candidates.values(), key=lambda candidate: candidate.time_us)),
+        **fields,
         baselines={},
         cliffs={},
-        notes=(*notes, *_cautions(walls, best.kernel)),
-        tiles_considered=len(fitting) + len(rejected),
-        rejected=(*rejected, *climb.short_rows),
+        tiles_considered=len(tiles.fitting) + len(tiles.rejected),
+        rejected=(*tiles.rejected, *climb.short_rows),
         layout=_layout(walls, best, search.model),
         steps=tuple(climb.steps or [whole_search]),
         row_tiles=tuple(climb.row_tiles),
@@ -100,35 +157,8 @@ def _rank(runner: Runner, space: TileSpace, model: Model, progress: Progress | N
     )
 
 
-def _search_by_climbing(
-    runner: Runner, baseline: GemmCase, climb: Climb, model: Model, progress: Progress | None
-) -> tuple[Search, GemmCase, list[str]]:
-    notes = []
-    if not model.is_analytic and panel_count(baseline.gemm, baseline.kernel) > MAX_SETTLED_PANELS:
-        model = analytic_instead(model, baseline)
-        notes.append(
-            f"All times are the analytic engine's: one launch has over {MAX_SETTLED_PANELS:,} panels."
-        )
-    chips, quick = open_assumptions(baseline.soc), quick_model(baseline, model)
-    search = Search(runner, model, chips, Safest(), THOROUGH, baseline, skip_failures=True, quick=quick)
-    return search, search.best(climb, progress) or baseline, notes
-
-
 def _overshoot(use: Use) -> float:
     return use.needed_bytes / max(1, use.limit_bytes)
-
-
-def _baseline(space: TileSpace, fitting: list[Kernel]) -> tuple[GemmCase, list[str]]:
-    """The user's kernel at the recipe's width, or the nearest that fits."""
-    gemm, soc, kernel, notes = space.gemm, space.soc, space.kernel, []
-    if wall := space.walls.hit_by(kernel):
-        others = [other for other in retiled(gemm, kernel, soc) if not space.walls.hit_by(other)]
-        kernel = space.nearest(others or fitting)
-        notes.append(
-            f"Tile {wall.tile} {wall.message}, so the baseline is the nearest that fits, {kernel.tile}."
-        )
-    kernel = staged(gemm, kernel, soc)
-    return GemmCase(gemm, soc, NGroup().resolve(Grid.largest(gemm, kernel, soc)), kernel), notes
 
 
 def _candidate(search: Search, case: GemmCase, given: Kernel) -> TileCandidate:
@@ -137,9 +167,8 @@ def _candidate(search: Search, case: GemmCase, given: Kernel) -> TileCandidate:
         search.scores[case].times_us,
         search.result(case),
         case in search.finalists,
-        kernel=case.kernel,
+        flags_of(case, given, with_tile=True),
         drains=drains_per_tile(case.gemm, case.kernel, case.soc),
-        flags=flags_of(case, given),
     )
 
 

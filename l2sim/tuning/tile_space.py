@@ -5,6 +5,7 @@ The analytic engine proposes moves from one point to the next, and an event engi
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from itertools import combinations, product
 from math import log, prod
 from operator import attrgetter
@@ -17,22 +18,22 @@ from l2sim.program.sharing import why_line_cache_falls_short
 from l2sim.running import Progress, part_of
 from l2sim.schedules.bands import NGroup
 from l2sim.schedules.budget import SAFETY_RATIO
+from l2sim.schedules.frameworks import ORDER, framework_of
 from l2sim.schedules.plan import count_tiles
-from l2sim.schedules.recipe import build_violations
 from l2sim.schedules.schedule import Grid, Schedule
 from l2sim.settings.values import TEXT, as_list, several
+from l2sim.tuning.baseline import Schedules, list_schedules
 from l2sim.tuning.flags import flags_of
-from l2sim.tuning.goals import NOISE, Times, safest_first, worst_losses
+from l2sim.tuning.goals import NOISE, Times, best_first, mean_us
 from l2sim.tuning.ranking import RowTile, Step, first_of_each
-from l2sim.tuning.search import SCREENED, Search
+from l2sim.tuning.search import Search
 from l2sim.tuning.tiles import SPLITS, Use, Walls, copies_of, least_time_us, panel_count, staged, usual_sides
-from l2sim.tuning.widths import SHARED_LINES_COST, Schedules, list_schedules
-from l2sim.workload import DEFAULT_KERNEL, Kernel, ceil_div, load_kernel
+from l2sim.tuning.widths import SHARED_LINES_COST
+from l2sim.workload import Kernel, ceil_div
 
 TILE_AXES = ("tile_m", "tile_n", "tile_k")
 KERNEL_AXES = (*TILE_AXES, "buffers", "split_k", "bypass")
-SCHEDULE = "schedule"
-AXES = (*KERNEL_AXES, SCHEDULE)
+AXES = (*KERNEL_AXES, ORDER)
 MAX_TILE_CHOICES = 20_000
 MAX_AXIS_VALUES = 256
 _BUFFERS = (2, 3, 4)
@@ -53,7 +54,11 @@ _STAGE_SHARE = 0.15  # of what is left of the progress bar, since the number of 
 
 
 class TileSpace:
-    """`values` lists the choices on each axis of the kernel. The schedules depend on the tile."""
+    """`values` lists the choices on each axis of the kernel. The schedules depend on the tile.
+
+    A point may break only those of its framework's constraints that are `waived`: at first, those on
+    whatever the user asked to vary.
+    """
 
     def __init__(
         self,
@@ -64,7 +69,10 @@ class TileSpace:
     ) -> None:
         self.kernel, self.walls, self._schedules = kernel, walls, schedules
         self.gemm, self.soc = walls.gemm, walls.soc
-        self.values = self._usual_values() | _parse_vary(vary or {})
+        self.framework, asked = framework_of(kernel), _parse_vary(vary or {})
+        self.values = self._usual_values() | asked
+        self.waived = {*asked, *(["l0_depth"] if "tile_k" in asked else []), *([ORDER] if schedules else [])}
+        self._ties_steps = self.framework.with_steps(kernel) == kernel
         if (count := prod(len(self.values[axis]) for axis in TILE_AXES)) > MAX_TILE_CHOICES:
             raise InputError(f"vary makes {count:,} tiles; the limit is {MAX_TILE_CHOICES:,}")
         if any(self.values["bypass"]) and not self.soc.l2_bypass:
@@ -80,6 +88,8 @@ class TileSpace:
             "split_k": SPLITS if self.gemm.weights == 1 else (1,),
             "bypass": [some for count in range(4) for some in combinations(operands, count)],
         }
+        for axis, allowed in self.framework.limits.items():
+            usual[axis] = [value for value in usual[axis] if value in allowed]
         # One buffer would let tiles pass the wall that nobody should run.
         own = {axis: getattr(self.kernel, axis) for axis in usual} | {"buffers": max(2, self.kernel.buffers)}
         return {axis: list(dict.fromkeys([*values, own[axis]])) for axis, values in usual.items()}
@@ -102,13 +112,27 @@ class TileSpace:
         return own if own in self.values[axis] else self.values[axis][0]
 
     def point(self, kernel: Kernel, schedule: Schedule | None = None) -> GemmCase:
-        """With its staging derived, and `schedule` if this tile has it, or else the recipe's or the first."""
-        kernel = staged(self.gemm, kernel.replace(l0_depth=self.kernel.l0_depth), self.soc)
-        orders = self.orders(kernel)
-        recipe = NGroup().resolve(Grid.largest(self.gemm, kernel, self.soc))
+        """With its staging derived, and `schedule` if this tile has it, or else the default or the first."""
+        kernel = self._staged(kernel)
+        orders, grid = self.orders(kernel), Grid.largest(self.gemm, kernel, self.soc)
+        default = self.framework.default(grid)
+        with suppress(InputError):  # running it will report the fault
+            default = default.resolve(grid)
         kin = (order for order in orders.values() if type(order) is type(schedule) is not NGroup)
-        chosen = orders.get(str(schedule)) or next(kin, None) or orders.get(str(recipe))
-        return GemmCase(self.gemm, self.soc, chosen or next(iter(orders.values()), recipe), kernel)
+        chosen = orders.get(str(schedule)) or next(kin, None) or orders.get(str(default))
+        return GemmCase(self.gemm, self.soc, chosen or next(iter(orders.values()), default), kernel)
+
+    def _staged(self, kernel: Kernel) -> Kernel:
+        kernel = kernel.replace(l0_depth=self.kernel.l0_depth)
+        return staged(self.gemm, self.framework.with_steps(kernel) if self._ties_steps else kernel, self.soc)
+
+    def faults(self, kernel: Kernel) -> set[str]:
+        """The constraints that this kernel breaks, in the framework's default order."""
+        grid = Grid.largest(self.gemm, self._staged(kernel), self.soc)
+        return set(self.framework.faults(grid, self.framework.default(grid)))
+
+    def builds(self, kernel: Kernel) -> bool:
+        return self.faults(kernel) <= self.waived
 
     def orders(self, kernel: Kernel) -> dict[str, Schedule]:
         """The schedules for this tile. Bands far wider than a wave differ little, so few of them are kept."""
@@ -144,16 +168,18 @@ class TileSpace:
 
     def moved(self, case: GemmCase, **changes: Any) -> GemmCase | None:
         """The point with these axes changed, unless it is outside the space or past a wall."""
-        schedule = changes.pop(SCHEDULE, case.schedule)
+        schedule = changes.pop(ORDER, case.schedule)
         kernel = case.kernel.replace(**changes)
         inside = all(getattr(kernel, axis) in self.values[axis] for axis in KERNEL_AXES)
         if not inside or kernel.tile in self.excluded or self.walls.hit_by(kernel):
+            return None
+        if not self.builds(kernel):
             return None
         return self.point(kernel, schedule)
 
     def along(self, case: GemmCase, axis: str) -> list[GemmCase]:
         """Every other point that differs on this one axis."""
-        values = self.orders(case.kernel).values() if axis == SCHEDULE else self.values[axis]
+        values = self.orders(case.kernel).values() if axis == ORDER else self.values[axis]
         if axis == "split_k":
             # With waves in plenty, a split serves only to shorten the strips, and a few slices do that.
             most = max(_FEW_SLICES, _MANY_WAVES * self.soc.cores // count_tiles(self.gemm, case.kernel))
@@ -189,7 +215,7 @@ class TileSpace:
 
 
 def value_of(case: GemmCase, axis: str) -> Any:
-    return case.schedule if axis == SCHEDULE else getattr(case.kernel, axis)
+    return case.schedule if axis == ORDER else getattr(case.kernel, axis)
 
 
 def _parse_vary(vary: Vary) -> dict[str, list[Any]]:
@@ -216,35 +242,34 @@ class Climb:
     `short_rows` has the tiles that it dropped, for loading rows shorter than a line.
     """
 
-    def __init__(self, space: TileSpace, baseline: GemmCase, fitting: Sequence[Kernel]) -> None:
+    def __init__(self, space: TileSpace, baseline: GemmCase, fitting: Sequence[Kernel], given: Kernel) -> None:
         self.steps: list[Step] = []
         self.row_tiles: list[RowTile] = []
         self.short_rows: list[Use] = []
-        self._space, self._baseline, self._fitting = space, baseline, fitting
+        self._space, self._baseline, self._fitting, self._given = space, baseline, fitting, given
         self._judged: dict[GemmCase, Mapping[str, float]] = {}
-        self._cost, self._done = _cost(baseline), 0.0
-        self._breadth = max(_BREADTH[0], min(_BREADTH[1], _PANELS_PER_MOVE // self._cost))
+        self.cost, self._done = _cost(baseline), 0.0
+        self._breadth = max(_BREADTH[0], min(_BREADTH[1], _PANELS_PER_MOVE // self.cost))
 
     def finalists(self, search: Search, progress: Progress | None) -> list[GemmCase]:
         self._search, self._progress = search, progress
-        guiding = _guiding_assumptions(self._baseline)
-        self._assumptions = [name for name in search.chips if name in guiding]
+        self._assumptions = search.chips.guides if _passes_safe_capacity(self._baseline) else [DEFAULT]
         self._judge("baseline", [self._baseline])
         if self._space.gemm.group_rows:
             self._try_row_tiles()
         self._screen()
         self._climb()
-        return self._varied_shortlist(self._contenders())
+        return self._varied_shortlist(self._judged)
 
     def _judge(self, stage: str, cases: Iterable[GemmCase]) -> None:
         new = [case for case in cases if case not in self._judged]
         times = self._search.score(new, self._assumptions, self._search.model, self._next_stage())
         self._judged.update(times)
-        flags = flags_of(self._ranked()[0], self._space.kernel)
+        flags = flags_of(self._ranked()[0], self._given, with_tile=True)
         self.steps.append(Step(stage, len(times), self._time_to_beat_us(), flags))
 
     def _ranked(self) -> list[GemmCase]:
-        return safest_first(self._judged, self._baseline)
+        return best_first(self._judged, self._baseline)
 
     def _time_to_beat_us(self) -> float:
         return self._judged[self._ranked()[0]][DEFAULT]
@@ -278,7 +303,7 @@ class Climb:
         self.short_rows = [use for tile, use in short.items() if tile in space.excluded]
         best = [case for tile, case in fastest.items() if tile not in space.excluded][: 3 * self._breadth]
         orders = (
-            self._promising(case, space.along(case, SCHEDULE))[:1] for case in best[: self._breadth + 1]
+            self._promising(case, space.along(case, ORDER))[:1] for case in best[: self._breadth + 1]
         )
         self._judge("screen", [*best, *(case for cases in orders for case in cases)])
 
@@ -297,8 +322,7 @@ class Climb:
             self._judge(f"round {number}: combined", piles)
             best = self._ranked()[0]
             self._judge(f"round {number}: pushed to a wall", self._promising(best, self._space.pushed(best)))
-            losses = worst_losses(self._judged)
-            if losses[before] - losses[self._ranked()[0]] < NOISE:
+            if mean_us(self._judged[before]) < mean_us(self._judged[self._ranked()[0]]) * (1 + NOISE):
                 break
         best = self._ranked()[0]
         undone = (self._space.moved(best, **{axis: value_of(self._baseline, axis)}) for axis in AXES)
@@ -306,7 +330,7 @@ class Climb:
 
     def _moves(self, case: GemmCase, axis: str) -> list[GemmCase]:
         # Time is a sawtooth in the width, which the analytic engine sees least well.
-        return self._promising(case, self._space.along(case, axis), 2 if axis == SCHEDULE else 1)
+        return self._promising(case, self._space.along(case, axis), 2 if axis == ORDER else 1)
 
     def _promising(self, origin: GemmCase, moves: Sequence[GemmCase], effort: int = 1) -> list[GemmCase]:
         to_beat_us = self._time_to_beat_us()
@@ -349,19 +373,11 @@ class Climb:
         begin, self._done = self._done, self._done + (1 - self._done) * _STAGE_SHARE
         return part_of(self._progress, begin, self._done)
 
-    def _contenders(self) -> Times:
-        """Those from which to pick finalists: under every assumption, where that is cheap."""
-        search = self._search
-        if self._cost * search.effort.contenders > _PANELS_PER_MOVE:
-            return self._judged
-        cases = [self._baseline, *self._ranked()[: search.effort.contenders]]
-        return search.score(cases, list(search.chips), search.model, self._next_stage())
-
     def _varied_shortlist(self, times: Times) -> list[GemmCase]:
         """The goal's short list, but with room for several tiles, and for the simplest of the best."""
         search, baseline, seen = self._search, self._baseline, Counter[str]()
         # A setting that changes no time at all makes nothing new to try on a board.
-        ranked = safest_first(times, baseline)
+        ranked = best_first(times, baseline)
         distinct = first_of_each(ranked, lambda case: (case.kernel.tile, times[case][DEFAULT]))
         varied = {baseline: times[baseline]}
         for case in distinct.values():
@@ -375,24 +391,16 @@ class Climb:
 
 
 def best_that_builds(search: Search, times: Times) -> GemmCase | None:
-    """pto-isa's own kernel takes few tiles and has no split-K. None if the baseline is not that kernel."""
-
-    def builds(case: GemmCase) -> bool:
-        kernel, schedule = case.kernel, case.schedule
-        if kernel != load_kernel(DEFAULT_KERNEL, tile=kernel.tile) or not isinstance(schedule, NGroup):
-            return False
-        plain_bands = schedule == NGroup(schedule.width)
-        return plain_bands and not build_violations(case.gemm, kernel, case.soc, schedule.width or 1)
-
-    if not (search.baseline and builds(search.baseline)):
+    """The choice among those that the framework builds as it stands. None if the baseline is not one."""
+    if not search.baseline or search.baseline.build_faults():
         return None
-    return search.goal.choose({case: times[case] for case in times if builds(case)}, search.baseline)
+    return search.goal.choose({case: times[case] for case in times if not case.build_faults()}, search.baseline)
 
 
-def _guiding_assumptions(baseline: GemmCase) -> Sequence[str]:
-    """The safe capacity guides the climb too, where it matters, lest every finalist sit beside a cliff."""
-    working_set = sum(size or 0 for size in baseline.describe().operands.values())
-    return SCREENED if working_set > SAFETY_RATIO * baseline.soc.l2_size_bytes else [DEFAULT]
+def _passes_safe_capacity(case: GemmCase) -> bool:
+    """Only then can a smaller share of L2 put a finalist beyond a cliff."""
+    working_set = sum(size or 0 for size in case.describe().operands.values())
+    return working_set > SAFETY_RATIO * case.soc.l2_size_bytes
 
 
 def _cost(case: GemmCase) -> int:

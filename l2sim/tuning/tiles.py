@@ -136,9 +136,9 @@ def least_time_us(gemm: Gemm, kernel: Kernel, soc: Soc) -> float:
         "a": float((groups.rows * groups.depth).sum()) * ceil_div(gemm.n, columns),
         "b": float((ceil_div(groups.rows, rows) * groups.depth).sum()) * gemm.n * gemm.weights,
     }
-    elements = sum(count for name, count in loaded.items() if name != kernel.resident)
-    loading = elements * gemm.input_bits / 8 / soc.load_bytes_per_cycle
-    multiplying = gemm.flops / 2 / soc.macs_per_cycle(gemm.dtype)
+    bits = sum(count * gemm.bits_of(name) for name, count in loaded.items() if name != kernel.resident)
+    loading = bits / 8 / soc.load_bytes_per_cycle
+    multiplying = gemm.flops / 2 / soc.macs_per_cycle(gemm.cube_dtype)
     return soc.launch_us + max(loading, multiplying) / soc.cores / soc.clock_hz * 1e6
 
 

@@ -1,35 +1,46 @@
 """`tune`: the search over the schedules of one GEMM and kernel, and what it reports beside its answer."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Executor
 from dataclasses import replace
+from typing import Any
 
 from l2sim.cases.gemm import GemmCase
 from l2sim.engines.machine import most_lines
 from l2sim.errors import InputError
 from l2sim.files.text import PathLike
-from l2sim.hardware import DEFAULT, DEFAULT_SOC, SocLike, chip_for, open_assumptions
+from l2sim.hardware import DEFAULT, DEFAULT_SOC, SocLike, chip_for
 from l2sim.program.program import Phase
 from l2sim.program.sharing import why_line_cache_falls_short, why_line_is_needed
 from l2sim.results import Result
 from l2sim.running import Model, Progress, Runner, open_runner, part_of
-from l2sim.schedules.bands import NGroup, RowMajor
-from l2sim.schedules.families import FAMILIES, ScheduleLike, as_schedule, by_name
+from l2sim.schedules.bands import NGroup, RowMajor, Triton
+from l2sim.schedules.families import ScheduleLike
 from l2sim.schedules.recipe import swizzle_warnings
-from l2sim.schedules.schedule import Grid, Schedule
 from l2sim.schedules.spmd import Spmd
-from l2sim.settings.values import TEXT, as_list, several
-from l2sim.tuning.goals import Fastest, Safest
-from l2sim.tuning.ranking import TIE, Candidate, Ranking
-from l2sim.tuning.search import HOPELESS_LOSS, SCREENED, Effort, Listed, Search, quick_model, screening_model
+from l2sim.tuning.baseline import Schedules, baseline_of, list_schedules, usual_kernel
+from l2sim.tuning.changes import other_gains
+from l2sim.tuning.flags import flags_of
+from l2sim.tuning.goals import ClearWin, Fastest
+from l2sim.tuning.headroom import order_floor_us
+from l2sim.tuning.ranking import TIE, Candidate, Ranking, gains_over
+from l2sim.tuning.search import (
+    HOPELESS_LOSS,
+    SCREENED,
+    Chips,
+    Effort,
+    Listed,
+    Search,
+    quick_model,
+    screening_model,
+)
 from l2sim.workload import Gemm, ceil_div
-from l2sim.workload.kernel import DEFAULT_KERNEL, PLAIN, KernelLike
+from l2sim.workload.kernel import DEFAULT_KERNEL, PLAIN, Kernel, KernelLike, load_kernel
 
-THOROUGH = Effort(finalists=8, contenders=24)
+THOROUGH = Effort(finalists=8, contenders=24, on_boards=4)
 BRIEF = Effort(finalists=3)
 MAX_SPARE_RUNS = 128
 MAX_SETTLED_COST = 2**22
-MAX_CANDIDATES = 10_000
 SHARED_LINES_COST = 32  # how much dearer a run counts if its panels share lines, which the block cache lacks
 _LINES_PER_PANEL = 16
 _GENERAL_LINES_PER_PANEL = 2  # the general cache pays for hits too
@@ -39,14 +50,13 @@ _ANALYTIC_MARGIN = 0.02
 _CLIFF_TRAFFIC = 2
 _CLIFF_REACH = 3
 
-Schedules = ScheduleLike | Sequence[ScheduleLike]
-
 
 def tune(
     gemm: Gemm,
     soc: SocLike = DEFAULT_SOC,
-    schedules: Schedules = NGroup.family,
+    schedules: Schedules = None,
     *,
+    schedule: ScheduleLike | None = None,
     kernel: KernelLike = DEFAULT_KERNEL,
     engine: str = "event",
     cache: str = "line",
@@ -59,49 +69,82 @@ def tune(
     workers: int | None = None,
     progress: Progress | None = None,
 ) -> Ranking:
-    """Find the schedule that is good whichever of the open assumptions about the chip is true.
+    """Find an order that clearly beats `schedule` over the chip's plausible boards, or say to keep that.
 
-    `schedules` is "all", or lists families (each is searched over its parameters), whole schedules and
-    functions. `engine` and `cache` give the finalists' results. With "analytic", no event engine runs.
+    `schedule` is what you have; without it, the default of the kernel's framework. The search covers the
+    orders that the framework can build, unless `schedules` is "all", or lists families (each is searched
+    over its parameters), whole schedules and functions.
+    `engine` and `cache` give the finalists' results. With "analytic", no event engine runs.
     Finished runs go to `checkpoint`, from which the same call resumes. They are made on `workers` of the
     host's cores (all, by default), on the Dask scheduler at `cluster`, or on any `executor`.
     """
-    model, chip = Model(engine, cache, start), chip_for(soc, l2_capacity, assume)
-    own = GemmCase.of(gemm, chip, NGroup(), kernel)
-    recipe = own.with_schedule(own.plan.schedule)
-    cases = [recipe.with_schedule(schedule) for schedule in list_schedules(schedules, own.grid).values()]
+    model, chip, given = Model(engine, cache, start), chip_for(soc, l2_capacity, assume), load_kernel(kernel)
+    baseline = baseline_of(gemm, chip, schedule, usual_kernel(gemm, chip, given))
+    cases = orders_of(baseline, schedules)
     with open_runner(workers, checkpoint, cluster, executor) as runner:
-        return _rank(runner, recipe, cases, model, progress)
+        search, best, notes = search_list(runner, baseline, cases, model, part_of(progress, 0, 0.7))
+        return _rank(search, best, given, notes, part_of(progress, 0.7, 1))
 
 
-def _rank(
-    runner: Runner, recipe: GemmCase, cases: list[GemmCase], model: Model, progress: Progress | None
-) -> Ranking:
-    search, best, notes = search_list(runner, recipe, cases, model, part_of(progress, 0, 0.85))
-    _check_rivals(search, best, part_of(progress, 0.85, 0.95))
+def orders_of(baseline: GemmCase, schedules: Schedules) -> list[GemmCase]:
+    return [baseline.with_schedule(order) for order in list_schedules(schedules, baseline.grid).values()]
 
-    usual = [recipe.with_schedule(schedule) for schedule in (RowMajor(), Spmd())]
-    row_major, spmd = _usual_results(search, usual, part_of(progress, 0.95, 0.97))
+
+def _rank(search: Search, best: GemmCase, given: Kernel, notes: list[str], progress: Progress | None) -> Ranking:
+    _check_rivals(search, best, part_of(progress, 0, 0.2))
+    row_major, spmd = _usual_results(
+        search, [best.with_schedule(schedule) for schedule in (RowMajor(), Spmd())], part_of(progress, 0.2, 0.3)
+    )
     # These runs are made together, so that the workers share them.
-    cliffs = _Cliff.all_of(search, screening_model(recipe, search.model))
+    cliffs = _Cliff.all_of(search, screening_model(best, search.model))
     nearby = [run for cliff in cliffs for run in cliff.first_runs]
-    search.results(nearby, search.model, part_of(progress, 0.97, 1))
-    candidates = {
-        case: Candidate.of(case, score.times_us, search.result(case), case in search.finalists)
-        for case, score in search.scores.items()
-    }
+    search.results(nearby, search.model, part_of(progress, 0.3, 0.4))
+
+    def candidate_of(case: GemmCase) -> Candidate:
+        times_us, result = search.scores[case].times_us, search.result(case)
+        return Candidate.of(case, times_us, result, case in search.finalists, flags_of(case, given))
+
+    notes = [*swizzle_warnings(best.gemm, best.kernel, best.soc), *notes]
     return Ranking(
-        recommended=candidates[best],
-        recipe=candidates[recipe],
-        candidates=tuple(sorted(candidates.values(), key=lambda candidate: candidate.time_us)),
+        **verdict(search, best, list(search.scores), candidate_of, given, notes, part_of(progress, 0.4, 1)),
         baselines={"row-major": row_major, "spmd": spmd},
         cliffs={cliff.assumption: cliff.width() for cliff in cliffs},
-        notes=(
-            *candidates[best].result.notes,
-            *swizzle_warnings(recipe.gemm, recipe.kernel, recipe.soc),
-            *notes,
-        ),
     )
+
+
+def verdict(
+    search: Search,
+    best: GemmCase,
+    shown: Sequence[GemmCase],
+    candidate_of: Callable[[GemmCase], Candidate],
+    given: Kernel,
+    notes: Sequence[str],
+    progress: Progress | None,
+) -> dict[str, Any]:
+    """The fields that every Ranking has, from a finished search. Flags are relative to the kernel `given`."""
+    baseline = search.baseline
+    assert baseline
+    recipe = baseline_of(baseline.gemm, baseline.soc, NGroup(), baseline.kernel)
+    search.report([best, baseline, recipe], part_of(progress, 0, 0.7))
+    candidates = {case: candidate_of(case) for case in dict.fromkeys([*shown, recipe])}
+    answer, baseline_us = candidates[best], candidates[baseline].time_us
+
+    # The floor is the analytic engine's, so an order that an event engine ran can come in just under it.
+    orders_us = [candidates[case].time_us for case in shown if case.kernel == baseline.kernel]
+    floor_us = min(order_floor_us(baseline, search.model.start), *orders_us)
+    board_gains = [0.0] * len(search.chips.boards)
+    if best != baseline:
+        board_gains = list(gains_over(search.on_boards[baseline], search.on_boards[best]).values())
+    return {
+        "recommended": answer,
+        "baseline": candidates[baseline],
+        "recipe": candidates[recipe],
+        "candidates": tuple(sorted(map(candidates.__getitem__, shown), key=lambda own: own.time_us)),
+        "board_gains": tuple(board_gains),
+        "headroom": 1 - floor_us / baseline_us,
+        "other_gains": tuple(other_gains(search, best, given, part_of(progress, 0.7, 1))),
+        "notes": tuple(dict.fromkeys(filter(None, [*answer.result.notes, answer.why_not_buildable, *notes]))),
+    }
 
 
 def _usual_results(search: Search, cases: list[GemmCase], progress: Progress | None) -> list[Result]:
@@ -131,8 +174,8 @@ def search_list(
             affordable = _SPARE_COST // cost // (SHARED_LINES_COST if slow else 1)
             spare_runs = max(THOROUGH.finalists, min(affordable, MAX_SPARE_RUNS))
     effort = THOROUGH._replace(spare_runs=spare_runs, reported=True)
-    chips, quick = open_assumptions(baseline.soc), quick_model(baseline, model)
-    search = Search(runner, model, chips, Safest(), effort, baseline, quick=quick)
+    chips, quick = Chips.plausible(baseline.soc), quick_model(baseline, model)
+    search = Search(runner, model, chips, ClearWin(), effort, baseline, quick=quick)
     best = search.best(Listed([*cases, baseline], screening_model(baseline, model)), progress)
     return search, best or baseline, notes
 
@@ -150,9 +193,9 @@ def retuned(
     own: GemmCase, families: Sequence[str], model: Model, progress: Progress | None
 ) -> tuple[GemmCase, Result]:
     """The fastest schedule on one chip. A study asks at every point, so this does far less than `tune`."""
-    search = Search(Runner(), model, {DEFAULT: own.soc}, Fastest(), BRIEF, own)
-    cases = [own.with_schedule(schedule) for schedule in list_schedules(families, own.grid).values()]
-    best = search.best(Listed(cases, screening_model(own, replace(model, cache="block"))), progress) or own
+    search = Search(Runner(), model, Chips.only(own.soc), Fastest(), BRIEF, own)
+    space = Listed(orders_of(own, families), screening_model(own, replace(model, cache="block")))
+    best = search.best(space, progress) or own
     return best, search.result(best)
 
 
@@ -190,13 +233,14 @@ def _check_rivals(search: Search, best: GemmCase, progress: Progress | None) -> 
 
 
 class _Cliff:
-    """The first width, past the one that reads least of B from memory, that reads twice as much."""
+    """The first width, past the one that fetches least of the operand in its bands, that fetches twice that."""
 
     def __init__(self, search: Search, widths: dict[int, GemmCase], assumption: str, screen: Model) -> None:
         self.assumption, self._search, self._widths = assumption, search, sorted(widths)
         self._runs = [(widths[width], assumption) for width in self._widths]
-        traffic = [result.operands["B"] for result in search.results(self._runs, screen)]
-        read_bytes = [b.memory_read_bytes for b in traffic]
+        self._operand = "B" if isinstance(self._runs[0][0].schedule, NGroup) else "A"
+        traffic = [result.operands[self._operand] for result in search.results(self._runs, screen)]
+        read_bytes = [operand.memory_read_bytes for operand in traffic]
         self._leanest = read_bytes.index(min(read_bytes))
         self._limit_bytes = _CLIFF_TRAFFIC * max(min(read_bytes), traffic[0].distinct_bytes or 0)
         over = (
@@ -206,13 +250,12 @@ class _Cliff:
 
     @classmethod
     def all_of(cls, search: Search, screen: Model) -> list["_Cliff"]:
-        """One for each screened assumption, if the search had several widths."""
-        widths = {
-            case.schedule.width or 0: case
-            for case in search.scores
-            if isinstance(case.schedule, NGroup) and case.schedule.zigzag
-        }
-        names = [name for name in search.chips if name in SCREENED]
+        """One for each screened assumption, if the search had several widths of n-group, or else of triton."""
+        cases = [(case.schedule, case) for case in search.scores]
+        widths = {order.width or 0: case for order, case in cases if isinstance(order, NGroup) and order.zigzag}
+        if len(widths) < 2:
+            widths = {order.width: case for order, case in cases if isinstance(order, Triton)}
+        names = [name for name in search.chips.assumptions if name in SCREENED]
         return [cls(search, widths, name, screen) for name in names] if len(widths) > 1 else []
 
     @property
@@ -232,39 +275,4 @@ class _Cliff:
 
     def _overflows(self, place: int) -> bool:
         (result,) = self._search.results([self._runs[place]], self._search.model)
-        return result.operands["B"].memory_read_bytes >= self._limit_bytes
-
-
-def list_schedules(wanted: Schedules, grid: Grid) -> dict[str, Schedule]:
-    """By their text, with upstream's own choices spelt out."""
-    entries: list[ScheduleLike] = []
-    for entry in as_list(wanted):
-        entries += (
-            several(TEXT).parse("schedules", entry)
-            if isinstance(entry, str) and ":" not in entry
-            else [entry]
-        )
-    found: list[Schedule] = []
-    for entry in entries:
-        if entry == "all":
-            every = (variant for family in FAMILIES.values() for variant in family.variants(grid))
-            found += (variant for variant in every if _can_run(variant, grid))
-        elif isinstance(entry, str) and ":" not in entry:
-            found += type(as_schedule(entry)).variants(grid)
-        else:
-            found.append(as_schedule(entry))
-        if len(found) > MAX_CANDIDATES:
-            raise InputError(f"there are {len(found):,} schedules to try; the limit is {MAX_CANDIDATES:,}")
-    if not found:
-        raise InputError(f"schedules is empty; it must be all, or some of {', '.join(FAMILIES)}")
-    # Groups of different heights each get their own choice, so theirs must stay open.
-    keep_open = len(set(grid.gemm.group_rows) - {0}) > 1
-    return by_name(schedule if keep_open else schedule.resolve(grid) for schedule in found)
-
-
-def _can_run(schedule: Schedule, grid: Grid) -> bool:
-    try:
-        schedule.resolve(grid)
-    except InputError:
-        return False
-    return not (schedule.queued and grid.kernel.resident)
+        return result.operands[self._operand].memory_read_bytes >= self._limit_bytes

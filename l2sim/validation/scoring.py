@@ -106,7 +106,7 @@ def _roofline_us(row: Measurement, soc: Soc, result: Result) -> float:
         return 1e6 * row.copy_test.distinct_bytes / soc.memory_bandwidth_bytes_per_s
     assert row.gemm
     moved_bytes = sum(traffic.distinct_bytes or 0 for traffic in result.operands.values())
-    macs_per_s = soc.macs_per_cycle(row.gemm.dtype) * soc.cores * soc.clock_hz
+    macs_per_s = soc.macs_per_cycle(row.gemm.cube_dtype) * soc.cores * soc.clock_hz
     return 1e6 * max(row.gemm.flops / 2 / macs_per_s, moved_bytes / soc.memory_bandwidth_bytes_per_s)
 
 

@@ -11,9 +11,13 @@ QUANT_SCALE_BYTES = 8  # Fixpipe takes one 64-bit parameter per column
 
 
 class Dtype(NamedTuple):
+    """`bits` are A's. A mixed type stores B in `weight_bits`, and widens it to `multiplied_as` for the cube."""
+
     bits: int
     usual_output: str
     has_scales: bool = False
+    weight_bits: int | None = None
+    multiplied_as: str | None = None
 
 
 DTYPES = {
@@ -26,6 +30,9 @@ DTYPES = {
     "int4": Dtype(4, "int32"),
     "mxfp8": Dtype(8, "bf16", has_scales=True),
     "mxfp4": Dtype(4, "bf16", has_scales=True),
+    "w8a16": Dtype(16, "fp16", weight_bits=8, multiplied_as="fp16"),
+    "w4a16": Dtype(16, "fp16", weight_bits=4, multiplied_as="fp16"),
+    "w4a8": Dtype(8, "fp16", weight_bits=4, multiplied_as="int8"),
 }
 OUTPUT_BITS = {"fp32": 32, "int32": 32, "fp16": 16, "bf16": 16, "fp8": 8, "int8": 8, "int4": 4}
 

@@ -39,7 +39,7 @@ class Gemm(Settings):
     m: int = setting(EXTENT, "rows of A and C", None)
     n: int = setting(EXTENT, "columns of B and C")
     k: int = setting(EXTENT, "depth of the product", None)
-    dtype: str = setting(dtypes.INPUT_TYPE, "type of A and B", "fp16")
+    dtype: str = setting(dtypes.INPUT_TYPE, "type of A and B, or a pair such as w8a16", "fp16")
     out_dtype: str | None = setting(optional(dtypes.OUTPUT_TYPE), "type of C, if not the usual one", None)
     a_layout: str = setting(choice("mk", "km"), "storage of A; the last axis is contiguous", "mk")
     b_layout: str = setting(choice("nk", "kn", "nz"), "storage of B; nz is the fractal format", "nk")
@@ -106,7 +106,22 @@ class Gemm(Settings):
 
     @property
     def input_bits(self) -> int:
+        """Of an element of A, and of both inputs once they reach the cube."""
         return dtypes.DTYPES[self.dtype].bits
+
+    @property
+    def b_bits(self) -> int:
+        """Of an element of B in memory, L2 and L1."""
+        return dtypes.DTYPES[self.dtype].weight_bits or self.input_bits
+
+    def bits_of(self, operand: str) -> int:
+        """Of a stored element of "a", "b" or "c"."""
+        return {"a": self.input_bits, "b": self.b_bits, "c": self.output_bits}[operand]
+
+    @property
+    def cube_dtype(self) -> str:
+        """The type whose rate the cube has."""
+        return dtypes.DTYPES[self.dtype].multiplied_as or self.dtype
 
     @property
     def output_bits(self) -> int:
@@ -119,7 +134,7 @@ class Gemm(Settings):
     @property
     def is_quantised(self) -> bool:
         """Whether Fixpipe rescales the accumulator by a vector: to 8 bits or fewer, or from an integer."""
-        return self.output_bits <= 8 or (self.dtype.startswith("int") and self.output_dtype != "int32")
+        return self.output_bits <= 8 or (self.cube_dtype.startswith("int") and self.output_dtype != "int32")
 
     @property
     def is_plain(self) -> bool:

@@ -2,7 +2,7 @@
 
 import os
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import cache
 from math import lcm
 
@@ -22,6 +22,9 @@ MAX_BUFFERS = 8
 MAX_OFFSET_BYTES = 2**16
 PARTIAL_SUMS, BIAS_PASS, QUANT_PASS = "partial-sums", "bias", "quantisation"
 PLAIN = {"separate": (), "row_copies": (), "offsets": (0, 0, 0)}
+FRAMEWORKS = ("pto-isa", "catlass", "triton", "tilelang")
+_DEPTHS = {"tile_k", "l0_depth", "a_depth_ratio", "b_depth_ratio"}
+_USUAL_BITS = 16  # of the inputs for which the presets' depths are given
 
 _PASS = choice(PARTIAL_SUMS, BIAS_PASS, QUANT_PASS, aliases={"quant": QUANT_PASS, "quantization": QUANT_PASS})
 
@@ -31,6 +34,9 @@ class Kernel(Settings):
     """A kernel's pipeline. Get one from `load_kernel`, and vary it with `replace`."""
 
     name: str = setting(TEXT, "name in reports", "custom")
+    framework: str | None = setting(
+        optional(choice(*FRAMEWORKS, aliases={"pto": "pto-isa"})), "what it is written in; changes no time", None
+    )
     tile_m: int = setting(EXTENT, "rows of an output tile")
     tile_n: int = setting(EXTENT, "columns of an output tile")
     tile_k: int = setting(EXTENT, "depth of one L1 panel, unless a ratio deepens it")
@@ -54,6 +60,8 @@ class Kernel(Settings):
     offsets: tuple[int, ...] = setting(
         several(size(0, MAX_OFFSET_BYTES)), "bytes by which A, B and C start past a boundary", (0, 0, 0)
     )
+    # True of a framework's preset until a depth is set. See `for_type`.
+    has_usual_depth: bool = field(default=False, compare=False, repr=False)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -92,13 +100,28 @@ class Kernel(Settings):
 
     def replace(self, **changes: object) -> "Kernel":
         """A copy with these settings changed. `tile="128x256x256"` sets three; its K may be left out."""
-        tile = changes.pop("tile", None)
-        if tile is None:
-            return super().replace(**changes)
-        sides = list(tile) if isinstance(tile, tuple | list) else re.split("[x*,\u00d7]", str(tile).lower())
-        if len(sides) not in (2, 3):
-            raise InputError(f"tile is {tile!r}; it must be MxNxK, such as 128x256x256")
-        return super().replace(**dict(zip(("tile_m", "tile_n", "tile_k"), sides, strict=False)) | changes)
+        if (tile := changes.pop("tile", None)) is not None:
+            sides = tile if isinstance(tile, tuple | list) else re.split("[x*,\u00d7]", str(tile).lower())
+            if len(sides) not in (2, 3):
+                raise InputError(f"tile is {tile!r}; it must be MxNxK, such as 128x256x256")
+            changes = dict(zip(("tile_m", "tile_n", "tile_k"), sides, strict=False)) | changes
+        given = {self.lookup(key).attribute: value for key, value in changes.items()}
+        usual = self.has_usual_depth and not _DEPTHS & given.keys()
+        return replace(self, **given, has_usual_depth=usual)  # type: ignore[arg-type]
+
+    def for_type(self, gemm: Gemm, soc: Soc) -> "Kernel":
+        """With panels of the same bytes for this type as the preset has for 16 bits, if they fit L1.
+
+        A kernel whose depth the user chose stays as it is.
+        """
+        if not self.has_usual_depth:
+            return self
+        scaled = self.replace(
+            tile_k=self.tile_k * _USUAL_BITS // gemm.input_bits,
+            l0_depth=self.l0_depth * _USUAL_BITS // gemm.input_bits,
+            b_depth_ratio=gemm.input_bits // gemm.b_bits,
+        )
+        return scaled if l1_bytes(gemm, scaled, soc) <= soc.l1_size_bytes else self
 
 
 KernelLike = Kernel | PathLike
@@ -109,14 +132,20 @@ def load_kernel(kernel: KernelLike = DEFAULT_KERNEL, /, **changes: object) -> Ke
     if not isinstance(kernel, Kernel):
         if not isinstance(kernel, str | os.PathLike):
             raise InputError(f"kernel is {kernel!r}; it must be a name, a path or a Kernel")
-        figures = _figures(os.fspath(kernel))
+        figures, is_preset = _figures(os.fspath(kernel)), not _is_file(os.fspath(kernel))
         with located(str(kernel)):
             kernel = Kernel.from_keys({key: figure.value for key, figure in figures.items()})
+        if is_preset and kernel.framework:
+            kernel = replace(kernel, has_usual_depth=True)
     return kernel.replace(**changes) if changes else kernel
 
 
+def _is_file(name: str) -> bool:
+    return name.lower().endswith(".toml")
+
+
 def _figures(name: str) -> Figures:
-    if name.lower().endswith(".toml"):
+    if _is_file(name):
         return _READER.read_file(as_path(name))
     preset = name.lower().replace("_", "-")
     if preset not in bundled("kernels"):
@@ -140,7 +169,7 @@ def l1_bytes(gemm: Gemm, kernel: Kernel, soc: Soc) -> int:
         longest = int(gemm.groups.depth.max())
         depths[kernel.resident] = min(longest, align(ceil_div(longest, slices), kernel.tile_k))
     rows, columns = align(kernel.tile_m, soc.cube_edge), align(kernel.tile_n, soc.cube_edge)
-    return (rows * depths["a"] + columns * gemm.weights * depths["b"]) * gemm.input_bits // 8
+    return (rows * depths["a"] * gemm.input_bits + columns * gemm.weights * depths["b"] * gemm.b_bits) // 8
 
 
 def l0c_bytes(gemm: Gemm, kernel: Kernel, soc: Soc) -> int:
@@ -189,7 +218,7 @@ def staging_bytes(gemm: Gemm, kernel: Kernel, soc: Soc) -> tuple[int, int]:
 
 def check_fit(gemm: Gemm, kernel: Kernel, soc: Soc) -> None:
     """Raise InputError if the chip lacks the type, the buffers or a feature that the kernel needs."""
-    soc.macs_per_cycle(gemm.dtype)
+    soc.macs_per_cycle(gemm.cube_dtype)
     held = f"all of K for resident {kernel.resident.upper()}, " if kernel.resident else ""
     is_hard = kernel.acc_wall == "hard"
     soft = ", or set kernel.acc_wall=soft if your compiler cuts tiles up" if is_hard else ""

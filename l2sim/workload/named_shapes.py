@@ -1,14 +1,15 @@
 """A workload: named GEMMs with how often each runs, and what had to be left out."""
 
-from collections.abc import Iterator, Sequence
+import re
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any, overload
 
 from l2sim.errors import InputError
 from l2sim.settings.values import integer
 from l2sim.tabular import Frame, Tabular, frame_of
-from l2sim.workload.gemm import Gemm
+from l2sim.workload.gemm import EXTENT, Gemm
 
 MAX_SHAPES = 10_000
 COUNT = integer(1, 10**12)
@@ -17,14 +18,69 @@ _ALWAYS_STATED = ("m", "n", "k", "dtype", "a_layout", "b_layout")
 
 @dataclass(frozen=True)
 class Shape:
-    """A named GEMM of a workload. `count`, how often it runs, is its weight in totals."""
+    """A named GEMM of a workload. `count`, how often it runs, is its weight in totals.
+
+    With `m_min`, it stands for every M from that up to the GEMM's own. The M of experts is the sum of
+    their rows, which a range shares out evenly.
+    """
 
     name: str
     gemm: Gemm
     count: int = 1
+    m_min: int | None = None
+
+    @property
+    def m_range(self) -> tuple[int, int]:
+        high = sum(self.gemm.group_rows) if self.gemm.group_rows else self.gemm.m
+        return self.m_min or high, high
+
+    @property
+    def is_range(self) -> bool:
+        return self.m_range[0] < self.m_range[1]
+
+    @property
+    def is_even(self) -> bool:
+        """Whether its rows are as a range would have them."""
+        return self.gemm == self._with_rows(self.m_range[1])
+
+    @property
+    def weights(self) -> Gemm:
+        """Equal for shapes that differ only in M."""
+        return self._with_rows(1) if self.is_even else self.gemm
+
+    def at(self, m: int) -> Gemm:
+        return self.gemm if m == self.m_range[1] else self._with_rows(m)
+
+    def between(self, low: int, high: int) -> "Shape":
+        return replace(self, gemm=self.at(high), m_min=low if low < high else None)
+
+    def _with_rows(self, m: int) -> Gemm:
+        groups = len(self.gemm.group_rows)
+        return self.gemm.replace(group_rows=even_split(m, groups)) if groups else self.gemm.replace(m=m)
 
     def to_dict(self) -> dict[str, Any]:
-        return {"name": self.name, **stated(self.gemm), "count": self.count}
+        lowest = {"m_min": self.m_min} if self.is_range else {}
+        return {"name": self.name, **lowest, **stated(self.gemm), "count": self.count}
+
+
+def parse_range(field: str, value: object) -> tuple[int, int]:
+    """The ends of "LOW:HIGH", both included; or one number twice."""
+    ends = value.split(":") if isinstance(value, str) else [value]
+    if len(ends) > 1 and any(re.fullmatch(r"0\d", end.strip()) for end in map(str, ends)):
+        raise InputError(
+            f"{field} is {value!r}, which a spreadsheet may have made a time of day; write LOW:HIGH without "
+            "leading zeros, or put the low end in a column m_min"
+        )
+    sizes = [EXTENT.parse(field, end) for end in ends[:2]]
+    if len(ends) > 2 or sizes[0] > sizes[-1]:
+        raise InputError(f"{field} is {value!r}; a range must be LOW:HIGH, rising, such as 1:8192")
+    return sizes[0], sizes[-1]
+
+
+def refuse_ranges(shapes: Iterable[Shape]) -> None:
+    for shape in shapes:
+        if shape.is_range:
+            raise InputError(f"{shape.name} has a range of M, which only tune takes; list the values")
 
 
 @dataclass(frozen=True)

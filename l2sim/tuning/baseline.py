@@ -1,0 +1,70 @@
+"""What the user has, which a recommendation must beat, and the orders among which to look for one."""
+
+from collections.abc import Sequence
+
+from l2sim.cases.gemm import GemmCase
+from l2sim.errors import InputError
+from l2sim.hardware import Soc
+from l2sim.schedules.families import FAMILIES, ScheduleLike, as_schedule, by_name
+from l2sim.schedules.frameworks import framework_of
+from l2sim.schedules.schedule import Grid, Schedule
+from l2sim.settings.values import TEXT, as_list, several
+from l2sim.workload import Gemm, Kernel, KernelLike, load_kernel
+
+MAX_CANDIDATES = 10_000
+
+Schedules = ScheduleLike | Sequence[ScheduleLike] | None
+
+
+def usual_kernel(gemm: Gemm, soc: Soc, kernel: KernelLike) -> Kernel:
+    if not isinstance(gemm, Gemm):
+        raise InputError(f"gemm is {gemm!r}; it must be a Gemm, such as Gemm(m=4096, n=4096, k=4096)")
+    return load_kernel(kernel).for_type(gemm, soc)
+
+
+def default_order(gemm: Gemm, soc: Soc, kernel: Kernel) -> Schedule:
+    return framework_of(kernel).default(Grid.largest(gemm, kernel, soc))
+
+
+def baseline_of(gemm: Gemm, soc: Soc, schedule: ScheduleLike | None, kernel: Kernel) -> GemmCase:
+    """With `schedule`, or else the framework's default, and with every parameter of it spelt out."""
+    case = GemmCase.of(gemm, soc, default_order(gemm, soc, kernel) if schedule is None else schedule, kernel)
+    return case.with_schedule(case.plan.schedule)
+
+
+def list_schedules(wanted: Schedules, grid: Grid) -> dict[str, Schedule]:
+    """By their text, with upstream's own choices spelt out. None asks for those of the kernel's framework."""
+    found = list(framework_of(grid.kernel).orders(grid)) if wanted is None else []
+    for entry in _entries(wanted):
+        if len(found) > MAX_CANDIDATES:
+            break
+        if entry == "all":
+            every = (variant for family in FAMILIES.values() for variant in family.variants(grid))
+            found += (variant for variant in every if _can_run(variant, grid))
+        elif isinstance(entry, str) and ":" not in entry:
+            found += type(as_schedule(entry)).variants(grid)
+        else:
+            found.append(as_schedule(entry))
+    if len(found) > MAX_CANDIDATES:
+        raise InputError(f"there are {len(found):,} schedules to try; the limit is {MAX_CANDIDATES:,}")
+    if not found:
+        raise InputError(f"schedules is empty; it must be all, or some of {', '.join(FAMILIES)}")
+    # Groups of different heights each get their own choice, so theirs must stay open.
+    keep_open = len(set(grid.gemm.group_rows) - {0}) > 1
+    return by_name(schedule if keep_open else schedule.resolve(grid) for schedule in found)
+
+
+def _entries(wanted: Schedules) -> list[ScheduleLike]:
+    entries: list[ScheduleLike] = []
+    for entry in [] if wanted is None else as_list(wanted):
+        is_names = isinstance(entry, str) and ":" not in entry
+        entries += several(TEXT).parse("schedules", entry) if is_names else [entry]
+    return entries
+
+
+def _can_run(schedule: Schedule, grid: Grid) -> bool:
+    try:
+        schedule.resolve(grid)
+    except InputError:
+        return False
+    return not (schedule.queued and grid.kernel.resident)

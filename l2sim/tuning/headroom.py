@@ -1,0 +1,42 @@
+"""A floor under the time of every order of one kernel's tiles."""
+
+from l2sim.cases.gemm import GemmCase
+from l2sim.running import Model
+from l2sim.tuning.tiles import least_time_us
+from l2sim.workload.kernel import PLAIN
+
+# What is left of a chip once everything that an order can change costs nothing.
+_FREE_MISSES = {
+    "memory_bandwidth": 1e16,
+    "memory_latency": 0,
+    "memory_channels": None,
+    "miss_cycles": 0,
+    "fractal_miss_cycles": 0,
+    "l2_merging": "no-wait",
+    "partition_bandwidth": None,
+    "shared_request_cycles": 0,
+}
+
+
+def order_floor_us(case: GemmCase, start: str) -> float:
+    """The longer of the cores' own work, shared out evenly, and fetching each input once."""
+    return max(_work_us(case), _fetching_us(case, start))
+
+
+def _work_us(case: GemmCase) -> float:
+    soc = case.soc
+    if case.kernel.resident:  # the order then decides how much is loaded
+        return least_time_us(case.gemm, case.kernel, soc)
+    result = Model("analytic").run(case.with_kernel(**PLAIN).on(soc.replace(**_FREE_MISSES)))
+    if len(case.plan) <= case.grid.cores and case.plan.whole_tiles and len(case.plan) == result.block_dim:
+        return result.time_us
+    # Some orders cut up the tiles of the last wave, so whole waves are no floor.
+    return soc.launch_us + sum(core.time_us for core in result.cores) / case.grid.cores
+
+
+def _fetching_us(case: GemmCase, start: str) -> float:
+    soc, operands = case.soc, case.describe().operands
+    size_bytes = (operands["A"] or 0) + (operands["B"] or 0)
+    if start == "warm":
+        size_bytes = max(0, size_bytes - soc.l2_size_bytes)
+    return soc.launch_us + size_bytes / soc.memory_bandwidth_bytes_per_s * 1e6
