@@ -64,7 +64,9 @@ def advise(
     )
     kernel = usual_kernel(gemm, chip, kernel)
     runnable = kernel.replace(block_dim=chip.cores) if (kernel.block_dim or 0) > chip.cores else kernel
-    base = GemmCase.of(gemm, chip, default_order(gemm, chip, runnable) if schedule is None else schedule, runnable)
+    base = GemmCase.of(
+        gemm, chip, default_order(gemm, chip, runnable) if schedule is None else schedule, runnable
+    )
     if BIAS_PASS in kernel.separate:
         base = base.with_gemm(bias=True)
     with open_runner(workers, checkpoint, cluster, executor) as runner:
@@ -146,7 +148,9 @@ class _Examiner:
         if isinstance(verdict, str):
             return verdict
         goal = ClearWin(self._words_to_type)
-        search = Search(self.runner, self.model, Chips.only(case.soc), goal, _EFFORT, None, skip_failures=True)
+        search = Search(
+            self.runner, self.model, Chips.only(case.soc), goal, _EFFORT, None, skip_failures=True
+        )
         fixes = Listed([fix for fix in verdict.fixes if fix != case], search.analytic)
         if not (fix := search.best(fixes, self.stage(step))):
             message = f"{verdict.fault} No fix was found. {verdict.blind_spot}".strip()

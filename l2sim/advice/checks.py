@@ -389,7 +389,9 @@ def l2_order(subject: Subject) -> Verdict:
     if best == case:
         return f"{sizes}, and `tune` finds no order that is clearly faster."
     read, less = (format_bytes(run.memory_read_bytes) for run in (subject.result, subject.simulate(best)))
-    fault = f"{sizes}. This order reads {read} from memory, and `tune` finds a faster one, which reads {less}."
+    fault = (
+        f"{sizes}. This order reads {read} from memory, and `tune` finds a faster one, which reads {less}."
+    )
     return Suspicion(fault, f"Write {best.paste()}.", [best])
 
 

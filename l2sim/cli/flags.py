@@ -40,13 +40,17 @@ ScheduleFlag = Annotated[
 ]
 OwnSchedule = Annotated[
     Text,
-    flag("Order", "NAME[:KEY=VALUE,...]", "The order that you have. Default: the kernel's own.", "--schedule"),
+    flag(
+        "Order", "NAME[:KEY=VALUE,...]", "The order that you have. Default: the kernel's own.", "--schedule"
+    ),
 ]
 
 
 @dataclass(frozen=True)
 class ProblemFlags:
-    m: Annotated[Text, flag("Problem", "N", "Rows of A and C.", "-m")] = None
+    m: Annotated[Text, flag("Problem", "N", "Rows of A and C. tune also takes a range, LOW:HIGH.", "-m")] = (
+        None
+    )
     n: Annotated[Text, flag("Problem", "N", "Columns of B and C.", "-n")] = None
     k: Annotated[Text, flag("Problem", "N", "Depth of the product.", "-k")] = None
     dtype: Annotated[Text, flag("Problem", "TYPE", f"Of A and B: {', '.join(DTYPES)}. Default: fp16.")] = None
@@ -92,7 +96,9 @@ class ShapeFlags:
             "A CSV, a profile, a perf_cases.jsonl, a config.json, or a model such as llama-3-70b.",
         ),
     ] = None
-    tokens: Annotated[Text, flag(MANY_SHAPES, "N,N,...", "A model's tokens in a step.")] = None
+    tokens: Annotated[
+        Text, flag(MANY_SHAPES, "N,N,...", "A model's tokens in a step. tune also takes LOW:HIGH.")
+    ] = None
     tensor_parallel: Annotated[Text, flag(MANY_SHAPES, "N", "A model's devices that split each weight.")] = (
         None
     )

@@ -7,7 +7,7 @@ import textwrap
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from time import monotonic
-from typing import Any
+from typing import Any, NamedTuple
 
 from rich import box
 from rich.console import Console
@@ -58,11 +58,21 @@ def say_notes(notes: Iterable[str], label: str = "Note:") -> None:
         say_labelled(label, note)
 
 
-def say_findings(findings: Mapping[str, str], notes: Iterable[str]) -> None:
+class WithFlags(NamedTuple):
+    """A finding that ends in flags. They get a line of their own, unbroken, so that they can be copied."""
+
+    text: str
+    flags: str
+
+
+def say_findings(findings: Mapping[str, str | WithFlags], notes: Iterable[str]) -> None:
     """Paragraphs beside their short labels, less the empty ones, and then the notes."""
-    for label, text in (*findings.items(), *(("Note", note) for note in notes)):
-        if text:
-            say_labelled(label, text, _LABEL_WIDTH)
+    for label, finding in (*findings.items(), *(("Note", note) for note in notes)):
+        if isinstance(finding, WithFlags):
+            say_labelled(label, finding.text, _LABEL_WIDTH)
+            say(f"{'':{_LABEL_WIDTH}} {finding.flags}")
+        elif finding:
+            say_labelled(label, finding, _LABEL_WIDTH)
 
 
 def print_table(headers: Sequence[str], rows: Iterable[Sequence[object]], left: Sequence[int] = (0,)) -> None:

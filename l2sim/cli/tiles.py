@@ -5,13 +5,15 @@ from dataclasses import dataclass
 from math import log
 from typing import Annotated, Any
 
-from l2sim.cli.flags import TargetFlags, Text, flag
-from l2sim.cli.output import RESULT_COLUMNS, counted, print_table, result_cells, say, say_findings
+from l2sim.cli.flags import Text, flag
+from l2sim.cli.output import counted, print_table, say, say_findings
+from l2sim.cli.verdict import findings, flags_line, print_times, print_verdict, short_paste
 from l2sim.errors import InputError
+from l2sim.hardware import Soc
 from l2sim.readers.measurements import Measurement, write_measurements
 from l2sim.settings.fields import parse_assignments
 from l2sim.settings.units import format_bytes
-from l2sim.tuning.ranking import Layout, Ranking, TileCandidate, TileRanking, gains_over
+from l2sim.tuning.ranking import Layout, Ranking, TileCandidate, TileRanking
 from l2sim.tuning.tile_space import KERNEL_AXES
 from l2sim.tuning.tiles import ACC, BUFFERS, FLOOR, MAT, VEC, Use
 from l2sim.workload import Gemm
@@ -37,56 +39,55 @@ class TileFlags:
         ),
     ] = None
 
-    def arguments(self) -> dict[str, Any]:
-        """For `tune_tiles`; none without --tiles."""
+    def arguments(self, implied: bool) -> dict[str, Any]:
+        """For `tune_tiles`; none unless --tiles is given, or `implied`."""
         given = {"vary": parse_assignments(self.vary) if self.vary else None, "vector": self.vector}
         given = {name: value for name, value in given.items() if value is not None}
-        if given and not self.tiles:
+        if given and not (self.tiles or implied):
             raise InputError(f"--{next(iter(given))} belongs to the tile search; add --tiles")
         return given
 
 
 def print_tile_ranking(problem: str, ranking: TileRanking) -> None:
     say(f"{problem} (simulated)")
-    best, recipe = ranking.recommended, ranking.recipe
+    best = ranking.recommended
     say()
-    say(f"{'Keep the baseline:' if best is recipe else 'Use'} {best.flags}", style="bold")
-    say(f"In the kernel: {best.paste}, with blockDim = {best.result.block_dim}")
-    say()
-    rows = [
-        (label, candidate.tile, *result_cells(candidate.result))
-        for label, candidate in (("use", best), ("baseline", recipe))
-    ]
-    print_table(("", "tile", *RESULT_COLUMNS), rows, left=(0, 1))
-    say()
+    print_verdict(ranking, [best.paste_tile or f"tile {best.tile}", _other_settings(best), best.paste])
+    shown = {"now": ranking.baseline} if ranking.keeps_baseline else {"use": best, "now": ranking.baseline}
+    print_times(
+        [
+            (f"{label}: {found.tile}, {short_paste(found.paste)}", found.result)
+            for label, found in shown.items()
+        ]
+    )
     if ranking.row_tiles:
         _print_row_tiles(ranking)
     _print_short_list(ranking)
     _print_rejected(ranking)
-    low, high = ranking.gain_range
-    passed = ranking.tiles_considered - len(ranking.rejected)
-    rounds = sum(step.stage.endswith("combined") for step in ranking.steps)
-    in_rounds = f" in {counted(rounds, 'round')}" if rounds else ""
-    lines = _describe_layout(ranking.layout, best.drains) | {
-        "Loads": f"of each expert's weights: {_histogram(Counter(ranking.restreams))}"
-        if ranking.restreams
-        else "",
-        "Gain": "none: nothing else is both clearly faster and as safe under every assumption"
-        if best is recipe
-        else f"{low:.1%} to {high:.1%} less time than the baseline, depending on the assumption",
-        "Basis": f"{passed:,} of {ranking.tiles_considered:,} tiles "
-        f"passed the walls; {len(ranking.candidates)} kernels judged{in_rounds}; "
-        f"{len(ranking.finalists)} of them under each of: {', '.join(ranking.gains)}",
-    }
-    say_findings(lines, ranking.notes)
+    loads = f"of each expert's weights: {_histogram(Counter(ranking.restreams))}" if ranking.restreams else ""
+    lines = {**findings(ranking), **_describe_layout(ranking.layout, best.drains), "Loads": loads}
+    lines["Tried"] = f"{len(ranking.candidates)} kernels, from among {ranking.tiles_considered:,} tiles"
+    say_findings(lines | flags_line(ranking), ranking.notes)
+
+
+def _other_settings(candidate: TileCandidate) -> str:
+    """Those that no framework sets in one line."""
+    kernel, settings = candidate.kernel, []
+    if kernel.buffers != 2:
+        settings.append(f"{counted(kernel.buffers, 'buffer')} in L1")
+    if kernel.split_k != 1:
+        settings.append(f"K split into {kernel.split_k} slices")
+    if kernel.bypass:
+        settings.append(f"{' and '.join(map(str.upper, kernel.bypass))} bypassing L2")
+    return f"# with {', '.join(settings)}" if settings else ""
 
 
 def _print_short_list(ranking: TileRanking) -> None:
-    rows = []
-    for finalist in ranking.finalists:
-        gains = gains_over(ranking.recipe.times_us, finalist.times_us).values()
-        rows.append((finalist.name, f"{finalist.time_us:,.1f}", f"{min(gains):.1%} to {max(gains):.1%}"))
-    print_table(("short list", "time us", "gain"), rows)
+    rows = [
+        (found.name, f"{found.time_us:,.1f}", f"{1 - found.time_us / ranking.baseline.time_us:.1%}")
+        for found in ranking.finalists
+    ]
+    print_table(("short list", "time us", "saves"), rows)
     say()
 
 
@@ -124,9 +125,14 @@ def _print_rejected(ranking: TileRanking) -> None:
     for wall in (ACC, MAT, VEC, FLOOR):
         hit = sorted((use for use in ranking.rejected if use.wall == wall), key=distance)
         for place, use in enumerate(hit[:_NAMED_REJECTS]):
-            rows.append((*(("", "") if place else (wall, f"{len(hit):,}")), f"{use.tile} {use.message}"))
+            rows.append(
+                (
+                    *(("", "") if place else (BUFFERS.get(wall, "short rows"), f"{len(hit):,}")),
+                    f"{use.tile} {use.message}",
+                )
+            )
     if rows:
-        print_table(("wall", "rejected", "nearest to the answer (--json lists all)"), rows, left=(0, 2))
+        print_table(("ruled out by", "tiles", "nearest to the answer (--json lists all)"), rows, left=(0, 2))
         say()
 
 
@@ -139,7 +145,7 @@ def _describe_layout(layout: Layout, drains: int) -> dict[str, str]:
 
     lines = {
         "Fills": filled(layout.budgets),
-        "Stages": f"{filled(layout.staging)}, in steps {layout.step_depth} deep (derived, not a budget)",
+        "Stages": f"{filled(layout.staging)}, in steps {layout.step_depth} deep",
     }
     if drains > 1:
         lines["Cut"] = (
@@ -153,13 +159,13 @@ def _describe_layout(layout: Layout, drains: int) -> dict[str, str]:
     return lines
 
 
-def write_short_list(path: str, ranking: Ranking, gemm: Gemm, target: TargetFlags, start: str) -> None:
+def write_short_list(path: str, ranking: Ranking, gemm: Gemm, soc: Soc, start: str) -> None:
     """The finalists, as cases that are still to be timed. A chip that is no preset is saved beside them."""
-    roles = {ranking.recommended.name: "recommended", ranking.recipe.name: "recipe"}
+    roles = {ranking.recommended.name: "recommended", ranking.baseline.name: "recipe"}
     rows = [
         Measurement(
             gemm=gemm,
-            kernel=candidate.kernel if isinstance(candidate, TileCandidate) else target.kernel,
+            kernel=candidate.kernel,
             schedule=candidate.schedule,
             start=start,
             labels={
@@ -169,4 +175,4 @@ def write_short_list(path: str, ranking: Ranking, gemm: Gemm, target: TargetFlag
         )
         for candidate in ranking.finalists
     ]
-    write_measurements(path, rows, target.soc)
+    write_measurements(path, rows, soc)

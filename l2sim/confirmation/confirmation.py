@@ -17,7 +17,6 @@ from l2sim.readers.shape_lists import ShapesLike, load_shapes
 from l2sim.running import Model, Progress, open_runner, part_of
 from l2sim.schedules.bands import NGroup
 from l2sim.schedules.families import ScheduleLike, as_schedule, by_name
-from l2sim.schedules.schedule import Schedule
 from l2sim.settings.fields import split_settings
 from l2sim.settings.values import as_list, integer, optional
 from l2sim.workload import DEFAULT_KERNEL, Gemm, Kernel, KernelLike, load_kernel
@@ -201,9 +200,13 @@ def _with_runner_line(row: Measurement, case: GemmCase) -> Measurement:
 
 
 def _runner_notes(rows: Sequence[Measurement]) -> list[str]:
-    notes = ["Each --case in the pto_isa column needs an entry of that name and shape in run.py's CASE_PRESETS."]
+    notes = [
+        "Each --case in the pto_isa column needs an entry of that name and shape in run.py's CASE_PRESETS."
+    ]
     if any(row.start != "rotating" for row in rows):
-        notes.append("pto-isa's runner rotates its inputs. If you time with it, write the file with --start rotating.")
+        notes.append(
+            "pto-isa's runner rotates its inputs. If you time with it, write the file with --start rotating."
+        )
     return notes
 
 

@@ -14,12 +14,13 @@ from l2sim.plots import style
 from l2sim.plots.rerun import work_of
 from l2sim.schedules.bands import NGroup
 from l2sim.settings.units import BYTES
-from l2sim.tuning.many_shapes import ShapeTuning
+from l2sim.tuning.many_shapes import Dispatch, ShapeTuning
 from l2sim.tuning.ranking import Candidate, Ranking, first_of_each
 
 _MAX_BARS = 14
 _NAME_COLUMNS = 56
 _MAX_SHAPES = 24
+_MAX_NAMED_LINES = 8
 
 
 def draw_ranking(ranking: Ranking, ax: Axes) -> None:
@@ -39,7 +40,7 @@ def draw_widths(ranking: Ranking, ax: Axes) -> None:
     ax.plot(widths, [candidate.time_us for candidate in candidates], ".-", color=style.BLUE, label="time")
     ax.fill_between(widths, low, high, color=style.BLUE, alpha=0.2, lw=0, label="time, other assumptions")
     for candidate, label, marker, colour in (
-        (ranking.recipe, "recipe", "s", style.BLACK),
+        (ranking.baseline, "baseline", "s", style.BLACK),
         (ranking.recommended, "recommended", "o", style.GREEN),
     ):
         if candidate in candidates:
@@ -69,12 +70,12 @@ def draw_tiles(ranking: Ranking, ax: Axes) -> None:
 
 
 def _draw_fastest(ranking: Ranking, ax: Axes, kind_of: Callable[[Candidate], object], meaning: str) -> None:
-    """The best of each kind, with the recipe and the recommendation."""
+    """The best of each kind, with the baseline and the recommendation."""
     fastest = first_of_each(ranking.candidates, kind_of)
-    chosen = [*list(fastest.values())[:_MAX_BARS], ranking.recipe, ranking.recommended]
+    chosen = [*list(fastest.values())[:_MAX_BARS], ranking.baseline, ranking.recommended]
     by_name = {candidate.name: candidate for candidate in chosen}
     shown = sorted(by_name.values(), key=lambda candidate: -candidate.time_us)
-    roles = {ranking.recipe.name: " (recipe)", ranking.recommended.name: " (recommended)"}
+    roles = {ranking.baseline.name: " (baseline)", ranking.recommended.name: " (recommended)"}
     names = [
         re.sub("--(tile|schedule|set) |kernel[.]", "", candidate.name) + roles.get(candidate.name, "")
         for candidate in shown
@@ -102,7 +103,7 @@ def _time_range(candidate: Candidate) -> tuple[float, float]:
 
 
 def _title(ranking: Ranking) -> str:
-    return style.caption(work_of(ranking.recipe.result), ranking.recipe.result.soc)
+    return style.caption(work_of(ranking.baseline.result), ranking.baseline.result.soc)
 
 
 def draw_gains(tuning: ShapeTuning, ax: Axes) -> None:
@@ -117,10 +118,28 @@ def draw_gains(tuning: ShapeTuning, ax: Axes) -> None:
     ax.set_yticks(places, [style.literal(name[:60]) for name in names], fontsize="small")
     count = len(tuning.rows)
     which = f"the {_MAX_SHAPES} longest of {count:,} shapes" if count > _MAX_SHAPES else "shape"
-    style.dress(ax, style.caption(*socs), "time saved against the recipe (%)", which)
+    style.dress(ax, style.caption(*socs), "time saved against the baseline (%)", which)
+
+
+def draw_losses(dispatch: Dispatch, ax: Axes) -> None:
+    """A line for each shape, and a cross for what the user has at each of the same values of M."""
+    checks, socs = dispatch.checks, list(dispatch.kernels)
+    tables = list(dict.fromkeys((check.soc, check.name) for check in checks))
+    for place, (soc, name) in enumerate(tables):
+        own = sorted(
+            (check.m, 100 * check.loss) for check in checks if (check.soc, check.name) == (soc, name)
+        )
+        label = style.literal((f"{name} on {soc}" if len(socs) > 1 else name)[:40])
+        ax.plot(*zip(*own, strict=True), "o-", label=label if place < _MAX_NAMED_LINES else None)
+    sizes, losses = [check.m for check in checks], [100 * check.baseline_loss for check in checks]
+    ax.plot(sizes, losses, "x", color=style.BLACK, alpha=0.5, label="baseline")
+    ax.set_xscale("log", base=2)
+    ax.xaxis.set_major_formatter("{x:,.0f}")
+    style.dress(ax, style.caption(*socs), "M (rows)", "time lost against tuning each M alone (%)")
 
 
 PICTURES: style.Pictures = {
     Ranking: {"auto": draw_ranking, "widths": draw_widths, "schedules": draw_schedules, "tiles": draw_tiles},
+    Dispatch: {"losses": draw_losses},
     ShapeTuning: {"gains": draw_gains},
 }

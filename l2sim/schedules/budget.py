@@ -60,4 +60,6 @@ def recipe_width(*, n: int, k: int, l2_size_bytes: int | None, tile_m: int = 128
 
 def budget_of(gemm: Gemm, kernel: Kernel, soc: Soc) -> Budget:
     depth = max(gemm.group_depths or (gemm.k,))
-    return Budget(kernel.tile_m, kernel.tile_n, gemm.n, depth, soc.l2_size_bytes, gemm.input_bits, gemm.b_bits)
+    return Budget(
+        kernel.tile_m, kernel.tile_n, gemm.n, depth, soc.l2_size_bytes, gemm.input_bits, gemm.b_bits
+    )

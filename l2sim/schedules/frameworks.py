@@ -91,7 +91,9 @@ class _Masking(Framework):
     def faults(self, grid: Grid, schedule: Schedule) -> dict[str, str]:
         edge = grid.soc.cube_edge
         sides = {key: getattr(grid.kernel, key) for key in ("tile_m", "tile_n", "tile_k")}
-        odd = {key: f"{key} = {side} must be a multiple of {edge}" for key, side in sides.items() if side % edge}
+        odd = {
+            key: f"{key} = {side} must be a multiple of {edge}" for key, side in sides.items() if side % edge
+        }
         return odd | super().faults(grid, schedule)
 
     def paste(self, grid: Grid, schedule: Schedule) -> str:
@@ -154,7 +156,9 @@ class _TritonAscend(_Masking):
         return super().paste(grid, Triton(1) if isinstance(schedule, RowMajor) else schedule)
 
     def paste_tile(self, kernel: Kernel) -> str:
-        return f"BLOCK_SIZE_M = {kernel.tile_m}; BLOCK_SIZE_N = {kernel.tile_n}; BLOCK_SIZE_K = {kernel.tile_k}"
+        return (
+            f"BLOCK_SIZE_M = {kernel.tile_m}; BLOCK_SIZE_N = {kernel.tile_n}; BLOCK_SIZE_K = {kernel.tile_k}"
+        )
 
 
 class _TileLang(_Masking):

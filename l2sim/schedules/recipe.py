@@ -107,7 +107,7 @@ def cautions(gemm: Gemm, soc: Soc) -> list[str]:
     if gemm.b_bits != gemm.input_bits:
         found.append(
             f"For {gemm.dtype}, only the bytes of B and the {gemm.cube_dtype} rate of the cube are modelled. "
-            "Widening the weights, their scales and any workspace cost nothing here, so a board will be slower."
+            "Widening the weights, their scales and any workspace cost nothing here: a board is slower."
         )
     operands = "ac" if gemm.b_layout == "nz" else "abc"
     if long := [name for name in operands if gemm.pitch_elements(name) > soc.max_pitch_elements]:

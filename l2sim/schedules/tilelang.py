@@ -79,7 +79,9 @@ class TileLang(Schedule):
         """With every argument. M, N, K and `grouped_layout` are the kernel's own variables."""
         gemm, kernel = grid.gemm, grid.kernel
         groups = len(gemm.groups.rows)
-        sizes = [f"block_m={kernel.tile_m}, block_n={kernel.tile_n}, num_cores={grid.cores}, shape_m=M, shape_n=N"]
+        sizes = [
+            f"block_m={kernel.tile_m}, block_n={kernel.tile_n}, num_cores={grid.cores}, shape_m=M, shape_n=N"
+        ]
         if gemm.group_depths:
             sizes.append("shape_k=K")
         if gemm.group_rows or gemm.group_depths:

@@ -1,4 +1,4 @@
-"""Dispatch tables: for each weight shape, ranges of M that share a kernel and an order; and what that loses."""
+"""Dispatch tables: for each weight shape, ranges of M that share a kernel and order; and what that loses."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -30,7 +30,7 @@ _EFFORT = Effort(finalists=4)  # at each step of M
 _CHECKS_PER_OCTAVE = 0.5
 _LEAST_CHECKS = 3
 _CHECK_SEED = 10_000
-_LONGEST_STEP, _SHORTEST_STEP, _STEP_OF_MANY_WAVES = 1 / 4, 1 / 32, 1 / 8  # as shares of M
+_LONGEST_STEP, _SHORTEST_STEP, _STEP_OF_MANY_WAVES = 1 / 8, 1 / 32, 1 / 8  # as shares of M
 _MANY_WAVES = 32  # beyond which one wave more or less hardly matters
 _MOST_ROW_TILES = 8  # beyond which a short tile is no rival to the tallest
 
@@ -78,10 +78,24 @@ class RangeChoice:
         return 1 - self.time_us / self.baseline_time_us
 
     def to_dict(self) -> dict[str, Any]:
-        keys = ("schedule", "width", "block_dim", "paste", "paste_tile", "flags", "buildable", "why_not_buildable")
+        keys = (
+            "schedule",
+            "width",
+            "block_dim",
+            "paste",
+            "paste_tile",
+            "flags",
+            "buildable",
+            "why_not_buildable",
+        )
         figures = ("time_us", "baseline_time_us", "gain", "confidence")
         sizes = {"m_min": self.m_min, "m_max": self.m_max, "tile": self.kernel.tile}
-        return {"soc": self.soc} | self.shape.to_dict() | sizes | {key: getattr(self, key) for key in keys + figures}
+        return (
+            {"soc": self.soc}
+            | self.shape.to_dict()
+            | sizes
+            | {key: getattr(self, key) for key in keys + figures}
+        )
 
 
 @dataclass(frozen=True)
@@ -123,6 +137,7 @@ class Dispatcher:
     def __init__(self, runner: Runner, model: Model, options: Options, max_kernels: int | None) -> None:
         self._runner, self._model, self._options, self._max_kernels = runner, model, options, max_kernels
         self._chips = Chips.plausible(options.soc)
+        self._guides = self._chips._replace(boards=self._chips.guides)
         self._used: set[tuple[Shape, int]] = set()
         self._tables: dict[Shape, list[_Piece]] = {}
 
@@ -142,13 +157,17 @@ class Dispatcher:
         ]
 
     def _make_tables(self, spans: Sequence[Shape], progress: Progress | None) -> None:
-        own = list(dict.fromkeys(Variant.of(span.gemm, self.baseline(span, span.m_range[1]).kernel) for span in spans))
+        own = list(
+            dict.fromkeys(
+                Variant.of(span.gemm, self.baseline(span, span.m_range[1]).kernel) for span in spans
+            )
+        )
         if self._max_kernels is None:
             self._tables = self._all_tables(spans, own, progress)
             return
         if len(own) > self._max_kernels:
             raise InputError(
-                f"max_kernels is {self._max_kernels}, but these shapes' types and layouts need {len(own)} kernels"
+                f"max_kernels is {self._max_kernels}, but these types and layouts need {len(own)} kernels"
             )
         probes, self._used = probe(self._runner, self._options, self._model, spans, part_of(progress, 0, 0.4))
         try:
@@ -162,7 +181,9 @@ class Dispatcher:
         options, gemm = self._options, span.at(m)
         if self._max_kernels is not None:
             return options.tile_search(span, m).baseline
-        return baseline_of(gemm, options.soc, options.schedule, usual_kernel(gemm, options.soc, options.kernel))
+        return baseline_of(
+            gemm, options.soc, options.schedule, usual_kernel(gemm, options.soc, options.kernel)
+        )
 
     def _all_tables(
         self, spans: Sequence[Shape], variants: Sequence[Variant], progress: Progress | None
@@ -189,7 +210,7 @@ class Dispatcher:
         return [*pieces, _Piece(last, min(losses, key=losses.__getitem__))]
 
     def _steps(self, span: Shape, variants: Sequence[Variant]) -> Iterator[int]:
-        """The values of M to run: time jumps just after each whole row of tiles, and changes little between."""
+        """The values of M to run. Time jumps after each whole row of tiles, and changes little between."""
         (m, high), soc, groups = span.m_range, self._options.soc, len(span.gemm.group_rows) or 1
         tallest = max((variant.kernel for variant in variants), key=lambda kernel: kernel.tile_m)
         heights = {variant.kernel.tile_m * groups for variant in variants}
@@ -207,10 +228,10 @@ class Dispatcher:
     def _suited(
         self, span: Shape, m: int, variants: Sequence[Variant], open_choices: Sequence[Choice]
     ) -> dict[Choice, float]:
-        """The choices that tie with the answer at this M and are no slower than the baseline, with their losses."""
+        """The loss of each choice that ties with the answer at this M, and is no slower than the baseline."""
         tiles = self._options.tile_search(span, m)
-        baseline, guides = self.baseline(span, m), self._chips.guides
-        search = self._search_from(baseline, self._chips._replace(boards=guides))
+        baseline = self.baseline(span, m)
+        search = self._search_from(baseline, self._guides)
         kernels = usable(variants, tiles) if self._max_kernels else [baseline.kernel]
         cases = list(contenders(search, tiles.space, kernels))
         carried = [replace(baseline, kernel=kernel, schedule=order) for kernel, order in open_choices]
@@ -220,7 +241,9 @@ class Dispatcher:
         times = search.across_boards(search.finalists, search.analytic)
         return {
             # A tie with the baseline goes to the baseline.
-            Choice(case.kernel, case.schedule): -1 if case == baseline else mean_us(own) / mean_us(times[best]) - 1
+            Choice(case.kernel, case.schedule): -1
+            if case == baseline
+            else mean_us(own) / mean_us(times[best]) - 1
             for case, own in times.items()
             if case.kernel in kernels
             and own[DEFAULT] <= times[best][DEFAULT] * (1 + TIE)
@@ -252,7 +275,10 @@ class Dispatcher:
         settled = search.times([case, baseline], [DEFAULT], search.model)
         times = search.across_boards(settled, search.analytic) if case != baseline else settled
         faults = case.build_faults()
-        if part.is_range and "tile_m" in replace(case, gemm=part.at(part.m_range[1] - 1)).build_faults() | faults:
+        if (
+            part.is_range
+            and "tile_m" in replace(case, gemm=part.at(part.m_range[1] - 1)).build_faults() | faults
+        ):
             faults["tile_m"] = f"M must first be padded to a multiple of {case.kernel.tile_m}"
         return RangeChoice(
             soc=case.soc.name,
@@ -274,7 +300,9 @@ class Dispatcher:
         """Values of M that the search did not run; or, if it ran all that were drawn, the largest."""
         low, high = span.m_range
         drawn = spread(low, high, _CHECKS_PER_OCTAVE, _CHECK_SEED + seed, _LEAST_CHECKS)
-        nearby = ([m for m in (m, m - 1, m + 1) if low <= m <= high and (span, m) not in self._used] for m in drawn)
+        nearby = (
+            [m for m in (m, m - 1, m + 1) if low <= m <= high and (span, m) not in self._used] for m in drawn
+        )
         return sorted({free[0] for free in nearby if free}) or [high]
 
     def _check(self, span: Shape, m: int, progress: Progress | None) -> LossCheck:
@@ -285,11 +313,15 @@ class Dispatcher:
             _, alone, _ = search_list(self._runner, baseline, cases, model, progress)
         else:
             tiles = TileSearch(options.space(baseline.gemm), options.schedule, options.kernel)
-            _, alone = tiles.run(self._runner, model, progress, chips=self._chips)
+            _, alone = tiles.run(self._runner, model, progress, self._guides)
         choice = next(piece.choice for piece in self._tables[span] if m <= piece.m_max)
         cases = [replace(baseline, kernel=choice.kernel, schedule=choice.schedule), alone, baseline]
-        table_us, alone_us, baseline_us = (run.time_us for run in self._runner.require((case, model) for case in cases))
-        return LossCheck(options.soc.name, span.name, m, table_us, alone_us, baseline_us, (span, m) not in self._used)
+        table_us, alone_us, baseline_us = (
+            run.time_us for run in self._runner.require((case, model) for case in cases)
+        )
+        return LossCheck(
+            options.soc.name, span.name, m, table_us, alone_us, baseline_us, (span, m) not in self._used
+        )
 
 
 def spans_of(shapes: Sequence[Shape]) -> Mapping[Shape, Shape]:
@@ -303,7 +335,7 @@ def spans_of(shapes: Sequence[Shape]) -> Mapping[Shape, Shape]:
             groups.append(group := [])
         group.append(shape)
         reach[shape.weights] = max(top, high), group
-    spans = {}
+    spans: dict[Shape, Shape] = {}
     for group in groups:
         whole = group[0].between(group[0].m_range[0], max(shape.m_range[1] for shape in group))
         spans |= dict.fromkeys(group, whole)

@@ -134,7 +134,12 @@ class Entry(NamedTuple):
     def spelt_out(self) -> dict[str, Any]:
         """Groups go by their number and their total size."""
         gemm, kernel, (m_min, m) = self.shape.gemm, self.kernel, self.shape.m_range
-        sizes = {"m_min": m_min, "m": m, "k": sum(gemm.group_depths) or gemm.k, "groups": len(gemm.groups.rows)}
+        sizes = {
+            "m_min": m_min,
+            "m": m,
+            "k": sum(gemm.group_depths) or gemm.k,
+            "groups": len(gemm.groups.rows),
+        }
         # "auto" leaves the number of slices to the kernel.
         split_k = kernel.split_k if isinstance(kernel.split_k, int) else 0
         settings = {"split_k": split_k, "bypass": ",".join(kernel.bypass)}
@@ -216,14 +221,22 @@ def _write_python(path: PathLike, entries: Sequence[Entry]) -> None:
         socs.setdefault(record["soc"], {}).setdefault(key, {part: record[part] for part in _CHOICE})
     lines = []
     for soc, choices in socs.items():
-        lines += [f"    {soc!a}: {{", *(f"        {key!a}: {choice!a}," for key, choice in choices.items()), "    },"]
+        lines += [
+            f"    {soc!a}: {{",
+            *(f"        {key!a}: {choice!a}," for key, choice in choices.items()),
+            "    },",
+        ]
     write_text(path, _MODULE.substitute(notice=_NOTICE, choices="\n".join(lines)))
 
 
 def _write_header(path: PathLike, entries: Sequence[Entry]) -> None:
     parts, records = ("soc", *_KEY, *_CHOICE, "detail"), keyed(entries)
-    fields = "\n".join(f"    {_CPP_TYPES.get(type(records[0][part]), 'std::int64_t')} {part};" for part in parts)
-    choices = "\n".join(f"    {{{', '.join(_in_cpp(record[part]) for part in parts)}}}," for record in records)
+    fields = "\n".join(
+        f"    {_CPP_TYPES.get(type(records[0][part]), 'std::int64_t')} {part};" for part in parts
+    )
+    choices = "\n".join(
+        f"    {{{', '.join(_in_cpp(record[part]) for part in parts)}}}," for record in records
+    )
     write_text(path, _HEADER.substitute(notice=_NOTICE, fields=fields, choices=choices))
 
 

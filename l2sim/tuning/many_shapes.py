@@ -91,7 +91,10 @@ class ShapeChoice(Saving):
         keys = ("schedule", "width", "block_dim", "paste", "flags", "baseline_schedule")
         chosen = {"tile": self.kernel.tile} | {key: getattr(self, key) for key in keys}
         verdict = {key: getattr(self.ranking, key) for key in ("confidence", "headroom")}
-        building = {key: getattr(self.ranking.recommended, key) for key in ("paste_tile", "buildable", "why_not_buildable")}
+        building = {
+            key: getattr(self.ranking.recommended, key)
+            for key in ("paste_tile", "buildable", "why_not_buildable")
+        }
         return {"soc": self.soc} | self.shape.to_dict() | chosen | super().to_dict() | verdict | building
 
 
@@ -128,7 +131,7 @@ class ShapeTuning(Tabular):
 
 @dataclass(frozen=True, kw_only=True)
 class Dispatch(ShapeTuning):
-    """Dispatch tables, which have `ranges` in place of `rows`. `checks` hold them against tuning each M alone."""
+    """Dispatch tables, with `ranges` in place of `rows`. `checks` compare them with tuning each M alone."""
 
     ranges: tuple[RangeChoice, ...] = field(repr=False)
     checks: tuple[LossCheck, ...] = field(repr=False)
@@ -187,7 +190,7 @@ def tune_shapes(
     schedules: Schedules = None,
     *,
     m: str | None = None,
-    max_kernels: int | None = None,
+    max_kernels: int | str | None = None,
     tokens: int | str | Sequence[int] | None = None,
     tensor_parallel: int | None = None,
     expert_parallel: int | None = None,
@@ -215,7 +218,9 @@ def tune_shapes(
     options |= {"schedules": schedules, "kernel": load_kernel(kernel)}
     with open_runner(workers, checkpoint, cluster, executor) as runner:
         if most or any(shape.is_range for shape in listed):
-            tuning: ShapeTuning = _dispatch(runner, listed, chips, most or (USUAL_KERNELS if tiles else None), progress, **options)
+            tuning: ShapeTuning = _dispatch(
+                runner, listed, chips, most or (USUAL_KERNELS if tiles else None), progress, **options
+            )
         else:
             tuning = _each_alone(runner, listed, chips, tune_tiles if tiles else tune, progress, options)
     if progress:
@@ -323,7 +328,9 @@ def _folded(notes_of: Sequence[tuple[str, str, Sequence[str]]]) -> list[str]:
     notes = []
     for note, names in concerned.items():
         more = f" and {len(names) - _NAMED_SHAPES} more" if len(names) > _NAMED_SHAPES else ""
-        notes.append(note if len(names) == len(notes_of) else f"{', '.join(names[:_NAMED_SHAPES])}{more}: {note}")
+        notes.append(
+            note if len(names) == len(notes_of) else f"{', '.join(names[:_NAMED_SHAPES])}{more}: {note}"
+        )
     return notes
 
 

@@ -113,9 +113,9 @@ def gains_over(baseline_us: Mapping[str, float], times_us: Mapping[str, float]) 
 
 @dataclass(frozen=True)
 class OtherGain:
-    """A change beside the order. `flags` make it, with the recommended order, and save `gain` of the baseline.
+    """A change beside the order. With it, the answer saves `gain` of the baseline's time.
 
-    `buildable` is False if it takes the kernel further from what its framework can build.
+    `flags` select both. `buildable` is False if the change itself is one that the framework cannot build.
     """
 
     change: str

@@ -71,7 +71,7 @@ class Search:
 
     `scores` has each candidate's latest score. With `skip_failures`, a candidate that the chip cannot run is
     left out; otherwise, and always for the baseline, its InputError ends the search.
-    `quick` stands in for `model` on every chip but the default, except in the times that `report` makes exact.
+    `quick` stands in for `model` on every chip but the default, except where `report` is exact.
     """
 
     def __init__(
@@ -156,7 +156,9 @@ class Search:
         skip_failures: bool = False,
     ) -> Times:
         listed = list(dict.fromkeys(cases))
-        if model.is_analytic and not (self.effort.reported and set(assumptions) <= set(self.chips.assumptions)):
+        if model.is_analytic and not (
+            self.effort.reported and set(assumptions) <= set(self.chips.assumptions)
+        ):
             found = self._estimate([(case, name) for case in listed for name in assumptions], progress)
         else:
             runs = [(case, name) for name in assumptions for case in listed]
@@ -271,7 +273,11 @@ class Listed:
     def finalists(self, search: Search, progress: Progress | None) -> Sequence[GemmCase]:
         guides = search.chips.guides
         # A ranking shows where the safe capacity moves the cliff, even if no plausible board has it.
-        shown = [name for name in search.chips.assumptions if name in SCREENED] if search.effort.reported else guides
+        shown = (
+            [name for name in search.chips.assumptions if name in SCREENED]
+            if search.effort.reported
+            else guides
+        )
         screened = search.score(self.cases, shown, self.screen, part_of(progress, 0, 0.6))
         times: Times = {case: {name: own[name] for name in guides} for case, own in screened.items()}
         if search.effort.contenders:

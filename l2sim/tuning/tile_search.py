@@ -2,6 +2,7 @@
 
 from concurrent.futures import Executor
 from dataclasses import replace
+from functools import cached_property
 
 from l2sim.cases.gemm import GemmCase
 from l2sim.errors import InputError
@@ -64,42 +65,59 @@ def space_of(
     gemm: Gemm, soc: Soc, kernel: Kernel, schedules: Schedules, vary: Vary | None, vector: str | None
 ) -> TileSpace:
     own = usual_kernel(gemm, soc, kernel)
-    return TileSpace(own, Walls(gemm, soc, None if vector is None else VectorConsumer.parse(vector)), schedules, vary)
+    return TileSpace(
+        own, Walls(gemm, soc, None if vector is None else VectorConsumer.parse(vector)), schedules, vary
+    )
 
 
 class TileSearch:
     """The baseline of a space, and the kernels that may replace it. Flags are relative to `given`."""
 
     def __init__(self, space: TileSpace, schedule: ScheduleLike | None, given: Kernel) -> None:
-        self.space, self.notes = space, list[str]()
-        fitting, self.rejected = space.sifted()
-        if not fitting:
-            uses = (max(space.walls.budgets(other), key=_overshoot) for other in space.kernels())
-            least = min(uses, key=_overshoot)
-            raise InputError(f"no tile fits {space.soc.name}: the nearest, {least.tile}, {least.message}")
-        kernel = self._that_builds(self._that_fits(fitting), fitting)
-        self.baseline = baseline_of(space.gemm, space.soc, schedule, kernel)
-        space.orders(kernel)
+        self.space, self.notes, self._given = space, list[str](), given
+        self.baseline = baseline_of(space.gemm, space.soc, schedule, self._that_builds(self._that_fits()))
+        space.orders(self.baseline.kernel)
         # What the user's own kernel cannot help, the search need not mend.
         space.waived |= self.baseline.build_faults().keys()
-        self.fitting = list(filter(space.builds, fitting)) or fitting
-        self.climb = Climb(space, self.baseline, self.fitting, given)
 
-    def _that_fits(self, fitting: list[Kernel]) -> Kernel:
+    @cached_property
+    def sifted(self) -> tuple[list[Kernel], list[Use]]:
+        """The kernels that fit, and the wall that each of the others hit."""
+        space = self.space
+        walls = [(kernel, space.walls.hit_by(kernel)) for kernel in space.kernels()]
+        if not (fitting := [kernel for kernel, wall in walls if not wall]):
+            least = min(
+                (max(space.walls.budgets(kernel), key=_overshoot) for kernel, _ in walls), key=_overshoot
+            )
+            raise InputError(f"no tile fits {space.soc.name}: the nearest, {least.tile}, {least.message}")
+        return fitting, [wall for _, wall in walls if wall]
+
+    @cached_property
+    def climb(self) -> Climb:
+        fitting, _ = self.sifted
+        return Climb(
+            self.space, self.baseline, list(filter(self.space.builds, fitting)) or fitting, self._given
+        )
+
+    def _that_fits(self) -> Kernel:
         space, kernel = self.space, self.space.kernel
         if wall := space.walls.hit_by(kernel):
-            others = [other for other in retiled(space.gemm, kernel, space.soc) if not space.walls.hit_by(other)]
-            kernel = space.nearest(others or fitting)
+            others = [
+                other for other in retiled(space.gemm, kernel, space.soc) if not space.walls.hit_by(other)
+            ]
+            kernel = space.nearest(others or self.sifted[0])
             self.notes.append(
                 f"Tile {wall.tile} {wall.message}, so the baseline is the nearest that fits, {kernel.tile}."
             )
         return staged(space.gemm, kernel, space.soc)
 
-    def _that_builds(self, kernel: Kernel, fitting: list[Kernel]) -> Kernel:
+    def _that_builds(self, kernel: Kernel) -> Kernel:
         """A tile that does not divide the problem gives way to one that does, if nothing else is amiss."""
         space = self.space
         faults = space.faults(kernel) - space.waived
-        if not faults or not faults <= set(TILE_AXES) or not (others := list(filter(space.builds, fitting))):
+        if not faults or not faults <= set(TILE_AXES):
+            return kernel
+        if not (others := list(filter(space.builds, self.sifted[0]))):
             return kernel
         other = space.point(space.nearest(others)).kernel
         self.notes.append(
@@ -112,7 +130,7 @@ class TileSearch:
         self, runner: Runner, model: Model, progress: Progress | None, chips: Chips | None = None
     ) -> tuple[Search, GemmCase]:
         """The finished search, and its answer. `chips` are by default the plausible boards."""
-        baseline = self.baseline
+        baseline, climb = self.baseline, self.climb
         if cases := self.space.listed():
             search, best, notes = search_list(runner, baseline, cases, model, progress)
             self.notes += notes
@@ -124,23 +142,34 @@ class TileSearch:
                 f"All times are the analytic engine's: one launch has over {MAX_SETTLED_PANELS:,} panels."
             )
         chips, quick = chips or Chips.plausible(baseline.soc), quick_model(baseline, model)
-        effort = THOROUGH._replace(spare_runs=_SPARE_PANELS // self.climb.cost)
+        effort = THOROUGH._replace(spare_runs=_SPARE_PANELS // climb.cost)
         search = Search(runner, model, chips, ClearWin(), effort, baseline, skip_failures=True, quick=quick)
-        return search, search.best(self.climb, progress) or baseline
+        return search, search.best(climb, progress) or baseline
 
 
-def _rank(runner: Runner, tiles: TileSearch, given: Kernel, model: Model, progress: Progress | None) -> TileRanking:
+def _rank(
+    runner: Runner, tiles: TileSearch, given: Kernel, model: Model, progress: Progress | None
+) -> TileRanking:
     search, best = tiles.run(runner, model, part_of(progress, 0, 0.85))
     gemm, walls, climb = best.gemm, tiles.space.walls, tiles.climb
+    _, rejected = tiles.sifted
     shown = [
-        case for case, score in search.scores.items() if search.model.is_analytic or not score.model.is_analytic
+        case
+        for case, score in search.scores.items()
+        if search.model.is_analytic or not score.model.is_analytic
     ]
     notes = [*tiles.notes, *_cautions(walls, best.kernel)]
     if best.build_faults() and (builds := best_that_builds(search, search.finalists)):
         flags = flags_of(builds, given, with_tile=True)
         notes.append(f"The best that {best.framework.title} builds as it stands is {flags}.")
     fields = verdict(
-        search, best, shown, lambda case: _candidate(search, case, given), given, notes, part_of(progress, 0.85, 1)
+        search,
+        best,
+        shown,
+        lambda case: _candidate(search, case, given),
+        given,
+        notes,
+        part_of(progress, 0.85, 1),
     )
     whole_search = Step("schedules", len(shown), fields["recommended"].time_us, fields["recommended"].flags)
     rows_at_once = sub_tile(gemm, best.kernel, best.soc)[0]
@@ -148,8 +177,8 @@ def _rank(runner: Runner, tiles: TileSearch, given: Kernel, model: Model, progre
         **fields,
         baselines={},
         cliffs={},
-        tiles_considered=len(tiles.fitting) + len(tiles.rejected),
-        rejected=(*tiles.rejected, *climb.short_rows),
+        tiles_considered=len(climb.fitting) + len(rejected),
+        rejected=(*rejected, *climb.short_rows),
         layout=_layout(walls, best, search.model),
         steps=tuple(climb.steps or [whole_search]),
         row_tiles=tuple(climb.row_tiles),

@@ -179,7 +179,10 @@ class TileSpace:
 
     def along(self, case: GemmCase, axis: str) -> list[GemmCase]:
         """Every other point that differs on this one axis."""
-        values = self.orders(case.kernel).values() if axis == ORDER else self.values[axis]
+        if axis == ORDER:
+            orders = self.orders(case.kernel).values() if self.moved(case) else ()
+            return [case.with_schedule(order) for order in orders if order != case.schedule]
+        values = self.values[axis]
         if axis == "split_k":
             # With waves in plenty, a split serves only to shorten the strips, and a few slices do that.
             most = max(_FEW_SLICES, _MANY_WAVES * self.soc.cores // count_tiles(self.gemm, case.kernel))
@@ -207,11 +210,6 @@ class TileSpace:
             return round(m + n, 9), k
 
         return min(kernels, key=distance)
-
-    def sifted(self) -> tuple[list[Kernel], list[Use]]:
-        """The kernels that fit, and the wall that each of the others hit."""
-        walls = [(kernel, self.walls.hit_by(kernel)) for kernel in self.kernels()]
-        return [kernel for kernel, wall in walls if not wall], [wall for _, wall in walls if wall]
 
 
 def value_of(case: GemmCase, axis: str) -> Any:
@@ -242,11 +240,13 @@ class Climb:
     `short_rows` has the tiles that it dropped, for loading rows shorter than a line.
     """
 
-    def __init__(self, space: TileSpace, baseline: GemmCase, fitting: Sequence[Kernel], given: Kernel) -> None:
+    def __init__(
+        self, space: TileSpace, baseline: GemmCase, fitting: Sequence[Kernel], given: Kernel
+    ) -> None:
         self.steps: list[Step] = []
         self.row_tiles: list[RowTile] = []
         self.short_rows: list[Use] = []
-        self._space, self._baseline, self._fitting, self._given = space, baseline, fitting, given
+        self._space, self._baseline, self.fitting, self._given = space, baseline, fitting, given
         self._judged: dict[GemmCase, Mapping[str, float]] = {}
         self.cost, self._done = _cost(baseline), 0.0
         self._breadth = max(_BREADTH[0], min(_BREADTH[1], _PANELS_PER_MOVE // self.cost))
@@ -277,8 +277,8 @@ class Climb:
     def _try_row_tiles(self) -> None:
         """Every height of tile against the experts' real rows, with N and K as near the user's as fit."""
         space, cases = self._space, []
-        for rows in sorted({kernel.tile_m for kernel in self._fitting}):
-            kernels = [kernel for kernel in self._fitting if kernel.tile_m == rows]
+        for rows in sorted({kernel.tile_m for kernel in self.fitting}):
+            kernels = [kernel for kernel in self.fitting if kernel.tile_m == rows]
             long_rows = [kernel for kernel in kernels if not space.walls.floor_missed_by(kernel)]
             cases.append(space.point(space.nearest(long_rows or kernels)))
         self._judge("row tile", cases)
@@ -290,21 +290,19 @@ class Climb:
         """Rank the tiles analytically, drop those that lose with short rows, and judge the best."""
         space, to_beat_us = self._space, self._time_to_beat_us()
         hopeful = [
-            kernel for kernel in self._fitting if least_time_us(space.gemm, kernel, space.soc) < to_beat_us
+            kernel for kernel in self.fitting if least_time_us(space.gemm, kernel, space.soc) < to_beat_us
         ]
         points = [space.point(split) for kernel in hopeful for split in space.splits_to_screen(kernel)]
         times_us = self._estimates(points, [DEFAULT], self._next_stage())
         fastest = first_of_each(times_us, _tile_of)
 
-        short = {kernel.tile: use for kernel in self._fitting if (use := space.walls.floor_missed_by(kernel))}
+        short = {kernel.tile: use for kernel in self.fitting if (use := space.walls.floor_missed_by(kernel))}
         if full := [times_us[case] for tile, case in fastest.items() if tile not in short]:
             kept = {tile for tile, case in fastest.items() if times_us[case] <= full[0] * (1 + _FLOOR_MARGIN)}
             space.excluded = short.keys() - kept - {self._baseline.kernel.tile}
         self.short_rows = [use for tile, use in short.items() if tile in space.excluded]
         best = [case for tile, case in fastest.items() if tile not in space.excluded][: 3 * self._breadth]
-        orders = (
-            self._promising(case, space.along(case, ORDER))[:1] for case in best[: self._breadth + 1]
-        )
+        orders = (self._promising(case, space.along(case, ORDER))[:1] for case in best[: self._breadth + 1])
         self._judge("screen", [*best, *(case for cases in orders for case in cases)])
 
     def _climb(self) -> None:
@@ -345,7 +343,7 @@ class Climb:
         return [move for move, time_us in times_us.items() if time_us <= limit_us][: effort * self._breadth]
 
     def _estimates(
-        self, cases: Sequence[GemmCase], assumptions: list[str], progress: Progress | None
+        self, cases: Sequence[GemmCase], assumptions: Sequence[str], progress: Progress | None
     ) -> dict[GemmCase, float]:
         """Analytic times, each the worst over the assumptions, fastest first."""
         times = self._search.times(cases, assumptions, self._search.analytic, progress)
@@ -394,7 +392,9 @@ def best_that_builds(search: Search, times: Times) -> GemmCase | None:
     """The choice among those that the framework builds as it stands. None if the baseline is not one."""
     if not search.baseline or search.baseline.build_faults():
         return None
-    return search.goal.choose({case: times[case] for case in times if not case.build_faults()}, search.baseline)
+    return search.goal.choose(
+        {case: times[case] for case in times if not case.build_faults()}, search.baseline
+    )
 
 
 def _passes_safe_capacity(case: GemmCase) -> bool:

@@ -21,8 +21,9 @@ from l2sim.tuning.tiles import least_time_us
 from l2sim.workload import Gemm, Kernel
 from l2sim.workload.named_shapes import Shape
 
-_PROBES_PER_OCTAVE = 1.5
-_NOMINEES = 3  # kernels that each probe puts forward
+_PROBES_PER_OCTAVE = 1
+_PROBES_PER_CLIMB = 2
+_NOMINEES = 3  # kernels that each climb puts forward
 _WIDEST_BAND = 16
 _ORDERS_MARGIN = 0.12  # a kernel further behind in its default order cannot be saved by another
 _WORTH_COMPILING = 0.002  # of the mean time
@@ -108,20 +109,28 @@ def probe(
 ) -> tuple[list[Probe], set[tuple[Shape, int]]]:
     """The kernels that are best at some M, each timed at every other; and the points that this used."""
     points = [
-        (shape, m) for seed, shape in enumerate(shapes) for m in spread(*shape.m_range, _PROBES_PER_OCTAVE, seed)
+        (shape, m)
+        for seed, shape in enumerate(shapes)
+        for m in spread(*shape.m_range, _PROBES_PER_OCTAVE, seed)
     ]
     analytic, searches, pool = replace(model, engine="analytic"), [], dict[Variant, None]()
     for done, (shape, m) in enumerate(points):
         tiles = options.tile_search(shape, m)
-        search = Search(runner, model, Chips.only(options.soc), Fastest(), Effort(0), None, skip_failures=True)
+        search = Search(
+            runner, model, Chips.only(options.soc), Fastest(), Effort(0), None, skip_failures=True
+        )
         searches.append((tiles, search))
-        kernels = [tiles.baseline.kernel, *_nominees(runner, tiles, analytic)]
+        kernels = [tiles.baseline.kernel]
+        if done % _PROBES_PER_CLIMB == 0 or points[done - 1][0] != shape:
+            # In one order, since only the kernels are wanted.
+            one_order = replace(options, schedules=tiles.baseline.schedule)
+            kernels += _nominees(runner, one_order.tile_search(shape, m), analytic)
         pool |= dict.fromkeys(Variant.of(shape.gemm, kernel) for kernel in kernels)
         _tell(part_of(progress, 0, 0.6), done, len(points))
     probes = []
     for done, (tiles, search) in enumerate(searches):
         baseline = tiles.baseline
-        found = contenders(search, tiles.space, usable(pool, tiles) + [baseline.kernel])
+        found = contenders(search, tiles.space, [*usable(pool, tiles), baseline.kernel])
         fastest = first_of_each(sorted(found, key=found.__getitem__), lambda case: case.kernel)
         baseline_us = search.times([baseline], [DEFAULT], search.analytic)[baseline][DEFAULT]
         own = Variant.of(baseline.gemm, baseline.kernel)
@@ -172,7 +181,10 @@ def pick_variants(probes: Sequence[Probe], most: int, keep_own: bool) -> list[Va
 
 
 def _improved(
-    chosen: list[Variant], pool: list[Variant], fixed: int, cost: Callable[[Sequence[Variant]], tuple[int, float]]
+    chosen: list[Variant],
+    pool: list[Variant],
+    fixed: int,
+    cost: Callable[[Sequence[Variant]], tuple[int, float]],
 ) -> list[Variant]:
     """Exchange one at a time for as long as that helps. The first `fixed` stay."""
     while True:

@@ -90,10 +90,14 @@ def orders_of(baseline: GemmCase, schedules: Schedules) -> list[GemmCase]:
     return [baseline.with_schedule(order) for order in list_schedules(schedules, baseline.grid).values()]
 
 
-def _rank(search: Search, best: GemmCase, given: Kernel, notes: list[str], progress: Progress | None) -> Ranking:
+def _rank(
+    search: Search, best: GemmCase, given: Kernel, notes: list[str], progress: Progress | None
+) -> Ranking:
     _check_rivals(search, best, part_of(progress, 0, 0.2))
     row_major, spmd = _usual_results(
-        search, [best.with_schedule(schedule) for schedule in (RowMajor(), Spmd())], part_of(progress, 0.2, 0.3)
+        search,
+        [best.with_schedule(schedule) for schedule in (RowMajor(), Spmd())],
+        part_of(progress, 0.2, 0.3),
     )
     # These runs are made together, so that the workers share them.
     cliffs = _Cliff.all_of(search, screening_model(best, search.model))
@@ -233,7 +237,7 @@ def _check_rivals(search: Search, best: GemmCase, progress: Progress | None) -> 
 
 
 class _Cliff:
-    """The first width, past the one that fetches least of the operand in its bands, that fetches twice that."""
+    """The first width, past the one that fetches least of the banded operand, that fetches twice that."""
 
     def __init__(self, search: Search, widths: dict[int, GemmCase], assumption: str, screen: Model) -> None:
         self.assumption, self._search, self._widths = assumption, search, sorted(widths)
@@ -250,9 +254,11 @@ class _Cliff:
 
     @classmethod
     def all_of(cls, search: Search, screen: Model) -> list["_Cliff"]:
-        """One for each screened assumption, if the search had several widths of n-group, or else of triton."""
+        """One for each screened assumption, if there were several widths of n-group, or else of triton."""
         cases = [(case.schedule, case) for case in search.scores]
-        widths = {order.width or 0: case for order, case in cases if isinstance(order, NGroup) and order.zigzag}
+        widths = {
+            order.width or 0: case for order, case in cases if isinstance(order, NGroup) and order.zigzag
+        }
         if len(widths) < 2:
             widths = {order.width: case for order, case in cases if isinstance(order, Triton)}
         names = [name for name in search.chips.assumptions if name in SCREENED]

@@ -11,7 +11,7 @@ QUANT_SCALE_BYTES = 8  # Fixpipe takes one 64-bit parameter per column
 
 
 class Dtype(NamedTuple):
-    """`bits` are A's. A mixed type stores B in `weight_bits`, and widens it to `multiplied_as` for the cube."""
+    """`bits` are A's. A mixed type stores B in `weight_bits`, and widens it to `multiplied_as`."""
 
     bits: int
     usual_output: str

@@ -2,6 +2,7 @@
 
 import os
 import re
+from copy import copy
 from dataclasses import dataclass, field, replace
 from functools import cache
 from math import lcm
@@ -35,7 +36,9 @@ class Kernel(Settings):
 
     name: str = setting(TEXT, "name in reports", "custom")
     framework: str | None = setting(
-        optional(choice(*FRAMEWORKS, aliases={"pto": "pto-isa"})), "what it is written in; changes no time", None
+        optional(choice(*FRAMEWORKS, aliases={"pto": "pto-isa"})),
+        "what it is written in; changes no time",
+        None,
     )
     tile_m: int = setting(EXTENT, "rows of an output tile")
     tile_n: int = setting(EXTENT, "columns of an output tile")
@@ -65,6 +68,9 @@ class Kernel(Settings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        self._check_offsets()
+
+    def _check_offsets(self) -> None:
         if len(self.offsets) != 3:
             raise InputError(f"offsets is {self.offsets}; it must have three items, for A, B and C")
 
@@ -105,9 +111,15 @@ class Kernel(Settings):
             if len(sides) not in (2, 3):
                 raise InputError(f"tile is {tile!r}; it must be MxNxK, such as 128x256x256")
             changes = dict(zip(("tile_m", "tile_n", "tile_k"), sides, strict=False)) | changes
-        given = {self.lookup(key).attribute: value for key, value in changes.items()}
-        usual = self.has_usual_depth and not _DEPTHS & given.keys()
-        return replace(self, **given, has_usual_depth=usual)  # type: ignore[arg-type]
+        # A search makes thousands of copies, so only what changes is checked again.
+        other = copy(self)
+        for key, value in changes.items():
+            spec = self.lookup(key)
+            other._derive(spec.attribute, spec.kind.parse(spec.key, value))
+            if spec.key in _DEPTHS:
+                other._derive("has_usual_depth", False)
+        other._check_offsets()
+        return other
 
     def for_type(self, gemm: Gemm, soc: Soc) -> "Kernel":
         """With panels of the same bytes for this type as the preset has for 16 bits, if they fit L1.

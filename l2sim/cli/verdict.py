@@ -1,0 +1,115 @@
+"""What `l2sim tune` says of one shape, in words that need no glossary."""
+
+from collections.abc import Sequence
+
+from l2sim.cli.output import RESULT_COLUMNS, WithFlags, print_table, result_cells, say, say_findings
+from l2sim.hardware import DEFAULT
+from l2sim.results import Result
+from l2sim.tuning.goals import SURE
+from l2sim.tuning.ranking import TIE, Ranking, first_of_each
+
+BOARDS = "plausible boards (versions of this chip that fit what has been measured)"
+
+
+def print_ranking(problem: str, name_families: bool, ranking: Ranking) -> None:
+    best, baseline = ranking.recommended, ranking.baseline
+    say(f"{problem}, tile {best.tile} (simulated)")
+    say()
+    print_verdict(ranking, [best.paste])
+    rows = [] if ranking.keeps_baseline else [(f"use: {short_paste(best.paste)}", best.result)]
+    rows += [
+        (f"now: {short_paste(baseline.paste)}", baseline.result),
+        ("row by row", ranking.baselines["row-major"]),
+    ]
+    print_times(rows)
+    if name_families:
+        _print_best_of_each_family(ranking)
+    rivals = "; ".join(short_paste(candidate.paste) for candidate in ranking.worth_trying[1:])
+    lines = findings(ranking) | {
+        "Avoid": _describe_cliff(ranking),
+        "Try": f"Also worth timing on a board: {rivals}." if rivals else "",
+    }
+    say_findings(lines | flags_line(ranking), ranking.notes)
+
+
+def print_verdict(ranking: Ranking, lines: Sequence[str]) -> None:
+    """`lines` are what to write, each on a line of its own so that it can be copied."""
+    if ranking.keeps_baseline:
+        say("Keep what you have:", style="bold")
+    else:
+        say(f"Write this, for {ranking.gain:.1%} less time:", style="bold")
+    for line in filter(None, lines):
+        say(f"    {line}", style="bold")
+    mark = "" if ranking.recommended.buildable else " It cannot be built as it stands: see the note."
+    say(f"Launch it on {ranking.recommended.result.block_dim} cores (blockDim).{mark}")
+    say()
+
+
+def print_times(rows: Sequence[tuple[str, Result]]) -> None:
+    """Without the name of the limiting pipe, which `simulate` explains."""
+    print_table(("", *RESULT_COLUMNS[:-1]), ((label, *result_cells(result)[:-1]) for label, result in rows))
+    say()
+
+
+def findings(ranking: Ranking) -> dict[str, str | WithFlags]:
+    """How sure the answer is, what an order could still gain, and what else would gain more."""
+    gains, boards = ranking.board_gains, len(ranking.board_gains)
+    if ranking.keeps_baseline:
+        why = {"Why": f"Nothing else is {TIE:.0%} faster, and also no slower on {SURE:.0%} of the {BOARDS}."}
+    elif boards > 1:
+        why = {
+            "Sure": f"No slower on {round(ranking.confidence * boards)} of {boards} {BOARDS}, "
+            f"where it saves {min(gains):.1%} to {max(gains):.1%}."
+        }
+    else:
+        why = {"Sure": "Only this one version of the chip was tried, since all its figures are given."}
+    room = f"No order can save more than {ranking.headroom:.1%} of your time now"
+    if ranking.recommended.kernel != ranking.baseline.kernel:
+        room += ", with the tile that you have"
+    return {**why, "Room": f"{room}.", "Also": _describe_other_gain(ranking)}
+
+
+def flags_line(ranking: Ranking) -> dict[str, str | WithFlags]:
+    return {"Flags": WithFlags("To give this answer to simulate or advise:", ranking.recommended.flags)}
+
+
+def _describe_other_gain(ranking: Ranking) -> str | WithFlags:
+    if not ranking.other_gains:
+        return ""
+    other = max(ranking.other_gains, key=lambda other: (other.buildable, other.gain))
+    lacking = "" if other.buildable else ", if you add that to your kernel"
+    return WithFlags(f"{other.change} would save {other.gain:.1%} of your time now{lacking}:", other.flags)
+
+
+def short_paste(paste: str) -> str:
+    """Without a comment or the rest of a call, which are too long for a table."""
+    _, is_call, settings = paste.partition(" group_m=")
+    return f"group_m={settings.removesuffix(')')}" if is_call else paste.partition("  #")[0]
+
+
+def _print_best_of_each_family(ranking: Ranking) -> None:
+    fastest = first_of_each(ranking.candidates, lambda candidate: candidate.schedule.partition(":")[0])
+    rows = [
+        (
+            candidate.schedule,
+            f"{candidate.time_us:,.1f}",
+            candidate.paste,
+            "yes" if candidate.buildable else "no",
+        )
+        for candidate in fastest.values()
+    ]
+    print_table(("fastest of each family", "time us", "to paste", "builds"), rows, left=(0, 2, 3))
+    say()
+
+
+def _describe_cliff(ranking: Ranking) -> str:
+    width = ranking.cliffs.get(DEFAULT)
+    bands = (found for found in ranking.candidates if found.schedule.startswith(("n-group", "triton")))
+    first = min(
+        (found for found in bands if found.width == width), key=lambda found: found.schedule, default=None
+    )
+    return (
+        f"From {short_paste(first.paste)} up, what is read again no longer stays in L2."
+        if width and first
+        else ""
+    )
