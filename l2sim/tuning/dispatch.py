@@ -1,43 +1,30 @@
 """Dispatch tables: for each weight shape, ranges of M that share a kernel and order; and what that loses."""
 
-from collections.abc import Iterator, Mapping, Sequence
+import hashlib
+import json
+import random
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from math import ceil
-from statistics import fmean
-from typing import Any, NamedTuple
+from math import ceil, log2
+from typing import Any
 
-from l2sim.cases.case import notes_on
 from l2sim.cases.gemm import GemmCase
 from l2sim.errors import InputError
-from l2sim.hardware import DEFAULT
-from l2sim.running import Model, Progress, Runner, part_of
-from l2sim.schedules.plan import count_tiles
-from l2sim.schedules.recipe import cautions
-from l2sim.schedules.schedule import Schedule
-from l2sim.tuning.baseline import baseline_of, usual_kernel
+from l2sim.running import Progress, Runner, part_of
+from l2sim.running.runner import check_memory, required
+from l2sim.schedules.families import parse_schedule
 from l2sim.tuning.flags import flags_of
-from l2sim.tuning.goals import ClearWin, is_seldom_slower, mean_us
-from l2sim.tuning.ranking import TIE
-from l2sim.tuning.search import Chips, Effort, Listed, Search, quick_model
-from l2sim.tuning.tile_search import MAX_SETTLED_PANELS, TileSearch
-from l2sim.tuning.tiles import panel_count
-from l2sim.tuning.variants import Options, Variant, contenders, pick_variants, probe, spread, usable
-from l2sim.tuning.widths import analytic_instead, orders_of, search_list
-from l2sim.workload import Kernel, align
+from l2sim.tuning.ranges import Choice, Options, against_alone, cut, estimates, figures, nominees, steps
+from l2sim.tuning.variants import Probe, Variant, kernels_for, pick_variants
+from l2sim.tuning.widths import orders_of
+from l2sim.workload import Kernel
 from l2sim.workload.named_shapes import Shape
 
-_EFFORT = Effort(finalists=4)  # at each step of M
+_PROBES_PER_OCTAVE = 1
+_PROBES_PER_CLIMB = 2
 _CHECKS_PER_OCTAVE = 0.5
 _LEAST_CHECKS = 3
 _CHECK_SEED = 10_000
-_LONGEST_STEP, _SHORTEST_STEP, _STEP_OF_MANY_WAVES = 1 / 8, 1 / 32, 1 / 8  # as shares of M
-_MANY_WAVES = 32  # beyond which one wave more or less hardly matters
-_MOST_ROW_TILES = 8  # beyond which a short tile is no rival to the tallest
-
-
-class Choice(NamedTuple):
-    kernel: Kernel
-    schedule: Schedule
 
 
 @dataclass(frozen=True)
@@ -60,6 +47,29 @@ class RangeChoice:
     time_us: float
     baseline_time_us: float
     confidence: float
+
+    @classmethod
+    def of(cls, part: Shape, choice: Choice, options: Options, *found: float) -> "RangeChoice":
+        case = GemmCase(part.gemm, options.soc, choice.schedule, choice.kernel)
+        faults, (low, high) = case.build_faults(), part.m_range
+        if low < high and "tile_m" in faults | replace(case, gemm=part.at(high - 1)).build_faults():
+            faults["tile_m"] = f"M must first be padded to a multiple of {case.kernel.tile_m}"
+        time_us, baseline_time_us, confidence = found
+        return cls(
+            soc=case.soc.name,
+            shape=part,
+            kernel=case.kernel,
+            schedule=str(case.schedule),
+            width=getattr(case.schedule, "width", None),
+            block_dim=case.plan.block_dim,
+            flags=flags_of(case, options.kernel, with_tile=True),
+            paste=case.paste(),
+            paste_tile=case.framework.paste_tile(case.kernel),
+            why_not_buildable=case.framework.why_not(faults),
+            time_us=time_us,
+            baseline_time_us=baseline_time_us,
+            confidence=confidence,
+        )
 
     @property
     def m_min(self) -> int:
@@ -88,13 +98,13 @@ class RangeChoice:
             "buildable",
             "why_not_buildable",
         )
-        figures = ("time_us", "baseline_time_us", "gain", "confidence")
+        times = ("time_us", "baseline_time_us", "gain", "confidence")
         sizes = {"m_min": self.m_min, "m_max": self.m_max, "tile": self.kernel.tile}
         return (
             {"soc": self.soc}
             | self.shape.to_dict()
             | sizes
-            | {key: getattr(self, key) for key in keys + figures}
+            | {key: getattr(self, key) for key in keys + times}
         )
 
 
@@ -105,10 +115,10 @@ class LossCheck:
     soc: str
     name: str
     m: int
+    held_out: bool
     time_us: float
     alone_us: float
     baseline_us: float
-    held_out: bool
 
     @property
     def loss(self) -> float:
@@ -120,181 +130,140 @@ class LossCheck:
         return max(0, self.baseline_us / self.alone_us - 1)
 
 
-class _Piece(NamedTuple):
-    """The values of M above those of the piece before, up to `m_max`."""
+@dataclass(frozen=True, eq=False)
+class _Task:
+    """One of the functions of ranges.py, on one weight shape at one M. Most of it holds the interpreter."""
 
-    m_max: int
-    choice: Choice
+    work: Callable[..., Any]
+    options: Options
+    span: Shape
+    m: int
+    more: tuple[Any, ...] = ()
 
+    def run(self, allowance_bytes: float, progress: Progress | None) -> Any:
+        check_memory(self.options.baseline(self.span, self.m), self.options.model, allowance_bytes)
+        return self.work(self.options, self.span, self.m, *self.more)
 
-class _OwnKernelNeeded(Exception):
-    """At some M, none of the variants beats the user's own kernel, which is not among them."""
+    def name(self) -> str:
+        options, baseline = self.options, self.options.baseline(self.span, self.m)
+        cases = [case.identity() for case in (baseline, *orders_of(baseline, options.schedules))]
+        chips = [chip.to_dict() for chip in options.chips.by_name.values()]
+        search = options.model, options.schedule is None, options.tiles, options.vary, options.vector
+        everything = repr([self.work.__name__, self.span, self.more, cases, chips, search])
+        return json.dumps(hashlib.sha256(everything.encode()).hexdigest())
+
+    def encode(self, outcome: Any) -> Any:
+        return str(outcome) if isinstance(outcome, InputError) else outcome
+
+    def decode(self, data: Any) -> Any:
+        return InputError(data) if isinstance(data, str) else list(data)
 
 
 class Dispatcher:
-    """Makes the tables of one chip. With `max_kernels`, tiles are searched; without, only orders."""
+    """Makes the tables of one chip, and then their ranges and checks. `max_kernels` is for a search of tiles."""
 
-    def __init__(self, runner: Runner, model: Model, options: Options, max_kernels: int | None) -> None:
-        self._runner, self._model, self._options, self._max_kernels = runner, model, options, max_kernels
-        self._chips = Chips.plausible(options.soc)
-        self._guides = self._chips._replace(boards=self._chips.guides)
+    def __init__(self, runner: Runner, options: Options, shapes: Sequence[Shape], max_kernels: int) -> None:
+        self._runner, self._options, self._max_kernels = runner, options, max_kernels
+        self._span_of = spans_of(shapes)
+        self._spans = list(dict.fromkeys(self._span_of.values()))
         self._used: set[tuple[Shape, int]] = set()
-        self._tables: dict[Shape, list[_Piece]] = {}
+        self._tables: dict[Shape, list[tuple[int, Choice]]] = {}
 
-    def cautions(self, span: Shape) -> list[str]:
-        """What holds for this shape at any M. Raises InputError if the chip cannot run it."""
-        *_, baseline = (self.baseline(span, m) for m in span.m_range)
-        return cautions(baseline.gemm, baseline.soc) + notes_on(baseline.soc)
+    def run(self, progress: Progress | None) -> tuple[list[RangeChoice], list[LossCheck]]:
+        tops = (self._options.baseline(span, span.m_range[1]) for span in self._spans)
+        own = list(dict.fromkeys(Variant.of(case.gemm, case.kernel) for case in tops))
+        if not self._options.tiles:
+            self._cut(own, part_of(progress, 0, 0.5))
+        elif len(own) > self._max_kernels:
+            raise InputError(
+                f"max_kernels is {self._max_kernels}, but these types and layouts need {len(own)}"
+            )
+        else:
+            probes = self._probes(own, part_of(progress, 0, 0.3))
+            if not self._cut(pick_variants(probes, self._max_kernels), part_of(progress, 0.3, 0.5)):
+                self._cut(pick_variants(probes, self._max_kernels, kept=own), None)
+        return self._ranges(part_of(progress, 0.5, 0.55)), self._checks(part_of(progress, 0.55, 1))
 
-    def search(self, spans: Sequence[Shape], progress: Progress | None) -> list[LossCheck]:
-        """Make a table for each span, and check it. No two spans have an M of one weight shape in common."""
-        self._make_tables(spans, part_of(progress, 0, 0.6))
-        points = [(span, m) for seed, span in enumerate(spans) for m in self._unused(span, seed)]
-        checking = part_of(progress, 0.6, 1)
+    def _each(
+        self, work: Callable[..., Any], arguments: Iterable[tuple[Any, ...]], progress: Progress | None
+    ) -> list[Any]:
+        tasks = [_Task(work, self._options, span, m, tuple(more)) for span, m, *more in arguments]
+        return list(map(required, self._runner.outcomes(tasks, progress)))
+
+    def _probes(self, own: list[Variant], progress: Progress | None) -> list[Probe]:
+        """The kernels that are best at some M, each timed at the others."""
+        sizes = {
+            span: spread(*span.m_range, _PROBES_PER_OCTAVE, seed) for seed, span in enumerate(self._spans)
+        }
+        points = [(span, m) for span in self._spans for m in sizes[span]]
+        climbs = [(span, m) for span in self._spans for m in sizes[span][::-_PROBES_PER_CLIMB]]
+        self._used.update(points)
+        pool = dict.fromkeys(own)
+        for (span, _), found in zip(
+            climbs, self._each(nominees, climbs, part_of(progress, 0, 0.6)), strict=True
+        ):
+            pool |= dict.fromkeys(Variant.of(span.gemm, Kernel.from_keys(settings)) for settings in found)
+        runs = [(span, m, kernels_for(span.gemm, list(pool))) for span, m in points]
+        probes = []
+        for (span, _, kernels), found in zip(
+            runs, self._each(estimates, runs, part_of(progress, 0.6, 1)), strict=True
+        ):
+            baseline_us, *times_us = found
+            useful = {
+                Variant.of(span.gemm, kernel): time
+                for kernel, time in zip(kernels, times_us, strict=True)
+                if time
+            }
+            probes.append(Probe(baseline_us, useful))
+        return probes
+
+    def _cut(self, variants: list[Variant], progress: Progress | None) -> bool:
+        """False if these variants would somewhere be slower than what the user has."""
+        runs = [(span, span.m_range[1], kernels_for(span.gemm, variants)) for span in self._spans]
+        if not all(kernels for _, _, kernels in runs):
+            return False
+        for (span, top, kernels), ends in zip(runs, self._each(cut, runs, progress), strict=True):
+            self._used.update((span, m) for m in steps(span, kernels, self._options.soc))
+            baseline = self._options.baseline(span, top)
+            # A user's function is known only by its name.
+            named = {
+                str(case.schedule): case.schedule
+                for case in (*orders_of(baseline, self._options.schedules), baseline)
+            }
+            self._tables[span] = [
+                (m, Choice(kernels[place], named.get(text) or parse_schedule(text)))
+                for m, place, text in ends
+            ]
+        return all(self._tables.values())
+
+    def _ranges(self, progress: Progress | None) -> list[RangeChoice]:
+        """For each shape, the part of its span's table that covers it."""
+        parts, runs = [], []
+        for shape, span in self._span_of.items():
+            low, high = shape.m_range
+            for m_max, choice in self._tables[span]:
+                if low <= (top := min(high, m_max)):
+                    parts.append(shape.between(low, top))
+                    runs.append((span, top, choice))
+                    low = top + 1
+        self._used.update((span, m) for span, m, _ in runs)
         return [
-            self._check(span, m, part_of(checking, place / len(points), (place + 1) / len(points)))
-            for place, (span, m) in enumerate(points)
+            RangeChoice.of(part, choice, self._options, *found)
+            for part, (_, _, choice), found in zip(
+                parts, runs, self._each(figures, runs, progress), strict=True
+            )
         ]
 
-    def _make_tables(self, spans: Sequence[Shape], progress: Progress | None) -> None:
-        own = list(
-            dict.fromkeys(
-                Variant.of(span.gemm, self.baseline(span, span.m_range[1]).kernel) for span in spans
-            )
-        )
-        if self._max_kernels is None:
-            self._tables = self._all_tables(spans, own, progress)
-            return
-        if len(own) > self._max_kernels:
-            raise InputError(
-                f"max_kernels is {self._max_kernels}, but these types and layouts need {len(own)} kernels"
-            )
-        probes, self._used = probe(self._runner, self._options, self._model, spans, part_of(progress, 0, 0.4))
-        try:
-            variants = pick_variants(probes, self._max_kernels, keep_own=False)
-            self._tables = self._all_tables(spans, variants, part_of(progress, 0.4, 1))
-        except _OwnKernelNeeded:
-            variants = pick_variants(probes, self._max_kernels, keep_own=True)
-            self._tables = self._all_tables(spans, variants, None)
-
-    def baseline(self, span: Shape, m: int) -> GemmCase:
-        options, gemm = self._options, span.at(m)
-        if self._max_kernels is not None:
-            return options.tile_search(span, m).baseline
-        return baseline_of(
-            gemm, options.soc, options.schedule, usual_kernel(gemm, options.soc, options.kernel)
-        )
-
-    def _all_tables(
-        self, spans: Sequence[Shape], variants: Sequence[Variant], progress: Progress | None
-    ) -> dict[Shape, list[_Piece]]:
-        return {
-            span: self._table(span, variants, part_of(progress, place / len(spans), (place + 1) / len(spans)))
-            for place, span in enumerate(spans)
-        }
-
-    def _table(self, span: Shape, variants: Sequence[Variant], progress: Progress | None) -> list[_Piece]:
-        """A range grows for as long as one choice stays within a tie of the best at each of its steps."""
-        pieces: list[_Piece] = []
-        losses: dict[Choice, float] = {}  # summed over the open range, of the choices that suit all of it
-        steps, last = list(self._steps(span, variants)), 0
-        for done, m in enumerate(steps):
-            suited = self._suited(span, m, variants, list(losses))
-            kept = {choice: loss + suited[choice] for choice, loss in losses.items() if choice in suited}
-            if losses and not kept:
-                pieces.append(_Piece(last, min(losses, key=losses.__getitem__)))
-            losses, last = kept or suited, m
-            self._used.add((span, m))
-            if progress:
-                progress(done + 1, len(steps))
-        return [*pieces, _Piece(last, min(losses, key=losses.__getitem__))]
-
-    def _steps(self, span: Shape, variants: Sequence[Variant]) -> Iterator[int]:
-        """The values of M to run. Time jumps after each whole row of tiles, and changes little between."""
-        (m, high), soc, groups = span.m_range, self._options.soc, len(span.gemm.group_rows) or 1
-        tallest = max((variant.kernel for variant in variants), key=lambda kernel: kernel.tile_m)
-        heights = {variant.kernel.tile_m * groups for variant in variants}
-        while True:
-            many_waves = count_tiles(span.at(m), tallest) > _MANY_WAVES * soc.cores
-            least = m + int(m * (_STEP_OF_MANY_WAVES if many_waves else _SHORTEST_STEP))
-            rivals = (height for height in heights if m <= _MOST_ROW_TILES * height or height == max(heights))
-            longest = align(ceil(m * (1 + _LONGEST_STEP)), soc.cube_edge)
-            m = min(high, longest, *(align(least, height) for height in rivals))
-            yield m
-            if m == high:
-                return
-            m += 1
-
-    def _suited(
-        self, span: Shape, m: int, variants: Sequence[Variant], open_choices: Sequence[Choice]
-    ) -> dict[Choice, float]:
-        """The loss of each choice that ties with the answer at this M, and is no slower than the baseline."""
-        tiles = self._options.tile_search(span, m)
-        baseline = self.baseline(span, m)
-        search = self._search_from(baseline, self._guides)
-        kernels = usable(variants, tiles) if self._max_kernels else [baseline.kernel]
-        cases = list(contenders(search, tiles.space, kernels))
-        carried = [replace(baseline, kernel=kernel, schedule=order) for kernel, order in open_choices]
-        best = search.best(Listed([baseline, *cases], search.analytic, carried)) or baseline
-        if best.kernel not in kernels:
-            raise _OwnKernelNeeded
-        times = search.across_boards(search.finalists, search.analytic)
-        return {
-            # A tie with the baseline goes to the baseline.
-            Choice(case.kernel, case.schedule): -1
-            if case == baseline
-            else mean_us(own) / mean_us(times[best]) - 1
-            for case, own in times.items()
-            if case.kernel in kernels
-            and own[DEFAULT] <= times[best][DEFAULT] * (1 + TIE)
-            and is_seldom_slower(own, times[baseline])
-        }
-
-    def _search_from(self, baseline: GemmCase, chips: Chips) -> Search:
-        return Search(self._runner, self._model_for(baseline), chips, ClearWin(), _EFFORT, baseline, True)
-
-    def _model_for(self, case: GemmCase) -> Model:
-        """A table takes thousands of runs, so the block cache makes all that it can."""
-        if not self._model.is_analytic and panel_count(case.gemm, case.kernel) > MAX_SETTLED_PANELS:
-            return analytic_instead(self._model, case)
-        return quick_model(case, self._model, exact_lines=0)
-
-    def ranges(self, shape: Shape, span: Shape) -> list[RangeChoice]:
-        """The part of the span's table that covers this shape."""
-        (low, high), found = shape.m_range, []
-        for m_max, choice in self._tables[span]:
-            if low <= (top := min(high, m_max)):
-                found.append(self._range(shape.between(low, top), span, choice))
-                low = top + 1
-        return found
-
-    def _range(self, part: Shape, span: Shape, choice: Choice) -> RangeChoice:
-        baseline = self.baseline(span, part.m_range[1])
-        case = replace(baseline, kernel=choice.kernel, schedule=choice.schedule)
-        search = self._search_from(baseline, self._chips)
-        settled = search.times([case, baseline], [DEFAULT], search.model)
-        times = search.across_boards(settled, search.analytic) if case != baseline else settled
-        faults = case.build_faults()
-        if (
-            part.is_range
-            and "tile_m" in replace(case, gemm=part.at(part.m_range[1] - 1)).build_faults() | faults
-        ):
-            faults["tile_m"] = f"M must first be padded to a multiple of {case.kernel.tile_m}"
-        return RangeChoice(
-            soc=case.soc.name,
-            shape=part,
-            kernel=case.kernel,
-            schedule=str(case.schedule),
-            width=getattr(case.schedule, "width", None),
-            block_dim=case.plan.block_dim,
-            flags=flags_of(case, self._options.kernel, with_tile=True),
-            paste=case.paste(),
-            paste_tile=case.framework.paste_tile(case.kernel),
-            why_not_buildable=case.framework.why_not(faults),
-            time_us=settled[case][DEFAULT],
-            baseline_time_us=settled[baseline][DEFAULT],
-            confidence=fmean(time <= times[baseline][board] for board, time in times[case].items()),
-        )
+    def _checks(self, progress: Progress | None) -> list[LossCheck]:
+        runs = [
+            (span, m, next(choice for m_max, choice in self._tables[span] if m <= m_max))
+            for seed, span in enumerate(self._spans)
+            for m in self._unused(span, seed)
+        ]
+        return [
+            LossCheck(self._options.soc.name, span.name, m, (span, m) not in self._used, *times_us)
+            for (span, m, _), times_us in zip(runs, self._each(against_alone, runs, progress), strict=True)
+        ]
 
     def _unused(self, span: Shape, seed: int) -> list[int]:
         """Values of M that the search did not run; or, if it ran all that were drawn, the largest."""
@@ -305,23 +274,12 @@ class Dispatcher:
         )
         return sorted({free[0] for free in nearby if free}) or [high]
 
-    def _check(self, span: Shape, m: int, progress: Progress | None) -> LossCheck:
-        options, baseline = self._options, self.baseline(span, m)
-        model = self._model_for(baseline)
-        if self._max_kernels is None:
-            cases = orders_of(baseline, options.schedules)
-            _, alone, _ = search_list(self._runner, baseline, cases, model, progress)
-        else:
-            tiles = TileSearch(options.space(baseline.gemm), options.schedule, options.kernel)
-            _, alone = tiles.run(self._runner, model, progress, self._guides)
-        choice = next(piece.choice for piece in self._tables[span] if m <= piece.m_max)
-        cases = [replace(baseline, kernel=choice.kernel, schedule=choice.schedule), alone, baseline]
-        table_us, alone_us, baseline_us = (
-            run.time_us for run in self._runner.require((case, model) for case in cases)
-        )
-        return LossCheck(
-            options.soc.name, span.name, m, table_us, alone_us, baseline_us, (span, m) not in self._used
-        )
+
+def spread(low: int, high: int, per_octave: float, seed: int, least: int = 1) -> list[int]:
+    """One M at random from each of several equal parts of the range, on a scale of logarithms."""
+    draw, ratio = random.Random(seed), (high + 1) / low
+    count = max(least, ceil(log2(ratio) * per_octave))
+    return sorted({min(high, int(low * ratio ** ((part + draw.random()) / count))) for part in range(count)})
 
 
 def spans_of(shapes: Sequence[Shape]) -> Mapping[Shape, Shape]:

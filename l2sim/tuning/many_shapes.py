@@ -7,21 +7,24 @@ from dataclasses import asdict, dataclass, field, replace
 from statistics import fmean
 from typing import Any
 
+from l2sim.cases.case import notes_on
 from l2sim.errors import InputError
 from l2sim.files.text import PathLike
 from l2sim.hardware import DEFAULT, DEFAULT_SOC, Soc, SocLike, chip_for, load_soc
 from l2sim.readers.shape_lists import ShapesLike, load_shapes
 from l2sim.running import Model, Progress, Runner, open_runner, part_of
 from l2sim.schedules.families import ScheduleLike
+from l2sim.schedules.recipe import cautions
 from l2sim.settings.values import as_list, integer, optional
 from l2sim.tabular import Frame, Tabular, frame_of
 from l2sim.tuning import exports
 from l2sim.tuning.baseline import Schedules
 from l2sim.tuning.dispatch import Dispatcher, LossCheck, RangeChoice, spans_of
+from l2sim.tuning.ranges import Options
 from l2sim.tuning.ranking import Ranking, gains_over
 from l2sim.tuning.tile_search import tune_tiles
 from l2sim.tuning.tile_space import Vary
-from l2sim.tuning.variants import Options, Variant
+from l2sim.tuning.variants import Variant
 from l2sim.tuning.widths import tune
 from l2sim.workload import DEFAULT_KERNEL, Gemm, Kernel, KernelLike, load_kernel
 from l2sim.workload.named_shapes import Shape, ShapeList, Skipped, parse_range, skipping
@@ -216,11 +219,11 @@ def tune_shapes(
         listed = replace(listed, shapes=tuple(shape.between(*parse_range("m", m)) for shape in listed))
     chips, most = _chips(soc), optional(integer(1, MAX_KERNELS)).parse("max_kernels", max_kernels)
     options |= {"schedules": schedules, "kernel": load_kernel(kernel)}
-    with open_runner(workers, checkpoint, cluster, executor) as runner:
-        if most or any(shape.is_range for shape in listed):
-            tuning: ShapeTuning = _dispatch(
-                runner, listed, chips, most or (USUAL_KERNELS if tiles else None), progress, **options
-            )
+    tables = bool(most) or any(shape.is_range for shape in listed)
+    with open_runner(workers, checkpoint, cluster, executor, processes=tables) as runner:
+        if tables:
+            options["tiles"] = tiles or bool(most)
+            tuning: ShapeTuning = _dispatch(runner, listed, chips, most or USUAL_KERNELS, progress, **options)
         else:
             tuning = _each_alone(runner, listed, chips, tune_tiles if tiles else tune, progress, options)
     if progress:
@@ -263,11 +266,12 @@ def _dispatch(
     runner: Runner,
     listed: ShapeList,
     chips: list[Soc],
-    max_kernels: int | None,
+    max_kernels: int,
     progress: Progress | None,
     *,
     kernel: Kernel,
     schedules: Schedules,
+    tiles: bool,
     schedule: ScheduleLike | None = None,
     vary: Vary | None = None,
     vector: str | None = None,
@@ -275,20 +279,22 @@ def _dispatch(
     assume: str = DEFAULT,
     **how: str,
 ) -> Dispatch:
-    model, span_of = Model(**how), spans_of(listed)
-    _check_size(span_of.values())
+    _check_size(spans_of(listed).values())
     ranges, checks, failed, notes = list[RangeChoice](), list[LossCheck](), list[Skipped](), []
     for place, chip in enumerate(chips):
-        stage = part_of(progress, place / len(chips), (place + 1) / len(chips))
-        options = Options(chip_for(chip, l2_capacity, assume), kernel, schedule, schedules, vary, vector)
-        dispatcher, shapes = Dispatcher(runner, model, options, max_kernels), []
+        soc, shapes = chip_for(chip, l2_capacity, assume), []
+        options = Options(soc, Model(**how), kernel, schedule, schedules, tiles, vary, vector)
         for shape in listed:
             with skipping(shape.name, failed):
-                notes.append((chip.name, shape.name, dispatcher.cautions(span_of[shape])))
+                for m in shape.m_range:
+                    options.baseline(shape, m)  # fails if the chip cannot run it
+                notes.append((soc.name, shape.name, cautions(shape.gemm, soc) + notes_on(soc)))
                 shapes.append(shape)
-        if spans := list(dict.fromkeys(map(span_of.__getitem__, shapes))):
-            checks += dispatcher.search(spans, stage)
-            ranges += (part for shape in shapes for part in dispatcher.ranges(shape, span_of[shape]))
+        if shapes:
+            stage = part_of(progress, place / len(chips), (place + 1) / len(chips))
+            own_ranges, own_checks = Dispatcher(runner, options, shapes, max_kernels).run(stage)
+            ranges += own_ranges
+            checks += own_checks
     if not ranges:
         raise InputError(f"no shape could be tuned. {failed[0]}")
     return Dispatch(

@@ -1,0 +1,221 @@
+"""The work on one weight shape of a dispatch table: cutting M into ranges, and checking what they lose.
+
+The functions that take Options are tasks for workers, and so return plain data.
+"""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from math import ceil, inf
+from statistics import fmean
+from typing import Any, NamedTuple
+
+from l2sim.cases.gemm import GemmCase
+from l2sim.hardware import DEFAULT, Soc
+from l2sim.running import Model, Runner
+from l2sim.schedules.families import ScheduleLike
+from l2sim.schedules.plan import count_tiles
+from l2sim.schedules.schedule import Schedule
+from l2sim.tuning.baseline import Schedules, baseline_of, usual_kernel
+from l2sim.tuning.goals import ClearWin, is_seldom_slower, mean_us
+from l2sim.tuning.ranking import TIE, first_of_each
+from l2sim.tuning.search import Chips, Effort, Listed, Search, quick_model
+from l2sim.tuning.tile_search import MAX_SETTLED_PANELS, TileSearch, space_of
+from l2sim.tuning.tile_space import TileSpace, Vary
+from l2sim.tuning.tiles import least_time_us, panel_count
+from l2sim.tuning.widths import analytic_instead, orders_of, search_list
+from l2sim.workload import Gemm, Kernel, align
+from l2sim.workload.named_shapes import Shape
+
+_EFFORT = Effort(finalists=4)  # at each step of M
+_NOMINEES = 3
+_WIDEST_BAND = 16
+_ORDERS_MARGIN = 0.15  # a kernel further behind in its default order is seldom saved by another
+_LONGEST_STEP, _SHORTEST_STEP = 1 / 8, 1 / 32  # as shares of M
+_MANY_WAVES = 32  # beyond which one wave more or less hardly matters, and all steps are long
+_MOST_ROW_TILES = 8  # beyond which a short tile is no rival to the tallest
+
+
+class Choice(NamedTuple):
+    kernel: Kernel
+    schedule: Schedule
+
+    def applied_to(self, case: GemmCase) -> GemmCase:
+        return replace(case, kernel=self.kernel, schedule=self.schedule)
+
+
+@dataclass(frozen=True)
+class Options:
+    """What the user has, and what may be searched: as for `tune`, or with `tiles` as for `tune_tiles`."""
+
+    soc: Soc
+    model: Model
+    kernel: Kernel
+    schedule: ScheduleLike | None
+    schedules: Schedules
+    tiles: bool
+    vary: Vary | None
+    vector: str | None
+
+    @cached_property
+    def chips(self) -> Chips:
+        return Chips.plausible(self.soc)
+
+    @property
+    def guides(self) -> Chips:
+        """A table takes too many runs for all the boards. These few have the cliffs that the others have."""
+        return self.chips._replace(boards=self.chips.guides)
+
+    def space(self, gemm: Gemm) -> TileSpace:
+        return space_of(gemm, self.soc, self.kernel, self.schedules, self.vary, self.vector)
+
+    def tile_search(self, span: Shape, m: int) -> TileSearch:
+        """One tile serves a whole range, so it need not divide M, nor whatever the user's own does not."""
+        space = self.space(span.at(m))
+        space.waived |= space.faults(space.kernel) | ({"tile_m"} if span.is_range else set())
+        return TileSearch(space, self.schedule, self.kernel)
+
+    def baseline(self, span: Shape, m: int) -> GemmCase:
+        if self.tiles:
+            return self.tile_search(span, m).baseline
+        gemm = span.at(m)
+        return baseline_of(gemm, self.soc, self.schedule, usual_kernel(gemm, self.soc, self.kernel))
+
+    def search_from(self, baseline: GemmCase, chips: Chips) -> Search:
+        """On the block cache, wherever that comes close."""
+        model = self.model
+        if not model.is_analytic and panel_count(baseline.gemm, baseline.kernel) > MAX_SETTLED_PANELS:
+            model = analytic_instead(model, baseline)
+        model = quick_model(baseline, model, exact_lines=0)
+        return Search(Runner(), model, chips, ClearWin(), _EFFORT, baseline, skip_failures=True)
+
+
+def nominees(options: Options, span: Shape, m: int) -> list[dict[str, Any]]:
+    """The settings of the kernels that the analytic engine finds best at this M, in the user's own order."""
+    tiles = replace(options, schedules=options.baseline(span, m).schedule).tile_search(span, m)
+    search, _ = tiles.run(Runner(), replace(options.model, engine="analytic"), None, Chips.only(options.soc))
+    ranked = sorted(search.scores, key=lambda case: search.scores[case].times_us[DEFAULT])
+    best = first_of_each(ranked, lambda case: case.kernel.tile).values()
+    return [case.kernel.to_dict() for case in best][:_NOMINEES]
+
+
+def estimates(options: Options, span: Shape, m: int, kernels: Sequence[Kernel]) -> list[float | None]:
+    """The baseline's analytic time, and then each kernel's in its best order. None: no use at this M."""
+    tiles = options.tile_search(span, m)
+    baseline = tiles.baseline
+    search = options.search_from(baseline, Chips.only(options.soc))
+    found = _contenders(search, tiles.space, _usable(kernels, tiles.space))
+    found |= _estimates_us(search, [baseline])
+    fastest = first_of_each(sorted(found, key=found.__getitem__), lambda case: case.kernel)
+    return [found[baseline], *(found[fastest[kernel]] if kernel in fastest else None for kernel in kernels)]
+
+
+def _usable(kernels: Iterable[Kernel], space: TileSpace) -> list[Kernel]:
+    return [kernel for kernel in kernels if space.builds(kernel) and not space.walls.hit_by(kernel)]
+
+
+def _estimates_us(search: Search, cases: Iterable[GemmCase]) -> dict[GemmCase, float]:
+    return {case: own[DEFAULT] for case, own in search.times(cases, [DEFAULT], search.analytic).items()}
+
+
+def _contenders(search: Search, space: TileSpace, kernels: Iterable[Kernel]) -> dict[GemmCase, float]:
+    """The kernels that might be the fastest here, in each order worth trying, with their analytic times."""
+    floors_us = {kernel: least_time_us(space.gemm, kernel, space.soc) for kernel in kernels}
+    found: dict[GemmCase, float] = {}
+    for kernel in sorted(floors_us, key=floors_us.__getitem__):
+        if floors_us[kernel] < 2 * min(found.values(), default=inf):
+            found |= _estimates_us(search, [replace(space.point(kernel), kernel=kernel)])
+    limit_us = min(found.values(), default=0) * (1 + _ORDERS_MARGIN)
+    for case in [case for case, time_us in found.items() if time_us <= limit_us]:
+        found |= _estimates_us(search, _other_orders(space, case))
+    return found
+
+
+def _other_orders(space: TileSpace, case: GemmCase) -> Iterator[GemmCase]:
+    grid, orders = case.grid, space.orders(case.kernel).values()
+    if case.gemm.is_plain and (grid.tiles <= grid.cores or grid.tiles_m == 1):
+        return
+    for order in orders:
+        width = getattr(order, "width", None) or 1
+        if len(orders) <= _WIDEST_BAND or width <= _WIDEST_BAND or width == grid.tiles_n:
+            yield case.with_schedule(order)
+
+
+def steps(span: Shape, kernels: Sequence[Kernel], soc: Soc) -> Iterator[int]:
+    """The values of M to run. Time jumps after each whole row of tiles, and changes little between."""
+    (m, high), groups = span.m_range, len(span.gemm.group_rows) or 1
+    tallest = max(kernels, key=lambda kernel: kernel.tile_m)
+    heights = {kernel.tile_m * groups for kernel in kernels}
+    while m <= high:
+        longest = align(ceil(m * (1 + _LONGEST_STEP)), soc.cube_edge)
+        rivals = [height for height in heights if m <= _MOST_ROW_TILES * height or height == max(heights)]
+        if count_tiles(span.at(m), tallest) > _MANY_WAVES * soc.cores:
+            rivals = []
+        m = min(high, longest, *(align(m + int(m * _SHORTEST_STEP), height) for height in rivals))
+        yield m
+        m += 1
+
+
+def cut(options: Options, span: Shape, high: int, kernels: Sequence[Kernel]) -> list[tuple[int, int, str]]:
+    """Each range's largest M, the place of its kernel, and its order.
+
+    A range grows for as long as one choice suits each of its steps. There are none if at some step
+    nothing beats the user's own kernel, and that is not among `kernels`.
+    """
+    ends: list[tuple[int, Choice]] = []
+    losses: dict[Choice, float] = {}  # summed over the open range, of the choices that suit all of it
+    for m in steps(span, kernels, options.soc):
+        if not (suited := _suited(options, span, m, kernels, list(losses))):
+            return []
+        if kept := {choice: loss + suited[choice] for choice, loss in losses.items() if choice in suited}:
+            ends.pop()
+        losses = kept or suited
+        ends.append((m, min(losses, key=losses.__getitem__)))
+    return [(m, kernels.index(kernel), str(schedule)) for m, (kernel, schedule) in ends]
+
+
+def _suited(
+    options: Options, span: Shape, m: int, kernels: Sequence[Kernel], open_choices: Sequence[Choice]
+) -> dict[Choice, float]:
+    """The loss of each choice that ties with the answer at this M, and is no slower than the baseline."""
+    space, baseline = options.tile_search(span, m).space, options.baseline(span, m)
+    search = options.search_from(baseline, options.guides)
+    usable = _usable(kernels, space) if options.tiles else kernels
+    carried = [choice.applied_to(baseline) for choice in open_choices]
+    cases = [baseline, *_contenders(search, space, usable)]
+    best = search.best(Listed(cases, search.analytic, carried)) or baseline
+    times = search.across_boards(search.finalists, search.analytic)
+    return {
+        # A tie with the baseline goes to the baseline.
+        Choice(case.kernel, case.schedule): -1
+        if case == baseline
+        else mean_us(own) / mean_us(times[best]) - 1
+        for case, own in times.items()
+        if case.kernel in kernels
+        and own[DEFAULT] <= times[best][DEFAULT] * (1 + TIE)
+        and is_seldom_slower(own, times[baseline])
+    }
+
+
+def figures(options: Options, span: Shape, m: int, choice: Choice) -> tuple[float, float, float]:
+    """The choice's time, the baseline's, and the share of the plausible boards on which it is no slower."""
+    baseline = options.baseline(span, m)
+    case, search = choice.applied_to(baseline), options.search_from(baseline, options.chips)
+    times = search.times([case, baseline], [DEFAULT], search.model)
+    if case != baseline:
+        times = search.across_boards(times, search.analytic)
+    confidence = fmean(time <= times[baseline][board] for board, time in times[case].items())
+    return times[case][DEFAULT], times[baseline][DEFAULT], confidence
+
+
+def against_alone(options: Options, span: Shape, m: int, choice: Choice) -> list[float]:
+    """The times of the choice, of the answer of a search for this M alone, and of the baseline."""
+    runner, baseline = Runner(), options.baseline(span, m)
+    model = options.search_from(baseline, options.guides).model
+    if options.tiles:
+        tiles = TileSearch(options.space(baseline.gemm), options.schedule, options.kernel)
+        _, alone = tiles.run(runner, model, None, options.guides)
+    else:
+        _, alone, _ = search_list(runner, baseline, orders_of(baseline, options.schedules), model, None)
+    cases = choice.applied_to(baseline), alone, baseline
+    return [result.time_us for result in runner.require((case, model) for case in cases)]
