@@ -102,6 +102,14 @@ def _llm_gemm(draw: random.Random) -> tuple[str, l2sim.Gemm]:
     return "experts" if wants_experts else dense_form, draw.choice(shapes).gemm
 
 
+def llm_gemms(seed: int, count: int, max_flops: float = 3e12) -> list[l2sim.Gemm]:
+    draw, gemms = random.Random(seed), dict[l2sim.Gemm, None]()
+    while len(gemms) < count:
+        if (gemm := _llm_gemm(draw)[1]).flops <= max_flops:
+            gemms[gemm] = None
+    return list(gemms)
+
+
 def _searched_schedule(draw: random.Random, problem: dict[str, Any]) -> str:
     """Mostly a width of `tune`'s default family."""
     family = draw.choices(("n-group", "row-major", draw.choice(list(FAMILIES))), (6, 1, 3))[0]

@@ -160,7 +160,7 @@ class _Task:
 
 
 class Dispatcher:
-    """Makes the tables of one chip, and then their ranges and checks. `max_kernels` is for a search of tiles."""
+    """Makes the tables of one chip, and checks them. `max_kernels` counts only if tiles are searched."""
 
     def __init__(self, runner: Runner, options: Options, shapes: Sequence[Shape], max_kernels: int) -> None:
         self._runner, self._options, self._max_kernels = runner, options, max_kernels

@@ -17,7 +17,7 @@ from l2sim.schedules.families import ScheduleLike
 from l2sim.schedules.plan import count_tiles
 from l2sim.schedules.schedule import Schedule
 from l2sim.tuning.baseline import Schedules, baseline_of, usual_kernel
-from l2sim.tuning.goals import ClearWin, is_seldom_slower, mean_us
+from l2sim.tuning.goals import NOISE, ClearWin, is_seldom_slower, mean_us
 from l2sim.tuning.ranking import TIE, first_of_each
 from l2sim.tuning.search import Chips, Effort, Listed, Search, quick_model
 from l2sim.tuning.tile_search import MAX_SETTLED_PANELS, TileSearch, space_of
@@ -29,6 +29,8 @@ from l2sim.workload.named_shapes import Shape
 
 _EFFORT = Effort(finalists=4)  # at each step of M
 _NOMINEES = 3
+_LEADERS = 10
+_MOST_INSIDE = 12
 _WIDEST_BAND = 16
 _ORDERS_MARGIN = 0.15  # a kernel further behind in its default order is seldom saved by another
 _LONGEST_STEP, _SHORTEST_STEP = 1 / 8, 1 / 32  # as shares of M
@@ -165,7 +167,8 @@ def cut(options: Options, span: Shape, high: int, kernels: Sequence[Kernel]) -> 
     ends: list[tuple[int, Choice]] = []
     losses: dict[Choice, float] = {}  # summed over the open range, of the choices that suit all of it
     for m in steps(span, kernels, options.soc):
-        if not (suited := _suited(options, span, m, kernels, list(losses))):
+        low = ends[-1][0] + 1 if ends else span.m_range[0]
+        if not (suited := _suited(options, span, range(low, m + 1), kernels, list(losses))):
             return []
         if kept := {choice: loss + suited[choice] for choice, loss in losses.items() if choice in suited}:
             ends.pop()
@@ -175,15 +178,17 @@ def cut(options: Options, span: Shape, high: int, kernels: Sequence[Kernel]) -> 
 
 
 def _suited(
-    options: Options, span: Shape, m: int, kernels: Sequence[Kernel], open_choices: Sequence[Choice]
+    options: Options, span: Shape, step: range, kernels: Sequence[Kernel], open_choices: Sequence[Choice]
 ) -> dict[Choice, float]:
-    """The loss of each choice that ties with the answer at this M, and is no slower than the baseline."""
-    space, baseline = options.tile_search(span, m).space, options.baseline(span, m)
+    """The loss of each choice that ties with the answer at the step's end, and never trails the baseline."""
+    space, baseline = options.tile_search(span, step[-1]).space, options.baseline(span, step[-1])
     search = options.search_from(baseline, options.guides)
-    usable = _usable(kernels, space) if options.tiles else kernels
+    found = _contenders(search, space, _usable(kernels, space) if options.tiles else kernels)
+    leaders = sorted(found, key=found.__getitem__)[:_LEADERS]
     carried = [choice.applied_to(baseline) for choice in open_choices]
-    cases = [baseline, *_contenders(search, space, usable)]
-    best = search.best(Listed(cases, search.analytic, carried)) or baseline
+    steady = _steady(options, span, step, search, [*leaders, *carried])
+    space_of_step = Listed([baseline, *steady], search.analytic, [case for case in carried if case in steady])
+    best = search.best(space_of_step) or baseline
     times = search.across_boards(search.finalists, search.analytic)
     return {
         # A tie with the baseline goes to the baseline.
@@ -195,6 +200,21 @@ def _suited(
         and own[DEFAULT] <= times[best][DEFAULT] * (1 + TIE)
         and is_seldom_slower(own, times[baseline])
     }
+
+
+def _steady(
+    options: Options, span: Shape, step: range, search: Search, cases: list[GemmCase]
+) -> list[GemmCase]:
+    """Those that keep up with the baseline inside the step, as the best width turns on the rows of tiles."""
+    assert search.baseline
+    height = search.baseline.kernel.tile_m * (len(span.gemm.group_rows) or 1)
+    whole_rows = range(align(step[0], height), step[-1], height)[:_MOST_INSIDE]
+    for m in [step[0], *whole_rows] if len(step) > 1 else []:
+        baseline = options.baseline(span, m)
+        moved = {case: replace(case, gemm=baseline.gemm) for case in cases}
+        times_us = _estimates_us(search, [baseline, *moved.values()])
+        cases = [case for case in cases if times_us.get(moved[case], inf) <= times_us[baseline] * (1 + NOISE)]
+    return cases
 
 
 def figures(options: Options, span: Shape, m: int, choice: Choice) -> tuple[float, float, float]:

@@ -132,7 +132,7 @@ class TileSearch:
         """The finished search, and its answer. `chips` are by default the plausible boards."""
         baseline, climb = self.baseline, self.climb
         if cases := self.space.listed():
-            search, best, notes = search_list(runner, baseline, cases, model, progress)
+            search, best, notes = search_list(runner, baseline, cases, model, progress, chips)
             self.notes += notes
             return search, best
         panels = panel_count(baseline.gemm, baseline.kernel)

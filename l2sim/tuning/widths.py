@@ -159,7 +159,12 @@ def _usual_results(search: Search, cases: list[GemmCase], progress: Progress | N
 
 
 def search_list(
-    runner: Runner, baseline: GemmCase, cases: list[GemmCase], model: Model, progress: Progress | None
+    runner: Runner,
+    baseline: GemmCase,
+    cases: list[GemmCase],
+    model: Model,
+    progress: Progress | None,
+    chips: Chips | None = None,
 ) -> tuple[Search, GemmCase, list[str]]:
     """The finished search, its answer and its notes. The effort depends on no clock, so answers repeat."""
     notes, spare_runs = [], 0
@@ -178,7 +183,7 @@ def search_list(
             affordable = _SPARE_COST // cost // (SHARED_LINES_COST if slow else 1)
             spare_runs = max(THOROUGH.finalists, min(affordable, MAX_SPARE_RUNS))
     effort = THOROUGH._replace(spare_runs=spare_runs, reported=True)
-    chips, quick = Chips.plausible(baseline.soc), quick_model(baseline, model)
+    chips, quick = chips or Chips.plausible(baseline.soc), quick_model(baseline, model)
     search = Search(runner, model, chips, ClearWin(), effort, baseline, quick=quick)
     best = search.best(Listed([*cases, baseline], screening_model(baseline, model)), progress)
     return search, best or baseline, notes
