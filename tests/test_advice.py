@@ -22,7 +22,7 @@ PAIRS = [
     (
         "l2-order",
         f"-m 3072 -n 6144 -k 2048 {SMALL_L2} --schedule row-major",
-        f"-m 3072 -n 6144 -k 2048 {SMALL_L2}",
+        f"{SOUND} --schedule row-major",
         "--schedule n-group:width=",
     ),
     ("last-wave", "-m 640 -n 1280 -k 2048", SOUND, "--"),
@@ -88,6 +88,7 @@ def test_every_check_has_a_pair():
 @pytest.mark.parametrize(("check", "faulty", "sound", "fix"), PAIRS)
 def test_a_fault_is_found_and_its_flags_give_its_gain(cli, monkeypatch, check, faulty, sound, fix):
     monkeypatch.setattr("l2sim.advice.advice.CHECKS", {check: CHECKS[check]})
+    monkeypatch.setattr("l2sim.advice.advice._AGAIN", ())
     assert check in checks_in(cli.json(f"advise {sound}"), "sound")
     advice = cli.json(f"advise {faulty}")
     finding, before = checks_in(advice, "findings")[check], advice["baseline"]["time_us"]
@@ -98,10 +99,11 @@ def test_a_fault_is_found_and_its_flags_give_its_gain(cli, monkeypatch, check, f
 
 
 def test_a_sound_kernel_has_no_findings(cli):
-    advice = cli.json(f"advise {SOUND}")
+    sound = f"{SOUND} --schedule row-major"
+    advice = cli.json(f"advise {sound}")
     assert (advice["findings"], advice["flags"], advice["gain"]) == ([], "", 0)
-    assert advice["baseline"]["time_us"] == cli.json(f"simulate {SOUND}")["time_us"]
-    assert "No findings" in cli.text(f"advise {SOUND}")
+    assert advice["baseline"]["time_us"] == cli.json(f"simulate {sound}")["time_us"]
+    assert "No findings" in cli.text(f"advise {sound}")
 
 
 def test_findings_are_listed_by_gain_and_mended_together(cli):
@@ -147,7 +149,7 @@ def test_a_fault_that_another_hides_is_still_a_finding():
     assert {"partial-sums", "quantisation"} <= {finding.check for finding in advice.findings} & set(
         advice.applied
     )
-    assert advice.changed.time_us == l2sim.simulate(gemm).time_us
+    assert advice.changed.time_us <= l2sim.tune(gemm).recommended.time_us
 
 
 def test_the_price_of_each_pass_by_hand():

@@ -4,7 +4,6 @@ import os
 import re
 import subprocess
 import sys
-from dataclasses import replace
 from importlib import import_module
 from pathlib import Path
 
@@ -13,30 +12,8 @@ import pytest
 import l2sim
 from l2sim.cli import output
 from l2sim.cli.main import COMMANDS
-from l2sim.cli.tune import print_ranking
 
 SIZES = "-m 1024 -n 2048 -k 1024"
-
-
-def test_tune_fits_one_screen(cli):
-    text = cli.text("tune -m 4096 -n 16384 -k 16384 --soc Ascend910B2")
-    assert len(text.splitlines()) <= 24
-    for part in (
-        "swizzleCountN =",
-        "blockDim = 24",
-        "recipe (width 5)",
-        "row-major",
-        "SPMD",
-        "Gain",
-        "Ties",
-        "Cliff",
-        "Try",
-    ):
-        assert part in text
-
-
-def test_tune_says_when_to_keep_the_recipe(cli):
-    assert "Keep the recipe's swizzleCountN = 4, with blockDim = 4" in cli.text("tune -m 128 -n 1024 -k 1024")
 
 
 def test_tune_json(cli):
@@ -203,15 +180,6 @@ def test_a_long_simulation_names_the_quick_engine(cli, monkeypatch):
     code, out, err = cli.run(f"simulate {SIZES} --json")
     assert (code, out[0]) == (0, "{")
     assert "add --engine analytic" in err
-
-
-def test_tune_explains_advice_that_its_table_shows_as_slower(capsys):
-    ranking = l2sim.tune(l2sim.Gemm(m=1024, n=2048, k=1024), engine="analytic")
-    slowest = max(ranking.finalists, key=lambda finalist: finalist.time_us)
-    fastest = min(ranking.finalists, key=lambda finalist: finalist.time_us)
-    for use, recipe, explained in ((slowest, fastest, True), (fastest, slowest, False)):
-        print_ranking("a GEMM", replace(ranking, recommended=use, recipe=recipe))
-        assert ("It is slower under the default" in " ".join(capsys.readouterr().out.split())) == explained
 
 
 def test_size_says_when_its_answer_barely_passes(cli):

@@ -295,7 +295,6 @@ def test_candidates_are_written_filled_in_and_judged(cli, tmp_path):
     rows = read_measurements(path)
     assert len(rows) >= 8
     assert all(row.time_us is None for row in rows)
-    assert all(row.labels["pto_isa"].endswith(f"--swizzle-count-n {row.schedule[14:]}") for row in rows)
     assert "fill in" in cli.error("confirm --times", path)
 
     # A user's kernel may be much slower than the model, and still rank the same.
@@ -418,8 +417,16 @@ def test_too_many_candidates_are_refused_before_any_is_timed(board, monkeypatch)
     assert board.log == []
 
 
-def test_a_recipe_whose_width_differs_by_group_gets_no_runner_flag(tmp_path):
-    gemm = l2sim.Gemm(group_rows=[256, 8192, 30000], n=8192, k=16384)
-    l2sim.confirm(gemm, schedules="n-group:width=2", write_candidates=tmp_path / "mine.csv")
-    flags = {row.schedule: row.labels.get("pto_isa") for row in read_measurements(tmp_path / "mine.csv")}
-    assert flags == {"n-group:width=2": "run.py --swizzle-count-n 2", "n-group": None}
+def test_the_runners_line_names_the_case_and_chip_and_only_what_it_builds(tmp_path):
+    def lines(gemm):
+        found = l2sim.confirm(
+            gemm, soc="910B4", schedules="n-group:width=2", write_candidates=tmp_path / "mine.csv"
+        )
+        return [row.labels.get("pto_isa") for row in read_measurements(tmp_path / "mine.csv")], found.notes
+
+    gemm = l2sim.Gemm(m=512, n=1536, k=2048)
+    (first, _), notes = lines(gemm)
+    assert first == "run.py --case m512_n1536_k2048 --soc Ascend910B4 --benchmark --swizzle-count-n 2"
+    assert all(any(word in note for note in notes) for word in ("CASE_PRESETS", "--start rotating"))
+    for other in (gemm.replace(dtype="bf16"), l2sim.Gemm(group_rows=[256, 8192], n=1536, k=2048)):
+        assert lines(other)[0] == [None, None]

@@ -105,12 +105,13 @@ def test_the_command(cli, tmp_path):
     ]
     assert (found["skipped"][0]["name"], (tmp_path / "out.h").exists()) == ("bad", True)
     text = cli.text("tune --shapes", path)
-    assert all(part in text for part in ("[red]up\\x1b", "Gain:", "Skipped: bad"))
+    assert all(part in text for part in ("[red]up\\x1b", "Total:", "Skipped: bad"))
 
 
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
+        ("--shapes llama-3-8b --tokens 8 --plot a.png", "is for one shape"),
         ("--tokens 8", "--tokens needs a model"),
         ("--shapes llama-3-8b --tokens 8 -m 8", "each shape has its own"),
         ("--shapes llama-3-8b --tokens 8 --export out.txt", "it must end in .csv"),

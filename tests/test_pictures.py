@@ -80,7 +80,7 @@ def test_every_picture_renders_with_units_and_changes_no_global_setting(kind, pi
 def test_widths_has_each_time_the_recipe_and_the_cliff():
     ranking, lines = RESULTS["ranking"](), lines_of(drawn("ranking"))
     assert dict(lines["time"].get_xydata()) == {each.width: each.time_us for each in ranking.candidates}
-    assert lines[f"recipe: {ranking.recipe.width}"].get_xdata() == [ranking.recipe.width]
+    assert lines[f"baseline: {ranking.recipe.width}"].get_xdata() == [ranking.recipe.width]
     assert f"cliff: {ranking.cliffs['default']}" in lines
 
 

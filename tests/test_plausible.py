@@ -6,6 +6,7 @@ from l2sim import InputError, load_soc
 from l2sim.devices import with_figures
 from l2sim.hardware.plausible import plausible_boards
 from l2sim.hardware.presets import preset_names, write_soc
+from l2sim.hardware.soc import assume
 
 ROWS = """\
 assume,clock,memory_bandwidth,store_bytes_per_cycle
@@ -71,9 +72,14 @@ def test_a_chip_from_an_ini_is_varied_like_a_preset(stored, tmp_path):
 
 
 @pytest.mark.parametrize("family", ["", "a5", "./a2"])
-def test_a_chip_with_no_file_has_only_itself(family, stored):
+def test_a_chip_with_no_file_has_its_open_assumptions(family, stored):
     chip = load_soc("910B4", family=family)
-    assert plausible_boards(chip) == [chip]
+    assert plausible_boards(chip) == [
+        chip,
+        *(assume(chip, name) for name in ("safe-capacity", "no-wait", "other-memory")),
+    ]
+    settled = chip.replace(unsettled="none")
+    assert plausible_boards(settled) == [settled]
 
 
 @pytest.mark.parametrize(
@@ -102,5 +108,5 @@ def test_socs_lists_what_differs_between_the_boards(stored, cli):
     assert "l2_size" not in text
     boards = cli.json("socs 910B4 --plausible")["plausible"]
     assert [board["clock"] for board in boards] == [1.5e9, 7.5e8, 1.5e9, 1.5e9]
-    assert "only" in cli.text("socs H100 --plausible")
+    assert "only" in cli.text("socs H100 --plausible --set unsettled=none")
     assert "needs a chip" in cli.error("socs --plausible")

@@ -9,6 +9,7 @@ Presets are refitted between releases, so the answers are held to on that releas
 import csv
 import json
 import math
+import re
 import runpy
 import shutil
 from functools import reduce
@@ -74,8 +75,15 @@ def assert_unchanged(released, now):
     assert "\n".join(differences(released, plain(now))) == ""
 
 
+# These defaults have become None, the order of the kernel's framework. For the default kernel it is n-group.
+FRAMEWORKS_OWN = {"tune": "schedules", "tune_tiles": "schedules", "advise": "schedule"}
+
+
 def assert_callable_as_before(released, function, name):
     now = parameters(function)
+    if argument := FRAMEWORKS_OWN.get(name):
+        listed = now["positional or keyword"]
+        listed[listed.index(f"{argument}=None")] = f"{argument}='n-group'"
     for kind, old in released.items():
         if kind.startswith("positional"):
             assert now.get(kind, [])[: len(old)] == old, name
@@ -219,8 +227,9 @@ def test_exports_hold_what_they_held():
     uses.write_exports()
     for name in ("choices.csv", "choices.json", "choices.py"):
         assert_unchanged(contents(HERE / "files" / name), contents(Path(name)))
-    now = code_lines(Path("choices.h"))
-    assert [line for line in code_lines(HERE / "files" / "choices.h") if line not in now] == []
+    # A choice may have gained fields at its end.
+    now, then = code_lines(Path("choices.h")), code_lines(HERE / "files" / "choices.h")
+    assert [line for line in then if not any(new.startswith(line.removesuffix("},")) for new in now)] == []
 
 
 @pytest.mark.parametrize("name", uses.SWEEP_RESULTS)
@@ -270,6 +279,16 @@ def test_a_stored_checkpoint_resumes_from_its_own_inputs_whatever_the_presets(na
     sweep = l2sim.repeat_sweep(name, checkpoint=name, workers=1)
     assert_unchanged(ANSWERS["sweep"], uses.sweep_rows(sweep))
     assert f"{saved_runs} of 4 runs came from the checkpoint." in sweep.notes
+
+
+def test_a_presets_framework_does_not_count_against_a_checkpoint_that_lacks_it():
+    l2sim.sweep(uses.SMALL, {"cores": [4]}, uses.CHIP, checkpoint="old", workers=1)
+    header, *runs = Path("old").read_text().splitlines(keepends=True)
+    older = re.sub(r'"framework": ?"pto-isa", ?', "", header)
+    assert older != header
+    Path("old").write_text("".join([older, *runs]))
+    again = l2sim.sweep(uses.SMALL, {"cores": [4]}, uses.CHIP, checkpoint="old", workers=1)
+    assert "1 of 1 runs came from the checkpoint." in again.notes
 
 
 def test_a_stored_checkpoint_is_refused_for_a_chip_that_has_changed():

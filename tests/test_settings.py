@@ -38,7 +38,11 @@ SOC_CHANGES = {
     "l2_bypass": (False, {"kernel": {"bypass": "a"}}),
     "l1_size": ("64KiB", {}),
     "l0c_size": ("32KiB", {}),
-    **{f"macs_{dtype}": (64, {"gemm": {"dtype": dtype}}) for dtype in l2sim.workload.dtypes.DTYPES},
+    **{
+        f"macs_{dtype}": (64, {"gemm": {"dtype": dtype}})
+        for dtype, about in l2sim.workload.dtypes.DTYPES.items()
+        if not about.multiplied_as
+    },
     "cube_edge": (80, {"soc": FAST_LOADS}),
     "cube_overhead_cycles": (900, {}),
     "l0a_bytes_per_cycle": (8, {}),
@@ -124,7 +128,7 @@ def outcome(needs, soc=(), kernel=()):
 
 def test_every_setting_is_listed():
     assert set(Soc.settings()) == set(SOC_CHANGES) | NOT_SIMULATED
-    assert set(Kernel.settings()) == {"name", "acc_wall", *KERNEL_CHANGES}
+    assert set(Kernel.settings()) == {"name", "framework", "acc_wall", *KERNEL_CHANGES}
 
 
 @pytest.mark.parametrize("key", SOC_CHANGES)

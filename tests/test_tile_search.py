@@ -1,7 +1,7 @@
 from dataclasses import replace
 
 import pytest
-from exhaustive import every_time, shortfall
+from exhaustive import FREE, every_time, shortfall
 from hypothesis import given, settings
 from support import ROUND_CHIP, small_cases
 
@@ -9,7 +9,7 @@ import l2sim
 from l2sim import Gemm
 from l2sim.cases.gemm import GemmCase
 from l2sim.readers.measurements import read_measurements, write_measurements
-from l2sim.tuning.goals import Safest
+from l2sim.tuning.goals import ClearWin
 from l2sim.tuning.tiles import least_time_us
 
 SIZES = "-m 200 -n 1024 -k 4096"
@@ -35,8 +35,8 @@ def only(tile):
     ],
 )
 def test_answer_is_within_one_percent_of_exhaustive_search(gemm, soc):
-    ranking = l2sim.tune_tiles(gemm, soc, vary=SMALL_SPACE)
-    everything = every_time(gemm, soc, SMALL_SPACE, list(ranking.gains))
+    ranking = l2sim.tune_tiles(gemm, soc, kernel=FREE, vary=SMALL_SPACE)
+    everything = every_time(gemm, soc, SMALL_SPACE)
     assert len(ranking.candidates) < len(everything) / 2
     assert shortfall(ranking, everything) <= 0.01
 
@@ -68,7 +68,7 @@ def test_rejected_tiles_name_their_walls(cli):
     assert not walls.keys() & {candidate["tile"] for candidate in found["candidates"]}
     assert found["tiles_considered"] == 18
     text = cli.text(command)
-    for part in ("needs 256 KiB of L0C", "loads rows of 256 B", "derived, not a budget", "short list"):
+    for part in ("needs 256 KiB of L0C", "loads rows of 256 B", "short list"):
         assert part in text
 
 
@@ -155,7 +155,7 @@ def test_the_row_tile_is_tuned_first_against_the_experts_rows(cli):
     [
         ([("barely faster", (99.7, 99.7), {"tile_m": 64})], "recipe"),
         ([("split", (80, 80), {"split_k": 2}), ("plain", (80.3, 80.3), {"tile_m": 64})], "plain"),
-        ([("split", (80, 80), {"split_k": 2}), ("plain", (81, 81), {"tile_m": 64})], "split"),
+        ([("split", (80, 80), {"split_k": 2}), ("plain", (81.5, 81.5), {"tile_m": 64})], "split"),
         ([("deep", (80, 80), {"buffers": 3}), ("plain", (80.3, 80.3), {"tile_m": 96})], "plain"),
         ([("beside a cliff", (70, 120), {}), ("steady", (95, 95), {"bypass": "c"})], "steady"),
     ],
@@ -166,7 +166,7 @@ def test_among_ties_the_simplest_is_kept(others, expected):
     for name, times_us, kernel in others:
         case = recipe.with_kernel(name=name, **kernel)
         times[case], names[case] = dict(zip(("default", "other"), times_us, strict=True)), name
-    assert names[Safest().choose(times, recipe)] == expected
+    assert names[ClearWin().choose(times, recipe)] == expected
 
 
 def test_threads_do_not_change_the_answer_and_progress_only_rises():
@@ -242,7 +242,6 @@ def test_any_problem_gets_an_answer_that_simulate_repeats(case):
         ("--tiles --schedules zigzag", "unknown schedule"),
         ("--tiles --dtype fp8", "lacks"),
         ("--tiles --shortlist no/such/folder/a.csv", "cannot write"),
-        ("--shapes llama-3-8b --plot a.png", "is for one shape"),
         ("--export a.csv", "give --shapes"),
         ("--plot a.bmp", "must end in"),
     ],

@@ -2,10 +2,8 @@ import pytest
 
 import l2sim
 from l2sim import Gemm
-from l2sim.cases.gemm import GemmCase
 from l2sim.running.model import Model
 from l2sim.schedules.families import FAMILIES
-from l2sim.tuning.goals import Safest
 
 GEMM = Gemm(m=4096, n=8192, k=4096)
 CHIP = l2sim.load_soc("910B4", l2_size="24MiB")
@@ -61,7 +59,7 @@ def test_the_cliff_is_where_strips_stop_fitting(ranking):
     # some sets overflow before L2 is full.
     assert 8 <= ranking.cliffs["default"] <= 12
     assert 5 <= ranking.cliffs["safe-capacity"] <= 8
-    assert ranking.recommended.width < ranking.cliffs["safe-capacity"]
+    assert ranking.recommended.width < ranking.cliffs["default"]
     assert set(l2sim.tune(Gemm(m=1024, n=1024, k=1024)).cliffs.values()) == {None}
 
 
@@ -86,28 +84,6 @@ def test_settled_assumptions_are_not_tried():
 
 
 @pytest.mark.parametrize(
-    ("others", "expected"),
-    [
-        ({"fast but beside a cliff": (80, 150), "steady": (95, 96)}, "steady"),
-        ({"barely faster": (99.5, 99.5)}, "recipe"),
-        ({"loses 2% somewhere": (70, 102)}, "recipe"),
-        ({"loses under 1% somewhere": (70, 100.9)}, "loses under 1% somewhere"),
-        (
-            {"best at one": (80, 99), "smallest worst loss": (84, 88), "best at the other": (99, 85)},
-            "smallest worst loss",
-        ),
-    ],
-)
-def test_rule_of_recommendation(others, expected):
-    recipe = GemmCase.of(GEMM, CHIP, "n-group", "pto")
-    finalists = {
-        recipe.with_kernel(name=name): dict(zip(("default", "other"), times, strict=True))
-        for name, times in ({"recipe": (100, 100)} | others).items()
-    }
-    assert Safest().choose(finalists, next(iter(finalists))).kernel.name == expected
-
-
-@pytest.mark.parametrize(
     "gemm", [Gemm(m=1500, n=2100, k=512), Gemm(group_rows=[300, 0, 1200], n=1024, k=512)]
 )
 def test_all_families_are_ranked_together(gemm):
@@ -117,7 +93,7 @@ def test_all_families_are_ranked_together(gemm):
     pastes = {candidate.schedule: candidate.paste for candidate in found.candidates}
     assert pastes["n-group:width=2"] == "swizzleCountN = 2"
     assert pastes["m-group:width=3"] == "GemmIdentityBlockSwizzle<3, 0>"
-    assert pastes["triton:group_m=8,persistent=true"] == "GROUP_SIZE_M = 8"
+    assert pastes["triton:group_m=8,persistent=true"] == "GROUP_SIZE_M = 8  # in the persistent kernel"
     assert pastes["tilelang:group_m=4"].endswith("TileScheduler(..., group_m=4, xor_n=True, snake=True)")
 
 
@@ -127,10 +103,10 @@ def test_the_screen_loses_neither_the_best_nor_a_tie(ranking):
     tied = {w for w, result in exact.items() if abs(result.time_us / best_us - 1) <= 0.01}
     assert {candidate.width for candidate in [ranking.recommended, *ranking.ties]} == tied
     assert ranking.candidates[0].time_us == min(result.time_us for result in exact.values())
-    assert {candidate.model for candidate in ranking.candidates} == {"analytic", "line"}
+    assert {candidate.model for candidate in ranking.candidates} == {"analytic", "block", "line"}
     for candidate in ranking.candidates:
-        engine = "analytic" if candidate.model == "analytic" else "event"
-        assert candidate.result == l2sim.simulate(GEMM, CHIP, candidate.schedule, engine=engine)
+        how = {"engine": "analytic"} if candidate.model == "analytic" else {"cache": candidate.model}
+        assert candidate.result == l2sim.simulate(GEMM, CHIP, candidate.schedule, **how)
     b_mib = {w: result.operands["B"].memory_read_bytes / 2**20 for w, result in exact.items()}
     cliff, least = ranking.cliffs["default"], min(b_mib.values())
     assert b_mib[cliff - 1] < 2 * least <= b_mib[cliff]
@@ -138,12 +114,12 @@ def test_the_screen_loses_neither_the_best_nor_a_tie(ranking):
 
 @pytest.fixture
 def event_runs(monkeypatch):
-    """The chip and order of each run of an event engine."""
+    """The chip, cache, problem, kernel and order of each run of an event engine."""
     runs, run = [], Model.run
 
     def recorded(model, case, progress=None):
         if not model.is_analytic:
-            runs.append((case.soc, case.plan.digest()))
+            runs.append((case.soc, model.cache, case.gemm, case.kernel, case.plan.digest()))
         return run(model, case, progress)
 
     monkeypatch.setattr(Model, "run", recorded)

@@ -22,6 +22,7 @@ from l2sim.workload import Gemm
 from l2sim.workload.kernel import BIAS_PASS, DEFAULT_KERNEL, PLAIN, KernelLike, load_kernel
 
 _EFFORT = Effort(finalists=5)  # for the fixes of one fault
+_AGAIN = ("l2-order",)  # after all other fixes, since any of them can change which order is best
 
 
 def advise(
@@ -166,12 +167,9 @@ class _Examiner:
         return _Fault(finding, fix, matters)
 
     def mend(self, case: GemmCase, first: list[str]) -> tuple[GemmCase, list[str]]:
-        """Run every check again, `first` first, and keep each fix that gains. One fix can expose a fault.
-
-        Any fix can change which order is best, so that check also comes last.
-        """
+        """Run every check again, `first` first, and keep each fix that gains. One fix can expose a fault."""
         applied = []
-        for step, name in enumerate([*dict.fromkeys([*first, *CHECKS]), "l2-order"], len(CHECKS) + 1):
+        for step, name in enumerate([*dict.fromkeys([*first, *CHECKS]), *_AGAIN], len(CHECKS) + 1):
             verdict = self.examine(name, case, step)
             if isinstance(verdict, _Fault) and (verdict.finding.gain or 0) >= TIE:
                 case = verdict.fix

@@ -30,6 +30,7 @@ EVEN_SHARE = 0.95  # of the busiest core's work, which the mean core must do for
 FULL_SPEED_COPY_BYTES = 16 * KIB  # Huawei's guideline for one transfer
 CORES_PER_SHARER = 4  # CANN's MatMulV3 lets 6 of 24 cores, or 5 of 20, read one strip at once
 _READ_ONCE = 1.05
+_WASTEFUL_TRAFFIC = 1.25
 
 
 @dataclass(frozen=True)
@@ -388,10 +389,10 @@ def l2_order(subject: Subject) -> Verdict:
         return Suspicion(f"{sizes}.", "", [], f"No other order was tried, because {error}.")
     if best == case:
         return f"{sizes}, and `tune` finds no order that is clearly faster."
-    read, less = (format_bytes(run.memory_read_bytes) for run in (subject.result, subject.simulate(best)))
-    fault = (
-        f"{sizes}. This order reads {read} from memory, and `tune` finds a faster one, which reads {less}."
-    )
+    read, less = (run.memory_read_bytes for run in (subject.result, subject.simulate(best)))
+    fault = f"{sizes}, and `tune` finds a faster order."
+    if read > _WASTEFUL_TRAFFIC * less:
+        fault += f" It reads {format_bytes(less)} from memory, where this one reads {format_bytes(read)}."
     return Suspicion(fault, f"Write {best.paste()}.", [best])
 
 

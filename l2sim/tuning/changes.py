@@ -49,6 +49,8 @@ def other_gains(search: Search, best: GemmCase, given: Kernel, progress: Progres
     promising = [case for case in best_of_kind if estimates[case][DEFAULT] <= limit_us][:_MOST_SETTLED]
 
     times = search.times(promising, [DEFAULT], search.model, progress, skip_failures=True)
+    if progress:
+        progress(1, 1)
     best_us, baseline_us = (search.finalists[case][DEFAULT] for case in (best, search.baseline))
     gains = [
         OtherGain(

@@ -11,6 +11,7 @@ from l2sim.hardware import DEFAULT, DEFAULT_SOC, Soc, SocLike, chip_for
 from l2sim.program.passes import with_vector_pass
 from l2sim.results import launch_time_us
 from l2sim.running import Model, Progress, Runner, open_runner, part_of
+from l2sim.schedules.bands import NGroup
 from l2sim.schedules.families import ScheduleLike
 from l2sim.schedules.plan import cut_items
 from l2sim.tuning.baseline import Schedules, baseline_of, usual_kernel
@@ -75,7 +76,8 @@ class TileSearch:
 
     def __init__(self, space: TileSpace, schedule: ScheduleLike | None, given: Kernel) -> None:
         self.space, self.notes, self._given = space, list[str](), given
-        self.baseline = baseline_of(space.gemm, space.soc, schedule, self._that_builds(self._that_fits()))
+        kernel = self._that_builds(self._that_fits())
+        self.baseline = baseline_of(space.gemm, space.soc, schedule or space.default_order(kernel), kernel)
         space.orders(self.baseline.kernel)
         # What the user's own kernel cannot help, the search need not mend.
         space.waived |= self.baseline.build_faults().keys()
@@ -162,9 +164,11 @@ def _rank(
     if best.build_faults() and (builds := best_that_builds(search, search.finalists)):
         flags = flags_of(builds, given, with_tile=True)
         notes.append(f"The best that {best.framework.title} builds as it stands is {flags}.")
+    recipe = tiles.baseline.with_schedule(NGroup().resolve(tiles.baseline.grid))
     fields = verdict(
         search,
         best,
+        recipe,
         shown,
         lambda case: _candidate(search, case, given),
         given,

@@ -114,13 +114,18 @@ class TileSpace:
     def point(self, kernel: Kernel, schedule: Schedule | None = None) -> GemmCase:
         """With its staging derived, and `schedule` if this tile has it, or else the default or the first."""
         kernel = self._staged(kernel)
-        orders, grid = self.orders(kernel), Grid.largest(self.gemm, kernel, self.soc)
-        default = self.framework.default(grid)
-        with suppress(InputError):  # running it will report the fault
-            default = default.resolve(grid)
+        orders, default = self.orders(kernel), self.default_order(kernel)
         kin = (order for order in orders.values() if type(order) is type(schedule) is not NGroup)
         chosen = orders.get(str(schedule)) or next(kin, None) or orders.get(str(default))
         return GemmCase(self.gemm, self.soc, chosen or next(iter(orders.values()), default), kernel)
+
+    def default_order(self, kernel: Kernel) -> Schedule:
+        """The framework's, as it would be for the tallest group."""
+        grid = Grid.largest(self.gemm, kernel, self.soc)
+        default = self.framework.default(grid)
+        with suppress(InputError):  # running it will report the fault
+            return default.resolve(grid)
+        return default
 
     def _staged(self, kernel: Kernel) -> Kernel:
         kernel = kernel.replace(l0_depth=self.kernel.l0_depth)

@@ -109,8 +109,9 @@ def _rank(
         return Candidate.of(case, times_us, result, case in search.finalists, flags_of(case, given))
 
     notes = [*swizzle_warnings(best.gemm, best.kernel, best.soc), *notes]
+    recipe, shown = baseline_of(best.gemm, best.soc, NGroup(), best.kernel), list(search.scores)
     return Ranking(
-        **verdict(search, best, list(search.scores), candidate_of, given, notes, part_of(progress, 0.4, 1)),
+        **verdict(search, best, recipe, shown, candidate_of, given, notes, part_of(progress, 0.4, 1)),
         baselines={"row-major": row_major, "spmd": spmd},
         cliffs={cliff.assumption: cliff.width() for cliff in cliffs},
     )
@@ -119,6 +120,7 @@ def _rank(
 def verdict(
     search: Search,
     best: GemmCase,
+    recipe: GemmCase,
     shown: Sequence[GemmCase],
     candidate_of: Callable[[GemmCase], Candidate],
     given: Kernel,
@@ -128,7 +130,6 @@ def verdict(
     """The fields that every Ranking has, from a finished search. Flags are relative to the kernel `given`."""
     baseline = search.baseline
     assert baseline
-    recipe = baseline_of(baseline.gemm, baseline.soc, NGroup(), baseline.kernel)
     search.report([best, baseline, recipe], part_of(progress, 0, 0.7))
     candidates = {case: candidate_of(case) for case in dict.fromkeys([*shown, recipe])}
     answer, baseline_us = candidates[best], candidates[baseline].time_us

@@ -1,0 +1,162 @@
+"""The rule of `tune`, what it reports beside its answer, and that `advise` agrees."""
+
+import shlex
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from support import ROUND_CHIP, small_cases
+
+import l2sim
+from l2sim import Gemm
+from l2sim.cases.gemm import GemmCase
+from l2sim.hardware.plausible import plausible_boards
+from l2sim.schedules.bands import NGroup
+from l2sim.tuning.baseline import list_schedules
+from l2sim.tuning.goals import ClearWin
+from l2sim.tuning.headroom import order_floor_us
+
+BASELINE = GemmCase.of(Gemm(m=4096, n=8192, k=4096), l2sim.load_soc(), "n-group:width=5", "pto")
+BOARDS = ("default", "b", "c", "d", "e")
+GEMM, SIZES = Gemm(m=1024, n=4096, k=2048), "-m 1024 -n 4096 -k 2048"
+
+
+def times_of(by_width):
+    return {
+        BASELINE.with_schedule(NGroup(width)): dict(zip(BOARDS, times_us, strict=True))
+        for width, times_us in by_width.items()
+    }
+
+
+@pytest.mark.parametrize(
+    ("others", "expected"),
+    [
+        pytest.param({3: [99.1, 90, 90, 90, 90]}, 5, id="under 1% on the best board"),
+        pytest.param({3: [99, 99, 99, 99, 101]}, 3, id="slower on one board of five"),
+        pytest.param({3: [90, 90, 90, 101, 101]}, 5, id="slower on two"),
+        pytest.param({3: [95, 95, 95, 95, 140]}, 5, id="slower on average"),
+        pytest.param({3: [95] * 5, 9: [90, 90, 90, 90, 130]}, 3, id="the mean decides"),
+        pytest.param({3: [95] * 5, 9: [93] * 5}, 9, id="clearly the fastest"),
+        pytest.param({9: [95] * 5, 3: [95.8] * 5}, 3, id="a tie goes to the narrowest"),
+        pytest.param({9: [98.5] * 5, 3: [99.2] * 5}, 9, id="but only among those that win"),
+    ],
+)
+def test_the_rule(others, expected):
+    assert ClearWin().choose(times_of({5: [100] * 5} | others), BASELINE).schedule.width == expected
+
+
+@given(st.lists(st.lists(st.floats(95, 103), min_size=5, max_size=5), min_size=5, max_size=9))
+def test_a_change_is_always_a_clear_win(rows):
+    times = times_of(dict(enumerate(rows, 1)))
+    answer = ClearWin().choose(times, BASELINE)
+    if answer != BASELINE:
+        assert times[answer]["default"] <= 0.99 * times[BASELINE]["default"]
+        assert sum(times[answer][board] > times[BASELINE][board] for board in BOARDS) <= 1
+
+
+def test_the_confidence_is_that_of_simulating_each_plausible_board():
+    ranking = l2sim.tune(GEMM, "910B4", schedule="n-group:width=1")
+    assert (ranking.baseline.width, ranking.recipe.width) == (1, 5)
+    gains = [
+        1 - l2sim.simulate(GEMM, board, ranking.recommended.schedule).time_us / own.time_us
+        for board in plausible_boards(l2sim.load_soc("910B4"))
+        for own in [l2sim.simulate(GEMM, board, "n-group:width=1")]
+    ]
+    assert ranking.gain == gains[0] >= 0.01
+    assert ranking.board_gains == pytest.approx(gains, abs=0.005)
+    assert ranking.confidence == sum(gain >= 0 for gain in gains) / 17
+
+
+def test_only_an_assumption_that_some_plausible_board_has_can_veto():
+    gemm, settings = Gemm(m=2048, n=4096, k=4096), {"l2_size": "48MiB"}
+    others = ["n-group:width=16"]
+    refuted = l2sim.tune(gemm, l2sim.load_soc("910B2", **settings), others, schedule="n-group:width=6")
+    assert refuted.recommended.width == 16
+    assert refuted.gains["safe-capacity"] < 0
+    unknown = l2sim.load_soc("910B2", family="", **settings)
+    assert l2sim.tune(gemm, unknown, others, schedule="n-group:width=6").keeps_baseline
+
+
+@pytest.mark.parametrize(
+    "flags", [SIZES, f"{SIZES} --kernel triton --soc 910B4", f"{SIZES} --kernel catlass --dtype int8"]
+)
+def test_advise_says_what_tune_says(cli, flags):
+    def order_finding(more=""):
+        advice = cli.json(f"advise {flags} {more}")
+        return next((found for found in advice["findings"] if found["check"] == "l2-order"), None), advice
+
+    tuned = cli.json(f"tune {flags}")
+    best = tuned["recommended"]
+    finding, advice = order_finding()
+    assert advice["baseline"]["time_us"] == tuned["baseline"]["time_us"]
+    assert (finding["flags"], finding["gain"]) == (f"--schedule {best['schedule']}", tuned["gain"])
+    assert order_finding(best["flags"])[0] is None
+    assert cli.json(f"tune {flags} {best['flags']}")["gain"] == 0
+
+
+@pytest.mark.parametrize(
+    ("flags", "change"),
+    [
+        ("-m 1024 -n 2048 -k 16384", "--lda 16640 --ldb 16640"),
+        ("-m 1024 -n 2048 -k 2050", "--lda 2304 --ldb 2304"),
+        ("-m 1024 -n 2048 -k 2048 --tile 128x256x64", "--tile 128x256x128"),
+        ("-m 16 -n 6144 -k 4096 --dtype int8 --b-layout kn", "--b-layout n"),
+        ("-m 16 -n 512 -k 8192", "--split-k auto"),
+    ],
+)
+def test_another_gain_comes_with_flags_that_give_it(cli, flags, change):
+    found = cli.json(f"tune {flags}")
+    assert any(change in other["flags"] for other in found["other_gains"])
+    for other in found["other_gains"]:
+        time_us = cli.json(f"simulate {flags}", *shlex.split(other["flags"]))["time_us"]
+        assert other["gain"] == 1 - time_us / found["baseline"]["time_us"]
+        assert time_us <= 0.95 * found["recommended"]["time_us"]
+
+
+def test_the_screen_is_short_and_has_no_unexplained_term(cli):
+    text = cli.text("tune -m 1024 -n 4096 -k 16384 --schedule n-group:width=1")
+    assert len(text.splitlines()) <= 24
+    for part in (
+        "Write this, for",
+        "    swizzleCountN = ",
+        "17 of 17 plausible boards (",
+        "No order can save",
+    ):
+        assert part in text
+    assert "\n       --lda 16640 --ldb 16640 --schedule" in text
+    for term in ("recipe", "mte2", "SPMD", "cliff", "assumption", "strip", "finalist"):
+        assert term.lower() not in text.lower()
+    kept = cli.text("tune -m 128 -n 1024 -k 1024")
+    assert "Keep what you have:\n    swizzleCountN = 4\nLaunch it on 4 cores" in kept
+
+
+def test_the_floor_by_hand():
+    soc = ROUND_CHIP.replace(cores=2, memory_bandwidth="1GB/s")
+    case = GemmCase.of(Gemm(m=256, n=512, k=256), soc, "n-group", "pto")
+    assert order_floor_us(case, "cold") == pytest.approx(soc.launch_us + (256 + 512) * 256 * 2 / 1e3)
+    all_hits = l2sim.simulate(case.gemm, soc, start="warm")
+    assert order_floor_us(case, "warm") == pytest.approx(all_hits.time_us, rel=0.02)
+
+
+@pytest.mark.parametrize(
+    ("gemm", "soc"),
+    [
+        (GEMM, "910B2"),
+        (Gemm(m=640, n=1280, k=2048), "910B2"),
+        (Gemm(m=900, n=2000, k=1000), "950PR_9599"),
+        (Gemm(group_rows=[300, 0, 17, 900], n=1024, k=1024), "910B4"),
+    ],
+)
+def test_no_order_of_any_family_passes_the_headroom(gemm, soc):
+    case = GemmCase.of(gemm, l2sim.load_soc(soc), "n-group", "pto")
+    floor_us, ranking = order_floor_us(case, "cold"), l2sim.tune(gemm, soc)
+    for name in ["aswt", *list(list_schedules("all", case.grid))[::3]]:
+        assert floor_us <= l2sim.simulate(gemm, soc, name, cache="block").time_us
+    assert ranking.gain <= ranking.headroom == pytest.approx(1 - floor_us / ranking.baseline.time_us)
+
+
+@settings(max_examples=40)
+@given(small_cases())
+def test_the_floor_is_never_far_above_a_simulated_time(case):
+    own = GemmCase.of(case["gemm"], case["soc"], "row-major", case["kernel"])
+    assert order_floor_us(own, case["start"]) <= 1.1 * l2sim.simulate(**case).time_us
