@@ -156,7 +156,7 @@ class Soc(Settings):
     conflict_miss_factor: float = setting(_FACTOR, "the same for the cost of their misses", 1)
 
     unsettled: tuple[str, ...] = setting(
-        several(choice(*UNSETTLED)), "assumptions that `tune` tries beside the default", UNSETTLED
+        several(choice(*UNSETTLED)), "assumptions that may hold in place of the default", UNSETTLED
     )
     origins: Mapping[str, Origin] = field(default_factory=dict, compare=False, repr=False)
 
