@@ -13,7 +13,7 @@ from l2sim.engines.memory.policies import hash_below
 from l2sim.engines.tally import Log
 from l2sim.program.program import READ
 
-README_GEMM = l2sim.Gemm(m=4096, n=16384, k=16384)
+LARGE_GEMM = l2sim.Gemm(m=4096, n=16384, k=16384)
 _TRANSFERS_PER_CALL = 3072  # about one wave
 
 

@@ -71,6 +71,7 @@ def report_regret(outcomes: list[Outcome]) -> None:
         changed = f"{sum(found.gain != 0 for found in group)} of {len(group)}"
         figures = (f"{fmean(values):.2%}, {max(values):.1%}" for values in (own, recipes))
         print(f"| {name} | {changed} | {median(gains):.1%}, {max(gains):.1%} | {' | '.join(figures)} |")
+    print(f"Gains of 10% or more: {sum(found.gain >= 0.1 for found in outcomes)}")
     print(f"Changes that the table shows as slower: {sum(found.gain < 0 for found in outcomes)}")
 
 
@@ -93,7 +94,8 @@ def main() -> None:
             chips, gemms = zip(*product(CHIPS, llm_gemms(seed=15, count=SHAPES)), strict=True)
             report_regret(list(pool.map(regret, chips, gemms)))
             return
-        dense = (gemm.replace(m=NEIGHBOURS[-1]) for gemm in llm_gemms(seed=15, count=SHAPES) if gemm.is_plain)
+        drawn = [gemm for seed in (15, 17) for gemm in llm_gemms(seed, SHAPES)]
+        dense = (gemm.replace(m=NEIGHBOURS[-1]) for gemm in drawn if gemm.is_plain)
         gemms = [gemm for gemm in dict.fromkeys(dense) if gemm.flops <= 2e12]
         found = list(pool.map(neighbours, [CHIPS[place % len(CHIPS)] for place in range(len(gemms))], gemms))
         gains = [gain for own in found for gain in own]

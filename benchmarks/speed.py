@@ -3,7 +3,7 @@
 import time
 from functools import partial
 
-from baseline import README_GEMM, best_seconds, pycachesim_seconds, side_by_side
+from baseline import LARGE_GEMM, best_seconds, pycachesim_seconds, side_by_side
 
 import l2sim
 from l2sim.cases.gemm import GemmCase
@@ -72,17 +72,17 @@ def print_searches() -> None:
 
     def each_ms(run: object) -> float:
         return (
-            best_seconds(lambda: [run(GemmCase.of(README_GEMM, soc, width, kernel)) for width in widths], 3)
+            best_seconds(lambda: [run(GemmCase.of(LARGE_GEMM, soc, width, kernel)) for width in widths], 3)
             / 16e-3
         )
 
     def tune_seconds(workers: int) -> float:
-        return best_seconds(lambda: l2sim.tune(README_GEMM, workers=workers), 2, time.perf_counter)
+        return best_seconds(lambda: l2sim.tune(LARGE_GEMM, workers=workers), 2, time.perf_counter)
 
     def sweep() -> None:
         chips = (soc.replace(l2_size=mib * 2**20) for mib in range(16, 216))
         for chip in chips:
-            ANALYTIC.estimate_us(GemmCase.of(README_GEMM, chip, widths[4], kernel))
+            ANALYTIC.estimate_us(GemmCase.of(LARGE_GEMM, chip, widths[4], kernel))
 
     block, analytic = (
         each_ms(BLOCK.run),
@@ -90,7 +90,7 @@ def print_searches() -> None:
     )
     explained = each_ms(ANALYTIC.run)
     serial, parallel = tune_seconds(1), tune_seconds(2)
-    print("\n| Searching the README's GEMM | Time | Ratio |\n|---|---|---|")
+    print("\n| Searching 4096 x 16384 x 16384 | Time | Ratio |\n|---|---|---|")
     print(f"| a candidate by block, its Plan included | {block:.1f} ms | |")
     print(f"| by analytic, main figures only | {analytic:.2f} ms | {block / analytic:.0f}x |")
     print(f"| by analytic, as an explained Result | {explained:.2f} ms | {block / explained:.0f}x |")

@@ -8,7 +8,8 @@ import tempfile
 import time
 from typing import NamedTuple
 
-SIZES = "-m 4096 -n 16384 -k 16384 --soc Ascend910B2"
+README = "-m 1024 -n 7168 -k 8192 --soc Ascend910B4"
+LARGE = "-m 4096 -n 16384 -k 16384 --soc Ascend910B2"
 ROUNDS = 3
 SMALL = "-m 1024 -n 1024 -k 1024"
 REPLAYED_WIDTHS = (8, 24, 40, 56)  # spread evenly over the 64 candidates
@@ -37,13 +38,13 @@ def run(command: str, cache_folder: str) -> Usage:
 def replay_seconds(index: str) -> float:
     """Of two candidates, on average."""
     # Imported late, because a child's peak memory starts from its parent's.
-    from baseline import README_GEMM, pycachesim_seconds
+    from baseline import LARGE_GEMM, pycachesim_seconds
 
     import l2sim
     from l2sim.cases.gemm import GemmCase
 
     cases = (
-        GemmCase.of(README_GEMM, l2sim.load_soc(l2_index=index), f"n-group:width={width}", "pto")
+        GemmCase.of(LARGE_GEMM, l2sim.load_soc(l2_index=index), f"n-group:width={width}", "pto")
         for width in REPLAYED_WIDTHS
     )
     return 2 * sum(map(pycachesim_seconds, cases)) / len(REPLAYED_WIDTHS)
@@ -54,7 +55,8 @@ def main() -> None:
         '-c "import numba"',
         f"-m l2sim simulate {SMALL} --engine analytic",
         f"-m l2sim simulate {SMALL}",
-        f"-m l2sim tune {SIZES}",
+        f"-m l2sim tune {README}",
+        f"-m l2sim tune {LARGE}",
     ]
     with tempfile.TemporaryDirectory() as folder:
         # They take turns, so that a busy spell of the host slows them all. Each round compiles afresh.

@@ -15,6 +15,7 @@ from l2sim.schedules.bands import NGroup
 from l2sim.tuning.baseline import list_schedules
 from l2sim.tuning.goals import ClearWin
 from l2sim.tuning.headroom import order_floor_us
+from l2sim.tuning.neighbours import sizes_around, steadiest
 
 BASELINE = GemmCase.of(Gemm(m=4096, n=8192, k=4096), l2sim.load_soc(), "n-group:width=5", "pto")
 BOARDS = ("default", "b", "c", "d", "e")
@@ -52,6 +53,42 @@ def test_a_change_is_always_a_clear_win(rows):
     if answer != BASELINE:
         assert times[answer]["default"] <= 0.99 * times[BASELINE]["default"]
         assert sum(times[answer][board] > times[BASELINE][board] for board in BOARDS) <= 1
+
+
+@pytest.mark.parametrize(
+    ("sizes", "rows_of_tiles"),
+    [
+        *(({"m": m}, [25, 27, 29, 32, 35, 38, 41]) for m in (2900, 3968, 4224, 5700)),
+        ({"m": 7}, [1]),
+        ({"m": 2**16}, []),
+        ({"m": None, "group_rows": [4096, 100]}, []),
+    ],
+)
+def test_an_octave_of_m_has_one_list_of_sizes_around(sizes, rows_of_tiles):
+    assert sizes_around(BASELINE.with_gemm(**sizes)) == [128 * rows for rows in rows_of_tiles]
+
+
+def test_neighbours_that_tie_get_one_answer():
+    # The narrowest width that ties is another at each: 9, 3 and 1.
+    gemms = [Gemm(m=m, n=8192, k=3584, dtype="int8", b_layout="nz") for m in (3968, 4096, 4224)]
+    rankings = [l2sim.tune(gemm, "910B3") for gemm in gemms]
+    assert not any(ranking.keeps_baseline for ranking in rankings)
+    assert len({ranking.recommended.width for ranking in rankings}) == 1
+
+
+@pytest.mark.parametrize(("capacities", "expected"), [(["full"], 14), (["full", "safe"], 6)])
+def test_the_safe_capacity_steers_a_tie_away_from_the_cliff(capacities, expected):
+    baseline = GemmCase.of(Gemm(m=4096, n=16384, k=16384), l2sim.load_soc(), "n-group:width=1", "pto")
+    times = {baseline.with_schedule(NGroup(width)): {"default": 90} for width in (6, 14)}
+    goal = ClearWin(steadiest(baseline, [baseline.soc.replace(l2_capacity=own) for own in capacities]))
+    assert goal.choose({baseline: {"default": 100}, **times}, baseline).schedule.width == expected
+
+
+def test_a_pitch_that_suits_no_larger_m_leaves_a_tie_to_the_narrowest():
+    baseline = BASELINE.with_gemm(a_layout="km", lda=4096)
+    times = {baseline.with_schedule(NGroup(width)): {"default": 90} for width in (9, 2)}
+    goal = ClearWin(steadiest(baseline, [baseline.soc]))
+    assert goal.choose({baseline: {"default": 100}, **times}, baseline).schedule.width == 2
 
 
 def test_the_confidence_is_that_of_simulating_each_plausible_board():

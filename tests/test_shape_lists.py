@@ -128,6 +128,7 @@ _BILLIONS = {
     "llama-3.1-405b": 405.9,
     "mixtral-8x7b": 46.7,
     "qwen2.5-72b": 72.7,
+    "qwen3-32b": 32.8,
 }
 
 

@@ -49,7 +49,7 @@ def tune(
 
     With a range for -m or --tokens, such as 1:8192, it makes a dispatch table.
 
-    Example: l2sim tune -m 4096 -n 12800 -k 5120 --soc Ascend910B4
+    Example: l2sim tune -m 1024 -n 7168 -k 8192 --soc Ascend910B4
     """
     options = search.arguments(implied=max_kernels is not None) | model.arguments()
     options |= {"schedule": schedule, "schedules": schedules or None, "kernel": target.kernel}

@@ -62,8 +62,7 @@ def best_first(times: Times, baseline: GemmCase | None) -> list[GemmCase]:
 def simplicity(case: GemmCase, baseline: GemmCase | None) -> tuple[int, ...]:
     """Fewer mechanisms come first; then rounder sides, fewer things to edit, and the narrowest band.
 
-    That band is the farthest from overflowing L2. None of this depends on M, so that neighbouring
-    sizes break their ties alike.
+    That band is the farthest from overflowing L2.
     """
     kernel, own = case.kernel, baseline or case
     return (

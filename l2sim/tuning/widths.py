@@ -23,6 +23,7 @@ from l2sim.tuning.changes import other_gains
 from l2sim.tuning.flags import flags_of
 from l2sim.tuning.goals import ClearWin, Fastest
 from l2sim.tuning.headroom import order_floor_us
+from l2sim.tuning.neighbours import steadiest
 from l2sim.tuning.ranking import TIE, Candidate, Ranking, gains_over
 from l2sim.tuning.search import (
     HOPELESS_LOSS,
@@ -185,7 +186,9 @@ def search_list(
             spare_runs = max(THOROUGH.finalists, min(affordable, MAX_SPARE_RUNS))
     effort = THOROUGH._replace(spare_runs=spare_runs, reported=True)
     chips, quick = chips or Chips.plausible(baseline.soc), quick_model(baseline, model)
-    search = Search(runner, model, chips, ClearWin(), effort, baseline, quick=quick)
+    # The safe capacity steers a tie away from the cliff, even if no plausible board has it.
+    goal = ClearWin(steadiest(baseline, [chips.by_name[name] for name in SCREENED if name in chips.by_name]))
+    search = Search(runner, model, chips, goal, effort, baseline, quick=quick)
     best = search.best(Listed([*cases, baseline], screening_model(baseline, model)), progress)
     return search, best or baseline, notes
 
