@@ -20,7 +20,7 @@ from l2sim.tuning.goals import Goal, Times, is_clearly_faster, mean_us
 from l2sim.workload.kernel import PLAIN
 
 HOPELESS_LOSS = 0.2
-SCREENED = (DEFAULT, "safe-capacity")  # the assumptions that move a cliff
+_SCREENED = (DEFAULT, "safe-capacity")  # the assumptions that move a cliff
 MAX_EXACT_LINES = 2**18  # that a launch moves to and from memory. The line cache's time follows those.
 _EXPLORING_SHARE = 0.55  # of the progress bar
 
@@ -50,8 +50,13 @@ class Chips(NamedTuple):
         assumed = open_assumptions(soc)
         boards = {f"board {place}": board for place, board in enumerate(plausible_boards(soc)[1:], 1)}
         capacities = {board.l2_capacity for board in (soc, *boards.values())}
-        guides = [name for name in SCREENED if name in assumed and assumed[name].l2_capacity in capacities]
+        guides = [name for name in _SCREENED if name in assumed and assumed[name].l2_capacity in capacities]
         return cls(assumed | boards, [DEFAULT, *boards], guides, list(assumed))
+
+    @property
+    def screened(self) -> list[str]:
+        """The assumptions that move a cliff, whether or not a plausible board has them."""
+        return [name for name in self.assumptions if name in _SCREENED]
 
 
 class CandidateScore(NamedTuple):
@@ -273,11 +278,7 @@ class Listed:
     def finalists(self, search: Search, progress: Progress | None) -> Sequence[GemmCase]:
         guides = search.chips.guides
         # A ranking shows where the safe capacity moves the cliff, even if no plausible board has it.
-        shown = (
-            [name for name in search.chips.assumptions if name in SCREENED]
-            if search.effort.reported
-            else guides
-        )
+        shown = search.chips.screened if search.effort.reported else guides
         screened = search.score(self.cases, shown, self.screen, part_of(progress, 0, 0.6))
         times: Times = {case: {name: own[name] for name in guides} for case, own in screened.items()}
         if search.effort.contenders:

@@ -27,7 +27,6 @@ from l2sim.tuning.neighbours import steadiest
 from l2sim.tuning.ranking import TIE, Candidate, Ranking, gains_over
 from l2sim.tuning.search import (
     HOPELESS_LOSS,
-    SCREENED,
     Chips,
     Effort,
     Listed,
@@ -187,7 +186,7 @@ def search_list(
     effort = THOROUGH._replace(spare_runs=spare_runs, reported=True)
     chips, quick = chips or Chips.plausible(baseline.soc), quick_model(baseline, model)
     # The safe capacity steers a tie away from the cliff, even if no plausible board has it.
-    goal = ClearWin(steadiest(baseline, [chips.by_name[name] for name in SCREENED if name in chips.by_name]))
+    goal = ClearWin(steadiest(baseline, [chips.by_name[name] for name in chips.screened]))
     search = Search(runner, model, chips, goal, effort, baseline, quick=quick)
     best = search.best(Listed([*cases, baseline], screening_model(baseline, model)), progress)
     return search, best or baseline, notes
@@ -270,7 +269,7 @@ class _Cliff:
         }
         if len(widths) < 2:
             widths = {order.width: case for order, case in cases if isinstance(order, Triton)}
-        names = [name for name in search.chips.assumptions if name in SCREENED]
+        names = search.chips.screened
         return [cls(search, widths, name, screen) for name in names] if len(widths) > 1 else []
 
     @property
