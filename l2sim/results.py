@@ -11,9 +11,11 @@ from l2sim.engines.costs import TICKS_PER_CYCLE, us_per_tick
 from l2sim.engines.tally import Tally
 from l2sim.hardware import DEFAULT, Soc
 from l2sim.tabular import Frame, Tabular, frame_of
+from l2sim.vendor.vector import VectorWork
 from l2sim.workload import Ints
 
 PIPES = ("cube", "mte1", "mte2", "fixpipe")
+VECTOR = "vector"
 _SATURATED = 0.85
 
 
@@ -233,6 +235,23 @@ def launch_time_us(ticks: int, soc: Soc) -> float:
     return soc.launch_us + ticks * us_per_tick(soc)
 
 
+def time_of(ticks: int, case: Case, start: str) -> float:
+    """In microseconds, of a launch whose cube cores take `ticks`, with any work of the vector cores."""
+    soc = case.soc
+    return launch_time_us(ticks, soc) + case.vector_work(start).added_us(ticks * us_per_tick(soc), soc)
+
+
+def _vector_traffic(work: VectorWork, soc: Soc) -> dict[str, Traffic]:
+    """As one more operand. It has no hits or misses, since a profiler's hit rate is the cube cores' alone."""
+    if not work.passes:
+        return {}
+    read_bytes = sum(step.read_bytes for step in work.passes)
+    written_bytes = sum(step.written_bytes for step in work.passes)
+    fetched_bytes = sum(step.fetched_bytes(soc, work.missing) for step in work.passes)
+    stored_bytes = sum(step.written_bytes for step in work.passes if not step.hidden_share)
+    return {VECTOR: Traffic(0, 0, 0, 0, 0, read_bytes, written_bytes, fetched_bytes, stored_bytes, None)}
+
+
 def _written_sectors(tally: Tally) -> list[int]:
     """To memory, by operand."""
     return list((tally.by_operand["written_through"] + tally.written_back + tally.newly_dirty).tolist())
@@ -277,7 +296,7 @@ def result_from_dict(data: Mapping[str, Any]) -> Result:
     return Result(**values)
 
 
-def result_from(tally: Tally, case: Case, notes: Sequence[str], **how: Any) -> Result:
+def result_from(tally: Tally, case: Case, start: str, notes: Sequence[str], **how: Any) -> Result:
     """`notes` are the engine's, and `how` has the Result's fields that say how the case was run."""
     soc, work = case.soc, case.describe()
     counts, sector_bytes = tally.by_operand, soc.sector_bytes
@@ -301,11 +320,11 @@ def result_from(tally: Tally, case: Case, notes: Sequence[str], **how: Any) -> R
     core_us, *busy_us = times_us.sum(axis=1).tolist()
     return Result(
         soc=soc.name,
-        time_us=launch_time_us(tally.ticks, soc) + (work.launches - 1) * soc.launch_us,
+        time_us=time_of(tally.ticks, case, start) + (work.launches - 1) * soc.launch_us,
         cycles=tally.ticks / TICKS_PER_CYCLE,
         pipe_ratios={pipe: busy / core_us for pipe, busy in zip(PIPES, busy_us, strict=True)},
         memory_utilisation=tally.memory_ticks / tally.ticks,
-        operands=traffic,
+        operands=traffic | _vector_traffic(case.vector_work(start), soc),
         cores=cores,
         schedule=work.schedule,
         tile=work.tile,
@@ -314,5 +333,6 @@ def result_from(tally: Tally, case: Case, notes: Sequence[str], **how: Any) -> R
         padded_flops=work.padded_flops,
         notes=(*case.notes(), *notes),
         _case=case.on(soc),
+        _start=start,
         **how,
     )

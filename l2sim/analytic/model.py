@@ -14,6 +14,7 @@ from l2sim.analytic.records import NEVER, Rules, Walk, Work
 from l2sim.analytic.strips import Strips, strips_of
 from l2sim.analytic.waves import run_phase
 from l2sim.cases.gemm import GemmCase
+from l2sim.cases.starts import History
 from l2sim.engines.costs import (
     TICKS_PER_CYCLE,
     Floats,
@@ -27,7 +28,7 @@ from l2sim.hardware import Soc
 from l2sim.program.lowering import REDUCING, first_rounds, holds_resident, multiplying, pipeline_of
 from l2sim.program.program import CROWDED_OPERANDS
 from l2sim.program.sharing import count_sharers
-from l2sim.program.tensors import OPERANDS, WORKSPACE, C
+from l2sim.program.tensors import OPERANDS, operands_of
 from l2sim.workload import Ints
 
 MAX_TICKS = 2**52  # so that counters summed over all cores fit 64 bits
@@ -59,14 +60,14 @@ class WalkResult(NamedTuple):
 def predict(case: GemmCase, start: str, capacities: Floats | None = None) -> WalkResult:
     """`capacities`, in lines, are those of other L2s whose misses should be counted on the way."""
     strips, tiles = strips_of(case.plan, case.soc)
+    history = case.history(start)
     others = _NOTHING if capacities is None else capacities / places_per_line(case.soc)
-    walk = _new_walk(case.soc, strips, 1 if start == "cold" else 2, others)
+    walk = _new_walk(case.soc, strips, 2 if start == "dirty" else 1 + history.launches, others)
     began = 0.0
     if start == "dirty":
         _fill_with_dirty_lines(walk, case.soc.l2_sets * case.ways / places_per_line(case.soc))
-    elif start != "cold":
-        walk, _ = _run(case, strips, tiles, walk)
-        _forget(walk, inputs=start == "rotating")
+    elif history.launches:
+        walk = _after(history, case, strips, tiles, walk)
         began = float(walk.state[0]["end"])
     walk, phases = _run(case, strips, tiles, walk)
     end = float(walk.state[0]["end"])
@@ -76,6 +77,21 @@ def predict(case: GemmCase, start: str, capacities: Floats | None = None) -> Wal
             "check the chip's rates and the problem's size"
         )
     return WalkResult(case, walk, phases, began, max(1, round(end - began)))
+
+
+def _after(history: History, case: GemmCase, strips: Strips, tiles: Ints, walk: Walk) -> Walk:
+    """Run the earlier launches. The copies of an input that the next one does not read only age."""
+    fresh, first_levels = np.isin(strips.table["operand"], operands_of(history.fresh)), None
+    for _ in range(history.launches):
+        walk, _phases = _run(case, strips, tiles, walk)
+        if first_levels is None:
+            first_levels = walk.uses["level"][fresh]
+        walk.uses["level"][fresh] = NEVER
+    if history.loops:
+        walk.uses["level"][fresh] = first_levels
+    walk.operands[["compulsory", "working_set"]] = walk.curve[:] = 0
+    walk.state[records.TOTALS.split()] = walk.cores[records.DELAYS.split()] = 0
+    return walk
 
 
 def places_per_line(soc: Soc) -> float:
@@ -190,11 +206,3 @@ def _fill_with_dirty_lines(walk: Walk, lines: float) -> None:
     walk.state["top"] = 2
     walk.levels[:3] = walk.class_tree[:3] = walk.tree[:3] = walk.dirty[:3] = 0
     walk.tree[2] = walk.dirty[2] = lines
-
-
-def _forget(walk: Walk, inputs: bool) -> None:
-    """Clear the counters. With `inputs`, the next launch reads other tensors, and the old ones only age."""
-    walk.operands[["compulsory", "working_set"]] = walk.curve[:] = 0
-    walk.state[records.TOTALS.split()] = walk.cores[records.DELAYS.split()] = 0
-    if inputs:
-        walk.uses["level"][~np.isin(walk.strips["operand"], (C, WORKSPACE))] = NEVER

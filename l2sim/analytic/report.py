@@ -88,7 +88,7 @@ def compulsory_lines(walked: WalkResult) -> Floats:
     return lines
 
 
-def explain(walked: WalkResult, tally: Tally) -> Explanation:
+def explain(walked: WalkResult, tally: Tally, start: str) -> Explanation:
     case, walk = walked.case, walked.walk
     soc, state = case.soc, walk.state[0]
     line_bytes, tick_us = soc.line_size_bytes, us_per_tick(soc)
@@ -124,6 +124,8 @@ def explain(walked: WalkResult, tally: Tally) -> Explanation:
     busy = mean(_core_ticks(walked))
     terms = {"cube": bounds["cube"], "pipeline": busy - bounds["cube"] - sum(delays.values())}
     terms |= delays | {"idle": walked.ticks - busy}
+    if (work := case.vector_work(start)).passes:
+        terms["vector"] = work.added_us(walked.ticks * tick_us, soc) / tick_us
     return Explanation(
         waves=int(state["waves"]),
         wave_bytes=round(float(state["wave_lines"])) * line_bytes,

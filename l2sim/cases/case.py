@@ -7,6 +7,7 @@ from l2sim.hardware import Soc
 from l2sim.program.program import Program
 from l2sim.schedules.budget import SAFETY_RATIO
 from l2sim.schedules.plan import Plan
+from l2sim.vendor.vector import VectorWork
 
 
 class Launches(NamedTuple):
@@ -51,7 +52,10 @@ class Case(Protocol):
         """Roughly the host memory that its Plans and Programs take, known without making them."""
 
     def launches(self, start: str) -> Launches:
-        """`start` is "cold", "warm", "rotating" or "dirty"."""
+        """`start` is one of those in starts.py."""
+
+    def vector_work(self, start: str) -> VectorWork:
+        """What the vector cores do, which is in no Program."""
 
     def describe(self) -> Description: ...
 

@@ -6,10 +6,12 @@ from typing import Any
 
 from l2sim.cases.case import Description, Launches
 from l2sim.cases.gemm import GemmCase, lower_in_turn
+from l2sim.cases.starts import History
 from l2sim.errors import InputError
 from l2sim.hardware import Soc
 from l2sim.program.lists import dirtying
 from l2sim.schedules.plan import Plan
+from l2sim.vendor.vector import VectorWork
 from l2sim.workload import Gemm
 
 
@@ -32,6 +34,8 @@ class ChainCase:
             _check_link(position, first.gemm, second.gemm)
         if not all(link.kernel.is_plain for link in self.links):
             raise InputError("the kernels of a chain cannot have separate, row_copies or offsets")
+        if any(link.kernel.chosen_by for link in self.links):
+            raise InputError("a chain cannot have kernel cann; simulate each GEMM with start cold-weights")
 
     @property
     def soc(self) -> Soc:
@@ -57,12 +61,15 @@ class ChainCase:
 
     def launches(self, start: str) -> Launches:
         plans = [link.plan for link in self.links]
-        earlier, programs = lower_in_turn(plans, self.soc, start)
+        earlier, programs = lower_in_turn(plans, self.soc, History.of(start))
         if start == "dirty":
             earlier = [dirtying(programs[-1], self.soc)]
         if self.focus is None:
             return Launches(earlier, programs, [*plans])
         return Launches(earlier + programs[: self.focus], [programs[self.focus]], [self.plan])
+
+    def vector_work(self, start: str) -> VectorWork:
+        return VectorWork()
 
     def notes(self) -> list[str]:
         links = self.links if self.focus is None else [self.links[self.focus]]

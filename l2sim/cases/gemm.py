@@ -6,19 +6,22 @@ from functools import cached_property
 from typing import Any
 
 from l2sim.cases.case import Description, Launches, notes_on, usable_ways
+from l2sim.cases.starts import History, is_loop
 from l2sim.errors import InputError
 from l2sim.hardware import Soc
 from l2sim.program.lists import dirtying
 from l2sim.program.lowering import check_pipeline, lower, padded_depth
 from l2sim.program.passes import split_off_passes, with_passes
 from l2sim.program.program import Program
-from l2sim.program.tensors import OPERANDS, WORKSPACE, A, C
+from l2sim.program.tensors import OPERANDS, A, C, operands_of
 from l2sim.schedules.budget import budget_of
 from l2sim.schedules.families import Custom, ScheduleLike, as_schedule
 from l2sim.schedules.frameworks import Framework, framework_of
 from l2sim.schedules.plan import Plan, count_tiles, make_plan, sub_tiled
 from l2sim.schedules.recipe import cautions
 from l2sim.schedules.schedule import Grid, Schedule
+from l2sim.vendor.operators import Operator, operator_for
+from l2sim.vendor.vector import VectorWork
 from l2sim.workload import Gemm, Kernel, KernelLike, align, ceil_div, load_kernel
 from l2sim.workload.kernel import PARTIAL_SUMS, check_fit, drains_per_tile
 
@@ -29,7 +32,10 @@ _BYTES_PER_PANEL = 600  # for each size of tile, since tiles of one size share t
 
 @dataclass(frozen=True)
 class GemmCase:
-    """Its Plan is made when it is first needed, and lasts as long as this object does."""
+    """Its Plan is made when it is first needed, and lasts as long as this object does.
+
+    If CANN chooses the kernel, only the Plan has the kernel and the order that are run.
+    """
 
     gemm: Gemm
     soc: Soc
@@ -46,7 +52,17 @@ class GemmCase:
         return case
 
     @cached_property
+    def operator(self) -> Operator | None:
+        """What CANN would run, if the choice is CANN's."""
+        if not self.kernel.chosen_by:
+            return None
+        return operator_for(self.gemm, self.soc, self.schedule, self.kernel)
+
+    @cached_property
     def plan(self) -> Plan:
+        if self.operator:
+            check_pipeline(self.operator.plan)
+            return self.operator.plan
         check_fit(self.gemm, self.kernel, self.soc)
         plan = sub_tiled(make_plan(self.gemm, self.kernel, self.soc, self.schedule), self.soc)
         check_pipeline(plan)
@@ -96,9 +112,30 @@ class GemmCase:
         order = self.on(self.soc).plan.digest().hex() if isinstance(self.schedule, Custom) else None
         return [self.gemm.to_dict(), self.kernel.to_dict(), str(self.schedule), order]
 
+    def history(self, start: str) -> History:
+        """As the cube finds L2, after any work of the vector cores."""
+        history = self._history(start)
+        if not self.operator or start == "dirty":
+            return history
+        return history.after_writing(frozenset(step.source for step in self.operator.passes))
+
+    def _history(self, start: str) -> History:
+        if not is_loop(start):
+            return History.of(start)
+        sizes = self._distinct_bytes()
+        return History.of(
+            start, sizes["B"] / self.usable_l2_bytes, sum(sizes.values()) / self.usable_l2_bytes
+        )
+
+    def vector_work(self, start: str) -> VectorWork:
+        if not self.operator:
+            return VectorWork()
+        overflows = sum(self._distinct_bytes().values()) > self.usable_l2_bytes
+        return VectorWork(self.operator.passes, History().fresh if overflows else self._history(start).fresh)
+
     def launches(self, start: str) -> Launches:
         plan, passes = split_off_passes(self.plan)
-        earlier, measured = lower_in_turn([plan], self.soc, start)
+        earlier, measured = lower_in_turn([plan], self.soc, self.history(start))
         if not self.kernel.is_plain:
             *earlier, last = with_passes([*earlier, *measured], self.plan, plan.gemm, passes, self.soc)
             measured = [last]
@@ -107,6 +144,8 @@ class GemmCase:
         return Launches(earlier, measured, [plan])
 
     def notes(self) -> list[str]:
+        if self.operator:
+            return [*self.operator.notes(self.soc), *filter(None, [self.soc.caution]), *notes_on(self.soc)]
         notes = cautions(self.gemm, self.soc) + notes_on(self.soc)
         # Whoever tries another framework's order is not asking whether this one builds it.
         if self.framework.has(self.schedule) and (why := self.framework.why_not(self.build_faults())):
@@ -126,7 +165,7 @@ class GemmCase:
             operands=dict.fromkeys(OPERANDS) | self._distinct_bytes(),
             launches=1 + len(split_off_passes(self.plan)[1]),
             schedule=str(self.plan.schedule),
-            tile=self.kernel.tile,
+            tile=self.plan.kernel.tile,
             tiles=self.plan.tiles,
             flops=self.gemm.flops,
             padded_flops=self._padded_flops(),
@@ -145,31 +184,34 @@ class GemmCase:
     def _padded_flops(self) -> int:
         """What the cube executes: each side of an edge tile is rounded up to its fractal."""
         items, gemm, edge = self.plan.items, self.gemm, self.soc.cube_edge
-        panels, rest = divmod(items.k_end - items.k_begin, self.kernel.tile_k)
-        panel = padded_depth(self.kernel.tile_k, gemm.input_bits, edge)
+        panels, rest = divmod(items.k_end - items.k_begin, self.plan.kernel.tile_k)
+        panel = padded_depth(self.plan.kernel.tile_k, gemm.input_bits, edge)
         depth = panels * panel + padded_depth(rest, gemm.input_bits, edge)
         area = align(items.row_end - items.row_begin, edge) * align(items.col_end - items.col_begin, edge)
         return 2 * gemm.weights * int((area.astype(float) * depth).sum())
 
 
-def lower_in_turn(plans: Sequence[Plan], soc: Soc, start: str) -> tuple[list[Program], list[Program]]:
-    """The Programs of a warm or rotating start, and those to measure. Each one's C is the next one's A.
+def lower_in_turn(plans: Sequence[Plan], soc: Soc, history: History) -> tuple[list[Program], list[Program]]:
+    """The Programs that ran earlier, and those to measure. In a round, each one's C is the next one's A.
 
-    One earlier round is enough: under LRU, nothing older than it can be hit, or is dirty.
+    Outside a loop, one earlier round is enough: under LRU, nothing older than it can be hit, or is dirty.
     """
-    first = _lower_round(plans, soc, 0, None)
-    if start == "rotating":
-        return first, _lower_round(plans, soc, first[-1].end_address, first)
-    return (first if start == "warm" else []), first
+    rounds = [_lower_round(plans, soc, 0, None, history)]
+    while len(rounds) <= history.launches:
+        repeats = not history.fresh or (history.loops and len(rounds) == history.launches)
+        end = rounds[-1][-1].end_address
+        rounds.append(rounds[0] if repeats else _lower_round(plans, soc, end, rounds[0], history))
+    return [program for programs in rounds[:-1] for program in programs], rounds[-1]
 
 
 def _lower_round(
-    plans: Sequence[Plan], soc: Soc, address: int, outputs_of: list[Program] | None
+    plans: Sequence[Plan], soc: Soc, address: int, first: list[Program] | None, history: History
 ) -> list[Program]:
     programs: list[Program] = []
+    renewed = operands_of(history.fresh)
     for position, plan in enumerate(plans):
-        placed = outputs_of[position].addresses if outputs_of else {}
-        shared = {operand: placed[operand] for operand in (C, WORKSPACE) if operand in placed}
+        placed = first[position].addresses if first else {}
+        shared = {operand: at for operand, at in placed.items() if operand not in renewed}
         if programs:
             shared[A] = programs[-1].addresses[C]
         programs.append(lower(plan, soc, address, shared))

@@ -16,6 +16,7 @@ from l2sim.program.lists import dirtying, program_of_lists
 from l2sim.program.program import MAX_LINES, TRANSFER, Program, Table
 from l2sim.settings.fields import Settings, setting
 from l2sim.settings.values import SWITCH, TEXT, integer, optional, size
+from l2sim.vendor.vector import VectorWork
 
 MAX_ACCESSES = 2**22
 _MAX_OPERANDS = 64
@@ -149,12 +150,15 @@ class StreamCase:
         return self.streams.digest
 
     def launches(self, start: str) -> Launches:
-        if start == "rotating":
-            raise InputError("start is rotating, but streams have no other inputs; give cold, warm or dirty")
+        if start not in ("cold", "warm", "dirty"):
+            raise InputError(f"start is {start}, but streams have no other inputs; give cold, warm or dirty")
         programs = [self._program()]
         if start == "dirty":
             return Launches([dirtying(programs[-1], self.soc)], programs, [None])
         return Launches(programs if start == "warm" else [], programs, [None])
+
+    def vector_work(self, start: str) -> VectorWork:
+        return VectorWork()
 
     def notes(self) -> list[str]:
         return [*filter(None, [self.soc.caution]), *notes_on(self.soc)]

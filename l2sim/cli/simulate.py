@@ -20,6 +20,7 @@ _TERMS = {
     "waiting": "waiting for lines that another core fetches",
     "memory": "the memory's bandwidth",
     "idle": "cores that have finished, or have no tile",
+    "vector": "work on the vector cores, and starting them",
     "launch": "the fixed cost of a launch",
 }
 
@@ -81,7 +82,7 @@ def _print_operands(result: Result) -> None:
     rows = (
         (
             name,
-            f"{traffic.read_hit_rate:.1%}" if traffic.read_bytes else "-",
+            f"{traffic.read_hit_rate:.1%}" if traffic.read_hits + traffic.read_misses else "-",
             *map(format_bytes, (traffic.read_bytes, traffic.written_bytes)),
             *map(format_bytes, (traffic.memory_read_bytes, traffic.memory_write_bytes)),
         )

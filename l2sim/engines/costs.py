@@ -85,7 +85,8 @@ def _costed_transfers(phase: Phase, soc: Soc, cores: int) -> Table:
     factored = with_factors(np.maximum(soc.l2_latency_cycles + streaming, window), transfers, soc)
     row_by_row = is_strided(transfers) * (transfers["pitch_elements"] > soc.max_pitch_elements) * rows
     load = np.maximum(factored.hit, row_by_row * soc.row_copy_cycles)
-    store = np.maximum(soc.store_latency_cycles + size_bytes / soc.store_bytes_per_cycle, window)
+    draining = size_bytes * phase.store_widening / soc.store_bytes_per_cycle
+    store = np.maximum(soc.store_latency_cycles + draining, window)
 
     latency_per_line = soc.memory_latency_ns * 1e-9 * soc.clock_hz / mean_lines(transfers, soc)
     miss_turns = turns / np.where(transfers["fractal"], soc.plain_copy_gain, 1.0)

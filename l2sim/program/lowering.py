@@ -29,6 +29,7 @@ from l2sim.program.sharing import count_sharers, mark_exclusive
 from l2sim.program.tensors import COLUMN_VECTORS, OPERANDS, SIDES, WORKSPACE, C, Tensor, allocate, tensors_of
 from l2sim.schedules.plan import Items, Plan
 from l2sim.workload import Gemm, Ints, Kernel, align, ceil_div
+from l2sim.workload.dtypes import ACCUMULATOR_BYTES
 
 MAX_STEPS = 2**22
 REDUCING = Pipeline(a_slots=2, b_slots=2, accumulators=2)
@@ -196,11 +197,13 @@ def pipeline_of(plan: Plan) -> Pipeline:
 
 def multiplying(phase: Phase, plan: Plan, soc: Soc) -> Phase:
     """The phase, with the kernel's pipeline and the chip's cube."""
+    unrounded = plan.kernel.unrounded_stores and plan.slices == 1
     return replace(
         phase,
         pipeline=pipeline_of(plan),
         macs_per_cycle=soc.macs_per_cycle(plan.gemm.cube_dtype),
         sync_cycles=plan.kernel.sync_cycles,
+        store_widening=8 * ACCUMULATOR_BYTES / plan.gemm.output_bits if unrounded else 1,
         loads_contend=plan.kernel.buffers > 1,
     )
 

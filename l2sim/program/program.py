@@ -95,6 +95,7 @@ class Phase:
     first_items: Ints  # [core]
     macs_per_cycle: int = 1
     sync_cycles: float = 0
+    store_widening: float = 1  # what a store moves, over what reaches C
     loads_contend: bool = False  # loads run while the cube reads L1
 
     def loads_of(self, item: int) -> Ints:

@@ -71,6 +71,11 @@ class Tensor:
         return Rectangle(offset, length, ceil_div(depth * bits, 8), pitch, self.pitch_elements)
 
 
+def operands_of(inputs: frozenset[str]) -> list[int]:
+    """The tensors that belong to these of "a" and "b". A bias and the output's scales go with the weights."""
+    return [operand for name in inputs for operand in SIDES[name] + (COLUMN_VECTORS if name == "b" else ())]
+
+
 def tensors_of(gemm: Gemm, slices: int) -> dict[int, Tensor]:
     """The tensors that this problem has, by operand. For C the length is M and the depth is N."""
     m, n, k = gemm.m, gemm.n, gemm.k

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from l2sim.cases.gemm import GemmCase
+from l2sim.cases.starts import START
 from l2sim.cases.streams import StreamCase
 from l2sim.errors import InputError
 from l2sim.files.tables import Row, Table, column_key, read_table, write_table
@@ -16,7 +17,6 @@ from l2sim.hardware import Soc
 from l2sim.hardware.presets import load_soc, preset_names, write_soc
 from l2sim.readers.copy_tests import CopyTest
 from l2sim.results import PIPES
-from l2sim.running.model import START
 from l2sim.schedules.bands import NGroup
 from l2sim.schedules.families import DEFAULT_SCHEDULE, parse_schedule
 from l2sim.settings.presets import bundled

@@ -7,13 +7,14 @@ from typing import TYPE_CHECKING
 from l2sim.cases.case import Case, analytic_limits
 from l2sim.cases.chain import ChainCase
 from l2sim.cases.gemm import GemmCase
+from l2sim.cases.starts import START, History
 from l2sim.cases.streams import StreamCase
 from l2sim.engines.costs import Floats
 from l2sim.engines.tally import Tally
 from l2sim.errors import InputError
 from l2sim.program.program import Program
 from l2sim.program.sharing import why_line_is_needed
-from l2sim.results import Result, Totals, launch_time_us, result_from, totals_from, totals_of
+from l2sim.results import Result, Totals, result_from, time_of, totals_from, totals_of
 from l2sim.running.progress import Progress
 from l2sim.settings.values import choice
 
@@ -23,7 +24,6 @@ if TYPE_CHECKING:
 EVENT_ENGINE = choice("event", "simpy")
 ENGINE = choice("analytic", "event", "simpy")
 CACHE = choice("line", "block")
-START = choice("cold", "warm", "rotating", "dirty")
 MAX_SETS_SWAY = 0.02  # of the hit rate, beyond which the block cache hands over
 _BYTES_PER_L2_LINE = 400  # of host memory, at worst: when every line comes by a transfer of its own
 
@@ -50,8 +50,12 @@ class Model:
             from l2sim.analytic import report
 
             tally = report.tally_of(walk := self.walk(case))
-            how = {"engine": self.engine, "cache": None, "explanation": report.explain(walk, tally)}
-            return result_from(tally, case, analytic_limits(case.soc), _start=self.start, **how)
+            how = {
+                "engine": self.engine,
+                "cache": None,
+                "explanation": report.explain(walk, tally, self.start),
+            }
+            return result_from(tally, case, self.start, analytic_limits(case.soc), **how)
         earlier, measured, _ = case.launches(self.start)
         if self.cache == "block" and (reason := self._why_block_fails(case, measured)):
             notes = [f"The line cache was used in place of the block cache, because {reason}."]
@@ -73,6 +77,8 @@ class Model:
             return totals_of(self.run(case, progress))
         from l2sim.analytic import report
 
+        if isinstance(case, GemmCase) and case.operator:
+            return totals_of(self.run(case))
         walk = self.walk(case)
         return totals_from(
             report.tally_of(walk), case.soc, walk.case.gemm.flops, str(walk.case.plan.schedule)
@@ -80,7 +86,7 @@ class Model:
 
     def estimate_us(self, case: Case) -> float:
         """The analytic engine's time alone. It is quickest if cases of one GEMM and kernel adjoin."""
-        return launch_time_us(self.walk(case).ticks, case.soc)
+        return time_of(self.walk(case).ticks, case, self.start)
 
     def walk(self, case: Case, capacities: Floats | None = None) -> "WalkResult":
         """The analytic engine's raw outcome. It counts the misses of L2s of `capacities` lines on the way."""
@@ -111,8 +117,10 @@ class Model:
 
     def memory_bytes(self, case: Case) -> int:
         """A generous estimate of the host memory that one run takes."""
+        history = History.of(self.start)
+        copies = 1 + history.launches if history.fresh else 1
         lines = 0 if self.is_analytic else case.soc.l2_size_bytes // case.soc.line_size_bytes
-        return case.program_bytes * (2 if self.start == "rotating" else 1) + lines * _BYTES_PER_L2_LINE
+        return case.program_bytes * copies + lines * _BYTES_PER_L2_LINE
 
     def sets_decide(self, case: GemmCase) -> bool:
         """Whether the hit rate turns on which sets the lines fall in, which only the line cache follows."""
@@ -130,4 +138,4 @@ class Model:
         return "conflicts in the sets decide what hits" if self.sets_decide(case) else ""
 
     def _result(self, tally: Tally, case: Case, notes: list[str]) -> Result:
-        return result_from(tally, case, notes, engine=self.engine, cache=self.cache, _start=self.start)
+        return result_from(tally, case, self.start, notes, engine=self.engine, cache=self.cache)

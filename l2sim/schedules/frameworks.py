@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from typing import ClassVar
 
 from l2sim.schedules.bands import MGroup, NGroup, RowMajor, Triton
-from l2sim.schedules.l2_blocks import Diagonal
+from l2sim.schedules.l2_blocks import Diagonal, MatMulV3
 from l2sim.schedules.recipe import STEP_K, build_violations, type_violations
 from l2sim.schedules.schedule import Grid, Schedule
 from l2sim.schedules.tilelang import TileLang
@@ -183,12 +183,26 @@ class _TileLang(_Masking):
         return f"{sides}; num_stages = {kernel.buffers}"
 
 
+class _Cann(Framework):
+    """CANN's base kernel, as the start of a kernel of the user's own."""
+
+    title = "CANN's base kernel"
+    default_is = "that CANN chooses"
+
+    def default(self, grid: Grid) -> Schedule:
+        return MatMulV3()
+
+    def orders(self, grid: Grid) -> Iterator[Schedule]:
+        return MatMulV3.variants(grid)
+
+
 _FRAMEWORKS = {
     None: Framework(),
     "pto-isa": _PtoIsa(),
     "catlass": _Catlass(),
     "triton": _TritonAscend(),
     "tilelang": _TileLang(),
+    "cann": _Cann(),
 }
 
 

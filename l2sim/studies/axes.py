@@ -8,9 +8,10 @@ from itertools import islice
 from numbers import Real
 from typing import Any, NamedTuple
 
+from l2sim.cases.starts import START
 from l2sim.errors import InputError, unknown
 from l2sim.hardware.soc import DEFAULT, MAX_L2_LINES, UNSETTLED, Soc
-from l2sim.running.model import CACHE, ENGINE, START
+from l2sim.running.model import CACHE, ENGINE
 from l2sim.schedules.families import FAMILIES
 from l2sim.settings import units
 from l2sim.settings.fields import Settings

@@ -9,6 +9,7 @@ from l2sim.schedules.families import FAMILIES, ScheduleLike, as_schedule, by_nam
 from l2sim.schedules.frameworks import framework_of
 from l2sim.schedules.schedule import Grid, Schedule
 from l2sim.settings.values import TEXT, as_list, several
+from l2sim.vendor.operators import base_kernel
 from l2sim.workload import Gemm, Kernel, KernelLike, load_kernel
 
 MAX_CANDIDATES = 10_000
@@ -19,7 +20,8 @@ Schedules = ScheduleLike | Sequence[ScheduleLike] | None
 def usual_kernel(gemm: Gemm, soc: Soc, kernel: KernelLike) -> Kernel:
     if not isinstance(gemm, Gemm):
         raise InputError(f"gemm is {gemm!r}; it must be a Gemm, such as Gemm(m=4096, n=4096, k=4096)")
-    return load_kernel(kernel).for_type(gemm, soc)
+    given = load_kernel(kernel)
+    return base_kernel(gemm, soc, given) if given.chosen_by else given.for_type(gemm, soc)
 
 
 def default_order(gemm: Gemm, soc: Soc, kernel: Kernel) -> Schedule:

@@ -36,7 +36,7 @@ def _work_us(case: GemmCase) -> float:
 
 def _fetching_us(case: GemmCase, start: str) -> float:
     soc, operands = case.soc, case.describe().operands
-    size_bytes = (operands["A"] or 0) + (operands["B"] or 0)
-    if start == "warm":
-        size_bytes = max(0, size_bytes - soc.l2_size_bytes)
+    history, sizes = case.history(start), {name: operands[name.upper()] or 0 for name in "ab"}
+    reused_bytes = sum(size for name, size in sizes.items() if history.loops or name not in history.fresh)
+    size_bytes = sum(sizes.values()) - min(reused_bytes, soc.l2_size_bytes)
     return soc.launch_us + size_bytes / soc.memory_bandwidth_bytes_per_s * 1e6

@@ -19,11 +19,12 @@ from l2sim.workload.dtypes import ACCUMULATOR_BYTES
 from l2sim.workload.gemm import EXTENT, Gemm
 
 DEFAULT_KERNEL = "pto"
+CANN = "cann"
 MAX_BUFFERS = 8
 MAX_OFFSET_BYTES = 2**16
 PARTIAL_SUMS, BIAS_PASS, QUANT_PASS = "partial-sums", "bias", "quantisation"
 PLAIN = {"separate": (), "row_copies": (), "offsets": (0, 0, 0)}
-FRAMEWORKS = ("pto-isa", "catlass", "triton", "tilelang")
+FRAMEWORKS = ("pto-isa", "catlass", "triton", "tilelang", CANN)
 _DEPTHS = {"tile_k", "l0_depth", "a_depth_ratio", "b_depth_ratio"}
 _USUAL_BITS = 16  # of the inputs for which the presets' depths are given
 
@@ -39,6 +40,9 @@ class Kernel(Settings):
         optional(choice(*FRAMEWORKS, aliases={"pto": "pto-isa"})),
         "what it is written in; changes no time",
         None,
+    )
+    chosen_by: str | None = setting(
+        optional(choice(CANN)), "cann: its rules replace the tile, the order and the rest", None
     )
     tile_m: int = setting(EXTENT, "rows of an output tile")
     tile_n: int = setting(EXTENT, "columns of an output tile")
@@ -56,6 +60,8 @@ class Kernel(Settings):
     shuffle_k: bool = setting(SWITCH, "core c starts at K panel c and wraps round", False)
     preload: bool = setting(SWITCH, "a store follows the next tile's first panel", False)
     unit_flag: bool = setting(SWITCH, "a store overlaps the multiplies around it", False)
+    unrounded_stores: bool = setting(SWITCH, "a store takes as long as the 32-bit sums would", False)
+    quantises_a: bool = setting(SWITCH, "under cann: an integer matmul to floats first quantises A", False)
     sync_cycles: float = setting(number(0, 1e6), "idle cube time after each K step", 0)
     block_dim: int | None = setting(optional(integer(1, MAX_CORES)), "cores launched, if not all", None)
     separate: tuple[str, ...] = setting(several(_PASS), "work that takes a pass through memory", ())
@@ -147,7 +153,7 @@ def load_kernel(kernel: KernelLike = DEFAULT_KERNEL, /, **changes: object) -> Ke
         figures, is_preset = _figures(os.fspath(kernel)), not _is_file(os.fspath(kernel))
         with located(str(kernel)):
             kernel = Kernel.from_keys({key: figure.value for key, figure in figures.items()})
-        if is_preset and kernel.framework:
+        if is_preset and kernel.framework and not kernel.chosen_by:
             kernel = replace(kernel, has_usual_depth=True)
     return kernel.replace(**changes) if changes else kernel
 
