@@ -122,7 +122,7 @@ class GemmCase:
     def _history(self, start: str) -> History:
         if not is_loop(start):
             return History.of(start)
-        sizes = self._distinct_bytes()
+        sizes = distinct_bytes(self.gemm)
         return History.of(
             start, sizes["B"] / self.usable_l2_bytes, sum(sizes.values()) / self.usable_l2_bytes
         )
@@ -130,7 +130,7 @@ class GemmCase:
     def vector_work(self, start: str) -> VectorWork:
         if not self.operator:
             return VectorWork()
-        overflows = sum(self._distinct_bytes().values()) > self.usable_l2_bytes
+        overflows = sum(distinct_bytes(self.gemm).values()) > self.usable_l2_bytes
         return VectorWork(self.operator.passes, History().fresh if overflows else self._history(start).fresh)
 
     def launches(self, start: str) -> Launches:
@@ -162,7 +162,7 @@ class GemmCase:
 
     def describe(self) -> Description:
         return Description(
-            operands=dict.fromkeys(OPERANDS) | self._distinct_bytes(),
+            operands=dict.fromkeys(OPERANDS) | distinct_bytes(self.gemm),
             launches=1 + len(split_off_passes(self.plan)[1]),
             schedule=str(self.plan.schedule),
             tile=self.plan.kernel.tile,
@@ -170,16 +170,6 @@ class GemmCase:
             flops=self.gemm.flops,
             padded_flops=self._padded_flops(),
         )
-
-    def _distinct_bytes(self) -> dict[str, int]:
-        gemm = self.gemm
-        live = (gemm.groups.rows > 0) & (gemm.groups.depth > 0)
-        rows, depth = gemm.groups.rows[live], gemm.groups.depth[live]
-        return {
-            "A": ceil_div(sum((rows * depth).tolist()) * gemm.input_bits, 8),
-            "B": ceil_div(int(depth.sum()) * gemm.n * gemm.weights * gemm.b_bits, 8),
-            "C": ceil_div(int(rows.sum()) * gemm.n * gemm.output_bits, 8),
-        }
 
     def _padded_flops(self) -> int:
         """What the cube executes: each side of an edge tile is rounded up to its fractal."""
@@ -189,6 +179,16 @@ class GemmCase:
         depth = panels * panel + padded_depth(rest, gemm.input_bits, edge)
         area = align(items.row_end - items.row_begin, edge) * align(items.col_end - items.col_begin, edge)
         return 2 * gemm.weights * int((area.astype(float) * depth).sum())
+
+
+def distinct_bytes(gemm: Gemm) -> dict[str, int]:
+    live = (gemm.groups.rows > 0) & (gemm.groups.depth > 0)
+    rows, depth = gemm.groups.rows[live], gemm.groups.depth[live]
+    return {
+        "A": ceil_div(sum((rows * depth).tolist()) * gemm.input_bits, 8),
+        "B": ceil_div(int(depth.sum()) * gemm.n * gemm.weights * gemm.b_bits, 8),
+        "C": ceil_div(int(rows.sum()) * gemm.n * gemm.output_bits, 8),
+    }
 
 
 def lower_in_turn(plans: Sequence[Plan], soc: Soc, history: History) -> tuple[list[Program], list[Program]]:

@@ -27,6 +27,7 @@ from l2sim.workload.named_shapes import ShapeList
 # Values arrive as text, so that the library checks them and words its errors the same way for all callers.
 Text = str | None
 MANY_SHAPES = "Many shapes"
+STARTS = "cold|warm|rotating|dirty|cold-weights|weights:N"
 _R = TypeVar("_R")
 
 
@@ -132,7 +133,8 @@ class TargetFlags:
         flag("Chip", "KEY=VALUE", "Change a figure: l2_size=96MiB, kernel.buffers=1. Repeatable.", "--set"),
     ] = None
     kernel_name: Annotated[
-        str, flag("Kernel", "NAME|FILE", "pto, catlass, triton, tilelang, ...; or a TOML file.", "--kernel")
+        str,
+        flag("Kernel", "NAME|FILE", "pto, catlass, triton, tilelang, cann, ...; or a TOML file.", "--kernel"),
     ] = DEFAULT_KERNEL
     tile: Annotated[Text, flag("Kernel", "MxNxK", "The output tile, and the depth of one L1 panel.")] = None
     split_k: Annotated[Text, flag("Kernel", "N|auto", "Slices of K; auto is CATLASS's rule.")] = None
@@ -165,7 +167,7 @@ class ModelFlags:
         str, flag("Model", "analytic|event|simpy", "Closed form, cycle level, or its slow specification.")
     ] = "event"
     cache: Annotated[str, flag("Model", "line|block", "Every line, or whole transfers.")] = "line"
-    start: Annotated[str, flag("Model", "cold|warm|rotating|dirty", "What L2 holds at the launch.")] = "cold"
+    start: Annotated[str, flag("Model", STARTS, "What L2 holds at the launch.")] = "cold"
     l2_capacity: Annotated[
         Text, flag("Model", "full|safe|FRACTION", "The share of L2 that the kernel gets. Default: full.")
     ] = None

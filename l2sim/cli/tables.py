@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from itertools import groupby
 
-from l2sim.cli.output import WithFlags, counted, print_table, say, say_findings, say_notes
+from l2sim.cli.output import WithFlags, cell, counted, print_table, say, say_findings, say_notes
 from l2sim.cli.verdict import BOARDS, short_paste
 from l2sim.tuning.dispatch import RangeChoice
 from l2sim.tuning.many_shapes import Dispatch, ShapeChoice, ShapeTuning
@@ -42,16 +42,27 @@ def _print_choices(tuning: ShapeTuning, soc: str) -> None:
             line = "pto-isa's rule, expert by expert"
         gain = ["keep", ""] if kept else [f"{row.gain:.1%}", f"{row.ranking.confidence:.0%}"]
         shape = [row.shape.name, row.shape.gemm, f"{row.shape.count:,}"]
-        return [*shape, _marked(line, row), row.block_dim, f"{row.time_us:,.1f}", *gain]
+        return [
+            *shape,
+            _marked(line, row),
+            row.block_dim,
+            f"{row.time_us:,.1f}",
+            *gain,
+            cell(row.torch_matmul_us, ",.1f"),
+        ]
 
     print_table(
-        ("name", "shape", "count", "use", "cores", "time us", "saves", "sure"), map(cells, rows), (0, 1, 3)
+        ("name", "shape", "count", "use", "cores", "time us", "saves", "sure", "torch us"),
+        map(cells, rows),
+        (0, 1, 3),
     )
     say()
     times = f"{total.time_us:,.1f} us, against {total.baseline_time_us:,.1f} us now"
     say(f"Total: {times}: {total.gain:.1%} less", style="bold")
     if not all(row.ranking.keeps_baseline for row in rows):
         say(f"sure: no slower on this share of the {BOARDS}.")
+    if any(row.torch_matmul_us for row in rows):
+        say("torch us: CANN's own matmul, which torch.matmul runs.")
     if not all(row.buildable for row in rows):
         say(f"{_MARK} cannot be built as it stands: see the notes.")
     if others := [(row, other) for row in rows for other in row.ranking.other_gains]:

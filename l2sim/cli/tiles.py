@@ -55,10 +55,11 @@ def print_tile_ranking(problem: str, ranking: TileRanking) -> None:
     print_verdict(ranking, [best.paste_tile or f"tile {best.tile}", _other_settings(best), best.paste])
     shown = {"now": ranking.baseline} if ranking.keeps_baseline else {"use": best, "now": ranking.baseline}
     print_times(
+        ranking,
         [
             (f"{label}: {found.tile}, {short_paste(found.paste)}", found.result)
             for label, found in shown.items()
-        ]
+        ],
     )
     if ranking.row_tiles:
         _print_row_tiles(ranking)

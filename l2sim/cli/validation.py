@@ -13,6 +13,7 @@ from l2sim.cli.flags import Json, Text, flag
 from l2sim.cli.output import cell, print_json, print_known, print_table, say, say_labelled, say_notes
 from l2sim.errors import InputError
 from l2sim.files.text import check_writable
+from l2sim.readers.cann_operators import short_name
 from l2sim.results import PIPES
 from l2sim.schedules.families import DEFAULT_SCHEDULE
 from l2sim.validation import calibration, scoring
@@ -34,6 +35,21 @@ _MEANINGS = {
 }
 
 
+FileStart = Annotated[
+    Text,
+    flag(
+        "Model",
+        flags.STARTS,
+        "For rows that name none. Default: cold; for CANN's rows in a profile, see its notes.",
+    ),
+]
+
+
+@dataclass(frozen=True)
+class ProfileModelFlags(flags.ModelFlags):
+    start: FileStart = None  # type: ignore[assignment]
+
+
 @dataclass(frozen=True)
 class RowFlags(flags.TargetFlags):
     """The chip, which overrides the file's, and what to assume where a plain file or a profile is silent."""
@@ -44,7 +60,7 @@ class RowFlags(flags.TargetFlags):
     schedule: Annotated[str, flag("Order", "NAME[:KEY=VALUE,...]", "For rows that name none.")] = (
         DEFAULT_SCHEDULE
     )
-    start: Annotated[str, flag("Model", "cold|warm|rotating|dirty", "For rows that name none.")] = "cold"
+    start: FileStart = None
 
     def arguments(self, problem: flags.ProblemFlags) -> dict[str, Any]:
         """For the library call."""
@@ -202,7 +218,7 @@ def profile(
     path: Annotated[str, Argument(help="An op_summary or kernel_details CSV, or a profiler's folder.")],
     problem: flags.ProblemFlags,
     target: flags.TargetFlags,
-    model: flags.ModelFlags,
+    model: ProfileModelFlags,
     run: flags.RunFlags,
     name: Annotated[Text, flag("Problem", "TEXT", "Only the kernels whose names contain this.")] = None,
     schedule: flags.ScheduleFlag = DEFAULT_SCHEDULE,
@@ -243,14 +259,15 @@ def _print_comparison(comparison: ProfileComparison) -> None:
     say("Bound by L2 misses?")
     for number, row in rows:
         reason = f". Not simulated: {row.reason}" if row.reason else ""
-        say_labelled(f"{number:>2}", f"{_ANSWERS[row.miss_bound].capitalize()} ({row.evidence}){reason}.")
+        answer = f"{_ANSWERS[row.miss_bound].capitalize()} ({row.evidence}){reason}."
+        say_labelled(f"{number:>2}", f"No verdict: its time is {row.reason}." if row.impossible else answer)
     say()
     say_notes(map(str, comparison.skipped), "Skipped:")
     say_notes(comparison.notes)
 
 
 def _time_cells(row: ProfileRow) -> list[str]:
-    name = row.name.rpartition("_")[2] if row.approximate and row.gemm else row.name
+    name = short_name(row.name) if row.approximate and row.gemm else row.name
     approximate = "approx. " if row.approximate else ""
     return [
         name,
@@ -258,7 +275,7 @@ def _time_cells(row: ProfileRow) -> list[str]:
         f"{row.launches:,}",
         f"{row.measured.time_us:,.1f}",
         f"{approximate}{row.predicted.time_us:,.1f}" if row.predicted else "-",
-        cell(row.error, "+.0%"),
+        "impossible" if row.impossible else cell(row.error, "+.0%"),
     ]
 
 

@@ -7,7 +7,9 @@ from l2sim.hardware import DEFAULT
 from l2sim.results import Result
 from l2sim.tuning.goals import SURE
 from l2sim.tuning.ranking import TIE, Ranking, first_of_each
+from l2sim.vendor.operators import is_doubt
 
+_TORCH_ERROR = 0.08  # the mean error on CANN's matmuls, in docs/cann.md
 BOARDS = "plausible boards (versions of this chip that fit what has been measured)"
 
 
@@ -21,7 +23,7 @@ def print_ranking(problem: str, name_families: bool, ranking: Ranking) -> None:
         (f"now: {short_paste(baseline.paste)}", baseline.result),
         ("row by row", ranking.baselines["row-major"]),
     ]
-    print_times(rows)
+    print_times(ranking, rows)
     if name_families:
         _print_best_of_each_family(ranking)
     rivals = "; ".join(short_paste(candidate.paste) for candidate in ranking.worth_trying[1:])
@@ -45,8 +47,10 @@ def print_verdict(ranking: Ranking, lines: Sequence[str]) -> None:
     say()
 
 
-def print_times(rows: Sequence[tuple[str, Result]]) -> None:
+def print_times(ranking: Ranking, rows: Sequence[tuple[str, Result]]) -> None:
     """Without the name of the limiting pipe, which `simulate` explains."""
+    if ranking.torch_matmul:
+        rows = [*rows, ("torch.matmul", ranking.torch_matmul)]
     print_table(("", *RESULT_COLUMNS[:-1]), ((label, *result_cells(result)[:-1]) for label, result in rows))
     say()
 
@@ -66,7 +70,31 @@ def findings(ranking: Ranking) -> dict[str, str | WithFlags]:
     room = f"No order can save more than {ranking.headroom:.1%} of your time now"
     if ranking.recommended.kernel != ranking.baseline.kernel:
         room += ", with the tile that you have"
-    return {**why, "Room": f"{room}.", "Also": _describe_other_gain(ranking)}
+    return {
+        **why,
+        "Room": f"{room}.",
+        "Also": _describe_other_gain(ranking),
+        "Torch": _against_torch(ranking),
+    }
+
+
+def _against_torch(ranking: Ranking) -> str:
+    if not ranking.torch_matmul:
+        return ""
+    saving = 1 - ranking.recommended.time_us / ranking.torch_matmul.time_us
+    side = f"{abs(saving):.1%} {'less' if saving > 0 else 'more'} time than torch.matmul"
+    if abs(saving) < _TORCH_ERROR:
+        answer = "which is too close to call"
+    else:
+        answer = (
+            "so it looks worth having" if saving > 0 else "so it looks worth having only to fuse other work"
+        )
+    return " ".join(
+        [
+            f"Your kernel takes {side}, {answer}.",
+            *(note for note in ranking.torch_matmul.notes if is_doubt(note)),
+        ]
+    )
 
 
 def flags_line(ranking: Ranking) -> dict[str, str | WithFlags]:

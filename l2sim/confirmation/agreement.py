@@ -350,7 +350,11 @@ def _agreement(
         before = {(kernels[0], schedule): timing for (_, schedule), timing in before.items()}
     # A fit may since have moved the recipe, so a mark in the rows comes first.
     marked = any(is_recipe(row) for rows in repeats.values() for row in rows)
-    recipe = None if marked else (kernels[0], str(GemmCase(gemm, soc, NGroup(), kernels[0]).plan.schedule))
+    recipe = (
+        None
+        if marked or kernels[0].chosen_by
+        else (kernels[0], str(GemmCase(gemm, soc, NGroup(), kernels[0]).plan.schedule))
+    )
     candidates = [
         TimedCandidate(
             **rows[0].as_arguments(time_us=timings[key].time_us if key in timings else None),
@@ -376,6 +380,8 @@ def _agreement(
 
 def _candidate_name(row: Measurement, kernels: Sequence[Kernel]) -> str:
     """The schedule; and if kernels compete, the tile and how else this one differs from the first."""
+    if row.kernel.chosen_by:
+        return row.kernel.name
     if len(kernels) == 1:
         return row.schedule
     usual = kernels[0].replace(tile=row.kernel.tile).to_dict()

@@ -23,6 +23,7 @@ from l2sim.workload import Gemm, Kernel
 RECIPE, CALIBRATION = "recipe", "calibration"  # in the `role` column
 MAX_SHAPES = 256
 MAX_CANDIDATES = 256  # of one shape
+MAX_TIMED = 2048  # likewise, if the times are given: mstuner sweeps over a thousand
 WIDTHS = 10
 _LEADERS = 24
 
@@ -41,7 +42,7 @@ def by_problem(rows: Iterable[Measurement]) -> dict[tuple[Gemm, str], Repeats]:
         if row.gemm and row.labels.get("role") != CALIBRATION:
             repeats = problems.setdefault((row.gemm, row.start), {})
             repeats.setdefault((row.kernel, row.schedule), []).append(row)
-            check_candidates(len(repeats))
+            check_candidates(len(repeats), MAX_TIMED)
     return problems
 
 
@@ -50,9 +51,9 @@ def distinct(rows: Iterable[Measurement]) -> list[Measurement]:
     return [max(same, key=is_recipe) for repeats in by_problem(rows).values() for same in repeats.values()]
 
 
-def check_candidates(count: int) -> None:
-    if not 0 < count <= MAX_CANDIDATES:
-        raise InputError(f"a shape has {count:,} candidates; it must have from 1 to {MAX_CANDIDATES}")
+def check_candidates(count: int, most: int = MAX_CANDIDATES) -> None:
+    if not 0 < count <= most:
+        raise InputError(f"a shape has {count:,} candidates; it must have from 1 to {most:,}")
 
 
 def case_of(row: Measurement, soc: Soc, own: OwnSchedules) -> GemmCase:
@@ -113,8 +114,13 @@ class CandidatePicker:
 
     def _runnable(self, rows: list[Measurement]) -> list[Measurement]:
         """The rows that the device can run, if any can."""
-        if not 0 < (count := len(by_problem(rows))) <= MAX_SHAPES:
+        if not 0 < (count := len(problems := by_problem(rows))) <= MAX_SHAPES:
             raise InputError(f"there are {count:,} shapes to judge; confirm takes from 1 to {MAX_SHAPES}")
+        check_candidates(max(map(len, problems.values())))
+        if any(row.kernel.chosen_by for row in rows):
+            raise InputError(
+                "kernel is cann, which has no candidates; a run on a device times torch.matmul beside them anyway"
+            )
         if self.device is None:
             return rows
         kept, reasons = [], []

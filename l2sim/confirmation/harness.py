@@ -108,8 +108,8 @@ class Harness:
         self, judged: list[Measurement], calibration: list[Measurement], soc: Soc, progress: Progress | None
     ) -> list[Measurement]:
         """The rows with their times, in the same order. The rows of one shape must adjoin."""
-        if any(row.start == "dirty" for row in judged):
-            raise InputError("start is dirty, which no device can set up; give cold, warm or rotating")
+        for start in {row.start for row in judged} - {"cold", "warm", "rotating"}:
+            raise InputError(f"start is {start}, which no device can set up; give cold, warm or rotating")
         shapes = [list(rows) for _, rows in groupby(judged + calibration, lambda row: (row.gemm, row.start))]
         # A fit holds only under the conditions that it saw, so its shapes share the others' rounds.
         batches = [shapes] if calibration else [[shape] for shape in shapes]

@@ -97,7 +97,13 @@ class Measurement:
         """How the problem was run, in words."""
         if self.copy_test:
             return self.copy_test.setup
-        return f"{self.kernel.name} {self.kernel.tile} {self.schedule}" if self.gemm else None
+        if not self.gemm:
+            return None
+        return (
+            self.kernel.name
+            if self.kernel.chosen_by
+            else f"{self.kernel.name} {self.kernel.tile} {self.schedule}"
+        )
 
     def case_on(self, soc: Soc) -> GemmCase | StreamCase:
         """The work on this chip, with a launch that is free if the time excludes it."""
@@ -160,13 +166,14 @@ def _measurement(row: Row, defaults: Measurement) -> Measurement:
     with row.located():
         cells = row.filled()
         check_format(integer(1, 2**31).parse("format", cells.get("format", 1)), FORMAT_VERSION)
-        kernel = _beside(path.parent, cells["kernel"]) if "kernel" in cells else defaults.kernel
+        named = _beside(path.parent, cells["kernel"]) if "kernel" in cells else defaults.kernel
         changes = {key: cells[column] for column, key in _KERNEL_COLUMNS.items() if column in cells}
+        kernel = load_kernel(named, **changes)
         return replace(
             measured_in(row, "l2_read_hit_rate"),
-            schedule=_schedule_in(cells, defaults.schedule),
+            schedule=_schedule_in(cells, DEFAULT_SCHEDULE if kernel.chosen_by else defaults.schedule),
             gemm=Gemm.from_keys({key: cells[key] for key in Gemm.settings() if key in cells}),
-            kernel=load_kernel(kernel, **changes),
+            kernel=kernel,
             start=START.parse("start", cells.get("start", defaults.start)),
             soc=_beside(path.parent, cells["soc"]) if "soc" in cells else None,
             source=cells.get("source", path.name),

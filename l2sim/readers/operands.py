@@ -13,6 +13,7 @@ _SQUARE_NOTE = "A square operand's orientation is not recorded: A is taken as mk
 GROUPS_NOTE = "Group sizes are not recorded: they are taken as equal, and as filling the whole buffer."
 _SHARED_NOTE = "An operand that a batch shares is simulated as one copy for each entry."
 _DTYPES = {"float8_e4m3fn": "fp8", "float8_e5m2": "fp8", "hifloat8": "fp8"}
+_DTYPES |= dict.fromkeys(("float4_e2m1", "float4_e1m2", "float4_e2m1fn_x2"), "mxfp4")
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,8 @@
-"""The output of Ascend's profilers, in either of its two forms.
+"""The output of Ascend's profilers, in any of its three forms.
 
 msprof's op_summary_*.csv and torch_npu's kernel_details.csv have a row for each launch. `msprof op` writes
-a folder for one launch, with a file for each group of metrics and a row for each core.
+a folder for one launch, with a file for each group of metrics and a row for each core. msmodeling's
+database has a file for each operator, and a row for each shape.
 """
 
 import os
@@ -9,7 +10,6 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from functools import lru_cache
 from itertools import islice
 from pathlib import Path
 from statistics import fmean
@@ -18,18 +18,18 @@ from typing import NamedTuple
 from l2sim.errors import InputError
 from l2sim.files.tables import Row, has_header, read_table
 from l2sim.files.text import PathLike, as_path, located
+from l2sim.readers.cann_operators import gemm_of_tensors, is_fused, is_vendor, operator_in
 from l2sim.readers.measurements import Measurement
-from l2sim.readers.operands import StoredTensor, recover
 from l2sim.results import PIPES
-from l2sim.settings.values import Kind, integer, number, several
-from l2sim.workload import Gemm
+from l2sim.settings.values import Kind, number
+from l2sim.workload import Gemm, ceil_div
 from l2sim.workload.named_shapes import Skipped
 
 MAX_FOLDERS = 20_000
 
 _BASIC_INFO = "opbasicinfo"
 _FILE_KINDS = (_BASIC_INFO, "kernel_details", "op_summary")
-_EXPECTED_FILES = "op_summary*.csv, kernel_details.csv or OpBasicInfo*.csv"
+_EXPECTED_FILES = "op_summary*.csv, kernel_details.csv, OpBasicInfo*.csv or a database's MatMulV2.csv"
 _SUMMARY_HEADER = ("name", "type", "duration_us")
 _SUMMARY_ALIASES = {
     "op_name": "name",
@@ -38,6 +38,7 @@ _SUMMARY_ALIASES = {
     "task_duration_us": "duration_us",
     "block_num": "block_dim",
 }
+_DATABASE_HEADER = ("input_shapes", "average_duration_us")
 _CORE_HEADER = ("block_id", "sub_block_id")
 
 
@@ -75,10 +76,7 @@ _INTEGERS = ("block_dim", "current_freq", "aic_total_cycles", "aiv_total_cycles"
 _DURATION_US = number(1e-3, 1e10)
 _AMOUNT = number(0, 1e19)
 _RATIO = number(0, 1.05)
-_DIMENSIONS = several(integer(0, 2**40))
 _MISSING = ("", "n/a", "na", "nan", "null", "-")
-_VENDOR = re.compile(r"(?:(?:quant|transpose)?batch|grouped)?matmul(?:v\d)?")
-_FUSED = re.compile("allreduce|reducescatter|allgather|alltoall|swiglu|routing|weightquant")
 _CORE_TIME_SLACK = 1.5  # the two clocks differ a little; a corrupt counter is out by hundreds of times
 _VECTOR_ONLY = "it ran on the vector cores alone, and l2sim models the cube"
 
@@ -92,7 +90,8 @@ class Reads(NamedTuple):
 class ProfiledKernel(Measurement):
     """One launch of a kernel on the cube, or the medians of several `launches`.
 
-    `vendor` marks CANN's own matmuls. `cold` says that the profiler cleared L2 first.
+    `vendor` marks CANN's own matmuls. `cold` says that the profiler clears L2 first, unless it is told
+    not to. A row `from_database` is the mean over a loop.
     """
 
     name: str
@@ -103,6 +102,14 @@ class ProfiledKernel(Measurement):
     clock_hz: float | None = None
     cold: bool = False
     notes: tuple[str, ...] = ()
+    from_database: bool = False
+    clock_is_stated: bool = field(default=False, repr=False)
+
+    def clock_on(self, cores: int) -> float | None:
+        """If the chip had this many. msprof multiplies a block's time by the turns that the blocks take."""
+        if self.clock_is_stated or not (self.clock_hz and self.block_dim):
+            return self.clock_hz
+        return self.clock_hz * ceil_div(self.block_dim, cores)
 
 
 @dataclass(frozen=True)
@@ -120,7 +127,7 @@ def is_profile(path: PathLike) -> bool:
     if os.path.isdir(found):
         return bool(_files_under(found))
     return os.path.isfile(found) and has_header(
-        found, _SUMMARY_HEADER, _CORE_HEADER, aliases=_SUMMARY_ALIASES
+        found, _SUMMARY_HEADER, _CORE_HEADER, _DATABASE_HEADER, aliases=_SUMMARY_ALIASES
     )
 
 
@@ -130,6 +137,8 @@ def read_profile(path: PathLike, name: str | None = None) -> Profile:
     for file in _files(as_path(path)):
         if _is_csv_of(file, _BASIC_INFO):
             entries.append(_read_op_folder(file, name or ""))
+        elif has_header(file, _DATABASE_HEADER):
+            entries += _read_database(file, name or "")
         else:
             entries += _read_summary(file, name or "")
     launches = tuple(entry for entry in entries if isinstance(entry, ProfiledKernel))
@@ -186,7 +195,7 @@ def _files_under(folder: Path) -> list[Path]:
     for kind in _FILE_KINDS:
         if found := [file for file in files if _is_csv_of(file, kind)]:
             return found
-    return []
+    return [file for file in files if is_vendor(file.stem.lower()) and has_header(file, _DATABASE_HEADER)]
 
 
 def _siblings(path: Path, prefix: str) -> list[Path]:
@@ -222,9 +231,9 @@ def reads_in(rows: Sequence[Row]) -> Reads:
 
 
 def _launch(row: Row, name: str, duration: str, reads: Reads) -> ProfiledKernel:
-    """What both forms record. `name` and `duration` are columns."""
+    """What every form records. `duration` is a column."""
     return ProfiledKernel(
-        name=row.raw(name),
+        name=name,
         time_us=_DURATION_US.parse("the duration", row[duration]),
         block_dim=int(_number_in(row, "block_dim") or 0) or None,
         **reads._asdict(),
@@ -239,7 +248,8 @@ def _read_summary(path: Path, wanted: str) -> Iterator[ProfiledKernel | Skipped 
     for row in read_table(
         path, _SUMMARY_HEADER, aliases=_SUMMARY_ALIASES, decimals=_SUMMARY_DECIMALS, integers=_INTEGERS
     ):
-        name, operator = row.raw("name"), _operator(row)
+        name = row.raw("name")
+        operator = text_in(row, "type").lower() or operator_in(name)
         if not (wanted.lower() in name.lower() if wanted else _may_be_matmul(row, operator)):
             yield None
             continue
@@ -248,16 +258,6 @@ def _read_summary(path: Path, wanted: str) -> Iterator[ProfiledKernel | Skipped 
                 yield _summary_launch(row, operator)
         except InputError as error:
             yield Skipped(name, str(error))
-
-
-def _operator(row: Row) -> str:
-    """The operator's type, in lower case. Profiling at level 0 records it only as part of the name.
-
-    An aclnn name ends with the type, and a graph's name adds a number to it.
-    """
-    name = row.raw("name")
-    from_name = name.rpartition("_")[2] if name.startswith("aclnn") else name.rpartition("/")[2]
-    return (text_in(row, "type") or re.sub(r"(?<![vV\d])[-_]?(op)?\d+$", "", from_name[-200:])).lower()
 
 
 def _may_be_matmul(row: Row, operator: str) -> bool:
@@ -269,22 +269,28 @@ def _may_be_matmul(row: Row, operator: str) -> bool:
     return on_cube and is_direct and not text_in(row, "input_shapes")
 
 
+def _is_vector_only(row: Row) -> bool:
+    return text_in(row, "accelerator_core").upper() == "AI_VECTOR_CORE"
+
+
 def _has_cycles(row: Row, core: str) -> bool:
     return bool(text_in(row, f"{core}_total_cycles").strip("0.,"))
 
 
 def _summary_launch(row: Row, operator: str) -> ProfiledKernel:
-    is_vector = text_in(row, "accelerator_core").upper() == "AI_VECTOR_CORE"
-    if is_vector or (_has_cycles(row, "aiv") and not _has_cycles(row, "aic")):
+    if _is_vector_only(row) or (_has_cycles(row, "aiv") and not _has_cycles(row, "aic")):
         raise InputError(_VECTOR_ONLY)
-    if _FUSED.search(operator):
+    if is_fused(operator):
         raise InputError("it fuses a matmul with other work, which l2sim does not model")
-    launch, core_us = _launch(row, "name", "duration_us", reads_in([row])), _number_in(row, "aicore_time_us")
+    launch, core_us = (
+        _launch(row, row.raw("name"), "duration_us", reads_in([row])),
+        _number_in(row, "aicore_time_us"),
+    )
     if core_us and core_us > _CORE_TIME_SLACK * launch.time_us:
         raise InputError(
             f"its counters are corrupt: aicore_time is {core_us:g} us in a task of {launch.time_us:g} us"
         )
-    vendor = bool(_VENDOR.fullmatch(operator))
+    vendor = is_vendor(operator)
     gemm, notes = _gemm_in(row, operator, vendor)
     cycles, blocks = _number_in(row, "aic_total_cycles"), launch.block_dim
     clock_hz = cycles / (core_us * blocks) * 1e6 if cycles and core_us and blocks else None
@@ -304,42 +310,38 @@ def _gemm_in(row: Row, operator: str, vendor: bool) -> tuple[Gemm | None, tuple[
         return None, ()
     cells = tuple(text_in(row, column) for column in _TENSOR_COLUMNS)
     try:
-        return _gemm_of_tensors(cells, operator, text_in(row, "hf32_eligible").upper() == "YES")
+        return gemm_of_tensors(cells, operator, text_in(row, "hf32_eligible").upper() == "YES")
     except InputError:
         if vendor:
             raise
         return None, ()  # A custom kernel may take its tensors in any order, and list meaningless types.
 
 
-@lru_cache(maxsize=1024)
-def _gemm_of_tensors(cells: tuple[str, ...], operator: str, hf32: bool) -> tuple[Gemm, tuple[str, ...]]:
-    inputs, outputs = _tensors(*cells[:3]), _tensors(*cells[3:])
-    if len(inputs) < 2 or not outputs[0].shape:
-        raise InputError(f"inputs {cells[0]!r} and outputs {cells[3]!r} are not those of a matmul")
-    a, b, c = inputs[0], inputs[1], outputs[0]
-    if operator.startswith("transposebatch"):
-        a, c = _batch_first(a, b.batch), _batch_first(c, b.batch)
-    gemm, notes = recover(a, b, c, grouped="grouped" in operator)
-    # Quantised operators take a scale and an offset before their bias.
-    bias_at = 4 if operator.startswith("quant") else 2
-    has_bias = len(inputs) > bias_at and inputs[bias_at].shape[-1:] == (gemm.n,)
-    dtype = "hf32" if hf32 and gemm.dtype == "fp32" else gemm.dtype
-    return gemm.replace(bias=has_bias, dtype=dtype), notes
+# A row for each shape
 
 
-def _tensors(shapes: str, types: str, formats: str) -> list[StoredTensor]:
-    dimensions = [_DIMENSIONS.parse("a shape", shape) for shape in shapes.split(";")]
-    padding = [""] * len(dimensions)
-    fractal = ["NZ" in layout for layout in formats.upper().split(";") + padding]
-    return list(map(StoredTensor, dimensions, types.split(";") + padding, fractal))
+def _read_database(path: Path, wanted: str) -> Iterator[ProfiledKernel | Skipped | None]:
+    """The operator is the file's name, less whatever a copy has added to it."""
+    name = re.split("[^A-Za-z0-9]", path.stem)[0]
+    if not is_vendor(name.lower()):
+        raise InputError(
+            f"{path} has the columns of msmodeling's database, where the file's name is the operator; "
+            f"{name!r} is none of CANN's matmuls, such as MatMulV2 or QuantBatchMatmulV3"
+        )
+    for row in read_table(path, _DATABASE_HEADER, decimals=["average_duration_us"], integers=_INTEGERS):
+        try:
+            with row.located():
+                yield _database_launch(row, name) if wanted.lower() in name.lower() else None
+        except InputError as error:
+            yield Skipped(name, str(error))
 
 
-def _batch_first(tensor: StoredTensor, batch: int) -> StoredTensor:
-    """TransposeBatchMatMul may keep the batch in the middle."""
-    if len(tensor.shape) != 3 or tensor.shape[0] == batch:
-        return tensor
-    rows, middle, columns = tensor.shape
-    return StoredTensor((middle, rows, columns), tensor.dtype)
+def _database_launch(row: Row, name: str) -> ProfiledKernel:
+    if _is_vector_only(row):
+        raise InputError(_VECTOR_ONLY)
+    gemm, notes = _gemm_in(row, name.lower(), vendor=True)
+    launch = _launch(row, name, "average_duration_us", Reads())
+    return replace(launch, vendor=True, from_database=True, gemm=gemm, notes=notes, line=row.line)
 
 
 # A folder for one launch
@@ -372,11 +374,15 @@ def _op_launch(row: Row, basic_info: Path) -> ProfiledKernel:
         percents = [percent for core in cache if (percent := _number_in(core, _HIT_PERCENT)) is not None]
         reads = Reads(fmean(percents) / 100) if percents else reads_in(cache)
     with row.located():
-        launch = _launch(row, "op_name", "task_duration_us", reads)
+        launch = _launch(row, row.raw("op_name"), "task_duration_us", reads)
         clock_mhz = _number_in(row, "current_freq")
-    vendor = launch.name.lower().startswith(("matmulv", "batchmatmulv", "groupedmatmul", "quantbatchmatmul"))
+    # CANN's compiled kernels begin with their operator. Many of the user's own begin with "matmul" too.
+    operator = launch.name.lower().partition("_")[0]
+    vendor = is_vendor(operator) and operator != "matmul"
     clock_hz = clock_mhz * 1e6 if clock_mhz else None
-    return replace(launch, vendor=vendor, clock_hz=clock_hz, pipe_ratios=ratios, cold=True)
+    return replace(
+        launch, vendor=vendor, clock_hz=clock_hz, clock_is_stated=True, pipe_ratios=ratios, cold=True
+    )
 
 
 def _cube_rows(basic_info: Path, group: str) -> list[Row]:

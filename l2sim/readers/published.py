@@ -7,6 +7,7 @@ from importlib.resources import as_file, files
 from pathlib import Path
 from typing import Any
 
+from l2sim.cases.gemm import GemmCase
 from l2sim.errors import InputError, unknown
 from l2sim.files.tables import Row, has_header, read_table
 from l2sim.files.text import PathLike, parse_toml
@@ -16,13 +17,16 @@ from l2sim.readers import microbenchmarks
 from l2sim.readers.measurements import RATIO_COLUMNS, Measurement, measured_in, read_with_reasons, rows_of
 from l2sim.readers.microbenchmarks import Cells, extents, words_in
 from l2sim.schedules.families import parse_schedule
+from l2sim.schedules.l2_blocks import MatMulV3
 from l2sim.settings.presets import FORMAT_VERSION
 from l2sim.settings.values import choice, integer, optional
+from l2sim.vendor.split_k import ACROSS_CORES, IN_CORE, SplitOrder
 from l2sim.workload import DEFAULT_KERNEL, EXTENT, Gemm, Kernel, ceil_div, load_kernel
+from l2sim.workload.kernel import CANN
 
 _COUNTS = ("r0_read_hit", "r1_read_hit", "r0_read_miss", "r1_read_miss")
 _INTEGERS = (
-    *("cores", "m", "n", "k", "tile_m", "tile_n", "tile_k_l1", "tile_k_l0"),
+    *("cores", "m", "n", "k", "tile_m", "tile_n", "tile_k_l1", "tile_k_l0", "core_m", "core_n", "core_k"),
     *("working_set_bytes", "bytes_moved", "transfer_bytes", "memory_read_bytes"),
     *("rows", "row_bytes", "pitch_bytes", "copies_hi", "busy_cores", "k_l1_a", "k_l1_b"),
     *("operations_per_core", "bytes_per_operation", "footprint_mib", "passes", "chunk_bytes", *_COUNTS),
@@ -33,11 +37,11 @@ _DECIMALS = (
     "gb_per_s",
     "l2_hit_rate",
     *RATIO_COLUMNS,
-    *("us_per_copy", "empty_launch_us", "footprints_read"),
+    *("us_per_copy", "empty_launch_us", "footprints_read", "mac_us", "mte1_us", "mte2_us", "fixpipe_us"),
 )
 _TEXTS = (
     *("source_id", "soc", "dtype_in", "dtype_out", "b_layout", "schedule", "schedule_params", "l2_state"),
-    *("path", "experiment", "params", "read_from", "note"),
+    *("path", "experiment", "params", "read_from", "note", "dtype", "family"),
 )
 _KERNEL_SWITCHES = ("unit_flag", "preload", "shuffle_k")
 _KERNEL_NUMBERS = {"buffers": "buffers", "l1_buffers": "buffers", "k_stagger": "shuffle_k"}
@@ -66,6 +70,7 @@ _WORDS = (
     *_REMARKS,
 )
 _START = choice("cold", "warm", "rotating", "dirty", aliases={"unknown": "cold"})
+TORCH_MATMUL = "it is torch.matmul, which docs/cann.md scores"
 _L0_SLOT_BYTES = 2**15
 
 
@@ -171,6 +176,7 @@ def _why_left_out(cells: dict[str, str], source: Source) -> str | None:
     reasons = {
         "the source contradicts itself": "doubtful" in note,
         "probably bound by the host's launch rate": "host-launch bound" in note,
+        TORCH_MATMUL: cells.get("schedule", "").lower() == "vendor",
         source.caveat: bool(source.caveat),
         "the number of blocks is not stated": not (
             "cores" in cells or source.cores_are_known or "m_parts" in cells.get("schedule_params", "")
@@ -184,8 +190,6 @@ def _with_gemm(
     measured: Measurement, cells: dict[str, str], source: Source, cores: int | None
 ) -> Measurement:
     order = cells.get("schedule", "").lower()
-    if order == "vendor":
-        raise InputError("the vendor library's tiling is unknown")
     if source.refusal:
         raise InputError(source.refusal)
     words = words_in(cells.get("schedule_params", ""))
@@ -198,6 +202,9 @@ def _with_gemm(
     columns = {"m": "m" if "m" in cells else "n", "n": "n", "k": "k", "dtype": "dtype_in"}
     columns |= {"out_dtype": "dtype_out", "b_layout": "b_layout"}
     gemm = Gemm.from_keys({key: cells[column] for key, column in columns.items() if column in cells})
+    start = _START.parse("l2_state", cells.get("l2_state", "unknown"))
+    if order == "vendor":
+        return replace(measured, gemm=gemm, kernel=load_kernel(CANN), start=start, run=words.get("run", ""))
     said = {order, *(f"{key}={value}" for key, value in words.items())}
     presets = [source.kernel, *(preset for word, preset in source.kernels.items() if word in said)]
     return replace(
@@ -205,7 +212,7 @@ def _with_gemm(
         gemm=gemm,
         kernel=_kernel(load_kernel(presets[-1], block_dim=cores), cells, words),
         schedule=str(parse_schedule(_schedule_text(order, words, gemm))),
-        start=_START.parse("l2_state", cells.get("l2_state", "unknown")),
+        start=start,
         run=words.get("run", ""),
     )
 
@@ -275,10 +282,28 @@ def _counted(measured: Measurement, cells: Cells, cores: int) -> Measurement:
     )
 
 
+def _split_k(measured: Measurement, cells: Cells, cores: int) -> Measurement:
+    """One of MatMulV3's split-K kernels. It can be predicted only where it is CANN's own choice."""
+    gemm = Gemm.from_keys({key: cells[key] for key in ("m", "n", "k", "dtype") if key in cells})
+    soc, gemm, kernel = load_soc(str(measured.soc)), gemm.replace(b_layout="kn"), load_kernel(CANN)
+    chosen = GemmCase(gemm, soc, MatMulV3(), kernel).plan.schedule
+    kind = ACROSS_CORES if cells.get("family") == "across_cores" else IN_CORE
+    stated = SplitOrder(kind, *extents(cells, "core_m", "core_n")) if "core_m" in cells else None
+    if (
+        cores != soc.cores
+        or not isinstance(chosen, SplitOrder)
+        or chosen.kind != kind
+        or stated not in (None, chosen)
+    ):
+        raise InputError("the kernel was forced to a tiling that CANN would not choose")
+    return replace(measured, gemm=gemm, kernel=kernel, start="warm")
+
+
 # Given what was measured, the row's cells and its cores. None stands for the reader of GEMMs.
 Reader = Callable[[Measurement, Cells, int], Measurement] | None
 _READERS: dict[tuple[str, ...], Reader] = {
     ("source_id", "m", "n", "k", "schedule"): None,
+    ("source_id", "family", "core_k"): _split_k,
     ("source_id", "experiment"): microbenchmarks.experiment,
     ("us_per_copy", "pitch_bytes"): microbenchmarks.slope,
     ("empty_launch_us", "operands"): microbenchmarks.replayed_loads,

@@ -10,6 +10,7 @@ from typing import Any
 from l2sim.errors import InputError, unknown
 from l2sim.files.tables import read_table
 from l2sim.files.text import PathLike, check_format
+from l2sim.readers.cann_operators import short_name
 from l2sim.readers.llms import Parallel, find_llm, llm_names, load_llm
 from l2sim.readers.measurements import GEMM_HEADERS
 from l2sim.readers.perf_cases import read_perf_cases
@@ -163,7 +164,7 @@ def _in_profile(path: str, skipped: list[Skipped], notes: list[str]) -> Iterator
     profile = read_profile(path)
     skipped += profile.skipped
     notes += (note for launch in profile.launches for note in launch.notes)
-    names = {launch.gemm: launch.name.rpartition("_")[2] for launch in reversed(profile.launches)}
+    names = {launch.gemm: short_name(launch.name) for launch in reversed(profile.launches)}
     for name, count in Counter(launch.name for launch in profile.launches if not launch.gemm).items():
         skipped.append(Skipped(name, f"the profile records no shapes for it (launches: {count:,})"))
     for gemm, count in Counter(launch.gemm for launch in profile.launches if launch.gemm).items():

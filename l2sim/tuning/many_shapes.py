@@ -90,8 +90,12 @@ class ShapeChoice(Saving):
     def buildable(self) -> bool:
         return not self.why_not_buildable
 
+    @property
+    def torch_matmul_us(self) -> float | None:
+        return self.ranking.torch_matmul.time_us if self.ranking.torch_matmul else None
+
     def to_dict(self) -> dict[str, Any]:
-        keys = ("schedule", "width", "block_dim", "paste", "flags", "baseline_schedule")
+        keys = ("schedule", "width", "block_dim", "paste", "flags", "baseline_schedule", "torch_matmul_us")
         chosen = {"tile": self.kernel.tile} | {key: getattr(self, key) for key in keys}
         verdict = {key: getattr(self.ranking, key) for key in ("confidence", "headroom")}
         building = {

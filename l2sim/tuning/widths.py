@@ -23,6 +23,7 @@ from l2sim.tuning.changes import other_gains
 from l2sim.tuning.flags import flags_of
 from l2sim.tuning.goals import ClearWin, Fastest
 from l2sim.tuning.headroom import order_floor_us
+from l2sim.tuning.library import torch_matmul
 from l2sim.tuning.neighbours import steadiest
 from l2sim.tuning.ranking import TIE, Candidate, Ranking, gains_over
 from l2sim.tuning.search import (
@@ -49,6 +50,10 @@ _MAX_EXACT_USUAL_LINES = 2**23
 _ANALYTIC_MARGIN = 0.02
 _CLIFF_TRAFFIC = 2
 _CLIFF_REACH = 3
+_FROM_CANN = (
+    "CANN takes no choices, so the search starts from a copy of its plain kernel as your own. That copy has "
+    "no split-K and no work on the vector cores; torch.matmul has them."
+)
 
 
 def tune(
@@ -137,6 +142,8 @@ def verdict(
     # The floor is the analytic engine's, so an order that an event engine ran can come in just under it.
     orders_us = [candidates[case].time_us for case in shown if case.kernel == baseline.kernel]
     floor_us = min(order_floor_us(baseline, search.model.start), *orders_us)
+    if given.chosen_by:
+        notes = [*notes, _FROM_CANN]
     board_gains = [0.0] * len(search.chips.boards)
     if best != baseline:
         board_gains = list(gains_over(search.on_boards[baseline], search.on_boards[best]).values())
@@ -148,6 +155,7 @@ def verdict(
         "board_gains": tuple(board_gains),
         "headroom": 1 - floor_us / baseline_us,
         "other_gains": tuple(other_gains(search, best, given, part_of(progress, 0.7, 1))),
+        "torch_matmul": torch_matmul(baseline, search.model, search.runner),
         "notes": tuple(dict.fromkeys(filter(None, [*answer.result.notes, answer.why_not_buildable, *notes]))),
     }
 

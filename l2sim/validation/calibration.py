@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Executor
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, dataclass, field
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -16,7 +16,7 @@ from l2sim.files.text import PathLike
 from l2sim.hardware import DEFAULT, Soc, open_assumptions
 from l2sim.hardware.presets import DEFAULT_SOC, SocLike, load_soc, preset_names, write_soc
 from l2sim.readers.measurements import Measurement
-from l2sim.running import Model, Progress, open_runner, part_of
+from l2sim.running import Progress, open_runner, part_of
 from l2sim.schedules.families import DEFAULT_SCHEDULE
 from l2sim.tabular import Frame, Tabular, frame_of
 from l2sim.validation.fitting import (
@@ -30,8 +30,7 @@ from l2sim.validation.fitting import (
     hold_undetermined,
     show_value,
 )
-from l2sim.validation.profiles import APPROXIMATE
-from l2sim.validation.scoring import Prediction, Validation, predict, read_any_file, score
+from l2sim.validation.scoring import Prediction, Validation, predict, read_any_file, score, scoring_canns
 from l2sim.workload import DEFAULT_KERNEL, Gemm, KernelLike, load_kernel
 
 MAX_FITTED_ROWS = 2000
@@ -91,7 +90,7 @@ def calibrate(
     *,
     gemm: Gemm | None = None,
     kernel: KernelLike = DEFAULT_KERNEL,
-    start: str = "cold",
+    start: str | None = None,
     fit_sync: bool = False,
     workers: int | None = None,
     checkpoint: PathLike | None = None,
@@ -104,15 +103,14 @@ def calibrate(
     `soc` is the chip to start from, if the rows do not name it. `fit_sync` fits the kernel's sync cost too,
     which the board file cannot hold. The other arguments are those of `validate`.
     """
-    model, stages = Model(start=start), _stages(progress)
-    defaults = Measurement(gemm=gemm, kernel=load_kernel(kernel), schedule=schedule, start=model.start)
-    rows, notes = read_any_file(path, soc, defaults)
+    stages = _stages(progress)
+    defaults = Measurement(gemm=gemm, kernel=load_kernel(kernel), schedule=schedule)
+    rows, notes = read_any_file(path, soc, defaults, start)
     preset = load_soc(_only_chip(rows, path, notes) if soc is None else soc)
     if len(rows) > MAX_FITTED_ROWS:
         raise InputError(f"{path} has {len(rows):,} rows; a fit takes at most {MAX_FITTED_ROWS:,}")
-    if all(row.left_out == APPROXIMATE for row in rows):
-        notes.append("All the rows are CANN's own matmuls, whose tiling is guessed, so the fit is rough.")
-        rows = [replace(row, left_out=None) for row in rows]
+    if all(row.left_out for row in rows):
+        rows = scoring_canns(rows)
 
     with open_runner(workers, checkpoint, cluster, executor) as runner:
         usable = _usable(predict(rows, runner, preset, next(stages)), path, notes)

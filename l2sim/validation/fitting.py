@@ -14,6 +14,7 @@ from l2sim.readers.measurements import Measurement
 from l2sim.results import PIPES
 from l2sim.running import Model, Progress, Runner
 from l2sim.validation.scoring import Prediction
+from l2sim.vendor.operators import count_launches
 
 NOISE = 0.025  # of a time. Identical streams in the published data differ by about this much.
 FOLDS = 5
@@ -122,11 +123,11 @@ class Fitter:
     def predict(self, values: Floats, rows: Rows) -> list[Prediction]:
         runs, added_us = [], []
         for measurement, soc in (self.with_values(values, row) for row in rows):
-            # A single launch only adds its cost on, so one run serves every value of that cost.
-            added_us.append(
-                0 if measurement.kernel.separate or measurement.excludes_launch else soc.launch_us
-            )
-            case = measurement.case_on(soc.replace(launch_us=soc.launch_us - added_us[-1]))
+            # A launch only adds its cost on, so one run serves every value of that cost.
+            each_us = 0 if measurement.kernel.separate or measurement.excludes_launch else soc.launch_us
+            case = measurement.case_on(soc.replace(launch_us=soc.launch_us - each_us))
+            launches = count_launches(measurement.gemm, measurement.kernel) if measurement.gemm else 1
+            added_us.append(each_us * launches)
             runs.append((case, Model(cache="block", start=measurement.start)))
         results = self.runner.require(runs, next(self.stages))
         return [

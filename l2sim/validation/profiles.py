@@ -9,6 +9,7 @@ from statistics import median, quantiles
 from typing import Any
 
 from l2sim.cases.gemm import GemmCase
+from l2sim.cases.starts import COLD_WEIGHTS, START
 from l2sim.errors import InputError
 from l2sim.files.text import PathLike
 from l2sim.hardware import DEFAULT, DEFAULT_SOC, Soc, SocLike, chip_for, load_soc
@@ -21,12 +22,14 @@ from l2sim.schedules.families import DEFAULT_SCHEDULE, ScheduleLike, as_schedule
 from l2sim.schedules.l2_blocks import MatMulV3
 from l2sim.settings.values import TEXT, optional
 from l2sim.tabular import Frame, Tabular, flattened_frame_of
-from l2sim.workload import DEFAULT_KERNEL, Gemm, Kernel, KernelLike, align, ceil_div, load_kernel
+from l2sim.validation.floors import IMPOSSIBLE, flagged
+from l2sim.vendor.operators import is_choice
+from l2sim.workload import DEFAULT_KERNEL, Gemm, KernelLike, load_kernel
+from l2sim.workload.kernel import CANN
 from l2sim.workload.named_shapes import MAX_SHAPES, Skipped, stated
 
-APPROXIMATE = "a vendor kernel, whose tile and order are guessed"
+APPROXIMATE = "one of CANN's matmuls, whose tiling is partly inferred"
 
-_VENDOR_PIPELINE = "catlass"
 _CLOCK_TOLERANCE = 0.01
 _MIXED_SPREAD = 2
 _BUSY_CUBE = 0.8
@@ -61,8 +64,16 @@ class ProfileRow:
         """Predicted time over measured, less one."""
         return self.predicted.time_us / self.measured.time_us - 1 if self.predicted else None
 
+    @property
+    def impossible(self) -> bool:
+        """Whether it ran faster than the chip could do the work described."""
+        return self.measured.left_out == IMPOSSIBLE
+
     def to_dict(self) -> dict[str, Any]:
-        result, keys = self.predicted, ("error", "reason", "approximate", "miss_bound", "evidence")
+        result, keys = (
+            self.predicted,
+            ("error", "reason", "approximate", "impossible", "miss_bound", "evidence"),
+        )
         return {
             "name": self.name,
             "launches": self.launches,
@@ -106,7 +117,7 @@ def compare_profile(
     kernel: KernelLike = DEFAULT_KERNEL,
     engine: str = "event",
     cache: str = "line",
-    start: str = "cold",
+    start: str | None = None,
     l2_capacity: str | float | None = None,
     assume: str = DEFAULT,
     workers: int | None = None,
@@ -118,35 +129,36 @@ def compare_profile(
     """Set each matmul in an op_summary, a kernel_details or an `msprof op` folder beside its prediction.
 
     `gemm` is the shape of the launches for which the profile has none. `name` picks kernels by part of their
-    name. `kernel` and `schedule` describe the user's own kernels; CANN's are approximated.
+    name. `kernel` and `schedule` describe the user's own kernels; CANN's are simulated as `cann`. Without `start`, the user's
+    start cold, and CANN's as they would in a model or in a database's timing loop.
     `workers`, `checkpoint`, `cluster` and `executor` are as for `sweep`.
     """
-    model, chip = Model(engine, cache, start), chip_for(soc, l2_capacity, assume)
+    model, chip = Model(engine, cache), chip_for(soc, l2_capacity, assume)
     own_kernel, own_schedule = load_kernel(kernel), as_schedule(schedule)
-    defaults = Measurement(gemm=gemm, kernel=own_kernel, schedule=str(own_schedule), start=model.start)
-    profile, notes = read_kernels(path, chip, defaults, name)
+    defaults = Measurement(gemm=gemm, kernel=own_kernel, schedule=str(own_schedule))
+    profile, notes = read_kernels(path, chip, defaults, start, name)
     free_misses = chip.replace(
         memory_bandwidth="10000TB/s", memory_latency=0, miss_cycles=0, fractal_miss_cycles=0
     )
     runs = []
     for row in profile.launches:
-        if row.gemm:
+        if row.gemm and not row.reason:
             case = GemmCase(row.gemm, chip, MatMulV3() if row.vendor else own_schedule, row.kernel)
             runs += [(case.on(soc), replace(model, start=row.start)) for soc in (chip, free_misses)]
     with open_runner(workers, checkpoint, cluster, executor) as runner:
         results = iter(runner.results(runs, progress))
     rows = tuple(_compared(measured, chip, results) for measured in profile.launches)
-    if any(row.predicted and not row.measured.cold for row in rows):
-        notes.append(
-            f"Each launch found whatever the one before left in L2; the start simulated is {model.start}."
-        )
-    notes += (note for row in rows if row.predicted for note in row.predicted.notes)
+    notes += (note for row in rows if row.predicted for note in row.predicted.notes if not is_choice(note))
     notes = list(dict.fromkeys(notes))
     return ProfileComparison(chip.name, rows, profile.skipped, profile.other_kernels, tuple(notes))
 
 
 def _compared(row: ProfiledKernel, soc: Soc, results: Iterator[Result | InputError]) -> ProfileRow:
     """A row with a shape takes the next two results: on the chip, and on one whose misses cost nothing."""
+    if row.left_out == IMPOSSIBLE:
+        return ProfileRow(
+            row.name, row.launches, row.gemm, row.vendor, row, None, row.reason, None, IMPOSSIBLE
+        )
     outcome, without_misses = (next(results), next(results)) if row.gemm else (None, None)
     predicted = outcome if isinstance(outcome, Result) else None
     reason = str(outcome) if isinstance(outcome, InputError) else row.reason
@@ -204,12 +216,13 @@ def _verdict(bound: bool, evidence: str, fetched_bytes: float, predicted: Result
 
 
 def read_kernels(
-    path: PathLike, soc: Soc, defaults: Measurement, name: str | None = None
+    path: PathLike, soc: Soc, defaults: Measurement, start: str | None, name: str | None = None
 ) -> tuple[Profile, list[str]]:
     """The profile with one entry for each kernel and shape, most total time first; and notes on it.
 
     `defaults` has the shape of launches that record none, and describes the user's own kernels.
     """
+    start = None if start is None else START.parse("start", start)
     if not isinstance(defaults.gemm, Gemm | None):
         raise InputError(f"gemm is {defaults.gemm!r}; it must be a Gemm, or None")
     profile = read_profile(path, optional(TEXT).parse("name", name))
@@ -217,19 +230,24 @@ def read_kernels(
     for launch in profile.launches:
         # In a graph, each of CANN's matmuls has a name of its own.
         shared_name = None if launch.vendor and launch.gemm else launch.name
-        alike[shared_name, launch.gemm, launch.block_dim, launch.cold].append(launch)
+        alike[shared_name, launch.gemm, launch.block_dim, launch.cold, launch.from_database].append(launch)
     if len(alike) > MAX_SHAPES:
         raise InputError(f"{path} has {len(alike):,} kernels and shapes; the limit is {MAX_SHAPES:,}")
     groups = sorted(alike.values(), key=lambda group: -sum(launch.time_us for launch in group))
-    kernels = tuple(_described(_medians(group, Path(path).name), soc, defaults) for group in groups)
+    kernels = tuple(_described(_medians(group, Path(path).name), soc, defaults, start) for group in groups)
     notes = [*_notes_on_chip(profile.launches, soc), *_notes_on_shapes(groups, defaults.gemm)]
     if any(kernel.vendor and kernel.gemm for kernel in kernels):
         notes.append(
-            "CANN's own matmuls are approximate: they are simulated in the matmulv3 order with a likely "
-            "tile, whatever kernel and schedule are given, since no profile records the real ones."
+            "CANN's own matmuls are simulated as --kernel cann, whatever kernel and schedule are given. "
+            "They are approximate, since some of CANN's rules are closed."
         )
-    notes += dict.fromkeys(note for launch in profile.launches for note in launch.notes)
-    return replace(profile, launches=kernels), notes
+    if any(row.gemm and row.gemm.is_quantised and row.vendor and row.kernel.quantises_a for row in kernels):
+        notes.append(
+            "A database's int8 times are taken to include quantising A. If yours do not, add "
+            "--kernel cann --set kernel.quantises_a=false."
+        )
+    notes += (note for launch in profile.launches for note in launch.notes)
+    return replace(profile, launches=kernels), list(dict.fromkeys(notes + _notes_on_starts(kernels, start)))
 
 
 def _medians(launches: _Launches, source: str) -> ProfiledKernel:
@@ -250,35 +268,34 @@ def _median(values: Iterable[float | None]) -> float | None:
     return median(known) if known else None
 
 
-def _described(row: ProfiledKernel, soc: Soc, defaults: Measurement) -> ProfiledKernel:
+def _described(row: ProfiledKernel, soc: Soc, defaults: Measurement, start: str | None) -> ProfiledKernel:
     """With the shape, kernel, schedule and start to simulate; or with the reason why there are none."""
-    gemm = row.gemm or defaults.gemm
+    row, gemm = (
+        replace(row, clock_hz=row.clock_on(soc.cores), clock_is_stated=True),
+        row.gemm or defaults.gemm,
+    )
     if gemm is None:
         return replace(row, reason="the profile records no shape; give it with -m, -n and -k")
     if not row.gemm and "weightnz" in row.name.lower():
         gemm = gemm.replace(b_layout="nz", ldb=None)
-    row = replace(row, gemm=gemm, schedule=defaults.schedule, start="cold" if row.cold else defaults.start)
-    kernel, launched = defaults.kernel, min(row.block_dim or soc.cores, soc.cores)
+    row = replace(
+        row, gemm=gemm, kernel=defaults.kernel, schedule=defaults.schedule, start=start or _usual_start(row)
+    )
     if row.vendor:
-        kernel = _vendor_kernel(gemm, soc, launched)
-        row = replace(row, schedule=str(MatMulV3()), left_out=APPROXIMATE)
-    if kernel.block_dim is None and launched < soc.cores:
-        kernel = kernel.replace(block_dim=launched)
-    return replace(row, kernel=kernel)
+        kernel = defaults.kernel if defaults.kernel.chosen_by else load_kernel(CANN)
+        # In a profile, the quantising of A is a row of its own.
+        kernel = kernel.replace(quantises_a=kernel.quantises_a and row.from_database)
+        row = replace(row, kernel=kernel, schedule=DEFAULT_SCHEDULE, left_out=APPROXIMATE)
+    if row.kernel.block_dim is None and 0 < (row.block_dim or 0) < soc.cores:
+        row = replace(row, kernel=row.kernel.replace(block_dim=row.block_dim))
+    return flagged(row, soc)
 
 
-def _vendor_kernel(gemm: Gemm, soc: Soc, launched: int) -> Kernel:
-    """A guess at CANN's tiling: its usual tile, narrowed until every launched core has one."""
-    usual = load_kernel(_VENDOR_PIPELINE)
-    rows = [int(count) for count in gemm.groups.rows]
-    tile_m = min(usual.tile_m, align(max(1, *rows), soc.cube_edge))
-    cores_per_row = max(1, launched // max(1, sum(ceil_div(count, tile_m) for count in rows)))
-    tile_n = min(usual.tile_n, align(ceil_div(gemm.n, cores_per_row), soc.cube_edge))
-    # The usual depths are for 16 bits. A panel keeps its bytes, and a cube step fills the same share of L0.
-    deeper = max(1, usual.tile_n // max(tile_m, tile_n))
-    tile_k = usual.tile_k * 16 // gemm.input_bits
-    l0_depth = usual.l0_depth * 16 // gemm.input_bits * 2 ** (deeper.bit_length() - 1)
-    return usual.replace(tile=(tile_m, tile_n, tile_k), l0_depth=l0_depth)
+def _usual_start(row: ProfiledKernel) -> str:
+    """In a model, the operator before has just written A. The one public database rotates six weights."""
+    if row.cold or not row.vendor:
+        return "cold"
+    return "weights:6" if row.from_database else COLD_WEIGHTS
 
 
 def _notes_on_shapes(groups: Sequence[_Launches], given: Gemm | None) -> list[str]:
@@ -303,24 +320,47 @@ def _differ_widely(launches: _Launches) -> bool:
     return high_us > _MIXED_SPREAD * low_us
 
 
+def _notes_on_starts(rows: _Launches, given: str | None) -> list[str]:
+    notes = []
+    for row in (row for row in rows if row.gemm):
+        if row.cold:
+            unless = "except under --replay-mode=application"
+            notes.append(f"msprof op clears L2 first, {unless}; the start simulated is {row.start}.")
+        elif row.from_database:
+            notes.append(f"A database does not record its timing loop; the start simulated is {row.start}.")
+        else:
+            whose = "" if given else " for CANN's matmuls" if row.vendor else " for your kernels"
+            notes.append(
+                f"Each launch found whatever the one before left in L2; the start simulated{whose} is {row.start}."
+            )
+    return notes
+
+
 def _notes_on_chip(launches: _Launches, soc: Soc) -> list[str]:
     """No profile names its chip, but the clock and the cores launched can show that `soc` is not it."""
-    clock_hz = _median(launch.clock_hz for launch in launches)
-    cores = max(launch.block_dim or 0 for launch in launches)
 
-    def fits(chip: Soc) -> bool:
-        same_clock = not clock_hz or abs(clock_hz / chip.clock_hz - 1) <= _CLOCK_TOLERANCE
-        return same_clock and cores <= chip.cores
+    def clock_on(cores: int) -> float | None:
+        return _median(launch.clock_on(cores) for launch in launches)
 
-    if fits(soc):
+    def has_its_clock(chip: Soc) -> bool:
+        return abs((clock_on(chip.cores) or chip.clock_hz) / chip.clock_hz - 1) <= _CLOCK_TOLERANCE
+
+    # CANN never launches more blocks than there are cores. The user's own kernels may.
+    least_cores = max((launch.block_dim or 0 for launch in launches if launch.vendor), default=0)
+    blocks = max(launch.block_dim or 0 for launch in launches)
+    if has_its_clock(soc) and least_cores <= soc.cores and (blocks <= soc.cores or clock_on(soc.cores)):
         return []
-    seen = [f"up to {cores} blocks"] if cores else []
-    if clock_hz:
+    presets = [chip for chip in map(load_soc, preset_names()) if chip.vectors_per_core]
+    cores = least_cores or blocks
+    if cores not in {chip.cores for chip in presets} and has_its_clock(soc) and least_cores <= soc.cores:
+        return []
+    fitting = [chip for chip in presets if has_its_clock(chip) and chip.cores == cores]
+    seen = [f"up to {blocks} blocks"] if blocks else []
+    if clock_hz := clock_on(cores if fitting else max(least_cores, soc.cores)):
         seen.append(f"{clock_hz / 1e6:.0f} MHz")
-    fitting = [chip.name for chip in map(load_soc, preset_names()) if fits(chip) and chip.cores == cores]
-    advice = (
-        f"These fit: {', '.join(fitting)}." if fitting else "Check --soc, or use --set cores= and clock=."
-    )
+    advice = "Check --soc, or use --set cores= and clock=."
+    if fitting:
+        advice = f"These fit: {', '.join(chip.name for chip in fitting)}."
     return [
         f"The profile shows {' at '.join(seen)}, but {soc.name} has {soc.cores} cores at "
         f"{soc.clock_hz / 1e6:.0f} MHz. {advice}"

@@ -11,12 +11,14 @@ from operator import itemgetter
 from statistics import fmean
 from typing import Any, NamedTuple
 
+from l2sim.cases.starts import START
 from l2sim.errors import InputError
 from l2sim.files.tables import has_header
 from l2sim.files.text import PathLike
 from l2sim.hardware import DEFAULT_SOC, Soc, SocLike, load_soc
 from l2sim.readers import published
 from l2sim.readers.measurements import Measurement, read_with_reasons
+from l2sim.readers.mstuner import is_mstuner, read_mstuner
 from l2sim.readers.profiler import is_profile
 from l2sim.results import Result
 from l2sim.running import Model, Progress, Runner, open_runner
@@ -24,6 +26,7 @@ from l2sim.schedules.families import DEFAULT_SCHEDULE, parse_schedule
 from l2sim.settings.presets import bundled
 from l2sim.settings.values import TEXT
 from l2sim.tabular import Frame, Tabular, flattened_frame_of
+from l2sim.validation.floors import flagged
 from l2sim.validation.profiles import APPROXIMATE, read_kernels
 from l2sim.workload import DEFAULT_KERNEL, Gemm, KernelLike, load_kernel
 
@@ -261,7 +264,7 @@ def validate(
     *,
     gemm: Gemm | None = None,
     kernel: KernelLike = DEFAULT_KERNEL,
-    start: str = "cold",
+    start: str | None = None,
     calibrated: bool = True,
     workers: int | None = None,
     checkpoint: PathLike | None = None,
@@ -272,13 +275,13 @@ def validate(
     """Score the model on a file of measurements or a profile; without one, on all the published ones.
 
     `soc` takes the place of every row's chip. `schedule`, `gemm`, `kernel` and `start` serve where a plain
-    file or a profile is silent. Without `calibrated`, published sources get the chip's preset, not their
+    file or a profile is silent; the usual start is cold, or as in `compare_profile`. Without `calibrated`, published sources get the chip's preset, not their
     own board's calibration. `workers`, `checkpoint`, `cluster` and `executor` are as for `sweep`.
     """
-    model = Model(start=start)
+    start = None if start is None else START.parse("start", start)
     if path is not None:
-        defaults = Measurement(gemm=gemm, kernel=load_kernel(kernel), schedule=schedule, start=model.start)
-        rows, notes = read_any_file(path, soc, defaults)
+        defaults = Measurement(gemm=gemm, kernel=load_kernel(kernel), schedule=schedule)
+        rows, notes = read_any_file(path, soc, defaults, start)
     elif soc is None:
         rows, notes = published.bundled_measurements(), [_IN_SAMPLE]
         rows = [
@@ -291,10 +294,7 @@ def validate(
         raise InputError(rows[0].reason)
     if soc is None and any(row.shape and not row.soc for row in rows):
         notes.append(f"No chip is named, so {DEFAULT_SOC} is assumed.")
-    if any(row.left_out == APPROXIMATE for row in rows):
-        # They are all that most profiles have, so they are scored, with a warning.
-        notes.append("CANN's own matmuls are approximate: their tile and order are guessed.")
-        rows = [replace(row, left_out=None) for row in rows]
+    rows = scoring_canns(rows)
     if not calibrated:
         rows = [replace(row, board=None) for row in rows]
     chip = None if soc is None else load_soc(soc)
@@ -304,17 +304,22 @@ def validate(
         )
 
 
-def read_any_file(
-    path: PathLike, soc: SocLike | None, defaults: Measurement
-) -> tuple[list[Measurement], list[str]]:
-    """The rows of a plain file, of one in the published columns, or of a profile; and notes on them.
+def scoring_canns(rows: Sequence[Measurement]) -> list[Measurement]:
+    """With a profile's rows of CANN's matmuls among those that count. They are all that most profiles have."""
+    return [replace(row, left_out=None) if row.left_out == APPROXIMATE else row for row in rows]
 
-    `defaults` serves where a plain file or a profile is silent.
+
+def read_any_file(
+    path: PathLike, soc: SocLike | None, defaults: Measurement, start: str | None
+) -> tuple[list[Measurement], list[str]]:
+    """The rows of a plain file, of the published columns, of mstuner or of a profile; and notes on them.
+
+    `defaults` and `start` serve where a plain file or a profile is silent.
     """
     schedule = str(parse_schedule(TEXT.parse("schedule", defaults.schedule)))
     if is_profile(path):
         chip = load_soc(soc or DEFAULT_SOC)
-        profile, notes = read_kernels(path, chip, replace(defaults, schedule=schedule))
+        profile, notes = read_kernels(path, chip, replace(defaults, schedule=schedule), start)
         shapeless = [f"{row.name}: {row.reason}" for row in profile.launches if not row.gemm]
         if len(shapeless) == len(profile.launches):
             raise InputError(f"{path} has no usable measurement. {shapeless[-1]}")
@@ -324,7 +329,8 @@ def read_any_file(
         raise InputError(f"a shape is given, but {path} is no profile, and its rows have their own")
     if has_header(path, *published.HEADERS):
         return published.read_published(path), []
-    return read_with_reasons(path, defaults), []
+    defaults = replace(defaults, start=START.parse("start", start or defaults.start))
+    return read_mstuner(path, defaults.start) if is_mstuner(path) else read_with_reasons(path, defaults), []
 
 
 def predict(
@@ -341,6 +347,7 @@ def predict(
         has_board = row.board in bundled("boards")
         return soc or chip_named(f"boards/{row.board}" if has_board else row.soc or DEFAULT_SOC)
 
+    rows = [flagged(row, chip_of(row)) if row.gemm else row for row in rows]
     runs = [(row.case_on(chip_of(row)), Model(cache=cache, start=row.start)) for row in rows if row.shape]
     results = iter(runner.results(runs, progress))
 

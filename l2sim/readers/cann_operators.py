@@ -1,0 +1,106 @@
+"""CANN's matmul operators as a profile lists them: their names, and what each of their tensors is."""
+
+import re
+from functools import lru_cache
+from math import prod
+
+from l2sim.errors import InputError
+from l2sim.readers.operands import StoredTensor, plain_dtype, recover
+from l2sim.settings.values import integer, several
+from l2sim.workload import Gemm
+
+_VENDOR = re.compile(r"(?:(?:quant|transpose)?batch|grouped)?matmul(?:v\d+|common|nd|add)?|gemmv\d+")
+_FUSED = re.compile("allreduce|reducescatter|allgather|alltoall|swiglu|routing|weightquant")
+_DIMENSIONS = several(integer(0, 2**40))
+_MX_SCALE = "float8_e8m0"
+
+
+def is_vendor(operator: str) -> bool:
+    """`operator` is in lower case, as in all of this module."""
+    return bool(_VENDOR.fullmatch(operator)) and operator != "matmuladd"
+
+
+def is_fused(operator: str) -> bool:
+    return bool(_FUSED.search(operator))
+
+
+def short_name(name: str) -> str:
+    """Less an aclnn call's two prefixes, or a graph's scopes."""
+    return name.rpartition("_" if name.startswith("aclnn") else "/")[2] or name
+
+
+def operator_in(name: str) -> str:
+    """Profiling at level 0 records the operator only in the name, to which a graph adds a number."""
+    return re.sub(r"(?:[-_](?:op)?|op|(?<![v\d]))\d+$", "", short_name(name)[-200:].lower())
+
+
+@lru_cache(maxsize=1024)
+def gemm_of_tensors(cells: tuple[str, ...], operator: str, hf32: bool) -> tuple[Gemm, tuple[str, ...]]:
+    """`cells` are the shapes, types and formats of the inputs, and then of the outputs."""
+    inputs, outputs = _tensors(*cells[:3]), _tensors(*cells[3:])
+    if len(inputs) < 2 or not outputs[0].shape:
+        raise InputError(f"inputs {cells[0]!r} and outputs {cells[3]!r} are not those of a matmul")
+    (a, b, *others), c = inputs, outputs[0]
+    others = [tensor for tensor in others if tensor.shape]
+    if operator.startswith("transposebatch"):
+        a, c = _batch_first(a, b, c)
+    if operator == "groupedmatmuladd" and others:
+        c = _stacked(c, prod(others[0].shape))
+    gemm, notes = recover(a, b, c, grouped="grouped" in operator)
+    dtype = "hf32" if hf32 and gemm.dtype == "fp32" else gemm.dtype
+    if dtype == "fp8" and any(plain_dtype(tensor.dtype).startswith(_MX_SCALE) for tensor in others):
+        dtype = "mxfp8"
+    adds = _adds_to_c(operator, gemm, others)
+    bias = not adds and _has_bias(operator, gemm, others)
+    return gemm.replace(dtype=dtype, bias=bias, accumulate=adds), notes
+
+
+def _tensors(shapes: str, types: str, formats: str) -> list[StoredTensor]:
+    dimensions = [_DIMENSIONS.parse("a shape", shape) for shape in shapes.split(";")]
+    padding = [""] * len(dimensions)
+    fractal = ["NZ" in layout for layout in formats.upper().split(";") + padding]
+    return list(map(StoredTensor, dimensions, types.split(";") + padding, fractal))
+
+
+def _batch_first(a: StoredTensor, b: StoredTensor, c: StoredTensor) -> tuple[StoredTensor, StoredTensor]:
+    """TransposeBatchMatMul may keep A's batch in the middle. Scaled or split, it folds C's into N."""
+    if len(a.shape) != 3 or not b.batch or not min(a.shape):
+        return a, c
+    first, middle, depth = a.shape
+    batch, rows = (first, middle) if first == b.batch else (middle, first)
+    columns, rest = divmod(prod(c.shape), batch * rows)
+    return StoredTensor((batch, rows, depth), a.dtype), c if rest else StoredTensor(
+        (batch, rows, columns), c.dtype
+    )
+
+
+def _stacked(c: StoredTensor, groups: int) -> StoredTensor:
+    """GroupedMatmulAdd may lay the groups' outputs one under another."""
+    if len(c.shape) != 2 or not groups or c.shape[0] % groups:
+        return c
+    return StoredTensor((groups, c.shape[0] // groups, c.shape[1]), c.dtype)
+
+
+def _adds_to_c(operator: str, gemm: Gemm, others: list[StoredTensor]) -> bool:
+    """Whether an input is as large as C. With one row, only the operator tells that from a bias."""
+    if "grouped" in operator or operator.startswith("quant"):
+        return operator == "groupedmatmuladd"
+    as_large = any(
+        tensor.shape[-1] == gemm.n and prod(tensor.shape) == gemm.batch * gemm.m * gemm.n for tensor in others
+    )
+    return as_large and (gemm.m > 1 or operator.startswith("gemm"))
+
+
+def _has_bias(operator: str, gemm: Gemm, others: list[StoredTensor]) -> bool:
+    """Absent inputs may be left out of the list, so a bias is known by its length and type."""
+    types = [plain_dtype(tensor.dtype) for tensor in others if tensor.shape[-1] == gemm.n]
+    if gemm.input_bits > 8:
+        return any(not name.endswith("int64") for name in types)  # those are scales, or a list of groups
+    if "int32" in types:
+        return True
+    if not operator.startswith("quant"):
+        return False
+    # After the scale, an fp32 vector may also be an int8 output's offset, or a scale for each token.
+    later = [plain_dtype(tensor.dtype) for tensor in others[1:] if tensor.shape[-1] == gemm.n]
+    rivals = (gemm.output_dtype == "int8") + (gemm.m == gemm.n)
+    return later.count("float") > rivals or bool({"bf16", "float16"} & set(later))

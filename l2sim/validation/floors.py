@@ -1,0 +1,49 @@
+"""Measured times that the chip could not have reached, on the work as it is described."""
+
+from dataclasses import replace
+from math import inf
+from typing import TypeVar
+
+from l2sim.cases.gemm import distinct_bytes
+from l2sim.cases.starts import History
+from l2sim.hardware import Soc
+from l2sim.readers.measurements import Measurement
+
+IMPOSSIBLE = "no chip of this kind could have run it as described"
+_MARGIN = 1.5  # over the preset's rates: memory's ceiling is 1.3 times the rate that boards reach
+_M = TypeVar("_M", bound=Measurement)
+
+
+def flagged(row: _M, soc: Soc) -> _M:
+    """The row; with a `reason`, and left out of every score, if its time is impossible."""
+    if not (row.gemm and row.time_us) or row.reason:
+        return row
+    floors_us = _floors_us(row, soc)
+    work = max(floors_us, key=floors_us.__getitem__)
+    if row.time_us * _MARGIN >= floors_us[work]:
+        return row
+    if row.gemm.group_rows:
+        cause = "Some experts were idle, or the buffer was not full"
+    else:
+        cause = "Check the chip, the shape, the type and the unit of time"
+    reason = f"impossible as described: {work} takes {soc.name} {floors_us[work]:,.1f} us at least. {cause}"
+    return replace(row, reason=reason, left_out=IMPOSSIBLE)
+
+
+def _floors_us(row: Measurement, soc: Soc) -> dict[str, float]:
+    """Whatever the start says, L2 may have held the inputs. Only a model's experts surely come from memory."""
+    assert row.gemm
+    gemm, sizes = row.gemm, distinct_bytes(row.gemm)
+    memory = max(soc.memory_bandwidth_bytes_per_s, soc.other_memory_bandwidth_bytes_per_s or 0)
+    macs_per_s = (getattr(soc, f"macs_{gemm.cube_dtype}") or inf) * soc.cores * soc.clock_hz
+    seconds = {
+        "its arithmetic": gemm.flops / 2 / macs_per_s,
+        "moving its tensors": max(
+            (sum(sizes.values()) - soc.l2_size_bytes) / memory,
+            sum(sizes.values()) / (soc.l2_bandwidth_bytes_per_s or inf),
+        ),
+    }
+    history = History.of(row.start)
+    if gemm.group_rows and "b" in history.fresh and not history.loops:
+        seconds[f"reading all {len(gemm.group_rows)} experts"] = sizes["B"] / memory
+    return {work: 1e6 * time for work, time in seconds.items()}
