@@ -77,6 +77,8 @@ def assert_unchanged(released, now):
 
 # These defaults have become None, the order of the kernel's framework. For the default kernel it is n-group.
 FRAMEWORKS_OWN = {"tune": "schedules", "tune_tiles": "schedules", "advise": "schedule"}
+# Here `start` has become None, which is still cold except for CANN's own rows in a profile.
+FILES_OWN_START = ("validate", "calibrate", "compare_profile")
 
 
 def assert_callable_as_before(released, function, name):
@@ -84,6 +86,9 @@ def assert_callable_as_before(released, function, name):
     if argument := FRAMEWORKS_OWN.get(name):
         listed = now["positional or keyword"]
         listed[listed.index(f"{argument}=None")] = f"{argument}='n-group'"
+    if name in FILES_OWN_START:
+        listed = now["keyword-only"]
+        listed[listed.index("start=None")] = "start='cold'"
     for kind, old in released.items():
         if kind.startswith("positional"):
             assert now.get(kind, [])[: len(old)] == old, name

@@ -13,7 +13,6 @@ from l2sim.errors import InputError
 from l2sim.files.text import PathLike, as_path, check_writable
 from l2sim.hardware import DEFAULT, DEFAULT_SOC, Soc, SocLike, chip_for, load_soc
 from l2sim.readers.measurements import Measurement, read_measurements, write_measurements
-from l2sim.readers.mstuner import is_mstuner
 from l2sim.readers.profiler import is_profile
 from l2sim.readers.shape_lists import ShapesLike, load_shapes
 from l2sim.running import Model, Progress, open_runner, part_of
@@ -21,7 +20,6 @@ from l2sim.schedules.bands import NGroup
 from l2sim.schedules.families import ScheduleLike, as_schedule, by_name
 from l2sim.settings.fields import split_settings
 from l2sim.settings.values import as_list, integer, optional
-from l2sim.validation.floors import flagged
 from l2sim.validation.scoring import read_any_file
 from l2sim.workload import DEFAULT_KERNEL, Gemm, Kernel, KernelLike, load_kernel
 from l2sim.workload.named_shapes import refuse_ranges
@@ -95,9 +93,13 @@ def confirm(
     given_soc = None if soc is None else load_soc(soc)
     given_kernel = None if kernel is None else load_kernel(kernel)
     of_chip, of_kernel = split_settings(settings or {})
-    before = [] if baseline is None else _read_rows(baseline, given_soc, start, notes)
+    before = [] if baseline is None else _read_rows(baseline, given_soc, of_chip, start, notes)
     listing = times if cases is None else cases
-    listed = ([] if gemms else before) if listing is None else _read_rows(listing, given_soc, start, notes)
+    listed = (
+        ([] if gemms else before)
+        if listing is None
+        else _read_rows(listing, given_soc, of_chip, start, notes)
+    )
     harness = None if device is None else Harness(device, threads, rounds, seed, counters, save, own, notes)
     board = harness.device if harness else None
 
@@ -183,17 +185,14 @@ def _gemms(shapes: ShapesLike | None) -> tuple[list[Gemm], list[str]]:
     return list(dict.fromkeys(shape.gemm for shape in listed)), notes
 
 
-def _read_rows(path: PathLike, soc: Soc | None, start: str | None, notes: list[str]) -> list[Measurement]:
+def _read_rows(
+    path: PathLike, soc: Soc | None, changes: Mapping[str, object], start: str | None, notes: list[str]
+) -> list[Measurement]:
     """In a plain file, a bad row is an error. In another program's, it is named in `notes` and left out."""
-    if not (is_profile(path) or is_mstuner(path)):
+    if not is_profile(path):
         return read_measurements(path)
-    rows, own_notes = read_any_file(path, soc, Measurement(), start)
-    rows = [flagged(row, soc or load_soc(DEFAULT_SOC)) for row in rows]
-    reasons = [
-        f"Not judged, {row.shape}: {row.reason}." if row.gemm else f"Not judged, {row.reason}."
-        for row in rows
-        if row.reason
-    ]
+    rows, own_notes = read_any_file(path, load_soc(soc or DEFAULT_SOC, **changes), Measurement(), start)
+    reasons = [f"Not judged, {row.shape}: its time is {row.reason}." for row in rows if row.reason]
     if len(reasons) == len(rows):
         raise InputError(f"{path} has no row that can be judged. {reasons[0]}")
     notes += own_notes + reasons

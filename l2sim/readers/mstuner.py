@@ -1,19 +1,17 @@
 """The results of mstuner_catlass, which times one shape with many tiles and swizzles."""
 
 import re
-from dataclasses import replace
-from pathlib import Path
 
 from l2sim.errors import InputError
-from l2sim.files.tables import Row, has_header, read_table
+from l2sim.files.tables import Row, Table, read_table
 from l2sim.files.text import PathLike
-from l2sim.readers.measurements import TIME, Measurement, rows_of
+from l2sim.readers.measurements import TIME, Measurement
 from l2sim.readers.operands import plain_dtype
 from l2sim.schedules.bands import MGroup, NGroup
 from l2sim.settings.values import choice
 from l2sim.workload import Gemm, Kernel, dtypes, load_kernel
 
-_HEADER = ("task_duration_us", "description", "m", "n", "k", "a", "b", "c")
+MSTUNER_HEADER = ("task_duration_us", "description", "m", "n", "k", "a", "b", "c")
 _TILES = re.compile(r"_(\d+)x(\d+)x(\d+)_(\d+)x(\d+)x(\d+)_swizzle(\d+)x([01])$", re.ASCII | re.IGNORECASE)
 _PRESETS = {"basic_matmul": "catlass", "optimized_matmul_without_padding": "catlass-preload"}
 _LAYOUT = choice(
@@ -26,23 +24,14 @@ _LAYOUTS = {
 }
 
 
-def is_mstuner(path: PathLike) -> bool:
-    return has_header(path, _HEADER)
+def mstuner_table(path: PathLike) -> Table:
+    return read_table(path, MSTUNER_HEADER, decimals=["task_duration_us"], integers=["m", "n", "k"])
 
 
-def read_mstuner(path: PathLike, start: str) -> list[Measurement]:
-    """Every row. One that cannot be simulated has a `reason`, and no `gemm`."""
-    measurements = []
-    for row in rows_of(read_table(path, _HEADER, decimals=["task_duration_us"], integers=["m", "n", "k"])):
-        measured = Measurement(source=Path(path).name, line=row.line, start=start)
-        try:
-            with row.located():
-                measured = replace(measured, time_us=TIME.parse("task_duration(us)", row["task_duration_us"]))
-                kernel, schedule = _setup(row["description"])
-                measurements.append(replace(measured, gemm=_gemm(row), kernel=kernel, schedule=schedule))
-        except InputError as error:
-            measurements.append(replace(measured, reason=str(error)))
-    return measurements
+def mstuner_measurement(row: Row) -> Measurement:
+    time_us = TIME.parse("task_duration(us)", row["task_duration_us"])
+    kernel, schedule = _setup(row["description"])
+    return Measurement(gemm=_gemm(row), kernel=kernel, schedule=schedule, time_us=time_us, line=row.line)
 
 
 def _setup(description: str) -> tuple[Kernel, str]:

@@ -1,8 +1,8 @@
-"""The output of Ascend's profilers, in any of its three forms.
+"""The output of Ascend's profilers, and of the tools that keep tables of kernels' times.
 
 msprof's op_summary_*.csv and torch_npu's kernel_details.csv have a row for each launch. `msprof op` writes
 a folder for one launch, with a file for each group of metrics and a row for each core. msmodeling's
-database has a file for each operator, and a row for each shape.
+database has a file for each operator, and a row for each shape. mstuner has a row for each tiling.
 """
 
 import os
@@ -20,12 +20,14 @@ from l2sim.files.tables import Row, has_header, read_table
 from l2sim.files.text import PathLike, as_path, located
 from l2sim.readers.cann_operators import gemm_of_tensors, is_fused, is_vendor, operator_in
 from l2sim.readers.measurements import Measurement
+from l2sim.readers.mstuner import MSTUNER_HEADER, mstuner_measurement, mstuner_table
 from l2sim.results import PIPES
 from l2sim.settings.values import Kind, number
 from l2sim.workload import Gemm, ceil_div
 from l2sim.workload.named_shapes import Skipped
 
 MAX_FOLDERS = 20_000
+PROFILE, DATABASE, MSTUNER = "profile", "database", "mstuner"
 
 _BASIC_INFO = "opbasicinfo"
 _FILE_KINDS = (_BASIC_INFO, "kernel_details", "op_summary")
@@ -91,7 +93,7 @@ class ProfiledKernel(Measurement):
     """One launch of a kernel on the cube, or the medians of several `launches`.
 
     `vendor` marks CANN's own matmuls. `cold` says that the profiler clears L2 first, unless it is told
-    not to. A row `from_database` is the mean over a loop.
+    not to. `form` is the kind of file: PROFILE, DATABASE or MSTUNER.
     """
 
     name: str
@@ -102,7 +104,7 @@ class ProfiledKernel(Measurement):
     clock_hz: float | None = None
     cold: bool = False
     notes: tuple[str, ...] = ()
-    from_database: bool = False
+    form: str = PROFILE
     clock_is_stated: bool = field(default=False, repr=False)
 
     def clock_on(self, cores: int) -> float | None:
@@ -126,8 +128,9 @@ def is_profile(path: PathLike) -> bool:
     found = as_path(path)
     if os.path.isdir(found):
         return bool(_files_under(found))
-    return os.path.isfile(found) and has_header(
-        found, _SUMMARY_HEADER, _CORE_HEADER, _DATABASE_HEADER, aliases=_SUMMARY_ALIASES
+    return os.path.isfile(found) and (
+        has_header(found, _SUMMARY_HEADER, _CORE_HEADER, aliases=_SUMMARY_ALIASES)
+        or has_header(found, _DATABASE_HEADER, MSTUNER_HEADER)
     )
 
 
@@ -139,6 +142,8 @@ def read_profile(path: PathLike, name: str | None = None) -> Profile:
             entries.append(_read_op_folder(file, name or ""))
         elif has_header(file, _DATABASE_HEADER):
             entries += _read_database(file, name or "")
+        elif has_header(file, MSTUNER_HEADER):
+            entries += _read_mstuner(file, name or "")
         else:
             entries += _read_summary(file, name or "")
     launches = tuple(entry for entry in entries if isinstance(entry, ProfiledKernel))
@@ -317,7 +322,7 @@ def _gemm_in(row: Row, operator: str, vendor: bool) -> tuple[Gemm | None, tuple[
         return None, ()  # A custom kernel may take its tensors in any order, and list meaningless types.
 
 
-# A row for each shape
+# A row for each shape, or for each tiling
 
 
 def _read_database(path: Path, wanted: str) -> Iterator[ProfiledKernel | Skipped | None]:
@@ -341,7 +346,20 @@ def _database_launch(row: Row, name: str) -> ProfiledKernel:
         raise InputError(_VECTOR_ONLY)
     gemm, notes = _gemm_in(row, name.lower(), vendor=True)
     launch = _launch(row, name, "average_duration_us", Reads())
-    return replace(launch, vendor=True, from_database=True, gemm=gemm, notes=notes, line=row.line)
+    return replace(launch, vendor=True, form=DATABASE, gemm=gemm, notes=notes, line=row.line)
+
+
+def _read_mstuner(path: Path, wanted: str) -> Iterator[ProfiledKernel | Skipped | None]:
+    for row in mstuner_table(path):
+        name = row.raw("description")
+        if wanted.lower() not in name.lower():
+            yield None
+            continue
+        try:
+            with row.located():
+                yield ProfiledKernel(**mstuner_measurement(row).as_arguments(), name=name, form=MSTUNER)
+        except InputError as error:
+            yield Skipped("mstuner", str(error))
 
 
 # A folder for one launch

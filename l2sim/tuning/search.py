@@ -95,7 +95,7 @@ class Search:
         self.scores: dict[GemmCase, CandidateScore] = {}
         self.finalists: Times = {}
         self.on_boards: Times = {}
-        self._runner, self._skip_failures = runner, skip_failures
+        self.runner, self._skip_failures = runner, skip_failures
         self._estimates_us: dict[tuple[GemmCase, str], float | InputError] = {}
         self._originals: dict[GemmCase, GemmCase] = {}
         self._exact: set[GemmCase] = set()
@@ -212,7 +212,7 @@ class Search:
                 return model
             return model if self.original(case) in self._exact else self.quick
 
-        return self._runner.results(
+        return self.runner.results(
             ((stand_in(case).on(chips[name]), model_of(case, name)) for case, name in runs), progress
         )
 

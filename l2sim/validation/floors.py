@@ -6,6 +6,7 @@ from typing import TypeVar
 
 from l2sim.cases.gemm import distinct_bytes
 from l2sim.cases.starts import History
+from l2sim.errors import InputError
 from l2sim.hardware import Soc
 from l2sim.readers.measurements import Measurement
 
@@ -43,7 +44,16 @@ def _floors_us(row: Measurement, soc: Soc) -> dict[str, float]:
             sum(sizes.values()) / (soc.l2_bandwidth_bytes_per_s or inf),
         ),
     }
-    history = History.of(row.start)
-    if gemm.group_rows and "b" in history.fresh and not history.loops:
+    if gemm.group_rows and _fetches_weights(row, soc):
         seconds[f"reading all {len(gemm.group_rows)} experts"] = sizes["B"] / memory
     return {work: 1e6 * time for work, time in seconds.items()}
+
+
+def _fetches_weights(row: Measurement, soc: Soc) -> bool:
+    history = History.of(row.start)
+    if "b" in history.fresh and not history.loops:
+        return True
+    try:
+        return "b" in row.case_on(soc).plan.kernel.bypass  # type: ignore[union-attr]
+    except InputError:
+        return False

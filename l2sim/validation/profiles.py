@@ -15,11 +15,11 @@ from l2sim.files.text import PathLike
 from l2sim.hardware import DEFAULT, DEFAULT_SOC, Soc, SocLike, chip_for, load_soc
 from l2sim.hardware.presets import preset_names
 from l2sim.readers.measurements import Measurement
-from l2sim.readers.profiler import Profile, ProfiledKernel, read_profile
+from l2sim.readers.profiler import DATABASE, MSTUNER, PROFILE, Profile, ProfiledKernel, read_profile
 from l2sim.results import PIPES, Result
 from l2sim.running import Model, Progress, open_runner
-from l2sim.schedules.families import DEFAULT_SCHEDULE, ScheduleLike, as_schedule
-from l2sim.schedules.l2_blocks import MatMulV3
+from l2sim.schedules.families import DEFAULT_SCHEDULE, ScheduleLike, as_schedule, parse_schedule
+from l2sim.schedules.schedule import Schedule
 from l2sim.settings.values import TEXT, optional
 from l2sim.tabular import Frame, Tabular, flattened_frame_of
 from l2sim.validation.floors import IMPOSSIBLE, flagged
@@ -140,10 +140,14 @@ def compare_profile(
     free_misses = chip.replace(
         memory_bandwidth="10000TB/s", memory_latency=0, miss_cycles=0, fractal_miss_cycles=0
     )
+
+    def schedule_of(row: ProfiledKernel) -> Schedule:
+        return parse_schedule(row.schedule) if row.vendor or row.form == MSTUNER else own_schedule
+
     runs = []
     for row in profile.launches:
         if row.gemm and not row.reason:
-            case = GemmCase(row.gemm, chip, MatMulV3() if row.vendor else own_schedule, row.kernel)
+            case = GemmCase(row.gemm, chip, schedule_of(row), row.kernel)
             runs += [(case.on(soc), replace(model, start=row.start)) for soc in (chip, free_misses)]
     with open_runner(workers, checkpoint, cluster, executor) as runner:
         results = iter(runner.results(runs, progress))
@@ -230,7 +234,7 @@ def read_kernels(
     for launch in profile.launches:
         # In a graph, each of CANN's matmuls has a name of its own.
         shared_name = None if launch.vendor and launch.gemm else launch.name
-        alike[shared_name, launch.gemm, launch.block_dim, launch.cold, launch.from_database].append(launch)
+        alike[shared_name, launch.gemm, launch.block_dim, launch.cold, launch.form].append(launch)
     if len(alike) > MAX_SHAPES:
         raise InputError(f"{path} has {len(alike):,} kernels and shapes; the limit is {MAX_SHAPES:,}")
     groups = sorted(alike.values(), key=lambda group: -sum(launch.time_us for launch in group))
@@ -278,14 +282,14 @@ def _described(row: ProfiledKernel, soc: Soc, defaults: Measurement, start: str 
         return replace(row, reason="the profile records no shape; give it with -m, -n and -k")
     if not row.gemm and "weightnz" in row.name.lower():
         gemm = gemm.replace(b_layout="nz", ldb=None)
-    row = replace(
-        row, gemm=gemm, kernel=defaults.kernel, schedule=defaults.schedule, start=start or _usual_start(row)
-    )
+    row = replace(row, gemm=gemm, start=start or _usual_start(row))
     if row.vendor:
         kernel = defaults.kernel if defaults.kernel.chosen_by else load_kernel(CANN)
         # In a profile, the quantising of A is a row of its own.
-        kernel = kernel.replace(quantises_a=kernel.quantises_a and row.from_database)
+        kernel = kernel.replace(quantises_a=kernel.quantises_a and row.form == DATABASE)
         row = replace(row, kernel=kernel, schedule=DEFAULT_SCHEDULE, left_out=APPROXIMATE)
+    elif row.form != MSTUNER:
+        row = replace(row, kernel=defaults.kernel, schedule=defaults.schedule)
     if row.kernel.block_dim is None and 0 < (row.block_dim or 0) < soc.cores:
         row = replace(row, kernel=row.kernel.replace(block_dim=row.block_dim))
     return flagged(row, soc)
@@ -295,7 +299,7 @@ def _usual_start(row: ProfiledKernel) -> str:
     """In a model, the operator before has just written A. The one public database rotates six weights."""
     if row.cold or not row.vendor:
         return "cold"
-    return "weights:6" if row.from_database else COLD_WEIGHTS
+    return "weights:6" if row.form == DATABASE else COLD_WEIGHTS
 
 
 def _notes_on_shapes(groups: Sequence[_Launches], given: Gemm | None) -> list[str]:
@@ -326,8 +330,8 @@ def _notes_on_starts(rows: _Launches, given: str | None) -> list[str]:
         if row.cold:
             unless = "except under --replay-mode=application"
             notes.append(f"msprof op clears L2 first, {unless}; the start simulated is {row.start}.")
-        elif row.from_database:
-            notes.append(f"A database does not record its timing loop; the start simulated is {row.start}.")
+        elif row.form != PROFILE:
+            notes.append(f"The file does not record its timing loop; the start simulated is {row.start}.")
         else:
             whose = "" if given else " for CANN's matmuls" if row.vendor else " for your kernels"
             notes.append(

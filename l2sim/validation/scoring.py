@@ -18,7 +18,6 @@ from l2sim.files.text import PathLike
 from l2sim.hardware import DEFAULT_SOC, Soc, SocLike, load_soc
 from l2sim.readers import published
 from l2sim.readers.measurements import Measurement, read_with_reasons
-from l2sim.readers.mstuner import is_mstuner, read_mstuner
 from l2sim.readers.profiler import is_profile
 from l2sim.results import Result
 from l2sim.running import Model, Progress, Runner, open_runner
@@ -312,7 +311,7 @@ def scoring_canns(rows: Sequence[Measurement]) -> list[Measurement]:
 def read_any_file(
     path: PathLike, soc: SocLike | None, defaults: Measurement, start: str | None
 ) -> tuple[list[Measurement], list[str]]:
-    """The rows of a plain file, of the published columns, of mstuner or of a profile; and notes on them.
+    """The rows of a plain file, of one in the published columns, or of a profile; and notes on them.
 
     `defaults` and `start` serve where a plain file or a profile is silent.
     """
@@ -324,13 +323,13 @@ def read_any_file(
         if len(shapeless) == len(profile.launches):
             raise InputError(f"{path} has no usable measurement. {shapeless[-1]}")
         notes += (f"Skipped {skipped}" for skipped in (*profile.skipped, *shapeless))
-        return [row for row in profile.launches if row.gemm], notes
+        return sorted((row for row in profile.launches if row.gemm), key=lambda row: row.line or 0), notes
     if defaults.gemm is not None:
         raise InputError(f"a shape is given, but {path} is no profile, and its rows have their own")
     if has_header(path, *published.HEADERS):
         return published.read_published(path), []
     defaults = replace(defaults, start=START.parse("start", start or defaults.start))
-    return read_mstuner(path, defaults.start) if is_mstuner(path) else read_with_reasons(path, defaults), []
+    return read_with_reasons(path, defaults), []
 
 
 def predict(
