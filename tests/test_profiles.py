@@ -215,10 +215,11 @@ def test_a_profile_gives_measurements(tmp_path):
     assert (kernel.gemm, kernel.schedule, kernel.start, kernel.time_us, kernel.l2_read_hit_rate) == (
         gemm,
         "spmd:rounds=1",
-        "cold",
+        "warm",  # under --replay-mode=application, msprof op leaves L2 as it is
         100,
         0.8,
     )
+    assert l2sim.validate(tmp_path, gemm=gemm).rows[0].start == "cold"
     with pytest.raises(InputError, match="records no shape"):
         l2sim.validate(tmp_path)
 

@@ -43,9 +43,11 @@ def forget_the_presets():
 
 
 @pytest.fixture
-def released_presets(monkeypatch):
+def released_presets(monkeypatch, tmp_path):
     """Worker processes need no patch: they are sent chips and kernels by value."""
-    monkeypatch.setattr(presets, "files", lambda package: HERE / "models")
+    models = shutil.copytree(HERE / "models", tmp_path / "models")
+    (models / "kernels/cann.toml").write_text(presets.bundled("kernels")["cann"].read_text())
+    monkeypatch.setattr(presets, "files", lambda package: models)
     forget_the_presets()
     yield
     forget_the_presets()
@@ -180,7 +182,12 @@ def test_json_keeps_its_keys(name):
 @on_released_presets
 @pytest.mark.parametrize("name", ANSWERS)
 def test_an_answer_is_the_same(name):
-    assert_unchanged(ANSWERS[name], uses.ANSWERS[name]())
+    released, now = ANSWERS[name], uses.ANSWERS[name]()
+    if name == "compare_profile":
+        # The release guessed the tile of CANN's row. That time has been corrected.
+        assert released[1]["name"] == "aclnnMatmul_MatMulV3"
+        released = [released[0], {key: released[1][key] for key in ("name", "miss_bound")}]
+    assert_unchanged(released, now)
 
 
 @on_released_presets

@@ -91,6 +91,12 @@ NOT_SIMULATED = {
     "l0b_size",
     "ub_size",
 }
+VECTOR_CHANGES = {
+    "vectors_per_core": 16,
+    "vector_bytes_per_cycle": 4,
+    "vector_row_cycles": 5000,
+    "vector_launch_us": 1,
+}
 KERNEL_CHANGES = {
     "tile_m": (64, {}),
     "tile_n": (64, {}),
@@ -107,6 +113,7 @@ KERNEL_CHANGES = {
     "shuffle_k": (True, {}),
     "preload": (True, {"kernel": {"buffers": 1}, "soc": {"store_bytes_per_cycle": 5}}),
     "unit_flag": (True, {}),
+    "unrounded_stores": (True, {}),
     "sync_cycles": (200, {}),
     "block_dim": (3, {}),
     "separate": ("partial-sums", {}),
@@ -127,8 +134,17 @@ def outcome(needs, soc=(), kernel=()):
 
 
 def test_every_setting_is_listed():
-    assert set(Soc.settings()) == set(SOC_CHANGES) | NOT_SIMULATED
-    assert set(Kernel.settings()) == {"name", "framework", "acc_wall", *KERNEL_CHANGES}
+    assert set(Soc.settings()) == {*SOC_CHANGES, *VECTOR_CHANGES, *NOT_SIMULATED}
+    others = {"name", "framework", "acc_wall", "chosen_by", "quantises_a"}
+    assert set(Kernel.settings()) == {*others, *KERNEL_CHANGES}
+
+
+@pytest.mark.parametrize("key", VECTOR_CHANGES)
+def test_vector_setting_matters(key):
+    gemm = Gemm(m=256, n=256, k=256, dtype="int8", out_dtype="bf16")
+    chips = l2sim.load_soc(), l2sim.load_soc(**{key: VECTOR_CHANGES[key]})
+    usual, changed = (l2sim.simulate(gemm, soc, kernel="cann").time_us for soc in chips)
+    assert changed > usual
 
 
 @pytest.mark.parametrize("key", SOC_CHANGES)

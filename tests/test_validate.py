@@ -52,7 +52,6 @@ def test_the_prediction_does_not_depend_on_what_was_measured(tmp_path):
 @pytest.mark.parametrize(
     ("changes", "reason"),
     [
-        ({"schedule": "vendor"}, "tiling is unknown"),
         ({"schedule": "spiral"}, "schedule is 'spiral'"),
         ({"schedule_params": "cuont=5"}, "did you mean count"),
         ({"schedule_params": "k_l1_a=300"}, "multiple of tile_k_l1"),

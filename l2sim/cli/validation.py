@@ -260,7 +260,7 @@ def _print_comparison(comparison: ProfileComparison) -> None:
     for number, row in rows:
         reason = f". Not simulated: {row.reason}" if row.reason else ""
         answer = f"{_ANSWERS[row.miss_bound].capitalize()} ({row.evidence}){reason}."
-        say_labelled(f"{number:>2}", f"No verdict: its time is {row.reason}." if row.impossible else answer)
+        say_labelled(f"{number:>2}", f"No verdict: {row.reason}." if row.impossible else answer)
     say()
     say_notes(map(str, comparison.skipped), "Skipped:")
     say_notes(comparison.notes)

@@ -42,7 +42,7 @@ def by_problem(rows: Iterable[Measurement]) -> dict[tuple[Gemm, str], Repeats]:
         if row.gemm and row.labels.get("role") != CALIBRATION:
             repeats = problems.setdefault((row.gemm, row.start), {})
             repeats.setdefault((row.kernel, row.schedule), []).append(row)
-            check_candidates(len(repeats), MAX_TIMED)
+            check_candidates(len(repeats), timed=True)
     return problems
 
 
@@ -51,9 +51,15 @@ def distinct(rows: Iterable[Measurement]) -> list[Measurement]:
     return [max(same, key=is_recipe) for repeats in by_problem(rows).values() for same in repeats.values()]
 
 
-def check_candidates(count: int, most: int = MAX_CANDIDATES) -> None:
+def check_candidates(count: int, timed: bool = False) -> None:
+    most = MAX_TIMED if timed else MAX_CANDIDATES
     if not 0 < count <= most:
         raise InputError(f"a shape has {count:,} candidates; it must have from 1 to {most:,}")
+
+
+def _within_limit(rows: list[Measurement]) -> list[Measurement]:
+    check_candidates(max(map(len, by_problem(rows).values())))
+    return rows
 
 
 def case_of(row: Measurement, soc: Soc, own: OwnSchedules) -> GemmCase:
@@ -86,14 +92,15 @@ class CandidatePicker:
             names = list(self.own) or (self.device.schedules() if self.device else [])
             names = names or telling_widths(recipe.gemm, self.soc, recipe.kernel, recipe.start, part, runner)
             rows += [self._settled(replace(recipe, schedule=name)) for name in names]
-        return distinct(rows + recipes)
+        return _within_limit(distinct(rows + recipes))
 
     def listed(self, rows: list[Measurement]) -> list[Measurement]:
         """Those of a file, with the caller's schedules added to each shape."""
         rows = distinct(rows)
         firsts = {(row.gemm, row.start): row for row in reversed(rows)}.values()
         rows += [replace(first, schedule=name, labels={}) for first in firsts for name in self.own]
-        return distinct(self._settled(row, RECIPE if is_recipe(row) else "") for row in self._runnable(rows))
+        settled = (self._settled(row, RECIPE if is_recipe(row) else "") for row in self._runnable(rows))
+        return _within_limit(distinct(settled))
 
     def calibration(self, judged: list[Measurement]) -> list[Measurement]:
         """The device's rows to fit its model to: no more shapes than are judged, and never one of those."""
@@ -114,9 +121,8 @@ class CandidatePicker:
 
     def _runnable(self, rows: list[Measurement]) -> list[Measurement]:
         """The rows that the device can run, if any can."""
-        if not 0 < (count := len(problems := by_problem(rows))) <= MAX_SHAPES:
+        if not 0 < (count := len(by_problem(rows))) <= MAX_SHAPES:
             raise InputError(f"there are {count:,} shapes to judge; confirm takes from 1 to {MAX_SHAPES}")
-        check_candidates(max(map(len, problems.values())))
         if any(row.kernel.chosen_by for row in rows):
             raise InputError(
                 "kernel is cann, which has no candidates; a run on a device times torch.matmul beside them anyway"

@@ -192,7 +192,7 @@ def _read_rows(
     if not is_profile(path):
         return read_measurements(path)
     rows, own_notes = read_any_file(path, load_soc(soc or DEFAULT_SOC, **changes), Measurement(), start)
-    reasons = [f"Not judged, {row.shape}: its time is {row.reason}." for row in rows if row.reason]
+    reasons = [f"Not judged, {row.shape}: {row.reason}." for row in rows if row.reason]
     if len(reasons) == len(rows):
         raise InputError(f"{path} has no row that can be judged. {reasons[0]}")
     notes += own_notes + reasons

@@ -6,6 +6,7 @@ from concurrent.futures import Executor
 from dataclasses import asdict, dataclass, field
 from itertools import count
 from pathlib import Path
+from statistics import fmean, stdev
 from typing import Any
 
 import numpy as np
@@ -41,6 +42,12 @@ _DECISIVE = 4  # in the fit's cost; about what one row that is 12% off adds
 _OTHER_MEMORY = "other-memory"
 _POOR_FIT = 0.08
 _FAR = 1.5  # spreads from the preset; the other vendor's memory is nearer than this
+_LEAST_SHAPES = 4
+_CLEAR_GAIN = 2  # standard errors
+_NO_CLEAR_GAIN = (
+    "These are all CANN's matmuls, whose tiling is partly inferred. A fit to them is kept only if it clearly "
+    f"gains on {_LEAST_SHAPES} or more shapes that it did not see, and this one does not."
+)
 _USUAL_BATCHES = 60  # of simulations: a guess, for the progress bar
 
 
@@ -118,15 +125,19 @@ def calibrate(
         if fit_sync:
             quantities.append(_sync_quantity(usable))
         on_preset = Fitter(usable, [preset] * len(usable), quantities, runner, stages=stages)
-        fitter, fit, verdicts = _best_fit(on_preset, notes)
+        only_canns = all(row.kernel.chosen_by for row in usable)
+        fitter, fit, verdicts = _rough_fit(on_preset) if only_canns else _best_fit(on_preset, notes)
         fit = hold_undetermined(fitter, fitter.rows, fit)
-        values = fitter.fitted(fit)
+        values, crossed = fitter.fitted(fit), _cross_validate(fitter, fit)
+        if only_canns and not _gains_clearly(usable, crossed):
+            notes.append(_NO_CLEAR_GAIN)
+            values = {key: replace(own, value=own.preset, determined=False) for key, own in values.items()}
+            crossed = crossed and Validation(tuple(usable))
         source = f"l2sim calibrate, {len(usable)} rows of {Path(path).name}"
         board = _board(fitter.socs[0], preset, values, verdicts, source)
         rounded = np.array([fitted.value for fitted in values.values()])
         with_sync = [fitter.with_values(rounded, row)[0] for row in fitter.rows]
         after = Validation(tuple(predict(with_sync, runner, board, next(stages))))
-        crossed = _cross_validate(fitter, fit)
 
     notes += _far_from_the_preset(quantities, values)
     if not any(fitted.determined for fitted in values.values()):
@@ -151,6 +162,20 @@ def _far_from_the_preset(quantities: Sequence[Quantity], values: Mapping[str, Fi
         for own in quantities
         if abs((value := values[own.key].value) - own.prior) > _FAR * own.spread
     ]
+
+
+def _rough_fit(on_preset: Fitter) -> tuple[Fitter, Fit, dict[str, str]]:
+    """To CANN's matmuls. Their tiling is too uncertain for them to decide an assumption."""
+    assumptions = [name for name in open_assumptions(on_preset.socs[0]) if name != DEFAULT]
+    return on_preset, on_preset.fit(on_preset.rows), dict.fromkeys(assumptions, "undecided")
+
+
+def _gains_clearly(before: Sequence[Prediction], crossed: Validation | None) -> bool:
+    """Whether the fit lowers the error of shapes that it did not see, by more than chance would."""
+    if crossed is None or len({row.shape for row in before}) < _LEAST_SHAPES:
+        return False
+    gains = [abs(old.error or 0) - abs(new.error or 0) for old, new in zip(before, crossed.rows, strict=True)]
+    return fmean(gains) > _CLEAR_GAIN * stdev(gains) / len(gains) ** 0.5
 
 
 def _best_fit(on_preset: Fitter, notes: list[str]) -> tuple[Fitter, Fit, dict[str, str]]:

@@ -3,6 +3,7 @@
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import compress, repeat
+from math import hypot
 from typing import NamedTuple
 
 import numpy as np
@@ -17,6 +18,7 @@ from l2sim.validation.scoring import Prediction
 from l2sim.vendor.operators import count_launches
 
 NOISE = 0.025  # of a time. Identical streams in the published data differ by about this much.
+_CANN_NOISE, _CANN_NOISE_US = 0.1, 2  # about the model's error on CANN's long and short matmuls
 FOLDS = 5
 MOST_TRIES = 20  # sets of values that one fit may try
 _RATIO_NOISE = 0.06
@@ -194,7 +196,7 @@ class Fitter:
         table = np.zeros((len(rows), 1 + len(pipes)))
         for misfit, row in zip(table, self.predict(values, rows), strict=True):
             assert row.error is not None
-            misfit[0] = np.log1p(row.error) / NOISE
+            misfit[0] = np.log1p(row.error) / noise_of(row)
             for column, pipe in enumerate(pipes, 1):
                 if pipe in row.pipe_ratios:
                     misfit[column] = (row.predicted_ratios[pipe] - row.pipe_ratios[pipe]) / _RATIO_NOISE
@@ -220,6 +222,13 @@ class Fitter:
         information = scaled.T @ scaled / scatter + np.eye(len(values))
         covariance: Floats = np.linalg.inv(information) * np.outer(self._spreads, self._spreads)
         return covariance
+
+
+def noise_of(row: Measurement) -> float:
+    """How far the model's time may lie from this one on the right board, as a share of it."""
+    if not (row.kernel.chosen_by and row.time_us):
+        return NOISE
+    return hypot(_CANN_NOISE, _CANN_NOISE_US / row.time_us)
 
 
 def _soft_l1(squares: Floats) -> Floats:

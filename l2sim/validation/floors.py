@@ -1,8 +1,6 @@
 """Measured times that the chip could not have reached, on the work as it is described."""
 
-from dataclasses import replace
 from math import inf
-from typing import TypeVar
 
 from l2sim.cases.gemm import distinct_bytes
 from l2sim.cases.starts import History
@@ -10,25 +8,23 @@ from l2sim.errors import InputError
 from l2sim.hardware import Soc
 from l2sim.readers.measurements import Measurement
 
-IMPOSSIBLE = "no chip of this kind could have run it as described"
+IMPOSSIBLE = "its time is impossible"
 _MARGIN = 1.5  # over the preset's rates: memory's ceiling is 1.3 times the rate that boards reach
-_M = TypeVar("_M", bound=Measurement)
 
 
-def flagged(row: _M, soc: Soc) -> _M:
-    """The row; with a `reason`, and left out of every score, if its time is impossible."""
-    if not (row.gemm and row.time_us) or row.reason:
-        return row
+def why_impossible(row: Measurement, soc: Soc) -> str | None:
+    """A reason that begins with IMPOSSIBLE; or None, if the chip could have run the row in its time."""
+    if not (row.gemm and row.time_us):
+        return None
     floors_us = _floors_us(row, soc)
     work = max(floors_us, key=floors_us.__getitem__)
     if row.time_us * _MARGIN >= floors_us[work]:
-        return row
+        return None
     if row.gemm.group_rows:
-        cause = "Some experts were idle, or the buffer was not full"
+        cause = "some experts were idle, or the buffer was not full"
     else:
-        cause = "Check the chip, the shape, the type and the unit of time"
-    reason = f"impossible as described: {work} takes {soc.name} {floors_us[work]:,.1f} us at least. {cause}"
-    return replace(row, reason=reason, left_out=IMPOSSIBLE)
+        cause = "check the chip, the shape, the type and the unit of time"
+    return f"{IMPOSSIBLE}, as {work} takes {soc.name} at least {floors_us[work]:,.1f} us; {cause}"
 
 
 def _floors_us(row: Measurement, soc: Soc) -> dict[str, float]:

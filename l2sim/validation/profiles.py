@@ -22,7 +22,7 @@ from l2sim.schedules.families import DEFAULT_SCHEDULE, ScheduleLike, as_schedule
 from l2sim.schedules.schedule import Schedule
 from l2sim.settings.values import TEXT, optional
 from l2sim.tabular import Frame, Tabular, flattened_frame_of
-from l2sim.validation.floors import IMPOSSIBLE, flagged
+from l2sim.validation.floors import IMPOSSIBLE, why_impossible
 from l2sim.vendor.operators import is_choice
 from l2sim.workload import DEFAULT_KERNEL, Gemm, KernelLike, load_kernel
 from l2sim.workload.kernel import CANN
@@ -292,7 +292,9 @@ def _described(row: ProfiledKernel, soc: Soc, defaults: Measurement, start: str 
         row = replace(row, kernel=defaults.kernel, schedule=defaults.schedule)
     if row.kernel.block_dim is None and 0 < (row.block_dim or 0) < soc.cores:
         row = replace(row, kernel=row.kernel.replace(block_dim=row.block_dim))
-    return flagged(row, soc)
+    if reason := why_impossible(row, soc):
+        return replace(row, reason=reason, left_out=IMPOSSIBLE)
+    return row
 
 
 def _usual_start(row: ProfiledKernel) -> str:

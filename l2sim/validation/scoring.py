@@ -25,7 +25,7 @@ from l2sim.schedules.families import DEFAULT_SCHEDULE, parse_schedule
 from l2sim.settings.presets import bundled
 from l2sim.settings.values import TEXT
 from l2sim.tabular import Frame, Tabular, flattened_frame_of
-from l2sim.validation.floors import flagged
+from l2sim.validation.floors import why_impossible
 from l2sim.validation.profiles import APPROXIMATE, read_kernels
 from l2sim.workload import DEFAULT_KERNEL, Gemm, KernelLike, load_kernel
 
@@ -346,7 +346,6 @@ def predict(
         has_board = row.board in bundled("boards")
         return soc or chip_named(f"boards/{row.board}" if has_board else row.soc or DEFAULT_SOC)
 
-    rows = [flagged(row, chip_of(row)) if row.gemm else row for row in rows]
     runs = [(row.case_on(chip_of(row)), Model(cache=cache, start=row.start)) for row in rows if row.shape]
     results = iter(runner.results(runs, progress))
 
@@ -354,7 +353,8 @@ def predict(
         if not row.shape:
             return Prediction(**row.as_arguments(soc=None))
         if isinstance(result := next(results), Result):
-            return Prediction.of(row, chip_of(row), result)
+            left_out = row.left_out or why_impossible(row, chip_of(row))
+            return Prediction.of(replace(row, left_out=left_out), chip_of(row), result)
         return Prediction(**row.as_arguments(soc=chip_of(row).name, reason=str(result), left_out=None))
 
     return list(map(prediction, rows))
