@@ -58,7 +58,7 @@ _ORDERS = {
     "cutlass_swizzle": ("cutlass", {"max_swizzle": "max_swizzle", "raster": "raster"}),
 }
 _ORDER_WORDS = ("count", "window", "tail_split", "max_swizzle", "raster", "m_parts", "n_parts", *_SPMD_WORDS)
-_REMARKS = ("kernel", "sync", "run", "case", "sweep", "const_tiling", "cores", "budget")
+_REMARKS = ("torch.matmul", "kernel", "sync", "run", "case", "sweep", "const_tiling", "cores", "budget")
 _WORDS = (
     *_KERNEL_SWITCHES,
     *_KERNEL_NUMBERS,

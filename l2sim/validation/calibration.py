@@ -3,8 +3,9 @@
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Executor
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from itertools import count
+from math import sqrt
 from pathlib import Path
 from statistics import fmean, stdev
 from typing import Any
@@ -42,7 +43,7 @@ _DECISIVE = 4  # in the fit's cost; about what one row that is 12% off adds
 _OTHER_MEMORY = "other-memory"
 _POOR_FIT = 0.08
 _FAR = 1.5  # spreads from the preset; the other vendor's memory is nearer than this
-_LEAST_SHAPES = 4
+_LEAST_SHAPES = 8  # on five shapes of a real profile, a wrong bandwidth has gained clearly
 _CLEAR_GAIN = 2  # standard errors
 _NO_CLEAR_GAIN = (
     "These are all CANN's matmuls, whose tiling is partly inferred. A fit to them is kept only if it clearly "
@@ -175,7 +176,7 @@ def _gains_clearly(before: Sequence[Prediction], crossed: Validation | None) -> 
     if crossed is None or len({row.shape for row in before}) < _LEAST_SHAPES:
         return False
     gains = [abs(old.error or 0) - abs(new.error or 0) for old, new in zip(before, crossed.rows, strict=True)]
-    return fmean(gains) > _CLEAR_GAIN * stdev(gains) / len(gains) ** 0.5
+    return fmean(gains) > _CLEAR_GAIN * stdev(gains) / sqrt(len(gains))
 
 
 def _best_fit(on_preset: Fitter, notes: list[str]) -> tuple[Fitter, Fit, dict[str, str]]:
