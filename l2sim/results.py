@@ -248,7 +248,8 @@ def _vector_traffic(work: VectorWork, soc: Soc) -> dict[str, Traffic]:
     read_bytes = sum(step.read_bytes for step in work.passes)
     written_bytes = sum(step.written_bytes for step in work.passes)
     fetched_bytes = sum(step.fetched_bytes(soc, work.missing) for step in work.passes)
-    stored_bytes = sum(step.written_bytes for step in work.passes if not step.hidden_share)
+    # A pass that works in turns with the cube writes the C that the cube's counts already have.
+    stored_bytes = sum(step.written_bytes for step in work.passes if not step.turns)
     return {VECTOR: Traffic(0, 0, 0, 0, 0, read_bytes, written_bytes, fetched_bytes, stored_bytes, None)}
 
 

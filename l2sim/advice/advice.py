@@ -12,7 +12,7 @@ from l2sim.hardware import DEFAULT, DEFAULT_SOC, SocLike, chip_for
 from l2sim.results import Result
 from l2sim.running import Model, Progress, Runner, open_runner, part_of
 from l2sim.schedules.families import ScheduleLike
-from l2sim.tuning.baseline import baseline_of, default_order, usual_kernel
+from l2sim.tuning.baseline import baseline_of, default_order, notes_on_copy, usual_kernel
 from l2sim.tuning.flags import flags_between
 from l2sim.tuning.goals import ClearWin
 from l2sim.tuning.ranking import TIE
@@ -63,21 +63,22 @@ def advise(
             if not isinstance(value, tuple) or value != PLAIN[key]
         },
     )
-    kernel = usual_kernel(gemm, chip, kernel)
+    typed, kernel = kernel, usual_kernel(gemm, chip, kernel)
     runnable = kernel.replace(block_dim=chip.cores) if (kernel.block_dim or 0) > chip.cores else kernel
     base = GemmCase.of(
         gemm, chip, default_order(gemm, chip, runnable) if schedule is None else schedule, runnable
     )
     if BIAS_PASS in kernel.separate:
         base = base.with_gemm(bias=True)
+    given = replace(base, kernel=typed if typed.chosen_by else kernel)
     with open_runner(workers, checkpoint, cluster, executor) as runner:
-        return _advice(_Examiner(runner, model, replace(base, kernel=kernel), progress), base, str(gemm))
+        return _advice(_Examiner(runner, model, given, progress), base, str(gemm))
 
 
 def _advice(examiner: "_Examiner", base: GemmCase, problem: str) -> Advice:
     baseline = examiner.simulate(base, examiner.stage(0))
     verdicts = {name: examiner.examine(name, base, step) for step, name in enumerate(CHECKS, 1)}
-    if base != examiner.given:
+    if too_many := base.kernel.block_dim != examiner.given.kernel.block_dim:
         verdicts["block-dim"] = _Fault(_too_many_blocks(examiner.given, base, baseline), base, matters=True)
     faults = [verdict for verdict in verdicts.values() if isinstance(verdict, _Fault)]
     faults.sort(key=lambda fault: -(fault.finding.gain or 0))
@@ -97,9 +98,9 @@ def _advice(examiner: "_Examiner", base: GemmCase, problem: str) -> Advice:
         harmless=tuple(finding for finding in minor if finding.check not in applied),
         sound={name: why for name, why in verdicts.items() if isinstance(why, str)},
         applied=tuple(applied),
-        flags=flags_between(examiner.given, changed),
+        flags=flags_between(examiner.given, changed) if too_many or changed != base else "",
         changed=examiner.simulate(changed, part_of(examiner.progress, 1, 1)),
-        notes=baseline.notes,
+        notes=(*baseline.notes, *notes_on_copy(examiner.given.kernel)),
     )
 
 

@@ -31,7 +31,7 @@ def is_loop(start: str) -> bool:
 
 
 class History(NamedTuple):
-    """`launches` like the measured one ran before it. Each had its own copy of the `fresh` inputs.
+    """`launches` like the measured one ran before it. Each had its own copy of the `fresh` operands.
 
     If it `loops`, the measured launch has the first one's copies again.
     """
@@ -56,4 +56,6 @@ class History(NamedTuple):
         """With these inputs just written by the vector cores, and so as much in L2 as a launch leaves them."""
         if not inputs & self.fresh:
             return self
-        return self._replace(launches=max(1, self.launches), fresh=self.fresh - inputs)
+        if self.launches:
+            return self._replace(fresh=self.fresh - inputs)
+        return History(1, (self.fresh | {"c"}) - inputs)

@@ -14,6 +14,7 @@ from l2sim.program.tensors import OPERANDS, SIDES, WORKSPACE, C
 from l2sim.schedules.aswt import Aswt
 from l2sim.schedules.families import DEFAULT_SCHEDULE, ScheduleLike, as_schedule
 from l2sim.schedules.plan import Items, Plan, make_plan, sub_tiled
+from l2sim.vendor.operators import operator_for
 from l2sim.workload import DEFAULT_KERNEL, Gemm, KernelLike, load_kernel
 
 MAX_LISTED_ACCESSES = 2**21
@@ -116,5 +117,7 @@ def order(
     kernel: KernelLike = DEFAULT_KERNEL,
 ) -> TileOrder:
     """Which core computes which tiles, in what order. The tile need not fit the chip."""
-    soc = load_soc(soc)
-    return TileOrder(make_plan(gemm, load_kernel(kernel), soc, as_schedule(schedule)), soc)
+    soc, kernel, schedule = load_soc(soc), load_kernel(kernel), as_schedule(schedule)
+    if kernel.chosen_by:
+        return TileOrder(operator_for(gemm, soc, schedule, kernel).plan, soc)
+    return TileOrder(make_plan(gemm, kernel, soc, schedule), soc)

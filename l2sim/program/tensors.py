@@ -71,9 +71,10 @@ class Tensor:
         return Rectangle(offset, length, ceil_div(depth * bits, 8), pitch, self.pitch_elements)
 
 
-def operands_of(inputs: frozenset[str]) -> list[int]:
-    """The tensors that belong to these of "a" and "b". A bias and the output's scales go with the weights."""
-    return [operand for name in inputs for operand in SIDES[name] + (COLUMN_VECTORS if name == "b" else ())]
+def operands_of(names: frozenset[str]) -> list[int]:
+    """The tensors that go with these of "a", "b" and "c". A bias and the output's scales are weights."""
+    owned = {"a": SIDES["a"], "b": SIDES["b"] + COLUMN_VECTORS, "c": (C, WORKSPACE)}
+    return [operand for name in names for operand in owned[name]]
 
 
 def tensors_of(gemm: Gemm, slices: int) -> dict[int, Tensor]:

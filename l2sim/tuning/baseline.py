@@ -24,6 +24,16 @@ def usual_kernel(gemm: Gemm, soc: Soc, kernel: KernelLike) -> Kernel:
     return base_kernel(gemm, soc, given) if given.chosen_by else given.for_type(gemm, soc)
 
 
+def notes_on_copy(given: Kernel) -> list[str]:
+    """On what `usual_kernel` makes of CANN's."""
+    if not given.chosen_by:
+        return []
+    return [
+        "CANN takes no choices, so this is for a copy of its plain kernel as your own. The copy has no "
+        "split-K, and no work on the vector cores."
+    ]
+
+
 def default_order(gemm: Gemm, soc: Soc, kernel: Kernel) -> Schedule:
     return framework_of(kernel).default(Grid.largest(gemm, kernel, soc))
 

@@ -283,6 +283,10 @@ def _dispatch(
     assume: str = DEFAULT,
     **how: str,
 ) -> Dispatch:
+    if kernel.chosen_by:
+        raise InputError(
+            "kernel is cann, which has its own tile for each M; a dispatch table is for your own"
+        )
     _check_size(spans_of(listed).values())
     ranges, checks, failed, notes = list[RangeChoice](), list[LossCheck](), list[Skipped](), []
     for place, chip in enumerate(chips):

@@ -18,7 +18,7 @@ from l2sim.schedules.bands import NGroup, RowMajor, Triton
 from l2sim.schedules.families import ScheduleLike
 from l2sim.schedules.recipe import swizzle_warnings
 from l2sim.schedules.spmd import Spmd
-from l2sim.tuning.baseline import Schedules, baseline_of, list_schedules, usual_kernel
+from l2sim.tuning.baseline import Schedules, baseline_of, list_schedules, notes_on_copy, usual_kernel
 from l2sim.tuning.changes import other_gains
 from l2sim.tuning.flags import flags_of
 from l2sim.tuning.goals import ClearWin, Fastest
@@ -50,10 +50,6 @@ _MAX_EXACT_USUAL_LINES = 2**23
 _ANALYTIC_MARGIN = 0.02
 _CLIFF_TRAFFIC = 2
 _CLIFF_REACH = 3
-_FROM_CANN = (
-    "CANN takes no choices, so the search starts from a copy of its plain kernel as your own. That copy has "
-    "no split-K and no work on the vector cores; torch.matmul has them."
-)
 
 
 def tune(
@@ -142,8 +138,7 @@ def verdict(
     # The floor is the analytic engine's, so an order that an event engine ran can come in just under it.
     orders_us = [candidates[case].time_us for case in shown if case.kernel == baseline.kernel]
     floor_us = min(order_floor_us(baseline, search.model.start), *orders_us)
-    if given.chosen_by:
-        notes = [*notes, _FROM_CANN]
+    notes = [*notes, *notes_on_copy(given)]
     board_gains = [0.0] * len(search.chips.boards)
     if best != baseline:
         board_gains = list(gains_over(search.on_boards[baseline], search.on_boards[best]).values())
@@ -213,6 +208,8 @@ def retuned(
     own: GemmCase, families: Sequence[str], model: Model, progress: Progress | None
 ) -> tuple[GemmCase, Result]:
     """The fastest schedule on one chip. A study asks at every point, so this does far less than `tune`."""
+    if own.kernel.chosen_by:
+        return own, model.run(own, progress)
     search = Search(Runner(), model, Chips.only(own.soc), Fastest(), BRIEF, own)
     space = Listed(orders_of(own, families), screening_model(own, replace(model, cache="block")))
     best = search.best(space, progress) or own
