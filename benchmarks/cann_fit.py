@@ -3,14 +3,15 @@
     python benchmarks/cann_fit.py [--store] DATABASE
 
 DATABASE is a folder in msmodeling's format, or a measurements file of the same rows. docs/cann.md names it.
-The board's clock, memory bandwidth and launch cost are fitted beside them. --store keeps only the constants.
+The constants are fitted on the preset, and --store writes them into it. On top of them, each type's rows then
+calibrate a board of their own, as one of the database's files would.
 """
 
 import argparse
 from statistics import fmean, median
 
 import numpy as np
-from families import ROOT, on_presets
+from families import ROOT
 from family_fit import rewrite
 
 import l2sim
@@ -41,6 +42,10 @@ def folds_of(rows):
     ]
 
 
+def with_constants(soc, values):
+    return soc.replace(**dict(zip(CONSTANTS, values, strict=True)))
+
+
 def report(title, predictions):
     print(title)
     for dtype in sorted({row.gemm.dtype for row in predictions}):
@@ -65,21 +70,32 @@ def main():
         arguments.database, soc, Measurement(kernel=l2sim.load_kernel("cann")), "weights:6"
     )
     rows = [row for row in rows if row.gemm and not row.reason]
-    quantities = [Quantity(key, frozenset(range(len(rows))), *belief) for key, belief in CONSTANTS.items()]
-    quantities += board_quantities(soc, range(len(rows)), CLOCK_SPREAD, "board")
+    constants = [Quantity(key, frozenset(range(len(rows))), *belief) for key, belief in CONSTANTS.items()]
+    on_preset, on_board = [], []
     with open_runner(processes=True) as runner:
-        fitter = Fitter(rows, [soc] * len(rows), quantities, runner)
-        whole = fitter.fit(fitter.rows, np.array([soc.to_dict()[own.key] for own in quantities]), TRIES)
-        for quantity, value, deviation in zip(quantities, *whole[:2], strict=True):
-            print(f"{quantity.key:24} {value:10.4g} +- {deviation:.2g}", flush=True)
-            if arguments.store and not quantity.owner:
-                rewrite(ROOT / "models/socs/families/a2.toml", quantity.key, value)
-        slopes, on_preset, on_board = fitter.slopes(whole.values, fitter.rows), [], []
+        fitter = Fitter(rows, [soc] * len(rows), constants, runner)
+        reached = [row for row in fitter.rows if rows[row].case_on(soc).operator.passes]
+        whole = fitter.fit(reached, np.array([soc.to_dict()[key] for key in CONSTANTS]), TRIES)
+        for key, value, deviation in zip(CONSTANTS, *whole[:2], strict=True):
+            print(f"{key:24} {value:10.4g} +- {deviation:.2g}", flush=True)
+            if arguments.store:
+                rewrite(ROOT / "models/socs/families/a2.toml", key, value)
+        slopes = fitter.slopes(whole.values, reached)
+        board = board_quantities(soc, fitter.rows, CLOCK_SPREAD)
+        board_fitter = Fitter(rows, [with_constants(soc, whole.values)] * len(rows), board, runner)
+        board_slopes = board_fitter.slopes(board_fitter.priors, fitter.rows)
         for fold in folds_of(rows):
-            seen = sorted(set(fitter.rows) - set(fold))
-            values = fitter.fit(seen, whole.values, TRIES, held=slopes[seen]).values
-            on_preset += fitter.predict(on_presets(fitter, values), fold)
-            on_board += fitter.predict(values, fold)
+            kept = ~np.isin(reached, fold)
+            values = fitter.fit(
+                np.array(reached)[kept].tolist(), whole.values, TRIES, held=slopes[kept]
+            ).values
+            on_preset += fitter.predict(values, fold)
+            on_chip = board_fitter.on(with_constants(soc, values))
+            for dtype in sorted({row.gemm.dtype for row in rows}):
+                own = {row for row in fitter.rows if rows[row].gemm.dtype == dtype}
+                seen = sorted(own - set(fold))
+                fit = on_chip.fit(seen, None, TRIES, held=board_slopes[seen])
+                on_board += on_chip.predict(fit.values, sorted(own & set(fold)))
     report("Held out, on the preset", on_preset)
     report("Held out, on a calibrated board", on_board)
 

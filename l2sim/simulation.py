@@ -39,7 +39,9 @@ def simulate(
     """Predict one launch.
 
     `start` is "cold" (an empty L2), "warm" (the same launch has just run), "rotating" (it has just
-    run on other inputs, into the same output) or "dirty" (L2 is full of another kernel's dirty lines).
+    run on other inputs, into the same output), "dirty" (L2 is full of another kernel's dirty lines),
+    "cold-weights" (it has just run with another B) or "weights:N" (it runs in a loop over N copies of B).
+    `kernel="cann"` is CANN's own matmul, which chooses its own tile and order.
     `l2_capacity` is "full", "safe" or a fraction.
     """
     model = Model(engine, cache, start)

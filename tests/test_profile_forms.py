@@ -204,6 +204,15 @@ def test_mstuners_rows_are_catlass_kernels(cli):
     assert cli.json("confirm --times", path)["verdict"] == "confirmed"
 
 
+def test_a_missing_column_is_named(cli, tmp_path):
+    for name, title, column in (
+        ("mstuner.csv", ",k,", "k"),
+        ("MatMulV2.csv", ",Output Shapes,", "output_shapes"),
+    ):
+        (path := tmp_path / name).write_text((CASES / name).read_text().replace(title, ",other,"))
+        assert f"has no column {column};" in cli.error("validate", path)
+
+
 def mstuner_with(tmp_path, old, new):
     header, first, second = (CASES / "mstuner.csv").read_text().splitlines()
     (path := tmp_path / "out.csv").write_text("\n".join([header, first, second.replace(old, new)]))

@@ -9,7 +9,8 @@ from l2sim.tuning.goals import SURE
 from l2sim.tuning.ranking import TIE, Ranking, first_of_each
 from l2sim.vendor.operators import is_doubt
 
-_TORCH_ERROR = 0.08  # the mean error on CANN's matmuls, in docs/cann.md
+# The model's mean error on CANN's matmuls, above and below this time. See docs/cann.md.
+_LONG_US, _LONG_ERROR, _SHORT_ERROR = 30, 0.08, 0.15
 BOARDS = "plausible boards (versions of this chip that fit what has been measured)"
 
 
@@ -83,7 +84,7 @@ def _against_torch(ranking: Ranking) -> str:
         return ""
     saving = 1 - ranking.recommended.time_us / ranking.torch_matmul.time_us
     side = f"{abs(saving):.1%} {'less' if saving > 0 else 'more'} time than torch.matmul"
-    if abs(saving) < _TORCH_ERROR:
+    if abs(saving) < (_LONG_ERROR if ranking.torch_matmul.time_us >= _LONG_US else _SHORT_ERROR):
         answer = "which is too close to call"
     else:
         answer = (

@@ -141,9 +141,9 @@ class Soc(Settings):
     seed: int = setting(integer(0, 2**31), "of jitter and random replacement", 0)
 
     vectors_per_core: int = setting(integer(0, 16), "vector cores beside each cube core", 2)
-    vector_bytes_per_cycle: float = setting(_RATE, "that one loads, works on and stores", 20)
-    vector_row_cycles: float = setting(_CYCLES, "added for each row that it reduces to one number", 0)
-    vector_launch_us: float = setting(number(0, 1e3), "added to a launch for each one that it starts", 0)
+    vector_bytes_per_cycle: float = setting(_RATE, "that one loads, works on and stores", 16)
+    vector_row_cycles: float = setting(_CYCLES, "added for each row that it reduces to one number", 400)
+    vector_launch_us: float = setting(number(0, 1e3), "added to a launch for each one that it starts", 0.13)
 
     # Empirical factors. See also _STANDS_FOR.
     contention_factor: float = setting(_FACTOR, "slow-down of loads that run beside the cube", 1)

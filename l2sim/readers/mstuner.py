@@ -11,7 +11,8 @@ from l2sim.schedules.bands import MGroup, NGroup
 from l2sim.settings.values import choice
 from l2sim.workload import Gemm, Kernel, dtypes, load_kernel
 
-MSTUNER_HEADER = ("task_duration_us", "description", "m", "n", "k", "a", "b", "c")
+MSTUNER_MARK = ("task_duration_us", "description")  # columns that no other kind of file has together
+_HEADER = (*MSTUNER_MARK, "m", "n", "k", "a", "b", "c")
 _TILES = re.compile(r"_(\d+)x(\d+)x(\d+)_(\d+)x(\d+)x(\d+)_swizzle(\d+)x([01])$", re.ASCII | re.IGNORECASE)
 _PRESETS = {"basic_matmul": "catlass", "optimized_matmul_without_padding": "catlass-preload"}
 _LAYOUT = choice(
@@ -25,7 +26,7 @@ _LAYOUTS = {
 
 
 def mstuner_table(path: PathLike) -> Table:
-    return read_table(path, MSTUNER_HEADER, decimals=["task_duration_us"], integers=["m", "n", "k"])
+    return read_table(path, _HEADER, decimals=["task_duration_us"], integers=["m", "n", "k"])
 
 
 def mstuner_measurement(row: Row) -> Measurement:

@@ -20,7 +20,7 @@ from l2sim.files.tables import Row, has_header, read_table
 from l2sim.files.text import PathLike, as_path, located
 from l2sim.readers.cann_operators import gemm_of_tensors, is_fused, is_vendor, operator_in
 from l2sim.readers.measurements import Measurement
-from l2sim.readers.mstuner import MSTUNER_HEADER, mstuner_measurement, mstuner_table
+from l2sim.readers.mstuner import MSTUNER_MARK, mstuner_measurement, mstuner_table
 from l2sim.results import PIPES
 from l2sim.settings.values import Kind, number
 from l2sim.workload import Gemm, ceil_div
@@ -40,7 +40,8 @@ _SUMMARY_ALIASES = {
     "task_duration_us": "duration_us",
     "block_num": "block_dim",
 }
-_DATABASE_HEADER = ("input_shapes", "average_duration_us")
+_DATABASE_MARK = ("average_duration_us",)
+_DATABASE_HEADER = (*_DATABASE_MARK, "input_shapes", "input_data_types", "output_shapes", "output_data_types")
 _CORE_HEADER = ("block_id", "sub_block_id")
 
 
@@ -130,7 +131,7 @@ def is_profile(path: PathLike) -> bool:
         return bool(_files_under(found))
     return os.path.isfile(found) and (
         has_header(found, _SUMMARY_HEADER, _CORE_HEADER, aliases=_SUMMARY_ALIASES)
-        or has_header(found, _DATABASE_HEADER, MSTUNER_HEADER)
+        or has_header(found, _DATABASE_MARK, MSTUNER_MARK)
     )
 
 
@@ -140,9 +141,9 @@ def read_profile(path: PathLike, name: str | None = None) -> Profile:
     for file in _files(as_path(path)):
         if _is_csv_of(file, _BASIC_INFO):
             entries.append(_read_op_folder(file, name or ""))
-        elif has_header(file, _DATABASE_HEADER):
+        elif has_header(file, _DATABASE_MARK):
             entries += _read_database(file, name or "")
-        elif has_header(file, MSTUNER_HEADER):
+        elif has_header(file, MSTUNER_MARK):
             entries += _read_mstuner(file, name or "")
         else:
             entries += _read_summary(file, name or "")
@@ -152,6 +153,8 @@ def read_profile(path: PathLike, name: str | None = None) -> Profile:
         return Profile(launches, skipped, entries.count(None))
     if skipped:
         raise InputError(f"no launch can be used. {skipped[0]}")
+    if not entries:
+        raise InputError(f"{path} has a header but no rows")
     if name:
         raise InputError(f"{path} has no kernel with {name!r} in its name")
     raise InputError(f"{path} has no matmul among its {len(entries):,} launches; pick a kernel with --name")
@@ -200,7 +203,7 @@ def _files_under(folder: Path) -> list[Path]:
     for kind in _FILE_KINDS:
         if found := [file for file in files if _is_csv_of(file, kind)]:
             return found
-    return [file for file in files if is_vendor(file.stem.lower()) and has_header(file, _DATABASE_HEADER)]
+    return [file for file in files if is_vendor(file.stem.lower()) and has_header(file, _DATABASE_MARK)]
 
 
 def _siblings(path: Path, prefix: str) -> list[Path]:
