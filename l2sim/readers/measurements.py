@@ -90,7 +90,10 @@ class Measurement:
         """The problem, in words. It is None if the row does not say enough to be simulated."""
         if self.copy_test:
             return self.copy_test.shape
-        return str(self.gemm.replace(out_dtype=None)) if self.gemm else None
+        if not self.gemm:
+            return None
+        # Kernels that differ only in how widely they store C solve one problem. Rescaling it is another.
+        return str(self.gemm if self.gemm.is_quantised else self.gemm.replace(out_dtype=None))
 
     @property
     def setup(self) -> str | None:

@@ -349,7 +349,15 @@ def _database_launch(row: Row, name: str) -> ProfiledKernel:
         raise InputError(_VECTOR_ONLY)
     gemm, notes = _gemm_in(row, name.lower(), vendor=True)
     launch = _launch(row, name, "average_duration_us", Reads())
-    return replace(launch, vendor=True, form=DATABASE, gemm=gemm, notes=notes, line=row.line)
+    return replace(
+        launch,
+        vendor=True,
+        source=Path(row.table.path).name,
+        form=DATABASE,
+        gemm=gemm,
+        notes=notes,
+        line=row.line,
+    )
 
 
 def _read_mstuner(path: Path, wanted: str) -> Iterator[ProfiledKernel | Skipped | None]:

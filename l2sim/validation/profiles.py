@@ -258,7 +258,7 @@ def _medians(launches: _Launches, source: str) -> ProfiledKernel:
     ratios = {pipe: _median(launch.pipe_ratios.get(pipe) for launch in launches) for pipe in PIPES}
     return replace(
         launches[0],
-        source=source,
+        source=launches[0].source or source,
         launches=len(launches),
         time_us=median(launch.time_us for launch in launches),
         l2_read_hit_rate=_median(launch.l2_read_hit_rate for launch in launches),

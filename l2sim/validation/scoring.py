@@ -323,7 +323,9 @@ def read_any_file(
         if len(shapeless) == len(profile.launches):
             raise InputError(f"{path} has no usable measurement. {shapeless[-1]}")
         notes += (f"Skipped {skipped}" for skipped in (*profile.skipped, *shapeless))
-        return sorted((row for row in profile.launches if row.gemm), key=lambda row: row.line or 0), notes
+        return sorted(
+            (row for row in profile.launches if row.gemm), key=lambda row: (row.source, row.line or 0)
+        ), notes
     if defaults.gemm is not None:
         raise InputError(f"a shape is given, but {path} is no profile, and its rows have their own")
     if has_header(path, *published.HEADERS):
