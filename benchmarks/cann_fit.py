@@ -55,8 +55,9 @@ def report(title, predictions):
             ]
             sizes = [abs(row.error) for row in rows]
             print(
-                f"  {dtype}, {label:14} {len(rows):4} rows: mean {fmean(sizes):.1%}, median {median(sizes):.1%}, "
-                f"worst {max(sizes):.0%}, bias {fmean(row.error for row in rows):+.1%}",
+                f"  {dtype}, {label:14} {len(rows):4} rows: mean {fmean(sizes):.1%}, "
+                f"median {median(sizes):.1%}, worst {max(sizes):.0%}, "
+                f"bias {fmean(row.error for row in rows):+.1%}",
                 flush=True,
             )
 

@@ -195,6 +195,7 @@ def test_the_event_engines_agree(problem):
         ("simulate --schedule spmd", "CANN chooses its own order"),
         ("simulate --weights 2", "one B"),
         ("simulate --soc H100", "only on Ascend"),
+        ("simulate --set l0c_size=16KiB", "for A2's buffers"),
         ("tune --tile 64x64", "tile_m is 64, but CANN chooses"),
         ("tune --max-kernels 2", "its own tile for each M"),
         ("confirm --write-candidates c.csv", "no candidates"),
@@ -266,6 +267,11 @@ SMALL_L2 = ROUND_CHIP.replace(cores=2, l2_size="3MiB", l2_ways=6144)  # one set
 def test_weights_survive_a_loop_only_if_all_its_copies_fit(engine, start, fetched_kib):
     operands = l2sim.simulate(Gemm(m=128, n=512, k=512), SMALL_L2, engine=engine, start=start).operands
     assert tuple(operands[name].memory_read_bytes / 1024 for name in "AB") == fetched_kib
+
+
+def test_a_loop_is_no_range_in_a_sweep():
+    swept = l2sim.sweep(Gemm(m=128, n=512, k=512), {"start": "weights:5,weights:7"}, SMALL_L2).to_frame()
+    assert swept["memory_read_bytes"].tolist() == [0, 2**19]
 
 
 @pytest.mark.parametrize("start", ["weights", "weights:0", "weights:65", "weights:two"])

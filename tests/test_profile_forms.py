@@ -35,6 +35,7 @@ def test_idle_experts_get_no_verdict_and_no_score(cli, start):
     total = l2sim.validate(path, start=start).total
     assert (total.rows, total.pipe_ratio_mean_error) == (0, None)
     assert "idle" in cli.error("calibrate", path)
+    assert "idle" in cli.error("tune --shapes", path)
 
 
 @pytest.mark.parametrize(
@@ -65,6 +66,8 @@ def test_real_idle_experts():
     rows = l2sim.compare_profile(SAMPLES / "msprof" / "10_graph_moe_a3", "910_9382").rows
     assert [row.impossible for row in rows] == [bool(row.gemm.group_rows) for row in rows]
     assert sum(row.impossible for row in rows) == 2
+    shapes = l2sim.load_shapes(SAMPLES / "msprof" / "10_graph_moe_a3")
+    assert (len(shapes), len(shapes.skipped)) == (7, 2)
 
 
 # Names and operators
@@ -176,7 +179,8 @@ def test_the_database_is_scored_as_canns_matmul(cli, tmp_path):
 
 
 def test_only_a_databases_int8_times_include_quantising(tmp_path):
-    row = 'dynamic,MIX_AIC,"64,2048;1024,2048;1024;64",INT8;INT8;FLOAT;FLOAT,ND;FRACTAL_NZ;ND;ND,"64,1024",DT_BF16,ND,'
+    inputs = '"64,2048;1024,2048;1024;64",INT8;INT8;FLOAT;FLOAT,ND;FRACTAL_NZ;ND;ND'
+    row = f'dynamic,MIX_AIC,{inputs},"64,1024",DT_BF16,ND,'
     (path := tmp_path / "QuantBatchMatmulV3.csv").write_text(f"{DATABASE_HEADER}\n{row}27\n{row}\n")
     found = l2sim.validate(path)
     without = l2sim.validate(path, kernel=l2sim.load_kernel("cann", quantises_a=False))

@@ -53,7 +53,7 @@ class History(NamedTuple):
         return cls.of(COLD_WEIGHTS) if between > _SURELY_LOST else cls(copies, frozenset("b"), loops=True)
 
     def after_writing(self, inputs: frozenset[str]) -> "History":
-        """With these inputs just written by the vector cores, and so as much in L2 as a launch leaves them."""
+        """With these inputs just written by the vector cores, and so in L2 as a launch would leave them."""
         if not inputs & self.fresh:
             return self
         if self.launches:

@@ -125,7 +125,7 @@ class CandidatePicker:
             raise InputError(f"there are {count:,} shapes to judge; confirm takes from 1 to {MAX_SHAPES}")
         if any(row.kernel.chosen_by for row in rows):
             raise InputError(
-                "kernel is cann, which has no candidates; a run on a device times torch.matmul beside them anyway"
+                "kernel is cann, which has no candidates; every run on a device times torch.matmul too"
             )
         if self.device is None:
             return rows

@@ -1,9 +1,10 @@
 """`load_shapes`: a workload from a CSV, a profile, an operator's test cases or a model."""
 
 import os
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,7 @@ from l2sim.errors import InputError, unknown
 from l2sim.files.tables import read_table
 from l2sim.files.text import PathLike, check_format
 from l2sim.readers.cann_operators import short_name
+from l2sim.readers.floors import why_impossible_anywhere
 from l2sim.readers.llms import Parallel, find_llm, llm_names, load_llm
 from l2sim.readers.measurements import GEMM_HEADERS
 from l2sim.readers.perf_cases import read_perf_cases
@@ -164,8 +166,19 @@ def _in_profile(path: str, skipped: list[Skipped], notes: list[str]) -> Iterator
     profile = read_profile(path)
     skipped += profile.skipped
     notes += (note for launch in profile.launches for note in launch.notes)
-    names = {launch.gemm: short_name(launch.name) for launch in reversed(profile.launches)}
     for name, count in Counter(launch.name for launch in profile.launches if not launch.gemm).items():
         skipped.append(Skipped(name, f"the profile records no shapes for it (launches: {count:,})"))
-    for gemm, count in Counter(launch.gemm for launch in profile.launches if launch.gemm).items():
-        yield Shape(names[gemm], gemm, count)
+    by_shape = defaultdict(list)
+    for launch in profile.launches:
+        if launch.gemm:
+            by_shape[launch.gemm].append(launch)
+    for gemm, launches in by_shape.items():
+        name, typical = (
+            short_name(launches[0].name),
+            sorted(launches, key=attrgetter("time_us"))[len(launches) // 2],
+        )
+        # Only groups can be listed as more work than was done.
+        if gemm.group_rows and (reason := why_impossible_anywhere(typical, typical.block_dim)):
+            skipped.append(Skipped(name, reason))
+        else:
+            yield Shape(name, gemm, len(launches))

@@ -110,7 +110,7 @@ def _pieces(text: str) -> list[str]:
 
 
 def _checked(key: str, kind: Kind, entry: object) -> Iterator[Any]:
-    parts = re.split(r":|\.\.", entry) if isinstance(entry, str) else []
+    parts = re.split(r":|\.\.", entry) if isinstance(entry, str) and kind is not START else []
     for value in _range(key, kind, str(entry), parts) if len(parts) > 1 else [entry]:
         yield kind.parse(key, value)
 

@@ -17,6 +17,7 @@ from l2sim.files.tables import has_header
 from l2sim.files.text import PathLike
 from l2sim.hardware import DEFAULT_SOC, Soc, SocLike, load_soc
 from l2sim.readers import published
+from l2sim.readers.floors import why_impossible
 from l2sim.readers.measurements import Measurement, read_with_reasons
 from l2sim.readers.profiler import is_profile
 from l2sim.results import Result
@@ -25,8 +26,7 @@ from l2sim.schedules.families import DEFAULT_SCHEDULE, parse_schedule
 from l2sim.settings.presets import bundled
 from l2sim.settings.values import TEXT
 from l2sim.tabular import Frame, Tabular, flattened_frame_of
-from l2sim.validation.floors import why_impossible
-from l2sim.validation.profiles import APPROXIMATE, read_kernels
+from l2sim.validation.profile_rows import APPROXIMATE, read_kernels
 from l2sim.workload import DEFAULT_KERNEL, Gemm, KernelLike, load_kernel
 
 APART = 0.05  # a smaller gap between two times is not held against the model
@@ -274,8 +274,9 @@ def validate(
     """Score the model on a file of measurements or a profile; without one, on all the published ones.
 
     `soc` takes the place of every row's chip. `schedule`, `gemm`, `kernel` and `start` serve where a plain
-    file or a profile is silent; the usual start is cold, or as in `compare_profile`. Without `calibrated`, published sources get the chip's preset, not their
-    own board's calibration. `workers`, `checkpoint`, `cluster` and `executor` are as for `sweep`.
+    file or a profile is silent; the usual start is cold, or as in `compare_profile`. Without `calibrated`,
+    published sources get the chip's preset, not their own board's calibration.
+    `workers`, `checkpoint`, `cluster` and `executor` are as for `sweep`.
     """
     start = None if start is None else START.parse("start", start)
     if path is not None:
@@ -304,7 +305,7 @@ def validate(
 
 
 def scoring_canns(rows: Sequence[Measurement]) -> list[Measurement]:
-    """With a profile's rows of CANN's matmuls among those that count. They are all that most profiles have."""
+    """With CANN's matmuls among the rows that count. They are all that most profiles have."""
     return [replace(row, left_out=None) if row.left_out == APPROXIMATE else row for row in rows]
 
 

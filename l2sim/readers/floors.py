@@ -5,7 +5,8 @@ from math import inf
 from l2sim.cases.gemm import distinct_bytes
 from l2sim.cases.starts import History
 from l2sim.errors import InputError
-from l2sim.hardware import Soc
+from l2sim.hardware import Soc, load_soc
+from l2sim.hardware.presets import preset_names
 from l2sim.readers.measurements import Measurement
 
 IMPOSSIBLE = "its time is impossible"
@@ -27,8 +28,17 @@ def why_impossible(row: Measurement, soc: Soc) -> str | None:
     return f"{IMPOSSIBLE}, as {work} takes {soc.name} at least {floors_us[work]:,.1f} us; {cause}"
 
 
+def why_impossible_anywhere(row: Measurement, cores: int | None) -> str | None:
+    """For a row whose chip is not named: on the default, and on every preset with so many cores."""
+    if not (reason := why_impossible(row, load_soc())):
+        return None
+    chips = [chip for chip in map(load_soc, preset_names()) if chip.vectors_per_core]
+    alike = [chip for chip in chips if chip.cores == cores]
+    return reason if all(why_impossible(row, chip) for chip in alike or chips) else None
+
+
 def _floors_us(row: Measurement, soc: Soc) -> dict[str, float]:
-    """Whatever the start says, L2 may have held the inputs. Only a model's experts surely come from memory."""
+    """Whatever the start says, L2 may have held the inputs; but not a model's experts."""
     assert row.gemm
     gemm, sizes = row.gemm, distinct_bytes(row.gemm)
     memory = max(soc.memory_bandwidth_bytes_per_s, soc.other_memory_bandwidth_bytes_per_s or 0)
