@@ -46,7 +46,7 @@ def forget_the_presets():
 def released_presets(monkeypatch, tmp_path):
     """Worker processes need no patch: they are sent chips and kernels by value."""
     models = shutil.copytree(HERE / "models", tmp_path / "models")
-    (models / "kernels/cann.toml").write_text(presets.bundled("kernels")["cann"].read_text())
+    (models / "kernels/cann.toml").write_text(presets.bundled("kernels")["cann"])
     monkeypatch.setattr(presets, "files", lambda package: models)
     forget_the_presets()
     yield

@@ -113,7 +113,7 @@ KERNEL_CHANGES = {
     "shuffle_k": (True, {}),
     "preload": (True, {"kernel": {"buffers": 1}, "soc": {"store_bytes_per_cycle": 5}}),
     "unit_flag": (True, {}),
-    "unrounded_stores": (True, {}),
+    "unrounded_stores": (True, {"soc": {"store_bytes_per_cycle": 5}}),
     "sync_cycles": (200, {}),
     "block_dim": (3, {}),
     "separate": ("partial-sums", {}),
