@@ -50,6 +50,11 @@ def preset_names() -> list[str]:
     return list(bundled("socs"))
 
 
+def ascend_presets() -> list[Soc]:
+    """The chips that a CANN profile can have come from."""
+    return [chip for chip in map(load_soc, preset_names()) if chip.vectors_per_core]
+
+
 def _loose_name(name: str) -> str:
     return "".join(filter(str.isalnum, name.lower())).removeprefix("ascend").removeprefix("nvidia")
 

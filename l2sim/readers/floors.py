@@ -6,7 +6,7 @@ from l2sim.cases.gemm import distinct_bytes
 from l2sim.cases.starts import History
 from l2sim.errors import InputError
 from l2sim.hardware import Soc, load_soc
-from l2sim.hardware.presets import preset_names
+from l2sim.hardware.presets import ascend_presets
 from l2sim.readers.measurements import Measurement
 
 IMPOSSIBLE = "its time is impossible"
@@ -32,7 +32,7 @@ def why_impossible_anywhere(row: Measurement, cores: int | None) -> str | None:
     """For a row whose chip is not named: on the default, and on every preset with so many cores."""
     if not (reason := why_impossible(row, load_soc())):
         return None
-    chips = [chip for chip in map(load_soc, preset_names()) if chip.vectors_per_core]
+    chips = ascend_presets()
     alike = [chip for chip in chips if chip.cores == cores]
     return reason if all(why_impossible(row, chip) for chip in alike or chips) else None
 

@@ -8,8 +8,9 @@ database has a file for each operator, and a row for each shape. mstuner has a r
 import os
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from statistics import fmean
@@ -248,6 +249,15 @@ def _launch(row: Row, name: str, duration: str, reads: Reads) -> ProfiledKernel:
     )
 
 
+def _or_skipped(row: Row, name: str, read: Callable[[Row], ProfiledKernel]) -> ProfiledKernel | Skipped:
+    """One bad row does not spoil the file."""
+    try:
+        with row.located():
+            return read(row)
+    except InputError as error:
+        return Skipped(name, str(error))
+
+
 # A row for each launch
 
 
@@ -258,14 +268,8 @@ def _read_summary(path: Path, wanted: str) -> Iterator[ProfiledKernel | Skipped 
     ):
         name = row.raw("name")
         operator = text_in(row, "type").lower() or operator_in(name)
-        if not (wanted.lower() in name.lower() if wanted else _may_be_matmul(row, operator)):
-            yield None
-            continue
-        try:
-            with row.located():
-                yield _summary_launch(row, operator)
-        except InputError as error:
-            yield Skipped(name, str(error))
+        chosen = wanted.lower() in name.lower() if wanted else _may_be_matmul(row, operator)
+        yield _or_skipped(row, name, partial(_summary_launch, operator=operator)) if chosen else None
 
 
 def _may_be_matmul(row: Row, operator: str) -> bool:
@@ -337,11 +341,8 @@ def _read_database(path: Path, wanted: str) -> Iterator[ProfiledKernel | Skipped
             f"{name!r} is none of CANN's matmuls, such as MatMulV2 or QuantBatchMatmulV3"
         )
     for row in read_table(path, _DATABASE_HEADER, decimals=["average_duration_us"], integers=_INTEGERS):
-        try:
-            with row.located():
-                yield _database_launch(row, name) if wanted.lower() in name.lower() else None
-        except InputError as error:
-            yield Skipped(name, str(error))
+        chosen = wanted.lower() in name.lower()
+        yield _or_skipped(row, name, partial(_database_launch, name=name)) if chosen else None
 
 
 def _database_launch(row: Row, name: str) -> ProfiledKernel:
@@ -362,15 +363,13 @@ def _database_launch(row: Row, name: str) -> ProfiledKernel:
 
 def _read_mstuner(path: Path, wanted: str) -> Iterator[ProfiledKernel | Skipped | None]:
     for row in mstuner_table(path):
-        name = row.raw("description")
-        if wanted.lower() not in name.lower():
-            yield None
-            continue
-        try:
-            with row.located():
-                yield ProfiledKernel(**mstuner_measurement(row).as_arguments(), name=name, form=MSTUNER)
-        except InputError as error:
-            yield Skipped("mstuner", str(error))
+        chosen = wanted.lower() in row.raw("description").lower()
+        yield _or_skipped(row, "mstuner", _mstuner_launch) if chosen else None
+
+
+def _mstuner_launch(row: Row) -> ProfiledKernel:
+    name = row.raw("description")
+    return ProfiledKernel(**mstuner_measurement(row).as_arguments(), name=name, form=MSTUNER)
 
 
 # A folder for one launch

@@ -173,10 +173,8 @@ def _in_profile(path: str, skipped: list[Skipped], notes: list[str]) -> Iterator
         if launch.gemm:
             by_shape[launch.gemm].append(launch)
     for gemm, launches in by_shape.items():
-        name, typical = (
-            short_name(launches[0].name),
-            sorted(launches, key=attrgetter("time_us"))[len(launches) // 2],
-        )
+        name = short_name(launches[0].name)
+        typical = sorted(launches, key=attrgetter("time_us"))[len(launches) // 2]
         # Only groups can be listed as more work than was done.
         if gemm.group_rows and (reason := why_impossible_anywhere(typical, typical.block_dim)):
             skipped.append(Skipped(name, reason))

@@ -196,7 +196,7 @@ class Fitter:
         table = np.zeros((len(rows), 1 + len(pipes)))
         for misfit, row in zip(table, self.predict(values, rows), strict=True):
             assert row.error is not None
-            misfit[0] = np.log1p(row.error) / noise_of(row)
+            misfit[0] = np.log1p(row.error) / _noise_of(row)
             for column, pipe in enumerate(pipes, 1):
                 if pipe in row.pipe_ratios:
                     misfit[column] = (row.predicted_ratios[pipe] - row.pipe_ratios[pipe]) / _RATIO_NOISE
@@ -224,7 +224,7 @@ class Fitter:
         return covariance
 
 
-def noise_of(row: Measurement) -> float:
+def _noise_of(row: Measurement) -> float:
     """How far the model's time may lie from this one on the right board, as a share of it."""
     if not (row.kernel.chosen_by and row.time_us):
         return NOISE

@@ -9,8 +9,8 @@ from statistics import median, quantiles
 from l2sim.cases.starts import COLD_WEIGHTS, START
 from l2sim.errors import InputError
 from l2sim.files.text import PathLike
-from l2sim.hardware import Soc, load_soc
-from l2sim.hardware.presets import preset_names
+from l2sim.hardware import Soc
+from l2sim.hardware.presets import ascend_presets
 from l2sim.readers.floors import IMPOSSIBLE, why_impossible
 from l2sim.readers.measurements import Measurement
 from l2sim.readers.profiler import DATABASE, MSTUNER, PROFILE, Profile, ProfiledKernel, read_profile
@@ -162,7 +162,7 @@ def _notes_on_chip(launches: _Launches, soc: Soc) -> list[str]:
     blocks = max(launch.block_dim or 0 for launch in launches)
     if has_its_clock(soc) and least_cores <= soc.cores and (blocks <= soc.cores or clock_on(soc.cores)):
         return []
-    presets = [chip for chip in map(load_soc, preset_names()) if chip.vectors_per_core]
+    presets = ascend_presets()
     cores = least_cores or blocks
     if cores not in {chip.cores for chip in presets} and has_its_clock(soc) and least_cores <= soc.cores:
         return []
