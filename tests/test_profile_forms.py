@@ -178,6 +178,14 @@ def test_the_database_is_scored_as_canns_matmul(cli, tmp_path):
     assert "file's name is the operator" in cli.error("validate", shutil.copy(copy, tmp_path / "times.csv"))
 
 
+def test_a_databases_stray_cell_is_named_whatever_kernel_is_wanted(tmp_path):
+    header, row = (CASES / "MatMulV2.csv").read_text().splitlines()
+    (path := tmp_path / "MatMulV2.csv").write_text(f"{header}\n{row},stray\n")
+    for wanted in (None, "another"):
+        with pytest.raises(InputError, match="is under no column"):
+            read_profile(path, wanted)
+
+
 def test_only_a_databases_int8_times_include_quantising(tmp_path):
     inputs = '"64,2048;1024,2048;1024;64",INT8;INT8;FLOAT;FLOAT,ND;FRACTAL_NZ;ND;ND'
     row = f'dynamic,MIX_AIC,{inputs},"64,1024",DT_BF16,ND,'

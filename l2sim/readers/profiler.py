@@ -341,8 +341,11 @@ def _read_database(path: Path, wanted: str) -> Iterator[ProfiledKernel | Skipped
             f"{name!r} is none of CANN's matmuls, such as MatMulV2 or QuantBatchMatmulV3"
         )
     for row in read_table(path, _DATABASE_HEADER, decimals=["average_duration_us"], integers=_INTEGERS):
-        chosen = wanted.lower() in name.lower()
-        yield _or_skipped(row, name, partial(_database_launch, name=name)) if chosen else None
+        try:
+            with row.located():
+                yield _database_launch(row, name) if wanted.lower() in name.lower() else None
+        except InputError as error:
+            yield Skipped(name, str(error))
 
 
 def _database_launch(row: Row, name: str) -> ProfiledKernel:
