@@ -195,6 +195,17 @@ def test_scores_explain_their_columns_and_drop_empty_ones(cli, tmp_path):
     assert "pairs" not in text
 
 
+def test_validate_alone_scores_the_installed_measurements(cli, monkeypatch):
+    """Every source is read, but only one is simulated. test_published.py holds the errors of others."""
+    monkeypatch.setattr("l2sim.readers.published.is_slow", lambda row: row.source != "catlass_pairs")
+    rows = cli.json("validate")["rows"]
+    assert len({row["source"] for row in rows}) > 20
+    assert {row["source"] for row in rows if row["predicted_us"]} == {"catlass_pairs"}
+    text = " ".join(cli.text("validate").split())
+    assert "these errors flatter the model" in text
+    assert "it takes minutes to simulate" in text
+
+
 def test_calibrate_says_when_the_preset_predicts_better(cli, tmp_path):
     def last_line(*slowdowns):
         gemms = [l2sim.Gemm(m=512, n=512, k=k) for k in (1024, 2048)]
