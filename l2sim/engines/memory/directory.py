@@ -1,5 +1,6 @@
 """What the compiled caches share: a hash table of resident rectangles, and the lines of a request."""
 
+import mmap
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -46,6 +47,12 @@ class Directory(NamedTuple):
         return self.entries[: self.pool["used"][0] + 1]
 
 
+def sparse_table(rows: int, fields: Fields) -> Table:
+    """Zeros, whose pages cost nothing until they are used. `np.zeros` may clear them all at once."""
+    dtype = np.dtype(fields, align=True)
+    return np.frombuffer(mmap.mmap(-1, rows * dtype.itemsize, access=mmap.ACCESS_COPY), dtype)
+
+
 def new_directory(
     soc: Soc, capacity_lines: int, typical_lines: int, more: Fields, sectored: bool
 ) -> Directory:
@@ -53,8 +60,8 @@ def new_directory(
     pool = np.zeros(1, _POOL)
     pool["line_shift"] = soc.line_size_bytes.bit_length() - 1
     pool["count_shift"] = (soc.sector_bytes if sectored else soc.line_size_bytes).bit_length() - 1
-    # Every entry holds a line, but for the newest. Pages of entries that are never used are never mapped.
-    entries = np.zeros(capacity_lines + 3, np.dtype(_ENTRY + more, align=True))
+    # Every entry holds a line, but for the newest.
+    entries = sparse_table(capacity_lines + 3, _ENTRY + more)
     buckets = np.zeros(4 * capacity_lines // typical_lines + 16, np.uint32)
     return Directory(pool, entries, buckets, np.zeros(WRITERS, np.int64))
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from l2sim.engines.compiling import Record, inlined, signed, unsigned
-from l2sim.engines.memory.directory import NOBODY, Directory, Fields, next_free, remove
+from l2sim.engines.memory.directory import NOBODY, Directory, Fields, next_free, remove, sparse_table
 from l2sim.engines.memory.marks import mark
 from l2sim.engines.tally import integer_columns
 from l2sim.program.program import Table
@@ -57,7 +57,7 @@ class Access(NamedTuple):
 def new_groups(most: int, more: Fields) -> Groups:
     """Each gets `more` fields."""
     pool = np.zeros(1, integer_columns("used", "free"))
-    table = np.zeros(most + 1, np.dtype(_GROUP + more, align=True))
+    table = sparse_table(most + 1, _GROUP + more)
     return Groups(pool, table, np.zeros(most + 1, np.int64), np.zeros(_CHILDREN, np.uint32))
 
 
