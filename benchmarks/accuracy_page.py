@@ -9,8 +9,8 @@ from families import CONSTANTS, RECORDS, ROOT
 
 import l2sim
 from l2sim.cli.output import cell
+from l2sim.files.outputs import write_text
 from l2sim.files.tables import read_table
-from l2sim.files.text import write_text
 from l2sim.plots.drawing import save_plot
 from l2sim.validation.scoring import APART, Validation, pairs_of, score
 

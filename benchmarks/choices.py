@@ -11,7 +11,7 @@ from dataclasses import asdict
 from families import RECORDS, rows_of
 
 import l2sim
-from l2sim.files.tables import write_table
+from l2sim.files.outputs import write_table
 from l2sim.readers.published import bundled_measurements
 from l2sim.running.runner import open_runner
 from l2sim.validation.scoring import predict, score

@@ -14,7 +14,7 @@ from itertools import compress, cycle, islice
 import numpy as np
 from families import ANCHOR, RECORDS, ROOT, calibrate_boards, fitter_of, is_too_slow, on_presets
 
-from l2sim.files.tables import write_table
+from l2sim.files.outputs import write_table
 from l2sim.running.runner import open_runner
 from l2sim.validation.fitting import Fitted, folds_of
 

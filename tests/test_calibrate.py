@@ -5,7 +5,7 @@ import pytest
 
 import l2sim
 from l2sim import Gemm
-from l2sim.files.tables import write_table
+from l2sim.files.outputs import write_table
 from l2sim.hardware.soc import open_assumptions
 from l2sim.readers.measurements import Measurement
 from l2sim.readers.published import bundled_measurements

@@ -246,7 +246,7 @@ def test_mstuners_types_and_layouts(tmp_path):
         ("_swizzle3x1", "", "does not end with"),
         ("64x128x64_", "32x128x64_", "L0 tile"),
         ("fp16:row,fp16:row,fp16:row", "fp16:row,fp16:row,fp16:column", "only as row"),
-        ("fp16:row,fp16:row,", "fp16:row,int8:row,", "mixed input types"),
+        ("fp16:row,fp16:row,", "fp16:row,fp32:row,", "mixed input types"),
     ],
 )
 def test_a_row_of_mstuners_that_cannot_be_modelled_is_named(tmp_path, old, new, cause):

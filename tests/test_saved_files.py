@@ -92,7 +92,7 @@ def test_bytes_that_are_no_text_are_refused(tmp_path, data):
         lambda text: text.replace("\n", ",\n\n"),
         lambda text: "Exported on Monday\n\n" + text,
         lambda text: f"```csv\n{text}```\n",
-        lambda text: text + "Total,1,1,1\n",
+        lambda text: text + "Total,,1,1\n",
         lambda text: text.split("\n")[0].upper() + text[text.index("\n") :],
     ],
 )

@@ -7,7 +7,7 @@ from l2sim.advice.checks import CHECKS
 from l2sim.advice.findings import Advice, Finding, shown_gain
 from l2sim.cli.flags import Json, ModelFlags, OwnSchedule, ProblemFlags, RunFlags, TargetFlags, Text, flag
 from l2sim.cli.output import print_json, print_results, say, say_labelled, say_notes
-from l2sim.files.text import check_writable, write_text
+from l2sim.files.outputs import check_writable, write_text
 from l2sim.tuning.ranking import TIE
 
 _PANEL = "What else the kernel does"

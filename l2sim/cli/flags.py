@@ -13,7 +13,7 @@ from typer import Option
 
 from l2sim.cli.output import plain, print_json, progress_bar
 from l2sim.errors import InputError
-from l2sim.files.text import as_path
+from l2sim.files.text import as_path, keeping
 from l2sim.hardware import DEFAULT_SOC, Soc, load_soc
 from l2sim.plots.drawing import check_picture, check_plot_file, save_plot
 from l2sim.readers.shape_lists import load_shapes
@@ -28,6 +28,8 @@ from l2sim.workload.named_shapes import ShapeList
 Text = str | None
 MANY_SHAPES = "Many shapes"
 STARTS = "cold|warm|rotating|dirty|cold-weights|weights:N"
+# The flags that name a file to write. Any other may name one that must be kept.
+_OUTPUTS = ("export", "out", "shortlist", "save", "write_candidates", "board", "report", "trace", "plot")
 _R = TypeVar("_R")
 
 
@@ -249,11 +251,12 @@ def with_flag_groups(command: Callable[..., None]) -> Callable[..., None]:
 
     @wraps(command)
     def flat(**values: Any) -> None:
-        built = {
-            name: group(**{f.name: values.pop(f.name) for f in fields(group)})
-            for name, group in groups.items()
-        }
-        command(**built, **values)
+        with keeping(*(value for name, value in values.items() if name not in _OUTPUTS)):
+            built = {
+                name: group(**{f.name: values.pop(f.name) for f in fields(group)})
+                for name, group in groups.items()
+            }
+            command(**built, **values)
         sys.stdout.flush()  # Typer ends quietly on a closed pipe, but only if it finds out before the exit
 
     flat.__signature__ = inspect.Signature([p.replace(kind=p.KEYWORD_ONLY) for p in parameters])  # type: ignore[attr-defined]

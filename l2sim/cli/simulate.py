@@ -7,7 +7,7 @@ import l2sim
 from l2sim.cli import flags
 from l2sim.cli.flags import Text, flag, picture_flag
 from l2sim.cli.output import counted, print_results, print_table, progress_bar, say, say_notes
-from l2sim.files.text import check_writable
+from l2sim.files.outputs import check_writable
 from l2sim.plots.perfetto import DEFAULT_SLICES, SLICES
 from l2sim.results import PIPES, Result
 from l2sim.schedules.families import DEFAULT_SCHEDULE

@@ -10,7 +10,7 @@ from l2sim.cli.tables import print_tuning
 from l2sim.cli.tiles import TileFlags, print_tile_ranking, write_short_list
 from l2sim.cli.verdict import print_ranking
 from l2sim.errors import InputError
-from l2sim.files.text import check_writable
+from l2sim.readers.measurements import check_measurements_file
 from l2sim.readers.shape_lists import shape_from
 from l2sim.tuning.exports import check_export
 from l2sim.tuning.many_shapes import tune_shapes
@@ -73,7 +73,7 @@ def tune(
         {"--export": export or None}, "writes the choices for many shapes; give --shapes, or a range of M"
     )
     gemm = problem.gemm(target.kernel)
-    check_writable(shortlist)
+    check_measurements_file(shortlist)
     with watched as running:
         ranking = (tune_tiles if search.tiles else l2sim.tune)(gemm, target.soc, **running, **options)
     if shortlist is not None:

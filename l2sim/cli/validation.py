@@ -12,7 +12,7 @@ from l2sim.cli import flags
 from l2sim.cli.flags import Json, Text, flag
 from l2sim.cli.output import cell, print_json, print_known, print_table, say, say_labelled, say_notes
 from l2sim.errors import InputError
-from l2sim.files.text import check_writable
+from l2sim.files.outputs import check_writable
 from l2sim.readers.cann_operators import short_name
 from l2sim.results import PIPES
 from l2sim.schedules.families import DEFAULT_SCHEDULE

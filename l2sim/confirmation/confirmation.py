@@ -10,9 +10,14 @@ from l2sim.confirmation.agreement import MIN_ROUNDS, Confirmation, judge, timing
 from l2sim.confirmation.candidates import CandidatePicker, by_problem, case_of, check_candidates
 from l2sim.confirmation.harness import MAX_ROUNDS, Harness
 from l2sim.errors import InputError
-from l2sim.files.text import PathLike, as_path, check_writable
+from l2sim.files.text import PathLike, keeping
 from l2sim.hardware import DEFAULT, DEFAULT_SOC, Soc, SocLike, chip_for, load_soc
-from l2sim.readers.measurements import Measurement, read_measurements, write_measurements
+from l2sim.readers.measurements import (
+    Measurement,
+    check_measurements_file,
+    read_measurements,
+    write_measurements,
+)
 from l2sim.readers.profiler import is_profile
 from l2sim.readers.shape_lists import ShapesLike, load_shapes
 from l2sim.running import Model, Progress, open_runner, part_of
@@ -86,7 +91,9 @@ def confirm(
     )
     rounds = optional(integer(MIN_ROUNDS, MAX_ROUNDS)).parse("rounds", rounds)
     seed = integer(0, 2**31).parse("seed", seed)
-    _check_outputs(save, write_candidates, baseline, checkpoint)
+    with keeping(shapes, cases, times, baseline, checkpoint, soc, kernel):
+        check_measurements_file(save)
+        check_measurements_file(write_candidates)
     gemms, notes = _gemms(shapes)
     own = {} if schedules is None else by_name(map(as_schedule, as_list(schedules)))
     check_candidates(1 if schedules is None else len(own))
@@ -159,22 +166,6 @@ def _check_modes(*groups: Mapping[str, object]) -> None:
         raise InputError(f"{on_device[0]} applies only to a run on a device; leave it out")
 
 
-def _check_outputs(
-    save: PathLike | None, candidates: PathLike | None, baseline: PathLike | None, checkpoint: PathLike | None
-) -> None:
-    for path in (output for output in (save, candidates) if output is not None):
-        check_writable(path)
-        for name, kept in {"baseline": baseline, "checkpoint": checkpoint}.items():
-            if kept is not None and as_path(path).resolve() == as_path(kept).resolve():
-                raise InputError(f"{path} is the {name}, which would be lost; write to another file")
-    try:
-        filled = candidates is not None and any(row.time_us for row in read_measurements(candidates))
-    except InputError:
-        return
-    if filled:
-        raise InputError(f"{candidates} holds measured times, which would be lost; write to another file")
-
-
 def _gemms(shapes: ShapesLike | None) -> tuple[list[Gemm], list[str]]:
     """The distinct ones, and notes on any that were left out."""
     if shapes is None:
@@ -190,7 +181,7 @@ def _read_rows(
 ) -> list[Measurement]:
     """In a plain file, a bad row is an error. In another program's, it is named in `notes` and left out."""
     if not is_profile(path):
-        return read_measurements(path)
+        return read_measurements(path, notes)
     rows, own_notes = read_any_file(path, load_soc(soc or DEFAULT_SOC, **changes), Measurement(), start)
     reasons = [f"Not judged, {row.shape}: {row.reason}." for row in rows if row.reason]
     if len(reasons) == len(rows):

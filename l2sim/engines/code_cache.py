@@ -25,7 +25,7 @@ from numba.core.compiler import CompileResult
 from platformdirs import user_cache_path
 
 from l2sim.errors import InputError
-from l2sim.files.text import replacing
+from l2sim.files.outputs import replacing
 
 KEPT_FILES = 100  # each is under 1 MB, and one version of l2sim needs about ten
 

@@ -1,1 +1,1 @@
-"""Text as people save and type it: encodings, tables and safe writes."""
+"""Text as people save and type it: lines, tables and safe writes."""

@@ -8,7 +8,15 @@ from typing import Any
 
 from l2sim.errors import InputError
 from l2sim.files.tables import number_readings
-from l2sim.files.text import MAX_SETTINGS_BYTES, PathLike, line_of, located, read_text, refuse_misspelt
+from l2sim.files.text import (
+    MAX_SETTINGS_BYTES,
+    PathLike,
+    line_of,
+    located,
+    read_lines,
+    read_text,
+    refuse_misspelt,
+)
 
 # Hand-edited JSON has // comments and trailing commas. A string is matched first, so that it is left alone.
 _COMMENT = re.compile(r'("(?:[^"\\]|\\.)*"?)|//.*')
@@ -18,14 +26,14 @@ _SECTION = re.compile(r"^\[\s*(\w+)\s*]")
 
 def read_json(path: PathLike) -> dict[str, Any]:
     """The object in a JSON file."""
-    return parse_json(read_text(path, MAX_SETTINGS_BYTES), str(path))
+    return parse_json(read_text(path), str(path))
 
 
 def json_lines(path: PathLike) -> Iterator[tuple[int, str]]:
     """Each line that is no blank or comment, with its number, for `parse_json`."""
-    for number, line in enumerate(read_text(path).split("\n"), 1):
+    for number, line in enumerate(read_lines(path), 1):
         if line.strip() and not line.lstrip().startswith(("//", "#")):
-            yield number, line
+            yield number, line.removesuffix("\n")
 
 
 def parse_json(text: str, origin: str, line: int | None = None) -> dict[str, Any]:
@@ -64,7 +72,7 @@ class Ini:
     def __init__(self, path: PathLike) -> None:
         self._path = path
         # An indented line would continue the value above it, and a title would have no section.
-        lines = [line.strip() for line in read_text(path, MAX_SETTINGS_BYTES).split("\n")]
+        lines = [line.strip() for line in read_text(path).split("\n")]
         first = next((index for index, line in enumerate(lines) if line.startswith("[")), 0)
         lines[:first] = [line if re.match(r"\w+\s*=", line) else "" for line in lines[:first]]
         self._text = "\n".join(_SECTION.sub(lambda match: f"[{match[1].lower()}]", line) for line in lines)

@@ -1,24 +1,26 @@
-"""The one reader of delimited text, as people and spreadsheets save it, and the one writer."""
+"""The one reader of delimited text, as people and spreadsheets save it."""
 
 import csv
-import io
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import islice
 
 from l2sim.errors import InputError
-from l2sim.files.text import PathLike, located, read_text, refuse_misspelt, write_text
+from l2sim.files.text import MAX_FILE_BYTES, PathLike, located, read_lines, refuse_misspelt
 
 MAX_TITLE_LINES = 100
+OWN_PREFIX = "my_"  # a column that begins so is never taken for one of l2sim's
 _MAX_HEADER_CHARACTERS = 100_000
 _SEPARATORS = ",;\t|\uff0c "
 _ACTIVE_STARTS = tuple("=+-@#'")  # a formula, a comment, or the guard itself
 _TOTALS = ("total", "totals", "grand total", "\u5408\u8ba1", "\u603b\u8ba1")
 _PLAIN_DECIMAL = re.compile(r"\d+\.\d+", re.ASCII)
+_RULE = re.compile(":?--+:?|```")
 _MISSPELT = 0.75
 _FULL_WIDTH_TO_ASCII = {code + 0xFEE0: code for code in range(0x21, 0x7F)}
 
@@ -44,6 +46,12 @@ def number_readings(text: str) -> dict[str, str]:
     return readings
 
 
+def _amount(text: str) -> float:
+    """The whole number in a cell; 0 if it has none."""
+    readings = [text] if text.isascii() and text.isdigit() else number_readings(text).values()
+    return max((amount for plain in readings if (amount := float(plain)).is_integer()), default=0)
+
+
 def column_key(title: str) -> str:
     """Lower case, with underscores between the words: task_duration_us for "Task Duration(us)"."""
     text = unicodedata.normalize("NFKC", title).lower().replace("\u03bc", "u")
@@ -60,27 +68,49 @@ class Table:
     separator: str
     decimals: Collection[str]
     integers: Collection[str]
-    body: Sequence[str] = field(repr=False)
+    required: Collection[str]
     titles: Sequence[str] = field(repr=False)
+    limit_bytes: float = field(default=MAX_FILE_BYTES, repr=False)
 
     def __iter__(self) -> Iterator["Row"]:
-        reader = csv.reader(self.body, delimiter=self.separator, skipinitialspace=True, strict=True)
+        """Each pass reads the file again, so that a table never holds more than a row."""
+        sums = dict.fromkeys((column for column in self.required if column in self.integers), 0.0)
+        for row in self._rows():
+            filled = [text for cell in row.cells if (text := cell.strip())]
+            if self._is_filler(filled) or (filled[0].lower() in _TOTALS and row.is_total(sums)):
+                continue
+            for column in sums:
+                sums[column] += _amount(row.raw(column))
+            yield row
+
+    def _rows(self) -> Iterator["Row"]:
+        last, fewest_cells = "", max(self.positions.values()) + 1
+
+        def body() -> Iterator[str]:
+            nonlocal last
+            for text in islice(read_lines(self.path, self.limit_bytes), self.line, None):
+                last = text
+                yield text
+
+        reader = csv.reader(body(), delimiter=self.separator, skipinitialspace=True, strict=True)
         line = self.line + 1
         try:
             for cells in reader:
-                if not self._is_filler(cells):
-                    yield Row(self, line, cells)
+                if cells:
+                    # People leave out the last cells too, but then in other rows as well.
+                    yield Row(self, line, cells, len(cells) < fewest_cells and not last.endswith("\n"))
+                    if "".join(cells).strip() and not cells[0].startswith("#"):
+                        fewest_cells = min(fewest_cells, len(cells))
                 line = self.line + reader.line_num + 1
         except csv.Error as error:
             raise InputError(f"{self.path}, line {line}: a quotation mark is misplaced ({error})") from None
 
-    def _is_filler(self, cells: list[str]) -> bool:
-        """Whether this is a blank row, a rule, a comment, a total, or the header of a joined file."""
-        filled = [text for cell in cells if (text := cell.strip())]
-        if all(re.fullmatch(":?--+:?|```", text) for text in filled):
+    def _is_filler(self, filled: list[str]) -> bool:
+        """Whether these are the cells of a blank row, a rule, a comment, or the header of a joined file."""
+        if all(_RULE.fullmatch(text) for text in filled):
             return True
         is_comment = filled[0].startswith("# ") or (filled[0].startswith("#") and len(filled) == 1)
-        return is_comment or filled[0].lower() in _TOTALS or filled == self.titles
+        return is_comment or filled == self.titles
 
     @cached_property
     def positions(self) -> dict[str, int]:
@@ -93,12 +123,17 @@ class Table:
         marks = {mark for cell in cells if len(found := number_readings(cell)) == 1 for mark in found}
         return marks.pop() if len(marks) == 1 else None
 
-    def other_columns(self, known: Collection[str]) -> list[str]:
-        """The user's own columns. One that is nearly in `known` is refused as misspelt."""
+    def other_columns(self, known: Collection[str], also: Collection[str] = ()) -> list[str]:
+        """The user's own columns. One that is nearly in `known` is refused as misspelt.
+
+        `also` are other names for known columns, which are too many to look for misspellings of.
+        """
+        others = [column for column in self.positions if column not in known and column not in also]
         with located(f"{self.path}, line {self.line}"):
-            for column in self.positions:
-                refuse_misspelt("column", column, known, _MISSPELT)
-        return [column for column in self.positions if column not in known]
+            for column in others:
+                if not column.startswith(OWN_PREFIX):
+                    refuse_misspelt("column", column, known, _MISSPELT)
+        return others
 
 
 @dataclass(frozen=True)
@@ -108,6 +143,7 @@ class Row:
     table: Table = field(repr=False)
     line: int
     cells: Sequence[str]
+    is_cut_off: bool = False
 
     @property
     def where(self) -> str:
@@ -120,6 +156,11 @@ class Row:
             yield
 
     def _check_width(self) -> None:
+        if self.is_cut_off:
+            raise InputError(
+                "the last row is short and has no line end, so the file may be cut off; "
+                "if it is whole, end the line"
+            )
         columns = self.table.columns
         # An untitled first column is the index that pandas writes.
         for index, cell in enumerate(self.cells[1:], 1):
@@ -129,11 +170,16 @@ class Row:
                     f"put quotes round any cell that holds {self.table.separator!r}"
                 )
 
+    def is_total(self, sums: Mapping[str, float]) -> bool:
+        """Of a row that begins with a word for it. One with sizes of its own is merely named so."""
+        amounts = {column: _amount(self.raw(column)) for column in sums}
+        return amounts == sums or not all(amounts.values())
+
     def raw(self, column: str) -> str:
         """The cell's text; "" if it is empty or the file has no such column."""
         index = self.table.positions.get(column, len(self.cells))
         cell = self.cells[index] if index < len(self.cells) else ""
-        return cell[1:] if cell.startswith("'") and _needs_guard(cell[1:]) else cell.strip()
+        return cell[1:] if cell.startswith("'") and needs_guard(cell[1:]) else cell.strip()
 
     def __getitem__(self, column: str) -> str:
         """As `raw`, but a number in a numeric column has a decimal point and no grouping."""
@@ -166,21 +212,30 @@ def read_table(
     aliases: Mapping[str, str] | None = None,
     decimals: Collection[str] = (),
     integers: Collection[str] = (),
+    limit_bytes: float = MAX_FILE_BYTES,
 ) -> Table:
     """The table under the first line that has all the columns of one of `headers`.
 
     Columns go by `column_key`, then through `aliases`. `decimals` and `integers` are the numeric ones.
     """
-    lines = [f"{line}\n" for line in read_text(path).split("\n")]
     most_found, nearest_miss = 0, ""
-    for number, separator, titles, columns in _possible_headers(lines, aliases or {}):
+    for number, separator, titles, columns in _possible_headers(path, aliases or {}, limit_bytes):
         for header in headers:
             missing = [column for column in header if column not in columns]
             if not missing:
                 _refuse_repeats(columns, f"{path}, line {number}")
                 named = [title.strip() for title in titles if title.strip()]
-                body = lines[number:]
-                return Table(str(path), number, tuple(columns), separator, decimals, integers, body, named)
+                return Table(
+                    str(path),
+                    number,
+                    tuple(columns),
+                    separator,
+                    decimals,
+                    integers,
+                    header,
+                    named,
+                    limit_bytes,
+                )
             if len(header) - len(missing) > most_found:
                 most_found = len(header) - len(missing)
                 has = ", ".join(filter(None, columns))[:200]
@@ -193,19 +248,21 @@ def read_table(
 
 def has_header(path: PathLike, *headers: Collection[str], aliases: Mapping[str, str] | None = None) -> bool:
     """Whether `read_table` would find one of these headers."""
-    lines = read_text(path).split("\n", MAX_TITLE_LINES)
-    candidates = _possible_headers(lines, aliases or {})
+    candidates = _possible_headers(path, aliases or {}, MAX_FILE_BYTES)
     return any(set(header) <= set(columns) for *_, columns in candidates for header in headers)
 
 
 def _possible_headers(
-    lines: Sequence[str], aliases: Mapping[str, str]
+    path: PathLike, aliases: Mapping[str, str], limit_bytes: float
 ) -> Iterator[tuple[int, str, list[str], list[str]]]:
     """Each early line, split at each separator: its number, the separator, its titles and their keys."""
+    lines = [
+        line[:_MAX_HEADER_CHARACTERS] for line in islice(read_lines(path, limit_bytes), MAX_TITLE_LINES + 1)
+    ]
     for number, line in enumerate(lines[:MAX_TITLE_LINES], 1):
         if line.lstrip().startswith("# "):
             continue
-        text = line[:_MAX_HEADER_CHARACTERS].replace("\0", "")
+        text = line.replace("\0", "")
         # Spaces separate columns only where nothing else does, and never in a sentence.
         spaces_may = re.fullmatch(r"[\w ]+\n?", text) and _is_as_wide(text, lines[number : number + 1])
         for separator in _SEPARATORS if spaces_may else _SEPARATORS[:-1]:
@@ -223,34 +280,5 @@ def _refuse_repeats(columns: list[str], where: str) -> None:
             raise InputError(f"{where}: the header has the column {column} twice; keep one")
 
 
-def _needs_guard(text: str) -> bool:
+def needs_guard(text: str) -> bool:
     return text.startswith(_ACTIVE_STARTS) or text != text.strip() or text.lower() in _TOTALS
-
-
-def _cell(value: object) -> object:
-    if isinstance(value, bool):
-        return str(value).lower()
-    if isinstance(value, list | tuple):
-        value = ",".join(map(str, value))
-    return f"'{value}" if isinstance(value, str) and _needs_guard(value) else value
-
-
-def write_table(path: PathLike, rows: Iterable[Mapping[str, object]], columns: Sequence[str] = ()) -> None:
-    """Write a CSV, whole or not at all. `columns` defaults to every key, in order of appearance.
-
-    Text that a spreadsheet would take for a formula gets an apostrophe, which `Row` drops, so pass numbers
-    as numbers. None is an empty cell.
-    """
-    rows = list(rows)
-    columns = columns or list(dict.fromkeys(key for row in rows for key in row))
-    text = io.StringIO()
-    writer = csv.writer(text, lineterminator="\n")
-    quoting_all = csv.writer(text, lineterminator="\n", quoting=csv.QUOTE_ALL)
-    writer.writerow(map(_cell, columns))
-    for cells in ([_cell(row.get(column)) for column in columns] for row in rows):
-        # A spreadsheet may split at these too, and so start a cell in the middle of a name.
-        risky = any(isinstance(cell, str) and re.search("\r|[;\t]\\s*[-=+@]", cell) for cell in cells)
-        (quoting_all if risky else writer).writerow(cells)
-    content = text.getvalue()
-    # Excel reads UTF-8 only after a byte-order mark.
-    write_text(path, content if content.isascii() else f"\ufeff{content}")

@@ -1,15 +1,16 @@
-"""The one place where files become text, and text becomes files."""
+"""The one place where files become text."""
 
-import codecs
+import io
 import json
 import os
 import re
-import tempfile
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Generator, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from difflib import get_close_matches
+from itertools import chain, filterfalse, islice
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import tomli
 
@@ -17,7 +18,13 @@ from l2sim.errors import InputError, unknown
 
 MAX_FILE_BYTES = 256 * 2**20
 MAX_SETTINGS_BYTES = 4 * 2**20  # ini, TOML and JSON
-_LEGACY_ENCODINGS = ("gb18030", "cp1252")  # Chinese first: nearly any bytes pass for Windows-1252
+_LEGACY = ("gb18030", "cp1252")  # Chinese first: nearly any bytes pass for Windows-1252
+_NOT_TEXT = (b"PK\3\4", b"SQLite format", b"\xd0\xcf\x11\xe0")
+_SIGNATURE_BYTES = 16
+_BLOCK_BYTES = 2**20
+_MAX_BLOCKS = MAX_FILE_BYTES // _BLOCK_BYTES
+_MAX_LINE = MAX_SETTINGS_BYTES + 3  # characters, with room for a byte-order mark and a newline
+_INPUTS: ContextVar[set[str] | None] = ContextVar("inputs", default=None)
 
 PathLike = str | os.PathLike[str]
 
@@ -63,27 +70,77 @@ def suffix_of(field: str, path: PathLike, allowed: Collection[str]) -> str:
     return suffix
 
 
-def read_text(path: PathLike, limit_bytes: int = MAX_FILE_BYTES) -> str:
-    """The file's text, in the first encoding that fits, with every line ending as a newline."""
-    from bs4 import UnicodeDammit
+@contextmanager
+def keeping(*inputs: object) -> Iterator[None]:
+    """In the block, no output may replace a file that is read there, or one of `inputs` that is a path."""
+    paths = (os.path.expanduser(path) for path in inputs if isinstance(path, str | os.PathLike))
+    token = _INPUTS.set(
+        {*(_INPUTS.get() or ()), *(os.path.realpath(path) for path in paths if "\0" not in path)}
+    )
+    try:
+        yield
+    finally:
+        _INPUTS.reset(token)
 
+
+def is_input(path: PathLike) -> bool:
+    return os.path.realpath(as_path(path)) in (_INPUTS.get() or ())
+
+
+@contextmanager
+def reading(path: PathLike) -> Iterator[BinaryIO]:
+    """The open file. An OSError from the block becomes an InputError that names it."""
+    if "\0" in os.fspath(path):
+        raise InputError(f"cannot read {path}: its name has a null character")
     try:
         with as_path(path).open("rb") as file:
-            too_large = os.fstat(file.fileno()).st_size > limit_bytes
-            data = b"" if too_large else file.read(limit_bytes + 1)
-    except (OSError, ValueError) as error:
-        raise InputError(f"cannot read {path}: {getattr(error, 'strerror', error)}") from None
-    if too_large or len(data) > limit_bytes:
-        raise InputError(f"{path} is larger than the limit of {limit_bytes >> 20} MiB")
-    if data.startswith((b"PK\3\4", b"SQLite format", b"\xd0\xcf\x11\xe0")):
-        raise InputError(f"{path} is a workbook, an archive or a database; save or export it as CSV")
-    if not data.strip(codecs.BOM_UTF8 + codecs.BOM_UTF16):
-        return ""
-    decoded = UnicodeDammit(data, user_encodings=[json.detect_encoding(data), *_LEGACY_ENCODINGS])
-    promised = str(decoded.original_encoding).startswith(("utf", *_LEGACY_ENCODINGS))
-    if not promised or decoded.contains_replacement_characters:
-        raise InputError(f"{path} is not text in UTF-8, UTF-16, GBK or Windows-1252")
-    return str(decoded.unicode_markup).removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+            if (inputs := _INPUTS.get()) is not None:
+                inputs.add(os.path.realpath(file.name))
+            yield file
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror or error}") from None
+
+
+def read_lines(path: PathLike, limit_bytes: float = MAX_FILE_BYTES) -> Generator[str, None, None]:
+    """The file's lines, one at a time, with every line ending as a newline."""
+    with reading(path) as file:
+        if os.fstat(file.fileno()).st_size > limit_bytes:
+            raise InputError(f"{path} is larger than the limit of {limit_bytes / 2**20:.0f} MiB")
+        if file.read(_SIGNATURE_BYTES).startswith(_NOT_TEXT):
+            raise InputError(f"{path} is a workbook, an archive or a database; save or export it as CSV")
+        with io.TextIOWrapper(file, _encoding_of(file)) as text:
+            try:
+                line = text.readline(_MAX_LINE).removeprefix("\ufeff")
+                while line:
+                    if len(line) >= _MAX_LINE - 1:
+                        raise InputError(
+                            f"{path} has a line over the limit of {MAX_SETTINGS_BYTES >> 20} MiB"
+                        )
+                    yield line
+                    line = text.readline(_MAX_LINE)
+            except UnicodeError:
+                raise InputError(f"{path} is not text in UTF-8, UTF-16, GBK or Windows-1252") from None
+
+
+def _encoding_of(file: BinaryIO) -> str:
+    """What the library makes of the first block that is not plain ASCII. The file is left at its start."""
+    from bs4 import UnicodeDammit
+
+    file.seek(0)
+    blocks = iter(lambda: file.read(_BLOCK_BYTES) + file.readline(_BLOCK_BYTES), b"")
+    first = next(blocks, b"")
+    sample = next(filterfalse(bytes.isascii, chain([first], islice(blocks, _MAX_BLOCKS))), first)
+    file.seek(0)
+    # A block ends at a newline, which in UTF-16 may be half a character. The space is for an empty file.
+    sample += b"\0" * (len(sample) % 2) + b"  "
+    return str(
+        UnicodeDammit(sample, user_encodings=[json.detect_encoding(first), *_LEGACY]).original_encoding
+    )
+
+
+def read_text(path: PathLike) -> str:
+    """All of a small file."""
+    return "".join(read_lines(path, MAX_SETTINGS_BYTES))
 
 
 def parse_toml(text: str, origin: str, version: int) -> dict[str, Any]:
@@ -98,39 +155,3 @@ def parse_toml(text: str, origin: str, version: int) -> dict[str, Any]:
         for key in [key for key in table if key.lower() == "format"]:
             check_format(table.pop(key), version)
     return table
-
-
-@contextmanager
-def writing(path: PathLike) -> Iterator[None]:
-    """Turn an OSError from the block into an InputError that names `path`."""
-    try:
-        yield
-    except OSError as error:
-        raise InputError(f"cannot write {path}: {error.strerror or error}") from None
-
-
-@contextmanager
-def replacing(path: PathLike) -> Iterator[Path]:
-    """A scratch path to write to, which takes the place of `path` only if the block succeeds."""
-    target = as_path(path)
-    with writing(path), tempfile.TemporaryDirectory(prefix=".", dir=target.parent) as folder:
-        scratch = Path(folder, f"partial{target.suffix}")
-        yield scratch
-        scratch.replace(target)
-
-
-def write_text(path: PathLike, text: str) -> None:
-    """Write the file whole or not at all."""
-    with replacing(path) as scratch:
-        scratch.write_text(text, encoding="utf-8", errors="backslashreplace")
-
-
-def check_writable(path: PathLike | None) -> None:
-    """Raise InputError if the file could not be written, so that long work does not start in vain."""
-    if path is None:
-        return
-    target = as_path(path)
-    if os.path.isdir(target):
-        raise InputError(f"cannot write {path}: it is a folder")
-    with writing(path):
-        tempfile.TemporaryFile(dir=target.parent).close()

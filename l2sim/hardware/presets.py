@@ -5,7 +5,8 @@ from functools import cache
 from pathlib import Path
 
 from l2sim.errors import InputError, unknown
-from l2sim.files.text import PathLike, as_path, located, parse_toml, write_text
+from l2sim.files.outputs import write_text
+from l2sim.files.text import PathLike, as_path, located, parse_toml
 from l2sim.hardware import cann
 from l2sim.hardware.soc import DEFAULT, Soc, assume, override
 from l2sim.settings.presets import FORMAT_VERSION, Figure, Figures, Origin, PresetReader, bundled

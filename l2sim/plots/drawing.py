@@ -8,7 +8,8 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from l2sim.errors import InputError, unknown
-from l2sim.files.text import PathLike, check_writable, replacing, suffix_of
+from l2sim.files.outputs import check_writable, replacing
+from l2sim.files.text import PathLike, suffix_of
 from l2sim.plots.rerun import whole_chain
 from l2sim.results import Result
 

@@ -12,7 +12,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from l2sim.engines.timeline import PhaseLog, Timeline
-from l2sim.files.text import PathLike, check_writable, replacing
+from l2sim.files.outputs import check_writable, replacing
+from l2sim.files.text import PathLike
 from l2sim.plots.rerun import timeline_of, whole_chain, work_of
 from l2sim.program.program import READ
 from l2sim.program.tensors import B

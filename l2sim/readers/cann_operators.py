@@ -5,9 +5,10 @@ from functools import lru_cache
 from math import prod
 
 from l2sim.errors import InputError
-from l2sim.readers.operands import StoredTensor, plain_dtype, recover
+from l2sim.readers.operands import StoredTensor, recover
 from l2sim.settings.values import integer, several
 from l2sim.workload import Gemm
+from l2sim.workload.dtypes import plain_name
 
 _VENDOR = re.compile(r"(?:(?:quant|transpose)?batch|grouped)?matmul(?:v\d+|common|nd|add)?|gemmv\d+")
 _FUSED = re.compile("allreduce|reducescatter|allgather|alltoall|swiglu|routing|weightquant")
@@ -48,7 +49,7 @@ def gemm_of_tensors(cells: tuple[str, ...], operator: str, hf32: bool) -> tuple[
         c = _stacked(c, prod(others[0].shape))
     gemm, notes = recover(a, b, c, grouped="grouped" in operator)
     dtype = "hf32" if hf32 and gemm.dtype == "fp32" else gemm.dtype
-    if dtype == "fp8" and any(plain_dtype(tensor.dtype).startswith(_MX_SCALE) for tensor in others):
+    if dtype == "fp8" and any(plain_name(tensor.dtype).startswith(_MX_SCALE) for tensor in others):
         dtype = "mxfp8"
     adds = _adds_to_c(operator, gemm, others)
     bias = not adds and _has_bias(operator, gemm, others)
@@ -93,7 +94,7 @@ def _adds_to_c(operator: str, gemm: Gemm, others: list[StoredTensor]) -> bool:
 
 def _has_bias(operator: str, gemm: Gemm, others: list[StoredTensor]) -> bool:
     """Absent inputs may be left out of the list, so a bias is known by its length and type."""
-    types = [plain_dtype(tensor.dtype) for tensor in others if tensor.shape[-1] == gemm.n]
+    types = [plain_name(tensor.dtype) for tensor in others if tensor.shape[-1] == gemm.n]
     if gemm.input_bits > 8:
         return any(not name.endswith("int64") for name in types)  # those are scales, or a list of groups
     if "int32" in types:
@@ -101,6 +102,6 @@ def _has_bias(operator: str, gemm: Gemm, others: list[StoredTensor]) -> bool:
     if not operator.startswith("quant"):
         return False
     # After the scale, an fp32 vector may also be an int8 output's offset, or a scale for each token.
-    later = [plain_dtype(tensor.dtype) for tensor in others[1:] if tensor.shape[-1] == gemm.n]
+    later = [plain_name(tensor.dtype) for tensor in others[1:] if tensor.shape[-1] == gemm.n]
     rivals = (gemm.output_dtype == "int8") + (gemm.m == gemm.n)
-    return later.count("float") > rivals or bool({"bf16", "float16"} & set(later))
+    return later.count("fp32") > rivals or bool({"bf16", "fp16"} & set(later))

@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 from l2sim.errors import InputError, unknown
 from l2sim.files.documents import read_json
 from l2sim.files.text import as_path, located, refuse_misspelt
-from l2sim.readers.operands import plain_dtype
 from l2sim.settings.fields import Settings, setting
 from l2sim.settings.presets import Figures, PresetReader, bundled
 from l2sim.settings.values import SWITCH, TEXT, integer, optional, several
@@ -219,7 +218,7 @@ def _from_config(whole: dict[str, Any], notes: list[str]) -> dict[str, Any]:
         raise InputError("there is no hidden_size, so this is not a Hugging Face config.json")
 
     found["gated"] = SWITCH.parse("gated", found["gated"]) if "gated" in found else _is_gated(config)
-    found["dtype"] = plain_dtype(str(found.get("dtype", "bf16")))
+    found["dtype"] = dtypes.plain_name(str(found.get("dtype", "bf16")))
     if not found["gated"]:
         found.setdefault("intermediate_size", 4 * EXTENT.parse("hidden_size", found["hidden_size"]))
     if config.get("multi_query") is True:

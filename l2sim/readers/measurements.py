@@ -1,6 +1,7 @@
 """The record of a measured launch, and the plain CSV that holds a list of them."""
 
-from collections.abc import Iterable, Mapping
+import re
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field, fields, replace
 from functools import cache
 from itertools import islice
@@ -11,10 +12,19 @@ from l2sim.cases.gemm import GemmCase
 from l2sim.cases.starts import START
 from l2sim.cases.streams import StreamCase
 from l2sim.errors import InputError
-from l2sim.files.tables import Row, Table, column_key, read_table, write_table
+from l2sim.files.outputs import check_writable, write_table
+from l2sim.files.tables import Row, Table, column_key
 from l2sim.files.text import PathLike, as_path, check_format
 from l2sim.hardware import Soc
 from l2sim.hardware.presets import load_soc, preset_names, write_soc
+from l2sim.readers.columns import (
+    WORK_WORDS,
+    gemm_settings,
+    gemm_table,
+    notes_on,
+    refuse_unread_work,
+    unused_columns,
+)
 from l2sim.readers.copy_tests import CopyTest
 from l2sim.results import PIPES
 from l2sim.schedules.bands import NGroup
@@ -26,7 +36,6 @@ from l2sim.workload.named_shapes import stated
 
 FORMAT_VERSION = 1
 MAX_MEASUREMENTS = 100_000
-GEMM_HEADERS = (("m", "n", "k"), ("group_rows", "n", "k"), ("m", "n", "group_depths"))
 RATIO_COLUMNS = {f"{pipe}_ratio": pipe for pipe in PIPES}
 TIME = number(1e-3, 1e12)
 _SHARE = number(0, 1)
@@ -39,11 +48,19 @@ _KNOWN = (
     *(*_US_PER_UNIT, "l2_read_hit_rate", "memory_read_bytes", *RATIO_COLUMNS),
 )
 _ALIASES = {
-    "swizzle_count_n": "width",
-    "swizzlecountn": "width",
+    **dict.fromkeys(("swizzle_count_n", "swizzlecountn", "swizzle_count", "swizzlecount"), "width"),
     "measured_us": "time_us",
     **{key: f"kernel_{key}" for key in Kernel.settings() if key != "name"},
 }
+# A time also depends on how the GEMM was run.
+_SETUP_WORDS = (
+    r"swizzle\w*|raster|tile(size)?|(block|cta|group|tile|base)(_size)?_?[mnk]"
+    r"|blockdim|split_?k|stages|^(num_)?cores$"
+)
+# Labels that l2sim writes or reads itself.
+_OWN_LABEL = re.compile(
+    r"source|role|noise|drift|rounds|pto_isa|core_share|device(_name)?|\w+_version|(each_round|matmul|predicted)_us"
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -122,37 +139,43 @@ class Measurement:
         return {own.name: getattr(self, own.name) for own in fields(Measurement)} | changes
 
 
-def read_measurements(path: PathLike) -> list[Measurement]:
-    """Every row of a plain file. A bad row raises InputError."""
-    return [_measurement(row, Measurement()) for row in rows_of(_plain_table(path))]
+def read_measurements(path: PathLike, notes: list[str] | None = None) -> list[Measurement]:
+    """Every row of a plain file. A bad row raises InputError. Unused columns are named in `notes`."""
+    table, unused = _plain_table(path, notes)
+    return [_measurement(row, unused, Measurement()) for row in rows_of(table)]
 
 
-def read_with_reasons(path: PathLike, defaults: Measurement) -> list[Measurement]:
+def read_with_reasons(
+    path: PathLike, defaults: Measurement, notes: list[str] | None = None
+) -> list[Measurement]:
     """Every row of a plain file. One that cannot be simulated has a `reason`, and no `gemm`.
 
     The kernel, schedule and start of `defaults` serve the rows that name none.
     """
     measurements = []
-    for row in rows_of(_plain_table(path)):
+    table, unused = _plain_table(path, notes)
+    for row in rows_of(table):
         measurement = Measurement(source=Path(path).name, line=row.line)
         try:
-            measurement = _measurement(row, defaults)
+            measurement = _measurement(row, unused, defaults)
             measurements.append(replace(measurement, schedule=str(parse_schedule(measurement.schedule))))
         except InputError as error:
             measurements.append(replace(measurement, gemm=None, reason=str(error)))
     return measurements
 
 
-def _plain_table(path: PathLike) -> Table:
+def _plain_table(path: PathLike, notes: list[str] | None) -> tuple[Table, list[str]]:
+    """The table, and the columns that are only labels."""
     decimals = [*_US_PER_UNIT, "l2_read_hit_rate", "memory_read_bytes", *RATIO_COLUMNS, "kernel_sync_cycles"]
-    integers = ["format", "m", "n", "k", "lda", "ldb", "ldc", "batch", "alignment", "width"]
-    table = read_table(path, *GEMM_HEADERS, aliases=_ALIASES, decimals=decimals, integers=integers)
-    table.other_columns(_KNOWN)
+    table = gemm_table(path, _ALIASES, ["width"], decimals)
+    unused = unused_columns(table, _KNOWN)
     if len(_US_PER_UNIT.keys() & table.positions.keys()) != 1:
         raise InputError(
             f"{path}, line {table.line}: the header needs one column of times, time_us or time_ms"
         )
-    return table
+    if notes is not None:
+        notes += notes_on(table, [column for column in unused if not _OWN_LABEL.fullmatch(column)])
+    return table, unused
 
 
 def rows_of(table: Table) -> list[Row]:
@@ -164,18 +187,19 @@ def rows_of(table: Table) -> list[Row]:
     return rows
 
 
-def _measurement(row: Row, defaults: Measurement) -> Measurement:
+def _measurement(row: Row, unused: Collection[str], defaults: Measurement) -> Measurement:
     path = Path(row.table.path)
     with row.located():
         cells = row.filled()
         check_format(integer(1, 2**31).parse("format", cells.get("format", 1)), FORMAT_VERSION)
+        refuse_unread_work(row, unused, f"{WORK_WORDS}|{_SETUP_WORDS}")
         named = _beside(path.parent, cells["kernel"]) if "kernel" in cells else defaults.kernel
         changes = {key: cells[column] for column, key in _KERNEL_COLUMNS.items() if column in cells}
         kernel = load_kernel(named, **changes)
         return replace(
             measured_in(row, "l2_read_hit_rate"),
             schedule=_schedule_in(cells, DEFAULT_SCHEDULE if kernel.chosen_by else defaults.schedule),
-            gemm=Gemm.from_keys({key: cells[key] for key in Gemm.settings() if key in cells}),
+            gemm=Gemm.from_keys(gemm_settings(row, unused)),
             kernel=kernel,
             start=START.parse("start", cells.get("start", defaults.start)),
             soc=_beside(path.parent, cells["soc"]) if "soc" in cells else None,
@@ -212,6 +236,17 @@ def _beside(folder: Path, name: str) -> str:
     return str(folder / as_path(name)) if name.lower().endswith((".toml", ".ini")) else name
 
 
+def check_measurements_file(path: PathLike | None) -> None:
+    """Refuse, before the work, a path that `write_measurements` could not or should not write."""
+    if path is not None:
+        check_writable(path)
+        check_writable(_chip_file(path))
+
+
+def _chip_file(path: PathLike) -> Path:
+    return Path(path).with_suffix(".soc.toml")
+
+
 def write_measurements(path: PathLike, measurements: Iterable[Measurement], soc: Soc | None = None) -> None:
     """Write the whole file, or nothing.
 
@@ -221,7 +256,7 @@ def write_measurements(path: PathLike, measurements: Iterable[Measurement], soc:
     if soc is not None:
         name = soc.name
         if name not in preset_names() or load_soc(name) != soc:
-            chip_file = Path(path).with_suffix(".soc.toml")
+            chip_file = _chip_file(path)
             write_soc(chip_file, soc)
             name = chip_file.name
         rows = [row | {"soc": name} for row in rows]

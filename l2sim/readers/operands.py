@@ -12,8 +12,6 @@ from l2sim.workload.named_shapes import even_split
 _SQUARE_NOTE = "A square operand's orientation is not recorded: A is taken as mk and B as nk."
 GROUPS_NOTE = "Group sizes are not recorded: they are taken as equal, and as filling the whole buffer."
 _SHARED_NOTE = "An operand that a batch shares is simulated as one copy for each entry."
-_DTYPES = {"float8_e4m3fn": "fp8", "float8_e5m2": "fp8", "hifloat8": "fp8"}
-_DTYPES |= dict.fromkeys(("float4_e2m1", "float4_e1m2", "float4_e2m1fn_x2"), "mxfp4")
 
 
 @dataclass(frozen=True)
@@ -47,12 +45,6 @@ class StoredTensor:
         """Whether the stored rows (0) or columns (1) are `extent`, once padded."""
         padding = (dtypes.FRACTAL_ROWS, self.shape[-1])[axis] if self._is_blocked else 1
         return bool(self.sides[axis] == align(extent, padding))
-
-
-def plain_dtype(name: str) -> str:
-    """The name less its prefix: bf16 for CANN's DT_BF16; float16 for torch.float16."""
-    plain = name.strip().lower().removeprefix("dt_").removeprefix("torch.")
-    return _DTYPES.get(plain, plain)
 
 
 def recover(
@@ -107,12 +99,10 @@ def _orientations(
 
 
 def _types(a: StoredTensor, b: StoredTensor, c: StoredTensor | None) -> dict[str, Any]:
-    dtype, other = (
-        dtypes.INPUT_TYPE.parse("an input's type", plain_dtype(name)) for name in (a.dtype, b.dtype)
-    )
+    dtype, other = (dtypes.INPUT_TYPE.parse("an input's type", name) for name in (a.dtype, b.dtype))
     if dtype != other:
         raise InputError(f"A is {dtype} and B is {other}; mixed input types are not read from this file")
-    output = dtypes.OUTPUT_TYPE.parse("the output's type", plain_dtype(c.dtype)) if c else None
+    output = dtypes.OUTPUT_TYPE.parse("the output's type", c.dtype) if c else None
     return {"dtype": dtype, "out_dtype": None if output == dtypes.DTYPES[dtype].usual_output else output}
 
 

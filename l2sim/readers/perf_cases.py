@@ -7,17 +7,12 @@ from l2sim.errors import InputError, unknown
 from l2sim.files.documents import json_lines, parse_json
 from l2sim.files.tables import column_key
 from l2sim.files.text import PathLike, located
+from l2sim.readers.columns import TRANSPOSES
 from l2sim.readers.operands import GROUPS_NOTE, StoredTensor, recover
 from l2sim.settings.values import SWITCH, TEXT, choice, several
 from l2sim.workload.gemm import EXTENT, GROUP_SIZES, Gemm
 from l2sim.workload.named_shapes import COUNT, Shape, Skipped, skipping
 
-_TRANSPOSES = {
-    word + operand: index
-    for index, operands in enumerate((("a", "x1", "x"), ("b", "x2", "weight")))
-    for operand in operands
-    for word in ("transpose_", "trans_", "transpose", "trans", "adj_")
-}
 _SETTINGS = ("out_dtype", "group_rows", "group_list", "group_list_type")
 _TYPE = choice("tensor", "tensor_list", "attr")
 _SHAPE = several(EXTENT)
@@ -57,13 +52,13 @@ def _gemm(inputs: object, notes: list[str]) -> Gemm:
     operands = [item for item in tensors if item["name"] not in ("bias", "group_list")]
     if len(operands) < 2:
         raise InputError(f"a matmul has two tensors, A and then B, and this case has {len(operands)}")
-    for name in attributes.keys() - {*_TRANSPOSES, *_SETTINGS}:
+    for name in attributes.keys() - {*TRANSPOSES, *_SETTINGS}:
         allowed = f"Allowed: transpose_a, transpose_b, {', '.join(_SETTINGS)}"
-        raise unknown("attr", name, [*_TRANSPOSES, *_SETTINGS], allowed)
+        raise unknown("attr", name, [*TRANSPOSES, *_SETTINGS], allowed)
 
     a, b = map(_tensor, operands[:2])
     flags = {
-        _TRANSPOSES[name]: SWITCH.parse(name, on) for name, on in attributes.items() if name in _TRANSPOSES
+        TRANSPOSES[name]: SWITCH.parse(name, on) for name, on in attributes.items() if name in TRANSPOSES
     }
     rows = _group_rows(attributes)
     grouped = bool(rows) or any(item["name"] == "group_list" for item in tensors) or "shapes" in operands[1]

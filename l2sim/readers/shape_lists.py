@@ -9,12 +9,11 @@ from pathlib import Path
 from typing import Any
 
 from l2sim.errors import InputError, unknown
-from l2sim.files.tables import read_table
 from l2sim.files.text import PathLike, check_format
 from l2sim.readers.cann_operators import short_name
+from l2sim.readers.columns import gemm_settings, gemm_table, notes_on, refuse_unread_work, unused_columns
 from l2sim.readers.floors import why_impossible_anywhere
 from l2sim.readers.llms import Parallel, find_llm, llm_names, load_llm
-from l2sim.readers.measurements import GEMM_HEADERS
 from l2sim.readers.perf_cases import read_perf_cases
 from l2sim.readers.profiler import is_profile, read_profile
 from l2sim.settings.values import Kind, integer, several
@@ -27,7 +26,7 @@ MAX_TOKEN_COUNTS = 256
 
 ShapesLike = PathLike | Gemm | Iterable[Shape | Gemm] | Mapping[str, Gemm]
 
-_ALIASES = {"layer": "name", "layer_name": "name", "op": "name", "calls": "count", "data_type": "dtype"}
+_ALIASES = {"layer": "name", "layer_name": "name", "op": "name", "calls": "count"}
 _SIZES = ("m", "n", "k", "group_rows", "group_depths")
 _ANY = Kind("a number or a range", lambda value: value)
 _DEVICES = integer(1, MAX_DEVICES)
@@ -132,16 +131,15 @@ def _in_file(path: str, skipped: list[Skipped], notes: list[str]) -> Iterator[Sh
 
 
 def _in_table(path: str, skipped: list[Skipped], notes: list[str]) -> Iterator[Shape]:
-    integers = ("m", "m_min", "n", "k", "batch", "lda", "ldb", "ldc", "alignment", "count")
-    table = read_table(path, *GEMM_HEADERS, aliases=_ALIASES, integers=integers)
-    if others := table.other_columns(["format", "name", "m_min", *Gemm.settings(), "count"]):
-        notes.append(f"These columns of {path} are not used: {', '.join(others)}.")
+    table = gemm_table(path, _ALIASES, ("m_min", "count"))
+    unused = unused_columns(table, ("format", "name", "m_min", "count"))
+    notes += notes_on(table, unused)
     for row in table:
         with skipping(row.raw("name"), skipped), row.located():
             check_format(row["format"] or 1, FORMAT_VERSION)
-            cells = {key: text for key in Gemm.settings() if (text := row[key])}
+            refuse_unread_work(row, unused)
             name, count = row["name"] or f"line {row.line}", COUNT.parse("count", row["count"] or 1)
-            yield shape_from(name, cells, count, row["m_min"])
+            yield shape_from(name, gemm_settings(row, unused), count, row["m_min"])
 
 
 def shape_from(name: str, settings: Mapping[str, Any], count: int = 1, m_min: str = "") -> Shape:

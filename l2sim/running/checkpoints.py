@@ -7,7 +7,8 @@ from contextlib import contextmanager
 from typing import Any, BinaryIO, NamedTuple
 
 from l2sim.errors import InputError
-from l2sim.files.text import MAX_FILE_BYTES, PathLike, as_path, check_format, located, write_text, writing
+from l2sim.files.outputs import write_text, writing
+from l2sim.files.text import MAX_FILE_BYTES, PathLike, as_path, check_format, located
 from l2sim.version import __version__
 
 FORMAT_VERSION = 1

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from l2sim.errors import InputError, unknown
-from l2sim.files.text import MAX_SETTINGS_BYTES, as_path, line_of, parse_toml, read_text, refuse_misspelt
+from l2sim.files.text import as_path, line_of, parse_toml, read_text, refuse_misspelt
 from l2sim.settings.fields import Settings
 from l2sim.settings.values import TEXT, Kind, choice
 
@@ -63,7 +63,7 @@ class PresetReader:
 
     def read_file(self, path: Path, heirs: tuple[str, ...] = ()) -> Figures:
         """`heirs` are the real paths of the files that led here, each of which extends the next."""
-        text, real = read_text(path, MAX_SETTINGS_BYTES), os.path.realpath(path)
+        text, real = read_text(path), os.path.realpath(path)
         if real in heirs:
             raise InputError(f"{path} extends itself, directly or through other files")
         if len(heirs) > _MAX_CHAIN:

@@ -92,7 +92,7 @@ def choice(*names: str, aliases: Mapping[str, str] | None = None) -> Kind:
     return Kind(f"one of {', '.join(names)}" if len(names) > 1 else names[0], convert)
 
 
-_TRUTH = choice("true", "false", aliases={"1": "true", "0": "false"})
+_TRUTH = choice("true", "false", aliases={"1": "true", "0": "false", "yes": "true", "no": "false"})
 SWITCH = Kind("true or false", lambda value: _TRUTH.convert(value) == "true", lambda on: str(on).lower())
 
 

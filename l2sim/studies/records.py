@@ -15,8 +15,8 @@ from l2sim.cases.chain import Chain
 from l2sim.cases.streams import Read, Streams, Write
 from l2sim.errors import InputError
 from l2sim.files.documents import parse_json, read_json
-from l2sim.files.tables import write_table
-from l2sim.files.text import PathLike, as_path, check_format, check_writable, replacing, suffix_of, write_text
+from l2sim.files.outputs import check_writable, replacing, write_table, write_text
+from l2sim.files.text import PathLike, as_path, check_format, suffix_of
 from l2sim.hardware import Soc
 from l2sim.running.checkpoints import FORMAT_VERSION, Header, read_header
 from l2sim.schedules.families import Custom, parse_schedule

@@ -5,8 +5,8 @@ import string
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from l2sim.files.tables import write_table
-from l2sim.files.text import PathLike, check_writable, suffix_of, write_text
+from l2sim.files.outputs import check_writable, write_table, write_text
+from l2sim.files.text import PathLike, suffix_of
 from l2sim.readers.shape_lists import FORMAT_VERSION
 from l2sim.workload import Gemm, Kernel
 from l2sim.workload.named_shapes import Shape, stated
@@ -200,6 +200,7 @@ def check_export(path: PathLike) -> None:
 
 
 def export(path: PathLike, entries: Sequence[Entry]) -> None:
+    check_export(path)
     _WRITERS[suffix_of("export", path, _WRITERS)](path, entries)
 
 

@@ -332,7 +332,8 @@ def read_any_file(
     if has_header(path, *published.HEADERS):
         return published.read_published(path), []
     defaults = replace(defaults, start=START.parse("start", start or defaults.start))
-    return read_with_reasons(path, defaults), []
+    notes = []
+    return read_with_reasons(path, defaults, notes), notes
 
 
 def predict(

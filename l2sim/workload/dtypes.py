@@ -1,8 +1,11 @@
 """Element types."""
 
+import re
+from collections.abc import Iterable
 from typing import NamedTuple
 
-from l2sim.settings.values import choice
+from l2sim.errors import InputError
+from l2sim.settings.values import Kind, choice
 
 ACCUMULATOR_BYTES = 4  # fp32 or int32, whatever the input
 FRACTAL_ROWS = 16  # of a block of NZ data, whatever the type
@@ -36,6 +39,53 @@ DTYPES = {
 }
 OUTPUT_BITS = {"fp32": 32, "int32": 32, "fp16": 16, "bf16": 16, "fp8": 8, "int8": 8, "int4": 4}
 
-_ALIASES = {"float32": "fp32", "float": "fp32", "float16": "fp16", "half": "fp16", "bfloat16": "bf16"}
-INPUT_TYPE = choice(*DTYPES, aliases=_ALIASES)
-OUTPUT_TYPE = choice(*OUTPUT_BITS, aliases=_ALIASES)
+# As torch, NumPy, CANN, CUTLASS and BLAS libraries spell them.
+_SPELLINGS = {
+    "fp32": ("float32", "float", "f32", "single"),
+    "fp16": ("float16", "half", "f16"),
+    "bf16": ("bfloat16",),
+    "fp8": (
+        "float8",
+        "f8",
+        "e4m3",
+        "e5m2",
+        "fp8_e4m3",
+        "fp8_e5m2",
+        "float8_e4m3fn",
+        "float8_e5m2",
+        "hifloat8",
+    ),
+    "int32": ("i32", "s32"),
+    "int8": ("i8", "s8", "w8a8"),
+    "int4": ("i4", "s4"),
+    "mxfp4": ("float4_e2m1", "float4_e1m2", "float4_e2m1fn_x2"),
+}
+_NAMES = {spelling: name for name, spellings in _SPELLINGS.items() for spelling in spellings}
+_AFFIXES = re.compile(r"^(torch\.|np\.|numpy\.|tl\.|dt_|acl_)|_[rt]$")
+_MIXED = {
+    **{(half, "int8"): "w8a16" for half in ("fp16", "bf16")},
+    **{(half, "int4"): "w4a16" for half in ("fp16", "bf16")},
+    ("int8", "int4"): "w4a8",
+}
+
+
+def plain_name(spelling: object) -> str:
+    """l2sim's name for a type: bf16 for DT_BF16 or torch.bfloat16. An unknown one only loses its prefix."""
+    name = _AFFIXES.sub("", str(spelling).strip().lower().replace("-", "_"))
+    return _NAMES.get(name, name)
+
+
+def _one_of(names: Iterable[str]) -> Kind:
+    kind = choice(*names)
+    return Kind(kind.allowed, lambda value: kind.convert(plain_name(value)))
+
+
+INPUT_TYPE = _one_of(DTYPES)
+OUTPUT_TYPE = _one_of(OUTPUT_BITS)
+
+
+def of_operands(a: str, b: str) -> str:
+    """The dtype of a GEMM whose inputs have these types."""
+    if a != b and (a, b) not in _MIXED:
+        raise InputError(f"A is {a} and B is {b}; l2sim has no such mixed input types")
+    return _MIXED.get((a, b), a)
