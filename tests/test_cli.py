@@ -11,7 +11,7 @@ import pytest
 
 import l2sim
 from l2sim.cli import output
-from l2sim.cli.main import COMMANDS
+from l2sim.cli.app import COMMANDS
 
 SIZES = "-m 1024 -n 2048 -k 1024"
 

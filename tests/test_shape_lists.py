@@ -7,7 +7,7 @@ from support import SAMPLES
 from test_profiles import launch, own_launch, summary
 
 from l2sim import Gemm, InputError, load_shapes
-from l2sim.readers.llms import llm_names
+from l2sim.llms.loading import llm_names
 from l2sim.workload.named_shapes import MAX_SHAPES, Shape
 
 

@@ -15,8 +15,9 @@ from l2sim.cli.output import plain, print_json, progress_bar
 from l2sim.errors import InputError
 from l2sim.files.text import as_path, keeping
 from l2sim.hardware import DEFAULT_SOC, Soc, load_soc
+from l2sim.llms.serving import SCHEMES
 from l2sim.plots.drawing import check_picture, check_plot_file, save_plot
-from l2sim.readers.shape_lists import load_shapes
+from l2sim.readers.shape_lists import load_shapes, token_counts
 from l2sim.schedules.families import FAMILIES
 from l2sim.schedules.tilelang import gemm_from_grouped_layout
 from l2sim.settings.fields import parse_assignments, split_settings
@@ -96,11 +97,16 @@ class ShapeFlags:
         flag(
             MANY_SHAPES,
             "FILE|MODEL",
-            "A CSV, a profile, a perf_cases.jsonl, a config.json, or a model such as llama-3-70b.",
+            "A CSV, profile, perf_cases.jsonl, config.json or checkpoint's folder; or a model, as qwen3-32b.",
         ),
     ] = None
     tokens: Annotated[
-        Text, flag(MANY_SHAPES, "N,N,...", "A model's tokens in a step. tune also takes LOW:HIGH.")
+        Text,
+        flag(
+            MANY_SHAPES,
+            "N,N,...",
+            "A model's tokens in a step; or a range, as 1:4096:x2. For tune, LOW:HIGH makes a table.",
+        ),
     ] = None
     tensor_parallel: Annotated[Text, flag(MANY_SHAPES, "N", "A model's devices that split each weight.")] = (
         None
@@ -108,15 +114,37 @@ class ShapeFlags:
     expert_parallel: Annotated[Text, flag(MANY_SHAPES, "N", "A model's devices that share the experts.")] = (
         None
     )
+    quantisation: Annotated[
+        Text,
+        flag(
+            MANY_SHAPES,
+            "SCHEME",
+            f"A model's: {', '.join(SCHEMES)} or none.",
+            "--quantisation",
+            "--quantization",
+        ),
+    ] = None
+    sampled_rows: Annotated[
+        Text,
+        flag(MANY_SHAPES, "N", "The tokens that reach a model's head: one for each request. Default: all."),
+    ] = None
+    routing: Annotated[
+        Text, flag(MANY_SHAPES, "random[:seed=N]|even|FILE", "Of tokens to experts. Default: random.")
+    ] = None
 
     @property
     def given(self) -> bool:
         return any(value is not None for value in vars(self).values())
 
-    def load(self, problem: ProblemFlags) -> ShapeList | None:
-        """None without `--shapes`. Flags such as `--dtype` change every shape."""
+    def load(self, problem: ProblemFlags, spans: bool = False) -> ShapeList | None:
+        """None without `--shapes`. Flags such as `--dtype` change every shape.
+
+        Without `spans`, a range of tokens stands for each count in it, as in a sweep.
+        """
         sizes = {key: value for key, value in vars(self).items() if key != "shapes" and value is not None}
         if self.shapes is not None:
+            if self.tokens is not None and not spans:
+                sizes["tokens"] = [count for count, _ in token_counts(self.tokens, spans)]
             return load_shapes(self.shapes, **sizes, **problem.given())
         for key in sizes:
             raise InputError(f"--{key.replace('_', '-')} needs a model; give --shapes, such as llama-3-70b")

@@ -1,82 +1,83 @@
-"""The `l2sim` command."""
+"""The `l2sim` process. It imports little, so that Ctrl-C is handled from the start."""
 
 import atexit
 import gc
 import io
+import os
+import signal
+import socket
 import sys
-from collections.abc import Iterable
-from importlib import import_module
-from typing import Annotated, Any
+import threading
+import time
+from contextlib import suppress
+from typing import Any, NoReturn
 
-import typer
-
-import l2sim
-from l2sim.cli.flags import with_flag_groups
-from l2sim.cli.output import plain
-from l2sim.errors import InputError
-
-BAD_INPUT = 2
+INTERRUPTED = 130
 _OBJECTS_PER_COLLECTION = 100_000
-# Typer exports only this subclass, and its releases differ on where the base class lives.
-_UsageError: Any = typer.BadParameter.__base__
-
-# The module of each, in the order of the help.
-COMMANDS = {
-    **{name: name for name in ("tune", "simulate", "advise")},
-    **dict.fromkeys(("recipe", "order", "socs"), "lookups"),
-    **dict.fromkeys(("sweep", "size"), "studies"),
-    "confirm": "confirm",
-    **dict.fromkeys(("profile", "validate", "calibrate"), "validation"),
-}
-
-
-def _app(commands: Iterable[str]) -> typer.Typer:
-    app = typer.Typer(
-        help="Predict how tile order and L2 decide the time of a GEMM on Huawei Ascend NPUs.",
-        add_completion=False,
-        pretty_exceptions_enable=False,
-        context_settings={"help_option_names": ["-h", "--help"]},
-    )
-    app.callback()(_options)
-    for name in commands:
-        app.command()(with_flag_groups(getattr(import_module(f"l2sim.cli.{COMMANDS[name]}"), name)))
-    return app
-
-
-def _print_version(wanted: bool) -> None:
-    if wanted:
-        print(f"l2sim {l2sim.__version__}")
-        raise typer.Exit
-
-
-def _options(
-    version: Annotated[
-        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
-    ] = False,
-) -> None:
-    pass
+_GRACE_SECONDS = 1  # for a command to tidy up after Ctrl-C
 
 
 def main(arguments: list[str] | None = None) -> None:
+    """Without `arguments`, it takes the process's own, and takes the process over."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # users' names may not fit the locale
-    if arguments is None:
-        arguments = sys.argv[1:]
-        # Imports and Numba make many objects that last, and searching them for garbage is slow.
-        gc.set_threshold(_OBJECTS_PER_COLLECTION)
-        atexit.register(gc.freeze)
-    # Loading every command would take a third of a small simulation's time.
-    app = _app(COMMANDS.keys() & arguments[:1] or COMMANDS)
+    if arguments is not None:
+        sys.exit(_run(arguments))
+    # Imports and Numba make many objects that last, and searching them for garbage is slow.
+    gc.set_threshold(_OBJECTS_PER_COLLECTION)
+    atexit.register(gc.freeze)
+    interrupted = _watch_for_ctrl_c()
     try:
-        status = app(arguments or ["--help"], prog_name="l2sim", standalone_mode=False)
-    except (InputError, _UsageError) as error:
-        print(f"l2sim: {plain(_explain(error))}", file=sys.stderr)
-        status = BAD_INPUT
-    sys.exit(status or 0)
+        status = _run(sys.argv[1:])
+    except BaseException:
+        # Compiled libraries turn an interrupt into errors of their own.
+        if not interrupted.is_set():
+            raise
+    if interrupted.is_set():
+        sys.exit(INTERRUPTED)
+    _drop_unwritten_output()
+    sys.exit(status)
 
 
-def _explain(error: Any) -> str:
-    if isinstance(error, InputError):
-        return str(error)
-    command = error.ctx.command_path if error.ctx else "l2sim COMMAND"
-    return f"{error.format_message().rstrip('.')} (see `{command} --help`)"
+def _run(arguments: list[str]) -> int:
+    from l2sim.cli.app import run
+
+    return run(arguments)
+
+
+def _watch_for_ctrl_c() -> threading.Event:
+    """The compiler hears no interrupt, and may swallow one. So a thread ends the process if it lingers."""
+    interrupted = threading.Event()
+    if signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
+        return interrupted  # it is ignored, as in a background job
+    listener, waker = socket.socketpair()
+    waker.setblocking(False)
+
+    def on_signal(*_: Any) -> NoReturn:
+        interrupted.set()
+        sys.unraisablehook = lambda _: None
+        raise KeyboardInterrupt
+
+    def watch() -> None:
+        with listener, waker:
+            while listener.recv(1)[0] != signal.SIGINT:
+                continue
+            time.sleep(_GRACE_SECONDS)
+            if sys.stderr and sys.stderr.isatty():
+                os.write(sys.stderr.fileno(), b"\x1b[?25h\n")  # a progress bar hides the cursor
+            os._exit(INTERRUPTED)
+
+    signal.signal(signal.SIGINT, on_signal)
+    signal.set_wakeup_fd(waker.fileno())
+    threading.Thread(target=watch, daemon=True).start()
+    return interrupted
+
+
+def _drop_unwritten_output() -> None:
+    """Python would try again as it ends, and print what went wrong."""
+    for stream in filter(None, (sys.stdout, sys.stderr)):
+        try:
+            stream.flush()
+        except OSError:
+            with suppress(OSError):
+                os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())

@@ -56,7 +56,7 @@ def tune(
     watched = run.watched("Tuning", model.quicker)
     if many.given or ":" in (problem.m or "") or max_kernels is not None:
         _refuse({"--shortlist": shortlist}, "is for one shape at one M")
-        shapes = many.load(problem) or [shape_from("gemm", problem.given())]
+        shapes = many.load(problem, spans=True) or [shape_from("gemm", problem.given())]
         if max_kernels is None and not any(shape.is_range for shape in shapes):
             _refuse({"--plot": output.plot}, "is for one shape, or for a range of M")
         for path in export or ():

@@ -24,9 +24,9 @@ _LAST_COMMA = re.compile(r'("(?:[^"\\]|\\.)*"?)|,(?=\s*(?:[]}]|\Z))')
 _SECTION = re.compile(r"^\[\s*(\w+)\s*]")
 
 
-def read_json(path: PathLike) -> dict[str, Any]:
+def read_json(path: PathLike, limit_bytes: int = MAX_SETTINGS_BYTES) -> dict[str, Any]:
     """The object in a JSON file."""
-    return parse_json(read_text(path), str(path))
+    return parse_json(read_text(path, limit_bytes), str(path))
 
 
 def json_lines(path: PathLike) -> Iterator[tuple[int, str]]:
@@ -39,8 +39,6 @@ def json_lines(path: PathLike) -> Iterator[tuple[int, str]]:
 def parse_json(text: str, origin: str, line: int | None = None) -> dict[str, Any]:
     """The object in `text`, which is all of the file `origin`, or one line of it."""
     where = f"{origin}, line {line}" if line else origin
-    if len(text) > MAX_SETTINGS_BYTES:
-        raise InputError(f"{where}: the JSON is larger than the limit of {MAX_SETTINGS_BYTES >> 20} MiB")
     for pattern in (_COMMENT, _LAST_COMMA):
         text = pattern.sub(lambda match: match[1] or " ", text)
     try:

@@ -23,7 +23,6 @@ _NOT_TEXT = (b"PK\3\4", b"SQLite format", b"\xd0\xcf\x11\xe0")
 _SIGNATURE_BYTES = 16
 _BLOCK_BYTES = 2**20
 _MAX_BLOCKS = MAX_FILE_BYTES // _BLOCK_BYTES
-_MAX_LINE = MAX_SETTINGS_BYTES + 3  # characters, with room for a byte-order mark and a newline
 _INPUTS: ContextVar[set[str] | None] = ContextVar("inputs", default=None)
 
 PathLike = str | os.PathLike[str]
@@ -101,7 +100,9 @@ def reading(path: PathLike) -> Iterator[BinaryIO]:
         raise InputError(f"cannot read {path}: {error.strerror or error}") from None
 
 
-def read_lines(path: PathLike, limit_bytes: float = MAX_FILE_BYTES) -> Generator[str, None, None]:
+def read_lines(
+    path: PathLike, limit_bytes: float = MAX_FILE_BYTES, line_limit_bytes: int = MAX_SETTINGS_BYTES
+) -> Generator[str, None, None]:
     """The file's lines, one at a time, with every line ending as a newline."""
     with reading(path) as file:
         if os.fstat(file.fileno()).st_size > limit_bytes:
@@ -110,14 +111,12 @@ def read_lines(path: PathLike, limit_bytes: float = MAX_FILE_BYTES) -> Generator
             raise InputError(f"{path} is a workbook, an archive or a database; save or export it as CSV")
         with io.TextIOWrapper(file, _encoding_of(file)) as text:
             try:
-                line = text.readline(_MAX_LINE).removeprefix("\ufeff")
+                line = text.readline(line_limit_bytes + 1).removeprefix("\ufeff")
                 while line:
-                    if len(line) >= _MAX_LINE - 1:
-                        raise InputError(
-                            f"{path} has a line over the limit of {MAX_SETTINGS_BYTES >> 20} MiB"
-                        )
+                    if len(line) >= line_limit_bytes and not line.endswith("\n"):
+                        raise InputError(f"{path} has a line over the limit of {line_limit_bytes >> 20} MiB")
                     yield line
-                    line = text.readline(_MAX_LINE)
+                    line = text.readline(line_limit_bytes + 1)
             except UnicodeError:
                 raise InputError(f"{path} is not text in UTF-8, UTF-16, GBK or Windows-1252") from None
 
@@ -138,9 +137,9 @@ def _encoding_of(file: BinaryIO) -> str:
     )
 
 
-def read_text(path: PathLike) -> str:
+def read_text(path: PathLike, limit_bytes: int = MAX_SETTINGS_BYTES) -> str:
     """All of a small file."""
-    return "".join(read_lines(path, MAX_SETTINGS_BYTES))
+    return "".join(read_lines(path, limit_bytes, limit_bytes))
 
 
 def parse_toml(text: str, origin: str, version: int) -> dict[str, Any]:

@@ -4,19 +4,24 @@ import os
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from itertools import islice
 from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
 from l2sim.errors import InputError, unknown
 from l2sim.files.text import PathLike, check_format
+from l2sim.llms.checkpoints import has_checkpoint
+from l2sim.llms.loading import CONFIG, find_llm, llm_names, load_llm
+from l2sim.llms.routing import EVEN, load_routing
+from l2sim.llms.serving import QUANTISATION, SCHEMES, UNQUANTISED, Serving
 from l2sim.readers.cann_operators import short_name
 from l2sim.readers.columns import gemm_settings, gemm_table, notes_on, refuse_unread_work, unused_columns
 from l2sim.readers.floors import why_impossible_anywhere
-from l2sim.readers.llms import Parallel, find_llm, llm_names, load_llm
 from l2sim.readers.perf_cases import read_perf_cases
 from l2sim.readers.profiler import is_profile, read_profile
-from l2sim.settings.values import Kind, integer, several
+from l2sim.settings.ranges import MAX_VALUES, ends_of, expanded, pieces
+from l2sim.settings.values import integer, optional
 from l2sim.workload import EXTENT, Gemm
 from l2sim.workload.named_shapes import COUNT, MAX_SHAPES, Shape, ShapeList, Skipped, parse_range, skipping
 
@@ -28,8 +33,9 @@ ShapesLike = PathLike | Gemm | Iterable[Shape | Gemm] | Mapping[str, Gemm]
 
 _ALIASES = {"layer": "name", "layer_name": "name", "op": "name", "calls": "count"}
 _SIZES = ("m", "n", "k", "group_rows", "group_depths")
-_ANY = Kind("a number or a range", lambda value: value)
-_DEVICES = integer(1, MAX_DEVICES)
+_USUAL_REQUESTS = 256  # in one of vLLM's steps, at most
+_HEAD_NOTE = "lm_head runs on every token. A prefill samples one for each request: give --sampled-rows."
+_DEVICES = optional(integer(1, MAX_DEVICES))
 
 
 def load_shapes(
@@ -38,13 +44,20 @@ def load_shapes(
     tokens: int | str | Sequence[int] | None = None,
     tensor_parallel: int | str | None = None,
     expert_parallel: int | str | None = None,
+    quantisation: str | None = None,
+    sampled_rows: int | str | None = None,
+    routing: PathLike | None = None,
     **settings: Any,
 ) -> ShapeList:
     """The GEMMs of a workload, each with a name and a count. A bad row is named in `skipped`.
 
-    `source` is a CSV, a profiler's file or folder, a perf_cases.jsonl, a Hugging Face config.json, a model's
-    name ("llama-3-70b") or TOML file; or Gemms, in a list or by name. A model needs `tokens`: one count for
-    each kind of step, or a range such as "1:8192". `settings`, such as `dtype="int8"`, change every shape.
+    `source` is a CSV, a profiler's file or folder, a perf_cases.jsonl, a checkpoint's folder, a Hugging Face
+    config.json, a model's name ("llama-3-70b") or TOML file; or Gemms, in a list or by name. `settings`, such
+    as `dtype="int8"`, change every shape.
+
+    A model needs `tokens`: one count for each kind of step, counts such as "1:4096:x2", or a whole range such
+    as "1:8192". `quantisation` is a scheme such as "W8A8". The head runs on at most `sampled_rows` tokens.
+    `routing` is "random", "random:seed=N", "even", or a CSV with each expert's count.
     """
     for key, value in settings.items():
         spec = Gemm.lookup(key)
@@ -54,11 +67,16 @@ def load_shapes(
     skipped: list[Skipped] = []
     notes: list[str] = []
     path = _locate(os.fspath(source)) if isinstance(source, str | os.PathLike) else None
-    for_models = {"tokens": tokens, "tensor_parallel": tensor_parallel, "expert_parallel": expert_parallel}
+    for_models: dict[str, Any] = {
+        "tokens": tokens,
+        "tensor_parallel": tensor_parallel,
+        "expert_parallel": expert_parallel,
+    }
+    for_models |= {"quantisation": quantisation, "sampled_rows": sampled_rows, "routing": routing}
     if path and _is_model(path):
-        shapes = _of_model(path, notes, **for_models)
+        shapes = _of_model(path, notes, for_models, "dtype" in settings)
     elif unused := [key for key, value in for_models.items() if value is not None]:
-        raise InputError(f"{unused[0]} applies only to a model, by name or config.json; leave it out")
+        raise InputError(f"{unused[0]} applies only to a model, by name, folder or config.json; leave it out")
     else:
         shapes = _in_file(path, skipped, notes) if path else _in_memory(source, skipped, notes)
     origin = path or "the list"
@@ -76,36 +94,76 @@ def load_shapes(
 
 def _locate(source: str) -> str:
     path = os.path.expanduser(source)
-    if os.path.isfile(config := os.path.join(path, "config.json")) and not is_profile(path):
-        return config
+    if path.lower().endswith(".safetensors") and os.path.isfile(path):
+        return os.path.dirname(path) or "."
     if os.path.exists(path) or find_llm(source) or Path(path).suffix[1:].isalpha():
         return path
     raise unknown("file or model", source, llm_names(), f"Give a file, or one of {', '.join(llm_names())}")
 
 
 def _is_model(path: str) -> bool:
+    if os.path.isdir(path):
+        return has_checkpoint(Path(path)) or (Path(path, CONFIG).is_file() and not is_profile(path))
     return path.lower().endswith((".json", ".toml")) or (not os.path.exists(path) and bool(find_llm(path)))
 
 
-def _of_model(
-    source: str, notes: list[str], tokens: Any, tensor_parallel: Any, expert_parallel: Any
-) -> Iterator[Shape]:
+def _of_model(source: str, notes: list[str], given: Mapping[str, Any], has_dtype: bool) -> Iterator[Shape]:
     model = load_llm(source, notes)
-    if tokens is None:
+    if given["tokens"] is None:
         raise InputError(
             f"no value for tokens; {source} is a model, so give the tokens in a step, such as 4096"
         )
-    listed = several(_ANY).parse("tokens", tokens if isinstance(tokens, Iterable) else [tokens])
-    counts = dict.fromkeys(parse_range("tokens", count) for count in listed)
-    integer(1, MAX_TOKEN_COUNTS).parse("the number of token counts", len(counts))
-    sizes = {"tensor_parallel": tensor_parallel, "expert_parallel": expert_parallel}
-    parallel = Parallel(*(1 if size is None else _DEVICES.parse(key, size) for key, size in sizes.items()))
-    if model.num_experts:
-        notes.append("Tokens are taken to be routed evenly over the experts.")
+    counts = token_counts(given["tokens"])
+    quantisation = given["quantisation"] and QUANTISATION.parse("quantisation", given["quantisation"])
+    if has_dtype and quantisation in SCHEMES:
+        raise InputError("dtype and quantisation both give the type of the weights; give one of them")
+    if given["routing"] is not None and not model.experts:
+        raise InputError(f"routing is given, but {model.name} has no experts")
+    serving = Serving(
+        model,
+        tensor=_DEVICES.parse("tensor_parallel", given["tensor_parallel"]) or 1,
+        expert=_DEVICES.parse("expert_parallel", given["expert_parallel"]) or 1,
+        quantisation=UNQUANTISED if has_dtype else quantisation,
+        sampled_rows=optional(EXTENT).parse("sampled_rows", given["sampled_rows"]),
+    )
+    routing = load_routing(given["routing"], model.experts)
+    notes += serving.notes()
     for low, high in counts:
+        if low < high and routing is not EVEN and given["routing"] is not None:
+            raise InputError(
+                f"tokens has the range {low}:{high}, whose rows are routed evenly; leave routing out"
+            )
+        own_routing = routing if low == high else EVEN
+        most = serving.shapes(high, own_routing)
+        least = most if low == high else serving.shapes(low, own_routing)
+        if model.experts:
+            notes.append(own_routing.note)
+        if low > _USUAL_REQUESTS and serving.sampled_rows is None and most[-1].name == "lm_head":
+            notes.append(_HEAD_NOTE)
         suffix = "" if len(counts) == 1 else f"@{low}" if low == high else f"@{low}:{high}"
-        for least, most in zip(model.shapes(low, parallel), model.shapes(high, parallel), strict=True):
-            yield replace(most.between(least.m_range[1], most.m_range[1]), name=most.name + suffix)
+        for first, last in zip(least, most, strict=True):
+            yield replace(last.between(first.m_range[1], last.m_range[1]), name=last.name + suffix)
+
+
+def token_counts(tokens: Any, spans: bool = True) -> list[tuple[int, int]]:
+    """The ends of each. With `spans`, a range that has no step stays whole. Any other is written out."""
+    entries = (
+        pieces(tokens) if isinstance(tokens, str) else tokens if isinstance(tokens, Iterable) else [tokens]
+    )
+
+    def counts() -> Iterator[tuple[int, int]]:
+        for entry in entries:
+            if spans and isinstance(entry, str) and len(ends := ends_of(entry)) == 2:
+                yield parse_range("tokens", ":".join(ends))
+            else:
+                yield from ((count, count) for count in expanded("tokens", EXTENT, entry))
+
+    found = list(dict.fromkeys(islice(counts(), MAX_VALUES)))
+    if not 0 < len(found) <= MAX_TOKEN_COUNTS:
+        raise InputError(
+            f"tokens has {len(found):,} counts; it must have 1 to {MAX_TOKEN_COUNTS}, as 1:8192:x2 has"
+        )
+    return found
 
 
 def _in_memory(source: Any, skipped: list[Skipped], notes: list[str]) -> Iterator[Shape]:

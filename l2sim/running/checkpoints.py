@@ -3,7 +3,7 @@
 import json
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any, BinaryIO, NamedTuple
 
 from l2sim.errors import InputError
@@ -64,7 +64,8 @@ def open_checkpoint(path: PathLike, header: Header) -> Iterator[Checkpoint]:
         if not os.path.exists(target) or (target.is_file() and not target.stat().st_size):
             write_text(path, f"{_OPENING.decode()}{json.dumps(header.inputs)}}}\n")
         file = target.open("r+b")
-    with file:
+    is_needless = False
+    try:
         with located(f"checkpoint {path}"):
             _lock(file)
             _check_header(read_header(file), header)
@@ -73,9 +74,12 @@ def open_checkpoint(path: PathLike, header: Header) -> Iterator[Checkpoint]:
             yield checkpoint
         finally:
             # A file of nothing but failures would only stand in the way of the corrected command.
-            if not checkpoint.worth_keeping and target.is_file():
-                file.close()
-                target.unlink()
+            is_needless = not checkpoint.worth_keeping
+    finally:
+        with suppress(OSError):  # after a write has failed and been reported, closing tries it again
+            file.close()
+        if is_needless and target.is_file():
+            target.unlink()
 
 
 def read_header(file: BinaryIO) -> dict[str, Any] | None:

@@ -1,16 +1,23 @@
 """Where jobs can run, besides this process's threads: on local processes, or on a Dask cluster."""
 
+import logging
 import os
+import pickle
 import signal
 import threading
 import time
-from collections.abc import Iterator
-from concurrent.futures import Executor, ThreadPoolExecutor
-from contextlib import contextmanager
-from importlib import import_module
+import traceback
+from collections.abc import Callable, Iterator
+from concurrent.futures import BrokenExecutor, CancelledError, Executor, Future, ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from importlib import import_module, metadata
+from typing import Any, TypeVar
 
 from l2sim.errors import InputError
+from l2sim.version import __version__
 
+_T = TypeVar("_T")
+_LOG = logging.getLogger("l2sim")
 _CONNECT_SECONDS = 10
 _WATCH_SECONDS = 0.5
 
@@ -23,10 +30,12 @@ def host_cores() -> int:
 
 
 def available_bytes() -> int:
-    """The memory that this machine can give without swapping."""
+    """The memory that this machine can give without swapping, within any limit on the process's size."""
     import psutil
 
-    return psutil.virtual_memory().available
+    free_bytes, process = psutil.virtual_memory().available, psutil.Process()
+    limit_bytes = process.rlimit(psutil.RLIMIT_AS)[0] if hasattr(process, "rlimit") else -1
+    return free_bytes if limit_bytes < 0 else min(free_bytes, max(1, limit_bytes - process.memory_info().vms))
 
 
 @contextmanager
@@ -79,5 +88,49 @@ def connect(address: str) -> Iterator[tuple[Executor, int]]:
         client = dask.Client(address, timeout=_CONNECT_SECONDS, set_as_default=False)
     except (OSError, ValueError, TypeError) as error:
         raise InputError(f"cluster is {address!r}; {wanted} ({error})") from None
-    with client:
-        yield client.get_executor(pure=False), sum(client.nthreads().values())
+    try:
+        _check_workers(client, address)
+        yield _Cluster(client.get_executor(pure=False)), sum(client.nthreads().values())
+    except Exception as error:
+        if isinstance(error, InputError | BrokenExecutor | CancelledError) or not _is_of_dask(error):
+            raise
+        raise BrokenExecutor(f"{type(error).__name__} from {address}") from error
+    finally:
+        with suppress(OSError):
+            client.close(timeout=_CONNECT_SECONDS)
+
+
+def _is_of_dask(error: Exception) -> bool:
+    """Dask tells of a lost scheduler or worker with errors of many kinds, some of them plain ones."""
+    *_, (frame, _) = traceback.walk_tb(error.__traceback__)
+    origins = (type(error).__module__, frame.f_globals.get("__name__", ""))
+    return any(origin.startswith(("distributed", "tornado")) for origin in origins)
+
+
+def _check_workers(client: Any, address: str) -> None:
+    """With a function that any Python has, since a worker without l2sim could not even load one of ours."""
+    versions = client.run(metadata.version, "l2sim", on_error="return")
+    for worker, version in versions.items():
+        if version != __version__:
+            has = f"has l2sim {version}" if isinstance(version, str) else "lacks l2sim"
+            raise InputError(f"the worker at {worker} {has}; install {__version__} there, as on this machine")
+    if not versions:
+        _LOG.warning("The cluster at %s has no workers yet. Waiting for one.", address)
+
+
+class _Cluster(Executor):
+    """Sends each call sealed, so that the scheduler needs no l2sim, and a worker that lacks it says so."""
+
+    def __init__(self, executor: Executor) -> None:
+        self._executor = executor
+
+    def submit(self, function: Callable[..., _T], /, *arguments: Any) -> Future[_T]:  # type: ignore[override]
+        # Being local, this is pickled by value.
+        def call(sealed: bytes) -> Any:
+            try:
+                own_function, own_arguments = pickle.loads(sealed)
+            except (ImportError, AttributeError):
+                raise BrokenExecutor("one that joined lacks this version of l2sim") from None
+            return own_function(*own_arguments)
+
+        return self._executor.submit(call, pickle.dumps((function, arguments)))

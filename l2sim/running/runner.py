@@ -118,6 +118,10 @@ def _run_batch(
             outcomes.append(_attempt(job, inf if at_once == 1 else memory_bytes / at_once, progress))
         except OverAllowance as over:
             outcomes.append(_Postponed(max(1, memory_bytes // over.needed_bytes)))
+        except MemoryError:
+            if at_once == 1:
+                raise
+            outcomes.append(_Postponed(at_once // 2))
         if time.perf_counter() - began > 2 * _BATCH_SECONDS:
             break
     return _Batch(outcomes, time.perf_counter() - began)
@@ -310,7 +314,7 @@ def open_runner(
             "such as a Dask client's get_executor()"
         )
     workers, place = WORKERS.parse("workers", workers), "elsewhere"
-    with ExitStack() as closing:
+    with _losses_reported(checkpoint), ExitStack() as closing:
         saved = None if checkpoint is None else closing.enter_context(open_checkpoint(checkpoint, header))
         if cluster is not None:
             executor, threads = closing.enter_context(connect(TEXT.parse("cluster", cluster)))
@@ -320,10 +324,14 @@ def open_runner(
             executor = closing.enter_context(
                 (local_processes if processes else futures.ThreadPoolExecutor)(workers)
             )
-        try:
-            yield Runner(executor, workers or _REMOTE_WORKERS, place, saved)
-        except (futures.BrokenExecutor, futures.CancelledError) as error:
-            resume = (
-                f"the same command resumes from {checkpoint}" if checkpoint else "a checkpoint would resume"
-            )
-            raise InputError(f"the workers were lost ({type(error).__name__}); {resume}") from error
+        yield Runner(executor, workers or _REMOTE_WORKERS, place, saved)
+
+
+@contextmanager
+def _losses_reported(checkpoint: PathLike | None) -> Iterator[None]:
+    try:
+        yield
+    except (futures.BrokenExecutor, futures.CancelledError) as error:
+        resume = f"the same command resumes from {checkpoint}" if checkpoint else "a checkpoint would resume"
+        cause = str(error) if type(error) is futures.BrokenExecutor else type(error).__name__
+        raise InputError(f"the workers were lost ({cause}); {resume}") from error

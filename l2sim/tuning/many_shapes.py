@@ -201,6 +201,9 @@ def tune_shapes(
     tokens: int | str | Sequence[int] | None = None,
     tensor_parallel: int | None = None,
     expert_parallel: int | None = None,
+    quantisation: str | None = None,
+    sampled_rows: int | None = None,
+    routing: PathLike | None = None,
     kernel: KernelLike = DEFAULT_KERNEL,
     tiles: bool = False,
     checkpoint: PathLike | None = None,
@@ -217,7 +220,13 @@ def tune_shapes(
     tables. Those use at most `max_kernels` kernels on each chip; giving it asks for tables and for `tiles`.
     """
     listed = load_shapes(
-        shapes, tokens=tokens, tensor_parallel=tensor_parallel, expert_parallel=expert_parallel
+        shapes,
+        tokens=tokens,
+        tensor_parallel=tensor_parallel,
+        expert_parallel=expert_parallel,
+        quantisation=quantisation,
+        sampled_rows=sampled_rows,
+        routing=routing,
     )
     if m is not None:
         listed = replace(listed, shapes=tuple(shape.between(*parse_range("m", m)) for shape in listed))

@@ -1,0 +1,89 @@
+"""The commands of `l2sim`, and how each fault is worded."""
+
+import sys
+from collections.abc import Iterable
+from contextlib import suppress
+from importlib import import_module
+from typing import Annotated, Any
+
+import typer
+
+import l2sim
+from l2sim.cli.flags import with_flag_groups
+from l2sim.cli.output import plain
+from l2sim.errors import InputError
+
+FAULT, BAD_INPUT = 1, 2
+# Typer exports only this subclass, and its releases differ on where the base class lives.
+_UsageError: Any = typer.BadParameter.__base__
+
+# The module of each, in the order of the help.
+COMMANDS = {
+    **{name: name for name in ("tune", "simulate", "advise")},
+    **dict.fromkeys(("recipe", "order", "socs"), "lookups"),
+    **dict.fromkeys(("sweep", "size"), "studies"),
+    "confirm": "confirm",
+    **dict.fromkeys(("profile", "validate", "calibrate"), "validation"),
+}
+
+
+def _app(commands: Iterable[str]) -> typer.Typer:
+    app = typer.Typer(
+        help="Predict how tile order and L2 decide the time of a GEMM on Huawei Ascend NPUs.",
+        add_completion=False,
+        pretty_exceptions_enable=False,
+        context_settings={"help_option_names": ["-h", "--help"]},
+    )
+    app.callback()(_options)
+    for name in commands:
+        app.command()(with_flag_groups(getattr(import_module(f"l2sim.cli.{COMMANDS[name]}"), name)))
+    return app
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"l2sim {l2sim.__version__}")
+        raise typer.Exit
+
+
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
+    pass
+
+
+def run(arguments: list[str]) -> int:
+    """The exit status. Bad input, and a fault of the machine, end in one line."""
+    # Loading every command would take a third of a small simulation's time.
+    app = _app(COMMANDS.keys() & arguments[:1] or COMMANDS)
+    try:
+        if sys.stdout is None:
+            raise InputError("standard output is closed; send it to /dev/null if it is not wanted")
+        status = app(arguments or ["--help"], prog_name="l2sim", standalone_mode=False)
+        sys.stdout.flush()
+    except (InputError, _UsageError) as error:
+        return _fail(_explain(error), BAD_INPUT)
+    except BrokenPipeError:
+        return FAULT  # the reader has had enough
+    except OSError as error:
+        where = "" if error.filename is None else f": {error.filename}"
+        return _fail(f"cannot go on: {error.strerror or error}{where}", FAULT)
+    except MemoryError:
+        return _fail("out of memory; try fewer --workers, a larger tile, or --engine analytic", FAULT)
+    return int(status or 0)
+
+
+def _fail(message: str, status: int) -> int:
+    with suppress(OSError):
+        if sys.stderr:
+            print(f"l2sim: {plain(message)}", file=sys.stderr)
+    return status
+
+
+def _explain(error: Any) -> str:
+    if isinstance(error, InputError):
+        return str(error)
+    command = error.ctx.command_path if error.ctx else "l2sim COMMAND"
+    return f"{error.format_message().rstrip('.')} (see `{command} --help`)"

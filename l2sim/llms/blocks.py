@@ -1,0 +1,180 @@
+"""A model as blocks of weight matrices, and the blocks that transformers are built from."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+from l2sim.errors import InputError
+from l2sim.llms.config import MAX_LAYERS, Config
+from l2sim.settings.values import integer
+from l2sim.workload.gemm import MAX_GROUPS
+
+_PERIOD = integer(1, MAX_LAYERS)
+
+
+class Matrix(NamedTuple):
+    """A weight, N x K, under its usual name in Hugging Face's models.
+
+    `stored` is a checkpoint's type or quantisation scheme for it. `copies` counts experts in a block of
+    them, and otherwise the entries of a batch.
+    """
+
+    name: str
+    n: int
+    k: int
+    copies: int = 1
+    stored: str | None = None
+
+
+class Block(NamedTuple):
+    """The matrices of one module. `scope` begins the names of its shapes."""
+
+    scope: str
+    matrices: tuple[Matrix, ...]
+
+
+EXPERTS, SHARED, INDEXER = "experts.", "shared.", "indexer."
+Blocks = Iterator[Block]
+
+
+def block(scope: str = "", **sides: tuple[int, int]) -> Block:
+    """From each matrix's N and K. One with a side of 0 is absent."""
+    return Block(scope, tuple(Matrix(name, n, k) for name, (n, k) in sides.items() if n and k))
+
+
+def attention(
+    config: Config, *, kv_heads: int = 0, head_dim: int = 0, v_head_dim: int = 0, gated: bool = False
+) -> Block:
+    """Grouped-query attention. The arguments take the place of the config's. A gate doubles q."""
+    hidden, heads = config.hidden, config.size("num_attention_heads")
+    kv_heads = kv_heads or config.size("num_key_value_heads", heads)
+    head_dim = head_dim or config.size("head_dim", hidden // heads)
+    v_head_dim = v_head_dim or head_dim
+    return block(
+        q_proj=(heads * head_dim * (2 if gated else 1), hidden),
+        k_proj=(kv_heads * head_dim, hidden),
+        v_proj=(kv_heads * v_head_dim, hidden),
+        o_proj=(hidden, heads * v_head_dim),
+    )
+
+
+def latent_attention(config: Config) -> Block:
+    """DeepSeek's MLA."""
+    hidden, heads = config.hidden, config.size("num_attention_heads")
+    q_rank, kv_rank = config.count("q_lora_rank"), config.size("kv_lora_rank")
+    plain, rotated = config.size("qk_nope_head_dim"), config.count("qk_rope_head_dim")
+    value = config.size("v_head_dim")
+    return block(
+        q_a_proj=(q_rank, hidden),
+        kv_a_proj=(kv_rank + rotated, hidden),
+        q_b_proj=(heads * (plain + rotated), q_rank),
+        q_proj=(heads * (plain + rotated), 0 if q_rank else hidden),
+        kv_b_proj=(heads * (plain + value), kv_rank),
+        o_proj=(hidden, heads * value),
+    )
+
+
+def indexer(config: Config, keys: bool = True) -> Block:
+    """What picks the keys of DeepSeek's sparse attention."""
+    heads, width = config.size("index_n_heads"), config.size("index_head_dim")
+    return block(
+        INDEXER,
+        q_b_proj=(heads * width, config.size("q_lora_rank")),
+        k_proj=(width if keys else 0, config.hidden),
+        weights_proj=(heads, config.hidden),
+    )
+
+
+def gated_delta_net(config: Config) -> Block:
+    """Qwen's linear attention."""
+    hidden, heads = config.hidden, config.size("linear_num_value_heads")
+    keys = config.size("linear_num_key_heads") * config.size("linear_key_head_dim")
+    values = heads * config.size("linear_value_head_dim")
+    return block(
+        in_proj_qkvz=(2 * keys + 2 * values, hidden),
+        in_proj_ba=(2 * heads, hidden),
+        out_proj=(hidden, values),
+    )
+
+
+def mamba(config: Config) -> Block:
+    """Mamba-2. One projection gives the gate, the input, B, C and each head's step."""
+    heads = config.size("mamba_num_heads")
+    inner, states = (
+        heads * config.size("mamba_head_dim"),
+        config.size("n_groups") * config.size("ssm_state_size"),
+    )
+    return block(in_proj=(2 * inner + 2 * states + heads, config.hidden), out_proj=(config.hidden, inner))
+
+
+def mlp(config: Config, width: int, scope: str = "", gated: bool = True, hidden: int = 0) -> Block:
+    """`"gated"` in the config overrides the argument."""
+    hidden, gate = hidden or config.hidden, width if config.switch("gated", gated) else 0
+    return block(scope, gate_proj=(gate, hidden), up_proj=(width, hidden), down_proj=(hidden, width))
+
+
+def mixture(config: Config, width: int, shared_width: int = 0, gated: bool = True) -> Blocks:
+    """A router, its experts, and any shared ones. Experts may work in a narrower, latent space."""
+    hidden, latent = config.hidden, config.count("moe_latent_size")
+    experts = integer(1, MAX_GROUPS).parse("num_experts", config.size("num_experts"))
+    # LongCat's router may also pick an expert that does nothing.
+    choices = experts + config.count("zero_expert_num")
+    yield block(router=(choices, hidden), fc1_latent_proj=(latent, hidden), fc2_latent_proj=(hidden, latent))
+    one = mlp(config, width, EXPERTS, gated, latent)
+    yield one._replace(matrices=tuple(matrix._replace(copies=experts) for matrix in one.matrices))
+    yield mlp(config, shared_width, SHARED, gated)
+
+
+def head(config: Config) -> Block:
+    return block(lm_head=(config.count("vocab_size"), config.hidden))
+
+
+def sparse_layers(config: Config) -> list[bool]:
+    """For each layer, whether it has experts in place of a dense MLP. Each family has its way to say."""
+    if kinds := config.by_layer("mlp_layer_types"):
+        return [kind != "dense" for kind in kinds]
+    if isinstance(config.get("moe_layer_freq"), list):
+        return [kind not in ("0", "False") for kind in config.by_layer("moe_layer_freq")]
+    if config.get("moe_layers") is not None:
+        listed = set(config.counts("moe_layers"))
+        return [layer in listed for layer in config.layers]
+    first, dense = config.count("first_k_dense_replace"), set(config.counts("mlp_only_layers"))
+    # DeepSeek counts its period from layer 0; Qwen and Llama 4 count from layer 1.
+    starts = {"moe_layer_freq": 0, "decoder_sparse_step": 1, "interleave_moe_layer_step": 1}
+    periods = [(start, _PERIOD.parse(key, config.get(key, 1))) for key, start in starts.items()]
+    return [
+        layer >= first
+        and layer not in dense
+        and all((layer + start) % period == 0 for start, period in periods)
+        for layer in config.layers
+    ]
+
+
+def feed_forward(
+    config: Config, dense_key: str, expert_key: str, shared_width: int = 0, gated: bool = True
+) -> Blocks:
+    """Every layer's dense MLP or mixture of experts. The keys are those of their widths."""
+    for is_sparse in sparse_layers(config) if config.count("num_experts") else [False] * len(config.layers):
+        if is_sparse:
+            yield from mixture(config, config.size(expert_key), shared_width, gated)
+        else:
+            yield mlp(config, config.size(dense_key), gated=gated)
+
+
+def every_layer(config: Config, *blocks: Block) -> list[Block]:
+    return [*blocks] * len(config.layers)
+
+
+def kinds_of(key: str, listed: Iterable[str], kinds: dict[str, str]) -> list[str]:
+    """Each item as one of `kinds`' values. A kind of layer that is not known is refused."""
+    spellings = kinds | {kind: kind for kind in kinds.values()}
+    try:
+        return [spellings[item] for item in listed]
+    except KeyError as error:
+        raise InputError(f"{key} has {error}; each item must be one of {', '.join(spellings)}") from None
+
+
+def periodic(config: Config, period: int) -> Sequence[bool]:
+    """For each layer, whether it has full attention: as `layer_types` says, or else every `period` layers."""
+    if kinds := config.by_layer("layer_types"):
+        return [kind == "full_attention" for kind in kinds]
+    return [(layer + 1) % period == 0 for layer in config.layers]

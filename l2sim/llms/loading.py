@@ -1,0 +1,153 @@
+"""`load_llm`: a model's blocks from the surest source that there is."""
+
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+from l2sim.errors import InputError, unknown
+from l2sim.files.documents import read_json
+from l2sim.files.text import as_path, located
+from l2sim.llms.blocks import EXPERTS, Block, head
+from l2sim.llms.built import CannotBuild, built_weights
+from l2sim.llms.checkpoints import DESCRIPTION, Incomplete, has_checkpoint, weights_in
+from l2sim.llms.config import Config
+from l2sim.llms.families import family_of
+from l2sim.llms.tensors import blocks_of
+from l2sim.llms.unchecked import Dimensions, keys_not_understood, layers_by_keys
+from l2sim.settings.presets import Figures, PresetReader, bundled
+from l2sim.settings.values import integer
+from l2sim.workload import dtypes
+
+CONFIG = "config.json"
+# Devices get whole ones of each of these.
+_INDIVISIBLE = ("num_attention_heads", "linear_num_key_heads", "mamba_num_heads")
+
+
+@dataclass(frozen=True)
+class Llm:
+    """`blocks` counts each distinct one. `heads` has the model's counts of heads, by their keys."""
+
+    name: str
+    dtype: str
+    blocks: Counter[Block]
+    heads: dict[str, int]
+    experts: int
+    experts_per_token: int
+    says_it_is_quantised: bool
+
+
+def llm_names() -> list[str]:
+    return list(bundled("llms"))
+
+
+def find_llm(name: str) -> str | None:
+    """The bundled model of this name, whatever its case and punctuation."""
+    plain = {"".join(filter(str.isalnum, known)): known for known in llm_names()}
+    return plain.get("".join(filter(str.isalnum, name.lower())))
+
+
+def load_llm(source: str, notes: list[str]) -> Llm:
+    """The model with this name, or in this folder, config.json or TOML file. Doubts are added to `notes`."""
+    path = as_path(source)
+    if not path.is_dir() and not source.lower().endswith(".json"):
+        figures = _figures(source)
+        with located(source):
+            config = Config(Dimensions.from_keys({key: own.value for key, own in figures.items()}).to_dict())
+            return _llm(config.get("name"), config, [*layers_by_keys(config), head(config)], False)
+    file = path / CONFIG if path.is_dir() else path
+    config = Config(read_json(file))
+    with located(source):
+        if config.get("is_encoder_decoder"):
+            raise InputError("this is an encoder-decoder model; list its shapes in a CSV")
+        if config.keys.keys() & {"vision_config", "audio_config"}:
+            notes.append("Only the language model's shapes are listed.")
+        if family := family_of(config):
+            config.defaults = family.defaults
+        if path.is_dir() and (blocks := _in_checkpoint(path, config, notes)):
+            return _llm(source, config, blocks, False)
+        is_quantised = any(map(config.get, ("quantization_config", "quantize")))
+        is_quantised |= (file.parent / DESCRIPTION).exists()
+        return _llm(source, config, _in_config(config, notes), is_quantised)
+
+
+def _figures(name: str) -> Figures:
+    if name.lower().endswith(".toml"):
+        return _READER.read_file(as_path(name))
+    if known := find_llm(name):
+        return _READER.read(bundled("llms")[known], f"{known}.toml")
+    raise unknown("model", name, llm_names())
+
+
+_READER = PresetReader(Dimensions, _figures)
+
+
+def _in_checkpoint(folder: Path, config: Config, notes: list[str]) -> list[Block]:
+    if not has_checkpoint(folder):
+        return []
+    try:
+        weights = list(weights_in(folder, config, notes))
+    except Incomplete as cause:
+        notes.append(f"The shapes come from {CONFIG}, not from the checkpoint: {cause}.")
+        return []
+    return list(blocks_of(weights, config, notes)) if weights else []
+
+
+def _in_config(config: Config, notes: list[str]) -> list[Block]:
+    if family := family_of(config):
+        blocks = [*family.layers(config), head(config)]
+        config.check_spelling(config.defaulted)
+        # What files seldom state is no news.
+        taken = [
+            f"{key} = {value}"
+            for key, value in config.defaulted.items()
+            if key.endswith(("size", "dim", "heads"))
+        ]
+        if taken:
+            notes.append(
+                f"These are not in the file, and are the defaults of {family.name}: {', '.join(taken)}."
+            )
+        return blocks
+    try:
+        weights, builder = built_weights(config)
+    except CannotBuild as cause:
+        blocks = [*layers_by_keys(config), head(config)]
+        config.check_spelling()
+        notes.append(_unchecked_note(config, cause))
+        return blocks
+    own_code = " The model's own code was not run, and may differ." if config.get("auto_map") else ""
+    notes.append(f"The shapes are those of {builder}.{own_code}")
+    return list(blocks_of(weights, config, notes))
+
+
+def _unchecked_note(config: Config, cause: CannotBuild) -> str:
+    kind = next(iter(config.model_types()), "")
+    why = f"l2sim does not know the type {kind}" if kind else "There is no model_type"
+    strange = keys_not_understood(config)
+    return (
+        f"These shapes are unchecked, and guessed from the names of keys. {why}, and transformers {cause}. "
+        + (f"Keys that were not understood: {', '.join(strange)}. " if strange else "")
+        + "Give the checkpoint's folder to be sure."
+    )
+
+
+def _llm(name: str, config: Config, blocks: Iterable[Block], says_it_is_quantised: bool) -> Llm:
+    counted = Counter(block for block in blocks if block.matrices)
+    experts = max((_count_of_experts(block) for block in counted if block.scope == EXPERTS), default=0)
+    per_token = (
+        integer(1, experts).parse("num_experts_per_tok", config.size("num_experts_per_tok")) if experts else 0
+    )
+    floats = Counter(
+        matrix.stored for block in counted for matrix in block.matrices if matrix.stored in dtypes.DTYPES
+    )
+    usual = floats.most_common(1)[0][0] if floats else "bf16"
+    dtype = dtypes.INPUT_TYPE.parse("dtype", config.get("dtype", usual))
+    heads = {key: count for key in _INDIVISIBLE if (count := config.count(key))}
+    if "mamba_num_heads" in heads and config.count("n_groups") > 1:
+        heads["n_groups"] = config.count("n_groups")
+    return Llm(name, dtype, counted, heads, experts, per_token, says_it_is_quantised)
+
+
+def _count_of_experts(block: Block) -> int:
+    """Some may be stored in another type than the rest."""
+    return sum(matrix.copies for matrix in block.matrices if matrix.name == block.matrices[0].name)

@@ -1,0 +1,220 @@
+"""One device's GEMMs in a step of a model, as vllm-ascend 0.23 fuses, splits and stores its weights."""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from l2sim.errors import InputError
+from l2sim.llms.blocks import EXPERTS, SHARED, Block, Matrix
+from l2sim.llms.loading import Llm
+from l2sim.llms.routing import Routing
+from l2sim.settings.values import choice
+from l2sim.workload import Gemm, align, ceil_div
+from l2sim.workload.named_shapes import Shape
+
+VOCABULARY_STEP = 64
+UNQUANTISED = "none"
+
+
+class Scheme(NamedTuple):
+    """The GEMM's type, and the layouts of a linear layer's weight and of the experts'."""
+
+    dtype: str
+    layout: str
+    expert_layout: str
+
+
+SCHEMES = {
+    "W8A8": Scheme("int8", "nz", "nz"),
+    "W8A16": Scheme("w8a16", "nz", "nz"),
+    "W4A8": Scheme("w4a8", "nz", "nz"),
+    "W4A16": Scheme("w4a16", "kn", "kn"),
+    "W4A4": Scheme("int4", "nk", "nk"),
+    "FP8": Scheme("fp8", "nz", "nz"),
+    "MXFP8": Scheme("mxfp8", "kn", "nk"),
+    "MXFP4": Scheme("mxfp4", "nk", "nk"),
+}
+QUANTISATION = choice(*SCHEMES, UNQUANTISED, aliases={"w8a8-dynamic": "W8A8", "w4a8-dynamic": "W4A8"})
+_NEVER_QUANTISED = ("router", "shared_expert_gate", "lm_head", "kv_b_proj", "weights_proj", "hc_fn")
+
+# Projections of one input that run as one GEMM.
+_FUSED = {
+    "qkv_proj": ("q_proj", "k_proj", "v_proj"),
+    "qkv_a_proj": ("q_a_proj", "kv_a_proj"),
+    "gate_up_proj": ("gate_proj", "up_proj"),
+    "in_proj_qkvz": ("in_proj_qkv", "in_proj_z"),
+    "in_proj_ba": ("in_proj_b", "in_proj_a"),
+}
+_FUSED_NAMES = {part: name for name, parts in _FUSED.items() for part in parts}
+# How tensor parallelism splits a matrix. Every device has all of an indexer and a compressor.
+_BY_KV_HEAD = ("k_proj", "v_proj")
+_BY_N = (
+    *("q_proj", "qkv_proj", "q_b_proj", "kv_b_proj", "gate_proj", "up_proj", "gate_up_proj", "in_proj"),
+    *("in_proj_qkv", "in_proj_z", "in_proj_qkvz", "in_proj_b", "in_proj_a", "in_proj_ba"),
+)
+_BY_K = ("o_proj", "o_b_proj", "down_proj", "out_proj")
+_WHOLE = (
+    *("q_a_proj", "kv_a_proj", "router", "shared_expert_gate", "hc_fn", "fc1_latent_proj", "fc2_latent_proj"),
+    *("per_layer_input_gate", "per_layer_projection", "per_layer_model_projection"),
+)
+_SPLIT_SCOPES = ("", EXPERTS, SHARED)
+# The order of a forward pass, for the list.
+_ORDER = (
+    *(
+        "qkv_a_proj",
+        "kv_a_proj",
+        "qkv_proj",
+        "q_proj",
+        "q_b_proj",
+        "kv_b_proj",
+        "o_a_proj",
+        "o_b_proj",
+        "o_proj",
+    ),
+    *("in_proj", "in_proj_qkvz", "in_proj_ba", "out_proj", "gate_up_proj", "up_proj", "down_proj", "router"),
+)
+
+
+@dataclass(frozen=True)
+class Serving:
+    """`tensor` devices share each step's tokens, and the experts are spread over `expert` devices.
+
+    Without a `quantisation`, each weight is as it is stored. Without `sampled_rows`, every token is sampled.
+    """
+
+    model: Llm
+    tensor: int
+    expert: int
+    quantisation: str | None
+    sampled_rows: int | None
+
+    def __post_init__(self) -> None:
+        if self.expert > 1 and not self.model.experts:
+            raise InputError(f"expert_parallel is {self.expert}, but {self.model.name} has no experts")
+        if self.model.experts and self._devices % min(self.tensor, self.expert):
+            raise InputError(
+                f"tensor_parallel is {self.tensor} and expert_parallel is {self.expert}; "
+                "one must divide the other"
+            )
+        for key, heads in self.model.heads.items():
+            _share(key, heads, self.tensor)
+        _share("num_experts", self.model.experts, self.expert, "expert_parallel")
+
+    @property
+    def _devices(self) -> int:
+        return max(self.tensor, self.expert)
+
+    def notes(self) -> Iterator[str]:
+        if self.model.says_it_is_quantised and self.quantisation is None:
+            yield (
+                "The model is quantised, but these shapes are not. Give its checkpoint's folder, "
+                "or --quantisation, such as W8A8."
+            )
+        known = {*_BY_KV_HEAD, *_BY_N, *_BY_K, *_WHOLE, "o_a_proj", "lm_head"}
+        blocks = [block for block in self.model.blocks if block.scope in _SPLIT_SCOPES]
+        strange = {matrix.name for block in blocks for matrix in block.matrices} - known
+        if strange and self.tensor > 1:
+            names = ", ".join(sorted(strange))
+            yield f"l2sim does not know how devices share these, so each has all of them: {names}."
+
+    def shapes(self, tokens: int, routing: Routing) -> list[Shape]:
+        """In the same order for any number of tokens."""
+        counts: Counter[tuple[str, Matrix]] = Counter()
+        for block, repeats in self.model.blocks.items():
+            for matrix in self._fused(block):
+                counts[block.scope, matrix] += repeats
+        ordered = sorted(counts, key=lambda key: _place(*key))
+        totals, seen = Counter(scope + matrix.name for scope, matrix in ordered), Counter[str]()
+        shapes = []
+        for scope, matrix in ordered:
+            seen[name := scope + matrix.name] += 1
+            label = f"{name}#{seen[name]}" if totals[name] > 1 else name
+            shapes.append(Shape(label, self._gemm(scope, matrix, tokens, routing), counts[scope, matrix]))
+        return shapes
+
+    def _fused(self, block: Block) -> Iterator[Matrix]:
+        """One device's share of the block."""
+        together: dict[Matrix, list[Matrix]] = {}
+        for whole in block.matrices:
+            part = self._share_of(whole, block)._replace(stored=self._stored(whole))
+            name = _FUSED_NAMES.get(part.name, part.name) if block.scope in _SPLIT_SCOPES else part.name
+            together.setdefault(part._replace(name=name, n=0), []).append(part)
+        for fused, parts in together.items():
+            if len({part.name for part in parts}) > 1:
+                yield fused._replace(n=sum(part.n for part in parts))
+            else:
+                yield from parts
+
+    def _stored(self, matrix: Matrix) -> str:
+        is_float = matrix.stored not in SCHEMES
+        if self.quantisation is None:
+            return matrix.stored or self.model.dtype
+        if self.quantisation == UNQUANTISED or matrix.name in _NEVER_QUANTISED:
+            return (is_float and matrix.stored) or self.model.dtype
+        return self.quantisation
+
+    def _share_of(self, matrix: Matrix, block: Block) -> Matrix:
+        name, n, k = matrix.name, matrix.n, matrix.k
+        devices = self._devices // self.expert if block.scope == EXPERTS else self.tensor
+        if block.scope not in _SPLIT_SCOPES:
+            return matrix
+        if name == "lm_head":
+            return matrix._replace(n=ceil_div(align(n, VOCABULARY_STEP), devices))
+        if name == "o_a_proj":
+            return matrix._replace(copies=_share("o_groups", matrix.copies, devices))
+        if name in _BY_KV_HEAD and (kv_heads := self._kv_heads(block)):
+            # With more devices than key-value heads, each device keeps a copy of one.
+            return matrix._replace(
+                n=n // kv_heads * _share("num_key_value_heads", max(kv_heads, devices), devices)
+            )
+        if name in (*_BY_N, *_BY_KV_HEAD):
+            return matrix._replace(n=_share(f"the width of {name}", n, devices))
+        return matrix._replace(k=_share(f"the depth of {name}", k, devices)) if name in _BY_K else matrix
+
+    def _kv_heads(self, block: Block) -> int:
+        """From the matrices, since it may differ between layers. 0 if they do not show it."""
+        by_name = {matrix.name: matrix for matrix in block.matrices}
+        if "o_proj" not in by_name:
+            return 0
+        values = by_name.get("v_proj") or by_name["k_proj"]
+        kv_heads, rest = divmod(
+            values.n * self.model.heads.get("num_attention_heads", 0), by_name["o_proj"].k
+        )
+        return 0 if rest else kv_heads
+
+    def _gemm(self, scope: str, matrix: Matrix, tokens: int, routing: Routing) -> Gemm:
+        stored = matrix.stored or self.model.dtype
+        scheme = SCHEMES.get(stored) or Scheme(stored, "nk", "kn")
+        settings: dict[str, Any] = {
+            "n": matrix.n,
+            "k": matrix.k,
+            "dtype": scheme.dtype,
+            "b_layout": scheme.layout,
+        }
+        if stored in SCHEMES:
+            settings["out_dtype"] = "fp16" if self.model.dtype == "fp16" else "bf16"
+        if scope != EXPERTS:
+            rows = min(tokens, self.sampled_rows or tokens) if matrix.name == "lm_head" else tokens
+            return Gemm(m=rows, batch=matrix.copies, **settings)
+        if matrix.copies != self.model.experts:
+            raise InputError(
+                f"{self.model.name}: {matrix.copies} of its {self.model.experts} experts have a "
+                f"{matrix.name} of their own shape or type, which no grouped GEMM has; use a CSV"
+            )
+        # Devices beyond one tensor-parallel group bring tokens of their own.
+        all_tokens = tokens * (self._devices // self.tensor)
+        group_rows = routing.rows(all_tokens, self.model.experts_per_token, self.model.experts, self.expert)
+        settings["b_layout"] = scheme.expert_layout
+        return Gemm(group_rows=group_rows, alignment=1, **settings)
+
+
+def _share(what: str, amount: int, devices: int, split: str = "tensor_parallel") -> int:
+    if amount % devices:
+        raise InputError(f"{split} splits {what} {devices} ways, which does not divide its {amount:,}")
+    return amount // devices
+
+
+def _place(scope: str, matrix: Matrix) -> tuple[object, ...]:
+    within = _ORDER.index(matrix.name) if matrix.name in _ORDER else len(_ORDER)
+    return matrix.name == "lm_head", scope, within, matrix.name, matrix.n, matrix.k, matrix.stored
