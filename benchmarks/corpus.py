@@ -10,6 +10,7 @@ from typing import Any
 
 import l2sim
 from l2sim.cases.gemm import GemmCase
+from l2sim.llms.loading import load_llm
 from l2sim.schedules.families import FAMILIES
 from l2sim.schedules.schedule import Grid
 from l2sim.tuning.baseline import list_schedules
@@ -90,8 +91,10 @@ def _llm_gemm(draw: random.Random) -> tuple[str, l2sim.Gemm]:
     # Few of the models have experts, so those GEMMs get a fifth of the draws to themselves.
     wants_experts, shapes = draw.random() < 0.2, []
     while not shapes:
+        name = draw.choice(LLMS)
         every = l2sim.load_shapes(
-            draw.choice(LLMS),
+            name,
+            routing="even" if load_llm(name, []).experts else None,
             tokens=tokens,
             tensor_parallel=draw.choice((1, 2, 4, 8)),
             dtype=draw.choice(("fp16", "bf16", "int8")),

@@ -68,11 +68,18 @@ def run(arguments: list[str]) -> int:
     except BrokenPipeError:
         return FAULT  # the reader has had enough
     except OSError as error:
-        where = "" if error.filename is None else f": {error.filename}"
-        return _fail(f"cannot go on: {error.strerror or error}{where}", FAULT)
+        return _fail(f"cannot {_what_failed(error)}: {error.strerror or error}", FAULT)
     except MemoryError:
         return _fail("out of memory; try fewer --workers, a larger tile, or --engine analytic", FAULT)
     return int(status or 0)
+
+
+def _what_failed(error: OSError) -> str:
+    try:
+        sys.stdout.flush()
+    except OSError:
+        return "write to standard output"
+    return "go on" if error.filename is None else f"use {error.filename}"
 
 
 def _fail(message: str, status: int) -> int:

@@ -7,6 +7,7 @@ from l2sim.cli.output import WithFlags, cell, counted, print_table, say, say_fin
 from l2sim.cli.verdict import BOARDS, short_paste
 from l2sim.tuning.dispatch import RangeChoice
 from l2sim.tuning.many_shapes import Dispatch, ShapeChoice, ShapeTuning
+from l2sim.tuning.notes import folded
 from l2sim.tuning.variants import Variant
 
 _MARK = "*"
@@ -100,7 +101,9 @@ def _print_tables(dispatch: Dispatch, soc: str) -> None:
             )
     print_table(("weights", "from M", "to M", "kernel", "order", "saves at the top"), rows, left=(0, 4))
     say()
-    say_notes(dict.fromkeys(part.why_not_buildable for part in ranges if not part.buildable), _MARK)
+    say_notes(
+        folded([(part.shape.name, [part.why_not_buildable]) for part in ranges if not part.buildable]), _MARK
+    )
 
 
 def _print_losses(dispatch: Dispatch) -> None:

@@ -20,6 +20,7 @@ from l2sim.tabular import Frame, Tabular, frame_of
 from l2sim.tuning import exports
 from l2sim.tuning.baseline import Schedules
 from l2sim.tuning.dispatch import Dispatcher, LossCheck, RangeChoice, spans_of
+from l2sim.tuning.notes import folded
 from l2sim.tuning.ranges import Options
 from l2sim.tuning.ranking import Ranking, gains_over
 from l2sim.tuning.tile_search import tune_tiles
@@ -33,7 +34,6 @@ USUAL_KERNELS = 4
 MAX_KERNELS = 64
 MAX_TABLES = 256
 MAX_RANGE_M = 2**20
-_NAMED_SHAPES = 3
 
 
 @dataclass(frozen=True)
@@ -342,19 +342,9 @@ def _chips(socs: SocLike | Sequence[SocLike]) -> list[Soc]:
 
 
 def _folded(notes_of: Sequence[tuple[str, str, Sequence[str]]]) -> list[str]:
-    """Each note once, with the chips and shapes that it concerns, unless that is all of them."""
-    concerned: dict[str, list[str]] = {}
+    """From the notes of each chip and shape."""
     name_chips = len({soc for soc, _, _ in notes_of}) > 1
-    for soc, name, own in notes_of:
-        for note in own:
-            concerned.setdefault(note, []).append(f"{name} on {soc}" if name_chips else name)
-    notes = []
-    for note, names in concerned.items():
-        more = f" and {len(names) - _NAMED_SHAPES} more" if len(names) > _NAMED_SHAPES else ""
-        notes.append(
-            note if len(names) == len(notes_of) else f"{', '.join(names[:_NAMED_SHAPES])}{more}: {note}"
-        )
-    return notes
+    return folded([(f"{name} on {soc}" if name_chips else name, own) for soc, name, own in notes_of])
 
 
 def _choice(ranking: Ranking, shape: Shape, soc: Soc) -> ShapeChoice:
