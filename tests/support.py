@@ -1,5 +1,6 @@
 """Chips, strategies and helpers that several test files use."""
 
+import json
 import os
 from pathlib import Path
 
@@ -179,3 +180,10 @@ def small_cases(draw, general=False):
         )
     start = draw(st.sampled_from(["cold", "cold", "warm", "rotating"]))
     return {"gemm": gemm, "soc": soc, "schedule": schedule, "kernel": kernel, "start": start}
+
+
+def write_checkpoint(path, tensors):
+    """A safetensors file that ends after its header. `tensors` has each one's type and shape."""
+    entries = {name: {"dtype": dtype, "shape": list(shape)} for name, (dtype, shape) in tensors.items()}
+    header = json.dumps({"__metadata__": {"format": "pt"}} | entries).encode()
+    path.write_bytes(len(header).to_bytes(8, "little") + header)

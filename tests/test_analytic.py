@@ -217,6 +217,7 @@ def test_any_case_is_explained_and_moves_the_same_bytes(case):
     explanation = json.loads(json.dumps(fast.to_dict(), allow_nan=False))["explanation"]
     assert sum(explanation["terms_us"].values()) == pytest.approx(fast.time_us)
     assert min(explanation["terms_us"].values()) > -1e-3
+    assert max(fast.pipe_ratios.values()) <= 1 + 1e-9
     assert max(explanation["bounds_us"].values()) <= fast.time_us * 1.01
     model = Model("analytic", start=case["start"])
     same = GemmCase.of(case["gemm"], case["soc"], case["schedule"], case["kernel"])
@@ -297,4 +298,28 @@ def test_the_command_explains(cli):
     text = cli.text("simulate -m 2048 -n 2048 -k 2048 --engine analytic")
     assert all(
         words in text for words in ("compulsory reads", "working set", "waiting", "Each resource alone")
+    )
+
+
+def test_a_preloading_pipe_is_never_more_than_busy():
+    gemm = Gemm(m=512, n=4096, k=14336, dtype="bf16")
+    result = l2sim.simulate(gemm, schedule="triton", kernel="catlass-preload", engine="analytic")
+    assert 0.9 < result.pipe_ratios["mte2"] <= 1
+
+
+def test_the_engines_agree_on_a_warm_weight_that_just_overflows_l2():
+    gemm, how = (
+        Gemm(m=1, n=16032, k=8192, dtype="bf16"),
+        {"schedule": "matmulv3", "kernel": "ascendc", "start": "warm"},
+    )
+    line_us = l2sim.simulate(gemm, **how).time_us
+    for quicker in ({"cache": "block"}, {"engine": "analytic"}):
+        assert l2sim.simulate(gemm, **how, **quicker).time_us == pytest.approx(line_us, rel=0.02)
+
+
+def test_the_miss_curve_agrees_with_the_engine_in_an_l2_that_is_smaller_than_a_wave():
+    gemm, soc = Gemm(m=4096, n=8192, k=8192), l2sim.load_soc("910B4", l2_size="8MiB")
+    (read_bytes,) = l2sim.miss_curve(gemm, "910B4", "row-major", sizes=["8MiB"]).memory_read_bytes["all"]
+    assert read_bytes == pytest.approx(
+        l2sim.simulate(gemm, soc, "row-major", cache="block").memory_read_bytes, rel=0.01
     )

@@ -365,7 +365,7 @@ def test_the_pictures_show_every_measured_time(picture, board):
         ("--device cpu --counters", "counters"),
         ("--device cpu --start hot", "start is 'hot'"),
         ("--device cpu --save no/such/folder.csv", "cannot write"),
-        ("--device cpu --save a.csv --checkpoint a.csv", "is the checkpoint"),
+        ("--device cpu --save a.csv --checkpoint a.csv", "is an input"),
         ("--device cpu --plot a.doc", "a.doc"),
         ("--device cpu --baseline absent.csv", "cannot read"),
         ("--device npu --threads 2", "only the cpu device"),

@@ -198,7 +198,7 @@ def test_the_command(cli):
         ("tune -m 1:8 -n 64 -k 64 --max-kernels 0", "max_kernels is '0'"),
         ("tune -m 1:8 -n 64 -k 64 --dtype fp8", "no shape could be tuned"),
         ("tune -m 1:8 -n 64 -k 64 --shortlist a.csv", "is for one shape"),
-        ("sweep --shapes llama-3-8b --tokens 1:8 --vary cores=2", "only tune takes"),
+        ("sweep --shapes llama-3-8b --tokens 1:8192 --vary cores=2", "tokens has 8,192 counts"),
     ],
 )
 def test_bad_input(cli, command, words):

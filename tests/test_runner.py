@@ -1,11 +1,13 @@
 """Every long command runs on one Runner: it resumes, runs elsewhere, and stays within memory."""
 
 import json
+import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 
+import psutil
 import pytest
 
 import l2sim
@@ -13,6 +15,7 @@ from l2sim import Gemm
 from l2sim.cases.chain import ChainCase
 from l2sim.cases.gemm import GemmCase
 from l2sim.cases.streams import StreamCase, Streams
+from l2sim.running.executors import available_bytes
 from l2sim.running.model import Model
 from l2sim.running.runner import OverAllowance, open_runner
 
@@ -179,3 +182,27 @@ class Failing:
 def test_an_error_in_one_job_stops_the_others():
     with pytest.raises(ZeroDivisionError), open_runner(workers=2) as runner:
         runner.outcomes([Failing(endless=True), Failing(endless=False)])
+
+
+@dataclass(frozen=True)
+class Greedy:
+    """A job that proves to need more memory than it said, unless it is alone."""
+
+    number: int
+
+    def run(self, allowance_bytes, progress):
+        if allowance_bytes < float("inf"):
+            raise MemoryError
+        return self.number
+
+
+def test_a_job_that_runs_out_of_memory_is_tried_again_beside_fewer():
+    with open_runner(workers=4) as runner:
+        assert runner.outcomes([Greedy(number) for number in (1, 2, 3)]) == [1, 2, 3]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs its limits")
+def test_a_limit_on_the_processs_size_bounds_the_memory(monkeypatch):
+    limit_bytes = psutil.Process().memory_info().vms + 2**28
+    monkeypatch.setattr(psutil.Process, "rlimit", lambda *_: (limit_bytes, limit_bytes))
+    assert available_bytes() == pytest.approx(2**28, rel=0.5)

@@ -12,7 +12,7 @@ from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 import pytest
 
 import l2sim
-from l2sim.running import runner
+from l2sim.running import executors, runner
 from l2sim.running.checkpoints import Checkpoint
 from l2sim.studies.study import Study
 from l2sim.studies.sweeps import repeat_sweep
@@ -195,6 +195,23 @@ def test_a_worker_of_another_version_is_refused():
         runner._run_elsewhere("0.0", b"", 1, None)
 
 
+class Workers:
+    """Stands for a Dask client whose one worker gives this answer."""
+
+    def __init__(self, answer):
+        self.answer = answer
+
+    def run(self, function, *arguments, on_error):
+        assert function.__module__.startswith("importlib")  # all that a bare worker could load
+        return {"tcp://node:1": self.answer}
+
+
+@pytest.mark.parametrize(("answer", "words"), [("0.0.1", "has l2sim 0.0.1"), (ImportError(), "lacks l2sim")])
+def test_a_dask_worker_without_this_l2sim_is_refused_before_the_work(answer, words):
+    with pytest.raises(l2sim.InputError, match=f"tcp://node:1 {words}"):
+        executors._check_workers(Workers(answer), "")
+
+
 def test_bad_places_to_run():
     with pytest.raises(l2sim.InputError, match="must be a concurrent"):
         sweep(executor="dask")
@@ -229,6 +246,8 @@ def test_dask_gives_the_same_rows_although_a_worker_is_killed(tmp_path, expected
         assert killed_at[0] < 40
         assert len(records(path)) == 40
         assert sweep(executor=client.get_executor()) == expected
+        with pytest.raises(l2sim.InputError, match="the workers were lost"):
+            sweep(cluster=cluster.scheduler_address, progress=lambda *_: cluster.close())
 
 
 def test_a_checkpoint_notices_an_edit_that_changes_the_order_at_one_point_alone(tmp_path):

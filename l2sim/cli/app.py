@@ -1,5 +1,6 @@
 """The commands of `l2sim`, and how each fault is worded."""
 
+import errno
 import sys
 from collections.abc import Iterable
 from contextlib import suppress
@@ -14,6 +15,7 @@ from l2sim.cli.output import plain
 from l2sim.errors import InputError
 
 FAULT, BAD_INPUT = 1, 2
+_WRITE_FAULTS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EIO, errno.EBADF)
 # Typer exports only this subclass, and its releases differ on where the base class lives.
 _UsageError: Any = typer.BadParameter.__base__
 
@@ -75,11 +77,10 @@ def run(arguments: list[str]) -> int:
 
 
 def _what_failed(error: OSError) -> str:
-    try:
-        sys.stdout.flush()
-    except OSError:
-        return "write to standard output"
-    return "go on" if error.filename is None else f"use {error.filename}"
+    """Files are written elsewhere, by name. A write that fails with no name is the terminal's."""
+    if error.filename is not None:
+        return f"use {error.filename}"
+    return "write to standard output" if error.errno in _WRITE_FAULTS else "go on"
 
 
 def _fail(message: str, status: int) -> int:

@@ -226,7 +226,7 @@ class RunFlags:
     workers: Annotated[int | None, flag("Running", "N", "Runs at once. Default: one for each core.")] = None
 
     @contextmanager
-    def watched(self, description: str, quicker: str = "") -> Iterator[dict[str, Any]]:
+    def watched(self, description: str, quicker: str | None = None) -> Iterator[dict[str, Any]]:
         """The library call's arguments, with a progress bar. After Ctrl-C, it says how to resume."""
         try:
             with progress_bar(description, quicker) as progress:

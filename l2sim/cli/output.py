@@ -1,11 +1,11 @@
 """Printing. Nothing here reads markup or control characters in users' text."""
 
 import json
-import math
 import sys
 import textwrap
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from time import monotonic
 from typing import Any, NamedTuple
 
@@ -23,7 +23,9 @@ _PIPED_WIDTH = 110
 _LABEL_WIDTH = 6
 _QUIET_SECONDS = 0.5
 _PACING_SECONDS = 3
-_LONG_SECONDS = 30
+_LONG_SECONDS = 45
+TELLING_SHARE = 0.2
+_DRIFT = 1.6  # by this factor, a forecast is made again
 
 
 def plain(text: object) -> str:
@@ -119,29 +121,59 @@ def result_cells(result: Result) -> list[str]:
     ]
 
 
+@dataclass
+class Forecast:
+    """What to tell someone who waits. `quicker` says how to get an answer sooner, and is said once.
+
+    Without it no time is named: a fit, say, does not know how many steps it needs.
+    """
+
+    quicker: str | None
+    told_end_seconds: float | None = None
+    has_spoken: bool = False
+
+    def news(self, seconds: float, share: float) -> str:
+        """After so long, with this share of the work done; usually "". The first stages mislead."""
+        if self.quicker is not None and share >= TELLING_SHARE and seconds > _PACING_SECONDS:
+            left = seconds * (1 - share) / share
+            promised = (self.told_end_seconds or 0) - seconds
+            if left < _LONG_SECONDS or left / _DRIFT < promised < left * _DRIFT:
+                return ""
+            self.told_end_seconds = seconds + left
+            return self._with_advice(f"Roughly {round(left / 60):,} min to go.")
+        if seconds > _LONG_SECONDS / 2 and share < TELLING_SHARE and not self.has_spoken:
+            return self._with_advice(f"This will take a while: {share:.1%} is done after {seconds:.0f} s.")
+        return ""
+
+    def _with_advice(self, text: str) -> str:
+        advice, self.has_spoken = "" if self.has_spoken else self.quicker or "", True
+        return f"{text} {advice}".strip()
+
+
 @contextmanager
-def progress_bar(description: str, quicker: str = "") -> Iterator[Progress]:
+def progress_bar(description: str, quicker: str | None = None) -> Iterator[Progress]:
     """A bar on standard error, if that is a terminal, once the work has proved long enough to need one.
 
-    `quicker` says how to get an answer sooner. It is printed once, terminal or not, if the wait will be long.
+    The news of a `Forecast` is printed there, terminal or not.
     """
-    from rich.progress import Progress as Bar
+    from rich import progress
 
     console = Console(stderr=True, markup=False, highlight=False)
-    bar, began = Bar(console=console, transient=True, redirect_stdout=False, get_time=monotonic), monotonic()
+    columns = (*progress.Progress.get_default_columns()[:-1], progress.TimeElapsedColumn())
+    bar = progress.Progress(
+        *columns, console=console, transient=True, redirect_stdout=False, get_time=monotonic
+    )
+    began, forecast = monotonic(), Forecast(quicker)
     bar.add_task(description, start=False)  # it starts at the first report, which leaves compilation out
     (task,) = bar.tasks
 
     def update(done: int, total: int) -> None:
-        nonlocal quicker
         bar.start_task(task.id)
         bar.update(task.id, completed=done, total=total)
         if console.is_terminal and monotonic() - began > _QUIET_SECONDS and not bar.live.is_started:
             bar.start()
-        is_paced = quicker and (task.elapsed or 0) > _PACING_SECONDS
-        if is_paced and (left := task.time_remaining or 0) > _LONG_SECONDS:
-            console.print(f"Roughly {math.ceil(left / 60):,} min to go. {quicker}", soft_wrap=True)
-            quicker = ""
+        if news := forecast.news(task.elapsed or 0, done / total):
+            console.print(news, soft_wrap=True)
 
     try:
         yield update

@@ -72,14 +72,20 @@ def suffix_of(field: str, path: PathLike, allowed: Collection[str]) -> str:
 @contextmanager
 def keeping(*inputs: object) -> Iterator[None]:
     """In the block, no output may replace a file that is read there, or one of `inputs` that is a path."""
-    paths = (os.path.expanduser(path) for path in inputs if isinstance(path, str | os.PathLike))
-    token = _INPUTS.set(
-        {*(_INPUTS.get() or ()), *(os.path.realpath(path) for path in paths if "\0" not in path)}
-    )
+    token = _INPUTS.set(set(_INPUTS.get() or ()))
     try:
+        for path in inputs:
+            if isinstance(path, str | os.PathLike):
+                keep(path)
         yield
     finally:
         _INPUTS.reset(token)
+
+
+def keep(path: PathLike) -> None:
+    """Count this file among the inputs of the `keeping` block, if there is one."""
+    if (inputs := _INPUTS.get()) is not None and "\0" not in os.fspath(path):
+        inputs.add(os.path.realpath(as_path(path)))
 
 
 def is_input(path: PathLike) -> bool:
@@ -93,8 +99,7 @@ def reading(path: PathLike) -> Iterator[BinaryIO]:
         raise InputError(f"cannot read {path}: its name has a null character")
     try:
         with as_path(path).open("rb") as file:
-            if (inputs := _INPUTS.get()) is not None:
-                inputs.add(os.path.realpath(file.name))
+            keep(path)
             yield file
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror or error}") from None

@@ -52,7 +52,8 @@ def _model(transformers: Any, config: Config) -> Any:
     if not config.get("vocab_size") and not config.inner:
         raise CannotBuild("was not asked, since there is no vocab_size")
     text = known[keys["model_type"]].from_dict(_safe(keys)).get_text_config()
-    config.defaults = {key: size for key in _NEEDED if (size := getattr(text, key, None))}
+    completed = Config(text.to_dict())
+    config.defaults = {key: size for key in _NEEDED if (size := completed.get(key))}
     generates = type(text) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
     is_encoder = type(text) in transformers.MODEL_FOR_MASKED_LM_MAPPING
     auto = transformers.AutoModelForCausalLM if generates and not is_encoder else transformers.AutoModel

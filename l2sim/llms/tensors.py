@@ -103,7 +103,10 @@ def _place_of(weight: Weight, config: Config) -> tuple[str, str, str]:
         name = f"{parent.rpartition('.')[2]}.{leaf}"
     if re.search("shared?_(expert|mlp)", parent):
         return parent, SHARED, name
-    if _ONE_EXPERT.search(module) or weight.shape[:-2] == (config.count("num_experts"),):
+    stack = weight.shape[:-2]
+    if _ONE_EXPERT.search(module) or (
+        stack and ("experts" in parent or stack[0] == config.count("num_experts"))
+    ):
         return parent, EXPERTS, name
     scope = INDEXER if "indexer" in parent else ""
     is_compressor = parent.endswith("compressor") or (

@@ -75,11 +75,10 @@ def gemm_table(
 
 def unused_columns(table: Table, known: Collection[str]) -> list[str]:
     """Those that are neither a GEMM's nor in `known`. One that looks misspelt is refused."""
-    read = {*_SETTINGS, *_READERS}
-    for column in table.positions.keys() & _OFTEN_LABELS:
-        if not any(_names_a_type(row.raw(column)) for row in table):
-            read.remove(column)
-    return table.other_columns([*Gemm.settings(), *known], read)
+    unknown = table.other_columns([*Gemm.settings(), *known], {*_SETTINGS, *_READERS})
+    ambiguous = table.positions.keys() & _OFTEN_LABELS
+    labels = {column for column in ambiguous if not any(_names_a_type(row.raw(column)) for row in table)}
+    return [column for column in table.positions if column in unknown or column in labels]
 
 
 def _names_a_type(text: str) -> bool:

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from l2sim.errors import InputError, unknown
-from l2sim.files.text import as_path
+from l2sim.files.text import as_path, keep
 from l2sim.schedules.aswt import Aswt
 from l2sim.schedules.bands import Cutlass, MGroup, NGroup, RowMajor, Triton
 from l2sim.schedules.l2_blocks import Diagonal, L2Split, MatMulV3
@@ -44,6 +44,7 @@ class Custom(Schedule):
     def from_file(cls, path: str, name: str) -> "Custom":
         if not os.path.isfile(file := as_path(path)):
             raise InputError(f"cannot read {path}: no such file")
+        keep(file)
         try:
             defined = runpy.run_path(str(file))
         except Exception as error:

@@ -3,14 +3,14 @@
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Executor
 from dataclasses import asdict, dataclass, field
-from itertools import count, takewhile
+from itertools import takewhile
 from typing import Any
 
 from l2sim.errors import InputError
 from l2sim.files.text import PathLike
 from l2sim.hardware import DEFAULT, DEFAULT_SOC, Soc, SocLike
 from l2sim.results import Totals
-from l2sim.running import Progress, Runner, open_runner, part_of
+from l2sim.running import Progress, Runner, open_runner, part_of, parts_of
 from l2sim.running.checkpoints import FORMAT_VERSION
 from l2sim.schedules.families import DEFAULT_SCHEDULE, ScheduleLike
 from l2sim.settings.units import format_bandwidth, format_bytes
@@ -24,6 +24,7 @@ from l2sim.workload import DEFAULT_KERNEL, KernelLike
 RAISE = 0.25  # each resource is raised by this share, to compare them
 QUESTIONS = ("l2", "bandwidth", "frontier", "upgrade")
 _FIND = several(choice(*QUESTIONS, "all"))
+_HOST_COSTS = {"l2": 4, "bandwidth": 3, "frontier": 7, "upgrade": 1}  # for the progress bar
 _L2_STEPS, _BANDWIDTH_STEPS, _FRONTIER_L2_STEPS = 24, 20, 8
 _RESOURCES = (
     *("l2_size", "memory_bandwidth", "cores", "clock", "load_bytes_per_cycle", "store_bytes_per_cycle"),
@@ -178,14 +179,14 @@ def size(
     )
 
     inputs = record_of(study)
-    stages = (part_of(progress, at / len(questions), (at + 1) / len(questions)) for at in count())
+    stages = parts_of(progress, [_HOST_COSTS[question] for question in questions])
     found: dict[str, Any] = {}
     header, processes = header_of(inputs), study.suits_processes(len(questions) * _L2_STEPS)
     with open_runner(workers, checkpoint, cluster, executor, header=header, processes=processes) as runner:
         comparison = _Comparison(
             study, runner, chip, {"soc": list(study.socs)[-1]} if reach > 1 else {}, within
         )
-        for question, stage in zip(questions, stages, strict=False):
+        for question, stage in zip(questions, stages, strict=True):
             if question == "upgrade":
                 found["upgrades"] = comparison.upgrades(stage)
             elif question == "frontier":

@@ -1,5 +1,6 @@
 """The fixed part of a study, and the simulation of one part of its workload at one point of it."""
 
+import random
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -136,7 +137,10 @@ class Study:
         parts = range(len(self.parts))
         runs = [_StudyRun(compact([point, part]), self, point, part) for point in points for part in parts]
         in_runs = progress and (lambda done, total: progress(done * len(runs) // total, len(runs)))
-        made = map(_as_totals, runner.outcomes(runs, in_runs))
+        # In a shuffled order, the runs so far show how long the others will take.
+        order = random.Random(0).sample(range(len(runs)), len(runs))
+        outcomes = dict(zip(order, runner.outcomes([runs[at] for at in order], in_runs), strict=True))
+        made = (_as_totals(outcomes[at]) for at in range(len(runs)))
         return [list(islice(made, len(parts))) for _ in points]
 
     def summed(self, of_parts: Sequence[Totals]) -> Totals:

@@ -12,7 +12,7 @@ from l2sim.errors import InputError
 from l2sim.files.text import PathLike
 from l2sim.hardware import DEFAULT, DEFAULT_SOC, Soc, SocLike, chip_for, load_soc
 from l2sim.readers.shape_lists import ShapesLike, load_shapes
-from l2sim.running import Model, Progress, Runner, open_runner, part_of
+from l2sim.running import Model, Progress, Runner, open_runner, part_of, parts_of
 from l2sim.schedules.families import ScheduleLike
 from l2sim.schedules.recipe import cautions
 from l2sim.settings.values import as_list, integer, optional
@@ -26,7 +26,7 @@ from l2sim.tuning.ranking import Ranking, gains_over
 from l2sim.tuning.tile_search import tune_tiles
 from l2sim.tuning.tile_space import Vary
 from l2sim.tuning.variants import Variant
-from l2sim.tuning.widths import tune
+from l2sim.tuning.widths import host_costs, tune
 from l2sim.workload import DEFAULT_KERNEL, Gemm, Kernel, KernelLike, load_kernel
 from l2sim.workload.named_shapes import Shape, ShapeList, Skipped, parse_range, skipping
 
@@ -254,8 +254,9 @@ def _each_alone(
 ) -> ShapeTuning:
     searches = [(chip, gemm) for gemm in dict.fromkeys(shape.gemm for shape in listed) for chip in chips]
     rankings: dict[tuple[str, Gemm], Ranking | str] = {}
-    for done, (chip, gemm) in enumerate(searches):
-        stage = part_of(progress, done / len(searches), (done + 1) / len(searches))
+    is_analytic = options.get("engine") == "analytic"
+    costs = [sum(host_costs(gemm, options["kernel"], is_analytic)) for _, gemm in searches]
+    for (chip, gemm), stage in zip(searches, parts_of(progress, costs), strict=True):
         try:
             rankings[chip.name, gemm] = search(gemm, chip, executor=runner, progress=stage, **options)
         except InputError as error:

@@ -22,7 +22,6 @@ from l2sim.workload.kernel import PLAIN
 HOPELESS_LOSS = 0.2
 _SCREENED = (DEFAULT, "safe-capacity")  # the assumptions that move a cliff
 MAX_EXACT_LINES = 2**18  # that a launch moves to and from memory. The line cache's time follows those.
-_EXPLORING_SHARE = 0.55  # of the progress bar
 
 
 class Effort(NamedTuple):
@@ -31,6 +30,7 @@ class Effort(NamedTuple):
     on_boards: int = 0  # finalists that it runs on every board; the analytic engine stands in if none
     spare_runs: int = 0  # of the event engine, which may be spent on the contenders and the boards
     reported: bool = False  # every candidate will be shown, so even the screen makes whole Results
+    exploring_share: float = 0.55  # of the time, for the progress bar
 
 
 class Chips(NamedTuple):
@@ -105,10 +105,12 @@ class Search:
 
     def best(self, space: Space, progress: Progress | None = None) -> GemmCase | None:
         """None only if there is no baseline, and nothing in the space can run."""
-        finalists = space.finalists(self, part_of(progress, 0, _EXPLORING_SHARE))
+        explored = self.effort.exploring_share
+        settled = explored + (1 - explored) * 0.85
+        finalists = space.finalists(self, part_of(progress, 0, explored))
         cases = list(filter(None, [self.baseline, *finalists]))
-        self.finalists = self.score(cases, [DEFAULT], self.model, part_of(progress, _EXPLORING_SHARE, 0.8))
-        self.on_boards = self._contest(part_of(progress, 0.8, 1))
+        self.finalists = self.score(cases, [DEFAULT], self.model, part_of(progress, explored, settled))
+        self.on_boards = self._contest(part_of(progress, settled, 1))
         return self.goal.choose(self.on_boards, self.baseline) if self.finalists else None
 
     def _contest(self, progress: Progress | None) -> Times:
@@ -279,10 +281,10 @@ class Listed:
         guides = search.chips.guides
         # A ranking shows where the safe capacity moves the cliff, even if no plausible board has it.
         shown = search.chips.screened if search.effort.reported else guides
-        screened = search.score(self.cases, shown, self.screen, part_of(progress, 0, 0.6))
+        screened = search.score(self.cases, shown, self.screen, part_of(progress, 0, 0.9))
         times: Times = {case: {name: own[name] for name in guides} for case, own in screened.items()}
         if search.effort.contenders:
-            times = self._closer_look(search, times, part_of(progress, 0.6, 1))
+            times = self._closer_look(search, times, part_of(progress, 0.9, 1))
         return [*search.goal.shortlist(times, search.baseline, search.effort.finalists), *self.also]
 
     def _closer_look(self, search: Search, times: Times, progress: Progress | None) -> Times:

@@ -16,6 +16,7 @@ from l2sim.results import Result
 from l2sim.running import Model, Progress, Runner, open_runner, part_of
 from l2sim.schedules.bands import NGroup, RowMajor, Triton
 from l2sim.schedules.families import ScheduleLike
+from l2sim.schedules.plan import count_tiles
 from l2sim.schedules.recipe import swizzle_warnings
 from l2sim.schedules.spmd import Spmd
 from l2sim.tuning.baseline import Schedules, baseline_of, list_schedules, notes_on_copy, usual_kernel
@@ -50,6 +51,9 @@ _MAX_EXACT_USUAL_LINES = 2**23
 _ANALYTIC_MARGIN = 0.02
 _CLIFF_TRAFFIC = 2
 _CLIFF_REACH = 3
+# Fitted to the times of searches on the host, against the analytic engine's time for one tile.
+_COST_PER_ORDER, _COST_PER_PANEL, _COST_PER_SEARCH, _ANALYTIC_RUNS = 5000, 45, 10**6, 90
+_REPORTING_SHARE = 0.58  # of the time after screening
 
 
 def tune(
@@ -83,8 +87,30 @@ def tune(
     baseline = baseline_of(gemm, chip, schedule, usual_kernel(gemm, chip, given))
     cases = orders_of(baseline, schedules)
     with open_runner(workers, checkpoint, cluster, executor) as runner:
-        search, best, notes = search_list(runner, baseline, cases, model, part_of(progress, 0, 0.7))
-        return _rank(search, best, given, notes, part_of(progress, 0.7, 1))
+        searched = 1 - (1 - _screening_share(baseline, cases, model)) * _REPORTING_SHARE
+        search, best, notes = search_list(runner, baseline, cases, model, part_of(progress, 0, searched))
+        ranking = _rank(search, best, given, notes, part_of(progress, searched, 1))
+    if progress:
+        progress(1, 1)
+    return ranking
+
+
+def host_costs(gemm: Gemm, kernel: Kernel, is_analytic: bool, orders: int = 0) -> tuple[float, float]:
+    """Roughly how long a search screens, and how long it then takes, in no unit. It is for progress bars."""
+    tiles, orders = count_tiles(gemm, kernel), orders or ceil_div(gemm.n, kernel.tile_n)
+    screening, panels = orders * (tiles + _COST_PER_ORDER), tiles * ceil_div(gemm.k, kernel.tile_k)
+    stays_analytic = is_analytic or 2 * panels >= MAX_SETTLED_COST
+    runs = (
+        _ANALYTIC_RUNS * (tiles + _COST_PER_ORDER)
+        if stays_analytic
+        else _COST_PER_PANEL * panels + _COST_PER_SEARCH
+    )
+    return screening, runs
+
+
+def _screening_share(baseline: GemmCase, cases: list[GemmCase], model: Model) -> float:
+    screening, rest = host_costs(baseline.gemm, baseline.kernel, model.is_analytic, len(cases))
+    return screening / (screening + rest)
 
 
 def orders_of(baseline: GemmCase, schedules: Schedules) -> list[GemmCase]:
@@ -94,16 +120,16 @@ def orders_of(baseline: GemmCase, schedules: Schedules) -> list[GemmCase]:
 def _rank(
     search: Search, best: GemmCase, given: Kernel, notes: list[str], progress: Progress | None
 ) -> Ranking:
-    _check_rivals(search, best, part_of(progress, 0, 0.2))
+    _check_rivals(search, best, part_of(progress, 0, 0.07))
     row_major, spmd = _usual_results(
         search,
         [best.with_schedule(schedule) for schedule in (RowMajor(), Spmd())],
-        part_of(progress, 0.2, 0.3),
+        part_of(progress, 0.07, 0.15),
     )
     # These runs are made together, so that the workers share them.
     cliffs = _Cliff.all_of(search, screening_model(best, search.model))
     nearby = [run for cliff in cliffs for run in cliff.first_runs]
-    search.results(nearby, search.model, part_of(progress, 0.3, 0.4))
+    search.results(nearby, search.model, part_of(progress, 0.15, 0.3))
 
     def candidate_of(case: GemmCase) -> Candidate:
         times_us, result = search.scores[case].times_us, search.result(case)
@@ -112,7 +138,7 @@ def _rank(
     notes = [*swizzle_warnings(best.gemm, best.kernel, best.soc), *notes]
     recipe, shown = baseline_of(best.gemm, best.soc, NGroup(), best.kernel), list(search.scores)
     return Ranking(
-        **verdict(search, best, recipe, shown, candidate_of, given, notes, part_of(progress, 0.4, 1)),
+        **verdict(search, best, recipe, shown, candidate_of, given, notes, part_of(progress, 0.3, 0.95)),
         baselines={"row-major": row_major, "spmd": spmd},
         cliffs={cliff.assumption: cliff.width() for cliff in cliffs},
     )
@@ -131,7 +157,7 @@ def verdict(
     """The fields that every Ranking has, from a finished search. Flags are relative to the kernel `given`."""
     baseline = search.baseline
     assert baseline
-    search.report([best, baseline, recipe], part_of(progress, 0, 0.7))
+    search.report([best, baseline, recipe], part_of(progress, 0, 0.85))
     candidates = {case: candidate_of(case) for case in dict.fromkeys([*shown, recipe])}
     answer, baseline_us = candidates[best], candidates[baseline].time_us
 
@@ -149,7 +175,7 @@ def verdict(
         "candidates": tuple(sorted(map(candidates.__getitem__, shown), key=lambda own: own.time_us)),
         "board_gains": tuple(board_gains),
         "headroom": 1 - floor_us / baseline_us,
-        "other_gains": tuple(other_gains(search, best, given, part_of(progress, 0.7, 1))),
+        "other_gains": tuple(other_gains(search, best, given, part_of(progress, 0.85, 1))),
         "torch_matmul": torch_matmul(baseline, search.model, search.runner),
         "notes": tuple(dict.fromkeys(filter(None, [*answer.result.notes, answer.why_not_buildable, *notes]))),
     }
@@ -186,7 +212,9 @@ def search_list(
             slow = why_line_is_needed(program, baseline.soc, planned.plan.whole_tiles)
             affordable = _SPARE_COST // cost // (SHARED_LINES_COST if slow else 1)
             spare_runs = max(THOROUGH.finalists, min(affordable, MAX_SPARE_RUNS))
-    effort = THOROUGH._replace(spare_runs=spare_runs, reported=True)
+    screening = _screening_share(baseline, cases, model)
+    exploring = screening / (1 - (1 - screening) * _REPORTING_SHARE)
+    effort = THOROUGH._replace(spare_runs=spare_runs, reported=True, exploring_share=exploring)
     chips, quick = chips or Chips.plausible(baseline.soc), quick_model(baseline, model)
     # The safe capacity steers a tie away from the cliff, even if no plausible board has it.
     goal = ClearWin(steadiest(baseline, [chips.by_name[name] for name in chips.screened]))

@@ -1,0 +1,68 @@
+"""Every decoder that transformers has, at its default size: l2sim's weights against the model's own count.
+
+It needs the `models` extra. Each is read from its config.json, and from the header of a checkpoint.
+"""
+
+import json
+import logging
+import tempfile
+import warnings
+from pathlib import Path
+
+import torch
+import transformers
+from transformers.core_model_loading import revert_weight_conversion
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+import l2sim
+
+TOLERANCE = 0.001
+
+
+def _built(model_type: str) -> torch.nn.Module | None:
+    """None if it is no decoder, or if transformers cannot build it from its own defaults."""
+    try:
+        config = transformers.CONFIG_MAPPING[model_type]()
+        if config.is_encoder_decoder or type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING:
+            return None
+        with torch.device("meta"):
+            return transformers.AutoModelForCausalLM.from_config(config.get_text_config())
+    except Exception:
+        return None
+
+
+def _error(source: Path, model: torch.nn.Module) -> float | str:
+    """Against all its parameters but the embeddings, with a tied head counted."""
+    modules = (module for module in model.modules() if not isinstance(module, torch.nn.Embedding))
+    own = sum(parameter.numel() for module in modules for parameter in module.parameters(recurse=False))
+    try:
+        shapes = l2sim.load_shapes(source, tokens=1)
+    except l2sim.InputError as error:
+        return str(error).rpartition(": ")[2]
+    return sum(s.count * s.gemm.n * s.gemm.k * len(s.gemm.groups.rows) for s in shapes) / own - 1
+
+
+def main() -> None:
+    warnings.simplefilter("ignore")
+    logging.disable(logging.ERROR)
+    errors: dict[str, dict[str, float | str]] = {"config.json": {}, "checkpoint": {}}
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = Path(scratch)
+        for model_type in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
+            if model := _built(model_type):
+                model.config.to_json_file(folder / "config.json")
+                saved = revert_weight_conversion(model, model.state_dict())
+                entries = {name: {"dtype": "BF16", "shape": list(own.shape)} for name, own in saved.items()}
+                header = json.dumps(entries).encode()
+                (folder / "model.safetensors").write_bytes(len(header).to_bytes(8, "little") + header)
+                errors["config.json"][model_type] = _error(folder / "config.json", model)
+                errors["checkpoint"][model_type] = _error(folder, model)
+    for source, by_type in errors.items():
+        misses = {name: own for name, own in by_type.items() if isinstance(own, str) or abs(own) > TOLERANCE}
+        print(f"From its {source}: {len(by_type) - len(misses)} of {len(by_type)} within {TOLERANCE:.1%}")
+        for name, own in misses.items():
+            print(f"  {name}: {own if isinstance(own, str) else format(own, '+.2%')}")
+
+
+if __name__ == "__main__":
+    main()

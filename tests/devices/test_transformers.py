@@ -1,0 +1,144 @@
+"""Each family against the model that transformers builds on the meta device."""
+
+import json
+import sys
+from collections import Counter
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+from transformers.core_model_loading import revert_weight_conversion
+
+from l2sim import load_shapes
+from l2sim.llms.families import families
+
+sys.path.append(str(Path(__file__).parents[1]))
+from support import SAMPLES, write_checkpoint
+
+KNOWN = sorted({family.name for family in families().values()} & set(transformers.CONFIG_MAPPING))
+REAL = sorted(path for path in SAMPLES.parent.glob("models/*.json") if path.stem != "Kimi-K3")
+# Types that transformers has under another name.
+TWINS = {"kimi_k2": "deepseek_v3", "minimax_m3": "minimax_m3_vl_text"}
+FEW = {"num_hidden_layers": 6}
+CHANGES = [
+    ("llama", {"num_key_value_heads": 4, "head_dim": 96}),
+    ("qwen3_moe", {"decoder_sparse_step": 2, "mlp_only_layers": [1]}),
+    ("qwen3_5_moe_text", {"full_attention_interval": 3}),
+    ("llama4_text", {"moe_layers": [0, 4]}),
+    ("deepseek_v3", {"q_lora_rank": None, "n_shared_experts": 2}),
+    ("glm_moe_dsa", {"index_topk_freq": 3}),
+    ("glm_moe_dsa", {"index_topk_pattern": "FSSFSS"}),
+    ("deepseek_v4", {"compress_ratios": [0, 4, 4, 128, 0, 4, 0]}),
+    (
+        "minimax_m3_vl_text",
+        {"sparse_attention_config": {"sparse_attention_freq": [0, 1] * 3, "sparse_index_dim": 64}},
+    ),
+    ("nemotron_h", {"hybrid_override_pattern": "ME*-ME", "moe_latent_size": 512}),
+    ("gemma4_text", {"num_hidden_layers": 12, "num_kv_shared_layers": 4, "use_double_wide_mlp": True}),
+    ("gemma4_text", {"attention_k_eq_v": True, "num_global_key_value_heads": 1, "global_head_dim": 384}),
+]
+
+
+def built(keys):
+    keys = {key: value for key, value in keys.items() if key not in ("quantization_config", "auto_map")}
+    model_type = keys.pop("model_type")
+    config = transformers.AutoConfig.for_model(TWINS.get(model_type, model_type), **keys).get_text_config()
+    has_head = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    with torch.device("meta"):
+        return (transformers.AutoModelForCausalLM if has_head else transformers.AutoModel).from_config(config)
+
+
+def own_count(model):
+    """Every parameter but the embeddings' tables. A head counts, whether it is tied to one or left out."""
+    modules = (module for module in model.modules() if not isinstance(module, torch.nn.Embedding))
+    head = 0 if model.get_output_embeddings() else model.get_input_embeddings().weight.numel()
+    return head + sum(parameter.numel() for module in modules for parameter in module.parameters(False))
+
+
+def matrices(source):
+    shapes = load_shapes(source, tokens=8)
+    assert "unchecked" not in str(shapes.notes)
+    found = Counter()
+    for shape in shapes:
+        found[shape.name.partition("#")[0], len(shape.gemm.groups.rows), shape.gemm.n, shape.gemm.k] += (
+            shape.count
+        )
+    return found
+
+
+def total(found):
+    return sum(groups * n * k * count for (_, groups, n, k), count in found.items())
+
+
+def assert_agrees(folder, keys, ours=None):
+    """The file's reading against the model's own count; and shape by shape, against its checkpoint."""
+    model = built(keys)
+    (folder / "config.json").write_text(json.dumps(ours or keys))
+    found = matrices(folder / "config.json")
+    assert total(found) == pytest.approx(own_count(model), rel=1e-3)
+    tensors = {name: ("BF16", tensor.shape) for name, tensor in model.state_dict().items()}
+    write_checkpoint(folder / "model.safetensors", tensors)
+    assert matrices(folder) == found
+    return model, found
+
+
+@pytest.mark.parametrize("model_type", KNOWN)
+def test_a_family_with_its_defaults_and_as_transformers_saves_it(tmp_path, model_type):
+    model, found = assert_agrees(tmp_path, {"model_type": model_type})
+    model.config.to_json_file(tmp_path / "saved.json")
+    assert matrices(tmp_path / "saved.json") == found
+
+
+@pytest.mark.parametrize(("model_type", "changes"), CHANGES)
+def test_the_keys_that_change_a_familys_layers(tmp_path, model_type, changes):
+    assert_agrees(tmp_path, {"model_type": model_type} | FEW | changes)
+
+
+@pytest.mark.parametrize("path", REAL, ids=lambda path: path.stem)
+def test_a_real_config(tmp_path, path):
+    assert_agrees(tmp_path, json.loads(path.read_text()))
+
+
+@pytest.mark.parametrize("model_type", ["mixtral", "deepseek_v4", "gpt_oss", "nemotron_h"])
+def test_a_checkpoint_under_the_names_that_its_makers_gave(tmp_path, model_type):
+    experts = {"num_local_experts": 8} if model_type != "nemotron_h" else {}
+    model, found = assert_agrees(tmp_path, {"model_type": model_type} | FEW | experts)
+    saved = revert_weight_conversion(model, model.state_dict())
+    write_checkpoint(
+        tmp_path / "model.safetensors", {name: ("BF16", own.shape) for name, own in saved.items()}
+    )
+    assert matrices(tmp_path) == found
+
+
+def test_open_pangu_against_the_models_whose_layers_it_has(tmp_path):
+    ultra = json.loads((Path(__file__).parents[1] / "cases/models/pangu.json").read_text())
+    same = {"hidden_size": 7680, "vocab_size": 153600}
+    assert_agrees(tmp_path, {"model_type": "deepseek_v3"} | same, ultra)
+    sizes = FEW | same | {"num_attention_heads": 40, "num_key_value_heads": 8, "intermediate_size": 12800}
+    assert_agrees(tmp_path, {"model_type": "llama"} | sizes, {"model_type": "PanguEmbedded"} | sizes)
+    sizes |= {"num_experts": 64, "num_experts_per_tok": 8, "moe_intermediate_size": 1344, "head_dim": 192}
+    twin = {
+        "model_type": "glm4_moe",
+        "n_routed_experts": 64,
+        "n_shared_experts": 4,
+        "first_k_dense_replace": 0,
+    }
+    pro = {"model_type": "PanguProMoE", "shared_expert_intermediate_size": 4 * 1344}
+    assert_agrees(tmp_path, twin | sizes, pro | sizes)
+
+
+@pytest.mark.parametrize("model_type", ["gpt2", "phi3", "qwen3_next", "longcat_flash", "bamba"])
+def test_any_other_type_is_built_by_transformers(tmp_path, model_type):
+    model = built({"model_type": model_type})
+    model.config.to_json_file(path := tmp_path / "config.json")
+    assert total(matrices(path)) == pytest.approx(own_count(model), rel=1e-3)
+
+
+@pytest.mark.parametrize(("model_type", "words"), [("phi3", "own code was not run"), ("novel", "unchecked")])
+def test_a_models_own_code_is_never_run(tmp_path, model_type, words):
+    (tmp_path / "own.py").write_text("raise SystemExit")
+    config = transformers.Phi3Config(**FEW).to_dict() | {"model_type": model_type}
+    config["auto_map"] = {"AutoConfig": "own.Config", "AutoModelForCausalLM": "own.Model"}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    assert words in str(load_shapes(tmp_path, tokens=1).notes)
