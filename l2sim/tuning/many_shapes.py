@@ -1,5 +1,6 @@
 """`tune_shapes`: the same search for every GEMM of a workload, on one chip or several, and its totals."""
 
+import random
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Executor
@@ -20,13 +21,14 @@ from l2sim.tabular import Frame, Tabular, frame_of
 from l2sim.tuning import exports
 from l2sim.tuning.baseline import Schedules
 from l2sim.tuning.dispatch import Dispatcher, LossCheck, RangeChoice, spans_of
+from l2sim.tuning.host_costs import host_costs
 from l2sim.tuning.notes import folded
 from l2sim.tuning.ranges import Options
 from l2sim.tuning.ranking import Ranking, gains_over
 from l2sim.tuning.tile_search import tune_tiles
 from l2sim.tuning.tile_space import Vary
 from l2sim.tuning.variants import Variant
-from l2sim.tuning.widths import host_costs, tune
+from l2sim.tuning.widths import tune
 from l2sim.workload import DEFAULT_KERNEL, Gemm, Kernel, KernelLike, load_kernel
 from l2sim.workload.named_shapes import Shape, ShapeList, Skipped, parse_range, skipping
 
@@ -254,6 +256,7 @@ def _each_alone(
 ) -> ShapeTuning:
     searches = [(chip, gemm) for gemm in dict.fromkeys(shape.gemm for shape in listed) for chip in chips]
     rankings: dict[tuple[str, Gemm], Ranking | str] = {}
+    random.Random(0).shuffle(searches)  # so that those so far show how long the others will take
     is_analytic = options.get("engine") == "analytic"
     costs = [sum(host_costs(gemm, options["kernel"], is_analytic)) for _, gemm in searches]
     for (chip, gemm), stage in zip(searches, parts_of(progress, costs), strict=True):

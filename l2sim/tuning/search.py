@@ -30,7 +30,8 @@ class Effort(NamedTuple):
     on_boards: int = 0  # finalists that it runs on every board; the analytic engine stands in if none
     spare_runs: int = 0  # of the event engine, which may be spent on the contenders and the boards
     reported: bool = False  # every candidate will be shown, so even the screen makes whole Results
-    exploring_share: float = 0.55  # of the time, for the progress bar
+    # For the progress bar: the shares of the time after exploring, and after settling the finalists.
+    milestones: tuple[float, float] = (0.8, 0.82)
 
 
 class Chips(NamedTuple):
@@ -105,8 +106,7 @@ class Search:
 
     def best(self, space: Space, progress: Progress | None = None) -> GemmCase | None:
         """None only if there is no baseline, and nothing in the space can run."""
-        explored = self.effort.exploring_share
-        settled = explored + (1 - explored) * 0.85
+        explored, settled = self.effort.milestones
         finalists = space.finalists(self, part_of(progress, 0, explored))
         cases = list(filter(None, [self.baseline, *finalists]))
         self.finalists = self.score(cases, [DEFAULT], self.model, part_of(progress, explored, settled))

@@ -152,7 +152,7 @@ class TileSearch:
 def _rank(
     runner: Runner, tiles: TileSearch, given: Kernel, model: Model, progress: Progress | None
 ) -> TileRanking:
-    search, best = tiles.run(runner, model, part_of(progress, 0, 0.85))
+    search, best = tiles.run(runner, model, part_of(progress, 0, 0.78))
     gemm, walls, climb = best.gemm, tiles.space.walls, tiles.climb
     _, rejected = tiles.sifted
     shown = [
@@ -173,7 +173,7 @@ def _rank(
         lambda case: _candidate(search, case, given),
         given,
         notes,
-        part_of(progress, 0.85, 1),
+        part_of(progress, 0.78, 1),
     )
     whole_search = Step("schedules", len(shown), fields["recommended"].time_us, fields["recommended"].flags)
     rows_at_once = sub_tile(gemm, best.kernel, best.soc)[0]

@@ -6,7 +6,7 @@ The analytic engine proposes moves from one point to the next, and an event engi
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from itertools import combinations, product
+from itertools import chain, combinations, product, repeat
 from math import log, prod
 from operator import attrgetter
 from typing import Any
@@ -50,7 +50,8 @@ _PANELS_PER_MOVE = 2**18  # simulated on each axis in a round, so that larger pr
 _BREADTH = (2, 6)
 _LEADERS = 3
 _FINALISTS_OF_A_TILE = 3
-_STAGE_SHARE = 0.15  # of what is left of the progress bar, since the number of stages is not known
+# Each stage's share of what is left of the progress bar. The last serves any number of later stages.
+_STAGE_SHARES = (0.1, 0.15, 0.4, 0.6, 0.3)
 
 
 class TileSpace:
@@ -253,6 +254,7 @@ class Climb:
         self.short_rows: list[Use] = []
         self._space, self._baseline, self.fitting, self._given = space, baseline, fitting, given
         self._judged: dict[GemmCase, Mapping[str, float]] = {}
+        self._shares = chain(_STAGE_SHARES, repeat(_STAGE_SHARES[-1]))
         self.cost, self._done = _cost(baseline), 0.0
         self._breadth = max(_BREADTH[0], min(_BREADTH[1], _PANELS_PER_MOVE // self.cost))
 
@@ -373,7 +375,7 @@ class Climb:
         return piles
 
     def _next_stage(self) -> Progress | None:
-        begin, self._done = self._done, self._done + (1 - self._done) * _STAGE_SHARE
+        begin, self._done = self._done, self._done + (1 - self._done) * next(self._shares)
         return part_of(self._progress, begin, self._done)
 
     def _varied_shortlist(self, times: Times) -> list[GemmCase]:

@@ -16,7 +16,6 @@ from l2sim.results import Result
 from l2sim.running import Model, Progress, Runner, open_runner, part_of
 from l2sim.schedules.bands import NGroup, RowMajor, Triton
 from l2sim.schedules.families import ScheduleLike
-from l2sim.schedules.plan import count_tiles
 from l2sim.schedules.recipe import swizzle_warnings
 from l2sim.schedules.spmd import Spmd
 from l2sim.tuning.baseline import Schedules, baseline_of, list_schedules, notes_on_copy, usual_kernel
@@ -24,6 +23,7 @@ from l2sim.tuning.changes import other_gains
 from l2sim.tuning.flags import flags_of
 from l2sim.tuning.goals import ClearWin, Fastest
 from l2sim.tuning.headroom import order_floor_us
+from l2sim.tuning.host_costs import MAX_SETTLED_COST, host_costs
 from l2sim.tuning.library import torch_matmul
 from l2sim.tuning.neighbours import steadiest
 from l2sim.tuning.ranking import TIE, Candidate, Ranking, gains_over
@@ -42,7 +42,6 @@ from l2sim.workload.kernel import DEFAULT_KERNEL, PLAIN, Kernel, KernelLike, loa
 THOROUGH = Effort(finalists=8, contenders=24, on_boards=4)
 BRIEF = Effort(finalists=3)
 MAX_SPARE_RUNS = 128
-MAX_SETTLED_COST = 2**22
 SHARED_LINES_COST = 32  # how much dearer a run counts if its panels share lines, which the block cache lacks
 _LINES_PER_PANEL = 16
 _GENERAL_LINES_PER_PANEL = 2  # the general cache pays for hits too
@@ -51,9 +50,6 @@ _MAX_EXACT_USUAL_LINES = 2**23
 _ANALYTIC_MARGIN = 0.02
 _CLIFF_TRAFFIC = 2
 _CLIFF_REACH = 3
-# Fitted to the times of searches on the host, against the analytic engine's time for one tile.
-_COST_PER_ORDER, _COST_PER_PANEL, _COST_PER_SEARCH, _ANALYTIC_RUNS = 5000, 45, 10**6, 90
-_REPORTING_SHARE = 0.58  # of the time after screening
 
 
 def tune(
@@ -87,30 +83,12 @@ def tune(
     baseline = baseline_of(gemm, chip, schedule, usual_kernel(gemm, chip, given))
     cases = orders_of(baseline, schedules)
     with open_runner(workers, checkpoint, cluster, executor) as runner:
-        searched = 1 - (1 - _screening_share(baseline, cases, model)) * _REPORTING_SHARE
+        searched = host_costs(baseline.gemm, baseline.kernel, model.is_analytic, len(cases)).searching_share
         search, best, notes = search_list(runner, baseline, cases, model, part_of(progress, 0, searched))
         ranking = _rank(search, best, given, notes, part_of(progress, searched, 1))
     if progress:
         progress(1, 1)
     return ranking
-
-
-def host_costs(gemm: Gemm, kernel: Kernel, is_analytic: bool, orders: int = 0) -> tuple[float, float]:
-    """Roughly how long a search screens, and how long it then takes, in no unit. It is for progress bars."""
-    tiles, orders = count_tiles(gemm, kernel), orders or ceil_div(gemm.n, kernel.tile_n)
-    screening, panels = orders * (tiles + _COST_PER_ORDER), tiles * ceil_div(gemm.k, kernel.tile_k)
-    stays_analytic = is_analytic or 2 * panels >= MAX_SETTLED_COST
-    runs = (
-        _ANALYTIC_RUNS * (tiles + _COST_PER_ORDER)
-        if stays_analytic
-        else _COST_PER_PANEL * panels + _COST_PER_SEARCH
-    )
-    return screening, runs
-
-
-def _screening_share(baseline: GemmCase, cases: list[GemmCase], model: Model) -> float:
-    screening, rest = host_costs(baseline.gemm, baseline.kernel, model.is_analytic, len(cases))
-    return screening / (screening + rest)
 
 
 def orders_of(baseline: GemmCase, schedules: Schedules) -> list[GemmCase]:
@@ -212,9 +190,8 @@ def search_list(
             slow = why_line_is_needed(program, baseline.soc, planned.plan.whole_tiles)
             affordable = _SPARE_COST // cost // (SHARED_LINES_COST if slow else 1)
             spare_runs = max(THOROUGH.finalists, min(affordable, MAX_SPARE_RUNS))
-    screening = _screening_share(baseline, cases, model)
-    exploring = screening / (1 - (1 - screening) * _REPORTING_SHARE)
-    effort = THOROUGH._replace(spare_runs=spare_runs, reported=True, exploring_share=exploring)
+    milestones = host_costs(baseline.gemm, baseline.kernel, model.is_analytic, len(cases)).milestones
+    effort = THOROUGH._replace(spare_runs=spare_runs, reported=True, milestones=milestones)
     chips, quick = chips or Chips.plausible(baseline.soc), quick_model(baseline, model)
     # The safe capacity steers a tie away from the cliff, even if no plausible board has it.
     goal = ClearWin(steadiest(baseline, [chips.by_name[name] for name in chips.screened]))
