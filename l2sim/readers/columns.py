@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Collection, Iterator, Mapping
 from functools import partial
+from itertools import islice
 from typing import Any
 
 from l2sim.errors import InputError
@@ -62,6 +63,7 @@ _ONLY_ABOUT_THE_WORK = re.compile(rf"^{OWN_PREFIX}|_(id|index|name|us|ms|s|bytes
 _COUNTS = re.compile("batch|bs|^[ge]$|group|expert|split")
 _NO_CHANGE = ("0", "false", "no", "none", "nd", "identity", "default")
 _OFTEN_LABELS = ("a", "c", "d", "type")
+_ROWS_TO_JUDGE_BY = 10_000
 
 _Settings = Iterator[tuple[str, Any]]
 
@@ -77,7 +79,11 @@ def unused_columns(table: Table, known: Collection[str]) -> list[str]:
     """Those that are neither a GEMM's nor in `known`. One that looks misspelt is refused."""
     unknown = table.other_columns([*Gemm.settings(), *known], {*_SETTINGS, *_READERS})
     ambiguous = table.positions.keys() & _OFTEN_LABELS
-    labels = {column for column in ambiguous if not any(_names_a_type(row.raw(column)) for row in table)}
+    labels = {
+        column
+        for column in ambiguous
+        if not any(_names_a_type(row.raw(column)) for row in islice(table, _ROWS_TO_JUDGE_BY))
+    }
     return [column for column in table.positions if column in unknown or column in labels]
 
 
