@@ -337,3 +337,16 @@ def test_refused_counts(tmp_path, text, message):
     (tmp_path / "counts.csv").write_text(text)
     with pytest.raises(InputError, match=message):
         expert_rows(tmp_path / "counts.csv")
+
+
+@pytest.mark.parametrize(
+    "kinds", [[0, 1, 1], [0.0, 1.0, 1.0], [False, True, True], ["dense", "moe", "sparse"]]
+)
+def test_a_list_of_layers_however_it_is_written(tmp_path, kinds):
+    config = {"model_type": "deepseek_v3", "num_hidden_layers": 3, "moe_layer_freq": kinds}
+    assert sizes(loaded(tmp_path, "c.json", json.dumps(config), tokens=1))["router"][-1] == 2
+
+
+def test_experts_that_a_family_lacks_are_mentioned(tmp_path):
+    config = json.dumps({"model_type": "llama", "num_experts": 8})
+    assert "no layer of this llama has any" in loaded(tmp_path, "c.json", config, tokens=1).notes[0]

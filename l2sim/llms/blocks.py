@@ -8,6 +8,7 @@ from l2sim.llms.config import MAX_LAYERS, Config
 from l2sim.settings.values import integer
 from l2sim.workload.gemm import MAX_GROUPS
 
+_MLP_KINDS = {"0": "dense", "1": "sparse", "moe": "sparse", "hash_moe": "sparse"}
 _PERIOD = integer(1, MAX_LAYERS)
 
 
@@ -130,10 +131,9 @@ def head(config: Config) -> Block:
 
 def sparse_layers(config: Config) -> list[bool]:
     """For each layer, whether it has experts in place of a dense MLP. Each family has its way to say."""
-    if kinds := config.by_layer("mlp_layer_types"):
-        return [kind != "dense" for kind in kinds]
-    if isinstance(config.get("moe_layer_freq"), list):
-        return [kind not in ("0", "False") for kind in config.by_layer("moe_layer_freq")]
+    for key in ("mlp_layer_types", "moe_layer_freq"):
+        if isinstance(config.get(key), list) and config.get(key):
+            return [kind == "sparse" for kind in kinds_of(key, config.by_layer(key), _MLP_KINDS)]
     if config.get("moe_layers") is not None:
         listed = set(config.counts("moe_layers"))
         return [layer in listed for layer in config.layers]

@@ -11,7 +11,8 @@ from l2sim.workload.gemm import MAX_EXTENT
 
 MAX_LAYERS = 10_000
 _SIZE = integer(0, MAX_EXTENT)
-_NAMES = several(Kind("text", str))
+# A number may be written 1, 1.0 or true.
+_NAMES = several(Kind("a name or a number", lambda item: item if isinstance(item, str) else f"{item:g}"))
 # Models have their own words for these. The first that a file has counts.
 _SYNONYMS = {
     "dtype": ("torch_dtype",),

@@ -45,7 +45,10 @@ def _pangu_pro_moe(config: Config) -> Blocks:
 
 
 def _qwen3_5(config: Config) -> Blocks:
-    full, linear = attention(config, gated=True), blocks.gated_delta_net(config)
+    full, linear = (
+        attention(config, gated=config.switch("attn_output_gate", True)),
+        blocks.gated_delta_net(config),
+    )
     for is_full in blocks.periodic(config, config.size("full_attention_interval", 4)):
         yield full if is_full else linear
     if not config.count("num_experts"):
@@ -121,7 +124,10 @@ def _mimo_v2(config: Config) -> Blocks:
     kv_heads, value = config.size("num_key_value_heads"), config.size("v_head_dim")
     full = attention(config, v_head_dim=value)
     sliding = attention(
-        config, kv_heads=config.size("swa_num_key_value_heads", 2 * kv_heads), v_head_dim=value
+        config,
+        kv_heads=config.size("swa_num_key_value_heads", 2 * kv_heads),
+        head_dim=config.count("swa_head_dim"),
+        v_head_dim=config.size("swa_v_head_dim", value),
     )
     listed = config.by_layer("layer_types") or config.by_layer("hybrid_layer_pattern")
     usual = ["0" if layer == 0 or (layer + 1) % 6 == 0 else "1" for layer in config.layers]
@@ -133,7 +139,7 @@ def _mimo_v2(config: Config) -> Blocks:
 
 
 def _minimax_m3(config: Config) -> Blocks:
-    yield from every_layer(config, attention(config))
+    yield from every_layer(config, attention(config, gated=config.switch("attn_output_gate")))
     shared_width = config.count("shared_expert_intermediate_size")
     yield from feed_forward(config, "dense_intermediate_size", "intermediate_size", shared_width)
     sparse = Config({**config.table("sparse_attention_config"), "num_hidden_layers": len(config.layers)})

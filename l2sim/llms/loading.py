@@ -97,6 +97,8 @@ def _in_config(config: Config, notes: list[str]) -> list[Block]:
     if family := family_of(config):
         blocks = [*family.layers(config), head(config)]
         config.check_spelling(config.defaulted)
+        if config.count("num_experts") and all(block.scope != EXPERTS for block in blocks):
+            notes.append(f"The file has a number of experts, but no layer of this {family.name} has any.")
         # What files seldom state is no news.
         taken = [
             f"{key} = {value}"
