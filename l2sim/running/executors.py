@@ -7,6 +7,7 @@ import signal
 import threading
 import time
 import traceback
+import warnings
 from collections.abc import Callable, Iterator
 from concurrent.futures import BrokenExecutor, CancelledError, Executor, Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
@@ -85,9 +86,14 @@ def connect(address: str) -> Iterator[tuple[Executor, int]]:
     except ImportError:
         raise InputError("cluster needs Dask; install it with: pip install 'l2sim[dask]'") from None
     try:
-        client = dask.Client(address, timeout=_CONNECT_SECONDS, set_as_default=False)
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # of other packages' versions; l2sim's own is checked below
+            client = dask.Client(address, timeout=_CONNECT_SECONDS, set_as_default=False)
     except (OSError, ValueError, TypeError) as error:
         raise InputError(f"cluster is {address!r}; {wanted} ({error})") from None
+    # The client logs a traceback for a fault that ends here in one line.
+    client_log = logging.getLogger("distributed.client")
+    was_disabled, client_log.disabled = client_log.disabled, True
     try:
         _check_workers(client, address)
         yield _Cluster(client.get_executor(pure=False)), sum(client.nthreads().values())
@@ -98,6 +104,7 @@ def connect(address: str) -> Iterator[tuple[Executor, int]]:
     finally:
         with suppress(OSError):
             client.close(timeout=_CONNECT_SECONDS)
+        client_log.disabled = was_disabled
 
 
 def _is_of_dask(error: Exception) -> bool:
