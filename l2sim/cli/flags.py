@@ -129,7 +129,10 @@ class ShapeFlags:
         flag(MANY_SHAPES, "N", "The tokens that reach a model's head: one for each request. Default: all."),
     ] = None
     routing: Annotated[
-        Text, flag(MANY_SHAPES, "random[:seed=N]|even|FILE", "Of tokens to experts. Default: random.")
+        Text,
+        flag(
+            MANY_SHAPES, "HOW", "Of tokens to experts: random (the default), random:seed=N, even, or a CSV."
+        ),
     ] = None
 
     @property

@@ -11,6 +11,7 @@ from l2sim.tuning.notes import folded
 from l2sim.tuning.variants import Variant
 
 _MARK = "*"
+_MORE, _MOST_SETTINGS = "...", 1
 
 
 def print_tuning(exported: Sequence[str], tuning: ShapeTuning) -> None:
@@ -39,6 +40,8 @@ def _print_choices(tuning: ShapeTuning, soc: str) -> None:
     def cells(row: ShapeChoice) -> list[object]:
         kept = row.ranking.keeps_baseline
         line = short_paste(row.paste) if one_kernel else row.flags
+        if line.count("--set") > _MOST_SETTINGS:
+            line = f"{row.kernel.tile} {row.schedule} {_MORE}"
         if row.width is None and row.schedule == "n-group":
             line = "pto-isa's rule, expert by expert"
         gain = ["keep", ""] if kept else [f"{row.gain:.1%}", f"{row.ranking.confidence:.0%}"]
@@ -62,6 +65,8 @@ def _print_choices(tuning: ShapeTuning, soc: str) -> None:
     say(f"Total: {times}: {total.gain:.1%} less", style="bold")
     if not all(row.ranking.keeps_baseline for row in rows):
         say(f"sure: no slower on this share of the {BOARDS}.")
+    if not one_kernel and any(row.flags.count("--set") > _MOST_SETTINGS for row in rows):
+        say(f"{_MORE} has more settings, which --json and --export give as flags.")
     if any(row.torch_matmul_us for row in rows):
         say("torch us: CANN's own matmul, which torch.matmul runs.")
     if not all(row.buildable for row in rows):
