@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from support import ROUND_CHIP, small_cases
 
 import l2sim
@@ -207,7 +207,6 @@ def test_conflicts_in_the_sets_are_seen_and_the_block_cache_hands_over():
     assert "conflicts in the sets" in handed.notes[-1]
 
 
-@settings(max_examples=60)
 @given(small_cases())
 def test_any_case_is_explained_and_moves_the_same_bytes(case):
     fast, exact = l2sim.simulate(**case, engine="analytic"), l2sim.simulate(**case)

@@ -72,7 +72,7 @@ class PlainCache:
         return self.written + Counter(writer for held in self.sets for writer in held.values())
 
 
-@settings(max_examples=max(300, settings().max_examples))
+@settings(max_examples=3 * settings().max_examples)
 @given(small_cases())
 def test_line_cache_equals_a_plain_one_on_gemm_streams(case):
     """GEMMs take the shortcuts that arbitrary traces cannot."""

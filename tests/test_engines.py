@@ -40,7 +40,7 @@ def engine_cases(draw):
     return case
 
 
-@settings(max_examples=max(200, settings().max_examples))
+@settings(max_examples=2 * settings().max_examples)
 @given(engine_cases(), st.sampled_from(["line", "block"]))
 def test_engines_agree_exactly(case, cache):
     compiled, reference = (

@@ -26,7 +26,7 @@ def simulated(case, **options):
         assume(False)
 
 
-@settings(max_examples=40)
+@settings(max_examples=settings().max_examples * 2 // 3)
 @given(small_cases() | small_cases(general=True))
 def test_the_timeline_adds_up_to_the_result(case):
     result = simulated(case)
