@@ -245,7 +245,14 @@ def test_a_simulation_loads_neither_other_commands_nor_the_compiler():
     subprocess.run(run, capture_output=True, check=True)  # this one may have to compile
     imported = set(subprocess.run(run, capture_output=True, text=True, check=True).stdout.split())
     assert "l2sim.engines.event" in imported
-    assert not imported & {"l2sim.tuning", "l2sim.validation", "l2sim.studies", "scipy.linalg"}
+    assert not imported & {
+        "l2sim.tuning",
+        "l2sim.validation",
+        "l2sim.studies",
+        "l2sim.readers",
+        "l2sim.llms",
+        "scipy.linalg",
+    }
 
 
 def test_type_checkers_see_the_names_that_are_exported():

@@ -15,9 +15,7 @@ from l2sim.cli.output import plain, print_json, progress_bar
 from l2sim.errors import InputError
 from l2sim.files.text import as_path, keeping
 from l2sim.hardware import DEFAULT_SOC, Soc, load_soc
-from l2sim.llms.serving import SCHEMES
 from l2sim.plots.drawing import check_picture, check_plot_file, save_plot
-from l2sim.readers.shape_lists import load_shapes, token_counts
 from l2sim.schedules.families import FAMILIES
 from l2sim.schedules.tilelang import gemm_from_grouped_layout
 from l2sim.settings.fields import parse_assignments, split_settings
@@ -119,7 +117,7 @@ class ShapeFlags:
         flag(
             MANY_SHAPES,
             "SCHEME",
-            f"A model's: {', '.join(SCHEMES)} or none.",
+            "A model's, such as W8A8, W4A8, FP8 or none.",
             "--quantisation",
             "--quantization",
         ),
@@ -144,6 +142,8 @@ class ShapeFlags:
 
         Without `spans`, a range of tokens stands for each count in it, as in a sweep.
         """
+        from l2sim.readers.shape_lists import load_shapes, token_counts  # most commands need no reader
+
         sizes = {key: value for key, value in vars(self).items() if key != "shapes" and value is not None}
         if self.shapes is not None:
             if self.tokens is not None and not spans:
@@ -288,7 +288,6 @@ def with_flag_groups(command: Callable[..., None]) -> Callable[..., None]:
                 for name, group in groups.items()
             }
             command(**built, **values)
-        sys.stdout.flush()  # Typer ends quietly on a closed pipe, but only if it finds out before the exit
 
     flat.__signature__ = inspect.Signature([p.replace(kind=p.KEYWORD_ONLY) for p in parameters])  # type: ignore[attr-defined]
     flat.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}

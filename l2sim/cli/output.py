@@ -146,8 +146,8 @@ class Forecast:
         return ""
 
     def _with_advice(self, text: str) -> str:
-        advice, self.has_spoken = "" if self.has_spoken else self.quicker or "", True
-        return f"{text} {advice}".strip()
+        is_first, self.has_spoken = not self.has_spoken, True
+        return f"{text} {self.quicker}" if is_first and self.quicker else text
 
 
 @contextmanager

@@ -10,7 +10,7 @@ from l2sim.workload import EXTENT
 from l2sim.workload.gemm import MAX_EXTENT
 
 MAX_LAYERS = 10_000
-_SIZE = integer(0, MAX_EXTENT)
+SIZE = integer(0, MAX_EXTENT)
 # A number may be written 1, 1.0 or true.
 _NAMES = several(Kind("a name or a number", lambda item: item if isinstance(item, str) else f"{item:g}"))
 # Models have their own words for these. The first that a file has counts.
@@ -85,13 +85,13 @@ class Config:
 
     def count(self, key: str) -> int:
         """A size that is 0 if the model has none."""
-        return int(_SIZE.parse(key, self.get(key, 0)))
+        return int(SIZE.parse(key, self.get(key, 0)))
 
     def switch(self, key: str, otherwise: bool = False) -> bool:
         return bool(SWITCH.parse(key, self.get(key, otherwise)))
 
     def counts(self, key: str) -> tuple[int, ...]:
-        return tuple(several(_SIZE).parse(key, self.get(key, ())))
+        return tuple(several(SIZE).parse(key, self.get(key, ())))
 
     def table(self, key: str) -> dict[str, Any]:
         if not isinstance(found := self.get(key, {}), dict):

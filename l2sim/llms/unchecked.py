@@ -6,14 +6,13 @@ from dataclasses import dataclass
 from l2sim.errors import InputError
 from l2sim.llms import blocks
 from l2sim.llms.blocks import Blocks
-from l2sim.llms.config import MAX_LAYERS, Config
+from l2sim.llms.config import MAX_LAYERS, SIZE, Config
 from l2sim.llms.families import hybrid_blocks, hybrid_layers
 from l2sim.settings.fields import Settings, setting
 from l2sim.settings.values import SWITCH, TEXT, integer, optional
 from l2sim.workload import dtypes
-from l2sim.workload.gemm import EXTENT, MAX_EXTENT, MAX_GROUPS
+from l2sim.workload.gemm import EXTENT, MAX_GROUPS
 
-_SIZE = integer(0, MAX_EXTENT)
 _EXPERTS = integer(0, MAX_GROUPS)
 _GATED_ACTIVATIONS = ("silu", "swish", "swiglu", "swigluoai", "geglu", "situ")
 # Keys that change no weight's shape: of tokens, positions, norms, routing, training and generation.
@@ -34,24 +33,24 @@ class Dimensions(Settings):
     dtype: str = setting(dtypes.INPUT_TYPE, "type of the weights and activations", "bf16")
     hidden_size: int = setting(EXTENT, "width of the residual stream")
     num_hidden_layers: int = setting(integer(1, MAX_LAYERS), "layers")
-    vocab_size: int = setting(_SIZE, "columns of the output head; 0 for none", 0)
+    vocab_size: int = setting(SIZE, "columns of the output head; 0 for none", 0)
     num_attention_heads: int = setting(EXTENT, "query heads")
     num_key_value_heads: int | None = setting(optional(EXTENT), "if fewer than the query heads", None)
     head_dim: int | None = setting(optional(EXTENT), "if not hidden_size over the heads", None)
     intermediate_size: int = setting(EXTENT, "width of a dense MLP")
     gated: bool = setting(SWITCH, "whether an MLP has a gate beside its up projection", True)
 
-    kv_lora_rank: int = setting(_SIZE, "latent attention (MLA): rank of keys and values; 0 without", 0)
-    q_lora_rank: int = setting(_SIZE, "MLA: rank of queries; 0 if they are not compressed", 0)
-    qk_nope_head_dim: int = setting(_SIZE, "MLA: a head's width without rotation", 0)
-    qk_rope_head_dim: int = setting(_SIZE, "MLA: a head's rotated width", 0)
-    v_head_dim: int = setting(_SIZE, "MLA: width of a head's value", 0)
+    kv_lora_rank: int = setting(SIZE, "latent attention (MLA): rank of keys and values; 0 without", 0)
+    q_lora_rank: int = setting(SIZE, "MLA: rank of queries; 0 if they are not compressed", 0)
+    qk_nope_head_dim: int = setting(SIZE, "MLA: a head's width without rotation", 0)
+    qk_rope_head_dim: int = setting(SIZE, "MLA: a head's rotated width", 0)
+    v_head_dim: int = setting(SIZE, "MLA: width of a head's value", 0)
 
     num_experts: int = setting(_EXPERTS, "routed experts; 0 in a dense model", 0)
     num_experts_per_tok: int = setting(_EXPERTS, "experts that each token visits", 0)
     moe_intermediate_size: int | None = setting(optional(EXTENT), "an expert's width, if it differs", None)
-    shared_expert_intermediate_size: int = setting(_SIZE, "width of all shared experts together", 0)
-    num_dense_layers: int = setting(_SIZE, "layers of a MoE model with a dense MLP", 0)
+    shared_expert_intermediate_size: int = setting(SIZE, "width of all shared experts together", 0)
+    num_dense_layers: int = setting(SIZE, "layers of a MoE model with a dense MLP", 0)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -83,9 +82,7 @@ def layers_by_keys(config: Config) -> Blocks:
     dense_keys = ("intermediate_size_mlp", "dense_intermediate_size", "intermediate_size", expert_key)
     shared_width = config.count("shared_expert_intermediate_size")
     # Llama 4 has one shared expert without saying so, and its own word for the dense width.
-    shared = _SIZE.parse(
-        "n_shared_experts", config.get("n_shared_experts", int(dense_keys[0] in config.keys))
-    )
+    shared = SIZE.parse("n_shared_experts", config.get("n_shared_experts", int(dense_keys[0] in config.keys)))
     dense_key = next(filter(config.get, dense_keys), expert_key)
     shared_width = shared_width or shared * config.size(expert_key)
     yield from blocks.feed_forward(config, dense_key, expert_key, shared_width, gated)
@@ -121,8 +118,8 @@ def _is_gated(config: Config) -> bool:
 
 def keys_not_understood(config: Config) -> list[str]:
     """Once the model has been read: those that may change a shape, and played no part."""
-    config.get("dtype")
-    config.get("num_experts_per_tok")
+    for key in ("dtype", "num_experts_per_tok"):
+        config.get(key)  # these are read later, under whichever name the file has
     return [
         key
         for key, value in config.keys.items()

@@ -16,7 +16,7 @@ from l2sim.cases.streams import Read, Streams, Write
 from l2sim.errors import InputError
 from l2sim.files.documents import parse_json, read_json
 from l2sim.files.outputs import check_writable, replacing, write_table, write_text
-from l2sim.files.text import PathLike, as_path, check_format, suffix_of
+from l2sim.files.text import PathLike, as_path, check_format, reading, suffix_of
 from l2sim.hardware import Soc
 from l2sim.running.checkpoints import FORMAT_VERSION, Header, read_header
 from l2sim.schedules.families import Custom, parse_schedule
@@ -198,12 +198,9 @@ def _of_one_type(values: list[Any]) -> list[Any]:
 def read_inputs(path: PathLike) -> dict[str, Any]:
     """From a result or a checkpoint."""
     suffix, source = Path(path).suffix.lower(), as_path(path)
-    try:
-        with source.open("rb") as file:
-            if (inputs := read_header(file)) is not None:
-                return inputs
-    except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror}") from None
+    with reading(path) as file:
+        if (inputs := read_header(file)) is not None:
+            return inputs
     if suffix == ".parquet":
         _check_pyarrow(path)
         from pyarrow import parquet
