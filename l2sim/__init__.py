@@ -13,13 +13,15 @@ _EXPORTS = {
     "advice.advice": ["advise"],
     "cases.chain": ["Chain"],
     "cases.streams": ["Read", "Write"],
+    "cases.tiled": ["Compute", "TiledKernel"],
     "confirmation.confirmation": ["confirm"],
     "devices": ["Bench", "Device", "DeviceError"],
     "errors": ["InputError"],
     "hardware": ["Soc", "load_soc"],
+    "orders": ["order"],
     "plots.drawing": ["plot"],
     "plots.perfetto": ["trace"],
-    "program.listing": ["order"],
+    "readers.layers": ["load_layers"],
     "readers.shape_lists": ["load_shapes"],
     "results": ["Result"],
     "schedules.budget": ["recipe_width"],
@@ -36,6 +38,8 @@ _EXPORTS = {
     "validation.profiles": ["compare_profile"],
     "validation.scoring": ["validate"],
     "workload": ["Gemm", "Kernel", "load_kernel"],
+    "workload.attention": ["Attention"],
+    "workload.layers": ["Layers"],
 }
 _MODULES = {name: module for module, names in _EXPORTS.items() for name in names}
 
@@ -44,6 +48,8 @@ if TYPE_CHECKING:
     from l2sim.cases.chain import Chain as Chain
     from l2sim.cases.streams import Read as Read
     from l2sim.cases.streams import Write as Write
+    from l2sim.cases.tiled import Compute as Compute
+    from l2sim.cases.tiled import TiledKernel as TiledKernel
     from l2sim.confirmation.confirmation import confirm as confirm
     from l2sim.devices import Bench as Bench
     from l2sim.devices import Device as Device
@@ -51,9 +57,10 @@ if TYPE_CHECKING:
     from l2sim.errors import InputError as InputError
     from l2sim.hardware import Soc as Soc
     from l2sim.hardware import load_soc as load_soc
+    from l2sim.orders import order as order
     from l2sim.plots.drawing import plot as plot
     from l2sim.plots.perfetto import trace as trace
-    from l2sim.program.listing import order as order
+    from l2sim.readers.layers import load_layers as load_layers
     from l2sim.readers.shape_lists import load_shapes as load_shapes
     from l2sim.results import Result as Result
     from l2sim.schedules.budget import recipe_width as recipe_width
@@ -76,6 +83,8 @@ if TYPE_CHECKING:
     from l2sim.workload import Gemm as Gemm
     from l2sim.workload import Kernel as Kernel
     from l2sim.workload import load_kernel as load_kernel
+    from l2sim.workload.attention import Attention as Attention
+    from l2sim.workload.layers import Layers as Layers
 else:
     __all__ = sorted(_MODULES)
 

@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from l2sim.cases.case import Case
+from l2sim.cases.layers import LayersCase
+from l2sim.cases.starts import COLD_WEIGHTS
 from l2sim.engines.costs import TICKS_PER_CYCLE, us_per_tick
 from l2sim.engines.tally import Tally
 from l2sim.hardware import DEFAULT, Soc
@@ -16,6 +18,7 @@ from l2sim.workload import Ints
 
 PIPES = ("cube", "mte1", "mte2", "fixpipe")
 VECTOR = "vector"
+VECTOR_PIPES = ("vector_load", VECTOR, "vector_store")
 _SATURATED = 0.85
 
 
@@ -56,6 +59,9 @@ class CoreActivity:
     read_misses: int
     write_hits: int
     write_misses: int
+    vector_load_us: float = 0
+    vector_us: float = 0
+    vector_store_us: float = 0
 
 
 @dataclass(frozen=True)
@@ -115,12 +121,28 @@ class Totals(NamedTuple):
 
 
 @dataclass(frozen=True)
+class OperatorResult:
+    """One launch of an operator of Layers. All `count` of them take `share` of the whole time."""
+
+    name: str
+    count: int
+    share: float
+    time_us: float
+    tflops: float
+    l2_read_hit_rate: float
+    memory_read_bytes: int
+    memory_write_bytes: int
+    bottleneck: str
+    schedule: str
+
+
+@dataclass(frozen=True)
 class Result(Tabular):
     """One simulated launch. `time_us` includes the launch cost, and `cycles` does not.
 
     `memory_write_bytes` includes lines that the launch leaves dirty in L2, although their write-back
     is not timed. `pipe_ratios` are busy time over core time, each summed over the cores, as in Ascend's
-    profiler. Only the analytic engine gives an `explanation`.
+    profiler; the vector cores' are there if they are used. Only the analytic engine gives an `explanation`, and only Layers have `operators`.
     """
 
     soc: str
@@ -139,6 +161,7 @@ class Result(Tabular):
     padded_flops: int = 0
     notes: tuple[str, ...] = ()
     explanation: Explanation | None = field(default=None, repr=False)
+    operators: tuple[OperatorResult, ...] = field(default=(), repr=False)
     # What was run, so that a picture can run it again.
     _case: Case | None = field(default=None, repr=False, compare=False)
     _start: str = field(default="cold", repr=False, compare=False)
@@ -188,7 +211,9 @@ class Result(Tabular):
         return self.summary() | {key: value for key, value in whole.items() if not key.startswith("_")}
 
     def to_frame(self) -> Frame:
-        """One row for each operand."""
+        """One row for each operand; or for each operator of Layers."""
+        if self.operators:
+            return frame_of(map(asdict, self.operators))
         rows = self.operands.items()
         return frame_of({"operand": name, **asdict(t), "read_hit_rate": t.read_hit_rate} for name, t in rows)
 
@@ -227,8 +252,10 @@ def _hit_rate(hits: int, misses: int) -> float:
 
 
 def _bottleneck(busy: Mapping[str, float], memory_utilisation: float) -> str:
-    busiest = max(PIPES, key=busy.__getitem__)
-    return "memory" if busiest in ("mte2", "fixpipe") and memory_utilisation >= _SATURATED else busiest
+    busiest = max(busy, key=busy.__getitem__)
+    return (
+        "memory" if busiest not in ("cube", "mte1", VECTOR) and memory_utilisation >= _SATURATED else busiest
+    )
 
 
 def launch_time_us(ticks: int, soc: Soc) -> float:
@@ -259,8 +286,10 @@ def _written_sectors(tally: Tally) -> list[int]:
 
 
 def _busy_ticks(tally: Tally) -> list[Ints]:
-    """For each of PIPES, by core."""
-    return [tally.cube_ticks, tally.mte1_ticks, tally.by_core["read_ticks"], tally.by_core["write_ticks"]]
+    """For each of PIPES and VECTOR_PIPES, by core."""
+    loads, work, stores = tally.vector_ticks + np.zeros((3, len(tally.cube_ticks)), np.int64)
+    mte2, fixpipe = tally.by_core["read_ticks"] - loads, tally.by_core["write_ticks"] - stores
+    return [tally.cube_ticks, tally.mte1_ticks, mte2, fixpipe, loads, work, stores]
 
 
 def totals_of(result: Result) -> Totals:
@@ -272,7 +301,7 @@ def totals_of(result: Result) -> Totals:
 
 def totals_from(tally: Tally, soc: Soc, flops: int, schedule: str) -> Totals:
     """Those of the Result that one launch's tally would give, without the cost of making it."""
-    busy = {pipe: ticks.sum() for pipe, ticks in zip(PIPES, _busy_ticks(tally), strict=True)}
+    busy = {pipe: ticks.sum() for pipe, ticks in zip(PIPES + VECTOR_PIPES, _busy_ticks(tally), strict=True)}
     return Totals(
         times_us={DEFAULT: launch_time_us(tally.ticks, soc)},
         flops=flops,
@@ -287,14 +316,33 @@ def totals_from(tally: Tally, soc: Soc, flops: int, schedule: str) -> Totals:
 
 def result_from_dict(data: Mapping[str, Any]) -> Result:
     """The Result whose `to_dict` gave these data, which may have been through JSON."""
+    data = {"operators": (), **data}
     values = {own.name: data[own.name] for own in fields(Result) if not own.name.startswith("_")}
     values["operands"] = {name: Traffic(**traffic) for name, traffic in data["operands"].items()}
     values["cores"] = tuple(CoreActivity(**core) for core in data["cores"])
+    values["operators"] = tuple(OperatorResult(**own) for own in data["operators"])
     values["notes"] = tuple(data["notes"])
     if explanation := data["explanation"]:
         reuse = {name: Reuse(**figures) for name, figures in explanation["operands"].items()}
         values["explanation"] = Explanation(**explanation | {"operands": reuse})
     return Result(**values)
+
+
+def result_of_layers(tallies: Sequence[Tally], case: LayersCase, notes: Sequence[str], **how: Any) -> Result:
+    """Layer follows layer, so a line counts as written when it is evicted, and not when it is left dirty."""
+    tallies = [replace(tally, newly_dirty=0 * tally.newly_dirty) for tally in tallies]
+    pairs = list(zip(case.links, tallies, strict=True))
+    times_us = [time_of(tally.ticks, link.case, COLD_WEIGHTS) for link, tally in pairs]
+    total_us = sum(link.times * time_us for link, time_us in zip(case.links, times_us, strict=True))
+    operators = []
+    for ((name, own, count), tally), time_us in zip(pairs, times_us, strict=True):
+        totals = totals_from(tally, case.soc, own.describe().flops, str(own.plan.schedule))
+        traffic = totals.l2_read_hit_rate, totals.memory_read_bytes, totals.memory_write_bytes
+        speed = count * time_us / total_us, time_us, totals.flops / time_us / 1e6
+        operators.append(OperatorResult(name, count, *speed, *traffic, totals.bottleneck, totals.schedule))
+    first, *later = (tally * link.times for link, tally in pairs)
+    whole = result_from(sum(later, first), case, "cold", notes, **how)
+    return replace(whole, time_us=total_us, operators=tuple(operators))
 
 
 def result_from(tally: Tally, case: Case, start: str, notes: Sequence[str], **how: Any) -> Result:
@@ -317,13 +365,19 @@ def result_from(tally: Tally, case: Case, start: str, notes: Sequence[str], **ho
     times_us = np.array([tally.core_ticks, *_busy_ticks(tally)]) * us_per_tick(soc)
     lines = tally.by_core[["read_hits", "read_misses", "write_hits", "write_misses"]]
     per_core = zip(times_us.T.tolist(), lines.tolist(), strict=True)
-    cores = tuple(CoreActivity(core, *times, *met) for core, (times, met) in enumerate(per_core) if times[0])
+    split = 1 + len(PIPES)
+    cores = tuple(
+        CoreActivity(core, *times[:split], *met, *times[split:])
+        for core, (times, met) in enumerate(per_core)
+        if times[0]
+    )
     core_us, *busy_us = times_us.sum(axis=1).tolist()
+    pipes = PIPES + VECTOR_PIPES if any(busy_us[len(PIPES) :]) else PIPES
     return Result(
         soc=soc.name,
         time_us=time_of(tally.ticks, case, start) + (work.launches - 1) * soc.launch_us,
         cycles=tally.ticks / TICKS_PER_CYCLE,
-        pipe_ratios={pipe: busy / core_us for pipe, busy in zip(PIPES, busy_us, strict=True)},
+        pipe_ratios={pipe: busy / core_us for pipe, busy in zip(pipes, busy_us, strict=False)},
         memory_utilisation=tally.memory_ticks / tally.ticks,
         operands=traffic | _vector_traffic(case.vector_work(start), soc),
         cores=cores,

@@ -1,6 +1,7 @@
 """Gemm, Soc, Kernel and schedule in; Result out."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from math import ceil, floor, log2
 
 import numpy as np
@@ -8,6 +9,7 @@ import numpy as np
 from l2sim.cases.chain import ChainCase
 from l2sim.cases.gemm import GemmCase
 from l2sim.cases.streams import StreamCase, Streams, StreamsLike
+from l2sim.cases.work import Work, case_for
 from l2sim.errors import InputError
 from l2sim.hardware import DEFAULT, DEFAULT_SOC, SocLike, chip_for
 from l2sim.program.tensors import tensors_of
@@ -18,13 +20,14 @@ from l2sim.schedules.families import DEFAULT_SCHEDULE, ScheduleLike
 from l2sim.settings.units import MIB
 from l2sim.settings.values import as_list, several, size
 from l2sim.workload import DEFAULT_KERNEL, Gemm, KernelLike
+from l2sim.workload.layers import Layers
 
 MAX_CURVE_SIZES = 4096
 _CURVE_SIZES_PER_OCTAVE = 16
 
 
 def simulate(
-    gemm: Gemm,
+    gemm: Work,
     soc: SocLike = DEFAULT_SOC,
     schedule: ScheduleLike = DEFAULT_SCHEDULE,
     *,
@@ -36,7 +39,7 @@ def simulate(
     assume: str = DEFAULT,
     progress: Progress | None = None,
 ) -> Result:
-    """Predict one launch.
+    """Predict one launch of a Gemm, an Attention or a TiledKernel; or all those of Layers.
 
     `start` is "cold" (an empty L2), "warm" (the same launch has just run), "rotating" (it has just
     run on other inputs, into the same output), "dirty" (L2 is full of another kernel's dirty lines),
@@ -45,7 +48,8 @@ def simulate(
     `l2_capacity` is "full", "safe" or a fraction.
     """
     model = Model(engine, cache, start)
-    return model.run(GemmCase.of(gemm, chip_for(soc, l2_capacity, assume), schedule, kernel), progress)
+    result = model.run(case_for(gemm, chip_for(soc, l2_capacity, assume), schedule, kernel), progress)
+    return replace(result, notes=(*gemm.notes, *result.notes)) if isinstance(gemm, Layers) else result
 
 
 def miss_curve(

@@ -124,7 +124,7 @@ def explain(walked: WalkResult, tally: Tally, start: str) -> Explanation:
     busy = mean(_core_ticks(walked))
     terms = {"cube": bounds["cube"], "pipeline": busy - bounds["cube"] - sum(delays.values())}
     terms |= delays | {"idle": walked.ticks - busy}
-    if (work := case.vector_work(start)).passes:
+    if (work := case.vector_work(start)).passes or work.cores:
         terms["vector"] = work.added_us(walked.ticks * tick_us, soc) / tick_us
     return Explanation(
         waves=int(state["waves"]),

@@ -65,6 +65,7 @@ def strips_of(plan: Plan, soc: Soc) -> tuple[Strips, Ints]:
         soc.line_size_bytes,
         soc.sector_bytes,
         soc.cube_edge,
+        soc.times_vectors,
     ),
     lock=Lock(),
 )
@@ -87,7 +88,7 @@ def _cut(plan: Plan, soc: Soc) -> Strips:
         spans[operand] = first + count, end + count
         count += len(table)
 
-    builder = ShapeBuilder(plan.gemm, plan.kernel, tensors, plan.slices, soc.cube_edge)
+    builder = ShapeBuilder.on(soc, plan.gemm, plan.kernel, tensors, plan.slices)
     sizes = item_sizes(plan)
     holds_resident = [(False,), (True,)] if plan.kernel.resident else [(False,)]
     stages = [_stage(builder.multiply, sizes, spans, holds_resident)]

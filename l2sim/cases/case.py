@@ -55,7 +55,7 @@ class Case(Protocol):
         """`start` is one of those in starts.py."""
 
     def vector_work(self, start: str) -> VectorWork:
-        """What the vector cores do, which is in no Program."""
+        """What the vector cores add to the time of the Programs."""
 
     def describe(self) -> Description: ...
 

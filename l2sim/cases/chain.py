@@ -33,7 +33,9 @@ class ChainCase:
         for position, (first, second) in enumerate(pairwise(self.links), 1):
             _check_link(position, first.gemm, second.gemm)
         if not all(link.kernel.is_plain for link in self.links):
-            raise InputError("the kernels of a chain cannot have separate, row_copies or offsets")
+            raise InputError(
+                "the kernels of a chain cannot have separate, row_copies, offsets or an epilogue"
+            )
         if any(link.kernel.chosen_by for link in self.links):
             raise InputError("a chain cannot have kernel cann; simulate each GEMM with start cold-weights")
 
@@ -69,7 +71,8 @@ class ChainCase:
         return Launches(earlier + programs[: self.focus], [programs[self.focus]], [self.plan])
 
     def vector_work(self, start: str) -> VectorWork:
-        return VectorWork()
+        links = self.links if self.focus is None else [self.links[self.focus]]
+        return VectorWork(cores=sum(link.vector_work(start).cores for link in links))
 
     def notes(self) -> list[str]:
         links = self.links if self.focus is None else [self.links[self.focus]]

@@ -107,6 +107,10 @@ class GemmCase:
     def with_schedule(self, schedule: Schedule) -> "GemmCase":
         return GemmCase(self.gemm, self.soc, schedule, self.kernel)
 
+    def order_key(self) -> object:
+        """Equal for cases that give each core the same work in turn."""
+        return self.gemm, self.kernel, self.on(self.soc).plan.digest()
+
     def identity(self) -> Any:
         # A user's function may be edited and keep its name.
         order = self.on(self.soc).plan.digest().hex() if isinstance(self.schedule, Custom) else None
@@ -129,7 +133,8 @@ class GemmCase:
 
     def vector_work(self, start: str) -> VectorWork:
         if not self.operator:
-            return VectorWork()
+            in_program = self.soc.times_vectors and (self.kernel.epilogue or self.plan.slices > 1)
+            return VectorWork(cores=self.plan.block_dim * self.soc.vectors_per_core if in_program else 0)
         overflows = sum(distinct_bytes(self.gemm).values()) > self.usable_l2_bytes
         return VectorWork(self.operator.passes, History().fresh if overflows else self._history(start).fresh)
 

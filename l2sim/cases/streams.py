@@ -172,18 +172,20 @@ class StreamCase:
             raise InputError(
                 f"the limits are {soc.cores} streams on {soc.name}, and {MAX_ACCESSES:,} accesses"
             )
-        # In floats, since the largest sizes would overflow 64 bits.
-        ends = (
-            transfers["offset"]
-            + (transfers["rows"] - 1.0) * transfers["pitch_bytes"]
-            + transfers["row_bytes"]
-        )
-        end, limit = int(ends.max()), MAX_LINES * soc.line_size_bytes
-        if end > limit:
-            raise InputError(f"an access ends at address {end:,}; the limit is {limit:,}")
+        end = end_of(transfers, soc)
         if transfers["exclusive"].any():
             # That was said of their bytes, and holds of their lines only if those are whole.
             sizes = np.gcd.reduce([transfers[name] for name in ("offset", "row_bytes", "pitch_bytes")], None)
             transfers = transfers.copy()
             transfers["exclusive"] &= sizes % soc.line_size_bytes == 0
         return program_of_lists(self.streams.operands, transfers, lengths, end)
+
+
+def end_of(transfers: Table, soc: Soc) -> int:
+    """The address past all of these, whose offsets are their addresses."""
+    # In floats, since the largest sizes would overflow 64 bits.
+    ends = transfers["offset"] + (transfers["rows"] - 1.0) * transfers["pitch_bytes"] + transfers["row_bytes"]
+    end, limit = int(ends.max()), MAX_LINES * soc.line_size_bytes
+    if end > limit:
+        raise InputError(f"an access ends at address {end:,}; the limit is {limit:,}")
+    return end

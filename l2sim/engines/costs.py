@@ -116,15 +116,29 @@ def _streaming_cycles(size_bytes: Table, columns: Floats, phase: Phase, soc: Soc
 
 def _costed_computes(phase: Phase, soc: Soc) -> Table:
     computes = _widened(phase.computes, _COSTED_COMPUTE)
+    bubble_cycles: Any = phase.sync_cycles
     works, steps = computes["steps"] > 0, np.maximum(computes["steps"], 1)
     staging = computes["a_bytes"] / soc.l0a_bytes_per_cycle + computes["b_bytes"] / soc.l0b_bytes_per_cycle
     contention = soc.mte1_contention_factor if phase.loads_contend else 1
     mte1_cycles = (staging / steps + soc.mte1_overhead_cycles) * contention
     cube_cycles = computes["macs"] / phase.macs_per_cycle / steps + soc.cube_overhead_cycles
+    if soc.times_vectors and computes["vector_bytes"].any():
+        # Their time takes the cube's column, as no step uses both.
+        on_vector, rate = computes["vector_bytes"] > 0, soc.vector_pass_bytes_per_cycle or 1
+        vector_cycles = computes["vector_bytes"] / (rate * soc.vectors_per_core) + soc.vector_step_cycles
+        cube_cycles = np.where(on_vector, vector_cycles, cube_cycles * works)
+        mte1_cycles, works, bubble_cycles = (
+            mte1_cycles * ~on_vector,
+            works | on_vector,
+            bubble_cycles * ~on_vector,
+        )
     # No step is instant, so that serving a request never makes another one in the same tick.
     computes["mte1_ticks"] = np.maximum(1, np.rint(mte1_cycles * works * TICKS_PER_CYCLE))
     computes["cube_ticks"] = np.maximum(1, np.rint(cube_cycles * works * TICKS_PER_CYCLE))
-    computes["steps"], computes["bubble_ticks"] = steps, round(phase.sync_cycles * TICKS_PER_CYCLE)
+    computes["bubble_ticks"] = np.rint(
+        (bubble_cycles + computes["idle_cycles"].astype(float)) * TICKS_PER_CYCLE
+    )
+    computes["steps"] = steps
     return computes
 
 

@@ -1,7 +1,8 @@
 """The compiled event engine. reference.py states the same model plainly, and the two agree exactly.
 
 Only loads and stores touch shared state, so only they are events. After each one, the core's MTE1
-and cube run ahead by recurrence as far as the data that has been requested allows.
+and cube run ahead by recurrence as far as the data that has been requested allows. A Flow's
+operations are all events; flows.py says which is due.
 """
 
 from typing import NamedTuple
@@ -10,12 +11,34 @@ import numpy as np
 
 from l2sim.engines.compiling import Record, compiled, inlined, signed, unsigned
 from l2sim.engines.costs import MAX_TICKS, Costs
+from l2sim.engines.flows import (
+    NO_PIPE,
+    UNTAKEN,
+    FlowRun,
+    choose_operation,
+    ended_tick,
+    move_on,
+    new_flow_run,
+    occupy,
+    take_from_queue,
+)
 from l2sim.engines.memory.compiled import CompiledMemory, serve
 from l2sim.engines.memory.compiled import new_memory as new_memory
 from l2sim.engines.memory.interface import Service
 from l2sim.engines.tally import CoreTicks, Log, OnSlice, integer_columns
 from l2sim.hardware.soc import MAX_CORES
-from l2sim.program.program import A_SLOT, B_SLOT, NO_ITEM, Phase, Pipeline, Table
+from l2sim.program.program import (
+    A_SLOT,
+    B_SLOT,
+    CUBE,
+    FIXPIPE,
+    NO_ITEM,
+    VECTOR,
+    VECTOR_LOAD,
+    Phase,
+    Pipeline,
+    Table,
+)
 from l2sim.workload import Ints
 from l2sim.workload.kernel import MAX_BUFFERS
 
@@ -59,6 +82,7 @@ class _PhaseRun(NamedTuple):
     first_load_end: Ints  # by item; 0 until that load has begun
     next_queued: Ints
     log: Log
+    flow: FlowRun
 
 
 def run_phase(
@@ -71,17 +95,19 @@ def run_phase(
         if run.events[1] == _IDLE:
             break
     on_slice(served)
-    cores = run.cores
-    if (cores["load"]["item"] != NO_ITEM).any() or (cores["accumulator"]["full"] > 0).any():
+    cores, pipes = run.cores, run.flow.pipes
+    pending = cores["load"]["item"] != NO_ITEM, cores["accumulator"]["full"] > 0, pipes["item"] != NO_ITEM
+    if any(map(np.any, pending)):
         raise RuntimeError("the simulation stalled with work pending")
-    end_ticks = np.maximum(cores["mte2_free"], cores["fixpipe_free"])
-    return CoreTicks(end_ticks, cores["mte1_ticks"], cores["cube_ticks"])
+    end_ticks = np.max([cores["mte2_free"], cores["fixpipe_free"], pipes["free_tick"].max(axis=1)], axis=0)
+    return CoreTicks(end_ticks, cores["mte1_ticks"], cores["cube_ticks"], pipes["busy_ticks"].T[VECTOR_LOAD:])
 
 
 def _new_run(phase: Phase, costs: Costs, start_tick: int, log: Log) -> _PhaseRun:
     pipeline, working = phase.pipeline, np.flatnonzero(phase.first_items != NO_ITEM)
     cores = np.zeros(len(phase.first_items), _CORE)
-    cores["load"]["item"] = cores["compute"]["item"] = cores["store_item"] = phase.first_items
+    first_items = phase.first_items if phase.is_pipelined else NO_ITEM
+    cores["load"]["item"] = cores["compute"]["item"] = cores["store_item"] = first_items
     cores["a"]["slots"], cores["b"]["slots"] = pipeline.a_slots, pipeline.b_slots
     cores["accumulator"]["slots"] = pipeline.accumulators
     cores["mte2_free"] = start_tick
@@ -92,8 +118,16 @@ def _new_run(phase: Phase, costs: Costs, start_tick: int, log: Log) -> _PhaseRun
         events[node] = min(events[2 * node], events[2 * node + 1])
     # A queued phase writes each item's successor as it learns it.
     items = phase.items.copy() if pipeline.queued else phase.items
+    flow = new_flow_run(phase, start_tick)
+    if not phase.is_pipelined:
+        # The first operation that waits for nothing.
+        for core in working.tolist():
+            free = (flow.pipes[core][f"{which}_count"] <= 0 for which in ("first", "second"))
+            flow.due[core] = np.argmax(np.all([*free, flow.pipes[core]["item"] != NO_ITEM], axis=0))
+        if pipeline.queued:
+            items["successor"] = UNTAKEN
     progress = np.zeros(len(items), np.int64), np.array([len(working)])
-    return _PhaseRun(pipeline, *costs, phase.shapes, items, phase.bases, cores, events, *progress, log)
+    return _PhaseRun(pipeline, *costs, phase.shapes, items, phase.bases, cores, events, *progress, log, flow)
 
 
 @compiled
@@ -104,24 +138,72 @@ def _advance(run: _PhaseRun, memory: CompiledMemory, most: int) -> int:
         event = run.events[1]
         now, index, stores = event >> _TICK_SHIFT, (event >> 1) & (MAX_CORES - 1), event & 1 == _STORE
         core = run.cores[unsigned(index)]
-        if core.load.count == 0:
-            _begin_loads(run, core.load, core.load.item)
-            _begin_computes(run, core.compute, core.compute.item)
-        item = core.store_item if stores else core.load.item
-        step = run.shapes[run.items[item].shape_index].store if stores else core.load.step
-        transfer = run.transfers[unsigned(step)]
-        address = run.bases[unsigned(item), transfer.operand] + transfer.offset
-        service = serve(memory, index, run.items[unsigned(item)], transfer, address, now)
-        _log_transfer(run.log, index, item, step, now, service)
-        if stores:
-            _after_store(run, core, now, service.end_tick)
+        pipe = run.flow.due[unsigned(index)]
+        if pipe in (CUBE, VECTOR):
+            _after_operation(run, index, pipe, now, _work(run, core, index, pipe, now))
         else:
-            _after_load(run, core, transfer, service.end_tick)
-        while _can_compute(core):
-            _compute(run, core, index)
-        _schedule(run.events, index, min(_next_load(run, core), _next_store(run, core)))
-        served += 1
+            item, step = _due_transfer(run, core, index, pipe, stores)
+            transfer = run.transfers[unsigned(step)]
+            address = run.bases[unsigned(item), transfer.operand] + transfer.offset
+            service = serve(memory, index, run.items[unsigned(item)], transfer, address, now)
+            _log_transfer(run.log, index, item, step, now, service)
+            if pipe != NO_PIPE:
+                _after_operation(run, index, pipe, now, service.end_tick)
+            elif stores:
+                _after_store(run, core, index, now, service.end_tick)
+            else:
+                _after_load(run, core, transfer, service.end_tick)
+            while _can_compute(core):
+                _compute(run, core, index)
+            served += 1
+        _schedule(run.events, index, _next_event(run, core, index, now))
     return served
+
+
+@inlined
+def _due_transfer(run: _PhaseRun, core: Record, index: int, pipe: int, stores: bool) -> tuple[int, int]:
+    """Its item, and its row of the transfers."""
+    if pipe != NO_PIPE:
+        own = run.flow.pipes[unsigned(index), unsigned(pipe)]
+        return own.item, own.row
+    if core.load.count == 0:
+        _begin_loads(run, core.load, core.load.item)
+        _begin_computes(run, core.compute, core.compute.item)
+    if stores:
+        return core.store_item, run.shapes[run.items[core.store_item].shape_index].store
+    return core.load.item, core.load.step
+
+
+@inlined
+def _work(run: _PhaseRun, core: Record, index: int, pipe: int, now: int) -> int:
+    """Start a Flow's step on the cube or the vector cores, and return its end. MTE1 keeps pace, or sets it."""
+    own = run.flow.pipes[unsigned(index), unsigned(pipe)]
+    compute = run.computes[unsigned(own.row)]
+    end: int = now + max(compute.mte1_ticks, compute.cube_ticks) + compute.bubble_ticks
+    if pipe == CUBE:
+        core.mte1_ticks += compute.mte1_ticks
+        core.cube_ticks += compute.cube_ticks
+    if len(run.log.steps):
+        _log_step(run.log, index, own.item, own.row, compute, end, end)
+    return end
+
+
+@inlined
+def _after_operation(run: _PhaseRun, index: int, pipe: int, start: int, end: int) -> None:
+    own = run.flow.pipes[unsigned(index), unsigned(pipe)]
+    occupy(own, start, end)
+    move_on(run.flow, run.items, run.next_queued, own, pipe)
+
+
+@inlined
+def _next_event(run: _PhaseRun, core: Record, index: int, now: int) -> int:
+    """Its tick and its kind. In a tie, the pipeline comes before the Flow."""
+    load, store = _next_load(run, core), _next_store(run, core)
+    if not len(run.flow.operations):
+        return min(load, store)
+    used = run.flow.pipes[index, FIXPIPE].started + 1 - run.pipeline.staging_slots
+    pipelined = min(load, max(store, ended_tick(run.flow, index, VECTOR, used, now) << 1 | _STORE))
+    return min(pipelined, choose_operation(run.flow, index, now, pipelined >> 1) << 1 | _STORE)
 
 
 @inlined
@@ -137,14 +219,14 @@ def _after_load(run: _PhaseRun, core: Record, transfer: Record, end: int) -> Non
     if _step(cursor):
         item = run.items[cursor.item]
         if run.pipeline.queued:
-            item.successor = run.next_queued[0] if run.next_queued[0] < len(run.items) else NO_ITEM
-            run.next_queued[0] += 1
+            take_from_queue(item, run.next_queued, len(run.items))
         _begin_loads(run, cursor, item.successor)
 
 
 @inlined
-def _after_store(run: _PhaseRun, core: Record, start: int, end: int) -> None:
+def _after_store(run: _PhaseRun, core: Record, index: int, start: int, end: int) -> None:
     core.fixpipe_free = end
+    occupy(run.flow.pipes[index, FIXPIPE], start, end)
     core.store_begun[core.accumulator.head] = start
     _free(core.accumulator, end - min(int(run.store_overlap * (end - start)), end - start - 1))
     core.store_item = run.items[core.store_item].successor
@@ -173,7 +255,7 @@ def _compute(run: _PhaseRun, core: Record, index: int) -> None:
         cube = max(cube, mte1) + step_ticks
         older_l0_free, newer_l0_free = newer_l0_free, cube
         if len(run.log.steps):
-            _log_step(run.log, index, cursor, compute, mte1, cube - compute.bubble_ticks)
+            _log_step(run.log, index, cursor.item, cursor.step, compute, mte1, cube - compute.bubble_ticks)
     core.mte1_free, core.cube_free, core.older_l0_free = mte1, cube, older_l0_free
     core.mte1_ticks += compute.steps * compute.mte1_ticks
     core.cube_ticks += compute.steps * compute.cube_ticks
@@ -201,11 +283,13 @@ def _log_transfer(log: Log, core: int, item: int, transfer: int, now: int, servi
 
 
 @inlined
-def _log_step(log: Log, core: int, cursor: Record, compute: Record, mte1_end: int, cube_end: int) -> None:
+def _log_step(
+    log: Log, core: int, item: int, step: int, compute: Record, mte1_end: int, cube_end: int
+) -> None:
     lengths = log.lengths[0]
     if lengths.steps < len(log.steps):
         row = log.steps[lengths.steps]
-        row.core, row.item, row.compute = core, cursor.item, cursor.step
+        row.core, row.item, row.compute = core, item, step
         row.mte1_start, row.mte1_end = mte1_end - compute.mte1_ticks, mte1_end
         row.cube_start, row.cube_end = cube_end - compute.cube_ticks, cube_end
         lengths.steps += 1

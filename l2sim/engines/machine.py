@@ -55,7 +55,7 @@ class Machine:
             )
         typical_lines = max(1, int(lines / transfers))
         self._slice = max(1, min(_LINES_PER_SLICE // typical_lines, 2**20))
-        operands = len(programs[0].operands)
+        operands = max(len(program.operands) for program in programs)
         if why_general_is_needed(phases, soc):
             cache = GENERAL
         self._sectors_per_count = sectors_per_count(soc, cache)
@@ -68,6 +68,7 @@ class Machine:
         memory, start, busy_before = self.memory, self.tick, self.memory.busy_ticks
         memory.counts[:] = memory.l2.written_back[:] = 0
         core_ticks, mte1_ticks, cube_ticks = np.zeros((3, self._soc.cores), np.int64)
+        vector_ticks = np.zeros((3, self._soc.cores), np.int64)
         for phase in program.phases:
             phase_start = self.tick
             ticks = self.run_phase(phase, Log.with_room())
@@ -75,6 +76,7 @@ class Machine:
             core_ticks[worked] = ticks.end[worked] - start
             mte1_ticks[worked] += ticks.mte1[worked]
             cube_ticks[worked] += ticks.cube[worked]
+            vector_ticks[:, worked] += ticks.vector[:, worked]
         dirty_before, self._dirty = self._dirty, memory.l2.dirty_lines()[self._writers]
         return Tally(
             ticks=self.tick - start,
@@ -85,6 +87,7 @@ class Machine:
             counts=memory.counts.copy(),
             written_back=memory.l2.written_back[self._writers] * self._sectors_per_count,
             newly_dirty=(self._dirty - dirty_before) * self._sectors_per_count,
+            vector_ticks=vector_ticks,
         )
 
     def run_phase(self, phase: Phase, log: Log) -> CoreTicks:
@@ -116,7 +119,7 @@ class Machine:
         ticks = 2 * (
             phase.total(transfers["hit_ticks"] + soc.cores * transfers["ticks_per_sharer"])
             + most_lines(phase, soc) * per_line
-            + per_compute.max(initial=0) * phase.transfer_count
+            + per_compute.max(initial=0) * max(phase.transfer_count, len(computes))
         )
         if self.tick + ticks >= MAX_TICKS:
             raise InputError(

@@ -6,6 +6,7 @@ mechanism, with memory/plain.py. It uses no compiled code, and is hundreds of ti
 
 from collections import deque
 from collections.abc import Generator, Iterator
+from itertools import count
 from typing import Any
 
 import numpy as np
@@ -17,10 +18,21 @@ from l2sim.engines.memory.plain import PlainMemory, Row
 from l2sim.engines.memory.plain_l2 import BlockL2, SetAssociativeL2
 from l2sim.engines.tally import CoreTicks, Log, OnSlice
 from l2sim.hardware import Soc
-from l2sim.program.program import A_SLOT, B_SLOT, NO_ITEM, Phase, Table
+from l2sim.program.program import (
+    A_SLOT,
+    B_SLOT,
+    CUBE,
+    FIXPIPE,
+    NO_ITEM,
+    PIPE_COUNT,
+    VECTOR,
+    VECTOR_LOAD,
+    Phase,
+    Table,
+)
 
 Process = Generator[simpy.Event, Any, None]
-_LOAD, _STORE = range(2)
+_LOAD, _STORE, _FLOW = range(3)  # a Flow's pipes are numbered from the last
 
 
 class _EndOfTick(simpy.Event):
@@ -37,10 +49,10 @@ class Arbiter:
 
     def __init__(self, chip: "Chip", memory: PlainMemory, on_slice: OnSlice) -> None:
         self._chip, self._env, self._memory, self._on_slice = chip, chip.env, memory, on_slice
-        self._waiting: dict[tuple[int, int], tuple[int, int, simpy.Event]] = {}
+        self._waiting: dict[tuple[int, int], tuple[int, int | None, simpy.Event]] = {}
 
-    def request(self, core: int, pipe: int, item: int, transfer: int) -> simpy.Event:
-        """An event in this same tick, whose value is how long the transfer takes."""
+    def request(self, core: int, pipe: int, item: int, transfer: int | None) -> simpy.Event:
+        """An event in this same tick, whose value is how long the transfer takes. None only takes a turn."""
         if not self._waiting:
             _EndOfTick(self._env).callbacks.append(self._serve_all)
         self._waiting[core, pipe] = item, transfer, (granted := self._env.event())
@@ -49,12 +61,15 @@ class Arbiter:
     def _serve_all(self, _: simpy.Event) -> None:
         chip, now = self._chip, int(self._env.now)
         for (core, _pipe), (item, index, granted) in sorted(self._waiting.items()):
+            if index is None:
+                granted.succeed(0)
+                continue
             transfer = chip.transfers[index]
             address = int(chip.phase.bases[item, transfer["operand"]] + transfer["offset"])
             service = self._memory.serve(core, chip.phase.items[item], transfer, address, now)
             chip.log.add("transfers", core, item, index, now, *service)
             granted.succeed(service.end_tick - now)
-        self._on_slice(len(self._waiting))
+        self._on_slice(sum(index is not None for _, index, _ in self._waiting.values()))
         self._waiting.clear()
 
 
@@ -83,8 +98,24 @@ class Slots:
         self.empty, self.full = Channel(env, count), Channel(env)
 
 
+class Counter:
+    """How many operations a pipe has ended."""
+
+    def __init__(self, env: simpy.Environment) -> None:
+        self._env, self._count, self._risen = env, 0, env.event()
+
+    def rise(self) -> None:
+        self._count += 1
+        self._risen.succeed()
+        self._risen = self._env.event()
+
+    def reach(self, count: int) -> Process:
+        while self._count < count:
+            yield self._risen
+
+
 class Core:
-    """MTE2 -> L1 -> MTE1 -> L0A and L0B -> cube -> L0C -> Fixpipe."""
+    """MTE2 -> L1 -> MTE1 -> L0A and L0B -> cube -> L0C -> Fixpipe; and the pipes of any Flow."""
 
     def __init__(self, index: int, chip: "Chip") -> None:
         self.index, self.chip, self.env = index, chip, chip.env
@@ -98,9 +129,46 @@ class Core:
         self.stores_begun = Channel(self.env, self.pipeline.accumulators)
         self.begun_items = Channel(self.env)
         self.end_tick, self.mte1_ticks, self.cube_ticks = int(self.env.now), 0, 0
-        self.loading = self.env.process(self.mte2())
-        for pipe in (self.mte1, self.cube, self.fixpipe):
-            self.env.process(pipe())
+        self.ended = [Counter(self.env) for _ in range(PIPE_COUNT)]
+        self.busy_ticks = [0] * PIPE_COUNT
+        self.finite = [self.env.process(self.flow(pipe)) for pipe in self.phase.flow_pipes]
+        if self.phase.is_pipelined:
+            self.finite.append(self.env.process(self.mte2()))
+            for pipe in (self.mte1, self.cube, self.fixpipe):
+                self.env.process(pipe())
+
+    def flow(self, pipe: int) -> Process:
+        """One operation at a time, each once those that it waits for have ended."""
+        assert self.phase.flow
+        chip, item = self.chip, int(self.phase.first_items[self.index])
+        before = np.zeros(PIPE_COUNT, np.int64)
+        while item != NO_ITEM:
+            operations = self.phase.operations_of(item, pipe)
+            for position, (row, counts, pipes) in enumerate(operations.tolist(), 1):
+                for other, ended in zip(pipes, counts, strict=True):
+                    yield from self.ended[other].reach(before[other] + ended)
+                works = pipe in (CUBE, VECTOR)
+                ticks = yield chip.arbiter.request(self.index, _FLOW + pipe, item, None if works else row)
+                if works:
+                    ticks = self._work(pipe, item, row)
+                if position == len(operations):
+                    chip.take_after(item)
+                yield self.env.timeout(ticks)
+                self.ended[pipe].rise()
+                self.busy_ticks[pipe] += ticks
+                self.end_tick = int(self.env.now)
+            before += self.phase.flow.counts[self.phase.items[item]["shape_index"]]
+            item = chip.successors[item]
+
+    def _work(self, pipe: int, item: int, row: int) -> int:
+        """How long a Flow's step takes. MTE1 keeps pace with the cube, or sets it."""
+        mte1, cube, bubble = (self.chip.computes[row][f"{name}_ticks"] for name in ("mte1", "cube", "bubble"))
+        ticks: int = max(mte1, cube) + bubble
+        if pipe == CUBE:
+            self.mte1_ticks, self.cube_ticks = self.mte1_ticks + mte1, self.cube_ticks + cube
+        end = int(self.env.now) + ticks
+        self.chip.log.add("steps", self.index, item, row, end - mte1, end, end - cube, end)
+        return ticks
 
     def mte2(self) -> Process:
         """One load at a time, in program order, each once its L1 slot is empty."""
@@ -113,8 +181,8 @@ class Core:
                     yield slots.empty.get()
                 ticks = yield self.chip.arbiter.request(self.index, _LOAD, item, loads[position])
                 # Under a queue, a core takes its next item as the last load of this one begins.
-                if self.pipeline.queued and position == len(loads) - 1:
-                    self.chip.successors[item] = next(self.chip.queue, NO_ITEM)
+                if position == len(loads) - 1:
+                    self.chip.take_after(item)
                 yield self.env.timeout(ticks)
                 for slots in self._buffers(load["closes"]):
                     slots.full.put(None)
@@ -163,8 +231,10 @@ class Core:
 
     def fixpipe(self) -> Process:
         """Store each finished tile. That holds up the next tile's multiply, but not its loads."""
-        while True:
+        for stored in count():
             item = yield self.l0c.full.get()
+            if self.phase.flow:
+                yield from self.ended[VECTOR].reach(stored + 1 - self.pipeline.staging_slots)
             if self.pipeline.preload and self.chip.successors[item] != NO_ITEM:
                 yield self.chip.first_load_done[self.chip.successors[item]]
             store = self.phase.shapes[self.phase.items[item]["shape_index"]]["store"]
@@ -174,6 +244,7 @@ class Core:
             yield self.env.timeout(blocking)
             self.l0c.empty.put(None)
             yield self.env.timeout(ticks - blocking)
+            self.ended[FIXPIPE].rise()
             self.end_tick = int(self.env.now)
 
     def _buffers(self, mask: int) -> Iterator[Slots]:
@@ -191,7 +262,14 @@ class Chip:
         self.successors: list[int] = phase.items["successor"].tolist()
         self.first_load_done = [self.env.event() for _ in phase.items]
         self.queue = iter(range(np.count_nonzero(phase.first_items != NO_ITEM), len(phase.items)))
+        self._untaken = set(range(len(phase.items)) if phase.pipeline.queued else ())
         self.cores = [Core(index, self) for index in range(len(phase.first_items))]
+
+    def take_after(self, item: int) -> None:
+        """Under a queue, the first call for an item takes its successor."""
+        if item in self._untaken:
+            self._untaken.remove(item)
+            self.successors[item] = next(self.queue, NO_ITEM)
 
 
 def _as_dicts(table: Table) -> list[Row]:
@@ -209,6 +287,7 @@ def run_phase(
 ) -> CoreTicks:
     chip = Chip(phase, costs, memory, start_tick, log, on_slice)
     chip.env.run()
-    if any(core.loading.is_alive or core.l0c.full.messages for core in chip.cores):
+    if any(core.l0c.full.messages or any(pipe.is_alive for pipe in core.finite) for core in chip.cores):
         raise RuntimeError("the simulation stalled with work pending")
-    return CoreTicks(*np.array([(core.end_tick, core.mte1_ticks, core.cube_ticks) for core in chip.cores]).T)
+    end, mte1, cube = np.array([(core.end_tick, core.mte1_ticks, core.cube_ticks) for core in chip.cores]).T
+    return CoreTicks(end, mte1, cube, np.array([core.busy_ticks[VECTOR_LOAD:] for core in chip.cores]).T)

@@ -57,11 +57,12 @@ class Log(NamedTuple):
 
 
 class CoreTicks(NamedTuple):
-    """By core: when its last transfer of a phase ends, and how long its MTE1 and its cube are busy."""
+    """By core: when its last transfer of a phase ends, and how long its pipes are busy."""
 
     end: Ints
     mte1: Ints
     cube: Ints
+    vector: Ints  # [loads, work or stores; core]
 
 
 @dataclass(frozen=True, eq=False)
@@ -76,6 +77,7 @@ class Tally:
     counts: Table  # [core, operand]
     written_back: Ints  # sectors, by operand
     newly_dirty: Ints  # how many more sectors are dirty at the end than at the start, by operand
+    vector_ticks: Ints | int = 0  # as in CoreTicks. `counts` include the time of these loads and stores.
 
     @cached_property
     def by_operand(self) -> Table:
@@ -84,6 +86,10 @@ class Tally:
     @cached_property
     def by_core(self) -> Table:
         return _summed(self.counts, axis=1)
+
+    def __mul__(self, launches: int) -> "Tally":
+        own = {own.name: getattr(self, own.name) * launches for own in fields(self) if own.name != "counts"}
+        return Tally(**own, counts=(self.counts.view(np.int64) * launches).view(COUNTS))
 
     def __add__(self, later: "Tally") -> "Tally":
         """The counts of two launches in a row."""

@@ -144,6 +144,10 @@ class Soc(Settings):
     vector_bytes_per_cycle: float = setting(_RATE, "that one loads, works on and stores", 16)
     vector_row_cycles: float = setting(_CYCLES, "added for each row that it reduces to one number", 400)
     vector_launch_us: float = setting(number(0, 1e3), "added to a launch for each one that it starts", 0.13)
+    vector_pass_bytes_per_cycle: float | None = setting(
+        optional(_RATE), "of one, in a simple pass over its buffer; none makes such work free", None
+    )
+    vector_step_cycles: float = setting(_CYCLES, "added to each step of their work", 0)
 
     # Empirical factors. See also _STANDS_FOR.
     contention_factor: float = setting(_FACTOR, "slow-down of loads that run beside the cube", 1)
@@ -217,6 +221,19 @@ class Soc(Settings):
     def backed_by_measurements(self) -> bool:
         """Whether any timing constant was fitted to, or measured on, boards of this family."""
         return any(origin.status in ("fitted", "measured") for origin in self.origins.values())
+
+    @property
+    def times_vectors(self) -> bool:
+        return bool(self.vectors_per_core and self.vector_pass_bytes_per_cycle)
+
+    def check_vectors(self, work: str) -> None:
+        if not self.vectors_per_core:
+            raise InputError(f"{work} needs vector cores, and {self.name} has none")
+        if not self.times_vectors:
+            raise InputError(
+                f"{work} needs the rate of the vector cores, which {self.name} lacks; set "
+                "vector_pass_bytes_per_cycle and vector_step_cycles, as `l2sim socs 910B2` lists them"
+            )
 
     def macs_per_cycle(self, dtype: str) -> int:
         macs: int = getattr(self, f"macs_{dtype}")

@@ -6,16 +6,13 @@ from typing import Any
 import numpy as np
 
 from l2sim.errors import InputError
-from l2sim.hardware import DEFAULT_SOC, Soc, SocLike, load_soc
+from l2sim.hardware import Soc
 from l2sim.program.lowering import lower
 from l2sim.program.passes import split_off_passes
 from l2sim.program.program import Phase
 from l2sim.program.tensors import OPERANDS, SIDES, WORKSPACE, C
 from l2sim.schedules.aswt import Aswt
-from l2sim.schedules.families import DEFAULT_SCHEDULE, ScheduleLike, as_schedule
-from l2sim.schedules.plan import Items, Plan, make_plan, sub_tiled
-from l2sim.vendor.operators import operator_for
-from l2sim.workload import DEFAULT_KERNEL, Gemm, KernelLike, load_kernel
+from l2sim.schedules.plan import Items, Plan, sub_tiled
 
 MAX_LISTED_ACCESSES = 2**21
 
@@ -78,6 +75,27 @@ class TileOrder:
         return {"schedule": self.schedule, "cores": self.cores}
 
 
+@dataclass(frozen=True)
+class TaskOrder(TileOrder):
+    """The tasks of attention, or the items of a TiledKernel. `axes` say what M and N count."""
+
+    work: str
+    axes: tuple[str, str]
+    _notes: tuple[str, ...]
+
+    @property
+    def columns(self) -> list[str]:
+        return ["group", "m", "n"]
+
+    @property
+    def notes(self) -> list[str]:
+        queued = ["Each task goes to the first free core. They are listed as if all took equally long."]
+        return [*self._notes, *(queued if self._plan.queued else [])]
+
+    def accesses(self) -> list[list[list[Any]]]:
+        raise InputError("accesses are listed only for a GEMM; a trace of the simulation has every transfer")
+
+
 def _accesses_of(items: Items, phase: Phase, core: int) -> list[list[Any]]:
     listed: list[list[Any]] = []
     deferred: list[list[Any]] = []
@@ -107,17 +125,3 @@ def _entry(items: Items, item: int, transfer: Any) -> list[Any]:
     elif operand not in (C, WORKSPACE):
         rows = depth if operand in SIDES["b"] else [0, 1]
     return [OPERANDS[operand], *map(int, rows + columns)]
-
-
-def order(
-    gemm: Gemm,
-    soc: SocLike = DEFAULT_SOC,
-    schedule: ScheduleLike = DEFAULT_SCHEDULE,
-    *,
-    kernel: KernelLike = DEFAULT_KERNEL,
-) -> TileOrder:
-    """Which core computes which tiles, in what order. The tile need not fit the chip."""
-    soc, kernel, schedule = load_soc(soc), load_kernel(kernel), as_schedule(schedule)
-    if kernel.chosen_by:
-        return TileOrder(operator_for(gemm, soc, schedule, kernel).plan, soc)
-    return TileOrder(make_plan(gemm, kernel, soc, schedule), soc)

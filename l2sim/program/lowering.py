@@ -8,6 +8,7 @@ import numpy as np
 
 from l2sim.errors import InputError
 from l2sim.hardware import Soc
+from l2sim.program.flow import joined, on_vector_cores, table_of
 from l2sim.program.program import (
     A_SLOT,
     B_SLOT,
@@ -46,11 +47,6 @@ class Steps(NamedTuple):
     loads_per_round: int = 0  # a round is one of the deeper panels, with the others that go with it
 
 
-def joined(tables: list[Table], dtype: np.dtype[Any] = TRANSFER) -> Table:
-    # Joining the raw bytes skips NumPy's field-by-field copy, which is far slower.
-    return np.concatenate([np.empty(0, np.uint8), *(table.view(np.uint8) for table in tables)]).view(dtype)
-
-
 @dataclass(frozen=True)
 class ShapeBuilder:
     """Builds the Steps of an item from its size, with offsets from the item's own base addresses."""
@@ -60,6 +56,13 @@ class ShapeBuilder:
     tensors: dict[int, Tensor]
     slices: int
     cube_edge: int
+    times_vectors: bool = False  # whether the chip says how fast its vector cores work
+
+    @classmethod
+    def on(
+        cls, soc: Soc, gemm: Gemm, kernel: Kernel, tensors: dict[int, Tensor], slices: int
+    ) -> "ShapeBuilder":
+        return cls(gemm, kernel, tensors, slices, soc.cube_edge, soc.times_vectors)
 
     def multiply(self, rows: int, columns: int, depth: int, holds_resident: bool = False) -> Steps:
         """One tile, or one K slice of it. With `holds_resident`, the resident strip is already in L1."""
@@ -81,12 +84,14 @@ class ShapeBuilder:
         return Steps(joined(lead), loads, self._computes(rows, columns, depth), store, loads_per_round)
 
     def reduce(self, rows: int, columns: int) -> Steps:
-        """Add up one tile's partial results. The sum itself is taken to cost nothing beside the copies."""
+        """Add up one tile's partial results. Only the last addition is not hidden behind a load."""
         workspace = self.tensors[WORKSPACE]
         loads = self._transfers(WORKSPACE, rows, np.zeros(self.slices, np.int64), columns)
         loads["offset"] = np.arange(self.slices) * (workspace.size_bytes // self.slices)
         loads["opens"][0] = loads["closes"][-1] = BOTH_SLOTS
-        compute = np.array([(0, 0, 0, 0, BOTH_SLOTS)], COMPUTE)
+        compute = table_of(COMPUTE, 1, frees=BOTH_SLOTS)
+        if self.times_vectors:
+            compute["vector_bytes"] = rows * columns * ACCUMULATOR_BYTES
         return Steps(joined(self._column_vectors(columns)), loads, compute, self._store(C, rows, columns))
 
     def _transfers(self, operand: int, length: int, depth_begin: Ints, depth: Any) -> Table:
@@ -147,10 +152,10 @@ def lower(plan: Plan, soc: Soc, start: int = 0, shared: dict[int, int] | None = 
     own = {operand: tensor for operand, tensor in tensors.items() if operand not in (shared or {})}
     addresses, end = allocate(own, start, soc.line_size_bytes)
     addresses = {**addresses, **(shared or {})}
-    builder = ShapeBuilder(plan.gemm, plan.kernel, tensors, plan.slices, soc.cube_edge)
+    builder = ShapeBuilder.on(soc, plan.gemm, plan.kernel, tensors, plan.slices)
     phases = [_multiplication(plan, builder, addresses, soc)]
     if plan.slices > 1:
-        phases.append(reduction_phase(plan, builder, addresses))
+        phases.append(reduction_phase(plan, builder, addresses, plan.kernel.epilogue))
     for operand in tensors:
         mark_exclusive(phases, operand, soc.line_size_bytes)
     return Program(OPERANDS, tuple(phases), addresses, end)
@@ -239,12 +244,14 @@ def _multiplication(plan: Plan, builder: ShapeBuilder, addresses: dict[int, int]
     return multiplying(phase, plan, soc)
 
 
-def reduction_phase(plan: Plan, builder: ShapeBuilder, addresses: dict[int, int]) -> Phase:
+def reduction_phase(plan: Plan, builder: ShapeBuilder, addresses: dict[int, int], epilogue: int = 0) -> Phase:
     """After split-K, the tiles are dealt out again, and each core adds up the planes of its own."""
     items = Items(*(column[plan.items.k_slice == 0] for column in plan.items))
     plan = replace(plan, items=items._replace(core=np.arange(len(items.core)) % plan.cores))
     bases = _bases(plan, builder.tensors, addresses)
     phase, _ = _phase(plan, builder.reduce, item_sizes(plan)[:2], bases, plan.successors())
+    if builder.times_vectors:
+        return on_vector_cores(phase, ACCUMULATOR_BYTES, epilogue)
     return replace(phase, pipeline=REDUCING)
 
 
@@ -280,12 +287,15 @@ def _phase(
     """A phase with one shape for each distinct row of `sizes`, which are the arguments of `build`."""
     examples, shape_of_item = distinct_rows(sizes)
     steps = [build(*(int(column[example]) for column in sizes)) for example in examples]
-    items = np.zeros(len(plan), ITEM)
-    items["shape_index"], items["successor"] = shape_of_item, successors
+    return with_items(idle_phase(steps), plan, shape_of_item, bases, successors), steps
+
+
+def with_items(phase: Phase, plan: Plan, shape_of_item: Ints, bases: Ints, successors: Ints) -> Phase:
+    items = table_of(ITEM, len(plan), shape_index=shape_of_item, successor=successors)
     first_items = np.full(plan.cores, len(plan))
     np.minimum.at(first_items, plan.items.core, np.arange(len(plan)))
     first_items[first_items == len(plan)] = NO_ITEM
-    return replace(idle_phase(steps), items=items, bases=bases, first_items=first_items), steps
+    return replace(phase, items=items, bases=bases, first_items=first_items)
 
 
 def corner_of(plan: Plan, tensors: dict[int, Tensor], operand: int) -> tuple[Ints, tuple[Any, ...]]:

@@ -1,10 +1,11 @@
-"""What a kernel's `separate`, `row_copies` and `offsets` settings do to its Program."""
+"""What a kernel's `separate`, `row_copies`, `offsets` and `epilogue` settings do to its Program."""
 
 from collections.abc import Sequence
 from dataclasses import replace
 
 from l2sim.errors import InputError
 from l2sim.hardware import Soc
+from l2sim.program.epilogue import with_epilogue
 from l2sim.program.lowering import ShapeBuilder, reduction_phase
 from l2sim.program.program import Phase, Program
 from l2sim.program.tensors import BIAS, QUANT_SCALE, WORKSPACE, A, B, C, allocate, tensors_of
@@ -47,6 +48,8 @@ def with_passes(
         phases = [_with_copies(phase, plan.kernel, soc) for phase in program.phases]
         source, address = product, program.addresses[C] + plan.kernel.offset_of("c")
         free_address = programs[-1].end_address + MAX_OFFSET_BYTES
+        if plan.kernel.epilogue and plan.slices == 1:
+            phases[0], free_address = with_epilogue(phases[0], plan, soc, free_address)
         for target in passes:
             phase, address, free_address = _elementwise_pass(plan, soc, source, target, address, free_address)
             phases.append(phase)
@@ -99,5 +102,5 @@ def _elementwise_pass(
     addresses, free_address = allocate(tensors, free_address, soc.line_size_bytes)
     addresses = {WORKSPACE: address, C: address} | addresses
     tensors |= {WORKSPACE: tensors_of(source, 1)[C], C: written[C]}
-    builder = ShapeBuilder(target, plan.kernel, tensors, 1, soc.cube_edge)
+    builder = ShapeBuilder.on(soc, target, plan.kernel, tensors, 1)
     return reduction_phase(plan, builder, addresses), addresses[C], free_address

@@ -21,6 +21,9 @@ A_SLOT, B_SLOT = 1, 2  # bits of the two L1 buffers
 BOTH_SLOTS = A_SLOT | B_SLOT
 NO_ITEM = -1
 CROWDED_OPERANDS = 2  # an item counts the sharers of the first two only
+PIPE_COUNT = 6  # of a Flow. A core's vector cores work as one, on equal shares of each step.
+MTE2, CUBE, FIXPIPE, VECTOR_LOAD, VECTOR, VECTOR_STORE = range(PIPE_COUNT)
+NO_WAIT = -(2**31)
 MAX_LINES = 2**32  # of address space: the caches keep line numbers in 32 bits
 
 TRANSFER = np.dtype(
@@ -44,8 +47,17 @@ TRANSFER = np.dtype(
 )
 # One panel's worth of cube steps. It needs a full slot in both buffers.
 COMPUTE = np.dtype(
-    [("steps", "i8"), ("a_bytes", "i8"), ("b_bytes", "i8"), ("macs", "i8"), ("frees", "u1")], align=True
+    [
+        *((name, "i8") for name in ("steps", "a_bytes", "b_bytes", "macs")),
+        ("vector_bytes", "i8"),  # in place of those: what the vector cores pass over, once for each pass
+        ("idle_cycles", "f4"),  # for which it holds its pipe beside the work
+        ("frees", "u1"),
+    ],
+    align=True,
 )
+# A row of the transfers or the computes. It waits until each of two pipes has ended so many operations,
+# counted from the start of the item. A count below 1 reaches back into the core's earlier items.
+OPERATION = np.dtype([("row", "i4"), ("counts", "i4", (2,)), ("pipes", "u1", (2,))], align=True)
 SHAPE = np.dtype(
     [
         ("first_load", "i8"),
@@ -80,11 +92,24 @@ class Pipeline(NamedTuple):
     unit_flag: bool = False
     preload: bool = False  # a store waits for the first load of the core's next item
     queued: bool = False  # items go to the first free core, and `successor` is not used
+    staging_slots: int = 0  # tiles that may be stored for a Flow on the vector cores before it has used them
+
+
+class Flow(NamedTuple):
+    """What each pipe of a core does for each shape of item, one operation at a time."""
+
+    operations: Table
+    firsts: Ints  # [shape, pipe]
+    counts: Ints
 
 
 @dataclass(frozen=True, eq=False)
 class Phase:
-    """Work that ends in a barrier across all cores."""
+    """Work that ends in a barrier across all cores.
+
+    A shape's loads, computes and store go through the GEMM `pipeline`. A `flow` has any other work. If there
+    are both, the flow is the vector cores' alone, and its count for Fixpipe is of the pipeline's stores.
+    """
 
     pipeline: Pipeline
     transfers: Table
@@ -97,6 +122,27 @@ class Phase:
     sync_cycles: float = 0
     store_widening: float = 1  # what a store moves, over what reaches C
     loads_contend: bool = False  # loads run while the cube reads L1
+    flow: Flow | None = None
+
+    @property
+    def is_pipelined(self) -> bool:
+        return bool(self.shapes["loads"].any())
+
+    @property
+    def flow_pipes(self) -> list[int]:
+        """Those that take their operations from the flow."""
+        first = VECTOR_LOAD if self.is_pipelined else MTE2
+        return [pipe for pipe in range(first, PIPE_COUNT) if self.flow and self.flow.counts[0, pipe]]
+
+    def operations_of(self, item: int, pipe: int) -> Table:
+        assert self.flow
+        place = self.items[item]["shape_index"], pipe
+        return self.flow.operations[self.flow.firsts[place] :][: self.flow.counts[place]]
+
+    def transfers_of(self, shape: int) -> Table:
+        """All of a shape's, which stand together."""
+        firsts = self.shapes["first_load"]
+        return self.transfers[firsts[shape] : firsts[shape + 1] if shape + 1 < len(firsts) else None]
 
     def loads_of(self, item: int) -> Ints:
         """The item's loads in program order, as indices into `transfers`."""

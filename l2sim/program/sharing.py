@@ -93,8 +93,8 @@ def _is_exclusive(phases: Sequence[Phase], operand: int, line_bytes: int) -> boo
     row_spans, column_spans = [], []
     origin = min(int(phase.bases[:, operand].min()) for phase in phases) // line_bytes * line_bytes
     for phase in phases:
-        for index, shape in enumerate(phase.shapes):
-            steps = phase.transfers[shape["first_load"] : shape["store"] + 1]
+        for index in range(len(phase.shapes)):
+            steps = phase.transfers_of(index)
             steps = steps[steps["operand"] == operand]
             if not len(steps):
                 continue

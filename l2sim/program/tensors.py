@@ -107,14 +107,22 @@ def tensors_of(gemm: Gemm, slices: int) -> dict[int, Tensor]:
 
 
 def allocate(tensors: dict[int, Tensor], start: int, line_size_bytes: int) -> tuple[dict[int, int], int]:
+    return allocate_bytes(
+        {operand: own.size_bytes for operand, own in tensors.items()}, start, line_size_bytes
+    )
+
+
+def allocate_bytes(sizes: dict[int, int], start: int, line_size_bytes: int) -> tuple[dict[int, int], int]:
     """Lay the tensors end to end: each operand's address, and the first address past them all."""
     addresses = {}
-    for operand, tensor in tensors.items():
-        start = align(start, max(_ALLOCATION_BYTES, line_size_bytes))
-        if start + tensor.size_bytes > MAX_LINES * line_size_bytes:
-            raise InputError(
-                f"the tensors take more than {format_bytes(MAX_LINES * line_size_bytes)}, which is the limit"
-            )
-        addresses[operand] = start
-        start += tensor.size_bytes
+    for operand, size_bytes in sizes.items():
+        addresses[operand] = align(start, max(_ALLOCATION_BYTES, line_size_bytes))
+        check_address(start := addresses[operand] + size_bytes, line_size_bytes)
     return addresses, start
+
+
+def check_address(end: int, line_size_bytes: int) -> None:
+    if end > MAX_LINES * line_size_bytes:
+        raise InputError(
+            f"the tensors take more than {format_bytes(MAX_LINES * line_size_bytes)}, which is the limit"
+        )

@@ -8,6 +8,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from l2sim.cases.attention import AttentionCase
 from l2sim.cases.gemm import GemmCase
 from l2sim.cases.starts import START
 from l2sim.cases.streams import StreamCase
@@ -32,6 +33,7 @@ from l2sim.schedules.families import DEFAULT_SCHEDULE, parse_schedule
 from l2sim.settings.presets import bundled
 from l2sim.settings.values import integer, number, optional
 from l2sim.workload import DEFAULT_KERNEL, Gemm, Kernel, load_kernel
+from l2sim.workload.attention import Attention
 from l2sim.workload.named_shapes import stated
 
 FORMAT_VERSION = 1
@@ -67,7 +69,8 @@ _OWN_LABEL = re.compile(
 class Measurement:
     """What was run, what was measured of it, and where that is recorded. None means not known.
 
-    The work is a `gemm` with its `kernel` and `schedule`, or a `copy_test`. `soc` is a name or a path, and
+    The work is a `gemm` with its `kernel` and `schedule`, `attention` with its `schedule`, or a `copy_test`.
+    `soc` is a name or a path, and
     `board` names a stored calibration of that chip. `reason` says why no time can be predicted, and
     `left_out` why a predicted time is in none of the scores.
     """
@@ -76,6 +79,7 @@ class Measurement:
     kernel: Kernel = field(default_factory=cache(load_kernel), repr=False)
     schedule: str = DEFAULT_SCHEDULE
     copy_test: CopyTest | None = field(default=None, repr=False)
+    attention: Attention | None = field(default=None, repr=False)
     start: str = "cold"
     soc: str | None = None
     board: str | None = field(default=None, repr=False)
@@ -107,6 +111,8 @@ class Measurement:
         """The problem, in words. It is None if the row does not say enough to be simulated."""
         if self.copy_test:
             return self.copy_test.shape
+        if self.attention:
+            return str(self.attention)
         if not self.gemm:
             return None
         # Kernels that differ only in how widely they store C solve one problem. Rescaling it is another.
@@ -117,6 +123,9 @@ class Measurement:
         """How the problem was run, in words."""
         if self.copy_test:
             return self.copy_test.setup
+        if self.attention:
+            kernel = self.attention.kernel
+            return f"{kernel.name} {kernel.tile} {kernel.order if self.schedule == DEFAULT_SCHEDULE else self.schedule}"
         if not self.gemm:
             return None
         return (
@@ -125,12 +134,14 @@ class Measurement:
             else f"{self.kernel.name} {self.kernel.tile} {self.schedule}"
         )
 
-    def case_on(self, soc: Soc) -> GemmCase | StreamCase:
+    def case_on(self, soc: Soc) -> GemmCase | StreamCase | AttentionCase:
         """The work on this chip, with a launch that is free if the time excludes it."""
         if self.excludes_launch:
             soc = soc.replace(launch_us=0)
         if self.copy_test:
             return StreamCase(self.copy_test.streams, soc)
+        if self.attention:
+            return AttentionCase(self.attention, soc, parse_schedule(self.schedule))
         assert self.gemm
         return GemmCase(self.gemm, soc, parse_schedule(self.schedule), self.kernel)
 
@@ -193,7 +204,7 @@ def _measurement(row: Row, unused: Collection[str], defaults: Measurement) -> Me
         cells = row.filled()
         check_format(integer(1, 2**31).parse("format", cells.get("format", 1)), FORMAT_VERSION)
         refuse_unread_work(row, unused, f"{WORK_WORDS}|{_SETUP_WORDS}")
-        named = _beside(path.parent, cells["kernel"]) if "kernel" in cells else defaults.kernel
+        named = beside(path.parent, cells["kernel"]) if "kernel" in cells else defaults.kernel
         changes = {key: cells[column] for column, key in _KERNEL_COLUMNS.items() if column in cells}
         kernel = load_kernel(named, **changes)
         return replace(
@@ -202,7 +213,7 @@ def _measurement(row: Row, unused: Collection[str], defaults: Measurement) -> Me
             gemm=Gemm.from_keys(gemm_settings(row, unused)),
             kernel=kernel,
             start=START.parse("start", cells.get("start", defaults.start)),
-            soc=_beside(path.parent, cells["soc"]) if "soc" in cells else None,
+            soc=beside(path.parent, cells["soc"]) if "soc" in cells else None,
             source=cells.get("source", path.name),
             labels={column: text for column, text in cells.items() if column not in _KNOWN},
         )
@@ -231,7 +242,7 @@ def _schedule_in(cells: Mapping[str, str], default: str) -> str:
     return schedule
 
 
-def _beside(folder: Path, name: str) -> str:
+def beside(folder: Path, name: str) -> str:
     """A file that a row names is found beside the table, wherever the command is run."""
     return str(folder / as_path(name)) if name.lower().endswith((".toml", ".ini")) else name
 

@@ -4,9 +4,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
+from l2sim.cases.attention import AttentionCase
 from l2sim.cases.case import Case, analytic_limits
 from l2sim.cases.chain import ChainCase
 from l2sim.cases.gemm import GemmCase
+from l2sim.cases.layers import LayersCase
 from l2sim.cases.starts import START, History
 from l2sim.cases.streams import StreamCase
 from l2sim.engines.costs import Floats
@@ -14,7 +16,7 @@ from l2sim.engines.tally import Tally
 from l2sim.errors import InputError
 from l2sim.program.program import Program
 from l2sim.program.sharing import why_line_is_needed
-from l2sim.results import Result, Totals, result_from, time_of, totals_from, totals_of
+from l2sim.results import Result, Totals, result_from, result_of_layers, time_of, totals_from, totals_of
 from l2sim.running.progress import Progress
 from l2sim.settings.values import choice
 
@@ -62,8 +64,10 @@ class Model:
             model = replace(self, cache="line")
         else:
             notes, model = [], self
-        first, *later = model.tallies(case, [*earlier, *measured], progress)[len(earlier) :]
-        return model._result(sum(later, first), case, notes)
+        tallies = model.tallies(case, [*earlier, *measured], progress)[len(earlier) :]
+        if isinstance(case, LayersCase):
+            return result_of_layers(tallies, case, notes, engine=model.engine, cache=model.cache)
+        return model._result(sum(tallies[1:], tallies[0]), case, notes)
 
     def run_links(self, chain: ChainCase, progress: Progress | None = None) -> list[Result]:
         """A Result for each link, from one run of the whole chain on an event engine."""
@@ -77,7 +81,7 @@ class Model:
             return totals_of(self.run(case, progress))
         from l2sim.analytic import report
 
-        if isinstance(case, GemmCase) and case.operator:
+        if isinstance(case, GemmCase) and (case.operator or case.kernel.split_k != 1):
             return totals_of(self.run(case))
         walk = self.walk(case)
         return totals_from(
@@ -93,9 +97,13 @@ class Model:
         from l2sim.analytic import model
 
         if not isinstance(case, GemmCase):
-            raise InputError("engine is analytic, which models only single GEMMs; give event")
+            raise InputError(
+                "engine is analytic, which models only single GEMMs, and not attention or other work; give event"
+            )
         if not case.kernel.is_plain:
-            raise InputError("engine is analytic, which lacks separate, row_copies and offsets; give event")
+            raise InputError(
+                "engine is analytic, which lacks separate, row_copies, offsets and epilogue; give event"
+            )
         return model.predict(case, self.start, capacities)
 
     def tallies(
@@ -129,10 +137,12 @@ class Model:
         return case.soc.l2_index == "modulo" and sets_sway(case, self.start) > MAX_SETS_SWAY
 
     def _why_block_fails(self, case: Case, programs: list[Program]) -> str:
-        if isinstance(case, StreamCase) and case.soc.l2_index == "hashed":
+        if isinstance(case, StreamCase | AttentionCase) and case.soc.l2_index == "hashed":
             return why_line_is_needed(programs[-1], case.soc, tiled=False)
+        if isinstance(case, AttentionCase):
+            return "conflicts in the sets may decide what hits"
         if not isinstance(case, GemmCase) or not case.kernel.is_plain:
-            return "that models only a single GEMM with a plain kernel"
+            return "that models only attention, or a single GEMM with a plain kernel"
         if reason := why_line_is_needed(programs[-1], case.soc, case.plan.whole_tiles):
             return reason
         return "conflicts in the sets decide what hits" if self.sets_decide(case) else ""

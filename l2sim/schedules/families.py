@@ -18,6 +18,7 @@ from l2sim.schedules.bands import Cutlass, MGroup, NGroup, RowMajor, Triton
 from l2sim.schedules.l2_blocks import Diagonal, L2Split, MatMulV3
 from l2sim.schedules.schedule import MAX_TILES, Grid, Order, Schedule
 from l2sim.schedules.spmd import Spmd
+from l2sim.schedules.tasks import Ranges, Sawtooth, Sections
 from l2sim.schedules.tilelang import TileLang
 from l2sim.settings.fields import parse_assignments
 from l2sim.workload import Ints
@@ -28,6 +29,8 @@ DEFAULT_SCHEDULE = NGroup.family
 # Where two families give the same order, a search names the earlier one.
 _KNOWN = (NGroup, MGroup, RowMajor, Spmd, TileLang, Triton, Diagonal, MatMulV3, L2Split, Aswt, Cutlass)
 FAMILIES: dict[str, type[Schedule]] = {family.family: family for family in _KNOWN}
+# These are only for attention and a user's own kernel.
+TASK_FAMILIES: dict[str, type[Schedule]] = {family.family: family for family in (Ranges, Sections, Sawtooth)}
 
 ScheduleLike = str | Schedule | OrderFunction
 
@@ -90,16 +93,22 @@ def _is_pair(entry: Any) -> bool:
 
 
 def family_named(name: str) -> type[Schedule]:
-    family = FAMILIES.get(name.strip().lower().replace("_", "-"))
+    family = (FAMILIES | TASK_FAMILIES).get(name.strip().lower().replace("_", "-"))
     if family is None:
-        raise unknown("schedule", name, FAMILIES)
+        raise unknown("schedule", name, FAMILIES | TASK_FAMILIES)
     return family
 
 
 def parse_schedule(text: str) -> Schedule:
     """A built-in schedule from "NAME[:key=value,...]". This never runs code, so files may use it."""
     name, _, parameters = text.partition(":")
+    if family_named(name) is Sawtooth:
+        return _back_and_forth(parse_schedule(parameters.strip() or DEFAULT_SCHEDULE))
     return family_named(name).from_keys(parse_assignments(filter(str.strip, parameters.split(","))))
+
+
+def _back_and_forth(tasks: Schedule) -> Schedule:
+    return tasks if isinstance(tasks, Sawtooth) else Sawtooth(tasks)
 
 
 def as_schedule(schedule: ScheduleLike) -> Schedule:
@@ -112,6 +121,8 @@ def as_schedule(schedule: ScheduleLike) -> Schedule:
         raise InputError(
             f"schedule is {schedule!r}; it must be text such as 'n-group:width=5', or a function"
         )
+    if schedule.startswith(prefix := f"{Sawtooth.family}:") and ".py" in schedule:
+        return _back_and_forth(as_schedule(schedule.removeprefix(prefix)))
     if in_file := re.fullmatch(r"(.+\.py)(?::(.*))?", schedule):
         return Custom.from_file(in_file[1], in_file[2] or "")
     return parse_schedule(schedule)

@@ -114,6 +114,10 @@ def calibrate(
     stages = _stages(progress)
     defaults = Measurement(gemm=gemm, kernel=load_kernel(kernel), schedule=schedule)
     rows, notes = read_any_file(path, soc, defaults, start)
+    if any(row.attention for row in rows):
+        raise InputError(
+            f"{path} has times of attention, which validate scores; calibrate takes GEMMs and copies"
+        )
     preset = load_soc(_only_chip(rows, path, notes) if soc is None else soc)
     if len(rows) > MAX_FITTED_ROWS:
         raise InputError(f"{path} has {len(rows):,} rows; a fit takes at most {MAX_FITTED_ROWS:,}")

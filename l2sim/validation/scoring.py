@@ -11,12 +11,14 @@ from operator import itemgetter
 from statistics import fmean
 from typing import Any, NamedTuple
 
+from l2sim.cases.case import Case
 from l2sim.cases.starts import START
 from l2sim.errors import InputError
 from l2sim.files.tables import has_header
 from l2sim.files.text import PathLike
 from l2sim.hardware import DEFAULT_SOC, Soc, SocLike, load_soc
 from l2sim.readers import published
+from l2sim.readers.attention_times import is_attention_file, read_attention_times
 from l2sim.readers.floors import why_impossible
 from l2sim.readers.measurements import Measurement, read_with_reasons
 from l2sim.readers.profiler import is_profile
@@ -106,10 +108,13 @@ def _roofline_us(row: Measurement, soc: Soc, result: Result) -> float:
     """The longer of peak arithmetic and of moving each tensor once."""
     if row.copy_test:
         return 1e6 * row.copy_test.distinct_bytes / soc.memory_bandwidth_bytes_per_s
-    assert row.gemm
+    work = row.attention or row.gemm
+    assert work
     moved_bytes = sum(traffic.distinct_bytes or 0 for traffic in result.operands.values())
-    macs_per_s = soc.macs_per_cycle(row.gemm.cube_dtype) * soc.cores * soc.clock_hz
-    return 1e6 * max(row.gemm.flops / 2 / macs_per_s, moved_bytes / soc.memory_bandwidth_bytes_per_s)
+    macs_per_s = (
+        soc.macs_per_cycle(row.gemm.cube_dtype if row.gemm else work.dtype) * soc.cores * soc.clock_hz
+    )
+    return 1e6 * max(work.flops / 2 / macs_per_s, moved_bytes / soc.memory_bandwidth_bytes_per_s)
 
 
 @dataclass(frozen=True)
@@ -159,7 +164,7 @@ class Pair(NamedTuple):
 
     @property
     def changes_only_order(self) -> bool:
-        slow, fast = ((row.gemm, row.kernel, row.start) for row in (self.slow, self.fast))
+        slow, fast = ((row.gemm, row.attention, row.kernel, row.start) for row in (self.slow, self.fast))
         return slow == fast and self.slow.schedule != self.fast.schedule
 
 
@@ -329,6 +334,8 @@ def read_any_file(
         ), notes
     if defaults.gemm is not None:
         raise InputError(f"a shape is given, but {path} is no profile, and its rows have their own")
+    if is_attention_file(path):
+        return read_attention_times(path, start)
     if has_header(path, *published.HEADERS):
         return published.read_published(path), []
     defaults = replace(defaults, start=START.parse("start", start or defaults.start))
@@ -350,7 +357,11 @@ def predict(
         has_board = row.board in bundled("boards")
         return soc or chip_named(f"boards/{row.board}" if has_board else row.soc or DEFAULT_SOC)
 
-    runs = [(row.case_on(chip_of(row)), Model(cache=cache, start=row.start)) for row in rows if row.shape]
+    def run_of(row: Measurement) -> tuple[Case, Model]:
+        # For attention the block cache comes within a fraction of a percent, and is up to ten times as quick.
+        return row.case_on(chip_of(row)), Model(cache="block" if row.attention else cache, start=row.start)
+
+    runs = [run_of(row) for row in rows if row.shape]
     results = iter(runner.results(runs, progress))
 
     def prediction(row: Measurement) -> Prediction:

@@ -75,13 +75,13 @@ def plain_name(spelling: object) -> str:
     return _NAMES.get(name, name)
 
 
-def _one_of(names: Iterable[str]) -> Kind:
+def one_of(names: Iterable[str]) -> Kind:
     kind = choice(*names)
     return Kind(kind.allowed, lambda value: kind.convert(plain_name(value)))
 
 
-INPUT_TYPE = _one_of(DTYPES)
-OUTPUT_TYPE = _one_of(OUTPUT_BITS)
+INPUT_TYPE = one_of(DTYPES)
+OUTPUT_TYPE = one_of(OUTPUT_BITS)
 
 
 def of_operands(a: str, b: str) -> str:

@@ -18,12 +18,17 @@ from l2sim.workload.arithmetic import align, ceil_div
 from l2sim.workload.dtypes import ACCUMULATOR_BYTES
 from l2sim.workload.gemm import EXTENT, Gemm
 
-DEFAULT_KERNEL = "pto"
+
+class _Default(str):
+    """An argument that the caller left out."""
+
+
+DEFAULT_KERNEL: str = _Default("pto")
 CANN = "cann"
 MAX_BUFFERS = 8
 MAX_OFFSET_BYTES = 2**16
 PARTIAL_SUMS, BIAS_PASS, QUANT_PASS = "partial-sums", "bias", "quantisation"
-PLAIN = {"separate": (), "row_copies": (), "offsets": (0, 0, 0)}
+PLAIN = {"separate": (), "row_copies": (), "offsets": (0, 0, 0), "epilogue": 0}
 FRAMEWORKS = ("pto-isa", "catlass", "triton", "tilelang", CANN)
 _DEPTHS = {"tile_k", "l0_depth", "a_depth_ratio", "b_depth_ratio"}
 _USUAL_BITS = 16  # of the inputs for which the presets' depths are given
@@ -69,6 +74,7 @@ class Kernel(Settings):
     offsets: tuple[int, ...] = setting(
         several(size(0, MAX_OFFSET_BYTES)), "bytes by which A, B and C start past a boundary", (0, 0, 0)
     )
+    epilogue: int = setting(integer(0, 1000), "passes of the vector cores over each tile's sums, fused", 0)
     # True of a framework's preset until a depth is set. See `for_type`.
     has_usual_depth: bool = field(default=False, compare=False, repr=False)
 
@@ -82,8 +88,8 @@ class Kernel(Settings):
 
     @property
     def is_plain(self) -> bool:
-        """Whether it has no separate passes, row copies or offsets, which only the line cache models."""
-        return not (self.separate or self.row_copies or any(self.offsets))
+        """Whether it has no separate passes, row copies, offsets or epilogue. Only the line cache has those."""
+        return not (self.separate or self.row_copies or any(self.offsets) or self.epilogue)
 
     def offset_of(self, operand: str) -> int:
         """In bytes, for "a", "b" or "c"."""
@@ -143,6 +149,10 @@ class Kernel(Settings):
 
 
 KernelLike = Kernel | PathLike
+
+
+def is_given(kernel: KernelLike) -> bool:
+    return not isinstance(kernel, _Default)
 
 
 def load_kernel(kernel: KernelLike = DEFAULT_KERNEL, /, **changes: object) -> Kernel:
@@ -251,5 +261,9 @@ def check_fit(gemm: Gemm, kernel: Kernel, soc: Soc) -> None:
                 f"tile {kernel.tile} needs {format_bytes(needed)} of {buffer} ({gemm.dtype}{weights}, {use}) "
                 f"but {soc.name} has {format_bytes(room)}; use a tile with a smaller {side}"
             )
+    if kernel.epilogue:
+        soc.check_vectors("an epilogue")
+        if PARTIAL_SUMS in kernel.separate:
+            raise InputError(f"an epilogue needs whole sums, so separate cannot have {PARTIAL_SUMS}")
     if kernel.bypass and not soc.l2_bypass:
         raise InputError(f"bypass is {','.join(kernel.bypass)}, but {soc.name} cannot bypass L2")

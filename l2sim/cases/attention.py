@@ -1,0 +1,92 @@
+"""Attention on one chip, in one order."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+from l2sim.cases.case import Description, Launches, notes_on
+from l2sim.cases.starts import History, is_loop
+from l2sim.cases.tasks import TaskCase
+from l2sim.errors import InputError
+from l2sim.program.attention import OPERANDS, AttentionTasks, K, Q, V
+from l2sim.program.lists import dirtying
+from l2sim.program.placing import moved
+from l2sim.schedules.families import parse_schedule
+from l2sim.schedules.schedule import Schedule
+from l2sim.schedules.tasks import Sawtooth, TaskGrid
+from l2sim.vendor.vector import VectorWork
+from l2sim.workload import align
+from l2sim.workload.attention import Attention
+
+ORDERS_UNMEASURED = (
+    "No published Ascend measurement compares two orders of attention, so what an order gains is the "
+    "model's word alone."
+)
+_FITTED_FAMILY = "a2"
+_BYTES_PER_TASK = 700
+_BYTES_PER_BLOCK = 3000  # a little over the peak that was measured
+
+
+@dataclass(frozen=True)
+class AttentionCase(TaskCase):
+    work: Attention
+
+    @cached_property
+    def tasks(self) -> AttentionTasks:
+        return AttentionTasks(self.work, self.soc)
+
+    @property
+    def grid(self) -> TaskGrid:
+        return self.tasks.grid
+
+    @property
+    def own_order(self) -> Schedule:
+        return parse_schedule(self.work.kernel.order)
+
+    @property
+    def axes(self) -> tuple[str, str]:
+        return (
+            "parts of K and V" if self.tasks.is_split else f"tiles of {self.work.kernel.tile_m} queries",
+            "heads",
+        )
+
+    @property
+    def program_bytes(self) -> int:
+        blocks = self.tasks.distinct_blocks * (1 + isinstance(self.schedule, Sawtooth))
+        return self.grid.tiles * _BYTES_PER_TASK + blocks * _BYTES_PER_BLOCK
+
+    def launches(self, start: str) -> Launches:
+        """Q has the part of A in a start, and K and V that of B."""
+        if is_loop(start):
+            raise InputError(f"start is {start}, but attention has no weights; cold-weights renews K and V")
+        self.soc.check_vectors("attention")
+        program, history = self.tasks.program(self.plan), History.of(start)
+        earlier = [dirtying(program, self.soc)] if start == "dirty" else []
+        if history.launches:
+            fresh = [operand for operand, side in ((Q, "a"), (K, "b"), (V, "b")) if side in history.fresh]
+            past = align(program.end_address, self.soc.line_size_bytes)
+            earlier = [moved(program, dict.fromkeys(fresh, past), self.soc)]
+        return Launches(earlier, [program], [self.plan])
+
+    def vector_work(self, start: str) -> VectorWork:
+        return VectorWork(
+            cores=self.plan.block_dim * self.soc.vectors_per_core, setup_us=self.work.kernel.setup_us
+        )
+
+    def describe(self) -> Description:
+        return Description(
+            operands=dict.fromkeys(OPERANDS) | self.work.distinct_bytes(),
+            schedule=str(self.plan.schedule),
+            tile=self.work.kernel.tile,
+            tiles=len(self.plan),
+            flops=self.work.flops,
+            padded_flops=self.tasks.padded_flops(self.plan),
+        )
+
+    def notes(self) -> list[str]:
+        notes = [ORDERS_UNMEASURED, *filter(None, [self.soc.caution]), *notes_on(self.soc)]
+        if self.soc.family != _FITTED_FAMILY:
+            notes.append(
+                f"This is the attention kernel of A2 and A3, whose workspace goes through L2. On {self.soc.name} "
+                "real kernels may keep it on the core, and no measurement backs the time."
+            )
+        return notes

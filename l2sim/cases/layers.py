@@ -1,0 +1,130 @@
+"""A model's operators in order on one chip, with L2 carried from each to the next."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from l2sim.cases.attention import AttentionCase
+from l2sim.cases.case import Description, Launches, notes_on
+from l2sim.cases.gemm import GemmCase
+from l2sim.errors import InputError
+from l2sim.hardware import Soc
+from l2sim.program import attention, tensors
+from l2sim.program.placing import among, moved
+from l2sim.program.program import Program
+from l2sim.schedules.bands import NGroup
+from l2sim.schedules.schedule import Schedule
+from l2sim.vendor.operators import is_choice
+from l2sim.vendor.vector import VectorWork
+from l2sim.workload import Gemm, Kernel, align
+from l2sim.workload.layers import Layers
+
+OPERANDS = tensors.OPERANDS + attention.OPERANDS
+_BOUNDARY_BYTES = 2**16  # whole lines on any chip
+_BETWEEN = (
+    "Norms, rotations, activations, routing and communication between the operators are not timed. "
+    "Each operator finds its input where the one before it wrote."
+)
+
+
+class Link(NamedTuple):
+    name: str
+    case: GemmCase | AttentionCase
+    times: int
+
+
+@dataclass(frozen=True)
+class LayersCase:
+    """Operators write their outputs into two buffers in turn, as an allocator that reuses memory would."""
+
+    links: tuple[Link, ...]
+
+    @classmethod
+    def of(cls, layers: Layers, soc: Soc, schedule: Schedule, kernel: Kernel) -> "LayersCase":
+        """`schedule` and `kernel` are for the GEMMs. Attention has its own."""
+        if kernel.separate:
+            raise InputError("the kernel of Layers cannot have separate passes")
+
+        def case_of(work: Any) -> GemmCase | AttentionCase:
+            return (
+                GemmCase(work, soc, schedule, kernel)
+                if isinstance(work, Gemm)
+                else AttentionCase(work, soc, NGroup())
+            )
+
+        return cls(tuple(Link(name, case_of(work), count) for name, work, count in layers.operators))
+
+    @property
+    def soc(self) -> Soc:
+        return self.links[0].case.soc
+
+    @property
+    def plan(self) -> None:
+        return None
+
+    @property
+    def ways(self) -> int:
+        return min(link.case.ways for link in self.links)
+
+    @property
+    def program_bytes(self) -> int:
+        return 2 * sum(link.case.program_bytes for link in self.links)
+
+    def on(self, soc: Soc) -> "LayersCase":
+        return LayersCase(tuple(link._replace(case=link.case.on(soc)) for link in self.links))
+
+    def identity(self) -> Any:
+        return [[name, case.identity(), times] for name, case, times in self.links]
+
+    def launches(self, start: str) -> Launches:
+        """Before them runs the end of the layer before: the last of the most frequent operators."""
+        if start != "cold":
+            raise InputError(
+                f"start is {start}, but Layers start on what the layer before left; leave it out"
+            )
+        own = [self._lowered(link) for link in self.links]
+        before = max(reversed(range(len(own))), key=lambda place: self.links[place].times)
+        buffer_bytes = align(max(program.end_address for program in own), _BOUNDARY_BYTES)
+        programs, free_address = [], 2 * buffer_bytes
+        for turn, place in enumerate([before, *range(len(own))]):
+            program, (inputs, output) = own[place], _activations(self.links[place].case)
+            shifts = dict.fromkeys(range(len(program.operands)), free_address)
+            shifts |= dict.fromkeys(inputs, turn % 2 * buffer_bytes - program.addresses[inputs[0]])
+            shifts[output] = (turn + 1) % 2 * buffer_bytes - program.addresses[output]
+            programs.append(among(moved(program, shifts, self.soc), OPERANDS, [*inputs, output]))
+            free_address += align(program.end_address, _BOUNDARY_BYTES)
+        return Launches(programs[:1], programs[1:], [link.case.plan for link in self.links])
+
+    @staticmethod
+    def _lowered(link: Link) -> Program:
+        try:
+            return link.case.launches("cold").measured[0]
+        except InputError as error:
+            raise InputError(f"{link.name}: {error}") from None
+
+    def vector_work(self, start: str) -> VectorWork:
+        """That of each operator is in its own time."""
+        return VectorWork()
+
+    def describe(self) -> Description:
+        described = [(link.case.describe(), link.times) for link in self.links]
+        totals = {
+            figure: sum(getattr(own, figure) * times for own, times in described)
+            for figure in ("launches", "tiles", "flops", "padded_flops")
+        }
+        return Description(dict.fromkeys(OPERANDS), **totals)
+
+    def notes(self) -> list[str]:
+        # What would not build, or what CANN chose, is for one shape at a time.
+        cases = [
+            link.case for link in self.links if isinstance(link.case, AttentionCase) or link.case.operator
+        ]
+        own = (note for case in cases for note in case.notes() if not is_choice(note))
+        return list(dict.fromkeys([_BETWEEN, *own, *filter(None, [self.soc.caution]), *notes_on(self.soc)]))
+
+
+def _activations(case: GemmCase | AttentionCase) -> tuple[list[int], int]:
+    """The operands that the operator before has made, and the one that this makes for the next."""
+    if isinstance(case, GemmCase):
+        return [tensors.A], tensors.C
+    is_whole_prefill = (case.work.lengths == case.work.kv_lengths).all()
+    return [attention.Q, attention.K, attention.V] if is_whole_prefill else [attention.Q], attention.OUT

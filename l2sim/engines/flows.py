@@ -1,0 +1,114 @@
+"""The compiled engine's part for a Flow: which operation of a core comes next, and when.
+
+Operations start in order of time. So once a pipe has started a later one, an earlier one has ended, and
+only the end of each pipe's latest operation need be kept.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from l2sim.engines.compiling import Record, inlined, unsigned
+from l2sim.engines.costs import MAX_TICKS
+from l2sim.engines.tally import integer_columns
+from l2sim.program.program import NO_ITEM, OPERATION, PIPE_COUNT, Phase, Table
+from l2sim.workload import Ints
+
+NO_PIPE = -1
+UNTAKEN = -2  # the successor of an item, until its core has been to the queue
+
+# Its next operation is `row`, and needs so many operations of two pipes to have ended.
+_PIPE = integer_columns(
+    *("item", "position", "end_position", "row"),
+    *("first_pipe", "first_count", "second_pipe", "second_count"),
+    *("started", "free_tick", "busy_ticks"),
+)
+
+
+class FlowRun(NamedTuple):
+    operations: Table
+    firsts: Ints
+    counts: Ints
+    pipes: Table  # [core, pipe]
+    before: Ints  # [item, pipe]: the operations of its core's earlier items
+    due: Ints  # by core: the pipe whose operation is its next event, if any is
+
+
+def new_flow_run(phase: Phase, start_tick: int) -> FlowRun:
+    cores, flow = len(phase.first_items), phase.flow
+    pipes, due = np.zeros((cores, PIPE_COUNT), _PIPE), np.full(cores, NO_PIPE)
+    pipes["item"], pipes["free_tick"] = NO_ITEM, start_tick
+    if flow is None:
+        nothing = np.zeros((0, PIPE_COUNT), np.int64)
+        return FlowRun(np.zeros(0, OPERATION), nothing, nothing, pipes, nothing, due)
+    working = np.flatnonzero(phase.first_items != NO_ITEM)
+    for pipe in phase.flow_pipes:
+        shapes = phase.items["shape_index"][phase.first_items[working]]
+        own, first = pipes[:, pipe], flow.operations[flow.firsts[shapes, pipe]]
+        own["item"][working], own["row"][working] = phase.first_items[working], first["row"]
+        own["position"][working] = flow.firsts[shapes, pipe]
+        own["end_position"][working] = flow.firsts[shapes, pipe] + flow.counts[shapes, pipe]
+        for place, which in enumerate(("first", "second")):
+            own[f"{which}_pipe"][working] = first["pipes"][:, place]
+            own[f"{which}_count"][working] = first["counts"][:, place]
+    return FlowRun(*flow, pipes, np.zeros((len(phase.items), PIPE_COUNT), np.int64), due)
+
+
+@inlined
+def ended_tick(flow: FlowRun, core: int, pipe: int, count: int, now: int) -> int:
+    """When the pipe has ended so many operations, or `now` if it has; MAX_TICKS if that is not known yet."""
+    other = flow.pipes[unsigned(core), unsigned(pipe)]
+    if other.started > count:
+        return now
+    return max(other.free_tick, now) if other.started == count else MAX_TICKS  # type: ignore[no-any-return]
+
+
+@inlined
+def choose_operation(flow: FlowRun, core: int, now: int, rival_tick: int) -> int:
+    """Mark the core's earliest operation as due, if it comes before `rival_tick`. Returns the earlier tick."""
+    earliest, due = rival_tick, NO_PIPE
+    for index in range(PIPE_COUNT):
+        pipe = flow.pipes[unsigned(core), unsigned(index)]
+        if pipe.item != NO_ITEM and pipe.free_tick < earliest:
+            first = ended_tick(flow, core, pipe.first_pipe, pipe.first_count, now)
+            second = ended_tick(flow, core, pipe.second_pipe, pipe.second_count, now)
+            tick = max(pipe.free_tick, max(first, second))
+            if tick < earliest:
+                earliest, due = tick, index
+    flow.due[unsigned(core)] = due
+    return earliest
+
+
+@inlined
+def occupy(pipe: Record, start: int, end: int) -> None:
+    pipe.started += 1
+    pipe.free_tick = end
+    pipe.busy_ticks += end - start
+
+
+@inlined
+def move_on(flow: FlowRun, items: Table, next_queued: Ints, pipe: Record, index: int) -> None:
+    """To the pipe's next operation. The first pipe to finish an item takes the next from any queue."""
+    pipe.position += 1
+    if pipe.position == pipe.end_position:
+        done, item = pipe.item, items[unsigned(pipe.item)]
+        if item.successor == UNTAKEN:
+            take_from_queue(item, next_queued, len(items))
+        pipe.item = item.successor
+        if pipe.item == NO_ITEM:
+            return
+        for other in range(PIPE_COUNT):
+            flow.before[pipe.item, other] = flow.before[done, other] + flow.counts[item.shape_index, other]
+        shape = items[unsigned(pipe.item)].shape_index
+        pipe.position = flow.firsts[shape, index]
+        pipe.end_position = pipe.position + flow.counts[shape, index]
+    operation = flow.operations[unsigned(pipe.position)]
+    pipe.row, pipe.first_pipe, pipe.second_pipe = operation.row, operation.pipes[0], operation.pipes[1]
+    pipe.first_count = flow.before[unsigned(pipe.item), unsigned(pipe.first_pipe)] + operation.counts[0]
+    pipe.second_count = flow.before[unsigned(pipe.item), unsigned(pipe.second_pipe)] + operation.counts[1]
+
+
+@inlined
+def take_from_queue(item: Record, next_queued: Ints, items: int) -> None:
+    item.successor = next_queued[0] if next_queued[0] < items else NO_ITEM
+    next_queued[0] += 1

@@ -1,0 +1,151 @@
+"""From steps on the cube and the vector cores to a Flow: who waits for whom, pipe by pipe."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from l2sim.errors import InputError
+from l2sim.program.program import (
+    COMPUTE,
+    ITEM,
+    MTE2,
+    NO_WAIT,
+    OPERATION,
+    PIPE_COUNT,
+    READ,
+    SHAPE,
+    TRANSFER,
+    VECTOR_LOAD,
+    Flow,
+    Phase,
+    Pipeline,
+    Table,
+)
+from l2sim.workload import Ints
+
+ON_CUBE, ON_VECTOR = MTE2, VECTOR_LOAD  # a unit is three pipes: loads, work and stores
+NO_STEP = -1
+_WORK, _STORE = 1, 2  # from a unit's first pipe
+_RESULT_SLOTS = 2
+_VECTOR_SLOTS = 2
+
+
+def table_of(dtype: np.dtype[Any], count: int, **columns: Any) -> Table:
+    table = np.zeros(count, dtype)
+    for name, values in columns.items():
+        table[name] = values
+    return table
+
+
+def joined(tables: list[Table], dtype: np.dtype[Any] = TRANSFER) -> Table:
+    # Joining the raw bytes skips NumPy's field-by-field copy, which is far slower.
+    return np.concatenate([np.empty(0, np.uint8), *(table.view(np.uint8) for table in tables)]).view(dtype)
+
+
+class FlowBuilder:
+    """Collects the steps of every shape of item. A step is some loads, one piece of work, and some stores.
+
+    Each unit takes its steps in order. Its loads run ahead of its work as far as its slots allow, and its
+    work runs up to one result ahead of its stores. `cube_slots` are L1's, in steps.
+    """
+
+    def __init__(self, cube_slots: int) -> None:
+        self._slots = {ON_CUBE: cube_slots, ON_VECTOR: _VECTOR_SLOTS}
+        self._places: list[Ints] = []
+        self._computes: list[Table] = []
+        self._links: list[Ints] = []
+        self._transfers: list[Table] = []
+
+    def steps(self, unit: Any, shapes: Ints, order: Any, **work: Any) -> Ints:
+        """Add a step to each of these shapes, at a place in the unit's `order`. Returns their numbers.
+
+        `work` has columns of COMPUTE.
+        """
+        first = sum(map(len, self._computes))
+        self._places.append(np.stack(np.broadcast_arrays(shapes * PIPE_COUNT + unit, order)))
+        self._computes.append(table_of(COMPUTE, len(shapes), steps=1, **work))
+        return np.arange(first, first + len(shapes))
+
+    def copies(self, steps: Ints, transfers: Table, after: Any = NO_STEP) -> None:
+        """Add a load or a store to each step. A load also waits for the stores of the step `after`."""
+        self._links.append(np.stack(np.broadcast_arrays(steps, after)))
+        self._transfers.append(transfers)
+
+    def phase(self) -> Phase:
+        """With no items yet."""
+        lanes, order = np.hstack(self._places)
+        by_place = np.lexsort((order, lanes))
+        lanes, ranks = lanes[by_place], np.argsort(by_place)
+        transfers, (steps, after) = joined(self._transfers), np.hstack(self._links)
+        by_step = np.argsort(ranks[steps], kind="stable")
+        transfers, steps, after = transfers.take(by_step), ranks[steps][by_step], after[by_step]
+        after = np.where(after == NO_STEP, NO_STEP, ranks[after])
+        flow = self._flow(lanes, steps, after, transfers["kind"] == READ)
+        shapes = np.zeros(len(flow.counts), SHAPE)
+        shapes["first_load"] = np.searchsorted(lanes[steps] // PIPE_COUNT, np.arange(len(shapes)))
+        computes, nothing = joined(self._computes, COMPUTE).take(by_place), np.zeros(0, np.int64)
+        return Phase(Pipeline(), transfers, computes, shapes, np.zeros(0, ITEM), nothing, nothing, flow=flow)
+
+    def _flow(self, lanes: Ints, steps: Ints, after: Ints, loads: Table) -> Flow:
+        """A lane is one unit of one shape. `lanes` is by step, and the rest are by transfer."""
+        units, lane_starts = lanes % PIPE_COUNT, np.searchsorted(lanes, lanes)
+
+        def so_far(counts: Ints) -> Ints:
+            totals: Ints = np.cumsum(counts)
+            return totals - (totals - counts)[lane_starts]  # type: ignore[no-any-return]
+
+        own_stores = np.bincount(steps[~loads], minlength=len(lanes))
+        worked, stored = so_far(np.ones_like(lanes)), so_far(own_stores)
+        loaded = so_far(np.bincount(steps[loads], minlength=len(lanes)))
+        ahead = np.where(units == ON_CUBE, self._slots[ON_CUBE], self._slots[ON_VECTOR])[steps] * loads
+        for_copies = operations_of(
+            np.arange(len(steps)),
+            (units[steps] + _WORK, worked[steps] - ahead),
+            (units[after] + _STORE, np.where(after == NO_STEP, NO_WAIT, stored[after])),
+        )
+        for_work = operations_of(
+            np.arange(len(lanes)), (units, loaded), (units + _STORE, stored - own_stores - _RESULT_SLOTS + 1)
+        )
+        queues = np.concatenate([lanes[steps] + _STORE * ~loads, lanes + _WORK])
+        return flow_of(joined([for_copies, for_work], OPERATION), queues)
+
+
+def operations_of(rows: Ints, first: tuple[Any, Any], second: tuple[Any, Any] = (0, NO_WAIT)) -> Table:
+    """Each wait is a pipe and a count."""
+    operations = table_of(OPERATION, len(rows), row=rows)
+    for place, (pipes, counts) in enumerate((first, second)):
+        operations["pipes"][:, place], operations["counts"][:, place] = pipes, counts
+    return operations
+
+
+def flow_of(operations: Table, queues: Ints) -> Flow:
+    """Each operation's queue is its shape times PIPE_COUNT, plus its pipe. A queue keeps their order."""
+    shapes = int(queues.max()) // PIPE_COUNT + 1
+    counts = np.bincount(queues, minlength=shapes * PIPE_COUNT).reshape(shapes, PIPE_COUNT)
+    if ((counts > 0) != (counts[0] > 0)).any():
+        raise InputError(
+            "items differ in which of the cube and the vector cores load, work or store; "
+            "each must use the same ones"
+        )
+    firsts = (np.cumsum(counts) - counts.ravel()).reshape(counts.shape)
+    return Flow(operations.take(np.argsort(queues, kind="stable")), firsts, counts)
+
+
+def on_vector_cores(reduction: Phase, element_bytes: int, last_passes: int = 0) -> Phase:
+    """The same copies, made by the vector cores, which pass once over each load.
+
+    They pass over the finished tile `last_passes` more times, at `element_bytes` for each element.
+    """
+    builder, shapes = FlowBuilder(cube_slots=1), reduction.shapes
+    owners = np.repeat(np.arange(len(shapes)), shapes["loads"])
+    loads = np.delete(reduction.transfers, shapes["store"])
+    lasts = np.cumsum(shapes["loads"]) - 1
+    passed_bytes = loads["rows"] * loads["row_bytes"]
+    passed_bytes[lasts] += last_passes * element_bytes * loads["rows"][lasts] * loads["k_depth"][lasts]
+    steps = builder.steps(ON_VECTOR, owners, np.arange(len(loads)), vector_bytes=passed_bytes)
+    builder.copies(steps, loads)
+    builder.copies(steps[lasts], reduction.transfers[shapes["store"]])
+    return replace(
+        builder.phase(), items=reduction.items, bases=reduction.bases, first_items=reduction.first_items
+    )

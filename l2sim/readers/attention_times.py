@@ -1,0 +1,90 @@
+"""Measured times of attention. docs/attention.md defines the columns."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from l2sim.errors import InputError, unknown
+from l2sim.files.tables import Row, has_header, read_table
+from l2sim.files.text import PathLike
+from l2sim.readers.measurements import TIME, Measurement, beside, rows_of
+from l2sim.settings.values import choice
+from l2sim.workload.attention import Attention
+
+_SIZES = ("batch", "q_heads", "kv_heads", "s_q", "s_kv", "head_dim")
+_HEADER = ("q_heads", "s_q", "time_us")
+_OF_ATTENTION = (*_SIZES, "dtype", "causal", "value_dim", "latent", "page_size")
+_KNOWN = (*_OF_ATTENTION, "time_us", "phase", "params", "soc", "kernel", "schedule", "source_id")
+_LABELS = ("cores", "tflops", "note")
+_PHASE = choice("prefill", "decode")
+# As the published files name them.
+_KERNELS = {"pto manual": "pto", "pto dsl": "pto", "torch_npu": "cann", "tilelang expert": "tilelang"}
+_CHIPS = {"A2/A3": "Ascend910B2", "A3": "Ascend910_9391"}
+_PARAMETERS = {
+    "layout": "layout",
+    "block": "page_size",
+    "kv_tile": "kv_step",
+    "tile": "tile",
+    "kv_split": "kv_splits",
+}
+_USUAL_PAGE = 128
+_WARM = "Each row is taken to run again and again on the same buffers (start warm)."
+
+
+def is_attention_file(path: PathLike) -> bool:
+    return has_header(path, _HEADER[:1], _HEADER[1:2])
+
+
+def read_attention_times(path: PathLike, start: str | None) -> tuple[list[Measurement], list[str]]:
+    """Its rows, and notes. A row that cannot be simulated has a `reason`."""
+    table = read_table(path, _HEADER, decimals=["time_us"], integers=_SIZES)
+    if unread := table.other_columns(_KNOWN, _LABELS):
+        raise InputError(
+            f"{path} has the column {unread[0]}, which l2sim does not read, and which may change the time; "
+            "remove it"
+        )
+    measurements = []
+    for row in rows_of(table):
+        own = Measurement(source=row["source_id"] or Path(path).name, line=row.line, start=start or "warm")
+        try:
+            with row.located():
+                own = replace(own, time_us=TIME.parse("time_us", row["time_us"]))
+                own = _described(own, row)
+        except InputError as error:
+            own = replace(own, reason=str(error))
+        measurements.append(own)
+    return measurements, [] if start else [_WARM]
+
+
+def _described(own: Measurement, row: Row) -> Measurement:
+    folder, cells = Path(row.table.path).parent, row.filled()
+    kernel = _KERNELS.get(row["kernel"], beside(folder, row["kernel"] or "cann"))
+    given = {key: cells[key] for key in _OF_ATTENTION if key in cells}
+    work = Attention.from_keys({**given, "kernel": kernel}).replace(**_parameters(row["params"]))
+    if work.kernel.kv_splits not in (1, "auto") and work.lengths.max() > work.kernel.tile_m:
+        raise InputError("K and V are split in a prefill, which l2sim does not model")
+    phase = "decode" if work.lengths.max() == 1 else "prefill"
+    if phase == "decode" and _PHASE.parse("phase", cells.get("phase", phase)) != phase:
+        raise InputError("phase is prefill, but s_q is 1")
+    return replace(
+        own,
+        attention=work,
+        schedule=cells.get("schedule", own.schedule),
+        source=own.source if "source_id" in cells else f"{own.source} ({phase})",
+        soc=_CHIPS.get(row["soc"], beside(folder, row["soc"])) or None,
+        left_out="its source has low trust in it" if "low trust" in row["note"] else None,
+        labels={key: cells[key] for key in ("kernel", *_LABELS) if key in cells},
+    )
+
+
+def _parameters(text: str) -> dict[str, object]:
+    """From words such as "paged;block=128"."""
+    changes: dict[str, object] = {}
+    for word in filter(None, map(str.strip, text.split(";"))):
+        key, _, value = word.partition("=")
+        if word == "paged":
+            changes.setdefault("page_size", _USUAL_PAGE)
+        elif key in _PARAMETERS:
+            changes[_PARAMETERS[key]] = value
+        else:
+            raise unknown("word in params", key, ["paged", *_PARAMETERS])
+    return changes

@@ -1,0 +1,254 @@
+"""Attention, softmax(Q K^T) V, and how a kernel cuts it up. docs/attention.md explains each setting."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cache, cached_property
+from typing import Any
+
+import numpy as np
+
+from l2sim.errors import InputError, unknown
+from l2sim.files.text import as_path, located
+from l2sim.settings.fields import Settings, parse_assignments, setting
+from l2sim.settings.presets import Figures, PresetReader, bundled
+from l2sim.settings.values import SWITCH, TEXT, Kind, choice, either, integer, number, optional, several
+from l2sim.workload.arithmetic import Ints
+from l2sim.workload.dtypes import DTYPES, one_of
+
+MAX_BATCH = 2**16
+MAX_TOKENS = 2**24
+_COUNT = integer(1, 4096)
+_TOKENS = integer(1, MAX_TOKENS)
+_LENGTHS = Kind(f"{_TOKENS.allowed}, or one for each sequence", either(_TOKENS, several(_TOKENS)).convert)
+_ALIASES = {"q_heads": "heads", "s_q": "length", "s_kv": "kv_length"}
+
+
+@dataclass(frozen=True, kw_only=True)
+class AttentionKernel(Settings):
+    """A task is one tile of query rows. It walks K and V in steps, and each step in blocks."""
+
+    name: str = setting(TEXT, "name in reports", "custom")
+    tile_m: int = setting(_COUNT, "query rows of a task")
+    kv_step: int = setting(integer(16, 2**16), "tokens between two updates of the output")
+    kv_block: int = setting(integer(16, 4096), "tokens of one copy and one multiply", 128)
+    lead: int = setting(integer(0, 64), "bursts by which Q K^T runs ahead of P V")
+    burst: int = setting(integer(1, 64), "steps of one product before the cube turns to the other", 1)
+    slots: int = setting(integer(1, 256), "steps that each ring of the workspace holds")
+    l1_blocks: int = setting(integer(1, 64), "blocks by which the cube's loads may run ahead", 4)
+    sum_bytes: int = setting(integer(2, 4), "of an element of S and of a partial O", 4)
+    wide_output: bool = setting(SWITCH, "O is stored in 32 bits", False)
+    packs_heads: bool = setting(SWITCH, "short queries of heads that share K and V make one task", False)
+    decode_heads: int = setting(integer(1, 16), "heads in a task of decoding, if each has its own K and V", 1)
+    diagonal_step: bool = setting(SWITCH, "masked blocks are a step of their own", False)
+    mask_table: bool = setting(SWITCH, "the causal mask is read from memory", False)
+    kv_splits: int | str = setting(
+        either(integer(1, 1024), choice("auto")), "parts of K and V in decoding", 1
+    )
+    layout: str = setting(choice("tnd", "bnsd"), "tnd: a token's heads adjoin; bnsd: a head's tokens do")
+    order: str = setting(TEXT, "its own schedule")
+    task_cycles: float = setting(number(0, 1e6), "that the cube idles at the start of a task", 0)
+    setup_us: float = setting(number(0, 1e6), "added to the cost of a launch", 0)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.kv_step % self.kv_block:
+            raise InputError(f"kv_step is {self.kv_step}; it must be a multiple of kv_block, {self.kv_block}")
+        if self.slots < (live := (self.lead + 1) * self.burst):
+            raise InputError(f"slots is {self.slots}; with this lead and burst, {live} steps are under way")
+
+    @property
+    def tile(self) -> str:
+        return f"{self.tile_m}x{self.kv_step}"
+
+    def replace(self, **changes: object) -> "AttentionKernel":
+        """A copy with these settings changed. `tile="128x512"` sets `tile_m` and `kv_step`."""
+        if (tile := changes.pop("tile", None)) is not None:
+            if len(sides := str(tile).lower().split("x")) != 2:
+                raise InputError(f"tile is {tile!r}; for attention it must be ROWSxTOKENS, such as 128x512")
+            changes = {"tile_m": sides[0], "kv_step": sides[1], **changes}
+        return super().replace(**changes)
+
+
+def load_attention_kernel(kernel: object) -> AttentionKernel:
+    """By name, from a TOML file, or from its settings."""
+    if isinstance(kernel, AttentionKernel):
+        return kernel
+    if isinstance(kernel, Mapping):
+        return AttentionKernel.from_keys(kernel)
+    if not isinstance(kernel, str | os.PathLike):
+        raise InputError(
+            f"a kernel for attention must be one of {', '.join(bundled('attention'))}, or a TOML file"
+        )
+    figures = _figures(os.fspath(kernel))
+    with located(str(kernel)):
+        return AttentionKernel.from_keys({key: figure.value for key, figure in figures.items()})
+
+
+def _figures(name: str) -> Figures:
+    if name.lower().endswith(".toml"):
+        return _READER.read_file(as_path(name))
+    return _preset_figures(name.strip().lower().removesuffix("-isa"))
+
+
+@cache
+def _preset_figures(name: str) -> Figures:
+    if name not in bundled("attention"):
+        raise unknown("kernel for attention", name, [*bundled("attention"), "FILE.toml"])
+    return _READER.read(bundled("attention")[name], name)
+
+
+_READER = PresetReader(AttentionKernel, _figures)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Attention(Settings):
+    """One launch of attention. `length=1` with a `kv_length` is decoding.
+
+    A list of lengths is a batch of unequal sequences. A causal mask is aligned with the last token.
+    `kernel` is "cann", "catlass", "pto", "tilelang" or a TOML file; `replace` also takes its settings.
+    """
+
+    heads: int = setting(_COUNT, "of the queries")
+    kv_heads: int | None = setting(optional(_COUNT), "of K and V, if fewer", None)
+    length: int | tuple[int, ...] = setting(_LENGTHS, "query tokens of a sequence")
+    kv_length: int | tuple[int, ...] | None = setting(
+        optional(_LENGTHS), "its tokens of K and V, if more", None
+    )
+    batch: int | None = setting(optional(integer(1, MAX_BATCH)), "sequences", None)
+    head_dim: int = setting(_COUNT, "elements of a head of Q and K", 128)
+    value_dim: int | None = setting(optional(_COUNT), "those of V and O, if they differ", None)
+    causal: bool = setting(SWITCH, "a token sees no later one", False)
+    latent: bool = setting(SWITCH, "MLA: one head of K, whose first `value_dim` elements are V", False)
+    page_size: int | None = setting(optional(integer(1, 2**16)), "tokens in a page of K and V", None)
+    dtype: str = setting(one_of(("fp16", "bf16", "fp32", "fp8", "int8")), "of Q, K, V, P and O", "fp16")
+    kernel: AttentionKernel = field(default="cann", repr=False)  # type: ignore[assignment]
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._derive("kernel", load_attention_kernel(self.kernel))
+        self._check_batch()
+        if self.heads % self.key_heads:
+            raise InputError(f"kv_heads is {self.kv_heads}; it must divide heads, {self.heads}")
+        if self.latent and (self.key_heads > 1 or self.output_dim > self.head_dim):
+            raise InputError("latent is true, so kv_heads must be 1, and value_dim at most head_dim")
+        if self.causal and (self.kv_lengths < self.lengths).any():
+            raise InputError("causal is true, so kv_length must be at least length")
+        block = self.kernel.kv_block
+        if self.page_size and block % self.page_size and self.page_size % block:
+            raise InputError(f"page_size is {self.page_size}; it must divide {block}, or be a multiple of it")
+
+    def _check_batch(self) -> None:
+        counts = {len(listed) for listed in (self.length, self.kv_length) if isinstance(listed, tuple)}
+        counts |= {self.batch} if self.batch else set()
+        if len(counts) > 1 or not all(0 < count <= MAX_BATCH for count in counts):
+            raise InputError(
+                f"batch, length and kv_length give {' and '.join(map(str, sorted(counts)))} sequences; "
+                f"they must agree, on 1 to {MAX_BATCH:,}"
+            )
+
+    @classmethod
+    def parse(cls, text: str) -> "Attention":
+        """From text such as "heads=32,length=4096,causal=true"."""
+        return cls.from_keys(attention_settings(text))
+
+    @classmethod
+    def from_keys(cls, values: Mapping[str, object]) -> "Attention":
+        own = {_ALIASES.get(key, key): value for key, value in values.items() if key != "kernel"}
+        return super().from_keys(own).replace(kernel=values.get("kernel", "cann"))
+
+    def replace(self, **changes: object) -> "Attention":
+        own = {_ALIASES.get(key, key): value for key, value in changes.items()}
+        kernel = load_attention_kernel(own.pop("kernel", self.kernel))
+        of_kernel = {key: own.pop(key) for key in list(own) if key in (*kernel.settings(), "tile")}
+        kept = {key: getattr(self, key) for key in self.settings()}
+        kept |= {self.lookup(key).attribute: value for key, value in own.items()}
+        return Attention(**kept, kernel=kernel.replace(**of_kernel) if of_kernel else kernel)
+
+    def to_dict(self) -> dict[str, Any]:
+        return super().to_dict() | {"kernel": self.kernel.to_dict()}
+
+    @property
+    def key_heads(self) -> int:
+        return self.kv_heads or (1 if self.latent else self.heads)
+
+    @property
+    def group(self) -> int:
+        """How many heads of Q share one of K and V."""
+        return self.heads // self.key_heads
+
+    @property
+    def output_dim(self) -> int:
+        return self.value_dim or self.head_dim
+
+    @property
+    def element_bytes(self) -> int:
+        return DTYPES[self.dtype].bits // 8
+
+    @property
+    def output_bytes(self) -> int:
+        """Of an element."""
+        return 4 if self.kernel.wide_output else self.element_bytes
+
+    @property
+    def token_bytes(self) -> int:
+        """Of one head of K and V."""
+        return (self.head_dim + (0 if self.latent else self.output_dim)) * self.element_bytes
+
+    @cached_property
+    def lengths(self) -> Ints:
+        """By sequence."""
+        listed = np.zeros(self.batch or 1, np.int64) + np.array(self.length)
+        return listed + np.zeros_like(self.kv_length or 0)
+
+    @cached_property
+    def kv_lengths(self) -> Ints:
+        return np.zeros_like(self.lengths) + np.array(self.kv_length or self.length)
+
+    @property
+    def flops(self) -> int:
+        """Of both products, without what the mask hides."""
+        pairs = self.lengths * self.kv_lengths - self.causal * self.lengths * (self.lengths - 1) // 2
+        return 2 * sum(pairs.tolist()) * self.heads * (self.head_dim + self.output_dim)
+
+    def distinct_bytes(self) -> dict[str, int]:
+        rows, tokens = int(self.lengths.sum()) * self.heads, int(self.kv_lengths.sum()) * self.key_heads
+        return {
+            "Q": rows * self.head_dim * self.element_bytes,
+            "K": tokens * self.head_dim * self.element_bytes,
+            "V": 0 if self.latent else tokens * self.output_dim * self.element_bytes,
+            "O": rows * self.output_dim * self.output_bytes,
+        }
+
+    def __str__(self) -> str:
+        def span(lengths: Ints) -> str:
+            return "-".join(map(str, sorted({lengths.min(), lengths.max()})))
+
+        kind = "latent attention" if self.latent else "attention"
+        shared = f" on {self.key_heads}" if self.group > 1 else ""
+        batch = f"{len(self.lengths)} x " if len(self.lengths) > 1 else ""
+        cached = "" if (self.lengths == self.kv_lengths).all() else f" of {span(self.kv_lengths)}"
+        paged = f", pages of {self.page_size}" if self.page_size else ""
+        return (
+            f"{'causal ' if self.causal else ''}{kind}, {self.heads} heads{shared} x {self.head_dim}, "
+            f"{batch}{span(self.lengths)} tokens{cached}{paged}, {self.dtype}"
+        )
+
+
+def attention_settings(text: str) -> dict[str, str]:
+    """A piece with no key continues a list, as in "length=128,77,causal=true"."""
+    pieces: list[str] = []
+    for piece in filter(None, map(str.strip, text.split(","))):
+        if "=" in piece or not pieces:
+            pieces.append(piece)
+        elif len(piece) == 3 and piece.isdigit() and len(pieces[-1].rpartition("=")[2].strip()) < 3:
+            raise InputError(
+                f"{pieces[-1]},{piece} may be one number or two; write no comma in a number, "
+                "and start such a list with a longer length"
+            )
+        else:
+            pieces[-1] += f",{piece}"
+    settings = {key.lower().replace("-", "_"): value for key, value in parse_assignments(pieces).items()}
+    if len({_ALIASES.get(key, key) for key in settings}) < len(pieces):
+        raise InputError(f"attention is {text!r}, which gives a setting twice; keep one")
+    return settings
