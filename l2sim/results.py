@@ -142,7 +142,8 @@ class Result(Tabular):
 
     `memory_write_bytes` includes lines that the launch leaves dirty in L2, although their write-back
     is not timed. `pipe_ratios` are busy time over core time, each summed over the cores, as in Ascend's
-    profiler; the vector cores' are there if they are used. Only the analytic engine gives an `explanation`, and only Layers have `operators`.
+    profiler; the vector cores' are there if they are used. Only the analytic engine gives an
+    `explanation`, and only Layers have `operators`.
     """
 
     soc: str

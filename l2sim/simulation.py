@@ -1,6 +1,6 @@
 """Gemm, Soc, Kernel and schedule in; Result out."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from math import ceil, floor, log2
 
@@ -8,8 +8,9 @@ import numpy as np
 
 from l2sim.cases.chain import ChainCase
 from l2sim.cases.gemm import GemmCase
-from l2sim.cases.streams import StreamCase, Streams, StreamsLike
-from l2sim.cases.work import Work, case_for
+from l2sim.cases.streams import Read, Write
+from l2sim.cases.tiled import Compute
+from l2sim.cases.work import Work, case_for, replaying
 from l2sim.errors import InputError
 from l2sim.hardware import DEFAULT, DEFAULT_SOC, SocLike, chip_for
 from l2sim.program.tensors import tensors_of
@@ -115,7 +116,7 @@ def simulate_chain(
 
 
 def replay(
-    streams: StreamsLike,
+    streams: Iterable[Iterable[Read | Compute | Write]],
     soc: SocLike = DEFAULT_SOC,
     *,
     engine: str = "event",
@@ -123,6 +124,9 @@ def replay(
     assume: str = DEFAULT,
     progress: Progress | None = None,
 ) -> Result:
-    """Run one list of reads and writes on each core, through the line cache, from a cold start."""
+    """Run one list of reads and writes on each core, through the line cache, from a cold start.
+
+    Lists that have a Compute run as the items of a TiledKernel do, one on each core.
+    """
     model, chip = Model(EVENT_ENGINE.parse("engine", engine)), chip_for(soc, l2_capacity, assume)
-    return model.run(StreamCase(Streams.of(streams), chip), progress)
+    return model.run(replaying(streams, chip), progress)

@@ -150,7 +150,7 @@ class _Examiner:
         if isinstance(verdict, str):
             return verdict
         goal = ClearWin(self._words_to_type)
-        search = Search(
+        search = Search[GemmCase](
             self.runner, self.model, Chips.only(case.soc), goal, _EFFORT, None, skip_failures=True
         )
         fixes = Listed([fix for fix in verdict.fixes if fix != case], search.analytic)

@@ -86,7 +86,7 @@ class AttentionCase(TaskCase):
         notes = [ORDERS_UNMEASURED, *filter(None, [self.soc.caution]), *notes_on(self.soc)]
         if self.soc.family != _FITTED_FAMILY:
             notes.append(
-                f"This is the attention kernel of A2 and A3, whose workspace goes through L2. On {self.soc.name} "
-                "real kernels may keep it on the core, and no measurement backs the time."
+                "This is the attention kernel of A2 and A3, whose workspace goes through L2. "
+                f"On {self.soc.name} real kernels may keep it on the core, and no measurement backs the time."
             )
         return notes

@@ -20,7 +20,7 @@ from l2sim.workload.layers import Layers
 
 OPERANDS = tensors.OPERANDS + attention.OPERANDS
 _BOUNDARY_BYTES = 2**16  # whole lines on any chip
-_BETWEEN = (
+BETWEEN_OPERATORS = (
     "Norms, rotations, activations, routing and communication between the operators are not timed. "
     "Each operator finds its input where the one before it wrote."
 )
@@ -107,7 +107,7 @@ class LayersCase:
 
     def describe(self) -> Description:
         described = [(link.case.describe(), link.times) for link in self.links]
-        totals = {
+        totals: dict[str, Any] = {
             figure: sum(getattr(own, figure) * times for own, times in described)
             for figure in ("launches", "tiles", "flops", "padded_flops")
         }
@@ -119,7 +119,9 @@ class LayersCase:
             link.case for link in self.links if isinstance(link.case, AttentionCase) or link.case.operator
         ]
         own = (note for case in cases for note in case.notes() if not is_choice(note))
-        return list(dict.fromkeys([_BETWEEN, *own, *filter(None, [self.soc.caution]), *notes_on(self.soc)]))
+        return list(
+            dict.fromkeys([BETWEEN_OPERATORS, *own, *filter(None, [self.soc.caution]), *notes_on(self.soc)])
+        )
 
 
 def _activations(case: GemmCase | AttentionCase) -> tuple[list[int], int]:

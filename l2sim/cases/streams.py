@@ -72,7 +72,7 @@ class Streams:
 
     @classmethod
     def of(cls, streams: StreamsLike) -> "Streams":
-        accesses, lengths = _listed(streams)
+        accesses, lengths = listed(streams, Read | Write)
         operands = tuple(dict.fromkeys(access.operand for access in accesses))
         if len(operands) > _MAX_OPERANDS:
             raise InputError(f"the streams name {len(operands)} operands; the limit is {_MAX_OPERANDS}")
@@ -110,9 +110,9 @@ class Streams:
         return [list(islice(every, length)) for length in self.lengths]
 
 
-def _listed(streams: StreamsLike) -> tuple[list[Read | Write], list[int]]:
+def listed(streams: Iterable[Iterable[Any]], kinds: Any) -> tuple[list[Any], list[int]]:
     """All the accesses, and how many of them each stream has. An endless generator meets the limits."""
-    accesses: list[Read | Write] = []
+    accesses: list[Any] = []
     lengths = []
     for stream in streams:
         if not isinstance(stream, Iterable):
@@ -122,8 +122,8 @@ def _listed(streams: StreamsLike) -> tuple[list[Read | Write], list[int]]:
         lengths.append(len(accesses) - before)
         if len(lengths) > MAX_CORES or len(accesses) > MAX_ACCESSES:
             raise InputError(f"the limits are one stream for each core, and {MAX_ACCESSES:,} accesses")
-    if not accesses or not all(isinstance(access, _Access) for access in accesses):
-        raise InputError("the streams must hold at least one access, and nothing but Read and Write")
+    if not accesses or not all(isinstance(access, kinds) for access in accesses):
+        raise InputError("the streams must hold at least one access, and nothing but Read, Write or Compute")
     return accesses, lengths
 
 

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 from l2sim.cases.case import Description, Launches, usable_ways
 from l2sim.hardware import Soc
 from l2sim.schedules.bands import NGroup
-from l2sim.schedules.families import Custom
+from l2sim.schedules.families import is_function
 from l2sim.schedules.plan import Plan
 from l2sim.schedules.schedule import Schedule
 from l2sim.schedules.tasks import Sawtooth, TaskGrid, task_plan
@@ -74,7 +74,5 @@ class TaskCase(ABC):
         return self.work, isinstance(self.schedule, Sawtooth), self.on(self.soc).plan.digest()
 
     def identity(self) -> Any:
-        # A user's function may be edited and keep its name.
-        is_function = isinstance(getattr(self.schedule, "tasks", self.schedule), Custom)
-        order = self.on(self.soc).plan.digest().hex() if is_function else None
+        order = self.on(self.soc).plan.digest().hex() if is_function(self.schedule) else None
         return [self.work.to_dict(), str(self.schedule), order]

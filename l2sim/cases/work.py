@@ -1,13 +1,18 @@
 """The Case for whatever a caller passes in the place of a GEMM."""
 
+from collections.abc import Iterable
+from itertools import accumulate
+
 from l2sim.cases.attention import AttentionCase
 from l2sim.cases.gemm import GemmCase
 from l2sim.cases.layers import LayersCase
+from l2sim.cases.streams import Read, StreamCase, Streams, Write, listed
 from l2sim.cases.tasks import TaskCase
-from l2sim.cases.tiled import TiledCase, TiledKernel
+from l2sim.cases.tiled import Compute, TiledCase, TiledKernel
 from l2sim.errors import InputError
 from l2sim.hardware import Soc
 from l2sim.schedules.families import ScheduleLike, as_schedule
+from l2sim.schedules.spmd import Spmd
 from l2sim.workload import Gemm, KernelLike, load_kernel
 from l2sim.workload.attention import Attention
 from l2sim.workload.kernel import is_given
@@ -28,13 +33,24 @@ def case_for(
 
 
 def task_case(work: Tasks, soc: Soc, schedule: ScheduleLike, kernel: KernelLike) -> TaskCase:
-    if isinstance(work, Attention):
-        return AttentionCase(with_kernel(work, kernel), soc, as_schedule(schedule))
-    if is_given(kernel):
-        raise InputError("kernel is given, but a TiledKernel is its own; leave it out")
-    return TiledCase(work, soc, as_schedule(schedule))
+    work, order = with_kernel(work, kernel), as_schedule(schedule)
+    return AttentionCase(work, soc, order) if isinstance(work, Attention) else TiledCase(work, soc, order)
 
 
-def with_kernel(work: Attention, kernel: KernelLike) -> Attention:
+def with_kernel(work: Tasks, kernel: KernelLike) -> Tasks:
     """The default kernel is for GEMMs, so attention keeps its own unless the caller names one."""
-    return work.replace(kernel=kernel) if is_given(kernel) else work
+    if not is_given(kernel):
+        return work
+    if isinstance(work, TiledKernel):
+        raise InputError("kernel is given, but a TiledKernel is its own; leave it out")
+    return work.replace(kernel=kernel)
+
+
+def replaying(streams: Iterable[Iterable[Read | Compute | Write]], soc: Soc) -> StreamCase | TiledCase:
+    actions, lengths = listed(streams, Read | Compute | Write)
+    lists = [actions[end - length : end] for end, length in zip(accumulate(lengths), lengths, strict=True)]
+    if not any(isinstance(action, Compute) for action in actions):
+        return StreamCase(Streams.of(lists), soc)
+    if len(lists) > soc.cores:
+        raise InputError(f"there are {len(lists):,} streams; {soc.name} has {soc.cores} cores")
+    return TiledCase(TiledKernel(1, len(lists), lambda _, core: lists[core], name="streams"), soc, Spmd(1, 1))

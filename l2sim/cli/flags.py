@@ -19,8 +19,10 @@ from l2sim.plots.drawing import check_picture, check_plot_file, save_plot
 from l2sim.schedules.families import FAMILIES
 from l2sim.schedules.tilelang import gemm_from_grouped_layout
 from l2sim.settings.fields import parse_assignments, split_settings
-from l2sim.workload import DEFAULT_KERNEL, Gemm, Kernel, load_kernel
+from l2sim.workload import DEFAULT_KERNEL, Gemm, Kernel, KernelLike, load_kernel
+from l2sim.workload.attention import Attention, load_attention_kernel
 from l2sim.workload.dtypes import DTYPES
+from l2sim.workload.layers import Layers
 from l2sim.workload.named_shapes import ShapeList
 
 # Values arrive as text, so that the library checks them and words its errors the same way for all callers.
@@ -38,7 +40,13 @@ def flag(panel: str, metavar: str | None, text: str, *names: str) -> Any:
 
 Json = Annotated[bool, flag("Output", None, "Print JSON, and nothing else, on standard output.", "--json")]
 ScheduleFlag = Annotated[
-    str, flag("Order", "NAME[:KEY=VALUE,...]", f"{', '.join(FAMILIES)}; or FILE.py:function.", "--schedule")
+    str,
+    flag(
+        "Order",
+        "NAME[:KEY=VALUE,...]",
+        f"{', '.join(FAMILIES)}; FILE.py:function. For attention too: ranges, sections, sawtooth:ORDER.",
+        "--schedule",
+    ),
 ]
 OwnSchedule = Annotated[
     Text,
@@ -166,9 +174,14 @@ class TargetFlags:
         flag("Chip", "KEY=VALUE", "Change a figure: l2_size=96MiB, kernel.buffers=1. Repeatable.", "--set"),
     ] = None
     kernel_name: Annotated[
-        str,
-        flag("Kernel", "NAME|FILE", "pto, catlass, triton, tilelang, cann, ...; or a TOML file.", "--kernel"),
-    ] = DEFAULT_KERNEL
+        Text,
+        flag(
+            "Kernel",
+            "NAME|FILE",
+            "pto, catlass, triton, tilelang, cann, ...; or a TOML file. Default: pto; for attention, cann.",
+            "--kernel",
+        ),
+    ] = None
     tile: Annotated[Text, flag("Kernel", "MxNxK", "The output tile, and the depth of one L1 panel.")] = None
     split_k: Annotated[Text, flag("Kernel", "N|auto", "Slices of K; auto is CATLASS's rule.")] = None
     bypass: Annotated[Text, flag("Kernel", "a,b,c", "Operands that skip L2.")] = None
@@ -187,7 +200,22 @@ class TargetFlags:
     def kernel(self) -> Kernel:
         flags = {"tile": self.tile, "split_k": self.split_k, "bypass": self.bypass}
         given = {key: value for key, value in flags.items() if value is not None}
-        return load_kernel(self.kernel_name, **self._settings(of_kernel=True)).replace(**given)
+        name = DEFAULT_KERNEL if self.kernel_name is None else self.kernel_name
+        return load_kernel(name, **self._settings(of_kernel=True)).replace(**given)
+
+    @property
+    def changes_kernel(self) -> bool:
+        return bool(self.tile or self._settings(of_kernel=True))
+
+    def of_attention(self, work: Attention) -> Attention:
+        if self.split_k is not None or self.bypass is not None:
+            raise InputError("--split-k and --bypass are for GEMMs; for attention, see kernel.kv_splits")
+        kernel = work.kernel if self.kernel_name is None else load_attention_kernel(self.kernel_name)
+        return work.replace(kernel=kernel.replace(**self._settings(of_kernel=True), tile=self.tile))
+
+    def kernel_for(self, work: object) -> KernelLike:
+        """For the library call. Attention has its own."""
+        return DEFAULT_KERNEL if isinstance(work, Attention) else self.kernel
 
     def _settings(self, of_kernel: bool) -> dict[str, str]:
         for_chip, for_kernel = split_settings(parse_assignments(self.settings or ()))
@@ -212,6 +240,11 @@ class ModelFlags:
     def quicker(self) -> str:
         """What to tell someone whose run proves long."""
         return "" if self.engine == "analytic" else "For a quick estimate, add --engine analytic."
+
+    def quicker_for(self, work: object) -> str:
+        if isinstance(work, Attention):
+            return "" if self.cache == "block" else "For a quicker run, add --cache block."
+        return "" if isinstance(work, Layers) else self.quicker
 
     def arguments(self) -> dict[str, Any]:
         """For the library call."""

@@ -8,6 +8,7 @@ from typer import Argument
 import l2sim
 from l2sim.cli.flags import Json, OutputFlags, ProblemFlags, ScheduleFlag, TargetFlags, flag
 from l2sim.cli.output import print_json, print_table, say, say_notes
+from l2sim.cli.work import AttentionFlags
 from l2sim.errors import InputError
 from l2sim.hardware import Soc, cann, load_soc
 from l2sim.hardware.plausible import plausible_boards
@@ -17,6 +18,7 @@ from l2sim.schedules.budget import LARGE_STRIP_BYTES, MAX_WIDTH
 from l2sim.schedules.families import DEFAULT_SCHEDULE
 from l2sim.settings.fields import parse_assignments
 from l2sim.settings.units import format_bytes
+from l2sim.workload import Gemm
 
 _LISTED = ("cores", "clock", "l2_size", "memory_bandwidth")
 
@@ -155,6 +157,7 @@ def recipe(
 
 def order(
     problem: ProblemFlags,
+    work: AttentionFlags,
     target: TargetFlags,
     output: OutputFlags,
     schedule: ScheduleFlag = DEFAULT_SCHEDULE,
@@ -166,10 +169,8 @@ def order(
 
     Example: l2sim order -m 384 -n 1024 --set cores=4 --schedule n-group:width=2
     """
-    if problem.k is None and problem.group_depths is None and not (problem.grouped_layout and problem.m):
-        problem = replace(problem, k=str(target.kernel.tile_k))
-    gemm = problem.gemm(target.kernel)
-    found = l2sim.order(gemm, target.soc, schedule, kernel=target.kernel)
+    gemm = work.load(problem, target) or _with_depth(problem, target).gemm(target.kernel)
+    found = l2sim.order(gemm, target.soc, schedule, kernel=target.kernel_for(gemm))
     if output.plot:
         save_plot(found, output.plot)
     if output.json:
@@ -180,10 +181,16 @@ def order(
         legend = "tensor[rows, columns]"
         cores = [["{}[{}:{},{}:{}]".format(*entry) for entry in core] for core in found.accesses()]
     else:
-        skipped = 1 if gemm.is_plain and target.kernel.split_k == 1 else 0
+        skipped = 1 if not isinstance(gemm, Gemm) or (gemm.is_plain and target.kernel.split_k == 1) else 0
         legend = f"({','.join(found.columns[skipped:])})"
         cores = [[f"({','.join(map(str, entry[skipped:]))})" for entry in core] for core in found.cores]
     say(f"{found.schedule}, as {legend}")
     for core, entries in enumerate(cores):
         print(f"core {core}: {' '.join(entries) or 'idle'}")
     say_notes(found.notes)
+
+
+def _with_depth(problem: ProblemFlags, target: TargetFlags) -> ProblemFlags:
+    if problem.k is None and problem.group_depths is None and not (problem.grouped_layout and problem.m):
+        return replace(problem, k=str(target.kernel.tile_k))
+    return problem

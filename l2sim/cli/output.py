@@ -14,7 +14,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from l2sim.results import Result
+from l2sim.results import OperatorResult, Result
 from l2sim.running import Progress
 from l2sim.settings.units import format_bytes
 
@@ -110,7 +110,7 @@ def print_results(results: Mapping[str, Result], header: str = "") -> None:
     print_table((header, *RESULT_COLUMNS), ((name, *result_cells(run)) for name, run in results.items()))
 
 
-def result_cells(result: Result) -> list[str]:
+def result_cells(result: Result | OperatorResult) -> list[str]:
     return [
         f"{result.time_us:,.1f}",
         f"{result.tflops:.1f}",

@@ -6,10 +6,21 @@ from typing import Annotated
 import l2sim
 from l2sim.cli import flags
 from l2sim.cli.flags import Text, flag, picture_flag
-from l2sim.cli.output import counted, print_results, print_table, progress_bar, say, say_notes
+from l2sim.cli.output import (
+    RESULT_COLUMNS,
+    counted,
+    print_results,
+    print_table,
+    progress_bar,
+    result_cells,
+    say,
+    say_notes,
+)
+from l2sim.cli.work import WorkFlags
+from l2sim.errors import InputError
 from l2sim.files.outputs import check_writable
 from l2sim.plots.perfetto import DEFAULT_SLICES, SLICES
-from l2sim.results import PIPES, Result
+from l2sim.results import Result
 from l2sim.schedules.families import DEFAULT_SCHEDULE
 from l2sim.settings.units import format_bytes
 
@@ -27,13 +38,15 @@ _TERMS = {
 
 def simulate(
     problem: flags.ProblemFlags,
+    work: WorkFlags,
+    many: flags.ShapeFlags,
     target: flags.TargetFlags,
     model: flags.ModelFlags,
     output: flags.OutputFlags,
     schedule: flags.ScheduleFlag = DEFAULT_SCHEDULE,
     per_core: Annotated[bool, flag("Output", None, "Show each core's counters too.", "--per-core")] = False,
     picture: Annotated[
-        Text, picture_flag("waves (the default), cores, occupancy, miss-curve or roofline")
+        Text, picture_flag("waves (the default), cores, operators, occupancy, miss-curve or roofline")
     ] = None,
     trace: Annotated[
         Text, flag("Output", "FILE", "Write a timeline for Perfetto: .json or .json.gz.")
@@ -42,16 +55,21 @@ def simulate(
         DEFAULT_SLICES
     ),
 ) -> None:
-    """Predict the time, hit rate and traffic of one GEMM.
+    """Predict the time, hit rate and traffic of one GEMM, of attention, or of a step of a model.
 
     Example: l2sim simulate -m 4096 -n 16384 -k 16384 --soc 910B2 --schedule n-group:width=5
     """
-    gemm, slices = problem.gemm(target.kernel), SLICES.parse("max_slices", max_slices)
+    if many.given and work.context is None:
+        raise InputError(
+            "simulate takes a model only as one whole step; give --context, or use sweep or tune"
+        )
+    gemm = work.whole(problem, many, target) or problem.gemm(target.kernel)
+    slices = SLICES.parse("max_slices", max_slices)
     output.check_picture(Result, picture)
     check_writable(trace)
-    with progress_bar("Simulating", model.quicker) as progress:
+    with progress_bar("Simulating", model.quicker_for(gemm)) as progress:
         result = l2sim.simulate(
-            gemm, target.soc, schedule, kernel=target.kernel, progress=progress, **model.arguments()
+            gemm, target.soc, schedule, kernel=target.kernel_for(gemm), progress=progress, **model.arguments()
         )
     if trace:
         l2sim.trace(result, trace, max_slices=slices)
@@ -59,11 +77,15 @@ def simulate(
 
 
 def _print_result(problem: str, start: str, per_core: bool, result: Result) -> None:
-    say(f"{problem} on {result.soc}: {result.tiles:,} tiles of {result.tile}, blockDim {result.block_dim}")
+    tiles = f": {result.tiles:,} tiles of {result.tile}, blockDim {result.block_dim}" if result.tile else ""
+    say(f"{problem} on {result.soc}{tiles}")
     cache = f", {result.cache} cache" if result.cache else ""
     say(f"Simulated, not measured ({result.engine} engine{cache}, {start} start)")
     say()
-    print_results({str(result.schedule): result}, "schedule")
+    if result.operators:
+        _print_operators(result)
+    else:
+        print_results({str(result.schedule): result}, "schedule")
     say()
     _print_operands(result)
     say()
@@ -76,6 +98,14 @@ def _print_result(problem: str, start: str, per_core: bool, result: Result) -> N
         say()
         _print_cores(result)
     say_notes(result.notes)
+
+
+def _print_operators(result: Result) -> None:
+    rows = [(own.name, own.count, f"{own.share:.1%}", *result_cells(own)) for own in result.operators]
+    print_table(
+        ("operator", "count", "share", *RESULT_COLUMNS),
+        [*rows, ("whole step", "", "", *result_cells(result))],
+    )
 
 
 def _print_operands(result: Result) -> None:
@@ -92,7 +122,7 @@ def _print_operands(result: Result) -> None:
 
 
 def _print_cores(result: Result) -> None:
-    times = ("time", *PIPES)
+    times = ("time", *result.pipe_ratios)
     rows = (
         (
             core.core,

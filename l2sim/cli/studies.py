@@ -1,6 +1,6 @@
 """`l2sim sweep` and `l2sim size`"""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from types import SimpleNamespace
@@ -10,6 +10,7 @@ import l2sim
 from l2sim.cli import flags
 from l2sim.cli.flags import Text, flag, picture_flag
 from l2sim.cli.output import RESULT_COLUMNS, print_table, result_cells, say, say_notes
+from l2sim.cli.work import WorkFlags
 from l2sim.errors import InputError
 from l2sim.files.text import as_path
 from l2sim.schedules.families import DEFAULT_SCHEDULE
@@ -20,6 +21,8 @@ from l2sim.studies.sizing import QUESTIONS, RAISE, Sizing, Trial, Upgrade
 from l2sim.studies.sweeps import Row, Sweep, repeat_sweep
 from l2sim.tuning.ranking import TIE
 from l2sim.workload import Gemm
+from l2sim.workload.attention import Attention
+from l2sim.workload.layers import Layers
 from l2sim.workload.named_shapes import ShapeList
 
 _PANEL = "Study"
@@ -32,22 +35,34 @@ _PRINTED_ROWS = 60
 
 
 def _workload_of(
-    problem: flags.ProblemFlags, many: flags.ShapeFlags, target: flags.TargetFlags
-) -> Gemm | ShapeList:
+    problem: flags.ProblemFlags,
+    work: WorkFlags,
+    many: flags.ShapeFlags,
+    target: flags.TargetFlags,
+    varied: Mapping[str, Any],
+) -> Gemm | ShapeList | Attention | Layers:
+    sizes = {target_of(key).setting: key for key in varied if target_of(key).owner == "attention"}
+    firsts = {
+        size: values_of(key, varied[key])[0] for size, key in sizes.items() if size in ("heads", "length")
+    }
+    if whole := work.whole(problem, many, target, **firsts):
+        return whole
+    problem = _completed(problem, many, varied)
     shapes = many.load(problem)
     if shapes is None and not problem.given():
-        raise InputError("no problem is given; give -m, -n and -k, or --shapes")
+        raise InputError("no problem is given; give -m, -n and -k, or --shapes or --attention")
     return problem.gemm(target.kernel) if shapes is None else shapes
 
 
-def _describe(workload: Gemm | ShapeList) -> str:
-    if isinstance(workload, Gemm):
+def _describe(workload: Gemm | ShapeList | Attention | Layers) -> str:
+    if not isinstance(workload, ShapeList):
         return str(workload)
     return f"{sum(shape.count for shape in workload):,} launches of {len(workload):,} shapes"
 
 
 def sweep(
     problem: flags.ProblemFlags,
+    work: WorkFlags,
     many: flags.ShapeFlags,
     target: flags.TargetFlags,
     model: flags.ModelFlags,
@@ -82,19 +97,19 @@ def sweep(
     if out is not None:
         check_results_file(out)
     checkpoint = run.checkpoint or (out and f"{out}.checkpoint")
-    quicker = model.quicker if repeat is None else ""
+    quicker = model.quicker if repeat is None and work == WorkFlags() else ""
     with replace(run, checkpoint=checkpoint).watched("Sweeping", quicker) as running:
         if repeat is None:
-            varied = _varied(vary or [], target)
+            varied = _varied(vary or [], target, work.attention is None or work.context is not None)
             if picture == "heat-map" and len(varied) < 2:
                 raise InputError("picture is heat-map, which needs two varied keys; give --vary twice")
-            workload = _workload_of(_completed(problem, many, varied), many, target)
+            workload = _workload_of(problem, work, many, target, varied)
             title = f"{_describe(workload)} on {'each chip' if 'soc' in varied else target.soc.name}"
             how = model.arguments()
-            how |= {"kernel": target.kernel, "retune": schedules or retune, "spread": spread}
+            how |= {"kernel": target.kernel_for(workload), "retune": schedules or retune, "spread": spread}
             result = l2sim.sweep(workload, varied, target.soc, schedule, **how, **running)
         else:
-            changed = any(group != type(group)() for group in (problem, many, target, model))
+            changed = any(group != type(group)() for group in (problem, work, many, target, model))
             if changed or vary or retune or schedules or spread or schedule != DEFAULT_SCHEDULE:
                 raise InputError(
                     "--repeat takes the whole study from its file; leave out the flags that change it"
@@ -107,7 +122,7 @@ def sweep(
     output.report(result, partial(_print_rows, title, by_shape, out), picture)
 
 
-def _varied(assignments: Sequence[str], target: flags.TargetFlags) -> dict[str, Any]:
+def _varied(assignments: Sequence[str], target: flags.TargetFlags, has_gemms: bool) -> dict[str, Any]:
     """`--set` and `--tile` hold for each of the chips or kernels that `--vary` names."""
     changed: dict[str, Callable[[str], object]] = {
         "soc": lambda name: replace(target, soc_name=name).soc,
@@ -118,13 +133,20 @@ def _varied(assignments: Sequence[str], target: flags.TargetFlags) -> dict[str, 
         ((key, text),) = parse_assignments([assignment]).items()
         if key in varied:
             raise InputError(f"vary has {key} twice; give all its values at once")
-        load = changed.get(target_of(key).setting)
+        owner, setting, _ = target_of(key)
+        if setting == "kernel" and (owner == "attention" or not has_gemms):
+            if not has_gemms and target.changes_kernel:
+                raise InputError(
+                    "vary has kernel, which replaces the whole kernel; vary its settings, or leave them out"
+                )
+            setting = ""
+        load = changed.get(setting)
         varied[key] = list(map(load, values_of(key, text))) if load else text
     return varied
 
 
 def _completed(
-    problem: flags.ProblemFlags, many: flags.ShapeFlags, varied: dict[str, Any]
+    problem: flags.ProblemFlags, many: flags.ShapeFlags, varied: Mapping[str, Any]
 ) -> flags.ProblemFlags:
     """A size that is varied need not be given too."""
     of_gemm = {target_of(key).setting: key for key in varied if target_of(key).owner == "gemm"}
@@ -165,6 +187,7 @@ def _print_rows(title: str, by_shape: bool, out: str | None, result: Sweep) -> N
 
 def size(
     problem: flags.ProblemFlags,
+    work: WorkFlags,
     many: flags.ShapeFlags,
     target: flags.TargetFlags,
     model: flags.ModelFlags,
@@ -190,8 +213,8 @@ def size(
         raise InputError("--schedules lists what to retune over, so it cannot go with --no-retune")
     if picture in QUESTIONS and not {picture, "all"} & set(find.replace(" ", "").lower().split(",")):
         raise InputError(f"picture is {picture}, so --find must have {picture} too")
-    workload = _workload_of(problem, many, target)
-    with run.watched("Sizing", model.quicker) as running:
+    workload = _workload_of(problem, work, many, target, {})
+    with run.watched("Sizing", model.quicker if work == WorkFlags() else "") as running:
         sizing = l2sim.size(
             workload,
             target.soc,
@@ -201,7 +224,7 @@ def size(
             reference=reference,
             l2_sizes=l2_sizes,
             bandwidths=bandwidths,
-            kernel=target.kernel,
+            kernel=target.kernel_for(workload),
             retune=schedules or retune,
             spread=spread,
             **model.arguments(),

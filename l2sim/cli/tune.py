@@ -8,7 +8,8 @@ from l2sim.cli import flags
 from l2sim.cli.flags import MANY_SHAPES, Text, flag
 from l2sim.cli.tables import print_tuning
 from l2sim.cli.tiles import TileFlags, print_tile_ranking, write_short_list
-from l2sim.cli.verdict import print_ranking
+from l2sim.cli.verdict import print_orders, print_ranking
+from l2sim.cli.work import AttentionFlags
 from l2sim.errors import InputError
 from l2sim.readers.measurements import check_measurements_file
 from l2sim.readers.shape_lists import shape_from
@@ -19,6 +20,7 @@ from l2sim.tuning.tile_search import tune_tiles
 
 def tune(
     problem: flags.ProblemFlags,
+    work: AttentionFlags,
     target: flags.TargetFlags,
     model: flags.ModelFlags,
     run: flags.RunFlags,
@@ -52,7 +54,22 @@ def tune(
     Example: l2sim tune -m 1024 -n 7168 -k 8192 --soc Ascend910B4
     """
     options = search.arguments(implied=max_kernels is not None) | model.arguments()
-    options |= {"schedule": schedule, "schedules": schedules or None, "kernel": target.kernel}
+    options |= {"schedule": schedule, "schedules": schedules or None}
+    if attention := work.load(problem, target):
+        for_gemms = {
+            "--tiles": search.tiles or None,
+            "--shapes": many.given or None,
+            "--export": export or None,
+        }
+        _refuse(
+            for_gemms | {"--shortlist": shortlist, "--max-kernels": max_kernels},
+            "is for GEMMs, not attention",
+        )
+        with run.watched("Tuning", "") as running:
+            ranking = l2sim.tune(attention, target.soc, **running, **options)
+        output.report(ranking, partial(print_orders, f"{attention} on {target.soc.name}"))
+        return
+    options["kernel"] = target.kernel
     watched = run.watched("Tuning", model.quicker)
     if many.given or ":" in (problem.m or "") or max_kernels is not None:
         _refuse({"--shortlist": shortlist}, "is for one shape at one M")

@@ -35,6 +35,24 @@ def print_ranking(problem: str, name_families: bool, ranking: Ranking) -> None:
     say_findings(lines | flags_line(ranking), ranking.notes)
 
 
+def print_orders(problem: str, ranking: Ranking) -> None:
+    """For attention, whose kernels have no line to paste."""
+    best, baseline = ranking.recommended, ranking.baseline
+    say(f"{problem}, tile {best.tile} (simulated)")
+    say()
+    verdict = "Keep what you have" if ranking.keeps_baseline else f"For {ranking.gain:.1%} less time, use"
+    say(f"{verdict}: {best.schedule}", style="bold")
+    say()
+    fastest = first_of_each(ranking.candidates, lambda candidate: candidate.schedule.partition(":")[0])
+    roles = {best.name: "use: ", baseline.name: "now: "}
+    shown = {
+        roles.get(own.name, "") + own.schedule: own.result for own in (best, baseline, *fastest.values())
+    }
+    print_times(ranking, list(shown.items()))
+    flags = WithFlags("To give this answer to simulate:", best.flags)
+    say_findings(findings(ranking) | {"Flags": flags}, ranking.notes)
+
+
 def print_verdict(ranking: Ranking, lines: Sequence[str]) -> None:
     """`lines` are what to write, each on a line of its own so that it can be copied."""
     if ranking.keeps_baseline:

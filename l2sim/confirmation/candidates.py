@@ -160,7 +160,7 @@ def telling_widths(
     chips = {name: chip for name, chip in open_assumptions(soc).items() if name in (DEFAULT, "no-wait")}
     leaders = [GemmCase(gemm, soc, NGroup(candidate.width), kernel) for candidate in every[:_LEADERS]]
     block = Model(cache="block", start=start)
-    search = Search(runner, block, Chips(chips), ClearWin(), THOROUGH, None)
+    search = Search[GemmCase](runner, block, Chips(chips), ClearWin(), THOROUGH, None)
     rerun = search.times(leaders, list(chips), block, part_of(progress, 0.7, 1))
     disputed = most_disputed({candidate.schedule: candidate.times_us for candidate in every})
     disputed += most_disputed({str(case.schedule): times_us for case, times_us in rerun.items()})

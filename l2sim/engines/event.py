@@ -176,7 +176,7 @@ def _due_transfer(run: _PhaseRun, core: Record, index: int, pipe: int, stores: b
 
 @inlined
 def _work(run: _PhaseRun, core: Record, index: int, pipe: int, now: int) -> int:
-    """Start a Flow's step on the cube or the vector cores, and return its end. MTE1 keeps pace, or sets it."""
+    """Start a Flow's step of work, and return its end. MTE1 keeps pace, or sets it."""
     own = run.flow.pipes[unsigned(index), unsigned(pipe)]
     compute = run.computes[unsigned(own.row)]
     end: int = now + max(compute.mte1_ticks, compute.cube_ticks) + compute.bubble_ticks

@@ -60,12 +60,12 @@ def ended_tick(flow: FlowRun, core: int, pipe: int, count: int, now: int) -> int
     other = flow.pipes[unsigned(core), unsigned(pipe)]
     if other.started > count:
         return now
-    return max(other.free_tick, now) if other.started == count else MAX_TICKS  # type: ignore[no-any-return]
+    return max(other.free_tick, now) if other.started == count else MAX_TICKS
 
 
 @inlined
 def choose_operation(flow: FlowRun, core: int, now: int, rival_tick: int) -> int:
-    """Mark the core's earliest operation as due, if it comes before `rival_tick`. Returns the earlier tick."""
+    """Mark the core's earliest operation as due, if it is before `rival_tick`. Returns the earlier tick."""
     earliest, due = rival_tick, NO_PIPE
     for index in range(PIPE_COUNT):
         pipe = flow.pipes[unsigned(core), unsigned(index)]

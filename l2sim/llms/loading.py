@@ -35,6 +35,7 @@ class Llm:
     experts: int
     experts_per_token: int
     says_it_is_quantised: bool
+    window: int  # of any layer's sliding attention, in tokens; or 0
 
 
 def llm_names() -> list[str]:
@@ -147,7 +148,9 @@ def _llm(name: str, config: Config, blocks: Iterable[Block], says_it_is_quantise
     heads = {key: count for key in _INDIVISIBLE if (count := config.count(key))}
     if "mamba_num_heads" in heads and config.count("n_groups") > 1:
         heads["n_groups"] = config.count("n_groups")
-    return Llm(name, dtype, counted, heads, experts, per_token, says_it_is_quantised)
+    window = config.get("sliding_window") if config.get("use_sliding_window") is not False else 0
+    window = window if isinstance(window, int) else 0
+    return Llm(name, dtype, counted, heads, experts, per_token, says_it_is_quantised, window)
 
 
 def _count_of_experts(block: Block) -> int:

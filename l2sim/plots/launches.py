@@ -10,12 +10,13 @@ from matplotlib.collections import EllipseCollection, LineCollection
 from matplotlib.ticker import MaxNLocator
 
 from l2sim.cases.gemm import GemmCase
+from l2sim.cases.tasks import TaskCase
 from l2sim.engines.costs import Floats
 from l2sim.engines.timeline import EARLIER
 from l2sim.errors import InputError
 from l2sim.plots import style
-from l2sim.plots.rerun import case_of, gemms_of, timeline_of, work_of
-from l2sim.program.listing import TileOrder
+from l2sim.plots.rerun import case_of, cube_cycles_of, gemms_of, timeline_of, work_of
+from l2sim.program.listing import TaskOrder, TileOrder
 from l2sim.program.lowering import distinct_rows
 from l2sim.results import MissCurve, Result
 from l2sim.schedules.budget import LARGE_STRIP_SAFETY_RATIO, SAFETY_RATIO
@@ -36,12 +37,13 @@ _REACH = 16  # the view ends at this factor from the chip's L2
 def choose_picture(result: Result, picture: str | None) -> str:
     """The one asked for, or the first that this result has. Raises InputError if it lacks that one."""
     case, lacking = case_of(result), {}
-    gemms = gemms_of(case)
-    if len(gemms) != 1:
+    if len(gemms_of(case)) != 1 and not isinstance(case, TaskCase):
         lacking["waves"] = lacking["cores"] = "the tiles of a single GEMM"
+    if not result.operators:
+        lacking["operators"] = "Layers"
     if not (isinstance(case, GemmCase) and case.kernel.is_plain):
         lacking["miss-curve"] = "the analytic engine, which models only a lone GEMM with a plain kernel"
-    if not gemms:
+    if not result.flops:
         lacking["roofline"] = "arithmetic"
     usable = [name for name in PICTURES[Result] if name not in lacking]
     name = usable[0] if picture is None else str(picture)
@@ -58,8 +60,10 @@ def draw_tiles(colour_by: str, result: Result | TileOrder, ax: Axes) -> None:
     if isinstance(result, TileOrder):
         _check_tiles(len(result._plan))
         plan, miss_rates, where, work = result._plan, None, result._soc.name, str(result._plan.gemm)
+        work, axes = (result.work, result.axes) if isinstance(result, TaskOrder) else (work, None)
     else:
         (plan, miss_rates), where, work = _tiles_as_run(result), result.soc, work_of(result)
+        axes = case.axes if isinstance(case := case_of(result), TaskCase) else None
     values = plan.waves() if colour_by == "wave" else plan.items.core
     left, right, top, bottom, planes = _bounds(plan)
     corners = np.stack([left, top, right, top, right, bottom, left, bottom], axis=1).reshape(-1, 4, 2)
@@ -84,6 +88,8 @@ def draw_tiles(colour_by: str, result: Result | TileOrder, ax: Axes) -> None:
         axis.set_major_locator(MaxNLocator(**whole))
     stacked = f", {planes} matrices or K slices stacked" if planes > 1 else ""
     labels = f"N (tiles of {plan.kernel.tile_n} columns)", f"M (tiles of {plan.kernel.tile_m} rows{stacked})"
+    if axes:
+        labels = f"N ({axes[1]})", f"M ({axes[0]})"
     style.dress(ax, style.caption(work, where, plan.schedule), *labels, grid=False)
 
 
@@ -155,11 +161,24 @@ def draw_occupancy(result: Result, ax: Axes) -> None:
     style.dress(ax, title, "time (µs)", "held in L2 (MiB)", columns=4)
 
 
+def draw_operators(result: Result, ax: Axes) -> None:
+    operators = result.operators[::-1]
+    bars = ax.barh(
+        range(len(operators)), [100 * own.share for own in operators], color=style.BLUE, label="share"
+    )
+    ax.bar_label(
+        bars, [f" {own.count} x {own.time_us:,.0f} µs, {own.bottleneck}" for own in operators], size="x-small"
+    )
+    ax.set_yticks(range(len(operators)), [style.literal(own.name[:60]) for own in operators], size="small")
+    ax.margins(x=0.3)
+    title = style.caption(work_of(result), result.soc, f"{result.time_us:,.0f} µs")
+    style.dress(ax, title, "share of the time (%)", "operator, in order")
+
+
 def draw_roofline(result: Result, ax: Axes) -> None:
     case = case_of(result)
     soc = case.soc
-    cube_cycles = sum(gemm.flops / 2 / soc.macs_per_cycle(gemm.cube_dtype) for gemm in gemms_of(case))
-    peak = result.flops / cube_cycles * soc.cores * soc.clock_hz / _TERA
+    peak = result.flops / cube_cycles_of(case) * soc.cores * soc.clock_hz / _TERA
     loaded_bytes = sum(traffic.read_bytes for traffic in result.operands.values())
     levels = {
         "memory": (soc.memory_bandwidth_bytes_per_s, result.memory_read_bytes + result.memory_write_bytes),
@@ -218,6 +237,7 @@ _TILE_PICTURES = {"waves": partial(draw_tiles, "wave"), "cores": partial(draw_ti
 PICTURES: style.Pictures = {
     Result: {
         **_TILE_PICTURES,
+        "operators": draw_operators,
         "occupancy": draw_occupancy,
         "miss-curve": draw_curve_of,
         "roofline": draw_roofline,

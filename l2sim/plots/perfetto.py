@@ -27,6 +27,7 @@ DEFAULT_SLICES = 200_000
 MAX_SLICES = 5_000_000
 SLICES = integer(1, MAX_SLICES)
 _TRACKS = {"tiles": "tiles", "mte2": "MTE2", "mte1": "MTE1", "cube": "cube", "fixpipe": "Fixpipe"}
+_VECTOR_TRACKS = {"vector_load": "vector MTE2", "vector": "vector", "vector_store": "vector MTE3"}
 _TILE_SHARE = 4  # tiles take at most one slice in this many
 _CHIP = 1  # process numbers; each core's follows
 
@@ -67,7 +68,7 @@ def trace(result: Result | list[Result], path: PathLike, *, max_slices: int = DE
 
 def _place(core: int, pipe: str) -> Event:
     process = _CHIP + 1 + core
-    return {"pid": process, "tid": process * 10_000 + list(_TRACKS).index(pipe)}
+    return {"pid": process, "tid": process * 10_000 + [*_TRACKS, *_VECTOR_TRACKS].index(pipe)}
 
 
 def _names(timeline: Timeline) -> Iterator[Event]:
@@ -75,10 +76,11 @@ def _names(timeline: Timeline) -> Iterator[Event]:
         yield {"ph": "M", "name": f"{kind}_name", **place, "args": {"name": name}}
         yield {"ph": "M", "name": f"{kind}_sort_index", **place, "args": {"sort_index": rank}}
 
+    tracks = _TRACKS | _VECTOR_TRACKS if any(log.phase.flow for log in timeline.phases) else _TRACKS
     yield from metadata("process", {"pid": _CHIP}, f"{timeline.soc.name} (simulated)", 0)
     for core in np.unique(np.concatenate([log.items["core"] for log in timeline.phases])).tolist():
         yield from metadata("process", {"pid": _place(core, "tiles")["pid"]}, f"core {core}", core + 1)
-        for rank, (pipe, name) in enumerate(_TRACKS.items()):
+        for rank, (pipe, name) in enumerate(tracks.items()):
             yield from metadata("thread", _place(core, pipe), name, rank)
 
 
@@ -127,26 +129,35 @@ def _tiles(log: PhaseLog, plan: Plan) -> Iterator[Span]:
 def _pipes(timeline: Timeline, log: PhaseLog, plan: Plan | None) -> Iterable[Span]:
     """The slices of all the cores' pipes, by their starts."""
     cube = (Span(core, "cube", "mad", start, end) for core, _, start, end in _steps(log, "cube"))
-    pipes = _transfers(timeline, log, plan), _staging(timeline, log), cube
+    vector = (
+        Span(core, "vector", "passes", start, end)
+        for core, _, start, end in _steps(log, "cube", "vector_bytes")
+    )
+    pipes = _transfers(timeline, log, plan), _staging(timeline, log), cube, vector
     return heapq.merge(*pipes, key=attrgetter("start_tick"))
 
 
 def _transfers(timeline: Timeline, log: PhaseLog, plan: Plan | None) -> Iterator[Span]:
+    on_vectors = log.phase.on_vector_cores()
     for row in chain.from_iterable(log.transfers):
         core, item, index, start_tick, end_tick, hits, misses, *_ = row.tolist()
         transfer = log.phase.transfers[index]
         reads, operand, rows = transfer["kind"] == READ, transfer["operand"], int(transfer["rows"])
         size_bytes = rows * int(transfer["row_bytes"])
-        if plan is None:
+        pipe = "mte2" if reads else "fixpipe"
+        if on_vectors[index]:
+            pipe, name = ("vector_load", "mte_gm_ub") if reads else ("vector_store", "mte_ub_gm")
+        elif plan is None:
             name = "read" if reads else "write"
         elif reads:
             # ND data is cut into fractals on its way to L1. Anything else is copied as it is.
-            name = "mte_gm_l1_fractal" if operand <= B and not transfer["fractal"] else "mte_gm_l1_burst"
+            converts = operand <= B or not log.phase.is_pipelined
+            name = "mte_gm_l1_fractal" if converts and not transfer["fractal"] else "mte_gm_l1_burst"
         else:
             name = "mte_l0c_gm"
         details = {"item": item, "operand": timeline.operands[operand], "bytes": size_bytes}
         details |= {"rows": rows, "hits": hits, "misses": misses}
-        yield Span(core, "mte2" if reads else "fixpipe", name, start_tick, end_tick, details)
+        yield Span(core, pipe, name, start_tick, end_tick, details)
 
 
 def _staging(timeline: Timeline, log: PhaseLog) -> Iterator[Span]:
@@ -154,15 +165,15 @@ def _staging(timeline: Timeline, log: PhaseLog) -> Iterator[Span]:
     computes = log.phase.computes
     a_cycles = computes["a_bytes"] / timeline.soc.l0a_bytes_per_cycle
     b_cycles = computes["b_bytes"] / timeline.soc.l0b_bytes_per_cycle
-    for core, compute, start, end in _steps(log, "mte1"):
+    for core, compute, start, end in _steps(log, "mte1", "a_bytes"):
         middle = start + round((end - start) * a_cycles[compute] / (a_cycles[compute] + b_cycles[compute]))
         yield Span(core, "mte1", "mte_l1_l0a", start, middle)
         yield Span(core, "mte1", "mte_l1_l0b", middle, end)
 
 
-def _steps(log: PhaseLog, pipe: str) -> Iterator[tuple[int, int, int, int]]:
-    """The core, compute, start and end of each step that multiplies anything, by its start on this pipe."""
-    steps = log.steps[log.phase.computes["macs"][log.steps["compute"]] > 0]
+def _steps(log: PhaseLog, pipe: str, work: str = "macs") -> Iterator[tuple[int, int, int, int]]:
+    """The core, compute, start and end of each step that has any of this work, by its start on this pipe."""
+    steps = log.steps[log.phase.computes[work][log.steps["compute"]] > 0]
     steps = steps[np.argsort(steps[f"{pipe}_start"], kind="stable")]
     return (step.item() for step in steps[["core", "compute", f"{pipe}_start", f"{pipe}_end"]])
 

@@ -5,6 +5,8 @@ from dataclasses import replace
 from l2sim.cases.case import Case
 from l2sim.cases.chain import ChainCase
 from l2sim.cases.gemm import GemmCase
+from l2sim.cases.layers import LayersCase
+from l2sim.cases.tasks import TaskCase
 from l2sim.engines.timeline import Timeline
 from l2sim.errors import InputError
 from l2sim.results import Result
@@ -31,7 +33,7 @@ def whole_chain(links: list[Result]) -> Result:
 
 
 def gemms_of(case: Case) -> list[Gemm]:
-    """Those that are measured. Streams have none."""
+    """Those that are measured. Only a GEMM and a chain have any."""
     if isinstance(case, ChainCase):
         return [link.gemm for link in (case.links if case.focus is None else [case.links[case.focus]])]
     return [case.gemm] if isinstance(case, GemmCase) else []
@@ -39,12 +41,30 @@ def gemms_of(case: Case) -> list[Gemm]:
 
 def work_of(result: Result) -> str:
     """What was run, for a title."""
-    return " then ".join(map(str, gemms_of(case_of(result)))) or "streams"
+    case = case_of(result)
+    if isinstance(case, LayersCase):
+        return f"{len(case.links)} operators of a model"
+    return (
+        str(case.work) if isinstance(case, TaskCase) else " then ".join(map(str, gemms_of(case))) or "streams"
+    )
+
+
+def cube_cycles_of(case: Case) -> float:
+    """That one core would need for all the useful arithmetic."""
+    if isinstance(case, LayersCase):
+        return sum(link.times * cube_cycles_of(link.case) for link in case.links)
+    if isinstance(case, TaskCase):
+        flops = case.describe().flops
+        return flops and flops / 2 / case.soc.macs_per_cycle(case.work.dtype)
+    return sum(gemm.flops / 2 / case.soc.macs_per_cycle(gemm.cube_dtype) for gemm in gemms_of(case))
 
 
 def timeline_of(result: Result, kept: int = 0) -> tuple[Timeline, list[Plan | None]]:
     """By the event engine, whichever gave the result. With it comes the Plan of each launch."""
     case = case_of(result)
     earlier, measured, plans = case.launches(result._start)
-    timeline = Timeline(case.soc, result.cache or "line", case.ways, earlier, measured, result.cycles, kept)
+    cycles = result.cycles
+    if result.operators:  # each runs once here
+        cycles *= sum(own.time_us for own in result.operators) / result.time_us
+    timeline = Timeline(case.soc, result.cache or "line", case.ways, earlier, measured, cycles, kept)
     return timeline, plans

@@ -76,8 +76,10 @@ def _title(sweep: Sweep, *more: str) -> str:
     shapes, socs = inputs["shapes"], inputs["socs"]
     if len(shapes) > 1:
         workload = f"{len(shapes)} shapes"
-    elif "gemm" in changed:
+    elif changed & {"gemm", "attention"}:
         workload = ""
+    elif shapes[0].keys() & {"attention", "layers", "tiledkernel"}:
+        workload = style.literal(shapes[0]["name"])
     else:
         gemms = [shapes[0]["gemm"]] if "gemm" in shapes[0] else shapes[0].get("chain", [])
         workload = " then ".join(str(Gemm.from_keys(keys)) for keys in gemms) or "streams"

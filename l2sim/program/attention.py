@@ -38,7 +38,7 @@ _FINAL_PASSES = 5  # divide (4) and round
 
 
 class Rows(NamedTuple):
-    """The rows of the grid: the query tiles of each sequence in turn, or its parts of K and V if it is split."""
+    """The rows of the grid: each sequence's query tiles in turn, or its parts of K and V if it is split."""
 
     sequence: Ints
     first_query: Ints
@@ -85,7 +85,9 @@ class AttentionTasks:
         packed = np.clip(kernel.tile_m // lengths // 2 * 2, 1, work.group if kernel.packs_heads else 1)
         if self._packs_keys:
             packed = np.full_like(lengths, self._family)
-        splits = self._splits(int(ceil_div(self._family, packed).sum()) * ceil_div(work.heads, self._family))
+        splits = self._splits(
+            int(np.sum(ceil_div(self._family, packed))) * ceil_div(work.heads, self._family)
+        )
         counts = ceil_div(lengths, kernel.tile_m) * splits
         check_tasks(int(counts.sum()), work.heads)
         sequence = np.repeat(np.arange(len(lengths)), counts)
@@ -178,7 +180,7 @@ class AttentionTasks:
         counts, per_step = ceil_div(shapes.tokens, kernel.kv_block), kernel.kv_step // kernel.kv_block
         if counts.sum() > MAX_BLOCKS:
             raise InputError(
-                f"the tasks that differ have {counts.sum():,} blocks of K and V; the limit is {MAX_BLOCKS:,}. "
+                f"the tasks that differ have {counts.sum():,} blocks; the limit is {MAX_BLOCKS:,}. "
                 "Give fewer tokens, fewer different lengths, or a larger kernel.kv_block"
             )
         shape, walked = np.repeat(np.arange(len(counts)), counts), positions_in_runs(counts)
@@ -198,7 +200,7 @@ class AttentionTasks:
         builder, shape, ends = FlowBuilder(kernel.l1_blocks), blocks.shape, blocks.ends_step
         firsts = np.flatnonzero(np.diff(shape, prepend=-1))
         is_last, scores = np.append(np.diff(shape) > 0, True), blocks.rows * blocks.tokens
-        # The later stage of each unit follows the earlier one by `lead` bursts. Sorting keeps blocks in order.
+        # Each unit's later stage follows its earlier one by `lead` bursts. Ties keep the blocks' order.
         early, late = 2 * (blocks.step // kernel.burst), 2 * (blocks.step // kernel.burst + kernel.lead) + 1
         step_end = np.flatnonzero(ends)[np.cumsum(ends) - ends]
 

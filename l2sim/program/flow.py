@@ -93,7 +93,7 @@ class FlowBuilder:
 
         def so_far(counts: Ints) -> Ints:
             totals: Ints = np.cumsum(counts)
-            return totals - (totals - counts)[lane_starts]  # type: ignore[no-any-return]
+            return totals - (totals - counts)[lane_starts]
 
         own_stores = np.bincount(steps[~loads], minlength=len(lanes))
         worked, stored = so_far(np.ones_like(lanes)), so_far(own_stores)

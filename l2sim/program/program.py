@@ -139,6 +139,14 @@ class Phase:
         place = self.items[item]["shape_index"], pipe
         return self.flow.operations[self.flow.firsts[place] :][: self.flow.counts[place]]
 
+    def on_vector_cores(self) -> Table:
+        """For each row of the transfers, whether they make it."""
+        made = np.zeros(len(self.transfers), bool)
+        if self.flow:
+            pipes = np.tile(np.arange(PIPE_COUNT), len(self.shapes)).repeat(self.flow.counts.ravel())
+            made[self.flow.operations["row"][np.isin(pipes, (VECTOR_LOAD, VECTOR_STORE))]] = True
+        return made
+
     def transfers_of(self, shape: int) -> Table:
         """All of a shape's, which stand together."""
         firsts = self.shapes["first_load"]

@@ -125,7 +125,8 @@ class Measurement:
             return self.copy_test.setup
         if self.attention:
             kernel = self.attention.kernel
-            return f"{kernel.name} {kernel.tile} {kernel.order if self.schedule == DEFAULT_SCHEDULE else self.schedule}"
+            order = kernel.order if self.schedule == DEFAULT_SCHEDULE else self.schedule
+            return f"{kernel.name} {kernel.tile} {order}"
         if not self.gemm:
             return None
         return (

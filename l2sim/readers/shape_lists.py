@@ -13,7 +13,7 @@ from l2sim.errors import InputError, unknown
 from l2sim.files.text import PathLike, check_format
 from l2sim.llms.checkpoints import has_checkpoint
 from l2sim.llms.loading import CONFIG, find_llm, llm_names, load_llm
-from l2sim.llms.routing import EVEN, load_routing
+from l2sim.llms.routing import EVEN, Routing, load_routing
 from l2sim.llms.serving import QUANTISATION, SCHEMES, UNQUANTISED, Serving
 from l2sim.readers.cann_operators import short_name
 from l2sim.readers.columns import gemm_settings, gemm_table, notes_on, refuse_unread_work, unused_columns
@@ -59,21 +59,17 @@ def load_shapes(
     as "1:8192". `quantisation` is a scheme such as "W8A8". The head runs on at most `sampled_rows` tokens.
     `routing` is "random", "random:seed=N", "even", or a CSV with each expert's count.
     """
-    for key, value in settings.items():
-        spec = Gemm.lookup(key)
-        if spec.key in _SIZES:
-            raise InputError(f"{key} is {value}, but each shape has its own; leave {key} out")
-        spec.kind.parse(key, value)
+    check_shared_settings(settings)
     skipped: list[Skipped] = []
     notes: list[str] = []
-    path = _locate(os.fspath(source)) if isinstance(source, str | os.PathLike) else None
+    path = locate(os.fspath(source)) if isinstance(source, str | os.PathLike) else None
     for_models: dict[str, Any] = {
         "tokens": tokens,
         "tensor_parallel": tensor_parallel,
         "expert_parallel": expert_parallel,
     }
     for_models |= {"quantisation": quantisation, "sampled_rows": sampled_rows, "routing": routing}
-    if path and _is_model(path):
+    if path and is_model(path):
         shapes = _of_model(path, notes, for_models, "dtype" in settings)
     elif unused := [key for key, value in for_models.items() if value is not None]:
         raise InputError(f"{unused[0]} applies only to a model, by name, folder or config.json; leave it out")
@@ -92,7 +88,16 @@ def load_shapes(
     return ShapeList(tuple(found), tuple(skipped), tuple(dict.fromkeys(notes)))
 
 
-def _locate(source: str) -> str:
+def check_shared_settings(settings: Mapping[str, Any]) -> None:
+    """Those that are to change every GEMM."""
+    for key, value in settings.items():
+        spec = Gemm.lookup(key)
+        if spec.key in _SIZES:
+            raise InputError(f"{key} is {value}, but each shape has its own; leave {key} out")
+        spec.kind.parse(key, value)
+
+
+def locate(source: str) -> str:
     path = os.path.expanduser(source)
     if path.lower().endswith(".safetensors") and os.path.isfile(path):
         return os.path.dirname(path) or "."
@@ -101,19 +106,17 @@ def _locate(source: str) -> str:
     raise unknown("file or model", source, llm_names(), f"Give a file, or one of {', '.join(llm_names())}")
 
 
-def _is_model(path: str) -> bool:
+def is_model(path: str) -> bool:
     if os.path.isdir(path):
         return has_checkpoint(Path(path)) or (Path(path, CONFIG).is_file() and not is_profile(path))
     return path.lower().endswith((".json", ".toml")) or (not os.path.exists(path) and bool(find_llm(path)))
 
 
-def _of_model(source: str, notes: list[str], given: Mapping[str, Any], has_dtype: bool) -> Iterator[Shape]:
+def serving_of(
+    source: str, notes: list[str], given: Mapping[str, Any], has_dtype: bool
+) -> tuple[Serving, Routing]:
+    """`given` has the arguments of `load_shapes` that only a model takes."""
     model = load_llm(source, notes)
-    if given["tokens"] is None:
-        raise InputError(
-            f"no value for tokens; {source} is a model, so give the tokens in a step, such as 4096"
-        )
-    counts = token_counts(given["tokens"])
     quantisation = given["quantisation"] and QUANTISATION.parse("quantisation", given["quantisation"])
     if has_dtype and quantisation in SCHEMES:
         raise InputError("dtype and quantisation both give the type of the weights; give one of them")
@@ -128,6 +131,17 @@ def _of_model(source: str, notes: list[str], given: Mapping[str, Any], has_dtype
     )
     routing = load_routing(given["routing"], model.experts)
     notes += serving.notes()
+    return serving, routing
+
+
+def _of_model(source: str, notes: list[str], given: Mapping[str, Any], has_dtype: bool) -> Iterator[Shape]:
+    serving, routing = serving_of(source, notes, given, has_dtype)
+    model = serving.model
+    if given["tokens"] is None:
+        raise InputError(
+            f"no value for tokens; {source} is a model, so give the tokens in a step, such as 4096"
+        )
+    counts = token_counts(given["tokens"])
     for low, high in counts:
         if low < high and routing is not EVEN and given["routing"] is not None:
             raise InputError(

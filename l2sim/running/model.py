@@ -97,9 +97,7 @@ class Model:
         from l2sim.analytic import model
 
         if not isinstance(case, GemmCase):
-            raise InputError(
-                "engine is analytic, which models only single GEMMs, and not attention or other work; give event"
-            )
+            raise InputError("engine is analytic, which models only single GEMMs, not attention; give event")
         if not case.kernel.is_plain:
             raise InputError(
                 "engine is analytic, which lacks separate, row_copies, offsets and epilogue; give event"

@@ -92,6 +92,11 @@ def _is_pair(entry: Any) -> bool:
     return np.isscalar(entry) or (hasattr(entry, "__len__") and np.isscalar(next(iter(entry), None)))
 
 
+def is_function(schedule: Schedule) -> bool:
+    """Whether it is a user's own, which may be edited and keep its name."""
+    return isinstance(schedule.tasks if isinstance(schedule, Sawtooth) else schedule, Custom)
+
+
 def family_named(name: str) -> type[Schedule]:
     family = (FAMILIES | TASK_FAMILIES).get(name.strip().lower().replace("_", "-"))
     if family is None:

@@ -81,7 +81,7 @@ class Ranges(Schedule):
             m, n = m[listed], n[listed]
         work = (grid.costs[m, n] if self.balanced else grid.costs[m, n] > 0).astype(float)
         middles = np.cumsum(work) - work / 2
-        cores = min(grid.cores, np.count_nonzero(work))
+        cores = min(grid.cores, int(np.count_nonzero(work)))
         return Order(m, n, np.minimum(middles * cores // work.sum(), cores - 1).astype(np.int64))
 
     @classmethod

@@ -10,11 +10,13 @@ from l2sim.cases.starts import START
 from l2sim.errors import InputError, unknown
 from l2sim.hardware.soc import DEFAULT, MAX_L2_LINES, UNSETTLED, Soc
 from l2sim.running.model import CACHE, ENGINE
-from l2sim.schedules.families import FAMILIES
+from l2sim.schedules.families import FAMILIES, TASK_FAMILIES
 from l2sim.settings.fields import Settings
+from l2sim.settings.presets import bundled
 from l2sim.settings.ranges import MAX_VALUES, expanded, pieces
 from l2sim.settings.values import TEXT, Kind, choice, either, integer
 from l2sim.workload import Gemm, Kernel, load_kernel
+from l2sim.workload.attention import Attention, AttentionKernel
 
 WHOLE = ("soc", "kernel", "schedule")
 MODEL = {"engine": ENGINE, "cache": CACHE, "start": START, "assume": choice(DEFAULT, *UNSETTLED)}
@@ -33,12 +35,15 @@ _RECORDS: list[tuple[str, type[Settings]]] = [
     ("gemm", Gemm),
     ("soc", Soc),
     ("kernel", Kernel),
-    *(("schedule", family) for family in FAMILIES.values()),
+    ("attention", Attention),
+    ("attention", AttentionKernel),
+    *(("schedule", family) for family in (FAMILIES | TASK_FAMILIES).values()),
 ]
+_ATTENTION_KERNEL_KEYS = [key for key, spec in AttentionKernel.settings().items() if spec.kind is not TEXT]
 
 
 class Target(NamedTuple):
-    """`owner` is gemm, soc, kernel or schedule; "model"; or "whole", to exchange one of those three."""
+    """`owner` is one of _RECORDS; "model"; or "whole", to exchange the soc, the kernel or the schedule."""
 
     owner: str
     setting: str
@@ -61,7 +66,9 @@ def _targets() -> dict[str, Target]:
             # Two families may give one name different limits.
             if known.owner == target.owner and target.kind.allowed not in known.kind.allowed:
                 targets[spelling] = known._replace(kind=either(known.kind, target.kind))
-    return targets
+    targets["attention.kernel"] = Target("attention", "kernel", choice(*bundled("attention")))
+    # As `--set` spells them.
+    return {f"kernel.{key}": targets[f"attention.{key}"] for key in _ATTENTION_KERNEL_KEYS} | targets
 
 
 @cache

@@ -13,6 +13,7 @@ import numpy as np
 
 from l2sim.cases.chain import Chain
 from l2sim.cases.streams import Read, Streams, Write
+from l2sim.cases.tiled import TiledKernel
 from l2sim.errors import InputError
 from l2sim.files.documents import parse_json, read_json
 from l2sim.files.outputs import check_writable, replacing, write_table, write_text
@@ -23,10 +24,12 @@ from l2sim.schedules.families import Custom, parse_schedule
 from l2sim.schedules.plan import make_plan
 from l2sim.settings.presets import Figure, Origin, bundled
 from l2sim.settings.values import TEXT
-from l2sim.studies.study import Part, Study
+from l2sim.studies.study import Part, PartWork, Study
 from l2sim.version import __version__
 from l2sim.workload import Gemm
+from l2sim.workload.attention import Attention
 from l2sim.workload.kernel import Kernel, load_kernel
+from l2sim.workload.layers import Layers
 from l2sim.workload.named_shapes import COUNT
 
 MAX_RECORDED_ACCESSES = 2**16
@@ -79,7 +82,9 @@ def as_data(value: Any) -> Any:
     return json.loads(json.dumps(value))
 
 
-def _work_record(work: Gemm | Chain | Streams) -> dict[str, Any]:
+def _work_record(work: PartWork) -> dict[str, Any]:
+    if isinstance(work, Attention | Layers | TiledKernel):
+        return {type(work).__name__.lower(): work.to_dict()}
     if isinstance(work, Gemm):
         return {"gemm": work.to_dict()}
     if isinstance(work, Chain):
@@ -91,7 +96,13 @@ def _work_record(work: Gemm | Chain | Streams) -> dict[str, Any]:
     }
 
 
-def _work_from(record: Mapping[str, Any]) -> Gemm | Chain | Streams:
+def _work_from(record: Mapping[str, Any]) -> PartWork:
+    if "tiledkernel" in record:
+        raise InputError("a TiledKernel is a function, and a file never runs code; call sweep again")
+    if "attention" in record:
+        return Attention.from_keys(record["attention"])
+    if "layers" in record:
+        return Layers.from_dict(record["layers"])
     if "streams_sha256" in record:
         raise InputError(
             f"streams of over {MAX_RECORDED_ACCESSES:,} accesses are not recorded; call sweep again"

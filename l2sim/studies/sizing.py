@@ -17,7 +17,7 @@ from l2sim.settings.units import format_bandwidth, format_bytes
 from l2sim.settings.values import Kind, choice, number, several
 from l2sim.studies.axes import values_of
 from l2sim.studies.records import header_of, record_of
-from l2sim.studies.study import Point, Study, WorkloadLike, check_runs, load_workload
+from l2sim.studies.study import Point, Study, WorkloadLike, check_runs, load_workload, with_own_kernel
 from l2sim.tabular import Frame, Tabular, frame_of
 from l2sim.workload import DEFAULT_KERNEL, KernelLike
 
@@ -30,6 +30,7 @@ _RESOURCES = (
     *("l2_size", "memory_bandwidth", "cores", "clock", "load_bytes_per_cycle", "store_bytes_per_cycle"),
     *("l0a_bytes_per_cycle", "l0b_bytes_per_cycle"),
 )
+_RESOURCES_OF_ATTENTION = ("vector_pass_bytes_per_cycle", "l2_bandwidth", "requests_in_flight")
 
 
 def _fraction(value: object) -> float:
@@ -163,6 +164,7 @@ def size(
     questions = [question for question in QUESTIONS if question in asked or "all" in asked]
     if not questions:
         raise InputError(f"find is empty; it must be all, or some of {', '.join(QUESTIONS)}")
+    workload, kernel = with_own_kernel(workload, kernel)
     (parts, notes), socs = load_workload(workload), [soc] if reference is None else [soc, reference]
     model = {"engine": engine, "cache": cache, "start": start, "assume": assume}
     study = Study.of(parts, socs, [schedule], [kernel], retune, spread, l2_capacity, model)
@@ -280,6 +282,8 @@ class _Comparison:
     def upgrades(self, progress: Progress | None) -> tuple[Upgrade, ...]:
         own = self.chip.to_dict()
         types = dict.fromkeys(f"macs_{gemm.cube_dtype}" for part in self.study.parts for gemm in part.gemms)
+        for attention in self.study.parts[0].attention:
+            types |= dict.fromkeys([f"macs_{attention.dtype}", *filter(own.get, _RESOURCES_OF_ATTENTION)])
         raised = {key: _raised(own[key]) for key in (*_RESOURCES, *types)}
         judged = self._against({}, [{key: value} for key, value in raised.items()], progress)
         upgrades = [

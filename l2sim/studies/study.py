@@ -8,24 +8,39 @@ from dataclasses import dataclass, field, replace
 from itertools import islice
 from typing import Any, NamedTuple, TypeVar
 
+from l2sim.cases.attention import ORDERS_UNMEASURED
 from l2sim.cases.case import Case, analytic_limits, notes_on
 from l2sim.cases.chain import Chain, ChainCase
 from l2sim.cases.gemm import GemmCase
+from l2sim.cases.layers import BETWEEN_OPERATORS, LayersCase
 from l2sim.cases.streams import Read, StreamCase, Streams, StreamsLike, Write
+from l2sim.cases.tasks import TaskCase
+from l2sim.cases.tiled import TiledKernel
+from l2sim.cases.work import Tasks, task_case, with_kernel
 from l2sim.errors import InputError
 from l2sim.hardware import Soc, SocLike, chip_for
 from l2sim.hardware.soc import DEFAULT, assume, open_assumptions
 from l2sim.readers.shape_lists import ShapesLike, load_shapes
-from l2sim.results import Totals, totals_of
+from l2sim.results import Result, Totals, totals_of
 from l2sim.running import Model, Progress, Runner, part_of
 from l2sim.running.checkpoints import compact
 from l2sim.running.runner import Simulation, check_memory
-from l2sim.schedules.families import DEFAULT_SCHEDULE, Custom, ScheduleLike, as_schedule, family_named
+from l2sim.schedules.families import (
+    DEFAULT_SCHEDULE,
+    Custom,
+    ScheduleLike,
+    as_schedule,
+    family_named,
+    is_function,
+)
 from l2sim.schedules.schedule import Schedule
 from l2sim.settings.values import SWITCH, TEXT, several
 from l2sim.studies.axes import MODEL, target_of
+from l2sim.tuning.task_orders import fastest_order
 from l2sim.tuning.widths import retuned
-from l2sim.workload import Gemm, Kernel, KernelLike, load_kernel
+from l2sim.workload import DEFAULT_KERNEL, Gemm, Kernel, KernelLike, load_kernel
+from l2sim.workload.attention import Attention
+from l2sim.workload.layers import Layers
 from l2sim.workload.named_shapes import MAX_SHAPES, refuse_ranges
 
 MAX_RUNS = 1_000_000
@@ -34,7 +49,8 @@ _SIMULATIONS_FOR_PROCESSES = 4000
 _SIMULATIONS_PER_RETUNING = 30
 _POLICIES = ("l2_replacement", "l2_merging")
 
-WorkloadLike = ShapesLike | Chain | StreamsLike
+WorkloadLike = ShapesLike | Chain | StreamsLike | Tasks | Layers
+PartWork = Gemm | Chain | Streams | Tasks | Layers
 Point = Mapping[str, Any]
 """A value for each varied key. Whole chips, kernels and schedules go by their labels in the Study."""
 _T = TypeVar("_T")
@@ -44,19 +60,36 @@ class Part(NamedTuple):
     """Work that starts afresh, and how many times it counts in the workload's total."""
 
     name: str
-    work: Gemm | Chain | Streams
+    work: PartWork
     times: int = 1
 
     @property
     def gemms(self) -> Sequence[Gemm]:
-        if isinstance(self.work, Streams):
-            return ()
+        return [work for work in self._launched if isinstance(work, Gemm)]
+
+    @property
+    def attention(self) -> Sequence[Attention]:
+        return [work for work in self._launched if isinstance(work, Attention)]
+
+    @property
+    def _launched(self) -> Sequence[object]:
+        if isinstance(self.work, Layers):
+            return [operator.work for operator in self.work.operators]
         return self.work if isinstance(self.work, Chain) else [self.work]
+
+
+def with_own_kernel(workload: WorkloadLike, kernel: KernelLike) -> tuple[WorkloadLike, KernelLike]:
+    """Attention carries its kernel with it, and leaves the study's for GEMMs."""
+    if isinstance(workload, Tasks):
+        return with_kernel(workload, kernel), DEFAULT_KERNEL
+    return workload, kernel
 
 
 def load_workload(workload: WorkloadLike) -> tuple[list[Part], list[str]]:
     """Its parts, and notes on what was assumed or left out to get them."""
     given: Any = list(islice(workload, MAX_SHAPES + 1)) if isinstance(workload, Iterator) else workload
+    if isinstance(given, Tasks | Layers):
+        return [Part(str(given), given)], list(getattr(given, "notes", ()))
     if isinstance(given, Chain):
         if not given or not all(isinstance(gemm, Gemm) for gemm in given):
             raise InputError("a Chain must hold at least one Gemm, and nothing else")
@@ -124,6 +157,18 @@ class Study:
         """Streams have no problem, kernel or schedule."""
         return isinstance(self.parts[0].work, Streams)
 
+    def check_key(self, key: str) -> None:
+        """Refuse to vary what the workload does not have."""
+        (owner, setting, _), part = target_of(key), self.parts[0]
+        if self.retune and "schedule" in (owner, setting):
+            raise InputError(f"vary has {key}, but retune chooses the schedule; leave one of them out")
+        if self.has_streams and {owner, setting} & {"gemm", "kernel", "schedule"}:
+            raise InputError(f"vary has {key}, but streams have no problem, kernel or schedule")
+        if isinstance(part.work, TiledKernel) and {owner, setting} & {"gemm", "kernel"}:
+            raise InputError(f"vary has {key}, but a TiledKernel is its own problem and kernel")
+        if owner == "attention" and not part.attention:
+            raise InputError(f"vary has {key}, but the workload has no attention")
+
     def suits_processes(self, points: int) -> bool:
         """Whether so many points would hold the interpreter for longer than processes take to start."""
         chips = len(open_assumptions(next(iter(self.socs.values())))) if self.spread else 1
@@ -169,6 +214,10 @@ class Study:
         """On its chips, given the values of the varied keys."""
         chips = list(self.socs.values())
         notes = [note for chip in chips for note in (chip.caution, *notes_on(chip)) if note]
+        if self.parts[0].attention:
+            notes.append(ORDERS_UNMEASURED)
+        if isinstance(self.parts[0].work, Layers):
+            notes.append(BETWEEN_OPERATORS)
         varied = {target_of(key).setting: values for key, values in axes.items()}
         if "analytic" in varied.get("engine", [self.model["engine"]]):
             # Without these, a policy that the analytic engine ignores would seem to make no difference.
@@ -177,7 +226,9 @@ class Study:
         return list(dict.fromkeys(notes))
 
     def case_at(self, point: Point, part: int) -> tuple[Case, Model]:
-        changes: dict[str, dict[str, Any]] = {owner: {} for owner in ("whole", "model", "gemm")}
+        changes: dict[str, dict[str, Any]] = {
+            owner: {} for owner in ("whole", "model", "gemm", "kernel", "attention")
+        }
         for key, value in point.items():
             owner, setting, _ = target_of(key)
             changes.setdefault(owner, {})[setting] = value
@@ -190,10 +241,18 @@ class Study:
             return changed(owner, records[changes["whole"].get(owner) or next(iter(records))])
 
         work, how = self.parts[part].work, {**self.model, **changes["model"]}
-        gemms = [changed("gemm", gemm) for gemm in self.parts[part].gemms]
         soc, model = assume(chosen("soc", self.socs), how.pop("assume")), Model(**how)
-        schedule, kernel = chosen("schedule", self.schedules), chosen("kernel", self.kernels)
-        links = [GemmCase(gemm, soc, schedule, kernel) for gemm in gemms]
+        schedule = chosen("schedule", self.schedules)
+        if isinstance(work, Attention):
+            work = work.replace(**changes["gemm"] | changes["kernel"] | changes["attention"])
+        if isinstance(work, Tasks):
+            return task_case(work, soc, schedule, DEFAULT_KERNEL), model
+        kernel = chosen("kernel", self.kernels)
+        if isinstance(work, Layers):
+            return LayersCase.of(
+                work.changed(changes["gemm"], changes["attention"]), soc, schedule, kernel
+            ), model
+        links = [GemmCase(changed("gemm", gemm), soc, schedule, kernel) for gemm in self.parts[part].gemms]
         if isinstance(work, Streams):
             return StreamCase(work, soc), model
         return ChainCase(tuple(links)) if isinstance(work, Chain) else links[0], model
@@ -206,11 +265,18 @@ class Study:
         return totals[DEFAULT]._replace(times_us={name: each.time_us for name, each in totals.items()})
 
     def _totals(self, case: Case, model: Model, progress: Progress | None) -> Totals:
-        if self.retune and isinstance(case, GemmCase):
-            return totals_of(retuned(case, self.retune, model, progress)[1])
+        def fastest(own: GemmCase | TaskCase) -> tuple[Any, Result]:
+            if isinstance(own, GemmCase):
+                return retuned(own, self.retune, model, progress)
+            return fastest_order(own, self.retune, model, progress)
+
+        if self.retune and isinstance(case, GemmCase | TaskCase):
+            return totals_of(fastest(case)[1])
+        # Each link gets the schedule that is fastest for it alone.
         if self.retune and isinstance(case, ChainCase):
-            # Each link gets the schedule that is fastest for it alone.
-            case = ChainCase(tuple(retuned(link, self.retune, model, progress)[0] for link in case.links))
+            case = ChainCase(tuple(fastest(link)[0] for link in case.links))
+        if self.retune and isinstance(case, LayersCase):
+            case = LayersCase(tuple(link._replace(case=fastest(link.case)[0]) for link in case.links))
         return model.totals(case, progress)
 
 
@@ -229,7 +295,7 @@ class _StudyRun:
 
     def name(self) -> str:
         # A user's function may have been edited to give another order at this point alone.
-        if any(isinstance(schedule, Custom) for schedule in self.study.schedules.values()):
+        if any(map(is_function, self.study.schedules.values())):
             with suppress(InputError):
                 return Simulation(*self.study.case_at(self.point, self.part)).name()
         return self.key

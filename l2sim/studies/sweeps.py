@@ -16,10 +16,11 @@ from l2sim.running.checkpoints import FORMAT_VERSION
 from l2sim.schedules.families import DEFAULT_SCHEDULE, ScheduleLike
 from l2sim.studies.axes import target_of, values_of
 from l2sim.studies.records import as_data, header_of, read_inputs, record_of, save_results, study_from
-from l2sim.studies.study import Point, Study, WorkloadLike, check_runs, load_workload
+from l2sim.studies.study import Point, Study, WorkloadLike, check_runs, load_workload, with_own_kernel
 from l2sim.tabular import Frame, Tabular, frame_of
 from l2sim.version import __version__
 from l2sim.workload import DEFAULT_KERNEL, KernelLike
+from l2sim.workload.attention import Attention
 
 Axes = dict[str, list[Any]]
 Row = dict[str, Any]
@@ -76,12 +77,16 @@ def sweep(
 ) -> Sweep:
     """Simulate a workload at every combination of the values in `vary`.
 
-    The workload is a Gemm, anything that `load_shapes` takes, a Chain, or streams as for `replay`.
+    The workload is a Gemm, anything that `load_shapes` takes, a Chain, streams as for `replay`, an
+    Attention, Layers or a TiledKernel.
     `vary` maps settings to lists, or to text such as "32MiB:192MiB:32MiB". `retune` takes the fastest
     schedule at each point: of `schedule`'s family, or of the families named. `spread` repeats each point
     under every open assumption. Finished runs go to `checkpoint`, from which the same call resumes.
     """
+    workload, kernel = with_own_kernel(workload, kernel)
     axes = _axes_of(vary)
+    if isinstance(workload, Attention) and "kernel" in axes:
+        axes = _axes_of({"attention.kernel" if key == "kernel" else key: own for key, own in axes.items()})
     whole = {target_of(key).setting: axes[key] for key in axes if target_of(key).owner == "whole"}
     parts, notes = load_workload(workload)
     study = Study.of(
@@ -146,10 +151,7 @@ def _run(
     labels = {"soc": study.socs, "kernel": study.kernels, "schedule": study.schedules}
     for key in axes:
         owner, setting, _ = target_of(key)
-        if study.retune and "schedule" in (owner, setting):
-            raise InputError(f"vary has {key}, but retune chooses the schedule; leave one of them out")
-        if study.has_streams and {owner, setting} & {"gemm", "kernel", "schedule"}:
-            raise InputError(f"vary has {key}, but streams have no problem, kernel or schedule")
+        study.check_key(key)
         if owner == "whole":
             axes[key] = list(labels[setting])
     runs = math.prod(map(len, axes.values())) * len(study.parts)

@@ -47,12 +47,12 @@ def baseline_of(gemm: Gemm, soc: Soc, schedule: ScheduleLike | None, kernel: Ker
 def list_schedules(wanted: Schedules, grid: Grid) -> dict[str, Schedule]:
     """By their text, with upstream's own choices spelt out. None asks for those of the kernel's framework."""
     found = list(framework_of(grid.kernel).orders(grid)) if wanted is None else []
-    for entry in _entries(wanted):
+    for entry in entries_of(wanted):
         if len(found) > MAX_CANDIDATES:
             break
         if entry == "all":
             every = (variant for family in FAMILIES.values() for variant in family.variants(grid))
-            found += (variant for variant in every if _can_run(variant, grid))
+            found += (variant for variant in every if can_run(variant, grid))
         elif isinstance(entry, str) and ":" not in entry:
             found += type(as_schedule(entry)).variants(grid)
         else:
@@ -66,7 +66,7 @@ def list_schedules(wanted: Schedules, grid: Grid) -> dict[str, Schedule]:
     return by_name(schedule if keep_open else schedule.resolve(grid) for schedule in found)
 
 
-def _entries(wanted: Schedules) -> list[ScheduleLike]:
+def entries_of(wanted: Schedules) -> list[ScheduleLike]:
     entries: list[ScheduleLike] = []
     for entry in [] if wanted is None else as_list(wanted):
         is_names = isinstance(entry, str) and ":" not in entry
@@ -74,7 +74,7 @@ def _entries(wanted: Schedules) -> list[ScheduleLike]:
     return entries
 
 
-def _can_run(schedule: Schedule, grid: Grid) -> bool:
+def can_run(schedule: Schedule, grid: Grid) -> bool:
     try:
         schedule.resolve(grid)
     except InputError:

@@ -38,7 +38,9 @@ def other_storage(operand: str) -> list[dict[str, object]]:
     return [dense | {f"{operand}_layout": layout} for layout in layouts] or [dense]
 
 
-def other_gains(search: Search, best: GemmCase, given: Kernel, progress: Progress | None) -> list[OtherGain]:
+def other_gains(
+    search: Search[GemmCase], best: GemmCase, given: Kernel, progress: Progress | None
+) -> list[OtherGain]:
     """The changes to `best` that each save much more, the best first. Flags are relative to `given`."""
     assert search.baseline
     changes = {case: (kind, words) for kind, words, case in _changes(best) if case != best}

@@ -4,6 +4,7 @@ import shlex
 from collections.abc import Mapping
 
 from l2sim.cases.gemm import GemmCase
+from l2sim.schedules.schedule import Schedule
 from l2sim.settings.fields import Settings
 from l2sim.workload import Gemm
 from l2sim.workload.kernel import PLAIN, Kernel
@@ -34,7 +35,11 @@ def flags_of(case: GemmCase, given: Kernel, gemm: Gemm | None = None, with_tile:
     if with_tile or tile != given.tile:
         words += ["--tile", tile]
     words += _kernel_flags(given.replace(tile=tile), case.kernel)
-    return shlex.join([*words, "--schedule", str(case.schedule)])
+    return f"{shlex.join(words)} {schedule_flags(case.schedule)}".lstrip()
+
+
+def schedule_flags(schedule: Schedule) -> str:
+    return shlex.join(["--schedule", str(schedule)])
 
 
 def _kernel_flags(base: Kernel, kernel: Kernel) -> list[str]:

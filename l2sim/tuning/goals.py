@@ -3,9 +3,10 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from statistics import fmean
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 from l2sim.cases.gemm import GemmCase
+from l2sim.cases.tasks import TaskCase
 from l2sim.hardware import DEFAULT
 from l2sim.tuning.ranking import TIE
 from l2sim.workload.kernel import drains_per_tile
@@ -14,17 +15,18 @@ NOISE = 0.005  # about what another seed of the model's jitter does to a time
 SURE = 0.8  # the share of the plausible boards on which a change must be no slower
 _NEARLY_AS_FAST = 1.03
 
+C = TypeVar("C", bound=GemmCase | TaskCase)
 TimesByChip = Mapping[str, float]
-Times = Mapping[GemmCase, TimesByChip]
+Times = Mapping[C, TimesByChip]
 """Each candidate's time in microseconds, on the same chips. DEFAULT is the board that fits best."""
 
 
 class Goal(Protocol):
     """The baseline is what the user has now, if that is one of the choices."""
 
-    def shortlist(self, times: Times, baseline: GemmCase | None, count: int) -> list[GemmCase]: ...
+    def shortlist(self, times: Times[C], baseline: C | None, count: int) -> list[C]: ...
 
-    def choose(self, times: Times, baseline: GemmCase | None) -> GemmCase: ...
+    def choose(self, times: Times[C], baseline: C | None) -> C: ...
 
 
 def mean_us(times_us: TimesByChip) -> float:
@@ -49,10 +51,10 @@ def beats(times_us: TimesByChip, other_us: TimesByChip) -> bool:
     )
 
 
-def best_first(times: Times, baseline: GemmCase | None) -> list[GemmCase]:
+def best_first(times: Times[C], baseline: C | None) -> list[C]:
     """By mean time, with those that clearly lose to the baseline too often last."""
 
-    def standing(case: GemmCase) -> tuple[bool, float]:
+    def standing(case: C) -> tuple[bool, float]:
         loses = baseline is not None and not is_seldom_slower(times[case], times[baseline], TIE)
         return loses, mean_us(times[case])
 
@@ -85,16 +87,16 @@ class ClearWin:
     Nothing beats the answer in turn, so a search that starts from it keeps it.
     """
 
-    simplest: Callable[[GemmCase, GemmCase | None], Any] = simplicity
+    simplest: Callable[[Any, Any], Any] = simplicity
 
-    def shortlist(self, times: Times, baseline: GemmCase | None, count: int) -> list[GemmCase]:
+    def shortlist(self, times: Times[C], baseline: C | None, count: int) -> list[C]:
         """The baseline, the choice as things stand, the fastest on the best board, and then the best."""
         if not times:
             return []
         leaders = [baseline, self.choose(times, baseline), min(times, key=lambda case: times[case][DEFAULT])]
         return list(dict.fromkeys(filter(None, [*leaders, *best_first(times, baseline)])))[:count]
 
-    def choose(self, times: Times, baseline: GemmCase | None) -> GemmCase:
+    def choose(self, times: Times[C], baseline: C | None) -> C:
         ranked = sorted(times, key=lambda case: mean_us(times[case]))
         winners = [case for case in ranked if baseline is None or beats(times[case], times[baseline])]
         if baseline and not winners:
@@ -107,7 +109,7 @@ class ClearWin:
 class Fastest:
     """The least time under the default assumption. Of equal times the first wins, which is the baseline's."""
 
-    def shortlist(self, times: Times, baseline: GemmCase | None, count: int) -> list[GemmCase]:
+    def shortlist(self, times: Times[C], baseline: C | None, count: int) -> list[C]:
         """`count` of the fastest, and as many of the first listed among those that come near.
 
         Where every width overflows L2, a fast model sees no difference between them. The line cache does:
@@ -120,5 +122,5 @@ class Fastest:
         chosen = {*map(first_with.__getitem__, fastest_us), *near[:count]}
         return [case for case in times if case in chosen]
 
-    def choose(self, times: Times, baseline: GemmCase | None) -> GemmCase:
+    def choose(self, times: Times[C], baseline: C | None) -> C:
         return min(times, key=lambda case: times[case][DEFAULT])

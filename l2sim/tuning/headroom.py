@@ -6,7 +6,7 @@ from l2sim.tuning.tiles import least_time_us
 from l2sim.workload.kernel import PLAIN
 
 # What is left of a chip once everything that an order can change costs nothing.
-_FREE_MISSES = {
+FREE_MISSES = {
     "memory_bandwidth": 1e16,
     "memory_latency": 0,
     "memory_channels": None,
@@ -27,7 +27,7 @@ def _work_us(case: GemmCase) -> float:
     soc = case.soc
     if case.kernel.resident:  # the order then decides how much is loaded
         return least_time_us(case.gemm, case.kernel, soc)
-    result = Model("analytic").run(case.with_kernel(**PLAIN).on(soc.replace(**_FREE_MISSES)))
+    result = Model("analytic").run(case.with_kernel(**PLAIN).on(soc.replace(**FREE_MISSES)))
     if len(case.plan) <= case.grid.cores and case.plan.whole_tiles and len(case.plan) == result.block_dim:
         return result.time_us
     # Some orders cut up the tiles of the last wave, so whole waves are no floor.

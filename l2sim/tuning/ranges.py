@@ -83,7 +83,7 @@ class Options:
         gemm = span.at(m)
         return baseline_of(gemm, self.soc, self.schedule, usual_kernel(gemm, self.soc, self.kernel))
 
-    def search_from(self, baseline: GemmCase, chips: Chips) -> Search:
+    def search_from(self, baseline: GemmCase, chips: Chips) -> Search[GemmCase]:
         """On the block cache, wherever that comes close."""
         model = self.model
         if not model.is_analytic and panel_count(baseline.gemm, baseline.kernel) > MAX_SETTLED_PANELS:
@@ -116,11 +116,13 @@ def _usable(kernels: Iterable[Kernel], space: TileSpace) -> list[Kernel]:
     return [kernel for kernel in kernels if space.builds(kernel) and not space.walls.hit_by(kernel)]
 
 
-def _estimates_us(search: Search, cases: Iterable[GemmCase]) -> dict[GemmCase, float]:
+def _estimates_us(search: Search[GemmCase], cases: Iterable[GemmCase]) -> dict[GemmCase, float]:
     return {case: own[DEFAULT] for case, own in search.times(cases, [DEFAULT], search.analytic).items()}
 
 
-def _contenders(search: Search, space: TileSpace, kernels: Iterable[Kernel]) -> dict[GemmCase, float]:
+def _contenders(
+    search: Search[GemmCase], space: TileSpace, kernels: Iterable[Kernel]
+) -> dict[GemmCase, float]:
     """The kernels that might be the fastest here, in each order worth trying, with their analytic times."""
     floors_us = {kernel: least_time_us(space.gemm, kernel, space.soc) for kernel in kernels}
     found: dict[GemmCase, float] = {}
@@ -203,7 +205,7 @@ def _suited(
 
 
 def _steady(
-    options: Options, span: Shape, step: range, search: Search, cases: list[GemmCase]
+    options: Options, span: Shape, step: range, search: Search[GemmCase], cases: list[GemmCase]
 ) -> list[GemmCase]:
     """Those that keep up with the baseline inside the step, as the best width turns on the rows of tiles."""
     assert search.baseline

@@ -5,10 +5,11 @@ Widths, tiles, lists of shapes, retuned sweeps and advice differ only in the spa
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple, Protocol
+from typing import Generic, NamedTuple, Protocol
 
 from l2sim.cases.case import analytic_limits
 from l2sim.cases.gemm import GemmCase
+from l2sim.cases.tasks import TaskCase
 from l2sim.errors import InputError
 from l2sim.hardware import DEFAULT, Soc, open_assumptions
 from l2sim.hardware.plausible import plausible_boards
@@ -16,7 +17,7 @@ from l2sim.program.sharing import why_line_is_needed
 from l2sim.results import Result
 from l2sim.running import Model, Progress, Runner, part_of
 from l2sim.running.runner import required
-from l2sim.tuning.goals import Goal, Times, is_clearly_faster, mean_us
+from l2sim.tuning.goals import C, Goal, Times, is_clearly_faster, mean_us
 from l2sim.workload.kernel import PLAIN
 
 HOPELESS_LOSS = 0.2
@@ -67,17 +68,18 @@ class CandidateScore(NamedTuple):
     model: Model
 
 
-class Space(Protocol):
-    def finalists(self, search: "Search", progress: Progress | None) -> Sequence[GemmCase]:
+class Space(Protocol[C]):
+    def finalists(self, search: "Search[C]", progress: Progress | None) -> Sequence[C]:
         """Explore, by `search.times` and `search.score`, and name the candidates that deserve settling."""
 
 
-class Search:
+class Search(Generic[C]):
     """Candidates are cases on the default chip.
 
     `scores` has each candidate's latest score. With `skip_failures`, a candidate that the chip cannot run is
     left out; otherwise, and always for the baseline, its InputError ends the search.
     `quick` stands in for `model` on every chip but the default, except where `report` is exact.
+    `rough` takes the place of the analytic engine on the boards.
     """
 
     def __init__(
@@ -87,24 +89,26 @@ class Search:
         chips: Chips,
         goal: Goal,
         effort: Effort,
-        baseline: GemmCase | None,
+        baseline: C | None,
         skip_failures: bool = False,
         quick: Model | None = None,
+        rough: Model | None = None,
     ) -> None:
         self.model, self.chips, self.goal, self.effort, self.baseline = model, chips, goal, effort, baseline
         self.quick, self.analytic = quick or model, replace(model, engine="analytic")
-        self.scores: dict[GemmCase, CandidateScore] = {}
-        self.finalists: Times = {}
-        self.on_boards: Times = {}
+        self._rough = rough or self.analytic
+        self.scores: dict[C, CandidateScore] = {}
+        self.finalists: Times[C] = {}
+        self.on_boards: Times[C] = {}
         self.runner, self._skip_failures = runner, skip_failures
-        self._estimates_us: dict[tuple[GemmCase, str], float | InputError] = {}
-        self._originals: dict[GemmCase, GemmCase] = {}
-        self._exact: set[GemmCase] = set()
-        self._by_order: dict[object, GemmCase] = {}
+        self._estimates_us: dict[tuple[C, str], float | InputError] = {}
+        self._originals: dict[C, C] = {}
+        self._exact: set[C] = set()
+        self._by_order: dict[object, C] = {}
         if baseline:
             self.original(baseline)
 
-    def best(self, space: Space, progress: Progress | None = None) -> GemmCase | None:
+    def best(self, space: Space[C], progress: Progress | None = None) -> C | None:
         """None only if there is no baseline, and nothing in the space can run."""
         explored, settled = self.effort.milestones
         finalists = space.finalists(self, part_of(progress, 0, explored))
@@ -113,7 +117,7 @@ class Search:
         self.on_boards = self._contest(part_of(progress, settled, 1))
         return self.goal.choose(self.on_boards, self.baseline) if self.finalists else None
 
-    def _contest(self, progress: Progress | None) -> Times:
+    def _contest(self, progress: Progress | None) -> Times[C]:
         """The baseline and those that might replace it, on every board. No other finalist needs them."""
         baseline, settled, boards = self.baseline, self.finalists, self.chips.boards
         if baseline is None or len(boards) == 1:
@@ -121,14 +125,15 @@ class Search:
         rivals = [case for case in settled if is_clearly_faster(settled[case], settled[baseline])]
         if not rivals:
             return {baseline: settled[baseline]}
-        estimates = self.across_boards({case: settled[case] for case in (baseline, *rivals)}, self.analytic)
+        estimates = self.across_boards({case: settled[case] for case in (baseline, *rivals)}, self._rough)
         if self.model.is_analytic or self.effort.spare_runs < len(boards) or not self.effort.on_boards:
             return estimates
+        assert isinstance(baseline, GemmCase)  # other work has no engine but this one
         leaders = self.goal.shortlist(estimates, baseline, self.effort.on_boards)
         model = quick_model(baseline, replace(self.model, engine="event"), exact_lines=0)
         return self.across_boards({case: settled[case] for case in leaders}, model, progress)
 
-    def across_boards(self, settled: Times, model: Model, progress: Progress | None = None) -> Times:
+    def across_boards(self, settled: Times[C], model: Model, progress: Progress | None = None) -> Times[C]:
         """These times on the default chip, moved by as much as each board moves `model`'s."""
         rough = self.times(settled, self.chips.boards, model, progress)
         return {
@@ -136,14 +141,14 @@ class Search:
             for case, own in rough.items()
         }
 
-    def report(self, exact: Sequence[GemmCase], progress: Progress | None) -> None:
+    def report(self, exact: Sequence[C], progress: Progress | None) -> None:
         """Score the finalists and `exact` under every assumption, the latter by `model` throughout."""
         self._exact.update(map(self.original, exact))
         self.score([*self.finalists, *exact], self.chips.assumptions, self.model, progress)
 
     def score(
-        self, cases: Iterable[GemmCase], assumptions: Sequence[str], model: Model, progress: Progress | None
-    ) -> Times:
+        self, cases: Iterable[C], assumptions: Sequence[str], model: Model, progress: Progress | None
+    ) -> Times[C]:
         """As `times`, and they become these candidates' scores, and those of their twins."""
         times = self.times(cases, assumptions, model, progress)
         originals = {self._originals[case] for case in times if case in self._originals}
@@ -156,12 +161,12 @@ class Search:
 
     def times(
         self,
-        cases: Iterable[GemmCase],
+        cases: Iterable[C],
         assumptions: Sequence[str],
         model: Model,
         progress: Progress | None = None,
         skip_failures: bool = False,
-    ) -> Times:
+    ) -> Times[C]:
         listed = list(dict.fromkeys(cases))
         if model.is_analytic and not (
             self.effort.reported and set(assumptions) <= set(self.chips.assumptions)
@@ -181,7 +186,7 @@ class Search:
         return times
 
     def results(
-        self, runs: Sequence[tuple[GemmCase, str]], model: Model, progress: Progress | None = None
+        self, runs: Sequence[tuple[C, str]], model: Model, progress: Progress | None = None
     ) -> list[Result]:
         """For each pair of a candidate and an assumption. A run that was made before is not made again."""
         made = zip(runs, map(required, self._run(runs, model, progress)), strict=True)
@@ -190,26 +195,26 @@ class Search:
             for (case, _), result in made
         ]
 
-    def result(self, case: GemmCase) -> Result:
+    def result(self, case: C) -> Result:
         """The one behind this candidate's score, under the default assumption."""
         return self.results([(case, DEFAULT)], self.scores[case].model)[0]
 
-    def original(self, case: GemmCase) -> GemmCase:
+    def original(self, case: C) -> C:
         """The first of its twins that the search met: those that give each core the same items in turn."""
         if case not in self._originals:
             try:
-                order: object = case.gemm, case.kernel, case.on(case.soc).plan.digest()
+                order = case.order_key()
             except InputError:
                 order = case  # running it will report the fault
             self._originals[case] = self._by_order.setdefault(order, case)
         return self._originals[case]
 
     def _run(
-        self, runs: Sequence[tuple[GemmCase, str]], model: Model, progress: Progress | None
+        self, runs: Sequence[tuple[C, str]], model: Model, progress: Progress | None
     ) -> list[Result | InputError]:
         chips, stand_in = self.chips.by_name, self._estimable if model.is_analytic else self.original
 
-        def model_of(case: GemmCase, name: str) -> Model:
+        def model_of(case: C, name: str) -> Model:
             if model != self.model or model == self.quick or chips[name] == chips[DEFAULT]:
                 return model
             return model if self.original(case) in self._exact else self.quick
@@ -219,8 +224,8 @@ class Search:
         )
 
     def _estimate(
-        self, runs: list[tuple[GemmCase, str]], progress: Progress | None
-    ) -> Mapping[tuple[GemmCase, str], float | InputError]:
+        self, runs: list[tuple[C, str]], progress: Progress | None
+    ) -> Mapping[tuple[C, str], float | InputError]:
         for done, (case, name) in enumerate(runs):
             if progress:
                 progress(done, len(runs))
@@ -234,12 +239,14 @@ class Search:
                 self._estimates_us[case, name] = found
         return self._estimates_us
 
-    def _estimable(self, case: GemmCase) -> GemmCase:
+    def _estimable(self, case: C) -> GemmCase | TaskCase:
         """A screen may ignore the settings that the analytic engine lacks, if an event engine settles."""
-        return case if case.kernel.is_plain or self.model.is_analytic else case.with_kernel(**PLAIN)
+        if isinstance(case, GemmCase) and not (case.kernel.is_plain or self.model.is_analytic):
+            return case.with_kernel(**PLAIN)
+        return case
 
 
-def _renamed(result: Result, case: GemmCase) -> Result:
+def _renamed(result: Result, case: GemmCase | TaskCase) -> Result:
     """A twin's result, with this case's schedule and notes."""
     assert result._case is not None
     soc = result._case.soc
@@ -277,17 +284,21 @@ class Listed:
     screen: Model
     also: Sequence[GemmCase] = ()
 
-    def finalists(self, search: Search, progress: Progress | None) -> Sequence[GemmCase]:
+    def finalists(self, search: Search[GemmCase], progress: Progress | None) -> Sequence[GemmCase]:
         guides = search.chips.guides
         # A ranking shows where the safe capacity moves the cliff, even if no plausible board has it.
         shown = search.chips.screened if search.effort.reported else guides
         screened = search.score(self.cases, shown, self.screen, part_of(progress, 0, 0.9))
-        times: Times = {case: {name: own[name] for name in guides} for case, own in screened.items()}
+        times: Times[GemmCase] = {
+            case: {name: own[name] for name in guides} for case, own in screened.items()
+        }
         if search.effort.contenders:
             times = self._closer_look(search, times, part_of(progress, 0.9, 1))
         return [*search.goal.shortlist(times, search.baseline, search.effort.finalists), *self.also]
 
-    def _closer_look(self, search: Search, times: Times, progress: Progress | None) -> Times:
+    def _closer_look(
+        self, search: Search[GemmCase], times: Times[GemmCase], progress: Progress | None
+    ) -> Times[GemmCase]:
         """The contenders, by the event engine if it can be afforded."""
         effort, baseline, guides = search.effort, search.baseline, search.chips.guides
         # Of twins, only the baseline or else the first listed takes a place.

@@ -130,7 +130,7 @@ class TileSearch:
 
     def run(
         self, runner: Runner, model: Model, progress: Progress | None, chips: Chips | None = None
-    ) -> tuple[Search, GemmCase]:
+    ) -> tuple[Search[GemmCase], GemmCase]:
         """The finished search, and its answer. `chips` are by default the plausible boards."""
         baseline, climb = self.baseline, self.climb
         if cases := self.space.listed():
@@ -194,7 +194,7 @@ def _overshoot(use: Use) -> float:
     return use.needed_bytes / max(1, use.limit_bytes)
 
 
-def _candidate(search: Search, case: GemmCase, given: Kernel) -> TileCandidate:
+def _candidate(search: Search[GemmCase], case: GemmCase, given: Kernel) -> TileCandidate:
     return TileCandidate.of(
         case,
         search.scores[case].times_us,

@@ -258,7 +258,7 @@ class Climb:
         self.cost, self._done = _cost(baseline), 0.0
         self._breadth = max(_BREADTH[0], min(_BREADTH[1], _PANELS_PER_MOVE // self.cost))
 
-    def finalists(self, search: Search, progress: Progress | None) -> list[GemmCase]:
+    def finalists(self, search: Search[GemmCase], progress: Progress | None) -> list[GemmCase]:
         self._search, self._progress = search, progress
         self._assumptions = search.chips.guides if _passes_safe_capacity(self._baseline) else [DEFAULT]
         self._judge("baseline", [self._baseline])
@@ -378,7 +378,7 @@ class Climb:
         begin, self._done = self._done, self._done + (1 - self._done) * next(self._shares)
         return part_of(self._progress, begin, self._done)
 
-    def _varied_shortlist(self, times: Times) -> list[GemmCase]:
+    def _varied_shortlist(self, times: Times[GemmCase]) -> list[GemmCase]:
         """The goal's short list, but with room for several tiles, and for the simplest of the best."""
         search, baseline, seen = self._search, self._baseline, Counter[str]()
         # A setting that changes no time at all makes nothing new to try on a board.
@@ -395,7 +395,7 @@ class Climb:
         return [case for case in self._judged if case in chosen]
 
 
-def best_that_builds(search: Search, times: Times) -> GemmCase | None:
+def best_that_builds(search: Search[GemmCase], times: Times[GemmCase]) -> GemmCase | None:
     """The choice among those that the framework builds as it stands. None if the baseline is not one."""
     if not search.baseline or search.baseline.build_faults():
         return None

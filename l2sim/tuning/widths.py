@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from l2sim.cases.gemm import GemmCase
+from l2sim.cases.work import Tasks, task_case
 from l2sim.engines.machine import most_lines
 from l2sim.errors import InputError
 from l2sim.files.text import PathLike
@@ -36,6 +37,7 @@ from l2sim.tuning.search import (
     quick_model,
     screening_model,
 )
+from l2sim.tuning.task_orders import rank_orders
 from l2sim.workload import Gemm, ceil_div
 from l2sim.workload.kernel import DEFAULT_KERNEL, PLAIN, Kernel, KernelLike, load_kernel
 
@@ -53,7 +55,7 @@ _CLIFF_REACH = 3
 
 
 def tune(
-    gemm: Gemm,
+    gemm: Gemm | Tasks,
     soc: SocLike = DEFAULT_SOC,
     schedules: Schedules = None,
     *,
@@ -76,10 +78,16 @@ def tune(
     orders that the framework can build, unless `schedules` is "all", or lists families (each is searched
     over its parameters), whole schedules and functions.
     `engine` and `cache` give the finalists' results. With "analytic", no event engine runs.
+    An Attention or a TiledKernel in place of the Gemm is always searched on an event engine.
     Finished runs go to `checkpoint`, from which the same call resumes. They are made on `workers` of the
     host's cores (all, by default), on the Dask scheduler at `cluster`, or on any `executor`.
     """
-    model, chip, given = Model(engine, cache, start), chip_for(soc, l2_capacity, assume), load_kernel(kernel)
+    model, chip = Model(engine, cache, start), chip_for(soc, l2_capacity, assume)
+    if isinstance(gemm, Tasks):
+        own = task_case(gemm, chip, NGroup() if schedule is None else schedule, kernel)
+        with open_runner(workers, checkpoint, cluster, executor) as runner:
+            return rank_orders(runner, own, schedules, model, progress)
+    given = load_kernel(kernel)
     baseline = baseline_of(gemm, chip, schedule, usual_kernel(gemm, chip, given))
     cases = orders_of(baseline, schedules)
     with open_runner(workers, checkpoint, cluster, executor) as runner:
@@ -96,7 +104,7 @@ def orders_of(baseline: GemmCase, schedules: Schedules) -> list[GemmCase]:
 
 
 def _rank(
-    search: Search, best: GemmCase, given: Kernel, notes: list[str], progress: Progress | None
+    search: Search[GemmCase], best: GemmCase, given: Kernel, notes: list[str], progress: Progress | None
 ) -> Ranking:
     _check_rivals(search, best, part_of(progress, 0, 0.07))
     row_major, spmd = _usual_results(
@@ -123,7 +131,7 @@ def _rank(
 
 
 def verdict(
-    search: Search,
+    search: Search[GemmCase],
     best: GemmCase,
     recipe: GemmCase,
     shown: Sequence[GemmCase],
@@ -159,7 +167,9 @@ def verdict(
     }
 
 
-def _usual_results(search: Search, cases: list[GemmCase], progress: Progress | None) -> list[Result]:
+def _usual_results(
+    search: Search[GemmCase], cases: list[GemmCase], progress: Progress | None
+) -> list[Result]:
     """They are only for comparison, yet under the line cache row-major can take as long as the search."""
     models = {quick_model(case, search.model, _MAX_EXACT_USUAL_LINES) for case in cases}
     model = search.model if models == {search.model} else search.quick
@@ -173,7 +183,7 @@ def search_list(
     model: Model,
     progress: Progress | None,
     chips: Chips | None = None,
-) -> tuple[Search, GemmCase, list[str]]:
+) -> tuple[Search[GemmCase], GemmCase, list[str]]:
     """The finished search, its answer and its notes. The effort depends on no clock, so answers repeat."""
     notes, spare_runs = [], 0
     if not model.is_analytic:
@@ -204,7 +214,8 @@ def analytic_instead(model: Model, baseline: GemmCase) -> Model:
     if not baseline.kernel.is_plain:
         raise InputError(
             "this search is too large for the event engine, and the analytic one lacks kernel.separate, "
-            f"row_copies and offsets; leave them out, or name a tile and up to {THOROUGH.finalists} schedules"
+            "row_copies, offsets and epilogue; leave them out, "
+            f"or name a tile and up to {THOROUGH.finalists} schedules"
         )
     return replace(model, engine="analytic")
 
@@ -231,7 +242,7 @@ def _cost(case: GemmCase, phases: Sequence[Phase]) -> int:
     return panels + fetched_bytes // case.soc.line_size_bytes // _LINES_PER_PANEL
 
 
-def _check_rivals(search: Search, best: GemmCase, progress: Progress | None) -> None:
+def _check_rivals(search: Search[GemmCase], best: GemmCase, progress: Progress | None) -> None:
     """Simulate those that the analytic engine might wrongly show as tied with the answer, or as faster."""
     if search.model.is_analytic:
         return
@@ -257,7 +268,9 @@ def _check_rivals(search: Search, best: GemmCase, progress: Progress | None) -> 
 class _Cliff:
     """The first width, past the one that fetches least of the banded operand, that fetches twice that."""
 
-    def __init__(self, search: Search, widths: dict[int, GemmCase], assumption: str, screen: Model) -> None:
+    def __init__(
+        self, search: Search[GemmCase], widths: dict[int, GemmCase], assumption: str, screen: Model
+    ) -> None:
         self.assumption, self._search, self._widths = assumption, search, sorted(widths)
         self._runs = [(widths[width], assumption) for width in self._widths]
         self._operand = "B" if isinstance(self._runs[0][0].schedule, NGroup) else "A"
@@ -271,7 +284,7 @@ class _Cliff:
         self._screened = next(over, None)
 
     @classmethod
-    def all_of(cls, search: Search, screen: Model) -> list["_Cliff"]:
+    def all_of(cls, search: Search[GemmCase], screen: Model) -> list["_Cliff"]:
         """One for each screened assumption, if there were several widths of n-group, or else of triton."""
         cases = [(case.schedule, case) for case in search.scores]
         widths = {

@@ -198,12 +198,12 @@ class Attention(Settings):
     @cached_property
     def lengths(self) -> Ints:
         """By sequence."""
-        listed = np.zeros(self.batch or 1, np.int64) + np.array(self.length)
-        return listed + np.zeros_like(self.kv_length or 0)
+        shape = np.broadcast_shapes(self.batch or 1, np.shape(self.length), np.shape(self.kv_length or 0))
+        return np.full(shape, self.length, np.int64)
 
     @cached_property
     def kv_lengths(self) -> Ints:
-        return np.zeros_like(self.lengths) + np.array(self.kv_length or self.length)
+        return np.full_like(self.lengths, self.kv_length or self.length)
 
     @property
     def flops(self) -> int:

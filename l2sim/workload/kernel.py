@@ -88,7 +88,7 @@ class Kernel(Settings):
 
     @property
     def is_plain(self) -> bool:
-        """Whether it has no separate passes, row copies, offsets or epilogue. Only the line cache has those."""
+        """Whether it has no separate passes, row copies, offsets or epilogue. Those need the line cache."""
         return not (self.separate or self.row_copies or any(self.offsets) or self.epilogue)
 
     def offset_of(self, operand: str) -> int:

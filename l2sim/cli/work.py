@@ -1,0 +1,61 @@
+"""The flags that put attention, or a whole step of a model, in the place of a GEMM."""
+
+from dataclasses import dataclass
+from typing import Annotated
+
+from l2sim.cli.flags import MANY_SHAPES, ProblemFlags, ShapeFlags, TargetFlags, Text, flag
+from l2sim.errors import InputError
+from l2sim.workload.attention import Attention, attention_settings
+from l2sim.workload.layers import Layers
+
+
+@dataclass(frozen=True)
+class AttentionFlags:
+    attention: Annotated[
+        Text,
+        flag(
+            "Problem",
+            "KEY=VALUE,...",
+            "In place of a GEMM: heads=32,kv_heads=8,length=16384,head_dim=128,causal=true, and so on.",
+        ),
+    ] = None
+
+    def load(self, problem: ProblemFlags, target: TargetFlags, **unless_given: object) -> Attention | None:
+        """None without `--attention`. `--dtype`, `--batch` and the kernel's flags apply to it."""
+        if self.attention is None:
+            return None
+        given, shared = attention_settings(self.attention), problem.given()
+        for key in shared:
+            if key in given or key not in ("dtype", "batch"):
+                name = f"-{key}" if len(key) == 1 else f"--{key.replace('_', '-')}"
+                raise InputError(f"--attention gives the whole problem; leave {name} out")
+        return target.of_attention(Attention.from_keys(unless_given | given | shared))
+
+
+@dataclass(frozen=True)
+class WorkFlags(AttentionFlags):
+    """Attention, or a whole step of a model."""
+
+    context: Annotated[
+        Text,
+        flag(MANY_SHAPES, "N", "Run a model's GEMMs and attention in order, at this many tokens a request."),
+    ] = None
+    requests: Annotated[Text, flag(MANY_SHAPES, "N", "That share a step's tokens. Default: 1.")] = None
+
+    def whole(
+        self, problem: ProblemFlags, many: ShapeFlags, target: TargetFlags, **unless_given: object
+    ) -> Attention | Layers | None:
+        """None for GEMMs alone. With `--context`, `--attention` changes the model's own."""
+        if self.context is None:
+            if self.requests is not None or (many.given and self.attention is not None):
+                raise InputError(
+                    "a model's attention needs its length; give --context, with --shapes and --tokens"
+                )
+            return self.load(problem, target, **unless_given)
+        if many.shapes is None or many.tokens is None:
+            raise InputError("--context needs a model and a step; give --shapes and --tokens too")
+        from l2sim.readers.layers import load_layers
+
+        sizes = {key: value for key, value in vars(many).items() if key != "shapes"} | problem.given()
+        sizes |= {"context": self.context, "requests": 1 if self.requests is None else self.requests}
+        return load_layers(many.shapes, **sizes, attention=attention_settings(self.attention or ""))

@@ -1,0 +1,63 @@
+"""`load_layers`: a step of a model, with its attention among its GEMMs."""
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from l2sim.errors import InputError
+from l2sim.files.text import PathLike
+from l2sim.llms.attention import attention_of, notes_on_attention
+from l2sim.readers.shape_lists import check_shared_settings, is_model, locate, serving_of
+from l2sim.settings.values import integer
+from l2sim.workload import EXTENT
+from l2sim.workload.attention import MAX_BATCH, MAX_TOKENS
+from l2sim.workload.layers import Layers, Operator
+from l2sim.workload.named_shapes import even_split
+
+
+def load_layers(
+    source: PathLike,
+    *,
+    tokens: int | str,
+    context: int | str | None = None,
+    requests: int | str = 1,
+    tensor_parallel: int | str | None = None,
+    expert_parallel: int | str | None = None,
+    quantisation: str | None = None,
+    sampled_rows: int | str | None = None,
+    routing: PathLike | None = None,
+    attention: Mapping[str, object] | None = None,
+    **settings: Any,
+) -> Layers:
+    """One device's operators in a step of a model, in order, for `simulate`, `sweep` and `size`.
+
+    The step's `tokens` are shared among `requests`. Each request then has `context` tokens in all; without
+    one, just its new tokens. So `tokens=64, requests=64, context=8192` is decoding. `attention` changes
+    settings of the attention, such as its kernel. The rest are as for `load_shapes`, but the head runs on one
+    token of each request.
+    """
+    if not (isinstance(source, str | os.PathLike) and is_model(path := locate(os.fspath(source)))):
+        raise InputError(f"a context needs a model, by name, folder or config.json, and {source} is none")
+    check_shared_settings(settings)
+    tokens = EXTENT.parse("tokens", tokens)
+    lengths = even_split(tokens, integer(1, min(tokens, MAX_BATCH)).parse("requests", requests))
+    context = integer(lengths[0], MAX_TOKENS).parse("context", lengths[0] if context is None else context)
+    given = {"tensor_parallel": tensor_parallel, "expert_parallel": expert_parallel, "routing": routing}
+    given |= {
+        "quantisation": quantisation,
+        "sampled_rows": len(lengths) if sampled_rows is None else sampled_rows,
+    }
+    notes: list[str] = []
+    serving, routes = serving_of(path, notes, given, "dtype" in settings)
+    if serving.model.experts:
+        notes.append(routes.note)
+    gemms = [Operator(shape.name, shape.gemm, shape.count) for shape in serving.shapes(tokens, routes)]
+    kinds = attention_of(serving, lengths, context)
+    attending = [
+        Operator(f"attention#{number}" if len(kinds) > 1 else "attention", work, count)
+        for number, (work, count) in enumerate(kinds.items(), 1)
+    ]
+    place = next((place for place, gemm in enumerate(gemms) if gemm.name.startswith("o_proj")), 0)
+    notes += notes_on_attention(serving, context)
+    layers = Layers([*gemms[:place], *attending, *gemms[place:]], dict.fromkeys(notes))
+    return layers.changed(settings, attention or {})
