@@ -109,6 +109,9 @@ SCHEDULES = {
     "aswt": _spelt("aswt", window=_SMALL),
     "cutlass": _spelt("cutlass", max_swizzle=_SMALL, raster=st.sampled_from(["along_m", "along_n"])),
 }
+TASK_SCHEDULES = _spelt("ranges", inner=st.sampled_from("mn"), balanced=st.booleans()) | _spelt(
+    "sections", kv_heads=_SMALL, dynamic=st.booleans()
+)
 
 
 @st.composite

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from functools import cached_property
 
-from l2sim.cases.case import Description, Launches, notes_on
+from l2sim.cases.case import Description, Launches
 from l2sim.cases.starts import History, is_loop
 from l2sim.cases.tasks import TaskCase
 from l2sim.errors import InputError
@@ -83,7 +83,7 @@ class AttentionCase(TaskCase):
         )
 
     def notes(self) -> list[str]:
-        notes = [ORDERS_UNMEASURED, *filter(None, [self.soc.caution]), *notes_on(self.soc)]
+        notes = [ORDERS_UNMEASURED, *super().notes()]
         if self.soc.family != _FITTED_FAMILY:
             notes.append(
                 "This is the attention kernel of A2 and A3, whose workspace goes through L2. "

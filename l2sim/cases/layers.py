@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from l2sim.cases.attention import AttentionCase
 from l2sim.cases.case import Description, Launches, notes_on
 from l2sim.cases.gemm import GemmCase
+from l2sim.cases.tasks import with_vector_rates
 from l2sim.errors import InputError
 from l2sim.hardware import Soc
 from l2sim.program import attention, tensors
@@ -43,6 +44,7 @@ class LayersCase:
         """`schedule` and `kernel` are for the GEMMs. Attention has its own."""
         if kernel.separate:
             raise InputError("the kernel of Layers cannot have separate passes")
+        soc = with_vector_rates(soc)
 
         def case_of(work: Any) -> GemmCase | AttentionCase:
             return (

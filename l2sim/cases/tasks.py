@@ -5,16 +5,27 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, TypeVar
 
-from l2sim.cases.case import Description, Launches, usable_ways
-from l2sim.hardware import Soc
+from l2sim.cases.case import Description, Launches, notes_on, usable_ways
+from l2sim.hardware import DEFAULT_SOC, Soc, load_soc
 from l2sim.schedules.bands import NGroup
 from l2sim.schedules.families import is_function
 from l2sim.schedules.plan import Plan
 from l2sim.schedules.schedule import Schedule
 from l2sim.schedules.tasks import Sawtooth, TaskGrid, task_plan
+from l2sim.settings.presets import Figure, Origin
 from l2sim.vendor.vector import VectorWork
 
 _C = TypeVar("_C", bound="TaskCase")
+_VECTOR_RATES = ("vector_pass_bytes_per_cycle", "vector_step_cycles")
+_BORROWED = Origin("assumed", f"as on the {DEFAULT_SOC}")
+
+
+def with_vector_rates(soc: Soc) -> Soc:
+    """A chip may leave its vector cores' arithmetic free. That will do for a GEMM, but not for a softmax."""
+    if soc.times_vectors or not soc.vectors_per_core:
+        return soc
+    usual = load_soc().to_dict()
+    return Soc.from_figures(soc.figures() | {key: Figure(usual[key], _BORROWED) for key in _VECTOR_RATES})
 
 
 @dataclass(frozen=True)
@@ -24,6 +35,9 @@ class TaskCase(ABC):
     work: Any
     soc: Soc
     schedule: Schedule
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "soc", with_vector_rates(self.soc))
 
     @property
     @abstractmethod
@@ -51,8 +65,14 @@ class TaskCase(ABC):
     @abstractmethod
     def describe(self) -> Description: ...
 
-    @abstractmethod
-    def notes(self) -> list[str]: ...
+    def notes(self) -> list[str]:
+        """On the chip."""
+        notes = [*filter(None, [self.soc.caution]), *notes_on(self.soc)]
+        if self.soc.origins.get(_VECTOR_RATES[0]) == _BORROWED:
+            notes.append(
+                f"{self.soc.name} does not give {_VECTOR_RATES[0]}, so its vector cores are the {DEFAULT_SOC}'s."
+            )
+        return notes
 
     @cached_property
     def plan(self) -> Plan:

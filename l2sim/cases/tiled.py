@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from l2sim.cases.case import Description, Launches, notes_on
+from l2sim.cases.case import Description, Launches
 from l2sim.cases.streams import MAX_ACCESSES, Read, Streams, Write, end_of
 from l2sim.cases.tasks import TaskCase
 from l2sim.errors import InputError
@@ -242,4 +242,4 @@ class TiledCase(TaskCase):
         return Description(operands, 1, str(self.plan.schedule), None, len(self.plan), flops, flops)
 
     def notes(self) -> list[str]:
-        return [_UNMEASURED, *filter(None, [self.soc.caution]), *notes_on(self.soc)]
+        return [_UNMEASURED, *super().notes()]

@@ -1,0 +1,326 @@
+"""Attention: its traffic by hand, its floors, its orders, its commands, and its measured times."""
+
+import json
+from collections import Counter
+from pathlib import Path
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from support import ROUND_CHIP, SAMPLES, SCHEDULES, TASK_SCHEDULES, assert_logs_agree, lines_of, logs_of
+
+import l2sim
+from l2sim import Attention, InputError
+from l2sim.cases.attention import ORDERS_UNMEASURED
+from l2sim.cases.work import task_case
+from l2sim.program.attention import OPERANDS
+from l2sim.program.program import READ
+from l2sim.workload import DEFAULT_KERNEL
+
+KIB = 1024
+SMALL = "--attention heads=4,kv_heads=2,length=512,head_dim=128,causal=true"
+PUBLISHED = Path(__file__).parents[1] / "validation" / "attention" / "published.csv"
+
+
+def moved_kib(result):
+    return {name: (own.read_bytes / KIB, own.written_bytes / KIB) for name, own in result.operands.items()}
+
+
+def test_the_traffic_of_one_step_by_hand():
+    """128 rows by 512 tokens, with heads of 128: K and V are 4TD bytes, and the workspace 12RT + 8RD."""
+    result = l2sim.simulate(Attention(heads=1, length=128, kv_length=512))
+    inputs = {"Q": (32, 0), "K": (128, 0), "V": (128, 0), "O": (0, 32)}
+    assert moved_kib(result) == inputs | {"S": (256, 256), "P": (128, 128), "partial_O": (64, 64)}
+    assert result.memory_read_bytes == 288 * KIB
+    assert result.flops == 2 * 2 * 128 * 512 * 128
+
+
+def test_the_time_of_one_block_by_hand():
+    soc = ROUND_CHIP.replace(
+        memory_bandwidth="1000TB/s", vector_pass_bytes_per_cycle=256, vector_step_cycles=0
+    )
+    result = l2sim.simulate(Attention(heads=1, length=128).replace(task_cycles=100), soc)
+    scores = (256 + 256) + (100 + 512) + 1024  # load Q and K, multiply, store S
+    softmax = 512 + 8 * 128 + 512
+    product = 256 + 512 + 1024  # V is already in L1
+    update = 512 + (4 + 5) * 128 + 512
+    assert result.cycles == scores + softmax + product + update
+
+
+def test_causal_tasks_stop_at_the_diagonal_and_a_group_shares_k_and_v():
+    result = l2sim.simulate(Attention(heads=4, kv_heads=2, length=1024, causal=True))
+    blocks, steps = 4 * 36, 4 * (4 * 1 + 4 * 2)
+    moved = moved_kib(result)
+    assert (moved["K"], moved["S"], moved["mask"]) == ((32 * blocks, 0), (64 * blocks,) * 2, (16 * 32, 0))
+    assert moved["partial_O"] == (64 * steps,) * 2
+    assert result.operands["K"].memory_read_bytes == 2 * 1024 * 256
+    assert result.flops == 4 * 4 * 128 * 1024 * 1025 // 2
+
+
+@pytest.mark.parametrize(
+    ("kernel", "steps", "sum_kib", "ring_kib", "order"),
+    [
+        ("cann", 8, 64, 3 * 256, "row-major"),
+        ("catlass", 9, 64, 3 * 256, "row-major"),
+        ("pto", 16, 64, 8 * 128, "n-group:width=1,zigzag=false"),
+        ("tilelang", 32, 32, 14 * 32, "ranges"),
+    ],
+)
+def test_each_kernel_has_its_own_steps_and_rings(kernel, steps, sum_kib, ring_kib, order):
+    work = Attention(heads=1, length=128, kv_length=4096, causal=True).replace(kernel=kernel, kv_splits=1)
+    result = l2sim.simulate(work)
+    assert moved_kib(result)["partial_O"] == (steps * sum_kib,) * 2
+    assert result.operands["S"].memory_write_bytes == ring_kib * KIB
+    assert result.schedule == order
+
+
+def test_decoding_packs_a_group_and_reads_each_sequence_once():
+    lengths = [300, 1000, 77] * 3
+    result = l2sim.simulate(Attention(heads=16, kv_heads=2, length=1, kv_length=lengths, page_size=32))
+    assert result.tiles == 9 * 2
+    assert result.operands["K"].read_bytes == result.operands["K"].memory_read_bytes == sum(lengths) * 512
+    assert result.operands["S"].written_bytes == sum(lengths) * 16 * 4
+
+
+def test_latent_attention_loads_no_v_and_idle_cores_get_a_part_each():
+    work = Attention(heads=128, length=1, kv_length=4096, head_dim=576, value_dim=512, latent=True)
+    whole, split = l2sim.simulate(work.replace(kv_splits=1)), l2sim.simulate(work)
+    assert "V" not in whole.operands
+    assert whole.operands["K"].read_bytes == split.operands["K"].read_bytes == 4096 * 576 * 2
+    assert (whole.tiles, split.tiles) == (1, 8)
+    assert moved_kib(split)["split_O"] == (8 * 256, 8 * 256)
+    assert split.operands["O"].written_bytes == 128 * 512 * 2
+    assert split.cycles < whole.cycles / 2
+
+
+@st.composite
+def cases(draw):
+    kv_heads, batch, latent = draw(st.integers(1, 3)), draw(st.integers(1, 3)), draw(st.integers(0, 4)) == 0
+    some = st.sampled_from([16, 32, 64]) if draw(st.booleans()) else st.integers(1, 70)
+    lengths = [1] * batch if draw(st.integers(0, 2)) == 0 else [draw(some) for _ in range(batch)]
+    work = Attention(
+        heads=kv_heads * draw(st.integers(1, 3)),
+        kv_heads=1 if latent else kv_heads,
+        length=lengths,
+        kv_length=[length + draw(st.just(0) | some) for length in lengths],
+        head_dim=draw(st.sampled_from([32, 48, 128])),
+        value_dim=draw(st.sampled_from([None, 32])),
+        causal=draw(st.booleans()),
+        latent=latent,
+        kernel=draw(st.sampled_from(["cann", "catlass", "pto", "tilelang"])),
+    ).replace(
+        tile_m=draw(st.sampled_from([16, 32])),
+        kv_block=16,
+        kv_step=draw(st.sampled_from([16, 32])),
+        page_size=draw(st.sampled_from([None, 8, 32])),
+        kv_splits=draw(st.sampled_from([1, 2, "auto"])),
+        l1_blocks=draw(st.integers(1, 4)),
+    )
+    soc = l2sim.load_soc(
+        cores=draw(st.integers(1, 5)),
+        l2_sets=draw(st.sampled_from([5, 64, 4096])),
+        l2_ways=4,
+        memory_bandwidth=draw(st.sampled_from(["8GB/s", "1TB/s"])),
+    )
+    schedule = draw(st.sampled_from(["", "sawtooth:"])) + draw(st.one_of(*SCHEDULES.values(), TASK_SCHEDULES))
+    return task_case(work, soc, schedule, DEFAULT_KERNEL)
+
+
+@settings(max_examples=settings().max_examples // 2)
+@given(cases(), st.sampled_from(["cold", "warm", "rotating"]))
+def test_the_engines_agree(case, start):
+    assert_logs_agree(case, start, "line")
+
+
+@given(cases())
+def test_no_time_is_below_a_floor_and_the_output_is_written_once(case):
+    work, soc = case.work, case.soc
+    result = l2sim.simulate(work, soc, case.schedule)
+    sizes = work.distinct_bytes()
+    assert result.cycles >= work.flops / 2 / soc.macs_fp16 / soc.cores
+    assert result.cycles >= 0.999 * (sizes["Q"] + sizes["K"] + sizes["V"]) / soc.memory_bytes_per_cycle
+    assert all(result.operands[name].memory_read_bytes >= sizes[name] for name in "QKV" if sizes[name])
+
+    written, scores = Counter(), 0
+    for phase, log, _ in logs_of(case)[1]:
+        for item, row in log[["item", "transfer"]].tolist():
+            transfer = phase.transfers[row]
+            name, address = OPERANDS[transfer["operand"]], phase.bases[item, transfer["operand"]]
+            if name == "O":
+                shape = transfer[["rows", "row_bytes", "pitch_bytes"]].tolist()
+                written.update(lines_of(int(address + transfer["offset"]), *shape, line_bytes=32))
+            scores += (
+                (name == "S" and transfer["kind"] != READ) * transfer["row_bytes"] // work.kernel.sum_bytes
+            )
+    assert (len(written), set(written.values())) == (sizes["O"] // 32, {1})
+    assert max(written) - min(written) + 1 == len(written)
+    visible = work.flops // 2 // (work.head_dim + work.output_dim)
+    assert scores >= visible if work.causal else scores == visible
+
+
+@given(cases())
+def test_a_ring_is_read_only_after_its_store_and_rewritten_only_after_that_read(case):
+    phase, log, _ = logs_of(case)[1][0]
+    transfers, last = phase.transfers[log["transfer"]], {}
+    addresses = phase.bases[log["item"], transfers["operand"]] + transfers["offset"]
+    for row, transfer, address in zip(log, transfers, addresses.tolist(), strict=True):
+        if OPERANDS[transfer["operand"]] in ("S", "P", "partial_O"):
+            kind, end_tick = last.get((row["core"], address), (READ, 0))
+            assert kind != transfer["kind"]
+            assert end_tick <= row["start_tick"]
+            last[row["core"], address] = transfer["kind"], row["end_tick"]
+    assert {kind for kind, _ in last.values()} == {READ}
+
+
+def order_of(schedule, **sizes):
+    found = l2sim.order(Attention(causal=True, **sizes), l2sim.load_soc(cores=2), schedule)
+    return [" ".join(f"{m}{n}" for _, m, n in core) for core in found.cores]
+
+
+def test_orders_by_hand():
+    sizes = {"heads": 4, "length": 256}
+    assert order_of("n-group", **sizes) == ["00 02 10 12", "01 03 11 13"]
+    assert order_of("n-group:width=2,zigzag=false", **sizes) == ["00 10 02 12", "01 11 03 13"]
+    assert order_of("ranges", **sizes) == ["00 10 01 11", "02 12 03 13"]
+    assert order_of("sections:kv_heads=2", **sizes) == ["10 00 12 02", "11 01 13 03"]
+    assert order_of("sections:kv_heads=1", kv_heads=2, **sizes) == order_of("sections:kv_heads=2", **sizes)
+    assert order_of("ranges", heads=1, length=1024) == ["00 10 20 30 40", "50 60 70"]
+    assert order_of("ranges:balanced=false", heads=1, length=1024) == ["00 10 20 30", "40 50 60 70"]
+
+
+def test_walking_back_and_forth_finds_the_last_tokens_in_l2():
+    """K and V take 4 MiB, of which L2 holds about a third beside the workspace."""
+    work = Attention(heads=1, length=1024, kv_length=8192)
+    soc = l2sim.load_soc(cores=1, l2_size="3MiB", l2_index="modulo")
+    onward, turning = (l2sim.simulate(work, soc, name).operands["K"] for name in ("n-group", "sawtooth"))
+    assert onward.memory_read_bytes == 8 * onward.distinct_bytes
+    assert turning.memory_read_bytes < 0.75 * onward.memory_read_bytes
+
+
+def test_the_block_cache_comes_close_and_hands_over_where_lines_are_shared():
+    work, soc = Attention(heads=16, length=2048), l2sim.load_soc(cores=8, l2_size="18MiB")
+    exact, quick = (l2sim.simulate(work, soc, cache=cache) for cache in ("line", "block"))
+    assert exact.memory_read_bytes > 2 * sum(work.distinct_bytes().values())
+    assert quick.cache == "block"
+    assert quick.time_us == pytest.approx(exact.time_us, rel=0.02)
+    assert l2sim.simulate(work.replace(length=200), cache="block").cache == "line"
+
+
+def test_tune_finds_that_fewer_heads_at_a_time_fit_l2(cli):
+    flags = "--attention heads=8,length=1024,kv_length=2048 --set cores=4 --set l2_size=9MiB"
+    flags += " --set memory_bandwidth=60GB/s"
+    ranking = cli.json(f"tune {flags} --workers 1 --engine analytic")
+    assert ranking["gain"] > 0.1
+    assert {own["model"] for own in ranking["candidates"]} == {"block"}
+    families = {own["schedule"].partition(":")[0] for own in ranking["candidates"]}
+    assert families == {"row-major", "n-group", "ranges", "sections", "sawtooth"}
+    assert ORDERS_UNMEASURED in ranking["notes"]
+    again = cli.json(f"simulate {flags} --cache block {ranking['recommended']['flags']}")
+    assert again["time_us"] == ranking["recommended"]["time_us"]
+
+
+def test_every_command_takes_attention_and_says_that_orders_are_unmeasured(cli, tmp_path):
+    trace = tmp_path / "trace.json"
+    for command in (
+        f"simulate --trace {trace} --plot {tmp_path}/roofline.png --picture roofline --per-core",
+        "tune --schedules ranges --workers 1",
+        f"order --plot {tmp_path}/order.png",
+        "sweep --vary kernel=cann,pto --workers 1",
+        "size --l2-sizes 8MiB,96MiB --find l2,upgrade --no-retune --workers 1",
+    ):
+        assert "compares two orders of attention" in " ".join(cli.text(f"{command} {SMALL}").split())
+    names = Counter(event["name"] for event in json.loads(trace.read_text())["traceEvents"])
+    assert (names["mad"], names["passes"]) == (2 * 40, 40 + 16)
+
+
+def test_a_sweep_varies_attention_and_can_be_repeated(tmp_path):
+    work = Attention(heads=2, length=256, kernel="pto")
+    sweep = l2sim.sweep(work, {"length": "256:512:x2", "batch": [2], "kernel.lead": [0]}, workers=1)
+    expected = l2sim.simulate(work.replace(length=512, batch=2, lead=0))
+    assert sweep.rows[1]["time_us"] == expected.time_us
+    sweep.save(tmp_path / "sweep.json")
+    assert l2sim.repeat_sweep(tmp_path / "sweep.json", workers=1).rows == sweep.rows
+
+
+def test_the_kernel_is_canns_unless_one_is_named(cli):
+    default, cann, pto = (
+        cli.json(f"simulate {SMALL} {flag}") for flag in ("", "--kernel cann", "--kernel pto")
+    )
+    assert default == cann
+    assert (cann["tile"], pto["tile"]) == ("128x512", "128x256")
+    work = Attention.parse(SMALL.split()[1])
+    assert l2sim.simulate(work, kernel="pto").time_us == pto["time_us"]
+    assert cli.json(f"simulate {SMALL} --tile 64x256 --set kernel.lead=1")["tiles"] == 32
+
+
+def test_a_chip_with_no_vector_rates_borrows_them_and_says_so():
+    work = Attention(heads=1, length=256)
+    result = l2sim.simulate(work, l2sim.load_soc(vector_pass_bytes_per_cycle=None))
+    assert result.time_us == l2sim.simulate(work).time_us
+    assert any("does not give vector_pass_bytes_per_cycle" in note for note in result.notes)
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        ("--attention heads=8", "no value for length"),
+        ("--attention heads=8,lenght=64", "did you mean length"),
+        ("--attention heads=8,length=64,heads=4", "twice"),
+        ("--attention heads=8,length=16,384", "one number or two"),
+        ("--attention heads=8,kv_heads=3,length=64", "must divide heads"),
+        ("--attention heads=8,length=640,77,batch=3", "2 and 3 sequences"),
+        ("--attention heads=8,length=64,kv_length=32,causal=true", "at least length"),
+        ("--attention heads=8,length=64,page_size=48", "page_size is 48"),
+        ("--attention heads=4096,length=1048576", "the limit is"),
+        ("--attention heads=1,length=1048576,causal=true", "the limit is"),
+        (f"{SMALL} -m 128", "leave -m out"),
+        (f"{SMALL} --kernel triton", "unknown kernel for attention"),
+        (f"{SMALL} --set kernel.lead=3", "4 steps are under way"),
+        (f"{SMALL} --split-k 2", "are for GEMMs"),
+        (f"{SMALL} --engine analytic", "not attention"),
+        (f"{SMALL} --start weights:4", "has no weights"),
+        (f"{SMALL} --soc H100", "needs vector cores"),
+        ("-m 128 -n 128 -k 128 --schedule sections", "not a GEMM"),
+    ],
+)
+def test_bad_input_is_named(cli, flags, words):
+    assert words in cli.error(f"simulate {flags}")
+
+
+def some_rows(source, path, keep):
+    header, *rows = source.read_text().splitlines()
+    path.write_text("\n".join([header, *filter(keep, rows)]) + "\n")
+    return path
+
+
+def test_published_times_of_other_kernels(tmp_path):
+    def keep(row):
+        return ",8192,8192," in row or "FlashAttentionScore" in row
+
+    validation = l2sim.validate(some_rows(PUBLISHED, tmp_path / "some.csv", keep), workers=1)
+    assert validation.total.rows == 4
+    assert validation.total.mean_error < 0.2
+    assert sum("unknown kernel for attention" in (row.reason or "") for row in validation.rows) == 3
+
+
+def test_canns_times(cli, tmp_path):
+    source = SAMPLES.parent / "measurements" / "vendor_attention_910b.csv"
+    if not source.exists():
+        pytest.skip("the vendor's database is not ours to ship")
+    path = some_rows(source, tmp_path / "some.csv", lambda row: 300 < float(row.split(",")[-1]) < 330)
+    scores = cli.json(f"validate {path} --soc 910B2 --workers 1")["scores"]
+    assert scores["some.csv (prefill)"]["mean_error"] < 0.10
+    assert scores["some.csv (decode)"]["mean_error"] < 0.12
+
+
+def test_a_file_of_times_is_not_misread(tmp_path):
+    path = tmp_path / "times.csv"
+    path.write_text("q_heads,s_q,params,time_us\n2,256,,70\n2,256,window=64,50\n")
+    good, bad = l2sim.validate(path, workers=1).rows
+    assert good.predicted_us == l2sim.simulate(Attention(heads=2, length=256), start="warm").time_us
+    assert "line 3: unknown word in params 'window'" in bad.reason
+    with pytest.raises(InputError, match="times of attention"):
+        l2sim.calibrate(path)
+    path.write_text("q_heads,s_q,window,time_us\n2,256,64,50\n")
+    with pytest.raises(InputError, match="column window"):
+        l2sim.validate(path)

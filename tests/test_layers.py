@@ -1,0 +1,111 @@
+"""A step of a model as one workload."""
+
+import pytest
+
+import l2sim
+from l2sim import Attention, Gemm, InputError, Layers
+
+QKV, OUT = Gemm(m=256, n=768, k=512), Gemm(m=256, n=512, k=256)
+ATTENTION = Attention(heads=2, length=256, causal=True)
+LAYER = Layers(
+    [("qkv", QKV, 3), ("attention", ATTENTION, 3), ("out", OUT, 3), ("head", Gemm(m=1, n=512, k=512))]
+)
+STEP = "--shapes qwen3-8b --tensor-parallel 8 --tokens 4 --requests 4 --context 512"
+
+
+def test_only_the_weights_come_from_memory_while_l2_holds_the_activations():
+    result = l2sim.simulate(LAYER)
+    fetched = {own.name: own.memory_read_bytes for own in result.operators}
+    mask_bytes = 128 * 512
+    assert fetched == {
+        "qkv": 768 * 512 * 2,
+        "attention": mask_bytes,
+        "out": 512 * 256 * 2,
+        "head": 512 * 512 * 2,
+    }
+    assert result.memory_write_bytes == 0
+    cramped = l2sim.simulate(LAYER, l2sim.load_soc(l2_size="192KiB"))
+    assert cramped.operands["Q"].memory_read_bytes > 0
+    assert cramped.operands["C"].memory_write_bytes > 0
+
+
+def test_the_operators_add_up():
+    result = l2sim.simulate(LAYER, kernel="cann")
+    for figure in ("time_us", "memory_read_bytes"):
+        total = sum(own.count * getattr(own, figure) for own in result.operators)
+        assert getattr(result, figure) == pytest.approx(total)
+    assert result.flops == 3 * (QKV.flops + ATTENTION.flops + OUT.flops) + 2 * 512 * 512
+    assert result.to_frame()["share"].sum() == pytest.approx(1)
+    alone = [l2sim.simulate(ATTENTION, start=start).time_us for start in ("warm", "cold")]
+    assert 0.98 * alone[0] < result.operators[1].time_us < alone[1]
+    assert l2sim.simulate(LAYER, kernel="cann", engine="simpy").operators == result.operators
+
+
+def test_decoding_fetches_the_cache_of_k_and_v():
+    decoding = Attention(heads=2, batch=16, length=1, kv_length=1024)
+    result = l2sim.simulate(Layers({"qkv": QKV.replace(m=16), "attention": decoding}))
+    assert result.operands["K"].memory_read_bytes == 16 * 1024 * 512
+    assert result.operands["Q"].memory_read_bytes == 0
+
+
+def attention_in(model, **step):
+    layers = l2sim.load_layers(model, **step)
+    names = [own.name for own in layers.operators]
+    assert names[names.index("attention") + 1] == "o_proj"
+    return layers.operators[names.index("attention")]
+
+
+def test_a_models_attention_is_split_over_the_devices():
+    _, work, count = attention_in("llama-3-70b", tokens=4096, tensor_parallel=16)
+    assert (count, str(work)) == (80, "causal attention, 4 heads on 1 x 128, 4096 tokens, bf16")
+    _, work, _ = attention_in("qwen3-32b", tokens=8, requests=8, context=900, attention={"kernel": "pto"})
+    assert str(work) == "attention, 64 heads on 8 x 128, 8 x 1 tokens of 900, pages of 128, bf16"
+    assert work.kernel.name == "pto"
+
+
+def test_latent_attention_is_expanded_only_for_a_prefill():
+    _, prefill, count = attention_in("deepseek-v3", tokens=512, tensor_parallel=8)
+    _, decoding, _ = attention_in("deepseek-v3", tokens=1, context=512, tensor_parallel=8)
+    sizes = [
+        (own.heads, own.key_heads, own.head_dim, own.output_dim, own.latent) for own in (prefill, decoding)
+    ]
+    assert (count, sizes) == (61, [(16, 16, 192, 128, False), (16, 1, 576, 512, True)])
+
+
+def test_a_sliding_window_is_noted(tmp_path):
+    config = tmp_path / "config.json"
+    config.write_text('{"model_type": "mistral", "num_hidden_layers": 2, "sliding_window": 4096}')
+    short, long = (l2sim.load_layers(config, tokens=1, context=context).notes for context in (4096, 8192))
+    assert [note for note in long if note not in short] == [
+        "Some layers may see only the last 4,096 tokens. Here all see the whole context."
+    ]
+
+
+def test_studies_answer_for_the_whole_step(tmp_path):
+    sweep = l2sim.sweep(LAYER, {"attention.kv_length": [256, 2048]}, workers=1)
+    short, long = (row["time_us"] for row in sweep.rows)
+    assert short == l2sim.simulate(LAYER).time_us < long
+    sweep.save(tmp_path / "sweep.csv")
+    assert l2sim.repeat_sweep(tmp_path / "sweep.csv", workers=1).rows == sweep.rows
+    soc = l2sim.load_soc(memory_bandwidth="50GB/s")
+    sizing = l2sim.size(LAYER, soc, l2_sizes="192KiB,16MiB", workers=1)
+    assert [trial.passes for trial in sizing.l2_trials] == [False, True]
+
+
+def test_the_command_line_takes_a_step(cli, tmp_path):
+    text = cli.text(f"simulate {STEP} --plot {tmp_path}/operators.png")
+    assert all(words in text for words in ("attention", "lm_head", "whole step", "are not timed"))
+    assert "--context" in cli.error("simulate --shapes qwen3-8b --tokens 4")
+    assert "--context" in cli.error("size --shapes qwen3-8b --tokens 4 --requests 4")
+    assert "--shapes" in cli.error("sweep --context 512 --vary cores=8")
+    assert "context is '2'" in cli.error("simulate --shapes qwen3-8b --tokens 4 --context 2")
+    assert "leave it out" in cli.error(f"simulate {STEP} --start warm")
+
+
+def test_bad_layers_are_refused():
+    with pytest.raises(InputError, match="a Gemm or an Attention"):
+        Layers([QKV])
+    with pytest.raises(InputError, match="qkv: tile"):
+        l2sim.simulate(LAYER, kernel=l2sim.load_kernel(tile="512x512x256"))
+    with pytest.raises(InputError, match="has no attention"):
+        l2sim.sweep(QKV, {"heads": [2]})
