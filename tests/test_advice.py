@@ -153,17 +153,19 @@ def test_a_fault_that_another_hides_is_still_a_finding():
 
 
 def test_the_price_of_each_pass_by_hand():
-    soc, gemm = ROUND_CHIP.replace(launch_us=1), Gemm(m=128, n=256, k=512, out_dtype="int8")
+    soc = ROUND_CHIP.replace(launch_us=1, vector_pass_bytes_per_cycle=256, vector_step_cycles=0)
+    gemm = Gemm(m=128, n=256, k=512, out_dtype="int8")
     fused, apart = (l2sim.advise(gemm, soc, separate=work).baseline for work in ("none", "quantisation"))
-    # 128 KiB of fp32 are stored at 64 B a cycle and loaded again at 128, in a launch of their own.
-    assert apart.time_us - fused.time_us == pytest.approx(1 + 2.048 + 1.024, abs=0.02)
+    # 128 KiB of fp32 are stored at 64 B a cycle; then, in a launch of their own, loaded at 128 and
+    # passed over at 512.
+    assert apart.time_us - fused.time_us == pytest.approx(1 + 2.048 + 1.024 + 0.256, abs=0.02)
     assert apart.operands["C"].written_bytes == 128 * 256 * (4 + 1)
 
     gemm = gemm.replace(out_dtype="fp32", bias=True)
     fused, apart, summed = (
         l2sim.advise(gemm, soc, separate=work).baseline for work in ("none", "bias", "partial-sums")
     )
-    assert apart.time_us - fused.time_us == pytest.approx(1 + 1.024 + 2.048, abs=0.02)
+    assert apart.time_us - fused.time_us == pytest.approx(1 + 1.024 + 0.256 + 2.048, abs=0.02)
     assert summed.operands["C"].written_bytes == 2 * fused.operands["C"].written_bytes  # two K panels
 
 

@@ -287,6 +287,12 @@ def test_bad_input_is_named(cli, flags, words):
     assert words in cli.error(f"simulate {flags}")
 
 
+@pytest.mark.parametrize("family", ["ranges", "sections", "sawtooth"])
+def test_a_gemm_is_not_searched_over_attentions_orders(family):
+    with pytest.raises(InputError, match="not a GEMM"):
+        l2sim.tune(l2sim.Gemm(m=256, n=256, k=256), schedules=family)
+
+
 def some_rows(source, path, keep):
     header, *rows = source.read_text().splitlines()
     path.write_text("\n".join([header, *filter(keep, rows)]) + "\n")

@@ -56,7 +56,9 @@ def test_a_stream_with_compute_is_no_faster_than_the_cube():
 
 def test_an_epilogue_follows_the_last_tile_and_goes_through_a_workspace():
     gemm, soc = Gemm(m=128, n=256, k=256), CHIP.replace(vector_launch_us=0.5)
-    plain, fused = (l2sim.simulate(gemm, soc, kernel=l2sim.load_kernel(epilogue=count)) for count in (0, 3))
+    plain, fused = (
+        l2sim.simulate(gemm, soc, kernel=l2sim.load_kernel(epilogue_passes=count)) for count in (0, 3)
+    )
     sums_kib = 128 * 256 * 4 // KIB
     assert fused.cycles - plain.cycles == sums_kib * (16 + 8 + 3 * 2)
     assert fused.time_us - fused.cycles / 1000 == pytest.approx(2 * 0.5)
@@ -66,7 +68,7 @@ def test_an_epilogue_follows_the_last_tile_and_goes_through_a_workspace():
 
 
 def test_a_slow_epilogue_holds_up_the_cube():
-    result = l2sim.simulate(Gemm(m=1280, n=256, k=256), CHIP, kernel=l2sim.load_kernel(epilogue=100))
+    result = l2sim.simulate(Gemm(m=1280, n=256, k=256), CHIP, kernel=l2sim.load_kernel(epilogue_passes=100))
     assert result.bottleneck == "vector"
     assert result.cores[0].vector_us == pytest.approx(10 * 128 * 100 * 2 / 1000)
     assert result.cores[0].fixpipe_us == pytest.approx(10 * 128 * 16 / 1000)
@@ -89,7 +91,7 @@ def test_split_k_is_added_up_on_the_vector_cores():
 @settings(max_examples=settings().max_examples // 3)
 @given(small_cases(), st.integers(1, 40))
 def test_the_engines_agree_on_an_epilogue(drawn, passes):
-    kernel = drawn["kernel"].replace(epilogue=passes)
+    kernel = drawn["kernel"].replace(epilogue_passes=passes)
     assert_logs_agree(
         GemmCase.of(drawn["gemm"], drawn["soc"], drawn["schedule"], kernel), drawn["start"], "line"
     )

@@ -88,7 +88,7 @@ def test_studies_answer_for_the_whole_step(tmp_path):
     sweep.save(tmp_path / "sweep.csv")
     assert l2sim.repeat_sweep(tmp_path / "sweep.csv", workers=1).rows == sweep.rows
     soc = l2sim.load_soc(memory_bandwidth="50GB/s")
-    sizing = l2sim.size(LAYER, soc, l2_sizes="192KiB,16MiB", workers=1)
+    sizing = l2sim.size(LAYER, soc, l2_sizes="192KiB,16MiB", retune="sections", workers=1)
     assert [trial.passes for trial in sizing.l2_trials] == [False, True]
 
 

@@ -77,6 +77,8 @@ SOC_CHANGES = {
     "conflict_factor": (3, {"soc": {"conflict_pitch": 2048}}),
     "max_pitch_elements": (100, {"soc": {"row_copy_cycles": 90}}),
     "row_copy_cycles": (900, {"soc": {"max_pitch_elements": 100}}),
+    "vector_pass_bytes_per_cycle": (4, {"kernel": {"split_k": 2}}),
+    "vector_step_cycles": (5000, {"kernel": {"split_k": 2}}),
     "jitter": (0.3, {}),
     "seed": (1, {}),
 }
@@ -119,6 +121,7 @@ KERNEL_CHANGES = {
     "separate": ("partial-sums", {}),
     "row_copies": ("b", {"soc": {"row_copy_cycles": 90}}),
     "offsets": ("32,32,32", {}),
+    "epilogue_passes": (4, {}),
 }
 
 

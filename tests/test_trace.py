@@ -120,6 +120,8 @@ RUNS = {
         64,
         ["barrier"] * 2,
     ),
+    "epilogue": (lambda: with_kernel(epilogue_passes=4), 16, []),
+    "attention": (lambda: l2sim.simulate(l2sim.Attention(heads=3, length=600), CHIP), 15, []),
     "copies": (lambda: with_kernel(row_copies="a", offsets=(32, 0, 64)), 16, []),
 }
 
@@ -132,11 +134,13 @@ def test_any_run_is_traced_with_the_busy_times_and_traffic_of_its_results(tmp_pa
     tracks = {e["tid"]: e["args"]["name"] for e in events_of(path, "M") if e["name"] == "thread_name"}
     slices = sorted(events_of(path, "X"), key=lambda e: (e["tid"], e["ts"]))
     assert all(a["tid"] != b["tid"] or a["ts"] + a["dur"] <= b["ts"] + 1e-9 for a, b in pairwise(slices))
-    for pipe in ("MTE2", "MTE1", "cube", "Fixpipe"):
-        busy_us = sum(getattr(core, f"{pipe.lower()}_us") for result in results for core in result.cores)
+    vector_pipes = {"vector MTE2": "vector_load", "vector": "vector", "vector MTE3": "vector_store"}
+    for pipe in ("MTE2", "MTE1", "cube", "Fixpipe", *vector_pipes):
+        name = vector_pipes.get(pipe, pipe.lower())
+        busy_us = sum(getattr(core, f"{name}_us") for result in results for core in result.cores)
         assert sum(e["dur"] for e in slices if tracks[e["tid"]] == pipe) == pytest.approx(busy_us, rel=0.01)
     assert max(e["ts"] + e["dur"] for e in slices) == pytest.approx(
-        sum(r.time_us for r in results), abs=0.001
+        sum(r.cycles for r in results) / CHIP.clock_hz * 1e6, abs=0.001
     )
     assert sum(tracks[e["tid"]] == "tiles" for e in slices) == tiles
     assert [e["name"] for e in events_of(path, "i")] == marks

@@ -133,7 +133,7 @@ class GemmCase:
 
     def vector_work(self, start: str) -> VectorWork:
         if not self.operator:
-            in_program = self.soc.times_vectors and (self.kernel.epilogue or self.plan.slices > 1)
+            in_program = self.soc.times_vectors and (self.kernel.epilogue_passes or self.plan.slices > 1)
             return VectorWork(cores=self.plan.block_dim * self.soc.vectors_per_core if in_program else 0)
         overflows = sum(distinct_bytes(self.gemm).values()) > self.usable_l2_bytes
         return VectorWork(self.operator.passes, History().fresh if overflows else self._history(start).fresh)

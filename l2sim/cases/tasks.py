@@ -91,7 +91,8 @@ class TaskCase(ABC):
 
     def order_key(self) -> object:
         """Equal for cases that give each core the same work in turn."""
-        return self.work, isinstance(self.schedule, Sawtooth), self.on(self.soc).plan.digest()
+        plan = self.on(self.soc).plan
+        return self.work, isinstance(plan.schedule, Sawtooth), plan.digest()
 
     def identity(self) -> Any:
         order = self.on(self.soc).plan.digest().hex() if is_function(self.schedule) else None

@@ -156,7 +156,7 @@ def _describe_layout(layout: Layout, drains: int) -> dict[str, str]:
     if layout.vector_fragment:
         lines["Vector"] = f"fragments of {layout.vector_fragment[0]}x{layout.vector_fragment[1]}"
         if layout.vector_us is not None:
-            lines["Vector"] += f"; their copies add {layout.vector_us:,.1f} us if nothing overlaps them"
+            lines["Vector"] += f"; their pass adds {layout.vector_us:,.1f} us if nothing overlaps them"
     return lines
 
 

@@ -135,8 +135,8 @@ class CandidatePicker:
             try:
                 if not row.kernel.is_plain:
                     raise InputError(
-                        "no device kernel has kernel.separate, kernel.row_copies or kernel.offsets; leave "
-                        "them out, or write the candidates to a file and time your own kernel"
+                        "no device kernel has kernel.separate, row_copies, offsets or epilogue_passes; "
+                        "leave them out, or write the candidates to a file and time your own kernel"
                     )
                 self.device.check(row.gemm, row.kernel)
                 kept.append(row)

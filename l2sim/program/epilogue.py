@@ -41,7 +41,7 @@ def with_epilogue(phase: Phase, plan: Plan, soc: Soc, address: int) -> tuple[Pha
     transfers = np.insert(phase.transfers, places, np.stack([staged, read_back], axis=1).ravel())
     for column in ("first_load", "store"):
         shapes[column] += 2 * np.arange(len(shapes))
-    work = table_of(COMPUTE, len(shapes), steps=1, vector_bytes=sums_bytes * plan.kernel.epilogue)
+    work = table_of(COMPUTE, len(shapes), steps=1, vector_bytes=sums_bytes * plan.kernel.epilogue_passes)
 
     slot_bytes = align(int(sums_bytes.max()), soc.line_size_bytes)
     address = align(address, soc.line_size_bytes)

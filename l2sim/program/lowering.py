@@ -155,7 +155,7 @@ def lower(plan: Plan, soc: Soc, start: int = 0, shared: dict[int, int] | None = 
     builder = ShapeBuilder.on(soc, plan.gemm, plan.kernel, tensors, plan.slices)
     phases = [_multiplication(plan, builder, addresses, soc)]
     if plan.slices > 1:
-        phases.append(reduction_phase(plan, builder, addresses, plan.kernel.epilogue))
+        phases.append(reduction_phase(plan, builder, addresses, plan.kernel.epilogue_passes))
     for operand in tensors:
         mark_exclusive(phases, operand, soc.line_size_bytes)
     return Program(OPERANDS, tuple(phases), addresses, end)

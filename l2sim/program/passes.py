@@ -1,4 +1,4 @@
-"""What a kernel's `separate`, `row_copies`, `offsets` and `epilogue` settings do to its Program."""
+"""What a kernel's `separate`, `row_copies`, `offsets` and `epilogue_passes` settings do to its Program."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -48,7 +48,7 @@ def with_passes(
         phases = [_with_copies(phase, plan.kernel, soc) for phase in program.phases]
         source, address = product, program.addresses[C] + plan.kernel.offset_of("c")
         free_address = programs[-1].end_address + MAX_OFFSET_BYTES
-        if plan.kernel.epilogue and plan.slices == 1:
+        if plan.kernel.epilogue_passes and plan.slices == 1:
             phases[0], free_address = with_epilogue(phases[0], plan, soc, free_address)
         for target in passes:
             phase, address, free_address = _elementwise_pass(plan, soc, source, target, address, free_address)

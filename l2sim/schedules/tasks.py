@@ -11,6 +11,7 @@ import numpy as np
 
 from l2sim.errors import InputError
 from l2sim.hardware import Soc
+from l2sim.schedules.bands import RowMajor
 from l2sim.schedules.budget import SAFETY_RATIO
 from l2sim.schedules.plan import Items, Plan
 from l2sim.schedules.schedule import MAX_TILES, Grid, Order, Schedule, find_fault, row_major
@@ -135,6 +136,10 @@ class Sawtooth(Schedule):
 
     def order(self, grid: Grid) -> Order:
         return self.tasks.order(grid)
+
+    @classmethod
+    def variants(cls, grid: Grid) -> Iterator[Schedule]:
+        yield cls(RowMajor()).resolve(grid)
 
     def replace(self, **changes: Any) -> "Sawtooth":
         return Sawtooth(self.tasks.replace(**changes))

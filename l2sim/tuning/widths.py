@@ -214,7 +214,7 @@ def analytic_instead(model: Model, baseline: GemmCase) -> Model:
     if not baseline.kernel.is_plain:
         raise InputError(
             "this search is too large for the event engine, and the analytic one lacks kernel.separate, "
-            "row_copies, offsets and epilogue; leave them out, "
+            "row_copies, offsets and epilogue_passes; leave them out, "
             f"or name a tile and up to {THOROUGH.finalists} schedules"
         )
     return replace(model, engine="analytic")

@@ -28,7 +28,7 @@ CANN = "cann"
 MAX_BUFFERS = 8
 MAX_OFFSET_BYTES = 2**16
 PARTIAL_SUMS, BIAS_PASS, QUANT_PASS = "partial-sums", "bias", "quantisation"
-PLAIN = {"separate": (), "row_copies": (), "offsets": (0, 0, 0), "epilogue": 0}
+PLAIN = {"separate": (), "row_copies": (), "offsets": (0, 0, 0), "epilogue_passes": 0}
 FRAMEWORKS = ("pto-isa", "catlass", "triton", "tilelang", CANN)
 _DEPTHS = {"tile_k", "l0_depth", "a_depth_ratio", "b_depth_ratio"}
 _USUAL_BITS = 16  # of the inputs for which the presets' depths are given
@@ -74,7 +74,9 @@ class Kernel(Settings):
     offsets: tuple[int, ...] = setting(
         several(size(0, MAX_OFFSET_BYTES)), "bytes by which A, B and C start past a boundary", (0, 0, 0)
     )
-    epilogue: int = setting(integer(0, 1000), "passes of the vector cores over each tile's sums, fused", 0)
+    epilogue_passes: int = setting(
+        integer(0, 1000), "passes of the vector cores over each tile's sums, fused", 0
+    )
     # True of a framework's preset until a depth is set. See `for_type`.
     has_usual_depth: bool = field(default=False, compare=False, repr=False)
 
@@ -89,7 +91,7 @@ class Kernel(Settings):
     @property
     def is_plain(self) -> bool:
         """Whether it has no separate passes, row copies, offsets or epilogue. Those need the line cache."""
-        return not (self.separate or self.row_copies or any(self.offsets) or self.epilogue)
+        return not (self.separate or self.row_copies or any(self.offsets) or self.epilogue_passes)
 
     def offset_of(self, operand: str) -> int:
         """In bytes, for "a", "b" or "c"."""
@@ -261,7 +263,7 @@ def check_fit(gemm: Gemm, kernel: Kernel, soc: Soc) -> None:
                 f"tile {kernel.tile} needs {format_bytes(needed)} of {buffer} ({gemm.dtype}{weights}, {use}) "
                 f"but {soc.name} has {format_bytes(room)}; use a tile with a smaller {side}"
             )
-    if kernel.epilogue:
+    if kernel.epilogue_passes:
         soc.check_vectors("an epilogue")
         if PARTIAL_SUMS in kernel.separate:
             raise InputError(f"an epilogue needs whole sums, so separate cannot have {PARTIAL_SUMS}")
