@@ -327,6 +327,9 @@ def test_a_file_of_times_is_not_misread(tmp_path):
     assert "line 3: unknown word in params 'window'" in bad.reason
     with pytest.raises(InputError, match="times of attention"):
         l2sim.calibrate(path)
-    path.write_text("q_heads,s_q,window,time_us\n2,256,64,50\n")
-    with pytest.raises(InputError, match="column window"):
-        l2sim.validate(path)
+    path.write_text("q_heads,s_q,causal,window,who,time_us\n2,256,1.0,,me,50\n2,256,1.0,64,me,50\n")
+    validation = l2sim.validate(path, workers=1)
+    good, bad = validation.rows
+    assert good.shape.startswith("causal")
+    assert "window is '64', which would change the work" in bad.reason
+    assert "are not used: window, who" in validation.notes[-1]

@@ -69,9 +69,7 @@ class TaskCase(ABC):
         """On the chip."""
         notes = [*filter(None, [self.soc.caution]), *notes_on(self.soc)]
         if self.soc.origins.get(_VECTOR_RATES[0]) == _BORROWED:
-            notes.append(
-                f"{self.soc.name} does not give {_VECTOR_RATES[0]}, so its vector cores are the {DEFAULT_SOC}'s."
-            )
+            notes.append(f"{self.soc.name} does not give {_VECTOR_RATES[0]}, so it has the {DEFAULT_SOC}'s.")
         return notes
 
     @cached_property

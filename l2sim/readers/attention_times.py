@@ -6,6 +6,7 @@ from pathlib import Path
 from l2sim.errors import InputError, unknown
 from l2sim.files.tables import Row, has_header, read_table
 from l2sim.files.text import PathLike
+from l2sim.readers.columns import WORK_WORDS, notes_on, refuse_unread_work
 from l2sim.readers.measurements import TIME, Measurement, beside, rows_of
 from l2sim.settings.values import choice
 from l2sim.workload.attention import Attention
@@ -26,6 +27,7 @@ _PARAMETERS = {
     "tile": "tile",
     "kv_split": "kv_splits",
 }
+_WORK_WORDS = r"window|mask|sparse|heads?|dim|len(gth)?|seq\w*|kv|blocks?|page\w*|tile|splits?|causal|start"
 _USUAL_PAGE = 128
 _WARM = "Each row is taken to run again and again on the same buffers (start warm)."
 
@@ -36,23 +38,22 @@ def is_attention_file(path: PathLike) -> bool:
 
 def read_attention_times(path: PathLike, start: str | None) -> tuple[list[Measurement], list[str]]:
     """Its rows, and notes. A row that cannot be simulated has a `reason`."""
-    table = read_table(path, _HEADER, decimals=["time_us"], integers=_SIZES)
-    if unread := table.other_columns(_KNOWN, _LABELS):
-        raise InputError(
-            f"{path} has the column {unread[0]}, which l2sim does not read, and which may change the time; "
-            "remove it"
-        )
+    table = read_table(
+        path, _HEADER, decimals=["time_us"], integers=[*_SIZES, "causal", "value_dim", "latent", "page_size"]
+    )
+    unused = table.other_columns([*_KNOWN, *_LABELS])
     measurements = []
     for row in rows_of(table):
         own = Measurement(source=row["source_id"] or Path(path).name, line=row.line, start=start or "warm")
         try:
             with row.located():
                 own = replace(own, time_us=TIME.parse("time_us", row["time_us"]))
+                refuse_unread_work(row, unused, f"{WORK_WORDS}|{_WORK_WORDS}")
                 own = _described(own, row)
         except InputError as error:
             own = replace(own, reason=str(error))
         measurements.append(own)
-    return measurements, [] if start else [_WARM]
+    return measurements, [*([] if start else [_WARM]), *notes_on(table, unused)]
 
 
 def _described(own: Measurement, row: Row) -> Measurement:

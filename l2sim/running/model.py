@@ -100,7 +100,8 @@ class Model:
             raise InputError("engine is analytic, which models only single GEMMs, not attention; give event")
         if not case.kernel.is_plain:
             raise InputError(
-                "engine is analytic, which lacks separate, row_copies, offsets and epilogue_passes; give event"
+                "engine is analytic, which lacks separate, row_copies, offsets and epilogue_passes; "
+                "give event"
             )
         return model.predict(case, self.start, capacities)
 

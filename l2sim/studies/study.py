@@ -27,6 +27,7 @@ from l2sim.running.checkpoints import compact
 from l2sim.running.runner import Simulation, check_memory
 from l2sim.schedules.families import (
     DEFAULT_SCHEDULE,
+    TASK_FAMILIES,
     Custom,
     ScheduleLike,
     as_schedule,
@@ -265,9 +266,12 @@ class Study:
         return totals[DEFAULT]._replace(times_us={name: each.time_us for name, each in totals.items()})
 
     def _totals(self, case: Case, model: Model, progress: Progress | None) -> Totals:
+        is_model = isinstance(case, LayersCase)  # whose GEMMs cannot take attention's families
+
         def fastest(own: GemmCase | TaskCase) -> tuple[Any, Result]:
             if isinstance(own, GemmCase):
-                return retuned(own, self.retune, model, progress)
+                families = [name for name in self.retune if name not in TASK_FAMILIES or not is_model]
+                return retuned(own, families or [DEFAULT_SCHEDULE], model, progress)
             return fastest_order(own, self.retune, model, progress)
 
         if self.retune and isinstance(case, GemmCase | TaskCase):
