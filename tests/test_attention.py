@@ -332,4 +332,4 @@ def test_a_file_of_times_is_not_misread(tmp_path):
     good, bad = validation.rows
     assert good.shape.startswith("causal")
     assert "window is '64', which would change the work" in bad.reason
-    assert "are not used: window, who" in validation.notes[-1]
+    assert "are not used: window, who" in " ".join(validation.notes)

@@ -38,9 +38,7 @@ def is_attention_file(path: PathLike) -> bool:
 
 def read_attention_times(path: PathLike, start: str | None) -> tuple[list[Measurement], list[str]]:
     """Its rows, and notes. A row that cannot be simulated has a `reason`."""
-    table = read_table(
-        path, _HEADER, decimals=["time_us"], integers=[*_SIZES, "causal", "value_dim", "latent", "page_size"]
-    )
+    table = read_table(path, _HEADER, decimals=["time_us"], integers=[*_SIZES, "value_dim", "page_size"])
     unused = table.other_columns([*_KNOWN, *_LABELS])
     measurements = []
     for row in rows_of(table):
@@ -59,7 +57,8 @@ def read_attention_times(path: PathLike, start: str | None) -> tuple[list[Measur
 def _described(own: Measurement, row: Row) -> Measurement:
     folder, cells = Path(row.table.path).parent, row.filled()
     kernel = _KERNELS.get(row["kernel"], beside(folder, row["kernel"] or "cann"))
-    given = {key: cells[key] for key in _OF_ATTENTION if key in cells}
+    # pandas writes a column of whole numbers with a point if any cell is empty.
+    given = {key: cells[key].removesuffix(".0") for key in _OF_ATTENTION if key in cells}
     work = Attention.from_keys({**given, "kernel": kernel}).replace(**_parameters(row["params"]))
     if work.kernel.kv_splits not in (1, "auto") and work.lengths.max() > work.kernel.tile_m:
         raise InputError("K and V are split in a prefill, which l2sim does not model")

@@ -358,7 +358,7 @@ def predict(
         return soc or chip_named(f"boards/{row.board}" if has_board else row.soc or DEFAULT_SOC)
 
     def run_of(row: Measurement) -> tuple[Case, Model]:
-        # For attention the block cache comes within a fraction of a percent, and is up to ten times as quick.
+        # For attention the block cache comes close, and is up to ten times as quick.
         return row.case_on(chip_of(row)), Model(cache="block" if row.attention else cache, start=row.start)
 
     runs = [run_of(row) for row in rows if row.shape]
