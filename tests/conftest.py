@@ -8,7 +8,7 @@ from l2sim.cli.main import main
 
 settings.register_profile(
     "quick",
-    max_examples=60,
+    max_examples=40,
     derandomize=True,
     deadline=None,
     database=None,

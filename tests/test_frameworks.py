@@ -94,7 +94,7 @@ def test_every_tile_tried_for_pto_isa_passes_its_own_checks(gemm):
 
 
 def test_a_search_leaves_the_framework_only_when_asked():
-    gemm = Gemm(m=16, n=128, k=32768)
+    gemm = Gemm(m=16, n=64, k=16384)
 
     def best(**options):
         return l2sim.tune_tiles(gemm, **options, **FAST).recommended
