@@ -1,6 +1,7 @@
 """Attention, softmax(Q K^T) V, and how a kernel cuts it up. docs/attention.md explains each setting."""
 
 import os
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cache, cached_property
@@ -236,19 +237,16 @@ class Attention(Settings):
 
 
 def attention_settings(text: str) -> dict[str, str]:
-    """A piece with no key continues a list, as in "length=128,77,causal=true"."""
-    pieces: list[str] = []
-    for piece in filter(None, map(str.strip, text.split(","))):
-        if "=" in piece or not pieces:
-            pieces.append(piece)
-        elif len(piece) == 3 and piece.isdigit() and len(pieces[-1].rpartition("=")[2].strip()) < 3:
-            raise InputError(
-                f"{pieces[-1]},{piece} may be one number or two; write no comma in a number, "
-                "and start such a list with a longer length"
-            )
-        else:
-            pieces[-1] += f",{piece}"
+    """A list has plus signs or commas, as in "length=900+77,causal=true"."""
+    pieces = re.split(r",(?=[^,]*=)", text.strip().strip(",")) if text.strip() else []
     settings = {key.lower().replace("-", "_"): value for key, value in parse_assignments(pieces).items()}
     if len({_ALIASES.get(key, key) for key in settings}) < len(pieces):
         raise InputError(f"attention is {text!r}, which gives a setting twice; keep one")
-    return settings
+    for key, value in settings.items():
+        if re.fullmatch(r"\d{1,3}(,\d{3})+", value):
+            one, listed = value.replace(",", ""), value.replace(",", "+")
+            raise InputError(f"{key} is {value}, which may be one number or a list; write {one} or {listed}")
+    return {
+        key: re.sub(r"(?<=\d)\+(?=\d)", ",", value) if key != "kernel" else value
+        for key, value in settings.items()
+    }
