@@ -80,6 +80,11 @@ def notes_on(soc: Soc) -> list[str]:
     return [f"No measurement backs the timing constants of {soc.name}: they are assumed."]
 
 
+def cautions_on(soc: Soc) -> list[str]:
+    """The chip's own warning, and then `notes_on`."""
+    return [*filter(None, [soc.caution]), *notes_on(soc)]
+
+
 def analytic_limits(soc: Soc) -> tuple[str, ...]:
     """Notes on settings of the chip that the analytic engine does not model."""
     notes = []

@@ -48,6 +48,10 @@ class ChainCase:
         return None if self.focus is None else self.links[self.focus].plan
 
     @property
+    def measured(self) -> tuple[GemmCase, ...]:
+        return self.links if self.focus is None else (self.links[self.focus],)
+
+    @property
     def ways(self) -> int:
         return min(link.ways for link in self.links)
 
@@ -71,12 +75,10 @@ class ChainCase:
         return Launches(earlier + programs[: self.focus], [programs[self.focus]], [self.plan])
 
     def vector_work(self, start: str) -> VectorWork:
-        links = self.links if self.focus is None else [self.links[self.focus]]
-        return VectorWork(cores=sum(link.vector_work(start).cores for link in links))
+        return VectorWork(cores=sum(link.vector_work(start).cores for link in self.measured))
 
     def notes(self) -> list[str]:
-        links = self.links if self.focus is None else [self.links[self.focus]]
-        return list(dict.fromkeys(note for link in links for note in link.notes()))
+        return list(dict.fromkeys(note for link in self.measured for note in link.notes()))
 
     def describe(self) -> Description:
         if self.focus is not None:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
-from l2sim.cases.case import Description, Launches, notes_on, usable_ways
+from l2sim.cases.case import Description, Launches, cautions_on, notes_on, usable_ways
 from l2sim.cases.starts import History, is_loop
 from l2sim.errors import InputError
 from l2sim.hardware import Soc
@@ -150,7 +150,7 @@ class GemmCase:
 
     def notes(self) -> list[str]:
         if self.operator:
-            return [*self.operator.notes(self.soc), *filter(None, [self.soc.caution]), *notes_on(self.soc)]
+            return [*self.operator.notes(self.soc), *cautions_on(self.soc)]
         notes = cautions(self.gemm, self.soc) + notes_on(self.soc)
         # Whoever tries another framework's order is not asking whether this one builds it.
         if self.framework.has(self.schedule) and (why := self.framework.why_not(self.build_faults())):

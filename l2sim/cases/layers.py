@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from l2sim.cases.attention import AttentionCase
-from l2sim.cases.case import Description, Launches, notes_on
+from l2sim.cases.case import Description, Launches, cautions_on
 from l2sim.cases.gemm import GemmCase
 from l2sim.cases.tasks import with_vector_rates
 from l2sim.errors import InputError
@@ -121,9 +121,7 @@ class LayersCase:
             link.case for link in self.links if isinstance(link.case, AttentionCase) or link.case.operator
         ]
         own = (note for case in cases for note in case.notes() if not is_choice(note))
-        return list(
-            dict.fromkeys([BETWEEN_OPERATORS, *own, *filter(None, [self.soc.caution]), *notes_on(self.soc)])
-        )
+        return list(dict.fromkeys([BETWEEN_OPERATORS, *own, *cautions_on(self.soc)]))
 
 
 def _activations(case: GemmCase | AttentionCase) -> tuple[list[int], int]:

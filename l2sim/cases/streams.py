@@ -4,7 +4,7 @@ import hashlib
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import islice
-from typing import Any, ClassVar
+from typing import Any, ClassVar, get_args
 
 import numpy as np
 
@@ -123,7 +123,8 @@ def listed(streams: Iterable[Iterable[Any]], kinds: Any) -> tuple[list[Any], lis
         if len(lengths) > MAX_CORES or len(accesses) > MAX_ACCESSES:
             raise InputError(f"the limits are one stream for each core, and {MAX_ACCESSES:,} accesses")
     if not accesses or not all(isinstance(access, kinds) for access in accesses):
-        raise InputError("the streams must hold at least one access, and nothing but Read, Write or Compute")
+        names = " and ".join(kind.__name__ for kind in get_args(kinds))
+        raise InputError(f"the streams must hold at least one access, and nothing but {names}")
     return accesses, lengths
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, TypeVar
 
-from l2sim.cases.case import Description, Launches, notes_on, usable_ways
+from l2sim.cases.case import Description, Launches, cautions_on, usable_ways
 from l2sim.hardware import DEFAULT_SOC, Soc, load_soc
 from l2sim.schedules.bands import NGroup
 from l2sim.schedules.families import is_function
@@ -67,7 +67,7 @@ class TaskCase(ABC):
 
     def notes(self) -> list[str]:
         """On the chip."""
-        notes = [*filter(None, [self.soc.caution]), *notes_on(self.soc)]
+        notes = cautions_on(self.soc)
         if self.soc.origins.get(_VECTOR_RATES[0]) == _BORROWED:
             notes.append(f"{self.soc.name} does not give {_VECTOR_RATES[0]}, so it has the {DEFAULT_SOC}'s.")
         return notes

@@ -55,7 +55,7 @@ class Machine:
             )
         typical_lines = max(1, int(lines / transfers))
         self._slice = max(1, min(_LINES_PER_SLICE // typical_lines, 2**20))
-        operands = max(len(program.operands) for program in programs)
+        operands = len(programs[0].operands)
         if why_general_is_needed(phases, soc):
             cache = GENERAL
         self._sectors_per_count = sectors_per_count(soc, cache)

@@ -35,7 +35,7 @@ def whole_chain(links: list[Result]) -> Result:
 def gemms_of(case: Case) -> list[Gemm]:
     """Those that are measured. Only a GEMM and a chain have any."""
     if isinstance(case, ChainCase):
-        return [link.gemm for link in (case.links if case.focus is None else [case.links[case.focus]])]
+        return [link.gemm for link in case.measured]
     return [case.gemm] if isinstance(case, GemmCase) else []
 
 

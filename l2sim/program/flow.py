@@ -23,6 +23,7 @@ from l2sim.program.program import (
     Table,
 )
 from l2sim.workload import Ints
+from l2sim.workload.dtypes import ACCUMULATOR_BYTES
 
 ON_CUBE, ON_VECTOR = MTE2, VECTOR_LOAD  # a unit is three pipes: loads, work and stores
 NO_STEP = -1
@@ -132,17 +133,17 @@ def flow_of(operations: Table, queues: Ints) -> Flow:
     return Flow(operations.take(np.argsort(queues, kind="stable")), firsts, counts)
 
 
-def on_vector_cores(reduction: Phase, element_bytes: int, last_passes: int = 0) -> Phase:
+def on_vector_cores(reduction: Phase, last_passes: int) -> Phase:
     """The same copies, made by the vector cores, which pass once over each load.
 
-    They pass over the finished tile `last_passes` more times, at `element_bytes` for each element.
+    They pass over the finished tile's sums `last_passes` more times.
     """
     builder, shapes = FlowBuilder(cube_slots=1), reduction.shapes
     owners = np.repeat(np.arange(len(shapes)), shapes["loads"])
     loads = np.delete(reduction.transfers, shapes["store"])
     lasts = np.cumsum(shapes["loads"]) - 1
     passed_bytes = loads["rows"] * loads["row_bytes"]
-    passed_bytes[lasts] += last_passes * element_bytes * loads["rows"][lasts] * loads["k_depth"][lasts]
+    passed_bytes[lasts] += last_passes * ACCUMULATOR_BYTES * loads["rows"][lasts] * loads["k_depth"][lasts]
     steps = builder.steps(ON_VECTOR, owners, np.arange(len(loads)), vector_bytes=passed_bytes)
     builder.copies(steps, loads)
     builder.copies(steps[lasts], reduction.transfers[shapes["store"]])

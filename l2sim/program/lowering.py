@@ -251,7 +251,7 @@ def reduction_phase(plan: Plan, builder: ShapeBuilder, addresses: dict[int, int]
     bases = _bases(plan, builder.tensors, addresses)
     phase, _ = _phase(plan, builder.reduce, item_sizes(plan)[:2], bases, plan.successors())
     if builder.times_vectors:
-        return on_vector_cores(phase, ACCUMULATOR_BYTES, epilogue)
+        return on_vector_cores(phase, epilogue)
     return replace(phase, pipeline=REDUCING)
 
 

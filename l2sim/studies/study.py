@@ -9,7 +9,7 @@ from itertools import islice
 from typing import Any, NamedTuple, TypeVar
 
 from l2sim.cases.attention import ORDERS_UNMEASURED
-from l2sim.cases.case import Case, analytic_limits, notes_on
+from l2sim.cases.case import Case, analytic_limits, cautions_on
 from l2sim.cases.chain import Chain, ChainCase
 from l2sim.cases.gemm import GemmCase
 from l2sim.cases.layers import BETWEEN_OPERATORS, LayersCase
@@ -214,7 +214,7 @@ class Study:
     def notes(self, axes: Mapping[str, Sequence[Any]]) -> list[str]:
         """On its chips, given the values of the varied keys."""
         chips = list(self.socs.values())
-        notes = [note for chip in chips for note in (chip.caution, *notes_on(chip)) if note]
+        notes = [note for chip in chips for note in cautions_on(chip)]
         if self.parts[0].attention:
             notes.append(ORDERS_UNMEASURED)
         if isinstance(self.parts[0].work, Layers):
@@ -227,12 +227,10 @@ class Study:
         return list(dict.fromkeys(notes))
 
     def case_at(self, point: Point, part: int) -> tuple[Case, Model]:
-        changes: dict[str, dict[str, Any]] = {
-            owner: {} for owner in ("whole", "model", "gemm", "kernel", "attention")
-        }
+        changes: defaultdict[str, dict[str, Any]] = defaultdict(dict)
         for key, value in point.items():
             owner, setting, _ = target_of(key)
-            changes.setdefault(owner, {})[setting] = value
+            changes[owner][setting] = value
 
         # All of a record's changes are made at once, so that whatever follows from them is made anew.
         def changed(owner: str, record: Any) -> Any:

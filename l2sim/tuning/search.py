@@ -18,6 +18,7 @@ from l2sim.results import Result
 from l2sim.running import Model, Progress, Runner, part_of
 from l2sim.running.runner import required
 from l2sim.tuning.goals import C, Goal, Times, is_clearly_faster, mean_us
+from l2sim.tuning.ranking import gains_over
 from l2sim.workload.kernel import PLAIN
 
 HOPELESS_LOSS = 0.2
@@ -140,6 +141,12 @@ class Search(Generic[C]):
             case: {board: settled[case][DEFAULT] * (time / own[DEFAULT]) for board, time in own.items()}
             for case, own in rough.items()
         }
+
+    def board_gains(self, best: C) -> tuple[float, ...]:
+        """The share of the baseline's time that the answer saves on each board."""
+        if self.baseline is None or best == self.baseline:
+            return (0.0,) * len(self.chips.boards)
+        return tuple(gains_over(self.on_boards[self.baseline], self.on_boards[best]).values())
 
     def report(self, exact: Sequence[C], progress: Progress | None) -> None:
         """Score the finalists and `exact` under every assumption, the latter by `model` throughout."""

@@ -22,7 +22,7 @@ from l2sim.tuning.baseline import Schedules, can_run, entries_of
 from l2sim.tuning.flags import schedule_flags
 from l2sim.tuning.goals import ClearWin, Fastest, Times
 from l2sim.tuning.headroom import FREE_MISSES
-from l2sim.tuning.ranking import Candidate, Ranking, gains_over
+from l2sim.tuning.ranking import Candidate, Ranking
 from l2sim.tuning.search import Chips, Effort, Search
 
 MAX_ORDERS = 1000
@@ -116,9 +116,6 @@ def rank_orders(
     search.score([best, baseline], chips.assumptions, model, part_of(progress, 0.8, 0.9))
     search.score([recipe, *usual.values()], [DEFAULT], model, part_of(progress, 0.9, 0.97))
     candidates = {case: _candidate(search, case) for case in [*shown, recipe]}
-    board_gains = [0.0] * len(chips.boards)
-    if best != baseline:
-        board_gains = list(gains_over(search.on_boards[baseline], search.on_boards[best]).values())
     floor_us = min(
         _floor_us(runner, baseline, model), *(candidate.time_us for candidate in candidates.values())
     )
@@ -133,7 +130,7 @@ def rank_orders(
         candidates=tuple(sorted(map(candidates.__getitem__, shown), key=lambda candidate: candidate.time_us)),
         baselines={name: search.result(case) for name, case in usual.items()},
         cliffs={},
-        board_gains=tuple(board_gains),
+        board_gains=search.board_gains(best),
         headroom=1 - floor_us / candidates[baseline].time_us,
         notes=(*answer.result.notes, *by_blocks),
     )

@@ -27,7 +27,7 @@ from l2sim.tuning.headroom import order_floor_us
 from l2sim.tuning.host_costs import MAX_SETTLED_COST, host_costs
 from l2sim.tuning.library import torch_matmul
 from l2sim.tuning.neighbours import steadiest
-from l2sim.tuning.ranking import TIE, Candidate, Ranking, gains_over
+from l2sim.tuning.ranking import TIE, Candidate, Ranking
 from l2sim.tuning.search import (
     HOPELESS_LOSS,
     Chips,
@@ -151,15 +151,12 @@ def verdict(
     orders_us = [candidates[case].time_us for case in shown if case.kernel == baseline.kernel]
     floor_us = min(order_floor_us(baseline, search.model.start), *orders_us)
     notes = [*notes, *notes_on_copy(given)]
-    board_gains = [0.0] * len(search.chips.boards)
-    if best != baseline:
-        board_gains = list(gains_over(search.on_boards[baseline], search.on_boards[best]).values())
     return {
         "recommended": answer,
         "baseline": candidates[baseline],
         "recipe": candidates[recipe],
         "candidates": tuple(sorted(map(candidates.__getitem__, shown), key=lambda own: own.time_us)),
-        "board_gains": tuple(board_gains),
+        "board_gains": search.board_gains(best),
         "headroom": 1 - floor_us / baseline_us,
         "other_gains": tuple(other_gains(search, best, given, part_of(progress, 0.85, 1))),
         "torch_matmul": torch_matmul(baseline, search.model, search.runner),
