@@ -17,8 +17,7 @@ from family_fit import rewrite
 import l2sim
 from l2sim.readers.measurements import Measurement
 from l2sim.running.runner import open_runner
-from l2sim.validation.calibration import CLOCK_SPREAD
-from l2sim.validation.fitting import FOLDS, Fitter, Quantity, board_quantities
+from l2sim.validation.fitting import CLOCK_SPREAD, FOLDS, Fitter, Quantity, board_quantities
 from l2sim.validation.scoring import read_any_file
 
 # key: prior, spread, step, least, most. The priors are round numbers, and wide.

@@ -8,8 +8,7 @@ import numpy as np
 
 import l2sim
 from l2sim.readers.published import bundled_measurements
-from l2sim.validation.calibration import CLOCK_SPREAD
-from l2sim.validation.fitting import Fitter, Quantity, board_quantities, hold_undetermined
+from l2sim.validation.fitting import CLOCK_SPREAD, Fitter, Quantity, board_quantities, hold_undetermined
 
 ROOT = Path(__file__).parents[1]
 RECORDS = ROOT / "validation" / "cross_validation"

@@ -21,6 +21,7 @@ _EXPORTS = {
     "orders": ["order"],
     "plots.drawing": ["plot"],
     "plots.perfetto": ["trace"],
+    "readers.address_traces": ["load_trace"],
     "readers.layers": ["load_layers"],
     "readers.shape_lists": ["load_shapes"],
     "results": ["Result"],
@@ -30,6 +31,7 @@ _EXPORTS = {
     "simulation": ["miss_curve", "replay", "simulate", "simulate_chain"],
     "studies.sizing": ["size"],
     "studies.sweeps": ["repeat_sweep", "sweep"],
+    "traces.line_trace": ["line_trace"],
     "tuning.many_shapes": ["tune_shapes"],
     "tuning.ranking": ["Ranking"],
     "tuning.tile_search": ["tune_tiles"],
@@ -60,6 +62,7 @@ if TYPE_CHECKING:
     from l2sim.orders import order as order
     from l2sim.plots.drawing import plot as plot
     from l2sim.plots.perfetto import trace as trace
+    from l2sim.readers.address_traces import load_trace as load_trace
     from l2sim.readers.layers import load_layers as load_layers
     from l2sim.readers.shape_lists import load_shapes as load_shapes
     from l2sim.results import Result as Result
@@ -73,6 +76,7 @@ if TYPE_CHECKING:
     from l2sim.studies.sizing import size as size
     from l2sim.studies.sweeps import repeat_sweep as repeat_sweep
     from l2sim.studies.sweeps import sweep as sweep
+    from l2sim.traces.line_trace import line_trace as line_trace
     from l2sim.tuning.many_shapes import tune_shapes as tune_shapes
     from l2sim.tuning.ranking import Ranking as Ranking
     from l2sim.tuning.tile_search import tune_tiles as tune_tiles

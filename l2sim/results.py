@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from l2sim.cases.bounds import traffic_bound_bytes
 from l2sim.cases.case import Case
 from l2sim.cases.layers import LayersCase
 from l2sim.cases.starts import COLD_WEIGHTS
@@ -143,7 +144,8 @@ class Result(Tabular):
     `memory_write_bytes` includes lines that the launch leaves dirty in L2, although their write-back
     is not timed. `pipe_ratios` are busy time over core time, each summed over the cores, as in Ascend's
     profiler; the vector cores' are there if they are used. Only the analytic engine gives an
-    `explanation`, and only Layers have `operators`.
+    `explanation`, and only Layers have `operators`. No order of these tiles, under any policy, reads less
+    from memory than `traffic_bound_bytes`, which a GEMM and attention have.
     """
 
     soc: str
@@ -163,6 +165,7 @@ class Result(Tabular):
     notes: tuple[str, ...] = ()
     explanation: Explanation | None = field(default=None, repr=False)
     operators: tuple[OperatorResult, ...] = field(default=(), repr=False)
+    traffic_bound_bytes: int | None = field(default=None, repr=False)
     # What was run, so that a picture can run it again.
     _case: Case | None = field(default=None, repr=False, compare=False)
     _start: str = field(default="cold", repr=False, compare=False)
@@ -317,7 +320,7 @@ def totals_from(tally: Tally, soc: Soc, flops: int, schedule: str) -> Totals:
 
 def result_from_dict(data: Mapping[str, Any]) -> Result:
     """The Result whose `to_dict` gave these data, which may have been through JSON."""
-    data = {"operators": (), **data}
+    data = {"operators": (), "traffic_bound_bytes": None, **data}
     values = {own.name: data[own.name] for own in fields(Result) if not own.name.startswith("_")}
     values["operands"] = {name: Traffic(**traffic) for name, traffic in data["operands"].items()}
     values["cores"] = tuple(CoreActivity(**core) for core in data["cores"])
@@ -388,6 +391,7 @@ def result_from(tally: Tally, case: Case, start: str, notes: Sequence[str], **ho
         flops=work.flops,
         padded_flops=work.padded_flops,
         notes=(*case.notes(), *notes),
+        traffic_bound_bytes=traffic_bound_bytes(case, start),
         _case=case.on(soc),
         _start=start,
         **how,

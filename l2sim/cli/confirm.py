@@ -38,6 +38,9 @@ class ConfirmFlags:
     cases: Annotated[
         Text, flag("Order", "FILE", "Take the shapes and candidates from a CSV, such as tune's shortlist.")
     ] = None
+    runs: Annotated[
+        Text, flag("Order", "N", "So many candidates in all: those that tell calibrate most. Try 32.")
+    ] = None
     rounds: Annotated[Text, flag(_RUN, "N", "Times to run each candidate. Default: 5 to 21.")] = None
     threads: Annotated[Text, flag(_RUN, "N", "For cpu: threads that share the cache. Default: 1.")] = None
     counters: Annotated[bool, flag(_RUN, None, "For npu: also read the L2 counters.", "--counters")] = False

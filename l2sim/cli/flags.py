@@ -2,6 +2,7 @@
 
 import inspect
 import os
+import re
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -13,6 +14,7 @@ from typer import Option
 
 from l2sim.cli.output import plain, print_json, progress_bar
 from l2sim.errors import InputError
+from l2sim.files.code import IN_A_FILE, defined_in
 from l2sim.files.text import as_path, keeping
 from l2sim.hardware import DEFAULT_SOC, Soc, load_soc
 from l2sim.plots.drawing import check_picture, check_plot_file, save_plot
@@ -30,7 +32,19 @@ Text = str | None
 MANY_SHAPES = "Many shapes"
 STARTS = "cold|warm|rotating|dirty|cold-weights|weights:N"
 # The flags that name a file to write. Any other may name one that must be kept.
-_OUTPUTS = ("export", "out", "shortlist", "save", "write_candidates", "board", "report", "trace", "plot")
+_OUTPUTS = (
+    "export",
+    "out",
+    "shortlist",
+    "save",
+    "write_candidates",
+    "board",
+    "report",
+    "trace",
+    "line_trace",
+    "script",
+    "plot",
+)
 _R = TypeVar("_R")
 
 
@@ -217,8 +231,10 @@ class TargetFlags:
         """For the library call. Attention has its own."""
         return DEFAULT_KERNEL if isinstance(work, Attention) else self.kernel
 
-    def _settings(self, of_kernel: bool) -> dict[str, str]:
+    def _settings(self, of_kernel: bool) -> dict[str, Any]:
         for_chip, for_kernel = split_settings(parse_assignments(self.settings or ()))
+        if not of_kernel and (own := re.fullmatch(IN_A_FILE, for_chip.get("l2_replacement", ""))):
+            for_chip["l2_replacement"] = defined_in(own[1], own[2] or "", "class")
         return for_kernel if of_kernel else for_chip
 
 

@@ -1,9 +1,11 @@
 """`l2sim simulate`"""
 
+from dataclasses import replace
 from functools import partial
 from typing import Annotated
 
 import l2sim
+from l2sim.cases.work import replaying
 from l2sim.cli import flags
 from l2sim.cli.flags import Text, flag, picture_flag
 from l2sim.cli.output import (
@@ -19,11 +21,16 @@ from l2sim.cli.output import (
 from l2sim.cli.work import WorkFlags
 from l2sim.errors import InputError
 from l2sim.files.outputs import check_writable
+from l2sim.hardware import Soc, chip_for
 from l2sim.plots.perfetto import DEFAULT_SLICES, SLICES
 from l2sim.results import Result
+from l2sim.running.model import EVENT_ENGINE, Model
 from l2sim.schedules.families import DEFAULT_SCHEDULE
 from l2sim.settings.units import format_bytes
+from l2sim.workload import load_kernel
 
+_ONE_CORE = "One core makes the accesses, in the file's order. Read the counts, and not the time."
+_OTHER_COUNTS = "A replay of the line trace gives the counts of --engine event --cache line, not these."
 _TERMS = {
     "cube": "multiplying",
     "pipeline": "the cube idle although every load hits",
@@ -46,7 +53,10 @@ def simulate(
     schedule: flags.ScheduleFlag = DEFAULT_SCHEDULE,
     per_core: Annotated[bool, flag("Output", None, "Show each core's counters too.", "--per-core")] = False,
     picture: Annotated[
-        Text, picture_flag("waves (the default), cores, operators, occupancy, miss-curve or roofline")
+        Text,
+        picture_flag(
+            "waves (the default), cores, operators, occupancy, miss-curve, roofline, reuse or optimum"
+        ),
     ] = None,
     trace: Annotated[
         Text, flag("Output", "FILE", "Write a timeline for Perfetto: .json or .json.gz.")
@@ -54,6 +64,10 @@ def simulate(
     max_slices: Annotated[str, flag("Output", "N", "The trace's pipes stop after this many slices.")] = str(
         DEFAULT_SLICES
     ),
+    line_trace: Annotated[
+        Text, flag("Output", "FILE", "Write every line access: .csv, or .bin for libCacheSim.")
+    ] = None,
+    replay: Annotated[Text, flag("Problem", "FILE", "In place of a GEMM: a trace of addresses.")] = None,
 ) -> None:
     """Predict the time, hit rate and traffic of one GEMM, of attention, or of a step of a model.
 
@@ -63,17 +77,49 @@ def simulate(
         raise InputError(
             "simulate takes a model only as one whole step; give --context, or use sweep or tune"
         )
-    gemm = work.whole(problem, many, target) or problem.gemm(target.kernel)
     slices = SLICES.parse("max_slices", max_slices)
     output.check_picture(Result, picture)
     check_writable(trace)
-    with progress_bar("Simulating", model.quicker_for(gemm)) as progress:
-        result = l2sim.simulate(
-            gemm, target.soc, schedule, kernel=target.kernel_for(gemm), progress=progress, **model.arguments()
-        )
+    if line_trace is not None:
+        from l2sim.traces.line_trace import check_trace_file  # it loads Numba
+
+        check_trace_file(line_trace)
+    if replay is None:
+        gemm = work.whole(problem, many, target) or problem.gemm(target.kernel)
+        with progress_bar("Simulating", model.quicker_for(gemm)) as progress:
+            result = l2sim.simulate(
+                gemm,
+                target.soc,
+                schedule,
+                kernel=target.kernel_for(gemm),
+                progress=progress,
+                **model.arguments(),
+            )
+    elif (
+        problem.given()
+        or work != WorkFlags()
+        or schedule != DEFAULT_SCHEDULE
+        or target.kernel != load_kernel()
+    ):
+        raise InputError("--replay gives the whole work; leave out the problem, the kernel and the schedule")
+    else:
+        result = _replayed(replay, target.soc, model)
     if trace:
         l2sim.trace(result, trace, max_slices=slices)
-    output.report(result, partial(_print_result, str(gemm), model.start, per_core), picture)
+    if line_trace is not None:
+        with progress_bar("Writing the line trace", "") as progress:
+            l2sim.line_trace(result).save(line_trace, progress)
+        if result.cache != "line":
+            result = replace(result, notes=(*result.notes, _OTHER_COUNTS))
+    output.report(result, partial(_print_result, replay or str(gemm), model.start, per_core), picture)
+
+
+def _replayed(path: str, soc: Soc, model: flags.ModelFlags) -> Result:
+    chip = chip_for(soc, model.l2_capacity, model.assume)
+    how = Model(EVENT_ENGINE.parse("engine", model.engine), model.cache, model.start)
+    with progress_bar("Simulating") as progress:
+        result = how.run(replaying(l2sim.load_trace(path, chip), chip), progress)
+    return replace(result, notes=(*result.notes, _ONE_CORE))
 
 
 def _print_result(problem: str, start: str, per_core: bool, result: Result) -> None:
@@ -85,12 +131,14 @@ def _print_result(problem: str, start: str, per_core: bool, result: Result) -> N
     if result.operators:
         _print_operators(result)
     else:
-        print_results({str(result.schedule): result}, "schedule")
+        print_results({result.schedule or "as listed": result}, "schedule")
     say()
     _print_operands(result)
     say()
     ratios = ", ".join(f"{pipe} {ratio:.2f}" for pipe, ratio in result.pipe_ratios.items())
     say(f"Pipe ratios: {ratios}. Memory is {result.memory_utilisation:.0%} busy.")
+    if result.traffic_bound_bytes:
+        say(f"No order can read less than {format_bytes(result.traffic_bound_bytes)} from memory.")
     if result.padded_flops > result.flops:
         say(f"Padding adds {result.padded_flops / result.flops - 1:.1%} to the useful FLOPs.")
     _print_explanation(result)

@@ -6,6 +6,7 @@ from math import log
 from statistics import median
 
 from l2sim.cases.gemm import GemmCase
+from l2sim.confirmation import telling
 from l2sim.devices import Device
 from l2sim.errors import InputError
 from l2sim.hardware import DEFAULT, Soc, open_assumptions
@@ -93,6 +94,23 @@ class CandidatePicker:
             names = names or telling_widths(recipe.gemm, self.soc, recipe.kernel, recipe.start, part, runner)
             rows += [self._settled(replace(recipe, schedule=name)) for name in names]
         return _within_limit(distinct(rows + recipes))
+
+    def most_telling(
+        self, problems: list[Measurement], count: int, progress: Progress | None
+    ) -> list[Measurement]:
+        """So many rows in all, from any widths or the caller's schedules. Each shape's recipe is one."""
+        rows: list[Measurement] = []
+        recipes: list[int] = []
+        for problem in self._runnable(problems):
+            recipe = self._settled(replace(problem, schedule=NGroup.family), RECIPE)
+            widest = case_of(recipe, self.soc, self.own).grid.tiles_n
+            names = list(self.own) or [str(NGroup(width)) for width in telling.WIDTHS if width <= widest]
+            others = [replace(recipe, schedule=name, labels={}) for name in names if name != recipe.schedule]
+            recipes += [len(rows)] * (1 + len(others))
+            rows += [recipe, *others]
+        runs = [(case_of(row, self.soc, self.own), row.start) for row in rows]
+        chosen = telling.most_telling(telling.times_on(self.soc, runs, progress), recipes, count)
+        return distinct(self._settled(rows[at], RECIPE if at == recipes[at] else "") for at in chosen)
 
     def listed(self, rows: list[Measurement]) -> list[Measurement]:
         """Those of a file, with the caller's schedules added to each shape."""

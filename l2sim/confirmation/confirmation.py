@@ -7,8 +7,15 @@ from dataclasses import replace
 
 from l2sim.cases.gemm import GemmCase
 from l2sim.confirmation.agreement import MIN_ROUNDS, Confirmation, judge, timings_of
-from l2sim.confirmation.candidates import CandidatePicker, by_problem, case_of, check_candidates
+from l2sim.confirmation.candidates import (
+    MAX_CANDIDATES,
+    CandidatePicker,
+    by_problem,
+    case_of,
+    check_candidates,
+)
 from l2sim.confirmation.harness import MAX_ROUNDS, Harness
+from l2sim.confirmation.telling import LAYER_SHAPES
 from l2sim.errors import InputError
 from l2sim.files.text import PathLike, keeping
 from l2sim.hardware import DEFAULT, DEFAULT_SOC, Soc, SocLike, chip_for, load_soc
@@ -52,6 +59,7 @@ def confirm(
     write_candidates: PathLike | None = None,
     schedules: ScheduleLike | Sequence[ScheduleLike] | None = None,
     cases: PathLike | None = None,
+    runs: int | None = None,
     soc: SocLike | None = None,
     kernel: KernelLike | None = None,
     settings: Mapping[str, object] | None = None,
@@ -80,6 +88,9 @@ def confirm(
     else is chosen for the device. `settings` change the chip and the kernel as `--set` does:
     {"l2_ways": 16, "kernel.tile": "128x128x256"}.
 
+    With `runs`, there are so many candidates in all: those that best tell the chip's plausible boards apart,
+    for `calibrate`.
+
     `workers`, `checkpoint`, `cluster` and `executor` are as for `sweep`, and apply to the simulations, which
     run before and after the timing. The device is always timed afresh.
     """
@@ -91,6 +102,7 @@ def confirm(
     )
     rounds = optional(integer(MIN_ROUNDS, MAX_ROUNDS)).parse("rounds", rounds)
     seed = integer(0, 2**31).parse("seed", seed)
+    runs = optional(integer(2, MAX_CANDIDATES)).parse("runs", runs)
     with keeping(shapes, cases, times, baseline, checkpoint, soc, kernel):
         check_measurements_file(save)
         check_measurements_file(write_candidates)
@@ -107,6 +119,8 @@ def confirm(
         if listing is None
         else _read_rows(listing, given_soc, of_chip, start, notes)
     )
+    if runs and listed:
+        raise InputError("runs is given, but a file says what to run; give shapes, or leave runs out")
     harness = None if device is None else Harness(device, threads, rounds, seed, counters, save, own, notes)
     board = harness.device if harness else None
 
@@ -134,11 +148,18 @@ def confirm(
         else:
             suggested = board.shapes(kernel_for(board.dtype)) if board and not gemms else []
             # One shape is enough to try a few schedules of one's own, and takes seconds.
-            gemms = gemms or (suggested[:1] if own else suggested) or list(UPSTREAM_SHAPES)
+            gemms = (
+                gemms
+                or (suggested[:1] if own else suggested)
+                or [*UPSTREAM_SHAPES, *(LAYER_SHAPES if runs else ())]
+            )
             problems = [
                 Measurement(gemm=gemm, kernel=kernel_for(gemm.dtype), start=model.start) for gemm in gemms
             ]
-            rows = picker.chosen(problems, runner, part_of(progress, 0, 0.1 if harness else 0.9))
+            part = part_of(progress, 0, 0.1 if harness else 0.9)
+            rows = (
+                picker.most_telling(problems, runs, part) if runs else picker.chosen(problems, runner, part)
+            )
         if harness is None:
             rows = [_with_runner_line(row, case_of(row, chip, own)) for row in rows]
             if any("pto_isa" in row.labels for row in rows):

@@ -1,4 +1,4 @@
-"""How l2sim uses Numba: decorators, casts and a prefetch."""
+"""How l2sim uses Numba: decorators, casts, a prefetch and a call by address."""
 
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
@@ -57,6 +57,19 @@ def _prefetch(typing_context: Any, array: Any, index: Any) -> Any:
 
 prefetch = cast(Callable[[Any, int], None], intrinsic(_prefetch))
 """Ask the host to bring `array[index]` into its cache. This cannot fault, whatever the index."""
+
+
+def _call_at(typing_context: Any, address: Any, integers: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        kind = ir.FunctionType(ir.IntType(64), [ir.IntType(64)] * len(integers))
+        function = builder.inttoptr(arguments[0], kind.as_pointer())
+        return builder.call(function, cgutils.unpack_tuple(builder, arguments[1]))
+
+    return numba.int64(numba.int64, integers), generate
+
+
+call_at = cast(Callable[[int, tuple[int, ...]], int], intrinsic(_call_at))
+"""Call the C function at an address. It takes and returns integers of 64 bits."""
 
 
 def compiled_with(**options: Any) -> Callable[[_F], _F]:

@@ -18,7 +18,8 @@ from l2sim.engines.memory.interface import GENERAL, MAX_SPANNED_LINES, MemorySys
 from l2sim.engines.tally import CoreTicks, Log, Tally
 from l2sim.errors import InputError
 from l2sim.hardware import Soc
-from l2sim.program.program import NO_ITEM, Phase, Program
+from l2sim.hardware.replacement import OwnPolicy
+from l2sim.program.program import NO_ITEM, Phase, Program, Table
 from l2sim.program.sharing import why_general_is_needed
 
 MAX_TRANSFERS = 2**32
@@ -28,8 +29,20 @@ _LINES_PER_SLICE = 2**24  # a fraction of a second at worst, so that progress an
 _ENGINES = {"event": "l2sim.engines.event", "simpy": "l2sim.engines.reference"}
 
 
+def why_simpy_is_needed(soc: Soc, ways: int) -> str:
+    """Empty if the event engine can run the chip's policy."""
+    if not isinstance(soc.l2_replacement, OwnPolicy):
+        return ""
+    from l2sim.engines.memory.own_policy import why_not_compiled
+
+    return why_not_compiled(soc.l2_replacement, soc.l2_sets, ways)
+
+
 class Machine:
-    """`ways` of each set are open to the kernel. `on_progress` hears of each slice of transfers served."""
+    """`ways` of each set are open to the kernel. `on_progress` hears of each slice of transfers served.
+
+    With a `script`, L2 answers from that; see memory/scripted.py.
+    """
 
     def __init__(
         self,
@@ -39,8 +52,10 @@ class Machine:
         cache: str,
         ways: int,
         on_progress: Callable[[int], None] | None = None,
+        script: Table | None = None,
     ) -> None:
-        self._soc, self._on_progress, self._engine = soc, on_progress, import_module(_ENGINES[engine])
+        self.engine = "simpy" if engine == "event" and why_simpy_is_needed(soc, ways) else engine
+        self._soc, self._on_progress, self._engine = soc, on_progress, import_module(_ENGINES[self.engine])
         transfers = sum(program.transfer_count for program in programs)
         phases = [phase for program in programs for phase in program.phases]
         lines = sum(most_lines(phase, soc) for phase in phases)
@@ -59,7 +74,12 @@ class Machine:
         if why_general_is_needed(phases, soc):
             cache = GENERAL
         self._sectors_per_count = sectors_per_count(soc, cache)
-        self.memory: MemorySystem = self._engine.new_memory(soc, cache, ways, operands, typical_lines)
+        self.memory: MemorySystem = self._engine.new_memory(soc, cache, ways, operands, typical_lines, script)
+        self._check_policy: Callable[[], None] = lambda: None
+        if self.engine == "event" and isinstance(soc.l2_replacement, OwnPolicy):
+            from l2sim.engines.memory.own_policy import plug_in
+
+            self._check_policy = plug_in(soc.l2_replacement, self.memory.l2)
         self.tick = 0
         self._writers = slice(1, operands + 1)
         self._dirty = np.zeros(operands, np.int64)
@@ -94,6 +114,7 @@ class Machine:
         """The event engine's slices fit the log, so an `on_progress` that empties it sees every transfer."""
 
         def next_slice(served: int) -> int:
+            self._check_policy()
             if self._on_progress:
                 self._on_progress(served)
             return min(self._slice, len(log.transfers) or self._slice)

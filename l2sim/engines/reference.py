@@ -13,9 +13,9 @@ import numpy as np
 import simpy
 
 from l2sim.engines.costs import Costs
-from l2sim.engines.memory.interface import GENERAL, sectors_per_count
+from l2sim.engines.memory.interface import GENERAL, L2, sectors_per_count
 from l2sim.engines.memory.plain import PlainMemory, Row
-from l2sim.engines.memory.plain_l2 import BlockL2, SetAssociativeL2
+from l2sim.engines.memory.plain_l2 import BlockL2, PlainScriptedL2, SetAssociativeL2
 from l2sim.engines.tally import CoreTicks, Log, OnSlice
 from l2sim.hardware import Soc
 from l2sim.program.program import (
@@ -277,8 +277,14 @@ def _as_dicts(table: Table) -> list[Row]:
     return [dict(zip(table.dtype.names or (), row, strict=True)) for row in table.tolist()]
 
 
-def new_memory(soc: Soc, cache: str, ways: int, operands: int, typical_lines: int) -> PlainMemory:
-    l2 = BlockL2(soc, ways) if cache == "block" else SetAssociativeL2(soc, ways, cache == GENERAL)
+def new_memory(
+    soc: Soc, cache: str, ways: int, operands: int, typical_lines: int, script: Table | None = None
+) -> PlainMemory:
+    l2: L2
+    if script is not None:
+        l2 = PlainScriptedL2(soc, script)
+    else:
+        l2 = BlockL2(soc, ways) if cache == "block" else SetAssociativeL2(soc, ways, cache == GENERAL)
     return PlainMemory(soc, l2, sectors_per_count(soc, cache), operands)
 
 

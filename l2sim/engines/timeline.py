@@ -9,9 +9,10 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from l2sim.engines.costs import TICKS_PER_CYCLE, Floats, us_per_tick
-from l2sim.engines.machine import Machine
+from l2sim.engines.optimum import machine_for
 from l2sim.engines.tally import Log, integer_columns
 from l2sim.hardware import Soc
+from l2sim.program.placing import address_ranges
 from l2sim.program.program import READ, Phase, Program, Table
 from l2sim.workload import Ints
 
@@ -61,9 +62,11 @@ class Timeline:
         self._occupancy: list[tuple[int, Ints]] = []
         self._kept, self._served = kept, 0
         self._transfer_count = sum(program.transfer_count for program in measured)
-        self._machine = Machine(soc, [*earlier, *measured], "event", cache, ways, self._read_slice)
+        self._machine = machine_for(soc)(soc, [*earlier, *measured], "event", cache, ways, self._read_slice)
         self.origin_tick = sum(self._machine.launch(program).ticks for program in earlier)
         slice_length = min(max(1, self._transfer_count // SAMPLES), _MAX_SLICE)
+        if self._machine.engine != "event":  # it reports all that it serves in one tick together
+            slice_length = _MAX_SLICE
         steps_left = kept + _STEPS_AHEAD if kept else 0
         for launch, program in enumerate(measured):
             for phase in program.phases:
@@ -135,7 +138,7 @@ class _TensorMap:
         self._ranges = []  # of each phase, by rising start: where each starts, how far any reach, and whose
         for launch, program in enumerate(programs, 1):
             for phase in program.phases:
-                begin, end = _address_ranges(phase)
+                begin, end = address_ranges(phase)
                 order = np.argsort(begin, kind="stable")
                 tensor = len(self.names) + phase.transfers["operand"][order].astype(np.int64)
                 self._ranges.append((begin[order] // line_bytes, np.maximum.accumulate(end[order]), tensor))
@@ -151,15 +154,3 @@ class _TensorMap:
             place = np.searchsorted(first_line, addresses // self._line_bytes, side="right") - 1
             owner = np.where((place >= 0) & (addresses < reach[place]), tensor[place], owner)
         return np.bincount(owner, lines, len(self.names)).astype(np.int64)
-
-
-def _address_ranges(phase: Phase) -> tuple[Ints, Ints]:
-    """For each row of the phase's transfers, the addresses between which all the items make it."""
-    transfers, by_shape = phase.transfers, (len(phase.shapes), phase.bases.shape[1])
-    lowest, highest = np.full(by_shape, phase.bases.max()), np.zeros(by_shape, np.int64)
-    np.minimum.at(lowest, phase.items["shape_index"], phase.bases)
-    np.maximum.at(highest, phase.items["shape_index"], phase.bases)
-    shape = np.searchsorted(phase.shapes["first_load"], np.arange(len(transfers)), side="right") - 1
-    offset, operand = transfers["offset"], transfers["operand"]
-    span_bytes = (transfers["rows"] - 1) * transfers["pitch_bytes"] + transfers["row_bytes"]
-    return lowest[shape, operand] + offset, highest[shape, operand] + offset + span_bytes

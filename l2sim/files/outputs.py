@@ -113,6 +113,16 @@ def _cell(value: object) -> object:
     return f"'{value}" if isinstance(value, str) and needs_guard(value) else value
 
 
+def csv_line(values: Iterable[object]) -> str:
+    cells, text = list(map(_cell, values)), io.StringIO()
+    # A spreadsheet may split at these too, and so start a cell in the middle of a name.
+    risky = any(isinstance(cell, str) and re.search("\r|[;\t]\\s*[-=+@]", cell) for cell in cells)
+    csv.writer(text, lineterminator="\n", quoting=csv.QUOTE_ALL if risky else csv.QUOTE_MINIMAL).writerow(
+        cells
+    )
+    return text.getvalue()
+
+
 def write_table(path: PathLike, rows: Iterable[Mapping[str, object]], columns: Sequence[str] = ()) -> None:
     """Write a CSV, whole or not at all. `columns` defaults to every key, in order of appearance.
 
@@ -121,14 +131,6 @@ def write_table(path: PathLike, rows: Iterable[Mapping[str, object]], columns: S
     """
     rows = list(rows)
     columns = columns or list(dict.fromkeys(key for row in rows for key in row))
-    text = io.StringIO()
-    writer = csv.writer(text, lineterminator="\n")
-    quoting_all = csv.writer(text, lineterminator="\n", quoting=csv.QUOTE_ALL)
-    writer.writerow(map(_cell, columns))
-    for cells in ([_cell(row.get(column)) for column in columns] for row in rows):
-        # A spreadsheet may split at these too, and so start a cell in the middle of a name.
-        risky = any(isinstance(cell, str) and re.search("\r|[;\t]\\s*[-=+@]", cell) for cell in cells)
-        (quoting_all if risky else writer).writerow(cells)
-    content = text.getvalue()
+    content = "".join(map(csv_line, [columns, *([row.get(column) for column in columns] for row in rows)]))
     # Excel reads UTF-8 only after a byte-order mark.
     write_text(path, content if content.isascii() else f"\ufeff{content}")

@@ -5,6 +5,7 @@ from copy import copy
 from dataclasses import dataclass, field
 
 from l2sim.errors import InputError
+from l2sim.hardware.replacement import REPLACEMENT
 from l2sim.settings import values
 from l2sim.settings.fields import Settings, setting
 from l2sim.settings.presets import Figure, Figures, Origin
@@ -74,9 +75,7 @@ class Soc(Settings):
     l2_ways: int = setting(integer(1, MAX_WAYS), "ways in a set")
     line_size_bytes: int = setting(size(16, 2**16), "L2 line, a power of two", key="line_size")
     l2_index: str = setting(choice("modulo", "hashed"), "how a line finds its set")
-    l2_replacement: str = setting(
-        choice("lru", "plru", "srrip", "fifo", "random"), "which line a full set drops"
-    )
+    l2_replacement: str = setting(REPLACEMENT, "which line a full set drops")
     l2_write_policy: str = setting(choice("allocate", "fetch", "around"), "what a write miss does")
     l2_merging: str = setting(choice("wait", "no-wait", "refetch"), "a read of a line still in flight")
     l2_capacity: str | float = setting(

@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any
 from l2sim.errors import InputError, unknown
 from l2sim.files.outputs import check_writable, replacing
 from l2sim.files.text import PathLike, suffix_of
-from l2sim.plots.rerun import whole_chain
 from l2sim.results import Result
+from l2sim.traces.rerun import whole_chain
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -66,9 +66,13 @@ def check_picture(kind: type, picture: str | None) -> None:
 
 
 def _drawer(kind: type, picture: str | None, options: dict[str, Any]) -> Callable[..., None]:
-    from l2sim.plots import launches, measurements, studies, tuning
+    from l2sim.plots import launches, measurements, reuse, studies, tuning
 
-    by_kind = {**tuning.PICTURES, **launches.PICTURES, **studies.PICTURES, **measurements.PICTURES}
+    by_kind = {
+        kind: own
+        for module in (tuning, launches, reuse, studies, measurements)
+        for kind, own in module.PICTURES.items()
+    }
     pictures = next((by_kind[base] for base in kind.__mro__ if base in by_kind), None)
     if pictures is None:
         kinds = ", ".join(known.__name__ for known in by_kind)

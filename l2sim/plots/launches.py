@@ -14,8 +14,9 @@ from l2sim.cases.tasks import TaskCase
 from l2sim.engines.costs import Floats
 from l2sim.engines.timeline import EARLIER
 from l2sim.errors import InputError
+from l2sim.hardware.replacement import BELADY
 from l2sim.plots import style
-from l2sim.plots.rerun import case_of, cube_cycles_of, gemms_of, timeline_of, work_of
+from l2sim.plots.reuse import draw_optimum, draw_reuse
 from l2sim.program.listing import TaskOrder, TileOrder
 from l2sim.program.lowering import distinct_rows
 from l2sim.results import MissCurve, Result
@@ -23,6 +24,7 @@ from l2sim.schedules.budget import LARGE_STRIP_SAFETY_RATIO, SAFETY_RATIO
 from l2sim.schedules.plan import Items, Plan
 from l2sim.settings.units import MIB, format_bandwidth
 from l2sim.simulation import miss_curve
+from l2sim.traces.rerun import case_of, cube_cycles_of, gemms_of, timeline_of, work_of
 from l2sim.workload import Ints, ceil_div
 
 MAX_DRAWN_TILES = 2**17
@@ -43,6 +45,8 @@ def choose_picture(result: Result, picture: str | None) -> str:
         lacking["operators"] = "Layers"
     if not (isinstance(case, GemmCase) and case.kernel.is_plain):
         lacking["miss-curve"] = "the analytic engine, which models only a lone GEMM with a plain kernel"
+    if case.soc.l2_replacement == BELADY:
+        lacking["occupancy"] = "a policy other than belady"
     if not result.flops:
         lacking["roofline"] = "arithmetic"
     usable = [name for name in PICTURES[Result] if name not in lacking]
@@ -241,6 +245,8 @@ PICTURES: style.Pictures = {
         "occupancy": draw_occupancy,
         "miss-curve": draw_curve_of,
         "roofline": draw_roofline,
+        "reuse": draw_reuse,
+        "optimum": draw_optimum,
     },
     TileOrder: _TILE_PICTURES,
     MissCurve: {"miss-curve": draw_curve},

@@ -14,13 +14,13 @@ import numpy as np
 from l2sim.engines.timeline import PhaseLog, Timeline
 from l2sim.files.outputs import check_writable, replacing
 from l2sim.files.text import PathLike
-from l2sim.plots.rerun import timeline_of, whole_chain, work_of
 from l2sim.program.program import READ
 from l2sim.program.tensors import B
 from l2sim.results import Result
 from l2sim.schedules.plan import Plan
 from l2sim.settings.units import BYTES, MIB
 from l2sim.settings.values import integer
+from l2sim.traces.rerun import timeline_of, whole_chain, work_of
 from l2sim.version import __version__
 
 DEFAULT_SLICES = 200_000

@@ -13,12 +13,13 @@ from l2sim.program.program import Phase
 from l2sim.program.tensors import OPERANDS, SIDES, WORKSPACE, C
 from l2sim.schedules.aswt import Aswt
 from l2sim.schedules.plan import Items, Plan, sub_tiled
+from l2sim.tabular import Frame, Tabular, frame_of
 
 MAX_LISTED_ACCESSES = 2**21
 
 
 @dataclass(frozen=True)
-class TileOrder:
+class TileOrder(Tabular):
     """What each core does, in program order. How the cores interleave is for an engine to say."""
 
     _plan: Plan
@@ -73,6 +74,14 @@ class TileOrder:
 
     def to_dict(self) -> dict[str, Any]:
         return {"schedule": self.schedule, "cores": self.cores}
+
+    def to_frame(self) -> Frame:
+        """One row for each item, with its `core` and its `turn` on that core."""
+        return frame_of(
+            {"core": core, "turn": turn, **dict(zip(self.columns, entry, strict=True))}
+            for core, entries in enumerate(self.cores)
+            for turn, entry in enumerate(entries)
+        )
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""Moving a Program's tensors in memory, so that launches share some and not others."""
+"""Where a Program's tensors lie in memory, and moving them so that launches share some and not others."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -6,8 +6,9 @@ from dataclasses import replace
 import numpy as np
 
 from l2sim.hardware import Soc
-from l2sim.program.program import Program
+from l2sim.program.program import Phase, Program
 from l2sim.program.tensors import check_address
+from l2sim.workload import Ints
 
 
 def moved(program: Program, shifts: Mapping[int, int], soc: Soc) -> Program:
@@ -34,3 +35,15 @@ def among(program: Program, operands: tuple[str, ...], overlapping: list[int]) -
         phases.append(replace(phase, transfers=transfers, bases=np.pad(phase.bases, ((0, 0), (first, 0)))))
     addresses = {first + operand: address for operand, address in program.addresses.items()}
     return Program(operands, tuple(phases), addresses, program.end_address)
+
+
+def address_ranges(phase: Phase) -> tuple[Ints, Ints]:
+    """For each row of the phase's transfers, the addresses between which all the items make it."""
+    transfers, by_shape = phase.transfers, (len(phase.shapes), phase.bases.shape[1])
+    lowest, highest = np.full(by_shape, phase.bases.max()), np.zeros(by_shape, np.int64)
+    np.minimum.at(lowest, phase.items["shape_index"], phase.bases)
+    np.maximum.at(highest, phase.items["shape_index"], phase.bases)
+    shape = np.searchsorted(phase.shapes["first_load"], np.arange(len(transfers)), side="right") - 1
+    offset, operand = transfers["offset"], transfers["operand"]
+    span_bytes = (transfers["rows"] - 1) * transfers["pitch_bytes"] + transfers["row_bytes"]
+    return lowest[shape, operand] + offset, highest[shape, operand] + offset + span_bytes

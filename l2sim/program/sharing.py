@@ -75,7 +75,7 @@ def why_general_is_needed(phases: Sequence[Phase], soc: Soc) -> str:
 
 def why_line_cache_falls_short(soc: Soc) -> str:
     """Why only the general cache, which pays for every line accessed, will do; empty if it is not so."""
-    if soc.l2_replacement in ("plru", "srrip"):
+    if soc.l2_replacement not in ("lru", "fifo", "random"):
         return f"that lacks {soc.l2_replacement}"
     return "that keeps no copies in partitions" if soc.l2_copies > 1 else ""
 

@@ -14,6 +14,7 @@ from l2sim.cases.streams import StreamCase
 from l2sim.engines.costs import Floats
 from l2sim.engines.tally import Tally
 from l2sim.errors import InputError
+from l2sim.hardware.replacement import BELADY
 from l2sim.program.program import Program
 from l2sim.program.sharing import why_line_is_needed
 from l2sim.results import Result, Totals, result_from, result_of_layers, time_of, totals_from, totals_of
@@ -64,6 +65,7 @@ class Model:
             model = replace(self, cache="line")
         else:
             notes, model = [], self
+        model = model._for_the_policy(case, notes)
         tallies = model.tallies(case, [*earlier, *measured], progress)[len(earlier) :]
         if isinstance(case, LayersCase):
             return result_of_layers(tallies, case, notes, engine=model.engine, cache=model.cache)
@@ -72,8 +74,9 @@ class Model:
     def run_links(self, chain: ChainCase, progress: Progress | None = None) -> list[Result]:
         """A Result for each link, from one run of the whole chain on an event engine."""
         earlier, measured, _ = chain.launches(self.start)
-        tallies = self.tallies(chain, [*earlier, *measured], progress)[len(earlier) :]
-        return [self._result(tally, replace(chain, focus=link), []) for link, tally in enumerate(tallies)]
+        model = self._for_the_policy(chain, notes := list[str]())
+        tallies = model.tallies(chain, [*earlier, *measured], progress)[len(earlier) :]
+        return [model._result(tally, replace(chain, focus=link), notes) for link, tally in enumerate(tallies)]
 
     def totals(self, case: Case, progress: Progress | None = None) -> Totals:
         """As `run`. The whole Result would nearly double the cost of an analytic run."""
@@ -111,6 +114,10 @@ class Model:
         """The event engine's raw counts, for these Programs one after another on the case's chip."""
         from l2sim.engines.machine import Machine
 
+        kind = Machine
+        if case.soc.l2_replacement == BELADY:
+            from l2sim.engines.optimum import OptimalMachine as kind
+
         total, done = sum(program.transfer_count for program in programs), 0
 
         def on_progress(served: int) -> None:
@@ -119,7 +126,7 @@ class Model:
             if progress:
                 progress(done, total)
 
-        machine = Machine(case.soc, programs, self.engine, self.cache, case.ways, on_progress)
+        machine = kind(case.soc, programs, self.engine, self.cache, case.ways, on_progress)
         return [machine.launch(program) for program in programs]
 
     def memory_bytes(self, case: Case) -> int:
@@ -134,6 +141,19 @@ class Model:
         from l2sim.analytic.report import sets_sway
 
         return case.soc.l2_index == "modulo" and sets_sway(case, self.start) > MAX_SETS_SWAY
+
+    def _for_the_policy(self, case: Case, notes: list[str]) -> "Model":
+        """With the engine that can run the chip's replacement policy. It adds to `notes`."""
+        from l2sim.engines.machine import why_simpy_is_needed
+
+        if case.soc.l2_replacement == BELADY:
+            notes.append(
+                "These are the fewest misses for the order of accesses that LRU gives. No chip can do this."
+            )
+        if self.engine == "event" and (reason := why_simpy_is_needed(case.soc, case.ways)):
+            notes.append(f"The SimPy engine was used, which is far slower, because {reason}.")
+            return replace(self, engine="simpy")
+        return self
 
     def _why_block_fails(self, case: Case, programs: list[Program]) -> str:
         if isinstance(case, StreamCase | AttentionCase) and case.soc.l2_index == "hashed":

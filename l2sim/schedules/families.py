@@ -1,9 +1,7 @@
 """Choosing a schedule: a family by name, with its parameters; or a user's own order, as a plain function."""
 
 import inspect
-import os
 import re
-import runpy
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from itertools import islice
@@ -12,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from l2sim.errors import InputError, unknown
-from l2sim.files.text import as_path, keep
+from l2sim.files.code import IN_A_FILE, defined_in
 from l2sim.schedules.aswt import Aswt
 from l2sim.schedules.bands import Cutlass, MGroup, NGroup, RowMajor, Triton
 from l2sim.schedules.l2_blocks import Diagonal, L2Split, MatMulV3
@@ -45,17 +43,7 @@ class Custom(Schedule):
 
     @classmethod
     def from_file(cls, path: str, name: str) -> "Custom":
-        if not os.path.isfile(file := as_path(path)):
-            raise InputError(f"cannot read {path}: no such file")
-        keep(file)
-        try:
-            defined = runpy.run_path(str(file))
-        except Exception as error:
-            raise InputError(f"{path} failed to load: {type(error).__name__}: {error}") from error
-        functions = [key for key, value in defined.items() if callable(value)]
-        if name not in functions:
-            raise unknown(f"function in {path}", name, functions)
-        return cls(defined[name], f"{path}:{name}")
+        return cls(defined_in(path, name, "function"), f"{path}:{name}")
 
     def order(self, grid: Grid) -> Order:
         try:
@@ -128,7 +116,7 @@ def as_schedule(schedule: ScheduleLike) -> Schedule:
         )
     if schedule.startswith(prefix := f"{Sawtooth.family}:") and ".py" in schedule:
         return _back_and_forth(as_schedule(schedule.removeprefix(prefix)))
-    if in_file := re.fullmatch(r"(.+\.py)(?::(.*))?", schedule):
+    if in_file := re.fullmatch(IN_A_FILE, schedule):
         return Custom.from_file(in_file[1], in_file[2] or "")
     return parse_schedule(schedule)
 

@@ -8,6 +8,7 @@ from l2sim.hardware import DEFAULT_SOC, Soc, SocLike, load_soc
 from l2sim.schedules.budget import Budget, budget_of
 from l2sim.schedules.plan import count_tiles
 from l2sim.settings.units import format_bytes
+from l2sim.tabular import Frame, Tabular, frame_of
 from l2sim.workload import DEFAULT_KERNEL, Gemm, Kernel, KernelLike, ceil_div, load_kernel
 from l2sim.workload.kernel import check_fit
 
@@ -17,7 +18,7 @@ _FEW_PANELS = 4
 
 
 @dataclass(frozen=True)
-class Recipe:
+class Recipe(Tabular):
     """What pto-isa's runner would choose. `budget` holds the arithmetic behind the width.
 
     `builds` is False if the types or layouts are not upstream's. The first warning then says why.
@@ -38,6 +39,9 @@ class Recipe:
         own = ("swizzle_count_n", "block_dim", "safety_ratio", "tiles", "warnings", "builds")
         steps = ("a_strip_bytes", "b_strip_bytes", "l2_size_bytes", "usable_bytes", "strips_that_fit")
         return {key: getattr(self, key) for key in own} | {key: getattr(self.budget, key) for key in steps}
+
+    def to_frame(self) -> Frame:
+        return frame_of([self.to_dict()])
 
 
 def recipe(

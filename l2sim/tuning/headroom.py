@@ -1,5 +1,6 @@
 """A floor under the time of every order of one kernel's tiles."""
 
+from l2sim.cases.bounds import traffic_bound_bytes
 from l2sim.cases.gemm import GemmCase
 from l2sim.running import Model
 from l2sim.tuning.tiles import least_time_us
@@ -19,7 +20,7 @@ FREE_MISSES = {
 
 
 def order_floor_us(case: GemmCase, start: str) -> float:
-    """The longer of the cores' own work, shared out evenly, and fetching each input once."""
+    """The longer of the cores' own work, shared out evenly, and fetching what no order can avoid."""
     return max(_work_us(case), _fetching_us(case, start))
 
 
@@ -35,8 +36,5 @@ def _work_us(case: GemmCase) -> float:
 
 
 def _fetching_us(case: GemmCase, start: str) -> float:
-    soc, operands = case.soc, case.describe().operands
-    history, sizes = case.history(start), {name: operands[name.upper()] or 0 for name in "ab"}
-    reused_bytes = sum(size for name, size in sizes.items() if history.loops or name not in history.fresh)
-    size_bytes = sum(sizes.values()) - min(reused_bytes, soc.l2_size_bytes)
+    soc, size_bytes = case.soc, traffic_bound_bytes(case, start) or 0
     return soc.launch_us + size_bytes / soc.memory_bandwidth_bytes_per_s * 1e6

@@ -22,6 +22,7 @@ from l2sim.running import Progress, open_runner, part_of
 from l2sim.schedules.families import DEFAULT_SCHEDULE
 from l2sim.tabular import Frame, Tabular, frame_of
 from l2sim.validation.fitting import (
+    CLOCK_SPREAD,
     Fit,
     Fitted,
     Fitter,
@@ -37,7 +38,6 @@ from l2sim.workload import DEFAULT_KERNEL, Gemm, KernelLike, load_kernel
 
 MAX_FITTED_ROWS = 2000
 SYNC = "kernel.sync_cycles"
-CLOCK_SPREAD = 0.08
 _SLOW_MEMORY = 0.6  # a second start: while memory is not the limit, nothing pulls its bandwidth down
 _DECISIVE = 4  # in the fit's cost; about what one row that is 12% off adds
 _OTHER_MEMORY = "other-memory"

@@ -19,6 +19,7 @@ from l2sim.vendor.operators import count_launches
 
 NOISE = 0.025  # of a time. Identical streams in the published data differ by about this much.
 _CANN_NOISE, _CANN_NOISE_US = 0.1, 2  # about the model's error on CANN's long and short matmuls
+CLOCK_SPREAD = 0.08
 FOLDS = 5
 MOST_TRIES = 20  # sets of values that one fit may try
 _RATIO_NOISE = 0.06

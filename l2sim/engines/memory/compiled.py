@@ -49,9 +49,11 @@ class CompiledMemory(NamedTuple):
         return int(self.state["memory"]["busy_ticks"][0])
 
 
-def new_memory(soc: Soc, cache: str, ways: int, operands: int, typical_lines: int) -> CompiledMemory:
+def new_memory(
+    soc: Soc, cache: str, ways: int, operands: int, typical_lines: int, script: Table | None = None
+) -> CompiledMemory:
     """`typical_lines`, of a transfer, sizes the hash table."""
-    l2 = new_l2(soc, cache, ways, typical_lines)
+    l2 = new_l2(soc, cache, ways, typical_lines, script)
     state = np.zeros(1, _STATE)
     state["memory"]["ticks_per_line"] = memory_ticks_per_line(soc)
     state["l2"]["ticks_per_line"] = l2_ticks_per_line(soc)

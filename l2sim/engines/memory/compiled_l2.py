@@ -1,4 +1,4 @@
-"""The three compiled L2s behind one function. Only the one in use is compiled."""
+"""The compiled L2s behind one function. Only the one in use is compiled."""
 
 from collections.abc import Callable
 
@@ -7,22 +7,27 @@ from l2sim.engines.memory.block_cache import BlockCache, access_block, new_block
 from l2sim.engines.memory.general_cache import GeneralCache, access_sectors, new_general_cache
 from l2sim.engines.memory.interface import GENERAL, Lookup
 from l2sim.engines.memory.line_cache import LineCache, SectoredCache, access_lines, new_line_cache
+from l2sim.engines.memory.scripted import ScriptedL2, access_script, new_scripted_l2
 from l2sim.hardware import Soc
+from l2sim.program.program import Table
 from l2sim.program.sharing import why_line_cache_falls_short
 
-CompiledL2 = BlockCache | LineCache | GeneralCache
+CompiledL2 = BlockCache | LineCache | GeneralCache | ScriptedL2
 
 _ACCESS: dict[type, Callable[..., Lookup]] = {
     BlockCache: access_block,
     LineCache: access_lines,
     SectoredCache: access_lines,
     GeneralCache: access_sectors,
+    ScriptedL2: access_script,
 }
 access = inlined_by_type(_ACCESS)
 
 
-def new_l2(soc: Soc, cache: str, ways: int, typical_lines: int) -> CompiledL2:
+def new_l2(soc: Soc, cache: str, ways: int, typical_lines: int, script: Table | None) -> CompiledL2:
     """`typical_lines`, of a transfer, sizes the hash table."""
+    if script is not None:
+        return new_scripted_l2(soc, script)
     if cache == "block":
         return new_block_cache(soc, ways, typical_lines)
     if why_line_cache_falls_short(soc):

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from l2sim.engines.compiling import Record, inlined, prefetch, signed, unsigned
+from l2sim.engines.compiling import Record, call_at, inlined, prefetch, signed, unsigned
 from l2sim.engines.memory.directory import hash_below
 from l2sim.engines.memory.policies import DISTANT
 from l2sim.engines.tally import integer_columns
@@ -13,8 +13,11 @@ from l2sim.program.program import Table
 from l2sim.workload import Ints
 
 POLICY_NAMES = ("lru", "fifo", "random", "plru", "srrip")
-LRU, _FIFO, _RANDOM, _PLRU, _SRRIP = range(len(POLICY_NAMES))
-_STATE = integer_columns("policy", "sets", "ways", "seed", "clock")
+LRU, _FIFO, _RANDOM, _PLRU, _SRRIP, _OWN = range(len(POLICY_NAMES) + 1)
+HIT, FILL, VICTIM = range(3)  # what a user's own policy is told or asked
+FAILED = -1
+# `call` and `place` are the addresses of that policy's code and state; see own_policy.py.
+_STATE = integer_columns("policy", "sets", "ways", "seed", "clock", "call", "place", "failed")
 
 
 class Replacement(NamedTuple):
@@ -25,7 +28,8 @@ class Replacement(NamedTuple):
 
 
 def new_replacement(soc: Soc, ways: int) -> Replacement:
-    state = np.array([(POLICY_NAMES.index(soc.l2_replacement), soc.l2_sets, ways, soc.seed, 0)], _STATE)
+    policy = POLICY_NAMES.index(soc.l2_replacement) if soc.l2_replacement in POLICY_NAMES else _OWN
+    state = np.array([(policy, soc.l2_sets, ways, soc.seed, 0, 0, 0, False)], _STATE)
     fills, slots = np.zeros(soc.l2_sets, np.int64), soc.l2_sets * ways
     return Replacement(state, fills, np.zeros(slots, np.int64), np.zeros(slots, bool))
 
@@ -39,7 +43,7 @@ def prefetch_slot(replacement: Replacement, slot: int) -> None:
 
 
 @inlined
-def on_hit(replacement: Replacement, set_index: int, way: int) -> None:
+def on_hit(replacement: Replacement, set_index: int, way: int, line: int) -> None:
     state = replacement.state[0]
     first = set_index * state.ways
     if state.policy == LRU:
@@ -49,19 +53,33 @@ def on_hit(replacement: Replacement, set_index: int, way: int) -> None:
         replacement.ranks[unsigned(first + way)] = 0
     elif state.policy == _PLRU:
         _point_away(replacement.pointers, first, first + state.ways, first + way)
+    elif state.policy == _OWN:
+        _tell_own(state, HIT, set_index, way, line)
 
 
 @inlined
-def way_to_fill(replacement: Replacement, set_index: int) -> int:
+def way_to_fill(replacement: Replacement, set_index: int, line: int) -> int:
     """An empty way, or else the victim's. The policy hears of the fill."""
     state, fills = replacement.state[0], replacement.fills[unsigned(set_index)]
     way = fills if fills < state.ways else _victim(replacement, set_index, fills)
     replacement.fills[unsigned(set_index)] += 1
     if state.policy == _SRRIP:
         replacement.ranks[unsigned(set_index * state.ways + way)] = 1 - DISTANT
+    elif state.policy == _OWN:
+        _tell_own(state, FILL, set_index, way, line)
     else:
-        on_hit(replacement, set_index, way)
+        on_hit(replacement, set_index, way, line)
     return signed(way)
+
+
+@inlined
+def _tell_own(state: Record, event: int, set_index: int, way: int, line: int) -> int:
+    """Returns a way that is safe to use, even if the policy fails."""
+    way = call_at(state.call, (state.place, signed(event), signed(set_index), signed(way), signed(line)))
+    if 0 <= way < state.ways:
+        return way
+    state.failed = True
+    return 0
 
 
 @inlined
@@ -78,6 +96,8 @@ def _victim(replacement: Replacement, set_index: int, fills: int) -> int:
     first = set_index * state.ways
     if state.policy in (_FIFO, _RANDOM):
         return way_in_turn(state, set_index, fills)
+    if state.policy == _OWN:
+        return _tell_own(state, VICTIM, set_index, 0, 0)
     if state.policy == _PLRU:
         return signed(_pointed_at(replacement.pointers, first, first + state.ways) - first)
     least = 2**63 - 1

@@ -153,9 +153,9 @@ def _touch(cache: GeneralCache, request: Request, set_index: int, line: int, wan
     """Returns the line's slot in this set, the wanted sectors that it lacked, and when the rest arrive."""
     first, way = set_index * cache.state[0].ways, _way_holding(cache, set_index, line)
     if way != _ABSENT:
-        on_hit(cache.replacement, set_index, way)
+        on_hit(cache.replacement, set_index, way, line)
     elif request.allocates:
-        way = way_to_fill(cache.replacement, set_index)
+        way = way_to_fill(cache.replacement, set_index, line)
         _evict(cache, cache.lines[unsigned(first + way)])
         cache.tags[unsigned(first + way)] = line
     else:

@@ -1,6 +1,6 @@
 """What L2 holds, in plain Python: the specification of the compiled caches."""
 
-from collections import OrderedDict, defaultdict
+from collections import OrderedDict, defaultdict, deque
 from collections.abc import Collection
 from dataclasses import dataclass, field
 from functools import lru_cache
@@ -10,8 +10,9 @@ import numpy as np
 from l2sim.engines.memory.ages import ages_of
 from l2sim.engines.memory.edges import PARTS, has_edges, part_of_request
 from l2sim.engines.memory.interface import CLEAN, WRITERS, Lookup, Request
-from l2sim.engines.memory.policies import POLICIES, hash_below
+from l2sim.engines.memory.policies import hash_below, new_policy
 from l2sim.hardware.soc import Soc
+from l2sim.program.program import Table
 from l2sim.workload import Ints, align
 
 
@@ -63,7 +64,7 @@ class Line(Block):
 
 
 class _Blocks:
-    """The bookkeeping that both kinds of L2 share."""
+    """The bookkeeping that every kind of L2 shares."""
 
     def __init__(self, held: Collection[Block]) -> None:
         self.written_back = np.zeros(WRITERS, np.int64)
@@ -98,7 +99,7 @@ class SetAssociativeL2(_Blocks):
     """
 
     def __init__(self, soc: Soc, ways: int, general: bool) -> None:
-        self._soc, self._ways, self._policy = soc, ways, POLICIES[soc.l2_replacement](soc, ways)
+        self._soc, self._ways, self._policy = soc, ways, new_policy(soc, ways)
         self._general, self._partition_sets = general, soc.l2_sets // soc.l2_copies
         self._sector_bytes = soc.sector_bytes if general else soc.line_size_bytes
         self._lines: dict[tuple[int, int], Line] = {}  # by partition and number
@@ -161,7 +162,7 @@ class SetAssociativeL2(_Blocks):
         sets, hashed = self._partition_sets, self._soc.l2_index == "hashed"
         set_index = partition * sets + (hash_below(number, sets) if hashed else number % sets)
         if line := self._lines.get((partition, number)):
-            self._policy.hit(set_index, line.way)
+            self._policy.hit(set_index, line.way, number)
         elif request.allocates:
             line = self._allocate(partition, set_index, number)
         else:
@@ -182,7 +183,7 @@ class SetAssociativeL2(_Blocks):
             self._write_back(self._lines.pop((partition, held[way])))
         held[way] = number
         self._lines[partition, number] = line = Line(number * self._soc.line_size_bytes, way=way)
-        self._policy.fill(set_index, way)
+        self._policy.fill(set_index, way, number)
         return line
 
 
@@ -258,3 +259,27 @@ class BlockL2(_Blocks):
         if request.pitch_bytes % self._line_bytes == 0:
             begin, end = begin - begin % self._line_bytes, align(end, self._line_bytes)
         return [(begin, end - begin, len(lines_of(request, self._line_bytes)))]
+
+
+class PlainScriptedL2(_Blocks):
+    """It holds nothing, and answers from a script, as scripted.py says."""
+
+    def __init__(self, soc: Soc, script: Table) -> None:
+        super().__init__(())
+        self._sector_bytes = soc.sector_bytes
+        self._outcomes: dict[object, deque[list[int]]] = defaultdict(deque)
+        self._ready_ticks: dict[object, int] = defaultdict(int)
+        for row in script.tolist():
+            self._outcomes[self._rectangle(*row[:5])].append(row[5:])
+
+    def _rectangle(self, address: int, rows: int, row_bytes: int, pitch_bytes: int, writer: int) -> object:
+        ends = address // self._sector_bytes, (address + row_bytes - 1) // self._sector_bytes
+        return ends, rows, pitch_bytes, writer
+
+    def access(self, request: Request) -> Lookup:
+        self._last = self._rectangle(*request[2:7])
+        hits, misses, write_backs = self._outcomes[self._last].popleft()
+        return Lookup(hits, misses, write_backs, self._ready_ticks[self._last] if hits else 0)
+
+    def arrive(self, tick: int) -> None:
+        self._ready_ticks[self._last] = max(self._ready_ticks[self._last], tick)

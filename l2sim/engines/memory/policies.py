@@ -2,10 +2,13 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Callable
-from typing import Protocol
+from numbers import Integral
+from typing import Any, Protocol
 
 from l2sim.engines.memory.interface import HASH_FACTORS
+from l2sim.errors import InputError
 from l2sim.hardware import Soc
+from l2sim.hardware.replacement import OwnPolicy
 
 _WORD = 2**64 - 1
 DISTANT = 3  # the largest of SRRIP's two-bit predictions
@@ -14,9 +17,9 @@ DISTANT = 3  # the largest of SRRIP's two-bit predictions
 class Policy(Protocol):
     """It hears of every hit and fill, and owns its state. L2 asks for a victim only when the set is full."""
 
-    def hit(self, set_index: int, way: int) -> None: ...
+    def hit(self, set_index: int, way: int, line: int) -> None: ...
 
-    def fill(self, set_index: int, way: int) -> None: ...
+    def fill(self, set_index: int, way: int, line: int) -> None: ...
 
     def victim(self, set_index: int) -> int: ...
 
@@ -27,10 +30,10 @@ class Fifo:
     def __init__(self, soc: Soc, ways: int) -> None:
         self._queues: dict[int, list[int]] = defaultdict(list)  # of each set's ways, the next victim first
 
-    def hit(self, set_index: int, way: int) -> None:
+    def hit(self, set_index: int, way: int, line: int) -> None:
         pass
 
-    def fill(self, set_index: int, way: int) -> None:
+    def fill(self, set_index: int, way: int, line: int) -> None:
         queue = self._queues[set_index]
         if way in queue:
             queue.remove(way)
@@ -43,8 +46,8 @@ class Fifo:
 class Lru(Fifo):
     """Evict the line that has been unused for longest: a hit renews a line as a fill does."""
 
-    def hit(self, set_index: int, way: int) -> None:
-        self.fill(set_index, way)
+    def hit(self, set_index: int, way: int, line: int) -> None:
+        self.fill(set_index, way, line)
 
 
 class Random:
@@ -54,10 +57,10 @@ class Random:
         self._sets, self._seed, self._ways = soc.l2_sets, soc.seed, ways
         self._fills: Counter[int] = Counter()
 
-    def hit(self, set_index: int, way: int) -> None:
+    def hit(self, set_index: int, way: int, line: int) -> None:
         pass
 
-    def fill(self, set_index: int, way: int) -> None:
+    def fill(self, set_index: int, way: int, line: int) -> None:
         self._fills[set_index] += 1
 
     def victim(self, set_index: int) -> int:
@@ -74,14 +77,14 @@ class TreePlru:
         self._ways = range(ways)
         self._pointers: dict[tuple[int, range], range] = {}
 
-    def hit(self, set_index: int, way: int) -> None:
+    def hit(self, set_index: int, way: int, line: int) -> None:
         node = self._ways
         while len(node) > 1:
             lower, upper = node[: len(node) // 2], node[len(node) // 2 :]
             self._pointers[set_index, node], node = (upper, lower) if way in lower else (lower, upper)
 
-    def fill(self, set_index: int, way: int) -> None:
-        self.hit(set_index, way)
+    def fill(self, set_index: int, way: int, line: int) -> None:
+        self.hit(set_index, way, line)
 
     def victim(self, set_index: int) -> int:
         node = self._ways
@@ -99,10 +102,10 @@ class Srrip:
     def __init__(self, soc: Soc, ways: int) -> None:
         self._predictions: dict[int, list[int]] = defaultdict(lambda: [DISTANT] * ways)
 
-    def hit(self, set_index: int, way: int) -> None:
+    def hit(self, set_index: int, way: int, line: int) -> None:
         self._predictions[set_index][way] = 0
 
-    def fill(self, set_index: int, way: int) -> None:
+    def fill(self, set_index: int, way: int, line: int) -> None:
         self._predictions[set_index][way] = DISTANT - 1
 
     def victim(self, set_index: int) -> int:
@@ -119,6 +122,41 @@ POLICIES: dict[str, Callable[[Soc, int], Policy]] = {
     "plru": TreePlru,
     "srrip": Srrip,
 }
+
+
+class CheckedPolicy:
+    """A user's own, whose faults become InputErrors."""
+
+    def __init__(self, policy: OwnPolicy, sets: int, ways: int) -> None:
+        self._name, self._ways = policy, ways
+        self._own = self._called(policy.policy, sets, ways)
+
+    def hit(self, set_index: int, way: int, line: int) -> None:
+        self._called(self._own.hit, set_index, way, line)
+
+    def fill(self, set_index: int, way: int, line: int) -> None:
+        self._called(self._own.fill, set_index, way, line)
+
+    def victim(self, set_index: int) -> int:
+        way = self._called(self._own.victim, set_index)
+        if not (isinstance(way, Integral) and 0 <= int(way) < self._ways):
+            raise InputError(
+                f"the policy {self._name} named the victim {way!r}; it must be 0 to {self._ways - 1}"
+            )
+        return int(way)
+
+    def _called(self, function: Callable[..., Any], *arguments: int) -> Any:
+        try:
+            return function(*arguments)
+        except Exception as error:
+            raise InputError(f"the policy {self._name} failed: {type(error).__name__}: {error}") from error
+
+
+def new_policy(soc: Soc, ways: int) -> Policy:
+    name = soc.l2_replacement
+    return (
+        CheckedPolicy(name, soc.l2_sets, ways) if isinstance(name, OwnPolicy) else POLICIES[name](soc, ways)
+    )
 
 
 def hash_below(key: int, bound: int) -> int:

@@ -1,0 +1,109 @@
+"""The transfers that reach L2 in the order of their service, and the lines or sectors that they touch."""
+
+from collections.abc import Callable, Iterator, Sequence
+
+import numpy as np
+
+from l2sim.engines.compiling import compiled
+from l2sim.engines.machine import Machine, most_lines
+from l2sim.engines.tally import Log, integer_columns
+from l2sim.errors import InputError
+from l2sim.hardware import Soc
+from l2sim.hardware.replacement import BELADY
+from l2sim.program.placing import address_ranges
+from l2sim.program.program import Program, Table
+from l2sim.workload import Ints
+
+CHUNK = 2**18  # accesses
+NEVER = -1
+MAX_DISTINCT_LINES = 2**27
+_AS_IN_THE_PROGRAM = ("operand", "kind", "rows", "row_bytes", "pitch_bytes")
+SERVED = integer_columns("launch", "tick", "core", "address", *_AS_IN_THE_PROGRAM)
+_LOG_ROOM = 2**16
+
+
+def record(
+    soc: Soc, programs: Sequence[Program], cache: str, ways: int, keep: Callable[[Table], object]
+) -> Ints:
+    """Run the Programs, and hand `keep` each slice of SERVED. Returns the tick at which each began.
+
+    The order that Belady's policy is given is that of LRU.
+    """
+
+    def drain(count: int) -> None:
+        rows = log.take("transfers")
+        rows = rows[~phase.transfers["bypass"][rows["transfer"]]]
+        transfers, served = phase.transfers[rows["transfer"]], np.zeros(len(rows), SERVED)
+        served["launch"], served["tick"], served["core"] = len(began) - 1, rows["start_tick"], rows["core"]
+        served["address"] = phase.bases[rows["item"], transfers["operand"]] + transfers["offset"]
+        for column in _AS_IN_THE_PROGRAM:
+            served[column] = transfers[column]
+        keep(served)
+
+    chip = soc.replace(l2_replacement="lru") if soc.l2_replacement == BELADY else soc
+    machine, log, began = Machine(chip, programs, "event", cache, ways, drain), Log.with_room(_LOG_ROOM), []
+    for program in programs:
+        began.append(machine.tick)
+        for phase in program.phases:
+            machine.run_phase(phase, log)
+    return np.array(began)
+
+
+def check_accesses(programs: Sequence[Program], soc: Soc, most: int, job: str) -> None:
+    lines = sum(most_lines(phase, soc) for program in programs for phase in program.phases)
+    if lines > most:
+        raise InputError(f"this makes about {lines:,.0f} line accesses; {job} takes at most {most:,}")
+
+
+def touched(served: Table, unit_bytes: int) -> Iterator[tuple[Ints, Ints]]:
+    """Chunks of accesses: the row of `served` that makes each, and the number of its line or sector."""
+    for transfer, row in _counted_out(served["rows"]):
+        pitch, length = served["pitch_bytes"][transfer], served["row_bytes"][transfer]
+        start = served["address"][transfer] + row * pitch
+        # A transfer touches a line once, though the row before may end in it.
+        taken = np.where(row > 0, (start - pitch + length - 1) // unit_bytes + 1, 0)
+        first, end = np.maximum(start // unit_bytes, taken), (start + length - 1) // unit_bytes + 1
+        for place, offset in _counted_out(end - first):
+            yield transfer[place], first[place] + offset
+
+
+def _counted_out(counts: Ints) -> Iterator[tuple[Ints, Ints]]:
+    """Chunks of the pairs (i, j) for each j below counts[i], in order."""
+    edges = np.concatenate([[0], np.cumsum(counts)])
+    for begin in range(0, edges[-1], CHUNK):
+        end = min(begin + CHUNK, edges[-1])
+        low, high = np.searchsorted(edges, [begin, end - 1], side="right") - 1
+        owner = np.arange(low, high + 1).repeat(np.diff(edges[low : high + 2].clip(begin, end)))
+        yield owner, np.arange(begin, end) - edges[owner]
+
+
+class Numbering:
+    """Numbers from 0 up to `count` for the lines of the Programs' tensors, wherever those lie."""
+
+    def __init__(self, programs: Sequence[Program], line_bytes: int) -> None:
+        begin, end = np.hstack([address_ranges(phase) for program in programs for phase in program.phases])
+        order = np.argsort(begin)
+        self._firsts, reach = begin[order] // line_bytes, np.maximum.accumulate(-(-end[order] // line_bytes))
+        gaps = np.maximum(self._firsts - np.concatenate([[0], reach[:-1]]), 0)
+        self._firsts, self._skipped = self._firsts[gaps > 0], np.concatenate([[0], np.cumsum(gaps[gaps > 0])])
+        self.count = int(reach[-1] - self._skipped[-1])
+        if self.count > MAX_DISTINCT_LINES:
+            raise InputError(
+                f"the tensors span {self.count:,} lines; the limit here is {MAX_DISTINCT_LINES:,}"
+            )
+
+    def of(self, lines: Ints) -> Ints:
+        numbers: Ints = lines - self._skipped[np.searchsorted(self._firsts, lines, side="right")]
+        return numbers
+
+
+@compiled
+def to_next_uses(numbers: Table, first: int, upcoming: Ints) -> None:
+    """Replace each line's number by the position of its next access, or NEVER.
+
+    The chunk begins at position `first`. Give the chunks last to first; `upcoming`, by number, links them.
+    """
+    for place in range(len(numbers) - 1, -1, -1):
+        number = numbers[place]
+        numbers[place] = upcoming[number]
+        upcoming[number] = first + place

@@ -1,0 +1,120 @@
+"""`load_trace`: a list of addresses, as streams for `replay`."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from l2sim.cases.streams import MAX_ACCESSES, Read, Write
+from l2sim.errors import InputError
+from l2sim.files.tables import has_header, read_table
+from l2sim.files.text import PathLike, located, read_lines
+from l2sim.hardware import DEFAULT_SOC, Soc, SocLike, load_soc
+from l2sim.program.program import MAX_LINES
+from l2sim.settings.values import choice, integer
+
+_COLUMNS = ("tick", "core", "operand", "kind", "address", "size")
+_ALIASES = {
+    "addr": "address",
+    "op": "kind",
+    "type": "kind",
+    "rw": "kind",
+    "bytes": "size",
+    "size_bytes": "size",
+}
+_KIND = choice("read", "write", aliases={"r": "read", "load": "read", "w": "write", "store": "write"})
+_SIZE = integer(1, 2**30)
+_ADDRESS = re.compile(r"0x[\da-f]{1,16}|0|[1-9]\d{0,19}", re.ASCII | re.IGNORECASE)
+_REGION_LINES = 2**21
+
+Access = tuple[str, str, int, int]  # operand, kind, address and size
+
+
+@dataclass
+class _Run:
+    """Accesses to `rows` lines that are `stride` apart, which one transfer makes in the same order."""
+
+    operand: str
+    kind: str
+    line: int
+    rows: int = 1
+    stride: int = 1
+
+
+def load_trace(path: PathLike, soc: SocLike = DEFAULT_SOC) -> list[list[Read | Write]]:
+    """One stream, so that the order stays the file's. Each access takes whole lines of this chip.
+
+    The file is a table with a column `address`, as `line_trace` writes; or has on each line an address and,
+    if you wish, R or W. docs/research.md has the details.
+    """
+    soc = load_soc(soc)
+    line_bytes, runs = soc.line_size_bytes, list[_Run]()
+    is_table = has_header(path, ["address"], aliases=_ALIASES)
+    for operand, kind, address, size in (_table_accesses if is_table else _listed_accesses)(path):
+        for line in range(address // line_bytes, (address + size - 1) // line_bytes + 1):
+            if not (runs and _extends(runs[-1], operand, kind, line)):
+                runs.append(_Run(operand, kind, line))
+        if len(runs) > MAX_ACCESSES:
+            raise InputError(
+                f"{path} has over {MAX_ACCESSES:,} runs of evenly spaced accesses, which is the limit"
+            )
+    if not runs:
+        raise InputError(f"{path} has no accesses")
+    kinds = {"read": Read, "write": Write}
+    return [
+        [
+            kinds[run.kind](run.line * line_bytes, line_bytes, run.rows, run.stride * line_bytes, run.operand)
+            for run in _within_reach(runs, soc)
+        ]
+    ]
+
+
+def _extends(run: _Run, operand: str, kind: str, line: int) -> bool:
+    """Adds the access to the run, if it is the next of it."""
+    stride = line - run.line if run.rows == 1 else run.stride
+    is_next = stride > 0 and line == run.line + run.rows * stride and line - run.line < _REGION_LINES
+    if is_next and (operand, kind) == (run.operand, run.kind):
+        run.rows, run.stride = run.rows + 1, stride
+        return True
+    return False
+
+
+def _within_reach(runs: list[_Run], soc: Soc) -> list[_Run]:
+    """A process's addresses lie too far apart for the caches, so the empty regions between them are cut out."""
+    if max(run.line for run in runs) + _REGION_LINES <= MAX_LINES:
+        return runs
+    size = _REGION_LINES + -_REGION_LINES % soc.l2_sets  # so a modulo index gives the same sets
+    used = sorted({run.line // size + beyond for run in runs for beyond in (0, 1)})
+    place = {region: place for place, region in enumerate(used)}
+    return [replace(run, line=place[run.line // size] * size + run.line % size) for run in runs]
+
+
+def _table_accesses(path: PathLike) -> Iterator[Access]:
+    table = read_table(path, ["address"], aliases=_ALIASES, integers=["size"])
+    table.other_columns(_COLUMNS)
+    for row in table:
+        with row.located():
+            kind = _KIND.parse("kind", row.raw("kind")) if "kind" in table.positions else "read"
+            size = _SIZE.parse("size", row["size"]) if "size" in table.positions else 1
+            yield row.raw("operand") or "data", kind, _address_in(row.raw("address")), size
+
+
+def _listed_accesses(path: PathLike) -> Iterator[Access]:
+    for number, text in enumerate(read_lines(path), 1):
+        words = re.findall(r'[^\s,;"]+', text.partition("#")[0])
+        if words:
+            with located(f"{path}, line {number}"):
+                address, *others = sorted(words, key=lambda word: not word[0].isdigit())
+                if len(others) > 1 or (others and others[0][0].isdigit()):
+                    raise InputError(
+                        "give one address, and at most R or W; or a header with a column address"
+                    )
+                yield "data", _KIND.parse("kind", others[0]) if others else "read", _address_in(address), 1
+
+
+def _address_in(text: str) -> int:
+    # Leading zeros suggest hexadecimal, and a spreadsheet's 1.4E+14 has lost digits.
+    if not _ADDRESS.fullmatch(text):
+        raise InputError(
+            f"address is {text[:40]!r}; it must be plain decimal digits, or hexadecimal after 0x"
+        )
+    return int(text, 0)

@@ -1,0 +1,1 @@
+"""A run seen line by line: its trace, and what can be learnt from that."""
