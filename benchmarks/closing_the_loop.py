@@ -1,4 +1,6 @@
-"""Does a minute on a board improve `tune`'s answers? python benchmarks/closing_the_loop.py [FIRST_SEED [BOARDS]]
+"""Does a minute on a board improve `tune`'s answers?
+
+    python benchmarks/closing_the_loop.py [FIRST_SEED [BOARDS]]
 
 Each board is simulated and hidden. `confirm --runs` picks the runs, the board times them with noise,
 `calibrate` fits them, and `tune` is judged on other shapes, before and after.

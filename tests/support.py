@@ -4,6 +4,7 @@ import json
 import os
 from pathlib import Path
 
+from hypothesis import assume
 from hypothesis import strategies as st
 
 import l2sim
@@ -183,6 +184,23 @@ def small_cases(draw, general=False):
         )
     start = draw(st.sampled_from(["cold", "cold", "warm", "rotating"]))
     return {"gemm": gemm, "soc": soc, "schedule": schedule, "kernel": kernel, "start": start}
+
+
+def simulated(case, **options):
+    """Hypothesis draws again if the case is refused."""
+    try:
+        return l2sim.simulate(**case, **options)
+    except l2sim.InputError:
+        assume(False)
+
+
+def counts_of(result):
+    """Hits and misses, of reads and writes together."""
+    each = result.operands.values()
+    return (
+        sum(own.read_hits + own.write_hits for own in each),
+        sum(own.read_misses + own.write_misses for own in each),
+    )
 
 
 def write_checkpoint(path, tensors):

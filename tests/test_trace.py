@@ -6,8 +6,8 @@ from collections import Counter, defaultdict
 from itertools import chain, pairwise
 
 import pytest
-from hypothesis import assume, given, settings
-from support import ROUND_CHIP, small_cases
+from hypothesis import given, settings
+from support import ROUND_CHIP, simulated, small_cases
 
 import l2sim
 from l2sim import Read, Write
@@ -17,13 +17,6 @@ from l2sim.traces.rerun import timeline_of, whole_chain
 
 GEMM = l2sim.Gemm(m=512, n=1024, k=1024)
 CHIP = ROUND_CHIP.replace(cores=3)
-
-
-def simulated(case, **options):
-    try:
-        return l2sim.simulate(**case, **options)
-    except l2sim.InputError:
-        assume(False)
 
 
 @settings(max_examples=settings().max_examples * 2 // 3)

@@ -1,4 +1,4 @@
-"""Reads from memory that no order of the tiles, and no replacement policy, can avoid. docs/research.md has why."""
+"""Reads from memory that no order of the tiles and no policy can avoid. docs/research.md has the proof."""
 
 from collections import Counter
 from math import ceil

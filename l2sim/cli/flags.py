@@ -33,17 +33,8 @@ MANY_SHAPES = "Many shapes"
 STARTS = "cold|warm|rotating|dirty|cold-weights|weights:N"
 # The flags that name a file to write. Any other may name one that must be kept.
 _OUTPUTS = (
-    "export",
-    "out",
-    "shortlist",
-    "save",
-    "write_candidates",
-    "board",
-    "report",
-    "trace",
-    "line_trace",
-    "script",
-    "plot",
+    *("export", "out", "shortlist", "save", "write_candidates", "script", "board", "report"),
+    *("trace", "line_trace", "plot"),
 )
 _R = TypeVar("_R")
 

@@ -49,8 +49,8 @@ def times_on(soc: Soc, runs: Sequence[tuple[GemmCase, str]], progress: Progress 
 def most_telling(times_us: Floats, companions: Sequence[int], count: int) -> list[int]:
     """Up to `count` rows of [run, board]. Each brings its shape's companion, which is the recipe's row.
 
-    Two boards are as far apart as the sum of the squared gaps in their times, in units of the noise. Each step
-    adds most to the sum of the logarithms of those distances, so pairs that are still alike count most.
+    Two boards are as far apart as the sum of the squared gaps in their times, in units of the noise. Each
+    step adds most to the sum of the logarithms of those distances, so pairs that are still alike count most.
     """
     first, second = np.array(list(combinations(range(times_us.shape[1]), 2))).T
     gaps = (np.log(times_us[:, first] / times_us[:, second]) / NOISE) ** 2

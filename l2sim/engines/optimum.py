@@ -1,4 +1,4 @@
-"""Belady's policy: a full set drops the line whose next use is farthest off (Belady, IBM Systems Journal, 1966).
+"""Belady's policy (IBM Systems Journal, 1966): a full set drops the line whose next use is farthest off.
 
 That needs the future, which depends on what hits. So the order of accesses is taken from a run under LRU, the
 policy is worked out on that trace, and a second run times its outcomes.
@@ -27,9 +27,8 @@ MAX_ACCESSES = 2**29  # of sectors. Each takes four bytes of the host's memory.
 _ABSENT = -1
 _DEAD = 2**62
 _STATE = integer_columns("sets", "ways", "hashed", "sector_bits", "position")
-_SLOT = integer_columns(
-    "number", "valid", "dirty", "writer"
-)  # `valid` and `dirty` have a bit for each sector
+# `valid` and `dirty` have a bit for each sector.
+_SLOT = integer_columns("number", "valid", "dirty", "writer")
 
 
 class _Cache(NamedTuple):
@@ -64,8 +63,8 @@ class OptimalMachine(Machine):
     ) -> None:
         if soc.l2_copies > 1:
             raise InputError(
-                f"l2_replacement is belady, which is no optimum where partitions keep copies, as on {soc.name}; "
-                "set l2_placement=home"
+                f"l2_replacement is belady, which is no optimum where partitions keep copies, as on "
+                f"{soc.name}; set l2_placement=home"
             )
         check_accesses(programs, soc, MAX_ACCESSES // soc.sectors_per_line, "belady")
         numbering, slices = Numbering(programs, soc.line_size_bytes), list[Table]()

@@ -4,7 +4,7 @@ Matplotlib is slow to load, so it and the modules that draw are imported only on
 """
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from l2sim.errors import InputError, unknown
@@ -68,7 +68,7 @@ def check_picture(kind: type, picture: str | None) -> None:
 def _drawer(kind: type, picture: str | None, options: dict[str, Any]) -> Callable[..., None]:
     from l2sim.plots import launches, measurements, reuse, studies, tuning
 
-    by_kind = {
+    by_kind: dict[type, Mapping[str, Callable[..., None]]] = {
         kind: own
         for module in (tuning, launches, reuse, studies, measurements)
         for kind, own in module.PICTURES.items()

@@ -20,12 +20,8 @@ def draw_reuse(result: Result | LineTrace | ReuseDistances, ax: Axes) -> None:
     for index, (name, counts) in enumerate(found.counts.items()):
         total = sum(counts) + found.first_touches[name]
         label = style.literal(f"{name} ({found.first_touches[name] / total:.1%} are first touches)")
-        look = {
-            "color": style.COLOURS[index % len(style.COLOURS)],
-            "ls": ("-", "--", ":")[index % 3],
-            "lw": 1.6,
-        }
-        ax.stairs(100 * np.array(counts) / total, edges_mib, label=label, **look)
+        colour, dashes = style.COLOURS[index % len(style.COLOURS)], ("-", "--", ":")[index % 3]
+        ax.stairs(100 * np.array(counts) / total, edges_mib, label=label, color=colour, ls=dashes, lw=1.6)
     l2_mib = found.l2_size_bytes / MIB
     ax.axvline(l2_mib, color=style.VERMILION, lw=1.2, label=f"the chip's L2: {l2_mib:.4g} MiB")
     ax.set_xscale("log", base=2)

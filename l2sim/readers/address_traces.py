@@ -59,7 +59,7 @@ def load_trace(path: PathLike, soc: SocLike = DEFAULT_SOC) -> list[list[Read | W
             )
     if not runs:
         raise InputError(f"{path} has no accesses")
-    kinds = {"read": Read, "write": Write}
+    kinds: dict[str, type[Read | Write]] = {"read": Read, "write": Write}
     return [
         [
             kinds[run.kind](run.line * line_bytes, line_bytes, run.rows, run.stride * line_bytes, run.operand)
@@ -79,7 +79,7 @@ def _extends(run: _Run, operand: str, kind: str, line: int) -> bool:
 
 
 def _within_reach(runs: list[_Run], soc: Soc) -> list[_Run]:
-    """A process's addresses lie too far apart for the caches, so the empty regions between them are cut out."""
+    """A process's addresses lie too far apart for the caches, so the empty regions are cut out."""
     if max(run.line for run in runs) + _REGION_LINES <= MAX_LINES:
         return runs
     size = _REGION_LINES + -_REGION_LINES % soc.l2_sets  # so a modulo index gives the same sets

@@ -112,11 +112,7 @@ class Model:
         self, case: Case, programs: Sequence[Program], progress: Progress | None = None
     ) -> list[Tally]:
         """The event engine's raw counts, for these Programs one after another on the case's chip."""
-        from l2sim.engines.machine import Machine
-
-        kind = Machine
-        if case.soc.l2_replacement == BELADY:
-            from l2sim.engines.optimum import OptimalMachine as kind
+        from l2sim.engines.optimum import machine_for
 
         total, done = sum(program.transfer_count for program in programs), 0
 
@@ -126,7 +122,7 @@ class Model:
             if progress:
                 progress(done, total)
 
-        machine = kind(case.soc, programs, self.engine, self.cache, case.ways, on_progress)
+        machine = machine_for(case.soc)(case.soc, programs, self.engine, self.cache, case.ways, on_progress)
         return [machine.launch(program) for program in programs]
 
     def memory_bytes(self, case: Case) -> int:

@@ -115,12 +115,12 @@ class LineTrace(Tabular):
         return self._frame_of(next(self.chunks(), np.empty(0, ACCESS))[:_SHOWN_ACCESSES])
 
     def _frame_of(self, accesses: Table) -> Frame:
-        from pandas import Categorical
+        from pandas import Categorical, Index
 
-        names = {"operand": self.operands, "kind": KINDS}
-        return frame_of(accesses).assign(
-            **{column: Categorical.from_codes(accesses[column], list(own)) for column, own in names.items()}
-        )
+        frame = frame_of(accesses)
+        for column, names in {"operand": self.operands, "kind": KINDS}.items():
+            frame[column] = Categorical.from_codes(accesses[column], Index(list(names)))
+        return frame
 
     def _programs(self) -> tuple[list[Program], int]:
         """All that run, and how many of them only warm L2."""
@@ -136,7 +136,9 @@ class LineTrace(Tabular):
         served.check_accesses(programs, soc, MAX_ACCESSES, "a line trace")
         # The engine cannot be paused from here, so its log waits on disk.
         with TemporaryFile() as spool:
-            began = served.record(soc, programs, self._cache, self._case.ways, spool.write)
+            began = served.record(
+                soc, programs, self._cache, self._case.ways, lambda log: spool.write(log.data)
+            )
             done, total = 0, spool.tell() // SERVED.itemsize
             spool.seek(0)
             while block := spool.read(_TRANSFERS_AT_ONCE * SERVED.itemsize):

@@ -24,8 +24,8 @@ _FIRST_TOUCH = 2**62
 class ReuseDistances(Tabular):
     """Each operand's accesses, reads and writes alike, by the size of L2 that they need.
 
-    `counts[name][i]` of them would hit in a fully associative LRU cache of `sizes_bytes[i]`, and miss in one of
-    the size before. `first_touches` miss in any. The chip's `l2_size_bytes` is among the sizes.
+    `counts[name][i]` of them would hit in a fully associative LRU cache of `sizes_bytes[i]`, and miss in
+    one of the size before. `first_touches` miss in any. The chip's `l2_size_bytes` is among the sizes.
     """
 
     work: str
@@ -40,7 +40,7 @@ class ReuseDistances(Tabular):
         return dict(vars(self))
 
     def to_frame(self) -> Frame:
-        """One row for each size, with `counts.NAME` for each operand. First touches are at an infinite size."""
+        """One row for each size, with `counts.NAME` for each operand. First touches are at infinity."""
         columns = {f"counts.{name}": (*own, self.first_touches[name]) for name, own in self.counts.items()}
         return frame_of({"size_bytes": (*self.sizes_bytes, np.inf), **columns})
 
@@ -48,7 +48,7 @@ class ReuseDistances(Tabular):
 def count_distances(
     chunks: Iterable[tuple[Ints, Ints, Table]], lines: int, operands: Sequence[str], soc: Soc
 ) -> tuple[tuple[int, ...], dict[str, tuple[int, ...]], dict[str, int]]:
-    """The last three fields. A chunk has each access's line, numbered below `lines`, its operand, and if it counts."""
+    """The last three fields. A chunk has each access's line (below `lines`), operand, and if it counts."""
     octaves = np.arange(lines.bit_length() * _BINS_PER_OCTAVE + 1) / _BINS_PER_OCTAVE
     sizes = np.union1d(np.ceil(2**octaves).astype(np.int64), [soc.l2_size_bytes // soc.line_size_bytes])
     counts = np.zeros((len(operands), len(sizes) + 1), np.int64)

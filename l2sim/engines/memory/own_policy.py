@@ -72,7 +72,7 @@ def why_not_compiled(policy: OwnPolicy, sets: int, ways: int) -> str:
 
 
 def plug_in(policy: OwnPolicy, cache: L2Contents) -> Callable[[], None]:
-    """Returns a check that raises InputError once the policy has failed. Keep it while the cache is in use."""
+    """Returns a check that raises InputError once the policy has failed. Keep it as long as the cache."""
     assert isinstance(cache, GeneralCache)
     state = cache.replacement.state
     compiled = CompiledPolicy(policy, int(state["sets"][0]), int(state["ways"][0]))

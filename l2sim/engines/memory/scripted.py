@@ -1,4 +1,4 @@
-"""An L2 that decides nothing: the n-th request for a rectangle gets the n-th outcome that a script has for it.
+"""An L2 that decides nothing: the n-th request for a rectangle gets a script's n-th outcome for it.
 
 So the script's counts hold even where the cores now come in another order. Whoever asks first takes the miss.
 """
