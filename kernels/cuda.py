@@ -36,8 +36,8 @@ class Cuda(TorchDevice):
         "It needs an NVIDIA GPU with its driver, a CUDA build of torch, and triton: pip install torch triton"
     )
 
-    def _open(self, torch: Any) -> Any:
-        return torch.cuda
+    def _open(self) -> Any:
+        return import_module("torch").cuda
 
     @cached_property
     def _limits(self) -> dict[str, int]:

@@ -1,18 +1,17 @@
 """The `npu` device: an Ascend chip, through torch_npu and triton-ascend."""
 
-import os
-import sys
 import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, redirect_stdout
 from importlib import import_module
+from importlib.metadata import distributions
 from pathlib import Path
 from typing import Any
 
 from l2sim import DeviceError, Gemm, InputError, Kernel, Soc, load_kernel, load_soc
 from l2sim.devices import profiled_hit_rates
 
-from .torch_device import TorchDevice
+from .npu_software import tool_faults, version_faults
+from .torch_device import TorchDevice, output_to_stderr
 
 KERNEL_NAME = "table_gemm"
 
@@ -32,13 +31,22 @@ class Npu(TorchDevice):
     dtypes = ("fp16", "bf16", "fp32")
     triton_backend = "ascend"
     has_counters = True
+    packages = ("torch", "torch_npu", "triton")
     advice = (
         "It needs an Ascend driver, CANN with its set_env.sh sourced, a CPU build of torch, the torch-npu "
-        "that matches both, and, in place of stock triton: pip install triton-ascend pybind11"
+        "that matches both, and, in place of stock triton and on Python 3.10 or 3.11: "
+        "pip install triton-ascend pybind11"
     )
 
-    def _open(self, torch: Any) -> Any:
-        self._torch_npu = self.require("torch_npu")
+    def _faults(self) -> Iterator[str]:
+        yield from tool_faults()
+        yield from super()._faults()
+        # A torch_npu that does not match torch is seldom one that can be imported.
+        installed = {"torch_npu": found.version for found in distributions(name="torch_npu")}
+        yield from version_faults(installed | self.versions)
+
+    def _open(self) -> Any:
+        self._torch_npu = import_module("torch_npu")
         return self._torch_npu.npu
 
     def soc(self, given: Soc | None) -> Soc:
@@ -68,7 +76,7 @@ class Npu(TorchDevice):
 
     def read_hit_rates(self, run: Callable[[], None]) -> list[float]:
         profiler = self._torch_npu.profiler
-        with tempfile.TemporaryDirectory() as folder, _output_to_stderr():
+        with tempfile.TemporaryDirectory() as folder, output_to_stderr():
             # At the default level the metrics are dropped, with only a warning.
             config = profiler._ExperimentalConfig(
                 profiler_level=profiler.ProfilerLevel.Level1, aic_metrics=profiler.AiCMetrics.L2Cache
@@ -83,17 +91,3 @@ class Npu(TorchDevice):
             if not found:
                 raise DeviceError("the profiler wrote no kernel_details.csv; is CANN's msprof on PATH?")
             return profiled_hit_rates(found[0], KERNEL_NAME)
-
-
-@contextmanager
-def _output_to_stderr() -> Iterator[None]:
-    """The profiler and its child processes report on standard output, where JSON must stand alone."""
-    sys.stdout.flush()
-    saved = os.dup(1)
-    os.dup2(2, 1)
-    try:
-        with redirect_stdout(sys.stderr):
-            yield
-    finally:
-        os.dup2(saved, 1)
-        os.close(saved)

@@ -10,7 +10,7 @@ from l2sim import Bench, DeviceError, Gemm
 from l2sim.devices import Plan, storage_shapes
 
 from .table import SPOILT, products, table_of
-from .torch_device import TorchDevice
+from .torch_device import TorchDevice, output_to_stderr
 from .triton_gemm import constants, table_gemm
 
 MAX_PROGRAMS = 65_535  # Ascend's limit on the blocks of one launch
@@ -62,7 +62,8 @@ class TorchBench(Bench):
 
     def error(self, launch: Launch) -> float:
         self._c.fill_(SPOILT)
-        launch(*self._inputs)
+        with output_to_stderr():  # this first launch compiles
+            launch(*self._inputs)
         worst: float = (self._c.float() - self._true.float()).abs().max().item()
         return worst / self._largest
 

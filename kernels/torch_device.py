@@ -1,8 +1,10 @@
 """What the CUDA and Ascend devices share. Importing this imports neither torch nor Triton."""
 
 import os
+import sys
 from abc import abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, redirect_stdout
 from importlib import import_module
 from typing import Any, ClassVar
 
@@ -14,12 +16,31 @@ from .table import check_supported
 _LEAST_TILE_SIDE = 16
 
 
+def is_set(switch: str) -> bool:
+    return os.environ.get(switch, "").lower() not in ("", "0", "false", "off")
+
+
+@contextmanager
+def output_to_stderr() -> Iterator[None]:
+    """Compilers, the profiler and their child processes report where JSON must stand alone."""
+    sys.stdout.flush()
+    saved = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        with redirect_stdout(sys.stderr):
+            yield
+    finally:
+        os.dup2(saved, 1)
+        os.close(saved)
+
+
 class TorchDevice(Device):
     """`api` is `torch.cuda` or `torch_npu.npu`, whose events and properties have the same form."""
 
     kind: ClassVar[str]  # torch's name for the device, and l2sim's
     dtypes: ClassVar[tuple[str, ...]]
     triton_backend: ClassVar[str]
+    packages: ClassVar[tuple[str, ...]] = ("torch", "triton")
     advice: ClassVar[str]
 
     def __init__(self, threads: int | None = None) -> None:
@@ -27,35 +48,38 @@ class TorchDevice(Device):
         # Otherwise torch loads torch_npu by itself, and cannot be imported at all if CANN is missing.
         os.environ.setdefault("TORCH_DEVICE_BACKEND_AUTOLOAD", "0")
         self.versions = {}
-        self.api = self._open(self.require("torch"))
+        if faults := list(self._faults()):
+            raise self._unusable("; ".join(faults))
+        self.api = self._open()
         if not self.api.is_available():
             raise self._unusable(f"torch {self.versions['torch']} finds no such device")
-        self._check_triton(self.require("triton"))
         self.index = self.api.current_device()
         self.properties = self.api.get_device_properties(self.index)
         self.name = self.properties.name
 
     @abstractmethod
-    def _open(self, torch: Any) -> Any:
+    def _open(self) -> Any:
         """The `api`."""
 
-    def require(self, package: str) -> Any:
-        try:
-            module = import_module(package)
-        except Exception as error:  # a missing shared library is not always an ImportError
-            reason = str(error).strip().partition("\n")[0].rstrip(".")
-            raise self._unusable(f"{package} cannot be imported ({reason})") from None
-        self.versions[package] = str(module.__version__)
-        return module
+    def _faults(self) -> Iterator[str]:
+        """All that is wrong with the software, so that one try shows it. This fills in `versions`."""
+        for package in self.packages:
+            try:
+                self.versions[package] = str(import_module(package).__version__)
+            except Exception as error:  # a missing shared library is not always an ImportError
+                reason = str(error).strip().partition("\n")[0].rstrip(".")
+                yield f"{package} cannot be imported ({reason})"
+        if "triton" in self.versions:
+            yield from self._triton_faults()
+
+    def _triton_faults(self) -> Iterator[str]:
+        if self.triton_backend not in import_module("triton.backends").backends:
+            yield f"triton {self.versions['triton']} has no {self.triton_backend} back end"
+        if is_set("TRITON_INTERPRET"):
+            yield "TRITON_INTERPRET must be unset, or the kernel will not run on the device"
 
     def _unusable(self, reason: str) -> InputError:
         return InputError(f"device is {self.kind}, but {reason}. {self.advice}")
-
-    def _check_triton(self, triton: Any) -> None:
-        if self.triton_backend not in import_module("triton.backends").backends:
-            raise self._unusable(f"triton {triton.__version__} has no {self.triton_backend} back end")
-        if os.environ.get("TRITON_INTERPRET", "").lower() not in ("", "0", "false", "off"):
-            raise InputError("TRITON_INTERPRET is set, so the kernel would not run on the device; unset it")
 
     def as_reported(self, soc: Soc, cores: int) -> Soc:
         """blockDim and the size of L2 come from the device, where it reports them."""

@@ -6,6 +6,9 @@ Edges are masked, never wrapped with `%`. A transposed operand is loaded as it i
 transposed. Nothing but the table's scalars is computed outside the cube.
 """
 
+import warnings
+from contextlib import suppress
+from importlib import import_module
 from typing import Any
 
 import triton
@@ -22,8 +25,16 @@ def _no_hint(block, name: tl.constexpr):
     pass
 
 
+def find_hint() -> Any:
+    """triton-ascend has `compile_hint` in `tl` up to 3.2.0, and in an extension from 3.2.1."""
+    for home in ("triton.language.extra.cann.extension", "triton.language"):
+        with suppress(ImportError, AttributeError):
+            return import_module(home).compile_hint
+    return _no_hint
+
+
 # Stock Triton refuses the name `tl.compile_hint`, even in a branch that is never taken.
-_hint = getattr(tl, "compile_hint", _no_hint)
+_hint = find_hint()
 
 
 @triton.jit
@@ -108,5 +119,7 @@ def constants(gemm: Gemm, kernel: Kernel, table: WorkTable, on_ascend: bool) -> 
     for name, (planes, rows, pitch) in zip("ABC", storage_shapes(gemm), strict=True):
         values |= {f"{name}_PLANE": rows * pitch * (planes > 1), f"LD{name}": pitch}
     values |= {f"{axis.upper()}_UNIT": table.alignment(axis) for axis in ("row", "col", "k")}
+    if on_ascend and _hint is _no_hint:
+        warnings.warn("this triton has no compile_hint, so each K step also fills L1 twice", stacklevel=1)
     layouts = {"A_IS_KM": gemm.a_layout == "km", "B_IS_NK": gemm.b_layout == "nk"}
     return values | layouts | {"PAD_ONLY_K": on_ascend}

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from functools import cache
+from hashlib import sha256
 from importlib.resources import as_file, files
 from typing import Any
 
@@ -22,10 +23,18 @@ def plausible_boards(soc: Soc) -> list[Soc]:
     A value that the user set, or that a calibration determined, is the same on all of them. Where the
     family has no file, nothing is known to rule out any open assumption, so each of those is a board.
     """
+    listed = listed_boards(soc)
+    if listed is None:
+        return list(dict.fromkeys(open_assumptions(soc).values()))
+    return list(dict.fromkeys([soc, *listed.values()]))
+
+
+def listed_boards(soc: Soc) -> dict[str, Soc] | None:
+    """The file's rows that are not ruled out. Each is named by a digest, which a refit of the row changes."""
     # The name is sought and never joined to the folder, because a user's file may give any text.
     entry = next((entry for entry in _FOLDER.iterdir() if entry.name == f"{soc.family}.csv"), None)
     if entry is None:
-        return list(dict.fromkeys(open_assumptions(soc).values()))
+        return None
     with as_file(entry) as path:
         table = read_table(path, ["assume"])
     figures = soc.figures()
@@ -35,14 +44,15 @@ def plausible_boards(soc: Soc) -> list[Soc]:
         for name, chip in open_assumptions(soc).items()
         if all(key in free or value == figures[key].value for key, value in chip.to_dict().items())
     }
-    boards = [soc]
+    boards = {}
     for row in table:
         with row.located():
             cells = row.filled()
+            name = sha256(repr(cells).encode()).hexdigest()[:6]
             chip = assumed.get(_ASSUMPTION.parse("assume", cells.pop("assume", "")), soc)
             factors = {Soc.lookup(key).key: _FACTOR.parse(key, text) for key, text in cells.items()}
-            boards.append(_varied(chip, {key: factors[key] for key in factors.keys() & free}))
-    return list(dict.fromkeys(boards))
+            boards[name] = _varied(chip, {key: factors[key] for key in factors.keys() & free})
+    return {name: board for name, board in boards.items() if name not in soc.ruled_out}
 
 
 def _is_stock(family: str, key: str, figure: Figure) -> bool:

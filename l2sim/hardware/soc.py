@@ -166,6 +166,9 @@ class Soc(Settings):
     unsettled: tuple[str, ...] = setting(
         several(choice(*UNSETTLED)), "assumptions that may hold in place of the default", UNSETTLED
     )
+    ruled_out: tuple[str, ...] = setting(
+        several(values.TEXT), "plausible boards that `calibrate` found to fit decisively worse", ()
+    )
     origins: Mapping[str, Origin] = field(default_factory=dict, compare=False, repr=False)
 
     def __post_init__(self) -> None:

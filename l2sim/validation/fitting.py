@@ -186,6 +186,14 @@ class Fitter:
         values = values_at(found.x)
         return Fit(values, np.sqrt(np.diag(self.covariance(values, rows, slopes))), found.cost)
 
+    def cost_after_a_step(self, values: Floats, slopes: Floats) -> float:
+        """What a fit from here would cost, if the slopes held. It takes one run of each row."""
+        from scipy.optimize import least_squares
+
+        here = np.append(self._misfits(values, self.rows), (values - self.priors) / self._spreads)
+        moves = np.vstack([slopes.reshape(-1, len(values)) * self._spreads, np.eye(len(values))])
+        return float(least_squares(lambda step: here + moves @ step, 0 * values, loss="soft_l1").cost)
+
     def fitted(self, fit: Fit) -> dict[str, Fitted]:
         """By key, so only for quantities that have one owner."""
         found = zip(self.quantities, fit.values, fit.deviations, strict=True)

@@ -6,10 +6,14 @@ triton-ascend, whose version .ci/devices pins.
 
 import re
 import subprocess
+import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import ascendnpuir
 import pytest
+import triton.language as tl
+from l2sim_kernels import triton_gemm
 from l2sim_kernels.npu import KERNEL_NAME, Npu, compiler_options, kernel_for
 from l2sim_kernels.triton_gemm import table_gemm
 from problems import FULL_SIZE, compile_arguments
@@ -82,3 +86,14 @@ def test_it_lowers_for_atlas_a3(tmp_path):
 
 def test_the_device_knows_this_triton_by_its_back_end():
     assert Npu.triton_backend in backends
+
+
+def test_the_hint_is_found_where_later_releases_keep_it(monkeypatch):
+    hint = tl.compile_hint
+    assert triton_gemm.find_hint() is hint
+    monkeypatch.delattr(tl, "compile_hint")
+    assert triton_gemm.find_hint() is not hint
+    monkeypatch.setitem(
+        sys.modules, "triton.language.extra.cann.extension", SimpleNamespace(compile_hint=hint)
+    )
+    assert triton_gemm.find_hint() is hint

@@ -10,6 +10,7 @@ os.environ["TRITON_INTERPRET"] = "1"  # read when a kernel is defined
 
 import ast
 import inspect
+import json
 import subprocess
 import sys
 import time
@@ -23,6 +24,8 @@ from l2sim_kernels import cuda, npu, torch_bench, torch_device
 
 import l2sim
 from l2sim.readers.measurements import read_measurements
+
+pytestmark = pytest.mark.filterwarnings("ignore:this triton has no compile_hint")
 
 SOURCES = os.environ["TORCH_NPU_SOURCES"].split(os.pathsep)
 SMALL = "-m 64 -n 96 -k 40 --tile 32x32x32 --schedule n-group:width=1 --schedule n-group:width=2 --rounds 5"
@@ -98,6 +101,8 @@ def on_cpu_tensors(monkeypatch, board):
     class Logged:
         def __getitem__(self, grid):
             def launch(*tensors, multibuffer=None, **constants):
+                if constants.pop("unit_flag", False) and "launch" not in board.log:
+                    print("[WARNING] as triton-ascend warns when it compiles with this option")
                 board.log.append("launch")
                 board.grid, board.a = grid, [*getattr(board, "a", []), tensors[0].data_ptr()]
                 # Stock Triton's interpreter has no hint of Ascend's to call.
@@ -109,15 +114,16 @@ def on_cpu_tensors(monkeypatch, board):
     monkeypatch.setattr(torch_bench, "FLUSH_BYTES", 1024)
     monkeypatch.setattr(torch.Tensor, "sum", lambda tensor: board.log.append("flush") or real_sum(tensor))
     monkeypatch.setattr(torch_device.TorchDevice, "place", "cpu")
-    monkeypatch.setattr(torch_device.TorchDevice, "_check_triton", lambda *_: None)
+    monkeypatch.setattr(torch_device.TorchDevice, "_triton_faults", lambda _: ())
 
 
 def plug_in_npu(monkeypatch, root):
     board = Board(name="Ascend910B3", cube_core_num=4, L2_cache_size=96 * 2**20)
     board.source = Source(root)
-    fake = SimpleNamespace(__version__="2.x", npu=board.api, profiler=board.profiler())
+    fake = SimpleNamespace(__version__=torch.__version__, npu=board.api, profiler=board.profiler())
     checked = Checked(board.source, board.source.module("torch_npu"), fake, "torch_npu")
     monkeypatch.setitem(sys.modules, "torch_npu", checked)
+    monkeypatch.setattr(npu, "tool_faults", tuple)
     on_cpu_tensors(monkeypatch, board)
     return board
 
@@ -181,6 +187,12 @@ def test_only_the_launch_lies_between_the_events(start, before, inputs, ascend, 
     assert len(set(ascend.a)) == inputs
     rates = sorted(row["measured_l2_read_hit_rate"] for row in result["candidates"])
     assert rates == pytest.approx([0.1, 0.2, 0.3] if start == "cold" else [0.2, 0.4, 0.6])
+
+
+def test_the_compilers_warnings_stay_out_of_the_json(ascend, cli):
+    code, out, err = cli.run(f"confirm --device npu {SMALL} --set kernel.unit_flag=true --json")
+    assert (code, json.loads(out)["device"]) == (0, "npu")
+    assert "[WARNING]" in err
 
 
 def test_a_failed_profiler_spoils_no_time(ascend, cli):

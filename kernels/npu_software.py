@@ -1,0 +1,39 @@
+"""What triton-ascend needs beneath it. Otherwise each lack would show only at the first launch."""
+
+import os
+import re
+from collections.abc import Iterator, Mapping
+from shutil import which
+
+from .torch_device import is_set
+
+TOO_NEW_TORCH = (2, 14)  # the npu extra has the same limit
+
+
+def tool_faults() -> Iterator[str]:
+    """The programs are sought where triton-ascend 3.2 seeks them."""
+    home, elsewhere = os.environ.get("ASCEND_HOME_PATH"), os.environ.get("TRITON_NPU_COMPILER_PATH")
+    if not home:
+        yield "CANN is not set up (ASCEND_HOME_PATH is not set)"
+    elif not os.path.isdir(home):
+        yield f"CANN is not at ASCEND_HOME_PATH, {home}"
+    if not (which("bishengir-compile") or (elsewhere and which("npuc", path=elsewhere))):
+        yield "CANN's compiler, bishengir-compile, is not on PATH"
+    if "CC" in os.environ and not which(os.environ["CC"]):
+        yield f"CC names no C++ compiler: {os.environ['CC']}"
+    elif "CC" not in os.environ and not (which("clang++") or which("g++")):
+        yield "no C++ compiler, clang++ or g++, is on PATH"
+    if is_set("TRITON_ALL_BLOCKS_PARALLEL"):
+        yield "TRITON_ALL_BLOCKS_PARALLEL must be unset, or a queued order is not queued"
+
+
+def version_faults(versions: Mapping[str, str]) -> Iterator[str]:
+    torch, torch_npu = versions.get("torch", ""), versions.get("torch_npu", "")
+    if _series(torch) >= TOO_NEW_TORCH:
+        yield f"torch {torch} needs C++20, with which triton-ascend does not build; install torch<2.14"
+    if torch and torch_npu and _series(torch) != _series(torch_npu):
+        yield f"torch_npu {torch_npu} does not match torch {torch}"
+
+
+def _series(version: str) -> tuple[int, ...]:
+    return tuple(map(int, re.findall(r"\d+", version)[:2]))

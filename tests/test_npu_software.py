@@ -1,0 +1,61 @@
+"""`confirm --device npu` names all that is wrong with the software, before it times anything."""
+
+import sys
+from types import SimpleNamespace
+
+import pytest
+
+NO_BOARD = "but torch 2.7.1+cpu finds no such device"
+
+
+@pytest.fixture
+def software(monkeypatch, tmp_path):
+    """Stand-ins for a whole chain, with no board under it."""
+    for program in ("bishengir-compile", "g++"):
+        (tmp_path / program).touch(0o755)
+    for name in ("CC", "TRITON_INTERPRET", "TRITON_ALL_BLOCKS_PARALLEL", "TRITON_NPU_COMPILER_PATH"):
+        monkeypatch.delenv(name, raising=False)
+    for name in ("PATH", "ASCEND_HOME_PATH"):
+        monkeypatch.setenv(name, str(tmp_path))
+    modules = {
+        "torch": SimpleNamespace(__version__="2.7.1+cpu"),
+        "torch_npu": SimpleNamespace(__version__="2.7.1.post2", npu=SimpleNamespace(is_available=bool)),
+        "triton": SimpleNamespace(__version__="3.2.0"),
+        "triton.backends": SimpleNamespace(backends={"ascend": None}),
+    }
+    for name, module in modules.items():
+        monkeypatch.setitem(sys.modules, name, module)
+    return modules
+
+
+def test_a_whole_chain_gets_as_far_as_the_board(software, cli):
+    assert NO_BOARD in cli.error("confirm --device npu")
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "cause"),
+    [
+        ("ASCEND_HOME_PATH", "", "ASCEND_HOME_PATH is not set"),
+        ("ASCEND_HOME_PATH", "/no/cann", "CANN is not at"),
+        ("CC", "no-such-compiler", "CC names no C++ compiler"),
+        ("TRITON_ALL_BLOCKS_PARALLEL", "1", "TRITON_ALL_BLOCKS_PARALLEL must be unset"),
+        ("TRITON_ALL_BLOCKS_PARALLEL", "0", NO_BOARD),
+    ],
+)
+def test_each_variable_is_checked(software, cli, monkeypatch, name, value, cause):
+    monkeypatch.setenv(name, value)
+    assert cause in cli.error("confirm --device npu")
+
+
+def test_every_fault_is_named_at_once(software, cli, monkeypatch):
+    monkeypatch.setenv("PATH", "")
+    software["torch"].__version__, software["triton.backends"].backends = "2.14.1+cu130", {"nvidia": None}
+    said = cli.error("confirm --device npu")
+    for cause in (
+        "bishengir-compile",
+        "no C++ compiler",
+        "no ascend back end",
+        "torch<2.14",
+        "does not match",
+    ):
+        assert cause in said
