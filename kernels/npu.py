@@ -42,8 +42,8 @@ class Npu(TorchDevice):
         yield from tool_faults()
         yield from super()._faults()
         # A torch_npu that does not match torch is seldom one that can be imported.
-        installed = {"torch_npu": found.version for found in distributions(name="torch_npu")}
-        yield from version_faults(installed | self.versions)
+        installed = next((found.version for found in distributions(name="torch_npu")), "")
+        yield from version_faults({"torch_npu": installed} | self.versions)
 
     def _open(self) -> Any:
         self._torch_npu = import_module("torch_npu")

@@ -31,6 +31,9 @@ class ConfirmFlags:
     write_candidates: Annotated[
         Text, flag(_WHERE, "FILE", "Write a CSV to fill in with your own kernel's times.")
     ] = None
+    script: Annotated[
+        Text, flag(_WHERE, "FILE.py", "With it: a script for pto-isa's runner, or mstuner's search space.")
+    ] = None
     times: Annotated[Text, flag(_WHERE, "FILE", "Judge a filled-in CSV, or a saved run.")] = None
     baseline: Annotated[
         Text, flag(_WHERE, "FILE", "Compare with a saved run. With no shape given, run its cases again.")
@@ -124,7 +127,10 @@ def print_confirmation(result: Confirmation, flags: ConfirmFlags) -> None:
         say()
         _print_shape(shape)
     say()
-    if flags.write_candidates is not None:
+    if flags.script is not None:
+        say(f"Wrote {flags.write_candidates} and {flags.script}. Take them to the board.", style="bold")
+        say(f"The first lines of {flags.script} say what to run there.")
+    elif flags.write_candidates is not None:
         say(f"Wrote {flags.write_candidates}. Fill in its time_us column, then run:", style="bold")
         say(f"l2sim confirm --times {flags.write_candidates}")
     elif len(result.shapes) > 1 and result.verdict != NOT_MEASURED:

@@ -1,11 +1,9 @@
 """`confirm`: predict a ranking, measure it, and say whether the two agree."""
 
-import shlex
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Executor
 from dataclasses import replace
 
-from l2sim.cases.gemm import GemmCase
 from l2sim.confirmation.agreement import MIN_ROUNDS, Confirmation, judge, timings_of
 from l2sim.confirmation.candidates import (
     MAX_CANDIDATES,
@@ -15,9 +13,11 @@ from l2sim.confirmation.candidates import (
     check_candidates,
 )
 from l2sim.confirmation.harness import MAX_ROUNDS, Harness
+from l2sim.confirmation.runners import runner_notes, script_text, with_runner_labels
 from l2sim.confirmation.telling import LAYER_SHAPES
 from l2sim.errors import InputError
-from l2sim.files.text import PathLike, keeping
+from l2sim.files.outputs import check_writable, write_text
+from l2sim.files.text import PathLike, keeping, suffix_of
 from l2sim.hardware import DEFAULT, DEFAULT_SOC, Soc, SocLike, chip_for, load_soc
 from l2sim.readers.measurements import (
     Measurement,
@@ -28,7 +28,6 @@ from l2sim.readers.measurements import (
 from l2sim.readers.profiler import is_profile
 from l2sim.readers.shape_lists import ShapesLike, load_shapes
 from l2sim.running import Model, Progress, open_runner, part_of
-from l2sim.schedules.bands import NGroup
 from l2sim.schedules.families import ScheduleLike, as_schedule, by_name
 from l2sim.settings.fields import split_settings
 from l2sim.settings.values import as_list, integer, optional
@@ -57,6 +56,7 @@ def confirm(
     device: str | None = None,
     times: PathLike | None = None,
     write_candidates: PathLike | None = None,
+    script: PathLike | None = None,
     schedules: ScheduleLike | Sequence[ScheduleLike] | None = None,
     cases: PathLike | None = None,
     runs: int | None = None,
@@ -82,6 +82,8 @@ def confirm(
 
     Give one of `device` ("cpu", "cuda" or "npu") to run l2sim's kernel, `write_candidates` for a CSV to
     fill in with your own kernel's times, and `times` to judge such a file or a saved run.
+    With `write_candidates`, `script` is a Python file to write: one that times them with pto-isa's runner, or
+    for a kernel of CATLASS, mstuner's search space.
 
     `shapes` is "upstream", or whatever `load_shapes` takes. `schedules` are run as they are given, beside
     the recipe's. `cases` is a file that lists both. What is left out comes from the `baseline` file, or
@@ -95,6 +97,8 @@ def confirm(
     run before and after the timing. The device is always timed afresh.
     """
     model = Model() if start is None else Model(start=start)
+    if script is not None and write_candidates is None:
+        raise InputError("script applies only with write_candidates, which names the file of candidates")
     _check_modes(
         {"device": device, "times": times, "write_candidates": write_candidates},
         {"shapes": shapes, "cases": cases, "times": times},
@@ -106,6 +110,10 @@ def confirm(
     with keeping(shapes, cases, times, baseline, checkpoint, soc, kernel):
         check_measurements_file(save)
         check_measurements_file(write_candidates)
+        if script is not None:
+            suffix_of("script", script, (".py",))
+            with keeping(write_candidates):
+                check_writable(script)
     gemms, notes = _gemms(shapes)
     own = {} if schedules is None else by_name(map(as_schedule, as_list(schedules)))
     check_candidates(1 if schedules is None else len(own))
@@ -133,6 +141,8 @@ def confirm(
     def changed_chip(usual: Soc) -> Soc:
         return chip_for(load_soc(usual, **of_chip), l2_capacity, assume)
 
+    if script is not None and start is None and kernel_for("fp16").framework == "pto-isa":
+        model = Model(start=(start := "rotating"))  # as its runner does
     rows = [
         replace(row, kernel=changed_kernel(row.kernel), start=row.start if start is None else model.start)
         for row in listed
@@ -161,9 +171,9 @@ def confirm(
                 picker.most_telling(problems, runs, part) if runs else picker.chosen(problems, runner, part)
             )
         if harness is None:
-            rows = [_with_runner_line(row, case_of(row, chip, own)) for row in rows]
-            if any("pto_isa" in row.labels for row in rows):
-                notes += _runner_notes(rows)
+            planned = [case_of(row, chip, own) for row in rows]
+            rows = list(map(with_runner_labels, rows, planned))
+            notes += runner_notes(rows, script is not None)
         else:
             calibration = [] if given_soc else picker.calibration(rows)
             rows = harness.run(rows, calibration, chip, part_of(progress, 0.1, 0.9))
@@ -173,6 +183,8 @@ def confirm(
                 harness.save(rows, chip)
         result = judge(rows, chip, own, before, notes, runner, part_of(progress, 0.9, 1))
     if write_candidates is not None:
+        if script is not None:
+            write_text(script, script_text(rows, planned, script, write_candidates))
         write_measurements(write_candidates, rows, chip)
     return result
 
@@ -216,30 +228,6 @@ def _chip_named_in(rows: Sequence[Measurement]) -> Soc:
     if others:
         raise InputError(f"the rows come from {first} and {others[0]}; confirm judges one chip at a time")
     return load_soc(first)
-
-
-def _with_runner_line(row: Measurement, case: GemmCase) -> Measurement:
-    """With the width, and the command that times it in pto-isa's runner, if upstream's kernel builds it."""
-    schedule, gemm = case.schedule, case.gemm
-    if not (isinstance(schedule, NGroup) and schedule.zigzag and schedule.width):
-        return row
-    labels: dict[str, object] = {"width": schedule.width}
-    # The runner has no flags for sizes or the tile.
-    if case.kernel == load_kernel(DEFAULT_KERNEL) and not case.build_faults():
-        words = ["run.py", "--case", f"m{gemm.m}_n{gemm.n}_k{gemm.k}", "--soc", case.soc.name, "--benchmark"]
-        labels["pto_isa"] = shlex.join([*words, "--swizzle-count-n", str(schedule.width)])
-    return replace(row, labels={**row.labels, **labels})
-
-
-def _runner_notes(rows: Sequence[Measurement]) -> list[str]:
-    notes = [
-        "Each --case in the pto_isa column needs an entry of that name and shape in run.py's CASE_PRESETS."
-    ]
-    if any(row.start != "rotating" for row in rows):
-        notes.append(
-            "pto-isa's runner rotates its inputs. If you time with it, write the file with --start rotating."
-        )
-    return notes
 
 
 def _notes_on_times(path: PathLike, rows: Sequence[Measurement]) -> list[str]:

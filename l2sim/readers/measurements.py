@@ -61,7 +61,8 @@ _SETUP_WORDS = (
 )
 # Labels that l2sim writes or reads itself.
 _OWN_LABEL = re.compile(
-    r"source|role|noise|drift|rounds|pto_isa|core_share|device(_name)?|\w+_version|(each_round|matmul|predicted)_us"
+    r"source|role|noise|drift|rounds|pto_isa|mstuner|core_share|device(_name)?|\w+_version"
+    r"|(each_round|matmul|predicted)_us"
 )
 
 
