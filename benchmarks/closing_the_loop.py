@@ -1,9 +1,10 @@
 """Does a minute on a board improve `tune`'s answers?
 
-    python benchmarks/closing_the_loop.py [FIRST_SEED [BOARDS]]
+    python benchmarks/closing_the_loop.py [FIRST_SEED [BOARDS_OF_EACH_KIND]]
 
 Each board is simulated and hidden. `confirm --runs` picks the runs, the board times them with noise,
-`calibrate` fits them, and `tune` is judged on other shapes, before and after.
+`calibrate` fits them, and `tune` is judged on other shapes: before, after, and told every constant of
+the board but not its mechanism. A near board is one such as the preset expects; a far one is not.
 """
 
 import sys
@@ -32,6 +33,7 @@ MECHANISMS = {
     "FIFO": {"l2_replacement": "fifo"},
 }
 ASSUMPTIONS = ("safe-capacity", "no-wait", "other-memory")
+FAR_MEMORY = (0.6, 0.8)  # of the bandwidth, on a board that also has only the safe capacity of L2
 RUNS, NOISE, SHAPES = 32, 0.02, 16
 ROUNDS, FLUSH_BYTES = 21, 2**30  # as `confirm` has on a device
 WIDTHS = (*range(1, 17), 20, 24, 32)
@@ -43,12 +45,14 @@ class Outcome(NamedTuple):
     plausible: int
     before: list[float]
     after: list[float]
+    informed: list[float]
 
 
-def hidden_board(seed: int) -> tuple[l2sim.Soc, l2sim.Soc, str]:
+def hidden_board(seed: int, far: bool) -> tuple[l2sim.Soc, l2sim.Soc, str]:
     """The preset, the truth, and what sets it apart. Its constants scatter as the plausible boards' do."""
     draw, preset = np.random.default_rng(seed), l2sim.load_soc(CHIPS[seed % len(CHIPS)])
     held = [name for name in ASSUMPTIONS if draw.random() < 1 / 3 and name in open_assumptions(preset)]
+    held = list(dict.fromkeys([*held, "safe-capacity"])) if far else held
     board = preset
     for name in held:
         board = assume(board, name)
@@ -57,6 +61,9 @@ def hidden_board(seed: int) -> tuple[l2sim.Soc, l2sim.Soc, str]:
     for key, value in board.to_dict().items():
         if key != "other_memory_bandwidth" and len({own[key] for own in usual}) > 1:
             changes[key] = value * np.exp(draw.normal(0, np.std([own[key] / usual[0][key] for own in usual])))
+    if far:
+        changes["memory_bandwidth"] = preset.memory_bandwidth_bytes_per_s * draw.uniform(*FAR_MEMORY)
+        held.append(f"memory at {changes['memory_bandwidth'] / preset.memory_bandwidth_bytes_per_s:.0%}")
     mechanism = list(MECHANISMS)[seed % len(MECHANISMS)]
     return (
         preset,
@@ -85,8 +92,8 @@ def regrets(gemm: l2sim.Gemm, board: l2sim.Soc, models: list[l2sim.Soc]) -> list
     return [times_us[answer.schedule] / min(times_us.values()) - 1 for answer in answers]
 
 
-def close_the_loop(seed: int) -> Outcome:
-    preset, board, name = hidden_board(seed)
+def close_the_loop(seed: int, far: bool) -> Outcome:
+    preset, board, name = hidden_board(seed, far)
     with TemporaryDirectory() as folder:
         seconds = measure(preset, board, path := Path(folder, "times.csv"), seed)
         timed = {row.gemm for row in read_measurements(path)}
@@ -94,27 +101,29 @@ def close_the_loop(seed: int) -> Outcome:
     # Up to 128 rows make one row of tiles, which every width walks alike.
     gemms = [gemm for gemm in llm_gemms(seed, 8 * SHAPES, 1.5e12) if gemm.is_plain and gemm.m > 128]
     others = [gemm for gemm in gemms if gemm not in timed][:SHAPES]
-    before, after = zip(*(regrets(gemm, board, [preset, fitted]) for gemm in others), strict=True)
-    return Outcome(name, seconds, len(plausible_boards(fitted)), list(before), list(after))
+    usual = {key: preset.to_dict()[key] for mechanism in MECHANISMS.values() for key in mechanism}
+    models = [preset, fitted, board.replace(**usual, family="", unsettled=())]
+    by_model = zip(*(regrets(gemm, board, models) for gemm in others), strict=True)
+    return Outcome(name, seconds, len(plausible_boards(fitted)), *map(list, by_model))
 
 
 def row_of(name: str, outcomes: list[Outcome]) -> str:
-    both = ([regret for own in outcomes for regret in getattr(own, when)] for when in ("before", "after"))
-    figures = " | ".join(f"{fmean(regrets):.2%}, {max(regrets):.1%}" for regrets in both)
+    each = ([regret for own in outcomes for regret in getattr(own, when)] for when in Outcome._fields[-3:])
+    figures = " | ".join(f"{fmean(regrets):.2%}, {max(regrets):.1%}" for regrets in each)
     seconds, kept = max(own.seconds for own in outcomes), fmean(own.plausible for own in outcomes)
     return f"| {name} | {seconds:.0f} s | {kept:.0f} | {figures} |"
 
 
 def main(first_seed: int = 100, boards: int = 12) -> None:
-    print(
-        "| Hidden board | Its time | Boards left | Regret before: mean, worst | After |\n" + "|---" * 5 + "|"
-    )
-    outcomes = []
+    print("| Hidden board | Its time | Boards left | Regret before: mean, worst | After | Informed |")
+    print("|---" * 6 + "|")
     with ProcessPoolExecutor() as pool:
-        for outcome in pool.map(close_the_loop, range(first_seed, first_seed + boards)):
-            outcomes.append(outcome)
-            print(row_of(outcome.board, [outcome]), flush=True)
-    print(row_of("all", outcomes))
+        for kind in ("far", "near"):
+            seeds, outcomes = range(first_seed, first_seed + boards), []
+            for outcome in pool.map(close_the_loop, seeds, [kind == "far"] * boards):
+                outcomes.append(outcome)
+                print(row_of(outcome.board, [outcome]), flush=True)
+            print(row_of(f"all {kind}", outcomes))
 
 
 if __name__ == "__main__":

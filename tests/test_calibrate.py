@@ -1,13 +1,17 @@
 """`calibrate` finds a board that is known, because the simulator itself made its measurements."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
 import l2sim
 from l2sim import Gemm
+from l2sim.confirmation.telling import most_telling
 from l2sim.files.outputs import write_table
+from l2sim.hardware.plausible import listed_boards
 from l2sim.hardware.soc import open_assumptions
-from l2sim.readers.measurements import Measurement
+from l2sim.readers.measurements import Measurement, read_measurements, write_measurements
 from l2sim.readers.published import bundled_measurements
 from l2sim.running.runner import Runner
 from l2sim.validation.fitting import Fit, Fitter, board_quantities, folds_of, hold_undetermined
@@ -164,3 +168,26 @@ def test_folds_hold_whole_shapes():
     shapes = [{measurements[row].shape for row in fold} for fold in folds]
     assert sorted(row for fold in folds for row in fold) == list(range(len(measurements)))
     assert (len(folds), sum(map(len, shapes))) == (5, len(set().union(*shapes)))
+
+
+def test_telling_runs_rule_out_boards_but_not_the_nearest(tmp_path, cli):
+    preset = l2sim.load_soc("910B2", l2_size="12MiB", unsettled=())
+    name, nearest = max(listed_boards(preset).items(), key=lambda own: own[1].l2_contention)
+    board = nearest.replace(l2_contention=0.7)
+    shapes = [Gemm(m=m, n=n, k=k) for m, n, k in [(128, 6144, 2048), (768, 4096, 1024), (1536, 1024, 2048)]]
+    l2sim.confirm(shapes, soc=preset, runs=12, write_candidates=(path := tmp_path / "runs.csv"), workers=1)
+    rows = read_measurements(path)
+    assert len(rows) == 12
+    assert {row.gemm for row in rows if row.labels.get("role") == "recipe"} == {row.gemm for row in rows}
+    timed = [replace(row, time_us=l2sim.simulate(row.gemm, board, row.schedule).time_us) for row in rows]
+    write_measurements(path, timed, preset)
+    counts = cli.json("calibrate --workers 1", path, "--output", tmp_path / "board.toml")["plausible"]
+    narrowed = l2sim.load_soc(tmp_path / "board.toml")
+    assert counts["before"] > counts["after"] == len(l2sim.tune(shapes[2], narrowed, workers=1).board_gains)
+    assert name in listed_boards(narrowed)
+
+
+def test_the_runs_chosen_are_those_on_which_boards_differ():
+    # Run 0 is the recipe's. Run 1 parts the first board from the others, as 2 does; 3 parts those two.
+    times_us = np.array([[1, 1, 1], [2, 1, 1], [1.9, 1, 1], [1, 1, 1.1], [5, 5, 5]])
+    assert most_telling(times_us, [0] * 5, 3) == [0, 1, 3]

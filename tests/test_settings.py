@@ -87,6 +87,7 @@ NOT_SIMULATED = {
     "name",
     "family",
     "caution",
+    "ruled_out",
     "unsettled",
     "other_memory_bandwidth",
     "l0a_size",

@@ -202,8 +202,10 @@ def _print_calibration(board: str | None, found: Calibration) -> None:
     if found.assumptions:
         print_table(("assumption", "the data"), found.assumptions.items(), left=(0, 1))
         say()
+    if (before := found.plausible[0]) > 1:
+        say(f"Plausible boards, over which tune chooses: {found.plausible[1]} are left of {before}.")
     if "undecided" in found.assumptions.values():
-        say("tune still tries the undecided ones. `l2sim confirm` times the widths that tell them apart.")
+        say("tune still tries the undecided ones. `l2sim confirm --runs 32` picks runs to settle them.")
     say_notes(found.notes)
     say(_what_next(found, board), style="bold")
 

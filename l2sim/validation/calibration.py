@@ -13,9 +13,11 @@ from typing import Any
 import numpy as np
 
 from l2sim.devices import with_figures
+from l2sim.engines.costs import Floats
 from l2sim.errors import InputError
 from l2sim.files.text import PathLike
 from l2sim.hardware import DEFAULT, Soc, open_assumptions
+from l2sim.hardware.plausible import listed_boards, plausible_boards
 from l2sim.hardware.presets import DEFAULT_SOC, SocLike, load_soc, preset_names, write_soc
 from l2sim.readers.measurements import Measurement
 from l2sim.running import Progress, open_runner, part_of
@@ -42,6 +44,7 @@ _SLOW_MEMORY = 0.6  # a second start: while memory is not the limit, nothing pul
 _DECISIVE = 4  # in the fit's cost; about what one row that is 12% off adds
 _OTHER_MEMORY = "other-memory"
 _POOR_FIT = 0.08
+_POOR_FIT_NOTE = "The fit is poor. Check that the rows describe the kernel and the chip that were run."
 _FAR = 1.5  # spreads from the preset; the other vendor's memory is nearer than this
 _LEAST_SHAPES = 8  # on five shapes of a real profile, a wrong bandwidth has gained clearly
 _CLEAR_GAIN = 2  # standard errors
@@ -58,7 +61,8 @@ class Calibration(Tabular):
 
     A value that the rows do not determine stays the preset's.
     `before` is the preset on the same rows, and `after` the board. In `cross_validated` each row is predicted
-    by a fit that saw nothing of its shape; it is None if there is only one shape.
+    by a fit that saw nothing of its shape; it is None if there is only one shape. `plausible` counts the
+    plausible boards, before and after.
     """
 
     soc: Soc = field(repr=False)
@@ -69,6 +73,7 @@ class Calibration(Tabular):
     cross_validated: Validation | None = field(repr=False)
     notes: tuple[str, ...]
     _extends: str = field(default="", repr=False)
+    plausible: tuple[int, int] = (1, 1)
 
     def save(self, path: PathLike) -> None:
         """Write the board file, which `--soc` and `load_soc` take."""
@@ -81,6 +86,7 @@ class Calibration(Tabular):
             "soc": self.soc.name,
             "values": {key: asdict(fitted) for key, fitted in self.values.items()},
             "assumptions": dict(self.assumptions),
+            "plausible": dict(zip(("before", "after"), self.plausible, strict=True)),
             **{name: asdict(rows.total) if rows else None for name, rows in scored.items()},
             "notes": self.notes,
             "rows": self.after.to_dict()["rows"],
@@ -141,13 +147,16 @@ def calibrate(
         source = f"l2sim calibrate, {len(usable)} rows of {Path(path).name}"
         board = _board(fitter.socs[0], preset, values, verdicts, source)
         rounded = np.array([fitted.value for fitted in values.values()])
+        if not (only_canns or _POOR_FIT_NOTE in notes):
+            board = _narrowed(board, fitter, rounded, source)
         with_sync = [fitter.with_values(rounded, row)[0] for row in fitter.rows]
         after = Validation(tuple(predict(with_sync, runner, board, next(stages))))
 
     notes += _far_from_the_preset(quantities, values)
     if not any(fitted.determined for fitted in values.values()):
         notes.append(
-            "The rows determine no value. Time a large GEMM, a small one, and a small M with a large B."
+            "The rows determine no value. Time a large GEMM, a small one, and a small M with a large B; "
+            "`l2sim confirm --runs 32` picks such runs."
         )
     if crossed is None:
         notes.append("There is only one shape, so the error cannot be cross-validated.")
@@ -157,7 +166,8 @@ def calibrate(
         )
     extends = preset.name if preset.name in preset_names() else ""
     before = Validation(tuple(usable))
-    return Calibration(board, values, verdicts, before, after, crossed, tuple(notes), extends)
+    plausible = len(plausible_boards(preset)), len(plausible_boards(board))
+    return Calibration(board, values, verdicts, before, after, crossed, tuple(notes), extends, plausible)
 
 
 def _far_from_the_preset(quantities: Sequence[Quantity], values: Mapping[str, Fitted]) -> list[str]:
@@ -194,7 +204,7 @@ def _best_fit(on_preset: Fitter, notes: list[str]) -> tuple[Fitter, Fit, dict[st
     if (score(fitter.predict(fit.values, rows)).mean_error or 0) <= _POOR_FIT:
         return fitter, fit, verdicts
     # Rows that nothing explains are no evidence for the assumption that is least far off.
-    notes.append("The fit is poor. Check that the rows describe the kernel and the chip that were run.")
+    notes.append(_POOR_FIT_NOTE)
     return on_preset, plain, dict.fromkeys(verdicts, "undecided")
 
 
@@ -207,8 +217,7 @@ def _settle_assumptions(fitter: Fitter, best: Fit) -> tuple[Fitter, Fit, dict[st
         names = [name for name, chip in chips.items() if name != _OTHER_MEMORY and chip != chips[DEFAULT]]
         tried = {name: fitter.on(chips[name]).fit(rows, best.values) for name in names}
         winner = min(tried, key=lambda name: tried[name].cost, default=None)
-        # The worse the best fit, the less a difference says.
-        margin = _DECISIVE * max(1, 2 * min(fit.cost for fit in (best, *tried.values())) / len(rows))
+        margin = _margin(min(fit.cost for fit in (best, *tried.values())), len(rows))
         if winner and tried[winner].cost <= best.cost - margin:
             # The gain may only be that of fitting for longer.
             best = min(best, fitter.fit(rows, tried[winner].values), key=lambda fit: fit.cost)
@@ -217,6 +226,22 @@ def _settle_assumptions(fitter: Fitter, best: Fit) -> tuple[Fitter, Fit, dict[st
                 verdicts[name] = "refuted" if fit.cost > best.cost + margin else "undecided"
             return fitter, best, verdicts
         verdicts[winner], fitter, best = "supported", fitter.on(chips[winner]), tried[winner]
+
+
+def _margin(least_cost: float, rows: int) -> float:
+    """The worse the best fit, the less a difference says."""
+    return _DECISIVE * max(1, 2 * least_cost / rows)
+
+
+def _narrowed(board: Soc, fitter: Fitter, values: Floats, source: str) -> Soc:
+    """Less the plausible boards that fit decisively worse than the best, though each may move the values."""
+    if not (listed := listed_boards(board)):
+        return board
+    slopes = fitter.slopes(values, fitter.rows)
+    costs = {own: fitter.on(own).cost_after_a_step(values, slopes) for own in plausible_boards(board)}
+    limit = min(costs.values()) + _margin(min(costs.values()), len(fitter.rows))
+    worse = [name for name, own in listed.items() if costs[own] > limit]
+    return with_figures(board, "fitted", source, ruled_out=(*board.ruled_out, *worse)) if worse else board
 
 
 def _vendor_verdict(preset: Soc, bandwidth: Fitted) -> str:
