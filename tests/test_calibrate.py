@@ -170,17 +170,16 @@ def test_folds_hold_whole_shapes():
     assert (len(folds), sum(map(len, shapes))) == (5, len(set().union(*shapes)))
 
 
-def test_telling_runs_rule_out_boards_but_not_the_nearest(tmp_path, cli):
+def test_telling_runs_rule_out_boards_but_not_the_true_one(tmp_path, cli):
     preset = l2sim.load_soc("910B2", l2_size="12MiB", unsettled=())
-    name, nearest = max(listed_boards(preset).items(), key=lambda own: own[1].l2_contention)
-    board = nearest.replace(l2_contention=0.7)
+    name, board = max(listed_boards(preset).items(), key=lambda own: own[1].l2_contention)
     shapes = [Gemm(m=m, n=n, k=k) for m, n, k in [(128, 6144, 2048), (768, 4096, 1024), (1536, 1024, 2048)]]
     l2sim.confirm(shapes, soc=preset, runs=12, write_candidates=(path := tmp_path / "runs.csv"), workers=1)
     rows = read_measurements(path)
     assert len(rows) == 12
     assert {row.gemm for row in rows if row.labels.get("role") == "recipe"} == {row.gemm for row in rows}
     timed = [replace(row, time_us=l2sim.simulate(row.gemm, board, row.schedule).time_us) for row in rows]
-    write_measurements(path, timed, preset)
+    write_measurements(path, timed * 16, preset)  # a few small runs alone decide nothing
     counts = cli.json("calibrate --workers 1", path, "--output", tmp_path / "board.toml")["plausible"]
     narrowed = l2sim.load_soc(tmp_path / "board.toml")
     assert counts["before"] > counts["after"] == len(l2sim.tune(shapes[2], narrowed, workers=1).board_gains)

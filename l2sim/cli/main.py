@@ -25,7 +25,8 @@ def main(arguments: list[str] | None = None) -> None:
         sys.exit(_run(arguments))
     # Imports and Numba make many objects that last, and searching them for garbage is slow.
     gc.set_threshold(_OBJECTS_PER_COLLECTION)
-    atexit.register(gc.freeze)
+    # Triton's bindings would report each frozen object as a leak.
+    atexit.register(lambda: None if "triton" in sys.modules else gc.freeze())
     interrupted = _watch_for_ctrl_c()
     try:
         status = _run(sys.argv[1:])
