@@ -159,6 +159,7 @@ def test_the_forms_of_a_trace_agree(tmp_path, text):
         ("0\n00400\n", "line 2: address is '00400'"),
         ("7ffe10\n", "hexadecimal after 0x"),
         ("address\n1.4E+14\n", "line 2: address"),
+        ("address,is_write\n0,1\n", "no column kind"),
         ("0 512\n", "one address"),
         ("512 x\n", "kind is"),
         ("-512\n", "address is '-512'"),

@@ -90,7 +90,10 @@ def _within_reach(runs: list[_Run], soc: Soc) -> list[_Run]:
 
 def _table_accesses(path: PathLike) -> Iterator[Access]:
     table = read_table(path, ["address"], aliases=_ALIASES, integers=["size"])
-    table.other_columns(_COLUMNS)
+    if (others := table.other_columns(_COLUMNS)) and "kind" not in table.positions:
+        raise InputError(
+            f"{path} has no column kind, and {others[0]!r} may say what is written; rename it, or add kind"
+        )
     for row in table:
         with row.located():
             kind = _KIND.parse("kind", row.raw("kind")) if "kind" in table.positions else "read"
