@@ -165,7 +165,7 @@ class Result(Tabular):
     notes: tuple[str, ...] = ()
     explanation: Explanation | None = field(default=None, repr=False)
     operators: tuple[OperatorResult, ...] = field(default=(), repr=False)
-    traffic_bound_bytes: int | None = field(default=None, repr=False)
+    traffic_bound_bytes: int | None = field(default=None, repr=False, compare=False)
     # What was run, so that a picture can run it again.
     _case: Case | None = field(default=None, repr=False, compare=False)
     _start: str = field(default="cold", repr=False, compare=False)

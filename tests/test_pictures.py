@@ -106,7 +106,8 @@ def test_tiles_are_coloured_by_their_core_or_wave(kind):
 )
 def test_a_picture_that_a_result_lacks_is_refused_with_those_that_it_has(kind, picture, usable):
     with pytest.raises(
-        l2sim.InputError, match=f"picture is {picture}, which needs .*; this result has {usable}$"
+        l2sim.InputError,
+        match=f"picture is {picture}, which needs .*; this result has {usable}, reuse, optimum$",
     ):
         drawn(kind, picture)
 

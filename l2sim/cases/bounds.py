@@ -24,7 +24,10 @@ def traffic_bound_bytes(case: Case, start: str) -> int | None:
         return None
     history, sizes = case.history(start), distinct_bytes(case.gemm)
     once = _first_reads({"a": sizes["A"], "b": sizes["B"]}, history, l2_bytes)
-    if sizes["A"] + sizes["B"] <= l2_bytes or PARTIAL_SUMS in case.plan.kernel.separate:
+    if sizes["A"] + sizes["B"] <= l2_bytes:
+        return once
+    # The stronger bound needs each tile to read its whole strips before its sums leave the core.
+    if case.plan.gemm != case.gemm or PARTIAL_SUMS in case.plan.kernel.separate:
         return once
     is_cold = history.fresh >= {"a", "b"}
     return max(

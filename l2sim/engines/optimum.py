@@ -19,7 +19,6 @@ from l2sim.engines.served import NEVER, Numbering, check_accesses, record, to_ne
 from l2sim.engines.tally import Tally, integer_columns
 from l2sim.errors import InputError
 from l2sim.hardware import Soc
-from l2sim.hardware.replacement import BELADY
 from l2sim.program.program import READ, WRITE, Program, Table
 from l2sim.workload import Ints
 
@@ -75,10 +74,6 @@ class OptimalMachine(Machine):
     def launch(self, program: Program) -> Tally:
         written_back, newly_dirty = self._writes.pop(0)[:, self._writers]
         return replace(super().launch(program), written_back=written_back, newly_dirty=newly_dirty)
-
-
-def machine_for(soc: Soc) -> type[Machine]:
-    return OptimalMachine if soc.l2_replacement == BELADY else Machine
 
 
 def _work_out(

@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from l2sim.engines.choosing import machine_for
 from l2sim.engines.costs import TICKS_PER_CYCLE, Floats, us_per_tick
-from l2sim.engines.optimum import machine_for
 from l2sim.engines.tally import Log, integer_columns
 from l2sim.hardware import Soc
 from l2sim.program.placing import address_ranges

@@ -112,7 +112,7 @@ class Model:
         self, case: Case, programs: Sequence[Program], progress: Progress | None = None
     ) -> list[Tally]:
         """The event engine's raw counts, for these Programs one after another on the case's chip."""
-        from l2sim.engines.optimum import machine_for
+        from l2sim.engines.choosing import machine_for
 
         total, done = sum(program.transfer_count for program in programs), 0
 
