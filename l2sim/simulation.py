@@ -120,13 +120,18 @@ def replay(
     soc: SocLike = DEFAULT_SOC,
     *,
     engine: str = "event",
+    cache: str = "line",
+    start: str = "cold",
     l2_capacity: str | float | None = None,
     assume: str = DEFAULT,
     progress: Progress | None = None,
 ) -> Result:
-    """Run one list of reads and writes on each core, through the line cache, from a cold start.
+    """Run one list of reads and writes on each core.
 
     Lists that have a Compute run as the items of a TiledKernel do, one on each core.
     """
-    model, chip = Model(EVENT_ENGINE.parse("engine", engine)), chip_for(soc, l2_capacity, assume)
+    model, chip = (
+        Model(EVENT_ENGINE.parse("engine", engine), cache, start),
+        chip_for(soc, l2_capacity, assume),
+    )
     return model.run(replaying(streams, chip), progress)

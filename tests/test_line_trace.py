@@ -180,3 +180,12 @@ def test_what_cannot_be_done_is_refused_and_writes_nothing(cli, tmp_path):
     assert "leave out" in cli.error("simulate -m 64 -n 64 -k 64 --replay", path)
     assert "mine.csv" in cli.error("simulate --replay", path, "--line-trace", path)
     assert path.read_text() == "0\n"
+
+
+def test_a_replay_can_start_warm(cli, tmp_path):
+    (path := tmp_path / "mine.txt").write_text("0\n4096\n")
+    read = [
+        cli.json(f"simulate --start {start} --replay", path)["memory_read_bytes"]
+        for start in ("cold", "warm")
+    ]
+    assert read == [1024, 0]

@@ -5,7 +5,6 @@ from functools import partial
 from typing import Annotated
 
 import l2sim
-from l2sim.cases.work import replaying
 from l2sim.cli import flags
 from l2sim.cli.flags import Text, flag, picture_flag
 from l2sim.cli.output import (
@@ -21,10 +20,9 @@ from l2sim.cli.output import (
 from l2sim.cli.work import WorkFlags
 from l2sim.errors import InputError
 from l2sim.files.outputs import check_writable
-from l2sim.hardware import Soc, chip_for
+from l2sim.hardware import Soc
 from l2sim.plots.perfetto import DEFAULT_SLICES, SLICES
 from l2sim.results import Result
-from l2sim.running.model import EVENT_ENGINE, Model
 from l2sim.schedules.families import DEFAULT_SCHEDULE
 from l2sim.settings.units import format_bytes
 from l2sim.workload import load_kernel
@@ -115,10 +113,8 @@ def simulate(
 
 
 def _replayed(path: str, soc: Soc, model: flags.ModelFlags) -> Result:
-    chip = chip_for(soc, model.l2_capacity, model.assume)
-    how = Model(EVENT_ENGINE.parse("engine", model.engine), model.cache, model.start)
     with progress_bar("Simulating") as progress:
-        result = how.run(replaying(l2sim.load_trace(path, chip), chip), progress)
+        result = l2sim.replay(l2sim.load_trace(path, soc), soc, progress=progress, **model.arguments())
     return replace(result, notes=(*result.notes, _ONE_CORE))
 
 

@@ -86,9 +86,9 @@ def script_text(
 def _search_space(cases: Sequence[GemmCase]) -> str:
     tiles, swizzles, commands = [], [], []
     for case in cases:
-        gemm, kernel, (width, along_n) = case.gemm, case.kernel, _band(case) or (0, False)
+        gemm, kernel = case.gemm, case.kernel
         tiles.append(tuple((kernel.tile_m, kernel.tile_n, k) for k in (kernel.tile_k, kernel.step_depth)))
-        swizzles.append(f"Gemm::Block::GemmIdentityBlockSwizzle<{width}, {along_n:d}>")
+        swizzles.append(f"Gemm::Block::{case.paste()}")
         sizes, name = f"--m={gemm.m} --n={gemm.n} --k={gemm.k}", f"m{gemm.m}_n{gemm.n}_k{gemm.k}"
         commands.append(f"mstuner_catlass {sizes} --output={name}.csv && l2sim confirm --times {name}.csv")
     lines = [

@@ -161,20 +161,16 @@ class Fitter:
             values: Floats = np.clip(origin + (point - 1) * self._spreads, self._lows, self._highs)
             return values
 
-        def residuals(point: Floats) -> Floats:
-            values = values_at(point)
-            return np.append(self._misfits(values, rows), (values - self.priors) / self._spreads)
-
         def jacobian(point: Floats) -> Floats:
             """Slopes are dear, and still hold within the steps over which they were taken."""
             nonlocal sloped_at, slopes
             if held is None and np.any(np.abs(values_at(point) - sloped_at) > self._steps):
                 sloped_at = values_at(point)
                 slopes = self.slopes(sloped_at, rows)
-            return np.vstack([slopes.reshape(-1, len(point)) * self._spreads, np.eye(len(point))])
+            return self._jacobian(slopes)
 
         found = least_squares(
-            residuals,
+            lambda point: self._residuals(values_at(point), rows),
             np.ones(len(origin)),
             jacobian,
             bounds=[1 + (bound - origin) / self._spreads for bound in (self._lows, self._highs)],
@@ -190,14 +186,22 @@ class Fitter:
         """What a fit from here would cost, if the slopes held. It takes one run of each row."""
         from scipy.optimize import least_squares
 
-        here = np.append(self._misfits(values, self.rows), (values - self.priors) / self._spreads)
-        moves = np.vstack([slopes.reshape(-1, len(values)) * self._spreads, np.eye(len(values))])
+        here, moves = self._residuals(values, self.rows), self._jacobian(slopes)
         return float(least_squares(lambda step: here + moves @ step, 0 * values, loss="soft_l1").cost)
 
     def fitted(self, fit: Fit) -> dict[str, Fitted]:
         """By key, so only for quantities that have one owner."""
         found = zip(self.quantities, fit.values, fit.deviations, strict=True)
         return {quantity.key: Fitted.of(quantity, value, deviation) for quantity, value, deviation in found}
+
+    def _residuals(self, values: Floats, rows: Rows) -> Floats:
+        """The misfits, and then each value's distance from its prior, in spreads."""
+        return np.append(self._misfits(values, rows), (values - self.priors) / self._spreads)
+
+    def _jacobian(self, slopes: Floats) -> Floats:
+        """Of the residuals, for a move of one spread in each value."""
+        count = len(self.quantities)
+        return np.vstack([slopes.reshape(-1, count) * self._spreads, np.eye(count)])
 
     def _misfits(self, values: Floats, rows: Rows) -> Floats:
         """[row, figure], in units of the noise. A figure that was not measured has none."""
