@@ -8,7 +8,7 @@ from itertools import count
 from math import sqrt
 from pathlib import Path
 from statistics import fmean, stdev
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -44,7 +44,6 @@ _SLOW_MEMORY = 0.6  # a second start: while memory is not the limit, nothing pul
 _DECISIVE = 4  # in the fit's cost; about what one row that is 12% off adds
 _OTHER_MEMORY = "other-memory"
 _POOR_FIT = 0.08
-_POOR_FIT_NOTE = "The fit is poor. Check that the rows describe the kernel and the chip that were run."
 _FAR = 1.5  # spreads from the preset; the other vendor's memory is nearer than this
 _LEAST_SHAPES = 8  # on five shapes of a real profile, a wrong bandwidth has gained clearly
 _CLEAR_GAIN = 2  # standard errors
@@ -97,6 +96,13 @@ class Calibration(Tabular):
         return frame_of({"key": key, **asdict(fitted)} for key, fitted in self.values.items())
 
 
+class _Chosen(NamedTuple):
+    fitter: Fitter
+    fit: Fit
+    verdicts: dict[str, str]
+    is_evidence: bool  # good enough to tell boards apart
+
+
 def calibrate(
     path: PathLike,
     soc: SocLike | None = None,
@@ -137,7 +143,9 @@ def calibrate(
             quantities.append(_sync_quantity(usable))
         on_preset = Fitter(usable, [preset] * len(usable), quantities, runner, stages=stages)
         only_canns = all(row.kernel.chosen_by for row in usable)
-        fitter, fit, verdicts = _rough_fit(on_preset) if only_canns else _best_fit(on_preset, notes)
+        fitter, fit, verdicts, is_evidence = (
+            _rough_fit(on_preset) if only_canns else _best_fit(on_preset, notes)
+        )
         fit = hold_undetermined(fitter, fitter.rows, fit)
         values, crossed = fitter.fitted(fit), _cross_validate(fitter, fit)
         if only_canns and not _gains_clearly(usable, crossed):
@@ -147,7 +155,7 @@ def calibrate(
         source = f"l2sim calibrate, {len(usable)} rows of {Path(path).name}"
         board = _board(fitter.socs[0], preset, values, verdicts, source)
         rounded = np.array([fitted.value for fitted in values.values()])
-        if not (only_canns or _POOR_FIT_NOTE in notes):
+        if is_evidence:
             board = _narrowed(board, fitter, rounded, source)
         with_sync = [fitter.with_values(rounded, row)[0] for row in fitter.rows]
         after = Validation(tuple(predict(with_sync, runner, board, next(stages))))
@@ -179,10 +187,11 @@ def _far_from_the_preset(quantities: Sequence[Quantity], values: Mapping[str, Fi
     ]
 
 
-def _rough_fit(on_preset: Fitter) -> tuple[Fitter, Fit, dict[str, str]]:
+def _rough_fit(on_preset: Fitter) -> _Chosen:
     """To CANN's matmuls. Their tiling is too uncertain for them to decide an assumption."""
     assumptions = [name for name in open_assumptions(on_preset.socs[0]) if name != DEFAULT]
-    return on_preset, on_preset.fit(on_preset.rows), dict.fromkeys(assumptions, "undecided")
+    verdicts = dict.fromkeys(assumptions, "undecided")
+    return _Chosen(on_preset, on_preset.fit(on_preset.rows), verdicts, is_evidence=False)
 
 
 def _gains_clearly(before: Sequence[Prediction], crossed: Validation | None) -> bool:
@@ -193,7 +202,7 @@ def _gains_clearly(before: Sequence[Prediction], crossed: Validation | None) -> 
     return fmean(gains) > _CLEAR_GAIN * stdev(gains) / sqrt(len(gains))
 
 
-def _best_fit(on_preset: Fitter, notes: list[str]) -> tuple[Fitter, Fit, dict[str, str]]:
+def _best_fit(on_preset: Fitter, notes: list[str]) -> _Chosen:
     """The fitter on the assumptions that the rows support, its fit, and a verdict on each assumption."""
     preset, rows = on_preset.socs[0], on_preset.rows
     slow = [_SLOW_MEMORY if quantity.key == "memory_bandwidth" else 1 for quantity in on_preset.quantities]
@@ -202,10 +211,10 @@ def _best_fit(on_preset: Fitter, notes: list[str]) -> tuple[Fitter, Fit, dict[st
     if _OTHER_MEMORY in open_assumptions(preset):
         verdicts[_OTHER_MEMORY] = _vendor_verdict(preset, fitter.fitted(fit)["memory_bandwidth"])
     if (score(fitter.predict(fit.values, rows)).mean_error or 0) <= _POOR_FIT:
-        return fitter, fit, verdicts
+        return _Chosen(fitter, fit, verdicts, is_evidence=True)
     # Rows that nothing explains are no evidence for the assumption that is least far off.
-    notes.append(_POOR_FIT_NOTE)
-    return on_preset, plain, dict.fromkeys(verdicts, "undecided")
+    notes.append("The fit is poor. Check that the rows describe the kernel and the chip that were run.")
+    return _Chosen(on_preset, plain, dict.fromkeys(verdicts, "undecided"), is_evidence=False)
 
 
 def _settle_assumptions(fitter: Fitter, best: Fit) -> tuple[Fitter, Fit, dict[str, str]]:
