@@ -130,8 +130,6 @@ def replay(
 
     Lists that have a Compute run as the items of a TiledKernel do, one on each core.
     """
-    model, chip = (
-        Model(EVENT_ENGINE.parse("engine", engine), cache, start),
-        chip_for(soc, l2_capacity, assume),
-    )
+    model = Model(EVENT_ENGINE.parse("engine", engine), cache, start)
+    chip = chip_for(soc, l2_capacity, assume)
     return model.run(replaying(streams, chip), progress)
