@@ -42,10 +42,9 @@ _ASSUMED: dict[str, dict[str, object]] = {
     "no limit and no cost on a host": {
         **dict.fromkeys(("l1_size", "l0a_size", "l0b_size", "l0c_size", "ub_size"), 2**30),
         **dict.fromkeys(("l0a_bytes_per_cycle", "l0b_bytes_per_cycle", "store_bytes_per_cycle"), _FREE),
-        **dict.fromkeys(("cube_edge", "contention_factor", "conflict_factor"), 1),
-        **dict.fromkeys(("launch_us", "cube_overhead_cycles", "mte1_overhead_cycles", "request_cycles"), 0),
-        **dict.fromkeys(("fractal_miss_cycles", "row_copy_cycles", "conflict_pitch", "unit_flag_overlap"), 0),
-        "misalignment_cycles": (0, 0, 0, 0),
+        "cube_edge": 1,
+        **dict.fromkeys(("launch_us", "cube_overhead_cycles", "mte1_overhead_cycles"), 0),
+        **dict.fromkeys(("row_copy_cycles", "conflict_pitch", "unit_flag_overlap"), 0),
         "macs_fp32": 2**30,
         "max_pitch_elements": 2**62,
     },

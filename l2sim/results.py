@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from l2sim.cases.bounds import traffic_bound_bytes
-from l2sim.cases.case import Case
+from l2sim.cases.case import Case, launch_cost_us
 from l2sim.cases.layers import LayersCase
 from l2sim.cases.starts import COLD_WEIGHTS
 from l2sim.engines.costs import TICKS_PER_CYCLE, us_per_tick
@@ -262,14 +262,10 @@ def _bottleneck(busy: Mapping[str, float], memory_utilisation: float) -> str:
     )
 
 
-def launch_time_us(ticks: int, soc: Soc) -> float:
-    return soc.launch_us + ticks * us_per_tick(soc)
-
-
 def time_of(ticks: int, case: Case, start: str) -> float:
     """In microseconds, of a launch whose cube cores take `ticks`, with any work of the vector cores."""
-    soc = case.soc
-    return launch_time_us(ticks, soc) + case.vector_work(start).added_us(ticks * us_per_tick(soc), soc)
+    cube_us = ticks * us_per_tick(case.soc)
+    return launch_cost_us(case) + cube_us + case.vector_work(start).added_us(cube_us, case.soc)
 
 
 def _vector_traffic(work: VectorWork, soc: Soc) -> dict[str, Traffic]:
@@ -303,11 +299,12 @@ def totals_of(result: Result) -> Totals:
     return Totals({DEFAULT: result.time_us}, result.flops, *figures)
 
 
-def totals_from(tally: Tally, soc: Soc, flops: int, schedule: str) -> Totals:
+def totals_from(tally: Tally, case: Case, flops: int, schedule: str) -> Totals:
     """Those of the Result that one launch's tally would give, without the cost of making it."""
+    soc = case.soc
     busy = {pipe: ticks.sum() for pipe, ticks in zip(PIPES + VECTOR_PIPES, _busy_ticks(tally), strict=True)}
     return Totals(
-        times_us={DEFAULT: launch_time_us(tally.ticks, soc)},
+        times_us={DEFAULT: launch_cost_us(case) + tally.ticks * us_per_tick(soc)},
         flops=flops,
         read_hits=int(tally.counts["read_hits"].sum()),
         read_misses=int(tally.counts["read_misses"].sum()),
@@ -340,7 +337,7 @@ def result_of_layers(tallies: Sequence[Tally], case: LayersCase, notes: Sequence
     total_us = sum(link.times * time_us for link, time_us in zip(case.links, times_us, strict=True))
     operators = []
     for ((name, own, count), tally), time_us in zip(pairs, times_us, strict=True):
-        totals = totals_from(tally, case.soc, own.describe().flops, str(own.plan.schedule))
+        totals = totals_from(tally, own, own.describe().flops, str(own.plan.schedule))
         traffic = totals.l2_read_hit_rate, totals.memory_read_bytes, totals.memory_write_bytes
         speed = count * time_us / total_us, time_us, totals.flops / time_us / 1e6
         operators.append(OperatorResult(name, count, *speed, *traffic, totals.bottleneck, totals.schedule))
@@ -379,7 +376,7 @@ def result_from(tally: Tally, case: Case, start: str, notes: Sequence[str], **ho
     pipes = PIPES + VECTOR_PIPES if any(busy_us[len(PIPES) :]) else PIPES
     return Result(
         soc=soc.name,
-        time_us=time_of(tally.ticks, case, start) + (work.launches - 1) * soc.launch_us,
+        time_us=time_of(tally.ticks, case, start) + (work.launches - 1) * launch_cost_us(case),
         cycles=tally.ticks / TICKS_PER_CYCLE,
         pipe_ratios={pipe: busy / core_us for pipe, busy in zip(pipes, busy_us, strict=False)},
         memory_utilisation=tally.memory_ticks / tally.ticks,

@@ -22,6 +22,7 @@ ROUND_CHIP = l2sim.load_soc(
     cores=1,
     clock="1GHz",
     launch_us=0,
+    core_launch_us=0,
     memory_bandwidth="512GB/s",
     load_bytes_per_cycle=128,
     store_bytes_per_cycle=64,
@@ -38,6 +39,7 @@ ROUND_CHIP = l2sim.load_soc(
     request_size=None,
     smallest_request=None,
     partial_write_cost=0,
+    burst_size=None,
     row_copy_cycles=0,
     conflict_pitch=0,
     cube_overhead_cycles=0,
@@ -171,8 +173,9 @@ def small_cases(draw, general=False):
         l2_index=draw(st.sampled_from(["modulo", "modulo", "hashed"])),
         l2_replacement=draw(st.sampled_from(["lru", "lru", "lru", "fifo", "random"])),
         l2_write_policy=draw(st.sampled_from(["allocate", "fetch", "around"])),
-        shared_request_cycles=draw(st.sampled_from([0, 2])),
-        l2_merging=draw(st.sampled_from(["wait", "no-wait", "refetch"])),
+        loads_in_flight=draw(st.sampled_from([1, 2, 8])),
+        burst_size=draw(st.sampled_from([None, 32, 128])),
+        l2_merging=draw(st.sampled_from(["wait", "run-ahead", "no-wait", "refetch"])),
     )
     if general:
         soc = soc.replace(

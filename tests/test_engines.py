@@ -28,7 +28,7 @@ def engine_cases(draw):
     case["soc"] = case["soc"].replace(
         jitter=draw(st.sampled_from([0, 0.05, 0.9])),
         seed=draw(st.sampled_from([0, 1, 2**31])),
-        merge_lead=draw(st.sampled_from([0, 0.3, 1])),
+        l2_latency_cycles=draw(st.sampled_from([0, 160, 5000])),
         miss_cycles=draw(st.sampled_from([0, 0, 7.3, 200])),
         memory_latency=draw(st.sampled_from([0, 171])),
         l2_bandwidth=draw(st.sampled_from([None, "90GB/s", "5TB/s"])),

@@ -26,8 +26,6 @@ from l2sim.engines.costs import (
 from l2sim.errors import InputError
 from l2sim.hardware import Soc
 from l2sim.program.lowering import REDUCING, first_rounds, holds_resident, multiplying, pipeline_of
-from l2sim.program.program import CROWDED_OPERANDS
-from l2sim.program.sharing import count_sharers
 from l2sim.program.tensors import OPERANDS, operands_of
 from l2sim.workload import Ints
 
@@ -35,7 +33,8 @@ MAX_TICKS = 2**52  # so that counters summed over all cores fit 64 bits
 
 # Chips that differ only in these share their paces, which makes a sweep over them quicker.
 COSTLESS = (
-    *("name", "origins", "launch_us", "l2_size_bytes", "l2_ways", "l2_index", "l2_capacity", "l2_merging"),
+    *("name", "origins", "launch_us", "core_launch_us"),
+    *("l2_size_bytes", "l2_ways", "l2_index", "l2_capacity", "l2_merging"),
     *("memory_bandwidth_bytes_per_s", "other_memory_bandwidth_bytes_per_s", "cores"),
     *("l2_partitions", "l2_placement", "partition_bandwidth_bytes_per_s"),
 )
@@ -44,7 +43,6 @@ _MAX_CLASSES = 128
 _MAX_CLASS_LEVELS = 2**22
 _PACES_LOCK = Lock()
 _NOTHING = np.zeros(0)
-_NO_SHARERS = np.zeros((0, CROWDED_OPERANDS), np.int64)
 
 
 class WalkResult(NamedTuple):
@@ -137,7 +135,6 @@ def _work(case: GemmCase, strips: Strips, number: int, tiles: Ints) -> Work:
         paces = paces_of(phase, stage.operands, kernel.resident, soc, working)
         with _PACES_LOCK:
             strips.paces[key] = paces
-    sharers = count_sharers(plan, first_rounds(plan)) if plan.cores > paces.free_sharers else _NO_SHARERS
     rules = Rules(
         capacity=soc.l2_sets * case.ways / places_per_line(soc),
         ways=case.ways,
@@ -154,7 +151,7 @@ def _work(case: GemmCase, strips: Strips, number: int, tiles: Ints) -> Work:
     )
     by_shape, by_stream = (soc.cores, len(paces.shapes)), (soc.cores, len(stage.operands))
     counters = np.zeros(by_shape), np.zeros(by_stream), np.zeros(by_stream), np.zeros(by_stream)
-    by_item = cores, tiles, shapes, rotations, sharers, np.empty(len(tiles), np.int64)
+    by_item = cores, tiles, shapes, rotations, np.empty(len(tiles), np.int64)
     return Work(rules, *by_item, stage.spans, paces.shapes, paces.flows, *counters)
 
 

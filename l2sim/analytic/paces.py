@@ -10,15 +10,12 @@ import numpy as np
 
 from l2sim.analytic.records import Rules
 from l2sim.engines.compiling import Record, inlined
-from l2sim.engines.costs import Floats, costs_of
+from l2sim.engines.costs import Floats, costs_of, hit_ticks
 from l2sim.engines.requests import mean_lines
 from l2sim.hardware import Soc
-from l2sim.program.program import CROWDED_OPERANDS, UPDATE, Phase, Table
+from l2sim.program.program import UPDATE, Phase, Table
 from l2sim.program.tensors import SIDES
 from l2sim.workload import Ints
-
-_NEGLIGIBLE = 0.02
-_BY_LINE = ("ticks_per_miss", "window_ticks_per_miss", "queueing", "rewrites")  # means of a transfer's costs
 
 PACE = np.dtype(
     [
@@ -29,6 +26,8 @@ PACE = np.dtype(
         ("last_panel", "f8"),  # and in the last one. The rest are in ticks.
         ("lead", "f8"),  # loading a resident strip, which ends before the first multiply
         ("loads", "f8"),  # all the others, if they hit
+        ("latency", "f8"),  # what a panel's loads take beyond their share of that, if MTE2 was idle
+        ("miss_latency", "f8"),  # the same if they miss
         ("computes", "f8"),  # MTE1 and the cube, with data always at hand
         ("hit_time", "f8"),  # the roofline of those three: no tile is quicker
         ("last_compute", "f8"),
@@ -46,11 +45,10 @@ FLOW = np.dtype(
         ("lines", "f8"),  # touched, with repeats
         ("bytes", "f8"),
         ("hit_ticks", "f8"),
-        ("ticks_per_sharer", "f8"),
-        *((name, "f8") for name in _BY_LINE),
+        *((name, "f8") for name in ("latency", "miss_latency")),  # as in PACE
+        *((name, "f8") for name in ("ticks_per_miss", "window_ticks_per_miss", "queueing")),
         # By how much its requests pass sooner than its hits end, for each line that can miss.
         ("slack_per_line", "f8"),
-        ("exposed", "f8"),  # the share of a miss's cost that a core which waits for it sees
         ("lead", "?"),
         ("allocates", "?"),
         ("fetches", "?"),
@@ -62,16 +60,13 @@ FLOW = np.dtype(
 class Paces(NamedTuple):
     shapes: Table
     flows: Table  # [shape, stream]
-    free_sharers: float  # so many cores can read a panel at once without slowing one another
 
 
 def paces_of(phase: Phase, operands: Ints, resident: str | None, soc: Soc, cores: int) -> Paces:
     transfers, computes, _ = costs_of(phase, soc, cores)
     flows = _flows(phase, transfers, operands, soc)
     flows["lead"] = [operand in SIDES.get(resident or "", ()) for operand in operands.tolist()]
-    crowded = flows[:, operands < CROWDED_OPERANDS]
-    slowing = (crowded["ticks_per_sharer"] / np.maximum(crowded["hit_ticks"], 1)).max(initial=1e-9)
-    return Paces(_shapes(phase, computes, flows), flows, (1 + _NEGLIGIBLE) / slowing)
+    return Paces(_shapes(phase, computes, flows), flows)
 
 
 def _flows(phase: Phase, transfers: Table, operands: Ints, soc: Soc) -> Table:
@@ -88,17 +83,29 @@ def _flows(phase: Phase, transfers: Table, operands: Ints, soc: Soc) -> Table:
     size_bytes = transfers["rows"] * transfers["row_bytes"]
     flows = np.zeros((count, len(operands)), FLOW)
     flows["lines"], flows["bytes"] = total(lines), total(size_bytes)
-    flows["hit_ticks"] = total(transfers["hit_ticks"])
-    flows["ticks_per_sharer"] = total(transfers["ticks_per_sharer"])
-    for name in _BY_LINE:
-        flows[name] = total(lines * transfers[name]) / np.maximum(flows["lines"], 1)
+    # A load that overlaps the next one holds its pipe without its latency.
+    serial = 1 - transfers["overlaps"]
+    port, window, latency = (transfers[f"{name}_ticks"] for name in ("port", "window", "latency"))
+    held = np.maximum(port + serial * latency, window)
+    flows["hit_ticks"] = total(held)
+    port_missing, window_missing, latency_missing = (
+        transfers[f"{name}_ticks"] + lines * transfers[f"{name}_ticks_per_miss"]
+        for name in ("port", "window", "latency")
+    )
+    beyond_held = np.clip(port_missing + latency_missing - window_missing, 0, latency_missing)
+    means = {
+        "latency": hit_ticks(transfers) - held,
+        "miss_latency": beyond_held * transfers["overlaps"],
+        "ticks_per_miss": transfers["port_ticks_per_miss"] + serial * transfers["latency_ticks_per_miss"],
+        "window_ticks_per_miss": transfers["window_ticks_per_miss"],
+        "queueing": transfers["queueing"],
+    }
+    for name, values in means.items():
+        flows[name] = total(lines * values) / np.maximum(flows["lines"], 1e-9)
     # Under an aligned pitch a transfer misses all its lines or none. Otherwise each misses its own share.
     fetched = np.where(transfers["pitch_bytes"] % sector_bytes == 0, lines, size_bytes / line_bytes)
     fetched = total(fetched)
     flows["slack_per_line"] = (flows["hit_ticks"] - total(transfers["window_ticks"])) / np.maximum(fetched, 1)
-    per_miss = np.maximum(flows["ticks_per_miss"], flows["window_ticks_per_miss"] - flows["slack_per_line"])
-    miss_ticks = np.maximum(fetched * per_miss, 1)
-    flows["exposed"] = np.maximum(0, 1 - soc.merge_lead * flows["hit_ticks"] / miss_ticks)
     reads = np.append(np.ones(len(operands) - 1, bool), transfers["kind"][-1] == UPDATE)
     flows["allocates"] = (total(transfers["bypass"]) == 0) & (reads | (soc.l2_write_policy != "around"))
     flows["fetches"] = reads | (flows["allocates"] & (soc.l2_write_policy == "fetch"))
@@ -106,7 +113,7 @@ def _flows(phase: Phase, transfers: Table, operands: Ints, soc: Soc) -> Table:
 
 
 def _shapes(phase: Phase, computes: Table, flows: Table) -> Table:
-    pipeline, first, hit_ticks = phase.pipeline, phase.shapes["first_compute"], flows["hit_ticks"]
+    pipeline, first, held = phase.pipeline, phase.shapes["first_compute"], flows["hit_ticks"]
     steps, mte1, cube = (1.0 * computes[name] for name in ("steps", "mte1_ticks", "cube_ticks"))
     step = cube + computes["bubble_ticks"]
     panel = steps * (np.maximum(mte1, step) if pipeline.l0_slots == 2 else mte1 + step)
@@ -114,8 +121,12 @@ def _shapes(phase: Phase, computes: Table, flows: Table) -> Table:
     shapes["panels"], shapes["slots"] = phase.shapes["computes"], max(pipeline.a_slots, pipeline.b_slots)
     shapes["lines"], shapes["bytes"] = flows["lines"].sum(axis=1), flows["bytes"].sum(axis=1)
     shapes["per_slot"] = 1 / shapes["slots"]
-    shapes["lead"], shapes["store"] = (hit_ticks * flows["lead"]).sum(axis=1), hit_ticks[:, -1]
-    shapes["loads"] = hit_ticks[:, :-1].sum(axis=1) - shapes["lead"]
+    shapes["lead"], shapes["store"] = (held * flows["lead"]).sum(axis=1), held[:, -1]
+    shapes["loads"] = held[:, :-1].sum(axis=1) - shapes["lead"]
+    # A panel's loads follow one another closely, so only one latency shows. It is mostly the largest load's.
+    weights = held[:, :-1] / np.maximum(held[:, :-1].sum(axis=1, keepdims=True), 1e-9)
+    for name in ("latency", "miss_latency"):
+        shapes[name] = (flows[name][:, :-1] * weights).sum(axis=1)
     shapes["computes"] = np.add.reduceat(panel, first)
     shapes["hit_time"] = shapes["lead"] + np.maximum(shapes["loads"], shapes["computes"])
     shapes["last_compute"] = panel[first + phase.shapes["computes"] - 1]
@@ -139,52 +150,58 @@ class Misses(NamedTuple):
 
 
 @inlined
-def load_end(core: Record, pace: Record, misses: Misses) -> float:
-    """When the tile's last panel is in L1, if no other core holds it up."""
-    began: float = core.start + pace.lead + misses.lead_ticks
-    if pace.panels <= pace.slots:
-        return began + core.hit_ticks + misses.ticks  # type: ignore[no-any-return]
-    hit, compute = core.hit_ticks * pace.per_panel, pace.computes * pace.per_panel
-    missing = misses.ticks * pace.per_panel
-    period = _period(pace, hit, compute, 0.0, 1 - misses.share)
-    period += _period(pace, hit, compute, missing, misses.share)
-    # The first load that needs a slot to be freed waits for the first multiply.
-    freed = _cube_start(core, pace, misses) + compute - pace.release
-    last_load = (core.hit_ticks + misses.ticks) * pace.last_panel
-    paced: float = freed + (pace.panels - pace.slots - 1) * period + last_load
-    return max(paced, began + core.hit_ticks + misses.ticks)
+def latency_ticks(pace: Record, share: float) -> float:
+    """Return the latency that a panel shows on an idle pipe, on average, if `share` of the panels miss."""
+    ticks: float = pace.latency + share * (pace.miss_latency - pace.latency)
+    return ticks
 
 
 @inlined
-def _period(pace: Record, hit: float, compute: float, missing: float, share: float) -> float:
+def load_end(core: Record, pace: Record, misses: Misses) -> float:
+    """When the tile's last panel is in L1, if no other core holds it up."""
+    latency = latency_ticks(pace, misses.share)
+    unpaced: float = core.start + pace.lead + misses.lead_ticks + pace.loads + misses.ticks + latency
+    if pace.panels <= pace.slots:
+        return unpaced
+    hit, compute = pace.loads * pace.per_panel, pace.computes * pace.per_panel
+    missing = misses.ticks * pace.per_panel
+    period = _period(pace, hit, compute, 0.0, pace.latency, 1 - misses.share)
+    period += _period(pace, hit, compute, missing, pace.miss_latency, misses.share)
+    # The first load that needs a slot to be freed waits for the first multiply.
+    freed = _cube_start(core, pace, misses) + compute - pace.release
+    last_load = (pace.loads + misses.ticks) * pace.last_panel + latency
+    paced: float = freed + (pace.panels - pace.slots - 1) * period + last_load
+    return max(paced, unpaced)
+
+
+@inlined
+def _period(pace: Record, hit: float, compute: float, missing: float, latency: float, share: float) -> float:
     """The time from one panel to the next, times the share of the panels that go at this pace.
 
     A slot is held from the start of its load until MTE1 has emptied it.
     """
     load = hit * share + missing
-    held: float = load + (compute - pace.release + pace.staging * (pace.slots > 1)) * share
+    held: float = load + (latency + compute - pace.release + pace.staging * (pace.slots > 1)) * share
     return max(load, compute * share, held * pace.per_slot)
 
 
 @inlined
 def _cube_start(core: Record, pace: Record, misses: Misses) -> float:
-    first_load = (core.hit_ticks + misses.ticks) * pace.per_panel
+    first_load = (pace.loads + misses.ticks) * pace.per_panel + latency_ticks(pace, misses.share)
     ready: float = core.start + pace.lead + misses.lead_ticks + first_load + pace.staging
     return max(ready, core.accumulator_free)
 
 
 @inlined
-def finish_tile(core: Record, pace: Record, rules: Rules, state: Record) -> None:
+def finish_tile(core: Record, pace: Record, rules: Rules) -> None:
     """Multiply and store a tile whose loads end at `core.loaded`, and set the core's clocks for the next."""
     first = _cube_start(core, pace, Misses(core.lead_misses, core.misses, core.share))
     # A short last panel can arrive while the one before it is still being multiplied.
-    backlog = pace.computes * pace.per_panel - (core.hit_ticks + core.misses) * pace.last_panel
+    backlog = pace.computes * pace.per_panel - (pace.loads + core.misses) * pace.last_panel
     backlog = max(0.0, backlog) * (min(pace.panels, pace.slots) > 1)
     cube_end = max(first + pace.computes, core.loaded + backlog + pace.staging + pace.last_compute)
     store_start = max(cube_end - pace.last_step * rules.unit_flag, core.store_end)
     store_ticks = pace.store + core.store_misses
-    if core.rewrite_ticks:
-        store_ticks = max(store_ticks, _queue_rewrites(state, core, pace, store_start))
     # With two accumulators, the next tile needs only the store before this one to have ended.
     stored = store_start + store_ticks if rules.accumulators == 1 else core.store_end
     restaged = store_start + min(pace.staging, pace.last_step) if rules.accumulators == 1 else cube_end
@@ -196,28 +213,4 @@ def finish_tile(core: Record, pace: Record, rules: Rules, state: Record) -> None
         slot_free = core.freed - (pace.slots - 1 - pace.panels) * pace.last_compute
     else:
         slot_free = freed - (pace.slots - 1) * pace.last_compute
-    core.start, core.freed = max(core.loaded, slot_free), freed
-
-
-@inlined
-def _queue_rewrites(state: Record, core: Record, pace: Record, store_start: float) -> float:
-    """Queue a store's partial writes at memory, behind the wave's earlier ones. Returns how long it takes."""
-    state.burst_ticks += core.rewrite_ticks
-    state.burst_end = max(state.burst_end, store_start) + core.rewrite_ticks
-    queued: float = state.burst_end - store_start
-    unfelt = _unfelt_ticks(pace, max(pace.hit_time, core.fetching - core.start))
-    state.burst_stall += min(core.rewrite_ticks, max(0.0, queued - unfelt))
-    return queued
-
-
-@inlined
-def stall_ticks(state: Record, core: Record, pace: Record, miss_ticks: float) -> float:
-    """How long the last wave's partial writes hold up a tile whose loads miss."""
-    left: float = state.burst_end - core.start - _unfelt_ticks(pace, pace.hit_time + miss_ticks)
-    return max(0.0, min(left, state.burst_stall))
-
-
-@inlined
-def _unfelt_ticks(pace: Record, tile_ticks: float) -> float:
-    """The queue at memory that costs a core nothing: half of the load under way, and all of the next."""
-    return 1.5 * tile_ticks * pace.per_panel  # type: ignore[no-any-return]
+    core.start, core.freed = max(core.loaded - latency_ticks(pace, core.share), slot_free), freed

@@ -23,23 +23,21 @@ FETCH = _record(
     # The cores that use it; the first one's place in the wave and `corner`; and the users with that corner.
     i4="level users leader corner alike",
     # The lines that it fetches, those that overlapping spans fetch for it, and the share of it that misses;
-    # when its second user starts, and when its fetch ends.
-    f8="lines borrowed missing joined ready",
+    # and when its fetch ends.
+    f8="lines borrowed missing ready",
 )
 # Of a level that the current wave takes strips from: their size, their reuse distances, and what misses.
 LEVEL = _record(i8="seen place", f8="taken at_start at_end missing")
 OPERAND = _record(i8="period", f8="compulsory working_set")
 CLOCKS = "start freed accumulator_free store_end"
 DELAYS = "load_ticks store_ticks miss_delay wait_delay memory_delay"
-# Of the current tile: its own misses, memory's work for its partial writes, and its wait for the last wave's.
-_COSTS = "hit_ticks lead_misses misses share store_misses rewrite_ticks stall"
+# Of the current tile: what its own misses add, and the share of its panels that have any.
+_COSTS = "lead_misses misses share store_misses"
 # When its loads would end with no misses, with its own, with all, and in fact.
 _LOAD_ENDS = "hitting alone fetching loaded"
 CORE = _record(i8="next item tile shape", f8=f"rank {CLOCKS} {_COSTS} {_LOAD_ENDS} {DELAYS}")
 TOTALS = "waves wave_lines memory_ticks"
-# The last wave's partial writes: memory's work for them, when that ends, and how much of it holds up loads.
-_BURST = "burst_ticks burst_end burst_stall"
-STATE = _record(i8="top cleaned working taken", f8=f"memory_free l2_free link_free end {_BURST} {TOTALS}")
+STATE = _record(i8="top cleaned working taken", f8=f"memory_free l2_free link_free end {TOTALS}")
 
 
 class Rules(NamedTuple):
@@ -88,7 +86,6 @@ class Work(NamedTuple):
     tile_of_item: Ints
     shape_of_item: Ints
     rotations: Floats  # by item, the share of K at which it starts; empty without ShuffleK
-    sharers: Ints  # [item, A or B]; empty if no crowd is large enough to slow a load
     successors: Ints  # by item, the next on its core; the walk fills it in
     spans: Table
     paces: Table

@@ -4,7 +4,7 @@ import numpy as np
 
 from l2sim.analytic import model
 from l2sim.analytic.model import WalkResult
-from l2sim.cases.case import analytic_limits
+from l2sim.cases.case import analytic_limits, launch_cost_us
 from l2sim.cases.gemm import GemmCase
 from l2sim.engines.costs import Floats, us_per_tick
 from l2sim.engines.tally import COUNTS, IN_SECTORS, Tally
@@ -132,7 +132,7 @@ def explain(walked: WalkResult, tally: Tally, start: str) -> Explanation:
         usable_l2_bytes=case.usable_l2_bytes,
         operands=reuse,
         bounds_us={name: ticks * tick_us for name, ticks in bounds.items()},
-        terms_us={name: ticks * tick_us for name, ticks in terms.items()} | {"launch": soc.launch_us},
+        terms_us={name: ticks * tick_us for name, ticks in terms.items()} | {"launch": launch_cost_us(case)},
     )
 
 

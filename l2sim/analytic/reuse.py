@@ -36,7 +36,7 @@ def use_strips(walk: Walk, work: Work, count: int, first_stream: int, end_stream
             span = work.spans[unsigned(core.tile), unsigned(stream)]
             if not flow.allocates:
                 uncached += flow.lines
-            elif flow.lines and _join(walk.fetches[span.number], span, top, place, core.start):
+            elif flow.lines and _join(walk.fetches[span.number], span, top, place):
                 for strip in range(span.first, span.end):
                     use = walk.uses[strip]
                     if use.level != top:
@@ -48,14 +48,12 @@ def use_strips(walk: Walk, work: Work, count: int, first_stream: int, end_stream
 
 
 @inlined
-def _join(fetch: Record, span: Record, top: int, place: int, start: float) -> bool:
+def _join(fetch: Record, span: Record, top: int, place: int) -> bool:
     """Count a core among a span's users. Returns whether it is the wave's first."""
     leads: bool = fetch.level != top
     if leads:
         fetch.level, fetch.leader, fetch.corner, fetch.users, fetch.alike = top, place, span.corner, 0, 0
-        fetch.joined = fetch.ready = np.inf
-    else:
-        fetch.joined = min(fetch.joined, start)
+        fetch.ready = np.inf
     fetch.users += 1
     fetch.alike += span.corner == fetch.corner
     return leads

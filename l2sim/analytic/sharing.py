@@ -1,7 +1,6 @@
 """Who pays for a missing span that several cores need, and how long the others wait for it.
 
-The first core to reach a line pays for its miss, which slows that core until the next one catches
-up. From then on they take turns, because a line is in L2 a little before its fetcher's load ends.
+The first core to reach a line pays for its miss, and the others cannot pass that core without paying too.
 Cores wait for whole loads, so the unit is a span. Spans that only overlap, as unaligned rows make them,
 fetch side by side, each its part of the lines that they share.
 Under ShuffleK the cores are staggered: each starts at its own panel and goes round K.
@@ -11,7 +10,7 @@ from math import sqrt
 
 import numpy as np
 
-from l2sim.analytic.paces import Misses, load_end, stall_ticks
+from l2sim.analytic.paces import Misses, load_end
 from l2sim.analytic.records import Rules, Walk, Work
 from l2sim.engines.compiling import Record, inlined, unsigned
 from l2sim.engines.costs import Floats
@@ -30,12 +29,11 @@ def pay(walk: Walk, work: Work, count: int, place: int) -> bool:
     core, stored = walk.cores[index], work.spans.shape[1] - 1
     pace = work.paces[unsigned(core.shape)]
     state, rules, staggered = walk.state[0], work.rules, len(work.rotations) > 0
-    core.hit_ticks, core.store_misses, core.rewrite_ticks = pace.loads + _crowding(work, core), 0, 0
-    lead = own = others = saving = lagging = own_share = any_share = missing_lines = 0.0
+    core.store_misses = lead = own = others = own_share = any_share = missing_lines = 0.0
     for stream in range(stored + 1):
         flow = work.flows[unsigned(core.shape), unsigned(stream)]
         span = work.spans[unsigned(core.tile), unsigned(stream)]
-        lines, borrowed, missing, users, alike, part, lag = flow.lines, 0.0, 1.0, 1, 1, 1.0, 0.0
+        lines, borrowed, missing, users, alike, part = flow.lines, 0.0, 1.0, 1, 1, 1.0
         if flow.allocates and flow.lines:
             fetch = walk.fetches[span.number]
             if fetch.leader == place:
@@ -44,7 +42,7 @@ def pay(walk: Walk, work: Work, count: int, place: int) -> bool:
                 continue
             lines, borrowed, missing = fetch.lines, fetch.borrowed, fetch.missing
             users, alike = fetch.users, fetch.alike
-            part, lag = 1.0 * (fetch.leader == place), fetch.joined - core.start
+            part = 1.0 * (fetch.leader == place)
         elif not lines:
             continue
         streamed, ticks = stream < stored and not flow.lead, 0.0
@@ -56,7 +54,7 @@ def pay(walk: Walk, work: Work, count: int, place: int) -> bool:
             other_panels = state.working / alike - 1 if flow.queueing and not staggered else 0.0
             ticks = (lines + awaited) * _ticks_per_miss(rules, flow, missing, other_panels)
         if streamed and staggered and users > 1:
-            part, lag = _staggered_part(walk, work, count, place, stream, pace.hit_time + ticks)
+            part = _staggered_part(walk, work, count, place, stream, pace.hit_time + ticks)
             work.parts[unsigned(place), unsigned(stream)] = part
         work.misses[index, unsigned(stream)] += lines * part
         work.merged[index, unsigned(stream)] += lines * (1 - part) + borrowed
@@ -65,30 +63,18 @@ def pay(walk: Walk, work: Work, count: int, place: int) -> bool:
             own += ticks * part
             own_share, any_share = max(own_share, missing * part), max(any_share, missing)
             if users > 1 and rules.waits:
-                in_turns = max(flow.exposed, 1 / users) if flow.exposed < 1 else 1.0
-                others += ticks * (1 - part) * in_turns
-                if part and in_turns < 1:
-                    saving += ticks * part * (1 - in_turns)
-                    lagging += ticks * part * (1 - in_turns) * max(lag, 0.0)
+                others += ticks * (1 - part)
         elif flow.lead:
-            lead += ticks * part + ticks * (1 - part) * flow.exposed * rules.waits
+            lead += ticks * part + ticks * (1 - part) * rules.waits
         else:
             core.store_misses = ticks * part
-            core.rewrite_ticks = lines * part * flow.rewrites * rules.ticks_per_line
 
     core.lead_misses, core.misses, core.share = lead, own, own_share
-    if state.burst_stall:
-        queued = min(1.0, missing_lines * pace.per_panel)  # one missing line puts a load in memory's queue
-        core.stall = queued * stall_ticks(state, core, pace, own + others)
-        core.start += core.stall
     alone = core.hitting = load_end(core, pace, Misses(0.0, 0.0, 0.0))
     if lead + own:
         alone = load_end(core, pace, Misses(lead, own, own_share))
-        if saving:
-            joined = 1 - min(1.0, lagging / saving / max(alone - core.hitting, _TINY))
-            alone -= joined * (alone - load_end(core, pace, Misses(lead, own - saving, own_share)))
     core.alone = core.loaded = alone
-    core.fetching = load_end(core, pace, Misses(lead, own - saving + others, any_share)) if others else alone
+    core.fetching = load_end(core, pace, Misses(lead, own + others, any_share)) if others else alone
     return missing_lines > 0
 
 
@@ -134,16 +120,6 @@ def _ticks_per_miss(rules: Rules, flow: Record, missing: float, other_panels: fl
 
 
 @inlined
-def _crowding(work: Work, core: Record) -> float:
-    """What the tile's loads lose because L2 serves the cores that share them one after another."""
-    ticks = 0.0
-    for stream in range(work.sharers.shape[1] if len(work.sharers) else 0):
-        flow = work.flows[unsigned(core.shape), stream]
-        ticks += max(0.0, work.sharers[unsigned(core.item), stream] * flow.ticks_per_sharer - flow.hit_ticks)
-    return ticks
-
-
-@inlined
 def wait(walk: Walk, work: Work, place: int) -> None:
     """Hold a core behind the fetches of those in front of it, and note when its own end."""
     core, streams = walk.cores[unsigned(walk.wave[unsigned(place)])], work.spans.shape[1] - 1
@@ -165,30 +141,23 @@ def wait(walk: Walk, work: Work, place: int) -> None:
 
 
 @inlined
-def _staggered_part(
-    walk: Walk, work: Work, count: int, place: int, stream: int, ticks: float
-) -> tuple[float, float]:
-    """The share of a span that this core is the first to reach, and how long after it the next one comes.
+def _staggered_part(walk: Walk, work: Work, count: int, place: int, stream: int, ticks: float) -> float:
+    """Return the share of a span that this core is the first to reach.
 
     A core that fetches the span takes `ticks` to go round K.
     """
-    core, part, lag = walk.cores[unsigned(walk.wave[unsigned(place)])], 1.0, np.inf
+    core, part = walk.cores[unsigned(walk.wave[unsigned(place)])], 1.0
     number = work.spans[unsigned(core.tile), unsigned(stream)].number
     for other_place in range(count):
         other = walk.cores[unsigned(walk.wave[unsigned(other_place)])]
         if other_place != place and work.spans[unsigned(other.tile), unsigned(stream)].number == number:
-            ahead, later = (
-                _ahead(work.rotations, core, other),
-                (other.start - other.stall - core.start) / ticks,
-            )
+            ahead, later = _ahead(work.rotations, core, other), (other.start - core.start) / ticks
             # Waiting leaves cores exactly level, and rounding must not let each think the other first.
             if other_place < place and (ahead == 0 or later <= ahead - 1 + _TINY):
-                return 0.0, 0.0
+                return 0.0
             if other_place < place or later < ahead - _TINY:
-                part, lag = min(part, ahead), min(lag, later + 1 - ahead)
-            else:
-                lag = min(lag, later - ahead)
-    return part, lag * ticks
+                part = min(part, ahead)
+    return part
 
 
 @inlined

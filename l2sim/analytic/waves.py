@@ -3,13 +3,12 @@
 A wave is the tiles that run side by side. Reuse distances say which of its strips miss. Of the cores
 that share a missing strip, the one in front pays for the misses, and the others cannot overtake it
 without paying themselves. Each core keeps its own clock, so a core that has been spared misses leads
-a later wave. Memory must keep up with the whole wave. Its work for partial writes comes in a burst as
-the wave ends, and the next wave's misses queue behind that.
+a later wave. Memory must keep up with the whole wave.
 """
 
 import numpy as np
 
-from l2sim.analytic.paces import finish_tile
+from l2sim.analytic.paces import finish_tile, latency_ticks
 from l2sim.analytic.records import Walk, Work
 from l2sim.analytic.reuse import count_misses, restack, use_strips, write_backs
 from l2sim.analytic.sharing import pay, wait, wait_staggered
@@ -50,8 +49,7 @@ def run_phase(walk: Walk, work: Work) -> bool:
             wait_staggered(walk, work, count, place)
         _finish_wave(walk, work, count, least_ticks)
         state.working = _retire(walk, work, state.working, state.taken)
-    state.end = max(state.end, state.memory_free + state.burst_ticks)
-    state.burst_ticks = state.burst_stall = 0
+    state.end = max(state.end, state.memory_free)
     for core in walk.cores:
         state.end = max(state.end, core.store_end)
     return True
@@ -87,7 +85,7 @@ def _form_wave(walk: Walk, work: Work, working: int, taken: int) -> int:
         hit_time = work.paces[unsigned(core.shape)].hit_time
         horizon = min(horizon, core.start + hit_time)
         core.rank = core.start + hit_time / 2  # who is in front halfway: a quick tile overtakes a slow one
-        core.stall, last_rank, in_order = 0, core.rank, in_order and core.rank >= last_rank
+        last_rank, in_order = core.rank, in_order and core.rank >= last_rank
         count += 1
     if not in_order:
         _sort(walk.wave, walk.cores, count)
@@ -132,7 +130,7 @@ def _least_ticks(walk: Walk, work: Work, count: int, missed_lines: float) -> flo
     memory_ticks, l2_ticks = missed_lines * rules.ticks_per_line, size_bytes * rules.l2_per_byte
     link_ticks = missed_lines * rules.link_per_miss + lines * rules.link_per_access
     state.memory_ticks += memory_ticks
-    state.memory_free = max(state.memory_free, start) + state.burst_ticks + memory_ticks
+    state.memory_free = max(state.memory_free, start) + memory_ticks
     state.l2_free = max(state.l2_free, start) + l2_ticks
     state.link_free = max(state.link_free, start) + link_ticks
     end: float = max(state.memory_free, state.l2_free * (l2_ticks > 0), state.link_free * (link_ticks > 0))
@@ -141,34 +139,27 @@ def _least_ticks(walk: Walk, work: Work, count: int, missed_lines: float) -> flo
 
 @inlined
 def _finish_wave(walk: Walk, work: Work, count: int, least_ticks: float) -> None:
-    """Multiply and store the wave's tiles. Partial writes queue, so their order matters."""
-    state, rewrites = walk.state[0], False
-    for place in range(count):
-        core = walk.cores[unsigned(walk.wave[unsigned(place)])]
-        core.rank = _hold_to_bandwidth(core, work.paces[unsigned(core.shape)], least_ticks)
-        rewrites |= core.rewrite_ticks > 0
-    if rewrites:
-        _sort(walk.wave, walk.cores, count)
-    state.burst_ticks = state.burst_end = state.burst_stall = 0
+    """Multiply and store the wave's tiles."""
     for place in range(count):
         index = unsigned(walk.wave[unsigned(place)])
         core = walk.cores[index]
+        pace = work.paces[unsigned(core.shape)]
         work.runs[index, unsigned(core.shape)] += 1
-        finish_tile(core, work.paces[unsigned(core.shape)], work.rules, state)
-    state.memory_ticks += state.burst_ticks
+        _hold_to_bandwidth(core, pace, least_ticks)
+        finish_tile(core, pace, work.rules)
 
 
 @inlined
-def _hold_to_bandwidth(core: Record, pace: Record, least_ticks: float) -> float:
-    """Make the tile's loads last `least_ticks`, and count its delays. Returns when they end."""
-    loaded: float = max(core.loaded, core.start - core.stall + least_ticks)
+def _hold_to_bandwidth(core: Record, pace: Record, least_ticks: float) -> None:
+    """Make the tile's loads last at least `least_ticks`, and count its delays."""
+    loaded = max(core.loaded, core.start + least_ticks)
     core.miss_delay += core.alone - core.hitting
     core.wait_delay += core.loaded - core.alone
-    core.memory_delay += loaded - core.loaded + core.stall
-    busy = pace.lead + core.hit_ticks + core.lead_misses + core.misses
+    core.memory_delay += loaded - core.loaded
+    busy = pace.lead + pace.loads + core.lead_misses + core.misses
+    # A pipe that keeps ahead of the cube runs empty after each panel, and so sees the latency each time.
+    busy += pace.panels * latency_ticks(pace, core.share)
     # A load that is held up keeps MTE2 busy, except while its only slot is in use.
     held_up = loaded - core.start - pace.computes * (pace.slots == 1)
     core.load_ticks += min(max(busy, held_up) if loaded > core.alone else busy, loaded - core.start)
-    core.load_ticks += core.stall
     core.loaded = loaded
-    return loaded

@@ -74,6 +74,11 @@ def usable_ways(soc: Soc, safe_ratio: float = SAFETY_RATIO) -> int:
     return max(1, int(share * soc.l2_ways + 0.5))
 
 
+def launch_cost_us(case: Case) -> float:
+    """Return the fixed cost of launching the case. Work that has no Plan starts every core."""
+    return case.soc.launch_cost_us(case.plan.block_dim if case.plan else case.soc.cores)
+
+
 def notes_on(soc: Soc) -> list[str]:
     if soc.backed_by_measurements:
         return []

@@ -68,6 +68,7 @@ class Streams:
     digest: str
     operands: tuple[str, ...]
     lengths: tuple[int, ...]
+    overlapped: bool  # whether a core starts a load without waiting for the one before it to end
     transfers: ClassVar[Table]  # each one's own, but no field, so that `asdict` of a Result stays JSON data
 
     @classmethod
@@ -84,17 +85,21 @@ class Streams:
         return cls._packed(transfers, operands, lengths)
 
     @classmethod
-    def of_tables(cls, tables: Sequence[Table]) -> "Streams":
+    def of_tables(cls, tables: Sequence[Table], overlapped: bool) -> "Streams":
         """From each core's transfers, all of one operand. Quicker than `of`, as it checks nothing."""
-        return cls._packed(np.concatenate(tables, dtype=TRANSFER), ("data",), list(map(len, tables)))
+        return cls._packed(
+            np.concatenate(tables, dtype=TRANSFER), ("data",), list(map(len, tables)), overlapped
+        )
 
     @classmethod
-    def _packed(cls, transfers: Table, operands: tuple[str, ...], lengths: list[int]) -> "Streams":
-        digest = hashlib.sha256(repr((operands, lengths)).encode())
+    def _packed(
+        cls, transfers: Table, operands: tuple[str, ...], lengths: list[int], overlapped: bool = False
+    ) -> "Streams":
+        digest = hashlib.sha256(repr((operands, lengths, overlapped)).encode())
         for column in ("offset", "operand", *_COLUMNS):
             digest.update(transfers[column].astype("<i8").data)
         digest.update(np.flatnonzero(transfers["fractal"]).astype("<i8").data)
-        packed = cls(digest.hexdigest(), operands, tuple(lengths))
+        packed = cls(digest.hexdigest(), operands, tuple(lengths), overlapped)
         object.__setattr__(packed, "transfers", transfers)
         return packed
 
@@ -179,7 +184,7 @@ class StreamCase:
             sizes = np.gcd.reduce([transfers[name] for name in ("offset", "row_bytes", "pitch_bytes")], None)
             transfers = transfers.copy()
             transfers["exclusive"] &= sizes % soc.line_size_bytes == 0
-        return program_of_lists(self.streams.operands, transfers, lengths, end)
+        return program_of_lists(self.streams.operands, transfers, lengths, end, self.streams.overlapped)
 
 
 def end_of(transfers: Table, soc: Soc) -> int:

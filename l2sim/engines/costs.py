@@ -4,9 +4,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from l2sim.engines.factors import with_factors
 from l2sim.engines.requests import Floats as Floats
-from l2sim.engines.requests import count_columns, count_requests, is_strided, mean_lines, partial_share
+from l2sim.engines.requests import count_columns, count_partial_bursts, count_requests, is_strided, mean_lines
 from l2sim.hardware.soc import MAX_CORES, Soc
 from l2sim.program.program import COMPUTE, READ, TRANSFER, Phase, Table
 
@@ -22,13 +21,15 @@ def _extended(dtype: np.dtype[Any], kind: str, *more: str) -> np.dtype[Any]:
 _COSTED_TRANSFER = _extended(
     TRANSFER,
     "f8",
-    # It takes this long if every line hits, and this much more for each line that is fetched;
-    *("hit_ticks", "ticks_per_miss"),
-    # or as long as its requests take to pass, so many at a time, if that is longer.
+    # Three things decide a transfer's time. Each has a value for a transfer whose lines all hit, and grows
+    # by so much for each line that is fetched. Its bytes must pass the core's port:
+    *("port_ticks", "port_ticks_per_miss"),
+    # its requests must pass, so many at a time:
     *("window_ticks", "window_ticks_per_miss"),
-    "ticks_per_sharer",  # a load that n cores make at once takes at least n times this, even if it hits
+    # and its last request must come back.
+    *("latency_ticks", "latency_ticks_per_miss"),
     "queueing",  # of each other panel that the wave fetches, the share that it waits for at its channels
-    "rewrites",  # memory's extra work for each sector that misses, in sectors
+    "overlaps",  # 1 if its pipe may start the next transfer before this one has ended
 )
 _COSTED_COMPUTE = _extended(COMPUTE, "i8", "mte1_ticks", "cube_ticks", "bubble_ticks")
 
@@ -73,43 +74,50 @@ def costs_of(phase: Phase, soc: Soc, cores: int) -> Costs:
     return Costs(_costed_transfers(phase, soc, cores), _costed_computes(phase, soc), store_overlap)
 
 
+def hit_ticks(transfers: Table) -> Floats:
+    """Return how long each costed transfer takes on an idle pipe, if all its lines hit."""
+    ticks: Floats = np.maximum(
+        transfers["latency_ticks"] + transfers["port_ticks"], transfers["window_ticks"]
+    )
+    return ticks
+
+
 def _costed_transfers(phase: Phase, soc: Soc, cores: int) -> Table:
     transfers = _widened(phase.transfers, _COSTED_TRANSFER)
     rows, reads = transfers["rows"], transfers["kind"] == READ
     size_bytes, columns = rows * transfers["row_bytes"], count_columns(transfers, soc)
 
+    row_by_row = is_strided(transfers) * (transfers["pitch_elements"] > soc.max_pitch_elements) * rows
+    loading = np.maximum(
+        _streaming_cycles(size_bytes, columns, soc, cores),
+        row_by_row * soc.row_copy_cycles - soc.l2_latency_cycles,
+    )
+    merged_bytes = count_partial_bursts(transfers, soc) * soc.partial_write_cost * soc.burst_bytes
+    storing = (size_bytes * phase.store_widening + merged_bytes) / soc.store_bytes_per_cycle
+
     # Little's law: each request holds one of a core's places for as long as its latency.
     turns = count_requests(transfers, soc) / (soc.requests_in_flight or np.inf)
-    window = turns * soc.l2_latency_cycles
-    streaming = _streaming_cycles(size_bytes, columns, phase, soc, cores)
-    factored = with_factors(np.maximum(soc.l2_latency_cycles + streaming, window), transfers, soc)
-    row_by_row = is_strided(transfers) * (transfers["pitch_elements"] > soc.max_pitch_elements) * rows
-    load = np.maximum(factored.hit, row_by_row * soc.row_copy_cycles)
-    draining = size_bytes * phase.store_widening / soc.store_bytes_per_cycle
-    store = np.maximum(soc.store_latency_cycles + draining, window)
-
-    latency_per_line = soc.memory_latency_ns * 1e-9 * soc.clock_hz / mean_lines(transfers, soc)
     miss_turns = turns / np.where(transfers["fractal"], soc.plain_copy_gain, 1.0)
+    latency_per_line = soc.memory_latency_ns * 1e-9 * soc.clock_hz / mean_lines(transfers, soc)
     cycles = {
-        "hit_ticks": np.where(reads, load, store),
-        "ticks_per_miss": (factored.per_miss + latency_per_line) * factored.miss_factor,
-        "window_ticks": window,
-        "window_ticks_per_miss": miss_turns * latency_per_line * factored.miss_factor,
-        "ticks_per_sharer": factored.per_sharer * reads,
+        "port_ticks": np.where(reads, loading, storing),
+        "port_ticks_per_miss": soc.miss_cycles,
+        "window_ticks": turns * soc.l2_latency_cycles,
+        "window_ticks_per_miss": miss_turns * latency_per_line,
+        "latency_ticks": np.where(reads, soc.l2_latency_cycles, soc.store_latency_cycles),
+        "latency_ticks_per_miss": latency_per_line,
     }
     for column, values in cycles.items():
         transfers[column] = values * TICKS_PER_CYCLE
     transfers["queueing"] = np.maximum(1 / columns - 1 / (soc.memory_channels or 1), 0) * reads
-    if soc.partial_write_cost:
-        transfers["rewrites"] = partial_share(transfers, soc) * soc.partial_write_cost * ~reads
+    transfers["overlaps"] = reads & (soc.loads_in_flight > 1 and not phase.pipeline.awaits_loads)
     return transfers
 
 
-def _streaming_cycles(size_bytes: Table, columns: Floats, phase: Phase, soc: Soc, cores: int) -> Floats:
+def _streaming_cycles(size_bytes: Table, columns: Floats, soc: Soc, cores: int) -> Floats:
     """A load's bytes pass the core's port, beside other cores' loads, and the slices that hold them."""
-    rate = soc.load_bytes_per_cycle / (soc.contention_factor if phase.loads_contend else 1)
     l2_cycles = size_bytes / soc.line_size_bytes * l2_ticks_per_line(soc) / TICKS_PER_CYCLE
-    through_port = size_bytes / rate + soc.l2_contention * (cores - 1) * l2_cycles
+    through_port = size_bytes / soc.load_bytes_per_cycle + soc.l2_contention * (cores - 1) * l2_cycles
     cycles: Floats = np.maximum(through_port, size_bytes / (columns * (soc.slice_bytes_per_cycle or np.inf)))
     return cycles
 
@@ -119,8 +127,7 @@ def _costed_computes(phase: Phase, soc: Soc) -> Table:
     bubble_cycles: Any = phase.sync_cycles
     works, steps = computes["steps"] > 0, np.maximum(computes["steps"], 1)
     staging = computes["a_bytes"] / soc.l0a_bytes_per_cycle + computes["b_bytes"] / soc.l0b_bytes_per_cycle
-    contention = soc.mte1_contention_factor if phase.loads_contend else 1
-    mte1_cycles = (staging / steps + soc.mte1_overhead_cycles) * contention
+    mte1_cycles = staging / steps + soc.mte1_overhead_cycles
     cube_cycles = computes["macs"] / phase.macs_per_cycle / steps + soc.cube_overhead_cycles
     if soc.times_vectors and computes["vector_bytes"].any():
         # Their time takes the cube's column, as no step uses both.

@@ -62,6 +62,7 @@ _CORE = np.dtype(
         ("accumulator", _RING),
         ("store_begun", "i8", (2,)),  # by accumulator slot
         *((f"{pipe}_free", "i8") for pipe in ("mte2", "mte1", "cube", "fixpipe")),
+        ("loaded", "i8"),  # when its latest load ends, which may be after MTE2 is free
         ("older_l0_free", "i8"),  # when the cube finished the step before its last
         ("mte1_ticks", "i8"),
         ("cube_ticks", "i8"),
@@ -99,7 +100,7 @@ def run_phase(
     pending = cores["load"]["item"] != NO_ITEM, cores["accumulator"]["full"] > 0, pipes["item"] != NO_ITEM
     if any(map(np.any, pending)):
         raise RuntimeError("the simulation stalled with work pending")
-    end_ticks = np.max([cores["mte2_free"], cores["fixpipe_free"], pipes["free_tick"].max(axis=1)], axis=0)
+    end_ticks = np.max([cores["loaded"], cores["fixpipe_free"], pipes["end_tick"].max(axis=1)], axis=0)
     return CoreTicks(end_ticks, cores["mte1_ticks"], cores["cube_ticks"], pipes["busy_ticks"].T[VECTOR_LOAD:])
 
 
@@ -140,19 +141,22 @@ def _advance(run: _PhaseRun, memory: CompiledMemory, most: int) -> int:
         core = run.cores[unsigned(index)]
         pipe = run.flow.due[unsigned(index)]
         if pipe in (CUBE, VECTOR):
-            _after_operation(run, index, pipe, now, _work(run, core, index, pipe, now))
+            end = _work(run, core, index, pipe, now)
+            _after_operation(run, index, pipe, now, end, end)
         else:
             item, step = _due_transfer(run, core, index, pipe, stores)
             transfer = run.transfers[unsigned(step)]
             address = run.bases[unsigned(item), transfer.operand] + transfer.offset
-            service = serve(memory, index, run.items[unsigned(item)], transfer, address, now)
+            service = serve(
+                memory, index, pipe == VECTOR_LOAD, run.items[unsigned(item)], transfer, address, now
+            )
             _log_transfer(run.log, index, item, step, now, service)
             if pipe != NO_PIPE:
-                _after_operation(run, index, pipe, now, service.end_tick)
+                _after_operation(run, index, pipe, now, service.free_tick, service.end_tick)
             elif stores:
                 _after_store(run, core, index, now, service.end_tick)
             else:
-                _after_load(run, core, transfer, service.end_tick)
+                _after_load(run, core, transfer, service.free_tick, service.end_tick)
             while _can_compute(core):
                 _compute(run, core, index)
             served += 1
@@ -189,9 +193,9 @@ def _work(run: _PhaseRun, core: Record, index: int, pipe: int, now: int) -> int:
 
 
 @inlined
-def _after_operation(run: _PhaseRun, index: int, pipe: int, start: int, end: int) -> None:
+def _after_operation(run: _PhaseRun, index: int, pipe: int, start: int, free_tick: int, end: int) -> None:
     own = run.flow.pipes[unsigned(index), unsigned(pipe)]
-    occupy(own, start, end)
+    occupy(own, start, free_tick, end)
     move_on(run.flow, run.items, run.next_queued, own, pipe)
 
 
@@ -207,8 +211,8 @@ def _next_event(run: _PhaseRun, core: Record, index: int, now: int) -> int:
 
 
 @inlined
-def _after_load(run: _PhaseRun, core: Record, transfer: Record, end: int) -> None:
-    core.mte2_free = end
+def _after_load(run: _PhaseRun, core: Record, transfer: Record, free_tick: int, end: int) -> None:
+    core.mte2_free, core.loaded = free_tick, end
     if transfer.closes & A_SLOT:
         _fill(core.a, end)
     if transfer.closes & B_SLOT:
@@ -226,7 +230,7 @@ def _after_load(run: _PhaseRun, core: Record, transfer: Record, end: int) -> Non
 @inlined
 def _after_store(run: _PhaseRun, core: Record, index: int, start: int, end: int) -> None:
     core.fixpipe_free = end
-    occupy(run.flow.pipes[index, FIXPIPE], start, end)
+    occupy(run.flow.pipes[index, FIXPIPE], start, end, end)
     core.store_begun[core.accumulator.head] = start
     _free(core.accumulator, end - min(int(run.store_overlap * (end - start)), end - start - 1))
     core.store_item = run.items[core.store_item].successor
@@ -278,7 +282,7 @@ def _log_transfer(log: Log, core: int, item: int, transfer: int, now: int, servi
     if lengths.transfers < len(log.transfers):
         row = log.transfers[lengths.transfers]
         row.core, row.item, row.transfer, row.start_tick = core, item, transfer, now
-        row.end_tick, row.hits, row.misses, row.fetched, row.written = service
+        row.end_tick, row.hits, row.misses, row.fetched, row.written, row.free_tick = service
         lengths.transfers += 1
 
 

@@ -1,7 +1,7 @@
 """The compiled engine's part for a Flow: which operation of a core comes next, and when.
 
-Operations start in order of time. So once a pipe has started a later one, an earlier one has ended, and
-only the end of each pipe's latest operation need be kept.
+Operations start in order of time, and end in that order too. A pipe has at most MAX_LOADS_IN_FLIGHT of them
+under way, so only the ends of that many need be kept.
 """
 
 from typing import NamedTuple
@@ -11,6 +11,7 @@ import numpy as np
 from l2sim.engines.compiling import Record, inlined, unsigned
 from l2sim.engines.costs import MAX_TICKS
 from l2sim.engines.tally import integer_columns
+from l2sim.hardware.soc import MAX_LOADS_IN_FLIGHT
 from l2sim.program.program import NO_ITEM, OPERATION, PIPE_COUNT, Phase, Table
 from l2sim.workload import Ints
 
@@ -18,11 +19,14 @@ NO_PIPE = -1
 UNTAKEN = -2  # the successor of an item, until its core has been to the queue
 
 # Its next operation is `row`, and needs so many operations of two pipes to have ended.
-_PIPE = integer_columns(
+_POSITION = integer_columns(
     *("item", "position", "end_position", "row"),
     *("first_pipe", "first_count", "second_pipe", "second_count"),
-    *("started", "free_tick", "busy_ticks"),
+    *("started", "free_tick", "end_tick", "busy_ticks"),
 )
+# Operation number n, counted from 1, ends at entry n of the ring `end_ticks`.
+_PIPE = np.dtype([*_POSITION.descr, ("end_ticks", "i8", (MAX_LOADS_IN_FLIGHT,))])
+_RING_MASK = MAX_LOADS_IN_FLIGHT - 1
 
 
 class FlowRun(NamedTuple):
@@ -37,7 +41,7 @@ class FlowRun(NamedTuple):
 def new_flow_run(phase: Phase, start_tick: int) -> FlowRun:
     cores, flow = len(phase.first_items), phase.flow
     pipes, due = np.zeros((cores, PIPE_COUNT), _PIPE), np.full(cores, NO_PIPE)
-    pipes["item"], pipes["free_tick"] = NO_ITEM, start_tick
+    pipes["item"], pipes["free_tick"], pipes["end_tick"] = NO_ITEM, start_tick, start_tick
     if flow is None:
         nothing = np.zeros((0, PIPE_COUNT), np.int64)
         return FlowRun(np.zeros(0, OPERATION), nothing, nothing, pipes, nothing, due)
@@ -58,9 +62,9 @@ def new_flow_run(phase: Phase, start_tick: int) -> FlowRun:
 def ended_tick(flow: FlowRun, core: int, pipe: int, count: int, now: int) -> int:
     """When the pipe has ended so many operations, or `now` if it has; MAX_TICKS if that is not known yet."""
     other = flow.pipes[unsigned(core), unsigned(pipe)]
-    if other.started > count:
+    if other.started - count >= MAX_LOADS_IN_FLIGHT:
         return now
-    return max(other.free_tick, now) if other.started == count else MAX_TICKS
+    return max(other.end_ticks[unsigned(count & _RING_MASK)], now) if other.started >= count else MAX_TICKS
 
 
 @inlined
@@ -80,10 +84,12 @@ def choose_operation(flow: FlowRun, core: int, now: int, rival_tick: int) -> int
 
 
 @inlined
-def occupy(pipe: Record, start: int, end: int) -> None:
+def occupy(pipe: Record, start: int, free_tick: int, end: int) -> None:
+    """Record an operation. The pipe may start its next one at `free_tick`."""
     pipe.started += 1
-    pipe.free_tick = end
-    pipe.busy_ticks += end - start
+    pipe.busy_ticks += end - max(start, pipe.end_tick)
+    pipe.free_tick, pipe.end_tick = free_tick, end
+    pipe.end_ticks[unsigned(pipe.started & _RING_MASK)] = end
 
 
 @inlined

@@ -10,6 +10,7 @@ from l2sim.engines.costs import (
     TICKS_PER_CYCLE,
     Costs,
     costs_of,
+    hit_ticks,
     l2_ticks_per_line,
     link_ticks_per_line,
     memory_ticks_per_line,
@@ -129,8 +130,8 @@ class Machine:
         """Refuse a run whose clock could overflow, by a bound that puts every step in series."""
         transfers, computes, _ = costs
         soc = self._soc
-        through_memory = 2 + transfers["rewrites"].max() + soc.cores * transfers["queueing"].max()
-        per_line = (transfers["ticks_per_miss"] + transfers["window_ticks_per_miss"]).max()
+        through_memory = 2 + soc.cores * transfers["queueing"].max()
+        per_line = sum(transfers[f"{name}_ticks_per_miss"] for name in ("port", "window", "latency")).max()
         per_line += (
             through_memory * memory_ticks_per_line(soc) + l2_ticks_per_line(soc) + link_ticks_per_line(soc)
         )
@@ -138,7 +139,7 @@ class Machine:
             1.0 * computes["mte1_ticks"] + computes["cube_ticks"] + computes["bubble_ticks"]
         )
         ticks = 2 * (
-            phase.total(transfers["hit_ticks"] + soc.cores * transfers["ticks_per_sharer"])
+            phase.total(hit_ticks(transfers))
             + most_lines(phase, soc) * per_line
             + per_compute.max(initial=0) * max(phase.transfer_count, len(computes))
         )

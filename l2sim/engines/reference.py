@@ -5,7 +5,8 @@ mechanism, with memory/plain.py. It uses no compiled code, and is hundreds of ti
 """
 
 from collections import deque
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
+from functools import partial
 from itertools import count
 from typing import Any
 
@@ -52,7 +53,10 @@ class Arbiter:
         self._waiting: dict[tuple[int, int], tuple[int, int | None, simpy.Event]] = {}
 
     def request(self, core: int, pipe: int, item: int, transfer: int | None) -> simpy.Event:
-        """An event in this same tick, whose value is how long the transfer takes. None only takes a turn."""
+        """Return an event in this same tick. A `transfer` of None only takes a turn.
+
+        The event's value is how long the transfer holds its pipe, and how long it takes to end.
+        """
         if not self._waiting:
             _EndOfTick(self._env).callbacks.append(self._serve_all)
         self._waiting[core, pipe] = item, transfer, (granted := self._env.event())
@@ -60,15 +64,16 @@ class Arbiter:
 
     def _serve_all(self, _: simpy.Event) -> None:
         chip, now = self._chip, int(self._env.now)
-        for (core, _pipe), (item, index, granted) in sorted(self._waiting.items()):
+        for (core, pipe), (item, index, granted) in sorted(self._waiting.items()):
             if index is None:
-                granted.succeed(0)
+                granted.succeed((0, 0))
                 continue
             transfer = chip.transfers[index]
             address = int(chip.phase.bases[item, transfer["operand"]] + transfer["offset"])
-            service = self._memory.serve(core, chip.phase.items[item], transfer, address, now)
+            on_vector = pipe == _FLOW + VECTOR_LOAD
+            service = self._memory.serve(core, on_vector, chip.phase.items[item], transfer, address, now)
             chip.log.add("transfers", core, item, index, now, *service)
-            granted.succeed(service.end_tick - now)
+            granted.succeed((service.free_tick - now, service.end_tick - now))
         self._on_slice(sum(index is not None for _, index, _ in self._waiting.values()))
         self._waiting.clear()
 
@@ -138,27 +143,34 @@ class Core:
                 self.env.process(pipe())
 
     def flow(self, pipe: int) -> Process:
-        """One operation at a time, each once those that it waits for have ended."""
+        """Start each operation in turn, once those that it waits for have ended."""
         assert self.phase.flow
         chip, item = self.chip, int(self.phase.first_items[self.index])
-        before = np.zeros(PIPE_COUNT, np.int64)
+        before, busy_until = np.zeros(PIPE_COUNT, np.int64), 0
         while item != NO_ITEM:
             operations = self.phase.operations_of(item, pipe)
             for position, (row, counts, pipes) in enumerate(operations.tolist(), 1):
                 for other, ended in zip(pipes, counts, strict=True):
                     yield from self.ended[other].reach(before[other] + ended)
                 works = pipe in (CUBE, VECTOR)
-                ticks = yield chip.arbiter.request(self.index, _FLOW + pipe, item, None if works else row)
+                transfer = None if works else row
+                held, ticks = yield chip.arbiter.request(self.index, _FLOW + pipe, item, transfer)
                 if works:
-                    ticks = self._work(pipe, item, row)
+                    held = ticks = self._work(pipe, item, row)
                 if position == len(operations):
                     chip.take_after(item)
-                yield self.env.timeout(ticks)
-                self.ended[pipe].rise()
-                self.busy_ticks[pipe] += ticks
-                self.end_tick = int(self.env.now)
+                now = int(self.env.now)
+                self.busy_ticks[pipe] += now + ticks - max(now, busy_until)
+                busy_until = now + ticks
+                self._end_after(ticks, self.ended[pipe].rise)
+                yield self.env.timeout(held)
             before += self.phase.flow.counts[self.phase.items[item]["shape_index"]]
             item = chip.successors[item]
+
+    def _end_after(self, ticks: int, action: Callable[[], None]) -> None:
+        """Do what follows from the end of an operation, while its pipe goes on to the next."""
+        self.env.timeout(ticks).callbacks.append(lambda _: action())
+        self.end_tick = max(self.end_tick, int(self.env.now) + ticks)
 
     def _work(self, pipe: int, item: int, row: int) -> int:
         """How long a Flow's step takes. MTE1 keeps pace with the cube, or sets it."""
@@ -171,7 +183,7 @@ class Core:
         return ticks
 
     def mte2(self) -> Process:
-        """One load at a time, in program order, each once its L1 slot is empty."""
+        """Start each load in program order, once its L1 slot is empty. The one before may not have ended."""
         item = int(self.phase.first_items[self.index])
         while item != NO_ITEM:
             self.begun_items.put(item)
@@ -179,17 +191,19 @@ class Core:
             for position, load in enumerate(self.chip.transfers[index] for index in loads):
                 for slots in self._buffers(load["opens"]):
                     yield slots.empty.get()
-                ticks = yield self.chip.arbiter.request(self.index, _LOAD, item, loads[position])
+                held, ticks = yield self.chip.arbiter.request(self.index, _LOAD, item, loads[position])
                 # Under a queue, a core takes its next item as the last load of this one begins.
                 if position == len(loads) - 1:
                     self.chip.take_after(item)
-                yield self.env.timeout(ticks)
-                for slots in self._buffers(load["closes"]):
-                    slots.full.put(None)
-                if position == 0:
-                    self.chip.first_load_done[item].succeed()
-            self.end_tick = int(self.env.now)
+                self._end_after(ticks, partial(self._loaded, item, position, load))
+                yield self.env.timeout(held)
             item = self.chip.successors[item]
+
+    def _loaded(self, item: int, position: int, load: Row) -> None:
+        for slots in self._buffers(load["closes"]):
+            slots.full.put(None)
+        if position == 0:
+            self.chip.first_load_done[item].succeed()
 
     def mte1(self) -> Process:
         """Stage each K step in L0, and give an L1 slot back after its last one."""
@@ -238,14 +252,14 @@ class Core:
             if self.pipeline.preload and self.chip.successors[item] != NO_ITEM:
                 yield self.chip.first_load_done[self.chip.successors[item]]
             store = self.phase.shapes[self.phase.items[item]["shape_index"]]["store"]
-            ticks = yield self.chip.arbiter.request(self.index, _STORE, item, store)
+            _, ticks = yield self.chip.arbiter.request(self.index, _STORE, item, store)
             self.stores_begun.put(None)
             blocking = max(1, ticks - int(self.chip.costs.store_overlap * ticks))
             yield self.env.timeout(blocking)
             self.l0c.empty.put(None)
             yield self.env.timeout(ticks - blocking)
             self.ended[FIXPIPE].rise()
-            self.end_tick = int(self.env.now)
+            self.end_tick = max(self.end_tick, int(self.env.now))
 
     def _buffers(self, mask: int) -> Iterator[Slots]:
         return (slots for bit, slots in self.l1.items() if mask & bit)

@@ -24,14 +24,26 @@ def is_strided(transfers: Table) -> NDArray[np.bool_]:
 
 
 def mean_lines(transfers: Table, soc: Soc) -> Floats:
-    """The sectors that each transfer touches, counted in lines."""
-    rows, row_bytes, pitch = (transfers[name] for name in ("rows", "row_bytes", "pitch_bytes"))
-    sector = soc.sector_bytes
-    grain = np.gcd(np.where(pitch > 0, pitch, row_bytes), sector)
-    apart = rows * (align(row_bytes, grain) + sector - grain)
-    packed = np.minimum(apart, (rows - 1) * pitch + row_bytes + sector - 1) // sector
-    sectors: Floats = np.where(rows * pitch > apart, apart / sector, packed)
+    """Return what each transfer would move if it missed throughout, counted in lines.
+
+    A cached transfer moves every sector that it touches. One that bypasses L2 moves only the bursts that it
+    touches, and their total is rounded up to whole sectors.
+    """
+    sectors = _mean_units(transfers, soc.sector_bytes)
+    if soc.burst_bytes < soc.sector_bytes and transfers["bypass"].any():
+        bypassed = np.ceil(_mean_units(transfers, soc.burst_bytes) * soc.burst_bytes / soc.sector_bytes)
+        sectors = np.where(transfers["bypass"], bypassed, sectors)
     return sectors / soc.sectors_per_line
+
+
+def _mean_units(transfers: Table, unit: int) -> Floats:
+    """Count the aligned pieces of `unit` bytes that each transfer touches."""
+    rows, row_bytes, pitch = (transfers[name] for name in ("rows", "row_bytes", "pitch_bytes"))
+    grain = np.gcd(np.where(pitch > 0, pitch, row_bytes), unit)
+    apart = rows * (align(row_bytes, grain) + unit - grain)
+    packed = np.minimum(apart, (rows - 1) * pitch + row_bytes + unit - 1) // unit
+    units: Floats = np.where(rows * pitch > apart, apart / unit, packed)
+    return units
 
 
 def count_requests(transfers: Table, soc: Soc) -> Floats:
@@ -65,14 +77,14 @@ def _requests_of_row(row_bytes: int, grain: int, smallest: int, largest: int) ->
     return float(requests + np.maximum(end - begin, 0).sum()) / len(starts)
 
 
-def partial_share(transfers: Table, soc: Soc) -> Floats:
-    """Of the sectors that each transfer touches, those that it covers only in part."""
-    sector, row_bytes = soc.sector_bytes, transfers["row_bytes"]
-    grain = _grains(transfers, sector)
-    touched = (align(row_bytes, grain) + sector - grain) / sector
-    whole = np.maximum(row_bytes // grain * grain - sector + grain, 0) / sector
-    share: Floats = (1 - whole / touched) * is_strided(transfers)
-    return share
+def count_partial_bursts(transfers: Table, soc: Soc) -> Floats:
+    """Count the bursts that each transfer touches but covers only in part."""
+    burst, row_bytes = soc.burst_bytes, transfers["row_bytes"]
+    grain = _grains(transfers, burst)
+    touched = (align(row_bytes, grain) + burst - grain) / burst
+    whole = np.maximum(row_bytes // grain * grain - burst + grain, 0) / burst
+    partial: Floats = transfers["rows"] * (touched - whole) * is_strided(transfers)
+    return partial
 
 
 def count_columns(transfers: Table, soc: Soc) -> Floats:

@@ -21,9 +21,9 @@ IN_SECTORS = (
     *("fetched", "written_through"),
 )
 COUNTS = integer_columns(*IN_SECTORS, "read_bytes", "written_bytes", "read_ticks", "write_ticks")
-# `transfer` and `compute` are rows of the phase's tables. A transfer's last five columns are its Service.
+# `transfer` and `compute` are rows of the phase's tables. A transfer's last six columns are its Service.
 _TRANSFER = integer_columns(
-    "core", "item", "transfer", "start_tick", "end_tick", "hits", "misses", "fetched", "written"
+    "core", "item", "transfer", "start_tick", "end_tick", "hits", "misses", "fetched", "written", "free_tick"
 )
 _STEP = integer_columns("core", "item", "compute", "mte1_start", "mte1_end", "cube_start", "cube_end")
 _LENGTHS = integer_columns("transfers", "steps")

@@ -15,6 +15,8 @@ MAX_CORES = 1024
 MAX_WAYS = 2**14
 MAX_L2_LINES = 2**25
 MAX_SECTORS = 32  # of a line
+MAX_LOADS_IN_FLIGHT = 8
+MERGING = ("wait", "run-ahead", "no-wait", "refetch")
 UNSETTLED = ("safe-capacity", "hashed-index", "no-wait", "other-memory")
 
 _BUFFER = size(0, 2**40)
@@ -38,11 +40,7 @@ _CHANGES = {
 # Stating one of these switches off what it stands for, so that no cost is counted twice.
 _STANDS_FOR: dict[str, tuple[str, object]] = {
     "memory_bandwidth": ("other_memory_bandwidth", None),
-    "contention_factor": ("l2_contention", 0),
     "miss_cycles": ("memory_latency", 0),
-    "misalignment_cycles": ("smallest_request", None),
-    "conflict_factor": ("slice_bytes_per_cycle", None),
-    "conflict_miss_factor": ("memory_channels", None),
 }
 
 
@@ -57,6 +55,7 @@ class Soc(Settings):
     cores: int = setting(integer(1, MAX_CORES), "cube cores")
     clock_hz: float = setting(values.CLOCK, "core clock", key="clock")
     launch_us: float = setting(number(0, 1e6), "fixed cost of one launch")
+    core_launch_us: float = setting(number(0, 1e3), "added to a launch for each cube core that it starts", 0)
     memory_bandwidth_bytes_per_s: float = setting(
         values.BANDWIDTH, "whole chip, reads plus writes", key="memory_bandwidth"
     )
@@ -67,8 +66,9 @@ class Soc(Settings):
         values.LATENCY, "how much longer a miss takes than a hit", 0, key="memory_latency"
     )
     memory_channels: float | None = setting(optional(number(1, 1024)), "that a load is spread over", None)
-    partial_write_cost: float = setting(
-        number(0, 1000), "memory's extra work for a write miss on part of a sector, in sectors", 0
+    miss_cycles: float = setting(_CYCLES, "added for each line fetched, in place of a latency", 0)
+    burst_size_bytes: int | None = setting(
+        _REQUEST, "smallest piece that L2 or memory moves; a sector if none", None, key="burst_size"
     )
 
     l2_size_bytes: int = setting(size(1, 2**34), "shared L2", key="l2_size")
@@ -77,7 +77,7 @@ class Soc(Settings):
     l2_index: str = setting(choice("modulo", "hashed"), "how a line finds its set")
     l2_replacement: str = setting(REPLACEMENT, "which line a full set drops")
     l2_write_policy: str = setting(choice("allocate", "fetch", "around"), "what a write miss does")
-    l2_merging: str = setting(choice("wait", "no-wait", "refetch"), "a read of a line still in flight")
+    l2_merging: str = setting(choice(*MERGING), "what a read does if its line is still in flight")
     l2_capacity: str | float = setting(
         either(choice("full", "safe"), number(0.001, 1)), "share of L2 that the kernel gets", "full"
     )
@@ -120,10 +120,14 @@ class Soc(Settings):
     mte1_overhead_cycles: float = setting(_CYCLES, "added to each K step on MTE1")
     store_bytes_per_cycle: float = setting(_RATE, "Fixpipe, L0C to L2")
     store_latency_cycles: float = setting(_CYCLES, "added to each store", 0)
+    partial_write_cost: float = setting(
+        number(0, 1000), "added to a store for each burst that it covers only in part, in bursts", 0
+    )
     unit_flag_overlap: float = setting(number(0, 1), "share of a store that the next tile may overlap")
 
     load_bytes_per_cycle: float = setting(_RATE, "MTE2, L2 to L1, on hits")
-    requests_in_flight: float | None = setting(optional(_RATE), "most that one copy has under way", None)
+    loads_in_flight: int = setting(integer(1, MAX_LOADS_IN_FLIGHT), "most that one pipe has under way", 1)
+    requests_in_flight: float | None = setting(optional(_RATE), "most that one pipe has under way", None)
     plain_copy_gain: float = setting(_FACTOR, "times as many misses under way, if not converting to NZ", 1)
     request_size_bytes: int | None = setting(
         _REQUEST, "largest request; a line if none", None, key="request_size"
@@ -148,21 +152,6 @@ class Soc(Settings):
     )
     vector_step_cycles: float = setting(_CYCLES, "added to each step of their work", 0)
 
-    # Empirical factors. See also _STANDS_FOR.
-    contention_factor: float = setting(_FACTOR, "slow-down of loads that run beside the cube", 1)
-    mte1_contention_factor: float = setting(_FACTOR, "slow-down of MTE1 beside loads", 1)
-    request_cycles: float = setting(_CYCLES, "least cost of a line of a row, or of a shorter row", 0)
-    shared_request_cycles: float = setting(_CYCLES, "the same, for each core that makes it at once", 0)
-    least_load_cycles: float = setting(_CYCLES, "least time of a strided load", 0)
-    miss_cycles: float = setting(_CYCLES, "added for each line fetched", 0)
-    fractal_miss_cycles: float = setting(_CYCLES, "the same for NZ data", 0)
-    merge_lead: float = setting(number(0, 1), "fetched lines reach L2 this share of a hit's time early", 0)
-    misalignment_cycles: tuple[float, ...] = setting(
-        several(_CYCLES), "added per request if rows start on 256, 128, 32 or fewer bytes", (0, 0, 0, 0)
-    )
-    conflict_factor: float = setting(_FACTOR, "slow-down of loads at a multiple of `conflict_pitch`", 1)
-    conflict_miss_factor: float = setting(_FACTOR, "the same for the cost of their misses", 1)
-
     unsettled: tuple[str, ...] = setting(
         several(choice(*UNSETTLED)), "assumptions that may hold in place of the default", UNSETTLED
     )
@@ -176,11 +165,9 @@ class Soc(Settings):
         self._check_geometry()
 
     def _check_geometry(self) -> None:
-        for key in ("line_size", "request_size", "smallest_request"):
+        for key in ("line_size", "request_size", "smallest_request", "burst_size"):
             if (size_bytes := getattr(self, f"{key}_bytes")) and size_bytes.bit_count() != 1:
                 raise InputError(f"{key} is {size_bytes}; it must be a power of two")
-        if len(self.misalignment_cycles) != 4:
-            raise InputError(f"misalignment_cycles is {self.misalignment_cycles}; it must have four items")
         if self.l2_sets < 1 or self.l2_sets * self.l2_ways > MAX_L2_LINES:
             raise InputError(
                 f"l2_size is {self.l2_size_bytes:,} B; it must hold from one set of {self.l2_ways} ways "
@@ -201,6 +188,11 @@ class Soc(Settings):
     def sector_bytes(self) -> int:
         """The unit of hits, misses and traffic. A line without sectors is one sector."""
         return self.sector_size_bytes or self.line_size_bytes
+
+    @property
+    def burst_bytes(self) -> int:
+        """The unit in which a transfer that bypasses L2 moves, and in which a store is written."""
+        return min(self.burst_size_bytes or self.sector_bytes, self.sector_bytes)
 
     @property
     def sectors_per_line(self) -> int:
@@ -227,6 +219,10 @@ class Soc(Settings):
     @property
     def times_vectors(self) -> bool:
         return bool(self.vectors_per_core and self.vector_pass_bytes_per_cycle)
+
+    def launch_cost_us(self, cores: int) -> float:
+        """Return the fixed cost of a launch that starts so many cube cores."""
+        return self.launch_us + cores * self.core_launch_us
 
     def check_vectors(self, work: str) -> None:
         if not self.vectors_per_core:

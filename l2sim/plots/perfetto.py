@@ -133,12 +133,14 @@ def _pipes(timeline: Timeline, log: PhaseLog, plan: Plan | None) -> Iterable[Spa
         Span(core, "vector", "passes", start, end)
         for core, _, start, end in _steps(log, "cube", "vector_bytes")
     )
-    pipes = _transfers(timeline, log, plan), _staging(timeline, log), cube, vector
+    transfers = sorted(_transfers(timeline, log, plan), key=attrgetter("start_tick"))
+    pipes = transfers, _staging(timeline, log), cube, vector
     return heapq.merge(*pipes, key=attrgetter("start_tick"))
 
 
 def _transfers(timeline: Timeline, log: PhaseLog, plan: Plan | None) -> Iterator[Span]:
-    on_vectors = log.phase.on_vector_cores()
+    """Loads overlap but the slices of a track may not, so each begins once the one before it has ended."""
+    on_vectors, busy_until = log.phase.on_vector_cores(), dict[tuple[int, str], int]()
     for row in chain.from_iterable(log.transfers):
         core, item, index, start_tick, end_tick, hits, misses, *_ = row.tolist()
         transfer = log.phase.transfers[index]
@@ -157,7 +159,8 @@ def _transfers(timeline: Timeline, log: PhaseLog, plan: Plan | None) -> Iterator
             name = "mte_l0c_gm"
         details = {"item": item, "operand": timeline.operands[operand], "bytes": size_bytes}
         details |= {"rows": rows, "hits": hits, "misses": misses}
-        yield Span(core, pipe, name, start_tick, end_tick, details)
+        yield Span(core, pipe, name, max(start_tick, busy_until.get((core, pipe), 0)), end_tick, details)
+        busy_until[core, pipe] = end_tick
 
 
 def _staging(timeline: Timeline, log: PhaseLog) -> Iterator[Span]:

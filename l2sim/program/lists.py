@@ -1,4 +1,4 @@
-"""Programs with no arithmetic, in which each core makes a list of transfers, one at a time."""
+"""Programs with no arithmetic, in which each core makes a list of transfers in order."""
 
 from collections.abc import Sequence
 
@@ -26,16 +26,31 @@ _HASHED_OVERFILL = 3  # times L2's size. A hash fills the sets unevenly, so once
 
 
 def program_of_lists(
-    operands: tuple[str, ...], transfers: Table, lengths: Sequence[int], end_address: int
+    operands: tuple[str, ...],
+    transfers: Table,
+    lengths: Sequence[int],
+    end_address: int,
+    overlapped: bool = False,
 ) -> Program:
-    """Core c makes the next `lengths[c]` transfers, as one item. Their offsets are their addresses."""
+    """Core c makes the next `lengths[c]` transfers, as one item. Their offsets are their addresses.
+
+    A core waits for each transfer to end, unless its loads are `overlapped`.
+    """
     shapes, items = np.zeros(len(lengths), SHAPE), np.zeros(len(lengths), ITEM)
     shapes["loads"], shapes["first_load"] = lengths, np.cumsum(lengths) - lengths
     items["shape_index"], items["successor"] = np.arange(len(lengths)), NO_ITEM
     items["crowd"] = np.count_nonzero(lengths)
     first_items = np.where(shapes["loads"] > 0, items["shape_index"], NO_ITEM).astype(np.int64)
     bases = np.zeros((len(lengths), len(operands)), np.int64)
-    phase = Phase(Pipeline(), transfers, np.zeros(0, COMPUTE), shapes, items, bases, first_items)
+    phase = Phase(
+        Pipeline(awaits_loads=not overlapped),
+        transfers,
+        np.zeros(0, COMPUTE),
+        shapes,
+        items,
+        bases,
+        first_items,
+    )
     return Program(operands, (phase,), {}, end_address)
 
 

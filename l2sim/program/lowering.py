@@ -209,7 +209,6 @@ def multiplying(phase: Phase, plan: Plan, soc: Soc) -> Phase:
         macs_per_cycle=soc.macs_per_cycle(plan.gemm.cube_dtype),
         sync_cycles=plan.kernel.sync_cycles,
         store_widening=8 * ACCUMULATOR_BYTES / plan.gemm.output_bits if unrounded else 1,
-        loads_contend=plan.kernel.buffers > 1,
     )
 
 
@@ -237,7 +236,7 @@ def _multiplication(plan: Plan, builder: ShapeBuilder, addresses: dict[int, int]
     first_round = first_rounds(plan)
     phase.items["load_rotation"] = first_round * steps[0].loads_per_round
     phase.items["compute_rotation"] = first_round * (kernel.round_depth // kernel.tile_k)
-    if soc.shared_request_cycles or soc.memory_channels:
+    if soc.memory_channels:
         phase.items["sharers"] = count_sharers(plan, first_round)
     if soc.memory_channels and not kernel.shuffle_k:
         phase.items["crowd"] = np.bincount(waves := plan.waves())[waves]

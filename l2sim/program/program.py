@@ -92,6 +92,7 @@ class Pipeline(NamedTuple):
     unit_flag: bool = False
     preload: bool = False  # a store waits for the first load of the core's next item
     queued: bool = False  # items go to the first free core, and `successor` is not used
+    awaits_loads: bool = False  # the kernel waits for each load to end before it starts the next
     staging_slots: int = 0  # tiles that may be stored for a Flow on the vector cores before it has used them
 
 
@@ -121,7 +122,6 @@ class Phase:
     macs_per_cycle: int = 1
     sync_cycles: float = 0
     store_widening: float = 1  # what a store moves, over what reaches C
-    loads_contend: bool = False  # loads run while the cube reads L1
     flow: Flow | None = None
 
     @property

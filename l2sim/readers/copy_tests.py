@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from functools import cached_property
+from typing import ClassVar
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -21,7 +22,7 @@ _SHARER_STRIDE = 17
 
 @dataclass(frozen=True, kw_only=True)
 class CopyTest(ABC):
-    """Copies that each core makes, one at a time. Making a test is cheap; its streams come when asked for.
+    """Copies that each core makes in order. Making a test is cheap; its streams come when asked for.
 
     Tests of one `shape` do the same work, in ways that `setup` tells apart. `route` is the instruction that
     copies, and times of different routes are not compared.
@@ -30,6 +31,7 @@ class CopyTest(ABC):
     cores: int
     pitch_bytes: int
     route: str = ""
+    overlapped: ClassVar[bool] = False  # whether the kernel starts a copy before the last one has ended
 
     def __post_init__(self) -> None:
         if not 0 < self.copies <= MAX_COPIES:
@@ -62,7 +64,7 @@ class CopyTest(ABC):
         for table in tables:
             # No test has copies that overlap without being the same.
             table["fractal"], table["exclusive"] = self.route == "plain", True
-        return Streams.of_tables(tables)
+        return Streams.of_tables(tables, self.overlapped)
 
     @property
     def _by(self) -> str:
@@ -89,6 +91,7 @@ class Bands(CopyTest):
     tile_row_bytes: int
     slices: int
     passes: int
+    overlapped = True  # the kernel in Huawei's data_copy example has no barrier between its copies
 
     @property
     def copies(self) -> int:

@@ -139,7 +139,7 @@ class Measurement:
     def case_on(self, soc: Soc) -> GemmCase | StreamCase | AttentionCase:
         """The work on this chip, with a launch that is free if the time excludes it."""
         if self.excludes_launch:
-            soc = soc.replace(launch_us=0)
+            soc = soc.replace(launch_us=0, core_launch_us=0)
         if self.copy_test:
             return StreamCase(self.copy_test.streams, soc)
         if self.attention:

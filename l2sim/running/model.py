@@ -87,9 +87,7 @@ class Model:
         if isinstance(case, GemmCase) and (case.operator or case.kernel.split_k != 1):
             return totals_of(self.run(case))
         walk = self.walk(case)
-        return totals_from(
-            report.tally_of(walk), case.soc, walk.case.gemm.flops, str(walk.case.plan.schedule)
-        )
+        return totals_from(report.tally_of(walk), case, walk.case.gemm.flops, str(walk.case.plan.schedule))
 
     def estimate_us(self, case: Case) -> float:
         """The analytic engine's time alone. It is quickest if cases of one GEMM and kernel adjoin."""

@@ -1,6 +1,7 @@
 """A floor under the time of every order of one kernel's tiles."""
 
 from l2sim.cases.bounds import traffic_bound_bytes
+from l2sim.cases.case import launch_cost_us
 from l2sim.cases.gemm import GemmCase
 from l2sim.running import Model
 from l2sim.tuning.tiles import least_time_us
@@ -12,10 +13,8 @@ FREE_MISSES = {
     "memory_latency": 0,
     "memory_channels": None,
     "miss_cycles": 0,
-    "fractal_miss_cycles": 0,
     "l2_merging": "no-wait",
     "partition_bandwidth": None,
-    "shared_request_cycles": 0,
 }
 
 
@@ -32,9 +31,9 @@ def _work_us(case: GemmCase) -> float:
     if len(case.plan) <= case.grid.cores and case.plan.whole_tiles and len(case.plan) == result.block_dim:
         return result.time_us
     # Some orders cut up the tiles of the last wave, so whole waves are no floor.
-    return soc.launch_us + sum(core.time_us for core in result.cores) / case.grid.cores
+    return launch_cost_us(case) + sum(core.time_us for core in result.cores) / case.grid.cores
 
 
 def _fetching_us(case: GemmCase, start: str) -> float:
     soc, size_bytes = case.soc, traffic_bound_bytes(case, start) or 0
-    return soc.launch_us + size_bytes / soc.memory_bandwidth_bytes_per_s * 1e6
+    return launch_cost_us(case) + size_bytes / soc.memory_bandwidth_bytes_per_s * 1e6

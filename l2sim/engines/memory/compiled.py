@@ -10,10 +10,10 @@ from l2sim.engines.memory.compiled_l2 import CompiledL2, access, new_l2
 from l2sim.engines.memory.directory import arrive, count_lines, hash_below, whole_lines
 from l2sim.engines.memory.interface import CLEAN, JITTER_LEVELS, Lookup, Request, Service, sectors_per_count
 from l2sim.engines.tally import COUNTS
-from l2sim.hardware.soc import MAX_CORES, Soc
+from l2sim.hardware.soc import MAX_CORES, MAX_LOADS_IN_FLIGHT, MERGING, Soc
 from l2sim.program.program import CROWDED_OPERANDS, READ, UPDATE, Table
 
-_WAIT, _NO_WAIT, _REFETCH = range(3)
+_WAIT, _RUN_AHEAD, _REFETCH = map(MERGING.index, ("wait", "run-ahead", "refetch"))
 
 # Something of limited bandwidth, such as memory. It serves whole requests in the order of their arrival.
 SERVER = np.dtype([("ticks_per_line", "f8"), ("free_tick", "i8"), ("busy_ticks", "i8")])
@@ -28,7 +28,9 @@ _STATE = np.dtype(
         ("sectors_per_count", "i8"),
         ("copies", "?"),
         ("jitter", "f8"),
-        ("merge_lead", "f8"),
+        ("loads_in_flight", "i8"),
+        ("burst_shift", "i8"),
+        ("sector_shift", "i8"),
         ("seed", "i8"),
         ("merging", "i8"),
         ("writes_allocate", "?"),
@@ -36,12 +38,15 @@ _STATE = np.dtype(
     ],
     align=True,
 )
+# What a pipe remembers of its earlier loads. Load number n ends at entry n of the ring `end_ticks`.
+_LOAD_PIPE = np.dtype([("loads", "i8"), ("copied_tick", "i8"), ("end_ticks", "i8", (MAX_LOADS_IN_FLIGHT,))])
 
 
 class CompiledMemory(NamedTuple):
     l2: CompiledL2
     state: Table
     loads_made: Table  # by core
+    pipes: Table  # [core, cube or vector cores]
     counts: Table  # [core, operand]
 
     @property
@@ -61,23 +66,25 @@ def new_memory(
     state["link"]["ticks_per_line"], state["far_share"] = link_ticks_per_line(soc), far_share(soc)
     state["lines_per_sector"], state["copies"] = 1 / soc.sectors_per_line, soc.l2_copies > 1
     state["sectors_per_count"] = sectors_per_count(soc, cache)
-    state["jitter"], state["seed"], state["merge_lead"] = soc.jitter, soc.seed, soc.merge_lead
-    state["merging"] = {"wait": _WAIT, "no-wait": _NO_WAIT, "refetch": _REFETCH}[soc.l2_merging]
+    state["jitter"], state["seed"] = soc.jitter, soc.seed
+    state["merging"], state["loads_in_flight"] = MERGING.index(soc.l2_merging), soc.loads_in_flight
+    state["burst_shift"] = soc.burst_bytes.bit_length() - 1
+    state["sector_shift"] = soc.sector_bytes.bit_length() - 1
     state["writes_allocate"] = soc.l2_write_policy != "around"
     state["writes_fetch"] = soc.l2_write_policy == "fetch"
-    return CompiledMemory(l2, state, np.zeros(soc.cores, np.int64), np.zeros((soc.cores, operands), COUNTS))
+    by_core = np.zeros(soc.cores, np.int64), np.zeros((soc.cores, 2), _LOAD_PIPE)
+    return CompiledMemory(l2, state, *by_core, np.zeros((soc.cores, operands), COUNTS))
 
 
 @inlined
 def serve(
-    system: CompiledMemory, core: int, item: Record, transfer: Record, address: int, now: int
+    system: CompiledMemory, core: int, on_vector: bool, item: Record, transfer: Record, address: int, now: int
 ) -> Service:
-    """Start an item's transfer at tick `now`."""
+    """Start an item's transfer at tick `now`. `on_vector` says that the core's vector cores make it."""
     state, reads = system.state[0], transfer.kind == READ
     allocates = not transfer.bypass and (reads or transfer.kind == UPDATE or state.writes_allocate)
     lookup = _look_up(system, core, now, transfer, address, allocates)
-    hits, misses = lookup.hits * state.sectors_per_count, lookup.misses * state.sectors_per_count
-    write_backs = lookup.write_backs * state.sectors_per_count
+    hits, misses, write_backs = lookup.hits, lookup.misses, lookup.write_backs
     crossing = lookup.crossing if state.copies and not transfer.bypass else (hits + misses) * state.far_share
 
     in_flight = reads and lookup.ready_tick > now
@@ -86,19 +93,29 @@ def serve(
     fetches = reads or transfer.kind == UPDATE or (allocates and state.writes_fetch)
     fetched = misses if fetches else 0
     written_through = misses if not (reads or allocates) else 0
+    delivered = carry(state.memory, now, (fetched + written_through + write_backs) * state.lines_per_sector)
 
-    ticks = _copy_ticks(state, item, transfer, fetched * state.lines_per_sector)
-    if reads:
-        ticks *= _jitter(system, core)
-    sectors = fetched + written_through + write_backs + misses * transfer.rewrites
-    delivered = carry(state.memory, now, sectors * state.lines_per_sector)
-    end = max(now + max(1, signed(ticks)), delivered)
+    pipe = system.pipes[unsigned(core), unsigned(on_vector)]
+    jitter = _jitter(system, core) if reads else 1.0
+    alone, following, latency = _copy_ticks(state, item, transfer, fetched * state.lines_per_sector)
+    copied = max(now + max(1, signed(alone * jitter)), delivered)
+    if transfer.overlaps:
+        copied = max(copied, pipe.copied_tick + signed(following * jitter))
     if lookup.misses and fetches and allocates:
-        arrive(system.l2.directory, max(delivered, end - signed(state.merge_lead * transfer.hit_ticks)))
-    end = max(end, carry(state.l2, now, transfer.rows * transfer.row_bytes * state.lines_per_byte))
-    end = max(end, carry(state.link, now, crossing * state.lines_per_sector))
+        arrive(system.l2.directory, copied)
+    copied = max(copied, carry(state.l2, now, transfer.rows * transfer.row_bytes * state.lines_per_byte))
+    copied = max(copied, carry(state.link, now, crossing * state.lines_per_sector))
     if reads and state.merging == _WAIT:
-        end = max(end, lookup.ready_tick)
+        copied = max(copied, lookup.ready_tick)
+
+    busy_from = max(now, _end_tick(pipe, 1)) if transfer.overlaps else now
+    end = max(max(copied, busy_from + 1), lookup.ready_tick if reads and state.merging == _RUN_AHEAD else 0)
+    free_tick = end
+    if transfer.overlaps:
+        pipe.copied_tick = copied
+        pipe.end_ticks[unsigned(pipe.loads) % unsigned(MAX_LOADS_IN_FLIGHT)] = end
+        pipe.loads += 1
+        free_tick = max(max(now + 1, copied - signed(latency)), _end_tick(pipe, state.loads_in_flight))
 
     counts = system.counts[unsigned(core), transfer.operand]
     counts.fetched += fetched
@@ -107,27 +124,36 @@ def serve(
         counts.read_misses += misses
         counts.merged_reads += hits if in_flight else 0
         counts.read_bytes += transfer.rows * transfer.row_bytes
-        counts.read_ticks += end - now
+        counts.read_ticks += end - busy_from
     else:
         counts.write_hits += hits
         counts.write_misses += misses
         counts.written_through += written_through
         counts.written_bytes += transfer.rows * transfer.row_bytes
         counts.write_ticks += end - now
-    return Service(end, hits, misses, fetched, written_through + write_backs)
+    return Service(end, hits, misses, fetched, written_through + write_backs, free_tick)
 
 
 @inlined
-def _copy_ticks(state: Record, item: Record, transfer: Record, fetched_lines: float) -> float:
-    """How long the transfer takes if L2 and memory keep up."""
-    sharers = item.sharers[transfer.operand] if transfer.operand < CROWDED_OPERANDS else 1
-    ticks: float = max(transfer.hit_ticks, sharers * transfer.ticks_per_sharer)
-    if fetched_lines:
-        ticks += fetched_lines * transfer.ticks_per_miss
-        ticks = max(ticks, transfer.window_ticks + fetched_lines * transfer.window_ticks_per_miss)
+def _end_tick(pipe: Record, loads_ago: int) -> int:
+    """Return when one of the pipe's last loads ends. Its latest load is 1."""
+    tick: int = pipe.end_ticks[unsigned(pipe.loads - loads_ago) % unsigned(MAX_LOADS_IN_FLIGHT)]
+    return tick
+
+
+@inlined
+def _copy_ticks(state: Record, item: Record, transfer: Record, lines: float) -> tuple[float, float, float]:
+    """Return the three times of `PlainMemory._copy_ticks`, before jitter, if so many lines are fetched."""
+    port, window, latency = transfer.port_ticks, transfer.window_ticks, transfer.latency_ticks
+    queueing = 0.0
+    if lines:
+        port += lines * transfer.port_ticks_per_miss
+        window += lines * transfer.window_ticks_per_miss
+        latency += lines * transfer.latency_ticks_per_miss
+        sharers = item.sharers[transfer.operand] if transfer.operand < CROWDED_OPERANDS else 1
         other_panels = max(item.crowd / max(sharers, 1) - 1, 0.0)
-        ticks += other_panels * transfer.queueing * fetched_lines * state.memory.ticks_per_line
-    return ticks
+        queueing = other_panels * transfer.queueing * lines * state.memory.ticks_per_line
+    return max(latency + port, window) + queueing, max(port, window) + queueing, latency
 
 
 @inlined
@@ -146,13 +172,22 @@ def carry(server: Record, now: int, lines: float) -> int:
 def _look_up(
     system: CompiledMemory, core: int, now: int, transfer: Record, address: int, allocates: bool
 ) -> Lookup:
-    writer = CLEAN if transfer.kind == READ else signed(transfer.operand) + 1
-    rows, pitch = transfer.rows, transfer.pitch_bytes
-    address, row_bytes = whole_lines(system.l2.directory, address, transfer.row_bytes, pitch)
+    """Return what L2 makes of the transfer, counted in sectors."""
+    state, writer = system.state[0], CLEAN if transfer.kind == READ else signed(transfer.operand) + 1
+    rows, row_bytes, pitch = transfer.rows, transfer.row_bytes, transfer.pitch_bytes
+    if not transfer.bypass:
+        address, row_bytes = whole_lines(system.l2.directory, address, row_bytes, pitch)
     request = Request(core, now, address, rows, row_bytes, pitch, writer, allocates, transfer.exclusive)
     if transfer.bypass:
-        return Lookup(0, count_lines(request, system.l2.directory.pool[0].count_shift), 0, 0, 0)
-    return access(system.l2, request)
+        moved_bytes = count_lines(request, state.burst_shift) << state.burst_shift
+        return Lookup(0, -(-moved_bytes >> state.sector_shift), 0, 0, 0)
+    found, per_count = access(system.l2, request), state.sectors_per_count
+    hits, misses, write_backs = (
+        found.hits * per_count,
+        found.misses * per_count,
+        found.write_backs * per_count,
+    )
+    return Lookup(hits, misses, write_backs, found.ready_tick, found.crossing)
 
 
 @inlined

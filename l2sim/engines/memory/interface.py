@@ -51,6 +51,7 @@ class Service(NamedTuple):
     misses: int
     fetched: int
     written: int  # to memory, with the dirty lines that it evicted
+    free_tick: int  # when its pipe may start the next transfer: after its start, and by its end
 
 
 class L2Contents(Protocol):

@@ -1,5 +1,6 @@
 """The memory system in plain Python: the specification of the compiled one, and the place to try a change."""
 
+from collections import defaultdict, deque
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ from l2sim.engines.memory.policies import hash_below
 from l2sim.engines.tally import COUNTS
 from l2sim.hardware.soc import MAX_CORES, Soc
 from l2sim.program.program import CROWDED_OPERANDS, READ, UPDATE, Table
+from l2sim.workload import ceil_div
 
 Row = dict[str, Any]  # of a Program's table, with its costs
 
@@ -31,6 +33,14 @@ class Server:
         return self._free_tick
 
 
+class LoadPipe:
+    """What a pipe remembers of its earlier loads. The cube and the vector cores each have such a pipe."""
+
+    def __init__(self, loads_in_flight: int) -> None:
+        self.copied_tick = 0  # when it had done with the requests of its last load
+        self.end_ticks = deque([0] * loads_in_flight, loads_in_flight)  # of its last loads, oldest first
+
+
 class PlainMemory:
     """An L2 in front of one server for memory. It times each transfer, and counts its sectors."""
 
@@ -39,21 +49,25 @@ class PlainMemory:
         self._memory, self._l2_ports = Server(memory_ticks_per_line(soc)), Server(l2_ticks_per_line(soc))
         self._link, self._sectors_per_count = Server(link_ticks_per_line(soc)), sectors_per_count
         self._loads_made = [0] * soc.cores
+        self._pipes = defaultdict[tuple[int, bool], LoadPipe](lambda: LoadPipe(soc.loads_in_flight))
 
     @property
     def busy_ticks(self) -> int:
         return self._memory.busy_ticks
 
-    def serve(self, core: int, item: Table, transfer: Row, address: int, now: int) -> Service:
-        """Start an item's transfer at tick `now`."""
+    def serve(
+        self, core: int, on_vector: bool, item: Table, transfer: Row, address: int, now: int
+    ) -> Service:
+        """Start an item's transfer at tick `now`. `on_vector` says that the core's vector cores make it."""
         soc, reads = self.soc, transfer["kind"] == READ
         needs_data = reads or transfer["kind"] == UPDATE
         allocates = not transfer["bypass"] and (needs_data or soc.l2_write_policy != "around")
         fetches = needs_data or (allocates and soc.l2_write_policy == "fetch")
-        lookup = self._look_up(core, now, transfer, address, allocates)
-        hits, misses, write_backs = (count * self._sectors_per_count for count in lookup[:3])
-        ready_tick, copies = lookup.ready_tick, soc.l2_copies > 1 and not transfer["bypass"]
-        crossing = lookup.crossing if copies else (hits + misses) * far_share(soc)
+        hits, misses, write_backs, ready_tick, crossing = self._look_up(
+            core, now, transfer, address, allocates
+        )
+        if soc.l2_copies == 1 or transfer["bypass"]:
+            crossing = (hits + misses) * far_share(soc)  # type: ignore[assignment]
         lines_arrive = allocates and fetches and misses > 0
 
         in_flight = reads and ready_tick > now
@@ -61,47 +75,68 @@ class PlainMemory:
             hits, misses = 0, hits + misses
         fetched = misses if fetches else 0
         written_through = 0 if reads or allocates else misses
-        sectors = fetched + written_through + write_backs + misses * transfer["rewrites"]
-        delivered = self._memory.carry(now, sectors / soc.sectors_per_line)
-        end = max(now + self._copy_ticks(core, item, transfer, fetched), delivered)
+        delivered = self._memory.carry(now, (fetched + written_through + write_backs) / soc.sectors_per_line)
+
+        pipe = self._pipes[core, on_vector] if transfer["overlaps"] else LoadPipe(1)
+        alone, following, latency = self._copy_ticks(core, item, transfer, fetched)
+        copied = max(now + alone, pipe.copied_tick + following, delivered)
         if lines_arrive:
-            self.l2.arrive(max(delivered, end - int(soc.merge_lead * transfer["hit_ticks"])))
+            self.l2.arrive(copied)
         size_bytes = transfer["rows"] * transfer["row_bytes"]
-        end = max(end, self._l2_ports.carry(now, size_bytes / soc.line_size_bytes))
-        end = max(end, self._link.carry(now, crossing / soc.sectors_per_line))
+        copied = max(copied, self._l2_ports.carry(now, size_bytes / soc.line_size_bytes))
+        copied = max(copied, self._link.carry(now, crossing / soc.sectors_per_line))
         if in_flight and soc.l2_merging == "wait":
-            end = max(end, ready_tick)
+            copied = max(copied, ready_tick)
+
+        # Loads end in order. The pipe is busy from the start of a load, or the end of the one before it.
+        busy_from = max(now, pipe.end_ticks[-1])
+        end = max(copied, busy_from + 1, ready_tick if in_flight and soc.l2_merging == "run-ahead" else 0)
+        pipe.copied_tick = copied
+        pipe.end_ticks.append(end)
+        # The next load may start once the last request of this one has gone out.
+        free_tick = max(now + 1, copied - latency, pipe.end_ticks[0])
 
         counts = self.counts[core, transfer["operand"]]
         way = "read" if reads else "write"
         counts[f"{way}_hits"] += hits
         counts[f"{way}_misses"] += misses
-        counts[f"{way}_ticks"] += end - now
+        counts[f"{way}_ticks"] += end - busy_from
         counts["read_bytes" if reads else "written_bytes"] += size_bytes
         counts["merged_reads"] += hits if in_flight else 0
         counts["fetched"] += fetched
         counts["written_through"] += written_through
-        return Service(end, hits, misses, fetched, written_through + write_backs)
+        return Service(end, hits, misses, fetched, written_through + write_backs, free_tick)
 
     def _look_up(self, core: int, now: int, transfer: Row, address: int, allocates: bool) -> Lookup:
-        rectangle = transfer["rows"], transfer["row_bytes"], transfer["pitch_bytes"]
+        """Return what L2 makes of the transfer, counted in sectors."""
+        soc, rectangle = self.soc, (transfer["rows"], transfer["row_bytes"], transfer["pitch_bytes"])
         writer = CLEAN if transfer["kind"] == READ else transfer["operand"] + 1
         request = Request(core, now, address, *rectangle, writer, allocates, transfer["exclusive"])
         if transfer["bypass"]:
-            return Lookup(0, len(lines_of(request, self.soc.sector_bytes * self._sectors_per_count)), 0, 0)
-        return self.l2.access(request)
+            bursts = len(lines_of(request, soc.burst_bytes))
+            return Lookup(0, ceil_div(bursts * soc.burst_bytes, soc.sector_bytes), 0, 0)
+        found = self.l2.access(request)
+        hits, misses, write_backs = (count * self._sectors_per_count for count in found[:3])
+        return found._replace(hits=hits, misses=misses, write_backs=write_backs)
 
-    def _copy_ticks(self, core: int, item: Table, transfer: Row, fetched: int) -> int:
-        """How long the transfer takes if L2 and memory keep up."""
-        sharers = item["sharers"][transfer["operand"]] if transfer["operand"] < CROWDED_OPERANDS else 1
-        ticks = max(transfer["hit_ticks"], sharers * transfer["ticks_per_sharer"])
+    def _copy_ticks(self, core: int, item: Table, transfer: Row, fetched: int) -> tuple[int, int, int]:
+        """Return three times of the transfer, if L2 and memory keep up.
+
+        They are how long it takes on an idle pipe, how soon it can end after a load that it overlaps, and
+        the latency of one of its requests.
+        """
         lines = fetched / self.soc.sectors_per_line
-        ticks += lines * transfer["ticks_per_miss"]
-        ticks = max(ticks, transfer["window_ticks"] + lines * transfer["window_ticks_per_miss"])
+        port, window, latency = (
+            transfer[f"{name}_ticks"] + lines * transfer[f"{name}_ticks_per_miss"]
+            for name in ("port", "window", "latency")
+        )
+        sharers = item["sharers"][transfer["operand"]] if transfer["operand"] < CROWDED_OPERANDS else 1
         other_panels = max(int(item["crowd"]) / max(int(sharers), 1) - 1, 0)
-        ticks += other_panels * transfer["queueing"] * lines * memory_ticks_per_line(self.soc)
+        queueing = other_panels * transfer["queueing"] * lines * memory_ticks_per_line(self.soc)
+        jitter = 1.0
         if transfer["kind"] == READ:
             self._loads_made[core] += 1
             key = (self._loads_made[core] * MAX_CORES + core) ^ (self.soc.seed << 32)
-            ticks *= 1 + self.soc.jitter * (hash_below(key, JITTER_LEVELS) * 2 / JITTER_LEVELS - 1)
-        return max(1, int(ticks))
+            jitter += self.soc.jitter * (hash_below(key, JITTER_LEVELS) * 2 / JITTER_LEVELS - 1)
+        alone, following = max(latency + port, window) + queueing, max(port, window) + queueing
+        return max(1, int(alone * jitter)), int(following * jitter), int(latency)
