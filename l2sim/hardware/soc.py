@@ -151,6 +151,9 @@ class Soc(Settings):
         optional(_RATE), "of one, in a simple pass over its buffer; none makes such work free", None
     )
     vector_step_cycles: float = setting(_CYCLES, "added to each step of their work", 0)
+    direct_vector_path: bool = setting(
+        values.SWITCH, "cube and vector cores exchange data on the core (L0C to UB, UB to L1)", False
+    )
 
     unsettled: tuple[str, ...] = setting(
         several(choice(*UNSETTLED)), "assumptions that may hold in place of the default", UNSETTLED
