@@ -7,8 +7,15 @@ from pathlib import Path
 import numpy as np
 
 import l2sim
-from l2sim.readers.published import bundled_measurements
-from l2sim.validation.fitting import CLOCK_SPREAD, Fitter, Quantity, board_quantities, hold_undetermined
+from l2sim.readers.published import TORCH_MATMUL, bundled_measurements, is_timed_by_host
+from l2sim.validation.fitting import (
+    CLOCK_SPREAD,
+    HOST_US,
+    Fitter,
+    Quantity,
+    board_quantities,
+    hold_undetermined,
+)
 
 ROOT = Path(__file__).parents[1]
 RECORDS = ROOT / "validation" / "cross_validation"
@@ -17,6 +24,9 @@ FILES = {"a2": "families/a2", "a5": "families/a5", "gb10": "GB10"}
 
 # key: prior, spread, step, least, most. The priors are Huawei's figures or round numbers, and wide.
 SHARED = {
+    "launch_us": (2, 3, 0.5, 0, 30),
+    "core_launch_us": (0.05, 0.1, 0.02, 0, 1),
+    "partial_write_cost": (2, 8, 1.5, 0, 60),
     "cube_overhead_cycles": (5, 10, 6, 0, 100),
     "l2_latency_cycles": (241, 100, 20, 20, 1000),
     "requests_in_flight": (64, 32, 3, 8, 512),
@@ -25,7 +35,6 @@ SHARED = {
 CONSTANTS = {
     "a2": SHARED
     | {
-        "launch_us": (5, 3, 0.5, 0, 30),
         "mte1_overhead_cycles": (56, 40, 12, 0, 300),
         "load_bytes_per_cycle": (128, 20, 5, 40, 256),
         "l2_contention": (0.25, 0.3, 0.08, 0, 1),
@@ -34,17 +43,16 @@ CONSTANTS = {
         "memory_channels": (16, 12, 2, 1, 128),
         "store_bytes_per_cycle": (100, 30, 10, 20, 256),
         "store_latency_cycles": (241, 200, 60, 0, 2000),
-        "partial_write_cost": (2, 5, 1.5, 0, 30),
     },
     "a5": SHARED
     | {
         "load_bytes_per_cycle": (100, 20, 5, 40, 256),
-        "partial_write_cost": (2, 5, 1.5, 0, 30),
     },
     "gb10": {"store_bytes_per_cycle": (32, 20, 2, 2, 200), "miss_cycles": (0, 5, 0.5, 0, 50)},
 }
 SYNC_KERNELS = ("huawei-csl", "huawei-csl-auto")
 SYNC = (0, 200, 15, 0, 600)
+HOST = (0, 10, 1, 0, 100)
 # The presets describe this origin's board, which has the most shapes and all but one of the microbenchmarks.
 ANCHOR = "op_opt"
 ROWS_OF_FULL_WEIGHT = 4  # of a source's that differ only in M and setup, or of its microbenchmarks
@@ -107,9 +115,13 @@ def fitter_of(family, runner):
             own = board_quantities(socs[min(rows)], rows, 0.3 if family == "gb10" else 0.05, board)
             # A board may throttle, but a clock above the rated one would hide errors from the family's fit.
             own = [replace(one, high=one.prior) if one.key == "clock" else one for one in own]
+            own = [one for one in own if one.key != "launch_us"]
             chip = f"boards/{board}" if (ROOT / f"models/boards/{board}.toml").exists() else socs[min(rows)]
             quantities += own
             stored += [min(l2sim.load_soc(chip).to_dict()[one.key], one.high) for one in own]
+        if is_timed_by_host(measurements[min(rows)]):
+            quantities.append(Quantity(HOST_US, rows, *HOST, board))
+            stored.append(HOST[0])
     fitter = Fitter(measurements, socs, quantities, runner, weights_of(measurements), uses_ratios=True)
     return fitter, np.array(stored, float)
 

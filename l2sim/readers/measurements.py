@@ -40,6 +40,7 @@ FORMAT_VERSION = 1
 MAX_MEASUREMENTS = 100_000
 RATIO_COLUMNS = {f"{pipe}_ratio": pipe for pipe in PIPES}
 TIME = number(1e-3, 1e12)
+_HOST_TIME = number(0, 1e12)
 _SHARE = number(0, 1)
 _BYTES = number(0, 1e18)
 
@@ -47,7 +48,7 @@ _US_PER_UNIT = {"time_us": 1, "time_ms": 1e3}
 _KERNEL_COLUMNS = {"tile": "tile"} | {f"kernel_{key}": key for key in Kernel.settings()}
 _KNOWN = (
     *("format", "soc", *Gemm.settings(), "kernel", *_KERNEL_COLUMNS, "schedule", "width", "start"),
-    *(*_US_PER_UNIT, "l2_read_hit_rate", "memory_read_bytes", *RATIO_COLUMNS),
+    *(*_US_PER_UNIT, "host_us", "l2_read_hit_rate", "memory_read_bytes", *RATIO_COLUMNS),
 )
 _ALIASES = {
     **dict.fromkeys(("swizzle_count_n", "swizzlecountn", "swizzle_count", "swizzlecount"), "width"),
@@ -86,6 +87,7 @@ class Measurement:
     board: str | None = field(default=None, repr=False)
 
     time_us: float | None = None
+    host_us: float = field(default=0, repr=False)  # the part of the time that the host or its timer added
     excludes_launch: bool = field(default=False, repr=False)  # the time has had the launch's cost taken off
     l2_read_hit_rate: float | None = None
     memory_read_bytes: float | None = None
@@ -179,7 +181,14 @@ def read_with_reasons(
 
 def _plain_table(path: PathLike, notes: list[str] | None) -> tuple[Table, list[str]]:
     """The table, and the columns that are only labels."""
-    decimals = [*_US_PER_UNIT, "l2_read_hit_rate", "memory_read_bytes", *RATIO_COLUMNS, "kernel_sync_cycles"]
+    decimals = [
+        *_US_PER_UNIT,
+        "host_us",
+        "l2_read_hit_rate",
+        "memory_read_bytes",
+        *RATIO_COLUMNS,
+        "kernel_sync_cycles",
+    ]
     table = gemm_table(path, _ALIASES, ["width"], decimals)
     unused = unused_columns(table, _KNOWN)
     if len(_US_PER_UNIT.keys() & table.positions.keys()) != 1:
@@ -227,6 +236,7 @@ def measured_in(row: Row, hit_rate: str) -> Measurement:
     return Measurement(
         line=row.line,
         time_us=next(times, None),
+        host_us=_HOST_TIME.parse("host_us", row["host_us"] or 0),
         l2_read_hit_rate=optional(_SHARE).parse(hit_rate, row[hit_rate] or None),
         memory_read_bytes=optional(_BYTES).parse("memory_read_bytes", row["memory_read_bytes"] or None),
         pipe_ratios={pipe: _SHARE.parse(key, row[key]) for key, pipe in RATIO_COLUMNS.items() if row[key]},
@@ -291,6 +301,8 @@ def _cells_of(row: Measurement) -> dict[str, object]:
         if value != inherited[key]
     }
     cells |= {"schedule": row.schedule, "start": row.start, "time_us": row.time_us}
+    if row.host_us:
+        cells["host_us"] = row.host_us
     if row.l2_read_hit_rate is not None:
         cells["l2_read_hit_rate"] = row.l2_read_hit_rate
     if row.memory_read_bytes is not None:

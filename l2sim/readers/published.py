@@ -88,6 +88,7 @@ class Source:
     caveat: str = ""
     refusal: str = ""
     empty_launch_us: float | None = None
+    timed_by_host: bool = False
     slow: bool = False
 
 
@@ -117,6 +118,11 @@ def bundled_measurements() -> list[Measurement]:
 def is_slow(row: Measurement) -> bool:
     """Whether its source takes minutes to simulate."""
     return _source(row.source).slow
+
+
+def is_timed_by_host(row: Measurement) -> bool:
+    """Return whether its source timed it with events or a clock on the host, and not with the profiler."""
+    return _source(row.source).timed_by_host
 
 
 def read_published(path: PathLike) -> list[Measurement]:

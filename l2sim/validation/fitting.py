@@ -21,6 +21,7 @@ NOISE = 0.025  # of a time. Identical streams in the published data differ by ab
 _CANN_NOISE, _CANN_NOISE_US = 0.1, 2  # about the model's error on CANN's long and short matmuls
 CLOCK_SPREAD = 0.08
 FOLDS = 5
+HOST_US = "host_us"
 MOST_TRIES = 20  # sets of values that one fit may try
 _RATIO_NOISE = 0.06
 _SETTLED = 0.01  # a step that lowers the cost by a smaller share ends the fit
@@ -34,7 +35,7 @@ Rows = Sequence[int]
 
 @dataclass(frozen=True)
 class Quantity:
-    """A setting of the chip, or of the kernel if its key begins "kernel.", in some of the rows.
+    """A setting of the chip, in some of the rows. A key may also name a kernel's setting, or be `host_us`.
 
     It is believed to be `prior`, give or take `spread`. Slopes are taken over `step`, which must be
     long: a small change reorders the cores' requests, and that moves the time more than the change does.
@@ -119,6 +120,8 @@ class Fitter:
             if quantity.key.startswith("kernel."):
                 kernel = measurement.kernel.replace(**{quantity.key.removeprefix("kernel."): value})
                 measurement = replace(measurement, kernel=kernel)
+            elif quantity.key == HOST_US:
+                measurement = replace(measurement, host_us=value)
             else:
                 changes[quantity.key] = value
         return measurement, soc.replace(**changes)

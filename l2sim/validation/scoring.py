@@ -72,7 +72,7 @@ class Prediction(Measurement):
         # A row with a shape and a reason has a guessed size, which is good enough only for the ratios.
         return cls(
             **measurement.as_arguments(soc=soc.name),
-            predicted_us=None if measurement.reason else result.time_us,
+            predicted_us=None if measurement.reason else result.time_us + measurement.host_us,
             roofline_us=None if measurement.reason else _roofline_us(measurement, soc, result),
             predicted_hit_rate=result.l2_read_hit_rate,
             predicted_memory_read_bytes=result.memory_read_bytes,
