@@ -268,6 +268,14 @@ def time_of(ticks: int, case: Case, start: str) -> float:
     return launch_cost_us(case) + cube_us + case.vector_work(start).added_us(cube_us, case.soc)
 
 
+def _with_vector_bound(ratios: dict[str, float], work: VectorWork, ticks: int, soc: Soc) -> dict[str, float]:
+    """Where vector work in closed form outlasts the cube's `ticks`, make the ratios shares of that work."""
+    stretch = work.beside_cube_us(soc) / (ticks * us_per_tick(soc))
+    if stretch <= 1:
+        return ratios
+    return {pipe: ratio / stretch for pipe, ratio in ratios.items()} | {VECTOR: 1.0}
+
+
 def _vector_traffic(work: VectorWork, soc: Soc) -> dict[str, Traffic]:
     """As one more operand. It has no hits or misses, since a profiler's hit rate is the cube cores' alone."""
     if not work.passes:
@@ -299,18 +307,19 @@ def totals_of(result: Result) -> Totals:
     return Totals({DEFAULT: result.time_us}, result.flops, *figures)
 
 
-def totals_from(tally: Tally, case: Case, flops: int, schedule: str) -> Totals:
+def totals_from(tally: Tally, case: Case, start: str, flops: int, schedule: str) -> Totals:
     """Those of the Result that one launch's tally would give, without the cost of making it."""
     soc = case.soc
     busy = {pipe: ticks.sum() for pipe, ticks in zip(PIPES + VECTOR_PIPES, _busy_ticks(tally), strict=True)}
+    is_vector_bound = case.vector_work(start).beside_cube_us(soc) > tally.ticks * us_per_tick(soc)
     return Totals(
-        times_us={DEFAULT: launch_cost_us(case) + tally.ticks * us_per_tick(soc)},
+        times_us={DEFAULT: time_of(tally.ticks, case, start)},
         flops=flops,
         read_hits=int(tally.counts["read_hits"].sum()),
         read_misses=int(tally.counts["read_misses"].sum()),
         memory_read_bytes=int(tally.counts["fetched"].sum()) * soc.sector_bytes,
         memory_write_bytes=sum(_written_sectors(tally)) * soc.sector_bytes,
-        bottleneck=_bottleneck(busy, tally.memory_ticks / tally.ticks),
+        bottleneck=VECTOR if is_vector_bound else _bottleneck(busy, tally.memory_ticks / tally.ticks),
         schedule=schedule,
     )
 
@@ -337,7 +346,7 @@ def result_of_layers(tallies: Sequence[Tally], case: LayersCase, notes: Sequence
     total_us = sum(link.times * time_us for link, time_us in zip(case.links, times_us, strict=True))
     operators = []
     for ((name, own, count), tally), time_us in zip(pairs, times_us, strict=True):
-        totals = totals_from(tally, own, own.describe().flops, str(own.plan.schedule))
+        totals = totals_from(tally, own, COLD_WEIGHTS, own.describe().flops, str(own.plan.schedule))
         traffic = totals.l2_read_hit_rate, totals.memory_read_bytes, totals.memory_write_bytes
         speed = count * time_us / total_us, time_us, totals.flops / time_us / 1e6
         operators.append(OperatorResult(name, count, *speed, *traffic, totals.bottleneck, totals.schedule))
@@ -374,13 +383,15 @@ def result_from(tally: Tally, case: Case, start: str, notes: Sequence[str], **ho
     )
     core_us, *busy_us = times_us.sum(axis=1).tolist()
     pipes = PIPES + VECTOR_PIPES if any(busy_us[len(PIPES) :]) else PIPES
+    ratios = {pipe: busy / core_us for pipe, busy in zip(pipes, busy_us, strict=False)}
+    vector_work = case.vector_work(start)
     return Result(
         soc=soc.name,
         time_us=time_of(tally.ticks, case, start) + (work.launches - 1) * launch_cost_us(case),
         cycles=tally.ticks / TICKS_PER_CYCLE,
-        pipe_ratios={pipe: busy / core_us for pipe, busy in zip(pipes, busy_us, strict=False)},
+        pipe_ratios=_with_vector_bound(ratios, vector_work, tally.ticks, soc),
         memory_utilisation=tally.memory_ticks / tally.ticks,
-        operands=traffic | _vector_traffic(case.vector_work(start), soc),
+        operands=traffic | _vector_traffic(vector_work, soc),
         cores=cores,
         schedule=work.schedule,
         tile=work.tile,

@@ -109,9 +109,12 @@ def test_the_counted_gemms_ask_for_the_bytes_that_were_counted():
         assert sum(traffic.read_bytes for traffic in operands.values()) == 1024 * int(cells["gm_to_l1_kib"])
 
 
-def test_only_the_fixpipe_rows_of_the_catlass_pairs_are_predicted():
-    rows = predict([row for row in every_row() if row.source == "catlass_pairs"], Runner())
-    assert [row.line for row in rows if row.predicted_us] == [12, 14, 16, 18, 20, 22]
+def test_the_catlass_pairs_are_predicted_with_the_kernels_of_their_examples():
+    pairs = [row for row in every_row() if row.source == "catlass_pairs"]
+    assert [row.line for row in predict(pairs, Runner()) if row.predicted_us] == list(range(2, 38))
+    assert [row.kernel.resident for row in pairs[:10]] == [None, "a"] * 5
+    assert [row.kernel.finished_by for row in pairs[10:22]] == [None, "vector"] * 6
+    assert [row.kernel.split_k for row in pairs[23::2]] == [2, 4, 8, 16, 20, 5, 2]
 
 
 @pytest.mark.parametrize(

@@ -15,21 +15,23 @@ def test_each_operand_has_its_own_bytes(dtype, a_bytes, b_bytes, plain, layout, 
     assert result.operands["A"].distinct_bytes == 128 * 2048 * a_bytes
     assert result.operands["B"].read_bytes == 1024 * 2048 * b_bytes
     assert result.operands["B"].memory_read_bytes == pytest.approx(1024 * 2048 * b_bytes, rel=0.01)
-    assert any("Widening the weights" in note and plain in note for note in result.notes)
+    assert any("widening B" in note for note in result.notes)
 
 
 @pytest.mark.parametrize(("dtype", "a_bytes", "b_bytes", "plain"), MIXES)
 def test_the_cube_runs_at_the_activations_rate(dtype, a_bytes, b_bytes, plain):
-    soc = ROUND_CHIP.replace(macs_fp16=64, macs_int8=128, macs_int4=4096)
+    soc = ROUND_CHIP.replace(macs_fp16=64, macs_int8=128, macs_int4=4096, vectors_per_core=0)
     mixed, alike = (l2sim.simulate(Gemm(m=128, n=256, k=1024, dtype=name), soc) for name in (dtype, plain))
     assert mixed.time_us == pytest.approx(alike.time_us, rel=0.01)
 
 
-def test_narrow_weights_speed_up_decoding_and_get_deeper_panels():
+def test_narrow_weights_speed_up_decoding_on_slow_memory_and_get_deeper_panels():
+    soc = l2sim.load_soc("910B2").replace(memory_bandwidth="400GB/s")
     found = {
-        dtype: l2sim.tune(Gemm(m=16, n=12288, k=4096, dtype=dtype)).recommended for dtype in ("fp16", "W8A16")
+        dtype: l2sim.tune(Gemm(m=16, n=12288, k=4096, dtype=dtype), soc, engine="analytic").recommended
+        for dtype in ("fp16", "W8A16")
     }
-    assert found["W8A16"].time_us / found["fp16"].time_us == pytest.approx(0.6, abs=0.1)
+    assert found["W8A16"].time_us / found["fp16"].time_us == pytest.approx(0.55, abs=0.06)
     assert "--set kernel.b_depth_ratio=2" in found["W8A16"].flags
 
 

@@ -123,6 +123,7 @@ KERNEL_CHANGES = {
     "row_copies": ("b", {"soc": {"row_copy_cycles": 90}}),
     "offsets": ("32,32,32", {}),
     "epilogue_passes": (4, {}),
+    "finished_by": ("vector", {}),
 }
 
 

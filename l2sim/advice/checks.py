@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from l2sim.cases.fused import dequantises
 from l2sim.cases.gemm import GemmCase
 from l2sim.errors import InputError
 from l2sim.hardware import Soc
@@ -230,8 +231,16 @@ def bias(subject: Subject) -> Verdict:
 def quantisation(subject: Subject) -> Verdict:
     if QUANT_PASS in subject.kernel.separate:
         fault = "C is written unrounded, and a pass of its own reads it back to quantise it."
-        return Suspicion(fault, "Quantise in Fixpipe.", [_fused(subject, QUANT_PASS)])
+        fused = _fused(subject, QUANT_PASS)
+        place = "on the vector cores, tile by tile" if _scales_on_vectors(fused) else "in Fixpipe"
+        return Suspicion(fault, f"Quantise {place}.", [fused])
+    if _scales_on_vectors(subject.case):
+        return "The vector cores are taken to dequantise each tile of C."
     return "Fixpipe is taken to quantise C." if subject.gemm.is_quantised else "C is not quantised."
+
+
+def _scales_on_vectors(case: GemmCase) -> bool:
+    return bool(case.soc.vectors_per_core) and dequantises(case.gemm, case.kernel)
 
 
 def _fused(subject: Subject, work: str) -> GemmCase:

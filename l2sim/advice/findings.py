@@ -123,7 +123,10 @@ def _comparison(before: Result, after: Result) -> list[tuple[str, ...]]:
         shares("L2 read hits", before.l2_read_hit_rate, after.l2_read_hit_rate),
         amounts("Read from memory", "memory_read_bytes", format_bytes),
         amounts("Written to memory", "memory_write_bytes", format_bytes),
-        *(shares(f"{pipe} ratio", old, after.pipe_ratios[pipe]) for pipe, old in before.pipe_ratios.items()),
+        *(
+            shares(f"{pipe} ratio", old, after.pipe_ratios.get(pipe, 0))
+            for pipe, old in before.pipe_ratios.items()
+        ),
         words("Limit", "bottleneck"),
         words("Tile", "tile"),
         words("Schedule", "schedule"),

@@ -75,7 +75,9 @@ class ChainCase:
         return Launches(earlier + programs[: self.focus], [programs[self.focus]], [self.plan])
 
     def vector_work(self, start: str) -> VectorWork:
-        return VectorWork(cores=sum(link.vector_work(start).cores for link in self.measured))
+        works = [link.vector_work(start) for link in self.measured]
+        passes = tuple(step for work in works for step in work.passes)
+        return VectorWork(passes, cores=sum(work.cores for work in works))
 
     def notes(self) -> list[str]:
         return list(dict.fromkeys(note for link in self.measured for note in link.notes()))

@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import Any
 
 from l2sim.cases.case import Description, Launches, cautions_on, notes_on, usable_ways
+from l2sim.cases.fused import finishes_on_vectors, fused_notes, fused_passes
 from l2sim.cases.starts import History, is_loop
 from l2sim.errors import InputError
 from l2sim.hardware import Soc
@@ -64,7 +65,10 @@ class GemmCase:
             check_pipeline(self.operator.plan)
             return self.operator.plan
         check_fit(self.gemm, self.kernel, self.soc)
-        plan = sub_tiled(make_plan(self.gemm, self.kernel, self.soc, self.schedule), self.soc)
+        kernel = self.kernel
+        if finishes_on_vectors(self.gemm, kernel, self.soc) and not self.soc.direct_vector_path:
+            kernel = kernel.replace(unrounded_stores=True)  # The sums go to a workspace in L2.
+        plan = sub_tiled(make_plan(self.gemm, kernel, self.soc, self.schedule), self.soc)
         check_pipeline(plan)
         return plan
 
@@ -134,7 +138,8 @@ class GemmCase:
     def vector_work(self, start: str) -> VectorWork:
         if not self.operator:
             in_program = self.soc.times_vectors and (self.kernel.epilogue_passes or self.plan.slices > 1)
-            return VectorWork(cores=self.plan.block_dim * self.soc.vectors_per_core if in_program else 0)
+            cores = self.plan.block_dim * self.soc.vectors_per_core if in_program else 0
+            return VectorWork(fused_passes(self.plan, self.soc), cores=cores)
         overflows = sum(distinct_bytes(self.gemm).values()) > self.usable_l2_bytes
         return VectorWork(self.operator.passes, History().fresh if overflows else self._history(start).fresh)
 
@@ -151,7 +156,7 @@ class GemmCase:
     def notes(self) -> list[str]:
         if self.operator:
             return [*self.operator.notes(self.soc), *cautions_on(self.soc)]
-        notes = cautions(self.gemm, self.soc) + notes_on(self.soc)
+        notes = cautions(self.gemm, self.soc) + fused_notes(self.plan, self.soc) + notes_on(self.soc)
         # Whoever tries another framework's order is not asking whether this one builds it.
         if self.framework.has(self.schedule) and (why := self.framework.why_not(self.build_faults())):
             notes.append(why)

@@ -22,7 +22,7 @@ from l2sim.errors import InputError
 from l2sim.files.outputs import check_writable
 from l2sim.hardware import Soc
 from l2sim.plots.perfetto import DEFAULT_SLICES, SLICES
-from l2sim.results import Result
+from l2sim.results import PIPES, Result
 from l2sim.schedules.families import DEFAULT_SCHEDULE
 from l2sim.settings.units import format_bytes
 from l2sim.workload import load_kernel
@@ -166,7 +166,9 @@ def _print_operands(result: Result) -> None:
 
 
 def _print_cores(result: Result) -> None:
-    times = ("time", *result.pipe_ratios)
+    # Vector work that is timed in closed form has a ratio, but no time for each core.
+    has_vector_times = any(core.vector_us for core in result.cores)
+    times = ("time", *(result.pipe_ratios if has_vector_times else PIPES))
     rows = (
         (
             core.core,

@@ -203,12 +203,13 @@ def pipeline_of(plan: Plan) -> Pipeline:
 def multiplying(phase: Phase, plan: Plan, soc: Soc) -> Phase:
     """The phase, with the kernel's pipeline and the chip's cube."""
     unrounded = plan.kernel.unrounded_stores and plan.slices == 1
+    sums_bits = 8 * ACCUMULATOR_BYTES * plan.gemm.weights
     return replace(
         phase,
         pipeline=pipeline_of(plan),
         macs_per_cycle=soc.macs_per_cycle(plan.gemm.cube_dtype),
         sync_cycles=plan.kernel.sync_cycles,
-        store_widening=8 * ACCUMULATOR_BYTES / plan.gemm.output_bits if unrounded else 1,
+        store_widening=sums_bits / plan.gemm.output_bits if unrounded else 1,
     )
 
 

@@ -18,11 +18,12 @@ from l2sim.readers.measurements import RATIO_COLUMNS, Measurement, measured_in, 
 from l2sim.readers.microbenchmarks import Cells, extents, words_in
 from l2sim.schedules.families import parse_schedule
 from l2sim.schedules.l2_blocks import MatMulV3
+from l2sim.schedules.plan import count_tiles
 from l2sim.settings.presets import FORMAT_VERSION
 from l2sim.settings.values import choice, integer, optional
 from l2sim.vendor.split_k import ACROSS_CORES, IN_CORE, SplitOrder
 from l2sim.workload import DEFAULT_KERNEL, EXTENT, Gemm, Kernel, ceil_div, load_kernel
-from l2sim.workload.kernel import CANN
+from l2sim.workload.kernel import CANN, VECTOR
 
 _COUNTS = ("r0_read_hit", "r1_read_hit", "r0_read_miss", "r1_read_miss")
 _INTEGERS = (
@@ -57,6 +58,7 @@ _ORDERS = {
     "l2_blocks_diagonal": ("l2-split", {}),
     "cutlass_swizzle": ("cutlass", {"max_swizzle": "max_swizzle", "raster": "raster"}),
 }
+_QUANT_EXAMPLES = ("catlass_swizzle", "catlass_full_load_a", "catlass_split_k")
 _ORDER_WORDS = ("count", "window", "tail_split", "max_swizzle", "raster", "m_parts", "n_parts", *_SPMD_WORDS)
 _REMARKS = ("torch.matmul", "kernel", "sync", "run", "case", "sweep", "const_tiling", "cores", "budget")
 _WORDS = (
@@ -65,6 +67,8 @@ _WORDS = (
     "k_l1_a",
     "k_l1_b",
     "store",
+    "resident_a",
+    "split_k",
     *_ORDER_WORDS,
     "grid unknown",
     *_REMARKS,
@@ -193,8 +197,6 @@ def _with_gemm(
     if source.refusal:
         raise InputError(source.refusal)
     words = words_in(cells.get("schedule_params", ""))
-    if words.get("store") == "through_ub":
-        raise InputError("the output goes through the vector cores, which are not modelled")
     for word in words.keys() - set(_WORDS):
         raise unknown("word in schedule_params", word, _WORDS)
     if "grid unknown" in words:
@@ -207,11 +209,16 @@ def _with_gemm(
         return replace(measured, gemm=gemm, kernel=load_kernel(CANN), start=start, run=words.get("run", ""))
     said = {order, *(f"{key}={value}" for key, value in words.items())}
     presets = [source.kernel, *(preset for word, preset in source.kernels.items() if word in said)]
+    kernel = _kernel(load_kernel(presets[-1], block_dim=cores), cells, words)
+    if order in _QUANT_EXAMPLES:
+        kernel, schedule = _quant_example(order, gemm, kernel, cores or load_soc(str(measured.soc)).cores)
+    else:
+        schedule = _schedule_text(order, words, gemm)
     return replace(
         measured,
         gemm=gemm,
-        kernel=_kernel(load_kernel(presets[-1], block_dim=cores), cells, words),
-        schedule=str(parse_schedule(_schedule_text(order, words, gemm))),
+        kernel=kernel,
+        schedule=str(parse_schedule(schedule)),
         start=start,
         run=words.get("run", ""),
     )
@@ -228,12 +235,28 @@ def _kernel(preset: Kernel, cells: dict[str, str], words: dict[str, str]) -> Ker
         raise InputError(f"k_l1_b is {words['k_l1_b']}; it must equal tile_k_l1, {depth}")
     changes: dict[str, object] = {word: True for word in _KERNEL_SWITCHES if word in words}
     changes |= {key: words[word] for word, key in _KERNEL_NUMBERS.items() if word in words}
+    if words.get("store") == "through_ub":
+        changes["finished_by"] = VECTOR
     return preset.replace(
         tile=(cells["tile_m"], cells["tile_n"], depth),
         l0_depth=cells.get("tile_k_l0", preset.l0_depth),
         a_depth_ratio=a_depth_ratio,
         **changes,
     )
+
+
+def _quant_example(order: str, gemm: Gemm, kernel: Kernel, cores: int) -> tuple[Kernel, str]:
+    """Return the kernel and the schedule that CATLASS's example 12, 44 or 52 has in its source."""
+    kernel = kernel.replace(block_dim=cores)
+    if order == "catlass_split_k":
+        slices = min(cores // count_tiles(gemm, kernel) or 2, ceil_div(gemm.k, kernel.tile_k))
+        return kernel.replace(split_k=slices), "m-group:width=3"
+    kernel = kernel.replace(unit_flag=False, shuffle_k=True)
+    if order == "catlass_swizzle":
+        return kernel.replace(preload=True), "m-group:width=3" if gemm.m > gemm.n else "n-group:width=3"
+    # Each core takes a run of neighbouring tiles. Runs that stay within one row of tiles come closest.
+    schedule = f"spmd:core_m={kernel.tile_m}" if gemm.m > kernel.tile_m else "m-group:width=3"
+    return kernel.replace(resident="a"), schedule
 
 
 def _schedule_text(order: str, words: dict[str, str], gemm: Gemm) -> str:

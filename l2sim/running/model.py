@@ -69,7 +69,14 @@ class Model:
         tallies = model.tallies(case, [*earlier, *measured], progress)[len(earlier) :]
         if isinstance(case, LayersCase):
             return result_of_layers(tallies, case, notes, engine=model.engine, cache=model.cache)
-        return model._result(sum(tallies[1:], tallies[0]), case, notes)
+        result = model._result(sum(tallies[1:], tallies[0]), case, notes)
+        if isinstance(case, ChainCase) and len(tallies) > 1:
+            # Each link's vector work overlaps only that link's multiplies.
+            links = zip(tallies, case.links, strict=True)
+            return replace(
+                result, time_us=sum(time_of(tally.ticks, link, self.start) for tally, link in links)
+            )
+        return result
 
     def run_links(self, chain: ChainCase, progress: Progress | None = None) -> list[Result]:
         """A Result for each link, from one run of the whole chain on an event engine."""
@@ -87,7 +94,9 @@ class Model:
         if isinstance(case, GemmCase) and (case.operator or case.kernel.split_k != 1):
             return totals_of(self.run(case))
         walk = self.walk(case)
-        return totals_from(report.tally_of(walk), case, walk.case.gemm.flops, str(walk.case.plan.schedule))
+        return totals_from(
+            report.tally_of(walk), case, self.start, walk.case.gemm.flops, str(walk.case.plan.schedule)
+        )
 
     def estimate_us(self, case: Case) -> float:
         """The analytic engine's time alone. It is quickest if cases of one GEMM and kernel adjoin."""

@@ -108,10 +108,9 @@ def build_violations(gemm: Gemm, kernel: Kernel, soc: Soc, width: int) -> dict[s
 def cautions(gemm: Gemm, soc: Soc) -> list[str]:
     """Warnings about the chip, the types and the row pitches, which hold under every schedule."""
     found = [soc.caution] if soc.caution else []
-    if gemm.b_bits != gemm.input_bits:
+    if gemm.b_bits != gemm.input_bits and not soc.vectors_per_core:
         found.append(
-            f"For {gemm.dtype}, only the bytes of B and the {gemm.cube_dtype} rate of the cube are modelled. "
-            "Widening the weights, their scales and any workspace cost nothing here: a board is slower."
+            f"{soc.name} has no vector cores, so the time for {gemm.dtype} leaves out widening the weights."
         )
     operands = "ac" if gemm.b_layout == "nz" else "abc"
     if long := [name for name in operands if gemm.pitch_elements(name) > soc.max_pitch_elements]:

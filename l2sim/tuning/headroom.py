@@ -31,7 +31,8 @@ def _work_us(case: GemmCase) -> float:
     if len(case.plan) <= case.grid.cores and case.plan.whole_tiles and len(case.plan) == result.block_dim:
         return result.time_us
     # Some orders cut up the tiles of the last wave, so whole waves are no floor.
-    return launch_cost_us(case) + sum(core.time_us for core in result.cores) / case.grid.cores
+    cube_us = sum(core.time_us for core in result.cores) / case.grid.cores
+    return launch_cost_us(case) + cube_us + case.vector_work("cold").added_us(cube_us, soc)
 
 
 def _fetching_us(case: GemmCase, start: str) -> float:

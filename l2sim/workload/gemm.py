@@ -133,7 +133,7 @@ class Gemm(Settings):
 
     @property
     def is_quantised(self) -> bool:
-        """Whether Fixpipe rescales the accumulator by a vector: to 8 bits or fewer, or from an integer."""
+        """Whether the sums are rescaled by a vector of scales: to 8 bits or fewer, or from an integer."""
         return self.output_bits <= 8 or (self.cube_dtype.startswith("int") and self.output_dtype != "int32")
 
     @property

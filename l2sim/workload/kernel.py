@@ -28,6 +28,7 @@ CANN = "cann"
 MAX_BUFFERS = 8
 MAX_OFFSET_BYTES = 2**16
 PARTIAL_SUMS, BIAS_PASS, QUANT_PASS = "partial-sums", "bias", "quantisation"
+FIXPIPE, VECTOR = "fixpipe", "vector"
 PLAIN = {"separate": (), "row_copies": (), "offsets": (0, 0, 0), "epilogue_passes": 0}
 FRAMEWORKS = ("pto-isa", "catlass", "triton", "tilelang", CANN)
 _DEPTHS = {"tile_k", "l0_depth", "a_depth_ratio", "b_depth_ratio"}
@@ -76,6 +77,9 @@ class Kernel(Settings):
     )
     epilogue_passes: int = setting(
         integer(0, 1000), "passes of the vector cores over each tile's sums, fused", 0
+    )
+    finished_by: str | None = setting(
+        optional(choice(FIXPIPE, VECTOR)), "what turns sums into C; if none, vector cores where needed", None
     )
     # True of a framework's preset until a depth is set. See `for_type`.
     has_usual_depth: bool = field(default=False, compare=False, repr=False)
