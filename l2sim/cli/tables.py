@@ -71,6 +71,9 @@ def _print_choices(tuning: ShapeTuning, soc: str) -> None:
         say("torch us: CANN's own matmul, which torch.matmul runs.")
     if not all(row.buildable for row in rows):
         say(f"{_MARK} cannot be built as it stands: see the notes.")
+    leader = max(rows, key=lambda row: row.shape.count * (row.baseline_time_us - row.time_us))
+    if not leader.ranking.keeps_baseline:
+        say_findings({"Cause": f"{leader.shape.name} saves the most. {leader.cause}"}, ())
     if others := [(row, other) for row in rows for other in row.ranking.other_gains]:
         row, other = max(others, key=lambda pair: pair[0].shape.count * (pair[0].time_us - pair[1].time_us))
         also = WithFlags(

@@ -75,7 +75,7 @@ def print_times(ranking: Ranking, rows: Sequence[tuple[str, Result]]) -> None:
 
 
 def findings(ranking: Ranking) -> dict[str, str | WithFlags]:
-    """How sure the answer is, what an order could still gain, and what else would gain more."""
+    """Say where the gain comes from, how sure it is, how much room is left, and what would gain more."""
     gains, boards = ranking.board_gains, len(ranking.board_gains)
     if ranking.keeps_baseline:
         why = {"Why": f"Nothing else is {TIE:.0%} faster, and also no slower on {SURE:.0%} of the {BOARDS}."}
@@ -90,6 +90,7 @@ def findings(ranking: Ranking) -> dict[str, str | WithFlags]:
     if ranking.recommended.kernel != ranking.baseline.kernel:
         room += ", with the tile that you have"
     return {
+        "Cause": ranking.cause,
         **why,
         "Room": f"{room}.",
         "Also": _describe_other_gain(ranking),

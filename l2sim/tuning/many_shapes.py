@@ -93,6 +93,10 @@ class ShapeChoice(Saving):
         return not self.why_not_buildable
 
     @property
+    def cause(self) -> str:
+        return self.ranking.cause
+
+    @property
     def torch_matmul_us(self) -> float | None:
         return self.ranking.torch_matmul.time_us if self.ranking.torch_matmul else None
 
@@ -104,7 +108,8 @@ class ShapeChoice(Saving):
             key: getattr(self.ranking.recommended, key)
             for key in ("paste_tile", "buildable", "why_not_buildable")
         }
-        return {"soc": self.soc} | self.shape.to_dict() | chosen | super().to_dict() | verdict | building
+        figures = self.shape.to_dict() | chosen | super().to_dict() | verdict | building
+        return {"soc": self.soc} | figures | {"cause": self.cause}
 
 
 @dataclass(frozen=True)

@@ -132,7 +132,8 @@ class Ranking(Tabular):
     `recipe` is the same kernel in the order that pto-isa's rule gives. `board_gains` has the share of the
     baseline's time that the answer saves on each plausible board, the best-fitting one first. No order can
     save more than `headroom` of it. `cliffs` has, for each screened assumption, the first width whose strips
-    no longer stay in L2. `torch_matmul` is CANN's own matmul, if it can run the problem.
+    no longer stay in L2. `torch_matmul` is CANN's own matmul, if it can run the problem. `cause` is a
+    sentence on where the gain comes from, or on what bounds the time if the baseline is kept.
     """
 
     recommended: Candidate
@@ -146,6 +147,7 @@ class Ranking(Tabular):
     headroom: float = 1.0
     other_gains: tuple[OtherGain, ...] = ()
     torch_matmul: Result | None = field(default=None, repr=False)
+    cause: str = ""
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "baseline", self.baseline or self.recipe)
@@ -201,7 +203,7 @@ class Ranking(Tabular):
         return {
             "recommended": self.recommended.to_dict(),
             "baseline": self.baseline.to_dict(),
-            **{key: getattr(self, key) for key in ("gain", "confidence", "board_gains", "headroom")},
+            **{key: getattr(self, key) for key in ("gain", "cause", "confidence", "board_gains", "headroom")},
             "other_gains": list(map(asdict, self.other_gains)),
             "torch_matmul": self.torch_matmul.summary() if self.torch_matmul else None,
             "recipe": self.recipe.to_dict(),

@@ -19,6 +19,7 @@ from l2sim.schedules.schedule import Schedule
 from l2sim.schedules.spmd import Spmd
 from l2sim.schedules.tasks import Sawtooth, TaskGrid, doubling
 from l2sim.tuning.baseline import Schedules, can_run, entries_of
+from l2sim.tuning.causes import cause_of
 from l2sim.tuning.flags import schedule_flags
 from l2sim.tuning.goals import ClearWin, Fastest, Times
 from l2sim.tuning.headroom import FREE_MISSES
@@ -119,7 +120,7 @@ def rank_orders(
     floor_us = min(
         _floor_us(runner, baseline, model), *(candidate.time_us for candidate in candidates.values())
     )
-    answer = candidates[best]
+    answer, cause = candidates[best], cause_of(search, best, part_of(progress, 0.97, 1))
     by_blocks = [_BY_BLOCKS] if answer.model == "block" else []
     if progress:
         progress(1, 1)
@@ -132,6 +133,7 @@ def rank_orders(
         cliffs={},
         board_gains=search.board_gains(best),
         headroom=1 - floor_us / candidates[baseline].time_us,
+        cause=cause,
         notes=(*answer.result.notes, *by_blocks),
     )
 

@@ -20,6 +20,7 @@ from l2sim.schedules.families import ScheduleLike
 from l2sim.schedules.recipe import swizzle_warnings
 from l2sim.schedules.spmd import Spmd
 from l2sim.tuning.baseline import Schedules, baseline_of, list_schedules, notes_on_copy, usual_kernel
+from l2sim.tuning.causes import cause_of
 from l2sim.tuning.changes import other_gains
 from l2sim.tuning.flags import flags_of
 from l2sim.tuning.goals import ClearWin, Fastest
@@ -143,7 +144,7 @@ def verdict(
     """The fields that every Ranking has, from a finished search. Flags are relative to the kernel `given`."""
     baseline = search.baseline
     assert baseline
-    search.report([best, baseline, recipe], part_of(progress, 0, 0.85))
+    search.report([best, baseline, recipe], part_of(progress, 0, 0.8))
     candidates = {case: candidate_of(case) for case in dict.fromkeys([*shown, recipe])}
     answer, baseline_us = candidates[best], candidates[baseline].time_us
 
@@ -158,6 +159,7 @@ def verdict(
         "candidates": tuple(sorted(map(candidates.__getitem__, shown), key=lambda own: own.time_us)),
         "board_gains": search.board_gains(best),
         "headroom": 1 - floor_us / baseline_us,
+        "cause": cause_of(search, best, part_of(progress, 0.8, 0.85)),
         "other_gains": tuple(other_gains(search, best, given, part_of(progress, 0.85, 1))),
         "torch_matmul": torch_matmul(baseline, search.model, search.runner),
         "notes": tuple(dict.fromkeys(filter(None, [*answer.result.notes, answer.why_not_buildable, *notes]))),
