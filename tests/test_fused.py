@@ -133,6 +133,17 @@ def test_fixpipe_stores_whole_sums_to_the_workspace():
     assert storing_us(DIRECT) == rounded_us
 
 
+@pytest.mark.parametrize("engine", ["event", "analytic"])
+def test_the_vector_cores_spare_fixpipe_the_cost_of_unaligned_rows(engine):
+    def storing_us(partial_write_cost, **settings):
+        soc, kernel = DIRECT.replace(partial_write_cost=partial_write_cost), l2sim.load_kernel(**settings)
+        return (
+            l2sim.simulate(Gemm(m=128, n=250, k=256), soc, kernel=kernel, engine=engine).cores[0].fixpipe_us
+        )
+
+    assert storing_us(4, finished_by="vector") == storing_us(0) < storing_us(4)
+
+
 def test_a_chain_pays_for_the_vector_work_of_each_link():
     soc, links = CHIP.replace(vector_launch_us=0.5), [W8A16, W8A16.replace(n=1024)]
     whole = Model().run(ChainCase(tuple(GemmCase.of(link, soc, "n-group", "pto") for link in links)))

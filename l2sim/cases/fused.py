@@ -26,25 +26,33 @@ def fused_passes(plan: Plan, soc: Soc) -> tuple[VectorPass, ...]:
     passes = []
     if soc.vectors_per_core and plan.gemm.b_bits != plan.gemm.input_bits:
         passes.append(_widening(plan, soc))
-    if finishes_on_vectors(plan.gemm, plan.kernel, soc):
+    if _finishes_on_vectors(plan.gemm, plan.kernel, soc):
         passes.append(_finishing(plan, soc))
     return tuple(passes)
 
 
-def finishes_on_vectors(gemm: Gemm, kernel: Kernel, soc: Soc) -> bool:
+def with_implied_stores(gemm: Gemm, kernel: Kernel, soc: Soc) -> Kernel:
+    """If the kernel's tiles go to the vector cores, return it with the settings that this implies."""
+    if not _finishes_on_vectors(gemm, kernel, soc):
+        return kernel
+    unrounded = kernel.unrounded_stores or not soc.direct_vector_path  # The sums go to a workspace in L2.
+    return kernel.replace(finished_by=kernel.finished_by or VECTOR, unrounded_stores=unrounded)
+
+
+def _finishes_on_vectors(gemm: Gemm, kernel: Kernel, soc: Soc) -> bool:
     """Return whether the tiles pass through the vector cores although the kernel states no epilogue."""
     if kernel.epilogue_passes or not soc.vectors_per_core:
         return False
     return kernel.finished_by == VECTOR or gemm.weights > 1 or dequantises(gemm, kernel)
 
 
-def fused_notes(plan: Plan, soc: Soc) -> list[str]:
-    """Say which of the vector cores' work the time includes."""
+def fused_notes(plan: Plan, given: Kernel, soc: Soc) -> list[str]:
+    """Say which of the vector cores' work the time includes. `given` is the kernel as the user set it."""
     passes = fused_passes(plan, soc)
     if not passes:
         return []
     note = f"The time includes the vector cores' work: {'; '.join(step.name for step in passes)}."
-    if dequantises(plan.gemm, plan.kernel) and not (plan.kernel.finished_by or plan.kernel.epilogue_passes):
+    if dequantises(plan.gemm, given) and not (given.finished_by or given.epilogue_passes):
         note += " If your kernel has no scale for each token, set kernel.finished_by=fixpipe."
     return [note]
 

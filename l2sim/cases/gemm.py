@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import Any
 
 from l2sim.cases.case import Description, Launches, cautions_on, notes_on, usable_ways
-from l2sim.cases.fused import finishes_on_vectors, fused_notes, fused_passes
+from l2sim.cases.fused import fused_notes, fused_passes, with_implied_stores
 from l2sim.cases.starts import History, is_loop
 from l2sim.errors import InputError
 from l2sim.hardware import Soc
@@ -65,9 +65,7 @@ class GemmCase:
             check_pipeline(self.operator.plan)
             return self.operator.plan
         check_fit(self.gemm, self.kernel, self.soc)
-        kernel = self.kernel
-        if finishes_on_vectors(self.gemm, kernel, self.soc) and not self.soc.direct_vector_path:
-            kernel = kernel.replace(unrounded_stores=True)  # The sums go to a workspace in L2.
+        kernel = with_implied_stores(self.gemm, self.kernel, self.soc)
         plan = sub_tiled(make_plan(self.gemm, kernel, self.soc, self.schedule), self.soc)
         check_pipeline(plan)
         return plan
@@ -156,7 +154,9 @@ class GemmCase:
     def notes(self) -> list[str]:
         if self.operator:
             return [*self.operator.notes(self.soc), *cautions_on(self.soc)]
-        notes = cautions(self.gemm, self.soc) + fused_notes(self.plan, self.soc) + notes_on(self.soc)
+        notes = (
+            cautions(self.gemm, self.soc) + fused_notes(self.plan, self.kernel, self.soc) + notes_on(self.soc)
+        )
         # Whoever tries another framework's order is not asking whether this one builds it.
         if self.framework.has(self.schedule) and (why := self.framework.why_not(self.build_faults())):
             notes.append(why)

@@ -92,7 +92,8 @@ def _costed_transfers(phase: Phase, soc: Soc, cores: int) -> Table:
         _streaming_cycles(size_bytes, columns, soc, cores),
         row_by_row * soc.row_copy_cycles - soc.l2_latency_cycles,
     )
-    merged_bytes = count_partial_bursts(transfers, soc) * soc.partial_write_cost * soc.burst_bytes
+    partial_bursts = 0 if phase.stores_to_vectors else count_partial_bursts(transfers, soc)
+    merged_bytes = partial_bursts * soc.partial_write_cost * soc.burst_bytes
     storing = (size_bytes * phase.store_widening + merged_bytes) / soc.store_bytes_per_cycle
 
     # Little's law: each request holds one of a core's places for as long as its latency.

@@ -31,6 +31,7 @@ from l2sim.program.tensors import COLUMN_VECTORS, OPERANDS, SIDES, WORKSPACE, C,
 from l2sim.schedules.plan import Items, Plan
 from l2sim.workload import Gemm, Ints, Kernel, align, ceil_div
 from l2sim.workload.dtypes import ACCUMULATOR_BYTES
+from l2sim.workload.kernel import VECTOR
 
 MAX_STEPS = 2**22
 REDUCING = Pipeline(a_slots=2, b_slots=2, accumulators=2)
@@ -210,6 +211,7 @@ def multiplying(phase: Phase, plan: Plan, soc: Soc) -> Phase:
         macs_per_cycle=soc.macs_per_cycle(plan.gemm.cube_dtype),
         sync_cycles=plan.kernel.sync_cycles,
         store_widening=sums_bits / plan.gemm.output_bits if unrounded else 1,
+        stores_to_vectors=plan.kernel.finished_by == VECTOR and plan.slices == 1,
     )
 
 

@@ -122,6 +122,7 @@ class Phase:
     macs_per_cycle: int = 1
     sync_cycles: float = 0
     store_widening: float = 1  # what a store moves, over what reaches C
+    stores_to_vectors: bool = False  # Fixpipe then writes whole bursts, however C is aligned
     flow: Flow | None = None
 
     @property
