@@ -16,7 +16,7 @@ IDEAL = ROUND_CHIP.replace(
     load_bytes_per_cycle=1024,
     unsettled=[],
 )
-SLOW_MISSES = IDEAL.replace(memory_latency=4000)
+SLOW_MISSES = IDEAL.replace(memory_latency=4000, loads_in_flight=1)
 ENGINES = ["analytic", "event"]
 
 

@@ -138,7 +138,7 @@ def test_the_vector_cores_spare_fixpipe_the_cost_of_unaligned_rows(engine):
     def storing_us(partial_write_cost, **settings):
         soc, kernel = DIRECT.replace(partial_write_cost=partial_write_cost), l2sim.load_kernel(**settings)
         return (
-            l2sim.simulate(Gemm(m=128, n=250, k=256), soc, kernel=kernel, engine=engine).cores[0].fixpipe_us
+            l2sim.simulate(Gemm(m=128, n=506, k=256), soc, kernel=kernel, engine=engine).cores[0].fixpipe_us
         )
 
     assert storing_us(4, finished_by="vector") == storing_us(0) < storing_us(4)

@@ -5,11 +5,11 @@ from dataclasses import replace
 from functools import cached_property
 
 from l2sim.cases.gemm import GemmCase
+from l2sim.engines.costs import us_per_tick
 from l2sim.errors import InputError
 from l2sim.files.text import PathLike
 from l2sim.hardware import DEFAULT, DEFAULT_SOC, Soc, SocLike, chip_for
 from l2sim.program.passes import with_vector_pass
-from l2sim.results import launch_time_us
 from l2sim.running import Model, Progress, Runner, open_runner, part_of
 from l2sim.schedules.bands import NGroup
 from l2sim.schedules.families import ScheduleLike
@@ -226,7 +226,7 @@ def _vector_pass_us(case: GemmCase, fragment: tuple[int, int], model: Model) -> 
         return None
     earlier, measured, _ = case.launches(model.start)
     with_pass_us, alone_us = (
-        launch_time_us(replace(model, cache="line").tallies(case, programs)[-1].ticks, case.soc)
+        replace(model, cache="line").tallies(case, programs)[-1].ticks * us_per_tick(case.soc)
         for programs in (with_vector_pass([*earlier, *measured], fragments, case.soc), [*earlier, *measured])
     )
     return with_pass_us - alone_us
