@@ -26,6 +26,7 @@ FILES = {"a2": "families/a2", "a5": "families/a5", "gb10": "GB10"}
 SHARED = {
     "launch_us": (2, 3, 0.5, 0, 30),
     "core_launch_us": (0.05, 0.1, 0.02, 0, 1),
+    "vector_launch_us": (0.05, 0.1, 0.02, 0, 1),
     "partial_write_cost": (2, 8, 1.5, 0, 60),
     "cube_overhead_cycles": (5, 10, 6, 0, 100),
     "l2_latency_cycles": (241, 100, 20, 20, 1000),
@@ -56,6 +57,7 @@ HOST = (0, 10, 1, 0, 100)
 # The presets describe this origin's board, which has the most shapes and all but one of the microbenchmarks.
 ANCHOR = "op_opt"
 ROWS_OF_FULL_WEIGHT = 4  # of a source's that differ only in M and setup, or of its microbenchmarks
+SETTLED = 0.004  # a descent ends when a step promises less than this share of the cost
 SLOW_FLOPS = 5.5e11
 
 
@@ -83,7 +85,9 @@ def reaches(key, row):
     if key == "plain_copy_gain":
         return row.gemm.b_layout == "nz" if row.gemm else row.copy_test.route == "plain"
     if key == "partial_write_cost":
-        return is_ragged(row)
+        return bool(row.gemm and (row.gemm.n % 64 or row.kernel.tile_n % 64 or row.kernel.chosen_by))
+    if key.startswith("vector"):
+        return bool(row.gemm and (row.kernel.chosen_by or row.source == "catlass_pairs"))
     return bool(row.gemm) or not key.startswith(("cube", "mte1"))
 
 
@@ -124,6 +128,24 @@ def fitter_of(family, runner):
             stored.append(HOST[0])
     fitter = Fitter(measurements, socs, quantities, runner, weights_of(measurements), uses_ratios=True)
     return fitter, np.array(stored, float)
+
+
+def descend(fitter, values, rows, slopes, steps):
+    """Take up to so many steps along fixed slopes, and return the values and their cost.
+
+    Each step is simulated. One that does not lower the cost is halved, and the descent ends if that fails too.
+    """
+    cost = fitter.cost(values, rows)
+    for _ in range(steps):
+        target, hoped = fitter.step(values, rows, slopes)
+        if hoped > (1 - SETTLED) * cost:
+            break
+        tried = ((fitter.cost(point, rows), point) for point in (target, (values + target) / 2))
+        better = next((found for found in tried if found[0] < cost), None)
+        if better is None:
+            break
+        cost, values = better
+    return values, cost
 
 
 def is_of_board(quantity):

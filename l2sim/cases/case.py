@@ -76,7 +76,8 @@ def usable_ways(soc: Soc, safe_ratio: float = SAFETY_RATIO) -> int:
 
 def launch_cost_us(case: Case) -> float:
     """Return the fixed cost of launching the case. Work that has no Plan starts every core."""
-    return case.soc.launch_cost_us(case.plan.block_dim if case.plan else case.soc.cores)
+    plan, soc = case.plan, case.soc
+    return soc.launch_cost_us(plan.kernel.block_dim or plan.block_dim if plan else soc.cores)
 
 
 def notes_on(soc: Soc) -> list[str]:

@@ -247,7 +247,7 @@ def _narrowed(board: Soc, fitter: Fitter, values: Floats, source: str) -> Soc:
     if not (listed := listed_boards(board)):
         return board
     slopes = fitter.slopes(values, fitter.rows)
-    costs = {own: fitter.on(own).cost_after_a_step(values, slopes) for own in plausible_boards(board)}
+    costs = {own: fitter.on(own).step(values, fitter.rows, slopes)[1] for own in plausible_boards(board)}
     limit = min(costs.values()) + _margin(min(costs.values()), len(fitter.rows))
     worse = [name for name, own in listed.items() if costs[own] > limit]
     return with_figures(board, "fitted", source, ruled_out=(*board.ruled_out, *worse)) if worse else board

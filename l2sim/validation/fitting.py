@@ -185,12 +185,26 @@ class Fitter:
         values = values_at(found.x)
         return Fit(values, np.sqrt(np.diag(self.covariance(values, rows, slopes))), found.cost)
 
-    def cost_after_a_step(self, values: Floats, slopes: Floats) -> float:
-        """What a fit from here would cost, if the slopes held. It takes one run of each row."""
+    def cost(self, values: Floats, rows: Rows) -> float:
+        """Return what a fit minimises: the misfit of these rows, and the values' distance from their priors."""
+        return float(_soft_l1(self._residuals(values, rows) ** 2)[0].sum() / 2)
+
+    def step(self, values: Floats, rows: Rows, slopes: Floats) -> tuple[Floats, float]:
+        """Return the best values and their cost, if the rows' slopes held all the way from `values`.
+
+        It takes one run of each row.
+        """
         from scipy.optimize import least_squares
 
-        here, moves = self._residuals(values, self.rows), self._jacobian(slopes)
-        return float(least_squares(lambda step: here + moves @ step, 0 * values, loss="soft_l1").cost)
+        here, moves = self._residuals(values, rows), self._jacobian(slopes)
+        low, high = ((bound - values) / self._spreads for bound in (self._lows, self._highs))
+        # The solver makes no headway from a bound, so it starts a little inside.
+        margin = np.minimum(_SMALL_MOVE, (high - low) / 2)
+        inside = np.clip(0, low + margin, high - margin)
+        found = least_squares(
+            lambda move: here + moves @ move, inside, lambda _: moves, (low, high), loss="soft_l1"
+        )
+        return np.clip(values + found.x * self._spreads, self._lows, self._highs), float(found.cost)
 
     def fitted(self, fit: Fit) -> dict[str, Fitted]:
         """By key, so only for quantities that have one owner."""
