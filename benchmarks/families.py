@@ -85,7 +85,7 @@ def reaches(key, row):
     if key == "plain_copy_gain":
         return row.gemm.b_layout == "nz" if row.gemm else row.copy_test.route == "plain"
     if key == "partial_write_cost":
-        return bool(row.gemm and (row.gemm.n % 64 or row.kernel.tile_n % 64 or row.kernel.chosen_by))
+        return bool(row.gemm and (row.gemm.n % 32))
     if key.startswith("vector"):
         return bool(row.gemm and (row.kernel.chosen_by or row.source == "catlass_pairs"))
     return bool(row.gemm) or not key.startswith(("cube", "mte1"))

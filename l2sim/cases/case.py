@@ -28,6 +28,8 @@ class Description(NamedTuple):
     tiles: int = 0
     flops: int = 0
     padded_flops: int = 0
+    kind: str = ""  # of work, as models/ranges.toml names the kinds that have been measured
+    dtype: str = ""  # of the inputs
 
 
 class Case(Protocol):

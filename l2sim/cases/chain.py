@@ -93,6 +93,8 @@ class ChainCase:
             tiles=sum(link.tiles for link in links),
             flops=sum(link.flops for link in links),
             padded_flops=sum(link.padded_flops for link in links),
+            kind=links[0].kind,
+            dtype=links[0].dtype,
         )
 
 

@@ -179,7 +179,15 @@ class GemmCase:
             tiles=self.plan.tiles,
             flops=self.gemm.flops,
             padded_flops=self._padded_flops(),
+            kind=self._kind,
+            dtype=self.gemm.dtype,
         )
+
+    @property
+    def _kind(self) -> str:
+        if not self.kernel.chosen_by:
+            return "gemm"
+        return "cann-plain" if self.gemm.b_bits >= 16 and not self.gemm.group_rows else "cann-other"
 
     def _padded_flops(self) -> int:
         """What the cube executes: each side of an edge tile is rounded up to its fractal."""

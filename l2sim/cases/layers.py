@@ -113,7 +113,7 @@ class LayersCase:
             figure: sum(getattr(own, figure) * times for own, times in described)
             for figure in ("launches", "tiles", "flops", "padded_flops")
         }
-        return Description(dict.fromkeys(OPERANDS), **totals)
+        return Description(dict.fromkeys(OPERANDS), **totals, kind="step")
 
     def notes(self) -> list[str]:
         # What would not build, or what CANN chose, is for one shape at a time.

@@ -170,7 +170,7 @@ class StreamCase:
         return [*filter(None, [self.soc.caution]), *notes_on(self.soc)]
 
     def describe(self) -> Description:
-        return Description(dict.fromkeys(self.streams.operands))
+        return Description(dict.fromkeys(self.streams.operands), kind="copies")
 
     def _program(self) -> Program:
         soc, transfers, lengths = self.soc, self.streams.transfers, self.streams.lengths

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from l2sim.engines.requests import Floats as Floats
-from l2sim.engines.requests import count_columns, count_partial_bursts, count_requests, is_strided, mean_lines
+from l2sim.engines.requests import count_columns, count_partial_blocks, count_requests, is_strided, mean_lines
 from l2sim.hardware.soc import MAX_CORES, Soc
 from l2sim.program.program import COMPUTE, READ, TRANSFER, Phase, Table
 
@@ -92,7 +92,7 @@ def _costed_transfers(phase: Phase, soc: Soc, cores: int) -> Table:
         _streaming_cycles(size_bytes, columns, soc, cores),
         row_by_row * soc.row_copy_cycles - soc.l2_latency_cycles,
     )
-    partial_bursts = 0 if phase.stores_to_vectors else count_partial_bursts(transfers, soc)
+    partial_bursts = 0 if phase.stores_to_vectors else count_partial_blocks(transfers)
     merged_bytes = partial_bursts * soc.partial_write_cost * soc.burst_bytes
     storing = (size_bytes * phase.store_widening + merged_bytes) / soc.store_bytes_per_cycle
 

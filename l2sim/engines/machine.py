@@ -131,7 +131,9 @@ class Machine:
         transfers, computes, _ = costs
         soc = self._soc
         through_memory = 2 + soc.cores * transfers["queueing"].max()
-        per_line = sum(transfers[f"{name}_ticks_per_miss"] for name in ("port", "window", "latency")).max()
+        per_line = np.sum(
+            [transfers[f"{name}_ticks_per_miss"] for name in ("port", "window", "latency")], axis=0
+        ).max()
         per_line += (
             through_memory * memory_ticks_per_line(soc) + l2_ticks_per_line(soc) + link_ticks_per_line(soc)
         )

@@ -14,6 +14,7 @@ from l2sim.program.program import Table
 from l2sim.workload import Ints, align, ceil_div
 
 Floats = NDArray[np.float64]
+BLOCK_BYTES = 32  # the unit of Ascend's copy instructions
 
 
 def is_strided(transfers: Table) -> NDArray[np.bool_]:
@@ -77,12 +78,11 @@ def _requests_of_row(row_bytes: int, grain: int, smallest: int, largest: int) ->
     return float(requests + np.maximum(end - begin, 0).sum()) / len(starts)
 
 
-def count_partial_bursts(transfers: Table, soc: Soc) -> Floats:
-    """Count the bursts that each transfer touches but covers only in part."""
-    burst, row_bytes = soc.burst_bytes, transfers["row_bytes"]
-    grain = _grains(transfers, burst)
-    touched = (align(row_bytes, grain) + burst - grain) / burst
-    whole = np.maximum(row_bytes // grain * grain - burst + grain, 0) / burst
+def count_partial_blocks(transfers: Table) -> Floats:
+    """Count the blocks of 32 B that each transfer touches but covers only in part."""
+    grain, row_bytes = _grains(transfers, BLOCK_BYTES), transfers["row_bytes"]
+    touched = (align(row_bytes, grain) + BLOCK_BYTES - grain) / BLOCK_BYTES
+    whole = np.maximum(row_bytes // grain * grain - BLOCK_BYTES + grain, 0) / BLOCK_BYTES
     partial: Floats = transfers["rows"] * (touched - whole) * is_strided(transfers)
     return partial
 

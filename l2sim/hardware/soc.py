@@ -121,7 +121,7 @@ class Soc(Settings):
     store_bytes_per_cycle: float = setting(_RATE, "Fixpipe, L0C to L2")
     store_latency_cycles: float = setting(_CYCLES, "added to each store", 0)
     partial_write_cost: float = setting(
-        number(0, 1000), "added to a store for each burst that it covers only in part, in bursts", 0
+        number(0, 1000), "bursts added to a store for each 32 B block that it covers only in part", 0
     )
     unit_flag_overlap: float = setting(number(0, 1), "share of a store that the next tile may overlap")
 
@@ -194,7 +194,7 @@ class Soc(Settings):
 
     @property
     def burst_bytes(self) -> int:
-        """The unit in which a transfer that bypasses L2 moves, and in which a store is written."""
+        """The unit in which a transfer that bypasses L2 moves."""
         return min(self.burst_size_bytes or self.sector_bytes, self.sector_bytes)
 
     @property
