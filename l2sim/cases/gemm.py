@@ -21,7 +21,8 @@ from l2sim.schedules.frameworks import Framework, framework_of
 from l2sim.schedules.plan import Plan, count_tiles, make_plan, sub_tiled
 from l2sim.schedules.recipe import cautions
 from l2sim.schedules.schedule import Grid, Schedule
-from l2sim.vendor.operators import Operator, operator_for
+from l2sim.vendor.choices import Operator
+from l2sim.vendor.operators import operator_for
 from l2sim.vendor.vector import VectorWork
 from l2sim.workload import Gemm, Kernel, KernelLike, align, ceil_div, load_kernel
 from l2sim.workload.kernel import PARTIAL_SUMS, check_fit, drains_per_tile

@@ -14,7 +14,7 @@ from l2sim.program.placing import among, moved
 from l2sim.program.program import Program
 from l2sim.schedules.bands import NGroup
 from l2sim.schedules.schedule import Schedule
-from l2sim.vendor.operators import is_choice
+from l2sim.vendor.choices import is_choice
 from l2sim.vendor.vector import VectorWork
 from l2sim.workload import Gemm, Kernel, align
 from l2sim.workload.layers import Layers

@@ -7,7 +7,7 @@ from l2sim.hardware import DEFAULT
 from l2sim.results import Result
 from l2sim.tuning.goals import SURE
 from l2sim.tuning.ranking import TIE, Ranking, first_of_each
-from l2sim.vendor.operators import is_doubt
+from l2sim.vendor.choices import is_doubt
 
 # The model's mean error on CANN's matmuls, above and below this time. See docs/cann.md.
 _LONG_US, _LONG_ERROR, _SHORT_ERROR = 30, 0.08, 0.15

@@ -18,7 +18,7 @@ from l2sim.schedules.families import DEFAULT_SCHEDULE, ScheduleLike, as_schedule
 from l2sim.schedules.schedule import Schedule
 from l2sim.tabular import Frame, Tabular, flattened_frame_of
 from l2sim.validation.profile_rows import read_kernels
-from l2sim.vendor.operators import is_choice
+from l2sim.vendor.choices import is_choice
 from l2sim.workload import DEFAULT_KERNEL, Gemm, KernelLike, load_kernel
 from l2sim.workload.named_shapes import Skipped, stated
 
