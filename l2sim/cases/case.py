@@ -77,7 +77,9 @@ def usable_ways(soc: Soc, safe_ratio: float = SAFETY_RATIO) -> int:
 def launch_cost_us(case: Case) -> float:
     """Return the fixed cost of launching the case. Work that has no Plan starts every core."""
     plan, soc = case.plan, case.soc
-    return soc.launch_cost_us(plan.kernel.block_dim or plan.block_dim if plan else soc.cores)
+    if plan is None:
+        return soc.launch_cost_us(soc.cores)
+    return soc.launch_cost_us(plan.kernel.block_dim or plan.block_dim) + plan.setup_us
 
 
 def notes_on(soc: Soc) -> list[str]:

@@ -55,6 +55,9 @@ class Soc(Settings):
     cores: int = setting(integer(1, MAX_CORES), "cube cores")
     clock_hz: float = setting(values.CLOCK, "core clock", key="clock")
     launch_us: float = setting(number(0, 1e6), "fixed cost of one launch")
+    group_list_us: float = setting(
+        number(0, 1e3), "added to CANN's GroupedMatmul, which first reads its groups' sizes and addresses", 0
+    )
     core_launch_us: float = setting(number(0, 1e3), "added to a launch for each cube core that it starts", 0)
     memory_bandwidth_bytes_per_s: float = setting(
         values.BANDWIDTH, "whole chip, reads plus writes", key="memory_bandwidth"
