@@ -12,13 +12,17 @@ from support import ROUND_CHIP, SAMPLES, assert_logs_agree
 import l2sim
 from l2sim import Gemm, InputError
 from l2sim.cases.gemm import GemmCase
+from l2sim.vendor.operators import base_kernel
 from l2sim.vendor.split_k import SplitOrder
+from l2sim.workload.kernel import check_fit
 
 HERE = Path(__file__).parent
 with (HERE / "vectors" / "cann_default_tilings.csv").open() as file:
     PRINTED = list(csv.DictReader(file))
 DATABASE = SAMPLES.parent / "measurements" / "vendor_gemm_910b.csv"
 W8A8 = {"dtype": "int8", "out_dtype": "bf16", "b_layout": "nz"}
+A5 = "950PR_9589"
+MSD = ["splitting A", "combining the parts of C"]
 
 
 def case_of(soc="910B2", **problem):
@@ -53,9 +57,10 @@ def test_every_printed_tiling_is_reproduced():
         ({"m": 8192, "n": 2048, "k": 4096}, (256, 128, 64, 256, 512)),  # turned
         ({"m": 1024, "n": 1024, "k": 4096}, (96, 256, 64, 512, 256)),  # 44 tiles fill two waves
         ({"m": 32, "n": 4096, "k": 4104}, (32, 256, 64, 2048, 256)),  # spread
-        ({"m": 16, "n": 7168, "k": 4096, **W8A8}, (16, 320, 64, 4096, 256)),
-        ({"m": 16, "n": 16384, "k": 4096, **W8A8}, (16, 256, 128, 4096, 512)),
-        ({"group_rows": [8, 24], "n": 512, "k": 4096}, (32, 256, 64, 2048, 256)),
+        ({"m": 16, "n": 7168, "k": 4096, **W8A8}, (16, 512, 64, 512, 256)),  # a large layer's own rule
+        ({"m": 16, "n": 16384, "k": 4096, **W8A8}, (16, 256, 128, 256, 256)),
+        ({"group_rows": [8, 24], "n": 512, "k": 4096}, (32, 256, 64, 1792, 256)),
+        ({"group_rows": [300, 24], "n": 512, "k": 4096}, (128, 256, 64, 256, 256)),
         ({"batch": 12, "m": 1024, "n": 512, "k": 1024}, (256, 128, 64, 256, 512)),
     ],
 )
@@ -80,6 +85,23 @@ def test_tilings_worked_by_hand(problem, expected):
         ({"m": 4, "n": 384, "k": 4096, "dtype": "fp32"}, "keeps A", []),
         ({"m": 64, "n": 512, "k": 512, **W8A8}, "QuantBatch", ["quantising A", "dequantising C"]),
         ({"m": 64, "n": 512, "k": 512, "dtype": "int8"}, "QuantBatch", []),
+        ({"m": 64, "n": 512, "k": 512, "dtype": "w8a16"}, "2 rows of int8", MSD),
+        ({"m": 65, "n": 512, "k": 512, "dtype": "w8a16"}, "in a workspace", ["widening B"]),
+        ({"m": 64, "n": 520, "k": 512, "dtype": "w8a16"}, "in a workspace", ["widening B"]),
+        ({"m": 64, "n": 512, "k": 512, "dtype": "w4a16"}, "3 rows of int4", MSD),
+        ({"m": 16, "n": 512, "k": 512, "dtype": "w4a16", "b_layout": "kn"}, "3 rows of int4", MSD),
+        ({"m": 17, "n": 512, "k": 512, "dtype": "w4a16", "b_layout": "kn"}, "in a workspace", ["widening B"]),
+        ({"m": 512, "n": 512, "k": 512, "dtype": "w4a8"}, "2 rows of int4", ["quantising A", *MSD]),
+        ({"group_rows": [9, 0, 99], "n": 1024, "k": 512, "dtype": "w8a16"}, "2 rows of int8", MSD),
+        (
+            {"group_rows": [9, 0, 199], "n": 1024, "k": 512, "dtype": "w8a16"},
+            "in a workspace",
+            ["widening B"],
+        ),
+        ({"soc": A5, "m": 1, "n": 512, "k": 512, "dtype": "w8a16"}, "on its way to L1", ["widening B"]),
+        ({"soc": A5, "m": 2048, "n": 1152, "k": 4304}, "sliding-window", []),
+        ({"soc": A5, "m": 16, "n": 4096, "k": 4096}, "stream-K", []),
+        ({"soc": A5, "m": 16, "n": 4352, "k": 4096}, "sliding-window", []),
     ],
 )
 def test_the_kernel_and_its_vector_work(problem, title, passes):
@@ -97,6 +119,11 @@ def test_the_kernel_and_its_vector_work(problem, title, passes):
         ({"group_rows": [128, 3], "n": 512, "k": 512}, ("b",)),
         ({"group_rows": [129, 3], "n": 512, "k": 512}, ()),
         ({"m": 16384, "n": 16384, "k": 256}, ("c",)),
+        ({"m": 1, "n": 8192, "k": 512, "dtype": "w8a16"}, ()),
+        ({"soc": A5, "m": 1, "n": 8192, "k": 512, **W8A8}, ("b",)),
+        ({"soc": A5, "m": 1, "n": 8160, "k": 512, **W8A8}, ()),  # rows of B are not whole sectors
+        ({"soc": A5, "m": 16, "n": 8192, "k": 4096}, ()),
+        ({"soc": A5, "m": 16, "n": 16384, "k": 4096}, ("b",)),  # larger than L2
     ],
 )
 def test_what_bypasses_l2(problem, bypass):
@@ -105,14 +132,20 @@ def test_what_bypasses_l2(problem, bypass):
 
 def test_a_w8a8_layers_vector_work_by_hand():
     soc = ROUND_CHIP.replace(
-        launch_us=2, vector_bytes_per_cycle=16, vector_row_cycles=100, vector_launch_us=0.5
+        launch_us=2,
+        vector_bytes_per_cycle=16,
+        vector_row_cycles=100,
+        vector_launch_us=0.5,
+        vector_pass_bytes_per_cycle=200,
     )
     gemm = Gemm(m=16, n=64, k=1024, **W8A8)
     whole = l2sim.simulate(gemm, soc, kernel="cann")
     # Each of two vector cores has half the bytes, and half the rows.
     quantising_us = ((16 * 1024 * 3 + 16 * 4) / 16 + 16 * 100) / 2 / 1000
-    dequantising_us = 16 * 64 * (4 + 2) / 16 / 2 / 1000
-    launching_us = 2 * 2 + 4 * 0.5
+    # One vector core copies 4 + 2 bytes of each element at 64 a cycle, and runs five instructions on it.
+    copying_us, instruction_us = 16 * 64 * (4 + 2) / 64 / 1000, 16 * 64 * 4 / 200 / 1000
+    dequantising_us = copying_us + 5 * instruction_us
+    launching_us = 2 * 2 + 3 * 0.5
     assert whole.time_us == pytest.approx(
         whole.cycles / 1000 + quantising_us + dequantising_us + launching_us
     )
@@ -122,7 +155,7 @@ def test_a_w8a8_layers_vector_work_by_hand():
     assert whole.operands["C"].memory_write_bytes == 16 * 64 * 2
 
     alone = l2sim.simulate(gemm, soc, kernel=l2sim.load_kernel("cann", quantises_a=False))
-    assert alone.time_us == pytest.approx(alone.cycles / 1000 + dequantising_us + 2 + 2 * 0.5)
+    assert alone.time_us == pytest.approx(alone.cycles / 1000 + copying_us + 3 * instruction_us + 2 + 0.5)
     assert alone.operands["A"].memory_read_bytes == 16 * 1024
 
 
@@ -163,25 +196,43 @@ PROBLEMS = st.fixed_dictionaries(
 ).filter(lambda problem: problem["m"] * problem["n"] * problem["k"] < 2**39)
 
 
-@settings(max_examples=150)
-@given(PROBLEMS, st.sampled_from([1, 7, 20, 24, 32]))
-def test_any_problem_is_computed_once_and_no_faster_than_the_cube(problem, cores):
-    soc = l2sim.load_soc("910B2", cores=cores)
-    case = case_of(soc, **problem)
-    items, gemm = case.plan.items, case.gemm
+GROUPS = st.sampled_from([None, None, None, "group_rows", "group_depths"])
+
+
+@settings(max_examples=300)
+@given(PROBLEMS, GROUPS, st.sampled_from(["910B2", A5]), st.sampled_from([1, 7, 20, 24, 32]), st.booleans())
+def test_any_problem_is_computed_once_and_no_faster_than_the_cube(problem, groups, chip, cores, quantises_a):
+    soc = l2sim.load_soc(chip, cores=cores)
+    if chip == A5 and problem["dtype"] == "int4":
+        problem = problem | {"dtype": "mxfp4"}
+    elif problem["dtype"] == "int8" and problem["bias"]:
+        problem = problem | {"out_dtype": "fp16"}
+    if groups:
+        side = "m" if groups == "group_rows" else "k"
+        problem = problem | {groups: [problem[side], 0, 5], side: None, "batch": 1}
+    kernel = l2sim.load_kernel("cann", quantises_a=quantises_a)
+    case = GemmCase.of(Gemm(**problem), soc, "n-group", kernel)
+    items, gemm = case.plan.items, case.plan.gemm
     boxes = np.stack([items.row_begin, items.col_begin, items.k_begin, items.group * (gemm.batch > 1)])
     volumes = (
         (items.row_end - items.row_begin) * (items.col_end - items.col_begin) * (items.k_end - items.k_begin)
     )
     assert (2 * volumes.sum(), np.unique(boxes, axis=1).shape[1]) == (gemm.flops, len(case.plan))
+    assert gemm.flops / case.gemm.flops in ((2, 3) if "MSD" in case.operator.title else (1,))
     assert items.core.max() < cores
-    time_us = l2sim.simulate(gemm, soc, kernel="cann", engine="analytic").time_us
+    check_fit(case.gemm, base_kernel(case.gemm, soc, kernel), soc)
+    time_us = l2sim.simulate(case.gemm, soc, kernel=kernel, engine="analytic").time_us
     assert time_us > gemm.flops / 2 / soc.macs_per_cycle(gemm.cube_dtype) / cores / soc.clock_hz * 1e6
 
 
 @pytest.mark.parametrize(
     "problem",
-    [{"m": 48, "n": 300, "k": 27392}, {"m": 40, "n": 200, "k": 300, **W8A8}, {"m": 70, "n": 90, "k": 100}],
+    [
+        {"m": 48, "n": 300, "k": 27392},
+        {"m": 40, "n": 200, "k": 300, **W8A8},
+        {"m": 70, "n": 90, "k": 100},
+        {"m": 4, "n": 2048, "k": 256, "dtype": "w8a16", "b_layout": "kn"},
+    ],
 )
 def test_the_event_engines_agree(problem):
     assert_logs_agree(case_of(l2sim.load_soc("910B2", cores=3), **problem), "cold", "line")
@@ -195,7 +246,7 @@ def test_the_event_engines_agree(problem):
         ("simulate --schedule spmd", "CANN chooses its own order"),
         ("simulate --weights 2", "one B"),
         ("simulate --soc H100", "only on Ascend"),
-        ("simulate --set l0c_size=16KiB", "for A2's buffers"),
+        ("simulate --set l0c_size=16KiB", "need larger buffers"),
         ("tune --tile 64x64", "tile_m is 64, but CANN chooses"),
         ("tune --max-kernels 2", "its own tile for each M"),
         ("confirm --write-candidates c.csv", "no candidates"),

@@ -99,6 +99,7 @@ VECTOR_CHANGES = {
     "vector_bytes_per_cycle": 4,
     "vector_row_cycles": 5000,
     "vector_launch_us": 1,
+    "group_list_us": 9,
 }
 KERNEL_CHANGES = {
     "tile_m": (64, {}),
@@ -146,7 +147,7 @@ def test_every_setting_is_listed():
 
 @pytest.mark.parametrize("key", VECTOR_CHANGES)
 def test_vector_setting_matters(key):
-    gemm = Gemm(m=256, n=256, k=256, dtype="int8", out_dtype="bf16")
+    gemm = Gemm(group_rows=[256], n=256, k=256, dtype="int8", out_dtype="bf16")
     chips = l2sim.load_soc(), l2sim.load_soc(**{key: VECTOR_CHANGES[key]})
     usual, changed = (l2sim.simulate(gemm, soc, kernel="cann").time_us for soc in chips)
     assert changed > usual

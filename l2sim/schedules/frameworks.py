@@ -6,6 +6,7 @@ All of this comes from reading the frameworks' sources. No line has been compile
 from collections.abc import Iterator, Mapping
 from typing import ClassVar
 
+from l2sim.schedules.aswt import Aswt
 from l2sim.schedules.bands import MGroup, NGroup, RowMajor, Triton
 from l2sim.schedules.l2_blocks import Diagonal, MatMulV3
 from l2sim.schedules.recipe import STEP_K, build_violations, type_violations
@@ -187,13 +188,13 @@ class _Cann(Framework):
     """CANN's base kernel, as the start of a kernel of the user's own."""
 
     title = "CANN's base kernel"
-    default_is = "that CANN chooses"
+    default_is = "that CANN's MatMulV3 chooses"
 
     def default(self, grid: Grid) -> Schedule:
-        return MatMulV3()
+        return Aswt() if grid.soc.family == "a5" else MatMulV3()
 
     def orders(self, grid: Grid) -> Iterator[Schedule]:
-        return MatMulV3.variants(grid)
+        return self.default(grid).variants(grid)
 
 
 _FRAMEWORKS = {
