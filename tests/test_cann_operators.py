@@ -10,6 +10,7 @@ import l2sim
 from l2sim import Gemm
 from l2sim.cases.gemm import GemmCase
 from l2sim.schedules.schedule import Grid
+from l2sim.vendor.operators import base_kernel
 from l2sim.vendor.quantised_order import Runs
 
 with (Path(__file__).parent / "vectors" / "cann_quantised_tilings.csv").open() as file:
@@ -91,6 +92,14 @@ def test_which_vector_cores_dequantise(changes, quantises_a, vector_cores):
     assert case.plan.kernel.unit_flag == (not vector_cores)
 
 
+def test_a_scale_for_each_token_can_be_stated_for_an_a_that_is_ready():
+    problem = {"m": 1024, "n": 1024, "k": 1024, "dtype": "int8", "out_dtype": "fp16"}
+    case = case_of(kernel=A_IS_READY.replace(finished_by="vector"), **problem)
+    assert [step.name for step in case.operator.passes] == ["dequantising C"]
+    copies = [base_kernel(case.gemm, case.soc, given) for given in (case.kernel, A_IS_READY)]
+    assert [copy.finished_by for copy in copies] == ["vector", "fixpipe"]
+
+
 def test_the_950_dequantises_without_reading_l2():
     result = l2sim.simulate(
         Gemm(m=16, n=64, k=1024, dtype="int8", out_dtype="bf16"), CHIP_950, kernel=A_IS_READY
@@ -169,7 +178,7 @@ def test_the_950s_tilings_worked_by_hand(problem, tile, slices):
 
 
 @pytest.mark.parametrize("soc", ["910B2", A5])
-@pytest.mark.parametrize("dtype", ["fp16", "int8", "w8a16"])
+@pytest.mark.parametrize("dtype", ["fp16", "int8", "int8 --out-dtype fp16", "w8a16"])
 def test_tuning_starts_from_a_copy_of_any_of_canns_kernels(cli, soc, dtype):
     problem = f"-m 16 -n 9216 -k 512 --dtype {dtype} --soc {soc} --kernel cann --engine analytic"
     best = cli.json(f"tune {problem}")["recommended"]
