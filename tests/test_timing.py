@@ -64,6 +64,13 @@ def test_an_unaligned_row_is_cut_into_aligned_requests():
     assert hit_cycles(WINDOWED, [Read(0, 512, 100, 1152)]) == 100 * (1 + 2 + 2 + 2) / 4 / 50 * 200
 
 
+def test_adjacent_rows_go_one_at_a_time_unless_they_are_whole_blocks():
+    soc = CHIP.replace(request_size=512, smallest_request=512)
+    assert requests.count_requests(table_of(256, 256, 64), soc) == 32
+    # A row of 254 bytes starts at any of 256 even offsets in a request, and crosses its end from 126 of them.
+    assert requests.count_requests(table_of(254, 254, 64), soc) == pytest.approx(64 * (1 + 126 / 256))
+
+
 @given(st.integers(1, 3000), st.integers(1, 600), st.sampled_from([16, 32, 128, 512]))
 def test_counts_equal_those_of_cutting_each_row(row_bytes, gap, smallest):
     soc, table = CHIP.replace(smallest_request=smallest), table_of(row_bytes, row_bytes + gap, 2)

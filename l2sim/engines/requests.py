@@ -15,10 +15,17 @@ from l2sim.workload import Ints, align, ceil_div
 
 Floats = NDArray[np.float64]
 
+_BLOCK_BYTES = 32
+
 
 def is_strided(transfers: Table) -> NDArray[np.bool_]:
-    """NZ data lie in long runs, and count as contiguous."""
+    """Return whether each transfer goes row by row. NZ data lie in long runs, and count as contiguous.
+
+    Rows that are not whole blocks of 32 bytes go one at a time even if they are adjacent in memory, because
+    each is padded to whole blocks inside the core.
+    """
     apart: NDArray[np.bool_] = transfers["pitch_bytes"] != transfers["row_bytes"]
+    apart |= transfers["row_bytes"] % _BLOCK_BYTES != 0
     apart &= (transfers["rows"] > 1) & ~transfers["fractal"]
     return apart
 
