@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 
 import l2sim
+from l2sim.readers.measurements import Measurement
 from l2sim.readers.published import TORCH_MATMUL, bundled_measurements, is_timed_by_host
 from l2sim.validation.fitting import (
     CLOCK_SPREAD,
@@ -16,6 +17,7 @@ from l2sim.validation.fitting import (
     board_quantities,
     hold_undetermined,
 )
+from l2sim.validation.scoring import read_any_file, scoring_canns
 
 ROOT = Path(__file__).parents[1]
 RECORDS = ROOT / "validation" / "cross_validation"
@@ -27,11 +29,12 @@ SHARED = {
     "launch_us": (2, 3, 0.5, 0, 30),
     "core_launch_us": (0.05, 0.1, 0.02, 0, 1),
     "vector_launch_us": (0.05, 0.1, 0.02, 0, 1),
-    "partial_write_cost": (2, 8, 1.5, 0, 60),
+    "group_list_us": (2, 2, 0.5, 0, 10),
     "cube_overhead_cycles": (5, 10, 6, 0, 100),
     "l2_latency_cycles": (241, 100, 20, 20, 1000),
     "requests_in_flight": (64, 32, 3, 8, 512),
     "memory_latency": (150, 100, 15, 0, 1000),
+    "partial_write_cost": (5, 8, 1.5, 0, 60),
 }
 CONSTANTS = {
     "a2": SHARED
@@ -44,26 +47,72 @@ CONSTANTS = {
         "memory_channels": (16, 12, 2, 1, 128),
         "store_bytes_per_cycle": (100, 30, 10, 20, 256),
         "store_latency_cycles": (241, 200, 60, 0, 2000),
+        "vector_bytes_per_cycle": (32, 32, 2, 4, 60),
+        "vector_row_cycles": (250, 500, 50, 0, 5000),
     },
-    "a5": SHARED
-    | {
-        "load_bytes_per_cycle": (100, 20, 5, 40, 256),
-    },
+    "a5": SHARED | {"load_bytes_per_cycle": (100, 20, 5, 40, 256)},
     "gb10": {"store_bytes_per_cycle": (32, 20, 2, 2, 200), "miss_cycles": (0, 5, 0.5, 0, 50)},
 }
-SYNC_KERNELS = ("huawei-csl", "huawei-csl-auto")
 SYNC = (0, 200, 15, 0, 600)
+# By the kernel and its setting. They are fitted with A2, which has most of their rows.
+OF_KERNELS = {
+    ("huawei-csl", "sync_cycles"): SYNC,
+    ("huawei-csl-auto", "sync_cycles"): SYNC,
+    ("ascendc", "setup_us"): (0, 2, 0.5, 0, 10),
+}
 HOST = (0, 10, 1, 0, 100)
 # The presets describe this origin's board, which has the most shapes and all but one of the microbenchmarks.
 ANCHOR = "op_opt"
+DATABASE = "aiconfigurator"
+DATABASE_STRIDE = 9  # one row in so many is used, since neighbouring rows say much the same
+# The chip of each profile that docs/cann.md credits, by the clock and the cores that it shows.
+PROFILES = {
+    "01_graph_2023": "910B1",
+    "02_torch_level1_2025": "910B2",
+    "04_torch_cann83": "910B4-1",
+    "06_vllm_moe_2026": "910B2",
+    "10_graph_moe_a3": "910_9382",
+}
 ROWS_OF_FULL_WEIGHT = 4  # of a source's that differ only in M and setup, or of its microbenchmarks
 SETTLED = 0.004  # a descent ends when a step promises less than this share of the cost
 SLOW_FLOPS = 5.5e11
+HUGE_FLOPS = 3e12
 
 
-def rows_of(family):
-    timed = [row for row in bundled_measurements() if row.shape and row.time_us and not row.reason]
-    rows = [row for row in timed if not row.left_out and row.soc.startswith(FAMILIES[family])]
+def add_outside_flags(parser):
+    parser.add_argument(
+        "--database", metavar="PATH", help="the times of linear layers that docs/cann.md names"
+    )
+    parser.add_argument("--profiles", metavar="FOLDER", type=Path, help="the profiles that it names")
+
+
+def outside_rows(arguments):
+    """Read the measurements that are not ours to ship, as far as the command line gives them."""
+
+    def read(path, chip, start, source, origin):
+        soc, cann = l2sim.load_soc(chip), Measurement(kernel=l2sim.load_kernel("cann"))
+        rows = scoring_canns(read_any_file(path, soc, cann, start)[0])
+        return [replace(row, soc=soc.name, source=source, origin=origin) for row in rows]
+
+    rows = []
+    if arguments.database:
+        # Its two types were timed apart, and a row of int8 is two launches.
+        for row in read(arguments.database, "910B2", "weights:6", DATABASE, DATABASE)[::DATABASE_STRIDE]:
+            rows.append(replace(row, board=f"{DATABASE}-{row.gemm.dtype}"))
+    for name, chip in PROFILES.items() if arguments.profiles else ():
+        rows += read(
+            arguments.profiles / name / "kernel_details.csv", chip, None, f"profile_{name}", "profiles"
+        )
+    return rows
+
+
+def rows_of(family, outside=()):
+    rows = [
+        row for row in (*bundled_measurements(), *outside) if row.shape and row.time_us and not row.reason
+    ]
+    rows = [
+        row for row in rows if row.left_out in (None, TORCH_MATMUL) and row.soc.startswith(FAMILIES[family])
+    ]
     if family != "gb10":
         return rows
     # The sweep over widths is held out, with every shape that it has.
@@ -71,24 +120,34 @@ def rows_of(family):
     return [row for row in rows if row.shape not in swept and row.gemm.flops < SLOW_FLOPS]
 
 
-def is_ragged(row):
-    return bool(row.gemm and (row.gemm.n % 256 or row.gemm.k % 256 or row.kernel.tile_n % 256))
+def includes_the_host(row):
+    return row.source == DATABASE or is_timed_by_host(row)
 
 
-def is_too_slow(row):
-    """A large GEMM whose panels share lines takes as long as a hundred others. It is only predicted."""
-    return is_ragged(row) and row.gemm.flops > SLOW_FLOPS
+def is_fitted(row):
+    """Return whether a fit uses the row. The others are only predicted.
+
+    The largest GEMMs, and large ones whose panels share lines, each take as long as dozens of other rows. The
+    chip of a profile is inferred, and torch.matmul is a side remark in the sources that time it.
+    """
+    if not row.gemm:
+        return True
+    shares_lines = row.gemm.n % 256 or row.gemm.k % 256 or row.kernel.tile_n % 256 or row.kernel.tile_k < 128
+    is_slow = row.gemm.flops > (SLOW_FLOPS * 0.9 if shares_lines else HUGE_FLOPS)
+    return not (is_slow or row.left_out or row.origin == "profiles")
 
 
 def reaches(key, row):
     """A constant is varied only in the rows that it can reach, which saves many runs."""
     if key == "plain_copy_gain":
         return row.gemm.b_layout == "nz" if row.gemm else row.copy_test.route == "plain"
+    if not row.gemm:
+        return not key.startswith(("cube", "mte1", "vector", "group", "partial"))
     if key == "partial_write_cost":
-        return bool(row.gemm and (row.gemm.n % 32))
-    if key.startswith("vector"):
-        return bool(row.gemm and (row.kernel.chosen_by or row.source == "catlass_pairs"))
-    return bool(row.gemm) or not key.startswith(("cube", "mte1"))
+        return bool(row.gemm.n % 32)
+    if key == "group_list_us":
+        return bool(row.gemm.group_rows)
+    return not key.startswith("vector") or bool(row.kernel.chosen_by) or row.source == "catlass_pairs"
 
 
 def weights_of(rows):
@@ -97,9 +156,9 @@ def weights_of(rows):
     return [min(1, ROWS_OF_FULL_WEIGHT / sizes[kind]) ** 0.5 for kind in kinds]
 
 
-def fitter_of(family, runner):
-    """A Fitter of the family's constants, its kernels' and its boards'; and their stored values."""
-    measurements = rows_of(family)
+def fitter_of(family, runner, outside=()):
+    """Return a Fitter of the family's constants, its kernels' and its boards'; and their stored values."""
+    measurements = rows_of(family, outside)
     socs = [l2sim.load_soc(row.soc) for row in measurements]
 
     def rows_where(test):
@@ -109,31 +168,39 @@ def fitter_of(family, runner):
     for key, belief in CONSTANTS[family].items():
         quantities.append(Quantity(key, rows_where(lambda row, key=key: reaches(key, row)), *belief))
         stored.append(socs[0].to_dict()[key])
-    for name in SYNC_KERNELS:
-        if rows := rows_where(lambda row, name=name: row.gemm and row.kernel.name == name):
-            quantities.append(Quantity("kernel.sync_cycles", rows, *SYNC, name))
-            stored.append(l2sim.load_kernel(name).sync_cycles)
-    for board in dict.fromkeys(row.board for row in measurements if row.origin != ANCHOR):
+    for (name, key), belief in OF_KERNELS.items() if family == "a2" else ():
+        rows = rows_where(lambda row, name=name: row.gemm and row.kernel.name == name)
+        quantities.append(Quantity(f"kernel.{key}", rows, *belief, name))
+        stored.append(l2sim.load_kernel(name).to_dict()[key])
+    for board in dict.fromkeys(row.board for row in measurements if row.origin != ANCHOR and is_fitted(row)):
         rows = rows_where(lambda row, board=board: row.board == board)
+        preset = socs[min(rows)]
         if len({measurements[row].shape for row in rows}) > 1:
-            own = board_quantities(socs[min(rows)], rows, 0.3 if family == "gb10" else 0.05, board)
+            clock, bandwidth, _ = board_quantities(preset, rows, 0.3 if family == "gb10" else 0.05, board)
+            chip = l2sim.load_soc(f"boards/{board}" if board_file(board).exists() else preset)
             # A board may throttle, but a clock above the rated one would hide errors from the family's fit.
-            own = [replace(one, high=one.prior) if one.key == "clock" else one for one in own]
-            own = [one for one in own if one.key != "launch_us"]
-            chip = f"boards/{board}" if (ROOT / f"models/boards/{board}.toml").exists() else socs[min(rows)]
-            quantities += own
-            stored += [min(l2sim.load_soc(chip).to_dict()[one.key], one.high) for one in own]
-        if is_timed_by_host(measurements[min(rows)]):
+            quantities += [replace(clock, high=clock.prior), bandwidth]
+            stored += [min(chip.clock_hz, clock.prior), chip.memory_bandwidth_bytes_per_s]
+        # Without this, the chip's cost of a launch would absorb the gaps between a benchmark's launches.
+        if includes_the_host(measurements[min(rows)]):
             quantities.append(Quantity(HOST_US, rows, *HOST, board))
             stored.append(HOST[0])
     fitter = Fitter(measurements, socs, quantities, runner, weights_of(measurements), uses_ratios=True)
     return fitter, np.array(stored, float)
 
 
+def board_file(board):
+    return ROOT / "models" / "boards" / f"{board}.toml"
+
+
+def fitted_rows(fitter):
+    return [row for row in fitter.rows if is_fitted(fitter.measurements[row])]
+
+
 def descend(fitter, values, rows, slopes, steps):
     """Take up to so many steps along fixed slopes, and return the values and their cost.
 
-    Each step is simulated. One that does not lower the cost is halved, and the descent ends if that fails too.
+    Each step is simulated, and halved if it does not lower the cost. If that fails too, the descent ends.
     """
     cost = fitter.cost(values, rows)
     for _ in range(steps):
@@ -156,16 +223,16 @@ def on_presets(fitter, values):
     return np.where([is_of_board(quantity) for quantity in fitter.quantities], fitter.priors, values)
 
 
-def calibrate_boards(fitter, values, rows, tries):
-    """For each board, a Fitter of all its rows and its Fit to those in `rows`, as in `calibrate`."""
-    boards = {
-        quantity.owner: sorted(quantity.rows) for quantity in fitter.quantities if is_of_board(quantity)
-    }
-    for board, own in boards.items():
-        measurements, socs = zip(
-            *(fitter.with_values(on_presets(fitter, values), row) for row in own), strict=True
-        )
-        spread = 0.3 if "GB10" in board else CLOCK_SPREAD
-        alone = Fitter(measurements, socs, board_quantities(socs[0], range(len(own)), spread), fitter.runner)
-        seen = [place for place, row in enumerate(own) if row in rows]
-        yield board, own, alone, hold_undetermined(alone, seen, alone.fit(seen, None, tries))
+def board_fitters(fitter, values):
+    """For each bundled board, yield its name, its rows and a Fitter of them alone, as in `calibrate`."""
+    boards = {own.owner: sorted(own.rows) for own in fitter.quantities if own.key == "clock"}
+    for board, rows in boards.items():
+        if not board.startswith(DATABASE):
+            on_chips = (fitter.with_values(on_presets(fitter, values), row) for row in rows)
+            measurements, socs = zip(*on_chips, strict=True)
+            quantities = board_quantities(socs[0], range(len(rows)), 0.3 if "GB10" in board else CLOCK_SPREAD)
+            yield board, rows, Fitter(measurements, socs, quantities, fitter.runner)
+
+
+def calibrate_board(fitter, rows, tries):
+    return hold_undetermined(fitter, rows, fitter.fit(rows, None, tries))

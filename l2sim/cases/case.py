@@ -81,7 +81,7 @@ def launch_cost_us(case: Case) -> float:
     plan, soc = case.plan, case.soc
     if plan is None:
         return soc.launch_cost_us(soc.cores)
-    return soc.launch_cost_us(plan.kernel.block_dim or plan.block_dim) + plan.setup_us
+    return soc.launch_cost_us(plan.kernel.block_dim or plan.block_dim) + plan.kernel.setup_us
 
 
 def notes_on(soc: Soc) -> list[str]:

@@ -240,7 +240,8 @@ class ModelFlags:
         Text, flag("Model", "full|safe|FRACTION", "The share of L2 that the kernel gets. Default: full.")
     ] = None
     assume: Annotated[
-        str, flag("Model", "NAME", "default, safe-capacity, hashed-index, no-wait or other-memory.")
+        str,
+        flag("Model", "NAME", "default, safe-capacity, hashed-index, run-ahead, no-wait or other-memory."),
     ] = "default"
 
     @property

@@ -16,8 +16,6 @@ from l2sim.workload import Ints, align, ceil_div
 Floats = NDArray[np.float64]
 BLOCK_BYTES = 32  # the unit of Ascend's copy instructions
 
-_BLOCK_BYTES = 32
-
 
 def is_strided(transfers: Table) -> NDArray[np.bool_]:
     """Return whether each transfer goes row by row. NZ data lie in long runs, and count as contiguous.
@@ -26,7 +24,7 @@ def is_strided(transfers: Table) -> NDArray[np.bool_]:
     each is padded to whole blocks inside the core.
     """
     apart: NDArray[np.bool_] = transfers["pitch_bytes"] != transfers["row_bytes"]
-    apart |= transfers["row_bytes"] % _BLOCK_BYTES != 0
+    apart |= transfers["row_bytes"] % BLOCK_BYTES != 0
     apart &= (transfers["rows"] > 1) & ~transfers["fractal"]
     return apart
 

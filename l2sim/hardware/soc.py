@@ -17,7 +17,7 @@ MAX_L2_LINES = 2**25
 MAX_SECTORS = 32  # of a line
 MAX_LOADS_IN_FLIGHT = 8
 MERGING = ("wait", "run-ahead", "no-wait", "refetch")
-UNSETTLED = ("safe-capacity", "hashed-index", "no-wait", "other-memory")
+UNSETTLED = ("safe-capacity", "hashed-index", "run-ahead", "no-wait", "other-memory")
 
 _BUFFER = size(0, 2**40)
 _RATE = number(0.01, 1e9)
@@ -35,6 +35,7 @@ _CHANGES = {
     DEFAULT: {},
     "safe-capacity": {"l2_capacity": "safe"},
     "hashed-index": {"l2_index": "hashed"},
+    "run-ahead": {"l2_merging": "run-ahead"},
     "no-wait": {"l2_merging": "no-wait"},
 }
 # Stating one of these switches off what it stands for, so that no cost is counted twice.

@@ -188,6 +188,7 @@ def _plain_table(path: PathLike, notes: list[str] | None) -> tuple[Table, list[s
         "memory_read_bytes",
         *RATIO_COLUMNS,
         "kernel_sync_cycles",
+        "kernel_setup_us",
     ]
     table = gemm_table(path, _ALIASES, ["width"], decimals)
     unused = unused_columns(table, _KNOWN)

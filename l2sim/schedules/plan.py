@@ -44,7 +44,6 @@ class Plan:
     slices: int
     items: Items
     whole_tiles: bool = True  # no item is a piece of a tile
-    setup_us: float = 0  # added to the cost of launching the cores that have items
 
     def __len__(self) -> int:
         return len(self.items.core)

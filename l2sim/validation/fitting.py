@@ -186,7 +186,7 @@ class Fitter:
         return Fit(values, np.sqrt(np.diag(self.covariance(values, rows, slopes))), found.cost)
 
     def cost(self, values: Floats, rows: Rows) -> float:
-        """Return what a fit minimises: the misfit of these rows, and the values' distance from their priors."""
+        """Return what a fit minimises: these rows' misfit, and the values' distance from their priors."""
         return float(_soft_l1(self._residuals(values, rows) ** 2)[0].sum() / 2)
 
     def step(self, values: Floats, rows: Rows, slopes: Floats) -> tuple[Floats, float]:

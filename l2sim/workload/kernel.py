@@ -68,6 +68,7 @@ class Kernel(Settings):
     unit_flag: bool = setting(SWITCH, "a store overlaps the multiplies around it", False)
     unrounded_stores: bool = setting(SWITCH, "a store takes as long as the 32-bit sums would", False)
     quantises_a: bool = setting(SWITCH, "under cann: an integer matmul to floats first quantises A", False)
+    setup_us: float = setting(number(0, 1e6), "what the kernel adds to the cost of a launch", 0)
     sync_cycles: float = setting(number(0, 1e6), "idle cube time after each K step", 0)
     block_dim: int | None = setting(optional(integer(1, MAX_CORES)), "cores launched, if not all", None)
     separate: tuple[str, ...] = setting(several(_PASS), "work that takes a pass through memory", ())
