@@ -1,5 +1,7 @@
 import json
 import os
+import shutil
+from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -56,3 +58,11 @@ def _no_installed_cann(monkeypatch, tmp_path):
     monkeypatch.delenv("ASCEND_HOME_PATH", raising=False)
     monkeypatch.delenv("ASCEND_TOOLKIT_HOME", raising=False)
     monkeypatch.setattr("l2sim.hardware.cann._DEFAULT_ROOT", str(tmp_path / "no-cann"))
+
+
+@pytest.fixture
+def released_files(monkeypatch, tmp_path):
+    """Run the test in a copy of the files that release 0.1.0 stored, with a stand-in device installed."""
+    released = Path(__file__).parent / "released"
+    monkeypatch.chdir(shutil.copytree(released / "files", tmp_path / "files"))
+    monkeypatch.syspath_prepend(released / "plugin")

@@ -1,4 +1,4 @@
-"""Uses of l2sim whose outcomes are recorded. They need only its exports and its command.
+"""Programs written for release 0.1.0, which must keep running. They use only its exports and its command.
 
 All of them run in a copy of files/, with plugin/ on the import path.
 """
@@ -54,9 +54,7 @@ def pick_each(records, keys):
 
 def counts(result):
     """A result's time, and its counters summed over the operands."""
-    # Only an event engine's cycles are whole ticks, which must stay exactly.
-    cycles = "estimated_cycles" if result.engine == "analytic" else "cycles"
-    figures = {cycles: result.cycles, **pick(result.to_dict(), "time_us schedule bottleneck")}
+    figures = {"cycles": result.cycles, **pick(result.to_dict(), "time_us schedule bottleneck")}
     for counter in ("read_hits", "read_misses", "merged_reads", "write_hits", "write_misses"):
         figures[counter] = sum(getattr(traffic, counter) for traffic in result.operands.values())
     return figures | pick(result.to_dict(), "memory_read_bytes memory_write_bytes")
@@ -215,7 +213,7 @@ def shape_list(source, **options):
     return [f"{shape.count} x {shape.name}: {shape.gemm}" for shape in l2sim.load_shapes(source, **options)]
 
 
-ANSWERS = {
+PROGRAMS = {
     "README's problem": simulated(Gemm(m=4096, n=16384, k=16384), "910B2", "n-group:width=11"),
     "analytic engine": simulated(engine="analytic"),
     "analytic engine, warm": simulated(SMALL, engine="analytic", start="warm"),
@@ -273,13 +271,6 @@ ANSWERS = {
     "compare_profile": lambda: pick_each(profile().to_dict()["rows"], "name predicted_us miss_bound"),
 }
 
-SETTINGS = {
-    "Gemm": lambda: Gemm(m=1, n=2, k=3),
-    "Kernel": lambda: l2sim.Kernel(tile_m=16, tile_n=32, tile_k=64),
-    "default kernel": load_kernel,
-    "default chip": l2sim.load_soc,
-}
-
 # What each stored file gives when it is opened.
 OPENED = {
     "chip.toml": lambda: l2sim.load_soc("chip.toml").to_dict(),
@@ -291,31 +282,6 @@ OPENED = {
     "candidates.csv": lambda: scores(l2sim.validate("candidates.csv"))["predicted_us"],
     "shortlist.csv": lambda: scores(l2sim.validate("shortlist.csv"))["predicted_us"],
     "choices.csv": lambda: shape_list("choices.csv"),
-}
-
-# What the exports return, by the name that the record gives to it.
-RETURNED = {
-    "Gemm": lambda: l2sim.gemm_from_grouped_layout("256,512", n=512, k=512),
-    "Kernel": load_kernel,
-    "Soc": l2sim.load_soc,
-    "Read": lambda: Read(0, 512),
-    "Write": lambda: Write(0, 512),
-    "simulate": lambda: l2sim.simulate(SMALL, CHIP, engine="analytic"),
-    "simulate_chain": chain,
-    "miss_curve": lambda: l2sim.miss_curve(SMALL, CHIP),
-    "order": lambda: l2sim.order(SMALL, CHIP),
-    "recipe": lambda: l2sim.recipe(SMALL),
-    "load_shapes": lambda: l2sim.load_shapes("shapes.csv"),
-    "tune": lambda: l2sim.tune(SMALL, CHIP),
-    "tune_tiles": tile_ranking,
-    "tune_shapes": lambda: l2sim.tune_shapes([SMALL], CHIP),
-    "advise": lambda: l2sim.advise(SMALL, CHIP, row_copies="a"),
-    "sweep": stored_sweep,
-    "size": whole_sizing,
-    "validate": lambda: l2sim.validate("times.csv", "910B4"),
-    "calibrate": lambda: l2sim.calibrate("times.csv", "910B4"),
-    "compare_profile": profile,
-    "confirm": lambda: l2sim.confirm(times="run.csv"),
 }
 
 CONFIRM = "confirm -m 1024 -n 3072 -k 1024 --rounds 5 --schedule row-major --schedule n-group:width=2"
@@ -360,19 +326,3 @@ SWEEP_RESULTS = ["sweep.csv", "sweep.json", "sweep.parquet"]
 
 def write_exports():
     output("tune --shapes shapes.csv --soc chip.toml" + "".join(f" --export {name}" for name in EXPORTS))
-
-
-def write_files():
-    """Write one file of each format that l2sim writes."""
-    output("calibrate times.csv --soc 910B4 --output board.toml")
-    output(f"{CONFIRM} --device stand-in --save run.csv")
-    output("confirm -m 512 -n 1024 -k 1024 --soc 910B4 --write-candidates candidates.csv")
-    output("tune -m 512 -n 1024 -k 1024 --soc 910B4 --shortlist shortlist.csv")
-    write_exports()
-    sweep = stored_sweep(checkpoint="whole.checkpoint")
-    for name in SWEEP_RESULTS:
-        sweep.save(name)
-    # As a kill leaves it: the inputs, two of the four runs, and part of a third.
-    lines = Path("whole.checkpoint").read_text().splitlines(keepends=True)
-    Path("half.checkpoint").write_text("".join(lines[:3]) + lines[3][:40])
-    stored_sizing(checkpoint="size.checkpoint")
