@@ -99,7 +99,6 @@ class Totals(NamedTuple):
     """The main figures of a run, for those who make many. Hits and misses are as in Traffic.
 
     `times_us` is by assumption about the chip. It is empty if the run cannot be made, for `reason`.
-    Checkpoints store the fields in this order.
     """
 
     times_us: dict[str, float]
@@ -326,7 +325,6 @@ def totals_from(tally: Tally, case: Case, start: str, flops: int, schedule: str)
 
 def result_from_dict(data: Mapping[str, Any]) -> Result:
     """The Result whose `to_dict` gave these data, which may have been through JSON."""
-    data = {"operators": (), "traffic_bound_bytes": None, **data}
     values = {own.name: data[own.name] for own in fields(Result) if not own.name.startswith("_")}
     values["operands"] = {name: Traffic(**traffic) for name, traffic in data["operands"].items()}
     values["cores"] = tuple(CoreActivity(**core) for core in data["cores"])

@@ -1,3 +1,6 @@
-"""The version, where any layer may read it."""
+"""The versions of the package and of its timing model, where any layer may read them."""
 
 __version__ = "0.2.0"
+# Raise this in each release that can give another time or count for the same chip, kernel and problem.
+# The runs in a checkpoint of another revision are then made again.
+MODEL_REVISION = 2

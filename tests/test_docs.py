@@ -17,7 +17,11 @@ from l2sim.cases.gemm import GemmCase
 
 ROOT = Path(__file__).parents[1]
 MANUAL = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-OTHER_PAGES = [ROOT / "validation" / "README.md", ROOT / "tests" / "vectors" / "README.md"]
+OTHER_PAGES = [
+    ROOT / "CHANGELOG.md",
+    ROOT / "validation" / "README.md",
+    ROOT / "tests" / "vectors" / "README.md",
+]
 BLOCK = re.compile(r"^```(\w+) ?(.*)\n((?:.*\n)*?)```$", flags=re.MULTILINE)
 
 

@@ -101,7 +101,7 @@ def test_own_toml_extends_a_preset_or_another_file(tmp_path):
         ('extends = "910B2"\nclock = 1800', "clock is 1800; it must be a frequency"),
         ('extends = "910B2"\nl2_size = 96', "must hold from one set"),
         ('extends = "910B2"\ncores = { valeu = 3 }', "did you mean value"),
-        ('extends = "910B2"\nformat = 2', "reads formats up to 1"),
+        ('extends = "910B2"\nformat = 3', "reads formats up to 2"),
         ('extends = "bad.toml"', "extends itself"),
         ("cores = 3", "no value for clock"),
         ("cores = ", "not valid TOML"),

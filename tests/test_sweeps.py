@@ -180,7 +180,7 @@ def test_a_saved_result_repeats_without_the_files_that_it_came_from(cli, tmp_pat
     chip.unlink()
     assert not list(tmp_path.glob("*.checkpoint"))
     assert cli.json("sweep --repeat", path) == first
-    assert (first["format"], first["inputs"]["l2sim"]) == (1, l2sim.__version__)
+    assert (first["format"], first["inputs"]["l2sim"]) == (2, l2sim.__version__)
     if name != "out.json":
         frame = pd.read_csv(path) if name == "out.csv" else pd.read_parquet(path)
         assert list(frame.time_us) == pytest.approx([row["time_us"] for row in first["rows"]])
@@ -190,7 +190,7 @@ def test_a_saved_result_repeats_without_the_files_that_it_came_from(cli, tmp_pat
 @pytest.mark.parametrize(
     ("change", "words"),
     [
-        ({"format": 2}, "format is 2"),
+        ({"format": 3}, "format is 3"),
         ({"schedules": ["evil.py:order"]}, "unknown schedule"),
         ({"schedules": [{"function": "mine"}]}, "never runs code"),
         ({"socs": [3]}, "not the inputs"),

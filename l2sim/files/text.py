@@ -149,13 +149,20 @@ def read_text(path: PathLike, limit_bytes: int = MAX_SETTINGS_BYTES) -> str:
 
 def parse_toml(text: str, origin: str, version: int) -> dict[str, Any]:
     """The table in `text`, less its `format` key, which may be at most `version` (absent: 1)."""
+    return parse_toml_and_format(text, origin, version)[0]
+
+
+def parse_toml_and_format(text: str, origin: str, version: int) -> tuple[dict[str, Any], int]:
+    """Return what `parse_toml` does, and the format that the text states."""
     try:
         table = tomli.loads(text.replace("\u00a0", " "))
     except (ValueError, RecursionError) as error:
         hint = "; text and values with units need quotes, and numbers a decimal point"
         cause = f"{error}{hint}" if "line" in str(error) else error
         raise InputError(f"{origin} is not valid TOML: {cause}") from None
+    stated_format = 1
     with located(origin):
         for key in [key for key in table if key.lower() == "format"]:
-            check_format(table.pop(key), version)
-    return table
+            check_format(table[key], version)
+            stated_format = int(table.pop(key))
+    return table, stated_format

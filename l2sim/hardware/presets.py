@@ -9,6 +9,7 @@ from l2sim.files.outputs import write_text
 from l2sim.files.text import PathLike, as_path, located, parse_toml
 from l2sim.hardware import cann
 from l2sim.hardware.soc import DEFAULT, Soc, assume, override
+from l2sim.migrations import REMOVED_SETTINGS, convert_factors, upgrade_chip
 from l2sim.settings.presets import FORMAT_VERSION, Figure, Figures, Origin, PresetReader, bundled
 
 DEFAULT_SOC = "Ascend910B2"
@@ -22,7 +23,7 @@ def load_soc(soc: SocLike = DEFAULT_SOC, /, **changes: object) -> Soc:
             raise InputError(f"soc is {soc!r}; it must be a name, a path or a Soc")
         figures = _figures(os.fspath(soc))
         with located(str(soc)):
-            soc = Soc.from_figures(figures)
+            soc = Soc.from_figures(convert_factors(figures))
     return soc.replace(**changes) if changes else soc
 
 
@@ -113,4 +114,4 @@ def _family_figures(short_name: str, architecture: str) -> Figures:
     return {key: Figure(figure.value, borrowed) for key, figure in figures.items()}
 
 
-_READER = PresetReader(Soc, _figures, override)
+_READER = PresetReader(Soc, _figures, override, REMOVED_SETTINGS, upgrade_chip)

@@ -6,8 +6,9 @@ from dataclasses import dataclass, field
 
 from l2sim.errors import InputError
 from l2sim.hardware.replacement import REPLACEMENT
+from l2sim.migrations import refuse_removed
 from l2sim.settings import values
-from l2sim.settings.fields import Settings, setting
+from l2sim.settings.fields import Setting, Settings, setting
 from l2sim.settings.presets import Figure, Figures, Origin
 from l2sim.settings.values import choice, either, integer, number, optional, several, size
 
@@ -245,6 +246,12 @@ class Soc(Settings):
             types = [key[5:] for key, value in self.to_dict().items() if key.startswith("macs_") and value]
             raise InputError(f"dtype is {dtype}, which {self.name} lacks; it has {', '.join(types)}")
         return macs
+
+    @classmethod
+    def lookup(cls, key: str) -> Setting:
+        if key not in cls.settings():
+            refuse_removed(key)
+        return super().lookup(key)
 
     @classmethod
     def from_figures(cls, figures: Figures) -> "Soc":

@@ -1,59 +1,98 @@
-"""Finished runs, in a file that only grows: JSON Lines, with what they are runs of on the first line."""
+"""Finished runs, in a file of JSON Lines that only grows.
+
+A header line says which study the runs below it belong to, and which revision of the model made them. When
+another revision resumes the file, it appends a header of its own, so the earlier runs stay as they were.
+"""
 
 import json
+import logging
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import Any, BinaryIO, NamedTuple
 
 from l2sim.errors import InputError
 from l2sim.files.outputs import write_text, writing
-from l2sim.files.text import MAX_FILE_BYTES, PathLike, as_path, check_format, located
-from l2sim.version import __version__
+from l2sim.files.text import MAX_FILE_BYTES, PathLike, as_path, located
+from l2sim.migrations import FORMAT_VERSION, upgrade_inputs, upgrade_outcome
+from l2sim.version import MODEL_REVISION, __version__
 
-FORMAT_VERSION = 1
-_OPENING = b'{"l2sim_checkpoint":'
+Header = Mapping[str, Any]
 
-
-class Header(NamedTuple):
-    """What a checkpoint must be of. `upgrade` rewrites an earlier release's header in today's form."""
-
-    inputs: Mapping[str, Any]
-    upgrade: Callable[[dict[str, Any]], dict[str, Any]] = dict
-
-
+VERSIONS = {"format": FORMAT_VERSION, "l2sim": __version__, "revision": MODEL_REVISION}
 # A simulation's name is a digest of all its inputs, so any command may use any other's.
-SIMULATIONS = Header({"format": FORMAT_VERSION, "l2sim": __version__, "runs": "simulations"})
+SIMULATIONS: Header = VERSIONS | {"runs": "simulations"}
+_KEY = "l2sim_checkpoint"
+_OPENING = f'{{"{_KEY}":'
+_LOG = logging.getLogger("l2sim")
 
 
 def compact(data: Any) -> str:
     return json.dumps(data, separators=(",", ":"))
 
 
-class Checkpoint:
-    """`saved` has the outcomes that the file held when it was opened, as JSON data, by their jobs' names."""
+class Contents(NamedTuple):
+    """A checkpoint's last header, and the outcomes below it as JSON data, by their jobs' names."""
 
-    def __init__(self, file: BinaryIO, path: PathLike) -> None:
-        """Reads up to the first torn record, and cuts the file there. Any later runs are made again."""
-        self.saved: dict[str, Any] = {}
-        self._file, self._path, end = file, path, file.tell()
-        for line in file:
-            try:
-                record = json.loads(line) if line.endswith(b"\n") else {}
-                self.saved[compact(record["run"])] = record["outcome"]
-            except (ValueError, TypeError, KeyError, RecursionError):
+    header: dict[str, Any]
+    outcomes: dict[str, Any]
+    end: int  # the position after the last whole record
+
+
+def read_checkpoint(file: BinaryIO) -> Contents | None:
+    """Read up to the first torn record. Return None if the file is no checkpoint."""
+    header, outcomes, end = None, dict[str, Any](), 0
+    while (line := file.readline(MAX_FILE_BYTES)).endswith(b"\n"):
+        try:
+            if line.startswith(_OPENING.encode()):
+                header, outcomes = dict(json.loads(line)[_KEY]), {}
+            elif header is None:
                 break
-            end += len(line)
-        file.seek(end)
+            else:
+                record = json.loads(line)
+                outcomes[compact(record["run"])] = upgrade_outcome(record["outcome"], header.get("format"))
+        except (ValueError, TypeError, KeyError, RecursionError):
+            break
+        end += len(line)
+    return None if header is None else Contents(header, outcomes, end)
+
+
+class Checkpoint:
+    """An open checkpoint. `saved` has the outcomes that can be used again, by their jobs' names."""
+
+    def __init__(self, file: BinaryIO, path: PathLike, header: Header) -> None:
+        """Raises InputError, and changes nothing, unless the file is a checkpoint of this header's study."""
+        if (contents := read_checkpoint(file)) is None:
+            raise InputError("this file is not a checkpoint; give another name")
+        found = upgrade_inputs(contents.header)
+        is_current = found.get("revision") == MODEL_REVISION
+        _check_same_study(*((each if is_current else _outline(each)) for each in (found, header)))
+        self._file, self._path = file, path
+        self.saved = contents.outcomes if is_current else {}
+        # Anything beyond this very header is a run, or another revision's record of its inputs.
+        self.worth_keeping = not is_current or contents.end != len(_line_of(header))
+        file.seek(contents.end)
         file.truncate()
-        self.worth_keeping = bool(self.saved)
+        if not is_current:
+            _LOG.warning(
+                f"The runs in {path} come from the timing model of l2sim {found.get('l2sim')}, so they "
+                "are made again. The file keeps the old runs, and the new ones are added after them."
+            )
+            self._append(_line_of(header))
 
     def add(self, finished: Iterable[tuple[str, Any]]) -> None:
         """Once this returns, these outcomes survive a kill."""
         lines = (f'{{"run":{name},"outcome":{json.dumps(outcome)}}}\n' for name, outcome in finished)
+        self._append("".join(lines))
+
+    def _append(self, text: str) -> None:
         with writing(self._path):
-            self._file.write("".join(lines).encode())
+            self._file.write(text.encode())
             self._file.flush()
+
+
+def _line_of(header: Header) -> str:
+    return f"{_OPENING}{json.dumps(header)}}}\n"
 
 
 @contextmanager
@@ -62,14 +101,13 @@ def open_checkpoint(path: PathLike, header: Header) -> Iterator[Checkpoint]:
     target = as_path(path)
     with writing(path):
         if not os.path.exists(target) or (target.is_file() and not target.stat().st_size):
-            write_text(path, f"{_OPENING.decode()}{json.dumps(header.inputs)}}}\n")
+            write_text(path, _line_of(header))
         file = target.open("r+b")
     is_needless = False
     try:
         with located(f"checkpoint {path}"):
             _lock(file)
-            _check_header(read_header(file), header)
-        checkpoint = Checkpoint(file, path)
+            checkpoint = Checkpoint(file, path, header)
         try:
             yield checkpoint
         finally:
@@ -82,23 +120,24 @@ def open_checkpoint(path: PathLike, header: Header) -> Iterator[Checkpoint]:
             target.unlink()
 
 
-def read_header(file: BinaryIO) -> dict[str, Any] | None:
-    """The inputs, or None if the file is no checkpoint."""
-    try:
-        line = file.readline(MAX_FILE_BYTES)
-        return dict(json.loads(line)["l2sim_checkpoint"]) if line.startswith(_OPENING) else None
-    except (ValueError, TypeError, RecursionError):
-        return None
+def _outline(header: Header) -> Header:
+    """Return the header less the values that presets supply, which change from one revision to the next."""
+    outline = dict(header)
+    with suppress(KeyError, TypeError, AttributeError):  # what is absent or damaged is compared as it is
+        outline["socs"] = [soc["settings"]["name"] for soc in header["socs"]]
+        outline["kernels"] = [kernel["name"] for kernel in header["kernels"]]
+        outline["shapes"] = [
+            [shape["name"], *map(shape.get("gemm", {}).get, ("m", "n", "k", "dtype"))]
+            for shape in header["shapes"]
+        ]
+    return outline
 
 
-def _check_header(found: dict[str, Any] | None, header: Header) -> None:
-    if found is None:
-        raise InputError("this file is not a checkpoint; give another name")
-    check_format(found.get("format"), FORMAT_VERSION)
-    found, wanted = header.upgrade(found), header.inputs
+def _check_same_study(found: Header, wanted: Header) -> None:
     if found.get("runs") != wanted.get("runs"):
         raise InputError("it is of another command; remove it, or use another")
-    if differing := [key for key in {**wanted, **found} if found.get(key) != wanted.get(key)]:
+    keys = [key for key in {**wanted, **found} if key not in VERSIONS]
+    if differing := [key for key in keys if found.get(key) != wanted.get(key)]:
         raise InputError(
             f"it is of another study, which differs in {', '.join(differing)}; remove it, or use another"
         )

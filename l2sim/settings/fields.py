@@ -26,6 +26,11 @@ def setting(kind: Kind, meaning: str, default: Any = MISSING, key: str = "") -> 
     return field(default=default, metadata={"kind": kind, "meaning": meaning, "key": key})
 
 
+def spelling_of(key: str) -> str:
+    """Return a key that a user typed as the records spell it: `L2-Size` is `l2_size`."""
+    return key.strip().lower().replace("-", "_")
+
+
 @cache
 def _settings_of(record: Any) -> dict[str, Setting]:
     described = (
@@ -56,7 +61,7 @@ class Settings:
         """The setting with this key or attribute name."""
         if spec := cls.settings().get(key):
             return spec
-        wanted = key.strip().lower().replace("-", "_")
+        wanted = spelling_of(key)
         for spec in cls.settings().values():
             if wanted in (spec.key, spec.attribute):
                 return spec

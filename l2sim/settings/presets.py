@@ -2,20 +2,20 @@
 
 import operator
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache
 from importlib.resources import files
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from l2sim.errors import InputError, unknown
-from l2sim.files.text import as_path, line_of, parse_toml, read_text, refuse_misspelt
-from l2sim.settings.fields import Settings
+from l2sim.files.text import as_path, line_of, parse_toml, parse_toml_and_format, read_text, refuse_misspelt
+from l2sim.settings.fields import Settings, spelling_of
 from l2sim.settings.values import TEXT, Kind, choice
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # of TOML files, studies' results and checkpoints; see migrations.py
 _STATUS = choice("documented", "measured", "fitted", "assumed")
 _PARTS = ("value", "status", "source")
 _MAX_CHAIN = 16
@@ -55,11 +55,17 @@ def _citations() -> dict[str, str]:
 
 @dataclass(frozen=True)
 class PresetReader:
-    """Reads the files of one kind of record. `inherit` gives the figures of anything but a TOML file."""
+    """Reads the files of one kind of record. `inherit` gives the figures of anything but a TOML file.
+
+    A file of an earlier format may also state the `removed` settings. `upgrade` takes the figures that a file
+    states, those that it inherits and its format, and returns what it would state in today's format.
+    """
 
     record: type[Settings]
     inherit: Callable[[str], Figures]
     merge: Callable[[Figures, Figures], Figures] = operator.or_
+    removed: Mapping[str, Kind] = field(default_factory=dict)
+    upgrade: Callable[[Figures, Figures, int], Figures] = lambda stated, *_: stated
 
     def read_file(self, path: Path, heirs: tuple[str, ...] = ()) -> Figures:
         """`heirs` are the real paths of the files that led here, each of which extends the next."""
@@ -71,7 +77,8 @@ class PresetReader:
         return self.read(text, str(path), path.parent, (*heirs, real))
 
     def read(self, text: str, label: str, folder: Path = Path(), heirs: tuple[str, ...] = ()) -> Figures:
-        table = parse_toml(text, label, FORMAT_VERSION)
+        table, stored_format = parse_toml_and_format(text, label, FORMAT_VERSION)
+        removed = self.removed if stored_format < FORMAT_VERSION else {}
         general = {"extends": "", "status": "assumed", "source": label}
         for key in [key for key in table if key.lower() in general]:
             kind = _STATUS if key.lower() == "status" else TEXT
@@ -82,10 +89,12 @@ class PresetReader:
         for key, entry in table.items():
             with _at(text, label, key):
                 refuse_misspelt("key", key.lower(), ["extends", "status", "source", "format"], cutoff=0.8)
-                spec = self.record.lookup(key)
-                if spec.key in own:
-                    raise InputError(f"{spec.key} is given twice; keep one")
-                own[spec.key] = _figure(key, spec.kind, entry, general)
+                name = spelling_of(key)
+                if name not in removed:
+                    name = self.record.lookup(key).key
+                if name in own:
+                    raise InputError(f"{name} is given twice; keep one")
+                own[name] = _figure(key, removed.get(name) or self.record.lookup(key).kind, entry, general)
         if parent.lower().endswith(".toml"):
             inherited = self.read_file(folder / as_path(parent), heirs)
         elif parent:
@@ -93,6 +102,7 @@ class PresetReader:
                 inherited = self.inherit(str(folder / parent) if os.path.isfile(folder / parent) else parent)
         else:
             inherited = {}
+        own = self.upgrade(own, inherited, stored_format)
         return self.merge(inherited, {"name": Figure(Path(label).stem, Origin("assumed", label))} | own)
 
 

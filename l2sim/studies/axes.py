@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from l2sim.cases.starts import START
 from l2sim.errors import InputError, unknown
 from l2sim.hardware.soc import DEFAULT, MAX_L2_LINES, UNSETTLED, Soc
+from l2sim.migrations import refuse_removed
 from l2sim.running.model import CACHE, ENGINE
 from l2sim.schedules.families import FAMILIES, TASK_FAMILIES
 from l2sim.settings.fields import Settings
@@ -75,6 +76,7 @@ def _targets() -> dict[str, Target]:
 def target_of(key: str) -> Target:
     spelling = re.sub(r"^problem\.", "gemm.", key.strip().lower().replace("-", "_"))
     if spelling not in _targets():
+        refuse_removed(key)
         others = "Give a setting of the problem, chip, kernel or schedule, or one of " + ", ".join(
             [*WHOLE, *MODEL]
         )

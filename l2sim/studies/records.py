@@ -17,18 +17,17 @@ from l2sim.cases.tiled import TiledKernel
 from l2sim.errors import InputError
 from l2sim.files.documents import parse_json, read_json
 from l2sim.files.outputs import check_writable, replacing, write_table, write_text
-from l2sim.files.text import PathLike, as_path, check_format, reading, suffix_of
+from l2sim.files.text import PathLike, as_path, reading, suffix_of
 from l2sim.hardware import Soc
-from l2sim.running.checkpoints import FORMAT_VERSION, Header, read_header
+from l2sim.running.checkpoints import VERSIONS, read_checkpoint
 from l2sim.schedules.families import Custom, parse_schedule
 from l2sim.schedules.plan import make_plan
-from l2sim.settings.presets import Figure, Origin, bundled
+from l2sim.settings.presets import Figure, Origin
 from l2sim.settings.values import TEXT
 from l2sim.studies.study import Part, PartWork, Study
-from l2sim.version import __version__
 from l2sim.workload import Gemm
 from l2sim.workload.attention import Attention
-from l2sim.workload.kernel import Kernel, load_kernel
+from l2sim.workload.kernel import Kernel
 from l2sim.workload.layers import Layers
 from l2sim.workload.named_shapes import COUNT
 
@@ -42,8 +41,7 @@ Rows = Sequence[Mapping[str, Any]]
 def record_of(study: Study) -> dict[str, Any]:
     """Every setting by value, so that it depends on no preset or file."""
     record = {
-        "format": FORMAT_VERSION,
-        "l2sim": __version__,
+        **VERSIONS,
         "shapes": [
             {"name": part.name, "count": part.times, **_work_record(part.work)} for part in study.parts
         ],
@@ -55,26 +53,6 @@ def record_of(study: Study) -> dict[str, Any]:
         "spread": study.spread,
     }
     return dict(as_data(record))
-
-
-def header_of(inputs: Mapping[str, Any]) -> Header:
-    """For the checkpoint of the study with these inputs."""
-    return Header(inputs, _with_newer_settings)
-
-
-def _with_newer_settings(inputs: dict[str, Any]) -> dict[str, Any]:
-    """An earlier release's inputs, with the settings that it lacked at their defaults."""
-    with suppress(InputError, KeyError, TypeError, AttributeError):
-        socs = [_soc_record(_soc_from(soc["settings"], soc["statuses"])) for soc in inputs["socs"]]
-        kernels = [_with_framework(kernel).to_dict() for kernel in inputs["kernels"]]
-        return inputs | {"socs": as_data(socs), "kernels": as_data(kernels)}
-    return inputs
-
-
-def _with_framework(record: Mapping[str, Any]) -> Kernel:
-    """A preset has come to name its framework, which changes no time."""
-    framework = load_kernel(record["name"]).framework if record["name"] in bundled("kernels") else None
-    return Kernel.from_keys({"framework": framework, **record})
 
 
 def as_data(value: Any) -> Any:
@@ -129,7 +107,6 @@ def _schedule_record(label: str, study: Study) -> str | dict[str, str]:
 
 def study_from(record: Mapping[str, Any]) -> Study:
     """The study that `record_of` recorded. No code is run, and no other file is read."""
-    check_format(record.get("format"), FORMAT_VERSION)
     if not all(record[key] for key in ("shapes", "socs", "kernels", "schedules")):
         raise InputError("shapes, socs, kernels and schedules must each list at least one")
     for schedule in record["schedules"]:
@@ -207,11 +184,11 @@ def _of_one_type(values: list[Any]) -> list[Any]:
 
 
 def read_inputs(path: PathLike) -> dict[str, Any]:
-    """From a result or a checkpoint."""
+    """Return the inputs that a result or a checkpoint records, in the format that it has."""
     suffix, source = Path(path).suffix.lower(), as_path(path)
     with reading(path) as file:
-        if (inputs := read_header(file)) is not None:
-            return inputs
+        if (checkpoint := read_checkpoint(file)) is not None:
+            return checkpoint.header
     if suffix == ".parquet":
         _check_pyarrow(path)
         from pyarrow import parquet

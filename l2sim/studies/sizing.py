@@ -9,14 +9,14 @@ from typing import Any
 from l2sim.errors import InputError
 from l2sim.files.text import PathLike
 from l2sim.hardware import DEFAULT, DEFAULT_SOC, Soc, SocLike
+from l2sim.migrations import FORMAT_VERSION
 from l2sim.results import Totals
 from l2sim.running import Progress, Runner, open_runner, part_of, parts_of
-from l2sim.running.checkpoints import FORMAT_VERSION
 from l2sim.schedules.families import DEFAULT_SCHEDULE, ScheduleLike
 from l2sim.settings.units import format_bandwidth, format_bytes
 from l2sim.settings.values import Kind, choice, number, several
 from l2sim.studies.axes import values_of
-from l2sim.studies.records import header_of, record_of
+from l2sim.studies.records import record_of
 from l2sim.studies.study import Point, Study, WorkloadLike, check_runs, load_workload, with_own_kernel
 from l2sim.tabular import Frame, Tabular, frame_of
 from l2sim.workload import DEFAULT_KERNEL, KernelLike
@@ -183,8 +183,8 @@ def size(
     inputs = record_of(study)
     stages = parts_of(progress, [_HOST_COSTS[question] for question in questions])
     found: dict[str, Any] = {}
-    header, processes = header_of(inputs), study.suits_processes(len(questions) * _L2_STEPS)
-    with open_runner(workers, checkpoint, cluster, executor, header=header, processes=processes) as runner:
+    processes = study.suits_processes(len(questions) * _L2_STEPS)
+    with open_runner(workers, checkpoint, cluster, executor, header=inputs, processes=processes) as runner:
         comparison = _Comparison(
             study, runner, chip, {"soc": list(study.socs)[-1]} if reach > 1 else {}, within
         )

@@ -303,11 +303,11 @@ class _StudyRun:
         return self.key
 
     def encode(self, outcome: Totals | InputError) -> Any:
-        return _as_totals(outcome)
+        return _as_totals(outcome)._asdict()
 
     def decode(self, data: Any) -> Totals:
-        totals = Totals(*data)
-        whole = list(map(type, data)) == list(map(type, Totals({})))
+        totals = Totals(**data)
+        whole = len(data) == len(totals) and list(map(type, totals)) == list(map(type, Totals({})))
         if not whole or not all(0 < time_us < float("inf") for time_us in totals.times_us.values()):
             raise ValueError
         return totals

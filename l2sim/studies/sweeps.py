@@ -10,12 +10,12 @@ from typing import Any
 from l2sim.errors import InputError
 from l2sim.files.text import PathLike, located
 from l2sim.hardware import DEFAULT, DEFAULT_SOC, SocLike
+from l2sim.migrations import FORMAT_VERSION, upgrade_inputs
 from l2sim.results import Totals
 from l2sim.running import Progress, open_runner
-from l2sim.running.checkpoints import FORMAT_VERSION
 from l2sim.schedules.families import DEFAULT_SCHEDULE, ScheduleLike
 from l2sim.studies.axes import target_of, values_of
-from l2sim.studies.records import as_data, header_of, read_inputs, record_of, save_results, study_from
+from l2sim.studies.records import as_data, read_inputs, record_of, save_results, study_from
 from l2sim.studies.study import Point, Study, WorkloadLike, check_runs, load_workload, with_own_kernel
 from l2sim.tabular import Frame, Tabular, frame_of
 from l2sim.version import __version__
@@ -114,6 +114,7 @@ def repeat_sweep(
     """Make again the sweep that wrote this result or checkpoint, from the inputs that it records."""
     inputs = read_inputs(path)
     with located(str(path)):
+        inputs = upgrade_inputs(inputs)
         try:
             study, axes = study_from(inputs), _axes_of(dict(inputs["vary"]))
         except InputError:
@@ -158,8 +159,8 @@ def _run(
     check_runs(runs)
     inputs = record_of(study) | {"vary": as_data(list(axes.items()))}
     points = [dict(zip(axes, values, strict=True)) for values in product(*axes.values())]
-    header, processes = header_of(inputs), study.suits_processes(len(points))
-    with open_runner(workers, checkpoint, cluster, executor, header=header, processes=processes) as runner:
+    processes = study.suits_processes(len(points))
+    with open_runner(workers, checkpoint, cluster, executor, header=inputs, processes=processes) as runner:
         totals = study.totals(runner, points, progress)
     notes = [*study.notes(axes), *notes]
     if runner.reused:

@@ -131,6 +131,7 @@ def calibrate(
             f"{path} has times of attention, which validate scores; calibrate takes GEMMs and copies"
         )
     preset = load_soc(_only_chip(rows, path, notes) if soc is None else soc)
+    notes += filter(None, [preset.caution])
     if len(rows) > MAX_FITTED_ROWS:
         raise InputError(f"{path} has {len(rows):,} rows; a fit takes at most {MAX_FITTED_ROWS:,}")
     if all(row.left_out for row in rows):

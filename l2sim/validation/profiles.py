@@ -126,9 +126,7 @@ def compare_profile(
     own_kernel, own_schedule = load_kernel(kernel), as_schedule(schedule)
     defaults = Measurement(gemm=gemm, kernel=own_kernel, schedule=str(own_schedule))
     profile, notes = read_kernels(path, chip, defaults, start, name)
-    free_misses = chip.replace(
-        memory_bandwidth="10000TB/s", memory_latency=0, miss_cycles=0, fractal_miss_cycles=0
-    )
+    free_misses = chip.replace(memory_bandwidth="10000TB/s", memory_latency=0, miss_cycles=0)
 
     def schedule_of(row: ProfiledKernel) -> Schedule:
         return parse_schedule(row.schedule) if row.vendor or row.form == MSTUNER else own_schedule

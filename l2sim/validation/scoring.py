@@ -303,6 +303,10 @@ def validate(
     if not calibrated:
         rows = [replace(row, board=None) for row in rows]
     chip = None if soc is None else load_soc(soc)
+    named = sorted({row.soc for row in rows if row.shape and row.soc})
+    notes += dict.fromkeys(
+        each.caution for each in ([chip] if chip else map(load_soc, named)) if each.caution
+    )
     with open_runner(workers, checkpoint, cluster, executor) as runner:
         return Validation(
             tuple(predict(rows, runner, chip, progress, "line" if path else "block")), tuple(notes)
