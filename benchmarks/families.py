@@ -30,8 +30,6 @@ SHARED = {
     "core_launch_us": (0.05, 0.1, 0.02, 0, 1),
     "vector_launch_us": (0.05, 0.1, 0.02, 0, 1),
     "group_list_us": (2, 2, 0.5, 0, 10),
-    "cube_overhead_cycles": (5, 10, 6, 0, 100),
-    "l2_latency_cycles": (241, 100, 20, 20, 1000),
     "requests_in_flight": (64, 32, 3, 8, 512),
     "memory_latency": (150, 100, 15, 0, 1000),
     "partial_write_cost": (5, 8, 1.5, 0, 60),
@@ -39,6 +37,7 @@ SHARED = {
 CONSTANTS = {
     "a2": SHARED
     | {
+        "l2_latency_cycles": (241, 100, 20, 20, 1000),
         "mte1_overhead_cycles": (56, 40, 12, 0, 300),
         "load_bytes_per_cycle": (128, 20, 5, 40, 256),
         "l2_contention": (0.25, 0.3, 0.08, 0, 1),
@@ -50,7 +49,8 @@ CONSTANTS = {
         "vector_bytes_per_cycle": (32, 32, 2, 4, 60),
         "vector_row_cycles": (250, 500, 50, 0, 5000),
     },
-    "a5": SHARED | {"load_bytes_per_cycle": (100, 20, 5, 40, 256)},
+    "a5": SHARED
+    | {"load_bytes_per_cycle": (100, 20, 5, 40, 256), "cube_overhead_cycles": (5, 10, 6, 0, 100)},
     "gb10": {"store_bytes_per_cycle": (32, 20, 2, 2, 200), "miss_cycles": (0, 5, 0.5, 0, 50)},
 }
 SYNC = (0, 200, 15, 0, 600)
@@ -58,8 +58,12 @@ SYNC = (0, 200, 15, 0, 600)
 OF_KERNELS = {
     ("huawei-csl", "sync_cycles"): SYNC,
     ("huawei-csl-auto", "sync_cycles"): SYNC,
+    ("cann", "sync_cycles"): SYNC,
+    ("ascendc", "sync_cycles"): SYNC,
     ("ascendc", "setup_us"): (0, 2, 0.5, 0, 10),
 }
+# By the chip and its setting. The 910B3's misses take longer than those of every other chip in its family.
+OF_CHIPS = {("Ascend910B3", "memory_latency"): SHARED["memory_latency"]}
 HOST = (0, 10, 1, 0, 100)
 # The presets describe this origin's board, which has the most shapes and all but one of the microbenchmarks.
 ANCHOR = "op_opt"
@@ -75,6 +79,8 @@ PROFILES = {
 }
 ROWS_OF_FULL_WEIGHT = 4  # of a source's that differ only in M and setup, or of its microbenchmarks
 SETTLED = 0.004  # a descent ends when a step promises less than this share of the cost
+BOARD_CLOCK_SPREAD = 0.025  # kept narrow, so that the constants describe a typical board and not the fastest
+MOST_BANDWIDTH = 1.3  # times the preset's, which is about the ceiling that Huawei's profiler uses
 SLOW_FLOPS = 5.5e11
 HUGE_FLOPS = 3e12
 
@@ -166,8 +172,13 @@ def fitter_of(family, runner, outside=()):
 
     quantities, stored = [], []
     for key, belief in CONSTANTS[family].items():
-        quantities.append(Quantity(key, rows_where(lambda row, key=key: reaches(key, row)), *belief))
-        stored.append(socs[0].to_dict()[key])
+        rows = rows_where(lambda row, key=key: reaches(key, row) and (row.soc, key) not in OF_CHIPS)
+        quantities.append(Quantity(key, rows, *belief))
+        stored.append(socs[min(rows)].to_dict()[key])
+    for (name, key), belief in OF_CHIPS.items():
+        if rows := rows_where(lambda row, name=name: row.soc == name):
+            quantities.append(Quantity(key, rows, *belief, name))
+            stored.append(l2sim.load_soc(name).to_dict()[key])
     for (name, key), belief in OF_KERNELS.items() if family == "a2" else ():
         rows = rows_where(lambda row, name=name: row.gemm and row.kernel.name == name)
         quantities.append(Quantity(f"kernel.{key}", rows, *belief, name))
@@ -176,11 +187,16 @@ def fitter_of(family, runner, outside=()):
         rows = rows_where(lambda row, board=board: row.board == board)
         preset = socs[min(rows)]
         if len({measurements[row].shape for row in rows}) > 1:
-            clock, bandwidth, _ = board_quantities(preset, rows, 0.3 if family == "gb10" else 0.05, board)
+            clock, bandwidth, _ = board_quantities(
+                preset, rows, 0.3 if family == "gb10" else BOARD_CLOCK_SPREAD, board
+            )
             chip = l2sim.load_soc(f"boards/{board}" if board_file(board).exists() else preset)
             # A board may throttle, but a clock above the rated one would hide errors from the family's fit.
-            quantities += [replace(clock, high=clock.prior), bandwidth]
-            stored += [min(chip.clock_hz, clock.prior), chip.memory_bandwidth_bytes_per_s]
+            quantities += [
+                replace(clock, high=clock.prior),
+                replace(bandwidth, high=MOST_BANDWIDTH * bandwidth.prior),
+            ]
+            stored += [min(chip.to_dict()[own.key], own.high) for own in quantities[-2:]]
         # Without this, the chip's cost of a launch would absorb the gaps between a benchmark's launches.
         if includes_the_host(measurements[min(rows)]):
             quantities.append(Quantity(HOST_US, rows, *HOST, board))
@@ -216,7 +232,8 @@ def descend(fitter, values, rows, slopes, steps):
 
 
 def is_of_board(quantity):
-    return bool(quantity.owner) and not quantity.key.startswith("kernel.")
+    is_of_preset = (quantity.owner, quantity.key) in OF_CHIPS or quantity.key.startswith("kernel.")
+    return bool(quantity.owner) and not is_of_preset
 
 
 def on_presets(fitter, values):

@@ -1,35 +1,54 @@
-"""Refit each family without some rows, or without a mechanism, and draw its plausible boards.
+"""Refit each family without some rows, without a mechanism, and with a rival structure.
 
-    python benchmarks/family_check.py [FAMILY ...]
+    python benchmarks/family_check.py [--database PATH] [--profiles FOLDER] [FAMILY ...]
 
 It starts from what family_fit.py stored, and writes validation/cross_validation/ and models/plausible/.
-A refit keeps the slopes of the full fit, and simulates each step that it takes. Only the one without the
-anchor, which moves far, takes slopes of its own.
+A refit without some rows takes one step from the full fit, along its slopes, and the rows left out are then
+simulated in full. Without the anchor the fit moves far, so it takes several steps and simulates each.
 """
 
 import argparse
+from collections import defaultdict
 from dataclasses import replace
+from functools import cached_property
 from itertools import compress, cycle, islice
+from math import sqrt
+from statistics import fmean, stdev
 
 import numpy as np
-from families import ANCHOR, RECORDS, ROOT, calibrate_boards, fitter_of, is_too_slow, on_presets
+from families import (
+    ANCHOR,
+    RECORDS,
+    ROOT,
+    add_outside_flags,
+    board_fitters,
+    descend,
+    fitted_rows,
+    fitter_of,
+    includes_the_host,
+    is_of_board,
+    on_presets,
+    outside_rows,
+)
 
 from l2sim.files.outputs import write_table
+from l2sim.readers.published import bundled_measurements
 from l2sim.running.runner import open_runner
-from l2sim.validation.fitting import Fitted, folds_of
+from l2sim.validation.fitting import folds_of
 
-TRIES = 3
-ANCHOR_TRIES = 5
+STEPS = 3
 BOARDS = 16
-# In their shares of the boards. The 910B3's rows refute the other assumptions for A2.
-STILL_OPEN = {
-    "a2": ("default", "default", "default", "other-memory"),
-    "a5": ("default", "default", "safe-capacity", "no-wait"),
-}
+RIVALS = ("run-ahead", "no-wait", "refetch")  # values of l2_merging, in place of "wait"
+REJECTED_BEYOND = 2  # standard errors
+# Assumptions beside the rivals, in their shares of the boards. The 910B3's rows refute the others for A2.
+STILL_OPEN = {"a2": ("default", "default", "other-memory"), "a5": ("default", "default", "safe-capacity")}
 SWITCHED_OFF = {
     "nothing": {},
     "another-seed": {"seed": 1},
-    "waiting": {"l2_merging": "no-wait"},
+    "overlapping-loads": {"loads_in_flight": 1},
+    "core-launch": {"core_launch_us": 0},
+    "bursts": {"burst_size": None},
+    "group-list": {"group_list_us": 0},
     "requests-in-flight": {"requests_in_flight": None},
     "memory-latency": {"memory_latency": 0},
     "plain-copies": {"plain_copy_gain": 1},
@@ -43,97 +62,170 @@ SWITCHED_OFF = {
 
 
 class Refits:
-    def __init__(self, family, runner):
-        self.fitter, self.values = fitter_of(family, runner)
-        self.measurements = self.fitter.measurements
-        self.rows = [row for row in self.fitter.rows if not is_too_slow(self.measurements[row])]
-        self.slopes = self.fitter.slopes(self.values, self.rows)
+    """A fit to all of a family's rows, and the fits near it."""
+
+    def __init__(self, fitter, values):
+        self.fitter, self.measurements, self.rows = fitter, fitter.measurements, fitted_rows(fitter)
+        self.slopes = fitter.slopes(values, self.rows)
+        self.values, self.cost = descend(fitter, values, self.rows, self.slopes, STEPS)
+
+    def with_merging(self, merging):
+        socs = [soc.replace(l2_merging=merging) for soc in self.fitter.socs]
+        return Refits(replace(self.fitter, socs=socs), self.values)
 
     def without(self, unseen, far=False):
-        """The presets of a fit that did not see these rows. What only they determined starts at its prior."""
+        """Return the values of a fit that did not see these rows."""
         seen = [row not in unseen for row in self.rows]
-        fitter, rows, slopes = self.fitter, list(compress(self.rows, seen)), self.slopes[seen]
-        deviations = np.sqrt(np.diag(fitter.covariance(self.values, rows, slopes)))
-        found = zip(fitter.quantities, self.values, deviations, strict=True)
-        start = np.where([Fitted.of(*figures).determined for figures in found], self.values, fitter.priors)
-        fit = fitter.fit(rows, start, ANCHOR_TRIES) if far else fitter.fit(rows, start, TRIES, slopes)
-        return on_presets(fitter, fit.values)
+        rows, slopes = list(compress(self.rows, seen)), self.slopes[seen]
+        values, _ = self.fitter.step(self.values, rows, slopes)
+        return descend(self.fitter, values, rows, slopes, STEPS)[0] if far else values
 
-    def records(self):
-        """Each row's time by fits that saw nothing of its shape, and by one without its origin."""
-        records = [{"source": row.source, "line": row.line} for row in self.measurements]
+    def left_out(self, rows):
+        """Predict each of these rows on the bare preset, by a fit that saw nothing of its origin."""
+        predicted = {}
+        for origin in dict.fromkeys(self.measurements[row].origin for row in rows):
+            unseen = {row for row in self.fitter.rows if self.measurements[row].origin == origin}
+            values = on_presets(self.fitter, self.without(unseen, origin == ANCHOR))
+            wanted = [row for row in rows if row in unseen]
+            predicted |= dict(zip(wanted, self.fitter.predict(values, wanted), strict=True))
+        return [predicted[row] for row in rows]
 
-        def note(column, rows, predictions):
-            for row, predicted in zip(rows, predictions, strict=True):
-                records[row][column] = round(predicted.predicted_us, 3)
-
+    @cached_property
+    def predictions(self):
+        """By column, each row's prediction: without its origin, and without its shape on two chips."""
+        on_preset, on_board = {}, {}
         for fold in folds_of(self.measurements):
             values = self.without(set(fold))
-            for column in ("preset_us", "board_us"):
-                note(column, fold, self.fitter.predict(values, fold))
-            for _, own, alone, fit in calibrate_boards(
-                self.fitter, values, set(self.rows) - set(fold), TRIES + 1
-            ):
-                unseen = [place for place, row in enumerate(own) if row in fold]
-                note("board_us", [own[place] for place in unseen], alone.predict(fit.values, unseen))
-        for origin in dict.fromkeys(row.origin for row in self.measurements):
-            own = [row for row in self.fitter.rows if self.measurements[row].origin == origin]
-            note("left_out_us", own, self.fitter.predict(self.without(set(own), origin == ANCHOR), own))
-        return records
+            on_preset |= dict(
+                zip(fold, self.fitter.predict(on_presets(self.fitter, values), fold), strict=True)
+            )
+            for _, rows, alone in board_fitters(self.fitter, values):
+                seen = [place for place in fitted_rows(alone) if rows[place] not in fold]
+                unseen = [place for place, row in enumerate(rows) if row in fold]
+                if seen and unseen:
+                    board, _ = alone.step(alone.priors, seen, alone.slopes(alone.priors, seen))
+                    on_board |= {rows[place]: alone.predict(board, [place])[0] for place in unseen}
+        return {
+            "preset_us": [on_preset[row] for row in self.fitter.rows],
+            "board_us": [on_board.get(row, on_preset[row]) for row in self.fitter.rows],
+            "left_out_us": self.left_out(self.fitter.rows),
+        }
+
+    def records(self):
+        """Return the predicted times of the bundled rows."""
+        bundled = {row.source for row in bundled_measurements()}
+        return [
+            {"source": row.source, "line": row.line}
+            | {column: round(found[place].predicted_us, 3) for column, found in self.predictions.items()}
+            for place, row in enumerate(self.measurements)
+            if row.source in bundled
+        ]
+
+    def ratios(self):
+        """Return every row's predicted time over its measured one, from which ranges.py makes the ranges."""
+        found = zip(
+            self.fitter.socs, self.predictions["left_out_us"], self.predictions["preset_us"], strict=True
+        )
+        return [
+            {"source": row.source, "line": row.line, "origin": row.origin, "soc": row.soc}
+            | {key: getattr(row.case_on(soc).describe(), key) for key in ("kind", "dtype")}
+            | {"includes_host": bool(includes_the_host(row) or row.host_us)}
+            | {"predicted_us": float(f"{row.predicted_us:.2g}")}
+            | {"left_out_ratio": round(1 + row.error, 3), "preset_ratio": round(1 + on_preset.error, 3)}
+            for soc, row, on_preset in found
+        ]
 
     def ablation(self, changes):
-        """The errors with these settings held, and every other one refitted."""
+        """Return the misfit with these settings held, and every other one refitted."""
         kept = [quantity.key not in changes for quantity in self.fitter.quantities]
         fitter = replace(
             self.fitter,
             socs=[soc.replace(**changes) for soc in self.fitter.socs],
             quantities=list(compress(self.fitter.quantities, kept)),
         )
-        fit = fitter.fit(self.rows, self.values[kept], TRIES, self.slopes[..., kept])
-        scored = [row for row in fitter.predict(fit.values, self.rows) if not row.left_out]
-        gemms, copies = (
-            [abs(r.error) for r in scored if r.is_microbenchmark == is_] for is_ in (False, True)
-        )
-        errors = {"gemm_error": np.mean(gemms), "worst_gemm_error": max(gemms), "copy_error": np.mean(copies)}
-        return {"cost": round(fit.cost, 1)} | {name: round(error, 4) for name, error in errors.items()}
+        return round(descend(fitter, self.values[kept], self.rows, self.slopes[..., kept], STEPS - 1)[1], 1)
 
     def ablations(self):
         chip = self.fitter.socs[0]
         acting = {name: off for name, off in SWITCHED_OFF.items() if not off or chip.replace(**off) != chip}
-        return [{"without": name} | self.ablation(changes) for name, changes in acting.items()]
+        return [{"without": name, "cost": self.ablation(changes)} for name, changes in acting.items()]
 
-    def plausible(self, assumptions):
-        """Draws from the fit's uncertainty, with memories as unlike as the published boards' are."""
-        random, quantities = np.random.default_rng(0), self.fitter.quantities
+    @cached_property
+    def errors_by_origin(self):
+        """The mean size of the error of each origin's fitted rows, when that origin is left out."""
+        errors = defaultdict(list)
+        for row in self.left_out(self.rows):
+            errors[row.origin].append(abs(np.log1p(row.error)))
+        return {origin: fmean(sizes) for origin, sizes in errors.items()}
+
+    def draw(self, random):
+        """Draw values from the fit's uncertainty."""
         covariance = self.fitter.covariance(self.values, self.rows, self.slopes)
-        draws = random.multivariate_normal(self.values, covariance, BOARDS, method="cholesky")
-        draws = np.clip(draws, *np.array([(quantity.low, quantity.high) for quantity in quantities]).T)
-        of_memory = [quantity.key == "memory_bandwidth" for quantity in quantities]
-        memories = np.log(self.values[of_memory] / self.fitter.priors[of_memory])
-        spread = np.sqrt(np.mean(memories[memories != 0] ** 2))
-        assumptions = islice(cycle(assumptions), BOARDS)
-        return [
+        bounds = np.array([(quantity.low, quantity.high) for quantity in self.fitter.quantities]).T
+        return np.clip(random.multivariate_normal(self.values, covariance, method="cholesky"), *bounds)
+
+
+def judge(merging, rival, preset):
+    """Compare a rival structure with the preset's. Rows of one origin share a board, so each origin counts once."""
+    losses = [rival.errors_by_origin[origin] - error for origin, error in preset.errors_by_origin.items()]
+    noise = stdev(losses) / sqrt(len(losses))
+    return {
+        "l2_merging": merging,
+        "cost": round(rival.cost, 1),
+        "left_out_error": round(fmean(rival.errors_by_origin.values()), 4),
+        "origins": len(losses),
+        "origins_worse": sum(loss > 0 for loss in losses),
+        "loss": round(fmean(losses), 4),
+        "standard_error": round(noise, 4),
+        "rejected": fmean(losses) > REJECTED_BEYOND * noise,
+    }
+
+
+def plausible(preset, stored, fits):
+    """Draw boards from each assumption's fit in turn, with memories as unlike as the published boards' are."""
+    random, quantities = np.random.default_rng(0), preset.fitter.quantities
+    of_memory = [is_of_board(quantity) and quantity.key == "memory_bandwidth" for quantity in quantities]
+    spread = np.sqrt(np.mean(np.log(preset.values[of_memory] / preset.fitter.priors[of_memory]) ** 2))
+    boards = []
+    for name, fit in islice(cycle(fits), BOARDS):
+        drawn = zip(quantities, fit.draw(random), stored, strict=True)
+        boards.append(
             {"assume": name, "memory_bandwidth": round(np.exp(random.normal(0, spread)), 3)}
             | {
-                quantity.key: round(drawn / value, 3)
-                for quantity, drawn, value in zip(quantities, draw, self.values, strict=True)
-                if value and not quantity.owner
+                own.key: round(value / was, 3)
+                for own, value, was in drawn
+                if was > 0.1 * own.step and not own.owner
             }
-            for name, draw in zip(assumptions, draws, strict=True)
-        ]
+        )
+    return boards
+
+
+def check(family, arguments, runner):
+    fitter, stored = fitter_of(family, runner, outside_rows(arguments))
+    preset = Refits(fitter, stored)
+    write_table(RECORDS / f"{family}.csv", preset.records())
+    write_table(RECORDS / f"{family}_ratios.csv", preset.ratios())
+    structures = {"wait": preset} | {merging: preset.with_merging(merging) for merging in RIVALS}
+    verdicts = [judge(merging, fit, preset) for merging, fit in structures.items()]
+    write_table(RECORDS / f"{family}_structures.csv", verdicts)
+    fits = [(name, preset) for name in STILL_OPEN[family]]
+    fits += [
+        (row["l2_merging"], structures[row["l2_merging"]]) for row in verdicts[1:] if not row["rejected"]
+    ]
+    write_table(ROOT / "models" / "plausible" / f"{family}.csv", plausible(preset, stored, fits))
+    write_table(RECORDS / f"{family}_without.csv", preset.ablations())
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("families", nargs="*", metavar="FAMILY", help="a2, a5")
+    add_outside_flags(parser)
     parser.add_argument("--checkpoint", metavar="FILE")
+    parser.add_argument("--workers", type=int)
     arguments = parser.parse_args()
-    with open_runner(checkpoint=arguments.checkpoint, processes=True) as runner:
+    with open_runner(arguments.workers, arguments.checkpoint, processes=True) as runner:
         for family in arguments.families or STILL_OPEN:
-            refits = Refits(family, runner)
-            write_table(ROOT / "models" / "plausible" / f"{family}.csv", refits.plausible(STILL_OPEN[family]))
-            write_table(RECORDS / f"{family}.csv", refits.records())
-            write_table(RECORDS / f"{family}_without.csv", refits.ablations())
+            check(family, arguments, runner)
 
 
 if __name__ == "__main__":

@@ -21,6 +21,7 @@ from families import (
     descend,
     fitted_rows,
     fitter_of,
+    is_of_board,
     outside_rows,
 )
 
@@ -39,8 +40,8 @@ def store(family, fitter, values):
             rewrite(
                 ROOT / f"models/kernels/{quantity.owner}.toml", quantity.key.removeprefix("kernel."), value
             )
-        elif not quantity.owner:
-            rewrite(ROOT / f"models/socs/{FILES[family]}.toml", quantity.key, value)
+        elif not is_of_board(quantity):
+            rewrite(ROOT / f"models/socs/{quantity.owner or FILES[family]}.toml", quantity.key, value)
     for board, _, alone in board_fitters(fitter, values):
         preset = alone.measurements[0].soc
         fitted = alone.fitted(calibrate_board(alone, fitted_rows(alone), BOARD_TRIES))
@@ -50,7 +51,7 @@ def store(family, fitter, values):
 
 def rewrite(path, key, value):
     """Change one fitted figure in a preset, and leave its comments and layout alone."""
-    pattern = rf'^({key} = {{ value = )[\d.]+(, status = "fitted")'
+    pattern = rf'^({key} = {{ value = )[\d.e+]+(, status = "fitted")'
     shown = f"{value:.3g}" if value > 1e-3 else "0"
     text, count = re.subn(pattern, rf"\g<1>{shown}\2", path.read_text(), flags=re.MULTILINE)
     if count != 1:

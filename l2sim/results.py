@@ -14,6 +14,7 @@ from l2sim.engines.costs import TICKS_PER_CYCLE, us_per_tick
 from l2sim.engines.tally import Tally
 from l2sim.hardware import DEFAULT, Soc
 from l2sim.tabular import Frame, Tabular, frame_of
+from l2sim.uncertainty import range_of
 from l2sim.vendor.vector import VectorWork
 from l2sim.workload import Ints
 
@@ -145,6 +146,9 @@ class Result(Tabular):
     profiler; the vector cores' are there if they are used. Only the analytic engine gives an
     `explanation`, and only Layers have `operators`. No order of these tiles, under any policy, reads less
     from memory than `traffic_bound_bytes`, which a GEMM and attention have.
+
+    Four of five unseen measurements of such work should lie from `low_us` to `high_us`. `range_basis` is a
+    sentence that names the measurements behind that range, or says why there are none.
     """
 
     soc: str
@@ -165,6 +169,9 @@ class Result(Tabular):
     explanation: Explanation | None = field(default=None, repr=False)
     operators: tuple[OperatorResult, ...] = field(default=(), repr=False)
     traffic_bound_bytes: int | None = field(default=None, repr=False, compare=False)
+    low_us: float | None = None
+    high_us: float | None = None
+    range_basis: str = field(default="", repr=False)
     # What was run, so that a picture can run it again.
     _case: Case | None = field(default=None, repr=False, compare=False)
     _start: str = field(default="cold", repr=False, compare=False)
@@ -200,7 +207,8 @@ class Result(Tabular):
     def summary(self) -> dict[str, Any]:
         """The figures that fit one row of a table."""
         keys = (
-            *("soc", "schedule", "tile", "engine", "cache", "time_us", "tflops", "tiles", "block_dim"),
+            *("soc", "schedule", "tile", "engine", "cache", "time_us", "low_us", "high_us"),
+            *("tflops", "tiles", "block_dim"),
             *("l2_read_hit_rate", "memory_read_bytes", "memory_write_bytes", "bottleneck"),
         )
         return {key: getattr(self, key) for key in keys}
@@ -336,6 +344,15 @@ def result_from_dict(data: Mapping[str, Any]) -> Result:
     return Result(**values)
 
 
+def with_time(result: Result, time_us: float) -> Result:
+    """Return a newly simulated Result with another time, and with the range that goes with that time."""
+    assert result._case
+    work = result._case.describe()
+    return replace(
+        result, time_us=time_us, **range_of(time_us, result._case.soc, work.kind, work.dtype)._asdict()
+    )
+
+
 def result_of_layers(tallies: Sequence[Tally], case: LayersCase, notes: Sequence[str], **how: Any) -> Result:
     """Layer follows layer, so a line counts as written when it is evicted, and not when it is left dirty."""
     tallies = [replace(tally, newly_dirty=0 * tally.newly_dirty) for tally in tallies]
@@ -350,7 +367,7 @@ def result_of_layers(tallies: Sequence[Tally], case: LayersCase, notes: Sequence
         operators.append(OperatorResult(name, count, *speed, *traffic, totals.bottleneck, totals.schedule))
     first, *later = (tally * link.times for link, tally in pairs)
     whole = result_from(sum(later, first), case, "cold", notes, **how)
-    return replace(whole, time_us=total_us, operators=tuple(operators))
+    return replace(with_time(whole, total_us), operators=tuple(operators))
 
 
 def result_from(tally: Tally, case: Case, start: str, notes: Sequence[str], **how: Any) -> Result:
@@ -383,9 +400,11 @@ def result_from(tally: Tally, case: Case, start: str, notes: Sequence[str], **ho
     pipes = PIPES + VECTOR_PIPES if any(busy_us[len(PIPES) :]) else PIPES
     ratios = {pipe: busy / core_us for pipe, busy in zip(pipes, busy_us, strict=False)}
     vector_work = case.vector_work(start)
+    time_us = time_of(tally.ticks, case, start) + (work.launches - 1) * launch_cost_us(case)
     return Result(
         soc=soc.name,
-        time_us=time_of(tally.ticks, case, start) + (work.launches - 1) * launch_cost_us(case),
+        time_us=time_us,
+        **range_of(time_us, soc, work.kind, work.dtype)._asdict(),
         cycles=tally.ticks / TICKS_PER_CYCLE,
         pipe_ratios=_with_vector_bound(ratios, vector_work, tally.ticks, soc),
         memory_utilisation=tally.memory_ticks / tally.ticks,

@@ -67,6 +67,11 @@ class WithFlags(NamedTuple):
     flags: str
 
 
+def describe_range(result: Result) -> str:
+    """Say between which times a board should run the work, and on what evidence."""
+    return f"Expect {result.low_us:,.1f} to {result.high_us:,.1f} us on a board. {result.range_basis}"
+
+
 def say_findings(findings: Mapping[str, str | WithFlags], notes: Iterable[str]) -> None:
     """Paragraphs beside their short labels, less the empty ones, and then the notes."""
     for label, finding in (*findings.items(), *(("Note", note) for note in notes)):

@@ -10,6 +10,7 @@ from l2sim.cli.flags import Text, flag, picture_flag
 from l2sim.cli.output import (
     RESULT_COLUMNS,
     counted,
+    describe_range,
     print_results,
     print_table,
     progress_bar,
@@ -128,6 +129,8 @@ def _print_result(problem: str, start: str, per_core: bool, result: Result) -> N
         _print_operators(result)
     else:
         print_results({result.schedule or "as listed": result}, "schedule")
+    say()
+    say(describe_range(result))
     say()
     _print_operands(result)
     say()

@@ -25,6 +25,7 @@ from l2sim.validation.scoring import Prediction, Score, Validation
 _WORST_SHOWN = 5
 _ANSWERS = {True: "yes", False: "no", None: "unknown"}
 _MEANINGS = {
+    "in range": "measured times that lie within the range of their prediction",
     "roofline": "a plain roofline's mean error",
     "orders": "pairs of runs that differ only in the order of tiles, ranked right",
     "others": "other pairs of runs on one shape, ranked right",
@@ -120,6 +121,7 @@ def _score_cells(name: str, score: Score) -> dict[str, object]:
         "rows": score.rows,
         "mean error": cell(score.mean_error, ".1%"),
         "worst": cell(score.worst_error, ".1%"),
+        "in range": cell(score.share_in_range, ".0%"),
         "roofline": cell(score.roofline_mean_error, ".1%"),
         "orders": f"{score.order_pairs_right}/{score.order_pairs}" if score.order_pairs else "-",
         "others": f"{score.other_pairs_right}/{score.other_pairs}" if score.other_pairs else "-",

@@ -1,16 +1,22 @@
 """What `l2sim tune` says of one shape, in words that need no glossary."""
 
 from collections.abc import Sequence
+from math import inf
 
-from l2sim.cli.output import RESULT_COLUMNS, WithFlags, print_table, result_cells, say, say_findings
+from l2sim.cli.output import (
+    RESULT_COLUMNS,
+    WithFlags,
+    describe_range,
+    print_table,
+    result_cells,
+    say,
+    say_findings,
+)
 from l2sim.hardware import DEFAULT
 from l2sim.results import Result
-from l2sim.tuning.goals import SURE
 from l2sim.tuning.ranking import TIE, Ranking, first_of_each
 from l2sim.vendor.choices import is_doubt
 
-# The model's mean error on CANN's matmuls, above and below this time. See docs/cann.md.
-_LONG_US, _LONG_ERROR, _SHORT_ERROR = 30, 0.08, 0.15
 BOARDS = "plausible boards (versions of this chip that fit what has been measured)"
 
 
@@ -78,12 +84,9 @@ def findings(ranking: Ranking) -> dict[str, str | WithFlags]:
     """Say where the gain comes from, how sure it is, how much room is left, and what would gain more."""
     gains, boards = ranking.board_gains, len(ranking.board_gains)
     if ranking.keeps_baseline:
-        why = {"Why": f"Nothing else is {TIE:.0%} faster, and also no slower on {SURE:.0%} of the {BOARDS}."}
+        why = {"Why": f"Nothing else is {TIE:.0%} faster, and also no slower on all the {BOARDS}."}
     elif boards > 1:
-        why = {
-            "Sure": f"No slower on {round(ranking.confidence * boards)} of {boards} {BOARDS}, "
-            f"where it saves {min(gains):.1%} to {max(gains):.1%}."
-        }
+        why = {"Sure": f"It saves {min(gains):.1%} to {max(gains):.1%} on {boards} {BOARDS}."}
     else:
         why = {"Sure": "Only this one version of the chip was tried, since all its figures are given."}
     room = f"No order can save more than {ranking.headroom:.1%} of your time now"
@@ -92,6 +95,7 @@ def findings(ranking: Ranking) -> dict[str, str | WithFlags]:
     return {
         "Cause": ranking.cause,
         **why,
+        "Range": describe_range(ranking.recommended.result),
         "Room": f"{room}.",
         "Also": _describe_other_gain(ranking),
         "Torch": _against_torch(ranking),
@@ -103,7 +107,8 @@ def _against_torch(ranking: Ranking) -> str:
         return ""
     saving = 1 - ranking.recommended.time_us / ranking.torch_matmul.time_us
     side = f"{abs(saving):.1%} {'less' if saving > 0 else 'more'} time than torch.matmul"
-    if abs(saving) < (_LONG_ERROR if ranking.torch_matmul.time_us >= _LONG_US else _SHORT_ERROR):
+    low_us, high_us = ranking.torch_matmul.low_us or 0, ranking.torch_matmul.high_us or inf
+    if low_us <= ranking.recommended.time_us <= high_us:
         answer = "which is too close to call"
     else:
         answer = (

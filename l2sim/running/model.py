@@ -17,7 +17,16 @@ from l2sim.errors import InputError
 from l2sim.hardware.replacement import BELADY
 from l2sim.program.program import Program
 from l2sim.program.sharing import why_line_is_needed
-from l2sim.results import Result, Totals, result_from, result_of_layers, time_of, totals_from, totals_of
+from l2sim.results import (
+    Result,
+    Totals,
+    result_from,
+    result_of_layers,
+    time_of,
+    totals_from,
+    totals_of,
+    with_time,
+)
 from l2sim.running.progress import Progress
 from l2sim.settings.values import choice
 
@@ -73,9 +82,7 @@ class Model:
         if isinstance(case, ChainCase) and len(tallies) > 1:
             # Each link's vector work overlaps only that link's multiplies.
             links = zip(tallies, case.links, strict=True)
-            return replace(
-                result, time_us=sum(time_of(tally.ticks, link, self.start) for tally, link in links)
-            )
+            return with_time(result, sum(time_of(tally.ticks, link, self.start) for tally, link in links))
         return result
 
     def run_links(self, chain: ChainCase, progress: Progress | None = None) -> list[Result]:

@@ -12,7 +12,6 @@ from l2sim.tuning.ranking import TIE
 from l2sim.workload.kernel import drains_per_tile
 
 NOISE = 0.005  # about what another seed of the model's jitter does to a time
-SURE = 0.8  # the share of the plausible boards on which a change must be no slower
 _NEARLY_AS_FAST = 1.03
 
 C = TypeVar("C", bound=GemmCase | TaskCase)
@@ -38,24 +37,25 @@ def is_clearly_faster(times_us: TimesByChip, other_us: TimesByChip) -> bool:
     return times_us[DEFAULT] <= other_us[DEFAULT] * (1 - TIE)
 
 
-def is_seldom_slower(times_us: TimesByChip, other_us: TimesByChip, slack: float = 0) -> bool:
-    return fmean(time <= other_us[chip] * (1 + slack) for chip, time in times_us.items()) >= SURE
+def is_never_slower(times_us: TimesByChip, other_us: TimesByChip, slack: float = 0) -> bool:
+    """The boards include every structure of the model that the data allow, so a loss on any one counts."""
+    return all(time <= other_us[chip] * (1 + slack) for chip, time in times_us.items())
 
 
 def beats(times_us: TimesByChip, other_us: TimesByChip) -> bool:
     """Whether it is worth a change from the other."""
     return (
         is_clearly_faster(times_us, other_us)
-        and is_seldom_slower(times_us, other_us)
+        and is_never_slower(times_us, other_us)
         and mean_us(times_us) < mean_us(other_us)
     )
 
 
 def best_first(times: Times[C], baseline: C | None) -> list[C]:
-    """By mean time, with those that clearly lose to the baseline too often last."""
+    """By mean time, with those that clearly lose to the baseline on some board last."""
 
     def standing(case: C) -> tuple[bool, float]:
-        loses = baseline is not None and not is_seldom_slower(times[case], times[baseline], TIE)
+        loses = baseline is not None and not is_never_slower(times[case], times[baseline], TIE)
         return loses, mean_us(times[case])
 
     return sorted(times, key=standing)

@@ -17,7 +17,7 @@ from l2sim.schedules.families import ScheduleLike
 from l2sim.schedules.plan import count_tiles
 from l2sim.schedules.schedule import Schedule
 from l2sim.tuning.baseline import Schedules, baseline_of, usual_kernel
-from l2sim.tuning.goals import NOISE, ClearWin, is_seldom_slower, mean_us
+from l2sim.tuning.goals import NOISE, ClearWin, is_never_slower, mean_us
 from l2sim.tuning.ranking import TIE, first_of_each
 from l2sim.tuning.search import Chips, Effort, Listed, Search, quick_model
 from l2sim.tuning.tile_search import MAX_SETTLED_PANELS, TileSearch, space_of
@@ -200,7 +200,7 @@ def _suited(
         for case, own in times.items()
         if case.kernel in kernels
         and own[DEFAULT] <= times[best][DEFAULT] * (1 + TIE)
-        and is_seldom_slower(own, times[baseline])
+        and is_never_slower(own, times[baseline])
     }
 
 

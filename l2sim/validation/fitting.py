@@ -128,7 +128,8 @@ class Fitter:
 
     def predict(self, values: Floats, rows: Rows) -> list[Prediction]:
         runs, added_us = [], []
-        for measurement, soc in (self.with_values(values, row) for row in rows):
+        varied = [self.with_values(values, row) for row in rows]
+        for measurement, soc in varied:
             # A launch only adds its cost on, so one run serves every value of that cost.
             each_us = 0 if measurement.kernel.separate or measurement.excludes_launch else soc.launch_us
             case = measurement.case_on(soc.replace(launch_us=soc.launch_us - each_us))
@@ -137,10 +138,8 @@ class Fitter:
             runs.append((case, Model(cache="block", start=measurement.start)))
         results = self.runner.require(runs, next(self.stages))
         return [
-            Prediction.of(
-                self.measurements[row], self.socs[row], replace(result, time_us=result.time_us + us)
-            )
-            for row, result, us in zip(rows, results, added_us, strict=True)
+            Prediction.of(measurement, soc, replace(result, time_us=result.time_us + us))
+            for (measurement, soc), result, us in zip(varied, results, added_us, strict=True)
         ]
 
     def fit(

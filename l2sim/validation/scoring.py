@@ -42,7 +42,7 @@ _SLOW = "it takes minutes to simulate; give its file in validation/published"
 _ROW_KEYS = (
     *("source", "line", "run", "soc", "shape", "setup", "measured_us", "predicted_us", "roofline_us"),
     *("reason", "left_out", "measured_hit_rate", "predicted_hit_rate", "measured_ratios", "predicted_ratios"),
-    *("error", "origin", "memory_read_bytes", "predicted_memory_read_bytes"),
+    *("error", "origin", "memory_read_bytes", "predicted_memory_read_bytes", "low_us", "high_us"),
 )
 
 
@@ -62,6 +62,8 @@ class Prediction(Measurement):
     """A measurement, and what the model says of it on `soc`. Without `predicted_us` there is a `reason`."""
 
     predicted_us: float | None = None
+    low_us: float | None = None  # the range about that time, as in a Result
+    high_us: float | None = None
     roofline_us: float | None = None
     predicted_hit_rate: float | None = None
     predicted_memory_read_bytes: float | None = None
@@ -70,9 +72,10 @@ class Prediction(Measurement):
     @classmethod
     def of(cls, measurement: Measurement, soc: Soc, result: Result) -> "Prediction":
         # A row with a shape and a reason has a guessed size, which is good enough only for the ratios.
+        times_us = {"predicted_us": result.time_us, "low_us": result.low_us, "high_us": result.high_us}
+        with_host = {key: time_us + measurement.host_us for key, time_us in times_us.items() if time_us}
         return cls(
-            **measurement.as_arguments(soc=soc.name),
-            predicted_us=None if measurement.reason else result.time_us + measurement.host_us,
+            **measurement.as_arguments(soc=soc.name, **({} if measurement.reason else with_host)),
             roofline_us=None if measurement.reason else _roofline_us(measurement, soc, result),
             predicted_hit_rate=result.l2_read_hit_rate,
             predicted_memory_read_bytes=result.memory_read_bytes,
@@ -91,6 +94,13 @@ class Prediction(Measurement):
     def error(self) -> float | None:
         """Predicted time over measured, less one."""
         return self.predicted_us / self.time_us - 1 if self.predicted_us and self.time_us else None
+
+    @property
+    def is_in_range(self) -> bool | None:
+        """Whether the measured time lies in the prediction's range. None means that one of them is lacking."""
+        if not (self.time_us and self.low_us and self.high_us):
+            return None
+        return self.low_us <= self.time_us <= self.high_us
 
     @property
     def memory_read_error(self) -> float | None:
@@ -144,6 +154,7 @@ class Score:
     other_pairs: int = 0
     other_pairs_right: int = 0
     other_pair_mean_error: float | None = None
+    share_in_range: float | None = None
 
 
 class Pair(NamedTuple):
@@ -207,6 +218,7 @@ def score(rows: Sequence[Prediction]) -> Score:
         other_pairs=len(others),
         other_pairs_right=sum(pair.is_right for pair in others),
         other_pair_mean_error=_mean([pair.error for pair in others]),
+        share_in_range=_mean([row.is_in_range for row in rows if row.is_in_range is not None]),
     )
 
 

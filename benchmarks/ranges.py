@@ -1,0 +1,152 @@
+"""Make each prediction's range from the errors on left-out origins, and test the ranges in the same way.
+
+    python benchmarks/ranges.py
+
+It reads what family_check.py and attention_fit.py recorded, and writes models/ranges.toml and
+validation/cross_validation/coverage.csv. To test a row, its range is made without its origin's errors too.
+"""
+
+from collections import Counter
+from statistics import fmean, median
+from typing import NamedTuple
+
+import numpy as np
+import tomli_w
+from families import RECORDS, ROOT
+
+import l2sim
+from l2sim.files.outputs import write_table, write_text
+from l2sim.files.tables import read_table
+from l2sim.uncertainty import DESIGN, FORMAT_VERSION, KINDS, SHORT_US, length_of, widths_of
+
+FAMILIES = {"a2": "A2 and A3", "a5": "the 950"}
+LENGTHS = {"short": f"under {SHORT_US} us", "long": f"of {SHORT_US} us or more"}
+# A new origin differs from the few that are known by more than they differ from one another. So leaving a
+# tenth of their errors outside each end would cover too little, and this share is left outside instead.
+TAIL = 0.08
+LEAST_ORIGINS, LEAST_ROWS = 2, 12
+
+
+class Error(NamedTuple):
+    source: str
+    origin: str
+    soc: str
+    family: str
+    kind: str
+    widths: str
+    length: str
+    includes_host: bool
+    left_out_ratio: float  # predicted over measured
+    preset_ratio: float
+
+
+def read_errors():
+    """Read every left-out row of GEMMs, copies and attention."""
+    errors, chips = [], {}
+    for name in (*(f"{family}_ratios" for family in FAMILIES), "attention"):
+        for row in (row.filled() for row in read_table(RECORDS / f"{name}.csv", ["left_out_ratio"])):
+            soc = chips.get(row["soc"]) or chips.setdefault(row["soc"], l2sim.load_soc(row["soc"]))
+            kind = row.get("kind") or row["phase"]
+            widths = "" if kind == "copies" else widths_of(row.get("dtype", "fp16"))
+            length, host = (
+                length_of(float(row["predicted_us"])),
+                row.get("includes_host", "").lower() == "true",
+            )
+            ratios = float(row["left_out_ratio"]), float(row["preset_ratio"])
+            errors.append(
+                Error(row["source"], row["origin"], soc.name, soc.family, kind, widths, length, host, *ratios)
+            )
+    return errors
+
+
+def of_the_device(errors):
+    """Leave out short times that were taken from the host, since they are mostly not the device's."""
+    return [error for error in errors if not (error.includes_host and error.length == "short")]
+
+
+def alike(errors, family, kind, length):
+    """Return the errors that speak for a case, and words for them. Where they are too few, others join."""
+    of_length = [error for error in errors if error.length == length]
+    of_kind = [error for error in of_length if error.kind == kind]
+    pools = (
+        ([error for error in of_kind if error.family == family], f"{KINDS[kind]} on {FAMILIES[family]}"),
+        (of_kind, f"{KINDS[kind]} on any Ascend chip"),
+        (of_length, "any work on any Ascend chip"),
+    )
+    return next(
+        (pool, f"{words}, in launches {LENGTHS[length]}")
+        for pool, words in pools
+        if len(pool) >= LEAST_ROWS and len({error.origin for error in pool}) >= LEAST_ORIGINS
+    )
+
+
+def factors(errors):
+    """Return the ends of the range, as factors on a prediction. The prediction itself is always inside it.
+
+    An origin's rows share a board, so together they count as the square root of their number.
+    """
+    rows_of = Counter(error.origin for error in errors)
+    ordered = sorted(errors, key=lambda error: -error.left_out_ratio)
+    weights = np.array([rows_of[error.origin] ** -0.5 for error in ordered])
+    shares = (np.cumsum(weights) - weights / 2) / weights.sum()
+    low, high = np.interp([TAIL, 1 - TAIL], shares, [1 / error.left_out_ratio for error in ordered])
+    return round(min(float(low), 1), 3), round(max(float(high), 1), 3)
+
+
+def stored_family(errors, family):
+    of_family = [error for error in errors if error.family == family]
+    chips = [l2sim.load_soc(name).to_dict() for name in {error.soc for error in of_family}]
+    kinds = {}
+    for kind in (kind for kind in KINDS if any(error.kind == kind for error in of_family)):
+        kinds[kind] = {"widths": sorted({error.widths for error in of_family if error.kind == kind} - {""})}
+        for length in LENGTHS:
+            pool, words = alike(of_the_device(errors), family, kind, length)
+            low, high = factors(pool)
+            origins = len({error.origin for error in pool})
+            kinds[kind][length] = {
+                "low": low,
+                "high": high,
+                "rows": len(pool),
+                "origins": origins,
+                "of": words,
+            }
+    return {"chips": {key: sorted({chip[key] or "none" for chip in chips}) for key in DESIGN}, "kinds": kinds}
+
+
+def coverage(errors):
+    """For each kind of work and for all: the share of left-out times in their range, and its median width."""
+    ranges, tested = {}, []
+    for error in errors:
+        case = error.origin, error.family, error.kind, error.length
+        if case not in ranges:
+            ranges[case] = factors(
+                alike([other for other in errors if other.origin != error.origin], *case[1:])[0]
+            )
+        low, high = ranges[case]
+        tested.append((error, low <= 1 / error.left_out_ratio <= high, high / low))
+    groups = {kind: [row for row in tested if row[0].kind == kind] for kind in KINDS} | {"all": tested}
+    return [
+        {
+            "kind": kind,
+            "rows": len(rows),
+            "inside": round(fmean(inside for _, inside, _ in rows), 3),
+            "median_width": round(median(width for *_, width in rows), 3),
+        }
+        for kind, rows in groups.items()
+    ]
+
+
+def main():
+    errors = read_errors()
+    stored = {
+        "format": FORMAT_VERSION,
+        "families": {family: stored_family(errors, family) for family in FAMILIES},
+    }
+    heading = "# Written by benchmarks/ranges.py. docs/accuracy.md explains these figures.\n"
+    write_text(ROOT / "models" / "ranges.toml", heading + tomli_w.dumps(stored))
+    write_table(RECORDS / "coverage.csv", rows := coverage(of_the_device(errors)))
+    print(*rows, sep="\n")
+
+
+if __name__ == "__main__":
+    main()
