@@ -7,21 +7,23 @@ from l2sim.cases.case import Description, Launches
 from l2sim.cases.starts import History, is_loop
 from l2sim.cases.tasks import TaskCase
 from l2sim.errors import InputError
-from l2sim.program.attention import OPERANDS, AttentionTasks, K, Q, V
+from l2sim.program.attention import OPERANDS, AttentionLowering, K, Q, V
+from l2sim.program.attention_tasks import AttentionTasks
 from l2sim.program.lists import dirtying
 from l2sim.program.placing import moved
 from l2sim.schedules.families import parse_schedule
 from l2sim.schedules.schedule import Schedule
-from l2sim.schedules.tasks import Sawtooth, TaskGrid
+from l2sim.schedules.tasks import TaskGrid
+from l2sim.vendor.attention import as_run
 from l2sim.vendor.vector import VectorWork
 from l2sim.workload import align
-from l2sim.workload.attention import Attention
+from l2sim.workload.attention import Attention, AttentionKernel
 
 ORDERS_UNMEASURED = (
     "No published Ascend measurement compares two orders of attention, so what an order gains is the "
     "model's word alone."
 )
-_FITTED_FAMILY = "a2"
+_FITTED_FAMILIES = ("a2", "a5")
 _BYTES_PER_TASK = 700
 _BYTES_PER_BLOCK = 3000  # a little over the peak that was measured
 
@@ -32,7 +34,16 @@ class AttentionCase(TaskCase):
 
     @cached_property
     def tasks(self) -> AttentionTasks:
-        return AttentionTasks(self.work, self.soc)
+        return AttentionTasks(as_run(self.work, self.soc), self.soc)
+
+    @property
+    def kernel(self) -> AttentionKernel:
+        """The kernel that runs, which CANN may have chosen for this work and chip."""
+        return self.tasks.work.kernel
+
+    @cached_property
+    def _lowering(self) -> AttentionLowering:
+        return AttentionLowering(self.tasks, self.plan)
 
     @property
     def grid(self) -> TaskGrid:
@@ -40,18 +51,16 @@ class AttentionCase(TaskCase):
 
     @property
     def own_order(self) -> Schedule:
-        return parse_schedule(self.work.kernel.order)
+        return parse_schedule(self.kernel.order)
 
     @property
     def axes(self) -> tuple[str, str]:
-        return (
-            "parts of K and V" if self.tasks.is_split else f"tiles of {self.work.kernel.tile_m} queries",
-            "heads",
-        )
+        tiles = f"tiles of {self.tasks.listed.queries.max()} queries"
+        return f"{tiles}, in parts" if self.tasks.is_split else tiles, "heads"
 
     @property
     def program_bytes(self) -> int:
-        blocks = self.tasks.distinct_blocks * (1 + isinstance(self.schedule, Sawtooth))
+        blocks = self._lowering.distinct_blocks
         return self.grid.tiles * _BYTES_PER_TASK + blocks * _BYTES_PER_BLOCK
 
     def launches(self, start: str) -> Launches:
@@ -59,7 +68,7 @@ class AttentionCase(TaskCase):
         if is_loop(start):
             raise InputError(f"start is {start}, but attention has no weights; cold-weights renews K and V")
         self.soc.check_vectors("attention")
-        program, history = self.tasks.program(self.plan), History.of(start)
+        program, history = self._lowering.program(), History.of(start)
         earlier = [dirtying(program, self.soc)] if start == "dirty" else []
         if history.launches:
             fresh = [operand for operand, side in ((Q, "a"), (K, "b"), (V, "b")) if side in history.fresh]
@@ -69,24 +78,23 @@ class AttentionCase(TaskCase):
 
     def vector_work(self, start: str) -> VectorWork:
         return VectorWork(
-            cores=self.plan.block_dim * self.soc.vectors_per_core, setup_us=self.work.kernel.setup_us
+            cores=self.plan.block_dim * self.soc.vectors_per_core, setup_us=self.kernel.setup_us
         )
 
     def describe(self) -> Description:
         return Description(
             operands=dict.fromkeys(OPERANDS) | self.work.distinct_bytes(),
             schedule=str(self.plan.schedule),
-            tile=self.work.kernel.tile,
+            tile=self.kernel.tile,
             tiles=len(self.plan),
             flops=self.work.flops,
-            padded_flops=self.tasks.padded_flops(self.plan),
+            padded_flops=self.tasks.padded_flops,
         )
 
     def notes(self) -> list[str]:
         notes = [ORDERS_UNMEASURED, *super().notes()]
-        if self.soc.family != _FITTED_FAMILY:
-            notes.append(
-                "This is the attention kernel of A2 and A3, whose workspace goes through L2. "
-                f"On {self.soc.name} real kernels may keep it on the core, and no measurement backs the time."
-            )
+        if self.soc.family not in _FITTED_FAMILIES:
+            notes.append(f"No measurement of attention on a chip like {self.soc.name} backs this time.")
+        if self.work.kernel.chosen_by:
+            notes.append(f"CANN would run this call with the kernel {self.kernel.name}.")
         return notes

@@ -71,7 +71,7 @@ class Timeline:
         for launch, program in enumerate(measured):
             for phase in program.phases:
                 self._log = Log.with_room(slice_length, steps_left)
-                items = np.zeros(len(phase.items), _ITEM)
+                items = np.zeros(len(phase.items) if phase.tasks is None else phase.tasks.max() + 1, _ITEM)
                 self.phases.append(PhaseLog(launch, phase, self._machine.tick, items, self._log.steps))
                 self._machine.run_phase(phase, self._log)
                 self.phases[-1].steps = self._log.take("steps")
@@ -104,10 +104,12 @@ class Timeline:
         transfers = current.phase.transfers[rows["transfer"]]
         reads, size_bytes = transfers["kind"] == READ, transfers["rows"] * transfers["row_bytes"]
         hits, misses = rows["hits"] * reads, rows["misses"] * reads
-        current.items["core"][rows["item"]] = rows["core"]
-        np.maximum.at(current.items["end_tick"], rows["item"], rows["end_tick"])
-        np.add.at(current.items["hits"], rows["item"], hits)
-        np.add.at(current.items["misses"], rows["item"], misses)
+        tasks = current.phase.tasks
+        item = rows["item"] if tasks is None else tasks[rows["item"], transfers["task"]]
+        current.items["core"][item] = rows["core"]
+        np.maximum.at(current.items["end_tick"], item, rows["end_tick"])
+        np.add.at(current.items["hits"], item, hits)
+        np.add.at(current.items["misses"], item, misses)
         self._add_flows(
             rows, [size_bytes * reads, size_bytes * ~reads, hits, misses, rows["fetched"], rows["written"]]
         )

@@ -35,7 +35,7 @@ def attention_of(serving: Serving, lengths: tuple[int, ...], context: int) -> Co
                     "dtype": "fp16" if model.dtype == "fp16" else "bf16",
                 }
             )
-            found[work] += layers
+            found[work.replace(layout="tnd")] += layers  # as vllm-ascend calls it
     return found
 
 

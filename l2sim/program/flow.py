@@ -57,6 +57,7 @@ class FlowBuilder:
         self._computes: list[Table] = []
         self._links: list[Ints] = []
         self._transfers: list[Table] = []
+        self._followers = [np.zeros((2, 0), np.int64)]
 
     def steps(self, unit: Any, shapes: Ints, order: Any, **work: Any) -> Ints:
         """Add a step to each of these shapes, at a place in the unit's `order`. Returns their numbers.
@@ -73,6 +74,13 @@ class FlowBuilder:
         self._links.append(np.stack(np.broadcast_arrays(steps, after)))
         self._transfers.append(transfers)
 
+    def follow(self, steps: Ints, after: Ints) -> None:
+        """Make each step's work wait for that of the step `after`, which hands its result over directly.
+
+        Such a step does not also wait for its own unit's earlier stores.
+        """
+        self._followers.append(np.stack([steps, after]))
+
     def phase(self) -> Phase:
         """With no items yet."""
         lanes, order = np.hstack(self._places)
@@ -82,14 +90,14 @@ class FlowBuilder:
         by_step = np.argsort(ranks[steps], kind="stable")
         transfers, steps, after = transfers.take(by_step), ranks[steps][by_step], after[by_step]
         after = np.where(after == NO_STEP, NO_STEP, ranks[after])
-        flow = self._flow(lanes, steps, after, transfers["kind"] == READ)
+        flow = self._flow(lanes, steps, after, transfers["kind"] == READ, ranks[np.hstack(self._followers)])
         shapes = np.zeros(len(flow.counts), SHAPE)
         shapes["first_load"] = np.searchsorted(lanes[steps] // PIPE_COUNT, np.arange(len(shapes)))
         computes, nothing = joined(self._computes, COMPUTE).take(by_place), np.zeros(0, np.int64)
         return Phase(Pipeline(), transfers, computes, shapes, np.zeros(0, ITEM), nothing, nothing, flow=flow)
 
-    def _flow(self, lanes: Ints, steps: Ints, after: Ints, loads: Table) -> Flow:
-        """A lane is one unit of one shape. `lanes` is by step, and the rest are by transfer."""
+    def _flow(self, lanes: Ints, steps: Ints, after: Ints, loads: Table, followers: Ints) -> Flow:
+        """A lane is one unit of one shape. `lanes` is by step, and the next three are by transfer."""
         units, lane_starts = lanes % PIPE_COUNT, np.searchsorted(lanes, lanes)
 
         def so_far(counts: Ints) -> Ints:
@@ -108,6 +116,9 @@ class FlowBuilder:
         for_work = operations_of(
             np.arange(len(lanes)), (units, loaded), (units + _STORE, stored - own_stores - _RESULT_SLOTS + 1)
         )
+        following, followed = followers
+        for_work["pipes"][following, 1] = units[followed] + _WORK
+        for_work["counts"][following, 1] = worked[followed]
         queues = np.concatenate([lanes[steps] + _STORE * ~loads, lanes + _WORK])
         return flow_of(joined([for_copies, for_work], OPERATION), queues)
 

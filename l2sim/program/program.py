@@ -42,6 +42,7 @@ TRANSFER = np.dtype(
         ("bypass", "?"),
         ("fractal", "?"),
         ("exclusive", "?"),  # any transfer that touches one of its lines touches exactly the same ones
+        ("task", "u1"),  # which of its item's `Phase.tasks` it serves; for pictures and traces only
     ],
     align=True,
 )
@@ -124,6 +125,7 @@ class Phase:
     store_widening: float = 1  # what a store moves, over what reaches C
     stores_to_vectors: bool = False  # Fixpipe then writes whole bursts, however C is aligned
     flow: Flow | None = None
+    tasks: Ints | None = None  # [item, place], if an item may run several of the Plan's items; padded with -1
 
     @property
     def is_pipelined(self) -> bool:

@@ -60,7 +60,7 @@ def _described(own: Measurement, row: Row) -> Measurement:
     # pandas writes a column of whole numbers with a point if any cell is empty.
     given = {key: cells[key].removesuffix(".0") for key in _OF_ATTENTION if key in cells}
     work = Attention.from_keys({**given, "kernel": kernel}).replace(**_parameters(row["params"]))
-    if work.kernel.kv_splits not in (1, "auto") and work.lengths.max() > work.kernel.tile_m:
+    if work.kernel.kv_splits not in (1, "auto", "balanced") and work.lengths.max() > work.kernel.tile_m:
         raise InputError("K and V are split in a prefill, which l2sim does not model")
     phase = "decode" if work.lengths.max() == 1 else "prefill"
     if phase == "decode" and _PHASE.parse("phase", cells.get("phase", phase)) != phase:

@@ -128,6 +128,9 @@ class Measurement:
             return self.copy_test.setup
         if self.attention:
             kernel = self.attention.kernel
+            if kernel.chosen_by:
+                stated = [f"{key}={getattr(kernel, key)}" for key in kernel.stated]
+                return " ".join([kernel.name, *stated, *{self.schedule} - {DEFAULT_SCHEDULE}])
             order = kernel.order if self.schedule == DEFAULT_SCHEDULE else self.schedule
             return f"{kernel.name} {kernel.tile} {order}"
         if not self.gemm:

@@ -22,6 +22,7 @@ MAX_TOKENS = 2**24
 _COUNT = integer(1, 4096)
 _TOKENS = integer(1, MAX_TOKENS)
 _LENGTHS = Kind(f"{_TOKENS.allowed}, or one for each sequence", either(_TOKENS, several(_TOKENS)).convert)
+_NOT_CHOSEN = {"name", "chosen_by", "stated"}
 _ALIASES = {"q_heads": "heads", "s_q": "length", "s_kv": "kv_length"}
 
 
@@ -30,6 +31,8 @@ class AttentionKernel(Settings):
     """A task is one tile of query rows. It walks K and V in steps, and each step in blocks."""
 
     name: str = setting(TEXT, "name in reports", "custom")
+    chosen_by: str | None = setting(optional(choice("cann")), "who chooses the settings for each call", None)
+    stated: tuple[str, ...] = setting(several(TEXT), "the settings that `chosen_by` must leave alone", ())
     tile_m: int = setting(_COUNT, "query rows of a task")
     kv_step: int = setting(integer(16, 2**16), "tokens between two updates of the output")
     kv_block: int = setting(integer(16, 4096), "tokens of one copy and one multiply", 128)
@@ -40,16 +43,21 @@ class AttentionKernel(Settings):
     sum_bytes: int = setting(integer(2, 4), "of an element of S and of a partial O", 4)
     wide_output: bool = setting(SWITCH, "O is stored in 32 bits", False)
     packs_heads: bool = setting(SWITCH, "short queries of heads that share K and V make one task", False)
+    merges_group: bool = setting(SWITCH, "a task has all the heads that share K and V, and fewer tokens", False)
+    overlaps_tasks: bool = setting(SWITCH, "Q K^T runs ahead into the core's next task", False)
+    whole_steps: bool = setting(SWITCH, "a causal task masks its last step, and does not shorten it", False)
+    bypasses_kv: bool = setting(SWITCH, "K and V are read without being cached in L2", False)
     decode_heads: int = setting(integer(1, 16), "heads in a task of decoding, if each has its own K and V", 1)
     diagonal_step: bool = setting(SWITCH, "masked blocks are a step of their own", False)
     mask_table: bool = setting(SWITCH, "the causal mask is read from memory", False)
     kv_splits: int | str = setting(
-        either(integer(1, 1024), choice("auto")), "parts of K and V in decoding", 1
+        either(integer(1, 1024), choice("auto", "balanced")), "parts into which K and V are cut", 1
     )
-    layout: str = setting(choice("tnd", "bnsd"), "tnd: a token's heads adjoin; bnsd: a head's tokens do")
+    layout: str = setting(choice("tnd", "bsnd", "bnsd"), "a token's heads adjoin, or in bnsd a head's tokens")
     order: str = setting(TEXT, "its own schedule")
     task_cycles: float = setting(number(0, 1e6), "that the cube idles at the start of a task", 0)
-    setup_us: float = setting(number(0, 1e6), "added to the cost of a launch", 0)
+    step_cycles: float = setting(number(0, 1e6), "that the cube idles at the start of each step", 0)
+    setup_us: float = setting(number(0, 1e6), "that the device takes before the first load", 0)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -57,6 +65,12 @@ class AttentionKernel(Settings):
             raise InputError(f"kv_step is {self.kv_step}; it must be a multiple of kv_block, {self.kv_block}")
         if self.slots < (live := (self.lead + 1) * self.burst):
             raise InputError(f"slots is {self.slots}; with this lead and burst, {live} steps are under way")
+        self._derive("stated", tuple(sorted({self.lookup(key).key for key in self.stated} - _NOT_CHOSEN)))
+
+    @property
+    def by_token(self) -> bool:
+        """Whether the heads of one token adjoin in memory."""
+        return self.layout != "bnsd"
 
     @property
     def tile(self) -> str:
@@ -68,6 +82,8 @@ class AttentionKernel(Settings):
             if len(sides := str(tile).lower().split("x")) != 2:
                 raise InputError(f"tile is {tile!r}; for attention it must be ROWSxTOKENS, such as 128x512")
             changes = {"tile_m": sides[0], "kv_step": sides[1], **changes}
+        if self.chosen_by:
+            changes = {"stated": (*self.stated, *changes), **changes}
         return super().replace(**changes)
 
 
@@ -99,7 +115,15 @@ def _preset_figures(name: str) -> Figures:
     return _READER.read(bundled("attention")[name], name)
 
 
-_READER = PresetReader(AttentionKernel, _figures)
+def _extended(inherited: Figures, own: Figures) -> Figures:
+    """Merge a file's figures into those of the kernel that it extends, and mark them as stated."""
+    if "stated" not in inherited:
+        return inherited | own
+    stated = inherited["stated"]
+    return inherited | {"stated": stated._replace(value=(*stated.value, *own))} | own
+
+
+_READER = PresetReader(AttentionKernel, _figures, _extended)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -107,7 +131,8 @@ class Attention(Settings):
     """One launch of attention. `length=1` with a `kv_length` is decoding.
 
     A list of lengths is a batch of unequal sequences. A causal mask is aligned with the last token.
-    `kernel` is "cann", "catlass", "pto", "tilelang" or a TOML file; `replace` also takes its settings.
+    `kernel` is a preset, such as "cann", "catlass", "pto" or "tilelang", or a TOML file. `replace` also
+    takes the kernel's settings.
     """
 
     heads: int = setting(_COUNT, "of the queries")

@@ -1,0 +1,163 @@
+"""How a kernel cuts attention into tasks, and where those tasks stand in the grid that a schedule orders."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from l2sim.hardware import Soc
+from l2sim.schedules.plan import Plan
+from l2sim.schedules.schedule import positions_in_runs
+from l2sim.schedules.tasks import TaskGrid, check_tasks
+from l2sim.workload import Ints, align, ceil_div
+from l2sim.workload.attention import Attention
+
+_CUBE_ROWS = 128  # A taller task costs one multiply for each so many rows.
+
+
+class Tasks(NamedTuple):
+    """One array for each property of a task. A task that is split has an entry for each part."""
+
+    sequence: Ints
+    tile: Ints  # The query tiles of all sequences are numbered in turn.
+    first_query: Ints
+    queries: Ints
+    first_head: Ints
+    heads: Ints
+    first_token: Ints  # This and the next two count tokens of K and V.
+    tokens: Ints
+    clear_tokens: Ints  # The mask touches no block before these end.
+    part: Ints
+    parts: Ints
+
+    def take(self, chosen: Any) -> "Tasks":
+        return Tasks(*(column[chosen] for column in self))
+
+    @property
+    def rows(self) -> Ints:
+        return self.queries * self.heads
+
+
+@dataclass(frozen=True)
+class AttentionTasks:
+    """The tasks of one launch, listed by sequence, then head, then query tile, then part."""
+
+    work: Attention
+    soc: Soc
+
+    @cached_property
+    def listed(self) -> Tasks:
+        whole = self._whole_tasks()
+        cut_task, cut_token = self._cuts(whole)
+        task = np.concatenate([np.arange(len(whole.tokens)), cut_task])
+        first = np.concatenate([np.zeros_like(whole.tokens), cut_token])
+        order = np.lexsort((first, task))
+        task, first, parts = task[order], first[order], np.bincount(task)
+        tasks, part = whole.take(task), positions_in_runs(parts)
+        tokens = np.where(part == parts[task] - 1, tasks.tokens, np.roll(first, -1)) - first
+        clear = np.clip(tasks.clear_tokens - first, 0, tokens)
+        return tasks._replace(first_token=first, tokens=tokens, clear_tokens=clear, part=part, parts=parts[task])
+
+    @cached_property
+    def packs_keys(self) -> bool:
+        """Whether a task may have several heads of K and V, each with one query."""
+        work = self.work
+        by_token = work.kernel.by_token or bool(work.page_size)
+        return work.kernel.decode_heads > 1 and work.group == 1 and work.lengths.max() == 1 and by_token
+
+    def _whole_tasks(self) -> Tasks:
+        work, kernel, lengths = self.work, self.work.kernel, self.work.lengths
+        family, most_queries = work.group, kernel.tile_m
+        if self.packs_keys:
+            family = min(kernel.decode_heads, kernel.tile_m)
+            packed = np.full_like(lengths, family)
+        elif kernel.merges_group and (kernel.by_token or lengths.max() * family <= kernel.tile_m):
+            packed = np.full_like(lengths, min(family, kernel.tile_m))
+            most_queries = ceil_div(kernel.tile_m, int(packed[0]))
+        else:
+            packed = np.clip(kernel.tile_m // lengths // 2 * 2, 1, family if kernel.packs_heads else 1)
+        counts = ceil_div(lengths, most_queries)
+        check_tasks(int(counts.sum()), work.heads)
+        sequence, head = np.nonzero(np.arange(work.heads) % family % packed[:, None] == 0)
+        place = positions_in_runs(counts[sequence])
+        sequence, head = sequence.repeat(counts[sequence]), head.repeat(counts[sequence])
+        heads = np.minimum(packed[sequence], np.minimum(family - head % family, work.heads - head))
+
+        length, kv_length, first_query = lengths[sequence], work.kv_lengths[sequence], place * most_queries
+        queries = np.minimum(most_queries, length - first_query)
+        seen_by_first = kv_length - (length - first_query - 1) * work.causal
+        unit = kernel.kv_step if kernel.whole_steps else kernel.kv_block
+        tokens = np.minimum(align(seen_by_first + (queries - 1) * work.causal, unit), kv_length)
+        clear = np.where(seen_by_first < kv_length, seen_by_first // unit * unit, tokens)
+        tile, zero = (np.cumsum(counts) - counts)[sequence] + place, np.zeros_like(place)
+        return Tasks(sequence, tile, first_query, queries, head, heads, zero, tokens, clear, zero, zero + 1)
+
+    def _cuts(self, whole: Tasks) -> tuple[Ints, Ints]:
+        """Return the task and the token at which each part but a task's first begins."""
+        kernel = self.work.kernel
+        if kernel.kv_splits == "balanced":
+            return self._balancing_cuts(whole)
+        blocks = ceil_div(whole.tokens, kernel.kv_block)
+        if self.work.lengths.max() > kernel.tile_m:
+            parts = np.ones_like(blocks)
+        elif isinstance(kernel.kv_splits, int):
+            parts = np.minimum(kernel.kv_splits, blocks)
+        else:
+            parts = np.clip(whole.tokens // kernel.kv_step, 1, max(1, self.soc.cores // len(blocks)))
+        task = np.arange(len(parts)).repeat(parts - 1)
+        return task, blocks[task] * (positions_in_runs(parts - 1) + 1) // parts[task] * kernel.kv_block
+
+    def _balancing_cuts(self, whole: Tasks) -> tuple[Ints, Ints]:
+        """Give each core an equal run of the listed work. Each run ends at the nearest end of a step."""
+        step, costs = self.work.kernel.kv_step, self._costs(whole)
+        cores = min(self.soc.cores, int(ceil_div(whole.tokens, step).sum()))
+        ends = np.cumsum(costs)
+        borders = np.arange(1, cores) * (ends[-1] / cores)
+        task = np.searchsorted(ends, borders)
+        wanted = (1 - (ends[task] - borders) / costs[task]) * whole.tokens[task]
+        token = np.rint(wanted / step).astype(np.int64) * step
+        inside = (token > 0) & (abs(token - wanted) < whole.tokens[task] - wanted)
+        task, token = np.unique(np.stack([task, token])[:, inside], axis=1)
+        return task, token
+
+    def _costs(self, tasks: Tasks) -> Ints:
+        """Estimate each task's time. Filling and draining the pipeline takes about as long as one step."""
+        kernel = self.work.kernel
+        tokens = tasks.tokens + kernel.kv_step * (not kernel.overlaps_tasks)
+        return tokens * ceil_div(tasks.rows, _CUBE_ROWS)
+
+    @property
+    def is_split(self) -> bool:
+        return bool(self.listed.part.any())
+
+    @cached_property
+    def _cells(self) -> Ints:
+        """[row, head]: the number of the task that stands there, or -1. Each part of a tile has a row."""
+        tasks = self.listed
+        rows_of_tile = np.zeros(int(tasks.tile.max()) + 1, np.int64)
+        np.maximum.at(rows_of_tile, tasks.tile, tasks.parts)
+        check_tasks(int(rows_of_tile.sum()), self.work.heads)
+        cells = np.full((rows_of_tile.sum(), self.work.heads), -1)
+        row = (np.cumsum(rows_of_tile) - rows_of_tile)[tasks.tile] + tasks.part
+        cells[row, tasks.first_head] = np.arange(len(row))
+        return cells
+
+    @cached_property
+    def grid(self) -> TaskGrid:
+        """The grid that a schedule orders. A task of several heads stands in the column of its first."""
+        work, cells = self.work, self._cells
+        costs = np.where(cells < 0, 0, self._costs(self.listed)[cells])
+        sequences = self.listed.sequence[cells.max(axis=1)]
+        return TaskGrid.of(self.soc, costs, sequences, work.group, int(work.kv_lengths.max()) * work.token_bytes)
+
+    def numbers_in(self, plan: Plan) -> Ints:
+        """Return the place in `listed` of each of the plan's items."""
+        numbers: Ints = self._cells[plan.items.m, plan.items.n]
+        return numbers
+
+    @property
+    def padded_flops(self) -> int:
+        work, tasks, edge = self.work, self.listed, self.soc.cube_edge
+        area = align(tasks.rows, edge).astype(float) * align(tasks.tokens, edge)
+        return 2 * int(area.sum()) * (align(work.head_dim, edge) + align(work.output_dim, edge))
