@@ -37,6 +37,7 @@ MAX_BLOCKS = 2**20 + 2**12  # of the items that differ: enough for 131,072 causa
 # then costs about 1%, and items still repeat, which keeps the Program small. A task's place must fit a byte.
 _ITEM_BLOCKS = 256
 _MASK_PITCH_BYTES = 1024
+_MERGED_ROWS = 8  # One vector core merges so many at a time.
 _CHUNK_ELEMENTS = 8192  # One vector core holds so many at a time, in CANN's kernels and in CATLASS's.
 _WIDEST_DIRECT_OUTPUT = 128  # A wider partial O does not fit UB, so CANN sends it through L2 on any chip.
 
@@ -200,14 +201,15 @@ class AttentionLowering:
         builder.copies(qk[is_first], members.placed(self._query_tiles(Q, tasks), blocks.member[is_first]))
         self._load_blocks(builder, K, qk, blocks, members)
 
-        passing = self._passing(scores, kernel.sum_bytes, passes.softmax + passes.mask * blocks.masked)
+        passing = self._passing(scores, kernel.sum_bytes, passes.softmax + (passes.mask+kernel.mask_passes) * blocks.masked)
+        passing["idle_cycles"] = passing["idle_cycles"] + ends * (kernel.softmax_cycles + kernel.mask_cycles * blocks.masked)
         softmax = builder.steps(ON_VECTOR, shape, early, **passing)
         pv = builder.steps(ON_CUBE, shape, late, **self._product(blocks.rows, work.output_dim, blocks.tokens))
         if not work.latent:
             self._load_blocks(builder, V, pv, blocks, members)
 
         sums = blocks.rows * work.output_dim
-        passing = self._passing(sums[ends], ACCUMULATOR_BYTES, passes.update + passes.final * is_last[ends])
+        passing = self._passing(sums[ends], ACCUMULATOR_BYTES, passes.update + kernel.update_passes + passes.final * is_last[ends])
         update = builder.steps(ON_VECTOR, shape[ends], late[ends], **passing)
 
         def hand_over(operand: int, size_bytes: Ints, makers: Ints, users: Ints, chosen: Any) -> None:
@@ -249,7 +251,8 @@ class AttentionLowering:
         shape, part = np.repeat(np.arange(len(examples)), tasks.parts), positions_in_runs(tasks.parts)
         size_bytes = tasks.rows[shape] * self.work.output_dim * ACCUMULATOR_BYTES
         builder = FlowBuilder(cube_slots=1)
-        steps = builder.steps(ON_VECTOR, shape, part, vector_bytes=size_bytes * self._passes.update)
+        idle = ceil_div(tasks.rows[shape], _MERGED_ROWS * self.soc.vectors_per_core) * self.work.kernel.merge_cycles
+        steps = builder.steps(ON_VECTOR, shape, part, vector_bytes=size_bytes * self._passes.update, idle_cycles=idle)
         builder.copies(steps, _runs(SPLIT, READ, part * self._part_bytes, size_bytes))
         builder.copies(steps[np.cumsum(tasks.parts) - 1], self._query_tiles(OUT, tasks))
         bases = self._corners[:, chosen].sum(0) + starts

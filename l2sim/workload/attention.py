@@ -57,6 +57,11 @@ class AttentionKernel(Settings):
     order: str = setting(TEXT, "its own schedule")
     task_cycles: float = setting(number(0, 1e6), "that the cube idles at the start of a task", 0)
     step_cycles: float = setting(number(0, 1e6), "that the cube idles at the start of each step", 0)
+    softmax_cycles: float = setting(number(0, 1e6), "x", 0)
+    mask_cycles: float = setting(number(0, 1e6), "x", 0)
+    mask_passes: float = setting(number(0, 1e6), "x", 0)
+    update_passes: float = setting(number(0, 1e6), "x", 0)
+    merge_cycles: float = setting(number(0, 1e6), "that a vector core takes to merge 8 rows of a part", 0)
     setup_us: float = setting(number(0, 1e6), "that the device takes before the first load", 0)
 
     def __post_init__(self) -> None:
