@@ -1,109 +1,245 @@
-"""Fit attention's five constants to published times of CANN's kernel, and cross-validate by head counts.
+"""Fit attention's constants for A2 and the 950 to published times, and cross-validate them.
 
-    python benchmarks/attention_fit.py FILE.csv
+    python benchmarks/attention_fit.py [--store] [--no-check] [VENDOR.csv]
 
-docs/attention.md names the file and has the figures. Each fold leaves out every row with one number of query
-heads. Its constants come from the other rows, through the model's slopes at the fit to all of them, and the
-rows left out are then simulated in full. It takes about ten minutes on two cores.
+VENDOR.csv has the times that are not shipped; docs/attention.md names them. --store writes the constants
+into models/ and the cross-validation into validation/cross_validation/attention.csv, and needs that file.
+
+Each row is predicted twice on bare presets: by a fit without the row's origin, and by a fit without its fold.
+Every fit uses the model's slopes at the stored constants, so run it again if they move far. The rows left
+out are simulated in full.
 """
 
 import argparse
+import csv
+from collections import defaultdict
 from dataclasses import replace
-from statistics import fmean, median
+from statistics import fmean
 
 import numpy as np
+from families import RECORDS, ROOT
+from family_fit import rewrite
+from scipy.optimize import least_squares
 
 import l2sim
 from l2sim.readers.attention_times import read_attention_times
-from l2sim.running import open_runner
-from l2sim.validation.scoring import predict
+from l2sim.running import Model, open_runner
+from l2sim.settings.fields import split_settings
+from l2sim.validation.fitting import Fitter, Quantity, folds_of
+from l2sim.validation.scoring import Prediction
+from l2sim.vendor.attention import as_run
+from l2sim.workload.attention import load_attention_kernel
 
-# key: first guess, step
-OF_CHIP = {"vector_pass_bytes_per_cycle": (200, -15), "vector_step_cycles": (200, 80)}
-OF_KERNEL = {"task_cycles": (3000, 500), "setup_us": (10, 5)}
-GUESSES, STEPS = np.array([*OF_CHIP.values(), *OF_KERNEL.values()], float).T
-LEAST, MOST = np.array([16, 0, 0, 0]), np.array([256, 1e4, 1e5, 100])  # 256 B is the documented peak
-DECODE_HEADS = (1, 2, 4)
-LONGEST_FITTED_US = 2600  # longer rows are dear to simulate, and are fitted only with a batch of one
-ROUNDS = 3
-_SMALL_ERROR = 0.03
+BUNDLED = ROOT / "validation" / "attention"
+HOST = "host_us"
+# Each belief is a prior, its spread, the step for slopes, and the least and most. The priors are round
+# numbers, and 256 B is the vector cores' documented peak.
+OF_CHIP = {
+    "vector_pass_bytes_per_cycle": (220, 60, 12, 64, 256),
+    "vector_step_cycles": (200, 300, 50, 0, 3000),
+}
+SETUP = (5, 10, 1, 0, 50)
+OF_KERNELS = {
+    "a2": [
+        (("cann-tnd", "cann-general"), "setup_us", SETUP),
+        (("cann-tnd",), "task_cycles", (2000, 3000, 400, 0, 2e4)),
+        (("cann-general",), "softmax_cycles", (2000, 3000, 400, 0, 2e4)),
+        (("cann-general",), "mask_cycles", (2000, 3000, 500, 0, 2e4)),
+        (("pto",), "setup_us", SETUP),
+    ],
+    "a5": [
+        (("cann-950",), "setup_us", SETUP),
+        (("cann-950",), "mask_cycles", (0, 1000, 150, 0, 2e4)),
+    ],
+}
+# The vendor's rows were timed from the host. What that adds is fitted, but is stored in no preset.
+VENDOR = "aiconfigurator-npu"
+HOST_BELIEF = (10, 20, 1, 0, 100)
+LONGEST_FITTED_US = 4000  # Longer rows are dear to simulate, and are only predicted.
+VENDOR_STRIDE = 7  # Of the vendor's shorter rows, one in so many is fitted.
+TRIES = 5
 
 
-def predicted(rows, values, decode_heads, runner):
-    values = values.tolist()
-    of_kernel = dict(zip(OF_KERNEL, values[len(OF_CHIP) :], strict=True), decode_heads=decode_heads)
-    soc = l2sim.load_soc("910B2", **dict(zip(OF_CHIP, values, strict=False)))
-    return predict([replace(row, attention=row.attention.replace(**of_kernel)) for row in rows], runner, soc)
+def read_rows(vendor_path):
+    rows = [
+        replace(row, origin="cann-bench")
+        for row in read_attention_times(BUNDLED / "cannbench.csv", "cold")[0]
+    ]
+    rows = [replace(row, source="cannbench_attention") for row in rows]
+    for row in read_attention_times(BUNDLED / "published.csv", None)[0]:
+        rows.append(replace(row, origin="pto-isa" if row.source.startswith("ptoisa") else "tilelang-ascend"))
+    for row in read_attention_times(vendor_path, None)[0] if vendor_path else ():
+        rows.append(replace(row, source="vendor_attention_910b", origin=VENDOR, soc="910B2"))
+    return [row for row in rows if row.attention and not row.left_out]
 
 
-def log_errors(*arguments):
-    return np.log1p([row.error for row in predicted(*arguments)])
+def phase_of(row):
+    """A few tokens on a longer context count as decoding, as in speculative decoding."""
+    length = row.attention.lengths.max()
+    return "decode" if length <= 16 and length < row.attention.kv_lengths.max() else "prefill"
 
 
-def best_move(errors, slopes, values):
-    """In steps, for the least absolute error, within the bounds. A slight pull keeps it short."""
-    low, high = np.sort([(LEAST - values) / STEPS, (MOST - values) / STEPS], axis=0)
-    move = np.zeros(len(values))
-    for _ in range(200):
-        for place, slope in enumerate(slopes.T):
-            left = errors + slopes @ move
-            weights = 1 / np.maximum(abs(left), _SMALL_ERROR)
-            change = ((weights * slope) @ left + 0.1 * move[place]) / (weights @ slope**2 + 0.1)
-            move[place] = np.clip(move[place] - change, low[place], high[place])
-    return move
+class AttentionFitter(Fitter):
+    """Its "kernel." quantities are those of attention's kernel, and HOST is what a harness adds."""
 
-
-def report(title, predictions):
-    print(title)
-    for phase in ("prefill", "decode"):
-        errors = [row.error for row in predictions if phase in row.source]
-        if sizes := list(map(abs, errors)):
-            print(
-                f"  {phase:8}{len(errors):4} rows: mean {fmean(sizes):.1%}, median {median(sizes):.1%}, "
-                f"worst {max(errors, key=abs):+.0%}, bias {fmean(errors):+.1%}",
-                flush=True,
+    def predict(self, values, rows):
+        runs, added_us = [], []
+        for row in rows:
+            measurement = self.measurements[row]
+            found = zip(self.quantities, values.tolist(), strict=True)
+            changes = {quantity.key: value for quantity, value in found if row in quantity.rows}
+            # Fixed costs only add on, so one run serves all their values.
+            added_us.append(changes.pop(HOST, 0) + changes.get("kernel.setup_us", 0))
+            changes |= {"kernel.setup_us": 0} if "kernel.setup_us" in changes else {}
+            of_chip, of_kernel = split_settings(changes)
+            measurement = replace(measurement, attention=measurement.attention.replace(**of_kernel))
+            case = measurement.case_on(self.socs[row].replace(**of_chip))
+            runs.append((case, Model(cache="block", start=measurement.start)))
+        return [
+            Prediction.of(
+                self.measurements[row], self.socs[row], replace(result, time_us=result.time_us + us)
             )
+            for row, result, us in zip(rows, self.runner.require(runs), added_us, strict=True)
+        ]
+
+    def on_presets(self, values, rows):
+        """Return predicted over measured time for each row, with nothing added for a harness."""
+        bare = np.where([quantity.key == HOST for quantity in self.quantities], 0, values)
+        return [1 + row.error for row in self.predict(bare, rows)]
+
+    def refit(self, values, slopes, rows, kept):
+        """Fit only the `kept` among the rows, taking the model to be linear about these values."""
+        misfits = self._misfits(values, rows)[kept, 0]
+
+        def residuals(move):
+            distances = (values + move - self.priors) / self._spreads
+            return np.append(misfits + slopes[kept, 0] @ move, distances)
+
+        bounds = (self._lows - values, self._highs - values)
+        return (
+            values
+            + least_squares(residuals, 0 * values, bounds=bounds, loss="soft_l1", x_scale=self._spreads).x
+        )
 
 
-def shown(values, decode_heads):
-    named = zip([*OF_CHIP, *OF_KERNEL], values, strict=True)
-    return ", ".join(f"{key} = {value:.3g}" for key, value in named) + f", decode_heads = {decode_heads}"
+def fitter_of(family, measurements, runner):
+    """Return a Fitter of the family's rows, and the stored value of each of its quantities."""
+    chips = {name: l2sim.load_soc(name) for name in {row.soc for row in measurements}}
+    own = [row for row in measurements if chips[row.soc].family == family]
+    socs = [chips[row.soc] for row in own]
+    own = [replace(row, attention=as_run(row.attention, soc)) for row, soc in zip(own, socs, strict=True)]
+    quantities = [Quantity(key, frozenset(range(len(own))), *belief) for key, belief in OF_CHIP.items()]
+    stored = [socs[0].to_dict()[key] for key in OF_CHIP]
+    for names, key, belief in OF_KERNELS[family]:
+        rows = frozenset(place for place, row in enumerate(own) if row.attention.kernel.name in names)
+        quantities.append(Quantity(f"kernel.{key}", rows, *belief, " ".join(names)))
+        stored.append(getattr(load_attention_kernel(names[0]), key))
+    if rows := frozenset(place for place, row in enumerate(own) if row.origin == VENDOR):
+        quantities.append(Quantity(HOST, rows, *HOST_BELIEF, VENDOR))
+        stored.append(HOST_BELIEF[0])
+    return AttentionFitter(own, socs, quantities, runner), np.array(stored, float)
+
+
+def rows_to_fit(fitter):
+    short = [row for row in fitter.rows if fitter.measurements[row].time_us < LONGEST_FITTED_US]
+    vendors = [row for row in short if fitter.measurements[row].origin == VENDOR]
+    return sorted({*short} - {*vendors} | {*vendors[::VENDOR_STRIDE]})
+
+
+def cross_validate(fitter, fit, slopes, rows, borrowed):
+    """Return each row's two ratios, and the values of the fit without each origin.
+
+    If one origin alone measured the family, the chip takes the constants that the `borrowed` fit without that
+    origin found, and the kernel has no overheads, since none is documented.
+    """
+    left_out, preset, without = {}, {}, {}
+    for fold in folds_of(fitter.measurements):
+        values = fitter.refit(fit.values, slopes, rows, ~np.isin(rows, fold))
+        preset |= zip(fold, fitter.on_presets(values, fold), strict=True)
+    for origin in dict.fromkeys(row.origin for row in fitter.measurements):
+        own = [row for row in fitter.rows if fitter.measurements[row].origin == origin]
+        kept = ~np.isin(rows, own)
+        if kept.all():
+            values = fit.values
+        elif kept.any():
+            start = fitter.refit(fit.values, slopes, rows, kept)
+            values = fitter.fit(np.compress(kept, rows).tolist(), start, 2, slopes[kept]).values
+        else:
+            values = np.append(borrowed[origin][: len(OF_CHIP)], np.zeros(len(fit.values) - len(OF_CHIP)))
+        left_out |= zip(own, fitter.on_presets(values, own), strict=True)
+        without[origin] = values
+        print(f"  without {origin}: {', '.join(f'{value:.3g}' for value in values)}", flush=True)
+    return [record_of(fitter, row, left_out[row], preset[row]) for row in fitter.rows], without
+
+
+def record_of(fitter, place, left_out_ratio, preset_ratio):
+    """The duration is coarse, so that the record does not republish times that are not ours to ship."""
+    row = fitter.measurements[place]
+    return {
+        "source": row.source,
+        "line": row.line,
+        "origin": row.origin,
+        "soc": fitter.socs[place].name,
+        "phase": phase_of(row),
+        "left_out_ratio": round(left_out_ratio, 3),
+        "preset_ratio": round(preset_ratio, 3),
+        "predicted_us": f"{float(f'{preset_ratio * row.time_us:.2g}'):g}",
+    }
+
+
+def report(records):
+    groups = defaultdict(list)
+    for record in records:
+        groups[record["source"], record["soc"], record["phase"]].append(record)
+    print("Mean and worst errors on bare presets, without the row's fold and without its origin:")
+    for (source, soc, phase), group in groups.items():
+        errors = ([record[key] - 1 for record in group] for key in ("preset_ratio", "left_out_ratio"))
+        shown = "   ".join(f"{fmean(map(abs, own)):6.1%} {max(own, key=abs):+5.0%}" for own in errors)
+        print(f"  {source:22} {soc:17} {phase:8}{len(group):4} rows {shown}")
+
+
+def store(family, fitter, values):
+    for quantity, value in zip(fitter.quantities, values, strict=True):
+        if quantity.key in OF_CHIP:
+            rewrite(ROOT / f"models/socs/families/{family}.toml", quantity.key, value)
+        elif quantity.key != HOST:
+            for name in quantity.owner.split():
+                rewrite(ROOT / f"models/attention/{name}.toml", quantity.key.removeprefix("kernel."), value)
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("file")
-    rows, _ = read_attention_times(parser.parse_args().file, None)
-    fitted = [row for row in rows if row.time_us < LONGEST_FITTED_US or row.attention.batch == 1]
-    heads = np.array([row.attention.heads for row in fitted])
-    with open_runner() as runner:
-        values, usual = GUESSES, DECODE_HEADS[1]
-        for _ in range(ROUNDS):
-            at, errors = values, log_errors(fitted, values, usual, runner)
-            nudged = [log_errors(fitted, at + step, usual, runner) for step in np.diag(STEPS)]
-            slopes = (np.array(nudged) - errors).T
-            values = at + STEPS * best_move(errors, slopes, at)
-            print(f"{np.mean(abs(errors)):.2%}, then {shown(values, usual)}", flush=True)
-        by_heads = {count: log_errors(fitted, at, count, runner) for count in DECODE_HEADS}
-
-        def fit(kept):
-            moves = {count: best_move(own[kept], slopes[kept], at) for count, own in by_heads.items()}
-            count = min(moves, key=lambda count: abs(by_heads[count] + slopes @ moves[count])[kept].sum())
-            return at + STEPS * moves[count], count
-
-        print(f"All rows: {shown(*fit(heads > 0))}")
-        for count, own in by_heads.items():
-            decoding = abs(np.expm1(own))[[row.attention.length == 1 for row in fitted]]
-            print(f"  with decode_heads = {count}, decoding is off by {decoding.mean():.1%}")
-        left_out = []
-        for count in sorted(set(heads.tolist())):
-            constants = fit(heads != count)
-            fold = predicted([row for row in rows if row.attention.heads == count], *constants, runner)
-            report(f"Without {count} heads: {shown(*constants)}", fold)
-            left_out += fold
-    report("Every row, left out", left_out)
-    for row in sorted(left_out, key=lambda row: -abs(row.error))[:8]:
-        print(f"  {row.error:+.0%}: {row.shape}")
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("vendor", nargs="?", metavar="VENDOR.csv")
+    parser.add_argument("--store", action="store_true")
+    parser.add_argument("--no-check", action="store_true", help="fit without cross-validating")
+    parser.add_argument("--workers", type=int)
+    arguments = parser.parse_args()
+    if arguments.store and not arguments.vendor:
+        parser.error("--store needs VENDOR.csv, since no bundled row runs the kernel cann-tnd")
+    measurements, records, without = read_rows(arguments.vendor), [], {}
+    with open_runner(arguments.workers, processes=True) as runner:
+        for family in OF_KERNELS:
+            fitter, stored = fitter_of(family, measurements, runner)
+            rows = rows_to_fit(fitter)
+            slopes = fitter.slopes(stored, rows)
+            fit = fitter.fit(rows, stored, TRIES, slopes)
+            print(f"{family}: cost {fit.cost:.1f} on {len(rows)} rows")
+            for quantity, begun, value, deviation in zip(fitter.quantities, stored, *fit[:2], strict=True):
+                print(
+                    f"  {quantity.owner:22} {quantity.key:28} {begun:7.4g} -> {value:7.4g} +- {deviation:.2g}"
+                )
+            if not arguments.no_check:
+                found, without = cross_validate(fitter, fit, slopes, rows, without)
+                records += found
+            if arguments.store:
+                store(family, fitter, fit.values)
+    if records:
+        report(records)
+    if records and arguments.store:
+        with (RECORDS / "attention.csv").open("w", newline="") as file:
+            writer = csv.DictWriter(file, list(records[0]), lineterminator="\n")
+            writer.writeheader()
+            writer.writerows(records)
 
 
 if __name__ == "__main__":

@@ -37,7 +37,6 @@ MAX_BLOCKS = 2**20 + 2**12  # of the items that differ: enough for 131,072 causa
 # then costs about 1%, and items still repeat, which keeps the Program small. A task's place must fit a byte.
 _ITEM_BLOCKS = 256
 _MASK_PITCH_BYTES = 1024
-_MERGED_ROWS = 8  # One vector core merges so many at a time.
 _CHUNK_ELEMENTS = 8192  # One vector core holds so many at a time, in CANN's kernels and in CATLASS's.
 _WIDEST_DIRECT_OUTPUT = 128  # A wider partial O does not fit UB, so CANN sends it through L2 on any chip.
 
@@ -144,7 +143,9 @@ class AttentionLowering:
         backwards = plan.waves() % 2 * isinstance(plan.schedule, Sawtooth)
         sizes = [tasks.queries, tasks.heads, tasks.tokens, tasks.clear_tokens, tasks.parts, backwards]
         _, kinds = distinct_rows([*sizes, *offsets[:, [Q, K, V, OUT, SPLIT]].T])
-        examples, shape_of_item = distinct_rows(list(np.where(tasks_of_item < 0, 0, kinds[tasks_of_item] + 1).T))
+        examples, shape_of_item = distinct_rows(
+            list(np.where(tasks_of_item < 0, 0, kinds[tasks_of_item] + 1).T)
+        )
         shape, place = np.nonzero(tasks_of_item[examples] >= 0)
         chosen = tasks_of_item[examples[shape], place]
         members = _Members(shape, place, tasks.take(chosen), backwards[chosen], offsets[chosen])
@@ -184,7 +185,9 @@ class AttentionLowering:
         first_token = block * kernel.kv_block
         tokens = np.minimum(kernel.kv_block, tasks.tokens[member] - first_token)
         ends_step = np.append(place[1:] == 0, True)
-        return _Blocks(member, tasks.rows[member], first_token, tokens, block >= clear, step, place, ends_step)
+        return _Blocks(
+            member, tasks.rows[member], first_token, tokens, block >= clear, step, place, ends_step
+        )
 
     def _walking(self, members: _Members) -> Phase:
         work, kernel, blocks, tasks = self.work, self.work.kernel, self._blocks(members), members.tasks
@@ -195,21 +198,23 @@ class AttentionLowering:
         early, late = 2 * (blocks.step // kernel.burst), 2 * (blocks.step // kernel.burst + kernel.lead) + 1
         step_end = np.flatnonzero(ends)[np.cumsum(ends) - ends]
 
-        idle = is_first * kernel.task_cycles + (blocks.place == 0) * kernel.step_cycles
+        idle = is_first * kernel.task_cycles
         product = self._product(blocks.rows, blocks.tokens, work.head_dim)
         qk = builder.steps(ON_CUBE, shape, early, idle_cycles=idle, **product)
         builder.copies(qk[is_first], members.placed(self._query_tiles(Q, tasks), blocks.member[is_first]))
         self._load_blocks(builder, K, qk, blocks, members)
 
-        passing = self._passing(scores, kernel.sum_bytes, passes.softmax + (passes.mask+kernel.mask_passes) * blocks.masked)
-        passing["idle_cycles"] = passing["idle_cycles"] + ends * (kernel.softmax_cycles + kernel.mask_cycles * blocks.masked)
+        is_masked = np.logical_or.reduceat(blocks.masked, np.flatnonzero(blocks.place == 0))
+        idle = np.zeros(len(ends))
+        idle[ends] = kernel.softmax_cycles + kernel.mask_cycles * is_masked
+        passing = self._passing(scores, passes.softmax + passes.mask * blocks.masked, idle)
         softmax = builder.steps(ON_VECTOR, shape, early, **passing)
         pv = builder.steps(ON_CUBE, shape, late, **self._product(blocks.rows, work.output_dim, blocks.tokens))
         if not work.latent:
             self._load_blocks(builder, V, pv, blocks, members)
 
         sums = blocks.rows * work.output_dim
-        passing = self._passing(sums[ends], ACCUMULATOR_BYTES, passes.update + kernel.update_passes + passes.final * is_last[ends])
+        passing = self._passing(sums[ends], passes.update + passes.final * is_last[ends])
         update = builder.steps(ON_VECTOR, shape[ends], late[ends], **passing)
 
         def hand_over(operand: int, size_bytes: Ints, makers: Ints, users: Ints, chosen: Any) -> None:
@@ -220,7 +225,9 @@ class AttentionLowering:
             piece_bytes, pieces = self._ring_pieces[operand]
             offsets = (blocks.step % kernel.slots * pieces + blocks.place % pieces) * piece_bytes
             store, load = (
-                members.placed(_runs(operand, kind, offsets[chosen], size_bytes[chosen]), blocks.member[chosen])
+                members.placed(
+                    _runs(operand, kind, offsets[chosen], size_bytes[chosen]), blocks.member[chosen]
+                )
                 for kind in (WRITE, READ)
             )
             builder.copies(makers[chosen], store)
@@ -251,8 +258,7 @@ class AttentionLowering:
         shape, part = np.repeat(np.arange(len(examples)), tasks.parts), positions_in_runs(tasks.parts)
         size_bytes = tasks.rows[shape] * self.work.output_dim * ACCUMULATOR_BYTES
         builder = FlowBuilder(cube_slots=1)
-        idle = ceil_div(tasks.rows[shape], _MERGED_ROWS * self.soc.vectors_per_core) * self.work.kernel.merge_cycles
-        steps = builder.steps(ON_VECTOR, shape, part, vector_bytes=size_bytes * self._passes.update, idle_cycles=idle)
+        steps = builder.steps(ON_VECTOR, shape, part, vector_bytes=size_bytes * self._passes.update)
         builder.copies(steps, _runs(SPLIT, READ, part * self._part_bytes, size_bytes))
         builder.copies(steps[np.cumsum(tasks.parts) - 1], self._query_tiles(OUT, tasks))
         bases = self._corners[:, chosen].sum(0) + starts
@@ -262,12 +268,15 @@ class AttentionLowering:
     def _passes(self) -> _Passes:
         return _IN_REGISTERS if self.soc.direct_vector_path else _IN_BUFFER
 
-    def _passing(self, elements: Ints, element_bytes: int, passes: Ints) -> dict[str, Any]:
-        """Describe a step of the vector cores. Each chunk after the first costs a step's overhead again."""
+    def _passing(self, elements: Ints, passes: Ints, idle_cycles: Any = 0) -> dict[str, Any]:
+        """Describe a step of the vector cores, which work in 32 bits however the sums are stored.
+
+        Each chunk after the first costs a step's overhead again.
+        """
         chunks = ceil_div(elements, _CHUNK_ELEMENTS * self.soc.vectors_per_core)
         return {
-            "vector_bytes": elements * element_bytes * passes,
-            "idle_cycles": (chunks - 1) * self.soc.vector_step_cycles,
+            "vector_bytes": elements * ACCUMULATOR_BYTES * passes,
+            "idle_cycles": idle_cycles + (chunks - 1) * self.soc.vector_step_cycles,
         }
 
     def _product(self, rows: Any, columns: Any, depth: Any) -> dict[str, Any]:
@@ -354,14 +363,18 @@ class AttentionLowering:
         tasks = self._planned
         corners = np.zeros((2, len(self.plan), len(OPERANDS)), np.int64)
         for operand in (Q, OUT):
-            corners[..., operand] = self._layout(operand).corner(tasks.sequence, tasks.first_query, tasks.first_head)
+            corners[..., operand] = self._layout(operand).corner(
+                tasks.sequence, tasks.first_query, tasks.first_head
+            )
         for operand in (K, V):
             key_head = tasks.first_head // self.work.group
             corners[..., operand] = self._layout(operand).corner(tasks.sequence, tasks.first_token, key_head)
         for operand in (S, P, PARTIAL):
             corners[0, :, operand] = self.plan.items.core * self._ring_bytes(operand)
         is_part = self.tasks.listed.parts > 1
-        corners[0, :, SPLIT] = (np.cumsum(is_part) - is_part)[self.tasks.numbers_in(self.plan)] * self._part_bytes
+        corners[0, :, SPLIT] = (np.cumsum(is_part) - is_part)[
+            self.tasks.numbers_in(self.plan)
+        ] * self._part_bytes
         return corners
 
 

@@ -57,7 +57,9 @@ class AttentionTasks:
         tasks, part = whole.take(task), positions_in_runs(parts)
         tokens = np.where(part == parts[task] - 1, tasks.tokens, np.roll(first, -1)) - first
         clear = np.clip(tasks.clear_tokens - first, 0, tokens)
-        return tasks._replace(first_token=first, tokens=tokens, clear_tokens=clear, part=part, parts=parts[task])
+        return tasks._replace(
+            first_token=first, tokens=tokens, clear_tokens=clear, part=part, parts=parts[task]
+        )
 
     @cached_property
     def packs_keys(self) -> bool:
@@ -149,7 +151,9 @@ class AttentionTasks:
         work, cells = self.work, self._cells
         costs = np.where(cells < 0, 0, self._costs(self.listed)[cells])
         sequences = self.listed.sequence[cells.max(axis=1)]
-        return TaskGrid.of(self.soc, costs, sequences, work.group, int(work.kv_lengths.max()) * work.token_bytes)
+        return TaskGrid.of(
+            self.soc, costs, sequences, work.group, int(work.kv_lengths.max()) * work.token_bytes
+        )
 
     def numbers_in(self, plan: Plan) -> Ints:
         """Return the place in `listed` of each of the plan's items."""

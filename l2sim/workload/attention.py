@@ -43,7 +43,9 @@ class AttentionKernel(Settings):
     sum_bytes: int = setting(integer(2, 4), "of an element of S and of a partial O", 4)
     wide_output: bool = setting(SWITCH, "O is stored in 32 bits", False)
     packs_heads: bool = setting(SWITCH, "short queries of heads that share K and V make one task", False)
-    merges_group: bool = setting(SWITCH, "a task has all the heads that share K and V, and fewer tokens", False)
+    merges_group: bool = setting(
+        SWITCH, "a task has all the heads that share K and V, and fewer tokens", False
+    )
     overlaps_tasks: bool = setting(SWITCH, "Q K^T runs ahead into the core's next task", False)
     whole_steps: bool = setting(SWITCH, "a causal task masks its last step, and does not shorten it", False)
     bypasses_kv: bool = setting(SWITCH, "K and V are read without being cached in L2", False)
@@ -56,12 +58,10 @@ class AttentionKernel(Settings):
     layout: str = setting(choice("tnd", "bsnd", "bnsd"), "a token's heads adjoin, or in bnsd a head's tokens")
     order: str = setting(TEXT, "its own schedule")
     task_cycles: float = setting(number(0, 1e6), "that the cube idles at the start of a task", 0)
-    step_cycles: float = setting(number(0, 1e6), "that the cube idles at the start of each step", 0)
-    softmax_cycles: float = setting(number(0, 1e6), "x", 0)
-    mask_cycles: float = setting(number(0, 1e6), "x", 0)
-    mask_passes: float = setting(number(0, 1e6), "x", 0)
-    update_passes: float = setting(number(0, 1e6), "x", 0)
-    merge_cycles: float = setting(number(0, 1e6), "that a vector core takes to merge 8 rows of a part", 0)
+    softmax_cycles: float = setting(
+        number(0, 1e6), "that the vector cores spend on each step beside its data", 0
+    )
+    mask_cycles: float = setting(number(0, 1e6), "added to that if the step is masked", 0)
     setup_us: float = setting(number(0, 1e6), "that the device takes before the first load", 0)
 
     def __post_init__(self) -> None:
