@@ -3,6 +3,7 @@
 import json
 from collections import Counter
 from pathlib import Path
+from statistics import fmean
 
 import pytest
 from hypothesis import given, settings
@@ -15,11 +16,16 @@ from l2sim.cases.attention import ORDERS_UNMEASURED
 from l2sim.cases.work import task_case
 from l2sim.program.attention import OPERANDS
 from l2sim.program.program import READ
+from l2sim.vendor.attention import as_run
 from l2sim.workload import DEFAULT_KERNEL
+from l2sim.workload.attention import attention_settings
 
 KIB = 1024
 SMALL = "--attention heads=4,kv_heads=2,length=512,head_dim=128,causal=true"
 PUBLISHED = Path(__file__).parents[1] / "validation" / "attention" / "published.csv"
+# Only the ports and the arithmetic take time. The two vector cores make one pass over 64 KiB in 128 cycles.
+PLAIN = ROUND_CHIP.replace(memory_bandwidth="1000TB/s", vector_pass_bytes_per_cycle=256, vector_step_cycles=0)
+DIRECT = PLAIN.replace(direct_vector_path=True)
 
 
 def moved_kib(result):
@@ -36,10 +42,7 @@ def test_the_traffic_of_one_step_by_hand():
 
 
 def test_the_time_of_one_block_by_hand():
-    soc = ROUND_CHIP.replace(
-        memory_bandwidth="1000TB/s", vector_pass_bytes_per_cycle=256, vector_step_cycles=0
-    )
-    result = l2sim.simulate(Attention(heads=1, length=128).replace(task_cycles=100), soc)
+    result = l2sim.simulate(Attention(heads=1, length=128, kernel="cann-tnd").replace(task_cycles=100), PLAIN)
     scores = (256 + 256) + (100 + 512) + 1024  # load Q and K, multiply, store S
     softmax = 512 + 8 * 128 + 512
     product = 256 + 512 + 1024  # V is already in L1
@@ -47,8 +50,113 @@ def test_the_time_of_one_block_by_hand():
     assert result.cycles == scores + softmax + product + update
 
 
+def bare(kernel, **sizes):
+    """Attention on a kernel without its fitted overheads."""
+    return Attention(kernel=kernel, **sizes).replace(task_cycles=0, softmax_cycles=0, mask_cycles=0)
+
+
+def test_the_direct_path_by_hand():
+    result = l2sim.simulate(bare("cann-950", heads=1, length=128), DIRECT)
+    scores, softmax, product = 256 + 256 + 512, 5 * 128, 512
+    update = (2 + 2) * 128 + 512  # The output is then stored.
+    assert result.cycles == scores + softmax + product + update
+    assert set(result.operands) == {"Q", "K", "V", "O"}
+
+
+def test_a_wide_partial_output_goes_through_l2_even_on_the_950():
+    result = l2sim.simulate(Attention(heads=1, length=128, kv_length=256, head_dim=256), "950PR_9589")
+    assert set(result.operands) >= {"partial_O"}
+    assert not {"S", "P"} & set(result.operands)
+    assert moved_kib(result)["partial_O"] == (2 * 128, 2 * 128)
+
+
+def test_the_next_task_fills_the_pipeline_while_this_one_drains():
+    """Two tasks of one block. Loads take no time, so only the cube and the vector cores count."""
+    soc = DIRECT.replace(load_bytes_per_cycle=1e9, store_bytes_per_cycle=1e9)
+    work = bare("cann-950", heads=2, length=128)
+    # Q K^T, both softmaxes and both updates follow one another, and the cube does the rest meanwhile.
+    assert l2sim.simulate(work, soc).cycles == pytest.approx(512 + 2 * 640 + 2 * 512, abs=1)
+    one_by_one = l2sim.simulate(work.replace(overlaps_tasks=False), soc)
+    # Here only the second Q K^T overlaps anything: the first update.
+    assert one_by_one.cycles == pytest.approx(512 + 2 * (640 + 512 + 512), abs=1)
+
+
+def test_the_vector_cores_pay_for_each_step_each_mask_and_each_chunk():
+    def added_cycles(work, soc=PLAIN, **changes):
+        return l2sim.simulate(work.replace(**changes), soc).cycles - l2sim.simulate(work, PLAIN).cycles
+
+    work = bare("cann-general", heads=1, length=128)
+    assert added_cycles(work, softmax_cycles=1000, mask_cycles=300) == 1000
+    assert added_cycles(work.replace(causal=True), softmax_cycles=1000, mask_cycles=300) == 1300
+    # 512 rows of 128 scores are four chunks, and so are their partial outputs.
+    tall = work.replace(length=512, kv_length=128)
+    assert added_cycles(tall, PLAIN.replace(vector_step_cycles=10)) == (4 + 4) * 10
+
+
+def test_a_task_of_the_general_kernel_has_a_whole_group_and_whole_steps():
+    """512 rows are 128 tokens of four heads. The first four tasks take one step, and the others two."""
+    work = Attention(heads=4, kv_heads=1, length=1024, causal=True)
+    result = l2sim.simulate(work, l2sim.load_soc(cores=1))
+    assert result.tiles == 8
+    assert moved_kib(result)["K"] == (12 * 128, 0)
+    assert moved_kib(result)["S"] == (12 * 1024, 12 * 1024)
+
+
+def test_balancing_cuts_only_the_tasks_that_straddle_two_cores():
+    """Three tasks of four steps on two cores: the second is cut in half."""
+    work, soc = Attention(heads=3, length=128, kv_length=2048), l2sim.load_soc(cores=2)
+    assert l2sim.order(work, soc).cores == [[[0, 0, 0], [0, 0, 1]], [[0, 1, 1], [0, 0, 2]]]
+    result = l2sim.simulate(work, soc)
+    assert moved_kib(result)["split_O"] == (2 * 64, 2 * 64)
+    assert moved_kib(result)["O"] == (0, 3 * 32)
+
+
+@pytest.mark.parametrize(
+    ("sizes", "soc", "name", "tile", "merges_group"),
+    [
+        ("kv_heads=8,length=1024", "910B2", "cann-general", "512x512", True),
+        ("kv_heads=8,length=1024,layout=tnd", "910B2", "cann-tnd", "128x512", False),
+        ("kv_heads=8,length=900+77", "910B2", "cann-tnd", "128x512", False),
+        ("kv_heads=8,length=1,kv_length=9000,page_size=128", "910B2", "cann-tnd", "128x512", False),
+        ("length=1024,layout=tnd", "910B2", "cann-general", "512x512", True),
+        ("kv_heads=8,length=1024,layout=tnd,head_dim=512", "910B2", "cann-general", "512x512", True),
+        ("kv_heads=8,length=1,kv_length=9000", "910B2", "cann-general", "32x8192", True),
+        ("kv_heads=2,length=1,kv_length=9000", "910B2", "cann-general", "128x2048", True),
+        ("kv_heads=8,length=2,kv_length=9000,causal=true", "910B2", "cann-general", "256x1024", True),
+        ("kv_heads=8,length=1024", "950PR_9589", "cann-950", "128x128", False),
+        ("kv_heads=2,length=3,kv_length=512", "950PR_9589", "cann-950", "64x256", True),
+        ("kv_heads=2,length=4,kv_length=512", "950PR_9589", "cann-950", "64x256", False),
+        ("length=1,kv_length=512,head_dim=256", "950PR_9589", "cann-950", "128x128", True),
+    ],
+)
+def test_cann_chooses_the_kernel_and_its_tile(sizes, soc, name, tile, merges_group):
+    kernel = as_run(
+        Attention(heads=32, length=1).replace(**attention_settings(sizes)), l2sim.load_soc(soc)
+    ).kernel
+    assert (kernel.name, kernel.tile, kernel.merges_group) == (name, tile, merges_group)
+
+
+def test_decoding_does_not_cache_k_and_v_that_overflow_l2():
+    """K and V take 2 MiB, so the threshold is an L2 of 1.67 MiB."""
+    work = Attention(heads=2, length=1, kv_length=2048)
+    hit_rates = [
+        l2sim.simulate(work, l2sim.load_soc(cores=1, l2_size=size)).operands["K"].hit_rate
+        for size in ("1536KiB", "3MiB")
+    ]
+    assert hit_rates == [0, 0.5]  # A cached line also has the other head's row.
+
+
+def test_stated_settings_hold_whichever_kernel_cann_chooses(tmp_path):
+    path = tmp_path / "mine.toml"
+    path.write_text('extends = "cann"\nlead = 2\n')
+    work = Attention(heads=2, length=1024)
+    for stated in (work.replace(lead=2), work.replace(kernel=path)):
+        kernel = as_run(Attention.from_keys(stated.to_dict()), l2sim.load_soc()).kernel
+        assert (kernel.name, kernel.tile, kernel.lead, kernel.slots) == ("cann-general", "512x512", 2, 3)
+
+
 def test_causal_tasks_stop_at_the_diagonal_and_a_group_shares_k_and_v():
-    result = l2sim.simulate(Attention(heads=4, kv_heads=2, length=1024, causal=True))
+    result = l2sim.simulate(Attention(heads=4, kv_heads=2, length=1024, causal=True, kernel="cann-tnd"))
     blocks, steps = 4 * 36, 4 * (4 * 1 + 4 * 2)
     moved = moved_kib(result)
     assert (moved["K"], moved["S"], moved["mask"]) == ((32 * blocks, 0), (64 * blocks,) * 2, (16 * 32, 0))
@@ -60,7 +168,7 @@ def test_causal_tasks_stop_at_the_diagonal_and_a_group_shares_k_and_v():
 @pytest.mark.parametrize(
     ("kernel", "steps", "sum_kib", "ring_kib", "order"),
     [
-        ("cann", 8, 64, 3 * 256, "row-major"),
+        ("cann-tnd", 8, 64, 3 * 256, "row-major"),
         ("catlass", 9, 64, 3 * 256, "row-major"),
         ("pto", 16, 64, 8 * 128, "n-group:width=1,zigzag=false"),
         ("tilelang", 32, 32, 14 * 32, "ranges"),
@@ -94,7 +202,7 @@ def test_latent_attention_loads_no_v_and_idle_cores_get_a_part_each():
 
 
 @st.composite
-def cases(draw):
+def cases(draw, direct=False):
     kv_heads, batch, latent = draw(st.integers(1, 3)), draw(st.integers(1, 3)), draw(st.integers(0, 4)) == 0
     some = st.sampled_from([16, 32, 64]) if draw(st.booleans()) else st.integers(1, 70)
     lengths = [1] * batch if draw(st.integers(0, 2)) == 0 else [draw(some) for _ in range(batch)]
@@ -107,19 +215,23 @@ def cases(draw):
         value_dim=draw(st.sampled_from([None, 32])),
         causal=draw(st.booleans()),
         latent=latent,
-        kernel=draw(st.sampled_from(["cann", "catlass", "pto", "tilelang"])),
+        kernel=draw(st.sampled_from(["cann", "cann-950", "catlass", "pto", "tilelang"])),
     ).replace(
         tile_m=draw(st.sampled_from([16, 32])),
         kv_block=16,
         kv_step=draw(st.sampled_from([16, 32])),
         page_size=draw(st.sampled_from([None, 8, 32])),
-        kv_splits=draw(st.sampled_from([1, 2, "auto"])),
+        kv_splits=draw(st.sampled_from([1, 2, "auto", "balanced"])),
+        overlaps_tasks=draw(st.booleans()),
+        decode_heads=draw(st.integers(1, 2)),
+        layout=draw(st.sampled_from(["tnd", "bsnd", "bnsd"])),
         l1_blocks=draw(st.integers(1, 4)),
     )
     soc = l2sim.load_soc(
         cores=draw(st.integers(1, 5)),
         l2_sets=draw(st.sampled_from([5, 64, 4096])),
         l2_ways=4,
+        direct_vector_path=direct,
         memory_bandwidth=draw(st.sampled_from(["8GB/s", "1TB/s"])),
     )
     schedule = draw(st.sampled_from(["", "sawtooth:"])) + draw(st.one_of(*SCHEDULES.values(), TASK_SCHEDULES))
@@ -127,7 +239,7 @@ def cases(draw):
 
 
 @settings(max_examples=settings().max_examples // 2)
-@given(cases(), st.sampled_from(["cold", "warm", "rotating"]))
+@given(cases() | cases(direct=True), st.sampled_from(["cold", "warm", "rotating"]))
 def test_the_engines_agree(case, start):
     assert_logs_agree(case, start, "line")
 
@@ -173,7 +285,7 @@ def test_a_ring_is_read_only_after_its_store_and_rewritten_only_after_that_read(
 
 
 def order_of(schedule, **sizes):
-    found = l2sim.order(Attention(causal=True, **sizes), l2sim.load_soc(cores=2), schedule)
+    found = l2sim.order(Attention(causal=True, kernel="cann-tnd", **sizes), l2sim.load_soc(cores=2), schedule)
     return [" ".join(f"{m}{n}" for _, m, n in core) for core in found.cores]
 
 
@@ -190,7 +302,7 @@ def test_orders_by_hand():
 
 def test_walking_back_and_forth_finds_the_last_tokens_in_l2():
     """K and V take 4 MiB, of which L2 holds about a third beside the workspace."""
-    work = Attention(heads=1, length=1024, kv_length=8192)
+    work = Attention(heads=1, length=1024, kv_length=8192, kernel="cann-tnd")
     soc = l2sim.load_soc(cores=1, l2_size="3MiB", l2_index="modulo")
     onward, turning = (l2sim.simulate(work, soc, name).operands["K"] for name in ("n-group", "sawtooth"))
     assert onward.memory_read_bytes == 8 * onward.distinct_bytes
@@ -198,7 +310,7 @@ def test_walking_back_and_forth_finds_the_last_tokens_in_l2():
 
 
 def test_the_block_cache_comes_close_and_hands_over_where_lines_are_shared():
-    work, soc = Attention(heads=16, length=2048), l2sim.load_soc(cores=8, l2_size="18MiB")
+    work, soc = Attention(heads=16, length=2048, kernel="cann-tnd"), l2sim.load_soc(cores=8, l2_size="18MiB")
     exact, quick = (l2sim.simulate(work, soc, cache=cache) for cache in ("line", "block"))
     assert exact.memory_read_bytes > 2 * sum(work.distinct_bytes().values())
     assert quick.cache == "block"
@@ -207,7 +319,7 @@ def test_the_block_cache_comes_close_and_hands_over_where_lines_are_shared():
 
 
 def test_tune_finds_that_fewer_heads_at_a_time_fit_l2(cli):
-    flags = "--attention heads=8,length=1024,kv_length=2048 --set cores=4 --set l2_size=9MiB"
+    flags = "--attention heads=8,length=1024,kv_length=2048,kernel=cann-tnd --set cores=4 --set l2_size=9MiB"
     flags += " --set memory_bandwidth=60GB/s"
     ranking = cli.json(f"tune {flags} --workers 1 --engine analytic")
     assert ranking["gain"] > 0.1
@@ -230,7 +342,7 @@ def test_every_command_takes_attention_and_says_that_orders_are_unmeasured(cli, 
     ):
         assert "compares two orders of attention" in " ".join(cli.text(f"{command} {SMALL}").split())
     names = Counter(event["name"] for event in json.loads(trace.read_text())["traceEvents"])
-    assert (names["mad"], names["passes"]) == (2 * 40, 40 + 16)
+    assert (names["mad"], names["passes"]) == (2 * 16, 16 + 4)
 
 
 def test_a_sweep_varies_attention_and_can_be_repeated(tmp_path):
@@ -247,10 +359,10 @@ def test_the_kernel_is_canns_unless_one_is_named(cli):
         cli.json(f"simulate {SMALL} {flag}") for flag in ("", "--kernel cann", "--kernel pto")
     )
     assert default == cann
-    assert (cann["tile"], pto["tile"]) == ("128x512", "128x256")
+    assert (cann["tile"], pto["tile"]) == ("512x512", "128x256")
     work = Attention.parse(SMALL.split()[1])
     assert l2sim.simulate(work, kernel="pto").time_us == pto["time_us"]
-    assert cli.json(f"simulate {SMALL} --tile 64x256 --set kernel.lead=1")["tiles"] == 32
+    assert cli.json(f"simulate {SMALL} --tile 64x256 --set kernel.kv_splits=1")["tiles"] == 32
 
 
 def test_a_chip_with_no_vector_rates_borrows_them_and_says_so():
@@ -310,6 +422,12 @@ def test_published_times_of_other_kernels(tmp_path):
     assert validation.total.rows == 4
     assert validation.total.mean_error < 0.2
     assert sum("unknown kernel for attention" in (row.reason or "") for row in validation.rows) == 3
+
+
+def test_cann_bench_on_both_chips():
+    validation = l2sim.validate(PUBLISHED.with_name("cannbench.csv"), start="cold", workers=1)
+    for soc, limit in (("Ascend910B2", 0.15), ("Ascend950PR_9589", 0.25)):
+        assert fmean(abs(row.error) for row in validation.rows if row.soc == soc) < limit
 
 
 def test_canns_times(cli, tmp_path):

@@ -6,7 +6,7 @@ import l2sim
 from l2sim import Attention, Gemm, InputError, Layers
 
 QKV, OUT = Gemm(m=256, n=768, k=512), Gemm(m=256, n=512, k=256)
-ATTENTION = Attention(heads=2, length=256, causal=True)
+ATTENTION = Attention(heads=2, length=256, causal=True, kernel="cann-tnd")
 LAYER = Layers(
     [("qkv", QKV, 3), ("attention", ATTENTION, 3), ("out", OUT, 3), ("head", Gemm(m=1, n=512, k=512))]
 )

@@ -114,7 +114,7 @@ RUNS = {
         ["barrier"] * 2,
     ),
     "epilogue": (lambda: with_kernel(epilogue_passes=4), 16, []),
-    "attention": (lambda: l2sim.simulate(l2sim.Attention(heads=3, length=600), CHIP), 15, []),
+    "attention": (lambda: l2sim.simulate(l2sim.Attention(heads=9, length=300), CHIP), 9, []),
     "copies": (lambda: with_kernel(row_copies="a", offsets=(32, 0, 64)), 16, []),
 }
 

@@ -96,5 +96,5 @@ class AttentionCase(TaskCase):
         if self.soc.family not in _FITTED_FAMILIES:
             notes.append(f"No measurement of attention on a chip like {self.soc.name} backs this time.")
         if self.work.kernel.chosen_by:
-            notes.append(f"CANN would run this call with the kernel {self.kernel.name}.")
+            notes.append(f"CANN is taken to run this call with the kernel {self.kernel.name}.")
         return notes

@@ -325,7 +325,7 @@ class AttentionLowering:
         """For each operand that goes through L2: the bytes of each piece of a slot, and their number."""
         work, kernel, rows = self.work, self.work.kernel, int(self._planned.rows.max())
         scores, blocks = rows * kernel.kv_block, kernel.kv_step // kernel.kv_block
-        pieces = {}
+        pieces: dict[int, tuple[int, int]] = {}
         if not self.soc.direct_vector_path:
             pieces |= {S: (scores * kernel.sum_bytes, blocks), P: (scores * work.element_bytes, blocks)}
         if not self.soc.direct_vector_path or work.output_dim > _WIDEST_DIRECT_OUTPUT:
@@ -395,7 +395,8 @@ class _Layout(NamedTuple):
         """Return the bytes from the tensor's start to this token's row, and along the row to this head."""
         start = (np.cumsum(self.lengths) - self.lengths)[sequence] * self.heads
         row = token * self.heads if self.by_token else head * self.lengths[sequence] + token
-        return np.stack([start + row, head * self.by_token]) * self.dim * self.element_bytes
+        elements: Ints = np.stack([start + row, head * self.by_token]) * self.dim
+        return elements * self.element_bytes
 
     def rectangles(self, operand: int, kind: int, first: Any, tokens: Ints, heads: Any) -> Table:
         """Return copies that count from a task's own first token and head.
