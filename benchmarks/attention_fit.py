@@ -6,6 +6,7 @@ VENDOR.csv has the times that are not shipped; docs/attention.md names them. --s
 into models/ and the cross-validation into validation/cross_validation/attention.csv, and needs that file.
 
 Each row is predicted twice on bare presets: by a fit without the row's origin, and by a fit without its fold.
+A row that is not fitted needs no fold, and takes the fit to all the others.
 Every fit uses the model's slopes at the stored constants, so run it again if they move far. The rows left
 out are simulated in full.
 """
@@ -152,8 +153,11 @@ def cross_validate(fitter, fit, slopes, rows, borrowed):
     If one origin alone measured the family, the chip takes the constants that the `borrowed` fit without that
     origin found, and the kernel has no overheads, since none is documented.
     """
-    left_out, preset, without = {}, {}, {}
-    for fold in folds_of(fitter.measurements):
+    unseen = sorted({*fitter.rows} - {*rows})
+    left_out, without = {}, {}
+    preset = dict(zip(unseen, fitter.on_presets(fit.values, unseen), strict=True))
+    for places in folds_of([fitter.measurements[row] for row in rows]):
+        fold = [rows[place] for place in places]
         values = fitter.refit(fit.values, slopes, rows, ~np.isin(rows, fold))
         preset |= zip(fold, fitter.on_presets(values, fold), strict=True)
     for origin in dict.fromkeys(row.origin for row in fitter.measurements):

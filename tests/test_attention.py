@@ -140,7 +140,7 @@ def test_decoding_does_not_cache_k_and_v_that_overflow_l2():
     """K and V take 2 MiB, so the threshold is an L2 of 1.67 MiB."""
     work = Attention(heads=2, length=1, kv_length=2048)
     hit_rates = [
-        l2sim.simulate(work, l2sim.load_soc(cores=1, l2_size=size)).operands["K"].hit_rate
+        l2sim.simulate(work, l2sim.load_soc(cores=1, l2_size=size)).operands["K"].read_hit_rate
         for size in ("1536KiB", "3MiB")
     ]
     assert hit_rates == [0, 0.5]  # A cached line also has the other head's row.
