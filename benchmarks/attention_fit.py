@@ -26,13 +26,12 @@ import l2sim
 from l2sim.readers.attention_times import read_attention_times
 from l2sim.running import Model, open_runner
 from l2sim.settings.fields import split_settings
-from l2sim.validation.fitting import Fitter, Quantity, folds_of
+from l2sim.validation.fitting import HOST_US, Fitter, Quantity, folds_of
 from l2sim.validation.scoring import Prediction
 from l2sim.vendor.attention import as_run
 from l2sim.workload.attention import load_attention_kernel
 
 BUNDLED = ROOT / "validation" / "attention"
-HOST = "host_us"
 # Each belief is a prior, its spread, the step for slopes, and the least and most. The priors are round
 # numbers, and 256 B is the vector cores' documented peak.
 OF_CHIP = {
@@ -81,7 +80,7 @@ def phase_of(row):
 
 
 class AttentionFitter(Fitter):
-    """Its "kernel." quantities are those of attention's kernel, and HOST is what a harness adds."""
+    """Its "kernel." quantities are those of attention's kernel, and HOST_US is what a harness adds."""
 
     def predict(self, values, rows):
         runs, added_us = [], []
@@ -90,7 +89,7 @@ class AttentionFitter(Fitter):
             found = zip(self.quantities, values.tolist(), strict=True)
             changes = {quantity.key: value for quantity, value in found if row in quantity.rows}
             # Fixed costs only add on, so one run serves all their values.
-            added_us.append(changes.pop(HOST, 0) + changes.get("kernel.setup_us", 0))
+            added_us.append(changes.pop(HOST_US, 0) + changes.get("kernel.setup_us", 0))
             changes |= {"kernel.setup_us": 0} if "kernel.setup_us" in changes else {}
             of_chip, of_kernel = split_settings(changes)
             measurement = replace(measurement, attention=measurement.attention.replace(**of_kernel))
@@ -105,7 +104,7 @@ class AttentionFitter(Fitter):
 
     def on_presets(self, values, rows):
         """Return predicted over measured time for each row, with nothing added for a harness."""
-        bare = np.where([quantity.key == HOST for quantity in self.quantities], 0, values)
+        bare = np.where([quantity.key == HOST_US for quantity in self.quantities], 0, values)
         return [1 + row.error for row in self.predict(bare, rows)]
 
     def refit(self, values, slopes, rows, kept):
@@ -136,7 +135,7 @@ def fitter_of(family, measurements, runner):
         quantities.append(Quantity(f"kernel.{key}", rows, *belief, " ".join(names)))
         stored.append(getattr(load_attention_kernel(names[0]), key))
     if rows := frozenset(place for place, row in enumerate(own) if row.origin == VENDOR):
-        quantities.append(Quantity(HOST, rows, *HOST_BELIEF, VENDOR))
+        quantities.append(Quantity(HOST_US, rows, *HOST_BELIEF, VENDOR))
         stored.append(HOST_BELIEF[0])
     return AttentionFitter(own, socs, quantities, runner), np.array(stored, float)
 
@@ -206,7 +205,7 @@ def store(family, fitter, values):
     for quantity, value in zip(fitter.quantities, values, strict=True):
         if quantity.key in OF_CHIP:
             rewrite(ROOT / f"models/socs/families/{family}.toml", quantity.key, value)
-        elif quantity.key != HOST:
+        elif quantity.key != HOST_US:
             for name in quantity.owner.split():
                 rewrite(ROOT / f"models/attention/{name}.toml", quantity.key.removeprefix("kernel."), value)
 
