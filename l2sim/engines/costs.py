@@ -125,7 +125,7 @@ def _streaming_cycles(size_bytes: Table, columns: Floats, soc: Soc, cores: int) 
 
 def _costed_computes(phase: Phase, soc: Soc) -> Table:
     computes = _widened(phase.computes, _COSTED_COMPUTE)
-    bubble_cycles: Any = phase.sync_cycles
+    bubble_cycles: Any = phase.sync_cycles + computes["idle_cycles"].astype(float)
     works, steps = computes["steps"] > 0, np.maximum(computes["steps"], 1)
     staging = computes["a_bytes"] / soc.l0a_bytes_per_cycle + computes["b_bytes"] / soc.l0b_bytes_per_cycle
     mte1_cycles = staging / steps + soc.mte1_overhead_cycles
@@ -134,7 +134,7 @@ def _costed_computes(phase: Phase, soc: Soc) -> Table:
         # Their time takes the cube's column, as no step uses both.
         on_vector, rate = computes["vector_bytes"] > 0, soc.vector_pass_bytes_per_cycle or 1
         vector_cycles = computes["vector_bytes"] / (rate * soc.vectors_per_core) + soc.vector_step_cycles
-        cube_cycles = np.where(on_vector, vector_cycles, cube_cycles * works)
+        cube_cycles = np.where(on_vector, vector_cycles + computes["idle_cycles"], cube_cycles * works)
         mte1_cycles, works, bubble_cycles = (
             mte1_cycles * ~on_vector,
             works | on_vector,
@@ -143,9 +143,7 @@ def _costed_computes(phase: Phase, soc: Soc) -> Table:
     # No step is instant, so that serving a request never makes another one in the same tick.
     computes["mte1_ticks"] = np.maximum(1, np.rint(mte1_cycles * works * TICKS_PER_CYCLE))
     computes["cube_ticks"] = np.maximum(1, np.rint(cube_cycles * works * TICKS_PER_CYCLE))
-    computes["bubble_ticks"] = np.rint(
-        (bubble_cycles + computes["idle_cycles"].astype(float)) * TICKS_PER_CYCLE
-    )
+    computes["bubble_ticks"] = np.rint(bubble_cycles * TICKS_PER_CYCLE)
     computes["steps"] = steps
     return computes
 
