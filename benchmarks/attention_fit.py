@@ -73,12 +73,6 @@ def read_rows(vendor_path):
     return [row for row in rows if row.attention and not row.left_out]
 
 
-def phase_of(row):
-    """A few tokens on a longer context count as decoding, as in speculative decoding."""
-    length = row.attention.lengths.max()
-    return "decode" if length <= 16 and length < row.attention.kv_lengths.max() else "prefill"
-
-
 class AttentionFitter(Fitter):
     """Its "kernel." quantities are those of attention's kernel, and HOST_US is what a harness adds."""
 
@@ -183,7 +177,7 @@ def record_of(fitter, place, left_out_ratio, preset_ratio):
         "line": row.line,
         "origin": row.origin,
         "soc": fitter.socs[place].name,
-        "phase": phase_of(row),
+        "phase": row.case_on(fitter.socs[place]).describe().kind,
         "left_out_ratio": round(left_out_ratio, 3),
         "preset_ratio": round(preset_ratio, 3),
         "predicted_us": f"{float(f'{preset_ratio * row.time_us:.2g}'):g}",

@@ -23,6 +23,7 @@ ORDERS_UNMEASURED = (
     "No published Ascend measurement compares two orders of attention, so what an order gains is the "
     "model's word alone."
 )
+_MOST_DECODED_TOKENS = 16
 _FITTED_FAMILIES = ("a2", "a5")
 _BYTES_PER_TASK = 700
 _BYTES_PER_BLOCK = 3000  # a little over the peak that was measured
@@ -89,6 +90,16 @@ class AttentionCase(TaskCase):
             tiles=len(self.plan),
             flops=self.work.flops,
             padded_flops=self.tasks.padded_flops,
+            kind=self._phase,
+            dtype=self.work.dtype,
+        )
+
+    @property
+    def _phase(self) -> str:
+        """A few tokens on a longer context count as decoding, as in speculative decoding."""
+        length = self.work.lengths.max()
+        return (
+            "decode" if length <= _MOST_DECODED_TOKENS and length < self.work.kv_lengths.max() else "prefill"
         )
 
     def notes(self) -> list[str]:
