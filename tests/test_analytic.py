@@ -123,15 +123,16 @@ FEATURES = {
     "no-wait": {"assume": "no-wait"},
     "slow memory": {"soc": {"memory_bandwidth": "50GB/s"}},
     "write around": {"soc": {"l2_write_policy": "around"}, "start": "warm"},
-    "shared requests": {"soc": {"shared_request_cycles": 2}},
-    "early merges": {"soc": {"merge_lead": 1, "miss_cycles": 12}},
+    "run-ahead": {"assume": "run-ahead"},
+    "one load at a time": {"soc": {"loads_in_flight": 1}},
+    "a long latency and no limit on requests": {"soc": {"requests_in_flight": None, "memory_latency": 900}},
 }
 
 
 @pytest.mark.parametrize("feature", FEATURES)
 def test_each_feature_matters_as_it_does_to_the_event_engine(feature):
     options = dict(FEATURES[feature])
-    soc = CHIP.replace(load_bytes_per_cycle=96, l2_bypass=True, merge_lead=0, shared_request_cycles=0)
+    soc = CHIP.replace(load_bytes_per_cycle=96, l2_bypass=True)
     plain = analytic(SMALL, soc)
     options["kernel"] = l2sim.load_kernel(**options.get("kernel", {}))
     result = assert_close(options.pop("gemm", SMALL), soc.replace(**options.pop("soc", {})), **options)
@@ -141,7 +142,7 @@ def test_each_feature_matters_as_it_does_to_the_event_engine(feature):
 NARROW = {"tile": "256x128x256"}
 # On unmodified chips: a problem, a chip and the kernel's settings.
 MECHANISMS = {
-    "partial writes hold up the next wave's misses": (Gemm(m=2560, n=768, k=4096), "910B4", NARROW),
+    "tiles of C are half a line wide": (Gemm(m=2560, n=768, k=4096), "910B4", NARROW),
     "a quick tile fetches for slow ones": (
         Gemm(m=775, n=8, k=4096, b_layout="kn"),
         "910B1",

@@ -4,10 +4,11 @@ import subprocess
 import sys
 from dataclasses import replace
 
+import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import ROUND_CHIP, assert_logs_agree, logged, small_cases
+from support import ROUND_CHIP, assert_logs_agree, logged, logs_of, small_cases
 
 import l2sim
 from l2sim import Gemm, Read, Write
@@ -127,6 +128,25 @@ def test_a_new_policy_can_be_tried_in_python(monkeypatch):
     assert l2sim.replay(scan, soc, engine="simpy").operands["data"].read_hits == 2
 
 
+@given(small_cases(general=True))
+def test_memory_is_busy_for_as_long_as_the_bytes_that_it_moves_take(case):
+    soc = case["soc"].replace(partial_write_cost=30)
+    machine, logs = logs_of(GemmCase.of(case["gemm"], soc, case["schedule"], case["kernel"]), case["start"])
+    served = np.concatenate([transfers for _, transfers, _ in logs])
+    moved_bytes = (served["fetched"] + served["written"]).sum() * soc.sector_bytes
+    explained_ticks = moved_bytes / soc.memory_bytes_per_cycle * TICKS_PER_CYCLE
+    # Each transfer's share is rounded to a whole tick.
+    assert machine.memory.busy_ticks == pytest.approx(explained_ticks, abs=len(served) / 2)
+
+
+@given(small_cases(), st.sampled_from(["event", "analytic"]))
+def test_memory_is_never_busier_than_its_reported_traffic_explains(case, engine):
+    soc = case["soc"].replace(partial_write_cost=30)
+    result = l2sim.simulate(**case | {"soc": soc, "start": "cold"}, engine=engine)
+    moved_bytes = result.memory_read_bytes + result.memory_write_bytes
+    assert result.memory_utilisation * result.cycles <= 1.02 * moved_bytes / soc.memory_bytes_per_cycle + 1
+
+
 @given(small_cases())
 def test_no_run_beats_its_physical_limits(case):
     result, soc = l2sim.simulate(**case), case["soc"]
@@ -193,29 +213,11 @@ def test_a_read_of_lines_in_flight(engine, merging, second_core_cycles, fetched_
     assert result.operands["data"].merged_reads == 40 - fetched_lines
 
 
-@ENGINES
-def test_fetched_lines_reach_l2_before_the_copy_ends(engine):
-    soc = ROUND_CHIP.replace(cores=2, miss_cycles=16, merge_lead=0.5)
-    result = l2sim.replay([[Read(0, 20 * 512)]] * 2, soc, engine=engine)
-    assert [core.time_us * 1000 for core in result.cores] == pytest.approx([400, 400 - 80 / 2])
-
-
-def test_a_strided_load_has_a_least_time_and_an_overlong_pitch_has_one_for_each_row():
-    soc = ROUND_CHIP.replace(least_load_cycles=300, row_copy_cycles=50)
-    assert l2sim.replay([[Read(0, 128, rows=2, pitch_bytes=512)]], soc).cycles == 300
-    assert l2sim.replay([[Read(0, 128, rows=2)]], soc).cycles == 2
+def test_an_overlong_pitch_takes_an_instruction_for_each_row():
+    soc = ROUND_CHIP.replace(row_copy_cycles=50)
     for pitch, load_a in ((65_280, LOAD_A), (65_536, 128 * 50)):
         result = l2sim.simulate(Gemm(m=128, n=256, k=256, lda=pitch), soc)
         assert result.cycles == cycles("event") - LOAD_A + load_a
-
-
-@ENGINES
-def test_cores_that_load_one_panel_together_are_served_in_turn(engine):
-    soc = ROUND_CHIP.replace(cores=3, shared_request_cycles=2, memory_bandwidth="9999TB/s")
-    # Three tiles down one column share B's 256 requests, and each has an A of its own.
-    assert cycles(engine, 3, soc=soc) == cycles(engine) - LOAD_B + 3 * 256 * 2
-    apart = ROUND_CHIP.replace(cores=3, memory_bandwidth="9999TB/s")
-    assert cycles(engine, 3, 3, soc, shuffle_k=True) == cycles(engine, 3, 3, apart, shuffle_k=True)
 
 
 def test_a_read_waits_only_for_the_lines_that_it_wants():

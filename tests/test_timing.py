@@ -45,7 +45,10 @@ def test_a_miss_holds_its_place_for_longer(engine, lines, held, cycles):
 
 
 def test_a_copy_that_needs_no_conversion_has_more_misses_under_way():
-    soc, gemm = WINDOWED.replace(memory_latency=300, plain_copy_gain=2), Gemm(m=128, n=256, k=256)
+    soc, gemm = (
+        WINDOWED.replace(memory_latency=300, plain_copy_gain=2, loads_in_flight=1),
+        Gemm(m=128, n=256, k=256),
+    )
     converting, plain = (logged(gemm.replace(b_layout=layout), soc)[0][1] for layout in ("nk", "nz"))
     assert converting["end_tick"] - converting["start_tick"] == pytest.approx(64 * 256 * 500 / 50, abs=1)
     assert plain["end_tick"] - plain["start_tick"] == pytest.approx(64 * 256 * 350 / 50, abs=1)
@@ -74,17 +77,16 @@ def test_adjacent_rows_go_one_at_a_time_unless_they_are_whole_blocks():
 @given(st.integers(1, 3000), st.integers(1, 600), st.sampled_from([16, 32, 128, 512]))
 def test_counts_equal_those_of_cutting_each_row(row_bytes, gap, smallest):
     soc, table = CHIP.replace(smallest_request=smallest), table_of(row_bytes, row_bytes + gap, 2)
-    starts, pieces, touched, partial = range(0, 512, np.gcd.reduce([row_bytes, gap, 512])), 0, 0, 0
+    starts, pieces, partial = range(0, 512, np.gcd.reduce([row_bytes, gap, 512])), 0, 0
     for start in starts:
         at, end = start - start % smallest, -(-(start + row_bytes) // smallest) * smallest
         while at < end:
             at += max(size for size in (16, 32, 64, 128, 256, 512) if at % size == 0 and at + size <= end)
             pieces += 1
-        lines = range(0, start + row_bytes, 512)
-        touched += len(lines)
-        partial += sum(line < start or line + 512 > start + row_bytes for line in lines)
+        blocks = range(start - start % 32, start + row_bytes, 32)
+        partial += sum(block < start or block + 32 > start + row_bytes for block in blocks)
     assert requests.count_requests(table, soc) == pytest.approx(2 * pieces / len(starts))
-    assert requests.partial_share(table, soc) == pytest.approx(partial / touched)
+    assert requests.count_partial_blocks(table) == pytest.approx(2 * partial / len(starts))
 
 
 @ENGINES
@@ -122,12 +124,104 @@ def test_a_store_has_a_latency_too():
 
 
 @ENGINES
-def test_memory_rewrites_a_line_that_a_store_misses_and_covers_in_part(engine):
-    soc = ROUND_CHIP.replace(partial_write_cost=30)
+def test_a_store_pays_for_blocks_that_it_covers_in_part_and_not_for_half_lines(engine):
+    soc = ROUND_CHIP.replace(partial_write_cost=3, burst_size=128)
+    half_lines, ragged = (
+        l2sim.replay([[Write(0, size, 10, 1024)]], soc, engine=engine) for size in (256, 16)
+    )
+    assert half_lines.cycles == 10 * 256 / 64
+    assert ragged.cycles == 10 * (16 + 3 * 128) / 64
+    assert half_lines.memory_utilisation == ragged.memory_utilisation == 0
 
-    whole, part = ([Write(0, row_bytes, 10, 1024)] for row_bytes in (512, 256))
-    assert [l2sim.replay([stream], soc, engine=engine).cycles for stream in (whole, part)] == [80, 10 * 30]
-    assert hit_cycles(soc, part, engine=engine) == 40
+
+@pytest.mark.parametrize("engine", ["event", "analytic"])
+@pytest.mark.parametrize(("k", "measured_us"), [(128, 18.7), (1024, 80)])
+def test_a_tile_half_a_line_wide_is_not_many_times_too_slow(engine, k, measured_us):
+    """The times are from a profile of a model on a 910B4-1, where C may have been in L2."""
+    result = l2sim.simulate(Gemm(m=4096, n=2048, k=k, dtype="bf16"), "910B4-1", kernel="cann", engine=engine)
+    assert measured_us / 2.5 < result.time_us < 2.5 * measured_us
+
+
+@ENGINES
+def test_short_rows_that_bypass_l2_move_only_their_bursts(engine):
+    def read_bytes(burst, bypass):
+        soc = ROUND_CHIP.replace(burst_size=burst)
+        return l2sim.replay([[Read(0, 100, 8, 1024, bypass=bypass)]], soc, engine=engine).memory_read_bytes
+
+    assert read_bytes(128, bypass=True) == 8 * 128
+    assert read_bytes(None, bypass=True) == read_bytes(128, bypass=False) == 8 * 512
+
+
+def overlapped_cycles(soc, *streams, engine, start="warm"):
+    tables = [Streams.of([stream]).transfers for stream in streams]
+    result = Model(engine, start=start).run(StreamCase(Streams.of_tables(tables, overlapped=True), soc))
+    assert result.pipe_ratios["mte2"] == pytest.approx(1)
+    return [core.time_us * 1000 for core in result.cores]
+
+
+@ENGINES
+@pytest.mark.parametrize(
+    ("settings", "cycles"),
+    [
+        ({"loads_in_flight": 1}, 6 * (200 + 40)),
+        ({"loads_in_flight": 8}, 200 + 6 * 40),  # Only the first load's latency shows.
+        ({"loads_in_flight": 2}, 3 * (200 + 40) + 40),  # The third load waits for the first to end.
+        (
+            {"requests_in_flight": 20},
+            200 + 40 + 5 * 10 / 20 * 200,
+        ),  # The loads share the places for requests.
+    ],
+)
+def test_a_load_starts_while_the_one_before_is_still_under_way(engine, settings, cycles):
+    soc, loads = CHIP.replace(l2_latency_cycles=200, **settings), [Read(i * 5120, 5120) for i in range(6)]
+    assert overlapped_cycles(soc, loads, engine=engine) == pytest.approx([cycles])
+
+
+@pytest.mark.parametrize("engine", ["event", "simpy", "analytic"])
+def test_the_loads_of_one_panel_show_one_latency_between_them(engine):
+    soc, gemm = CHIP.replace(l2_latency_cycles=300), Gemm(m=128, n=256, k=256)
+    instant, overlapped, serial = (
+        l2sim.simulate(gemm, chip, engine=engine).cycles
+        for chip in (CHIP, soc, soc.replace(loads_in_flight=1))
+    )
+    assert (overlapped - instant, serial - instant) == pytest.approx((300, 600))
+
+
+@ENGINES
+@pytest.mark.parametrize(("merging", "cycles"), [("wait", 800), ("run-ahead", 480), ("no-wait", 480)])
+def test_what_waiting_for_a_line_in_flight_does_to_the_next_load(engine, merging, cycles):
+    # A load of 20 lines takes 80 cycles if they hit, and 400 if they miss.
+    soc = CHIP.replace(cores=2, miss_cycles=16, l2_merging=merging)
+    shared, private = Read(0, 20 * 512), Read(1 << 20, 20 * 512)
+    found = overlapped_cycles(soc, [shared], [shared, private], engine=engine, start="cold")
+    assert found == pytest.approx([400, cycles])
+
+
+@ENGINES
+def test_a_core_that_runs_ahead_still_cannot_use_lines_before_they_arrive(engine):
+    soc = CHIP.replace(cores=2, miss_cycles=16, l2_merging="run-ahead")
+    assert overlapped_cycles(soc, *[[Read(0, 20 * 512)]] * 2, engine=engine, start="cold") == pytest.approx(
+        [400] * 2
+    )
+
+
+@pytest.mark.parametrize("engine", ["event", "simpy", "analytic"])
+def test_a_launch_costs_more_for_each_core_that_it_starts(engine):
+    soc = CHIP.replace(cores=8, launch_us=2, core_launch_us=0.25)
+    for kernel, fixed_us in (({}, 2.75), ({"block_dim": 8}, 4), ({"setup_us": 1.5}, 4.25)):
+        result = l2sim.simulate(
+            Gemm(m=384, n=256, k=256), soc, kernel=l2sim.load_kernel(**kernel), engine=engine
+        )
+        assert result.time_us - result.cycles / 1000 == pytest.approx(fixed_us)
+
+
+def test_decoding_gains_from_faster_memory_and_from_narrower_weights():
+    def time_us(dtype, bandwidth):
+        soc = l2sim.load_soc("950DT_9591", memory_bandwidth=bandwidth)
+        return l2sim.simulate(Gemm(m=16, n=36864, k=4096, dtype=dtype), soc).time_us
+
+    assert time_us("bf16", "10TB/s") < 0.9 * time_us("bf16", "4TB/s")
+    assert time_us("mxfp8", "4TB/s") < time_us("bf16", "4TB/s")
 
 
 def test_a_deeper_panel_of_b_spans_several_of_a():

@@ -144,6 +144,7 @@ def _work(case: GemmCase, strips: Strips, number: int, tiles: Ints) -> Work:
         link_per_access=link_ticks_per_line(soc) * far_share(soc) * (soc.l2_copies == 1),
         link_per_miss=link_ticks_per_line(soc) * (places_per_line(soc) - 1),
         waits=soc.l2_merging != "no-wait",
+        runs_ahead=soc.l2_merging == "run-ahead",
         queued=pipeline.queued,
         accumulators=pipeline.accumulators,
         unit_flag=pipeline.unit_flag,

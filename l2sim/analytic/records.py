@@ -49,6 +49,7 @@ class Rules(NamedTuple):
     link_per_access: float  # ticks between partitions, for each line that a core touches
     link_per_miss: float  # and for each that crosses memory
     waits: bool  # for lines that another core is fetching
+    runs_ahead: bool  # a core that waits goes on with its next loads
     queued: bool
     accumulators: int
     unit_flag: bool

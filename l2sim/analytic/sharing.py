@@ -1,6 +1,7 @@
 """Who pays for a missing span that several cores need, and how long the others wait for it.
 
 The first core to reach a line pays for its miss, and the others cannot pass that core without paying too.
+If a waiting core may run ahead, it reaches the next panel first, so the cores take turns to pay.
 Cores wait for whole loads, so the unit is a span. Spans that only overlap, as unaligned rows make them,
 fetch side by side, each its part of the lines that they share.
 Under ShuffleK the cores are staggered: each starts at its own panel and goes round K.
@@ -59,11 +60,14 @@ def pay(walk: Walk, work: Work, count: int, place: int) -> bool:
         work.misses[index, unsigned(stream)] += lines * part
         work.merged[index, unsigned(stream)] += lines * (1 - part) + borrowed
         missing_lines += lines * (stream < stored)
-        if streamed:
+        if streamed and rules.runs_ahead and not staggered:
+            own += ticks / min(users, pace.slots)
+            own_share = max(own_share, missing)
+        elif streamed:
             own += ticks * part
-            own_share, any_share = max(own_share, missing * part), max(any_share, missing)
+            own_share = max(own_share, missing * part)
             if users > 1 and rules.waits:
-                others += ticks * (1 - part)
+                others, any_share = others + ticks * (1 - part), max(any_share, missing)
         elif flow.lead:
             lead += ticks * part + ticks * (1 - part) * rules.waits
         else:
@@ -71,10 +75,12 @@ def pay(walk: Walk, work: Work, count: int, place: int) -> bool:
 
     core.lead_misses, core.misses, core.share = lead, own, own_share
     alone = core.hitting = load_end(core, pace, Misses(0.0, 0.0, 0.0))
-    if lead + own:
+    if lead or own_share:
         alone = load_end(core, pace, Misses(lead, own, own_share))
     core.alone = core.loaded = alone
-    core.fetching = load_end(core, pace, Misses(lead, own + others, any_share)) if others else alone
+    core.fetching = alone
+    if others or any_share > own_share:
+        core.fetching = load_end(core, pace, Misses(lead, own + others, max(own_share, any_share)))
     return missing_lines > 0
 
 
