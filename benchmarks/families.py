@@ -26,8 +26,9 @@ FILES = {"a2": "families/a2", "a5": "families/a5", "gb10": "GB10"}
 
 # key: prior, spread, step, least, most. The priors are Huawei's figures or round numbers, and wide.
 SHARED = {
-    "launch_us": (2, 3, 0.5, 0, 30),
-    "core_launch_us": (0.05, 0.1, 0.02, 0, 1),
+    # An empty kernel on a 910B3 takes 1.28 us on 4 cores and 2.9 us on 20.
+    "launch_us": (0.9, 0.5, 0.5, 0, 30),
+    "core_launch_us": (0.1, 0.03, 0.02, 0, 1),
     "vector_launch_us": (0.05, 0.1, 0.02, 0, 1),
     "group_list_us": (2, 2, 0.5, 0, 10),
     "requests_in_flight": (64, 32, 3, 8, 512),
@@ -54,13 +55,15 @@ CONSTANTS = {
     "gb10": {"store_bytes_per_cycle": (32, 20, 2, 2, 200), "miss_cycles": (0, 5, 0.5, 0, 50)},
 }
 SYNC = (0, 200, 15, 0, 600)
+SETUP = (0, 2, 0.5, 0, 10)
 # By the kernel and its setting. They are fitted with A2, which has most of their rows.
 OF_KERNELS = {
     ("huawei-csl", "sync_cycles"): SYNC,
     ("huawei-csl-auto", "sync_cycles"): SYNC,
     ("cann", "sync_cycles"): SYNC,
     ("ascendc", "sync_cycles"): SYNC,
-    ("ascendc", "setup_us"): (0, 2, 0.5, 0, 10),
+    ("cann", "setup_us"): SETUP,
+    ("ascendc", "setup_us"): SETUP,
 }
 # By the chip and its setting. The 910B3's misses take longer than those of every other chip in its family.
 OF_CHIPS = {("Ascend910B3", "memory_latency"): SHARED["memory_latency"]}
