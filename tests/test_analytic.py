@@ -105,7 +105,10 @@ FEATURES = {
     "experts": {"gemm": Gemm(group_rows=[700, 0, 33, 1500], n=2048, k=2048)},
     "k-groups": {"gemm": Gemm(group_depths=[2700, 0, 1500], m=2048, n=2048)},
     "short rows": {"gemm": SMALL.replace(a_layout="km", b_layout="kn", dtype="int8")},
-    "fractal": {"gemm": SMALL.replace(b_layout="nz")},
+    "fractal": {
+        "gemm": SMALL.replace(b_layout="nz"),
+        "both": {"requests_in_flight": 20, "memory_latency": 300, "plain_copy_gain": 2},
+    },
     "epilogue": {"gemm": SMALL.replace(bias=True, accumulate=True, out_dtype="fp32")},
     "fused weights": {"gemm": SMALL.replace(weights=2), "kernel": {"tile": "128x128x256"}},
     "split-K": {"kernel": {"split_k": 4}},
@@ -123,20 +126,37 @@ FEATURES = {
     "no-wait": {"assume": "no-wait"},
     "slow memory": {"soc": {"memory_bandwidth": "50GB/s"}},
     "write around": {"soc": {"l2_write_policy": "around"}, "start": "warm"},
-    "run-ahead": {"assume": "run-ahead"},
-    "one load at a time": {"soc": {"loads_in_flight": 1}},
-    "a long latency and no limit on requests": {"soc": {"requests_in_flight": None, "memory_latency": 900}},
+    "one load at a time": {"soc": {"loads_in_flight": 1}, "both": {"l2_latency_cycles": 200}},
 }
 
 
 @pytest.mark.parametrize("feature", FEATURES)
 def test_each_feature_matters_as_it_does_to_the_event_engine(feature):
     options = dict(FEATURES[feature])
-    soc = CHIP.replace(load_bytes_per_cycle=96, l2_bypass=True)
+    soc = CHIP.replace(load_bytes_per_cycle=96, l2_bypass=True, **options.pop("both", {}))
     plain = analytic(SMALL, soc)
     options["kernel"] = l2sim.load_kernel(**options.get("kernel", {}))
     result = assert_close(options.pop("gemm", SMALL), soc.replace(**options.pop("soc", {})), **options)
     assert (result.time_us, result.operands) != (plain.time_us, plain.operands)
+
+
+def test_running_ahead_costs_less_than_waiting_in_both_engines():
+    gemm, soc = Gemm(m=2048, n=4096, k=4096), CHIP.replace(cores=16, miss_cycles=6)
+    waiting, ahead = (
+        [l2sim.simulate(gemm, soc, assume=name, engine=engine).time_us for engine in ("event", "analytic")]
+        for name in ("default", "run-ahead")
+    )
+    assert max(ahead) < min(waiting)
+    assert ahead[1] == pytest.approx(ahead[0], rel=0.1)
+
+
+def test_a_miss_that_adds_only_latency_is_not_free():
+    soc = ROUND_CHIP.replace(
+        cores=4, memory_latency=4000, load_bytes_per_cycle=1024, memory_bandwidth="99TB/s"
+    )
+    gemm = Gemm(m=512, n=1024, k=2048)
+    assert analytic(gemm, soc).time_us == pytest.approx(l2sim.simulate(gemm, soc).time_us, rel=0.15)
+    assert analytic(gemm, soc).time_us > 1.2 * analytic(gemm, soc, start="warm").time_us
 
 
 NARROW = {"tile": "256x128x256"}
@@ -244,7 +264,14 @@ def test_one_core_with_all_the_work_outgrows_the_first_levels():
 
 
 def test_paces_are_shared_only_between_chips_with_the_same_costs():
-    changes = {"name": "x", "launch_us": 1, "l2_size_bytes": 8 * MIB, "l2_ways": 2, "l2_index": "hashed"}
+    changes = {
+        "name": "x",
+        "launch_us": 1,
+        "core_launch_us": 1,
+        "l2_size_bytes": 8 * MIB,
+        "l2_ways": 2,
+        "l2_index": "hashed",
+    }
     changes |= {"l2_capacity": 0.5, "l2_merging": "no-wait", "cores": 3}
     changes |= {"memory_bandwidth_bytes_per_s": 1e11, "other_memory_bandwidth_bytes_per_s": 2e11}
     changes |= {"l2_partitions": 2, "l2_placement": "copy", "partition_bandwidth_bytes_per_s": 1e11}

@@ -18,6 +18,7 @@ from l2sim.engines.costs import Floats
 from l2sim.program.program import Table
 
 _TINY = 1e-9
+_FIRST_WAVE_SHARE = 0.85  # as the event engine gives it, for cores that have not yet drifted apart
 
 
 @inlined
@@ -104,8 +105,9 @@ def _awaited_share(spans: float, tiles_per_core: float, staggered: bool) -> floa
     the even part and all of them, so half. Cores that follow one another just fetch their parts. They start
     in step, or out of it under ShuffleK, and leave that state as a random walk does.
     """
-    if spans <= 3 and tiles_per_core <= 1:
-        return 1.0  # all start together beside the first, which fetches every line that it touches
+    if tiles_per_core <= 1 and (spans <= 3 or not staggered):
+        # All start together beside the first, which fetches every line that it touches.
+        return 1.0 if spans <= 3 else _FIRST_WAVE_SHARE
     as_begun = min(1.0, 1 / sqrt(tiles_per_core))
     return (1 - as_begun if staggered else as_begun) / 2
 
