@@ -6,12 +6,14 @@ from pathlib import Path
 from statistics import fmean
 
 from families import CONSTANTS, RECORDS, ROOT
+from ranges import FAMILIES, LENGTHS, TAIL, read_errors
 
 import l2sim
 from l2sim.cli.output import cell
 from l2sim.files.outputs import write_text
 from l2sim.files.tables import read_table
 from l2sim.plots.drawing import save_plot
+from l2sim.uncertainty import KINDS, UNTESTED_FACTOR, stored_ranges
 from l2sim.validation.scoring import APART, Validation, pairs_of, score
 
 WORST_ROWS = 10
@@ -19,7 +21,10 @@ MATMULV3 = "matmulv3_910b3"
 MECHANISMS = {
     "nothing": "nothing",
     "another-seed": "nothing, with another seed",
-    "waiting": "waiting for lines in flight",
+    "overlapping-loads": "loads that overlap",
+    "core-launch": "a launch's cost for each core",
+    "bursts": "bursts smaller than a line",
+    "group-list": "the cost of reading a list of groups",
     "requests-in-flight": "the limit on requests in flight",
     "memory-latency": "memory's latency",
     "plain-copies": "more misses under way for plain copies",
@@ -28,7 +33,7 @@ MECHANISMS = {
     "slices": "slices of L2",
     "channels": "channels of memory",
     "store-latency": "a store's latency",
-    "partial-writes": "partial writes",
+    "partial-writes": "the cost of partly written blocks",
 }
 
 
@@ -41,7 +46,9 @@ def table(headers, rows):
 
 
 def records(name):
-    table = read_table(RECORDS / f"{name}.csv", ["source"], ["without"], ["choice"])
+    table = read_table(
+        RECORDS / f"{name}.csv", ["source"], ["without"], ["choice"], ["l2_merging"], ["inside"]
+    )
     return [row.filled() for row in table]
 
 
@@ -68,30 +75,99 @@ def errors(rows):
     return found.rows, percent(found.mean_error), percent(found.worst_error)
 
 
-def headline(unseen, preset, board):
-    by_source = [of_source(unseen, source).mean_error for source in dict.fromkeys(r.source for r in unseen)]
-    by_source = [error for error in by_source if error is not None]
-    fp16 = [row for row in preset if row.source == MATMULV3 and row.gemm.dtype == "fp16"]
-    cells = [
-        (
-            "each source, its origin left out, on the preset",
-            f"{len(by_source)} sources",
-            *map(percent, (fmean(by_source), max(by_source))),
-        ),
-        ("GEMMs, likewise", *errors(gemms(unseen))),
-        ("GEMMs, their shape left out, on the preset", *errors(gemms(preset))),
+def errors_by_source():
+    """Return the left-out errors of each source. Where one also times torch.matmul, those rows are set apart."""
+    errors, by_source = read_errors(), {}
+    tiled = {error.source for error in errors if error.kind == "gemm"} - {"ptokernels_pr239_950"}
+    for error in errors:
+        if error.source in tiled and error.kind.startswith("cann"):
+            name = "torch.matmul beside those"
+        else:
+            name = "profiles" if error.origin == "profiles" else error.source
+        by_source.setdefault(name, []).append(error)
+    return by_source
+
+
+def sizes(errors, ratio="left_out_ratio"):
+    return [abs(getattr(error, ratio) - 1) for error in errors]
+
+
+def mean_and_worst(shares):
+    return percent(fmean(shares)), percent(max(shares))
+
+
+def headline(preset, board):
+    by_source = [fmean(sizes(errors)) for errors in errors_by_source().values()]
+    cells = [("each source, its origin left out", f"{len(by_source)} sources", *mean_and_worst(by_source))]
+    for kind, words in KINDS.items():
+        of_kind = [error for error in read_errors() if error.kind == kind]
+        cells.append((f"{words}, their origin left out", len(of_kind), *mean_and_worst(sizes(of_kind))))
+    tiled, on_board = ([row for row in gemms(rows) if not row.kernel.chosen_by] for rows in (preset, board))
+    cells += [
+        ("GEMMs with a known tiling, their shape left out", *errors(tiled)),
         ("of those, MatMulV3 on a 910B3", *errors([row for row in preset if row.source == MATMULV3])),
-        ("of those, fp16", *errors(fp16)),
-        ("GEMMs, their shape left out, on a calibrated board", *errors(gemms(board))),
-        ("microbenchmarks, their shape left out, on the preset", *errors(copies(preset))),
+        ("the same GEMMs, on a calibrated board", *errors(on_board)),
         (
-            "GEMMs, by a plain roofline",
-            score(gemms(board)).rows,
-            percent(score(gemms(board)).roofline_mean_error),
+            "the same GEMMs, by a plain roofline",
+            score(tiled).rows,
+            percent(score(tiled).roofline_mean_error),
             "",
         ),
     ]
     return table(("Time of", "Rows", "Mean error", "Worst"), cells)
+
+
+def ranges():
+    cells = [
+        (
+            words,
+            FAMILIES[family],
+            *(f"{found[length]['low']:.2f} to {found[length]['high']:.2f}" for length in LENGTHS),
+        )
+        for kind, words in KINDS.items()
+        for family, stored in stored_ranges().items()
+        if (found := stored["kinds"].get(kind))
+    ]
+    return table(("Work", "Chips", *(f"Launches {words}" for words in LENGTHS.values())), cells)
+
+
+def coverage():
+    cells = [
+        (
+            KINDS.get(row["kind"], "all"),
+            row["rows"],
+            f"{float(row['inside']):.0%}",
+            f"{float(row['median_width']):.2f}",
+        )
+        for row in records("coverage")
+    ]
+    return table(("Work", "Left-out times", "Inside their range", "Median of high / low"), cells)
+
+
+def structures():
+    cells = [
+        (
+            words,
+            f"`{row['l2_merging']}`",
+            row["cost"],
+            percent(float(row["left_out_error"])),
+            f"{row['origins_worse']} of {row['origins']}",
+            f"{100 * float(row['loss']):+.1f} +- {100 * float(row['standard_error']):.1f}",
+            "rejected" if row["rejected"].lower() == "true" else "kept",
+        )
+        for family, words in FAMILIES.items()
+        for row in records(f"{family}_structures")
+    ]
+    headers = (
+        "Chips",
+        "Structure",
+        "Misfit",
+        "Error, origin left out",
+        "Origins worse",
+        "Points lost",
+        "Verdict",
+    )
+    return table(headers, cells)
 
 
 def pairs(unseen, preset):
@@ -120,22 +196,29 @@ def pairs(unseen, preset):
     )
 
 
-def by_source(unseen, preset, board, fitted):
+def by_source(board, fitted):
     cells = []
-    for source in dict.fromkeys(row.source for row in fitted):
-        scores = [of_source(rows, source) for rows in (unseen, preset, board, fitted)]
-        if (first := scores[0]).rows:
-            origin = next(row.origin for row in fitted if row.source == source)
-            shares = (
-                first.mean_error,
-                first.worst_error,
-                *(own.mean_error for own in scores[1:]),
-                first.roofline_mean_error,
-            )
-            cells.append((source, origin, first.rows, *map(percent, shares)))
-    return table(
-        ("Source", "Origin", "Rows", "Left out", "worst", "Preset", "Board", "Fitted", "Roofline"), cells
+    for source, errors in errors_by_source().items():
+        origins = ", ".join(dict.fromkeys(error.origin for error in errors))
+        scores = [of_source(rows, source) for rows in (board, fitted)]
+        shares = (*(found.mean_error for found in scores), scores[1].roofline_mean_error)
+        on_preset = mean_and_worst(sizes(errors, "preset_ratio"))
+        cells.append(
+            (source, origins, len(errors), *mean_and_worst(sizes(errors)), *on_preset, *map(percent, shares))
+        )
+    headers = (
+        "Source",
+        "Origin",
+        "Rows",
+        "Left out",
+        "worst",
+        "Preset",
+        "worst",
+        "Board",
+        "Fitted",
+        "Roofline",
     )
+    return table(headers, cells)
 
 
 def worst(rows):
@@ -226,23 +309,14 @@ def gb10(rows):
 
 
 def ablations():
-    found = {(row["without"], family): row for family in ("a2", "a5") for row in records(f"{family}_without")}
-
-    def figures(name, family, *keys):
-        row = found.get((name, family))
-        return [row["cost"], *(percent(float(row[key])) for key in keys)] if row else ["-"] * (1 + len(keys))
-
+    costs = {
+        (row["without"], family): row["cost"] for family in FAMILIES for row in records(f"{family}_without")
+    }
     cells = [
-        (
-            words,
-            *figures(name, "a2", "gemm_error", "worst_gemm_error", "copy_error"),
-            *figures(name, "a5", "gemm_error"),
-        )
+        (words, *(costs.get((name, family), "-") for family in FAMILIES))
         for name, words in MECHANISMS.items()
     ]
-    return table(
-        ("Without", "A2: misfit", "GEMMs", "worst", "Microbenchmarks", "950: misfit", "GEMMs"), cells
-    )
+    return table(("Without", "A2: misfit", "950: misfit"), cells)
 
 
 def left_out(rows):
@@ -268,10 +342,15 @@ def main():
         {"memory_read_mean_error": "Memory traffic"},
     )
     parts = {
-        "headline": headline(unseen, preset, board),
+        "headline": headline(preset, board),
+        "ranges": ranges(),
+        "coverage": coverage(),
+        "tail": TAIL,
+        "untested": UNTESTED_FACTOR,
+        "structures": structures(),
         "pairs": pairs(unseen, preset),
         "wrong_pairs": wrong_pairs(gemms(preset)),
-        "by_source": by_source(unseen, preset, board, fitted),
+        "by_source": by_source(board, fitted),
         "worst": worst(gemms(preset)),
         "tilesim": beside_tilesim(unseen, preset),
         "hit_rates": hit_rates(fitted),

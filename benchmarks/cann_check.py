@@ -2,7 +2,7 @@
 
     python benchmarks/cann_check.py [PROFILES]
 
-PROFILES is a folder with the profiles that docs/cann.md credits, each in the subfolder named in CHIPS.
+PROFILES is a folder with the profiles that docs/cann.md credits, each in the subfolder that families.py names.
 """
 
 import argparse
@@ -13,7 +13,7 @@ from pathlib import Path
 from statistics import fmean
 
 import numpy as np
-from families import ROOT
+from families import PROFILES, ROOT
 
 import l2sim
 from l2sim.files.tables import read_table
@@ -21,14 +21,6 @@ from l2sim.readers.published import TORCH_MATMUL, bundled_measurements
 from l2sim.running.runner import open_runner
 from l2sim.validation.scoring import predict
 
-# By the clock and the cores that each profile shows.
-CHIPS = {
-    "01_graph_2023": "910B1",
-    "02_torch_level1_2025": "910B2",
-    "04_torch_cann83": "910B4-1",
-    "06_vllm_moe_2026": "910B2",
-    "10_graph_moe_a3": "910_9382",
-}
 HALVINGS = 4
 
 
@@ -90,13 +82,13 @@ def main():
     profiles = parser.parse_args().profiles
     score_published()
     if profiles:
-        paths = {name: profiles / name / "kernel_details.csv" for name in CHIPS}
-        scored = {name: l2sim.validate(path, CHIPS[name]).rows for name, path in paths.items()}
+        paths = {name: profiles / name / "kernel_details.csv" for name in PROFILES}
+        scored = {name: l2sim.validate(path, PROFILES[name]).rows for name, path in paths.items()}
         for name, rows in scored.items():
             report(name, rows)
         report("all profiles", [row for rows in scored.values() for row in rows])
         for name, path in paths.items():
-            calibrate_halves(name, path, CHIPS[name])
+            calibrate_halves(name, path, PROFILES[name])
 
 
 if __name__ == "__main__":

@@ -48,7 +48,7 @@ class TimeRange(NamedTuple):
 
 def range_of(time_us: float, soc: Soc, kind: str, dtype: str) -> TimeRange:
     """Return the range about a predicted time. `kind` and `dtype` are those of a Case's Description."""
-    family = _stored()["families"].get(soc.family)
+    family = stored_ranges().get(soc.family)
     if reason := _why_untested(soc, family, kind, dtype):
         basis = f"The range is wide because {reason}."
         return TimeRange(time_us / UNTESTED_FACTOR, time_us * UNTESTED_FACTOR, basis)
@@ -91,6 +91,8 @@ def _is_unlike(value: object, measured: list[Any]) -> bool:
 
 
 @cache
-def _stored() -> dict[str, Any]:
+def stored_ranges() -> dict[str, Any]:
+    """Return, by family, the settings of the measured chips and the factors for each kind of work."""
     text = (files("l2sim_models") / "ranges.toml").read_text(encoding="utf-8")
-    return parse_toml(text, "ranges", FORMAT_VERSION)
+    families: dict[str, Any] = parse_toml(text, "ranges", FORMAT_VERSION)["families"]
+    return families
