@@ -12,22 +12,19 @@ out are simulated in full.
 """
 
 import argparse
-import csv
 from collections import defaultdict
 from dataclasses import replace
 from statistics import fmean
 
 import numpy as np
-from families import RECORDS, ROOT
+from families import RECORDS, ROOT, descend
 from family_fit import rewrite
-from scipy.optimize import least_squares
 
 import l2sim
+from l2sim.files.outputs import write_table
 from l2sim.readers.attention_times import read_attention_times
-from l2sim.running import Model, open_runner
-from l2sim.settings.fields import split_settings
+from l2sim.running import open_runner
 from l2sim.validation.fitting import HOST_US, Fitter, Quantity, folds_of
-from l2sim.validation.scoring import Prediction
 from l2sim.vendor.attention import as_run
 from l2sim.workload.attention import load_attention_kernel
 
@@ -57,7 +54,7 @@ VENDOR = "aiconfigurator-npu"
 HOST_BELIEF = (10, 20, 1, 0, 100)
 LONGEST_FITTED_US = 4000  # Longer rows are dear to simulate, and are only predicted.
 VENDOR_STRIDE = 7  # Of the vendor's shorter rows, one in so many is fitted.
-TRIES = 5
+STEPS = 5
 
 
 def read_rows(vendor_path):
@@ -68,52 +65,18 @@ def read_rows(vendor_path):
     rows = [replace(row, source="cannbench_attention") for row in rows]
     for row in read_attention_times(BUNDLED / "published.csv", None)[0]:
         rows.append(replace(row, origin="pto-isa" if row.source.startswith("ptoisa") else "tilelang-ascend"))
+    for name in ("fia_950", "fia_mla_910b3"):
+        for row in read_attention_times(BUNDLED / f"{name}.csv", None)[0]:
+            rows.append(replace(row, source=name, origin="flash-attention-npu"))
     for row in read_attention_times(vendor_path, None)[0] if vendor_path else ():
         rows.append(replace(row, source="vendor_attention_910b", origin=VENDOR, soc="910B2"))
     return [row for row in rows if row.attention and not row.left_out]
 
 
-class AttentionFitter(Fitter):
-    """Its "kernel." quantities are those of attention's kernel, and HOST_US is what a harness adds."""
-
-    def predict(self, values, rows):
-        runs, added_us = [], []
-        for row in rows:
-            measurement = self.measurements[row]
-            found = zip(self.quantities, values.tolist(), strict=True)
-            changes = {quantity.key: value for quantity, value in found if row in quantity.rows}
-            # Fixed costs only add on, so one run serves all their values.
-            added_us.append(changes.pop(HOST_US, 0) + changes.get("kernel.setup_us", 0))
-            changes |= {"kernel.setup_us": 0} if "kernel.setup_us" in changes else {}
-            of_chip, of_kernel = split_settings(changes)
-            measurement = replace(measurement, attention=measurement.attention.replace(**of_kernel))
-            case = measurement.case_on(self.socs[row].replace(**of_chip))
-            runs.append((case, Model(cache="block", start=measurement.start)))
-        return [
-            Prediction.of(
-                self.measurements[row], self.socs[row], replace(result, time_us=result.time_us + us)
-            )
-            for row, result, us in zip(rows, self.runner.require(runs), added_us, strict=True)
-        ]
-
-    def on_presets(self, values, rows):
-        """Return predicted over measured time for each row, with nothing added for a harness."""
-        bare = np.where([quantity.key == HOST_US for quantity in self.quantities], 0, values)
-        return [1 + row.error for row in self.predict(bare, rows)]
-
-    def refit(self, values, slopes, rows, kept):
-        """Fit only the `kept` among the rows, taking the model to be linear about these values."""
-        misfits = self._misfits(values, rows)[kept, 0]
-
-        def residuals(move):
-            distances = (values + move - self.priors) / self._spreads
-            return np.append(misfits + slopes[kept, 0] @ move, distances)
-
-        bounds = (self._lows - values, self._highs - values)
-        return (
-            values
-            + least_squares(residuals, 0 * values, bounds=bounds, loss="soft_l1", x_scale=self._spreads).x
-        )
+def on_presets(fitter, values, rows):
+    """Return predicted over measured time for each row, with nothing added for a harness."""
+    bare = np.where([quantity.key == HOST_US for quantity in fitter.quantities], 0, values)
+    return [1 + row.error for row in fitter.predict(bare, rows)]
 
 
 def fitter_of(family, measurements, runner):
@@ -131,7 +94,7 @@ def fitter_of(family, measurements, runner):
     if rows := frozenset(place for place, row in enumerate(own) if row.origin == VENDOR):
         quantities.append(Quantity(HOST_US, rows, *HOST_BELIEF, VENDOR))
         stored.append(HOST_BELIEF[0])
-    return AttentionFitter(own, socs, quantities, runner), np.array(stored, float)
+    return Fitter(own, socs, quantities, runner), np.array(stored, float)
 
 
 def rows_to_fit(fitter):
@@ -140,33 +103,23 @@ def rows_to_fit(fitter):
     return sorted({*short} - {*vendors} | {*vendors[::VENDOR_STRIDE]})
 
 
-def cross_validate(fitter, fit, slopes, rows, borrowed):
-    """Return each row's two ratios, and the values of the fit without each origin.
-
-    If one origin alone measured the family, the chip takes the constants that the `borrowed` fit without that
-    origin found, and the kernel has no overheads, since none is documented.
-    """
+def cross_validate(fitter, fitted, slopes, rows):
+    """Return a record of each row, with its ratio by a fit without its fold, and by one without its origin."""
     unseen = sorted({*fitter.rows} - {*rows})
-    left_out, without = {}, {}
-    preset = dict(zip(unseen, fitter.on_presets(fit.values, unseen), strict=True))
+    left_out, preset = {}, dict(zip(unseen, on_presets(fitter, fitted, unseen), strict=True))
     for places in folds_of([fitter.measurements[row] for row in rows]):
         fold = [rows[place] for place in places]
-        values = fitter.refit(fit.values, slopes, rows, ~np.isin(rows, fold))
-        preset |= zip(fold, fitter.on_presets(values, fold), strict=True)
+        kept = ~np.isin(rows, fold)
+        values, _ = fitter.step(fitted, np.compress(kept, rows).tolist(), slopes[kept])
+        preset |= zip(fold, on_presets(fitter, values, fold), strict=True)
     for origin in dict.fromkeys(row.origin for row in fitter.measurements):
         own = [row for row in fitter.rows if fitter.measurements[row].origin == origin]
-        kept = ~np.isin(rows, own)
-        if kept.all():
-            values = fit.values
-        elif kept.any():
-            start = fitter.refit(fit.values, slopes, rows, kept)
-            values = fitter.fit(np.compress(kept, rows).tolist(), start, 2, slopes[kept]).values
-        else:
-            values = np.append(borrowed[origin][: len(OF_CHIP)], np.zeros(len(fit.values) - len(OF_CHIP)))
-        left_out |= zip(own, fitter.on_presets(values, own), strict=True)
-        without[origin] = values
+        kept, values = ~np.isin(rows, own), fitted
+        if not kept.all():
+            values, _ = descend(fitter, fitted, np.compress(kept, rows).tolist(), slopes[kept], STEPS)
+        left_out |= zip(own, on_presets(fitter, values, own), strict=True)
         print(f"  without {origin}: {', '.join(f'{value:.3g}' for value in values)}", flush=True)
-    return [record_of(fitter, row, left_out[row], preset[row]) for row in fitter.rows], without
+    return [record_of(fitter, row, left_out[row], preset[row]) for row in fitter.rows]
 
 
 def record_of(fitter, place, left_out_ratio, preset_ratio):
@@ -178,6 +131,7 @@ def record_of(fitter, place, left_out_ratio, preset_ratio):
         "origin": row.origin,
         "soc": fitter.socs[place].name,
         "phase": row.case_on(fitter.socs[place]).describe().kind,
+        "dtype": row.attention.dtype,
         "left_out_ratio": round(left_out_ratio, 3),
         "preset_ratio": round(preset_ratio, 3),
         "predicted_us": f"{float(f'{preset_ratio * row.time_us:.2g}'):g}",
@@ -213,30 +167,27 @@ def main():
     arguments = parser.parse_args()
     if arguments.store and not arguments.vendor:
         parser.error("--store needs VENDOR.csv, since no bundled row runs the kernel cann-tnd")
-    measurements, records, without = read_rows(arguments.vendor), [], {}
+    measurements, records = read_rows(arguments.vendor), []
     with open_runner(arguments.workers, processes=True) as runner:
         for family in OF_KERNELS:
             fitter, stored = fitter_of(family, measurements, runner)
             rows = rows_to_fit(fitter)
             slopes = fitter.slopes(stored, rows)
-            fit = fitter.fit(rows, stored, TRIES, slopes)
-            print(f"{family}: cost {fit.cost:.1f} on {len(rows)} rows")
-            for quantity, begun, value, deviation in zip(fitter.quantities, stored, *fit[:2], strict=True):
+            values, cost = descend(fitter, stored, rows, slopes, STEPS)
+            deviations = np.sqrt(np.diag(fitter.covariance(values, rows, slopes)))
+            print(f"{family}: cost {cost:.1f} on {len(rows)} rows")
+            for quantity, begun, value, deviation in zip(fitter.quantities, stored, values, deviations, strict=True):
                 print(
                     f"  {quantity.owner:22} {quantity.key:28} {begun:7.4g} -> {value:7.4g} +- {deviation:.2g}"
                 )
             if not arguments.no_check:
-                found, without = cross_validate(fitter, fit, slopes, rows, without)
-                records += found
+                records += cross_validate(fitter, values, slopes, rows)
             if arguments.store:
-                store(family, fitter, fit.values)
+                store(family, fitter, values)
     if records:
         report(records)
     if records and arguments.store:
-        with (RECORDS / "attention.csv").open("w", newline="") as file:
-            writer = csv.DictWriter(file, list(records[0]), lineterminator="\n")
-            writer.writeheader()
-            writer.writerows(records)
+        write_table(RECORDS / "attention.csv", records)
 
 
 if __name__ == "__main__":

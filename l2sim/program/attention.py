@@ -38,7 +38,7 @@ MAX_BLOCKS = 2**20 + 2**12  # of the items that differ: enough for 131,072 causa
 _ITEM_BLOCKS = 256
 _MASK_PITCH_BYTES = 1024
 _CHUNK_ELEMENTS = 8192  # One vector core holds so many at a time, in CANN's kernels and in CATLASS's.
-_WIDEST_DIRECT_OUTPUT = 128  # A wider partial O does not fit UB, so CANN sends it through L2 on any chip.
+_LARGEST_DIRECT_OUTPUT = 128 * 128  # elements. CANN sends a larger partial O through L2 on any chip.
 
 
 class _Passes(NamedTuple):
@@ -54,9 +54,9 @@ class _Passes(NamedTuple):
 # subtracts it (2), exponentiates (2), sums (1) and rounds (1). A mask is widened, scaled and added (4).
 # An update multiplies and adds (4), and the last one also divides and rounds (5).
 _IN_BUFFER = _Passes(softmax=8, mask=4, update=4, final=5)
-# Chips with the direct path work in registers, so each instruction is counted once, as in CATLASS's example
-# 49. One instruction subtracts and exponentiates, and one selects by the mask.
-_IN_REGISTERS = _Passes(softmax=5, mask=1, update=2, final=2)
+# Chips with the direct path work in registers. CANN's softmax there scales (1), finds each row's maximum (1),
+# subtracts and exponentiates in one instruction (2, as above), sums (1) and rounds (1). A mask selects (1).
+_IN_REGISTERS = _Passes(softmax=6, mask=1, update=2, final=2)
 
 
 class _Members(NamedTuple):
@@ -209,12 +209,18 @@ class AttentionLowering:
         idle[ends] = kernel.softmax_cycles + kernel.mask_cycles * is_masked
         passing = self._passing(scores, passes.softmax + passes.mask * blocks.masked, idle)
         softmax = builder.steps(ON_VECTOR, shape, early, **passing)
-        pv = builder.steps(ON_CUBE, shape, late, **self._product(blocks.rows, work.output_dim, blocks.tokens))
+        made_rows = np.maximum(blocks.rows, kernel.tile_m * kernel.whole_tiles)
+        idle = self._l0c_wait_cycles(made_rows, product["macs"]) * (blocks.step > 0) * (blocks.place == 0)
+        product = self._product(made_rows, work.output_dim, blocks.tokens)
+        pv = builder.steps(ON_CUBE, shape, late, idle_cycles=idle, **product)
         if not work.latent:
             self._load_blocks(builder, V, pv, blocks, members)
 
         sums = blocks.rows * work.output_dim
-        passing = self._passing(sums[ends], passes.update + passes.final * is_last[ends])
+        # With one buffer, each chunk's load waits for the last chunk's work, and so shows its latency.
+        has_one_buffer = self.soc.direct_vector_path and PARTIAL in self._ring_pieces
+        idle = (self._chunks(sums[ends]) - 1) * self.soc.l2_latency_cycles * has_one_buffer
+        passing = self._passing(sums[ends], passes.update + passes.final * is_last[ends], idle)
         update = builder.steps(ON_VECTOR, shape[ends], late[ends], **passing)
 
         def hand_over(operand: int, size_bytes: Ints, makers: Ints, users: Ints, chosen: Any) -> None:
@@ -230,12 +236,16 @@ class AttentionLowering:
                 )
                 for kind in (WRITE, READ)
             )
+            if operand == PARTIAL:
+                store["row_bytes"] = store["row_bytes"] // blocks.rows[chosen] * made_rows[chosen]
             builder.copies(makers[chosen], store)
-            builder.copies(users, load, after=makers[step_end][chosen])
+            builder.copies(users, load, after=makers[step_end][chosen], runs_ahead=not has_one_buffer)
 
         hand_over(S, scores * kernel.sum_bytes, qk, softmax, everyone)
         hand_over(P, scores * work.element_bytes, softmax, pv, everyone)
         hand_over(PARTIAL, sums * kernel.sum_bytes, pv, update, ends)
+        if self._spills:
+            self._spill(builder, update, blocks, members, runs_ahead=not has_one_buffer)
         if kernel.mask_table and S in self._ring_pieces:
             member, tokens = blocks.member[blocks.masked], blocks.tokens[blocks.masked]
             mask = {"rows": tasks.queries[member], "row_bytes": tokens, "pitch_bytes": self._mask_pitch_bytes}
@@ -247,6 +257,36 @@ class AttentionLowering:
         outputs[tasks.parts > 1] = parts[tasks.parts > 1]
         builder.copies(update[is_last[ends]], members.placed(outputs, blocks.member[is_last]))
         return builder.phase()
+
+    def _spill(
+        self, builder: FlowBuilder, updates: Ints, blocks: _Blocks, members: _Members, runs_ahead: bool
+    ) -> None:
+        """Make each update but a task's last store the running sum of O, and the next one load it again.
+
+        The sum lies behind the slots of the partial O's ring.
+        """
+        member, rows = blocks.member[blocks.ends_step], blocks.rows[blocks.ends_step]
+        earlier = np.flatnonzero(member[1:] == member[:-1])
+        offset = self.work.kernel.slots * self._ring_pieces[PARTIAL][0]
+        size_bytes = rows[earlier] * self.work.output_dim * ACCUMULATOR_BYTES
+        store, load = (
+            members.placed(_runs(PARTIAL, kind, offset, size_bytes), member[earlier]) for kind in (WRITE, READ)
+        )
+        builder.copies(updates[earlier], store)
+        builder.copies(updates[earlier + 1], load, after=updates[earlier], runs_ahead=runs_ahead)
+
+    def _l0c_wait_cycles(self, rows: Ints, score_macs: Ints) -> Any:
+        """Return how long P V waits for the last partial O to leave L0C, on a chip with the direct path.
+
+        A partial O that takes over a quarter of L0C leaves room for only two results. Q K^T and P V then keep
+        one each, so only Q K^T overlaps the store. One of over half is made in pieces, which do overlap.
+        """
+        work, soc = self.work, self.soc
+        share = work.kernel.tile_m * work.output_dim * ACCUMULATOR_BYTES / soc.l0c_size_bytes
+        if not (soc.direct_vector_path and PARTIAL in self._ring_pieces and 1 / 4 < share <= 1 / 2):
+            return 0
+        store_cycles = rows * work.output_dim * work.kernel.sum_bytes / soc.store_bytes_per_cycle
+        return np.maximum(0, store_cycles - score_macs / soc.macs_per_cycle(work.dtype))
 
     def _merging(self, starts: Ints) -> Phase:
         """After a barrier, the vector cores weigh the parts of each split task's output together."""
@@ -273,11 +313,13 @@ class AttentionLowering:
 
         Each chunk after the first costs a step's overhead again.
         """
-        chunks = ceil_div(elements, _CHUNK_ELEMENTS * self.soc.vectors_per_core)
         return {
             "vector_bytes": elements * ACCUMULATOR_BYTES * passes,
-            "idle_cycles": idle_cycles + (chunks - 1) * self.soc.vector_step_cycles,
+            "idle_cycles": idle_cycles + (self._chunks(elements) - 1) * self.soc.vector_step_cycles,
         }
+
+    def _chunks(self, elements: Ints) -> Ints:
+        return ceil_div(elements, _CHUNK_ELEMENTS * self.soc.vectors_per_core)
 
     def _product(self, rows: Any, columns: Any, depth: Any) -> dict[str, Any]:
         edge, size = self.soc.cube_edge, self.work.element_bytes
@@ -318,6 +360,9 @@ class AttentionLowering:
             heads = blocks.rows[block]
             copies, block = copies.repeat(heads), block.repeat(heads)
             copies["offset"] += positions_in_runs(heads) * copies["row_bytes"]
+        elif kernel.kv_reload_rows:
+            loads = ceil_div(blocks.rows[block], kernel.kv_reload_rows)
+            copies, block = copies.repeat(loads), block.repeat(loads)
         builder.copies(steps[block], members.placed(copies, blocks.member[block]))
 
     @cached_property
@@ -328,7 +373,10 @@ class AttentionLowering:
         pieces: dict[int, tuple[int, int]] = {}
         if not self.soc.direct_vector_path:
             pieces |= {S: (scores * kernel.sum_bytes, blocks), P: (scores * work.element_bytes, blocks)}
-        if not self.soc.direct_vector_path or work.output_dim > _WIDEST_DIRECT_OUTPUT:
+        # CANN's kernel for MLA makes room in UB for its larger output.
+        fits_ub = work.latent or kernel.tile_m * work.output_dim <= _LARGEST_DIRECT_OUTPUT
+        if not (self.soc.direct_vector_path and fits_ub):
+            rows = max(rows, kernel.tile_m * kernel.whole_tiles)
             pieces[PARTIAL] = (rows * work.output_dim * kernel.sum_bytes, 1)
         return {
             operand: (align(size, self.soc.line_size_bytes), count)
@@ -337,7 +385,12 @@ class AttentionLowering:
 
     def _ring_bytes(self, operand: int) -> int:
         size_bytes, pieces = self._ring_pieces.get(operand, (0, 0))
-        return self.work.kernel.slots * pieces * size_bytes
+        ring_bytes = self.work.kernel.slots * pieces * size_bytes
+        return ring_bytes + (self._part_bytes if operand == PARTIAL and self._spills else 0)
+
+    @property
+    def _spills(self) -> bool:
+        return self.work.kernel.spills_output and PARTIAL in self._ring_pieces
 
     @property
     def _part_bytes(self) -> int:

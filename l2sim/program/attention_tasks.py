@@ -92,6 +92,8 @@ class AttentionTasks:
         unit = kernel.kv_step if kernel.whole_steps else kernel.kv_block
         tokens = np.minimum(align(seen_by_first + (queries - 1) * work.causal, unit), kv_length)
         clear = np.where(seen_by_first < kv_length, seen_by_first // unit * unit, tokens)
+        if kernel.masks_all_steps and work.causal and lengths.max() > 1:
+            clear = np.zeros_like(clear)
         tile, zero = (np.cumsum(counts) - counts)[sequence] + place, np.zeros_like(place)
         return Tasks(sequence, tile, first_query, queries, head, heads, zero, tokens, clear, zero, zero + 1)
 

@@ -69,9 +69,12 @@ class FlowBuilder:
         self._computes.append(table_of(COMPUTE, len(shapes), steps=1, **work))
         return np.arange(first, first + len(shapes))
 
-    def copies(self, steps: Ints, transfers: Table, after: Any = NO_STEP) -> None:
-        """Add a load or a store to each step. A load also waits for the stores of the step `after`."""
-        self._links.append(np.stack(np.broadcast_arrays(steps, after)))
+    def copies(self, steps: Ints, transfers: Table, after: Any = NO_STEP, runs_ahead: bool = True) -> None:
+        """Add a load or a store to each step. A load also waits for the stores of the step `after`.
+
+        Unless it `runs_ahead`, a load has a single buffer, and so waits for all its unit's earlier work.
+        """
+        self._links.append(np.stack(np.broadcast_arrays(steps, after, runs_ahead)))
         self._transfers.append(transfers)
 
     def follow(self, steps: Ints, after: Ints) -> None:
@@ -86,18 +89,21 @@ class FlowBuilder:
         lanes, order = np.hstack(self._places)
         by_place = np.lexsort((order, lanes))
         lanes, ranks = lanes[by_place], np.argsort(by_place)
-        transfers, (steps, after) = joined(self._transfers), np.hstack(self._links)
+        transfers, (steps, after, runs_ahead) = joined(self._transfers), np.hstack(self._links)
         by_step = np.argsort(ranks[steps], kind="stable")
         transfers, steps, after = transfers.take(by_step), ranks[steps][by_step], after[by_step]
         after = np.where(after == NO_STEP, NO_STEP, ranks[after])
-        flow = self._flow(lanes, steps, after, transfers["kind"] == READ, ranks[np.hstack(self._followers)])
+        loads, followers = transfers["kind"] == READ, ranks[np.hstack(self._followers)]
+        flow = self._flow(lanes, steps, after, loads, runs_ahead[by_step], followers)
         shapes = np.zeros(len(flow.counts), SHAPE)
         shapes["first_load"] = np.searchsorted(lanes[steps] // PIPE_COUNT, np.arange(len(shapes)))
         computes, nothing = joined(self._computes, COMPUTE).take(by_place), np.zeros(0, np.int64)
         return Phase(Pipeline(), transfers, computes, shapes, np.zeros(0, ITEM), nothing, nothing, flow=flow)
 
-    def _flow(self, lanes: Ints, steps: Ints, after: Ints, loads: Table, followers: Ints) -> Flow:
-        """A lane is one unit of one shape. `lanes` is by step, and the next three are by transfer."""
+    def _flow(
+        self, lanes: Ints, steps: Ints, after: Ints, loads: Table, runs_ahead: Ints, followers: Ints
+    ) -> Flow:
+        """A lane is one unit of one shape. `lanes` is by step, and the next four are by transfer."""
         units, lane_starts = lanes % PIPE_COUNT, np.searchsorted(lanes, lanes)
 
         def so_far(counts: Ints) -> Ints:
@@ -107,7 +113,8 @@ class FlowBuilder:
         own_stores = np.bincount(steps[~loads], minlength=len(lanes))
         worked, stored = so_far(np.ones_like(lanes)), so_far(own_stores)
         loaded = so_far(np.bincount(steps[loads], minlength=len(lanes)))
-        ahead = np.where(units == ON_CUBE, self._slots[ON_CUBE], self._slots[ON_VECTOR])[steps] * loads
+        slots = np.where(units == ON_CUBE, self._slots[ON_CUBE], self._slots[ON_VECTOR])
+        ahead = np.where(runs_ahead, slots[steps], 1) * loads
         for_copies = operations_of(
             np.arange(len(steps)),
             (units[steps] + _WORK, worked[steps] - ahead),

@@ -118,8 +118,11 @@ class Fitter:
             if row not in quantity.rows:
                 continue
             if quantity.key.startswith("kernel."):
-                kernel = measurement.kernel.replace(**{quantity.key.removeprefix("kernel."): value})
-                measurement = replace(measurement, kernel=kernel)
+                change = {quantity.key.removeprefix("kernel."): value}
+                if measurement.attention:
+                    measurement = replace(measurement, attention=measurement.attention.replace(**change))
+                else:
+                    measurement = replace(measurement, kernel=measurement.kernel.replace(**change))
             elif quantity.key == HOST_US:
                 measurement = replace(measurement, host_us=value)
             else:
