@@ -176,7 +176,9 @@ def main():
             values, cost = descend(fitter, stored, rows, slopes, STEPS)
             deviations = np.sqrt(np.diag(fitter.covariance(values, rows, slopes)))
             print(f"{family}: cost {cost:.1f} on {len(rows)} rows")
-            for quantity, begun, value, deviation in zip(fitter.quantities, stored, values, deviations, strict=True):
+            for quantity, begun, value, deviation in zip(
+                fitter.quantities, stored, values, deviations, strict=True
+            ):
                 print(
                     f"  {quantity.owner:22} {quantity.key:28} {begun:7.4g} -> {value:7.4g} +- {deviation:.2g}"
                 )

@@ -70,6 +70,70 @@ def test_a_wide_partial_output_goes_through_l2_even_on_the_950():
     assert moved_kib(result)["partial_O"] == (2 * 128, 2 * 128)
 
 
+def cycles_of_a_step(work, soc):
+    """Return what one more step of 128 tokens adds, once the pipeline is full."""
+    short, long = (
+        l2sim.simulate(work.replace(kv_length=tokens, kv_splits=1), soc) for tokens in (4096, 4224)
+    )
+    return long.cycles - short.cycles
+
+
+def test_the_950_does_not_load_a_partial_output_while_its_vector_cores_work():
+    work = bare("cann-950", heads=1, length=128, head_dim=256)
+    softmax, load, update = 5 * 128, 1024, 2 * 256
+    assert cycles_of_a_step(work, DIRECT) == softmax + load + update
+    # The partial O is two chunks, and each shows the latency of its load.
+    assert cycles_of_a_step(work, DIRECT.replace(l2_latency_cycles=100)) == softmax + load + update + 2 * 100
+
+
+def test_a_running_sum_that_does_not_fit_ub_makes_a_trip_between_steps():
+    work = bare("cann-950", heads=1, length=128, head_dim=512).replace(spills_output=True)
+    soc = DIRECT.replace(store_bytes_per_cycle=128)
+    # The sum's store hides behind the next softmax and the next partial O's load.
+    assert cycles_of_a_step(work, soc) == 5 * 128 + 2048 + 2048 + 2 * 512
+    three_steps = l2sim.simulate(work.replace(kv_length=384, kv_splits=1), soc)
+    assert moved_kib(three_steps)["partial_O"] == ((3 + 2) * 256, (3 + 2) * 256)
+
+
+def test_a_whole_tile_is_multiplied_and_stored_for_one_row():
+    """The tile takes half of L0C, so the next P V waits until it has been stored."""
+    work = bare("cann-950", heads=1, length=1, head_dim=256).replace(whole_tiles=True)
+    soc = DIRECT.replace(l0c_size="256KiB")
+    assert cycles_of_a_step(work, soc) == 1024 + 2048
+    assert moved_kib(l2sim.simulate(work.replace(kv_length=128), soc))["partial_O"] == (1, 128)
+
+
+def test_the_950_masks_every_step_of_a_causal_prefill():
+    work = bare("cann-950", heads=1, length=128, causal=True).replace(mask_cycles=1000)
+    assert cycles_of_a_step(work, DIRECT) == (5 + 1 + 2) * 128 + 1000
+    assert cycles_of_a_step(work.replace(masks_all_steps=False), DIRECT) == 2 * 512  # The cube is slower.
+
+
+@pytest.mark.parametrize(
+    ("sizes", "kv_splits", "whole_tiles", "spills_output"),
+    [
+        ("kv_heads=4,head_dim=256", 1, True, False),
+        ("kv_heads=1,head_dim=256", 16, True, False),
+        ("kv_heads=1,head_dim=256,batch=4", 8, True, False),
+        ("kv_heads=1,head_dim=256,batch=13", 1, True, False),
+        ("kv_heads=1,head_dim=256,kv_length=2000", 1, True, False),
+        ("kv_heads=4", "auto", False, False),
+        ("kv_heads=2,head_dim=512", 1, False, False),
+        ("kv_heads=4,head_dim=512,length=128", 1, False, True),
+        ("kv_heads=4,head_dim=256,length=128,causal=true", 1, False, False),
+        ("head_dim=576,value_dim=512,latent=true", "auto", False, False),
+    ],
+)
+def test_what_cann_does_with_wide_heads_on_the_950(sizes, kv_splits, whole_tiles, spills_output):
+    work = Attention(heads=64, length=1, kv_length=4096).replace(**attention_settings(sizes))
+    kernel = as_run(work, l2sim.load_soc("950PR_9589")).kernel
+    assert (kernel.kv_splits, kernel.whole_tiles, kernel.spills_output) == (
+        kv_splits,
+        whole_tiles,
+        spills_output,
+    )
+
+
 def test_the_next_task_fills_the_pipeline_while_this_one_drains():
     """Two tasks of one block. Loads take no time, so only the cube and the vector cores count."""
     soc = DIRECT.replace(load_bytes_per_cycle=1e9, store_bytes_per_cycle=1e9)
@@ -211,7 +275,7 @@ def cases(draw, direct=False):
         kv_heads=1 if latent else kv_heads,
         length=lengths,
         kv_length=[length + draw(st.just(0) | some) for length in lengths],
-        head_dim=draw(st.sampled_from([32, 48, 128])),
+        head_dim=draw(st.sampled_from([32, 48, 128, *[640] * direct])),
         value_dim=draw(st.sampled_from([None, 32])),
         causal=draw(st.booleans()),
         latent=latent,
@@ -223,6 +287,8 @@ def cases(draw, direct=False):
         page_size=draw(st.sampled_from([None, 8, 32])),
         kv_splits=draw(st.sampled_from([1, 2, "auto", "balanced"])),
         overlaps_tasks=draw(st.booleans()),
+        whole_tiles=draw(st.booleans()),
+        spills_output=draw(st.booleans()),
         decode_heads=draw(st.integers(1, 2)),
         layout=draw(st.sampled_from(["tnd", "bsnd", "bnsd"])),
         l1_blocks=draw(st.integers(1, 4)),
@@ -428,6 +494,13 @@ def test_cann_bench_on_both_chips():
     validation = l2sim.validate(PUBLISHED.with_name("cannbench.csv"), start="cold", workers=1)
     for soc, limit in (("Ascend910B2", 0.15), ("Ascend950PR_9589", 0.25)):
         assert fmean(abs(row.error) for row in validation.rows if row.soc == soc) < limit
+
+
+@pytest.mark.parametrize(("name", "rows", "limit"), [("fia_950", 26, 0.10), ("fia_mla_910b3", 4, 0.20)])
+def test_published_times_of_wide_heads_and_mla(name, rows, limit):
+    total = l2sim.validate(PUBLISHED.with_name(f"{name}.csv"), workers=1).total
+    assert total.rows == rows
+    assert total.mean_error < limit
 
 
 def test_canns_times(cli, tmp_path):

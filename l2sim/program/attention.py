@@ -3,7 +3,7 @@
 For each block of K and V, the cube multiplies Q by K to make the scores, S. The vector cores take their
 softmax, P. The cube multiplies P by V, and after a step's last block has a partial O, which the vector cores
 add to the output. S, P and the partial O go through L2, in rings that belong to the core. On a chip with
-`direct_vector_path` they stay on the core instead.
+`direct_vector_path` they stay on the core instead, except for a partial O that is too large for UB.
 
 An item of the Program is one pass of that pipeline, from empty to empty. It has one task, or several of a
 core's tasks in a row if the kernel `overlaps_tasks`.
@@ -54,9 +54,9 @@ class _Passes(NamedTuple):
 # subtracts it (2), exponentiates (2), sums (1) and rounds (1). A mask is widened, scaled and added (4).
 # An update multiplies and adds (4), and the last one also divides and rounds (5).
 _IN_BUFFER = _Passes(softmax=8, mask=4, update=4, final=5)
-# Chips with the direct path work in registers. CANN's softmax there scales (1), finds each row's maximum (1),
-# subtracts and exponentiates in one instruction (2, as above), sums (1) and rounds (1). A mask selects (1).
-_IN_REGISTERS = _Passes(softmax=6, mask=1, update=2, final=2)
+# Chips with the direct path work in registers, so each instruction is counted once, as in CATLASS's example
+# 49. One instruction subtracts and exponentiates, and one selects by the mask.
+_IN_REGISTERS = _Passes(softmax=5, mask=1, update=2, final=2)
 
 
 class _Members(NamedTuple):
@@ -210,14 +210,15 @@ class AttentionLowering:
         passing = self._passing(scores, passes.softmax + passes.mask * blocks.masked, idle)
         softmax = builder.steps(ON_VECTOR, shape, early, **passing)
         made_rows = np.maximum(blocks.rows, kernel.tile_m * kernel.whole_tiles)
-        idle = self._l0c_wait_cycles(made_rows, product["macs"]) * (blocks.step > 0) * (blocks.place == 0)
+        idle = self._l0c_wait_cycles(made_rows, product) * (blocks.step > 0) * (blocks.place == 0)
         product = self._product(made_rows, work.output_dim, blocks.tokens)
         pv = builder.steps(ON_CUBE, shape, late, idle_cycles=idle, **product)
         if not work.latent:
             self._load_blocks(builder, V, pv, blocks, members)
 
         sums = blocks.rows * work.output_dim
-        # With one buffer, each chunk's load waits for the last chunk's work, and so shows its latency.
+        # With the direct path, UB has room to load only one chunk of a partial O. Each chunk's load then
+        # waits for the work on the chunk before, and so shows its latency.
         has_one_buffer = self.soc.direct_vector_path and PARTIAL in self._ring_pieces
         idle = (self._chunks(sums[ends]) - 1) * self.soc.l2_latency_cycles * has_one_buffer
         passing = self._passing(sums[ends], passes.update + passes.final * is_last[ends], idle)
@@ -270,23 +271,29 @@ class AttentionLowering:
         offset = self.work.kernel.slots * self._ring_pieces[PARTIAL][0]
         size_bytes = rows[earlier] * self.work.output_dim * ACCUMULATOR_BYTES
         store, load = (
-            members.placed(_runs(PARTIAL, kind, offset, size_bytes), member[earlier]) for kind in (WRITE, READ)
+            members.placed(_runs(PARTIAL, kind, offset, size_bytes), member[earlier])
+            for kind in (WRITE, READ)
         )
         builder.copies(updates[earlier], store)
         builder.copies(updates[earlier + 1], load, after=updates[earlier], runs_ahead=runs_ahead)
 
-    def _l0c_wait_cycles(self, rows: Ints, score_macs: Ints) -> Any:
+    def _l0c_wait_cycles(self, rows: Ints, scoring: dict[str, Any]) -> Any:
         """Return how long P V waits for the last partial O to leave L0C, on a chip with the direct path.
 
         A partial O that takes over a quarter of L0C leaves room for only two results. Q K^T and P V then keep
         one each, so only Q K^T overlaps the store. One of over half is made in pieces, which do overlap.
+        `scoring` is the work of Q K^T.
         """
         work, soc = self.work, self.soc
         share = work.kernel.tile_m * work.output_dim * ACCUMULATOR_BYTES / soc.l0c_size_bytes
         if not (soc.direct_vector_path and PARTIAL in self._ring_pieces and 1 / 4 < share <= 1 / 2):
             return 0
         store_cycles = rows * work.output_dim * work.kernel.sum_bytes / soc.store_bytes_per_cycle
-        return np.maximum(0, store_cycles - score_macs / soc.macs_per_cycle(work.dtype))
+        mte1_cycles = (
+            scoring["a_bytes"] / soc.l0a_bytes_per_cycle + scoring["b_bytes"] / soc.l0b_bytes_per_cycle
+        )
+        cube_cycles = scoring["macs"] / soc.macs_per_cycle(work.dtype)
+        return np.maximum(0, store_cycles - np.maximum(mte1_cycles, cube_cycles))
 
     def _merging(self, starts: Ints) -> Phase:
         """After a barrier, the vector cores weigh the parts of each split task's output together."""
@@ -360,9 +367,6 @@ class AttentionLowering:
             heads = blocks.rows[block]
             copies, block = copies.repeat(heads), block.repeat(heads)
             copies["offset"] += positions_in_runs(heads) * copies["row_bytes"]
-        elif kernel.kv_reload_rows:
-            loads = ceil_div(blocks.rows[block], kernel.kv_reload_rows)
-            copies, block = copies.repeat(loads), block.repeat(loads)
         builder.copies(steps[block], members.placed(copies, blocks.member[block]))
 
     @cached_property

@@ -49,7 +49,6 @@ class AttentionKernel(Settings):
     overlaps_tasks: bool = setting(SWITCH, "Q K^T runs ahead into the core's next task", False)
     whole_steps: bool = setting(SWITCH, "a causal task masks its last step, and does not shorten it", False)
     masks_all_steps: bool = setting(SWITCH, "a causal task masks even the steps that hide nothing", False)
-    kv_reload_rows: int | None = setting(optional(_COUNT), "K and V are loaded for each so many rows", None)
     whole_tiles: bool = setting(SWITCH, "P V makes `tile_m` rows, however few the task has", False)
     spills_output: bool = setting(SWITCH, "the running sum of O goes through L2 between steps", False)
     bypasses_kv: bool = setting(SWITCH, "K and V are read without being cached in L2", False)
