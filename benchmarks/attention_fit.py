@@ -104,7 +104,7 @@ def rows_to_fit(fitter):
 
 
 def cross_validate(fitter, fitted, slopes, rows):
-    """Return a record of each row, with its ratio by a fit without its fold, and by one without its origin."""
+    """Return a record of each row, as predicted by fits without its fold and without its origin."""
     unseen = sorted({*fitter.rows} - {*rows})
     left_out, preset = {}, dict(zip(unseen, on_presets(fitter, fitted, unseen), strict=True))
     for places in folds_of([fitter.measurements[row] for row in rows]):
