@@ -76,7 +76,7 @@ def errors(rows):
 
 
 def errors_by_source():
-    """Return the left-out errors of each source. Where one also times torch.matmul, those rows are set apart."""
+    """Return each source's left-out errors. Where one also times torch.matmul, those rows are set apart."""
     errors, by_source = read_errors(), {}
     tiled = {error.source for error in errors if error.kind == "gemm"} - {"ptokernels_pr239_950"}
     for error in errors:

@@ -17,7 +17,7 @@ from dataclasses import replace
 from statistics import fmean
 
 import numpy as np
-from families import RECORDS, ROOT, descend
+from families import RECORDS, ROOT, descend, refit_without
 from family_fit import rewrite
 
 import l2sim
@@ -109,14 +109,11 @@ def cross_validate(fitter, fitted, slopes, rows):
     left_out, preset = {}, dict(zip(unseen, on_presets(fitter, fitted, unseen), strict=True))
     for places in folds_of([fitter.measurements[row] for row in rows]):
         fold = [rows[place] for place in places]
-        kept = ~np.isin(rows, fold)
-        values, _ = fitter.step(fitted, np.compress(kept, rows).tolist(), slopes[kept])
+        values = refit_without(fitter, fitted, rows, slopes, fold)
         preset |= zip(fold, on_presets(fitter, values, fold), strict=True)
     for origin in dict.fromkeys(row.origin for row in fitter.measurements):
         own = [row for row in fitter.rows if fitter.measurements[row].origin == origin]
-        kept, values = ~np.isin(rows, own), fitted
-        if not kept.all():
-            values, _ = descend(fitter, fitted, np.compress(kept, rows).tolist(), slopes[kept], STEPS)
+        values = refit_without(fitter, fitted, rows, slopes, own, STEPS) if {*own} & {*rows} else fitted
         left_out |= zip(own, on_presets(fitter, values, own), strict=True)
         print(f"  without {origin}: {', '.join(f'{value:.3g}' for value in values)}", flush=True)
     return [record_of(fitter, row, left_out[row], preset[row]) for row in fitter.rows]

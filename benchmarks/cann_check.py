@@ -2,7 +2,7 @@
 
     python benchmarks/cann_check.py [PROFILES]
 
-PROFILES is a folder with the profiles that docs/cann.md credits, each in the subfolder that families.py names.
+PROFILES is a folder with the profiles that docs/cann.md credits, in the subfolders that families.py names.
 """
 
 import argparse

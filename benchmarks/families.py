@@ -62,7 +62,6 @@ OF_KERNELS = {
     ("huawei-csl-auto", "sync_cycles"): SYNC,
     ("cann", "sync_cycles"): SYNC,
     ("ascendc", "sync_cycles"): SYNC,
-    ("cann", "setup_us"): SETUP,
     ("ascendc", "setup_us"): SETUP,
 }
 # By the chip and its setting. The 910B3's misses take longer than those of every other chip in its family.
@@ -232,6 +231,17 @@ def descend(fitter, values, rows, slopes, steps):
             break
         cost, values = better
     return values, cost
+
+
+def refit_without(fitter, values, rows, slopes, unseen, steps=0):
+    """Return the values of a fit to the rows that are not `unseen`, given the fit to all of them.
+
+    The first step is always taken, so that the unseen rows lose their influence. Up to `steps` more follow.
+    """
+    kept = ~np.isin(rows, list(unseen))
+    seen = np.compress(kept, rows).tolist()
+    values, _ = fitter.step(values, seen, slopes[kept])
+    return descend(fitter, values, seen, slopes[kept], steps)[0] if steps else values
 
 
 def is_of_board(quantity):

@@ -29,6 +29,7 @@ from families import (
     is_of_board,
     on_presets,
     outside_rows,
+    refit_without,
 )
 
 from l2sim.files.outputs import write_table
@@ -75,10 +76,7 @@ class Refits:
 
     def without(self, unseen, far=False):
         """Return the values of a fit that did not see these rows."""
-        seen = [row not in unseen for row in self.rows]
-        rows, slopes = list(compress(self.rows, seen)), self.slopes[seen]
-        values, _ = self.fitter.step(self.values, rows, slopes)
-        return descend(self.fitter, values, rows, slopes, STEPS)[0] if far else values
+        return refit_without(self.fitter, self.values, self.rows, self.slopes, unseen, STEPS if far else 0)
 
     def left_out(self, rows):
         """Predict each of these rows on the bare preset, by a fit that saw nothing of its origin."""
@@ -166,7 +164,7 @@ class Refits:
 
 
 def judge(merging, rival, preset):
-    """Compare a rival structure with the preset's. Rows of one origin share a board, so each origin counts once."""
+    """Compare a rival structure with the preset's. An origin's rows share a board, so they count once."""
     losses = [rival.errors_by_origin[origin] - error for origin, error in preset.errors_by_origin.items()]
     noise = stdev(losses) / sqrt(len(losses))
     return {
@@ -182,7 +180,7 @@ def judge(merging, rival, preset):
 
 
 def plausible(preset, stored, fits):
-    """Draw boards from each assumption's fit in turn, with memories as unlike as the published boards' are."""
+    """Draw boards from each assumption's fit in turn. Their memories vary as the published boards' do."""
     random, quantities = np.random.default_rng(0), preset.fitter.quantities
     of_memory = [is_of_board(quantity) and quantity.key == "memory_bandwidth" for quantity in quantities]
     spread = np.sqrt(np.mean(np.log(preset.values[of_memory] / preset.fitter.priors[of_memory]) ** 2))

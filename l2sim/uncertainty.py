@@ -48,7 +48,7 @@ class TimeRange(NamedTuple):
 
 def range_of(time_us: float, soc: Soc, kind: str, dtype: str) -> TimeRange:
     """Return the range about a predicted time. `kind` and `dtype` are those of a Case's Description."""
-    family = stored_ranges().get(soc.family)
+    family = stored_ranges().get(soc.family, {})
     if reason := _why_untested(soc, family, kind, dtype):
         basis = f"The range is wide because {reason}."
         return TimeRange(time_us / UNTESTED_FACTOR, time_us * UNTESTED_FACTOR, basis)
@@ -70,9 +70,9 @@ def widths_of(dtype: str) -> str:
     return f"{element.bits}x{element.weight_bits or element.bits}"
 
 
-def _why_untested(soc: Soc, family: dict[str, Any] | None, kind: str, dtype: str) -> str:
+def _why_untested(soc: Soc, family: dict[str, Any], kind: str, dtype: str) -> str:
     """Return why no left-out measurement speaks for this case, or nothing if some do."""
-    if family is None:
+    if not family:
         return f"no left-out measurement is from a chip like {soc.name}"
     if kind not in family["kinds"]:
         return _UNTESTED_KINDS.get(kind) or f"no time of {KINDS[kind]} is published for this family of chips"

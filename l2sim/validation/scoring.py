@@ -97,7 +97,7 @@ class Prediction(Measurement):
 
     @property
     def is_in_range(self) -> bool | None:
-        """Whether the measured time lies in the prediction's range. None means that one of them is lacking."""
+        """Whether the measured time lies in the prediction's range; None if either is lacking."""
         if not (self.time_us and self.low_us and self.high_us):
             return None
         return self.low_us <= self.time_us <= self.high_us
