@@ -24,6 +24,7 @@ MECHANISMS = {
     "overlapping-loads": "loads that overlap",
     "core-launch": "a launch's cost for each core",
     "bursts": "bursts smaller than a line",
+    "tiling-read": "the time in which CANN's matmuls read their tiling",
     "group-list": "the cost of reading a list of groups",
     "requests-in-flight": "the limit on requests in flight",
     "memory-latency": "memory's latency",

@@ -39,6 +39,7 @@ CONSTANTS = {
     "a2": SHARED
     | {
         "l2_latency_cycles": (241, 100, 20, 20, 1000),
+        "tiling_read_us": (0.05, 0.1, 0.02, 0, 1),
         "mte1_overhead_cycles": (56, 40, 12, 0, 300),
         "load_bytes_per_cycle": (128, 20, 5, 40, 256),
         "l2_contention": (0.25, 0.3, 0.08, 0, 1),
@@ -150,9 +151,11 @@ def reaches(key, row):
     if key == "plain_copy_gain":
         return row.gemm.b_layout == "nz" if row.gemm else row.copy_test.route == "plain"
     if not row.gemm:
-        return not key.startswith(("cube", "mte1", "vector", "group", "partial"))
+        return not key.startswith(("cube", "mte1", "vector", "group", "partial", "tiling"))
     if key == "partial_write_cost":
         return bool(row.gemm.n % 32)
+    if key == "tiling_read_us":
+        return bool(row.kernel.chosen_by)
     if key == "group_list_us":
         return bool(row.gemm.group_rows)
     return not key.startswith("vector") or bool(row.kernel.chosen_by) or row.source == "catlass_pairs"

@@ -49,6 +49,7 @@ SWITCHED_OFF = {
     "overlapping-loads": {"loads_in_flight": 1},
     "core-launch": {"core_launch_us": 0},
     "bursts": {"burst_size": None},
+    "tiling-read": {"tiling_read_us": 0},
     "group-list": {"group_list_us": 0},
     "requests-in-flight": {"requests_in_flight": None},
     "memory-latency": {"memory_latency": 0},

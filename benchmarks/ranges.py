@@ -21,9 +21,7 @@ from l2sim.uncertainty import DESIGN, FORMAT_VERSION, KINDS, SHORT_US, length_of
 
 FAMILIES = {"a2": "A2 and A3", "a5": "the 950"}
 LENGTHS = {"short": f"under {SHORT_US} us", "long": f"of {SHORT_US} us or more"}
-# A new origin differs from the few that are known by more than they differ from one another. So leaving a
-# tenth of their errors outside each end would cover too little, and this share is left outside instead.
-TAIL = 0.08
+TAIL = 0.1  # the share of the errors that is left outside each end of a range
 LEAST_ORIGINS, LEAST_ROWS = 2, 12
 
 

@@ -24,6 +24,7 @@ ROUND_CHIP = l2sim.load_soc(
     launch_us=0,
     core_launch_us=0,
     group_list_us=0,
+    tiling_read_us=0,
     memory_bandwidth="512GB/s",
     load_bytes_per_cycle=128,
     store_bytes_per_cycle=64,

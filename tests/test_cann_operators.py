@@ -144,6 +144,13 @@ def test_widening_into_l1_by_hand():
     assert result.operands["B"].memory_read_bytes == 256 * 1024
 
 
+def test_canns_matmul_pays_for_each_core_that_reads_its_tiling_and_a_users_kernel_does_not():
+    gemm, slow = Gemm(m=2048, n=2048, k=256), CHIP.replace(cores=8, tiling_read_us=0.25)
+    for kernel, added_us in (("cann", 8 * 0.25), ("catlass", 0)):
+        free, charged = (l2sim.simulate(gemm, soc, kernel=kernel) for soc in (CHIP.replace(cores=8), slow))
+        assert charged.time_us - free.time_us == pytest.approx(added_us)
+
+
 def test_a_grouped_launch_starts_every_core_and_reads_its_group_list():
     soc = CHIP.replace(cores=8, launch_us=1, core_launch_us=0.25, group_list_us=3)
     result = l2sim.simulate(Gemm(group_rows=[16, 16], n=64, k=64), soc, kernel="cann")

@@ -57,6 +57,9 @@ class Soc(Settings):
     cores: int = setting(integer(1, MAX_CORES), "cube cores")
     clock_hz: float = setting(values.CLOCK, "core clock", key="clock")
     launch_us: float = setting(number(0, 1e6), "fixed cost of one launch")
+    tiling_read_us: float = setting(
+        number(0, 1e3), "added to CANN's matmuls for each core, which must read its tiling", 0
+    )
     group_list_us: float = setting(
         number(0, 1e3), "added to CANN's GroupedMatmul, which first reads its groups' sizes and addresses", 0
     )
