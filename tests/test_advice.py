@@ -43,8 +43,8 @@ PAIRS = [
     ("double-buffering", f"{SOUND} --set kernel.l0_buffers=1", SOUND, "--set kernel.l0_buffers=2"),
     (
         "resident-operand",
-        "-m 12288 -n 128 -k 1024 --tile 64x128x256 --start warm",
-        "-m 12288 -n 128 -k 4096 --tile 64x128x256 --start warm",
+        "-m 12288 -n 128 -k 1024 --tile 64x128x256",
+        "-m 12288 -n 128 -k 4096 --tile 64x128x256",
         "--set kernel.resident=b",
     ),
     ("partial-sums", f"{SOUND} --split-k 4", SOUND, "--split-k 1"),

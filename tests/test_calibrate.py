@@ -1,6 +1,7 @@
 """`calibrate` finds a board that is known, because the simulator itself made its measurements."""
 
 from dataclasses import replace
+from itertools import product
 
 import numpy as np
 import pytest
@@ -122,9 +123,14 @@ def test_a_poor_fit_settles_nothing(tmp_path):
 
 
 def test_the_sync_cost_is_fitted_on_request(tmp_path):
-    kernel = l2sim.load_kernel(sync_cycles=400)
-    path = measured(tmp_path / "times.csv", PRESET, [(shape, 2) for shape in SHAPES], kernel)
-    found = l2sim.calibrate(path, PRESET, fit_sync=True)
+    # At one depth of a step, the cost of synchronising would look like a slower clock.
+    board, rows = PRESET.replace(memory_bandwidth="2TB/s"), []
+    for (m, n, k), depth in product(SHAPES, (32, 64)):
+        kernel = l2sim.load_kernel(sync_cycles=400, l0_depth=depth)
+        time_us = l2sim.simulate(Gemm(m=m, n=n, k=k), board, kernel=kernel).time_us
+        rows.append({"m": m, "n": n, "k": k, "kernel.l0_depth": depth, "time_us": time_us})
+    write_table(path := tmp_path / "times.csv", rows)
+    found = l2sim.calibrate(path, board, fit_sync=True)
     assert found.values["kernel.sync_cycles"].value == pytest.approx(400, rel=0.2)
     assert "--set kernel.sync_cycles=" in found.notes[-1]
 

@@ -201,7 +201,7 @@ def test_size_says_when_its_answer_barely_passes(cli):
 def test_scores_explain_their_columns_and_drop_empty_ones(cli, tmp_path):
     (tmp_path / "times.csv").write_text("m,n,k,time_us\n512,512,512,20\n")
     text = cli.text("validate", tmp_path / "times.csv")
-    assert "roofline: a plain roofline's mean error" in text
+    assert "roofline: a plain roofline's mean error" in " ".join(text.split())
     assert "pairs" not in text
 
 

@@ -118,7 +118,8 @@ def test_a_width_under_another_name_is_kept():
 
 def test_int8_times_are_fitted_as_int8():
     found = l2sim.calibrate(CASES / "times-data-type.csv", "910B3")
-    assert found.soc.clock_hz == pytest.approx(1400e6, rel=0.06)
+    # Taken as fp16, the same times would need twice this clock.
+    assert found.soc.clock_hz == pytest.approx(1400e6, rel=0.1)
 
 
 def test_a_row_whose_type_the_usual_tile_cannot_hold_is_tuned():

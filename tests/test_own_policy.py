@@ -9,7 +9,7 @@ import l2sim
 from l2sim import Gemm, InputError, Read
 
 GEMM = Gemm(m=384, n=1280, k=1024)
-CHIP = l2sim.load_soc(cores=3, l2_sets=64, l2_ways=24)
+CHIP = l2sim.load_soc(cores=3, l2_sets=80, l2_ways=24)
 
 
 class Oldest:

@@ -30,18 +30,16 @@ def test_each_row_scales_the_chips_own_values_under_its_assumption(stored):
     store = chip.store_bytes_per_cycle
     assert plausible_boards(chip) == [
         chip,
-        chip.replace(clock="750MHz", store_bytes_per_cycle=2 * store),
+        chip.replace(clock="825MHz", store_bytes_per_cycle=2 * store),
         chip.replace(l2_capacity="safe", store_bytes_per_cycle=store / 2),
         chip.replace(memory_bandwidth=chip.other_memory_bandwidth_bytes_per_s / 2),
     ]
 
 
-def test_lists_scale_whole_counts_stay_whole_and_absent_values_stay_absent(stored):
-    stored.write_text("assume,misalignment_cycles,cores,partition_bandwidth\ndefault,2,1.09,2\n")
+def test_whole_counts_stay_whole_and_absent_values_stay_absent(stored):
+    stored.write_text("assume,cores,partition_bandwidth\ndefault,1.09,2\n")
     chip, board = plausible_boards(load_soc("910B4"))
-    assert board == chip.replace(
-        misalignment_cycles=[2 * item for item in chip.misalignment_cycles], cores=22
-    )
+    assert board == chip.replace(cores=22)
 
 
 @pytest.mark.parametrize(
@@ -76,7 +74,7 @@ def test_a_chip_with_no_file_has_its_open_assumptions(family, stored):
     chip = load_soc("910B4", family=family)
     assert plausible_boards(chip) == [
         chip,
-        *(assume(chip, name) for name in ("safe-capacity", "no-wait", "other-memory")),
+        *(assume(chip, name) for name in ("safe-capacity", "run-ahead", "no-wait", "other-memory")),
     ]
     settled = chip.replace(unsettled="none")
     assert plausible_boards(settled) == [settled]
@@ -103,10 +101,10 @@ def test_the_bundled_files_suit_every_preset():
 
 def test_socs_lists_what_differs_between_the_boards(stored, cli):
     text = cli.text("socs 910B4 --plausible")
-    assert "750 MHz" in text
+    assert "825 MHz" in text
     assert "safe" in text
     assert "l2_size" not in text
     boards = cli.json("socs 910B4 --plausible")["plausible"]
-    assert [board["clock"] for board in boards] == [1.5e9, 7.5e8, 1.5e9, 1.5e9]
+    assert [board["clock"] for board in boards] == [1.65e9, 8.25e8, 1.65e9, 1.65e9]
     assert "only" in cli.text("socs H100 --plausible --set unsettled=none")
     assert "needs a chip" in cli.error("socs --plausible")

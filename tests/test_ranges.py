@@ -1,12 +1,9 @@
 """The range about each prediction."""
 
-import json
-
 import pytest
 
 import l2sim
 from l2sim import Gemm
-from l2sim.cli.main import main
 from l2sim.uncertainty import UNTESTED_FACTOR
 
 GEMM = Gemm(m=2048, n=2048, k=2048)
@@ -68,18 +65,16 @@ def test_a_calibrated_board_keeps_its_familys_range():
 
 
 @pytest.mark.parametrize("command", ["simulate", "tune"])
-def test_the_screen_shows_the_range(command, capsys):
-    main([command, "-m", "512", "-n", "512", "-k", "512"])
-    assert "us on a board" in " ".join(capsys.readouterr().out.split())
+def test_the_screen_shows_the_range(command, cli):
+    assert "us on a board" in cli.text(f"{command} -m 512 -n 512 -k 512")
 
 
-def test_validate_gives_each_row_its_range_and_adds_the_hosts_share(tmp_path, capsys):
+def test_validate_gives_each_row_its_range_and_adds_the_hosts_share(tmp_path, cli):
     alone = l2sim.simulate(GEMM)
     times = [(alone.time_us, 0), (alone.time_us + 40, 40), (3 * alone.time_us, 0)]
     rows = "".join(f"2048,2048,2048,{time_us},{host_us}\n" for time_us, host_us in times)
     (path := tmp_path / "times.csv").write_text(f"m,n,k,time_us,host_us\n{rows}")
-    main(["validate", str(path), "--json"])
-    found = json.loads(capsys.readouterr().out)
+    found = cli.json("validate", path)
     assert [row["low_us"] - alone.low_us for row in found["rows"]] == pytest.approx([0, 40, 0])
     assert [row["high_us"] - alone.high_us for row in found["rows"]] == pytest.approx([0, 40, 0])
     assert [row["error"] for row in found["rows"]] == pytest.approx([0, 0, -2 / 3])

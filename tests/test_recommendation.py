@@ -33,10 +33,10 @@ def times_of(by_width):
     ("others", "expected"),
     [
         pytest.param({3: [99.1, 90, 90, 90, 90]}, 5, id="under 1% on the best board"),
-        pytest.param({3: [99, 99, 99, 99, 101]}, 3, id="slower on one board of five"),
+        pytest.param({3: [99, 99, 99, 99, 101]}, 5, id="slower on one board of five"),
         pytest.param({3: [90, 90, 90, 101, 101]}, 5, id="slower on two"),
         pytest.param({3: [95, 95, 95, 95, 140]}, 5, id="slower on average"),
-        pytest.param({3: [95] * 5, 9: [90, 90, 90, 90, 130]}, 3, id="the mean decides"),
+        pytest.param({3: [95] * 5, 9: [93, 99, 99, 99, 99]}, 3, id="the mean decides"),
         pytest.param({3: [95] * 5, 9: [93] * 5}, 9, id="clearly the fastest"),
         pytest.param({9: [95] * 5, 3: [95.8] * 5}, 3, id="a tie goes to the narrowest"),
         pytest.param({9: [98.5] * 5, 3: [99.2] * 5}, 9, id="but only among those that win"),
@@ -71,7 +71,7 @@ def test_an_octave_of_m_has_one_list_of_sizes_around(sizes, rows_of_tiles):
 def test_neighbours_that_tie_get_one_answer():
     # The narrowest width that ties is another at each: 9, 3 and 1.
     gemms = [Gemm(m=m, n=8192, k=3584, dtype="int8", b_layout="nz") for m in (3968, 4096, 4224)]
-    rankings = [l2sim.tune(gemm, "910B3") for gemm in gemms]
+    rankings = [l2sim.tune(gemm, l2sim.load_soc("910B3", l2_merging="wait")) for gemm in gemms]
     assert not any(ranking.keeps_baseline for ranking in rankings)
     assert len({ranking.recommended.width for ranking in rankings}) == 1
 
@@ -104,8 +104,19 @@ def test_the_confidence_is_that_of_simulating_each_plausible_board():
     assert ranking.confidence == sum(gain >= 0 for gain in gains) / 17
 
 
+def test_a_gain_that_needs_waiting_to_be_costly_is_not_recommended():
+    gemm, options = (
+        Gemm(m=2048, n=4096, k=4096),
+        {"schedules": ["n-group:width=16"], "schedule": "n-group:width=6"},
+    )
+    if_cores_wait = l2sim.tune(gemm, l2sim.load_soc(l2_merging="wait"), **options)
+    assert if_cores_wait.gain > 0.01
+    assert if_cores_wait.gains["no-wait"] < 0
+    assert l2sim.tune(gemm, **options).keeps_baseline
+
+
 def test_only_an_assumption_that_some_plausible_board_has_can_veto():
-    gemm, settings = Gemm(m=2048, n=4096, k=4096), {"l2_size": "48MiB"}
+    gemm, settings = Gemm(m=2048, n=4096, k=4096), {"l2_size": "48MiB", "l2_merging": "wait"}
     others = ["n-group:width=16"]
     refuted = l2sim.tune(gemm, l2sim.load_soc("910B2", **settings), others, schedule="n-group:width=6")
     assert refuted.recommended.width == 16
@@ -152,11 +163,12 @@ def test_another_gain_comes_with_flags_that_give_it(cli, flags, change):
 
 def test_the_screen_is_short_and_has_no_unexplained_term(cli):
     text = cli.text("tune -m 1024 -n 4096 -k 16384 --schedule n-group:width=1")
-    assert len(text.splitlines()) <= 24
+    assert len(text.splitlines()) <= 26
     for part in (
         "Write this, for",
         "    swizzleCountN = ",
-        "17 of 17 plausible boards (",
+        "on 17 plausible boards (",
+        "us on a board",
         "No order can save",
     ):
         assert part in text

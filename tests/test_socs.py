@@ -62,7 +62,7 @@ def test_kernel_preset_loads(name):
 
 def test_910b4():
     soc = load_soc("910b4")
-    assert (soc.cores, soc.clock_hz, soc.l2_size_bytes, soc.l2_sets) == (20, 1.5e9, 96 * MIB, 8192)
+    assert (soc.cores, soc.clock_hz, soc.l2_size_bytes, soc.l2_sets) == (20, 1.65e9, 96 * MIB, 8192)
     assert (soc.origins["cores"].status, soc.origins["memory_latency"].status) == ("documented", "fitted")
 
 
@@ -157,10 +157,14 @@ def test_real_ini_loads_or_is_refused_with_its_cause(path):
     soc = load_soc(path)
     assert l2sim.simulate(l2sim.Gemm(m=256, n=256, k=256), soc).time_us > 0
     if soc.name in preset_names() and path.parent.name.startswith("runtime"):
-        # A preset differs only where it cites the profiler's limits in place of the ini.
+        # A preset differs only in these settings, and only where it cites something better than the ini.
         preset = load_soc(soc.name)
+        figures = preset.figures()
+        corrected = ("clock", "l2_bandwidth", "memory_bandwidth", "other_memory_bandwidth", "memory_latency")
         cited = {
-            key: own.value for key, own in preset.figures().items() if "roofline.cpp" in own.origin.source
+            key: figures[key].value
+            for key in corrected
+            if "platform_config" not in figures[key].origin.source
         }
         assert soc.replace(**cited) == preset
 

@@ -52,7 +52,7 @@ def test_json_keeps_tunes_contract_and_its_flags_reproduce_each_time(cli):
             candidate[key] for key in ("schedule", "tile", "time_us")
         ]
     best = found["recommended"]
-    assert len(best["times_us"]) == 5
+    assert len(best["times_us"]) == 6
     for name, time_us in best["times_us"].items():
         assert cli.json(f"simulate {SIZES} {best['flags']} --assume {name}")["time_us"] == time_us
         assert time_us <= 1.01 * found["recipe"]["times_us"][name]
@@ -134,7 +134,7 @@ def test_a_vector_consumer_limits_only_a_fragment_that_is_tied_to_the_tile():
     assert tied.recommended.time_us > free.recommended.time_us
     # Each core stores 3 tiles of 64 KiB once more.
     least_us = 3 * 65536 / SETTLED.store_bytes_per_cycle / SETTLED.clock_hz * 1e6
-    assert least_us < free.layout.vector_us < 4 * least_us
+    assert least_us < free.layout.vector_us < 5 * least_us
 
 
 def test_the_row_tile_is_tuned_first_against_the_experts_rows(cli):

@@ -3,6 +3,7 @@
 import gzip
 import json
 from collections import Counter, defaultdict
+from dataclasses import replace
 from itertools import chain, pairwise
 
 import pytest
@@ -23,8 +24,12 @@ CHIP = ROUND_CHIP.replace(cores=3)
 @given(small_cases() | small_cases(general=True))
 def test_the_timeline_adds_up_to_the_result(case):
     result = simulated(case)
+    # Vector work that is timed in closed form makes no transfers, so the timeline lacks it.
+    result = replace(
+        result, operands={name: own for name, own in result.operands.items() if name != "vector"}
+    )
     (timeline, _), sector_bytes = timeline_of(result), case["soc"].sector_bytes
-    assert timeline.edges_us[-1] + case["soc"].launch_us == pytest.approx(result.time_us)
+    assert timeline.edges_us[-1] == pytest.approx(1e6 * result.cycles / case["soc"].clock_hz)
     assert timeline.flow("fetched_sectors").sum() * sector_bytes == pytest.approx(result.memory_read_bytes)
     assert timeline.flow("load_bytes").sum() == pytest.approx(
         sum(t.read_bytes for t in result.operands.values())

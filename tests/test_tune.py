@@ -26,7 +26,14 @@ def test_every_width_is_judged_and_few_are_settled(ranking):
 
 def test_times_are_those_of_simulate(ranking):
     best = ranking.recommended
-    assert list(best.times_us) == ["default", "safe-capacity", "hashed-index", "no-wait", "other-memory"]
+    assert list(best.times_us) == [
+        "default",
+        "safe-capacity",
+        "hashed-index",
+        "run-ahead",
+        "no-wait",
+        "other-memory",
+    ]
     for name, time_us in best.times_us.items():
         assert l2sim.simulate(GEMM, CHIP, best.schedule, assume=name).time_us == time_us
     assert ranking.baselines["spmd"] == l2sim.simulate(GEMM, CHIP, "spmd")

@@ -77,6 +77,4 @@ def _varied(soc: Soc, factors: Mapping[str, float]) -> Soc:
 
 
 def _scaled(value: Any, factor: float) -> Any:
-    if isinstance(value, tuple):
-        return tuple(_scaled(item, factor) for item in value)
     return round(value * factor) if isinstance(value, int) else value * factor

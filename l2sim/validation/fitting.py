@@ -174,11 +174,12 @@ class Fitter:
                 slopes = self.slopes(sloped_at, rows)
             return self._jacobian(slopes)
 
+        low, high, inside = self._room(origin)
         found = least_squares(
             lambda point: self._residuals(values_at(point), rows),
-            np.ones(len(origin)),
+            1 + inside,
             jacobian,
-            bounds=[1 + (bound - origin) / self._spreads for bound in (self._lows, self._highs)],
+            bounds=(1 + low, 1 + high),
             loss=_soft_l1,
             ftol=_SETTLED,
             xtol=_SMALL_MOVE,
@@ -199,14 +200,20 @@ class Fitter:
         from scipy.optimize import least_squares
 
         here, moves = self._residuals(values, rows), self._jacobian(slopes)
-        low, high = ((bound - values) / self._spreads for bound in (self._lows, self._highs))
-        # The solver makes no headway from a bound, so it starts a little inside.
-        margin = np.minimum(_SMALL_MOVE, (high - low) / 2)
-        inside = np.clip(0, low + margin, high - margin)
+        low, high, inside = self._room(values)
         found = least_squares(
             lambda move: here + moves @ move, inside, lambda _: moves, (low, high), loss="soft_l1"
         )
         return np.clip(values + found.x * self._spreads, self._lows, self._highs), float(found.cost)
+
+    def _room(self, values: Floats) -> tuple[Floats, Floats, Floats]:
+        """Return how far the values may move down and up, in spreads, and a move from which to start.
+
+        SciPy's solver makes no headway from a bound, so a value that lies on one starts a little inside.
+        """
+        low, high = ((bound - values) / self._spreads for bound in (self._lows, self._highs))
+        margin = np.minimum(_SMALL_MOVE, (high - low) / 2)
+        return low, high, np.clip(0, low + margin, high - margin)
 
     def fitted(self, fit: Fit) -> dict[str, Fitted]:
         """By key, so only for quantities that have one owner."""
