@@ -181,12 +181,15 @@ def judge(merging, rival, preset):
 
 
 def plausible(preset, stored, fits):
-    """Draw boards from each assumption's fit in turn. Their memories vary as the published boards' do."""
+    """Draw boards from each assumption's fit in turn. Their memories vary as the published boards' do.
+
+    Each rival structure also comes once with the preset's own constants, as `--assume` gives it.
+    """
     random, quantities = np.random.default_rng(0), preset.fitter.quantities
     of_memory = [is_of_board(quantity) and quantity.key == "memory_bandwidth" for quantity in quantities]
     spread = np.sqrt(np.mean(np.log(preset.values[of_memory] / preset.fitter.priors[of_memory]) ** 2))
-    boards = []
-    for name, fit in islice(cycle(fits), BOARDS):
+    boards, as_assumed = [], [{"assume": name} for name, _ in fits if name in RIVALS]
+    for name, fit in islice(cycle(fits), BOARDS - len(as_assumed)):
         drawn = zip(quantities, fit.draw(random), stored, strict=True)
         boards.append(
             {"assume": name, "memory_bandwidth": round(np.exp(random.normal(0, spread)), 3)}
@@ -196,7 +199,7 @@ def plausible(preset, stored, fits):
                 if was > 0.1 * own.step and not own.owner
             }
         )
-    return boards
+    return boards + as_assumed
 
 
 def check(family, arguments, runner):
