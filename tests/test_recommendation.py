@@ -104,6 +104,13 @@ def test_the_confidence_is_that_of_simulating_each_plausible_board():
     assert ranking.confidence == sum(gain >= 0 for gain in gains) / 17
 
 
+def test_the_screen_says_when_most_of_a_gain_rests_on_waiting(cli):
+    for baseline, rests_on_waiting in (("", True), ("--schedule row-major", False)):
+        text = " ".join(cli.text(f"tune -m 1024 -n 7168 -k 8192 --soc 910B4 {baseline}").split())
+        assert "Write this" in text
+        assert ("only if waiting" in text) == rests_on_waiting
+
+
 def test_a_gain_that_needs_waiting_to_be_costly_is_not_recommended():
     gemm, options = (
         Gemm(m=2048, n=4096, k=4096),
@@ -167,7 +174,7 @@ def test_the_screen_is_short_and_has_no_unexplained_term(cli):
     for part in (
         "Write this, for",
         "    swizzleCountN = ",
-        "on 17 plausible boards (",
+        "on the 17 plausible boards (",
         "us on a board",
         "No order can save",
     ):

@@ -18,6 +18,7 @@ from l2sim.tuning.ranking import TIE, Ranking, first_of_each
 from l2sim.vendor.choices import is_doubt
 
 BOARDS = "plausible boards (versions of this chip that fit what has been measured)"
+_NEEDS_WAITING = "It is large only if waiting for shared lines is costly, which published times leave open."
 
 
 def print_ranking(problem: str, name_families: bool, ranking: Ranking) -> None:
@@ -86,9 +87,11 @@ def findings(ranking: Ranking) -> dict[str, str | WithFlags]:
     if ranking.keeps_baseline:
         why = {"Why": f"Nothing else is {TIE:.0%} faster, and also no slower on all the {BOARDS}."}
     elif boards > 1:
-        why = {"Sure": f"It saves {min(gains):.1%} to {max(gains):.1%} on {boards} {BOARDS}."}
+        spread = f"{min(gains):.1%} to {max(gains):.1%} on the {boards} {BOARDS}."
+        needs_waiting = max(min(gains), ranking.gains.get("no-wait", 1)) < ranking.gain / 2
+        why = {"Gain": f"{spread} {_NEEDS_WAITING}" if needs_waiting else spread}
     else:
-        why = {"Sure": "Only this one version of the chip was tried, since all its figures are given."}
+        why = {"Gain": "Only this one version of the chip was tried, since all its figures are given."}
     room = f"No order can save more than {ranking.headroom:.1%} of your time now"
     if ranking.recommended.kernel != ranking.baseline.kernel:
         room += ", with the tile that you have"
