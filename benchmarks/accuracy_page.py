@@ -316,6 +316,7 @@ def ablations():
     cells = [
         (words, *(costs.get((name, family), "-") for family in FAMILIES))
         for name, words in MECHANISMS.items()
+        if any(name == key for key, _ in costs)
     ]
     return table(("Without", "A2: misfit", "950: misfit"), cells)
 

@@ -1,4 +1,7 @@
-"""Check `tune`'s rule on LLM shapes: python benchmarks/recommendations.py regret|neighbours [WORKERS]"""
+"""Check `tune`'s rule on LLM shapes.
+
+python benchmarks/recommendations.py changes|regret|neighbours [WORKERS]
+"""
 
 import sys
 from concurrent.futures import ProcessPoolExecutor
@@ -75,6 +78,18 @@ def report_regret(outcomes: list[Outcome]) -> None:
     print(f"Changes that the table shows as slower: {sum(found.gain < 0 for found in outcomes)}")
 
 
+def gains_of(chip: str, gemm: l2sim.Gemm) -> tuple[float, float]:
+    """Return the answer's gain on the best-fitting board, and its least gain on any plausible board."""
+    ranking = l2sim.tune(gemm, chip, workers=1)
+    return ranking.gain, min(ranking.board_gains)
+
+
+def report_changes(found: list[tuple[float, float]]) -> None:
+    gains, least = zip(*(pair for pair in found if pair[0]), strict=True)
+    print(f"Changed: {len(gains)} of {len(found)}. Median gain {median(gains):.1%}, most {max(gains):.1%}.")
+    print(f"On the worst board: median {median(least):.1%}; 5% or more in {sum(g >= 0.05 for g in least)}.")
+
+
 def neighbours(chip: str, gemm: l2sim.Gemm) -> list[float]:
     """For each pair of sizes with two answers, the most that either size loses by taking the other's."""
     gemms = [gemm.replace(m=m) for m in NEIGHBOURS]
@@ -90,8 +105,11 @@ def neighbours(chip: str, gemm: l2sim.Gemm) -> list[float]:
 
 def main() -> None:
     with ProcessPoolExecutor(int(sys.argv[2]) if sys.argv[2:] else None) as pool:
+        chips, gemms = zip(*product(CHIPS, llm_gemms(seed=15, count=SHAPES)), strict=True)
+        if sys.argv[1] == "changes":
+            report_changes(list(pool.map(gains_of, chips, gemms)))
+            return
         if sys.argv[1] == "regret":
-            chips, gemms = zip(*product(CHIPS, llm_gemms(seed=15, count=SHAPES)), strict=True)
             report_regret(list(pool.map(regret, chips, gemms)))
             return
         drawn = [gemm for seed in (15, 17) for gemm in llm_gemms(seed, SHAPES)]
