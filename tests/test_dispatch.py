@@ -203,3 +203,20 @@ def test_the_command(cli):
 )
 def test_bad_input(cli, command, words):
     assert words in cli.error(command)
+
+
+def test_a_table_recommends_no_order_that_loses_if_waiting_is_free():
+    gemm = Gemm(m=2048, n=4096, k=4096)
+    table = l2sim.tune_shapes(gemm, m="1024:2048", kernel="catlass", engine="analytic", workers=1)
+    for row in table.to_frame().itertuples():
+        chosen, usual = (
+            l2sim.simulate(
+                gemm.replace(m=row.m_max),
+                schedule=order,
+                kernel="catlass",
+                engine="analytic",
+                assume="no-wait",
+            )
+            for order in (row.schedule, "m-group:width=3" if row.m_max > gemm.n else "n-group:width=3")
+        )
+        assert chosen.time_us <= usual.time_us

@@ -65,8 +65,15 @@ class Options:
 
     @property
     def guides(self) -> Chips:
-        """A table takes too many runs for all the boards. These few have the cliffs that the others have."""
-        return self.chips._replace(boards=self.chips.guides)
+        """Return a few chips that stand for all the boards, on which a table would take too many runs.
+
+        They have the cliffs that the boards have, and each structure of waiting that some board has.
+        """
+        chips = self.chips
+        mergings = {chips.by_name[board].l2_merging for board in chips.boards}
+        return chips._replace(
+            boards=[*chips.guides, *(name for name in chips.assumptions if name in mergings)]
+        )
 
     def space(self, gemm: Gemm) -> TileSpace:
         return space_of(gemm, self.soc, self.kernel, self.schedules, self.vary, self.vector)
