@@ -79,3 +79,9 @@ def test_validate_gives_each_row_its_range_and_adds_the_hosts_share(tmp_path, cl
     assert [row["high_us"] - alone.high_us for row in found["rows"]] == pytest.approx([0, 40, 0])
     assert [row["error"] for row in found["rows"]] == pytest.approx([0, 0, -2 / 3])
     assert found["total"]["share_in_range"] == pytest.approx(2 / 3)
+
+
+def test_the_hosts_share_cannot_be_the_whole_time(tmp_path, cli):
+    (path := tmp_path / "times.csv").write_text("m,n,k,time_ms,host_us\n64,64,64,0.02,3\n64,64,64,0.02,20\n")
+    assert cli.json("validate", path)["total"]["rows"] == 1
+    assert "line 3: host_us is 20" in " ".join(cli.text("validate", path).split())

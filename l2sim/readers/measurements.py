@@ -237,10 +237,13 @@ def _measurement(row: Row, unused: Collection[str], defaults: Measurement) -> Me
 def measured_in(row: Row, hit_rate: str) -> Measurement:
     """The row's line and measured figures. `hit_rate` names a column."""
     times = (TIME.parse(key, row[key]) * scale for key, scale in _US_PER_UNIT.items() if row[key])
+    time_us, host_us = next(times, None), _HOST_TIME.parse("host_us", row["host_us"] or 0)
+    if time_us and host_us >= time_us:
+        raise InputError(f"host_us is {host_us:g}; it is a part of the time, so it must be under {time_us:g}")
     return Measurement(
         line=row.line,
-        time_us=next(times, None),
-        host_us=_HOST_TIME.parse("host_us", row["host_us"] or 0),
+        time_us=time_us,
+        host_us=host_us,
         l2_read_hit_rate=optional(_SHARE).parse(hit_rate, row[hit_rate] or None),
         memory_read_bytes=optional(_BYTES).parse("memory_read_bytes", row["memory_read_bytes"] or None),
         pipe_ratios={pipe: _SHARE.parse(key, row[key]) for key, pipe in RATIO_COLUMNS.items() if row[key]},
