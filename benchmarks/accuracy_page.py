@@ -154,7 +154,8 @@ def structures():
             percent(float(row["left_out_error"])),
             f"{row['origins_worse']} of {row['origins']}",
             f"{100 * float(row['loss']):+.1f} +- {100 * float(row['standard_error']):.1f}",
-            "rejected" if row["rejected"].lower() == "true" else "kept",
+            f"{100 * float(row['hit_rate_error']):.1f} points on {row['hit_rates']}",
+            f"rejected by the {row['rejected_by']}" if row["rejected_by"] else "kept",
         )
         for family, words in FAMILIES.items()
         for row in records(f"{family}_structures")
@@ -166,6 +167,7 @@ def structures():
         "Error, origin left out",
         "Origins worse",
         "Points lost",
+        "Error of the hit rates",
         "Verdict",
     )
     return table(headers, cells)

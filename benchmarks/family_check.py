@@ -18,6 +18,8 @@ from statistics import fmean, stdev
 import numpy as np
 from families import (
     ANCHOR,
+    FAMILIES,
+    HUGE_FLOPS,
     RECORDS,
     ROOT,
     add_outside_flags,
@@ -32,8 +34,10 @@ from families import (
     refit_without,
 )
 
+from l2sim import load_soc
 from l2sim.files.outputs import write_table
 from l2sim.readers.published import bundled_measurements
+from l2sim.running import Model
 from l2sim.running.runner import open_runner
 from l2sim.validation.fitting import folds_of
 
@@ -164,10 +168,37 @@ class Refits:
         return np.clip(random.multivariate_normal(self.values, covariance, method="cholesky"), *bounds)
 
 
-def judge(merging, rival, preset):
-    """Compare a rival structure with the preset's. An origin's rows share a board, so they count once."""
+def hit_rate_errors(family, merging, runner):
+    """Return the size of the error of each published hit rate, on the presets. No fit uses these figures."""
+    rows = [
+        row
+        for row in bundled_measurements()
+        if row.l2_read_hit_rate is not None and row.shape and row.soc.startswith(FAMILIES[family])
+        if not row.reason and not (row.gemm and row.gemm.flops > HUGE_FLOPS)
+    ]
+    runs = [
+        (row.case_on(load_soc(row.soc, l2_merging=merging)), Model(cache="block", start=row.start))
+        for row in rows
+    ]
+    found = zip(runner.require(runs), rows, strict=True)
+    return [abs(result.l2_read_hit_rate - row.l2_read_hit_rate) for result, row in found]
+
+
+def standard_error(losses):
+    return stdev(losses) / sqrt(len(losses))
+
+
+def judge(family, merging, rival, preset):
+    """Compare a rival structure with the preset's, on left-out times and on the counters of L2.
+
+    An origin's times share a board, so they count once. A counter is exact, so each counts for itself.
+    """
     losses = [rival.errors_by_origin[origin] - error for origin, error in preset.errors_by_origin.items()]
-    noise = stdev(losses) / sqrt(len(losses))
+    hit_errors, preset_hit_errors = (
+        hit_rate_errors(family, name, preset.fitter.runner) for name in (merging, "wait")
+    )
+    tests = {"times": losses, "counters": np.subtract(hit_errors, preset_hit_errors).tolist()}
+    failed = [name for name, lost in tests.items() if fmean(lost) > REJECTED_BEYOND * standard_error(lost)]
     return {
         "l2_merging": merging,
         "cost": round(rival.cost, 1),
@@ -175,8 +206,10 @@ def judge(merging, rival, preset):
         "origins": len(losses),
         "origins_worse": sum(loss > 0 for loss in losses),
         "loss": round(fmean(losses), 4),
-        "standard_error": round(noise, 4),
-        "rejected": fmean(losses) > REJECTED_BEYOND * noise,
+        "standard_error": round(standard_error(losses), 4),
+        "hit_rates": len(hit_errors),
+        "hit_rate_error": round(fmean(hit_errors), 4),
+        "rejected_by": " and ".join(failed),
     }
 
 
@@ -208,11 +241,11 @@ def check(family, arguments, runner):
     write_table(RECORDS / f"{family}.csv", preset.records())
     write_table(RECORDS / f"{family}_ratios.csv", preset.ratios())
     structures = {"wait": preset} | {merging: preset.with_merging(merging) for merging in RIVALS}
-    verdicts = [judge(merging, fit, preset) for merging, fit in structures.items()]
+    verdicts = [judge(family, merging, fit, preset) for merging, fit in structures.items()]
     write_table(RECORDS / f"{family}_structures.csv", verdicts)
     fits = [(name, preset) for name in STILL_OPEN[family]]
     fits += [
-        (row["l2_merging"], structures[row["l2_merging"]]) for row in verdicts[1:] if not row["rejected"]
+        (row["l2_merging"], structures[row["l2_merging"]]) for row in verdicts[1:] if not row["rejected_by"]
     ]
     write_table(ROOT / "models" / "plausible" / f"{family}.csv", plausible(preset, stored, fits))
     write_table(RECORDS / f"{family}_without.csv", preset.ablations())
