@@ -155,7 +155,7 @@ def structures():
             f"{row['origins_worse']} of {row['origins']}",
             f"{100 * float(row['loss']):+.1f} +- {100 * float(row['standard_error']):.1f}",
             f"{100 * float(row['hit_rate_error']):.1f} points on {row['hit_rates']}",
-            f"rejected by the {row['rejected_by']}" if row["rejected_by"] else "kept",
+            f"rejected by the {row['rejected_by']}" if "rejected_by" in row else "kept",
         )
         for family, words in FAMILIES.items()
         for row in records(f"{family}_structures")

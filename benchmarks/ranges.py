@@ -22,7 +22,6 @@ from l2sim.uncertainty import DESIGN, FORMAT_VERSION, KINDS, SHORT_US, length_of
 FAMILIES = {"a2": "A2 and A3", "a5": "the 950"}
 LENGTHS = {"short": f"under {SHORT_US} us", "long": f"of {SHORT_US} us or more"}
 TAIL = 0.1  # the share of the errors that is left outside each end of a range
-LEAST_ORIGINS, LEAST_ROWS = 2, 12
 
 
 class Error(NamedTuple):
@@ -62,32 +61,33 @@ def of_the_device(errors):
     return [error for error in errors if not (error.includes_host and error.length == "short")]
 
 
-def alike(errors, family, kind, length):
-    """Return the errors that speak for a case, and words for them. Where they are too few, others join."""
+def evidence(errors, family, kind, length):
+    """Return the errors of all launches of this length, and those of them that are most like the case."""
     of_length = [error for error in errors if error.length == length]
-    of_kind = [error for error in of_length if error.kind == kind]
-    pools = (
-        ([error for error in of_kind if error.family == family], f"{KINDS[kind]} on {FAMILIES[family]}"),
-        (of_kind, f"{KINDS[kind]} on any Ascend chip"),
-        (of_length, "any work on any Ascend chip"),
-    )
-    return next(
-        (pool, f"{words}, in launches {LENGTHS[length]}")
-        for pool, words in pools
-        if len(pool) >= LEAST_ROWS and len({error.origin for error in pool}) >= LEAST_ORIGINS
-    )
+    return of_length, [error for error in of_length if (error.family, error.kind) == (family, kind)]
 
 
-def factors(errors):
-    """Return the ends of the range, as factors on a prediction. The prediction itself is always inside it.
+def weights_of(errors):
+    """Return weights that add up to the number of origins.
 
     An origin's rows share a board, so together they count as the square root of their number.
     """
     rows_of = Counter(error.origin for error in errors)
-    ordered = sorted(errors, key=lambda error: -error.left_out_ratio)
-    weights = np.array([rows_of[error.origin] ** -0.5 for error in ordered])
+    total = sum(rows**0.5 for rows in rows_of.values())
+    return [len(rows_of) / total / rows_of[error.origin] ** 0.5 for error in errors]
+
+
+def factors(of_length, alike):
+    """Return the ends of the range, as factors on a prediction. The prediction itself is always inside it.
+
+    Two or three origins may agree by chance, and a range from their errors alone would be too sure. So the
+    errors that are alike are mixed with all those of their length, in the ratio of their numbers of origins.
+    """
+    ratios = np.array([1 / error.left_out_ratio for error in (*of_length, *alike)])
+    order = np.argsort(ratios, kind="stable")
+    weights = np.array([*weights_of(of_length), *weights_of(alike)])[order]
     shares = (np.cumsum(weights) - weights / 2) / weights.sum()
-    low, high = np.interp([TAIL, 1 - TAIL], shares, [1 / error.left_out_ratio for error in ordered])
+    low, high = np.interp([TAIL, 1 - TAIL], shares, ratios[order])
     return round(min(float(low), 1), 3), round(max(float(high), 1), 3)
 
 
@@ -98,15 +98,14 @@ def stored_family(errors, family):
     for kind in (kind for kind in KINDS if any(error.kind == kind for error in of_family)):
         kinds[kind] = {"widths": sorted({error.widths for error in of_family if error.kind == kind} - {""})}
         for length in LENGTHS:
-            pool, words = alike(of_the_device(errors), family, kind, length)
-            low, high = factors(pool)
-            origins = len({error.origin for error in pool})
+            of_length, alike = evidence(of_the_device(errors), family, kind, length)
+            low, high = factors(of_length, alike)
+            words = f"{KINDS[kind]} on {FAMILIES[family]}"
             kinds[kind][length] = {
                 "low": low,
                 "high": high,
-                "rows": len(pool),
-                "origins": origins,
-                "of": words,
+                "rows": len(of_length),
+                "of": f"launches {LENGTHS[length]} ({len(alike) or 'none'} of them are {words})",
             }
     return {"chips": {key: sorted({chip[key] or "none" for chip in chips}) for key in DESIGN}, "kinds": kinds}
 
@@ -117,9 +116,8 @@ def coverage(errors):
     for error in errors:
         case = error.origin, error.family, error.kind, error.length
         if case not in ranges:
-            ranges[case] = factors(
-                alike([other for other in errors if other.origin != error.origin], *case[1:])[0]
-            )
+            others = [other for other in errors if other.origin != error.origin]
+            ranges[case] = factors(*evidence(others, *case[1:]))
         low, high = ranges[case]
         tested.append((error, low <= 1 / error.left_out_ratio <= high, high / low))
     groups = {kind: [row for row in tested if row[0].kind == kind] for kind in KINDS} | {"all": tested}

@@ -54,8 +54,8 @@ def range_of(time_us: float, soc: Soc, kind: str, dtype: str) -> TimeRange:
         return TimeRange(time_us / UNTESTED_FACTOR, time_us * UNTESTED_FACTOR, basis)
     errors = family["kinds"][kind][length_of(time_us)]
     basis = (
-        f"About four of five unseen times fall in such a range, judging by {errors['rows']} published times "
-        f"of {errors['of']}."
+        "About four of five unseen times fall in such a range, "
+        f"judging by {errors['rows']:,} published times of {errors['of']}."
     )
     return TimeRange(time_us * errors["low"], time_us * errors["high"], basis)
 

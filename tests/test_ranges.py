@@ -26,7 +26,7 @@ def width(result):
         (ATTENTION, {}, "prefill"),
     ],
 )
-def test_measured_kinds_of_work_have_a_range_from_their_own_errors(soc, work, options, words):
+def test_measured_kinds_of_work_have_a_range_that_names_its_evidence(soc, work, options, words):
     result = l2sim.simulate(work, soc, **options)
     assert 1.05 < width(result) < UNTESTED_FACTOR**2
     assert words in result.range_basis
