@@ -286,7 +286,10 @@ def test_tune_shows_torch_matmul(cli):
 def test_tuning_cann_starts_from_a_copy_that_the_flags_select(cli):
     problem = "-m 1024 -n 2048 -k 1024 --kernel cann"
     found = cli.json(f"tune {problem}")
-    assert found["baseline"]["time_us"] == found["torch_matmul"]["time_us"]
+    chip = l2sim.load_soc()
+    assert found["torch_matmul"]["time_us"] - found["baseline"]["time_us"] == pytest.approx(
+        chip.cores * chip.tiling_read_us
+    )
     assert (
         cli.json(f"simulate {problem} {found['recommended']['flags']}")["time_us"]
         == found["recommended"]["time_us"]
