@@ -105,7 +105,7 @@ def stored_family(errors, family):
                 "low": low,
                 "high": high,
                 "rows": len(of_length),
-                "of": f"launches {LENGTHS[length]} ({len(alike) or 'none'} of them are {words})",
+                "which": f"{LENGTHS[length]} ({len(alike) or 'none'} of them for {words})",
             }
     return {"chips": {key: sorted({chip[key] or "none" for chip in chips}) for key in DESIGN}, "kinds": kinds}
 

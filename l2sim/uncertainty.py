@@ -55,7 +55,7 @@ def range_of(time_us: float, soc: Soc, kind: str, dtype: str) -> TimeRange:
     errors = family["kinds"][kind][length_of(time_us)]
     basis = (
         "About four of five unseen times fall in such a range, "
-        f"judging by {errors['rows']:,} published times of {errors['of']}."
+        f"judging by {errors['rows']:,} published times {errors['which']}."
     )
     return TimeRange(time_us * errors["low"], time_us * errors["high"], basis)
 

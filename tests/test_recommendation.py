@@ -133,7 +133,8 @@ def test_only_an_assumption_that_some_plausible_board_has_can_veto():
 
 
 @pytest.mark.parametrize(
-    "flags", [SIZES, f"{SIZES} --kernel triton --soc 910B4", f"{SIZES} --kernel catlass --dtype int8"]
+    "flags",
+    [SIZES, "-m 1024 -n 4096 -k 4096 --kernel triton --soc 910B3", f"{SIZES} --kernel catlass --dtype int8"],
 )
 def test_advise_says_what_tune_says(cli, flags):
     def order_finding(more=""):

@@ -16,7 +16,8 @@ def draw(name: str, result: object, picture: str | None = None) -> None:
 
 
 def main() -> None:
-    draw("widths", l2sim.tune(l2sim.Gemm(m=1024, n=7168, k=8192), "Ascend910B4", schedule="row-major"))
+    ranking = l2sim.tune(l2sim.Gemm(m=1024, n=7168, k=8192), "Ascend910B4", schedule="row-major")
+    draw("widths", ranking, "widths")
     gemm = l2sim.Gemm(m=2048, n=4096, k=14336)
     launch = l2sim.simulate(gemm, "910B4")
     for picture in ("waves", "occupancy", "miss-curve", "roofline"):
