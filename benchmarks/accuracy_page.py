@@ -79,6 +79,7 @@ def errors(rows):
 def errors_by_source():
     """Return each source's left-out errors. Where one also times torch.matmul, those rows are set apart."""
     errors, by_source = read_errors(), {}
+    # ptokernels_pr239_950 stays whole, since its times of torch.matmul are fitted like its other rows.
     tiled = {error.source for error in errors if error.kind == "gemm"} - {"ptokernels_pr239_950"}
     for error in errors:
         if error.source in tiled and error.kind.startswith("cann"):

@@ -7,6 +7,7 @@ validation/cross_validation/coverage.csv. To test a row, its range is made witho
 """
 
 from collections import Counter
+from functools import cache
 from statistics import fmean, median
 from typing import NamedTuple
 
@@ -37,6 +38,7 @@ class Error(NamedTuple):
     preset_ratio: float
 
 
+@cache
 def read_errors():
     """Read every left-out row of GEMMs, copies and attention."""
     errors, chips = [], {}

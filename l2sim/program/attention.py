@@ -217,9 +217,9 @@ class AttentionLowering:
             self._load_blocks(builder, V, pv, blocks, members)
 
         sums = blocks.rows * work.output_dim
-        # With the direct path, UB has room to load only one chunk of a partial O. Each chunk's load then
+        # UB has room to load only one chunk of a partial O that overflows it. Each chunk's load then
         # waits for the work on the chunk before, and so shows its latency.
-        has_one_buffer = self.soc.direct_vector_path and PARTIAL in self._ring_pieces
+        has_one_buffer = self._partial_overflows_ub
         idle = (self._chunks(sums[ends]) - 1) * self.soc.l2_latency_cycles * has_one_buffer
         passing = self._passing(sums[ends], passes.update + passes.final * is_last[ends], idle)
         update = builder.steps(ON_VECTOR, shape[ends], late[ends], **passing)
@@ -286,7 +286,7 @@ class AttentionLowering:
         """
         work, soc = self.work, self.soc
         share = work.kernel.tile_m * work.output_dim * ACCUMULATOR_BYTES / soc.l0c_size_bytes
-        if not (soc.direct_vector_path and PARTIAL in self._ring_pieces and 1 / 4 < share <= 1 / 2):
+        if not (self._partial_overflows_ub and 1 / 4 < share <= 1 / 2):
             return 0
         store_cycles = rows * work.output_dim * work.kernel.sum_bytes / soc.store_bytes_per_cycle
         mte1_cycles = (
@@ -391,6 +391,11 @@ class AttentionLowering:
         size_bytes, pieces = self._ring_pieces.get(operand, (0, 0))
         ring_bytes = self.work.kernel.slots * pieces * size_bytes
         return ring_bytes + (self._part_bytes if operand == PARTIAL and self._spills else 0)
+
+    @property
+    def _partial_overflows_ub(self) -> bool:
+        """Whether the partial O goes through L2 although the chip has the direct path."""
+        return self.soc.direct_vector_path and PARTIAL in self._ring_pieces
 
     @property
     def _spills(self) -> bool:
