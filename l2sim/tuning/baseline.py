@@ -30,8 +30,8 @@ def notes_on_copy(given: Kernel) -> list[str]:
         return []
     return [
         "CANN takes no choices, so this is for a copy of its plain kernel as your own. The copy has no "
-        "split-K, and does not convert, quantise or split its inputs first. Its tiling is compiled in, "
-        "so it starts a little sooner."
+        "split-K, and does not convert, quantise or split its inputs first. It is also spared the time "
+        "that CANN's own matmuls take to start on each core."
     ]
 
 

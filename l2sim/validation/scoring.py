@@ -97,7 +97,7 @@ class Prediction(Measurement):
 
     @property
     def is_in_range(self) -> bool | None:
-        """Whether the measured time lies in the prediction's range; None if either is lacking."""
+        """Return whether the measured time lies in the prediction's range, or None if either is missing."""
         if not (self.time_us and self.low_us and self.high_us):
             return None
         return self.low_us <= self.time_us <= self.high_us
