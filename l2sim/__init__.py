@@ -26,7 +26,7 @@ _EXPORTS = {
     "readers.shape_lists": ["load_shapes"],
     "results": ["Result"],
     "schedules.budget": ["recipe_width"],
-    "schedules.recipe": ["recipe"],
+    "frameworks.recipe": ["recipe"],
     "schedules.tilelang": ["gemm_from_grouped_layout"],
     "simulation": ["miss_curve", "replay", "simulate", "simulate_chain"],
     "studies.sizing": ["size"],
@@ -57,6 +57,7 @@ if TYPE_CHECKING:
     from l2sim.devices import Device as Device
     from l2sim.devices import DeviceError as DeviceError
     from l2sim.errors import InputError as InputError
+    from l2sim.frameworks.recipe import recipe as recipe
     from l2sim.hardware import Soc as Soc
     from l2sim.hardware import load_soc as load_soc
     from l2sim.orders import order as order
@@ -67,7 +68,6 @@ if TYPE_CHECKING:
     from l2sim.readers.shape_lists import load_shapes as load_shapes
     from l2sim.results import Result as Result
     from l2sim.schedules.budget import recipe_width as recipe_width
-    from l2sim.schedules.recipe import recipe as recipe
     from l2sim.schedules.tilelang import gemm_from_grouped_layout as gemm_from_grouped_layout
     from l2sim.simulation import miss_curve as miss_curve
     from l2sim.simulation import replay as replay

@@ -17,7 +17,7 @@ from l2sim.program.tensors import tensors_of
 from l2sim.results import MissCurve, Result
 from l2sim.running import Progress
 from l2sim.running.model import EVENT_ENGINE, Model
-from l2sim.schedules.families import DEFAULT_SCHEDULE, ScheduleLike
+from l2sim.schedules.families import ScheduleLike
 from l2sim.settings.units import MIB
 from l2sim.settings.values import as_list, several, size
 from l2sim.workload import DEFAULT_KERNEL, Gemm, KernelLike
@@ -30,7 +30,7 @@ _CURVE_SIZES_PER_OCTAVE = 16
 def simulate(
     gemm: Work,
     soc: SocLike = DEFAULT_SOC,
-    schedule: ScheduleLike = DEFAULT_SCHEDULE,
+    schedule: ScheduleLike | None = None,
     *,
     kernel: KernelLike = DEFAULT_KERNEL,
     engine: str = "event",
@@ -42,6 +42,7 @@ def simulate(
 ) -> Result:
     """Predict one launch of a Gemm, an Attention or a TiledKernel; or all those of Layers.
 
+    A `schedule` or a layout that is left out is the kernel's own, as it is in `tune`.
     `start` is "cold" (an empty L2), "warm" (the same launch has just run), "rotating" (it has just
     run on other inputs, into the same output), "dirty" (L2 is full of another kernel's dirty lines),
     "cold-weights" (it has just run with another B) or "weights:N" (it runs in a loop over N copies of B).
@@ -56,7 +57,7 @@ def simulate(
 def miss_curve(
     gemm: Gemm,
     soc: SocLike = DEFAULT_SOC,
-    schedule: ScheduleLike = DEFAULT_SCHEDULE,
+    schedule: ScheduleLike | None = None,
     *,
     kernel: KernelLike = DEFAULT_KERNEL,
     sizes: Sequence[int | str] | None = None,
@@ -89,7 +90,7 @@ def _curve_sizes(case: GemmCase) -> list[int]:
 def simulate_chain(
     gemms: Sequence[Gemm],
     soc: SocLike = DEFAULT_SOC,
-    schedule: ScheduleLike | Sequence[ScheduleLike] = DEFAULT_SCHEDULE,
+    schedule: ScheduleLike | Sequence[ScheduleLike | None] | None = None,
     *,
     kernel: KernelLike | Sequence[KernelLike] = DEFAULT_KERNEL,
     engine: str = "event",

@@ -12,7 +12,7 @@ from l2sim.hardware import DEFAULT, DEFAULT_SOC, SocLike, chip_for
 from l2sim.results import Result
 from l2sim.running import Model, Progress, Runner, open_runner, part_of
 from l2sim.schedules.families import ScheduleLike
-from l2sim.tuning.baseline import baseline_of, default_order, notes_on_copy, usual_kernel
+from l2sim.tuning.baseline import baseline_of, notes_on_copy, tunable
 from l2sim.tuning.flags import flags_between
 from l2sim.tuning.goals import ClearWin
 from l2sim.tuning.ranking import TIE
@@ -63,14 +63,14 @@ def advise(
             if not isinstance(value, tuple) or value != PLAIN[key]
         },
     )
-    typed, kernel = kernel, usual_kernel(gemm, chip, kernel)
-    runnable = kernel.replace(block_dim=chip.cores) if (kernel.block_dim or 0) > chip.cores else kernel
-    base = GemmCase.of(
-        gemm, chip, default_order(gemm, chip, runnable) if schedule is None else schedule, runnable
-    )
+    named = GemmCase.completed(gemm, chip, None, kernel)
+    runnable = tunable(named.gemm, chip, kernel)
+    if (runnable.block_dim or 0) > chip.cores:
+        runnable = runnable.replace(block_dim=chip.cores)
+    base = GemmCase.of(gemm, chip, schedule, runnable)
     if BIAS_PASS in kernel.separate:
         base = base.with_gemm(bias=True)
-    given = replace(base, kernel=typed if typed.chosen_by else kernel)
+    given = replace(base, kernel=kernel)
     with open_runner(workers, checkpoint, cluster, executor) as runner:
         return _advice(_Examiner(runner, model, given, progress), base, str(gemm))
 
@@ -93,6 +93,7 @@ def _advice(examiner: "_Examiner", base: GemmCase, problem: str) -> Advice:
     findings.sort(key=lambda finding: (finding.gain is None, -(finding.gain or 0)))
     return Advice(
         problem=problem,
+        origin=base.origin,
         baseline=baseline,
         findings=tuple(findings),
         harmless=tuple(finding for finding in minor if finding.check not in applied),
@@ -164,6 +165,10 @@ class _Examiner:
         message = (
             f"{verdict.fault} {verdict.remedy} {verdict.blind_spot}".strip() if matters else verdict.fault
         )
+        # The user asked what is wrong, so a fix that needs another kernel is named, with what must change.
+        lacking = {key: why for key, why in fix.build_faults().items() if key not in case.build_faults()}
+        if matters and lacking:
+            message += f" As it stands, {fix.framework.why_not(lacking)}"
         finding = Finding(name, message, None if unpriced else gain, flags_between(self.given, fix), after)
         return _Fault(finding, fix, matters)
 

@@ -159,7 +159,7 @@ def _rebalanced(subject: Subject, case: GemmCase) -> list[GemmCase]:
     most_tiles = 4 * max(tiles, subject.soc.cores)
     fixes = subject.with_kernels(other for other in finer if count_tiles(gemm, other) <= most_tiles)
     fixes += [case.with_kernel(split_k=slices) for slices in useful_splits(gemm, kernel)]
-    return [*fixes, case.with_schedule(Aswt())] if case.framework.has(Aswt()) else fixes
+    return [*fixes, case.with_schedule(Aswt())] if case.framework.native(case.grid, Aswt()) else fixes
 
 
 def double_buffering(subject: Subject) -> Verdict:
@@ -402,7 +402,7 @@ def l2_order(subject: Subject) -> Verdict:
     fault = f"{sizes}, and `tune` finds a faster order."
     if read > _WASTEFUL_TRAFFIC * less:
         fault += f" It reads {format_bytes(less)} from memory, where this one reads {format_bytes(read)}."
-    return Suspicion(fault, f"Write {best.paste()}.", [best])
+    return Suspicion(fault, f"Write {best.code().order}.", [best])
 
 
 def bypass(subject: Subject) -> Verdict:

@@ -49,6 +49,7 @@ class Advice(Tabular):
     flags: str
     changed: Result = field(repr=False)
     notes: tuple[str, ...]
+    origin: str = ""
 
     @property
     def gain(self) -> float:

@@ -9,6 +9,8 @@ from l2sim.cases.case import Description, Launches, cautions_on, notes_on, usabl
 from l2sim.cases.fused import fused_notes, fused_passes, with_implied_stores
 from l2sim.cases.starts import History, is_loop
 from l2sim.errors import InputError
+from l2sim.frameworks.defaults import default_order, framework_of, with_defaults
+from l2sim.frameworks.framework import CHIP, Code, Faults, Framework
 from l2sim.hardware import Soc
 from l2sim.program.lists import dirtying
 from l2sim.program.lowering import check_pipeline, lower, padded_depth
@@ -16,10 +18,9 @@ from l2sim.program.passes import split_off_passes, with_passes
 from l2sim.program.program import Program
 from l2sim.program.tensors import OPERANDS, A, C, operands_of
 from l2sim.schedules.budget import budget_of
+from l2sim.schedules.cautions import cautions
 from l2sim.schedules.families import Custom, ScheduleLike, as_schedule
-from l2sim.schedules.frameworks import Framework, framework_of
 from l2sim.schedules.plan import Plan, count_tiles, make_plan, sub_tiled
-from l2sim.schedules.recipe import cautions
 from l2sim.schedules.schedule import Grid, Schedule
 from l2sim.vendor.choices import Operator
 from l2sim.vendor.operators import operator_for
@@ -45,13 +46,21 @@ class GemmCase:
     kernel: Kernel
 
     @classmethod
-    def of(cls, gemm: Gemm, soc: Soc, schedule: ScheduleLike, kernel: KernelLike) -> "GemmCase":
-        """From a caller's arguments. Raises InputError at once if the chip cannot run it."""
-        if not isinstance(gemm, Gemm):
-            raise InputError(f"gemm is {gemm!r}; it must be a Gemm, such as Gemm(m=4096, n=4096, k=4096)")
-        case = cls(gemm, soc, as_schedule(schedule), load_kernel(kernel))
+    def of(cls, gemm: Gemm, soc: Soc, schedule: ScheduleLike | None, kernel: KernelLike) -> "GemmCase":
+        """As `completed`, but this raises InputError at once if the chip cannot run the case."""
+        case = cls.completed(gemm, soc, schedule, kernel)
         _ = case.plan
         return case
+
+    @classmethod
+    def completed(cls, gemm: Gemm, soc: Soc, schedule: ScheduleLike | None, kernel: KernelLike) -> "GemmCase":
+        """Build it from a caller's arguments. The kernel's framework supplies whatever they leave out."""
+        if not isinstance(gemm, Gemm):
+            raise InputError(f"gemm is {gemm!r}; it must be a Gemm, such as Gemm(m=4096, n=4096, k=4096)")
+        given = load_kernel(kernel)
+        order = default_order(gemm, given, soc) if schedule is None else as_schedule(schedule)
+        gemm, filled = with_defaults(gemm, given, soc)
+        return cls(gemm, soc, order, filled)
 
     @cached_property
     def operator(self) -> Operator | None:
@@ -81,7 +90,7 @@ class GemmCase:
 
     @property
     def framework(self) -> Framework:
-        return framework_of(self.kernel)
+        return framework_of(self.gemm, self.kernel, self.soc)
 
     @property
     def grid(self) -> Grid:
@@ -158,18 +167,24 @@ class GemmCase:
         notes = (
             cautions(self.gemm, self.soc) + fused_notes(self.plan, self.kernel, self.soc) + notes_on(self.soc)
         )
-        # Whoever tries another framework's order is not asking whether this one builds it.
-        if self.framework.has(self.schedule) and (why := self.framework.why_not(self.build_faults())):
-            notes.append(why)
+        # Whoever tries another framework's order, or another chip, is not asking whether this one builds it.
+        faults = {key: reason for key, reason in self.build_faults().items() if key != CHIP}
+        if faults and self.framework.native(self.grid, self.schedule):
+            notes.append(self.framework.why_not(faults))
         return notes
 
-    def build_faults(self) -> dict[str, str]:
-        """Why the kernel's framework would not build this, by the setting that each reason concerns."""
+    def build_faults(self) -> Faults:
         return self.framework.faults(self.grid, self.schedule)
 
-    def paste(self) -> str:
-        """The line that selects this order in the kernel's framework."""
-        return self.framework.paste(self.grid, self.schedule.resolve(self.grid))
+    def code(self) -> Code:
+        """Write this kernel and order in the syntax of the kernel's framework."""
+        return self.framework.code(self.grid, self.schedule.resolve(self.grid))
+
+    @property
+    def origin(self) -> str:
+        """Name the kernel that this is, and its layouts, for a heading."""
+        kernel = self.framework.title if self.kernel.framework else f"kernel {self.kernel.name}"
+        return f"{kernel}, with {self.gemm.layouts}"
 
     def describe(self) -> Description:
         return Description(

@@ -13,7 +13,7 @@ from l2sim.program import attention, tensors
 from l2sim.program.placing import among, moved
 from l2sim.program.program import Program
 from l2sim.schedules.bands import NGroup
-from l2sim.schedules.schedule import Schedule
+from l2sim.schedules.families import ScheduleLike
 from l2sim.vendor.choices import is_choice
 from l2sim.vendor.vector import VectorWork
 from l2sim.workload import Gemm, Kernel, align
@@ -40,7 +40,7 @@ class LayersCase:
     links: tuple[Link, ...]
 
     @classmethod
-    def of(cls, layers: Layers, soc: Soc, schedule: Schedule, kernel: Kernel) -> "LayersCase":
+    def of(cls, layers: Layers, soc: Soc, schedule: ScheduleLike | None, kernel: Kernel) -> "LayersCase":
         """`schedule` and `kernel` are for the GEMMs. Attention has its own."""
         if kernel.separate:
             raise InputError("the kernel of Layers cannot have separate passes")
@@ -48,7 +48,7 @@ class LayersCase:
 
         def case_of(work: Any) -> GemmCase | AttentionCase:
             return (
-                GemmCase(work, soc, schedule, kernel)
+                GemmCase.completed(work, soc, schedule, kernel)
                 if isinstance(work, Gemm)
                 else AttentionCase(work, soc, NGroup())
             )

@@ -11,7 +11,7 @@ from l2sim.cases.tasks import TaskCase
 from l2sim.cases.tiled import Compute, TiledCase, TiledKernel
 from l2sim.errors import InputError
 from l2sim.hardware import Soc
-from l2sim.schedules.families import ScheduleLike, as_schedule
+from l2sim.schedules.families import DEFAULT_SCHEDULE, ScheduleLike, as_schedule
 from l2sim.schedules.spmd import Spmd
 from l2sim.workload import Gemm, KernelLike, load_kernel
 from l2sim.workload.attention import Attention
@@ -23,17 +23,17 @@ Work = Gemm | Tasks | Layers
 
 
 def case_for(
-    work: Work, soc: Soc, schedule: ScheduleLike, kernel: KernelLike
+    work: Work, soc: Soc, schedule: ScheduleLike | None, kernel: KernelLike
 ) -> GemmCase | TaskCase | LayersCase:
     if isinstance(work, Layers):
-        return LayersCase.of(work, soc, as_schedule(schedule), load_kernel(kernel))
+        return LayersCase.of(work, soc, schedule, load_kernel(kernel))
     if isinstance(work, Tasks):
         return task_case(work, soc, schedule, kernel)
     return GemmCase.of(work, soc, schedule, kernel)
 
 
-def task_case(work: Tasks, soc: Soc, schedule: ScheduleLike, kernel: KernelLike) -> TaskCase:
-    work, order = with_kernel(work, kernel), as_schedule(schedule)
+def task_case(work: Tasks, soc: Soc, schedule: ScheduleLike | None, kernel: KernelLike) -> TaskCase:
+    work, order = with_kernel(work, kernel), as_schedule(DEFAULT_SCHEDULE if schedule is None else schedule)
     return AttentionCase(work, soc, order) if isinstance(work, Attention) else TiledCase(work, soc, order)
 
 

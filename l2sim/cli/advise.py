@@ -5,8 +5,8 @@ from typing import Annotated
 from l2sim.advice.advice import advise as advise_on
 from l2sim.advice.checks import CHECKS
 from l2sim.advice.findings import Advice, Finding, shown_gain
-from l2sim.cli.flags import Json, ModelFlags, OwnSchedule, ProblemFlags, RunFlags, TargetFlags, Text, flag
-from l2sim.cli.output import print_json, print_results, say, say_labelled, say_notes
+from l2sim.cli.flags import Json, ModelFlags, ProblemFlags, RunFlags, ScheduleFlag, TargetFlags, Text, flag
+from l2sim.cli.output import print_json, print_results, say, say_labelled, say_notes, say_origin
 from l2sim.files.outputs import check_writable, write_text
 from l2sim.tuning.ranking import TIE
 
@@ -20,7 +20,7 @@ def advise(
     target: TargetFlags,
     model: ModelFlags,
     run: RunFlags,
-    schedule: OwnSchedule = None,
+    schedule: ScheduleFlag = None,
     separate: Annotated[
         Text, flag(_PANEL, "WORK,...", "What takes a pass through memory: partial-sums, bias, quantisation.")
     ] = None,
@@ -55,6 +55,7 @@ def advise(
 def _print_advice(advice: Advice) -> None:
     baseline = advice.baseline
     say(f"{advice.problem} on {baseline.soc}, tile {baseline.tile}, {baseline.schedule} (simulated)")
+    say_origin(advice.origin)
     say()
     say("Findings, by the time that each fix saves alone" if advice.findings else "No findings", style="bold")
     for finding in advice.findings:

@@ -45,18 +45,13 @@ def flag(panel: str, metavar: str | None, text: str, *names: str) -> Any:
 
 Json = Annotated[bool, flag("Output", None, "Print JSON, and nothing else, on standard output.", "--json")]
 ScheduleFlag = Annotated[
-    str,
+    Text,
     flag(
         "Order",
         "NAME[:KEY=VALUE,...]",
-        f"{', '.join(FAMILIES)}; FILE.py:function. For attention too: ranges, sections, sawtooth:ORDER.",
+        f"{', '.join(FAMILIES)}; FILE.py:function. For attention too: ranges, sections, sawtooth:ORDER. "
+        "Default: the kernel's own.",
         "--schedule",
-    ),
-]
-OwnSchedule = Annotated[
-    Text,
-    flag(
-        "Order", "NAME[:KEY=VALUE,...]", "The order that you have. Default: the kernel's own.", "--schedule"
     ),
 ]
 
@@ -70,8 +65,12 @@ class ProblemFlags:
     k: Annotated[Text, flag("Problem", "N", "Depth of the product.", "-k")] = None
     dtype: Annotated[Text, flag("Problem", "TYPE", f"Of A and B: {', '.join(DTYPES)}. Default: fp16.")] = None
     out_dtype: Annotated[Text, flag("Problem", "TYPE", "Of C. 8 bits or fewer means quantised.")] = None
-    a_layout: Annotated[Text, flag("Problem", "mk|km", "The last axis is contiguous. Default: mk.")] = None
-    b_layout: Annotated[Text, flag("Problem", "nk|kn|nz", "nz is the fractal format. Default: nk.")] = None
+    a_layout: Annotated[
+        Text, flag("Problem", "mk|km", "The last axis is contiguous. Default: the kernel's.")
+    ] = None
+    b_layout: Annotated[
+        Text, flag("Problem", "nk|kn|nz", "nz is the fractal format. Default: the kernel's.")
+    ] = None
     lda: Annotated[Text, flag("Problem", "N", "Row pitch of A, in elements.")] = None
     ldb: Annotated[Text, flag("Problem", "N", "Row pitch of B.")] = None
     ldc: Annotated[Text, flag("Problem", "N", "Row pitch of C.")] = None

@@ -10,12 +10,12 @@ from l2sim.cli.flags import Json, OutputFlags, ProblemFlags, ScheduleFlag, Targe
 from l2sim.cli.output import print_json, print_table, say, say_notes
 from l2sim.cli.work import AttentionFlags
 from l2sim.errors import InputError
+from l2sim.frameworks.defaults import with_defaults
 from l2sim.hardware import Soc, cann, load_soc
 from l2sim.hardware.plausible import plausible_boards
 from l2sim.hardware.presets import preset_names
 from l2sim.plots.drawing import save_plot
 from l2sim.schedules.budget import LARGE_STRIP_BYTES, MAX_WIDTH
-from l2sim.schedules.families import DEFAULT_SCHEDULE
 from l2sim.settings.fields import parse_assignments
 from l2sim.settings.units import format_bytes
 from l2sim.workload import Gemm
@@ -134,7 +134,7 @@ def recipe(
     a, b, usable = map(format_bytes, (budget.a_strip_bytes, budget.b_strip_bytes, budget.usable_bytes))
     side = "at least" if budget.b_strip_bytes >= LARGE_STRIP_BYTES else "under"
     tiles_n = budget.n // budget.tile_n
-    say(f"{gemm} on {target.soc.name}, tile {target.kernel.tile}")
+    say(f"{gemm} on {target.soc.name}, tile {with_defaults(gemm, target.kernel, target.soc)[1].tile}")
     say()
     say(f"swizzleCountN = {found.swizzle_count_n}, blockDim = {found.block_dim}", style="bold")
     say()
@@ -160,7 +160,7 @@ def order(
     work: AttentionFlags,
     target: TargetFlags,
     output: OutputFlags,
-    schedule: ScheduleFlag = DEFAULT_SCHEDULE,
+    schedule: ScheduleFlag = None,
     accesses: Annotated[
         bool, flag("Output", None, "List loads and stores, not tiles.", "--accesses")
     ] = False,

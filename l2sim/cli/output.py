@@ -47,12 +47,21 @@ def say(text: str = "", style: str | None = None) -> None:
     _console().print(plain(text), style=style, soft_wrap=True)
 
 
+def say_origin(origin: str) -> None:
+    """Say, under a heading, which kernel the figures are for."""
+    say(f"Kernel: {origin}")
+
+
 def say_labelled(label: str, text: str, label_width: int = 0) -> None:
     """A paragraph that hangs beside its label."""
     lead = f"{label:<{label_width}} "
     # Flags and names such as safe-capacity stay whole, to be copied.
     wrapper = textwrap.TextWrapper(_console().width, lead, " " * len(lead), break_on_hyphens=False)
     print(wrapper.fill(plain(text)))
+
+
+def say_paragraph(text: str) -> None:
+    print(textwrap.fill(plain(text), _console().width, break_on_hyphens=False))
 
 
 def say_notes(notes: Iterable[str], label: str = "Note:") -> None:
@@ -65,6 +74,7 @@ class WithFlags(NamedTuple):
 
     text: str
     flags: str
+    lines: Sequence[str] = ()  # a framework's own, which come before the flags
 
 
 def describe_range(result: Result) -> str:
@@ -77,7 +87,8 @@ def say_findings(findings: Mapping[str, str | WithFlags], notes: Iterable[str]) 
     for label, finding in (*findings.items(), *(("Note", note) for note in notes)):
         if isinstance(finding, WithFlags):
             say_labelled(label, finding.text, _LABEL_WIDTH)
-            say(f"{'':{_LABEL_WIDTH}} {finding.flags}")
+            for line in filter(None, (*finding.lines, finding.flags)):
+                say(f"{'':{_LABEL_WIDTH}} {line}")
         elif finding:
             say_labelled(label, finding, _LABEL_WIDTH)
 

@@ -5,6 +5,7 @@ from functools import partial
 from typing import Annotated
 
 import l2sim
+from l2sim.cases.gemm import GemmCase
 from l2sim.cli import flags
 from l2sim.cli.flags import Text, flag, picture_flag
 from l2sim.cli.output import (
@@ -17,6 +18,7 @@ from l2sim.cli.output import (
     result_cells,
     say,
     say_notes,
+    say_origin,
 )
 from l2sim.cli.work import WorkFlags
 from l2sim.errors import InputError
@@ -24,9 +26,8 @@ from l2sim.files.outputs import check_writable
 from l2sim.hardware import Soc
 from l2sim.plots.perfetto import DEFAULT_SLICES, SLICES
 from l2sim.results import PIPES, Result
-from l2sim.schedules.families import DEFAULT_SCHEDULE
 from l2sim.settings.units import format_bytes
-from l2sim.workload import load_kernel
+from l2sim.workload import Gemm, load_kernel
 
 _ONE_CORE = "One core makes the accesses, in the file's order. Read the counts, and not the time."
 _OTHER_COUNTS = "A replay of the line trace gives the counts of --engine event --cache line, not these."
@@ -49,7 +50,7 @@ def simulate(
     target: flags.TargetFlags,
     model: flags.ModelFlags,
     output: flags.OutputFlags,
-    schedule: flags.ScheduleFlag = DEFAULT_SCHEDULE,
+    schedule: flags.ScheduleFlag = None,
     per_core: Annotated[bool, flag("Output", None, "Show each core's counters too.", "--per-core")] = False,
     picture: Annotated[
         Text,
@@ -83,6 +84,7 @@ def simulate(
         from l2sim.traces.line_trace import check_trace_file  # it loads Numba
 
         check_trace_file(line_trace)
+    origin = ""
     if replay is None:
         gemm = work.whole(problem, many, target) or problem.gemm(target.kernel)
         with progress_bar("Simulating", model.quicker_for(gemm)) as progress:
@@ -94,12 +96,9 @@ def simulate(
                 progress=progress,
                 **model.arguments(),
             )
-    elif (
-        problem.given()
-        or work != WorkFlags()
-        or schedule != DEFAULT_SCHEDULE
-        or target.kernel != load_kernel()
-    ):
+        if isinstance(gemm, Gemm):
+            origin = GemmCase.completed(gemm, target.soc, None, target.kernel).origin
+    elif problem.given() or work != WorkFlags() or schedule is not None or target.kernel != load_kernel():
         raise InputError("--replay gives the whole work; leave out the problem, the kernel and the schedule")
     else:
         result = _replayed(replay, target.soc, model)
@@ -110,7 +109,7 @@ def simulate(
             l2sim.line_trace(result).save(line_trace, progress)
         if result.cache != "line":
             result = replace(result, notes=(*result.notes, _OTHER_COUNTS))
-    output.report(result, partial(_print_result, replay or str(gemm), model.start, per_core), picture)
+    output.report(result, partial(_print_result, replay or str(gemm), origin, model.start, per_core), picture)
 
 
 def _replayed(path: str, soc: Soc, model: flags.ModelFlags) -> Result:
@@ -119,9 +118,11 @@ def _replayed(path: str, soc: Soc, model: flags.ModelFlags) -> Result:
     return replace(result, notes=(*result.notes, _ONE_CORE))
 
 
-def _print_result(problem: str, start: str, per_core: bool, result: Result) -> None:
+def _print_result(problem: str, origin: str, start: str, per_core: bool, result: Result) -> None:
     tiles = f": {result.tiles:,} tiles of {result.tile}, blockDim {result.block_dim}" if result.tile else ""
     say(f"{problem} on {result.soc}{tiles}")
+    if origin:
+        say_origin(origin)
     cache = f", {result.cache} cache" if result.cache else ""
     say(f"Simulated, not measured ({result.engine} engine{cache}, {start} start)")
     say()

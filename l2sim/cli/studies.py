@@ -13,7 +13,6 @@ from l2sim.cli.output import RESULT_COLUMNS, print_table, result_cells, say, say
 from l2sim.cli.work import WorkFlags
 from l2sim.errors import InputError
 from l2sim.files.text import as_path
-from l2sim.schedules.families import DEFAULT_SCHEDULE
 from l2sim.settings.fields import parse_assignments
 from l2sim.studies.axes import show, target_of, values_of
 from l2sim.studies.records import check_results_file
@@ -74,7 +73,7 @@ def sweep(
             _PANEL, "KEY=VALUES", "A list, cores=20,24, or a range, l2_size=32MiB:192MiB:32MiB. Repeatable."
         ),
     ] = None,
-    schedule: flags.ScheduleFlag = DEFAULT_SCHEDULE,
+    schedule: flags.ScheduleFlag = None,
     retune: Annotated[
         bool, flag(_PANEL, None, "Take the fastest schedule at each point.", "--retune")
     ] = False,
@@ -110,7 +109,7 @@ def sweep(
             result = l2sim.sweep(workload, varied, target.soc, schedule, **how, **running)
         else:
             changed = any(group != type(group)() for group in (problem, work, many, target, model))
-            if changed or vary or retune or schedules or spread or schedule != DEFAULT_SCHEDULE:
+            if changed or vary or retune or schedules or spread or schedule is not None:
                 raise InputError(
                     "--repeat takes the whole study from its file; leave out the flags that change it"
                 )
@@ -198,7 +197,7 @@ def size(
     reference: Annotated[Text, flag(_PANEL, "NAME|FILE", "The chip to keep up with. Default: --soc.")] = None,
     l2_sizes: Annotated[Text, flag(_PANEL, "VALUES", "Sizes to try, such as 16MiB:96MiB:8MiB.")] = None,
     bandwidths: Annotated[Text, flag(_PANEL, "VALUES", "Bandwidths to try, such as 0.4TB/s,0.8TB/s.")] = None,
-    schedule: flags.ScheduleFlag = DEFAULT_SCHEDULE,
+    schedule: flags.ScheduleFlag = None,
     retune: Annotated[bool, flag(_PANEL, None, "Take the fastest schedule on each chip.")] = True,
     schedules: Families = None,
     spread: Spread = False,
@@ -230,7 +229,13 @@ def size(
             **model.arguments(),
             **running,
         )
-    how = "the fastest schedule on each chip" if retune else f"schedule {schedule}"
+    how = (
+        "the fastest schedule on each chip"
+        if retune
+        else f"schedule {schedule}"
+        if schedule
+        else "the kernel's own order"
+    )
     title = f"{_describe(workload)} on {sizing.soc} (simulated: {model.engine} engine, {how})"
     output.report(sizing, partial(_print_sizing, title, spread), picture)
 

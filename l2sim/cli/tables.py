@@ -2,24 +2,39 @@
 
 from collections.abc import Sequence
 from itertools import groupby
+from math import inf
 
-from l2sim.cli.output import WithFlags, cell, counted, print_table, say, say_findings, say_notes
-from l2sim.cli.verdict import BOARDS, short_paste
+from l2sim.cli.output import (
+    WithFlags,
+    cell,
+    counted,
+    print_table,
+    say,
+    say_findings,
+    say_notes,
+    say_origin,
+    say_paragraph,
+)
+from l2sim.cli.verdict import BOARDS
 from l2sim.tuning.dispatch import RangeChoice
+from l2sim.tuning.instantiations import Instantiation
 from l2sim.tuning.many_shapes import Dispatch, ShapeChoice, ShapeTuning
 from l2sim.tuning.notes import folded
-from l2sim.tuning.variants import Variant
+from l2sim.tuning.ranking import TIE
 
 _MARK = "*"
-_MORE, _MOST_SETTINGS = "...", 1
+_NAMED_SHAPES = 8
+_TORCH = "torch.matmul"
+_TORCH_COLUMN = f"torch us: CANN's own matmul, which {_TORCH} runs."
 
 
 def print_tuning(exported: Sequence[str], tuning: ShapeTuning) -> None:
-    for soc in tuning.totals:
-        _print_choices(tuning, soc)
-    if isinstance(tuning, Dispatch):
-        for soc in tuning.kernels:
+    for soc in tuning.kernels:
+        if isinstance(tuning, Dispatch):
             _print_tables(tuning, soc)
+        else:
+            _print_choices(tuning, soc)
+    if isinstance(tuning, Dispatch):
         _print_losses(tuning)
     say_notes(map(str, tuning.skipped), "Skipped:")
     say_notes(tuning.notes)
@@ -31,28 +46,86 @@ def _marked(text: str, choice: ShapeChoice | RangeChoice) -> str:
     return text if choice.buildable else f"{text} {_MARK}"
 
 
-def _print_choices(tuning: ShapeTuning, soc: str) -> None:
-    rows, total = [row for row in tuning.rows if row.soc == soc], tuning.totals[soc]
-    one_kernel = len({row.kernel for row in rows}) == 1 and rows[0].kernel == rows[0].ranking.baseline.kernel
-    say(f"{soc}, tile {rows[0].kernel.tile} (simulated)" if one_kernel else f"{soc} (simulated)")
+def _print_torch_first(choices: Sequence[ShapeChoice | RangeChoice], clear_wins: Sequence[str]) -> None:
+    """Say where torch.matmul is the faster, before any advice on the user's kernel."""
+    if clear_wins:
+        more = f", and {len(clear_wins) - _NAMED_SHAPES} more" if len(clear_wins) > _NAMED_SHAPES else ""
+        say_paragraph(
+            f"Use {_TORCH} for these, unless you need to fuse other work. It is clearly faster than the best "
+            f"that was found for your kernel: {'; '.join(clear_wins[:_NAMED_SHAPES])}{more}."
+        )
+    narrow = [
+        choice
+        for choice in choices
+        if not (choice.use_torch_matmul or choice.kernel.chosen_by)
+        and (choice.torch_matmul_us or inf) <= choice.time_us * (1 - TIE)
+    ]
+    if narrow:
+        rows = counted(len(narrow), "other row" if clear_wins else "row")
+        say_paragraph(f"{_TORCH} looks faster in {rows} below, though not clearly so.")
+    if clear_wins or narrow:
+        say()
+
+
+def _print_kernels(tuning: ShapeTuning, soc: str) -> None:
+    """List the kernels to compile. Lines that several of one kind share are printed once, above them."""
+    numbers, kernels = tuning.instantiations, tuning.kernels[soc]
+    flags = {choice.instantiation: choice.flags.partition("--schedule")[0] for choice in tuning.choices}
+    say(f"Compile {counted(len(kernels), 'kernel')}.", style="bold")
+    for (origin, types), group in groupby(kernels, lambda each: (each.origin, each.types)):
+        kin = list(group)
+        shared = [line for line in kin[0].lines if len(kin) > 1 and all(line in each.lines for each in kin)]
+        say(f"For {types[0]} to {types[1]}, from {origin}:")
+        for place, line in enumerate(shared):
+            say(f"  {'' if place else 'all':>3}  {line}")
+        for each in kin:
+            own = [line for line in each.lines if line not in shared] or [_in_flags(each, flags[each])]
+            for place, line in enumerate(own):
+                say(f"  {'' if place else numbers[each]:>3}  {line}")
     say()
 
+
+def _in_flags(kernel: Instantiation, flags: str) -> str:
+    """For a kernel of the user's own, whose syntax is not known."""
+    return flags.strip() or f"tile {kernel.kernel.tile}"
+
+
+def _kernel_and_order(choice: ShapeChoice | RangeChoice, number: int, order: str) -> str:
+    """An order that is compiled in is already listed with its kernel."""
+    return f"kernel {number}" if choice.instantiation.has_order else f"kernel {number}, {order}"
+
+
+def _print_choices(tuning: ShapeTuning, soc: str) -> None:
+    rows, total = [row for row in tuning.rows if row.soc == soc], tuning.totals[soc]
+    numbers, first = tuning.instantiations, rows[0]
+    one_kernel = (
+        not first.instantiation.has_order
+        and first.kernel == first.ranking.baseline.kernel
+        and all(
+            (row.kernel, row.instantiation.origin) == (first.kernel, first.instantiation.origin)
+            for row in rows
+        )
+    )
+    say(f"{soc}, tile {first.kernel.tile} (simulated)" if one_kernel else f"{soc} (simulated)")
+    if one_kernel:
+        say_origin(first.instantiation.origin)
+    say()
+    _print_torch_first(rows, [row.shape.name for row in rows if row.use_torch_matmul])
+    if not one_kernel:
+        _print_kernels(tuning, soc)
+
     def cells(row: ShapeChoice) -> list[object]:
-        kept = row.ranking.keeps_baseline
-        line = short_paste(row.paste) if one_kernel else row.flags
-        if line.count("--set") > _MOST_SETTINGS:
-            line = f"{row.kernel.tile} {row.schedule} {_MORE}"
-        if row.width is None and row.schedule == "n-group":
-            line = "pto-isa's rule, expert by expert"
-        gain = ["keep", ""] if kept else [f"{row.gain:.1%}", f"{row.ranking.confidence:.0%}"]
-        shape = [row.shape.name, row.shape.gemm, f"{row.shape.count:,}"]
+        line = "pto-isa's rule, expert by expert" if row.schedule == "n-group" else row.label
+        if not one_kernel:
+            line = _kernel_and_order(row, numbers[row.instantiation], line)
+        line = _marked(line, row)
+        gain = [f"{row.gain:.1%}", f"{row.ranking.confidence:.0%}"]
+        if row.ranking.keeps_baseline:
+            gain = ["" if row.use_torch_matmul else "keep", ""]
         return [
-            *shape,
-            _marked(line, row),
-            row.block_dim,
-            f"{row.time_us:,.1f}",
-            *gain,
-            cell(row.torch_matmul_us, ",.1f"),
+            *(row.shape.name, row.shape.gemm, f"{row.shape.count:,}"),
+            f"{_TORCH}, or else {line}" if row.use_torch_matmul else line,
+            *(row.block_dim, f"{row.time_us:,.1f}", *gain, cell(row.torch_matmul_us, ",.1f")),
         ]
 
     print_table(
@@ -65,10 +138,8 @@ def _print_choices(tuning: ShapeTuning, soc: str) -> None:
     say(f"Total: {times}: {total.gain:.1%} less", style="bold")
     if not all(row.ranking.keeps_baseline for row in rows):
         say(f"sure: no slower on this share of the {BOARDS}.")
-    if not one_kernel and any(row.flags.count("--set") > _MOST_SETTINGS for row in rows):
-        say(f"{_MORE} has more settings, which --json and --export give as flags.")
     if any(row.torch_matmul_us for row in rows):
-        say("torch us: CANN's own matmul, which torch.matmul runs.")
+        say_paragraph(f"{_TORCH_COLUMN} The other figures, and the total, are for your kernel.")
     if not all(row.buildable for row in rows):
         say(f"{_MARK} cannot be built as it stands: see the notes.")
     leader = max(rows, key=lambda row: row.shape.count * (row.baseline_time_us - row.time_us))
@@ -77,41 +148,55 @@ def _print_choices(tuning: ShapeTuning, soc: str) -> None:
     if others := [(row, other) for row in rows for other in row.ranking.other_gains]:
         row, other = max(others, key=lambda pair: pair[0].shape.count * (pair[0].time_us - pair[1].time_us))
         also = WithFlags(
-            f"{row.shape.name}: {other.change} would save {other.gain:.1%} of its time:", other.flags
+            f"{row.shape.name}: {other.change} would save {other.gain:.1%} of its time:",
+            "" if other.lines else other.flags,
+            other.lines,
         )
         say_findings({"Also": also}, ())
     say()
 
 
 def _print_tables(dispatch: Dispatch, soc: str) -> None:
-    ranges = [part for part in dispatch.ranges if part.soc == soc]
-    numbers = {variant: number for number, variant in enumerate(dispatch.kernels[soc], 1)}
-
-    def number_of(part: RangeChoice) -> int:
-        return numbers[Variant.of(part.shape.gemm, part.kernel)]
-
-    say(f"{soc} (simulated): compile {counted(len(numbers), 'kernel')}", style="bold")
-    for number in numbers.values():
-        part = next(part for part in ranges if number_of(part) == number)
-        say(f"  {number}  {part.shape.gemm.dtype} {part.flags.partition(' --schedule')[0]}")
-        if part.paste_tile:
-            say(f"     {part.paste_tile}")
+    ranges, numbers = [part for part in dispatch.ranges if part.soc == soc], dispatch.instantiations
+    by_weights = [
+        (f"{name} N={n} K={k}", list(parts))
+        for (name, n, k), parts in groupby(
+            ranges, lambda part: (part.shape.name, part.shape.gemm.n, part.shape.gemm.k)
+        )
+    ]
+    say(f"{soc} (simulated)")
     say()
-    rows = []
-    for (name, n, k), parts in groupby(
-        ranges, lambda part: (part.shape.name, part.shape.gemm.n, part.shape.gemm.k)
-    ):
-        for place, part in enumerate(parts):
-            gain = f"{part.gain:.1%}" if part.gain else ""
-            shape = "" if place else f"{name} N={n} K={k}"
-            rows.append(
-                (shape, part.m_min, part.m_max, number_of(part), _marked(short_paste(part.paste), part), gain)
-            )
-    print_table(("weights", "from M", "to M", "kernel", "order", "saves at the top"), rows, left=(0, 4))
+    _print_torch_first(ranges, [win for _, parts in by_weights if (win := _torch_wins(parts))])
+    _print_kernels(dispatch, soc)
+
+    def cells(weights: str, part: RangeChoice) -> tuple[object, ...]:
+        use = _marked(_kernel_and_order(part, numbers[part.instantiation], part.label), part)
+        times = (
+            f"{part.time_us:,.1f}",
+            f"{part.gain:.1%}" if part.gain else "",
+            cell(part.torch_matmul_us, ",.1f"),
+        )
+        return weights, part.m_min, part.m_max, use, *times
+
+    rows = (
+        cells("" if place else weights, part)
+        for weights, parts in by_weights
+        for place, part in enumerate(parts)
+    )
+    print_table(("weights", "from M", "to M", "use", "time us", "saves", "torch us"), rows, left=(0, 3))
     say()
+    say_paragraph(f"The times and the gain are at the largest M of each range. {_TORCH_COLUMN}")
     say_notes(
         folded([(part.shape.name, [part.why_not_buildable]) for part in ranges if not part.buildable]), _MARK
     )
+
+
+def _torch_wins(parts: Sequence[RangeChoice]) -> str:
+    """Name the values of M at which torch.matmul clearly wins. It was compared at the ends of each range."""
+    ends = [(m, m in part.torch_wins_at) for part in parts for m in dict.fromkeys(part.shape.m_range)]
+    runs = [[m for m, _ in run] for wins, run in groupby(ends, lambda end: end[1]) if wins]
+    spans = [f"{run[0]} to {run[-1]}" if len(run) > 1 else str(run[0]) for run in runs]
+    return f"{parts[0].shape.name} at M = {', '.join(spans)}" if spans else ""
 
 
 def _print_losses(dispatch: Dispatch) -> None:

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 from l2sim.cli.flags import Text, flag
 from l2sim.cli.output import counted, print_table, say, say_findings
-from l2sim.cli.verdict import findings, flags_line, print_times, print_verdict, short_paste
+from l2sim.cli.verdict import findings, flags_line, print_times, print_verdict
 from l2sim.errors import InputError
 from l2sim.hardware import Soc
 from l2sim.readers.measurements import Measurement, write_measurements
@@ -51,15 +51,11 @@ class TileFlags:
 def print_tile_ranking(problem: str, ranking: TileRanking) -> None:
     say(f"{problem} (simulated)")
     best = ranking.recommended
-    say()
     print_verdict(ranking, [best.paste_tile or f"tile {best.tile}", _other_settings(best), best.paste])
     shown = {"now": ranking.baseline} if ranking.keeps_baseline else {"use": best, "now": ranking.baseline}
     print_times(
         ranking,
-        [
-            (f"{label}: {found.tile}, {short_paste(found.paste)}", found.result)
-            for label, found in shown.items()
-        ],
+        [(f"{label}: {found.tile}, {found.label}", found.result) for label, found in shown.items()],
     )
     if ranking.row_tiles:
         _print_row_tiles(ranking)
@@ -72,7 +68,9 @@ def print_tile_ranking(problem: str, ranking: TileRanking) -> None:
 
 
 def _other_settings(candidate: TileCandidate) -> str:
-    """Those that no framework sets in one line."""
+    """Say in words what the framework's own lines do not."""
+    if candidate.lines and candidate.buildable:
+        return ""
     kernel, settings = candidate.kernel, []
     if kernel.buffers != 2:
         settings.append(f"{counted(kernel.buffers, 'buffer')} in L1")
@@ -80,7 +78,7 @@ def _other_settings(candidate: TileCandidate) -> str:
         settings.append(f"K split into {kernel.split_k} slices")
     if kernel.bypass:
         settings.append(f"{' and '.join(map(str.upper, kernel.bypass))} bypassing L2")
-    return f"# with {', '.join(settings)}" if settings else ""
+    return f"(with {', '.join(settings)})" if settings else ""
 
 
 def _print_short_list(ranking: TileRanking) -> None:

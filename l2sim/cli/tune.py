@@ -27,7 +27,7 @@ def tune(
     search: TileFlags,
     many: flags.ShapeFlags,
     output: flags.OutputFlags,
-    schedule: flags.OwnSchedule = None,
+    schedule: flags.ScheduleFlag = None,
     schedules: Annotated[
         list[str] | None,
         flag(

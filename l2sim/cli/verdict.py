@@ -1,7 +1,6 @@
 """What `l2sim tune` says of one shape, in words that need no glossary."""
 
 from collections.abc import Sequence
-from math import inf
 
 from l2sim.cli.output import (
     RESULT_COLUMNS,
@@ -11,6 +10,8 @@ from l2sim.cli.output import (
     result_cells,
     say,
     say_findings,
+    say_origin,
+    say_paragraph,
 )
 from l2sim.hardware import DEFAULT
 from l2sim.results import Result
@@ -24,17 +25,16 @@ _NEEDS_WAITING = "It is large only if waiting for shared lines is costly, which 
 def print_ranking(problem: str, name_families: bool, ranking: Ranking) -> None:
     best, baseline = ranking.recommended, ranking.baseline
     say(f"{problem}, tile {best.tile} (simulated)")
-    say()
     print_verdict(ranking, [best.paste])
-    rows = [] if ranking.keeps_baseline else [(f"use: {short_paste(best.paste)}", best.result)]
+    rows = [] if ranking.keeps_baseline else [(f"use: {best.label}", best.result)]
     rows += [
-        (f"now: {short_paste(baseline.paste)}", baseline.result),
+        (f"now: {baseline.label}", baseline.result),
         ("row by row", ranking.baselines["row-major"]),
     ]
     print_times(ranking, rows)
     if name_families:
         _print_best_of_each_family(ranking)
-    rivals = "; ".join(short_paste(candidate.paste) for candidate in ranking.worth_trying[1:])
+    rivals = "; ".join(candidate.label for candidate in ranking.worth_trying[1:])
     lines = findings(ranking) | {
         "Avoid": _describe_cliff(ranking),
         "Try": f"Also worth timing on a board: {rivals}." if rivals else "",
@@ -60,22 +60,41 @@ def print_orders(problem: str, ranking: Ranking) -> None:
     say_findings(findings(ranking) | {"Flags": flags}, ranking.notes)
 
 
-def print_verdict(ranking: Ranking, lines: Sequence[str]) -> None:
-    """`lines` are what to write, each on a line of its own so that it can be copied."""
+def print_verdict(ranking: Ranking, choice: Sequence[str]) -> None:
+    """Print what to write, with each line on its own so that it can be copied.
+
+    `choice` names what was searched. For a change, the framework's lines that differ take its place.
+    """
+    best, baseline = ranking.recommended, ranking.baseline
+    say_origin(ranking.origin)
+    say()
+    if _torch_is_faster(ranking):
+        say_paragraph(_against_torch(ranking))
+        say()
+    lines = list(choice)
     if ranking.keeps_baseline:
-        say("Keep what you have:", style="bold")
+        verdict = "keep what you have:"
     else:
-        say(f"Write this, for {ranking.gain:.1%} less time:", style="bold")
-    for line in filter(None, lines):
+        verdict = f"write this, for {abs(ranking.gain):.1%} {'less' if ranking.gain >= 0 else 'more'} time:"
+        if baseline.why_not_buildable and best.buildable:
+            verdict = f"what you have would not build, so {verdict}"
+        if best.instantiation and best.instantiation.has_order:
+            lines = [line for line in best.lines if line not in baseline.lines] or lines
+    say(
+        f"If you need your own kernel, {verdict}"
+        if ranking.use_torch_matmul
+        else verdict[0].upper() + verdict[1:],
+        "bold",
+    )
+    for line in dict.fromkeys(filter(None, lines)):
         say(f"    {line}", style="bold")
-    mark = "" if ranking.recommended.buildable else " It cannot be built as it stands: see the note."
-    say(f"Launch it on {ranking.recommended.result.block_dim} cores (blockDim).{mark}")
+    say_paragraph(best.launch + ("" if best.buildable else " It cannot be built as it stands: see the note."))
     say()
 
 
 def print_times(ranking: Ranking, rows: Sequence[tuple[str, Result]]) -> None:
     """Without the name of the limiting pipe, which `simulate` explains."""
-    if ranking.torch_matmul:
+    if ranking.torch_matmul and ranking.baseline.label != "torch.matmul":
         rows = [*rows, ("torch.matmul", ranking.torch_matmul)]
     print_table(("", *RESULT_COLUMNS[:-1]), ((label, *result_cells(result)[:-1]) for label, result in rows))
     say()
@@ -86,6 +105,8 @@ def findings(ranking: Ranking) -> dict[str, str | WithFlags]:
     gains, boards = ranking.board_gains, len(ranking.board_gains)
     if ranking.keeps_baseline:
         why = {"Why": f"Nothing else is {TIE:.0%} faster, and also no slower on all the {BOARDS}."}
+    elif not ranking.baseline.buildable and ranking.gain < TIE:
+        why = {"Why": ranking.baseline.why_not_buildable}
     elif boards > 1:
         spread = f"{min(gains):.1%} to {max(gains):.1%} on the {boards} {BOARDS}."
         needs_waiting = max(min(gains), ranking.gains.get("no-wait", 1)) < ranking.gain / 2
@@ -101,28 +122,34 @@ def findings(ranking: Ranking) -> dict[str, str | WithFlags]:
         "Range": describe_range(ranking.recommended.result),
         "Room": f"{room}.",
         "Also": _describe_other_gain(ranking),
-        "Torch": _against_torch(ranking),
+        "Torch": "" if _torch_is_faster(ranking) else _against_torch(ranking),
     }
 
 
+def _torch_is_faster(ranking: Ranking) -> bool:
+    library = ranking.torch_matmul
+    is_other = not ranking.baseline.kernel.chosen_by
+    return bool(library and is_other and library.time_us <= ranking.recommended.time_us * (1 - TIE))
+
+
 def _against_torch(ranking: Ranking) -> str:
-    if not ranking.torch_matmul:
+    library, time_us = ranking.torch_matmul, ranking.recommended.time_us
+    if not library or ranking.baseline.kernel.chosen_by:
         return ""
-    saving = 1 - ranking.recommended.time_us / ranking.torch_matmul.time_us
-    side = f"{abs(saving):.1%} {'less' if saving > 0 else 'more'} time than torch.matmul"
-    low_us, high_us = ranking.torch_matmul.low_us or 0, ranking.torch_matmul.high_us or inf
-    if low_us <= ranking.recommended.time_us <= high_us:
-        answer = "which is too close to call"
-    else:
-        answer = (
-            "so it looks worth having" if saving > 0 else "so it looks worth having only to fuse other work"
-        )
-    return " ".join(
-        [
-            f"Your kernel takes {side}, {answer}.",
-            *(note for note in ranking.torch_matmul.notes if is_doubt(note)),
-        ]
+    times = (
+        f"{library.time_us:,.1f} us, against {time_us:,.1f} us for the best that was found for your kernel"
     )
+    saving = 1 - time_us / library.time_us
+    side = f"{abs(saving):.1%} {'less' if saving > 0 else 'more'} time than torch.matmul"
+    if ranking.use_torch_matmul:
+        sentence = f"Use torch.matmul, unless you need to fuse other work. It takes {times}."
+    elif _torch_is_faster(ranking):
+        sentence = f"torch.matmul looks faster, though by less than its time is uncertain. It takes {times}."
+    elif time_us < (library.low_us or 0):
+        sentence = f"Your kernel takes {side}, so it looks worth having."
+    else:
+        sentence = f"Your kernel takes {side}, which is too close to call."
+    return " ".join([sentence, *filter(is_doubt, library.notes)])
 
 
 def flags_line(ranking: Ranking) -> dict[str, str | WithFlags]:
@@ -132,15 +159,10 @@ def flags_line(ranking: Ranking) -> dict[str, str | WithFlags]:
 def _describe_other_gain(ranking: Ranking) -> str | WithFlags:
     if not ranking.other_gains:
         return ""
-    other = max(ranking.other_gains, key=lambda other: (other.buildable, other.gain))
-    lacking = "" if other.buildable else ", if you add that to your kernel"
-    return WithFlags(f"{other.change} would save {other.gain:.1%} of your time now{lacking}:", other.flags)
-
-
-def short_paste(paste: str) -> str:
-    """Without a comment or the rest of a call, which are too long for a table."""
-    _, is_call, settings = paste.partition(" group_m=")
-    return f"group_m={settings.removesuffix(')')}" if is_call else paste.partition("  #")[0]
+    other = max(ranking.other_gains, key=lambda other: other.gain)
+    return WithFlags(
+        f"{other.change} would save {other.gain:.1%} of your time now:", other.flags, other.lines
+    )
 
 
 def _print_best_of_each_family(ranking: Ranking) -> None:
@@ -164,8 +186,4 @@ def _describe_cliff(ranking: Ranking) -> str:
     first = min(
         (found for found in bands if found.width == width), key=lambda found: found.schedule, default=None
     )
-    return (
-        f"From {short_paste(first.paste)} up, what is read again no longer stays in L2."
-        if width and first
-        else ""
-    )
+    return f"From {first.label} up, what is read again no longer stays in L2." if width and first else ""

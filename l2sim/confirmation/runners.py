@@ -88,7 +88,7 @@ def _search_space(cases: Sequence[GemmCase]) -> str:
     for case in cases:
         gemm, kernel = case.gemm, case.kernel
         tiles.append(tuple((kernel.tile_m, kernel.tile_n, k) for k in (kernel.tile_k, kernel.step_depth)))
-        swizzles.append(f"Gemm::Block::{case.paste()}")
+        swizzles.append(f"Gemm::Block::{case.code().order}")
         sizes, name = f"--m={gemm.m} --n={gemm.n} --k={gemm.k}", f"m{gemm.m}_n{gemm.n}_k{gemm.k}"
         commands.append(f"mstuner_catlass {sizes} --output={name}.csv && l2sim confirm --times {name}.csv")
     lines = [

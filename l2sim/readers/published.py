@@ -222,8 +222,8 @@ def _with_gemm(
         schedule = _schedule_text(order, words, gemm)
     return replace(
         measured,
-        gemm=gemm,
-        kernel=kernel,
+        gemm=gemm.completed(),
+        kernel=kernel.completed(),
         schedule=str(parse_schedule(schedule)),
         start=start,
         run=words.get("run", ""),
@@ -304,7 +304,7 @@ def _counted(measured: Measurement, cells: Cells, cores: int) -> Measurement:
     return replace(
         measured,
         gemm=gemm,
-        kernel=kernel,
+        kernel=kernel.completed(),
         schedule=f"matmulv3:block_m={ceil_div(gemm.m, tile_m)},block_n={ceil_div(gemm.n, tile_n)}",
         start="warm",
         l2_read_hit_rate=sum(counts[:2]) / sum(counts) if any(counts) else None,

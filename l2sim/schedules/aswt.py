@@ -10,7 +10,7 @@ from l2sim.errors import InputError
 from l2sim.schedules.bands import band_walk
 from l2sim.schedules.schedule import Bounds, Grid, Order, Schedule
 from l2sim.settings.fields import setting
-from l2sim.settings.values import optional
+from l2sim.settings.values import choice, optional
 from l2sim.workload import EXTENT, ceil_div
 
 _SHORTEST_ROW_BITS = 128 * 8
@@ -22,11 +22,16 @@ class Aswt(Schedule):
     window: int | None = setting(optional(EXTENT), "tile rows in a band; leftover rows join the last", None)
     split_m: int | None = setting(optional(EXTENT), "pieces down each tile of the last round", None)
     split_n: int | None = setting(optional(EXTENT), "pieces across it", None)
+    tail: str = setting(
+        choice("cann", "catlass"), "whose rule cuts the last round, if no pieces are given", "cann"
+    )
 
     def resolve(self, grid: Grid) -> Schedule:
         cores, tail = grid.cores, _tail_tiles(grid)
         window = self.window or max(d for d in range(1, isqrt(cores) + 1) if cores % d == 0)
         given = self.split_m or self.split_n
+        if self.tail == "catlass" and not given:
+            return self.replace(window=window)  # Its kernel applies the rule anew to each problem.
         split_m, split_n = (self.split_m or 1, self.split_n or 1) if given else _choose_split(grid)
         if split_m * split_n * tail > cores:
             raise InputError(
@@ -37,17 +42,18 @@ class Aswt(Schedule):
 
     def order(self, grid: Grid) -> Order:
         assert self.window
-        assert self.split_m
-        assert self.split_n
+        split_m, split_n = (
+            (self.split_m, self.split_n) if self.split_m and self.split_n else _catlass_split(grid)
+        )
         m, n = band_walk(grid.tiles_m, grid.tiles_n, self.window, serpentine=True, widen_last=True)
         tail = _tail_tiles(grid)
-        if tail == 0 or self.split_m * self.split_n == 1:
+        if tail == 0 or split_m * split_n == 1:
             return Order(m, n)
         # Upstream makes no more pieces than the bottom-right tile can fill.
         last_rows = (grid.rows - 1) % grid.kernel.tile_m + 1
         last_columns = (grid.gemm.n - 1) % grid.kernel.tile_n + 1
-        down = ceil_div(last_rows, ceil_div(last_rows, self.split_m))
-        across = ceil_div(last_columns, ceil_div(last_columns, self.split_n))
+        down = ceil_div(last_rows, ceil_div(last_rows, split_m))
+        across = ceil_div(last_columns, ceil_div(last_columns, split_n))
 
         whole = grid.tiles - tail
         tile, piece = np.divmod(np.arange(tail * down * across), down * across)
@@ -69,13 +75,23 @@ class Aswt(Schedule):
         yield cls()
         yield from (cls(window) for window in range(2, min(grid.tiles_m, 12) + 1))
 
-    def paste(self, grid: Grid) -> str:
-        pieces = f"{self.split_m} x {self.split_n}"
+    def in_words(self) -> str:
+        pieces = f"{self.split_m} x {self.split_n}" if self.split_m else "by CATLASS's rule"
         return f"a sliding window of {self.window} tile rows, with each tile of the last round cut {pieces}"
 
 
 def _tail_tiles(grid: Grid) -> int:
     return grid.tiles % grid.cores if grid.gemm.is_plain else 0
+
+
+def _catlass_split(grid: Grid) -> tuple[int, int]:
+    """Share the idle cores out as evenly as the sides of the bottom-right tile allow."""
+    pieces = grid.cores // (_tail_tiles(grid) or grid.cores)
+    down = min(pieces, (grid.rows - 1) % grid.kernel.tile_m + 1)
+    across = min(pieces, (grid.gemm.n - 1) % grid.kernel.tile_n + 1)
+    while down * across > pieces:
+        down, across = (down - 1, across) if down >= across else (down, across - 1)
+    return down, across
 
 
 def _choose_split(grid: Grid) -> tuple[int, int]:

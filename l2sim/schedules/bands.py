@@ -39,6 +39,10 @@ def band_walk(
     return across, along
 
 
+def _bands_in_words(width: int | None, axis: str, zigzag: bool) -> str:
+    return f"{'zigzag' if zigzag else 'straight'} bands of {width} tile {axis}"
+
+
 @dataclass(frozen=True)
 class RowMajor(Schedule):
     family = "row-major"
@@ -46,8 +50,8 @@ class RowMajor(Schedule):
     def order(self, grid: Grid) -> Order:
         return Order(*row_major(grid.tiles_m, grid.tiles_n))
 
-    def paste(self, grid: Grid) -> str:
-        return f"swizzleCountN = {grid.tiles_n}"
+    def in_words(self) -> str:
+        return "row by row"
 
 
 @dataclass(frozen=True)
@@ -70,8 +74,8 @@ class NGroup(Schedule):
     def variants(cls, grid: Grid) -> Iterator[Schedule]:
         return (cls(width) for width in range(1, grid.tiles_n + 1))
 
-    def paste(self, grid: Grid) -> str:
-        return f"swizzleCountN = {self.width}" if self.zigzag else super().paste(grid)
+    def in_words(self) -> str:
+        return _bands_in_words(self.width, "columns", self.zigzag)
 
 
 @dataclass(frozen=True)
@@ -89,8 +93,8 @@ class MGroup(Schedule):
     def variants(cls, grid: Grid) -> Iterator[Schedule]:
         return (cls(width) for width in range(1, grid.tiles_m + 1))
 
-    def paste(self, grid: Grid) -> str:
-        return f"GemmIdentityBlockSwizzle<{self.width}, 0>" if self.zigzag else f"GROUP_SIZE_M = {self.width}"
+    def in_words(self) -> str:
+        return _bands_in_words(self.width, "rows", self.zigzag)
 
 
 @dataclass(frozen=True)
@@ -121,8 +125,9 @@ class Triton(Schedule):
     def variants(cls, grid: Grid) -> Iterator[Schedule]:
         return (cls(group_m, persistent=True) for group_m in range(1, min(grid.tiles_m, 32) + 1))
 
-    def paste(self, grid: Grid) -> str:
-        return f"GROUP_SIZE_M = {self.group_m}" + ("  # in the persistent kernel" if self.persistent else "")
+    def in_words(self) -> str:
+        programs = "core" if self.persistent else "tile"
+        return f"{_bands_in_words(self.group_m, 'rows', zigzag=False)}, with one program for each {programs}"
 
 
 @dataclass(frozen=True)
@@ -159,6 +164,6 @@ class Cutlass(Schedule):
     def variants(cls, grid: Grid) -> Iterator[Schedule]:
         return (cls(width, raster) for width in (1, 2, 4, 8) for raster in ("along_m", "along_n"))
 
-    def paste(self, grid: Grid) -> str:
+    def in_words(self) -> str:
         raster = self.raster.title().replace("_", "")
         return f"max_swizzle_size = {self.max_swizzle}, raster_order = {raster}"

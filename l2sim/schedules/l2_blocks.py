@@ -65,8 +65,8 @@ class Diagonal(Schedule):
     def variants(cls, grid: Grid) -> Iterator[Schedule]:
         return (cls(threshold) for threshold in range(4, 9))
 
-    def paste(self, grid: Grid) -> str:
-        return f"BLOCK_TRESHHOLD = {self.threshold}  # in the diagonal kernel"  # upstream's spelling
+    def in_words(self) -> str:
+        return f"blocks of {self.threshold} x {self.threshold} tiles, each walked diagonally"
 
 
 class BlockSize(NamedTuple):
@@ -147,7 +147,7 @@ class MatMulV3(_Blocked):
         rows, columns = best[::-1] if n_is_outer else best
         return BlockSize(rows // kernel.tile_m, columns // kernel.tile_n)
 
-    def paste(self, grid: Grid) -> str:
+    def in_words(self) -> str:
         return f"L2 blocks of {self.block_m} x {self.block_n} tiles, calOrder = {self.sharing}"
 
 
@@ -155,7 +155,7 @@ class MatMulV3(_Blocked):
 class L2Split(_Blocked):
     family = "l2-split"
 
-    def paste(self, grid: Grid) -> str:
+    def in_words(self) -> str:
         return f"L2 blocks of {self.block_m} x {self.block_n} tiles, each walked diagonally"
 
     def order(self, grid: Grid) -> Order:

@@ -171,7 +171,7 @@ def _order_group(schedule: Schedule, grid: Grid) -> _Ordered:
 
 def _count_slices(kernel: Kernel, tiles: int, cores: int, depth: int) -> int:
     if isinstance(kernel.split_k, str):
-        return _automatic_slices(tiles, cores, depth, kernel.round_depth)
+        return automatic_slices(tiles, cores, depth, kernel.round_depth)
     panels = ceil_div(depth, kernel.round_depth)
     if kernel.split_k > panels:
         raise InputError(
@@ -181,7 +181,7 @@ def _count_slices(kernel: Kernel, tiles: int, cores: int, depth: int) -> int:
     return kernel.split_k
 
 
-def _automatic_slices(tiles: int, cores: int, depth: int, panel_depth: int) -> int:
+def automatic_slices(tiles: int, cores: int, depth: int, panel_depth: int) -> int:
     """CATLASS's choice of split-K."""
     cap = 2 if depth <= 1024 else 4 if depth <= 2048 else 8 if depth <= 4096 else 16
     slices = max(1, min(cap, cores // tiles))

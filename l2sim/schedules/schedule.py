@@ -92,8 +92,8 @@ class Schedule(Settings, ABC):
         """Whether each item goes to the first free core, rather than to a fixed one."""
         return False
 
-    def paste(self, grid: Grid) -> str:
-        """The line that selects this resolved schedule in its own framework."""
+    def in_words(self) -> str:
+        """Describe this resolved schedule to someone whose framework has no line for it."""
         return f"--schedule {self}"
 
     def __str__(self) -> str:

@@ -67,7 +67,7 @@ class Spmd(Schedule):
     def variants(cls, grid: Grid) -> Iterator[Schedule]:
         return (cls(inner=inner, rounds=rounds) for rounds in (1, 2, 4) for inner in ("n", "m"))
 
-    def paste(self, grid: Grid) -> str:
+    def in_words(self) -> str:
         sweep = "row by row" if self.inner == "n" else "column by column"
         rounds = f", in {self.rounds} rounds down M" if self.rounds > 1 else ""
         return f"{self.core_m} x {self.core_n} elements per core, {sweep}{rounds}"

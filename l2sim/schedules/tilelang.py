@@ -72,29 +72,8 @@ class TileLang(Schedule):
         settings = product(((4, True), (4, False), (8, False)), (True, False))
         return (cls(group_m, xor_n, snake) for (group_m, xor_n), snake in settings)
 
-    def paste(self, grid: Grid) -> str:
-        return self._call(grid.gemm, "...")
-
-    def whole_call(self, grid: Grid) -> str:
-        """With every argument. M, N, K and `grouped_layout` are the kernel's own variables."""
-        gemm, kernel = grid.gemm, grid.kernel
-        groups = len(gemm.groups.rows)
-        sizes = [
-            f"block_m={kernel.tile_m}, block_n={kernel.tile_n}, num_cores={grid.cores}, shape_m=M, shape_n=N"
-        ]
-        if gemm.group_depths:
-            sizes.append("shape_k=K")
-        if gemm.group_rows or gemm.group_depths:
-            sizes.append(f"grouped_layout=grouped_layout, alignment={gemm.alignment}")
-        if not gemm.is_plain:
-            sizes.append(f"num_groups={groups}")
-        return f"T.{self._call(gemm, ', '.join(sizes))}"
-
-    def _call(self, gemm: Gemm, sizes: str) -> str:
-        forms = {"Batched": gemm.batch > 1, "MGrouped": gemm.group_rows, "KGrouped": gemm.group_depths}
-        form = "".join(name for name, applies in forms.items() if applies)
-        arguments = f"group_m={self.group_m}, xor_n={self.xor_n}, snake={self.snake}"
-        return f"Ascend{form}TileScheduler({sizes}, {arguments})"
+    def in_words(self) -> str:
+        return f"group_m={self.group_m}, xor_n={self.xor_n}, snake={self.snake}"
 
 
 def _check_group_starts(grid: Grid) -> None:

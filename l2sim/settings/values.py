@@ -10,6 +10,10 @@ from l2sim.errors import InputError
 from l2sim.settings import units
 
 
+class Default(str):
+    """The value of an argument that the caller left out. It equals the same text when given."""
+
+
 @dataclass(frozen=True)
 class Kind:
     """A type of value. `convert` returns it checked or raises ValueError; `allowed` is for messages."""

@@ -4,7 +4,7 @@ import hashlib
 import json
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import astuple
+from dataclasses import astuple, replace
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -27,7 +27,7 @@ from l2sim.settings.values import TEXT
 from l2sim.studies.study import Part, PartWork, Study
 from l2sim.workload import Gemm
 from l2sim.workload.attention import Attention
-from l2sim.workload.kernel import Kernel
+from l2sim.workload.kernel import Kernel, Preset
 from l2sim.workload.layers import Layers
 from l2sim.workload.named_shapes import COUNT
 
@@ -51,8 +51,40 @@ def record_of(study: Study) -> dict[str, Any]:
         "model": study.model,
         "retune": study.retune,
         "spread": study.spread,
+        "left_out": _left_out(study),
     }
     return dict(as_data(record))
+
+
+def _left_out(study: Study) -> dict[str, Any]:
+    """Record what the caller left to the kernel's framework, which may choose anew at each point."""
+    presets = [kernel.preset for kernel in study.kernels.values()]
+    return {
+        "presets": [preset and [preset.framework, sorted(preset.stated)] for preset in presets],
+        "layouts": [[gemm.open_layouts for gemm in part.gemms] for part in study.parts],
+        "schedule": study.own_order,
+        "families": study.own_orders,
+    }
+
+
+def _reopened(study: Study, left_out: Mapping[str, Any]) -> Study:
+    """Undo the recording of `_left_out`. Layers state their layouts."""
+    kernels = {
+        label: replace(kernel, preset=preset and Preset(preset[0], frozenset(preset[1])))
+        for (label, kernel), preset in zip(study.kernels.items(), left_out["presets"], strict=True)
+    }
+    parts = []
+    for part, layouts in zip(study.parts, left_out["layouts"], strict=True):
+        gemms = [
+            gemm.replace(**{key: getattr(Gemm, key) for key in keys})
+            for gemm, keys in zip(part.gemms, layouts, strict=True)
+        ]
+        if isinstance(part.work, Gemm | Chain):
+            parts.append(part._replace(work=gemms[0] if isinstance(part.work, Gemm) else Chain(gemms)))
+        else:
+            parts.append(part)
+    study = replace(study, own_order=bool(left_out["schedule"]), own_orders=bool(left_out["families"]))
+    return replace(study, parts=tuple(parts), kernels=kernels)
 
 
 def as_data(value: Any) -> Any:
@@ -112,7 +144,7 @@ def study_from(record: Mapping[str, Any]) -> Study:
     for schedule in record["schedules"]:
         if not isinstance(schedule, str):
             raise InputError(f"schedule is the function {schedule['function']!r}, and a file never runs code")
-    return Study.of(
+    study = Study.of(
         parts=[
             Part(TEXT.parse("name", part["name"]), _work_from(part), COUNT.parse("count", part["count"]))
             for part in record["shapes"]
@@ -125,6 +157,7 @@ def study_from(record: Mapping[str, Any]) -> Study:
         l2_capacity=None,
         model=record["model"],
     )
+    return _reopened(study, record["left_out"]) if "left_out" in record else study
 
 
 def _soc_record(soc: Soc) -> dict[str, Any]:

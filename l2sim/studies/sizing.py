@@ -12,7 +12,7 @@ from l2sim.hardware import DEFAULT, DEFAULT_SOC, Soc, SocLike
 from l2sim.migrations import FORMAT_VERSION
 from l2sim.results import Totals
 from l2sim.running import Progress, Runner, open_runner, part_of, parts_of
-from l2sim.schedules.families import DEFAULT_SCHEDULE, ScheduleLike
+from l2sim.schedules.families import ScheduleLike
 from l2sim.settings.units import format_bandwidth, format_bytes
 from l2sim.settings.values import Kind, choice, number, several
 from l2sim.studies.axes import values_of
@@ -133,7 +133,7 @@ def _first_to_keep_passing(trials: Sequence[Trial]) -> Trial | None:
 def size(
     workload: WorkloadLike,
     soc: SocLike = DEFAULT_SOC,
-    schedule: ScheduleLike = DEFAULT_SCHEDULE,
+    schedule: ScheduleLike | None = None,
     *,
     within: float | str = "3%",
     find: str | Sequence[str] = "l2",

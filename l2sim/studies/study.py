@@ -18,6 +18,7 @@ from l2sim.cases.tasks import TaskCase
 from l2sim.cases.tiled import TiledKernel
 from l2sim.cases.work import Tasks, task_case, with_kernel
 from l2sim.errors import InputError
+from l2sim.frameworks.defaults import default_order
 from l2sim.hardware import Soc, SocLike, chip_for
 from l2sim.hardware.soc import DEFAULT, assume, open_assumptions
 from l2sim.readers.shape_lists import ShapesLike, load_shapes
@@ -117,7 +118,11 @@ def check_runs(runs: int) -> None:
 
 @dataclass(frozen=True)
 class Study:
-    """A point that names no chip, kernel or schedule has the first. `retune` lists the families to search."""
+    """A point that names no chip, kernel or schedule has the first. `retune` lists the families to search.
+
+    With `own_order`, the caller named no schedule, so each GEMM has its kernel's. With `own_orders`, the caller
+    named no families either, so each GEMM is retuned over the orders that its kernel can build.
+    """
 
     parts: tuple[Part, ...]
     socs: Mapping[str, Soc]
@@ -126,13 +131,15 @@ class Study:
     model: Mapping[str, str]
     retune: tuple[str, ...]
     spread: bool
+    own_order: bool = False
+    own_orders: bool = False
 
     @classmethod
     def of(
         cls,
         parts: Iterable[Part],
         socs: Iterable[SocLike],
-        schedules: Mapping[str, Schedule] | Iterable[ScheduleLike],
+        schedules: Mapping[str, Schedule] | Iterable[ScheduleLike | None],
         kernels: Iterable[KernelLike],
         retune: bool | str | Sequence[str],
         spread: bool,
@@ -140,6 +147,7 @@ class Study:
         model: Mapping[str, object],
     ) -> "Study":
         """From a caller's arguments."""
+        own_order = schedules == [None]
         listed = dict(schedules) if isinstance(schedules, Mapping) else _labelled(map(_named, schedules))
         chips = (chip_for(soc, l2_capacity) for soc in socs)
         study = cls(
@@ -150,6 +158,8 @@ class Study:
             model={key: kind.parse(key, model[key]) for key, kind in MODEL.items()},
             retune=_families(retune, next(iter(listed.values()))),
             spread=SWITCH.parse("spread", spread),
+            own_order=own_order,
+            own_orders=own_order and retune is True,
         )
         return replace(study, retune=()) if study.has_streams else study
 
@@ -241,17 +251,29 @@ class Study:
 
         work, how = self.parts[part].work, {**self.model, **changes["model"]}
         soc, model = assume(chosen("soc", self.socs), how.pop("assume")), Model(**how)
-        schedule = chosen("schedule", self.schedules)
+
+        # A schedule's setting, such as `width`, changes the kernel's own order if that order has it.
+        def order_for(gemm: Gemm, kernel: Kernel) -> Schedule:
+            own = default_order(gemm, kernel, soc) if self.own_order else None
+            if own and changes["schedule"].keys() <= own.settings().keys():
+                return own.replace(**changes["schedule"])
+            named: Schedule = chosen("schedule", self.schedules)
+            return named
+
         if isinstance(work, Attention):
             work = work.replace(**changes["gemm"] | changes["kernel"] | changes["attention"])
         if isinstance(work, Tasks):
-            return task_case(work, soc, schedule, DEFAULT_KERNEL), model
+            return task_case(work, soc, chosen("schedule", self.schedules), DEFAULT_KERNEL), model
         kernel = chosen("kernel", self.kernels)
         if isinstance(work, Layers):
+            schedule = (
+                None if self.own_order and not changes["schedule"] else chosen("schedule", self.schedules)
+            )
             return LayersCase.of(
                 work.changed(changes["gemm"], changes["attention"]), soc, schedule, kernel
             ), model
-        links = [GemmCase(changed("gemm", gemm), soc, schedule, kernel) for gemm in self.parts[part].gemms]
+        gemms = [changed("gemm", gemm) for gemm in self.parts[part].gemms]
+        links = [GemmCase.completed(gemm, soc, order_for(gemm, kernel), kernel) for gemm in gemms]
         if isinstance(work, Streams):
             return StreamCase(work, soc), model
         return ChainCase(tuple(links)) if isinstance(work, Chain) else links[0], model
@@ -269,7 +291,9 @@ class Study:
         def fastest(own: GemmCase | TaskCase) -> tuple[Any, Result]:
             if isinstance(own, GemmCase):
                 families = [name for name in self.retune if name not in TASK_FAMILIES or not is_model]
-                return retuned(own, families or [DEFAULT_SCHEDULE], model, progress)
+                return retuned(
+                    own, None if self.own_orders else families or [DEFAULT_SCHEDULE], model, progress
+                )
             return fastest_order(own, self.retune, model, progress)
 
         if self.retune and isinstance(case, GemmCase | TaskCase):
@@ -317,7 +341,8 @@ def _as_totals(outcome: Totals | InputError) -> Totals:
     return Totals({}, reason=str(outcome)) if isinstance(outcome, InputError) else outcome
 
 
-def _named(given: ScheduleLike) -> tuple[str, Schedule]:
+def _named(given: ScheduleLike | None) -> tuple[str, Schedule]:
+    given = DEFAULT_SCHEDULE if given is None else given
     schedule = as_schedule(given)
     return given if isinstance(given, str) else str(schedule), schedule
 

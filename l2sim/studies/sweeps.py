@@ -13,7 +13,7 @@ from l2sim.hardware import DEFAULT, DEFAULT_SOC, SocLike
 from l2sim.migrations import FORMAT_VERSION, upgrade_inputs
 from l2sim.results import Totals
 from l2sim.running import Progress, open_runner
-from l2sim.schedules.families import DEFAULT_SCHEDULE, ScheduleLike
+from l2sim.schedules.families import ScheduleLike
 from l2sim.studies.axes import target_of, values_of
 from l2sim.studies.records import as_data, read_inputs, record_of, save_results, study_from
 from l2sim.studies.study import Point, Study, WorkloadLike, check_runs, load_workload, with_own_kernel
@@ -59,7 +59,7 @@ def sweep(
     workload: WorkloadLike,
     vary: Mapping[str, object],
     soc: SocLike = DEFAULT_SOC,
-    schedule: ScheduleLike = DEFAULT_SCHEDULE,
+    schedule: ScheduleLike | None = None,
     *,
     kernel: KernelLike = DEFAULT_KERNEL,
     retune: bool | str | Sequence[str] = False,

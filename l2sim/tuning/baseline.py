@@ -4,50 +4,44 @@ from collections.abc import Sequence
 
 from l2sim.cases.gemm import GemmCase
 from l2sim.errors import InputError
+from l2sim.frameworks.defaults import framework_of
 from l2sim.hardware import Soc
 from l2sim.schedules.families import FAMILIES, ScheduleLike, as_schedule, by_name
-from l2sim.schedules.frameworks import framework_of
 from l2sim.schedules.schedule import Grid, Schedule
 from l2sim.settings.values import TEXT, as_list, several
 from l2sim.vendor.operators import base_kernel
-from l2sim.workload import Gemm, Kernel, KernelLike, load_kernel
+from l2sim.workload import Gemm, Kernel, KernelLike
 
 MAX_CANDIDATES = 10_000
 
 Schedules = ScheduleLike | Sequence[ScheduleLike] | None
 
 
-def usual_kernel(gemm: Gemm, soc: Soc, kernel: KernelLike) -> Kernel:
-    if not isinstance(gemm, Gemm):
-        raise InputError(f"gemm is {gemm!r}; it must be a Gemm, such as Gemm(m=4096, n=4096, k=4096)")
-    given = load_kernel(kernel)
-    return base_kernel(gemm, soc, given) if given.chosen_by else given.for_type(gemm, soc)
+def baseline_of(gemm: Gemm, soc: Soc, schedule: ScheduleLike | None, kernel: KernelLike) -> GemmCase:
+    """Return the case that `simulate` would run, with every parameter of its order spelt out."""
+    case = GemmCase.of(gemm, soc, schedule, kernel)
+    return case if case.operator else case.with_schedule(case.plan.schedule)
+
+
+def tunable(gemm: Gemm, soc: Soc, kernel: Kernel) -> Kernel:
+    """CANN's own matmul takes no choices, so a search starts from a copy of its plain kernel."""
+    return base_kernel(gemm.completed(), soc, kernel) if kernel.chosen_by else kernel
 
 
 def notes_on_copy(given: Kernel) -> list[str]:
-    """On what `usual_kernel` makes of CANN's."""
+    """Say what `tunable` makes of CANN's kernel."""
     if not given.chosen_by:
         return []
     return [
-        "CANN takes no choices, so this is for a copy of its plain kernel as your own. The copy has no "
-        "split-K, and does not convert, quantise or split its inputs first. It is also spared the time "
-        "that CANN's own matmuls take to start on each core."
+        "CANN takes no choices, so the alternatives are copies of its plain kernel, which you would write "
+        "yourself. A copy has no split-K, and does not convert, quantise or split its inputs first. It is also "
+        "spared the time that CANN's own matmuls take to start on each core."
     ]
-
-
-def default_order(gemm: Gemm, soc: Soc, kernel: Kernel) -> Schedule:
-    return framework_of(kernel).default(Grid.largest(gemm, kernel, soc))
-
-
-def baseline_of(gemm: Gemm, soc: Soc, schedule: ScheduleLike | None, kernel: Kernel) -> GemmCase:
-    """With `schedule`, or else the framework's default, and with every parameter of it spelt out."""
-    case = GemmCase.of(gemm, soc, default_order(gemm, soc, kernel) if schedule is None else schedule, kernel)
-    return case.with_schedule(case.plan.schedule)
 
 
 def list_schedules(wanted: Schedules, grid: Grid) -> dict[str, Schedule]:
     """By their text, with upstream's own choices spelt out. None asks for those of the kernel's framework."""
-    found = list(framework_of(grid.kernel).orders(grid)) if wanted is None else []
+    found = list(framework_of(grid.gemm, grid.kernel, grid.soc).orders(grid)) if wanted is None else []
     for entry in entries_of(wanted):
         if len(found) > MAX_CANDIDATES:
             break

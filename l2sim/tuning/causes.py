@@ -13,6 +13,7 @@ from l2sim.hardware import DEFAULT
 from l2sim.results import VECTOR, Result
 from l2sim.running import Progress
 from l2sim.settings.units import format_bytes
+from l2sim.tuning.goals import is_clearly_faster
 from l2sim.tuning.headroom import FREE_MISSES
 from l2sim.tuning.ranking import TIE
 from l2sim.tuning.search import Search
@@ -98,6 +99,10 @@ def cause_of(search: Search[Any], best: Case, progress: Progress | None = None) 
     assert baseline
     if best == baseline:
         return _why_no_gain(search, baseline)
+    if not is_clearly_faster(search.finalists[best], search.finalists[baseline]):
+        return (
+            "The answer is not clearly faster than what you have. It is the best of the kernels that build."
+        )
     return _explain_gain(*_breakdowns(search, [baseline, best], progress))
 
 

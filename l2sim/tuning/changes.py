@@ -10,9 +10,10 @@ from l2sim.schedules.plan import count_tiles
 from l2sim.tuning.flags import flags_of
 from l2sim.tuning.ranking import OtherGain, first_of_each
 from l2sim.tuning.search import Search
-from l2sim.tuning.tiles import copies_of, extents, fits, staged
+from l2sim.tuning.tiles import copies_of, extents, fits
 from l2sim.workload import Kernel, align
 from l2sim.workload.gemm import MAX_EXTENT
+from l2sim.workload.kernel import staged
 
 MUCH = 0.05  # of the answer's time, which a change must save to be mentioned
 _PROMISING = 0.03  # by the analytic engine
@@ -41,9 +42,17 @@ def other_storage(operand: str) -> list[dict[str, object]]:
 def other_gains(
     search: Search[GemmCase], best: GemmCase, given: Kernel, progress: Progress | None
 ) -> list[OtherGain]:
-    """The changes to `best` that each save much more, the best first. Flags are relative to `given`."""
+    """Return the changes to `best` that each save much more, the best first. Flags are relative to `given`.
+
+    A change that would need another kernel is left out.
+    """
     assert search.baseline
-    changes = {case: (kind, words) for kind, words, case in _changes(best) if case != best}
+    faults = best.build_faults().keys()
+    changes = {
+        case: (kind, words)
+        for kind, words, case in ([] if best.operator else _changes(best))
+        if case != best and case.build_faults().keys() <= faults
+    }
     estimates = search.times([best, *changes], [DEFAULT], search.analytic, skip_failures=True)
     limit_us = estimates[best][DEFAULT] * (1 - _PROMISING)
     ranked = sorted((case for case in estimates if case != best), key=lambda case: estimates[case][DEFAULT])
@@ -60,7 +69,8 @@ def other_gains(
             flags=flags_of(case, given, best.gemm),
             gain=1 - own[DEFAULT] / baseline_us,
             time_us=own[DEFAULT],
-            buildable=case.build_faults().keys() <= best.build_faults().keys(),
+            buildable=not case.build_faults(),
+            lines=tuple(line for line in case.code().lines if line not in best.code().lines),
         )
         for case, own in times.items()
         if own[DEFAULT] <= best_us * (1 - MUCH)
@@ -85,5 +95,9 @@ def _changes(case: GemmCase) -> Iterator[tuple[str, str, GemmCase]]:
     for name in "abc" if soc.l2_bypass else "":
         skipping = sorted({*kernel.bypass, name})
         yield "bypass", f"Letting {name.upper()} bypass L2", case.with_kernel(bypass=skipping)
-    if kernel.split_k == 1 and count_tiles(gemm, kernel) < soc.cores:
+    if (
+        kernel.split_k == 1
+        and "split_k" not in case.framework.limits
+        and count_tiles(gemm, kernel) < soc.cores
+    ):
         yield "split", "Splitting K over the idle cores", case.with_kernel(split_k="auto")

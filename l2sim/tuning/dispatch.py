@@ -13,9 +13,21 @@ from l2sim.errors import InputError
 from l2sim.running import Progress, Runner, part_of
 from l2sim.running.runner import check_memory, required
 from l2sim.schedules.families import parse_schedule
+from l2sim.schedules.schedule import Schedule
 from l2sim.tuning.flags import flags_of
-from l2sim.tuning.ranges import Choice, Options, against_alone, cut, estimates, figures, nominees, steps
-from l2sim.tuning.variants import Probe, Variant, kernels_for, pick_variants
+from l2sim.tuning.instantiations import Instantiation
+from l2sim.tuning.ranges import (
+    Choice,
+    Options,
+    against_alone,
+    against_torch,
+    cut,
+    estimates,
+    figures,
+    nominees,
+    steps,
+)
+from l2sim.tuning.variants import Probe, Variant, kind_of, pick_variants, probes_of
 from l2sim.tuning.widths import orders_of
 from l2sim.workload import Kernel
 from l2sim.workload.named_shapes import Shape
@@ -32,6 +44,7 @@ class RangeChoice:
     """The kernel and order for a weight shape, for every M from `m_min` to `m_max`.
 
     The times, `block_dim` and `confidence` are at `m_max`. `flags` select the choice for `simulate`.
+    `torch_wins_at` lists those of the range's two ends at which torch.matmul is clearly faster.
     """
 
     soc: str
@@ -47,11 +60,24 @@ class RangeChoice:
     time_us: float
     baseline_time_us: float
     confidence: float
+    label: str = field(repr=False)
+    instantiation: Instantiation = field(repr=False)
+    torch_matmul_us: float | None
+    torch_wins_at: tuple[int, ...]
 
     @classmethod
-    def of(cls, part: Shape, choice: Choice, options: Options, *found: float) -> "RangeChoice":
+    def of(
+        cls,
+        part: Shape,
+        choice: Choice,
+        options: Options,
+        found: Sequence[float],
+        torch: Mapping[int, Sequence[Any]],
+    ) -> "RangeChoice":
+        """`found` are the range's `figures`, and `torch` has what `against_torch` gave at each end."""
         case = GemmCase(part.gemm, options.soc, choice.schedule, choice.kernel)
-        faults, (low, high) = case.build_faults(), part.m_range
+        (low, high), code = part.m_range, case.code()
+        faults = replace(case, gemm=part.at(low)).build_faults() | case.build_faults()
         if low < high and "tile_m" in faults | replace(case, gemm=part.at(high - 1)).build_faults():
             faults["tile_m"] = f"M must first be padded to a multiple of {case.kernel.tile_m}"
         time_us, baseline_time_us, confidence = found
@@ -63,12 +89,16 @@ class RangeChoice:
             width=getattr(case.schedule, "width", None),
             block_dim=case.plan.block_dim,
             flags=flags_of(case, options.kernel, with_tile=True),
-            paste=case.paste(),
-            paste_tile=case.framework.paste_tile(case.kernel),
+            paste=code.order,
+            paste_tile=code.tile,
             why_not_buildable=case.framework.why_not(faults),
             time_us=time_us,
             baseline_time_us=baseline_time_us,
             confidence=confidence,
+            label=code.label,
+            instantiation=Instantiation.of(case),
+            torch_matmul_us=torch[high][0],
+            torch_wins_at=tuple(m for m, (_, wins) in torch.items() if wins),
         )
 
     @property
@@ -82,6 +112,10 @@ class RangeChoice:
     @property
     def buildable(self) -> bool:
         return not self.why_not_buildable
+
+    @property
+    def use_torch_matmul(self) -> bool:
+        return set(self.torch_wins_at) == set(self.shape.m_range)
 
     @property
     def gain(self) -> float:
@@ -98,7 +132,7 @@ class RangeChoice:
             "buildable",
             "why_not_buildable",
         )
-        times = ("time_us", "baseline_time_us", "gain", "confidence")
+        times = ("time_us", "baseline_time_us", "gain", "confidence", "torch_matmul_us", "use_torch_matmul")
         sizes = {"m_min": self.m_min, "m_max": self.m_max, "tile": self.kernel.tile}
         return (
             {"soc": self.soc}
@@ -167,22 +201,48 @@ class Dispatcher:
         self._span_of = spans_of(shapes)
         self._spans = list(dict.fromkeys(self._span_of.values()))
         self._used: set[tuple[Shape, int]] = set()
+        self._kinds: dict[Shape, tuple[object, ...]] = {}
+        self._named: dict[Shape, dict[str, Schedule]] = {}
         self._tables: dict[Shape, list[tuple[int, Choice]]] = {}
 
     def run(self, progress: Progress | None) -> tuple[list[RangeChoice], list[LossCheck]]:
-        tops = (self._options.baseline(span, span.m_range[1]) for span in self._spans)
-        own = list(dict.fromkeys(Variant.of(case.gemm, case.kernel) for case in tops))
+        ends = {span: [self._options.baseline(span, m) for m in span.m_range] for span in self._spans}
+        self._kinds = {span: kind_of(cases[0]) for span, cases in ends.items()}
+        own = list(dict.fromkeys(self._variant_of(case) for cases in ends.values() for case in cases))
         if not self._options.tiles:
             self._cut(own, part_of(progress, 0, 0.5))
-        elif len(own) > self._max_kernels:
+        elif (kinds := len(set(self._kinds.values()))) > self._max_kernels:
             raise InputError(
-                f"max_kernels is {self._max_kernels}, but these types and layouts need {len(own)}"
+                f"max_kernels is {self._max_kernels}, but these shapes need at least {kinds}, "
+                "because they differ in their types, their layouts or their form"
             )
         else:
             probes = self._probes(own, part_of(progress, 0, 0.3))
-            if not self._cut(pick_variants(probes, self._max_kernels), part_of(progress, 0.3, 0.5)):
-                self._cut(pick_variants(probes, self._max_kernels, kept=own), None)
+            self._cut_within_limit(probes, own, part_of(progress, 0.3, 0.5))
         return self._ranges(part_of(progress, 0.5, 0.55)), self._checks(part_of(progress, 0.55, 1))
+
+    def _variant_of(self, case: GemmCase) -> Variant:
+        """Where the number of kernels is limited and the framework compiles the order in, the order counts."""
+        if not (self._options.tiles and case.framework.compiles_order):
+            return Variant(kind_of(case), case.kernel)
+        return Variant(
+            kind_of(case), case.kernel, case.framework.native(case.grid, case.schedule) or case.schedule
+        )
+
+    def _cut_within_limit(self, probes: list[Probe], own: list[Variant], progress: Progress | None) -> None:
+        """Try the best kernels, and then the best that include the user's own.
+
+        If the user's own are more than the limit allows, the table may in the end be slower at some M.
+        """
+        best = pick_variants(probes, self._max_kernels)
+        if self._cut(best, progress):
+            return
+        if len(own) <= self._max_kernels:
+            best = pick_variants(probes, self._max_kernels, kept=own)
+        if not self._cut(best, None, may_lose=True):
+            raise InputError(
+                f"max_kernels is {self._max_kernels}, which is too few to serve every M; raise it"
+            )
 
     def _each(
         self, work: Callable[..., Any], arguments: Iterable[tuple[Any, ...]], progress: Progress | None
@@ -198,41 +258,49 @@ class Dispatcher:
         points = [(span, m) for span in self._spans for m in sizes[span]]
         climbs = [(span, m) for span in self._spans for m in sizes[span][::-_PROBES_PER_CLIMB]]
         self._used.update(points)
-        pool = dict.fromkeys(own)
+        pool = dict.fromkeys((variant.kind, variant.kernel) for variant in own)
         for (span, _), found in zip(
             climbs, self._each(nominees, climbs, part_of(progress, 0, 0.6)), strict=True
         ):
-            pool |= dict.fromkeys(Variant.of(span.gemm, Kernel.from_keys(settings)) for settings in found)
-        runs = [(span, m, kernels_for(span.gemm, list(pool))) for span, m in points]
-        probes = []
-        for (span, _, kernels), found in zip(
+            pool |= dict.fromkeys((self._kinds[span], Kernel.from_keys(settings)) for settings in found)
+        runs = [
+            (span, m, [kernel for kind, kernel in pool if kind == self._kinds[span]]) for span, m in points
+        ]
+        estimated = []
+        for (span, _, kernels), (baseline_us, *times_us) in zip(
             runs, self._each(estimates, runs, part_of(progress, 0.6, 1)), strict=True
         ):
-            baseline_us, *times_us = found
-            useful = {
-                Variant.of(span.gemm, kernel): time
-                for kernel, time in zip(kernels, times_us, strict=True)
-                if time
+            by_kernel = {
+                Variant(self._kinds[span], kernel): {
+                    self._order_named(span, text): time for text, time in each.items()
+                }
+                for kernel, each in zip(kernels, times_us, strict=True)
+                if each
             }
-            probes.append(Probe(baseline_us, useful))
-        return probes
+            estimated.append((baseline_us, by_kernel))
+        return probes_of(estimated, own)
 
-    def _cut(self, variants: list[Variant], progress: Progress | None) -> bool:
-        """False if these variants would somewhere be slower than what the user has."""
-        runs = [(span, span.m_range[1], kernels_for(span.gemm, variants)) for span in self._spans]
-        if not all(kernels for _, _, kernels in runs):
+    def _order_named(self, span: Shape, text: str) -> Schedule:
+        """A user's function is known only by its name."""
+        if span not in self._named:
+            baseline = self._options.baseline(span, span.m_range[1])
+            cases = (*orders_of(baseline, self._options.schedules), baseline)
+            self._named[span] = {str(case.schedule): case.schedule for case in cases}
+        return self._named[span].get(text) or parse_schedule(text)
+
+    def _cut(self, variants: list[Variant], progress: Progress | None, may_lose: bool = False) -> bool:
+        """Return False if these variants would somewhere be slower than what the user has, and may not be."""
+        runs = [
+            (span, span.m_range[1], [each for each in variants if each.kind == self._kinds[span]], may_lose)
+            for span in self._spans
+        ]
+        if not all(usable for _, _, usable, _ in runs):
             return False
-        for (span, top, kernels), ends in zip(runs, self._each(cut, runs, progress), strict=True):
+        for (span, _, usable, _), ends in zip(runs, self._each(cut, runs, progress), strict=True):
+            kernels = [variant.kernel for variant in usable]
             self._used.update((span, m) for m in steps(span, kernels, self._options.soc))
-            baseline = self._options.baseline(span, top)
-            # A user's function is known only by its name.
-            named = {
-                str(case.schedule): case.schedule
-                for case in (*orders_of(baseline, self._options.schedules), baseline)
-            }
             self._tables[span] = [
-                (m, Choice(kernels[place], named.get(text) or parse_schedule(text)))
-                for m, place, text in ends
+                (m, Choice(kernels[place], self._order_named(span, text))) for m, place, text in ends
             ]
         return all(self._tables.values())
 
@@ -247,11 +315,16 @@ class Dispatcher:
                     runs.append((span, top, choice))
                     low = top + 1
         self._used.update((span, m) for span, m, _ in runs)
+        found = self._each(figures, runs, part_of(progress, 0, 0.5))
+        ends = [
+            (span, m, choice)
+            for part, (span, _, choice) in zip(parts, runs, strict=True)
+            for m in part.m_range
+        ]
+        torch = iter(self._each(against_torch, ends, part_of(progress, 0.5, 1)))
         return [
-            RangeChoice.of(part, choice, self._options, *found)
-            for part, (_, _, choice), found in zip(
-                parts, runs, self._each(figures, runs, progress), strict=True
-            )
+            RangeChoice.of(part, choice, self._options, own, {m: next(torch) for m in part.m_range})
+            for part, (_, _, choice), own in zip(parts, runs, found, strict=True)
         ]
 
     def _checks(self, progress: Progress | None) -> list[LossCheck]:

@@ -4,37 +4,35 @@ import shlex
 from collections.abc import Mapping
 
 from l2sim.cases.gemm import GemmCase
+from l2sim.frameworks.defaults import with_defaults
 from l2sim.schedules.schedule import Schedule
 from l2sim.settings.fields import Settings
 from l2sim.workload import Gemm
 from l2sim.workload.kernel import PLAIN, Kernel
 
 _TILE_KEYS = ("tile_m", "tile_n", "tile_k")
-_KERNEL_FLAGS = ("split_k", "bypass")
+_KERNEL_FLAGS = ("tile", "split_k", "bypass")
 
 
 def flags_between(base: GemmCase, case: GemmCase) -> str:
-    """What to append to an `advise` command that gives `base`, to make it give `case`."""
-    words = _long_flags(_changes(base.gemm, case.gemm)) + _kernel_flags(base.kernel, case.kernel)
+    """Return what to append to an `advise` command to make it give `case`. `base` has the kernel as typed."""
+    changes = _kernel_changes(base.kernel, case)
+    words = _long_flags(_changes(base.gemm, case.gemm)) + _kernel_flags(changes)
     if case.schedule != base.schedule:
         words += ["--schedule", str(case.schedule)]
     # A separate bias implies a bias, which must outlast the pass.
     if case.gemm.bias and case.kernel.separate != base.kernel.separate:
         words.append("--bias")
-    changes = _changes(base.kernel, case.kernel)
     return shlex.join(words + _long_flags({key: changes[key] for key in PLAIN if key in changes}))
 
 
 def flags_of(case: GemmCase, given: Kernel, gemm: Gemm | None = None, with_tile: bool = False) -> str:
-    """What selects this case, on a command line that has the kernel `given` and the problem `gemm`.
+    """Return what selects this case, on a command line that has the kernel `given` and the problem `gemm`.
 
     The tile is named if it differs, or `with_tile`.
     """
-    tile = case.kernel.tile
     words = _long_flags(_changes(gemm or case.gemm, case.gemm))
-    if with_tile or tile != given.tile:
-        words += ["--tile", tile]
-    words += _kernel_flags(given.replace(tile=tile), case.kernel)
+    words += _kernel_flags(_kernel_changes(given, case, with_tile and not case.kernel.chosen_by))
     return f"{shlex.join(words)} {schedule_flags(case.schedule)}".lstrip()
 
 
@@ -42,12 +40,18 @@ def schedule_flags(schedule: Schedule) -> str:
     return shlex.join(["--schedule", str(schedule)])
 
 
-def _kernel_flags(base: Kernel, kernel: Kernel) -> list[str]:
-    changes = _changes(base, kernel)
-    words = [] if kernel.tile == base.tile else ["--tile", kernel.tile]
-    words += _long_flags({key: changes[key] for key in _KERNEL_FLAGS if key in changes})
+def _kernel_changes(given: Kernel, case: GemmCase, with_tile: bool = False) -> dict[str, str]:
+    """Return the settings to state. Stating one can move the defaults of others, so they are added in turn."""
+    changes = {"tile": case.kernel.tile} if with_tile else {}
+    while differing := _changes(with_defaults(case.gemm, given.replace(**changes), case.soc)[1], case.kernel):
+        changes |= {"tile": case.kernel.tile} if differing.keys() & _TILE_KEYS else differing
+    return changes
+
+
+def _kernel_flags(changes: Mapping[str, str]) -> list[str]:
+    words = _long_flags({key: changes[key] for key in _KERNEL_FLAGS if key in changes})
     for key, value in changes.items():
-        if key not in (*_TILE_KEYS, *_KERNEL_FLAGS, *PLAIN):
+        if key not in (*_KERNEL_FLAGS, *PLAIN):
             words += ["--set", f"kernel.{key}={value}"]
     return words
 

@@ -4,30 +4,33 @@ import random
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Executor
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
+from itertools import groupby
 from statistics import fmean
 from typing import Any
 
 from l2sim.cases.case import notes_on
 from l2sim.errors import InputError
 from l2sim.files.text import PathLike
+from l2sim.frameworks.defaults import with_defaults
 from l2sim.hardware import DEFAULT, DEFAULT_SOC, Soc, SocLike, chip_for, load_soc
 from l2sim.readers.shape_lists import ShapesLike, load_shapes
 from l2sim.running import Model, Progress, Runner, open_runner, part_of, parts_of
+from l2sim.schedules.cautions import cautions
 from l2sim.schedules.families import ScheduleLike
-from l2sim.schedules.recipe import cautions
 from l2sim.settings.values import as_list, integer, optional
 from l2sim.tabular import Frame, Tabular, frame_of
 from l2sim.tuning import exports
 from l2sim.tuning.baseline import Schedules
 from l2sim.tuning.dispatch import Dispatcher, LossCheck, RangeChoice, spans_of
 from l2sim.tuning.host_costs import host_costs
+from l2sim.tuning.instantiations import Instantiation, numbered
 from l2sim.tuning.notes import folded
 from l2sim.tuning.ranges import Options
 from l2sim.tuning.ranking import Ranking, gains_over
 from l2sim.tuning.tile_search import tune_tiles
 from l2sim.tuning.tile_space import Vary
-from l2sim.tuning.variants import Variant
 from l2sim.tuning.widths import tune
 from l2sim.workload import DEFAULT_KERNEL, Gemm, Kernel, KernelLike, load_kernel
 from l2sim.workload.named_shapes import Shape, ShapeList, Skipped, parse_range, skipping
@@ -93,6 +96,19 @@ class ShapeChoice(Saving):
         return not self.why_not_buildable
 
     @property
+    def label(self) -> str:
+        return self.ranking.recommended.label
+
+    @property
+    def instantiation(self) -> Instantiation:
+        assert self.ranking.recommended.instantiation
+        return self.ranking.recommended.instantiation
+
+    @property
+    def use_torch_matmul(self) -> bool:
+        return self.ranking.use_torch_matmul
+
+    @property
     def cause(self) -> str:
         return self.ranking.cause
 
@@ -109,7 +125,7 @@ class ShapeChoice(Saving):
             for key in ("paste_tile", "buildable", "why_not_buildable")
         }
         figures = self.shape.to_dict() | chosen | super().to_dict() | verdict | building
-        return {"soc": self.soc} | figures | {"cause": self.cause}
+        return {"soc": self.soc} | figures | {"cause": self.cause, "use_torch_matmul": self.use_torch_matmul}
 
 
 @dataclass(frozen=True)
@@ -126,21 +142,36 @@ class ShapeTuning(Tabular):
         socs = dict.fromkeys(row.soc for row in self.rows)
         return {soc: _total([row for row in self.rows if row.soc == soc]) for soc in socs}
 
+    @property
+    def choices(self) -> Sequence[ShapeChoice | RangeChoice]:
+        return self.rows
+
+    @property
+    def instantiations(self) -> dict[Instantiation, int]:
+        """The kernels to compile, each with its `kernel_index`."""
+        return numbered(choice.instantiation for choice in self.choices)
+
+    @property
+    def kernels(self) -> dict[str, list[Instantiation]]:
+        """The kernels to compile for each chip."""
+        return {soc: list(kernels) for soc, kernels in groupby(self.instantiations, lambda each: each.soc)}
+
     def export(self, path: PathLike) -> None:
         """Write the choices for each chip: .csv, .json, .py (a module) or .h (a C++ header)."""
-        exports.export(path, _entries(self.rows))
+        exports.export(path, _entries(self.choices))
 
     def to_dict(self) -> dict[str, Any]:
         """What `--json` prints."""
         return {
-            "rows": [row.to_dict() for row in self.rows],
+            "rows": [entry.row for entry in _entries(self.rows)],
+            "kernels": exports.kernel_records(_entries(self.choices)),
             "totals": {soc: total.to_dict() for soc, total in self.totals.items()},
             "skipped": list(map(asdict, self.skipped)),
             "notes": self.notes,
         }
 
     def to_frame(self) -> Frame:
-        return frame_of(row.to_dict() for row in self.rows)
+        return frame_of(entry.row for entry in _entries(self.choices))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -164,30 +195,36 @@ class Dispatch(ShapeTuning):
         return fmean(check.baseline_loss for check in self.checks)
 
     @property
-    def kernels(self) -> dict[str, list[Variant]]:
-        """The kernels to compile for each chip, the shortest tile first."""
-        found: dict[str, dict[Variant, None]] = {part.soc: {} for part in self.ranges}
-        for part in sorted(self.ranges, key=lambda part: (part.kernel.tile_m, part.kernel.tile_n)):
-            found[part.soc][Variant.of(part.shape.gemm, part.kernel)] = None
-        return {soc: list(variants) for soc, variants in found.items()}
-
-    def export(self, path: PathLike) -> None:
-        exports.export(path, _entries(self.ranges))
+    def choices(self) -> Sequence[RangeChoice]:
+        return self.ranges
 
     def _headline(self) -> dict[str, Any]:
         return {key: getattr(self, key) for key in ("mean_loss", "worst_loss", "baseline_loss")}
 
     def to_dict(self) -> dict[str, Any]:
         checks = [asdict(check) | {"loss": check.loss} for check in self.checks]
-        ranges = [part.to_dict() for part in self.ranges]
+        ranges = [entry.row for entry in _entries(self.ranges)]
         return super().to_dict() | {"ranges": ranges} | self._headline() | {"checks": checks}
 
-    def to_frame(self) -> Frame:
-        return frame_of(part.to_dict() for part in self.ranges)
+
+def _entries(choices: Sequence[ShapeChoice | RangeChoice]) -> list[exports.Entry]:
+    numbers = numbered(choice.instantiation for choice in choices)
+    return [
+        exports.Entry(
+            choice.to_dict() | {"kernel_index": numbers[choice.instantiation]},
+            choice.shape,
+            choice.kernel,
+            choice.instantiation,
+        )
+        for choice in choices
+    ]
 
 
-def _entries(choices: Iterable[ShapeChoice | RangeChoice]) -> list[exports.Entry]:
-    return [exports.Entry(choice.to_dict(), choice.shape, choice.kernel) for choice in choices]
+def _as_stored(shape: Shape, kernel: Kernel, soc: Soc) -> Shape:
+    """Return the shape in the layouts that it will run in. Running it reports any pitch that they rule out."""
+    with suppress(InputError):
+        return replace(shape, gemm=with_defaults(shape.gemm, kernel, soc)[0])
+    return shape
 
 
 def _total(rows: Sequence[ShapeChoice]) -> Saving:
@@ -259,7 +296,8 @@ def _each_alone(
     progress: Progress | None,
     options: Mapping[str, Any],
 ) -> ShapeTuning:
-    searches = [(chip, gemm) for gemm in dict.fromkeys(shape.gemm for shape in listed) for chip in chips]
+    shapes = [(chip, _as_stored(shape, options["kernel"], chip)) for chip in chips for shape in listed]
+    searches = list({(chip.name, shape.gemm): (chip, shape.gemm) for chip, shape in shapes}.values())
     rankings: dict[tuple[str, Gemm], Ranking | str] = {}
     random.Random(0).shuffle(searches)  # so that those so far show how long the others will take
     is_analytic = options.get("engine") == "analytic"
@@ -271,12 +309,11 @@ def _each_alone(
             rankings[chip.name, gemm] = str(error)
 
     rows, failed = [], []
-    for chip in chips:
-        for shape in listed:
-            if isinstance(ranking := rankings[chip.name, shape.gemm], str):
-                failed.append(Skipped(shape.name, ranking))
-            else:
-                rows.append(_choice(ranking, shape, chip))
+    for chip, shape in shapes:
+        if isinstance(ranking := rankings[chip.name, shape.gemm], str):
+            failed.append(Skipped(shape.name, ranking))
+        else:
+            rows.append(_choice(ranking, shape, chip))
     if not rows:
         raise InputError(f"no shape could be tuned. {failed[0]}")
     notes = _folded([(row.soc, row.shape.name, row.ranking.notes) for row in rows])
@@ -310,7 +347,7 @@ def _dispatch(
     for place, chip in enumerate(chips):
         soc, shapes = chip_for(chip, l2_capacity, assume), []
         options = Options(soc, Model(**how), kernel, schedule, schedules, tiles, vary, vector)
-        for shape in listed:
+        for shape in (_as_stored(shape, kernel, soc) for shape in listed):
             with skipping(shape.name, failed):
                 for m in shape.m_range:
                     options.baseline(shape, m)  # fails if the chip cannot run it
@@ -323,10 +360,11 @@ def _dispatch(
             checks += own_checks
     if not ranges:
         raise InputError(f"no shape could be tuned. {failed[0]}")
+    caveats = dict.fromkeys(filter(None, (part.instantiation.caveat for part in ranges)))
     return Dispatch(
         rows=(),
         skipped=(*listed.skipped, *dict.fromkeys(failed)),
-        notes=(*listed.notes, *_folded(notes), *exports.shared_key_notes(_entries(ranges))),
+        notes=(*listed.notes, *caveats, *_folded(notes), *exports.shared_key_notes(_entries(ranges))),
         ranges=tuple(ranges),
         checks=tuple(checks),
     )

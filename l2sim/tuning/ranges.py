@@ -16,13 +16,15 @@ from l2sim.running import Model, Runner
 from l2sim.schedules.families import ScheduleLike
 from l2sim.schedules.plan import count_tiles
 from l2sim.schedules.schedule import Schedule
-from l2sim.tuning.baseline import Schedules, baseline_of, usual_kernel
+from l2sim.tuning.baseline import Schedules, baseline_of
 from l2sim.tuning.goals import NOISE, ClearWin, is_never_slower, mean_us
-from l2sim.tuning.ranking import TIE, first_of_each
+from l2sim.tuning.library import torch_matmul
+from l2sim.tuning.ranking import TIE, clearly_beats, first_of_each
 from l2sim.tuning.search import Chips, Effort, Listed, Search, quick_model
 from l2sim.tuning.tile_search import MAX_SETTLED_PANELS, TileSearch, space_of
 from l2sim.tuning.tile_space import TileSpace, Vary
 from l2sim.tuning.tiles import least_time_us, panel_count
+from l2sim.tuning.variants import Variant
 from l2sim.tuning.widths import analytic_instead, orders_of, search_list
 from l2sim.workload import Gemm, Kernel, align
 from l2sim.workload.named_shapes import Shape
@@ -87,8 +89,7 @@ class Options:
     def baseline(self, span: Shape, m: int) -> GemmCase:
         if self.tiles:
             return self.tile_search(span, m).baseline
-        gemm = span.at(m)
-        return baseline_of(gemm, self.soc, self.schedule, usual_kernel(gemm, self.soc, self.kernel))
+        return baseline_of(span.at(m), self.soc, self.schedule, self.kernel)
 
     def search_from(self, baseline: GemmCase, chips: Chips) -> Search[GemmCase]:
         """On the block cache, wherever that comes close."""
@@ -108,15 +109,20 @@ def nominees(options: Options, span: Shape, m: int) -> list[dict[str, Any]]:
     return [case.kernel.to_dict() for case in best][:_NOMINEES]
 
 
-def estimates(options: Options, span: Shape, m: int, kernels: Sequence[Kernel]) -> list[float | None]:
-    """The baseline's analytic time, and then each kernel's in its best order. None: no use at this M."""
+def estimates(options: Options, span: Shape, m: int, kernels: Sequence[Kernel]) -> list[Any]:
+    """Return the baseline's analytic time, and then each kernel's times by order, with its default one first.
+
+    A kernel that is of no use at this M has no times, and one that is far behind has only the first.
+    """
     tiles = options.tile_search(span, m)
     baseline = tiles.baseline
     search = options.search_from(baseline, Chips.only(options.soc))
     found = _contenders(search, tiles.space, _usable(kernels, tiles.space))
     found |= _estimates_us(search, [baseline])
-    fastest = first_of_each(sorted(found, key=found.__getitem__), lambda case: case.kernel)
-    return [found[baseline], *(found[fastest[kernel]] if kernel in fastest else None for kernel in kernels)]
+    times_us: dict[Kernel, dict[str, float]] = {kernel: {} for kernel in kernels}
+    for case, time_us in found.items():
+        times_us.get(case.kernel, {})[str(case.schedule)] = time_us
+    return [found[baseline], *(times_us[kernel] for kernel in kernels)]
 
 
 def _usable(kernels: Iterable[Kernel], space: TileSpace) -> list[Kernel]:
@@ -167,17 +173,20 @@ def steps(span: Shape, kernels: Sequence[Kernel], soc: Soc) -> Iterator[int]:
         m += 1
 
 
-def cut(options: Options, span: Shape, high: int, kernels: Sequence[Kernel]) -> list[tuple[int, int, str]]:
-    """Each range's largest M, the place of its kernel, and its order.
+def cut(
+    options: Options, span: Shape, high: int, variants: Sequence[Variant], may_lose: bool
+) -> list[tuple[int, int, str]]:
+    """Return each range's largest M, the place of its kernel in `variants`, and its order.
 
-    A range grows for as long as one choice suits each of its steps. There are none if at some step
-    nothing beats the user's own kernel, and that is not among `kernels`.
+    A range grows for as long as one choice suits each of its steps. If at some step every variant is slower
+    than the user's own kernel, there are no ranges, unless the table `may_lose`.
     """
+    kernels = [variant.kernel for variant in variants]
     ends: list[tuple[int, Choice]] = []
     losses: dict[Choice, float] = {}  # summed over the open range, of the choices that suit all of it
     for m in steps(span, kernels, options.soc):
         low = ends[-1][0] + 1 if ends else span.m_range[0]
-        if not (suited := _suited(options, span, range(low, m + 1), kernels, list(losses))):
+        if not (suited := _suited(options, span, range(low, m + 1), variants, list(losses), may_lose)):
             return []
         if kept := {choice: loss + suited[choice] for choice, loss in losses.items() if choice in suited}:
             ends.pop()
@@ -187,28 +196,45 @@ def cut(options: Options, span: Shape, high: int, kernels: Sequence[Kernel]) -> 
 
 
 def _suited(
-    options: Options, span: Shape, step: range, kernels: Sequence[Kernel], open_choices: Sequence[Choice]
+    options: Options,
+    span: Shape,
+    step: range,
+    variants: Sequence[Variant],
+    open_choices: Sequence[Choice],
+    may_lose: bool,
 ) -> dict[Choice, float]:
     """The loss of each choice that ties with the answer at the step's end, and never trails the baseline."""
     space, baseline = options.tile_search(span, step[-1]).space, options.baseline(span, step[-1])
     search = options.search_from(baseline, options.guides)
-    found = _contenders(search, space, _usable(kernels, space) if options.tiles else kernels)
+    kernels = [variant.kernel for variant in variants]
+    usable = _usable(kernels, space) if options.tiles else kernels
+    found = _contenders(
+        search, space, [each.kernel for each in variants if not each.schedule and each.kernel in usable]
+    )
+    fixed = (
+        Choice(each.kernel, each.schedule) for each in variants if each.schedule and each.kernel in usable
+    )
+    found |= _estimates_us(search, (choice.applied_to(baseline) for choice in fixed))
     leaders = sorted(found, key=found.__getitem__)[:_LEADERS]
     carried = [choice.applied_to(baseline) for choice in open_choices]
     steady = _steady(options, span, step, search, [*leaders, *carried])
     space_of_step = Listed([baseline, *steady], search.analytic, [case for case in carried if case in steady])
     best = search.best(space_of_step) or baseline
     times = search.across_boards(search.finalists, search.analytic)
-    return {
+    suited = {
         # A tie with the baseline goes to the baseline.
         Choice(case.kernel, case.schedule): -1
         if case == baseline
         else mean_us(own) / mean_us(times[best]) - 1
         for case, own in times.items()
-        if case.kernel in kernels
+        if any(variant.allows(case) for variant in variants)
         and own[DEFAULT] <= times[best][DEFAULT] * (1 + TIE)
         and is_never_slower(own, times[baseline])
     }
+    if suited or not may_lose:
+        return suited
+    losses = {case: found[case] / found[leaders[0]] - 1 for case in leaders}
+    return {Choice(case.kernel, case.schedule): loss for case, loss in losses.items() if loss <= TIE}
 
 
 def _steady(
@@ -235,6 +261,15 @@ def figures(options: Options, span: Shape, m: int, choice: Choice) -> tuple[floa
         times = search.across_boards(times, search.analytic)
     confidence = fmean(time <= times[baseline][board] for board, time in times[case].items())
     return times[case][DEFAULT], times[baseline][DEFAULT], confidence
+
+
+def against_torch(options: Options, span: Shape, m: int, choice: Choice) -> tuple[float | None, bool]:
+    """Return torch.matmul's time, if CANN can run the problem, and whether that clearly beats the choice."""
+    baseline = options.baseline(span, m)
+    case, search = choice.applied_to(baseline), options.search_from(baseline, Chips.only(options.soc))
+    library = torch_matmul(case, search.model, search.runner)
+    time_us = search.times([case], [DEFAULT], search.model)[case][DEFAULT]
+    return library.time_us if library else None, clearly_beats(library, time_us)
 
 
 def against_alone(options: Options, span: Shape, m: int, choice: Choice) -> list[float]:

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import asdict, dataclass, field
+from math import inf
 from statistics import fmean
 from typing import Any, TypeVar
 
@@ -10,15 +11,16 @@ from l2sim.cases.gemm import GemmCase
 from l2sim.hardware import DEFAULT
 from l2sim.results import Result
 from l2sim.tabular import Frame, Tabular, flattened_frame_of
+from l2sim.tuning.instantiations import Instantiation
 from l2sim.tuning.tiles import Use
-from l2sim.workload import Kernel, align, ceil_div
+from l2sim.workload import Gemm, Kernel, align, ceil_div
 from l2sim.workload.kernel import sub_tile
 
 TIE = 0.01  # times closer than this are not told apart
 _WORTH_TRYING = 3
 _CANDIDATE_KEYS = (
     *("schedule", "width", "model", "finalist", "flags"),
-    *("paste", "paste_tile", "buildable", "why_not_buildable"),
+    *("paste", "paste_tile", "lines", "launch", "buildable", "why_not_buildable"),
 )
 _T = TypeVar("_T")
 _C = TypeVar("_C", bound="Candidate")
@@ -29,7 +31,8 @@ class Candidate:
     """One schedule. `model` ("analytic", "block" or "line") gave `result` and its default time.
 
     `flags`, appended to the command that named the problem, select it. `paste` and `paste_tile` select it
-    in the kernel's framework, unless `why_not_buildable` says that nothing can.
+    in the kernel's framework, unless `why_not_buildable` says that nothing can. `lines` are its whole
+    instantiation there, `label` is its order in short, and `launch` says how to start it.
     """
 
     schedule: str
@@ -43,6 +46,9 @@ class Candidate:
     kernel: Kernel = field(repr=False)
     paste_tile: str = field(repr=False)
     why_not_buildable: str = field(repr=False)
+    instantiation: Instantiation | None = field(default=None, repr=False)
+    label: str = field(default="", repr=False)
+    launch: str = field(default="", repr=False)
 
     @classmethod
     def of(
@@ -55,20 +61,28 @@ class Candidate:
         **more: Any,
     ) -> _C:
         """`result` is under the default assumption. `more` are a subclass's fields."""
+        code = case.code()
         return cls(
             schedule=str(case.schedule),
             width=getattr(case.schedule, "width", None),
-            paste=case.paste(),
+            paste=code.order,
             model=result.cache or result.engine,
             times_us=times_us,
             result=result,
             finalist=finalist,
             flags=flags,
             kernel=case.kernel,
-            paste_tile=case.framework.paste_tile(case.kernel),
+            paste_tile=code.tile,
+            instantiation=Instantiation.of(case),
+            label=code.label,
+            launch=case.framework.launch(case.grid, case.schedule, result.block_dim),
             why_not_buildable=case.framework.why_not(case.build_faults()),
             **more,
         )
+
+    @property
+    def lines(self) -> tuple[str, ...]:
+        return self.instantiation.lines if self.instantiation else ()
 
     @property
     def buildable(self) -> bool:
@@ -106,6 +120,11 @@ def first_of_each(ranked: Iterable[_T], kind_of: Callable[[_T], Hashable]) -> di
     return first
 
 
+def clearly_beats(library: Result | None, time_us: float) -> bool:
+    """Return whether even the slow end of the library's range is faster than this time."""
+    return library is not None and (library.high_us or inf) < time_us
+
+
 def gains_over(baseline_us: Mapping[str, float], times_us: Mapping[str, float]) -> dict[str, float]:
     """The share of the baseline's time that is saved, under each assumption."""
     return {name: 1 - time / baseline_us[name] for name, time in times_us.items()}
@@ -115,7 +134,8 @@ def gains_over(baseline_us: Mapping[str, float], times_us: Mapping[str, float]) 
 class OtherGain:
     """A change beside the order. With it, the answer saves `gain` of the baseline's time.
 
-    `flags` select both. `buildable` is False if the change itself is one that the framework cannot build.
+    `flags` select both, and `lines` are those of the framework that differ from the answer's.
+    The change itself always builds, but `buildable` is False if the answer does not.
     """
 
     change: str
@@ -123,6 +143,7 @@ class OtherGain:
     gain: float
     time_us: float
     buildable: bool
+    lines: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -133,7 +154,8 @@ class Ranking(Tabular):
     baseline's time that the answer saves on each plausible board, the best-fitting one first. No order can
     save more than `headroom` of it. `cliffs` has, for each screened assumption, the first width whose strips
     no longer stay in L2. `torch_matmul` is CANN's own matmul, if it can run the problem. `cause` is a
-    sentence on where the gain comes from, or on what bounds the time if the baseline is kept.
+    sentence on where the gain comes from, or on what bounds the time if the baseline is kept. `gemm` is
+    the problem in the layouts that were tuned, and `origin` names the kernel that the baseline is.
     """
 
     recommended: Candidate
@@ -148,6 +170,8 @@ class Ranking(Tabular):
     other_gains: tuple[OtherGain, ...] = ()
     torch_matmul: Result | None = field(default=None, repr=False)
     cause: str = ""
+    gemm: Gemm | None = field(default=None, repr=False)
+    origin: str = field(default="", repr=False)
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "baseline", self.baseline or self.recipe)
@@ -159,6 +183,14 @@ class Ranking(Tabular):
     @property
     def keeps_baseline(self) -> bool:
         return self.recommended.name == self.baseline.name
+
+    @property
+    def use_torch_matmul(self) -> bool:
+        """Whether torch.matmul is faster than the answer by more than its own time is uncertain."""
+        return (
+            clearly_beats(self.torch_matmul, self.recommended.time_us)
+            and not self.recommended.kernel.chosen_by
+        )
 
     @property
     def gain(self) -> float:
@@ -206,6 +238,8 @@ class Ranking(Tabular):
             **{key: getattr(self, key) for key in ("gain", "cause", "confidence", "board_gains", "headroom")},
             "other_gains": list(map(asdict, self.other_gains)),
             "torch_matmul": self.torch_matmul.summary() if self.torch_matmul else None,
+            "use_torch_matmul": self.use_torch_matmul,
+            **({"a_layout": self.gemm.a_layout, "b_layout": self.gemm.b_layout} if self.gemm else {}),
             "recipe": self.recipe.to_dict(),
             "baselines": {name: result.summary() for name, result in self.baselines.items()},
             "gains": self.gains,

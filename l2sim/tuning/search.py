@@ -148,6 +148,14 @@ class Search(Generic[C]):
             return (0.0,) * len(self.chips.boards)
         return tuple(gains_over(self.on_boards[self.baseline], self.on_boards[best]).values())
 
+    def measure_against(self, baseline: C, best: C) -> None:
+        """Make `baseline` the case that the finished search reports its gains over."""
+        self.baseline = baseline
+        self.finalists = {**self.finalists, **self.score([baseline], [DEFAULT], self.model, None)}
+        self.on_boards = self.across_boards(
+            {case: self.finalists[case] for case in (baseline, best)}, self._rough
+        )
+
     def report(self, exact: Sequence[C], progress: Progress | None) -> None:
         """Score the finalists and `exact` under every assumption, the latter by `model` throughout."""
         self._exact.update(map(self.original, exact))

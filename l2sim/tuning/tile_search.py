@@ -8,25 +8,29 @@ from l2sim.cases.gemm import GemmCase
 from l2sim.engines.costs import us_per_tick
 from l2sim.errors import InputError
 from l2sim.files.text import PathLike
+from l2sim.frameworks.defaults import default_order
+from l2sim.frameworks.framework import CHIP
+from l2sim.frameworks.upstream import alignment_of
 from l2sim.hardware import DEFAULT, DEFAULT_SOC, Soc, SocLike, chip_for
 from l2sim.program.passes import with_vector_pass
 from l2sim.running import Model, Progress, Runner, open_runner, part_of
 from l2sim.schedules.bands import NGroup
 from l2sim.schedules.families import ScheduleLike
 from l2sim.schedules.plan import cut_items
-from l2sim.tuning.baseline import Schedules, baseline_of, usual_kernel
+from l2sim.tuning.baseline import Schedules, baseline_of, tunable
 from l2sim.tuning.flags import flags_of
 from l2sim.tuning.goals import ClearWin
 from l2sim.tuning.ranking import Layout, Step, TileCandidate, TileRanking
 from l2sim.tuning.search import Chips, Search, quick_model
 from l2sim.tuning.tile_space import TILE_AXES, Climb, TileSpace, Vary, best_that_builds
-from l2sim.tuning.tiles import Use, VectorConsumer, Walls, copies_of, panel_count, retiled, staged
-from l2sim.tuning.widths import THOROUGH, analytic_instead, search_list, verdict
+from l2sim.tuning.tiles import Use, VectorConsumer, Walls, copies_of, panel_count, retiled
+from l2sim.tuning.widths import THOROUGH, analytic_instead, search_list, settled_against, verdict
 from l2sim.workload import DEFAULT_KERNEL, Gemm, Kernel, KernelLike, ceil_div, load_kernel
-from l2sim.workload.kernel import drains_per_tile, sub_tile
+from l2sim.workload.kernel import drains_per_tile, staged, sub_tile
 
 MAX_SETTLED_PANELS = 2**21
 _SPARE_PANELS = 2**23
+_MENDED_BY_A_TILE = {*TILE_AXES, *map(alignment_of, TILE_AXES), "step", "depth", "l1", "bias_table"}
 
 
 def tune_tiles(
@@ -65,19 +69,32 @@ def tune_tiles(
 def space_of(
     gemm: Gemm, soc: Soc, kernel: Kernel, schedules: Schedules, vary: Vary | None, vector: str | None
 ) -> TileSpace:
-    own = usual_kernel(gemm, soc, kernel)
+    start = GemmCase.completed(gemm, soc, None, kernel)
+    gemm, own = start.gemm, tunable(start.gemm, soc, start.kernel)
     return TileSpace(
         own, Walls(gemm, soc, None if vector is None else VectorConsumer.parse(vector)), schedules, vary
     )
 
 
 class TileSearch:
-    """The baseline of a space, and the kernels that may replace it. Flags are relative to `given`."""
+    """The baseline of a space, and the kernels that may replace it. Flags are relative to `given`.
+
+    `own` is what the user has, if the chip can run it. The search starts from `baseline`, which differs from
+    `own` if that is CANN's, or if its tile would not build.
+    """
 
     def __init__(self, space: TileSpace, schedule: ScheduleLike | None, given: Kernel) -> None:
         self.space, self.notes, self._given = space, list[str](), given
-        kernel = self._that_builds(self._that_fits())
-        self.baseline = baseline_of(space.gemm, space.soc, schedule or space.default_order(kernel), kernel)
+        fitting = self._that_fits()
+        kernel = self._that_builds(fitting)
+        order = schedule or default_order(space.gemm, fitting if given.chosen_by else given, space.soc)
+        self.baseline = baseline_of(space.gemm, space.soc, order, kernel)
+        if given.chosen_by:
+            self.own = baseline_of(space.gemm, space.soc, None, given)
+        else:
+            self.own = (
+                self.baseline if kernel == fitting else baseline_of(space.gemm, space.soc, order, fitting)
+            )
         space.orders(self.baseline.kernel)
         # What the user's own kernel cannot help, the search need not mend.
         space.waived |= self.baseline.build_faults().keys()
@@ -111,19 +128,22 @@ class TileSearch:
             self.notes.append(
                 f"Tile {wall.tile} {wall.message}, so the baseline is the nearest that fits, {kernel.tile}."
             )
-        return staged(space.gemm, kernel, space.soc)
+            return staged(space.gemm, kernel, space.soc)
+        return kernel
 
     def _that_builds(self, kernel: Kernel) -> Kernel:
         """A tile that does not divide the problem gives way to one that does, if nothing else is amiss."""
         space = self.space
         faults = space.faults(kernel) - space.waived
-        if not faults or not faults <= set(TILE_AXES):
+        faults -= {CHIP}
+        if not faults or not faults <= _MENDED_BY_A_TILE:
             return kernel
+        space.waived |= {CHIP}
         if not (others := list(filter(space.builds, self.sifted[0]))):
             return kernel
         other = space.point(space.nearest(others)).kernel
         self.notes.append(
-            f"Tile {kernel.tile} would not build, so the baseline is the nearest that does, {other.tile}. "
+            f"Tile {kernel.tile} would not build, so the answer is the best of those that do. "
             "Padding the problem to whole tiles may be faster."
         )
         return other
@@ -153,6 +173,7 @@ def _rank(
     runner: Runner, tiles: TileSearch, given: Kernel, model: Model, progress: Progress | None
 ) -> TileRanking:
     search, best = tiles.run(runner, model, part_of(progress, 0, 0.78))
+    tuned, best = best, settled_against(tiles.own, search, best)
     gemm, walls, climb = best.gemm, tiles.space.walls, tiles.climb
     _, rejected = tiles.sifted
     shown = [
@@ -160,7 +181,7 @@ def _rank(
         for case, score in search.scores.items()
         if search.model.is_analytic or not score.model.is_analytic
     ]
-    notes = [*tiles.notes, *_cautions(walls, best.kernel)]
+    notes = [*tiles.notes, *_cautions(walls, tuned.kernel)]
     if best.build_faults() and (builds := best_that_builds(search, search.finalists)):
         flags = flags_of(builds, given, with_tile=True)
         notes.append(f"The best that {best.framework.title} builds as it stands is {flags}.")
@@ -176,14 +197,14 @@ def _rank(
         part_of(progress, 0.78, 1),
     )
     whole_search = Step("schedules", len(shown), fields["recommended"].time_us, fields["recommended"].flags)
-    rows_at_once = sub_tile(gemm, best.kernel, best.soc)[0]
+    rows_at_once = sub_tile(gemm, tuned.kernel, best.soc)[0]
     return TileRanking(
         **fields,
         baselines={},
         cliffs={},
         tiles_considered=len(climb.fitting) + len(rejected),
         rejected=(*rejected, *climb.short_rows),
-        layout=_layout(walls, best, search.model),
+        layout=_layout(walls, tuned, search.model),
         steps=tuple(climb.steps or [whole_search]),
         row_tiles=tuple(climb.row_tiles),
         restreams=tuple(ceil_div(rows, rows_at_once) for rows in gemm.group_rows),

@@ -13,12 +13,14 @@ from typing import Any
 
 from l2sim.cases.gemm import GemmCase
 from l2sim.errors import InputError, unknown
+from l2sim.frameworks.defaults import framework_of
+from l2sim.frameworks.framework import ORDER
+from l2sim.frameworks.upstream import alignment_of
 from l2sim.hardware import DEFAULT
 from l2sim.program.sharing import why_line_cache_falls_short
 from l2sim.running import Progress, part_of
 from l2sim.schedules.bands import NGroup
 from l2sim.schedules.budget import SAFETY_RATIO
-from l2sim.schedules.frameworks import ORDER, framework_of
 from l2sim.schedules.plan import count_tiles
 from l2sim.schedules.schedule import Grid, Schedule
 from l2sim.settings.values import TEXT, as_list, several
@@ -27,9 +29,10 @@ from l2sim.tuning.flags import flags_of
 from l2sim.tuning.goals import NOISE, Times, best_first, mean_us
 from l2sim.tuning.ranking import RowTile, Step, first_of_each
 from l2sim.tuning.search import Search
-from l2sim.tuning.tiles import SPLITS, Use, Walls, copies_of, least_time_us, panel_count, staged, usual_sides
+from l2sim.tuning.tiles import SPLITS, Use, Walls, copies_of, least_time_us, panel_count, usual_sides
 from l2sim.tuning.widths import SHARED_LINES_COST
 from l2sim.workload import Kernel, ceil_div
+from l2sim.workload.kernel import staged
 
 TILE_AXES = ("tile_m", "tile_n", "tile_k")
 KERNEL_AXES = (*TILE_AXES, "buffers", "split_k", "bypass")
@@ -70,9 +73,10 @@ class TileSpace:
     ) -> None:
         self.kernel, self.walls, self._schedules = kernel, walls, schedules
         self.gemm, self.soc = walls.gemm, walls.soc
-        self.framework, asked = framework_of(kernel), _parse_vary(vary or {})
+        self.framework, asked = framework_of(self.gemm, kernel, self.soc), _parse_vary(vary or {})
         self.values = self._usual_values() | asked
         self.waived = {*asked, *(["l0_depth"] if "tile_k" in asked else []), *([ORDER] if schedules else [])}
+        self.waived |= set(map(alignment_of, asked))
         self._ties_steps = self.framework.with_steps(kernel) == kernel
         if (count := prod(len(self.values[axis]) for axis in TILE_AXES)) > MAX_TILE_CHOICES:
             raise InputError(f"vary makes {count:,} tiles; the limit is {MAX_TILE_CHOICES:,}")
@@ -89,8 +93,8 @@ class TileSpace:
             "split_k": SPLITS if self.gemm.weights == 1 else (1,),
             "bypass": [some for count in range(4) for some in combinations(operands, count)],
         }
-        for axis, allowed in self.framework.limits.items():
-            usual[axis] = [value for value in usual[axis] if value in allowed]
+        for axis in usual.keys() & self.framework.limits.keys():
+            usual[axis] = [value for value in usual[axis] if value in self.framework.limits[axis]]
         # One buffer would let tiles pass the wall that nobody should run.
         own = {axis: getattr(self.kernel, axis) for axis in usual} | {"buffers": max(2, self.kernel.buffers)}
         return {axis: list(dict.fromkeys([*values, own[axis]])) for axis, values in usual.items()}
@@ -170,7 +174,8 @@ class TileSpace:
             if isinstance(slices, int) and tiles * slices <= _FEW_WAVES * cores
         ]
         splits.sort(key=lambda slices: (ceil_div(tiles * slices, cores) / slices, slices))
-        return [kernel, *(kernel.replace(split_k=slices) for slices in splits[:_SCREENED_SPLITS])]
+        screened = [*splits[:_SCREENED_SPLITS], *({"auto"} & set(self.values["split_k"]))]
+        return [kernel, *filter(self.builds, (kernel.replace(split_k=slices) for slices in screened))]
 
     def moved(self, case: GemmCase, **changes: Any) -> GemmCase | None:
         """The point with these axes changed, unless it is outside the space or past a wall."""

@@ -15,12 +15,11 @@ from l2sim.settings.fields import Settings, parse_assignments, setting
 from l2sim.settings.units import format_bytes
 from l2sim.settings.values import choice, either, integer
 from l2sim.workload import EXTENT, Gemm, Kernel, align, ceil_div, dtypes
-from l2sim.workload.kernel import l0c_bytes, l1_bytes, staging_bytes, sub_tile
+from l2sim.workload.kernel import l0c_bytes, l1_bytes, staged, staging_bytes, sub_tile
 
 SIDES = (16, 32, 48, 64, 80, 96, 112, 128, 160, 192, 224, 256, 320, 384, 512)
 PANEL_ROW_BYTES = (128, 256, 512, 1024, 2048)
 SPLITS = (1, 2, 3, 4, 5, 6, 8, 10, 12, 16, 20, 24)
-_SHALLOWEST_STEP = 16
 MAT, ACC, VEC, FLOOR = "Mat", "Acc", "Vec", "floor"
 BUFFERS = {MAT: "L1", ACC: "L0C", VEC: "UB", "Left": "L0A", "Right": "L0B"}
 
@@ -99,16 +98,6 @@ def fits(gemm: Gemm, kernel: Kernel, soc: Soc) -> bool:
         l0c_bytes(gemm, kernel, soc) <= soc.l0c_size_bytes
         and l1_bytes(gemm, kernel, soc) <= soc.l1_size_bytes
     )
-
-
-def staged(gemm: Gemm, kernel: Kernel, soc: Soc) -> Kernel:
-    """The kernel, with its cube step halved as often as L0A and L0B need. A chip may have neither."""
-    sizes = soc.l0a_size_bytes, soc.l0b_size_bytes
-    while kernel.step_depth >= 2 * _SHALLOWEST_STEP and any(
-        0 < size < needed for needed, size in zip(staging_bytes(gemm, kernel, soc), sizes, strict=True)
-    ):
-        kernel = kernel.replace(l0_depth=kernel.step_depth // 2)
-    return kernel
 
 
 def retiled(gemm: Gemm, kernel: Kernel, soc: Soc, **fixed: int) -> list[Kernel]:

@@ -5,43 +5,99 @@ from math import inf
 from statistics import fmean
 from typing import NamedTuple
 
-from l2sim.workload import Gemm, Kernel
+from l2sim.cases.gemm import GemmCase
+from l2sim.frameworks.framework import width_of
+from l2sim.schedules.schedule import Schedule
+from l2sim.tuning.instantiations import types_of
+from l2sim.workload import Kernel
 
 _WORTH_COMPILING = 0.002  # of the mean time
 _HOPELESS = 4  # times the best: what a shape counts as where it has no kernel
 
 
 class Variant(NamedTuple):
-    """One compiled kernel. The order and its width are arguments at run time."""
+    """A kernel that a table may use for problems of one `kind`. Without a `schedule`, it runs in any order."""
 
-    types: tuple[str, ...]  # and layouts
+    kind: tuple[object, ...]
     kernel: Kernel
+    schedule: Schedule | None = None
 
-    @classmethod
-    def of(cls, gemm: Gemm, kernel: Kernel) -> "Variant":
-        return cls((gemm.dtype, gemm.output_dtype, gemm.a_layout, gemm.b_layout), kernel)
+    def allows(self, case: GemmCase) -> bool:
+        return case.kernel == self.kernel and self.schedule in (None, case.schedule)
 
 
-def kernels_for(gemm: Gemm, variants: Sequence[Variant]) -> list[Kernel]:
-    return [variant.kernel for variant in variants if variant == Variant.of(gemm, variant.kernel)]
+def kind_of(case: GemmCase) -> tuple[object, ...]:
+    """Return what problems must have in common to share a compiled kernel."""
+    gemm = case.gemm
+    if not case.framework.compiles_order:
+        return types_of(gemm)
+    form = gemm.batch, len(gemm.group_rows), len(gemm.group_depths), gemm.bias
+    return *types_of(gemm), case.framework.title, *form
 
 
 class Probe(NamedTuple):
-    """One weight shape at one M: the baseline's time, and each useful variant's in its best order."""
+    """One weight shape at one M: the baseline's time, and that of each variant that is of use."""
 
     baseline_us: float
     times_us: Mapping[Variant, float]
 
 
+Estimates = Mapping[Variant, Mapping[Schedule, float]]
+"""At one probe: each kernel's times by order, with its default order first."""
+
+
+def probes_of(estimated: Sequence[tuple[float, Estimates]], own: Sequence[Variant]) -> list[Probe]:
+    """Turn each baseline's time and the estimates beside it into a Probe.
+
+    If the user's `own` variants have their order compiled in, then so must all. A kernel is then offered in each
+    order that is its best at some probe, and in the user's.
+    """
+    if not any(variant.schedule for variant in own):
+        return [
+            Probe(baseline_us, {key: min(each[key].values()) for key in each})
+            for baseline_us, each in estimated
+        ]
+    orders: dict[Variant, dict[Schedule, None]] = {}
+    for _, estimates in estimated:
+        for key, times_us in estimates.items():
+            usual = dict.fromkeys(each.schedule for each in own if each.schedule and each.kind == key.kind)
+            orders.setdefault(key, usual)[min(times_us, key=times_us.__getitem__)] = None
+    return [
+        Probe(
+            baseline_us,
+            {
+                key._replace(schedule=order): _time_in(order, each[key])
+                for key in each
+                for order in orders[key]
+            },
+        )
+        for baseline_us, each in estimated
+    ]
+
+
+def _time_in(order: Schedule, times_us: Mapping[Schedule, float]) -> float:
+    """An order that was not timed is a band wider than the grid, or one that hardly matters at this M."""
+    narrower = [
+        other
+        for other in times_us
+        if other.family == order.family and (width_of(other) or 0) <= (width_of(order) or 0)
+    ]
+    nearest = max(narrower, key=lambda other: width_of(other) or 0, default=next(iter(times_us)))
+    return times_us.get(order, times_us[nearest])
+
+
 def pick_variants(probes: Sequence[Probe], most: int, kept: Sequence[Variant] = ()) -> list[Variant]:
-    """`kept`, and up to `most` in all: slower than the baseline least often, and then with the least loss."""
+    """Return `kept` and others, up to `most` in all.
+
+    They leave the fewest probes without a kernel, are slower than the baseline least often, and then lose least.
+    """
     pool = list(dict.fromkeys(variant for probe in probes for variant in probe.times_us))
     best_us = [min(probe.times_us.values()) for probe in probes]
 
-    def cost(variants: Sequence[Variant]) -> tuple[int, float]:
+    def cost(variants: Sequence[Variant]) -> tuple[tuple[int, int], float]:
         times_us = [min(probe.times_us.get(variant, inf) for variant in variants) for probe in probes]
         slower = sum(time > probe.baseline_us for time, probe in zip(times_us, probes, strict=True))
-        return slower, fmean(
+        return (times_us.count(inf), slower), fmean(
             min(time / best, _HOPELESS) for time, best in zip(times_us, best_us, strict=True)
         )
 
@@ -59,7 +115,7 @@ def _improved(
     chosen: list[Variant],
     pool: list[Variant],
     fixed: int,
-    cost: Callable[[Sequence[Variant]], tuple[int, float]],
+    cost: Callable[[Sequence[Variant]], tuple[tuple[int, int], float]],
 ) -> list[Variant]:
     """Exchange one at a time for as long as that helps. The first `fixed` stay."""
     while True:

@@ -16,14 +16,14 @@ from l2sim.program.sharing import why_line_cache_falls_short, why_line_is_needed
 from l2sim.results import Result
 from l2sim.running import Model, Progress, Runner, open_runner, part_of
 from l2sim.schedules.bands import NGroup, RowMajor, Triton
+from l2sim.schedules.cautions import swizzle_warnings
 from l2sim.schedules.families import ScheduleLike
-from l2sim.schedules.recipe import swizzle_warnings
 from l2sim.schedules.spmd import Spmd
-from l2sim.tuning.baseline import Schedules, baseline_of, list_schedules, notes_on_copy, usual_kernel
+from l2sim.tuning.baseline import Schedules, baseline_of, list_schedules, notes_on_copy, tunable
 from l2sim.tuning.causes import cause_of
 from l2sim.tuning.changes import other_gains
 from l2sim.tuning.flags import flags_of
-from l2sim.tuning.goals import ClearWin, Fastest
+from l2sim.tuning.goals import ClearWin, Fastest, beats
 from l2sim.tuning.headroom import order_floor_us
 from l2sim.tuning.host_costs import MAX_SETTLED_COST, host_costs
 from l2sim.tuning.library import torch_matmul
@@ -39,6 +39,7 @@ from l2sim.tuning.search import (
     screening_model,
 )
 from l2sim.tuning.task_orders import rank_orders
+from l2sim.vendor.operators import count_launches
 from l2sim.workload import Gemm, ceil_div
 from l2sim.workload.kernel import DEFAULT_KERNEL, PLAIN, Kernel, KernelLike, load_kernel
 
@@ -85,16 +86,17 @@ def tune(
     """
     model, chip = Model(engine, cache, start), chip_for(soc, l2_capacity, assume)
     if isinstance(gemm, Tasks):
-        own = task_case(gemm, chip, NGroup() if schedule is None else schedule, kernel)
+        tasks = task_case(gemm, chip, schedule, kernel)
         with open_runner(workers, checkpoint, cluster, executor) as runner:
-            return rank_orders(runner, own, schedules, model, progress)
+            return rank_orders(runner, tasks, schedules, model, progress)
     given = load_kernel(kernel)
-    baseline = baseline_of(gemm, chip, schedule, usual_kernel(gemm, chip, given))
+    own = baseline_of(gemm, chip, None if given.chosen_by else schedule, given)
+    baseline = baseline_of(gemm, chip, schedule, tunable(gemm, chip, given)) if given.chosen_by else own
     cases = orders_of(baseline, schedules)
     with open_runner(workers, checkpoint, cluster, executor) as runner:
         searched = host_costs(baseline.gemm, baseline.kernel, model.is_analytic, len(cases)).searching_share
         search, best, notes = search_list(runner, baseline, cases, model, part_of(progress, 0, searched))
-        ranking = _rank(search, best, given, notes, part_of(progress, searched, 1))
+        ranking = _rank(search, best, own, given, notes, part_of(progress, searched, 1))
     if progress:
         progress(1, 1)
     return ranking
@@ -105,7 +107,12 @@ def orders_of(baseline: GemmCase, schedules: Schedules) -> list[GemmCase]:
 
 
 def _rank(
-    search: Search[GemmCase], best: GemmCase, given: Kernel, notes: list[str], progress: Progress | None
+    search: Search[GemmCase],
+    best: GemmCase,
+    own: GemmCase,
+    given: Kernel,
+    notes: list[str],
+    progress: Progress | None,
 ) -> Ranking:
     _check_rivals(search, best, part_of(progress, 0, 0.07))
     row_major, spmd = _usual_results(
@@ -123,12 +130,28 @@ def _rank(
         return Candidate.of(case, times_us, result, case in search.finalists, flags_of(case, given))
 
     notes = [*swizzle_warnings(best.gemm, best.kernel, best.soc), *notes]
-    recipe, shown = baseline_of(best.gemm, best.soc, NGroup(), best.kernel), list(search.scores)
+    recipe = baseline_of(best.gemm, best.soc, NGroup(), best.kernel)
+    best, shown = settled_against(own, search, best), list(search.scores)
     return Ranking(
         **verdict(search, best, recipe, shown, candidate_of, given, notes, part_of(progress, 0.3, 0.95)),
         baselines={"row-major": row_major, "spmd": spmd},
         cliffs={cliff.assumption: cliff.width() for cliff in cliffs},
     )
+
+
+def settled_against(own: GemmCase, search: Search[GemmCase], best: GemmCase) -> GemmCase:
+    """Return the answer for a user who has `own`, which is what `simulate` runs with the same arguments.
+
+    A search starts elsewhere if `own` is CANN's, which takes no choices, or if its tile would not build.
+    """
+    if own == search.baseline:
+        return best
+    search.measure_against(own, best)
+    if not own.operator:
+        return best
+    # A copy of CANN's kernel would not quantise A, so it does less work and cannot be compared.
+    is_comparable = count_launches(own.gemm, own.kernel) == 1
+    return best if is_comparable and beats(search.on_boards[best], search.on_boards[own]) else own
 
 
 def verdict(
@@ -151,7 +174,7 @@ def verdict(
     # The floor is the analytic engine's, so an order that an event engine ran can come in just under it.
     orders_us = [candidates[case].time_us for case in shown if case.kernel == baseline.kernel]
     floor_us = min(order_floor_us(baseline, search.model.start), *orders_us)
-    notes = [*notes, *notes_on_copy(given)]
+    notes = [*notes, *notes_on_copy(given), best.framework.other_kernels(best.grid)]
     return {
         "recommended": answer,
         "baseline": candidates[baseline],
@@ -161,6 +184,8 @@ def verdict(
         "headroom": 1 - floor_us / baseline_us,
         "cause": cause_of(search, best, part_of(progress, 0.8, 0.85)),
         "other_gains": tuple(other_gains(search, best, given, part_of(progress, 0.85, 1))),
+        "gemm": baseline.gemm,
+        "origin": baseline.origin,
         "torch_matmul": torch_matmul(baseline, search.model, search.runner),
         "notes": tuple(dict.fromkeys(filter(None, [*answer.result.notes, answer.why_not_buildable, *notes]))),
     }
@@ -220,7 +245,7 @@ def analytic_instead(model: Model, baseline: GemmCase) -> Model:
 
 
 def retuned(
-    own: GemmCase, families: Sequence[str], model: Model, progress: Progress | None
+    own: GemmCase, families: Sequence[str] | None, model: Model, progress: Progress | None
 ) -> tuple[GemmCase, Result]:
     """The fastest schedule on one chip. A study asks at every point, so this does far less than `tune`."""
     if own.kernel.chosen_by:

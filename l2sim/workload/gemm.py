@@ -8,7 +8,7 @@ import numpy as np
 
 from l2sim.errors import InputError
 from l2sim.settings.fields import Settings, setting
-from l2sim.settings.values import SWITCH, choice, integer, optional, several
+from l2sim.settings.values import SWITCH, Default, choice, integer, optional, several
 from l2sim.workload import dtypes
 from l2sim.workload.arithmetic import Ints, align
 
@@ -33,7 +33,8 @@ class Groups(NamedTuple):
 class Gemm(Settings):
     """What is computed. `group_rows` stands in place of `m`, and `group_depths` in place of `k`.
 
-    For a grouped problem, `m` or `k` then reads as the padded extent of all the groups.
+    For a grouped problem, `m` or `k` then reads as the padded extent of all the groups. A layout that is
+    left out reads as mk or nk, but the Gemm runs in the layout that its kernel has.
     """
 
     m: int = setting(EXTENT, "rows of A and C", None)
@@ -41,8 +42,8 @@ class Gemm(Settings):
     k: int = setting(EXTENT, "depth of the product", None)
     dtype: str = setting(dtypes.INPUT_TYPE, "type of A and B, or a pair such as w8a16", "fp16")
     out_dtype: str | None = setting(optional(dtypes.OUTPUT_TYPE), "type of C, if not the usual one", None)
-    a_layout: str = setting(choice("mk", "km"), "storage of A; the last axis is contiguous", "mk")
-    b_layout: str = setting(choice("nk", "kn", "nz"), "storage of B; nz is the fractal format", "nk")
+    a_layout: str = setting(choice("mk", "km"), "storage of A; the last axis is contiguous", Default("mk"))
+    b_layout: str = setting(choice("nk", "kn", "nz"), "storage of B; nz is the fractal format", Default("nk"))
     lda: int | None = setting(optional(EXTENT), "row pitch of A in elements, if padded", None)
     ldb: int | None = setting(optional(EXTENT), "row pitch of B", None)
     ldc: int | None = setting(optional(EXTENT), "row pitch of C", None)
@@ -57,12 +58,19 @@ class Gemm(Settings):
     def __post_init__(self) -> None:
         self._derive_extent("m", "group_rows")
         self._derive_extent("k", "group_depths")
+        left_out = {key: getattr(self, key) for key in self.open_layouts}
         super().__post_init__()
+        for key, layout in left_out.items():
+            self._derive(key, layout)
         if (self.batch > 1) + bool(self.group_rows) + bool(self.group_depths) > 1:
             raise InputError("give only one of batch, group_rows and group_depths")
         if self.b_layout == "nz" and self.ldb is not None:
             raise InputError(f"ldb is {self.ldb}, but the nz layout has no row pitch; leave it out")
-        for name, row in self._row_lengths().items():
+        rows = self._row_lengths()
+        # A pitch must suit the layout, which the kernel may yet choose.
+        if "b_layout" in left_out:
+            rows["ldb"] = min(self.n, self.k)
+        for name, row in rows.items():
             pitch = getattr(self, name)
             if pitch is not None and pitch < row:
                 raise InputError(f"{name} is {pitch}; it must be at least the row's length, {row}")
@@ -89,6 +97,17 @@ class Gemm(Settings):
                 changes.setdefault(extent, None)
         return super().replace(**changes)
 
+    @property
+    def open_layouts(self) -> list[str]:
+        """Name the layouts that the caller left to the kernel."""
+        return [key for key in ("a_layout", "b_layout") if isinstance(getattr(self, key), Default)]
+
+    def completed(self, a_layout: str = "mk", b_layout: str = "nk") -> "Gemm":
+        """Return the problem with these layouts in place of any that were left out."""
+        layouts = {"a_layout": a_layout, "b_layout": b_layout}
+        changes = {key: layouts[key] for key in self.open_layouts}
+        return self.replace(**changes) if changes else self
+
     def _row_lengths(self) -> dict[str, int]:
         return {
             "lda": self.k if self.a_layout == "mk" else self.m,
@@ -99,6 +118,10 @@ class Gemm(Settings):
     def pitch_elements(self, operand: str) -> int:
         """The distance between stored rows of "a", "b" or "c"."""
         return getattr(self, f"ld{operand}") or self._row_lengths()[f"ld{operand}"]
+
+    @property
+    def has_padded_rows(self) -> bool:
+        return any(getattr(self, name) not in (None, row) for name, row in self._row_lengths().items())
 
     @property
     def output_dtype(self) -> str:
@@ -156,6 +179,11 @@ class Gemm(Settings):
     def flops(self) -> int:
         """Useful operations: padding is not counted."""
         return 2 * self.n * self.weights * sum((self.groups.rows * self.groups.depth).tolist())
+
+    @property
+    def layouts(self) -> str:
+        """Say how the inputs are stored, for a heading."""
+        return f"A as {self.a_layout} and B as {self.b_layout}"
 
     def __str__(self) -> str:
         rows = f"{sum(self.group_rows)} in {len(self.group_rows)} groups" if self.group_rows else self.m

@@ -2,10 +2,12 @@
 
 import os
 import re
+from collections.abc import Mapping
 from copy import copy
 from dataclasses import dataclass, field, replace
 from functools import cache
 from math import lcm
+from typing import NamedTuple
 
 from l2sim.errors import InputError, unknown
 from l2sim.files.text import PathLike, as_path, located
@@ -13,28 +15,40 @@ from l2sim.hardware.soc import MAX_CORES, Soc
 from l2sim.settings.fields import Settings, setting
 from l2sim.settings.presets import Figures, PresetReader, bundled
 from l2sim.settings.units import format_bytes
-from l2sim.settings.values import SWITCH, TEXT, choice, either, integer, number, optional, several, size
+from l2sim.settings.values import (
+    SWITCH,
+    TEXT,
+    Default,
+    choice,
+    either,
+    integer,
+    number,
+    optional,
+    several,
+    size,
+)
 from l2sim.workload.arithmetic import align, ceil_div
 from l2sim.workload.dtypes import ACCUMULATOR_BYTES
 from l2sim.workload.gemm import EXTENT, Gemm
 
-
-class _Default(str):
-    """An argument that the caller left out."""
-
-
-DEFAULT_KERNEL: str = _Default("pto")
+DEFAULT_KERNEL: str = Default("pto")
 CANN = "cann"
 MAX_BUFFERS = 8
 MAX_OFFSET_BYTES = 2**16
 PARTIAL_SUMS, BIAS_PASS, QUANT_PASS = "partial-sums", "bias", "quantisation"
 FIXPIPE, VECTOR = "fixpipe", "vector"
 PLAIN = {"separate": (), "row_copies": (), "offsets": (0, 0, 0), "epilogue_passes": 0}
-FRAMEWORKS = ("pto-isa", "catlass", "triton", "tilelang", CANN)
-_DEPTHS = {"tile_k", "l0_depth", "a_depth_ratio", "b_depth_ratio"}
-_USUAL_BITS = 16  # of the inputs for which the presets' depths are given
+FRAMEWORKS = ("pto-isa", "pto-kernels", "catlass", "triton", "triton-diagonal", "tilelang", CANN)
+_SHALLOWEST_STEP = 16
 
 _PASS = choice(PARTIAL_SUMS, BIAS_PASS, QUANT_PASS, aliases={"quant": QUANT_PASS, "quantization": QUANT_PASS})
+
+
+class Preset(NamedTuple):
+    """Marks a kernel that was named as a preset. Its framework chooses the settings that are not `stated`."""
+
+    framework: str | None
+    stated: frozenset[str] = frozenset()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -82,8 +96,8 @@ class Kernel(Settings):
     finished_by: str | None = setting(
         optional(choice(FIXPIPE, VECTOR)), "what turns sums into C; if none, vector cores where needed", None
     )
-    # True of a framework's preset until a depth is set. See `for_type`.
-    has_usual_depth: bool = field(default=False, compare=False, repr=False)
+    # This is None for a kernel from a file, and once the problem and the chip have decided the rest.
+    preset: Preset | None = field(default=None, compare=False, repr=False)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -135,31 +149,29 @@ class Kernel(Settings):
         for key, value in changes.items():
             spec = self.lookup(key)
             other._derive(spec.attribute, spec.kind.parse(spec.key, value))
-            if spec.key in _DEPTHS:
-                other._derive("has_usual_depth", False)
+            if preset := other.preset:
+                other._derive("preset", preset._replace(stated=preset.stated | {spec.key}))
         other._check_offsets()
         return other
 
-    def for_type(self, gemm: Gemm, soc: Soc) -> "Kernel":
-        """With panels of the same bytes for this type as the preset has for 16 bits, if they fit L1.
+    def is_stated(self, key: str) -> bool:
+        """Return whether this setting is fixed, so that no framework's default replaces it."""
+        return self.preset is None or key in self.preset.stated
 
-        A kernel whose depth the user chose stays as it is.
-        """
-        if not self.has_usual_depth:
-            return self
-        scaled = self.replace(
-            tile_k=self.tile_k * _USUAL_BITS // gemm.input_bits,
-            l0_depth=self.l0_depth * _USUAL_BITS // gemm.input_bits,
-            b_depth_ratio=gemm.input_bits // gemm.b_bits,
+    def completed(self, defaults: Mapping[str, object] | None = None) -> "Kernel":
+        """Return a copy in which every setting is fixed. `defaults` serve those that were not stated."""
+        other = self.replace(
+            **{key: value for key, value in (defaults or {}).items() if not self.is_stated(key)}
         )
-        return scaled if l1_bytes(gemm, scaled, soc) <= soc.l1_size_bytes else self
+        other._derive("preset", None)
+        return other
 
 
 KernelLike = Kernel | PathLike
 
 
 def is_given(kernel: KernelLike) -> bool:
-    return not isinstance(kernel, _Default)
+    return not isinstance(kernel, Default)
 
 
 def load_kernel(kernel: KernelLike = DEFAULT_KERNEL, /, **changes: object) -> Kernel:
@@ -170,8 +182,8 @@ def load_kernel(kernel: KernelLike = DEFAULT_KERNEL, /, **changes: object) -> Ke
         figures, is_preset = _figures(os.fspath(kernel)), not _is_file(os.fspath(kernel))
         with located(str(kernel)):
             kernel = Kernel.from_keys({key: figure.value for key, figure in figures.items()})
-        if is_preset and kernel.framework and not kernel.chosen_by:
-            kernel = replace(kernel, has_usual_depth=True)
+        if is_preset and not kernel.chosen_by:
+            kernel = replace(kernel, preset=Preset(kernel.framework))
     return kernel.replace(**changes) if changes else kernel
 
 
@@ -249,6 +261,19 @@ def staging_bytes(gemm: Gemm, kernel: Kernel, soc: Soc) -> tuple[int, int]:
         for side in sub_tile(gemm, kernel, soc)
     )
     return rows, columns * gemm.weights
+
+
+def staged(gemm: Gemm, kernel: Kernel, soc: Soc) -> Kernel:
+    """Return the kernel with its cube step halved as often as L0A and L0B need."""
+    while kernel.step_depth >= 2 * _SHALLOWEST_STEP and overflows_l0(gemm, kernel, soc):
+        kernel = kernel.replace(l0_depth=kernel.step_depth // 2)
+    return kernel
+
+
+def overflows_l0(gemm: Gemm, kernel: Kernel, soc: Soc) -> bool:
+    """Return whether the staged steps overflow L0A or L0B. A chip may have neither buffer."""
+    sizes = zip(staging_bytes(gemm, kernel, soc), (soc.l0a_size_bytes, soc.l0b_size_bytes), strict=True)
+    return any(0 < size < needed for needed, size in sizes)
 
 
 def check_fit(gemm: Gemm, kernel: Kernel, soc: Soc) -> None:

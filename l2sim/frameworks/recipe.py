@@ -1,0 +1,69 @@
+"""pto-isa's recipe as a whole: blockDim, the width, what upstream will build, and where it cannot help."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+from l2sim.errors import InputError
+from l2sim.frameworks.defaults import with_defaults
+from l2sim.frameworks.pto_isa import PTO_ISA
+from l2sim.hardware import DEFAULT_SOC, SocLike, load_soc
+from l2sim.schedules.bands import NGroup
+from l2sim.schedules.budget import Budget, budget_of
+from l2sim.schedules.cautions import cautions, swizzle_warnings
+from l2sim.schedules.plan import count_tiles
+from l2sim.schedules.schedule import Grid
+from l2sim.tabular import Frame, Tabular, frame_of
+from l2sim.workload import DEFAULT_KERNEL, Gemm, KernelLike, load_kernel
+from l2sim.workload.kernel import check_fit
+
+
+@dataclass(frozen=True)
+class Recipe(Tabular):
+    """What pto-isa's runner would choose. `budget` holds the arithmetic behind the width.
+
+    `builds` is False if upstream's kernel lacks the chip, a type or a layout.
+    The first warning then says why.
+    """
+
+    swizzle_count_n: int
+    block_dim: int
+    tiles: int
+    budget: Budget
+    warnings: tuple[str, ...]
+    builds: bool = True
+
+    @property
+    def safety_ratio(self) -> float:
+        return self.budget.safety_ratio
+
+    def to_dict(self) -> dict[str, Any]:
+        own = ("swizzle_count_n", "block_dim", "safety_ratio", "tiles", "warnings", "builds")
+        steps = ("a_strip_bytes", "b_strip_bytes", "l2_size_bytes", "usable_bytes", "strips_that_fit")
+        return {key: getattr(self, key) for key in own} | {key: getattr(self.budget, key) for key in steps}
+
+    def to_frame(self) -> Frame:
+        return frame_of([self.to_dict()])
+
+
+def recipe(
+    gemm: Gemm, soc: SocLike = DEFAULT_SOC, *, kernel: KernelLike = DEFAULT_KERNEL, width: int | None = None
+) -> Recipe:
+    """Apply the rule, without simulating. Raises InputError if the sizes break upstream's constraints.
+
+    `width`, and the kernel's `block_dim`, are checked and reported in place of the rule's own.
+    """
+    soc = load_soc(soc)
+    gemm, kernel = with_defaults(gemm, load_kernel(kernel), soc)
+    check_fit(gemm, kernel, soc)
+    budget, grid = budget_of(gemm, kernel, soc), Grid.largest(gemm, kernel, soc)
+    width = budget.width if width is None else width
+    if broken := PTO_ISA.size_faults(grid) | PTO_ISA.width_faults(grid, width):
+        raise InputError(PTO_ISA.why_not(broken))
+    tiles = count_tiles(gemm, kernel)
+    warnings = [*cautions(gemm, soc), *swizzle_warnings(gemm, kernel, soc)]
+    if warning := PTO_ISA.why_not(PTO_ISA.faults(grid, NGroup(width))):
+        if (upstream := replace(budget, element_bits=16, b_bits=None).width) != budget.width:
+            warning += f" Its rule always counts 2 B for an element, and would give {upstream}."
+        warnings.insert(0, warning)
+    block_dim = kernel.block_dim or min(soc.cores, tiles)
+    return Recipe(width, block_dim, tiles, budget, tuple(warnings), builds=not warning)

@@ -1,0 +1,119 @@
+"""TileLang, which is a different package on each family of chips.
+
+A2 and A3 use tile-ai/tilelang-ascend, read from examples/gemm/example_gemm_intrinsic.py at 95acbd7f. Its
+`T.use_swizzle` is CATLASS's order. The 950 uses tilelang itself, read from tilelang/ascend in release 0.1.15.
+That package has schedulers and `T.gemm`, but no example of a whole kernel, so the pipeline is assumed.
+"""
+
+from collections.abc import Iterator, Mapping
+
+from l2sim.frameworks.framework import Code, Faults, width_of
+from l2sim.frameworks.upstream import A5, FLOATS, Swizzled, Upstream, direction_of, ragged_edges
+from l2sim.hardware import Soc
+from l2sim.schedules.bands import MGroup
+from l2sim.schedules.schedule import Grid, Schedule
+from l2sim.schedules.tilelang import TileLang
+from l2sim.workload import Kernel
+
+_SWIZZLE_OFFSET = 3
+_STEPS_IN_A_PANEL = 4  # The example frees a slot of L1 after its fourth step.
+_TYPE_NAMES = {"fp16": "float16", "bf16": "bfloat16", "fp32": "float"}
+_BLOCK_BITS = 256  # T.gemm steps along K in blocks of 32 B.
+_MX_DEPTH = 64
+
+
+def framework_for(soc: Soc) -> Upstream:
+    return _SCHEDULERS if soc.family == A5 else _INTRINSIC
+
+
+class _Intrinsic(Swizzled):
+    title = "tilelang-ascend's example_gemm_intrinsic.py"
+    types: Mapping[str, tuple[str, ...]] = {name: (name,) for name in FLOATS}
+    b_layouts = ("kn",)
+    compiles_order = True
+    caveat = (
+        "tilelang-ascend compiles M, N and K in, so it builds a kernel again for each shape that it runs."
+    )
+
+    def with_steps(self, kernel: Kernel) -> Kernel:
+        return kernel.replace(l0_depth=max(1, kernel.tile_k // _STEPS_IN_A_PANEL))
+
+    def default(self, grid: Grid) -> Schedule:
+        return MGroup(_SWIZZLE_OFFSET)
+
+    def _lacks(self, schedule: Schedule) -> str:
+        if isinstance(schedule, TileLang):
+            return "T.AscendTileScheduler exists only for the 950"
+        return super()._lacks(schedule)
+
+    def size_faults(self, grid: Grid) -> Faults:
+        kernel = grid.kernel
+        faults = super().size_faults(grid)
+        faults |= ragged_edges(grid, m=kernel.tile_m, n=kernel.tile_n, k=kernel.tile_k)
+        if kernel.tile_k != _STEPS_IN_A_PANEL * kernel.step_depth:
+            faults["l0_depth"] = (
+                f"K_L1 must be {_STEPS_IN_A_PANEL} times block_K, which is {kernel.step_depth}"
+            )
+        return faults
+
+    def _code(self, grid: Grid, schedule: Schedule) -> Code:
+        kernel, dtype = grid.kernel, grid.gemm.dtype
+        label = f"off={width_of(schedule)}, dir={direction_of(schedule)}"
+        order = f"cid = T.use_swizzle(i * core_num + cid, M, N, K, block_M, block_N, {label})"
+        tile = (
+            f"func = matmul(M, N, K, block_M={kernel.tile_m}, block_N={kernel.tile_n}, "
+            f"block_K={kernel.step_depth}, K_L1={kernel.tile_k}, S1={kernel.buffers}, S2={kernel.l0_buffers}, "
+            f'dtype="{_TYPE_NAMES.get(dtype, dtype)}")'
+        )
+        return Code(order, tile, (tile, order), label)
+
+    def launch(self, grid: Grid, schedule: Schedule, cores: int) -> str:
+        return f"Launch it on {grid.cores} cores, by setting core_num = {grid.cores} in the example."
+
+
+class _Schedulers(Upstream):
+    title = "TileLang's kernel for the 950"
+    chips = (A5,)
+    types: Mapping[str, tuple[str, ...]] = dict.fromkeys((*FLOATS, "fp8", "mxfp8", "mxfp4"), FLOATS) | {
+        "int8": ("int32",)
+    }
+    features = ("batch", "group_rows", "group_depths")
+    pipeline: Mapping[str, tuple[object, ...]] = {"buffers": (1, 2, 3, 4)}
+    compiles_order = True
+
+    def default(self, grid: Grid) -> Schedule:
+        return TileLang()
+
+    def orders(self, grid: Grid) -> Iterator[Schedule]:
+        return TileLang.variants(grid)
+
+    def native(self, grid: Grid, schedule: Schedule) -> Schedule | None:
+        return schedule if isinstance(schedule, TileLang) else None
+
+    def size_faults(self, grid: Grid) -> Faults:
+        gemm, faults = grid.gemm, super().size_faults(grid)
+        multiple = _MX_DEPTH if gemm.has_scales else _BLOCK_BITS // gemm.input_bits
+        if grid.kernel.tile_k % multiple:
+            faults["depth"] = f"T.gemm needs the depth of a {gemm.dtype} panel to be a multiple of {multiple}"
+        return faults
+
+    def _code(self, grid: Grid, schedule: Schedule) -> Code:
+        """M, N, K and `grouped_layout` are the kernel's own variables."""
+        gemm, kernel = grid.gemm, grid.kernel
+        forms = {"Batched": gemm.batch > 1, "MGrouped": gemm.group_rows, "KGrouped": gemm.group_depths}
+        form = "".join(name for name, applies in forms.items() if applies)
+        sides = f"block_m={kernel.tile_m}, block_n={kernel.tile_n}"
+        arguments = [f"{sides}, num_cores={grid.cores}, shape_m=M, shape_n=N"]
+        if gemm.group_depths:
+            arguments.append("shape_k=K")
+        if gemm.group_rows or gemm.group_depths:
+            arguments.append(f"grouped_layout=grouped_layout, alignment={gemm.alignment}")
+        if not gemm.is_plain:
+            arguments.append(f"num_groups={len(gemm.groups.rows)}")
+        order = f"T.Ascend{form}TileScheduler({', '.join(arguments)}, {schedule.in_words()})"
+        tile = f"block_m = {kernel.tile_m}; block_n = {kernel.tile_n}; block_k = {kernel.tile_k}"
+        tile += f"; num_stages = {kernel.buffers}"
+        return Code(order, tile, (tile, order), schedule.in_words())
+
+
+_INTRINSIC, _SCHEDULERS = _Intrinsic(), _Schedulers()
