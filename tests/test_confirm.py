@@ -309,6 +309,28 @@ def test_candidates_are_written_filled_in_and_judged(cli, tmp_path):
     assert all(row["noise"] > 0 for row in cli.json("confirm --times", path)["candidates"])
 
 
+@pytest.mark.parametrize("kernel", ["pto", "catlass", "triton", "tilelang", "huawei-csl"])
+@pytest.mark.parametrize("runs", [None, 3])
+def test_a_kernel_means_what_it_does_in_tune(kernel, runs, tmp_path):
+    gemm, path = l2sim.Gemm(m=1024, n=768, k=1024, dtype="int8"), tmp_path / "mine.csv"
+    ranking = l2sim.tune(gemm, kernel=kernel)
+    written = l2sim.confirm(gemm, kernel=kernel, runs=runs, write_candidates=path)
+    (recipe,) = (row for row in written.candidates if row.is_recipe)
+    assert (recipe.schedule, recipe.predicted_us) == (ranking.baseline.schedule, ranking.baseline.time_us)
+    assert {row.schedule for row in written.candidates} <= {row.schedule for row in ranking.candidates}
+    again = l2sim.confirm(cases=path, write_candidates=tmp_path / "again.csv")
+    assert [row.predicted_us for row in again.candidates] == [row.predicted_us for row in written.candidates]
+
+
+def test_a_kernel_given_for_a_file_of_times_has_its_own_tile_for_the_type(tmp_path):
+    (path := tmp_path / "times.csv").write_text(
+        "m,n,k,dtype,width,time_us\n512,1024,512,fp32,1,50\n512,1024,512,fp32,3,51"
+    )
+    judged = l2sim.confirm(times=path, kernel="catlass")
+    assert {row.tile for row in judged.candidates} == {"128x256x128"}
+    assert [row.schedule for row in judged.candidates if row.is_recipe] == ["n-group:width=3"]
+
+
 def test_the_headline_is_the_worst_shape_and_never_pooled(cli, tmp_path):
     rows = [(1536, 8, 100), (1536, 32, 200), (15360, 8, 3000), (15360, 32, 2000)]
     lines = ["m,n,k,width,time_us", *(f"{m},2048,512,{width},{time}" for m, width, time in rows)]
@@ -426,7 +448,8 @@ def test_the_runners_line_names_the_case_and_chip_and_only_what_it_builds(tmp_pa
 
     gemm = l2sim.Gemm(m=512, n=1536, k=2048)
     (first, _), notes = lines(gemm)
-    assert first == "run.py --case m512_n1536_k2048 --soc Ascend910B4 --benchmark --swizzle-count-n 2"
+    name = "m512_n1536_k2048_tile128x256x256_width2"
+    assert first == f"run.py --case {name} --soc Ascend910B4 --benchmark --swizzle-count-n 2"
     assert all(any(word in note for note in notes) for word in ("CASE_PRESETS", "--start rotating"))
     for other in (gemm.replace(dtype="bf16"), l2sim.Gemm(group_rows=[256, 8192], n=1536, k=2048)):
         assert lines(other)[0] == [None, None]

@@ -1,127 +1,215 @@
-"""The script for pto-isa's runner, against a stand-in with its flags; and the candidates for mstuner."""
+"""The script for pto-isa's runner, run without l2sim against a stand-in for that runner."""
 
-import runpy
+import os
+import re
+import shlex
+import shutil
+import signal
 import subprocess
 import sys
-from collections import namedtuple
-from dataclasses import make_dataclass
+from pathlib import Path
 
 import pytest
 
 import l2sim
-from l2sim.confirmation.time_pto_isa import resized, time_in
+from l2sim.confirmation.time_pto_isa import time_us_in
 from l2sim.readers.measurements import read_measurements
 
-STAND_IN = """
-import argparse
-from helper import US_PER_WIDTH
-
-CASE_PRESETS: dict = {"cube": dict(m=6144, n=6144, k=6144, base_m=128)}
-
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser(allow_abbrev=False)
-    parser.add_argument("--case", default="cube", choices=CASE_PRESETS)
-    parser.add_argument("--soc", default="Ascend910B2")
-    parser.add_argument("--benchmark", action="store_true")
-    parser.add_argument("--swizzle-count-n", type=int)
-    given = parser.parse_args()
-    case = CASE_PRESETS[given.case]
-    assert given.soc == "Ascend910B4" and case["base_m"] == 128
-    assert given.swizzle_count_n != 3, "wrong product"
-    if given.benchmark:
-        ours_us = case["m"] / 8 + US_PER_WIDTH * given.swizzle_count_n
-        for name, us in (("pto", ours_us), ("torch.matmul", 7)):
-            print(f"{name}: {us / 1e3:.3f} ms, {2 * case['m'] * case['n'] * case['k'] / us / 1e6:.2f} TFLOPS")
-"""
 SHAPE = "-m 640 -n 1280 -k 1024 --soc 910B4"
+WIDTHS = "--schedule n-group:width=1 --schedule n-group:width=3"  # The recipe adds 5.
 
 
-def test_the_script_fills_in_the_file_on_a_machine_without_l2sim(cli, tmp_path):
-    (folder := tmp_path / "pto-isa/kernels/python/gemm").mkdir(parents=True)
-    (folder / "run.py").write_text(STAND_IN)
-    (folder / "helper.py").write_text("US_PER_WIDTH = 10.25")
-    times, script = tmp_path / "Ann's times.csv", tmp_path / "time_it.py"
-    widths = " ".join(f"--schedule n-group:width={width}" for width in (1, 3, 4))
-    said = cli.text(f"confirm {SHAPE} {widths} --schedule spmd --script", script, "--write-candidates", times)
-    assert "leaves out 1 " in said
+class Board:
+    """A folder with the stand-in, CANN's file for a 910B4 on an x86 host, and l2sim's two files."""
 
-    def run(*arguments):
-        return subprocess.run([sys.executable, "-IS", script, *arguments], capture_output=True, text=True)
+    def __init__(self, folder, cli):
+        self.folder, self.cli = folder, cli
+        self.checkout = shutil.copytree(Path(__file__).parent / "stand_ins/pto-isa", folder / "pto-isa")
+        self.times, self.script = folder / "Ann's times.csv", folder / "time_it.py"
+        (chips := folder / "cann/x86_64-linux/data/platform_config").mkdir(parents=True)
+        (chips / "Ascend910B4.ini").write_text("[SoCInfo]\ncube_core_cnt=20\n")
+        self.command = [sys.executable, "-IS", str(self.script), str(self.checkout)]
 
-    assert "give pto-isa's checkout" in run(tmp_path).stderr
-    first = run(tmp_path / "pto-isa", "--rounds", "2")
-    assert (first.returncode, first.stderr.count("AssertionError: wrong product")) == (1, 1)
-    rows = read_measurements(times)
+    def write(self, flags=f"{SHAPE} {WIDTHS}", *arguments):
+        files = ("--write-candidates", self.times, "--script", self.script)
+        return " ".join(self.cli.json(f"confirm {flags}", *arguments, *files)["notes"])
+
+    def run(self, *arguments, **variables):
+        return subprocess.run(
+            [*self.command, *map(str, arguments)],
+            env=os.environ | {"ASCEND_HOME_PATH": str(self.folder / "cann"), **variables},
+            capture_output=True,
+            text=True,
+            # A shell that runs the tests in the background has them ignore Ctrl-C.
+            preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+        )
+
+    def error(self, *arguments, **variables):
+        run = self.run(*arguments, **variables)
+        (line,) = run.stderr.splitlines()
+        assert run.returncode == 1
+        return line
+
+    def log(self, name):
+        return (self.checkout / f"kernels/python/gemm/{name}.log").read_text().splitlines()
+
+    def rounds(self):
+        return [int(row.labels.get("rounds", 0)) for row in read_measurements(self.times)]
+
+
+@pytest.fixture
+def board(tmp_path, cli):
+    return Board(tmp_path, cli)
+
+
+def test_the_script_fills_in_the_file_and_builds_each_candidate_once(board):
+    board.write()
+    assert board.run().returncode == 0
+    rows = read_measurements(board.times)
     assert {row.start for row in rows} == {"rotating"}
-    found = {row.schedule: row.time_us for row in rows if row.time_us}
-    assert found == pytest.approx({f"n-group:width={w}": 80 + 10.25 * w for w in (1, 4, 5)}, rel=1e-3)
-    assert l2sim.confirm(times=times).shapes[0].measured_best == ["n-group:width=1"]
-    # Only the row that failed is tried again.
-    assert "Round" not in run(folder / "run.py").stdout
-    assert (folder / "run.py").read_text() == STAND_IN
+    found = {row.schedule: row.time_us for row in rows}
+    assert found == pytest.approx({f"n-group:width={w}": 96 + 10.25 * w for w in (1, 3, 5)}, rel=1e-3)
+    assert (len(board.log("builds")), len(board.log("runs"))) == (3, 15)
+    judged = l2sim.confirm(times=board.times)
+    assert judged.shapes[0].measured_best == ["n-group:width=1"]
+    assert not any("column" in note or "verdict needs" in note for note in judged.notes)
 
 
-Named, Record = namedtuple("Named", "K M N"), make_dataclass("Record", ["m", "n", "k"], frozen=True)
+def test_other_tiles_are_timed_on_the_chip_behind_a_board_file(board, tmp_path):
+    (tmp_path / "lab.toml").write_text('format = 2\nextends = "910B4"\nname = "my lab"\nlaunch_us = 4\n')
+    rows = ["640,1280,1024,128x128x512,128,2,", "640,1280,1024,64x256x128,32,4,"]
+    (tmp_path / "cases.csv").write_text("\n".join(["m,n,k,tile,l0_depth,width,time_us", *rows]))
+    board.write("--cases", tmp_path / "cases.csv", "--soc", tmp_path / "lab.toml")
+    assert board.run("--rounds", 1).returncode == 0
+    assert set(board.log("builds")) == {"128x128x128 width=2 cores=20", "64x256x32 width=4 cores=20"}
+
+
+def test_a_shape_too_large_for_25_sets_of_tensors_gets_fewer_launches(board):
+    board.write("-m 128 -n 32768 -k 32768 --soc 910B4 --schedule n-group")
+    assert board.run("--rounds", 1).returncode == 0
+    assert "--warmup 1 --repeats 8" in read_measurements(board.times)[0].labels["pto_isa"]
+
+
+def test_a_wrong_product_gets_no_time_and_only_that_row_is_tried_again(board):
+    board.write()
+    first = board.run("--rounds", 2, BAD_WIDTH="3")
+    assert (first.returncode, first.stderr.count("[FAIL]"), board.rounds()) == (1, 1, [2, 0, 2])
+    assert board.run("--rounds", 2).stdout.count("Round") == 2
+    assert board.rounds() == [2, 2, 2]
+
+
+@pytest.mark.parametrize("name", ["INT", "TERM"])
+def test_a_stopped_script_finishes_its_rounds_and_until_then_there_is_no_verdict(board, name):
+    board.write()
+    assert "same command" in board.error(HOOK_AT_RUN="5", HOOK=f"kill -{name} $SCRIPT_PID")
+    assert sorted(board.rounds()) == [1, 1, 2]
+    judged = l2sim.confirm(times=board.times)
+    assert judged.verdict == "too noisy to tell"
+    assert any("some have 1" in note for note in judged.notes)
+    assert board.run().stdout.count("Round") == 11
+    assert board.rounds() == [5, 5, 5]
+
+
+def test_a_time_entered_by_hand_is_kept_and_an_emptied_one_is_taken_again(board):
+    board.write()
+    board.times.write_text(board.times.read_text().replace("rotating,,", "rotating,77,", 1))
+    board.run("--rounds", 2)
+    assert (read_measurements(board.times)[0].time_us, board.rounds()) == (77, [0, 2, 2])
+    board.times.write_text(re.sub(r"rotating,126\.\d+", "rotating,", board.times.read_text()))
+    board.run("--rounds", 1)
+    assert board.rounds() == [0, 1, 2]
+
+
+@pytest.mark.parametrize("run", ["1", "3"])
+def test_a_second_copy_is_refused_in_one_line(board, tmp_path, run):
+    board.write()
+    second = f"{shlex.join(board.command)} 2> {shlex.quote(str(tmp_path / 'second.txt'))}"
+    assert board.run("--rounds", 2, HOOK_AT_RUN=run, HOOK=second).returncode == 0
+    (line,) = (tmp_path / "second.txt").read_text().splitlines()
+    assert "Another copy" in line
+    assert (board.rounds(), len(board.log("runs"))) == ([2, 2, 2], 6)
+
+
+def test_an_edit_made_while_the_script_runs_is_not_overwritten(board):
+    board.write()
+    edit = f"echo 'my own line' >> {shlex.quote(str(board.times))}"
+    assert "was edited" in board.error(HOOK_AT_RUN="2", HOOK=edit)
+    assert board.times.read_text().endswith("my own line\n")
 
 
 @pytest.mark.parametrize(
-    ("preset", "expected"),
+    ("old", "new", "cause"),
     [
-        ({"M": 8, "N": 8, "K": 8, "tile": 8}, {"M": 1, "N": 2, "K": 3, "tile": 8}),
-        ((5632, 6144, 1536, "x"), (1, 3, 2, "x")),
-        (Named(8, 8, 8), Named(3, 1, 2)),
-        (Record(8, 8, 8), Record(1, 2, 3)),
-        ((6144, 6144, 6144), None),
+        ("-n 3\n", "-n 3,extra\n", "line 3: it has 15 cells, but the header has 14"),
+        (",640,", ",many,", "line 2: 'manyx1280x1024' is not three sizes"),
+        (",128x256x256,", ",,", "is not three sizes"),
+        ("role,", "m,", "needs one column each"),
+        (",", ";", "needs one column each"),
     ],
 )
-def test_a_preset_of_any_form_is_resized(preset, expected):
-    assert resized(preset, [1, 2, 3]) == expected
+def test_a_damaged_file_is_refused_in_one_line_and_left_alone(board, old, new, cause):
+    board.write()
+    board.times.write_text(damaged := board.times.read_text().replace(old, new))
+    assert cause in board.error()
+    assert board.times.read_text() == damaged
 
 
-@pytest.mark.parametrize(
-    "output",
-    [
-        "torch.matmul: 0.020 ms, 162.74 TFLOPS\nkernel: 0.035 ms, 91.15 TFLOPS",
-        "avg_ms=0.035 tflops=91.15 torch_ms=0.020 torch_tflops=162.74",
-        "verify: passed\nlatency 35.34 us",
-    ],
-)
-def test_the_kernels_time_is_read_and_not_torchs(output):
-    assert time_in(output, 2 * 512 * 1536 * 2048) == pytest.approx(35.34, abs=0.01)
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "cp1252", "gbk"])
+def test_a_link_a_mode_and_a_users_own_column_are_kept(board, tmp_path, encoding):
+    board.write()
+    header, first, *others = board.times.read_text().splitlines()
+    target = tmp_path / "elsewhere.csv"
+    target.write_bytes("\r\n".join([f"{header},remark", f"{first},café", *others, "", ""]).encode(encoding))
+    target.chmod(0o640)
+    board.times.unlink()
+    board.times.symlink_to(target)
+    assert board.run("--rounds", 1).returncode == 0
+    assert (board.times.is_symlink(), target.stat().st_mode & 0o777) == (True, 0o640)
+    assert ",café,,1,106." in target.read_bytes().decode(encoding)
+    assert not list(tmp_path.glob(".*"))
 
 
-@pytest.mark.parametrize("output", ["passed", "a: 0.035 ms\nb: 0.020 ms", "1.6 ms, 290 TFLOPS"])
-def test_a_doubtful_time_is_refused(output):
-    with pytest.raises(ValueError, match="its "):
-        time_in(output, 2 * 512 * 1536 * 2048)
+def test_what_the_script_lacks_is_named(board, tmp_path):
+    board.write()
+    assert "copy it too" in board.error("--candidates", tmp_path / "absent.csv")
+    assert "at least 1" in board.error("--rounds", 0)
+    shutil.rmtree(board.checkout)
+    assert "give pto-isa's checkout" in board.error()
 
 
-def test_mstuners_names_read_back_as_the_same_candidates(cli, tmp_path):
-    orders = "--schedule m-group:width=3 --schedule n-group:width=2"
-    files = ("--write-candidates", tmp_path / "mine.csv", "--script", tmp_path / "space.py")
-    cli.text(f"confirm {SHAPE} --kernel catlass {orders}", *files)
-    rows = read_measurements(tmp_path / "mine.csv")
-    lines = [
-        f"9,catlass_gemm_00_basic_matmul_{row.labels['mstuner']},640,1280,1024,fp16:row,fp16:column,fp16:row"
-        for row in rows
-    ]
-    (tmp_path / "results.csv").write_text("\n".join(["task_duration(us),description,m,n,k,A,B,C", *lines]))
-    judged = l2sim.confirm(times=tmp_path / "results.csv", soc="910B4")
-    assert {row.schedule for row in judged.candidates} == {row.schedule for row in rows}
-    space = runpy.run_path(tmp_path / "space.py")
-    assert space["tile_shapes"] == [((128, 256, 256), (128, 256, 64))]
-    assert [name[-6:] for name in space["block_swizzle_descriptions"]] == ["<3, 0>", "<2, 1>", "<5, 1>"]
+def test_the_finer_of_the_printed_time_and_rate_is_read():
+    lines = (
+        "  [512x2048x1536] PTO ABt avg=0.035 ms, 91.15 TFLOPS\n"
+        "  [512x2048x1536] torch_npu ABt fp16-out avg=0.020 ms, 162.74 TFLOPS\n"
+        "  [16x16384x16384] PTO ABt avg=4.321 ms, 1.99 TFLOPS\n"
+    )
+    assert time_us_in(lines, 512, 1536, 2048) == pytest.approx(35.34, abs=0.01)
+    assert time_us_in(lines, 16, 16384, 16384) == pytest.approx(4321)
+    with pytest.raises(ValueError, match="no time for this shape"):
+        time_us_in(lines, 512, 2048, 1536)
+
+
+def test_each_candidate_that_is_left_out_has_its_reason(board):
+    notes = board.write(f"{SHAPE} --schedule spmd")
+    assert "leaves out spmd" in notes
+    assert "it has no order spmd" in notes
 
 
 @pytest.mark.parametrize(
     ("flags", "cause"),
     [
-        ("-m 100 -n 256 -k 512", "would not build"),
-        ("-m 128 -n 256 -k 512 --tile 128x128x256", "no flags for the tile"),
+        ("-m 100", "would not build"),
+        ("-m 128 --tile 128x128x128 --set kernel.l0_depth=64", "stepKa"),
+        ("-m 128 --set kernel.shuffle_k=true", "no setting for kernel.shuffle_k=true"),
+        ("-m 128 --bias", "with a bias"),
+        ("-m 128 --lda 1024", "with padded rows"),
+        ("-m 128 --soc 950PR_9589", "is for A2 and A3"),
+        ("-m 128 --set cores=7", "no A2 or A3 chip has 7"),
+        ("-m 128 --kernel triton", "has no timing program"),
     ],
 )
 def test_a_script_that_could_time_nothing_is_refused(cli, tmp_path, flags, cause):
     files = ("--write-candidates", tmp_path / "mine.csv", "--script", tmp_path / "mine.py")
-    assert cause in cli.error(f"confirm {flags} --schedule n-group:width=1", *files)
-    assert "write_candidates" in cli.error(f"confirm {flags} --device cpu", *files[2:])
+    assert cause in cli.error(f"confirm -n 256 -k 512 {flags} --schedule n-group:width=1", *files)
+    assert "write_candidates" in cli.error(f"confirm -n 256 -k 512 {flags} --device cpu", *files[2:])
     assert not list(tmp_path.iterdir())

@@ -32,7 +32,8 @@ class ConfirmFlags:
         Text, flag(_WHERE, "FILE", "Write a CSV to fill in with your own kernel's times.")
     ] = None
     script: Annotated[
-        Text, flag(_WHERE, "FILE.py", "With it: a script for pto-isa's runner, or mstuner's search space.")
+        Text,
+        flag(_WHERE, "FILE.py", "With --write-candidates: hand them to pto-isa's runner, or to mstuner."),
     ] = None
     times: Annotated[Text, flag(_WHERE, "FILE", "Judge a filled-in CSV, or a saved run.")] = None
     baseline: Annotated[
@@ -128,8 +129,8 @@ def print_confirmation(result: Confirmation, flags: ConfirmFlags) -> None:
         _print_shape(shape)
     say()
     if flags.script is not None:
-        say(f"Wrote {flags.write_candidates} and {flags.script}. Take them to the board.", style="bold")
-        say(f"The first lines of {flags.script} say what to run there.")
+        say(f"Wrote {flags.write_candidates} and {flags.script}.", style="bold")
+        say(f"The first lines of {flags.script} say what to run on the board.")
     elif flags.write_candidates is not None:
         say(f"Wrote {flags.write_candidates}. Fill in its time_us column, then run:", style="bold")
         say(f"l2sim confirm --times {flags.write_candidates}")

@@ -14,13 +14,19 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from l2sim.cases.gemm import GemmCase
-from l2sim.confirmation.candidates import OwnSchedules, Repeats, by_problem, case_of, distinct, is_recipe
+from l2sim.confirmation.candidates import (
+    OwnSchedules,
+    Repeats,
+    baseline_case,
+    by_problem,
+    case_of,
+    distinct,
+    is_recipe,
+)
 from l2sim.hardware import Soc
 from l2sim.readers.measurements import TIME, Measurement
 from l2sim.results import Result
 from l2sim.running import Model, Progress, Runner
-from l2sim.schedules.bands import NGroup
 from l2sim.settings.values import integer, number, optional
 from l2sim.tabular import Frame, Tabular, frame_of
 from l2sim.tuning.ranking import TIE
@@ -285,6 +291,12 @@ class Confirmation(Tabular):
         return self.to_frame().drop(columns=["m", "n", "k", "name"]).dropna(axis="columns", how="all")
 
 
+def rounds_of(row: Measurement) -> int | None:
+    """Return how many times the row's candidate was timed, or None if its file does not say."""
+    rounds: int | None = _ROUNDS.parse("rounds", row.labels.get("rounds"))
+    return rounds
+
+
 def timings_of(repeats: Repeats) -> dict[tuple[Kernel, str], Timing]:
     """For the candidates that have a time. A row's own `noise` stands if it is not repeated."""
     timed = {key: [row for row in rows if row.time_us] for key, rows in repeats.items()}
@@ -353,7 +365,7 @@ def _agreement(
     recipe = (
         None
         if marked or kernels[0].chosen_by
-        else (kernels[0], str(GemmCase(gemm, soc, NGroup(), kernels[0]).plan.schedule))
+        else (kernels[0], str(baseline_case(gemm, soc, kernels[0]).schedule))
     )
     candidates = [
         TimedCandidate(
@@ -362,7 +374,7 @@ def _agreement(
             predicted_us=result.time_us,
             predicted_l2_read_hit_rate=result.l2_read_hit_rate,
             timing=timings.get(key),
-            rounds=_ROUNDS.parse("rounds", rows[0].labels.get("rounds")),
+            rounds=rounds_of(rows[0]),
             is_recipe=any(map(is_recipe, rows)) or (rows[0].kernel, result.schedule) == recipe,
             baseline=before.get(key),
         )

@@ -12,9 +12,9 @@ from l2sim.errors import InputError
 from l2sim.hardware import DEFAULT, Soc, open_assumptions
 from l2sim.readers.measurements import Measurement
 from l2sim.running import Model, Progress, Runner, part_of
-from l2sim.schedules.bands import NGroup
 from l2sim.schedules.families import parse_schedule
 from l2sim.schedules.schedule import Schedule
+from l2sim.tuning.baseline import baseline_of, usual_kernel
 from l2sim.tuning.goals import ClearWin
 from l2sim.tuning.ranking import TIE, Candidate
 from l2sim.tuning.search import Chips, Search
@@ -72,26 +72,44 @@ def case_of(row: Measurement, soc: Soc, own: OwnSchedules) -> GemmCase:
     return GemmCase(row.gemm, soc, schedule, row.kernel)
 
 
+def baseline_case(gemm: Gemm, soc: Soc, kernel: Kernel) -> GemmCase:
+    """Return the case that `tune` starts from: the kernel's own tile for this type, in its own order."""
+    return baseline_of(gemm, soc, None, usual_kernel(gemm, soc, kernel))
+
+
+def with_kernel(row: Measurement, kernel: Kernel, soc: Soc) -> Measurement:
+    """Return the row as run by this kernel, which means what it does in `tune`. The row keeps its order."""
+    if not row.gemm or kernel.chosen_by:
+        return replace(row, kernel=kernel)
+    case = baseline_case(row.gemm, soc, kernel)
+    return replace(row, gemm=case.gemm, kernel=case.kernel)
+
+
 @dataclass(frozen=True)
 class CandidatePicker:
-    """Makes the rows to be timed. Each row that the device cannot run is named in `notes`."""
+    """Makes the rows to be timed. Each row that the device cannot run is named in `notes`.
+
+    The recipe of a shape is the default order of its kernel's framework. With `is_devices_kernel`, the kernel
+    is the one that l2sim brings for the device. That takes any order, and its recipe is pto-isa's rule.
+    """
 
     soc: Soc
     own: OwnSchedules
     device: Device | None
     notes: list[str]
+    is_devices_kernel: bool
 
     def chosen(
         self, problems: list[Measurement], runner: Runner, progress: Progress | None
     ) -> list[Measurement]:
         """For each problem: the caller's schedules, the device's or telling widths; and the recipe's."""
-        runnable, rows = self._runnable(problems), []
-        recipes = [self._settled(replace(row, schedule=NGroup.family), RECIPE) for row in runnable]
+        recipes, rows = self._recipes(problems), []
         for place, recipe in enumerate(recipes):
             assert recipe.gemm
             part = part_of(progress, place / len(recipes), (place + 1) / len(recipes))
             names = list(self.own) or (self.device.schedules() if self.device else [])
-            names = names or telling_widths(recipe.gemm, self.soc, recipe.kernel, recipe.start, part, runner)
+            kernel = self._searched_kernel(recipe)
+            names = names or telling_widths(recipe.gemm, self.soc, kernel, recipe.start, part, runner)
             rows += [self._settled(replace(recipe, schedule=name)) for name in names]
         return _within_limit(distinct(rows + recipes))
 
@@ -101,10 +119,9 @@ class CandidatePicker:
         """So many rows in all, from any widths or the caller's schedules. Each shape's recipe is one."""
         rows: list[Measurement] = []
         recipes: list[int] = []
-        for problem in self._runnable(problems):
-            recipe = self._settled(replace(problem, schedule=NGroup.family), RECIPE)
-            widest = case_of(recipe, self.soc, self.own).grid.tiles_n
-            names = list(self.own) or [str(NGroup(width)) for width in telling.WIDTHS if width <= widest]
+        for recipe in self._recipes(problems):
+            searched = case_of(replace(recipe, kernel=self._searched_kernel(recipe)), self.soc, self.own)
+            names = list(self.own) or telling.orders_to_choose_from(searched)
             others = [replace(recipe, schedule=name, labels={}) for name in names if name != recipe.schedule]
             recipes += [len(rows)] * (1 + len(others))
             rows += [recipe, *others]
@@ -129,6 +146,25 @@ class CandidatePicker:
             for gemm, names in [shape for shape in offered if shape[0] not in taken][: len(taken)]
             for name in names
         ]
+
+    def _recipes(self, problems: list[Measurement]) -> list[Measurement]:
+        """Return the recipe's row for each problem that can run."""
+        recipes = []
+        for row in self._runnable(problems):
+            assert row.gemm
+            case = baseline_case(row.gemm, self.soc, self._searched_kernel(row))
+            kernel = row.kernel if self.is_devices_kernel else case.kernel
+            recipe = replace(row, gemm=case.gemm, kernel=kernel, schedule=str(case.schedule))
+            recipes.append(self._settled(recipe, RECIPE))
+        # A framework's own tile or layouts may be beyond the device.
+        return self._runnable(recipes)
+
+    def _searched_kernel(self, row: Measurement) -> Kernel:
+        """Return the row's kernel, in the framework whose orders are the candidates."""
+        if not self.is_devices_kernel:
+            return row.kernel
+        # Stating the depth keeps it at the one that will be timed.
+        return row.kernel.replace(framework=None, tile_k=row.kernel.tile_k)
 
     def _settled(self, row: Measurement, role: str = "") -> Measurement:
         """Without times, and with a schedule that states what the chip would otherwise decide."""
@@ -170,19 +206,18 @@ def telling_widths(
     gemm: Gemm, soc: Soc, kernel: Kernel, start: str, progress: Progress | None, runner: Runner
 ) -> list[str]:
     """The recipe's, those that `tune` would try, those that part its assumptions, and a spread of others."""
-    # The device's kernel walks a table, so it takes any width, and its depth is the one that will be timed.
-    kernel = kernel.replace(framework=None, tile_k=kernel.tile_k)
     ranking = tune(gemm, soc, kernel=kernel, start=start, executor=runner, progress=part_of(progress, 0, 0.7))
     every = list(ranking.candidates)
     # tune screens for capacity, but only its finalists show the teeth that come of waiting for a fetch.
     chips = {name: chip for name, chip in open_assumptions(soc).items() if name in (DEFAULT, "no-wait")}
-    leaders = [GemmCase(gemm, soc, NGroup(candidate.width), kernel) for candidate in every[:_LEADERS]]
+    baseline = baseline_case(gemm, soc, kernel)
+    leaders = [baseline.with_schedule(parse_schedule(candidate.schedule)) for candidate in every[:_LEADERS]]
     block = Model(cache="block", start=start)
     search = Search[GemmCase](runner, block, Chips(chips), ClearWin(), THOROUGH, None)
     rerun = search.times(leaders, list(chips), block, part_of(progress, 0.7, 1))
     disputed = most_disputed({candidate.schedule: candidate.times_us for candidate in every})
     disputed += most_disputed({str(case.schedule): times_us for case, times_us in rerun.items()})
-    wanted = [ranking.recipe, *ranking.worth_trying, every[0]]
+    wanted = [ranking.baseline, *ranking.worth_trying, every[0]]
     wanted += [candidate for candidate in every if candidate.schedule in disputed]
     chosen = {candidate.schedule: candidate for candidate in wanted}
 

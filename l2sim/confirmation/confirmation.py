@@ -1,19 +1,21 @@
 """`confirm`: predict a ranking, measure it, and say whether the two agree."""
 
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Executor
 from dataclasses import replace
 
-from l2sim.confirmation.agreement import MIN_ROUNDS, Confirmation, judge, timings_of
+from l2sim.confirmation.agreement import MIN_ROUNDS, Confirmation, judge, rounds_of, timings_of
 from l2sim.confirmation.candidates import (
     MAX_CANDIDATES,
     CandidatePicker,
     by_problem,
     case_of,
     check_candidates,
+    with_kernel,
 )
 from l2sim.confirmation.harness import MAX_ROUNDS, Harness
-from l2sim.confirmation.runners import runner_notes, script_text, with_runner_labels
+from l2sim.confirmation.runners import runner_notes, script_text, start_of_program, with_runner_labels
 from l2sim.confirmation.telling import LAYER_SHAPES
 from l2sim.errors import InputError
 from l2sim.files.outputs import check_writable, write_text
@@ -25,11 +27,13 @@ from l2sim.readers.measurements import (
     read_measurements,
     write_measurements,
 )
-from l2sim.readers.profiler import is_profile
+from l2sim.readers.mstuner import is_mstuner_file
+from l2sim.readers.profiler import is_profile, read_profile
 from l2sim.readers.shape_lists import ShapesLike, load_shapes
 from l2sim.running import Model, Progress, open_runner, part_of
 from l2sim.schedules.families import ScheduleLike, as_schedule, by_name
 from l2sim.settings.fields import split_settings
+from l2sim.settings.presets import bundled
 from l2sim.settings.values import as_list, integer, optional
 from l2sim.validation.scoring import read_any_file
 from l2sim.workload import DEFAULT_KERNEL, Gemm, Kernel, KernelLike, load_kernel
@@ -83,7 +87,7 @@ def confirm(
     Give one of `device` ("cpu", "cuda" or "npu") to run l2sim's kernel, `write_candidates` for a CSV to
     fill in with your own kernel's times, and `times` to judge such a file or a saved run.
     With `write_candidates`, `script` is a Python file to write: one that times them with pto-isa's runner, or
-    for a kernel of CATLASS, mstuner's search space.
+    for a kernel of CATLASS, mstuner's search_space_config.py.
 
     `shapes` is "upstream", or whatever `load_shapes` takes. `schedules` are run as they are given, beside
     the recipe's. `cases` is a file that lists both. What is left out comes from the `baseline` file, or
@@ -141,15 +145,22 @@ def confirm(
     def changed_chip(usual: Soc) -> Soc:
         return chip_for(load_soc(usual, **of_chip), l2_capacity, assume)
 
-    if script is not None and start is None and kernel_for("fp16").framework == "pto-isa":
-        model = Model(start=(start := "rotating"))  # as its runner does
-    rows = [
-        replace(row, kernel=changed_kernel(row.kernel), start=row.start if start is None else model.start)
-        for row in listed
-    ]
-    plain_chip = board.soc(given_soc) if board else given_soc or _chip_named_in(rows)
+    def started(row: Measurement) -> Measurement:
+        """A script's rows start as its timing program does, unless `start` says otherwise."""
+        if start is not None:
+            return replace(row, start=model.start)
+        return replace(row, start=(script is not None and start_of_program(row.kernel)) or row.start)
+
+    def changed_row(row: Measurement) -> Measurement:
+        # Naming the preset that a file's rows already have must not erase their tiles.
+        if given_kernel is None or _is_preset_of(row, given_kernel):
+            return started(replace(row, kernel=load_kernel(row.kernel, **of_kernel)))
+        return started(with_kernel(row, changed_kernel(row.kernel), chip))
+
+    plain_chip = board.soc(given_soc) if board else given_soc or _chip_named_in(listed)
     chip = changed_chip(plain_chip)
-    picker = CandidatePicker(chip, own, board, notes)
+    rows = list(map(changed_row, listed))
+    picker = CandidatePicker(chip, own, board, notes, board is not None and given_kernel is None)
     with open_runner(workers, checkpoint, cluster, executor) as runner:
         if times is not None:
             return judge(rows, chip, own, before, notes + _notes_on_times(times, rows), runner, progress)
@@ -163,9 +174,7 @@ def confirm(
                 or (suggested[:1] if own else suggested)
                 or [*UPSTREAM_SHAPES, *(LAYER_SHAPES if runs else ())]
             )
-            problems = [
-                Measurement(gemm=gemm, kernel=kernel_for(gemm.dtype), start=model.start) for gemm in gemms
-            ]
+            problems = [started(Measurement(gemm=gemm, kernel=kernel_for(gemm.dtype))) for gemm in gemms]
             part = part_of(progress, 0, 0.1 if harness else 0.9)
             rows = (
                 picker.most_telling(problems, runs, part) if runs else picker.chosen(problems, runner, part)
@@ -173,7 +182,7 @@ def confirm(
         if harness is None:
             planned = [case_of(row, chip, own) for row in rows]
             rows = list(map(with_runner_labels, rows, planned))
-            notes += runner_notes(rows, script is not None)
+            notes += runner_notes(rows, planned, script is not None)
         else:
             calibration = [] if given_soc else picker.calibration(rows)
             rows = harness.run(rows, calibration, chip, part_of(progress, 0.1, 0.9))
@@ -187,6 +196,10 @@ def confirm(
             write_text(script, script_text(rows, planned, script, write_candidates))
         write_measurements(write_candidates, rows, chip)
     return result
+
+
+def _is_preset_of(row: Measurement, kernel: Kernel) -> bool:
+    return row.kernel.name in bundled("kernels") and kernel == load_kernel(row.kernel.name)
 
 
 def _check_modes(*groups: Mapping[str, object]) -> None:
@@ -220,7 +233,25 @@ def _read_rows(
     if len(reasons) == len(rows):
         raise InputError(f"{path} has no row that can be judged. {reasons[0]}")
     notes += own_notes + reasons
-    return [row for row in rows if not row.reason]
+    judged = [row for row in rows if not row.reason]
+    if not is_mstuner_file(path):
+        return judged
+    if soc is None:
+        notes.append(f"mstuner's results do not name the chip, so {DEFAULT_SOC} is assumed. Give --soc.")
+    return _each_launch(path, judged)
+
+
+def _each_launch(path: PathLike, medians: Sequence[Measurement]) -> list[Measurement]:
+    """Turn the medians of mstuner's results back into single launches, each of which counts as a round."""
+    times_us = defaultdict(list)
+    for launch in read_profile(path).launches:
+        times_us[launch.gemm, launch.kernel, launch.schedule].append(launch.time_us)
+    return [
+        replace(row, time_us=time_us, labels={"rounds": len(samples_us)})
+        for row in medians
+        for samples_us in [times_us[row.gemm, row.kernel, row.schedule]]
+        for time_us in samples_us
+    ]
 
 
 def _chip_named_in(rows: Sequence[Measurement]) -> Soc:
@@ -240,7 +271,17 @@ def _notes_on_times(path: PathLike, rows: Sequence[Measurement]) -> list[str]:
     notes = []
     if empty := sum(row.time_us is None for row in rows):
         notes.append(f"Rows without a time are not judged: {empty} of {len(rows)}.")
-    if any(timing.noise is None for timed in timings for timing in timed.values()):
+    counts = [count for row in rows if row.time_us and (count := rounds_of(row))]
+    if min(counts, default=MIN_ROUNDS) < MIN_ROUNDS:
+        remedy = (
+            "mstuner reports one launch of each kernel, so run it again and join the files of results."
+            if is_mstuner_file(path)
+            else "Run the timing again to add rounds."
+        )
+        notes.append(
+            f"A verdict needs {MIN_ROUNDS} times of each candidate, but some have {min(counts)}. {remedy}"
+        )
+    elif any(timing.noise is None for timed in timings for timing in timed.values()):
         notes.append(
             "A time that stands alone is taken as exact to 1%. Repeat its row, or add a noise column "
             "(0.03 for 3%), so that noise is not taken for disagreement."

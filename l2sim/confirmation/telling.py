@@ -23,7 +23,15 @@ LAYER_SHAPES = (
     Gemm(m=2560, n=6144, k=24576),
 )
 WIDTHS = (*range(1, 13), 14, 16, 19, 22, 26, 32, 40, 48, 64)
+_MOST_ORDERS = 2 * len(WIDTHS)  # every width, in both directions
 _RUNS_OF_A_SHAPE = 4
+
+
+def orders_to_choose_from(case: GemmCase) -> list[str]:
+    """Return the orders of the kernel's framework, thinned out among the larger widths."""
+    orders = (order.resolve(case.grid) for order in case.framework.orders(case.grid))
+    names = list(dict.fromkeys(str(order) for order in orders if getattr(order, "width", 1) in WIDTHS))
+    return names[:: ceil_div(len(names), _MOST_ORDERS) or 1]
 
 
 def rival_boards(soc: Soc) -> list[Soc]:

@@ -1,10 +1,14 @@
-"""The results of mstuner_catlass, which times one shape with many tiles and swizzles."""
+"""The results of mstuner_catlass, which times one shape with many tiles and swizzles.
 
+It clears L2 before each of five launches and reports only the last, so each row is one cold launch.
+"""
+
+import os
 import re
 
 from l2sim.errors import InputError
-from l2sim.files.tables import Row, Table, read_table
-from l2sim.files.text import PathLike
+from l2sim.files.tables import Row, Table, has_header, read_table
+from l2sim.files.text import PathLike, as_path
 from l2sim.readers.columns import gemm_settings
 from l2sim.readers.measurements import TIME, Measurement
 from l2sim.schedules.bands import MGroup, NGroup
@@ -14,6 +18,10 @@ MSTUNER_MARK = ("task_duration_us", "description")  # columns that no other kind
 _HEADER = (*MSTUNER_MARK, "m", "n", "k", "a", "b", "c")
 _TILES = re.compile(r"_(\d+)x(\d+)x(\d+)_(\d+)x(\d+)x(\d+)_swizzle(\d+)x([01])$", re.ASCII | re.IGNORECASE)
 _PRESETS = {"basic_matmul": "catlass", "optimized_matmul_without_padding": "catlass-preload"}
+
+
+def is_mstuner_file(path: PathLike) -> bool:
+    return os.path.isfile(as_path(path)) and has_header(path, MSTUNER_MARK)
 
 
 def mstuner_table(path: PathLike) -> Table:
