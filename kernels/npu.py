@@ -10,7 +10,7 @@ from typing import Any
 from l2sim import DeviceError, Gemm, InputError, Kernel, Soc, load_kernel, load_soc
 from l2sim.devices import profiled_hit_rates
 
-from .npu_software import tool_faults, version_faults
+from .npu_software import python_faults, tool_faults, version_faults
 from .torch_device import TorchDevice, output_to_stderr
 
 KERNEL_NAME = "table_gemm"
@@ -34,13 +34,14 @@ class Npu(TorchDevice):
     packages = ("torch", "torch_npu", "triton")
     advice = (
         "It needs an Ascend driver, CANN with its set_env.sh sourced, a CPU build of torch, the torch-npu "
-        "that matches both, and, in place of stock triton and on Python 3.10 or 3.11: "
-        "pip install triton-ascend pybind11"
+        "that matches both, and then: pip install triton-ascend pybind11. If stock triton was installed "
+        "after triton-ascend, uninstall both first"
     )
 
     def _faults(self) -> Iterator[str]:
         yield from tool_faults()
         yield from super()._faults()
+        yield from python_faults(any(distributions(name="triton_ascend")))
         # A torch_npu that does not match torch is seldom one that can be imported.
         installed = next((found.version for found in distributions(name="torch_npu")), "")
         yield from version_faults({"torch_npu": installed} | self.versions)

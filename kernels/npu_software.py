@@ -2,12 +2,14 @@
 
 import os
 import re
-from collections.abc import Iterator, Mapping
+import sys
+from collections.abc import Iterable, Iterator, Mapping
 from shutil import which
 
 from .torch_device import is_set
 
 TOO_NEW_TORCH = (2, 14)  # the npu extra has the same limit
+NEWEST_PYTHON = (3, 11)  # for which triton-ascend 3.2.0 has a wheel
 
 
 def tool_faults() -> Iterator[str]:
@@ -33,6 +35,23 @@ def version_faults(versions: Mapping[str, str]) -> Iterator[str]:
         yield f"torch {torch} needs C++20, with which triton-ascend does not build; install torch<2.14"
     if torch and torch_npu and _series(torch) != _series(torch_npu):
         yield f"torch_npu {torch_npu} does not match torch {torch}"
+
+
+def python_faults(has_triton_ascend: bool) -> Iterator[str]:
+    """One that is installed was built for this Python, whatever its version."""
+    if not has_triton_ascend and sys.version_info[:2] > NEWEST_PYTHON:
+        yield "triton-ascend 3.2.0 has no wheel for Python {}.{}; use 3.10 or 3.11".format(*sys.version_info)
+
+
+def stock_triton_faults(packages: Iterable[str], triton_ascend_requires: Iterable[str]) -> Iterator[str]:
+    """Check a plan to install these packages, given the requirements in triton-ascend's metadata.
+
+    Both distributions write to the package `triton`. Release 3.2.0 requires nothing, so stock triton may be
+    installed after it and overwrite it. Later ones require stock triton, and are installed on top of it.
+    """
+    required = {re.split(r"[^\w.-]", requirement)[0].lower() for requirement in triton_ascend_requires}
+    if "triton" in packages and "triton" not in required:
+        yield "stock triton would overwrite this triton-ascend; offer pip a CPU build of torch"
 
 
 def _series(version: str) -> tuple[int, ...]:

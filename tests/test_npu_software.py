@@ -4,6 +4,7 @@ import sys
 from types import SimpleNamespace
 
 import pytest
+from l2sim_kernels import npu_software
 
 NO_BOARD = "but torch 2.7.1+cpu finds no such device"
 
@@ -17,6 +18,7 @@ def software(monkeypatch, tmp_path):
         monkeypatch.delenv(name, raising=False)
     for name in ("PATH", "ASCEND_HOME_PATH"):
         monkeypatch.setenv(name, str(tmp_path))
+    monkeypatch.setattr(npu_software, "NEWEST_PYTHON", sys.version_info[:2])
     modules = {
         "torch": SimpleNamespace(__version__="2.7.1+cpu"),
         "torch_npu": SimpleNamespace(__version__="2.7.1.post2", npu=SimpleNamespace(is_available=bool)),
@@ -59,3 +61,27 @@ def test_every_fault_is_named_at_once(software, cli, monkeypatch):
         "does not match",
     ):
         assert cause in said
+
+
+def test_a_python_without_a_wheel_is_named_unless_triton_ascend_is_installed(
+    software, cli, monkeypatch, tmp_path
+):
+    monkeypatch.setattr(npu_software, "NEWEST_PYTHON", (3, 9))
+    assert "has no wheel for Python" in cli.error("confirm --device npu")
+    (metadata := tmp_path / "site/triton_ascend-3.5.0.dist-info").mkdir(parents=True)
+    (metadata / "METADATA").write_text("Name: triton-ascend\nVersion: 3.5.0\n")
+    monkeypatch.syspath_prepend(metadata.parent)
+    assert NO_BOARD in cli.error("confirm --device npu")
+
+
+@pytest.mark.parametrize(
+    ("planned", "required", "faults"),
+    [
+        (["torch", "triton_ascend"], [], 0),
+        (["triton", "triton_ascend"], [], 1),
+        (["triton", "triton_ascend"], ["numpy==1.26.4", "triton==3.2.0"], 0),
+        (["triton", "triton_ascend"], ["triton-viz"], 1),
+    ],
+)
+def test_stock_triton_spoils_an_installation_unless_triton_ascend_requires_it(planned, required, faults):
+    assert len(list(npu_software.stock_triton_faults(planned, required))) == faults
