@@ -322,13 +322,14 @@ def test_a_kernel_means_what_it_does_in_tune(kernel, runs, tmp_path):
     assert [row.predicted_us for row in again.candidates] == [row.predicted_us for row in written.candidates]
 
 
-def test_a_kernel_given_for_a_file_of_times_has_its_own_tile_for_the_type(tmp_path):
+@pytest.mark.parametrize(("kernel", "recipe"), [("catlass", 3), ("pto", 4)])
+def test_a_kernel_given_for_a_file_of_times_has_its_own_tile_for_the_type(kernel, recipe, tmp_path):
     (path := tmp_path / "times.csv").write_text(
-        "m,n,k,dtype,width,time_us\n512,1024,512,fp32,1,50\n512,1024,512,fp32,3,51"
+        "m,n,k,dtype,width,time_us\n512,1024,512,fp32,4,50\n512,1024,512,fp32,3,51"
     )
-    judged = l2sim.confirm(times=path, kernel="catlass")
+    judged = l2sim.confirm(times=path, kernel=kernel)
     assert {row.tile for row in judged.candidates} == {"128x256x128"}
-    assert [row.schedule for row in judged.candidates if row.is_recipe] == ["n-group:width=3"]
+    assert [row.schedule for row in judged.candidates if row.is_recipe] == [f"n-group:width={recipe}"]
 
 
 def test_the_headline_is_the_worst_shape_and_never_pooled(cli, tmp_path):

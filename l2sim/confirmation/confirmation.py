@@ -152,10 +152,11 @@ def confirm(
         return replace(row, start=(script is not None and start_of_program(row.kernel)) or row.start)
 
     def changed_row(row: Measurement) -> Measurement:
+        if given_kernel is None:
+            return started(replace(row, kernel=changed_kernel(row.kernel)))
         # Naming the preset that a file's rows already have must not erase their tiles.
-        if given_kernel is None or _is_preset_of(row, given_kernel):
-            return started(replace(row, kernel=load_kernel(row.kernel, **of_kernel)))
-        return started(with_kernel(row, changed_kernel(row.kernel), chip))
+        named = row.kernel if _is_preset_of(row, given_kernel) else given_kernel
+        return started(with_kernel(row, load_kernel(named, **of_kernel), chip))
 
     plain_chip = board.soc(given_soc) if board else given_soc or _chip_named_in(listed)
     chip = changed_chip(plain_chip)
