@@ -213,7 +213,9 @@ def test_mstuners_rows_are_catlass_kernels(cli):
     ]
     assert sorted(row["predicted_us"] for row in cli.json("profile", path)["rows"]) == expected
     assert len(cli.json("calibrate", path)["rows"]) == 2
-    assert cli.json("confirm --times", path)["verdict"] == "confirmed"
+    judged = cli.json("confirm --times", path)
+    assert (judged["regret"], judged["verdict"]) == (0, "too noisy to tell")
+    assert "mstuner clears L2 and times a single launch; the start simulated is cold." in judged["notes"]
 
 
 def test_a_missing_column_is_named(cli, tmp_path):

@@ -139,6 +139,8 @@ def _notes_on_starts(rows: _Launches, given: str | None) -> list[str]:
         if row.cold:
             unless = "except under --replay-mode=application"
             notes.append(f"msprof op clears L2 first, {unless}; the start simulated is {row.start}.")
+        elif row.form == MSTUNER:
+            notes.append(f"mstuner clears L2 and times a single launch; the start simulated is {row.start}.")
         elif row.form != PROFILE:
             notes.append(f"The file does not record its timing loop; the start simulated is {row.start}.")
         else:
