@@ -283,17 +283,17 @@ def test_tune_shows_torch_matmul(cli):
     assert cli.json(f"tune {problem} --weights 2 --tile 128x128x256")["torch_matmul"] is None
 
 
-def test_tuning_cann_starts_from_a_copy_that_the_flags_select(cli):
+def test_tuning_cann_compares_it_with_copies_that_the_flags_select(cli):
     problem = "-m 1024 -n 2048 -k 1024 --kernel cann"
-    found = cli.json(f"tune {problem}")
-    chip = l2sim.load_soc()
-    assert found["torch_matmul"]["time_us"] - found["baseline"]["time_us"] == pytest.approx(
-        chip.cores * chip.tiling_read_us
-    )
-    assert (
-        cli.json(f"simulate {problem} {found['recommended']['flags']}")["time_us"]
-        == found["recommended"]["time_us"]
-    )
+    found, chip = cli.json(f"tune {problem}"), l2sim.load_soc()
+    assert found["baseline"]["time_us"] == cli.json(f"simulate {problem}")["time_us"]
+    copies = [row for row in found["candidates"] if "chosen_by=none" in row["flags"]]
+    spared_us = [found["baseline"]["time_us"] - row["time_us"] for row in copies]
+    assert pytest.approx(chip.cores * chip.tiling_read_us) in spared_us
+    for row in (found["recommended"], found["baseline"], copies[0]):
+        assert cli.json(f"simulate {problem} {row['flags']}")["time_us"] == row["time_us"]
+    # A copy would not quantise A, so it cannot win.
+    assert cli.json(f"tune {problem} --dtype int8 --out-dtype fp16")["gain"] == 0
     advice = cli.json(f"advise {problem} --b-layout kn -m 1000 -n 2040")
     assert advice["applied"]
     assert (

@@ -25,8 +25,10 @@ def test_tune_json(cli):
     assert again["time_us"] == found["recommended"]["time_us"]
 
 
-def test_tune_over_all_families_prints_lines_to_paste(cli):
-    assert "GemmIdentityBlockSwizzle<" in cli.text(f"tune {SIZES} --schedules all")
+def test_tune_over_all_families_prints_no_other_frameworks_lines(cli):
+    text = cli.text(f"tune {SIZES} --schedules all")
+    assert "zigzag bands of" in text
+    assert "GemmIdentityBlockSwizzle" not in text
 
 
 def test_simulate_json_is_the_librarys_result(cli):

@@ -322,7 +322,7 @@ def test_a_kernel_means_what_it_does_in_tune(kernel, runs, tmp_path):
     assert [row.predicted_us for row in again.candidates] == [row.predicted_us for row in written.candidates]
 
 
-@pytest.mark.parametrize(("kernel", "recipe"), [("catlass", 3), ("pto", 4)])
+@pytest.mark.parametrize(("kernel", "recipe"), [("huawei-csl", 3), ("pto", 4)])
 def test_a_kernel_given_for_a_file_of_times_has_its_own_tile_for_the_type(kernel, recipe, tmp_path):
     (path := tmp_path / "times.csv").write_text(
         "m,n,k,dtype,width,time_us\n512,1024,512,fp32,4,50\n512,1024,512,fp32,3,51"

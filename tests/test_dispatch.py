@@ -169,7 +169,7 @@ def test_a_checkpoint_and_other_workers_give_the_same_tables(tmp_path, monkeypat
 
 def test_each_type_needs_a_kernel_of_its_own():
     shapes = [SHAPES[0], Shape("int8", Gemm(m=64, n=512, k=512, dtype="int8"), m_min=1)]
-    with pytest.raises(InputError, match="these types and layouts need 2"):
+    with pytest.raises(InputError, match="these shapes need at least 2"):
         tune_shapes(shapes, max_kernels=1, **QUICK)
     assert len(tune_shapes(shapes, max_kernels=2, vary=FEW, **QUICK).kernels[SOC]) == 2
 
@@ -182,7 +182,7 @@ def test_the_command(cli):
     assert 0 <= found["mean_loss"] <= found["worst_loss"]
     text = cli.text(command)
     assert all(
-        part in text for part in ("compile 2 kernels", "using L1TileShape", "Against tuning each M alone")
+        part in text for part in ("Compile 2 kernels", "using L1TileShape", "Against tuning each M alone")
     )
 
 
@@ -217,6 +217,6 @@ def test_a_table_recommends_no_order_that_loses_if_waiting_is_free():
                 engine="analytic",
                 assume="no-wait",
             )
-            for order in (row.schedule, "m-group:width=3" if row.m_max > gemm.n else "n-group:width=3")
+            for order in (row.schedule, None)
         )
         assert chosen.time_us <= usual.time_us

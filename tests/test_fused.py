@@ -30,7 +30,7 @@ WIDENING_NS = PANEL * (1 / 128 + 3 * 2 / 512 + 2 / 64) + 100
 
 
 def pass_times_ns(gemm, soc=CHIP, **settings):
-    work = GemmCase.of(gemm, soc, "row-major", l2sim.load_kernel(**settings)).vector_work("cold")
+    work = GemmCase.of(gemm, soc, "row-major", l2sim.load_kernel(**settings).completed()).vector_work("cold")
     return {step.name: pytest.approx(1000 * step.time_us(soc, work.missing)) for step in work.passes}
 
 

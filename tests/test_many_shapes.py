@@ -151,7 +151,7 @@ def test_notes_that_differ_only_in_their_figures_become_one():
     ]
 
 
-def test_a_long_line_of_flags_is_left_to_json(cli, tmp_path):
+def test_a_long_line_of_flags_stays_out_of_the_table(cli, tmp_path):
     (path := tmp_path / "s.csv").write_text("m,n,k\n16,512,2048\n16,4096,2048\n")
-    table, _, legend = cli.text("tune --kernel cann --engine analytic --shapes", path).partition("Total:")
-    assert ("--set" in table, "has more settings" in legend) == (False, True)
+    kernels, _, table = cli.text("tune --kernel cann --engine analytic --shapes", path).partition("torch us")
+    assert ("--set" in kernels, "--set" in table.partition("Total:")[0]) == (True, False)

@@ -32,7 +32,7 @@ def test_narrow_weights_speed_up_decoding_on_slow_memory_and_get_deeper_panels()
         for dtype in ("fp16", "W8A16")
     }
     assert found["W8A16"].time_us / found["fp16"].time_us == pytest.approx(0.55, abs=0.06)
-    assert "--set kernel.b_depth_ratio=2" in found["W8A16"].flags
+    assert found["W8A16"].kernel.b_depth_ratio == 2
 
 
 def test_l1_holds_the_weights_as_they_are_stored():

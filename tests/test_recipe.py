@@ -29,7 +29,11 @@ def test_block_dim_is_limited_by_the_tiles():
         ({"k": 1000}, {}, "K = 1000 must be divisible"),
         ({"k": 768}, {}, "even number of panels of 256, not 3"),
         ({"batch": 2}, {}, "without batches"),
-        ({}, {"kernel": load_kernel(tile_k=128)}, "stepKa and stepKb must both be 4, not 2 and 2"),
+        (
+            {},
+            {"kernel": load_kernel(tile_k=128, l0_depth=64)},
+            "stepKa and stepKb must both be 4, not 2 and 2",
+        ),
         ({}, {"kernel": "huawei-csl"}, "not 8 and 4"),
         ({"m": 128}, {"kernel": load_kernel(block_dim=5)}, "blockDim = 5 must be from 1 to 4"),
         ({}, {"width": 5}, "swizzleCountN = 5 must be from 1 to the number of N tiles, 4"),

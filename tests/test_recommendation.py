@@ -134,7 +134,7 @@ def test_only_an_assumption_that_some_plausible_board_has_can_veto():
 
 @pytest.mark.parametrize(
     "flags",
-    [SIZES, "-m 1024 -n 4096 -k 4096 --kernel triton --soc 910B3", f"{SIZES} --kernel catlass --dtype int8"],
+    [SIZES, "-m 1024 -n 8192 -k 8192 --kernel triton --soc 910B4", f"{SIZES} --kernel catlass --dtype int8"],
 )
 def test_advise_says_what_tune_says(cli, flags):
     def order_finding(more=""):
@@ -153,11 +153,11 @@ def test_advise_says_what_tune_says(cli, flags):
 @pytest.mark.parametrize(
     ("flags", "change"),
     [
-        ("-m 1024 -n 2048 -k 16384", "--lda 16640 --ldb 16640"),
-        ("-m 1024 -n 2048 -k 2050", "--lda 2304 --ldb 2304"),
+        ("-m 1024 -n 2048 -k 16384 --set kernel.framework=none", "--lda 16640 --ldb 16640"),
+        ("-m 1024 -n 2048 -k 2050 --kernel ascendc", "--lda 2304 --ldb 2304"),
         ("-m 1024 -n 2048 -k 2048 --tile 128x256x64", "--tile 128x256x128"),
-        ("-m 16 -n 6144 -k 4096 --dtype int8 --b-layout kn", "--b-layout n"),
-        ("-m 16 -n 512 -k 8192", "--split-k auto"),
+        ("-m 16 -n 6144 -k 4096 --dtype int8 --kernel catlass", "--b-layout n"),
+        ("-m 16 -n 512 -k 8192 --set kernel.framework=none", "--split-k auto"),
     ],
 )
 def test_another_gain_comes_with_flags_that_give_it(cli, flags, change):

@@ -85,7 +85,7 @@ def test_another_sweeps_checkpoint_is_refused_and_kept(tmp_path, change, differs
     path = tmp_path / "saved"
     sweep({"cores": [1]}, checkpoint=path)
     before = path.read_bytes()
-    with pytest.raises(l2sim.InputError, match=f"another study, which differs in {differs};"):
+    with pytest.raises(l2sim.InputError, match=f"another study, which differs in {differs}(, defaults)?;"):
         sweep(**{"vary": {"cores": [1]}} | change, checkpoint=path)
     assert path.read_bytes() == before
 

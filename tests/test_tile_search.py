@@ -117,7 +117,7 @@ def test_staging_is_derived_and_rejects_nothing():
     ranking = l2sim.tune_tiles(Gemm(m=16, n=12288, k=1024), SETTLED, vary=only("16x512x128"))
     assert not ranking.rejected
     wide = next(candidate for candidate in ranking.candidates if candidate.tile == "16x512x128")
-    assert "--set kernel.l0_depth=32" in wide.flags  # 512 x 32 x 2 B, twice, is all of L0B
+    assert wide.kernel.l0_depth == 32  # 512 x 32 x 2 B, twice, is all of L0B
     assert all(use.needed_bytes <= use.limit_bytes for use in ranking.layout.staging)
 
 

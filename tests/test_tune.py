@@ -99,9 +99,8 @@ def test_all_families_are_ranked_together(gemm):
     assert found.recommended.time_us == l2sim.simulate(gemm, CHIP, found.recommended.schedule).time_us
     pastes = {candidate.schedule: candidate.paste for candidate in found.candidates}
     assert pastes["n-group:width=2"] == "swizzleCountN = 2"
-    assert pastes["m-group:width=3"] == "GemmIdentityBlockSwizzle<3, 0>"
-    assert pastes["triton:group_m=8,persistent=true"] == "GROUP_SIZE_M = 8  # in the persistent kernel"
-    assert pastes["tilelang:group_m=4"].endswith("TileScheduler(..., group_m=4, xor_n=True, snake=True)")
+    assert pastes["m-group:width=3"] == "zigzag bands of 3 tile rows"
+    assert pastes["triton:group_m=8,persistent=true"].endswith("with one program for each core")
 
 
 def test_the_screen_loses_neither_the_best_nor_a_tie(ranking):

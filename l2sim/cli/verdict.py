@@ -136,15 +136,13 @@ def _against_torch(ranking: Ranking) -> str:
     library, time_us = ranking.torch_matmul, ranking.recommended.time_us
     if not library or ranking.baseline.kernel.chosen_by:
         return ""
-    times = (
-        f"{library.time_us:,.1f} us, against {time_us:,.1f} us for the best that was found for your kernel"
-    )
+    times = f"{library.time_us:,.1f} us, against {time_us:,.1f} us for your kernel's best"
     saving = 1 - time_us / library.time_us
     side = f"{abs(saving):.1%} {'less' if saving > 0 else 'more'} time than torch.matmul"
     if ranking.use_torch_matmul:
-        sentence = f"Use torch.matmul, unless you need to fuse other work. It takes {times}."
+        sentence = f"Use torch.matmul, unless you need to fuse other work: {times}."
     elif _torch_is_faster(ranking):
-        sentence = f"torch.matmul looks faster, though by less than its time is uncertain. It takes {times}."
+        sentence = f"torch.matmul may be faster, though it is a close call: {times}."
     elif time_us < (library.low_us or 0):
         sentence = f"Your kernel takes {side}, so it looks worth having."
     else:

@@ -112,8 +112,6 @@ class Mstuner(TimingProgram):
 
     def limit_broken_by(self, case: GemmCase) -> str:
         gemm, kernel, soc = case.gemm, case.kernel, case.soc
-        if soc.family not in _ARCHITECTURES:
-            return f"is for A2, A3 and 950 chips, and {soc.name} is none of them"
         if gemm.output_dtype not in _OUTPUT_TYPES.get(gemm.dtype, ()):
             return (
                 f"has no plain kernel from {gemm.dtype} to {gemm.output_dtype}; it has fp16, bf16 and fp32, "

@@ -29,8 +29,6 @@ class PtoIsaRunner(TimingProgram):
     )
 
     def limit_broken_by(self, case: GemmCase) -> str:
-        if case.soc.family != "a2":
-            return f"is for A2 and A3 chips, and {case.soc.name} is neither"
         if not cann_name(case.soc):
             return f"launches all of a chip's cores, and no A2 or A3 chip has {case.soc.cores}"
         if changed := settings_changed_from("pto", case.kernel):

@@ -6,7 +6,8 @@ from typing import ClassVar
 
 from l2sim.cases.gemm import GemmCase
 from l2sim.files.text import PathLike
-from l2sim.schedules.bands import MGroup, NGroup, RowMajor
+from l2sim.frameworks.framework import as_bands
+from l2sim.schedules.bands import MGroup, NGroup
 from l2sim.workload import Kernel, load_kernel
 
 # A timing program can set the tile. The other settings here describe a kernel and do not change its code.
@@ -45,15 +46,7 @@ class TimingProgram(ABC):
 
 
 def _beyond_a_plain_gemm(case: GemmCase) -> str:
-    gemm = case.gemm
-    unpadded = gemm.replace(lda=None, ldb=None, ldc=None)
-    features = {
-        "batches or groups": not gemm.is_plain,
-        "padded rows": any(gemm.pitch_elements(name) != unpadded.pitch_elements(name) for name in "abc"),
-        "fused weights": gemm.weights > 1,
-        "a bias": gemm.bias,
-        "accumulation": gemm.accumulate,
-    }
+    features = {"batches or groups": not case.gemm.is_plain, "a bias": case.gemm.bias}
     return next((f"cannot time a GEMM with {name}" for name, present in features.items() if present), "")
 
 
@@ -69,9 +62,7 @@ def settings_changed_from(preset: str, kernel: Kernel) -> str:
 
 def band_of(case: GemmCase) -> tuple[int, bool]:
     """Return the width of a banded or row-major order, and whether that width counts columns of tiles."""
-    schedule = case.plan.schedule
-    if isinstance(schedule, RowMajor):
-        return case.grid.tiles_n, True
+    schedule = as_bands(case.grid, case.plan.schedule)
     assert isinstance(schedule, NGroup | MGroup)
     assert schedule.width
     return schedule.width, isinstance(schedule, NGroup)

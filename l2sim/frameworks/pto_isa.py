@@ -55,7 +55,12 @@ class _PtoIsa(Upstream):
         return faults
 
     def _code(self, grid: Grid, schedule: Schedule) -> Code:
-        tile = ", ".join(f'"{key}": {value}' for key, value in build_keys(grid.kernel).items())
+        """The tile is given as the keys of a preset's `build`, whose others are `m`, `k` and `n`."""
+        kernel, step = grid.kernel, grid.kernel.step_depth
+        tile = (
+            f'"baseM": {kernel.tile_m}, "baseK": {step}, "baseN": {kernel.tile_n}, '
+            f'"stepKa": {kernel.a_depth // step}, "stepKb": {kernel.b_depth // step}'
+        )
         return Code(f"swizzleCountN = {width_of(schedule)}", tile, (tile,))
 
     def launch(self, grid: Grid, schedule: Schedule, cores: int) -> str:
@@ -63,13 +68,6 @@ class _PtoIsa(Upstream):
         if not bands or not (width := width_of(bands)):
             return launch
         return f"{launch} pto-isa's run.py takes the width only as --swizzle-count-n {width}."
-
-
-def build_keys(kernel: Kernel) -> dict[str, int]:
-    """Return the keys of a preset's `build` that hold the tile. The others are `m`, `k` and `n`."""
-    step = kernel.step_depth
-    sides = {"baseM": kernel.tile_m, "baseK": step, "baseN": kernel.tile_n}
-    return sides | {"stepKa": kernel.a_depth // step, "stepKb": kernel.b_depth // step}
 
 
 PTO_ISA = _PtoIsa()

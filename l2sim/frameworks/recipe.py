@@ -57,7 +57,10 @@ def recipe(
     check_fit(gemm, kernel, soc)
     budget, grid = budget_of(gemm, kernel, soc), Grid.largest(gemm, kernel, soc)
     width = budget.width if width is None else width
-    if broken := PTO_ISA.size_faults(grid) | PTO_ISA.width_faults(grid, width):
+    broken = PTO_ISA.size_faults(grid) | PTO_ISA.width_faults(grid, width)
+    if not gemm.is_plain:
+        broken["batch"] = "it takes one plain GEMM, without batches or groups"
+    if broken:
         raise InputError(PTO_ISA.why_not(broken))
     tiles = count_tiles(gemm, kernel)
     warnings = [*cautions(gemm, soc), *swizzle_warnings(gemm, kernel, soc)]

@@ -46,4 +46,4 @@ def _setup(description: str) -> tuple[Kernel, str]:
     if found.group(1, 2) != found.group(4, 5):
         raise InputError("its L0 tile is smaller than its L1 tile in M or N, which l2sim does not model")
     schedule = (MGroup, NGroup)[int(found[8])].from_keys({"width": found[7]})
-    return load_kernel(preset, tile=found.group(1, 2, 3), l0_depth=found[6]), str(schedule)
+    return load_kernel(preset, tile=found.group(1, 2, 3), l0_depth=found[6]).completed(), str(schedule)

@@ -122,7 +122,7 @@ def open_checkpoint(path: PathLike, header: Header) -> Iterator[Checkpoint]:
 
 def _outline(header: Header) -> Header:
     """Return the header less the values that presets supply, which change from one revision to the next."""
-    outline = {key: value for key, value in header.items() if key != "left_out"}
+    outline = {key: value for key, value in header.items() if key != "defaults"}
     with suppress(KeyError, TypeError, AttributeError):  # what is absent or damaged is compared as it is
         outline["socs"] = [soc["settings"]["name"] for soc in header["socs"]]
         outline["kernels"] = [kernel["name"] for kernel in header["kernels"]]

@@ -51,7 +51,7 @@ def record_of(study: Study) -> dict[str, Any]:
         "model": study.model,
         "retune": study.retune,
         "spread": study.spread,
-        "left_out": _left_out(study),
+        "defaults": _left_out(study),
     }
     return dict(as_data(record))
 
@@ -157,7 +157,7 @@ def study_from(record: Mapping[str, Any]) -> Study:
         l2_capacity=None,
         model=record["model"],
     )
-    return _reopened(study, record["left_out"]) if "left_out" in record else study
+    return _reopened(study, record["defaults"]) if "defaults" in record else study
 
 
 def _soc_record(soc: Soc) -> dict[str, Any]:

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 from l2sim.cases.gemm import GemmCase
 from l2sim.hardware import DEFAULT
 from l2sim.results import Result
+from l2sim.schedules.bands import NGroup
 from l2sim.tabular import Frame, Tabular, flattened_frame_of
 from l2sim.tuning.instantiations import Instantiation
 from l2sim.tuning.tiles import Use
@@ -104,7 +105,8 @@ class Candidate:
 
     def to_dict(self) -> dict[str, Any]:
         own = {key: getattr(self, key) for key in _CANDIDATE_KEYS}
-        if self.width is None:
+        # Experts that each keep the recipe's own width have no single one, though their order has a width.
+        if self.width is None and self.schedule != NGroup.family:
             del own["width"]
         figures = {
             key: value for key, value in self.result.summary().items() if key not in ("engine", "cache")
