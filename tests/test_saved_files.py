@@ -2,6 +2,7 @@
 
 import json
 import re
+from pathlib import Path
 
 import pytest
 from test_socs import INI
@@ -53,6 +54,40 @@ def test_a_few_accents_are_not_taken_for_chinese(tmp_path, encoding):
     assert read(tmp_path, "kernel.toml", lambda text: text.replace("投影层", name), encoding).name == name
 
 
+def test_names_in_windows_1252_keep_their_accents():
+    shapes = load_shapes(Path(__file__).parent / "cases" / "tables" / "accents.csv")
+    assert [shape.name for shape in shapes] == ["Köpfe", "Réseau"]
+
+
+@pytest.mark.parametrize("title", ["Time (µs)", "time_µs", "Time [µs]"])
+def test_microseconds_in_a_windows_1252_header(tmp_path, title):
+    (tmp_path / "t.csv").write_bytes(f"m,n,k,{title}\r\n128,256,512,9.5\r\n".encode("cp1252"))
+    assert [row.time_us for row in read_measurements(tmp_path / "t.csv")] == [9.5]
+
+
+@pytest.mark.parametrize(
+    ("name", "encoding"),
+    [
+        ("注意力{}", "gbk"),
+        ("第{}层", "gbk"),
+        ("昇腾_{}", "gbk"),
+        ("測試矩陣{}", "gbk"),
+        ("Tête {}", "cp1252"),
+    ],
+)
+def test_a_name_that_recurs_in_every_row_is_kept(tmp_path, name, encoding):
+    text = "name,m,n,k\n" + "".join(f"{name.format(layer)},128,7168,8192\n" for layer in range(80))
+    (tmp_path / "s.csv").write_bytes(text.encode(encoding))
+    assert read_text(tmp_path / "s.csv") == text
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be", "gbk"])
+def test_chinese_after_the_first_megabyte_is_kept(tmp_path, encoding):
+    text = "name,m,n,k\n" + "up,128,7168,8192\n" * 70_000 + "投影层,1,2,3\n"
+    (tmp_path / "s.csv").write_bytes(text.encode(encoding))
+    assert read_text(tmp_path / "s.csv") == text
+
+
 @pytest.mark.parametrize("name", ["矩阵乘法", "昇腾", "測試", "层", "耗时(μs)", "预热—丢弃"])
 @pytest.mark.parametrize("encoding", ["utf-8", "gbk"])
 @pytest.mark.parametrize("rows_above", [0, 20_000])
@@ -75,10 +110,11 @@ def test_an_empty_file_is_empty_text(tmp_path, caplog, encoding):
 
 
 @pytest.mark.parametrize("data", [bytes(range(256)), b"m,n,k\n\x81 \x8d \n"])
-def test_bytes_that_are_no_text_are_refused(tmp_path, data):
+def test_bytes_that_are_no_text_are_refused(tmp_path, caplog, data):
     (tmp_path / "s.csv").write_bytes(data)
     with pytest.raises(InputError, match=r"s\.csv is not text in UTF-8"):
         load_shapes(tmp_path / "s.csv")
+    assert caplog.text == ""
 
 
 @pytest.mark.parametrize("name", TABLES)
