@@ -90,14 +90,14 @@ def test_another_sweeps_checkpoint_is_refused_and_kept(tmp_path, change, differs
     assert path.read_bytes() == before
 
 
-def test_a_checkpoint_notices_an_edit_to_a_schedule_function(tmp_path):
+def test_a_checkpoint_notices_an_edit_to_a_schedule_function(tmp_path, caplog):
     def order(step):
         return lambda rows, columns: [(m, n) for m in range(rows) for n in range(columns)][::step]
 
     options = {"vary": {"cores": [2]}, "checkpoint": tmp_path / "saved"}
     assert sweep(schedule=order(1), **options) == sweep(schedule=order(1), **options)
-    with pytest.raises(l2sim.InputError, match="differs in schedules"):
-        sweep(schedule=order(-1), **options)
+    assert sweep(schedule=order(-1), **options) == sweep(schedule=order(-1), vary=options["vary"])
+    assert "an earlier version of your replacement policy or schedule function" in caplog.text
 
 
 @pytest.mark.parametrize(

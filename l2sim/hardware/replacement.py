@@ -1,12 +1,8 @@
 """The values of `l2_replacement`: a built-in policy's name, or a user's own class."""
 
-import hashlib
-import inspect
-import sys
 from typing import Any
 
-import numpy as np
-
+from l2sim.files.code_digest import digest_of
 from l2sim.settings.values import Kind, choice
 
 BELADY = "belady"
@@ -26,9 +22,7 @@ class OwnPolicy(str):
     def of(cls, policy: type) -> "OwnPolicy":
         if not all(callable(getattr(policy, method, None)) for method in _METHODS):
             raise ValueError
-        with np.printoptions(threshold=sys.maxsize):
-            described = repr({name: _described(member) for name, member in members_of(policy).items()})
-        named = cls(f"{policy.__name__}@{hashlib.sha256(described.encode()).hexdigest()[:6]}")
+        named = cls(f"{policy.__name__}@{digest_of(policy)[:6]}")
         named.policy = policy
         return named
 
@@ -37,13 +31,6 @@ def members_of(policy: type) -> dict[str, Any]:
     """Its methods and constants, with those that it inherits."""
     members = {name: member for base in policy.__mro__[-2::-1] for name, member in vars(base).items()}
     return {name: member for name, member in members.items() if name == "__init__" or name[:2] != "__"}
-
-
-def _described(member: Any) -> object:
-    if not inspect.isfunction(member):
-        return member
-    code, outer = member.__code__, inspect.getclosurevars(member)
-    return code.co_code, code.co_consts, code.co_names, member.__defaults__, outer.nonlocals, outer.globals
 
 
 def _read(value: object) -> str:
