@@ -1,3 +1,4 @@
+import gc
 import json
 import os
 import shutil
@@ -66,3 +67,8 @@ def released_files(monkeypatch, tmp_path):
     released = Path(__file__).parent / "released"
     monkeypatch.chdir(shutil.copytree(released / "files", tmp_path / "files"))
     monkeypatch.syspath_prepend(released / "plugin")
+    # These tests call the installed command, which takes the process over. Later tests must not inherit that.
+    monkeypatch.setattr("l2sim.cli.main._watch_for_signals", list)
+    thresholds = gc.get_threshold()
+    yield
+    gc.set_threshold(*thresholds)

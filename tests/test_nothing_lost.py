@@ -1,20 +1,24 @@
 """No output replaces what cannot be made again, and a fault of the machine ends in one line."""
 
+import errno
 import os
 import signal
 import subprocess
 import sys
+from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
 
 import l2sim
-from l2sim.files.outputs import write_text
+from l2sim.files.outputs import check_writable, replacing, write_text
+from l2sim.readers.measurements import read_measurements, write_measurements
 
 SIZES = "-m 256 -n 512 -k 256"
 QUICK = "--engine analytic"
 FILES = {
     "in.csv": "m,n,k\n256,512,256\n",
+    "ranged.csv": "m,n,k\n1:8,512,256\n",
     "times.csv": "format,m,n,k,time_us\n1,256,512,256,9\n1,0,oops,1,\n",
     "kernel_details.csv": "Name,Type,Duration(us)\nmm,MatMulV3,9\n",
     "config.json": '{"model_type": "llama"}',
@@ -67,19 +71,87 @@ def test_nor_does_it_in_the_library():
                 write(name)
 
 
+OUTPUTS = [
+    *(f"tune --shapes in.csv {QUICK} --export out.{suffix}" for suffix in ("csv", "json", "py", "h")),
+    *(f"tune -m 1:8 -n 512 -k 256 {QUICK} --export out.{suffix}" for suffix in ("csv", "json", "py", "h")),
+    f"tune --shapes ranged.csv {QUICK} --export out.csv",
+    *(f"sweep {SIZES} --vary n=256,512 {QUICK} --out out.{suffix}" for suffix in ("csv", "json", "parquet")),
+    f"tune {SIZES} {QUICK} --set cores=4 --shortlist out.csv",
+    "confirm -m 256 -n 1024 -k 512 --write-candidates runs.csv --script out.py",
+    f"advise {SIZES} --report out.md",
+    *(f"simulate {SIZES} --line-trace out.{suffix}" for suffix in ("csv", "bin")),
+    *(f"simulate {SIZES} --trace out.{suffix}" for suffix in ("json", "json.gz")),
+    *(f"simulate {SIZES} --plot out.{suffix}" for suffix in ("png", "svg")),
+]
+
+
+@pytest.mark.parametrize("command", OUTPUTS)
+def test_a_command_replaces_its_own_output_in_silence_but_never_a_users_file(cli, caplog, command):
+    output = Path(command.split()[-1])
+    output.write_text("address\n4096\n")
+    assert f"{output} would be lost" in cli.error(command)
+    assert output.read_text() == "address\n4096\n"
+    output.unlink()
+    first = cli.text(command)
+    caplog.clear()
+    assert (cli.run(command), caplog.text) == ((0, first, ""), "")
+    edited = output.read_bytes()[:-1] + b"#"
+    output.write_bytes(edited)
+    assert f"{output} would be lost" in cli.error(command)
+    assert output.read_bytes() == edited
+
+
 @pytest.mark.parametrize(
-    "command",
+    ("command", "name"),
     [
-        f"tune --shapes in.csv {QUICK} --export out.csv",
-        f"sweep --shapes in.csv --vary n=256,512 --vary k=256 {QUICK} --out out.csv",
-        f"tune {SIZES} {QUICK} --set cores=4 --shortlist out.csv",
+        (f"sweep {SIZES} --vary cores=2 --out out.csv", "out.csv.inputs.json"),
+        (f"tune {SIZES} --set cores=4 --shortlist out.csv", "out.soc.toml"),
     ],
 )
-def test_a_command_may_replace_its_own_output_until_times_are_added(cli, command):
-    assert cli.text(command) == cli.text(command)
-    header, first, *_ = Path("out.csv").read_text().splitlines()
-    Path("out.csv").write_text(f"{header},measured_us\n{first},12\n")
-    assert "holds measured times" in cli.error(command)
+def test_a_users_file_beside_an_output_is_found_before_the_work(cli, command, name):
+    Path(name).write_text("mine")
+    before = sorted(os.listdir())
+    assert f"{name} would be lost" in cli.error(command)
+    assert sorted(os.listdir()) == before
+
+
+def test_times_that_l2sim_measured_are_kept_from_later_commands(cli):
+    Path("timed.csv").write_text("m,n,k,time_us\n256,512,256,9\n")
+    rows = read_measurements("timed.csv")
+    for _ in range(2):  # A run on a device saves again after each round.
+        write_measurements("run.csv", rows)
+    assert "holds measured times" in cli.error(f"tune {SIZES} --shortlist run.csv")
+
+
+def test_a_file_that_the_user_saves_during_the_work_is_kept():
+    def write():
+        with replacing("out.h") as scratch:
+            scratch.write_text("l2sim's")
+            Path("out.h").write_text("mine")
+
+    with pytest.raises(l2sim.InputError, match="would be lost"):
+        write()
+    assert Path("out.h").read_text() == "mine"
+
+
+@pytest.mark.parametrize("has_attributes", [True, False])
+@pytest.mark.parametrize("is_large", [True, False])
+def test_an_edit_is_noticed_on_any_file_system_and_at_any_size(monkeypatch, has_attributes, is_large):
+    def unsupported(*_):
+        raise OSError(errno.ENOTSUP, "Operation not supported")
+
+    if not has_attributes:
+        monkeypatch.setattr(os, "setxattr", unsupported, raising=False)
+    if is_large:
+        monkeypatch.setattr("l2sim.files.stamps._LARGEST_HASHED_BYTES", 0)
+    for text in ("one", "two"):
+        write_text("out.h", text)
+    assert has_attributes or Path(".out.h.l2sim").exists()
+    later = Path("out.h").stat().st_mtime + 5
+    Path("out.h").write_text("six")
+    os.utime("out.h", (later, later))
+    with pytest.raises(l2sim.InputError, match="would be lost"):
+        check_writable("out.h")
 
 
 @on_linux
@@ -124,22 +196,45 @@ def test_running_out_of_memory_ends_in_one_line(cli, monkeypatch):
     assert (status, errors.count("\n"), "out of memory" in errors) == (1, 1, True)
 
 
-_DEAF = "while True:\n        try: time.sleep(9)\n        except KeyboardInterrupt: pass"
+_WORKS = {
+    "waiting": "time.sleep(99)",
+    "deaf": "while True:\n            try: time.sleep(9)\n            except KeyboardInterrupt: pass",
+    "importing": "try: time.sleep(99)\n        finally: raise ImportError",
+}
+
+
+@contextmanager
+def writing_process(work, hangup="SIG_DFL"):
+    """Yield the command's process once it has begun to write a file, and has gone on to `work`."""
+    code = (
+        "import signal, time; from l2sim.cli import main; from l2sim.files.outputs import replacing\n"
+        "signal.signal(signal.SIGINT, signal.default_int_handler)\n"
+        f"signal.signal(signal.SIGHUP, signal.{hangup})\n"
+        "def work(_):\n    with replacing('out.bin') as scratch:\n"
+        f"        scratch.write_text('half'); print(flush=True)\n        {work}\n"
+        "main._run = work; main.main()"
+    )
+    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+    with subprocess.Popen([sys.executable, "-c", code], **pipes) as process:
+        process.stdout.readline()
+        yield process
 
 
 @on_linux
-@pytest.mark.parametrize(
-    "work", [_DEAF, "try: time.sleep(99)\n    finally: raise ImportError"], ids=["deaf", "importing"]
-)
-def test_ctrl_c_ends_the_process_in_silence_whatever_it_is_doing(work):
-    code = (
-        "import signal, time; from l2sim.cli import main\n"
-        "signal.signal(signal.SIGINT, signal.default_int_handler)\n"
-        f"def work(_):\n    print(flush=True)\n    {work}\nmain._run = work; main.main()"
-    )
-    with subprocess.Popen(
-        [sys.executable, "-c", code], stdout=subprocess.PIPE, stderr=subprocess.PIPE
-    ) as process:
-        process.stdout.readline()
-        process.send_signal(signal.SIGINT)
-        assert (process.communicate(timeout=60)[1], process.returncode) == (b"", 130)
+@pytest.mark.parametrize("work", _WORKS)
+@pytest.mark.parametrize(("name", "status"), [("SIGINT", 130), ("SIGTERM", 143), ("SIGHUP", 129)])
+def test_a_signal_ends_the_process_in_silence_and_leaves_no_partial_file(work, name, status):
+    before = sorted(os.listdir())
+    with writing_process(_WORKS[work]) as process:
+        assert len(os.listdir()) == len(before) + 1
+        process.send_signal(getattr(signal, name))
+        assert (process.communicate(timeout=60)[1], process.returncode) == (b"", status)
+    assert sorted(os.listdir()) == before
+
+
+@on_linux
+def test_under_nohup_a_hangup_is_still_ignored():
+    with writing_process("input()", hangup="SIG_IGN") as process:
+        process.send_signal(signal.SIGHUP)
+        process.communicate(b"\n", timeout=60)
+    assert (process.returncode, Path("out.bin").read_text()) == (0, "half")

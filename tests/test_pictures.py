@@ -7,6 +7,7 @@ from matplotlib.figure import Figure
 from support import ROUND_CHIP
 
 import l2sim
+from l2sim.files.outputs import write_text
 from l2sim.plots.drawing import save_plot
 
 GEMM = l2sim.Gemm(m=512, n=2048, k=1024)
@@ -163,11 +164,11 @@ def test_a_failed_picture_leaves_the_old_file(tmp_path, monkeypatch):
         raise OSError(28, "No space left on device")
 
     path = tmp_path / "picture.png"
-    path.write_text("old")
+    write_text(path, "old")
     monkeypatch.setattr(Figure, "savefig", fail)
     with pytest.raises(l2sim.InputError, match="No space"):
         save_plot(RESULTS["order"](), path)
-    assert [file.read_text() for file in tmp_path.iterdir()] == ["old"]
+    assert [file.read_text() for file in tmp_path.iterdir() if file.suffix != ".l2sim"] == ["old"]
 
 
 def test_bad_requests_are_named(cli, tmp_path):

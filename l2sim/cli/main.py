@@ -1,4 +1,4 @@
-"""The `l2sim` process. It imports little, so that Ctrl-C is handled from the start."""
+"""The `l2sim` process. It imports little, so that Ctrl-C and `kill` are handled from the start."""
 
 import atexit
 import gc
@@ -12,9 +12,12 @@ import time
 from contextlib import suppress
 from typing import Any, NoReturn
 
-INTERRUPTED = 130
+from l2sim.files.scratch import remove_all_scratch
+
+_SIGNALLED = 128  # The exit status is this plus the signal's number, as in a shell.
+_ENDING_SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, name)]
 _OBJECTS_PER_COLLECTION = 100_000
-_GRACE_SECONDS = 1  # for a command to tidy up after Ctrl-C
+_GRACE_SECONDS = 1  # for a command to tidy up after a signal
 
 
 def main(arguments: list[str] | None = None) -> None:
@@ -27,15 +30,16 @@ def main(arguments: list[str] | None = None) -> None:
     gc.set_threshold(_OBJECTS_PER_COLLECTION)
     # Triton's bindings would report each frozen object as a leak.
     atexit.register(lambda: None if "triton" in sys.modules else gc.freeze())
-    interrupted = _watch_for_ctrl_c()
+    received = _watch_for_signals()
     try:
         status = _run(sys.argv[1:])
     except BaseException:
         # Compiled libraries turn an interrupt into errors of their own.
-        if not interrupted.is_set():
+        if not received:
             raise
-    if interrupted.is_set():
-        sys.exit(INTERRUPTED)
+    if received:
+        remove_all_scratch()  # A second signal may have cut the tidying short.
+        sys.exit(_SIGNALLED + received[0])
     _drop_unwritten_output()
     sys.exit(status)
 
@@ -46,32 +50,41 @@ def _run(arguments: list[str]) -> int:
     return run(arguments)
 
 
-def _watch_for_ctrl_c() -> threading.Event:
-    """The compiler hears no interrupt, and may swallow one. So a thread ends the process if it lingers."""
-    interrupted = threading.Event()
-    if signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
-        return interrupted  # it is ignored, as in a background job
+def _watch_for_signals() -> list[int]:
+    """Make Ctrl-C, SIGTERM and SIGHUP unwind the command. Return a list that collects those received.
+
+    The compiler hears no interrupt, and may swallow one. So a thread ends the process if it lingers.
+    """
+    received: list[int] = []
+    # A signal that is ignored stays so, as under nohup or in a background job.
+    usual = (signal.SIG_DFL, signal.default_int_handler)
+    watched = [number for number in _ENDING_SIGNALS if signal.getsignal(number) in usual]
+    if not watched:
+        return received
     listener, waker = socket.socketpair()
     waker.setblocking(False)
 
-    def on_signal(*_: Any) -> NoReturn:
-        interrupted.set()
+    def on_signal(number: int, _: Any) -> NoReturn:
+        received.append(number)
         sys.unraisablehook = lambda _: None
         raise KeyboardInterrupt
 
     def watch() -> None:
         with listener, waker:
-            while listener.recv(1)[0] != signal.SIGINT:
+            while (number := listener.recv(1)[0]) not in watched:
                 continue
             time.sleep(_GRACE_SECONDS)
-            if sys.stderr and sys.stderr.isatty():
-                os.write(sys.stderr.fileno(), b"\x1b[?25h\n")  # a progress bar hides the cursor
-            os._exit(INTERRUPTED)
+            remove_all_scratch()
+            with suppress(OSError):  # after SIGHUP the terminal is gone
+                if sys.stderr and sys.stderr.isatty():
+                    os.write(sys.stderr.fileno(), b"\x1b[?25h\n")  # a progress bar hides the cursor
+            os._exit(_SIGNALLED + number)
 
-    signal.signal(signal.SIGINT, on_signal)
+    for number in watched:
+        signal.signal(number, on_signal)
     signal.set_wakeup_fd(waker.fileno())
     threading.Thread(target=watch, daemon=True).start()
-    return interrupted
+    return received
 
 
 def _drop_unwritten_output() -> None:

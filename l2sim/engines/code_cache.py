@@ -25,7 +25,7 @@ from numba.core.compiler import CompileResult
 from platformdirs import user_cache_path
 
 from l2sim.errors import InputError
-from l2sim.files.outputs import replacing
+from l2sim.files.outputs import write_working_file
 
 KEPT_FILES = 100  # each is under 1 MB, and one version of l2sim needs about ten
 
@@ -65,8 +65,7 @@ class CodeCache(NullCache):  # type: ignore[misc]
         path = self._path(signature, result.codegen)
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
-            with replacing(path) as scratch:
-                scratch.write_bytes(serialize.dumps(result._reduce()))
+            write_working_file(path, serialize.dumps(result._reduce()))
         except (OSError, InputError):
             _say_once(
                 f"Cannot keep compiled code in {path.parent}. Set NUMBA_CACHE_DIR to compile only once."

@@ -4,22 +4,16 @@ import csv
 import io
 import os
 import re
-import shutil
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
-from math import inf
+from contextlib import contextmanager
 from pathlib import Path
 
 from l2sim.errors import InputError
-from l2sim.files.tables import Table, needs_guard, read_table
-from l2sim.files.text import PathLike, as_path, is_input, keeping
-
-_PROFILE_TIMES = ("task_duration_us", "duration_us", "average_duration_us")
-_TIMES = ("time_us", "time_ms", "measured_us", *_PROFILE_TIMES)
-# In an export and in a sweep's results, which have one of these columns, time_us is simulated.
-_SIMULATED = {"baseline_schedule", "bottleneck"}
-_SIZES = ("n", "k"), ("n", "group_depths")
+from l2sim.files.scratch import scratch_for
+from l2sim.files.stamps import Stamp, move_and_stamp, stamp_of
+from l2sim.files.tables import needs_guard
+from l2sim.files.text import PathLike, as_path, is_input
 
 
 @contextmanager
@@ -32,37 +26,46 @@ def writing(path: PathLike) -> Iterator[None]:
 
 
 @contextmanager
-def replacing(path: PathLike) -> Iterator[Path]:
-    """A scratch path to write to, which takes the place of `path` only if the block succeeds.
+def replacing(path: PathLike, measured: bool = False) -> Iterator[Path]:
+    """Yield a scratch path to write to, which takes the place of `path` only if the block succeeds.
 
+    Raises InputError unless `path` is absent, empty, or an unchanged output of l2sim's. Set `measured` if the
+    new file has times from a device; `check_writable` then refuses it to later commands.
     A link stays a link, and a file keeps its mode. A device or a pipe is written to as it is.
     """
-    target = Path(os.path.realpath(as_path(path)))
     with writing(path):
         if _is_stream(path):
             yield as_path(path)
             return
-        if target.is_file() and target.stat().st_size:
-            _refuse_input(path)
-        with tempfile.TemporaryDirectory(prefix=".", dir=target.parent) as folder:
-            scratch = Path(folder, f"partial{as_path(path).suffix}")
+        target = _target_of(path)
+        _stamp_of_replaced(path)
+        with scratch_for(target) as scratch:
             yield scratch
+            _stamp_of_replaced(path)  # The user may have saved the file in the meantime.
             if target.is_file():
-                shutil.copymode(target, scratch)
-            scratch.replace(target)
+                scratch.chmod(target.stat().st_mode & 0o7777)
+            move_and_stamp(scratch, target, Stamp(measured))
 
 
-def write_text(path: PathLike, text: str) -> None:
-    """Write the file whole or not at all."""
-    with replacing(path) as scratch:
+def write_text(path: PathLike, text: str, measured: bool = False) -> None:
+    """Write the file whole or not at all, on the terms of `replacing`."""
+    with replacing(path, measured) as scratch:
         scratch.write_text(text, encoding="utf-8", errors="backslashreplace")
+
+
+def write_working_file(path: PathLike, data: bytes) -> None:
+    """Write a cache's entry or start a checkpoint, whole or not at all. Whatever is there is replaced."""
+    target = _target_of(path)
+    with writing(path), scratch_for(target) as scratch:
+        scratch.write_bytes(data)
+        scratch.replace(target)
 
 
 def check_writable(path: PathLike | None) -> None:
     """Raise InputError if the file could not be written, or should not, so that no work starts in vain."""
     if path is None or _is_stream(path):
         return
-    target = Path(os.path.realpath(as_path(path)))
+    target = _target_of(path)
     if os.path.isdir(target):
         raise InputError(f"cannot write {path}: it is a folder")
     _refuse_input(path)
@@ -70,8 +73,13 @@ def check_writable(path: PathLike | None) -> None:
         tempfile.TemporaryFile(dir=target.parent).close()
         if target.exists():
             target.open("r+b").close()
-    if precious := _what_would_be_lost(target):
-        raise InputError(f"{path} holds {precious}, which would be lost; write to another file")
+        stamp = _stamp_of_replaced(path)
+    if stamp and stamp.measured:
+        raise InputError(f"{path} holds measured times, which would be lost; write to another file")
+
+
+def _target_of(path: PathLike) -> Path:
+    return Path(os.path.realpath(as_path(path)))
 
 
 def _is_stream(path: PathLike) -> bool:
@@ -84,25 +92,18 @@ def _refuse_input(path: PathLike) -> None:
         raise InputError(f"{path} is an input of this command, and would be lost; write to another file")
 
 
-def _what_would_be_lost(path: Path) -> str:
-    # This look at the file does not make it an input.
-    with keeping(), suppress(InputError):
-        table = read_table(path, *_SIZES, *([time] for time in _TIMES), limit_bytes=inf)
-        is_simulated = bool(_SIMULATED & table.positions.keys())
-        if _has_any(table, [time for time in _TIMES if time != "time_us" or not is_simulated]):
-            return "measured times"
-        if not is_simulated and not {"format", "time_us"} <= table.positions.keys():
-            return "a table of your own"
-    return ""
-
-
-def _has_any(table: Table, columns: Sequence[str]) -> bool:
-    """Whether a cell of these columns is filled. One in a row that cannot be read may be."""
-    present = [column for column in columns if column in table.positions]
-    try:
-        return bool(present) and any(row.raw(column) for row in table for column in present)
-    except InputError:
-        return True
+def _stamp_of_replaced(path: PathLike) -> Stamp | None:
+    """Return the stamp of the file at `path`, or None if it has no contents. Refuse a file of the user's."""
+    target = _target_of(path)
+    if not (target.is_file() and target.stat().st_size):
+        return None
+    _refuse_input(path)
+    if stamp := stamp_of(target):
+        return stamp
+    raise InputError(
+        f"{path} would be lost, and l2sim either did not write it here or finds it changed since; "
+        "write to another file, or remove this one first"
+    )
 
 
 def _cell(value: object) -> object:
@@ -123,14 +124,16 @@ def csv_line(values: Iterable[object]) -> str:
     return text.getvalue()
 
 
-def write_table(path: PathLike, rows: Iterable[Mapping[str, object]], columns: Sequence[str] = ()) -> None:
+def write_table(
+    path: PathLike, rows: Iterable[Mapping[str, object]], columns: Sequence[str] = (), measured: bool = False
+) -> None:
     """Write a CSV, whole or not at all. `columns` defaults to every key, in order of appearance.
 
     Text that a spreadsheet would take for a formula gets an apostrophe, which `Row` drops, so pass numbers
-    as numbers. None is an empty cell.
+    as numbers. None is an empty cell. `replacing` explains `measured`.
     """
     rows = list(rows)
     columns = columns or list(dict.fromkeys(key for row in rows for key in row))
     content = "".join(map(csv_line, [columns, *([row.get(column) for column in columns] for row in rows)]))
     # Excel reads UTF-8 only after a byte-order mark.
-    write_text(path, content if content.isascii() else f"\ufeff{content}")
+    write_text(path, content if content.isascii() else f"\ufeff{content}", measured)

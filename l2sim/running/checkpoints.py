@@ -1,18 +1,20 @@
 """Finished runs, in a file of JSON Lines that only grows.
 
 A header line says which study the runs below it belong to, and which revision of the model made them. When
-another revision resumes the file, it appends a header of its own, so the earlier runs stay as they were.
+the file is resumed by another revision, or after an edit to the user's own policy or schedule function, a new
+header is appended, so the earlier runs stay as they were.
 """
 
 import json
 import logging
 import os
+import re
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import Any, BinaryIO, NamedTuple
 
 from l2sim.errors import InputError
-from l2sim.files.outputs import write_text, writing
+from l2sim.files.outputs import write_working_file, writing
 from l2sim.files.text import MAX_FILE_BYTES, PathLike, as_path, located
 from l2sim.migrations import FORMAT_VERSION, upgrade_inputs, upgrade_outcome
 from l2sim.version import MODEL_REVISION, __version__
@@ -24,6 +26,8 @@ VERSIONS = {"format": FORMAT_VERSION, "l2sim": __version__, "revision": MODEL_RE
 SIMULATIONS: Header = VERSIONS | {"runs": "simulations"}
 _KEY = "l2sim_checkpoint"
 _OPENING = f'{{"{_KEY}":'
+# A policy is recorded as "Name@digest", and a schedule function with a digest of the orders that it gives.
+_DIGEST_OF_CODE = re.compile(r'(?:(?<=\w@)|(?<="orders_sha256": "))[0-9a-f]{6,}(?=")')
 _LOG = logging.getLogger("l2sim")
 
 
@@ -65,8 +69,10 @@ class Checkpoint:
         if (contents := read_checkpoint(file)) is None:
             raise InputError("this file is not a checkpoint; give another name")
         found = upgrade_inputs(contents.header)
-        is_current = found.get("revision") == MODEL_REVISION
-        _check_same_study(*((each if is_current else _outline(each)) for each in (found, header)))
+        is_same_model = found.get("revision") == MODEL_REVISION
+        compared = (each if is_same_model else _outline(each) for each in (found, header))
+        _check_same_study(*map(_without_code, compared))
+        is_current = is_same_model and not _differences(found, header)
         self._file, self._path = file, path
         self.saved = contents.outcomes if is_current else {}
         # Anything beyond this very header is a run, or another revision's record of its inputs.
@@ -74,9 +80,14 @@ class Checkpoint:
         file.seek(contents.end)
         file.truncate()
         if not is_current:
+            origin = (
+                "an earlier version of your replacement policy or schedule function"
+                if is_same_model
+                else f"the timing model of l2sim {found.get('l2sim')}"
+            )
             _LOG.warning(
-                f"The runs in {path} come from the timing model of l2sim {found.get('l2sim')}, so they "
-                "are made again. The file keeps the old runs, and the new ones are added after them."
+                f"The runs in {path} come from {origin}, so they are made again. "
+                "The file keeps the old runs, and the new ones are added after them."
             )
             self._append(_line_of(header))
 
@@ -101,7 +112,7 @@ def open_checkpoint(path: PathLike, header: Header) -> Iterator[Checkpoint]:
     target = as_path(path)
     with writing(path):
         if not os.path.exists(target) or (target.is_file() and not target.stat().st_size):
-            write_text(path, _line_of(header))
+            write_working_file(path, _line_of(header).encode())
         file = target.open("r+b")
     is_needless = False
     try:
@@ -133,11 +144,19 @@ def _outline(header: Header) -> Header:
     return outline
 
 
+def _without_code(header: Header) -> Header:
+    """Return the header with the user's own classes and functions known by their names alone."""
+    return dict(json.loads(_DIGEST_OF_CODE.sub("", json.dumps(header))))
+
+
+def _differences(found: Header, wanted: Header) -> list[str]:
+    return [key for key in {**wanted, **found} if key not in VERSIONS and found.get(key) != wanted.get(key)]
+
+
 def _check_same_study(found: Header, wanted: Header) -> None:
     if found.get("runs") != wanted.get("runs"):
         raise InputError("it is of another command; remove it, or use another")
-    keys = [key for key in {**wanted, **found} if key not in VERSIONS]
-    if differing := [key for key in keys if found.get(key) != wanted.get(key)]:
+    if differing := _differences(found, wanted):
         raise InputError(
             f"it is of another study, which differs in {', '.join(differing)}; remove it, or use another"
         )
