@@ -3,6 +3,7 @@
 import csv
 import tracemalloc
 from collections import Counter
+from unittest import mock
 
 import cachesim
 import numpy as np
@@ -189,3 +190,47 @@ def test_a_replay_can_start_warm(cli, tmp_path):
         for start in ("cold", "warm")
     ]
     assert read == [1024, 0]
+
+
+def test_too_long_a_trace_is_refused_before_anything_is_simulated(cli, tmp_path, monkeypatch):
+    monkeypatch.setattr(l2sim, "simulate", lambda *_, **__: pytest.fail("the work was simulated first"))
+    huge = "simulate -m 32768 -n 65536 -k 65536 --line-trace"
+    assert "a line trace takes at most" in cli.error(huge, tmp_path / "trace.bin")
+    wide = "simulate -m 16 -n 1048576 -k 65536 --line-trace"
+    assert "the tensors span" in cli.error(wide, tmp_path / "trace.bin")
+
+
+@pytest.mark.parametrize(
+    "problem",
+    ["-m 512 -n 2048 -k 2048 --dtype int8 --out-dtype bf16 --b-layout nz", "-m 512 -n 1024 -k 1001"],
+    ids=["quantising", "converting"],
+)
+def test_the_trace_of_canns_matmul_has_one_launch_after_the_vector_cores_writes(cli, tmp_path, problem):
+    path = tmp_path / "trace.csv"
+    written = cli.json(f"simulate {problem} --kernel cann --line-trace", path)["operands"]
+    with path.open() as file:
+        earlier = {(row["operand"], row["kind"]) for row in csv.DictReader(file) if int(row["tick"]) < 0}
+    assert ("A", "write") in earlier
+    assert earlier <= {("A", "write"), ("B", "write")}
+    replayed = cli.json("simulate --replay", path)["operands"]
+    for name in "ABC":
+        for count in ("read_hits", "read_misses", "memory_read_bytes"):
+            assert replayed[name][count] == written[name][count]
+    assert replayed["C"]["memory_write_bytes"] == written["C"]["memory_write_bytes"]
+
+
+@given(st.lists(st.tuples(st.integers(0, 12), st.integers(1, 9)), min_size=1))
+def test_sized_accesses_touch_each_of_their_lines_in_order(tmp_path_factory, accesses):
+    path = tmp_path_factory.getbasetemp() / "sized.csv"
+    path.write_text("address,size\n" + "".join(f"{512 * at},{512 * count}\n" for at, count in accesses))
+    with mock.patch("l2sim.readers.address_traces._REGION_LINES", 6):
+        (stream,) = l2sim.load_trace(path)
+    lines = [(run.address + row * run.pitch_bytes) // 512 for run in stream for row in range(run.rows)]
+    assert lines == [line for at, count in accesses for line in range(at, at + count)]
+
+
+def test_huge_accesses_are_read_whole_up_to_a_limit(cli, tmp_path):
+    (path := tmp_path / "huge.csv").write_text("address,size\n" + "0,1073741824\n" * 2000)
+    assert l2sim.load_trace(path) == [[Read(0, 512, 2**21, 512)] * 2000]
+    path.write_text("address,size\n" + "0,1073741824\n" * 3000)
+    assert "over 4,294,967,296 accesses" in cli.error("simulate --replay", path)

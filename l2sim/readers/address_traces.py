@@ -25,6 +25,7 @@ _KIND = choice("read", "write", aliases={"r": "read", "load": "read", "w": "writ
 _SIZE = integer(1, 2**30)
 _ADDRESS = re.compile(r"0x[\da-f]{1,16}|0|[1-9]\d{0,19}", re.ASCII | re.IGNORECASE)
 _REGION_LINES = 2**21
+MAX_REPLAYED_LINES = 2**32
 
 Access = tuple[str, str, int, int]  # operand, kind, address and size
 
@@ -47,12 +48,17 @@ def load_trace(path: PathLike, soc: SocLike = DEFAULT_SOC) -> list[list[Read | W
     if you wish, R or W. docs/research.md has the details.
     """
     soc = load_soc(soc)
-    line_bytes, runs = soc.line_size_bytes, list[_Run]()
+    line_bytes, runs, touched_lines = soc.line_size_bytes, list[_Run](), 0
     is_table = has_header(path, ["address"], aliases=_ALIASES)
     for operand, kind, address, size in (_table_accesses if is_table else _listed_accesses)(path):
-        for line in range(address // line_bytes, (address + size - 1) // line_bytes + 1):
-            if not (runs and _extends(runs[-1], operand, kind, line)):
-                runs.append(_Run(operand, kind, line))
+        first, end = address // line_bytes, (address + size - 1) // line_bytes + 1
+        _add_lines(runs, operand, kind, first, end)
+        touched_lines += end - first
+        if touched_lines > MAX_REPLAYED_LINES:
+            raise InputError(
+                f"{path} makes over {MAX_REPLAYED_LINES:,} accesses to lines of {line_bytes} bytes, which is "
+                "the limit; check that its sizes are in bytes"
+            )
         if len(runs) > MAX_ACCESSES:
             raise InputError(
                 f"{path} has over {MAX_ACCESSES:,} runs of evenly spaced accesses, which is the limit"
@@ -66,6 +72,17 @@ def load_trace(path: PathLike, soc: SocLike = DEFAULT_SOC) -> list[list[Read | W
             for run in _within_reach(runs, soc)
         ]
     ]
+
+
+def _add_lines(runs: list[_Run], operand: str, kind: str, line: int, end: int) -> None:
+    """Add an access to each line from `line` up to `end`, in a time that does not grow with their number."""
+    while line < end:
+        if not (runs and _extends(runs[-1], operand, kind, line)):
+            runs.append(_Run(operand, kind, line))
+        run, line = runs[-1], line + 1
+        if run.stride == 1:
+            line = min(end, run.line + _REGION_LINES)
+            run.rows = line - run.line
 
 
 def _extends(run: _Run, operand: str, kind: str, line: int) -> bool:

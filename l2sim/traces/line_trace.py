@@ -1,6 +1,6 @@
 """`line_trace`: every access to a line of L2, in the order served."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from tempfile import TemporaryFile
@@ -9,19 +9,24 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from l2sim.cases.case import Case
+from l2sim.cases.gemm import GemmCase
+from l2sim.cases.starts import START
+from l2sim.cases.work import Work, case_for
 from l2sim.engines import served
 from l2sim.engines.costs import us_per_tick
 from l2sim.engines.memory.directory import set_of
 from l2sim.engines.served import CHUNK, NEVER, SERVED, Numbering
 from l2sim.files.outputs import check_writable, csv_line, replacing
 from l2sim.files.text import PathLike, suffix_of
-from l2sim.program.program import READ, Program, Table
+from l2sim.hardware import Soc
+from l2sim.program.program import READ, WRITE, Program, Table
 from l2sim.results import Result
 from l2sim.running import Progress
+from l2sim.schedules.families import ScheduleLike
 from l2sim.tabular import Frame, Tabular, frame_of
 from l2sim.traces.rerun import case_of, whole_chain, work_of
 from l2sim.traces.reuse import ReuseDistances, count_distances
-from l2sim.workload import Ints
+from l2sim.workload import Ints, KernelLike
 
 MAX_ACCESSES = 2**32
 MAX_FRAME_ACCESSES = 2**25
@@ -53,11 +58,43 @@ def check_trace_file(path: PathLike | None) -> None:
         check_writable(path)
 
 
+def check_trace_size(
+    path: PathLike, work: Work, soc: Soc, schedule: ScheduleLike, kernel: KernelLike, start: str
+) -> None:
+    """Refuse, before it is simulated, work whose trace `LineTrace.save` would find too long."""
+    earlier, measured, _ = case_for(work, soc, schedule, kernel).launches(START.parse("start", start))
+    served.check_accesses([*earlier, *measured], soc, MAX_ACCESSES, "a line trace")
+    if Path(path).suffix.lower() == ".bin":
+        Numbering([*earlier, *measured], soc.line_size_bytes)  # It refuses tensors that span too many lines.
+
+
+def _as_vector_writes(stand_in: Program, measured: Program) -> Callable[[Table], Table]:
+    """Return a filter for the SERVED log of a cold GEMM whose inputs CANN's vector cores have just written.
+
+    The engine brings those inputs into L2 by a first launch, which shares only them with the measured one.
+    No such launch runs on the chip, so the filter leaves of it just one write of each panel of those inputs.
+    """
+    inputs = [operand for operand, at in measured.addresses.items() if stand_in.addresses[operand] == at]
+    written: set[int] = set()
+
+    def keep(log: Table) -> Table:
+        is_kept = log["launch"] > 0
+        for row in np.flatnonzero(~is_kept & np.isin(log["operand"], inputs)):
+            if (address := int(log["address"][row])) not in written:
+                written.add(address)
+                is_kept[row], log["kind"][row] = True, WRITE
+        kept: Table = log[is_kept]
+        return kept
+
+    return keep
+
+
 @dataclass(frozen=True)
 class LineTrace(Tabular):
     """It holds no access: each use runs the event engine again.
 
     Ticks count from the start of the measured launch, so those of any launch that warms L2 are negative.
+    So are those at which CANN's vector cores write an input that they convert.
     What bypasses L2 is not listed.
     """
 
@@ -134,10 +171,12 @@ class LineTrace(Tabular):
         """Some SERVED transfers; and for a chunk of their accesses, the transfer and the line of each."""
         soc, (programs, earlier) = self._case.soc, self._programs()
         served.check_accesses(programs, soc, MAX_ACCESSES, "a line trace")
+        has_stand_in = earlier and self._start == "cold" and isinstance(self._case, GemmCase)
+        keep = _as_vector_writes(*programs) if has_stand_in else lambda log: log
         # The engine cannot be paused from here, so its log waits on disk.
         with TemporaryFile() as spool:
             began = served.record(
-                soc, programs, self._cache, self._case.ways, lambda log: spool.write(log.data)
+                soc, programs, self._cache, self._case.ways, lambda log: spool.write(keep(log).data)
             )
             done, total = 0, spool.tell() // SERVED.itemsize
             spool.seek(0)
