@@ -69,6 +69,7 @@ class AttentionCase(TaskCase):
         if is_loop(start):
             raise InputError(f"start is {start}, but attention has no weights; cold-weights renews K and V")
         self.soc.check_vectors("attention")
+        self.tasks.check_fit()
         program, history = self._lowering.program(), History.of(start)
         earlier = [dirtying(program, self.soc)] if start == "dirty" else []
         if history.launches:

@@ -17,12 +17,13 @@ from l2sim.errors import InputError
 from l2sim.program.flow import NO_STEP, ON_CUBE, ON_VECTOR, FlowBuilder
 from l2sim.program.lists import dirtying
 from l2sim.program.lowering import with_items
-from l2sim.program.program import READ, Phase, Pipeline, Program
+from l2sim.program.program import READ, Phase, Pipeline, Program, Table
 from l2sim.schedules.bands import NGroup
 from l2sim.schedules.budget import MAX_WIDTH
 from l2sim.schedules.schedule import Schedule
 from l2sim.schedules.tasks import Sawtooth, TaskGrid, check_tasks
 from l2sim.settings.fields import Settings, setting
+from l2sim.settings.units import format_bytes
 from l2sim.settings.values import TEXT, integer, size
 from l2sim.vendor.vector import VectorWork
 from l2sim.workload import EXTENT, Ints
@@ -65,6 +66,7 @@ class TiledKernel:
     `item(m, n)` gives that item's Reads, Computes and Writes in program order, or nothing if it has no work.
     Reads go to the unit of the next Compute, and Writes come from that of the last. They wait for the other
     unit's earlier Writes. The cube's reads run up to `buffers` Computes ahead. `dtype` sets the cube's rate.
+    A kernel is refused on a chip whose L1, L0C or UB cannot hold what a Compute reads or writes.
     """
 
     name: str
@@ -117,6 +119,7 @@ class _Listing:
         builder.copies(owners, transfers, np.where(transfers["kind"] == READ, after[owners], NO_STEP))
         self.operands, self.phase = streams.operands, builder.phase()
         self.macs, self.uses_vectors = sum(macs.tolist()), bool(vector_bytes.any())
+        self.held_bytes = _held_bytes(table, owners, transfers, buffers)
         self.digest = hashlib.sha256(
             b"".join(map(bytes, (table, owners, self.shapes))) + streams.digest.encode()
         ).hexdigest()
@@ -169,6 +172,27 @@ def _add_item(
         add_step()
 
 
+def _held_bytes(steps: Ints, owners: Ints, transfers: Table, buffers: int) -> dict[str, int]:
+    """Return the most that any item keeps in L1, in L0C, and in all of a core's UBs.
+
+    `steps` has the columns of _Step, and `owners` the step of each transfer. A step with no work only passes
+    data through, and so holds nothing.
+    """
+    shape, unit, macs, vector_bytes, _ = steps.T
+    sizes = transfers["rows"] * 1.0 * transfers["row_bytes"] * (macs + vector_bytes > 0)[owners]
+    is_read, on_cube = transfers["kind"] == READ, unit == ON_CUBE
+    read, written = (np.bincount(owners, sizes * chosen, len(steps)) for chosen in (is_read, ~is_read))
+    # L1 holds the reads of `buffers` steps in a row, but never those of two items.
+    shape, read_before = shape[on_cube], np.concatenate([[0], np.cumsum(read[on_cube])])
+    oldest = np.maximum(np.arange(len(shape)) + 1 - buffers, np.searchsorted(shape, shape))
+    held = {
+        "L1": read_before[1:] - read_before[oldest],
+        "L0C": written[on_cube],
+        "UB": np.maximum(read, written)[~on_cube],
+    }
+    return {buffer: int(amounts.max(initial=0)) for buffer, amounts in held.items()}
+
+
 def _most_shared_bytes(columns: Ints, copies: list[tuple[int, Read | Write]]) -> int:
     """Of any column, in reads that it makes more than once."""
     shared = Counter[int]()
@@ -216,9 +240,24 @@ class TiledCase(TaskCase):
         listing = self._listing
         if listing.uses_vectors:
             self.soc.check_vectors("a Compute with vector_bytes")
+        self._check_fit()
         program = Program(listing.operands, (self._phase(),), {}, end_of(listing.phase.transfers, self.soc))
         earlier = {"warm": [program], "dirty": [dirtying(program, self.soc)] if start == "dirty" else []}
         return Launches(earlier.get(start, []), [program], [self.plan])
+
+    def _check_fit(self) -> None:
+        soc, buffers = self.soc, self.work.buffers
+        rooms = {
+            "L1": (soc.l1_size_bytes, f"the cube's reads, with buffers={buffers}"),
+            "L0C": (soc.l0c_size_bytes, "the writes after one Compute on the cube"),
+            "UB": (soc.ub_size_bytes * soc.vectors_per_core, "the data of one Compute on the vector cores"),
+        }
+        for buffer, (room_bytes, use) in rooms.items():
+            if (needed_bytes := self._listing.held_bytes[buffer]) > room_bytes:
+                raise InputError(
+                    f"{self.work.name} needs {format_bytes(needed_bytes)} of {buffer} for {use}, but a core "
+                    f"of {soc.name} has {format_bytes(room_bytes)}; cut the work into smaller steps"
+                )
 
     def _phase(self) -> Phase:
         listing, plan = self._listing, self.plan

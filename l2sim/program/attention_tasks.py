@@ -6,14 +6,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from l2sim.errors import InputError
 from l2sim.hardware import Soc
 from l2sim.schedules.plan import Plan
 from l2sim.schedules.schedule import positions_in_runs
 from l2sim.schedules.tasks import TaskGrid, check_tasks
+from l2sim.settings.units import format_bytes
 from l2sim.workload import Ints, align, ceil_div
 from l2sim.workload.attention import Attention
+from l2sim.workload.dtypes import ACCUMULATOR_BYTES
 
 _CUBE_ROWS = 128  # A taller task costs one multiply for each so many rows.
+_PANEL_DEPTH = 128  # elements of a head in one panel of Q or K, as in CATLASS's example 23
 
 
 class Tasks(NamedTuple):
@@ -45,6 +49,27 @@ class AttentionTasks:
 
     work: Attention
     soc: Soc
+
+    def check_fit(self) -> None:
+        """Raise InputError if one block of Q K^T does not fit the chip's L0C or L1.
+
+        Kernels cut wide heads into panels, so the size of a head alone never rules a tile out.
+        """
+        work, kernel, soc = self.work, self.work.kernel, self.soc
+        rows, tokens = align(kernel.tile_m, soc.cube_edge), align(kernel.kv_block, soc.cube_edge)
+        cube_rows = min(rows, align(kernel.cube_rows or rows, soc.cube_edge))
+        scores_bytes = cube_rows * tokens * ACCUMULATOR_BYTES
+        panels_bytes = (rows + tokens) * min(work.head_dim, _PANEL_DEPTH) * work.element_bytes
+        needs = (
+            ("L0C", scores_bytes, soc.l0c_size_bytes, f"the scores of {cube_rows} rows by {tokens} tokens"),
+            ("L1", panels_bytes, soc.l1_size_bytes, f"{rows} rows of Q and {tokens} tokens of K"),
+        )
+        for buffer, needed_bytes, room_bytes, use in needs:
+            if needed_bytes > room_bytes:
+                raise InputError(
+                    f"tile {kernel.tile} needs {format_bytes(needed_bytes)} of {buffer} for {use}, but "
+                    f"{soc.name} has {format_bytes(room_bytes)}; use fewer rows or a smaller kernel.kv_block"
+                )
 
     @cached_property
     def listed(self) -> Tasks:

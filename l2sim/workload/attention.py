@@ -36,6 +36,7 @@ class AttentionKernel(Settings):
     tile_m: int = setting(_COUNT, "query rows of a task")
     kv_step: int = setting(integer(16, 2**16), "tokens between two updates of the output")
     kv_block: int = setting(integer(16, 4096), "tokens of one copy and one multiply", 128)
+    cube_rows: int | None = setting(optional(_COUNT), "query rows of one multiply, if not all", None)
     lead: int = setting(integer(0, 64), "bursts by which Q K^T runs ahead of P V")
     burst: int = setting(integer(1, 64), "steps of one product before the cube turns to the other", 1)
     slots: int = setting(integer(1, 256), "steps that each ring of the workspace holds")
