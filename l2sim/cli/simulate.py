@@ -81,12 +81,14 @@ def simulate(
     output.check_picture(Result, picture)
     check_writable(trace)
     if line_trace is not None:
-        from l2sim.traces.line_trace import check_trace_file  # it loads Numba
+        from l2sim.traces.line_trace import check_trace_file, check_trace_size  # it loads Numba
 
         check_trace_file(line_trace)
     origin = ""
     if replay is None:
         gemm = work.whole(problem, many, target) or problem.gemm(target.kernel)
+        if line_trace is not None:
+            check_trace_size(line_trace, gemm, target.soc, schedule, target.kernel_for(gemm), model.start)
         with progress_bar("Simulating", model.quicker_for(gemm)) as progress:
             result = l2sim.simulate(
                 gemm,

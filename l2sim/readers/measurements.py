@@ -292,7 +292,8 @@ def write_measurements(path: PathLike, measurements: Iterable[Measurement], soc:
         rows = [row | {"soc": name} for row in rows]
     used = dict.fromkeys(column for row in rows for column in row)
     places = {column: place for place, column in enumerate(_KNOWN)}
-    write_table(path, rows, sorted(used, key=lambda column: places.get(column_key(column), len(places))))
+    columns = sorted(used, key=lambda column: places.get(column_key(column), len(places)))
+    write_table(path, rows, columns, measured=any(row["time_us"] is not None for row in rows))
 
 
 def _cells_of(row: Measurement) -> dict[str, object]:

@@ -181,6 +181,8 @@ def check_results_file(path: PathLike) -> str:
     suffix = suffix_of("out", path, _SUFFIXES)
     if suffix == ".parquet":
         _check_pyarrow(path)
+    if suffix == ".csv":
+        check_writable(inputs_path(path))
     check_writable(path)
     return suffix
 
