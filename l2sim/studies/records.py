@@ -51,7 +51,7 @@ def record_of(study: Study) -> dict[str, Any]:
         "model": study.model,
         "retune": study.retune,
         "spread": study.spread,
-        "left_out": _left_out(study),
+        "defaults": _left_out(study),
     }
     return dict(as_data(record))
 
@@ -157,7 +157,7 @@ def study_from(record: Mapping[str, Any]) -> Study:
         l2_capacity=None,
         model=record["model"],
     )
-    return _reopened(study, record["left_out"]) if "left_out" in record else study
+    return _reopened(study, record["defaults"]) if "defaults" in record else study
 
 
 def _soc_record(soc: Soc) -> dict[str, Any]:
@@ -181,6 +181,8 @@ def check_results_file(path: PathLike) -> str:
     suffix = suffix_of("out", path, _SUFFIXES)
     if suffix == ".parquet":
         _check_pyarrow(path)
+    if suffix == ".csv":
+        check_writable(inputs_path(path))
     check_writable(path)
     return suffix
 
