@@ -30,11 +30,11 @@ SHAPES = [
 NEAR_THE_CLIFF = [((1024, 4096, 2048), width) for width in (3, 5)] + [((2048, 4096, 2048), 5)]
 
 
-def measured(path, board, cases, kernel="pto"):
+def measured(path, board, cases, start="cold"):
     noise = np.random.default_rng(1).normal(1, 0.005, len(cases))
     rows = []
     for ((m, n, k), width), factor in zip(cases, noise, strict=True):
-        time_us = l2sim.simulate(Gemm(m=m, n=n, k=k), board, f"n-group:width={width}", kernel=kernel).time_us
+        time_us = l2sim.simulate(Gemm(m=m, n=n, k=k), board, f"n-group:width={width}", start=start).time_us
         rows.append({"m": m, "n": n, "k": k, "width": width, "time_us": time_us * factor})
     write_table(path, rows)
     return path
@@ -50,6 +50,7 @@ def test_a_known_board_is_recovered_and_saved(tmp_path):
         assert abs(fitted.value - board.to_dict()[key]) < 2 * fitted.uncertainty
     assert found.after.total.mean_error < found.cross_validated.total.mean_error < 0.03
     assert found.before.total.mean_error > 0.15
+    assert (found.start, found.objection, found.cross_validated.total.share_in_range) == ("cold", None, 1)
     assert [note.split(",")[0] for note in found.notes if "far from" in note] == [
         "The fitted memory_bandwidth"
     ]
@@ -111,7 +112,9 @@ def test_widths_near_the_cliff_settle_the_capacity(capacity, verdict, tmp_path):
 def test_one_wrong_row_does_not_drag_the_fit(tmp_path):
     path = measured(tmp_path / "times.csv", PRESET, [(shape, 2) for shape in SHAPES])
     path.write_text(path.read_text() + "1536,1024,1024,2,9999\n")
-    assert l2sim.calibrate(path, PRESET).soc.clock_hz == pytest.approx(PRESET.clock_hz, rel=0.04)
+    found = l2sim.calibrate(path, PRESET)
+    assert found.soc.clock_hz == pytest.approx(PRESET.clock_hz, rel=0.04)
+    assert found.objection is None
 
 
 def test_a_poor_fit_settles_nothing(tmp_path):
@@ -122,6 +125,53 @@ def test_a_poor_fit_settles_nothing(tmp_path):
     assert any("poor" in note for note in found.notes)
 
 
+def looped(path, start, shapes):
+    """Times from a 910B2 whose launch costs 4.96 us, in a file that does not say how they were taken."""
+    return measured(path, l2sim.load_soc(launch_us=4.96), [(shape, 2) for shape in shapes], start)
+
+
+@pytest.mark.parametrize("start", ["cold", "warm"])
+def test_the_start_is_found_from_the_times(start, tmp_path):
+    found = l2sim.calibrate(path := looped(tmp_path / "times.csv", start, SHAPES), "910B2")
+    assert (found.start, found.objection) == (start, None)
+    assert found.soc.launch_us == pytest.approx(4.96, rel=0.1)
+    assert found.after.total.mean_error < 0.02
+    assert l2sim.validate(path, found.soc).total == found.after.total
+
+
+def test_times_that_fit_two_starts_alike_get_a_question_and_no_board(tmp_path, cli):
+    path, board = looped(tmp_path / "times.csv", "warm", [(1024, 1024, 1024)]), tmp_path / "board.toml"
+    text = " ".join(cli.text("calibrate", path, "--output", board).split())
+    assert "Add --start warm" in text
+    assert "Use it" not in text
+    assert l2sim.load_soc(board).launch_us == l2sim.load_soc().launch_us
+    assert "Use it" in cli.text("calibrate --start warm", path, "--output", board)
+    assert l2sim.load_soc(board).launch_us == pytest.approx(4.96, rel=0.1)
+
+
+def test_a_loop_that_changes_its_weights_is_not_taken_for_a_fast_clock(tmp_path):
+    shapes = [*SHAPES, (1024, 1024, 1024), (2048, 2048, 2048), (512, 1536, 2048)]
+    found = l2sim.calibrate(looped(tmp_path / "times.csv", "cold-weights", shapes), "910B2")
+    assert (found.start, found.objection) == ("cold-weights", None)
+    assert found.soc.clock_hz == pytest.approx(1.8e9, rel=0.03)
+
+
+def test_a_board_that_fits_badly_is_not_offered(tmp_path, cli):
+    path, board = looped(tmp_path / "times.csv", "warm", SHAPES), tmp_path / "board.toml"
+    found = cli.json("calibrate --start cold", path, "--output", board)
+    assert "The fit is poor" in found["objection"]
+    assert found["after"] == found["before"]
+    assert "fitted" not in board.read_text()
+    assert "No board is offered" in " ".join(cli.text("calibrate --start cold", path).split())
+
+
+def test_settings_change_the_chip_that_the_file_names(tmp_path, cli):
+    (path := tmp_path / "times.csv").write_text("m,n,k,time_us,soc,start\n256,512,512,30,910B4,cold\n")
+    cli.text("calibrate --set l2_size=48MiB", path, "--output", board := tmp_path / "board.toml")
+    chip = l2sim.load_soc(board)
+    assert (chip.name, chip.cores, chip.l2_size_bytes) == ("Ascend910B4 (calibrated)", 20, 48 * 2**20)
+
+
 def test_the_sync_cost_is_fitted_on_request(tmp_path):
     # At one depth of a step, the cost of synchronising would look like a slower clock.
     board, rows = PRESET.replace(memory_bandwidth="2TB/s"), []
@@ -130,7 +180,7 @@ def test_the_sync_cost_is_fitted_on_request(tmp_path):
         time_us = l2sim.simulate(Gemm(m=m, n=n, k=k), board, kernel=kernel).time_us
         rows.append({"m": m, "n": n, "k": k, "kernel.l0_depth": depth, "time_us": time_us})
     write_table(path := tmp_path / "times.csv", rows)
-    found = l2sim.calibrate(path, board, fit_sync=True)
+    found = l2sim.calibrate(path, board, start="cold", fit_sync=True)
     assert found.values["kernel.sync_cycles"].value == pytest.approx(400, rel=0.2)
     assert "--set kernel.sync_cycles=" in found.notes[-1]
 

@@ -26,16 +26,48 @@ def gemm_in(tmp_path, *tensors, types="FLOAT16;FLOAT16;FLOAT16", output="FLOAT16
 
 
 @pytest.mark.parametrize("start", [None, "warm"])
-def test_idle_experts_get_no_verdict_and_no_score(cli, start):
+def test_idle_experts_are_estimated_but_not_scored(cli, start):
     path = CASES / "idle-experts.csv"
     (row,) = l2sim.compare_profile(path, "910B2", start=start).to_dict()["rows"]
-    assert (row["impossible"], row["miss_bound"], row["error"]) == (True, None, None)
-    assert "idle" in row["reason"]
-    assert "No verdict" in cli.text("profile", path)
+    assert (row["impossible"], row["miss_bound"], row["error"]) == (False, True, None)
+    # Memory delivers an expert's 8 MiB in 6 us, and the launch and its setting up take some of the 30 us.
+    assert row["active_experts"] in (3, 4)
+    assert f"used about {row['active_experts']} of its 32 experts" in cli.text("profile", path)
     total = l2sim.validate(path, start=start).total
     assert (total.rows, total.pipe_ratio_mean_error) == (0, None)
     assert "idle" in cli.error("calibrate", path)
     assert "idle" in cli.error("tune --shapes", path)
+
+
+def experts_timed_as(tmp_path, buffer_rows, time_us):
+    tensors = f"{buffer_rows},2048;16,2048,1024;;;;;;16", f"{buffer_rows},1024", "GroupedMatmul"
+    types = "FLOAT16;FLOAT16;;;;;;INT64"
+    path = summary(tmp_path, launch(*tensors, Input__Data__Types=types, **{"Task Duration(us)": time_us}))
+    (row,) = l2sim.compare_profile(path).rows
+    return row
+
+
+@pytest.mark.parametrize(
+    ("buffer_rows", "routed", "experts", "rows"),
+    [
+        (128, (0, 0, 2, 0, 1, *[0] * 10, 3), 3, None),
+        (128, (2, 0) * 5 + (1,) * 6, 11, None),  # All 16 would be too slow, though not impossibly so.
+        (128, (8,) * 16, None, None),
+        (32768, (512,) * 16, 16, pytest.approx(8192, rel=0.15)),
+    ],
+)
+def test_the_routing_behind_a_time_is_recovered(tmp_path, buffer_rows, routed, experts, rows):
+    gemm = Gemm(group_rows=routed, alignment=1, n=1024, k=2048, b_layout="kn")
+    time_us = l2sim.simulate(gemm, kernel="cann", start="cold-weights").time_us
+    row = experts_timed_as(tmp_path, buffer_rows, time_us)
+    assert (row.active_experts, row.active_rows) == (experts, rows)
+    assert row.saving_us > 0
+
+
+def test_a_time_too_short_for_one_expert_stays_impossible(tmp_path):
+    row = launch("16,8192;4,8192,8192", "16,8192", "GroupedMatmul")  # 20 us, for 128 MiB in each expert
+    (found,) = l2sim.compare_profile(summary(tmp_path, row)).rows
+    assert (found.impossible, found.active_experts, found.saving_us) == (True, None, None)
 
 
 @pytest.mark.parametrize(
@@ -64,8 +96,9 @@ def test_an_impossible_row_of_a_plain_file_is_shown_but_not_scored_or_fitted(tmp
 @needs_samples
 def test_real_idle_experts():
     rows = l2sim.compare_profile(SAMPLES / "msprof" / "10_graph_moe_a3", "910_9382").rows
-    assert [row.impossible for row in rows] == [bool(row.gemm.group_rows) for row in rows]
-    assert sum(row.impossible for row in rows) == 2
+    # The cube's busy times in this profile are multiples of one expert's, and their median is 5 of those.
+    assert [row.active_experts for row in rows if row.gemm.group_rows] == [pytest.approx(5, abs=1)] * 2
+    assert all(row.saving_us is not None for row in rows)
     shapes = l2sim.load_shapes(SAMPLES / "msprof" / "10_graph_moe_a3")
     assert (len(shapes), len(shapes.skipped)) == (7, 2)
 
@@ -195,6 +228,51 @@ def test_only_a_databases_int8_times_include_quantising(tmp_path):
     assert found.rows[0].predicted_us > without.rows[0].predicted_us + 5
     assert all(any(words in note for note in found.notes) for words in ("quantises_a=false", "line 3"))
     assert not l2sim.validate(CASES / "quant-bias.csv").rows[0].kernel.quantises_a
+
+
+_TENSORS = DATABASE_HEADER.removesuffix(",Average Duration(us)")
+_INT8_ROW = 'static,MIX_AIC,"""64,2048;1024,2048;1024""",INT8;INT8;FLOAT,ND;ND;ND,"""64,1024""",DT_BF16,ND'
+_IN_MODEL = "Profiling Average Duration(us),Profiling Average aicore_time(us),Profiling Average aic_mac_ratio"
+
+
+def msmodeling_file(tmp_path, columns, *cells):
+    lines = [f"{_TENSORS},{columns}", *(f"{_INT8_ROW},{row}" for row in cells)]
+    (path := tmp_path / "QuantBatchMatmulV3.csv").write_text("\n".join(lines) + "\n")
+    return path
+
+
+@pytest.mark.parametrize(
+    ("columns", "cells", "expected"),
+    [
+        (_IN_MODEL, "12.5,10,0.25", (12.5, "cold-weights", {"cube": 0.25})),
+        (_IN_MODEL, "12.5,0.000000,0.000000", (12.5, "cold-weights", {})),
+        (_IN_MODEL, "12.5,7000,0.001", (12.5, "cold-weights", {})),
+        (f"Average Duration(us),{_IN_MODEL}", ",12.5,10,0.25", (12.5, "cold-weights", {"cube": 0.25})),
+        (f"Average Duration(us),{_IN_MODEL}", "0.000000,12.5,10,0", (12.5, "cold-weights", {})),
+        (f"Average Duration(us),{_IN_MODEL}", "11,12.5,10,0.25", (11, "cold", {})),
+        ("Average Duration(us),MicroBench aic_mac_ratio", "11,0.5", (11, "cold", {"cube": 0.5})),
+        (f"MicroBench Duration(us),{_IN_MODEL}", "11,0,0,0", (11, "cold", {})),
+    ],
+)
+def test_msmodelings_times_from_a_model_and_from_a_replay(tmp_path, columns, cells, expected):
+    path = msmodeling_file(tmp_path, columns, cells)
+    gemm = Gemm(m=64, n=1024, k=2048, dtype="int8", out_dtype="bf16")
+    kernel = l2sim.load_kernel("cann", quantises_a=False)
+    for given in (path, tmp_path):
+        (row,) = l2sim.validate(given).rows
+        assert (row.measured_us, row.start, row.pipe_ratios) == expected
+        assert row.predicted_us == l2sim.simulate(gemm, kernel=kernel, start=row.start).time_us
+    assert [shape.gemm for shape in l2sim.load_shapes(path)] == [gemm]
+
+
+def test_msmodelings_untimed_rows_are_named_and_its_file_is_kept(cli, tmp_path):
+    path = msmodeling_file(tmp_path, _IN_MODEL, "0,0,0", "12.5,10,0.25", ",,", "soon,0,0")
+    profile = read_profile(path)
+    untimed, bad = (skipped.reason for skipped in profile.skipped)
+    assert [kernel.line for kernel in profile.launches] == [3]
+    assert all(part in untimed for part in ("line 2", "not been timed", "1 more"))
+    assert "line 5: the duration is 'soon'" in bad
+    assert "measured times" in cli.error("confirm -m 512 -n 512 -k 512 --write-candidates", path)
 
 
 # mstuner

@@ -197,7 +197,7 @@ def test_the_users_kernel_takes_its_shape_and_schedule_from_flags(cli, tmp_path)
     assert (vendor["m"], vendor["approximate"]) == (512, True)
     assert vendor["predicted"]["schedule"].startswith("matmulv3")
 
-    shapeless = cli.json("profile", path)["rows"][0]
+    shapeless = cli.json("profile", path)["rows"][-1]
     assert (shapeless["predicted_us"], "-m, -n and -k" in shapeless["reason"]) == (None, True)
     assert all(part in cli.text("profile", path) for part in ("approx.", "not recorded", "several shapes"))
     assert len(l2sim.compare_profile(path).to_frame()) == 2
@@ -207,6 +207,57 @@ def test_the_wrong_chip_is_pointed_out(tmp_path):
     path = summary(tmp_path, launch())
     assert not any("The profile shows" in note for note in l2sim.compare_profile(path, "910B2").notes)
     assert "Ascend910B2" in l2sim.compare_profile(path, "910B4").notes[0]
+
+
+@pytest.mark.parametrize(
+    ("blocks", "clock_mhz", "chip"),
+    [
+        (24, 1800, "Ascend910B2"),
+        (24, 1850, "Ascend910B1"),
+        (20, 1650, "Ascend910B4-1"),
+        (4, 1650, "Ascend910B4-1"),
+        (20, 0, "Ascend910B2"),  # Without a clock, idle cores explain these blocks as well.
+    ],
+)
+def test_the_chip_is_inferred_and_named(cli, tmp_path, blocks, clock_mhz, chip):
+    path = summary(tmp_path, launch(Block__Dim=blocks, aic_total_cycles=10 * clock_mhz * blocks))
+    assert f"{chip} is assumed" in " ".join(cli.text("profile", path).split())
+    named = cli.json(f"profile --soc {chip}", path)
+    assert (cli.json("profile", path)["rows"], named["chip_note"]) == (named["rows"], None)
+    assert l2sim.validate(path).rows[0].soc == chip
+    assert l2sim.calibrate(path).soc.name == f"{chip} (calibrated)"
+
+
+def test_settings_change_the_inferred_chip_and_canns_matmuls(cli, tmp_path):
+    path = summary(tmp_path, launch(Block__Dim=20, aic_total_cycles=10 * 1650 * 20))
+    flags = f"--set launch_us={l2sim.load_soc('910B4-1').launch_us + 5} --set kernel.setup_us=2"
+    for command in ("profile", "validate"):
+        (usual,), (changed,) = (cli.json(f"{command} {more}", path)["rows"] for more in ("", flags))
+        assert changed["predicted_us"] == pytest.approx(usual["predicted_us"] + 7)
+
+
+def test_matmuls_are_ranked_by_what_they_could_save_in_a_step(tmp_path):
+    """Each reads 64 MiB of weights. The first has the most time, but the second wastes more of its own."""
+    soc = l2sim.load_soc()
+    ideal_us = 2**26 / soc.memory_bandwidth_bytes_per_s * 1e6 + soc.launch_cost_us(24)
+
+    def timed(n, step, excess_us):
+        cells = {"Step Id": step, "Task Duration(us)": ideal_us + excess_us}
+        return launch(f"16,{2**25 // n};{n},{2**25 // n}", f"16,{n}", **cells)
+
+    launches = [timed(*row) for step in (1, 2) for row in [(4096, step, 2)] * 3 + [(8192, step, 10)]]
+    found = l2sim.compare_profile(summary(tmp_path, *launches, own_launch()))
+    assert (found.steps, [row.gemm and row.gemm.n for row in found.rows]) == (2, [8192, 4096, None])
+    assert [row.saving_us for row in found.rows] == [pytest.approx(10), pytest.approx(6), None]
+
+
+@pytest.mark.parametrize(("factor", "bound"), [(1.1, True), (2.5, None), (0.6, None)])
+@pytest.mark.parametrize("counters", [{}, {"aic_read_local_l2_hit": 1, "aic_read_local_l2_miss": 9}])
+def test_a_prediction_that_is_far_off_gives_no_verdict(tmp_path, factor, bound, counters):
+    time_us = l2sim.simulate(Gemm(m=16, n=8192, k=4096), kernel="cann", start="cold-weights").time_us
+    timed = launch("16,4096;8192,4096", "16,8192", **{"Task Duration(us)": factor * time_us}, **counters)
+    (row,) = l2sim.compare_profile(summary(tmp_path, timed)).rows
+    assert (row.miss_bound, "too far" in row.evidence) == (bound, bound is None)
 
 
 def test_a_profile_gives_measurements(tmp_path):

@@ -6,7 +6,7 @@ from importlib.resources import files
 import pytest
 
 import l2sim
-from l2sim import Gemm
+from l2sim import Attention, Gemm
 from l2sim.readers.measurements import Measurement, read_measurements, write_measurements
 from l2sim.validation.scoring import Prediction, judge_pair, score
 
@@ -89,6 +89,95 @@ def test_flags_serve_where_the_file_is_silent(tmp_path, cli):
     flags = "--schedule row-major --start warm --tile 64x64x64 --set cores=3"
     (row,) = cli.json(f"validate {flags}", path)["rows"]
     assert row["predicted_us"] == cli.json(f"simulate -m 512 -n 512 -k 512 {flags}")["time_us"]
+
+
+def predicted_us(cli, flags, path):
+    return [row["predicted_us"] for row in cli.json(f"validate {flags}", path)["rows"]]
+
+
+def test_settings_change_each_rows_own_chip(tmp_path, cli):
+    path = written(tmp_path, "soc,m,n,k,time_us\n910B4,512,512,512,20\n950PR_9589,512,512,512,10\n")
+    expected = [
+        l2sim.simulate(Gemm(m=512, n=512, k=512), l2sim.load_soc(chip, launch_us=5)).time_us
+        for chip in ("910B4", "950PR_9589")
+    ]
+    assert predicted_us(cli, "--set launch_us=5", path) == expected
+    assert predicted_us(cli, "--set launch_us=5 --soc 910B4", path) == [expected[0]] * 2
+    assert "did you mean launch_us" in cli.error("validate --set lanch_us=5", path)
+
+
+def test_settings_change_a_published_rows_board_and_kernel(tmp_path):
+    path = published_row("ptodsl_guide", 9, tmp_path)
+    launch_us = l2sim.load_soc("boards/ptodsl_guide-Ascend910B2").launch_us
+    (usual,) = l2sim.validate(path).rows
+    settings = {"launch_us": launch_us + 5, "kernel.setup_us": usual.kernel.setup_us + 2}
+    (changed,) = l2sim.validate(path, settings=settings).rows
+    assert changed.predicted_us == pytest.approx(usual.predicted_us + 7)
+
+
+def test_settings_change_the_kernel_that_a_row_names_but_not_what_it_states(tmp_path, cli):
+    rows = "".join(f"512,512,512,10,{cells}\n" for cells in ("catlass,", "catlass,32x64x64", "cann,"))
+    path = written(tmp_path, f"m,n,k,time_us,kernel,tile\n{rows}")
+    kernels = [
+        l2sim.load_kernel("catlass", setup_us=3, tile="64x64x64"),
+        l2sim.load_kernel("catlass", setup_us=3, tile="32x64x64"),
+        l2sim.load_kernel("cann", setup_us=3),
+    ]
+    expected = [l2sim.simulate(Gemm(m=512, n=512, k=512), kernel=kernel).time_us for kernel in kernels]
+    assert predicted_us(cli, "--set kernel.setup_us=3 --tile 64x64x64", path) == expected
+    notes = " ".join(cli.json("validate --tile 64x64x64", path)["notes"])
+    assert "state their own tile" in notes
+    assert "CANN chooses tile" in notes
+    assert "unknown kernel setting" in cli.error("validate --set kernel.colour=red", path)
+
+
+@pytest.mark.parametrize(
+    ("in_file", "flags"),
+    [
+        ("cann", "--set kernel.setup_us=0"),
+        ("pto", "--set kernel.setup_us=0 --set launch_us=5"),
+        ("pto", "--tile 64x256"),
+        ("", "--kernel tilelang"),
+    ],
+)
+def test_flags_reach_a_file_of_attention(in_file, flags, tmp_path, cli):
+    path = written(tmp_path, f"soc,kernel,q_heads,s_q,time_us\n910B4,{in_file},2,512,50\n")
+    kernel = f"--kernel {in_file}" if in_file else ""
+    expected = cli.json(f"simulate --attention heads=2,length=512 --cache block --soc 910B4 {kernel} {flags}")
+    assert predicted_us(cli, flags, path) == [expected["time_us"]] != predicted_us(cli, "", path)
+
+
+_TIMED = {
+    "gemm": ("m,n,k", {f"16,{n},2048": Gemm(m=16, n=n, k=2048) for n in (4096, 8192)}),
+    "attention": (
+        "batch,q_heads,s_q,s_kv",
+        {f"4,8,1,{size}": Attention(batch=4, heads=8, length=1, kv_length=size) for size in (2048, 4096)},
+    ),
+}
+
+
+@pytest.mark.parametrize("kind", _TIMED)
+@pytest.mark.parametrize("start", ["cold", "warm"])
+def test_gemms_and_attention_follow_one_rule_for_the_start(kind, start, tmp_path):
+    header, works = _TIMED[kind]
+    rows = [f"{cells},{1.04 * l2sim.simulate(work, start=start).time_us}" for cells, work in works.items()]
+
+    def starts(text, **options):
+        return [row.start for row in l2sim.validate(written(tmp_path, text), **options).rows]
+
+    silent = f"{header},time_us\n{rows[0]}\n{rows[1]}\n"
+    assert starts(silent) == [start] * 2
+    assert starts(silent, start="rotating") == ["rotating"] * 2
+    # One time is no evidence, and a row's own cell comes before everything else.
+    assert starts(f"{header},time_us\n{rows[0]}\n") == ["cold"]
+    stated = f"{header},time_us,start\n{rows[0]},rotating\n{rows[1]},\n"
+    assert starts(stated, start="warm") == ["rotating", "warm"]
+
+
+@pytest.mark.usefixtures("released_files")
+@pytest.mark.parametrize("name", ["times.csv", "run.csv", "candidates.csv"])
+def test_the_measurements_of_the_first_release_are_still_cold(name):
+    assert {row.start for row in l2sim.validate(name, "910B4").rows} == {"cold"}
 
 
 def test_a_schedule_in_a_file_is_never_run(tmp_path):

@@ -10,20 +10,18 @@ from typer import Argument
 
 from l2sim.cli import flags
 from l2sim.cli.flags import Json, Text, flag
-from l2sim.cli.output import cell, print_json, print_known, print_table, say, say_labelled, say_notes
+from l2sim.cli.output import cell, print_json, print_known, print_table, say, say_notes
+from l2sim.cli.profiles import print_comparison
 from l2sim.errors import InputError
 from l2sim.files.outputs import check_writable
-from l2sim.readers.cann_operators import short_name
-from l2sim.results import PIPES
 from l2sim.schedules.families import DEFAULT_SCHEDULE
 from l2sim.validation import calibration, scoring
 from l2sim.validation.calibration import Calibration
 from l2sim.validation.fitting import Fitted, show_value
-from l2sim.validation.profiles import ProfileComparison, ProfileRow, compare_profile
+from l2sim.validation.profiles import compare_profile
 from l2sim.validation.scoring import Prediction, Score, Validation
 
 _WORST_SHOWN = 5
-_ANSWERS = {True: "yes", False: "no", None: "unknown"}
 _MEANINGS = {
     "in range": "measured times that lie within the range of their prediction",
     "roofline": "a plain roofline's mean error",
@@ -41,7 +39,7 @@ FileStart = Annotated[
     flag(
         "Model",
         flags.STARTS,
-        "For rows that name none. Default: cold; for CANN's rows in a profile, see its notes.",
+        "For rows that name none. Default: cold, unless a note says otherwise.",
     ),
 ]
 
@@ -52,25 +50,36 @@ class ProfileModelFlags(flags.ModelFlags):
 
 
 @dataclass(frozen=True)
-class RowFlags(flags.TargetFlags):
-    """The chip, which overrides the file's, and what to assume where a plain file or a profile is silent."""
+class FileFlags(flags.TargetFlags):
+    """The chip and the kernel for a file whose rows may have their own."""
 
     soc_name: Annotated[
-        Text, flag("Chip", "NAME|FILE", "A name, a TOML or an ini file. Default: each row's own.", "--soc")
+        Text,
+        flag("Chip", "NAME|FILE", "A name, a TOML or an ini file. Default: what the file shows.", "--soc"),
     ] = None  # type: ignore[assignment]
+
+    def arguments(self, problem: flags.ProblemFlags) -> dict[str, Any]:
+        """For the library call, which makes the changes to each row's own chip and kernel."""
+        shorthands = {"tile": self.tile, "split_k": self.split_k, "bypass": self.bypass}
+        of_kernel = self._settings(of_kernel=True)
+        of_kernel |= {key: value for key, value in shorthands.items() if value is not None}
+        settings = self._settings(of_kernel=False)
+        settings |= {f"kernel.{key}": value for key, value in of_kernel.items()}
+        gemm = problem.gemm(self.kernel) if problem.given() else None
+        return {"soc": self.soc_name, "gemm": gemm, "kernel": self.kernel_name, "settings": settings}
+
+
+@dataclass(frozen=True)
+class RowFlags(FileFlags):
+    """With the order and the start to assume where a file is silent."""
+
     schedule: Annotated[str, flag("Order", "NAME[:KEY=VALUE,...]", "For rows that name none.")] = (
         DEFAULT_SCHEDULE
     )
     start: FileStart = None
 
     def arguments(self, problem: flags.ProblemFlags) -> dict[str, Any]:
-        """For the library call."""
-        soc: Any = self.soc_name
-        if self._settings(of_kernel=False):
-            soc = flags.TargetFlags(self.soc_name or flags.TargetFlags.soc_name, self.settings).soc
-        gemm = problem.gemm(self.kernel) if problem.given() else None
-        defaults = {"gemm": gemm, "kernel": self.kernel, "schedule": self.schedule, "start": self.start}
-        return {"soc": soc, **defaults}
+        return super().arguments(problem) | {"schedule": self.schedule, "start": self.start}
 
 
 def validate(
@@ -181,6 +190,9 @@ def calibrate(
 
 
 def _what_next(found: Calibration, output: str | None) -> str:
+    if found.objection:
+        written = f", whose values are in {output}" if output else ""
+        return f"{found.objection} No board is offered, so for now keep the preset{written}."
     written = f"Wrote {output}. " if output else ""
     determined = any(fitted.determined for fitted in found.values.values())
     if not determined and set(found.assumptions.values()) <= {"undecided"}:
@@ -193,6 +205,10 @@ def _what_next(found: Calibration, output: str | None) -> str:
 
 
 def _print_calibration(board: str | None, found: Calibration) -> None:
+    if found.objection:
+        say_notes(note for note in found.notes if note != found.objection)
+        say(_what_next(found, board), style="bold")
+        return
     say(f"{found.soc.name}, from {found.after.total.rows} rows")
     say()
     cells = (_value_cells(key, fitted) for key, fitted in found.values.items())
@@ -221,74 +237,19 @@ def _value_cells(key: str, fitted: Fitted) -> tuple[str, ...]:
 def profile(
     path: Annotated[str, Argument(help="An op_summary or kernel_details CSV, or a profiler's folder.")],
     problem: flags.ProblemFlags,
-    target: flags.TargetFlags,
+    target: FileFlags,
     model: ProfileModelFlags,
     run: flags.RunFlags,
     name: Annotated[Text, flag("Problem", "TEXT", "Only the kernels whose names contain this.")] = None,
     schedule: flags.ScheduleFlag = DEFAULT_SCHEDULE,
     json: Json = False,
 ) -> None:
-    """Set a profile beside the prediction, and say whether L2 misses bound each matmul.
+    """Rank a profile's matmuls by the time to be saved, and say whether L2 misses bound each.
 
     Example: l2sim profile OPPROF_20260301 -m 4096 -n 16384 -k 16384 --schedule n-group:width=5
     """
     with run.watched("Simulating", model.quicker) as running:
         comparison = compare_profile(
-            path,
-            target.soc,
-            schedule,
-            gemm=problem.gemm(target.kernel) if problem.given() else None,
-            name=name,
-            kernel=target.kernel,
-            **model.arguments(),
-            **running,
+            path, schedule=schedule, name=name, **target.arguments(problem), **model.arguments(), **running
         )
-    (print_json if json else _print_comparison)(comparison)
-
-
-def _print_comparison(comparison: ProfileComparison) -> None:
-    rows = list(enumerate(comparison.rows, 1))
-    launches = sum(row.launches for row in comparison.rows)
-    say(
-        f"Matmul launches: {launches:,}; others: {comparison.other_kernels:,}. Simulated on {comparison.soc}."
-    )
-    say()
-    headers = ("#", "kernel", "shape", "runs", "measured us", "predicted us", "error")
-    print_table(headers, [(number, *_time_cells(row)) for number, row in rows], left=(1, 2))
-    say()
-    say("Measured / predicted:")
-    headers = ("#", "L2 read hits", *PIPES, "miss-bound")
-    print_table(headers, [(number, *_counter_cells(row)) for number, row in rows], left=())
-    say()
-    say("Bound by L2 misses?")
-    for number, row in rows:
-        reason = f". Not simulated: {row.reason}" if row.reason else ""
-        answer = f"{_ANSWERS[row.miss_bound].capitalize()} ({row.evidence}){reason}."
-        say_labelled(f"{number:>2}", f"No verdict: {row.reason}." if row.impossible else answer)
-    say()
-    say_notes(map(str, comparison.skipped), "Skipped:")
-    say_notes(comparison.notes)
-
-
-def _time_cells(row: ProfileRow) -> list[str]:
-    name = short_name(row.name) if row.approximate and row.gemm else row.name
-    approximate = "approx. " if row.approximate else ""
-    return [
-        name,
-        f"{row.gemm} {row.gemm.a_layout} {row.gemm.b_layout}" if row.gemm else "not recorded",
-        f"{row.launches:,}",
-        f"{row.measured.time_us:,.1f}",
-        f"{approximate}{row.predicted.time_us:,.1f}" if row.predicted else "-",
-        "impossible" if row.impossible else cell(row.error, "+.0%"),
-    ]
-
-
-def _counter_cells(row: ProfileRow) -> list[str]:
-    measured, result = row.measured, row.predicted
-    hit_rates = (measured.l2_read_hit_rate, result.l2_read_hit_rate if result else None)
-    ratios = (measured.pipe_ratios, result.pipe_ratios if result else {})
-    return [
-        " / ".join(cell(rate, ".1%") for rate in hit_rates),
-        *(" / ".join(cell(side.get(pipe), ".2f") for side in ratios) for pipe in PIPES),
-        _ANSWERS[row.miss_bound],
-    ]
+    (print_json if json else print_comparison)(comparison)

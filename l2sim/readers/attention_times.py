@@ -3,18 +3,20 @@
 from dataclasses import replace
 from pathlib import Path
 
+from l2sim.cases.starts import START
 from l2sim.errors import InputError, unknown
 from l2sim.files.tables import Row, has_header, read_table
 from l2sim.files.text import PathLike
 from l2sim.readers.columns import WORK_WORDS, notes_on, refuse_unread_work
 from l2sim.readers.measurements import TIME, Measurement, beside, rows_of
+from l2sim.schedules.families import DEFAULT_SCHEDULE
 from l2sim.settings.values import choice
-from l2sim.workload.attention import Attention
+from l2sim.workload.attention import Attention, AttentionKernel, load_attention_kernel
 
 _SIZES = ("batch", "q_heads", "kv_heads", "s_q", "s_kv", "head_dim")
 _HEADER = ("q_heads", "s_q", "time_us")
 _OF_ATTENTION = (*_SIZES, "dtype", "causal", "value_dim", "latent", "page_size")
-_KNOWN = (*_OF_ATTENTION, "time_us", "phase", "params", "soc", "kernel", "schedule", "source_id")
+_KNOWN = (*_OF_ATTENTION, "time_us", "phase", "params", "soc", "kernel", "schedule", "start", "source_id")
 _LABELS = ("cores", "tflops", "note")
 _PHASE = choice("prefill", "decode")
 # As the published files name them.
@@ -29,37 +31,44 @@ _PARAMETERS = {
 }
 _WORK_WORDS = r"window|mask|sparse|heads?|dim|len(gth)?|seq\w*|kv|blocks?|page\w*|tile|splits?|causal|start"
 _USUAL_PAGE = 128
-_WARM = "Each row is taken to run again and again on the same buffers (start warm)."
 
 
 def is_attention_file(path: PathLike) -> bool:
     return has_header(path, _HEADER[:1], _HEADER[1:2])
 
 
-def read_attention_times(path: PathLike, start: str | None) -> tuple[list[Measurement], list[str]]:
-    """Its rows, and notes. A row that cannot be simulated has a `reason`."""
+def read_attention_times(
+    path: PathLike, start: str | None, kernel: object = None, schedule: str = DEFAULT_SCHEDULE
+) -> tuple[list[Measurement], list[str]]:
+    """Return the file's rows, and notes on it. A row that cannot be simulated has a `reason`.
+
+    `start`, `kernel` and `schedule` serve the rows that name none. The default kernel is CANN's.
+    """
+    usual_kernel = load_attention_kernel("cann" if kernel is None else kernel)
+    defaults = Measurement(schedule=schedule, start=start or "cold", start_is_stated=start is not None)
     table = read_table(path, _HEADER, decimals=["time_us"], integers=[*_SIZES, "value_dim", "page_size"])
     unused = table.other_columns([*_KNOWN, *_LABELS])
     measurements = []
     for row in rows_of(table):
-        own = Measurement(source=row["source_id"] or Path(path).name, line=row.line, start=start or "warm")
+        own = replace(defaults, source=row["source_id"] or Path(path).name, line=row.line)
         try:
             with row.located():
                 own = replace(own, time_us=TIME.parse("time_us", row["time_us"]))
                 refuse_unread_work(row, unused, f"{WORK_WORDS}|{_WORK_WORDS}")
-                own = _described(own, row)
+                own = _described(own, row, usual_kernel)
         except InputError as error:
             own = replace(own, reason=str(error))
         measurements.append(own)
-    return measurements, [*([] if start else [_WARM]), *notes_on(table, unused)]
+    return measurements, notes_on(table, unused)
 
 
-def _described(own: Measurement, row: Row) -> Measurement:
+def _described(own: Measurement, row: Row, usual_kernel: AttentionKernel) -> Measurement:
     folder, cells = Path(row.table.path).parent, row.filled()
-    kernel = _KERNELS.get(row["kernel"], beside(folder, row["kernel"] or "cann"))
+    kernel = _KERNELS.get(row["kernel"], beside(folder, row["kernel"])) or usual_kernel
     # pandas writes a column of whole numbers with a point if any cell is empty.
     given = {key: cells[key].removesuffix(".0") for key in _OF_ATTENTION if key in cells}
-    work = Attention.from_keys({**given, "kernel": kernel}).replace(**_parameters(row["params"]))
+    parameters = _parameters(row["params"])
+    work = Attention.from_keys({**given, "kernel": kernel}).replace(**parameters)
     if work.kernel.kv_splits not in (1, "auto", "balanced") and work.lengths.max() > work.kernel.tile_m:
         raise InputError("K and V are split in a prefill, which l2sim does not model")
     phase = "decode" if work.lengths.max() == 1 else "prefill"
@@ -68,6 +77,9 @@ def _described(own: Measurement, row: Row) -> Measurement:
     return replace(
         own,
         attention=work,
+        stated_settings={key: value for key, value in parameters.items() if key not in Attention.settings()},
+        start=START.parse("start", cells.get("start", own.start)),
+        start_is_stated=own.start_is_stated or "start" in cells,
         schedule=cells.get("schedule", own.schedule),
         source=own.source if "source_id" in cells else f"{own.source} ({phase})",
         soc=_CHIPS.get(row["soc"], beside(folder, row["soc"])) or None,

@@ -1,4 +1,4 @@
-"""Measured times that the chip could not have reached, on the work as it is described."""
+"""The least time that a chip needs for a matmul, and measured times that it could not have reached."""
 
 from math import inf
 
@@ -8,6 +8,7 @@ from l2sim.errors import InputError
 from l2sim.hardware import Soc, load_soc
 from l2sim.hardware.presets import ascend_presets
 from l2sim.readers.measurements import Measurement
+from l2sim.workload import Gemm
 
 IMPOSSIBLE = "its time is impossible"
 _MARGIN = 1.5  # over the preset's rates: memory's ceiling is 1.3 times the rate that boards reach
@@ -37,14 +38,30 @@ def why_impossible_anywhere(row: Measurement, cores: int | None) -> str | None:
     return reason if all(why_impossible(row, chip) for chip in alike or chips) else None
 
 
+def roofline_us(gemm: Gemm, soc: Soc, memory_read_bytes: int) -> float:
+    """Return the time of an ideal kernel that must read so many bytes from memory, its launch included."""
+    sizes = distinct_bytes(gemm)
+    memory_bytes = memory_read_bytes + max(sizes["C"] - soc.l2_size_bytes, 0)
+    seconds = max(
+        _arithmetic_seconds(gemm, soc),
+        memory_bytes / soc.memory_bandwidth_bytes_per_s,
+        sum(sizes.values()) / (soc.l2_bandwidth_bytes_per_s or inf),
+    )
+    return 1e6 * seconds + soc.launch_cost_us(soc.cores)
+
+
+def _arithmetic_seconds(gemm: Gemm, soc: Soc) -> float:
+    macs_per_s: float = (getattr(soc, f"macs_{gemm.cube_dtype}") or inf) * soc.cores * soc.clock_hz
+    return gemm.flops / 2 / macs_per_s
+
+
 def _floors_us(row: Measurement, soc: Soc) -> dict[str, float]:
     """Whatever the start says, L2 may have held the inputs; but not a model's experts."""
     assert row.gemm
     gemm, sizes = row.gemm, distinct_bytes(row.gemm)
     memory = max(soc.memory_bandwidth_bytes_per_s, soc.other_memory_bandwidth_bytes_per_s or 0)
-    macs_per_s = (getattr(soc, f"macs_{gemm.cube_dtype}") or inf) * soc.cores * soc.clock_hz
     seconds = {
-        "its arithmetic": gemm.flops / 2 / macs_per_s,
+        "its arithmetic": _arithmetic_seconds(gemm, soc),
         "moving its tensors": max(
             (sum(sizes.values()) - soc.l2_size_bytes) / memory,
             sum(sizes.values()) / (soc.l2_bandwidth_bytes_per_s or inf),

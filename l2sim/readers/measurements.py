@@ -74,7 +74,8 @@ class Measurement:
     The work is a `gemm` with its `kernel` and `schedule`, `attention` with its `schedule`, or a `copy_test`.
     `soc` is a name or a path, and
     `board` names a stored calibration of that chip. `reason` says why no time can be predicted, and
-    `left_out` why a predicted time is in none of the scores.
+    `left_out` why a predicted time is in none of the scores. `stated_settings` are those of the kernel that
+    the row's own cells give. Without `start_is_stated`, the start is only the default.
     """
 
     gemm: Gemm | None = None
@@ -83,6 +84,8 @@ class Measurement:
     copy_test: CopyTest | None = field(default=None, repr=False)
     attention: Attention | None = field(default=None, repr=False)
     start: str = "cold"
+    start_is_stated: bool = field(default=True, compare=False, repr=False)
+    stated_settings: Mapping[str, object] = field(default_factory=dict, compare=False, repr=False)
     soc: str | None = None
     board: str | None = field(default=None, repr=False)
 
@@ -228,6 +231,8 @@ def _measurement(row: Row, unused: Collection[str], defaults: Measurement) -> Me
             gemm=Gemm.from_keys(gemm_settings(row, unused)),
             kernel=kernel,
             start=START.parse("start", cells.get("start", defaults.start)),
+            start_is_stated="start" in cells or defaults.start_is_stated,
+            stated_settings=changes,
             soc=beside(path.parent, cells["soc"]) if "soc" in cells else None,
             source=cells.get("source", path.name),
             labels={column: text for column, text in cells.items() if column not in _KNOWN},

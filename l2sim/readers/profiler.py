@@ -21,6 +21,7 @@ from l2sim.files.tables import Row, has_header, read_table
 from l2sim.files.text import PathLike, as_path, located
 from l2sim.readers.cann_operators import gemm_of_tensors, is_fused, is_vendor, operator_in
 from l2sim.readers.measurements import Measurement
+from l2sim.readers.msmodeling import database_table, is_database, timing_of
 from l2sim.readers.mstuner import MSTUNER_MARK, mstuner_measurement, mstuner_table
 from l2sim.results import PIPES
 from l2sim.settings.values import Kind, number
@@ -28,7 +29,7 @@ from l2sim.workload import Gemm, ceil_div
 from l2sim.workload.named_shapes import Skipped
 
 MAX_FOLDERS = 20_000
-PROFILE, DATABASE, MSTUNER = "profile", "database", "mstuner"
+PROFILE, MSTUNER = "profile", "mstuner"
 
 _BASIC_INFO = "opbasicinfo"
 _FILE_KINDS = (_BASIC_INFO, "kernel_details", "op_summary")
@@ -41,8 +42,6 @@ _SUMMARY_ALIASES = {
     "task_duration_us": "duration_us",
     "block_num": "block_dim",
 }
-_DATABASE_MARK = ("average_duration_us",)
-_DATABASE_HEADER = (*_DATABASE_MARK, "input_shapes", "input_data_types", "output_shapes", "output_data_types")
 _CORE_HEADER = ("block_id", "sub_block_id")
 
 
@@ -95,7 +94,7 @@ class ProfiledKernel(Measurement):
     """One launch of a kernel on the cube, or the medians of several `launches`.
 
     `vendor` marks CANN's own matmuls. `cold` says that the profiler clears L2 first, unless it is told
-    not to. `form` is the kind of file: PROFILE, DATABASE or MSTUNER.
+    not to. `form` says how it was timed: PROFILE, MSTUNER, or one of the forms in `msmodeling`.
     """
 
     name: str
@@ -118,11 +117,15 @@ class ProfiledKernel(Measurement):
 
 @dataclass(frozen=True)
 class Profile:
-    """The matmuls that a profiler recorded. `other_kernels` counts the launches that are no matmuls."""
+    """The matmuls that a profiler recorded. `other_kernels` counts the launches that are no matmuls.
+
+    `steps` counts the steps of training or inference, on all devices together. It is None if not recorded.
+    """
 
     launches: tuple[ProfiledKernel, ...]
     skipped: tuple[Skipped, ...]
     other_kernels: int
+    steps: int | None = None
 
 
 def is_profile(path: PathLike) -> bool:
@@ -132,26 +135,28 @@ def is_profile(path: PathLike) -> bool:
         return bool(_files_under(found))
     return os.path.isfile(found) and (
         has_header(found, _SUMMARY_HEADER, _CORE_HEADER, aliases=_SUMMARY_ALIASES)
-        or has_header(found, _DATABASE_MARK, MSTUNER_MARK)
+        or has_header(found, MSTUNER_MARK)
+        or is_database(found)
     )
 
 
 def read_profile(path: PathLike, name: str | None = None) -> Profile:
     """The matmuls in a profiler's file or folder; or, with `name`, the kernels whose names contain it."""
     entries: list[ProfiledKernel | Skipped | None] = []
+    steps: set[tuple[Path, str, str]] = set()
     for file in _files(as_path(path)):
         if _is_csv_of(file, _BASIC_INFO):
             entries.append(_read_op_folder(file, name or ""))
-        elif has_header(file, _DATABASE_MARK):
+        elif is_database(file):
             entries += _read_database(file, name or "")
         elif has_header(file, MSTUNER_MARK):
             entries += _read_mstuner(file, name or "")
         else:
-            entries += _read_summary(file, name or "")
+            entries += _read_summary(file, name or "", steps)
     launches = tuple(entry for entry in entries if isinstance(entry, ProfiledKernel))
     skipped = tuple(_fold_alike([entry for entry in entries if isinstance(entry, Skipped)]))
     if launches:
-        return Profile(launches, skipped, entries.count(None))
+        return Profile(launches, skipped, entries.count(None), len(steps) or None)
     if skipped:
         raise InputError(f"no launch can be used. {skipped[0]}")
     if not entries:
@@ -204,7 +209,7 @@ def _files_under(folder: Path) -> list[Path]:
     for kind in _FILE_KINDS:
         if found := [file for file in files if _is_csv_of(file, kind)]:
             return found
-    return [file for file in files if is_vendor(file.stem.lower()) and has_header(file, _DATABASE_MARK)]
+    return [file for file in files if is_vendor(file.stem.lower()) and is_database(file)]
 
 
 def _siblings(path: Path, prefix: str) -> list[Path]:
@@ -261,11 +266,18 @@ def _or_skipped(row: Row, name: str, read: Callable[[Row], ProfiledKernel]) -> P
 # A row for each launch
 
 
-def _read_summary(path: Path, wanted: str) -> Iterator[ProfiledKernel | Skipped | None]:
-    """A record for each matmul, and None for each other kernel. `wanted`, if given, picks by name instead."""
+def _read_summary(
+    path: Path, wanted: str, steps: set[tuple[Path, str, str]]
+) -> Iterator[ProfiledKernel | Skipped | None]:
+    """Yield a record for each matmul, and None for each other kernel. Each step seen is added to `steps`.
+
+    `wanted`, if given, picks the kernels by name instead.
+    """
     for row in read_table(
         path, _SUMMARY_HEADER, aliases=_SUMMARY_ALIASES, decimals=_SUMMARY_DECIMALS, integers=_INTEGERS
     ):
+        if step := text_in(row, "step_id"):
+            steps.add((path, row.raw("device_id"), step))
         name = row.raw("name")
         operator = text_in(row, "type").lower() or operator_in(name)
         chosen = wanted.lower() in name.lower() if wanted else _may_be_matmul(row, operator)
@@ -310,10 +322,10 @@ def _summary_launch(row: Row, operator: str) -> ProfiledKernel:
     return replace(launch, vendor=vendor, gemm=gemm, notes=notes, clock_hz=clock_hz, pipe_ratios=ratios)
 
 
-def _pipe_ratios(row: Row) -> dict[str, float]:
-    found = {pipe: _number_in(row, column, _RATIO) for pipe, column in _PIPE_RATIOS.items()}
+def _pipe_ratios(row: Row, prefix: str = "") -> dict[str, float]:
+    found = {pipe: _number_in(row, prefix + column, _RATIO) for pipe, column in _PIPE_RATIOS.items()}
     if found["cube"] is None:
-        found["cube"] = sum(_number_in(row, column, _RATIO) or 0 for column in _ARITHMETIC_RATIOS)
+        found["cube"] = sum(_number_in(row, prefix + column, _RATIO) or 0 for column in _ARITHMETIC_RATIOS)
     return {pipe: ratio for pipe, ratio in found.items() if ratio is not None} if any(found.values()) else {}
 
 
@@ -340,7 +352,7 @@ def _read_database(path: Path, wanted: str) -> Iterator[ProfiledKernel | Skipped
             f"{path} has the columns of msmodeling's database, where the file's name is the operator; "
             f"{name!r} is none of CANN's matmuls, such as MatMulV2 or QuantBatchMatmulV3"
         )
-    for row in read_table(path, _DATABASE_HEADER, decimals=["average_duration_us"], integers=_INTEGERS):
+    for row in database_table(path, _SUMMARY_DECIMALS):
         try:
             with row.located():
                 yield _database_launch(row, name) if wanted.lower() in name.lower() else None
@@ -352,12 +364,17 @@ def _database_launch(row: Row, name: str) -> ProfiledKernel:
     if _is_vector_only(row):
         raise InputError(_VECTOR_ONLY)
     gemm, notes = _gemm_in(row, name.lower(), vendor=True)
-    launch = _launch(row, name, "average_duration_us", Reads())
+    timing = timing_of(row, _MISSING)
+    launch = _launch(row, name, timing.column, Reads())
+    # One launch with corrupt counters spoils their means, but not the mean of the times.
+    core_us = _number_in(row, f"{timing.prefix}aicore_time_us") or 0
+    is_corrupt = core_us > _CORE_TIME_SLACK * launch.time_us
     return replace(
         launch,
         vendor=True,
         source=Path(row.table.path).name,
-        form=DATABASE,
+        form=timing.form,
+        pipe_ratios={} if is_corrupt else _pipe_ratios(row, timing.prefix),
         gemm=gemm,
         notes=notes,
         line=row.line,
@@ -371,8 +388,11 @@ def _read_mstuner(path: Path, wanted: str) -> Iterator[ProfiledKernel | Skipped 
 
 
 def _mstuner_launch(row: Row) -> ProfiledKernel:
-    name = row.raw("description")
-    return ProfiledKernel(**mstuner_measurement(row).as_arguments(), name=name, form=MSTUNER)
+    measured = mstuner_measurement(row)
+    stated = {"tile": measured.kernel.tile, "l0_depth": measured.kernel.l0_depth}
+    return ProfiledKernel(
+        **measured.as_arguments(stated_settings=stated), name=row.raw("description"), form=MSTUNER
+    )
 
 
 # A folder for one launch

@@ -5,13 +5,14 @@ from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Executor
 from dataclasses import asdict, dataclass, field, replace
 from itertools import count
-from math import sqrt
+from math import hypot, sqrt
 from pathlib import Path
 from statistics import fmean, stdev
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from l2sim.cases.starts import COLD_WEIGHTS
 from l2sim.devices import with_figures
 from l2sim.engines.costs import Floats
 from l2sim.errors import InputError
@@ -23,6 +24,7 @@ from l2sim.readers.measurements import Measurement
 from l2sim.running import Progress, open_runner, part_of
 from l2sim.schedules.families import DEFAULT_SCHEDULE
 from l2sim.tabular import Frame, Tabular, frame_of
+from l2sim.validation.changes import Changes
 from l2sim.validation.fitting import (
     CLOCK_SPREAD,
     Fit,
@@ -36,14 +38,20 @@ from l2sim.validation.fitting import (
     show_value,
 )
 from l2sim.validation.scoring import Prediction, Validation, predict, read_any_file, score, scoring_canns
-from l2sim.workload import DEFAULT_KERNEL, Gemm, KernelLike, load_kernel
+from l2sim.validation.starts import COLD, LIKELY_STARTS, lacks_start, note_on_start, started
+from l2sim.workload import Gemm, KernelLike, ceil_div
 
 MAX_FITTED_ROWS = 2000
 SYNC = "kernel.sync_cycles"
 _SLOW_MEMORY = 0.6  # a second start: while memory is not the limit, nothing pulls its bandwidth down
 _DECISIVE = 4  # in the fit's cost; about what one row that is 12% off adds
+# Another start casts doubt on the chosen one if its fit costs under this much more. A loop that changes only
+# its weights is the rarer kind, so that start must cost less by as much.
+_AS_GOOD = 1
 _OTHER_MEMORY = "other-memory"
-_POOR_FIT = 0.08
+_POOR_FIT, _POOR_CANN_FIT = 0.08, 0.2  # mean errors; the model is rougher on CANN's matmuls
+_LEAST_TO_EXCUSE = 5  # With fewer rows than this, a wrong row cannot be told from a wrong fit.
+_DISAGREE = 2  # standard deviations between the values of two fits
 _FAR = 1.5  # spreads from the preset; the other vendor's memory is nearer than this
 _LEAST_SHAPES = 8  # on five shapes of a real profile, a wrong bandwidth has gained clearly
 _CLEAR_GAIN = 2  # standard errors
@@ -61,7 +69,8 @@ class Calibration(Tabular):
     A value that the rows do not determine stays the preset's.
     `before` is the preset on the same rows, and `after` the board. In `cross_validated` each row is predicted
     by a fit that saw nothing of its shape; it is None if there is only one shape. `plausible` counts the
-    plausible boards, before and after.
+    plausible boards, before and after. `start` is the one found for rows that state none, if there are any.
+    If the fit cannot be trusted, `objection` says why, and the board has the preset's values.
     """
 
     soc: Soc = field(repr=False)
@@ -73,6 +82,8 @@ class Calibration(Tabular):
     notes: tuple[str, ...]
     _extends: str = field(default="", repr=False)
     plausible: tuple[int, int] = (1, 1)
+    start: str | None = None
+    objection: str | None = None
 
     def save(self, path: PathLike) -> None:
         """Write the board file, which `--soc` and `load_soc` take."""
@@ -87,6 +98,8 @@ class Calibration(Tabular):
             "assumptions": dict(self.assumptions),
             "plausible": dict(zip(("before", "after"), self.plausible, strict=True)),
             **{name: asdict(rows.total) if rows else None for name, rows in scored.items()},
+            "start": self.start,
+            "objection": self.objection,
             "notes": self.notes,
             "rows": self.after.to_dict()["rows"],
         }
@@ -103,14 +116,22 @@ class _Chosen(NamedTuple):
     is_evidence: bool  # good enough to tell boards apart
 
 
+class _Start(NamedTuple):
+    """The start for the rows that state none. With a `question`, the times do not show which it was."""
+
+    name: str | None = None
+    question: str | None = None
+
+
 def calibrate(
     path: PathLike,
     soc: SocLike | None = None,
     schedule: str = DEFAULT_SCHEDULE,
     *,
     gemm: Gemm | None = None,
-    kernel: KernelLike = DEFAULT_KERNEL,
+    kernel: KernelLike | None = None,
     start: str | None = None,
+    settings: Mapping[str, object] | None = None,
     fit_sync: bool = False,
     workers: int | None = None,
     checkpoint: PathLike | None = None,
@@ -121,16 +142,16 @@ def calibrate(
     """Fit the clock, memory bandwidth and launch cost of the board on which a file or profile was measured.
 
     `soc` is the chip to start from, if the rows do not name it. `fit_sync` fits the kernel's sync cost too,
-    which the board file cannot hold. The other arguments are those of `validate`.
+    which the board file cannot hold. Rows that state no start are fitted under each likely start, and the
+    one that fits clearly best is kept. The other arguments are those of `validate`.
     """
-    stages = _stages(progress)
-    defaults = Measurement(gemm=gemm, kernel=load_kernel(kernel), schedule=schedule)
-    rows, notes = read_any_file(path, soc, defaults, start)
+    stages, changes = _stages(progress), Changes.of(settings)
+    rows, notes = read_any_file(path, soc, Measurement(gemm=gemm, schedule=schedule), start, kernel, changes)
     if any(row.attention for row in rows):
         raise InputError(
             f"{path} has times of attention, which validate scores; calibrate takes GEMMs and copies"
         )
-    preset = load_soc(_only_chip(rows, path, notes) if soc is None else soc)
+    preset = load_soc(_only_chip(rows, path, notes) if soc is None else soc, **changes.of_chip)
     notes += filter(None, [preset.caution])
     if len(rows) > MAX_FITTED_ROWS:
         raise InputError(f"{path} has {len(rows):,} rows; a fit takes at most {MAX_FITTED_ROWS:,}")
@@ -143,14 +164,21 @@ def calibrate(
         if fit_sync:
             quantities.append(_sync_quantity(usable))
         on_preset = Fitter(usable, [preset] * len(usable), quantities, runner, stages=stages)
+        found_start = _find_start(on_preset, notes)
+        if found_start.name:
+            usable = predict(started(usable, found_start.name), runner, preset, next(stages))
+            on_preset = replace(on_preset, measurements=usable)
         only_canns = all(row.kernel.chosen_by for row in usable)
-        fitter, fit, verdicts, is_evidence = (
-            _rough_fit(on_preset) if only_canns else _best_fit(on_preset, notes)
-        )
+        decides_nothing = only_canns or found_start.question
+        fitter, fit, verdicts, is_evidence = (_rough_fit if decides_nothing else _best_fit)(on_preset)
         fit = hold_undetermined(fitter, fitter.rows, fit)
         values, crossed = fitter.fitted(fit), _cross_validate(fitter, fit)
         if only_canns and not _gains_clearly(usable, crossed):
-            notes.append(_NO_CLEAR_GAIN)
+            objection: str | None = _NO_CLEAR_GAIN
+        else:
+            objection = _why_poor(fitter.predict(fit.values, fitter.rows)) or found_start.question
+        if objection:
+            fitter, verdicts, is_evidence = on_preset, dict.fromkeys(verdicts, "undecided"), False
             values = {key: replace(own, value=own.preset, determined=False) for key, own in values.items()}
             crossed = crossed and Validation(tuple(usable))
         source = f"l2sim calibrate, {len(usable)} rows of {Path(path).name}"
@@ -162,12 +190,14 @@ def calibrate(
         after = Validation(tuple(predict(with_sync, runner, board, next(stages))))
 
     notes += _far_from_the_preset(quantities, values)
-    if not any(fitted.determined for fitted in values.values()):
+    if objection:
+        notes.append(objection)
+    elif not any(fitted.determined for fitted in values.values()):
         notes.append(
             "The rows determine no value. Time a large GEMM, a small one, and a small M with a large B; "
             "`l2sim confirm --runs 32` picks such runs."
         )
-    if crossed is None:
+    if crossed is None and not objection:
         notes.append("There is only one shape, so the error cannot be cross-validated.")
     if fit_sync and values[SYNC].determined:
         notes.append(
@@ -176,7 +206,66 @@ def calibrate(
     extends = preset.name if preset.name in preset_names() else ""
     before = Validation(tuple(usable))
     plausible = len(plausible_boards(preset)), len(plausible_boards(board))
-    return Calibration(board, values, verdicts, before, after, crossed, tuple(notes), extends, plausible)
+    found = Calibration(board, values, verdicts, before, after, crossed, tuple(notes), extends, plausible)
+    return replace(found, start=found_start.name, objection=objection)
+
+
+def _find_start(on_preset: Fitter, notes: list[str]) -> _Start:
+    """Fit a board under each start. Comparing them on the preset would take a fast board for a warm L2."""
+    rows = on_preset.measurements
+    if not any(map(lacks_start, rows)):
+        return _Start()
+    fitters = {start: replace(on_preset, measurements=started(rows, start)) for start in LIKELY_STARTS}
+    fits = {start: _plain_fit(fitter) for start, fitter in fitters.items()}
+    least_cost = min(fit.cost for fit in fits.values())
+    # The default start is only a convention, so it yields to half the evidence that settles an assumption.
+    limit = least_cost + _margin(least_cost, len(rows)) / 2
+    best = next(start for start, fit in fits.items() if fit.cost < limit)
+    values = {start: on_preset.fitted(fit) for start, fit in fits.items()}
+    for rival, fit in fits.items():
+        is_as_good = fit.cost - fits[best].cost < (-_AS_GOOD if rival == COLD_WEIGHTS else _AS_GOOD)
+        if is_as_good and (key := _first_disagreement(values[best], values[rival])):
+            first, second = (show_value(key, values[start][key].value) for start in (best, rival))
+            question = (
+                f"These times do not show what L2 held at each launch, and {key} depends on that: it is "
+                f"{first} if the start was {best}, and {second} if it was {rival}. Add --start warm for a "
+                "loop on the same tensors, --start cold-weights for a loop that changes B, or --start cold "
+                "if L2 was cleared."
+            )
+            return _Start(best, question)
+    errors = {start: _mean_error(fitters[start], fit) for start, fit in fits.items()}
+    notes.append(note_on_start(best, None if best == COLD else errors))
+    return _Start(best)
+
+
+def _first_disagreement(values: Mapping[str, Fitted], others: Mapping[str, Fitted]) -> str | None:
+    """Return the key of a value on which two fits differ by more than their uncertainties explain."""
+    for key, fitted in values.items():
+        other = others[key]
+        is_apart = abs(fitted.value - other.value) > _DISAGREE * hypot(fitted.uncertainty, other.uncertainty)
+        if is_apart and (fitted.determined or other.determined):
+            return key
+    return None
+
+
+def _mean_error(fitter: Fitter, fit: Fit) -> float:
+    return score(fitter.predict(fit.values, fitter.rows)).mean_error or 0
+
+
+def _why_poor(rows: Sequence[Prediction]) -> str | None:
+    """Return why a board with these predictions should not be used, or None if it fits them.
+
+    The worst tenth of the rows is excused, since the fit is not dragged by a few wrong times either.
+    """
+    errors = sorted(abs(row.error or 0) for row in rows)
+    excused = ceil_div(len(errors), 10) if len(errors) >= _LEAST_TO_EXCUSE else 0
+    limit = fmean(_POOR_CANN_FIT if row.kernel.chosen_by else _POOR_FIT for row in rows)
+    if fmean(errors[: len(errors) - excused]) <= limit:
+        return None
+    return (
+        f"The fit is poor: the best board is still off by {fmean(errors):.1%} on average. Check that the "
+        "rows describe the chip, the kernel and the state of L2 (--start) that were timed."
+    )
 
 
 def _far_from_the_preset(quantities: Sequence[Quantity], values: Mapping[str, Fitted]) -> list[str]:
@@ -189,7 +278,7 @@ def _far_from_the_preset(quantities: Sequence[Quantity], values: Mapping[str, Fi
 
 
 def _rough_fit(on_preset: Fitter) -> _Chosen:
-    """To CANN's matmuls. Their tiling is too uncertain for them to decide an assumption."""
+    """Fit rows whose tiling or start is too uncertain for them to decide an assumption."""
     assumptions = [name for name in open_assumptions(on_preset.socs[0]) if name != DEFAULT]
     verdicts = dict.fromkeys(assumptions, "undecided")
     return _Chosen(on_preset, on_preset.fit(on_preset.rows), verdicts, is_evidence=False)
@@ -203,19 +292,20 @@ def _gains_clearly(before: Sequence[Prediction], crossed: Validation | None) -> 
     return fmean(gains) > _CLEAR_GAIN * stdev(gains) / sqrt(len(gains))
 
 
-def _best_fit(on_preset: Fitter, notes: list[str]) -> _Chosen:
+def _plain_fit(fitter: Fitter) -> Fit:
+    """Return the better of two fits: from the preset's values, and from a much slower memory."""
+    slow = [_SLOW_MEMORY if quantity.key == "memory_bandwidth" else 1 for quantity in fitter.quantities]
+    fits = fitter.fit(fitter.rows), fitter.fit(fitter.rows, fitter.priors * slow)
+    return min(fits, key=lambda fit: fit.cost)
+
+
+def _best_fit(on_preset: Fitter) -> _Chosen:
     """The fitter on the assumptions that the rows support, its fit, and a verdict on each assumption."""
-    preset, rows = on_preset.socs[0], on_preset.rows
-    slow = [_SLOW_MEMORY if quantity.key == "memory_bandwidth" else 1 for quantity in on_preset.quantities]
-    plain = min(on_preset.fit(rows), on_preset.fit(rows, on_preset.priors * slow), key=lambda fit: fit.cost)
-    fitter, fit, verdicts = _settle_assumptions(on_preset, plain)
+    preset = on_preset.socs[0]
+    fitter, fit, verdicts = _settle_assumptions(on_preset, _plain_fit(on_preset))
     if _OTHER_MEMORY in open_assumptions(preset):
         verdicts[_OTHER_MEMORY] = _vendor_verdict(preset, fitter.fitted(fit)["memory_bandwidth"])
-    if (score(fitter.predict(fit.values, rows)).mean_error or 0) <= _POOR_FIT:
-        return _Chosen(fitter, fit, verdicts, is_evidence=True)
-    # Rows that nothing explains are no evidence for the assumption that is least far off.
-    notes.append("The fit is poor. Check that the rows describe the kernel and the chip that were run.")
-    return _Chosen(on_preset, plain, dict.fromkeys(verdicts, "undecided"), is_evidence=False)
+    return _Chosen(fitter, fit, verdicts, is_evidence=True)
 
 
 def _settle_assumptions(fitter: Fitter, best: Fit) -> tuple[Fitter, Fit, dict[str, str]]:

@@ -12,7 +12,7 @@ from l2sim.devices import with_figures
 from l2sim.engines.costs import Floats
 from l2sim.hardware.soc import Soc
 from l2sim.readers.measurements import Measurement
-from l2sim.results import PIPES
+from l2sim.results import PIPES, Result
 from l2sim.running import Model, Progress, Runner
 from l2sim.validation.scoring import Prediction
 from l2sim.vendor.operators import count_launches
@@ -141,7 +141,7 @@ class Fitter:
             runs.append((case, Model(cache="block", start=measurement.start)))
         results = self.runner.require(runs, next(self.stages))
         return [
-            Prediction.of(measurement, soc, replace(result, time_us=result.time_us + us))
+            Prediction.of(measurement, soc, _lengthened(result, us))
             for (measurement, soc), result, us in zip(varied, results, added_us, strict=True)
         ]
 
@@ -261,6 +261,13 @@ class Fitter:
         information = scaled.T @ scaled / scatter + np.eye(len(values))
         covariance: Floats = np.linalg.inv(information) * np.outer(self._spreads, self._spreads)
         return covariance
+
+
+def _lengthened(result: Result, added_us: float) -> Result:
+    """Return the result with this time added, and its range stretched in proportion."""
+    time_us = result.time_us + added_us
+    low_us, high_us = (end and end * time_us / result.time_us for end in (result.low_us, result.high_us))
+    return replace(result, time_us=time_us, low_us=low_us, high_us=high_us)
 
 
 def _noise_of(row: Measurement) -> float:

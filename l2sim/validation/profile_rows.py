@@ -5,35 +5,65 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from statistics import median, quantiles
+from typing import NamedTuple
 
 from l2sim.cases.starts import COLD_WEIGHTS, START
 from l2sim.errors import InputError
 from l2sim.files.text import PathLike
-from l2sim.hardware import Soc
-from l2sim.hardware.presets import ascend_presets
+from l2sim.hardware import Soc, SocLike, load_soc
 from l2sim.readers.floors import IMPOSSIBLE, why_impossible
 from l2sim.readers.measurements import Measurement
-from l2sim.readers.profiler import DATABASE, MSTUNER, PROFILE, Profile, ProfiledKernel, read_profile
+from l2sim.readers.msmodeling import DATABASE, IN_MODEL, REPLAY
+from l2sim.readers.profiler import MSTUNER, PROFILE, Profile, ProfiledKernel, read_profile
 from l2sim.results import PIPES
 from l2sim.schedules.families import DEFAULT_SCHEDULE
 from l2sim.settings.values import TEXT, optional
+from l2sim.validation.changes import Changes
+from l2sim.validation.profile_chips import ChipEvidence
 from l2sim.workload import Gemm, load_kernel
 from l2sim.workload.kernel import CANN
 from l2sim.workload.named_shapes import MAX_SHAPES
 
 APPROXIMATE = "one of CANN's matmuls, whose tiling is partly inferred"
 
-_CLOCK_TOLERANCE = 0.01
 _MIXED_SPREAD = 2
 _Launches = Sequence[ProfiledKernel]
+_NO_SHAPE = "the profile records no shape; give it with -m, -n and -k, or profile at level 1 or above"
+# For each way of timing: the start that it implies for CANN's matmuls, and the reason.
+_STARTS = {
+    PROFILE: (COLD_WEIGHTS, "Inside a model, L2 usually holds a matmul's input but not its weights"),
+    IN_MODEL: (COLD_WEIGHTS, "Profiling Average Duration(us) is the mean time inside a model"),
+    REPLAY: ("cold", "Average Duration(us) is the shortest time of a replay, on tensors new to the device"),
+    DATABASE: ("weights:6", "The file does not record its timing loop"),  # as the one in docs/cann.md
+}
+
+
+class DescribedProfile(NamedTuple):
+    """`profile` has one entry for each kernel and shape, with the most total time first.
+
+    `soc` has the user's changes, and `preset_name` is the chip before them. `chip_note` says which chip
+    was assumed and why. It is None if the user named the chip.
+    """
+
+    profile: Profile
+    soc: Soc
+    preset_name: str
+    chip_note: str | None
+    notes: list[str]
 
 
 def read_kernels(
-    path: PathLike, soc: Soc, defaults: Measurement, start: str | None, name: str | None = None
-) -> tuple[Profile, list[str]]:
-    """The profile with one entry for each kernel and shape, most total time first; and notes on it.
+    path: PathLike,
+    soc: SocLike | None,
+    defaults: Measurement,
+    start: str | None,
+    changes: Changes,
+    name: str | None = None,
+) -> DescribedProfile:
+    """Read a profile, and describe each kernel and shape in it well enough to be simulated.
 
-    `defaults` has the shape of launches that record none, and describes the user's own kernels.
+    Without `soc`, the chip is inferred. `defaults` has the shape of launches that record none, and describes
+    the user's own kernels.
     """
     start = None if start is None else START.parse("start", start)
     if not isinstance(defaults.gemm, Gemm | None):
@@ -47,8 +77,12 @@ def read_kernels(
     if len(alike) > MAX_SHAPES:
         raise InputError(f"{path} has {len(alike):,} kernels and shapes; the limit is {MAX_SHAPES:,}")
     groups = sorted(alike.values(), key=lambda group: -sum(launch.time_us for launch in group))
-    kernels = tuple(_described(_medians(group, Path(path).name), soc, defaults, start) for group in groups)
-    notes = [*_notes_on_chip(profile.launches, soc), *_notes_on_shapes(groups, defaults.gemm)]
+    evidence = ChipEvidence(profile.launches)
+    preset, chip_note = evidence.likely_chip() if soc is None else (load_soc(soc), None)
+    chip = load_soc(preset, **changes.of_chip)
+    notes = [*evidence.objections_to(chip), *_notes_on_shapes(groups, defaults.gemm)]
+    described = [_described(_medians(group, Path(path).name), chip, defaults, start) for group in groups]
+    kernels = tuple(_checked(row, chip) for row in changes.change_kernels(described, notes))
     if any(kernel.vendor and kernel.gemm for kernel in kernels):
         notes.append(
             "CANN's own matmuls are simulated as --kernel cann, whatever kernel and schedule are given. "
@@ -57,10 +91,13 @@ def read_kernels(
     if any(row.gemm and row.gemm.is_quantised and row.vendor and row.kernel.quantises_a for row in kernels):
         notes.append(
             "A database's int8 times are taken to include quantising A. If yours do not, add "
-            "--kernel cann --set kernel.quantises_a=false."
+            "--set kernel.quantises_a=false."
         )
     notes += (note for launch in profile.launches for note in launch.notes)
-    return replace(profile, launches=kernels), list(dict.fromkeys(notes + _notes_on_starts(kernels, start)))
+    notes += (_note_on_start(row) for row in kernels if row.gemm and not start)
+    return DescribedProfile(
+        replace(profile, launches=kernels), chip, preset.name, chip_note, list(dict.fromkeys(notes))
+    )
 
 
 def _medians(launches: _Launches, source: str) -> ProfiledKernel:
@@ -86,29 +123,31 @@ def _described(row: ProfiledKernel, soc: Soc, defaults: Measurement, start: str 
     row = replace(row, clock_hz=row.clock_on(soc.cores), clock_is_stated=True)
     gemm = row.gemm or defaults.gemm
     if gemm is None:
-        return replace(row, reason="the profile records no shape; give it with -m, -n and -k")
+        return replace(row, reason=_NO_SHAPE)
     if not row.gemm and "weightnz" in row.name.lower():
         gemm = gemm.replace(b_layout="nz", ldb=None)
-    row = replace(row, gemm=gemm, start=start or _usual_start(row))
+    is_stated = bool(start or row.cold or row.vendor or row.form == MSTUNER)
+    row = replace(row, gemm=gemm, start=start or _usual_start(row), start_is_stated=is_stated)
     if row.vendor:
         kernel = defaults.kernel if defaults.kernel.chosen_by else load_kernel(CANN)
-        # In a profile, the quantising of A is a row of its own.
+        # In a profile and in msmodeling's own files, the quantising of A is a row of its own.
         kernel = kernel.replace(quantises_a=kernel.quantises_a and row.form == DATABASE)
         row = replace(row, kernel=kernel, schedule=DEFAULT_SCHEDULE, left_out=APPROXIMATE)
     elif row.form != MSTUNER:
         row = replace(row, kernel=defaults.kernel, schedule=defaults.schedule)
     if row.kernel.block_dim is None and 0 < (row.block_dim or 0) < soc.cores:
         row = replace(row, kernel=row.kernel.replace(block_dim=row.block_dim))
+    return row
+
+
+def _checked(row: ProfiledKernel, soc: Soc) -> ProfiledKernel:
     if reason := why_impossible(row, soc):
         return replace(row, reason=reason, left_out=IMPOSSIBLE)
     return row
 
 
 def _usual_start(row: ProfiledKernel) -> str:
-    """In a model, A has just been written. The database in docs/cann.md rotates six weights."""
-    if row.cold or not row.vendor:
-        return "cold"
-    return "weights:6" if row.form == DATABASE else COLD_WEIGHTS
+    return "cold" if row.cold or not row.vendor else _STARTS[row.form][0]
 
 
 def _notes_on_shapes(groups: Sequence[_Launches], given: Gemm | None) -> list[str]:
@@ -133,47 +172,14 @@ def _differ_widely(launches: _Launches) -> bool:
     return high_us > _MIXED_SPREAD * low_us
 
 
-def _notes_on_starts(rows: _Launches, given: str | None) -> list[str]:
-    notes = []
-    for row in (row for row in rows if row.gemm):
-        if row.cold:
-            unless = "except under --replay-mode=application"
-            notes.append(f"msprof op clears L2 first, {unless}; the start simulated is {row.start}.")
-        elif row.form != PROFILE:
-            notes.append(f"The file does not record its timing loop; the start simulated is {row.start}.")
-        else:
-            whose = "" if given else " for CANN's matmuls" if row.vendor else " for your kernels"
-            found = "Each launch found whatever the one before left in L2"
-            notes.append(f"{found}; the start simulated{whose} is {row.start}.")
-    return notes
-
-
-def _notes_on_chip(launches: _Launches, soc: Soc) -> list[str]:
-    """No profile names its chip, but the clock and the cores launched can show that `soc` is not it."""
-
-    def clock_on(cores: int) -> float | None:
-        return _median(launch.clock_on(cores) for launch in launches)
-
-    def has_its_clock(chip: Soc) -> bool:
-        return abs((clock_on(chip.cores) or chip.clock_hz) / chip.clock_hz - 1) <= _CLOCK_TOLERANCE
-
-    # CANN never launches more blocks than there are cores. The user's own kernels may.
-    least_cores = max((launch.block_dim or 0 for launch in launches if launch.vendor), default=0)
-    blocks = max(launch.block_dim or 0 for launch in launches)
-    if has_its_clock(soc) and least_cores <= soc.cores and (blocks <= soc.cores or clock_on(soc.cores)):
-        return []
-    presets = ascend_presets()
-    cores = least_cores or blocks
-    if cores not in {chip.cores for chip in presets} and has_its_clock(soc) and least_cores <= soc.cores:
-        return []
-    fitting = [chip for chip in presets if has_its_clock(chip) and chip.cores == cores]
-    seen = [f"up to {blocks} blocks"] if blocks else []
-    if clock_hz := clock_on(cores if fitting else max(least_cores, soc.cores)):
-        seen.append(f"{clock_hz / 1e6:.0f} MHz")
-    advice = "Check --soc, or use --set cores= and clock=."
-    if fitting:
-        advice = f"These fit: {', '.join(chip.name for chip in fitting)}."
-    return [
-        f"The profile shows {' at '.join(seen)}, but {soc.name} has {soc.cores} cores at "
-        f"{soc.clock_hz / 1e6:.0f} MHz. {advice}"
-    ]
+def _note_on_start(row: ProfiledKernel) -> str:
+    if row.cold:
+        return "msprof op clears L2 first, except under --replay-mode=application, so the start is cold."
+    if row.form == MSTUNER:
+        return "mstuner clears L2 before each run, so the start is cold."
+    if not row.vendor:
+        return (
+            "The profile does not show what L2 held when your kernels began, and the default is cold. "
+            "If they ran in a loop on the same tensors, give --start warm."
+        )
+    return f"{_STARTS[row.form][1]}, so CANN's matmuls are simulated with --start {row.start}."

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Executor
 from dataclasses import asdict, dataclass, field, replace
-from functools import lru_cache
+from functools import lru_cache, partial
 from itertools import combinations
 from math import log
 from operator import itemgetter
@@ -23,17 +23,21 @@ from l2sim.readers.floors import why_impossible
 from l2sim.readers.measurements import Measurement, read_with_reasons
 from l2sim.readers.profiler import is_profile
 from l2sim.results import Result
-from l2sim.running import Model, Progress, Runner, open_runner
+from l2sim.running import Model, Progress, Runner, open_runner, part_of
 from l2sim.schedules.families import DEFAULT_SCHEDULE, parse_schedule
 from l2sim.settings.presets import bundled
 from l2sim.settings.values import TEXT
 from l2sim.tabular import Frame, Tabular, flattened_frame_of
+from l2sim.validation.changes import Changes
 from l2sim.validation.profile_rows import APPROXIMATE, read_kernels
-from l2sim.workload import DEFAULT_KERNEL, Gemm, KernelLike, load_kernel
+from l2sim.validation.starts import with_likely_start
+from l2sim.workload import Gemm, Kernel, KernelLike, load_kernel
 
 APART = 0.05  # a smaller gap between two times is not held against the model
 SPEED_UP = 0.10
 RIGHT, WRONG, TIED = "right", "wrong", "tied"
+_PROBING = 0.1  # of the progress bar, for finding the start
+_NO_CHANGES = Changes()
 _IN_SAMPLE = (
     "The stored constants were fitted to these same rows, so these errors flatter the model. "
     "docs/accuracy.md has the cross-validated ones."
@@ -279,8 +283,9 @@ def validate(
     schedule: str = DEFAULT_SCHEDULE,
     *,
     gemm: Gemm | None = None,
-    kernel: KernelLike = DEFAULT_KERNEL,
+    kernel: KernelLike | None = None,
     start: str | None = None,
+    settings: Mapping[str, object] | None = None,
     calibrated: bool = True,
     workers: int | None = None,
     checkpoint: PathLike | None = None,
@@ -290,20 +295,22 @@ def validate(
 ) -> Validation:
     """Score the model on a file of measurements or a profile; without one, on all the published ones.
 
-    `soc` takes the place of every row's chip. `schedule`, `gemm`, `kernel` and `start` serve where a plain
-    file or a profile is silent; the usual start is cold, or as in `compare_profile`. Without `calibrated`,
-    published sources get the chip's preset, not their own board's calibration.
+    `soc` takes the place of every row's chip. `schedule`, `gemm`, `kernel` and `start` serve where the file
+    is silent. Without `start`, such rows are cold unless their times clearly fit another start better.
+    `settings` change each row's own chip and kernel, as in `{"launch_us": 5, "kernel.setup_us": 0}`.
+    Without `calibrated`, published sources get the chip's preset, not their own board's calibration.
     `workers`, `checkpoint`, `cluster` and `executor` are as for `sweep`.
     """
     start = None if start is None else START.parse("start", start)
+    changes = Changes.of(settings)
     if path is not None:
-        defaults = Measurement(gemm=gemm, kernel=load_kernel(kernel), schedule=schedule)
-        rows, notes = read_any_file(path, soc, defaults, start)
+        defaults = Measurement(gemm=gemm, schedule=schedule)
+        rows, notes = read_any_file(path, soc, defaults, start, kernel, changes)
     elif soc is None:
         rows, notes = published.bundled_measurements(), [_IN_SAMPLE]
         rows = [
             replace(row, gemm=None, copy_test=None, reason=_SLOW) if published.is_slow(row) else row
-            for row in rows
+            for row in changes.change_kernels(rows, notes)
         ]
     else:
         raise InputError("soc is given, but the published measurements name their own chips; give a file")
@@ -320,9 +327,15 @@ def validate(
         each.caution for each in ([chip] if chip else map(load_soc, named)) if each.caution
     )
     with open_runner(workers, checkpoint, cluster, executor) as runner:
-        return Validation(
-            tuple(predict(rows, runner, chip, progress, "line" if path else "block")), tuple(notes)
+
+        def predicted(some: Sequence[Measurement], begin: float, end: float) -> list[Prediction]:
+            cache = "line" if path else "block"
+            return predict(some, runner, chip, part_of(progress, begin, end), cache, changes)
+
+        rows = with_likely_start(
+            rows, lambda sample: [row.predicted_us for row in predicted(sample, 0, _PROBING)], notes
         )
+        return Validation(tuple(predicted(rows, _PROBING, 1)), tuple(notes))
 
 
 def scoring_canns(rows: Sequence[Measurement]) -> list[Measurement]:
@@ -331,32 +344,54 @@ def scoring_canns(rows: Sequence[Measurement]) -> list[Measurement]:
 
 
 def read_any_file(
-    path: PathLike, soc: SocLike | None, defaults: Measurement, start: str | None
+    path: PathLike,
+    soc: SocLike | None,
+    defaults: Measurement,
+    start: str | None,
+    kernel: KernelLike | None = None,
+    changes: Changes = _NO_CHANGES,
 ) -> tuple[list[Measurement], list[str]]:
-    """The rows of a plain file, of one in the published columns, or of a profile; and notes on them.
+    """Return the rows of a plain file, of one in the published columns, or of a profile; and notes on them.
 
-    `defaults` and `start` serve where a plain file or a profile is silent.
+    `defaults`, `start` and `kernel` serve where the file is silent. The kernel is loaded here, because only
+    the file shows whether its name is that of a GEMM's or of attention's. The rows have the `changes` to
+    their kernels, but not yet those to their chips.
     """
+    start = None if start is None else START.parse("start", start)
     schedule = str(parse_schedule(TEXT.parse("schedule", defaults.schedule)))
     if is_profile(path):
-        chip = load_soc(soc or DEFAULT_SOC)
-        profile, notes = read_kernels(path, chip, replace(defaults, schedule=schedule), start)
-        shapeless = [f"{row.name}: {row.reason}" for row in profile.launches if not row.gemm]
-        if len(shapeless) == len(profile.launches):
-            raise InputError(f"{path} has no usable measurement. {shapeless[-1]}")
-        notes += (f"Skipped {skipped}" for skipped in (*profile.skipped, *shapeless))
-        return sorted(
-            (row for row in profile.launches if row.gemm), key=lambda row: (row.source, row.line or 0)
-        ), notes
+        defaults = replace(defaults, schedule=schedule, kernel=_given_or(kernel, defaults.kernel))
+        return _rows_of_profile(path, soc, defaults, start, changes)
     if defaults.gemm is not None:
         raise InputError(f"a shape is given, but {path} is no profile, and its rows have their own")
+    notes: list[str] = []
     if is_attention_file(path):
-        return read_attention_times(path, start)
-    if has_header(path, *published.HEADERS):
-        return published.read_published(path), []
-    defaults = replace(defaults, start=START.parse("start", start or defaults.start))
-    notes = []
-    return read_with_reasons(path, defaults, notes), notes
+        rows, notes = read_attention_times(path, start, kernel, defaults.schedule)
+    elif has_header(path, *published.HEADERS):
+        rows = published.read_published(path)
+    else:
+        defaults = replace(defaults, kernel=_given_or(kernel, defaults.kernel))
+        defaults = replace(defaults, start=start or defaults.start, start_is_stated=start is not None)
+        rows = read_with_reasons(path, defaults, notes)
+    return changes.change_kernels(rows, notes), notes
+
+
+def _given_or(kernel: KernelLike | None, default: Kernel) -> Kernel:
+    return default if kernel is None else load_kernel(kernel)
+
+
+def _rows_of_profile(
+    path: PathLike, soc: SocLike | None, defaults: Measurement, start: str | None, changes: Changes
+) -> tuple[list[Measurement], list[str]]:
+    profile, _, preset_name, chip_note, notes = read_kernels(path, soc, defaults, start, changes)
+    shapeless = [f"{row.name}: {row.reason}" for row in profile.launches if not row.gemm]
+    if len(shapeless) == len(profile.launches):
+        raise InputError(f"{path} has no usable measurement. {shapeless[-1]}")
+    notes += (f"Skipped {skipped}" for skipped in (*profile.skipped, *shapeless))
+    rows: list[Measurement] = [row for row in profile.launches if row.gemm]
+    if chip_note:
+        rows, notes = [replace(row, soc=preset_name) for row in rows], [chip_note, *notes]
+    return sorted(rows, key=lambda row: (row.source, row.line or 0)), notes
 
 
 def predict(
@@ -365,13 +400,15 @@ def predict(
     soc: Soc | None = None,
     progress: Progress | None = None,
     cache: str = "line",
+    changes: Changes = _NO_CHANGES,
 ) -> list[Prediction]:
-    """Each row on `soc`; or else on its own stored board, or its own chip."""
-    chip_named = lru_cache(load_soc)
+    """Predict each row on `soc`, or else on its own stored board or chip, with the chip's `changes` made."""
+    chip_named = lru_cache(partial(load_soc, **changes.of_chip))
+    given = soc and load_soc(soc, **changes.of_chip)
 
     def chip_of(row: Measurement) -> Soc:
         has_board = row.board in bundled("boards")
-        return soc or chip_named(f"boards/{row.board}" if has_board else row.soc or DEFAULT_SOC)
+        return given or chip_named(f"boards/{row.board}" if has_board else row.soc or DEFAULT_SOC)
 
     def run_of(row: Measurement) -> tuple[Case, Model]:
         # For attention the block cache comes close, and is up to ten times as quick.
