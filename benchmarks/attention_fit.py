@@ -59,8 +59,7 @@ STEPS = 5
 
 def read_rows(vendor_path):
     rows = [
-        replace(row, origin="cann-bench")
-        for row in read_attention_times(BUNDLED / "cannbench.csv", "cold")[0]
+        replace(row, origin="cann-bench") for row in read_attention_times(BUNDLED / "cannbench.csv", None)[0]
     ]
     rows = [replace(row, source="cannbench_attention") for row in rows]
     for row in read_attention_times(BUNDLED / "published.csv", None)[0]:
@@ -68,7 +67,7 @@ def read_rows(vendor_path):
     for name in ("fia_950", "fia_mla_910b3"):
         for row in read_attention_times(BUNDLED / f"{name}.csv", None)[0]:
             rows.append(replace(row, source=name, origin="flash-attention-npu"))
-    for row in read_attention_times(vendor_path, None)[0] if vendor_path else ():
+    for row in read_attention_times(vendor_path, "warm")[0] if vendor_path else ():
         rows.append(replace(row, source="vendor_attention_910b", origin=VENDOR, soc="910B2"))
     return [row for row in rows if row.attention and not row.left_out]
 

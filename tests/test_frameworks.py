@@ -13,6 +13,7 @@ import l2sim
 from l2sim import Gemm, load_kernel
 from l2sim.cases.gemm import GemmCase
 from l2sim.frameworks.defaults import framework_of
+from l2sim.readers.measurements import read_measurements
 
 GEMM = Gemm(m=2048, n=4096, k=2048)
 FAST = {"engine": "analytic"}
@@ -84,11 +85,38 @@ def test_every_command_means_the_same_kernel(cli, flags, tmp_path):
     assert cli.json(f"order {problem}")["schedule"] == simulated["schedule"]
 
 
+@pytest.mark.parametrize("kernel", ["triton", "catlass"])
+def test_measured_rows_mean_the_same_kernel(cli, kernel, tmp_path):
+    expected_us = cli.json(f"simulate -m 512 -n 1024 -k 1024 --dtype int8 --kernel {kernel}")["time_us"]
+    (named := tmp_path / "named.csv").write_text(
+        f"m,n,k,dtype,kernel,time_us\n512,1024,1024,int8,{kernel},30\n"
+    )
+    (silent := tmp_path / "silent.csv").write_text("m,n,k,dtype,time_us\n512,1024,1024,int8,30\n")
+    found = [
+        cli.json("validate", named)["rows"][0],
+        cli.json(f"validate --kernel {kernel} --start cold", silent)["rows"][0],
+        l2sim.confirm(times=named).candidates[0].to_dict(),
+    ]
+    assert [row["predicted_us"] for row in found] == [pytest.approx(expected_us)] * 3
+
+
+def test_a_row_that_l2sim_wrote_is_not_completed_again(tmp_path):
+    """Such a row leaves out B's layout if it is nk, and each setting that the preset's file has."""
+    (path := tmp_path / "stored.csv").write_text(
+        "format,m,n,k,dtype,out_dtype,kernel,tile,schedule,time_us\n"
+        "1,512,1024,1024,int8,fp16,catlass,128x256x256,n-group:width=2,30\n"
+        "1,512,1024,1024,fp16,,triton,128x256x256,n-group:width=2,30\n"
+    )
+    quantised, plain = (row.case_on(l2sim.load_soc()) for row in read_measurements(path))
+    assert (quantised.kernel.unit_flag, quantised.kernel.l0_depth) == (True, 64)
+    assert (plain.gemm.b_layout, plain.kernel.finished_by) == ("nk", None)
+
+
 def test_a_chain_and_a_step_use_the_same_kernel_too():
     (link,) = l2sim.simulate_chain([GEMM], kernel="triton")
     assert link.time_us == l2sim.simulate(GEMM, kernel="triton").time_us
     layers = l2sim.load_layers("llama-3-8b", tokens=16, context=128, tensor_parallel=8)
-    assert l2sim.simulate(layers, kernel="triton").operators[0].result.tile == "128x128x128"
+    assert l2sim.simulate(layers, kernel="triton").operators[0].schedule == "triton:group_m=1"
 
 
 @pytest.mark.parametrize("command", ["simulate", "tune", "tune --tiles --vary tile_m=128", "advise"])
@@ -288,10 +316,12 @@ def test_the_recipe_says_what_upstreams_two_bytes_would_give():
 
 def test_a_faster_torch_matmul_comes_first(cli, tmp_path):
     options = "--kernel catlass --engine analytic"
-    (path := tmp_path / "shapes.csv").write_text("name,m,n,k\nnarrow,16,256,8192\nwide,2048,4096,1024\n")
+    (path := tmp_path / "shapes.csv").write_text(
+        "name,m,n,k,b_layout\nnarrow,16,768,4096,nk\nwide,2048,4096,1024,nk\n"
+    )
     for text in (
-        cli.text(f"tune -m 16 -n 256 -k 8192 {options}"),
-        cli.text(f"tune -m 1:64 -n 256 -k 8192 {options} --workers 1"),
+        cli.text(f"tune -m 16 -n 768 -k 4096 --b-layout nk {options}"),
+        cli.text(f"tune -m 1:64 -n 768 -k 4096 --b-layout nk {options} --workers 1"),
         cli.text(f"tune {options} --shapes", path),
     ):
         assert -1 < text.find("Use torch.matmul") < text.find("GemmIdentityBlockSwizzle<")

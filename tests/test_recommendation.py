@@ -170,7 +170,7 @@ def test_another_gain_comes_with_flags_that_give_it(cli, flags, change):
 
 
 def test_the_screen_is_short_and_has_no_unexplained_term(cli):
-    text = cli.text("tune -m 1024 -n 4096 -k 16384 --schedule n-group:width=1")
+    text = cli.text(command := "tune -m 1024 -n 4096 -k 16384 --schedule n-group:width=1")
     assert len(text.splitlines()) <= 26
     for part in (
         "Write this, for",
@@ -180,7 +180,9 @@ def test_the_screen_is_short_and_has_no_unexplained_term(cli):
         "No order can save",
     ):
         assert part in text
-    assert "\n       --lda 16640 --ldb 16640 --schedule" in text
+    # Padded rows would gain too, but pto-isa's kernel takes no pitch.
+    assert "--lda" not in text
+    assert "\n       --lda 16640 --ldb 16640 --schedule" in cli.text(f"{command} --set kernel.framework=none")
     for term in ("recipe", "mte2", "SPMD", "cliff", "assumption", "strip", "finalist"):
         assert term.lower() not in text.lower()
     kept = cli.text("tune -m 128 -n 1024 -k 1024")

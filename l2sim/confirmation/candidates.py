@@ -77,14 +77,6 @@ def baseline_case(gemm: Gemm, soc: Soc, kernel: Kernel) -> GemmCase:
     return baseline_of(gemm, soc, None, kernel)
 
 
-def with_kernel(row: Measurement, kernel: Kernel, soc: Soc) -> Measurement:
-    """Return the row as run by this kernel, which means what it does in `tune`. The row keeps its order."""
-    if not row.gemm or kernel.chosen_by:
-        return replace(row, kernel=kernel)
-    case = baseline_case(row.gemm, soc, kernel)
-    return replace(row, gemm=case.gemm, kernel=case.kernel)
-
-
 @dataclass(frozen=True)
 class CandidatePicker:
     """Makes the rows to be timed. Each row that the device cannot run is named in `notes`.

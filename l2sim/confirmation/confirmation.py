@@ -12,7 +12,6 @@ from l2sim.confirmation.candidates import (
     by_problem,
     case_of,
     check_candidates,
-    with_kernel,
 )
 from l2sim.confirmation.harness import MAX_ROUNDS, Harness
 from l2sim.confirmation.runners import runner_notes, script_text, start_of_program, with_runner_labels
@@ -153,10 +152,10 @@ def confirm(
 
     def changed_row(row: Measurement) -> Measurement:
         if given_kernel is None:
-            return started(replace(row, kernel=changed_kernel(row.kernel)))
+            return started(replace(row, kernel=changed_kernel(row.kernel)).completed(chip))
         # Naming the preset that a file's rows already have must not erase their tiles.
         named = row.kernel if _is_preset_of(row, given_kernel) else given_kernel
-        return started(with_kernel(row, load_kernel(named, **of_kernel), chip))
+        return started(replace(row, kernel=load_kernel(named, **of_kernel)).completed(chip))
 
     plain_chip = board.soc(given_soc) if board else given_soc or _chip_named_in(listed)
     chip = changed_chip(plain_chip)

@@ -19,11 +19,13 @@ from l2sim.schedules.spmd import Spmd
 from l2sim.schedules.tasks import Ranges, Sawtooth, Sections
 from l2sim.schedules.tilelang import TileLang
 from l2sim.settings.fields import parse_assignments
+from l2sim.settings.values import Default
 from l2sim.workload import Ints
 
 OrderFunction = Callable[..., Iterable[Any]]
 _FORMS = "it must return (m, n) pairs of whole numbers, or one list of such pairs for each core"
-DEFAULT_SCHEDULE = NGroup.family
+# A row of a file holds this while it names no order. Its kernel's own order then takes the place of it.
+DEFAULT_SCHEDULE: str = Default(NGroup.family)
 # Where two families give the same order, a search names the earlier one.
 _KNOWN = (NGroup, MGroup, RowMajor, Spmd, TileLang, Triton, Diagonal, MatMulV3, L2Split, Aswt, Cutlass)
 FAMILIES: dict[str, type[Schedule]] = {family.family: family for family in _KNOWN}
@@ -98,6 +100,11 @@ def parse_schedule(text: str) -> Schedule:
     if family_named(name) is Sawtooth:
         return _back_and_forth(parse_schedule(parameters.strip() or DEFAULT_SCHEDULE))
     return family_named(name).from_keys(parse_assignments(filter(str.strip, parameters.split(","))))
+
+
+def spelt_out(text: str | None) -> str:
+    """Check a schedule's text, and return it as l2sim spells it. One that was left out stays so."""
+    return DEFAULT_SCHEDULE if text is None or isinstance(text, Default) else str(parse_schedule(text))
 
 
 def _back_and_forth(tasks: Schedule) -> Schedule:
