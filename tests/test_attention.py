@@ -491,7 +491,7 @@ def test_published_times_of_other_kernels(tmp_path):
 
 
 def test_cann_bench_on_both_chips():
-    validation = l2sim.validate(PUBLISHED.with_name("cannbench.csv"), start="cold", workers=1)
+    validation = l2sim.validate(PUBLISHED.with_name("cannbench.csv"), workers=1)
     for soc, limit in (("Ascend910B2", 0.15), ("Ascend950PR_9589", 0.25)):
         assert fmean(abs(row.error) for row in validation.rows if row.soc == soc) < limit
 
@@ -517,7 +517,7 @@ def test_a_file_of_times_is_not_misread(tmp_path):
     path = tmp_path / "times.csv"
     path.write_text("q_heads,s_q,params,time_us\n2,256,,70\n2,256,window=64,50\n")
     good, bad = l2sim.validate(path, workers=1).rows
-    assert good.predicted_us == l2sim.simulate(Attention(heads=2, length=256), start="warm").time_us
+    assert good.predicted_us == l2sim.simulate(Attention(heads=2, length=256)).time_us
     assert "line 3: unknown word in params 'window'" in bad.reason
     with pytest.raises(InputError, match="times of attention"):
         l2sim.calibrate(path)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, fields, replace
 from functools import cache
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from l2sim.cases.attention import AttentionCase
 from l2sim.cases.gemm import GemmCase
@@ -29,9 +29,9 @@ from l2sim.readers.columns import (
 from l2sim.readers.copy_tests import CopyTest
 from l2sim.results import PIPES
 from l2sim.schedules.bands import NGroup
-from l2sim.schedules.families import DEFAULT_SCHEDULE, parse_schedule
+from l2sim.schedules.families import DEFAULT_SCHEDULE, parse_schedule, spelt_out
 from l2sim.settings.presets import bundled
-from l2sim.settings.values import integer, number, optional
+from l2sim.settings.values import Default, integer, number, optional
 from l2sim.workload import DEFAULT_KERNEL, Gemm, Kernel, load_kernel
 from l2sim.workload.attention import Attention
 from l2sim.workload.named_shapes import stated
@@ -66,6 +66,8 @@ _OWN_LABEL = re.compile(
     r"|(each_round|matmul|predicted)_us"
 )
 
+_Row = TypeVar("_Row", bound="Measurement")
+
 
 @dataclass(frozen=True, kw_only=True)
 class Measurement:
@@ -74,7 +76,8 @@ class Measurement:
     The work is a `gemm` with its `kernel` and `schedule`, `attention` with its `schedule`, or a `copy_test`.
     `soc` is a name or a path, and
     `board` names a stored calibration of that chip. `reason` says why no time can be predicted, and
-    `left_out` why a predicted time is in none of the scores.
+    `left_out` why a predicted time is in none of the scores. `stated_settings` are those of the kernel that
+    the row's own cells give. Without `start_is_stated`, the start is only the default.
     """
 
     gemm: Gemm | None = None
@@ -83,6 +86,8 @@ class Measurement:
     copy_test: CopyTest | None = field(default=None, repr=False)
     attention: Attention | None = field(default=None, repr=False)
     start: str = "cold"
+    start_is_stated: bool = field(default=True, compare=False, repr=False)
+    stated_settings: Mapping[str, object] = field(default_factory=dict, compare=False, repr=False)
     soc: str | None = None
     board: str | None = field(default=None, repr=False)
 
@@ -150,7 +155,16 @@ class Measurement:
         if self.attention:
             return AttentionCase(self.attention, soc, parse_schedule(self.schedule))
         assert self.gemm
-        return GemmCase(self.gemm, soc, parse_schedule(self.schedule), self.kernel)
+        order = None if isinstance(self.schedule, Default) else parse_schedule(self.schedule)
+        return GemmCase.completed(self.gemm, soc, order, self.kernel)
+
+    def completed(self: _Row, soc: Soc) -> _Row:
+        """Return the row with the tile, layouts and order that it left to its kernel, as `simulate` has them."""
+        if not self.gemm or self.kernel.chosen_by:
+            return self
+        case = GemmCase.completed(self.gemm, soc, None, self.kernel)
+        schedule = str(case.schedule) if isinstance(self.schedule, Default) else self.schedule
+        return replace(self, gemm=case.gemm, kernel=case.kernel, schedule=schedule)
 
     def as_arguments(self, **changes: object) -> dict[str, Any]:
         """The fields, with any changes, for making a record that extends this one."""
@@ -176,7 +190,7 @@ def read_with_reasons(
         measurement = Measurement(source=Path(path).name, line=row.line)
         try:
             measurement = _measurement(row, unused, defaults)
-            measurements.append(replace(measurement, schedule=str(parse_schedule(measurement.schedule))))
+            measurements.append(replace(measurement, schedule=spelt_out(measurement.schedule)))
         except InputError as error:
             measurements.append(replace(measurement, gemm=None, reason=str(error)))
     return measurements
@@ -221,13 +235,18 @@ def _measurement(row: Row, unused: Collection[str], defaults: Measurement) -> Me
         refuse_unread_work(row, unused, f"{WORK_WORDS}|{_SETUP_WORDS}")
         named = beside(path.parent, cells["kernel"]) if "kernel" in cells else defaults.kernel
         changes = {key: cells[column] for column, key in _KERNEL_COLUMNS.items() if column in cells}
-        kernel = load_kernel(named, **changes)
+        gemm, kernel = Gemm.from_keys(gemm_settings(row, unused)), load_kernel(named, **changes)
+        # A row that l2sim wrote has every setting that differs from the preset's file, and leaves nothing open.
+        if {"format", "tile"} <= cells.keys():
+            gemm, kernel = gemm.completed(), kernel.completed()
         return replace(
             measured_in(row, "l2_read_hit_rate"),
             schedule=_schedule_in(cells, DEFAULT_SCHEDULE if kernel.chosen_by else defaults.schedule),
-            gemm=Gemm.from_keys(gemm_settings(row, unused)),
+            gemm=gemm,
             kernel=kernel,
             start=START.parse("start", cells.get("start", defaults.start)),
+            start_is_stated="start" in cells or defaults.start_is_stated,
+            stated_settings=changes,
             soc=beside(path.parent, cells["soc"]) if "soc" in cells else None,
             source=cells.get("source", path.name),
             labels={column: text for column, text in cells.items() if column not in _KNOWN},

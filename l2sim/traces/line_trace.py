@@ -59,7 +59,7 @@ def check_trace_file(path: PathLike | None) -> None:
 
 
 def check_trace_size(
-    path: PathLike, work: Work, soc: Soc, schedule: ScheduleLike, kernel: KernelLike, start: str
+    path: PathLike, work: Work, soc: Soc, schedule: ScheduleLike | None, kernel: KernelLike, start: str
 ) -> None:
     """Refuse, before it is simulated, work whose trace `LineTrace.save` would find too long."""
     earlier, measured, _ = case_for(work, soc, schedule, kernel).launches(START.parse("start", start))
