@@ -36,6 +36,7 @@ FLOATS = ("fp16:fp16", "bf16:bf16", "fp32:fp32")
 SHARED_TYPES = (*FLOATS, "fp16:fp32", "hf32:fp32", "int8:int32", "int8:fp16", "int8:bf16", "int8:int8")
 A2_TYPES = (*SHARED_TYPES, "w8a16:fp16", "w4a8:fp16", "w4a8:bf16", "w4a16:fp16", "int4:bf16")
 TYPES_950 = (*SHARED_TYPES, "fp8:bf16", "mxfp8:bf16", "mxfp8:fp32", "mxfp4:bf16", "mxfp4:fp32")
+TILES = ("48x48x96", "64x128x128", "96x160x192", "128x128x256", "16x1024x32", "32x512x64", "256x64x80")
 
 
 @dataclass(frozen=True)
@@ -113,6 +114,9 @@ def _question(kernel, draw):
     if form == "plain":
         searches += ["table"] + ["--tiles --vary split_k=1,auto"] * 2 * kernel.startswith("catlass")
     search = draw.choice(searches)
+    # A search avoids what cannot be built. A tile of the user's own shows whether l2sim knows why it cannot.
+    if not search and draw.random() < 0.4:
+        flags.append(f"--tile {draw.choice(TILES)}")
     # The event engine is slow, so it gets a few of the smallest questions.
     is_small = not search and m * n * k < 2**31 and draw.random() < 0.5
     flags.append(f"--engine {'event' if is_small else 'analytic'}")
@@ -154,20 +158,21 @@ def answers(question):
     if not question.is_table:
         printed = found["recommended"] | {"baseline_time_us": found["baseline"]["time_us"]}
         problem = replace(question.problem, a_layout=found["a_layout"], b_layout=found["b_layout"])
-        return [_checked(Answer(question, problem, printed["lines"], printed), question.m_flag, [problem.m])]
+        return [checked(Answer(question, problem, printed["lines"], printed), question.m_flag, [problem.m])]
 
     lines = {kernel["kernel_index"]: kernel["lines"] for kernel in found["kernels"]}
-    checked = []
+    ranges = []
     for row in found["ranges"]:
         problem = replace(question.problem, m=row["m"], a_layout=row["a_layout"], b_layout=row["b_layout"])
         answer = Answer(question, problem, lines[row["kernel_index"]], row)
-        checked.append(_checked(answer, f"-m {row['m']}", [row["m_min"], row["m"], row["m_max"]]))
+        ranges.append(checked(answer, f"-m {row['m']}", [row["m_min"], row["m"], row["m_max"]]))
     if question.max_kernels and len(lines) > question.max_kernels:
-        checked[0].broken_rules.append(f"the table needs {len(lines)} kernels")
-    return checked
+        ranges[0].broken_rules.append(f"the table needs {len(lines)} kernels")
+    return ranges
 
 
-def _checked(answer, m_flag, sizes_of_m):
+def checked(answer, m_flag, sizes_of_m):
+    """Note what is wrong with the answer, which must build at each of these sizes, and return it."""
     question, printed = answer.question, answer.printed
     flags = f"{m_flag} {question.flags}"
     answer.baseline_mismatches += _mismatches(flags, printed["baseline_time_us"])
@@ -195,12 +200,12 @@ def main(count=40, seed=1):
     for kernel in KERNELS:
         for question in questions(kernel, count * SHARES.get(kernel, 1), seed):
             try:
-                checked = answers(question)
+                found = answers(question)
             except Refused as refusal:
                 totals[kernel]["refused"] += 1
                 print(f"Refused: l2sim {question}\n    {refusal}")
                 continue
-            for answer in checked:
+            for answer in found:
                 totals[kernel].update(
                     answers=1,
                     buildable=answer.printed["buildable"],

@@ -126,8 +126,11 @@ def _call(line):
 
 
 def _triton(problem, lines, diagonal):
-    """Tutorials 05 and 13. Their compiler chooses the L0 steps and the stages, so one stage must fit."""
-    config = json.loads(re.fullmatch(r"triton\.Config\((.*)\)", lines[0])[1])
+    """Tutorials 05 and 13. Their compiler is closed, and chooses the steps in L0."""
+    config = ast.literal_eval(re.fullmatch(r"triton\.Config\((.*)\)", lines[0])[1])
+    # These are options of the compiler, and the other keys go to the kernel.
+    stages = 2 if config.pop("multibuffer", not problem.is_950) else 1
+    config.pop("unit_flag", None)
     sides = [f"BLOCK_{axis}" if diagonal else f"BLOCK_SIZE_{axis}" for axis in "MNK"]
     if set(config) != {*sides, *["BLOCK_TRESHHOLD"] * diagonal}:
         yield False, "the Config must name the kernel's parameters"
@@ -142,7 +145,10 @@ def _triton(problem, lines, diagonal):
     else:
         yield bool(re.search(r"GROUP_SIZE_M: tl.constexpr = [1-9]", text)), "GROUP_SIZE_M must be set"
         yield m % 2 == 0, "two vector cores share the rows"
-        yield problem.a_layout == "mk", "tutorial 05 asserts that A is contiguous"
+        yield (
+            problem.a_layout == "mk" or "A is contiguous" in text,
+            "tutorial 05 asserts that A is contiguous",
+        )
         yield problem.b_layout != "nz", "strides cannot describe the fractal format"
     if problem.dtype not in ("fp16", "bf16", "fp32", "hf32", "int8", "fp8"):
         yield False, "tl.dot needs two operands of one of its types"
@@ -150,11 +156,13 @@ def _triton(problem, lines, diagonal):
     stored = {"fp16": "float16", "bf16": "bfloat16", "fp32": "float32"}.get(problem.out_dtype, "int32")
     is_tutorials = stored == ("bfloat16" if diagonal else "float16")
     yield is_tutorials or f"store C as tl.{stored}" in text, "the kernel must store C in its type"
+    is_allocated = problem.out_dtype == (problem.dtype if diagonal else "fp16")
+    yield is_allocated or f"allocate C as torch.{stored}" in text, "the wrapper must allocate C in its type"
     yield (problem.dtype == "int8") == (problem.out_dtype == "int32"), "the kernel applies no scales"
     yield BITS[problem.out_dtype] >= 16, "the kernel does not quantise"
     yield problem.dtype != "int8" or "sum in tl.int32" in text, "integers must be summed as integers"
     yield problem.dtype != "hf32" or "hf32" in text, "tl.dot must be asked for HF32"
-    yield from _fits_buffers(problem, m, n, k, 0, BITS[problem.dtype], l1_stages=1)
+    yield from _fits_buffers(problem, m, n, k, 0, BITS[problem.dtype], stages)
 
 
 def _tilelang_ascend(problem, lines):
@@ -188,7 +196,7 @@ _SCHEDULERS_950 = {
 
 
 def _tilelang_950(problem, lines):
-    """The rules of tile_schedule.py. The kernel around the scheduler is the user's own."""
+    """The rules of tile_schedule.py and gemm_mad.py. The kernel around them is the user's own."""
     sizes = {name: int(value) for name, value in re.findall(r"(\w+) = (\d+)", lines[0])}
     name, given = _call(lines[1])
     scheduler, required = _SCHEDULERS_950[problem.form]
@@ -205,8 +213,11 @@ def _tilelang_950(problem, lines):
     alignment = given.get("alignment", 256)
     yield problem.form != "rows" or alignment % m == 0, "a group must start at the edge of a tile"
     yield problem.form != "depths" or alignment % 64 == 0, "a group must start at a pair of scales"
-    bits = BITS.get(problem.dtype, 4)
-    yield from _fits_buffers(problem, m, n, sizes["block_k"], 0, bits, sizes["num_stages"])
+    yield (problem.a_layout, problem.b_layout) == ("mk", "nk"), "T.gemm takes A as mk and B as nk"
+    bits, depth = BITS.get(problem.dtype, 4), sizes["block_k"]
+    yield depth * bits % 256 == 0, "T.gemm steps along K in blocks of 32 bytes"
+    yield depth % 64 == 0 or not problem.dtype.startswith("mx"), "MX depths must be multiples of 64"
+    yield from _fits_buffers(problem, m, n, depth, 256 // bits, bits, sizes["num_stages"])
 
 
 # ---- CATLASS
@@ -294,7 +305,10 @@ def _operand(aliases, letter):
 def _catlass(problem, aliases):
     yield "" not in aliases, "every line must be C++"
     yield aliases["ArchTag"] == f"Arch::{'Ascend950' if problem.is_950 else 'AtlasA2'}", "ArchTag is the chip"
-    policy, settings = _template(aliases["DispatchPolicy"])
+    is_example_47 = problem.is_950 and problem.form == "rows" and "MatmulKernel" not in aliases
+    alias = "DispatchPolicyMmadTla" if is_example_47 else "DispatchPolicy"
+    yield alias in aliases, "the policy must have the name that the example gives it"
+    policy, settings = _template(aliases.get(alias) or aliases["DispatchPolicy"])
     yield policy.startswith("MmadAtlasA2") != problem.is_950, "the policy must be for this chip"
     yield from _catlass_operands(problem, aliases, policy, settings)
     yield from _catlass_tile(problem, aliases, policy, settings)
@@ -340,16 +354,23 @@ def _catlass_tile(problem, aliases, policy, settings):
         yield l1_k % 64 == l0_k % 64 == 0, "MX depths must be multiples of 64"
     elif not problem.is_950:
         yield all(side * bits % 256 == 0 for side in (m, n, l1_k, l0_k)), "each side must be 32-byte aligned"
-    bias = _template(aliases["BiasType"])[1][0] if "BiasType" in aliases else aliases.get("ElementBias", "void")
+    # Example 57 always names a type for its bias, and is told at run time whether it has one.
+    is_example_57 = policy == "MmadPingpong" and problem.form == "plain" and "MatmulKernel" not in aliases
+    bias = aliases.get("ElementBias", "float" if is_example_57 else "void")
+    if "BiasType" in aliases:
+        bias = _template(aliases["BiasType"])[1][0]
     if bias != "void":
+        yield problem.is_950 or policy.endswith("Bias"), "A2 adds a bias only under its own policy"
         extra_bytes += n * BITS[_ELEMENTS[bias]] // 8
         yield 4 * n <= (4 if problem.is_950 else 1) * KIB, "the bias must fit the bias table"
         yield problem.is_950 or bias != "bfloat16_t", "A2 has no bf16 bias"
-    yield (bias != "void") == problem.bias, "the kernel must have a bias if the problem has"
+    yield (bias != "void") == (problem.bias or is_example_57), "the kernel must have a type for its bias"
     yield (m, n) == (l0_m, l0_n) and l0_k <= l1_k, "the L0 tile must be a slice of the L1 tile along K"
     yield m % 16 == n % 16 == l0_k * bits % 256 == 0, "the tile must be whole fractals"
     yield m * n * 4 * l0c_stages <= problem.l0c_bytes, "every stage of sums must fit L0C"
-    yield from _fits_buffers(problem, m, n, l1_k, l0_k, bits, l1_stages, (l0a_stages, l0b_stages), extra_bytes)
+    yield from _fits_buffers(
+        problem, m, n, l1_k, l0_k, bits, l1_stages, (l0a_stages, l0b_stages), extra_bytes
+    )
 
 
 def _catlass_kernel(problem, aliases, policy):
@@ -364,12 +385,11 @@ def _catlass_kernel(problem, aliases, policy):
         yield scheduler == wanted, "split-K kernels, and only they, take the split-K swizzle"
         yield int(order[0]) >= 1 and order[1] in ("0", "1"), "the offset and direction must be in range"
         yield bool(kernel) or policy != "MmadPingpong", "the 950's dequantising kernels take only ASWT"
+    yield not problem.bias or problem.form == "plain", "no batched or grouped kernel passes a bias on"
     if not kernel:
         yield problem.form in _KEPT_KERNELS.get(policy, ()), "no example has this policy and kind of GEMM"
         return
     yield _KERNELS.get(kernel) == (problem.form, policy), "the kernel must suit the GEMM and the policy"
-    yield not problem.bias or kernel == "MatmulBias" or kernel.endswith("MatmulTla"), "it passes no bias on"
-    yield not problem.bias or problem.form == "plain", "it passes no bias on to a batch"
     a, c = _operand(aliases, "A")[0], _operand(aliases, "C")[0]
     sums = "int32" if a == "int8" else "fp32"
     yield c == sums or (sums == "fp32" and BITS[c] == 16), "FixPipe cannot make this C without scales"
@@ -388,6 +408,8 @@ def _catlass_vector_work(problem, aliases, policy):
         yield c == problem.out_dtype and c in ("fp16", "bf16", "fp32"), "FixPipe cannot make this C"
     elif "Prologue" in policy:
         yield problem.b_layout != "nz", "the prologue reads rows or columns"
+        source_layout = aliases.get("LayoutPrologueB", "layout::RowMajor")
+        yield source_layout == f"layout::{_LAYOUTS[problem.b_layout]}", "the prologue must read B's layout"
         yield c == problem.out_dtype, "C must have the problem's type"
         if problem.dtype == "w4a8":
             yield c in ("fp16", "int8"), "FixPipe scales integer sums only to fp16 or int8"
@@ -400,11 +422,17 @@ def _catlass_vector_work(problem, aliases, policy):
         yield n == 256, "the tile must be as wide as the example's EpilogueTileShape"
         yield (problem.a_layout, problem.b_layout) == ("mk", "nz"), "the example takes A as mk and B as nz"
         yield problem.k % 16 == problem.n % 64 == 0, "CanImplement needs whole fractals of B"
-        yield problem.out_dtype in ("fp16", "bf16"), "the epilogue writes 16 bits"
+        yield _ELEMENTS[aliases.get("ElementD", "bfloat16_t")] == problem.out_dtype, "D must have C's type"
     else:
         yield (problem.dtype, c) == ("int8", "int32"), "the epilogue dequantises sums of int8"
         yield problem.out_dtype in ("fp16", "bf16", *["fp32"] * problem.is_950), "the epilogue's types"
-        if problem.is_950:
+        if not problem.is_950:
+            kept = "GemmType<bfloat16_t>" if problem.form == "rows" else "GemmType<half>"
+            names = ("ScaleType", "PerTokenScaleType", "DType")
+            types = {_ELEMENTS[_template(aliases.get(name, kept))[1][0]] for name in names}
+            yield types == {problem.out_dtype}, "D and both scales must have C's type"
+        else:
+            yield _ELEMENTS[aliases.get("ElementD", "half")] == problem.out_dtype, "D must have C's type"
             # Example 57 builds row-major tensors whatever the tags say, and 47 stacks the experts along K.
             yield problem.b_layout == "kn", "the kernel reads B as kn"
             yield problem.a_layout == "mk" or problem.form == "rows", "the kernel reads A as mk"

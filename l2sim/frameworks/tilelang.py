@@ -19,6 +19,7 @@ _SWIZZLE_OFFSET = 3
 _STEPS_IN_A_PANEL = 4  # The example frees a slot of L1 after its fourth step.
 _TYPE_NAMES = {"fp16": "float16", "bf16": "bfloat16", "fp32": "float"}
 _BLOCK_BITS = 256  # T.gemm steps along K in blocks of 32 B.
+_L0_STAGES = 2
 _MX_DEPTH = 64
 
 
@@ -62,8 +63,8 @@ class _Intrinsic(Swizzled):
         order = f"cid = T.use_swizzle(i * core_num + cid, M, N, K, block_M, block_N, {label})"
         tile = (
             f"func = matmul(M, N, K, block_M={kernel.tile_m}, block_N={kernel.tile_n}, "
-            f"block_K={kernel.step_depth}, K_L1={kernel.tile_k}, S1={kernel.buffers}, S2={kernel.l0_buffers}, "
-            f'dtype="{_TYPE_NAMES.get(dtype, dtype)}")'
+            f"block_K={kernel.step_depth}, K_L1={kernel.tile_k}, "
+            f'S1={kernel.buffers}, S2={kernel.l0_buffers}, dtype="{_TYPE_NAMES.get(dtype, dtype)}")'
         )
         return Code(order, tile, (tile, order), label)
 
@@ -95,6 +96,12 @@ class _Schedulers(Upstream):
         multiple = _MX_DEPTH if gemm.has_scales else _BLOCK_BITS // gemm.input_bits
         if grid.kernel.tile_k % multiple:
             faults["depth"] = f"T.gemm needs the depth of a {gemm.dtype} panel to be a multiple of {multiple}"
+        longest = grid.soc.l0a_size_bytes * 8 // (_L0_STAGES * _BLOCK_BITS)
+        if max(grid.kernel.tile_m, grid.kernel.tile_n) > longest:
+            faults["step"] = f"T.gemm cannot fit one step in L0 if a side of the tile is above {longest}"
+        # The groups' sizes are data, so any multiple of the alignment may be a group's first row.
+        if gemm.group_rows and gemm.alignment % grid.kernel.tile_m:
+            faults["alignment"] = f"tile_m must divide the groups' alignment, {gemm.alignment}"
         return faults
 
     def _code(self, grid: Grid, schedule: Schedule) -> Code:

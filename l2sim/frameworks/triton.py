@@ -54,12 +54,15 @@ class _Tutorial(Upstream):
         )
 
     @staticmethod
-    def _type_lines(gemm: Gemm, written_for: str) -> tuple[str, ...]:
+    def _type_lines(gemm: Gemm, stored: str, allocated: str) -> Iterator[str]:
         """The tutorials name the types of the sums and of C in their source."""
-        if gemm.output_dtype == written_for or gemm.output_dtype not in _TYPE_NAMES:
-            return ()
-        sums = "sum in tl.int32, and " if gemm.cube_dtype == "int8" else ""
-        return (f"# In the kernel, {sums}store C as tl.{_TYPE_NAMES[gemm.output_dtype]}.",)
+        if (name := _TYPE_NAMES.get(gemm.output_dtype)) is None:
+            return
+        if gemm.output_dtype != stored:
+            sums = "sum in tl.int32, and " if gemm.cube_dtype == "int8" else ""
+            yield f"# In the kernel, {sums}store C as tl.{name}."
+        if gemm.output_dtype != allocated:
+            yield f"# In the wrapper, allocate C as torch.{name}."
 
 
 def _usual_buffers(soc: Soc) -> int:
@@ -110,9 +113,11 @@ class _Grouped(_Tutorial):
         return faults
 
     def _code(self, grid: Grid, schedule: Schedule) -> Code:
-        config, width = self._config(grid, "BLOCK_SIZE"), width_of(schedule)
-        lines = (config, f"GROUP_SIZE_M: tl.constexpr = {width}", *self._type_lines(grid.gemm, "fp16"))
-        return Code(f"GROUP_SIZE_M = {width}", config, lines)
+        gemm, config, width = grid.gemm, self._config(grid, "BLOCK_SIZE"), width_of(schedule)
+        lines = [config, f"GROUP_SIZE_M: tl.constexpr = {width}", *self._type_lines(gemm, "fp16", "fp16")]
+        if gemm.a_layout != "mk" or gemm.pitch_elements("a") != gemm.k:
+            lines.append("# In the wrapper, remove the assertion that A is contiguous.")
+        return Code(f"GROUP_SIZE_M = {width}", config, tuple(lines))
 
     def launch(self, grid: Grid, schedule: Schedule, cores: int) -> str:
         if self.native(grid, schedule) is None:
@@ -140,7 +145,7 @@ class _Diagonal(_Tutorial):
     def _code(self, grid: Grid, schedule: Schedule) -> Code:
         threshold = width_of(schedule)
         config = self._config(grid, "BLOCK", BLOCK_TRESHHOLD=threshold)  # The spelling is upstream's.
-        lines = (config, *self._type_lines(grid.gemm, "bf16"))
+        lines = (config, *self._type_lines(grid.gemm, "bf16", grid.gemm.dtype))
         return Code(config, config, lines, f"BLOCK_TRESHHOLD {threshold}")
 
     def launch(self, grid: Grid, schedule: Schedule, cores: int) -> str:

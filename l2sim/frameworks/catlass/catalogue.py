@@ -1,0 +1,231 @@
+"""CATLASS's matmul examples, and the choice of the one that suits a problem."""
+
+from dataclasses import replace
+
+from l2sim.frameworks.catlass.example import MX_SCALE_PANELS, PLAIN_TYPES, Example, SlidingExample
+from l2sim.frameworks.catlass.syntax import Source
+from l2sim.frameworks.framework import Faults
+from l2sim.frameworks.upstream import A5, FLOATS
+from l2sim.hardware import Soc
+from l2sim.workload import Gemm, Kernel
+from l2sim.workload.kernel import FIXPIPE
+
+_EITHER = (False, True)
+_PRELOADS: dict[str, tuple[object, ...]] = {"unit_flag": _EITHER, "preload": (True,), "shuffle_k": _EITHER}
+_CALLS_BACK = _PRELOADS | {"unit_flag": (False,)}
+_NK_FIRST = ("nk", "kn")
+_DEQUANTISED = {"int8": ("fp16", "bf16")}
+_GROUPS = ("group_rows",)
+_TALL = (256, 128)
+
+_STAGES = "<1, 2, 2, 2, 1, {unit_flag}, {shuffle_k}>"  # of preloading, and in L1, L0A, L0B and L0C
+_PINGPONG = "MmadAtlasA2Pingpong<{unit_flag}>"
+_PRELOAD = "MmadAtlasA2Preload<{unit_flag}, {shuffle_k}>"
+_ASYNC = f"MmadAtlasA2PreloadAsync{_STAGES}"
+_CALLBACK = f"MmadAtlasA2PreloadAsyncWithCallback{_STAGES}"
+_TLA = "MmadPingpong<ArchTag, {unit_flag}, {hf32}>"
+_MX = f"MmadMx<ArchTag, {{unit_flag}}, {MX_SCALE_PANELS}>"
+
+_LAYOUT_A, _LAYOUT_B = ("LayoutA", "{a_layout}"), ("LayoutB", "{b_layout}")
+# The epilogue of A2 asserts that both scales have the type of its output.
+_DEQUANTISER = (
+    ("ScaleType", "Gemm::GemmType<{output}, layout::VectorLayout>"),
+    ("PerTokenScaleType", "Gemm::GemmType<{output}, layout::VectorLayout>"),
+    ("DType", "Gemm::GemmType<{output}, layout::RowMajor>"),
+)
+_DEQUANTISER_950 = (("ElementD", "{output}"),)
+_WITH_PROLOGUE = Source(
+    "MmadAtlasA2PingPongWithPrologue<{unit_flag}>",
+    more=(_LAYOUT_A, _LAYOUT_B, ("LayoutPrologueB", "{b_layout}")),
+)
+
+_WIDENED_ROW = 768  # TileCastInt4ToInt8 takes 32 rows at once, into a buffer of at most 24 Ki elements.
+_INT4_COLUMNS = 256
+_INT4_FRACTAL = (16, 64)  # along K and along N
+
+
+def _w4a8_faults(gemm: Gemm, kernel: Kernel) -> Faults:
+    """Nothing asserts this. A longer row of B's panel overruns the prologue's buffer at run time."""
+    key = "tile_n" if gemm.b_layout == "kn" else "tile_k"
+    if getattr(kernel, key) <= _WIDENED_ROW:
+        return {}
+    return {"prologue": f"its prologue's buffer limits {key} to {_WIDENED_ROW}"}
+
+
+def _int4_faults(gemm: Gemm, kernel: Kernel) -> Faults:
+    faults, (depth, columns) = {}, _INT4_FRACTAL
+    if kernel.tile_n != _INT4_COLUMNS:
+        faults["epilogue"] = f"tile_n must be {_INT4_COLUMNS}, which is the width of its EpilogueTileShape"
+    if gemm.k % depth or gemm.n % columns:
+        faults["fractals"] = f"B as nz needs K to be a multiple of {depth}, and N of {columns}"
+    return faults
+
+
+_BASIC = Example(
+    "00_basic_matmul",
+    Source(_PINGPONG, "BasicMatmul<{}>"),
+    b_layouts=("kn", "nk", "nz"),
+    split_k_folder="09_splitk_matmul",
+)
+_BATCHED = Example(
+    "01_batched_matmul", Source(_PINGPONG, "BatchedMatmul<{}>"), features=("batch",), direction=None
+)
+# The grouped kernels of A2 find each group right after the last, so the grouped axis must be outermost.
+_GROUPED = Example(
+    "02_grouped_matmul_slice_m",
+    Source(_ASYNC, "GroupedMatmulSliceM<{}, int64_t>"),
+    _PRELOADS,
+    a_layouts=("mk",),
+    b_layouts=_NK_FIRST,
+    features=_GROUPS,
+    direction=1,
+)
+_GROUPED_DEEP = replace(_GROUPED, sides=_TALL, direction=0)  # This is the example's branch for K > N.
+_GROUPED_ALONG_K = Example(
+    "05_grouped_matmul_slice_k",
+    Source(_ASYNC, "GroupedMatmulSliceK<{}, int64_t>"),
+    _PRELOADS,
+    a_layouts=("km",),
+    b_layouts=("kn",),
+    features=("group_depths",),
+    direction=1,
+)
+_OPTIMISED = Example(
+    "06_optimized_matmul",
+    Source(_PRELOAD, "OptimizedMatmul<void, void, {}>"),
+    _PRELOADS,
+    b_layouts=_NK_FIRST,
+    column_major_sides=_TALL,
+    direction=None,
+)
+_OPTIMISED_FRACTAL = Example(
+    "21_basic_matmul_preload_zN", Source(_PRELOAD, "BasicMatmulPreload<{}>"), _PRELOADS, b_layouts=("nz",)
+)
+_GROUPED_QUANT = Example(
+    "10_grouped_matmul_slice_m_per_token_dequant",
+    Source(_CALLBACK, more=(_LAYOUT_B, *_DEQUANTISER)),
+    _CALLS_BACK,
+    types=_DEQUANTISED,
+    a_layouts=("mk",),
+    b_layouts=("kn", "nk", "nz"),
+    features=_GROUPS,
+)
+_QUANT = Example(
+    "12_quant_matmul",
+    Source(_CALLBACK, more=(_LAYOUT_A, _LAYOUT_B, *_DEQUANTISER)),
+    _CALLS_BACK,
+    types=_DEQUANTISED,
+    b_layouts=(*_NK_FIRST, "nz"),
+    direction=None,
+)
+_WITH_BIAS = Example(
+    "20_matmul_bias", Source("MmadAtlasA2PingpongBias<{unit_flag}>", "MatmulBias<{}>"), features=("bias",)
+)
+_W8A16 = Example(
+    "30_w8a16_matmul", _WITH_PROLOGUE, types={"w8a16": ("fp16",)}, column_major_sides=_TALL, direction=None
+)
+_W4A8 = replace(
+    _W8A16,
+    folder="32_w4a8_matmul",
+    types={"w4a8": ("fp16",)},
+    settings={"unit_flag": False, "finished_by": FIXPIPE},
+    vector_faults=_w4a8_faults,
+)
+_INT4 = Example(
+    "38_w4a4_matmul_per_token_per_channel_dequant",
+    Source(f"MmadAtlasA2W4A4MatmulPerTokenPerChannelDequant{_STAGES}"),
+    _CALLS_BACK,
+    types={"int4": ("bf16",)},
+    a_layouts=("mk",),
+    b_layouts=("nz",),
+    l1_column_bytes=16,  # Each of the two buffers has a scale of 8 B.
+    vector_faults=_int4_faults,
+)
+
+_BASIC_950 = Example(
+    "43_ascend950_basic_matmul",
+    Source(_TLA, "BasicMatmulTla<{}>"),
+    chips=(A5,),
+    types=PLAIN_TYPES | dict.fromkeys(("hf32", "fp8"), FLOATS),
+    b_layouts=("kn", "nk", "nz"),
+    features=("bias",),
+    sides=(256, 256),
+    direction=None,
+    split_k_folder="68_ascend950_multi_core_splitk_matmul",
+)
+_UNSPLIT_950 = replace(_BASIC_950, split_k_folder="", b_layouts=("kn", "nk"))
+_BATCHED_950 = replace(
+    _UNSPLIT_950,
+    folder="67_ascend950_batched_matmul",
+    source=Source(_TLA, "BatchedMatmulTla<{}>"),
+    features=("batch",),
+)
+_GROUPED_950 = replace(
+    _UNSPLIT_950,
+    folder="60_ascend950_grouped_matmul_slice_m",
+    source=Source(_TLA, "GroupedMatmulSliceMTla<{}, int64_t>"),
+    features=_GROUPS,
+)
+_MXFP8 = Example(
+    "53_ascend950_fp8_mx_matmul",
+    Source(_MX, more=(("ElementBias", "{bias}"),)),
+    chips=(A5,),
+    types={"mxfp8": FLOATS},
+    b_layouts=_NK_FIRST,
+    features=("bias",),
+    sides=(256, 256),
+    panel_bytes=256,
+)
+_MXFP4 = replace(_MXFP8, folder="54_ascend950_fp4_mx_matmul", types={"mxfp4": FLOATS})
+_BATCHED_MXFP8 = replace(
+    _MXFP8, folder="58_ascend950_fp8_mx_batch_matmul", source=Source(_MX), features=("batch",), direction=None
+)
+# This kernel builds row-major tensors, whatever the layout tags say.
+_QUANT_950 = SlidingExample(
+    "57_ascend950_matmul_full_dequant",
+    Source(_TLA, more=_DEQUANTISER_950),
+    chips=(A5,),
+    types=_DEQUANTISED,
+    a_layouts=("mk",),
+    b_layouts=("kn",),
+    features=("bias",),
+    panel_bytes=256,
+    always_has_bias=True,
+)
+# This kernel stacks the experts along K in one matrix, so each is a block of memory only as kn.
+_GROUPED_QUANT_950 = SlidingExample(
+    "47_ascend950_grouped_matmul_slice_m_per_token_dequant",
+    Source(_TLA, more=_DEQUANTISER_950, policy_alias="DispatchPolicyMmadTla"),
+    chips=(A5,),
+    types=_DEQUANTISED,
+    b_layouts=("kn",),
+    features=_GROUPS,
+    sides=(256, 256),
+)
+
+
+def example_for(gemm: Gemm, kernel: Kernel, soc: Soc) -> Example:
+    """Return the example that a user would start from. If none has the problem, return the nearest."""
+    is_dequantised = gemm.dtype == "int8" and gemm.output_dtype != "int32"
+    if soc.family == A5:
+        choices: list[tuple[object, Example]] = [
+            (gemm.dtype == "mxfp8" and gemm.batch > 1, _BATCHED_MXFP8),
+            (gemm.has_scales, _MXFP8 if gemm.dtype == "mxfp8" else _MXFP4),
+            (is_dequantised, _GROUPED_QUANT_950 if gemm.group_rows else _QUANT_950),
+            (gemm.group_rows, _GROUPED_950),
+            (gemm.batch > 1, _BATCHED_950),
+            (True, _BASIC_950),
+        ]
+    else:
+        choices = [
+            (is_dequantised, _GROUPED_QUANT if gemm.group_rows else _QUANT),
+            *((gemm.dtype in example.types, example) for example in (_W8A16, _W4A8, _INT4)),
+            (gemm.group_rows, _GROUPED_DEEP if gemm.k > gemm.n else _GROUPED),
+            (gemm.group_depths, _GROUPED_ALONG_K),
+            (gemm.batch > 1, _BATCHED),
+            (gemm.bias, _WITH_BIAS),
+            (kernel.preload and gemm.b_layout == "nz", _OPTIMISED_FRACTAL),
+            (kernel.preload, _OPTIMISED),
+            (True, _BASIC),
+        ]
+    return next(example for applies, example in choices if applies)

@@ -1,0 +1,191 @@
+"""What one of CATLASS's examples starts from, and which problems, tiles and orders it can be given.
+
+The tile and the swizzle are template arguments. The constraints on a tile are the static assertions of each
+example's BlockMmad, in include/catlass/gemm/block, and of TileShapeAlignChecker in gemm/helper.hpp.
+"""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+
+from l2sim.frameworks.catlass.syntax import Source, code_of
+from l2sim.frameworks.framework import Code, Faults, width_of
+from l2sim.frameworks.upstream import A2, A5, FLOATS, Swizzled, direction_of
+from l2sim.hardware import Soc
+from l2sim.schedules.aswt import Aswt
+from l2sim.schedules.bands import MGroup, NGroup
+from l2sim.schedules.plan import automatic_slices
+from l2sim.schedules.schedule import Grid, Schedule
+from l2sim.workload import Gemm, Kernel, ceil_div
+from l2sim.workload.dtypes import ACCUMULATOR_BYTES, MX_BLOCK
+from l2sim.workload.kernel import l1_bytes
+
+PLAIN_TYPES = dict.fromkeys(FLOATS, FLOATS) | {"int8": ("int32",)}
+MX_SCALE_PANELS = 16  # L1 holds the scales of this many panels in each buffer.
+_SWIZZLE_OFFSET = 3
+_WINDOW_ROWS = 4  # a constant of BlockSchedulerAswt
+_ALIGNMENT_BITS = 256
+_MX_DEPTH = 64
+_BIAS_TABLE_BYTES = {A2: 1024, A5: 4096}
+
+
+@dataclass(frozen=True, eq=False)
+class Example(Swizzled):
+    """One of CATLASS's examples.
+
+    The depths are in bytes, so that they follow the type. `direction` is the swizzle's, or None where the
+    example bands the longer side of C. `vector_faults` has the rules of its epilogue or its prologue.
+    """
+
+    folder: str
+    source: Source
+    pipeline: Mapping[str, tuple[object, ...]] = field(default_factory=lambda: {"unit_flag": (False, True)})
+    chips: tuple[str, ...] = (A2,)
+    types: Mapping[str, tuple[str, ...]] = field(default_factory=lambda: PLAIN_TYPES)
+    a_layouts: tuple[str, ...] = ("mk", "km")
+    b_layouts: tuple[str, ...] = ("kn", "nk")
+    features: tuple[str, ...] = ()
+    sides: tuple[int, int] = (128, 256)
+    column_major_sides: tuple[int, int] | None = None  # if it has others for A as km with B as nk
+    panel_bytes: int = 512
+    step_bytes: int = 128
+    direction: int | None = 0
+    settings: Mapping[str, object] = field(default_factory=dict)
+    split_k_folder: str = ""  # the example that has the same kernel with split-K
+    always_has_bias: bool = False  # Its BlockMmad keeps room for a bias even if none is passed.
+    l1_column_bytes: int = 0  # what L1 holds for each column of the tile, beside the panels and a bias
+    vector_faults: Callable[[Gemm, Kernel], Faults] | None = None
+    compiles_order = True
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "title", f"CATLASS's example {self.folder}")
+
+    @property
+    def _is_950(self) -> bool:
+        return self.chips == (A5,)
+
+    def usual_settings(self, gemm: Gemm, kernel: Kernel, soc: Soc) -> dict[str, object]:
+        preloads = "preload" in self.pipeline
+        is_column_major = (gemm.a_layout, gemm.b_layout) == ("km", "nk")
+        rows, columns = (is_column_major and self.column_major_sides) or self.sides
+        usual = {
+            "tile_m": rows,
+            "tile_n": columns,
+            "tile_k": self.panel_bytes * 8 // gemm.input_bits,
+            "l0_depth": self.step_bytes * 8 // gemm.input_bits,
+            "preload": preloads,
+            "shuffle_k": preloads,
+            "unit_flag": True in self.pipeline["unit_flag"],
+            **self.settings,
+        }
+        # The 950's usual tile fills L1, and leaves no room for a bias.
+        if gemm.bias and self._l1_bytes(gemm, kernel.completed(usual), soc) > soc.l1_size_bytes:
+            usual["tile_k"] = self.panel_bytes * 4 // gemm.input_bits
+        return usual
+
+    def default(self, grid: Grid) -> Schedule:
+        gemm = grid.gemm
+        if self.direction is not None:
+            bands_rows = self.direction == 0
+        elif gemm.group_rows:
+            bands_rows = sum(gemm.group_rows) // len(gemm.group_rows) >= gemm.n
+        else:
+            bands_rows = grid.rows > gemm.n
+        return (MGroup if bands_rows else NGroup)(_SWIZZLE_OFFSET)
+
+    def _side_multiple(self, grid: Grid) -> int:
+        """Only A2 asserts that every side is a multiple of 32 B."""
+        edge = grid.soc.cube_edge
+        return edge if self._is_950 else max(edge, _ALIGNMENT_BITS // grid.gemm.input_bits)
+
+    def size_faults(self, grid: Grid) -> Faults:
+        gemm, kernel, soc, faults = grid.gemm, grid.kernel, grid.soc, super().size_faults(grid)
+        multiple = _MX_DEPTH if gemm.has_scales else _ALIGNMENT_BITS // gemm.input_bits
+        if not faults and (kernel.tile_k % multiple or kernel.step_depth % multiple):
+            faults["depth"] = f"the depths of its L1 and L0 tiles must be multiples of {multiple}"
+        if self._l1_bytes(gemm, kernel, soc) > soc.l1_size_bytes:
+            faults["l1"] = "L1 cannot also hold its scales, its bias or its widened weights"
+        if self._holds_bias(gemm) and kernel.tile_n * ACCUMULATOR_BYTES > _BIAS_TABLE_BYTES[self.chips[0]]:
+            faults["bias_table"] = f"the bias table cannot hold {kernel.tile_n} columns"
+        # The kernels step from one expert's B to the next by K x N elements, with no room for padding.
+        columns = _ALIGNMENT_BITS // gemm.b_bits
+        if gemm.b_layout == "nz" and gemm.group_rows and (gemm.k % soc.cube_edge or gemm.n % columns):
+            faults["fractals"] = f"B as nz needs K to be a multiple of {soc.cube_edge}, and N of {columns}"
+        return faults | (self.vector_faults(gemm, kernel) if self.vector_faults else {})
+
+    def _holds_bias(self, gemm: Gemm) -> bool:
+        return gemm.bias or self.always_has_bias
+
+    def _l1_bytes(self, gemm: Gemm, kernel: Kernel, soc: Soc) -> int:
+        """Narrow weights are widened before they reach L1."""
+        widened = gemm.replace(dtype=gemm.cube_dtype) if gemm.b_bits != gemm.input_bits else gemm
+        scales = (
+            (kernel.tile_m + kernel.tile_n) * kernel.tile_k // MX_BLOCK * MX_SCALE_PANELS * kernel.buffers
+        )
+        column_bytes = self.l1_column_bytes + ACCUMULATOR_BYTES * self._holds_bias(gemm)
+        return l1_bytes(widened, kernel, soc) + scales * gemm.has_scales + kernel.tile_n * column_bytes
+
+    def _pipeline_faults(self, grid: Grid) -> Faults:
+        faults = super()._pipeline_faults(grid)
+        if "split_k" in faults and self.split_k_folder:
+            del faults["split_k"]
+            slices = self._library_slices(grid)
+            is_automatic = grid.kernel.split_k == "auto"
+            asked = _automatic_slices(grid) if is_automatic else grid.kernel.split_k
+            if slices == 1 or asked != slices:
+                choice = "would not split K here" if slices == 1 else f"would take {slices} here, not {asked}"
+                # A user who names a number of slices may have it, but `auto` must be the library's.
+                key = "slices" if is_automatic else "split_k"
+                faults[key] = f"its split-K kernel computes the number of slices itself, and {choice}"
+        return faults
+
+    def _library_slices(self, grid: Grid) -> int:
+        if not self._is_950:
+            return _automatic_slices(grid)
+        return min(grid.cores // grid.tiles or 2, ceil_div(grid.gemm.k, grid.kernel.tile_k))
+
+    def _splits(self, grid: Grid) -> bool:
+        return grid.kernel.split_k != 1 and bool(self.split_k_folder)
+
+    def _code(self, grid: Grid, schedule: Schedule) -> Code:
+        return code_of(
+            self.source, grid.gemm, grid.kernel, self._scheduler(grid, schedule), self._splits(grid)
+        )
+
+    def _scheduler(self, grid: Grid, schedule: Schedule) -> str:
+        name = f"{'Splitk' if self._splits(grid) else ''}GemmIdentityBlockSwizzle"
+        return f"{name}<{width_of(schedule)}, {direction_of(schedule)}>"
+
+    def launch(self, grid: Grid, schedule: Schedule, cores: int) -> str:
+        launch = f"Launch it on {grid.cores} cores (blockDim)."
+        if not self._splits(grid):
+            return launch
+        return (
+            f"Split-K is another kernel, so start from example {self.split_k_folder}, which also allocates "
+            f"the workspace for the 32-bit sums. The library computes the number of slices. {launch}"
+        )
+
+    def other_kernels(self, grid: Grid) -> str:
+        if self._splits(grid) or not self.split_k_folder or (slices := self._library_slices(grid)) == 1:
+            return ""
+        ask = f"--vary split_k=1,{slices if self._is_950 else 'auto'}"
+        return f"Split-K is another kernel (example {self.split_k_folder}). To try it, add --tiles {ask}."
+
+
+class SlidingExample(Example):
+    """An example with BlockSchedulerAswt, which has one order and no swizzle to choose."""
+
+    def default(self, grid: Grid) -> Schedule:
+        return Aswt(_WINDOW_ROWS, tail="catlass")
+
+    def orders(self, grid: Grid) -> Iterator[Schedule]:
+        yield self.default(grid)
+
+    def native(self, grid: Grid, schedule: Schedule) -> Schedule | None:
+        return schedule if schedule == self.default(grid) else None
+
+    def _scheduler(self, grid: Grid, schedule: Schedule) -> str:
+        return f"BlockSchedulerAswt<L1TileShape, L0TileShape, {str(bool(grid.gemm.group_rows)).lower()}>"
+
+
+def _automatic_slices(grid: Grid) -> int:
+    return automatic_slices(grid.tiles, grid.cores, grid.gemm.k, grid.kernel.round_depth)

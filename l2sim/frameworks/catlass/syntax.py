@@ -1,0 +1,141 @@
+"""The C++ aliases that instantiate one of CATLASS's kernels, under the names that its examples give them."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from l2sim.frameworks.framework import Code
+from l2sim.workload import Gemm, Kernel
+from l2sim.workload.dtypes import ACCUMULATOR_BYTES
+
+_ELEMENTS = {
+    "fp16": "half",
+    "bf16": "bfloat16_t",
+    "fp32": "float",
+    "hf32": "float",
+    "int32": "int32_t",
+    "int8": "int8_t",
+    "int4": "AscendC::int4b_t",
+    "fp8": "float8_e4m3_t",
+    "mxfp8": "float8_e4m3_t",
+    "mxfp4": "float4_e2m1x2_t",
+}
+_LAYOUTS = {"mk": "RowMajor", "km": "ColumnMajor", "kn": "RowMajor", "nk": "ColumnMajor", "nz": "zN"}
+
+
+class Source(NamedTuple):
+    """How an example spells its kernel.
+
+    `policy` is its DispatchPolicy, with a field for each switch. `kernel` is its class, with `{}` for the
+    usual arguments. That is empty if the example has an epilogue, a prologue or scales, and so keeps its own
+    kernel. `more` then has its other aliases that depend on the problem, with fields for the layouts and
+    for the type of the output.
+    """
+
+    policy: str
+    kernel: str = ""
+    more: tuple[tuple[str, str], ...] = ()
+    policy_alias: str = "DispatchPolicy"
+
+    @property
+    def is_tla(self) -> bool:
+        """Whether it uses the templates of TLA, as the 950's examples do."""
+        return "ArchTag" in self.policy
+
+
+def code_of(source: Source, gemm: Gemm, kernel: Kernel, scheduler: str, splits_k: bool) -> Code:
+    """Write the aliases. With `splits_k`, they are those of the split-K kernel that has the same policy."""
+    fields = {
+        "unit_flag": str(kernel.unit_flag).lower(),
+        "shuffle_k": str(kernel.shuffle_k).lower(),
+        "hf32": str(gemm.dtype == "hf32").lower(),
+        "a_layout": f"layout::{_LAYOUTS[gemm.a_layout]}",
+        "b_layout": f"layout::{_LAYOUTS[gemm.b_layout]}",
+        "output": _output_of(gemm),
+        "bias": _sums_of(gemm) if gemm.bias else "void",
+    }
+    shape = (
+        "tla::Shape<tla::Int<{}>, tla::Int<{}>, tla::Int<{}>>" if source.is_tla else "GemmShape<{}, {}, {}>"
+    )
+    tiles = {
+        f"{level}TileShape": shape.format(kernel.tile_m, kernel.tile_n, depth)
+        for level, depth in (("L1", kernel.tile_k), ("L0", kernel.step_depth))
+    }
+    aliases = {
+        "ArchTag": f"Arch::{'Ascend950' if source.is_tla else 'AtlasA2'}",
+        source.policy_alias: f"Gemm::{source.policy.format_map(fields)}",
+        **tiles,
+        **(
+            _tla_operands(source, gemm, fields)
+            if source.is_tla
+            else _operands(source, gemm, fields, splits_k)
+        ),
+        **{name: text.format_map(fields) for name, text in source.more},
+        "BlockScheduler": f"Gemm::Block::{scheduler}",
+        **_kernel_aliases(source, gemm, splits_k),
+    }
+    return Code(scheduler, " ".join(_using(tiles)), _using(aliases), scheduler.partition("<L1")[0])
+
+
+def _operands(source: Source, gemm: Gemm, fields: Mapping[str, str], splits_k: bool) -> dict[str, str]:
+    """C is what the cube stores. That is the sums, if an epilogue or a reduction follows."""
+    element = _ELEMENTS[gemm.cube_dtype]
+    stored = _sums_of(gemm) if splits_k or gemm.dtype == "int8" else _output_of(gemm)
+    aliases = {
+        "AType": f"Gemm::GemmType<{element}, {fields['a_layout']}>",
+        "BType": f"Gemm::GemmType<{element}, {fields['b_layout']}>",
+        # Fixpipe scales the sums of int4 to fp16, whatever the epilogue makes of them.
+        "CType": f"Gemm::GemmType<{'half' if gemm.dtype == 'int4' else stored}, layout::RowMajor>",
+    }
+    if gemm.bias:
+        aliases["BiasType"] = f"Gemm::GemmType<{fields['bias']}, layout::VectorLayout>"
+    if source.kernel:
+        operands = ", ".join(aliases)
+        aliases["BlockMmad"] = f"Gemm::Block::BlockMmad<DispatchPolicy, L1TileShape, L0TileShape, {operands}>"
+    return aliases
+
+
+def _tla_operands(source: Source, gemm: Gemm, fields: Mapping[str, str]) -> dict[str, str]:
+    element = _ELEMENTS[gemm.cube_dtype]
+    aliases = {
+        "ElementA": element,
+        "LayoutTagA": fields["a_layout"],
+        "ElementB": element,
+        "LayoutTagB": fields["b_layout"],
+        "ElementC": _sums_of(gemm) if gemm.dtype == "int8" else _output_of(gemm),
+        "LayoutTagC": "layout::RowMajor",
+    }
+    if source.kernel:
+        aliases["ElementBias"] = fields["bias"]
+        aliases["TileCopy"] = f"Gemm::Tile::PackedTileCopyTla<ArchTag, {', '.join(aliases)}>"
+        aliases["BlockMmad"] = (
+            "Gemm::Block::BlockMmadTla<DispatchPolicy, L1TileShape, L0TileShape, "
+            "ElementA, ElementB, ElementC, ElementBias, TileCopy>"
+        )
+    return aliases
+
+
+def _kernel_aliases(source: Source, gemm: Gemm, splits_k: bool) -> dict[str, str]:
+    aliases, kernel = {}, source.kernel
+    if splits_k and source.is_tla:
+        kernel = "MultiCoreSplitkMatmulTla<{}>"
+    elif splits_k:
+        kernel = "SplitkMatmul<{}, ReduceAdd>"
+        arguments = (
+            f"ArchTag, {_sums_of(gemm)}, {_output_of(gemm)}, 1, ArchTag::UB_SIZE / {ACCUMULATOR_BYTES}"
+        )
+        aliases["ReduceAdd"] = f"Gemm::Kernel::SplitkReduceAdd<{arguments}>"
+    if kernel:
+        aliases["MatmulKernel"] = f"Gemm::Kernel::{kernel.format('BlockMmad, void, BlockScheduler')}"
+    return aliases
+
+
+def _sums_of(gemm: Gemm) -> str:
+    return "int32_t" if gemm.cube_dtype.startswith("int") else "float"
+
+
+def _output_of(gemm: Gemm) -> str:
+    return _ELEMENTS[gemm.output_dtype]
+
+
+def _using(aliases: Mapping[str, str]) -> tuple[str, ...]:
+    return tuple(f"using {name} = {value};" for name, value in aliases.items())
