@@ -58,15 +58,15 @@ def problems(seed: int, max_flops: float) -> Iterator[tuple[str, dict[str, Any]]
         while (gemm := _gemm(draw, form)).flops > max_flops:
             pass
         soc = l2sim.load_soc(draw.choice(SOCS), l2_size=f"{draw.choice(L2_SIZES_MIB)}MiB")
-        kernel = l2sim.load_kernel(draw.choice(KERNELS), tile=draw.choice(TILES))
+        kernel = l2sim.load_kernel(draw.choice(KERNELS), tile=draw.choice(TILES)).completed()
         if draw.random() < 0.15:
             kernel = kernel.replace(**draw.choice(({"split_k": "auto"}, {"buffers": 1}, {"bypass": "b"})))
         start = draw.choice(("cold",) * 4 + ("warm", "rotating"))
         try:
-            GemmCase.of(gemm, soc, "row-major", kernel)
+            GemmCase.of(gemm.completed(), soc, "row-major", kernel)
         except l2sim.InputError:
             continue
-        yield form, {"gemm": gemm, "soc": soc, "kernel": kernel, "start": start}
+        yield form, {"gemm": gemm.completed(), "soc": soc, "kernel": kernel, "start": start}
 
 
 def schedules_of(problem: dict[str, Any]) -> list[str]:
@@ -126,14 +126,14 @@ def llm_cases(seed: int, count: int, max_flops: float = 5e12) -> Iterator[tuple[
     while count:
         form, gemm = _llm_gemm(draw)
         soc = l2sim.load_soc(draw.choice(SOCS))
-        kernel = l2sim.load_kernel(draw.choice(KERNELS), tile=draw.choice(TILES))
+        kernel = l2sim.load_kernel(draw.choice(KERNELS), tile=draw.choice(TILES)).completed()
         start = draw.choice(("cold",) * 8 + ("warm", "rotating"))
         try:
-            GemmCase.of(gemm, soc, "row-major", kernel)
+            GemmCase.of(gemm.completed(), soc, "row-major", kernel)
         except l2sim.InputError:
             continue
         if gemm.flops <= max_flops:
-            problem = {"gemm": gemm, "soc": soc, "kernel": kernel, "start": start}
+            problem = {"gemm": gemm.completed(), "soc": soc, "kernel": kernel, "start": start}
             yield form, problem | {"schedule": _searched_schedule(draw, problem)}
             count -= 1
 

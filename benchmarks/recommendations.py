@@ -16,7 +16,7 @@ from l2sim.cases.gemm import GemmCase
 from l2sim.hardware import DEFAULT, Soc
 from l2sim.hardware.plausible import plausible_boards
 from l2sim.running import Model, Runner
-from l2sim.tuning.baseline import baseline_of, usual_kernel
+from l2sim.tuning.baseline import baseline_of
 from l2sim.tuning.ranking import TIE
 from l2sim.tuning.search import Chips
 from l2sim.tuning.widths import orders_of, search_list
@@ -47,7 +47,7 @@ def _without(chips: Chips, boards: list[Soc], truth: int) -> Chips:
 def regret(chip: str, gemm: l2sim.Gemm) -> Outcome:
     soc, runner = l2sim.load_soc(chip), Runner()
     ranking = l2sim.tune(gemm, soc, executor=runner)
-    recipe = baseline_of(gemm, soc, None, usual_kernel(gemm, soc, "pto"))
+    recipe = baseline_of(gemm, soc, None(gemm, soc, "pto"))
     cases, chips, boards = orders_of(recipe, None), Chips.plausible(soc), plausible_boards(soc)
     names = {candidate.schedule for candidate in ranking.finalists[:_TRUE_FINALISTS]}
     finalists, regrets, recipe_regrets = [case for case in cases if str(case.schedule) in names], [], []

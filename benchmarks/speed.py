@@ -55,7 +55,7 @@ def print_slower_paths() -> None:
     runs = {
         "910B4": (a2, kernel, LINE),
         "950PR": (a5, kernel, LINE),
-        "950PR, rows of half a line, which take sectors": (a5, kernel.replace(tile_k=128), LINE),
+        "950PR, rows of half a line, which take sectors": (a5, kernel.replace(tile_k=128, l0_depth=64), LINE),
         "910B4, `l2_replacement=fifo`": (a2.replace(l2_replacement="fifo"), kernel, LINE),
         "910B4, `l2_replacement=plru`": (a2.replace(l2_replacement="plru"), kernel, LINE),
         "950PR, `l2_placement=copy`": (a5.replace(l2_placement="copy"), kernel, LINE),

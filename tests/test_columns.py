@@ -117,7 +117,9 @@ def test_a_width_under_another_name_is_kept():
 
 
 def test_int8_times_are_fitted_as_int8():
-    found = l2sim.calibrate(CASES / "times-data-type.csv", "910B3")
+    found = l2sim.calibrate(
+        CASES / "times-data-type.csv", "910B3", kernel=l2sim.load_kernel(tile_k=256, l0_depth=64)
+    )
     # Taken as fp16, the same times would need twice this clock.
     assert found.soc.clock_hz == pytest.approx(1400e6, rel=0.1)
 

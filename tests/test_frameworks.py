@@ -1,6 +1,6 @@
 """`--kernel` is the framework's real kernel in every command, and `tune` writes only what that builds.
 
-The expected values are read from the frameworks' sources. test_answers.py checks a corpus against their rules.
+The expected values are read from the frameworks' sources. test_answers.py checks a whole corpus.
 """
 
 import json
@@ -95,12 +95,13 @@ def test_measured_rows_mean_the_same_kernel(cli, kernel, tmp_path):
     found = [
         cli.json("validate", named)["rows"][0],
         cli.json(f"validate --kernel {kernel} --start cold", silent)["rows"][0],
-        l2sim.confirm(times=named).candidates[0].to_dict(),
     ]
-    assert [row["predicted_us"] for row in found] == [pytest.approx(expected_us)] * 3
+    assert [row["predicted_us"] for row in found] == [pytest.approx(expected_us)] * 2
+    written = l2sim.confirm(cases=named, write_candidates=tmp_path / "written.csv")
+    assert written.candidates[0].predicted_us == pytest.approx(expected_us)
 
 
-def test_a_row_that_l2sim_wrote_is_not_completed_again(tmp_path):
+def test_a_row_with_a_tile_keeps_the_meaning_that_it_was_stored_with(tmp_path):
     """Such a row leaves out B's layout if it is nk, and each setting that the preset's file has."""
     (path := tmp_path / "stored.csv").write_text(
         "format,m,n,k,dtype,out_dtype,kernel,tile,schedule,time_us\n"

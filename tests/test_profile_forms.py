@@ -272,7 +272,7 @@ def test_msmodelings_untimed_rows_are_named_and_its_file_is_kept(cli, tmp_path):
     assert [kernel.line for kernel in profile.launches] == [3]
     assert all(part in untimed for part in ("line 2", "not been timed", "1 more"))
     assert "line 5: the duration is 'soon'" in bad
-    assert "measured times" in cli.error("confirm -m 512 -n 512 -k 512 --write-candidates", path)
+    assert "would be lost" in cli.error("confirm -m 512 -n 512 -k 512 --write-candidates", path)
 
 
 # mstuner
@@ -293,7 +293,7 @@ def test_mstuners_rows_are_catlass_kernels(cli):
     assert len(cli.json("calibrate", path)["rows"]) == 2
     judged = cli.json("confirm --times", path)
     assert (judged["regret"], judged["verdict"]) == (0, "too noisy to tell")
-    assert "mstuner clears L2 and times a single launch; the start simulated is cold." in judged["notes"]
+    assert "mstuner clears L2 and times a single launch, so the start is cold." in judged["notes"]
 
 
 def test_a_missing_column_is_named(cli, tmp_path):

@@ -70,7 +70,8 @@ def test_microseconds_in_a_windows_1252_header(tmp_path, title):
     [
         ("注意力{}", "gbk"),
         ("第{}层", "gbk"),
-        ("昇腾矩阵乘_{}", "gbk"),
+        ("昇腾_{}", "gbk"),
+        ("測試矩陣{}", "gbk"),
         ("Tête {}", "cp1252"),
     ],
 )
@@ -87,7 +88,7 @@ def test_chinese_after_the_first_megabyte_is_kept(tmp_path, encoding):
     assert read_text(tmp_path / "s.csv") == text
 
 
-@pytest.mark.parametrize("name", ["矩阵乘法", "昇腾处理器", "层", "耗时(μs)", "预热—丢弃"])
+@pytest.mark.parametrize("name", ["矩阵乘法", "昇腾", "測試", "层", "耗时(μs)", "预热—丢弃"])
 @pytest.mark.parametrize("encoding", ["utf-8", "gbk"])
 @pytest.mark.parametrize("rows_above", [0, 20_000])
 def test_a_lone_chinese_name_is_kept(tmp_path, name, encoding, rows_above):

@@ -183,7 +183,7 @@ class GemmCase:
     @property
     def origin(self) -> str:
         """Name the kernel that this is, and its layouts, for a heading."""
-        kernel = self.framework.title if self.kernel.framework else f"kernel {self.kernel.name}"
+        kernel = self.framework.title if self.kernel.framework else f"your own ({self.kernel.name})"
         return f"{kernel}, with {self.gemm.layouts}"
 
     def describe(self) -> Description:

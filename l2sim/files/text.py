@@ -1,6 +1,7 @@
 """The one place where files become text."""
 
 import io
+import json
 import os
 import re
 from collections.abc import Collection, Generator, Iterator
@@ -17,7 +18,11 @@ from l2sim.errors import InputError, unknown
 
 MAX_FILE_BYTES = 256 * 2**20
 MAX_SETTINGS_BYTES = 4 * 2**20  # ini, TOML and JSON
-_ENCODINGS = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "gb18030", "cp1252")
+_LEGACY = ("gb18030", "cp1252")  # Chinese first: nearly any bytes pass for Windows-1252
+_ANY_BYTES = "latin-1"  # This comes last, and so marks a file that is no text. Without it the library warns.
+# A GBK character is a byte above 127 and one more byte, which may be a letter. So a Western accent and the
+# letter after it would pass for one. A byte that has no other such byte beside it is therefore sampled alone.
+_NON_ASCII = re.compile(rb"(?:[\x80-\xff][0-9@-\xff]?){2,}|[\x80-\xff]")
 _NOT_TEXT = (b"PK\3\4", b"SQLite format", b"\xd0\xcf\x11\xe0")
 _SIGNATURE_BYTES = 16
 _BLOCK_BYTES = 2**20
@@ -114,7 +119,7 @@ def read_lines(
         if file.read(_SIGNATURE_BYTES).startswith(_NOT_TEXT):
             raise InputError(f"{path} is a workbook, an archive or a database; save or export it as CSV")
         not_text = InputError(f"{path} is not text in UTF-8, UTF-16, GBK or Windows-1252")
-        if not (encoding := _encoding_of(file)):
+        if (encoding := _encoding_of(file)) == _ANY_BYTES:
             raise not_text
         with io.TextIOWrapper(file, encoding) as text:
             try:
@@ -128,20 +133,20 @@ def read_lines(
                 raise not_text from None
 
 
-def _encoding_of(file: BinaryIO) -> str | None:
-    """Return the encoding that chardet finds in the first block and the first that is not plain ASCII."""
-    import chardet
+def _encoding_of(file: BinaryIO) -> str:
+    """Return the first encoding in which the library can read a sample of the file, and rewind the file."""
+    from bs4 import UnicodeDammit
 
     file.seek(0)
     blocks = iter(lambda: file.read(_BLOCK_BYTES) + file.readline(_BLOCK_BYTES), b"")
     first = next(blocks, b"")
     block = next(filterfalse(bytes.isascii, chain([first], islice(blocks, _MAX_BLOCKS))), first)
     file.seek(0)
-    # A table repeats its words, which skews the library's statistics. So it sees each wording once.
-    rows = {
-        row.translate(None, b"0123456789"): row for row in first.splitlines(True) + block.splitlines(True)
-    }
-    return chardet.detect(b"".join(rows.values()), include_encodings=_ENCODINGS)["encoding"]
+    sample = block if b"\0" in first else b" ".join(_NON_ASCII.findall(block))
+    # A block ends at a newline, which in UTF-16 may be half a character. The space is for an empty sample.
+    sample += b"\0" * (len(sample) % 2) + b"  "
+    candidates = [json.detect_encoding(first), *_LEGACY, _ANY_BYTES]
+    return str(UnicodeDammit(sample, user_encodings=candidates).original_encoding)
 
 
 def read_text(path: PathLike, limit_bytes: int = MAX_SETTINGS_BYTES) -> str:

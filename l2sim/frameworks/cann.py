@@ -1,4 +1,4 @@
-"""CANN's matmul as a framework. Its tiling rules, from hicann/ops-nn at e5c3fa93, are in the vendor package."""
+"""CANN's matmul as a framework. Its tiling rules, from hicann/ops-nn at e5c3fa93, are in vendor/."""
 
 from collections.abc import Iterator
 

@@ -159,7 +159,7 @@ class Measurement:
         return GemmCase.completed(self.gemm, soc, order, self.kernel)
 
     def completed(self: _Row, soc: Soc) -> _Row:
-        """Return the row with the tile, layouts and order that it left to its kernel, as `simulate` has them."""
+        """Fill in the tile, layouts and order that the row left to its kernel, as `simulate` does."""
         if not self.gemm or self.kernel.chosen_by:
             return self
         case = GemmCase.completed(self.gemm, soc, None, self.kernel)
@@ -236,8 +236,8 @@ def _measurement(row: Row, unused: Collection[str], defaults: Measurement) -> Me
         named = beside(path.parent, cells["kernel"]) if "kernel" in cells else defaults.kernel
         changes = {key: cells[column] for column, key in _KERNEL_COLUMNS.items() if column in cells}
         gemm, kernel = Gemm.from_keys(gemm_settings(row, unused)), load_kernel(named, **changes)
-        # A row that l2sim wrote has every setting that differs from the preset's file, and leaves nothing open.
-        if {"format", "tile"} <= cells.keys():
+        # A row with a tile records one kernel in full, by how it differs from the preset's file.
+        if "tile" in cells:
             gemm, kernel = gemm.completed(), kernel.completed()
         return replace(
             measured_in(row, "l2_read_hit_rate"),

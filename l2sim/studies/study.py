@@ -120,8 +120,8 @@ def check_runs(runs: int) -> None:
 class Study:
     """A point that names no chip, kernel or schedule has the first. `retune` lists the families to search.
 
-    With `own_order`, the caller named no schedule, so each GEMM has its kernel's. With `own_orders`, the caller
-    named no families either, so each GEMM is retuned over the orders that its kernel can build.
+    With `own_order`, the caller named no schedule, so each GEMM has its kernel's. With `own_orders`,
+    the caller named no families either, so each GEMM is retuned over the orders that its kernel can build.
     """
 
     parts: tuple[Part, ...]

@@ -222,7 +222,7 @@ class Dispatcher:
         return self._ranges(part_of(progress, 0.5, 0.55)), self._checks(part_of(progress, 0.55, 1))
 
     def _variant_of(self, case: GemmCase) -> Variant:
-        """Where the number of kernels is limited and the framework compiles the order in, the order counts."""
+        """The order counts if the framework compiles it in, and the number of kernels is limited."""
         if not (self._options.tiles and case.framework.compiles_order):
             return Variant(kind_of(case), case.kernel)
         return Variant(

@@ -41,7 +41,7 @@ def schedule_flags(schedule: Schedule) -> str:
 
 
 def _kernel_changes(given: Kernel, case: GemmCase, with_tile: bool = False) -> dict[str, str]:
-    """Return the settings to state. Stating one can move the defaults of others, so they are added in turn."""
+    """Return the settings to state. One can move the defaults of others, so they are added in turn."""
     changes = {"tile": case.kernel.tile} if with_tile else {}
     while differing := _changes(with_defaults(case.gemm, given.replace(**changes), case.soc)[1], case.kernel):
         changes |= {"tile": case.kernel.tile} if differing.keys() & _TILE_KEYS else differing

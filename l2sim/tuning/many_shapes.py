@@ -221,7 +221,7 @@ def _entries(choices: Sequence[ShapeChoice | RangeChoice]) -> list[exports.Entry
 
 
 def _as_stored(shape: Shape, kernel: Kernel, soc: Soc) -> Shape:
-    """Return the shape in the layouts that it will run in. Running it reports any pitch that they rule out."""
+    """Return the shape in the layouts that it will run in. Running it reports a pitch that is too short."""
     with suppress(InputError):
         return replace(shape, gemm=with_defaults(shape.gemm, kernel, soc)[0])
     return shape

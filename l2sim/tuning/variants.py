@@ -16,7 +16,7 @@ _HOPELESS = 4  # times the best: what a shape counts as where it has no kernel
 
 
 class Variant(NamedTuple):
-    """A kernel that a table may use for problems of one `kind`. Without a `schedule`, it runs in any order."""
+    """A kernel that a table may use for problems of one `kind`. Without a `schedule`, it takes any order."""
 
     kind: tuple[object, ...]
     kernel: Kernel
@@ -49,8 +49,8 @@ Estimates = Mapping[Variant, Mapping[Schedule, float]]
 def probes_of(estimated: Sequence[tuple[float, Estimates]], own: Sequence[Variant]) -> list[Probe]:
     """Turn each baseline's time and the estimates beside it into a Probe.
 
-    If the user's `own` variants have their order compiled in, then so must all. A kernel is then offered in each
-    order that is its best at some probe, and in the user's.
+    If the user's `own` variants have their order compiled in, then so must all. A kernel is then offered
+    in each order that is its best at some probe, and in the user's.
     """
     if not any(variant.schedule for variant in own):
         return [
@@ -89,7 +89,8 @@ def _time_in(order: Schedule, times_us: Mapping[Schedule, float]) -> float:
 def pick_variants(probes: Sequence[Probe], most: int, kept: Sequence[Variant] = ()) -> list[Variant]:
     """Return `kept` and others, up to `most` in all.
 
-    They leave the fewest probes without a kernel, are slower than the baseline least often, and then lose least.
+    They leave the fewest probes without a kernel. After that, they are slower than the baseline least often,
+    and then they lose least.
     """
     pool = list(dict.fromkeys(variant for probe in probes for variant in probe.times_us))
     best_us = [min(probe.times_us.values()) for probe in probes]
