@@ -92,8 +92,9 @@ def _question(kernel, draw):
     dtype, out_dtype = draw.choice(types).split(":")
     flags = [f"--kernel {kernel} --soc {soc} --dtype {dtype} --out-dtype {out_dtype}"]
 
-    is_ragged = draw.random() < (0.15 if kernel in ("pto", "tilelang") and not is_wide else 0.4)
-    m = draw.choice([64, 128, 256, 512, 768, 1280, 2048, 4096])
+    has_masks = is_wide or kernel.startswith(("catlass", "triton"))
+    is_ragged = draw.random() < (0.4 if has_masks else 0.1)
+    m = draw.choice([64] * has_masks + [128, 256, 512, 768, 1280, 2048, 4096])
     n = draw.choice([256, 512, 1280, 2048, 4096, 7168])
     k = draw.choice([512, 1024, 2048, 4096, 7168, 16384])
     if is_ragged:
@@ -112,10 +113,11 @@ def _question(kernel, draw):
     problem = rules["Problem"](m, n, k, dtype, out_dtype, "", "", form, bias, accumulate, is_950, cores)
     searches = ["", "", "--tiles", "--tiles", "--tiles"]
     if form == "plain":
-        searches += ["table"] + ["--tiles --vary split_k=1,auto"] * 2 * kernel.startswith("catlass")
+        searches += ["--tiles --vary split_k=1,auto"] * 2 * kernel.startswith("catlass")
+        searches += ["table"] * (has_masks or draw.random() < 0.3)
     search = draw.choice(searches)
     # A search avoids what cannot be built. A tile of the user's own shows whether l2sim knows why it cannot.
-    if not search and draw.random() < 0.4:
+    if not search and draw.random() < (0.4 if has_masks else 0.2):
         flags.append(f"--tile {draw.choice(TILES)}")
     # The event engine is slow, so it gets a few of the smallest questions.
     is_small = not search and m * n * k < 2**31 and draw.random() < 0.5
@@ -195,7 +197,7 @@ def checked(answer, m_flag, sizes_of_m):
     return answer
 
 
-def main(count=40, seed=1):
+def main(count=30, seed=1):
     began, totals = time.perf_counter(), defaultdict(Counter)
     for kernel in KERNELS:
         for question in questions(kernel, count * SHARES.get(kernel, 1), seed):

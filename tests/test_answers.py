@@ -117,6 +117,7 @@ def test_the_rules_pass_an_answer_and_fail_it_once_it_is_spoilt(kernel, fields, 
         ("catlass", "", W8A8 | ON_950 | {"a_layout": "km"}, "A as mk", "A only as mk"),
         ("catlass", "--tile 256x256x512", W8A8 | ON_950, "fit L1", "L1 cannot also hold"),
         ("catlass", "", W8A8 | ON_950 | {"form": "rows", "b_layout": "nk"}, "B as kn", "B only as kn"),
+        ("triton", "--tile 32x256x448", {"b_layout": "nk"}, "must fit UB", "transposes B as nk in UB"),
         ("tilelang", "--tile 96x128x256", ON_950 | {"form": "rows"}, "edge of a tile", "alignment, 256"),
         ("tilelang", "--tile 16x2048x64", ON_950 | {"dtype": "fp8"}, "fit L0B", "above 1024"),
     ],
@@ -136,6 +137,12 @@ def test_what_the_rules_forbid_is_marked(kernel, more, fields, rule, reason):
 )
 def test_an_example_turns_its_tile_when_both_inputs_are_column_major(kernel, fields, line):
     assert line in "".join(answer_for(kernel, **fields).lines)
+
+
+def test_int4_needs_no_multiple_of_32_bytes_along_m():
+    answer = answer_for("catlass", "--tile 48x256x1024", **INT4)
+    assert answer.printed["buildable"]
+    assert answer.faults == []
 
 
 def test_the_slices_that_were_timed_are_those_that_the_library_computes():

@@ -126,7 +126,7 @@ def _call(line):
 
 
 def _triton(problem, lines, diagonal):
-    """Tutorials 05 and 13. Their compiler is closed, and chooses the steps in L0."""
+    """Tutorials 05 and 13. Their compiler chooses the steps in L0."""
     config = ast.literal_eval(re.fullmatch(r"triton\.Config\((.*)\)", lines[0])[1])
     # These are options of the compiler, and the other keys go to the kernel.
     stages = 2 if config.pop("multibuffer", not problem.is_950) else 1
@@ -162,6 +162,10 @@ def _triton(problem, lines, diagonal):
     yield BITS[problem.out_dtype] >= 16, "the kernel does not quantise"
     yield problem.dtype != "int8" or "sum in tl.int32" in text, "integers must be summed as integers"
     yield problem.dtype != "hf32" or "hf32" in text, "tl.dot must be asked for HF32"
+    # BiShengIR 1.2.0 reports "ub overflow" for these.
+    for side, layout in ((m, problem.a_layout), (n, problem.b_layout)):
+        is_transposed = layout in ("km", "nk") and not problem.is_950
+        yield not is_transposed or side * k * BITS[problem.dtype] <= 192 * KIB * 8, "a transpose must fit UB"
     yield from _fits_buffers(problem, m, n, k, 0, BITS[problem.dtype], stages)
 
 

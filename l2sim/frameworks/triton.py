@@ -2,8 +2,9 @@
 
 Tutorial 05 starts one program for each tile, and its vector cores round and store C. Tutorial 13 is another
 kernel: it starts one program for each core, walks diagonals, and computes its addresses for dense tensors.
-Both are in third_party/ascend/tutorials. The compiler behind them, BiShengIR, was not read. So the depth of
-a cube step is assumed, and so is the rule that a tile which fits L1 and L0C compiles.
+Both are in third_party/ascend/tutorials. The compiler behind them, BiShengIR, was not read, so the depth of
+a cube step is assumed. The limits on a tile are those that its release 1.2.0 reports for A2 when it plans
+memory. The 950 is assumed to need only that a tile fits L1 and L0C.
 """
 
 import json
@@ -110,6 +111,12 @@ class _Grouped(_Tutorial):
         faults = super().size_faults(grid)
         if grid.tiles > _MAX_PROGRAMS:
             faults["programs"] = f"a launch can have {_MAX_PROGRAMS:,} programs, and this has {grid.tiles:,}"
+        gemm, kernel = grid.gemm, grid.kernel
+        sides = {"A as km": kernel.tile_m * (gemm.a_layout == "km")}
+        sides["B as nk"] = kernel.tile_n * (gemm.b_layout == "nk")
+        for operand, side in sides.items():
+            if grid.soc.family == A2 and side * kernel.tile_k * gemm.input_bits // 8 > grid.soc.ub_size_bytes:
+                faults["transpose"] = f"the compiler transposes {operand} in UB, which cannot hold its panel"
         return faults
 
     def _code(self, grid: Grid, schedule: Schedule) -> Code:

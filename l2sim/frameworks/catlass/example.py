@@ -93,9 +93,9 @@ class Example(Swizzled):
         return (MGroup if bands_rows else NGroup)(_SWIZZLE_OFFSET)
 
     def _side_multiple(self, grid: Grid) -> int:
-        """Only A2 asserts that every side is a multiple of 32 B."""
-        edge = grid.soc.cube_edge
-        return edge if self._is_950 else max(edge, _ALIGNMENT_BITS // grid.gemm.input_bits)
+        """A2 asserts that every side is a multiple of 32 B, in every BlockMmad but that for int4."""
+        edge, is_asserted = grid.soc.cube_edge, not self._is_950 and grid.gemm.dtype != "int4"
+        return max(edge, _ALIGNMENT_BITS // grid.gemm.input_bits) if is_asserted else edge
 
     def size_faults(self, grid: Grid) -> Faults:
         gemm, kernel, soc, faults = grid.gemm, grid.kernel, grid.soc, super().size_faults(grid)
