@@ -1,6 +1,6 @@
 """What `tune` marks as buildable obeys the frameworks' own rules, and `simulate` repeats its times.
 
-benchmarks/answers.py has the whole corpus. These tests take its start, and show that its checks can fail.
+benchmarks/answers.py has the whole corpus. These tests take a part of it, and show that its checks can fail.
 """
 
 import runpy
@@ -40,14 +40,14 @@ def rules_broken_by(answer, old="", new="", **changes):
 
 
 @pytest.mark.parametrize("kernel", corpus["KERNELS"])
-def test_the_start_of_the_corpus_has_no_wrong_answer(kernel):
-    """Tables and large outputs take seconds each, so only the whole corpus has them."""
-    answers = [
-        answer
-        for question in corpus["questions"](kernel, 10 * corpus["SHARES"].get(kernel, 1))
-        if not question.is_table and question.problem.m * question.problem.n <= 2**19
-        for answer in corpus["answers"](question)
-    ]
+def test_a_part_of_the_corpus_has_no_wrong_answer(kernel):
+    """A search of tiles can take seconds, so each framework gets only its smallest."""
+    share = corpus["SHARES"].get(kernel, 1)
+    questions = [question for question in corpus["questions"](kernel, 30 * share) if not question.is_table]
+    searches = [question for question in questions if question.search]
+    asked = [question for question in questions if not question.search and "analytic" in question.flags]
+    asked = [*asked[: 2 + 2 * share], min(searches, key=lambda each: each.problem.m * each.problem.n)]
+    answers = [answer for question in asked for answer in corpus["answers"](question)]
     assert {str(answer.question): answer.faults for answer in answers if answer.faults} == {}
     assert any(answer.printed["buildable"] for answer in answers)
 
