@@ -65,6 +65,10 @@ class Framework:
     def faults(self, grid: Grid, schedule: Schedule) -> Faults:
         return {}
 
+    def size_faults(self, grid: Grid) -> Faults:
+        """Return those of the faults that another tile might mend."""
+        return {}
+
     def why_not(self, faults: Faults) -> str:
         """Return a sentence, or nothing if there are no faults."""
         return f"{self.title} would not build: {'; '.join(faults.values())}." if faults else ""

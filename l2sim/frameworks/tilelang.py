@@ -69,7 +69,7 @@ class _Intrinsic(Swizzled):
         return Code(order, tile, (tile, order), label)
 
     def launch(self, grid: Grid, schedule: Schedule, cores: int) -> str:
-        return f"Launch it on {grid.cores} cores, by setting core_num = {grid.cores} in the example."
+        return f"Launch it on {cores} cores, by setting core_num = {cores} in the example."
 
 
 class _Schedulers(Upstream):

@@ -58,6 +58,9 @@ class Upstream(Framework):
     def faults(self, grid: Grid, schedule: Schedule) -> Faults:
         faults = self._problem_faults(grid.gemm, grid.soc) | self._pipeline_faults(grid)
         faults |= self.size_faults(grid)
+        # Narrow weights get deeper panels, which only repeats that the kernel lacks the type.
+        if "dtype" in faults and grid.gemm.b_bits != grid.gemm.input_bits:
+            faults = {key: faults[key] for key in faults if key not in ("b_depth_ratio", "l0_depth")}
         if self.native(grid, schedule) is None:
             faults[ORDER] = self._lacks(schedule)
         return faults

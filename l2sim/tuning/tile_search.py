@@ -10,19 +10,19 @@ from l2sim.errors import InputError
 from l2sim.files.text import PathLike
 from l2sim.frameworks.defaults import default_order
 from l2sim.frameworks.framework import CHIP
-from l2sim.frameworks.upstream import alignment_of
 from l2sim.hardware import DEFAULT, DEFAULT_SOC, Soc, SocLike, chip_for
 from l2sim.program.passes import with_vector_pass
 from l2sim.running import Model, Progress, Runner, open_runner, part_of
 from l2sim.schedules.bands import NGroup
 from l2sim.schedules.families import ScheduleLike
 from l2sim.schedules.plan import cut_items
+from l2sim.schedules.schedule import Grid
 from l2sim.tuning.baseline import Schedules, baseline_of, tunable
 from l2sim.tuning.flags import flags_of
 from l2sim.tuning.goals import ClearWin
 from l2sim.tuning.ranking import Layout, Step, TileCandidate, TileRanking
 from l2sim.tuning.search import Chips, Search, quick_model
-from l2sim.tuning.tile_space import TILE_AXES, Climb, TileSpace, Vary, best_that_builds
+from l2sim.tuning.tile_space import Climb, TileSpace, Vary, best_that_builds
 from l2sim.tuning.tiles import Use, VectorConsumer, Walls, copies_of, panel_count, retiled
 from l2sim.tuning.widths import THOROUGH, analytic_instead, search_list, settled_against, verdict
 from l2sim.workload import DEFAULT_KERNEL, Gemm, Kernel, KernelLike, ceil_div, load_kernel
@@ -30,7 +30,6 @@ from l2sim.workload.kernel import drains_per_tile, staged, sub_tile
 
 MAX_SETTLED_PANELS = 2**21
 _SPARE_PANELS = 2**23
-_MENDED_BY_A_TILE = {*TILE_AXES, *map(alignment_of, TILE_AXES), "step", "depth", "l1", "bias_table"}
 
 
 def tune_tiles(
@@ -132,11 +131,11 @@ class TileSearch:
         return kernel
 
     def _that_builds(self, kernel: Kernel) -> Kernel:
-        """A tile that does not divide the problem gives way to one that does, if nothing else is amiss."""
+        """A tile that would not build gives way to the nearest that would, if nothing else is amiss."""
         space = self.space
-        faults = space.faults(kernel) - space.waived
-        faults -= {CHIP}
-        if not faults or not faults <= _MENDED_BY_A_TILE:
+        faults = space.faults(kernel) - space.waived - {CHIP}
+        of_the_tile = space.framework.size_faults(Grid.largest(space.gemm, kernel, space.soc))
+        if not faults or not faults <= of_the_tile.keys():
             return kernel
         space.waived |= {CHIP}
         if not (others := list(filter(space.builds, self.sifted[0]))):

@@ -156,7 +156,7 @@ class Example(Swizzled):
         return f"{name}<{width_of(schedule)}, {direction_of(schedule)}>"
 
     def launch(self, grid: Grid, schedule: Schedule, cores: int) -> str:
-        launch = f"Launch it on {grid.cores} cores (blockDim)."
+        launch = f"Launch it on {cores} cores (blockDim)."
         if not self._splits(grid):
             return launch
         return (
