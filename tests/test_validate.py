@@ -123,7 +123,11 @@ def test_settings_change_the_kernel_that_a_row_names_but_not_what_it_states(tmp_
         l2sim.load_kernel("catlass", setup_us=3, tile="32x64x64"),
         l2sim.load_kernel("cann", setup_us=3),
     ]
-    expected = [l2sim.simulate(Gemm(m=512, n=512, k=512), kernel=kernel).time_us for kernel in kernels]
+    # A row with a tile is a full record, so its B is not in CATLASS's layout unless it says so.
+    gemms = [Gemm(m=512, n=512, k=512, b_layout=layout) for layout in ("kn", "nk", "nk")]
+    expected = [
+        l2sim.simulate(gemm, kernel=kernel).time_us for gemm, kernel in zip(gemms, kernels, strict=True)
+    ]
     assert predicted_us(cli, "--set kernel.setup_us=3 --tile 64x64x64", path) == expected
     notes = " ".join(cli.json("validate --tile 64x64x64", path)["notes"])
     assert "state their own tile" in notes

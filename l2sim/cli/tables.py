@@ -1,5 +1,6 @@
 """What `l2sim tune` prints for many shapes: a choice for each, or dispatch tables."""
 
+from collections import Counter
 from collections.abc import Sequence
 from itertools import groupby
 from math import inf
@@ -110,7 +111,9 @@ def _print_choices(tuning: ShapeTuning, soc: str) -> None:
     if one_kernel:
         say_origin(first.instantiation.origin)
     say()
-    _print_torch_first(rows, [row.shape.name for row in rows if row.use_torch_matmul])
+    uses = Counter(row.shape.name for row in rows)  # A profile names all its matmuls alike.
+    wins = (row.shape for row in rows if row.use_torch_matmul)
+    _print_torch_first(rows, [f"{win.name} {win.gemm}" if uses[win.name] > 1 else win.name for win in wins])
     if not one_kernel:
         _print_kernels(tuning, soc)
 

@@ -142,7 +142,7 @@ def _against_torch(ranking: Ranking) -> str:
     if ranking.use_torch_matmul:
         sentence = f"Use torch.matmul, unless you need to fuse other work: {times}."
     elif _torch_is_faster(ranking):
-        sentence = f"torch.matmul may be faster, though it is a close call: {times}."
+        sentence = f"torch.matmul may be faster, though its time is uncertain: {times}."
     elif time_us < (library.low_us or 0):
         sentence = f"Your kernel takes {side}, so it looks worth having."
     else:
