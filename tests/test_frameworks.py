@@ -287,6 +287,43 @@ def test_advise_says_when_a_fix_needs_another_kernel():
     advice = l2sim.advise(Gemm(m=128, n=256, k=16384), kernel=load_kernel(buffers=2), **FAST)
     (finding,) = (found for found in advice.findings if "--split-k" in found.flags)
     assert "would not build" in finding.message
+    assert any(note.startswith("With all the fixes together") for note in advice.notes)
+
+
+@pytest.mark.parametrize("kernel", ["catlass", "triton", "cann"])
+def test_a_short_list_is_of_the_kernel_that_was_tuned(cli, kernel, tmp_path):
+    path = tmp_path / "short.csv"
+    found = cli.json(f"tune -m 512 -n 1024 -k 1024 --kernel {kernel} --tiles --shortlist", path)
+    written = l2sim.confirm(cases=path, write_candidates=tmp_path / "again.csv")
+    finalists_us = {row["time_us"] for row in found["candidates"] if row["finalist"]}
+    assert written.candidates
+    assert {row.predicted_us for row in written.candidates} <= finalists_us
+
+
+def test_an_order_given_with_cann_is_that_of_a_copy():
+    baseline = l2sim.tune(GEMM, kernel="cann", schedule="row-major", **FAST).baseline
+    assert (baseline.schedule, baseline.kernel.chosen_by) == ("row-major", None)
+
+
+def test_an_order_that_the_framework_lacks_is_in_none_of_its_lines():
+    assert not any("Scheduler" in line for line in case_of("tilelang", A5, "row-major").code().lines)
+
+
+def test_a_lookup_without_layouts_finds_the_kernels_own(tmp_path):
+    l2sim.tune_shapes([GEMM.replace(b_layout="nk"), GEMM], kernel="catlass", **FAST).export(tmp_path / "t.py")
+    module = runpy.run_path(str(tmp_path / "t.py"))
+    choice = module["choose"]("Ascend910B2", GEMM.m, GEMM.n, GEMM.k, "fp16")
+    assert (
+        "using BType = Gemm::GemmType<half, layout::RowMajor>;" in module["KERNELS"][choice["kernel_index"]]
+    )
+
+
+def test_the_screen_declares_each_alias_before_it_is_used(cli):
+    text = cli.text("tune -m 1:512 -n 2048 -k 2048 --kernel catlass --max-kernels 2 --engine analytic")
+    assert "Compile 2 kernels" in text
+    assert text.count("using BlockMmad") == 1
+    assert text.rindex("using L1TileShape") < text.index("using BlockMmad") < text.index("using MatmulKernel")
+    assert text.rindex("using BlockScheduler") < text.index("using MatmulKernel")
 
 
 @pytest.mark.parametrize(

@@ -91,6 +91,7 @@ def _advice(examiner: "_Examiner", base: GemmCase, problem: str) -> Advice:
         if finding.check in applied
     ]
     findings.sort(key=lambda finding: (finding.gain is None, -(finding.gain or 0)))
+    lacking = _why_not(changed, base)
     return Advice(
         problem=problem,
         origin=base.origin,
@@ -101,8 +102,18 @@ def _advice(examiner: "_Examiner", base: GemmCase, problem: str) -> Advice:
         applied=tuple(applied),
         flags=flags_between(examiner.given, changed) if too_many or changed != base else "",
         changed=examiner.simulate(changed, part_of(examiner.progress, 1, 1)),
-        notes=(*baseline.notes, *notes_on_copy(examiner.given.kernel)),
+        notes=(
+            *baseline.notes,
+            *[f"With all the fixes together, {lacking}"] * bool(lacking),
+            *notes_on_copy(examiner.given.kernel),
+        ),
     )
+
+
+def _why_not(fix: GemmCase, case: GemmCase) -> str:
+    """Say what the framework's kernel lacks for this fix, if anything more than it lacks already."""
+    known = case.build_faults()
+    return fix.framework.why_not({key: why for key, why in fix.build_faults().items() if key not in known})
 
 
 def _too_many_blocks(given: GemmCase, base: GemmCase, baseline: Result) -> Finding:
@@ -166,9 +177,8 @@ class _Examiner:
             f"{verdict.fault} {verdict.remedy} {verdict.blind_spot}".strip() if matters else verdict.fault
         )
         # The user asked what is wrong, so a fix that needs another kernel is named, with what must change.
-        lacking = {key: why for key, why in fix.build_faults().items() if key not in case.build_faults()}
-        if matters and lacking:
-            message += f" As it stands, {fix.framework.why_not(lacking)}"
+        if matters and (lacking := _why_not(fix, case)):
+            message += f" As it stands, {lacking}"
         finding = Finding(name, message, None if unpriced else gain, flags_between(self.given, fix), after)
         return _Fault(finding, fix, matters)
 

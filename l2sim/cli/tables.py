@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from itertools import groupby
+from itertools import groupby, takewhile
 from math import inf
 
 from l2sim.cli.output import (
@@ -69,21 +69,31 @@ def _print_torch_first(choices: Sequence[ShapeChoice | RangeChoice], clear_wins:
 
 
 def _print_kernels(tuning: ShapeTuning, soc: str) -> None:
-    """List the kernels to compile. Lines that several of one kind share are printed once, above them."""
+    """List the kernels to compile. The first and last lines that those of one kind share are printed once."""
     numbers, kernels = tuning.instantiations, tuning.kernels[soc]
     flags = {choice.instantiation: choice.flags.partition("--schedule")[0] for choice in tuning.choices}
     say(f"Compile {counted(len(kernels), 'kernel')}.", style="bold")
     for (origin, types), group in groupby(kernels, lambda each: (each.origin, each.types)):
         kin = list(group)
-        shared = [line for line in kin[0].lines if len(kin) > 1 and all(line in each.lines for each in kin)]
+        first = _shared_start([each.lines for each in kin])
+        last = _shared_start([each.lines[len(first) :][::-1] for each in kin])[::-1]
         say(f"For {types[0]} to {types[1]}, from {origin}:")
-        for place, line in enumerate(shared):
-            say(f"  {'' if place else 'all':>3}  {line}")
+        _print_lines("all", first)
         for each in kin:
-            own = [line for line in each.lines if line not in shared] or [_in_flags(each, flags[each])]
-            for place, line in enumerate(own):
-                say(f"  {'' if place else numbers[each]:>3}  {line}")
+            own = each.lines[len(first) : len(each.lines) - len(last)]
+            _print_lines(str(numbers[each]), own or [_in_flags(each, flags[each])])
+        _print_lines("all", last)
     say()
+
+
+def _shared_start(kernels: Sequence[Sequence[str]]) -> list[str]:
+    alike = takewhile(lambda lines: len(set(lines)) == 1, zip(*kernels, strict=False))
+    return [lines[0] for lines in alike] if len(kernels) > 1 else []
+
+
+def _print_lines(label: str, lines: Sequence[str]) -> None:
+    for place, line in enumerate(lines):
+        say(f"  {'' if place else label:>3}  {line}")
 
 
 def _in_flags(kernel: Instantiation, flags: str) -> str:

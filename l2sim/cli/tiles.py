@@ -16,7 +16,6 @@ from l2sim.settings.units import format_bytes
 from l2sim.tuning.ranking import Layout, Ranking, TileCandidate, TileRanking
 from l2sim.tuning.tile_space import KERNEL_AXES
 from l2sim.tuning.tiles import ACC, BUFFERS, FLOOR, MAT, VEC, Use
-from l2sim.workload import Gemm
 
 _PANEL = "Tile search"
 _NAMED_REJECTS = 2
@@ -158,12 +157,12 @@ def _describe_layout(layout: Layout, drains: int) -> dict[str, str]:
     return lines
 
 
-def write_short_list(path: str, ranking: Ranking, gemm: Gemm, soc: Soc, start: str) -> None:
+def write_short_list(path: str, ranking: Ranking, soc: Soc, start: str) -> None:
     """The finalists, as cases that are still to be timed. A chip that is no preset is saved beside them."""
     roles = {ranking.recommended.name: "recommended", ranking.baseline.name: "recipe"}
     rows = [
         Measurement(
-            gemm=gemm,
+            gemm=ranking.gemm,
             kernel=candidate.kernel,
             schedule=candidate.schedule,
             start=start,
@@ -173,5 +172,6 @@ def write_short_list(path: str, ranking: Ranking, gemm: Gemm, soc: Soc, start: s
             },
         )
         for candidate in ranking.finalists
+        if not candidate.kernel.chosen_by  # `confirm` times torch.matmul beside the candidates.
     ]
     write_measurements(path, rows, soc)

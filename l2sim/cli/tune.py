@@ -94,7 +94,7 @@ def tune(
     with watched as running:
         ranking = (tune_tiles if search.tiles else l2sim.tune)(gemm, target.soc, **running, **options)
     if shortlist is not None:
-        write_short_list(shortlist, ranking, gemm, target.soc, model.start)
+        write_short_list(shortlist, ranking, target.soc, model.start)
     title = f"{gemm} on {target.soc.name}"
     families = len({found.schedule.partition(":")[0] for found in ranking.candidates})
     if search.tiles:

@@ -78,7 +78,8 @@ class Framework:
         order = self.native(grid, schedule)
         code = self._code(grid, order or self.default(grid).resolve(grid))
         if order is None:
-            code = code._replace(order=schedule.in_words(), label="")
+            tile = "" if code.tile == code.order else code.tile
+            code = Code(schedule.in_words(), tile, (tile,) if tile else ())
         return code._replace(label=code.label or code.order)
 
     def _code(self, grid: Grid, schedule: Schedule) -> Code:

@@ -213,7 +213,8 @@ def cut_items(plan: Plan, axis: str, length: int) -> Plan:
     counts = ceil_div(whole[end] - whole[begin], length)
     if counts.sum() > MAX_TILES:
         raise InputError(
-            f"M={plan.gemm.m} N={plan.gemm.n} K={plan.gemm.k} in pieces of {plan.kernel.tile} tiles is {counts.sum():,} work items; "
+            f"M={plan.gemm.m} N={plan.gemm.n} K={plan.gemm.k} in pieces of {plan.kernel.tile} tiles "
+            f"is {counts.sum():,} work items; "
             f"the limit is {MAX_TILES:,}"
         )
     pieces = {name: np.repeat(column, counts) for name, column in whole.items()}

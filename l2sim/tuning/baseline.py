@@ -9,7 +9,7 @@ from l2sim.hardware import Soc
 from l2sim.schedules.families import FAMILIES, ScheduleLike, as_schedule, by_name
 from l2sim.schedules.schedule import Grid, Schedule
 from l2sim.settings.values import TEXT, as_list, several
-from l2sim.vendor.operators import base_kernel
+from l2sim.vendor.operators import CANNS_ORDERS, base_kernel
 from l2sim.workload import Gemm, Kernel, KernelLike
 
 MAX_CANDIDATES = 10_000
@@ -21,6 +21,11 @@ def baseline_of(gemm: Gemm, soc: Soc, schedule: ScheduleLike | None, kernel: Ker
     """Return the case that `simulate` would run, with every parameter of its order spelt out."""
     case = GemmCase.of(gemm, soc, schedule, kernel)
     return case if case.operator else case.with_schedule(case.plan.schedule)
+
+
+def is_cann_itself(kernel: Kernel, schedule: ScheduleLike | None) -> bool:
+    """Whoever gives CANN's kernel an order that it does not choose must have a copy of their own."""
+    return bool(kernel.chosen_by) and (schedule is None or as_schedule(schedule) in CANNS_ORDERS)
 
 
 def tunable(gemm: Gemm, soc: Soc, kernel: Kernel) -> Kernel:

@@ -115,7 +115,7 @@ class RangeChoice:
 
     @property
     def use_torch_matmul(self) -> bool:
-        return set(self.torch_wins_at) == set(self.shape.m_range)
+        return self.m_max in self.torch_wins_at
 
     @property
     def gain(self) -> float:

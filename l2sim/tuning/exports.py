@@ -16,7 +16,6 @@ from l2sim.workload.named_shapes import Shape, stated
 Record = Mapping[str, Any]
 
 _KEY = ("m", "n", "k", "dtype", "a_layout", "b_layout", "groups")
-_USUAL = {"a_layout": "mk", "b_layout": "nk", "groups": 1}
 _SETTINGS = (
     *("schedule", "width", "tile_m", "tile_n", "tile_k"),
     *("l0_depth", "buffers", "split_k", "bypass"),
@@ -56,7 +55,7 @@ $choices
 };
 
 // For host code. Returns nullptr if this shape was not tuned for this chip.
-// Layouts that are left out are the usual ones, or else those of the first match.
+// Layouts that are left out are the kernel's own, or else those of the first match.
 inline const Choice* FindChoice(const char* soc, std::int64_t m, std::int64_t n, std::int64_t k,
                                 const char* dtype, const char* a_layout = nullptr,
                                 const char* b_layout = nullptr, std::int64_t groups = 1) {
@@ -73,7 +72,7 @@ inline const Choice* FindChoice(const char* soc, std::int64_t m, std::int64_t n,
 
 // For any M: the choice for the least tuned M that is no smaller, or else for the largest.
 // Returns nullptr only if these weights were not tuned for this chip.
-// Layouts and groups that are left out are the usual ones, or else those of the first match.
+// Layouts and groups that are left out are the kernel's own, or else those of the first match.
 inline const Choice* Choose(const char* soc, std::int64_t m, std::int64_t n, std::int64_t k,
                             const char* dtype, const char* a_layout = nullptr,
                             const char* b_layout = nullptr, std::int64_t groups = 0,
@@ -127,7 +126,7 @@ def choose(soc, m, n, k, dtype, a_layout=None, b_layout=None, groups=None, detai
     """For any M: the choice for the least tuned M that is no smaller, or else for the largest.
 
     None only if these weights were not tuned for this chip.
-    Layouts and groups that are left out are the usual ones, or else those of the first match.
+    Layouts and groups that are left out are the kernel's own, or else those of the first match.
     """
     for rest, sizes in _SIZES.get((soc, n, k, dtype), {}).items():
         asked = zip((a_layout, b_layout, groups), rest)
@@ -177,6 +176,7 @@ def keyed(entries: Sequence[Entry]) -> list[dict[str, Any]]:
     tables: dict[object, list[dict[str, Any]]] = {}
     for entry in sorted(entries, key=lambda entry: bool(entry.detail)):
         record = entry.spelt_out() | {"detail": entry.detail}
+        record["is_usual"] = entry.instantiation.has_usual_layouts and record["groups"] == 1
         alone = None if "m_max" in entry.row else record["m"]
         tables.setdefault((_weights_of(record), entry.detail, alone), []).append(record)
     bare: dict[object, list[dict[str, Any]]] = {}
@@ -187,7 +187,7 @@ def keyed(entries: Sequence[Entry]) -> list[dict[str, Any]]:
                 record["detail"] = ""
             others += table
     records = [record for table in tables.values() for record in table]
-    return sorted(records, key=lambda record: any(record[key] != usual for key, usual in _USUAL.items()))
+    return sorted(records, key=lambda record: not record["is_usual"])
 
 
 def _weights_of(record: Record) -> tuple[object, ...]:

@@ -26,6 +26,7 @@ class Instantiation:
     lines: tuple[str, ...]
     kernel: Kernel = field(compare=False)
     has_order: bool = field(compare=False)
+    has_usual_layouts: bool = field(compare=False)
     caveat: str = field(compare=False)
     _settings: Kernel | None = field(repr=False)
 
@@ -33,7 +34,9 @@ class Instantiation:
     def of(cls, case: GemmCase) -> "Instantiation":
         lines, framework = case.code().lines, case.framework
         known = case.soc.name, case.origin, types_of(case.gemm), lines, case.kernel
-        return cls(*known, framework.compiles_order, framework.caveat, None if lines else case.kernel)
+        has_order = framework.compiles_order and framework.native(case.grid, case.schedule) is not None
+        is_usual = types_of(case.gemm)[2:] == (framework.a_layouts[0], framework.b_layouts[0])
+        return cls(*known, has_order, is_usual, framework.caveat, None if lines else case.kernel)
 
     def to_dict(self) -> dict[str, Any]:
         types = dict(zip(("dtype", "out_dtype", "a_layout", "b_layout"), self.types, strict=True))

@@ -17,7 +17,7 @@ from l2sim.schedules.bands import NGroup
 from l2sim.schedules.families import ScheduleLike
 from l2sim.schedules.plan import cut_items
 from l2sim.schedules.schedule import Grid
-from l2sim.tuning.baseline import Schedules, baseline_of, tunable
+from l2sim.tuning.baseline import Schedules, baseline_of, is_cann_itself, tunable
 from l2sim.tuning.flags import flags_of
 from l2sim.tuning.goals import ClearWin
 from l2sim.tuning.ranking import Layout, Step, TileCandidate, TileRanking
@@ -88,7 +88,7 @@ class TileSearch:
         kernel = self._that_builds(fitting)
         order = schedule or default_order(space.gemm, fitting if given.chosen_by else given, space.soc)
         self.baseline = baseline_of(space.gemm, space.soc, order, kernel)
-        if given.chosen_by:
+        if is_cann_itself(given, schedule):
             self.own = baseline_of(space.gemm, space.soc, None, given)
         else:
             self.own = (

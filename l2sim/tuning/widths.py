@@ -19,7 +19,14 @@ from l2sim.schedules.bands import NGroup, RowMajor, Triton
 from l2sim.schedules.cautions import swizzle_warnings
 from l2sim.schedules.families import ScheduleLike
 from l2sim.schedules.spmd import Spmd
-from l2sim.tuning.baseline import Schedules, baseline_of, list_schedules, notes_on_copy, tunable
+from l2sim.tuning.baseline import (
+    Schedules,
+    baseline_of,
+    is_cann_itself,
+    list_schedules,
+    notes_on_copy,
+    tunable,
+)
 from l2sim.tuning.causes import cause_of
 from l2sim.tuning.changes import other_gains
 from l2sim.tuning.flags import flags_of
@@ -90,8 +97,9 @@ def tune(
         with open_runner(workers, checkpoint, cluster, executor) as runner:
             return rank_orders(runner, tasks, schedules, model, progress)
     given = load_kernel(kernel)
-    own = baseline_of(gemm, chip, None if given.chosen_by else schedule, given)
-    baseline = baseline_of(gemm, chip, schedule, tunable(gemm, chip, given)) if given.chosen_by else own
+    problem = GemmCase.completed(gemm, chip, None, given).gemm
+    baseline = baseline_of(problem, chip, schedule, tunable(problem, chip, given))
+    own = baseline_of(problem, chip, None, given) if is_cann_itself(given, schedule) else baseline
     cases = orders_of(baseline, schedules)
     with open_runner(workers, checkpoint, cluster, executor) as runner:
         searched = host_costs(baseline.gemm, baseline.kernel, model.is_analytic, len(cases)).searching_share

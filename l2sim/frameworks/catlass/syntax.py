@@ -63,16 +63,17 @@ def code_of(source: Source, gemm: Gemm, kernel: Kernel, scheduler: str, splits_k
     aliases = {
         "ArchTag": f"Arch::{'Ascend950' if source.is_tla else 'AtlasA2'}",
         source.policy_alias: f"Gemm::{source.policy.format_map(fields)}",
-        **tiles,
         **(
             _tla_operands(source, gemm, fields)
             if source.is_tla
             else _operands(source, gemm, fields, splits_k)
         ),
         **{name: text.format_map(fields) for name, text in source.more},
-        "BlockScheduler": f"Gemm::Block::{scheduler}",
-        **_kernel_aliases(source, gemm, splits_k),
     }
+    # What a search chooses stands together, after the types and before the aliases that are built from it.
+    built = {name: aliases.pop(name) for name in list(aliases) if "TileShape" in aliases[name]}
+    aliases |= tiles | {"BlockScheduler": f"Gemm::Block::{scheduler}"} | built
+    aliases |= _kernel_aliases(source, gemm, splits_k)
     return Code(scheduler, " ".join(_using(tiles)), _using(aliases), scheduler.partition("<L1")[0])
 
 
