@@ -273,6 +273,13 @@ def test_tiles_compete_in_a_case_list_and_what_cannot_run_is_named(board, tmp_pa
     assert any("Did not run" in note and "split_k" in note for note in result.notes)
 
 
+def test_a_device_is_not_charged_for_an_epilogue_that_its_kernel_lacks(board, tmp_path):
+    gemm, path = l2sim.Gemm(m=512, n=512, k=256), tmp_path / "run.csv"
+    l2sim.confirm(gemm, device="pretend", kernel="triton", schedules=["triton:group_m=2"], save=path)
+    rows = [row for row in read_measurements(path) if row.kernel.name == "triton"]
+    assert {(row.kernel.tile, row.kernel.finished_by) for row in rows} == {("128x128x128", None)}
+
+
 def test_functions_of_one_name_are_kept_apart_and_a_file_never_runs_them(board, tmp_path):
     orders = [
         lambda rows, columns: [(m, n) for m in range(rows) for n in range(columns)],

@@ -159,6 +159,8 @@ class CandidatePicker:
 
     def _settled(self, row: Measurement, role: str = "") -> Measurement:
         """Without times, and with a schedule that states what the chip would otherwise decide."""
+        if self.device:  # A device's kernel stores C from the cube, whichever kernel lent it the tile.
+            row = replace(row, kernel=row.kernel.replace(finished_by=None))
         schedule, labels = str(case_of(row, self.soc, self.own).plan.schedule), {"role": role}
         return Measurement(
             gemm=row.gemm, kernel=row.kernel, schedule=schedule, start=row.start, labels=labels

@@ -19,6 +19,6 @@ FULL_SIZE = {
 
 def compile_arguments(gemm, kernel, soc, on_ascend):
     """The types of the run-time arguments, and the values of the others."""
-    table = table_of(GemmCase.of(gemm, l2sim.load_soc(soc), "n-group", kernel).plan)
+    table = table_of(GemmCase.of(gemm.completed(), l2sim.load_soc(soc), "n-group", kernel).plan)
     types = {"a": gemm.dtype, "b": gemm.dtype, "c": gemm.output_dtype, "starts": "i32", "items": "i32"}
     return {name: f"*{kind}" for name, kind in types.items()}, constants(gemm, kernel, table, on_ascend)

@@ -22,7 +22,7 @@ from l2sim.schedules.families import FAMILIES
 
 LINE = 64
 CHIP = ROUND_CHIP.replace(cores=5, line_size=LINE, l2_size="64KiB")
-KERNEL = l2sim.load_kernel("triton", tile="32x32x32")
+KERNEL = l2sim.load_kernel("triton", tile="32x32x32").completed()
 RAGGED = l2sim.Gemm(m=100, n=130, k=70)
 
 
@@ -141,6 +141,7 @@ def simulated_lines(plan, schedule):
 
 @pytest.mark.parametrize(("gemm", "schedule", "kernel"), CASES.values(), ids=CASES)
 def test_the_product_is_right_and_the_stream_is_the_simulators(gemm, schedule, kernel, accesses):
+    gemm = gemm.completed()  # The cases have B as nk, unless they say otherwise.
     plan = GemmCase.of(gemm, CHIP, schedule, kernel).plan
     a, b, c = launch(plan)
     tolerance = 2e-3 if gemm.output_dtype == "fp16" else 1e-4
