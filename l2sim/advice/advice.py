@@ -91,7 +91,7 @@ def _advice(examiner: "_Examiner", base: GemmCase, problem: str) -> Advice:
         if finding.check in applied
     ]
     findings.sort(key=lambda finding: (finding.gain is None, -(finding.gain or 0)))
-    lacking = _why_not(changed, base)
+    lacking = changed.framework.why_not(changed.faults_beyond(base))
     return Advice(
         problem=problem,
         origin=base.origin,
@@ -108,12 +108,6 @@ def _advice(examiner: "_Examiner", base: GemmCase, problem: str) -> Advice:
             *notes_on_copy(examiner.given.kernel),
         ),
     )
-
-
-def _why_not(fix: GemmCase, case: GemmCase) -> str:
-    """Say what the framework's kernel lacks for this fix, if anything more than it lacks already."""
-    known = case.build_faults()
-    return fix.framework.why_not({key: why for key, why in fix.build_faults().items() if key not in known})
 
 
 def _too_many_blocks(given: GemmCase, base: GemmCase, baseline: Result) -> Finding:
@@ -177,7 +171,7 @@ class _Examiner:
             f"{verdict.fault} {verdict.remedy} {verdict.blind_spot}".strip() if matters else verdict.fault
         )
         # The user asked what is wrong, so a fix that needs another kernel is named, with what must change.
-        if matters and (lacking := _why_not(fix, case)):
+        if matters and (lacking := fix.framework.why_not(fix.faults_beyond(case))):
             message += f" As it stands, {lacking}"
         finding = Finding(name, message, None if unpriced else gain, flags_between(self.given, fix), after)
         return _Fault(finding, fix, matters)

@@ -47,14 +47,14 @@ class GemmCase:
 
     @classmethod
     def of(cls, gemm: Gemm, soc: Soc, schedule: ScheduleLike | None, kernel: KernelLike) -> "GemmCase":
-        """As `completed`, but this raises InputError at once if the chip cannot run the case."""
+        """Build the case as `completed` does, and raise InputError at once if the chip cannot run it."""
         case = cls.completed(gemm, soc, schedule, kernel)
         _ = case.plan
         return case
 
     @classmethod
     def completed(cls, gemm: Gemm, soc: Soc, schedule: ScheduleLike | None, kernel: KernelLike) -> "GemmCase":
-        """Build it from a caller's arguments. The kernel's framework supplies whatever they leave out."""
+        """Build a case from a caller's arguments. The framework supplies whatever they leave out."""
         if not isinstance(gemm, Gemm):
             raise InputError(f"gemm is {gemm!r}; it must be a Gemm, such as Gemm(m=4096, n=4096, k=4096)")
         given = load_kernel(kernel)
@@ -175,6 +175,11 @@ class GemmCase:
 
     def build_faults(self) -> Faults:
         return self.framework.faults(self.grid, self.schedule)
+
+    def faults_beyond(self, other: "GemmCase") -> Faults:
+        """Return the faults that this case has and the other has not."""
+        known = other.build_faults()
+        return {key: reason for key, reason in self.build_faults().items() if key not in known}
 
     def code(self) -> Code:
         """Write this kernel and order in the syntax of the kernel's framework."""

@@ -8,6 +8,8 @@ from l2sim.cases.gemm import GemmCase
 from l2sim.confirmation.agreement import MIN_ROUNDS
 from l2sim.confirmation.timing_program import TimingProgram, band_of, settings_changed_from
 from l2sim.files.text import PathLike
+from l2sim.frameworks.catlass.example import PLAIN_TYPES
+from l2sim.frameworks.catlass.syntax import LAYOUTS
 from l2sim.hardware import Soc, load_soc
 from l2sim.hardware.presets import preset_names
 from l2sim.workload import Gemm
@@ -26,9 +28,6 @@ _ARCHITECTURES = {
 _PRELOAD_KERNEL = "06_optimized_matmul_without_padding"
 # The preload kernel refuses to run unless the rows of A and B are within these bounds.
 _UNPADDED_ALIGNMENT_ELEMENTS, _UNPADDED_LIMIT_ELEMENTS = 256, 65536
-_FLOATS = ("fp16", "bf16", "fp32")
-_OUTPUT_TYPES = {**dict.fromkeys(_FLOATS, _FLOATS), "int8": ("int32",)}
-_LAYOUTS = {"mk": "RowMajor", "km": "ColumnMajor", "kn": "RowMajor", "nk": "ColumnMajor", "nz": "zN"}
 _LAYOUTS_IN_FLAGS = {"RowMajor": "row", "ColumnMajor": "column", "zN": "zN"}
 _FRACTAL_ROWS, _FRACTAL_ROW_BITS = 16, 256
 
@@ -100,7 +99,7 @@ class _Operation(NamedTuple):
 
 
 def _tensors(gemm: Gemm) -> tuple[tuple[str, str], ...]:
-    inputs = ((gemm.dtype, _LAYOUTS[layout]) for layout in (gemm.a_layout, gemm.b_layout))
+    inputs = ((gemm.dtype, LAYOUTS[layout]) for layout in (gemm.a_layout, gemm.b_layout))
     return (*inputs, (gemm.output_dtype, "RowMajor"))
 
 
@@ -112,7 +111,7 @@ class Mstuner(TimingProgram):
 
     def limit_broken_by(self, case: GemmCase) -> str:
         gemm, kernel, soc = case.gemm, case.kernel, case.soc
-        if gemm.output_dtype not in _OUTPUT_TYPES.get(gemm.dtype, ()):
+        if gemm.output_dtype not in PLAIN_TYPES.get(gemm.dtype, ()):
             return (
                 f"has no plain kernel from {gemm.dtype} to {gemm.output_dtype}; it has fp16, bf16 and fp32, "
                 "and int8 to int32"
@@ -160,7 +159,7 @@ def _is_preset(soc: Soc) -> bool:
 
 def _limit_of_preload(gemm: Gemm) -> str:
     # Its launcher stores B's layout in a variable of A's layout type, so other pairs do not compile.
-    if _LAYOUTS[gemm.a_layout] != _LAYOUTS[gemm.b_layout]:
+    if LAYOUTS[gemm.a_layout] != LAYOUTS[gemm.b_layout]:
         return "builds its preload kernel only with A as mk and B as kn, or A as km and B as nk"
     pitches = [gemm.pitch_elements(operand) for operand in "ab"]
     if any(pitch % _UNPADDED_ALIGNMENT_ELEMENTS or pitch >= _UNPADDED_LIMIT_ELEMENTS for pitch in pitches):

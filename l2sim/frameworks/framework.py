@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from l2sim.hardware import Soc
 from l2sim.schedules.bands import NGroup, RowMajor
-from l2sim.schedules.schedule import Grid, Schedule
+from l2sim.schedules.schedule import Grid, Schedule, width_of
 from l2sim.workload import Gemm, Kernel
 from l2sim.workload.kernel import l1_bytes
 
@@ -36,6 +36,7 @@ class Framework:
     a_layouts: tuple[str, ...] = ("mk", "km")  # The first layout of each input is the default.
     b_layouts: tuple[str, ...] = ("nk", "kn", "nz")
     compiles_order = False  # whether another order makes another instantiation
+    steps_in_a_panel: int | None = None  # if the kernel ties its cube step to the panel's depth
     caveat = ""  # what a dispatch table must say of its kernels
 
     def usual_settings(self, gemm: Gemm, kernel: Kernel, soc: Soc) -> dict[str, object]:
@@ -44,7 +45,9 @@ class Framework:
 
     def with_steps(self, kernel: Kernel) -> Kernel:
         """Return the kernel with the cube step that the framework ties to its tile, if it ties one."""
-        return kernel
+        if self.steps_in_a_panel is None:
+            return kernel
+        return kernel.replace(l0_depth=max(1, kernel.tile_k // self.steps_in_a_panel))
 
     def default(self, grid: Grid) -> Schedule:
         return NGroup()
@@ -98,10 +101,6 @@ class Framework:
 def as_bands(grid: Grid, schedule: Schedule) -> Schedule:
     """Row-major order is one band of all the columns."""
     return NGroup(grid.tiles_n) if isinstance(schedule, RowMajor) else schedule
-
-
-def width_of(schedule: Schedule) -> int | None:
-    return getattr(schedule, "width", None)
 
 
 def scaled_depths(gemm: Gemm, kernel: Kernel) -> dict[str, object]:

@@ -4,24 +4,21 @@ Its builder and its runner both check the sizes. The runner computes swizzleCoun
 schedules/budget.py and overwrites a preset's own, so only the runner's flag sets the width.
 """
 
-from l2sim.frameworks.framework import ORDER, Code, Faults, as_bands, width_of
+from l2sim.frameworks.framework import ORDER, Code, Faults, as_bands
 from l2sim.frameworks.upstream import Upstream, ragged_edges
 from l2sim.schedules.bands import NGroup
 from l2sim.schedules.plan import count_tiles
-from l2sim.schedules.schedule import Grid, Schedule
-from l2sim.workload import Kernel
+from l2sim.schedules.schedule import Grid, Schedule, width_of
 
 STEP_K = 4  # cube steps in a panel
 
 
 class _PtoIsa(Upstream):
     title = "pto-isa's kernel"
+    steps_in_a_panel = STEP_K
     caveat = (
         "pto-isa compiles M, N, K and the width in, so it builds a kernel again for each shape that it runs."
     )
-
-    def with_steps(self, kernel: Kernel) -> Kernel:
-        return kernel.replace(l0_depth=max(1, kernel.tile_k // STEP_K))
 
     def native(self, grid: Grid, schedule: Schedule) -> Schedule | None:
         bands = as_bands(grid, schedule)

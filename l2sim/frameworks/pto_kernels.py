@@ -6,10 +6,10 @@ copies inputs of other sizes into padded tensors. l2sim does not time those copi
 
 from collections.abc import Mapping
 
-from l2sim.frameworks.framework import Code, Faults, width_of
+from l2sim.frameworks.framework import Code, Faults
 from l2sim.frameworks.upstream import Swizzled, direction_of, ragged_edges
 from l2sim.schedules.bands import NGroup
-from l2sim.schedules.schedule import Grid, Schedule
+from l2sim.schedules.schedule import Grid, Schedule, width_of
 
 _TILE = {"tile_m": 128, "tile_n": 256, "tile_k": 256, "l0_depth": 64}
 _SIZE_MULTIPLES = {"m": 128, "n": 256, "k": 512}

@@ -7,13 +7,12 @@ That package has schedulers and `T.gemm`, but no example of a whole kernel, so t
 
 from collections.abc import Iterator, Mapping
 
-from l2sim.frameworks.framework import Code, Faults, width_of
+from l2sim.frameworks.framework import Code, Faults
 from l2sim.frameworks.upstream import A5, FLOATS, Swizzled, Upstream, direction_of, ragged_edges
 from l2sim.hardware import Soc
 from l2sim.schedules.bands import MGroup
-from l2sim.schedules.schedule import Grid, Schedule
+from l2sim.schedules.schedule import Grid, Schedule, width_of
 from l2sim.schedules.tilelang import TileLang
-from l2sim.workload import Kernel
 
 _SWIZZLE_OFFSET = 3
 _STEPS_IN_A_PANEL = 4  # The example frees a slot of L1 after its fourth step.
@@ -32,12 +31,10 @@ class _Intrinsic(Swizzled):
     types: Mapping[str, tuple[str, ...]] = {name: (name,) for name in FLOATS}
     b_layouts = ("kn",)
     compiles_order = True
+    steps_in_a_panel = _STEPS_IN_A_PANEL
     caveat = (
         "tilelang-ascend compiles M, N and K in, so it builds a kernel again for each shape that it runs."
     )
-
-    def with_steps(self, kernel: Kernel) -> Kernel:
-        return kernel.replace(l0_depth=max(1, kernel.tile_k // _STEPS_IN_A_PANEL))
 
     def default(self, grid: Grid) -> Schedule:
         return MGroup(_SWIZZLE_OFFSET)

@@ -10,12 +10,12 @@ memory. The 950 is assumed to need only that a tile fits L1 and L0C.
 import json
 from collections.abc import Iterator, Mapping
 
-from l2sim.frameworks.framework import Code, Faults, scaled_depths, width_of
+from l2sim.frameworks.framework import Code, Faults, scaled_depths
 from l2sim.frameworks.upstream import A2, A5, FLOATS, Upstream
 from l2sim.hardware import Soc
 from l2sim.schedules.bands import MGroup, RowMajor, Triton
 from l2sim.schedules.l2_blocks import Diagonal
-from l2sim.schedules.schedule import Grid, Schedule
+from l2sim.schedules.schedule import Grid, Schedule, width_of
 from l2sim.workload import Gemm, Kernel
 from l2sim.workload.kernel import VECTOR
 

@@ -107,6 +107,11 @@ class Schedule(Settings, ABC):
         return f"{self.family}:{','.join(parts)}" if parts else self.family
 
 
+def width_of(schedule: Schedule) -> int | None:
+    """Return the order's own number, such as swizzleCountN, or None if it has none."""
+    return getattr(schedule, "width", None)
+
+
 def row_major(rows: int, columns: int) -> tuple[Ints, Ints]:
     row, column = np.divmod(np.arange(rows * columns), columns)
     return row, column

@@ -47,11 +47,10 @@ def other_gains(
     A change that would need another kernel is left out.
     """
     assert search.baseline
-    faults = best.build_faults().keys()
     changes = {
         case: (kind, words)
         for kind, words, case in ([] if best.operator else _changes(best))
-        if case != best and case.build_faults().keys() <= faults
+        if case != best and not case.faults_beyond(best)
     }
     estimates = search.times([best, *changes], [DEFAULT], search.analytic, skip_failures=True)
     limit_us = estimates[best][DEFAULT] * (1 - _PROMISING)
@@ -95,6 +94,7 @@ def _changes(case: GemmCase) -> Iterator[tuple[str, str, GemmCase]]:
     for name in "abc" if soc.l2_bypass else "":
         skipping = sorted({*kernel.bypass, name})
         yield "bypass", f"Letting {name.upper()} bypass L2", case.with_kernel(bypass=skipping)
+    # CATLASS can build split-K, but only as another kernel, so its faults alone would not rule that out.
     if (
         kernel.split_k == 1
         and "split_k" not in case.framework.limits

@@ -13,7 +13,7 @@ from l2sim.errors import InputError
 from l2sim.running import Progress, Runner, part_of
 from l2sim.running.runner import check_memory, required
 from l2sim.schedules.families import parse_schedule
-from l2sim.schedules.schedule import Schedule
+from l2sim.schedules.schedule import Schedule, width_of
 from l2sim.tuning.flags import flags_of
 from l2sim.tuning.instantiations import Instantiation
 from l2sim.tuning.ranges import (
@@ -71,22 +71,23 @@ class RangeChoice:
         part: Shape,
         choice: Choice,
         options: Options,
-        found: Sequence[float],
-        torch: Mapping[int, Sequence[Any]],
+        found: Sequence[Any],
+        torch_wins_at_low: bool,
     ) -> "RangeChoice":
-        """`found` are the range's `figures`, and `torch` has what `against_torch` gave at each end."""
+        """Build the range from `found`, which are its `figures` at its largest M."""
         case = GemmCase(part.gemm, options.soc, choice.schedule, choice.kernel)
         (low, high), code = part.m_range, case.code()
         faults = replace(case, gemm=part.at(low)).build_faults() | case.build_faults()
         if low < high and "tile_m" in faults | replace(case, gemm=part.at(high - 1)).build_faults():
             faults["tile_m"] = f"M must first be padded to a multiple of {case.kernel.tile_m}"
-        time_us, baseline_time_us, confidence = found
+        time_us, baseline_time_us, confidence, torch_us, torch_wins = found
+        torch_wins_by_m = {low: torch_wins_at_low, high: torch_wins}
         return cls(
             soc=case.soc.name,
             shape=part,
             kernel=case.kernel,
             schedule=str(case.schedule),
-            width=getattr(case.schedule, "width", None),
+            width=width_of(case.schedule),
             block_dim=case.plan.block_dim,
             flags=flags_of(case, options.kernel, with_tile=True),
             paste=code.order,
@@ -96,9 +97,9 @@ class RangeChoice:
             baseline_time_us=baseline_time_us,
             confidence=confidence,
             label=code.label,
-            instantiation=Instantiation.of(case),
-            torch_matmul_us=torch[high][0],
-            torch_wins_at=tuple(m for m, (_, wins) in torch.items() if wins),
+            instantiation=Instantiation.of(case, code.lines),
+            torch_matmul_us=torch_us,
+            torch_wins_at=tuple(m for m, wins in torch_wins_by_m.items() if wins),
         )
 
     @property
@@ -316,15 +317,11 @@ class Dispatcher:
                     low = top + 1
         self._used.update((span, m) for span, m, _ in runs)
         found = self._each(figures, runs, part_of(progress, 0, 0.5))
-        ends = [
-            (span, m, choice)
-            for part, (span, _, choice) in zip(parts, runs, strict=True)
-            for m in part.m_range
-        ]
-        torch = iter(self._each(against_torch, ends, part_of(progress, 0.5, 1)))
+        lows = [(span, part.m_range[0], choice) for part, (span, _, choice) in zip(parts, runs, strict=True)]
+        at_lows = self._each(against_torch, lows, part_of(progress, 0.5, 1))
         return [
-            RangeChoice.of(part, choice, self._options, own, {m: next(torch) for m in part.m_range})
-            for part, (_, _, choice), own in zip(parts, runs, found, strict=True)
+            RangeChoice.of(part, choice, self._options, own, torch_wins)
+            for part, (_, _, choice), own, (_, torch_wins) in zip(parts, runs, found, at_lows, strict=True)
         ]
 
     def _checks(self, progress: Progress | None) -> list[LossCheck]:

@@ -8,6 +8,7 @@ from typing import Any, Protocol, TypeVar
 from l2sim.cases.gemm import GemmCase
 from l2sim.cases.tasks import TaskCase
 from l2sim.hardware import DEFAULT
+from l2sim.schedules.schedule import width_of
 from l2sim.tuning.ranking import TIE
 from l2sim.workload.kernel import drains_per_tile
 
@@ -76,7 +77,7 @@ def simplicity(case: GemmCase, baseline: GemmCase | None) -> tuple[int, ...]:
         kernel.tile != own.kernel.tile,
         case.schedule.family != own.schedule.family,
         case.schedule != own.schedule,
-        getattr(case.schedule, "width", None) or 0,
+        width_of(case.schedule) or 0,
     )
 
 

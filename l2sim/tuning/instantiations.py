@@ -31,8 +31,8 @@ class Instantiation:
     _settings: Kernel | None = field(repr=False)
 
     @classmethod
-    def of(cls, case: GemmCase) -> "Instantiation":
-        lines, framework = case.code().lines, case.framework
+    def of(cls, case: GemmCase, lines: tuple[str, ...]) -> "Instantiation":
+        framework = case.framework
         known = case.soc.name, case.origin, types_of(case.gemm), lines, case.kernel
         has_order = framework.compiles_order and framework.native(case.grid, case.schedule) is not None
         is_usual = types_of(case.gemm)[2:] == (framework.a_layouts[0], framework.b_layouts[0])

@@ -15,7 +15,7 @@ from l2sim.hardware import DEFAULT, Soc
 from l2sim.running import Model, Runner
 from l2sim.schedules.families import ScheduleLike
 from l2sim.schedules.plan import count_tiles
-from l2sim.schedules.schedule import Schedule
+from l2sim.schedules.schedule import Schedule, width_of
 from l2sim.tuning.baseline import Schedules, baseline_of
 from l2sim.tuning.goals import NOISE, ClearWin, is_never_slower, mean_us
 from l2sim.tuning.library import torch_matmul
@@ -153,7 +153,7 @@ def _other_orders(space: TileSpace, case: GemmCase) -> Iterator[GemmCase]:
     if case.gemm.is_plain and (grid.tiles <= grid.cores or grid.tiles_m == 1):
         return
     for order in orders:
-        width = getattr(order, "width", None) or 1
+        width = width_of(order) or 1
         if len(orders) <= _WIDEST_BAND or width <= _WIDEST_BAND or width == grid.tiles_n:
             yield case.with_schedule(order)
 
@@ -252,21 +252,29 @@ def _steady(
     return cases
 
 
-def figures(options: Options, span: Shape, m: int, choice: Choice) -> tuple[float, float, float]:
-    """The choice's time, the baseline's, and the share of the plausible boards on which it is no slower."""
+def figures(
+    options: Options, span: Shape, m: int, choice: Choice
+) -> tuple[float, float, float, float | None, bool]:
+    """Return the choice's time, the baseline's, and the share of the boards on which it is no slower.
+
+    The two figures of `against_torch` follow them.
+    """
     baseline = options.baseline(span, m)
     case, search = choice.applied_to(baseline), options.search_from(baseline, options.chips)
     times = search.times([case, baseline], [DEFAULT], search.model)
     if case != baseline:
         times = search.across_boards(times, search.analytic)
     confidence = fmean(time <= times[baseline][board] for board, time in times[case].items())
-    return times[case][DEFAULT], times[baseline][DEFAULT], confidence
+    return times[case][DEFAULT], times[baseline][DEFAULT], confidence, *_torch_beside(search, case)
 
 
 def against_torch(options: Options, span: Shape, m: int, choice: Choice) -> tuple[float | None, bool]:
     """Return torch.matmul's time, if CANN can run the problem, and whether that clearly beats the choice."""
     baseline = options.baseline(span, m)
-    case, search = choice.applied_to(baseline), options.search_from(baseline, Chips.only(options.soc))
+    return _torch_beside(options.search_from(baseline, Chips.only(options.soc)), choice.applied_to(baseline))
+
+
+def _torch_beside(search: Search[GemmCase], case: GemmCase) -> tuple[float | None, bool]:
     library = torch_matmul(case, search.model, search.runner)
     time_us = search.times([case], [DEFAULT], search.model)[case][DEFAULT]
     return library.time_us if library else None, clearly_beats(library, time_us)

@@ -11,6 +11,7 @@ from l2sim.cases.gemm import GemmCase
 from l2sim.hardware import DEFAULT
 from l2sim.results import Result
 from l2sim.schedules.bands import NGroup
+from l2sim.schedules.schedule import width_of
 from l2sim.tabular import Frame, Tabular, flattened_frame_of
 from l2sim.tuning.instantiations import Instantiation
 from l2sim.tuning.tiles import Use
@@ -65,7 +66,7 @@ class Candidate:
         code = case.code()
         return cls(
             schedule=str(case.schedule),
-            width=getattr(case.schedule, "width", None),
+            width=width_of(case.schedule),
             paste=code.order,
             model=result.cache or result.engine,
             times_us=times_us,
@@ -74,7 +75,7 @@ class Candidate:
             flags=flags,
             kernel=case.kernel,
             paste_tile=code.tile,
-            instantiation=Instantiation.of(case),
+            instantiation=Instantiation.of(case, code.lines),
             label=code.label,
             launch=case.framework.launch(case.grid, case.schedule, result.block_dim),
             why_not_buildable=case.framework.why_not(case.build_faults()),

@@ -15,7 +15,7 @@ from l2sim.results import Result
 from l2sim.running import Model, Progress, Runner, part_of
 from l2sim.schedules.bands import MGroup, NGroup, RowMajor, Triton
 from l2sim.schedules.families import FAMILIES, TASK_FAMILIES, as_schedule, by_name, family_named
-from l2sim.schedules.schedule import Schedule
+from l2sim.schedules.schedule import Schedule, width_of
 from l2sim.schedules.spmd import Spmd
 from l2sim.schedules.tasks import Sawtooth, TaskGrid, doubling
 from l2sim.tuning.baseline import Schedules, can_run, entries_of
@@ -88,7 +88,7 @@ def _simplicity(case: TaskCase, baseline: TaskCase | None) -> tuple[int, ...]:
     """Fewer mechanisms come first, then the baseline's family, and then the fewest columns at a time."""
     schedule = case.schedule
     is_other = baseline is not None and schedule.family != baseline.schedule.family
-    width = getattr(schedule, "width", None) or getattr(schedule, "kv_heads", None) or 0
+    width = width_of(schedule) or getattr(schedule, "kv_heads", None) or 0
     return isinstance(schedule, Sawtooth), schedule.queued, is_other, width
 
 
@@ -150,7 +150,7 @@ def _candidate(search: Search[TaskCase], case: TaskCase) -> Candidate:
     kernel: Any = getattr(case.work, "kernel", case.work)
     return Candidate(
         schedule=str(case.schedule),
-        width=getattr(case.schedule, "width", None),
+        width=width_of(case.schedule),
         paste=flags,
         model=str(result.cache),
         times_us=search.scores[case].times_us,

@@ -22,7 +22,7 @@ from l2sim.running import Progress, part_of
 from l2sim.schedules.bands import NGroup
 from l2sim.schedules.budget import SAFETY_RATIO
 from l2sim.schedules.plan import count_tiles
-from l2sim.schedules.schedule import Grid, Schedule
+from l2sim.schedules.schedule import Grid, Schedule, width_of
 from l2sim.settings.values import TEXT, as_list, several
 from l2sim.tuning.baseline import Schedules, list_schedules
 from l2sim.tuning.flags import flags_of
@@ -159,7 +159,7 @@ class TileSpace:
                 text: order
                 for text, order in listed.items()
                 if len(listed) <= step
-                or (width := getattr(order, "width", None) or 1) < step
+                or (width := width_of(order) or 1) < step
                 or width % step == 0
                 or width in whole
             }

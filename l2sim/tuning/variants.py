@@ -6,8 +6,7 @@ from statistics import fmean
 from typing import NamedTuple
 
 from l2sim.cases.gemm import GemmCase
-from l2sim.frameworks.framework import width_of
-from l2sim.schedules.schedule import Schedule
+from l2sim.schedules.schedule import Schedule, width_of
 from l2sim.tuning.instantiations import types_of
 from l2sim.workload import Kernel
 

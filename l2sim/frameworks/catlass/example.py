@@ -8,13 +8,13 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 
 from l2sim.frameworks.catlass.syntax import Source, code_of
-from l2sim.frameworks.framework import Code, Faults, width_of
+from l2sim.frameworks.framework import Code, Faults
 from l2sim.frameworks.upstream import A2, A5, FLOATS, Swizzled, direction_of
 from l2sim.hardware import Soc
 from l2sim.schedules.aswt import Aswt
 from l2sim.schedules.bands import MGroup, NGroup
 from l2sim.schedules.plan import automatic_slices
-from l2sim.schedules.schedule import Grid, Schedule
+from l2sim.schedules.schedule import Grid, Schedule, width_of
 from l2sim.workload import Gemm, Kernel, ceil_div
 from l2sim.workload.dtypes import ACCUMULATOR_BYTES, MX_BLOCK
 from l2sim.workload.kernel import l1_bytes

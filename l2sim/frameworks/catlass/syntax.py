@@ -19,7 +19,7 @@ _ELEMENTS = {
     "mxfp8": "float8_e4m3_t",
     "mxfp4": "float4_e2m1x2_t",
 }
-_LAYOUTS = {"mk": "RowMajor", "km": "ColumnMajor", "kn": "RowMajor", "nk": "ColumnMajor", "nz": "zN"}
+LAYOUTS = {"mk": "RowMajor", "km": "ColumnMajor", "kn": "RowMajor", "nk": "ColumnMajor", "nz": "zN"}
 
 
 class Source(NamedTuple):
@@ -48,8 +48,8 @@ def code_of(source: Source, gemm: Gemm, kernel: Kernel, scheduler: str, splits_k
         "unit_flag": str(kernel.unit_flag).lower(),
         "shuffle_k": str(kernel.shuffle_k).lower(),
         "hf32": str(gemm.dtype == "hf32").lower(),
-        "a_layout": f"layout::{_LAYOUTS[gemm.a_layout]}",
-        "b_layout": f"layout::{_LAYOUTS[gemm.b_layout]}",
+        "a_layout": f"layout::{LAYOUTS[gemm.a_layout]}",
+        "b_layout": f"layout::{LAYOUTS[gemm.b_layout]}",
         "output": _output_of(gemm),
         "bias": _sums_of(gemm) if gemm.bias else "void",
     }
