@@ -47,7 +47,7 @@ def _without(chips: Chips, boards: list[Soc], truth: int) -> Chips:
 def regret(chip: str, gemm: l2sim.Gemm) -> Outcome:
     soc, runner = l2sim.load_soc(chip), Runner()
     ranking = l2sim.tune(gemm, soc, executor=runner)
-    recipe = baseline_of(gemm, soc, None(gemm, soc, "pto"))
+    recipe = baseline_of(gemm, soc, None, "pto")
     cases, chips, boards = orders_of(recipe, None), Chips.plausible(soc), plausible_boards(soc)
     names = {candidate.schedule for candidate in ranking.finalists[:_TRUE_FINALISTS]}
     finalists, regrets, recipe_regrets = [case for case in cases if str(case.schedule) in names], [], []
