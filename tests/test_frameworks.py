@@ -170,6 +170,18 @@ def test_a_saved_sweep_keeps_what_was_left_to_the_framework(tmp_path):
         l2sim.sweep(gemm, vary, kernel=stated, checkpoint=tmp_path / "saved", **FAST)
 
 
+def test_layers_in_a_study_have_the_kernels_own_layouts_and_order(tmp_path):
+    gemm = Gemm(m=512, n=1024, k=512)
+    first = l2sim.sweep(l2sim.Layers({"up": gemm}), {"width": [2]}, kernel="catlass")
+    stated = l2sim.Layers({"up": gemm.replace(b_layout="kn")})
+    assert (
+        first.rows[0]["time_us"]
+        == l2sim.simulate(stated, schedule="m-group:width=2", kernel="catlass").time_us
+    )
+    first.save(tmp_path / "sweep.json")
+    assert l2sim.repeat_sweep(tmp_path / "sweep.json").rows == first.rows
+
+
 def test_a_study_varies_and_retunes_the_kernels_own_order():
     widths = l2sim.sweep(GEMM, {"width": [2]}, kernel="catlass", **FAST)
     retuned = l2sim.sweep(GEMM, {"cores": [20]}, kernel="triton", retune=True, **FAST)

@@ -68,7 +68,7 @@ def _left_out(study: Study) -> dict[str, Any]:
 
 
 def _reopened(study: Study, left_out: Mapping[str, Any]) -> Study:
-    """Undo the recording of `_left_out`. Layers state their layouts."""
+    """Leave to the framework again whatever `_left_out` recorded."""
     kernels = {
         label: replace(kernel, preset=preset and Preset(preset[0], frozenset(preset[1])))
         for (label, kernel), preset in zip(study.kernels.items(), left_out["presets"], strict=True)
@@ -79,10 +79,7 @@ def _reopened(study: Study, left_out: Mapping[str, Any]) -> Study:
             gemm.replace(**{key: getattr(Gemm, key) for key in keys})
             for gemm, keys in zip(part.gemms, layouts, strict=True)
         ]
-        if isinstance(part.work, Gemm | Chain):
-            parts.append(part._replace(work=gemms[0] if isinstance(part.work, Gemm) else Chain(gemms)))
-        else:
-            parts.append(part)
+        parts.append(part.with_gemms(gemms))
     study = replace(study, own_order=bool(left_out["schedule"]), own_orders=bool(left_out["families"]))
     return replace(study, parts=tuple(parts), kernels=kernels)
 

@@ -18,7 +18,6 @@ from l2sim.cases.tasks import TaskCase
 from l2sim.cases.tiled import TiledKernel
 from l2sim.cases.work import Tasks, task_case, with_kernel
 from l2sim.errors import InputError
-from l2sim.frameworks.defaults import default_order
 from l2sim.hardware import Soc, SocLike, chip_for
 from l2sim.hardware.soc import DEFAULT, assume, open_assumptions
 from l2sim.readers.shape_lists import ShapesLike, load_shapes
@@ -72,6 +71,18 @@ class Part(NamedTuple):
     @property
     def attention(self) -> Sequence[Attention]:
         return [work for work in self._launched if isinstance(work, Attention)]
+
+    def with_gemms(self, gemms: Sequence[Gemm]) -> "Part":
+        """Return the part with these GEMMs in place of its own, in the same order."""
+        work, each = self.work, iter(gemms)
+        if isinstance(work, Layers):
+            work = Layers(
+                (name, next(each) if isinstance(own, Gemm) else own, count)
+                for name, own, count in work.operators
+            )
+        elif isinstance(work, Gemm | Chain):
+            work = next(each) if isinstance(work, Gemm) else Chain(each)
+        return self._replace(work=work)
 
     @property
     def _launched(self) -> Sequence[object]:
@@ -251,14 +262,16 @@ class Study:
 
         work, how = self.parts[part].work, {**self.model, **changes["model"]}
         soc, model = assume(chosen("soc", self.socs), how.pop("assume")), Model(**how)
+        schedule = None if self.own_order else chosen("schedule", self.schedules)
 
         # A schedule's setting, such as `width`, changes the kernel's own order if that order has it.
-        def order_for(gemm: Gemm, kernel: Kernel) -> Schedule:
-            own = default_order(gemm, kernel, soc) if self.own_order else None
-            if own and changes["schedule"].keys() <= own.settings().keys():
-                return own.replace(**changes["schedule"])
-            named: Schedule = chosen("schedule", self.schedules)
-            return named
+        def ordered(case: GemmCase) -> GemmCase:
+            if not (self.own_order and changes["schedule"]):
+                return case
+            has_settings = changes["schedule"].keys() <= case.schedule.settings().keys()
+            return case.with_schedule(
+                changed("schedule", case.schedule) if has_settings else chosen("schedule", self.schedules)
+            )
 
         if isinstance(work, Attention):
             work = work.replace(**changes["gemm"] | changes["kernel"] | changes["attention"])
@@ -266,14 +279,15 @@ class Study:
             return task_case(work, soc, chosen("schedule", self.schedules), DEFAULT_KERNEL), model
         kernel = chosen("kernel", self.kernels)
         if isinstance(work, Layers):
-            schedule = (
-                None if self.own_order and not changes["schedule"] else chosen("schedule", self.schedules)
-            )
-            return LayersCase.of(
-                work.changed(changes["gemm"], changes["attention"]), soc, schedule, kernel
+            layers = LayersCase.of(work.changed(changes["gemm"], changes["attention"]), soc, schedule, kernel)
+            return LayersCase(
+                tuple(
+                    link._replace(case=ordered(link.case)) if isinstance(link.case, GemmCase) else link
+                    for link in layers.links
+                )
             ), model
         gemms = [changed("gemm", gemm) for gemm in self.parts[part].gemms]
-        links = [GemmCase.completed(gemm, soc, order_for(gemm, kernel), kernel) for gemm in gemms]
+        links = [ordered(GemmCase.completed(gemm, soc, schedule, kernel)) for gemm in gemms]
         if isinstance(work, Streams):
             return StreamCase(work, soc), model
         return ChainCase(tuple(links)) if isinstance(work, Chain) else links[0], model

@@ -38,7 +38,7 @@ def notes_on_copy(given: Kernel) -> list[str]:
     if not given.chosen_by:
         return []
     return [
-        "CANN takes no choices, so the alternatives are copies of its plain kernel, which you would write "
+        "CANN takes no choices, so any advice here is for a copy of its plain kernel, which you would write "
         "yourself. A copy has no split-K, and does not convert, quantise or split its inputs first. It is "
         "also spared the time that CANN's own matmuls take to start on each core."
     ]
