@@ -1,6 +1,6 @@
 """A model as blocks of weight matrices, and the blocks that transformers are built from."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 from l2sim.errors import InputError
@@ -27,10 +27,14 @@ class Matrix(NamedTuple):
 
 
 class Block(NamedTuple):
-    """The matrices of one module. `scope` begins the names of its shapes."""
+    """The matrices of one module. `scope` begins the names of its shapes.
+
+    `layer` is the number of its layer, from 0. It is None for the head and for others outside the layers.
+    """
 
     scope: str
     matrices: tuple[Matrix, ...]
+    layer: int | None = None
 
 
 EXPERTS, SHARED, INDEXER = "experts.", "shared.", "indexer."
@@ -129,52 +133,53 @@ def head(config: Config) -> Block:
     return block(lm_head=(config.count("vocab_size"), config.hidden))
 
 
-def sparse_layers(config: Config) -> list[bool]:
-    """For each layer, whether it has experts in place of a dense MLP. Each family has its way to say."""
+def has_experts(config: Config) -> bool:
+    """Say whether this layer has experts in place of a dense MLP. Each family has its own keys for that."""
+    if not config.count("num_experts"):
+        return False
     for key in ("mlp_layer_types", "moe_layer_freq"):
         if isinstance(config.get(key), list) and config.get(key):
-            return [kind == "sparse" for kind in kinds_of(key, config.by_layer(key), _MLP_KINDS)]
+            return kind_of(key, config.item(key), _MLP_KINDS) == "sparse"
     if config.get("moe_layers") is not None:
-        listed = set(config.counts("moe_layers"))
-        return [layer in listed for layer in config.layers]
-    first, dense = config.count("first_k_dense_replace"), set(config.counts("mlp_only_layers"))
+        return config.layer in config.counts("moe_layers")
+    first, dense = config.count("first_k_dense_replace"), config.counts("mlp_only_layers")
     # DeepSeek counts its period from layer 0; Qwen and Llama 4 count from layer 1.
     starts = {"moe_layer_freq": 0, "decoder_sparse_step": 1, "interleave_moe_layer_step": 1}
-    periods = [(start, _PERIOD.parse(key, config.get(key, 1))) for key, start in starts.items()]
-    return [
-        layer >= first
-        and layer not in dense
-        and all((layer + start) % period == 0 for start, period in periods)
-        for layer in config.layers
+    remainders = [
+        (config.layer + start) % _PERIOD.parse(key, config.get(key, 1)) for key, start in starts.items()
     ]
+    return config.layer >= first and config.layer not in dense and not any(remainders)
 
 
 def feed_forward(
     config: Config, dense_key: str, expert_key: str, shared_width: int = 0, gated: bool = True
 ) -> Blocks:
-    """Every layer's dense MLP or mixture of experts. The keys are those of their widths."""
-    for is_sparse in sparse_layers(config) if config.count("num_experts") else [False] * len(config.layers):
-        if is_sparse:
-            yield from mixture(config, config.size(expert_key), shared_width, gated)
-        else:
-            yield mlp(config, config.size(dense_key), gated=gated)
+    """Give this layer's dense MLP or mixture of experts. The keys are those of their widths."""
+    if has_experts(config):
+        yield from mixture(config, config.size(expert_key), shared_width, gated)
+    else:
+        yield mlp(config, config.size(dense_key), gated=gated)
 
 
-def every_layer(config: Config, *blocks: Block) -> list[Block]:
-    return [*blocks] * len(config.layers)
+def each_layer(config: Config, blocks_of_layer: Callable[[Config], Blocks], layers: int = 0) -> Blocks:
+    """Give every layer's blocks, marked with its number. `layers` takes the place of the config's count."""
+    for layer in range(layers) if layers else config.layers:
+        yield from (found._replace(layer=layer) for found in blocks_of_layer(config.of_layer(layer)))
+
+
+def kind_of(key: str, item: str, kinds: dict[str, str]) -> str:
+    """Return the item as one of `kinds`' values. A kind of layer that is not known is refused."""
+    spellings = kinds | {kind: kind for kind in kinds.values()}
+    if item not in spellings:
+        raise InputError(f"{key} has {item!r}; each item must be one of {', '.join(spellings)}")
+    return spellings[item]
 
 
 def kinds_of(key: str, listed: Iterable[str], kinds: dict[str, str]) -> list[str]:
-    """Each item as one of `kinds`' values. A kind of layer that is not known is refused."""
-    spellings = kinds | {kind: kind for kind in kinds.values()}
-    try:
-        return [spellings[item] for item in listed]
-    except KeyError as error:
-        raise InputError(f"{key} has {error}; each item must be one of {', '.join(spellings)}") from None
+    return [kind_of(key, item, kinds) for item in listed]
 
 
-def periodic(config: Config, period: int) -> Sequence[bool]:
-    """For each layer, whether it has full attention: as `layer_types` says, or else every `period` layers."""
-    if kinds := config.by_layer("layer_types"):
-        return [kind == "full_attention" for kind in kinds]
-    return [(layer + 1) % period == 0 for layer in config.layers]
+def has_full_attention(config: Config, period: int) -> bool:
+    """Say whether this layer has it: as `layer_types` says, or else once in every `period` layers."""
+    kind = config.item("layer_types")
+    return kind == "full_attention" if kind else (config.layer + 1) % period == 0

@@ -1,6 +1,7 @@
 """The keys of a Hugging Face config.json that describe its language model."""
 
 from collections.abc import Iterable, Mapping
+from copy import copy
 from typing import Any
 
 from l2sim.errors import InputError
@@ -68,6 +69,13 @@ class Config:
         self.defaults = defaults or {}
         self.read: set[str] = set()
         self.defaulted: dict[str, Any] = {}
+        self.layer = 0
+
+    def of_layer(self, layer: int) -> "Config":
+        """Return the config as this layer, counted from 0, sees it. Both record what is read in one place."""
+        view = copy(self)
+        view.layer = layer
+        return view
 
     def get(self, key: str, otherwise: Any = None) -> Any:
         spellings = (key, *_SYNONYMS.get(key, ()))
@@ -107,14 +115,20 @@ class Config:
         return range(integer(1, MAX_LAYERS).parse("num_hidden_layers", self.size("num_hidden_layers")))
 
     def by_layer(self, key: str) -> list[str]:
-        """A list with an item for each layer, as text; empty if the key is absent.
+        """Return a list with an item for each layer, as text. It is empty if the key is absent."""
+        return list(_NAMES.parse(key, self._one_for_each_layer(key, self.get(key, ()))))
 
-        Items beyond the last layer are those of multi-token prediction.
-        """
-        listed = list(_NAMES.parse(key, self.get(key, ())))
-        if listed and len(listed) < len(self.layers):
-            raise InputError(f"{key} has {len(listed)} items, but there are {len(self.layers)} layers")
-        return listed[: len(self.layers)]
+    def item(self, key: str) -> str:
+        """Return this layer's item of such a list, or "" if the key is absent."""
+        listed = self._one_for_each_layer(key, self.get(key, ()))
+        return str(_NAMES.parse(key, [listed[self.layer]])[0]) if listed else ""
+
+    def _one_for_each_layer(self, key: str, listed: Any) -> list[Any]:
+        """Drop the items beyond the last layer, which are those of multi-token prediction."""
+        items = listed if isinstance(listed, list) else list(_NAMES.parse(key, listed))
+        if items and len(items) < len(self.layers):
+            raise InputError(f"{key} has {len(items)} items, but there are {len(self.layers)} layers")
+        return items[: len(self.layers)]
 
     def model_types(self) -> list[str]:
         """The language model's own first."""

@@ -1,16 +1,17 @@
-"""The families that l2sim knows by `model_type`. Each gives the blocks of a model's layers.
+"""The families that l2sim knows by `model_type`. Each function gives the blocks of one layer.
 
 The tests compare each with the model that transformers builds. models/llm_families.toml has their defaults.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from functools import cache
+from itertools import chain
 from typing import Any, NamedTuple
 
 from l2sim.errors import InputError
 from l2sim.files.text import parse_toml
 from l2sim.llms import blocks
-from l2sim.llms.blocks import INDEXER, Block, Blocks, Matrix, attention, block, every_layer, feed_forward, mlp
+from l2sim.llms.blocks import INDEXER, Block, Blocks, Matrix, attention, block, feed_forward, mlp
 from l2sim.llms.config import MAX_LAYERS, Config
 from l2sim.settings.presets import FORMAT_VERSION, bundled
 
@@ -24,44 +25,41 @@ _COMPRESSIONS = {
 
 
 def _llama(config: Config) -> Blocks:
-    yield from every_layer(config, attention(config), mlp(config, config.size("intermediate_size")))
+    yield attention(config)
+    yield mlp(config, config.size("intermediate_size"))
 
 
 def _mixtral(config: Config) -> Blocks:
-    yield from every_layer(
-        config, attention(config), *blocks.mixture(config, config.size("intermediate_size"))
-    )
+    yield attention(config)
+    yield from blocks.mixture(config, config.size("intermediate_size"))
 
 
 def _qwen3_moe(config: Config) -> Blocks:
-    yield from every_layer(config, attention(config))
+    yield attention(config)
     yield from feed_forward(config, "intermediate_size", "moe_intermediate_size")
 
 
 def _pangu_pro_moe(config: Config) -> Blocks:
-    yield from every_layer(config, attention(config))
+    yield attention(config)
     shared_width = config.count("shared_expert_intermediate_size")
     yield from feed_forward(config, "intermediate_size", "moe_intermediate_size", shared_width)
 
 
 def _qwen3_5(config: Config) -> Blocks:
-    full, linear = (
-        attention(config, gated=config.switch("attn_output_gate", True)),
-        blocks.gated_delta_net(config),
-    )
-    for is_full in blocks.periodic(config, config.size("full_attention_interval", 4)):
-        yield full if is_full else linear
+    if blocks.has_full_attention(config, config.size("full_attention_interval", 4)):
+        yield attention(config, gated=config.switch("attn_output_gate", True))
+    else:
+        yield blocks.gated_delta_net(config)
     if not config.count("num_experts"):
-        yield from every_layer(config, mlp(config, config.size("intermediate_size")))
+        yield mlp(config, config.size("intermediate_size"))
         return
     widths = config.size("moe_intermediate_size"), config.count("shared_expert_intermediate_size")
-    yield from every_layer(
-        config, *blocks.mixture(config, *widths), block(shared_expert_gate=(1, config.hidden))
-    )
+    yield from blocks.mixture(config, *widths)
+    yield block(shared_expert_gate=(1, config.hidden))
 
 
 def _llama4(config: Config) -> Blocks:
-    yield from every_layer(config, attention(config))
+    yield attention(config)
     yield from feed_forward(
         config, "intermediate_size_mlp", "intermediate_size", config.size("intermediate_size")
     )
@@ -73,7 +71,7 @@ def _deepseek_feed_forward(config: Config) -> Blocks:
 
 
 def _deepseek_v3(config: Config) -> Blocks:
-    yield from every_layer(config, blocks.latent_attention(config))
+    yield blocks.latent_attention(config)
     yield from _deepseek_feed_forward(config)
 
 
@@ -81,13 +79,15 @@ def _deepseek_v32(config: Config) -> Blocks:
     """With GLM-5, some of whose layers take the keys that an earlier layer's indexer picked."""
     yield from _deepseek_v3(config)
     pattern = config.get("index_topk_pattern")
-    kinds = config.by_layer("indexer_types") or (
-        list(pattern) if isinstance(pattern, str) else config.by_layer("index_topk_pattern")
+    kind = config.item("indexer_types") or (
+        pattern[config.layer : config.layer + 1]
+        if isinstance(pattern, str)
+        else config.item("index_topk_pattern")
     )
     period, first = max(1, config.count("index_topk_freq")), config.count("index_skip_topk_offset")
-    kinds = kinds or ["S" if max(0, layer + 1 - first) % period else "F" for layer in config.layers]
-    own = blocks.kinds_of("indexer_types", kinds, {"F": "full", "S": "shared"}).count("full")
-    yield from [blocks.indexer(config)] * own
+    kind = kind or ("S" if max(0, config.layer + 1 - first) % period else "F")
+    if blocks.kind_of("indexer_types", kind, {"F": "full", "S": "shared"}) == "full":
+        yield blocks.indexer(config)
 
 
 def _deepseek_v4(config: Config) -> Blocks:
@@ -99,55 +99,59 @@ def _deepseek_v4(config: Config) -> Blocks:
         Matrix("o_a_proj", out_rank, queries // groups, groups),
         Matrix("o_b_proj", hidden, groups * out_rank),
     )
+    yield Block("", (*inputs, *outputs))
     # Hyper-connections mix several residual streams, before attention and before the experts.
-    mixing = block(hc_fn=((2 + streams) * streams, streams * hidden))
+    yield from [block(hc_fn=((2 + streams) * streams, streams * hidden))] * 2
     expert_width = config.size("moe_intermediate_size")
-    mixture = blocks.mixture(config, expert_width, config.count("n_shared_experts") * expert_width)
-    yield from every_layer(config, Block("", (*inputs, *outputs)), mixing, mixing, *mixture)
+    yield from blocks.mixture(config, expert_width, config.count("n_shared_experts") * expert_width)
 
     def compressor(scope: str, width: int) -> Block:
         return block(f"{scope}compressor.", kv_a_proj=(width, hidden), gate_proj=(width, hidden))
 
-    usual = ["4" if layer > 2 and layer % 2 else "128" for layer in config.layers]
-    listed = config.by_layer("layer_types") or config.by_layer("compress_ratios") or usual
-    for kind in blocks.kinds_of("compress_ratios", listed, _COMPRESSIONS):
-        if kind == _COMPRESSIONS["128"]:
-            yield compressor("", width)
-        elif kind == _COMPRESSIONS["4"]:  # its windows overlap, which doubles the projections
-            yield compressor("", 2 * width)
-            yield compressor(INDEXER, 2 * config.size("index_head_dim"))
-            yield blocks.indexer(config, keys=False)
-    yield block(hc_fn=(streams, streams * hidden))
+    usual = "4" if config.layer > 2 and config.layer % 2 else "128"
+    listed = config.item("layer_types") or config.item("compress_ratios") or usual
+    kind = blocks.kind_of("compress_ratios", listed, _COMPRESSIONS)
+    if kind == _COMPRESSIONS["128"]:
+        yield compressor("", width)
+    elif kind == _COMPRESSIONS["4"]:  # its windows overlap, which doubles the projections
+        yield compressor("", 2 * width)
+        yield compressor(INDEXER, 2 * config.size("index_head_dim"))
+        yield blocks.indexer(config, keys=False)
+
+
+def _deepseek_v4_outside(config: Config) -> Block:
+    """The residual streams are mixed into one for the head."""
+    streams = config.size("hc_mult")
+    return block(hc_fn=(streams, streams * config.hidden))
 
 
 def _mimo_v2(config: Config) -> Blocks:
     kv_heads, value = config.size("num_key_value_heads"), config.size("v_head_dim")
-    full = attention(config, v_head_dim=value)
-    sliding = attention(
-        config,
-        kv_heads=config.size("swa_num_key_value_heads", 2 * kv_heads),
-        head_dim=config.count("swa_head_dim"),
-        v_head_dim=config.size("swa_v_head_dim", value),
-    )
-    listed = config.by_layer("layer_types") or config.by_layer("hybrid_layer_pattern")
-    usual = ["0" if layer == 0 or (layer + 1) % 6 == 0 else "1" for layer in config.layers]
-    for kind in blocks.kinds_of(
-        "layer_types", listed or usual, {"0": "full_attention", "1": "sliding_attention"}
-    ):
-        yield full if kind == "full_attention" else sliding
+    usual = "0" if config.layer == 0 or (config.layer + 1) % 6 == 0 else "1"
+    listed = config.item("layer_types") or config.item("hybrid_layer_pattern") or usual
+    kind = blocks.kind_of("layer_types", listed, {"0": "full_attention", "1": "sliding_attention"})
+    if kind == "full_attention":
+        yield attention(config, v_head_dim=value)
+    else:
+        yield attention(
+            config,
+            kv_heads=config.size("swa_num_key_value_heads", 2 * kv_heads),
+            head_dim=config.count("swa_head_dim"),
+            v_head_dim=config.size("swa_v_head_dim", value),
+        )
     yield from feed_forward(config, "intermediate_size", "moe_intermediate_size")
 
 
 def _minimax_m3(config: Config) -> Blocks:
-    yield from every_layer(config, attention(config, gated=config.switch("attn_output_gate")))
+    yield attention(config, gated=config.switch("attn_output_gate"))
     shared_width = config.count("shared_expert_intermediate_size")
     yield from feed_forward(config, "dense_intermediate_size", "intermediate_size", shared_width)
     sparse = Config({**config.table("sparse_attention_config"), "num_hidden_layers": len(config.layers)})
     heads = sparse.count("sparse_num_index_heads") or config.size("index_n_heads")
     width = sparse.count("sparse_index_dim") or config.size("index_head_dim")
-    for kind in config.by_layer("layer_types") or sparse.by_layer("sparse_attention_freq"):
-        if kind not in ("full_attention", "0"):
-            yield block(INDEXER, q_proj=(heads * width, config.hidden), k_proj=(width, config.hidden))
+    kind = config.item("layer_types") or sparse.of_layer(config.layer).item("sparse_attention_freq")
+    if kind not in ("full_attention", "0", ""):
+        yield block(INDEXER, q_proj=(heads * width, config.hidden), k_proj=(width, config.hidden))
 
 
 def hybrid_layers(config: Config) -> list[str]:
@@ -159,43 +163,49 @@ def hybrid_layers(config: Config) -> list[str]:
     return blocks.kinds_of("hybrid_override_pattern", map(str, listed), _HYBRID_LAYERS)
 
 
-def hybrid_blocks(config: Config, kinds: Iterable[str], gated: bool = False) -> Blocks:
-    for kind in kinds:
+def hybrid_blocks(config: Config, gated: bool = False, with_mamba: bool = True) -> Blocks:
+    """Give the blocks of all of Nemotron's layers."""
+    kinds = hybrid_layers(config)
+
+    def blocks_of_layer(config: Config) -> Blocks:
+        kind = kinds[config.layer]
         if kind == "moe":
             widths = config.size("moe_intermediate_size"), config.count("shared_expert_intermediate_size")
             yield from blocks.mixture(config, *widths, gated=gated)
         elif kind == "mlp":
             yield mlp(config, config.size("intermediate_size"), gated=gated)
-        else:
-            yield blocks.mamba(config) if kind == "mamba" else attention(config)
+        elif kind == "attention":
+            yield attention(config)
+        elif with_mamba:
+            yield blocks.mamba(config)
 
-
-def _nemotron_h(config: Config) -> Blocks:
-    return hybrid_blocks(config, hybrid_layers(config))
+    return blocks.each_layer(config, blocks_of_layer, len(kinds))
 
 
 def _gemma4(config: Config) -> Blocks:
     hidden, layers = config.hidden, len(config.layers)
-    per_layer, first_to_share = (
-        config.count("hidden_size_per_layer_input"),
-        layers - config.count("num_kv_shared_layers"),
-    )
-    for layer, is_full in enumerate([*blocks.periodic(config, 6)[:-1], True]):
-        shares_kv = layer >= first_to_share
-        yield _gemma4_attention(config, layer, is_full, shares_kv)
-        is_wide = shares_kv and config.switch("use_double_wide_mlp")
-        yield mlp(config, config.size("intermediate_size") * (2 if is_wide else 1))
-        if config.switch("enable_moe_block"):  # beside the dense MLP
-            yield from blocks.mixture(config, config.size("moe_intermediate_size"))
-        yield block(per_layer_input_gate=(per_layer, hidden), per_layer_projection=(hidden, per_layer))
-    yield block(per_layer_model_projection=(layers * per_layer, hidden))
+    is_full = blocks.has_full_attention(config, 6) or config.layer == layers - 1
+    shares_kv = config.layer >= layers - config.count("num_kv_shared_layers")
+    yield _gemma4_attention(config, is_full, shares_kv)
+    is_wide = shares_kv and config.switch("use_double_wide_mlp")
+    yield mlp(config, config.size("intermediate_size") * (2 if is_wide else 1))
+    if config.switch("enable_moe_block"):  # beside the dense MLP
+        yield from blocks.mixture(config, config.size("moe_intermediate_size"))
+    per_layer = config.count("hidden_size_per_layer_input")
+    yield block(per_layer_input_gate=(per_layer, hidden), per_layer_projection=(hidden, per_layer))
 
 
-def _gemma4_attention(config: Config, layer: int, is_full: bool, shares_kv: bool) -> Block:
+def _gemma4_outside(config: Config) -> Block:
+    """One projection gives every layer an input of its own."""
+    inputs = len(config.layers) * config.count("hidden_size_per_layer_input")
+    return block(per_layer_model_projection=(inputs, config.hidden))
+
+
+def _gemma4_attention(config: Config, is_full: bool, shares_kv: bool) -> Block:
     keys_are_values = is_full and config.switch("attention_k_eq_v")
     if overrides := config.table("per_layer_config"):
         by_layer = Config({key.lstrip("0") or "0": value for key, value in overrides.items()})
-        own = Config(by_layer.table(str(layer)))
+        own = Config(by_layer.table(str(config.layer)))
         kv_heads, head_dim = own.count("num_key_value_heads"), own.count("head_dim")
     else:
         kv_heads = config.count("num_global_key_value_heads") if keys_are_values else 0
@@ -205,12 +215,27 @@ def _gemma4_attention(config: Config, layer: int, is_full: bool, shares_kv: bool
     return whole._replace(matrices=tuple(matrix for matrix in whole.matrices if matrix.name not in absent))
 
 
+def _model(
+    layer: Callable[[Config], Blocks], *outside: Callable[[Config], Block]
+) -> Callable[[Config], Blocks]:
+    """Return what gives a whole model's blocks, but for the head, from what gives one layer's."""
+    return lambda config: chain(blocks.each_layer(config, layer), (part(config) for part in outside))
+
+
 _LAYERS: dict[str, Callable[[Config], Blocks]] = {
-    layers.__name__.removeprefix("_"): layers
-    for layers in (
-        *(_llama, _mixtral, _qwen3_moe, _pangu_pro_moe, _qwen3_5, _llama4, _deepseek_v3, _deepseek_v32),
-        *(_deepseek_v4, _mimo_v2, _minimax_m3, _nemotron_h, _gemma4),
-    )
+    "llama": _model(_llama),
+    "mixtral": _model(_mixtral),
+    "qwen3_moe": _model(_qwen3_moe),
+    "pangu_pro_moe": _model(_pangu_pro_moe),
+    "qwen3_5": _model(_qwen3_5),
+    "llama4": _model(_llama4),
+    "deepseek_v3": _model(_deepseek_v3),
+    "deepseek_v32": _model(_deepseek_v32),
+    "deepseek_v4": _model(_deepseek_v4, _deepseek_v4_outside),
+    "mimo_v2": _model(_mimo_v2),
+    "minimax_m3": _model(_minimax_m3),
+    "nemotron_h": hybrid_blocks,
+    "gemma4": _model(_gemma4, _gemma4_outside),
 }
 
 

@@ -135,7 +135,7 @@ def _unchecked_note(config: Config, cause: CannotBuild) -> str:
 
 
 def _llm(name: str, config: Config, blocks: Iterable[Block], says_it_is_quantised: bool) -> Llm:
-    counted = Counter(block for block in blocks if block.matrices)
+    counted = Counter(block._replace(layer=None) for block in blocks if block.matrices)
     experts = max((_count_of_experts(block) for block in counted if block.scope == EXPERTS), default=0)
     per_token = (
         integer(1, experts).parse("num_experts_per_tok", config.size("num_experts_per_tok")) if experts else 0

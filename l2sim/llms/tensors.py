@@ -73,8 +73,10 @@ def blocks_of(weights: Iterable[Weight], config: Config, notes: list[str]) -> Bl
             heads.append(_matrix("lm_head", "", weight, config))
         else:
             modules.setdefault((parent, scope), []).append(_matrix(name, scope, weight, config))
-    for (_, scope), matrices in modules.items():
-        yield Block(scope, tuple(_stacked(matrices) if scope == EXPERTS else _unfused(matrices)))
+    for (parent, scope), matrices in modules.items():
+        layer = _LAYER.search(f"{parent}.")
+        served = _stacked(matrices) if scope == EXPERTS else _unfused(matrices)
+        yield Block(scope, tuple(served), int(layer[1]) if layer else None)
     if heads:
         yield Block("", (heads[0],))  # any other is the embedding, under a name of its own
     elif _GENERATES.search(str(config.get("architectures", "CausalLM"))):

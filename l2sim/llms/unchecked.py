@@ -7,7 +7,7 @@ from l2sim.errors import InputError
 from l2sim.llms import blocks
 from l2sim.llms.blocks import Blocks
 from l2sim.llms.config import MAX_LAYERS, SIZE, Config
-from l2sim.llms.families import hybrid_blocks, hybrid_layers
+from l2sim.llms.families import hybrid_blocks
 from l2sim.settings.fields import Settings, setting
 from l2sim.settings.values import SWITCH, TEXT, integer, optional
 from l2sim.workload import dtypes
@@ -65,18 +65,18 @@ def layers_by_keys(config: Config) -> Blocks:
         config.defaults = {"intermediate_size": 4 * config.hidden}
     if config.get("hybrid_override_pattern"):
         has_sizes = all(map(config.get, ("mamba_num_heads", "mamba_head_dim", "n_groups", "ssm_state_size")))
-        kinds = [kind for kind in hybrid_layers(config) if has_sizes or kind != "mamba"]
         if not has_sizes:
             config.read -= {"mamba_num_heads", "mamba_head_dim", "n_groups", "ssm_state_size"}
-        yield from hybrid_blocks(config, kinds, gated)
-        return
-    yield from blocks.every_layer(config, _attention(config))
+        return hybrid_blocks(config, gated, with_mamba=has_sizes)
+    return blocks.each_layer(config, lambda layer: _layer(layer, gated))
+
+
+def _layer(config: Config, gated: bool) -> Blocks:
+    yield _attention(config)
     if not config.count("num_experts"):
         for key in (key for key, value in config.keys.items() if "expert" in key and value):
             raise InputError(f"there is {key} but no num_experts; add it")
-        yield from blocks.every_layer(
-            config, blocks.mlp(config, config.size("intermediate_size"), gated=gated)
-        )
+        yield blocks.mlp(config, config.size("intermediate_size"), gated=gated)
         return
     expert_key = "moe_intermediate_size" if config.get("moe_intermediate_size") else "intermediate_size"
     dense_keys = ("intermediate_size_mlp", "dense_intermediate_size", "intermediate_size", expert_key)
