@@ -5,6 +5,9 @@ softmax, P. The cube multiplies P by V, and after a step's last block has a part
 add to the output. S, P and the partial O go through L2, in rings that belong to the core. On a chip with
 `direct_vector_path` they stay on the core instead, except for a partial O that is too large for UB.
 
+An indexer stops after the scores. Before attention over selected tokens, the vector cores may gather each
+block's tokens into a ring of their own, from which the cube then loads them.
+
 An item of the Program is one pass of that pipeline, from empty to empty. It has one task, or several of a
 core's tasks in a row if the kernel `overlaps_tasks`.
 """
@@ -17,8 +20,9 @@ import numpy as np
 
 from l2sim.errors import InputError
 from l2sim.hardware import Soc
+from l2sim.program.attention_layout import Layout
 from l2sim.program.attention_tasks import AttentionTasks, Tasks
-from l2sim.program.flow import ON_CUBE, ON_VECTOR, FlowBuilder, table_of
+from l2sim.program.flow import ON_CUBE, ON_VECTOR, FlowBuilder, runs, table_of
 from l2sim.program.lowering import distinct_rows, padded_depth, with_items
 from l2sim.program.program import READ, TRANSFER, WRITE, Phase, Pipeline, Program, Table
 from l2sim.program.sharing import mark_exclusive
@@ -30,13 +34,16 @@ from l2sim.workload import Ints, align, ceil_div
 from l2sim.workload.attention import Attention
 from l2sim.workload.dtypes import ACCUMULATOR_BYTES
 
-OPERANDS = ("Q", "K", "V", "O", "S", "P", "partial_O", "mask", "split_O")
-Q, K, V, OUT, S, P, PARTIAL, MASK, SPLIT = range(len(OPERANDS))
+OPERANDS = ("Q", "K", "V", "O", "S", "P", "partial_O", "mask", "split_O", "gathered_KV")
+Q, K, V, OUT, S, P, PARTIAL, MASK, SPLIT, GATHERED = range(len(OPERANDS))
 MAX_BLOCKS = 2**20 + 2**12  # of the items that differ: enough for 131,072 causal tokens, both ways
 # Overlapping tasks are joined until an item has about this many blocks. Filling and draining the pipeline
 # then costs about 1%, and items still repeat, which keeps the Program small. A task's place must fit a byte.
 _ITEM_BLOCKS = 256
 _MASK_PITCH_BYTES = 1024
+_GATHERED_SLOTS = 4  # steps, as in SparseFlashAttention
+_LARGEST_GATHERED_BLOCK = 4  # tokens. The cube of that kernel loads larger selected blocks itself.
+_INDEXER_PASSES = 2  # The scores of each head are weighted, and added up.
 _CHUNK_ELEMENTS = 8192  # One vector core holds so many at a time, in CANN's kernels and in CATLASS's.
 _LARGEST_DIRECT_OUTPUT = 128 * 128  # elements. CANN sends a larger partial O through L2 on any chip.
 
@@ -86,6 +93,14 @@ class _Blocks(NamedTuple):
     step: Ints  # in its item
     place: Ints  # in its step
     ends_step: Table
+
+
+class _Walk(NamedTuple):
+    """The steps that have been added so far, and what they walk."""
+
+    builder: FlowBuilder
+    blocks: _Blocks
+    members: _Members
 
 
 @dataclass(frozen=True)
@@ -142,6 +157,7 @@ class AttentionLowering:
         offsets[tasks.parts == 1, SPLIT] = 0
         backwards = plan.waves() % 2 * isinstance(plan.schedule, Sawtooth)
         sizes = [tasks.queries, tasks.heads, tasks.tokens, tasks.clear_tokens, tasks.parts, backwards]
+        sizes += [tasks.distant_tokens, tasks.leap_tokens, tasks.faded_tokens]
         _, kinds = distinct_rows([*sizes, *offsets[:, [Q, K, V, OUT, SPLIT]].T])
         examples, shape_of_item = distinct_rows(
             list(np.where(tasks_of_item < 0, 0, kinds[tasks_of_item] + 1).T)
@@ -182,97 +198,134 @@ class AttentionLowering:
         place = (walked + (walked >= cut) * (align(cut, per_step) - cut)) % per_step
         step = np.cumsum(place == 0)
         step -= step[np.searchsorted(shape, shape)]
-        first_token = block * kernel.kv_block
-        tokens = np.minimum(kernel.kv_block, tasks.tokens[member] - first_token)
+        before, distant = block * kernel.kv_block, tasks.distant_tokens[member]
+        is_recent = before >= distant
+        tokens = np.minimum(kernel.kv_block, np.where(is_recent, tasks.tokens[member], distant) - before)
+        first_token = before + tasks.leap_tokens[member] * is_recent
+        masked = (block >= clear) | (is_recent & (before < tasks.faded_tokens[member]))
         ends_step = np.append(place[1:] == 0, True)
-        return _Blocks(
-            member, tasks.rows[member], first_token, tokens, block >= clear, step, place, ends_step
-        )
+        return _Blocks(member, tasks.rows[member], first_token, tokens, masked, step, place, ends_step)
 
     def _walking(self, members: _Members) -> Phase:
         work, kernel, blocks, tasks = self.work, self.work.kernel, self._blocks(members), members.tasks
-        builder, shape, ends = FlowBuilder(kernel.l1_blocks), members.shape[blocks.member], blocks.ends_step
+        walk = _Walk(FlowBuilder(kernel.l1_blocks), blocks, members)
+        builder, shape = walk.builder, members.shape[blocks.member]
         is_first, is_last = np.diff(blocks.member, prepend=-1) > 0, np.diff(blocks.member, append=-1) != 0
-        scores, passes, everyone = blocks.rows * blocks.tokens, self._passes, slice(None)
         # Each unit's later stage follows its earlier one by `lead` bursts. Ties keep the blocks' order.
-        early, late = 2 * (blocks.step // kernel.burst), 2 * (blocks.step // kernel.burst + kernel.lead) + 1
-        step_end = np.flatnonzero(ends)[np.cumsum(ends) - ends]
+        early = 2 * (blocks.step // kernel.burst)
 
         idle = is_first * kernel.task_cycles
         product = self._product(blocks.rows, blocks.tokens, work.head_dim)
         qk = builder.steps(ON_CUBE, shape, early, idle_cycles=idle, **product)
         builder.copies(qk[is_first], members.placed(self._query_tiles(Q, tasks), blocks.member[is_first]))
-        self._load_blocks(builder, K, qk, blocks, members)
+        if GATHERED in self._ring_pieces:
+            gathering = builder.steps(ON_VECTOR, shape, early - 2)
+            self._load_blocks(walk, K, gathering)
+            self._hand_over(walk, GATHERED, blocks.tokens * work.token_bytes, gathering, qk)
+        else:
+            self._load_blocks(walk, K, qk)
 
+        # An indexer of 8 bits adds up its heads on the cube, and hands over one row for each query.
+        sums_heads = work.indexer and work.element_bytes == 1
+        scores = (tasks.queries[blocks.member] if sums_heads else blocks.rows) * blocks.tokens
         is_masked = np.logical_or.reduceat(blocks.masked, np.flatnonzero(blocks.place == 0))
-        idle = np.zeros(len(ends))
-        idle[ends] = kernel.softmax_cycles + kernel.mask_cycles * is_masked
-        passing = self._passing(scores, passes.softmax + passes.mask * blocks.masked, idle)
-        softmax = builder.steps(ON_VECTOR, shape, early, **passing)
-        made_rows = np.maximum(blocks.rows, kernel.tile_m * kernel.whole_tiles)
-        idle = self._l0c_wait_cycles(made_rows, product) * (blocks.step > 0) * (blocks.place == 0)
-        product = self._product(made_rows, work.output_dim, blocks.tokens)
-        pv = builder.steps(ON_CUBE, shape, late, idle_cycles=idle, **product)
-        if not work.latent:
-            self._load_blocks(builder, V, pv, blocks, members)
-
-        sums = blocks.rows * work.output_dim
-        # UB has room to load only one chunk of a partial O that overflows it. Each chunk's load then
-        # waits for the work on the chunk before, and so shows its latency.
-        has_one_buffer = self._partial_overflows_ub
-        idle = (self._chunks(sums[ends]) - 1) * self.soc.l2_latency_cycles * has_one_buffer
-        passing = self._passing(sums[ends], passes.update + passes.final * is_last[ends], idle)
-        update = builder.steps(ON_VECTOR, shape[ends], late[ends], **passing)
-
-        def hand_over(operand: int, size_bytes: Ints, makers: Ints, users: Ints, chosen: Any) -> None:
-            """Each user waits until the last maker of its step has handed its result over."""
-            if operand not in self._ring_pieces:
-                builder.follow(users, after=makers[step_end][chosen])
-                return
-            piece_bytes, pieces = self._ring_pieces[operand]
-            offsets = (blocks.step % kernel.slots * pieces + blocks.place % pieces) * piece_bytes
-            store, load = (
-                members.placed(
-                    _runs(operand, kind, offsets[chosen], size_bytes[chosen]), blocks.member[chosen]
-                )
-                for kind in (WRITE, READ)
-            )
-            if operand == PARTIAL:
-                store["row_bytes"] = store["row_bytes"] // blocks.rows[chosen] * made_rows[chosen]
-            builder.copies(makers[chosen], store)
-            builder.copies(users, load, after=makers[step_end][chosen], runs_ahead=not has_one_buffer)
-
-        hand_over(S, scores * kernel.sum_bytes, qk, softmax, everyone)
-        hand_over(P, scores * work.element_bytes, softmax, pv, everyone)
-        hand_over(PARTIAL, sums * kernel.sum_bytes, pv, update, ends)
-        if self._spills:
-            self._spill(builder, update, blocks, members, runs_ahead=not has_one_buffer)
+        idle = np.zeros(len(shape))
+        idle[blocks.ends_step] = kernel.softmax_cycles + kernel.mask_cycles * is_masked
+        passes = _INDEXER_PASSES if work.indexer else self._passes.softmax + self._passes.mask * blocks.masked
+        softmax = builder.steps(ON_VECTOR, shape, early, **self._passing(scores, passes, idle))
+        self._hand_over(walk, S, scores * kernel.sum_bytes, qk, softmax)
+        if work.indexer:
+            last_steps = softmax[is_last]
+        else:
+            late = early + 2 * kernel.lead + 1
+            last_steps = self._weigh_values(walk, softmax, late, is_last, product)
         if kernel.mask_table and S in self._ring_pieces:
             member, tokens = blocks.member[blocks.masked], blocks.tokens[blocks.masked]
             mask = {"rows": tasks.queries[member], "row_bytes": tokens, "pitch_bytes": self._mask_pitch_bytes}
             loads = table_of(TRANSFER, len(member), operand=MASK, **mask)
             builder.copies(softmax[blocks.masked], members.placed(loads, member))
 
-        parts = _runs(SPLIT, WRITE, 0, tasks.rows * work.output_dim * ACCUMULATOR_BYTES)
+        parts = runs(SPLIT, WRITE, 0, tasks.rows * work.output_dim * ACCUMULATOR_BYTES)
         outputs = self._query_tiles(OUT, tasks)
         outputs[tasks.parts > 1] = parts[tasks.parts > 1]
-        builder.copies(update[is_last[ends]], members.placed(outputs, blocks.member[is_last]))
+        builder.copies(last_steps, members.placed(outputs, blocks.member[is_last]))
         return builder.phase()
 
-    def _spill(
-        self, builder: FlowBuilder, updates: Ints, blocks: _Blocks, members: _Members, runs_ahead: bool
+    def _weigh_values(
+        self, walk: _Walk, softmax: Ints, order: Ints, is_last: Table, scoring: dict[str, Any]
+    ) -> Ints:
+        """Add P V and the updates of the output, and return each task's last update.
+
+        `is_last` marks each task's last block, and `scoring` is the work of Q K^T.
+        """
+        work, kernel, (builder, blocks, members) = self.work, self.work.kernel, walk
+        shape, ends, passes = members.shape[blocks.member], blocks.ends_step, self._passes
+        made_rows = np.maximum(blocks.rows, kernel.tile_m * kernel.whole_tiles)
+        idle = self._l0c_wait_cycles(made_rows, scoring) * (blocks.step > 0) * (blocks.place == 0)
+        product = self._product(made_rows, work.output_dim, blocks.tokens)
+        pv = builder.steps(ON_CUBE, shape, order, idle_cycles=idle, **product)
+        if work.has_values:
+            self._load_blocks(walk, V, pv)
+
+        sums = blocks.rows * work.output_dim
+        # UB has room to load only one chunk of a partial O that overflows it. Each chunk's load then
+        # waits for the work on the chunk before, and so shows its latency.
+        idle = (self._chunks(sums[ends]) - 1) * self.soc.l2_latency_cycles * self._partial_overflows_ub
+        passing = self._passing(sums[ends], passes.update + passes.final * is_last[ends], idle)
+        update = builder.steps(ON_VECTOR, shape[ends], order[ends], **passing)
+
+        self._hand_over(walk, P, blocks.rows * blocks.tokens * work.element_bytes, softmax, pv)
+        made_bytes = made_rows * work.output_dim * kernel.sum_bytes
+        self._hand_over(walk, PARTIAL, sums * kernel.sum_bytes, pv, update, ends, made_bytes)
+        if self._spills:
+            self._spill(walk, update)
+        last_updates: Ints = update[is_last[ends]]
+        return last_updates
+
+    def _hand_over(
+        self,
+        walk: _Walk,
+        operand: int,
+        size_bytes: Ints,
+        makers: Ints,
+        users: Ints,
+        chosen: Any = slice(None),
+        stored_bytes: Ints | None = None,
     ) -> None:
+        """Make each user wait until the last maker of its step has handed its result over.
+
+        Only the `chosen` blocks hand anything over. `stored_bytes` are for a maker that stores padding too.
+        """
+        builder, blocks, members = walk
+        ends = blocks.ends_step
+        last_makers = makers[np.flatnonzero(ends)[np.cumsum(ends) - ends]][chosen]
+        if operand not in self._ring_pieces:
+            builder.follow(users, after=last_makers)
+            return
+        piece_bytes, pieces = self._ring_pieces[operand]
+        offsets = (blocks.step % self._slots(operand) * pieces + blocks.place % pieces) * piece_bytes
+        store, load = (
+            members.placed(runs(operand, kind, offsets[chosen], sizes[chosen]), blocks.member[chosen])
+            for kind, sizes in (
+                (WRITE, size_bytes if stored_bytes is None else stored_bytes),
+                (READ, size_bytes),
+            )
+        )
+        builder.copies(makers[chosen], store)
+        builder.copies(users, load, after=last_makers, runs_ahead=not self._partial_overflows_ub)
+
+    def _spill(self, walk: _Walk, updates: Ints) -> None:
         """Make each update but a task's last store the running sum of O, and the next one load it again.
 
         The sum lies behind the slots of the partial O's ring.
         """
+        (builder, blocks, members), runs_ahead = walk, not self._partial_overflows_ub
         member, rows = blocks.member[blocks.ends_step], blocks.rows[blocks.ends_step]
         earlier = np.flatnonzero(member[1:] == member[:-1])
         offset = self.work.kernel.slots * self._ring_pieces[PARTIAL][0]
         size_bytes = rows[earlier] * self.work.output_dim * ACCUMULATOR_BYTES
         store, load = (
-            members.placed(_runs(PARTIAL, kind, offset, size_bytes), member[earlier])
-            for kind in (WRITE, READ)
+            members.placed(runs(PARTIAL, kind, offset, size_bytes), member[earlier]) for kind in (WRITE, READ)
         )
         builder.copies(updates[earlier], store)
         builder.copies(updates[earlier + 1], load, after=updates[earlier], runs_ahead=runs_ahead)
@@ -306,7 +359,7 @@ class AttentionLowering:
         size_bytes = tasks.rows[shape] * self.work.output_dim * ACCUMULATOR_BYTES
         builder = FlowBuilder(cube_slots=1)
         steps = builder.steps(ON_VECTOR, shape, part, vector_bytes=size_bytes * self._passes.update)
-        builder.copies(steps, _runs(SPLIT, READ, part * self._part_bytes, size_bytes))
+        builder.copies(steps, runs(SPLIT, READ, part * self._part_bytes, size_bytes))
         builder.copies(steps[np.cumsum(tasks.parts) - 1], self._query_tiles(OUT, tasks))
         bases = self._corners[:, chosen].sum(0) + starts
         return with_items(builder.phase(), plan, shape_of_item, bases, plan.successors())
@@ -315,7 +368,7 @@ class AttentionLowering:
     def _passes(self) -> _Passes:
         return _IN_REGISTERS if self.soc.direct_vector_path else _IN_BUFFER
 
-    def _passing(self, elements: Ints, passes: Ints, idle_cycles: Any = 0) -> dict[str, Any]:
+    def _passing(self, elements: Ints, passes: Any, idle_cycles: Any = 0) -> dict[str, Any]:
         """Describe a step of the vector cores, which work in 32 bits however the sums are stored.
 
         Each chunk after the first costs a step's overhead again.
@@ -337,24 +390,27 @@ class AttentionLowering:
             "macs": rows * columns * depth,
         }
 
-    def _layout(self, operand: int) -> "_Layout":
+    def _layout(self, operand: int) -> Layout:
         work = self.work
         dim = work.head_dim if operand in (Q, K) else work.output_dim
-        size = work.output_bytes if operand == OUT else work.element_bytes
         if operand in (Q, OUT):
-            return _Layout(work.heads, dim, size, work.lengths, work.kernel.by_token)
-        paged_lengths = align(work.kv_lengths, work.page_size or 1)
-        return _Layout(work.key_heads, dim, size, paged_lengths, work.kernel.by_token or bool(work.page_size))
+            size = work.output_bytes if operand == OUT else work.element_bytes
+            return Layout(work.heads, dim, size, work.lengths, work.kernel.by_token)
+        tokens = work.kv_lengths * (work.visibility.sees_recent or not work.compression)
+        entries = align(np.maximum(1, work.compressed_lengths), work.kernel.kv_block) * bool(work.compression)
+        lengths, by_token = (
+            align(entries + tokens, work.page_size or 1),
+            work.kernel.by_token or work.page_size,
+        )
+        return Layout(work.key_heads, dim, work.kv_element_bytes, lengths, bool(by_token))
 
     def _query_tiles(self, operand: int, tasks: Tasks) -> Table:
         kind = WRITE if operand == OUT else READ
         return self._layout(operand).rectangles(operand, kind, 0, tasks.queries, tasks.heads)
 
-    def _load_blocks(
-        self, builder: FlowBuilder, operand: int, steps: Ints, blocks: _Blocks, members: _Members
-    ) -> None:
+    def _load_blocks(self, walk: _Walk, operand: int, steps: Ints) -> None:
         """Each head has copies of its own, and none crosses a page."""
-        kernel = self.work.kernel
+        kernel, (builder, blocks, members) = self.work.kernel, walk
         most = min(self.work.page_size or kernel.kv_block, kernel.kv_block)
         counts = ceil_div(blocks.tokens, most)
         if counts.sum() > 2 * MAX_BLOCKS:
@@ -377,6 +433,9 @@ class AttentionLowering:
         pieces: dict[int, tuple[int, int]] = {}
         if not self.soc.direct_vector_path:
             pieces |= {S: (scores * kernel.sum_bytes, blocks), P: (scores * work.element_bytes, blocks)}
+        is_scattered = work.top_k and work.top_k_block <= _LARGEST_GATHERED_BLOCK
+        if kernel.gathers_kv and is_scattered and work.latent and not self.soc.direct_vector_path:
+            pieces[GATHERED] = (kernel.kv_block * work.token_bytes, blocks)
         # CANN's kernel for MLA makes room in UB for its larger output.
         fits_ub = work.latent or kernel.tile_m * work.output_dim <= _LARGEST_DIRECT_OUTPUT
         if not (self.soc.direct_vector_path and fits_ub):
@@ -387,9 +446,12 @@ class AttentionLowering:
             for operand, (size, count) in pieces.items()
         }
 
+    def _slots(self, operand: int) -> int:
+        return _GATHERED_SLOTS if operand == GATHERED else self.work.kernel.slots
+
     def _ring_bytes(self, operand: int) -> int:
         size_bytes, pieces = self._ring_pieces.get(operand, (0, 0))
-        ring_bytes = self.work.kernel.slots * pieces * size_bytes
+        ring_bytes = self._slots(operand) * pieces * size_bytes
         return ring_bytes + (self._part_bytes if operand == PARTIAL and self._spills else 0)
 
     @property
@@ -414,10 +476,11 @@ class AttentionLowering:
     def _sizes(self) -> dict[int, int]:
         tasks = self._planned
         sizes = {operand: self._layout(operand).size_bytes for operand in (Q, K, V, OUT)}
-        sizes |= {V: 0} if self.work.latent else {}
+        sizes |= {} if self.work.has_values else {V: 0}
         sizes |= {operand: self.plan.cores * self._ring_bytes(operand) for operand in (S, P, PARTIAL)}
         sizes[MASK] = int(tasks.queries.max()) * self._mask_pitch_bytes
-        return sizes | {SPLIT: int(np.count_nonzero(tasks.parts > 1)) * self._part_bytes}
+        sizes[SPLIT] = int(np.count_nonzero(tasks.parts > 1)) * self._part_bytes
+        return sizes | {GATHERED: self.plan.cores * self._ring_bytes(GATHERED)}
 
     @cached_property
     def _corners(self) -> Ints:
@@ -431,53 +494,10 @@ class AttentionLowering:
         for operand in (K, V):
             key_head = tasks.first_head // self.work.group
             corners[..., operand] = self._layout(operand).corner(tasks.sequence, tasks.first_token, key_head)
-        for operand in (S, P, PARTIAL):
+        for operand in (S, P, PARTIAL, GATHERED):
             corners[0, :, operand] = self.plan.items.core * self._ring_bytes(operand)
         is_part = self.tasks.listed.parts > 1
         corners[0, :, SPLIT] = (np.cumsum(is_part) - is_part)[
             self.tasks.numbers_in(self.plan)
         ] * self._part_bytes
         return corners
-
-
-class _Layout(NamedTuple):
-    """A tensor of sequences, each of tokens x heads if it is `by_token`, and otherwise of heads x tokens."""
-
-    heads: int
-    dim: int
-    element_bytes: int
-    lengths: Ints
-    by_token: bool
-
-    @property
-    def size_bytes(self) -> int:
-        return int(self.lengths.sum()) * self.heads * self.dim * self.element_bytes
-
-    def corner(self, sequence: Ints, token: Ints, head: Ints) -> Ints:
-        """Return the bytes from the tensor's start to this token's row, and along the row to this head."""
-        start = (np.cumsum(self.lengths) - self.lengths)[sequence] * self.heads
-        row = token * self.heads if self.by_token else head * self.lengths[sequence] + token
-        elements: Ints = np.stack([start + row, head * self.by_token]) * self.dim
-        return elements * self.element_bytes
-
-    def rectangles(self, operand: int, kind: int, first: Any, tokens: Ints, heads: Any) -> Table:
-        """Return copies that count from a task's own first token and head.
-
-        Unless the tensor is `by_token`, several heads go together only with all their tokens.
-        """
-        head_bytes = self.dim * self.element_bytes
-        if not self.by_token or self.heads == 1:
-            return _runs(operand, kind, first * head_bytes, tokens * heads * head_bytes)
-        pitch = {"pitch_bytes": self.heads * head_bytes, "pitch_elements": self.heads * self.dim}
-        rectangles = {
-            "offset": first * self.heads * head_bytes,
-            "rows": tokens,
-            "row_bytes": heads * head_bytes,
-        }
-        return table_of(TRANSFER, len(tokens), operand=operand, kind=kind, **pitch, **rectangles)
-
-
-def _runs(operand: int, kind: int, offsets: Any, size_bytes: Ints) -> Table:
-    return table_of(
-        TRANSFER, len(size_bytes), operand=operand, kind=kind, offset=offsets, rows=1, row_bytes=size_bytes
-    )

@@ -21,7 +21,11 @@ _PANEL_DEPTH = 128  # elements of a head in one panel of Q or K, as in CATLASS's
 
 
 class Tasks(NamedTuple):
-    """One array for each property of a task. A task that is split has an entry for each part."""
+    """One array for each property of a task. A task that is split has an entry for each part.
+
+    A task walks K and V from `first_token` on. If it sees both distant entries and recent tokens, it walks
+    `distant_tokens` first, leaves the rest of that block empty, and then leaps to the recent ones.
+    """
 
     sequence: Ints
     tile: Ints  # The query tiles of all sequences are numbered in turn.
@@ -29,9 +33,12 @@ class Tasks(NamedTuple):
     queries: Ints
     first_head: Ints
     heads: Ints
-    first_token: Ints  # This and the next two count tokens of K and V.
-    tokens: Ints
-    clear_tokens: Ints  # The mask touches no block before these end.
+    first_token: Ints  # This and the next five count tokens of K and V.
+    tokens: Ints  # of the whole walk
+    distant_tokens: Ints  # 0 if the walk has no leap
+    leap_tokens: Ints
+    faded_tokens: Ints  # The start of a window or a chunk masks the recent blocks before these end.
+    clear_tokens: Ints  # The causal mask touches no block before these end.
     part: Ints
     parts: Ints
 
@@ -81,9 +88,19 @@ class AttentionTasks:
         task, first, parts = task[order], first[order], np.bincount(task)
         tasks, part = whole.take(task), positions_in_runs(parts)
         tokens = np.where(part == parts[task] - 1, tasks.tokens, np.roll(first, -1)) - first
-        clear = np.clip(tasks.clear_tokens - first, 0, tokens)
+        distant, faded, clear = (
+            np.clip(marked - first, 0, tokens)
+            for marked in (tasks.distant_tokens, tasks.faded_tokens, tasks.clear_tokens)
+        )
         return tasks._replace(
-            first_token=first, tokens=tokens, clear_tokens=clear, part=part, parts=parts[task]
+            first_token=tasks.first_token + first + tasks.leap_tokens * (distant == 0),
+            tokens=tokens,
+            distant_tokens=distant,
+            leap_tokens=tasks.leap_tokens * (distant > 0),
+            faded_tokens=faded,
+            clear_tokens=clear,
+            part=part,
+            parts=parts[task],
         )
 
     @cached_property
@@ -99,6 +116,11 @@ class AttentionTasks:
         if self.packs_keys:
             family = min(kernel.decode_heads, kernel.tile_m)
             packed = np.full_like(lengths, family)
+        elif kernel.one_token or work.top_k:  # Each token has a selection of its own.
+            packed, most_queries = (
+                np.full_like(lengths, min(family, kernel.tile_m) if kernel.by_token else 1),
+                1,
+            )
         elif kernel.merges_group and (kernel.by_token or lengths.max() * family <= kernel.tile_m):
             packed = np.full_like(lengths, min(family, kernel.tile_m))
             most_queries = ceil_div(kernel.tile_m, int(packed[0]))
@@ -111,16 +133,47 @@ class AttentionTasks:
         sequence, head = sequence.repeat(counts[sequence]), head.repeat(counts[sequence])
         heads = np.minimum(packed[sequence], np.minimum(family - head % family, work.heads - head))
 
-        length, kv_length, first_query = lengths[sequence], work.kv_lengths[sequence], place * most_queries
-        queries = np.minimum(most_queries, length - first_query)
-        seen_by_first = kv_length - (length - first_query - 1) * work.causal
-        unit = kernel.kv_step if kernel.whole_steps else kernel.kv_block
-        tokens = np.minimum(align(seen_by_first + (queries - 1) * work.causal, unit), kv_length)
-        clear = np.where(seen_by_first < kv_length, seen_by_first // unit * unit, tokens)
-        if kernel.masks_all_steps and work.causal and lengths.max() > 1:
-            clear = np.zeros_like(clear)
+        first_query = place * most_queries
+        queries = np.minimum(most_queries, lengths[sequence] - first_query)
         tile, zero = (np.cumsum(counts) - counts)[sequence] + place, np.zeros_like(place)
-        return Tasks(sequence, tile, first_query, queries, head, heads, zero, tokens, clear, zero, zero + 1)
+        walks = self._walks(sequence, first_query, queries)
+        return Tasks(sequence, tile, first_query, queries, head, heads, *walks, zero, zero + 1)
+
+    def _walks(self, sequence: Ints, first_query: Ints, queries: Ints) -> tuple[Ints, ...]:
+        """Return the columns of Tasks from `first_token` to `clear_tokens`, for tasks that are not split."""
+        work, kernel, visible = self.work, self.work.kernel, self.work.visibility
+        kv_length = work.kv_lengths[sequence]
+        first_position = kv_length - (work.lengths[sequence] - first_query - 1) * work.causal
+        last_position = first_position + (queries - 1) * work.causal
+        # Several queries need a mask, which covers whole units. A lone query of limited sight needs none.
+        unit = kernel.kv_step if kernel.whole_steps else kernel.kv_block
+        units = np.where(visible.is_limited & (queries == 1), 1, unit)
+        begin = visible.first_recent(first_position) // units * units
+        end = np.minimum(align(last_position, units), kv_length)
+        clear = np.where(first_position < kv_length, first_position // units * units, end)
+        if kernel.masks_all_steps and work.causal and work.lengths.max() > 1:
+            clear = begin
+        faded = visible.first_recent(last_position)
+
+        distant = np.minimum(visible.sinks, begin) if visible.sinks else visible.distant(last_position)
+        # The data decide what is selected. Here successive tokens take successive runs of their candidates.
+        runs = np.maximum(1, visible.candidates(last_position) // np.maximum(1, distant))
+        first_distant = first_query % runs * distant * bool(visible.top_k)
+        if not visible.sees_recent:
+            tokens, nothing = np.maximum(1, distant), np.zeros_like(distant)
+            return first_distant, tokens, nothing, nothing, nothing, tokens
+        first_recent = align(work.compressed_lengths[sequence], kernel.kv_block) + begin
+        first_token = np.where(distant > 0, first_distant, first_recent)
+        walked = align(distant, kernel.kv_block)
+        leap = first_recent - first_token - walked
+        return (
+            first_token,
+            walked + end - begin,
+            distant,
+            leap,
+            walked + faded - begin,
+            walked + clear - begin,
+        )
 
     def _cuts(self, whole: Tasks) -> tuple[Ints, Ints]:
         """Return the task and the token at which each part but a task's first begins."""
@@ -179,7 +232,7 @@ class AttentionTasks:
         costs = np.where(cells < 0, 0, self._costs(self.listed)[cells])
         sequences = self.listed.sequence[cells.max(axis=1)]
         return TaskGrid.of(
-            self.soc, costs, sequences, work.group, int(work.kv_lengths.max()) * work.token_bytes
+            self.soc, costs, sequences, work.group, int(work.entries_read.max()) * work.token_bytes
         )
 
     def numbers_in(self, plan: Plan) -> Ints:
@@ -191,4 +244,5 @@ class AttentionTasks:
     def padded_flops(self) -> int:
         work, tasks, edge = self.work, self.listed, self.soc.cube_edge
         area = align(tasks.rows, edge).astype(float) * align(tasks.tokens, edge)
-        return 2 * int(area.sum()) * (align(work.head_dim, edge) + align(work.output_dim, edge))
+        depth = align(work.head_dim, edge) + align(work.output_dim, edge) * (not work.indexer)
+        return 2 * int(area.sum()) * depth

@@ -39,6 +39,13 @@ def table_of(dtype: np.dtype[Any], count: int, **columns: Any) -> Table:
     return table
 
 
+def runs(operand: int, kind: int, offsets: Any, size_bytes: Ints) -> Table:
+    """Return transfers that each cover one unbroken run of bytes."""
+    return table_of(
+        TRANSFER, len(size_bytes), operand=operand, kind=kind, offset=offsets, rows=1, row_bytes=size_bytes
+    )
+
+
 def joined(tables: list[Table], dtype: np.dtype[Any] = TRANSFER) -> Table:
     # Joining the raw bytes skips NumPy's field-by-field copy, which is far slower.
     return np.concatenate([np.empty(0, np.uint8), *(table.view(np.uint8) for table in tables)]).view(dtype)

@@ -16,14 +16,16 @@ from l2sim.settings.presets import Figures, PresetReader, bundled
 from l2sim.settings.values import SWITCH, TEXT, Kind, choice, either, integer, number, optional, several
 from l2sim.workload.arithmetic import Ints
 from l2sim.workload.dtypes import DTYPES, one_of
+from l2sim.workload.visibility import Visibility
 
 MAX_BATCH = 2**16
 MAX_TOKENS = 2**24
 _COUNT = integer(1, 4096)
 _TOKENS = integer(1, MAX_TOKENS)
 _LENGTHS = Kind(f"{_TOKENS.allowed}, or one for each sequence", either(_TOKENS, several(_TOKENS)).convert)
+_DTYPE = one_of(("fp16", "bf16", "fp32", "fp8", "int8"))
 _NOT_CHOSEN = {"name", "chosen_by", "stated"}
-_ALIASES = {"q_heads": "heads", "s_q": "length", "s_kv": "kv_length"}
+_ALIASES = {"q_heads": "heads", "s_q": "length", "s_kv": "kv_length", "sliding_window": "window"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,6 +49,8 @@ class AttentionKernel(Settings):
     merges_group: bool = setting(
         SWITCH, "a task has all the heads that share K and V, and fewer tokens", False
     )
+    one_token: bool = setting(SWITCH, "a task is one token of the heads that share K and V", False)
+    gathers_kv: bool = setting(SWITCH, "the vector cores copy selected tokens together for the cube", False)
     overlaps_tasks: bool = setting(SWITCH, "Q K^T runs ahead into the core's next task", False)
     whole_steps: bool = setting(SWITCH, "a causal task masks its last step, and does not shorten it", False)
     masks_all_steps: bool = setting(SWITCH, "a causal task masks even the steps that hide nothing", False)
@@ -140,6 +144,7 @@ class Attention(Settings):
     """One launch of attention. `length=1` with a `kv_length` is decoding.
 
     A list of lengths is a batch of unequal sequences. A causal mask is aligned with the last token.
+    `window`, `chunk`, `top_k` and `compression` limit what a token sees, and each makes the attention causal.
     `kernel` is a preset, such as "cann", "catlass", "pto" or "tilelang", or a TOML file. `replace` also
     takes the kernel's settings.
     """
@@ -156,7 +161,15 @@ class Attention(Settings):
     causal: bool = setting(SWITCH, "a token sees no later one", False)
     latent: bool = setting(SWITCH, "MLA: one head of K, whose first `value_dim` elements are V", False)
     page_size: int | None = setting(optional(integer(1, 2**16)), "tokens in a page of K and V", None)
-    dtype: str = setting(one_of(("fp16", "bf16", "fp32", "fp8", "int8")), "of Q, K, V, P and O", "fp16")
+    dtype: str = setting(_DTYPE, "of Q, K, V, P and O", "fp16")
+    kv_dtype: str | None = setting(optional(_DTYPE), "of K and V in memory, if they are quantised", None)
+    window: int | None = setting(optional(_TOKENS), "a token sees only so many, ending with itself", None)
+    sinks: int = setting(integer(0, MAX_TOKENS), "first tokens that it sees beside its window", 0)
+    chunk: int | None = setting(optional(_TOKENS), "a token sees only its own chunk of so many", None)
+    top_k: int | None = setting(optional(_TOKENS), "a token sees only so many selected ones", None)
+    top_k_block: int = setting(_COUNT, "neighbouring tokens that are selected together", 1)
+    compression: int | None = setting(optional(_COUNT), "tokens that one entry of K and V stands for", None)
+    indexer: bool = setting(SWITCH, "only score one head of K, to select tokens; there is no V", False)
     kernel: AttentionKernel = field(default="cann", repr=False)  # type: ignore[assignment]
 
     def __post_init__(self) -> None:
@@ -165,6 +178,11 @@ class Attention(Settings):
         self._check_batch()
         if self.heads % self.key_heads:
             raise InputError(f"kv_heads is {self.kv_heads}; it must divide heads, {self.heads}")
+        self.visibility.check()
+        if self.visibility.is_limited and self.lengths.max() > 1:
+            self._derive("causal", True)
+        if self.indexer and (self.key_heads > 1 or self.latent or self.value_dim or self.top_k):
+            raise InputError("indexer is true, so leave out kv_heads, latent, value_dim and top_k")
         if self.latent and (self.key_heads > 1 or self.output_dim > self.head_dim):
             raise InputError("latent is true, so kv_heads must be 1, and value_dim at most head_dim")
         if self.causal and (self.kv_lengths < self.lengths).any():
@@ -205,7 +223,7 @@ class Attention(Settings):
 
     @property
     def key_heads(self) -> int:
-        return self.kv_heads or (1 if self.latent else self.heads)
+        return self.kv_heads or (1 if self.latent or self.indexer else self.heads)
 
     @property
     def group(self) -> int:
@@ -214,11 +232,25 @@ class Attention(Settings):
 
     @property
     def output_dim(self) -> int:
-        return self.value_dim or self.head_dim
+        """Of a head of O. An indexer's result, a list of tokens, is small enough to count as one element."""
+        return 1 if self.indexer else self.value_dim or self.head_dim
+
+    @property
+    def has_values(self) -> bool:
+        """Whether V is a tensor of its own."""
+        return not (self.latent or self.indexer)
+
+    @property
+    def visibility(self) -> Visibility:
+        return Visibility(*(getattr(self, key) or 0 for key in Visibility._fields))
 
     @property
     def element_bytes(self) -> int:
         return DTYPES[self.dtype].bits // 8
+
+    @property
+    def kv_element_bytes(self) -> int:
+        return DTYPES[self.kv_dtype or self.dtype].bits // 8
 
     @property
     def output_bytes(self) -> int:
@@ -228,7 +260,7 @@ class Attention(Settings):
     @property
     def token_bytes(self) -> int:
         """Of one head of K and V."""
-        return (self.head_dim + (0 if self.latent else self.output_dim)) * self.element_bytes
+        return (self.head_dim + self.output_dim * self.has_values) * self.kv_element_bytes
 
     @cached_property
     def lengths(self) -> Ints:
@@ -241,17 +273,34 @@ class Attention(Settings):
         return np.full_like(self.lengths, self.kv_length or self.length)
 
     @property
+    def compressed_lengths(self) -> Ints:
+        """By sequence: its compressed entries, which lie before its tokens in K and V."""
+        return self.kv_lengths // self.compression if self.compression else np.zeros_like(self.lengths)
+
+    @property
+    def entries_read(self) -> Ints:
+        """By sequence: the fewest entries of one head of K and V that its queries can see between them."""
+        return self.visibility.entries_read(self.lengths, self.kv_lengths)
+
+    @property
     def flops(self) -> int:
-        """Of both products, without what the mask hides."""
-        pairs = self.lengths * self.kv_lengths - self.causal * self.lengths * (self.lengths - 1) // 2
-        return 2 * sum(pairs.tolist()) * self.heads * (self.head_dim + self.output_dim)
+        """Of both products, without what the mask hides. An indexer makes only the first."""
+        if self.causal or self.visibility.is_limited:
+            seen, ends = (
+                self.visibility.pairs,
+                zip(self.lengths.tolist(), self.kv_lengths.tolist(), strict=True),
+            )
+            pairs = sum(seen(kv_length) - seen(kv_length - length) for length, kv_length in ends)
+        else:
+            pairs = sum((self.lengths * self.kv_lengths).tolist())
+        return 2 * pairs * self.heads * (self.head_dim + self.output_dim * (not self.indexer))
 
     def distinct_bytes(self) -> dict[str, int]:
-        rows, tokens = int(self.lengths.sum()) * self.heads, int(self.kv_lengths.sum()) * self.key_heads
+        rows, tokens = int(self.lengths.sum()) * self.heads, int(self.entries_read.sum()) * self.key_heads
         return {
             "Q": rows * self.head_dim * self.element_bytes,
-            "K": tokens * self.head_dim * self.element_bytes,
-            "V": 0 if self.latent else tokens * self.output_dim * self.element_bytes,
+            "K": tokens * self.head_dim * self.kv_element_bytes,
+            "V": tokens * self.output_dim * self.kv_element_bytes * self.has_values,
             "O": rows * self.output_dim * self.output_bytes,
         }
 
@@ -259,14 +308,16 @@ class Attention(Settings):
         def span(lengths: Ints) -> str:
             return "-".join(map(str, sorted({lengths.min(), lengths.max()})))
 
-        kind = "latent attention" if self.latent else "attention"
+        kind = "indexer" if self.indexer else "latent attention" if self.latent else "attention"
         shared = f" on {self.key_heads}" if self.group > 1 else ""
         batch = f"{len(self.lengths)} x " if len(self.lengths) > 1 else ""
         cached = "" if (self.lengths == self.kv_lengths).all() else f" of {span(self.kv_lengths)}"
         paged = f", pages of {self.page_size}" if self.page_size else ""
+        limited = f", {self.visibility}" if self.visibility.is_limited else ""
+        quantised = f" with K and V in {self.kv_dtype}" if self.kv_dtype not in (None, self.dtype) else ""
         return (
             f"{'causal ' if self.causal else ''}{kind}, {self.heads} heads{shared} x {self.head_dim}, "
-            f"{batch}{span(self.lengths)} tokens{cached}{paged}, {self.dtype}"
+            f"{batch}{span(self.lengths)} tokens{cached}{limited}{paged}, {self.dtype}{quantised}"
         )
 
 
