@@ -42,6 +42,7 @@ _EXPORTS = {
     "workload": ["Gemm", "Kernel", "load_kernel"],
     "workload.attention": ["Attention"],
     "workload.layers": ["Layers"],
+    "workload.state": ["StateUpdate"],
 }
 _MODULES = {name: module for module, names in _EXPORTS.items() for name in names}
 
@@ -89,6 +90,7 @@ if TYPE_CHECKING:
     from l2sim.workload import load_kernel as load_kernel
     from l2sim.workload.attention import Attention as Attention
     from l2sim.workload.layers import Layers as Layers
+    from l2sim.workload.state import StateUpdate as StateUpdate
 else:
     __all__ = sorted(_MODULES)
 

@@ -17,13 +17,12 @@ from l2sim.schedules.tasks import TaskGrid
 from l2sim.vendor.attention import as_run
 from l2sim.vendor.vector import VectorWork
 from l2sim.workload import align
-from l2sim.workload.attention import Attention, AttentionKernel
+from l2sim.workload.attention import MOST_DECODED_TOKENS, Attention, AttentionKernel
 
 ORDERS_UNMEASURED = (
     "No published Ascend measurement compares two orders of attention, so what an order gains is the "
     "model's word alone."
 )
-_MOST_DECODED_TOKENS = 16
 _FITTED_FAMILIES = ("a2", "a5")
 _BYTES_PER_TASK = 700
 _BYTES_PER_BLOCK = 3000  # a little over the peak that was measured
@@ -91,7 +90,7 @@ class AttentionCase(TaskCase):
             tiles=len(self.plan),
             flops=self.work.flops,
             padded_flops=self.tasks.padded_flops,
-            kind=self._phase,
+            kind="" if self._untested else self._phase,
             dtype=self.work.dtype,
         )
 
@@ -100,13 +99,27 @@ class AttentionCase(TaskCase):
         """A few tokens on a longer context count as decoding, as in speculative decoding."""
         length = self.work.lengths.max()
         return (
-            "decode" if length <= _MOST_DECODED_TOKENS and length < self.work.kv_lengths.max() else "prefill"
+            "decode" if length <= MOST_DECODED_TOKENS and length < self.work.kv_lengths.max() else "prefill"
         )
+
+    @property
+    def _untested(self) -> list[str]:
+        """What this attention has that no measured one has. A window or a chunk only shortens the walk."""
+        work = self.work
+        is_sparse = (work.top_k or work.compression) and not work.indexer
+        is_quantised = work.kv_element_bytes != work.element_bytes
+        features = {
+            "an indexer": work.indexer,
+            "attention over selected or compressed tokens": is_sparse,
+            "attention over a quantised KV cache, whose conversion is not timed": is_quantised,
+        }
+        return [feature for feature, is_there in features.items() if is_there]
 
     def notes(self) -> list[str]:
         notes = [ORDERS_UNMEASURED, *super().notes()]
+        notes += [f"No measurement tests the time of {feature}." for feature in self._untested]
         if self.soc.family not in _FITTED_FAMILIES:
             notes.append(f"No measurement of attention on a chip like {self.soc.name} backs this time.")
-        if self.work.kernel.chosen_by:
+        if self.work.kernel.chosen_by and not self.work.indexer:
             notes.append(f"CANN is taken to run this call with the kernel {self.kernel.name}.")
         return notes

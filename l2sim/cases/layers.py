@@ -3,10 +3,11 @@
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from l2sim.cases import state
 from l2sim.cases.attention import AttentionCase
 from l2sim.cases.case import Description, Launches, cautions_on
 from l2sim.cases.gemm import GemmCase
-from l2sim.cases.tasks import with_vector_rates
+from l2sim.cases.tasks import TaskCase, with_vector_rates
 from l2sim.errors import InputError
 from l2sim.hardware import Soc
 from l2sim.program import attention, tensors
@@ -17,9 +18,10 @@ from l2sim.schedules.families import ScheduleLike
 from l2sim.vendor.choices import is_choice
 from l2sim.vendor.vector import VectorWork
 from l2sim.workload import Gemm, Kernel, align
-from l2sim.workload.layers import Layers
+from l2sim.workload.attention import Attention
+from l2sim.workload.layers import Layers, OperatorWork
 
-OPERANDS = tensors.OPERANDS + attention.OPERANDS
+OPERANDS = tensors.OPERANDS + attention.OPERANDS + state.OPERANDS
 _BOUNDARY_BYTES = 2**16  # whole lines on any chip
 BETWEEN_OPERATORS = (
     "Norms, rotations, activations, routing and communication between the operators are not timed. "
@@ -29,7 +31,7 @@ BETWEEN_OPERATORS = (
 
 class Link(NamedTuple):
     name: str
-    case: GemmCase | AttentionCase
+    case: GemmCase | TaskCase
     times: int
 
 
@@ -46,12 +48,12 @@ class LayersCase:
             raise InputError("the kernel of Layers cannot have separate passes")
         soc = with_vector_rates(soc)
 
-        def case_of(work: Any) -> GemmCase | AttentionCase:
-            return (
-                GemmCase.completed(work, soc, schedule, kernel)
-                if isinstance(work, Gemm)
-                else AttentionCase(work, soc, NGroup())
-            )
+        def case_of(work: OperatorWork) -> GemmCase | TaskCase:
+            if isinstance(work, Gemm):
+                return GemmCase.completed(work, soc, schedule, kernel)
+            if isinstance(work, Attention):
+                return AttentionCase(work, soc, NGroup())
+            return state.StateCase(work, soc, NGroup())
 
         return cls(tuple(Link(name, case_of(work), count) for name, work, count in layers.operators))
 
@@ -117,16 +119,19 @@ class LayersCase:
 
     def notes(self) -> list[str]:
         # What would not build, or what CANN chose, is for one shape at a time.
-        cases = [
-            link.case for link in self.links if isinstance(link.case, AttentionCase) or link.case.operator
-        ]
+        cases = [link.case for link in self.links if isinstance(link.case, TaskCase) or link.case.operator]
         own = (note for case in cases for note in case.notes() if not is_choice(note))
         return list(dict.fromkeys([BETWEEN_OPERATORS, *own, *cautions_on(self.soc)]))
 
 
-def _activations(case: GemmCase | AttentionCase) -> tuple[list[int], int]:
+def _activations(case: GemmCase | TaskCase) -> tuple[list[int], int]:
     """The operands that the operator before has made, and the one that this makes for the next."""
     if isinstance(case, GemmCase):
         return [tensors.A], tensors.C
-    is_whole_prefill = (case.work.lengths == case.work.kv_lengths).all()
-    return [attention.Q, attention.K, attention.V] if is_whole_prefill else [attention.Q], attention.OUT
+    if not isinstance(case, AttentionCase):
+        return [state.INPUT], state.OUTPUT
+    # K and V come from the cache if they are paged, and in decoding.
+    work = case.work
+    is_prefill = work.causal or (work.lengths == work.kv_lengths).all()
+    made = [attention.Q, attention.K, attention.V] if is_prefill and not work.page_size else [attention.Q]
+    return made, attention.OUT

@@ -6,6 +6,7 @@ from itertools import accumulate
 from l2sim.cases.attention import AttentionCase
 from l2sim.cases.gemm import GemmCase
 from l2sim.cases.layers import LayersCase
+from l2sim.cases.state import StateCase
 from l2sim.cases.streams import Read, StreamCase, Streams, Write, listed
 from l2sim.cases.tasks import TaskCase
 from l2sim.cases.tiled import Compute, TiledCase, TiledKernel
@@ -17,8 +18,9 @@ from l2sim.workload import Gemm, KernelLike, load_kernel
 from l2sim.workload.attention import Attention
 from l2sim.workload.kernel import is_given
 from l2sim.workload.layers import Layers
+from l2sim.workload.state import StateUpdate
 
-Tasks = Attention | TiledKernel
+Tasks = Attention | StateUpdate | TiledKernel
 Work = Gemm | Tasks | Layers
 
 
@@ -34,6 +36,8 @@ def case_for(
 
 def task_case(work: Tasks, soc: Soc, schedule: ScheduleLike | None, kernel: KernelLike) -> TaskCase:
     work, order = with_kernel(work, kernel), as_schedule(DEFAULT_SCHEDULE if schedule is None else schedule)
+    if isinstance(work, StateUpdate):
+        return StateCase(work, soc, order)
     return AttentionCase(work, soc, order) if isinstance(work, Attention) else TiledCase(work, soc, order)
 
 
@@ -41,8 +45,8 @@ def with_kernel(work: Tasks, kernel: KernelLike) -> Tasks:
     """The default kernel is for GEMMs, so attention keeps its own unless the caller names one."""
     if not is_given(kernel):
         return work
-    if isinstance(work, TiledKernel):
-        raise InputError("kernel is given, but a TiledKernel is its own; leave it out")
+    if not isinstance(work, Attention):
+        raise InputError(f"kernel is given, but a {type(work).__name__} is its own; leave it out")
     return work.replace(kernel=kernel)
 
 

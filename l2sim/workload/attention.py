@@ -20,6 +20,7 @@ from l2sim.workload.visibility import Visibility
 
 MAX_BATCH = 2**16
 MAX_TOKENS = 2**24
+MOST_DECODED_TOKENS = 16  # of one request in a step of speculative decoding, as in vllm-ascend
 _COUNT = integer(1, 4096)
 _TOKENS = integer(1, MAX_TOKENS)
 _LENGTHS = Kind(f"{_TOKENS.allowed}, or one for each sequence", either(_TOKENS, several(_TOKENS)).convert)

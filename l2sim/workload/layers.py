@@ -1,4 +1,4 @@
-"""A step of a model as one workload: its GEMMs and its attention, in order."""
+"""A step of a model as one workload: its GEMMs, its attention and any recurrent states, in order."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
@@ -7,18 +7,22 @@ from typing import Any, NamedTuple
 from l2sim.errors import InputError
 from l2sim.settings.values import TEXT
 from l2sim.tabular import Frame, Tabular, frame_of
+from l2sim.workload.arithmetic import ceil_div
 from l2sim.workload.attention import Attention
 from l2sim.workload.gemm import Gemm
 from l2sim.workload.named_shapes import COUNT
+from l2sim.workload.state import StateUpdate
 
 MAX_OPERATORS = 1000
+OperatorWork = Gemm | Attention | StateUpdate
+_KINDS: dict[str, type[OperatorWork]] = {"gemm": Gemm, "attention": Attention, "stateupdate": StateUpdate}
 
 
 class Operator(NamedTuple):
     """`count` is how many layers have it."""
 
     name: str
-    work: Gemm | Attention
+    work: OperatorWork
     count: int = 1  # type: ignore[assignment]
 
 
@@ -33,7 +37,7 @@ class Layers(Tabular):
     notes: tuple[str, ...] = field(default=(), compare=False, repr=False)
 
     def __init__(
-        self, operators: Mapping[str, Gemm | Attention] | Iterable[tuple[Any, ...]], notes: Iterable[str] = ()
+        self, operators: Mapping[str, OperatorWork] | Iterable[tuple[Any, ...]], notes: Iterable[str] = ()
     ) -> None:
         listed = list(operators.items() if isinstance(operators, Mapping) else operators)
         if not 0 < len(listed) <= MAX_OPERATORS:
@@ -42,13 +46,24 @@ class Layers(Tabular):
         object.__setattr__(self, "notes", tuple(notes))
 
     def changed(self, of_gemms: Mapping[str, object], of_attention: Mapping[str, object]) -> "Layers":
-        return Layers(
-            [
-                (name, work.replace(**(of_gemms if isinstance(work, Gemm) else of_attention)), count)
-                for name, work, count in self.operators
-            ],
-            self.notes,
-        )
+        """Return a copy with these settings changed.
+
+        An indexer is no attention here, but its keys grow in proportion to attention's `kv_length`.
+        """
+        attending = [
+            work for _, work, _ in self.operators if isinstance(work, Attention) and not work.indexer
+        ]
+
+        def changed(work: OperatorWork) -> OperatorWork:
+            if isinstance(work, Attention) and not work.indexer:
+                return work.replace(**of_attention)
+            if isinstance(work, Attention) and attending:
+                before, after = attending[0].kv_lengths, attending[0].replace(**of_attention).kv_lengths
+                grown = ceil_div(work.kv_lengths * after.max(), before.max())
+                return work if (before == after).all() else work.replace(kv_length=grown.tolist())
+            return work.replace(**of_gemms) if isinstance(work, Gemm) else work
+
+        return Layers([(name, changed(work), count) for name, work, count in self.operators], self.notes)
 
     def to_dict(self) -> dict[str, Any]:
         operators = [
@@ -59,8 +74,9 @@ class Layers(Tabular):
 
     @classmethod
     def from_dict(cls, data: Mapping[str, Any]) -> "Layers":
-        def work_of(own: Mapping[str, Any]) -> Gemm | Attention:
-            return Gemm.from_keys(own["gemm"]) if "gemm" in own else Attention.from_keys(own["attention"])
+        def work_of(own: Mapping[str, Any]) -> OperatorWork:
+            key = next((key for key in _KINDS if key in own), "gemm")
+            return _KINDS[key].from_keys(own[key])
 
         return cls((own["name"], work_of(own), own["count"]) for own in data["operators"])
 
@@ -74,11 +90,10 @@ class Layers(Tabular):
 
 
 def _checked(given: object) -> Operator:
-    if not (
-        isinstance(given, tuple | list) and len(given) in (2, 3) and isinstance(given[1], Gemm | Attention)
-    ):
+    if not (isinstance(given, tuple | list) and len(given) in (2, 3) and isinstance(given[1], OperatorWork)):
         raise InputError(
-            f"an operator is {given!r}; it must be a name, a Gemm or an Attention, and any count"
+            f"an operator is {given!r}; it must be a name, then a Gemm, an Attention or a StateUpdate, "
+            "and any count"
         )
     name, work, count = Operator(*given)
     return Operator(TEXT.parse("name", name), work, COUNT.parse("count", count))
