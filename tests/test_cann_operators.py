@@ -65,6 +65,32 @@ def test_the_stand_in_for_the_closed_tiler_gives_most_expected_tiles():
     assert (sum(not wrong_figures(row) & {"tile_m", "tile_n"} for row in rows), len(rows)) == (32, 41)
 
 
+@pytest.mark.parametrize(
+    ("soc", "m", "n", "tile_n", "cores"),
+    [
+        ("910B2", 32, 5120, 256, 20),  # an even share would be 224 columns, on 23 cores
+        ("910B2", 17, 5120, 256, 20),
+        ("910B2", 64, 5120, 256, 20),
+        ("910B2", 16, 5120, 224, 23),  # up to 16 rows, the share is always even
+        ("910B2", 32, 4864, 224, 22),  # 19 tiles of 256 would occupy under 80% of the cores
+        ("910B2", 32, 6400, 288, 23),  # 25 tiles of 256 would need a second wave, and 13 of 512 are too few
+        ("910B2", 32, 10240, 512, 20),
+        ("910B4", 32, 4096, 256, 16),  # exactly 80% of 20 cores
+    ],
+)
+def test_17_to_64_rows_by_nz_weights_take_a_round_tile_that_occupies_most_cores(soc, m, n, tile_n, cores):
+    """The figures are worked by hand from ModifyNZBase, in hicann/ops-nn at e5c3fa93."""
+    plan = case_of(soc, m=m, n=n, k=8192, dtype="int8", out_dtype="fp16", b_layout="nz").plan
+    assert (plan.kernel.tile_n, plan.block_dim) == (tile_n, cores)
+
+
+def test_a_decoding_w8a8_layer_shares_nz_weights_in_multiples_of_256_columns(cli):
+    result = cli.json(
+        "simulate -m 32 -n 5120 -k 8192 --dtype int8 --out-dtype fp16 --b-layout nz --kernel cann"
+    )
+    assert (result["tile"], result["block_dim"]) == ("32x256x256", 20)
+
+
 def test_each_core_takes_a_run_and_the_longer_runs_move_on_in_the_next_block():
     grid = Grid(Gemm(m=512, n=512, k=64), l2sim.load_kernel("ascendc"), CHIP.replace(cores=3), 512)
     order = Runs(block_m=2, block_n=2, by_columns=True).order(grid)
