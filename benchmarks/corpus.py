@@ -96,6 +96,7 @@ def _llm_gemm(draw: random.Random) -> tuple[str, l2sim.Gemm]:
             name,
             routing="even" if load_llm(name, []).experts else None,
             tokens=tokens,
+            requests=tokens,  # so that the head is drawn at every size too
             tensor_parallel=draw.choice((1, 2, 4, 8)),
             dtype=draw.choice(("fp16", "bf16", "int8")),
             b_layout=draw.choice(("nk", "kn", "nz")),

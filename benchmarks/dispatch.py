@@ -10,14 +10,15 @@ from statistics import fmean
 
 import l2sim
 
-MODEL = {"tokens": "1:16384", "tensor_parallel": 4}
+# Every shape, the head included, has the whole range of M.
+MODEL = {"tokens": "1:16384", "sampled_rows": 16384, "tensor_parallel": 4}
 SIZES_OF_A_SHAPE = 8
 
 
 def main(kernel: str = "pto") -> None:
     l2sim.tune(l2sim.Gemm(m=4096, n=8192, k=8192))  # compiles the engines
     began = time.perf_counter()
-    tables = l2sim.tune_shapes("qwen3-32b", max_kernels=4, kernel=kernel, **MODEL)
+    tables = l2sim.tune_shapes("qwen3-32b", max_kernels=4, kernel=kernel, start="cold", **MODEL)
     print(f"{time.perf_counter() - began:.0f} s for {len(tables.ranges)} ranges")
     print(f"Its own figures: {tables.mean_loss:.1%} mean, {tables.worst_loss:.1%} worst")
     print(f"The baseline's: {tables.baseline_loss:.1%} mean, on {len(tables.checks)} values of M")

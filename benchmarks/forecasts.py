@@ -7,6 +7,8 @@ from l2sim import Gemm
 from l2sim.cli.output import TELLING_SHARE
 
 LAST_SHARE = 0.6  # a forecast needs 45 s to be left, so few are made later
+# A search of widths for pto-isa's kernel, with the head on every token, makes a long job of a model.
+WIDTHS = {"kernel": "pto", "start": "cold", "sampled_rows": 4096}
 
 
 JOBS = {
@@ -16,13 +18,13 @@ JOBS = {
     "tune, unaligned": lambda **run: l2sim.tune(Gemm(m=3000, n=30000, k=5000), **run),
     "tune --tiles": lambda **run: l2sim.tune_tiles(Gemm(m=8192, n=16384, k=16384), **run),
     "tune, a model": lambda **run: l2sim.tune_shapes(
-        l2sim.load_shapes("llama-3-70b", tokens="1,4096", tensor_parallel=2), **run
+        "llama-3-70b", tokens="1,4096", tensor_parallel=2, **WIDTHS, **run
     ),
     "tune, experts": lambda **run: l2sim.tune_shapes(
-        l2sim.load_shapes("deepseek-v3", tokens="16,2048", tensor_parallel=8, expert_parallel=8), **run
+        "deepseek-v3", tokens="16,2048", tensor_parallel=8, expert_parallel=8, **WIDTHS, **run
     ),
     "a dispatch table": lambda **run: l2sim.tune_shapes(
-        l2sim.load_shapes("qwen3-8b", tokens="1:1024", tensor_parallel=4), max_kernels=2, **run
+        "qwen3-8b", tokens="1:1024", tensor_parallel=4, max_kernels=2, **WIDTHS, **run
     ),
     "sweep": lambda **run: l2sim.sweep(
         Gemm(m=256, n=8192, k=8192), {"m": "256:65536:x2", "cores": "8:24:2"}, **run

@@ -12,15 +12,15 @@ TOKENS = (16, 256, 1024, 4096, 8192)
 
 
 def searches() -> dict[str, tuple[list[Shape], str, dict[str, str]]]:
-    """The shapes, the chip and the options of each."""
+    """The shapes, the chip and the options of each. As plain lists, they run pto-isa's kernel from cold."""
     fifty = [
         shape
         for name, size in TENSOR_PARALLEL.items()
-        for shape in l2sim.load_shapes(name, tokens=TOKENS, tensor_parallel=size)
+        for shape in l2sim.load_shapes(name, tokens=TOKENS, sampled_rows=max(TOKENS), tensor_parallel=size)
     ]
     five = [
         replace(shape, gemm=shape.gemm.replace(dtype="int8", b_layout="nz"))
-        for shape in l2sim.load_shapes("llama-3-70b", tokens=8192, tensor_parallel=4)
+        for shape in l2sim.load_shapes("llama-3-70b", tokens=8192, sampled_rows=8192, tensor_parallel=4)
     ]
     return {
         "two models, 910B4": (fifty, "910B4", {}),

@@ -8,11 +8,12 @@ import numpy as np
 
 from l2sim.cases.chain import ChainCase
 from l2sim.cases.gemm import GemmCase
+from l2sim.cases.serving import DEFAULT_START, Setup, check_types, setup_for
 from l2sim.cases.streams import Read, Write
 from l2sim.cases.tiled import Compute
 from l2sim.cases.work import Work, case_for, replaying
 from l2sim.errors import InputError
-from l2sim.hardware import DEFAULT, DEFAULT_SOC, SocLike, chip_for
+from l2sim.hardware import DEFAULT, DEFAULT_SOC, Soc, SocLike, chip_for
 from l2sim.program.tensors import tensors_of
 from l2sim.results import MissCurve, Result
 from l2sim.running import Progress
@@ -35,7 +36,7 @@ def simulate(
     kernel: KernelLike = DEFAULT_KERNEL,
     engine: str = "event",
     cache: str = "line",
-    start: str = "cold",
+    start: str = DEFAULT_START,
     l2_capacity: str | float | None = None,
     assume: str = DEFAULT,
     progress: Progress | None = None,
@@ -46,12 +47,24 @@ def simulate(
     `start` is "cold" (an empty L2), "warm" (the same launch has just run), "rotating" (it has just
     run on other inputs, into the same output), "dirty" (L2 is full of another kernel's dirty lines),
     "cold-weights" (it has just run with another B) or "weights:N" (it runs in a loop over N copies of B).
-    `kernel="cann"` is CANN's own matmul, which chooses its own tile and order.
+    `kernel="cann"` is CANN's own matmul, which chooses its own tile and order. It is the default for a step
+    of a model, unless a schedule or a tile is given.
     `l2_capacity` is "full", "safe" or a fraction.
     """
-    model = Model(engine, cache, start)
-    result = model.run(case_for(gemm, chip_for(soc, l2_capacity, assume), schedule, kernel), progress)
-    return replace(result, notes=(*gemm.notes, *result.notes)) if isinstance(gemm, Layers) else result
+    chip = chip_for(soc, l2_capacity, assume)
+    kernel, start, served = setup_of(gemm, chip, schedule, kernel, start)
+    result = Model(engine, cache, start).run(case_for(gemm, chip, schedule, kernel), progress)
+    if isinstance(gemm, Layers):
+        return replace(result, notes=(*gemm.notes, *result.notes), served=served)
+    return result
+
+
+def setup_of(work: Work, soc: Soc, schedule: ScheduleLike | None, kernel: KernelLike, start: str) -> Setup:
+    """Return the kernel and the start that `simulate` uses. Refuse a model whose types the chip lacks."""
+    if not isinstance(work, Layers):
+        return Setup(kernel, start)
+    check_types(work.served, (each.work for each in work.operators if isinstance(each.work, Gemm)), [soc])
+    return setup_for(work.served, [soc], kernel, start, chooses=schedule is not None)
 
 
 def miss_curve(

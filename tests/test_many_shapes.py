@@ -120,7 +120,7 @@ def test_the_command(cli, tmp_path):
     ],
 )
 def test_bad_flags_are_refused_before_any_search(cli, monkeypatch, flags, message):
-    monkeypatch.delattr("l2sim.cli.tune.tune_shapes")
+    monkeypatch.delattr("l2sim.tuning.many_shapes.open_runner")
     assert message in cli.error(f"tune {flags}")
 
 

@@ -1,6 +1,7 @@
 """Redraw the images of the docs: python docs/images/draw.py"""
 
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 from PIL import Image
 
@@ -10,9 +11,10 @@ from l2sim.plots.drawing import save_plot
 
 def draw(name: str, result: object, picture: str | None = None) -> None:
     path = Path(__file__).with_name(f"{name}.png")
-    save_plot(result, path, picture)
-    # A palette makes the file a third of the size.
-    Image.open(path).convert("RGB").quantize(256, Image.Quantize.MAXCOVERAGE).save(path, optimize=True)
+    with TemporaryDirectory() as folder:
+        save_plot(result, drawn := Path(folder, path.name), picture)
+        # A palette makes the file a third of the size.
+        Image.open(drawn).convert("RGB").quantize(256, Image.Quantize.MAXCOVERAGE).save(path, optimize=True)
 
 
 def main() -> None:

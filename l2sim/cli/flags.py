@@ -12,6 +12,7 @@ from typing import Annotated, Any, TypeVar
 
 from typer import Option
 
+from l2sim.cases.serving import DEFAULT_START
 from l2sim.cli.output import plain, print_json, progress_bar
 from l2sim.errors import InputError
 from l2sim.files.code import IN_A_FILE, defined_in
@@ -115,8 +116,11 @@ class ShapeFlags:
         flag(
             MANY_SHAPES,
             "N,N,...",
-            "A model's tokens in a step; or a range, as 1:4096:x2. For tune, LOW:HIGH makes a table.",
+            "New tokens in a model's step; or a range, as 1:4096:x2. For tune, LOW:HIGH makes a table.",
         ),
+    ] = None
+    requests: Annotated[
+        Text, flag(MANY_SHAPES, "N", "The requests that share those tokens. Default: 1, which is a prefill.")
     ] = None
     tensor_parallel: Annotated[Text, flag(MANY_SHAPES, "N", "A model's devices that split each weight.")] = (
         None
@@ -136,7 +140,7 @@ class ShapeFlags:
     ] = None
     sampled_rows: Annotated[
         Text,
-        flag(MANY_SHAPES, "N", "The tokens that reach a model's head: one for each request. Default: all."),
+        flag(MANY_SHAPES, "N", "The tokens that reach a model's head. Default: one for each request."),
     ] = None
     routing: Annotated[
         Text,
@@ -182,7 +186,8 @@ class TargetFlags:
         flag(
             "Kernel",
             "NAME|FILE",
-            "pto, catlass, triton, tilelang, cann, ...; or a TOML file. Default: pto; for attention, cann.",
+            "pto, catlass, triton, tilelang, cann, ...; or a TOML file. Default: pto. For attention or a "
+            "model it is cann, but catlass if you set or search a model's tile or order.",
             "--kernel",
         ),
     ] = None
@@ -234,7 +239,9 @@ class ModelFlags:
         str, flag("Model", "analytic|event|simpy", "Closed form, cycle level, or its slow specification.")
     ] = "event"
     cache: Annotated[str, flag("Model", "line|block", "Every line, or whole transfers.")] = "line"
-    start: Annotated[str, flag("Model", STARTS, "What L2 holds at the launch.")] = "cold"
+    start: Annotated[
+        Text, flag("Model", STARTS, "What L2 holds at the launch. Default: cold; for a model, cold-weights.")
+    ] = None
     l2_capacity: Annotated[
         Text, flag("Model", "full|safe|FRACTION", "The share of L2 that the kernel gets. Default: full.")
     ] = None
@@ -242,6 +249,10 @@ class ModelFlags:
         str,
         flag("Model", "NAME", "default, safe-capacity, hashed-index, run-ahead, no-wait or other-memory."),
     ] = "default"
+
+    @property
+    def start_or_default(self) -> str:
+        return DEFAULT_START if self.start is None else self.start
 
     @property
     def quicker(self) -> str:
@@ -255,7 +266,7 @@ class ModelFlags:
 
     def arguments(self) -> dict[str, Any]:
         """For the library call."""
-        return {f.name: getattr(self, f.name) for f in fields(self)}
+        return vars(self) | {"start": self.start_or_default}
 
 
 @dataclass(frozen=True)

@@ -17,6 +17,7 @@ from rich.text import Text
 from l2sim.results import OperatorResult, Result
 from l2sim.running import Progress
 from l2sim.settings.units import format_bytes
+from l2sim.workload.served import ServedModel
 
 RESULT_COLUMNS = ("time us", "TFLOPS", "L2 hits", "mem read", "mem write", "limit")
 _PIPED_WIDTH = 110
@@ -50,6 +51,13 @@ def say(text: str = "", style: str | None = None) -> None:
 def say_origin(origin: str) -> None:
     """Say, under a heading, which kernel the figures are for."""
     say(f"Kernel: {origin}")
+
+
+def say_served(served: ServedModel | None) -> None:
+    """Say, under a heading, which step of which model the figures are for, and how it was run."""
+    heading = served.heading() if served else {}
+    for label, text in heading.items():
+        say_labelled(f"{label}:", text, max(map(len, heading)) + 1)
 
 
 def say_labelled(label: str, text: str, label_width: int = 0) -> None:

@@ -19,6 +19,7 @@ from l2sim.cli.output import (
     say,
     say_notes,
     say_origin,
+    say_served,
 )
 from l2sim.cli.work import WorkFlags
 from l2sim.errors import InputError
@@ -27,6 +28,7 @@ from l2sim.hardware import Soc
 from l2sim.plots.perfetto import DEFAULT_SLICES, SLICES
 from l2sim.results import PIPES, Result
 from l2sim.settings.units import format_bytes
+from l2sim.simulation import setup_of
 from l2sim.workload import Gemm, load_kernel
 
 _ONE_CORE = "One core makes the accesses, in the file's order. Read the counts, and not the time."
@@ -73,10 +75,6 @@ def simulate(
 
     Example: l2sim simulate -m 4096 -n 16384 -k 16384 --soc 910B2 --schedule n-group:width=5
     """
-    if many.given and work.context is None:
-        raise InputError(
-            "simulate takes a model only as one whole step; give --context, or use sweep or tune"
-        )
     slices = SLICES.parse("max_slices", max_slices)
     output.check_picture(Result, picture)
     check_writable(trace)
@@ -84,11 +82,13 @@ def simulate(
         from l2sim.traces.line_trace import check_trace_file, check_trace_size  # it loads Numba
 
         check_trace_file(line_trace)
-    origin = ""
+    origin, start = "", model.start_or_default
     if replay is None:
-        gemm = work.whole(problem, many, target) or problem.gemm(target.kernel)
+        whole = work.step(problem, many) if many.given else work.whole(problem, many, target)
+        gemm = whole or problem.gemm(target.kernel)
         if line_trace is not None:
-            check_trace_size(line_trace, gemm, target.soc, schedule, target.kernel_for(gemm), model.start)
+            setup = setup_of(gemm, target.soc, schedule, target.kernel_for(gemm), start)
+            check_trace_size(line_trace, gemm, target.soc, schedule, setup.kernel, setup.start)
         with progress_bar("Simulating", model.quicker_for(gemm)) as progress:
             result = l2sim.simulate(
                 gemm,
@@ -100,7 +100,13 @@ def simulate(
             )
         if isinstance(gemm, Gemm):
             origin = GemmCase.completed(gemm, target.soc, None, target.kernel).origin
-    elif problem.given() or work != WorkFlags() or schedule is not None or target.kernel != load_kernel():
+    elif (
+        problem.given()
+        or many.given
+        or work != WorkFlags()
+        or schedule is not None
+        or target.kernel != load_kernel()
+    ):
         raise InputError("--replay gives the whole work; leave out the problem, the kernel and the schedule")
     else:
         result = _replayed(replay, target.soc, model)
@@ -111,7 +117,7 @@ def simulate(
             l2sim.line_trace(result).save(line_trace, progress)
         if result.cache != "line":
             result = replace(result, notes=(*result.notes, _OTHER_COUNTS))
-    output.report(result, partial(_print_result, replay or str(gemm), origin, model.start, per_core), picture)
+    output.report(result, partial(_print_result, replay or str(gemm), origin, start, per_core), picture)
 
 
 def _replayed(path: str, soc: Soc, model: flags.ModelFlags) -> Result:
@@ -125,8 +131,10 @@ def _print_result(problem: str, origin: str, start: str, per_core: bool, result:
     say(f"{problem} on {result.soc}{tiles}")
     if origin:
         say_origin(origin)
+    say_served(result.served)
     cache = f", {result.cache} cache" if result.cache else ""
-    say(f"Simulated, not measured ({result.engine} engine{cache}, {start} start)")
+    started = "" if result.served else f", {start} start"
+    say(f"Simulated, not measured ({result.engine} engine{cache}{started})")
     say()
     if result.operators:
         _print_operators(result)

@@ -9,7 +9,7 @@ from typing import Annotated, Any
 import l2sim
 from l2sim.cli import flags
 from l2sim.cli.flags import Text, flag, picture_flag
-from l2sim.cli.output import RESULT_COLUMNS, print_table, result_cells, say, say_notes
+from l2sim.cli.output import RESULT_COLUMNS, print_table, result_cells, say, say_notes, say_served
 from l2sim.cli.work import WorkFlags
 from l2sim.errors import InputError
 from l2sim.files.text import as_path
@@ -159,6 +159,7 @@ def _completed(
 
 def _print_rows(title: str, by_shape: bool, out: str | None, result: Sweep) -> None:
     say(f"{title} (simulated, {len(result.rows):,} points)")
+    say_served(result.served)
     say()
     rows = result.shape_rows if by_shape else result.rows
     spread = result.inputs["spread"]
@@ -198,7 +199,10 @@ def size(
     l2_sizes: Annotated[Text, flag(_PANEL, "VALUES", "Sizes to try, such as 16MiB:96MiB:8MiB.")] = None,
     bandwidths: Annotated[Text, flag(_PANEL, "VALUES", "Bandwidths to try, such as 0.4TB/s,0.8TB/s.")] = None,
     schedule: flags.ScheduleFlag = None,
-    retune: Annotated[bool, flag(_PANEL, None, "Take the fastest schedule on each chip.")] = True,
+    retune: Annotated[
+        bool | None,
+        flag(_PANEL, None, "Take the fastest schedule on each chip. Default: yes, unless CANN runs a model."),
+    ] = None,
     schedules: Families = None,
     spread: Spread = False,
     picture: Annotated[Text, picture_flag("l2, bandwidth, frontier or upgrade")] = None,
@@ -208,7 +212,7 @@ def size(
     Example: l2sim size --shapes llama-3-70b --tokens 4096 --tensor-parallel 8 --soc 910B4 --within 3%
     """
     output.check_picture(Sizing, picture)
-    if schedules and not retune:
+    if schedules and retune is False:
         raise InputError("--schedules lists what to retune over, so it cannot go with --no-retune")
     if picture in QUESTIONS and not {picture, "all"} & set(find.replace(" ", "").lower().split(",")):
         raise InputError(f"picture is {picture}, so --find must have {picture} too")
@@ -231,7 +235,7 @@ def size(
         )
     how = (
         "the fastest schedule on each chip"
-        if retune
+        if sizing.inputs["retune"]
         else f"schedule {schedule}"
         if schedule
         else "the kernel's own order"
@@ -242,6 +246,7 @@ def size(
 
 def _print_sizing(title: str, spread: bool, sizing: Sizing) -> None:
     say(title)
+    say_served(sizing.served)
     worst = ", under the worst assumption" if spread else ""
     baseline = f"the {sizing.reference_time_us:,.1f} us of {sizing.reference}"
     say(f"To pass: at most {sizing.within * 100:g}% over {baseline}{worst}")

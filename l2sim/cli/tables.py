@@ -15,6 +15,7 @@ from l2sim.cli.output import (
     say_notes,
     say_origin,
     say_paragraph,
+    say_served,
 )
 from l2sim.cli.verdict import BOARDS
 from l2sim.tuning.dispatch import RangeChoice
@@ -30,6 +31,9 @@ _TORCH_COLUMN = f"torch us: CANN's own matmul, which {_TORCH} runs."
 
 
 def print_tuning(exported: Sequence[str], tuning: ShapeTuning) -> None:
+    if tuning.served:
+        say_served(tuning.served)
+        say()
     for soc in tuning.kernels:
         if isinstance(tuning, Dispatch):
             _print_tables(tuning, soc)
@@ -70,7 +74,12 @@ def _print_torch_first(choices: Sequence[ShapeChoice | RangeChoice], clear_wins:
 
 def _print_kernels(tuning: ShapeTuning, soc: str) -> None:
     """List the kernels to compile. The first and last lines that those of one kind share are printed once."""
-    numbers, kernels = tuning.instantiations, tuning.kernels[soc]
+    numbers, kernels = (
+        tuning.instantiations,
+        [each for each in tuning.kernels[soc] if not each.kernel.chosen_by],
+    )
+    if not kernels:
+        return
     flags = {choice.instantiation: choice.flags.partition("--schedule")[0] for choice in tuning.choices}
     say(f"Compile {counted(len(kernels), 'kernel')}.", style="bold")
     for (origin, types), group in groupby(kernels, lambda each: (each.origin, each.types)):
@@ -98,19 +107,37 @@ def _print_lines(label: str, lines: Sequence[str]) -> None:
 
 def _in_flags(kernel: Instantiation, flags: str) -> str:
     """For a kernel of the user's own, whose syntax is not known."""
-    return flags.strip() or f"tile {kernel.kernel.tile}"
+    if "--tile " in flags:
+        return flags.strip()
+    return f"tile {kernel.kernel.tile}" + (f", simulated by {flags.strip()}" if flags else "")
 
 
 def _kernel_and_order(choice: ShapeChoice | RangeChoice, number: int, order: str) -> str:
     """An order that is compiled in is already listed with its kernel."""
+    if choice.kernel.chosen_by:
+        return order
     return f"kernel {number}" if choice.instantiation.has_order else f"kernel {number}, {order}"
+
+
+def _print_against_cann(rows: Sequence[ShapeChoice]) -> None:
+    """Say what a kernel of the user's own could gain over CANN's, and how to tune one."""
+    found = "Nothing that was tried is clearly faster than CANN's own choices."
+    if wins := sum(not row.ranking.keeps_baseline for row in rows):
+        shapes = counted(len(rows), "shape")
+        found = f"For {wins} of {shapes}, a copy of CANN's kernel that you write yourself would be faster."
+    say_paragraph(
+        f"{found} To tune a kernel of your own, name it with --kernel: catlass, triton, tilelang or pto."
+    )
+    say()
 
 
 def _print_choices(tuning: ShapeTuning, soc: str) -> None:
     rows, total = [row for row in tuning.rows if row.soc == soc], tuning.totals[soc]
     numbers, first = tuning.instantiations, rows[0]
+    has_cann = all(row.ranking.baseline.kernel.chosen_by for row in rows)
     one_kernel = (
-        not first.instantiation.has_order
+        not has_cann
+        and not first.instantiation.has_order
         and first.kernel == first.ranking.baseline.kernel
         and all(
             (row.kernel, row.instantiation.origin) == (first.kernel, first.instantiation.origin)
@@ -124,6 +151,8 @@ def _print_choices(tuning: ShapeTuning, soc: str) -> None:
     uses = Counter(row.shape.name for row in rows)  # A profile names all its matmuls alike.
     wins = (row.shape for row in rows if row.use_torch_matmul)
     _print_torch_first(rows, [f"{win.name} {win.gemm}" if uses[win.name] > 1 else win.name for win in wins])
+    if has_cann:
+        _print_against_cann(rows)
     if not one_kernel:
         _print_kernels(tuning, soc)
 
@@ -152,7 +181,8 @@ def _print_choices(tuning: ShapeTuning, soc: str) -> None:
     if not all(row.ranking.keeps_baseline for row in rows):
         say(f"sure: no slower on this share of the {BOARDS}.")
     if any(row.torch_matmul_us for row in rows):
-        say_paragraph(f"{_TORCH_COLUMN} The other figures, and the total, are for your kernel.")
+        whose = "what each row says to use" if has_cann else "your kernel"
+        say_paragraph(f"{_TORCH_COLUMN} The other figures, and the total, are for {whose}.")
     if not all(row.buildable for row in rows):
         say(f"{_MARK} cannot be built as it stands: see the notes.")
     leader = max(rows, key=lambda row: row.shape.count * (row.baseline_time_us - row.time_us))
@@ -160,9 +190,10 @@ def _print_choices(tuning: ShapeTuning, soc: str) -> None:
         say_findings({"Cause": f"{leader.shape.name} saves the most. {leader.cause}"}, ())
     if others := [(row, other) for row in rows for other in row.ranking.other_gains]:
         row, other = max(others, key=lambda pair: pair[0].shape.count * (pair[0].time_us - pair[1].time_us))
+        of_the_model = row.flags.removesuffix(row.ranking.recommended.flags)
         also = WithFlags(
             f"{row.shape.name}: {other.change} would save {other.gain:.1%} of its time:",
-            "" if other.lines else other.flags,
+            "" if other.lines else of_the_model + other.flags,
             other.lines,
         )
         say_findings({"Also": also}, ())

@@ -13,7 +13,6 @@ from l2sim.cli.work import AttentionFlags
 from l2sim.errors import InputError
 from l2sim.readers.measurements import check_measurements_file
 from l2sim.readers.shape_lists import shape_from
-from l2sim.tuning.exports import check_export
 from l2sim.tuning.many_shapes import tune_shapes
 from l2sim.tuning.tile_search import tune_tiles
 
@@ -76,14 +75,9 @@ def tune(
         shapes = many.load(problem, spans=True) or [shape_from("gemm", problem.given())]
         if max_kernels is None and not any(shape.is_range for shape in shapes):
             _refuse({"--plot": output.plot}, "is for one shape, or for a range of M")
-        for path in export or ():
-            check_export(path)
+        options |= {"tiles": search.tiles, "max_kernels": max_kernels, "export": export or ()}
         with watched as running:
-            tuning = tune_shapes(
-                shapes, target.socs, tiles=search.tiles, max_kernels=max_kernels, **running, **options
-            )
-        for path in export or ():
-            tuning.export(path)
+            tuning = tune_shapes(shapes, target.socs, **running, **options)
         output.report(tuning, partial(print_tuning, export or ()))
         return
     _refuse(
@@ -94,7 +88,7 @@ def tune(
     with watched as running:
         ranking = (tune_tiles if search.tiles else l2sim.tune)(gemm, target.soc, **running, **options)
     if shortlist is not None:
-        write_short_list(shortlist, ranking, target.soc, model.start)
+        write_short_list(shortlist, ranking, target.soc, model.start_or_default)
     title = f"{gemm} on {target.soc.name}"
     families = len({found.schedule.partition(":")[0] for found in ranking.candidates})
     if search.tiles:

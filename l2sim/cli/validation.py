@@ -45,7 +45,11 @@ FileStart = Annotated[
 
 @dataclass(frozen=True)
 class ProfileModelFlags(flags.ModelFlags):
-    start: FileStart = None  # type: ignore[assignment]
+    start: FileStart = None
+
+    def arguments(self) -> dict[str, Any]:
+        """A start that is left out stays None, so that each row of the file keeps its own."""
+        return dict(vars(self))
 
 
 @dataclass(frozen=True)

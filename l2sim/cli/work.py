@@ -40,22 +40,34 @@ class WorkFlags(AttentionFlags):
         Text,
         flag(MANY_SHAPES, "N", "Run a model's GEMMs and attention in order, at this many tokens a request."),
     ] = None
-    requests: Annotated[Text, flag(MANY_SHAPES, "N", "That share a step's tokens. Default: 1.")] = None
+    kv_dtype: Annotated[
+        Text, flag(MANY_SHAPES, "int8|fp8", "The type of the KV cache. Default: the model's own 16 bits.")
+    ] = None
 
     def whole(
         self, problem: ProblemFlags, many: ShapeFlags, target: TargetFlags, **unless_given: object
     ) -> Attention | Layers | None:
-        """None for GEMMs alone. With `--context`, `--attention` changes the model's own."""
-        if self.context is None:
-            if self.requests is not None or (many.given and self.attention is not None):
-                raise InputError(
-                    "a model's attention needs its length; give --context, with --shapes and --tokens"
-                )
-            return self.load(problem, target, **unless_given)
-        if many.shapes is None or many.tokens is None:
-            raise InputError("--context needs a model and a step; give --shapes and --tokens too")
-        from l2sim.readers.layers import load_layers
+        """Return attention, or with `--context` a step of a model. Return None for GEMMs alone."""
+        if self.context is not None:
+            return self.step(problem, many)
+        if self.kv_dtype is not None or (many.given and self.attention is not None):
+            raise InputError(
+                "a model's attention needs its length; give --context, with --shapes and --tokens"
+            )
+        return self.load(problem, target, **unless_given)
 
-        sizes = {key: value for key, value in vars(many).items() if key != "shapes"} | problem.given()
-        sizes |= {"context": self.context, "requests": 1 if self.requests is None else self.requests}
-        return load_layers(many.shapes, **sizes, attention=attention_settings(self.attention or ""))
+    def step(self, problem: ProblemFlags, many: ShapeFlags) -> Layers:
+        """Without `--context`, no tokens are cached. `--attention` changes the model's own attention."""
+        from l2sim.readers.layers import load_layers
+        from l2sim.readers.shape_lists import is_model, locate
+
+        if many.shapes is not None and not is_model(locate(many.shapes)):
+            raise InputError(
+                f"{many.shapes} is no model, so it has no whole step; tune, sweep and size take a list"
+            )
+        if many.shapes is None or many.tokens is None:
+            raise InputError("a step of a model needs --shapes and --tokens, such as qwen3-8b and 4096")
+        given = vars(many) | {"context": self.context, "kv_dtype": self.kv_dtype}
+        sizes = {key: value for key, value in given.items() if key != "shapes" and value is not None}
+        attention = attention_settings(self.attention or "")
+        return load_layers(many.shapes, **sizes, **problem.given(), attention=attention)

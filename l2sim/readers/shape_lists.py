@@ -24,6 +24,7 @@ from l2sim.settings.ranges import MAX_VALUES, ends_of, expanded, pieces
 from l2sim.settings.values import integer, optional
 from l2sim.workload import EXTENT, Gemm
 from l2sim.workload.named_shapes import COUNT, MAX_SHAPES, Shape, ShapeList, Skipped, parse_range, skipping
+from l2sim.workload.served import USUAL_MAX_REQUESTS, ServedModel
 
 FORMAT_VERSION = 1
 MAX_DEVICES = 2**16
@@ -33,8 +34,8 @@ ShapesLike = PathLike | Gemm | Iterable[Shape | Gemm] | Mapping[str, Gemm]
 
 _ALIASES = {"layer": "name", "layer_name": "name", "op": "name", "calls": "count"}
 _SIZES = ("m", "n", "k", "group_rows", "group_depths")
-_USUAL_REQUESTS = 256  # in one of vLLM's steps, at most
-_HEAD_NOTE = "lm_head runs on every token. A prefill samples one for each request: give --sampled-rows."
+# Routers and other small matrices are never quantised, so a heading names a float only from this share up.
+_NAMED_SHARE = 0.2
 _DEVICES = optional(integer(1, MAX_DEVICES))
 
 
@@ -42,6 +43,7 @@ def load_shapes(
     source: ShapesLike,
     *,
     tokens: int | str | Sequence[int] | None = None,
+    requests: int | str | None = None,
     tensor_parallel: int | str | None = None,
     expert_parallel: int | str | None = None,
     quantisation: str | None = None,
@@ -55,8 +57,10 @@ def load_shapes(
     config.json, a model's name ("llama-3-70b") or TOML file; or Gemms, in a list or by name. `settings`, such
     as `dtype="int8"`, change every shape.
 
-    A model needs `tokens`: one count for each kind of step, counts such as "1:4096:x2", or a whole range such
-    as "1:8192". `quantisation` is a scheme such as "W8A8". The head runs on at most `sampled_rows` tokens.
+    A model needs `tokens`, the new tokens of a step: one count for each kind of step, counts such as
+    "1:4096:x2", or a whole range such as "1:8192". They are shared among `requests`, or among as many as
+    there are tokens if that is fewer. By default a count is one request, and a range is 1 to 256 of them.
+    The head runs on one row of each request, or on `sampled_rows`. `quantisation` is a scheme such as "W8A8".
     `routing` is "random", "random:seed=N", "even", or a CSV with each expert's count.
     """
     check_shared_settings(settings)
@@ -65,12 +69,15 @@ def load_shapes(
     path = locate(os.fspath(source)) if isinstance(source, str | os.PathLike) else None
     for_models: dict[str, Any] = {
         "tokens": tokens,
+        "requests": requests,
         "tensor_parallel": tensor_parallel,
         "expert_parallel": expert_parallel,
     }
     for_models |= {"quantisation": quantisation, "sampled_rows": sampled_rows, "routing": routing}
+    shapes: Iterable[Shape]
+    served = source.served if isinstance(source, ShapeList) else None
     if path and is_model(path):
-        shapes = _of_model(path, notes, for_models, "dtype" in settings)
+        shapes, served = _of_model(path, notes, for_models, "dtype" in settings)
     elif unused := [key for key, value in for_models.items() if value is not None]:
         raise InputError(f"{unused[0]} applies only to a model, by name, folder or config.json; leave it out")
     else:
@@ -85,7 +92,9 @@ def load_shapes(
     if not found:
         cause = f". {skipped[0]}" if skipped else ""
         raise InputError(f"{origin} has no usable shape{cause}")
-    return ShapeList(tuple(found), tuple(skipped), tuple(dict.fromkeys(notes)))
+    if served and settings:
+        served = replace(served, quantisation=_quantisation_of(_layers_of(found)))
+    return ShapeList(tuple(found), tuple(skipped), tuple(dict.fromkeys(notes)), served)
 
 
 def check_shared_settings(settings: Mapping[str, Any]) -> None:
@@ -134,29 +143,92 @@ def serving_of(
     return serving, routing
 
 
-def _of_model(source: str, notes: list[str], given: Mapping[str, Any], has_dtype: bool) -> Iterator[Shape]:
+def served_model(
+    serving: Serving,
+    works: Iterable[tuple[object, int]],
+    tokens: tuple[int | str, ...],
+    requests: int,
+    sampled_rows: int | str | None,
+    context: int | None = None,
+    kv_dtype: str | None = None,
+) -> ServedModel:
+    """Make the record of a step. `works` has each operator but the head, with how many layers have it."""
+    return ServedModel(
+        model=serving.model.name,
+        quantisation=_quantisation_of(works),
+        tokens=tokens,
+        requests=requests,
+        context=context,
+        tensor_parallel=serving.tensor,
+        expert_parallel=serving.expert,
+        sampled_rows=optional(EXTENT).parse("sampled_rows", sampled_rows),
+        kv_dtype=kv_dtype,
+    )
+
+
+def _quantisation_of(works: Iterable[tuple[object, int]]) -> str:
+    """Name the types of the GEMMs among these operators, as in "W8A8, with W4A8 experts"."""
+    schemes = {scheme.dtype: name for name, scheme in reversed(SCHEMES.items())}
+    linear, experts = Counter[str](), Counter[str]()
+    for work, count in works:
+        if isinstance(work, Gemm):
+            weights = experts if work.group_rows else linear
+            weights[work.dtype] += count * work.batch * work.n * work.k
+
+    def in_words(weights: Counter[str]) -> str:
+        least = min(_NAMED_SHARE * weights.total(), max(weights.values(), default=0))
+        named = (dtype for dtype, size in weights.most_common() if dtype in schemes or size >= least)
+        return " and ".join(schemes.get(dtype, dtype) for dtype in named)
+
+    of_linear, of_experts = in_words(linear), in_words(experts)
+    if of_linear and of_experts not in ("", of_linear):
+        return f"{of_linear}, with {of_experts} experts"
+    return of_linear or of_experts
+
+
+def _layers_of(shapes: Iterable[Shape]) -> list[tuple[Gemm, int]]:
+    return [(shape.gemm, shape.count) for shape in shapes if not shape.name.startswith("lm_head")]
+
+
+def _of_model(
+    source: str, notes: list[str], given: Mapping[str, Any], has_dtype: bool
+) -> tuple[list[Shape], ServedModel]:
     serving, routing = serving_of(source, notes, given, has_dtype)
-    model = serving.model
     if given["tokens"] is None:
         raise InputError(
             f"no value for tokens; {source} is a model, so give the tokens in a step, such as 4096"
         )
-    counts = token_counts(given["tokens"])
-    for low, high in counts:
+    counts, shapes = token_counts(given["tokens"]), []
+    batches = _requests_of(counts, given["requests"])
+    for (low, high), batch in zip(counts, batches, strict=True):
         if low < high and routing is not EVEN and given["routing"] is not None:
             raise InputError(
                 f"tokens has the range {low}:{high}, whose rows are routed evenly; leave routing out"
             )
         own_routing = routing if low == high else EVEN
-        most = serving.shapes(high, own_routing)
-        least = most if low == high else serving.shapes(low, own_routing)
-        if model.experts:
+        at_least, at_most = (replace(serving, sampled_rows=serving.sampled_rows or rows) for rows in batch)
+        most = at_most.shapes(high, own_routing)
+        least = most if low == high else at_least.shapes(low, own_routing)
+        if serving.model.experts:
             notes.append(own_routing.note)
-        if low > _USUAL_REQUESTS and serving.sampled_rows is None and most[-1].name == "lm_head":
-            notes.append(_HEAD_NOTE)
         suffix = "" if len(counts) == 1 else f"@{low}" if low == high else f"@{low}:{high}"
         for first, last in zip(least, most, strict=True):
-            yield replace(last.between(first.m_range[1], last.m_range[1]), name=last.name + suffix)
+            shapes.append(replace(last.between(first.m_range[1], last.m_range[1]), name=last.name + suffix))
+    tokens = tuple(low if low == high else f"{low}:{high}" for low, high in counts)
+    requests = max(most for _, most in batches)
+    return shapes, served_model(serving, _layers_of(shapes), tokens, requests, given["sampled_rows"])
+
+
+def _requests_of(counts: Sequence[tuple[int, int]], given: int | str | None) -> list[tuple[int, int]]:
+    """Return the fewest and the most requests of each count or range of tokens.
+
+    Unless they are given, a count is one request, and a range has every batch that a server can meet.
+    """
+    if given is None:
+        return [(1, 1 if low == high else min(high, USUAL_MAX_REQUESTS)) for low, high in counts]
+    is_one_step = len(counts) == 1 and counts[0][0] == counts[0][1]
+    requests = (integer(1, counts[0][0]) if is_one_step else EXTENT).parse("requests", given)
+    return [(min(low, requests), min(high, requests)) for low, high in counts]
 
 
 def token_counts(tokens: Any, spans: bool = True) -> list[tuple[int, int]]:

@@ -4,7 +4,7 @@ import hashlib
 import json
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import astuple, replace
+from dataclasses import asdict, astuple, replace
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from l2sim.cases.chain import Chain
+from l2sim.cases.serving import ServedRun
 from l2sim.cases.streams import Read, Streams, Write
 from l2sim.cases.tiled import TiledKernel
 from l2sim.errors import InputError
@@ -53,7 +54,7 @@ def record_of(study: Study) -> dict[str, Any]:
         "spread": study.spread,
         "defaults": _left_out(study),
     }
-    return dict(as_data(record))
+    return dict(as_data(record | ({"served": asdict(study.served)} if study.served else {})))
 
 
 def _left_out(study: Study) -> dict[str, Any]:
@@ -153,8 +154,15 @@ def study_from(record: Mapping[str, Any]) -> Study:
         spread=record["spread"],
         l2_capacity=None,
         model=record["model"],
+        served=_served_from(record["served"]) if "served" in record else None,
     )
     return _reopened(study, record["defaults"]) if "defaults" in record else study
+
+
+def _served_from(record: Mapping[str, Any]) -> ServedRun:
+    served = ServedRun(**{**record, "tokens": tuple(record["tokens"])})
+    served.heading()  # A damaged record fails here, and not once the sweep has been run.
+    return served
 
 
 def _soc_record(soc: Soc) -> dict[str, Any]:

@@ -6,6 +6,7 @@ from dataclasses import asdict, dataclass, field
 from itertools import takewhile
 from typing import Any
 
+from l2sim.cases.serving import DEFAULT_START, ServedRun
 from l2sim.errors import InputError
 from l2sim.files.text import PathLike
 from l2sim.hardware import DEFAULT, DEFAULT_SOC, Soc, SocLike
@@ -19,7 +20,7 @@ from l2sim.studies.axes import values_of
 from l2sim.studies.records import record_of
 from l2sim.studies.study import Point, Study, WorkloadLike, check_runs, load_workload, with_own_kernel
 from l2sim.tabular import Frame, Tabular, frame_of
-from l2sim.workload import DEFAULT_KERNEL, KernelLike
+from l2sim.workload import DEFAULT_KERNEL, KernelLike, load_kernel
 
 RAISE = 0.25  # each resource is raised by this share, to compare them
 QUESTIONS = ("l2", "bandwidth", "frontier", "upgrade")
@@ -80,6 +81,7 @@ class Sizing(Tabular):
     bandwidth_trials: tuple[Trial, ...] = field(default=(), repr=False)
     frontier: tuple[Trial, ...] = field(default=(), repr=False)
     upgrades: tuple[Upgrade, ...] = field(default=(), repr=False)
+    served: ServedRun | None = field(default=None, repr=False, compare=False)
 
     @property
     def smallest_l2(self) -> Trial | None:
@@ -141,11 +143,11 @@ def size(
     l2_sizes: str | Sequence[int | str] | None = None,
     bandwidths: str | Sequence[float | str] | None = None,
     kernel: KernelLike = DEFAULT_KERNEL,
-    retune: bool | str | Sequence[str] = True,
+    retune: bool | str | Sequence[str] | None = None,
     spread: bool = False,
     engine: str = "event",
     cache: str = "line",
-    start: str = "cold",
+    start: str = DEFAULT_START,
     l2_capacity: str | float | None = None,
     assume: str = DEFAULT,
     checkpoint: PathLike | None = None,
@@ -158,16 +160,20 @@ def size(
 
     The reference is `soc` itself, unless given. `find` lists some of l2, bandwidth, frontier and upgrade,
     or is "all". Each of `l2_sizes` is tried, because a larger L2 is not always faster. With `spread`,
-    a chip must pass under every open assumption. The other arguments are as in `sweep`.
+    a chip must pass under every open assumption. Schedules are retuned on each chip unless `retune` is false,
+    or it is left out for a model that runs CANN's kernels. The other arguments are as in `sweep`.
     """
     within, asked = _WITHIN.parse("within", within), _FIND.parse("find", find)
     questions = [question for question in QUESTIONS if question in asked or "all" in asked]
     if not questions:
         raise InputError(f"find is empty; it must be all, or some of {', '.join(QUESTIONS)}")
     workload, kernel = with_own_kernel(workload, kernel)
-    (parts, notes), socs = load_workload(workload), [soc] if reference is None else [soc, reference]
+    loaded, socs = load_workload(workload), [soc] if reference is None else [soc, reference]
+    kernel, start, served = loaded.setup(socs, schedule, kernel, start, retune or False, {})
+    if retune is None:
+        retune = not (served and load_kernel(kernel).chosen_by)
     model = {"engine": engine, "cache": cache, "start": start, "assume": assume}
-    study = Study.of(parts, socs, [schedule], [kernel], retune, spread, l2_capacity, model)
+    study = Study.of(loaded.parts, socs, [schedule], [kernel], retune, spread, l2_capacity, model, served)
     chip, reach = next(iter(study.socs.values())), len(study.socs)
     l2, bandwidth = ("l2_size", l2_sizes), ("memory_bandwidth", bandwidths)
     grids = {
@@ -177,7 +183,7 @@ def size(
     }
     rates = _grid(chip, *bandwidth, 2 * _BANDWIDTH_STEPS, 2 * reach)
     check_runs(
-        (len(grids["l2"]) + len(rates) + len(grids["frontier"]) * len(rates).bit_length()) * len(parts)
+        (len(grids["l2"]) + len(rates) + len(grids["frontier"]) * len(rates).bit_length()) * len(study.parts)
     )
 
     inputs = record_of(study)
@@ -205,7 +211,8 @@ def size(
         reference_time_us=baseline.time_us,
         within=within,
         inputs=inputs,
-        notes=(*study.notes({}), *notes),
+        notes=(*study.notes({}), *loaded.notes),
+        served=served,
         **found,
     )
 

@@ -8,23 +8,25 @@ from dataclasses import dataclass, field, replace
 from itertools import islice
 from typing import Any, NamedTuple, TypeVar
 
-from l2sim.cases.attention import ORDERS_UNMEASURED
+from l2sim.cases.attention import ORDERS_UNMEASURED, AttentionCase
 from l2sim.cases.case import Case, analytic_limits, cautions_on
 from l2sim.cases.chain import Chain, ChainCase
 from l2sim.cases.gemm import GemmCase
 from l2sim.cases.layers import BETWEEN_OPERATORS, LayersCase
+from l2sim.cases.serving import ServedRun, Setup, check_types, setup_for
 from l2sim.cases.streams import Read, StreamCase, Streams, StreamsLike, Write
 from l2sim.cases.tasks import TaskCase
 from l2sim.cases.tiled import TiledKernel
 from l2sim.cases.work import Tasks, task_case, with_kernel
 from l2sim.errors import InputError
-from l2sim.hardware import Soc, SocLike, chip_for
+from l2sim.hardware import Soc, SocLike, chip_for, load_soc
 from l2sim.hardware.soc import DEFAULT, assume, open_assumptions
 from l2sim.readers.shape_lists import ShapesLike, load_shapes
 from l2sim.results import Result, Totals, totals_of
 from l2sim.running import Model, Progress, Runner, part_of
 from l2sim.running.checkpoints import compact
 from l2sim.running.runner import Simulation, check_memory
+from l2sim.schedules.bands import NGroup
 from l2sim.schedules.families import (
     DEFAULT_SCHEDULE,
     TASK_FAMILIES,
@@ -39,10 +41,12 @@ from l2sim.settings.values import SWITCH, TEXT, several
 from l2sim.studies.axes import MODEL, target_of
 from l2sim.tuning.task_orders import fastest_order
 from l2sim.tuning.widths import retuned
+from l2sim.vendor.operators import may_be_set
 from l2sim.workload import DEFAULT_KERNEL, Gemm, Kernel, KernelLike, load_kernel
 from l2sim.workload.attention import Attention
 from l2sim.workload.layers import Layers
 from l2sim.workload.named_shapes import MAX_SHAPES, refuse_ranges
+from l2sim.workload.served import ServedModel
 
 MAX_RUNS = 1_000_000
 # A simulation holds the interpreter for about a millisecond, and processes take some seconds to start.
@@ -98,21 +102,68 @@ def with_own_kernel(workload: WorkloadLike, kernel: KernelLike) -> tuple[Workloa
     return workload, kernel
 
 
-def load_workload(workload: WorkloadLike) -> tuple[list[Part], list[str]]:
-    """Its parts, and notes on what was assumed or left out to get them."""
+class Workload(NamedTuple):
+    """`notes` say what was assumed or left out to get the parts. `served` is None unless it is a model."""
+
+    parts: list[Part]
+    notes: Sequence[str] = ()
+    served: ServedModel | None = None
+
+    def setup(
+        self,
+        socs: Iterable[SocLike],
+        schedule: ScheduleLike | None,
+        kernel: KernelLike,
+        start: str,
+        retune: bool | str | Sequence[str],
+        axes: Mapping[str, Sequence[Any]],
+    ) -> Setup:
+        """Return the kernel and the start of a study that varies `axes`. Only a model has its own."""
+        if self.served is None:
+            return Setup(kernel, start)
+        chips, varied = list(map(load_soc, socs)), {target_of(key)[:2]: axes[key] for key in axes}
+        # Where the types or the cube's rates vary, some points may run although these chips would not.
+        if not any(key == ("gemm", "dtype") or key[1].startswith("macs_") for key in varied):
+            gemms = [gemm for part in self.parts for gemm in part.gemms]
+            for group in [chips] if ("whole", "soc") in varied else [[chip] for chip in chips]:
+                check_types(self.served, gemms, group)
+        chooses = (
+            schedule is not None
+            or any(family not in TASK_FAMILIES for family in _families(retune, NGroup()))
+            or any(_is_a_choice(*key, value) for key, values in varied.items() for value in values)
+        )
+        kernel, start, served = setup_for(self.served, chips, kernel, start, chooses)
+        assert served
+        if ("whole", "kernel") in varied:
+            served = replace(served, kernel=None, kernel_in_words="As varied below.")
+        if ("model", "start") in varied:
+            served = replace(served, start=None)
+        if ("gemm", "dtype") in varied:
+            served = replace(served, quantisation="each of the varied types")
+        return Setup(kernel, start, served)
+
+
+def _is_a_choice(owner: str, setting: str, value: object) -> bool:
+    """Return whether this value of an axis sets something that CANN would choose for itself."""
+    return "schedule" in (owner, setting) or (owner == "kernel" and not may_be_set(setting, value))
+
+
+def load_workload(workload: WorkloadLike) -> Workload:
     given: Any = list(islice(workload, MAX_SHAPES + 1)) if isinstance(workload, Iterator) else workload
-    if isinstance(given, Tasks | Layers):
-        return [Part(str(given), given)], list(getattr(given, "notes", ()))
+    if isinstance(given, Layers):
+        return Workload([Part(str(given), given)], given.notes, given.served)
+    if isinstance(given, Tasks):
+        return Workload([Part(str(given), given)])
     if isinstance(given, Chain):
         if not given or not all(isinstance(gemm, Gemm) for gemm in given):
             raise InputError("a Chain must hold at least one Gemm, and nothing else")
-        return [Part(f"a chain of {len(given)} GEMMs", given)], []
+        return Workload([Part(f"a chain of {len(given)} GEMMs", given)])
     if isinstance(given, list | tuple) and any(map(_is_stream, given)):
-        return [Part(f"streams on {len(given)} cores", Streams.of(given))], []
+        return Workload([Part(f"streams on {len(given)} cores", Streams.of(given))])
     shapes = load_shapes(given)
     refuse_ranges(shapes)
     parts = [Part(shape.name, shape.gemm, shape.count) for shape in shapes]
-    return parts, [*shapes.notes, *map(str, shapes.skipped)]
+    return Workload(parts, [*shapes.notes, *map(str, shapes.skipped)], shapes.served)
 
 
 def _is_stream(entry: object) -> bool:
@@ -144,6 +195,7 @@ class Study:
     spread: bool
     own_order: bool = False
     own_orders: bool = False
+    served: ServedRun | None = None
 
     @classmethod
     def of(
@@ -156,6 +208,7 @@ class Study:
         spread: bool,
         l2_capacity: str | float | None,
         model: Mapping[str, object],
+        served: ServedRun | None = None,
     ) -> "Study":
         """From a caller's arguments."""
         own_order = schedules == [None]
@@ -171,6 +224,7 @@ class Study:
             spread=SWITCH.parse("spread", spread),
             own_order=own_order,
             own_orders=own_order and retune is True,
+            served=served,
         )
         return replace(study, retune=()) if study.has_streams else study
 
@@ -316,7 +370,13 @@ class Study:
         if self.retune and isinstance(case, ChainCase):
             case = ChainCase(tuple(fastest(link)[0] for link in case.links))
         if self.retune and isinstance(case, LayersCase):
-            case = LayersCase(tuple(link._replace(case=fastest(link.case)[0]) for link in case.links))
+            links = (
+                link._replace(case=fastest(link.case)[0])
+                if isinstance(link.case, GemmCase | AttentionCase)
+                else link
+                for link in case.links
+            )
+            case = LayersCase(tuple(links))
         return model.totals(case, progress)
 
 

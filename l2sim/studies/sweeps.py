@@ -3,10 +3,11 @@
 import math
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Executor
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from itertools import product
 from typing import Any
 
+from l2sim.cases.serving import DEFAULT_START, ServedRun
 from l2sim.errors import InputError
 from l2sim.files.text import PathLike, located
 from l2sim.hardware import DEFAULT, DEFAULT_SOC, SocLike
@@ -31,7 +32,7 @@ _FIGURES = ("time_us", "tflops", "l2_read_hit_rate", "memory_read_bytes", "memor
 class Sweep(Tabular):
     """`rows` has the whole workload at each point, and `shape_rows` one launch of each shape at each point.
 
-    A point that cannot run has None for its figures, and a `reason`.
+    A point that cannot run has None for its figures, and a `reason`. `served` says how a model was run.
     """
 
     varied: tuple[str, ...]
@@ -39,12 +40,14 @@ class Sweep(Tabular):
     shape_rows: tuple[Row, ...] = field(repr=False)
     inputs: Mapping[str, Any] = field(repr=False)
     notes: tuple[str, ...] = field(compare=False)
+    served: ServedRun | None = field(default=None, repr=False, compare=False)
 
     def to_dict(self) -> dict[str, Any]:
         """What `--json` prints."""
         by_shape = {"shape_rows": self.shape_rows} if len(self.shape_rows) > len(self.rows) else {}
         head = {"format": FORMAT_VERSION, "varied": self.varied, "rows": self.rows}
-        return head | by_shape | {"notes": self.notes, "inputs": self.inputs}
+        served = self.served and asdict(self.served)
+        return head | by_shape | {"notes": self.notes, "served": served, "inputs": self.inputs}
 
     def to_frame(self, by_shape: bool = False) -> Frame:
         """One row for each point, or for each shape at each point."""
@@ -66,7 +69,7 @@ def sweep(
     spread: bool = False,
     engine: str = "event",
     cache: str = "line",
-    start: str = "cold",
+    start: str = DEFAULT_START,
     l2_capacity: str | float | None = None,
     assume: str = DEFAULT,
     checkpoint: PathLike | None = None,
@@ -82,24 +85,28 @@ def sweep(
     `vary` maps settings to lists, or to text such as "32MiB:192MiB:32MiB". `retune` takes the fastest
     schedule at each point: of `schedule`'s family, or of the families named. `spread` repeats each point
     under every open assumption. Finished runs go to `checkpoint`, from which the same call resumes.
+    A model's default start is "cold-weights". Its default kernel is "cann", or "catlass" if a tile or an
+    order is given, varied or retuned.
     """
     workload, kernel = with_own_kernel(workload, kernel)
     axes = _axes_of(vary)
     if isinstance(workload, Attention) and "kernel" in axes:
         axes = _axes_of({"attention.kernel" if key == "kernel" else key: own for key, own in axes.items()})
     whole = {target_of(key).setting: axes[key] for key in axes if target_of(key).owner == "whole"}
-    parts, notes = load_workload(workload)
+    loaded, socs = load_workload(workload), whole.get("soc", [soc])
+    kernel, start, served = loaded.setup(socs, schedule, kernel, start, retune, axes)
     study = Study.of(
-        parts,
-        whole.get("soc", [soc]),
+        loaded.parts,
+        socs,
         whole.get("schedule", [schedule]),
         whole.get("kernel", [kernel]),
         retune,
         spread,
         l2_capacity,
         {"engine": engine, "cache": cache, "start": start, "assume": assume},
+        served,
     )
-    return _run(study, axes, checkpoint, cluster, executor, workers, progress, notes)
+    return _run(study, axes, checkpoint, cluster, executor, workers, progress, loaded.notes)
 
 
 def repeat_sweep(
@@ -119,7 +126,7 @@ def repeat_sweep(
             study, axes = study_from(inputs), _axes_of(dict(inputs["vary"]))
         except InputError:
             raise
-        except (KeyError, TypeError, ValueError, AttributeError) as error:
+        except (LookupError, TypeError, ValueError, AttributeError) as error:
             raise InputError(
                 f"these are not the inputs of a sweep ({type(error).__name__}: {error})"
             ) from None
@@ -176,7 +183,7 @@ def _run(
         raise InputError(f"no point can run: {reasons[0]}")
     if reasons:
         notes.insert(0, f"{len(reasons):,} of {len(rows):,} points cannot run. The first: {reasons[0]}")
-    return Sweep(tuple(axes), tuple(rows), tuple(shape_rows), inputs, tuple(notes))
+    return Sweep(tuple(axes), tuple(rows), tuple(shape_rows), inputs, tuple(notes), study.served)
 
 
 def _row(point: Point, totals: Totals, spread: bool) -> Row:

@@ -50,12 +50,16 @@ class Instantiation:
 
 
 def numbered(used: Iterable[Instantiation]) -> dict[Instantiation, int]:
-    """Number the distinct ones from 1: chip by chip, then by their types, and the shortest tile first."""
+    """Number the distinct ones from 1: chip by chip, then by their types, and the shortest tile first.
+
+    CANN's own matmuls come last on each chip, because they need no compiling.
+    """
     distinct = list(dict.fromkeys(used))
     socs = list(dict.fromkeys(each.soc for each in distinct))
     distinct.sort(
         key=lambda each: (
             socs.index(each.soc),
+            bool(each.kernel.chosen_by),
             each.origin,
             each.types,
             each.kernel.tile_m,

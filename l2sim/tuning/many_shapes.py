@@ -11,6 +11,7 @@ from statistics import fmean
 from typing import Any
 
 from l2sim.cases.case import notes_on
+from l2sim.cases.serving import DEFAULT_START, ServedRun, check_types, setup_for
 from l2sim.errors import InputError
 from l2sim.files.text import PathLike
 from l2sim.frameworks.defaults import with_defaults
@@ -19,7 +20,7 @@ from l2sim.readers.shape_lists import ShapesLike, load_shapes
 from l2sim.running import Model, Progress, Runner, open_runner, part_of, parts_of
 from l2sim.schedules.cautions import cautions
 from l2sim.schedules.families import ScheduleLike
-from l2sim.settings.values import as_list, integer, optional
+from l2sim.settings.values import Default, as_list, integer, optional
 from l2sim.tabular import Frame, Tabular, frame_of
 from l2sim.tuning import exports
 from l2sim.tuning.baseline import Schedules
@@ -130,11 +131,15 @@ class ShapeChoice(Saving):
 
 @dataclass(frozen=True)
 class ShapeTuning(Tabular):
-    """`rows` are in the list's order, chip by chip. A shape that could not be tuned is in `skipped`."""
+    """`rows` are in the list's order, chip by chip. A shape that could not be tuned is in `skipped`.
+
+    `served` says how a model was run, and is None for any other list.
+    """
 
     rows: tuple[ShapeChoice, ...] = field(repr=False)
     skipped: tuple[Skipped, ...]
     notes: tuple[str, ...]
+    served: ServedRun | None = field(default=None, repr=False)
 
     @property
     def totals(self) -> dict[str, Saving]:
@@ -168,6 +173,7 @@ class ShapeTuning(Tabular):
             "totals": {soc: total.to_dict() for soc, total in self.totals.items()},
             "skipped": list(map(asdict, self.skipped)),
             "notes": self.notes,
+            "served": self.served and asdict(self.served),
         }
 
     def to_frame(self) -> Frame:
@@ -243,13 +249,16 @@ def tune_shapes(
     m: str | None = None,
     max_kernels: int | str | None = None,
     tokens: int | str | Sequence[int] | None = None,
+    requests: int | None = None,
     tensor_parallel: int | None = None,
     expert_parallel: int | None = None,
     quantisation: str | None = None,
     sampled_rows: int | None = None,
     routing: PathLike | None = None,
     kernel: KernelLike = DEFAULT_KERNEL,
+    start: str = DEFAULT_START,
     tiles: bool = False,
+    export: PathLike | Sequence[PathLike] = (),
     checkpoint: PathLike | None = None,
     cluster: str | None = None,
     executor: Executor | None = None,
@@ -262,10 +271,18 @@ def tune_shapes(
     Each shape goes through `tune`, or with `tiles` through `tune_tiles`. `options` are that function's.
     With a range such as "1:8192", in `tokens`, in a list, or in `m` for every shape, the result is dispatch
     tables. Those use at most `max_kernels` kernels on each chip; giving it asks for tables and for `tiles`.
+    The choices are written to each file in `export`.
+
+    A model's default start is "cold-weights". Its default kernel is "cann", or "catlass" if the call asks
+    for tiles, tables, schedules or an export, which only a kernel of your own can follow.
     """
+    paths = as_list(export)
+    for path in paths:
+        exports.check_export(path)
     listed = load_shapes(
         shapes,
         tokens=tokens,
+        requests=requests,
         tensor_parallel=tensor_parallel,
         expert_parallel=expert_parallel,
         quantisation=quantisation,
@@ -273,19 +290,46 @@ def tune_shapes(
         routing=routing,
     )
     if m is not None:
-        listed = replace(listed, shapes=tuple(shape.between(*parse_range("m", m)) for shape in listed))
+        listed = _with_rows(listed, *parse_range("m", m))
     chips, most = _chips(soc), optional(integer(1, MAX_KERNELS)).parse("max_kernels", max_kernels)
-    options |= {"schedules": schedules, "kernel": load_kernel(kernel)}
     tables = bool(most) or any(shape.is_range for shape in listed)
+    for chip in chips:
+        check_types(listed.served, (shape.gemm for shape in listed), [chip])
+    names_orders = schedules is not None or options.get("schedule") is not None
+    setup = setup_for(listed.served, chips, kernel, start, tables or tiles or names_orders or bool(paths))
+    options |= {"schedules": schedules, "kernel": load_kernel(setup.kernel), "start": setup.start}
     with open_runner(workers, checkpoint, cluster, executor, processes=tables) as runner:
         if tables:
             options["tiles"] = tiles or bool(most)
             tuning: ShapeTuning = _dispatch(runner, listed, chips, most or USUAL_KERNELS, progress, **options)
         else:
             tuning = _each_alone(runner, listed, chips, tune_tiles if tiles else tune, progress, options)
+    if setup.served:
+        is_another_kernel = options["kernel"].name != load_kernel(kernel).name
+        flags = f"--kernel {setup.served.kernel} " if is_another_kernel else ""
+        flags += f"--start {setup.start} " if isinstance(start, Default) else ""
+        tuning = _with_flags(replace(tuning, served=setup.served), flags)
+    for path in paths:
+        tuning.export(path)
     if progress:
         progress(1, 1)
     return tuning
+
+
+def _with_rows(listed: ShapeList, low: int, high: int) -> ShapeList:
+    """Give every shape this range of M. A model's head gets it too, as if each token were a request."""
+    tokens = (low if low == high else f"{low}:{high}",)
+    served = listed.served and replace(listed.served, tokens=tokens, requests=high, sampled_rows=None)
+    return replace(listed, shapes=tuple(shape.between(low, high) for shape in listed), served=served)
+
+
+def _with_flags(tuning: ShapeTuning, flags: str) -> ShapeTuning:
+    """Put these before each choice's flags, which are for one GEMM, and so lack a model's defaults."""
+    if isinstance(tuning, Dispatch):
+        return replace(
+            tuning, ranges=tuple(replace(part, flags=flags + part.flags) for part in tuning.ranges)
+        )
+    return replace(tuning, rows=tuple(replace(row, flags=flags + row.flags) for row in tuning.rows))
 
 
 def _each_alone(

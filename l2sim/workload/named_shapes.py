@@ -10,6 +10,7 @@ from l2sim.errors import InputError
 from l2sim.settings.values import integer
 from l2sim.tabular import Frame, Tabular, frame_of
 from l2sim.workload.gemm import EXTENT, Gemm
+from l2sim.workload.served import ServedModel
 
 MAX_SHAPES = 10_000
 COUNT = integer(1, 10**12)
@@ -96,11 +97,12 @@ class Skipped:
 
 @dataclass(frozen=True)
 class ShapeList(Tabular, Sequence[Shape]):
-    """A sequence of shapes. `notes` says what was assumed to get them."""
+    """A sequence of shapes. `notes` says what was assumed to get them. A model's shapes have `served`."""
 
     shapes: tuple[Shape, ...]
     skipped: tuple[Skipped, ...] = ()
     notes: tuple[str, ...] = field(default=(), repr=False)
+    served: ServedModel | None = field(default=None, compare=False, repr=False)
 
     def __len__(self) -> int:
         return len(self.shapes)
@@ -113,8 +115,12 @@ class ShapeList(Tabular, Sequence[Shape]):
         return self.shapes[index]
 
     def to_dict(self) -> dict[str, Any]:
-        skipped = list(map(asdict, self.skipped))
-        return {"shapes": [shape.to_dict() for shape in self], "skipped": skipped, "notes": self.notes}
+        return {
+            "shapes": [shape.to_dict() for shape in self],
+            "skipped": list(map(asdict, self.skipped)),
+            "notes": self.notes,
+            "served": self.served and asdict(self.served),
+        }
 
     def to_frame(self) -> Frame:
         return frame_of(shape.to_dict() for shape in self)
