@@ -9,6 +9,7 @@ import numpy as np
 from l2sim.cases.bounds import traffic_bound_bytes
 from l2sim.cases.case import Case, launch_cost_us
 from l2sim.cases.layers import LayersCase
+from l2sim.cases.serving import ServedRun
 from l2sim.cases.starts import COLD_WEIGHTS
 from l2sim.engines.costs import TICKS_PER_CYCLE, us_per_tick
 from l2sim.engines.tally import Tally
@@ -172,6 +173,7 @@ class Result(Tabular):
     low_us: float | None = None
     high_us: float | None = None
     range_basis: str = field(default="", repr=False)
+    served: ServedRun | None = field(default=None, repr=False, compare=False)  # for a step of a model
     # What was run, so that a picture can run it again.
     _case: Case | None = field(default=None, repr=False, compare=False)
     _start: str = field(default="cold", repr=False, compare=False)
@@ -333,7 +335,8 @@ def totals_from(tally: Tally, case: Case, start: str, flops: int, schedule: str)
 
 def result_from_dict(data: Mapping[str, Any]) -> Result:
     """The Result whose `to_dict` gave these data, which may have been through JSON."""
-    values = {own.name: data[own.name] for own in fields(Result) if not own.name.startswith("_")}
+    stored = (own.name for own in fields(Result) if not own.name.startswith("_") and own.name != "served")
+    values = {name: data[name] for name in stored}
     values["operands"] = {name: Traffic(**traffic) for name, traffic in data["operands"].items()}
     values["cores"] = tuple(CoreActivity(**core) for core in data["cores"])
     values["operators"] = tuple(OperatorResult(**own) for own in data["operators"])

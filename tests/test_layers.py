@@ -95,8 +95,7 @@ def test_studies_answer_for_the_whole_step(tmp_path):
 def test_the_command_line_takes_a_step(cli, tmp_path):
     text = cli.text(f"simulate {STEP} --plot {tmp_path}/operators.png")
     assert all(words in text for words in ("attention", "lm_head", "whole step", "are not timed"))
-    assert "--context" in cli.error("simulate --shapes qwen3-8b --tokens 4")
-    assert "--context" in cli.error("size --shapes qwen3-8b --tokens 4 --requests 4")
+    assert "--context" in cli.error("size --shapes qwen3-8b --tokens 4 --attention kernel=pto")
     assert "--shapes" in cli.error("sweep --context 512 --vary cores=8")
     assert "context is '2'" in cli.error("simulate --shapes qwen3-8b --tokens 4 --context 2")
     assert "leave it out" in cli.error(f"simulate {STEP} --start warm")

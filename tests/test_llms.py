@@ -33,7 +33,7 @@ def test_llama_on_eight_devices():
         "o_proj": (4096, 8192, 1024, 80),
         "gate_up_proj": (4096, 2 * 3584, 8192, 80),
         "down_proj": (4096, 8192, 3584, 80),
-        "lm_head": (4096, 16032, 8192, 1),
+        "lm_head": (1, 16032, 8192, 1),
     }
     copied_heads = load_shapes("llama-3-70b", tokens="1,16", tensor_parallel=16)
     assert sizes(copied_heads)["qkv_proj@16"] == (16, (4 + 1 + 1) * 128, 8192, 80)
@@ -272,8 +272,6 @@ def test_the_head_has_the_sampled_rows_and_a_padded_vocabulary(tmp_path):
     shapes = loaded(tmp_path, "c.json", config, tokens="2,4096,1:64", sampled_rows=4, tensor_parallel=2)
     heads = [(shape.m_range, shape.gemm.n) for shape in shapes if shape.name.startswith("lm_head")]
     assert heads == [((2, 2), 512), ((4, 4), 512), ((1, 4), 512)]
-    assert "--sampled-rows" not in str(shapes.notes)
-    assert "--sampled-rows" in str(load_shapes("qwen3-8b", tokens=4096).notes)
 
 
 @pytest.mark.parametrize(

@@ -7,6 +7,7 @@ from l2sim.cases import state
 from l2sim.cases.attention import AttentionCase
 from l2sim.cases.case import Description, Launches, cautions_on
 from l2sim.cases.gemm import GemmCase
+from l2sim.cases.starts import COLD_WEIGHTS
 from l2sim.cases.tasks import TaskCase, with_vector_rates
 from l2sim.errors import InputError
 from l2sim.hardware import Soc
@@ -81,7 +82,7 @@ class LayersCase:
 
     def launches(self, start: str) -> Launches:
         """Before them runs the end of the layer before: the last of the most frequent operators."""
-        if start != "cold":
+        if start not in ("cold", COLD_WEIGHTS):
             raise InputError(
                 f"start is {start}, but Layers start on what the layer before left; leave it out"
             )

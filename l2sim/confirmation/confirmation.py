@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from concurrent.futures import Executor
 from dataclasses import replace
 
+from l2sim.cases.serving import check_types
 from l2sim.confirmation.agreement import MIN_ROUNDS, Confirmation, judge, rounds_of, timings_of
 from l2sim.confirmation.candidates import (
     MAX_CANDIDATES,
@@ -36,7 +37,7 @@ from l2sim.settings.presets import bundled
 from l2sim.settings.values import as_list, integer, optional
 from l2sim.validation.scoring import read_any_file
 from l2sim.workload import DEFAULT_KERNEL, Gemm, Kernel, KernelLike, load_kernel
-from l2sim.workload.named_shapes import refuse_ranges
+from l2sim.workload.named_shapes import ShapeList, refuse_ranges
 
 UPSTREAM = "upstream"
 # The presets of pto-isa's runner.
@@ -159,6 +160,7 @@ def confirm(
 
     plain_chip = board.soc(given_soc) if board else given_soc or _chip_named_in(listed)
     chip = changed_chip(plain_chip)
+    check_types(shapes.served if isinstance(shapes, ShapeList) else None, gemms, [chip])
     rows = list(map(changed_row, listed))
     picker = CandidatePicker(chip, own, board, notes, board is not None and given_kernel is None)
     with open_runner(workers, checkpoint, cluster, executor) as runner:

@@ -7,7 +7,7 @@ from typing import Any
 from l2sim.errors import InputError
 from l2sim.files.text import PathLike
 from l2sim.llms.attention import attention_of, notes_on_attention
-from l2sim.readers.shape_lists import check_shared_settings, is_model, locate, serving_of
+from l2sim.readers.shape_lists import check_shared_settings, is_model, locate, served_model, serving_of
 from l2sim.settings.values import integer
 from l2sim.workload import EXTENT
 from l2sim.workload.attention import MAX_BATCH, MAX_TOKENS
@@ -26,6 +26,7 @@ def load_layers(
     quantisation: str | None = None,
     sampled_rows: int | str | None = None,
     routing: PathLike | None = None,
+    kv_dtype: str | None = None,
     attention: Mapping[str, object] | None = None,
     **settings: Any,
 ) -> Layers:
@@ -60,4 +61,7 @@ def load_layers(
     place = next((place for place, gemm in enumerate(gemms) if gemm.name.startswith("o_proj")), 0)
     notes += notes_on_attention(serving, context)
     layers = Layers([*gemms[:place], *attending, *gemms[place:]], dict.fromkeys(notes))
-    return layers.changed(settings, attention or {})
+    layers = layers.changed(settings, attention or {})
+    works = [(work, count) for name, work, count in layers.operators if name != "lm_head"]
+    served = served_model(serving, works, (tokens,), len(lengths), sampled_rows, context, kv_dtype)
+    return Layers(layers.operators, layers.notes, served)

@@ -150,7 +150,9 @@ def _without_code(header: Header) -> Header:
 
 
 def _differences(found: Header, wanted: Header) -> list[str]:
-    return [key for key in {**wanted, **found} if key not in VERSIONS and found.get(key) != wanted.get(key)]
+    """`served` only describes the study for its heading, and changes no run."""
+    keys = (key for key in {**wanted, **found} if key not in (*VERSIONS, "served"))
+    return [key for key in keys if found.get(key) != wanted.get(key)]
 
 
 def _check_same_study(found: Header, wanted: Header) -> None:

@@ -45,10 +45,14 @@ _PASS = choice(PARTIAL_SUMS, BIAS_PASS, QUANT_PASS, aliases={"quant": QUANT_PASS
 
 
 class Preset(NamedTuple):
-    """Marks a kernel that was named as a preset. Its framework chooses the settings that are not `stated`."""
+    """Marks a kernel that comes from a preset. Its framework chooses the settings that are not `stated`.
+
+    `is_named` is false if the caller named no preset, so that a model may take another.
+    """
 
     framework: str | None
     stated: frozenset[str] = frozenset()
+    is_named: bool = True
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -180,10 +184,11 @@ def load_kernel(kernel: KernelLike = DEFAULT_KERNEL, /, **changes: object) -> Ke
         if not isinstance(kernel, str | os.PathLike):
             raise InputError(f"kernel is {kernel!r}; it must be a name, a path or a Kernel")
         figures, is_preset = _figures(os.fspath(kernel)), not _is_file(os.fspath(kernel))
+        is_named = is_given(kernel)
         with located(str(kernel)):
             kernel = Kernel.from_keys({key: figure.value for key, figure in figures.items()})
         if is_preset and not kernel.chosen_by:
-            kernel = replace(kernel, preset=Preset(kernel.framework))
+            kernel = replace(kernel, preset=Preset(kernel.framework, is_named=is_named))
     return kernel.replace(**changes) if changes else kernel
 
 

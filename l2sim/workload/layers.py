@@ -11,6 +11,7 @@ from l2sim.workload.arithmetic import ceil_div
 from l2sim.workload.attention import Attention
 from l2sim.workload.gemm import Gemm
 from l2sim.workload.named_shapes import COUNT
+from l2sim.workload.served import ServedModel
 from l2sim.workload.state import StateUpdate
 
 MAX_OPERATORS = 1000
@@ -35,15 +36,20 @@ class Layers(Tabular):
 
     operators: tuple[Operator, ...]
     notes: tuple[str, ...] = field(default=(), compare=False, repr=False)
+    served: ServedModel | None = field(default=None, compare=False, repr=False)
 
     def __init__(
-        self, operators: Mapping[str, OperatorWork] | Iterable[tuple[Any, ...]], notes: Iterable[str] = ()
+        self,
+        operators: Mapping[str, OperatorWork] | Iterable[tuple[Any, ...]],
+        notes: Iterable[str] = (),
+        served: ServedModel | None = None,
     ) -> None:
         listed = list(operators.items() if isinstance(operators, Mapping) else operators)
         if not 0 < len(listed) <= MAX_OPERATORS:
             raise InputError(f"Layers has {len(listed):,} operators; it must have 1 to {MAX_OPERATORS:,}")
         object.__setattr__(self, "operators", tuple(map(_checked, listed)))
         object.__setattr__(self, "notes", tuple(notes))
+        object.__setattr__(self, "served", served)
 
     def changed(self, of_gemms: Mapping[str, object], of_attention: Mapping[str, object]) -> "Layers":
         """Return a copy with these settings changed.
@@ -63,7 +69,9 @@ class Layers(Tabular):
                 return work if (before == after).all() else work.replace(kv_length=grown.tolist())
             return work.replace(**of_gemms) if isinstance(work, Gemm) else work
 
-        return Layers([(name, changed(work), count) for name, work, count in self.operators], self.notes)
+        return Layers(
+            [(name, changed(work), count) for name, work, count in self.operators], self.notes, self.served
+        )
 
     def to_dict(self) -> dict[str, Any]:
         operators = [
