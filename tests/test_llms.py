@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from support import SAMPLES
 from test_shape_lists import loaded
 
 from l2sim import InputError, load_shapes
@@ -207,19 +206,10 @@ def test_a_familys_defaults_are_named_and_a_misspelt_key_does_not_get_one(tmp_pa
         loaded(tmp_path, "c.json", '{"model_type": "qwen3", "head_dimm": 64}', tokens=1)
 
 
-@pytest.mark.skipif(not (SAMPLES.parent / "models").is_dir(), reason="no real files here")
-def test_every_real_config_is_read_and_only_one_is_unchecked():
-    read = {
-        path.stem: load_shapes(path, tokens=8, tensor_parallel=8)
-        for path in SAMPLES.parent.glob("models/*.json")
-    }
-    assert [name for name, shapes in read.items() if "unchecked" in str(shapes.notes)] == ["Kimi-K3"]
-    assert not any(shapes.skipped for shapes in read.values())
-
-
 _ODD = st.sampled_from([None, 0, -1, 3, 2.5, 10**9, "x", "", True, [], [0], ["x"] * 99, [[]], {}, {"1": 2}])
 _KEYS = {"layer_types", "mlp_layer_types", "moe_layer_freq", "per_layer_config", "sparse_attention_config"}
 _KEYS |= {"index_topk_pattern", "compress_ratios", "moe_layers", "text_config", "dtype", "gated"}
+_KEYS |= {"thinker_config", "linear_attn_config", "dsa_config", "moe_layer_end_index", "moe_topk"}
 
 
 @given(st.sampled_from(sorted(families())), st.data())
@@ -347,6 +337,23 @@ def test_a_list_of_layers_however_it_is_written(tmp_path, kinds):
     assert sizes(loaded(tmp_path, "c.json", json.dumps(config), tokens=1))["router"][-1] == 2
 
 
-def test_experts_that_a_family_lacks_are_mentioned(tmp_path):
-    config = json.dumps({"model_type": "llama", "num_experts": 8})
-    assert "no layer of this llama has any" in loaded(tmp_path, "c.json", config, tokens=1).notes[0]
+def test_an_expert_that_is_drawn_more_often_than_there_are_tokens_loses_no_rows():
+    shapes = load_shapes("mixtral-8x7b", tokens=8, routing=CASES.parent / "served_models/hot-experts.csv")
+    (rows,) = {shape.gemm.group_rows for shape in shapes if shape.gemm.group_rows}
+    assert (sum(rows), max(rows)) == (16, 8)
+
+
+@given(
+    st.integers(1, 300), st.integers(1, 8), st.lists(st.integers(0, 50), min_size=8, max_size=8).filter(any)
+)
+def test_any_counts_keep_every_row_and_no_token_visits_an_expert_twice(tokens, per_token, counts):
+    rows = Routing(0, tuple(counts)).rows(tokens, per_token, 8, 1)
+    assert sum(rows) == tokens * per_token
+    assert max(rows) <= tokens
+
+
+def test_what_a_full_expert_cannot_take_goes_to_the_other_devices_too():
+    # The first expert takes 12 of the 24 visits, and each of the other three takes 4.
+    assert sum(Routing(0, (97, 1, 1, 1)).rows(12, 2, 4, 2)) == 12 + 4
+    # These add up to the step's 8 visits, but 4 tokens cannot visit one expert 6 times.
+    assert sum(Routing(0, (6, 0, 1, 1)).rows(4, 2, 4, 2)) == 4

@@ -10,13 +10,21 @@ from l2sim.workload.gemm import MAX_GROUPS
 
 _MLP_KINDS = {"0": "dense", "1": "sparse", "moe": "sparse", "hash_moe": "sparse"}
 _PERIOD = integer(1, MAX_LAYERS)
+_LAST_LAYER = integer(-1, MAX_LAYERS)  # -1 stands for the model's last
+# Layers with experts may come at a period. DeepSeek counts it from layer 0; Qwen, Llama 4 and ERNIE from 1.
+_PERIOD_STARTS = {
+    "moe_layer_freq": 0,
+    "decoder_sparse_step": 1,
+    "interleave_moe_layer_step": 1,
+    "moe_layer_interval": 1,
+}
 
 
 class Matrix(NamedTuple):
     """A weight, N x K, under its usual name in Hugging Face's models.
 
     `stored` is a checkpoint's type or quantisation scheme for it. `copies` counts experts in a block of
-    them, and otherwise the entries of a batch.
+    them, and otherwise the entries of a batch. `per_token` is the number of experts that a token visits.
     """
 
     name: str
@@ -24,6 +32,7 @@ class Matrix(NamedTuple):
     k: int
     copies: int = 1
     stored: str | None = None
+    per_token: int = 0
 
 
 class Block(NamedTuple):
@@ -62,8 +71,9 @@ def attention(
     )
 
 
-def latent_attention(config: Config) -> Block:
-    """DeepSeek's MLA."""
+def latent_attention(config: Config, gated: bool = False) -> Block:
+    """DeepSeek's MLA. Kimi-K3 adds a gate on its output."""
+    config.ignore("num_key_value_heads", "head_dim", "qk_head_dim")  # these follow from the sizes below
     hidden, heads = config.hidden, config.size("num_attention_heads")
     q_rank, kv_rank = config.count("q_lora_rank"), config.size("kv_lora_rank")
     plain, rotated = config.size("qk_nope_head_dim"), config.count("qk_rope_head_dim")
@@ -74,18 +84,47 @@ def latent_attention(config: Config) -> Block:
         q_b_proj=(heads * (plain + rotated), q_rank),
         q_proj=(heads * (plain + rotated), 0 if q_rank else hidden),
         kv_b_proj=(heads * (plain + value), kv_rank),
+        g_proj=(heads * value if gated else 0, hidden),
         o_proj=(hidden, heads * value),
     )
 
 
-def indexer(config: Config, keys: bool = True) -> Block:
-    """What picks the keys of DeepSeek's sparse attention."""
-    heads, width = config.size("index_n_heads"), config.size("index_head_dim")
+def indexer(config: Config, keys: bool = True, heads: int = 0, width: int = 0) -> Block:
+    """What picks the keys of DeepSeek's sparse attention. The sizes take the place of the config's."""
+    heads, width = heads or config.size("index_n_heads"), width or config.size("index_head_dim")
     return block(
         INDEXER,
-        q_b_proj=(heads * width, config.size("q_lora_rank")),
+        q_b_proj=(heads * width, config.count("q_lora_rank") or config.hidden),
         k_proj=(width if keys else 0, config.hidden),
         weights_proj=(heads, config.hidden),
+    )
+
+
+def stream_mixers(config: Config, streams: int) -> list[Block]:
+    """Hyper-connections mix several residual streams, once before attention and once before the MLP."""
+    return [block(hc_fn=((2 + streams) * streams, streams * config.hidden))] * 2
+
+
+def stream_merger(config: Config, streams: int) -> Block:
+    """After the last layer, the residual streams are mixed into one for the head."""
+    return block(hc_fn=(streams, streams * config.hidden))
+
+
+def kimi_delta_attention(config: Config, heads: int, head_dim: int, full_rank_gate: bool) -> Block:
+    """Kimi's linear attention (KDA). f is its forget gate, b each head's step, and g its output gate."""
+    hidden, width = config.hidden, heads * head_dim
+    gate_rank = 0 if full_rank_gate else head_dim
+    return block(
+        q_proj=(width, hidden),
+        k_proj=(width, hidden),
+        v_proj=(width, hidden),
+        f_a_proj=(head_dim, hidden),
+        f_b_proj=(width, head_dim),
+        b_proj=(heads, hidden),
+        g_proj=(width if full_rank_gate else 0, hidden),
+        g_a_proj=(gate_rank, hidden),
+        g_b_proj=(width, gate_rank),
+        o_proj=(hidden, width),
     )
 
 
@@ -120,7 +159,7 @@ def mlp(config: Config, width: int, scope: str = "", gated: bool = True, hidden:
 def mixture(config: Config, width: int, shared_width: int = 0, gated: bool = True) -> Blocks:
     """A router, its experts, and any shared ones. Experts may work in a narrower, latent space."""
     hidden, latent = config.hidden, config.count("moe_latent_size")
-    experts = integer(1, MAX_GROUPS).parse("num_experts", config.size("num_experts"))
+    experts = config.size("num_experts", kind=integer(1, MAX_GROUPS))
     # LongCat's router may also pick an expert that does nothing.
     choices = experts + config.count("zero_expert_num")
     yield block(router=(choices, hidden), fc1_latent_proj=(latent, hidden), fc2_latent_proj=(hidden, latent))
@@ -137,24 +176,30 @@ def has_experts(config: Config) -> bool:
     """Say whether this layer has experts in place of a dense MLP. Each family has its own keys for that."""
     if not config.count("num_experts"):
         return False
+    config.ignore("first_k_dense_replace", "mlp_only_layers", "moe_layers", *_PERIOD_STARTS)
     for key in ("mlp_layer_types", "moe_layer_freq"):
         if isinstance(config.get(key), list) and config.get(key):
             return kind_of(key, config.item(key), _MLP_KINDS) == "sparse"
     if config.get("moe_layers") is not None:
         return config.layer in config.counts("moe_layers")
-    first, dense = config.count("first_k_dense_replace"), config.counts("mlp_only_layers")
-    # DeepSeek counts its period from layer 0; Qwen and Llama 4 count from layer 1.
-    starts = {"moe_layer_freq": 0, "decoder_sparse_step": 1, "interleave_moe_layer_step": 1}
+    first, last = config.count("first_k_dense_replace"), config.size("moe_layer_end_index", -1, _LAST_LAYER)
     remainders = [
-        (config.layer + start) % _PERIOD.parse(key, config.get(key, 1)) for key, start in starts.items()
+        (config.layer + start) % config.size(key, 1, _PERIOD) for key, start in _PERIOD_STARTS.items()
     ]
-    return config.layer >= first and config.layer not in dense and not any(remainders)
+    is_listed_as_dense = config.layer in config.counts("mlp_only_layers")
+    return (
+        config.layer >= first
+        and not 0 <= last < config.layer
+        and not is_listed_as_dense
+        and not any(remainders)
+    )
 
 
 def feed_forward(
     config: Config, dense_key: str, expert_key: str, shared_width: int = 0, gated: bool = True
 ) -> Blocks:
     """Give this layer's dense MLP or mixture of experts. The keys are those of their widths."""
+    config.ignore(dense_key)  # files have it even where no layer is dense
     if has_experts(config):
         yield from mixture(config, config.size(expert_key), shared_width, gated)
     else:
@@ -165,6 +210,32 @@ def each_layer(config: Config, blocks_of_layer: Callable[[Config], Blocks], laye
     """Give every layer's blocks, marked with its number. `layers` takes the place of the config's count."""
     for layer in range(layers) if layers else config.layers:
         yield from (found._replace(layer=layer) for found in blocks_of_layer(config.of_layer(layer)))
+
+
+def with_indexers_joined(blocks: Iterable[Block]) -> Blocks:
+    """Move each of MiniMax-M3's indexers into its layer's attention, since one GEMM serves both.
+
+    Such an indexer has a `q_proj`, which reads the same input as attention does. Its matrices are renamed
+    `index_q_proj` and `index_k_proj`.
+    """
+    blocks = list(blocks)
+    attending = {found.layer for found in blocks if _projects_queries(found, "")}
+    indexers = {
+        found.layer: found
+        for found in blocks
+        if _projects_queries(found, INDEXER) and found.layer in attending
+    }
+    for found in blocks:
+        joined = indexers.get(found.layer)
+        if joined and _projects_queries(found, ""):
+            renamed = (matrix._replace(name=f"index_{matrix.name}") for matrix in joined.matrices)
+            yield found._replace(matrices=(*found.matrices, *renamed))
+        elif found is not joined:
+            yield found
+
+
+def _projects_queries(found: Block, scope: str) -> bool:
+    return found.scope == scope and any(matrix.name == "q_proj" for matrix in found.matrices)
 
 
 def kind_of(key: str, item: str, kinds: dict[str, str]) -> str:

@@ -1,14 +1,18 @@
 """The weights of a model that transformers builds on the meta device, where they take no memory."""
 
+import inspect
 import logging
+import re
 import warnings
 from collections.abc import Iterator
 from importlib import import_module
 from importlib.util import find_spec
+from pathlib import Path
 from typing import Any
 
 from l2sim.llms.config import MAX_LAYERS, Config
 from l2sim.llms.tensors import NO_WEIGHT, NOT_LANGUAGE, Weight
+from l2sim.llms.unread import account_for_weights
 from l2sim.settings.values import integer
 
 # These would have transformers fetch code, or load a library for quantised weights.
@@ -26,7 +30,7 @@ def built_weights(config: Config) -> tuple[list[Weight], str]:
         raise CannotBuild("cannot build it without one")
     if not (find_spec("transformers") and find_spec("torch")):
         raise CannotBuild("is not installed (pip install 'l2sim[models]')")
-    integer(0, MAX_LAYERS).parse("num_hidden_layers", config.count("num_hidden_layers"))
+    config.size("num_hidden_layers", 0, integer(0, MAX_LAYERS))
     quiet = logging.root.manager.disable
     logging.disable(logging.ERROR)
     try:
@@ -34,6 +38,7 @@ def built_weights(config: Config) -> tuple[list[Weight], str]:
             warnings.simplefilter("ignore")
             transformers = import_module("transformers")
             model = _model(transformers, config)
+            account_for_weights(config, _words_in_source(model))
     except CannotBuild:
         raise
     except Exception as error:  # each of its hundreds of models fails in its own way
@@ -59,6 +64,17 @@ def _model(transformers: Any, config: Config) -> Any:
     auto = transformers.AutoModelForCausalLM if generates and not is_encoder else transformers.AutoModel
     with import_module("torch").device("meta"):
         return auto.from_config(text, trust_remote_code=False, attn_implementation="eager")
+
+
+def _words_in_source(model: Any) -> set[str]:
+    """Return the words in the code of the model and of its config.
+
+    transformers accepts any key in silence, so a key that this code never names has played no part.
+    """
+    sources = (
+        Path(inspect.getfile(type(part))).read_text(encoding="utf-8") for part in (model, model.config)
+    )
+    return set(re.findall(r"\w+", " ".join(sources).lower()))
 
 
 def _safe(value: Any) -> Any:

@@ -27,7 +27,7 @@ _SYNONYMS = {
     "kv_lora_rank": ("attention_kv_lora_dim",),
     "qk_nope_head_dim": ("attention_qk_dim",),
     "qk_rope_head_dim": ("attention_qk_rope_dim",),
-    "v_head_dim": ("attention_v_dim",),
+    "v_head_dim": ("attention_v_dim", "v_channels"),
     "n_groups": ("mamba_n_groups",),
     "intermediate_size": ("ffn_hidden_size", "ffn_dim", "n_inner"),
     "hidden_act": ("activation_function", "mlp_hidden_act"),
@@ -40,11 +40,11 @@ _SYNONYMS = {
         "moe_topk",
         "moe_k",
     ),
-    "moe_intermediate_size": ("expert_ffn_hidden_size",),
+    "moe_intermediate_size": ("expert_ffn_hidden_size", "expert_hidden_dim"),
     "moe_latent_size": ("routed_expert_hidden_size",),
-    "n_shared_experts": ("num_shared_experts",),
+    "n_shared_experts": ("num_shared_experts", "num_shared_expert", "moe_num_shared_experts"),
     "shared_expert_intermediate_size": ("moe_shared_expert_intermediate_size", "shared_intermediate_size"),
-    "first_k_dense_replace": ("num_dense_layers",),
+    "first_k_dense_replace": ("num_dense_layers", "moe_layer_start_index"),
     "layer_types": ("layers_block_type",),
 }
 _MISSPELT = 0.9
@@ -58,45 +58,79 @@ _OPTIONAL_SIZES = (
 
 
 class Config:
-    """A key that is absent takes its value from `defaults`. One that is null has none."""
+    """A key that is absent takes its value from `defaults`. One that is null has none.
+
+    A size may be listed once for each layer. `of_layer` gives a config that takes one layer's item.
+    """
 
     def __init__(self, whole: Mapping[str, Any], defaults: Mapping[str, Any] | None = None) -> None:
-        # A multimodal model keeps its language model one level down.
-        nested = (whole.get(key) for key in ("text_config", "llm_config", "language_config"))
+        # A multimodal model keeps its language model one level down, and Qwen's Omni models two.
+        thinker = _first_table(whole, "thinker_config")
         self.whole = whole
-        self.inner: Mapping[str, Any] = next((part for part in nested if isinstance(part, dict)), {})
-        self.keys = {key.lower(): value for key, value in {**whole, **self.inner}.items()}
+        self.inner = _first_table(thinker or whole, "text_config", "llm_config", "language_config") or thinker
+        merged = {**whole, **thinker, **self.inner}
+        self.keys = {key.lower(): value for key, value in merged.items()}
+        self._spellings = {key.lower(): key for key in merged}
         self.defaults = defaults or {}
         self.read: set[str] = set()
         self.defaulted: dict[str, Any] = {}
         self.layer = 0
+        self._is_of_one_layer = False
 
     def of_layer(self, layer: int) -> "Config":
         """Return the config as this layer, counted from 0, sees it. Both record what is read in one place."""
         view = copy(self)
-        view.layer = layer
+        view.layer, view._is_of_one_layer = layer, True
         return view
 
     def get(self, key: str, otherwise: Any = None) -> Any:
-        spellings = (key, *_SYNONYMS.get(key, ()))
-        self.read.update(spellings)
-        given = [self.keys[spelling] for spelling in spellings if spelling in self.keys]
-        if not given and key in self.defaults:
+        self.ignore(key)
+        if self.has(key):
+            return self.keys[self._stated(key)[0]]
+        if key in self.defaults and self.keys.keys().isdisjoint(_with_synonyms(key)):
             return self.defaulted.setdefault(key, self.defaults[key])
-        return next((value for value in given if value is not None), otherwise)
+        return otherwise
 
-    def size(self, key: str, otherwise: int | None = None) -> int:
-        """A size that the model must have."""
+    def has(self, key: str) -> bool:
+        """Say whether the file itself gives the key a value. Asking does not count as reading it."""
+        return bool(self._stated(key))
+
+    def _stated(self, key: str) -> list[str]:
+        return [synonym for synonym in _with_synonyms(key) if self.keys.get(synonym) is not None]
+
+    def ignore(self, *keys: str) -> None:
+        """Count these keys as read, so that no note calls them unread."""
+        self.read.update(synonym for key in keys for synonym in _with_synonyms(key))
+
+    def spelling(self, key: str) -> str:
+        """Return the key as the file spells it, for a message. A default is called one."""
+        if self.has(key):
+            return self._spellings[self._stated(key)[0]]
+        return f"the default of {key}" if key in self.defaulted else key
+
+    def size(self, key: str, otherwise: int | None = None, kind: Kind = EXTENT) -> int:
+        """Return a size that the model must have. `kind` has its limits."""
         if (value := self.get(key, otherwise)) is None:
             raise InputError(f"no value for {key}")
-        return int(EXTENT.parse(key, value))
+        name = self.spelling(key)
+        if not isinstance(value, list) or not value or key == "num_hidden_layers":
+            return int(kind.parse(name, value))
+        if self._is_of_one_layer:
+            return int(kind.parse(f"{name}[{self.layer}]", self._one_for_each_layer(key)[self.layer]))
+        size, *others = set(several(kind).parse(name, self._one_for_each_layer(key)))
+        if others:
+            raise InputError(
+                f"{name} differs between layers, but l2sim needs one value for the whole model; "
+                "list the shapes in a CSV"
+            )
+        return int(size)
 
     def count(self, key: str) -> int:
-        """A size that is 0 if the model has none."""
-        return int(SIZE.parse(key, self.get(key, 0)))
+        """Return a size that is 0 if the model has none."""
+        return self.size(key, 0, SIZE)
 
     def switch(self, key: str, otherwise: bool = False) -> bool:
-        return bool(SWITCH.parse(key, self.get(key, otherwise)))
+        return bool(SWITCH.parse(self.spelling(key), self.get(key, otherwise)))
 
     def counts(self, key: str) -> tuple[int, ...]:
         return tuple(several(SIZE).parse(key, self.get(key, ())))
@@ -112,23 +146,27 @@ class Config:
 
     @property
     def layers(self) -> range:
-        return range(integer(1, MAX_LAYERS).parse("num_hidden_layers", self.size("num_hidden_layers")))
+        return range(self.size("num_hidden_layers", kind=integer(1, MAX_LAYERS)))
 
     def by_layer(self, key: str) -> list[str]:
         """Return a list with an item for each layer, as text. It is empty if the key is absent."""
-        return list(_NAMES.parse(key, self._one_for_each_layer(key, self.get(key, ()))))
+        return list(_NAMES.parse(self.spelling(key), self._one_for_each_layer(key)))
 
     def item(self, key: str) -> str:
         """Return this layer's item of such a list, or "" if the key is absent."""
-        listed = self._one_for_each_layer(key, self.get(key, ()))
-        return str(_NAMES.parse(key, [listed[self.layer]])[0]) if listed else ""
+        listed = self._one_for_each_layer(key)
+        return str(_NAMES.parse(self.spelling(key), [listed[self.layer]])[0]) if listed else ""
 
-    def _one_for_each_layer(self, key: str, listed: Any) -> list[Any]:
-        """Drop the items beyond the last layer, which are those of multi-token prediction."""
-        items = listed if isinstance(listed, list) else list(_NAMES.parse(key, listed))
-        if items and len(items) < len(self.layers):
-            raise InputError(f"{key} has {len(items)} items, but there are {len(self.layers)} layers")
-        return items[: len(self.layers)]
+    def _one_for_each_layer(self, key: str) -> list[Any]:
+        """Return the key's list. Items past the last layer are for multi-token prediction, and are cut."""
+        listed = self.get(key, [])
+        items = listed if isinstance(listed, list) else list(_NAMES.parse(self.spelling(key), listed))
+        if not items:
+            return []
+        layers = max(len(self.layers), self.layer + 1)
+        if len(items) < layers:
+            raise InputError(f"{self.spelling(key)} has {len(items)} items, but there are {layers} layers")
+        return items[:layers]
 
     def model_types(self) -> list[str]:
         """The language model's own first."""
@@ -136,7 +174,15 @@ class Config:
 
     def check_spelling(self, sizes: Iterable[str] = ()) -> None:
         """Refuse a key that was not read, and that looks like a size which is absent."""
-        names = {key: {key, *_SYNONYMS.get(key, ())} for key in (*_OPTIONAL_SIZES, *sizes)}
+        names = {key: set(_with_synonyms(key)) for key in (*_OPTIONAL_SIZES, *sizes)}
         absent = [key for key, spellings in names.items() if spellings.isdisjoint(self.keys)]
         for key in self.keys.keys() - self.read:
             refuse_misspelt("key", key, absent, _MISSPELT)
+
+
+def _with_synonyms(key: str) -> tuple[str, ...]:
+    return key, *_SYNONYMS.get(key, ())
+
+
+def _first_table(keys: Mapping[str, Any], *names: str) -> Mapping[str, Any]:
+    return next((keys[name] for name in names if isinstance(keys.get(name), dict)), {})

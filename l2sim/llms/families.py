@@ -39,10 +39,17 @@ def _qwen3_moe(config: Config) -> Blocks:
     yield from feed_forward(config, "intermediate_size", "moe_intermediate_size")
 
 
-def _pangu_pro_moe(config: Config) -> Blocks:
-    yield attention(config)
+def _qwen_feed_forward(config: Config) -> Blocks:
+    """Qwen's shared expert has a gate of its own, with one output."""
     shared_width = config.count("shared_expert_intermediate_size")
     yield from feed_forward(config, "intermediate_size", "moe_intermediate_size", shared_width)
+    if blocks.has_experts(config):
+        yield block(shared_expert_gate=(1, config.hidden))
+
+
+def _qwen2_moe(config: Config) -> Blocks:
+    yield attention(config)
+    yield from _qwen_feed_forward(config)
 
 
 def _qwen3_5(config: Config) -> Blocks:
@@ -50,12 +57,7 @@ def _qwen3_5(config: Config) -> Blocks:
         yield attention(config, gated=config.switch("attn_output_gate", True))
     else:
         yield blocks.gated_delta_net(config)
-    if not config.count("num_experts"):
-        yield mlp(config, config.size("intermediate_size"))
-        return
-    widths = config.size("moe_intermediate_size"), config.count("shared_expert_intermediate_size")
-    yield from blocks.mixture(config, *widths)
-    yield block(shared_expert_gate=(1, config.hidden))
+    yield from _qwen_feed_forward(config)
 
 
 def _llama4(config: Config) -> Blocks:
@@ -66,8 +68,75 @@ def _llama4(config: Config) -> Blocks:
 
 
 def _deepseek_feed_forward(config: Config) -> Blocks:
-    shared_width = config.count("n_shared_experts") * config.size("moe_intermediate_size")
+    shared_width = config.count("n_shared_experts") * config.count("moe_intermediate_size")
     return feed_forward(config, "intermediate_size", "moe_intermediate_size", shared_width)
+
+
+def _glm4_moe(config: Config) -> Blocks:
+    yield attention(config)
+    yield from _deepseek_feed_forward(config)
+
+
+def _hunyuan_moe(config: Config) -> Blocks:
+    """An expert is as wide as the shared MLP, unless the file gives its width."""
+    if not config.switch("use_cla"):  # sharing K and V between layers is not modelled, so it is reported
+        config.ignore("cla_share_factor")
+    yield attention(config)
+    width, shared = config.size("intermediate_size"), config.count("n_shared_experts")
+    shared_width = shared * width if config.switch("use_mixed_mlp_moe", True) else 0
+    yield from blocks.mixture(config, config.size("moe_intermediate_size", width), shared_width)
+
+
+def _open_pangu(config: Config) -> Blocks:
+    """As in vLLM's openpangu.py, the keys that a file has decide its kind of attention.
+
+    The indexers and hyper-connections of openPangu 2.0 follow Huawei's model code and its omni-npu plugin.
+    """
+    if config.count("kv_lora_rank"):
+        yield blocks.latent_attention(config)
+    else:
+        head_dim = (
+            config.count("qk_nope_dim") + config.count("qk_rope_dim") if config.has("qk_nope_dim") else 0
+        )
+        yield attention(config, head_dim=head_dim, v_head_dim=config.count("v_head_dim"))
+    if config.has("index_topk") and (
+        config.layer in config.counts("dsa_layers")
+        if config.has("dsa_layers")
+        else config.layer not in config.counts("swa_layers")
+    ):
+        yield blocks.indexer(config)
+    yield from blocks.stream_mixers(config, _open_pangu_streams(config))
+    if shared_width := config.count("shared_expert_intermediate_size"):
+        yield from feed_forward(config, "intermediate_size", "moe_intermediate_size", shared_width)
+    else:
+        yield from _deepseek_feed_forward(config)
+
+
+def _open_pangu_streams(config: Config) -> int:
+    return config.size("mhc_num_stream") if config.switch("use_mhc") else 0
+
+
+def _kimi_linear(config: Config) -> Blocks:
+    """Kimi-Linear and Kimi-K3, whose lists of layers count from 1."""
+    linear, sparse = Config(config.table("linear_attn_config")), Config(config.table("dsa_config"))
+    if config.has("layer_types"):
+        is_linear = config.item("layer_types") == "linear_attention"
+    elif linear.has("kda_layers"):
+        is_linear = config.layer + 1 in linear.counts("kda_layers")
+    else:
+        is_linear = config.layer == 0 or config.layer % 4 > 0
+    if is_linear:
+        heads = linear.count("num_heads") or config.size("linear_num_heads")
+        head_dim = linear.count("head_dim") or config.size("linear_head_dim")
+        yield blocks.kimi_delta_attention(config, heads, head_dim, linear.switch("use_full_rank_gate"))
+    else:
+        yield blocks.latent_attention(config, gated=config.switch("mla_use_output_gate"))
+        if config.layer + 1 in (sparse.counts("dsa_layers") or sparse.counts("layers")):
+            # The defaults are those of vLLM's KimiLinearDSAConfig.
+            yield blocks.indexer(
+                config, heads=sparse.size("index_num_heads", 16), width=sparse.size("index_head_dim", 64)
+            )
+    yield from _deepseek_feed_forward(config)
 
 
 def _deepseek_v3(config: Config) -> Blocks:
@@ -93,15 +162,14 @@ def _deepseek_v32(config: Config) -> Blocks:
 def _deepseek_v4(config: Config) -> Blocks:
     hidden, width, rank = config.hidden, config.size("head_dim"), config.size("q_lora_rank")
     queries, groups = config.size("num_attention_heads") * width, config.size("o_groups")
-    out_rank, streams = config.size("o_lora_rank"), config.size("hc_mult")
+    out_rank = config.size("o_lora_rank")
     inputs = block(q_a_proj=(rank, hidden), kv_a_proj=(width, hidden), q_b_proj=(queries, rank)).matrices
     outputs = (
         Matrix("o_a_proj", out_rank, queries // groups, groups),
         Matrix("o_b_proj", hidden, groups * out_rank),
     )
     yield Block("", (*inputs, *outputs))
-    # Hyper-connections mix several residual streams, before attention and before the experts.
-    yield from [block(hc_fn=((2 + streams) * streams, streams * hidden))] * 2
+    yield from blocks.stream_mixers(config, config.size("hc_mult"))
     expert_width = config.size("moe_intermediate_size")
     yield from blocks.mixture(config, expert_width, config.count("n_shared_experts") * expert_width)
 
@@ -119,14 +187,10 @@ def _deepseek_v4(config: Config) -> Blocks:
         yield blocks.indexer(config, keys=False)
 
 
-def _deepseek_v4_outside(config: Config) -> Block:
-    """The residual streams are mixed into one for the head."""
-    streams = config.size("hc_mult")
-    return block(hc_fn=(streams, streams * config.hidden))
-
-
 def _mimo_v2(config: Config) -> Blocks:
     kv_heads, value = config.size("num_key_value_heads"), config.size("v_head_dim")
+    if config.keys.get("swa_num_attention_heads") == config.size("num_attention_heads"):
+        config.ignore("swa_num_attention_heads")  # any other number is not modelled, so it is reported
     usual = "0" if config.layer == 0 or (config.layer + 1) % 6 == 0 else "1"
     listed = config.item("layer_types") or config.item("hybrid_layer_pattern") or usual
     kind = blocks.kind_of("layer_types", listed, {"0": "full_attention", "1": "sliding_attention"})
@@ -156,7 +220,7 @@ def _minimax_m3(config: Config) -> Blocks:
 
 def hybrid_layers(config: Config) -> list[str]:
     """Nemotron's layers, each of which is one block: mamba, attention, mlp or moe."""
-    config.read.add("num_hidden_layers")  # the list's length counts instead
+    config.ignore("num_hidden_layers", "hybrid_override_pattern")  # the list's length counts instead
     listed = config.get("layer_types") or config.get("hybrid_override_pattern")
     if not isinstance(listed, str | list) or not 0 < len(listed) <= MAX_LAYERS:
         raise InputError(f"hybrid_override_pattern must have a letter for each layer, up to {MAX_LAYERS:,}")
@@ -226,12 +290,18 @@ _LAYERS: dict[str, Callable[[Config], Blocks]] = {
     "llama": _model(_llama),
     "mixtral": _model(_mixtral),
     "qwen3_moe": _model(_qwen3_moe),
-    "pangu_pro_moe": _model(_pangu_pro_moe),
+    "qwen2_moe": _model(_qwen2_moe),
+    "glm4_moe": _model(_glm4_moe),
+    "hunyuan_moe": _model(_hunyuan_moe),
+    "open_pangu": _model(
+        _open_pangu, lambda config: blocks.stream_merger(config, _open_pangu_streams(config))
+    ),
+    "kimi_linear": _model(_kimi_linear),
     "qwen3_5": _model(_qwen3_5),
     "llama4": _model(_llama4),
     "deepseek_v3": _model(_deepseek_v3),
     "deepseek_v32": _model(_deepseek_v32),
-    "deepseek_v4": _model(_deepseek_v4, _deepseek_v4_outside),
+    "deepseek_v4": _model(_deepseek_v4, lambda config: blocks.stream_merger(config, config.size("hc_mult"))),
     "mimo_v2": _model(_mimo_v2),
     "minimax_m3": _model(_minimax_m3),
     "nemotron_h": hybrid_blocks,
@@ -240,11 +310,15 @@ _LAYERS: dict[str, Callable[[Config], Blocks]] = {
 
 
 class Family(NamedTuple):
-    """`defaults` are the values that the family's own code takes for keys that a file leaves out."""
+    """`defaults` are the values that the family's own code takes for keys that a file leaves out.
+
+    `unused` names the sizes in its files that shape no GEMM.
+    """
 
     name: str
     layers: Callable[[Config], Blocks]
     defaults: dict[str, Any]
+    unused: list[str]
 
 
 @cache
@@ -252,7 +326,7 @@ def families() -> dict[str, Family]:
     """By each `model_type`, in lower case."""
     found: dict[str, Family] = {}
     for name, table in parse_toml(bundled(".")["llm_families"], "llm_families", FORMAT_VERSION).items():
-        family = Family(name, _LAYERS[table["layers"]], table.get("defaults", {}))
+        family = Family(name, _LAYERS[table["layers"]], table.get("defaults", {}), table.get("unused", []))
         found |= {spelling.lower(): family for spelling in (name, *table.get("also", ()))}
     return found
 

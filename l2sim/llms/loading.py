@@ -1,20 +1,21 @@
 """`load_llm`: a model's blocks from the surest source that there is."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 from l2sim.errors import InputError, unknown
 from l2sim.files.documents import read_json
 from l2sim.files.text import as_path, located
-from l2sim.llms.blocks import EXPERTS, Block, head
+from l2sim.llms.blocks import EXPERTS, Block, head, with_indexers_joined
 from l2sim.llms.built import CannotBuild, built_weights
 from l2sim.llms.checkpoints import DESCRIPTION, Incomplete, has_checkpoint, weights_in
 from l2sim.llms.config import Config
 from l2sim.llms.families import family_of
-from l2sim.llms.tensors import blocks_of
-from l2sim.llms.unchecked import Dimensions, keys_not_understood, layers_by_keys
+from l2sim.llms.tensors import NOT_LANGUAGE, blocks_of
+from l2sim.llms.unchecked import Dimensions, layers_by_keys
+from l2sim.llms.unread import account_for_weights, keys_not_understood, unread_sizes
 from l2sim.settings.presets import Figures, PresetReader, bundled
 from l2sim.settings.values import integer
 from l2sim.workload import dtypes
@@ -22,6 +23,8 @@ from l2sim.workload import dtypes
 CONFIG = "config.json"
 # Devices get whole ones of each of these.
 _INDIVISIBLE = ("num_attention_heads", "linear_num_key_heads", "mamba_num_heads")
+# A note names the defaults of keys with these endings. Files seldom state the others, so theirs are no news.
+_USUALLY_STATED = ("size", "dim", "heads", "rank", "num_hidden_layers", "num_experts", "num_experts_per_tok")
 
 
 @dataclass(frozen=True)
@@ -33,7 +36,6 @@ class Llm:
     blocks: Counter[Block]
     heads: dict[str, int]
     experts: int
-    experts_per_token: int
     says_it_is_quantised: bool
     window: int  # of any layer's sliding attention, in tokens; or 0
 
@@ -61,15 +63,36 @@ def load_llm(source: str, notes: list[str]) -> Llm:
     with located(source):
         if config.get("is_encoder_decoder"):
             raise InputError("this is an encoder-decoder model; list its shapes in a CSV")
-        if config.keys.keys() & {"vision_config", "audio_config"}:
-            notes.append("Only the language model's shapes are listed.")
+        if towers := [key for key in config.keys if key.endswith("_config") and NOT_LANGUAGE.search(key)]:
+            notes.append(f"Only the language model's shapes are listed. Left out: {', '.join(towers)}.")
         if family := family_of(config):
             config.defaults = family.defaults
         if path.is_dir() and (blocks := _in_checkpoint(path, config, notes)):
-            return _llm(source, config, blocks, False)
-        is_quantised = any(map(config.get, ("quantization_config", "quantize")))
-        is_quantised |= (file.parent / DESCRIPTION).exists()
-        return _llm(source, config, _in_config(config, notes), is_quantised)
+            model = _llm(source, config, blocks, False)
+        else:
+            is_quantised = any(map(config.get, ("quantization_config", "quantize")))
+            is_quantised |= (file.parent / DESCRIPTION).exists()
+            model = _llm(source, config, _in_config(config, notes), is_quantised)
+        notes += _notes_on_keys(config, model)
+        return model
+
+
+def _notes_on_keys(config: Config, model: Llm) -> Iterator[str]:
+    """Say where the file and the model differ. This must come after every key has been read."""
+    family = family_of(config)
+    if not model.experts and config.has("num_experts") and config.get("num_experts") not in (0, 1):
+        kind = family.name if family else "model"
+        yield f"The file has {config.spelling('num_experts')}, but no layer of this {kind} has any experts."
+    if family:
+        taken = [
+            f"{key} = {value}" for key, value in config.defaulted.items() if key.endswith(_USUALLY_STATED)
+        ]
+        if taken:
+            yield f"These are not in the file, and are the defaults of {family.name}: {', '.join(taken)}."
+        account_for_weights(config, family.defaults)
+        config.ignore(*family.unused)
+    if unread := unread_sizes(config):
+        yield f"These keys of the file were not used, so the real model may differ: {', '.join(unread)}."
 
 
 def _figures(name: str) -> Figures:
@@ -91,25 +114,16 @@ def _in_checkpoint(folder: Path, config: Config, notes: list[str]) -> list[Block
     except Incomplete as cause:
         notes.append(f"The shapes come from {CONFIG}, not from the checkpoint: {cause}.")
         return []
-    return list(blocks_of(weights, config, notes)) if weights else []
+    if not weights:
+        return []
+    account_for_weights(config, config.keys)
+    return list(blocks_of(weights, config, notes))
 
 
 def _in_config(config: Config, notes: list[str]) -> list[Block]:
     if family := family_of(config):
         blocks = [*family.layers(config), head(config)]
         config.check_spelling(config.defaulted)
-        if config.count("num_experts") and all(block.scope != EXPERTS for block in blocks):
-            notes.append(f"The file has a number of experts, but no layer of this {family.name} has any.")
-        # What files seldom state is no news.
-        taken = [
-            f"{key} = {value}"
-            for key, value in config.defaulted.items()
-            if key.endswith(("size", "dim", "heads"))
-        ]
-        if taken:
-            notes.append(
-                f"These are not in the file, and are the defaults of {family.name}: {', '.join(taken)}."
-            )
         return blocks
     try:
         weights, builder = built_weights(config)
@@ -135,11 +149,16 @@ def _unchecked_note(config: Config, cause: CannotBuild) -> str:
 
 
 def _llm(name: str, config: Config, blocks: Iterable[Block], says_it_is_quantised: bool) -> Llm:
-    counted = Counter(block._replace(layer=None) for block in blocks if block.matrices)
-    experts = max((_count_of_experts(block) for block in counted if block.scope == EXPERTS), default=0)
-    per_token = (
-        integer(1, experts).parse("num_experts_per_tok", config.size("num_experts_per_tok")) if experts else 0
-    )
+    blocks = [_with_visits(block, config) for block in blocks if block.matrices]
+    counted = Counter(block._replace(layer=None) for block in with_indexers_joined(blocks))
+    experts, *others = sorted({_count_of_experts(block) for block in counted if block.scope == EXPERTS}) or [
+        0
+    ]
+    if others:
+        raise InputError(
+            f"one layer has {experts} experts and another has {others[-1]}, but l2sim needs one number "
+            "for the whole model; list the shapes in a CSV"
+        )
     floats = Counter(
         matrix.stored for block in counted for matrix in block.matrices if matrix.stored in dtypes.DTYPES
     )
@@ -150,7 +169,16 @@ def _llm(name: str, config: Config, blocks: Iterable[Block], says_it_is_quantise
         heads["n_groups"] = config.count("n_groups")
     window = config.get("sliding_window") if config.get("use_sliding_window") is not False else 0
     window = window if isinstance(window, int) else 0
-    return Llm(name, dtype, counted, heads, experts, per_token, says_it_is_quantised, window)
+    return Llm(name, dtype, counted, heads, experts, says_it_is_quantised, window)
+
+
+def _with_visits(block: Block, config: Config) -> Block:
+    """Mark a block of experts with the number that a token visits, which may differ between layers."""
+    if block.scope != EXPERTS:
+        return block
+    of_block = config if block.layer is None else config.of_layer(block.layer)
+    per_token = of_block.size("num_experts_per_tok", kind=integer(1, _count_of_experts(block)))
+    return block._replace(matrices=tuple(matrix._replace(per_token=per_token) for matrix in block.matrices))
 
 
 def _count_of_experts(block: Block) -> int:

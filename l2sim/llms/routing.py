@@ -1,9 +1,13 @@
 """How many of a step's rows each of a device's experts gets."""
 
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass
+from fractions import Fraction
+from math import ceil
 
 import numpy as np
+from numpy.typing import NDArray
 
 from l2sim.errors import InputError
 from l2sim.files.tables import read_table
@@ -35,17 +39,47 @@ class Routing:
             return even_split(total, own)
         random = np.random.default_rng(self.seed)
         if self.counts:
-            busiest = max(np.reshape(self.counts, (devices, own)).tolist(), key=sum)
-            if sum(self.counts) == visits:
-                return tuple(busiest)
-            total = ceil_div(visits * sum(busiest), sum(self.counts))
-            draws = np.minimum(random.multinomial(total, np.divide(busiest, sum(busiest)), _DRAWS), tokens)
+            expected = _expected_rows(self.counts, visits, tokens)
+            busiest = max((expected[first : first + own] for first in range(0, experts, own)), key=sum)
+            if tuple(expected) == self.counts:
+                return tuple(map(int, busiest))
+            draws = _draws_by_shares(random, busiest, tokens)
         else:
             # A token visits an expert at most once.
             pool = [min(tokens, _MAX_POOL // own)] * own
             draws = random.multivariate_hypergeometric(pool, total, _DRAWS)
         # The time follows the number of experts that are read, so a freak draw would mislead.
         return tuple(sorted(draws.tolist(), key=np.count_nonzero)[_DRAWS // 2])
+
+
+def _expected_rows(counts: Sequence[int], visits: int, tokens: int) -> list[Fraction]:
+    """Share out the visits in proportion to the counts.
+
+    A token visits an expert at most once. What an expert would get beyond `tokens` rows goes to the others,
+    and to those with a count of 0 only when all the rest are full.
+    """
+    rows = [Fraction(0)] * len(counts)
+    visits_left, counts_left = Fraction(visits), sum(counts)
+    for rank, expert in enumerate(sorted(range(len(counts)), key=lambda expert: -counts[expert])):
+        share = Fraction(counts[expert], counts_left) if counts_left else Fraction(1, len(counts) - rank)
+        rows[expert] = min(Fraction(tokens), visits_left * share)
+        visits_left -= rows[expert]
+        counts_left -= counts[expert]
+    return rows
+
+
+def _draws_by_shares(
+    random: np.random.Generator, expected: Sequence[Fraction], tokens: int
+) -> NDArray[np.int64]:
+    """Draw the rows of a device's experts several times. A row that meets a full expert is redrawn."""
+    total, shares = ceil(sum(expected)), np.array(expected, dtype=float)
+    draws = np.minimum(random.multinomial(total, shares / shares.sum(), _DRAWS), tokens)
+    for rows in draws:
+        while missing := total - rows.sum():
+            (with_room,) = np.nonzero((rows < tokens) & (shares > 0))
+            rows[with_room] += random.multinomial(missing, shares[with_room] / shares[with_room].sum())
+            np.minimum(rows, tokens, out=rows)
+    return draws
 
 
 EVEN = Routing(

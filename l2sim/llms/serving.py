@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from l2sim.errors import InputError
-from l2sim.llms.blocks import EXPERTS, SHARED, Block, Matrix
+from l2sim.llms.blocks import EXPERTS, INDEXER, SHARED, Block, Matrix
 from l2sim.llms.loading import Llm
 from l2sim.llms.routing import Routing
 from l2sim.settings.values import choice
@@ -47,27 +47,45 @@ _FUSED = {
     "in_proj_ba": ("in_proj_b", "in_proj_a"),
 }
 _FUSED_NAMES = {part: name for name, parts in _FUSED.items() for part in parts}
-# How tensor parallelism splits a matrix. Every device has all of an indexer and a compressor.
-_BY_KV_HEAD = ("k_proj", "v_proj")
+# vllm-ascend 0.23 serves neither Kimi's linear attention nor MiniMax-M3, so these follow vLLM 0.36.
+_KDA_INPUTS = ("q_proj", "k_proj", "v_proj", "g_proj", "f_a_proj", "b_proj")
+_KDA_WIDTH_STEP = 16  # their GEMM is padded to this if it has g_proj
+_INDEX_INPUTS = ("index_q_proj", "index_k_proj")
+# DeepSeek's indexer runs these as one GEMM, which is never quantised.
+_INDEXER_INPUTS = ("k_proj", "weights_proj")
+# How tensor parallelism splits a matrix. Every device has all of DeepSeek's indexers and compressors.
+_BY_KV_HEAD = ("k_proj", "v_proj", "index_q_proj")
 _BY_N = (
     *("q_proj", "qkv_proj", "q_b_proj", "kv_b_proj", "gate_proj", "up_proj", "gate_up_proj", "in_proj"),
     *("in_proj_qkv", "in_proj_z", "in_proj_qkvz", "in_proj_b", "in_proj_a", "in_proj_ba"),
+    *("b_proj", "f_b_proj", "g_proj", "g_b_proj"),
 )
 _BY_K = ("o_proj", "o_b_proj", "down_proj", "out_proj")
 _WHOLE = (
     *("q_a_proj", "kv_a_proj", "router", "shared_expert_gate", "hc_fn", "fc1_latent_proj", "fc2_latent_proj"),
     *("per_layer_input_gate", "per_layer_projection", "per_layer_model_projection"),
+    *("f_a_proj", "g_a_proj", "index_k_proj"),
 )
 _SPLIT_SCOPES = ("", EXPERTS, SHARED)
 # The order of a forward pass, for the list.
 _ORDER = (
     *(
         "qkv_a_proj",
+        "qkv_a_g_proj",
+        "q_a_proj",
         "kv_a_proj",
         "qkv_proj",
+        "indexer_proj",
         "q_proj",
         "q_b_proj",
+    ),
+    *(
         "kv_b_proj",
+        "in_proj_qkvgfab",
+        "f_b_proj",
+        "g_a_proj",
+        "g_b_proj",
+        "g_proj",
         "o_a_proj",
         "o_b_proj",
         "o_proj",
@@ -136,15 +154,41 @@ class Serving:
     def _fused(self, block: Block) -> Iterator[Matrix]:
         """One device's share of the block."""
         together: dict[Matrix, list[Matrix]] = {}
+        fused_names = self._fused_names(block)
         for whole in block.matrices:
-            part = self._share_of(whole, block)._replace(stored=self._stored(whole))
-            name = _FUSED_NAMES.get(part.name, part.name) if block.scope in _SPLIT_SCOPES else part.name
-            together.setdefault(part._replace(name=name, n=0), []).append(part)
+            is_never_quantised = block.scope == INDEXER and whole.name in fused_names
+            stored = self.model.dtype if is_never_quantised else self._stored(whole)
+            part = self._share_of(whole, block)._replace(stored=stored)
+            together.setdefault(part._replace(name=fused_names.get(part.name, part.name), n=0), []).append(
+                part
+            )
         for fused, parts in together.items():
-            if len({part.name for part in parts}) > 1:
-                yield fused._replace(n=sum(part.n for part in parts))
+            names = {part.name for part in parts}
+            if len(names) > 1:
+                step = _KDA_WIDTH_STEP if names >= {"f_a_proj", "g_proj"} else 1
+                yield fused._replace(n=align(sum(part.n for part in parts), step))
             else:
                 yield from parts
+
+    def _fused_names(self, block: Block) -> dict[str, str]:
+        """Return, for each matrix of the block that may run with others, the name of their GEMM."""
+        stored = {matrix.name: self._stored(matrix) for matrix in block.matrices}
+        if block.scope == INDEXER and stored.keys() >= set(_INDEXER_INPUTS):
+            return dict.fromkeys(_INDEXER_INPUTS, "k_weights_proj")
+        if block.scope not in _SPLIT_SCOPES or "o_a_proj" in stored:  # DeepSeek-V4's attention fuses nothing
+            return {}
+        if "f_a_proj" in stored:
+            return dict.fromkeys(_KDA_INPUTS, "in_proj_qkvgfab")
+        if "index_q_proj" in stored:
+            is_like_queries = stored["index_q_proj"] == stored.get("q_proj")
+            return _FUSED_NAMES | dict.fromkeys(
+                _INDEX_INPUTS, "qkv_proj" if is_like_queries else "indexer_proj"
+            )
+        # Kimi's gate joins the first GEMM of its latent attention, unless that attention is sparse.
+        has_gate = "g_proj" in stored and stored["g_proj"] == stored.get("q_a_proj")
+        if has_gate and all(other.scope != INDEXER for other in self.model.blocks):
+            return dict.fromkeys(("q_a_proj", "kv_a_proj", "g_proj"), "qkv_a_g_proj")
+        return _FUSED_NAMES
 
     def _stored(self, matrix: Matrix) -> str:
         is_float = matrix.stored not in SCHEMES
@@ -164,10 +208,7 @@ class Serving:
         if name == "o_a_proj":
             return matrix._replace(copies=_share("o_groups", matrix.copies, devices))
         if name in _BY_KV_HEAD and (kv_heads := self._kv_heads(block)):
-            # With more devices than key-value heads, each device keeps a copy of one.
-            return matrix._replace(
-                n=n // kv_heads * _share("num_key_value_heads", max(kv_heads, devices), devices)
-            )
+            return matrix._replace(n=n // kv_heads * _kv_heads_of_device(kv_heads, devices))
         if name in (*_BY_N, *_BY_KV_HEAD):
             return matrix._replace(n=_share(f"the width of {name}", n, devices))
         return matrix._replace(k=_share(f"the depth of {name}", k, devices)) if name in _BY_K else matrix
@@ -175,9 +216,10 @@ class Serving:
     def _kv_heads(self, block: Block) -> int:
         """From the matrices, since it may differ between layers. 0 if they do not show it."""
         by_name = {matrix.name: matrix for matrix in block.matrices}
-        if "o_proj" not in by_name:
+        values = by_name.get("v_proj") or by_name.get("k_proj")
+        # Linear attention has as many heads of K and V as of Q, and they are not those of the config.
+        if not values or "o_proj" not in by_name or "f_a_proj" in by_name:
             return 0
-        values = by_name.get("v_proj") or by_name["k_proj"]
         kv_heads, rest = divmod(
             values.n * self.model.heads.get("num_attention_heads", 0), by_name["o_proj"].k
         )
@@ -204,7 +246,7 @@ class Serving:
             )
         # Devices beyond one tensor-parallel group bring tokens of their own.
         all_tokens = tokens * (self._devices // self.tensor)
-        group_rows = routing.rows(all_tokens, self.model.experts_per_token, self.model.experts, self.expert)
+        group_rows = routing.rows(all_tokens, matrix.per_token, self.model.experts, self.expert)
         settings["b_layout"] = scheme.expert_layout
         return Gemm(group_rows=group_rows, alignment=1, **settings)
 
@@ -213,6 +255,18 @@ def _share(what: str, amount: int, devices: int, split: str = "tensor_parallel")
     if amount % devices:
         raise InputError(f"{split} splits {what} {devices} ways, which does not divide its {amount:,}")
     return amount // devices
+
+
+def _kv_heads_of_device(kv_heads: int, devices: int) -> int:
+    """With more devices than key-value heads, each device keeps a copy of one head."""
+    if devices <= kv_heads:
+        return _share("num_key_value_heads", kv_heads, devices)
+    if devices % kv_heads:
+        raise InputError(
+            f"tensor_parallel is {devices}, but there are {kv_heads} key-value heads; "
+            "as in vLLM, one must divide the other"
+        )
+    return 1
 
 
 def _place(scope: str, matrix: Matrix) -> tuple[object, ...]:

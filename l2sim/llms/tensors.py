@@ -9,11 +9,15 @@ from l2sim.errors import InputError
 from l2sim.llms.blocks import EXPERTS, INDEXER, SHARED, Block, Blocks, Matrix, head
 from l2sim.llms.config import Config
 
-NOT_LANGUAGE = re.compile(r"vision|visual|audio|image|projector|^(model\.)?(vit|vpm|resampler|mlp1)\b")
+# The names of a multimodal model's other parts, in its tensors and in its keys.
+NOT_LANGUAGE = re.compile(
+    r"vision|visual|audio|image|projector"
+    r"|^(model\.)?(vit|vpm|resampler|mlp1|talker|token2wav|code2wav|tts)(\b|_)"
+)
 EMBEDDING = re.compile(r"(^|\.)(\w*embed(?!_out|ding_proj)\w*|wte|wpe|\w+_emb|relative_attention_bias)$")
 # The last part of the name of a tensor that has two axes or more, and is no weight of a GEMM.
 NO_WEIGHT = re.compile(
-    r"(scale|bias|zero|offset|norm|absmax|_trans|tid2eid|\bape\b|a_log|\bD\b)[^.]*$", re.IGNORECASE
+    r"(scale|bias|zero|offset|norm|absmax|_trans|tid2eid|param_sink|\bape\b|a_log|\bD\b)[^.]*$", re.IGNORECASE
 )
 _LAYER = re.compile(r"(?:^|\.)(?:layers?|h|blocks?)\.(\d+)\.")
 _ONE_EXPERT = re.compile(r"(?<!shared_)experts\.(?:expert_)?\d+")
@@ -34,6 +38,8 @@ _SPELLINGS = {
     "down_proj": ("w2", "output_linear", "fc2", "dense_4h_to_h"),
     "gate_up_proj": ("w13", "input_linear"),
     "router": ("gate",),
+    "fc1_latent_proj": ("routed_expert_down_proj",),
+    "fc2_latent_proj": ("routed_expert_up_proj",),
     "hc_fn": ("hc_attn_fn", "hc_ffn_fn", "hc_head_fn"),
 }
 _NAMES = {spelling: name for name, spellings in _SPELLINGS.items() for spelling in spellings}
@@ -43,12 +49,16 @@ _PATHS = {
     r"mlp\.c_proj$|\d\.output\.dense$": "down_proj",
     r"intermediate\.dense$": "up_proj",
     r"(router|gate)\.(proj|classifier|layer|wg)$": "router",
-    r"_hc\.fn$": "hc_fn",
+    r"_hc\.fn$|mhc_module\.phi$": "hc_fn",
 }
+# Checkpoints nest some modules differently. Each pattern is rewritten to the usual path.
+_NESTINGS = {r"\.forget_gate\.(?=f_[ab]_proj$)": ".", r"\.index_(?=[qk]_proj$)": ".indexer."}
+# Kimi-K3 scores its residual streams with these. Each has one row, and is applied as a vector.
+_VECTORS = ("self_attention_res_proj", "mlp_res_proj", "output_attn_res_proj")
 _HEADS = ("lm_head", "embed_out", "head", "output", "output_layer")
 _READS_HIDDEN = ("gate_proj", "up_proj", "gate_up_proj", "q_proj", "k_proj", "v_proj", "qkv_proj", "q_a_proj")
 _WRITES_HIDDEN = ("down_proj", "o_proj")
-_GENERATES = re.compile("CausalLM|LMHead|ConditionalGeneration")
+_GENERATES = re.compile("CausalLM|LMHead|ConditionalGeneration|OmniModel")
 
 
 class Weight(NamedTuple):
@@ -64,7 +74,10 @@ def blocks_of(weights: Iterable[Weight], config: Config, notes: list[str]) -> Bl
     modules: dict[tuple[str, str], list[Matrix]] = {}
     heads: list[Matrix] = []
     layers, vocabulary = config.count("num_hidden_layers"), config.count("vocab_size")
-    for weight in sorted(weights, key=lambda weight: _natural(weight.module)):
+    weights = [weight for weight in weights if not weight.module.endswith(_VECTORS)]
+    for weight in sorted(
+        _without_other_towers(weights, config, notes), key=lambda weight: _natural(weight.module)
+    ):
         layer = _LAYER.search(weight.module)
         parent, scope, name = _place_of(weight, config)
         if re.search(r"(^|\.)mtp", weight.module) or (layer and 0 < layers <= int(layer[1])):
@@ -75,12 +88,36 @@ def blocks_of(weights: Iterable[Weight], config: Config, notes: list[str]) -> Bl
             modules.setdefault((parent, scope), []).append(_matrix(name, scope, weight, config))
     for (parent, scope), matrices in modules.items():
         layer = _LAYER.search(f"{parent}.")
-        served = _stacked(matrices) if scope == EXPERTS else _unfused(matrices)
+        served = (
+            _stacked(matrices)
+            if scope == EXPERTS
+            else _unfused(matrices, config.of_layer(int(layer[1])) if layer else config)
+        )
         yield Block(scope, tuple(served), int(layer[1]) if layer else None)
     if heads:
         yield Block("", (heads[0],))  # any other is the embedding, under a name of its own
     elif _GENERATES.search(str(config.get("architectures", "CausalLM"))):
         yield head(config)  # it is tied to the embedding, which alone is stored
+
+
+def _without_other_towers(weights: list[Weight], config: Config, notes: list[str]) -> list[Weight]:
+    """Leave out each stack of layers that has nothing of the language model's width, whatever its name."""
+    hidden, fits = config.count("hidden_size"), dict[str, bool]()
+    for weight in weights:
+        if stack := _stack_of(weight):
+            fits[stack] = fits.get(stack, False) or hidden in weight.shape[-2:]
+    others = [stack for stack, is_language in fits.items() if not is_language] if any(fits.values()) else []
+    if others:
+        notes.append(
+            f"These layers are left out, since their width is not the language model's: {', '.join(others)}."
+        )
+    return [weight for weight in weights if _stack_of(weight) not in others]
+
+
+def _stack_of(weight: Weight) -> str:
+    """Return the path of the list of layers that holds the weight, or "" if it is in none."""
+    layer = _LAYER.search(weight.module)
+    return weight.module[: layer.start(1) - 1] if layer else ""
 
 
 def _stacked(matrices: list[Matrix]) -> Iterator[Matrix]:
@@ -98,6 +135,8 @@ def _natural(name: str) -> list[str]:
 def _place_of(weight: Weight, config: Config) -> tuple[str, str, str]:
     """The module that holds this one, with all experts as one; its scope; and its usual name."""
     module = weight.module
+    for pattern, usual in _NESTINGS.items():
+        module = re.sub(pattern, usual, module)
     parent, _, leaf = _ONE_EXPERT.sub("experts", module).rpartition(".")
     by_path = (name for pattern, name in _PATHS.items() if re.search(pattern, module))
     name = next(by_path, _NAMES.get(leaf.lower(), leaf))
@@ -135,13 +174,27 @@ def _matrix(name: str, scope: str, weight: Weight, config: Config) -> Matrix:
     return Matrix(name, n, k, stack[0] if stack else 1, weight.stored)
 
 
-def _unfused(matrices: list[Matrix]) -> Iterator[Matrix]:
-    """With q, k and v apart, since devices may share them out differently. o_proj shows how wide q is."""
-    queries = next((matrix.k for matrix in matrices if matrix.name == "o_proj"), 0)
+def _unfused(matrices: list[Matrix], config: Config) -> Iterator[Matrix]:
+    """Give the matrices with q, k and v apart, since devices may share them out differently."""
+    outputs = next((matrix.k for matrix in matrices if matrix.name == "o_proj"), 0)
     for matrix in matrices:
-        keys, odd = divmod(matrix.n - queries, 2)
-        if matrix.name == "qkv_proj" and queries and keys > 0 and not odd:
-            widths = {"q_proj": queries, "k_proj": keys, "v_proj": keys}
-            yield from (matrix._replace(name=name, n=n) for name, n in widths.items())
+        if matrix.name == "qkv_proj" and outputs and (widths := _qkv_widths(matrix.n, outputs, config)):
+            names = ("q_proj", "k_proj", "v_proj")
+            yield from (matrix._replace(name=name, n=n) for name, n in zip(names, widths, strict=True))
         else:
             yield matrix
+
+
+def _qkv_widths(total: int, outputs: int, config: Config) -> tuple[int, ...]:
+    """Return the widths of q, k and v, or nothing if they cannot be told. `outputs` is the K of o_proj.
+
+    q is as wide as that, unless the config gives the values a head size of their own.
+    """
+    heads, value_dim = config.count("num_attention_heads"), config.count("v_head_dim")
+    if heads * value_dim == outputs:
+        kv_heads = config.size("num_key_value_heads", heads)
+        head_dim, rest = divmod(total - kv_heads * value_dim, heads + kv_heads)
+        if head_dim > 0 and not rest:
+            return heads * head_dim, kv_heads * head_dim, kv_heads * value_dim
+    keys, odd = divmod(total - outputs, 2)
+    return (outputs, keys, keys) if keys > 0 and not odd else ()

@@ -1,6 +1,5 @@
 """A model from the names of its keys alone: a TOML file's, which are l2sim's, or an unknown config's."""
 
-import re
 from dataclasses import dataclass
 
 from l2sim.errors import InputError
@@ -15,14 +14,6 @@ from l2sim.workload.gemm import EXTENT, MAX_GROUPS
 
 _EXPERTS = integer(0, MAX_GROUPS)
 _GATED_ACTIVATIONS = ("silu", "swish", "swiglu", "swigluoai", "geglu", "situ")
-# Keys that change no weight's shape: of tokens, positions, norms, routing, training and generation.
-_HARMLESS = re.compile(
-    r"token_i|tokenizer|_eps|epsilon|dropout|pdrop|^rope_|rotary|position|^n_ctx|seq_len|window|initializer"
-    r"|_bias$|norm|scaling|_coef|topk_|^n_group$|scoring|^use_cache|^tie_|^output_|^return_|_version$|^_"
-    r"|^(architectures|auto_map|model_type|id2label|label2id|quantization_config|pretraining_tp|ep_size)$"
-    r"|^(text|llm|language|vision|audio)_config$|^(max|min)_length|^top_[kp]$|^num_(beam|return)|_penalty$"
-    r"|^(temperature|typical_p|ignore_index|seq_aux|aux_loss_alpha)$|placeholder"
-)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -82,7 +73,7 @@ def _layer(config: Config, gated: bool) -> Blocks:
     dense_keys = ("intermediate_size_mlp", "dense_intermediate_size", "intermediate_size", expert_key)
     shared_width = config.count("shared_expert_intermediate_size")
     # Llama 4 has one shared expert without saying so, and its own word for the dense width.
-    shared = SIZE.parse("n_shared_experts", config.get("n_shared_experts", int(dense_keys[0] in config.keys)))
+    shared = config.size("n_shared_experts", int(dense_keys[0] in config.keys), SIZE)
     dense_key = next(filter(config.get, dense_keys), expert_key)
     shared_width = shared_width or shared * config.size(expert_key)
     yield from blocks.feed_forward(config, dense_key, expert_key, shared_width, gated)
@@ -90,7 +81,6 @@ def _layer(config: Config, gated: bool) -> Blocks:
 
 def _attention(config: Config) -> blocks.Block:
     if config.count("kv_lora_rank"):
-        config.read |= {"num_key_value_heads", "head_dim"}  # latent attention has no use for them
         return blocks.latent_attention(config)
     is_multi_query = config.get("multi_query") is True and config.get("num_key_value_heads") is None
     return blocks.attention(
@@ -114,14 +104,3 @@ def _is_gated(config: Config) -> bool:
         f"the activation is {activation!r}, which does not show if the MLP has a gate; "
         'add "gated": true or false'
     )
-
-
-def keys_not_understood(config: Config) -> list[str]:
-    """Once the model has been read: those that may change a shape, and played no part."""
-    for key in ("dtype", "num_experts_per_tok"):
-        config.get(key)  # these are read later, under whichever name the file has
-    return [
-        key
-        for key, value in config.keys.items()
-        if value and key not in config.read and not _HARMLESS.search(key)
-    ]

@@ -1,6 +1,7 @@
 """Each family against the model that transformers builds on the meta device."""
 
 import json
+import re
 import sys
 from collections import Counter
 from pathlib import Path
@@ -18,13 +19,29 @@ from support import SAMPLES, write_checkpoint
 
 KNOWN = sorted({family.name for family in families().values()} & set(transformers.CONFIG_MAPPING))
 REAL = sorted(path for path in SAMPLES.parent.glob("models/*.json") if path.stem != "Kimi-K3")
+# transformers cannot build these types from their defaults alone.
+NEEDED = {"hunyuan_v1_moe": {"head_dim": 128}, "hunyuan_v1_dense": {"head_dim": 128}}
+NEEDED |= {"deepseek_v2": {"num_experts_per_tok": 6}}
+# Its Auto classes do not build these language models.
+THINKERS = {
+    "qwen2_5_omni_text": transformers.Qwen2_5OmniThinkerTextModel,
+    "qwen3_omni_moe_text": transformers.Qwen3OmniMoeThinkerTextModel,
+}
 # Types that transformers has under another name.
 TWINS = {"kimi_k2": "deepseek_v3", "minimax_m3": "minimax_m3_vl_text"}
+OF_ATTENTION = re.compile(r"window|chunk|no_rope_layer|conv_kernel|index_(topk|\w*block)|compress_rates")
 FEW = {"num_hidden_layers": 6}
+KDA = {"kda_layers": [1, 2, 4, 5], "full_attn_layers": [3, 6], "num_heads": 16, "head_dim": 64}
 CHANGES = [
     ("llama", {"num_key_value_heads": 4, "head_dim": 96}),
     ("qwen3_moe", {"decoder_sparse_step": 2, "mlp_only_layers": [1]}),
     ("qwen3_5_moe_text", {"full_attention_interval": 3}),
+    ("qwen3_next", {"mlp_only_layers": [2]}),
+    ("qwen2_moe", {"decoder_sparse_step": 2}),
+    ("qwen2_5_vl_text", {"num_key_value_heads": 4}),
+    ("ernie4_5_moe", {"moe_layer_interval": 2, "moe_layer_start_index": 2, "moe_layer_end_index": 4}),
+    ("hunyuan_v1_moe", {"head_dim": 64, "num_experts": 8, "moe_topk": [2] * 6}),
+    ("kimi_linear", {"q_lora_rank": 384, "first_k_dense_replace": 2, "linear_attn_config": KDA}),
     ("llama4_text", {"moe_layers": [0, 4]}),
     ("deepseek_v3", {"q_lora_rank": None, "n_shared_experts": 2}),
     ("glm_moe_dsa", {"index_topk_freq": 3}),
@@ -44,6 +61,9 @@ def built(keys):
     keys = {key: value for key, value in keys.items() if key not in ("quantization_config", "auto_map")}
     model_type = keys.pop("model_type")
     config = transformers.AutoConfig.for_model(TWINS.get(model_type, model_type), **keys).get_text_config()
+    if config.model_type in THINKERS:
+        with torch.device("meta"):
+            return THINKERS[config.model_type](config)
     has_head = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
     with torch.device("meta"):
         return (transformers.AutoModelForCausalLM if has_head else transformers.AutoModel).from_config(config)
@@ -67,6 +87,13 @@ def matrices(source):
     return found
 
 
+def unread_sizes(source):
+    """Return the keys that a note calls unread, apart from those that describe attention."""
+    notes = [note for note in load_shapes(source, tokens=8).notes if "were not used" in note]
+    keys = (key for note in notes for key in note.rpartition(": ")[2].removesuffix(".").split(", "))
+    return [key for key in keys if not OF_ATTENTION.search(key)]
+
+
 def total(found):
     return sum(groups * n * k * count for (_, groups, n, k), count in found.items())
 
@@ -85,9 +112,10 @@ def assert_agrees(folder, keys, ours=None):
 
 @pytest.mark.parametrize("model_type", KNOWN)
 def test_a_family_with_its_defaults_and_as_transformers_saves_it(tmp_path, model_type):
-    model, found = assert_agrees(tmp_path, {"model_type": model_type})
+    model, found = assert_agrees(tmp_path, {"model_type": model_type} | NEEDED.get(model_type, {}))
     model.config.to_json_file(tmp_path / "saved.json")
     assert matrices(tmp_path / "saved.json") == found
+    assert not unread_sizes(tmp_path / "saved.json")
 
 
 @pytest.mark.parametrize(("model_type", "changes"), CHANGES)
@@ -100,7 +128,9 @@ def test_a_real_config(tmp_path, path):
     assert_agrees(tmp_path, json.loads(path.read_text()))
 
 
-@pytest.mark.parametrize("model_type", ["mixtral", "deepseek_v4", "gpt_oss", "nemotron_h"])
+@pytest.mark.parametrize(
+    "model_type", ["mixtral", "deepseek_v4", "gpt_oss", "nemotron_h", "kimi_linear", "hy_v3"]
+)
 def test_a_checkpoint_under_the_names_that_its_makers_gave(tmp_path, model_type):
     experts = {"num_local_experts": 8} if model_type != "nemotron_h" else {}
     model, found = assert_agrees(tmp_path, {"model_type": model_type} | FEW | experts)
@@ -128,17 +158,33 @@ def test_open_pangu_against_the_models_whose_layers_it_has(tmp_path):
     assert_agrees(tmp_path, twin | sizes, pro | sizes)
 
 
-@pytest.mark.parametrize("model_type", ["gpt2", "phi3", "qwen3_next", "longcat_flash", "bamba"])
+@pytest.mark.parametrize("model_type", ["gpt2", "olmo2", "olmoe", "longcat_flash", "bamba"])
 def test_any_other_type_is_built_by_transformers(tmp_path, model_type):
     model = built({"model_type": model_type})
     model.config.to_json_file(path := tmp_path / "config.json")
     assert total(matrices(path)) == pytest.approx(own_count(model), rel=1e-3)
+    assert not unread_sizes(path)
 
 
-@pytest.mark.parametrize(("model_type", "words"), [("phi3", "own code was not run"), ("novel", "unchecked")])
+def test_a_size_that_transformers_ignores_is_reported(tmp_path):
+    config = transformers.OlmoeConfig(**FEW).to_dict() | {"moe_intermediate_size": 512}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    assert unread_sizes(tmp_path / "config.json") == ["moe_intermediate_size"]
+
+
+@pytest.mark.parametrize("model_type", ["qwen2_5_omni", "qwen3_omni_moe"])
+def test_a_whole_omni_model_gives_the_shapes_of_its_thinker(tmp_path, model_type):
+    config = transformers.AutoConfig.for_model(model_type, thinker_config={"text_config": FEW})
+    config.to_json_file(tmp_path / "config.json")
+    with torch.device("meta"):
+        thinker = THINKERS[f"{model_type}_text"](config.thinker_config.text_config)
+    assert total(matrices(tmp_path / "config.json")) == pytest.approx(own_count(thinker), rel=1e-3)
+
+
+@pytest.mark.parametrize(("model_type", "words"), [("olmo2", "own code was not run"), ("novel", "unchecked")])
 def test_a_models_own_code_is_never_run(tmp_path, model_type, words):
     (tmp_path / "own.py").write_text("raise SystemExit")
-    config = transformers.Phi3Config(**FEW).to_dict() | {"model_type": model_type}
+    config = transformers.Olmo2Config(**FEW).to_dict() | {"model_type": model_type}
     config["auto_map"] = {"AutoConfig": "own.Config", "AutoModelForCausalLM": "own.Model"}
     (tmp_path / "config.json").write_text(json.dumps(config))
     assert words in str(load_shapes(tmp_path, tokens=1).notes)
