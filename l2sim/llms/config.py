@@ -76,6 +76,9 @@ class Config:
         self.defaulted: dict[str, Any] = {}
         self.layer = 0
         self._is_of_one_layer = False
+        # Every layer asks for the same lists and objects, so each is parsed once.
+        self._counts: dict[str, tuple[int, ...]] = {}
+        self._sections: dict[str, Config] = {}
 
     def of_layer(self, layer: int) -> "Config":
         """Return the config as this layer, counted from 0, sees it. Both record what is read in one place."""
@@ -133,7 +136,15 @@ class Config:
         return bool(SWITCH.parse(self.spelling(key), self.get(key, otherwise)))
 
     def counts(self, key: str) -> tuple[int, ...]:
-        return tuple(several(SIZE).parse(key, self.get(key, ())))
+        if key not in self._counts:
+            self._counts[key] = several(SIZE).parse(self.spelling(key), self.get(key, ()))
+        return self._counts[key]
+
+    def section(self, key: str) -> "Config":
+        """Return the object under this key as a config of its own, which is empty if the key is absent."""
+        if key not in self._sections:
+            self._sections[key] = Config(self.table(key))
+        return self._sections[key]
 
     def table(self, key: str) -> dict[str, Any]:
         if not isinstance(found := self.get(key, {}), dict):

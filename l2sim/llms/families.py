@@ -118,7 +118,7 @@ def _open_pangu_streams(config: Config) -> int:
 
 def _kimi_linear(config: Config) -> Blocks:
     """Kimi-Linear and Kimi-K3, whose lists of layers count from 1."""
-    linear, sparse = Config(config.table("linear_attn_config")), Config(config.table("dsa_config"))
+    linear, sparse = config.section("linear_attn_config"), config.section("dsa_config")
     if config.has("layer_types"):
         is_linear = config.item("layer_types") == "linear_attention"
     elif linear.has("kda_layers"):
