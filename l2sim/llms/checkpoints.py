@@ -2,75 +2,76 @@
 
 import json
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
 
-from l2sim.errors import InputError
 from l2sim.files.documents import read_json
 from l2sim.files.text import reading
 from l2sim.llms.config import Config
+from l2sim.llms.packing import Header, unknown_packing, unpacked
+from l2sim.llms.quantisation import Quantisation
 from l2sim.llms.tensors import EMBEDDING, NO_WEIGHT, NOT_LANGUAGE, Weight
 from l2sim.settings.values import integer, several
-from l2sim.workload.dtypes import MX_BLOCK
 
-DESCRIPTION = "quant_model_description.json"  # ModelSlim's: the scheme of each tensor
-MAX_HEADER_BYTES = 100 * 2**20  # as in the format's own reader; also for the index and the description
+MAX_HEADER_BYTES = 100 * 2**20  # as in the format's own reader; also for the index
 _LENGTH_BYTES = 8
 _SHARD = re.compile(r"(.*-)(\d+)(-of-(\d{1,5})\.safetensors)")
 _SHAPE = several(integer(0, 2**48))
-_FLOATS = {"BF16": "bf16", "F16": "fp16", "F32": "fp32"}
 _WEIGHT = re.compile(r"(.+)[._](?:weight|weight_packed|qweight)|(.+_proj)(?:_blocks)?|(.+[._]fn)")
-_SCALES = (".weight_scale", ".weight_scale_inv", ".scale", "_scales")
-_MODELSLIM = {
-    "W8A8_MXFP8": "MXFP8",
-    "W8A8FP8": "FP8",
-    "W4A4_MXFP": "MXFP4",
-    "W4A8_MXFP": "MXFP4",
-    "W4A16_MXFP": "MXFP4",
-    **{name: name for name in ("W8A8", "W8A16", "W4A8", "W4A16", "W4A4")},
-}
+_LAYER = re.compile(r"(?:^|\.)(?:layers?|h|blocks?)\.(\d{1,9})\.")
+_PACKED_TYPES = ("I8", "U8", "I16", "I32", "U32")
 
 
 class Incomplete(Exception):
     """Some of the checkpoint is missing, as before its download has ended."""
 
 
-class Header(NamedTuple):
-    dtype: str
-    shape: tuple[int, ...]
-
-
 def has_checkpoint(folder: Path) -> bool:
     return any(folder.glob("*.safetensors"))
 
 
-def weights_in(folder: Path, config: Config, notes: list[str]) -> Iterator[Weight]:
-    """Those of the language model's GEMMs. Raises Incomplete before it gives any."""
+def weights_in(folder: Path, config: Config, quantisation: Quantisation, notes: list[str]) -> Iterator[Weight]:
+    """Give the weights of the language model's GEMMs. Raises Incomplete before it gives any."""
     headers = {name: header for path in _shards(folder) for name, header in _headers_in(path).items()}
-    described = read_json(folder / DESCRIPTION, MAX_HEADER_BYTES) if (folder / DESCRIPTION).exists() else {}
+    language = [name for name in headers if not NOT_LANGUAGE.search(name)]
+    _check_layers(language, config, notes)
+    has_weight = {name.rpartition(".")[0] for name in language if _WEIGHT.fullmatch(name)}
     unknown: dict[str, None] = {}
-    for name, header in headers.items():
-        match = _WEIGHT.fullmatch(name)
+    for name in language:
+        header, match = headers[name], _WEIGHT.fullmatch(name)
         module = match[match.lastindex or 0] if match else name
         is_table = EMBEDDING.search(module) or header.dtype == "I64"
         is_filter = "conv" in name and len(header.shape) > 2
-        if (
-            len(header.shape) < 2
-            or is_table
-            or NOT_LANGUAGE.search(name)
-            or NO_WEIGHT.search(name)
-            or is_filter
-        ):
+        if is_table or is_filter or NO_WEIGHT.search(name):
             continue
-        if match:
-            yield _unpacked(module, name, headers, config, described)
-        else:
+        is_matrix = len(header.shape) >= 2
+        # Leaving out a weight that is compressed to a vector, or packed under a strange name, would lose a GEMM.
+        is_strange = not is_matrix if match else is_matrix and name.rpartition(".")[0] not in has_weight
+        if is_strange and header.dtype in _PACKED_TYPES and _LAYER.search(name):
+            raise unknown_packing(name, header)
+        if is_matrix and match:
+            yield unpacked(module, name, headers, quantisation)
+        elif is_matrix:
             unknown[re.sub(r"\.\d+\.", ".*.", name)] = None
     if unknown:
         notes.append(
             f"These tensors are not taken for the weights of GEMMs: {', '.join(list(unknown)[:10])}."
         )
+
+
+def _check_layers(names: Iterable[str], config: Config, notes: list[str]) -> None:
+    """Compare the layers that the tensors belong to with the config's count of them."""
+    layers = config.count("num_hidden_layers")
+    held = {int(number[1]) for name in names if "mtp" not in name and (number := _LAYER.search(name))}
+    if not held or not layers:
+        return
+    count = sum(layer < layers for layer in held)
+    if not {0, layers - 1} <= held:
+        raise Incomplete(f"it holds {count} of the model's {layers} layers")
+    if count < layers:  # A pruned model may have layers that do nothing.
+        notes.append(f"The checkpoint has no tensors for {layers - count} of the model's {layers} layers.")
+    if len(held) - count > max(1, config.count("num_nextn_predict_layers")):
+        notes.append(f"The checkpoint holds {len(held)} layers, but only the config's {layers} are counted.")
 
 
 def _shards(folder: Path) -> list[Path]:
@@ -105,65 +106,3 @@ def _headers_in(path: Path) -> dict[str, Header]:
         raise Incomplete(
             f"{path.name} has no safetensors header, and may be only a Git LFS pointer"
         ) from None
-
-
-def _unpacked(
-    module: str, name: str, headers: Mapping[str, Header], config: Config, described: Mapping[str, Any]
-) -> Weight:
-    """Quantised weights are stored several to an element, and each tool packs them its own way."""
-    dtype, shape = headers[name]
-    if name.endswith("_blocks"):  # gpt-oss: K is in blocks, along two axes
-        shape = (*shape[:-2], shape[-2] * shape[-1])
-    if not 2 <= len(shape) <= 3 or not all(shape):
-        raise InputError(f"{name} has the shape {list(shape)}, which is no matrix or stack of them")
-    *stack, n, k = shape
-    scale = next((headers[module + end] for end in _SCALES if module + end in headers), None)
-    blocks = scale.shape[-1] if scale and scale.shape and scale.dtype in ("U8", "F8_E8M0", "F8_E4M3") else 0
-    said = next(
-        (ours for theirs, ours in _MODELSLIM.items() if str(described.get(name)).startswith(theirs)), None
-    )
-    if dtype in _FLOATS:
-        stored = _FLOATS[dtype]
-    elif dtype.startswith("F8"):
-        stored = "MXFP8" if blocks * MX_BLOCK == k else "FP8"
-    elif dtype == "F4":
-        stored = "MXFP4"
-    elif dtype in ("U8", "I8") and (
-        said == "MXFP4" or (blocks and 2 * k // blocks in (MX_BLOCK, MX_BLOCK // 2))
-    ):
-        stored, k = "MXFP4", 2 * k
-    elif dtype == "I8":
-        stored = said or ("W8A8" if _quantises_activations(config) else "W8A16")
-        if stored == "W4A8" and described.get("version") == "1.0.0":
-            n *= 2
-    elif dtype == "I32" and (bits := _weight_bits(config, said)) in (4, 8):
-        stored, packed = said or f"W{bits}A16", 32 // bits
-        if name.endswith("qweight"):  # K x N; GPTQ packs K, and AWQ packs N
-            is_awq = "awq" in str(config.table("quantization_config").get("quant_method")).lower()
-            n, k = (k * packed, n) if is_awq else (k, n * packed)
-        else:
-            k *= packed
-    else:
-        raise InputError(
-            f"{name} is stored as {dtype}, in a way that l2sim does not know; "
-            "give the config.json, and --quantisation"
-        )
-    return Weight(module, (*stack, n, k), stored)
-
-
-def _scheme_groups(config: Config) -> list[Config]:
-    """compressed-tensors describes the weights and activations of each group of modules."""
-    groups = Config(Config(config.table("quantization_config")).table("config_groups"))
-    return [Config(groups.table(name)) for name in groups.keys]
-
-
-def _quantises_activations(config: Config) -> bool:
-    return all(group.get("input_activations") for group in _scheme_groups(config))
-
-
-def _weight_bits(config: Config, said: str | None) -> int:
-    """0 unless the config gives one width for all."""
-    if said:
-        return 4 if said.startswith("W4") else 8
-    widths = {Config(group.table("weights")).count("num_bits") for group in _scheme_groups(config)}
-    return widths.pop() if len(widths) == 1 else Config(config.table("quantization_config")).count("bits")

@@ -14,13 +14,17 @@ QUANT_SCALE_BYTES = 8  # Fixpipe takes one 64-bit parameter per column
 
 
 class Dtype(NamedTuple):
-    """`bits` are A's. A mixed type stores B in `weight_bits`, and widens it to `multiplied_as`."""
+    """`bits` are A's. A mixed type stores B in `weight_bits`, and widens it to `multiplied_as`.
+
+    Only a chip that has the type `float_weights` can widen weights of that type.
+    """
 
     bits: int
     usual_output: str
     has_scales: bool = False
     weight_bits: int | None = None
     multiplied_as: str | None = None
+    float_weights: str | None = None
 
 
 DTYPES = {
@@ -36,6 +40,9 @@ DTYPES = {
     "w8a16": Dtype(16, "fp16", weight_bits=8, multiplied_as="fp16"),
     "w4a16": Dtype(16, "fp16", weight_bits=4, multiplied_as="fp16"),
     "w4a8": Dtype(8, "fp16", weight_bits=4, multiplied_as="int8"),
+    "wfp8a16": Dtype(16, "bf16", weight_bits=8, multiplied_as="fp16", float_weights="fp8"),
+    "wfp4a16": Dtype(16, "bf16", weight_bits=4, multiplied_as="fp16", float_weights="mxfp4"),
+    "wfp4a8": Dtype(8, "bf16", has_scales=True, weight_bits=4, multiplied_as="mxfp8", float_weights="mxfp4"),
 }
 OUTPUT_BITS = {"fp32": 32, "int32": 32, "fp16": 16, "bf16": 16, "fp8": 8, "int8": 8, "int4": 4}
 
@@ -66,6 +73,9 @@ _MIXED = {
     **{(half, "int8"): "w8a16" for half in ("fp16", "bf16")},
     **{(half, "int4"): "w4a16" for half in ("fp16", "bf16")},
     ("int8", "int4"): "w4a8",
+    **{(half, "fp8"): "wfp8a16" for half in ("fp16", "bf16")},
+    **{(half, "mxfp4"): "wfp4a16" for half in ("fp16", "bf16")},
+    **{(narrow, "mxfp4"): "wfp4a8" for narrow in ("fp8", "mxfp8")},
 }
 
 
