@@ -26,7 +26,9 @@ UP = "model.layers.0.mlp.up_proj"
 
 
 def read(folder, tensors, config=None, described=None, **options):
-    (folder / "config.json").write_text(json.dumps(CONFIG | {"num_experts_per_tok": 2} | (config or {})))
+    layers = 2 if not tensors or any(".1." in name for name in tensors) else 1
+    config = CONFIG | {"num_experts_per_tok": 2, "num_hidden_layers": layers} | (config or {})
+    (folder / "config.json").write_text(json.dumps(config))
     if tensors:
         write_checkpoint(folder / "model.safetensors", tensors)
     if described:
@@ -73,8 +75,14 @@ def test_stacked_experts_either_way_round(tmp_path, experts):
     assert (found["experts.gate_up_proj"], found["experts.down_proj"]) == ((4, 192, 64, 1), (4, 64, 96, 1))
 
 
-def compressed(bits, activations=None):
-    return {"config_groups": {"group_0": {"weights": {"num_bits": bits}, "input_activations": activations}}}
+def compressed(bits, activations=None, **weights):
+    group = {"targets": ["Linear"], "weights": {"num_bits": bits} | weights, "input_activations": activations}
+    return {"quant_method": "compressed-tensors", "config_groups": {"group_0": group}}
+
+
+GPTQ, AWQ = ({"quant_method": method, "bits": 4} for method in ("gptq", "awq"))
+FP8_INPUTS = {"num_bits": 8, "type": "float"}
+FP4 = {"weight_packed": ("U8", (96, 32)), "weight_scale": ("U8", (96, 2))}
 
 
 @pytest.mark.parametrize(
@@ -102,6 +110,33 @@ def compressed(bits, activations=None):
         ({"weight": ("F8_E4M3", (96, 64)), "weight_scale_inv": ("F32", (1, 2))}, None, None, "fp8"),
         ({"weight": ("F8_E4M3", (96, 64)), "weight_scale": ("U8", (96, 2))}, None, None, "mxfp8"),
         ({"weight": ("I8", (96, 32)), "scale": ("F8_E8M0", (96, 2))}, None, None, "mxfp4"),
+        # ModelSlim packs W4A16 along N if it has a scale for each group, and otherwise along K.
+        ({"weight": ("I8", (48, 64)), "weight_scale": ("F32", (96, 2))}, None, "W4A16", "w4a16"),
+        ({"weight": ("I8", (96, 32)), "weight_scale": ("F32", (96, 1))}, None, "W4A16", "w4a16"),
+        ({"weight": ("I8", (96, 64)), "weight_scale": ("F32", (96, 1))}, None, "W4A4_DYNAMIC", "int4"),
+        ({"weight": ("F8_E4M3", (96, 64))}, None, "WFP8AFP8_DYNAMIC", "fp8"),
+        ({"weight": ("U8", (96, 32))}, None, "W4A4_MXFP4", "mxfp4"),
+        ({"weight": ("U8", (96, 32))}, None, "W4A8_MXFP", "wfp4a8"),
+        ({"weight": ("U8", (96, 32))}, None, "W4A16_MXFP4", "wfp4a16"),
+        ({"weight": ("I8", (96, 64))}, compressed(4, {"num_bits": 8}), None, "w4a8"),
+        ({"weight_packed": ("I32", (96, 8))}, compressed(4, {"num_bits": 8}), None, "w4a8"),
+        ({"weight": ("F8_E4M3", (96, 64))}, compressed(8, type="float"), None, "wfp8a16"),
+        ({"weight": ("F8_E4M3", (96, 64))}, compressed(8, FP8_INPUTS, type="float"), None, "fp8"),
+        (FP4, compressed(4, type="float", group_size=32), None, "wfp4a16"),
+        (FP4, compressed(4, FP8_INPUTS, type="float", group_size=32), None, "wfp4a8"),
+        (
+            {"weight": ("I8", (96, 32)), "scale": ("F8_E8M0", (96, 2))},
+            {"quant_method": "fp8"},
+            None,
+            "wfp4a8",
+        ),
+        # The tensors of GPTQ and AWQ show their width and their packing, whatever the config says.
+        ({"qweight": ("I32", (16, 96)), "g_idx": ("I32", (64,))}, GPTQ, None, "w8a16"),
+        ({"qweight": ("I32", (16, 96)), "qzeros": ("I32", (1, 24))}, GPTQ, None, "w8a16"),
+        ({"qweight": ("I32", (64, 24)), "scales": ("F16", (1, 96))}, GPTQ, None, "w8a16"),
+        ({"qweight": ("I32", (8, 96)), "scales": ("F16", (1, 96))}, AWQ, None, "w4a16"),
+        ({"qweight": ("I32", (96, 8)), "scales": ("F16", (96, 16))}, AWQ, None, "w4a16"),
+        ({"qweight": ("I32", (64, 12))}, AWQ, None, "w4a16"),
     ],
 )
 def test_each_way_of_packing_gives_the_same_sides_and_its_own_type(
@@ -127,10 +162,69 @@ def test_layers_of_different_types_are_different_shapes_until_a_flag_says_otherw
         assert (up.gemm.dtype, up.gemm.b_layout, up.count) == ("bf16", "nk", 2)
 
 
-@pytest.mark.parametrize("weight", [("U8", (3072, 1)), ("I8", (96, 32)), ("BF16", (2, 2, 96, 64))])
+@pytest.mark.parametrize(
+    "weight", [("U8", (3072, 1)), ("I8", (96, 32)), ("I8", (3000,)), ("BF16", (2, 2, 96, 64))]
+)
 def test_a_packing_that_is_not_known_is_refused(tmp_path, weight):
     with pytest.raises(InputError, match=UP):
         read(tmp_path, {f"{UP}.weight": weight})
+
+
+def test_a_packed_weight_under_a_strange_name_is_not_left_out(tmp_path):
+    with pytest.raises(InputError, match=rf"{UP}\.B is stored as I32"):
+        read(
+            tmp_path,
+            {f"{UP}.B": ("I32", (4, 192)), f"{UP}.s": ("F16", (1, 96))},
+            {"quantization_config": GPTQ},
+        )
+
+
+@pytest.mark.parametrize(
+    ("tensors", "quantisation", "cause"),
+    [
+        ({"qweight": ("I32", (6, 96)), "g_idx": ("I32", (64,))}, GPTQ, "int3 weights and 16-bit activations"),
+        (FP4 | {"weight_scale": ("F8_E4M3", (96, 4))}, compressed(4, type="float", group_size=16), "nvfp4"),
+        ({"weight": ("I8", (96, 64))}, {"quant_method": "bitsandbytes"}, "quant_method bitsandbytes"),
+        ({"weight": ("I8", (96, 64))}, compressed(8) | {"config_groups": {}}, "no scheme is declared"),
+    ],
+)
+def test_a_type_with_no_gemm_is_refused_but_its_shapes_are_known(tmp_path, tensors, quantisation, cause):
+    stored = {f"{UP}.{name}": header for name, header in tensors.items()}
+    with pytest.raises(InputError, match=cause):
+        read(tmp_path, stored, {"quantization_config": quantisation})
+    up = load_shapes(tmp_path, tokens=8, quantisation="W8A8")[0].gemm
+    assert (up.n, up.k, up.dtype) == (96, 64, "int8")
+
+
+def test_each_group_decides_the_type_and_the_packing_of_its_own_modules(tmp_path):
+    widths = {"re:.*up_proj": compressed(8, {"num_bits": 8}), "re:.*down_proj": compressed(4)}
+    groups = {name: one["config_groups"]["group_0"] | {"targets": [name]} for name, one in widths.items()}
+    tensors = {
+        f"{UP}.weight": ("I8", (96, 64)),
+        "model.layers.0.mlp.down_proj.weight_packed": ("I32", (64, 12)),
+    }
+    shapes = read(tmp_path, tensors, {"quantization_config": compressed(8) | {"config_groups": groups}})
+    assert [(s.gemm.n, s.gemm.k, s.gemm.dtype) for s in shapes[:2]] == [(96, 64, "int8"), (64, 96, "w4a16")]
+
+
+def test_activations_that_no_file_declares_are_said_to_be_a_guess(tmp_path):
+    assert "No file declares" in str(read(tmp_path, {f"{UP}.weight": ("I8", (96, 64))}).notes)
+
+
+def test_a_checkpoint_that_lacks_layers_is_not_taken_for_the_model(tmp_path):
+    shapes = read(
+        tmp_path, TENSORS, {"model_type": "llama", "intermediate_size": 40, "num_hidden_layers": 32}
+    )
+    assert sides(shapes)["down_proj"] == (1, 64, 40, 32)
+    assert "it holds 2 of the model's 32 layers" in shapes.notes[0]
+
+
+@pytest.mark.parametrize(
+    ("held", "words"), [((0, 2), "no tensors for 1 of the model's 3"), (range(8), "holds 8 layers, but only")]
+)
+def test_other_differences_in_the_layers_are_named(tmp_path, held, words):
+    tensors = {f"model.layers.{layer}.mlp.up_proj.weight": ("BF16", (96, 64)) for layer in held}
+    assert words in str(read(tmp_path, tensors, {"num_hidden_layers": 3}).notes)
 
 
 def test_what_is_left_out_or_not_known_is_named(tmp_path):

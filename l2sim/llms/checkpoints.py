@@ -30,7 +30,9 @@ def has_checkpoint(folder: Path) -> bool:
     return any(folder.glob("*.safetensors"))
 
 
-def weights_in(folder: Path, config: Config, quantisation: Quantisation, notes: list[str]) -> Iterator[Weight]:
+def weights_in(
+    folder: Path, config: Config, quantisation: Quantisation, notes: list[str]
+) -> Iterator[Weight]:
     """Give the weights of the language model's GEMMs. Raises Incomplete before it gives any."""
     headers = {name: header for path in _shards(folder) for name, header in _headers_in(path).items()}
     language = [name for name in headers if not NOT_LANGUAGE.search(name)]
@@ -45,7 +47,7 @@ def weights_in(folder: Path, config: Config, quantisation: Quantisation, notes: 
         if is_table or is_filter or NO_WEIGHT.search(name):
             continue
         is_matrix = len(header.shape) >= 2
-        # Leaving out a weight that is compressed to a vector, or packed under a strange name, would lose a GEMM.
+        # A weight that is compressed to a vector, or packed under a strange name, must not be lost.
         is_strange = not is_matrix if match else is_matrix and name.rpartition(".")[0] not in has_weight
         if is_strange and header.dtype in _PACKED_TYPES and _LAYER.search(name):
             raise unknown_packing(name, header)

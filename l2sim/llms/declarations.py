@@ -234,7 +234,7 @@ class Integers(Declaration):
 
 
 class _ModelOpt(Declaration):
-    """There is one algorithm for all the modules that are not excluded, or else one for each listed module."""
+    """One algorithm holds for every module that is not excluded, or else each listed module has its own."""
 
     _ALGORITHMS: Mapping[str, Precision] = {
         **dict.fromkeys(("FP8", "FP8_PER_CHANNEL_PER_TOKEN", "FP8_PB_WO"), _FP8),
@@ -343,4 +343,6 @@ def _names(settings: Config, key: str) -> list[str]:
 
 
 def _not_converted(settings: Config) -> NameList:
-    return NameList(_names(settings, "ignored_layers") + _names(settings, "modules_to_not_convert"), bare_regex)
+    return NameList(
+        _names(settings, "ignored_layers") + _names(settings, "modules_to_not_convert"), bare_regex
+    )

@@ -13,7 +13,10 @@ from l2sim.llms.config import Config
 _WRAPPED = ("model.language_model.layers.", "language_model.model.layers.", "model.layers.")
 _ANY_WRAPPING = re.compile("|".join(map(re.escape, _WRAPPED)))
 _WEIGHT_WORDS = re.compile("proj|attn|mlp|expert|mixer|feed_forward")
-_NO_GEMM = re.compile(r"norm|bias|conv|vis|audio|projector|mtp|embed|router|gate\W*$|_log|scale", re.I)
+# These words are in the names of what is no GEMM of the language model, or is never quantised anyway.
+_NO_GEMM = re.compile(
+    r"norm|bias|conv|vis|audio|projector|mtp|embed|_log|scale|router|gate\W*$|indexers_proj", re.I
+)
 _LAYER_NUMBER = re.compile(r"layers\\?\.(\d+)")
 # A projection's other names. A name such as qkv_proj is that of the GEMM into which vLLM fuses it.
 _SPELLINGS = {
@@ -129,7 +132,7 @@ def prefixed_regex(entry: str) -> str | None:
 
 
 def bare_regex(entry: str) -> str | None:
-    """Read an entry as transformers does: any may be a pattern, which must end where a part of a name does."""
+    """Read an entry as transformers does: any may be a pattern, which matches up to a dot or the end."""
     if entry.startswith(("re:", "*")):
         return prefixed_regex(entry) or wildcard(entry)
     return rf"(?:{entry})(?:(?<=\.)|(?=\.|$))" if re.search(r"[*+?\\(\[|^$]", entry) else None

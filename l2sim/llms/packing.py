@@ -34,7 +34,7 @@ def unknown_packing(name: str, header: Header) -> InputError:
 
 
 def unpacked(module: str, name: str, headers: Mapping[str, Header], quantisation: Quantisation) -> Weight:
-    """Return the weight in the tensor `name`. The module's other tensors, such as scales, show its packing."""
+    """Return the weight in the tensor `name`. The module's other tensors show how it is packed."""
     dtype, shape = headers[name]
     if name.endswith("_blocks"):  # gpt-oss has K in blocks, along two axes.
         shape = (*shape[:-2], shape[-2] * shape[-1])

@@ -29,7 +29,7 @@ _SCHEME_NAMES = {
 # A module that has no scheme is still marked as quantised. It is simulated only if the user names a scheme.
 _PLACEHOLDER = "W8A8"
 _SPARED = ("router", "shared_expert_gate", "lm_head", "kv_b_proj", "weights_proj", "hc_fn")
-_MOST_NAMED = 5
+_MOST_NAMED = 3
 
 
 def is_spared(matrix: Matrix, block: Block) -> bool:
@@ -105,7 +105,7 @@ class Quantisation:
         return None
 
     def scheme_of(self, path: str, weights: str, stated: Precision | None) -> str:
-        """Return the scheme of a stored module. Its tensors show the weights' type, but not the activations'."""
+        """Return the scheme of a stored module. Only the declaration shows the activations' type."""
         if stated:
             return self._scheme(path, Precision(weights, stated.activations))
         if weights.startswith("int") and weights != "int8":
