@@ -10,7 +10,7 @@ from l2sim.llms.blocks import EXPERTS, INDEXER, SHARED, Block, Matrix
 from l2sim.llms.config import Config
 
 # The text before a layer's number. The tools and vLLM each wrap a multimodal model in their own way.
-_WRAPPED = ("model.language_model.layers.", "language_model.model.layers.", "model.layers.")
+_WRAPPED = ("model.language_model.layers.", "language_model.model.layers.", "thinker.model.layers.", "model.layers.")
 _ANY_WRAPPING = re.compile("|".join(map(re.escape, _WRAPPED)))
 _WEIGHT_WORDS = re.compile("proj|attn|mlp|expert|mixer|feed_forward")
 # These words are in the names of what is no GEMM of the language model, or is never quantised anyway.
@@ -26,6 +26,8 @@ _SPELLINGS = {
     "in_proj_qkvz": ("in_proj_qkv", "in_proj_z"),
     "in_proj_ba": ("in_proj_b", "in_proj_a"),
     "router": ("gate",),
+    "fc1_latent_proj": ("routed_expert_down_proj",),
+    "fc2_latent_proj": ("routed_expert_up_proj",),
 }
 _NUMBERED = {"gate_proj": "w1", "down_proj": "w2", "up_proj": "w3"}
 _DEEPSEEK = {
