@@ -177,6 +177,8 @@ def test_a_side_file_counts_for_the_config_beside_it_and_for_no_other(tmp_path, 
             "model.language_model.*.in_proj_[ab]$",
             "in_proj_ba",
         ),
+        ({"model_type": "hy_v3"}, ".*mlp.shared_mlp.down_proj", "shared.down_proj"),
+        ({"thinker_config": {"model_type": "qwen2_5_omni_text"}}, "thinker.model.*o_proj", "o_proj"),
         ({"model_type": "deepseek_v32"}, ".*self_attn.indexer.wq_b", "indexer.q_b_proj"),
         ({"model_type": "deepseek_v4"}, r"layers.\d+.attn.wo_b", "o_b_proj"),
     ],
@@ -188,7 +190,7 @@ def test_modules_go_by_their_family_s_names(tmp_path, config, target, expected):
 def test_what_serving_keeps_in_16_bits_is_the_same_for_a_declaration_and_for_the_flag(tmp_path):
     declared = quantised(write(tmp_path, {"model_type": "deepseek_v32"}, {"quant_method": "fp8"}))
     spared = {shape.name for shape in load_shapes(tmp_path, tokens=8)} - declared.keys()
-    assert spared == {"kv_b_proj", "router", "indexer.k_proj", "indexer.weights_proj", "lm_head"}
+    assert spared == {"kv_b_proj", "router", "indexer.k_weights_proj", "lm_head"}
     assert quantised(tmp_path, quantisation="W8A8") == every("int8", *declared)
 
 

@@ -10,7 +10,12 @@ from l2sim.llms.blocks import EXPERTS, INDEXER, SHARED, Block, Matrix
 from l2sim.llms.config import Config
 
 # The text before a layer's number. The tools and vLLM each wrap a multimodal model in their own way.
-_WRAPPED = ("model.language_model.layers.", "language_model.model.layers.", "thinker.model.layers.", "model.layers.")
+_WRAPPED = (
+    "model.language_model.layers.",
+    "language_model.model.layers.",
+    "thinker.model.layers.",
+    "model.layers.",
+)
 _ANY_WRAPPING = re.compile("|".join(map(re.escape, _WRAPPED)))
 _WEIGHT_WORDS = re.compile("proj|attn|mlp|expert|mixer|feed_forward")
 # These words are in the names of what is no GEMM of the language model, or is never quantised anyway.
@@ -29,6 +34,7 @@ _SPELLINGS = {
     "fc1_latent_proj": ("routed_expert_down_proj",),
     "fc2_latent_proj": ("routed_expert_up_proj",),
 }
+_SHARED_HOLDERS = ("shared_experts.", "shared_expert.", "shared_mlp.")
 _NUMBERED = {"gate_proj": "w1", "down_proj": "w2", "up_proj": "w3"}
 _DEEPSEEK = {
     "q_a_proj": "wq_a",
@@ -95,7 +101,7 @@ def _within_layer(name: str, block: Block, parents: _Parents) -> Iterator[str]:
     if block.scope in (EXPERTS, SHARED):
         leaves += [_NUMBERED[name]] if name in _NUMBERED else []
         # Experts are stored one by one or as a stack, and vLLM has one module for all their projections.
-        inner = ("experts.0.", EXPERTS) if block.scope == EXPERTS else ("shared_experts.", "shared_expert.")
+        inner = ("experts.0.", EXPERTS) if block.scope == EXPERTS else _SHARED_HOLDERS
         holders = [moe + holder for moe in parents.moe for holder in inner]
     elif block.scope or names & {"o_proj", "o_b_proj"}:
         is_deepseeks = block.scope or "o_b_proj" in names

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from l2sim.errors import InputError
-from l2sim.llms.blocks import EXPERTS, INDEXER, Block, Matrix
+from l2sim.llms.blocks import EXPERTS, Block, Matrix
 from l2sim.llms.config import MAX_LAYERS, Config
 from l2sim.llms.declarations import DEEPSEEK_FP8, Declaration, Precision, read_declaration
 from l2sim.llms.families import family_of
@@ -34,9 +34,7 @@ _MOST_NAMED = 3
 
 def is_spared(matrix: Matrix, block: Block) -> bool:
     """Say whether vllm-ascend keeps this weight in 16 bits when it quantises the rest of a model."""
-    # DeepSeek's indexer multiplies by its k_proj and its weights_proj in one unquantised GEMM.
-    is_fused = block.scope == INDEXER and any(other.name == "weights_proj" for other in block.matrices)
-    return matrix.name in _SPARED or "compressor" in block.scope or (is_fused and matrix.name == "k_proj")
+    return matrix.name in _SPARED or "compressor" in block.scope
 
 
 class Quantisation:
