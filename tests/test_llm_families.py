@@ -116,7 +116,7 @@ def test_an_omni_model_is_its_thinker(source):
 
 
 def test_a_tower_of_an_unknown_name_is_left_out_and_named(read):
-    language = in_layer(0, mlp__up_proj=(96, 64))
+    language = in_layer(0, mlp__up_proj=(96, 64)) | in_layer(1, mlp__up_proj=(96, 64))
     shapes = read(SMALL, language | {"singer.blocks.0.mlp.up_proj": (80, 40)})
     assert sides(shapes) == sides(read(SMALL, language))
     assert "model's: singer.blocks." in " ".join(shapes.notes)
@@ -187,7 +187,8 @@ def test_the_second_generation_of_pangu_pro_moe(read):
 
 def test_a_stored_qkv_whose_values_are_narrower_than_its_keys(read):
     weights = in_layer(0, self_attn__qkv_proj=(13568, 4608), self_attn__o_proj=(4608, 8192))
-    assert sides(read(_PANGU_PRO, weights, tensor_parallel=8))["qkv_proj"] == (8 * 192 + 192 + 128, 4608, 1)
+    config = _PANGU_PRO | {"num_hidden_layers": 1}
+    assert sides(read(config, weights, tensor_parallel=8))["qkv_proj"] == (8 * 192 + 192 + 128, 4608, 1)
 
 
 _LATENT = {

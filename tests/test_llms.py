@@ -250,13 +250,6 @@ def test_w8a8_is_int8_from_nz_to_the_models_type_except_in_the_router_and_the_he
     assert quantised == dict.fromkeys(plain, ("int8", "bf16", "nz")) | kept
 
 
-def test_a_quantised_config_says_that_its_shapes_are_not(tmp_path):
-    (tmp_path / "config.json").write_text('{"model_type": "llama"}')
-    (tmp_path / "quant_model_description.json").write_text("{}")
-    assert "is quantised" in str(load_shapes(tmp_path, tokens=1).notes)
-    assert "is quantised" not in str(load_shapes(tmp_path, tokens=1, quantisation="W8A8").notes)
-
-
 def test_the_head_has_the_sampled_rows_and_a_padded_vocabulary(tmp_path):
     config = json.dumps(_CONFIG | {"vocab_size": 1000})
     shapes = loaded(tmp_path, "c.json", config, tokens="2,4096,1:64", sampled_rows=4, tensor_parallel=2)

@@ -15,8 +15,8 @@ from l2sim.workload.dtypes import ACCUMULATOR_BYTES
 from l2sim.workload.kernel import FIXPIPE, PARTIAL_SUMS, QUANT_PASS, VECTOR
 
 _HALF_BYTES = 2  # Weights of every width are widened by way of fp16.
-# To fp16, weights are cast, offset and scaled. To int8, they are cast to fp16 and cast again.
-_WIDENING_PASSES = {"fp16": 3, "int8": 2}
+# To fp16, weights are cast, offset and scaled. To 8 bits, they are cast to fp16 and cast again.
+_WIDENING_PASSES = {"fp16": 3, "int8": 2, "mxfp8": 2}
 _DEQUANTISING_PASSES = 3  # Cast to fp32, scale by column, and scale by token.
 _SILU_PASSES = 4  # Negate, take the exponential, add one, and divide.
 

@@ -248,7 +248,10 @@ class Soc(Settings):
         macs: int = getattr(self, f"macs_{dtype}")
         if macs == 0:
             types = [key[5:] for key, value in self.to_dict().items() if key.startswith("macs_") and value]
-            raise InputError(f"dtype is {dtype}, which {self.name} lacks; it has {', '.join(types)}")
+            hint = ". Give another --soc, or for a model another --quantisation"
+            is_narrow_float = dtype.endswith(("fp8", "fp4"))
+            cause = f"dtype is {dtype}, which {self.name} lacks; it has {', '.join(types)}"
+            raise InputError(cause + hint if is_narrow_float else cause)
         return macs
 
     @classmethod

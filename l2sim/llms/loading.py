@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from l2sim.errors import InputError, unknown
@@ -10,9 +10,10 @@ from l2sim.files.documents import read_json
 from l2sim.files.text import as_path, located
 from l2sim.llms.blocks import EXPERTS, Block, head, with_indexers_joined
 from l2sim.llms.built import CannotBuild, built_weights
-from l2sim.llms.checkpoints import DESCRIPTION, Incomplete, has_checkpoint, weights_in
+from l2sim.llms.checkpoints import Incomplete, has_checkpoint, weights_in
 from l2sim.llms.config import Config
 from l2sim.llms.families import family_of
+from l2sim.llms.quantisation import Quantisation
 from l2sim.llms.tensors import NOT_LANGUAGE, blocks_of
 from l2sim.llms.unchecked import Dimensions, layers_by_keys
 from l2sim.llms.unread import account_for_weights, keys_not_understood, unread_sizes
@@ -36,8 +37,15 @@ class Llm:
     blocks: Counter[Block]
     heads: dict[str, int]
     experts: int
-    says_it_is_quantised: bool
     window: int  # of any layer's sliding attention, in tokens; or 0
+    # Why the declared quantisation cannot be simulated. It stops nothing if the user names a scheme.
+    refusal: str | None = None
+    # "int8" or "fp8" for a quantised KV cache, and the layers that have it, if the files list them.
+    kv_dtype: str | None = None
+    kv_layers: frozenset[int] | None = None
+    # Likewise for the keys that an indexer caches.
+    index_dtype: str | None = None
+    index_layers: frozenset[int] | None = None
 
 
 def llm_names() -> list[str]:
@@ -57,7 +65,7 @@ def load_llm(source: str, notes: list[str]) -> Llm:
         figures = _figures(source)
         with located(source):
             config = Config(Dimensions.from_keys({key: own.value for key, own in figures.items()}).to_dict())
-            return _llm(config.get("name"), config, [*layers_by_keys(config), head(config)], False)
+            return _llm(config.get("name"), config, [*layers_by_keys(config), head(config)])
     file = path / CONFIG if path.is_dir() else path
     config = Config(read_json(file))
     with located(source):
@@ -67,14 +75,20 @@ def load_llm(source: str, notes: list[str]) -> Llm:
             notes.append(f"Only the language model's shapes are listed. Left out: {', '.join(towers)}.")
         if family := family_of(config):
             config.defaults = family.defaults
-        if path.is_dir() and (blocks := _in_checkpoint(path, config, notes)):
-            model = _llm(source, config, blocks, False)
-        else:
-            is_quantised = any(map(config.get, ("quantization_config", "quantize")))
-            is_quantised |= (file.parent / DESCRIPTION).exists()
-            model = _llm(source, config, _in_config(config, notes), is_quantised)
+        # Side files belong to the config.json beside them, and not to any other file in the folder.
+        quantisation = Quantisation(config, file.parent if file.name == CONFIG else None, notes)
+        blocks = _in_checkpoint(path, config, quantisation, notes) if path.is_dir() else []
+        model = _llm(source, config, blocks or quantisation.applied_to(_in_config(config, notes)))
         notes += _notes_on_keys(config, model)
-        return model
+    kv, index = quantisation.declared.kv_cache, quantisation.declared.index_cache
+    return replace(
+        model,
+        refusal=quantisation.refusal,
+        kv_dtype=kv.dtype,
+        kv_layers=kv.layers,
+        index_dtype=index.dtype,
+        index_layers=index.layers,
+    )
 
 
 def _notes_on_keys(config: Config, model: Llm) -> Iterator[str]:
@@ -106,11 +120,11 @@ def _figures(name: str) -> Figures:
 _READER = PresetReader(Dimensions, _figures)
 
 
-def _in_checkpoint(folder: Path, config: Config, notes: list[str]) -> list[Block]:
+def _in_checkpoint(folder: Path, config: Config, quantisation: Quantisation, notes: list[str]) -> list[Block]:
     if not has_checkpoint(folder):
         return []
     try:
-        weights = list(weights_in(folder, config, notes))
+        weights = list(weights_in(folder, config, quantisation, notes))
     except Incomplete as cause:
         notes.append(f"The shapes come from {CONFIG}, not from the checkpoint: {cause}.")
         return []
@@ -148,7 +162,7 @@ def _unchecked_note(config: Config, cause: CannotBuild) -> str:
     )
 
 
-def _llm(name: str, config: Config, blocks: Iterable[Block], says_it_is_quantised: bool) -> Llm:
+def _llm(name: str, config: Config, blocks: Iterable[Block]) -> Llm:
     blocks = [_with_visits(block, config) for block in blocks if block.matrices]
     counted = Counter(block._replace(layer=None) for block in with_indexers_joined(blocks))
     experts, *others = sorted({_count_of_experts(block) for block in counted if block.scope == EXPERTS}) or [
@@ -169,7 +183,7 @@ def _llm(name: str, config: Config, blocks: Iterable[Block], says_it_is_quantise
         heads["n_groups"] = config.count("n_groups")
     window = config.get("sliding_window") if config.get("use_sliding_window") is not False else 0
     window = window if isinstance(window, int) else 0
-    return Llm(name, dtype, counted, heads, experts, says_it_is_quantised, window)
+    return Llm(name, dtype, counted, heads, experts, window)
 
 
 def _with_visits(block: Block, config: Config) -> Block:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from l2sim.errors import InputError
 from l2sim.llms.blocks import EXPERTS, INDEXER, SHARED, Block, Matrix
 from l2sim.llms.loading import Llm
+from l2sim.llms.quantisation import is_spared
 from l2sim.llms.routing import Routing
 from l2sim.settings.values import choice
 from l2sim.workload import Gemm, align, ceil_div
@@ -31,12 +32,15 @@ SCHEMES = {
     "W4A8": Scheme("w4a8", "nz", "nz"),
     "W4A16": Scheme("w4a16", "kn", "kn"),
     "W4A4": Scheme("int4", "nk", "nk"),
-    "FP8": Scheme("fp8", "nz", "nz"),
+    "FP8": Scheme("fp8", "kn", "kn"),
+    "FP8_DS": Scheme("mxfp8", "nk", "nk"),
+    "W8A16_FP8": Scheme("wfp8a16", "kn", "kn"),
     "MXFP8": Scheme("mxfp8", "kn", "nk"),
     "MXFP4": Scheme("mxfp4", "nk", "nk"),
+    "W4A8_MXFP4": Scheme("wfp4a8", "nz", "nz"),
+    "W4A16_MXFP4": Scheme("wfp4a16", "nz", "nz"),
 }
 QUANTISATION = choice(*SCHEMES, UNQUANTISED, aliases={"w8a8-dynamic": "W8A8", "w4a8-dynamic": "W4A8"})
-_NEVER_QUANTISED = ("router", "shared_expert_gate", "lm_head", "kv_b_proj", "weights_proj", "hc_fn")
 
 # Projections of one input that run as one GEMM.
 _FUSED = {
@@ -108,6 +112,11 @@ class Serving:
     sampled_rows: int | None
 
     def __post_init__(self) -> None:
+        if self.model.refusal and self.quantisation is None:
+            raise InputError(
+                f"{self.model.name}: its quantisation cannot be simulated: {self.model.refusal}. "
+                "To simulate another scheme, give --quantisation, such as W8A8 or none"
+            )
         if self.expert > 1 and not self.model.experts:
             raise InputError(f"expert_parallel is {self.expert}, but {self.model.name} has no experts")
         if self.model.experts and self._devices % min(self.tensor, self.expert):
@@ -124,11 +133,6 @@ class Serving:
         return max(self.tensor, self.expert)
 
     def notes(self) -> Iterator[str]:
-        if self.model.says_it_is_quantised and self.quantisation is None:
-            yield (
-                "The model is quantised, but these shapes are not. Give its checkpoint's folder, "
-                "or --quantisation, such as W8A8."
-            )
         known = {*_BY_KV_HEAD, *_BY_N, *_BY_K, *_WHOLE, "o_a_proj", "lm_head"}
         blocks = [block for block in self.model.blocks if block.scope in _SPLIT_SCOPES]
         strange = {matrix.name for block in blocks for matrix in block.matrices} - known
@@ -157,7 +161,7 @@ class Serving:
         fused_names = self._fused_names(block)
         for whole in block.matrices:
             is_never_quantised = block.scope == INDEXER and whole.name in fused_names
-            stored = self.model.dtype if is_never_quantised else self._stored(whole)
+            stored = self.model.dtype if is_never_quantised else self._stored(whole, block)
             part = self._share_of(whole, block)._replace(stored=stored)
             together.setdefault(part._replace(name=fused_names.get(part.name, part.name), n=0), []).append(
                 part
@@ -172,7 +176,7 @@ class Serving:
 
     def _fused_names(self, block: Block) -> dict[str, str]:
         """Return, for each matrix of the block that may run with others, the name of their GEMM."""
-        stored = {matrix.name: self._stored(matrix) for matrix in block.matrices}
+        stored = {matrix.name: self._stored(matrix, block) for matrix in block.matrices}
         if block.scope == INDEXER and stored.keys() >= set(_INDEXER_INPUTS):
             return dict.fromkeys(_INDEXER_INPUTS, "k_weights_proj")
         if block.scope not in _SPLIT_SCOPES or "o_a_proj" in stored:  # DeepSeek-V4's attention fuses nothing
@@ -190,11 +194,11 @@ class Serving:
             return dict.fromkeys(("q_a_proj", "kv_a_proj", "g_proj"), "qkv_a_g_proj")
         return _FUSED_NAMES
 
-    def _stored(self, matrix: Matrix) -> str:
+    def _stored(self, matrix: Matrix, block: Block) -> str:
         is_float = matrix.stored not in SCHEMES
         if self.quantisation is None:
             return matrix.stored or self.model.dtype
-        if self.quantisation == UNQUANTISED or matrix.name in _NEVER_QUANTISED:
+        if self.quantisation == UNQUANTISED or is_spared(matrix, block):
             return (is_float and matrix.stored) or self.model.dtype
         return self.quantisation
 

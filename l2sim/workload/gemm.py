@@ -147,6 +147,11 @@ class Gemm(Settings):
         return dtypes.DTYPES[self.dtype].multiplied_as or self.dtype
 
     @property
+    def needed_dtype(self) -> str:
+        """The type that a chip must have: that of narrow floating-point weights, or else the cube's."""
+        return dtypes.DTYPES[self.dtype].float_weights or self.cube_dtype
+
+    @property
     def output_bits(self) -> int:
         return dtypes.OUTPUT_BITS[self.output_dtype]
 

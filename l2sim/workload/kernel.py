@@ -283,7 +283,7 @@ def overflows_l0(gemm: Gemm, kernel: Kernel, soc: Soc) -> bool:
 
 def check_fit(gemm: Gemm, kernel: Kernel, soc: Soc) -> None:
     """Raise InputError if the chip lacks the type, the buffers or a feature that the kernel needs."""
-    soc.macs_per_cycle(gemm.cube_dtype)
+    soc.macs_per_cycle(gemm.needed_dtype)
     held = f"all of K for resident {kernel.resident.upper()}, " if kernel.resident else ""
     is_hard = kernel.acc_wall == "hard"
     soft = ", or set kernel.acc_wall=soft if your compiler cuts tiles up" if is_hard else ""
