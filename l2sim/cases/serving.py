@@ -91,7 +91,7 @@ def check_types(served: ServedModel | None, gemms: Iterable[Gemm], socs: Sequenc
     """Refuse a model unless one of these chips can multiply all its types. A part of a model is no answer."""
     if served is None:
         return
-    types = list(dict.fromkeys(gemm.cube_dtype for gemm in gemms))
+    types = list(dict.fromkeys(gemm.needed_dtype for gemm in gemms))
     if not all(_lacking(soc, types) for soc in socs):
         return
     soc, missing = socs[0], _lacking(socs[0], types)

@@ -75,7 +75,7 @@ class StateCase(TaskCase):
         places = np.stack([token, sequence * heads + head, token], axis=1)
         sizes = np.array([lengths.sum(), len(lengths), lengths.sum()]) * heads * self._head_bytes
         addresses, end = allocate_bytes(dict(enumerate(sizes.tolist())), 0, self.soc.line_size_bytes)
-        bases = places * self._head_bytes + list(addresses.values())
+        bases: Ints = places * self._head_bytes + list(addresses.values())
         distinct, shape_of_sequence = np.unique(lengths, return_inverse=True)
         phase = with_items(self._steps(distinct), plan, shape_of_sequence[sequence], bases, plan.successors())
         phase = replace(phase, pipeline=Pipeline(queued=plan.queued), macs_per_cycle=1)

@@ -41,7 +41,7 @@ class WorkFlags(AttentionFlags):
         flag(MANY_SHAPES, "N", "Run a model's GEMMs and attention in order, at this many tokens a request."),
     ] = None
     kv_dtype: Annotated[
-        Text, flag(MANY_SHAPES, "int8|fp8", "The type of the KV cache. Default: the model's own 16 bits.")
+        Text, flag(MANY_SHAPES, "int8|fp8|bf16", "The type of the KV cache. Default: as the model declares.")
     ] = None
 
     def whole(

@@ -18,6 +18,7 @@ from l2sim.settings.values import integer
 # These would have transformers fetch code, or load a library for quantised weights.
 _UNSAFE_KEYS = ("auto_map", "quantization_config", "implementation", "kernel_config")
 _NEEDED = ("hidden_size", "vocab_size", "num_attention_heads", "num_experts", "num_experts_per_tok")
+_OF_MIXERS = re.compile(r"^(sliding_window|attention_chunk_size|mamba_\w+|linear_\w+|index_\w+)$")
 
 
 class CannotBuild(Exception):
@@ -58,7 +59,10 @@ def _model(transformers: Any, config: Config) -> Any:
         raise CannotBuild("was not asked, since there is no vocab_size")
     text = known[keys["model_type"]].from_dict(_safe(keys)).get_text_config()
     completed = Config(text.to_dict())
-    config.defaults = {key: size for key in _NEEDED if (size := completed.get(key))}
+    needed = (*_NEEDED, "layer_types", *filter(_OF_MIXERS.match, completed.keys))
+    config.defaults = {key: size for key in needed if (size := completed.get(key))}
+    if completed.has("sliding_window") and not completed.has("layer_types"):
+        config.defaults |= {"layer_types": ["sliding_attention"] * len(completed.layers)}
     generates = type(text) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
     is_encoder = type(text) in transformers.MODEL_FOR_MASKED_LM_MAPPING
     auto = transformers.AutoModelForCausalLM if generates and not is_encoder else transformers.AutoModel

@@ -39,8 +39,12 @@ class Cache(NamedTuple):
     dtype: str | None = None
     layers: frozenset[int] | None = None
 
+    def dtype_in(self, layer: int) -> str | None:
+        return self.dtype if self.layers is None or layer in self.layers else None
+
 
 DEEPSEEK_FP8 = "fp8 in DeepSeek-V4's blocks"
+BLOCK_FP8 = "fp8 with a scale for each block"
 _FP8, _MXFP8 = Precision("fp8", "fp8"), Precision("mxfp8", "fp8")
 _MXFP4_A8 = Precision("mxfp4", "fp8")
 
@@ -167,6 +171,8 @@ class _Floats(Declaration):
 
     def __init__(self, method: str, settings: Config, config: Config) -> None:
         self._linear: Precision | None = _MXFP8 if method == "mxfp8" else _FP8
+        if method != "mxfp8" and settings.get("weight_block_size"):
+            self._linear = Precision(BLOCK_FP8, "fp8")
         is_v4 = "deepseek_v4" in config.model_types()
         if is_v4:
             self._linear = Precision(DEEPSEEK_FP8, "fp8")

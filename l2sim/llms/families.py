@@ -191,10 +191,7 @@ def _mimo_v2(config: Config) -> Blocks:
     kv_heads, value = config.size("num_key_value_heads"), config.size("v_head_dim")
     if config.keys.get("swa_num_attention_heads") == config.size("num_attention_heads"):
         config.ignore("swa_num_attention_heads")  # any other number is not modelled, so it is reported
-    usual = "0" if config.layer == 0 or (config.layer + 1) % 6 == 0 else "1"
-    listed = config.item("layer_types") or config.item("hybrid_layer_pattern") or usual
-    kind = blocks.kind_of("layer_types", listed, {"0": "full_attention", "1": "sliding_attention"})
-    if kind == "full_attention":
+    if not _mimo_v2_slides(config):
         yield attention(config, v_head_dim=value)
     else:
         yield attention(
@@ -204,6 +201,13 @@ def _mimo_v2(config: Config) -> Blocks:
             v_head_dim=config.size("swa_v_head_dim", value),
         )
     yield from feed_forward(config, "intermediate_size", "moe_intermediate_size")
+
+
+def _mimo_v2_slides(config: Config) -> bool:
+    usual = "0" if config.layer == 0 or (config.layer + 1) % 6 == 0 else "1"
+    listed = config.item("layer_types") or config.item("hybrid_layer_pattern") or usual
+    kind = blocks.kind_of("layer_types", listed, {"0": "full_attention", "1": "sliding_attention"})
+    return kind == "sliding_attention"
 
 
 def _minimax_m3(config: Config) -> Blocks:
@@ -248,15 +252,18 @@ def hybrid_blocks(config: Config, gated: bool = False, with_mamba: bool = True) 
 
 def _gemma4(config: Config) -> Blocks:
     hidden, layers = config.hidden, len(config.layers)
-    is_full = blocks.has_full_attention(config, 6) or config.layer == layers - 1
     shares_kv = config.layer >= layers - config.count("num_kv_shared_layers")
-    yield _gemma4_attention(config, is_full, shares_kv)
+    yield _gemma4_attention(config, not _gemma4_slides(config), shares_kv)
     is_wide = shares_kv and config.switch("use_double_wide_mlp")
     yield mlp(config, config.size("intermediate_size") * (2 if is_wide else 1))
     if config.switch("enable_moe_block"):  # beside the dense MLP
         yield from blocks.mixture(config, config.size("moe_intermediate_size"))
     per_layer = config.count("hidden_size_per_layer_input")
     yield block(per_layer_input_gate=(per_layer, hidden), per_layer_projection=(hidden, per_layer))
+
+
+def _gemma4_slides(config: Config) -> bool:
+    return not blocks.has_full_attention(config, 6) and config.layer < len(config.layers) - 1
 
 
 def _gemma4_outside(config: Config) -> Block:
@@ -307,18 +314,21 @@ _LAYERS: dict[str, Callable[[Config], Blocks]] = {
     "nemotron_h": hybrid_blocks,
     "gemma4": _model(_gemma4, _gemma4_outside),
 }
+_SLIDES = {"mimo_v2": _mimo_v2_slides, "gemma4": _gemma4_slides}
 
 
 class Family(NamedTuple):
     """`defaults` are the values that the family's own code takes for keys that a file leaves out.
 
-    `unused` names the sizes in its files that shape no GEMM.
+    `unused` names the sizes in its files that shape no GEMM. `slides` says whether a layer has a sliding
+    window, in a family that has a rule of its own for that.
     """
 
     name: str
     layers: Callable[[Config], Blocks]
     defaults: dict[str, Any]
     unused: list[str]
+    slides: Callable[[Config], bool] | None
 
 
 @cache
@@ -326,7 +336,8 @@ def families() -> dict[str, Family]:
     """By each `model_type`, in lower case."""
     found: dict[str, Family] = {}
     for name, table in parse_toml(bundled(".")["llm_families"], "llm_families", FORMAT_VERSION).items():
-        family = Family(name, _LAYERS[table["layers"]], table.get("defaults", {}), table.get("unused", []))
+        layers, defaults = table["layers"], table.get("defaults", {}) | table.get("served", {})
+        family = Family(name, _LAYERS[layers], defaults, table.get("unused", []), _SLIDES.get(layers))
         found |= {spelling.lower(): family for spelling in (name, *table.get("also", ()))}
     return found
 

@@ -13,8 +13,9 @@ from l2sim.workload.state import StateUpdate
 _SLIDING = ("sliding_attention", "hybrid_sliding")
 _WHOLE_CONTEXT = ("full_attention", "attention", "hybrid", "indexed_attention", "deepseek_sparse_attention")
 _RECURRENT = ("linear_attention", "mamba")
-# Only Kimi's linear attention has these beside the usual matrices of attention.
-_OF_LINEAR_ATTENTION = {"f_a_proj", "f_b_proj", "b_proj"}
+_PATTERNS = ("sliding_window_pattern", "max_window_layers", "no_rope_layers", "no_rope_layer_interval")
+# Softmax attention has none of these.
+_OF_LINEAR_ATTENTION = {"out_proj", "f_proj", "b_proj"}
 
 
 class UnknownPattern(Exception):
@@ -31,6 +32,8 @@ class UnknownPattern(Exception):
 def local_span(config: Config) -> dict[str, int]:
     """Return this layer's `window` or `chunk` as a setting of Attention, or nothing if it sees everything."""
     window, chunk = _window(config), config.count("attention_chunk_size")
+    if config.has("layer_types"):  # It takes the place of these patterns.
+        config.ignore(*_PATTERNS)
     kind = config.item("layer_types") or _usual_kind(config, window, chunk)
     if kind in _SLIDING:
         return {"window": window} if window else {}
@@ -43,6 +46,9 @@ def local_span(config: Config) -> dict[str, int]:
 
 def _window(config: Config) -> int:
     """Return the window that this layer would have. A list of windows repeats over the layers."""
+    if config.layer in (sliding := config.counts("swa_layers")) and config.has("sliding_window_list"):
+        windows = dict(zip(sliding, config.counts("sliding_window_list"), strict=False))
+        return windows.get(config.layer) or config.size("sliding_window")
     given = config.get("interleaved_sliding_window") or config.get("sliding_window")
     given = config.get("sliding_window_size", given)
     if isinstance(given, list) and given:
@@ -71,13 +77,17 @@ def _slides(config: Config, window: int) -> bool:
     family, pattern = family_of(config), config.get("sliding_window_pattern")
     if family and family.slides:
         return family.slides(config)
+    if config.has("swa_layers"):
+        return config.layer in config.counts("swa_layers")
     if isinstance(pattern, str) and pattern.isalpha():  # EXAONE's letters, for local and global
         return pattern[config.layer % len(pattern)] == "L"
     if pattern:
         return (config.layer + 1) % config.size("sliding_window_pattern") > 0
     if config.get("use_sliding_window") and config.get("max_window_layers") is not None:
         return config.layer >= config.count("max_window_layers")
-    if family or config.get("interleaved_sliding_window") or isinstance(config.get("sliding_window"), list):
+    # The code of a type may have a pattern of its own, which only a known family or transformers can show.
+    is_listed = config.has("interleaved_sliding_window") or isinstance(config.get("sliding_window"), list)
+    if family or is_listed or not config.model_types():
         return True
     raise UnknownPattern("sliding_window", window)
 
@@ -87,15 +97,17 @@ def state_of(config: Config, matrices: Collection[str], dtype: str) -> StateUpda
 
     Raises InputError if the module is recurrent in a way that l2sim does not know.
     """
-    kind, kimi = config.item("layer_types"), Config(config.table("linear_attn_config"))
-    if config.layer + 1 in kimi.counts("kda_layers"):
-        heads, width = kimi.size("num_heads"), kimi.size("head_dim")
-        return _state(heads, heads, width, width, kimi.size("short_conv_kernel_size", 4), dtype, "fp32")
+    kind, kimi = config.item("layer_types"), config.section("linear_attn_config")
+    if "f_a_proj" in matrices or config.layer + 1 in kimi.counts("kda_layers"):
+        heads = kimi.count("num_heads") or config.size("linear_num_heads")
+        width = kimi.count("head_dim") or config.size("linear_head_dim")
+        conv_kernel = kimi.count("short_conv_kernel_size") or config.size("linear_conv_kernel_dim", 4)
+        return _state(heads, heads, width, width, conv_kernel, dtype, "fp32")
     if kind == "conv":  # A short convolution keeps only its last few inputs.
         return None
     period = config.count("layer_group_size")
     is_lightning = config.item("attn_type_list") == "0" or (period and (config.layer + 1) % period)
-    if not (is_lightning or kind in _RECURRENT or {"out_proj", *_OF_LINEAR_ATTENTION} & {*matrices}):
+    if not (is_lightning or kind in _RECURRENT or _OF_LINEAR_ATTENTION.intersection(matrices)):
         return None
     # vLLM keeps the state in the model's type, unless the config names another.
     state_dtype = config.get("mamba_ssm_dtype") or config.get("mamba_ssm_cache_dtype") or dtype

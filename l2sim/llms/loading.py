@@ -12,7 +12,9 @@ from l2sim.llms.blocks import EXPERTS, Block, head, with_indexers_joined
 from l2sim.llms.built import CannotBuild, built_weights
 from l2sim.llms.checkpoints import Incomplete, has_checkpoint, weights_in
 from l2sim.llms.config import Config
+from l2sim.llms.declarations import Declaration
 from l2sim.llms.families import family_of
+from l2sim.llms.mixers import Mixers, mixers_of
 from l2sim.llms.quantisation import Quantisation
 from l2sim.llms.tensors import NOT_LANGUAGE, blocks_of
 from l2sim.llms.unchecked import Dimensions, layers_by_keys
@@ -37,15 +39,9 @@ class Llm:
     blocks: Counter[Block]
     heads: dict[str, int]
     experts: int
-    window: int  # of any layer's sliding attention, in tokens; or 0
+    mixers: Mixers
     # Why the declared quantisation cannot be simulated. It stops nothing if the user names a scheme.
     refusal: str | None = None
-    # "int8" or "fp8" for a quantised KV cache, and the layers that have it, if the files list them.
-    kv_dtype: str | None = None
-    kv_layers: frozenset[int] | None = None
-    # Likewise for the keys that an indexer caches.
-    index_dtype: str | None = None
-    index_layers: frozenset[int] | None = None
 
 
 def llm_names() -> list[str]:
@@ -65,7 +61,7 @@ def load_llm(source: str, notes: list[str]) -> Llm:
         figures = _figures(source)
         with located(source):
             config = Config(Dimensions.from_keys({key: own.value for key, own in figures.items()}).to_dict())
-            return _llm(config.get("name"), config, [*layers_by_keys(config), head(config)])
+            return _llm(config.get("name"), config, [*layers_by_keys(config), head(config)], Declaration())
     file = path / CONFIG if path.is_dir() else path
     config = Config(read_json(file))
     with located(source):
@@ -78,17 +74,10 @@ def load_llm(source: str, notes: list[str]) -> Llm:
         # Side files belong to the config.json beside them, and not to any other file in the folder.
         quantisation = Quantisation(config, file.parent if file.name == CONFIG else None, notes)
         blocks = _in_checkpoint(path, config, quantisation, notes) if path.is_dir() else []
-        model = _llm(source, config, blocks or quantisation.applied_to(_in_config(config, notes)))
+        blocks = blocks or quantisation.applied_to(_in_config(config, notes))
+        model = _llm(source, config, blocks, quantisation.declared)
         notes += _notes_on_keys(config, model)
-    kv, index = quantisation.declared.kv_cache, quantisation.declared.index_cache
-    return replace(
-        model,
-        refusal=quantisation.refusal,
-        kv_dtype=kv.dtype,
-        kv_layers=kv.layers,
-        index_dtype=index.dtype,
-        index_layers=index.layers,
-    )
+    return replace(model, refusal=quantisation.refusal)
 
 
 def _notes_on_keys(config: Config, model: Llm) -> Iterator[str]:
@@ -162,28 +151,36 @@ def _unchecked_note(config: Config, cause: CannotBuild) -> str:
     )
 
 
-def _llm(name: str, config: Config, blocks: Iterable[Block]) -> Llm:
+def _llm(name: str, config: Config, blocks: Iterable[Block], declared: Declaration) -> Llm:
     blocks = [_with_visits(block, config) for block in blocks if block.matrices]
-    counted = Counter(block._replace(layer=None) for block in with_indexers_joined(blocks))
-    experts, *others = sorted({_count_of_experts(block) for block in counted if block.scope == EXPERTS}) or [
-        0
-    ]
+    floats = Counter(
+        matrix.stored for block in blocks for matrix in block.matrices if matrix.stored in dtypes.DTYPES
+    )
+    usual = floats.most_common(1)[0][0] if floats else "bf16"
+    dtype = dtypes.INPUT_TYPE.parse("dtype", config.get("dtype", usual))
+    mixers = mixers_of(config, blocks, "fp16" if dtype == "fp16" else "bf16", declared)
+    served = (_with_served_types(block, config) for block in with_indexers_joined(blocks))
+    counted = Counter(block._replace(layer=None) for block in served)
+    counts = {_count_of_experts(block) for block in counted if block.scope == EXPERTS}
+    experts, *others = sorted(counts) or [0]
     if others:
         raise InputError(
             f"one layer has {experts} experts and another has {others[-1]}, but l2sim needs one number "
             "for the whole model; list the shapes in a CSV"
         )
-    floats = Counter(
-        matrix.stored for block in counted for matrix in block.matrices if matrix.stored in dtypes.DTYPES
-    )
-    usual = floats.most_common(1)[0][0] if floats else "bf16"
-    dtype = dtypes.INPUT_TYPE.parse("dtype", config.get("dtype", usual))
     heads = {key: count for key in _INDIVISIBLE if (count := config.count(key))}
     if "mamba_num_heads" in heads and config.count("n_groups") > 1:
         heads["n_groups"] = config.count("n_groups")
-    window = config.get("sliding_window") if config.get("use_sliding_window") is not False else 0
-    window = window if isinstance(window, int) else 0
-    return Llm(name, dtype, counted, heads, experts, window)
+    return Llm(name, dtype, counted, heads, experts, mixers)
+
+
+def _with_served_types(block: Block, config: Config) -> Block:
+    """Mark the matrices that the server multiplies in 32 bits, however they are stored."""
+    wide = {"hc_fn": "fp32"}
+    if router_dtype := config.get("router_dtype"):
+        wide["router"] = dtypes.INPUT_TYPE.parse("router_dtype", router_dtype)
+    matrices = (matrix._replace(stored=wide.get(matrix.name, matrix.stored)) for matrix in block.matrices)
+    return block._replace(matrices=tuple(matrices))
 
 
 def _with_visits(block: Block, config: Config) -> Block:

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from l2sim.errors import InputError
 from l2sim.llms.blocks import INDEXER, Block, Matrix
 from l2sim.llms.config import Config
+from l2sim.llms.declarations import Declaration
 from l2sim.llms.layer_kinds import UnknownPattern, local_span, state_of
 from l2sim.workload.attention import Attention
 from l2sim.workload.state import StateUpdate
@@ -52,7 +53,7 @@ class Mixers(NamedTuple):
     missing: dict[str, int]
 
 
-def mixers_of(config: Config, blocks: Iterable[Block], dtype: str) -> Mixers:
+def mixers_of(config: Config, blocks: Iterable[Block], dtype: str, declared: Declaration) -> Mixers:
     """Return the mixers of a model whose activations have this type. Each block must have its layer."""
     by_layer = defaultdict[int, list[Block]](list)
     for block in blocks:
@@ -61,7 +62,8 @@ def mixers_of(config: Config, blocks: Iterable[Block], dtype: str) -> Mixers:
     found = Mixers(Counter(), {})
     for layer, listed in sorted(by_layer.items()):
         try:
-            found.counts.update(_Layer(config.of_layer(layer), listed, dtype, has_indexers, found).mixers())
+            own = _Layer(config.of_layer(layer), listed, dtype, declared, has_indexers, found)
+            found.counts.update(list(own.mixers()))
         except InputError as error:
             if 0 not in found.missing.values():
                 found.missing[f"in layer {layer}, {error}"] = 0
@@ -72,6 +74,7 @@ class _Layer(NamedTuple):
     config: Config
     blocks: list[Block]
     dtype: str
+    declared: Declaration
     model_has_indexers: bool
     found: Mixers
 
@@ -104,7 +107,8 @@ class _Layer(NamedTuple):
             sight |= self._selection()
         learned_tokens = self.config.count("param_sink_number")
         sinks = learned_tokens if "window" in sight else 0
-        work = mixer.work.replace(**sight, sinks=sinks, dtype=self.dtype)
+        kv_dtype = self.declared.kv_cache.dtype_in(self.config.layer)
+        work = mixer.work.replace(**sight, sinks=sinks, dtype=self.dtype, kv_dtype=kv_dtype)
         yield mixer._replace(work=work, learned_tokens=learned_tokens)
 
     def _span(self) -> dict[str, int]:
@@ -140,21 +144,23 @@ class _Layer(NamedTuple):
     def _compression(self) -> dict[str, int]:
         if not self._has(_COMPRESSOR):
             return {}
-        usual = _SELECTED_COMPRESSION if self._has(INDEXER) else _HEAVY_COMPRESSION
-        return {"compression": int(self.config.item("compress_ratios") or usual)}
+        rates, kind = self.config.section("compress_rates"), self.config.item("layer_types")
+        usual = rates.size(kind, _SELECTED_COMPRESSION if self._has(INDEXER) else _HEAVY_COMPRESSION)
+        return {"compression": self.config.count("compress_ratios") or usual}
 
     @property
     def _sparse(self) -> Config:
         """MiniMax-M3 keeps these sizes in a table of their own."""
-        return Config(self.config.table("sparse_attention_config"))
+        return self.config.section("sparse_attention_config")
 
     def _indexer(self, compression: int | None, is_latent: bool) -> Mixer:
         """DeepSeek's indexers are whole on every device. MiniMax-M3's has a head for each head of K and V."""
+        declared_dtype = self.declared.index_cache.dtype_in(self.config.layer)
         sizes: dict[str, Any] = {
             "heads": self._sparse.count("sparse_num_index_heads") or self.config.size("index_n_heads"),
             "head_dim": self._sparse.count("sparse_index_dim") or self.config.size("index_head_dim"),
             # vllm-ascend keeps the compressed keys of DeepSeek-V4's indexer in 8 bits.
-            "dtype": "int8" if compression else self.dtype,
+            "dtype": "int8" if compression else declared_dtype or self.dtype,
         }
         work = Attention(**sizes, length=1, indexer=True, compression=compression)
         return Mixer(work, is_replicated=is_latent)

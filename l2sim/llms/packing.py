@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from l2sim.errors import InputError
-from l2sim.llms.declarations import DEEPSEEK_FP8, Declaration, Integers, ModelSlim, Precision
+from l2sim.llms.declarations import BLOCK_FP8, DEEPSEEK_FP8, Declaration, Integers, ModelSlim, Precision
 from l2sim.llms.quantisation import Quantisation
 from l2sim.llms.tensors import Weight
 from l2sim.workload.dtypes import MX_BLOCK
@@ -63,8 +63,8 @@ def _from_rows(
     # The MX formats and NVFP4 have a scale of one byte for each block along K.
     blocks = scale.shape[-1] if scale.shape and scale.dtype in ("U8", "F8_E8M0", "F8_E4M3") else 0
     if weight.dtype.startswith("F8"):
-        kind = "mxfp8" if blocks * MX_BLOCK == k else said if said in ("mxfp8", DEEPSEEK_FP8) else "fp8"
-        return _Unpacked(kind, n, k)
+        kind = said if said in ("mxfp8", BLOCK_FP8, DEEPSEEK_FP8) else "fp8"
+        return _Unpacked("mxfp8" if blocks * MX_BLOCK == k else kind, n, k)
     if weight.dtype in ("F4", "U8", "I8"):
         depth = k if weight.dtype == "F4" else 2 * k
         by_scales = next((kind for size, kind in _FP4_BY_BLOCK.items() if blocks * size == depth), "")

@@ -7,7 +7,7 @@ from pathlib import Path
 from l2sim.errors import InputError
 from l2sim.llms.blocks import EXPERTS, Block, Matrix
 from l2sim.llms.config import MAX_LAYERS, Config
-from l2sim.llms.declarations import DEEPSEEK_FP8, Declaration, Precision, read_declaration
+from l2sim.llms.declarations import BLOCK_FP8, DEEPSEEK_FP8, Declaration, Precision, read_declaration
 from l2sim.llms.families import family_of
 from l2sim.llms.module_names import Module, paths_of, stored_module
 
@@ -18,6 +18,7 @@ _SCHEME_NAMES = {
     Precision("int4"): "W4A16",
     Precision("int4", "int4"): "W4A4",
     Precision("fp8", "fp8"): "FP8",
+    Precision(BLOCK_FP8, "fp8"): "FP8_BLOCK",
     Precision(DEEPSEEK_FP8, "fp8"): "FP8_DS",
     Precision("fp8"): "W8A16_FP8",
     Precision("mxfp8"): "W8A16_FP8",

@@ -33,6 +33,7 @@ SCHEMES = {
     "W4A16": Scheme("w4a16", "kn", "kn"),
     "W4A4": Scheme("int4", "nk", "nk"),
     "FP8": Scheme("fp8", "kn", "kn"),
+    "FP8_BLOCK": Scheme("fp8", "nk", "nk"),
     "FP8_DS": Scheme("mxfp8", "nk", "nk"),
     "W8A16_FP8": Scheme("wfp8a16", "kn", "kn"),
     "MXFP8": Scheme("mxfp8", "kn", "nk"),
@@ -73,27 +74,9 @@ _WHOLE = (
 _SPLIT_SCOPES = ("", EXPERTS, SHARED)
 # The order of a forward pass, for the list.
 _ORDER = (
-    *(
-        "qkv_a_proj",
-        "qkv_a_g_proj",
-        "q_a_proj",
-        "kv_a_proj",
-        "qkv_proj",
-        "indexer_proj",
-        "q_proj",
-        "q_b_proj",
-    ),
-    *(
-        "kv_b_proj",
-        "in_proj_qkvgfab",
-        "f_b_proj",
-        "g_a_proj",
-        "g_b_proj",
-        "g_proj",
-        "o_a_proj",
-        "o_b_proj",
-        "o_proj",
-    ),
+    *("qkv_a_proj", "qkv_a_g_proj", "q_a_proj", "kv_a_proj", "qkv_proj", "indexer_proj", "q_proj"),
+    *("q_b_proj", "kv_b_proj", "in_proj_qkvgfab", "f_b_proj", "g_a_proj", "g_b_proj", "g_proj"),
+    *("o_a_proj", "o_b_proj", "o_proj"),
     *("in_proj", "in_proj_qkvz", "in_proj_ba", "out_proj", "gate_up_proj", "up_proj", "down_proj", "router"),
 )
 
@@ -159,13 +142,12 @@ class Serving:
         """One device's share of the block."""
         together: dict[Matrix, list[Matrix]] = {}
         fused_names = self._fused_names(block)
-        for whole in block.matrices:
+        for whole in _with_values(block.matrices):
             is_never_quantised = block.scope == INDEXER and whole.name in fused_names
             stored = self.model.dtype if is_never_quantised else self._stored(whole, block)
             part = self._share_of(whole, block)._replace(stored=stored)
-            together.setdefault(part._replace(name=fused_names.get(part.name, part.name), n=0), []).append(
-                part
-            )
+            fused = part._replace(name=fused_names.get(part.name, part.name), n=0)
+            together.setdefault(fused, []).append(part)
         for fused, parts in together.items():
             names = {part.name for part in parts}
             if len(names) > 1:
@@ -253,6 +235,14 @@ class Serving:
         group_rows = routing.rows(all_tokens, matrix.per_token, self.model.experts, self.expert)
         settings["b_layout"] = scheme.expert_layout
         return Gemm(group_rows=group_rows, alignment=1, **settings)
+
+
+def _with_values(matrices: tuple[Matrix, ...]) -> tuple[Matrix, ...]:
+    """Where Gemma 4 has one weight for K and V, vLLM loads it twice, and so multiplies by it twice."""
+    by_name = {matrix.name: matrix for matrix in matrices}
+    if by_name.keys() >= {"k_proj", "o_proj"} and "v_proj" not in by_name:
+        return *matrices, by_name["k_proj"]._replace(name="v_proj")
+    return matrices
 
 
 def _share(what: str, amount: int, devices: int, split: str = "tensor_parallel") -> int:

@@ -11,6 +11,7 @@ from l2sim.llms.routing import Routing
 from l2sim.llms.serving import Serving
 from l2sim.workload import Gemm, ceil_div
 from l2sim.workload.attention import MOST_DECODED_TOKENS, Attention
+from l2sim.workload.dtypes import DTYPES
 from l2sim.workload.layers import Operator, OperatorWork
 from l2sim.workload.state import StateUpdate
 
@@ -23,7 +24,7 @@ _BEFORE_ATTENTION = ("indexer", "k_up_proj", _EXPANDING, "attention", "v_up_proj
 class Step:
     """Each request has one of `lengths` new tokens, and `context` tokens in all.
 
-    Without a `context`, a request has only its new tokens. `kv_dtype` is the type of a quantised KV cache.
+    Without a `context`, a request has only its new tokens. `kv_dtype` replaces the model's type of KV cache.
     """
 
     serving: Serving
@@ -48,6 +49,13 @@ class Step:
     def _is_decoding(self) -> bool:
         """A few tokens after cached ones are taken for those of speculative decoding."""
         return max(self.lengths) <= (MOST_DECODED_TOKENS if self._has_cached_tokens else 1)
+
+    @property
+    def quantised_cache(self) -> str | None:
+        """The type of the KV cache, if any layer's is quantised."""
+        works = (mixer.work for mixer in self.serving.model.mixers.counts)
+        types = (self.kv_dtype or work.kv_dtype for work in works if isinstance(work, Attention))
+        return next((dtype for dtype in types if dtype and DTYPES[dtype].bits == 8), None)
 
     def operators(self, routing: Routing) -> list[Operator]:
         """Return the GEMMs, with each mixer just before the projection that takes its output."""
@@ -83,6 +91,8 @@ class Step:
             # Each device then scores its share of the pages, for all the heads.
             pages = (ceil_div(context, PAGE_SIZE * devices) for context in contexts)
             heads, contexts = work.heads, tuple(min(max(contexts), count * PAGE_SIZE) for count in pages)
+        if work.top_k and self._is_decoding:  # The newest block is always selected, and may not be full.
+            work = work.replace(top_k=work.top_k - -max(contexts) % work.top_k_block)
         work = work.replace(
             heads=heads,
             kv_heads=key_heads,
@@ -91,9 +101,10 @@ class Step:
             batch=len(self.lengths),
             causal=max(self.lengths) > 1,
             layout="tnd",
+            kv_dtype=work.kv_dtype if work.indexer else self.kv_dtype or work.kv_dtype,
         )
         if work.indexer:
-            yield "indexer", work.replace(page_size=PAGE_SIZE, kv_dtype=self.serving.model.index_dtype)
+            yield "indexer", work.replace(page_size=PAGE_SIZE)
         elif mixer.expansion:
             yield from self._latent_launches(work, *mixer.expansion)
         else:
@@ -106,9 +117,9 @@ class Step:
         unless they are quantised: it then reads a copy that has been widened to 16 bits.
         """
         if self._is_decoding or work.latent or work.top_k:
-            return {"page_size": PAGE_SIZE, "kv_dtype": self.kv_dtype}
-        reads_pages = (self._has_cached_tokens or shares_kv) and not self.kv_dtype
-        return {"page_size": PAGE_SIZE} if reads_pages else {}
+            return {"page_size": PAGE_SIZE}
+        reads_pages = (self._has_cached_tokens or shares_kv) and work.kv_element_bytes == work.element_bytes
+        return {"page_size": PAGE_SIZE if reads_pages else None, "kv_dtype": None}
 
     def _latent_launches(
         self, work: Attention, plain_dim: int, value_dim: int
@@ -128,7 +139,7 @@ class Step:
         width = work.heads * (plain_dim + value_dim)
         yield _EXPANDING, Gemm(m=sum(self._contexts), n=width, k=rank, dtype=work.dtype, b_layout="nk")
         sizes = {"kv_heads": work.heads, "head_dim": plain_dim + work.head_dim - rank, "value_dim": value_dim}
-        yield "attention", work.replace(**sizes, latent=False)
+        yield "attention", work.replace(**sizes, latent=False, kv_dtype=None)
 
 
 def _one_or_each(counts: tuple[int, ...]) -> int | tuple[int, ...]:

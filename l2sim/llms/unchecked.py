@@ -43,6 +43,9 @@ class Dimensions(Settings):
     shared_expert_intermediate_size: int = setting(SIZE, "width of all shared experts together", 0)
     num_dense_layers: int = setting(SIZE, "layers of a MoE model with a dense MLP", 0)
 
+    router_dtype: str | None = setting(optional(dtypes.INPUT_TYPE), "the router's type, if it differs", None)
+    sliding_window: int = setting(SIZE, "tokens that every layer's attention sees; 0 for all", 0)
+
     def __post_init__(self) -> None:
         super().__post_init__()
         integer(0, self.num_hidden_layers).parse("num_dense_layers", self.num_dense_layers)

@@ -402,6 +402,8 @@ class AttentionLowering:
             align(entries + tokens, work.page_size or 1),
             work.kernel.by_token or work.page_size,
         )
+        if work.latent:  # Its elements may be of two widths, so it is laid out in bytes.
+            return Layout(1, work.key_bytes, 1, lengths, bool(by_token))
         return Layout(work.key_heads, dim, work.kv_element_bytes, lengths, bool(by_token))
 
     def _query_tiles(self, operand: int, tasks: Tasks) -> Table:

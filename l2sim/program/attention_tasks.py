@@ -50,6 +50,9 @@ class Tasks(NamedTuple):
         return self.queries * self.heads
 
 
+_Walks = tuple[Ints, Ints, Ints, Ints, Ints, Ints]
+
+
 @dataclass(frozen=True)
 class AttentionTasks:
     """The tasks of one launch, listed by sequence, then head, then query tile, then part."""
@@ -139,7 +142,7 @@ class AttentionTasks:
         walks = self._walks(sequence, first_query, queries)
         return Tasks(sequence, tile, first_query, queries, head, heads, *walks, zero, zero + 1)
 
-    def _walks(self, sequence: Ints, first_query: Ints, queries: Ints) -> tuple[Ints, ...]:
+    def _walks(self, sequence: Ints, first_query: Ints, queries: Ints) -> _Walks:
         """Return the columns of Tasks from `first_token` to `clear_tokens`, for tasks that are not split."""
         work, kernel, visible = self.work, self.work.kernel, self.work.visibility
         kv_length = work.kv_lengths[sequence]

@@ -96,6 +96,7 @@ def tensors_of(gemm: Gemm, slices: int) -> dict[int, Tensor]:
         tensors[WORKSPACE] = Tensor("length", m, n, ACCUMULATOR_BYTES * 8, planes, n)
     if gemm.has_scales:
         tensors[A_SCALE] = Tensor("packed", m, k, 8, a_planes)
+    if gemm.has_weight_scales:
         tensors[B_SCALE] = Tensor("packed", n, k, 8, b_planes)
     for operand, present, element_bytes in (
         (BIAS, gemm.bias, ACCUMULATOR_BYTES),

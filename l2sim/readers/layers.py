@@ -6,13 +6,16 @@ from typing import Any
 
 from l2sim.errors import InputError
 from l2sim.files.text import PathLike
-from l2sim.llms.attention import attention_of, notes_on_attention
+from l2sim.llms.steps import Step
 from l2sim.readers.shape_lists import check_shared_settings, is_model, locate, served_model, serving_of
-from l2sim.settings.values import integer
+from l2sim.settings.values import integer, optional
 from l2sim.workload import EXTENT
 from l2sim.workload.attention import MAX_BATCH, MAX_TOKENS
-from l2sim.workload.layers import Layers, Operator
+from l2sim.workload.dtypes import one_of
+from l2sim.workload.layers import Layers
 from l2sim.workload.named_shapes import even_split
+
+_KV_DTYPE = optional(one_of(("int8", "fp8", "fp16", "bf16")))
 
 
 def load_layers(
@@ -33,16 +36,17 @@ def load_layers(
     """One device's operators in a step of a model, in order, for `simulate`, `sweep` and `size`.
 
     The step's `tokens` are shared among `requests`. Each request then has `context` tokens in all; without
-    one, just its new tokens. So `tokens=64, requests=64, context=8192` is decoding. `attention` changes
-    settings of the attention, such as its kernel. The rest are as for `load_shapes`, but the head runs on one
-    token of each request.
+    one, just its new tokens. So `tokens=64, requests=64, context=8192` is decoding. `kv_dtype` replaces
+    the type that the model's files declare for the KV cache. `attention` changes settings of the attention,
+    such as its kernel. The rest are as for `load_shapes`.
     """
     if not (isinstance(source, str | os.PathLike) and is_model(path := locate(os.fspath(source)))):
         raise InputError(f"a context needs a model, by name, folder or config.json, and {source} is none")
     check_shared_settings(settings)
     tokens = EXTENT.parse("tokens", tokens)
     lengths = even_split(tokens, integer(1, min(tokens, MAX_BATCH)).parse("requests", requests))
-    context = integer(lengths[0], MAX_TOKENS).parse("context", lengths[0] if context is None else context)
+    cached = optional(integer(lengths[0], MAX_TOKENS)).parse("context", context)
+    kv_dtype = _KV_DTYPE.parse("kv_dtype", kv_dtype)
     given = {"tensor_parallel": tensor_parallel, "expert_parallel": expert_parallel, "routing": routing}
     given |= {
         "quantisation": quantisation,
@@ -52,16 +56,10 @@ def load_layers(
     serving, routes = serving_of(path, notes, given, "dtype" in settings)
     if serving.model.experts:
         notes.append(routes.note)
-    gemms = [Operator(shape.name, shape.gemm, shape.count) for shape in serving.shapes(tokens, routes)]
-    kinds = attention_of(serving, lengths, context)
-    attending = [
-        Operator(f"attention#{number}" if len(kinds) > 1 else "attention", work, count)
-        for number, (work, count) in enumerate(kinds.items(), 1)
-    ]
-    place = next((place for place, gemm in enumerate(gemms) if gemm.name.startswith("o_proj")), 0)
-    notes += notes_on_attention(serving, context)
-    layers = Layers([*gemms[:place], *attending, *gemms[place:]], dict.fromkeys(notes))
-    layers = layers.changed(settings, attention or {})
+    step = Step(serving, lengths, cached, kv_dtype)
+    layers = Layers(step.operators(routes)).changed(settings, attention or {})
     works = [(work, count) for name, work, count in layers.operators if name != "lm_head"]
-    served = served_model(serving, works, (tokens,), len(lengths), sampled_rows, context, kv_dtype)
-    return Layers(layers.operators, layers.notes, served)
+    served = served_model(
+        serving, works, (tokens,), len(lengths), sampled_rows, cached or lengths[0], step.quantised_cache
+    )
+    return Layers(layers.operators, dict.fromkeys([*notes, *step.notes()]), served)

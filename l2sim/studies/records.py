@@ -30,6 +30,7 @@ from l2sim.workload import Gemm
 from l2sim.workload.attention import Attention
 from l2sim.workload.kernel import Kernel, Preset
 from l2sim.workload.layers import Layers
+from l2sim.workload.state import StateUpdate
 from l2sim.workload.named_shapes import COUNT
 
 MAX_RECORDED_ACCESSES = 2**16
@@ -91,7 +92,7 @@ def as_data(value: Any) -> Any:
 
 
 def _work_record(work: PartWork) -> dict[str, Any]:
-    if isinstance(work, Attention | Layers | TiledKernel):
+    if isinstance(work, Attention | Layers | StateUpdate | TiledKernel):
         return {type(work).__name__.lower(): work.to_dict()}
     if isinstance(work, Gemm):
         return {"gemm": work.to_dict()}
@@ -109,6 +110,8 @@ def _work_from(record: Mapping[str, Any]) -> PartWork:
         raise InputError("a TiledKernel is a function, and a file never runs code; call sweep again")
     if "attention" in record:
         return Attention.from_keys(record["attention"])
+    if "stateupdate" in record:
+        return StateUpdate.from_keys(record["stateupdate"])
     if "layers" in record:
         return Layers.from_dict(record["layers"])
     if "streams_sha256" in record:

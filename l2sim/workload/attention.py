@@ -259,9 +259,15 @@ class Attention(Settings):
         return 4 if self.kernel.wide_output else self.element_bytes
 
     @property
+    def key_bytes(self) -> int:
+        """Of one head of K. A quantised cache of MLA keeps the rotated part, after the latent, in `dtype`."""
+        rotated = self.head_dim - self.output_dim if self.latent else 0
+        return (self.head_dim - rotated) * self.kv_element_bytes + rotated * self.element_bytes
+
+    @property
     def token_bytes(self) -> int:
         """Of one head of K and V."""
-        return (self.head_dim + self.output_dim * self.has_values) * self.kv_element_bytes
+        return self.key_bytes + self.output_dim * self.kv_element_bytes * self.has_values
 
     @cached_property
     def lengths(self) -> Ints:
@@ -300,7 +306,7 @@ class Attention(Settings):
         rows, tokens = int(self.lengths.sum()) * self.heads, int(self.entries_read.sum()) * self.key_heads
         return {
             "Q": rows * self.head_dim * self.element_bytes,
-            "K": tokens * self.head_dim * self.kv_element_bytes,
+            "K": tokens * self.key_bytes,
             "V": tokens * self.output_dim * self.kv_element_bytes * self.has_values,
             "O": rows * self.output_dim * self.output_bytes,
         }

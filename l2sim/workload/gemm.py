@@ -160,6 +160,11 @@ class Gemm(Settings):
         return dtypes.DTYPES[self.dtype].has_scales
 
     @property
+    def has_weight_scales(self) -> bool:
+        """Whether B is in an MX format, as it may be beside an A of 16 bits."""
+        return self.has_scales or dtypes.DTYPES[self.dtype].float_weights == "mxfp4"
+
+    @property
     def is_quantised(self) -> bool:
         """Whether the sums are rescaled by a vector of scales: to 8 bits or fewer, or from an integer."""
         return self.output_bits <= 8 or (self.cube_dtype.startswith("int") and self.output_dtype != "int32")
