@@ -63,24 +63,6 @@ def test_a_models_attention_is_split_over_the_devices():
     assert work.kernel.name == "pto"
 
 
-def test_latent_attention_is_expanded_only_for_a_prefill():
-    _, prefill, count = attention_in("deepseek-v3", tokens=512, tensor_parallel=8)
-    _, decoding, _ = attention_in("deepseek-v3", tokens=1, context=512, tensor_parallel=8)
-    sizes = [
-        (own.heads, own.key_heads, own.head_dim, own.output_dim, own.latent) for own in (prefill, decoding)
-    ]
-    assert (count, sizes) == (61, [(16, 16, 192, 128, False), (16, 1, 576, 512, True)])
-
-
-def test_a_sliding_window_is_noted(tmp_path):
-    config = tmp_path / "config.json"
-    config.write_text('{"model_type": "mistral", "num_hidden_layers": 2, "sliding_window": 4096}')
-    short, long = (l2sim.load_layers(config, tokens=1, context=context).notes for context in (4096, 8192))
-    assert [note for note in long if note not in short] == [
-        "Some layers may see only the last 4,096 tokens. Here all see the whole context."
-    ]
-
-
 def test_studies_answer_for_the_whole_step(tmp_path):
     sweep = l2sim.sweep(LAYER, {"attention.kv_length": [256, 2048]}, workers=1)
     short, long = (row["time_us"] for row in sweep.rows)
@@ -102,7 +84,7 @@ def test_the_command_line_takes_a_step(cli, tmp_path):
 
 
 def test_bad_layers_are_refused():
-    with pytest.raises(InputError, match="a Gemm or an Attention"):
+    with pytest.raises(InputError, match="a Gemm, an Attention or a StateUpdate"):
         Layers([QKV])
     with pytest.raises(InputError, match="qkv: tile"):
         l2sim.simulate(LAYER, kernel=l2sim.load_kernel(tile="512x512x256"))

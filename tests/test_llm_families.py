@@ -153,22 +153,12 @@ def test_beside_a_checkpoint_only_the_unread_keys_of_attention_matter(read):
     assert unread_keys(shapes) == {"novel_window"}
 
 
-# These describe attention and not the weights, and nothing reads them yet.
-_OF_ATTENTION = {
-    "index_topk",
-    "attention_chunk_size",
-    "sliding_window_size",
-    "conv_kernel",
-    "linear_conv_kernel_dim",
-}
-
-
 @pytest.mark.parametrize("path", REAL, ids=lambda path: path.stem)
 def test_a_published_config_is_of_a_known_family_and_raises_no_false_alarm(path):
     shapes = load_shapes(path, tokens=8, tensor_parallel=8)
     assert not shapes.skipped
     assert [word for word in ("unchecked", "no layer of", "does not know") if word in str(shapes.notes)] == []
-    assert unread_keys(shapes) <= _OF_ATTENTION
+    assert not unread_keys(shapes)
 
 
 _PANGU_PRO = {"model_type": "PanguProMoE", "hidden_size": 4608, "num_hidden_layers": 3, "vocab_size": 128}

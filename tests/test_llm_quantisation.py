@@ -7,7 +7,8 @@ from support import SAMPLES
 
 import l2sim
 from l2sim import InputError, load_shapes
-from l2sim.llms.loading import load_llm
+from l2sim.llms.config import Config
+from l2sim.llms.declarations import read_declaration
 
 SIZES = {"hidden_size": 256, "num_hidden_layers": 2, "num_attention_heads": 4, "num_key_value_heads": 2}
 SIZES |= {"head_dim": 64, "intermediate_size": 512, "vocab_size": 1024}
@@ -28,11 +29,11 @@ def write(folder, config, declared=None, files=None):
 
 
 def quantised(source, **options):
-    """Return the type of each shape that is not bf16. It is followed by the count, if the layers differ."""
+    """Return the type of each shape that is quantised. It is followed by the count, if the layers differ."""
     return {
         shape.name.partition("#")[0] + (f" x{shape.count}" if "#" in shape.name else ""): shape.gemm.dtype
         for shape in load_shapes(source, tokens=8, **options)
-        if shape.gemm.dtype != "bf16"
+        if shape.gemm.dtype not in ("bf16", "fp32")
     }
 
 
@@ -190,7 +191,7 @@ def test_modules_go_by_their_family_s_names(tmp_path, config, target, expected):
 def test_what_serving_keeps_in_16_bits_is_the_same_for_a_declaration_and_for_the_flag(tmp_path):
     declared = quantised(write(tmp_path, {"model_type": "deepseek_v32"}, {"quant_method": "fp8"}))
     spared = {shape.name for shape in load_shapes(tmp_path, tokens=8)} - declared.keys()
-    assert spared == {"kv_b_proj", "router", "indexer.k_weights_proj", "lm_head"}
+    assert spared == {"k_up_proj", "v_up_proj", "router", "indexer.k_weights_proj", "lm_head"}
     assert quantised(tmp_path, quantisation="W8A8") == every("int8", *declared)
 
 
@@ -278,14 +279,18 @@ def second_layer(**entries):
     ],
 )
 def test_the_caches_types(tmp_path, declared, kv, index):
-    model = load_llm(str(write(tmp_path, DENSE, declared)), [])
-    assert (model.kv_dtype, model.kv_layers) == (kv or (None, None))
-    assert (model.index_dtype, model.index_layers) == (index or (None, None))
-    assert model.refusal is None
+    folder = write(tmp_path, DENSE, declared)
+    found = read_declaration(Config(json.loads((folder / "config.json").read_text())), folder)
+    assert (found.kv_cache, found.index_cache) == (kv or (None, None), index or (None, None))
+    step = l2sim.load_layers(folder, tokens=1, context=64)
+    types = [
+        work.kv_dtype for name, work, count in step.operators if "attention" in name for _ in range(count)
+    ]
+    assert types == [kv[0] if kv and layer in (kv[1] or [layer]) else None for layer in range(2)]
 
 
 @pytest.mark.parametrize("kernel", ["cann", "ascendc"])
-@pytest.mark.parametrize(("dtype", "bits"), [("wfp8a16", 8), ("wfp4a16", 4), ("wfp4a8", 4 + 8 / 32)])
+@pytest.mark.parametrize(("dtype", "bits"), [("wfp8a16", 8), ("wfp4a16", 4 + 8 / 32), ("wfp4a8", 4 + 8 / 32)])
 def test_float_weights_are_read_narrow_and_only_by_a_chip_that_has_their_type(dtype, bits, kernel):
     gemm = l2sim.Gemm(m=16, n=2048, k=2048, dtype=dtype, b_layout="nz")
     result = l2sim.simulate(gemm, soc="950PR_9599", kernel=kernel)

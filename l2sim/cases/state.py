@@ -27,7 +27,7 @@ INPUT, STATE, OUTPUT = range(len(OPERANDS))
 _PASSES = 7
 _CHUNK_TOKENS = 64  # A prefill updates the state once for so many tokens, as in vllm-ascend's chunk.py.
 _BYTES_PER_TASK, _BYTES_PER_CHUNK = 700, 1000
-_BY_ITS_STATE = "Linear attention or Mamba is timed by the bytes of its state. No measurement tests that."
+_BY_ITS_STATE = "A layer of linear attention or Mamba is timed by its state. No measurement tests that."
 _IN_PREFILL = "Its products within each chunk of a prefill are not timed, so a board will take longer."
 
 
@@ -75,7 +75,7 @@ class StateCase(TaskCase):
         places = np.stack([token, sequence * heads + head, token], axis=1)
         sizes = np.array([lengths.sum(), len(lengths), lengths.sum()]) * heads * self._head_bytes
         addresses, end = allocate_bytes(dict(enumerate(sizes.tolist())), 0, self.soc.line_size_bytes)
-        bases: Ints = places * self._head_bytes + list(addresses.values())
+        bases = places * np.array(self._head_bytes) + np.array(list(addresses.values()))
         distinct, shape_of_sequence = np.unique(lengths, return_inverse=True)
         phase = with_items(self._steps(distinct), plan, shape_of_sequence[sequence], bases, plan.successors())
         phase = replace(phase, pipeline=Pipeline(queued=plan.queued), macs_per_cycle=1)

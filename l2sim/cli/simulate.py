@@ -17,6 +17,7 @@ from l2sim.cli.output import (
     progress_bar,
     result_cells,
     say,
+    say_labelled,
     say_notes,
     say_origin,
     say_served,
@@ -30,6 +31,7 @@ from l2sim.results import PIPES, Result
 from l2sim.settings.units import format_bytes
 from l2sim.simulation import setup_of
 from l2sim.workload import Gemm, load_kernel
+from l2sim.workload.layers import Layers
 
 _ONE_CORE = "One core makes the accesses, in the file's order. Read the counts, and not the time."
 _OTHER_COUNTS = "A replay of the line trace gives the counts of --engine event --cache line, not these."
@@ -117,7 +119,7 @@ def simulate(
             l2sim.line_trace(result).save(line_trace, progress)
         if result.cache != "line":
             result = replace(result, notes=(*result.notes, _OTHER_COUNTS))
-    output.report(result, partial(_print_result, replay or str(gemm), origin, start, per_core), picture)
+    output.report(result, partial(_print_result, replay or gemm, origin, start, per_core), picture)
 
 
 def _replayed(path: str, soc: Soc, model: flags.ModelFlags) -> Result:
@@ -126,7 +128,7 @@ def _replayed(path: str, soc: Soc, model: flags.ModelFlags) -> Result:
     return replace(result, notes=(*result.notes, _ONE_CORE))
 
 
-def _print_result(problem: str, origin: str, start: str, per_core: bool, result: Result) -> None:
+def _print_result(problem: object, origin: str, start: str, per_core: bool, result: Result) -> None:
     tiles = f": {result.tiles:,} tiles of {result.tile}, blockDim {result.block_dim}" if result.tile else ""
     say(f"{problem} on {result.soc}{tiles}")
     if origin:
@@ -137,7 +139,7 @@ def _print_result(problem: str, origin: str, start: str, per_core: bool, result:
     say(f"Simulated, not measured ({result.engine} engine{cache}{started})")
     say()
     if result.operators:
-        _print_operators(result)
+        _print_operators(result, problem)
     else:
         print_results({result.schedule or "as listed": result}, "schedule")
     say()
@@ -158,12 +160,16 @@ def _print_result(problem: str, origin: str, start: str, per_core: bool, result:
     say_notes(result.notes)
 
 
-def _print_operators(result: Result) -> None:
+def _print_operators(result: Result, step: object) -> None:
     rows = [(own.name, own.count, f"{own.share:.1%}", *result_cells(own)) for own in result.operators]
     print_table(
         ("operator", "count", "share", *RESULT_COLUMNS),
         [*rows, ("whole step", "", "", *result_cells(result))],
     )
+    operators = step.operators if isinstance(step, Layers) else ()
+    mixers = {f"{name}:": str(work) for name, work, _ in operators if not isinstance(work, Gemm)}
+    for label, text in mixers.items():
+        say_labelled(label, text, max(map(len, mixers)))
 
 
 def _print_operands(result: Result) -> None:

@@ -39,11 +39,13 @@ class Block(NamedTuple):
     """The matrices of one module. `scope` begins the names of its shapes.
 
     `layer` is the number of its layer, from 0. It is None for the head and for others outside the layers.
+    `heads` is the number of query heads of attention that has not the number in the config.
     """
 
     scope: str
     matrices: tuple[Matrix, ...]
     layer: int | None = None
+    heads: int = 0
 
 
 EXPERTS, SHARED, INDEXER = "experts.", "shared.", "indexer."
@@ -56,10 +58,16 @@ def block(scope: str = "", **sides: tuple[int, int]) -> Block:
 
 
 def attention(
-    config: Config, *, kv_heads: int = 0, head_dim: int = 0, v_head_dim: int = 0, gated: bool = False
+    config: Config,
+    *,
+    heads: int = 0,
+    kv_heads: int = 0,
+    head_dim: int = 0,
+    v_head_dim: int = 0,
+    gated: bool = False,
 ) -> Block:
     """Grouped-query attention. The arguments take the place of the config's. A gate doubles q."""
-    hidden, heads = config.hidden, config.size("num_attention_heads")
+    hidden, heads = config.hidden, heads or config.size("num_attention_heads")
     kv_heads = kv_heads or config.size("num_key_value_heads", heads)
     head_dim = head_dim or config.size("head_dim", hidden // heads)
     v_head_dim = v_head_dim or head_dim

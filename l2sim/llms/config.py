@@ -20,7 +20,7 @@ _SYNONYMS = {
     "hidden_size": ("n_embd", "n_embed", "d_model"),
     "num_hidden_layers": ("n_layer", "n_layers", "num_layers"),
     "num_attention_heads": ("n_head", "n_heads"),
-    "num_key_value_heads": ("num_kv_heads", "multi_query_group_num"),
+    "num_key_value_heads": ("num_kv_heads", "multi_query_group_num", "num_attention_groups"),
     "head_dim": ("kv_channels", "attention_head_dim"),
     "attn_output_gate": ("attention_output_gate",),
     "q_lora_rank": ("attention_q_lora_dim",),
@@ -39,6 +39,7 @@ _SYNONYMS = {
         "top_k_experts",
         "moe_topk",
         "moe_k",
+        "moe_top_k",
     ),
     "moe_intermediate_size": ("expert_ffn_hidden_size", "expert_hidden_dim"),
     "moe_latent_size": ("routed_expert_hidden_size",),
@@ -157,7 +158,10 @@ class Config:
 
     @property
     def layers(self) -> range:
-        return range(self.size("num_hidden_layers", kind=integer(1, MAX_LAYERS)))
+        """The layers' numbers. A file that lists its layers need not count them."""
+        listed = self.get("layer_types") if not self.has("num_hidden_layers") else None
+        usual = len(listed) if isinstance(listed, list) else None
+        return range(self.size("num_hidden_layers", usual, integer(1, MAX_LAYERS)))
 
     def by_layer(self, key: str) -> list[str]:
         """Return a list with an item for each layer, as text. It is empty if the key is absent."""

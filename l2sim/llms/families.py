@@ -222,6 +222,43 @@ def _minimax_m3(config: Config) -> Blocks:
         yield block(INDEXER, q_proj=(heads * width, config.hidden), k_proj=(width, config.hidden))
 
 
+def _step3p5(config: Config) -> Blocks:
+    """Layers of one kind, the sliding ones, have more query heads than the rest."""
+    other = config.section("attention_other_setting")
+    sizes = other if config.item("layer_types") == other.get("attention_type") else config
+    heads = sizes.size("num_attention_heads")
+    plain = attention(
+        config, heads=heads, kv_heads=sizes.size("num_key_value_heads"), head_dim=sizes.count("head_dim")
+    )
+    gate = block(g_proj=(heads * config.switch("use_head_wise_attn_gate"), config.hidden))
+    yield Block("", plain.matrices + gate.matrices, heads=heads)
+    if config.layer in (config.counts("moe_layers_enum") or config.layers[1:]):
+        yield from blocks.mixture(
+            config, config.size("moe_intermediate_size"), config.count("share_expert_dim")
+        )
+    else:
+        yield mlp(config, config.size("intermediate_size"))
+
+
+def _ling(config: Config) -> Blocks:
+    """The last layer of each group has MLA. The others have lightning attention with an output gate."""
+    if (config.layer + 1) % config.size("layer_group_size"):
+        heads = config.size("num_attention_heads")
+        plain = attention(config, kv_heads=config.size("num_kv_heads_for_linear_attn", heads))
+        yield Block("", (*plain.matrices, plain.matrices[0]._replace(name="g_proj")))
+    else:
+        yield blocks.latent_attention(config)
+    width = config.size("shared_expert_intermediate_size", config.size("moe_intermediate_size"))
+    shared_width = config.count("n_shared_experts") * width
+    yield from feed_forward(config, "intermediate_size", "moe_intermediate_size", shared_width)
+
+
+def _longcat(config: Config) -> Blocks:
+    """A layer has MLA and a dense MLP twice, and its experts run beside them."""
+    yield from [blocks.latent_attention(config), mlp(config, config.size("intermediate_size"))] * 2
+    yield from blocks.mixture(config, config.size("moe_intermediate_size"))
+
+
 def hybrid_layers(config: Config) -> list[str]:
     """Nemotron's layers, each of which is one block: mamba, attention, mlp or moe."""
     config.ignore("num_hidden_layers", "hybrid_override_pattern")  # the list's length counts instead
@@ -311,6 +348,9 @@ _LAYERS: dict[str, Callable[[Config], Blocks]] = {
     "deepseek_v4": _model(_deepseek_v4, lambda config: blocks.stream_merger(config, config.size("hc_mult"))),
     "mimo_v2": _model(_mimo_v2),
     "minimax_m3": _model(_minimax_m3),
+    "step3p5": _model(_step3p5),
+    "ling": _model(_ling),
+    "longcat": _model(_longcat),
     "nemotron_h": hybrid_blocks,
     "gemma4": _model(_gemma4, _gemma4_outside),
 }
@@ -343,5 +383,7 @@ def families() -> dict[str, Family]:
 
 
 def family_of(config: Config) -> Family | None:
-    """That of the language model, if it names its own type."""
-    return families().get(next(iter(config.model_types()), "").lower())
+    """Return that of the language model's type. A few are known by the name of their architecture."""
+    listed = config.get("architectures")
+    names = [*map(str, listed if isinstance(listed, list) else ()), *config.model_types()[:1]]
+    return next((families()[name.lower()] for name in names if name.lower() in families()), None)

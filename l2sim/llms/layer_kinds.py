@@ -122,7 +122,7 @@ def state_of(config: Config, matrices: Collection[str], dtype: str) -> StateUpda
         key_dim = config.count("mamba_d_state") or config.size("ssm_state_size")
         conv_kernel = config.count("mamba_d_conv") or config.size("conv_kernel", 4)
         return _state(heads, config.size("n_groups", 1), key_dim, value_dim, conv_kernel, dtype, state_dtype)
-    if is_lightning:
+    if is_lightning and "b_proj" not in matrices:  # A step for each head would make it a delta rule.
         heads = config.size("num_attention_heads")
         width = config.size("head_dim", config.hidden // heads)
         return _state(heads, heads, width, width, 1, dtype, state_dtype)

@@ -21,7 +21,7 @@ from l2sim.llms.unchecked import Dimensions, layers_by_keys
 from l2sim.llms.unread import account_for_weights, keys_not_understood, unread_sizes
 from l2sim.settings.presets import Figures, PresetReader, bundled
 from l2sim.settings.values import integer
-from l2sim.workload import dtypes
+from l2sim.workload import ceil_div, dtypes
 
 CONFIG = "config.json"
 # Devices get whole ones of each of these.
@@ -189,6 +189,8 @@ def _with_visits(block: Block, config: Config) -> Block:
         return block
     of_block = config if block.layer is None else config.of_layer(block.layer)
     per_token = of_block.size("num_experts_per_tok", kind=integer(1, _count_of_experts(block)))
+    if idle := config.count("zero_expert_num"):  # LongCat's visits to these cost nothing.
+        per_token = ceil_div(per_token * _count_of_experts(block), _count_of_experts(block) + idle)
     return block._replace(matrices=tuple(matrix._replace(per_token=per_token) for matrix in block.matrices))
 
 

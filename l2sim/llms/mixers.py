@@ -58,11 +58,14 @@ def mixers_of(config: Config, blocks: Iterable[Block], dtype: str, declared: Dec
     by_layer = defaultdict[int, list[Block]](list)
     for block in blocks:
         by_layer[block.layer or 0].append(block)
+    # A layer of MLA without an indexer takes the tokens that an earlier one selected, unless the file lists
+    # the sparse layers.
     has_indexers = any(block.scope == INDEXER for listed in by_layer.values() for block in listed)
+    shares_selections = has_indexers and not (config.has("dsa_layers") or config.has("dsa_config"))
     found = Mixers(Counter(), {})
     for layer, listed in sorted(by_layer.items()):
         try:
-            own = _Layer(config.of_layer(layer), listed, dtype, declared, has_indexers, found)
+            own = _Layer(config.of_layer(layer), listed, dtype, declared, shares_selections, found)
             found.counts.update(list(own.mixers()))
         except InputError as error:
             if 0 not in found.missing.values():
@@ -71,11 +74,13 @@ def mixers_of(config: Config, blocks: Iterable[Block], dtype: str, declared: Dec
 
 
 class _Layer(NamedTuple):
+    """One layer's config and blocks. `found` has the mixers of the layers before it."""
+
     config: Config
     blocks: list[Block]
     dtype: str
     declared: Declaration
-    model_has_indexers: bool
+    shares_selections: bool
     found: Mixers
 
     def mixers(self) -> Iterator[Mixer]:
@@ -86,13 +91,12 @@ class _Layer(NamedTuple):
             if state := state_of(self.config, by_name.keys(), self.dtype):
                 yield Mixer(state)
             elif "out_proj" not in by_name:
-                yield from self._attention(by_name)
+                yield from self._attention(by_name, block.heads or self.config.size("num_attention_heads"))
 
     def _has(self, scope: str) -> bool:
         return any(block.scope == scope for block in self.blocks)
 
-    def _attention(self, by_name: Mapping[str, Matrix]) -> Iterator[Mixer]:
-        heads = self.config.size("num_attention_heads")
+    def _attention(self, by_name: Mapping[str, Matrix], heads: int) -> Iterator[Mixer]:
         is_latent = "kv_a_proj" in by_name
         if "o_b_proj" in by_name:  # DeepSeek-V4 has one head of K, all of which serves as V too.
             mixer = Mixer(Attention(heads=heads, length=1, head_dim=by_name["kv_a_proj"].n, latent=True))
@@ -102,8 +106,7 @@ class _Layer(NamedTuple):
             sight = self._span()
         if self._has(INDEXER):
             yield self._indexer(sight.get("compression"), is_latent)
-        # A layer of MLA without an indexer takes the tokens that an earlier one selected.
-        if self._has(INDEXER) or (self.model_has_indexers and mixer.expansion and not sight):
+        if self._has(INDEXER) or (self.shares_selections and mixer.expansion and not sight):
             sight |= self._selection()
         learned_tokens = self.config.count("param_sink_number")
         sinks = learned_tokens if "window" in sight else 0
@@ -148,28 +151,27 @@ class _Layer(NamedTuple):
         usual = rates.size(kind, _SELECTED_COMPRESSION if self._has(INDEXER) else _HEAVY_COMPRESSION)
         return {"compression": self.config.count("compress_ratios") or usual}
 
-    @property
-    def _sparse(self) -> Config:
-        """MiniMax-M3 keeps these sizes in a table of their own."""
-        return self.config.section("sparse_attention_config")
-
     def _indexer(self, compression: int | None, is_latent: bool) -> Mixer:
         """DeepSeek's indexers are whole on every device. MiniMax-M3's has a head for each head of K and V."""
-        declared_dtype = self.declared.index_cache.dtype_in(self.config.layer)
-        sizes: dict[str, Any] = {
-            "heads": self._sparse.count("sparse_num_index_heads") or self.config.size("index_n_heads"),
-            "head_dim": self._sparse.count("sparse_index_dim") or self.config.size("index_head_dim"),
-            # vllm-ascend keeps the compressed keys of DeepSeek-V4's indexer in 8 bits.
-            "dtype": "int8" if compression else declared_dtype or self.dtype,
+        widths = {
+            own.name: own.n for block in self.blocks if block.scope == INDEXER for own in block.matrices
         }
+        queries = widths.get("q_b_proj") or widths.get("q_proj", 0)
+        heads = widths.get("weights_proj") or queries // widths.get("k_proj", queries + 1)
+        if not 0 < heads <= queries or queries % heads:
+            raise InputError(f"the sizes of {', '.join(widths)} do not fit an indexer that l2sim knows")
+        # vllm-ascend keeps the compressed keys of DeepSeek-V4's indexer in 8 bits.
+        dtype = "int8" if compression else self.declared.index_cache.dtype_in(self.config.layer) or self.dtype
+        sizes: dict[str, Any] = {"heads": heads, "head_dim": queries // heads, "dtype": dtype}
         work = Attention(**sizes, length=1, indexer=True, compression=compression)
         return Mixer(work, is_replicated=is_latent)
 
     def _selection(self) -> dict[str, int]:
-        blocks = self._sparse.count("sparse_topk_blocks") or self.config.count("index_topk_blocks")
+        minimax, kimi = map(self.config.section, ("sparse_attention_config", "dsa_config"))
+        blocks = minimax.count("sparse_topk_blocks") or self.config.count("index_topk_blocks")
         if not blocks:
-            return {"top_k": self.config.size("index_topk")}
-        block = self._sparse.count("sparse_block_size") or self.config.size("index_block_size")
+            return {"top_k": kimi.size("index_topk", 2048) if kimi.keys else self.config.size("index_topk")}
+        block = minimax.count("sparse_block_size") or self.config.size("index_block_size")
         return {"top_k": blocks * block, "top_k_block": block}
 
 

@@ -206,9 +206,8 @@ class Serving:
         # Linear attention has as many heads of K and V as of Q, and they are not those of the config.
         if not values or "o_proj" not in by_name or "f_a_proj" in by_name:
             return 0
-        kv_heads, rest = divmod(
-            values.n * self.model.heads.get("num_attention_heads", 0), by_name["o_proj"].k
-        )
+        heads = block.heads or self.model.heads.get("num_attention_heads", 0)
+        kv_heads, rest = divmod(values.n * heads, by_name["o_proj"].k)
         return 0 if rest else kv_heads
 
     def _gemm(self, scope: str, matrix: Matrix, tokens: int, routing: Routing) -> Gemm:

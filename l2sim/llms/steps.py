@@ -2,8 +2,8 @@
 
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar
 
 from l2sim.errors import InputError
 from l2sim.llms.mixers import Mixer
@@ -13,11 +13,42 @@ from l2sim.workload import Gemm, ceil_div
 from l2sim.workload.attention import MOST_DECODED_TOKENS, Attention
 from l2sim.workload.dtypes import DTYPES
 from l2sim.workload.layers import Operator, OperatorWork
+from l2sim.workload.named_shapes import Shape
 from l2sim.workload.state import StateUpdate
 
 PAGE_SIZE = 128  # vllm-ascend's
-_EXPANDING = "kv_b_proj"
-_BEFORE_ATTENTION = ("indexer", "k_up_proj", _EXPANDING, "attention", "v_up_proj")
+_EXPANDING, _KEYS_UP, _VALUES_UP = "kv_b_proj", "k_up_proj", "v_up_proj"
+# Each kind of mixer stands before the GEMM whose name begins with the first of these that the model has.
+_FOLLOWERS = {("indexer", "attention"): (_VALUES_UP, "o_"), ("state",): ("out_proj", "o_")}
+_Work = TypeVar("_Work", bound=OperatorWork)
+
+
+def shapes_in_phase(serving: Serving, tokens: int, routing: Routing, is_decoding: bool) -> list[Shape]:
+    """Return a step's GEMMs, with MLA's kv_b_proj in the form that the phase uses.
+
+    A prefill multiplies the latents by it, to make a key and a value for each head. Decoding, and attention
+    over selected tokens, work on the latents themselves. They multiply each head's query by the keys' half
+    of kv_b_proj, and its output by the values' half.
+    """
+    halves, absorbed_layers = Counter[tuple[str, Gemm]](), 0
+    for (work, expansion, *_), layers in serving.model.mixers.counts.items():
+        if expansion and isinstance(work, Attention) and (is_decoding or work.top_k):
+            rank, (plain_dim, value_dim) = work.output_dim, expansion
+            heads = work.heads // serving.tensor
+            keys_up = Gemm(m=tokens, n=rank, k=plain_dim, batch=heads, dtype=work.dtype, b_layout="kn")
+            halves.update(
+                {(_KEYS_UP, keys_up): layers, (_VALUES_UP, keys_up.replace(n=value_dim, k=rank)): layers}
+            )
+            absorbed_layers += layers
+    shapes: list[Shape] = []
+    for shape in serving.shapes(tokens, routing):
+        absorbed = min(absorbed_layers, shape.count) if shape.name.startswith(_EXPANDING) else 0
+        if absorbed:
+            shapes += (Shape(*own) for name in (_KEYS_UP, _VALUES_UP) for own in _numbered(name, halves))
+            halves, absorbed_layers = Counter(), absorbed_layers - absorbed
+        if absorbed < shape.count:
+            shapes.append(replace(shape, count=shape.count - absorbed))
+    return shapes
 
 
 @dataclass(frozen=True)
@@ -61,15 +92,17 @@ class Step:
         """Return the GEMMs, with each mixer just before the projection that takes its output."""
         counts = Counter[tuple[str, OperatorWork]]()
         for mixer, layers in self.serving.model.mixers.counts.items():
-            for name, work in self._launches(mixer):
-                counts[name, work] += layers
-        shapes = self.serving.shapes(sum(self.lengths), routing)
-        # MLA's launches have kv_b_proj in the form that this phase uses.
-        gemms = [Operator(shape.name, shape.gemm, shape.count) for shape in shapes]
-        listed = [gemm for gemm in gemms if gemm.name.partition("#")[0] != _EXPANDING]
-        for names, followers in ((_BEFORE_ATTENTION, ("o_",)), (("state",), ("out_proj", "o_"))):
+            counts[self._launch(mixer)] += layers
+        listed = []
+        for shape in shapes_in_phase(self.serving, sum(self.lengths), routing, self._is_decoding):
+            # A prefill expands the cached tokens as well as the new ones.
+            gemm = (
+                shape.gemm.replace(m=sum(self._contexts)) if shape.name.startswith(_EXPANDING) else shape.gemm
+            )
+            listed.append(Operator(shape.name, gemm, shape.count))
+        for names, followers in _FOLLOWERS.items():
             place = _first_place(listed, followers)
-            listed[place:place] = [operator for name in names for operator in _numbered(name, counts)]
+            listed[place:place] = [Operator(*own) for name in names for own in _numbered(name, counts)]
         return listed
 
     def notes(self) -> Iterator[str]:
@@ -80,12 +113,12 @@ class Step:
                 "the step is taken for speculative decoding."
             )
 
-    def _launches(self, mixer: Mixer) -> Iterator[tuple[str, OperatorWork]]:
+    def _launch(self, mixer: Mixer) -> tuple[str, OperatorWork]:
+        """Return the name of this device's launch for a mixer, and its work."""
         work, devices = mixer.work, 1 if mixer.is_replicated else self.serving.tensor
         heads, key_heads = max(1, work.heads // devices), max(1, work.key_heads // devices)
         if isinstance(work, StateUpdate):
-            yield "state", work.replace(heads=heads, key_heads=key_heads, length=self.lengths)
-            return
+            return "state", work.replace(heads=heads, key_heads=key_heads, length=self.lengths)
         contexts = tuple(context + mixer.learned_tokens for context in self._contexts)
         if work.indexer and devices > 1 and self._is_decoding:
             # Each device then scores its share of the pages, for all the heads.
@@ -104,13 +137,14 @@ class Step:
             kv_dtype=work.kv_dtype if work.indexer else self.kv_dtype or work.kv_dtype,
         )
         if work.indexer:
-            yield "indexer", work.replace(page_size=PAGE_SIZE)
-        elif mixer.expansion:
-            yield from self._latent_launches(work, *mixer.expansion)
-        else:
-            yield "attention", work.replace(**self._cache(work, mixer.shares_kv))
+            return "indexer", work.replace(page_size=PAGE_SIZE)
+        if mixer.expansion and not (self._is_decoding or work.top_k):
+            plain_dim, value_dim = mixer.expansion
+            sizes = {"kv_heads": heads, "head_dim": plain_dim + work.head_dim - work.output_dim}
+            return "attention", work.replace(**sizes, value_dim=value_dim, latent=False, kv_dtype=None)
+        return "attention", work.replace(**self._cache(work, mixer.shares_kv))
 
-    def _cache(self, work: Attention, shares_kv: bool = False) -> dict[str, Any]:
+    def _cache(self, work: Attention, shares_kv: bool) -> dict[str, Any]:
         """Return the settings that say where attention finds K and V.
 
         A whole prefill takes them from the projection. A later chunk of a prefill reads the cache's pages,
@@ -120,26 +154,6 @@ class Step:
             return {"page_size": PAGE_SIZE}
         reads_pages = (self._has_cached_tokens or shares_kv) and work.kv_element_bytes == work.element_bytes
         return {"page_size": PAGE_SIZE if reads_pages else None, "kv_dtype": None}
-
-    def _latent_launches(
-        self, work: Attention, plain_dim: int, value_dim: int
-    ) -> Iterator[tuple[str, OperatorWork]]:
-        """A prefill expands every token's latent to a key and a value for each head.
-
-        Decoding, and attention over selected tokens, work on the latents instead. They multiply the queries
-        by the keys' half of kv_b_proj, and the output by the values' half.
-        """
-        rank, tokens = work.output_dim, sum(self.lengths)
-        if self._is_decoding or work.top_k:
-            for_each_head: dict[str, Any] = {"m": tokens, "batch": work.heads, "dtype": work.dtype}
-            yield "k_up_proj", Gemm(**for_each_head, n=rank, k=plain_dim, b_layout="kn")
-            yield "attention", work.replace(**self._cache(work))
-            yield "v_up_proj", Gemm(**for_each_head, n=value_dim, k=rank, b_layout="kn")
-            return
-        width = work.heads * (plain_dim + value_dim)
-        yield _EXPANDING, Gemm(m=sum(self._contexts), n=width, k=rank, dtype=work.dtype, b_layout="nk")
-        sizes = {"kv_heads": work.heads, "head_dim": plain_dim + work.head_dim - rank, "value_dim": value_dim}
-        yield "attention", work.replace(**sizes, latent=False, kv_dtype=None)
 
 
 def _one_or_each(counts: tuple[int, ...]) -> int | tuple[int, ...]:
@@ -152,10 +166,7 @@ def _first_place(operators: list[Operator], prefixes: tuple[str, ...]) -> int:
     return next(places, 0)
 
 
-def _numbered(name: str, counts: Counter[tuple[str, OperatorWork]]) -> list[Operator]:
-    """Return the operators of this name. If there are several, their names end in #1, #2 and so on."""
+def _numbered(name: str, counts: Counter[tuple[str, _Work]]) -> list[tuple[str, _Work, int]]:
+    """Return each work of this name, with its count. Several are told apart by #1, #2 and so on."""
     found = [(work, count) for (own, work), count in counts.items() if own == name]
-    return [
-        Operator(f"{name}#{number}" if len(found) > 1 else name, work, count)
-        for number, (work, count) in enumerate(found, 1)
-    ]
+    return [(f"{name}#{number}" if len(found) > 1 else name, *own) for number, own in enumerate(found, 1)]

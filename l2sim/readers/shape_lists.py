@@ -15,6 +15,7 @@ from l2sim.llms.checkpoints import has_checkpoint
 from l2sim.llms.loading import CONFIG, find_llm, llm_names, load_llm
 from l2sim.llms.routing import EVEN, Routing, load_routing
 from l2sim.llms.serving import QUANTISATION, SCHEMES, UNQUANTISED, Serving
+from l2sim.llms.steps import shapes_in_phase
 from l2sim.readers.cann_operators import short_name
 from l2sim.readers.columns import gemm_settings, gemm_table, notes_on, refuse_unread_work, unused_columns
 from l2sim.readers.floors import why_impossible_anywhere
@@ -207,8 +208,9 @@ def _of_model(
             )
         own_routing = routing if low == high else EVEN
         at_least, at_most = (replace(serving, sampled_rows=serving.sampled_rows or rows) for rows in batch)
-        most = at_most.shapes(high, own_routing)
-        least = most if low == high else at_least.shapes(low, own_routing)
+        is_decoding = batch == (low, high) and (low == high or given["requests"] is not None)
+        most = shapes_in_phase(at_most, high, own_routing, is_decoding)
+        least = most if low == high else shapes_in_phase(at_least, low, own_routing, is_decoding)
         if serving.model.experts:
             notes.append(own_routing.note)
         suffix = "" if len(counts) == 1 else f"@{low}" if low == high else f"@{low}:{high}"

@@ -67,6 +67,8 @@ def _targets() -> dict[str, Target]:
             # Two families may give one name different limits.
             if known.owner == target.owner and target.kind.allowed not in known.kind.allowed:
                 targets[spelling] = known._replace(kind=either(known.kind, target.kind))
+    # The order aswt has a window too. `sweep` reads the bare word as attention's where that order is not run.
+    targets["window"] = targets["schedule.window"]
     targets["attention.kernel"] = Target("attention", "kernel", choice(*bundled("attention")))
     # As `--set` spells them.
     return {f"kernel.{key}": targets[f"attention.{key}"] for key in _ATTENTION_KERNEL_KEYS} | targets

@@ -30,8 +30,8 @@ from l2sim.workload import Gemm
 from l2sim.workload.attention import Attention
 from l2sim.workload.kernel import Kernel, Preset
 from l2sim.workload.layers import Layers
-from l2sim.workload.state import StateUpdate
 from l2sim.workload.named_shapes import COUNT
+from l2sim.workload.state import StateUpdate
 
 MAX_RECORDED_ACCESSES = 2**16
 _SUFFIXES = (".csv", ".json", ".parquet")

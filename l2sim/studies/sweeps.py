@@ -22,6 +22,7 @@ from l2sim.tabular import Frame, Tabular, frame_of
 from l2sim.version import __version__
 from l2sim.workload import DEFAULT_KERNEL, KernelLike
 from l2sim.workload.attention import Attention
+from l2sim.workload.layers import Layers
 
 Axes = dict[str, list[Any]]
 Row = dict[str, Any]
@@ -92,6 +93,11 @@ def sweep(
     axes = _axes_of(vary)
     if isinstance(workload, Attention) and "kernel" in axes:
         axes = _axes_of({"attention.kernel" if key == "kernel" else key: own for key, own in axes.items()})
+    if (
+        isinstance(workload, Attention | Layers)
+        and "aswt" not in str([schedule, axes.get("schedule")]).lower()
+    ):
+        axes = _axes_of({"attention.window" if key == "window" else key: own for key, own in axes.items()})
     whole = {target_of(key).setting: axes[key] for key in axes if target_of(key).owner == "whole"}
     loaded, socs = load_workload(workload), whole.get("soc", [soc])
     kernel, start, served = loaded.setup(socs, schedule, kernel, start, retune, axes)

@@ -1,7 +1,6 @@
 """Each family against the model that transformers builds on the meta device."""
 
 import json
-import re
 import sys
 from collections import Counter
 from pathlib import Path
@@ -11,13 +10,16 @@ import torch
 import transformers
 from transformers.core_model_loading import revert_weight_conversion
 
-from l2sim import load_shapes
+from l2sim import load_layers, load_shapes
 from l2sim.llms.families import families
 
 sys.path.append(str(Path(__file__).parents[1]))
 from support import SAMPLES, write_checkpoint
 
-KNOWN = sorted({family.name for family in families().values()} & set(transformers.CONFIG_MAPPING))
+# transformers has a config for step3p5, but no model.
+KNOWN = sorted(
+    {family.name for family in families().values()} & set(transformers.CONFIG_MAPPING) - {"step3p5"}
+)
 REAL = sorted(path for path in SAMPLES.parent.glob("models/*.json") if path.stem != "Kimi-K3")
 # transformers cannot build these types from their defaults alone.
 NEEDED = {"hunyuan_v1_moe": {"head_dim": 128}, "hunyuan_v1_dense": {"head_dim": 128}}
@@ -29,7 +31,6 @@ THINKERS = {
 }
 # Types that transformers has under another name.
 TWINS = {"kimi_k2": "deepseek_v3", "minimax_m3": "minimax_m3_vl_text"}
-OF_ATTENTION = re.compile(r"window|chunk|no_rope_layer|conv_kernel|index_(topk|\w*block)|compress_rates")
 FEW = {"num_hidden_layers": 6}
 KDA = {"kda_layers": [1, 2, 4, 5], "full_attn_layers": [3, 6], "num_heads": 16, "head_dim": 64}
 CHANGES = [
@@ -73,6 +74,9 @@ def own_count(model):
     """Every parameter but the embeddings' tables. A head counts, whether it is tied to one or left out."""
     modules = (module for module in model.modules() if not isinstance(module, torch.nn.Embedding))
     head = 0 if model.get_output_embeddings() else model.get_input_embeddings().weight.numel()
+    # Where K and V have one weight, the server loads it twice.
+    shared = (own for own in model.modules() if getattr(own, "v_proj", 1) is None and own.k_proj is not None)
+    head += sum(module.k_proj.weight.numel() for module in shared)
     return head + sum(parameter.numel() for module in modules for parameter in module.parameters(False))
 
 
@@ -88,10 +92,10 @@ def matrices(source):
 
 
 def unread_sizes(source):
-    """Return the keys that a note calls unread, apart from those that describe attention."""
+    """Return the keys that a note calls unread."""
     notes = [note for note in load_shapes(source, tokens=8).notes if "were not used" in note]
     keys = (key for note in notes for key in note.rpartition(": ")[2].removesuffix(".").split(", "))
-    return [key for key in keys if not OF_ATTENTION.search(key)]
+    return list(keys)
 
 
 def total(found):
@@ -116,6 +120,28 @@ def test_a_family_with_its_defaults_and_as_transformers_saves_it(tmp_path, model
     model.config.to_json_file(tmp_path / "saved.json")
     assert matrices(tmp_path / "saved.json") == found
     assert not unread_sizes(tmp_path / "saved.json")
+
+
+@pytest.mark.parametrize("model_type", [*KNOWN, "cohere2", "olmo3", "exaone4", "starcoder2"])
+def test_the_layers_that_slide_or_keep_a_state_are_those_that_transformers_names(tmp_path, model_type):
+    keys = {"model_type": model_type, "vocab_size": 512} | NEEDED.get(model_type, {})
+    config = transformers.AutoConfig.for_model(**keys).get_text_config()
+    window, chunk = (getattr(config, key, None) for key in ("sliding_window", "attention_chunk_size"))
+    usual = ["sliding_attention" if window else "full_attention"] * config.num_hidden_layers
+    expected = Counter(
+        "state" if kind in ("linear_attention", "mamba")
+        else window if kind == "sliding_attention" or "compressed" in kind
+        else chunk if kind == "chunked_attention"
+        else None
+        for kind in getattr(config, "layer_types", None) or usual
+        if kind not in ("moe", "mlp")
+    )  # fmt: skip
+    (tmp_path / "config.json").write_text(json.dumps(keys))
+    found = Counter()
+    for name, work, count in load_layers(tmp_path / "config.json", tokens=1, context=2**16).operators:
+        if name.startswith(("attention", "state")):
+            found["state" if name == "state" else work.window or work.chunk] += count
+    assert found == expected
 
 
 @pytest.mark.parametrize(("model_type", "changes"), CHANGES)
