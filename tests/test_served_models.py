@@ -234,3 +234,11 @@ def test_a_checkpoint_with_no_record_of_its_model_is_resumed(model, tmp_path):
     l2sim.sweep(list(shapes), CORES, **how)
     again = l2sim.sweep(shapes, CORES, kernel="pto", start="cold", **how)
     assert "5 of 5 runs came from the checkpoint." in again.notes
+
+
+def test_a_copy_of_canns_kernel_in_canns_own_order_counts_as_a_change(cli):
+    shapes = l2sim.load_shapes("qwen3-30b-a3b", tokens=16, tensor_parallel=4, quantisation="W4A16")
+    rows = l2sim.tune_shapes(shapes, engine="analytic").rows
+    copies = [row for row in rows if not row.kernel.chosen_by and row.schedule == row.baseline_schedule]
+    assert copies
+    assert not any(row.ranking.keeps_baseline for row in copies)

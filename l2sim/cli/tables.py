@@ -164,10 +164,12 @@ def _print_choices(tuning: ShapeTuning, soc: str) -> None:
         gain = [f"{row.gain:.1%}", f"{row.ranking.confidence:.0%}"]
         if row.ranking.keeps_baseline:
             gain = ["" if row.use_torch_matmul else "keep", ""]
+        # CANN's time as the baseline includes quantising A, which is left out beside other kernels.
+        torch_us = row.baseline_time_us if has_cann else row.torch_matmul_us
         return [
             *(row.shape.name, row.shape.gemm, f"{row.shape.count:,}"),
             f"{_TORCH}, or else {line}" if row.use_torch_matmul else line,
-            *(row.block_dim, f"{row.time_us:,.1f}", *gain, cell(row.torch_matmul_us, ",.1f")),
+            *(row.block_dim, f"{row.time_us:,.1f}", *gain, cell(torch_us, ",.1f")),
         ]
 
     print_table(

@@ -185,7 +185,9 @@ class Ranking(Tabular):
 
     @property
     def keeps_baseline(self) -> bool:
-        return self.recommended.name == self.baseline.name
+        """Whether the answer is what the user has. A copy of CANN's kernel is not, even in CANN's order."""
+        answer, baseline = self.recommended, self.baseline
+        return (answer.name, answer.kernel.chosen_by) == (baseline.name, baseline.kernel.chosen_by)
 
     @property
     def use_torch_matmul(self) -> bool:
