@@ -95,15 +95,16 @@ def _llm_gemm(draw: random.Random) -> tuple[str, l2sim.Gemm]:
         every = l2sim.load_shapes(
             name,
             routing="even" if load_llm(name, []).experts else None,
-            tokens=tokens,
-            requests=tokens,  # so that the head is drawn at every size too
+            tokens=f"{tokens}:{tokens + 1}",  # A range has the same shapes at every size, even at one token.
+            sampled_rows=tokens,
             tensor_parallel=draw.choice((1, 2, 4, 8)),
             dtype=draw.choice(("fp16", "bf16", "int8")),
             b_layout=draw.choice(("nk", "kn", "nz")),
         )
         shapes = [shape for shape in every if bool(shape.gemm.group_rows) == wants_experts]
+    shape = draw.choice(shapes)
     dense_form = "decode" if tokens <= _MAX_DECODE_TOKENS else "prefill"
-    return "experts" if wants_experts else dense_form, draw.choice(shapes).gemm
+    return "experts" if wants_experts else dense_form, shape.at(shape.m_range[0])
 
 
 def llm_gemms(seed: int, count: int, max_flops: float = 3e12) -> list[l2sim.Gemm]:

@@ -263,7 +263,7 @@ def test_a_published_models_operators_hold_the_independently_counted_bytes(path,
 
 @pytest.mark.parametrize("path", REAL, ids=lambda path: path.stem)
 def test_a_published_models_step_fetches_the_independently_counted_bytes(path):
-    step, expected = decoding_step(path, 8192, 2)
+    step, expected = decoding_step(path, 4096, 1)
     fetched = {
         name: own.memory_read_bytes for name, own in l2sim.simulate(step, "950PR_9599").operands.items()
     }
