@@ -362,15 +362,25 @@ def result_of_layers(tallies: Sequence[Tally], case: LayersCase, notes: Sequence
     pairs = list(zip(case.links, tallies, strict=True))
     times_us = [time_of(tally.ticks, link.case, COLD_WEIGHTS) for link, tally in pairs]
     total_us = sum(link.times * time_us for link, time_us in zip(case.links, times_us, strict=True))
-    operators = []
+    operators, of_vectors = [], np.zeros(4, np.int64)
     for ((name, own, count), tally), time_us in zip(pairs, times_us, strict=True):
         totals = totals_from(tally, own, COLD_WEIGHTS, own.describe().flops, str(own.plan.schedule))
-        traffic = totals.l2_read_hit_rate, totals.memory_read_bytes, totals.memory_write_bytes
+        read_bytes, written_bytes = totals.memory_read_bytes, totals.memory_write_bytes
+        for vector in _vector_traffic(own.vector_work(COLD_WEIGHTS), own.soc).values():
+            evicted_bytes = vector.memory_write_bytes * (vector.memory_write_bytes > own.soc.l2_size_bytes)
+            moved = vector.read_bytes, vector.written_bytes, vector.memory_read_bytes, evicted_bytes
+            of_vectors += count * np.array(moved)
+            read_bytes, written_bytes = read_bytes + vector.memory_read_bytes, written_bytes + evicted_bytes
+        traffic = totals.l2_read_hit_rate, read_bytes, written_bytes
         speed = count * time_us / total_us, time_us, totals.flops / time_us / 1e6
         operators.append(OperatorResult(name, count, *speed, *traffic, totals.bottleneck, totals.schedule))
     first, *later = (tally * link.times for link, tally in pairs)
     whole = result_from(sum(later, first), case, "cold", notes, **how)
-    return replace(with_time(whole, total_us), operators=tuple(operators))
+    loaded, stored, fetched, evicted = of_vectors.tolist()
+    vectors = {VECTOR: Traffic(0, 0, 0, 0, 0, loaded, stored, fetched, evicted, None)} if loaded else {}
+    return replace(
+        with_time(whole, total_us), operators=tuple(operators), operands={**whole.operands, **vectors}
+    )
 
 
 def result_from(tally: Tally, case: Case, start: str, notes: Sequence[str], **how: Any) -> Result:

@@ -276,3 +276,63 @@ def test_a_published_models_step_fetches_the_independently_counted_bytes(path):
         expected.kv_bytes + expected.index_bytes, rel=0.01
     )
     assert fetched.get("state", 0) == pytest.approx(expected.state_bytes, rel=0.01)
+
+
+@pytest.mark.parametrize("engine", ["event", "analytic"])
+def test_widened_experts_are_fetched_narrow_however_many_there_are(engine):
+    gemm = Gemm(group_rows=[2] * 80, alignment=1, n=1536, k=2048, dtype="w4a16", b_layout="kn")
+    result = l2sim.simulate(gemm, kernel="cann", engine=engine, start="cold-weights")
+    assert result.memory_read_bytes == pytest.approx(80 * 1536 * 2048 / 2, rel=0.02)
+
+
+def test_a_step_counts_the_bytes_that_the_vector_cores_fetch():
+    step = load_layers("qwen3-30b-a3b", tokens=128, quantisation="W4A16")
+    result = l2sim.simulate(step)
+    for (name, gemm, _), operator in zip(step.operators, result.operators, strict=True):
+        if name.endswith("_proj"):
+            read_bytes = sum(gemm.groups.rows > 0) * gemm.n * gemm.k / 2
+            assert operator.memory_read_bytes == pytest.approx(read_bytes, rel=0.05)
+    assert result.memory_read_bytes == sum(own.count * own.memory_read_bytes for own in result.operators)
+    assert "qkv_proj includes the vector cores' work on its weights: widening B" in str(result.notes)
+
+
+def test_an_int8_cache_is_quicker_to_read():
+    steps = (
+        load_layers("qwen3-8b", tokens=16, requests=16, context=8192, kv_dtype=own) for own in (None, "int8")
+    )
+    wide, narrow = (l2sim.simulate(by_name(step)["attention"]).time_us for step in steps)
+    floor_us = 16 * 8192 * 8 * 256 / l2sim.load_soc().memory_bandwidth_bytes_per_s * 1e6
+    assert floor_us < narrow < 0.8 * wide
+
+
+def test_a_new_window_leaves_the_full_layers_alone_and_kv_length_is_the_context():
+    changes = {"window": 64, "kv_length": 2048}
+    step = load_layers(CASES / "shared-kv.json", tokens=1, context=1024, attention=changes)
+    assert [(work.window, work.kv_length) for work, _ in attending(step)] == [(64, 2048), (None, 2048)]
+    assert step.served.context == 2048
+
+
+@pytest.mark.parametrize(
+    ("keys", "cause"),
+    [
+        ({"quantisation_config": {"quant_method": "fp8"}}, "quantization_config"),
+        (
+            {
+                "quantization_config": {
+                    "config_groups": {"all": {"targets": ["linear"], "weights": {"num_bits": 8}}}
+                }
+            },
+            "applies to no module",
+        ),
+        ({"layer_types": ["sliding_attention"] * 6, "sliding_window": None}, "no value for sliding_window"),
+        ({"layer_types": ["chunked_attention"] * 6}, "no value for attention_chunk_size"),
+    ],
+)
+def test_a_slip_in_a_config_does_not_give_another_model(config_of, keys, cause):
+    with pytest.raises(InputError, match=cause):
+        load_layers(config_of(SMALL | {"model_type": "llama"} | keys), tokens=1)
+
+
+def test_a_model_given_to_the_wrong_call_is_told_the_right_one():
+    with pytest.raises(InputError, match="tune_shapes, sweep and size take"):
+        l2sim.simulate(load_shapes("qwen3-8b", tokens=1))

@@ -62,6 +62,7 @@ def strips_of(plan: Plan, soc: Soc) -> tuple[Strips, Ints]:
         plan.gemm,
         plan.kernel,
         plan.slices,
+        plan.b_slots,
         soc.line_size_bytes,
         soc.sector_bytes,
         soc.cube_edge,
@@ -76,7 +77,7 @@ def _cut_in_row_major_order(plan: Plan, soc: Soc) -> Strips:
 
 
 def _cut(plan: Plan, soc: Soc) -> Strips:
-    tensors, line_bytes = tensors_of(plan.gemm, plan.slices), soc.line_size_bytes
+    tensors, line_bytes = tensors_of(plan.gemm, plan.slices, plan.b_slots), soc.line_size_bytes
     addresses, _ = allocate(tensors, 0, line_bytes)
     tables, spans, count, pitches = [], {}, 0, [1] * len(OPERANDS)
     for operand in tensors:

@@ -111,7 +111,7 @@ class AttentionCase(TaskCase):
         features = {
             "an indexer": work.indexer,
             "attention over selected or compressed tokens": is_sparse,
-            "attention over a quantised KV cache, whose conversion is not timed": is_quantised,
+            "reading a quantised KV cache. Converting it is not timed, so a board may be slower": is_quantised,
         }
         return [feature for feature, is_there in features.items() if is_there]
 

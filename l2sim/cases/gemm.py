@@ -27,6 +27,8 @@ from l2sim.vendor.operators import operator_for
 from l2sim.vendor.vector import VectorWork
 from l2sim.workload import Gemm, Kernel, KernelLike, align, ceil_div, load_kernel
 from l2sim.workload.kernel import PARTIAL_SUMS, check_fit, drains_per_tile
+from l2sim.workload.layers import Layers
+from l2sim.workload.named_shapes import ShapeList
 
 # A little over the peak resident memory that was measured on a million tiles, and on a million panels.
 _BYTES_PER_ITEM = 500
@@ -55,6 +57,11 @@ class GemmCase:
     @classmethod
     def completed(cls, gemm: Gemm, soc: Soc, schedule: ScheduleLike | None, kernel: KernelLike) -> "GemmCase":
         """Build a case from a caller's arguments. The framework supplies whatever they leave out."""
+        if isinstance(gemm, ShapeList | Layers):
+            raise InputError(
+                "this call takes one GEMM, not a model's. tune_shapes, sweep and size take what load_shapes "
+                "gives, and simulate, sweep and size take what load_layers gives"
+            )
         if not isinstance(gemm, Gemm):
             raise InputError(f"gemm is {gemm!r}; it must be a Gemm, such as Gemm(m=4096, n=4096, k=4096)")
         given = load_kernel(kernel)

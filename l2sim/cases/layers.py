@@ -12,10 +12,12 @@ from l2sim.cases.tasks import TaskCase, with_vector_rates
 from l2sim.errors import InputError
 from l2sim.hardware import Soc
 from l2sim.program import attention, tensors
+from l2sim.program.lists import touching
 from l2sim.program.placing import among, moved
 from l2sim.program.program import Program
 from l2sim.schedules.bands import NGroup
 from l2sim.schedules.families import ScheduleLike
+from l2sim.schedules.plan import Plan
 from l2sim.vendor.choices import is_choice
 from l2sim.vendor.vector import VectorWork
 from l2sim.workload import Gemm, Kernel, align
@@ -81,7 +83,10 @@ class LayersCase:
         return [[name, case.identity(), times] for name, case, times in self.links]
 
     def launches(self, start: str) -> Launches:
-        """Before them runs the end of the layer before: the last of the most frequent operators."""
+        """Before them runs the end of the layer before: the last of the most frequent operators.
+
+        A launch that has no Plan is no operator. It stands for the vector cores' writing of the next B.
+        """
         if start not in ("cold", COLD_WEIGHTS):
             raise InputError(
                 f"start is {start}, but Layers start on what the layer before left; leave it out"
@@ -89,15 +94,21 @@ class LayersCase:
         own = [self._lowered(link) for link in self.links]
         before = max(reversed(range(len(own))), key=lambda place: self.links[place].times)
         buffer_bytes = align(max(program.end_address for program in own), _BOUNDARY_BYTES)
-        programs, free_address = [], 2 * buffer_bytes
+        programs, plans, free_address = [], list[Plan | None](), 2 * buffer_bytes
         for turn, place in enumerate([before, *range(len(own))]):
             program, (inputs, output) = own[place], _activations(self.links[place].case)
             shifts = dict.fromkeys(range(len(program.operands)), free_address)
             shifts |= dict.fromkeys(inputs, turn % 2 * buffer_bytes - program.addresses[inputs[0]])
             shifts[output] = (turn + 1) % 2 * buffer_bytes - program.addresses[output]
+            if turn and (copy_bytes := _copy_of_b_bytes(self.links[place].case, program)):
+                begin = program.addresses[tensors.B] + free_address
+                programs.append(touching(OPERANDS, tensors.B, begin, begin + copy_bytes, self.soc))
+                plans.append(None)
+                inputs = [*inputs, tensors.B]
+            plans.append(self.links[place].case.plan)
             programs.append(among(moved(program, shifts, self.soc), OPERANDS, [*inputs, output]))
             free_address += align(program.end_address, _BOUNDARY_BYTES)
-        return Launches(programs[:1], programs[1:], [link.case.plan for link in self.links])
+        return Launches(programs[:1], programs[1:], plans[1:])
 
     @staticmethod
     def _lowered(link: Link) -> Program:
@@ -122,7 +133,22 @@ class LayersCase:
         # What would not build, or what CANN chose, is for one shape at a time.
         cases = [link.case for link in self.links if isinstance(link.case, TaskCase) or link.case.operator]
         own = (note for case in cases for note in case.notes() if not is_choice(note))
-        return list(dict.fromkeys([BETWEEN_OPERATORS, *own, *cautions_on(self.soc)]))
+        rewriting = (
+            f"The time of {name} includes the vector cores' work on its weights: {step.name}."
+            for name, case, _ in self.links
+            for step in case.vector_work(COLD_WEIGHTS).passes
+            if step.source == "b"
+        )
+        return list(dict.fromkeys([BETWEEN_OPERATORS, *rewriting, *own, *cautions_on(self.soc)]))
+
+
+def _copy_of_b_bytes(case: GemmCase | TaskCase, program: Program) -> int:
+    """Return the size of the copy of B that CANN's vector cores leave in L2 for the cube, or 0."""
+    passes = case.operator.passes if isinstance(case, GemmCase) and case.operator else ()
+    if not any(step.source == "b" for step in passes):
+        return 0
+    size_bytes = program.addresses[tensors.C] - program.addresses[tensors.B]
+    return size_bytes if size_bytes < case.soc.l2_size_bytes else 0
 
 
 def _activations(case: GemmCase | TaskCase) -> tuple[list[int], int]:

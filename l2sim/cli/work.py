@@ -50,6 +50,8 @@ class WorkFlags(AttentionFlags):
         """Return attention, or with `--context` a step of a model. Return None for GEMMs alone."""
         if self.context is not None:
             return self.step(problem, many)
+        if self.kv_dtype is not None and self.attention is not None and not many.given:
+            return self.load(problem, target, **unless_given, kv_dtype=self.kv_dtype)
         if self.kv_dtype is not None or (many.given and self.attention is not None):
             raise InputError(
                 "a model's attention needs its length; give --context, with --shapes and --tokens"

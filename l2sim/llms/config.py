@@ -48,7 +48,7 @@ _SYNONYMS = {
     "first_k_dense_replace": ("num_dense_layers", "moe_layer_start_index"),
     "layer_types": ("layers_block_type",),
 }
-_MISSPELT = 0.9
+MISSPELT = 0.9  # A key that is so like another, from 0 to 1, is taken for a slip.
 _OPTIONAL_SIZES = (
     "num_key_value_heads",
     "vocab_size",
@@ -192,7 +192,7 @@ class Config:
         names = {key: set(_with_synonyms(key)) for key in (*_OPTIONAL_SIZES, *sizes)}
         absent = [key for key, spellings in names.items() if spellings.isdisjoint(self.keys)]
         for key in self.keys.keys() - self.read:
-            refuse_misspelt("key", key, absent, _MISSPELT)
+            refuse_misspelt("key", key, absent, MISSPELT)
 
 
 def _with_synonyms(key: str) -> tuple[str, ...]:

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 from l2sim.errors import InputError
 from l2sim.files.documents import read_json
-from l2sim.files.text import located
-from l2sim.llms.config import Config
+from l2sim.files.text import located, refuse_misspelt
+from l2sim.llms.config import MISSPELT, Config
 from l2sim.llms.module_names import Module, NameList, bare_regex, prefixed_regex, regex, wildcard
 
 MAX_LISTING_BYTES = 100 * 2**20  # A file that lists every tensor may be as large as a safetensors header.
@@ -281,6 +281,9 @@ class _ModelOpt(Declaration):
 
 def read_declaration(config: Config, folder: Path | None) -> Declaration:
     """Return what the config declares, or else a file in `folder`. ModelSlim's description comes first."""
+    if not config.has("quantization_config"):
+        for spelt in config.keys:
+            refuse_misspelt("key", spelt, ["quantization_config"], MISSPELT)
     inline = config.table("quantization_config") or config.table("compression_config")
     if folder and (description := _description_in(folder, config)):
         return ModelSlim(read_json(description, MAX_LISTING_BYTES))

@@ -176,6 +176,8 @@ def _deepseek_v4(config: Config) -> Blocks:
     def compressor(scope: str, width: int) -> Block:
         return block(f"{scope}compressor.", kv_a_proj=(width, hidden), gate_proj=(width, hidden))
 
+    if not (config.has("layer_types") or config.has("compress_ratios")):
+        config.defaulted["compress_ratios"] = "128, or 4 in the odd layers from 3"
     usual = "4" if config.layer > 2 and config.layer % 2 else "128"
     listed = config.item("layer_types") or config.item("compress_ratios") or usual
     kind = blocks.kind_of("compress_ratios", listed, _COMPRESSIONS)

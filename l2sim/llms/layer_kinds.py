@@ -35,10 +35,12 @@ def local_span(config: Config) -> dict[str, int]:
     if config.has("layer_types"):  # It takes the place of these patterns.
         config.ignore(*_PATTERNS)
     kind = config.item("layer_types") or _usual_kind(config, window, chunk)
+    if kind in _SLIDING and config.has("use_sliding_window") and not config.switch("use_sliding_window"):
+        return {}
     if kind in _SLIDING:
-        return {"window": window} if window else {}
+        return {"window": window or config.size("sliding_window")}
     if kind == "chunked_attention":
-        return {"chunk": chunk} if chunk else {}
+        return {"chunk": config.size("attention_chunk_size")}
     if kind in _WHOLE_CONTEXT or "sparse" in kind:
         return {}
     raise InputError(f"layer_types has {kind!r}, a kind of attention that l2sim does not know")

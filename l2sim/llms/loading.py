@@ -28,6 +28,7 @@ CONFIG = "config.json"
 _INDIVISIBLE = ("num_attention_heads", "linear_num_key_heads", "mamba_num_heads")
 # A note names the defaults of keys with these endings. Files seldom state the others, so theirs are no news.
 _USUALLY_STATED = ("size", "dim", "heads", "rank", "num_hidden_layers", "num_experts", "num_experts_per_tok")
+_OF_ATTENTION = ("sliding_window", "index_topk", "compress_ratios")
 
 
 @dataclass(frozen=True)
@@ -88,7 +89,9 @@ def _notes_on_keys(config: Config, model: Llm) -> Iterator[str]:
         yield f"The file has {config.spelling('num_experts')}, but no layer of this {kind} has any experts."
     if family:
         taken = [
-            f"{key} = {value}" for key, value in config.defaulted.items() if key.endswith(_USUALLY_STATED)
+            f"{key} = {value}"
+            for key, value in config.defaulted.items()
+            if key.endswith(_USUALLY_STATED) or key in _OF_ATTENTION
         ]
         if taken:
             yield f"These are not in the file, and are the defaults of {family.name}: {', '.join(taken)}."

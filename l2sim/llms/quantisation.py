@@ -71,6 +71,12 @@ class Quantisation:
             block._replace(matrices=tuple(self._marked(matrix, block) for matrix in block.matrices))
             for block in blocks
         ]
+        if self.declared.usual and not any(
+            matrix.stored in _SCHEME_NAMES.values() for block in marked for matrix in block.matrices
+        ):
+            self.refusal = (
+                self.refusal or "it applies to no module of the model; check the names that it lists"
+            )
         layers = self._config.count("num_hidden_layers") or MAX_LAYERS
         if unused := [entry for listed in self.declared.name_lists for entry in listed.unused(layers)]:
             self._notes.append(

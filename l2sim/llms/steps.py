@@ -150,9 +150,12 @@ class Step:
         A whole prefill takes them from the projection. A later chunk of a prefill reads the cache's pages,
         unless they are quantised: it then reads a copy that has been widened to 16 bits.
         """
-        if self._is_decoding or work.latent or work.top_k:
+        is_quantised = work.kv_element_bytes != work.element_bytes
+        if work.latent or work.top_k:
             return {"page_size": PAGE_SIZE}
-        reads_pages = (self._has_cached_tokens or shares_kv) and work.kv_element_bytes == work.element_bytes
+        if self._is_decoding:
+            return {"page_size": PAGE_SIZE, "layout": "bnsd" if is_quantised else "tnd"}
+        reads_pages = (self._has_cached_tokens or shares_kv) and not is_quantised
         return {"page_size": PAGE_SIZE if reads_pages else None, "kv_dtype": None}
 
 

@@ -398,13 +398,10 @@ class AttentionLowering:
             return Layout(work.heads, dim, size, work.lengths, work.kernel.by_token)
         tokens = work.kv_lengths * (work.visibility.sees_recent or not work.compression)
         entries = align(np.maximum(1, work.compressed_lengths), work.kernel.kv_block) * bool(work.compression)
-        lengths, by_token = (
-            align(entries + tokens, work.page_size or 1),
-            work.kernel.by_token or work.page_size,
-        )
+        lengths = align(entries + tokens, work.page_size or 1)
         if work.latent:  # Its elements may be of two widths, so it is laid out in bytes.
-            return Layout(1, work.key_bytes, 1, lengths, bool(by_token))
-        return Layout(work.key_heads, dim, work.kv_element_bytes, lengths, bool(by_token))
+            return Layout(1, work.key_bytes, 1, lengths, work.kv_by_token)
+        return Layout(work.key_heads, dim, work.kv_element_bytes, lengths, work.kv_by_token)
 
     def _query_tiles(self, operand: int, tasks: Tasks) -> Table:
         kind = WRITE if operand == OUT else READ

@@ -110,8 +110,9 @@ class AttentionTasks:
     def packs_keys(self) -> bool:
         """Whether a task may have several heads of K and V, each with one query."""
         work = self.work
-        by_token = work.kernel.by_token or bool(work.page_size)
-        return work.kernel.decode_heads > 1 and work.group == 1 and work.lengths.max() == 1 and by_token
+        return (
+            work.kernel.decode_heads > 1 and work.group == 1 and work.lengths.max() == 1 and work.kv_by_token
+        )
 
     def _whole_tasks(self) -> Tasks:
         work, kernel, lengths = self.work, self.work.kernel, self.work.lengths

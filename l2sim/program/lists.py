@@ -11,6 +11,7 @@ from l2sim.program.program import (
     ITEM,
     MAX_LINES,
     NO_ITEM,
+    READ,
     SHAPE,
     TRANSFER,
     UPDATE,
@@ -69,10 +70,22 @@ def dirtying(last: Program, soc: Soc) -> Program:
         raise InputError(
             f"start is dirty, and its lines would end at address {end:,}; the limit is {limit:,}"
         )
-    transfers = np.zeros(copies, TRANSFER)
-    transfers["offset"], transfers["rows"] = np.arange(begin, end, copy_bytes), 1
-    transfers["row_bytes"] = transfers["pitch_bytes"] = copy_bytes
     # Unlike a write, an update takes a line under every write policy.
-    transfers["kind"], transfers["exclusive"] = UPDATE, True
-    lengths = [len(range(core, copies, soc.cores)) for core in range(soc.cores)]
-    return program_of_lists(last.operands, transfers, lengths, end)
+    return _covering(last.operands, 0, UPDATE, range(begin, end, copy_bytes), soc, exclusive=True)
+
+
+def touching(operands: tuple[str, ...], operand: int, begin: int, end: int, soc: Soc) -> Program:
+    """Return a Program that only brings these addresses into L2."""
+    return _covering(operands, operand, READ, range(begin, end, _LINES_PER_COPY * soc.line_size_bytes), soc)
+
+
+def _covering(
+    operands: tuple[str, ...], operand: int, kind: int, offsets: range, soc: Soc, exclusive: bool = False
+) -> Program:
+    """Share out among the cores one copy at each offset, which reaches to the next."""
+    transfers = np.zeros(len(offsets), TRANSFER)
+    transfers["offset"], transfers["rows"] = offsets, 1
+    transfers["row_bytes"] = transfers["pitch_bytes"] = offsets.step
+    transfers["operand"], transfers["kind"], transfers["exclusive"] = operand, kind, exclusive
+    lengths = [len(offsets[core :: soc.cores]) for core in range(soc.cores)]
+    return program_of_lists(operands, transfers, lengths, offsets[-1] + offsets.step)

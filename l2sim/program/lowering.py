@@ -149,7 +149,7 @@ def padded_depth(depth: Any, bits: int, cube_edge: int) -> Any:
 def lower(plan: Plan, soc: Soc, start: int = 0, shared: dict[int, int] | None = None) -> Program:
     """The Plan's Program. Tensors are allocated from `start`, except those with an address in `shared`."""
     check_pipeline(plan)
-    tensors = tensors_of(plan.gemm, plan.slices)
+    tensors = tensors_of(plan.gemm, plan.slices, plan.b_slots)
     own = {operand: tensor for operand, tensor in tensors.items() if operand not in (shared or {})}
     addresses, end = allocate(own, start, soc.line_size_bytes)
     addresses = {**addresses, **(shared or {})}

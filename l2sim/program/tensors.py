@@ -77,12 +77,12 @@ def operands_of(names: frozenset[str]) -> list[int]:
     return [operand for name in names for operand in owned[name]]
 
 
-def tensors_of(gemm: Gemm, slices: int) -> dict[int, Tensor]:
+def tensors_of(gemm: Gemm, slices: int, b_slots: int = 0) -> dict[int, Tensor]:
     """The tensors that this problem has, by operand. For C the length is M and the depth is N."""
     m, n, k = gemm.m, gemm.n, gemm.k
     groups = len(gemm.groups.rows)
     a_planes = gemm.batch
-    b_planes = (1 if gemm.group_depths else groups) * gemm.weights
+    b_planes = b_slots or (1 if gemm.group_depths else groups) * gemm.weights
     c_planes = 1 if gemm.group_rows else groups
     a_layout = {"mk": "length", "km": "depth"}[gemm.a_layout]
     b_layout = {"nk": "length", "kn": "depth", "nz": "fractal"}[gemm.b_layout]

@@ -8,7 +8,7 @@ from l2sim.errors import InputError
 from l2sim.files.text import PathLike
 from l2sim.llms.steps import Step
 from l2sim.readers.shape_lists import check_shared_settings, is_model, locate, served_model, serving_of
-from l2sim.settings.values import integer, optional
+from l2sim.settings.values import Kind, integer, optional
 from l2sim.workload import EXTENT
 from l2sim.workload.attention import MAX_BATCH, MAX_TOKENS
 from l2sim.workload.dtypes import one_of
@@ -45,7 +45,12 @@ def load_layers(
     check_shared_settings(settings)
     tokens = EXTENT.parse("tokens", tokens)
     lengths = even_split(tokens, integer(1, min(tokens, MAX_BATCH)).parse("requests", requests))
-    cached = optional(integer(lengths[0], MAX_TOKENS)).parse("context", context)
+    attention = dict(attention or {})
+    if str(attention.get("kv_length")).isdecimal():  # It is the context, which other operators follow too.
+        context = str(attention.pop("kv_length"))
+    counts = integer(lengths[0], MAX_TOKENS)
+    with_new_tokens = Kind(f"{counts.allowed}, since it counts a request's new tokens too", counts.convert)
+    cached = optional(with_new_tokens).parse("context", context)
     kv_dtype = _KV_DTYPE.parse("kv_dtype", kv_dtype)
     given = {"tensor_parallel": tensor_parallel, "expert_parallel": expert_parallel, "routing": routing}
     given |= {
@@ -57,7 +62,7 @@ def load_layers(
     if serving.model.experts:
         notes.append(routes.note)
     step = Step(serving, lengths, cached, kv_dtype)
-    layers = Layers(step.operators(routes)).changed(settings, attention or {})
+    layers = Layers(step.operators(routes)).changed(settings, attention)
     works = [(work, count) for name, work, count in layers.operators if name != "lm_head"]
     served = served_model(
         serving, works, (tokens,), len(lengths), sampled_rows, cached or lengths[0], step.quantised_cache

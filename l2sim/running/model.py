@@ -68,7 +68,7 @@ class Model:
                 "explanation": report.explain(walk, tally, self.start),
             }
             return result_from(tally, case, self.start, analytic_limits(case.soc), **how)
-        earlier, measured, _ = case.launches(self.start)
+        earlier, measured, plans = case.launches(self.start)
         if self.cache == "block" and (reason := self._why_block_fails(case, measured)):
             notes = [f"The line cache was used in place of the block cache, because {reason}."]
             model = replace(self, cache="line")
@@ -77,6 +77,7 @@ class Model:
         model = model._for_the_policy(case, notes)
         tallies = model.tallies(case, [*earlier, *measured], progress)[len(earlier) :]
         if isinstance(case, LayersCase):
+            tallies = [tally for tally, plan in zip(tallies, plans, strict=True) if plan]
             return result_of_layers(tallies, case, notes, engine=model.engine, cache=model.cache)
         result = model._result(sum(tallies[1:], tallies[0]), case, notes)
         if isinstance(case, ChainCase) and len(tallies) > 1:

@@ -44,6 +44,7 @@ class Plan:
     slices: int
     items: Items
     whole_tiles: bool = True  # no item is a piece of a tile
+    b_slots: int = 0  # If B lies in a workspace, the groups take turns in so many matrices there.
 
     def __len__(self) -> int:
         return len(self.items.core)

@@ -259,6 +259,11 @@ class Attention(Settings):
         return 4 if self.kernel.wide_output else self.element_bytes
 
     @property
+    def kv_by_token(self) -> bool:
+        """Whether the heads of one token adjoin in K and V. vllm-ascend keeps quantised pages by head."""
+        return self.kv_element_bytes == self.element_bytes if self.page_size else self.kernel.by_token
+
+    @property
     def key_bytes(self) -> int:
         """Of one head of K. A quantised cache of MLA keeps the rotated part, after the latent, in `dtype`."""
         rotated = self.head_dim - self.output_dim if self.latent else 0

@@ -13,6 +13,7 @@ from l2sim.workload.gemm import Gemm
 from l2sim.workload.named_shapes import COUNT
 from l2sim.workload.served import ServedModel
 from l2sim.workload.state import StateUpdate
+from l2sim.workload.visibility import Visibility
 
 MAX_OPERATORS = 1000
 OperatorWork = Gemm | Attention | StateUpdate
@@ -54,17 +55,24 @@ class Layers(Tabular):
     def changed(self, of_gemms: Mapping[str, object], of_attention: Mapping[str, object]) -> "Layers":
         """Return a copy with these settings changed.
 
-        An indexer is no attention here, but its keys grow in proportion to attention's `kv_length`.
+        An indexer is no attention here, but its keys grow in proportion to attention's `kv_length`. If some
+        layers have a window, a chunk or the like, a new size for it leaves the other layers alone.
         """
         attending = [
             work for _, work, _ in self.operators if isinstance(work, Attention) and not work.indexer
         ]
 
+        limits = {key for key in Visibility._fields for work in attending if getattr(work, key)}
+
+        def changed_attention(work: Attention) -> Attention:
+            lacked = {key for key in limits if not getattr(work, key)}
+            return work.replace(**{key: value for key, value in of_attention.items() if key not in lacked})
+
         def changed(work: OperatorWork) -> OperatorWork:
             if isinstance(work, Attention) and not work.indexer:
-                return work.replace(**of_attention)
+                return changed_attention(work)
             if isinstance(work, Attention) and attending:
-                before, after = attending[0].kv_lengths, attending[0].replace(**of_attention).kv_lengths
+                before, after = attending[0].kv_lengths, changed_attention(attending[0]).kv_lengths
                 grown = ceil_div(work.kv_lengths * after.max(), before.max())
                 return work if (before == after).all() else work.replace(kv_length=grown.tolist())
             return work.replace(**of_gemms) if isinstance(work, Gemm) else work
