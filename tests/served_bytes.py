@@ -2,8 +2,8 @@
 
 This is an oracle for l2sim's own counts. It was written from the serving code alone and must import nothing
 from l2sim. Paths that start with `vllm_ascend/` are in vllm-ascend 0.23, and other paths are in vLLM 0.23
-under `vllm/model_executor/`, unless a comment names another version. Only the options that the configs in
-shared/models use are covered.
+under `vllm/model_executor/`, unless a comment names another version. Only the options that the 19 published
+configs of the tests use are covered.
 
 Caches have their default types on Atlas A2 and A3. Where vllm-ascend cannot load a checkpoint's quantisation,
 the weights have the types in which vLLM keeps them. Padding that a kernel adds for alignment is left out.

@@ -77,8 +77,9 @@ def test_a_list_has_the_gemms_of_its_phase():
     assert names("deepseek-v3", tokens=16, requests=16) == {"k_up_proj", "v_up_proj"}
 
 
-def test_an_uneven_prefill_has_no_cached_token():
-    step = load_layers("qwen3-8b", tokens=2049, requests=8)
+@pytest.mark.parametrize("context", [None, 257])
+def test_an_uneven_prefill_has_no_cached_token(context):
+    step = load_layers("qwen3-8b", tokens=2049, requests=8, context=context)
     work = by_name(step)["attention"]
     assert (work.kv_length, work.page_size) == ((257, *[256] * 7), None)
     assert cache_read_bytes(step) < 0.05 * 2049 * 8 * 128 * 2 * 2  # of all K and V

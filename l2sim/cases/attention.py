@@ -109,15 +109,15 @@ class AttentionCase(TaskCase):
         is_sparse = (work.top_k or work.compression) and not work.indexer
         is_quantised = work.kv_element_bytes != work.element_bytes
         features = {
-            "an indexer": work.indexer,
+            "the time of an indexer": work.indexer,
             "attention over selected or compressed tokens": is_sparse,
-            "reading a quantised KV cache. Converting it is not timed, so a board may be slower": is_quantised,
+            "a quantised KV cache. Converting it is not timed, so a board may be slower": is_quantised,
         }
         return [feature for feature, is_there in features.items() if is_there]
 
     def notes(self) -> list[str]:
         notes = [ORDERS_UNMEASURED, *super().notes()]
-        notes += [f"No measurement tests the time of {feature}." for feature in self._untested]
+        notes += [f"No measurement tests {feature}." for feature in self._untested]
         if self.soc.family not in _FITTED_FAMILIES:
             notes.append(f"No measurement of attention on a chip like {self.soc.name} backs this time.")
         if self.work.kernel.chosen_by and not self.work.indexer:

@@ -55,12 +55,13 @@ def shapes_in_phase(serving: Serving, tokens: int, routing: Routing, is_decoding
 class Step:
     """Each request has one of `lengths` new tokens, and `context` tokens in all.
 
-    Without a `context`, a request has only its new tokens. `kv_dtype` replaces the model's type of KV cache.
+    If `context` is no more than the longest of `lengths`, each request has only its new tokens. `kv_dtype`
+    replaces the model's type of KV cache.
     """
 
     serving: Serving
     lengths: tuple[int, ...]
-    context: int | None
+    context: int
     kv_dtype: str | None
 
     def __post_init__(self) -> None:
@@ -70,7 +71,7 @@ class Step:
 
     @property
     def _contexts(self) -> tuple[int, ...]:
-        return (self.context,) * len(self.lengths) if self.context else self.lengths
+        return (self.context,) * len(self.lengths) if self.context > max(self.lengths) else self.lengths
 
     @property
     def _has_cached_tokens(self) -> bool:
@@ -96,9 +97,8 @@ class Step:
         listed = []
         for shape in shapes_in_phase(self.serving, sum(self.lengths), routing, self._is_decoding):
             # A prefill expands the cached tokens as well as the new ones.
-            gemm = (
-                shape.gemm.replace(m=sum(self._contexts)) if shape.name.startswith(_EXPANDING) else shape.gemm
-            )
+            expands = shape.name.startswith(_EXPANDING)
+            gemm = shape.gemm.replace(m=sum(self._contexts)) if expands else shape.gemm
             listed.append(Operator(shape.name, gemm, shape.count))
         for names, followers in _FOLLOWERS.items():
             place = _first_place(listed, followers)

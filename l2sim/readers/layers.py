@@ -50,7 +50,7 @@ def load_layers(
         context = str(attention.pop("kv_length"))
     counts = integer(lengths[0], MAX_TOKENS)
     with_new_tokens = Kind(f"{counts.allowed}, since it counts a request's new tokens too", counts.convert)
-    cached = optional(with_new_tokens).parse("context", context)
+    all_tokens = with_new_tokens.parse("context", lengths[0] if context is None else context)
     kv_dtype = _KV_DTYPE.parse("kv_dtype", kv_dtype)
     given = {"tensor_parallel": tensor_parallel, "expert_parallel": expert_parallel, "routing": routing}
     given |= {
@@ -61,10 +61,10 @@ def load_layers(
     serving, routes = serving_of(path, notes, given, "dtype" in settings)
     if serving.model.experts:
         notes.append(routes.note)
-    step = Step(serving, lengths, cached, kv_dtype)
+    step = Step(serving, lengths, all_tokens, kv_dtype)
     layers = Layers(step.operators(routes)).changed(settings, attention)
     works = [(work, count) for name, work, count in layers.operators if name != "lm_head"]
     served = served_model(
-        serving, works, (tokens,), len(lengths), sampled_rows, cached or lengths[0], step.quantised_cache
+        serving, works, (tokens,), len(lengths), sampled_rows, all_tokens, step.quantised_cache
     )
     return Layers(layers.operators, dict.fromkeys([*notes, *step.notes()]), served)
