@@ -14,7 +14,7 @@ import l2sim
 from l2sim import Attention, InputError
 from l2sim.cases.attention import ORDERS_UNMEASURED
 from l2sim.cases.work import task_case
-from l2sim.program.attention import OPERANDS
+from l2sim.program.attention_layout import OPERANDS
 from l2sim.program.program import READ
 from l2sim.vendor.attention import as_run
 from l2sim.workload import DEFAULT_KERNEL

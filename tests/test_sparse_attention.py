@@ -9,7 +9,7 @@ from support import ROUND_CHIP
 import l2sim
 from l2sim import Attention, InputError, StateUpdate
 from l2sim.cases.work import task_case
-from l2sim.program.attention import K
+from l2sim.program.attention_layout import K
 from l2sim.workload import DEFAULT_KERNEL
 
 KIB = 1024

@@ -7,7 +7,8 @@ from l2sim.cases.case import Description, Launches
 from l2sim.cases.starts import History, is_loop
 from l2sim.cases.tasks import TaskCase
 from l2sim.errors import InputError
-from l2sim.program.attention import OPERANDS, AttentionLowering, K, Q, V
+from l2sim.program.attention import AttentionLowering
+from l2sim.program.attention_layout import OPERANDS, K, Q, V
 from l2sim.program.attention_tasks import AttentionTasks
 from l2sim.program.lists import dirtying
 from l2sim.program.placing import moved
@@ -23,6 +24,7 @@ ORDERS_UNMEASURED = (
     "No published Ascend measurement compares two orders of attention, so what an order gains is the "
     "model's word alone."
 )
+_UNTIMED_CONVERSION = "a quantised KV cache. Converting it is not timed, so a board may be slower"
 _FITTED_FAMILIES = ("a2", "a5")
 _BYTES_PER_TASK = 700
 _BYTES_PER_BLOCK = 3000  # a little over the peak that was measured
@@ -107,11 +109,10 @@ class AttentionCase(TaskCase):
         """What this attention has that no measured one has. A window or a chunk only shortens the walk."""
         work = self.work
         is_sparse = (work.top_k or work.compression) and not work.indexer
-        is_quantised = work.kv_element_bytes != work.element_bytes
         features = {
             "the time of an indexer": work.indexer,
             "attention over selected or compressed tokens": is_sparse,
-            "a quantised KV cache. Converting it is not timed, so a board may be slower": is_quantised,
+            _UNTIMED_CONVERSION: work.is_kv_quantised,
         }
         return [feature for feature, is_there in features.items() if is_there]
 

@@ -11,7 +11,8 @@ from l2sim.cases.starts import COLD_WEIGHTS
 from l2sim.cases.tasks import TaskCase, with_vector_rates
 from l2sim.errors import InputError
 from l2sim.hardware import Soc
-from l2sim.program import attention, tensors
+from l2sim.program import attention_layout as attention
+from l2sim.program import tensors
 from l2sim.program.lists import touching
 from l2sim.program.placing import among, moved
 from l2sim.program.program import Program

@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from l2sim.cli.flags import OutputFlags, ProblemFlags, RunFlags, ShapeFlags, Text, flag
-from l2sim.cli.output import cell, counted, plain, print_known, say, say_labelled, say_notes
+from l2sim.cli.output import cell, plain, print_known, say, say_labelled, say_notes
 from l2sim.confirmation import confirmation
 from l2sim.confirmation.agreement import NOT_MEASURED, Agreement, Confirmation, TimedCandidate
 from l2sim.devices import DeviceError, device_class
@@ -16,7 +16,7 @@ from l2sim.errors import InputError
 from l2sim.hardware import DEFAULT
 from l2sim.readers.shape_lists import ShapesLike, load_shapes
 from l2sim.settings.fields import parse_assignments
-from l2sim.settings.units import format_bandwidth, format_bytes
+from l2sim.settings.units import counted, format_bandwidth, format_bytes
 from l2sim.workload import DEFAULT_KERNEL, load_kernel
 
 DEVICE_FAILED = 1

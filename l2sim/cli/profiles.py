@@ -2,9 +2,10 @@
 
 from collections import defaultdict
 
-from l2sim.cli.output import cell, counted, print_table, say, say_labelled, say_notes
+from l2sim.cli.output import cell, print_table, say, say_labelled, say_notes
 from l2sim.readers.cann_operators import short_name
 from l2sim.results import PIPES
+from l2sim.settings.units import counted
 from l2sim.validation.profiles import ProfileComparison, ProfileRow
 
 _ANSWERS = {True: "Yes", False: "No", None: "Unknown"}

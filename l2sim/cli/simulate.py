@@ -10,7 +10,6 @@ from l2sim.cli import flags
 from l2sim.cli.flags import Text, flag, picture_flag
 from l2sim.cli.output import (
     RESULT_COLUMNS,
-    counted,
     describe_range,
     print_results,
     print_table,
@@ -28,7 +27,7 @@ from l2sim.files.outputs import check_writable
 from l2sim.hardware import Soc
 from l2sim.plots.perfetto import DEFAULT_SLICES, SLICES
 from l2sim.results import PIPES, Result
-from l2sim.settings.units import format_bytes
+from l2sim.settings.units import counted, format_bytes
 from l2sim.simulation import setup_of
 from l2sim.workload import Gemm, load_kernel
 from l2sim.workload.layers import Layers

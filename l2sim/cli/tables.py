@@ -8,7 +8,6 @@ from math import inf
 from l2sim.cli.output import (
     WithFlags,
     cell,
-    counted,
     print_table,
     say,
     say_findings,
@@ -18,6 +17,7 @@ from l2sim.cli.output import (
     say_served,
 )
 from l2sim.cli.verdict import BOARDS
+from l2sim.settings.units import counted
 from l2sim.tuning.dispatch import RangeChoice
 from l2sim.tuning.instantiations import Instantiation
 from l2sim.tuning.many_shapes import Dispatch, ShapeChoice, ShapeTuning

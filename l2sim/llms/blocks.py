@@ -254,10 +254,6 @@ def kind_of(key: str, item: str, kinds: dict[str, str]) -> str:
     return spellings[item]
 
 
-def kinds_of(key: str, listed: Iterable[str], kinds: dict[str, str]) -> list[str]:
-    return [kind_of(key, item, kinds) for item in listed]
-
-
 def has_full_attention(config: Config, period: int) -> bool:
     """Say whether this layer has it: as `layer_types` says, or else once in every `period` layers."""
     kind = config.item("layer_types")

@@ -10,7 +10,7 @@ from l2sim.files.text import reading
 from l2sim.llms.config import Config
 from l2sim.llms.packing import Header, unknown_packing, unpacked
 from l2sim.llms.quantisation import Quantisation
-from l2sim.llms.tensors import EMBEDDING, NO_WEIGHT, NOT_LANGUAGE, Weight
+from l2sim.llms.tensors import EMBEDDING, LAYER, NO_WEIGHT, NOT_LANGUAGE, Weight
 from l2sim.settings.values import integer, several
 
 MAX_HEADER_BYTES = 100 * 2**20  # as in the format's own reader; also for the index
@@ -18,7 +18,6 @@ _LENGTH_BYTES = 8
 _SHARD = re.compile(r"(.*-)(\d+)(-of-(\d{1,5})\.safetensors)")
 _SHAPE = several(integer(0, 2**48))
 _WEIGHT = re.compile(r"(.+)[._](?:weight|weight_packed|qweight)|(.+_proj)(?:_blocks)?|(.+[._]fn)")
-_LAYER = re.compile(r"(?:^|\.)(?:layers?|h|blocks?)\.(\d{1,9})\.")
 _PACKED_TYPES = ("I8", "U8", "I16", "I32", "U32")
 
 
@@ -49,7 +48,7 @@ def weights_in(
         is_matrix = len(header.shape) >= 2
         # A weight that is compressed to a vector, or packed under a strange name, must not be lost.
         is_strange = not is_matrix if match else is_matrix and name.rpartition(".")[0] not in has_weight
-        if is_strange and header.dtype in _PACKED_TYPES and _LAYER.search(name):
+        if is_strange and header.dtype in _PACKED_TYPES and LAYER.search(name):
             raise unknown_packing(name, header)
         if is_matrix and match:
             yield unpacked(module, name, headers, quantisation)
@@ -64,7 +63,7 @@ def weights_in(
 def _check_layers(names: Iterable[str], config: Config, notes: list[str]) -> None:
     """Compare the layers that the tensors belong to with the config's count of them."""
     layers = config.count("num_hidden_layers")
-    held = {int(number[1]) for name in names if "mtp" not in name and (number := _LAYER.search(name))}
+    held = {int(number[1]) for name in names if "mtp" not in name and (number := LAYER.search(name))}
     if not held or not layers:
         return
     count = sum(layer < layers for layer in held)

@@ -163,12 +163,8 @@ class Config:
         usual = len(listed) if isinstance(listed, list) else None
         return range(self.size("num_hidden_layers", usual, integer(1, MAX_LAYERS)))
 
-    def by_layer(self, key: str) -> list[str]:
-        """Return a list with an item for each layer, as text. It is empty if the key is absent."""
-        return list(_NAMES.parse(self.spelling(key), self._one_for_each_layer(key)))
-
     def item(self, key: str) -> str:
-        """Return this layer's item of such a list, or "" if the key is absent."""
+        """Return this layer's item of a list with one for each layer, or "" if the key is absent."""
         listed = self._one_for_each_layer(key)
         return str(_NAMES.parse(self.spelling(key), [listed[self.layer]])[0]) if listed else ""
 

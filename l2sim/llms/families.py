@@ -267,7 +267,7 @@ def hybrid_layers(config: Config) -> list[str]:
     listed = config.get("layer_types") or config.get("hybrid_override_pattern")
     if not isinstance(listed, str | list) or not 0 < len(listed) <= MAX_LAYERS:
         raise InputError(f"hybrid_override_pattern must have a letter for each layer, up to {MAX_LAYERS:,}")
-    return blocks.kinds_of("hybrid_override_pattern", map(str, listed), _HYBRID_LAYERS)
+    return [blocks.kind_of("hybrid_override_pattern", str(item), _HYBRID_LAYERS) for item in listed]
 
 
 def hybrid_blocks(config: Config, gated: bool = False, with_mamba: bool = True) -> Blocks:

@@ -130,13 +130,11 @@ class Serving:
             for matrix in self._fused(block):
                 counts[block.scope, matrix] += repeats
         ordered = sorted(counts, key=lambda key: _place(*key))
-        totals, seen = Counter(scope + matrix.name for scope, matrix in ordered), Counter[str]()
-        shapes = []
-        for scope, matrix in ordered:
-            seen[name := scope + matrix.name] += 1
-            label = f"{name}#{seen[name]}" if totals[name] > 1 else name
-            shapes.append(Shape(label, self._gemm(scope, matrix, tokens, routing), counts[scope, matrix]))
-        return shapes
+        labels = numbered([scope + matrix.name for scope, matrix in ordered])
+        return [
+            Shape(label, self._gemm(*key, tokens, routing), counts[key])
+            for label, key in zip(labels, ordered, strict=True)
+        ]
 
     def _fused(self, block: Block) -> Iterator[Matrix]:
         """One device's share of the block."""
@@ -234,6 +232,14 @@ class Serving:
         group_rows = routing.rows(all_tokens, matrix.per_token, self.model.experts, self.expert)
         settings["b_layout"] = scheme.expert_layout
         return Gemm(group_rows=group_rows, alignment=1, **settings)
+
+
+def numbered(names: list[str]) -> Iterator[str]:
+    """Give the names in order. Those that occur more than once end in #1, #2 and so on."""
+    totals, seen = Counter(names), Counter[str]()
+    for name in names:
+        seen[name] += 1
+        yield f"{name}#{seen[name]}" if totals[name] > 1 else name
 
 
 def _with_values(matrices: tuple[Matrix, ...]) -> tuple[Matrix, ...]:

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 from l2sim.errors import InputError
 from l2sim.llms.mixers import Mixer
 from l2sim.llms.routing import Routing
-from l2sim.llms.serving import Serving
+from l2sim.llms.serving import Serving, numbered
 from l2sim.workload import Gemm, ceil_div
 from l2sim.workload.attention import MOST_DECODED_TOKENS, Attention
 from l2sim.workload.dtypes import DTYPES
@@ -150,12 +150,11 @@ class Step:
         A whole prefill takes them from the projection. A later chunk of a prefill reads the cache's pages,
         unless they are quantised: it then reads a copy that has been widened to 16 bits.
         """
-        is_quantised = work.kv_element_bytes != work.element_bytes
         if work.latent or work.top_k:
             return {"page_size": PAGE_SIZE}
         if self._is_decoding:
-            return {"page_size": PAGE_SIZE, "layout": "bnsd" if is_quantised else "tnd"}
-        reads_pages = (self._has_cached_tokens or shares_kv) and not is_quantised
+            return {"page_size": PAGE_SIZE, "layout": "bnsd" if work.is_kv_quantised else "tnd"}
+        reads_pages = (self._has_cached_tokens or shares_kv) and not work.is_kv_quantised
         return {"page_size": PAGE_SIZE if reads_pages else None, "kv_dtype": None}
 
 
@@ -170,6 +169,6 @@ def _first_place(operators: list[Operator], prefixes: tuple[str, ...]) -> int:
 
 
 def _numbered(name: str, counts: Counter[tuple[str, _Work]]) -> list[tuple[str, _Work, int]]:
-    """Return each work of this name, with its count. Several are told apart by #1, #2 and so on."""
+    """Return each work of this name, with its label and its count."""
     found = [(work, count) for (own, work), count in counts.items() if own == name]
-    return [(f"{name}#{number}" if len(found) > 1 else name, *own) for number, own in enumerate(found, 1)]
+    return [(label, *own) for label, own in zip(numbered([name] * len(found)), found, strict=True)]

@@ -19,7 +19,7 @@ EMBEDDING = re.compile(r"(^|\.)(\w*embed(?!_out|ding_proj)\w*|wte|wpe|\w+_emb|re
 NO_WEIGHT = re.compile(
     r"(scale|bias|zero|offset|norm|absmax|_trans|tid2eid|param_sink|\bape\b|a_log|\bD\b)[^.]*$", re.IGNORECASE
 )
-_LAYER = re.compile(r"(?:^|\.)(?:layers?|h|blocks?)\.(\d+)\.")
+LAYER = re.compile(r"(?:^|\.)(?:layers?|h|blocks?)\.(\d{1,9})\.")
 _ONE_EXPERT = re.compile(r"(?<!shared_)experts\.(?:expert_)?\d+")
 _SPELLINGS = {
     "q_proj": ("wq", "query"),
@@ -78,7 +78,7 @@ def blocks_of(weights: Iterable[Weight], config: Config, notes: list[str]) -> Bl
     for weight in sorted(
         _without_other_towers(weights, config, notes), key=lambda weight: _natural(weight.module)
     ):
-        layer = _LAYER.search(weight.module)
+        layer = LAYER.search(weight.module)
         parent, scope, name = _place_of(weight, config)
         if re.search(r"(^|\.)mtp", weight.module) or (layer and 0 < layers <= int(layer[1])):
             notes.append("The layers of multi-token prediction are left out.")
@@ -87,7 +87,7 @@ def blocks_of(weights: Iterable[Weight], config: Config, notes: list[str]) -> Bl
         else:
             modules.setdefault((parent, scope), []).append(_matrix(name, scope, weight, config))
     for (parent, scope), matrices in modules.items():
-        layer = _LAYER.search(f"{parent}.")
+        layer = LAYER.search(f"{parent}.")
         served = (
             _stacked(matrices)
             if scope == EXPERTS
@@ -116,7 +116,7 @@ def _without_other_towers(weights: list[Weight], config: Config, notes: list[str
 
 def _stack_of(weight: Weight) -> str:
     """Return the path of the list of layers that holds the weight, or "" if it is in none."""
-    layer = _LAYER.search(weight.module)
+    layer = LAYER.search(weight.module)
     return weight.module[: layer.start(1) - 1] if layer else ""
 
 

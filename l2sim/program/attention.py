@@ -20,7 +20,20 @@ import numpy as np
 
 from l2sim.errors import InputError
 from l2sim.hardware import Soc
-from l2sim.program.attention_layout import Layout
+from l2sim.program.attention_layout import (
+    GATHERED,
+    MASK,
+    OPERANDS,
+    OUT,
+    PARTIAL,
+    SPLIT,
+    AttentionMemory,
+    K,
+    P,
+    Q,
+    S,
+    V,
+)
 from l2sim.program.attention_tasks import AttentionTasks, Tasks
 from l2sim.program.flow import ON_CUBE, ON_VECTOR, FlowBuilder, runs, table_of
 from l2sim.program.lowering import distinct_rows, padded_depth, with_items
@@ -34,18 +47,12 @@ from l2sim.workload import Ints, align, ceil_div
 from l2sim.workload.attention import Attention
 from l2sim.workload.dtypes import ACCUMULATOR_BYTES
 
-OPERANDS = ("Q", "K", "V", "O", "S", "P", "partial_O", "mask", "split_O", "gathered_KV")
-Q, K, V, OUT, S, P, PARTIAL, MASK, SPLIT, GATHERED = range(len(OPERANDS))
 MAX_BLOCKS = 2**20 + 2**12  # of the items that differ: enough for 131,072 causal tokens, both ways
 # Overlapping tasks are joined until an item has about this many blocks. Filling and draining the pipeline
 # then costs about 1%, and items still repeat, which keeps the Program small. A task's place must fit a byte.
 _ITEM_BLOCKS = 256
-_MASK_PITCH_BYTES = 1024
-_GATHERED_SLOTS = 4  # steps, as in SparseFlashAttention
-_LARGEST_GATHERED_BLOCK = 4  # tokens. The cube of that kernel loads larger selected blocks itself.
 _INDEXER_PASSES = 2  # The scores of each head are weighted, and added up.
 _CHUNK_ELEMENTS = 8192  # One vector core holds so many at a time, in CANN's kernels and in CATLASS's.
-_LARGEST_DIRECT_OUTPUT = 128 * 128  # elements. CANN sends a larger partial O through L2 on any chip.
 
 
 class _Passes(NamedTuple):
@@ -123,7 +130,7 @@ class AttentionLowering:
 
     def program(self) -> Program:
         members, shape_of_item, bases, tasks_of_item = self._items
-        addresses, end = allocate_bytes(self._sizes(), 0, self.soc.line_size_bytes)
+        addresses, end = allocate_bytes(self._memory.sizes(), 0, self.soc.line_size_bytes)
         starts, plan = np.array(list(addresses.values())), self._plan_of(tasks_of_item[:, 0])
         phase = replace(
             with_items(self._walking(members), plan, shape_of_item, bases + starts, plan.successors()),
@@ -140,18 +147,18 @@ class AttentionLowering:
         return replace(self.plan, items=Items(*(column[chosen] for column in self.plan.items)))
 
     @cached_property
-    def _planned(self) -> Tasks:
-        return self.tasks.listed.take(self.tasks.numbers_in(self.plan))
+    def _memory(self) -> AttentionMemory:
+        return AttentionMemory(self.tasks, self.plan)
 
     @cached_property
     def _items(self) -> tuple[_Members, Ints, Ints, Ints]:
         """Return the shapes' tasks; and each item's shape, bases, and tasks as numbered in the plan."""
-        plan, tasks = self.plan, self._planned
+        plan, tasks = self.plan, self._memory.planned
         item, place = self._joined()
         tasks_of_item = np.full((item.max() + 1, place.max() + 1), -1)
         tasks_of_item[item, place] = np.arange(len(plan))
         # A base is the corner of its tasks' rectangles, so that no offset wraps round the end of a row.
-        corners = self._corners
+        corners = self._memory.corners
         bases = np.where(tasks_of_item[..., None] < 0, corners.max(), corners[:, tasks_of_item]).min(2).sum(0)
         offsets = corners.sum(0) - bases[item]
         offsets[tasks.parts == 1, SPLIT] = 0
@@ -173,7 +180,10 @@ class AttentionLowering:
         if plan.queued or not kernel.overlaps_tasks:
             return np.arange(len(plan)), np.zeros(len(plan), np.int64)
         by_core = np.argsort(plan.items.core, kind="stable")
-        cores, blocks = plan.items.core[by_core], ceil_div(self._planned.tokens[by_core], kernel.kv_block)
+        cores, blocks = (
+            plan.items.core[by_core],
+            ceil_div(self._memory.planned.tokens[by_core], kernel.kv_block),
+        )
         before = np.cumsum(blocks) - blocks
         stretch = (before - before[np.searchsorted(cores, cores)]) // _ITEM_BLOCKS
         begins = (np.diff(cores, prepend=-1) != 0) | (np.diff(stretch, prepend=-1) != 0)
@@ -218,7 +228,7 @@ class AttentionLowering:
         product = self._product(blocks.rows, blocks.tokens, work.head_dim)
         qk = builder.steps(ON_CUBE, shape, early, idle_cycles=idle, **product)
         builder.copies(qk[is_first], members.placed(self._query_tiles(Q, tasks), blocks.member[is_first]))
-        if GATHERED in self._ring_pieces:
+        if GATHERED in self._memory.ring_pieces:
             gathering = builder.steps(ON_VECTOR, shape, early - 2)
             self._load_blocks(walk, K, gathering)
             self._hand_over(walk, GATHERED, blocks.tokens * work.token_bytes, gathering, qk)
@@ -239,9 +249,13 @@ class AttentionLowering:
         else:
             late = early + 2 * kernel.lead + 1
             last_steps = self._weigh_values(walk, softmax, late, is_last, product)
-        if kernel.mask_table and S in self._ring_pieces:
+        if kernel.mask_table and S in self._memory.ring_pieces:
             member, tokens = blocks.member[blocks.masked], blocks.tokens[blocks.masked]
-            mask = {"rows": tasks.queries[member], "row_bytes": tokens, "pitch_bytes": self._mask_pitch_bytes}
+            mask = {
+                "rows": tasks.queries[member],
+                "row_bytes": tokens,
+                "pitch_bytes": self._memory.mask_pitch_bytes,
+            }
             loads = table_of(TRANSFER, len(member), operand=MASK, **mask)
             builder.copies(softmax[blocks.masked], members.placed(loads, member))
 
@@ -270,14 +284,14 @@ class AttentionLowering:
         sums = blocks.rows * work.output_dim
         # UB has room to load only one chunk of a partial O that overflows it. Each chunk's load then
         # waits for the work on the chunk before, and so shows its latency.
-        idle = (self._chunks(sums[ends]) - 1) * self.soc.l2_latency_cycles * self._partial_overflows_ub
+        idle = (self._chunks(sums[ends]) - 1) * self.soc.l2_latency_cycles * self._memory.partial_overflows_ub
         passing = self._passing(sums[ends], passes.update + passes.final * is_last[ends], idle)
         update = builder.steps(ON_VECTOR, shape[ends], order[ends], **passing)
 
         self._hand_over(walk, P, blocks.rows * blocks.tokens * work.element_bytes, softmax, pv)
         made_bytes = made_rows * work.output_dim * kernel.sum_bytes
         self._hand_over(walk, PARTIAL, sums * kernel.sum_bytes, pv, update, ends, made_bytes)
-        if self._spills:
+        if self._memory.spills:
             self._spill(walk, update)
         last_updates: Ints = update[is_last[ends]]
         return last_updates
@@ -299,11 +313,11 @@ class AttentionLowering:
         builder, blocks, members = walk
         ends = blocks.ends_step
         last_makers = makers[np.flatnonzero(ends)[np.cumsum(ends) - ends]][chosen]
-        if operand not in self._ring_pieces:
+        if operand not in self._memory.ring_pieces:
             builder.follow(users, after=last_makers)
             return
-        piece_bytes, pieces = self._ring_pieces[operand]
-        offsets = (blocks.step % self._slots(operand) * pieces + blocks.place % pieces) * piece_bytes
+        piece_bytes, pieces = self._memory.ring_pieces[operand]
+        offsets = (blocks.step % self._memory.slots(operand) * pieces + blocks.place % pieces) * piece_bytes
         store, load = (
             members.placed(runs(operand, kind, offsets[chosen], sizes[chosen]), blocks.member[chosen])
             for kind, sizes in (
@@ -312,17 +326,17 @@ class AttentionLowering:
             )
         )
         builder.copies(makers[chosen], store)
-        builder.copies(users, load, after=last_makers, runs_ahead=not self._partial_overflows_ub)
+        builder.copies(users, load, after=last_makers, runs_ahead=not self._memory.partial_overflows_ub)
 
     def _spill(self, walk: _Walk, updates: Ints) -> None:
         """Make each update but a task's last store the running sum of O, and the next one load it again.
 
         The sum lies behind the slots of the partial O's ring.
         """
-        (builder, blocks, members), runs_ahead = walk, not self._partial_overflows_ub
+        (builder, blocks, members), runs_ahead = walk, not self._memory.partial_overflows_ub
         member, rows = blocks.member[blocks.ends_step], blocks.rows[blocks.ends_step]
         earlier = np.flatnonzero(member[1:] == member[:-1])
-        offset = self.work.kernel.slots * self._ring_pieces[PARTIAL][0]
+        offset = self.work.kernel.slots * self._memory.ring_pieces[PARTIAL][0]
         size_bytes = rows[earlier] * self.work.output_dim * ACCUMULATOR_BYTES
         store, load = (
             members.placed(runs(PARTIAL, kind, offset, size_bytes), member[earlier]) for kind in (WRITE, READ)
@@ -339,7 +353,7 @@ class AttentionLowering:
         """
         work, soc = self.work, self.soc
         share = work.kernel.tile_m * work.output_dim * ACCUMULATOR_BYTES / soc.l0c_size_bytes
-        if not (self._partial_overflows_ub and 1 / 4 < share <= 1 / 2):
+        if not (self._memory.partial_overflows_ub and 1 / 4 < share <= 1 / 2):
             return 0
         store_cycles = rows * work.output_dim * work.kernel.sum_bytes / soc.store_bytes_per_cycle
         mte1_cycles = (
@@ -350,8 +364,8 @@ class AttentionLowering:
 
     def _merging(self, starts: Ints) -> Phase:
         """After a barrier, the vector cores weigh the parts of each split task's output together."""
-        chosen = (self._planned.part == 0) & (self._planned.parts > 1)
-        plan, tasks = self._plan_of(chosen), self._planned.take(chosen)
+        chosen = (self._memory.planned.part == 0) & (self._memory.planned.parts > 1)
+        plan, tasks = self._plan_of(chosen), self._memory.planned.take(chosen)
         plan = replace(plan, items=plan.items._replace(core=np.arange(len(plan)) % plan.cores))
         examples, shape_of_item = distinct_rows([tasks.queries, tasks.heads, tasks.parts])
         tasks = tasks.take(examples)
@@ -359,9 +373,9 @@ class AttentionLowering:
         size_bytes = tasks.rows[shape] * self.work.output_dim * ACCUMULATOR_BYTES
         builder = FlowBuilder(cube_slots=1)
         steps = builder.steps(ON_VECTOR, shape, part, vector_bytes=size_bytes * self._passes.update)
-        builder.copies(steps, runs(SPLIT, READ, part * self._part_bytes, size_bytes))
+        builder.copies(steps, runs(SPLIT, READ, part * self._memory.part_bytes, size_bytes))
         builder.copies(steps[np.cumsum(tasks.parts) - 1], self._query_tiles(OUT, tasks))
-        bases = self._corners[:, chosen].sum(0) + starts
+        bases = self._memory.corners[:, chosen].sum(0) + starts
         return with_items(builder.phase(), plan, shape_of_item, bases, plan.successors())
 
     @property
@@ -390,22 +404,9 @@ class AttentionLowering:
             "macs": rows * columns * depth,
         }
 
-    def _layout(self, operand: int) -> Layout:
-        work = self.work
-        dim = work.head_dim if operand in (Q, K) else work.output_dim
-        if operand in (Q, OUT):
-            size = work.output_bytes if operand == OUT else work.element_bytes
-            return Layout(work.heads, dim, size, work.lengths, work.kernel.by_token)
-        tokens = work.kv_lengths * (work.visibility.sees_recent or not work.compression)
-        entries = align(np.maximum(1, work.compressed_lengths), work.kernel.kv_block) * bool(work.compression)
-        lengths = align(entries + tokens, work.page_size or 1)
-        if work.latent:  # Its elements may be of two widths, so it is laid out in bytes.
-            return Layout(1, work.key_bytes, 1, lengths, work.kv_by_token)
-        return Layout(work.key_heads, dim, work.kv_element_bytes, lengths, work.kv_by_token)
-
     def _query_tiles(self, operand: int, tasks: Tasks) -> Table:
         kind = WRITE if operand == OUT else READ
-        return self._layout(operand).rectangles(operand, kind, 0, tasks.queries, tasks.heads)
+        return self._memory.layout(operand).rectangles(operand, kind, 0, tasks.queries, tasks.heads)
 
     def _load_blocks(self, walk: _Walk, operand: int, steps: Ints) -> None:
         """Each head has copies of its own, and none crosses a page."""
@@ -416,87 +417,10 @@ class AttentionLowering:
             raise InputError(f"page_size is {most}, which makes over {2 * MAX_BLOCKS:,} different copies")
         block, skipped = np.arange(len(counts)).repeat(counts), positions_in_runs(counts) * most
         first, tokens = blocks.first_token[block] + skipped, blocks.tokens[block] - skipped
-        copies = self._layout(operand).rectangles(operand, READ, first, np.minimum(tokens, most), 1)
+        copies = self._memory.layout(operand).rectangles(operand, READ, first, np.minimum(tokens, most), 1)
         copies["bypass"] = kernel.bypasses_kv and self.soc.l2_bypass
         if self.tasks.packs_keys:
             heads = blocks.rows[block]
             copies, block = copies.repeat(heads), block.repeat(heads)
             copies["offset"] += positions_in_runs(heads) * copies["row_bytes"]
         builder.copies(steps[block], members.placed(copies, blocks.member[block]))
-
-    @cached_property
-    def _ring_pieces(self) -> dict[int, tuple[int, int]]:
-        """For each operand that goes through L2: the bytes of each piece of a slot, and their number."""
-        work, kernel, rows = self.work, self.work.kernel, int(self._planned.rows.max())
-        scores, blocks = rows * kernel.kv_block, kernel.kv_step // kernel.kv_block
-        pieces: dict[int, tuple[int, int]] = {}
-        if not self.soc.direct_vector_path:
-            pieces |= {S: (scores * kernel.sum_bytes, blocks), P: (scores * work.element_bytes, blocks)}
-        is_scattered = work.top_k and work.top_k_block <= _LARGEST_GATHERED_BLOCK
-        if kernel.gathers_kv and is_scattered and work.latent and not self.soc.direct_vector_path:
-            pieces[GATHERED] = (kernel.kv_block * work.token_bytes, blocks)
-        # CANN's kernel for MLA makes room in UB for its larger output.
-        fits_ub = work.latent or kernel.tile_m * work.output_dim <= _LARGEST_DIRECT_OUTPUT
-        if not (self.soc.direct_vector_path and fits_ub):
-            rows = max(rows, kernel.tile_m * kernel.whole_tiles)
-            pieces[PARTIAL] = (rows * work.output_dim * kernel.sum_bytes, 1)
-        return {
-            operand: (align(size, self.soc.line_size_bytes), count)
-            for operand, (size, count) in pieces.items()
-        }
-
-    def _slots(self, operand: int) -> int:
-        return _GATHERED_SLOTS if operand == GATHERED else self.work.kernel.slots
-
-    def _ring_bytes(self, operand: int) -> int:
-        size_bytes, pieces = self._ring_pieces.get(operand, (0, 0))
-        ring_bytes = self._slots(operand) * pieces * size_bytes
-        return ring_bytes + (self._part_bytes if operand == PARTIAL and self._spills else 0)
-
-    @property
-    def _partial_overflows_ub(self) -> bool:
-        """Whether the partial O goes through L2 although the chip has the direct path."""
-        return self.soc.direct_vector_path and PARTIAL in self._ring_pieces
-
-    @property
-    def _spills(self) -> bool:
-        return self.work.kernel.spills_output and PARTIAL in self._ring_pieces
-
-    @property
-    def _part_bytes(self) -> int:
-        """The room for the output of one part of a split task."""
-        size_bytes = int(self._planned.rows.max()) * self.work.output_dim * ACCUMULATOR_BYTES
-        return align(size_bytes, self.soc.line_size_bytes)
-
-    @property
-    def _mask_pitch_bytes(self) -> int:
-        return max(_MASK_PITCH_BYTES, self.work.kernel.kv_block)
-
-    def _sizes(self) -> dict[int, int]:
-        tasks = self._planned
-        sizes = {operand: self._layout(operand).size_bytes for operand in (Q, K, V, OUT)}
-        sizes |= {} if self.work.has_values else {V: 0}
-        sizes |= {operand: self.plan.cores * self._ring_bytes(operand) for operand in (S, P, PARTIAL)}
-        sizes[MASK] = int(tasks.queries.max()) * self._mask_pitch_bytes
-        sizes[SPLIT] = int(np.count_nonzero(tasks.parts > 1)) * self._part_bytes
-        return sizes | {GATHERED: self.plan.cores * self._ring_bytes(GATHERED)}
-
-    @cached_property
-    def _corners(self) -> Ints:
-        """[2, task, operand]: the bytes from a tensor's start to a task's first row, and along that row."""
-        tasks = self._planned
-        corners = np.zeros((2, len(self.plan), len(OPERANDS)), np.int64)
-        for operand in (Q, OUT):
-            corners[..., operand] = self._layout(operand).corner(
-                tasks.sequence, tasks.first_query, tasks.first_head
-            )
-        for operand in (K, V):
-            key_head = tasks.first_head // self.work.group
-            corners[..., operand] = self._layout(operand).corner(tasks.sequence, tasks.first_token, key_head)
-        for operand in (S, P, PARTIAL, GATHERED):
-            corners[0, :, operand] = self.plan.items.core * self._ring_bytes(operand)
-        is_part = self.tasks.listed.parts > 1
-        corners[0, :, SPLIT] = (np.cumsum(is_part) - is_part)[
-            self.tasks.numbers_in(self.plan)
-        ] * self._part_bytes
-        return corners

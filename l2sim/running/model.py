@@ -77,7 +77,7 @@ class Model:
         model = model._for_the_policy(case, notes)
         tallies = model.tallies(case, [*earlier, *measured], progress)[len(earlier) :]
         if isinstance(case, LayersCase):
-            tallies = [tally for tally, plan in zip(tallies, plans, strict=True) if plan]
+            tallies = [tally for tally, plan in zip(tallies, plans, strict=True) if plan is not None]
             return result_of_layers(tallies, case, notes, engine=model.engine, cache=model.cache)
         result = model._result(sum(tallies[1:], tallies[0]), case, notes)
         if isinstance(case, ChainCase) and len(tallies) > 1:

@@ -42,3 +42,7 @@ def format_bandwidth(bytes_per_s: float) -> str:
 
 def format_clock(clock_hz: float) -> str:
     return f"{clock_hz / HERTZ['MHz']:.5g} MHz"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}" if count == 1 else f"{count:,} {noun}s"

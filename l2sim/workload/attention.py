@@ -111,9 +111,18 @@ def load_attention_kernel(kernel: object) -> AttentionKernel:
         raise InputError(
             f"a kernel for attention must be one of {', '.join(bundled('attention'))}, or a TOML file"
         )
-    figures = _figures(os.fspath(kernel))
-    with located(str(kernel)):
+    name = os.fspath(kernel)
+    return _kernel_from(name) if name.lower().endswith(".toml") else _preset_kernel(name)
+
+
+def _kernel_from(name: str) -> AttentionKernel:
+    figures = _figures(name)
+    with located(name):
         return AttentionKernel.from_keys({key: figure.value for key, figure in figures.items()})
+
+
+# Each layer of a model builds an Attention, and so loads a preset. A file is read anew, since it may change.
+_preset_kernel = cache(_kernel_from)
 
 
 def _figures(name: str) -> Figures:
@@ -254,6 +263,10 @@ class Attention(Settings):
         return DTYPES[self.kv_dtype or self.dtype].bits // 8
 
     @property
+    def is_kv_quantised(self) -> bool:
+        return self.kv_element_bytes != self.element_bytes
+
+    @property
     def output_bytes(self) -> int:
         """Of an element."""
         return 4 if self.kernel.wide_output else self.element_bytes
@@ -261,7 +274,7 @@ class Attention(Settings):
     @property
     def kv_by_token(self) -> bool:
         """Whether the heads of one token adjoin in K and V. vllm-ascend keeps quantised pages by head."""
-        return self.kv_element_bytes == self.element_bytes if self.page_size else self.kernel.by_token
+        return not self.is_kv_quantised if self.page_size else self.kernel.by_token
 
     @property
     def key_bytes(self) -> int:

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from l2sim.settings.units import counted
 from l2sim.workload.arithmetic import ceil_div
 
 # vLLM's default max_num_seqs for a device that does not report its memory, as vllm-ascend's does not.
@@ -50,18 +51,18 @@ class ServedModel:
         counts = [count for count in self.tokens if isinstance(count, int)]
         sentences = [f"{self._tokens_in_words()}{self._context_in_words()}."]
         if self.sampled_rows:
-            sentences.append(f"The head runs on at most {_counted(self.sampled_rows, 'row')}.")
+            sentences.append(f"The head runs on at most {counted(self.sampled_rows, 'row')}.")
         if self.requests == 1 and (batches := [n for n in counts if 1 < n <= USUAL_MAX_REQUESTS]):
             length = ", and each one's length as --context" if self._has_empty_cache else ""
             sentences.append(f"For a decoding batch, add --requests {max(batches)}{length}.")
         return " ".join(sentences)
 
     def _tokens_in_words(self) -> str:
-        first, requests = self.tokens[0], _counted(self.requests, "request")
+        first, requests = self.tokens[0], counted(self.requests, "request")
         if len(self.tokens) == 1 and isinstance(first, int):
             if first == self.requests and self.context != 1:
                 return f"{requests} decoding one token{' each' if first > 1 else ''}"
-            return f"{_counted(first, 'new token')} from {requests}"
+            return f"{counted(first, 'new token')} from {requests}"
         sizes = [" to ".join(f"{int(end):,}" for end in str(entry).split(":")) for entry in self.tokens]
         listed = f"{'; '.join(sizes[:-1])} and {sizes[-1]}" if len(sizes) > 1 else sizes[0]
         return f"Steps of {listed} new tokens, each from {'up to ' if self.requests > 1 else ''}{requests}"
@@ -72,7 +73,3 @@ class ServedModel:
         if self._has_empty_cache:
             return ", with no cached tokens"
         return f", with {self.context:,} tokens of context{' for each request' if self.requests > 1 else ''}"
-
-
-def _counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
