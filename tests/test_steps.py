@@ -337,3 +337,22 @@ def test_a_slip_in_a_config_does_not_give_another_model(config_of, keys, cause):
 def test_a_model_given_to_the_wrong_call_is_told_the_right_one():
     with pytest.raises(InputError, match="tune_shapes, sweep and size take"):
         l2sim.simulate(load_shapes("qwen3-8b", tokens=1))
+
+
+def test_a_varied_length_of_k_and_v_reaches_the_expansion_of_mla():
+    short, long = (
+        load_layers(CASES / "latent.json", tokens=512, requests=2, context=n) for n in (1024, 4096)
+    )
+    assert short.changed({}, {"kv_length": 4096}).operators == long.operators
+
+
+def test_a_type_of_cache_means_the_same_among_the_settings_of_attention():
+    decoding = {"tokens": 4, "requests": 4, "context": 1024}
+    named = load_layers("qwen3-8b", **decoding, kv_dtype="int8")
+    among = load_layers("qwen3-8b", **decoding, attention={"kv_dtype": "int8"})
+    assert (among.operators, among.served) == (named.operators, named.served)
+
+
+def test_a_tower_that_is_null_is_not_said_to_be_left_out(config_of):
+    keys = {"model_type": "llama", "vision_config": {"depth": 2}, "audio_config": None}
+    assert "Left out: vision_config." in str(load_shapes(config_of(SMALL | keys), tokens=1).notes)

@@ -68,7 +68,8 @@ def load_llm(source: str, notes: list[str]) -> Llm:
     with located(source):
         if config.get("is_encoder_decoder"):
             raise InputError("this is an encoder-decoder model; list its shapes in a CSV")
-        if towers := [key for key in config.keys if key.endswith("_config") and NOT_LANGUAGE.search(key)]:
+        parts = (key for key in config.keys if key.endswith("_config") and config.has(key))
+        if towers := list(filter(NOT_LANGUAGE.search, parts)):
             notes.append(f"Only the language model's shapes are listed. Left out: {', '.join(towers)}.")
         if family := family_of(config):
             config.defaults = family.defaults

@@ -12,12 +12,12 @@ from l2sim.llms.serving import Serving, numbered
 from l2sim.workload import Gemm, ceil_div
 from l2sim.workload.attention import MOST_DECODED_TOKENS, Attention
 from l2sim.workload.dtypes import DTYPES
-from l2sim.workload.layers import Operator, OperatorWork
+from l2sim.workload.layers import EXPANDING, Operator, OperatorWork
 from l2sim.workload.named_shapes import Shape
 from l2sim.workload.state import StateUpdate
 
 PAGE_SIZE = 128  # vllm-ascend's
-_EXPANDING, _KEYS_UP, _VALUES_UP = "kv_b_proj", "k_up_proj", "v_up_proj"
+_KEYS_UP, _VALUES_UP = "k_up_proj", "v_up_proj"
 # Each kind of mixer stands before the GEMM whose name begins with the first of these that the model has.
 _FOLLOWERS = {("indexer", "attention"): (_VALUES_UP, "o_"), ("state",): ("out_proj", "o_")}
 _Work = TypeVar("_Work", bound=OperatorWork)
@@ -42,7 +42,7 @@ def shapes_in_phase(serving: Serving, tokens: int, routing: Routing, is_decoding
             absorbed_layers += layers
     shapes: list[Shape] = []
     for shape in serving.shapes(tokens, routing):
-        absorbed = min(absorbed_layers, shape.count) if shape.name.startswith(_EXPANDING) else 0
+        absorbed = min(absorbed_layers, shape.count) if shape.name.startswith(EXPANDING) else 0
         if absorbed:
             shapes += (Shape(*own) for name in (_KEYS_UP, _VALUES_UP) for own in _numbered(name, halves))
             halves, absorbed_layers = Counter(), absorbed_layers - absorbed
@@ -97,7 +97,7 @@ class Step:
         listed = []
         for shape in shapes_in_phase(self.serving, sum(self.lengths), routing, self._is_decoding):
             # A prefill expands the cached tokens as well as the new ones.
-            expands = shape.name.startswith(_EXPANDING)
+            expands = shape.name.startswith(EXPANDING)
             gemm = shape.gemm.replace(m=sum(self._contexts)) if expands else shape.gemm
             listed.append(Operator(shape.name, gemm, shape.count))
         for names, followers in _FOLLOWERS.items():

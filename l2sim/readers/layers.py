@@ -51,7 +51,7 @@ def load_layers(
     counts = integer(lengths[0], MAX_TOKENS)
     with_new_tokens = Kind(f"{counts.allowed}, since it counts a request's new tokens too", counts.convert)
     all_tokens = with_new_tokens.parse("context", lengths[0] if context is None else context)
-    kv_dtype = _KV_DTYPE.parse("kv_dtype", kv_dtype)
+    kv_dtype = _KV_DTYPE.parse("kv_dtype", attention.pop("kv_dtype", kv_dtype))
     given = {"tensor_parallel": tensor_parallel, "expert_parallel": expert_parallel, "routing": routing}
     given |= {
         "quantisation": quantisation,

@@ -4,6 +4,8 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from l2sim.errors import InputError
 from l2sim.settings.values import TEXT
 from l2sim.tabular import Frame, Tabular, frame_of
@@ -16,6 +18,7 @@ from l2sim.workload.state import StateUpdate
 from l2sim.workload.visibility import Visibility
 
 MAX_OPERATORS = 1000
+EXPANDING = "kv_b_proj"  # In a prefill of MLA, this GEMM has a row for each new or cached token.
 OperatorWork = Gemm | Attention | StateUpdate
 _KINDS: dict[str, type[OperatorWork]] = {"gemm": Gemm, "attention": Attention, "stateupdate": StateUpdate}
 
@@ -55,31 +58,37 @@ class Layers(Tabular):
     def changed(self, of_gemms: Mapping[str, object], of_attention: Mapping[str, object]) -> "Layers":
         """Return a copy with these settings changed.
 
-        An indexer is no attention here, but its keys grow in proportion to attention's `kv_length`. If some
-        layers have a window, a chunk or the like, a new size for it leaves the other layers alone.
+        A new `kv_length` also changes the keys that an indexer scores, and the tokens that MLA's kv_b_proj
+        expands. If only some layers have a window, a chunk or the like, a new size changes those alone.
         """
         attending = [
             work for _, work, _ in self.operators if isinstance(work, Attention) and not work.indexer
         ]
-
         limits = {key for key in Visibility._fields for work in attending if getattr(work, key)}
 
         def changed_attention(work: Attention) -> Attention:
             lacked = {key for key in limits if not getattr(work, key)}
             return work.replace(**{key: value for key, value in of_attention.items() if key not in lacked})
 
-        def changed(work: OperatorWork) -> OperatorWork:
-            if isinstance(work, Attention) and not work.indexer:
-                return changed_attention(work)
-            if isinstance(work, Attention) and attending:
-                before, after = attending[0].kv_lengths, changed_attention(attending[0]).kv_lengths
-                grown = ceil_div(work.kv_lengths * after.max(), before.max())
-                return work if (before == after).all() else work.replace(kv_length=grown.tolist())
-            return work.replace(**of_gemms) if isinstance(work, Gemm) else work
+        # The lengths of K and V in each sequence, before the change and after it.
+        before, after = np.ones((2, 1), np.int64)
+        if attending:
+            before, after = attending[0].kv_lengths, changed_attention(attending[0]).kv_lengths
+        added_tokens = int(after.sum() - before.sum())
 
-        return Layers(
-            [(name, changed(work), count) for name, work, count in self.operators], self.notes, self.served
-        )
+        def changed(name: str, work: OperatorWork) -> OperatorWork:
+            if isinstance(work, Gemm):
+                grown = {"m": work.m + added_tokens} if added_tokens and name.startswith(EXPANDING) else {}
+                return work.replace(**grown | dict(of_gemms))
+            if isinstance(work, StateUpdate):
+                return work
+            if not work.indexer:
+                return changed_attention(work)
+            keys = ceil_div(work.kv_lengths * after.max(), before.max()).tolist()
+            return work.replace(kv_length=keys) if added_tokens else work
+
+        operators = [(name, changed(name, work), count) for name, work, count in self.operators]
+        return Layers(operators, self.notes, self.served)
 
     def to_dict(self) -> dict[str, Any]:
         operators = [
