@@ -9,12 +9,12 @@ from families import CONSTANTS, RECORDS, ROOT
 from ranges import FAMILIES, LENGTHS, TAIL, read_errors
 
 import l2sim
+from l2sim.base.files.outputs import write_text
+from l2sim.base.files.tables import read_table
 from l2sim.cli.output import cell
-from l2sim.files.outputs import write_text
-from l2sim.files.tables import read_table
+from l2sim.measuring.validation.scoring import APART, Validation, pairs_of, score
 from l2sim.plots.drawing import save_plot
-from l2sim.uncertainty import KINDS, UNTESTED_FACTOR, stored_ranges
-from l2sim.validation.scoring import APART, Validation, pairs_of, score
+from l2sim.running.uncertainty import KINDS, UNTESTED_FACTOR, stored_ranges
 
 WORST_ROWS = 10
 MATMULV3 = "matmulv3_910b3"

@@ -21,12 +21,12 @@ from families import RECORDS, ROOT, descend, refit_without
 from family_fit import rewrite
 
 import l2sim
-from l2sim.files.outputs import write_table
+from l2sim.base.files.outputs import write_table
+from l2sim.frameworks.cann.attention import as_run
+from l2sim.measuring.validation.fitting import HOST_US, Fitter, Quantity, folds_of
+from l2sim.problems.attention import load_attention_kernel
 from l2sim.readers.attention_times import read_attention_times
 from l2sim.running import open_runner
-from l2sim.validation.fitting import HOST_US, Fitter, Quantity, folds_of
-from l2sim.vendor.attention import as_run
-from l2sim.workload.attention import load_attention_kernel
 
 BUNDLED = ROOT / "validation" / "attention"
 # Each belief is a prior, its spread, the step for slopes, and the least and most. The priors are round

@@ -16,10 +16,10 @@ import numpy as np
 from families import PROFILES, ROOT
 
 import l2sim
-from l2sim.files.tables import read_table
+from l2sim.base.files.tables import read_table
+from l2sim.measuring.validation.scoring import predict
 from l2sim.readers.published import TORCH_MATMUL, bundled_measurements
 from l2sim.running.runner import open_runner
-from l2sim.validation.scoring import predict
 
 HALVINGS = 4
 

@@ -11,10 +11,10 @@ from dataclasses import asdict
 from families import RECORDS, rows_of
 
 import l2sim
-from l2sim.files.outputs import write_table
+from l2sim.base.files.outputs import write_table
+from l2sim.measuring.validation.scoring import predict, score
 from l2sim.readers.published import bundled_measurements
 from l2sim.running.runner import open_runner
-from l2sim.validation.scoring import predict, score
 
 MOST_FLOPS = 2.3e12  # since most choices need the line cache, or a slower one
 COLUMNS = ("rows", "mean_error", "worst_error", "hit_rate_worst_error", "memory_read_mean_error")

@@ -7,9 +7,7 @@ from pathlib import Path
 import numpy as np
 
 import l2sim
-from l2sim.readers.measurements import Measurement
-from l2sim.readers.published import TORCH_MATMUL, bundled_measurements, is_timed_by_host
-from l2sim.validation.fitting import (
+from l2sim.measuring.validation.fitting import (
     CLOCK_SPREAD,
     HOST_US,
     Fitter,
@@ -17,7 +15,9 @@ from l2sim.validation.fitting import (
     board_quantities,
     hold_undetermined,
 )
-from l2sim.validation.scoring import read_any_file, scoring_canns
+from l2sim.measuring.validation.scoring import read_any_file, scoring_canns
+from l2sim.readers.measurements import Measurement
+from l2sim.readers.published import TORCH_MATMUL, bundled_measurements, is_timed_by_host
 
 ROOT = Path(__file__).parents[1]
 RECORDS = ROOT / "validation" / "cross_validation"

@@ -35,11 +35,11 @@ from families import (
 )
 
 from l2sim import load_soc
-from l2sim.files.outputs import write_table
+from l2sim.base.files.outputs import write_table
+from l2sim.measuring.validation.fitting import folds_of
 from l2sim.readers.published import bundled_measurements
 from l2sim.running import Model
 from l2sim.running.runner import open_runner
-from l2sim.validation.fitting import folds_of
 
 STEPS = 3
 BOARDS = 16

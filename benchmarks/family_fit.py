@@ -27,8 +27,8 @@ from families import (
 
 import l2sim
 from l2sim.hardware.presets import write_soc
+from l2sim.measuring.validation.fitting import calibrated
 from l2sim.running.runner import open_runner
-from l2sim.validation.fitting import calibrated
 
 STEPS = 5
 BOARD_TRIES = 6

@@ -12,7 +12,7 @@ from statistics import median
 from l2sim_kernels.host_system import last_level_cache
 
 import l2sim
-from l2sim.settings.units import format_bandwidth, format_bytes
+from l2sim.base.settings.units import format_bandwidth, format_bytes
 
 RUNS = {1: "host-1-thread.csv", 2: "host-2-threads.csv"}
 HEADERS = (

@@ -4,8 +4,8 @@ import time
 from dataclasses import replace
 
 import l2sim
+from l2sim.problems.named_shapes import Shape
 from l2sim.running.executors import host_cores
-from l2sim.workload.named_shapes import Shape
 
 TENSOR_PARALLEL = {"llama-3-70b": 8, "qwen2.5-72b": 4}
 TOKENS = (16, 256, 1024, 4096, 8192)

@@ -16,9 +16,9 @@ import tomli_w
 from families import RECORDS, ROOT
 
 import l2sim
-from l2sim.files.outputs import write_table, write_text
-from l2sim.files.tables import read_table
-from l2sim.uncertainty import DESIGN, FORMAT_VERSION, KINDS, SHORT_US, length_of, widths_of
+from l2sim.base.files.outputs import write_table, write_text
+from l2sim.base.files.tables import read_table
+from l2sim.running.uncertainty import DESIGN, FORMAT_VERSION, KINDS, SHORT_US, length_of, widths_of
 
 FAMILIES = {"a2": "A2 and A3", "a5": "the 950"}
 LENGTHS = {"short": f"under {SHORT_US} us", "long": f"of {SHORT_US} us or more"}

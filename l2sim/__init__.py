@@ -7,90 +7,90 @@ Each name is imported when it is first used, so that a command loads only its ow
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from l2sim.version import __version__ as __version__
+from l2sim.base.version import __version__ as __version__
 
 _EXPORTS = {
-    "advice.advice": ["advise"],
-    "cases.chain": ["Chain"],
-    "cases.streams": ["Read", "Write"],
-    "cases.tiled": ["Compute", "TiledKernel"],
-    "confirmation.confirmation": ["confirm"],
+    "search.advice.advice": ["advise"],
+    "workloads.chain": ["Chain"],
+    "workloads.streams": ["Read", "Write"],
+    "workloads.tiled": ["Compute", "TiledKernel"],
+    "measuring.confirmation.confirmation": ["confirm"],
     "devices": ["Bench", "Device", "DeviceError"],
-    "errors": ["InputError"],
+    "base.errors": ["InputError"],
     "hardware": ["Soc", "load_soc"],
-    "orders": ["order"],
+    "running.orders": ["order"],
     "plots.drawing": ["plot"],
     "plots.perfetto": ["trace"],
     "readers.address_traces": ["load_trace"],
     "readers.layers": ["load_layers"],
     "readers.shape_lists": ["load_shapes"],
-    "results": ["Result"],
+    "running.results": ["Result"],
     "schedules.budget": ["recipe_width"],
     "frameworks.recipe": ["recipe"],
     "schedules.tilelang": ["gemm_from_grouped_layout"],
-    "simulation": ["miss_curve", "replay", "simulate", "simulate_chain"],
-    "studies.sizing": ["size"],
-    "studies.sweeps": ["repeat_sweep", "sweep"],
-    "traces.line_trace": ["line_trace"],
-    "tuning.many_shapes": ["tune_shapes"],
-    "tuning.ranking": ["Ranking"],
-    "tuning.tile_search": ["tune_tiles"],
-    "tuning.widths": ["tune"],
-    "validation.calibration": ["calibrate"],
-    "validation.profiles": ["compare_profile"],
-    "validation.scoring": ["validate"],
-    "workload": ["Gemm", "Kernel", "load_kernel"],
-    "workload.attention": ["Attention"],
-    "workload.layers": ["Layers"],
-    "workload.state": ["StateUpdate"],
+    "running.simulation": ["miss_curve", "replay", "simulate", "simulate_chain"],
+    "search.studies.sizing": ["size"],
+    "search.studies.sweeps": ["repeat_sweep", "sweep"],
+    "running.traces.line_trace": ["line_trace"],
+    "search.tuning.many_shapes": ["tune_shapes"],
+    "search.tuning.ranking": ["Ranking"],
+    "search.tuning.tile_search": ["tune_tiles"],
+    "search.tuning.widths": ["tune"],
+    "measuring.validation.calibration": ["calibrate"],
+    "measuring.validation.profiles": ["compare_profile"],
+    "measuring.validation.scoring": ["validate"],
+    "problems": ["Gemm", "Kernel", "load_kernel"],
+    "problems.attention": ["Attention"],
+    "problems.layers": ["Layers"],
+    "problems.state": ["StateUpdate"],
 }
 _MODULES = {name: module for module, names in _EXPORTS.items() for name in names}
 
 if TYPE_CHECKING:
-    from l2sim.advice.advice import advise as advise
-    from l2sim.cases.chain import Chain as Chain
-    from l2sim.cases.streams import Read as Read
-    from l2sim.cases.streams import Write as Write
-    from l2sim.cases.tiled import Compute as Compute
-    from l2sim.cases.tiled import TiledKernel as TiledKernel
-    from l2sim.confirmation.confirmation import confirm as confirm
+    from l2sim.base.errors import InputError as InputError
     from l2sim.devices import Bench as Bench
     from l2sim.devices import Device as Device
     from l2sim.devices import DeviceError as DeviceError
-    from l2sim.errors import InputError as InputError
     from l2sim.frameworks.recipe import recipe as recipe
     from l2sim.hardware import Soc as Soc
     from l2sim.hardware import load_soc as load_soc
-    from l2sim.orders import order as order
+    from l2sim.measuring.confirmation.confirmation import confirm as confirm
+    from l2sim.measuring.validation.calibration import calibrate as calibrate
+    from l2sim.measuring.validation.profiles import compare_profile as compare_profile
+    from l2sim.measuring.validation.scoring import validate as validate
     from l2sim.plots.drawing import plot as plot
     from l2sim.plots.perfetto import trace as trace
+    from l2sim.problems import Gemm as Gemm
+    from l2sim.problems import Kernel as Kernel
+    from l2sim.problems import load_kernel as load_kernel
+    from l2sim.problems.attention import Attention as Attention
+    from l2sim.problems.layers import Layers as Layers
+    from l2sim.problems.state import StateUpdate as StateUpdate
     from l2sim.readers.address_traces import load_trace as load_trace
     from l2sim.readers.layers import load_layers as load_layers
     from l2sim.readers.shape_lists import load_shapes as load_shapes
-    from l2sim.results import Result as Result
+    from l2sim.running.orders import order as order
+    from l2sim.running.results import Result as Result
+    from l2sim.running.simulation import miss_curve as miss_curve
+    from l2sim.running.simulation import replay as replay
+    from l2sim.running.simulation import simulate as simulate
+    from l2sim.running.simulation import simulate_chain as simulate_chain
+    from l2sim.running.traces.line_trace import line_trace as line_trace
     from l2sim.schedules.budget import recipe_width as recipe_width
     from l2sim.schedules.tilelang import gemm_from_grouped_layout as gemm_from_grouped_layout
-    from l2sim.simulation import miss_curve as miss_curve
-    from l2sim.simulation import replay as replay
-    from l2sim.simulation import simulate as simulate
-    from l2sim.simulation import simulate_chain as simulate_chain
-    from l2sim.studies.sizing import size as size
-    from l2sim.studies.sweeps import repeat_sweep as repeat_sweep
-    from l2sim.studies.sweeps import sweep as sweep
-    from l2sim.traces.line_trace import line_trace as line_trace
-    from l2sim.tuning.many_shapes import tune_shapes as tune_shapes
-    from l2sim.tuning.ranking import Ranking as Ranking
-    from l2sim.tuning.tile_search import tune_tiles as tune_tiles
-    from l2sim.tuning.widths import tune as tune
-    from l2sim.validation.calibration import calibrate as calibrate
-    from l2sim.validation.profiles import compare_profile as compare_profile
-    from l2sim.validation.scoring import validate as validate
-    from l2sim.workload import Gemm as Gemm
-    from l2sim.workload import Kernel as Kernel
-    from l2sim.workload import load_kernel as load_kernel
-    from l2sim.workload.attention import Attention as Attention
-    from l2sim.workload.layers import Layers as Layers
-    from l2sim.workload.state import StateUpdate as StateUpdate
+    from l2sim.search.advice.advice import advise as advise
+    from l2sim.search.studies.sizing import size as size
+    from l2sim.search.studies.sweeps import repeat_sweep as repeat_sweep
+    from l2sim.search.studies.sweeps import sweep as sweep
+    from l2sim.search.tuning.many_shapes import tune_shapes as tune_shapes
+    from l2sim.search.tuning.ranking import Ranking as Ranking
+    from l2sim.search.tuning.tile_search import tune_tiles as tune_tiles
+    from l2sim.search.tuning.widths import tune as tune
+    from l2sim.workloads.chain import Chain as Chain
+    from l2sim.workloads.streams import Read as Read
+    from l2sim.workloads.streams import Write as Write
+    from l2sim.workloads.tiled import Compute as Compute
+    from l2sim.workloads.tiled import TiledKernel as TiledKernel
 else:
     __all__ = sorted(_MODULES)
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import l2sim
-from l2sim.confirmation.agreement import (
+from l2sim.measuring.confirmation.agreement import (
     Agreement,
     TimedCandidate,
     Timing,

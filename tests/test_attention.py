@@ -12,13 +12,13 @@ from support import ROUND_CHIP, SAMPLES, SCHEDULES, TASK_SCHEDULES, assert_logs_
 
 import l2sim
 from l2sim import Attention, InputError
-from l2sim.cases.attention import ORDERS_UNMEASURED
-from l2sim.cases.work import task_case
+from l2sim.frameworks.cann.attention import as_run
+from l2sim.problems import DEFAULT_KERNEL
+from l2sim.problems.attention import attention_settings
 from l2sim.program.attention_layout import OPERANDS
 from l2sim.program.program import READ
-from l2sim.vendor.attention import as_run
-from l2sim.workload import DEFAULT_KERNEL
-from l2sim.workload.attention import attention_settings
+from l2sim.workloads.attention import ORDERS_UNMEASURED
+from l2sim.workloads.work import task_case
 
 KIB = 1024
 SMALL = "--attention heads=4,kv_heads=2,length=512,head_dim=128,causal=true"

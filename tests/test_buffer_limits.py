@@ -4,9 +4,9 @@ import pytest
 
 import l2sim
 from l2sim import Attention, Compute, InputError, Read, TiledKernel, Write
-from l2sim.cases.work import task_case
-from l2sim.settings.presets import bundled
-from l2sim.workload import DEFAULT_KERNEL
+from l2sim.base.settings.presets import bundled
+from l2sim.problems import DEFAULT_KERNEL
+from l2sim.workloads.work import task_case
 
 KIB = 1024
 PREFILL = "simulate --attention heads=4,kv_heads=2,length=1024,causal=true"

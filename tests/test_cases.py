@@ -37,7 +37,7 @@ def test_warm_streams_find_their_own_lines():
 
 
 def test_long_streams_resume_but_are_not_recorded(tmp_path, monkeypatch):
-    monkeypatch.setattr("l2sim.studies.records.MAX_RECORDED_ACCESSES", 10)
+    monkeypatch.setattr("l2sim.search.studies.records.MAX_RECORDED_ACCESSES", 10)
     path = tmp_path / "saved"
     l2sim.sweep(streams(), {"l2_size": SIZES}, CHIP, checkpoint=path)
     assert "2 of 2 runs" in l2sim.sweep(streams(), {"l2_size": SIZES}, CHIP, checkpoint=path).notes[-1]

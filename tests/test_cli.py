@@ -248,11 +248,11 @@ def test_a_simulation_loads_neither_other_commands_nor_the_compiler():
     imported = set(subprocess.run(run, capture_output=True, text=True, check=True).stdout.split())
     assert "l2sim.engines.event" in imported
     assert not imported & {
-        "l2sim.tuning",
-        "l2sim.validation",
-        "l2sim.studies",
+        "l2sim.search.tuning",
+        "l2sim.measuring.validation",
+        "l2sim.search.studies",
         "l2sim.readers",
-        "l2sim.llms",
+        "l2sim.problems.llms",
         "scipy.linalg",
     }
 

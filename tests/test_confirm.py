@@ -13,12 +13,12 @@ from support import ROUND_CHIP
 
 import l2sim
 from l2sim import devices
-from l2sim.cases.gemm import GemmCase
-from l2sim.confirmation.candidates import most_disputed, telling_widths
+from l2sim.measuring.confirmation.candidates import most_disputed, telling_widths
 from l2sim.readers.measurements import read_measurements
 from l2sim.running import Runner
 from l2sim.running.model import Model
 from l2sim.running.runner import Simulation
+from l2sim.workloads.gemm import GemmWorkload
 
 CHIP = ROUND_CHIP.replace(name="pretend", cores=2, l2_size="768KiB", memory_bandwidth="16GB/s")
 KERNEL = l2sim.load_kernel(tile="64x64x256")
@@ -35,7 +35,7 @@ def board(monkeypatch):
 
     class Bench(devices.Bench):
         def prepare(self, plan):
-            return Model().run(GemmCase(plan.gemm, CHIP, plan.schedule, plan.kernel))
+            return Model().run(GemmWorkload(plan.gemm, CHIP, plan.schedule, plan.kernel))
 
         def error(self, launch):
             state.log.append(("check", launch.schedule))
@@ -65,7 +65,7 @@ def board(monkeypatch):
 
     point = SimpleNamespace(name="pretend", load=lambda: Pretend)
     monkeypatch.setattr(devices, "entry_points", lambda group: [point])
-    monkeypatch.setattr("l2sim.confirmation.harness._WARM_UP_SECONDS", 0)
+    monkeypatch.setattr("l2sim.measuring.confirmation.harness._WARM_UP_SECONDS", 0)
     return state
 
 
@@ -177,7 +177,7 @@ def test_a_device_is_fitted_to_the_times_of_its_own_calibration_cases(board, mon
 
 def test_a_slow_device_still_gets_five_rounds(board, monkeypatch):
     assert run(rounds=None).candidates[0].rounds == 21
-    monkeypatch.setattr("l2sim.confirmation.harness._SECONDS_PER_CANDIDATE", 0)
+    monkeypatch.setattr("l2sim.measuring.confirmation.harness._SECONDS_PER_CANDIDATE", 0)
     assert run(rounds=None).candidates[0].rounds == 5
 
 
@@ -441,7 +441,7 @@ def test_a_schedule_that_settles_to_a_listed_one_is_timed_once(board, tmp_path):
 
 
 def test_too_many_candidates_are_refused_before_any_is_timed(board, monkeypatch):
-    monkeypatch.setattr("l2sim.confirmation.candidates.MAX_CANDIDATES", len(WIDTHS))
+    monkeypatch.setattr("l2sim.measuring.confirmation.candidates.MAX_CANDIDATES", len(WIDTHS))
     with pytest.raises(l2sim.InputError, match="a shape has 6 candidates"):
         run()
     assert board.log == []

@@ -9,7 +9,7 @@ import pytest
 
 import l2sim
 from l2sim import Gemm, InputError, load_shapes, tune_shapes
-from l2sim.workload.named_shapes import Shape
+from l2sim.problems.named_shapes import Shape
 
 SOC = "Ascend910B2"
 SHAPES = [
@@ -163,7 +163,7 @@ def test_a_checkpoint_and_other_workers_give_the_same_tables(tmp_path, monkeypat
 
     options = {"max_kernels": 2, "vary": FEW, "engine": "analytic", "checkpoint": tmp_path / "saved"}
     first = tune_shapes(SHAPES[1:], schedule=by_columns, workers=2, **options)
-    monkeypatch.delattr("l2sim.tuning.dispatch._Task.run")
+    monkeypatch.delattr("l2sim.search.tuning.dispatch._Task.run")
     assert tune_shapes(SHAPES[1:], schedule=by_columns, workers=1, **options).to_dict() == first.to_dict()
 
 

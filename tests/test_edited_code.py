@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from l2sim.files.code import defined_in
-from l2sim.files.code_digest import digest_of
+from l2sim.base.files.code import defined_in
+from l2sim.base.files.code_digest import digest_of
 
 SWEEP = "sweep -m 256 -n 1024 -k 512 --set l2_sets=64 --set l2_ways=16 --vary cores=1,2 --workers 1"
 POLICY = """

@@ -11,9 +11,9 @@ import pytest
 
 import l2sim
 from l2sim import Gemm, load_kernel
-from l2sim.cases.gemm import GemmCase
 from l2sim.frameworks.defaults import framework_of
 from l2sim.readers.measurements import read_measurements
+from l2sim.workloads.gemm import GemmWorkload
 
 GEMM = Gemm(m=2048, n=4096, k=2048)
 FAST = {"engine": "analytic"}
@@ -22,7 +22,7 @@ W8A8 = {"dtype": "int8", "out_dtype": "fp16"}
 
 
 def case_of(kernel, soc=A2, schedule=None, **problem):
-    return GemmCase.of(GEMM.replace(**problem), l2sim.load_soc(soc), schedule, kernel)
+    return GemmWorkload.of(GEMM.replace(**problem), l2sim.load_soc(soc), schedule, kernel)
 
 
 @pytest.mark.parametrize(
@@ -421,6 +421,6 @@ def test_the_flags_of_each_candidate_select_it(cli):
 
 
 def test_every_framework_that_a_kernel_may_name_has_a_module():
-    names = l2sim.workload.kernel.FRAMEWORKS
+    names = l2sim.problems.kernel.FRAMEWORKS
     titles = {framework_of(GEMM, load_kernel(framework=name), l2sim.load_soc()).title for name in names}
     assert len(titles) == len(names)

@@ -12,7 +12,7 @@ from test_saved_files import FILES
 
 import l2sim
 from l2sim import Gemm, InputError, Kernel, Soc
-from l2sim.llms.unchecked import Dimensions
+from l2sim.problems.llms.unchecked import Dimensions
 from l2sim.readers.profiler import read_profile
 from l2sim.schedules.families import FAMILIES, parse_schedule
 

@@ -15,8 +15,8 @@ from l2sim_kernels.table import COLUMNS, SPOILT, table_of
 from support import SCHEDULES
 
 import l2sim
-from l2sim.cases.gemm import GemmCase
 from l2sim.running.model import Model
+from l2sim.workloads.gemm import GemmWorkload
 
 MIB = 2**20
 TWO_THREADS = min(2, len(last_level_cache().cpus))
@@ -31,7 +31,7 @@ def small_host(monkeypatch):
 
 def plan_for(gemm, schedule, cores, **kernel):
     device = host.Host()
-    return GemmCase.of(
+    return GemmWorkload.of(
         gemm, host_soc("host", cores, MIB), schedule, device.kernel("fp32").replace(**kernel)
     ).plan
 
@@ -103,7 +103,10 @@ def test_the_fit_finds_a_known_host(small_host):
     device._usable_bytes, kernel = 4 * MIB, device.kernel("fp32")
     gemm, schedules = device.calibration(kernel)[0]
     timed = [
-        (GemmCase.of(gemm, first, name, kernel), Model().run(GemmCase.of(gemm, true, name, kernel)).time_us)
+        (
+            GemmWorkload.of(gemm, first, name, kernel),
+            Model().run(GemmWorkload.of(gemm, true, name, kernel)).time_us,
+        )
         for name in schedules
     ]
     fitted = fit_host(first, timed, reported_bytes=32 * MIB)

@@ -64,7 +64,7 @@ def test_pycachesim_gives_our_counts_from_the_csv(tmp_path, work, policy, start)
 @pytest.mark.parametrize(("policy", "theirs"), [("lru", "LRU"), ("fifo", "FIFO"), ("belady", "Belady")])
 def test_libcachesim_gives_our_counts_from_the_binary_file(tmp_path, monkeypatch, policy, theirs):
     libcachesim = pytest.importorskip("libcachesim", reason="it has no wheel for every Python")
-    monkeypatch.setattr("l2sim.traces.line_trace.CHUNK", 1000)  # so that next uses cross chunks
+    monkeypatch.setattr("l2sim.running.traces.line_trace.CHUNK", 1000)  # so that next uses cross chunks
     result = l2sim.simulate(GEMM, CHIP.replace(l2_sets=1, l2_ways=1024, l2_replacement=policy))
     l2sim.line_trace(result).save(path := tmp_path / "trace.bin")
     reader = libcachesim.TraceReader(str(path), libcachesim.TraceType.ORACLE_GENERAL_TRACE)

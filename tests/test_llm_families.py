@@ -7,10 +7,10 @@ import pytest
 from support import SAMPLES, write_checkpoint
 
 from l2sim import InputError, load_shapes
-from l2sim.llms.config import Config
-from l2sim.llms.families import family_of
-from l2sim.llms.tensors import Weight, blocks_of
-from l2sim.llms.unchecked import layers_by_keys
+from l2sim.problems.llms.config import Config
+from l2sim.problems.llms.families import family_of
+from l2sim.problems.llms.tensors import Weight, blocks_of
+from l2sim.problems.llms.unchecked import layers_by_keys
 
 CASES = Path(__file__).parent / "cases" / "served_models"
 REAL = sorted(SAMPLES.parent.glob("models/*.json"))
@@ -21,7 +21,7 @@ UNREAD = "These keys of the file were not used"
 
 @pytest.fixture(autouse=True)
 def _without_transformers(monkeypatch):
-    monkeypatch.setattr("l2sim.llms.built.find_spec", lambda name: None)
+    monkeypatch.setattr("l2sim.problems.llms.built.find_spec", lambda name: None)
 
 
 @pytest.fixture

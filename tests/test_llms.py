@@ -10,16 +10,16 @@ from hypothesis import strategies as st
 from test_shape_lists import loaded
 
 from l2sim import InputError, load_shapes
-from l2sim.llms.families import families
-from l2sim.llms.loading import llm_names
-from l2sim.llms.routing import Routing
+from l2sim.problems.llms.families import families
+from l2sim.problems.llms.loading import llm_names
+from l2sim.problems.llms.routing import Routing
 
 CASES = Path(__file__).parent / "cases" / "models"
 
 
 @pytest.fixture(autouse=True)
 def _without_transformers(monkeypatch):
-    monkeypatch.setattr("l2sim.llms.built.find_spec", lambda name: None)
+    monkeypatch.setattr("l2sim.problems.llms.built.find_spec", lambda name: None)
 
 
 def sizes(shapes):

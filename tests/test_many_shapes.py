@@ -10,8 +10,8 @@ from support import ROUND_CHIP
 
 import l2sim
 from l2sim import Gemm, InputError, load_shapes, tune_shapes
-from l2sim.tuning.notes import folded
-from l2sim.workload.named_shapes import Shape
+from l2sim.problems.named_shapes import Shape
+from l2sim.search.tuning.notes import folded
 
 SOC = ROUND_CHIP.replace(name="small", l2_size="16MiB", cores=4, memory_bandwidth="20GB/s")
 LARGE, SMALL = Gemm(m=8192, n=4096, k=1024), Gemm(m=128, n=256, k=256, b_layout="kn")
@@ -120,7 +120,7 @@ def test_the_command(cli, tmp_path):
     ],
 )
 def test_bad_flags_are_refused_before_any_search(cli, monkeypatch, flags, message):
-    monkeypatch.delattr("l2sim.tuning.many_shapes.open_runner")
+    monkeypatch.delattr("l2sim.search.tuning.many_shapes.open_runner")
     assert message in cli.error(f"tune {flags}")
 
 

@@ -9,10 +9,10 @@ import pytest
 
 import l2sim
 from l2sim import Read, Write
+from l2sim.measuring.validation.scoring import Prediction, predict
 from l2sim.readers.copy_tests import GemmLoads, Scan
 from l2sim.readers.published import bundled_measurements
 from l2sim.running.runner import Runner
-from l2sim.validation.scoring import Prediction, predict
 
 PUBLISHED = files("l2sim_validation") / "published"
 every_row = cache(bundled_measurements)

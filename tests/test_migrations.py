@@ -13,9 +13,9 @@ from released import uses
 
 import l2sim
 from l2sim import Gemm, load_soc
+from l2sim.base.migrations import REMOVED_SETTINGS, upgrade_outcome
 from l2sim.hardware.presets import preset_names, write_soc
-from l2sim.migrations import REMOVED_SETTINGS, upgrade_outcome
-from l2sim.results import Totals, result_from_dict
+from l2sim.running.results import Totals, result_from_dict
 
 pytestmark = pytest.mark.usefixtures("released_files")
 

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 import l2sim
-from l2sim.files.outputs import check_writable, replacing, write_text
+from l2sim.base.files.outputs import check_writable, replacing, write_text
 from l2sim.readers.measurements import read_measurements, write_measurements
 
 SIZES = "-m 256 -n 512 -k 256"
@@ -143,7 +143,7 @@ def test_an_edit_is_noticed_on_any_file_system_and_at_any_size(monkeypatch, has_
     if not has_attributes:
         monkeypatch.setattr(os, "setxattr", unsupported, raising=False)
     if is_large:
-        monkeypatch.setattr("l2sim.files.stamps._LARGEST_HASHED_BYTES", 0)
+        monkeypatch.setattr("l2sim.base.files.stamps._LARGEST_HASHED_BYTES", 0)
     for text in ("one", "two"):
         write_text("out.h", text)
     assert has_attributes or Path(".out.h.l2sim").exists()
@@ -207,7 +207,7 @@ _WORKS = {
 def writing_process(work, hangup="SIG_DFL"):
     """Yield the command's process once it has begun to write a file, and has gone on to `work`."""
     code = (
-        "import signal, time; from l2sim.cli import main; from l2sim.files.outputs import replacing\n"
+        "import signal, time; from l2sim.cli import main; from l2sim.base.files.outputs import replacing\n"
         "signal.signal(signal.SIGINT, signal.default_int_handler)\n"
         f"signal.signal(signal.SIGHUP, signal.{hangup})\n"
         "def work(_):\n    with replacing('out.bin') as scratch:\n"

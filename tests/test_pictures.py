@@ -7,7 +7,7 @@ from matplotlib.figure import Figure
 from support import ROUND_CHIP
 
 import l2sim
-from l2sim.files.outputs import write_text
+from l2sim.base.files.outputs import write_text
 from l2sim.plots.drawing import save_plot
 
 GEMM = l2sim.Gemm(m=512, n=2048, k=1024)

@@ -9,9 +9,9 @@ from support import ROUND_CHIP, SAMPLES
 
 import l2sim
 from l2sim import Gemm, InputError
+from l2sim.measuring.validation.profiles import miss_verdict
 from l2sim.readers.operands import StoredTensor, recover
 from l2sim.readers.profiler import ProfiledKernel, is_profile, read_profile
-from l2sim.validation.profiles import miss_verdict
 
 MSPROF = SAMPLES / "msprof"
 needs_samples = pytest.mark.skipif(not MSPROF.is_dir(), reason="no real profiles here")

@@ -4,9 +4,9 @@ import pytest
 
 import l2sim
 from l2sim import Read
+from l2sim.measuring.validation.scoring import predict, score
 from l2sim.readers.published import bundled_measurements
 from l2sim.running.runner import Runner
-from l2sim.validation.scoring import predict, score
 
 SIDE, PITCH = 12288, 2 * 12288
 

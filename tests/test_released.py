@@ -12,7 +12,7 @@ import pytest
 from released import uses
 
 import l2sim
-from l2sim.validation import devices
+import l2sim.devices
 
 INTERFACE = json.loads((Path(uses.__file__).parent / "interface.json").read_text())
 
@@ -43,7 +43,7 @@ def test_every_export_is_still_there():
 def test_the_errors_keep_their_base_classes():
     assert issubclass(l2sim.InputError, ValueError)
     assert issubclass(l2sim.DeviceError, RuntimeError)
-    assert devices.DeviceError is l2sim.DeviceError
+    assert l2sim.devices.DeviceError is l2sim.DeviceError
 
 
 @pytest.mark.parametrize("name", uses.PROGRAMS)

@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 import l2sim
-from l2sim.confirmation.time_pto_isa import time_us_in
+from l2sim.measuring.confirmation.time_pto_isa import time_us_in
 from l2sim.readers.measurements import read_measurements
 
 SHAPE = "-m 640 -n 1280 -k 1024 --soc 910B4"

@@ -8,7 +8,7 @@ import pytest
 from test_socs import INI
 
 from l2sim import InputError, load_kernel, load_shapes, load_soc
-from l2sim.files.text import MAX_FILE_BYTES, MAX_SETTINGS_BYTES, read_text
+from l2sim.base.files.text import MAX_FILE_BYTES, MAX_SETTINGS_BYTES, read_text
 from l2sim.readers.measurements import read_measurements
 from l2sim.readers.profiler import read_profile
 

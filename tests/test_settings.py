@@ -40,7 +40,7 @@ SOC_CHANGES = {
     "l0c_size": ("32KiB", {}),
     **{
         f"macs_{dtype}": (64, {"gemm": {"dtype": dtype}})
-        for dtype, about in l2sim.workload.dtypes.DTYPES.items()
+        for dtype, about in l2sim.problems.dtypes.DTYPES.items()
         if not about.multiplied_as
     },
     "cube_edge": (80, {"soc": FAST_LOADS}),

@@ -7,7 +7,7 @@ from support import SAMPLES
 from test_profiles import launch, own_launch, summary
 
 from l2sim import Gemm, InputError, load_shapes
-from l2sim.workload.named_shapes import MAX_SHAPES, Shape
+from l2sim.problems.named_shapes import MAX_SHAPES, Shape
 
 
 def loaded(tmp_path, name, text, **options):

@@ -5,8 +5,8 @@ from support import SAMPLES
 
 import l2sim
 from l2sim import InputError, load_soc
+from l2sim.base.settings.presets import bundled
 from l2sim.hardware.presets import preset_names
-from l2sim.settings.presets import bundled
 
 MIB = 2**20
 INI = """\

@@ -8,9 +8,9 @@ from support import ROUND_CHIP
 
 import l2sim
 from l2sim import Attention, InputError, StateUpdate
-from l2sim.cases.work import task_case
+from l2sim.problems import DEFAULT_KERNEL
 from l2sim.program.attention_layout import K
-from l2sim.workload import DEFAULT_KERNEL
+from l2sim.workloads.work import task_case
 
 KIB = 1024
 DECODING = Attention(heads=8, kv_heads=2, length=1, kv_length=5000, batch=4, page_size=128)

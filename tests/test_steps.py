@@ -19,7 +19,7 @@ SMALL |= {"intermediate_size": 512, "vocab_size": 256}
 
 @pytest.fixture(autouse=True)
 def _without_transformers(monkeypatch):
-    monkeypatch.setattr("l2sim.llms.built.find_spec", lambda name: None)
+    monkeypatch.setattr("l2sim.problems.llms.built.find_spec", lambda name: None)
 
 
 @pytest.fixture

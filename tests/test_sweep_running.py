@@ -14,8 +14,8 @@ import pytest
 import l2sim
 from l2sim.running import executors, runner
 from l2sim.running.checkpoints import Checkpoint
-from l2sim.studies.study import Study
-from l2sim.studies.sweeps import repeat_sweep
+from l2sim.search.studies.study import Study
+from l2sim.search.studies.sweeps import repeat_sweep
 
 GEMM = l2sim.Gemm(m=512, n=1024, k=512)
 VARY = {"cores": "1:8", "l2_size": "1MiB:5MiB:1MiB"}
@@ -124,7 +124,7 @@ def test_the_command_resumes_after_a_signal(cli, tmp_path, name):
     command = "sweep -m 512 -n 1024 -k 512 --vary cores=1:24 --vary seed=1:8"
     out, saved = tmp_path / "out.json", tmp_path / "out.json.checkpoint"
     slowed = (
-        "import signal, time; from l2sim.studies.study import Study; from l2sim.cli.main import main\n"
+        "import signal, time; from l2sim.search.studies.study import Study; from l2sim.cli.main import main\n"
         "signal.signal(signal.SIGINT, signal.default_int_handler); evaluate = Study.evaluate\n"
         "Study.evaluate = lambda *arguments: time.sleep(0.05) or evaluate(*arguments); main()"
     )
@@ -144,7 +144,7 @@ def test_the_command_resumes_after_a_signal(cli, tmp_path, name):
 
 
 def test_long_work_runs_in_processes(monkeypatch, expected, made):
-    monkeypatch.setattr("l2sim.studies.study._SIMULATIONS_FOR_PROCESSES", 40)
+    monkeypatch.setattr("l2sim.search.studies.study._SIMULATIONS_FOR_PROCESSES", 40)
     assert sweep(workers=2) == expected
     assert not made
     assert not [child for child in multiprocessing.active_children() if "Loky" in child.name]

@@ -7,12 +7,12 @@ import pytest
 from support import ROUND_CHIP
 
 import l2sim
+from l2sim.base.settings.units import MIB
 from l2sim.hardware.soc import open_assumptions
-from l2sim.settings.units import MIB
-from l2sim.studies.axes import values_of
-from l2sim.studies.sweeps import repeat_sweep
-from l2sim.tuning.goals import Fastest
-from l2sim.workload.named_shapes import Shape
+from l2sim.problems.named_shapes import Shape
+from l2sim.search.studies.axes import values_of
+from l2sim.search.studies.sweeps import repeat_sweep
+from l2sim.search.tuning.goals import Fastest
 
 GEMM = l2sim.Gemm(m=1024, n=2048, k=1024)
 PROBLEM = "-m 1024 -n 2048 -k 1024"

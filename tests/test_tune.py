@@ -150,7 +150,7 @@ def test_one_order_under_several_names_runs_once(event_runs):
 
 
 def test_a_huge_search_stays_analytic_unless_it_is_narrowed(monkeypatch):
-    monkeypatch.setattr("l2sim.tuning.widths.MAX_SETTLED_COST", 100)
+    monkeypatch.setattr("l2sim.search.tuning.widths.MAX_SETTLED_COST", 100)
     gemm = Gemm(m=1024, n=4096, k=1024)
     wide = l2sim.tune(gemm, CHIP)
     assert wide.recommended.model == "analytic"

@@ -7,8 +7,8 @@ import pytest
 
 import l2sim
 from l2sim import Attention, Gemm
+from l2sim.measuring.validation.scoring import Prediction, judge_pair, score
 from l2sim.readers.measurements import Measurement, read_measurements, write_measurements
-from l2sim.validation.scoring import Prediction, judge_pair, score
 
 PUBLISHED = files("l2sim_validation") / "published"
 

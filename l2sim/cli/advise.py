@@ -2,13 +2,13 @@
 
 from typing import Annotated
 
-from l2sim.advice.advice import advise as advise_on
-from l2sim.advice.checks import CHECKS
-from l2sim.advice.findings import Advice, Finding, shown_gain
+from l2sim.base.files.outputs import check_writable, write_text
 from l2sim.cli.flags import Json, ModelFlags, ProblemFlags, RunFlags, ScheduleFlag, TargetFlags, Text, flag
 from l2sim.cli.output import print_json, print_results, say, say_labelled, say_notes, say_origin
-from l2sim.files.outputs import check_writable, write_text
-from l2sim.tuning.ranking import TIE
+from l2sim.search.advice.advice import advise as advise_on
+from l2sim.search.advice.checks import CHECKS
+from l2sim.search.advice.findings import Advice, Finding, shown_gain
+from l2sim.search.tuning.ranking import TIE
 
 _PANEL = "What else the kernel does"
 _CHECK_WIDTH = max(map(len, CHECKS))

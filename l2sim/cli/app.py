@@ -10,9 +10,9 @@ from typing import Annotated, Any
 import typer
 
 import l2sim
+from l2sim.base.errors import InputError
 from l2sim.cli.flags import with_flag_groups
 from l2sim.cli.output import plain
-from l2sim.errors import InputError
 
 FAULT, BAD_INPUT = 1, 2
 _WRITE_FAULTS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EIO, errno.EBADF)

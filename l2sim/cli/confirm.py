@@ -7,17 +7,17 @@ from typing import Annotated
 
 import typer
 
+from l2sim.base.errors import InputError
+from l2sim.base.settings.fields import parse_assignments
+from l2sim.base.settings.units import counted, format_bandwidth, format_bytes
 from l2sim.cli.flags import OutputFlags, ProblemFlags, RunFlags, ShapeFlags, Text, flag
 from l2sim.cli.output import cell, plain, print_known, say, say_labelled, say_notes
-from l2sim.confirmation import confirmation
-from l2sim.confirmation.agreement import NOT_MEASURED, Agreement, Confirmation, TimedCandidate
 from l2sim.devices import DeviceError, device_class
-from l2sim.errors import InputError
 from l2sim.hardware import DEFAULT
+from l2sim.measuring.confirmation import confirmation
+from l2sim.measuring.confirmation.agreement import NOT_MEASURED, Agreement, Confirmation, TimedCandidate
+from l2sim.problems import DEFAULT_KERNEL, load_kernel
 from l2sim.readers.shape_lists import ShapesLike, load_shapes
-from l2sim.settings.fields import parse_assignments
-from l2sim.settings.units import counted, format_bandwidth, format_bytes
-from l2sim.workload import DEFAULT_KERNEL, load_kernel
 
 DEVICE_FAILED = 1
 _WHERE, _RUN = "Where the times come from", "On a device"

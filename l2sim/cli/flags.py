@@ -12,21 +12,21 @@ from typing import Annotated, Any, TypeVar
 
 from typer import Option
 
-from l2sim.cases.serving import DEFAULT_START
+from l2sim.base.errors import InputError
+from l2sim.base.files.code import IN_A_FILE, defined_in
+from l2sim.base.files.text import as_path, keeping
+from l2sim.base.settings.fields import parse_assignments, split_settings
 from l2sim.cli.output import plain, print_json, progress_bar
-from l2sim.errors import InputError
-from l2sim.files.code import IN_A_FILE, defined_in
-from l2sim.files.text import as_path, keeping
 from l2sim.hardware import DEFAULT_SOC, Soc, load_soc
 from l2sim.plots.drawing import check_picture, check_plot_file, save_plot
+from l2sim.problems import DEFAULT_KERNEL, Gemm, Kernel, KernelLike, load_kernel
+from l2sim.problems.attention import Attention, load_attention_kernel
+from l2sim.problems.dtypes import DTYPES
+from l2sim.problems.layers import Layers
+from l2sim.problems.named_shapes import ShapeList
 from l2sim.schedules.families import FAMILIES
 from l2sim.schedules.tilelang import gemm_from_grouped_layout
-from l2sim.settings.fields import parse_assignments, split_settings
-from l2sim.workload import DEFAULT_KERNEL, Gemm, Kernel, KernelLike, load_kernel
-from l2sim.workload.attention import Attention, load_attention_kernel
-from l2sim.workload.dtypes import DTYPES
-from l2sim.workload.layers import Layers
-from l2sim.workload.named_shapes import ShapeList
+from l2sim.workloads.serving import DEFAULT_START
 
 # Values arrive as text, so that the library checks them and words its errors the same way for all callers.
 Text = str | None

@@ -6,19 +6,19 @@ from typing import Annotated, Any
 from typer import Argument
 
 import l2sim
+from l2sim.base.errors import InputError
+from l2sim.base.settings.fields import parse_assignments
+from l2sim.base.settings.units import format_bytes
 from l2sim.cli.flags import Json, OutputFlags, ProblemFlags, ScheduleFlag, TargetFlags, flag
 from l2sim.cli.output import print_json, print_table, say, say_notes
 from l2sim.cli.work import AttentionFlags
-from l2sim.errors import InputError
 from l2sim.frameworks.defaults import with_defaults
 from l2sim.hardware import Soc, cann, load_soc
 from l2sim.hardware.plausible import plausible_boards
 from l2sim.hardware.presets import preset_names
 from l2sim.plots.drawing import save_plot
+from l2sim.problems import Gemm
 from l2sim.schedules.budget import LARGE_STRIP_BYTES, MAX_WIDTH
-from l2sim.settings.fields import parse_assignments
-from l2sim.settings.units import format_bytes
-from l2sim.workload import Gemm
 
 _LISTED = ("cores", "clock", "l2_size", "memory_bandwidth")
 

@@ -12,7 +12,7 @@ import time
 from contextlib import suppress
 from typing import Any, NoReturn
 
-from l2sim.files.scratch import remove_all_scratch
+from l2sim.base.files.scratch import remove_all_scratch
 
 _SIGNALLED = 128  # The exit status is this plus the signal's number, as in a shell.
 _ENDING_SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, name)]

@@ -14,10 +14,10 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from l2sim.results import OperatorResult, Result
+from l2sim.base.settings.units import format_bytes
+from l2sim.problems.served import ServedModel
 from l2sim.running import Progress
-from l2sim.settings.units import format_bytes
-from l2sim.workload.served import ServedModel
+from l2sim.running.results import OperatorResult, Result
 
 RESULT_COLUMNS = ("time us", "TFLOPS", "L2 hits", "mem read", "mem write", "limit")
 _PIPED_WIDTH = 110

@@ -2,11 +2,11 @@
 
 from collections import defaultdict
 
+from l2sim.base.settings.units import counted
 from l2sim.cli.output import cell, print_table, say, say_labelled, say_notes
+from l2sim.measuring.validation.profiles import ProfileComparison, ProfileRow
 from l2sim.readers.cann_operators import short_name
-from l2sim.results import PIPES
-from l2sim.settings.units import counted
-from l2sim.validation.profiles import ProfileComparison, ProfileRow
+from l2sim.running.results import PIPES
 
 _ANSWERS = {True: "Yes", False: "No", None: "Unknown"}
 _Numbered = list[tuple[int, ProfileRow]]

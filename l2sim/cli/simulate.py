@@ -5,7 +5,9 @@ from functools import partial
 from typing import Annotated
 
 import l2sim
-from l2sim.cases.gemm import GemmCase
+from l2sim.base.errors import InputError
+from l2sim.base.files.outputs import check_writable
+from l2sim.base.settings.units import counted, format_bytes
 from l2sim.cli import flags
 from l2sim.cli.flags import Text, flag, picture_flag
 from l2sim.cli.output import (
@@ -22,15 +24,13 @@ from l2sim.cli.output import (
     say_served,
 )
 from l2sim.cli.work import WorkFlags
-from l2sim.errors import InputError
-from l2sim.files.outputs import check_writable
 from l2sim.hardware import Soc
 from l2sim.plots.perfetto import DEFAULT_SLICES, SLICES
-from l2sim.results import PIPES, Result
-from l2sim.settings.units import counted, format_bytes
-from l2sim.simulation import setup_of
-from l2sim.workload import Gemm, load_kernel
-from l2sim.workload.layers import Layers
+from l2sim.problems import Gemm, load_kernel
+from l2sim.problems.layers import Layers
+from l2sim.running.results import PIPES, Result
+from l2sim.running.simulation import setup_of
+from l2sim.workloads.gemm import GemmWorkload
 
 _ONE_CORE = "One core makes the accesses, in the file's order. Read the counts, and not the time."
 _OTHER_COUNTS = "A replay of the line trace gives the counts of --engine event --cache line, not these."
@@ -80,7 +80,7 @@ def simulate(
     output.check_picture(Result, picture)
     check_writable(trace)
     if line_trace is not None:
-        from l2sim.traces.line_trace import check_trace_file, check_trace_size  # it loads Numba
+        from l2sim.running.traces.line_trace import check_trace_file, check_trace_size  # it loads Numba
 
         check_trace_file(line_trace)
     origin, start = "", model.start_or_default
@@ -100,7 +100,7 @@ def simulate(
                 **model.arguments(),
             )
         if isinstance(gemm, Gemm):
-            origin = GemmCase.completed(gemm, target.soc, None, target.kernel).origin
+            origin = GemmWorkload.completed(gemm, target.soc, None, target.kernel).origin
     elif (
         problem.given()
         or many.given

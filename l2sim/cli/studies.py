@@ -7,22 +7,22 @@ from types import SimpleNamespace
 from typing import Annotated, Any
 
 import l2sim
+from l2sim.base.errors import InputError
+from l2sim.base.files.text import as_path
+from l2sim.base.settings.fields import parse_assignments
 from l2sim.cli import flags
 from l2sim.cli.flags import Text, flag, picture_flag
 from l2sim.cli.output import RESULT_COLUMNS, print_table, result_cells, say, say_notes, say_served
 from l2sim.cli.work import WorkFlags
-from l2sim.errors import InputError
-from l2sim.files.text import as_path
-from l2sim.settings.fields import parse_assignments
-from l2sim.studies.axes import show, target_of, values_of
-from l2sim.studies.records import check_results_file
-from l2sim.studies.sizing import QUESTIONS, RAISE, Sizing, Trial, Upgrade
-from l2sim.studies.sweeps import Row, Sweep, repeat_sweep
-from l2sim.tuning.ranking import TIE
-from l2sim.workload import Gemm
-from l2sim.workload.attention import Attention
-from l2sim.workload.layers import Layers
-from l2sim.workload.named_shapes import ShapeList
+from l2sim.problems import Gemm
+from l2sim.problems.attention import Attention
+from l2sim.problems.layers import Layers
+from l2sim.problems.named_shapes import ShapeList
+from l2sim.search.studies.axes import show, target_of, values_of
+from l2sim.search.studies.records import check_results_file
+from l2sim.search.studies.sizing import QUESTIONS, RAISE, Sizing, Trial, Upgrade
+from l2sim.search.studies.sweeps import Row, Sweep, repeat_sweep
+from l2sim.search.tuning.ranking import TIE
 
 _PANEL = "Study"
 Families = Annotated[

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from itertools import groupby, takewhile
 from math import inf
 
+from l2sim.base.settings.units import counted
 from l2sim.cli.output import (
     WithFlags,
     cell,
@@ -17,12 +18,11 @@ from l2sim.cli.output import (
     say_served,
 )
 from l2sim.cli.verdict import BOARDS
-from l2sim.settings.units import counted
-from l2sim.tuning.dispatch import RangeChoice
-from l2sim.tuning.instantiations import Instantiation
-from l2sim.tuning.many_shapes import Dispatch, ShapeChoice, ShapeTuning
-from l2sim.tuning.notes import folded
-from l2sim.tuning.ranking import TIE
+from l2sim.search.tuning.dispatch import RangeChoice
+from l2sim.search.tuning.instantiations import Instantiation
+from l2sim.search.tuning.many_shapes import Dispatch, ShapeChoice, ShapeTuning
+from l2sim.search.tuning.notes import folded
+from l2sim.search.tuning.ranking import TIE
 
 _MARK = "*"
 _NAMED_SHAPES = 8

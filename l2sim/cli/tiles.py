@@ -5,17 +5,17 @@ from dataclasses import dataclass
 from math import log
 from typing import Annotated, Any
 
+from l2sim.base.errors import InputError
+from l2sim.base.settings.fields import parse_assignments
+from l2sim.base.settings.units import counted, format_bytes
 from l2sim.cli.flags import Text, flag
 from l2sim.cli.output import print_table, say, say_findings
 from l2sim.cli.verdict import findings, flags_line, print_times, print_verdict
-from l2sim.errors import InputError
 from l2sim.hardware import Soc
 from l2sim.readers.measurements import Measurement, write_measurements
-from l2sim.settings.fields import parse_assignments
-from l2sim.settings.units import counted, format_bytes
-from l2sim.tuning.ranking import Layout, Ranking, TileCandidate, TileRanking
-from l2sim.tuning.tile_space import KERNEL_AXES
-from l2sim.tuning.tiles import ACC, BUFFERS, FLOOR, MAT, VEC, Use
+from l2sim.search.tuning.ranking import Layout, Ranking, TileCandidate, TileRanking
+from l2sim.search.tuning.tile_space import KERNEL_AXES
+from l2sim.search.tuning.tiles import ACC, BUFFERS, FLOOR, MAT, VEC, Use
 
 _PANEL = "Tile search"
 _NAMED_REJECTS = 2

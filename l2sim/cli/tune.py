@@ -4,17 +4,17 @@ from functools import partial
 from typing import Annotated
 
 import l2sim
+from l2sim.base.errors import InputError
 from l2sim.cli import flags
 from l2sim.cli.flags import MANY_SHAPES, Text, flag
 from l2sim.cli.tables import print_tuning
 from l2sim.cli.tiles import TileFlags, print_tile_ranking, write_short_list
 from l2sim.cli.verdict import print_orders, print_ranking
 from l2sim.cli.work import AttentionFlags
-from l2sim.errors import InputError
 from l2sim.readers.measurements import check_measurements_file
 from l2sim.readers.shape_lists import shape_from
-from l2sim.tuning.many_shapes import tune_shapes
-from l2sim.tuning.tile_search import tune_tiles
+from l2sim.search.tuning.many_shapes import tune_shapes
+from l2sim.search.tuning.tile_search import tune_tiles
 
 
 def tune(

@@ -8,17 +8,17 @@ from typing import Annotated, Any
 
 from typer import Argument
 
+from l2sim.base.errors import InputError
+from l2sim.base.files.outputs import check_writable
 from l2sim.cli import flags
 from l2sim.cli.flags import Json, Text, flag
 from l2sim.cli.output import cell, print_json, print_known, print_table, say, say_notes
 from l2sim.cli.profiles import print_comparison
-from l2sim.errors import InputError
-from l2sim.files.outputs import check_writable
-from l2sim.validation import calibration, scoring
-from l2sim.validation.calibration import Calibration
-from l2sim.validation.fitting import Fitted, show_value
-from l2sim.validation.profiles import compare_profile
-from l2sim.validation.scoring import Prediction, Score, Validation
+from l2sim.measuring.validation import calibration, scoring
+from l2sim.measuring.validation.calibration import Calibration
+from l2sim.measuring.validation.fitting import Fitted, show_value
+from l2sim.measuring.validation.profiles import compare_profile
+from l2sim.measuring.validation.scoring import Prediction, Score, Validation
 
 _WORST_SHOWN = 5
 _MEANINGS = {

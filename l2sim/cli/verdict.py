@@ -13,10 +13,10 @@ from l2sim.cli.output import (
     say_origin,
     say_paragraph,
 )
+from l2sim.frameworks.cann.choices import is_doubt
 from l2sim.hardware import DEFAULT
-from l2sim.results import Result
-from l2sim.tuning.ranking import TIE, Ranking, first_of_each
-from l2sim.vendor.choices import is_doubt
+from l2sim.running.results import Result
+from l2sim.search.tuning.ranking import TIE, Ranking, first_of_each
 
 BOARDS = "plausible boards (versions of this chip that fit what has been measured)"
 _NEEDS_WAITING = "It is large only if waiting for shared lines is costly, which published times leave open."

@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 from typing import Annotated
 
+from l2sim.base.errors import InputError
 from l2sim.cli.flags import MANY_SHAPES, ProblemFlags, ShapeFlags, TargetFlags, Text, flag
-from l2sim.errors import InputError
-from l2sim.workload.attention import Attention, attention_settings
-from l2sim.workload.layers import Layers
+from l2sim.problems.attention import Attention, attention_settings
+from l2sim.problems.layers import Layers
 
 
 @dataclass(frozen=True)

@@ -24,8 +24,8 @@ from numba.core.caching import NullCache
 from numba.core.compiler import CompileResult
 from platformdirs import user_cache_path
 
-from l2sim.errors import InputError
-from l2sim.files.outputs import write_working_file
+from l2sim.base.errors import InputError
+from l2sim.base.files.outputs import write_working_file
 
 KEPT_FILES = 100  # each is under 1 MB, and one version of l2sim needs about ten
 

@@ -27,6 +27,8 @@ from l2sim.engines.memory.compiled import new_memory as new_memory
 from l2sim.engines.memory.interface import Service
 from l2sim.engines.tally import CoreTicks, Log, OnSlice, integer_columns
 from l2sim.hardware.soc import MAX_CORES
+from l2sim.problems import Ints
+from l2sim.problems.kernel import MAX_BUFFERS
 from l2sim.program.program import (
     A_SLOT,
     B_SLOT,
@@ -39,8 +41,6 @@ from l2sim.program.program import (
     Pipeline,
     Table,
 )
-from l2sim.workload import Ints
-from l2sim.workload.kernel import MAX_BUFFERS
 
 # An event is one integer, so that the smallest is the earliest, with ties in (core, pipe) order.
 _LOAD, _STORE = range(2)

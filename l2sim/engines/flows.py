@@ -12,8 +12,8 @@ from l2sim.engines.compiling import Record, inlined, unsigned
 from l2sim.engines.costs import MAX_TICKS
 from l2sim.engines.tally import integer_columns
 from l2sim.hardware.soc import MAX_LOADS_IN_FLIGHT
+from l2sim.problems import Ints
 from l2sim.program.program import NO_ITEM, OPERATION, PIPE_COUNT, Phase, Table
-from l2sim.workload import Ints
 
 NO_PIPE = -1
 UNTAKEN = -2  # the successor of an item, until its core has been to the queue

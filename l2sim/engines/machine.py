@@ -5,6 +5,7 @@ from importlib import import_module
 
 import numpy as np
 
+from l2sim.base.errors import InputError
 from l2sim.engines.costs import (
     MAX_TICKS,
     TICKS_PER_CYCLE,
@@ -17,7 +18,6 @@ from l2sim.engines.costs import (
 )
 from l2sim.engines.memory.interface import GENERAL, MAX_SPANNED_LINES, MemorySystem, sectors_per_count
 from l2sim.engines.tally import CoreTicks, Log, Tally
-from l2sim.errors import InputError
 from l2sim.hardware import Soc
 from l2sim.hardware.replacement import OwnPolicy
 from l2sim.program.program import NO_ITEM, Phase, Program, Table

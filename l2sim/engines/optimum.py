@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from l2sim.base.errors import InputError
 from l2sim.engines.compiling import Record, compiled, inlined, signed, unsigned
 from l2sim.engines.machine import Machine
 from l2sim.engines.memory.directory import count_bits, set_of
@@ -17,10 +18,9 @@ from l2sim.engines.memory.interface import CLEAN, WRITERS
 from l2sim.engines.memory.scripted import SCRIPT
 from l2sim.engines.served import NEVER, Numbering, check_accesses, record, to_next_uses, touched
 from l2sim.engines.tally import Tally, integer_columns
-from l2sim.errors import InputError
 from l2sim.hardware import Soc
+from l2sim.problems import Ints
 from l2sim.program.program import READ, WRITE, Program, Table
-from l2sim.workload import Ints
 
 MAX_ACCESSES = 2**29  # of sectors. Each takes four bytes of the host's memory.
 _ABSENT = -1

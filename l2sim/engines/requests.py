@@ -10,8 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from l2sim.hardware.soc import Soc
+from l2sim.problems import Ints, align, ceil_div
 from l2sim.program.program import Table
-from l2sim.workload import Ints, align, ceil_div
 
 Floats = NDArray[np.float64]
 BLOCK_BYTES = 32  # the unit of Ascend's copy instructions

@@ -4,15 +4,15 @@ from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
+from l2sim.base.errors import InputError
 from l2sim.engines.compiling import compiled
 from l2sim.engines.machine import Machine, most_lines
 from l2sim.engines.tally import Log, integer_columns
-from l2sim.errors import InputError
 from l2sim.hardware import Soc
 from l2sim.hardware.replacement import BELADY
+from l2sim.problems import Ints
 from l2sim.program.placing import address_ranges
 from l2sim.program.program import Program, Table
-from l2sim.workload import Ints
 
 CHUNK = 2**18  # accesses
 NEVER = -1

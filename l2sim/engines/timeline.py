@@ -12,9 +12,9 @@ from l2sim.engines.choosing import machine_for
 from l2sim.engines.costs import TICKS_PER_CYCLE, Floats, us_per_tick
 from l2sim.engines.tally import Log, integer_columns
 from l2sim.hardware import Soc
+from l2sim.problems import Ints
 from l2sim.program.placing import address_ranges
 from l2sim.program.program import READ, Phase, Program, Table
-from l2sim.workload import Ints
 
 SAMPLES = 400  # of each counter
 EARLIER = "earlier launch"

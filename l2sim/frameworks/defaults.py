@@ -1,13 +1,14 @@
 """What `--kernel X` means. Every command completes its problem, kernel and order here, so all agree."""
 
-from l2sim.frameworks import cann, catlass, tilelang, triton
+from l2sim.frameworks import catlass, tilelang, triton
+from l2sim.frameworks.cann import framework as cann
 from l2sim.frameworks.framework import Framework
 from l2sim.frameworks.pto_isa import PTO_ISA
 from l2sim.frameworks.pto_kernels import PTO_KERNELS
 from l2sim.hardware import Soc
+from l2sim.problems import Gemm, Kernel
+from l2sim.problems.kernel import l0c_bytes, l1_bytes, staged
 from l2sim.schedules.schedule import Grid, Schedule
-from l2sim.workload import Gemm, Kernel
-from l2sim.workload.kernel import l0c_bytes, l1_bytes, staged
 
 _WITH_ONE_KERNEL = {
     None: Framework(),

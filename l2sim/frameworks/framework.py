@@ -4,10 +4,10 @@ from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 from l2sim.hardware import Soc
+from l2sim.problems import Gemm, Kernel
+from l2sim.problems.kernel import l1_bytes
 from l2sim.schedules.bands import NGroup, RowMajor
 from l2sim.schedules.schedule import Grid, Schedule, width_of
-from l2sim.workload import Gemm, Kernel
-from l2sim.workload.kernel import l1_bytes
 
 ORDER, CHIP = "schedule", "soc"
 PRESET_BITS = 16  # The presets state their depths for inputs of this width.

@@ -3,18 +3,18 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
-from l2sim.errors import InputError
+from l2sim.base.errors import InputError
+from l2sim.base.tabular import Frame, Tabular, frame_of
 from l2sim.frameworks.defaults import with_defaults
 from l2sim.frameworks.pto_isa import PTO_ISA
 from l2sim.hardware import DEFAULT_SOC, SocLike, load_soc
+from l2sim.problems import DEFAULT_KERNEL, Gemm, KernelLike, load_kernel
+from l2sim.problems.kernel import check_fit
 from l2sim.schedules.bands import NGroup
 from l2sim.schedules.budget import Budget, budget_of
 from l2sim.schedules.cautions import cautions, swizzle_warnings
 from l2sim.schedules.plan import count_tiles
 from l2sim.schedules.schedule import Grid
-from l2sim.tabular import Frame, Tabular, frame_of
-from l2sim.workload import DEFAULT_KERNEL, Gemm, KernelLike, load_kernel
-from l2sim.workload.kernel import check_fit
 
 
 @dataclass(frozen=True)

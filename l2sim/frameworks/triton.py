@@ -13,11 +13,11 @@ from collections.abc import Iterator, Mapping
 from l2sim.frameworks.framework import Code, Faults, scaled_depths
 from l2sim.frameworks.upstream import A2, A5, FLOATS, Upstream
 from l2sim.hardware import Soc
+from l2sim.problems import Gemm, Kernel
+from l2sim.problems.kernel import VECTOR
 from l2sim.schedules.bands import MGroup, RowMajor, Triton
 from l2sim.schedules.l2_blocks import Diagonal
 from l2sim.schedules.schedule import Grid, Schedule, width_of
-from l2sim.workload import Gemm, Kernel
-from l2sim.workload.kernel import VECTOR
 
 _MAX_PROGRAMS = 65535  # of one launch
 _MAX_OFFSET = 2**31  # Both tutorials compute offsets in int32.

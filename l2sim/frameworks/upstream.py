@@ -4,10 +4,10 @@ from collections.abc import Iterator, Mapping
 
 from l2sim.frameworks.framework import CHIP, ORDER, Faults, Framework, as_bands, scaled_depths
 from l2sim.hardware import Soc
+from l2sim.problems import Gemm, Kernel
+from l2sim.problems.kernel import overflows_l0
 from l2sim.schedules.bands import MGroup, NGroup
 from l2sim.schedules.schedule import Grid, Schedule
-from l2sim.workload import Gemm, Kernel
-from l2sim.workload.kernel import overflows_l0
 
 A2, A5 = "a2", "a5"
 FLOATS = ("fp16", "bf16", "fp32")

@@ -4,11 +4,11 @@ import os
 from collections.abc import Callable
 from pathlib import Path
 
-from l2sim.errors import InputError
-from l2sim.files.documents import Ini
-from l2sim.files.text import located
+from l2sim.base.errors import InputError
+from l2sim.base.files.documents import Ini
+from l2sim.base.files.text import located
+from l2sim.base.settings.presets import Figure, Figures, Origin
 from l2sim.hardware.soc import Soc, override
-from l2sim.settings.presets import Figure, Figures, Origin
 
 _DEFAULT_ROOT = "/usr/local/Ascend"
 _TOOLKITS = ("", "latest/", "cann/", "cann-*/", "ascend-toolkit/latest/", "ascend-toolkit/*/")

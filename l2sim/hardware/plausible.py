@@ -6,11 +6,11 @@ from hashlib import sha256
 from importlib.resources import as_file, files
 from typing import Any
 
-from l2sim.files.tables import read_table
+from l2sim.base.files.tables import read_table
+from l2sim.base.settings.presets import Figure, Figures
+from l2sim.base.settings.values import choice, number
 from l2sim.hardware.presets import load_soc, preset_names
 from l2sim.hardware.soc import DEFAULT, UNSETTLED, Soc, open_assumptions, override
-from l2sim.settings.presets import Figure, Figures
-from l2sim.settings.values import choice, number
 
 _FOLDER = files("l2sim_models") / "plausible"
 _ASSUMPTION = choice(DEFAULT, *UNSETTLED)

@@ -4,13 +4,13 @@ import os
 from functools import cache
 from pathlib import Path
 
-from l2sim.errors import InputError, unknown
-from l2sim.files.outputs import write_text
-from l2sim.files.text import PathLike, as_path, located, parse_toml
+from l2sim.base.errors import InputError, unknown
+from l2sim.base.files.outputs import write_text
+from l2sim.base.files.text import PathLike, as_path, located, parse_toml
+from l2sim.base.migrations import REMOVED_SETTINGS, convert_factors, upgrade_chip
+from l2sim.base.settings.presets import FORMAT_VERSION, Figure, Figures, Origin, PresetReader, bundled
 from l2sim.hardware import cann
 from l2sim.hardware.soc import DEFAULT, Soc, assume, override
-from l2sim.migrations import REMOVED_SETTINGS, convert_factors, upgrade_chip
-from l2sim.settings.presets import FORMAT_VERSION, Figure, Figures, Origin, PresetReader, bundled
 
 DEFAULT_SOC = "Ascend910B2"
 SocLike = Soc | PathLike

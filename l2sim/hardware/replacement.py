@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from l2sim.files.code_digest import digest_of
-from l2sim.settings.values import Kind, choice
+from l2sim.base.files.code_digest import digest_of
+from l2sim.base.settings.values import Kind, choice
 
 BELADY = "belady"
 _METHODS = ("hit", "fill", "victim")

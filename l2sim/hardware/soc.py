@@ -4,13 +4,13 @@ from collections.abc import Mapping
 from copy import copy
 from dataclasses import dataclass, field
 
-from l2sim.errors import InputError
+from l2sim.base.errors import InputError
+from l2sim.base.migrations import refuse_removed
+from l2sim.base.settings import values
+from l2sim.base.settings.fields import Setting, Settings, setting
+from l2sim.base.settings.presets import Figure, Figures, Origin
+from l2sim.base.settings.values import choice, either, integer, number, optional, several, size
 from l2sim.hardware.replacement import REPLACEMENT
-from l2sim.migrations import refuse_removed
-from l2sim.settings import values
-from l2sim.settings.fields import Setting, Settings, setting
-from l2sim.settings.presets import Figure, Figures, Origin
-from l2sim.settings.values import choice, either, integer, number, optional, several, size
 
 MAX_CORES = 1024
 MAX_WAYS = 2**14

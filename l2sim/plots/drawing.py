@@ -7,11 +7,11 @@ import inspect
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
-from l2sim.errors import InputError, unknown
-from l2sim.files.outputs import check_writable, replacing
-from l2sim.files.text import PathLike, suffix_of
-from l2sim.results import Result
-from l2sim.traces.rerun import whole_chain
+from l2sim.base.errors import InputError, unknown
+from l2sim.base.files.outputs import check_writable, replacing
+from l2sim.base.files.text import PathLike, suffix_of
+from l2sim.running.results import Result
+from l2sim.running.traces.rerun import whole_chain
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

@@ -6,11 +6,11 @@ from typing import Any
 
 from matplotlib.axes import Axes
 
-from l2sim.confirmation.agreement import NOT_MEASURED, Agreement, Confirmation, TimedCandidate
-from l2sim.errors import InputError
+from l2sim.base.errors import InputError
+from l2sim.measuring.confirmation.agreement import NOT_MEASURED, Agreement, Confirmation, TimedCandidate
+from l2sim.measuring.validation.calibration import Calibration
+from l2sim.measuring.validation.scoring import APART, Prediction, Validation
 from l2sim.plots import style
-from l2sim.validation.calibration import Calibration
-from l2sim.validation.scoring import APART, Prediction, Validation
 
 _NAMED_SHAPES = 12
 

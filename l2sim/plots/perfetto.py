@@ -11,17 +11,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from l2sim.base.files.outputs import check_writable, replacing
+from l2sim.base.files.text import PathLike
+from l2sim.base.settings.units import BYTES, MIB
+from l2sim.base.settings.values import integer
+from l2sim.base.version import __version__
 from l2sim.engines.timeline import PhaseLog, Timeline
-from l2sim.files.outputs import check_writable, replacing
-from l2sim.files.text import PathLike
 from l2sim.program.program import READ
 from l2sim.program.tensors import B
-from l2sim.results import Result
+from l2sim.running.results import Result
+from l2sim.running.traces.rerun import timeline_of, whole_chain, work_of
 from l2sim.schedules.plan import Plan
-from l2sim.settings.units import BYTES, MIB
-from l2sim.settings.values import integer
-from l2sim.traces.rerun import timeline_of, whole_chain, work_of
-from l2sim.version import __version__
 
 DEFAULT_SLICES = 200_000
 MAX_SLICES = 5_000_000

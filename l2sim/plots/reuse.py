@@ -3,14 +3,14 @@
 import numpy as np
 from matplotlib.axes import Axes
 
+from l2sim.base.settings.units import MIB
 from l2sim.hardware.replacement import BELADY
 from l2sim.plots import style
-from l2sim.results import Result
 from l2sim.running import Model
-from l2sim.settings.units import MIB
-from l2sim.traces.line_trace import LineTrace, line_trace
-from l2sim.traces.rerun import case_of, work_of
-from l2sim.traces.reuse import ReuseDistances
+from l2sim.running.results import Result
+from l2sim.running.traces.line_trace import LineTrace, line_trace
+from l2sim.running.traces.rerun import case_of, work_of
+from l2sim.running.traces.reuse import ReuseDistances
 
 
 def draw_reuse(result: Result | LineTrace | ReuseDistances, ax: Axes) -> None:

@@ -8,14 +8,14 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.ticker import FixedLocator
 
-from l2sim.errors import InputError, unknown
+from l2sim.base.errors import InputError, unknown
+from l2sim.base.settings.units import BYTES, HERTZ
+from l2sim.base.settings.values import BANDWIDTH, CLOCK
 from l2sim.plots import style
-from l2sim.settings.units import BYTES, HERTZ
-from l2sim.settings.values import BANDWIDTH, CLOCK
-from l2sim.studies.axes import show, target_of
-from l2sim.studies.sizing import RAISE, Sizing, Trial
-from l2sim.studies.sweeps import Row, Sweep
-from l2sim.workload import Gemm, ceil_div
+from l2sim.problems import Gemm, ceil_div
+from l2sim.search.studies.axes import show, target_of
+from l2sim.search.studies.sizing import RAISE, Sizing, Trial
+from l2sim.search.studies.sweeps import Row, Sweep
 
 _UNITS_BY_ENDING = {
     ("_per_cycle",): "B/cycle",

@@ -8,14 +8,14 @@ from typing import Any
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
-from l2sim.errors import InputError
+from l2sim.base.errors import InputError
+from l2sim.base.settings.units import BYTES
 from l2sim.hardware import DEFAULT
 from l2sim.plots import style
+from l2sim.running.traces.rerun import work_of
 from l2sim.schedules.bands import NGroup
-from l2sim.settings.units import BYTES
-from l2sim.traces.rerun import work_of
-from l2sim.tuning.many_shapes import Dispatch, ShapeTuning
-from l2sim.tuning.ranking import Candidate, Ranking, first_of_each
+from l2sim.search.tuning.many_shapes import Dispatch, ShapeTuning
+from l2sim.search.tuning.ranking import Candidate, Ranking, first_of_each
 
 _MAX_BARS = 14
 _NAME_COLUMNS = 56

@@ -18,8 +18,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from l2sim.errors import InputError
+from l2sim.base.errors import InputError
 from l2sim.hardware import Soc
+from l2sim.problems import Ints, align, ceil_div
+from l2sim.problems.attention import Attention
+from l2sim.problems.dtypes import ACCUMULATOR_BYTES
 from l2sim.program.attention_layout import (
     GATHERED,
     MASK,
@@ -43,9 +46,6 @@ from l2sim.program.tensors import allocate_bytes
 from l2sim.schedules.plan import Items, Plan
 from l2sim.schedules.schedule import positions_in_runs
 from l2sim.schedules.tasks import Sawtooth
-from l2sim.workload import Ints, align, ceil_div
-from l2sim.workload.attention import Attention
-from l2sim.workload.dtypes import ACCUMULATOR_BYTES
 
 MAX_BLOCKS = 2**20 + 2**12  # of the items that differ: enough for 131,072 causal tokens, both ways
 # Overlapping tasks are joined until an item has about this many blocks. Filling and draining the pipeline

@@ -7,13 +7,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from l2sim.hardware import Soc
+from l2sim.problems import Ints, align
+from l2sim.problems.attention import Attention
+from l2sim.problems.dtypes import ACCUMULATOR_BYTES
 from l2sim.program.attention_tasks import AttentionTasks, Tasks
 from l2sim.program.flow import runs, table_of
 from l2sim.program.program import TRANSFER, Table
 from l2sim.schedules.plan import Plan
-from l2sim.workload import Ints, align
-from l2sim.workload.attention import Attention
-from l2sim.workload.dtypes import ACCUMULATOR_BYTES
 
 OPERANDS = ("Q", "K", "V", "O", "S", "P", "partial_O", "mask", "split_O", "gathered_KV")
 Q, K, V, OUT, S, P, PARTIAL, MASK, SPLIT, GATHERED = range(len(OPERANDS))

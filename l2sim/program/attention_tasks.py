@@ -6,15 +6,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from l2sim.errors import InputError
+from l2sim.base.errors import InputError
+from l2sim.base.settings.units import format_bytes
 from l2sim.hardware import Soc
+from l2sim.problems import Ints, align, ceil_div
+from l2sim.problems.attention import Attention
+from l2sim.problems.dtypes import ACCUMULATOR_BYTES
 from l2sim.schedules.plan import Plan
 from l2sim.schedules.schedule import positions_in_runs
 from l2sim.schedules.tasks import TaskGrid, check_tasks
-from l2sim.settings.units import format_bytes
-from l2sim.workload import Ints, align, ceil_div
-from l2sim.workload.attention import Attention
-from l2sim.workload.dtypes import ACCUMULATOR_BYTES
 
 _CUBE_ROWS = 128  # A taller task costs one multiply for each so many rows.
 _PANEL_DEPTH = 128  # elements of a head in one panel of Q or K, as in CATLASS's example 23

@@ -5,6 +5,8 @@ from dataclasses import replace
 import numpy as np
 
 from l2sim.hardware import Soc
+from l2sim.problems import Ints, align
+from l2sim.problems.dtypes import ACCUMULATOR_BYTES
 from l2sim.program.flow import flow_of, joined, operations_of, table_of
 from l2sim.program.program import (
     COMPUTE,
@@ -22,8 +24,6 @@ from l2sim.program.program import (
 )
 from l2sim.program.tensors import WORKSPACE
 from l2sim.schedules.plan import Plan
-from l2sim.workload import Ints, align
-from l2sim.workload.dtypes import ACCUMULATOR_BYTES
 
 _SLOTS = 2  # of each core's workspace
 

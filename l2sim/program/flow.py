@@ -5,7 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from l2sim.errors import InputError
+from l2sim.base.errors import InputError
+from l2sim.problems import Ints
+from l2sim.problems.dtypes import ACCUMULATOR_BYTES
 from l2sim.program.program import (
     COMPUTE,
     ITEM,
@@ -22,8 +24,6 @@ from l2sim.program.program import (
     Pipeline,
     Table,
 )
-from l2sim.workload import Ints
-from l2sim.workload.dtypes import ACCUMULATOR_BYTES
 
 ON_CUBE, ON_VECTOR = MTE2, VECTOR_LOAD  # a unit is three pipes: loads, work and stores
 NO_STEP = -1

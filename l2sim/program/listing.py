@@ -5,7 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from l2sim.errors import InputError
+from l2sim.base.errors import InputError
+from l2sim.base.tabular import Frame, Tabular, frame_of
 from l2sim.hardware import Soc
 from l2sim.program.lowering import lower
 from l2sim.program.passes import split_off_passes
@@ -13,7 +14,6 @@ from l2sim.program.program import Phase
 from l2sim.program.tensors import OPERANDS, SIDES, WORKSPACE, C
 from l2sim.schedules.aswt import Aswt
 from l2sim.schedules.plan import Items, Plan, sub_tiled
-from l2sim.tabular import Frame, Tabular, frame_of
 
 MAX_LISTED_ACCESSES = 2**21
 

@@ -4,8 +4,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from l2sim.errors import InputError
+from l2sim.base.errors import InputError
 from l2sim.hardware import Soc
+from l2sim.problems import align, ceil_div
 from l2sim.program.program import (
     COMPUTE,
     ITEM,
@@ -20,7 +21,6 @@ from l2sim.program.program import (
     Program,
     Table,
 )
-from l2sim.workload import align, ceil_div
 
 _LINES_PER_COPY = 64
 _HASHED_OVERFILL = 3  # times L2's size. A hash fills the sets unevenly, so once would leave ways empty.

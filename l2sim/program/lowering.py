@@ -6,8 +6,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from l2sim.errors import InputError
+from l2sim.base.errors import InputError
 from l2sim.hardware import Soc
+from l2sim.problems import Gemm, Ints, Kernel, align, ceil_div
+from l2sim.problems.dtypes import ACCUMULATOR_BYTES
+from l2sim.problems.kernel import VECTOR
 from l2sim.program.flow import joined, on_vector_cores, table_of
 from l2sim.program.program import (
     A_SLOT,
@@ -29,9 +32,6 @@ from l2sim.program.program import (
 from l2sim.program.sharing import count_sharers, mark_exclusive
 from l2sim.program.tensors import COLUMN_VECTORS, OPERANDS, SIDES, WORKSPACE, C, Tensor, allocate, tensors_of
 from l2sim.schedules.plan import Items, Plan
-from l2sim.workload import Gemm, Ints, Kernel, align, ceil_div
-from l2sim.workload.dtypes import ACCUMULATOR_BYTES
-from l2sim.workload.kernel import VECTOR
 
 MAX_STEPS = 2**22
 REDUCING = Pipeline(a_slots=2, b_slots=2, accumulators=2)

@@ -3,15 +3,15 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from l2sim.errors import InputError
+from l2sim.base.errors import InputError
 from l2sim.hardware import Soc
+from l2sim.problems import Gemm
+from l2sim.problems.kernel import BIAS_PASS, MAX_OFFSET_BYTES, PARTIAL_SUMS, PLAIN, QUANT_PASS, Kernel
 from l2sim.program.epilogue import with_epilogue
 from l2sim.program.lowering import ShapeBuilder, reduction_phase
 from l2sim.program.program import Phase, Program
 from l2sim.program.tensors import BIAS, QUANT_SCALE, WORKSPACE, A, B, C, allocate, tensors_of
 from l2sim.schedules.plan import Plan, cut_items
-from l2sim.workload import Gemm
-from l2sim.workload.kernel import BIAS_PASS, MAX_OFFSET_BYTES, PARTIAL_SUMS, PLAIN, QUANT_PASS, Kernel
 
 OPERAND_INDEX = {"a": A, "b": B, "c": C}
 

@@ -6,9 +6,9 @@ from dataclasses import replace
 import numpy as np
 
 from l2sim.hardware import Soc
+from l2sim.problems import Ints
 from l2sim.program.program import Phase, Program
 from l2sim.program.tensors import check_address
-from l2sim.workload import Ints
 
 
 def moved(program: Program, shifts: Mapping[int, int], soc: Soc) -> Program:

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from l2sim.workload import Ints
+from l2sim.problems import Ints
 
 Table = NDArray[Any]
 

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from l2sim.hardware import Soc
+from l2sim.problems import Ints, ceil_div
 from l2sim.program.program import CROWDED_OPERANDS, Phase, Program
 from l2sim.schedules.plan import Plan
-from l2sim.workload import Ints, ceil_div
 
 _MAX_PAIRS = 2**21
 _NEGLIGIBLE_SHARE = 0.005

@@ -3,11 +3,11 @@
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from l2sim.errors import InputError
+from l2sim.base.errors import InputError
+from l2sim.base.settings.units import format_bytes
+from l2sim.problems import Gemm, align, ceil_div
+from l2sim.problems.dtypes import ACCUMULATOR_BYTES, FRACTAL_ROWS, MX_BLOCK, QUANT_SCALE_BYTES
 from l2sim.program.program import MAX_LINES
-from l2sim.settings.units import format_bytes
-from l2sim.workload import Gemm, align, ceil_div
-from l2sim.workload.dtypes import ACCUMULATOR_BYTES, FRACTAL_ROWS, MX_BLOCK, QUANT_SCALE_BYTES
 
 OPERANDS = ("A", "B", "C", "workspace", "A_scale", "B_scale", "bias", "quant_scale")
 A, B, C, WORKSPACE, A_SCALE, B_SCALE, BIAS, QUANT_SCALE = range(len(OPERANDS))

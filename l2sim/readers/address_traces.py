@@ -4,13 +4,13 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from l2sim.cases.streams import MAX_ACCESSES, Read, Write
-from l2sim.errors import InputError
-from l2sim.files.tables import has_header, read_table
-from l2sim.files.text import PathLike, located, read_lines
+from l2sim.base.errors import InputError
+from l2sim.base.files.tables import has_header, read_table
+from l2sim.base.files.text import PathLike, located, read_lines
+from l2sim.base.settings.values import choice, integer
 from l2sim.hardware import DEFAULT_SOC, Soc, SocLike, load_soc
 from l2sim.program.program import MAX_LINES
-from l2sim.settings.values import choice, integer
+from l2sim.workloads.streams import MAX_ACCESSES, Read, Write
 
 _COLUMNS = ("tick", "core", "operand", "kind", "address", "size")
 _ALIASES = {

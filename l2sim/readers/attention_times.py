@@ -3,15 +3,15 @@
 from dataclasses import replace
 from pathlib import Path
 
-from l2sim.cases.starts import START
-from l2sim.errors import InputError, unknown
-from l2sim.files.tables import Row, has_header, read_table
-from l2sim.files.text import PathLike
+from l2sim.base.errors import InputError, unknown
+from l2sim.base.files.tables import Row, has_header, read_table
+from l2sim.base.files.text import PathLike
+from l2sim.base.settings.values import choice
+from l2sim.problems.attention import Attention, AttentionKernel, load_attention_kernel
 from l2sim.readers.columns import WORK_WORDS, notes_on, refuse_unread_work
 from l2sim.readers.measurements import TIME, Measurement, beside, rows_of
 from l2sim.schedules.families import DEFAULT_SCHEDULE
-from l2sim.settings.values import choice
-from l2sim.workload.attention import Attention, AttentionKernel, load_attention_kernel
+from l2sim.workloads.starts import START
 
 _SIZES = ("batch", "q_heads", "kv_heads", "s_q", "s_kv", "head_dim")
 _HEADER = ("q_heads", "s_q", "time_us")

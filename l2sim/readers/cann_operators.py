@@ -4,11 +4,11 @@ import re
 from functools import lru_cache
 from math import prod
 
-from l2sim.errors import InputError
+from l2sim.base.errors import InputError
+from l2sim.base.settings.values import integer, several
+from l2sim.problems import Gemm
+from l2sim.problems.dtypes import plain_name
 from l2sim.readers.operands import StoredTensor, recover
-from l2sim.settings.values import integer, several
-from l2sim.workload import Gemm
-from l2sim.workload.dtypes import plain_name
 
 _VENDOR = re.compile(r"(?:(?:quant|transpose)?batch|grouped)?matmul(?:v\d+|common|nd|add)?|gemmv\d+")
 _FUSED = re.compile("allreduce|reducescatter|allgather|alltoall|swiglu|routing|weightquant")

@@ -6,11 +6,11 @@ from functools import partial
 from itertools import islice
 from typing import Any
 
-from l2sim.errors import InputError
-from l2sim.files.tables import OWN_PREFIX, Row, Table, read_table
-from l2sim.files.text import PathLike
-from l2sim.settings.values import SWITCH, choice, number
-from l2sim.workload import EXTENT, Gemm, dtypes
+from l2sim.base.errors import InputError
+from l2sim.base.files.tables import OWN_PREFIX, Row, Table, read_table
+from l2sim.base.files.text import PathLike
+from l2sim.base.settings.values import SWITCH, choice, number
+from l2sim.problems import EXTENT, Gemm, dtypes
 
 _HEADERS = (("m", "n", "k"), ("group_rows", "n", "k"), ("m", "n", "group_depths"))
 _OPERAND_TYPES = {

@@ -8,10 +8,10 @@ from typing import ClassVar
 import numpy as np
 from numpy.typing import ArrayLike
 
-from l2sim.cases.streams import Streams
-from l2sim.errors import InputError
+from l2sim.base.errors import InputError
+from l2sim.problems import align, ceil_div
 from l2sim.program.program import READ, TRANSFER, WRITE, Table
-from l2sim.workload import align, ceil_div
+from l2sim.workloads.streams import Streams
 
 MAX_COPIES = 2**18
 _PAGE_BYTES = 2**21  # a matrix starts on such a boundary

@@ -2,13 +2,13 @@
 
 from math import inf
 
-from l2sim.cases.gemm import distinct_bytes
-from l2sim.cases.starts import History
-from l2sim.errors import InputError
+from l2sim.base.errors import InputError
 from l2sim.hardware import Soc, load_soc
 from l2sim.hardware.presets import ascend_presets
+from l2sim.problems import Gemm
 from l2sim.readers.measurements import Measurement
-from l2sim.workload import Gemm
+from l2sim.workloads.gemm import distinct_bytes
+from l2sim.workloads.starts import History
 
 IMPOSSIBLE = "its time is impossible"
 _MARGIN = 1.5  # over the preset's rates: memory's ceiling is 1.3 times the rate that boards reach

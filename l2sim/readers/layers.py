@@ -4,16 +4,16 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from l2sim.errors import InputError
-from l2sim.files.text import PathLike
-from l2sim.llms.steps import Step
+from l2sim.base.errors import InputError
+from l2sim.base.files.text import PathLike
+from l2sim.base.settings.values import Kind, integer, optional
+from l2sim.problems import EXTENT
+from l2sim.problems.attention import MAX_BATCH, MAX_TOKENS
+from l2sim.problems.dtypes import one_of
+from l2sim.problems.layers import Layers
+from l2sim.problems.llms.steps import Step
+from l2sim.problems.named_shapes import even_split
 from l2sim.readers.shape_lists import check_shared_settings, is_model, locate, served_model, serving_of
-from l2sim.settings.values import Kind, integer, optional
-from l2sim.workload import EXTENT
-from l2sim.workload.attention import MAX_BATCH, MAX_TOKENS
-from l2sim.workload.dtypes import one_of
-from l2sim.workload.layers import Layers
-from l2sim.workload.named_shapes import even_split
 
 _KV_DTYPE = optional(one_of(("int8", "fp8", "fp16", "bf16")))
 

@@ -8,16 +8,17 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, TypeVar
 
-from l2sim.cases.attention import AttentionCase
-from l2sim.cases.gemm import GemmCase
-from l2sim.cases.starts import START
-from l2sim.cases.streams import StreamCase
-from l2sim.errors import InputError
-from l2sim.files.outputs import check_writable, write_table
-from l2sim.files.tables import Row, Table, column_key
-from l2sim.files.text import PathLike, as_path, check_format
+from l2sim.base.errors import InputError
+from l2sim.base.files.outputs import check_writable, write_table
+from l2sim.base.files.tables import Row, Table, column_key
+from l2sim.base.files.text import PathLike, as_path, check_format
+from l2sim.base.settings.presets import bundled
+from l2sim.base.settings.values import Default, integer, number, optional
 from l2sim.hardware import Soc
 from l2sim.hardware.presets import load_soc, preset_names, write_soc
+from l2sim.problems import DEFAULT_KERNEL, Gemm, Kernel, load_kernel
+from l2sim.problems.attention import Attention
+from l2sim.problems.named_shapes import stated
 from l2sim.readers.columns import (
     WORK_WORDS,
     gemm_settings,
@@ -27,14 +28,13 @@ from l2sim.readers.columns import (
     unused_columns,
 )
 from l2sim.readers.copy_tests import CopyTest
-from l2sim.results import PIPES
+from l2sim.running.results import PIPES
 from l2sim.schedules.bands import NGroup
 from l2sim.schedules.families import DEFAULT_SCHEDULE, parse_schedule, spelt_out
-from l2sim.settings.presets import bundled
-from l2sim.settings.values import Default, integer, number, optional
-from l2sim.workload import DEFAULT_KERNEL, Gemm, Kernel, load_kernel
-from l2sim.workload.attention import Attention
-from l2sim.workload.named_shapes import stated
+from l2sim.workloads.attention import AttentionWorkload
+from l2sim.workloads.gemm import GemmWorkload
+from l2sim.workloads.starts import START
+from l2sim.workloads.streams import StreamWorkload
 
 FORMAT_VERSION = 1
 MAX_MEASUREMENTS = 100_000
@@ -146,23 +146,23 @@ class Measurement:
             else f"{self.kernel.name} {self.kernel.tile} {self.schedule}"
         )
 
-    def case_on(self, soc: Soc) -> GemmCase | StreamCase | AttentionCase:
+    def case_on(self, soc: Soc) -> GemmWorkload | StreamWorkload | AttentionWorkload:
         """The work on this chip, with a launch that is free if the time excludes it."""
         if self.excludes_launch:
             soc = soc.replace(launch_us=0, core_launch_us=0)
         if self.copy_test:
-            return StreamCase(self.copy_test.streams, soc)
+            return StreamWorkload(self.copy_test.streams, soc)
         if self.attention:
-            return AttentionCase(self.attention, soc, parse_schedule(self.schedule))
+            return AttentionWorkload(self.attention, soc, parse_schedule(self.schedule))
         assert self.gemm
         order = None if isinstance(self.schedule, Default) else parse_schedule(self.schedule)
-        return GemmCase.completed(self.gemm, soc, order, self.kernel)
+        return GemmWorkload.completed(self.gemm, soc, order, self.kernel)
 
     def completed(self: _Row, soc: Soc) -> _Row:
         """Fill in the tile, layouts and order that the row left to its kernel, as `simulate` does."""
         if not self.gemm or self.kernel.chosen_by:
             return self
-        case = GemmCase.completed(self.gemm, soc, None, self.kernel)
+        case = GemmWorkload.completed(self.gemm, soc, None, self.kernel)
         schedule = str(case.schedule) if isinstance(self.schedule, Default) else self.schedule
         return replace(self, gemm=case.gemm, kernel=case.kernel, schedule=schedule)
 

@@ -6,11 +6,11 @@ from dataclasses import replace
 from math import isqrt
 from typing import Any
 
-from l2sim.errors import InputError
+from l2sim.base.errors import InputError
+from l2sim.base.settings.values import choice, integer, number
+from l2sim.problems import EXTENT
 from l2sim.readers.copy_tests import Bands, CopyTest, GemmLoads, Scan, Strips
 from l2sim.readers.measurements import TIME, Measurement
-from l2sim.settings.values import choice, integer, number
-from l2sim.workload import EXTENT
 
 Cells = Mapping[str, str]
 

@@ -12,9 +12,9 @@ Other projects keep files with `Average Duration(us)` alone, which they fill fro
 
 from typing import NamedTuple
 
-from l2sim.errors import InputError
-from l2sim.files.tables import Row, Table, has_header, number_readings, read_table
-from l2sim.files.text import PathLike
+from l2sim.base.errors import InputError
+from l2sim.base.files.tables import Row, Table, has_header, number_readings, read_table
+from l2sim.base.files.text import PathLike
 
 IN_MODEL, REPLAY, DATABASE = "in-model", "replay", "database"
 _TENSORS = ("input_shapes", "input_data_types", "output_shapes", "output_data_types")

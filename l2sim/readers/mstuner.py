@@ -6,13 +6,13 @@ It clears L2 before each of five launches and reports only the last, so each row
 import os
 import re
 
-from l2sim.errors import InputError
-from l2sim.files.tables import Row, Table, has_header, read_table
-from l2sim.files.text import PathLike, as_path
+from l2sim.base.errors import InputError
+from l2sim.base.files.tables import Row, Table, has_header, read_table
+from l2sim.base.files.text import PathLike, as_path
+from l2sim.problems import Gemm, Kernel, load_kernel
 from l2sim.readers.columns import gemm_settings
 from l2sim.readers.measurements import TIME, Measurement
 from l2sim.schedules.bands import MGroup, NGroup
-from l2sim.workload import Gemm, Kernel, load_kernel
 
 MSTUNER_MARK = ("task_duration_us", "description")  # columns that no other kind of file has together
 _HEADER = (*MSTUNER_MARK, "m", "n", "k", "a", "b", "c")

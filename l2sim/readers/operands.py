@@ -4,10 +4,10 @@ from dataclasses import dataclass
 from math import prod
 from typing import Any
 
-from l2sim.errors import InputError
-from l2sim.workload import align, dtypes
-from l2sim.workload.gemm import MAX_GROUPS, Gemm
-from l2sim.workload.named_shapes import even_split
+from l2sim.base.errors import InputError
+from l2sim.problems import align, dtypes
+from l2sim.problems.gemm import MAX_GROUPS, Gemm
+from l2sim.problems.named_shapes import even_split
 
 _SQUARE_NOTE = "A square operand's orientation is not recorded: A is taken as mk and B as nk."
 GROUPS_NOTE = "Group sizes are not recorded: they are taken as equal, and as filling the whole buffer."

@@ -3,15 +3,15 @@
 from collections.abc import Iterator
 from typing import Any
 
-from l2sim.errors import InputError, unknown
-from l2sim.files.documents import json_lines, parse_json
-from l2sim.files.tables import column_key
-from l2sim.files.text import PathLike, located
+from l2sim.base.errors import InputError, unknown
+from l2sim.base.files.documents import json_lines, parse_json
+from l2sim.base.files.tables import column_key
+from l2sim.base.files.text import PathLike, located
+from l2sim.base.settings.values import SWITCH, TEXT, choice, several
+from l2sim.problems.gemm import EXTENT, GROUP_SIZES, Gemm
+from l2sim.problems.named_shapes import COUNT, Shape, Skipped, skipping
 from l2sim.readers.columns import TRANSPOSES
 from l2sim.readers.operands import GROUPS_NOTE, StoredTensor, recover
-from l2sim.settings.values import SWITCH, TEXT, choice, several
-from l2sim.workload.gemm import EXTENT, GROUP_SIZES, Gemm
-from l2sim.workload.named_shapes import COUNT, Shape, Skipped, skipping
 
 _SETTINGS = ("out_dtype", "group_rows", "group_list", "group_list_type")
 _TYPE = choice("tensor", "tensor_list", "attr")

@@ -16,17 +16,17 @@ from pathlib import Path
 from statistics import fmean
 from typing import NamedTuple
 
-from l2sim.errors import InputError
-from l2sim.files.tables import Row, has_header, read_table
-from l2sim.files.text import PathLike, as_path, located
+from l2sim.base.errors import InputError
+from l2sim.base.files.tables import Row, has_header, read_table
+from l2sim.base.files.text import PathLike, as_path, located
+from l2sim.base.settings.values import Kind, number
+from l2sim.problems import Gemm, ceil_div
+from l2sim.problems.named_shapes import Skipped
 from l2sim.readers.cann_operators import gemm_of_tensors, is_fused, is_vendor, operator_in
 from l2sim.readers.measurements import Measurement
 from l2sim.readers.msmodeling import database_table, is_database, timing_of
 from l2sim.readers.mstuner import MSTUNER_MARK, mstuner_measurement, mstuner_table
-from l2sim.results import PIPES
-from l2sim.settings.values import Kind, number
-from l2sim.workload import Gemm, ceil_div
-from l2sim.workload.named_shapes import Skipped
+from l2sim.running.results import PIPES
 
 MAX_FOLDERS = 20_000
 PROFILE, MSTUNER = "profile", "mstuner"

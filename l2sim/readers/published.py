@@ -7,23 +7,23 @@ from importlib.resources import as_file, files
 from pathlib import Path
 from typing import Any
 
-from l2sim.cases.gemm import GemmCase
-from l2sim.errors import InputError, unknown
-from l2sim.files.tables import Row, has_header, read_table
-from l2sim.files.text import PathLike, parse_toml
+from l2sim.base.errors import InputError, unknown
+from l2sim.base.files.tables import Row, has_header, read_table
+from l2sim.base.files.text import PathLike, parse_toml
+from l2sim.base.settings.presets import FORMAT_VERSION
+from l2sim.base.settings.values import choice, integer, optional
+from l2sim.frameworks.cann.split_k import ACROSS_CORES, IN_CORE, SplitOrder
 from l2sim.hardware import load_soc
 from l2sim.hardware.soc import MAX_CORES
+from l2sim.problems import DEFAULT_KERNEL, EXTENT, Gemm, Kernel, ceil_div, load_kernel
+from l2sim.problems.kernel import CANN, VECTOR
 from l2sim.readers import microbenchmarks
 from l2sim.readers.measurements import RATIO_COLUMNS, Measurement, measured_in, read_with_reasons, rows_of
 from l2sim.readers.microbenchmarks import Cells, extents, words_in
 from l2sim.schedules.families import parse_schedule
 from l2sim.schedules.l2_blocks import MatMulV3
 from l2sim.schedules.plan import count_tiles
-from l2sim.settings.presets import FORMAT_VERSION
-from l2sim.settings.values import choice, integer, optional
-from l2sim.vendor.split_k import ACROSS_CORES, IN_CORE, SplitOrder
-from l2sim.workload import DEFAULT_KERNEL, EXTENT, Gemm, Kernel, ceil_div, load_kernel
-from l2sim.workload.kernel import CANN, VECTOR
+from l2sim.workloads.gemm import GemmWorkload
 
 _COUNTS = ("r0_read_hit", "r1_read_hit", "r0_read_miss", "r1_read_miss")
 _INTEGERS = (
@@ -315,7 +315,7 @@ def _split_k(measured: Measurement, cells: Cells, cores: int) -> Measurement:
     """One of MatMulV3's split-K kernels. It can be predicted only where it is CANN's own choice."""
     gemm = Gemm.from_keys({key: cells[key] for key in ("m", "n", "k", "dtype") if key in cells})
     soc, gemm, kernel = load_soc(str(measured.soc)), gemm.replace(b_layout="kn"), load_kernel(CANN)
-    chosen = GemmCase(gemm, soc, MatMulV3(), kernel).plan.schedule
+    chosen = GemmWorkload(gemm, soc, MatMulV3(), kernel).plan.schedule
     kind = ACROSS_CORES if cells.get("family") == "across_cores" else IN_CORE
     stated = SplitOrder(kind, *extents(cells, "core_m", "core_n")) if "core_m" in cells else None
     if (

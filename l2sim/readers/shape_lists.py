@@ -9,23 +9,23 @@ from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
-from l2sim.errors import InputError, unknown
-from l2sim.files.text import PathLike, check_format
-from l2sim.llms.checkpoints import has_checkpoint
-from l2sim.llms.loading import CONFIG, find_llm, llm_names, load_llm
-from l2sim.llms.routing import EVEN, Routing, load_routing
-from l2sim.llms.serving import QUANTISATION, SCHEMES, UNQUANTISED, Serving
-from l2sim.llms.steps import shapes_in_phase
+from l2sim.base.errors import InputError, unknown
+from l2sim.base.files.text import PathLike, check_format
+from l2sim.base.settings.ranges import MAX_VALUES, ends_of, expanded, pieces
+from l2sim.base.settings.values import integer, optional
+from l2sim.problems import EXTENT, Gemm
+from l2sim.problems.llms.checkpoints import has_checkpoint
+from l2sim.problems.llms.loading import CONFIG, find_llm, llm_names, load_llm
+from l2sim.problems.llms.routing import EVEN, Routing, load_routing
+from l2sim.problems.llms.serving import QUANTISATION, SCHEMES, UNQUANTISED, Serving
+from l2sim.problems.llms.steps import shapes_in_phase
+from l2sim.problems.named_shapes import COUNT, MAX_SHAPES, Shape, ShapeList, Skipped, parse_range, skipping
+from l2sim.problems.served import USUAL_MAX_REQUESTS, ServedModel
 from l2sim.readers.cann_operators import short_name
 from l2sim.readers.columns import gemm_settings, gemm_table, notes_on, refuse_unread_work, unused_columns
 from l2sim.readers.floors import why_impossible_anywhere
 from l2sim.readers.perf_cases import read_perf_cases
 from l2sim.readers.profiler import is_profile, read_profile
-from l2sim.settings.ranges import MAX_VALUES, ends_of, expanded, pieces
-from l2sim.settings.values import integer, optional
-from l2sim.workload import EXTENT, Gemm
-from l2sim.workload.named_shapes import COUNT, MAX_SHAPES, Shape, ShapeList, Skipped, parse_range, skipping
-from l2sim.workload.served import USUAL_MAX_REQUESTS, ServedModel
 
 FORMAT_VERSION = 1
 MAX_DEVICES = 2**16

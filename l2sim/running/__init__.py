@@ -1,4 +1,4 @@
-"""How to run a Case (Model), and how to run many (Runner)."""
+"""How to run a Workload (Model), and how to run many (Runner)."""
 
 from l2sim.running.model import Model
 from l2sim.running.progress import Progress, part_of, parts_of

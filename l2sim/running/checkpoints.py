@@ -13,11 +13,11 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import Any, BinaryIO, NamedTuple
 
-from l2sim.errors import InputError
-from l2sim.files.outputs import write_working_file, writing
-from l2sim.files.text import MAX_FILE_BYTES, PathLike, as_path, located
-from l2sim.migrations import FORMAT_VERSION, upgrade_inputs, upgrade_outcome
-from l2sim.version import MODEL_REVISION, __version__
+from l2sim.base.errors import InputError
+from l2sim.base.files.outputs import write_working_file, writing
+from l2sim.base.files.text import MAX_FILE_BYTES, PathLike, as_path, located
+from l2sim.base.migrations import FORMAT_VERSION, upgrade_inputs, upgrade_outcome
+from l2sim.base.version import MODEL_REVISION, __version__
 
 Header = Mapping[str, Any]
 

@@ -14,8 +14,8 @@ from contextlib import contextmanager, suppress
 from importlib import import_module, metadata
 from typing import Any, TypeVar
 
-from l2sim.errors import InputError
-from l2sim.version import __version__
+from l2sim.base.errors import InputError
+from l2sim.base.version import __version__
 
 _T = TypeVar("_T")
 _LOG = logging.getLogger("l2sim")

@@ -15,16 +15,16 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 
 from cachetools import LRUCache
 
-from l2sim.cases.case import Case
-from l2sim.errors import InputError
-from l2sim.files.text import PathLike
-from l2sim.results import Result, result_from_dict
+from l2sim.base.errors import InputError
+from l2sim.base.files.text import PathLike
+from l2sim.base.settings.values import TEXT, integer, optional
+from l2sim.base.version import __version__
 from l2sim.running.checkpoints import SIMULATIONS, Checkpoint, Header, open_checkpoint
 from l2sim.running.executors import available_bytes, connect, host_cores, local_processes
 from l2sim.running.model import Model
 from l2sim.running.progress import Progress
-from l2sim.settings.values import TEXT, integer, optional
-from l2sim.version import __version__
+from l2sim.running.results import Result, result_from_dict
+from l2sim.workloads.workload import Workload
 
 T = TypeVar("T")
 WORKERS = optional(integer(1, 4096))
@@ -58,7 +58,7 @@ class OverAllowance(Exception):
         self.needed_bytes = needed_bytes
 
 
-def check_memory(case: Case, model: Model, allowance_bytes: float) -> None:
+def check_memory(case: Workload, model: Model, allowance_bytes: float) -> None:
     if (needed_bytes := model.memory_bytes(case)) > allowance_bytes:
         raise OverAllowance(needed_bytes)
 
@@ -67,7 +67,7 @@ def check_memory(case: Case, model: Model, allowance_bytes: float) -> None:
 class Simulation:
     """Its Result lacks the case, which plain pickle could not always bring back from a worker."""
 
-    case: Case
+    case: Workload
     model: Model
 
     def run(self, allowance_bytes: float, progress: Progress | None) -> Result:
@@ -170,7 +170,7 @@ class Runner:
         self._memo: LRUCache[Any, Any] = LRUCache(_REMEMBERED_ROWS, _rows_of)
 
     def results(
-        self, runs: Iterable[tuple[Case, Model]], progress: Progress | None = None
+        self, runs: Iterable[tuple[Workload, Model]], progress: Progress | None = None
     ) -> list[Result | InputError]:
         """For each run, its Result or the reason why there can be none."""
         jobs = [Simulation(case.on(case.soc), model) for case, model in runs]
@@ -181,7 +181,9 @@ class Runner:
             for job, found in zip(jobs, self.outcomes(jobs, progress, quick), strict=True)
         ]
 
-    def require(self, runs: Iterable[tuple[Case, Model]], progress: Progress | None = None) -> list[Result]:
+    def require(
+        self, runs: Iterable[tuple[Workload, Model]], progress: Progress | None = None
+    ) -> list[Result]:
         """As `results`, but the first run that cannot be made raises its InputError."""
         return list(map(required, self.results(runs, progress)))
 

@@ -6,12 +6,12 @@ from math import isqrt
 
 import numpy as np
 
-from l2sim.errors import InputError
+from l2sim.base.errors import InputError
+from l2sim.base.settings.fields import setting
+from l2sim.base.settings.values import choice, optional
+from l2sim.problems import EXTENT, ceil_div
 from l2sim.schedules.bands import band_walk
 from l2sim.schedules.schedule import Bounds, Grid, Order, Schedule
-from l2sim.settings.fields import setting
-from l2sim.settings.values import choice, optional
-from l2sim.workload import EXTENT, ceil_div
 
 _SHORTEST_ROW_BITS = 128 * 8
 

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from l2sim.base.settings.fields import setting
+from l2sim.base.settings.values import SWITCH, choice, optional
+from l2sim.problems import EXTENT, Ints, ceil_div
 from l2sim.schedules.budget import budget_of
 from l2sim.schedules.schedule import Grid, Order, Schedule, row_major
-from l2sim.settings.fields import setting
-from l2sim.settings.values import SWITCH, choice, optional
-from l2sim.workload import EXTENT, Ints, ceil_div
 
 _MAX_GRID_Y = 65535  # of a CUDA launch
 

@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass
 
+from l2sim.base.settings.units import MIB
+from l2sim.base.settings.values import integer
 from l2sim.hardware import Soc
-from l2sim.settings.units import MIB
-from l2sim.settings.values import integer
-from l2sim.workload import EXTENT, Gemm, Kernel
+from l2sim.problems import EXTENT, Gemm, Kernel
 
 SAFETY_RATIO = 0.70
 LARGE_STRIP_SAFETY_RATIO = 0.90

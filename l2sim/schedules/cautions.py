@@ -1,10 +1,10 @@
 """Warnings about a problem that no choice of schedule can answer."""
 
+from l2sim.base.settings.units import format_bytes
 from l2sim.hardware import Soc
+from l2sim.problems import Gemm, Kernel, ceil_div
 from l2sim.schedules.budget import budget_of
 from l2sim.schedules.plan import count_tiles
-from l2sim.settings.units import format_bytes
-from l2sim.workload import Gemm, Kernel, ceil_div
 
 _FEW_WAVES = 2
 _FEW_PANELS = 4

@@ -9,8 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from l2sim.errors import InputError, unknown
-from l2sim.files.code import IN_A_FILE, defined_in
+from l2sim.base.errors import InputError, unknown
+from l2sim.base.files.code import IN_A_FILE, defined_in
+from l2sim.base.settings.fields import parse_assignments
+from l2sim.base.settings.values import Default
+from l2sim.problems import Ints
 from l2sim.schedules.aswt import Aswt
 from l2sim.schedules.bands import Cutlass, MGroup, NGroup, RowMajor, Triton
 from l2sim.schedules.l2_blocks import Diagonal, L2Split, MatMulV3
@@ -18,9 +21,6 @@ from l2sim.schedules.schedule import MAX_TILES, Grid, Order, Schedule
 from l2sim.schedules.spmd import Spmd
 from l2sim.schedules.tasks import Ranges, Sawtooth, Sections
 from l2sim.schedules.tilelang import TileLang
-from l2sim.settings.fields import parse_assignments
-from l2sim.settings.values import Default
-from l2sim.workload import Ints
 
 OrderFunction = Callable[..., Iterable[Any]]
 _FORMS = "it must return (m, n) pairs of whole numbers, or one list of such pairs for each core"

@@ -8,12 +8,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from l2sim.base.settings.fields import setting
+from l2sim.base.settings.units import MIB
+from l2sim.base.settings.values import integer, optional
+from l2sim.problems import EXTENT, Ints, align, ceil_div
 from l2sim.schedules.bands import band_walk
 from l2sim.schedules.schedule import Grid, Order, Schedule, positions_in_runs, row_major
-from l2sim.settings.fields import setting
-from l2sim.settings.units import MIB
-from l2sim.settings.values import integer, optional
-from l2sim.workload import EXTENT, Ints, align, ceil_div
 
 _TRUSTED_BYTES = 100 * MIB
 _REFERENCE_L2_BYTES = 192 * MIB

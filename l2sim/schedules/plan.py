@@ -7,11 +7,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from l2sim.errors import InputError
+from l2sim.base.errors import InputError
 from l2sim.hardware import Soc
+from l2sim.problems import Gemm, Ints, Kernel, ceil_div
+from l2sim.problems.kernel import sub_tile
 from l2sim.schedules.schedule import MAX_TILES, Grid, Schedule, find_fault, positions_in_runs
-from l2sim.workload import Gemm, Ints, Kernel, ceil_div
-from l2sim.workload.kernel import sub_tile
 
 
 class Items(NamedTuple):

@@ -7,9 +7,9 @@ from typing import ClassVar, NamedTuple
 
 import numpy as np
 
+from l2sim.base.settings.fields import Settings
 from l2sim.hardware import Soc
-from l2sim.settings.fields import Settings
-from l2sim.workload import Gemm, Ints, Kernel, ceil_div
+from l2sim.problems import Gemm, Ints, Kernel, ceil_div
 
 MAX_TILES = 2**22
 _MAX_NAMED_TILES = 16

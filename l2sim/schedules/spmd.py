@@ -5,11 +5,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from l2sim.errors import InputError
+from l2sim.base.errors import InputError
+from l2sim.base.settings.fields import setting
+from l2sim.base.settings.values import choice, optional
+from l2sim.problems import EXTENT, Ints, ceil_div
 from l2sim.schedules.schedule import Bounds, Grid, Order, Schedule, positions_in_runs, row_major
-from l2sim.settings.fields import setting
-from l2sim.settings.values import choice, optional
-from l2sim.workload import EXTENT, Ints, ceil_div
 
 
 @dataclass(frozen=True)

@@ -9,15 +9,15 @@ from typing import Any
 
 import numpy as np
 
-from l2sim.errors import InputError
+from l2sim.base.errors import InputError
+from l2sim.base.settings.fields import setting
+from l2sim.base.settings.values import SWITCH, choice, optional
 from l2sim.hardware import Soc
+from l2sim.problems import EXTENT, Gemm, Ints, Kernel, ceil_div
 from l2sim.schedules.bands import RowMajor
 from l2sim.schedules.budget import SAFETY_RATIO
 from l2sim.schedules.plan import Items, Plan
 from l2sim.schedules.schedule import MAX_TILES, Grid, Order, Schedule, find_fault, row_major
-from l2sim.settings.fields import setting
-from l2sim.settings.values import SWITCH, choice, optional
-from l2sim.workload import EXTENT, Gemm, Ints, Kernel, ceil_div
 
 _SECTION_SHARE = 32 / 50  # of L2: FlashAttention-3's budget, on an H100
 

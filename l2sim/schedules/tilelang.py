@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from l2sim.errors import InputError
+from l2sim.base.errors import InputError
+from l2sim.base.settings.fields import setting
+from l2sim.base.settings.values import SWITCH, Kind, choice, integer
+from l2sim.problems import DEFAULT_KERNEL, Ints, Kernel, KernelLike, align, ceil_div, load_kernel
+from l2sim.problems.gemm import DEFAULT_ALIGNMENT, EXTENT, GROUP_SIZES, Gemm
 from l2sim.schedules.schedule import MAX_TILES, Grid, Order, Schedule, find_fault, name_tiles, row_major
-from l2sim.settings.fields import setting
-from l2sim.settings.values import SWITCH, Kind, choice, integer
-from l2sim.workload import DEFAULT_KERNEL, Ints, Kernel, KernelLike, align, ceil_div, load_kernel
-from l2sim.workload.gemm import DEFAULT_ALIGNMENT, EXTENT, GROUP_SIZES, Gemm
 
 _PANEL_TILES = 32
 _K_ALIGNMENT = 64

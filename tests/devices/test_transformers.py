@@ -11,7 +11,7 @@ import transformers
 from transformers.core_model_loading import revert_weight_conversion
 
 from l2sim import load_layers, load_shapes
-from l2sim.llms.families import families
+from l2sim.problems.llms.families import families
 
 sys.path.append(str(Path(__file__).parents[1]))
 from support import SAMPLES, write_checkpoint

@@ -26,8 +26,8 @@ from l2sim.engines.memory.edges import PARTS, has_edges, part_of_request
 from l2sim.engines.memory.interface import CLEAN, WRITERS, Lookup, Request
 from l2sim.engines.tally import integer_columns
 from l2sim.hardware import Soc
+from l2sim.problems import Ints
 from l2sim.program.program import Table
-from l2sim.workload import Ints
 
 _ENTRY_FIELDS: Fields = [("ages_passed", "u1"), ("older", "u4"), ("newer", "u4"), ("dirty", "i8")]
 # `room` is the lines that can still be used before the oldest entry within this age, `oldest`, passes it.

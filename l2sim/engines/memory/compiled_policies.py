@@ -9,8 +9,8 @@ from l2sim.engines.memory.directory import hash_below
 from l2sim.engines.memory.policies import DISTANT
 from l2sim.engines.tally import integer_columns
 from l2sim.hardware.soc import MAX_WAYS, Soc
+from l2sim.problems import Ints
 from l2sim.program.program import Table
-from l2sim.workload import Ints
 
 POLICY_NAMES = ("lru", "fifo", "random", "plru", "srrip")
 LRU, _FIFO, _RANDOM, _PLRU, _SRRIP, _OWN = range(len(POLICY_NAMES) + 1)

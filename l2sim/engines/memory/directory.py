@@ -9,8 +9,8 @@ from l2sim.engines.compiling import Record, inlined, signed, unsigned
 from l2sim.engines.memory.edges import PARTS
 from l2sim.engines.memory.interface import CLEAN, HASH_FACTORS, WRITERS, Lookup, Request
 from l2sim.hardware import Soc
+from l2sim.problems import Ints
 from l2sim.program.program import Table
-from l2sim.workload import Ints
 
 Fields = list[tuple[Any, ...]]  # of a record
 

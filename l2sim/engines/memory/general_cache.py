@@ -29,8 +29,8 @@ from l2sim.engines.memory.directory import (
 from l2sim.engines.memory.interface import CLEAN, WRITERS, Lookup, Request
 from l2sim.engines.tally import integer_columns
 from l2sim.hardware import Soc
+from l2sim.problems import Ints
 from l2sim.program.program import Table
-from l2sim.workload import Ints
 
 _ABSENT = -1
 _HINTS = 2**17

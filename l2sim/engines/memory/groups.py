@@ -12,8 +12,8 @@ from l2sim.engines.compiling import Record, inlined, signed, unsigned
 from l2sim.engines.memory.directory import NOBODY, Directory, Fields, next_free, remove, sparse_table
 from l2sim.engines.memory.marks import mark
 from l2sim.engines.tally import integer_columns
+from l2sim.problems import Ints
 from l2sim.program.program import Table
-from l2sim.workload import Ints
 
 _HOLDERS = 6  # enough for unaligned rows of a quarter of a line. One more takes the place of the earliest.
 _CHILDREN = 256

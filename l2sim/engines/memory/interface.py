@@ -3,8 +3,8 @@
 from typing import NamedTuple, Protocol
 
 from l2sim.hardware.soc import MAX_WAYS, Soc
+from l2sim.problems import Ints
 from l2sim.program.program import Table
-from l2sim.workload import Ints
 
 CLEAN = 0  # otherwise a line's `writer` is the operand that dirtied it, plus one
 WRITERS = 256

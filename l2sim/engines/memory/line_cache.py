@@ -52,8 +52,8 @@ from l2sim.engines.memory.sets import (
 )
 from l2sim.engines.tally import integer_columns
 from l2sim.hardware import Soc
+from l2sim.problems import Ints
 from l2sim.program.program import Table
-from l2sim.workload import Ints
 
 _MAX_SHARING_ENTRIES = 2**17  # after so many, a line has one holder, which bounds the directory
 _MARKS_PER_VISIT = 4  # so many cost the host as much

@@ -15,11 +15,11 @@ from numba.core import cgutils
 from numba.experimental import jitclass
 from numba.extending import intrinsic
 
+from l2sim.base.errors import InputError
 from l2sim.engines.memory.compiled_policies import FAILED, FILL, HIT, VICTIM
 from l2sim.engines.memory.general_cache import GeneralCache
 from l2sim.engines.memory.interface import L2Contents
 from l2sim.engines.memory.policies import CheckedPolicy
-from l2sim.errors import InputError
 from l2sim.hardware.replacement import OwnPolicy, members_of
 
 _TRIAL_ACCESSES, _TRIAL_SETS = 2000, 3

@@ -11,8 +11,8 @@ from l2sim.engines.memory.plain_l2 import lines_of
 from l2sim.engines.memory.policies import hash_below
 from l2sim.engines.tally import COUNTS
 from l2sim.hardware.soc import MAX_CORES, Soc
+from l2sim.problems import ceil_div
 from l2sim.program.program import CROWDED_OPERANDS, READ, UPDATE, Table
-from l2sim.workload import ceil_div
 
 Row = dict[str, Any]  # of a Program's table, with its costs
 

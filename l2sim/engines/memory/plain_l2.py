@@ -12,8 +12,8 @@ from l2sim.engines.memory.edges import PARTS, has_edges, part_of_request
 from l2sim.engines.memory.interface import CLEAN, WRITERS, Lookup, Request
 from l2sim.engines.memory.policies import hash_below, new_policy
 from l2sim.hardware.soc import Soc
+from l2sim.problems import Ints, align
 from l2sim.program.program import Table
-from l2sim.workload import Ints, align
 
 
 def lines_of(request: Request, line_bytes: int) -> Ints:

@@ -5,8 +5,8 @@ from collections.abc import Callable
 from numbers import Integral
 from typing import Any, Protocol
 
+from l2sim.base.errors import InputError
 from l2sim.engines.memory.interface import HASH_FACTORS
-from l2sim.errors import InputError
 from l2sim.hardware import Soc
 from l2sim.hardware.replacement import OwnPolicy
 

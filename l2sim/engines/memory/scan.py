@@ -14,8 +14,8 @@ from numba.extending import intrinsic
 
 from l2sim.engines.compiling import HOST_LINE_BYTES
 from l2sim.hardware.soc import MAX_WAYS
+from l2sim.problems import Ints
 from l2sim.program.program import Table
-from l2sim.workload import Ints
 
 WAY = np.dtype([("line", "u4"), ("group", "u4")])
 LANES = HOST_LINE_BYTES // WAY.itemsize

@@ -12,8 +12,8 @@ from l2sim.engines.memory.directory import Directory, new_directory
 from l2sim.engines.memory.interface import WRITERS, Lookup, Request
 from l2sim.engines.tally import integer_columns
 from l2sim.hardware import Soc
+from l2sim.problems import Ints
 from l2sim.program.program import Table
-from l2sim.workload import Ints
 
 # Each row is a request, and then its outcome in sectors.
 SCRIPT = integer_columns(

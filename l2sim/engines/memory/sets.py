@@ -17,8 +17,8 @@ from l2sim.engines.memory.marks import MARKS
 from l2sim.engines.memory.scan import LANES, new_ways, scan
 from l2sim.engines.tally import integer_columns
 from l2sim.hardware.soc import MAX_WAYS, Soc
+from l2sim.problems import Ints
 from l2sim.program.program import Table
-from l2sim.workload import Ints
 
 _PREFETCHED_VISITS = 12
 _NO_KEY = -MAX_WAYS

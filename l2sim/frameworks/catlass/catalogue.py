@@ -7,8 +7,8 @@ from l2sim.frameworks.catlass.syntax import Source
 from l2sim.frameworks.framework import Faults
 from l2sim.frameworks.upstream import A5, FLOATS
 from l2sim.hardware import Soc
-from l2sim.workload import Gemm, Kernel
-from l2sim.workload.kernel import FIXPIPE
+from l2sim.problems import Gemm, Kernel
+from l2sim.problems.kernel import FIXPIPE
 
 _EITHER = (False, True)
 _PRELOADS: dict[str, tuple[object, ...]] = {"unit_flag": _EITHER, "preload": (True,), "shuffle_k": _EITHER}

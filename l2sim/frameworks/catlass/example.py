@@ -11,13 +11,13 @@ from l2sim.frameworks.catlass.syntax import Source, code_of
 from l2sim.frameworks.framework import Code, Faults
 from l2sim.frameworks.upstream import A2, A5, FLOATS, Swizzled, direction_of
 from l2sim.hardware import Soc
+from l2sim.problems import Gemm, Kernel, ceil_div
+from l2sim.problems.dtypes import ACCUMULATOR_BYTES, MX_BLOCK
+from l2sim.problems.kernel import l1_bytes
 from l2sim.schedules.aswt import Aswt
 from l2sim.schedules.bands import MGroup, NGroup
 from l2sim.schedules.plan import automatic_slices
 from l2sim.schedules.schedule import Grid, Schedule, width_of
-from l2sim.workload import Gemm, Kernel, ceil_div
-from l2sim.workload.dtypes import ACCUMULATOR_BYTES, MX_BLOCK
-from l2sim.workload.kernel import l1_bytes
 
 PLAIN_TYPES = dict.fromkeys(FLOATS, FLOATS) | {"int8": ("int32",)}
 MX_SCALE_PANELS = 16  # L1 holds the scales of this many panels in each buffer.

@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from l2sim.frameworks.framework import Code
-from l2sim.workload import Gemm, Kernel
-from l2sim.workload.dtypes import ACCUMULATOR_BYTES
+from l2sim.problems import Gemm, Kernel
+from l2sim.problems.dtypes import ACCUMULATOR_BYTES
 
 _ELEMENTS = {
     "fp16": "half",

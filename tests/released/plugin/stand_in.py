@@ -1,7 +1,7 @@
 """Devices as a user would write them for release 0.1.0. Their times are made up, and never vary."""
 
 import l2sim
-from l2sim.validation.devices import Bench, Device, with_figures
+from l2sim.devices import Bench, Device, with_figures
 
 
 class StandInBench(Bench):

@@ -1,0 +1,24 @@
+"""A function or a class from a user's Python file. Only a caller's own argument may lead here."""
+
+import os
+import runpy
+from typing import Any
+
+from l2sim.base.errors import InputError, unknown
+from l2sim.base.files.text import as_path, keep
+
+IN_A_FILE = r"(.+\.py)(?::(.*))?"  # FILE.py:NAME
+
+
+def defined_in(path: str, name: str, what: str) -> Any:
+    if not os.path.isfile(file := as_path(path)):
+        raise InputError(f"cannot read {path}: no such file")
+    keep(file)
+    try:
+        defined = runpy.run_path(str(file))
+    except Exception as error:
+        raise InputError(f"{path} failed to load: {type(error).__name__}: {error}") from error
+    names = [key for key, value in defined.items() if callable(value)]
+    if name not in names:
+        raise unknown(f"{what} in {path}", name, names)
+    return defined[name]

@@ -1,0 +1,284 @@
+"""The one reader of delimited text, as people and spreadsheets save it."""
+
+import csv
+import re
+import unicodedata
+from collections import Counter
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import islice
+
+from l2sim.base.errors import InputError
+from l2sim.base.files.text import MAX_FILE_BYTES, PathLike, located, read_lines, refuse_misspelt
+
+MAX_TITLE_LINES = 100
+OWN_PREFIX = "my_"  # a column that begins so is never taken for one of l2sim's
+_MAX_HEADER_CHARACTERS = 100_000
+_SEPARATORS = ",;\t|\uff0c "
+_ACTIVE_STARTS = tuple("=+-@#'")  # a formula, a comment, or the guard itself
+_TOTALS = ("total", "totals", "grand total", "\u5408\u8ba1", "\u603b\u8ba1")
+_PLAIN_DECIMAL = re.compile(r"\d+\.\d+", re.ASCII)
+_RULE = re.compile(":?--+:?|```")
+_MISSPELT = 0.75
+_FULL_WIDTH_TO_ASCII = {code + 0xFEE0: code for code in range(0x21, 0x7F)}
+
+
+def _number_pattern(decimal_mark: str, grouping: str) -> re.Pattern[str]:
+    whole = rf"\d*|[1-9]\d{{0,2}}(?:[{grouping} '\u2019\u00a0\u202f]\d{{3}})+"
+    return re.compile(rf"([-+]?(?:{whole}))(?:[{decimal_mark}](\d+))?([eE][-+]?\d+)?", re.ASCII)
+
+
+_NUMBER_PATTERNS = {".": _number_pattern(".", ","), ",": _number_pattern(",", ".")}
+
+
+def number_readings(text: str) -> dict[str, str]:
+    """`text` as a plain number under each decimal mark that fits: {".": "1234", ",": "1.234"} for 1,234."""
+    readings, text = {}, text.translate(_FULL_WIDTH_TO_ASCII)
+    for mark, pattern in _NUMBER_PATTERNS.items():
+        if (match := pattern.fullmatch(text)) and (match[1].strip("+-") or match[2]):
+            whole, fraction, exponent = match.groups("")
+            digits = re.sub(r"[^-+\d]", "", whole)
+            if exponent and digits != whole:
+                continue  # Nobody groups the digits of 4.096E+03.
+            readings[mark] = f"{digits}.{fraction}{exponent}" if fraction else digits + exponent
+    return readings
+
+
+def _amount(text: str) -> float:
+    """The whole number in a cell; 0 if it has none."""
+    readings = [text] if text.isascii() and text.isdigit() else number_readings(text).values()
+    return max((amount for plain in readings if (amount := float(plain)).is_integer()), default=0)
+
+
+def column_key(title: str) -> str:
+    """Lower case, with underscores between the words: task_duration_us for "Task Duration(us)"."""
+    text = unicodedata.normalize("NFKC", title).lower().replace("\u03bc", "u")
+    return "_".join(re.findall(r"[^\W_]+", text))
+
+
+@dataclass(frozen=True)
+class Table:
+    """A file's table, which yields Rows. `line` is the header's number. An untitled column is named ""."""
+
+    path: str
+    line: int
+    columns: tuple[str, ...]
+    separator: str
+    decimals: Collection[str]
+    integers: Collection[str]
+    required: Collection[str]
+    titles: Sequence[str] = field(repr=False)
+    limit_bytes: float = field(default=MAX_FILE_BYTES, repr=False)
+
+    def __iter__(self) -> Iterator["Row"]:
+        """Each pass reads the file again, so that a table never holds more than a row."""
+        sums = dict.fromkeys((column for column in self.required if column in self.integers), 0.0)
+        for row in self._rows():
+            filled = [text for cell in row.cells if (text := cell.strip())]
+            if self._is_filler(filled) or (filled[0].lower() in _TOTALS and row.is_total(sums)):
+                continue
+            for column in sums:
+                sums[column] += _amount(row.raw(column))
+            yield row
+
+    def _rows(self) -> Iterator["Row"]:
+        last, fewest_cells = "", max(self.positions.values()) + 1
+
+        def body() -> Iterator[str]:
+            nonlocal last
+            for text in islice(read_lines(self.path, self.limit_bytes), self.line, None):
+                last = text
+                yield text
+
+        reader = csv.reader(body(), delimiter=self.separator, skipinitialspace=True, strict=True)
+        line = self.line + 1
+        try:
+            for cells in reader:
+                if cells:
+                    # People leave out the last cells too, but then in other rows as well.
+                    yield Row(self, line, cells, len(cells) < fewest_cells and not last.endswith("\n"))
+                    if "".join(cells).strip() and not cells[0].startswith("#"):
+                        fewest_cells = min(fewest_cells, len(cells))
+                line = self.line + reader.line_num + 1
+        except csv.Error as error:
+            raise InputError(f"{self.path}, line {line}: a quotation mark is misplaced ({error})") from None
+
+    def _is_filler(self, filled: list[str]) -> bool:
+        """Whether these are the cells of a blank row, a rule, a comment, or the header of a joined file."""
+        if all(_RULE.fullmatch(text) for text in filled):
+            return True
+        is_comment = filled[0].startswith("# ") or (filled[0].startswith("#") and len(filled) == 1)
+        return is_comment or filled == self.titles
+
+    @cached_property
+    def positions(self) -> dict[str, int]:
+        return {column: index for index, column in enumerate(self.columns) if column}
+
+    @cached_property
+    def decimal_mark(self) -> str | None:
+        """The decimal mark that the file's unambiguous numbers show, if they agree."""
+        cells = (row.raw(column) for row in self for column in self.decimals)
+        marks = {mark for cell in cells if len(found := number_readings(cell)) == 1 for mark in found}
+        return marks.pop() if len(marks) == 1 else None
+
+    def other_columns(self, known: Collection[str], also: Collection[str] = ()) -> list[str]:
+        """The user's own columns. One that is nearly in `known` is refused as misspelt.
+
+        `also` are other names for known columns, which are too many to look for misspellings of.
+        """
+        others = [column for column in self.positions if column not in known and column not in also]
+        with located(f"{self.path}, line {self.line}"):
+            for column in others:
+                if not column.startswith(OWN_PREFIX):
+                    refuse_misspelt("column", column, known, _MISSPELT)
+        return others
+
+
+@dataclass(frozen=True)
+class Row:
+    """A row of a Table. Read it inside `with row.located():`, so that an InputError names file and line."""
+
+    table: Table = field(repr=False)
+    line: int
+    cells: Sequence[str]
+    is_cut_off: bool = False
+
+    @property
+    def where(self) -> str:
+        return f"{self.table.path}, line {self.line}"
+
+    @contextmanager
+    def located(self) -> Iterator[None]:
+        with located(self.where):
+            self._check_width()
+            yield
+
+    def _check_width(self) -> None:
+        if self.is_cut_off:
+            raise InputError(
+                "the last row is short and has no line end, so the file may be cut off; "
+                "if it is whole, end the line"
+            )
+        columns = self.table.columns
+        # An untitled first column is the index that pandas writes.
+        for index, cell in enumerate(self.cells[1:], 1):
+            if cell.strip() and not (index < len(columns) and columns[index]):
+                raise InputError(
+                    f"cell {index + 1}, {cell.strip()[:40]!r}, is under no column; "
+                    f"put quotes round any cell that holds {self.table.separator!r}"
+                )
+
+    def is_total(self, sums: Mapping[str, float]) -> bool:
+        """Of a row that begins with a word for it. One with sizes of its own is merely named so."""
+        amounts = {column: _amount(self.raw(column)) for column in sums}
+        return amounts == sums or not all(amounts.values())
+
+    def raw(self, column: str) -> str:
+        """The cell's text; "" if it is empty or the file has no such column."""
+        index = self.table.positions.get(column, len(self.cells))
+        cell = self.cells[index] if index < len(self.cells) else ""
+        return cell[1:] if cell.startswith("'") and needs_guard(cell[1:]) else cell.strip()
+
+    def __getitem__(self, column: str) -> str:
+        """As `raw`, but a number in a numeric column has a decimal point and no grouping."""
+        text, table = self.raw(column), self.table
+        if (text.isascii() and text.isdigit()) or not (column in table.decimals or column in table.integers):
+            return text
+        if table.separator == "," and _PLAIN_DECIMAL.fullmatch(text):
+            return text
+        found = number_readings(text)
+        if column in table.integers:
+            found = {mark: plain for mark, plain in found.items() if float(plain).is_integer()}
+        if len(set(found.values())) < 2:
+            return next(iter(found.values()), text)
+        if table.decimal_mark:
+            return found[table.decimal_mark]
+        # Tabs and bars go with either mark, but a lone point is then far more often the decimal one.
+        if "." in text and table.separator != ";" and column in table.decimals:
+            return found["."]
+        choices = " or ".join(f"{plain}0" if "." in plain else plain for plain in found.values())
+        raise InputError(f"{column} is {text!r}, which can be read in two ways; write {choices}")
+
+    def filled(self) -> dict[str, str]:
+        """The cells that are not empty, by column."""
+        return {column: text for column in self.table.positions if (text := self[column])}
+
+
+def read_table(
+    path: PathLike,
+    *headers: Collection[str],
+    aliases: Mapping[str, str] | None = None,
+    decimals: Collection[str] = (),
+    integers: Collection[str] = (),
+    limit_bytes: float = MAX_FILE_BYTES,
+) -> Table:
+    """The table under the first line that has all the columns of one of `headers`.
+
+    Columns go by `column_key`, then through `aliases`. `decimals` and `integers` are the numeric ones.
+    """
+    most_found, nearest_miss = 0, ""
+    for number, separator, titles, columns in _possible_headers(path, aliases or {}, limit_bytes):
+        for header in headers:
+            missing = [column for column in header if column not in columns]
+            if not missing:
+                _refuse_repeats(columns, f"{path}, line {number}")
+                named = [title.strip() for title in titles if title.strip()]
+                return Table(
+                    str(path),
+                    number,
+                    tuple(columns),
+                    separator,
+                    decimals,
+                    integers,
+                    header,
+                    named,
+                    limit_bytes,
+                )
+            if len(header) - len(missing) > most_found:
+                most_found = len(header) - len(missing)
+                has = ", ".join(filter(None, columns))[:200]
+                nearest_miss = f"line {number}: the header has no column {', '.join(missing)}; it has {has}"
+    if nearest_miss:
+        raise InputError(f"{path}, {nearest_miss}")
+    wanted = "; or ".join(", ".join(header) for header in headers)
+    raise InputError(f"{path} has no header: one of its first lines must name the columns {wanted}")
+
+
+def has_header(path: PathLike, *headers: Collection[str], aliases: Mapping[str, str] | None = None) -> bool:
+    """Whether `read_table` would find one of these headers."""
+    candidates = _possible_headers(path, aliases or {}, MAX_FILE_BYTES)
+    return any(set(header) <= set(columns) for *_, columns in candidates for header in headers)
+
+
+def _possible_headers(
+    path: PathLike, aliases: Mapping[str, str], limit_bytes: float
+) -> Iterator[tuple[int, str, list[str], list[str]]]:
+    """Each early line, split at each separator: its number, the separator, its titles and their keys."""
+    lines = [
+        line[:_MAX_HEADER_CHARACTERS] for line in islice(read_lines(path, limit_bytes), MAX_TITLE_LINES + 1)
+    ]
+    for number, line in enumerate(lines[:MAX_TITLE_LINES], 1):
+        if line.lstrip().startswith("# "):
+            continue
+        text = line.replace("\0", "")
+        # Spaces separate columns only where nothing else does, and never in a sentence.
+        spaces_may = re.fullmatch(r"[\w ]+\n?", text) and _is_as_wide(text, lines[number : number + 1])
+        for separator in _SEPARATORS if spaces_may else _SEPARATORS[:-1]:
+            titles = next(csv.reader([text], delimiter=separator, skipinitialspace=True), [])
+            yield number, separator, titles, [aliases.get(key, key) for key in map(column_key, titles)]
+
+
+def _is_as_wide(line: str, following: Sequence[str]) -> bool:
+    return any(len(line.split()) == len(other.split()) for other in following)
+
+
+def _refuse_repeats(columns: list[str], where: str) -> None:
+    for column, count in Counter(filter(None, columns)).items():
+        if count > 1:
+            raise InputError(f"{where}: the header has the column {column} twice; keep one")
+
+
+def needs_guard(text: str) -> bool:
+    return text.startswith(_ACTIVE_STARTS) or text != text.strip() or text.lower() in _TOTALS

@@ -1,0 +1,145 @@
+"""Kinds of value. Each takes a Python object or the text that a user typed, and checks it."""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from decimal import Decimal
+from numbers import Integral, Real
+from typing import Any
+
+from l2sim.base.errors import InputError
+from l2sim.base.settings import units
+
+
+class Default(str):
+    """The value of an argument that the caller left out. It equals the same text when given."""
+
+
+@dataclass(frozen=True)
+class Kind:
+    """A type of value. `convert` returns it checked or raises ValueError; `allowed` is for messages."""
+
+    allowed: str
+    convert: Callable[[Any], Any]
+    show: Callable[[Any], str] = str
+
+    def parse(self, field: str, value: object) -> Any:
+        try:
+            return self.convert(value)
+        except (ValueError, TypeError, ArithmeticError):
+            raise InputError(f"{field} is {_shown(value)}; it must be {self.allowed}") from None
+
+
+def _shown(value: object) -> str:
+    try:
+        text = repr(value)
+    except (ValueError, RecursionError):  # Python refuses to print an integer of thousands of digits
+        return "too large to show"
+    return text if len(text) <= 60 else text[:57] + "..."
+
+
+def _in_range(value: object, low: float, high: float, scales: Mapping[str, int]) -> Any:
+    amount = units.parse_quantity(value, scales) if isinstance(value, str) else value
+    if isinstance(amount, bool) or not isinstance(amount, Real | Decimal):
+        raise TypeError
+    if not low <= float(amount) <= high:
+        raise ValueError
+    return amount
+
+
+def integer(low: int, high: int) -> Kind:
+    def convert(value: object) -> int:
+        amount = _in_range(value, low, high, {})
+        if not isinstance(amount, Integral) and amount != int(amount):
+            raise ValueError
+        return int(amount)
+
+    return Kind(f"a whole number from {low:,} to {high:,}", convert)
+
+
+def number(low: float, high: float) -> Kind:
+    allowed = f"a number from {low:g} to {high:g}"
+    return Kind(allowed, lambda value: float(_in_range(value, low, high, {})), "{:.4g}".format)
+
+
+def size(low: int, high: int) -> Kind:
+    show = units.format_bytes
+    allowed = f"a size from {show(low)} to {show(high)}, in bytes or with a unit such as MiB"
+    return Kind(allowed, lambda value: int(_in_range(value, low, high, units.BYTES)), show)
+
+
+BANDWIDTH = Kind(
+    "a bandwidth from 1 MB/s to 10,000 TB/s, in bytes/s or with a unit such as TB/s",
+    lambda value: float(_in_range(value, 1e6, 1e16, units.BYTES_PER_S)),
+    units.format_bandwidth,
+)
+CLOCK = Kind(
+    "a frequency from 1 MHz to 100 GHz, in Hz or with a unit such as MHz",
+    lambda value: float(_in_range(value, 1e6, 1e11, units.HERTZ)),
+    units.format_clock,
+)
+LATENCY = Kind(
+    "a time from 0 to 1,000 us, in ns or with the unit ns or us",
+    lambda value: float(_in_range(value, 0, 1e6, units.NANOSECONDS)),
+    "{:.4g} ns".format,
+)
+
+
+def choice(*names: str, aliases: Mapping[str, str] | None = None) -> Kind:
+    spellings = {name.lower().replace("_", "-"): name for name in names} | dict(aliases or {})
+
+    def convert(value: object) -> str:
+        spelling = str(value).strip().lower().replace("_", "-")
+        if spelling not in spellings:
+            raise ValueError
+        return spellings[spelling]
+
+    return Kind(f"one of {', '.join(names)}" if len(names) > 1 else names[0], convert)
+
+
+_TRUTH = choice("true", "false", aliases={"1": "true", "0": "false", "yes": "true", "no": "false"})
+SWITCH = Kind("true or false", lambda value: _TRUTH.convert(value) == "true", lambda on: str(on).lower())
+
+
+def _text(value: object) -> str:
+    if not isinstance(value, str):
+        raise TypeError
+    return value
+
+
+TEXT = Kind("text", _text)
+
+
+def either(first: Kind, second: Kind) -> Kind:
+    def convert(value: object) -> Any:
+        try:
+            return first.convert(value)
+        except (ValueError, TypeError):
+            return second.convert(value)
+
+    return Kind(f"{first.allowed}, or {second.allowed}", convert)
+
+
+def optional(kind: Kind) -> Kind:
+    def convert(value: object) -> Any:
+        absent = value is None or (isinstance(value, str) and value.strip().lower() == "none")
+        return None if absent else kind.convert(value)
+
+    return Kind(kind.allowed, convert, lambda value: "none" if value is None else kind.show(value))
+
+
+def several(kind: Kind) -> Kind:
+    """A list, or its items between commas."""
+
+    def convert(value: str | Iterable[object]) -> tuple[Any, ...]:
+        if isinstance(value, str):
+            listed = value.strip().removesuffix(",")
+            value = [] if listed.lower() in ("", "none") else listed.split(",")
+        return tuple(kind.convert(part) for part in value)
+
+    allowed = f"a list in which each item is {kind.allowed}"
+    return Kind(allowed, convert, lambda parts: ",".join(map(kind.show, parts)) or "none")
+
+
+def as_list(one_or_many: object, count: int = 1) -> list[Any]:
+    """A list or tuple as it is; anything else `count` times over."""
+    return list(one_or_many) if isinstance(one_or_many, list | tuple) else [one_or_many] * count

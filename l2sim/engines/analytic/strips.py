@@ -1,0 +1,201 @@
+"""The tensors cut into strips: the units that the analytic engine keeps in L2, or loses.
+
+A strip is the part of an operand that one tile reads over its whole depth, or the tile of C that
+it writes. Where neighbours share lines, the shared lines are a strip of their own, so strips never
+overlap and each tile uses a run of them. None of this depends on the order of the tiles.
+"""
+
+from collections.abc import Callable, MutableMapping, Sequence
+from dataclasses import dataclass, field, replace
+from math import gcd
+from threading import Lock
+from typing import Any, NamedTuple
+
+import numpy as np
+from cachetools import FIFOCache, cached
+
+from l2sim.hardware import Soc
+from l2sim.problems import Ints, align
+from l2sim.program.lowering import ShapeBuilder, Steps, corner_of, distinct_rows, idle_phase, item_sizes
+from l2sim.program.program import Phase, Table
+from l2sim.program.tensors import COLUMN_VECTORS, OPERANDS, SIDES, WORKSPACE, C, Tensor, allocate, tensors_of
+from l2sim.schedules.plan import Items, Plan
+
+_LARGE_TILES = 2**16
+
+# `column` is the number of its first line, and `width` that of its lines in one row of the tensor.
+STRIP = np.dtype([("lines", "f8"), ("operand", "i8"), ("column", "i8"), ("width", "i8")])
+# Equal spans have the same `number`. `corner` is the tile's first row or column, which tells
+# apart tiles that are narrower than a line and so have one span.
+SPAN = np.dtype([("first", "u4"), ("end", "u4"), ("number", "u4"), ("corner", "i4")])
+
+
+class Stage(NamedTuple):
+    """The tiles of one phase. A stream is one operand that they use; the last is the one stored."""
+
+    phase: Phase  # the shapes only
+    operands: Ints  # by stream
+    shapes: Ints  # by tile. With a resident operand, the next shape is the same tile without its load.
+    spans: Table  # [tile, stream]: the strips used
+    distinct_spans: int
+
+
+@dataclass(frozen=True, eq=False)
+class Strips:
+    table: Table
+    stages: tuple[Stage, ...]
+    pitches: list[int]  # by operand, in lines; 1 unless its strips are some columns of whole lines
+    paces: MutableMapping[Any, Any] = field(default_factory=lambda: FIFOCache(16))  # on recent chips
+
+
+def strips_of(plan: Plan, soc: Soc) -> tuple[Strips, Ints]:
+    """The strips, and which of their tiles each item is. A search over orders cuts them only once."""
+    if not plan.whole_tiles:
+        return _cut(plan, soc), np.arange(len(plan))
+    return _cut_in_row_major_order(plan, soc), plan.tile_numbers()
+
+
+@cached(
+    # Room for one large problem beside some small ones.
+    FIFOCache(15, getsizeof=lambda strips: 8 if len(strips.stages[0].shapes) > _LARGE_TILES else 1),
+    key=lambda plan, soc: (
+        plan.gemm,
+        plan.kernel,
+        plan.slices,
+        plan.b_slots,
+        soc.line_size_bytes,
+        soc.sector_bytes,
+        soc.cube_edge,
+        soc.times_vectors,
+    ),
+    lock=Lock(),
+)
+def _cut_in_row_major_order(plan: Plan, soc: Soc) -> Strips:
+    order = np.argsort(plan.tile_numbers())
+    items = Items(*(column[order] for column in plan.items))
+    return _cut(replace(plan, items=items), soc)
+
+
+def _cut(plan: Plan, soc: Soc) -> Strips:
+    tensors, line_bytes = tensors_of(plan.gemm, plan.slices, plan.b_slots), soc.line_size_bytes
+    addresses, _ = allocate(tensors, 0, line_bytes)
+    tables, spans, count, pitches = [], {}, 0, [1] * len(OPERANDS)
+    for operand in tensors:
+        cut = _cut_workspace if operand == WORKSPACE else _cut_operand
+        table, first, end, pitches[operand] = cut(plan, tensors, operand, soc)
+        table["operand"] = operand
+        table["column"] += addresses[operand] // line_bytes
+        tables.append(table)
+        spans[operand] = first + count, end + count
+        count += len(table)
+
+    builder = ShapeBuilder.on(soc, plan.gemm, plan.kernel, tensors, plan.slices)
+    sizes = item_sizes(plan)
+    holds_resident = [(False,), (True,)] if plan.kernel.resident else [(False,)]
+    stages = [_stage(builder.multiply, sizes, spans, holds_resident)]
+    for stream, operand in enumerate(stages[0].operands.tolist()):
+        corner = plan.items.row_begin if operand in SIDES["a"] else plan.items.col_begin
+        stages[0].spans["corner"][:, stream] = corner
+    if plan.slices > 1:
+        # The first slice's items stand for the tiles, each of which now reads all of its slices.
+        first, _ = spans[WORKSPACE]
+        spans[WORKSPACE] = first, first + plan.slices
+        tiles = slice(len(plan) // plan.slices)
+        spans = {operand: (first[tiles], end[tiles]) for operand, (first, end) in spans.items()}
+        stages.append(_stage(builder.reduce, [side[tiles] for side in sizes[:2]], spans, [()]))
+    return Strips(np.concatenate(tables), tuple(stages), pitches)
+
+
+def _stage(
+    build: Callable[..., Steps],
+    sizes: list[Ints],
+    spans: dict[int, tuple[Ints, Ints]],
+    variants: Sequence[tuple[bool, ...]],
+) -> Stage:
+    examples, shapes = distinct_rows(sizes)
+    sides = np.stack([side[examples] for side in sizes], axis=1).tolist()
+    phase = idle_phase([build(*size, *variant) for size in sides for variant in variants])
+    operands = phase.transfers["operand"][: phase.shapes["store"][0] + 1]
+    operands = np.append(np.unique(operands[:-1]), operands[-1]).astype(np.int64)
+    table = np.zeros((len(shapes), len(operands)), SPAN)
+    for stream, operand in enumerate(operands.tolist()):
+        table["first"][:, stream], table["end"][:, stream] = spans[operand]
+    distinct, numbers = np.unique(table["first"].astype(np.int64) << 32 | table["end"], return_inverse=True)
+    table["number"] = numbers.reshape(table.shape)
+    return Stage(phase, operands, shapes * len(variants), table, len(distinct))
+
+
+class _Cut(NamedTuple):
+    """Of one operand."""
+
+    table: Table
+    first: Ints  # by item, with `end`: the range of strips that it uses
+    end: Ints
+    pitch_lines: int = 1
+
+
+def _cut_operand(plan: Plan, tensors: dict[int, Tensor], operand: int, soc: Soc) -> _Cut:
+    tensor, line_bytes = tensors[operand], soc.line_size_bytes
+    plane, (begin, length, depth_begin, depth) = corner_of(plan, tensors, operand)
+    area = tensor.rectangle(begin, length, depth_begin, depth)
+    if tensor.layout == "packed":
+        # A strip of scales is contiguous, so it may as well be a row for each position.
+        row, rows, pitch = begin, length, 0
+        lane, left, right = depth_begin, 0 * begin, area.row_bytes // length
+    else:
+        (row, lane), rows, pitch = np.divmod(area.offset, area.pitch_bytes), area.rows, area.pitch_bytes
+        left, right = _widened_to_sectors(lane, lane + area.row_bytes, pitch, soc.sector_bytes)
+    rows = np.broadcast_to(rows, len(plan))
+    # Tiles lie side by side in a lane, which runs either across the rows in memory or along them.
+    if tensor.layout == "depth" or operand in (C, *COLUMN_VECTORS):
+        edges, owner, first, end = _between_edges(distinct_rows([plane, row])[1], left, right)
+        (left, right), rows = edges, rows[owner]
+    else:
+        edges, owner, first, end = _between_edges(distinct_rows([plane, lane])[1], row, row + rows)
+        left, right, rows = left[owner], right[owner], edges[1] - edges[0]
+    lines = rows * (right - left) * (plan.gemm.weights if operand in SIDES["b"] else 1) / line_bytes
+    # Lines that two lanes or two rows share have been counted twice, and a tensor's last line in part.
+    if (total := lines.sum()) * line_bytes >= tensor.size_bytes:
+        lines *= align(tensor.size_bytes, soc.sector_bytes) / line_bytes / total
+    table = np.zeros(len(lines), STRIP)
+    table["lines"], table["column"] = lines, left // line_bytes
+    table["width"] = np.maximum((right - left) // line_bytes, 1)
+    crowds = pitch % line_bytes == 0 and (right - left).max() < pitch and tensor.length > 1
+    return _Cut(table, first, end, pitch // line_bytes if crowds else 1)
+
+
+def _cut_workspace(plan: Plan, tensors: dict[int, Tensor], operand: int, soc: Soc) -> _Cut:
+    """One strip for each item, with the slices of a tile next to each other."""
+    area = tensors[operand].rectangle(*corner_of(plan, tensors, operand)[1])
+    first = np.arange(len(plan)).reshape(-1, plan.slices).T.ravel()
+    table = np.zeros(len(plan), STRIP)
+    table["lines"][first], table["width"] = area.rows * area.row_bytes / soc.line_size_bytes, 1
+    return _Cut(table, first, first + 1)
+
+
+def _widened_to_sectors(left: Ints, right: Ints, pitch: int, sector_bytes: int) -> tuple[Ints, Ints]:
+    """The bytes of a row that come with these. Under an unaligned pitch it is the mean over the rows."""
+    grain = gcd(pitch, sector_bytes)
+    slack = (sector_bytes - grain) // 2
+    left, right = left // grain * grain - slack, align(right, grain) + slack
+    # What overhangs one end of a row belongs to the other end of the next, unless the row is short.
+    spare = np.maximum(right - left - pitch, 0)
+    return left + slack + spare // 2, right + slack - (spare - spare // 2)
+
+
+def _between_edges(lane: Ints, begin: Ints, end: Ints) -> tuple[Ints, Ints, Ints, Ints]:
+    """Cut the lanes at the ends of every item's range.
+
+    Returns the two ends of each stretch, which are equal in a gap; an item that uses each stretch; and
+    each item's first stretch, and the one after its last.
+    """
+    lane_length = int(end.max()) + 1
+    ends = (lane * lane_length + np.stack([begin, end])).ravel()
+    edges, places = np.unique(ends, return_inverse=True)
+    first, after = np.split(places, 2)
+    starter, begun, reach = np.zeros((3, len(edges)), np.int64)
+    starter[first], begun[first] = np.arange(len(first)), first
+    np.maximum.at(reach, first, after)
+    used = np.maximum.accumulate(reach)[:-1] > np.arange(len(edges) - 1)
+    stretches = np.stack([edges[:-1], np.where(used, edges[1:], edges[:-1])]) % lane_length
+    return stretches, starter[np.maximum.accumulate(begun)[:-1]], first, after

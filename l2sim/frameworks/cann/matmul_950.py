@@ -1,0 +1,147 @@
+"""MatMulV3 on the 950: a search for the tile, a sliding window, and stream-K where there are few tiles."""
+
+from math import isqrt
+
+from l2sim.frameworks.cann.choices import Choice, Operator
+from l2sim.frameworks.cann.quantised_950 import SECTOR_BYTES
+from l2sim.frameworks.cann.tiles import EDGE, L0_SLOT_BYTES, Problem, Tile, Tiling, floor_to
+from l2sim.problems import align, ceil_div
+from l2sim.problems.dtypes import ACCUMULATOR_BYTES
+from l2sim.schedules.aswt import Aswt
+from l2sim.schedules.bands import RowMajor
+
+_L2_BYTES_PER_CYCLE = 100  # for each core, as CANN's platform files have it
+_MOST_PANEL_STEPS = 4
+
+
+def plain_choice(problem: Problem) -> Choice:
+    """Return the sliding-window kernel. If the tensors overflow L2, an operand that is read once skips it."""
+    (m, n, k), gemm = problem.sizes, problem.gemm
+    tile = _balanced_tile(problem)
+    kernel = problem.kernel_for(_with_equal_panels(problem, tile))
+    all_bytes = gemm.batch * (problem.bytes_of((m + n) * k) + m * n * gemm.output_bits // 8)
+
+    def is_whole(*lengths: int) -> bool:
+        return all(problem.bytes_of(length) % SECTOR_BYTES == 0 for length in lengths)
+
+    if all_bytes >= problem.soc.l2_size_bytes:
+        whole_a = is_whole(m, tile.m) if problem.a_is_km else is_whole(k, kernel.tile_k)
+        whole_b = is_whole(n, tile.n) if problem.b_is_kn else is_whole(k, kernel.tile_k)
+        kernel = problem.bypassing(kernel, a=whole_a and n <= tile.n, b=whole_b and m <= tile.m)
+    return Choice("MatMulV3's sliding-window kernel", kernel, Aswt())
+
+
+def choose_operator(problem: Problem) -> Operator:
+    operator = (_stream_k_choice(problem) or plain_choice(problem)).run_on(problem.gemm, problem.soc)
+    if operator.plan.slices == 1:
+        return operator
+    # The Program has the vector cores' adding of the slices, but not the cost of starting them.
+    return operator.with_more_setup(problem.vector_cores * problem.soc.vector_launch_us)
+
+
+def _stream_k_choice(problem: Problem) -> Choice | None:
+    """Share a deep K among the cores, if tiles of 256 x 256 would occupy at most half of them."""
+    (m, n, k), cores = problem.sizes, problem.cores
+    side = 32 if problem.gemm.dtype == "fp32" else 256
+    is_deep = problem.bytes_of(align(k, 256)) >= max(8192, 256 * cores)
+    if problem.gemm.batch > 1 or not is_deep or ceil_div(m, side) * ceil_div(n, side) > cores // 2:
+        return None
+    counts = [ceil_div(extent, 256) for extent in (m, n)]
+    down, across = (cores // 2 if cores // 3 < count < cores // 2 else count for count in counts)
+    rows, columns = align(ceil_div(m, down), EDGE), align(ceil_div(n, across), EDGE)
+    slices = cores // (down * across)
+    step = floor_to(problem.elements_in(L0_SLOT_BYTES) // max(rows, columns), problem.elements_in(128))
+    tile = Tile(rows, columns, min(step, floor_to(k // slices, EDGE)))
+    depth = min(_with_equal_panels(problem, tile).a_depth, floor_to(k // slices, tile.step))
+    kernel = problem.kernel_for(Tiling(tile, depth, depth)).replace(split_k=slices)
+    return Choice("MatMulV3's stream-K kernel", kernel, RowMajor())
+
+
+def _with_equal_panels(problem: Problem, tile: Tile) -> Tiling:
+    room_bytes = problem.soc.l1_size_bytes - 1024 * problem.gemm.bias
+    steps = room_bytes // (2 * problem.bytes_of((tile.m + tile.n) * tile.step))
+    depth = max(1, min(steps, _MOST_PANEL_STEPS)) * tile.step
+    return Tiling(tile, depth, depth, accumulators=problem.accumulators_for(tile))
+
+
+def _balanced_tile(problem: Problem) -> Tile:
+    """Search for the tile that loads least for the share of the cores' time that it fills.
+
+    A tile's load is 1/rows + 1/columns. Among tiles whose load is low enough for the cube to be the limit,
+    the better balance wins.
+    """
+    (m, n, k), area = problem.sizes, problem.soc.l0c_size_bytes // ACCUMULATOR_BYTES
+    limit, memory_share = _load_limit(problem)
+    rows = min(align(m, EDGE), 256)
+    is_starved = 1 / rows + 1 / max(EDGE, min(align(n, EDGE), floor_to(area // rows, EDGE))) > limit
+    contiguous = problem.elements_in(128 if is_starved else 64)
+    row_unit, column_unit = contiguous if problem.a_is_km else EDGE, contiguous if problem.b_is_kn else EDGE
+    if k < memory_share * m * n / (m + n):
+        column_unit = problem.elements_in(256)  # the stores are the limit
+    most_rows = _longest_side(problem, m, row_unit, is_starved)
+    most_columns = _longest_side(problem, n, column_unit, is_starved)
+    if problem.gemm.bias:
+        most_columns = min(most_columns, 512)
+
+    rows = min(most_rows, 256)
+    best = rows, max(EDGE, min(most_columns, floor_to(area // rows, column_unit)))
+    best_load, best_balance, limit = 1 / best[0] + 1 / best[1], _balance(problem, *best), 0.85 * limit
+    for rows in range(most_rows, 0, -row_unit):
+        for columns in range(min(most_columns, floor_to(area // rows, column_unit)), 0, -column_unit):
+            load = 1 / rows + 1 / columns
+            if best_balance >= 0.9 and load > max(best_load, limit) and limit > 0:
+                break
+            is_sliver = min(rows, columns) < 64 and ceil_div(m, rows) * ceil_div(n, columns) > problem.cores
+            if problem.gemm.dtype == "fp32" and load < limit and is_sliver:
+                continue
+            balance = _balance(problem, rows, columns)
+            gain = best_load / best_balance - load / balance
+            feeds_cube = load <= limit and balance > best_balance
+            if feeds_cube or gain > 0 or (abs(gain) < 1e-9 and balance > best_balance):
+                best, best_load, best_balance = (rows, columns), load, balance
+                limit = load if feeds_cube else limit
+    rows, columns = min(best[0], align(m, EDGE)), min(best[1], align(n, EDGE))
+    return Tile(rows, columns, _step_for(problem, max(rows, columns)))
+
+
+def _load_limit(problem: Problem) -> tuple[float, float]:
+    """Return the greatest load at which the cube stays busy, and memory's bandwidth as a share of L2's."""
+    (m, n, k), soc = problem.sizes, problem.soc
+    memory_share = soc.memory_bandwidth_bytes_per_s / soc.cores / soc.clock_hz / _L2_BYTES_PER_CYCLE
+    flops_per_cycle = 512 if problem.gemm.dtype == "fp32" else 8192
+    overflow = max(1, problem.gemm.batch * problem.bytes_of((m + n) * k) / soc.l2_size_bytes)
+    first_reads = overflow * (1 / memory_share - 1) * (m + n) / (m * n)
+    return _L2_BYTES_PER_CYCLE / flops_per_cycle - first_reads - (1 + 1 / memory_share) / k, memory_share
+
+
+def _longest_side(problem: Problem, extent: int, unit: int, is_starved: bool) -> int:
+    """Return the longest side that L0 and L1 allow at the shallowest step and panel that are worth having."""
+    depth = align(problem.sizes[2], EDGE)
+    step = EDGE if is_starved else problem.elements_in(128)
+    panel = problem.elements_in(256 if is_starved and problem.gemm.batch == 1 else 512)
+    panel = EDGE if problem.a_is_km and problem.b_is_kn else panel
+    in_l0 = L0_SLOT_BYTES // problem.bytes_of(min(step, depth))
+    in_l1 = problem.soc.l1_size_bytes // 4 // problem.bytes_of(min(panel, depth))
+    wanted = align(extent, EDGE if extent < unit else unit)
+    return max(EDGE, min(wanted, floor_to(min(in_l0, in_l1), unit)))
+
+
+def _balance(problem: Problem, rows: int, columns: int) -> float:
+    """Return the share of the cores' time that does useful work, allowing for a last wave that is cut up."""
+    (m, n, _), batch, cores = problem.sizes, problem.gemm.batch, problem.cores
+    tiles = batch * ceil_div(m, rows) * ceil_div(n, columns)
+    full_waves = (tiles - 1) // cores
+    pieces = cores // (tiles - cores * full_waves)
+    area = (m if m <= EDGE else rows) * (n if n <= EDGE else columns)
+    if not full_waves or area // pieces < 4096 or batch > 1:
+        pieces = 1
+    return batch * m * n / cores / ((full_waves + 1 / floor_to(pieces, isqrt(pieces))) * area)
+
+
+def _step_for(problem: Problem, side: int) -> int:
+    depth, deepest = align(problem.sizes[2], EDGE), problem.elements_in(L0_SLOT_BYTES) // side
+    if depth <= deepest:
+        return depth
+    if problem.a_is_km and problem.b_is_kn:
+        return max(EDGE, floor_to(deepest, EDGE))
+    return floor_to(deepest, problem.elements_in(256)) or max(EDGE, 1 << deepest.bit_length() - 1)

@@ -1,0 +1,191 @@
+"""Candidates as the search space of mstuner_catlass: a whole tools/library/scripts/search_space_config.py."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from l2sim.base.files.text import PathLike
+from l2sim.frameworks.catlass.example import PLAIN_TYPES
+from l2sim.frameworks.catlass.syntax import LAYOUTS
+from l2sim.hardware import Soc, load_soc
+from l2sim.hardware.presets import preset_names
+from l2sim.measuring.confirmation.agreement import MIN_ROUNDS
+from l2sim.measuring.confirmation.timing_program import TimingProgram, band_of, settings_changed_from
+from l2sim.problems import Gemm
+from l2sim.workloads.gemm import GemmWorkload
+
+
+class _Architecture(NamedTuple):
+    number: int  # CATLASS_ARCH
+    tag: str  # in the generator's ArchTag
+    basic_kernel: str
+
+
+_ARCHITECTURES = {
+    "a2": _Architecture(2201, "A2", "00_basic_matmul"),
+    "a5": _Architecture(3510, "ASCEND_950", "43_ascend950_basic_matmul"),
+}
+_PRELOAD_KERNEL = "06_optimized_matmul_without_padding"
+# The preload kernel refuses to run unless the rows of A and B are within these bounds.
+_UNPADDED_ALIGNMENT_ELEMENTS, _UNPADDED_LIMIT_ELEMENTS = 256, 65536
+_LAYOUTS_IN_FLAGS = {"RowMajor": "row", "ColumnMajor": "column", "zN": "zN"}
+_FRACTAL_ROWS, _FRACTAL_ROW_BITS = 16, 256
+
+_CONFIG = '''\
+"""l2sim's candidates, as the search space of mstuner_catlass.
+
+Copy this file over tools/library/scripts/search_space_config.py in a checkout of CATLASS. If you have edited
+that file, keep a copy of it first. Then run these commands at the root of the checkout:
+
+{commands}
+
+mstuner reports a single launch of each kernel, so the loop repeats it. The results of all rounds are joined
+in one file, whose name the last command prints. Take that file back, and run:
+
+l2sim confirm --times FILE.csv --soc {chip}
+"""
+
+import search_space  # noqa: F401  (this registers the stock kernels, so that they can be dropped below)
+from gemm_operation import GemmOperation
+from library import ArchTag, DataType, GemmTypeDescription, LayoutType
+from manifest import OperationRegistry
+
+ARCH = ArchTag.{tag}
+
+# Each has the kernel, the type and layout of A, B and C, the L1 and L0 tiles, and the swizzle's parameters.
+CANDIDATES = [
+{candidates}
+]
+
+OperationRegistry.register_functions[ARCH].clear()
+
+
+@OperationRegistry.register_high_priority("l2sim", [ARCH])
+def register(manifest):
+    for kernel_type, tensors, l1_tile, l0_tile, (offset, direction) in CANDIDATES:
+        a, b, c = (GemmTypeDescription(DataType[dtype], LayoutType[layout]) for dtype, layout in tensors)
+        swizzle = f"Gemm::Block::GemmIdentityBlockSwizzle<{{offset}}, {{direction}}>"
+        manifest.append(GemmOperation(kernel_type, l1_tile, l0_tile, a, b, c, swizzle, ARCH))
+'''
+
+
+class _Operation(NamedTuple):
+    """One kernel of mstuner's library. It serves every shape."""
+
+    kernel_type: str
+    tensors: tuple[tuple[str, str], ...]  # the type and layout of A, B and C
+    l1_tile: tuple[int, int, int]
+    l0_tile: tuple[int, int, int]
+    swizzle: tuple[int, int]  # the offset and the direction
+
+    @classmethod
+    def of(cls, case: GemmWorkload) -> "_Operation":
+        kernel, (width, counts_columns) = case.kernel, band_of(case)
+        return cls(
+            _PRELOAD_KERNEL if kernel.preload else _ARCHITECTURES[case.soc.family].basic_kernel,
+            _tensors(case.gemm),
+            (kernel.tile_m, kernel.tile_n, kernel.tile_k),
+            (kernel.tile_m, kernel.tile_n, kernel.step_depth),
+            (width, int(counts_columns)),
+        )
+
+    @property
+    def description(self) -> str:
+        """The name that mstuner's results give it."""
+        *parts, swizzle = (
+            "x".join(map(str, part)) for part in (*self.tensors, self.l1_tile, self.l0_tile, self.swizzle)
+        )
+        return "_".join(["catlass_gemm", self.kernel_type, *parts, f"swizzle{swizzle}"])
+
+
+def _tensors(gemm: Gemm) -> tuple[tuple[str, str], ...]:
+    inputs = ((gemm.dtype, LAYOUTS[layout]) for layout in (gemm.a_layout, gemm.b_layout))
+    return (*inputs, (gemm.output_dtype, "RowMajor"))
+
+
+class Mstuner(TimingProgram):
+    title = "mstuner"
+    column = "mstuner"
+    start = "cold"
+    note_without_script = "--script FILE.py writes these candidates as a search space for mstuner_catlass."
+
+    def limit_broken_by(self, case: GemmWorkload) -> str:
+        gemm, kernel, soc = case.gemm, case.kernel, case.soc
+        if gemm.output_dtype not in PLAIN_TYPES.get(gemm.dtype, ()):
+            return (
+                f"has no plain kernel from {gemm.dtype} to {gemm.output_dtype}; it has fp16, bf16 and fp32, "
+                "and int8 to int32"
+            )
+        if changed := settings_changed_from("catlass-preload" if kernel.preload else "catlass", kernel):
+            return f"has no kernel with {changed}"
+        if soc.family == "a5" and (kernel.preload or (gemm.a_layout, gemm.b_layout) != ("mk", "kn")):
+            return "has only the basic kernel for the 950, with A as mk and B as kn"
+        columns = _FRACTAL_ROW_BITS // gemm.input_bits
+        if gemm.b_layout == "nz" and (gemm.k % _FRACTAL_ROWS or gemm.n % columns):
+            return f"does not pad B as nz, so K must be a multiple of {_FRACTAL_ROWS}, and N of {columns}"
+        return _limit_of_preload(gemm) if kernel.preload else ""
+
+    def label(self, case: GemmWorkload) -> str:
+        return _Operation.of(case).description
+
+    def script(self, cases: Sequence[GemmWorkload], path: PathLike, candidates: PathLike) -> str:
+        soc = cases[0].soc
+        architecture = _ARCHITECTURES[soc.family]
+        commands = [
+            f"bash scripts/build.sh -DCATLASS_ARCH={architecture.number} "
+            "-DCATLASS_LIBRARY_KERNELS=catlass_gemm mstuner_catlass",
+            'export LD_LIBRARY_PATH="$PWD/output/lib64:$LD_LIBRARY_PATH"',
+            "results=$(mktemp -d l2sim_XXXX)",
+            f"for round in $(seq {MIN_ROUNDS}); do",
+            *(
+                f"  output/bin/mstuner_catlass {flags} --output=$results/$round-{place}.csv"
+                for place, flags in enumerate(_flags_of_runs(cases), start=1)
+            ),
+            "done",
+            "awk 'NR == 1 || FNR > 1' $results/*.csv > $results.csv && echo Wrote $results.csv",
+        ]
+        operations = dict.fromkeys(map(_Operation.of, cases))
+        return _CONFIG.format(
+            commands="\n".join(commands),
+            chip=soc.name if _is_preset(soc) else "YOUR_CHIP.toml",
+            tag=architecture.tag,
+            candidates="\n".join(f"    {tuple(operation)!r}," for operation in operations),
+        )
+
+
+def _is_preset(soc: Soc) -> bool:
+    return soc.name in preset_names() and soc == load_soc(soc.name)
+
+
+def _limit_of_preload(gemm: Gemm) -> str:
+    # Its launcher stores B's layout in a variable of A's layout type, so other pairs do not compile.
+    if LAYOUTS[gemm.a_layout] != LAYOUTS[gemm.b_layout]:
+        return "builds its preload kernel only with A as mk and B as kn, or A as km and B as nk"
+    pitches = [gemm.pitch_elements(operand) for operand in "ab"]
+    if any(pitch % _UNPADDED_ALIGNMENT_ELEMENTS or pitch >= _UNPADDED_LIMIT_ELEMENTS for pitch in pitches):
+        return (
+            "runs its preload kernel without padding only if the rows of A and B are multiples of "
+            f"{_UNPADDED_ALIGNMENT_ELEMENTS} elements, and under {_UNPADDED_LIMIT_ELEMENTS:,}"
+        )
+    return ""
+
+
+def _flags_of_runs(cases: Sequence[GemmWorkload]) -> Iterator[str]:
+    """Yield the flags of the runs of mstuner that together time each case once, and nothing else.
+
+    A run times every kernel of the given types and layouts, unless --kernels names one.
+    """
+    by_shape: dict[Gemm, list[_Operation]] = defaultdict(list)
+    for gemm, operation in dict.fromkeys((case.gemm, _Operation.of(case)) for case in cases):
+        by_shape[gemm].append(operation)
+    built = {operation for operations in by_shape.values() for operation in operations}
+    for gemm, operations in by_shape.items():
+        tensors = _tensors(gemm)
+        flags = f"--m={gemm.m} --n={gemm.n} --k={gemm.k}" + "".join(
+            f" --{name}={dtype}:{_LAYOUTS_IN_FLAGS[layout]}"
+            for name, (dtype, layout) in zip("ABC", tensors, strict=True)
+        )
+        if all(operation in operations for operation in built if operation.tensors == tensors):
+            yield flags
+        else:
+            yield from (f"{flags} --kernels={operation.description}" for operation in operations)

@@ -1,0 +1,68 @@
+"""What l2sim needs to know of a framework's own timing program, to hand it candidates."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import ClassVar
+
+from l2sim.base.files.text import PathLike
+from l2sim.frameworks.framework import as_bands
+from l2sim.problems import Kernel, load_kernel
+from l2sim.schedules.bands import MGroup, NGroup
+from l2sim.workloads.gemm import GemmWorkload
+
+# A timing program can set the tile. The other settings here describe a kernel and do not change its code.
+_FREE_SETTINGS = ("name", "tile_m", "tile_n", "tile_k", "l0_depth", "setup_us", "sync_cycles")
+
+
+class TimingProgram(ABC):
+    """A program that builds one framework's GEMM kernel and times it on a board."""
+
+    title: ClassVar[str]
+    column: ClassVar[str]  # of the file of candidates; it names each candidate to the program
+    start: ClassVar[str]  # what L2 holds when the program times a launch
+    note_without_script: ClassVar[str]
+
+    def why_not(self, case: GemmWorkload) -> str:
+        """Say in a sentence why the program cannot time this case, or return "" if it can."""
+        if faults := case.build_faults():
+            return case.framework.why_not(faults)
+        limit = _beyond_a_plain_gemm(case) or self.limit_broken_by(case)
+        return f"{self.title} {limit}." if limit else ""
+
+    @abstractmethod
+    def limit_broken_by(self, case: GemmWorkload) -> str:
+        """For a plain GEMM that the framework builds, return the program's own limit that it breaks, or "".
+
+        The text continues a sentence that begins with the program's title.
+        """
+
+    @abstractmethod
+    def label(self, case: GemmWorkload) -> str:
+        """Return the cell for `column`. The program must be able to time the case."""
+
+    @abstractmethod
+    def script(self, cases: Sequence[GemmWorkload], path: PathLike, candidates: PathLike) -> str:
+        """Return the text of the Python file at `path`, for cases that the program can time."""
+
+
+def _beyond_a_plain_gemm(case: GemmWorkload) -> str:
+    features = {"batches or groups": not case.gemm.is_plain, "a bias": case.gemm.bias}
+    return next((f"cannot time a GEMM with {name}" for name, present in features.items() if present), "")
+
+
+def settings_changed_from(preset: str, kernel: Kernel) -> str:
+    """List the settings, besides the tile, in which a kernel differs from a preset: "kernel.split_k=2"."""
+    usual = load_kernel(preset).to_dict()
+    return ", ".join(
+        f"kernel.{key}={Kernel.lookup(key).kind.show(value)}"
+        for key, value in kernel.to_dict().items()
+        if key not in _FREE_SETTINGS and value != usual[key]
+    )
+
+
+def band_of(case: GemmWorkload) -> tuple[int, bool]:
+    """Return the width of a banded or row-major order, and whether that width counts columns of tiles."""
+    schedule = as_bands(case.grid, case.plan.schedule)
+    assert isinstance(schedule, NGroup | MGroup)
+    assert schedule.width
+    return schedule.width, isinstance(schedule, NGroup)

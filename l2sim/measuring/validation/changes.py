@@ -1,0 +1,60 @@
+"""Settings that the user changes for a whole file of measurements, as `--set` does."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, TypeVar
+
+from l2sim.base.errors import InputError
+from l2sim.base.settings.fields import spelling_of, split_settings
+from l2sim.frameworks.cann.operators import may_be_set
+from l2sim.readers.measurements import Measurement
+
+_Row = TypeVar("_Row", bound=Measurement)
+
+
+@dataclass(frozen=True)
+class Changes:
+    """Each row keeps the chip and the kernel that it names, and these settings are changed on top of them.
+
+    For example, `launch_us=5` gives one row a 910B2 with that launch cost, and the next a 910B4 with it.
+    """
+
+    of_chip: Mapping[str, Any] = field(default_factory=dict)
+    of_kernel: Mapping[str, Any] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, settings: Mapping[str, object] | None) -> "Changes":
+        """Sort settings whose keys are those of `--set`, such as `launch_us` and `kernel.buffers`."""
+        if not isinstance(settings, Mapping | None):
+            raise InputError(f"settings is {settings!r}; it must be a dictionary, such as {{'launch_us': 5}}")
+        of_chip, of_kernel = split_settings(settings or {})
+        return cls(of_chip, {spelling_of(key): value for key, value in of_kernel.items()})
+
+    def change_kernels(self, rows: Sequence[_Row], notes: list[str]) -> list[_Row]:
+        """Return the rows with their kernels changed, and say in `notes` where a change was not made.
+
+        A row keeps a setting that one of its own cells states, and CANN's matmuls keep what CANN chooses.
+        Raises InputError if the kernel has no such setting, or if the value is not valid.
+        """
+        if not self.of_kernel:
+            return list(rows)
+        changed = [self._changed(row) for row in rows]
+        if stated := [key for key in self.of_kernel if any(key in row.stated_settings for row in rows)]:
+            notes.append(f"Rows that state their own {' or '.join(stated)} keep it.")
+        chosen = [key for key, value in self.of_kernel.items() if not may_be_set(key, value)]
+        if chosen and any(row.gemm and row.kernel.chosen_by for row in rows):
+            notes.append(f"CANN chooses {' and '.join(chosen)} for its own matmuls, so those are unchanged.")
+        return changed
+
+    def _changed(self, row: _Row) -> _Row:
+        if row.attention:
+            of_attention = row.attention.kernel.replace(**self.of_kernel).replace(**row.stated_settings)
+            return replace(row, attention=row.attention.replace(kernel=of_attention))
+        if not row.gemm:
+            return row
+        # This checks every setting, even one that CANN's matmuls then do not take.
+        kernel = row.kernel.replace(**self.of_kernel)
+        if kernel.chosen_by:
+            allowed = {key: value for key, value in self.of_kernel.items() if may_be_set(key, value)}
+            kernel = row.kernel.replace(**allowed)
+        return replace(row, kernel=kernel.replace(**row.stated_settings))

@@ -1,0 +1,185 @@
+"""From the launches in a profile to rows that can be simulated, with notes on what that assumes."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from pathlib import Path
+from statistics import median, quantiles
+from typing import NamedTuple
+
+from l2sim.base.errors import InputError
+from l2sim.base.files.text import PathLike
+from l2sim.base.settings.values import TEXT, optional
+from l2sim.hardware import Soc, SocLike, load_soc
+from l2sim.measuring.validation.changes import Changes
+from l2sim.measuring.validation.profile_chips import ChipEvidence
+from l2sim.problems import Gemm, load_kernel
+from l2sim.problems.kernel import CANN
+from l2sim.problems.named_shapes import MAX_SHAPES
+from l2sim.readers.floors import IMPOSSIBLE, why_impossible
+from l2sim.readers.measurements import Measurement
+from l2sim.readers.msmodeling import DATABASE, IN_MODEL, REPLAY
+from l2sim.readers.profiler import MSTUNER, PROFILE, Profile, ProfiledKernel, read_profile
+from l2sim.running.results import PIPES
+from l2sim.schedules.families import DEFAULT_SCHEDULE
+from l2sim.workloads.starts import COLD_WEIGHTS, START
+
+APPROXIMATE = "one of CANN's matmuls, whose tiling is partly inferred"
+
+_MIXED_SPREAD = 2
+_Launches = Sequence[ProfiledKernel]
+_NO_SHAPE = "the profile records no shape; give it with -m, -n and -k, or profile at level 1 or above"
+# For each way of timing: the start that it implies for CANN's matmuls, and the reason.
+_STARTS = {
+    PROFILE: (COLD_WEIGHTS, "Inside a model, L2 usually holds a matmul's input but not its weights"),
+    IN_MODEL: (COLD_WEIGHTS, "Profiling Average Duration(us) is the mean time inside a model"),
+    REPLAY: ("cold", "Average Duration(us) is the shortest time of a replay, on tensors new to the device"),
+    DATABASE: ("weights:6", "The file does not record its timing loop"),  # as the one in docs/cann.md
+}
+
+
+class DescribedProfile(NamedTuple):
+    """`profile` has one entry for each kernel and shape, with the most total time first.
+
+    `soc` has the user's changes, and `preset_name` is the chip before them. `chip_note` says which chip
+    was assumed and why. It is None if the user named the chip.
+    """
+
+    profile: Profile
+    soc: Soc
+    preset_name: str
+    chip_note: str | None
+    notes: list[str]
+
+
+def read_kernels(
+    path: PathLike,
+    soc: SocLike | None,
+    defaults: Measurement,
+    start: str | None,
+    changes: Changes,
+    name: str | None = None,
+) -> DescribedProfile:
+    """Read a profile, and describe each kernel and shape in it well enough to be simulated.
+
+    Without `soc`, the chip is inferred. `defaults` has the shape of launches that record none, and describes
+    the user's own kernels.
+    """
+    start = None if start is None else START.parse("start", start)
+    if not isinstance(defaults.gemm, Gemm | None):
+        raise InputError(f"gemm is {defaults.gemm!r}; it must be a Gemm, or None")
+    profile = read_profile(path, optional(TEXT).parse("name", name))
+    alike = defaultdict(list)
+    for launch in profile.launches:
+        # In a graph, each of CANN's matmuls has a name of its own.
+        shared_name = None if launch.vendor and launch.gemm else launch.name
+        alike[shared_name, launch.gemm, launch.block_dim, launch.cold, launch.form].append(launch)
+    if len(alike) > MAX_SHAPES:
+        raise InputError(f"{path} has {len(alike):,} kernels and shapes; the limit is {MAX_SHAPES:,}")
+    groups = sorted(alike.values(), key=lambda group: -sum(launch.time_us for launch in group))
+    evidence = ChipEvidence(profile.launches)
+    preset, chip_note = evidence.likely_chip() if soc is None else (load_soc(soc), None)
+    chip = load_soc(preset, **changes.of_chip)
+    notes = [*evidence.objections_to(chip), *_notes_on_shapes(groups, defaults.gemm)]
+    described = [_described(_medians(group, Path(path).name), chip, defaults, start) for group in groups]
+    kernels = tuple(_checked(row.completed(chip), chip) for row in changes.change_kernels(described, notes))
+    if any(kernel.vendor and kernel.gemm for kernel in kernels):
+        notes.append(
+            "CANN's own matmuls are simulated as --kernel cann, whatever kernel and schedule are given. "
+            "They are approximate, since some of CANN's rules are closed."
+        )
+    if any(row.gemm and row.gemm.is_quantised and row.vendor and row.kernel.quantises_a for row in kernels):
+        notes.append(
+            "A database's int8 times are taken to include quantising A. If yours do not, add "
+            "--set kernel.quantises_a=false."
+        )
+    notes += (note for launch in profile.launches for note in launch.notes)
+    notes += (_note_on_start(row) for row in kernels if row.gemm and not start)
+    return DescribedProfile(
+        replace(profile, launches=kernels), chip, preset.name, chip_note, list(dict.fromkeys(notes))
+    )
+
+
+def _medians(launches: _Launches, source: str) -> ProfiledKernel:
+    ratios = {pipe: _median(launch.pipe_ratios.get(pipe) for launch in launches) for pipe in PIPES}
+    return replace(
+        launches[0],
+        source=launches[0].source or source,
+        launches=len(launches),
+        time_us=median(launch.time_us for launch in launches),
+        l2_read_hit_rate=_median(launch.l2_read_hit_rate for launch in launches),
+        memory_read_bytes=_median(launch.memory_read_bytes for launch in launches),
+        pipe_ratios={pipe: ratio for pipe, ratio in ratios.items() if ratio is not None},
+    )
+
+
+def _median(values: Iterable[float | None]) -> float | None:
+    known = [value for value in values if value is not None]
+    return median(known) if known else None
+
+
+def _described(row: ProfiledKernel, soc: Soc, defaults: Measurement, start: str | None) -> ProfiledKernel:
+    """With the shape, kernel, schedule and start to simulate; or with the reason why there are none."""
+    row = replace(row, clock_hz=row.clock_on(soc.cores), clock_is_stated=True)
+    gemm = row.gemm or defaults.gemm
+    if gemm is None:
+        return replace(row, reason=_NO_SHAPE)
+    if not row.gemm and "weightnz" in row.name.lower():
+        gemm = gemm.replace(b_layout="nz", ldb=None)
+    is_stated = bool(start or row.cold or row.vendor or row.form == MSTUNER)
+    row = replace(row, gemm=gemm, start=start or _usual_start(row), start_is_stated=is_stated)
+    if row.vendor:
+        kernel = defaults.kernel if defaults.kernel.chosen_by else load_kernel(CANN)
+        # In a profile and in msmodeling's own files, the quantising of A is a row of its own.
+        kernel = kernel.replace(quantises_a=kernel.quantises_a and row.form == DATABASE)
+        row = replace(row, kernel=kernel, schedule=DEFAULT_SCHEDULE, left_out=APPROXIMATE)
+    elif row.form != MSTUNER:
+        row = replace(row, kernel=defaults.kernel, schedule=defaults.schedule)
+    if row.kernel.block_dim is None and 0 < (row.block_dim or 0) < soc.cores:
+        row = replace(row, kernel=row.kernel.replace(block_dim=row.block_dim))
+    return row
+
+
+def _checked(row: ProfiledKernel, soc: Soc) -> ProfiledKernel:
+    if reason := why_impossible(row, soc):
+        return replace(row, reason=reason, left_out=IMPOSSIBLE)
+    return row
+
+
+def _usual_start(row: ProfiledKernel) -> str:
+    return "cold" if row.cold or not row.vendor else _STARTS[row.form][0]
+
+
+def _notes_on_shapes(groups: Sequence[_Launches], given: Gemm | None) -> list[str]:
+    shapeless = [group for group in groups if not group[0].gemm]
+    names = {group[0].name for group in shapeless}
+    notes = []
+    if given and not names:
+        notes.append("The profile has every shape, so the one given is not used.")
+    elif given and len(names) > 1:
+        notes.append(
+            f"The shape given is used for all {len(names)} kernels that have none; pick one with --name."
+        )
+    return notes + [
+        f"The times of {group[0].name} differ widely, so its launches may have several shapes."
+        for group in shapeless
+        if len(group) > 1 and _differ_widely(group)
+    ]
+
+
+def _differ_widely(launches: _Launches) -> bool:
+    low_us, *_, high_us = quantiles((launch.time_us for launch in launches), n=10, method="inclusive")
+    return high_us > _MIXED_SPREAD * low_us
+
+
+def _note_on_start(row: ProfiledKernel) -> str:
+    if row.cold:
+        return "msprof op clears L2 first, except under --replay-mode=application, so the start is cold."
+    if row.form == MSTUNER:
+        return "mstuner clears L2 and times a single launch, so the start is cold."
+    if not row.vendor:
+        return (
+            "The profile does not show what L2 held when your kernels began, and the default is cold. "
+            "If they ran in a loop on the same tensors, give --start warm."
+        )
+    return f"{_STARTS[row.form][1]}, so CANN's matmuls are simulated with --start {row.start}."

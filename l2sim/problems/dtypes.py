@@ -1,0 +1,101 @@
+"""Element types."""
+
+import re
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from l2sim.base.errors import InputError
+from l2sim.base.settings.values import Kind, choice
+
+ACCUMULATOR_BYTES = 4  # fp32 or int32, whatever the input
+FRACTAL_ROWS = 16  # of a block of NZ data, whatever the type
+MX_BLOCK = 32  # elements along K that share one scale byte
+QUANT_SCALE_BYTES = 8  # Fixpipe takes one 64-bit parameter per column
+
+
+class Dtype(NamedTuple):
+    """`bits` are A's. A mixed type stores B in `weight_bits`, and widens it to `multiplied_as`.
+
+    Only a chip that has the type `float_weights` can widen weights of that type.
+    """
+
+    bits: int
+    usual_output: str
+    has_scales: bool = False
+    weight_bits: int | None = None
+    multiplied_as: str | None = None
+    float_weights: str | None = None
+
+
+DTYPES = {
+    "fp32": Dtype(32, "fp32"),
+    "hf32": Dtype(32, "fp32"),
+    "fp16": Dtype(16, "fp16"),
+    "bf16": Dtype(16, "bf16"),
+    "fp8": Dtype(8, "bf16"),
+    "int8": Dtype(8, "int32"),
+    "int4": Dtype(4, "int32"),
+    "mxfp8": Dtype(8, "bf16", has_scales=True),
+    "mxfp4": Dtype(4, "bf16", has_scales=True),
+    "w8a16": Dtype(16, "fp16", weight_bits=8, multiplied_as="fp16"),
+    "w4a16": Dtype(16, "fp16", weight_bits=4, multiplied_as="fp16"),
+    "w4a8": Dtype(8, "fp16", weight_bits=4, multiplied_as="int8"),
+    "wfp8a16": Dtype(16, "bf16", weight_bits=8, multiplied_as="fp16", float_weights="fp8"),
+    "wfp4a16": Dtype(16, "bf16", weight_bits=4, multiplied_as="fp16", float_weights="mxfp4"),
+    "wfp4a8": Dtype(8, "bf16", has_scales=True, weight_bits=4, multiplied_as="mxfp8", float_weights="mxfp4"),
+}
+OUTPUT_BITS = {"fp32": 32, "int32": 32, "fp16": 16, "bf16": 16, "fp8": 8, "int8": 8, "int4": 4}
+
+# As torch, NumPy, CANN, CUTLASS and BLAS libraries spell them.
+_SPELLINGS = {
+    "fp32": ("float32", "float", "f32", "single"),
+    "fp16": ("float16", "half", "f16"),
+    "bf16": ("bfloat16",),
+    "fp8": (
+        "float8",
+        "f8",
+        "e4m3",
+        "e5m2",
+        "fp8_e4m3",
+        "fp8_e5m2",
+        "float8_e4m3fn",
+        "float8_e5m2",
+        "hifloat8",
+    ),
+    "int32": ("i32", "s32"),
+    "int8": ("i8", "s8", "w8a8"),
+    "int4": ("i4", "s4"),
+    "mxfp4": ("float4_e2m1", "float4_e1m2", "float4_e2m1fn_x2"),
+}
+_NAMES = {spelling: name for name, spellings in _SPELLINGS.items() for spelling in spellings}
+_AFFIXES = re.compile(r"^(torch\.|np\.|numpy\.|tl\.|dt_|acl_)|_[rt]$")
+_MIXED = {
+    **{(half, "int8"): "w8a16" for half in ("fp16", "bf16")},
+    **{(half, "int4"): "w4a16" for half in ("fp16", "bf16")},
+    ("int8", "int4"): "w4a8",
+    **{(half, "fp8"): "wfp8a16" for half in ("fp16", "bf16")},
+    **{(half, "mxfp4"): "wfp4a16" for half in ("fp16", "bf16")},
+    **{(narrow, "mxfp4"): "wfp4a8" for narrow in ("fp8", "mxfp8")},
+}
+
+
+def plain_name(spelling: object) -> str:
+    """l2sim's name for a type: bf16 for DT_BF16 or torch.bfloat16. An unknown one only loses its prefix."""
+    name = _AFFIXES.sub("", str(spelling).strip().lower().replace("-", "_"))
+    return _NAMES.get(name, name)
+
+
+def one_of(names: Iterable[str]) -> Kind:
+    kind = choice(*names)
+    return Kind(kind.allowed, lambda value: kind.convert(plain_name(value)))
+
+
+INPUT_TYPE = one_of(DTYPES)
+OUTPUT_TYPE = one_of(OUTPUT_BITS)
+
+
+def of_operands(a: str, b: str) -> str:
+    """The dtype of a GEMM whose inputs have these types."""
+    if a != b and (a, b) not in _MIXED:
+        raise InputError(f"A is {a} and B is {b}; l2sim has no such mixed input types")
+    return _MIXED.get((a, b), a)

@@ -1,0 +1,203 @@
+"""The problem: C[m, n] = A[m, k] x B[k, n], and its batched and grouped forms."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from l2sim.base.errors import InputError
+from l2sim.base.settings.fields import Settings, setting
+from l2sim.base.settings.values import SWITCH, Default, choice, integer, optional, several
+from l2sim.problems import dtypes
+from l2sim.problems.arithmetic import Ints, align
+
+MAX_EXTENT = 2**24
+MAX_GROUPS = 2**16
+DEFAULT_ALIGNMENT = 256
+
+EXTENT = integer(1, MAX_EXTENT)
+GROUP_SIZES = several(integer(0, MAX_EXTENT))
+
+
+class Groups(NamedTuple):
+    """Where each batch entry or group lies along M and K. A plain GEMM is one group."""
+
+    row_start: Ints
+    rows: Ints
+    depth_start: Ints
+    depth: Ints
+
+
+@dataclass(frozen=True, kw_only=True)
+class Gemm(Settings):
+    """What is computed. `group_rows` stands in place of `m`, and `group_depths` in place of `k`.
+
+    For a grouped problem, `m` or `k` then reads as the padded extent of all the groups. A layout that is
+    left out reads as mk or nk, but the Gemm runs in the layout that its kernel has.
+    """
+
+    m: int = setting(EXTENT, "rows of A and C", None)
+    n: int = setting(EXTENT, "columns of B and C")
+    k: int = setting(EXTENT, "depth of the product", None)
+    dtype: str = setting(dtypes.INPUT_TYPE, "type of A and B, or a pair such as w8a16", "fp16")
+    out_dtype: str | None = setting(optional(dtypes.OUTPUT_TYPE), "type of C, if not the usual one", None)
+    a_layout: str = setting(choice("mk", "km"), "storage of A; the last axis is contiguous", Default("mk"))
+    b_layout: str = setting(choice("nk", "kn", "nz"), "storage of B; nz is the fractal format", Default("nk"))
+    lda: int | None = setting(optional(EXTENT), "row pitch of A in elements, if padded", None)
+    ldb: int | None = setting(optional(EXTENT), "row pitch of B", None)
+    ldc: int | None = setting(optional(EXTENT), "row pitch of C", None)
+    batch: int = setting(integer(1, MAX_GROUPS), "independent problems, each with its own A, B and C", 1)
+    group_rows: tuple[int, ...] = setting(GROUP_SIZES, "rows of each expert; each has its own B", ())
+    group_depths: tuple[int, ...] = setting(GROUP_SIZES, "depth of each group; each has its own C", ())
+    alignment: int = setting(EXTENT, "each group starts at a multiple of this", DEFAULT_ALIGNMENT)
+    weights: int = setting(integer(1, 8), "B matrices fused into one C: 2 for gate and up", 1)
+    bias: bool = setting(SWITCH, "add one value per column", False)
+    accumulate: bool = setting(SWITCH, "add to the existing C", False)
+
+    def __post_init__(self) -> None:
+        self._derive_extent("m", "group_rows")
+        self._derive_extent("k", "group_depths")
+        left_out = {key: getattr(self, key) for key in self.open_layouts}
+        super().__post_init__()
+        for key, layout in left_out.items():
+            self._derive(key, layout)
+        if (self.batch > 1) + bool(self.group_rows) + bool(self.group_depths) > 1:
+            raise InputError("give only one of batch, group_rows and group_depths")
+        if self.b_layout == "nz" and self.ldb is not None:
+            raise InputError(f"ldb is {self.ldb}, but the nz layout has no row pitch; leave it out")
+        rows = self._row_lengths()
+        # A pitch must suit the layout, which the kernel may yet choose.
+        if "b_layout" in left_out:
+            rows["ldb"] = min(self.n, self.k)
+        for name, row in rows.items():
+            pitch = getattr(self, name)
+            if pitch is not None and pitch < row:
+                raise InputError(f"{name} is {pitch}; it must be at least the row's length, {row}")
+
+    def _derive_extent(self, extent: str, grouped: str) -> None:
+        sizes = GROUP_SIZES.parse(grouped, getattr(self, grouped))
+        given = getattr(self, extent)
+        if not sizes:
+            if given is None:
+                raise InputError(f"no value for {extent}; give it, or {grouped} in its place")
+            return
+        if len(sizes) > MAX_GROUPS:
+            raise InputError(f"{grouped} lists {len(sizes):,} groups; the limit is {MAX_GROUPS:,}")
+        padded = max(1, int(align(np.array(sizes), EXTENT.parse("alignment", self.alignment)).sum()))
+        if given not in (None, padded):
+            raise InputError(f"{extent} is {given}, but {grouped} takes its place; leave {extent} out")
+        self._derive(grouped, sizes)
+        self._derive(extent, padded)
+
+    def replace(self, **changes: object) -> "Gemm":
+        derived = {"m": self.group_rows, "k": self.group_depths}
+        for extent, grouped in (("m", "group_rows"), ("k", "group_depths")):
+            if changes.get(grouped, derived[extent]):
+                changes.setdefault(extent, None)
+        return super().replace(**changes)
+
+    @property
+    def open_layouts(self) -> list[str]:
+        """Name the layouts that the caller left to the kernel."""
+        return [key for key in ("a_layout", "b_layout") if isinstance(getattr(self, key), Default)]
+
+    def completed(self, a_layout: str = "mk", b_layout: str = "nk") -> "Gemm":
+        """Return the problem with these layouts in place of any that were left out."""
+        layouts = {"a_layout": a_layout, "b_layout": b_layout}
+        changes = {key: layouts[key] for key in self.open_layouts}
+        return self.replace(**changes) if changes else self
+
+    def _row_lengths(self) -> dict[str, int]:
+        return {
+            "lda": self.k if self.a_layout == "mk" else self.m,
+            "ldb": self.n if self.b_layout == "kn" else self.k,
+            "ldc": self.n,
+        }
+
+    def pitch_elements(self, operand: str) -> int:
+        """The distance between stored rows of "a", "b" or "c"."""
+        return getattr(self, f"ld{operand}") or self._row_lengths()[f"ld{operand}"]
+
+    @property
+    def has_padded_rows(self) -> bool:
+        return any(getattr(self, name) not in (None, row) for name, row in self._row_lengths().items())
+
+    @property
+    def output_dtype(self) -> str:
+        return self.out_dtype or dtypes.DTYPES[self.dtype].usual_output
+
+    @property
+    def input_bits(self) -> int:
+        """Of an element of A, and of both inputs once they reach the cube."""
+        return dtypes.DTYPES[self.dtype].bits
+
+    @property
+    def b_bits(self) -> int:
+        """Of an element of B in memory, L2 and L1."""
+        return dtypes.DTYPES[self.dtype].weight_bits or self.input_bits
+
+    def bits_of(self, operand: str) -> int:
+        """Of a stored element of "a", "b" or "c"."""
+        return {"a": self.input_bits, "b": self.b_bits, "c": self.output_bits}[operand]
+
+    @property
+    def cube_dtype(self) -> str:
+        """The type whose rate the cube has."""
+        return dtypes.DTYPES[self.dtype].multiplied_as or self.dtype
+
+    @property
+    def needed_dtype(self) -> str:
+        """The type that a chip must have: that of narrow floating-point weights, or else the cube's."""
+        return dtypes.DTYPES[self.dtype].float_weights or self.cube_dtype
+
+    @property
+    def output_bits(self) -> int:
+        return dtypes.OUTPUT_BITS[self.output_dtype]
+
+    @property
+    def has_scales(self) -> bool:
+        return dtypes.DTYPES[self.dtype].has_scales
+
+    @property
+    def has_weight_scales(self) -> bool:
+        """Whether B is in an MX format, as it may be beside an A of 16 bits."""
+        return self.has_scales or dtypes.DTYPES[self.dtype].float_weights == "mxfp4"
+
+    @property
+    def is_quantised(self) -> bool:
+        """Whether the sums are rescaled by a vector of scales: to 8 bits or fewer, or from an integer."""
+        return self.output_bits <= 8 or (self.cube_dtype.startswith("int") and self.output_dtype != "int32")
+
+    @property
+    def is_plain(self) -> bool:
+        return self.batch == 1 and not self.group_rows and not self.group_depths
+
+    @cached_property
+    def groups(self) -> Groups:
+        count = len(self.group_rows or self.group_depths) or self.batch
+
+        def spans(sizes: tuple[int, ...], whole: int) -> tuple[Ints, Ints]:
+            if not sizes:
+                return np.zeros(count, np.int64), np.full(count, whole, np.int64)
+            padded = align(np.array(sizes, np.int64), self.alignment)
+            return np.cumsum(padded) - padded, np.array(sizes, np.int64)
+
+        return Groups(*spans(self.group_rows, self.m), *spans(self.group_depths, self.k))
+
+    @cached_property
+    def flops(self) -> int:
+        """Useful operations: padding is not counted."""
+        return 2 * self.n * self.weights * sum((self.groups.rows * self.groups.depth).tolist())
+
+    @property
+    def layouts(self) -> str:
+        """Say how the inputs are stored, for a heading."""
+        return f"A as {self.a_layout} and B as {self.b_layout}"
+
+    def __str__(self) -> str:
+        rows = f"{sum(self.group_rows)} in {len(self.group_rows)} groups" if self.group_rows else self.m
+        deep = f"{sum(self.group_depths)} in {len(self.group_depths)} groups" if self.group_depths else self.k
+        batch = f"{self.batch} x " if self.batch > 1 else ""
+        output = f" to {self.output_dtype}" if self.output_dtype != self.dtype else ""
+        return f"{batch}M={rows} N={self.n} K={deep} {self.dtype}{output}"

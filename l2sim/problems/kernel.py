@@ -1,0 +1,306 @@
+"""How one core computes a tile, and whether that fits a chip. The order of the tiles is a schedule's."""
+
+import os
+import re
+from collections.abc import Mapping
+from copy import copy
+from dataclasses import dataclass, field, replace
+from functools import cache
+from math import lcm
+from typing import NamedTuple
+
+from l2sim.base.errors import InputError, unknown
+from l2sim.base.files.text import PathLike, as_path, located
+from l2sim.base.settings.fields import Settings, setting
+from l2sim.base.settings.presets import Figures, PresetReader, bundled
+from l2sim.base.settings.units import format_bytes
+from l2sim.base.settings.values import (
+    SWITCH,
+    TEXT,
+    Default,
+    choice,
+    either,
+    integer,
+    number,
+    optional,
+    several,
+    size,
+)
+from l2sim.hardware.soc import MAX_CORES, Soc
+from l2sim.problems.arithmetic import align, ceil_div
+from l2sim.problems.dtypes import ACCUMULATOR_BYTES
+from l2sim.problems.gemm import EXTENT, Gemm
+
+DEFAULT_KERNEL: str = Default("pto")
+CANN = "cann"
+MAX_BUFFERS = 8
+MAX_OFFSET_BYTES = 2**16
+PARTIAL_SUMS, BIAS_PASS, QUANT_PASS = "partial-sums", "bias", "quantisation"
+FIXPIPE, VECTOR = "fixpipe", "vector"
+PLAIN = {"separate": (), "row_copies": (), "offsets": (0, 0, 0), "epilogue_passes": 0}
+FRAMEWORKS = ("pto-isa", "pto-kernels", "catlass", "triton", "triton-diagonal", "tilelang", CANN)
+_SHALLOWEST_STEP = 16
+
+_PASS = choice(PARTIAL_SUMS, BIAS_PASS, QUANT_PASS, aliases={"quant": QUANT_PASS, "quantization": QUANT_PASS})
+
+
+class Preset(NamedTuple):
+    """Marks a kernel that comes from a preset. Its framework chooses the settings that are not `stated`.
+
+    `is_named` is false if the caller named no preset, so that a model may take another.
+    """
+
+    framework: str | None
+    stated: frozenset[str] = frozenset()
+    is_named: bool = True
+
+
+@dataclass(frozen=True, kw_only=True)
+class Kernel(Settings):
+    """A kernel's pipeline. Get one from `load_kernel`, and vary it with `replace`."""
+
+    name: str = setting(TEXT, "name in reports", "custom")
+    framework: str | None = setting(
+        optional(choice(*FRAMEWORKS, aliases={"pto": "pto-isa"})),
+        "what it is written in; changes no time",
+        None,
+    )
+    chosen_by: str | None = setting(
+        optional(choice(CANN)), "cann: its rules replace the tile, the order and the rest", None
+    )
+    tile_m: int = setting(EXTENT, "rows of an output tile")
+    tile_n: int = setting(EXTENT, "columns of an output tile")
+    tile_k: int = setting(EXTENT, "depth of one L1 panel, unless a ratio deepens it")
+    a_depth_ratio: int = setting(integer(1, 64), "A's panels are this many times `tile_k` deep", 1)
+    b_depth_ratio: int = setting(integer(1, 64), "likewise B's", 1)
+    l0_depth: int = setting(EXTENT, "depth of one cube step, if the panel is no shallower", 64)
+    buffers: int = setting(integer(1, MAX_BUFFERS), "L1 slots for each operand", 2)
+    l0_buffers: int = setting(integer(1, 2), "L0A and L0B slots; never more than `buffers`", 2)
+    accumulators: int = setting(integer(1, 2), "L0C slots; with two, a store overlaps the next tile", 1)
+    acc_wall: str = setting(choice("hard", "soft"), "soft: a tile that overflows L0C is cut up", "hard")
+    resident: str | None = setting(optional(choice("a", "b")), "operand whose whole strip stays in L1", None)
+    bypass: tuple[str, ...] = setting(several(choice("a", "b", "c")), "operands that skip L2", ())
+    split_k: int | str = setting(either(integer(1, 1024), choice("auto")), "slices of K", 1)
+    shuffle_k: bool = setting(SWITCH, "core c starts at K panel c and wraps round", False)
+    preload: bool = setting(SWITCH, "a store follows the next tile's first panel", False)
+    unit_flag: bool = setting(SWITCH, "a store overlaps the multiplies around it", False)
+    unrounded_stores: bool = setting(SWITCH, "a store takes as long as the 32-bit sums would", False)
+    quantises_a: bool = setting(SWITCH, "under cann: an integer matmul to floats first quantises A", False)
+    setup_us: float = setting(number(0, 1e6), "what the kernel adds to the cost of a launch", 0)
+    sync_cycles: float = setting(number(0, 1e6), "idle cube time after each K step", 0)
+    block_dim: int | None = setting(optional(integer(1, MAX_CORES)), "cores launched, if not all", None)
+    separate: tuple[str, ...] = setting(several(_PASS), "work that takes a pass through memory", ())
+    row_copies: tuple[str, ...] = setting(several(choice("a", "b")), "operands copied row by row", ())
+    offsets: tuple[int, ...] = setting(
+        several(size(0, MAX_OFFSET_BYTES)), "bytes by which A, B and C start past a boundary", (0, 0, 0)
+    )
+    epilogue_passes: int = setting(
+        integer(0, 1000), "passes of the vector cores over each tile's sums, fused", 0
+    )
+    finished_by: str | None = setting(
+        optional(choice(FIXPIPE, VECTOR)), "what turns sums into C; if none, vector cores where needed", None
+    )
+    # This is None for a kernel from a file, and once the problem and the chip have decided the rest.
+    preset: Preset | None = field(default=None, compare=False, repr=False)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._check_offsets()
+
+    def _check_offsets(self) -> None:
+        if len(self.offsets) != 3:
+            raise InputError(f"offsets is {self.offsets}; it must have three items, for A, B and C")
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether it has no separate passes, row copies, offsets or epilogue. Those need the line cache."""
+        return not (self.separate or self.row_copies or any(self.offsets) or self.epilogue_passes)
+
+    def offset_of(self, operand: str) -> int:
+        """In bytes, for "a", "b" or "c"."""
+        return self.offsets["abc".index(operand)]
+
+    @property
+    def tile(self) -> str:
+        return f"{self.tile_m}x{self.tile_n}x{self.tile_k}"
+
+    @property
+    def a_depth(self) -> int:
+        return self.tile_k * self.a_depth_ratio
+
+    @property
+    def b_depth(self) -> int:
+        return self.tile_k * self.b_depth_ratio
+
+    @property
+    def round_depth(self) -> int:
+        """The least depth that is whole panels of both A and B."""
+        return lcm(self.a_depth, self.b_depth)
+
+    @property
+    def step_depth(self) -> int:
+        return min(self.l0_depth, self.tile_k)
+
+    def replace(self, **changes: object) -> "Kernel":
+        """A copy with these settings changed. `tile="128x256x256"` sets three; its K may be left out."""
+        if (tile := changes.pop("tile", None)) is not None:
+            sides = tile if isinstance(tile, tuple | list) else re.split("[x*,\u00d7]", str(tile).lower())
+            if len(sides) not in (2, 3):
+                raise InputError(f"tile is {tile!r}; it must be MxNxK, such as 128x256x256")
+            changes = dict(zip(("tile_m", "tile_n", "tile_k"), sides, strict=False)) | changes
+        # A search makes thousands of copies, so only what changes is checked again.
+        other = copy(self)
+        for key, value in changes.items():
+            spec = self.lookup(key)
+            other._derive(spec.attribute, spec.kind.parse(spec.key, value))
+            if preset := other.preset:
+                other._derive("preset", preset._replace(stated=preset.stated | {spec.key}))
+        other._check_offsets()
+        return other
+
+    def is_stated(self, key: str) -> bool:
+        """Return whether this setting is fixed, so that no framework's default replaces it."""
+        return self.preset is None or key in self.preset.stated
+
+    def completed(self, defaults: Mapping[str, object] | None = None) -> "Kernel":
+        """Return a copy in which every setting is fixed. `defaults` serve those that were not stated."""
+        other = self.replace(
+            **{key: value for key, value in (defaults or {}).items() if not self.is_stated(key)}
+        )
+        other._derive("preset", None)
+        return other
+
+
+KernelLike = Kernel | PathLike
+
+
+def is_given(kernel: KernelLike) -> bool:
+    return not isinstance(kernel, Default)
+
+
+def load_kernel(kernel: KernelLike = DEFAULT_KERNEL, /, **changes: object) -> Kernel:
+    """The kernel with this name ("pto"), or in this TOML file, with any settings changed."""
+    if not isinstance(kernel, Kernel):
+        if not isinstance(kernel, str | os.PathLike):
+            raise InputError(f"kernel is {kernel!r}; it must be a name, a path or a Kernel")
+        figures, is_preset = _figures(os.fspath(kernel)), not _is_file(os.fspath(kernel))
+        is_named = is_given(kernel)
+        with located(str(kernel)):
+            kernel = Kernel.from_keys({key: figure.value for key, figure in figures.items()})
+        if is_preset and not kernel.chosen_by:
+            kernel = replace(kernel, preset=Preset(kernel.framework, is_named=is_named))
+    return kernel.replace(**changes) if changes else kernel
+
+
+def _is_file(name: str) -> bool:
+    return name.lower().endswith(".toml")
+
+
+def _figures(name: str) -> Figures:
+    if _is_file(name):
+        return _READER.read_file(as_path(name))
+    preset = name.lower().replace("_", "-")
+    if preset not in bundled("kernels"):
+        raise unknown("kernel", name, [*bundled("kernels"), "FILE.toml"])
+    return _preset_figures(preset)
+
+
+@cache
+def _preset_figures(name: str) -> Figures:
+    return _READER.read(bundled("kernels")[name], name)
+
+
+_READER = PresetReader(Kernel, _figures)
+
+
+def l1_bytes(gemm: Gemm, kernel: Kernel, soc: Soc) -> int:
+    """L1 taken by the panels of A and B. Bias and scale vectors are not counted."""
+    depths = {"a": kernel.a_depth * kernel.buffers, "b": kernel.b_depth * kernel.buffers}
+    if kernel.resident:
+        slices = kernel.split_k if isinstance(kernel.split_k, int) else 1
+        longest = int(gemm.groups.depth.max())
+        depths[kernel.resident] = min(longest, align(ceil_div(longest, slices), kernel.tile_k))
+    rows, columns = align(kernel.tile_m, soc.cube_edge), align(kernel.tile_n, soc.cube_edge)
+    return (rows * depths["a"] * gemm.input_bits + columns * gemm.weights * depths["b"] * gemm.b_bits) // 8
+
+
+def l0c_bytes(gemm: Gemm, kernel: Kernel, soc: Soc) -> int:
+    """L0C taken by the live accumulators."""
+    return _accumulator_bytes(gemm, kernel, soc, *sub_tile(gemm, kernel, soc))
+
+
+def sub_tile(gemm: Gemm, kernel: Kernel, soc: Soc) -> tuple[int, int]:
+    """The rows and columns that the cube accumulates at once.
+
+    They are the tile's, unless `acc_wall` is soft: then the longer side is halved until they fit L0C.
+    """
+    rows, columns, edge = kernel.tile_m, kernel.tile_n, soc.cube_edge
+    while (
+        kernel.acc_wall == "soft"
+        and max(rows, columns) > edge
+        and _accumulator_bytes(gemm, kernel, soc, rows, columns) > soc.l0c_size_bytes
+    ):
+        if rows >= columns:
+            rows = align(ceil_div(rows, 2), edge)
+        else:
+            columns = align(ceil_div(columns, 2), edge)
+    return rows, columns
+
+
+def drains_per_tile(gemm: Gemm, kernel: Kernel, soc: Soc) -> int:
+    """How many stores from L0C one tile takes: one for each sub-tile."""
+    rows, columns = sub_tile(gemm, kernel, soc)
+    return ceil_div(kernel.tile_m, rows) * ceil_div(kernel.tile_n, columns)
+
+
+def _accumulator_bytes(gemm: Gemm, kernel: Kernel, soc: Soc, rows: int, columns: int) -> int:
+    area = align(rows, soc.cube_edge) * align(columns, soc.cube_edge)
+    return area * ACCUMULATOR_BYTES * gemm.weights * kernel.accumulators
+
+
+def staging_bytes(gemm: Gemm, kernel: Kernel, soc: Soc) -> tuple[int, int]:
+    """L0A and L0B taken by the staged cube steps. They limit no tile: a step can always be shallower."""
+    slots = min(kernel.l0_buffers, kernel.buffers)
+    rows, columns = (
+        align(side, soc.cube_edge) * kernel.step_depth * slots * gemm.input_bits // 8
+        for side in sub_tile(gemm, kernel, soc)
+    )
+    return rows, columns * gemm.weights
+
+
+def staged(gemm: Gemm, kernel: Kernel, soc: Soc) -> Kernel:
+    """Return the kernel with its cube step halved as often as L0A and L0B need."""
+    while kernel.step_depth >= 2 * _SHALLOWEST_STEP and overflows_l0(gemm, kernel, soc):
+        kernel = kernel.replace(l0_depth=kernel.step_depth // 2)
+    return kernel
+
+
+def overflows_l0(gemm: Gemm, kernel: Kernel, soc: Soc) -> bool:
+    """Return whether the staged steps overflow L0A or L0B. A chip may have neither buffer."""
+    sizes = zip(staging_bytes(gemm, kernel, soc), (soc.l0a_size_bytes, soc.l0b_size_bytes), strict=True)
+    return any(0 < size < needed for needed, size in sizes)
+
+
+def check_fit(gemm: Gemm, kernel: Kernel, soc: Soc) -> None:
+    """Raise InputError if the chip lacks the type, the buffers or a feature that the kernel needs."""
+    soc.macs_per_cycle(gemm.needed_dtype)
+    held = f"all of K for resident {kernel.resident.upper()}, " if kernel.resident else ""
+    is_hard = kernel.acc_wall == "hard"
+    soft = ", or set kernel.acc_wall=soft if your compiler cuts tiles up" if is_hard else ""
+    needs = (
+        ("L0C", l0c_bytes(gemm, kernel, soc), soc.l0c_size_bytes, "accumulators", f"M or N{soft}"),
+        ("L1", l1_bytes(gemm, kernel, soc), soc.l1_size_bytes, f"{held}{kernel.buffers} buffers", "K"),
+    )
+    for buffer, needed, room, use, side in needs:
+        if needed > room:
+            weights = f", {gemm.weights} weights" if gemm.weights > 1 else ""
+            raise InputError(
+                f"tile {kernel.tile} needs {format_bytes(needed)} of {buffer} ({gemm.dtype}{weights}, {use}) "
+                f"but {soc.name} has {format_bytes(room)}; use a tile with a smaller {side}"
+            )
+    if kernel.epilogue_passes:
+        soc.check_vectors("an epilogue")
+        if PARTIAL_SUMS in kernel.separate:
+            raise InputError(f"an epilogue needs whole sums, so separate cannot have {PARTIAL_SUMS}")
+    if kernel.bypass and not soc.l2_bypass:
+        raise InputError(f"bypass is {','.join(kernel.bypass)}, but {soc.name} cannot bypass L2")

@@ -1,0 +1,273 @@
+"""One device's GEMMs in a step of a model, as vllm-ascend 0.23 fuses, splits and stores its weights."""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from l2sim.base.errors import InputError
+from l2sim.base.settings.values import choice
+from l2sim.problems import Gemm, align, ceil_div
+from l2sim.problems.llms.blocks import EXPERTS, INDEXER, SHARED, Block, Matrix
+from l2sim.problems.llms.loading import Llm
+from l2sim.problems.llms.quantisation import is_spared
+from l2sim.problems.llms.routing import Routing
+from l2sim.problems.named_shapes import Shape
+
+VOCABULARY_STEP = 64
+UNQUANTISED = "none"
+
+
+class Scheme(NamedTuple):
+    """The GEMM's type, and the layouts of a linear layer's weight and of the experts'."""
+
+    dtype: str
+    layout: str
+    expert_layout: str
+
+
+SCHEMES = {
+    "W8A8": Scheme("int8", "nz", "nz"),
+    "W8A16": Scheme("w8a16", "nz", "nz"),
+    "W4A8": Scheme("w4a8", "nz", "nz"),
+    "W4A16": Scheme("w4a16", "kn", "kn"),
+    "W4A4": Scheme("int4", "nk", "nk"),
+    "FP8": Scheme("fp8", "kn", "kn"),
+    "FP8_BLOCK": Scheme("fp8", "nk", "nk"),
+    "FP8_DS": Scheme("mxfp8", "nk", "nk"),
+    "W8A16_FP8": Scheme("wfp8a16", "kn", "kn"),
+    "MXFP8": Scheme("mxfp8", "kn", "nk"),
+    "MXFP4": Scheme("mxfp4", "nk", "nk"),
+    "W4A8_MXFP4": Scheme("wfp4a8", "nz", "nz"),
+    "W4A16_MXFP4": Scheme("wfp4a16", "nz", "nz"),
+}
+QUANTISATION = choice(*SCHEMES, UNQUANTISED, aliases={"w8a8-dynamic": "W8A8", "w4a8-dynamic": "W4A8"})
+
+# Projections of one input that run as one GEMM.
+_FUSED = {
+    "qkv_proj": ("q_proj", "k_proj", "v_proj"),
+    "qkv_a_proj": ("q_a_proj", "kv_a_proj"),
+    "gate_up_proj": ("gate_proj", "up_proj"),
+    "in_proj_qkvz": ("in_proj_qkv", "in_proj_z"),
+    "in_proj_ba": ("in_proj_b", "in_proj_a"),
+}
+_FUSED_NAMES = {part: name for name, parts in _FUSED.items() for part in parts}
+# vllm-ascend 0.23 serves neither Kimi's linear attention nor MiniMax-M3, so these follow vLLM 0.36.
+_KDA_INPUTS = ("q_proj", "k_proj", "v_proj", "g_proj", "f_a_proj", "b_proj")
+_KDA_WIDTH_STEP = 16  # their GEMM is padded to this if it has g_proj
+_INDEX_INPUTS = ("index_q_proj", "index_k_proj")
+# DeepSeek's indexer runs these as one GEMM, which is never quantised.
+_INDEXER_INPUTS = ("k_proj", "weights_proj")
+# How tensor parallelism splits a matrix. Every device has all of DeepSeek's indexers and compressors.
+_BY_KV_HEAD = ("k_proj", "v_proj", "index_q_proj")
+_BY_N = (
+    *("q_proj", "qkv_proj", "q_b_proj", "kv_b_proj", "gate_proj", "up_proj", "gate_up_proj", "in_proj"),
+    *("in_proj_qkv", "in_proj_z", "in_proj_qkvz", "in_proj_b", "in_proj_a", "in_proj_ba"),
+    *("b_proj", "f_b_proj", "g_proj", "g_b_proj"),
+)
+_BY_K = ("o_proj", "o_b_proj", "down_proj", "out_proj")
+_WHOLE = (
+    *("q_a_proj", "kv_a_proj", "router", "shared_expert_gate", "hc_fn", "fc1_latent_proj", "fc2_latent_proj"),
+    *("per_layer_input_gate", "per_layer_projection", "per_layer_model_projection"),
+    *("f_a_proj", "g_a_proj", "index_k_proj"),
+)
+_SPLIT_SCOPES = ("", EXPERTS, SHARED)
+# The order of a forward pass, for the list.
+_ORDER = (
+    *("qkv_a_proj", "qkv_a_g_proj", "q_a_proj", "kv_a_proj", "qkv_proj", "indexer_proj", "q_proj"),
+    *("q_b_proj", "kv_b_proj", "in_proj_qkvgfab", "f_b_proj", "g_a_proj", "g_b_proj", "g_proj"),
+    *("o_a_proj", "o_b_proj", "o_proj"),
+    *("in_proj", "in_proj_qkvz", "in_proj_ba", "out_proj", "gate_up_proj", "up_proj", "down_proj", "router"),
+)
+
+
+@dataclass(frozen=True)
+class Serving:
+    """`tensor` devices share each step's tokens, and the experts are spread over `expert` devices.
+
+    Without a `quantisation`, each weight is as it is stored. Without `sampled_rows`, every token is sampled.
+    """
+
+    model: Llm
+    tensor: int
+    expert: int
+    quantisation: str | None
+    sampled_rows: int | None
+
+    def __post_init__(self) -> None:
+        if self.model.refusal and self.quantisation is None:
+            raise InputError(
+                f"{self.model.name}: its quantisation cannot be simulated: {self.model.refusal}. "
+                "To simulate another scheme, give --quantisation, such as W8A8 or none"
+            )
+        if self.expert > 1 and not self.model.experts:
+            raise InputError(f"expert_parallel is {self.expert}, but {self.model.name} has no experts")
+        if self.model.experts and self._devices % min(self.tensor, self.expert):
+            raise InputError(
+                f"tensor_parallel is {self.tensor} and expert_parallel is {self.expert}; "
+                "one must divide the other"
+            )
+        for key, heads in self.model.heads.items():
+            _share(key, heads, self.tensor)
+        _share("num_experts", self.model.experts, self.expert, "expert_parallel")
+
+    @property
+    def _devices(self) -> int:
+        return max(self.tensor, self.expert)
+
+    def notes(self) -> Iterator[str]:
+        known = {*_BY_KV_HEAD, *_BY_N, *_BY_K, *_WHOLE, "o_a_proj", "lm_head"}
+        blocks = [block for block in self.model.blocks if block.scope in _SPLIT_SCOPES]
+        strange = {matrix.name for block in blocks for matrix in block.matrices} - known
+        if strange and self.tensor > 1:
+            names = ", ".join(sorted(strange))
+            yield f"l2sim does not know how devices share these, so each has all of them: {names}."
+
+    def shapes(self, tokens: int, routing: Routing) -> list[Shape]:
+        """In the same order for any number of tokens."""
+        counts: Counter[tuple[str, Matrix]] = Counter()
+        for block, repeats in self.model.blocks.items():
+            for matrix in self._fused(block):
+                counts[block.scope, matrix] += repeats
+        ordered = sorted(counts, key=lambda key: _place(*key))
+        labels = numbered([scope + matrix.name for scope, matrix in ordered])
+        return [
+            Shape(label, self._gemm(*key, tokens, routing), counts[key])
+            for label, key in zip(labels, ordered, strict=True)
+        ]
+
+    def _fused(self, block: Block) -> Iterator[Matrix]:
+        """One device's share of the block."""
+        together: dict[Matrix, list[Matrix]] = {}
+        fused_names = self._fused_names(block)
+        for whole in _with_values(block.matrices):
+            is_never_quantised = block.scope == INDEXER and whole.name in fused_names
+            stored = self.model.dtype if is_never_quantised else self._stored(whole, block)
+            part = self._share_of(whole, block)._replace(stored=stored)
+            fused = part._replace(name=fused_names.get(part.name, part.name), n=0)
+            together.setdefault(fused, []).append(part)
+        for fused, parts in together.items():
+            names = {part.name for part in parts}
+            if len(names) > 1:
+                step = _KDA_WIDTH_STEP if names >= {"f_a_proj", "g_proj"} else 1
+                yield fused._replace(n=align(sum(part.n for part in parts), step))
+            else:
+                yield from parts
+
+    def _fused_names(self, block: Block) -> dict[str, str]:
+        """Return, for each matrix of the block that may run with others, the name of their GEMM."""
+        stored = {matrix.name: self._stored(matrix, block) for matrix in block.matrices}
+        if block.scope == INDEXER and stored.keys() >= set(_INDEXER_INPUTS):
+            return dict.fromkeys(_INDEXER_INPUTS, "k_weights_proj")
+        if block.scope not in _SPLIT_SCOPES or "o_a_proj" in stored:  # DeepSeek-V4's attention fuses nothing
+            return {}
+        if "f_a_proj" in stored:
+            return dict.fromkeys(_KDA_INPUTS, "in_proj_qkvgfab")
+        if "index_q_proj" in stored:
+            is_like_queries = stored["index_q_proj"] == stored.get("q_proj")
+            return _FUSED_NAMES | dict.fromkeys(
+                _INDEX_INPUTS, "qkv_proj" if is_like_queries else "indexer_proj"
+            )
+        # Kimi's gate joins the first GEMM of its latent attention, unless that attention is sparse.
+        has_gate = "g_proj" in stored and stored["g_proj"] == stored.get("q_a_proj")
+        if has_gate and all(other.scope != INDEXER for other in self.model.blocks):
+            return dict.fromkeys(("q_a_proj", "kv_a_proj", "g_proj"), "qkv_a_g_proj")
+        return _FUSED_NAMES
+
+    def _stored(self, matrix: Matrix, block: Block) -> str:
+        is_float = matrix.stored not in SCHEMES
+        if self.quantisation is None:
+            return matrix.stored or self.model.dtype
+        if self.quantisation == UNQUANTISED or is_spared(matrix, block):
+            return (is_float and matrix.stored) or self.model.dtype
+        return self.quantisation
+
+    def _share_of(self, matrix: Matrix, block: Block) -> Matrix:
+        name, n, k = matrix.name, matrix.n, matrix.k
+        devices = self._devices // self.expert if block.scope == EXPERTS else self.tensor
+        if block.scope not in _SPLIT_SCOPES:
+            return matrix
+        if name == "lm_head":
+            return matrix._replace(n=ceil_div(align(n, VOCABULARY_STEP), devices))
+        if name == "o_a_proj":
+            return matrix._replace(copies=_share("o_groups", matrix.copies, devices))
+        if name in _BY_KV_HEAD and (kv_heads := self._kv_heads(block)):
+            return matrix._replace(n=n // kv_heads * _kv_heads_of_device(kv_heads, devices))
+        if name in (*_BY_N, *_BY_KV_HEAD):
+            return matrix._replace(n=_share(f"the width of {name}", n, devices))
+        return matrix._replace(k=_share(f"the depth of {name}", k, devices)) if name in _BY_K else matrix
+
+    def _kv_heads(self, block: Block) -> int:
+        """From the matrices, since it may differ between layers. 0 if they do not show it."""
+        by_name = {matrix.name: matrix for matrix in block.matrices}
+        values = by_name.get("v_proj") or by_name.get("k_proj")
+        # Linear attention has as many heads of K and V as of Q, and they are not those of the config.
+        if not values or "o_proj" not in by_name or "f_a_proj" in by_name:
+            return 0
+        heads = block.heads or self.model.heads.get("num_attention_heads", 0)
+        kv_heads, rest = divmod(values.n * heads, by_name["o_proj"].k)
+        return 0 if rest else kv_heads
+
+    def _gemm(self, scope: str, matrix: Matrix, tokens: int, routing: Routing) -> Gemm:
+        stored = matrix.stored or self.model.dtype
+        scheme = SCHEMES.get(stored) or Scheme(stored, "nk", "kn")
+        settings: dict[str, Any] = {
+            "n": matrix.n,
+            "k": matrix.k,
+            "dtype": scheme.dtype,
+            "b_layout": scheme.layout,
+        }
+        if stored in SCHEMES:
+            settings["out_dtype"] = "fp16" if self.model.dtype == "fp16" else "bf16"
+        if scope != EXPERTS:
+            rows = min(tokens, self.sampled_rows or tokens) if matrix.name == "lm_head" else tokens
+            return Gemm(m=rows, batch=matrix.copies, **settings)
+        if matrix.copies != self.model.experts:
+            raise InputError(
+                f"{self.model.name}: {matrix.copies} of its {self.model.experts} experts have a "
+                f"{matrix.name} of their own shape or type, which no grouped GEMM has; use a CSV"
+            )
+        # Devices beyond one tensor-parallel group bring tokens of their own.
+        all_tokens = tokens * (self._devices // self.tensor)
+        group_rows = routing.rows(all_tokens, matrix.per_token, self.model.experts, self.expert)
+        settings["b_layout"] = scheme.expert_layout
+        return Gemm(group_rows=group_rows, alignment=1, **settings)
+
+
+def numbered(names: list[str]) -> Iterator[str]:
+    """Give the names in order. Those that occur more than once end in #1, #2 and so on."""
+    totals, seen = Counter(names), Counter[str]()
+    for name in names:
+        seen[name] += 1
+        yield f"{name}#{seen[name]}" if totals[name] > 1 else name
+
+
+def _with_values(matrices: tuple[Matrix, ...]) -> tuple[Matrix, ...]:
+    """Where Gemma 4 has one weight for K and V, vLLM loads it twice, and so multiplies by it twice."""
+    by_name = {matrix.name: matrix for matrix in matrices}
+    if by_name.keys() >= {"k_proj", "o_proj"} and "v_proj" not in by_name:
+        return *matrices, by_name["k_proj"]._replace(name="v_proj")
+    return matrices
+
+
+def _share(what: str, amount: int, devices: int, split: str = "tensor_parallel") -> int:
+    if amount % devices:
+        raise InputError(f"{split} splits {what} {devices} ways, which does not divide its {amount:,}")
+    return amount // devices
+
+
+def _kv_heads_of_device(kv_heads: int, devices: int) -> int:
+    """With more devices than key-value heads, each device keeps a copy of one head."""
+    if devices <= kv_heads:
+        return _share("num_key_value_heads", kv_heads, devices)
+    if devices % kv_heads:
+        raise InputError(
+            f"tensor_parallel is {devices}, but there are {kv_heads} key-value heads; "
+            "as in vLLM, one must divide the other"
+        )
+    return 1
+
+
+def _place(scope: str, matrix: Matrix) -> tuple[object, ...]:
+    within = _ORDER.index(matrix.name) if matrix.name in _ORDER else len(_ORDER)
+    return matrix.name == "lm_head", scope, within, matrix.name, matrix.n, matrix.k, matrix.stored

@@ -1,0 +1,174 @@
+"""One device's operators in a step of a model, in the form that vllm-ascend 0.23 gives them in each phase."""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar
+
+from l2sim.base.errors import InputError
+from l2sim.problems import Gemm, ceil_div
+from l2sim.problems.attention import MOST_DECODED_TOKENS, Attention
+from l2sim.problems.dtypes import DTYPES
+from l2sim.problems.layers import EXPANDING, Operator, OperatorWork
+from l2sim.problems.llms.mixers import Mixer
+from l2sim.problems.llms.routing import Routing
+from l2sim.problems.llms.serving import Serving, numbered
+from l2sim.problems.named_shapes import Shape
+from l2sim.problems.state import StateUpdate
+
+PAGE_SIZE = 128  # vllm-ascend's
+_KEYS_UP, _VALUES_UP = "k_up_proj", "v_up_proj"
+# Each kind of mixer stands before the GEMM whose name begins with the first of these that the model has.
+_FOLLOWERS = {("indexer", "attention"): (_VALUES_UP, "o_"), ("state",): ("out_proj", "o_")}
+_Work = TypeVar("_Work", bound=OperatorWork)
+
+
+def shapes_in_phase(serving: Serving, tokens: int, routing: Routing, is_decoding: bool) -> list[Shape]:
+    """Return a step's GEMMs, with MLA's kv_b_proj in the form that the phase uses.
+
+    A prefill multiplies the latents by it, to make a key and a value for each head. Decoding, and attention
+    over selected tokens, work on the latents themselves. They multiply each head's query by the keys' half
+    of kv_b_proj, and its output by the values' half.
+    """
+    halves, absorbed_layers = Counter[tuple[str, Gemm]](), 0
+    for (work, expansion, *_), layers in serving.model.mixers.counts.items():
+        if expansion and isinstance(work, Attention) and (is_decoding or work.top_k):
+            rank, (plain_dim, value_dim) = work.output_dim, expansion
+            heads = work.heads // serving.tensor
+            keys_up = Gemm(m=tokens, n=rank, k=plain_dim, batch=heads, dtype=work.dtype, b_layout="kn")
+            halves.update(
+                {(_KEYS_UP, keys_up): layers, (_VALUES_UP, keys_up.replace(n=value_dim, k=rank)): layers}
+            )
+            absorbed_layers += layers
+    shapes: list[Shape] = []
+    for shape in serving.shapes(tokens, routing):
+        absorbed = min(absorbed_layers, shape.count) if shape.name.startswith(EXPANDING) else 0
+        if absorbed:
+            shapes += (Shape(*own) for name in (_KEYS_UP, _VALUES_UP) for own in _numbered(name, halves))
+            halves, absorbed_layers = Counter(), absorbed_layers - absorbed
+        if absorbed < shape.count:
+            shapes.append(replace(shape, count=shape.count - absorbed))
+    return shapes
+
+
+@dataclass(frozen=True)
+class Step:
+    """Each request has one of `lengths` new tokens, and `context` tokens in all.
+
+    If `context` is no more than the longest of `lengths`, each request has only its new tokens. `kv_dtype`
+    replaces the model's type of KV cache.
+    """
+
+    serving: Serving
+    lengths: tuple[int, ...]
+    context: int
+    kv_dtype: str | None
+
+    def __post_init__(self) -> None:
+        for cause, harmless_tokens in self.serving.model.mixers.missing.items():
+            if max(self._contexts) > harmless_tokens:
+                raise InputError(f"{self.serving.model.name} cannot run as a step: {cause}")
+
+    @property
+    def _contexts(self) -> tuple[int, ...]:
+        return (self.context,) * len(self.lengths) if self.context > max(self.lengths) else self.lengths
+
+    @property
+    def _has_cached_tokens(self) -> bool:
+        return self._contexts != self.lengths
+
+    @property
+    def _is_decoding(self) -> bool:
+        """A few tokens after cached ones are taken for those of speculative decoding."""
+        return max(self.lengths) <= (MOST_DECODED_TOKENS if self._has_cached_tokens else 1)
+
+    @property
+    def quantised_cache(self) -> str | None:
+        """The type of the KV cache, if any layer's is quantised."""
+        works = (mixer.work for mixer in self.serving.model.mixers.counts)
+        types = (self.kv_dtype or work.kv_dtype for work in works if isinstance(work, Attention))
+        return next((dtype for dtype in types if dtype and DTYPES[dtype].bits == 8), None)
+
+    def operators(self, routing: Routing) -> list[Operator]:
+        """Return the GEMMs, with each mixer just before the projection that takes its output."""
+        counts = Counter[tuple[str, OperatorWork]]()
+        for mixer, layers in self.serving.model.mixers.counts.items():
+            counts[self._launch(mixer)] += layers
+        listed = []
+        for shape in shapes_in_phase(self.serving, sum(self.lengths), routing, self._is_decoding):
+            # A prefill expands the cached tokens as well as the new ones.
+            expands = shape.name.startswith(EXPANDING)
+            gemm = shape.gemm.replace(m=sum(self._contexts)) if expands else shape.gemm
+            listed.append(Operator(shape.name, gemm, shape.count))
+        for names, followers in _FOLLOWERS.items():
+            place = _first_place(listed, followers)
+            listed[place:place] = [Operator(*own) for name in names for own in _numbered(name, counts)]
+        return listed
+
+    def notes(self) -> Iterator[str]:
+        has_mla = any(mixer.expansion for mixer in self.serving.model.mixers.counts)
+        if has_mla and self._is_decoding and max(self.lengths) > 1:
+            yield (
+                f"With up to {MOST_DECODED_TOKENS} new tokens for each request, "
+                "the step is taken for speculative decoding."
+            )
+
+    def _launch(self, mixer: Mixer) -> tuple[str, OperatorWork]:
+        """Return the name of this device's launch for a mixer, and its work."""
+        work, devices = mixer.work, 1 if mixer.is_replicated else self.serving.tensor
+        heads, key_heads = max(1, work.heads // devices), max(1, work.key_heads // devices)
+        if isinstance(work, StateUpdate):
+            return "state", work.replace(heads=heads, key_heads=key_heads, length=self.lengths)
+        contexts = tuple(context + mixer.learned_tokens for context in self._contexts)
+        if work.indexer and devices > 1 and self._is_decoding:
+            # Each device then scores its share of the pages, for all the heads.
+            pages = (ceil_div(context, PAGE_SIZE * devices) for context in contexts)
+            heads, contexts = work.heads, tuple(min(max(contexts), count * PAGE_SIZE) for count in pages)
+        if work.top_k and self._is_decoding:  # The newest block is always selected, and may not be full.
+            work = work.replace(top_k=work.top_k - -max(contexts) % work.top_k_block)
+        work = work.replace(
+            heads=heads,
+            kv_heads=key_heads,
+            length=_one_or_each(self.lengths),
+            kv_length=_one_or_each(contexts),
+            batch=len(self.lengths),
+            causal=max(self.lengths) > 1,
+            layout="tnd",
+            kv_dtype=work.kv_dtype if work.indexer else self.kv_dtype or work.kv_dtype,
+        )
+        if work.indexer:
+            return "indexer", work.replace(page_size=PAGE_SIZE)
+        if mixer.expansion and not (self._is_decoding or work.top_k):
+            plain_dim, value_dim = mixer.expansion
+            sizes = {"kv_heads": heads, "head_dim": plain_dim + work.head_dim - work.output_dim}
+            return "attention", work.replace(**sizes, value_dim=value_dim, latent=False, kv_dtype=None)
+        return "attention", work.replace(**self._cache(work, mixer.shares_kv))
+
+    def _cache(self, work: Attention, shares_kv: bool) -> dict[str, Any]:
+        """Return the settings that say where attention finds K and V.
+
+        A whole prefill takes them from the projection. A later chunk of a prefill reads the cache's pages,
+        unless they are quantised: it then reads a copy that has been widened to 16 bits.
+        """
+        if work.latent or work.top_k:
+            return {"page_size": PAGE_SIZE}
+        if self._is_decoding:
+            return {"page_size": PAGE_SIZE, "layout": "bnsd" if work.is_kv_quantised else "tnd"}
+        reads_pages = (self._has_cached_tokens or shares_kv) and not work.is_kv_quantised
+        return {"page_size": PAGE_SIZE if reads_pages else None, "kv_dtype": None}
+
+
+def _one_or_each(counts: tuple[int, ...]) -> int | tuple[int, ...]:
+    return counts if len(set(counts)) > 1 else counts[0]
+
+
+def _first_place(operators: list[Operator], prefixes: tuple[str, ...]) -> int:
+    """Return the place of the first operator whose name has the first of these prefixes that any has."""
+    places = (at for prefix in prefixes for at, own in enumerate(operators) if own.name.startswith(prefix))
+    return next(places, 0)
+
+
+def _numbered(name: str, counts: Counter[tuple[str, _Work]]) -> list[tuple[str, _Work, int]]:
+    """Return each work of this name, with its label and its count."""
+    found = [(work, count) for (own, work), count in counts.items() if own == name]
+    return [(label, *own) for label, own in zip(numbered([name] * len(found)), found, strict=True)]

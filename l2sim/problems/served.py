@@ -1,0 +1,75 @@
+"""Which step of which model a workload is, as its heading and its JSON state it."""
+
+from dataclasses import dataclass
+
+from l2sim.base.settings.units import counted
+from l2sim.problems.arithmetic import ceil_div
+
+# vLLM's default max_num_seqs for a device that does not report its memory, as vllm-ascend's does not.
+USUAL_MAX_REQUESTS = 256
+
+
+@dataclass(frozen=True, kw_only=True)
+class ServedModel:
+    """A model as one device serves it. `load_shapes` and `load_layers` attach this record to their result.
+
+    `tokens` has the new tokens of each step: a count, or a range such as "1:8192". `requests` is the most
+    that any of those steps has. `context` is each request's length with its new tokens, and is None if
+    attention is left out. `quantisation` names the types that are simulated, such as "W8A8" or "bf16".
+    `sampled_rows` and `kv_dtype` are None unless the caller gave them.
+    """
+
+    model: str
+    quantisation: str
+    tokens: tuple[int | str, ...]
+    requests: int
+    context: int | None = None
+    tensor_parallel: int = 1
+    expert_parallel: int = 1
+    sampled_rows: int | None = None
+    kv_dtype: str | None = None
+
+    def heading(self) -> dict[str, str]:
+        """Return the sentences that describe it, each under its label."""
+        return {"Model": self._model_in_words(), "Step": self._step_in_words()}
+
+    def __str__(self) -> str:
+        return "\n".join(f"{label}: {text}" for label, text in self.heading().items())
+
+    @property
+    def _has_empty_cache(self) -> bool:
+        return self.context is not None and self.context == ceil_div(int(self.tokens[0]), self.requests)
+
+    def _model_in_words(self) -> str:
+        degrees = {"tensor": self.tensor_parallel, "expert": self.expert_parallel}
+        splits = ", ".join(f"{name} parallel {degree}" for name, degree in degrees.items() if degree > 1)
+        devices = f"one of {max(degrees.values())} devices ({splits})" if splits else "one device"
+        cache = f" The KV cache is {self.kv_dtype}." if self.kv_dtype else ""
+        return f"{self.model} in {self.quantisation}, on {devices}.{cache}"
+
+    def _step_in_words(self) -> str:
+        counts = [count for count in self.tokens if isinstance(count, int)]
+        sentences = [f"{self._tokens_in_words()}{self._context_in_words()}."]
+        if self.sampled_rows:
+            sentences.append(f"The head runs on at most {counted(self.sampled_rows, 'row')}.")
+        if self.requests == 1 and (batches := [n for n in counts if 1 < n <= USUAL_MAX_REQUESTS]):
+            length = ", and each one's length as --context" if self._has_empty_cache else ""
+            sentences.append(f"For a decoding batch, add --requests {max(batches)}{length}.")
+        return " ".join(sentences)
+
+    def _tokens_in_words(self) -> str:
+        first, requests = self.tokens[0], counted(self.requests, "request")
+        if len(self.tokens) == 1 and isinstance(first, int):
+            if first == self.requests and self.context != 1:
+                return f"{requests} decoding one token{' each' if first > 1 else ''}"
+            return f"{counted(first, 'new token')} from {requests}"
+        sizes = [" to ".join(f"{int(end):,}" for end in str(entry).split(":")) for entry in self.tokens]
+        listed = f"{'; '.join(sizes[:-1])} and {sizes[-1]}" if len(sizes) > 1 else sizes[0]
+        return f"Steps of {listed} new tokens, each from {'up to ' if self.requests > 1 else ''}{requests}"
+
+    def _context_in_words(self) -> str:
+        if self.context is None:
+            return ", without attention"
+        if self._has_empty_cache:
+            return ", with no cached tokens"
+        return f", with {self.context:,} tokens of context{' for each request' if self.requests > 1 else ''}"

@@ -1,0 +1,62 @@
+"""One layer of linear attention or Mamba, which keeps a state of fixed size in place of K and V."""
+
+from dataclasses import dataclass
+
+from l2sim.base.errors import InputError
+from l2sim.base.settings.fields import Settings, setting
+from l2sim.base.settings.values import either, integer, several
+from l2sim.problems.attention import MAX_BATCH, MAX_TOKENS
+from l2sim.problems.dtypes import DTYPES, one_of
+
+_COUNT = integer(1, 4096)
+_TOKENS = integer(1, MAX_TOKENS)
+_FLOAT = one_of(("fp16", "bf16", "fp32"))
+
+
+@dataclass(frozen=True, kw_only=True)
+class StateUpdate(Settings):
+    """One launch that reads each sequence's state, passes its new tokens through it, and writes it back.
+
+    Each head's state is a matrix of `key_dim` x `value_dim`. In Mamba's terms, `key_dim` is the size of the
+    state, and `key_heads` are the groups. A list of lengths is a batch of sequences.
+    """
+
+    heads: int = setting(_COUNT, "that each have a state")
+    key_heads: int = setting(_COUNT, "of the queries and keys, which several heads may share")
+    key_dim: int = setting(_COUNT, "elements of a query or a key")
+    value_dim: int = setting(_COUNT, "elements of a value")
+    length: int | tuple[int, ...] = setting(either(_TOKENS, several(_TOKENS)), "new tokens of a sequence", 1)
+    conv_kernel: int = setting(integer(1, 64), "tokens that the convolution before it spans", 1)
+    dtype: str = setting(_FLOAT, "of the inputs, the output and the convolution's state", "bf16")
+    state_dtype: str = setting(_FLOAT, "of the matrices", "fp32")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not 0 < len(self.lengths) <= MAX_BATCH:
+            raise InputError(f"length lists {len(self.lengths):,} sequences; it must list 1 to {MAX_BATCH:,}")
+
+    @property
+    def lengths(self) -> tuple[int, ...]:
+        return self.length if isinstance(self.length, tuple) else (self.length,)
+
+    @property
+    def element_bytes(self) -> int:
+        return DTYPES[self.dtype].bits // 8
+
+    @property
+    def input_bytes(self) -> int:
+        """Of one token's queries, keys and values."""
+        return (2 * self.key_heads * self.key_dim + self.heads * self.value_dim) * self.element_bytes
+
+    @property
+    def state_bytes(self) -> int:
+        """Of one sequence: the matrices, and the last inputs, which the convolution will need again."""
+        matrix_bytes = self.key_dim * self.value_dim * DTYPES[self.state_dtype].bits // 8
+        return self.heads * matrix_bytes + (self.conv_kernel - 1) * self.input_bytes
+
+    def __str__(self) -> str:
+        span = "-".join(map(str, sorted({min(self.lengths), max(self.lengths)})))
+        return (
+            f"state update, {self.heads} heads of {self.key_dim} x {self.value_dim} in {self.state_dtype}, "
+            f"{len(self.lengths)} x {span} tokens"
+        )

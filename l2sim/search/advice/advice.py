@@ -1,0 +1,190 @@
+"""`advise`: run every check on a kernel, and price each fault by simulating its fixes."""
+
+from collections.abc import Sequence
+from concurrent.futures import Executor
+from dataclasses import dataclass, replace
+
+from l2sim.base.files.text import PathLike
+from l2sim.hardware import DEFAULT, DEFAULT_SOC, SocLike, chip_for
+from l2sim.problems import Gemm
+from l2sim.problems.kernel import BIAS_PASS, DEFAULT_KERNEL, PLAIN, KernelLike, load_kernel
+from l2sim.running import Model, Progress, Runner, open_runner, part_of
+from l2sim.running.results import Result
+from l2sim.schedules.families import ScheduleLike
+from l2sim.search.advice.checks import CHECKS, Subject
+from l2sim.search.advice.findings import Advice, Finding
+from l2sim.search.tuning.baseline import baseline_of, notes_on_copy, tunable
+from l2sim.search.tuning.flags import flags_between
+from l2sim.search.tuning.goals import ClearWin
+from l2sim.search.tuning.ranking import TIE
+from l2sim.search.tuning.search import Chips, Effort, Listed, Search
+from l2sim.search.tuning.widths import orders_of, search_list
+from l2sim.workloads.gemm import GemmWorkload
+
+_EFFORT = Effort(finalists=5)  # for the fixes of one fault
+_AGAIN = ("l2-order",)  # after all other fixes, since any of them can change which order is best
+
+
+def advise(
+    gemm: Gemm,
+    soc: SocLike = DEFAULT_SOC,
+    schedule: ScheduleLike | None = None,
+    *,
+    kernel: KernelLike = DEFAULT_KERNEL,
+    separate: str | Sequence[str] = (),
+    row_copies: str | Sequence[str] = (),
+    offsets: str | Sequence[int] = (0, 0, 0),
+    engine: str = "event",
+    cache: str = "line",
+    start: str = "cold",
+    l2_capacity: str | float | None = None,
+    assume: str = DEFAULT,
+    checkpoint: PathLike | None = None,
+    cluster: str | None = None,
+    executor: Executor | None = None,
+    workers: int | None = None,
+    progress: Progress | None = None,
+) -> Advice:
+    """Check a kernel for the usual faults, and say what mending each would gain.
+
+    Without `schedule`, or a depth of tile, the kernel has its framework's own, as in `tune`.
+    Three arguments set the kernel's settings of the same names. `separate` lists the work that takes a pass
+    through memory: "partial-sums", "bias" or "quantisation". `row_copies` lists the inputs, "a" or "b", that
+    are copied in a loop over rows. `offsets` has the bytes by which A, B and C start past a 512 B boundary.
+    """
+    model, chip = Model(engine, cache, start), chip_for(soc, l2_capacity, assume)
+    settings = {"separate": separate, "row_copies": row_copies, "offsets": offsets}
+    # An argument left at its default must not undo what the kernel itself says.
+    kernel = load_kernel(
+        kernel,
+        **{
+            key: value
+            for key, value in settings.items()
+            if not isinstance(value, tuple) or value != PLAIN[key]
+        },
+    )
+    named = GemmWorkload.completed(gemm, chip, None, kernel)
+    runnable = tunable(named.gemm, chip, kernel)
+    if (runnable.block_dim or 0) > chip.cores:
+        runnable = runnable.replace(block_dim=chip.cores)
+    base = GemmWorkload.of(gemm, chip, schedule, runnable)
+    if BIAS_PASS in kernel.separate:
+        base = base.with_gemm(bias=True)
+    given = replace(base, kernel=kernel)
+    with open_runner(workers, checkpoint, cluster, executor) as runner:
+        return _advice(_Examiner(runner, model, given, progress), base, str(gemm))
+
+
+def _advice(examiner: "_Examiner", base: GemmWorkload, problem: str) -> Advice:
+    baseline = examiner.simulate(base, examiner.stage(0))
+    verdicts = {name: examiner.examine(name, base, step) for step, name in enumerate(CHECKS, 1)}
+    if too_many := base.kernel.block_dim != examiner.given.kernel.block_dim:
+        verdicts["block-dim"] = _Fault(_too_many_blocks(examiner.given, base, baseline), base, matters=True)
+    faults = [verdict for verdict in verdicts.values() if isinstance(verdict, _Fault)]
+    faults.sort(key=lambda fault: -(fault.finding.gain or 0))
+    changed, applied = examiner.mend(base, [fault.finding.check for fault in faults])
+    findings = [fault.finding for fault in faults if fault.matters]
+    minor = [fault.finding for fault in faults if not fault.matters]
+    findings += [
+        replace(finding, message=f"{finding.message} Mending it pays only after the other fixes.")
+        for finding in minor
+        if finding.check in applied
+    ]
+    findings.sort(key=lambda finding: (finding.gain is None, -(finding.gain or 0)))
+    lacking = changed.framework.why_not(changed.faults_beyond(base))
+    return Advice(
+        problem=problem,
+        origin=base.origin,
+        baseline=baseline,
+        findings=tuple(findings),
+        harmless=tuple(finding for finding in minor if finding.check not in applied),
+        sound={name: why for name, why in verdicts.items() if isinstance(why, str)},
+        applied=tuple(applied),
+        flags=flags_between(examiner.given, changed) if too_many or changed != base else "",
+        changed=examiner.simulate(changed, part_of(examiner.progress, 1, 1)),
+        notes=(
+            *baseline.notes,
+            *[f"With all the fixes together, {lacking}"] * bool(lacking),
+            *notes_on_copy(examiner.given.kernel),
+        ),
+    )
+
+
+def _too_many_blocks(given: GemmWorkload, base: GemmWorkload, baseline: Result) -> Finding:
+    cores = base.kernel.block_dim
+    message = (
+        f"blockDim is {given.kernel.block_dim}, but the chip has {cores} cube cores: the other blocks wait "
+        f"their turn. Launch {cores}. The model cannot run more, so the baseline launches {cores} too."
+    )
+    return Finding("block-dim", message, None, flags_between(given, base), baseline)
+
+
+@dataclass(frozen=True)
+class _Fault:
+    """A finding with its best fix. It matters if the fix gains, or if the model cannot tell."""
+
+    finding: Finding
+    fix: GemmWorkload
+    matters: bool
+
+
+@dataclass(frozen=True)
+class _Examiner:
+    """Runs checks and prices their fixes. The flags that it prints are relative to `given`."""
+
+    runner: Runner
+    model: Model
+    given: GemmWorkload
+    progress: Progress | None
+
+    def stage(self, step: int) -> Progress | None:
+        steps = 2 * len(CHECKS) + 2
+        return part_of(self.progress, step / steps, (step + 1) / steps)
+
+    def simulate(self, case: GemmWorkload, progress: Progress | None = None) -> Result:
+        return self.runner.require([(case, self.model)], progress)[0]
+
+    def tuned(self, case: GemmWorkload) -> GemmWorkload:
+        """The case itself, or in the order that `tune` would put in place of its own."""
+        baseline = baseline_of(case.gemm, case.soc, case.schedule, case.kernel)
+        _, best, _ = search_list(self.runner, baseline, orders_of(baseline, None), self.model, None)
+        return case if best == baseline else best
+
+    def examine(self, name: str, case: GemmWorkload, step: int) -> _Fault | str:
+        before = self.simulate(case)
+        verdict = CHECKS[name](Subject(case, before, self.simulate, self.tuned))
+        if isinstance(verdict, str):
+            return verdict
+        goal = ClearWin(self._words_to_type)
+        search = Search[GemmWorkload](
+            self.runner, self.model, Chips.only(case.soc), goal, _EFFORT, None, skip_failures=True
+        )
+        fixes = Listed([fix for fix in verdict.fixes if fix != case], search.analytic)
+        if not (fix := search.best(fixes, self.stage(step))):
+            message = f"{verdict.fault} No fix was found. {verdict.blind_spot}".strip()
+            return _Fault(Finding(name, message, None), case, bool(verdict.blind_spot))
+        after = search.result(fix)
+        gain = 1 - after.time_us / before.time_us
+        unpriced = gain < TIE and bool(verdict.blind_spot)
+        matters = gain >= TIE or unpriced
+        message = (
+            f"{verdict.fault} {verdict.remedy} {verdict.blind_spot}".strip() if matters else verdict.fault
+        )
+        # The user asked what is wrong, so a fix that needs another kernel is named, with what must change.
+        if matters and (lacking := fix.framework.why_not(fix.faults_beyond(case))):
+            message += f" As it stands, {lacking}"
+        finding = Finding(name, message, None if unpriced else gain, flags_between(self.given, fix), after)
+        return _Fault(finding, fix, matters)
+
+    def mend(self, case: GemmWorkload, first: list[str]) -> tuple[GemmWorkload, list[str]]:
+        """Run every check again, `first` first, and keep each fix that gains. One fix can expose a fault."""
+        applied = []
+        for step, name in enumerate([*dict.fromkeys([*first, *CHECKS]), *_AGAIN], len(CHECKS) + 1):
+            verdict = self.examine(name, case, step)
+            if isinstance(verdict, _Fault) and (verdict.finding.gain or 0) >= TIE:
+                case = verdict.fix
+                applied.append(name)
+        return case, list(dict.fromkeys(applied))
+
+    def _words_to_type(self, fix: GemmWorkload, baseline: GemmWorkload | None) -> int:
+        return len(flags_between(self.given, fix).split())

@@ -1,0 +1,117 @@
+"""What a sweep varies: which setting a key names, and the values that a list or range stands for."""
+
+import re
+from collections.abc import Iterable
+from functools import cache
+from itertools import islice
+from typing import Any, NamedTuple
+
+from l2sim.base.errors import InputError, unknown
+from l2sim.base.migrations import refuse_removed
+from l2sim.base.settings.fields import Settings
+from l2sim.base.settings.presets import bundled
+from l2sim.base.settings.ranges import MAX_VALUES, expanded, pieces
+from l2sim.base.settings.values import TEXT, Kind, choice, either, integer
+from l2sim.hardware.soc import DEFAULT, MAX_L2_LINES, UNSETTLED, Soc
+from l2sim.problems import Gemm, Kernel, load_kernel
+from l2sim.problems.attention import Attention, AttentionKernel
+from l2sim.running.model import CACHE, ENGINE
+from l2sim.schedules.families import FAMILIES, TASK_FAMILIES
+from l2sim.workloads.starts import START
+
+WHOLE = ("soc", "kernel", "schedule")
+MODEL = {"engine": ENGINE, "cache": CACHE, "start": START, "assume": choice(DEFAULT, *UNSETTLED)}
+
+
+def _tile(value: object) -> str:
+    sides = value if isinstance(value, tuple | list) else re.split("[x*\u00d7]", str(value).lower())
+    return "x".join(load_kernel(tile=sides).tile.split("x")[: len(sides)])
+
+
+_DERIVED = {
+    ("soc", "l2_sets"): integer(1, MAX_L2_LINES),
+    ("kernel", "tile"): Kind("MxNxK or MxN, such as 128x256x256", _tile),
+}
+_RECORDS: list[tuple[str, type[Settings]]] = [
+    ("gemm", Gemm),
+    ("soc", Soc),
+    ("kernel", Kernel),
+    ("attention", Attention),
+    ("attention", AttentionKernel),
+    *(("schedule", family) for family in (FAMILIES | TASK_FAMILIES).values()),
+]
+_ATTENTION_KERNEL_KEYS = [key for key, spec in AttentionKernel.settings().items() if spec.kind is not TEXT]
+
+
+class Target(NamedTuple):
+    """`owner` is one of _RECORDS; "model"; or "whole", to exchange the soc, the kernel or the schedule."""
+
+    owner: str
+    setting: str
+    kind: Kind
+
+
+@cache
+def _targets() -> dict[str, Target]:
+    """By every spelling: with its owner before it or not, and by key or attribute."""
+    targets = {name: Target("whole", name, TEXT) for name in WHOLE}
+    targets |= {name: Target("model", name, kind) for name, kind in MODEL.items()}
+    spelt = [(key, Target(owner, key, kind)) for (owner, key), kind in _DERIVED.items()]
+    for owner, record in _RECORDS:
+        for spec in record.settings().values():
+            if spec.kind is not TEXT:
+                spelt += [(name, Target(owner, spec.key, spec.kind)) for name in (spec.key, spec.attribute)]
+    for name, target in spelt:
+        for spelling in (name, f"{target.owner}.{name}"):
+            known = targets.setdefault(spelling, target)
+            # Two families may give one name different limits.
+            if known.owner == target.owner and target.kind.allowed not in known.kind.allowed:
+                targets[spelling] = known._replace(kind=either(known.kind, target.kind))
+    # The order aswt has a window too. `sweep` reads the bare word as attention's where that order is not run.
+    targets["window"] = targets["schedule.window"]
+    targets["attention.kernel"] = Target("attention", "kernel", choice(*bundled("attention")))
+    # As `--set` spells them.
+    return {f"kernel.{key}": targets[f"attention.{key}"] for key in _ATTENTION_KERNEL_KEYS} | targets
+
+
+@cache
+def target_of(key: str) -> Target:
+    spelling = re.sub(r"^problem\.", "gemm.", key.strip().lower().replace("-", "_"))
+    if spelling not in _targets():
+        refuse_removed(key)
+        others = "Give a setting of the problem, chip, kernel or schedule, or one of " + ", ".join(
+            [*WHOLE, *MODEL]
+        )
+        raise unknown(
+            "key to vary", key, (name for name in _targets() if ("." in name) == ("." in key)), others
+        )
+    return _targets()[spelling]
+
+
+def values_of(key: str, given: object) -> list[Any]:
+    """The checked values, in order and each once. A whole chip, kernel or schedule is left as it is."""
+    target = target_of(key)
+    if isinstance(given, str):
+        entries: Iterable[Any] = pieces(given)
+    else:
+        entries = given if isinstance(given, Iterable) and not isinstance(given, dict) else [given]
+    whole = target.owner == "whole"
+    checked = (
+        entries if whole else (value for entry in entries for value in _checked(key, target.kind, entry))
+    )
+    values = list(islice(checked, MAX_VALUES + 1))
+    if not 0 < len(values) <= MAX_VALUES:
+        raise InputError(
+            f"{key} has {'too many' if values else 'no'} values; it must have 1 to {MAX_VALUES:,}"
+        )
+    return values if whole else list(dict.fromkeys(values))
+
+
+def _checked(key: str, kind: Kind, entry: object) -> Iterable[Any]:
+    return [kind.parse(key, entry)] if kind is START else expanded(key, kind, entry)  # weights:6 is no range
+
+
+def show(key: str, value: Any) -> str:
+    """As a person would type it."""
+    kind = target_of(key).kind
+    return kind.show(tuple(value) if isinstance(value, list) else value)

@@ -1,0 +1,305 @@
+"""`size`: the least L2 or bandwidth that a workload needs, and the resource that it most lacks."""
+
+from collections.abc import Mapping, Sequence
+from concurrent.futures import Executor
+from dataclasses import asdict, dataclass, field
+from itertools import takewhile
+from typing import Any
+
+from l2sim.base.errors import InputError
+from l2sim.base.files.text import PathLike
+from l2sim.base.migrations import FORMAT_VERSION
+from l2sim.base.settings.units import format_bandwidth, format_bytes
+from l2sim.base.settings.values import Kind, choice, number, several
+from l2sim.base.tabular import Frame, Tabular, frame_of
+from l2sim.hardware import DEFAULT, DEFAULT_SOC, Soc, SocLike
+from l2sim.problems import DEFAULT_KERNEL, KernelLike, load_kernel
+from l2sim.running import Progress, Runner, open_runner, part_of, parts_of
+from l2sim.running.results import Totals
+from l2sim.schedules.families import ScheduleLike
+from l2sim.search.studies.axes import values_of
+from l2sim.search.studies.records import record_of
+from l2sim.search.studies.study import Point, Study, WorkloadLike, check_runs, load_workload, with_own_kernel
+from l2sim.workloads.serving import DEFAULT_START, ServedRun
+
+RAISE = 0.25  # each resource is raised by this share, to compare them
+QUESTIONS = ("l2", "bandwidth", "frontier", "upgrade")
+_FIND = several(choice(*QUESTIONS, "all"))
+_HOST_COSTS = {"l2": 4, "bandwidth": 3, "frontier": 7, "upgrade": 1}  # for the progress bar
+_L2_STEPS, _BANDWIDTH_STEPS, _FRONTIER_L2_STEPS = 24, 20, 8
+_RESOURCES = (
+    *("l2_size", "memory_bandwidth", "cores", "clock", "load_bytes_per_cycle", "store_bytes_per_cycle"),
+    *("l0a_bytes_per_cycle", "l0b_bytes_per_cycle"),
+)
+_RESOURCES_OF_ATTENTION = ("vector_pass_bytes_per_cycle", "l2_bandwidth", "requests_in_flight")
+
+
+def _fraction(value: object) -> float:
+    if isinstance(value, str) and value.strip().endswith("%"):
+        return float(number(0, 10_000).convert(value.strip()[:-1])) / 100
+    # A bare 1 or 3 is more likely a percentage that lost its sign than a doubling.
+    return float(number(0, 0.999).convert(value))
+
+
+_WITHIN = Kind("a percentage such as 3%, or a fraction below 1 such as 0.03", _fraction)
+
+
+@dataclass(frozen=True)
+class Trial:
+    """One chip, in bytes and bytes/s. `loss` is the share of time that it adds to the reference's."""
+
+    l2_size: int
+    memory_bandwidth: float
+    time_us: float | None
+    loss: float | None
+    passes: bool
+    reason: str | None
+
+
+@dataclass(frozen=True)
+class Upgrade:
+    """`gain` is the share of the chip's time that raising this one setting saves."""
+
+    resource: str
+    value: float
+    raised_value: float
+    time_us: float
+    gain: float
+
+
+@dataclass(frozen=True)
+class Sizing(Tabular):
+    """Trials rise in size or bandwidth, and upgrades fall in gain. What was not asked for is empty."""
+
+    soc: str
+    reference: str
+    reference_time_us: float
+    within: float
+    inputs: Mapping[str, Any] = field(repr=False)
+    notes: tuple[str, ...]
+    l2_trials: tuple[Trial, ...] = field(default=(), repr=False)
+    bandwidth_trials: tuple[Trial, ...] = field(default=(), repr=False)
+    frontier: tuple[Trial, ...] = field(default=(), repr=False)
+    upgrades: tuple[Upgrade, ...] = field(default=(), repr=False)
+    served: ServedRun | None = field(default=None, repr=False, compare=False)
+
+    @property
+    def smallest_l2(self) -> Trial | None:
+        return next((trial for trial in self.l2_trials if trial.passes), None)
+
+    @property
+    def steady_l2(self) -> Trial | None:
+        """The smallest from which every larger size that was tried passes too."""
+        return _first_to_keep_passing(self.l2_trials)
+
+    @property
+    def least_bandwidth(self) -> Trial | None:
+        return next((trial for trial in self.bandwidth_trials if trial.passes), None)
+
+    @property
+    def steady_bandwidth(self) -> Trial | None:
+        return _first_to_keep_passing(self.bandwidth_trials)
+
+    def _headline(self) -> dict[str, Any]:
+        answers = {
+            "smallest_l2": self.smallest_l2 and format_bytes(self.smallest_l2.l2_size),
+            "least_bandwidth": self.least_bandwidth
+            and format_bandwidth(self.least_bandwidth.memory_bandwidth),
+            "best_upgrade": self.upgrades and self.upgrades[0].resource,
+        }
+        asked = {key: getattr(self, key) for key in ("soc", "reference", "reference_time_us", "within")}
+        return asked | {key: answer for key, answer in answers.items() if answer}
+
+    def to_dict(self) -> dict[str, Any]:
+        """What `--json` prints."""
+        names = ("smallest_l2", "steady_l2", "least_bandwidth", "steady_bandwidth")
+        answers = {name: (trial := getattr(self, name)) and asdict(trial) for name in names}
+        return {"format": FORMAT_VERSION} | answers | asdict(self)
+
+    def to_frame(self) -> Frame:
+        """One row for each trial and upgrade. `find` names the question that it belongs to."""
+        parts: dict[str, Sequence[Trial | Upgrade]] = {
+            "l2": self.l2_trials,
+            "bandwidth": self.bandwidth_trials,
+            "frontier": self.frontier,
+            "upgrade": self.upgrades,
+        }
+        return frame_of({"find": name, **asdict(row)} for name, rows in parts.items() for row in rows)
+
+
+def _first_to_keep_passing(trials: Sequence[Trial]) -> Trial | None:
+    passing = list(takewhile(lambda trial: trial.passes, reversed(trials)))
+    return passing[-1] if passing else None
+
+
+def size(
+    workload: WorkloadLike,
+    soc: SocLike = DEFAULT_SOC,
+    schedule: ScheduleLike | None = None,
+    *,
+    within: float | str = "3%",
+    find: str | Sequence[str] = "l2",
+    reference: SocLike | None = None,
+    l2_sizes: str | Sequence[int | str] | None = None,
+    bandwidths: str | Sequence[float | str] | None = None,
+    kernel: KernelLike = DEFAULT_KERNEL,
+    retune: bool | str | Sequence[str] | None = None,
+    spread: bool = False,
+    engine: str = "event",
+    cache: str = "line",
+    start: str = DEFAULT_START,
+    l2_capacity: str | float | None = None,
+    assume: str = DEFAULT,
+    checkpoint: PathLike | None = None,
+    cluster: str | None = None,
+    executor: Executor | None = None,
+    workers: int | None = None,
+    progress: Progress | None = None,
+) -> Sizing:
+    """Find how little of a resource keeps a workload's time `within` a share of its time on `reference`.
+
+    The reference is `soc` itself, unless given. `find` lists some of l2, bandwidth, frontier and upgrade,
+    or is "all". Each of `l2_sizes` is tried, because a larger L2 is not always faster. With `spread`,
+    a chip must pass under every open assumption. Schedules are retuned on each chip unless `retune` is false,
+    or it is left out for a model that runs CANN's kernels. The other arguments are as in `sweep`.
+    """
+    within, asked = _WITHIN.parse("within", within), _FIND.parse("find", find)
+    questions = [question for question in QUESTIONS if question in asked or "all" in asked]
+    if not questions:
+        raise InputError(f"find is empty; it must be all, or some of {', '.join(QUESTIONS)}")
+    workload, kernel = with_own_kernel(workload, kernel)
+    loaded, socs = load_workload(workload), [soc] if reference is None else [soc, reference]
+    kernel, start, served = loaded.setup(socs, schedule, kernel, start, retune or False, {})
+    if retune is None:
+        retune = not (served and load_kernel(kernel).chosen_by)
+    model = {"engine": engine, "cache": cache, "start": start, "assume": assume}
+    study = Study.of(loaded.parts, socs, [schedule], [kernel], retune, spread, l2_capacity, model, served)
+    chip, reach = next(iter(study.socs.values())), len(study.socs)
+    l2, bandwidth = ("l2_size", l2_sizes), ("memory_bandwidth", bandwidths)
+    grids = {
+        "l2": _grid(chip, *l2, _L2_STEPS, reach),
+        "bandwidth": _grid(chip, *bandwidth, _BANDWIDTH_STEPS, reach),
+        "frontier": _grid(chip, *l2, _FRONTIER_L2_STEPS, reach),
+    }
+    rates = _grid(chip, *bandwidth, 2 * _BANDWIDTH_STEPS, 2 * reach)
+    check_runs(
+        (len(grids["l2"]) + len(rates) + len(grids["frontier"]) * len(rates).bit_length()) * len(study.parts)
+    )
+
+    inputs = record_of(study)
+    stages = parts_of(progress, [_HOST_COSTS[question] for question in questions])
+    found: dict[str, Any] = {}
+    processes = study.suits_processes(len(questions) * _L2_STEPS)
+    with open_runner(workers, checkpoint, cluster, executor, header=inputs, processes=processes) as runner:
+        comparison = _Comparison(
+            study, runner, chip, {"soc": list(study.socs)[-1]} if reach > 1 else {}, within
+        )
+        for question, stage in zip(questions, stages, strict=True):
+            if question == "upgrade":
+                found["upgrades"] = comparison.upgrades(stage)
+            elif question == "frontier":
+                found["frontier"] = comparison.frontier(grids[question], rates, stage)
+            else:
+                key = "l2_size" if question == "l2" else "memory_bandwidth"
+                found[f"{question}_trials"] = comparison.trials(
+                    [{key: value} for value in grids[question]], stage
+                )
+        (baseline,) = comparison.totals([comparison.reference], None)
+    return Sizing(
+        soc=chip.name,
+        reference=list(study.socs)[-1],
+        reference_time_us=baseline.time_us,
+        within=within,
+        inputs=inputs,
+        notes=(*study.notes({}), *loaded.notes),
+        served=served,
+        **found,
+    )
+
+
+def _grid(chip: Soc, key: str, given: object, steps: int, reach: int) -> list[Any]:
+    """The caller's values in rising order; or even steps up to `reach` times the chip's own."""
+    own = chip.to_dict()[key]
+    even = (type(own)(own * reach * step / steps) for step in range(1, steps + 1))
+    return sorted(values_of(key, even if given is None else given))
+
+
+@dataclass(frozen=True)
+class _Comparison:
+    """Variations of `chip` against the `reference` point. One passes if it loses no more than `within`."""
+
+    study: Study
+    runner: Runner
+    chip: Soc
+    reference: Point
+    within: float
+
+    def totals(self, points: Sequence[Point], progress: Progress | None) -> list[Totals]:
+        return list(map(self.study.summed, self.study.totals(self.runner, points, progress)))
+
+    def _against(
+        self, baseline: Point, points: Sequence[Point], progress: Progress | None
+    ) -> list[tuple[Totals, float | None]]:
+        """Each point's outcome, and the most that it loses to the baseline under any one assumption."""
+        base, *outcomes = self.totals([baseline, *points], progress)
+        if base.reason:
+            raise InputError(base.reason)
+
+        def loss(times_us: dict[str, float]) -> float | None:
+            shared = times_us.keys() & base.times_us.keys()
+            return max((times_us[name] / base.times_us[name] - 1 for name in shared), default=None)
+
+        return [(outcome, loss(outcome.times_us)) for outcome in outcomes]
+
+    def trials(self, points: Sequence[Point], progress: Progress | None) -> tuple[Trial, ...]:
+        return tuple(
+            Trial(
+                l2_size=point.get("l2_size", self.chip.l2_size_bytes),
+                memory_bandwidth=point.get("memory_bandwidth", self.chip.memory_bandwidth_bytes_per_s),
+                time_us=outcome.times_us.get(DEFAULT),
+                loss=loss,
+                passes=loss is not None and loss <= self.within,
+                reason=outcome.reason or None,
+            )
+            for point, (outcome, loss) in zip(
+                points, self._against(self.reference, points, progress), strict=True
+            )
+        )
+
+    def frontier(self, sizes: list[int], rates: list[float], progress: Progress | None) -> tuple[Trial, ...]:
+        """By bisection: for each size, the least bandwidth that passes; or the most, if none does."""
+        open_ranges = dict.fromkeys(sizes, range(len(rates)))
+        best: dict[int, Trial] = {}
+        rounds = len(rates).bit_length()
+        for done in range(rounds):
+            middles = {size: places[len(places) // 2] for size, places in open_ranges.items() if places}
+            points = [
+                {"l2_size": size, "memory_bandwidth": rates[middle]} for size, middle in middles.items()
+            ]
+            trials = self.trials(points, part_of(progress, done / rounds, (done + 1) / rounds))
+            for (size, middle), trial in zip(middles.items(), trials, strict=True):
+                places = open_ranges[size]
+                open_ranges[size] = (
+                    range(places.start, middle) if trial.passes else range(middle + 1, places.stop)
+                )
+                if trial.passes or size not in best or not best[size].passes:
+                    best[size] = trial
+        return tuple(best.values())
+
+    def upgrades(self, progress: Progress | None) -> tuple[Upgrade, ...]:
+        own = self.chip.to_dict()
+        types = dict.fromkeys(f"macs_{gemm.cube_dtype}" for part in self.study.parts for gemm in part.gemms)
+        for attention in self.study.parts[0].attention:
+            types |= dict.fromkeys([f"macs_{attention.dtype}", *filter(own.get, _RESOURCES_OF_ATTENTION)])
+        raised = {key: _raised(own[key]) for key in (*_RESOURCES, *types)}
+        judged = self._against({}, [{key: value} for key, value in raised.items()], progress)
+        upgrades = [
+            Upgrade(key, own[key], raised[key], outcome.times_us[DEFAULT], 0 - loss)
+            for key, (outcome, loss) in zip(raised, judged, strict=True)
+            if loss is not None
+        ]
+        return tuple(sorted(upgrades, key=lambda upgrade: -upgrade.gain))
+
+
+def _raised(value: float) -> float:
+    return max(value + 1, round(value * (1 + RAISE))) if isinstance(value, int) else value * (1 + RAISE)

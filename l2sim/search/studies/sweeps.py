@@ -1,0 +1,206 @@
+"""`sweep`: one workload at every combination of some settings."""
+
+import math
+from collections.abc import Mapping, Sequence
+from concurrent.futures import Executor
+from dataclasses import asdict, dataclass, field
+from itertools import product
+from typing import Any
+
+from l2sim.base.errors import InputError
+from l2sim.base.files.text import PathLike, located
+from l2sim.base.migrations import FORMAT_VERSION, upgrade_inputs
+from l2sim.base.tabular import Frame, Tabular, frame_of
+from l2sim.base.version import __version__
+from l2sim.hardware import DEFAULT, DEFAULT_SOC, SocLike
+from l2sim.problems import DEFAULT_KERNEL, KernelLike
+from l2sim.problems.attention import Attention
+from l2sim.problems.layers import Layers
+from l2sim.running import Progress, open_runner
+from l2sim.running.results import Totals
+from l2sim.schedules.families import ScheduleLike
+from l2sim.search.studies.axes import target_of, values_of
+from l2sim.search.studies.records import as_data, read_inputs, record_of, save_results, study_from
+from l2sim.search.studies.study import Point, Study, WorkloadLike, check_runs, load_workload, with_own_kernel
+from l2sim.workloads.serving import DEFAULT_START, ServedRun
+
+Axes = dict[str, list[Any]]
+Row = dict[str, Any]
+_FIGURES = ("time_us", "tflops", "l2_read_hit_rate", "memory_read_bytes", "memory_write_bytes", "bottleneck")
+
+
+@dataclass(frozen=True)
+class Sweep(Tabular):
+    """`rows` has the whole workload at each point, and `shape_rows` one launch of each shape at each point.
+
+    A point that cannot run has None for its figures, and a `reason`. `served` says how a model was run.
+    """
+
+    varied: tuple[str, ...]
+    rows: tuple[Row, ...] = field(repr=False)
+    shape_rows: tuple[Row, ...] = field(repr=False)
+    inputs: Mapping[str, Any] = field(repr=False)
+    notes: tuple[str, ...] = field(compare=False)
+    served: ServedRun | None = field(default=None, repr=False, compare=False)
+
+    def to_dict(self) -> dict[str, Any]:
+        """What `--json` prints."""
+        by_shape = {"shape_rows": self.shape_rows} if len(self.shape_rows) > len(self.rows) else {}
+        head = {"format": FORMAT_VERSION, "varied": self.varied, "rows": self.rows}
+        served = self.served and asdict(self.served)
+        return head | by_shape | {"notes": self.notes, "served": served, "inputs": self.inputs}
+
+    def to_frame(self, by_shape: bool = False) -> Frame:
+        """One row for each point, or for each shape at each point."""
+        return frame_of(list(self.shape_rows if by_shape else self.rows))
+
+    def save(self, path: PathLike, by_shape: bool = False) -> None:
+        """Write a .json, .parquet or .csv file. The inputs are inside it, or beside a CSV file."""
+        save_results(path, self.shape_rows if by_shape else self.rows, self.to_dict())
+
+
+def sweep(
+    workload: WorkloadLike,
+    vary: Mapping[str, object],
+    soc: SocLike = DEFAULT_SOC,
+    schedule: ScheduleLike | None = None,
+    *,
+    kernel: KernelLike = DEFAULT_KERNEL,
+    retune: bool | str | Sequence[str] = False,
+    spread: bool = False,
+    engine: str = "event",
+    cache: str = "line",
+    start: str = DEFAULT_START,
+    l2_capacity: str | float | None = None,
+    assume: str = DEFAULT,
+    checkpoint: PathLike | None = None,
+    cluster: str | None = None,
+    executor: Executor | None = None,
+    workers: int | None = None,
+    progress: Progress | None = None,
+) -> Sweep:
+    """Simulate a workload at every combination of the values in `vary`.
+
+    The workload is a Gemm, anything that `load_shapes` takes, a Chain, streams as for `replay`, an
+    Attention, Layers or a TiledKernel.
+    `vary` maps settings to lists, or to text such as "32MiB:192MiB:32MiB". `retune` takes the fastest
+    schedule at each point: of `schedule`'s family, or of the families named. `spread` repeats each point
+    under every open assumption. Finished runs go to `checkpoint`, from which the same call resumes.
+    A model's default start is "cold-weights". Its default kernel is "cann", or "catlass" if a tile or an
+    order is given, varied or retuned.
+    """
+    workload, kernel = with_own_kernel(workload, kernel)
+    axes = _axes_of(vary)
+    if isinstance(workload, Attention) and "kernel" in axes:
+        axes = _axes_of({"attention.kernel" if key == "kernel" else key: own for key, own in axes.items()})
+    if (
+        isinstance(workload, Attention | Layers)
+        and "aswt" not in str([schedule, axes.get("schedule")]).lower()
+    ):
+        axes = _axes_of({"attention.window" if key == "window" else key: own for key, own in axes.items()})
+    whole = {target_of(key).setting: axes[key] for key in axes if target_of(key).owner == "whole"}
+    loaded, socs = load_workload(workload), whole.get("soc", [soc])
+    kernel, start, served = loaded.setup(socs, schedule, kernel, start, retune, axes)
+    study = Study.of(
+        loaded.parts,
+        socs,
+        whole.get("schedule", [schedule]),
+        whole.get("kernel", [kernel]),
+        retune,
+        spread,
+        l2_capacity,
+        {"engine": engine, "cache": cache, "start": start, "assume": assume},
+        served,
+    )
+    return _run(study, axes, checkpoint, cluster, executor, workers, progress, loaded.notes)
+
+
+def repeat_sweep(
+    path: PathLike,
+    *,
+    checkpoint: PathLike | None = None,
+    cluster: str | None = None,
+    executor: Executor | None = None,
+    workers: int | None = None,
+    progress: Progress | None = None,
+) -> Sweep:
+    """Make again the sweep that wrote this result or checkpoint, from the inputs that it records."""
+    inputs = read_inputs(path)
+    with located(str(path)):
+        inputs = upgrade_inputs(inputs)
+        try:
+            study, axes = study_from(inputs), _axes_of(dict(inputs["vary"]))
+        except InputError:
+            raise
+        except (LookupError, TypeError, ValueError, AttributeError) as error:
+            raise InputError(
+                f"these are not the inputs of a sweep ({type(error).__name__}: {error})"
+            ) from None
+    made_by, notes = inputs.get("l2sim"), []
+    if made_by != __version__:
+        notes.append(f"l2sim {made_by} made the original, and this is {__version__}: figures may differ.")
+    return _run(study, axes, checkpoint, cluster, executor, workers, progress, notes)
+
+
+def _axes_of(vary: Mapping[str, object]) -> Axes:
+    if not isinstance(vary, Mapping) or not vary or not all(isinstance(key, str) for key in vary):
+        raise InputError("vary must give at least one key and its values, such as l2_size=96MiB,192MiB")
+    keys: dict[tuple[str, str], str] = {}
+    for key in vary:
+        if (earlier := keys.setdefault(target_of(key)[:2], key)) != key:
+            raise InputError(f"vary has both {earlier} and {key}, which are one setting; keep one")
+    return {key.strip(): values_of(key, given) for key, given in vary.items()}
+
+
+def _run(
+    study: Study,
+    axes: Axes,
+    checkpoint: PathLike | None,
+    cluster: str | None,
+    executor: Executor | None,
+    workers: int | None,
+    progress: Progress | None,
+    notes: Sequence[str],
+) -> Sweep:
+    labels = {"soc": study.socs, "kernel": study.kernels, "schedule": study.schedules}
+    for key in axes:
+        owner, setting, _ = target_of(key)
+        study.check_key(key)
+        if owner == "whole":
+            axes[key] = list(labels[setting])
+    runs = math.prod(map(len, axes.values())) * len(study.parts)
+    check_runs(runs)
+    inputs = record_of(study) | {"vary": as_data(list(axes.items()))}
+    points = [dict(zip(axes, values, strict=True)) for values in product(*axes.values())]
+    processes = study.suits_processes(len(points))
+    with open_runner(workers, checkpoint, cluster, executor, header=inputs, processes=processes) as runner:
+        totals = study.totals(runner, points, progress)
+    notes = [*study.notes(axes), *notes]
+    if runner.reused:
+        notes.append(f"{runner.reused:,} of {runs:,} runs came from the checkpoint.")
+
+    rows, shape_rows = [], []
+    for point, of_parts in zip(points, totals, strict=True):
+        rows.append(_row(point, study.summed(of_parts), study.spread))
+        for part, own in zip(study.parts, of_parts, strict=True):
+            shape_rows.append(_row({**point, "shape": part.name, "count": part.times}, own, study.spread))
+    reasons = [row["reason"] for row in rows if row["reason"]]
+    if len(reasons) == len(rows):
+        raise InputError(f"no point can run: {reasons[0]}")
+    if reasons:
+        notes.insert(0, f"{len(reasons):,} of {len(rows):,} points cannot run. The first: {reasons[0]}")
+    return Sweep(tuple(axes), tuple(rows), tuple(shape_rows), inputs, tuple(notes), study.served)
+
+
+def _row(point: Point, totals: Totals, spread: bool) -> Row:
+    figures: Row = dict.fromkeys(_FIGURES)
+    times_us = totals.times_us
+    if times_us:
+        tflops = totals.flops / totals.time_us / 1e6
+        figures = {key: tflops if key == "tflops" else getattr(totals, key) for key in _FIGURES}
+    if spread:
+        figures["min_time_us"] = min(times_us.values(), default=None)
+        figures["max_time_us"] = max(times_us.values(), default=None)
+        figures |= {f"times_us.{name}": time_us for name, time_us in times_us.items()}
+    schedule = point.get("schedule", totals.schedule or None)
+    return {**point, **figures, "schedule": schedule, "reason": totals.reason or None}

@@ -1,0 +1,40 @@
+"""A floor under the time of every order of one kernel's tiles."""
+
+from l2sim.problems.kernel import PLAIN
+from l2sim.running import Model
+from l2sim.search.tuning.tiles import least_time_us
+from l2sim.workloads.bounds import traffic_bound_bytes
+from l2sim.workloads.gemm import GemmWorkload
+from l2sim.workloads.workload import launch_cost_us
+
+# What is left of a chip once everything that an order can change costs nothing.
+FREE_MISSES = {
+    "memory_bandwidth": 1e16,
+    "memory_latency": 0,
+    "memory_channels": None,
+    "miss_cycles": 0,
+    "l2_merging": "no-wait",
+    "partition_bandwidth": None,
+}
+
+
+def order_floor_us(case: GemmWorkload, start: str) -> float:
+    """The longer of the cores' own work, shared out evenly, and fetching what no order can avoid."""
+    return max(_work_us(case), _fetching_us(case, start))
+
+
+def _work_us(case: GemmWorkload) -> float:
+    soc = case.soc
+    if case.kernel.resident:  # the order then decides how much is loaded
+        return least_time_us(case.gemm, case.kernel, soc)
+    result = Model("analytic").run(case.with_kernel(**PLAIN).on(soc.replace(**FREE_MISSES)))
+    if len(case.plan) <= case.grid.cores and case.plan.whole_tiles and len(case.plan) == result.block_dim:
+        return result.time_us
+    # Some orders cut up the tiles of the last wave, so whole waves are no floor.
+    cube_us = sum(core.time_us for core in result.cores) / case.grid.cores
+    return launch_cost_us(case) + cube_us + case.vector_work("cold").added_us(cube_us, soc)
+
+
+def _fetching_us(case: GemmWorkload, start: str) -> float:
+    soc, size_bytes = case.soc, traffic_bound_bytes(case, start) or 0
+    return launch_cost_us(case) + size_bytes / soc.memory_bandwidth_bytes_per_s * 1e6

@@ -1,0 +1,53 @@
+"""Which of several tied orders to take, so that neighbouring values of M get one answer.
+
+The narrowest band that ties is at the edge of the tie, and drops out of it when M moves by a tile. The order
+that does best over the sizes around M is well inside it.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import cache
+from math import inf, log, log2
+from statistics import fmean
+
+from l2sim.base.errors import InputError
+from l2sim.hardware import Soc
+from l2sim.problems import ceil_div
+from l2sim.problems.kernel import PLAIN
+from l2sim.running import Model
+from l2sim.search.tuning.goals import NOISE, simplicity
+from l2sim.workloads.gemm import GemmWorkload
+
+_EIGHTHS_OF_AN_OCTAVE = range(-3, 4)
+_MAX_TILES = 2**13  # with more, one row of tiles hardly moves the waves, and estimates are slow
+
+
+def sizes_around(case: GemmWorkload) -> list[int]:
+    """Whole rows of tiles near a power of two of them, so that every M in that octave has the same list."""
+    gemm, kernel = case.gemm, case.kernel
+    rows = 2 ** round(log2(ceil_div(gemm.m, kernel.tile_m)))
+    if gemm.group_rows or gemm.group_depths or rows * gemm.batch * gemm.n > _MAX_TILES * kernel.tile_n:
+        return []
+    return sorted({round(rows * 2 ** (step / 8)) * kernel.tile_m for step in _EIGHTHS_OF_AN_OCTAVE})
+
+
+def steadiest(
+    baseline: GemmWorkload, chips: Sequence[Soc]
+) -> Callable[[GemmWorkload, GemmWorkload | None], object]:
+    """As `simplicity`, but the time at the sizes around, on these chips, counts before the width."""
+    analytic, sizes = Model("analytic"), sizes_around(baseline)
+
+    @cache
+    def slowness(case: GemmWorkload) -> float:
+        """In steps of the noise. Within one, the narrowest band still wins."""
+        plain = case.with_kernel(**PLAIN)
+        try:
+            times_us = [analytic.estimate_us(plain.with_gemm(m=m).on(chip)) for m in sizes for chip in chips]
+        except InputError:  # a pitch, or a user's own order, may suit only the given M
+            return inf
+        return round(fmean(map(log, times_us)) / NOISE) if sizes else 0
+
+    def key(case: GemmWorkload, own: GemmWorkload | None) -> object:
+        *mechanisms, width = simplicity(case, own)
+        return *mechanisms, slowness(case), width
+
+    return key

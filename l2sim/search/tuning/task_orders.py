@@ -1,0 +1,163 @@
+"""The search over the orders of attention's tasks, or of a user's own kernel's items.
+
+The analytic engine models neither, so the event engine screens too, with the block cache where it can.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from l2sim.base.errors import InputError
+from l2sim.hardware import DEFAULT
+from l2sim.running import Model, Progress, Runner, part_of
+from l2sim.running.results import Result
+from l2sim.schedules.bands import MGroup, NGroup, RowMajor, Triton
+from l2sim.schedules.families import FAMILIES, TASK_FAMILIES, as_schedule, by_name, family_named
+from l2sim.schedules.schedule import Schedule, width_of
+from l2sim.schedules.spmd import Spmd
+from l2sim.schedules.tasks import Sawtooth, TaskGrid, doubling
+from l2sim.search.tuning.baseline import Schedules, can_run, entries_of
+from l2sim.search.tuning.causes import cause_of
+from l2sim.search.tuning.flags import schedule_flags
+from l2sim.search.tuning.goals import ClearWin, Fastest, Times
+from l2sim.search.tuning.headroom import FREE_MISSES
+from l2sim.search.tuning.ranking import Candidate, Ranking
+from l2sim.search.tuning.search import Chips, Effort, Search
+from l2sim.workloads.attention import AttentionWorkload
+from l2sim.workloads.tasks import TaskWorkload
+
+MAX_ORDERS = 1000
+_USUAL = ("n-group", "row-major", "ranges", "sections", "sawtooth")
+_EFFORT = Effort(finalists=3, milestones=(0.45, 0.46))
+_BY_BLOCKS = (
+    "The analytic engine does not model attention, so every order ran on the event engine's block cache."
+)
+
+
+@dataclass(frozen=True)
+class _Orders:
+    """Each of `cases`; and then, with `sawtooth`, the leaders walking K and V back and forth."""
+
+    cases: Sequence[TaskWorkload]
+    sawtooth: bool
+
+    def finalists(self, search: Search[TaskWorkload], progress: Progress | None) -> Sequence[TaskWorkload]:
+        def leaders(times: Times[TaskWorkload]) -> list[TaskWorkload]:
+            return search.goal.shortlist(times, search.baseline, search.effort.finalists)
+
+        times = dict(search.score(self.cases, [DEFAULT], search.model, part_of(progress, 0, 0.8)))
+        if self.sawtooth:
+            plain = [case for case in leaders(times) if not isinstance(case.schedule, Sawtooth)]
+            turned = [case.with_schedule(Sawtooth(case.schedule)) for case in plain]
+            times |= search.score(turned, [DEFAULT], search.model, part_of(progress, 0.8, 1))
+        return leaders(times)
+
+
+def _space(baseline: TaskWorkload, wanted: Schedules) -> _Orders:
+    grid, found, is_attention = baseline.grid, [baseline.schedule], isinstance(baseline, AttentionWorkload)
+    families: list[type[Schedule]] = []
+    for entry in _USUAL if wanted is None else entries_of(wanted):
+        if entry == "all":
+            families += (FAMILIES | TASK_FAMILIES).values()
+        elif isinstance(entry, str) and ":" not in entry:
+            families.append(family_named(entry))
+        else:
+            found.append(baseline.with_schedule(as_schedule(entry)).plan.schedule)
+    members = (member for family in families if family is not Sawtooth for member in _members(family, grid))
+    found += (member.resolve(grid) for member in members if can_run(member, grid))
+    if len(named := by_name(found)) > MAX_ORDERS:
+        raise InputError(f"there are {len(named):,} schedules to try; the limit is {MAX_ORDERS:,}")
+    return _Orders(list(map(baseline.with_schedule, named.values())), is_attention and Sawtooth in families)
+
+
+def _members(family: type[Schedule], grid: TaskGrid) -> Iterator[Schedule]:
+    """Every run is an event engine's, so widths double."""
+    if family is NGroup:
+        return map(NGroup, sorted({*doubling(grid.tiles_n), grid.columns_that_fit}))
+    if family is MGroup:
+        return map(MGroup, doubling(grid.tiles_m))
+    return map(Triton, doubling(grid.tiles_m)) if family is Triton else family.variants(grid)
+
+
+def _searching_model(case: TaskWorkload, model: Model) -> Model:
+    engine = "event" if model.is_analytic else model.engine
+    return replace(model, engine=engine, cache="block" if isinstance(case, AttentionWorkload) else "line")
+
+
+def _simplicity(case: TaskWorkload, baseline: TaskWorkload | None) -> tuple[int, ...]:
+    """Fewer mechanisms come first, then the baseline's family, and then the fewest columns at a time."""
+    schedule = case.schedule
+    is_other = baseline is not None and schedule.family != baseline.schedule.family
+    width = width_of(schedule) or getattr(schedule, "kv_heads", None) or 0
+    return isinstance(schedule, Sawtooth), schedule.queued, is_other, width
+
+
+def _spelt_out(case: TaskWorkload) -> TaskWorkload:
+    return case.with_schedule(case.on(case.soc).plan.schedule)
+
+
+def fastest_order(
+    own: TaskWorkload, families: Sequence[str], model: Model, progress: Progress | None
+) -> tuple[TaskWorkload, Result]:
+    """On one chip, for a study."""
+    own, model = _spelt_out(own), _searching_model(own, model)
+    search = Search(Runner(), model, Chips.only(own.soc), Fastest(), _EFFORT, own)
+    best = search.best(_space(own, families), progress) or own
+    return best, search.result(best)
+
+
+def rank_orders(
+    runner: Runner, own: TaskWorkload, wanted: Schedules, model: Model, progress: Progress | None
+) -> Ranking:
+    baseline, model, chips = _spelt_out(own), _searching_model(own, model), Chips.plausible(own.soc)
+    search = Search(runner, model, chips, ClearWin(_simplicity), _EFFORT, baseline, rough=model)
+    best = search.best(_space(baseline, wanted), part_of(progress, 0, 0.8)) or baseline
+    shown, recipe = list(search.scores), baseline.with_schedule(NGroup(baseline.grid.columns_that_fit))
+    usual = {str(family.family): _spelt_out(baseline.with_schedule(family())) for family in (RowMajor, Spmd)}
+    search.score([best, baseline], chips.assumptions, model, part_of(progress, 0.8, 0.9))
+    search.score([recipe, *usual.values()], [DEFAULT], model, part_of(progress, 0.9, 0.97))
+    candidates = {case: _candidate(search, case) for case in [*shown, recipe]}
+    floor_us = min(
+        _floor_us(runner, baseline, model), *(candidate.time_us for candidate in candidates.values())
+    )
+    answer, cause = candidates[best], cause_of(search, best, part_of(progress, 0.97, 1))
+    by_blocks = [_BY_BLOCKS] if answer.model == "block" else []
+    if progress:
+        progress(1, 1)
+    return Ranking(
+        recommended=answer,
+        baseline=candidates[baseline],
+        recipe=candidates[recipe],
+        candidates=tuple(sorted(map(candidates.__getitem__, shown), key=lambda candidate: candidate.time_us)),
+        baselines={name: search.result(case) for name, case in usual.items()},
+        cliffs={},
+        board_gains=search.board_gains(best),
+        headroom=1 - floor_us / candidates[baseline].time_us,
+        cause=cause,
+        notes=(*answer.result.notes, *by_blocks),
+    )
+
+
+def _floor_us(runner: Runner, case: TaskWorkload, model: Model) -> float:
+    """The cores' own work, shared out evenly, on a chip whose misses cost nothing."""
+    (result,) = runner.require([(case.on(case.soc.replace(**FREE_MISSES)), model)])
+    times_us = [core.time_us for core in result.cores]
+    return result.time_us - max(times_us) + sum(times_us) / min(case.soc.cores, result.tiles)
+
+
+def _candidate(search: Search[TaskWorkload], case: TaskWorkload) -> Candidate:
+    result, flags = search.result(case), schedule_flags(case.schedule)
+    kernel: Any = getattr(case.work, "kernel", case.work)
+    return Candidate(
+        schedule=str(case.schedule),
+        width=width_of(case.schedule),
+        paste=flags,
+        model=str(result.cache),
+        times_us=search.scores[case].times_us,
+        result=result,
+        finalist=case in search.finalists,
+        flags=flags,
+        kernel=kernel,
+        paste_tile="",
+        why_not_buildable="",
+    )

@@ -1,0 +1,216 @@
+"""The tiles worth considering, what is known of one without simulating it, and the walls that it meets.
+
+The walls are the limits inside one core. They bear the names that PyPTO gives the buffers.
+"""
+
+from dataclasses import asdict, dataclass
+from itertools import product
+from typing import Any, NamedTuple
+
+from l2sim.base.errors import InputError
+from l2sim.base.settings.fields import Settings, parse_assignments, setting
+from l2sim.base.settings.units import format_bytes
+from l2sim.base.settings.values import choice, either, integer
+from l2sim.hardware import Soc
+from l2sim.problems import EXTENT, Gemm, Kernel, align, ceil_div, dtypes
+from l2sim.problems.kernel import l0c_bytes, l1_bytes, staged, staging_bytes, sub_tile
+from l2sim.program.tensors import A, B, C, tensors_of
+from l2sim.schedules.plan import count_tiles
+
+SIDES = (16, 32, 48, 64, 80, 96, 112, 128, 160, 192, 224, 256, 320, 384, 512)
+PANEL_ROW_BYTES = (128, 256, 512, 1024, 2048)
+SPLITS = (1, 2, 3, 4, 5, 6, 8, 10, 12, 16, 20, 24)
+MAT, ACC, VEC, FLOOR = "Mat", "Acc", "Vec", "floor"
+BUFFERS = {MAT: "L1", ACC: "L0C", VEC: "UB", "Left": "L0A", "Right": "L0B"}
+
+
+class Copy(NamedTuple):
+    """One operand's full-sized transfer: a panel of A or B, or a tile of C."""
+
+    rows: int
+    row_bytes: int
+    pitch_bytes: int
+    pitch_elements: int
+    fractal: bool
+
+    @property
+    def size_bytes(self) -> int:
+        return self.rows * self.row_bytes
+
+    @property
+    def strided(self) -> bool:
+        return self.rows > 1 and self.pitch_bytes != self.row_bytes and not self.fractal
+
+
+def copies_of(gemm: Gemm, kernel: Kernel, soc: Soc) -> dict[str, Copy]:
+    """By "a", "b" and "c"."""
+    tensors, (rows, columns) = tensors_of(gemm, 1), sub_tile(gemm, kernel, soc)
+    most_rows, depth = extents(gemm)
+    rows, columns = min(rows, most_rows), min(columns, gemm.n)
+    depths = {"a": kernel.a_depth, "b": kernel.b_depth} | {kernel.resident or "": depth}
+    sizes = {
+        "a": (tensors[A], rows, min(depths["a"], depth)),
+        "b": (tensors[B], columns, min(depths["b"], depth)),
+        "c": (tensors[C], rows, columns),
+    }
+    return {
+        name: Copy(*tensor.rectangle(0, length, 0, deep)[1:], tensor.layout == "fractal")
+        for name, (tensor, length, deep) in sizes.items()
+    }
+
+
+def short_inputs(gemm: Gemm, kernel: Kernel, soc: Soc) -> dict[str, int]:
+    """The inputs that are loaded in rows shorter than a line, with the bytes of such a row."""
+    copies = copies_of(gemm, kernel, soc)
+    return {
+        name: copy.row_bytes
+        for name in "ab"
+        if (copy := copies[name]).strided and copy.row_bytes < soc.line_size_bytes
+    }
+
+
+def extents(gemm: Gemm) -> tuple[int, int]:
+    """The most rows, and the greatest depth, of any group."""
+    return max(gemm.group_rows or (gemm.m,)), max(gemm.group_depths or (gemm.k,))
+
+
+def usual_sides(gemm: Gemm, soc: Soc) -> dict[str, list[int]]:
+    """The values of tile_m, tile_n and tile_k to try, up to the first that covers the whole problem.
+
+    A side that lies along memory is a power of two, so that loads do not straddle lines.
+    """
+    rows, depth = extents(gemm)
+    sides = sorted({align(side, soc.cube_edge) for side in SIDES})
+    powers = [side for side in sides if side.bit_count() == 1]
+    return {
+        "tile_m": _up_to(powers if gemm.a_layout == "km" else sides, rows),
+        "tile_n": _up_to(powers if gemm.b_layout == "kn" else sides, gemm.n),
+        "tile_k": _up_to([size * 8 // gemm.input_bits for size in PANEL_ROW_BYTES], depth),
+    }
+
+
+def _up_to(values: list[int], extent: int) -> list[int]:
+    return values[: sum(value < extent for value in values) + 1]
+
+
+def fits(gemm: Gemm, kernel: Kernel, soc: Soc) -> bool:
+    return (
+        l0c_bytes(gemm, kernel, soc) <= soc.l0c_size_bytes
+        and l1_bytes(gemm, kernel, soc) <= soc.l1_size_bytes
+    )
+
+
+def retiled(gemm: Gemm, kernel: Kernel, soc: Soc, **fixed: int) -> list[Kernel]:
+    """The kernel with each usual tile that fits. `fixed` pins sides; its own sides count as usual."""
+    sides = {
+        key: [fixed[key]] if key in fixed else sorted({*values, getattr(kernel, key)})
+        for key, values in usual_sides(gemm, soc).items()
+    }
+    kernels = (kernel.replace(tile=tile) for tile in product(*sides.values()))
+    return [staged(gemm, other, soc) for other in kernels if fits(gemm, other, soc)]
+
+
+def useful_splits(gemm: Gemm, kernel: Kernel) -> list[int]:
+    """The usual numbers of K slices that this problem allows."""
+    shallowest = min(depth for depth in gemm.group_depths or (gemm.k,) if depth)
+    most = 1 if gemm.weights > 1 else ceil_div(shallowest, kernel.round_depth)
+    return [slices for slices in SPLITS if slices <= most]
+
+
+def least_time_us(gemm: Gemm, kernel: Kernel, soc: Soc) -> float:
+    """A floor under any order and split: every load hits, and all cores share the work evenly."""
+    rows, columns = sub_tile(gemm, kernel, soc)
+    groups = gemm.groups
+    loaded = {
+        "a": float((groups.rows * groups.depth).sum()) * ceil_div(gemm.n, columns),
+        "b": float((ceil_div(groups.rows, rows) * groups.depth).sum()) * gemm.n * gemm.weights,
+    }
+    bits = sum(count * gemm.bits_of(name) for name, count in loaded.items() if name != kernel.resident)
+    loading = bits / 8 / soc.load_bytes_per_cycle
+    multiplying = gemm.flops / 2 / soc.macs_per_cycle(gemm.cube_dtype)
+    return soc.launch_us + max(loading, multiplying) / soc.cores / soc.clock_hz * 1e6
+
+
+def panel_count(gemm: Gemm, kernel: Kernel) -> int:
+    """About how many pairs of loads a launch makes, which is what a simulation of it costs."""
+    return count_tiles(gemm, kernel) * ceil_div(extents(gemm)[1], kernel.tile_k)
+
+
+@dataclass(frozen=True)
+class VectorConsumer(Settings):
+    """Vector code that reads C, a fragment at a time. "tile" ties a side of the fragment to the cube's."""
+
+    family = "vector"
+    buffers: int = setting(integer(1, 1024), "fragments that are live in UB at once")
+    rows: int | str = setting(either(EXTENT, choice("tile", "auto")), "auto: as many as fit", "auto")
+    columns: int | str = setting(either(EXTENT, choice("tile")), "of a fragment", "tile")
+    dtype: str = setting(dtypes.OUTPUT_TYPE, "type in which it computes", "fp32")
+
+    @classmethod
+    def parse(cls, text: object) -> "VectorConsumer":
+        if not isinstance(text, str):
+            raise InputError(f"vector is {text!r}; it must be text such as 'buffers=3,rows=64'")
+        return cls.from_keys(parse_assignments(filter(str.strip, text.split(","))))
+
+    def fragment(self, kernel: Kernel, soc: Soc) -> tuple[int, int]:
+        columns = self.columns if isinstance(self.columns, int) else kernel.tile_n
+        rows = self.rows if isinstance(self.rows, int) else kernel.tile_m
+        while self.rows == "auto" and rows > 1 and self.size_bytes(rows, columns) > soc.ub_size_bytes:
+            rows //= 2
+        return rows, columns
+
+    def size_bytes(self, rows: int, columns: int) -> int:
+        return rows * columns * self.buffers * dtypes.OUTPUT_BITS[self.dtype] // 8
+
+
+@dataclass(frozen=True)
+class Use:
+    """How much of one buffer a tile takes, against the buffer's size; or a row, against a line."""
+
+    tile: str
+    wall: str
+    needed_bytes: int
+    limit_bytes: int
+
+    @property
+    def message(self) -> str:
+        needed, limit = format_bytes(self.needed_bytes), format_bytes(self.limit_bytes)
+        if self.wall == FLOOR:
+            return f"loads rows of {needed}, and a line is {limit}"
+        return f"needs {needed} of {BUFFERS[self.wall]}, which has {limit}"
+
+    def to_dict(self) -> dict[str, Any]:
+        return asdict(self) | {"message": self.message}
+
+
+@dataclass(frozen=True)
+class Walls:
+    gemm: Gemm
+    soc: Soc
+    vector: VectorConsumer | None
+
+    def budgets(self, kernel: Kernel) -> list[Use]:
+        gemm, soc = self.gemm, self.soc
+        uses = [
+            Use(kernel.tile, ACC, l0c_bytes(gemm, kernel, soc), soc.l0c_size_bytes),
+            Use(kernel.tile, MAT, l1_bytes(gemm, kernel, soc), soc.l1_size_bytes),
+        ]
+        if self.vector:
+            needed = self.vector.size_bytes(*self.vector.fragment(kernel, soc))
+            uses.append(Use(kernel.tile, VEC, needed, soc.ub_size_bytes))
+        return uses
+
+    def staging(self, kernel: Kernel) -> list[Use]:
+        left, right = staging_bytes(self.gemm, kernel, self.soc)
+        return [
+            Use(kernel.tile, "Left", left, self.soc.l0a_size_bytes),
+            Use(kernel.tile, "Right", right, self.soc.l0b_size_bytes),
+        ]
+
+    def hit_by(self, kernel: Kernel) -> Use | None:
+        """The first hard wall that the kernel passes."""
+        return next((use for use in self.budgets(kernel) if use.needed_bytes > use.limit_bytes), None)
+
+    def floor_missed_by(self, kernel: Kernel) -> Use | None:
+        rows = short_inputs(self.gemm, kernel, self.soc)
+        return Use(kernel.tile, FLOOR, min(rows.values()), self.soc.line_size_bytes) if rows else None

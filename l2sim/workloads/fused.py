@@ -1,0 +1,148 @@
+"""The work that a user's own GEMM kernel gives to the vector cores: widening B, and finishing each tile.
+
+The steps are those of CATLASS's quantised matmuls and of pto-isa's SwiGLU. They are timed in closed form, so
+they cost the same in every engine. docs/inputs.md describes them.
+"""
+
+import numpy as np
+
+from l2sim.frameworks.cann.vector import VectorPass
+from l2sim.hardware import Soc
+from l2sim.problems import Gemm, Ints, Kernel, ceil_div
+from l2sim.problems.dtypes import ACCUMULATOR_BYTES
+from l2sim.problems.kernel import FIXPIPE, PARTIAL_SUMS, QUANT_PASS, VECTOR
+from l2sim.program.lowering import holds_resident
+from l2sim.schedules.plan import Plan
+
+_HALF_BYTES = 2  # Weights of every width are widened by way of fp16.
+# To fp16, weights are cast, offset and scaled. To 8 bits, they are cast to fp16 and cast again.
+_WIDENING_PASSES = {"fp16": 3, "int8": 2, "mxfp8": 2}
+_DEQUANTISING_PASSES = 3  # Cast to fp32, scale by column, and scale by token.
+_SILU_PASSES = 4  # Negate, take the exponential, add one, and divide.
+
+
+def fused_passes(plan: Plan, soc: Soc) -> tuple[VectorPass, ...]:
+    """Return the vector cores' passes that the Plan needs, and that its Program does not already hold."""
+    passes = []
+    if soc.vectors_per_core and plan.gemm.b_bits != plan.gemm.input_bits:
+        passes.append(_widening(plan, soc))
+    if _finishes_on_vectors(plan.gemm, plan.kernel, soc):
+        passes.append(_finishing(plan, soc))
+    return tuple(passes)
+
+
+def with_implied_stores(gemm: Gemm, kernel: Kernel, soc: Soc) -> Kernel:
+    """If the kernel's tiles go to the vector cores, return it with the settings that this implies."""
+    if not _finishes_on_vectors(gemm, kernel, soc):
+        return kernel
+    unrounded = kernel.unrounded_stores or not soc.direct_vector_path  # The sums go to a workspace in L2.
+    return kernel.replace(finished_by=kernel.finished_by or VECTOR, unrounded_stores=unrounded)
+
+
+def _finishes_on_vectors(gemm: Gemm, kernel: Kernel, soc: Soc) -> bool:
+    """Return whether the tiles pass through the vector cores although the kernel states no epilogue."""
+    if kernel.epilogue_passes or not soc.vectors_per_core:
+        return False
+    return kernel.finished_by == VECTOR or gemm.weights > 1 or dequantises(gemm, kernel)
+
+
+def fused_notes(plan: Plan, given: Kernel, soc: Soc) -> list[str]:
+    """Say which of the vector cores' work the time includes. `given` is the kernel as the user set it."""
+    passes = fused_passes(plan, soc)
+    if not passes:
+        return []
+    note = f"The time includes the vector cores' work: {'; '.join(step.name for step in passes)}."
+    if dequantises(plan.gemm, given) and not (given.finished_by or given.epilogue_passes):
+        note += " If your kernel has no scale for each token, set kernel.finished_by=fixpipe."
+    return [note]
+
+
+def dequantises(gemm: Gemm, kernel: Kernel) -> bool:
+    """Return whether the vector cores scale integer sums, because Fixpipe has no scale for each token."""
+    is_elsewhere = kernel.finished_by == FIXPIPE or {QUANT_PASS, PARTIAL_SUMS} & set(kernel.separate)
+    return gemm.cube_dtype.startswith("int") and "int" not in gemm.output_dtype and not is_elsewhere
+
+
+def _widening(plan: Plan, soc: Soc) -> VectorPass:
+    """Each panel of B is widened whenever a core loads it, one panel ahead of the cube."""
+    gemm, items = plan.gemm, plan.items
+    depth = items.k_end - items.k_begin
+    if plan.kernel.resident == "b":
+        depth = depth * (1 - holds_resident(plan, plan.successors())[0])
+    return _pass_over(
+        "widening B",
+        plan,
+        soc,
+        elements=(items.col_end - items.col_begin) * depth * gemm.weights,
+        steps=ceil_div(depth, plan.kernel.tile_k),
+        read_bits=gemm.b_bits,
+        passed_bytes=_HALF_BYTES * _WIDENING_PASSES[gemm.cube_dtype],
+        written_bits=0 if soc.direct_vector_path else gemm.input_bits,
+    )
+
+
+def _finishing(plan: Plan, soc: Soc) -> VectorPass:
+    """The vector cores turn each tile's 32-bit sums into C while the cube multiplies the next tile."""
+    gemm, items = plan.gemm, plan.items
+    passes = {
+        "dequantising C": _DEQUANTISING_PASSES * gemm.weights * dequantises(gemm, plan.kernel),
+        "applying SwiGLU": (_SILU_PASSES + gemm.weights - 1) * (gemm.weights > 1),
+    }
+    name = " and ".join(work for work, count in passes.items() if count) or "storing C"
+    rounding_passes = int(gemm.output_bits < 8 * ACCUMULATOR_BYTES)
+    passed_bytes = ACCUMULATOR_BYTES * (sum(passes.values()) + rounding_passes)
+    elements = (items.row_end - items.row_begin) * (items.col_end - items.col_begin)
+    if plan.slices > 1:
+        # The reduction already loads the sums and stores C. It deals the tiles out again, after a barrier.
+        tiles = elements[items.k_slice == 0]
+        busiest_elements = np.bincount(np.arange(len(tiles)) % plan.cores, tiles).max()
+        cycles = _arithmetic_cycles(float(busiest_elements * passed_bytes), soc)
+        return VectorPass(name, "", 0, 0, _started_cores(plan, soc), busiest_cycles=cycles)
+    read_bits, written_bits = 8 * ACCUMULATOR_BYTES * gemm.weights, gemm.output_bits
+    if soc.direct_vector_path:
+        # Fixpipe puts the sums in UB. The only copy that reaches L2 is the Program's own store of C.
+        read_bits = written_bits = 0
+    return _pass_over(
+        name, plan, soc, elements, np.ones_like(elements), read_bits, passed_bytes, written_bits
+    )
+
+
+def _pass_over(
+    name: str,
+    plan: Plan,
+    soc: Soc,
+    elements: Ints,
+    steps: Ints,
+    read_bits: int,
+    passed_bytes: int,
+    written_bits: int,
+) -> VectorPass:
+    """Build a pass that runs beside the cube, in which loading, arithmetic and storing take turns.
+
+    `elements` and `steps` are for each item of the Plan. The sizes are for one element, and `passed_bytes`
+    counts the element once for each instruction that works on it.
+    """
+    copying_cycles = (read_bits / soc.load_bytes_per_cycle + written_bits / soc.store_bytes_per_cycle) / 8
+    elements_by_core, steps_by_core = (np.bincount(plan.items.core, counts) for counts in (elements, steps))
+    cycles = elements_by_core * (copying_cycles + _arithmetic_cycles(passed_bytes, soc))
+    cycles += steps_by_core * soc.vector_step_cycles
+    busiest, total_elements = cycles.argmax(), int(elements_by_core.sum())
+    return VectorPass(
+        name,
+        "",
+        read_bytes=total_elements * read_bits // 8,
+        written_bytes=total_elements * written_bits // 8,
+        cores=_started_cores(plan, soc),
+        turns=int(steps_by_core[busiest]),
+        busiest_cycles=float(cycles[busiest]),
+    )
+
+
+def _arithmetic_cycles(passed_bytes: float, soc: Soc) -> float:
+    """A core's vector cores share the work. On a chip that gives no rate for it, only the copies count."""
+    return passed_bytes / (soc.vector_pass_bytes_per_cycle or np.inf) / soc.vectors_per_core
+
+
+def _started_cores(plan: Plan, soc: Soc) -> int:
+    """A kernel that states its `block_dim` starts that many cores, even if some of them get no tile."""
+    return (plan.kernel.block_dim or plan.block_dim) * soc.vectors_per_core

@@ -1,0 +1,68 @@
+"""The Case for whatever a caller passes in the place of a GEMM."""
+
+from collections.abc import Iterable
+from itertools import accumulate
+
+from l2sim.base.errors import InputError
+from l2sim.hardware import Soc
+from l2sim.problems import Gemm, KernelLike, load_kernel
+from l2sim.problems.attention import Attention
+from l2sim.problems.kernel import is_given
+from l2sim.problems.layers import Layers
+from l2sim.problems.state import StateUpdate
+from l2sim.schedules.families import DEFAULT_SCHEDULE, ScheduleLike, as_schedule
+from l2sim.schedules.spmd import Spmd
+from l2sim.workloads.attention import AttentionWorkload
+from l2sim.workloads.gemm import GemmWorkload
+from l2sim.workloads.layers import LayersWorkload
+from l2sim.workloads.state import StateWorkload
+from l2sim.workloads.streams import Read, Streams, StreamWorkload, Write, listed
+from l2sim.workloads.tasks import TaskWorkload
+from l2sim.workloads.tiled import Compute, TiledKernel, TiledWorkload
+
+Tasks = Attention | StateUpdate | TiledKernel
+Work = Gemm | Tasks | Layers
+
+
+def case_for(
+    work: Work, soc: Soc, schedule: ScheduleLike | None, kernel: KernelLike
+) -> GemmWorkload | TaskWorkload | LayersWorkload:
+    if isinstance(work, Layers):
+        return LayersWorkload.of(work, soc, schedule, load_kernel(kernel))
+    if isinstance(work, Tasks):
+        return task_case(work, soc, schedule, kernel)
+    return GemmWorkload.of(work, soc, schedule, kernel)
+
+
+def task_case(work: Tasks, soc: Soc, schedule: ScheduleLike | None, kernel: KernelLike) -> TaskWorkload:
+    work, order = with_kernel(work, kernel), as_schedule(DEFAULT_SCHEDULE if schedule is None else schedule)
+    if isinstance(work, StateUpdate):
+        return StateWorkload(work, soc, order)
+    return (
+        AttentionWorkload(work, soc, order)
+        if isinstance(work, Attention)
+        else TiledWorkload(work, soc, order)
+    )
+
+
+def with_kernel(work: Tasks, kernel: KernelLike) -> Tasks:
+    """The default kernel is for GEMMs, so attention keeps its own unless the caller names one."""
+    if not is_given(kernel):
+        return work
+    if not isinstance(work, Attention):
+        raise InputError(f"kernel is given, but a {type(work).__name__} is its own; leave it out")
+    return work.replace(kernel=kernel)
+
+
+def replaying(
+    streams: Iterable[Iterable[Read | Compute | Write]], soc: Soc
+) -> StreamWorkload | TiledWorkload:
+    actions, lengths = listed(streams, Read | Compute | Write)
+    lists = [actions[end - length : end] for end, length in zip(accumulate(lengths), lengths, strict=True)]
+    if not any(isinstance(action, Compute) for action in actions):
+        return StreamWorkload(Streams.of(lists), soc)
+    if len(lists) > soc.cores:
+        raise InputError(f"there are {len(lists):,} streams; {soc.name} has {soc.cores} cores")
+    return TiledWorkload(
+        TiledKernel(1, len(lists), lambda _, core: lists[core], name="streams"), soc, Spmd(1, 1)
+    )
