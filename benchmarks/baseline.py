@@ -11,7 +11,7 @@ from l2sim.engines.machine import Machine
 from l2sim.engines.memory.policies import hash_below
 from l2sim.engines.tally import Log
 from l2sim.program.program import READ
-from l2sim.workloads.gemm import GemmWorkload
+from l2sim.workloads.gemm import GemmCase
 
 LARGE_GEMM = l2sim.Gemm(m=4096, n=16384, k=16384)
 _TRANSFERS_PER_CALL = 3072  # about one wave
@@ -42,7 +42,7 @@ def _moved_to_their_sets(addresses: np.ndarray, soc: l2sim.Soc) -> np.ndarray:
     return (lines * soc.l2_sets + hash_below(lines, soc.l2_sets)) * soc.line_size_bytes
 
 
-def pycachesim_seconds(case: GemmWorkload) -> float:
+def pycachesim_seconds(case: GemmCase) -> float:
     """The CPU time inside `load(list)`, given every line in the order in which the event engine serves them.
 
     A store allocates as a load does, so it is replayed as one. The counts must agree with the line cache's.

@@ -13,7 +13,7 @@ from l2sim.problems.llms.loading import load_llm
 from l2sim.schedules.families import FAMILIES
 from l2sim.schedules.schedule import Grid
 from l2sim.search.tuning.baseline import list_schedules
-from l2sim.workloads.gemm import GemmWorkload
+from l2sim.workloads.gemm import GemmCase
 
 SOCS = ("910B1", "910B2", "910B3", "910B4", "910_9392", "950PR_9599")
 L2_SIZES_MIB = (16, 24, 32, 48, 64, 96, 128, 168, 192)
@@ -63,7 +63,7 @@ def problems(seed: int, max_flops: float) -> Iterator[tuple[str, dict[str, Any]]
             kernel = kernel.replace(**draw.choice(({"split_k": "auto"}, {"buffers": 1}, {"bypass": "b"})))
         start = draw.choice(("cold",) * 4 + ("warm", "rotating"))
         try:
-            GemmWorkload.of(gemm.completed(), soc, "row-major", kernel)
+            GemmCase.of(gemm.completed(), soc, "row-major", kernel)
         except l2sim.InputError:
             continue
         yield form, {"gemm": gemm.completed(), "soc": soc, "kernel": kernel, "start": start}
@@ -131,7 +131,7 @@ def llm_cases(seed: int, count: int, max_flops: float = 5e12) -> Iterator[tuple[
         kernel = l2sim.load_kernel(draw.choice(KERNELS), tile=draw.choice(TILES)).completed()
         start = draw.choice(("cold",) * 8 + ("warm", "rotating"))
         try:
-            GemmWorkload.of(gemm.completed(), soc, "row-major", kernel)
+            GemmCase.of(gemm.completed(), soc, "row-major", kernel)
         except l2sim.InputError:
             continue
         if gemm.flops <= max_flops:

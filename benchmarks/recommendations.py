@@ -19,7 +19,7 @@ from l2sim.search.tuning.baseline import baseline_of
 from l2sim.search.tuning.ranking import TIE
 from l2sim.search.tuning.search import Chips
 from l2sim.search.tuning.widths import orders_of, search_list
-from l2sim.workloads.gemm import GemmWorkload
+from l2sim.workloads.gemm import GemmCase
 
 CHIPS = ("910B2", "910B3", "910B4", "950PR_9599")
 SHAPES = 50
@@ -55,7 +55,7 @@ def regret(chip: str, gemm: l2sim.Gemm) -> Outcome:
         known = _without(chips, boards, place)
         _, answer, _ = search_list(runner, recipe, cases, Model(), None, known)
         leaders = sorted(cases, key=lambda case: Model("analytic").estimate_us(case.on(truth)))
-        tried: list[GemmWorkload] = [answer, recipe, *leaders[:_TRUE_FINALISTS], *finalists]
+        tried: list[GemmCase] = [answer, recipe, *leaders[:_TRUE_FINALISTS], *finalists]
         times_us = [run.time_us for run in runner.require((case.on(truth), _TRUTH) for case in tried)]
         regrets.append(times_us[0] / min(times_us) - 1)
         recipe_regrets.append(times_us[1] / min(times_us) - 1)

@@ -7,7 +7,7 @@ from functools import partial
 from baseline import best_seconds
 
 import l2sim
-from l2sim.workloads.gemm import GemmWorkload
+from l2sim.workloads.gemm import GemmCase
 
 # The pitch sets what a load costs, so all sizes have the same pitch.
 BASE = l2sim.Gemm(m=1024, n=16384, k=6144, lda=61440, ldb=61440)
@@ -43,7 +43,7 @@ def print_extremes() -> None:
     million, cube = l2sim.Gemm(m=2**17, n=2**18, k=1024), l2sim.Gemm(m=65536, n=65536, k=65536)
     experts = l2sim.Gemm(group_rows=[int(draw.expovariate(1 / 128)) for _ in range(1024)], n=4096, k=7168)
     works = {
-        "a Plan of 1,048,576 tiles": lambda: GemmWorkload.of(million, l2sim.load_soc(), "n-group", "pto"),
+        "a Plan of 1,048,576 tiles": lambda: GemmCase.of(million, l2sim.load_soc(), "n-group", "pto"),
         "65536 cubed: `simulate --engine analytic`": lambda: l2sim.simulate(cube, engine="analytic"),
         "65536 cubed: `simulate --cache block`": lambda: l2sim.simulate(cube, cache="block"),
         "65536 cubed: `tune`": lambda: l2sim.tune(cube),

@@ -11,7 +11,7 @@ import numpy as np
 from l2sim.running.model import Model
 from l2sim.running.runner import Runner, open_runner
 from l2sim.search.tuning.ranking import TIE
-from l2sim.workloads.gemm import GemmWorkload
+from l2sim.workloads.gemm import GemmCase
 
 SEARCHES = 60
 SEED = 5  # the model was developed against other seeds
@@ -24,7 +24,7 @@ def losses_of(problem: dict[str, Any], runner: Runner) -> tuple[int, float, floa
     engine's 5%, by its first choice, and by the median order.
     """
     gemm, soc, kernel, start = (problem[key] for key in ("gemm", "soc", "kernel", "start"))
-    every = (GemmWorkload.of(gemm, soc, schedule, kernel) for schedule in corpus.schedules_of(problem))
+    every = (GemmCase.of(gemm, soc, schedule, kernel) for schedule in corpus.schedules_of(problem))
     cases = list({case.plan.digest(): case for case in every}.values())
     model = Model(start=start)
     exact = np.array([result.time_us for result in runner.require((case, model) for case in cases)])

@@ -8,7 +8,7 @@ from baseline import LARGE_GEMM, best_seconds, pycachesim_seconds, side_by_side
 import l2sim
 from l2sim.running.model import Model
 from l2sim.schedules.bands import NGroup
-from l2sim.workloads.gemm import GemmWorkload
+from l2sim.workloads.gemm import GemmCase
 
 LINE, BLOCK, ANALYTIC = Model(), Model(cache="block"), Model("analytic")
 
@@ -19,9 +19,9 @@ LAUNCHES = (*((chip, "row-major") for chip in CHIPS), (CHIPS[2], "n-group"))
 ROUNDS = 3
 
 
-def seconds_of(case: GemmWorkload) -> dict[str, float]:
+def seconds_of(case: GemmCase) -> dict[str, float]:
     """Each engine starts from the same Plan."""
-    unaligned = GemmWorkload.of(CUBE.replace(lda=8200, ldb=8200), case.soc, case.schedule, case.kernel)
+    unaligned = GemmCase.of(CUBE.replace(lda=8200, ldb=8200), case.soc, case.schedule, case.kernel)
     works = {
         "pycachesim": lambda: pycachesim_seconds(case),
         "line": lambda: best_seconds(lambda: LINE.run(case), 2),
@@ -33,7 +33,7 @@ def seconds_of(case: GemmWorkload) -> dict[str, float]:
 
 
 def print_engines(index: str) -> None:
-    cases = [GemmWorkload.of(CUBE, chip.replace(l2_index=index), order, "pto") for chip, order in LAUNCHES]
+    cases = [GemmCase.of(CUBE, chip.replace(l2_index=index), order, "pto") for chip, order in LAUNCHES]
     assert index == "modulo" or all(BLOCK.run(case).cache == "block" for case in cases)
     hit_rates = [f"{LINE.run(case).l2_read_hit_rate:.0%} hits" for case in cases]
     columns = list(map(seconds_of, cases))
@@ -63,7 +63,7 @@ def print_slower_paths() -> None:
     }
     print("| One launch, swizzled | ms |\n|---|---|")
     for name, (chip, own, model) in runs.items():
-        run = partial(model.run, GemmWorkload.of(CUBE, chip, "n-group", own))
+        run = partial(model.run, GemmCase.of(CUBE, chip, "n-group", own))
         print(f"| {name} | {best_seconds(run, 1 if model.engine == 'simpy' else 3) * 1e3:,.0f} |", flush=True)
 
 
@@ -72,9 +72,7 @@ def print_searches() -> None:
 
     def each_ms(run: object) -> float:
         return (
-            best_seconds(
-                lambda: [run(GemmWorkload.of(LARGE_GEMM, soc, width, kernel)) for width in widths], 3
-            )
+            best_seconds(lambda: [run(GemmCase.of(LARGE_GEMM, soc, width, kernel)) for width in widths], 3)
             / 16e-3
         )
 
@@ -84,7 +82,7 @@ def print_searches() -> None:
     def sweep() -> None:
         chips = (soc.replace(l2_size=mib * 2**20) for mib in range(16, 216))
         for chip in chips:
-            ANALYTIC.estimate_us(GemmWorkload.of(LARGE_GEMM, chip, widths[4], kernel))
+            ANALYTIC.estimate_us(GemmCase.of(LARGE_GEMM, chip, widths[4], kernel))
 
     block, analytic = (
         each_ms(BLOCK.run),

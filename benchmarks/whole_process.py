@@ -41,10 +41,10 @@ def replay_seconds(index: str) -> float:
     from baseline import LARGE_GEMM, pycachesim_seconds
 
     import l2sim
-    from l2sim.workloads.gemm import GemmWorkload
+    from l2sim.workloads.gemm import GemmCase
 
     cases = (
-        GemmWorkload.of(LARGE_GEMM, l2sim.load_soc(l2_index=index), f"n-group:width={width}", "pto")
+        GemmCase.of(LARGE_GEMM, l2sim.load_soc(l2_index=index), f"n-group:width={width}", "pto")
         for width in REPLAYED_WIDTHS
     )
     return 2 * sum(map(pycachesim_seconds, cases)) / len(REPLAYED_WIDTHS)

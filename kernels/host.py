@@ -10,7 +10,7 @@ import numba
 import numpy as np
 
 from l2sim import Bench, Device, Gemm, InputError, Kernel, Soc
-from l2sim.devices import GemmWorkload, Plan, count_tiles, format_bytes, integer, storage_shapes, with_figures
+from l2sim.devices import GemmCase, Plan, count_tiles, format_bytes, integer, storage_shapes, with_figures
 
 from .host_gemm import Floats, run_program, scan, scattered_lines
 from .host_model import LINE_BYTES, MIB, MIN_CAPACITY_BYTES, fit_host, host_soc
@@ -120,7 +120,7 @@ class Host(Device):
     def calibration(self, kernel: Kernel) -> list[tuple[Gemm, list[str]]]:
         return [(self._shape(kernel, *proportions), [*_CALIBRATING_ORDERS]) for proportions in _CALIBRATING]
 
-    def fitted(self, soc: Soc, timed: Sequence[tuple[GemmWorkload, float]]) -> Soc:
+    def fitted(self, soc: Soc, timed: Sequence[tuple[GemmCase, float]]) -> Soc:
         return fit_host(soc, timed, self._cache.size_bytes)
 
     def _shape(self, kernel: Kernel, tiles_m: int, tiles_n: int, share: int) -> Gemm:

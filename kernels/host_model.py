@@ -9,7 +9,7 @@ from math import exp, log
 import numpy as np
 
 from l2sim import Soc, simulate
-from l2sim.devices import Figure, GemmWorkload, Origin, with_figures
+from l2sim.devices import Figure, GemmCase, Origin, with_figures
 
 MIB = 2**20
 # The kernel reads whole rows of a panel, so lines this long behave as 64 B ones do, at 1/256 of the cost.
@@ -64,7 +64,7 @@ def host_soc(name: str, threads: int, capacity_bytes: int) -> Soc:
     return with_figures(soc, "assumed", "a first estimate, from a scan", l2_size=capacity_bytes)
 
 
-def fit_host(soc: Soc, timed: Sequence[tuple[GemmWorkload, float]], reported_bytes: int) -> Soc:
+def fit_host(soc: Soc, timed: Sequence[tuple[GemmCase, float]], reported_bytes: int) -> Soc:
     """Fit three quantities: the usable capacity, and a thread's bandwidth on hits and on misses."""
     from scipy.optimize import minimize_scalar, nnls
 

@@ -3,7 +3,7 @@
 Subclass `Device` and `Bench`, and name the Device in the entry-point group `l2sim.devices`. l2sim finds it
 there, and so never imports torch. `l2sim_kernels.host` is a whole example.
 
-A `Plan` says which core computes which tile, and in what order. A `GemmWorkload` has a `gemm`, `soc`,
+A `Plan` says which core computes which tile, and in what order. A `GemmCase` has a `gemm`, `soc`,
 `schedule`, `kernel` and `plan`. A chip's settings are `Figure`s, each with its `Origin`.
 `integer(low, high).parse(name, value)` and `format_bytes` word errors as l2sim does.
 """
@@ -25,10 +25,10 @@ from l2sim.problems import Gemm, Kernel
 from l2sim.program.tensors import A, B, C, tensors_of
 from l2sim.readers.profiler import reads_in, text_in
 from l2sim.schedules.plan import Plan, count_tiles
-from l2sim.workloads.gemm import GemmWorkload
+from l2sim.workloads.gemm import GemmCase
 
 __all__ = [
-    "Bench", "Device", "DeviceError", "Figure", "GemmWorkload", "Origin", "Plan", "compiled_with", "count_tiles",
+    "Bench", "Device", "DeviceError", "Figure", "GemmCase", "Origin", "Plan", "compiled_with", "count_tiles",
     "device_class", "format_bytes", "integer", "profiled_hit_rates", "storage_shapes", "with_figures",
 ]  # fmt: skip
 
@@ -109,7 +109,7 @@ class Device(ABC):
         """Shapes and schedules to time for `fitted`, if the device has no preset."""
         return []
 
-    def fitted(self, soc: Soc, timed: Sequence[tuple[GemmWorkload, float]]) -> Soc:
+    def fitted(self, soc: Soc, timed: Sequence[tuple[GemmCase, float]]) -> Soc:
         """The model that best explains the calibration cases' times, which are in microseconds."""
         return soc
 

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 import l2sim
 from l2sim.engines.machine import Machine
 from l2sim.engines.tally import Log
-from l2sim.workloads.gemm import GemmWorkload
+from l2sim.workloads.gemm import GemmCase
 
 # Other people's ini and profiler files, which cannot be shipped. Tests that read them skip without them.
 SAMPLES = Path(os.environ.get("L2SIM_SAMPLES", Path(__file__).parents[2] / "shared" / "hardware"))
@@ -77,7 +77,7 @@ def assert_logs_agree(case, start, cache):
 
 def logged(gemm, soc, schedule="n-group", kernel="pto", start="cold", cache="line"):
     """Every transfer of every launch, in the order in which the engine served them, and the Machine."""
-    machine, logs = logs_of(GemmWorkload.of(gemm, soc, schedule, kernel), start, cache)
+    machine, logs = logs_of(GemmCase.of(gemm, soc, schedule, kernel), start, cache)
     entries = []
     for phase, rows, _ in logs:
         transfers = phase.transfers[rows["transfer"]]

@@ -16,7 +16,7 @@ from l2sim.engines.costs import costs_of
 from l2sim.program.lowering import lower
 from l2sim.running.model import Model
 from l2sim.running.results import totals_of
-from l2sim.workloads.gemm import GemmWorkload
+from l2sim.workloads.gemm import GemmCase
 
 MIB = 2**20
 GEMM = Gemm(m=4096, n=8192, k=4096)  # strips of A are 1 MiB, and of B 2 MiB
@@ -240,7 +240,7 @@ def test_any_case_is_explained_and_moves_the_same_bytes(case):
     assert max(fast.pipe_ratios.values()) <= 1 + 1e-9
     assert max(explanation["bounds_us"].values()) <= fast.time_us * 1.01
     model = Model("analytic", start=case["start"])
-    same = GemmWorkload.of(case["gemm"], case["soc"], case["schedule"], case["kernel"])
+    same = GemmCase.of(case["gemm"], case["soc"], case["schedule"], case["kernel"])
     assert model.estimate_us(same) == fast.time_us
     assert model.totals(same) == totals_of(fast)
 
@@ -277,7 +277,7 @@ def test_paces_are_shared_only_between_chips_with_the_same_costs():
     changes |= {"l2_partitions": 2, "l2_placement": "copy", "partition_bandwidth_bytes_per_s": 1e11}
     assert {*changes, "origins"} == set(COSTLESS)
     soc = l2sim.load_soc()
-    phase = lower(GemmWorkload.of(SMALL, soc, "n-group", "pto").plan, soc).phases[0]
+    phase = lower(GemmCase.of(SMALL, soc, "n-group", "pto").plan, soc).phases[0]
     for ours, theirs in zip(costs_of(phase, soc, 8), costs_of(phase, soc.replace(**changes), 8), strict=True):
         assert np.all(ours == theirs)
     assert analytic(soc=CHIP.replace(miss_cycles=40)).time_us > analytic().time_us

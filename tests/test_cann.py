@@ -14,7 +14,7 @@ from l2sim import Gemm, InputError
 from l2sim.frameworks.cann.operators import base_kernel
 from l2sim.frameworks.cann.split_k import SplitOrder
 from l2sim.problems.kernel import check_fit
-from l2sim.workloads.gemm import GemmWorkload
+from l2sim.workloads.gemm import GemmCase
 
 HERE = Path(__file__).parent
 with (HERE / "vectors" / "cann_default_tilings.csv").open() as file:
@@ -26,7 +26,7 @@ MSD = ["splitting A", "combining the parts of C"]
 
 
 def case_of(soc="910B2", **problem):
-    return GemmWorkload.of(Gemm(**problem), l2sim.load_soc(soc), "n-group", "cann")
+    return GemmCase.of(Gemm(**problem), l2sim.load_soc(soc), "n-group", "cann")
 
 
 def passes_of(case):
@@ -211,7 +211,7 @@ def test_any_problem_is_computed_once_and_no_faster_than_the_cube(problem, group
         side = "m" if groups == "group_rows" else "k"
         problem = problem | {groups: [problem[side], 0, 5], side: None, "batch": 1}
     kernel = l2sim.load_kernel("cann", quantises_a=quantises_a)
-    case = GemmWorkload.of(Gemm(**problem), soc, "n-group", kernel)
+    case = GemmCase.of(Gemm(**problem), soc, "n-group", kernel)
     items, gemm = case.plan.items, case.plan.gemm
     boxes = np.stack([items.row_begin, items.col_begin, items.k_begin, items.group * (gemm.batch > 1)])
     volumes = (

@@ -11,7 +11,7 @@ from l2sim import Gemm
 from l2sim.frameworks.cann.operators import base_kernel
 from l2sim.frameworks.cann.quantised_order import Runs
 from l2sim.schedules.schedule import Grid
-from l2sim.workloads.gemm import GemmWorkload
+from l2sim.workloads.gemm import GemmCase
 
 with (Path(__file__).parent / "vectors" / "cann_quantised_tilings.csv").open() as file:
     EXPECTED = list(csv.DictReader(file))
@@ -25,7 +25,7 @@ CHIP_950 = CHIP.replace(family="a5", direct_vector_path=True, l0c_size="256KiB")
 
 
 def case_of(soc="910B2", kernel=A_IS_READY, **problem):
-    return GemmWorkload.of(Gemm(**problem), l2sim.load_soc(soc), "n-group", kernel)
+    return GemmCase.of(Gemm(**problem), l2sim.load_soc(soc), "n-group", kernel)
 
 
 def wrong_figures(row):

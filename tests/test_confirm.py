@@ -18,7 +18,7 @@ from l2sim.readers.measurements import read_measurements
 from l2sim.running import Runner
 from l2sim.running.model import Model
 from l2sim.running.runner import Simulation
-from l2sim.workloads.gemm import GemmWorkload
+from l2sim.workloads.gemm import GemmCase
 
 CHIP = ROUND_CHIP.replace(name="pretend", cores=2, l2_size="768KiB", memory_bandwidth="16GB/s")
 KERNEL = l2sim.load_kernel(tile="64x64x256")
@@ -35,7 +35,7 @@ def board(monkeypatch):
 
     class Bench(devices.Bench):
         def prepare(self, plan):
-            return Model().run(GemmWorkload(plan.gemm, CHIP, plan.schedule, plan.kernel))
+            return Model().run(GemmCase(plan.gemm, CHIP, plan.schedule, plan.kernel))
 
         def error(self, launch):
             state.log.append(("check", launch.schedule))

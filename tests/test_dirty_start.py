@@ -6,7 +6,7 @@ from support import ROUND_CHIP
 import l2sim
 from l2sim import Gemm, Read
 from l2sim.running import Model
-from l2sim.workloads.streams import Streams, StreamWorkload
+from l2sim.workloads.streams import StreamCase, Streams
 
 LINE, MIB = 512, 2**20
 # Memory moves a line in 8 cycles, and a core in 4, so memory sets the pace.
@@ -16,7 +16,7 @@ GEMM = Gemm(m=256, n=512, k=1024)
 
 def read(lines, start, chip=CHIP, engine="event", bypass=False):
     streams = Streams.of([[Read(0, lines * LINE, bypass=bypass)]])
-    return Model(engine, start=start).run(StreamWorkload(streams, chip))
+    return Model(engine, start=start).run(StreamCase(streams, chip))
 
 
 @pytest.mark.parametrize("engine", ["event", "simpy"])
@@ -60,7 +60,7 @@ def test_each_link_of_a_chain_meets_the_dirty_lines_that_are_left():
 def test_the_dirty_lines_must_have_addresses():
     streams = Streams.of([[Read(2**32 * LINE - MIB // 2, LINE)]])
     with pytest.raises(l2sim.InputError, match="start is dirty"):
-        Model(start="dirty").run(StreamWorkload(streams, CHIP))
+        Model(start="dirty").run(StreamCase(streams, CHIP))
 
 
 def test_the_flag(cli):

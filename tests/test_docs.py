@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 import l2sim
-from l2sim.workloads.gemm import GemmWorkload
+from l2sim.workloads.gemm import GemmCase
 
 ROOT = Path(__file__).parents[1]
 MANUAL = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -103,7 +103,7 @@ def test_code_that_the_manual_names_exists():
 def order_pictures(schedules):
     columns = []
     for schedule in schedules:
-        items = GemmWorkload.of(
+        items = GemmCase.of(
             l2sim.Gemm(m=768, n=2048, k=256), l2sim.load_soc(cores=4), schedule, "pto"
         ).plan.items
         grid = np.zeros((6, 8), int)

@@ -14,8 +14,8 @@ import l2sim
 from l2sim import Gemm, Read, Write
 from l2sim.engines.costs import TICKS_PER_CYCLE
 from l2sim.engines.memory import policies
-from l2sim.workloads.gemm import GemmWorkload
-from l2sim.workloads.streams import Streams, StreamWorkload
+from l2sim.workloads.gemm import GemmCase
+from l2sim.workloads.streams import StreamCase, Streams
 
 ENGINES = pytest.mark.parametrize("engine", ["event", "simpy"])
 # On ROUND_CHIP, with pto's tile, in cycles:
@@ -54,7 +54,7 @@ def test_engines_agree_exactly(case, cache):
 def test_engines_log_the_same_transfers_and_steps(case, cache):
     """The block cache is run even where `simulate` would hand over to the line cache."""
     start = case.pop("start")
-    assert_logs_agree(GemmWorkload.of(**case), start, cache)
+    assert_logs_agree(GemmCase.of(**case), start, cache)
 
 
 @pytest.mark.parametrize("schedule", ["triton", "cutlass"])
@@ -94,7 +94,7 @@ ACCESSES = st.builds(
 def test_engines_agree_on_streams(streams, case):
     soc = case["soc"].replace(cores=4)
     assert l2sim.replay(streams, soc) == replace(l2sim.replay(streams, soc, engine="simpy"), engine="event")
-    assert_logs_agree(StreamWorkload(Streams.of(streams), soc), "warm", "line")
+    assert_logs_agree(StreamCase(Streams.of(streams), soc), "warm", "line")
 
 
 @pytest.mark.parametrize("start", ["cold", "warm", "rotating", "dirty"])
@@ -131,9 +131,7 @@ def test_a_new_policy_can_be_tried_in_python(monkeypatch):
 @given(small_cases(general=True))
 def test_memory_is_busy_for_as_long_as_the_bytes_that_it_moves_take(case):
     soc = case["soc"].replace(partial_write_cost=30)
-    machine, logs = logs_of(
-        GemmWorkload.of(case["gemm"], soc, case["schedule"], case["kernel"]), case["start"]
-    )
+    machine, logs = logs_of(GemmCase.of(case["gemm"], soc, case["schedule"], case["kernel"]), case["start"])
     served = np.concatenate([transfers for _, transfers, _ in logs])
     moved_bytes = (served["fetched"] + served["written"]).sum() * soc.sector_bytes
     explained_ticks = moved_bytes / soc.memory_bytes_per_cycle * TICKS_PER_CYCLE

@@ -11,7 +11,7 @@ from support import ROUND_CHIP, SCHEDULES, TASK_SCHEDULES, assert_logs_agree, sm
 import l2sim
 from l2sim import Compute, Gemm, InputError, Read, TiledKernel, Write
 from l2sim.problems import DEFAULT_KERNEL
-from l2sim.workloads.gemm import GemmWorkload
+from l2sim.workloads.gemm import GemmCase
 from l2sim.workloads.work import task_case
 
 KIB = 1024
@@ -93,7 +93,7 @@ def test_split_k_is_added_up_on_the_vector_cores():
 def test_the_engines_agree_on_an_epilogue(drawn, passes):
     kernel = drawn["kernel"].replace(epilogue_passes=passes)
     assert_logs_agree(
-        GemmWorkload.of(drawn["gemm"], drawn["soc"], drawn["schedule"], kernel), drawn["start"], "line"
+        GemmCase.of(drawn["gemm"], drawn["soc"], drawn["schedule"], kernel), drawn["start"], "line"
     )
 
 

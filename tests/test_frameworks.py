@@ -13,7 +13,7 @@ import l2sim
 from l2sim import Gemm, load_kernel
 from l2sim.frameworks.defaults import framework_of
 from l2sim.readers.measurements import read_measurements
-from l2sim.workloads.gemm import GemmWorkload
+from l2sim.workloads.gemm import GemmCase
 
 GEMM = Gemm(m=2048, n=4096, k=2048)
 FAST = {"engine": "analytic"}
@@ -22,7 +22,7 @@ W8A8 = {"dtype": "int8", "out_dtype": "fp16"}
 
 
 def case_of(kernel, soc=A2, schedule=None, **problem):
-    return GemmWorkload.of(GEMM.replace(**problem), l2sim.load_soc(soc), schedule, kernel)
+    return GemmCase.of(GEMM.replace(**problem), l2sim.load_soc(soc), schedule, kernel)
 
 
 @pytest.mark.parametrize(

@@ -5,8 +5,8 @@ import pytest
 import l2sim
 from l2sim import Gemm
 from l2sim.running import Model
-from l2sim.workloads.chain import ChainWorkload
-from l2sim.workloads.gemm import GemmWorkload
+from l2sim.workloads.chain import ChainCase
+from l2sim.workloads.gemm import GemmCase
 
 # At 1 GHz a cycle is a nanosecond. A core's two vector cores together pass over 512 B in a cycle.
 CHIP = l2sim.load_soc("910B2").replace(
@@ -30,9 +30,7 @@ WIDENING_NS = PANEL * (1 / 128 + 3 * 2 / 512 + 2 / 64) + 100
 
 
 def pass_times_ns(gemm, soc=CHIP, **settings):
-    work = GemmWorkload.of(gemm, soc, "row-major", l2sim.load_kernel(**settings).completed()).vector_work(
-        "cold"
-    )
+    work = GemmCase.of(gemm, soc, "row-major", l2sim.load_kernel(**settings).completed()).vector_work("cold")
     return {step.name: pytest.approx(1000 * step.time_us(soc, work.missing)) for step in work.passes}
 
 
@@ -115,7 +113,7 @@ def test_slow_widening_bounds_the_launch():
     # The cube's share of the last of the eight panels follows the widening.
     assert result.cycles + added_ns(result) == pytest.approx(8 * WIDENING_NS + result.cycles / 8)
     assert result.memory_read_bytes == 16 * 2048 * 2 + 256 * 2048
-    totals = Model("analytic").totals(GemmWorkload.of(gemm, CHIP, "n-group", "pto"))
+    totals = Model("analytic").totals(GemmCase.of(gemm, CHIP, "n-group", "pto"))
     assert totals.time_us == pytest.approx(result.time_us)
     assert totals.bottleneck == result.bottleneck == "vector"
 
@@ -148,7 +146,7 @@ def test_the_vector_cores_spare_fixpipe_the_cost_of_unaligned_rows(engine):
 
 def test_a_chain_pays_for_the_vector_work_of_each_link():
     soc, links = CHIP.replace(vector_launch_us=0.5), [W8A16, W8A16.replace(n=1024)]
-    whole = Model().run(ChainWorkload(tuple(GemmWorkload.of(link, soc, "n-group", "pto") for link in links)))
+    whole = Model().run(ChainCase(tuple(GemmCase.of(link, soc, "n-group", "pto") for link in links)))
     assert whole.time_us == pytest.approx(sum(link.time_us for link in l2sim.simulate_chain(links, soc)))
     assert whole.time_us > 3 * WIDENING_NS / 1000 + 6 * 0.5
 

@@ -16,7 +16,7 @@ from support import SCHEDULES
 
 import l2sim
 from l2sim.running.model import Model
-from l2sim.workloads.gemm import GemmWorkload
+from l2sim.workloads.gemm import GemmCase
 
 MIB = 2**20
 TWO_THREADS = min(2, len(last_level_cache().cpus))
@@ -31,7 +31,7 @@ def small_host(monkeypatch):
 
 def plan_for(gemm, schedule, cores, **kernel):
     device = host.Host()
-    return GemmWorkload.of(
+    return GemmCase.of(
         gemm, host_soc("host", cores, MIB), schedule, device.kernel("fp32").replace(**kernel)
     ).plan
 
@@ -104,8 +104,8 @@ def test_the_fit_finds_a_known_host(small_host):
     gemm, schedules = device.calibration(kernel)[0]
     timed = [
         (
-            GemmWorkload.of(gemm, first, name, kernel),
-            Model().run(GemmWorkload.of(gemm, true, name, kernel)).time_us,
+            GemmCase.of(gemm, first, name, kernel),
+            Model().run(GemmCase.of(gemm, true, name, kernel)).time_us,
         )
         for name in schedules
     ]

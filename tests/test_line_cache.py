@@ -9,7 +9,7 @@ from support import assert_logs_agree
 import l2sim
 from l2sim import Read, Write
 from l2sim.engines.memory.marks import MARKS
-from l2sim.workloads.streams import Streams, StreamWorkload
+from l2sim.workloads.streams import StreamCase, Streams
 
 SEEDS = range(3000 if os.environ.get("HYPOTHESIS_PROFILE") == "thorough" else 40)
 LINE = 128
@@ -41,7 +41,7 @@ def assert_agree_on(draw, rectangles, soc, length=40, exclusive=False):
         ]
     )
     streams.transfers["exclusive"] = exclusive
-    assert_logs_agree(StreamWorkload(streams, soc), "cold", "line")
+    assert_logs_agree(StreamCase(streams, soc), "cold", "line")
 
 
 @pytest.mark.parametrize("seed", SEEDS)

@@ -113,7 +113,7 @@ def test_reuse_distances_by_hand():
 
 @pytest.mark.parametrize("start", ["cold", "warm"])
 def test_reuse_distances_give_the_hits_of_a_fully_associative_l2(monkeypatch, start):
-    for module in ("engines.served", "traces.reuse"):  # so that the clock is renumbered many times
+    for module in ("engines.served", "running.traces.reuse"):  # so that the clock is renumbered many times
         monkeypatch.setattr(f"l2sim.{module}.CHUNK", 500)
     result = l2sim.simulate(GEMM.replace(m=1536), CHIP.replace(l2_sets=1, l2_ways=1000), start=start)
     found = l2sim.line_trace(result).reuse_distances()

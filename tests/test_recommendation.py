@@ -15,9 +15,9 @@ from l2sim.search.tuning.baseline import list_schedules
 from l2sim.search.tuning.goals import ClearWin
 from l2sim.search.tuning.headroom import order_floor_us
 from l2sim.search.tuning.neighbours import sizes_around, steadiest
-from l2sim.workloads.gemm import GemmWorkload
+from l2sim.workloads.gemm import GemmCase
 
-BASELINE = GemmWorkload.of(Gemm(m=4096, n=8192, k=4096), l2sim.load_soc(), "n-group:width=5", "pto")
+BASELINE = GemmCase.of(Gemm(m=4096, n=8192, k=4096), l2sim.load_soc(), "n-group:width=5", "pto")
 BOARDS = ("default", "b", "c", "d", "e")
 GEMM, SIZES = Gemm(m=1024, n=4096, k=2048), "-m 1024 -n 4096 -k 2048"
 
@@ -78,7 +78,7 @@ def test_neighbours_that_tie_get_one_answer():
 
 @pytest.mark.parametrize(("capacities", "expected"), [(["full"], 14), (["full", "safe"], 6)])
 def test_the_safe_capacity_steers_a_tie_away_from_the_cliff(capacities, expected):
-    baseline = GemmWorkload.of(Gemm(m=4096, n=16384, k=16384), l2sim.load_soc(), "n-group:width=1", "pto")
+    baseline = GemmCase.of(Gemm(m=4096, n=16384, k=16384), l2sim.load_soc(), "n-group:width=1", "pto")
     times = {baseline.with_schedule(NGroup(width)): {"default": 90} for width in (6, 14)}
     goal = ClearWin(steadiest(baseline, [baseline.soc.replace(l2_capacity=own) for own in capacities]))
     assert goal.choose({baseline: {"default": 100}, **times}, baseline).schedule.width == expected
@@ -191,7 +191,7 @@ def test_the_screen_is_short_and_has_no_unexplained_term(cli):
 
 def test_the_floor_by_hand():
     soc = ROUND_CHIP.replace(cores=2, memory_bandwidth="1GB/s")
-    case = GemmWorkload.of(Gemm(m=256, n=512, k=256), soc, "n-group", "pto")
+    case = GemmCase.of(Gemm(m=256, n=512, k=256), soc, "n-group", "pto")
     assert order_floor_us(case, "cold") == pytest.approx(soc.launch_us + (256 + 512) * 256 * 2 / 1e3)
     all_hits = l2sim.simulate(case.gemm, soc, start="warm")
     assert order_floor_us(case, "warm") == pytest.approx(all_hits.time_us, rel=0.02)
@@ -207,7 +207,7 @@ def test_the_floor_by_hand():
     ],
 )
 def test_no_order_of_any_family_passes_the_headroom(gemm, soc):
-    case = GemmWorkload.of(gemm, l2sim.load_soc(soc), "n-group", "pto")
+    case = GemmCase.of(gemm, l2sim.load_soc(soc), "n-group", "pto")
     floor_us, ranking = order_floor_us(case, "cold"), l2sim.tune(gemm, soc)
     for name in ["aswt", *list(list_schedules("all", case.grid))[::3]]:
         assert floor_us <= l2sim.simulate(gemm, soc, name, cache="block").time_us
@@ -217,5 +217,5 @@ def test_no_order_of_any_family_passes_the_headroom(gemm, soc):
 @settings(max_examples=40)
 @given(small_cases())
 def test_the_floor_is_never_far_above_a_simulated_time(case):
-    own = GemmWorkload.of(case["gemm"], case["soc"], "row-major", case["kernel"])
+    own = GemmCase.of(case["gemm"], case["soc"], "row-major", case["kernel"])
     assert order_floor_us(own, case["start"]) <= 1.1 * l2sim.simulate(**case).time_us

@@ -15,9 +15,9 @@ from l2sim import Gemm
 from l2sim.running.executors import available_bytes
 from l2sim.running.model import Model
 from l2sim.running.runner import OverAllowance, open_runner
-from l2sim.workloads.chain import ChainWorkload
-from l2sim.workloads.gemm import GemmWorkload
-from l2sim.workloads.streams import Streams, StreamWorkload
+from l2sim.workloads.chain import ChainCase
+from l2sim.workloads.gemm import GemmCase
+from l2sim.workloads.streams import StreamCase, Streams
 
 GEMM = Gemm(m=512, n=2048, k=512)
 CHIP = l2sim.load_soc(cores=4, l2_size="1MiB", unsettled="no-wait")
@@ -93,11 +93,9 @@ def test_a_checkpoint_never_answers_for_other_inputs(tmp_path):
 
 
 def test_a_checkpoint_tells_chains_and_streams_apart(tmp_path, simulated):
-    links = tuple(
-        GemmWorkload.of(gemm, CHIP, "row-major", "pto") for gemm in (GEMM, GEMM.replace(n=512, k=2048))
-    )
-    cases = [ChainWorkload(links, focus) for focus in (None, 0, 1)] + [ChainWorkload(links[1:], None)]
-    cases += [StreamWorkload(Streams.of([[l2sim.Read(0, size)]]), CHIP) for size in (2**12, 2**16)]
+    links = tuple(GemmCase.of(gemm, CHIP, "row-major", "pto") for gemm in (GEMM, GEMM.replace(n=512, k=2048)))
+    cases = [ChainCase(links, focus) for focus in (None, 0, 1)] + [ChainCase(links[1:], None)]
+    cases += [StreamCase(Streams.of([[l2sim.Read(0, size)]]), CHIP) for size in (2**12, 2**16)]
     expected = [Model().run(case).time_us for case in cases]
     for saved in range(len(cases) + 1):
         simulated.clear()
@@ -154,7 +152,7 @@ def test_no_more_runs_at_once_than_memory_allows(monkeypatch):
 
 
 def test_simulations_declare_their_memory(monkeypatch):
-    case, running, most = GemmWorkload.of(GEMM, CHIP, "n-group", "pto"), [], []
+    case, running, most = GemmCase.of(GEMM, CHIP, "n-group", "pto"), [], []
     needed, run = Model().memory_bytes(case), Model.run
 
     def counted(model, case, progress=None):

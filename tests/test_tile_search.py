@@ -10,7 +10,7 @@ from l2sim import Gemm
 from l2sim.readers.measurements import read_measurements, write_measurements
 from l2sim.search.tuning.goals import ClearWin
 from l2sim.search.tuning.tiles import least_time_us
-from l2sim.workloads.gemm import GemmWorkload
+from l2sim.workloads.gemm import GemmCase
 
 SIZES = "-m 200 -n 1024 -k 4096"
 FEW = "--vary tile_m=64,128,256 --vary tile_n=128,256 --vary tile_k=128,256,512 --vary bypass=none,b"
@@ -161,7 +161,7 @@ def test_the_row_tile_is_tuned_first_against_the_experts_rows(cli):
     ],
 )
 def test_among_ties_the_simplest_is_kept(others, expected):
-    recipe = GemmWorkload.of(Gemm(m=4096, n=4096, k=4096), l2sim.load_soc(), "n-group", "pto")
+    recipe = GemmCase.of(Gemm(m=4096, n=4096, k=4096), l2sim.load_soc(), "n-group", "pto")
     times, names = {recipe: {"default": 100, "other": 100}}, {recipe: "recipe"}
     for name, times_us, kernel in others:
         case = recipe.with_kernel(name=name, **kernel)

@@ -11,7 +11,7 @@ from l2sim import Gemm, InputError, Read, Write
 from l2sim.engines import requests
 from l2sim.program.program import TRANSFER
 from l2sim.running import Model
-from l2sim.workloads.streams import Streams, StreamWorkload
+from l2sim.workloads.streams import StreamCase, Streams
 
 ENGINES = pytest.mark.parametrize("engine", ["event", "simpy"])
 CHIP = ROUND_CHIP.replace(memory_bandwidth="9999TB/s")
@@ -19,7 +19,7 @@ WINDOWED = CHIP.replace(l2_latency_cycles=200, requests_in_flight=50)
 
 
 def hit_cycles(soc, *streams, engine="event"):
-    return Model(engine, start="warm").run(StreamWorkload(Streams.of(streams), soc)).cycles
+    return Model(engine, start="warm").run(StreamCase(Streams.of(streams), soc)).cycles
 
 
 def test_a_load_takes_the_latency_and_its_bytes_or_else_its_requests_in_turn():
@@ -154,7 +154,7 @@ def test_short_rows_that_bypass_l2_move_only_their_bursts(engine):
 
 def overlapped_cycles(soc, *streams, engine, start="warm"):
     tables = [Streams.of([stream]).transfers for stream in streams]
-    result = Model(engine, start=start).run(StreamWorkload(Streams.of_tables(tables, overlapped=True), soc))
+    result = Model(engine, start=start).run(StreamCase(Streams.of_tables(tables, overlapped=True), soc))
     assert result.pipe_ratios["mte2"] == pytest.approx(1)
     return [core.time_us * 1000 for core in result.cores]
 

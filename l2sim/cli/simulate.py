@@ -30,7 +30,7 @@ from l2sim.problems import Gemm, load_kernel
 from l2sim.problems.layers import Layers
 from l2sim.running.results import PIPES, Result
 from l2sim.running.simulation import setup_of
-from l2sim.workloads.gemm import GemmWorkload
+from l2sim.workloads.gemm import GemmCase
 
 _ONE_CORE = "One core makes the accesses, in the file's order. Read the counts, and not the time."
 _OTHER_COUNTS = "A replay of the line trace gives the counts of --engine event --cache line, not these."
@@ -100,7 +100,7 @@ def simulate(
                 **model.arguments(),
             )
         if isinstance(gemm, Gemm):
-            origin = GemmWorkload.completed(gemm, target.soc, None, target.kernel).origin
+            origin = GemmCase.completed(gemm, target.soc, None, target.kernel).origin
     elif (
         problem.given()
         or many.given

@@ -24,8 +24,8 @@ from l2sim.running.simulation import miss_curve
 from l2sim.running.traces.rerun import case_of, cube_cycles_of, gemms_of, timeline_of, work_of
 from l2sim.schedules.budget import LARGE_STRIP_SAFETY_RATIO, SAFETY_RATIO
 from l2sim.schedules.plan import Items, Plan
-from l2sim.workloads.gemm import GemmWorkload
-from l2sim.workloads.tasks import TaskWorkload
+from l2sim.workloads.gemm import GemmCase
+from l2sim.workloads.tasks import TaskCase
 
 MAX_DRAWN_TILES = 2**17
 _MAX_NUMBERED_SIDE = 20
@@ -39,11 +39,11 @@ _REACH = 16  # the view ends at this factor from the chip's L2
 def choose_picture(result: Result, picture: str | None) -> str:
     """The one asked for, or the first that this result has. Raises InputError if it lacks that one."""
     case, lacking = case_of(result), {}
-    if len(gemms_of(case)) != 1 and not isinstance(case, TaskWorkload):
+    if len(gemms_of(case)) != 1 and not isinstance(case, TaskCase):
         lacking["waves"] = lacking["cores"] = "the tiles of a single GEMM"
     if not result.operators:
         lacking["operators"] = "Layers"
-    if not (isinstance(case, GemmWorkload) and case.kernel.is_plain):
+    if not (isinstance(case, GemmCase) and case.kernel.is_plain):
         lacking["miss-curve"] = "the analytic engine, which models only a lone GEMM with a plain kernel"
     if case.soc.l2_replacement == BELADY:
         lacking["occupancy"] = "a policy other than belady"
@@ -67,7 +67,7 @@ def draw_tiles(colour_by: str, result: Result | TileOrder, ax: Axes) -> None:
         work, axes = (result.work, result.axes) if isinstance(result, TaskOrder) else (work, None)
     else:
         (plan, miss_rates), where, work = _tiles_as_run(result), result.soc, work_of(result)
-        axes = case.axes if isinstance(case := case_of(result), TaskWorkload) else None
+        axes = case.axes if isinstance(case := case_of(result), TaskCase) else None
     values = plan.waves() if colour_by == "wave" else plan.items.core
     left, right, top, bottom, planes = _bounds(plan)
     corners = np.stack([left, top, right, top, right, bottom, left, bottom], axis=1).reshape(-1, 4, 2)
@@ -233,7 +233,7 @@ def draw_curve(curve: MissCurve, ax: Axes) -> None:
 
 def draw_curve_of(result: Result, ax: Axes) -> None:
     case = case_of(result)
-    assert isinstance(case, GemmWorkload)
+    assert isinstance(case, GemmCase)
     draw_curve(miss_curve(case.gemm, case.soc, case.schedule, kernel=case.kernel, start=result._start), ax)
 
 

@@ -31,10 +31,10 @@ from l2sim.readers.copy_tests import CopyTest
 from l2sim.running.results import PIPES
 from l2sim.schedules.bands import NGroup
 from l2sim.schedules.families import DEFAULT_SCHEDULE, parse_schedule, spelt_out
-from l2sim.workloads.attention import AttentionWorkload
-from l2sim.workloads.gemm import GemmWorkload
+from l2sim.workloads.attention import AttentionCase
+from l2sim.workloads.gemm import GemmCase
 from l2sim.workloads.starts import START
-from l2sim.workloads.streams import StreamWorkload
+from l2sim.workloads.streams import StreamCase
 
 FORMAT_VERSION = 1
 MAX_MEASUREMENTS = 100_000
@@ -146,23 +146,23 @@ class Measurement:
             else f"{self.kernel.name} {self.kernel.tile} {self.schedule}"
         )
 
-    def case_on(self, soc: Soc) -> GemmWorkload | StreamWorkload | AttentionWorkload:
+    def case_on(self, soc: Soc) -> GemmCase | StreamCase | AttentionCase:
         """The work on this chip, with a launch that is free if the time excludes it."""
         if self.excludes_launch:
             soc = soc.replace(launch_us=0, core_launch_us=0)
         if self.copy_test:
-            return StreamWorkload(self.copy_test.streams, soc)
+            return StreamCase(self.copy_test.streams, soc)
         if self.attention:
-            return AttentionWorkload(self.attention, soc, parse_schedule(self.schedule))
+            return AttentionCase(self.attention, soc, parse_schedule(self.schedule))
         assert self.gemm
         order = None if isinstance(self.schedule, Default) else parse_schedule(self.schedule)
-        return GemmWorkload.completed(self.gemm, soc, order, self.kernel)
+        return GemmCase.completed(self.gemm, soc, order, self.kernel)
 
     def completed(self: _Row, soc: Soc) -> _Row:
         """Fill in the tile, layouts and order that the row left to its kernel, as `simulate` does."""
         if not self.gemm or self.kernel.chosen_by:
             return self
-        case = GemmWorkload.completed(self.gemm, soc, None, self.kernel)
+        case = GemmCase.completed(self.gemm, soc, None, self.kernel)
         schedule = str(case.schedule) if isinstance(self.schedule, Default) else self.schedule
         return replace(self, gemm=case.gemm, kernel=case.kernel, schedule=schedule)
 

@@ -23,7 +23,7 @@ from l2sim.readers.microbenchmarks import Cells, extents, words_in
 from l2sim.schedules.families import parse_schedule
 from l2sim.schedules.l2_blocks import MatMulV3
 from l2sim.schedules.plan import count_tiles
-from l2sim.workloads.gemm import GemmWorkload
+from l2sim.workloads.gemm import GemmCase
 
 _COUNTS = ("r0_read_hit", "r1_read_hit", "r0_read_miss", "r1_read_miss")
 _INTEGERS = (
@@ -315,7 +315,7 @@ def _split_k(measured: Measurement, cells: Cells, cores: int) -> Measurement:
     """One of MatMulV3's split-K kernels. It can be predicted only where it is CANN's own choice."""
     gemm = Gemm.from_keys({key: cells[key] for key in ("m", "n", "k", "dtype") if key in cells})
     soc, gemm, kernel = load_soc(str(measured.soc)), gemm.replace(b_layout="kn"), load_kernel(CANN)
-    chosen = GemmWorkload(gemm, soc, MatMulV3(), kernel).plan.schedule
+    chosen = GemmCase(gemm, soc, MatMulV3(), kernel).plan.schedule
     kind = ACROSS_CORES if cells.get("family") == "across_cores" else IN_CORE
     stated = SplitOrder(kind, *extents(cells, "core_m", "core_n")) if "core_m" in cells else None
     if (

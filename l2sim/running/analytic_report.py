@@ -9,7 +9,7 @@ from l2sim.engines.tally import COUNTS, IN_SECTORS, Tally
 from l2sim.problems import Ints
 from l2sim.program.tensors import OPERANDS
 from l2sim.running.results import Explanation, MissCurve, Reuse
-from l2sim.workloads.gemm import GemmWorkload
+from l2sim.workloads.gemm import GemmCase
 from l2sim.workloads.workload import analytic_limits, launch_cost_us
 
 _EVEN_SETS = (
@@ -18,7 +18,7 @@ _EVEN_SETS = (
 )
 
 
-def sets_sway(case: GemmWorkload, start: str) -> float:
+def sets_sway(case: GemmCase, start: str) -> float:
     """How far the hit rate depends on which sets the lines fall in.
 
     It is the range between this L2 with its conflicts, and evenly filled ones a way smaller and larger.

@@ -22,12 +22,12 @@ from l2sim.running.results import (
     totals_of,
     with_time,
 )
-from l2sim.workloads.attention import AttentionWorkload
-from l2sim.workloads.chain import ChainWorkload
-from l2sim.workloads.gemm import GemmWorkload
-from l2sim.workloads.layers import LayersWorkload
+from l2sim.workloads.attention import AttentionCase
+from l2sim.workloads.chain import ChainCase
+from l2sim.workloads.gemm import GemmCase
+from l2sim.workloads.layers import LayersCase
 from l2sim.workloads.starts import START, History
-from l2sim.workloads.streams import StreamWorkload
+from l2sim.workloads.streams import StreamCase
 from l2sim.workloads.workload import Workload, analytic_limits
 
 if TYPE_CHECKING:
@@ -76,17 +76,17 @@ class Model:
             notes, model = [], self
         model = model._for_the_policy(case, notes)
         tallies = model.tallies(case, [*earlier, *measured], progress)[len(earlier) :]
-        if isinstance(case, LayersWorkload):
+        if isinstance(case, LayersCase):
             tallies = [tally for tally, plan in zip(tallies, plans, strict=True) if plan is not None]
             return result_of_layers(tallies, case, notes, engine=model.engine, cache=model.cache)
         result = model._result(sum(tallies[1:], tallies[0]), case, notes)
-        if isinstance(case, ChainWorkload) and len(tallies) > 1:
+        if isinstance(case, ChainCase) and len(tallies) > 1:
             # Each link's vector work overlaps only that link's multiplies.
             links = zip(tallies, case.links, strict=True)
             return with_time(result, sum(time_of(tally.ticks, link, self.start) for tally, link in links))
         return result
 
-    def run_links(self, chain: ChainWorkload, progress: Progress | None = None) -> list[Result]:
+    def run_links(self, chain: ChainCase, progress: Progress | None = None) -> list[Result]:
         """A Result for each link, from one run of the whole chain on an event engine."""
         earlier, measured, _ = chain.launches(self.start)
         model = self._for_the_policy(chain, notes := list[str]())
@@ -99,7 +99,7 @@ class Model:
             return totals_of(self.run(case, progress))
         from l2sim.running import analytic_report as report
 
-        if isinstance(case, GemmWorkload) and (case.operator or case.kernel.split_k != 1):
+        if isinstance(case, GemmCase) and (case.operator or case.kernel.split_k != 1):
             return totals_of(self.run(case))
         walk = self.walk(case)
         return totals_from(
@@ -114,7 +114,7 @@ class Model:
         """The analytic engine's raw outcome. It counts the misses of L2s of `capacities` lines on the way."""
         from l2sim.engines.analytic import model
 
-        if not isinstance(case, GemmWorkload):
+        if not isinstance(case, GemmCase):
             raise InputError("engine is analytic, which models only single GEMMs, not attention; give event")
         if not case.kernel.is_plain:
             raise InputError(
@@ -147,7 +147,7 @@ class Model:
         lines = 0 if self.is_analytic else case.soc.l2_size_bytes // case.soc.line_size_bytes
         return case.program_bytes * copies + lines * _BYTES_PER_L2_LINE
 
-    def sets_decide(self, case: GemmWorkload) -> bool:
+    def sets_decide(self, case: GemmCase) -> bool:
         """Whether the hit rate turns on which sets the lines fall in, which only the line cache follows."""
         from l2sim.running.analytic_report import sets_sway
 
@@ -167,11 +167,11 @@ class Model:
         return self
 
     def _why_block_fails(self, case: Workload, programs: list[Program]) -> str:
-        if isinstance(case, StreamWorkload | AttentionWorkload) and case.soc.l2_index == "hashed":
+        if isinstance(case, StreamCase | AttentionCase) and case.soc.l2_index == "hashed":
             return why_line_is_needed(programs[-1], case.soc, tiled=False)
-        if isinstance(case, AttentionWorkload):
+        if isinstance(case, AttentionCase):
             return "conflicts in the sets may decide what hits"
-        if not isinstance(case, GemmWorkload) or not case.kernel.is_plain:
+        if not isinstance(case, GemmCase) or not case.kernel.is_plain:
             return "that models only attention, or a single GEMM with a plain kernel"
         if reason := why_line_is_needed(programs[-1], case.soc, case.plan.whole_tiles):
             return reason

@@ -6,7 +6,7 @@ from l2sim.problems import DEFAULT_KERNEL, Gemm, KernelLike
 from l2sim.program.listing import TaskOrder, TileOrder
 from l2sim.schedules.families import ScheduleLike
 from l2sim.schedules.plan import make_plan
-from l2sim.workloads.gemm import GemmWorkload
+from l2sim.workloads.gemm import GemmCase
 from l2sim.workloads.work import Tasks, task_case
 
 
@@ -24,7 +24,7 @@ def order(
         return TaskOrder(tasks.plan, soc, str(gemm), tasks.axes, tuple(tasks.notes()[:1]))
     if not isinstance(gemm, Gemm):
         raise InputError(f"gemm is {gemm!r}; it must be a Gemm, an Attention or a TiledKernel")
-    case = GemmWorkload.completed(gemm, soc, schedule, kernel)
+    case = GemmCase.completed(gemm, soc, schedule, kernel)
     if case.operator:
         return TileOrder(case.operator.plan, soc)
     return TileOrder(make_plan(case.gemm, case.kernel, soc, case.schedule), soc)

@@ -14,7 +14,7 @@ from l2sim.hardware import DEFAULT, Soc
 from l2sim.problems import Ints
 from l2sim.running.uncertainty import range_of
 from l2sim.workloads.bounds import traffic_bound_bytes
-from l2sim.workloads.layers import LayersWorkload
+from l2sim.workloads.layers import LayersCase
 from l2sim.workloads.serving import ServedRun
 from l2sim.workloads.starts import COLD_WEIGHTS
 from l2sim.workloads.workload import Workload, launch_cost_us
@@ -356,9 +356,7 @@ def with_time(result: Result, time_us: float) -> Result:
     )
 
 
-def result_of_layers(
-    tallies: Sequence[Tally], case: LayersWorkload, notes: Sequence[str], **how: Any
-) -> Result:
+def result_of_layers(tallies: Sequence[Tally], case: LayersCase, notes: Sequence[str], **how: Any) -> Result:
     """Layer follows layer, so a line counts as written when it is evicted, and not when it is left dirty."""
     tallies = [replace(tally, newly_dirty=0 * tally.newly_dirty) for tally in tallies]
     pairs = list(zip(case.links, tallies, strict=True))

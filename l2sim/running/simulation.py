@@ -17,8 +17,8 @@ from l2sim.running import Progress
 from l2sim.running.model import EVENT_ENGINE, Model
 from l2sim.running.results import MissCurve, Result
 from l2sim.schedules.families import ScheduleLike
-from l2sim.workloads.chain import ChainWorkload
-from l2sim.workloads.gemm import GemmWorkload
+from l2sim.workloads.chain import ChainCase
+from l2sim.workloads.gemm import GemmCase
 from l2sim.workloads.serving import DEFAULT_START, Setup, check_types, setup_for
 from l2sim.workloads.streams import Read, Write
 from l2sim.workloads.tiled import Compute
@@ -84,7 +84,7 @@ def miss_curve(
     """
     from l2sim.running import analytic_report as report
 
-    case = GemmWorkload.of(gemm, chip_for(soc, None, assume), schedule, kernel)
+    case = GemmCase.of(gemm, chip_for(soc, None, assume), schedule, kernel)
     sizes_bytes = _curve_sizes(case) if sizes is None else list(several(size(1, 2**50)).parse("sizes", sizes))
     if not 0 < len(sizes_bytes) <= MAX_CURVE_SIZES:
         raise InputError(f"sizes lists {len(sizes_bytes):,} sizes; it must list 1 to {MAX_CURVE_SIZES:,}")
@@ -92,7 +92,7 @@ def miss_curve(
     return report.curve_of(Model("analytic", start=start).walk(case, capacities), sizes_bytes)
 
 
-def _curve_sizes(case: GemmWorkload) -> list[int]:
+def _curve_sizes(case: GemmCase) -> list[int]:
     own = case.soc.l2_size_bytes
     tensors = sum(tensor.size_bytes for tensor in tensors_of(case.gemm, case.plan.slices).values())
     low, high = floor(log2(min(MIB, own, tensors))), ceil(log2(2 * max(own, tensors)))
@@ -123,9 +123,9 @@ def simulate_chain(
         raise InputError(
             "a chain needs at least one GEMM, and any list of schedules or kernels must match it"
         )
-    links = (GemmWorkload.of(gemm, chip, *how) for gemm, *how in zip(gemms, schedules, kernels, strict=True))
+    links = (GemmCase.of(gemm, chip, *how) for gemm, *how in zip(gemms, schedules, kernels, strict=True))
     return Model(EVENT_ENGINE.parse("engine", engine), "line", start).run_links(
-        ChainWorkload(tuple(links)), progress
+        ChainCase(tuple(links)), progress
     )
 
 

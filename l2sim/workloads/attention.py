@@ -17,7 +17,7 @@ from l2sim.schedules.families import parse_schedule
 from l2sim.schedules.schedule import Schedule
 from l2sim.schedules.tasks import TaskGrid
 from l2sim.workloads.starts import History, is_loop
-from l2sim.workloads.tasks import TaskWorkload
+from l2sim.workloads.tasks import TaskCase
 from l2sim.workloads.workload import Description, Launches
 
 ORDERS_UNMEASURED = (
@@ -31,7 +31,7 @@ _BYTES_PER_BLOCK = 3000  # a little over the peak that was measured
 
 
 @dataclass(frozen=True)
-class AttentionWorkload(TaskWorkload):
+class AttentionCase(TaskCase):
     work: Attention
 
     @cached_property

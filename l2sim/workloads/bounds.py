@@ -6,8 +6,8 @@ from math import ceil
 import numpy as np
 
 from l2sim.problems.kernel import PARTIAL_SUMS
-from l2sim.workloads.attention import AttentionWorkload
-from l2sim.workloads.gemm import GemmWorkload, distinct_bytes
+from l2sim.workloads.attention import AttentionCase
+from l2sim.workloads.gemm import GemmCase, distinct_bytes
 from l2sim.workloads.starts import History
 from l2sim.workloads.workload import Workload
 
@@ -17,10 +17,10 @@ _STRETCHES = (0.25, 0.5, 0.75, 1, 1.5, 2, 3, 4)  # to try, in sizes of L2. Each 
 def traffic_bound_bytes(case: Workload, start: str) -> int | None:
     """None for work other than a GEMM or attention."""
     l2_bytes = case.ways * case.soc.l2_sets * case.soc.line_size_bytes
-    if isinstance(case, AttentionWorkload):
+    if isinstance(case, AttentionCase):
         sizes = case.work.distinct_bytes()
         return _first_reads({"a": sizes["Q"], "b": sizes["K"] + sizes["V"]}, History.of(start), l2_bytes)
-    if not isinstance(case, GemmWorkload):
+    if not isinstance(case, GemmCase):
         return None
     history, sizes = case.history(start), distinct_bytes(case.gemm)
     once = _first_reads({"a": sizes["A"], "b": sizes["B"]}, history, l2_bytes)
@@ -43,7 +43,7 @@ def _first_reads(sizes_bytes: dict[str, int], history: History, l2_bytes: int) -
     return sum(sizes_bytes.values()) - min(reused_bytes, l2_bytes)
 
 
-def _parts(case: GemmWorkload) -> Counter[tuple[int, int]]:
+def _parts(case: GemmCase) -> Counter[tuple[int, int]]:
     """The rows and depth of each group's slices of K. No two of them share a byte of A or B."""
     items = case.plan.items
     _, firsts = np.unique(items.group * case.plan.slices + items.k_slice, return_index=True)
@@ -51,7 +51,7 @@ def _parts(case: GemmWorkload) -> Counter[tuple[int, int]]:
     return Counter(zip(rows.tolist(), depths.tolist(), strict=True))
 
 
-def _reads_of(case: GemmWorkload, rows: int, depth: int, l2_bytes: int, is_cold: bool) -> int:
+def _reads_of(case: GemmCase, rows: int, depth: int, l2_bytes: int, is_cold: bool) -> int:
     """Cut the run into stretches that each fetch as much. One finishes no more of C than its bytes allow."""
     gemm, kernel, soc = case.gemm, case.plan.kernel, case.soc
     row_bytes, column_bytes = depth * gemm.input_bits / 8, depth * gemm.weights * gemm.b_bits / 8

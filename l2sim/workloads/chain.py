@@ -10,7 +10,7 @@ from l2sim.hardware import Soc
 from l2sim.problems import Gemm
 from l2sim.program.lists import dirtying
 from l2sim.schedules.plan import Plan
-from l2sim.workloads.gemm import GemmWorkload, lower_in_turn
+from l2sim.workloads.gemm import GemmCase, lower_in_turn
 from l2sim.workloads.starts import History
 from l2sim.workloads.workload import Description, Launches
 
@@ -23,10 +23,10 @@ class Chain(tuple[Gemm, ...]):
 
 
 @dataclass(frozen=True)
-class ChainWorkload:
+class ChainCase:
     """The whole chain; or only the link at position `focus`, with L2 as the links before it leave it."""
 
-    links: tuple[GemmWorkload, ...]
+    links: tuple[GemmCase, ...]
     focus: int | None = None
 
     def __post_init__(self) -> None:
@@ -48,7 +48,7 @@ class ChainWorkload:
         return None if self.focus is None else self.links[self.focus].plan
 
     @property
-    def measured(self) -> tuple[GemmWorkload, ...]:
+    def measured(self) -> tuple[GemmCase, ...]:
         return self.links if self.focus is None else (self.links[self.focus],)
 
     @property
@@ -59,8 +59,8 @@ class ChainWorkload:
     def program_bytes(self) -> int:
         return sum(link.program_bytes for link in self.links)
 
-    def on(self, soc: Soc) -> "ChainWorkload":
-        return ChainWorkload(tuple(link.on(soc) for link in self.links), self.focus)
+    def on(self, soc: Soc) -> "ChainCase":
+        return ChainCase(tuple(link.on(soc) for link in self.links), self.focus)
 
     def identity(self) -> Any:
         return [[link.identity() for link in self.links], self.focus]

@@ -36,7 +36,7 @@ _BYTES_PER_PANEL = 600  # for each size of tile, since tiles of one size share t
 
 
 @dataclass(frozen=True)
-class GemmWorkload:
+class GemmCase:
     """Its Plan is made when it is first needed, and lasts as long as this object does.
 
     If CANN chooses the kernel, only the Plan has the kernel and the order that are run.
@@ -48,16 +48,14 @@ class GemmWorkload:
     kernel: Kernel
 
     @classmethod
-    def of(cls, gemm: Gemm, soc: Soc, schedule: ScheduleLike | None, kernel: KernelLike) -> "GemmWorkload":
+    def of(cls, gemm: Gemm, soc: Soc, schedule: ScheduleLike | None, kernel: KernelLike) -> "GemmCase":
         """Build the case as `completed` does, and raise InputError at once if the chip cannot run it."""
         case = cls.completed(gemm, soc, schedule, kernel)
         _ = case.plan
         return case
 
     @classmethod
-    def completed(
-        cls, gemm: Gemm, soc: Soc, schedule: ScheduleLike | None, kernel: KernelLike
-    ) -> "GemmWorkload":
+    def completed(cls, gemm: Gemm, soc: Soc, schedule: ScheduleLike | None, kernel: KernelLike) -> "GemmCase":
         """Build a case from a caller's arguments. The framework supplies whatever they leave out."""
         if isinstance(gemm, ShapeList | Layers):
             raise InputError(
@@ -116,17 +114,17 @@ class GemmWorkload:
         widths = {0, gemm.n % kernel.tile_n}
         return items * _BYTES_PER_ITEM + panels * len(heights) * len(widths) * _BYTES_PER_PANEL
 
-    def on(self, soc: Soc) -> "GemmWorkload":
-        return GemmWorkload(self.gemm, soc, self.schedule, self.kernel)
+    def on(self, soc: Soc) -> "GemmCase":
+        return GemmCase(self.gemm, soc, self.schedule, self.kernel)
 
-    def with_gemm(self, **changes: object) -> "GemmWorkload":
+    def with_gemm(self, **changes: object) -> "GemmCase":
         return replace(self, gemm=self.gemm.replace(**changes))
 
-    def with_kernel(self, **changes: object) -> "GemmWorkload":
+    def with_kernel(self, **changes: object) -> "GemmCase":
         return replace(self, kernel=self.kernel.replace(**changes))
 
-    def with_schedule(self, schedule: Schedule) -> "GemmWorkload":
-        return GemmWorkload(self.gemm, self.soc, schedule, self.kernel)
+    def with_schedule(self, schedule: Schedule) -> "GemmCase":
+        return GemmCase(self.gemm, self.soc, schedule, self.kernel)
 
     def order_key(self) -> object:
         """Equal for cases that give each core the same work in turn."""
@@ -185,7 +183,7 @@ class GemmWorkload:
     def build_faults(self) -> Faults:
         return self.framework.faults(self.grid, self.schedule)
 
-    def faults_beyond(self, other: "GemmWorkload") -> Faults:
+    def faults_beyond(self, other: "GemmCase") -> Faults:
         """Return the faults that this case has and the other has not."""
         known = other.build_faults()
         return {key: reason for key, reason in self.build_faults().items() if key not in known}

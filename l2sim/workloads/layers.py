@@ -19,10 +19,10 @@ from l2sim.schedules.bands import NGroup
 from l2sim.schedules.families import ScheduleLike
 from l2sim.schedules.plan import Plan
 from l2sim.workloads import state
-from l2sim.workloads.attention import AttentionWorkload
-from l2sim.workloads.gemm import GemmWorkload
+from l2sim.workloads.attention import AttentionCase
+from l2sim.workloads.gemm import GemmCase
 from l2sim.workloads.starts import COLD_WEIGHTS
-from l2sim.workloads.tasks import TaskWorkload, with_vector_rates
+from l2sim.workloads.tasks import TaskCase, with_vector_rates
 from l2sim.workloads.workload import Description, Launches, cautions_on
 
 OPERANDS = tensors.OPERANDS + attention.OPERANDS + state.OPERANDS
@@ -35,29 +35,29 @@ BETWEEN_OPERATORS = (
 
 class Link(NamedTuple):
     name: str
-    case: GemmWorkload | TaskWorkload
+    case: GemmCase | TaskCase
     times: int
 
 
 @dataclass(frozen=True)
-class LayersWorkload:
+class LayersCase:
     """Operators write their outputs into two buffers in turn, as an allocator that reuses memory would."""
 
     links: tuple[Link, ...]
 
     @classmethod
-    def of(cls, layers: Layers, soc: Soc, schedule: ScheduleLike | None, kernel: Kernel) -> "LayersWorkload":
+    def of(cls, layers: Layers, soc: Soc, schedule: ScheduleLike | None, kernel: Kernel) -> "LayersCase":
         """`schedule` and `kernel` are for the GEMMs. Attention has its own."""
         if kernel.separate:
             raise InputError("the kernel of Layers cannot have separate passes")
         soc = with_vector_rates(soc)
 
-        def case_of(work: OperatorWork) -> GemmWorkload | TaskWorkload:
+        def case_of(work: OperatorWork) -> GemmCase | TaskCase:
             if isinstance(work, Gemm):
-                return GemmWorkload.completed(work, soc, schedule, kernel)
+                return GemmCase.completed(work, soc, schedule, kernel)
             if isinstance(work, Attention):
-                return AttentionWorkload(work, soc, NGroup())
-            return state.StateWorkload(work, soc, NGroup())
+                return AttentionCase(work, soc, NGroup())
+            return state.StateCase(work, soc, NGroup())
 
         return cls(tuple(Link(name, case_of(work), count) for name, work, count in layers.operators))
 
@@ -77,8 +77,8 @@ class LayersWorkload:
     def program_bytes(self) -> int:
         return 2 * sum(link.case.program_bytes for link in self.links)
 
-    def on(self, soc: Soc) -> "LayersWorkload":
-        return LayersWorkload(tuple(link._replace(case=link.case.on(soc)) for link in self.links))
+    def on(self, soc: Soc) -> "LayersCase":
+        return LayersCase(tuple(link._replace(case=link.case.on(soc)) for link in self.links))
 
     def identity(self) -> Any:
         return [[name, case.identity(), times] for name, case, times in self.links]
@@ -132,9 +132,7 @@ class LayersWorkload:
 
     def notes(self) -> list[str]:
         # What would not build, or what CANN chose, is for one shape at a time.
-        cases = [
-            link.case for link in self.links if isinstance(link.case, TaskWorkload) or link.case.operator
-        ]
+        cases = [link.case for link in self.links if isinstance(link.case, TaskCase) or link.case.operator]
         own = (note for case in cases for note in case.notes() if not is_choice(note))
         rewriting = (
             f"The time of {name} includes the vector cores' work on its weights: {step.name}."
@@ -145,20 +143,20 @@ class LayersWorkload:
         return list(dict.fromkeys([BETWEEN_OPERATORS, *rewriting, *own, *cautions_on(self.soc)]))
 
 
-def _copy_of_b_bytes(case: GemmWorkload | TaskWorkload, program: Program) -> int:
+def _copy_of_b_bytes(case: GemmCase | TaskCase, program: Program) -> int:
     """Return the size of the copy of B that CANN's vector cores leave in L2 for the cube, or 0."""
-    passes = case.operator.passes if isinstance(case, GemmWorkload) and case.operator else ()
+    passes = case.operator.passes if isinstance(case, GemmCase) and case.operator else ()
     if not any(step.source == "b" for step in passes):
         return 0
     size_bytes = program.addresses[tensors.C] - program.addresses[tensors.B]
     return size_bytes if size_bytes < case.soc.l2_size_bytes else 0
 
 
-def _activations(case: GemmWorkload | TaskWorkload) -> tuple[list[int], int]:
+def _activations(case: GemmCase | TaskCase) -> tuple[list[int], int]:
     """The operands that the operator before has made, and the one that this makes for the next."""
-    if isinstance(case, GemmWorkload):
+    if isinstance(case, GemmCase):
         return [tensors.A], tensors.C
-    if not isinstance(case, AttentionWorkload):
+    if not isinstance(case, AttentionCase):
         return [state.INPUT], state.OUTPUT
     # K and V come from the cache if they are paged, and in decoding.
     work = case.work

@@ -17,7 +17,7 @@ from l2sim.program.tensors import allocate_bytes
 from l2sim.schedules.bands import RowMajor
 from l2sim.schedules.schedule import Schedule, positions_in_runs
 from l2sim.schedules.tasks import TaskGrid, check_tasks
-from l2sim.workloads.tasks import TaskWorkload
+from l2sim.workloads.tasks import TaskCase
 from l2sim.workloads.workload import Description, Launches
 
 OPERANDS = ("state_input", "state", "state_output")
@@ -32,7 +32,7 @@ _IN_PREFILL = "Its products within each chunk of a prefill are not timed, so a b
 
 
 @dataclass(frozen=True)
-class StateWorkload(TaskWorkload):
+class StateCase(TaskCase):
     work: StateUpdate
 
     @cached_property

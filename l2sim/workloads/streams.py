@@ -134,7 +134,7 @@ def listed(streams: Iterable[Iterable[Any]], kinds: Any) -> tuple[list[Any], lis
 
 
 @dataclass(frozen=True)
-class StreamWorkload:
+class StreamCase:
     """Streams on one chip. A warm start runs them twice, and measures the second time."""
 
     streams: Streams
@@ -149,8 +149,8 @@ class StreamWorkload:
     def program_bytes(self) -> int:
         return len(self.streams.transfers) * _BYTES_PER_ACCESS
 
-    def on(self, soc: Soc) -> "StreamWorkload":
-        return StreamWorkload(self.streams, soc)
+    def on(self, soc: Soc) -> "StreamCase":
+        return StreamCase(self.streams, soc)
 
     def identity(self) -> Any:
         return self.streams.digest

@@ -15,7 +15,7 @@ from l2sim.schedules.schedule import Schedule
 from l2sim.schedules.tasks import Sawtooth, TaskGrid, task_plan
 from l2sim.workloads.workload import Description, Launches, cautions_on, usable_ways
 
-_C = TypeVar("_C", bound="TaskWorkload")
+_C = TypeVar("_C", bound="TaskCase")
 _VECTOR_RATES = ("vector_pass_bytes_per_cycle", "vector_step_cycles")
 _BORROWED = Origin("assumed", f"as on the {DEFAULT_SOC}")
 
@@ -29,7 +29,7 @@ def with_vector_rates(soc: Soc) -> Soc:
 
 
 @dataclass(frozen=True)
-class TaskWorkload(ABC):
+class TaskCase(ABC):
     """`n-group` with no width, which is every function's default, stands for the work's own order."""
 
     work: Any

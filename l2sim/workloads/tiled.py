@@ -26,7 +26,7 @@ from l2sim.schedules.budget import MAX_WIDTH
 from l2sim.schedules.schedule import Schedule
 from l2sim.schedules.tasks import Sawtooth, TaskGrid, check_tasks
 from l2sim.workloads.streams import MAX_ACCESSES, Read, Streams, Write, end_of
-from l2sim.workloads.tasks import TaskWorkload
+from l2sim.workloads.tasks import TaskCase
 from l2sim.workloads.workload import Description, Launches
 
 _BYTES_PER_ACCESS = 400
@@ -205,7 +205,7 @@ def _most_shared_bytes(columns: Ints, copies: list[tuple[int, Read | Write]]) ->
 
 
 @dataclass(frozen=True)
-class TiledWorkload(TaskWorkload):
+class TiledCase(TaskCase):
     work: TiledKernel
 
     @property

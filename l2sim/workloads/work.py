@@ -12,13 +12,13 @@ from l2sim.problems.layers import Layers
 from l2sim.problems.state import StateUpdate
 from l2sim.schedules.families import DEFAULT_SCHEDULE, ScheduleLike, as_schedule
 from l2sim.schedules.spmd import Spmd
-from l2sim.workloads.attention import AttentionWorkload
-from l2sim.workloads.gemm import GemmWorkload
-from l2sim.workloads.layers import LayersWorkload
-from l2sim.workloads.state import StateWorkload
-from l2sim.workloads.streams import Read, Streams, StreamWorkload, Write, listed
-from l2sim.workloads.tasks import TaskWorkload
-from l2sim.workloads.tiled import Compute, TiledKernel, TiledWorkload
+from l2sim.workloads.attention import AttentionCase
+from l2sim.workloads.gemm import GemmCase
+from l2sim.workloads.layers import LayersCase
+from l2sim.workloads.state import StateCase
+from l2sim.workloads.streams import Read, StreamCase, Streams, Write, listed
+from l2sim.workloads.tasks import TaskCase
+from l2sim.workloads.tiled import Compute, TiledCase, TiledKernel
 
 Tasks = Attention | StateUpdate | TiledKernel
 Work = Gemm | Tasks | Layers
@@ -26,23 +26,19 @@ Work = Gemm | Tasks | Layers
 
 def case_for(
     work: Work, soc: Soc, schedule: ScheduleLike | None, kernel: KernelLike
-) -> GemmWorkload | TaskWorkload | LayersWorkload:
+) -> GemmCase | TaskCase | LayersCase:
     if isinstance(work, Layers):
-        return LayersWorkload.of(work, soc, schedule, load_kernel(kernel))
+        return LayersCase.of(work, soc, schedule, load_kernel(kernel))
     if isinstance(work, Tasks):
         return task_case(work, soc, schedule, kernel)
-    return GemmWorkload.of(work, soc, schedule, kernel)
+    return GemmCase.of(work, soc, schedule, kernel)
 
 
-def task_case(work: Tasks, soc: Soc, schedule: ScheduleLike | None, kernel: KernelLike) -> TaskWorkload:
+def task_case(work: Tasks, soc: Soc, schedule: ScheduleLike | None, kernel: KernelLike) -> TaskCase:
     work, order = with_kernel(work, kernel), as_schedule(DEFAULT_SCHEDULE if schedule is None else schedule)
     if isinstance(work, StateUpdate):
-        return StateWorkload(work, soc, order)
-    return (
-        AttentionWorkload(work, soc, order)
-        if isinstance(work, Attention)
-        else TiledWorkload(work, soc, order)
-    )
+        return StateCase(work, soc, order)
+    return AttentionCase(work, soc, order) if isinstance(work, Attention) else TiledCase(work, soc, order)
 
 
 def with_kernel(work: Tasks, kernel: KernelLike) -> Tasks:
@@ -54,15 +50,11 @@ def with_kernel(work: Tasks, kernel: KernelLike) -> Tasks:
     return work.replace(kernel=kernel)
 
 
-def replaying(
-    streams: Iterable[Iterable[Read | Compute | Write]], soc: Soc
-) -> StreamWorkload | TiledWorkload:
+def replaying(streams: Iterable[Iterable[Read | Compute | Write]], soc: Soc) -> StreamCase | TiledCase:
     actions, lengths = listed(streams, Read | Compute | Write)
     lists = [actions[end - length : end] for end, length in zip(accumulate(lengths), lengths, strict=True)]
     if not any(isinstance(action, Compute) for action in actions):
-        return StreamWorkload(Streams.of(lists), soc)
+        return StreamCase(Streams.of(lists), soc)
     if len(lists) > soc.cores:
         raise InputError(f"there are {len(lists):,} streams; {soc.name} has {soc.cores} cores")
-    return TiledWorkload(
-        TiledKernel(1, len(lists), lambda _, core: lists[core], name="streams"), soc, Spmd(1, 1)
-    )
+    return TiledCase(TiledKernel(1, len(lists), lambda _, core: lists[core], name="streams"), soc, Spmd(1, 1))

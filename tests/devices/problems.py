@@ -4,7 +4,7 @@ from l2sim_kernels.table import table_of
 from l2sim_kernels.triton_gemm import constants
 
 import l2sim
-from l2sim.workloads.gemm import GemmWorkload
+from l2sim.workloads.gemm import GemmCase
 
 FULL_SIZE = {
     "upstream": l2sim.Gemm(m=4096, n=16384, k=16384),
@@ -19,6 +19,6 @@ FULL_SIZE = {
 
 def compile_arguments(gemm, kernel, soc, on_ascend):
     """The types of the run-time arguments, and the values of the others."""
-    table = table_of(GemmWorkload.of(gemm.completed(), l2sim.load_soc(soc), "n-group", kernel).plan)
+    table = table_of(GemmCase.of(gemm.completed(), l2sim.load_soc(soc), "n-group", kernel).plan)
     types = {"a": gemm.dtype, "b": gemm.dtype, "c": gemm.output_dtype, "starts": "i32", "items": "i32"}
     return {name: f"*{kind}" for name, kind in types.items()}, constants(gemm, kernel, table, on_ascend)

@@ -15,7 +15,7 @@ from support import ROUND_CHIP, lines_of, logged
 from triton.runtime.interpreter import InterpreterBuilder
 
 import l2sim
-from l2sim.devices import GemmWorkload, storage_shapes
+from l2sim.devices import GemmCase, storage_shapes
 from l2sim.program.lowering import lower
 from l2sim.program.program import READ
 from l2sim.schedules.families import FAMILIES
@@ -142,7 +142,7 @@ def simulated_lines(plan, schedule):
 @pytest.mark.parametrize(("gemm", "schedule", "kernel"), CASES.values(), ids=CASES)
 def test_the_product_is_right_and_the_stream_is_the_simulators(gemm, schedule, kernel, accesses):
     gemm = gemm.completed()  # The cases have B as nk, unless they say otherwise.
-    plan = GemmWorkload.of(gemm, CHIP, schedule, kernel).plan
+    plan = GemmCase.of(gemm, CHIP, schedule, kernel).plan
     a, b, c = launch(plan)
     tolerance = 2e-3 if gemm.output_dtype == "fp16" else 1e-4
     torch.testing.assert_close(c.double(), true_product(gemm, a, b, c), rtol=tolerance, atol=tolerance)
@@ -153,5 +153,5 @@ def test_the_product_is_right_and_the_stream_is_the_simulators(gemm, schedule, k
 
 def test_the_sub_tile_case_does_cut_tiles():
     gemm, schedule, kernel = CASES["sub-tiles"]
-    plan = GemmWorkload.of(gemm, CHIP, schedule, kernel).plan
+    plan = GemmCase.of(gemm, CHIP, schedule, kernel).plan
     assert len(plan) > plan.tiles

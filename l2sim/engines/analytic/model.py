@@ -26,7 +26,7 @@ from l2sim.hardware import Soc
 from l2sim.problems import Ints
 from l2sim.program.lowering import REDUCING, first_rounds, holds_resident, multiplying, pipeline_of
 from l2sim.program.tensors import OPERANDS, operands_of
-from l2sim.workloads.gemm import GemmWorkload
+from l2sim.workloads.gemm import GemmCase
 from l2sim.workloads.starts import History
 
 MAX_TICKS = 2**52  # so that counters summed over all cores fit 64 bits
@@ -48,14 +48,14 @@ _NOTHING = np.zeros(0)
 class WalkResult(NamedTuple):
     """The state of the walk after the measured launch, from which report.py makes its figures."""
 
-    case: GemmWorkload
+    case: GemmCase
     walk: Walk
     phases: list[tuple[Ints, Work]]  # each with the operand of each of its streams
     start_tick: float
     ticks: int
 
 
-def predict(case: GemmWorkload, start: str, capacities: Floats | None = None) -> WalkResult:
+def predict(case: GemmCase, start: str, capacities: Floats | None = None) -> WalkResult:
     """`capacities`, in lines, are those of other L2s whose misses should be counted on the way."""
     strips, tiles = strips_of(case.plan, case.soc)
     history = case.history(start)
@@ -77,7 +77,7 @@ def predict(case: GemmWorkload, start: str, capacities: Floats | None = None) ->
     return WalkResult(case, walk, phases, began, max(1, round(end - began)))
 
 
-def _after(history: History, case: GemmWorkload, strips: Strips, tiles: Ints, walk: Walk) -> Walk:
+def _after(history: History, case: GemmCase, strips: Strips, tiles: Ints, walk: Walk) -> Walk:
     """Run the earlier launches. The copies of an input that the next one does not read only age."""
     fresh, first_levels = np.isin(strips.table["operand"], operands_of(history.fresh)), None
     for _ in range(history.launches):
@@ -101,7 +101,7 @@ def places_per_line(soc: Soc) -> float:
     return (1 + far_share(soc) + soc.l2_copies) / 2 if soc.l2_copies > 1 else 1.0
 
 
-def _run(case: GemmWorkload, strips: Strips, tiles: Ints, walk: Walk) -> tuple[Walk, list[tuple[Ints, Work]]]:
+def _run(case: GemmCase, strips: Strips, tiles: Ints, walk: Walk) -> tuple[Walk, list[tuple[Ints, Work]]]:
     phases = []
     for number, stage in enumerate(strips.stages):
         work = _work(case, strips, number, tiles[: len(stage.shapes)])
@@ -112,7 +112,7 @@ def _run(case: GemmWorkload, strips: Strips, tiles: Ints, walk: Walk) -> tuple[W
     return walk, phases
 
 
-def _work(case: GemmWorkload, strips: Strips, number: int, tiles: Ints) -> Work:
+def _work(case: GemmCase, strips: Strips, number: int, tiles: Ints) -> Work:
     """Phase 0 multiplies. Phase 1 adds up the slices of split-K."""
     plan, soc, stage = case.plan, case.soc, strips.stages[number]
     kernel, shapes, rotations = plan.kernel, stage.shapes[tiles], _NOTHING

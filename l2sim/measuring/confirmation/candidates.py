@@ -19,7 +19,7 @@ from l2sim.search.tuning.goals import ClearWin
 from l2sim.search.tuning.ranking import TIE, Candidate
 from l2sim.search.tuning.search import Chips, Search
 from l2sim.search.tuning.widths import THOROUGH, tune
-from l2sim.workloads.gemm import GemmWorkload
+from l2sim.workloads.gemm import GemmCase
 
 RECIPE, CALIBRATION = "recipe", "calibration"  # in the `role` column
 MAX_SHAPES = 256
@@ -63,16 +63,16 @@ def _within_limit(rows: list[Measurement]) -> list[Measurement]:
     return rows
 
 
-def case_of(row: Measurement, soc: Soc, own: OwnSchedules) -> GemmWorkload:
+def case_of(row: Measurement, soc: Soc, own: OwnSchedules) -> GemmCase:
     assert row.gemm
     try:
         schedule = own.get(row.schedule) or parse_schedule(row.schedule)
     except InputError as error:
         raise InputError(f"{error}. If it is a function of your own, give it as a schedule too") from None
-    return GemmWorkload(row.gemm, soc, schedule, row.kernel)
+    return GemmCase(row.gemm, soc, schedule, row.kernel)
 
 
-def baseline_case(gemm: Gemm, soc: Soc, kernel: Kernel) -> GemmWorkload:
+def baseline_case(gemm: Gemm, soc: Soc, kernel: Kernel) -> GemmCase:
     """Return the case that `tune` starts from: the kernel's own tile for this type, in its own order."""
     return baseline_of(gemm, soc, None, kernel)
 
@@ -206,7 +206,7 @@ def telling_widths(
     baseline = baseline_case(gemm, soc, kernel)
     leaders = [baseline.with_schedule(parse_schedule(candidate.schedule)) for candidate in every[:_LEADERS]]
     block = Model(cache="block", start=start)
-    search = Search[GemmWorkload](runner, block, Chips(chips), ClearWin(), THOROUGH, None)
+    search = Search[GemmCase](runner, block, Chips(chips), ClearWin(), THOROUGH, None)
     rerun = search.times(leaders, list(chips), block, part_of(progress, 0.7, 1))
     disputed = most_disputed({candidate.schedule: candidate.times_us for candidate in every})
     disputed += most_disputed({str(case.schedule): times_us for case, times_us in rerun.items()})

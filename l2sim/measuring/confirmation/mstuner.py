@@ -12,7 +12,7 @@ from l2sim.hardware.presets import preset_names
 from l2sim.measuring.confirmation.agreement import MIN_ROUNDS
 from l2sim.measuring.confirmation.timing_program import TimingProgram, band_of, settings_changed_from
 from l2sim.problems import Gemm
-from l2sim.workloads.gemm import GemmWorkload
+from l2sim.workloads.gemm import GemmCase
 
 
 class _Architecture(NamedTuple):
@@ -79,7 +79,7 @@ class _Operation(NamedTuple):
     swizzle: tuple[int, int]  # the offset and the direction
 
     @classmethod
-    def of(cls, case: GemmWorkload) -> "_Operation":
+    def of(cls, case: GemmCase) -> "_Operation":
         kernel, (width, counts_columns) = case.kernel, band_of(case)
         return cls(
             _PRELOAD_KERNEL if kernel.preload else _ARCHITECTURES[case.soc.family].basic_kernel,
@@ -109,7 +109,7 @@ class Mstuner(TimingProgram):
     start = "cold"
     note_without_script = "--script FILE.py writes these candidates as a search space for mstuner_catlass."
 
-    def limit_broken_by(self, case: GemmWorkload) -> str:
+    def limit_broken_by(self, case: GemmCase) -> str:
         gemm, kernel, soc = case.gemm, case.kernel, case.soc
         if gemm.output_dtype not in PLAIN_TYPES.get(gemm.dtype, ()):
             return (
@@ -125,10 +125,10 @@ class Mstuner(TimingProgram):
             return f"does not pad B as nz, so K must be a multiple of {_FRACTAL_ROWS}, and N of {columns}"
         return _limit_of_preload(gemm) if kernel.preload else ""
 
-    def label(self, case: GemmWorkload) -> str:
+    def label(self, case: GemmCase) -> str:
         return _Operation.of(case).description
 
-    def script(self, cases: Sequence[GemmWorkload], path: PathLike, candidates: PathLike) -> str:
+    def script(self, cases: Sequence[GemmCase], path: PathLike, candidates: PathLike) -> str:
         soc = cases[0].soc
         architecture = _ARCHITECTURES[soc.family]
         commands = [
@@ -170,7 +170,7 @@ def _limit_of_preload(gemm: Gemm) -> str:
     return ""
 
 
-def _flags_of_runs(cases: Sequence[GemmWorkload]) -> Iterator[str]:
+def _flags_of_runs(cases: Sequence[GemmCase]) -> Iterator[str]:
     """Yield the flags of the runs of mstuner that together time each case once, and nothing else.
 
     A run times every kernel of the given types and layouts, unless --kernels names one.

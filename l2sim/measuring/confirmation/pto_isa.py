@@ -10,7 +10,7 @@ from l2sim.base.settings.units import format_bytes
 from l2sim.hardware import Soc
 from l2sim.hardware.presets import ascend_presets
 from l2sim.measuring.confirmation.timing_program import TimingProgram, band_of, settings_changed_from
-from l2sim.workloads.gemm import GemmWorkload, distinct_bytes
+from l2sim.workloads.gemm import GemmCase, distinct_bytes
 
 # The runner gives each launch tensors of its own, and allocates them all at once.
 _USUAL_LAUNCHES = 25
@@ -28,7 +28,7 @@ class PtoIsaRunner(TimingProgram):
         "tile. --script FILE.py writes a script that adds the entries and fills in the times."
     )
 
-    def limit_broken_by(self, case: GemmWorkload) -> str:
+    def limit_broken_by(self, case: GemmCase) -> str:
         if not cann_name(case.soc):
             return f"launches all of a chip's cores, and no A2 or A3 chip has {case.soc.cores}"
         if changed := settings_changed_from("pto", case.kernel):
@@ -37,7 +37,7 @@ class PtoIsaRunner(TimingProgram):
             return f"would need over {format_bytes(_TENSOR_BUDGET_BYTES)} for two sets of these tensors"
         return ""
 
-    def label(self, case: GemmWorkload) -> str:
+    def label(self, case: GemmCase) -> str:
         gemm, (width, _) = case.gemm, band_of(case)
         # The runner keeps one build for each name, so a name that two candidates shared would be rebuilt.
         name = f"m{gemm.m}_n{gemm.n}_k{gemm.k}_tile{case.kernel.tile}_width{width}"
@@ -48,13 +48,13 @@ class PtoIsaRunner(TimingProgram):
         # The runner overwrites any width in a preset, so only this flag sets it.
         return shlex.join([*words, "--swizzle-count-n", str(width)])
 
-    def script(self, cases: Sequence[GemmWorkload], path: PathLike, candidates: PathLike) -> str:
+    def script(self, cases: Sequence[GemmCase], path: PathLike, candidates: PathLike) -> str:
         source = (files(__package__) / "time_pto_isa.py").read_text("utf-8")
         beside = os.path.relpath(as_path(candidates), as_path(path).parent)
         return source.replace('"candidates.csv"', ascii(beside), 1)
 
 
-def _launches(case: GemmWorkload) -> int:
+def _launches(case: GemmCase) -> int:
     """Return how many launches have room for their tensors."""
     return _TENSOR_BUDGET_BYTES // sum(distinct_bytes(case.gemm).values())
 

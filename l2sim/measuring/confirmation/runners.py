@@ -12,7 +12,7 @@ from l2sim.measuring.confirmation.timing_program import TimingProgram
 from l2sim.problems import Kernel
 from l2sim.readers.measurements import Measurement
 from l2sim.schedules.bands import NGroup
-from l2sim.workloads.gemm import GemmWorkload
+from l2sim.workloads.gemm import GemmCase
 
 _PROGRAMS: dict[str | None, TimingProgram] = {"pto-isa": PtoIsaRunner(), "catlass": Mstuner()}
 
@@ -23,7 +23,7 @@ def start_of_program(kernel: Kernel) -> str | None:
     return program.start if program else None
 
 
-def with_runner_labels(row: Measurement, case: GemmWorkload) -> Measurement:
+def with_runner_labels(row: Measurement, case: GemmCase) -> Measurement:
     """Add the row's width, and what names it to its framework's timing program if that can time it."""
     labels = dict(row.labels)
     if isinstance(case.schedule, NGroup) and case.schedule.zigzag and case.schedule.width:
@@ -39,13 +39,13 @@ def _program_of(rows: Sequence[Measurement]) -> TimingProgram | None:
     return next(able, None)
 
 
-def _why_left_out(case: GemmWorkload) -> str:
+def _why_left_out(case: GemmCase) -> str:
     if not (program := _PROGRAMS.get(case.kernel.framework)):
         return f"The kernel {case.kernel.name} has no timing program; give --kernel pto or --kernel catlass."
     return program.why_not(case) or f"That needs {program.title}, so give it a file of its own."
 
 
-def runner_notes(rows: Sequence[Measurement], cases: Sequence[GemmWorkload], has_script: bool) -> list[str]:
+def runner_notes(rows: Sequence[Measurement], cases: Sequence[GemmCase], has_script: bool) -> list[str]:
     """Say how to time these labelled rows, and which of them the script leaves out, and why."""
     if not (program := _program_of(rows)):
         return []
@@ -67,7 +67,7 @@ def runner_notes(rows: Sequence[Measurement], cases: Sequence[GemmWorkload], has
 
 
 def script_text(
-    rows: Sequence[Measurement], cases: Sequence[GemmWorkload], script: PathLike, candidates: PathLike
+    rows: Sequence[Measurement], cases: Sequence[GemmCase], script: PathLike, candidates: PathLike
 ) -> str:
     """Return the script for these labelled rows. Raises InputError if no program can time any of them."""
     if not (program := _program_of(rows)):

@@ -13,7 +13,7 @@ from l2sim.measuring.validation.fitting import CLOCK_SPREAD, NOISE, board_quanti
 from l2sim.problems import Gemm, ceil_div
 from l2sim.problems.kernel import PLAIN
 from l2sim.running import Model, Progress
-from l2sim.workloads.gemm import GemmWorkload
+from l2sim.workloads.gemm import GemmCase
 
 # Layers of language models. Memory limits the first two, and the rest overflow L2 at some width.
 LAYER_SHAPES = (
@@ -27,7 +27,7 @@ _MOST_ORDERS = 2 * len(WIDTHS)  # every width, in both directions
 _RUNS_OF_A_SHAPE = 4
 
 
-def orders_to_choose_from(case: GemmWorkload) -> list[str]:
+def orders_to_choose_from(case: GemmCase) -> list[str]:
     """Return the orders of the kernel's framework, thinned out among the larger widths."""
     orders = (order.resolve(case.grid) for order in case.framework.orders(case.grid))
     names = list(dict.fromkeys(str(order) for order in orders if getattr(order, "width", 1) in WIDTHS))
@@ -42,7 +42,7 @@ def rival_boards(soc: Soc) -> list[Soc]:
     return list(dict.fromkeys([*plausible_boards(soc), *open_assumptions(soc).values(), *fitted]))
 
 
-def times_on(soc: Soc, runs: Sequence[tuple[GemmWorkload, str]], progress: Progress | None) -> Floats:
+def times_on(soc: Soc, runs: Sequence[tuple[GemmCase, str]], progress: Progress | None) -> Floats:
     """[run, rival board], by the analytic engine. A run is a case and its start."""
     boards = rival_boards(soc)
     times_us = np.empty((len(runs), len(boards)))

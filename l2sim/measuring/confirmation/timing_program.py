@@ -8,7 +8,7 @@ from l2sim.base.files.text import PathLike
 from l2sim.frameworks.framework import as_bands
 from l2sim.problems import Kernel, load_kernel
 from l2sim.schedules.bands import MGroup, NGroup
-from l2sim.workloads.gemm import GemmWorkload
+from l2sim.workloads.gemm import GemmCase
 
 # A timing program can set the tile. The other settings here describe a kernel and do not change its code.
 _FREE_SETTINGS = ("name", "tile_m", "tile_n", "tile_k", "l0_depth", "setup_us", "sync_cycles")
@@ -22,7 +22,7 @@ class TimingProgram(ABC):
     start: ClassVar[str]  # what L2 holds when the program times a launch
     note_without_script: ClassVar[str]
 
-    def why_not(self, case: GemmWorkload) -> str:
+    def why_not(self, case: GemmCase) -> str:
         """Say in a sentence why the program cannot time this case, or return "" if it can."""
         if faults := case.build_faults():
             return case.framework.why_not(faults)
@@ -30,22 +30,22 @@ class TimingProgram(ABC):
         return f"{self.title} {limit}." if limit else ""
 
     @abstractmethod
-    def limit_broken_by(self, case: GemmWorkload) -> str:
+    def limit_broken_by(self, case: GemmCase) -> str:
         """For a plain GEMM that the framework builds, return the program's own limit that it breaks, or "".
 
         The text continues a sentence that begins with the program's title.
         """
 
     @abstractmethod
-    def label(self, case: GemmWorkload) -> str:
+    def label(self, case: GemmCase) -> str:
         """Return the cell for `column`. The program must be able to time the case."""
 
     @abstractmethod
-    def script(self, cases: Sequence[GemmWorkload], path: PathLike, candidates: PathLike) -> str:
+    def script(self, cases: Sequence[GemmCase], path: PathLike, candidates: PathLike) -> str:
         """Return the text of the Python file at `path`, for cases that the program can time."""
 
 
-def _beyond_a_plain_gemm(case: GemmWorkload) -> str:
+def _beyond_a_plain_gemm(case: GemmCase) -> str:
     features = {"batches or groups": not case.gemm.is_plain, "a bias": case.gemm.bias}
     return next((f"cannot time a GEMM with {name}" for name, present in features.items() if present), "")
 
@@ -60,7 +60,7 @@ def settings_changed_from(preset: str, kernel: Kernel) -> str:
     )
 
 
-def band_of(case: GemmWorkload) -> tuple[int, bool]:
+def band_of(case: GemmCase) -> tuple[int, bool]:
     """Return the width of a banded or row-major order, and whether that width counts columns of tiles."""
     schedule = as_bands(case.grid, case.plan.schedule)
     assert isinstance(schedule, NGroup | MGroup)

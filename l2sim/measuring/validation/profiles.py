@@ -23,7 +23,7 @@ from l2sim.readers.profiler import MSTUNER, ProfiledKernel
 from l2sim.running import Model, Progress, Runner, open_runner, part_of
 from l2sim.running.results import Result
 from l2sim.schedules.families import DEFAULT_SCHEDULE, ScheduleLike, as_schedule, parse_schedule
-from l2sim.workloads.gemm import GemmWorkload
+from l2sim.workloads.gemm import GemmCase
 
 _BUSY_CUBE = 0.8
 _BUSY_MEMORY = 0.5  # of the peak bandwidth, for reads alone
@@ -167,13 +167,13 @@ def compare_profile(
     profile, chip, _, chip_note, notes = read_kernels(path, soc, defaults, start, Changes.of(settings), name)
     chip = chip_for(chip, l2_capacity, assume)
 
-    def run_of(row: ProfiledKernel, work: Gemm, soc: Soc) -> tuple[GemmWorkload, Model]:
+    def run_of(row: ProfiledKernel, work: Gemm, soc: Soc) -> tuple[GemmCase, Model]:
         order = (
             own_schedule
             if own_schedule and not row.vendor and row.form != MSTUNER
             else parse_schedule(row.schedule)
         )
-        return GemmWorkload(work, soc, order, row.kernel), replace(model, start=row.start)
+        return GemmCase(work, soc, order, row.kernel), replace(model, start=row.start)
 
     with open_runner(workers, checkpoint, cluster, executor) as runner:
         simulator = _Simulator(runner, chip, run_of)
@@ -201,7 +201,7 @@ class _Simulator:
 
     runner: Runner
     soc: Soc
-    run_of: Callable[[ProfiledKernel, Gemm, Soc], tuple[GemmWorkload, Model]]
+    run_of: Callable[[ProfiledKernel, Gemm, Soc], tuple[GemmCase, Model]]
 
     def compare(
         self, kernels: Sequence[ProfiledKernel], steps: int, progress: Progress | None

@@ -23,7 +23,7 @@ from l2sim.running.results import Result
 from l2sim.running.traces.rerun import case_of, whole_chain, work_of
 from l2sim.running.traces.reuse import ReuseDistances, count_distances
 from l2sim.schedules.families import ScheduleLike
-from l2sim.workloads.gemm import GemmWorkload
+from l2sim.workloads.gemm import GemmCase
 from l2sim.workloads.starts import START
 from l2sim.workloads.work import Work, case_for
 from l2sim.workloads.workload import Workload
@@ -171,7 +171,7 @@ class LineTrace(Tabular):
         """Some SERVED transfers; and for a chunk of their accesses, the transfer and the line of each."""
         soc, (programs, earlier) = self._case.soc, self._programs()
         served.check_accesses(programs, soc, MAX_ACCESSES, "a line trace")
-        has_stand_in = earlier and self._start == "cold" and isinstance(self._case, GemmWorkload)
+        has_stand_in = earlier and self._start == "cold" and isinstance(self._case, GemmCase)
         keep = _as_vector_writes(*programs) if has_stand_in else lambda log: log
         # The engine cannot be paused from here, so its log waits on disk.
         with TemporaryFile() as spool:

@@ -19,7 +19,7 @@ from l2sim.search.tuning.goals import ClearWin
 from l2sim.search.tuning.ranking import TIE
 from l2sim.search.tuning.search import Chips, Effort, Listed, Search
 from l2sim.search.tuning.widths import orders_of, search_list
-from l2sim.workloads.gemm import GemmWorkload
+from l2sim.workloads.gemm import GemmCase
 
 _EFFORT = Effort(finalists=5)  # for the fixes of one fault
 _AGAIN = ("l2-order",)  # after all other fixes, since any of them can change which order is best
@@ -63,11 +63,11 @@ def advise(
             if not isinstance(value, tuple) or value != PLAIN[key]
         },
     )
-    named = GemmWorkload.completed(gemm, chip, None, kernel)
+    named = GemmCase.completed(gemm, chip, None, kernel)
     runnable = tunable(named.gemm, chip, kernel)
     if (runnable.block_dim or 0) > chip.cores:
         runnable = runnable.replace(block_dim=chip.cores)
-    base = GemmWorkload.of(gemm, chip, schedule, runnable)
+    base = GemmCase.of(gemm, chip, schedule, runnable)
     if BIAS_PASS in kernel.separate:
         base = base.with_gemm(bias=True)
     given = replace(base, kernel=kernel)
@@ -75,7 +75,7 @@ def advise(
         return _advice(_Examiner(runner, model, given, progress), base, str(gemm))
 
 
-def _advice(examiner: "_Examiner", base: GemmWorkload, problem: str) -> Advice:
+def _advice(examiner: "_Examiner", base: GemmCase, problem: str) -> Advice:
     baseline = examiner.simulate(base, examiner.stage(0))
     verdicts = {name: examiner.examine(name, base, step) for step, name in enumerate(CHECKS, 1)}
     if too_many := base.kernel.block_dim != examiner.given.kernel.block_dim:
@@ -110,7 +110,7 @@ def _advice(examiner: "_Examiner", base: GemmWorkload, problem: str) -> Advice:
     )
 
 
-def _too_many_blocks(given: GemmWorkload, base: GemmWorkload, baseline: Result) -> Finding:
+def _too_many_blocks(given: GemmCase, base: GemmCase, baseline: Result) -> Finding:
     cores = base.kernel.block_dim
     message = (
         f"blockDim is {given.kernel.block_dim}, but the chip has {cores} cube cores: the other blocks wait "
@@ -124,7 +124,7 @@ class _Fault:
     """A finding with its best fix. It matters if the fix gains, or if the model cannot tell."""
 
     finding: Finding
-    fix: GemmWorkload
+    fix: GemmCase
     matters: bool
 
 
@@ -134,29 +134,29 @@ class _Examiner:
 
     runner: Runner
     model: Model
-    given: GemmWorkload
+    given: GemmCase
     progress: Progress | None
 
     def stage(self, step: int) -> Progress | None:
         steps = 2 * len(CHECKS) + 2
         return part_of(self.progress, step / steps, (step + 1) / steps)
 
-    def simulate(self, case: GemmWorkload, progress: Progress | None = None) -> Result:
+    def simulate(self, case: GemmCase, progress: Progress | None = None) -> Result:
         return self.runner.require([(case, self.model)], progress)[0]
 
-    def tuned(self, case: GemmWorkload) -> GemmWorkload:
+    def tuned(self, case: GemmCase) -> GemmCase:
         """The case itself, or in the order that `tune` would put in place of its own."""
         baseline = baseline_of(case.gemm, case.soc, case.schedule, case.kernel)
         _, best, _ = search_list(self.runner, baseline, orders_of(baseline, None), self.model, None)
         return case if best == baseline else best
 
-    def examine(self, name: str, case: GemmWorkload, step: int) -> _Fault | str:
+    def examine(self, name: str, case: GemmCase, step: int) -> _Fault | str:
         before = self.simulate(case)
         verdict = CHECKS[name](Subject(case, before, self.simulate, self.tuned))
         if isinstance(verdict, str):
             return verdict
         goal = ClearWin(self._words_to_type)
-        search = Search[GemmWorkload](
+        search = Search[GemmCase](
             self.runner, self.model, Chips.only(case.soc), goal, _EFFORT, None, skip_failures=True
         )
         fixes = Listed([fix for fix in verdict.fixes if fix != case], search.analytic)
@@ -176,7 +176,7 @@ class _Examiner:
         finding = Finding(name, message, None if unpriced else gain, flags_between(self.given, fix), after)
         return _Fault(finding, fix, matters)
 
-    def mend(self, case: GemmWorkload, first: list[str]) -> tuple[GemmWorkload, list[str]]:
+    def mend(self, case: GemmCase, first: list[str]) -> tuple[GemmCase, list[str]]:
         """Run every check again, `first` first, and keep each fix that gains. One fix can expose a fault."""
         applied = []
         for step, name in enumerate([*dict.fromkeys([*first, *CHECKS]), *_AGAIN], len(CHECKS) + 1):
@@ -186,5 +186,5 @@ class _Examiner:
                 applied.append(name)
         return case, list(dict.fromkeys(applied))
 
-    def _words_to_type(self, fix: GemmWorkload, baseline: GemmWorkload | None) -> int:
+    def _words_to_type(self, fix: GemmCase, baseline: GemmCase | None) -> int:
         return len(flags_between(self.given, fix).split())

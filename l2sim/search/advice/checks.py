@@ -24,7 +24,7 @@ from l2sim.schedules.spmd import Spmd
 from l2sim.search.tuning.changes import other_storage, padded
 from l2sim.search.tuning.tiles import Copy, copies_of, extents, fits, retiled, short_inputs, useful_splits
 from l2sim.workloads.fused import dequantises
-from l2sim.workloads.gemm import GemmWorkload
+from l2sim.workloads.gemm import GemmCase
 
 _MINOR_SHARE = 0.1
 EVEN_SHARE = 0.95  # of the busiest core's work, which the mean core must do for the waves to count as even
@@ -38,10 +38,10 @@ _WASTEFUL_TRAFFIC = 1.25
 class Subject:
     """The kernel under examination, with its simulated result. `tuned` gives the answer of `tune`."""
 
-    case: GemmWorkload
+    case: GemmCase
     result: Result
-    simulate: Callable[[GemmWorkload], Result]
-    tuned: Callable[[GemmWorkload], GemmWorkload]
+    simulate: Callable[[GemmCase], Result]
+    tuned: Callable[[GemmCase], GemmCase]
 
     @property
     def gemm(self) -> Gemm:
@@ -72,10 +72,10 @@ class Subject:
         loaded = {name: self.result.operands[name.upper()].read_bytes for name in "ab"}
         return [name for name, size in loaded.items() if size >= _MINOR_SHARE * sum(loaded.values())]
 
-    def with_kernels(self, kernels: Iterable[Kernel]) -> list[GemmWorkload]:
+    def with_kernels(self, kernels: Iterable[Kernel]) -> list[GemmCase]:
         return [replace(self.case, kernel=kernel) for kernel in kernels]
 
-    def nearest_tiles(self, cured: Callable[[Kernel], bool], **changes: object) -> list[GemmWorkload]:
+    def nearest_tiles(self, cured: Callable[[Kernel], bool], **changes: object) -> list[GemmCase]:
         """Tiles that cure a fault and fit once `changes` are made, with as few sides changed as can be.
 
         A fix that moved further would be credited with gains that have nothing to do with the fault.
@@ -96,7 +96,7 @@ class Suspicion(NamedTuple):
 
     fault: str
     remedy: str
-    fixes: Sequence[GemmWorkload]
+    fixes: Sequence[GemmCase]
     blind_spot: str = ""
 
 
@@ -151,7 +151,7 @@ def _even_share(plan: Plan) -> float:
     return float(by_core.mean() / by_core.max())
 
 
-def _rebalanced(subject: Subject, case: GemmWorkload) -> list[GemmWorkload]:
+def _rebalanced(subject: Subject, case: GemmCase) -> list[GemmCase]:
     """Other tiles of the same depth, more slices of K, and an order that cuts up the last tiles."""
     gemm, kernel = case.gemm, case.kernel
     tiles = count_tiles(gemm, kernel)
@@ -239,11 +239,11 @@ def quantisation(subject: Subject) -> Verdict:
     return "Fixpipe is taken to quantise C." if subject.gemm.is_quantised else "C is not quantised."
 
 
-def _scales_on_vectors(case: GemmWorkload) -> bool:
+def _scales_on_vectors(case: GemmCase) -> bool:
     return bool(case.soc.vectors_per_core) and dequantises(case.gemm, case.kernel)
 
 
-def _fused(subject: Subject, work: str) -> GemmWorkload:
+def _fused(subject: Subject, work: str) -> GemmCase:
     return subject.case.with_kernel(separate=[other for other in subject.kernel.separate if other != work])
 
 
@@ -274,7 +274,7 @@ def _listed(sizes_bytes: dict[str, int]) -> str:
 def row_copies(subject: Subject) -> Verdict:
     case, soc = subject.case, subject.soc
 
-    def too_long(fix: GemmWorkload) -> list[str]:
+    def too_long(fix: GemmCase) -> list[str]:
         copies = copies_of(fix.gemm, fix.kernel, soc).items()
         return [
             name for name, copy in copies if copy.strided and copy.pitch_elements > soc.max_pitch_elements

@@ -37,13 +37,13 @@ from l2sim.schedules.schedule import Schedule
 from l2sim.search.studies.axes import MODEL, target_of
 from l2sim.search.tuning.task_orders import fastest_order
 from l2sim.search.tuning.widths import retuned
-from l2sim.workloads.attention import ORDERS_UNMEASURED, AttentionWorkload
-from l2sim.workloads.chain import Chain, ChainWorkload
-from l2sim.workloads.gemm import GemmWorkload
-from l2sim.workloads.layers import BETWEEN_OPERATORS, LayersWorkload
+from l2sim.workloads.attention import ORDERS_UNMEASURED, AttentionCase
+from l2sim.workloads.chain import Chain, ChainCase
+from l2sim.workloads.gemm import GemmCase
+from l2sim.workloads.layers import BETWEEN_OPERATORS, LayersCase
 from l2sim.workloads.serving import ServedRun, Setup, check_types, setup_for
-from l2sim.workloads.streams import Read, Streams, StreamsLike, StreamWorkload, Write
-from l2sim.workloads.tasks import TaskWorkload
+from l2sim.workloads.streams import Read, StreamCase, Streams, StreamsLike, Write
+from l2sim.workloads.tasks import TaskCase
 from l2sim.workloads.tiled import TiledKernel
 from l2sim.workloads.work import Tasks, task_case, with_kernel
 from l2sim.workloads.workload import Workload, analytic_limits, cautions_on
@@ -319,7 +319,7 @@ class Study:
         schedule = None if self.own_order else chosen("schedule", self.schedules)
 
         # A schedule's setting, such as `width`, changes the kernel's own order if that order has it.
-        def ordered(case: GemmWorkload) -> GemmWorkload:
+        def ordered(case: GemmCase) -> GemmCase:
             if not (self.own_order and changes["schedule"]):
                 return case
             has_settings = changes["schedule"].keys() <= case.schedule.settings().keys()
@@ -333,20 +333,18 @@ class Study:
             return task_case(work, soc, chosen("schedule", self.schedules), DEFAULT_KERNEL), model
         kernel = chosen("kernel", self.kernels)
         if isinstance(work, Layers):
-            layers = LayersWorkload.of(
-                work.changed(changes["gemm"], changes["attention"]), soc, schedule, kernel
-            )
-            return LayersWorkload(
+            layers = LayersCase.of(work.changed(changes["gemm"], changes["attention"]), soc, schedule, kernel)
+            return LayersCase(
                 tuple(
-                    link._replace(case=ordered(link.case)) if isinstance(link.case, GemmWorkload) else link
+                    link._replace(case=ordered(link.case)) if isinstance(link.case, GemmCase) else link
                     for link in layers.links
                 )
             ), model
         gemms = [changed("gemm", gemm) for gemm in self.parts[part].gemms]
-        links = [ordered(GemmWorkload.completed(gemm, soc, schedule, kernel)) for gemm in gemms]
+        links = [ordered(GemmCase.completed(gemm, soc, schedule, kernel)) for gemm in gemms]
         if isinstance(work, Streams):
-            return StreamWorkload(work, soc), model
-        return ChainWorkload(tuple(links)) if isinstance(work, Chain) else links[0], model
+            return StreamCase(work, soc), model
+        return ChainCase(tuple(links)) if isinstance(work, Chain) else links[0], model
 
     def evaluate(self, point: Point, part: int, allowance_bytes: float, progress: Progress | None) -> Totals:
         (case, model), totals = self.case_at(point, part), {}
@@ -356,29 +354,29 @@ class Study:
         return totals[DEFAULT]._replace(times_us={name: each.time_us for name, each in totals.items()})
 
     def _totals(self, case: Workload, model: Model, progress: Progress | None) -> Totals:
-        is_model = isinstance(case, LayersWorkload)  # whose GEMMs cannot take attention's families
+        is_model = isinstance(case, LayersCase)  # whose GEMMs cannot take attention's families
 
-        def fastest(own: GemmWorkload | TaskWorkload) -> tuple[Any, Result]:
-            if isinstance(own, GemmWorkload):
+        def fastest(own: GemmCase | TaskCase) -> tuple[Any, Result]:
+            if isinstance(own, GemmCase):
                 families = [name for name in self.retune if name not in TASK_FAMILIES or not is_model]
                 return retuned(
                     own, None if self.own_orders else families or [DEFAULT_SCHEDULE], model, progress
                 )
             return fastest_order(own, self.retune, model, progress)
 
-        if self.retune and isinstance(case, GemmWorkload | TaskWorkload):
+        if self.retune and isinstance(case, GemmCase | TaskCase):
             return totals_of(fastest(case)[1])
         # Each link gets the schedule that is fastest for it alone.
-        if self.retune and isinstance(case, ChainWorkload):
-            case = ChainWorkload(tuple(fastest(link)[0] for link in case.links))
-        if self.retune and isinstance(case, LayersWorkload):
+        if self.retune and isinstance(case, ChainCase):
+            case = ChainCase(tuple(fastest(link)[0] for link in case.links))
+        if self.retune and isinstance(case, LayersCase):
             links = (
                 link._replace(case=fastest(link.case)[0])
-                if isinstance(link.case, GemmWorkload | AttentionWorkload)
+                if isinstance(link.case, GemmCase | AttentionCase)
                 else link
                 for link in case.links
             )
-            case = LayersWorkload(tuple(links))
+            case = LayersCase(tuple(links))
         return model.totals(case, progress)
 
 

@@ -10,16 +10,16 @@ from l2sim.hardware import Soc
 from l2sim.problems import Gemm, Kernel, KernelLike
 from l2sim.schedules.families import FAMILIES, ScheduleLike, as_schedule, by_name
 from l2sim.schedules.schedule import Grid, Schedule
-from l2sim.workloads.gemm import GemmWorkload
+from l2sim.workloads.gemm import GemmCase
 
 MAX_CANDIDATES = 10_000
 
 Schedules = ScheduleLike | Sequence[ScheduleLike] | None
 
 
-def baseline_of(gemm: Gemm, soc: Soc, schedule: ScheduleLike | None, kernel: KernelLike) -> GemmWorkload:
+def baseline_of(gemm: Gemm, soc: Soc, schedule: ScheduleLike | None, kernel: KernelLike) -> GemmCase:
     """Return the case that `simulate` would run, with every parameter of its order spelt out."""
-    case = GemmWorkload.of(gemm, soc, schedule, kernel)
+    case = GemmCase.of(gemm, soc, schedule, kernel)
     return case if case.operator else case.with_schedule(case.plan.schedule)
 
 

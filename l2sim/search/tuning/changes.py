@@ -13,14 +13,14 @@ from l2sim.search.tuning.flags import flags_of
 from l2sim.search.tuning.ranking import OtherGain, first_of_each
 from l2sim.search.tuning.search import Search
 from l2sim.search.tuning.tiles import copies_of, extents, fits
-from l2sim.workloads.gemm import GemmWorkload
+from l2sim.workloads.gemm import GemmCase
 
 MUCH = 0.05  # of the answer's time, which a change must save to be mentioned
 _PROMISING = 0.03  # by the analytic engine
 _MOST_SETTLED = 3
 
 
-def padded(case: GemmWorkload, operands: Sequence[str]) -> GemmWorkload:
+def padded(case: GemmCase, operands: Sequence[str]) -> GemmCase:
     """Each operand's pitch raised to the next whole line at which loads do not conflict."""
     soc, copies, pitches = case.soc, copies_of(case.gemm, case.kernel, case.soc), {}
     for name in operands:
@@ -40,7 +40,7 @@ def other_storage(operand: str) -> list[dict[str, object]]:
 
 
 def other_gains(
-    search: Search[GemmWorkload], best: GemmWorkload, given: Kernel, progress: Progress | None
+    search: Search[GemmCase], best: GemmCase, given: Kernel, progress: Progress | None
 ) -> list[OtherGain]:
     """Return the changes to `best` that each save much more, the best first. Flags are relative to `given`.
 
@@ -77,7 +77,7 @@ def other_gains(
     return sorted(gains, key=lambda other: other.time_us)
 
 
-def _changes(case: GemmWorkload) -> Iterator[tuple[str, str, GemmWorkload]]:
+def _changes(case: GemmCase) -> Iterator[tuple[str, str, GemmCase]]:
     """Each with its kind, and the words for it."""
     gemm, kernel, soc = case.gemm, case.kernel, case.soc
     strided = [name for name, copy in copies_of(gemm, kernel, soc).items() if copy.strided]

@@ -30,7 +30,7 @@ from l2sim.search.tuning.ranges import (
 )
 from l2sim.search.tuning.variants import Probe, Variant, kind_of, pick_variants, probes_of
 from l2sim.search.tuning.widths import orders_of
-from l2sim.workloads.gemm import GemmWorkload
+from l2sim.workloads.gemm import GemmCase
 
 _PROBES_PER_OCTAVE = 1
 _PROBES_PER_CLIMB = 2
@@ -75,7 +75,7 @@ class RangeChoice:
         torch_wins_at_low: bool,
     ) -> "RangeChoice":
         """Build the range from `found`, which are its `figures` at its largest M."""
-        case = GemmWorkload(part.gemm, options.soc, choice.schedule, choice.kernel)
+        case = GemmCase(part.gemm, options.soc, choice.schedule, choice.kernel)
         (low, high), code = part.m_range, case.code()
         faults = replace(case, gemm=part.at(low)).build_faults() | case.build_faults()
         if low < high and "tile_m" in faults | replace(case, gemm=part.at(high - 1)).build_faults():
@@ -222,7 +222,7 @@ class Dispatcher:
             self._cut_within_limit(probes, own, part_of(progress, 0.3, 0.5))
         return self._ranges(part_of(progress, 0.5, 0.55)), self._checks(part_of(progress, 0.55, 1))
 
-    def _variant_of(self, case: GemmWorkload) -> Variant:
+    def _variant_of(self, case: GemmCase) -> Variant:
         """The order counts if the framework compiles it in, and the number of kernels is limited."""
         if not (self._options.tiles and case.framework.compiles_order):
             return Variant(kind_of(case), case.kernel)

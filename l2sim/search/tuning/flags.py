@@ -8,13 +8,13 @@ from l2sim.frameworks.defaults import with_defaults
 from l2sim.problems import Gemm
 from l2sim.problems.kernel import PLAIN, Kernel
 from l2sim.schedules.schedule import Schedule
-from l2sim.workloads.gemm import GemmWorkload
+from l2sim.workloads.gemm import GemmCase
 
 _TILE_KEYS = ("tile_m", "tile_n", "tile_k")
 _KERNEL_FLAGS = ("tile", "split_k", "bypass")
 
 
-def flags_between(base: GemmWorkload, case: GemmWorkload) -> str:
+def flags_between(base: GemmCase, case: GemmCase) -> str:
     """Return what to append to an `advise` command to make it give `case`. `base` has the kernel as typed."""
     changes = _kernel_changes(base.kernel, case)
     words = _long_flags(_changes(base.gemm, case.gemm)) + _kernel_flags(changes)
@@ -26,7 +26,7 @@ def flags_between(base: GemmWorkload, case: GemmWorkload) -> str:
     return shlex.join(words + _long_flags({key: changes[key] for key in PLAIN if key in changes}))
 
 
-def flags_of(case: GemmWorkload, given: Kernel, gemm: Gemm | None = None, with_tile: bool = False) -> str:
+def flags_of(case: GemmCase, given: Kernel, gemm: Gemm | None = None, with_tile: bool = False) -> str:
     """Return what selects this case, on a command line that has the kernel `given` and the problem `gemm`.
 
     The tile is named if it differs, or `with_tile`.
@@ -40,7 +40,7 @@ def schedule_flags(schedule: Schedule) -> str:
     return shlex.join(["--schedule", str(schedule)])
 
 
-def _kernel_changes(given: Kernel, case: GemmWorkload, with_tile: bool = False) -> dict[str, str]:
+def _kernel_changes(given: Kernel, case: GemmCase, with_tile: bool = False) -> dict[str, str]:
     """Return the settings to state. One can move the defaults of others, so they are added in turn."""
     changes = {"tile": case.kernel.tile} if with_tile else {}
     while differing := _changes(with_defaults(case.gemm, given.replace(**changes), case.soc)[1], case.kernel):

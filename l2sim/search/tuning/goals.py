@@ -9,13 +9,13 @@ from l2sim.hardware import DEFAULT
 from l2sim.problems.kernel import drains_per_tile
 from l2sim.schedules.schedule import width_of
 from l2sim.search.tuning.ranking import TIE
-from l2sim.workloads.gemm import GemmWorkload
-from l2sim.workloads.tasks import TaskWorkload
+from l2sim.workloads.gemm import GemmCase
+from l2sim.workloads.tasks import TaskCase
 
 NOISE = 0.005  # about what another seed of the model's jitter does to a time
 _NEARLY_AS_FAST = 1.03
 
-C = TypeVar("C", bound=GemmWorkload | TaskWorkload)
+C = TypeVar("C", bound=GemmCase | TaskCase)
 TimesByChip = Mapping[str, float]
 Times = Mapping[C, TimesByChip]
 """Each candidate's time in microseconds, on the same chips. DEFAULT is the board that fits best."""
@@ -62,7 +62,7 @@ def best_first(times: Times[C], baseline: C | None) -> list[C]:
     return sorted(times, key=standing)
 
 
-def simplicity(case: GemmWorkload, baseline: GemmWorkload | None) -> tuple[int, ...]:
+def simplicity(case: GemmCase, baseline: GemmCase | None) -> tuple[int, ...]:
     """Fewer mechanisms come first; then rounder sides, fewer things to edit, and the narrowest band.
 
     That band is the farthest from overflowing L2.

@@ -4,7 +4,7 @@ from l2sim.problems.kernel import PLAIN
 from l2sim.running import Model
 from l2sim.search.tuning.tiles import least_time_us
 from l2sim.workloads.bounds import traffic_bound_bytes
-from l2sim.workloads.gemm import GemmWorkload
+from l2sim.workloads.gemm import GemmCase
 from l2sim.workloads.workload import launch_cost_us
 
 # What is left of a chip once everything that an order can change costs nothing.
@@ -18,12 +18,12 @@ FREE_MISSES = {
 }
 
 
-def order_floor_us(case: GemmWorkload, start: str) -> float:
+def order_floor_us(case: GemmCase, start: str) -> float:
     """The longer of the cores' own work, shared out evenly, and fetching what no order can avoid."""
     return max(_work_us(case), _fetching_us(case, start))
 
 
-def _work_us(case: GemmWorkload) -> float:
+def _work_us(case: GemmCase) -> float:
     soc = case.soc
     if case.kernel.resident:  # the order then decides how much is loaded
         return least_time_us(case.gemm, case.kernel, soc)
@@ -35,6 +35,6 @@ def _work_us(case: GemmWorkload) -> float:
     return launch_cost_us(case) + cube_us + case.vector_work("cold").added_us(cube_us, soc)
 
 
-def _fetching_us(case: GemmWorkload, start: str) -> float:
+def _fetching_us(case: GemmCase, start: str) -> float:
     soc, size_bytes = case.soc, traffic_bound_bytes(case, start) or 0
     return launch_cost_us(case) + size_bytes / soc.memory_bandwidth_bytes_per_s * 1e6

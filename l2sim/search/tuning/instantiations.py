@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from l2sim.problems import Gemm, Kernel
-from l2sim.workloads.gemm import GemmWorkload
+from l2sim.workloads.gemm import GemmCase
 
 
 def types_of(gemm: Gemm) -> tuple[str, ...]:
@@ -31,7 +31,7 @@ class Instantiation:
     _settings: Kernel | None = field(repr=False)
 
     @classmethod
-    def of(cls, case: GemmWorkload, lines: tuple[str, ...]) -> "Instantiation":
+    def of(cls, case: GemmCase, lines: tuple[str, ...]) -> "Instantiation":
         framework = case.framework
         known = case.soc.name, case.origin, types_of(case.gemm), lines, case.kernel
         has_order = framework.compiles_order and framework.native(case.grid, case.schedule) is not None

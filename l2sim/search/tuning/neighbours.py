@@ -15,13 +15,13 @@ from l2sim.problems import ceil_div
 from l2sim.problems.kernel import PLAIN
 from l2sim.running import Model
 from l2sim.search.tuning.goals import NOISE, simplicity
-from l2sim.workloads.gemm import GemmWorkload
+from l2sim.workloads.gemm import GemmCase
 
 _EIGHTHS_OF_AN_OCTAVE = range(-3, 4)
 _MAX_TILES = 2**13  # with more, one row of tiles hardly moves the waves, and estimates are slow
 
 
-def sizes_around(case: GemmWorkload) -> list[int]:
+def sizes_around(case: GemmCase) -> list[int]:
     """Whole rows of tiles near a power of two of them, so that every M in that octave has the same list."""
     gemm, kernel = case.gemm, case.kernel
     rows = 2 ** round(log2(ceil_div(gemm.m, kernel.tile_m)))
@@ -30,14 +30,12 @@ def sizes_around(case: GemmWorkload) -> list[int]:
     return sorted({round(rows * 2 ** (step / 8)) * kernel.tile_m for step in _EIGHTHS_OF_AN_OCTAVE})
 
 
-def steadiest(
-    baseline: GemmWorkload, chips: Sequence[Soc]
-) -> Callable[[GemmWorkload, GemmWorkload | None], object]:
+def steadiest(baseline: GemmCase, chips: Sequence[Soc]) -> Callable[[GemmCase, GemmCase | None], object]:
     """As `simplicity`, but the time at the sizes around, on these chips, counts before the width."""
     analytic, sizes = Model("analytic"), sizes_around(baseline)
 
     @cache
-    def slowness(case: GemmWorkload) -> float:
+    def slowness(case: GemmCase) -> float:
         """In steps of the noise. Within one, the narrowest band still wins."""
         plain = case.with_kernel(**PLAIN)
         try:
@@ -46,7 +44,7 @@ def steadiest(
             return inf
         return round(fmean(map(log, times_us)) / NOISE) if sizes else 0
 
-    def key(case: GemmWorkload, own: GemmWorkload | None) -> object:
+    def key(case: GemmCase, own: GemmCase | None) -> object:
         *mechanisms, width = simplicity(case, own)
         return *mechanisms, slowness(case), width
 

@@ -27,7 +27,7 @@ from l2sim.search.tuning.tile_space import TileSpace, Vary
 from l2sim.search.tuning.tiles import least_time_us, panel_count
 from l2sim.search.tuning.variants import Variant
 from l2sim.search.tuning.widths import analytic_instead, orders_of, search_list
-from l2sim.workloads.gemm import GemmWorkload
+from l2sim.workloads.gemm import GemmCase
 
 _EFFORT = Effort(finalists=4)  # at each step of M
 _NOMINEES = 3
@@ -44,7 +44,7 @@ class Choice(NamedTuple):
     kernel: Kernel
     schedule: Schedule
 
-    def applied_to(self, case: GemmWorkload) -> GemmWorkload:
+    def applied_to(self, case: GemmCase) -> GemmCase:
         return replace(case, kernel=self.kernel, schedule=self.schedule)
 
 
@@ -86,12 +86,12 @@ class Options:
         space.waived |= space.faults(space.kernel) | ({"tile_m"} if span.is_range else set())
         return TileSearch(space, self.schedule, self.kernel)
 
-    def baseline(self, span: Shape, m: int) -> GemmWorkload:
+    def baseline(self, span: Shape, m: int) -> GemmCase:
         if self.tiles:
             return self.tile_search(span, m).baseline
         return baseline_of(span.at(m), self.soc, self.schedule, self.kernel)
 
-    def search_from(self, baseline: GemmWorkload, chips: Chips) -> Search[GemmWorkload]:
+    def search_from(self, baseline: GemmCase, chips: Chips) -> Search[GemmCase]:
         """On the block cache, wherever that comes close."""
         model = self.model
         if not model.is_analytic and panel_count(baseline.gemm, baseline.kernel) > MAX_SETTLED_PANELS:
@@ -129,16 +129,16 @@ def _usable(kernels: Iterable[Kernel], space: TileSpace) -> list[Kernel]:
     return [kernel for kernel in kernels if space.builds(kernel) and not space.walls.hit_by(kernel)]
 
 
-def _estimates_us(search: Search[GemmWorkload], cases: Iterable[GemmWorkload]) -> dict[GemmWorkload, float]:
+def _estimates_us(search: Search[GemmCase], cases: Iterable[GemmCase]) -> dict[GemmCase, float]:
     return {case: own[DEFAULT] for case, own in search.times(cases, [DEFAULT], search.analytic).items()}
 
 
 def _contenders(
-    search: Search[GemmWorkload], space: TileSpace, kernels: Iterable[Kernel]
-) -> dict[GemmWorkload, float]:
+    search: Search[GemmCase], space: TileSpace, kernels: Iterable[Kernel]
+) -> dict[GemmCase, float]:
     """The kernels that might be the fastest here, in each order worth trying, with their analytic times."""
     floors_us = {kernel: least_time_us(space.gemm, kernel, space.soc) for kernel in kernels}
-    found: dict[GemmWorkload, float] = {}
+    found: dict[GemmCase, float] = {}
     for kernel in sorted(floors_us, key=floors_us.__getitem__):
         if floors_us[kernel] < 2 * min(found.values(), default=inf):
             found |= _estimates_us(search, [replace(space.point(kernel), kernel=kernel)])
@@ -148,7 +148,7 @@ def _contenders(
     return found
 
 
-def _other_orders(space: TileSpace, case: GemmWorkload) -> Iterator[GemmWorkload]:
+def _other_orders(space: TileSpace, case: GemmCase) -> Iterator[GemmCase]:
     grid, orders = case.grid, space.orders(case.kernel).values()
     if case.gemm.is_plain and (grid.tiles <= grid.cores or grid.tiles_m == 1):
         return
@@ -238,8 +238,8 @@ def _suited(
 
 
 def _steady(
-    options: Options, span: Shape, step: range, search: Search[GemmWorkload], cases: list[GemmWorkload]
-) -> list[GemmWorkload]:
+    options: Options, span: Shape, step: range, search: Search[GemmCase], cases: list[GemmCase]
+) -> list[GemmCase]:
     """Those that keep up with the baseline inside the step, as the best width turns on the rows of tiles."""
     assert search.baseline
     height = search.baseline.kernel.tile_m * (len(span.gemm.group_rows) or 1)
@@ -274,7 +274,7 @@ def against_torch(options: Options, span: Shape, m: int, choice: Choice) -> tupl
     return _torch_beside(options.search_from(baseline, Chips.only(options.soc)), choice.applied_to(baseline))
 
 
-def _torch_beside(search: Search[GemmWorkload], case: GemmWorkload) -> tuple[float | None, bool]:
+def _torch_beside(search: Search[GemmCase], case: GemmCase) -> tuple[float | None, bool]:
     library = torch_matmul(case, search.model, search.runner)
     time_us = search.times([case], [DEFAULT], search.model)[case][DEFAULT]
     return library.time_us if library else None, clearly_beats(library, time_us)

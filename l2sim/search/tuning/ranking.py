@@ -16,7 +16,7 @@ from l2sim.schedules.bands import NGroup
 from l2sim.schedules.schedule import width_of
 from l2sim.search.tuning.instantiations import Instantiation
 from l2sim.search.tuning.tiles import Use
-from l2sim.workloads.gemm import GemmWorkload
+from l2sim.workloads.gemm import GemmCase
 
 TIE = 0.01  # times closer than this are not told apart
 _WORTH_TRYING = 3
@@ -55,7 +55,7 @@ class Candidate:
     @classmethod
     def of(
         cls: type[_C],
-        case: GemmWorkload,
+        case: GemmCase,
         times_us: Mapping[str, float],
         result: Result,
         finalist: bool,
@@ -299,7 +299,7 @@ class RowTile:
     restreams: Mapping[int, int]
 
     @classmethod
-    def of(cls, case: GemmWorkload, time_us: float) -> "RowTile":
+    def of(cls, case: GemmCase, time_us: float) -> "RowTile":
         rows_at_once, cube_edge = sub_tile(case.gemm, case.kernel, case.soc)[0], case.soc.cube_edge
         live = [rows for rows in case.gemm.group_rows if rows]
         padding = sum(align(rows % rows_at_once, cube_edge) - rows % rows_at_once for rows in live)

@@ -17,8 +17,8 @@ from l2sim.running.results import Result
 from l2sim.running.runner import required
 from l2sim.search.tuning.goals import C, Goal, Times, is_clearly_faster, mean_us
 from l2sim.search.tuning.ranking import gains_over
-from l2sim.workloads.gemm import GemmWorkload
-from l2sim.workloads.tasks import TaskWorkload
+from l2sim.workloads.gemm import GemmCase
+from l2sim.workloads.tasks import TaskCase
 from l2sim.workloads.workload import analytic_limits
 
 HOPELESS_LOSS = 0.2
@@ -129,7 +129,7 @@ class Search(Generic[C]):
         estimates = self.across_boards({case: settled[case] for case in (baseline, *rivals)}, self._rough)
         if self.model.is_analytic or self.effort.spare_runs < len(boards) or not self.effort.on_boards:
             return estimates
-        assert isinstance(baseline, GemmWorkload)  # other work has no engine but this one
+        assert isinstance(baseline, GemmCase)  # other work has no engine but this one
         leaders = self.goal.shortlist(estimates, baseline, self.effort.on_boards)
         model = quick_model(baseline, replace(self.model, engine="event"), exact_lines=0)
         return self.across_boards({case: settled[case] for case in leaders}, model, progress)
@@ -254,14 +254,14 @@ class Search(Generic[C]):
                 self._estimates_us[case, name] = found
         return self._estimates_us
 
-    def _estimable(self, case: C) -> GemmWorkload | TaskWorkload:
+    def _estimable(self, case: C) -> GemmCase | TaskCase:
         """A screen may ignore the settings that the analytic engine lacks, if an event engine settles."""
-        if isinstance(case, GemmWorkload) and not (case.kernel.is_plain or self.model.is_analytic):
+        if isinstance(case, GemmCase) and not (case.kernel.is_plain or self.model.is_analytic):
             return case.with_kernel(**PLAIN)
         return case
 
 
-def _renamed(result: Result, case: GemmWorkload | TaskWorkload) -> Result:
+def _renamed(result: Result, case: GemmCase | TaskCase) -> Result:
     """A twin's result, with this case's schedule and notes."""
     assert result._case is not None
     soc = result._case.soc
@@ -270,13 +270,13 @@ def _renamed(result: Result, case: GemmWorkload | TaskWorkload) -> Result:
     return replace(result, schedule=str(own.plan.schedule), notes=notes, _case=case.on(soc))
 
 
-def screening_model(case: GemmWorkload, model: Model) -> Model:
+def screening_model(case: GemmCase, model: Model) -> Model:
     """The analytic engine; or the event engine, where the analytic one lacks a mechanism that matters."""
     unmodelled = not model.is_analytic and (analytic_limits(case.soc) or not case.kernel.is_plain)
     return replace(model, engine="event" if unmodelled else "analytic")
 
 
-def quick_model(case: GemmWorkload, model: Model, exact_lines: int = MAX_EXACT_LINES) -> Model:
+def quick_model(case: GemmCase, model: Model, exact_lines: int = MAX_EXACT_LINES) -> Model:
     """The block cache in place of the line cache, if over `exact_lines` cross memory and it will come close.
 
     Under a modulo index it may not, as conflicts in the sets can decide what hits.
@@ -295,16 +295,16 @@ def quick_model(case: GemmWorkload, model: Model, exact_lines: int = MAX_EXACT_L
 class Listed:
     """A space that is small enough for `screen` to run every case of it. `also` are finalists regardless."""
 
-    cases: Sequence[GemmWorkload]
+    cases: Sequence[GemmCase]
     screen: Model
-    also: Sequence[GemmWorkload] = ()
+    also: Sequence[GemmCase] = ()
 
-    def finalists(self, search: Search[GemmWorkload], progress: Progress | None) -> Sequence[GemmWorkload]:
+    def finalists(self, search: Search[GemmCase], progress: Progress | None) -> Sequence[GemmCase]:
         guides = search.chips.guides
         # A ranking shows where the safe capacity moves the cliff, even if no plausible board has it.
         shown = search.chips.screened if search.effort.reported else guides
         screened = search.score(self.cases, shown, self.screen, part_of(progress, 0, 0.9))
-        times: Times[GemmWorkload] = {
+        times: Times[GemmCase] = {
             case: {name: own[name] for name in guides} for case, own in screened.items()
         }
         if search.effort.contenders:
@@ -312,8 +312,8 @@ class Listed:
         return [*search.goal.shortlist(times, search.baseline, search.effort.finalists), *self.also]
 
     def _closer_look(
-        self, search: Search[GemmWorkload], times: Times[GemmWorkload], progress: Progress | None
-    ) -> Times[GemmWorkload]:
+        self, search: Search[GemmCase], times: Times[GemmCase], progress: Progress | None
+    ) -> Times[GemmCase]:
         """The contenders, by the event engine if it can be afforded."""
         effort, baseline, guides = search.effort, search.baseline, search.chips.guides
         # Of twins, only the baseline or else the first listed takes a place.

@@ -23,8 +23,8 @@ from l2sim.search.tuning.goals import ClearWin, Fastest, Times
 from l2sim.search.tuning.headroom import FREE_MISSES
 from l2sim.search.tuning.ranking import Candidate, Ranking
 from l2sim.search.tuning.search import Chips, Effort, Search
-from l2sim.workloads.attention import AttentionWorkload
-from l2sim.workloads.tasks import TaskWorkload
+from l2sim.workloads.attention import AttentionCase
+from l2sim.workloads.tasks import TaskCase
 
 MAX_ORDERS = 1000
 _USUAL = ("n-group", "row-major", "ranges", "sections", "sawtooth")
@@ -38,11 +38,11 @@ _BY_BLOCKS = (
 class _Orders:
     """Each of `cases`; and then, with `sawtooth`, the leaders walking K and V back and forth."""
 
-    cases: Sequence[TaskWorkload]
+    cases: Sequence[TaskCase]
     sawtooth: bool
 
-    def finalists(self, search: Search[TaskWorkload], progress: Progress | None) -> Sequence[TaskWorkload]:
-        def leaders(times: Times[TaskWorkload]) -> list[TaskWorkload]:
+    def finalists(self, search: Search[TaskCase], progress: Progress | None) -> Sequence[TaskCase]:
+        def leaders(times: Times[TaskCase]) -> list[TaskCase]:
             return search.goal.shortlist(times, search.baseline, search.effort.finalists)
 
         times = dict(search.score(self.cases, [DEFAULT], search.model, part_of(progress, 0, 0.8)))
@@ -53,8 +53,8 @@ class _Orders:
         return leaders(times)
 
 
-def _space(baseline: TaskWorkload, wanted: Schedules) -> _Orders:
-    grid, found, is_attention = baseline.grid, [baseline.schedule], isinstance(baseline, AttentionWorkload)
+def _space(baseline: TaskCase, wanted: Schedules) -> _Orders:
+    grid, found, is_attention = baseline.grid, [baseline.schedule], isinstance(baseline, AttentionCase)
     families: list[type[Schedule]] = []
     for entry in _USUAL if wanted is None else entries_of(wanted):
         if entry == "all":
@@ -79,12 +79,12 @@ def _members(family: type[Schedule], grid: TaskGrid) -> Iterator[Schedule]:
     return map(Triton, doubling(grid.tiles_m)) if family is Triton else family.variants(grid)
 
 
-def _searching_model(case: TaskWorkload, model: Model) -> Model:
+def _searching_model(case: TaskCase, model: Model) -> Model:
     engine = "event" if model.is_analytic else model.engine
-    return replace(model, engine=engine, cache="block" if isinstance(case, AttentionWorkload) else "line")
+    return replace(model, engine=engine, cache="block" if isinstance(case, AttentionCase) else "line")
 
 
-def _simplicity(case: TaskWorkload, baseline: TaskWorkload | None) -> tuple[int, ...]:
+def _simplicity(case: TaskCase, baseline: TaskCase | None) -> tuple[int, ...]:
     """Fewer mechanisms come first, then the baseline's family, and then the fewest columns at a time."""
     schedule = case.schedule
     is_other = baseline is not None and schedule.family != baseline.schedule.family
@@ -92,13 +92,13 @@ def _simplicity(case: TaskWorkload, baseline: TaskWorkload | None) -> tuple[int,
     return isinstance(schedule, Sawtooth), schedule.queued, is_other, width
 
 
-def _spelt_out(case: TaskWorkload) -> TaskWorkload:
+def _spelt_out(case: TaskCase) -> TaskCase:
     return case.with_schedule(case.on(case.soc).plan.schedule)
 
 
 def fastest_order(
-    own: TaskWorkload, families: Sequence[str], model: Model, progress: Progress | None
-) -> tuple[TaskWorkload, Result]:
+    own: TaskCase, families: Sequence[str], model: Model, progress: Progress | None
+) -> tuple[TaskCase, Result]:
     """On one chip, for a study."""
     own, model = _spelt_out(own), _searching_model(own, model)
     search = Search(Runner(), model, Chips.only(own.soc), Fastest(), _EFFORT, own)
@@ -107,7 +107,7 @@ def fastest_order(
 
 
 def rank_orders(
-    runner: Runner, own: TaskWorkload, wanted: Schedules, model: Model, progress: Progress | None
+    runner: Runner, own: TaskCase, wanted: Schedules, model: Model, progress: Progress | None
 ) -> Ranking:
     baseline, model, chips = _spelt_out(own), _searching_model(own, model), Chips.plausible(own.soc)
     search = Search(runner, model, chips, ClearWin(_simplicity), _EFFORT, baseline, rough=model)
@@ -138,14 +138,14 @@ def rank_orders(
     )
 
 
-def _floor_us(runner: Runner, case: TaskWorkload, model: Model) -> float:
+def _floor_us(runner: Runner, case: TaskCase, model: Model) -> float:
     """The cores' own work, shared out evenly, on a chip whose misses cost nothing."""
     (result,) = runner.require([(case.on(case.soc.replace(**FREE_MISSES)), model)])
     times_us = [core.time_us for core in result.cores]
     return result.time_us - max(times_us) + sum(times_us) / min(case.soc.cores, result.tiles)
 
 
-def _candidate(search: Search[TaskWorkload], case: TaskWorkload) -> Candidate:
+def _candidate(search: Search[TaskCase], case: TaskCase) -> Candidate:
     result, flags = search.result(case), schedule_flags(case.schedule)
     kernel: Any = getattr(case.work, "kernel", case.work)
     return Candidate(

@@ -26,7 +26,7 @@ from l2sim.search.tuning.search import Chips, Search, quick_model
 from l2sim.search.tuning.tile_space import Climb, TileSpace, Vary, best_that_builds
 from l2sim.search.tuning.tiles import Use, VectorConsumer, Walls, copies_of, panel_count, retiled
 from l2sim.search.tuning.widths import THOROUGH, analytic_instead, search_list, settled_against, verdict
-from l2sim.workloads.gemm import GemmWorkload
+from l2sim.workloads.gemm import GemmCase
 
 MAX_SETTLED_PANELS = 2**21
 _SPARE_PANELS = 2**23
@@ -68,7 +68,7 @@ def tune_tiles(
 def space_of(
     gemm: Gemm, soc: Soc, kernel: Kernel, schedules: Schedules, vary: Vary | None, vector: str | None
 ) -> TileSpace:
-    start = GemmWorkload.completed(gemm, soc, None, kernel)
+    start = GemmCase.completed(gemm, soc, None, kernel)
     gemm, own = start.gemm, tunable(start.gemm, soc, start.kernel)
     return TileSpace(
         own, Walls(gemm, soc, None if vector is None else VectorConsumer.parse(vector)), schedules, vary
@@ -149,7 +149,7 @@ class TileSearch:
 
     def run(
         self, runner: Runner, model: Model, progress: Progress | None, chips: Chips | None = None
-    ) -> tuple[Search[GemmWorkload], GemmWorkload]:
+    ) -> tuple[Search[GemmCase], GemmCase]:
         """The finished search, and its answer. `chips` are by default the plausible boards."""
         baseline, climb = self.baseline, self.climb
         if cases := self.space.listed():
@@ -214,7 +214,7 @@ def _overshoot(use: Use) -> float:
     return use.needed_bytes / max(1, use.limit_bytes)
 
 
-def _candidate(search: Search[GemmWorkload], case: GemmWorkload, given: Kernel) -> TileCandidate:
+def _candidate(search: Search[GemmCase], case: GemmCase, given: Kernel) -> TileCandidate:
     return TileCandidate.of(
         case,
         search.scores[case].times_us,
@@ -225,7 +225,7 @@ def _candidate(search: Search[GemmWorkload], case: GemmWorkload, given: Kernel) 
     )
 
 
-def _layout(walls: Walls, case: GemmWorkload, model: Model) -> Layout:
+def _layout(walls: Walls, case: GemmCase, model: Model) -> Layout:
     kernel = case.kernel
     fragment = walls.vector.fragment(kernel, walls.soc) if walls.vector else None
     return Layout(
@@ -238,7 +238,7 @@ def _layout(walls: Walls, case: GemmWorkload, model: Model) -> Layout:
     )
 
 
-def _vector_pass_us(case: GemmWorkload, fragment: tuple[int, int], model: Model) -> float | None:
+def _vector_pass_us(case: GemmCase, fragment: tuple[int, int], model: Model) -> float | None:
     """What it adds to a launch to read C in fragments and write it back. None if they are too many."""
     try:
         fragments = cut_items(cut_items(case.plan, "row", fragment[0]), "col", fragment[1])

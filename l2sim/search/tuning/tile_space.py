@@ -32,7 +32,7 @@ from l2sim.search.tuning.ranking import RowTile, Step, first_of_each
 from l2sim.search.tuning.search import Search
 from l2sim.search.tuning.tiles import SPLITS, Use, Walls, copies_of, least_time_us, panel_count, usual_sides
 from l2sim.search.tuning.widths import SHARED_LINES_COST
-from l2sim.workloads.gemm import GemmWorkload
+from l2sim.workloads.gemm import GemmCase
 
 TILE_AXES = ("tile_m", "tile_n", "tile_k")
 KERNEL_AXES = (*TILE_AXES, "buffers", "split_k", "bypass")
@@ -105,7 +105,7 @@ class TileSpace:
         plain = self.kernel.replace(buffers=min(self.values["buffers"]), **rest)
         return (plain.replace(tile=tile) for tile in product(*(self.values[axis] for axis in TILE_AXES)))
 
-    def listed(self) -> list[GemmWorkload] | None:
+    def listed(self) -> list[GemmCase] | None:
         """Every point, if the axes allow only one kernel, so that only its schedule is left to search."""
         if any(len(values) > 1 for values in self.values.values()):
             return None
@@ -116,13 +116,13 @@ class TileSpace:
         own = getattr(self.kernel, axis)
         return own if own in self.values[axis] else self.values[axis][0]
 
-    def point(self, kernel: Kernel, schedule: Schedule | None = None) -> GemmWorkload:
+    def point(self, kernel: Kernel, schedule: Schedule | None = None) -> GemmCase:
         """With its staging derived, and `schedule` if this tile has it, or else the default or the first."""
         kernel = self._staged(kernel)
         orders, default = self.orders(kernel), self.default_order(kernel)
         kin = (order for order in orders.values() if type(order) is type(schedule) is not NGroup)
         chosen = orders.get(str(schedule)) or next(kin, None) or orders.get(str(default))
-        return GemmWorkload(self.gemm, self.soc, chosen or next(iter(orders.values()), default), kernel)
+        return GemmCase(self.gemm, self.soc, chosen or next(iter(orders.values()), default), kernel)
 
     def default_order(self, kernel: Kernel) -> Schedule:
         """The framework's, as it would be for the tallest group."""
@@ -177,7 +177,7 @@ class TileSpace:
         screened = [*splits[:_SCREENED_SPLITS], *({"auto"} & set(self.values["split_k"]))]
         return [kernel, *filter(self.builds, (kernel.replace(split_k=slices) for slices in screened))]
 
-    def moved(self, case: GemmWorkload, **changes: Any) -> GemmWorkload | None:
+    def moved(self, case: GemmCase, **changes: Any) -> GemmCase | None:
         """The point with these axes changed, unless it is outside the space or past a wall."""
         schedule = changes.pop(ORDER, case.schedule)
         kernel = case.kernel.replace(**changes)
@@ -188,7 +188,7 @@ class TileSpace:
             return None
         return self.point(kernel, schedule)
 
-    def along(self, case: GemmWorkload, axis: str) -> list[GemmWorkload]:
+    def along(self, case: GemmCase, axis: str) -> list[GemmCase]:
         """Every other point that differs on this one axis."""
         if axis == ORDER:
             orders = self.orders(case.kernel).values() if self.moved(case) else ()
@@ -201,7 +201,7 @@ class TileSpace:
         moves = (self.moved(case, **{axis: value}) for value in values)
         return [move for move in moves if move and move != case]
 
-    def pushed(self, case: GemmWorkload) -> list[GemmWorkload]:
+    def pushed(self, case: GemmCase) -> list[GemmCase]:
         """Each size grown to its wall: from here, and after another has given up one step to make room."""
         sizes = (*TILE_AXES, "buffers")
         pushes = []
@@ -223,7 +223,7 @@ class TileSpace:
         return min(kernels, key=distance)
 
 
-def value_of(case: GemmWorkload, axis: str) -> Any:
+def value_of(case: GemmCase, axis: str) -> Any:
     return case.schedule if axis == ORDER else getattr(case.kernel, axis)
 
 
@@ -252,18 +252,18 @@ class Climb:
     """
 
     def __init__(
-        self, space: TileSpace, baseline: GemmWorkload, fitting: Sequence[Kernel], given: Kernel
+        self, space: TileSpace, baseline: GemmCase, fitting: Sequence[Kernel], given: Kernel
     ) -> None:
         self.steps: list[Step] = []
         self.row_tiles: list[RowTile] = []
         self.short_rows: list[Use] = []
         self._space, self._baseline, self.fitting, self._given = space, baseline, fitting, given
-        self._judged: dict[GemmWorkload, Mapping[str, float]] = {}
+        self._judged: dict[GemmCase, Mapping[str, float]] = {}
         self._shares = chain(_STAGE_SHARES, repeat(_STAGE_SHARES[-1]))
         self.cost, self._done = _cost(baseline), 0.0
         self._breadth = max(_BREADTH[0], min(_BREADTH[1], _PANELS_PER_MOVE // self.cost))
 
-    def finalists(self, search: Search[GemmWorkload], progress: Progress | None) -> list[GemmWorkload]:
+    def finalists(self, search: Search[GemmCase], progress: Progress | None) -> list[GemmCase]:
         self._search, self._progress = search, progress
         self._assumptions = search.chips.guides if _passes_safe_capacity(self._baseline) else [DEFAULT]
         self._judge("baseline", [self._baseline])
@@ -273,14 +273,14 @@ class Climb:
         self._climb()
         return self._varied_shortlist(self._judged)
 
-    def _judge(self, stage: str, cases: Iterable[GemmWorkload]) -> None:
+    def _judge(self, stage: str, cases: Iterable[GemmCase]) -> None:
         new = [case for case in cases if case not in self._judged]
         times = self._search.score(new, self._assumptions, self._search.model, self._next_stage())
         self._judged.update(times)
         flags = flags_of(self._ranked()[0], self._given, with_tile=True)
         self.steps.append(Step(stage, len(times), self._time_to_beat_us(), flags))
 
-    def _ranked(self) -> list[GemmWorkload]:
+    def _ranked(self) -> list[GemmCase]:
         return best_first(self._judged, self._baseline)
 
     def _time_to_beat_us(self) -> float:
@@ -338,13 +338,11 @@ class Climb:
         undone = (self._space.moved(best, **{axis: value_of(self._baseline, axis)}) for axis in AXES)
         self._judge("each change undone", filter(None, undone))
 
-    def _moves(self, case: GemmWorkload, axis: str) -> list[GemmWorkload]:
+    def _moves(self, case: GemmCase, axis: str) -> list[GemmCase]:
         # Time is a sawtooth in the width, which the analytic engine sees least well.
         return self._promising(case, self._space.along(case, axis), 2 if axis == ORDER else 1)
 
-    def _promising(
-        self, origin: GemmWorkload, moves: Sequence[GemmWorkload], effort: int = 1
-    ) -> list[GemmWorkload]:
+    def _promising(self, origin: GemmCase, moves: Sequence[GemmCase], effort: int = 1) -> list[GemmCase]:
         to_beat_us = self._time_to_beat_us()
         hopeful = [
             move
@@ -357,16 +355,16 @@ class Climb:
         return [move for move, time_us in times_us.items() if time_us <= limit_us][: effort * self._breadth]
 
     def _estimates(
-        self, cases: Sequence[GemmWorkload], assumptions: Sequence[str], progress: Progress | None
-    ) -> dict[GemmWorkload, float]:
+        self, cases: Sequence[GemmCase], assumptions: Sequence[str], progress: Progress | None
+    ) -> dict[GemmCase, float]:
         """Analytic times, each the worst over the assumptions, fastest first."""
         times = self._search.times(cases, assumptions, self._search.analytic, progress)
         worst_us = {case: max(times_us.values()) for case, times_us in times.items()}
         return dict(sorted(worst_us.items(), key=lambda item: item[1]))
 
     def _combined(
-        self, leader: GemmWorkload, moves: dict[tuple[GemmWorkload, str], list[GemmWorkload]]
-    ) -> list[GemmWorkload]:
+        self, leader: GemmCase, moves: dict[tuple[GemmCase, str], list[GemmCase]]
+    ) -> list[GemmCase]:
         """The best move of each axis that gained, piled up one by one, the largest gain first."""
         changes: dict[str, Any] = {}
         piles = []
@@ -385,7 +383,7 @@ class Climb:
         begin, self._done = self._done, self._done + (1 - self._done) * next(self._shares)
         return part_of(self._progress, begin, self._done)
 
-    def _varied_shortlist(self, times: Times[GemmWorkload]) -> list[GemmWorkload]:
+    def _varied_shortlist(self, times: Times[GemmCase]) -> list[GemmCase]:
         """The goal's short list, but with room for several tiles, and for the simplest of the best."""
         search, baseline, seen = self._search, self._baseline, Counter[str]()
         # A setting that changes no time at all makes nothing new to try on a board.
@@ -402,7 +400,7 @@ class Climb:
         return [case for case in self._judged if case in chosen]
 
 
-def best_that_builds(search: Search[GemmWorkload], times: Times[GemmWorkload]) -> GemmWorkload | None:
+def best_that_builds(search: Search[GemmCase], times: Times[GemmCase]) -> GemmCase | None:
     """The choice among those that the framework builds as it stands. None if the baseline is not one."""
     if not search.baseline or search.baseline.build_faults():
         return None
@@ -411,13 +409,13 @@ def best_that_builds(search: Search[GemmWorkload], times: Times[GemmWorkload]) -
     )
 
 
-def _passes_safe_capacity(case: GemmWorkload) -> bool:
+def _passes_safe_capacity(case: GemmCase) -> bool:
     """Only then can a smaller share of L2 put a finalist beyond a cliff."""
     working_set = sum(size or 0 for size in case.describe().operands.values())
     return working_set > SAFETY_RATIO * case.soc.l2_size_bytes
 
 
-def _cost(case: GemmWorkload) -> int:
+def _cost(case: GemmCase) -> int:
     """Of one simulation, in panels. Effort depends on this and not on the clock, so that answers repeat."""
     soc, copies = case.soc, copies_of(case.gemm, case.kernel, case.soc)
     strided = [copies[name] for name in "ab" if copies[name].strided]

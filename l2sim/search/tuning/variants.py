@@ -8,7 +8,7 @@ from typing import NamedTuple
 from l2sim.problems import Kernel
 from l2sim.schedules.schedule import Schedule, width_of
 from l2sim.search.tuning.instantiations import types_of
-from l2sim.workloads.gemm import GemmWorkload
+from l2sim.workloads.gemm import GemmCase
 
 _WORTH_COMPILING = 0.002  # of the mean time
 _HOPELESS = 4  # times the best: what a shape counts as where it has no kernel
@@ -21,11 +21,11 @@ class Variant(NamedTuple):
     kernel: Kernel
     schedule: Schedule | None = None
 
-    def allows(self, case: GemmWorkload) -> bool:
+    def allows(self, case: GemmCase) -> bool:
         return case.kernel == self.kernel and self.schedule in (None, case.schedule)
 
 
-def kind_of(case: GemmWorkload) -> tuple[object, ...]:
+def kind_of(case: GemmCase) -> tuple[object, ...]:
     """Return what problems must have in common to share a compiled kernel."""
     gemm = case.gemm
     if not case.framework.compiles_order:

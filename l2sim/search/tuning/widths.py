@@ -47,7 +47,7 @@ from l2sim.search.tuning.search import (
     screening_model,
 )
 from l2sim.search.tuning.task_orders import rank_orders
-from l2sim.workloads.gemm import GemmWorkload
+from l2sim.workloads.gemm import GemmCase
 from l2sim.workloads.work import Tasks, task_case
 
 THOROUGH = Effort(finalists=8, contenders=24, on_boards=4)
@@ -97,7 +97,7 @@ def tune(
         with open_runner(workers, checkpoint, cluster, executor) as runner:
             return rank_orders(runner, tasks, schedules, model, progress)
     given = load_kernel(kernel)
-    problem = GemmWorkload.completed(gemm, chip, None, given).gemm
+    problem = GemmCase.completed(gemm, chip, None, given).gemm
     baseline = baseline_of(problem, chip, schedule, tunable(problem, chip, given))
     own = baseline_of(problem, chip, None, given) if is_cann_itself(given, schedule) else baseline
     cases = orders_of(baseline, schedules)
@@ -110,14 +110,14 @@ def tune(
     return ranking
 
 
-def orders_of(baseline: GemmWorkload, schedules: Schedules) -> list[GemmWorkload]:
+def orders_of(baseline: GemmCase, schedules: Schedules) -> list[GemmCase]:
     return [baseline.with_schedule(order) for order in list_schedules(schedules, baseline.grid).values()]
 
 
 def _rank(
-    search: Search[GemmWorkload],
-    best: GemmWorkload,
-    own: GemmWorkload,
+    search: Search[GemmCase],
+    best: GemmCase,
+    own: GemmCase,
     given: Kernel,
     notes: list[str],
     progress: Progress | None,
@@ -133,7 +133,7 @@ def _rank(
     nearby = [run for cliff in cliffs for run in cliff.first_runs]
     search.results(nearby, search.model, part_of(progress, 0.15, 0.3))
 
-    def candidate_of(case: GemmWorkload) -> Candidate:
+    def candidate_of(case: GemmCase) -> Candidate:
         times_us, result = search.scores[case].times_us, search.result(case)
         return Candidate.of(case, times_us, result, case in search.finalists, flags_of(case, given))
 
@@ -147,7 +147,7 @@ def _rank(
     )
 
 
-def settled_against(own: GemmWorkload, search: Search[GemmWorkload], best: GemmWorkload) -> GemmWorkload:
+def settled_against(own: GemmCase, search: Search[GemmCase], best: GemmCase) -> GemmCase:
     """Return the answer for a user who has `own`, which is what `simulate` runs with the same arguments.
 
     A search starts elsewhere if `own` is CANN's, which takes no choices, or if its tile would not build.
@@ -163,11 +163,11 @@ def settled_against(own: GemmWorkload, search: Search[GemmWorkload], best: GemmW
 
 
 def verdict(
-    search: Search[GemmWorkload],
-    best: GemmWorkload,
-    recipe: GemmWorkload,
-    shown: Sequence[GemmWorkload],
-    candidate_of: Callable[[GemmWorkload], Candidate],
+    search: Search[GemmCase],
+    best: GemmCase,
+    recipe: GemmCase,
+    shown: Sequence[GemmCase],
+    candidate_of: Callable[[GemmCase], Candidate],
     given: Kernel,
     notes: Sequence[str],
     progress: Progress | None,
@@ -200,7 +200,7 @@ def verdict(
 
 
 def _usual_results(
-    search: Search[GemmWorkload], cases: list[GemmWorkload], progress: Progress | None
+    search: Search[GemmCase], cases: list[GemmCase], progress: Progress | None
 ) -> list[Result]:
     """They are only for comparison, yet under the line cache row-major can take as long as the search."""
     models = {quick_model(case, search.model, _MAX_EXACT_USUAL_LINES) for case in cases}
@@ -210,12 +210,12 @@ def _usual_results(
 
 def search_list(
     runner: Runner,
-    baseline: GemmWorkload,
-    cases: list[GemmWorkload],
+    baseline: GemmCase,
+    cases: list[GemmCase],
     model: Model,
     progress: Progress | None,
     chips: Chips | None = None,
-) -> tuple[Search[GemmWorkload], GemmWorkload, list[str]]:
+) -> tuple[Search[GemmCase], GemmCase, list[str]]:
     """The finished search, its answer and its notes. The effort depends on no clock, so answers repeat."""
     notes, spare_runs = [], 0
     if not model.is_analytic:
@@ -242,7 +242,7 @@ def search_list(
     return search, best or baseline, notes
 
 
-def analytic_instead(model: Model, baseline: GemmWorkload) -> Model:
+def analytic_instead(model: Model, baseline: GemmCase) -> Model:
     if not baseline.kernel.is_plain:
         raise InputError(
             "this search is too large for the event engine, and the analytic one lacks kernel.separate, "
@@ -253,8 +253,8 @@ def analytic_instead(model: Model, baseline: GemmWorkload) -> Model:
 
 
 def retuned(
-    own: GemmWorkload, families: Sequence[str] | None, model: Model, progress: Progress | None
-) -> tuple[GemmWorkload, Result]:
+    own: GemmCase, families: Sequence[str] | None, model: Model, progress: Progress | None
+) -> tuple[GemmCase, Result]:
     """The fastest schedule on one chip. A study asks at every point, so this does far less than `tune`."""
     if own.kernel.chosen_by:
         return own, model.run(own, progress)
@@ -264,7 +264,7 @@ def retuned(
     return best, search.result(best)
 
 
-def _cost(case: GemmWorkload, phases: Sequence[Phase]) -> int:
+def _cost(case: GemmCase, phases: Sequence[Phase]) -> int:
     """What a launch costs the event engine: its panels, and as much again for every 16 lines fetched."""
     items = case.plan.items
     panels = int(ceil_div(items.k_end - items.k_begin, case.kernel.tile_k).sum())
@@ -274,7 +274,7 @@ def _cost(case: GemmWorkload, phases: Sequence[Phase]) -> int:
     return panels + fetched_bytes // case.soc.line_size_bytes // _LINES_PER_PANEL
 
 
-def _check_rivals(search: Search[GemmWorkload], best: GemmWorkload, progress: Progress | None) -> None:
+def _check_rivals(search: Search[GemmCase], best: GemmCase, progress: Progress | None) -> None:
     """Simulate those that the analytic engine might wrongly show as tied with the answer, or as faster."""
     if search.model.is_analytic:
         return
@@ -284,7 +284,7 @@ def _check_rivals(search: Search[GemmWorkload], best: GemmWorkload, progress: Pr
         case: score.times_us[DEFAULT] for case, score in search.scores.items() if score.model.is_analytic
     }
 
-    def might_tie(case: GemmWorkload) -> bool:
+    def might_tie(case: GemmCase) -> bool:
         behind = times_us[case] / tied_us - 1
         return behind <= _ANALYTIC_MARGIN or (
             behind <= HOPELESS_LOSS and search.model.sets_decide(case.on(case.soc))
@@ -301,7 +301,7 @@ class _Cliff:
     """The first width, past the one that fetches least of the banded operand, that fetches twice that."""
 
     def __init__(
-        self, search: Search[GemmWorkload], widths: dict[int, GemmWorkload], assumption: str, screen: Model
+        self, search: Search[GemmCase], widths: dict[int, GemmCase], assumption: str, screen: Model
     ) -> None:
         self.assumption, self._search, self._widths = assumption, search, sorted(widths)
         self._runs = [(widths[width], assumption) for width in self._widths]
@@ -316,7 +316,7 @@ class _Cliff:
         self._screened = next(over, None)
 
     @classmethod
-    def all_of(cls, search: Search[GemmWorkload], screen: Model) -> list["_Cliff"]:
+    def all_of(cls, search: Search[GemmCase], screen: Model) -> list["_Cliff"]:
         """One for each screened assumption, if there were several widths of n-group, or else of triton."""
         cases = [(case.schedule, case) for case in search.scores]
         widths = {
@@ -328,7 +328,7 @@ class _Cliff:
         return [cls(search, widths, name, screen) for name in names] if len(widths) > 1 else []
 
     @property
-    def first_runs(self) -> list[tuple[GemmWorkload, str]]:
+    def first_runs(self) -> list[tuple[GemmCase, str]]:
         """Those that `width` needs if the screen was right."""
         place = self._screened
         return [] if place is None else self._runs[max(place - 1, self._leanest + 1) : place + 1]
