@@ -13,8 +13,9 @@ import pytest
 import l2sim
 from l2sim import Gemm
 from l2sim.running.executors import available_bytes
+from l2sim.running.jobs import OverAllowance
 from l2sim.running.model import Model
-from l2sim.running.runner import OverAllowance, open_runner
+from l2sim.running.runner import open_runner
 from l2sim.workloads.chain import ChainCase
 from l2sim.workloads.gemm import GemmCase
 from l2sim.workloads.streams import StreamCase, Streams

@@ -319,20 +319,3 @@ def _record_of(chip: Figures) -> Record:
         "settings": {key: figure.value for key, figure in chip.items()},
         "statuses": {key: figure.origin.status for key, figure in chip.items()},
     }
-
-
-def upgrade_outcome(outcome: Any, stored_format: object) -> Any:
-    """Upgrade what a checkpoint holds for one run: a Result, a study's Totals, or an error's message."""
-    for step in _steps_from(stored_format, [_outcome_to_format_2]):
-        outcome = step(outcome)
-    return outcome
-
-
-def _outcome_to_format_2(outcome: Any) -> Any:
-    if isinstance(outcome, list):
-        counters = "flops", "read_hits", "read_misses", "memory_read_bytes", "memory_write_bytes"
-        return dict(zip(("times_us", *counters, "bottleneck", "schedule", "reason"), outcome, strict=True))
-    if isinstance(outcome, dict):
-        absent = dict.fromkeys(("traffic_bound_bytes", "low_us", "high_us"))
-        return absent | {"operators": [], "range_basis": ""} | outcome
-    return outcome

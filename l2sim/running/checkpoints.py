@@ -16,7 +16,7 @@ from typing import Any, BinaryIO, NamedTuple
 from l2sim.base.errors import InputError
 from l2sim.base.files.outputs import write_working_file, writing
 from l2sim.base.files.text import MAX_FILE_BYTES, PathLike, as_path, located
-from l2sim.base.migrations import FORMAT_VERSION, upgrade_inputs, upgrade_outcome
+from l2sim.base.migrations import FORMAT_VERSION, upgrade_inputs
 from l2sim.base.version import MODEL_REVISION, __version__
 
 Header = Mapping[str, Any]
@@ -54,7 +54,7 @@ def read_checkpoint(file: BinaryIO) -> Contents | None:
                 break
             else:
                 record = json.loads(line)
-                outcomes[compact(record["run"])] = upgrade_outcome(record["outcome"], header.get("format"))
+                outcomes[str(record["run"])] = record["outcome"]
         except (ValueError, TypeError, KeyError, RecursionError):
             break
         end += len(line)
@@ -93,7 +93,7 @@ class Checkpoint:
 
     def add(self, finished: Iterable[tuple[str, Any]]) -> None:
         """Once this returns, these outcomes survive a kill."""
-        lines = (f'{{"run":{name},"outcome":{json.dumps(outcome)}}}\n' for name, outcome in finished)
+        lines = (compact({"run": name, "outcome": outcome}) + "\n" for name, outcome in finished)
         self._append("".join(lines))
 
     def _append(self, text: str) -> None:

@@ -333,20 +333,6 @@ def totals_from(tally: Tally, case: Workload, start: str, flops: int, schedule: 
     )
 
 
-def result_from_dict(data: Mapping[str, Any]) -> Result:
-    """The Result whose `to_dict` gave these data, which may have been through JSON."""
-    stored = (own.name for own in fields(Result) if not own.name.startswith("_") and own.name != "served")
-    values = {name: data[name] for name in stored}
-    values["operands"] = {name: Traffic(**traffic) for name, traffic in data["operands"].items()}
-    values["cores"] = tuple(CoreActivity(**core) for core in data["cores"])
-    values["operators"] = tuple(OperatorResult(**own) for own in data["operators"])
-    values["notes"] = tuple(data["notes"])
-    if explanation := data["explanation"]:
-        reuse = {name: Reuse(**figures) for name, figures in explanation["operands"].items()}
-        values["explanation"] = Explanation(**explanation | {"operands": reuse})
-    return Result(**values)
-
-
 def with_time(result: Result, time_us: float) -> Result:
     """Return a newly simulated Result with another time, and with the range that goes with that time."""
     assert result._case

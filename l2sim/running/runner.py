@@ -1,17 +1,14 @@
 """The one way to make many runs: never twice, side by side, within memory, and saved as they finish."""
 
-import hashlib
-import json
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent import futures
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import astuple, dataclass, replace
-from functools import partial
+from dataclasses import replace
 from math import inf
-from typing import Any, NamedTuple, Protocol, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from cachetools import LRUCache
 
@@ -21,9 +18,10 @@ from l2sim.base.settings.values import TEXT, integer, optional
 from l2sim.base.version import __version__
 from l2sim.running.checkpoints import SIMULATIONS, Checkpoint, Header, open_checkpoint
 from l2sim.running.executors import available_bytes, connect, host_cores, local_processes
+from l2sim.running.jobs import Job, OverAllowance, Simulation, name_of, outcome_as_data, outcome_from_data
 from l2sim.running.model import Model
 from l2sim.running.progress import Progress
-from l2sim.running.results import Result, result_from_dict
+from l2sim.running.results import Result
 from l2sim.workloads.workload import Workload
 
 T = TypeVar("T")
@@ -32,62 +30,9 @@ _BATCH_SECONDS = 0.2  # long enough to hide the cost of sending a batch, and lit
 _POLL_SECONDS = 0.1
 _REMOTE_WORKERS = 128  # kept busy on an executor whose size is unknown
 _REMEMBERED_ROWS = 2**18  # about 100 MB
-_STEPS_PER_JOB = 1000
-
-
-class Job(Hashable, Protocol[T]):
-    """Equal jobs have equal outcomes. A job may be sent to another process, and its outcome pickled."""
-
-    def run(self, allowance_bytes: float, progress: Progress | None) -> T:
-        """Raises InputError if it cannot be done. It calls `check_memory` before it takes much."""
-
-    def name(self) -> str:
-        """JSON text that stands for it in a checkpoint."""
-
-    def encode(self, outcome: T | InputError) -> Any:
-        """As JSON data."""
-
-    def decode(self, data: Any) -> T | InputError:
-        """Raises ValueError, TypeError, KeyError or AttributeError if `encode` did not give these data."""
-
-
-class OverAllowance(Exception):
-    """A job needs more memory than its share, and has to run beside fewer others."""
-
-    def __init__(self, needed_bytes: int) -> None:
-        self.needed_bytes = needed_bytes
-
-
-def check_memory(case: Workload, model: Model, allowance_bytes: float) -> None:
-    if (needed_bytes := model.memory_bytes(case)) > allowance_bytes:
-        raise OverAllowance(needed_bytes)
-
-
-@dataclass(frozen=True)
-class Simulation:
-    """Its Result lacks the case, which plain pickle could not always bring back from a worker."""
-
-    case: Workload
-    model: Model
-
-    def run(self, allowance_bytes: float, progress: Progress | None) -> Result:
-        check_memory(self.case, self.model, allowance_bytes)
-        # On a copy, so that the Plan is freed although the job is remembered.
-        return replace(self.model.run(self.case.on(self.case.soc), progress), _case=None)
-
-    def name(self) -> str:
-        everything = json.dumps([self.case.identity(), self.case.soc.to_dict(), astuple(self.model)])
-        return json.dumps(hashlib.sha256(everything.encode()).hexdigest())
-
-    def encode(self, outcome: Result | InputError) -> Any:
-        return str(outcome) if isinstance(outcome, InputError) else outcome.to_dict()
-
-    def decode(self, data: Any) -> Result | InputError:
-        return InputError(data) if isinstance(data, str) else result_from_dict(data)
 
 
 _Outcomes = dict[Job[Any], Any]
-_Report = Callable[[float], None]  # hears how many jobs' worth of the unfinished ones is done
 
 
 class _Postponed(NamedTuple):
@@ -153,9 +98,11 @@ def _rows_of(outcome: object) -> int:
 
 
 class Runner:
-    """Get one from `open_runner`. A plain `Runner()` works in the caller's thread, and saves nothing.
+    """Makes runs, and counts them. Get one from `open_runner`.
 
-    `progress` is only ever called in the caller's thread. `reused` counts runs read from the checkpoint.
+    A plain `Runner()` works in the caller's thread, and saves nothing. `reused` counts the runs that were
+    read from the checkpoint. `progress` hears how many runs are finished, and how many have been asked for
+    so far. It is only ever called in the caller's thread.
     """
 
     def __init__(
@@ -164,10 +111,26 @@ class Runner:
         workers: int = 1,
         place: str = "threads",
         checkpoint: Checkpoint | None = None,
+        progress: Progress | None = None,
     ) -> None:
-        self.reused = 0
+        self.reused = self._finished = self._asked = 0
         self._executor, self._workers, self._place, self._checkpoint = executor, workers, place, checkpoint
+        self._progress = progress
         self._memo: LRUCache[Any, Any] = LRUCache(_REMEMBERED_ROWS, _rows_of)
+
+    def counted(self, steps: Sequence[T]) -> Iterator[T]:
+        """Yield each step of work that the caller does itself, such as a quick estimate, and count it as a run."""
+        self._count(asked=len(steps))
+        for step in steps:
+            yield step
+            self._count(finished=1)
+
+    def _count(self, asked: int = 0, finished: int = 0) -> None:
+        """Report the counts. This also lets `progress` stop a long run, by raising an exception."""
+        self._asked += asked
+        self._finished += finished
+        if self._progress and self._asked:
+            self._progress(self._finished, self._asked)
 
     def results(
         self, runs: Iterable[tuple[Workload, Model]], progress: Progress | None = None
@@ -192,77 +155,73 @@ class Runner:
     ) -> list[T | InputError]:
         """For each job, what it gave or the InputError that it raised. `quick` ones stay here, unsaved."""
         checkpoint = None if quick else self._checkpoint
+        reused_before = self.reused
         found = {job: self._recall(job, checkpoint) for job in jobs}
         missing = [job for job, outcome in found.items() if outcome is None]
-        left = len(missing)
-
-        def report(in_progress: float) -> None:
-            if progress and jobs:
-                done = len(jobs) - left + in_progress
-                progress(round(done * _STEPS_PER_JOB), len(jobs) * _STEPS_PER_JOB)
-
-        here = quick or self._executor is None
-        for finished in _one_by_one(missing, report) if here else self._side_by_side(missing, report):
+        resumed = self.reused - reused_before
+        self._count(asked=resumed + len(missing), finished=resumed)
+        is_here = quick or self._executor is None
+        for finished in self._one_by_one(missing) if is_here else self._side_by_side(missing):
             found |= finished
             self._memo.update(finished)
-            left -= len(finished)
             if checkpoint:
-                checkpoint.add((job.name(), job.encode(outcome)) for job, outcome in finished.items())
-                checkpoint.worth_keeping |= any(
-                    not isinstance(made, InputError) for made in finished.values()
+                checkpoint.add((name_of(job), outcome_as_data(made)) for job, made in finished.items())
+                checkpoint.worth_keeping |= not all(
+                    isinstance(made, InputError) for made in finished.values()
                 )
-        report(0)
+            self._count(finished=len(finished))
         return [found[job] for job in jobs]
 
     def _recall(self, job: Job[Any], checkpoint: Checkpoint | None) -> Any:
-        """None if it is yet to be made. A damaged record counts as none."""
+        """Return the job's outcome from memory or from the checkpoint, or None if it has yet to be made."""
         outcome = self._memo.get(job)
         if outcome is None and checkpoint and checkpoint.saved:
-            with suppress(ValueError, TypeError, KeyError, AttributeError):
-                outcome = self._memo[job] = job.decode(checkpoint.saved[job.name()])
+            # A job whose inputs cannot even be named will report its fault when it runs.
+            with suppress(InputError):
+                outcome = outcome_from_data(checkpoint.saved.get(name_of(job)))
+            if outcome is not None:
+                self._memo[job] = outcome
                 self.reused += 1
         return outcome
 
-    def _side_by_side(self, jobs: list[Job[Any]], report: _Report) -> Iterator[_Outcomes]:
+    def _one_by_one(self, jobs: list[Job[Any]]) -> Iterator[_Outcomes]:
+        for job in jobs:
+            yield {job: _attempt(job, inf, lambda done, total: self._count())}
+
+    def _side_by_side(self, jobs: list[Job[Any]]) -> Iterator[_Outcomes]:
         """Jobs that are too large for their share of memory wait, and then run with fewer at once."""
         at_once = self._workers
         while jobs:
             postponed: dict[Job[Any], int] = {}
-            for batch in self._batches(jobs, at_once, report):
+            for batch in self._batches(jobs, at_once):
                 postponed |= {
                     job: made.at_once for job, made in batch.items() if isinstance(made, _Postponed)
                 }
                 yield {job: made for job, made in batch.items() if job not in postponed}
             jobs, at_once = list(postponed), min(at_once - 1, max(postponed.values(), default=0))
 
-    def _batches(self, jobs: list[Job[Any]], at_once: int, report: _Report) -> Iterator[_Outcomes]:
+    def _batches(self, jobs: list[Job[Any]], at_once: int) -> Iterator[_Outcomes]:
         unsent, size, memory_bytes = deque(jobs), 1, available_bytes()
         pending: dict[futures.Future[_Batch], list[Job[Any]]] = {}
-        shares: dict[Job[Any], float] = {}  # how far each batch's current job has come, by its first job
         stopped = threading.Event()
         # A queue keeps the workers busy, but only the size of a pool of our own limits what it starts.
         most_pending = 2 * at_once if at_once == self._workers and self._place != "elsewhere" else at_once
 
-        def on_progress(first: Job[Any], done: int, total: int) -> None:
+        def stop_if_asked(done: int, total: int) -> None:
             if stopped.is_set():
                 raise futures.CancelledError
-            shares[first] = max(shares[first], done / total)
 
         try:
             while unsent or pending:
                 while unsent and len(pending) < most_pending:
                     batch = [unsent.popleft() for _ in range(min(size, len(unsent) // (2 * at_once)) or 1)]
-                    shares[batch[0]] = 0
-                    pending[self._submit(batch, at_once, memory_bytes, partial(on_progress, batch[0]))] = (
-                        batch
-                    )
+                    pending[self._submit(batch, at_once, memory_bytes, stop_if_asked)] = batch
                 for future in futures.wait(pending, _POLL_SECONDS, futures.FIRST_COMPLETED).done:
                     batch, (outcomes, seconds) = pending.pop(future), future.result()
                     unsent.extendleft(reversed(batch[len(outcomes) :]))
                     size = min(4 * size + 1, int(_BATCH_SECONDS * len(outcomes) / (seconds or 1)))
-                    del shares[batch[0]]
                     yield dict(zip(batch, outcomes, strict=False))
-                report(sum(shares.values()))
+                self._count()
         finally:
             stopped.set()
             for future in pending:
@@ -283,18 +242,13 @@ class Runner:
         )
 
 
-def _one_by_one(jobs: list[Job[Any]], report: _Report) -> Iterator[_Outcomes]:
-    for job in jobs:
-        report(0)
-        yield {job: _attempt(job, inf, lambda done, total: report(done / total))}
-
-
 @contextmanager
 def open_runner(
     workers: int | None = None,
     checkpoint: PathLike | None = None,
     cluster: str | None = None,
     executor: futures.Executor | Runner | None = None,
+    progress: Progress | None = None,
     *,
     header: Header = SIMULATIONS,
     processes: bool = False,
@@ -326,7 +280,7 @@ def open_runner(
             executor = closing.enter_context(
                 (local_processes if processes else futures.ThreadPoolExecutor)(workers)
             )
-        yield Runner(executor, workers or _REMOTE_WORKERS, place, saved)
+        yield Runner(executor, workers or _REMOTE_WORKERS, place, saved, progress)
 
 
 @contextmanager

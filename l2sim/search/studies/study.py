@@ -21,8 +21,8 @@ from l2sim.problems.served import ServedModel
 from l2sim.readers.shape_lists import ShapesLike, load_shapes
 from l2sim.running import Model, Progress, Runner, part_of
 from l2sim.running.checkpoints import compact
+from l2sim.running.jobs import Simulation, check_memory
 from l2sim.running.results import Result, Totals, totals_of
-from l2sim.running.runner import Simulation, check_memory
 from l2sim.schedules.bands import NGroup
 from l2sim.schedules.families import (
     DEFAULT_SCHEDULE,
@@ -393,22 +393,12 @@ class _StudyRun:
         # A study's progress counts whole runs, but a long run must still hear that it is to stop.
         return self.study.evaluate(self.point, self.part, allowance_bytes, part_of(progress, 0, 0))
 
-    def name(self) -> str:
+    def inputs(self) -> Any:
         # A user's function may have been edited to give another order at this point alone.
         if any(map(is_function, self.study.schedules.values())):
             with suppress(InputError):
-                return Simulation(*self.study.case_at(self.point, self.part)).name()
+                return Simulation(*self.study.case_at(self.point, self.part)).inputs()
         return self.key
-
-    def encode(self, outcome: Totals | InputError) -> Any:
-        return _as_totals(outcome)._asdict()
-
-    def decode(self, data: Any) -> Totals:
-        totals = Totals(**data)
-        whole = len(data) == len(totals) and list(map(type, totals)) == list(map(type, Totals({})))
-        if not whole or not all(0 < time_us < float("inf") for time_us in totals.times_us.values()):
-            raise ValueError
-        return totals
 
 
 def _as_totals(outcome: Totals | InputError) -> Totals:

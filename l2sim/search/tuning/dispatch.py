@@ -1,7 +1,5 @@
 """Dispatch tables: for each weight shape, ranges of M that share a kernel and order; and what that loses."""
 
-import hashlib
-import json
 import random
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -12,7 +10,8 @@ from l2sim.base.errors import InputError
 from l2sim.problems import Kernel
 from l2sim.problems.named_shapes import Shape
 from l2sim.running import Progress, Runner, part_of
-from l2sim.running.runner import check_memory, required
+from l2sim.running.jobs import check_memory
+from l2sim.running.runner import required
 from l2sim.schedules.families import parse_schedule
 from l2sim.schedules.schedule import Schedule, width_of
 from l2sim.search.tuning.flags import flags_of
@@ -179,19 +178,12 @@ class _Task:
         check_memory(self.options.baseline(self.span, self.m), self.options.model, allowance_bytes)
         return self.work(self.options, self.span, self.m, *self.more)
 
-    def name(self) -> str:
+    def inputs(self) -> Any:
         options, baseline = self.options, self.options.baseline(self.span, self.m)
         cases = [case.identity() for case in (baseline, *orders_of(baseline, options.schedules))]
         chips = [chip.to_dict() for chip in options.chips.by_name.values()]
         search = options.model, options.schedule is None, options.tiles, options.vary, options.vector
-        everything = repr([self.work.__name__, self.span, self.more, cases, chips, search])
-        return json.dumps(hashlib.sha256(everything.encode()).hexdigest())
-
-    def encode(self, outcome: Any) -> Any:
-        return str(outcome) if isinstance(outcome, InputError) else outcome
-
-    def decode(self, data: Any) -> Any:
-        return InputError(data) if isinstance(data, str) else list(data)
+        return repr([self.work.__name__, self.span, self.more, cases, chips, search])
 
 
 class Dispatcher:
