@@ -53,7 +53,7 @@ def regret(chip: str, gemm: l2sim.Gemm) -> Outcome:
     finalists, regrets, recipe_regrets = [case for case in cases if str(case.schedule) in names], [], []
     for place, truth in enumerate(boards):
         known = _without(chips, boards, place)
-        _, answer, _ = search_list(runner, recipe, cases, Model(), None, known)
+        _, answer, _ = search_list(runner, recipe, cases, Model(), known)
         leaders = sorted(cases, key=lambda case: Model("analytic").estimate_us(case.on(truth)))
         tried: list[GemmCase] = [answer, recipe, *leaders[:_TRUE_FINALISTS], *finalists]
         times_us = [run.time_us for run in runner.require((case.on(truth), _TRUTH) for case in tried)]

@@ -213,3 +213,11 @@ def write_checkpoint(path, tensors):
     entries = {name: {"dtype": dtype, "shape": list(shape)} for name, (dtype, shape) in tensors.items()}
     header = json.dumps({"__metadata__": {"format": "pt"}} | entries).encode()
     path.write_bytes(len(header).to_bytes(8, "little") + header)
+
+
+def assert_counts_runs(heard):
+    """Check the reports that a `progress` function heard: both counts only rise, and they meet at the end."""
+    done, asked = map(list, zip(*heard, strict=True))
+    assert (done, asked) == (sorted(done), sorted(asked))
+    assert all(finished <= total for finished, total in heard)
+    assert done[0] < done[-1] == asked[-1]

@@ -2,7 +2,7 @@ import shlex
 
 import pytest
 from hypothesis import given, settings
-from support import ROUND_CHIP, small_cases
+from support import ROUND_CHIP, assert_counts_runs, small_cases
 
 import l2sim
 from l2sim import Gemm
@@ -218,9 +218,7 @@ def test_progress_only_rises():
     heard = []
     kernel = l2sim.load_kernel(buffers=1)
     l2sim.advise(Gemm(m=1536, n=1536, k=512), kernel=kernel, workers=1, progress=lambda *at: heard.append(at))
-    shares = [done / total for done, total in heard]
-    assert shares == sorted(shares)
-    assert shares[-1] == 1
+    assert_counts_runs(heard)
 
 
 @pytest.mark.parametrize(

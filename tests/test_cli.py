@@ -165,7 +165,7 @@ def test_ctrl_c_exits_130_in_silence(cli, monkeypatch):
     assert cli.run(f"simulate {SIZES}") == (130, "", "")
 
 
-@pytest.mark.parametrize(("total", "told"), [(20, ""), (100, "Roughly 1 min to go. Hurry.\n")])
+@pytest.mark.parametrize(("total", "told"), [(20, ""), (100, "Roughly 2 min to go. Hurry.\n")])
 def test_a_long_wait_is_announced_once(capsys, monkeypatch, total, told):
     now = [0]
     monkeypatch.setattr(output, "monotonic", lambda: now[0])
@@ -176,18 +176,17 @@ def test_a_long_wait_is_announced_once(capsys, monkeypatch, total, told):
     assert tuple(capsys.readouterr()) == ("", told)
 
 
-def test_a_forecast_waits_for_evidence_and_is_made_again_when_it_proves_wrong():
-    forecast = output.Forecast("Hurry.")
-    moments = [(10, 0.01), (30, 0.03), (60, 0.1), (120, 0.2), (130, 0.22), (140, 0.7), (150, 0.9)]
-    assert [forecast.news(*moment) for moment in moments] == [
-        *("", "This will take a while: 3.0% is done after 30 s. Hurry.", ""),
-        *("Roughly 8 min to go.", "", "Roughly 1 min to go.", ""),
-    ]
-    assert output.Forecast(None).news(600, 0.5) == ""
+def test_no_time_is_named_for_work_whose_total_grows(capsys, monkeypatch):
+    now = [0]
+    monkeypatch.setattr(output, "monotonic", lambda: now[0])
+    with output.progress_bar("Working") as progress:
+        for done in range(100):
+            now[0] = done
+            progress(done, 1000 + done // 10)
+    assert tuple(capsys.readouterr()) == ("", "This is taking a while: 30 runs are done so far.\n")
 
 
 def test_a_long_simulation_names_the_quick_engine(cli, monkeypatch):
-    monkeypatch.setattr(output, "_PACING_SECONDS", -1)
     monkeypatch.setattr(output, "_LONG_SECONDS", -1)
     code, out, err = cli.run(f"simulate {SIZES} --json")
     assert (code, out[0]) == (0, "{")

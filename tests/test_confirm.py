@@ -351,7 +351,7 @@ def test_the_headline_is_the_worst_shape_and_never_pooled(cli, tmp_path):
 
 def test_the_usual_widths_include_those_that_part_the_assumptions():
     chip = CHIP.replace(cores=6)
-    widths = telling_widths(GEMM, chip, KERNEL, "cold", None, Runner())
+    widths = telling_widths(GEMM, chip, KERNEL, "cold", Runner())
     ranking = l2sim.tune(GEMM, chip, kernel=KERNEL)
     disputed = most_disputed({candidate.schedule: candidate.times_us for candidate in ranking.candidates})
     assert disputed

@@ -4,6 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import pytest
+from support import assert_counts_runs
 
 import l2sim
 from l2sim.running.model import Model
@@ -58,13 +59,12 @@ def test_an_executor_does_the_runs_and_gives_the_same_answer(call):
             self.batches += 1
             return super().submit(*arguments)
 
-    shares = []
-    alone = call(workers=1, progress=lambda done, total: shares.append(done / total))
+    heard = []
+    alone = call(workers=1, progress=lambda *counts: heard.append(counts))
     with Counting(2) as executor:
         assert call(executor=executor).to_dict() == alone.to_dict()
     assert executor.batches
-    assert shares == sorted(shares)
-    assert 0 <= shares[0] < shares[-1] <= 1
+    assert_counts_runs(heard)
 
 
 def test_the_cluster_flag_reaches_the_runner(command, call, cli):

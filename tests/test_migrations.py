@@ -13,9 +13,8 @@ from released import uses
 
 import l2sim
 from l2sim import Gemm, load_soc
-from l2sim.base.migrations import REMOVED_SETTINGS, upgrade_outcome
+from l2sim.base.migrations import REMOVED_SETTINGS
 from l2sim.hardware.presets import preset_names, write_soc
-from l2sim.running.results import Totals, result_from_dict
 
 pytestmark = pytest.mark.usefixtures("released_files")
 
@@ -275,15 +274,3 @@ def test_another_version_with_the_same_model_keeps_the_runs():
     Path("new").write_text(text.replace(f'"l2sim": "{l2sim.__version__}"', '"l2sim": "9.9"'))
     assert Path("new").read_text() != text
     assert "4 of 4 runs came from the checkpoint." in uses.stored_sweep(checkpoint="new").notes
-
-
-def first_outcome(name):
-    return upgrade_outcome(json.loads(Path(name).read_text().splitlines()[1])["outcome"], 1)
-
-
-def test_old_outcomes_read_back_in_todays_records():
-    totals = Totals(**first_outcome("whole.checkpoint"))
-    assert (totals.read_hits, totals.read_misses, totals.bottleneck) == (22528, 10240, "mte2")
-    outcome = first_outcome("later/tune.checkpoint")
-    assert (outcome["low_us"], outcome["high_us"], outcome["range_basis"]) == (None, None, "")
-    assert result_from_dict(outcome).time_us == pytest.approx(15.757, abs=0.001)

@@ -160,23 +160,28 @@ def test_any_executor_will_do_even_for_a_schedule_that_pickle_cannot_carry(expec
 
 
 def test_runs_that_turn_slow_are_still_saved_one_by_one(monkeypatch, tmp_path, expected):
-    evaluate, steps = Study.evaluate, []
+    evaluate, steps, slow = Study.evaluate, [], []
 
     def slow_at_the_end(self, point, *rest):
-        time.sleep(0.11 if point["cores"] == 8 else 0)
-        return evaluate(self, point, *rest)
+        is_slow = point["cores"] == 8
+        time.sleep(0.11 * is_slow)
+        totals = evaluate(self, point, *rest)
+        if is_slow:
+            slow.append(totals)
+        return totals
 
     monkeypatch.setattr(Study, "evaluate", slow_at_the_end)
     monkeypatch.setattr(runner, "_BATCH_SECONDS", 0.05)
     monkeypatch.setattr(Checkpoint, "add", _recording(Checkpoint.add, steps))
     assert sweep(workers=2, checkpoint=tmp_path / "saved") == expected
-    assert max(sum('"cores":8' in key for key in keys) for keys in steps) == 1
+    saved_slowly = [{"totals": totals._asdict()} for totals in slow]
+    assert max(sum(outcome in saved_slowly for outcome in outcomes) for outcomes in steps) == 1
 
 
 def _recording(add, steps):
     def recorded(self, finished):
         finished = dict(finished)
-        steps.append(list(finished))
+        steps.append(list(finished.values()))
         add(self, finished.items())
 
     return recorded

@@ -3,7 +3,7 @@ from dataclasses import replace
 import pytest
 from exhaustive import FREE, every_time, shortfall
 from hypothesis import given, settings
-from support import ROUND_CHIP, small_cases
+from support import ROUND_CHIP, assert_counts_runs, small_cases
 
 import l2sim
 from l2sim import Gemm
@@ -173,9 +173,7 @@ def test_threads_do_not_change_the_answer_and_progress_only_rises():
     gemm, heard = Gemm(m=600, n=1024, k=2048), []
     alone = l2sim.tune_tiles(gemm, vary=SMALL_SPACE, workers=1, progress=lambda *at: heard.append(at))
     assert alone == l2sim.tune_tiles(gemm, vary=SMALL_SPACE, workers=3)
-    shares = [done / total for done, total in heard]
-    assert shares == sorted(shares)
-    assert shares[-1] == 1
+    assert_counts_runs(heard)
     assert alone.to_frame()["recommended"].sum() == 1
 
 

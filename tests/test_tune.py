@@ -1,4 +1,5 @@
 import pytest
+from support import assert_counts_runs
 
 import l2sim
 from l2sim import Gemm
@@ -72,11 +73,8 @@ def test_the_cliff_is_where_strips_stop_fitting(ranking):
 
 def test_threads_do_not_change_the_answer(ranking):
     heard = []
-    assert (
-        l2sim.tune(GEMM, CHIP, workers=1, progress=lambda done, total: heard.append(done / total)) == ranking
-    )
-    assert heard == sorted(heard)
-    assert heard[-1] == 1
+    assert l2sim.tune(GEMM, CHIP, workers=1, progress=lambda *counts: heard.append(counts)) == ranking
+    assert_counts_runs(heard)
 
 
 def test_frame_has_a_row_for_each_candidate(ranking):

@@ -5,7 +5,7 @@ import sys
 import textwrap
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from math import ceil
 from time import monotonic
 from typing import Any, NamedTuple
 
@@ -23,10 +23,7 @@ RESULT_COLUMNS = ("time us", "TFLOPS", "L2 hits", "mem read", "mem write", "limi
 _PIPED_WIDTH = 110
 _LABEL_WIDTH = 6
 _QUIET_SECONDS = 0.5
-_PACING_SECONDS = 3
-_LONG_SECONDS = 45
-TELLING_SHARE = 0.2
-_DRIFT = 1.6  # by this factor, a forecast is made again
+_LONG_SECONDS = 30
 
 
 def plain(text: object) -> str:
@@ -141,40 +138,13 @@ def result_cells(result: Result | OperatorResult) -> list[str]:
     ]
 
 
-@dataclass
-class Forecast:
-    """What to tell someone who waits. `quicker` says how to get an answer sooner, and is said once.
-
-    Without it no time is named: a fit, say, does not know how many steps it needs.
-    """
-
-    quicker: str | None
-    told_end_seconds: float | None = None
-    has_spoken: bool = False
-
-    def news(self, seconds: float, share: float) -> str:
-        """After so long, with this share of the work done; usually "". The first stages mislead."""
-        if self.quicker is not None and share >= TELLING_SHARE and seconds > _PACING_SECONDS:
-            left = seconds * (1 - share) / share
-            promised = (self.told_end_seconds or 0) - seconds
-            if left < _LONG_SECONDS or left / _DRIFT < promised < left * _DRIFT:
-                return ""
-            self.told_end_seconds = seconds + left
-            return self._with_advice(f"Roughly {round(left / 60):,} min to go.")
-        if seconds > _LONG_SECONDS / 2 and share < TELLING_SHARE and not self.has_spoken:
-            return self._with_advice(f"This will take a while: {share:.1%} is done after {seconds:.0f} s.")
-        return ""
-
-    def _with_advice(self, text: str) -> str:
-        is_first, self.has_spoken = not self.has_spoken, True
-        return f"{text} {self.quicker}" if is_first and self.quicker else text
-
-
 @contextmanager
 def progress_bar(description: str, quicker: str | None = None) -> Iterator[Progress]:
-    """A bar on standard error, if that is a terminal, once the work has proved long enough to need one.
+    """Show a bar on standard error, if that is a terminal, once the work has proved long enough to need one.
 
-    The news of a `Forecast` is printed there, terminal or not.
+    After half a minute, one line says how long is left, whether or not there is a terminal. That line ends in
+    `quicker`, which tells how to get an answer sooner. A search adds to its total as it goes, so once the
+    total has changed, the bar and the line only count the finished runs.
     """
     from rich import progress
 
@@ -183,17 +153,27 @@ def progress_bar(description: str, quicker: str | None = None) -> Iterator[Progr
     bar = progress.Progress(
         *columns, console=console, transient=True, redirect_stdout=False, get_time=monotonic
     )
-    began, forecast = monotonic(), Forecast(quicker)
-    bar.add_task(description, start=False)  # it starts at the first report, which leaves compilation out
+    began, totals, has_spoken = monotonic(), set[int](), False
+    bar.add_task(description, start=False)  # Starting at the first report leaves compilation out.
     (task,) = bar.tasks
 
     def update(done: int, total: int) -> None:
+        nonlocal has_spoken
+        totals.add(total)
         bar.start_task(task.id)
-        bar.update(task.id, completed=done, total=total)
+        if len(totals) == 1:
+            bar.update(task.id, completed=done, total=total)
+            seconds_left = task.time_remaining or 0
+            news = f"Roughly {ceil(seconds_left / 60):,} min to go." if seconds_left > _LONG_SECONDS else ""
+        else:
+            task.total = task.finished_time = None
+            task.description = f"{description}: {done:,} runs"
+            news = f"This is taking a while: {done:,} runs are done so far."
         if console.is_terminal and monotonic() - began > _QUIET_SECONDS and not bar.live.is_started:
             bar.start()
-        if news := forecast.news(task.elapsed or 0, done / total):
-            console.print(news, soft_wrap=True)
+        if news and not has_spoken and (task.elapsed or 0) >= _LONG_SECONDS:
+            console.print(f"{news} {quicker or ''}".rstrip(), soft_wrap=True)
+            has_spoken = True
 
     try:
         yield update

@@ -1,7 +1,7 @@
 """How to run a Workload (Model), and how to run many (Runner)."""
 
 from l2sim.running.model import Model
-from l2sim.running.progress import Progress, part_of, parts_of
+from l2sim.running.progress import Progress
 from l2sim.running.runner import Runner, open_runner
 
-__all__ = ["Model", "Progress", "Runner", "open_runner", "part_of", "parts_of"]
+__all__ = ["Model", "Progress", "Runner", "open_runner"]

@@ -119,7 +119,7 @@ class Runner:
         self._memo: LRUCache[Any, Any] = LRUCache(_REMEMBERED_ROWS, _rows_of)
 
     def counted(self, steps: Sequence[T]) -> Iterator[T]:
-        """Yield each step of work that the caller does itself, such as a quick estimate, and count it as a run."""
+        """Yield each step of the caller's own work, such as a quick estimate, and count it as a run."""
         self._count(asked=len(steps))
         for step in steps:
             yield step
@@ -132,27 +132,21 @@ class Runner:
         if self._progress and self._asked:
             self._progress(self._finished, self._asked)
 
-    def results(
-        self, runs: Iterable[tuple[Workload, Model]], progress: Progress | None = None
-    ) -> list[Result | InputError]:
+    def results(self, runs: Iterable[tuple[Workload, Model]]) -> list[Result | InputError]:
         """For each run, its Result or the reason why there can be none."""
         jobs = [Simulation(case.on(case.soc), model) for case, model in runs]
         # An analytic run holds the interpreter, and takes less time than sending or saving it would.
         quick = all(job.model.is_analytic for job in jobs)
         return [
             replace(found, _case=job.case, _start=job.model.start) if isinstance(found, Result) else found
-            for job, found in zip(jobs, self.outcomes(jobs, progress, quick), strict=True)
+            for job, found in zip(jobs, self.outcomes(jobs, quick), strict=True)
         ]
 
-    def require(
-        self, runs: Iterable[tuple[Workload, Model]], progress: Progress | None = None
-    ) -> list[Result]:
+    def require(self, runs: Iterable[tuple[Workload, Model]]) -> list[Result]:
         """As `results`, but the first run that cannot be made raises its InputError."""
-        return list(map(required, self.results(runs, progress)))
+        return list(map(required, self.results(runs)))
 
-    def outcomes(
-        self, jobs: Sequence[Job[T]], progress: Progress | None = None, quick: bool = False
-    ) -> list[T | InputError]:
+    def outcomes(self, jobs: Sequence[Job[T]], quick: bool = False) -> list[T | InputError]:
         """For each job, what it gave or the InputError that it raised. `quick` ones stay here, unsaved."""
         checkpoint = None if quick else self._checkpoint
         reused_before = self.reused

@@ -29,7 +29,7 @@ from l2sim.measuring.confirmation.candidates import (
 from l2sim.measuring.validation.scoring import APART, RIGHT, TIED, WRONG, judge_pair
 from l2sim.problems import Gemm, Kernel
 from l2sim.readers.measurements import TIME, Measurement
-from l2sim.running import Model, Progress, Runner
+from l2sim.running import Model, Runner
 from l2sim.running.results import Result
 from l2sim.search.tuning.ranking import TIE
 
@@ -317,12 +317,11 @@ def judge(
     baseline: list[Measurement],
     notes: list[str],
     runner: Runner,
-    progress: Progress | None,
 ) -> Confirmation:
     """Predict each candidate among the rows, and set the predictions against the rows' times."""
     problems, before = by_problem(rows), by_problem(baseline)
     runs = [(case_of(row, soc, own), Model(start=row.start)) for row in distinct(rows)]
-    results = runner.require(runs, progress)
+    results = runner.require(runs)
     in_turn = iter(results)
     shapes = [
         _agreement(gemm, soc, repeats, [next(in_turn) for _ in repeats], before.get((gemm, start), {}))

@@ -11,7 +11,7 @@ from l2sim.hardware import DEFAULT, Soc, open_assumptions
 from l2sim.measuring.confirmation import telling
 from l2sim.problems import Gemm, Kernel
 from l2sim.readers.measurements import Measurement
-from l2sim.running import Model, Progress, Runner, part_of
+from l2sim.running import Model, Runner
 from l2sim.schedules.families import parse_schedule
 from l2sim.schedules.schedule import Schedule
 from l2sim.search.tuning.baseline import baseline_of
@@ -91,23 +91,18 @@ class CandidatePicker:
     notes: list[str]
     is_devices_kernel: bool
 
-    def chosen(
-        self, problems: list[Measurement], runner: Runner, progress: Progress | None
-    ) -> list[Measurement]:
+    def chosen(self, problems: list[Measurement], runner: Runner) -> list[Measurement]:
         """For each problem: the caller's schedules, the device's or telling widths; and the recipe's."""
         recipes, rows = self._recipes(problems), []
-        for place, recipe in enumerate(recipes):
+        for recipe in recipes:
             assert recipe.gemm
-            part = part_of(progress, place / len(recipes), (place + 1) / len(recipes))
             names = list(self.own) or (self.device.schedules() if self.device else [])
             kernel = self._searched_kernel(recipe)
-            names = names or telling_widths(recipe.gemm, self.soc, kernel, recipe.start, part, runner)
+            names = names or telling_widths(recipe.gemm, self.soc, kernel, recipe.start, runner)
             rows += [self._settled(replace(recipe, schedule=name)) for name in names]
         return _within_limit(distinct(rows + recipes))
 
-    def most_telling(
-        self, problems: list[Measurement], count: int, progress: Progress | None
-    ) -> list[Measurement]:
+    def most_telling(self, problems: list[Measurement], count: int, runner: Runner) -> list[Measurement]:
         """So many rows in all, from any widths or the caller's schedules. Each shape's recipe is one."""
         rows: list[Measurement] = []
         recipes: list[int] = []
@@ -118,7 +113,7 @@ class CandidatePicker:
             recipes += [len(rows)] * (1 + len(others))
             rows += [recipe, *others]
         runs = [(case_of(row, self.soc, self.own), row.start) for row in rows]
-        chosen = telling.most_telling(telling.times_on(self.soc, runs, progress), recipes, count)
+        chosen = telling.most_telling(telling.times_on(self.soc, runs, runner), recipes, count)
         return distinct(self._settled(rows[at], RECIPE if at == recipes[at] else "") for at in chosen)
 
     def listed(self, rows: list[Measurement]) -> list[Measurement]:
@@ -195,11 +190,9 @@ class CandidatePicker:
         return kept
 
 
-def telling_widths(
-    gemm: Gemm, soc: Soc, kernel: Kernel, start: str, progress: Progress | None, runner: Runner
-) -> list[str]:
+def telling_widths(gemm: Gemm, soc: Soc, kernel: Kernel, start: str, runner: Runner) -> list[str]:
     """The recipe's, those that `tune` would try, those that part its assumptions, and a spread of others."""
-    ranking = tune(gemm, soc, kernel=kernel, start=start, executor=runner, progress=part_of(progress, 0, 0.7))
+    ranking = tune(gemm, soc, kernel=kernel, start=start, executor=runner)
     every = list(ranking.candidates)
     # tune screens for capacity, but only its finalists show the teeth that come of waiting for a fetch.
     chips = {name: chip for name, chip in open_assumptions(soc).items() if name in (DEFAULT, "no-wait")}
@@ -207,7 +200,7 @@ def telling_widths(
     leaders = [baseline.with_schedule(parse_schedule(candidate.schedule)) for candidate in every[:_LEADERS]]
     block = Model(cache="block", start=start)
     search = Search[GemmCase](runner, block, Chips(chips), ClearWin(), THOROUGH, None)
-    rerun = search.times(leaders, list(chips), block, part_of(progress, 0.7, 1))
+    rerun = search.times(leaders, list(chips), block)
     disputed = most_disputed({candidate.schedule: candidate.times_us for candidate in every})
     disputed += most_disputed({str(case.schedule): times_us for case, times_us in rerun.items()})
     wanted = [ranking.baseline, *ranking.worth_trying, every[0]]

@@ -40,7 +40,7 @@ from l2sim.readers.measurements import (
 from l2sim.readers.mstuner import is_mstuner_file
 from l2sim.readers.profiler import is_profile, read_profile
 from l2sim.readers.shape_lists import ShapesLike, load_shapes
-from l2sim.running import Model, Progress, open_runner, part_of
+from l2sim.running import Model, Progress, open_runner
 from l2sim.schedules.families import ScheduleLike, as_schedule, by_name
 from l2sim.workloads.serving import check_types
 
@@ -168,9 +168,9 @@ def confirm(
     check_types(shapes.served if isinstance(shapes, ShapeList) else None, gemms, [chip])
     rows = list(map(changed_row, listed))
     picker = CandidatePicker(chip, own, board, notes, board is not None and given_kernel is None)
-    with open_runner(workers, checkpoint, cluster, executor) as runner:
+    with open_runner(workers, checkpoint, cluster, executor, progress) as runner:
         if times is not None:
-            return judge(rows, chip, own, before, notes + _notes_on_times(times, rows), runner, progress)
+            return judge(rows, chip, own, before, notes + _notes_on_times(times, rows), runner)
         if rows:
             rows = picker.listed(rows)
         else:
@@ -182,22 +182,19 @@ def confirm(
                 or [*UPSTREAM_SHAPES, *(LAYER_SHAPES if runs else ())]
             )
             problems = [started(Measurement(gemm=gemm, kernel=kernel_for(gemm.dtype))) for gemm in gemms]
-            part = part_of(progress, 0, 0.1 if harness else 0.9)
-            rows = (
-                picker.most_telling(problems, runs, part) if runs else picker.chosen(problems, runner, part)
-            )
+            rows = picker.most_telling(problems, runs, runner) if runs else picker.chosen(problems, runner)
         if harness is None:
             planned = [case_of(row, chip, own) for row in rows]
             rows = list(map(with_runner_labels, rows, planned))
             notes += runner_notes(rows, planned, script is not None)
         else:
             calibration = [] if given_soc else picker.calibration(rows)
-            rows = harness.run(rows, calibration, chip, part_of(progress, 0.1, 0.9))
+            rows = harness.run(rows, calibration, chip, runner)
             if calibration:
                 timed = [(case_of(row, chip, own), row.time_us or 0) for row in rows[-len(calibration) :]]
                 chip = changed_chip(harness.device.fitted(plain_chip, timed))
                 harness.save(rows, chip)
-        result = judge(rows, chip, own, before, notes, runner, part_of(progress, 0.9, 1))
+        result = judge(rows, chip, own, before, notes, runner)
     if write_candidates is not None:
         if script is not None:
             write_text(script, script_text(rows, planned, script, write_candidates))

@@ -16,7 +16,7 @@ from l2sim.hardware import Soc
 from l2sim.measuring.confirmation.agreement import MIN_ROUNDS, timings_of_rounds
 from l2sim.measuring.confirmation.candidates import OwnSchedules, case_of
 from l2sim.readers.measurements import Measurement, write_measurements
-from l2sim.running import Progress, part_of
+from l2sim.running import Runner
 from l2sim.schedules.plan import Plan
 
 MAX_ROUNDS = 1000
@@ -105,7 +105,7 @@ class Harness:
         self._labels |= {f"{package}_version": version for package, version in versions.items()}
 
     def run(
-        self, judged: list[Measurement], calibration: list[Measurement], soc: Soc, progress: Progress | None
+        self, judged: list[Measurement], calibration: list[Measurement], soc: Soc, runner: Runner
     ) -> list[Measurement]:
         """The rows with their times, in the same order. The rows of one shape must adjoin."""
         for start in {row.start for row in judged} - {"cold", "warm", "rotating"}:
@@ -114,9 +114,8 @@ class Harness:
         # A fit holds only under the conditions that it saw, so its shapes share the others' rounds.
         batches = [shapes] if calibration else [[shape] for shape in shapes]
         finished: list[Measurement] = []
-        for place, batch in enumerate(batches):
-            part = part_of(progress, place / len(batches), (place + 1) / len(batches))
-            finished += self._run_together(batch, finished, soc, part)
+        for batch in batches:
+            finished += self._run_together(batch, finished, soc, runner)
             self.save(finished, soc)
         return finished
 
@@ -125,7 +124,7 @@ class Harness:
             write_measurements(self.path, rows, soc)
 
     def _run_together(
-        self, batch: list[list[Measurement]], finished: list[Measurement], soc: Soc, progress: Progress | None
+        self, batch: list[list[Measurement]], finished: list[Measurement], soc: Soc, runner: Runner
     ) -> list[Measurement]:
         plans = [[case_of(row, soc, self.own).plan for row in rows] for rows in batch]
         self.device.check_together([first.gemm for first, *_ in plans])
@@ -133,11 +132,12 @@ class Harness:
             loaded = [_LoadedShape(self.device, *both, self.seed) for both in zip(batch, plans, strict=True)]
             loaded[0].warm_up()
         shuffler = random.Random(self.seed)
-        for _ in self._each_round(sum(map(len, batch)), progress):
-            with self._failing_plainly():
-                for shape in loaded:
+        for _ in self._each_round(sum(map(len, batch))):
+            for shape in runner.counted(loaded):
+                with self._failing_plainly():
                     shape.run_round(shuffler)
-            self.save(finished + self._rows_of(loaded), soc)
+                if shape is loaded[-1]:
+                    self.save(finished + self._rows_of(loaded), soc)
         if self.counters:
             self._read_counters(loaded)
         return self._rows_of(loaded)
@@ -145,14 +145,12 @@ class Harness:
     def _rows_of(self, shapes: Sequence[_LoadedShape]) -> list[Measurement]:
         return [row for shape in shapes for row in shape.measured_rows(self._labels)]
 
-    def _each_round(self, candidates: int, progress: Progress | None) -> Iterator[None]:
+    def _each_round(self, candidates: int) -> Iterator[None]:
         most, began = self.rounds or _USUAL_ROUNDS, time.monotonic()
         for done in range(1, most + 1):
             yield
             affordable = done * candidates * _SECONDS_PER_CANDIDATE / (time.monotonic() - began)
             total = self.rounds or max(done, min(most, max(MIN_ROUNDS, int(affordable))))
-            if progress:
-                progress(done, total)
             if done == total:
                 return
 

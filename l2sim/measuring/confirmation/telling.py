@@ -12,7 +12,7 @@ from l2sim.hardware.plausible import plausible_boards
 from l2sim.measuring.validation.fitting import CLOCK_SPREAD, NOISE, board_quantities
 from l2sim.problems import Gemm, ceil_div
 from l2sim.problems.kernel import PLAIN
-from l2sim.running import Model, Progress
+from l2sim.running import Model, Runner
 from l2sim.workloads.gemm import GemmCase
 
 # Layers of language models. Memory limits the first two, and the rest overflow L2 at some width.
@@ -42,13 +42,11 @@ def rival_boards(soc: Soc) -> list[Soc]:
     return list(dict.fromkeys([*plausible_boards(soc), *open_assumptions(soc).values(), *fitted]))
 
 
-def times_on(soc: Soc, runs: Sequence[tuple[GemmCase, str]], progress: Progress | None) -> Floats:
+def times_on(soc: Soc, runs: Sequence[tuple[GemmCase, str]], runner: Runner) -> Floats:
     """[run, rival board], by the analytic engine. A run is a case and its start."""
     boards = rival_boards(soc)
     times_us = np.empty((len(runs), len(boards)))
-    for place, (case, start) in enumerate(runs):
-        if progress:
-            progress(place, len(runs))
+    for place, (case, start) in enumerate(runner.counted(runs)):
         plain, model = case.with_kernel(**PLAIN), Model("analytic", start=start)
         times_us[place] = [model.estimate_us(plain.on(board)) for board in boards]
     return times_us

@@ -1,10 +1,9 @@
 """`calibrate`: fit one board's own figures to its measurements, and see which assumptions they bear out."""
 
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import Executor
 from dataclasses import asdict, dataclass, field, replace
-from itertools import count
 from math import hypot, sqrt
 from pathlib import Path
 from statistics import fmean, stdev
@@ -45,7 +44,7 @@ from l2sim.measuring.validation.scoring import (
 from l2sim.measuring.validation.starts import COLD, LIKELY_STARTS, lacks_start, note_on_start, started
 from l2sim.problems import Gemm, KernelLike, ceil_div
 from l2sim.readers.measurements import Measurement
-from l2sim.running import Progress, open_runner, part_of
+from l2sim.running import Progress, open_runner
 from l2sim.workloads.starts import COLD_WEIGHTS
 
 MAX_FITTED_ROWS = 2000
@@ -66,7 +65,6 @@ _NO_CLEAR_GAIN = (
     "These are all CANN's matmuls, whose tiling is partly inferred. A fit to them is kept only if it clearly "
     f"gains on {_LEAST_SHAPES} or more shapes that it did not see, and this one does not."
 )
-_USUAL_BATCHES = 60  # of simulations: a guess, for the progress bar
 
 
 @dataclass(frozen=True)
@@ -152,7 +150,7 @@ def calibrate(
     which the board file cannot hold. Rows that state no start are fitted under each likely start, and the
     one that fits clearly best is kept. The other arguments are those of `validate`.
     """
-    stages, changes = _stages(progress), Changes.of(settings)
+    changes = Changes.of(settings)
     rows, notes = read_any_file(
         path, soc, Measurement(gemm=gemm, schedule=schedule_given(schedule)), start, kernel, changes
     )
@@ -167,15 +165,15 @@ def calibrate(
     if all(row.left_out for row in rows):
         rows = scoring_canns(rows)
 
-    with open_runner(workers, checkpoint, cluster, executor) as runner:
-        usable = _usable(predict(rows, runner, preset, next(stages)), path, notes)
+    with open_runner(workers, checkpoint, cluster, executor, progress) as runner:
+        usable = _usable(predict(rows, runner, preset), path, notes)
         quantities = board_quantities(preset, range(len(usable)), CLOCK_SPREAD)
         if fit_sync:
             quantities.append(_sync_quantity(usable))
-        on_preset = Fitter(usable, [preset] * len(usable), quantities, runner, stages=stages)
+        on_preset = Fitter(usable, [preset] * len(usable), quantities, runner)
         found_start = _find_start(on_preset, notes)
         if found_start.name:
-            usable = predict(started(usable, found_start.name), runner, preset, next(stages))
+            usable = predict(started(usable, found_start.name), runner, preset)
             on_preset = replace(on_preset, measurements=usable)
         only_canns = all(row.kernel.chosen_by for row in usable)
         decides_nothing = only_canns or found_start.question
@@ -196,7 +194,7 @@ def calibrate(
         if is_evidence:
             board = _narrowed(board, fitter, rounded, source)
         with_sync = [fitter.with_values(rounded, row)[0] for row in fitter.rows]
-        after = Validation(tuple(predict(with_sync, runner, board, next(stages))))
+        after = Validation(tuple(predict(with_sync, runner, board)))
 
     notes += _far_from_the_preset(quantities, values)
     if objection:
@@ -414,9 +412,3 @@ def _sync_quantity(rows: Sequence[Measurement]) -> Quantity:
     if len(kernels) != 1 or not all(row.gemm for row in rows):
         raise InputError("fit_sync needs every row to be a GEMM, and of one kernel")
     return Quantity(SYNC, frozenset(range(len(rows))), rows[0].kernel.sync_cycles, 100, 15, 0, 1e6)
-
-
-def _stages(progress: Progress | None) -> Iterator[Progress | None]:
-    """How many batches a fit takes is not known beforehand, so the bar slows as it nears its end."""
-    for done in count():
-        yield part_of(progress, done / (done + _USUAL_BATCHES), (done + 1) / (done + 1 + _USUAL_BATCHES))

@@ -1,8 +1,8 @@
 """Fitting named physical quantities to measurements, with SciPy's least squares over the event engine."""
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import compress, repeat
+from itertools import compress
 from math import hypot
 from typing import NamedTuple
 
@@ -14,7 +14,7 @@ from l2sim.frameworks.cann.operators import count_launches
 from l2sim.hardware.soc import Soc
 from l2sim.measuring.validation.scoring import Prediction
 from l2sim.readers.measurements import Measurement
-from l2sim.running import Model, Progress, Runner
+from l2sim.running import Model, Runner
 from l2sim.running.results import PIPES, Result
 
 NOISE = 0.025  # of a time. Identical streams in the published data differ by about this much.
@@ -88,10 +88,7 @@ class Fitted:
 
 @dataclass
 class Fitter:
-    """`socs` and `weights` go with the measurements, each of which has a shape and a time.
-
-    `stages` gives the progress callback for each batch of simulations in turn.
-    """
+    """`socs` and `weights` go with the measurements, each of which has a shape and a time."""
 
     measurements: Sequence[Measurement]
     socs: Sequence[Soc]
@@ -99,7 +96,6 @@ class Fitter:
     runner: Runner
     weights: Sequence[float] | None = None
     uses_ratios: bool = False
-    stages: Iterator[Progress | None] = repeat(None)
 
     def __post_init__(self) -> None:
         self.rows = range(len(self.measurements))
@@ -139,7 +135,7 @@ class Fitter:
             launches = count_launches(measurement.gemm, measurement.kernel) if measurement.gemm else 1
             added_us.append(each_us * launches)
             runs.append((case, Model(cache="block", start=measurement.start)))
-        results = self.runner.require(runs, next(self.stages))
+        results = self.runner.require(runs)
         return [
             Prediction.of(measurement, soc, _lengthened(result, us))
             for (measurement, soc), result, us in zip(varied, results, added_us, strict=True)

@@ -20,7 +20,7 @@ from l2sim.readers.measurements import Measurement
 from l2sim.readers.msmodeling import REPLAY
 from l2sim.readers.operands import GROUPS_NOTE
 from l2sim.readers.profiler import MSTUNER, ProfiledKernel
-from l2sim.running import Model, Progress, Runner, open_runner, part_of
+from l2sim.running import Model, Progress, Runner, open_runner
 from l2sim.running.results import Result
 from l2sim.schedules.families import DEFAULT_SCHEDULE, ScheduleLike, as_schedule, parse_schedule
 from l2sim.workloads.gemm import GemmCase
@@ -175,9 +175,9 @@ def compare_profile(
         )
         return GemmCase(work, soc, order, row.kernel), replace(model, start=row.start)
 
-    with open_runner(workers, checkpoint, cluster, executor) as runner:
+    with open_runner(workers, checkpoint, cluster, executor, progress) as runner:
         simulator = _Simulator(runner, chip, run_of)
-        rows = simulator.compare(profile.launches, profile.steps or 1, progress)
+        rows = simulator.compare(profile.launches, profile.steps or 1)
     rows.sort(key=lambda row: (row.saving_us is None, -(row.saving_us or 0)))
     notes += (note for row in rows if row.predicted for note in row.predicted.notes if not is_choice(note))
     if any(row.estimated for row in rows):
@@ -203,16 +203,14 @@ class _Simulator:
     soc: Soc
     run_of: Callable[[ProfiledKernel, Gemm, Soc], tuple[GemmCase, Model]]
 
-    def compare(
-        self, kernels: Sequence[ProfiledKernel], steps: int, progress: Progress | None
-    ) -> list[ProfileRow]:
+    def compare(self, kernels: Sequence[ProfiledKernel], steps: int) -> list[ProfileRow]:
         works = [None if row.reason else row.gemm for row in kernels]
-        as_listed = self._outcomes(kernels, works, self.soc, part_of(progress, 0, 0.5))
+        as_listed = self._outcomes(kernels, works, self.soc)
         estimates = list(map(self._estimate, kernels, as_listed))
-        as_estimated = self._outcomes(kernels, estimates, self.soc, None)
+        as_estimated = self._outcomes(kernels, estimates, self.soc)
         works = [estimate or work for estimate, work in zip(estimates, works, strict=True)]
         free_misses = self.soc.replace(memory_bandwidth="10000TB/s", memory_latency=0, miss_cycles=0)
-        without_misses = self._outcomes(kernels, works, free_misses, part_of(progress, 0.5, 1))
+        without_misses = self._outcomes(kernels, works, free_misses)
         return [
             self._compared(row, estimate, estimated or listed, free, steps)
             for row, estimate, estimated, listed, free in zip(
@@ -221,14 +219,10 @@ class _Simulator:
         ]
 
     def _outcomes(
-        self,
-        kernels: Sequence[ProfiledKernel],
-        works: Sequence[Gemm | None],
-        soc: Soc,
-        progress: Progress | None,
+        self, kernels: Sequence[ProfiledKernel], works: Sequence[Gemm | None], soc: Soc
     ) -> list[_Outcome]:
         runs = [self.run_of(row, work, soc) for row, work in zip(kernels, works, strict=True) if work]
-        outcomes = iter(self.runner.results(runs, progress))
+        outcomes = iter(self.runner.results(runs))
         return [next(outcomes) if work else None for work in works]
 
     def _estimate(self, row: ProfiledKernel, as_listed: _Outcome) -> Gemm | None:

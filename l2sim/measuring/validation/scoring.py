@@ -28,7 +28,7 @@ from l2sim.readers.attention_times import is_attention_file, read_attention_time
 from l2sim.readers.floors import why_impossible
 from l2sim.readers.measurements import Measurement, read_with_reasons
 from l2sim.readers.profiler import is_profile
-from l2sim.running import Model, Progress, Runner, open_runner, part_of
+from l2sim.running import Model, Progress, Runner, open_runner
 from l2sim.running.results import Result
 from l2sim.schedules.families import spelt_out
 from l2sim.workloads.starts import START
@@ -37,7 +37,6 @@ from l2sim.workloads.workload import Workload
 APART = 0.05  # a smaller gap between two times is not held against the model
 SPEED_UP = 0.10
 RIGHT, WRONG, TIED = "right", "wrong", "tied"
-_PROBING = 0.1  # of the progress bar, for finding the start
 _NO_CHANGES = Changes()
 _IN_SAMPLE = (
     "The stored constants were fitted to these same rows, so these errors flatter the model. "
@@ -327,16 +326,14 @@ def validate(
     notes += dict.fromkeys(
         each.caution for each in ([chip] if chip else map(load_soc, named)) if each.caution
     )
-    with open_runner(workers, checkpoint, cluster, executor) as runner:
+    with open_runner(workers, checkpoint, cluster, executor, progress) as runner:
 
-        def predicted(some: Sequence[Measurement], begin: float, end: float) -> list[Prediction]:
+        def predicted(some: Sequence[Measurement]) -> list[Prediction]:
             cache = "line" if path else "block"
-            return predict(some, runner, chip, part_of(progress, begin, end), cache, changes)
+            return predict(some, runner, chip, cache, changes)
 
-        rows = with_likely_start(
-            rows, lambda sample: [row.predicted_us for row in predicted(sample, 0, _PROBING)], notes
-        )
-        return Validation(tuple(predicted(rows, _PROBING, 1)), tuple(notes))
+        rows = with_likely_start(rows, lambda sample: [row.predicted_us for row in predicted(sample)], notes)
+        return Validation(tuple(predicted(rows)), tuple(notes))
 
 
 def scoring_canns(rows: Sequence[Measurement]) -> list[Measurement]:
@@ -411,7 +408,6 @@ def predict(
     rows: Sequence[Measurement],
     runner: Runner,
     soc: Soc | None = None,
-    progress: Progress | None = None,
     cache: str = "line",
     changes: Changes = _NO_CHANGES,
 ) -> list[Prediction]:
@@ -428,7 +424,7 @@ def predict(
         return row.case_on(chip_of(row)), Model(cache="block" if row.attention else cache, start=row.start)
 
     runs = [run_of(row) for row in rows if row.shape]
-    results = iter(runner.results(runs, progress))
+    results = iter(runner.results(runs))
 
     def prediction(row: Measurement) -> Prediction:
         if not row.shape:

@@ -8,7 +8,7 @@ from l2sim.base.files.text import PathLike
 from l2sim.hardware import DEFAULT, DEFAULT_SOC, SocLike, chip_for
 from l2sim.problems import Gemm
 from l2sim.problems.kernel import BIAS_PASS, DEFAULT_KERNEL, PLAIN, KernelLike, load_kernel
-from l2sim.running import Model, Progress, Runner, open_runner, part_of
+from l2sim.running import Model, Progress, Runner, open_runner
 from l2sim.running.results import Result
 from l2sim.schedules.families import ScheduleLike
 from l2sim.search.advice.checks import CHECKS, Subject
@@ -71,13 +71,13 @@ def advise(
     if BIAS_PASS in kernel.separate:
         base = base.with_gemm(bias=True)
     given = replace(base, kernel=kernel)
-    with open_runner(workers, checkpoint, cluster, executor) as runner:
-        return _advice(_Examiner(runner, model, given, progress), base, str(gemm))
+    with open_runner(workers, checkpoint, cluster, executor, progress) as runner:
+        return _advice(_Examiner(runner, model, given), base, str(gemm))
 
 
 def _advice(examiner: "_Examiner", base: GemmCase, problem: str) -> Advice:
-    baseline = examiner.simulate(base, examiner.stage(0))
-    verdicts = {name: examiner.examine(name, base, step) for step, name in enumerate(CHECKS, 1)}
+    baseline = examiner.simulate(base)
+    verdicts = {name: examiner.examine(name, base) for name in CHECKS}
     if too_many := base.kernel.block_dim != examiner.given.kernel.block_dim:
         verdicts["block-dim"] = _Fault(_too_many_blocks(examiner.given, base, baseline), base, matters=True)
     faults = [verdict for verdict in verdicts.values() if isinstance(verdict, _Fault)]
@@ -101,7 +101,7 @@ def _advice(examiner: "_Examiner", base: GemmCase, problem: str) -> Advice:
         sound={name: why for name, why in verdicts.items() if isinstance(why, str)},
         applied=tuple(applied),
         flags=flags_between(examiner.given, changed) if too_many or changed != base else "",
-        changed=examiner.simulate(changed, part_of(examiner.progress, 1, 1)),
+        changed=examiner.simulate(changed),
         notes=(
             *baseline.notes,
             *[f"With all the fixes together, {lacking}"] * bool(lacking),
@@ -135,22 +135,17 @@ class _Examiner:
     runner: Runner
     model: Model
     given: GemmCase
-    progress: Progress | None
 
-    def stage(self, step: int) -> Progress | None:
-        steps = 2 * len(CHECKS) + 2
-        return part_of(self.progress, step / steps, (step + 1) / steps)
-
-    def simulate(self, case: GemmCase, progress: Progress | None = None) -> Result:
-        return self.runner.require([(case, self.model)], progress)[0]
+    def simulate(self, case: GemmCase) -> Result:
+        return self.runner.require([(case, self.model)])[0]
 
     def tuned(self, case: GemmCase) -> GemmCase:
         """The case itself, or in the order that `tune` would put in place of its own."""
         baseline = baseline_of(case.gemm, case.soc, case.schedule, case.kernel)
-        _, best, _ = search_list(self.runner, baseline, orders_of(baseline, None), self.model, None)
+        _, best, _ = search_list(self.runner, baseline, orders_of(baseline, None), self.model)
         return case if best == baseline else best
 
-    def examine(self, name: str, case: GemmCase, step: int) -> _Fault | str:
+    def examine(self, name: str, case: GemmCase) -> _Fault | str:
         before = self.simulate(case)
         verdict = CHECKS[name](Subject(case, before, self.simulate, self.tuned))
         if isinstance(verdict, str):
@@ -160,7 +155,7 @@ class _Examiner:
             self.runner, self.model, Chips.only(case.soc), goal, _EFFORT, None, skip_failures=True
         )
         fixes = Listed([fix for fix in verdict.fixes if fix != case], search.analytic)
-        if not (fix := search.best(fixes, self.stage(step))):
+        if not (fix := search.best(fixes)):
             message = f"{verdict.fault} No fix was found. {verdict.blind_spot}".strip()
             return _Fault(Finding(name, message, None), case, bool(verdict.blind_spot))
         after = search.result(fix)
@@ -179,8 +174,8 @@ class _Examiner:
     def mend(self, case: GemmCase, first: list[str]) -> tuple[GemmCase, list[str]]:
         """Run every check again, `first` first, and keep each fix that gains. One fix can expose a fault."""
         applied = []
-        for step, name in enumerate([*dict.fromkeys([*first, *CHECKS]), *_AGAIN], len(CHECKS) + 1):
-            verdict = self.examine(name, case, step)
+        for name in [*dict.fromkeys([*first, *CHECKS]), *_AGAIN]:
+            verdict = self.examine(name, case)
             if isinstance(verdict, _Fault) and (verdict.finding.gain or 0) >= TIE:
                 case = verdict.fix
                 applied.append(name)

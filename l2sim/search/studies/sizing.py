@@ -14,7 +14,7 @@ from l2sim.base.settings.values import Kind, choice, number, several
 from l2sim.base.tabular import Frame, Tabular, frame_of
 from l2sim.hardware import DEFAULT, DEFAULT_SOC, Soc, SocLike
 from l2sim.problems import DEFAULT_KERNEL, KernelLike, load_kernel
-from l2sim.running import Progress, Runner, open_runner, part_of, parts_of
+from l2sim.running import Progress, Runner, open_runner
 from l2sim.running.results import Totals
 from l2sim.schedules.families import ScheduleLike
 from l2sim.search.studies.axes import values_of
@@ -25,7 +25,6 @@ from l2sim.workloads.serving import DEFAULT_START, ServedRun
 RAISE = 0.25  # each resource is raised by this share, to compare them
 QUESTIONS = ("l2", "bandwidth", "frontier", "upgrade")
 _FIND = several(choice(*QUESTIONS, "all"))
-_HOST_COSTS = {"l2": 4, "bandwidth": 3, "frontier": 7, "upgrade": 1}  # for the progress bar
 _L2_STEPS, _BANDWIDTH_STEPS, _FRONTIER_L2_STEPS = 24, 20, 8
 _RESOURCES = (
     *("l2_size", "memory_bandwidth", "cores", "clock", "load_bytes_per_cycle", "store_bytes_per_cycle"),
@@ -187,24 +186,23 @@ def size(
     )
 
     inputs = record_of(study)
-    stages = parts_of(progress, [_HOST_COSTS[question] for question in questions])
     found: dict[str, Any] = {}
     processes = study.suits_processes(len(questions) * _L2_STEPS)
-    with open_runner(workers, checkpoint, cluster, executor, header=inputs, processes=processes) as runner:
+    with open_runner(
+        workers, checkpoint, cluster, executor, progress, header=inputs, processes=processes
+    ) as runner:
         comparison = _Comparison(
             study, runner, chip, {"soc": list(study.socs)[-1]} if reach > 1 else {}, within
         )
-        for question, stage in zip(questions, stages, strict=True):
+        for question in questions:
             if question == "upgrade":
-                found["upgrades"] = comparison.upgrades(stage)
+                found["upgrades"] = comparison.upgrades()
             elif question == "frontier":
-                found["frontier"] = comparison.frontier(grids[question], rates, stage)
+                found["frontier"] = comparison.frontier(grids[question], rates)
             else:
                 key = "l2_size" if question == "l2" else "memory_bandwidth"
-                found[f"{question}_trials"] = comparison.trials(
-                    [{key: value} for value in grids[question]], stage
-                )
-        (baseline,) = comparison.totals([comparison.reference], None)
+                found[f"{question}_trials"] = comparison.trials([{key: value} for value in grids[question]])
+        (baseline,) = comparison.totals([comparison.reference])
     return Sizing(
         soc=chip.name,
         reference=list(study.socs)[-1],
@@ -234,14 +232,12 @@ class _Comparison:
     reference: Point
     within: float
 
-    def totals(self, points: Sequence[Point], progress: Progress | None) -> list[Totals]:
-        return list(map(self.study.summed, self.study.totals(self.runner, points, progress)))
+    def totals(self, points: Sequence[Point]) -> list[Totals]:
+        return list(map(self.study.summed, self.study.totals(self.runner, points)))
 
-    def _against(
-        self, baseline: Point, points: Sequence[Point], progress: Progress | None
-    ) -> list[tuple[Totals, float | None]]:
+    def _against(self, baseline: Point, points: Sequence[Point]) -> list[tuple[Totals, float | None]]:
         """Each point's outcome, and the most that it loses to the baseline under any one assumption."""
-        base, *outcomes = self.totals([baseline, *points], progress)
+        base, *outcomes = self.totals([baseline, *points])
         if base.reason:
             raise InputError(base.reason)
 
@@ -251,7 +247,7 @@ class _Comparison:
 
         return [(outcome, loss(outcome.times_us)) for outcome in outcomes]
 
-    def trials(self, points: Sequence[Point], progress: Progress | None) -> tuple[Trial, ...]:
+    def trials(self, points: Sequence[Point]) -> tuple[Trial, ...]:
         return tuple(
             Trial(
                 l2_size=point.get("l2_size", self.chip.l2_size_bytes),
@@ -261,22 +257,19 @@ class _Comparison:
                 passes=loss is not None and loss <= self.within,
                 reason=outcome.reason or None,
             )
-            for point, (outcome, loss) in zip(
-                points, self._against(self.reference, points, progress), strict=True
-            )
+            for point, (outcome, loss) in zip(points, self._against(self.reference, points), strict=True)
         )
 
-    def frontier(self, sizes: list[int], rates: list[float], progress: Progress | None) -> tuple[Trial, ...]:
+    def frontier(self, sizes: list[int], rates: list[float]) -> tuple[Trial, ...]:
         """By bisection: for each size, the least bandwidth that passes; or the most, if none does."""
         open_ranges = dict.fromkeys(sizes, range(len(rates)))
         best: dict[int, Trial] = {}
-        rounds = len(rates).bit_length()
-        for done in range(rounds):
+        for _ in range(len(rates).bit_length()):
             middles = {size: places[len(places) // 2] for size, places in open_ranges.items() if places}
             points = [
                 {"l2_size": size, "memory_bandwidth": rates[middle]} for size, middle in middles.items()
             ]
-            trials = self.trials(points, part_of(progress, done / rounds, (done + 1) / rounds))
+            trials = self.trials(points)
             for (size, middle), trial in zip(middles.items(), trials, strict=True):
                 places = open_ranges[size]
                 open_ranges[size] = (
@@ -286,13 +279,13 @@ class _Comparison:
                     best[size] = trial
         return tuple(best.values())
 
-    def upgrades(self, progress: Progress | None) -> tuple[Upgrade, ...]:
+    def upgrades(self) -> tuple[Upgrade, ...]:
         own = self.chip.to_dict()
         types = dict.fromkeys(f"macs_{gemm.cube_dtype}" for part in self.study.parts for gemm in part.gemms)
         for attention in self.study.parts[0].attention:
             types |= dict.fromkeys([f"macs_{attention.dtype}", *filter(own.get, _RESOURCES_OF_ATTENTION)])
         raised = {key: _raised(own[key]) for key in (*_RESOURCES, *types)}
-        judged = self._against({}, [{key: value} for key, value in raised.items()], progress)
+        judged = self._against({}, [{key: value} for key, value in raised.items()])
         upgrades = [
             Upgrade(key, own[key], raised[key], outcome.times_us[DEFAULT], 0 - loss)
             for key, (outcome, loss) in zip(raised, judged, strict=True)

@@ -19,7 +19,7 @@ from l2sim.problems.layers import Layers
 from l2sim.problems.named_shapes import MAX_SHAPES, refuse_ranges
 from l2sim.problems.served import ServedModel
 from l2sim.readers.shape_lists import ShapesLike, load_shapes
-from l2sim.running import Model, Progress, Runner, part_of
+from l2sim.running import Model, Progress, Runner
 from l2sim.running.checkpoints import compact
 from l2sim.running.jobs import Simulation, check_memory
 from l2sim.running.results import Result, Totals, totals_of
@@ -251,16 +251,13 @@ class Study:
         each = _SIMULATIONS_PER_RETUNING if self.retune else 1
         return points * len(self.parts) * chips * each >= _SIMULATIONS_FOR_PROCESSES
 
-    def totals(
-        self, runner: Runner, points: Sequence[Point], progress: Progress | None
-    ) -> list[list[Totals]]:
+    def totals(self, runner: Runner, points: Sequence[Point]) -> list[list[Totals]]:
         """For each point, those of each part."""
         parts = range(len(self.parts))
         runs = [_StudyRun(compact([point, part]), self, point, part) for point in points for part in parts]
-        in_runs = progress and (lambda done, total: progress(done * len(runs) // total, len(runs)))
         # In a shuffled order, the runs so far show how long the others will take.
         order = random.Random(0).sample(range(len(runs)), len(runs))
-        outcomes = dict(zip(order, runner.outcomes([runs[at] for at in order], in_runs), strict=True))
+        outcomes = dict(zip(order, runner.outcomes([runs[at] for at in order]), strict=True))
         made = (_as_totals(outcomes[at]) for at in range(len(runs)))
         return [list(islice(made, len(parts))) for _ in points]
 
@@ -350,19 +347,17 @@ class Study:
         (case, model), totals = self.case_at(point, part), {}
         check_memory(case, model, allowance_bytes)
         for name, chip in (open_assumptions(case.soc) if self.spread else {DEFAULT: case.soc}).items():
-            totals[name] = self._totals(case.on(chip), model, progress)
+            totals[name] = self._totals(case.on(chip), model)
         return totals[DEFAULT]._replace(times_us={name: each.time_us for name, each in totals.items()})
 
-    def _totals(self, case: Workload, model: Model, progress: Progress | None) -> Totals:
+    def _totals(self, case: Workload, model: Model) -> Totals:
         is_model = isinstance(case, LayersCase)  # whose GEMMs cannot take attention's families
 
         def fastest(own: GemmCase | TaskCase) -> tuple[Any, Result]:
             if isinstance(own, GemmCase):
                 families = [name for name in self.retune if name not in TASK_FAMILIES or not is_model]
-                return retuned(
-                    own, None if self.own_orders else families or [DEFAULT_SCHEDULE], model, progress
-                )
-            return fastest_order(own, self.retune, model, progress)
+                return retuned(own, None if self.own_orders else families or [DEFAULT_SCHEDULE], model)
+            return fastest_order(own, self.retune, model)
 
         if self.retune and isinstance(case, GemmCase | TaskCase):
             return totals_of(fastest(case)[1])
@@ -377,7 +372,7 @@ class Study:
                 for link in case.links
             )
             case = LayersCase(tuple(links))
-        return model.totals(case, progress)
+        return model.totals(case)
 
 
 @dataclass(frozen=True)
@@ -390,8 +385,7 @@ class _StudyRun:
     part: int = field(compare=False)
 
     def run(self, allowance_bytes: float, progress: Progress | None) -> Totals:
-        # A study's progress counts whole runs, but a long run must still hear that it is to stop.
-        return self.study.evaluate(self.point, self.part, allowance_bytes, part_of(progress, 0, 0))
+        return self.study.evaluate(self.point, self.part, allowance_bytes, progress)
 
     def inputs(self) -> Any:
         # A user's function may have been edited to give another order at this point alone.

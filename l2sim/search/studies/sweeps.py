@@ -173,8 +173,10 @@ def _run(
     inputs = record_of(study) | {"vary": as_data(list(axes.items()))}
     points = [dict(zip(axes, values, strict=True)) for values in product(*axes.values())]
     processes = study.suits_processes(len(points))
-    with open_runner(workers, checkpoint, cluster, executor, header=inputs, processes=processes) as runner:
-        totals = study.totals(runner, points, progress)
+    with open_runner(
+        workers, checkpoint, cluster, executor, progress, header=inputs, processes=processes
+    ) as runner:
+        totals = study.totals(runner, points)
     notes = [*study.notes(axes), *notes]
     if runner.reused:
         notes.append(f"{runner.reused:,} of {runs:,} runs came from the checkpoint.")

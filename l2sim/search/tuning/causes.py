@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 
 from l2sim.base.settings.units import format_bytes
 from l2sim.hardware import DEFAULT
-from l2sim.running import Progress
 from l2sim.running.results import VECTOR, Result
 from l2sim.search.tuning.goals import is_clearly_faster
 from l2sim.search.tuning.headroom import FREE_MISSES
@@ -93,7 +92,7 @@ class Breakdown:
         return float(sum(getattr(core, f"{pipe}_us") for core in self.free.cores)) / self.case.soc.cores
 
 
-def cause_of(search: Search[Any], best: Workload, progress: Progress | None = None) -> str:
+def cause_of(search: Search[Any], best: Workload) -> str:
     """Explain the answer of a finished search. Explaining a gain takes at most four more runs."""
     baseline = search.baseline
     assert baseline
@@ -103,16 +102,16 @@ def cause_of(search: Search[Any], best: Workload, progress: Progress | None = No
         return (
             "The answer is not clearly faster than what you have. It is the best of the kernels that build."
         )
-    return _explain_gain(*_breakdowns(search, [baseline, best], progress))
+    return _explain_gain(*_breakdowns(search, [baseline, best]))
 
 
-def _breakdowns(search: Search[Any], cases: list[Any], progress: Progress | None) -> list[Breakdown]:
+def _breakdowns(search: Search[Any], cases: list[Any]) -> list[Breakdown]:
     soc, originals = cases[0].soc, [search.original(case) for case in cases]
     # Only a chip on which cores wait has waiting to remove. The search has often made these runs already.
     unwaiting = soc if soc.l2_merging in ("no-wait", "refetch") else soc.replace(l2_merging="no-wait")
     ideals = ((unwaiting, search.model), (soc.replace(**FREE_MISSES), search.quick))
     runs = [(case.on(chip), model) for chip, model in ideals for case in originals]
-    ideal = search.runner.require(runs, progress)
+    ideal = search.runner.require(runs)
     return [
         Breakdown(case.on(soc), search.model.start, search.result(case), *ideal[place :: len(cases)])
         for place, case in enumerate(cases)

@@ -7,7 +7,6 @@ from l2sim.hardware import DEFAULT
 from l2sim.problems import Kernel, align
 from l2sim.problems.gemm import MAX_EXTENT
 from l2sim.problems.kernel import staged
-from l2sim.running import Progress
 from l2sim.schedules.plan import count_tiles
 from l2sim.search.tuning.flags import flags_of
 from l2sim.search.tuning.ranking import OtherGain, first_of_each
@@ -39,9 +38,7 @@ def other_storage(operand: str) -> list[dict[str, object]]:
     return [dense | {f"{operand}_layout": layout} for layout in layouts] or [dense]
 
 
-def other_gains(
-    search: Search[GemmCase], best: GemmCase, given: Kernel, progress: Progress | None
-) -> list[OtherGain]:
+def other_gains(search: Search[GemmCase], best: GemmCase, given: Kernel) -> list[OtherGain]:
     """Return the changes to `best` that each save much more, the best first. Flags are relative to `given`.
 
     A change that would need another kernel is left out.
@@ -58,9 +55,7 @@ def other_gains(
     best_of_kind = first_of_each(ranked, lambda case: changes[case][0]).values()
     promising = [case for case in best_of_kind if estimates[case][DEFAULT] <= limit_us][:_MOST_SETTLED]
 
-    times = search.times(promising, [DEFAULT], search.model, progress, skip_failures=True)
-    if progress:
-        progress(1, 1)
+    times = search.times(promising, [DEFAULT], search.model, skip_failures=True)
     best_us, baseline_us = (search.finalists[case][DEFAULT] for case in (best, search.baseline))
     gains = [
         OtherGain(

@@ -9,7 +9,7 @@ from typing import Any
 from l2sim.base.errors import InputError
 from l2sim.problems import Kernel
 from l2sim.problems.named_shapes import Shape
-from l2sim.running import Progress, Runner, part_of
+from l2sim.running import Progress, Runner
 from l2sim.running.jobs import check_memory
 from l2sim.running.runner import required
 from l2sim.schedules.families import parse_schedule
@@ -198,21 +198,21 @@ class Dispatcher:
         self._named: dict[Shape, dict[str, Schedule]] = {}
         self._tables: dict[Shape, list[tuple[int, Choice]]] = {}
 
-    def run(self, progress: Progress | None) -> tuple[list[RangeChoice], list[LossCheck]]:
+    def run(self) -> tuple[list[RangeChoice], list[LossCheck]]:
         ends = {span: [self._options.baseline(span, m) for m in span.m_range] for span in self._spans}
         self._kinds = {span: kind_of(cases[0]) for span, cases in ends.items()}
         own = list(dict.fromkeys(self._variant_of(case) for cases in ends.values() for case in cases))
         if not self._options.tiles:
-            self._cut(own, part_of(progress, 0, 0.5))
+            self._cut(own)
         elif (kinds := len(set(self._kinds.values()))) > self._max_kernels:
             raise InputError(
                 f"max_kernels is {self._max_kernels}, but these shapes need at least {kinds}, "
                 "because they differ in their types, their layouts or their form"
             )
         else:
-            probes = self._probes(own, part_of(progress, 0, 0.3))
-            self._cut_within_limit(probes, own, part_of(progress, 0.3, 0.5))
-        return self._ranges(part_of(progress, 0.5, 0.55)), self._checks(part_of(progress, 0.55, 1))
+            probes = self._probes(own)
+            self._cut_within_limit(probes, own)
+        return self._ranges(), self._checks()
 
     def _variant_of(self, case: GemmCase) -> Variant:
         """The order counts if the framework compiles it in, and the number of kernels is limited."""
@@ -222,28 +222,26 @@ class Dispatcher:
             kind_of(case), case.kernel, case.framework.native(case.grid, case.schedule) or case.schedule
         )
 
-    def _cut_within_limit(self, probes: list[Probe], own: list[Variant], progress: Progress | None) -> None:
+    def _cut_within_limit(self, probes: list[Probe], own: list[Variant]) -> None:
         """Try the best kernels, and then the best that include the user's own.
 
         If the user's own are more than the limit allows, the table may in the end be slower at some M.
         """
         best = pick_variants(probes, self._max_kernels)
-        if self._cut(best, progress):
+        if self._cut(best):
             return
         if len(own) <= self._max_kernels:
             best = pick_variants(probes, self._max_kernels, kept=own)
-        if not self._cut(best, None, may_lose=True):
+        if not self._cut(best, may_lose=True):
             raise InputError(
                 f"max_kernels is {self._max_kernels}, which is too few to serve every M; raise it"
             )
 
-    def _each(
-        self, work: Callable[..., Any], arguments: Iterable[tuple[Any, ...]], progress: Progress | None
-    ) -> list[Any]:
+    def _each(self, work: Callable[..., Any], arguments: Iterable[tuple[Any, ...]]) -> list[Any]:
         tasks = [_Task(work, self._options, span, m, tuple(more)) for span, m, *more in arguments]
-        return list(map(required, self._runner.outcomes(tasks, progress)))
+        return list(map(required, self._runner.outcomes(tasks)))
 
-    def _probes(self, own: list[Variant], progress: Progress | None) -> list[Probe]:
+    def _probes(self, own: list[Variant]) -> list[Probe]:
         """The kernels that are best at some M, each timed at the others."""
         sizes = {
             span: spread(*span.m_range, _PROBES_PER_OCTAVE, seed) for seed, span in enumerate(self._spans)
@@ -252,16 +250,14 @@ class Dispatcher:
         climbs = [(span, m) for span in self._spans for m in sizes[span][::-_PROBES_PER_CLIMB]]
         self._used.update(points)
         pool = dict.fromkeys((variant.kind, variant.kernel) for variant in own)
-        for (span, _), found in zip(
-            climbs, self._each(nominees, climbs, part_of(progress, 0, 0.6)), strict=True
-        ):
+        for (span, _), found in zip(climbs, self._each(nominees, climbs), strict=True):
             pool |= dict.fromkeys((self._kinds[span], Kernel.from_keys(settings)) for settings in found)
         runs = [
             (span, m, [kernel for kind, kernel in pool if kind == self._kinds[span]]) for span, m in points
         ]
         estimated = []
         for (span, _, kernels), (baseline_us, *times_us) in zip(
-            runs, self._each(estimates, runs, part_of(progress, 0.6, 1)), strict=True
+            runs, self._each(estimates, runs), strict=True
         ):
             by_kernel = {
                 Variant(self._kinds[span], kernel): {
@@ -281,7 +277,7 @@ class Dispatcher:
             self._named[span] = {str(case.schedule): case.schedule for case in cases}
         return self._named[span].get(text) or parse_schedule(text)
 
-    def _cut(self, variants: list[Variant], progress: Progress | None, may_lose: bool = False) -> bool:
+    def _cut(self, variants: list[Variant], may_lose: bool = False) -> bool:
         """Return False if these variants would somewhere be slower than what the user has, and may not be."""
         runs = [
             (span, span.m_range[1], [each for each in variants if each.kind == self._kinds[span]], may_lose)
@@ -289,7 +285,7 @@ class Dispatcher:
         ]
         if not all(usable for _, _, usable, _ in runs):
             return False
-        for (span, _, usable, _), ends in zip(runs, self._each(cut, runs, progress), strict=True):
+        for (span, _, usable, _), ends in zip(runs, self._each(cut, runs), strict=True):
             kernels = [variant.kernel for variant in usable]
             self._used.update((span, m) for m in steps(span, kernels, self._options.soc))
             self._tables[span] = [
@@ -297,7 +293,7 @@ class Dispatcher:
             ]
         return all(self._tables.values())
 
-    def _ranges(self, progress: Progress | None) -> list[RangeChoice]:
+    def _ranges(self) -> list[RangeChoice]:
         """For each shape, the part of its span's table that covers it."""
         parts, runs = [], []
         for shape, span in self._span_of.items():
@@ -308,15 +304,15 @@ class Dispatcher:
                     runs.append((span, top, choice))
                     low = top + 1
         self._used.update((span, m) for span, m, _ in runs)
-        found = self._each(figures, runs, part_of(progress, 0, 0.5))
+        found = self._each(figures, runs)
         lows = [(span, part.m_range[0], choice) for part, (span, _, choice) in zip(parts, runs, strict=True)]
-        at_lows = self._each(against_torch, lows, part_of(progress, 0.5, 1))
+        at_lows = self._each(against_torch, lows)
         return [
             RangeChoice.of(part, choice, self._options, own, torch_wins)
             for part, (_, _, choice), own, (_, torch_wins) in zip(parts, runs, found, at_lows, strict=True)
         ]
 
-    def _checks(self, progress: Progress | None) -> list[LossCheck]:
+    def _checks(self) -> list[LossCheck]:
         runs = [
             (span, m, next(choice for m_max, choice in self._tables[span] if m <= m_max))
             for seed, span in enumerate(self._spans)
@@ -324,7 +320,7 @@ class Dispatcher:
         ]
         return [
             LossCheck(self._options.soc.name, span.name, m, (span, m) not in self._used, *times_us)
-            for (span, m, _), times_us in zip(runs, self._each(against_alone, runs, progress), strict=True)
+            for (span, m, _), times_us in zip(runs, self._each(against_alone, runs), strict=True)
         ]
 
     def _unused(self, span: Shape, seed: int) -> list[int]:

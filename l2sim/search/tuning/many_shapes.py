@@ -1,6 +1,5 @@
 """`tune_shapes`: the same search for every GEMM of a workload, on one chip or several, and its totals."""
 
-import random
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Executor
@@ -19,13 +18,12 @@ from l2sim.hardware import DEFAULT, DEFAULT_SOC, Soc, SocLike, chip_for, load_so
 from l2sim.problems import DEFAULT_KERNEL, Gemm, Kernel, KernelLike, load_kernel
 from l2sim.problems.named_shapes import Shape, ShapeList, Skipped, parse_range, skipping
 from l2sim.readers.shape_lists import ShapesLike, load_shapes
-from l2sim.running import Model, Progress, Runner, open_runner, part_of, parts_of
+from l2sim.running import Model, Progress, Runner, open_runner
 from l2sim.schedules.cautions import cautions
 from l2sim.schedules.families import ScheduleLike
 from l2sim.search.tuning import exports
 from l2sim.search.tuning.baseline import Schedules
 from l2sim.search.tuning.dispatch import Dispatcher, LossCheck, RangeChoice, spans_of
-from l2sim.search.tuning.host_costs import host_costs
 from l2sim.search.tuning.instantiations import Instantiation, numbered
 from l2sim.search.tuning.notes import folded
 from l2sim.search.tuning.ranges import Options
@@ -298,12 +296,12 @@ def tune_shapes(
     names_orders = schedules is not None or options.get("schedule") is not None
     setup = setup_for(listed.served, chips, kernel, start, tables or tiles or names_orders or bool(paths))
     options |= {"schedules": schedules, "kernel": load_kernel(setup.kernel), "start": setup.start}
-    with open_runner(workers, checkpoint, cluster, executor, processes=tables) as runner:
+    with open_runner(workers, checkpoint, cluster, executor, progress, processes=tables) as runner:
         if tables:
             options["tiles"] = tiles or bool(most)
-            tuning: ShapeTuning = _dispatch(runner, listed, chips, most or USUAL_KERNELS, progress, **options)
+            tuning: ShapeTuning = _dispatch(runner, listed, chips, most or USUAL_KERNELS, **options)
         else:
-            tuning = _each_alone(runner, listed, chips, tune_tiles if tiles else tune, progress, options)
+            tuning = _each_alone(runner, listed, chips, tune_tiles if tiles else tune, options)
     if setup.served:
         is_another_kernel = options["kernel"].name != load_kernel(kernel).name
         flags = f"--kernel {setup.served.kernel} " if is_another_kernel else ""
@@ -311,8 +309,6 @@ def tune_shapes(
         tuning = _with_flags(replace(tuning, served=setup.served), flags)
     for path in paths:
         tuning.export(path)
-    if progress:
-        progress(1, 1)
     return tuning
 
 
@@ -337,18 +333,14 @@ def _each_alone(
     listed: ShapeList,
     chips: list[Soc],
     search: Callable[..., Ranking],
-    progress: Progress | None,
     options: Mapping[str, Any],
 ) -> ShapeTuning:
     shapes = [(chip, _as_stored(shape, options["kernel"], chip)) for chip in chips for shape in listed]
     searches = list({(chip.name, shape.gemm): (chip, shape.gemm) for chip, shape in shapes}.values())
     rankings: dict[tuple[str, Gemm], Ranking | str] = {}
-    random.Random(0).shuffle(searches)  # so that those so far show how long the others will take
-    is_analytic = options.get("engine") == "analytic"
-    costs = [sum(host_costs(gemm, options["kernel"], is_analytic)) for _, gemm in searches]
-    for (chip, gemm), stage in zip(searches, parts_of(progress, costs), strict=True):
+    for chip, gemm in searches:
         try:
-            rankings[chip.name, gemm] = search(gemm, chip, executor=runner, progress=stage, **options)
+            rankings[chip.name, gemm] = search(gemm, chip, executor=runner, **options)
         except InputError as error:
             rankings[chip.name, gemm] = str(error)
 
@@ -370,7 +362,6 @@ def _dispatch(
     listed: ShapeList,
     chips: list[Soc],
     max_kernels: int,
-    progress: Progress | None,
     *,
     kernel: Kernel,
     schedules: Schedules,
@@ -388,7 +379,7 @@ def _dispatch(
         )
     _check_size(spans_of(listed).values())
     ranges, checks, failed, notes = list[RangeChoice](), list[LossCheck](), list[Skipped](), []
-    for place, chip in enumerate(chips):
+    for chip in chips:
         soc, shapes = chip_for(chip, l2_capacity, assume), []
         options = Options(soc, Model(**how), kernel, schedule, schedules, tiles, vary, vector)
         for shape in (_as_stored(shape, kernel, soc) for shape in listed):
@@ -398,8 +389,7 @@ def _dispatch(
                 notes.append((soc.name, shape.name, cautions(shape.gemm, soc) + notes_on(soc)))
                 shapes.append(shape)
         if shapes:
-            stage = part_of(progress, place / len(chips), (place + 1) / len(chips))
-            own_ranges, own_checks = Dispatcher(runner, options, shapes, max_kernels).run(stage)
+            own_ranges, own_checks = Dispatcher(runner, options, shapes, max_kernels).run()
             ranges += own_ranges
             checks += own_checks
     if not ranges:

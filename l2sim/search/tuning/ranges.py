@@ -103,7 +103,7 @@ class Options:
 def nominees(options: Options, span: Shape, m: int) -> list[dict[str, Any]]:
     """The settings of the kernels that the analytic engine finds best at this M, in the user's own order."""
     tiles = replace(options, schedules=options.baseline(span, m).schedule).tile_search(span, m)
-    search, _ = tiles.run(Runner(), replace(options.model, engine="analytic"), None, Chips.only(options.soc))
+    search, _ = tiles.run(Runner(), replace(options.model, engine="analytic"), Chips.only(options.soc))
     ranked = sorted(search.scores, key=lambda case: search.scores[case].times_us[DEFAULT])
     best = first_of_each(ranked, lambda case: case.kernel.tile).values()
     return [case.kernel.to_dict() for case in best][:_NOMINEES]
@@ -286,7 +286,7 @@ def against_alone(options: Options, span: Shape, m: int, choice: Choice) -> list
     model = options.search_from(baseline, options.guides).model
     if options.tiles:
         tiles = TileSearch(options.space(baseline.gemm), options.schedule, options.kernel)
-        _, alone = tiles.run(runner, model, None, options.guides)
+        _, alone = tiles.run(runner, model, options.guides)
     else:
         _, alone, _ = search_list(runner, baseline, orders_of(baseline, options.schedules), model, None)
     cases = choice.applied_to(baseline), alone, baseline

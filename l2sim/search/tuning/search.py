@@ -12,7 +12,7 @@ from l2sim.hardware import DEFAULT, Soc, open_assumptions
 from l2sim.hardware.plausible import plausible_boards
 from l2sim.problems.kernel import PLAIN
 from l2sim.program.sharing import why_line_is_needed
-from l2sim.running import Model, Progress, Runner, part_of
+from l2sim.running import Model, Runner
 from l2sim.running.results import Result
 from l2sim.running.runner import required
 from l2sim.search.tuning.goals import C, Goal, Times, is_clearly_faster, mean_us
@@ -32,8 +32,6 @@ class Effort(NamedTuple):
     on_boards: int = 0  # finalists that it runs on every board; the analytic engine stands in if none
     spare_runs: int = 0  # of the event engine, which may be spent on the contenders and the boards
     reported: bool = False  # every candidate will be shown, so even the screen makes whole Results
-    # For the progress bar: the shares of the time after exploring, and after settling the finalists.
-    milestones: tuple[float, float] = (0.8, 0.82)
 
 
 class Chips(NamedTuple):
@@ -70,7 +68,7 @@ class CandidateScore(NamedTuple):
 
 
 class Space(Protocol[C]):
-    def finalists(self, search: "Search[C]", progress: Progress | None) -> Sequence[C]:
+    def finalists(self, search: "Search[C]") -> Sequence[C]:
         """Explore, by `search.times` and `search.score`, and name the candidates that deserve settling."""
 
 
@@ -109,16 +107,15 @@ class Search(Generic[C]):
         if baseline:
             self.original(baseline)
 
-    def best(self, space: Space[C], progress: Progress | None = None) -> C | None:
+    def best(self, space: Space[C]) -> C | None:
         """None only if there is no baseline, and nothing in the space can run."""
-        explored, settled = self.effort.milestones
-        finalists = space.finalists(self, part_of(progress, 0, explored))
+        finalists = space.finalists(self)
         cases = list(filter(None, [self.baseline, *finalists]))
-        self.finalists = self.score(cases, [DEFAULT], self.model, part_of(progress, explored, settled))
-        self.on_boards = self._contest(part_of(progress, settled, 1))
+        self.finalists = self.score(cases, [DEFAULT], self.model)
+        self.on_boards = self._contest()
         return self.goal.choose(self.on_boards, self.baseline) if self.finalists else None
 
-    def _contest(self, progress: Progress | None) -> Times[C]:
+    def _contest(self) -> Times[C]:
         """The baseline and those that might replace it, on every board. No other finalist needs them."""
         baseline, settled, boards = self.baseline, self.finalists, self.chips.boards
         if baseline is None or len(boards) == 1:
@@ -132,11 +129,11 @@ class Search(Generic[C]):
         assert isinstance(baseline, GemmCase)  # other work has no engine but this one
         leaders = self.goal.shortlist(estimates, baseline, self.effort.on_boards)
         model = quick_model(baseline, replace(self.model, engine="event"), exact_lines=0)
-        return self.across_boards({case: settled[case] for case in leaders}, model, progress)
+        return self.across_boards({case: settled[case] for case in leaders}, model)
 
-    def across_boards(self, settled: Times[C], model: Model, progress: Progress | None = None) -> Times[C]:
+    def across_boards(self, settled: Times[C], model: Model) -> Times[C]:
         """These times on the default chip, moved by as much as each board moves `model`'s."""
-        rough = self.times(settled, self.chips.boards, model, progress)
+        rough = self.times(settled, self.chips.boards, model)
         return {
             case: {board: settled[case][DEFAULT] * (time / own[DEFAULT]) for board, time in own.items()}
             for case, own in rough.items()
@@ -151,21 +148,19 @@ class Search(Generic[C]):
     def measure_against(self, baseline: C, best: C) -> None:
         """Make `baseline` the case that the finished search reports its gains over."""
         self.baseline = baseline
-        self.finalists = {**self.finalists, **self.score([baseline], [DEFAULT], self.model, None)}
+        self.finalists = {**self.finalists, **self.score([baseline], [DEFAULT], self.model)}
         self.on_boards = self.across_boards(
             {case: self.finalists[case] for case in (baseline, best)}, self._rough
         )
 
-    def report(self, exact: Sequence[C], progress: Progress | None) -> None:
+    def report(self, exact: Sequence[C]) -> None:
         """Score the finalists and `exact` under every assumption, the latter by `model` throughout."""
         self._exact.update(map(self.original, exact))
-        self.score([*self.finalists, *exact], self.chips.assumptions, self.model, progress)
+        self.score([*self.finalists, *exact], self.chips.assumptions, self.model)
 
-    def score(
-        self, cases: Iterable[C], assumptions: Sequence[str], model: Model, progress: Progress | None
-    ) -> Times[C]:
+    def score(self, cases: Iterable[C], assumptions: Sequence[str], model: Model) -> Times[C]:
         """As `times`, and they become these candidates' scores, and those of their twins."""
-        times = self.times(cases, assumptions, model, progress)
+        times = self.times(cases, assumptions, model)
         originals = {self._originals[case] for case in times if case in self._originals}
         twins = [case for case in self.scores if case not in times and self._originals.get(case) in originals]
         shared = self.times(twins, assumptions, model)
@@ -175,21 +170,16 @@ class Search(Generic[C]):
         return times
 
     def times(
-        self,
-        cases: Iterable[C],
-        assumptions: Sequence[str],
-        model: Model,
-        progress: Progress | None = None,
-        skip_failures: bool = False,
+        self, cases: Iterable[C], assumptions: Sequence[str], model: Model, skip_failures: bool = False
     ) -> Times[C]:
         listed = list(dict.fromkeys(cases))
         if model.is_analytic and not (
             self.effort.reported and set(assumptions) <= set(self.chips.assumptions)
         ):
-            found = self._estimate([(case, name) for case in listed for name in assumptions], progress)
+            found = self._estimate([(case, name) for case in listed for name in assumptions])
         else:
             runs = [(case, name) for name in assumptions for case in listed]
-            made = zip(runs, self._run(runs, model, progress), strict=True)
+            made = zip(runs, self._run(runs, model), strict=True)
             found = {run: result.time_us if isinstance(result, Result) else result for run, result in made}
         times = {}
         for case in listed:
@@ -200,11 +190,9 @@ class Search(Generic[C]):
                 raise InputError(str(next(found[case, name] for name in assumptions if name not in own)))
         return times
 
-    def results(
-        self, runs: Sequence[tuple[C, str]], model: Model, progress: Progress | None = None
-    ) -> list[Result]:
+    def results(self, runs: Sequence[tuple[C, str]], model: Model) -> list[Result]:
         """For each pair of a candidate and an assumption. A run that was made before is not made again."""
-        made = zip(runs, map(required, self._run(runs, model, progress)), strict=True)
+        made = zip(runs, map(required, self._run(runs, model)), strict=True)
         return [
             result if model.is_analytic or self.original(case) == case else _renamed(result, case)
             for (case, _), result in made
@@ -224,9 +212,7 @@ class Search(Generic[C]):
             self._originals[case] = self._by_order.setdefault(order, case)
         return self._originals[case]
 
-    def _run(
-        self, runs: Sequence[tuple[C, str]], model: Model, progress: Progress | None
-    ) -> list[Result | InputError]:
+    def _run(self, runs: Sequence[tuple[C, str]], model: Model) -> list[Result | InputError]:
         chips, stand_in = self.chips.by_name, self._estimable if model.is_analytic else self.original
 
         def model_of(case: C, name: str) -> Model:
@@ -235,15 +221,11 @@ class Search(Generic[C]):
             return model if self.original(case) in self._exact else self.quick
 
         return self.runner.results(
-            ((stand_in(case).on(chips[name]), model_of(case, name)) for case, name in runs), progress
+            ((stand_in(case).on(chips[name]), model_of(case, name)) for case, name in runs)
         )
 
-    def _estimate(
-        self, runs: list[tuple[C, str]], progress: Progress | None
-    ) -> Mapping[tuple[C, str], float | InputError]:
-        for done, (case, name) in enumerate(runs):
-            if progress:
-                progress(done, len(runs))
+    def _estimate(self, runs: list[tuple[C, str]]) -> Mapping[tuple[C, str], float | InputError]:
+        for case, name in self.runner.counted(runs):
             if (case, name) not in self._estimates_us:
                 try:
                     found: float | InputError = self.analytic.estimate_us(
@@ -299,21 +281,19 @@ class Listed:
     screen: Model
     also: Sequence[GemmCase] = ()
 
-    def finalists(self, search: Search[GemmCase], progress: Progress | None) -> Sequence[GemmCase]:
+    def finalists(self, search: Search[GemmCase]) -> Sequence[GemmCase]:
         guides = search.chips.guides
         # A ranking shows where the safe capacity moves the cliff, even if no plausible board has it.
         shown = search.chips.screened if search.effort.reported else guides
-        screened = search.score(self.cases, shown, self.screen, part_of(progress, 0, 0.9))
+        screened = search.score(self.cases, shown, self.screen)
         times: Times[GemmCase] = {
             case: {name: own[name] for name in guides} for case, own in screened.items()
         }
         if search.effort.contenders:
-            times = self._closer_look(search, times, part_of(progress, 0.9, 1))
+            times = self._closer_look(search, times)
         return [*search.goal.shortlist(times, search.baseline, search.effort.finalists), *self.also]
 
-    def _closer_look(
-        self, search: Search[GemmCase], times: Times[GemmCase], progress: Progress | None
-    ) -> Times[GemmCase]:
+    def _closer_look(self, search: Search[GemmCase], times: Times[GemmCase]) -> Times[GemmCase]:
         """The contenders, by the event engine if it can be afforded."""
         effort, baseline, guides = search.effort, search.baseline, search.chips.guides
         # Of twins, only the baseline or else the first listed takes a place.
@@ -329,4 +309,4 @@ class Listed:
         ]
         if self.screen.is_analytic and effort.spare_runs < len(contenders) * len(guides):
             return {case: times[case] for case in contenders}
-        return search.score(contenders, guides, replace(search.quick, engine="event"), progress)
+        return search.score(contenders, guides, replace(search.quick, engine="event"))

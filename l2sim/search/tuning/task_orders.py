@@ -9,7 +9,7 @@ from typing import Any
 
 from l2sim.base.errors import InputError
 from l2sim.hardware import DEFAULT
-from l2sim.running import Model, Progress, Runner, part_of
+from l2sim.running import Model, Runner
 from l2sim.running.results import Result
 from l2sim.schedules.bands import MGroup, NGroup, RowMajor, Triton
 from l2sim.schedules.families import FAMILIES, TASK_FAMILIES, as_schedule, by_name, family_named
@@ -28,7 +28,7 @@ from l2sim.workloads.tasks import TaskCase
 
 MAX_ORDERS = 1000
 _USUAL = ("n-group", "row-major", "ranges", "sections", "sawtooth")
-_EFFORT = Effort(finalists=3, milestones=(0.45, 0.46))
+_EFFORT = Effort(finalists=3)
 _BY_BLOCKS = (
     "The analytic engine does not model attention, so every order ran on the event engine's block cache."
 )
@@ -41,15 +41,15 @@ class _Orders:
     cases: Sequence[TaskCase]
     sawtooth: bool
 
-    def finalists(self, search: Search[TaskCase], progress: Progress | None) -> Sequence[TaskCase]:
+    def finalists(self, search: Search[TaskCase]) -> Sequence[TaskCase]:
         def leaders(times: Times[TaskCase]) -> list[TaskCase]:
             return search.goal.shortlist(times, search.baseline, search.effort.finalists)
 
-        times = dict(search.score(self.cases, [DEFAULT], search.model, part_of(progress, 0, 0.8)))
+        times = dict(search.score(self.cases, [DEFAULT], search.model))
         if self.sawtooth:
             plain = [case for case in leaders(times) if not isinstance(case.schedule, Sawtooth)]
             turned = [case.with_schedule(Sawtooth(case.schedule)) for case in plain]
-            times |= search.score(turned, [DEFAULT], search.model, part_of(progress, 0.8, 1))
+            times |= search.score(turned, [DEFAULT], search.model)
         return leaders(times)
 
 
@@ -96,34 +96,28 @@ def _spelt_out(case: TaskCase) -> TaskCase:
     return case.with_schedule(case.on(case.soc).plan.schedule)
 
 
-def fastest_order(
-    own: TaskCase, families: Sequence[str], model: Model, progress: Progress | None
-) -> tuple[TaskCase, Result]:
+def fastest_order(own: TaskCase, families: Sequence[str], model: Model) -> tuple[TaskCase, Result]:
     """On one chip, for a study."""
     own, model = _spelt_out(own), _searching_model(own, model)
     search = Search(Runner(), model, Chips.only(own.soc), Fastest(), _EFFORT, own)
-    best = search.best(_space(own, families), progress) or own
+    best = search.best(_space(own, families)) or own
     return best, search.result(best)
 
 
-def rank_orders(
-    runner: Runner, own: TaskCase, wanted: Schedules, model: Model, progress: Progress | None
-) -> Ranking:
+def rank_orders(runner: Runner, own: TaskCase, wanted: Schedules, model: Model) -> Ranking:
     baseline, model, chips = _spelt_out(own), _searching_model(own, model), Chips.plausible(own.soc)
     search = Search(runner, model, chips, ClearWin(_simplicity), _EFFORT, baseline, rough=model)
-    best = search.best(_space(baseline, wanted), part_of(progress, 0, 0.8)) or baseline
+    best = search.best(_space(baseline, wanted)) or baseline
     shown, recipe = list(search.scores), baseline.with_schedule(NGroup(baseline.grid.columns_that_fit))
     usual = {str(family.family): _spelt_out(baseline.with_schedule(family())) for family in (RowMajor, Spmd)}
-    search.score([best, baseline], chips.assumptions, model, part_of(progress, 0.8, 0.9))
-    search.score([recipe, *usual.values()], [DEFAULT], model, part_of(progress, 0.9, 0.97))
+    search.score([best, baseline], chips.assumptions, model)
+    search.score([recipe, *usual.values()], [DEFAULT], model)
     candidates = {case: _candidate(search, case) for case in [*shown, recipe]}
     floor_us = min(
         _floor_us(runner, baseline, model), *(candidate.time_us for candidate in candidates.values())
     )
-    answer, cause = candidates[best], cause_of(search, best, part_of(progress, 0.97, 1))
+    answer, cause = candidates[best], cause_of(search, best)
     by_blocks = [_BY_BLOCKS] if answer.model == "block" else []
-    if progress:
-        progress(1, 1)
     return Ranking(
         recommended=answer,
         baseline=candidates[baseline],

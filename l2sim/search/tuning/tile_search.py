@@ -13,7 +13,7 @@ from l2sim.hardware import DEFAULT, DEFAULT_SOC, Soc, SocLike, chip_for
 from l2sim.problems import DEFAULT_KERNEL, Gemm, Kernel, KernelLike, ceil_div, load_kernel
 from l2sim.problems.kernel import drains_per_tile, staged, sub_tile
 from l2sim.program.passes import with_vector_pass
-from l2sim.running import Model, Progress, Runner, open_runner, part_of
+from l2sim.running import Model, Progress, Runner, open_runner
 from l2sim.schedules.bands import NGroup
 from l2sim.schedules.families import ScheduleLike
 from l2sim.schedules.plan import cut_items
@@ -61,8 +61,8 @@ def tune_tiles(
     """
     model, chip, given = Model(engine, cache, start), chip_for(soc, l2_capacity, assume), load_kernel(kernel)
     space = space_of(gemm, chip, given, schedules, vary, vector)
-    with open_runner(workers, checkpoint, cluster, executor) as runner:
-        return _rank(runner, TileSearch(space, schedule, given), given, model, progress)
+    with open_runner(workers, checkpoint, cluster, executor, progress) as runner:
+        return _rank(runner, TileSearch(space, schedule, given), given, model)
 
 
 def space_of(
@@ -148,12 +148,12 @@ class TileSearch:
         return other
 
     def run(
-        self, runner: Runner, model: Model, progress: Progress | None, chips: Chips | None = None
+        self, runner: Runner, model: Model, chips: Chips | None = None
     ) -> tuple[Search[GemmCase], GemmCase]:
         """The finished search, and its answer. `chips` are by default the plausible boards."""
         baseline, climb = self.baseline, self.climb
         if cases := self.space.listed():
-            search, best, notes = search_list(runner, baseline, cases, model, progress, chips)
+            search, best, notes = search_list(runner, baseline, cases, model, chips)
             self.notes += notes
             return search, best
         panels = panel_count(baseline.gemm, baseline.kernel)
@@ -165,13 +165,11 @@ class TileSearch:
         chips, quick = chips or Chips.plausible(baseline.soc), quick_model(baseline, model)
         effort = THOROUGH._replace(spare_runs=_SPARE_PANELS // climb.cost)
         search = Search(runner, model, chips, ClearWin(), effort, baseline, skip_failures=True, quick=quick)
-        return search, search.best(climb, progress) or baseline
+        return search, search.best(climb) or baseline
 
 
-def _rank(
-    runner: Runner, tiles: TileSearch, given: Kernel, model: Model, progress: Progress | None
-) -> TileRanking:
-    search, best = tiles.run(runner, model, part_of(progress, 0, 0.78))
+def _rank(runner: Runner, tiles: TileSearch, given: Kernel, model: Model) -> TileRanking:
+    search, best = tiles.run(runner, model)
     tuned, best = best, settled_against(tiles.own, search, best)
     gemm, walls, climb = best.gemm, tiles.space.walls, tiles.climb
     _, rejected = tiles.sifted
@@ -185,16 +183,7 @@ def _rank(
         flags = flags_of(builds, given, with_tile=True)
         notes.append(f"The best that {best.framework.title} builds as it stands is {flags}.")
     recipe = tiles.baseline.with_schedule(NGroup().resolve(tiles.baseline.grid))
-    fields = verdict(
-        search,
-        best,
-        recipe,
-        shown,
-        lambda case: _candidate(search, case, given),
-        given,
-        notes,
-        part_of(progress, 0.78, 1),
-    )
+    fields = verdict(search, best, recipe, shown, lambda case: _candidate(search, case, given), given, notes)
     whole_search = Step("schedules", len(shown), fields["recommended"].time_us, fields["recommended"].flags)
     rows_at_once = sub_tile(gemm, tuned.kernel, best.soc)[0]
     return TileRanking(

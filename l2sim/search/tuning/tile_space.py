@@ -6,7 +6,7 @@ The analytic engine proposes moves from one point to the next, and an event engi
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from itertools import chain, combinations, product, repeat
+from itertools import combinations, product
 from math import log, prod
 from operator import attrgetter
 from typing import Any
@@ -20,7 +20,6 @@ from l2sim.hardware import DEFAULT
 from l2sim.problems import Kernel, ceil_div
 from l2sim.problems.kernel import staged
 from l2sim.program.sharing import why_line_cache_falls_short
-from l2sim.running import Progress, part_of
 from l2sim.schedules.bands import NGroup
 from l2sim.schedules.budget import SAFETY_RATIO
 from l2sim.schedules.plan import count_tiles
@@ -53,8 +52,6 @@ _PANELS_PER_MOVE = 2**18  # simulated on each axis in a round, so that larger pr
 _BREADTH = (2, 6)
 _LEADERS = 3
 _FINALISTS_OF_A_TILE = 3
-# Each stage's share of what is left of the progress bar. The last serves any number of later stages.
-_STAGE_SHARES = (0.1, 0.15, 0.4, 0.6, 0.3)
 
 
 class TileSpace:
@@ -259,12 +256,11 @@ class Climb:
         self.short_rows: list[Use] = []
         self._space, self._baseline, self.fitting, self._given = space, baseline, fitting, given
         self._judged: dict[GemmCase, Mapping[str, float]] = {}
-        self._shares = chain(_STAGE_SHARES, repeat(_STAGE_SHARES[-1]))
-        self.cost, self._done = _cost(baseline), 0.0
+        self.cost = _cost(baseline)
         self._breadth = max(_BREADTH[0], min(_BREADTH[1], _PANELS_PER_MOVE // self.cost))
 
-    def finalists(self, search: Search[GemmCase], progress: Progress | None) -> list[GemmCase]:
-        self._search, self._progress = search, progress
+    def finalists(self, search: Search[GemmCase]) -> list[GemmCase]:
+        self._search = search
         self._assumptions = search.chips.guides if _passes_safe_capacity(self._baseline) else [DEFAULT]
         self._judge("baseline", [self._baseline])
         if self._space.gemm.group_rows:
@@ -275,7 +271,7 @@ class Climb:
 
     def _judge(self, stage: str, cases: Iterable[GemmCase]) -> None:
         new = [case for case in cases if case not in self._judged]
-        times = self._search.score(new, self._assumptions, self._search.model, self._next_stage())
+        times = self._search.score(new, self._assumptions, self._search.model)
         self._judged.update(times)
         flags = flags_of(self._ranked()[0], self._given, with_tile=True)
         self.steps.append(Step(stage, len(times), self._time_to_beat_us(), flags))
@@ -305,7 +301,7 @@ class Climb:
             kernel for kernel in self.fitting if least_time_us(space.gemm, kernel, space.soc) < to_beat_us
         ]
         points = [space.point(split) for kernel in hopeful for split in space.splits_to_screen(kernel)]
-        times_us = self._estimates(points, [DEFAULT], self._next_stage())
+        times_us = self._estimates(points, [DEFAULT])
         fastest = first_of_each(times_us, _tile_of)
 
         short = {kernel.tile: use for kernel in self.fitting if (use := space.walls.floor_missed_by(kernel))}
@@ -349,16 +345,13 @@ class Climb:
             for move in moves
             if move not in self._judged and least_time_us(move.gemm, move.kernel, move.soc) < to_beat_us
         ]
-        standing_still = part_of(self._progress, self._done, self._done)
-        times_us = self._estimates([origin, *hopeful], self._assumptions, standing_still)
+        times_us = self._estimates([origin, *hopeful], self._assumptions)
         limit_us = times_us.pop(origin) * (1 + _MARGIN_PER_MOVE * self._breadth)
         return [move for move, time_us in times_us.items() if time_us <= limit_us][: effort * self._breadth]
 
-    def _estimates(
-        self, cases: Sequence[GemmCase], assumptions: Sequence[str], progress: Progress | None
-    ) -> dict[GemmCase, float]:
+    def _estimates(self, cases: Sequence[GemmCase], assumptions: Sequence[str]) -> dict[GemmCase, float]:
         """Analytic times, each the worst over the assumptions, fastest first."""
-        times = self._search.times(cases, assumptions, self._search.analytic, progress)
+        times = self._search.times(cases, assumptions, self._search.analytic)
         worst_us = {case: max(times_us.values()) for case, times_us in times.items()}
         return dict(sorted(worst_us.items(), key=lambda item: item[1]))
 
@@ -378,10 +371,6 @@ class Climb:
                     changes |= change
                     piles.append(pile)
         return piles
-
-    def _next_stage(self) -> Progress | None:
-        begin, self._done = self._done, self._done + (1 - self._done) * next(self._shares)
-        return part_of(self._progress, begin, self._done)
 
     def _varied_shortlist(self, times: Times[GemmCase]) -> list[GemmCase]:
         """The goal's short list, but with room for several tiles, and for the simplest of the best."""

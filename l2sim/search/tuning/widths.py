@@ -14,7 +14,7 @@ from l2sim.problems import Gemm, ceil_div
 from l2sim.problems.kernel import DEFAULT_KERNEL, PLAIN, Kernel, KernelLike, load_kernel
 from l2sim.program.program import Phase
 from l2sim.program.sharing import why_line_cache_falls_short, why_line_is_needed
-from l2sim.running import Model, Progress, Runner, open_runner, part_of
+from l2sim.running import Model, Progress, Runner, open_runner
 from l2sim.running.results import Result
 from l2sim.schedules.bands import NGroup, RowMajor, Triton
 from l2sim.schedules.cautions import swizzle_warnings
@@ -33,7 +33,6 @@ from l2sim.search.tuning.changes import other_gains
 from l2sim.search.tuning.flags import flags_of
 from l2sim.search.tuning.goals import ClearWin, Fastest, beats
 from l2sim.search.tuning.headroom import order_floor_us
-from l2sim.search.tuning.host_costs import MAX_SETTLED_COST, host_costs
 from l2sim.search.tuning.library import torch_matmul
 from l2sim.search.tuning.neighbours import steadiest
 from l2sim.search.tuning.ranking import TIE, Candidate, Ranking
@@ -52,6 +51,7 @@ from l2sim.workloads.work import Tasks, task_case
 
 THOROUGH = Effort(finalists=8, contenders=24, on_boards=4)
 BRIEF = Effort(finalists=3)
+MAX_SETTLED_COST = 2**22  # in panels, of a launch whose finalists the event engine runs
 MAX_SPARE_RUNS = 128
 SHARED_LINES_COST = 32  # how much dearer a run counts if its panels share lines, which the block cache lacks
 _LINES_PER_PANEL = 16
@@ -94,20 +94,16 @@ def tune(
     model, chip = Model(engine, cache, start), chip_for(soc, l2_capacity, assume)
     if isinstance(gemm, Tasks):
         tasks = task_case(gemm, chip, schedule, kernel)
-        with open_runner(workers, checkpoint, cluster, executor) as runner:
-            return rank_orders(runner, tasks, schedules, model, progress)
+        with open_runner(workers, checkpoint, cluster, executor, progress) as runner:
+            return rank_orders(runner, tasks, schedules, model)
     given = load_kernel(kernel)
     problem = GemmCase.completed(gemm, chip, None, given).gemm
     baseline = baseline_of(problem, chip, schedule, tunable(problem, chip, given))
     own = baseline_of(problem, chip, None, given) if is_cann_itself(given, schedule) else baseline
     cases = orders_of(baseline, schedules)
-    with open_runner(workers, checkpoint, cluster, executor) as runner:
-        searched = host_costs(baseline.gemm, baseline.kernel, model.is_analytic, len(cases)).searching_share
-        search, best, notes = search_list(runner, baseline, cases, model, part_of(progress, 0, searched))
-        ranking = _rank(search, best, own, given, notes, part_of(progress, searched, 1))
-    if progress:
-        progress(1, 1)
-    return ranking
+    with open_runner(workers, checkpoint, cluster, executor, progress) as runner:
+        search, best, notes = search_list(runner, baseline, cases, model)
+        return _rank(search, best, own, given, notes)
 
 
 def orders_of(baseline: GemmCase, schedules: Schedules) -> list[GemmCase]:
@@ -115,23 +111,16 @@ def orders_of(baseline: GemmCase, schedules: Schedules) -> list[GemmCase]:
 
 
 def _rank(
-    search: Search[GemmCase],
-    best: GemmCase,
-    own: GemmCase,
-    given: Kernel,
-    notes: list[str],
-    progress: Progress | None,
+    search: Search[GemmCase], best: GemmCase, own: GemmCase, given: Kernel, notes: list[str]
 ) -> Ranking:
-    _check_rivals(search, best, part_of(progress, 0, 0.07))
+    _check_rivals(search, best)
     row_major, spmd = _usual_results(
-        search,
-        [best.with_schedule(schedule) for schedule in (RowMajor(), Spmd())],
-        part_of(progress, 0.07, 0.15),
+        search, [best.with_schedule(schedule) for schedule in (RowMajor(), Spmd())]
     )
     # These runs are made together, so that the workers share them.
     cliffs = _Cliff.all_of(search, screening_model(best, search.model))
     nearby = [run for cliff in cliffs for run in cliff.first_runs]
-    search.results(nearby, search.model, part_of(progress, 0.15, 0.3))
+    search.results(nearby, search.model)
 
     def candidate_of(case: GemmCase) -> Candidate:
         times_us, result = search.scores[case].times_us, search.result(case)
@@ -141,7 +130,7 @@ def _rank(
     recipe = baseline_of(best.gemm, best.soc, NGroup(), best.kernel)
     best, shown = settled_against(own, search, best), list(search.scores)
     return Ranking(
-        **verdict(search, best, recipe, shown, candidate_of, given, notes, part_of(progress, 0.3, 0.95)),
+        **verdict(search, best, recipe, shown, candidate_of, given, notes),
         baselines={"row-major": row_major, "spmd": spmd},
         cliffs={cliff.assumption: cliff.width() for cliff in cliffs},
     )
@@ -170,12 +159,11 @@ def verdict(
     candidate_of: Callable[[GemmCase], Candidate],
     given: Kernel,
     notes: Sequence[str],
-    progress: Progress | None,
 ) -> dict[str, Any]:
     """The fields that every Ranking has, from a finished search. Flags are relative to the kernel `given`."""
     baseline = search.baseline
     assert baseline
-    search.report([best, baseline, recipe], part_of(progress, 0, 0.8))
+    search.report([best, baseline, recipe])
     candidates = {case: candidate_of(case) for case in dict.fromkeys([*shown, recipe])}
     answer, baseline_us = candidates[best], candidates[baseline].time_us
 
@@ -190,8 +178,8 @@ def verdict(
         "candidates": tuple(sorted(map(candidates.__getitem__, shown), key=lambda own: own.time_us)),
         "board_gains": search.board_gains(best),
         "headroom": 1 - floor_us / baseline_us,
-        "cause": cause_of(search, best, part_of(progress, 0.8, 0.85)),
-        "other_gains": tuple(other_gains(search, best, given, part_of(progress, 0.85, 1))),
+        "cause": cause_of(search, best),
+        "other_gains": tuple(other_gains(search, best, given)),
         "gemm": baseline.gemm,
         "origin": baseline.origin,
         "torch_matmul": torch_matmul(baseline, search.model, search.runner),
@@ -199,22 +187,15 @@ def verdict(
     }
 
 
-def _usual_results(
-    search: Search[GemmCase], cases: list[GemmCase], progress: Progress | None
-) -> list[Result]:
+def _usual_results(search: Search[GemmCase], cases: list[GemmCase]) -> list[Result]:
     """They are only for comparison, yet under the line cache row-major can take as long as the search."""
     models = {quick_model(case, search.model, _MAX_EXACT_USUAL_LINES) for case in cases}
     model = search.model if models == {search.model} else search.quick
-    return search.results([(case, DEFAULT) for case in cases], model, progress)
+    return search.results([(case, DEFAULT) for case in cases], model)
 
 
 def search_list(
-    runner: Runner,
-    baseline: GemmCase,
-    cases: list[GemmCase],
-    model: Model,
-    progress: Progress | None,
-    chips: Chips | None = None,
+    runner: Runner, baseline: GemmCase, cases: list[GemmCase], model: Model, chips: Chips | None = None
 ) -> tuple[Search[GemmCase], GemmCase, list[str]]:
     """The finished search, its answer and its notes. The effort depends on no clock, so answers repeat."""
     notes, spare_runs = [], 0
@@ -232,13 +213,12 @@ def search_list(
             slow = why_line_is_needed(program, baseline.soc, planned.plan.whole_tiles)
             affordable = _SPARE_COST // cost // (SHARED_LINES_COST if slow else 1)
             spare_runs = max(THOROUGH.finalists, min(affordable, MAX_SPARE_RUNS))
-    milestones = host_costs(baseline.gemm, baseline.kernel, model.is_analytic, len(cases)).milestones
-    effort = THOROUGH._replace(spare_runs=spare_runs, reported=True, milestones=milestones)
+    effort = THOROUGH._replace(spare_runs=spare_runs, reported=True)
     chips, quick = chips or Chips.plausible(baseline.soc), quick_model(baseline, model)
     # The safe capacity steers a tie away from the cliff, even if no plausible board has it.
     goal = ClearWin(steadiest(baseline, [chips.by_name[name] for name in chips.screened]))
     search = Search(runner, model, chips, goal, effort, baseline, quick=quick)
-    best = search.best(Listed([*cases, baseline], screening_model(baseline, model)), progress)
+    best = search.best(Listed([*cases, baseline], screening_model(baseline, model)))
     return search, best or baseline, notes
 
 
@@ -252,15 +232,13 @@ def analytic_instead(model: Model, baseline: GemmCase) -> Model:
     return replace(model, engine="analytic")
 
 
-def retuned(
-    own: GemmCase, families: Sequence[str] | None, model: Model, progress: Progress | None
-) -> tuple[GemmCase, Result]:
+def retuned(own: GemmCase, families: Sequence[str] | None, model: Model) -> tuple[GemmCase, Result]:
     """The fastest schedule on one chip. A study asks at every point, so this does far less than `tune`."""
     if own.kernel.chosen_by:
-        return own, model.run(own, progress)
+        return own, model.run(own)
     search = Search(Runner(), model, Chips.only(own.soc), Fastest(), BRIEF, own)
     space = Listed(orders_of(own, families), screening_model(own, replace(model, cache="block")))
-    best = search.best(space, progress) or own
+    best = search.best(space) or own
     return best, search.result(best)
 
 
@@ -274,7 +252,7 @@ def _cost(case: GemmCase, phases: Sequence[Phase]) -> int:
     return panels + fetched_bytes // case.soc.line_size_bytes // _LINES_PER_PANEL
 
 
-def _check_rivals(search: Search[GemmCase], best: GemmCase, progress: Progress | None) -> None:
+def _check_rivals(search: Search[GemmCase], best: GemmCase) -> None:
     """Simulate those that the analytic engine might wrongly show as tied with the answer, or as faster."""
     if search.model.is_analytic:
         return
@@ -292,9 +270,7 @@ def _check_rivals(search: Search[GemmCase], best: GemmCase, progress: Progress |
 
     # The furthest from a safe tie come first.
     rivals = sorted(filter(might_tie, times_us), key=lambda case: -abs(times_us[case] / estimate_us - 1))
-    search.score(
-        rivals[: search.effort.spare_runs], [DEFAULT], replace(search.quick, engine="event"), progress
-    )
+    search.score(rivals[: search.effort.spare_runs], [DEFAULT], replace(search.quick, engine="event"))
 
 
 class _Cliff:
