@@ -126,7 +126,7 @@ def record_of(fitter, place, left_out_ratio, preset_ratio):
         "line": row.line,
         "origin": row.origin,
         "soc": fitter.socs[place].name,
-        "phase": row.case_on(fitter.socs[place]).describe().kind,
+        "phase": row.case_on(fitter.socs[place]).describe().measured_as,
         "dtype": row.attention.dtype,
         "left_out_ratio": round(left_out_ratio, 3),
         "preset_ratio": round(preset_ratio, 3),

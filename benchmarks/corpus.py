@@ -12,7 +12,7 @@ import l2sim
 from l2sim.problems.llms.loading import load_llm
 from l2sim.schedules.families import FAMILIES
 from l2sim.schedules.schedule import Grid
-from l2sim.search.tuning.baseline import list_schedules
+from l2sim.workloads.candidates import list_schedules
 from l2sim.workloads.gemm import GemmCase
 
 SOCS = ("910B1", "910B2", "910B3", "910B4", "910_9392", "950PR_9599")

@@ -18,7 +18,7 @@ from l2sim.running import Model, Runner
 from l2sim.search.tuning.baseline import baseline_of
 from l2sim.search.tuning.ranking import TIE
 from l2sim.search.tuning.search import Chips
-from l2sim.search.tuning.widths import orders_of, search_list
+from l2sim.search.tuning.widths import search_list
 from l2sim.workloads.gemm import GemmCase
 
 CHIPS = ("910B2", "910B3", "910B4", "950PR_9599")
@@ -48,7 +48,7 @@ def regret(chip: str, gemm: l2sim.Gemm) -> Outcome:
     soc, runner = l2sim.load_soc(chip), Runner()
     ranking = l2sim.tune(gemm, soc, executor=runner)
     recipe = baseline_of(gemm, soc, None, "pto")
-    cases, chips, boards = orders_of(recipe, None), Chips.plausible(soc), plausible_boards(soc)
+    cases, chips, boards = recipe.candidates(None), Chips.plausible(soc), plausible_boards(soc)
     names = {candidate.schedule for candidate in ranking.finalists[:_TRUE_FINALISTS]}
     finalists, regrets, recipe_regrets = [case for case in cases if str(case.schedule) in names], [], []
     for place, truth in enumerate(boards):

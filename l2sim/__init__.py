@@ -11,7 +11,7 @@ from l2sim.base.version import __version__ as __version__
 
 _EXPORTS = {
     "search.advice.advice": ["advise"],
-    "workloads.chain": ["Chain"],
+    "workloads.sequence": ["Chain", "Layers", "Sequence"],
     "workloads.streams": ["Read", "Write"],
     "workloads.tiled": ["Compute", "TiledKernel"],
     "measuring.confirmation.confirmation": ["confirm"],
@@ -41,7 +41,6 @@ _EXPORTS = {
     "measuring.validation.scoring": ["validate"],
     "problems": ["Gemm", "Kernel", "load_kernel"],
     "problems.attention": ["Attention"],
-    "problems.layers": ["Layers"],
     "problems.state": ["StateUpdate"],
 }
 _MODULES = {name: module for module, names in _EXPORTS.items() for name in names}
@@ -64,7 +63,6 @@ if TYPE_CHECKING:
     from l2sim.problems import Kernel as Kernel
     from l2sim.problems import load_kernel as load_kernel
     from l2sim.problems.attention import Attention as Attention
-    from l2sim.problems.layers import Layers as Layers
     from l2sim.problems.state import StateUpdate as StateUpdate
     from l2sim.readers.address_traces import load_trace as load_trace
     from l2sim.readers.layers import load_layers as load_layers
@@ -86,7 +84,9 @@ if TYPE_CHECKING:
     from l2sim.search.tuning.ranking import Ranking as Ranking
     from l2sim.search.tuning.tile_search import tune_tiles as tune_tiles
     from l2sim.search.tuning.widths import tune as tune
-    from l2sim.workloads.chain import Chain as Chain
+    from l2sim.workloads.sequence import Chain as Chain
+    from l2sim.workloads.sequence import Layers as Layers
+    from l2sim.workloads.sequence import Sequence as Sequence
     from l2sim.workloads.streams import Read as Read
     from l2sim.workloads.streams import Write as Write
     from l2sim.workloads.tiled import Compute as Compute

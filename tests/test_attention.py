@@ -18,7 +18,7 @@ from l2sim.problems.attention import attention_settings
 from l2sim.program.attention_layout import OPERANDS
 from l2sim.program.program import READ
 from l2sim.workloads.attention import ORDERS_UNMEASURED
-from l2sim.workloads.work import task_case
+from l2sim.workloads.kinds import case_for
 
 KIB = 1024
 SMALL = "--attention heads=4,kv_heads=2,length=512,head_dim=128,causal=true"
@@ -301,7 +301,7 @@ def cases(draw, direct=False):
         memory_bandwidth=draw(st.sampled_from(["8GB/s", "1TB/s"])),
     )
     schedule = draw(st.sampled_from(["", "sawtooth:"])) + draw(st.one_of(*SCHEDULES.values(), TASK_SCHEDULES))
-    return task_case(work, soc, schedule, DEFAULT_KERNEL)
+    return case_for(work, soc, schedule, DEFAULT_KERNEL)
 
 
 @settings(max_examples=settings().max_examples // 2)

@@ -6,7 +6,7 @@ import l2sim
 from l2sim import Attention, Compute, InputError, Read, TiledKernel, Write
 from l2sim.base.settings.presets import bundled
 from l2sim.problems import DEFAULT_KERNEL
-from l2sim.workloads.work import task_case
+from l2sim.workloads.kinds import case_for
 
 KIB = 1024
 PREFILL = "simulate --attention heads=4,kv_heads=2,length=1024,causal=true"
@@ -53,7 +53,7 @@ def test_every_preset_fits_every_chip_that_has_vector_cores(kernel):
     assert chips
     for chip in chips:
         for work in works:
-            task_case(work.replace(kernel=kernel), chip, "n-group", DEFAULT_KERNEL).tasks.check_fit()
+            case_for(work.replace(kernel=kernel), chip, "n-group", DEFAULT_KERNEL).tasks.check_fit()
 
 
 def read(size_kib):

@@ -77,7 +77,7 @@ def test_chains_and_streams_can_be_sized():
         (Chain([UP, DOWN]), {"engine": "analytic"}, "only single GEMMs"),
         (Chain([UP, UP]), {}, "is not the input of GEMM 2"),
         (Chain([UP, DOWN]), {"kernel": l2sim.load_kernel(offsets="32,0,0")}, "cannot have separate"),
-        (Chain(), {}, "at least one Gemm"),
+        (lambda: Chain([]), {}, "at least one Gemm"),
     ],
 )
 def test_what_a_case_lacks_is_refused(workload, arguments, words):

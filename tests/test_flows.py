@@ -12,7 +12,7 @@ import l2sim
 from l2sim import Compute, Gemm, InputError, Read, TiledKernel, Write
 from l2sim.problems import DEFAULT_KERNEL
 from l2sim.workloads.gemm import GemmCase
-from l2sim.workloads.work import task_case
+from l2sim.workloads.kinds import case_for
 
 KIB = 1024
 # Loads take 8 cycles for each KiB, stores 16, and a pass of the two vector cores 2.
@@ -118,7 +118,7 @@ def test_every_schedule_runs_each_item_once_on_both_engines(tiles_m, tiles_n, co
     taken = Counter((m, n) for core in l2sim.order(kernel, soc, schedule).cores for _, m, n in core)
     assert taken == Counter(expected)
     assert l2sim.simulate(kernel, soc, schedule).operands["y"].written_bytes == 512 * len(expected)
-    assert_logs_agree(task_case(kernel, soc, schedule, DEFAULT_KERNEL), "warm", "line")
+    assert_logs_agree(case_for(kernel, soc, schedule, DEFAULT_KERNEL), "warm", "line")
 
 
 def test_tune_ports_the_swizzle_to_a_kernel_that_is_no_gemm(tmp_path):

@@ -5,7 +5,6 @@ import pytest
 import l2sim
 from l2sim import Gemm
 from l2sim.running import Model
-from l2sim.workloads.chain import ChainCase
 from l2sim.workloads.gemm import GemmCase
 
 # At 1 GHz a cycle is a nanosecond. A core's two vector cores together pass over 512 B in a cycle.
@@ -146,7 +145,7 @@ def test_the_vector_cores_spare_fixpipe_the_cost_of_unaligned_rows(engine):
 
 def test_a_chain_pays_for_the_vector_work_of_each_link():
     soc, links = CHIP.replace(vector_launch_us=0.5), [W8A16, W8A16.replace(n=1024)]
-    whole = Model().run(ChainCase(tuple(GemmCase.of(link, soc, "n-group", "pto") for link in links)))
+    whole = l2sim.simulate(l2sim.Chain(links), soc, "n-group")
     assert whole.time_us == pytest.approx(sum(link.time_us for link in l2sim.simulate_chain(links, soc)))
     assert whole.time_us > 3 * WIDENING_NS / 1000 + 6 * 0.5
 

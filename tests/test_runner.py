@@ -16,7 +16,7 @@ from l2sim.running.executors import available_bytes
 from l2sim.running.jobs import OverAllowance
 from l2sim.running.model import Model
 from l2sim.running.runner import open_runner
-from l2sim.workloads.chain import ChainCase
+from l2sim.workloads import case_for
 from l2sim.workloads.gemm import GemmCase
 from l2sim.workloads.streams import StreamCase, Streams
 
@@ -94,8 +94,9 @@ def test_a_checkpoint_never_answers_for_other_inputs(tmp_path):
 
 
 def test_a_checkpoint_tells_chains_and_streams_apart(tmp_path, simulated):
-    links = tuple(GemmCase.of(gemm, CHIP, "row-major", "pto") for gemm in (GEMM, GEMM.replace(n=512, k=2048)))
-    cases = [ChainCase(links, focus) for focus in (None, 0, 1)] + [ChainCase(links[1:], None)]
+    gemms = [GEMM, GEMM.replace(n=512, k=2048)]
+    cases = [case_for(form(gemms), CHIP) for form in (l2sim.Chain, l2sim.Sequence, l2sim.Layers)]
+    cases += [case_for(l2sim.Chain(gemms[1:]), CHIP)]
     cases += [StreamCase(Streams.of([[l2sim.Read(0, size)]]), CHIP) for size in (2**12, 2**16)]
     expected = [Model().run(case).time_us for case in cases]
     for saved in range(len(cases) + 1):

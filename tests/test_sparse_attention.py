@@ -10,7 +10,7 @@ import l2sim
 from l2sim import Attention, InputError, StateUpdate
 from l2sim.problems import DEFAULT_KERNEL
 from l2sim.program.attention_layout import K
-from l2sim.workloads.work import task_case
+from l2sim.workloads.kinds import case_for
 
 KIB = 1024
 DECODING = Attention(heads=8, kv_heads=2, length=1, kv_length=5000, batch=4, page_size=128)
@@ -52,7 +52,7 @@ def test_flops_and_bytes_equal_a_count_of_every_pair(sight, length, cached):
 
 def rows_of_k_loaded(work):
     """Return the rows of K that the Program loads, for one head of one sequence."""
-    program = task_case(work, ROUND_CHIP, None, DEFAULT_KERNEL).launches("cold").measured[0]
+    program = case_for(work, ROUND_CHIP, None, DEFAULT_KERNEL).launches("cold").measured[0]
     phase, rows = program.phases[0], set()
     ends = np.append(phase.shapes["first_load"][1:], len(phase.transfers))
     for shape, bases in zip(phase.items["shape_index"], phase.bases, strict=True):

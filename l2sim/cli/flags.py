@@ -22,10 +22,10 @@ from l2sim.plots.drawing import check_picture, check_plot_file, save_plot
 from l2sim.problems import DEFAULT_KERNEL, Gemm, Kernel, KernelLike, load_kernel
 from l2sim.problems.attention import Attention, load_attention_kernel
 from l2sim.problems.dtypes import DTYPES
-from l2sim.problems.layers import Layers
 from l2sim.problems.named_shapes import ShapeList
 from l2sim.schedules.families import FAMILIES
 from l2sim.schedules.tilelang import gemm_from_grouped_layout
+from l2sim.workloads.sequence import Layers
 from l2sim.workloads.serving import DEFAULT_START
 
 # Values arrive as text, so that the library checks them and words its errors the same way for all callers.

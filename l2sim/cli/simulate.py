@@ -27,10 +27,10 @@ from l2sim.cli.work import WorkFlags
 from l2sim.hardware import Soc
 from l2sim.plots.perfetto import DEFAULT_SLICES, SLICES
 from l2sim.problems import Gemm, load_kernel
-from l2sim.problems.layers import Layers
 from l2sim.running.results import PIPES, Result
 from l2sim.running.simulation import setup_of
 from l2sim.workloads.gemm import GemmCase
+from l2sim.workloads.sequence import Layers
 
 _ONE_CORE = "One core makes the accesses, in the file's order. Read the counts, and not the time."
 _OTHER_COUNTS = "A replay of the line trace gives the counts of --engine event --cache line, not these."
@@ -100,7 +100,7 @@ def simulate(
                 **model.arguments(),
             )
         if isinstance(gemm, Gemm):
-            origin = GemmCase.completed(gemm, target.soc, None, target.kernel).origin
+            origin = GemmCase.of(gemm, target.soc, None, target.kernel).origin
     elif (
         problem.given()
         or many.given

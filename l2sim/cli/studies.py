@@ -16,13 +16,13 @@ from l2sim.cli.output import RESULT_COLUMNS, print_table, result_cells, say, say
 from l2sim.cli.work import WorkFlags
 from l2sim.problems import Gemm
 from l2sim.problems.attention import Attention
-from l2sim.problems.layers import Layers
 from l2sim.problems.named_shapes import ShapeList
 from l2sim.search.studies.axes import show, target_of, values_of
 from l2sim.search.studies.records import check_results_file
 from l2sim.search.studies.sizing import QUESTIONS, RAISE, Sizing, Trial, Upgrade
 from l2sim.search.studies.sweeps import Row, Sweep, repeat_sweep
 from l2sim.search.tuning.ranking import TIE
+from l2sim.workloads.sequence import Layers
 
 _PANEL = "Study"
 Families = Annotated[

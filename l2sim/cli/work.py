@@ -6,7 +6,7 @@ from typing import Annotated
 from l2sim.base.errors import InputError
 from l2sim.cli.flags import MANY_SHAPES, ProblemFlags, ShapeFlags, TargetFlags, Text, flag
 from l2sim.problems.attention import Attention, attention_settings
-from l2sim.problems.layers import Layers
+from l2sim.workloads.sequence import Layers
 
 
 @dataclass(frozen=True)

@@ -21,11 +21,9 @@ from l2sim.program.listing import TaskOrder, TileOrder
 from l2sim.program.lowering import distinct_rows
 from l2sim.running.results import MissCurve, Result
 from l2sim.running.simulation import miss_curve
-from l2sim.running.traces.rerun import case_of, cube_cycles_of, gemms_of, timeline_of, work_of
+from l2sim.running.traces.rerun import case_of, timeline_of, work_of
 from l2sim.schedules.budget import LARGE_STRIP_SAFETY_RATIO, SAFETY_RATIO
 from l2sim.schedules.plan import Items, Plan
-from l2sim.workloads.gemm import GemmCase
-from l2sim.workloads.tasks import TaskCase
 
 MAX_DRAWN_TILES = 2**17
 _MAX_NUMBERED_SIDE = 20
@@ -37,13 +35,16 @@ _REACH = 16  # the view ends at this factor from the chip's L2
 
 
 def choose_picture(result: Result, picture: str | None) -> str:
-    """The one asked for, or the first that this result has. Raises InputError if it lacks that one."""
+    """Return the picture that is asked for, or else the result's first.
+
+    Raises InputError if it has no such one.
+    """
     case, lacking = case_of(result), {}
-    if len(gemms_of(case)) != 1 and not isinstance(case, TaskCase):
+    if case.plan is None:
         lacking["waves"] = lacking["cores"] = "the tiles of a single GEMM"
     if not result.operators:
-        lacking["operators"] = "Layers"
-    if not (isinstance(case, GemmCase) and case.kernel.is_plain):
+        lacking["operators"] = "a Sequence, such as Layers"
+    if not (case.lone_gemm and case.lone_gemm.kernel.is_plain):
         lacking["miss-curve"] = "the analytic engine, which models only a lone GEMM with a plain kernel"
     if case.soc.l2_replacement == BELADY:
         lacking["occupancy"] = "a policy other than belady"
@@ -67,7 +68,7 @@ def draw_tiles(colour_by: str, result: Result | TileOrder, ax: Axes) -> None:
         work, axes = (result.work, result.axes) if isinstance(result, TaskOrder) else (work, None)
     else:
         (plan, miss_rates), where, work = _tiles_as_run(result), result.soc, work_of(result)
-        axes = case.axes if isinstance(case := case_of(result), TaskCase) else None
+        axes = case_of(result).axes
     values = plan.waves() if colour_by == "wave" else plan.items.core
     left, right, top, bottom, planes = _bounds(plan)
     corners = np.stack([left, top, right, top, right, bottom, left, bottom], axis=1).reshape(-1, 4, 2)
@@ -103,7 +104,7 @@ def _check_tiles(count: int) -> None:
 
 
 def _tiles_as_run(result: Result) -> tuple[Plan, Floats]:
-    """The Plan, with the core that took each tile, and the share of each tile's reads that missed."""
+    """Return the Plan, with the core that took each tile, and the share of each tile's reads that missed."""
     _check_tiles(len(case_of(result).plan or ()))
     timeline, (plan,) = timeline_of(result)
     assert plan is not None
@@ -117,7 +118,7 @@ def _tiles_as_run(result: Result) -> tuple[Plan, Floats]:
 
 
 def _bounds(plan: Plan) -> tuple[Any, Any, Any, Any, int]:
-    """Each item's sides, in tiles. Outputs that would cover each other go one below the other."""
+    """Return each item's sides, in tiles. Outputs that would cover each other go one below the other."""
     items, gemm, kernel = plan.items, plan.gemm, plan.kernel
     outputs = 1 if gemm.group_rows else len(gemm.groups.rows)
     drop = (items.k_slice * outputs + items.group % outputs) * ceil_div(gemm.m, kernel.tile_m)
@@ -168,12 +169,12 @@ def draw_occupancy(result: Result, ax: Axes) -> None:
 def draw_operators(result: Result, ax: Axes) -> None:
     operators = result.operators[::-1]
     bars = ax.barh(
-        range(len(operators)), [100 * own.share for own in operators], color=style.BLUE, label="share"
+        range(len(operators)), [100 * row.share for row in operators], color=style.BLUE, label="share"
     )
     ax.bar_label(
-        bars, [f" {own.count} x {own.time_us:,.0f} µs, {own.bottleneck}" for own in operators], size="x-small"
+        bars, [f" {row.count} x {row.time_us:,.0f} µs, {row.bottleneck}" for row in operators], size="x-small"
     )
-    ax.set_yticks(range(len(operators)), [style.literal(own.name[:60]) for own in operators], size="small")
+    ax.set_yticks(range(len(operators)), [style.literal(row.name[:60]) for row in operators], size="small")
     ax.margins(x=0.3)
     title = style.caption(work_of(result), result.soc, f"{result.time_us:,.0f} µs")
     style.dress(ax, title, "share of the time (%)", "operator, in order")
@@ -182,7 +183,7 @@ def draw_operators(result: Result, ax: Axes) -> None:
 def draw_roofline(result: Result, ax: Axes) -> None:
     case = case_of(result)
     soc = case.soc
-    peak = result.flops / cube_cycles_of(case) * soc.cores * soc.clock_hz / _TERA
+    peak = result.flops / case.cube_cycles() * soc.cores * soc.clock_hz / _TERA
     loaded_bytes = sum(traffic.read_bytes for traffic in result.operands.values())
     levels = {
         "memory": (soc.memory_bandwidth_bytes_per_s, result.memory_read_bytes + result.memory_write_bytes),
@@ -222,9 +223,9 @@ def draw_curve(curve: MissCurve, ax: Axes) -> None:
         name = "the chip's L2" if share == 1 else f"{share:.2f} budget"
         ax.axvline(size_mib, color=style.VERMILION, ls=dashes, lw=1.2, label=f"{name}: {size_mib:.4g} MiB")
     ax.set_xscale("log", base=2)
-    own_mib = curve.l2_size_bytes / MIB
-    if sizes_mib[0] < own_mib / _REACH and sizes_mib[-1] > own_mib:
-        ax.set_xlim(own_mib / _REACH, min(sizes_mib[-1], own_mib * _REACH))
+    chip_mib = curve.l2_size_bytes / MIB
+    if sizes_mib[0] < chip_mib / _REACH and sizes_mib[-1] > chip_mib:
+        ax.set_xlim(chip_mib / _REACH, min(sizes_mib[-1], chip_mib * _REACH))
     ax.xaxis.set_major_formatter("{x:,g}")
     ax.set_ylim(bottom=0)
     title = style.caption(curve.soc, curve.schedule, "analytic engine")
@@ -232,8 +233,8 @@ def draw_curve(curve: MissCurve, ax: Axes) -> None:
 
 
 def draw_curve_of(result: Result, ax: Axes) -> None:
-    case = case_of(result)
-    assert isinstance(case, GemmCase)
+    case = case_of(result).lone_gemm
+    assert case
     draw_curve(miss_curve(case.gemm, case.soc, case.schedule, kernel=case.kernel, start=result._start), ax)
 
 

@@ -1,18 +1,22 @@
 """Where a Program's tensors lie in memory, and moving them so that launches share some and not others."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
 from l2sim.hardware import Soc
-from l2sim.problems import Ints
-from l2sim.program.program import Phase, Program
+from l2sim.problems import Ints, align
+from l2sim.program.program import READ, Phase, Program, Table
 from l2sim.program.tensors import check_address
 
 
 def moved(program: Program, shifts: Mapping[int, int], soc: Soc) -> Program:
-    """With these operands so many bytes further on. Shifts are whole lines, so what is exclusive stays so."""
+    """Return the Program with these operands so many bytes further on.
+
+    Each shift must be whole lines, so that a transfer which had its lines to itself still has.
+    """
     if not shifts:
         return program
     end_address = program.end_address + max(shifts.values())
@@ -22,23 +26,66 @@ def moved(program: Program, shifts: Mapping[int, int], soc: Soc) -> Program:
         replace(phase, bases=phase.bases + by_operand[: phase.bases.shape[1]]) for phase in program.phases
     )
     addresses = {operand: address + shifts.get(operand, 0) for operand, address in program.addresses.items()}
-    return Program(program.operands, tuple(phases), addresses, end_address)
+    return replace(program, phases=tuple(phases), addresses=addresses, end_address=end_address)
 
 
-def among(program: Program, operands: tuple[str, ...], overlapping: list[int]) -> Program:
-    """With its operands numbered as in a longer list. Other launches touch the `overlapping` ones' lines."""
-    first, phases = operands.index(program.operands[0]), []
+def renumbered(program: Program, operands: tuple[str, ...], shared: Collection[str | None]) -> Program:
+    """Return the Program with its operands numbered as in a longer list of names.
+
+    Other launches touch the lines of the `shared` operands, so no transfer has those lines to itself.
+    """
+    numbers = np.array([operands.index(name) for name in program.operands])
+    is_shared = np.array([name in shared for name in program.operands])
+    phases = []
     for phase in program.phases:
         transfers = phase.transfers.copy()
-        transfers["exclusive"] &= ~np.isin(transfers["operand"], overlapping)
-        transfers["operand"] += first
-        phases.append(replace(phase, transfers=transfers, bases=np.pad(phase.bases, ((0, 0), (first, 0)))))
-    addresses = {first + operand: address for operand, address in program.addresses.items()}
+        transfers["exclusive"] &= ~is_shared[transfers["operand"]]
+        transfers["operand"] = numbers[transfers["operand"]]
+        bases = np.zeros((len(phase.bases), numbers.max() + 1), np.int64)
+        bases[:, numbers[: phase.bases.shape[1]]] = phase.bases
+        phases.append(replace(phase, transfers=transfers, bases=bases))
+    addresses = {int(numbers[operand]): address for operand, address in program.addresses.items()}
     return Program(operands, tuple(phases), addresses, program.end_address)
 
 
+class Extent(NamedTuple):
+    """The whole lines between which one operand lies. It touches at most `size_bytes` of them."""
+
+    begin: int
+    end: int
+    size_bytes: float
+    is_written: bool
+
+    def overlaps(self, other: "Extent") -> bool:
+        return self.begin < other.end and other.begin < self.end
+
+
+def extents_of(program: Program, line_bytes: int) -> dict[int, Extent]:
+    """Return the extent of each operand that the Program reads or writes."""
+    transfers = np.concatenate([phase.transfers for phase in program.phases])
+    begins, ends = np.concatenate([address_ranges(phase) for phase in program.phases], axis=1)
+    extents = {}
+    for operand in np.unique(transfers["operand"]).tolist():
+        rows = transfers["operand"] == operand
+        begin, end = (
+            int(begins[rows].min()) // line_bytes * line_bytes,
+            align(int(ends[rows].max()), line_bytes),
+        )
+        moved_bytes = sum(phase.total(_bytes_of(phase, operand)) for phase in program.phases)
+        is_written = bool((transfers["kind"][rows] != READ).any())
+        extents[operand] = Extent(begin, end, min(end - begin, moved_bytes), is_written)
+    return extents
+
+
+def _bytes_of(phase: Phase, operand: int) -> Table:
+    """Return the bytes of this operand in each row of the phase's transfers."""
+    transfers = phase.transfers
+    sizes: Table = (transfers["operand"] == operand) * 1.0 * transfers["rows"] * transfers["row_bytes"]
+    return sizes
+
+
 def address_ranges(phase: Phase) -> tuple[Ints, Ints]:
-    """For each row of the phase's transfers, the addresses between which all the items make it."""
+    """Return, for each row of the phase's transfers, the addresses between which all the items make it."""
     transfers, by_shape = phase.transfers, (len(phase.shapes), phase.bases.shape[1])
     lowest, highest = np.full(by_shape, phase.bases.max()), np.zeros(by_shape, np.int64)
     np.minimum.at(lowest, phase.items["shape_index"], phase.bases)

@@ -7,7 +7,7 @@ from l2sim.hardware import Soc, load_soc
 from l2sim.hardware.presets import ascend_presets
 from l2sim.problems import Gemm
 from l2sim.readers.measurements import Measurement
-from l2sim.workloads.gemm import distinct_bytes
+from l2sim.workloads.bounds import distinct_bytes
 from l2sim.workloads.starts import History
 
 IMPOSSIBLE = "its time is impossible"

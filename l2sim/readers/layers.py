@@ -10,10 +10,10 @@ from l2sim.base.settings.values import Kind, integer, optional
 from l2sim.problems import EXTENT
 from l2sim.problems.attention import MAX_BATCH, MAX_TOKENS
 from l2sim.problems.dtypes import one_of
-from l2sim.problems.layers import Layers
 from l2sim.problems.llms.steps import Step
 from l2sim.problems.named_shapes import even_split
 from l2sim.readers.shape_lists import check_shared_settings, is_model, locate, served_model, serving_of
+from l2sim.workloads.sequence import Layers
 
 _KV_DTYPE = optional(one_of(("int8", "fp8", "fp16", "bf16")))
 

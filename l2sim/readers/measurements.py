@@ -156,13 +156,13 @@ class Measurement:
             return AttentionCase(self.attention, soc, parse_schedule(self.schedule))
         assert self.gemm
         order = None if isinstance(self.schedule, Default) else parse_schedule(self.schedule)
-        return GemmCase.completed(self.gemm, soc, order, self.kernel)
+        return GemmCase.of(self.gemm, soc, order, self.kernel)
 
     def completed(self: _Row, soc: Soc) -> _Row:
         """Fill in the tile, layouts and order that the row left to its kernel, as `simulate` does."""
         if not self.gemm or self.kernel.chosen_by:
             return self
-        case = GemmCase.completed(self.gemm, soc, None, self.kernel)
+        case = GemmCase.of(self.gemm, soc, None, self.kernel)
         schedule = str(case.schedule) if isinstance(self.schedule, Default) else self.schedule
         return replace(self, gemm=case.gemm, kernel=case.kernel, schedule=schedule)
 

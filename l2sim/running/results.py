@@ -1,23 +1,13 @@
-"""What a simulation returns."""
+"""The records that a simulation returns. figures.py fills them in."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, field, fields, replace
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from l2sim.base.tabular import Frame, Tabular, frame_of
-from l2sim.engines.costs import TICKS_PER_CYCLE, us_per_tick
-from l2sim.engines.tally import Tally
-from l2sim.frameworks.cann.vector import VectorWork
-from l2sim.hardware import DEFAULT, Soc
-from l2sim.problems import Ints
-from l2sim.running.uncertainty import range_of
-from l2sim.workloads.bounds import traffic_bound_bytes
-from l2sim.workloads.layers import LayersCase
+from l2sim.hardware import DEFAULT
 from l2sim.workloads.serving import ServedRun
-from l2sim.workloads.starts import COLD_WEIGHTS
-from l2sim.workloads.workload import Workload, launch_cost_us
+from l2sim.workloads.workload import Workload
 
 PIPES = ("cube", "mte1", "mte2", "fixpipe")
 VECTOR = "vector"
@@ -98,9 +88,10 @@ class Explanation:
 
 
 class Totals(NamedTuple):
-    """The main figures of a run, for those who make many. Hits and misses are as in Traffic.
+    """The main figures of a run, for a study that makes many. Hits and misses are counted as in Traffic.
 
-    `times_us` is by assumption about the chip. It is empty if the run cannot be made, for `reason`.
+    `times_us` has a time under each assumption about the chip. If the run cannot be made, it is empty and
+    `reason` says why.
     """
 
     times_us: dict[str, float]
@@ -124,7 +115,7 @@ class Totals(NamedTuple):
 
 @dataclass(frozen=True)
 class OperatorResult:
-    """One launch of an operator of Layers. All `count` of them take `share` of the whole time."""
+    """One launch of an operator of a Sequence. All `count` of them take `share` of the whole time."""
 
     name: str
     count: int
@@ -140,16 +131,36 @@ class OperatorResult:
 
 @dataclass(frozen=True)
 class Result(Tabular):
-    """One simulated launch. `time_us` includes the launch cost, and `cycles` does not.
+    """What one simulation predicts. `simulate` returns it, and nothing in it is a measurement.
 
-    `memory_write_bytes` includes lines that the launch leaves dirty in L2, although their write-back
-    is not timed. `pipe_ratios` are busy time over core time, each summed over the cores, as in Ascend's
-    profiler; the vector cores' are there if they are used. Only the analytic engine gives an
-    `explanation`, and only Layers have `operators`. No order of these tiles, under any policy, reads less
-    from memory than `traffic_bound_bytes`, which a GEMM and attention have.
+    Attributes:
+        soc: The chip's name.
+        engine: The engine that ran: "event", "simpy" or "analytic".
+        cache: The model of L2 that an event engine used: "line" or "block".
+        time_us: The device's time, with the fixed cost of each launch.
+        cycles: The time of the cores' work alone, without that cost.
+        pipe_ratios: Each pipe's busy time over the cores' time, as in Ascend's profiler. The vector cores'
+            pipes are there if they are used.
+        memory_utilisation: The share of the time for which memory is busy.
+        operands: The counters of each tensor.
+        cores: The times and counters of each core.
+        schedule: The order of the tiles, with every parameter spelt out.
+        tile: The size of a tile, such as "128x256x256".
+        tiles: The number of tiles.
+        flops: The useful operations.
+        padded_flops: The operations that the cube executes, which include the padding of edge tiles.
+        notes: What you should know before trusting the result.
+        explanation: The analytic engine's account of the time. Other engines give None.
+        operators: A row for each operator, if the work is a Sequence.
+        traffic_bound_bytes: The least that any order of these tiles can read from memory, under any policy.
+            Only a GEMM and attention have such a bound.
+        low_us: The lower end of the range in which four of five unseen measurements of such work should lie.
+        high_us: The upper end of that range.
+        range_basis: A sentence that names the measurements behind the range, or says why there are none.
+        served: Which step of which model this is, if it is one.
 
-    Four of five unseen measurements of such work should lie from `low_us` to `high_us`. `range_basis` is a
-    sentence that names the measurements behind that range, or says why there are none.
+    `memory_write_bytes` includes the lines that a launch leaves dirty in L2, although writing them back is
+    not timed.
     """
 
     soc: str
@@ -173,8 +184,8 @@ class Result(Tabular):
     low_us: float | None = None
     high_us: float | None = None
     range_basis: str = field(default="", repr=False)
-    served: ServedRun | None = field(default=None, repr=False, compare=False)  # for a step of a model
-    # What was run, so that a picture can run it again.
+    served: ServedRun | None = field(default=None, repr=False, compare=False)
+    # These say what was run, so that a picture can run it again.
     _case: Workload | None = field(default=None, repr=False, compare=False)
     _start: str = field(default="cold", repr=False, compare=False)
 
@@ -201,13 +212,13 @@ class Result(Tabular):
     @property
     def bottleneck(self) -> str:
         """The busiest pipe; or "memory", if that pipe is waiting on a memory that is nearly always busy."""
-        return _bottleneck(self.pipe_ratios, self.memory_utilisation)
+        return bottleneck_of(self.pipe_ratios, self.memory_utilisation)
 
     def _total(self, counter: str) -> int:
         return sum(getattr(traffic, counter) for traffic in self.operands.values())
 
     def summary(self) -> dict[str, Any]:
-        """The figures that fit one row of a table."""
+        """Return the figures that fit one row of a table."""
         keys = (
             *("soc", "schedule", "tile", "engine", "cache", "time_us", "low_us", "high_us"),
             *("tflops", "tiles", "block_dim"),
@@ -219,12 +230,12 @@ class Result(Tabular):
         return self.summary()
 
     def to_dict(self) -> dict[str, Any]:
-        """What `--json` prints."""
+        """Return what `--json` prints."""
         whole = asdict(replace(self, _case=None))
         return self.summary() | {key: value for key, value in whole.items() if not key.startswith("_")}
 
     def to_frame(self) -> Frame:
-        """One row for each operand; or for each operator of Layers."""
+        """Return one row for each operand, or for each operator of a Sequence."""
         if self.operators:
             return frame_of(map(asdict, self.operators))
         rows = self.operands.items()
@@ -251,7 +262,7 @@ class MissCurve(Tabular):
         return dict(vars(self))
 
     def to_frame(self) -> Frame:
-        """One row for each size, with `miss_ratios.NAME` and `memory_read_bytes.NAME` for each operand."""
+        """Return one row for each size, with columns such as `miss_ratios.A` and `memory_read_bytes.A`."""
         columns = {
             f"{figure}.{operand}": values
             for figure in ("miss_ratios", "memory_read_bytes")
@@ -264,159 +275,17 @@ def _hit_rate(hits: int, misses: int) -> float:
     return hits / (hits + misses) if hits else 0.0
 
 
-def _bottleneck(busy: Mapping[str, float], memory_utilisation: float) -> str:
+def bottleneck_of(busy: Mapping[str, float], memory_utilisation: float) -> str:
+    """Return the busiest pipe, or "memory" if that pipe moves data and memory is nearly always busy."""
     busiest = max(busy, key=busy.__getitem__)
     return (
         "memory" if busiest not in ("cube", "mte1", VECTOR) and memory_utilisation >= _SATURATED else busiest
     )
 
 
-def time_of(ticks: int, case: Workload, start: str) -> float:
-    """In microseconds, of a launch whose cube cores take `ticks`, with any work of the vector cores."""
-    cube_us = ticks * us_per_tick(case.soc)
-    return launch_cost_us(case) + cube_us + case.vector_work(start).added_us(cube_us, case.soc)
-
-
-def _with_vector_bound(ratios: dict[str, float], work: VectorWork, ticks: int, soc: Soc) -> dict[str, float]:
-    """Where vector work in closed form outlasts the cube's `ticks`, make the ratios shares of that work."""
-    stretch = work.beside_cube_us(soc) / (ticks * us_per_tick(soc))
-    if stretch <= 1:
-        return ratios
-    return {pipe: ratio / stretch for pipe, ratio in ratios.items()} | {VECTOR: 1.0}
-
-
-def _vector_traffic(work: VectorWork, soc: Soc) -> dict[str, Traffic]:
-    """As one more operand. It has no hits or misses, since a profiler's hit rate is the cube cores' alone."""
-    if not work.passes:
-        return {}
-    read_bytes = sum(step.read_bytes for step in work.passes)
-    written_bytes = sum(step.written_bytes for step in work.passes)
-    fetched_bytes = sum(step.fetched_bytes(soc, work.missing) for step in work.passes)
-    # A pass that works in turns with the cube writes the C that the cube's counts already have.
-    stored_bytes = sum(step.written_bytes for step in work.passes if not step.turns)
-    return {VECTOR: Traffic(0, 0, 0, 0, 0, read_bytes, written_bytes, fetched_bytes, stored_bytes, None)}
-
-
-def _written_sectors(tally: Tally) -> list[int]:
-    """To memory, by operand."""
-    return list((tally.by_operand["written_through"] + tally.written_back + tally.newly_dirty).tolist())
-
-
-def _busy_ticks(tally: Tally) -> list[Ints]:
-    """For each of PIPES and VECTOR_PIPES, by core."""
-    loads, work, stores = tally.vector_ticks + np.zeros((3, len(tally.cube_ticks)), np.int64)
-    mte2, fixpipe = tally.by_core["read_ticks"] - loads, tally.by_core["write_ticks"] - stores
-    return [tally.cube_ticks, tally.mte1_ticks, mte2, fixpipe, loads, work, stores]
-
-
 def totals_of(result: Result) -> Totals:
+    """Return the main figures of a Result."""
     counters = map(result._total, ("read_hits", "read_misses", "memory_read_bytes", "memory_write_bytes"))
     hits, misses, read_bytes, written_bytes = counters
     figures = hits, misses, read_bytes, written_bytes, result.bottleneck, result.schedule or ""
     return Totals({DEFAULT: result.time_us}, result.flops, *figures)
-
-
-def totals_from(tally: Tally, case: Workload, start: str, flops: int, schedule: str) -> Totals:
-    """Those of the Result that one launch's tally would give, without the cost of making it."""
-    soc = case.soc
-    busy = {pipe: ticks.sum() for pipe, ticks in zip(PIPES + VECTOR_PIPES, _busy_ticks(tally), strict=True)}
-    is_vector_bound = case.vector_work(start).beside_cube_us(soc) > tally.ticks * us_per_tick(soc)
-    return Totals(
-        times_us={DEFAULT: time_of(tally.ticks, case, start)},
-        flops=flops,
-        read_hits=int(tally.counts["read_hits"].sum()),
-        read_misses=int(tally.counts["read_misses"].sum()),
-        memory_read_bytes=int(tally.counts["fetched"].sum()) * soc.sector_bytes,
-        memory_write_bytes=sum(_written_sectors(tally)) * soc.sector_bytes,
-        bottleneck=VECTOR if is_vector_bound else _bottleneck(busy, tally.memory_ticks / tally.ticks),
-        schedule=schedule,
-    )
-
-
-def with_time(result: Result, time_us: float) -> Result:
-    """Return a newly simulated Result with another time, and with the range that goes with that time."""
-    assert result._case
-    work = result._case.describe()
-    return replace(
-        result, time_us=time_us, **range_of(time_us, result._case.soc, work.kind, work.dtype)._asdict()
-    )
-
-
-def result_of_layers(tallies: Sequence[Tally], case: LayersCase, notes: Sequence[str], **how: Any) -> Result:
-    """Layer follows layer, so a line counts as written when it is evicted, and not when it is left dirty."""
-    tallies = [replace(tally, newly_dirty=0 * tally.newly_dirty) for tally in tallies]
-    pairs = list(zip(case.links, tallies, strict=True))
-    times_us = [time_of(tally.ticks, link.case, COLD_WEIGHTS) for link, tally in pairs]
-    total_us = sum(link.times * time_us for link, time_us in zip(case.links, times_us, strict=True))
-    operators, of_vectors = [], np.zeros(4, np.int64)
-    for ((name, own, count), tally), time_us in zip(pairs, times_us, strict=True):
-        totals = totals_from(tally, own, COLD_WEIGHTS, own.describe().flops, str(own.plan.schedule))
-        read_bytes, written_bytes = totals.memory_read_bytes, totals.memory_write_bytes
-        for vector in _vector_traffic(own.vector_work(COLD_WEIGHTS), own.soc).values():
-            evicted_bytes = vector.memory_write_bytes * (vector.memory_write_bytes > own.soc.l2_size_bytes)
-            moved = vector.read_bytes, vector.written_bytes, vector.memory_read_bytes, evicted_bytes
-            of_vectors += count * np.array(moved)
-            read_bytes, written_bytes = read_bytes + vector.memory_read_bytes, written_bytes + evicted_bytes
-        traffic = totals.l2_read_hit_rate, read_bytes, written_bytes
-        speed = count * time_us / total_us, time_us, totals.flops / time_us / 1e6
-        operators.append(OperatorResult(name, count, *speed, *traffic, totals.bottleneck, totals.schedule))
-    first, *later = (tally * link.times for link, tally in pairs)
-    whole = result_from(sum(later, first), case, "cold", notes, **how)
-    loaded, stored, fetched, evicted = of_vectors.tolist()
-    vectors = {VECTOR: Traffic(0, 0, 0, 0, 0, loaded, stored, fetched, evicted, None)} if loaded else {}
-    return replace(
-        with_time(whole, total_us), operators=tuple(operators), operands={**whole.operands, **vectors}
-    )
-
-
-def result_from(tally: Tally, case: Workload, start: str, notes: Sequence[str], **how: Any) -> Result:
-    """`notes` are the engine's, and `how` has the Result's fields that say how the case was run."""
-    soc, work = case.soc, case.describe()
-    counts, sector_bytes = tally.by_operand, soc.sector_bytes
-    totals = {name: counts[name].tolist() for name in counts.dtype.names or ()}
-    written = _written_sectors(tally)
-    copied = [own.name for own in fields(Traffic) if own.name in totals]
-    traffic = {
-        name: Traffic(
-            **{counter: totals[counter][index] for counter in copied},
-            memory_read_bytes=totals["fetched"][index] * sector_bytes,
-            memory_write_bytes=written[index] * sector_bytes,
-            distinct_bytes=distinct_bytes,
-        )
-        for index, (name, distinct_bytes) in enumerate(work.operands.items())
-        if totals["read_bytes"][index] or totals["written_bytes"][index]
-    }
-    times_us = np.array([tally.core_ticks, *_busy_ticks(tally)]) * us_per_tick(soc)
-    lines = tally.by_core[["read_hits", "read_misses", "write_hits", "write_misses"]]
-    per_core = zip(times_us.T.tolist(), lines.tolist(), strict=True)
-    split = 1 + len(PIPES)
-    cores = tuple(
-        CoreActivity(core, *times[:split], *met, *times[split:])
-        for core, (times, met) in enumerate(per_core)
-        if times[0]
-    )
-    core_us, *busy_us = times_us.sum(axis=1).tolist()
-    pipes = PIPES + VECTOR_PIPES if any(busy_us[len(PIPES) :]) else PIPES
-    ratios = {pipe: busy / core_us for pipe, busy in zip(pipes, busy_us, strict=False)}
-    vector_work = case.vector_work(start)
-    time_us = time_of(tally.ticks, case, start) + (work.launches - 1) * launch_cost_us(case)
-    return Result(
-        soc=soc.name,
-        time_us=time_us,
-        **range_of(time_us, soc, work.kind, work.dtype)._asdict(),
-        cycles=tally.ticks / TICKS_PER_CYCLE,
-        pipe_ratios=_with_vector_bound(ratios, vector_work, tally.ticks, soc),
-        memory_utilisation=tally.memory_ticks / tally.ticks,
-        operands=traffic | _vector_traffic(vector_work, soc),
-        cores=cores,
-        schedule=work.schedule,
-        tile=work.tile,
-        tiles=work.tiles,
-        flops=work.flops,
-        padded_flops=work.padded_flops,
-        notes=(*case.notes(), *notes),
-        traffic_bound_bytes=traffic_bound_bytes(case, start),
-        _case=case.on(soc),
-        _start=start,
-        **how,
-    )

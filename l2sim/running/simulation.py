@@ -1,4 +1,4 @@
-"""Gemm, Soc, Kernel and schedule in; Result out."""
+"""The public calls that make one run: a problem and a chip go in, and a Result comes out."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
@@ -11,25 +11,26 @@ from l2sim.base.settings.units import MIB
 from l2sim.base.settings.values import as_list, several, size
 from l2sim.hardware import DEFAULT, DEFAULT_SOC, Soc, SocLike, chip_for
 from l2sim.problems import DEFAULT_KERNEL, Gemm, KernelLike
-from l2sim.problems.layers import Layers
 from l2sim.program.tensors import tensors_of
 from l2sim.running import Progress
 from l2sim.running.model import EVENT_ENGINE, Model
 from l2sim.running.results import MissCurve, Result
 from l2sim.schedules.families import ScheduleLike
-from l2sim.workloads.chain import ChainCase
 from l2sim.workloads.gemm import GemmCase
+from l2sim.workloads.kinds import as_problem, case_for, kind_of, members_of
+from l2sim.workloads.sequence import Chain
+from l2sim.workloads.sequence_case import LinkCase, SequenceCase
 from l2sim.workloads.serving import DEFAULT_START, Setup, check_types, setup_for
 from l2sim.workloads.streams import Read, Write
-from l2sim.workloads.tiled import Compute
-from l2sim.workloads.work import Work, case_for, replaying
+from l2sim.workloads.tiled import Compute, replaying
+from l2sim.workloads.workload import Problem
 
 MAX_CURVE_SIZES = 4096
 _CURVE_SIZES_PER_OCTAVE = 16
 
 
 def simulate(
-    gemm: Work,
+    gemm: Problem,
     soc: SocLike = DEFAULT_SOC,
     schedule: ScheduleLike | None = None,
     *,
@@ -41,30 +42,46 @@ def simulate(
     assume: str = DEFAULT,
     progress: Progress | None = None,
 ) -> Result:
-    """Predict one launch of a Gemm, an Attention or a TiledKernel; or all those of Layers.
+    """Predict the time and the traffic of some work on a chip.
 
-    A `schedule` or a layout that is left out is the kernel's own, as it is in `tune`.
-    `start` is "cold" (an empty L2), "warm" (the same launch has just run), "rotating" (it has just
-    run on other inputs, into the same output), "dirty" (L2 is full of another kernel's dirty lines),
-    "cold-weights" (it has just run with another B) or "weights:N" (it runs in a loop over N copies of B).
-    `kernel="cann"` is CANN's own matmul, which chooses its own tile and order. It is the default for a step
-    of a model, unless a schedule or a tile is given.
-    `l2_capacity` is "full", "safe" or a fraction.
+    Args:
+        gemm: The work: a Gemm, an Attention, a StateUpdate, a TiledKernel, or a Sequence of any of them.
+        soc: The chip: a preset's name, the path of a TOML or ini file, or a Soc.
+        schedule: The order of the tiles, as text such as "n-group:width=8" or as a function. The default is
+            the kernel's own order, as in `tune`.
+        kernel: How a core computes a tile: a name, a TOML file or a Kernel. "cann" is CANN's own matmul,
+            which chooses its tile and order. That is the default for a step of a model, unless a schedule or
+            a tile is given.
+        engine: "event"; "analytic", which is far quicker and takes only a GEMM; or "simpy", the slow
+            reference.
+        cache: The event engine's model of L2: "line", which is exact, or "block", which is quicker.
+        start: What L2 holds at the start. It is empty for "cold". The same work has just run for "warm"; it
+            has run on other inputs for "rotating", and on other weights for "cold-weights". "weights:N" is a
+            loop over N copies of the weights, and "dirty" is an L2 full of another kernel's writes.
+        l2_capacity: How much of L2 the work may use: "full", "safe" or a fraction. The default is the chip's.
+        assume: The name of one of the chip's open assumptions, under which to run.
+        progress: A function that is called with the transfers done and the transfers in all.
+
+    Returns:
+        The time, its likely range on a board, and the counters of L2 and memory.
+
+    Raises:
+        InputError: If an argument is wrong, if the chip cannot run the work, or if the engine cannot model
+            it.
     """
-    chip = chip_for(soc, l2_capacity, assume)
-    kernel, start, served = setup_of(gemm, chip, schedule, kernel, start)
-    result = Model(engine, cache, start).run(case_for(gemm, chip, schedule, kernel), progress)
-    if isinstance(gemm, Layers):
-        return replace(result, notes=(*gemm.notes, *result.notes), served=served)
-    return result
+    chip, problem = chip_for(soc, l2_capacity, assume), as_problem(gemm) or gemm
+    kernel, start, served = setup_of(problem, chip, schedule, kernel, start)
+    result = Model(engine, cache, start).run(case_for(problem, chip, schedule, kernel), progress)
+    return replace(result, served=served) if served else result
 
 
-def setup_of(work: Work, soc: Soc, schedule: ScheduleLike | None, kernel: KernelLike, start: str) -> Setup:
+def setup_of(
+    problem: Problem, soc: Soc, schedule: ScheduleLike | None, kernel: KernelLike, start: str
+) -> Setup:
     """Return the kernel and the start that `simulate` uses. Refuse a model whose types the chip lacks."""
-    if not isinstance(work, Layers):
-        return Setup(kernel, start)
-    check_types(work.served, (each.work for each in work.operators if isinstance(each.work, Gemm)), [soc])
-    return setup_for(work.served, [soc], kernel, start, chooses=schedule is not None)
+    served = kind_of(problem).served_model(problem)
+    check_types(served, members_of(problem, GemmCase.key), [soc])
+    return setup_for(served, [soc], kernel, start, chooses=schedule is not None)
 
 
 def miss_curve(
@@ -77,10 +94,23 @@ def miss_curve(
     start: str = "cold",
     assume: str = DEFAULT,
 ) -> MissCurve:
-    """Each operand's misses in every size of L2, from one pass of the analytic engine.
+    """Find each operand's misses in every size of L2, from one pass of the analytic engine.
 
-    `sizes`, such as ["64MiB", "96MiB"], are what the kernel gets to use. Without them, the curve runs
-    from 1 MiB to where everything fits. The schedule stays the one chosen for the chip's own L2.
+    Args:
+        gemm: The GEMM.
+        soc: As in `simulate`.
+        schedule: As in `simulate`. It stays the order that suits the chip's own L2.
+        kernel: As in `simulate`.
+        sizes: The sizes of L2 that the kernel gets to use, such as ["64MiB", "96MiB"]. By default the curve
+            runs from 1 MiB to where everything fits.
+        start: As in `simulate`.
+        assume: As in `simulate`.
+
+    Returns:
+        The share of reads that miss, and the bytes read from memory, at each size.
+
+    Raises:
+        InputError: If an argument is wrong, or if the chip cannot run the GEMM.
     """
     from l2sim.running import analytic_report as report
 
@@ -93,15 +123,15 @@ def miss_curve(
 
 
 def _curve_sizes(case: GemmCase) -> list[int]:
-    own = case.soc.l2_size_bytes
+    chip_bytes = case.soc.l2_size_bytes
     tensors = sum(tensor.size_bytes for tensor in tensors_of(case.gemm, case.plan.slices).values())
-    low, high = floor(log2(min(MIB, own, tensors))), ceil(log2(2 * max(own, tensors)))
+    low, high = floor(log2(min(MIB, chip_bytes, tensors))), ceil(log2(2 * max(chip_bytes, tensors)))
     spaced = np.logspace(low, high, (high - low) * _CURVE_SIZES_PER_OCTAVE + 1, base=2)
-    return sorted({own, *map(round, spaced.tolist())})
+    return sorted({chip_bytes, *map(round, spaced.tolist())})
 
 
 def simulate_chain(
-    gemms: Sequence[Gemm],
+    gemms: Iterable[Gemm],
     soc: SocLike = DEFAULT_SOC,
     schedule: ScheduleLike | Sequence[ScheduleLike | None] | None = None,
     *,
@@ -112,10 +142,26 @@ def simulate_chain(
     assume: str = DEFAULT,
     progress: Progress | None = None,
 ) -> list[Result]:
-    """Predict launches in which each one's C is the next one's A, and may still be in L2.
+    """Predict GEMMs in which each one's C is the next one's A, and may still be in L2.
 
-    `schedule` and `kernel` serve all the GEMMs, or are lists with one entry for each.
+    Args:
+        gemms: The GEMMs, in order.
+        soc: As in `simulate`.
+        schedule: One order for all the GEMMs, or a list with one for each.
+        kernel: One kernel for all the GEMMs, or a list with one for each.
+        engine: "event" or "simpy".
+        start: What L2 holds before the first GEMM, as in `simulate`.
+        l2_capacity: As in `simulate`.
+        assume: As in `simulate`.
+        progress: As in `simulate`.
+
+    Returns:
+        A Result for each GEMM. For their total, give `simulate` a Chain.
+
+    Raises:
+        InputError: As in `simulate`, or if a C and the next A differ in size, type or layout.
     """
+    gemms = list(gemms)
     chip = chip_for(soc, l2_capacity, assume)
     schedules = as_list(schedule, len(gemms))
     kernels = as_list(kernel, len(gemms))
@@ -123,10 +169,10 @@ def simulate_chain(
         raise InputError(
             "a chain needs at least one GEMM, and any list of schedules or kernels must match it"
         )
-    links = (GemmCase.of(gemm, chip, *how) for gemm, *how in zip(gemms, schedules, kernels, strict=True))
-    return Model(EVENT_ENGINE.parse("engine", engine), "line", start).run_links(
-        ChainCase(tuple(links)), progress
-    )
+    cases = (GemmCase.of(gemm, chip, *how) for gemm, *how in zip(gemms, schedules, kernels, strict=True))
+    chain = SequenceCase(Chain(gemms), tuple(cases))
+    links = [LinkCase(chain, place) for place in range(len(gemms))]
+    return Model(EVENT_ENGINE.parse("engine", engine), "line", start).run_links(links, progress)
 
 
 def replay(
@@ -142,7 +188,22 @@ def replay(
 ) -> Result:
     """Run one list of reads and writes on each core.
 
-    Lists that have a Compute run as the items of a TiledKernel do, one on each core.
+    Args:
+        streams: A list of Read and Write for each core. Lists that also have a Compute run as the items of a
+            TiledKernel do, one on each core.
+        soc: As in `simulate`.
+        engine: "event" or "simpy".
+        cache: As in `simulate`.
+        start: As in `simulate`.
+        l2_capacity: As in `simulate`.
+        assume: As in `simulate`.
+        progress: As in `simulate`.
+
+    Returns:
+        The time, and the counters of L2 and memory for each operand that the streams name.
+
+    Raises:
+        InputError: If an argument is wrong, or if there are more streams than cores.
     """
     model = Model(EVENT_ENGINE.parse("engine", engine), cache, start)
     chip = chip_for(soc, l2_capacity, assume)

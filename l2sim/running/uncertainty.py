@@ -47,7 +47,7 @@ class TimeRange(NamedTuple):
 
 
 def range_of(time_us: float, soc: Soc, kind: str, dtype: str) -> TimeRange:
-    """Return the range about a predicted time. `kind` and `dtype` are those of a Workload's Description."""
+    """Return the range about a predicted time. `kind` is the `measured_as` of the work's Description."""
     family = stored_ranges().get(soc.family, {})
     if reason := _why_untested(soc, family, kind, dtype):
         basis = f"The range is wide because {reason}."

@@ -3,22 +3,25 @@
 from dataclasses import dataclass
 from functools import cached_property
 
-from l2sim.base.errors import InputError
 from l2sim.frameworks.cann.attention import as_run
 from l2sim.frameworks.cann.vector import VectorWork
-from l2sim.problems import align
+from l2sim.problems import DEFAULT_KERNEL, KernelLike
 from l2sim.problems.attention import MOST_DECODED_TOKENS, Attention, AttentionKernel
+from l2sim.problems.kernel import is_given
 from l2sim.program.attention import AttentionLowering
-from l2sim.program.attention_layout import OPERANDS, K, Q, V
+from l2sim.program.attention_layout import OPERANDS
 from l2sim.program.attention_tasks import AttentionTasks
-from l2sim.program.lists import dirtying
-from l2sim.program.placing import moved
+from l2sim.program.program import Program
+from l2sim.program.sharing import why_line_is_needed
 from l2sim.schedules.families import parse_schedule
 from l2sim.schedules.schedule import Schedule
-from l2sim.schedules.tasks import TaskGrid
-from l2sim.workloads.starts import History, is_loop
-from l2sim.workloads.tasks import TaskCase
-from l2sim.workloads.workload import Description, Launches
+from l2sim.schedules.tasks import Sawtooth, TaskGrid
+from l2sim.workloads.bounds import first_reads_bytes
+from l2sim.workloads.candidates import Schedules
+from l2sim.workloads.placement import Launch
+from l2sim.workloads.starts import History
+from l2sim.workloads.tasks import TaskCase, families_and_orders
+from l2sim.workloads.workload import Changes, Description
 
 ORDERS_UNMEASURED = (
     "No published Ascend measurement compares two orders of attention, so what an order gains is the "
@@ -26,13 +29,44 @@ ORDERS_UNMEASURED = (
 )
 _UNTIMED_CONVERSION = "a quantised KV cache. Converting it is not timed, so a board may be slower"
 _FITTED_FAMILIES = ("a2", "a5")
+_RESOURCES = ("vector_pass_bytes_per_cycle", "l2_bandwidth", "requests_in_flight")
 _BYTES_PER_TASK = 700
 _BYTES_PER_BLOCK = 3000  # a little over the peak that was measured
 
 
 @dataclass(frozen=True)
 class AttentionCase(TaskCase):
+    """Attention, set up to run. Its kernel is part of the problem, so it has no use for a GEMM's."""
+
+    key = "attention"
+    problem_type = Attention
+    search_cache = "block"
+
     work: Attention
+
+    @classmethod
+    def take_kernel(cls, problem: Attention, kernel: KernelLike) -> tuple[Attention, KernelLike]:
+        return problem.replace(kernel=kernel) if is_given(kernel) else problem, DEFAULT_KERNEL
+
+    @classmethod
+    def owners(cls, problem: Attention) -> set[str]:
+        return {"attention", "gemm", "kernel", "schedule"}
+
+    @classmethod
+    def spellings(cls, problem: Attention) -> dict[str, str]:
+        return {"kernel": "attention.kernel", "window": "attention.window"}
+
+    @classmethod
+    def changed(cls, problem: Attention, changes: Changes) -> Attention:
+        """Apply the changes. A key such as `dtype` or `tile`, which a GEMM also has, means attention's."""
+        owners = ("gemm", "kernel", "attention")
+        return problem.replace(
+            **{key: value for owner in owners for key, value in changes.get(owner, {}).items()}
+        )
+
+    @classmethod
+    def caveats(cls, problem: Attention) -> list[str]:
+        return [ORDERS_UNMEASURED]
 
     @cached_property
     def tasks(self) -> AttentionTasks:
@@ -52,7 +86,7 @@ class AttentionCase(TaskCase):
         return self.tasks.grid
 
     @property
-    def own_order(self) -> Schedule:
+    def usual_order(self) -> Schedule:
         return parse_schedule(self.kernel.order)
 
     @property
@@ -65,19 +99,34 @@ class AttentionCase(TaskCase):
         blocks = self._lowering.distinct_blocks
         return self.grid.tiles * _BYTES_PER_TASK + blocks * _BYTES_PER_BLOCK
 
-    def launches(self, start: str) -> Launches:
-        """Q has the part of A in a start, and K and V that of B."""
-        if is_loop(start):
-            raise InputError(f"start is {start}, but attention has no weights; cold-weights renews K and V")
+    def lower(self) -> list[Launch]:
+        """Lower the attention. A start treats Q like a GEMM's A, and K and V like its B."""
         self.soc.check_vectors("attention")
         self.tasks.check_fit()
-        program, history = self._lowering.program(), History.of(start)
-        earlier = [dirtying(program, self.soc)] if start == "dirty" else []
-        if history.launches:
-            fresh = [operand for operand, side in ((Q, "a"), (K, "b"), (V, "b")) if side in history.fresh]
-            past = align(program.end_address, self.soc.line_size_bytes)
-            earlier = [moved(program, dict.fromkeys(fresh, past), self.soc)]
-        return Launches(earlier, [program], [self.plan])
+        work = self.work
+        is_prefill = work.causal or (work.lengths == work.kv_lengths).all()
+        # K and V come from the KV cache in decoding, and whenever they are paged.
+        handed_over = ("Q", "K", "V") if is_prefill and not work.page_size else ("Q",)
+        return [Launch(self._lowering.program(), self.plan, ("Q",), ("K", "V"), handed_over, "O")]
+
+    def why_not_block_cache(self, program: Program) -> str:
+        if self.soc.l2_index != "hashed":
+            return "conflicts in the sets may decide what hits"
+        return why_line_is_needed(program, self.soc, tiled=False)
+
+    def refinements(self, wanted: Schedules) -> list["AttentionCase"]:
+        """Return this order with K and V walked back and forth, if sawtooth is among the families."""
+        if isinstance(self.schedule, Sawtooth) or Sawtooth not in families_and_orders(wanted)[0]:
+            return []
+        return [self.with_schedule(Sawtooth(self.schedule))]
+
+    def resources(self) -> list[str]:
+        return [f"macs_{self.work.dtype}", *_RESOURCES]
+
+    def traffic_bound_bytes(self, start: str) -> int:
+        sizes = self.work.distinct_bytes()
+        sides = {"a": sizes["Q"], "b": sizes["K"] + sizes["V"]}
+        return first_reads_bytes(sides, History.of(start), self.usable_l2_bytes)
 
     def vector_work(self, start: str) -> VectorWork:
         return VectorWork(
@@ -92,13 +141,13 @@ class AttentionCase(TaskCase):
             tiles=len(self.plan),
             flops=self.work.flops,
             padded_flops=self.tasks.padded_flops,
-            kind="" if self._untested else self._phase,
+            measured_as="" if self._untested else self._phase,
             dtype=self.work.dtype,
         )
 
     @property
     def _phase(self) -> str:
-        """A few tokens on a longer context count as decoding, as in speculative decoding."""
+        """Either "prefill" or "decode". A few tokens on a longer context are speculative decoding."""
         length = self.work.lengths.max()
         return (
             "decode" if length <= MOST_DECODED_TOKENS and length < self.work.kv_lengths.max() else "prefill"
@@ -106,7 +155,7 @@ class AttentionCase(TaskCase):
 
     @property
     def _untested(self) -> list[str]:
-        """What this attention has that no measured one has. A window or a chunk only shortens the walk."""
+        """The features of this attention that no measured one has."""
         work = self.work
         is_sparse = (work.top_k or work.compression) and not work.indexer
         features = {

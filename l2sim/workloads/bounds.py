@@ -5,55 +5,63 @@ from math import ceil
 
 import numpy as np
 
+from l2sim.hardware import Soc
+from l2sim.problems import Gemm, ceil_div
 from l2sim.problems.kernel import PARTIAL_SUMS
-from l2sim.workloads.attention import AttentionCase
-from l2sim.workloads.gemm import GemmCase, distinct_bytes
+from l2sim.schedules.plan import Plan
 from l2sim.workloads.starts import History
-from l2sim.workloads.workload import Workload
 
-_STRETCHES = (0.25, 0.5, 0.75, 1, 1.5, 2, 3, 4)  # to try, in sizes of L2. Each gives a true bound.
-
-
-def traffic_bound_bytes(case: Workload, start: str) -> int | None:
-    """None for work other than a GEMM or attention."""
-    l2_bytes = case.ways * case.soc.l2_sets * case.soc.line_size_bytes
-    if isinstance(case, AttentionCase):
-        sizes = case.work.distinct_bytes()
-        return _first_reads({"a": sizes["Q"], "b": sizes["K"] + sizes["V"]}, History.of(start), l2_bytes)
-    if not isinstance(case, GemmCase):
-        return None
-    history, sizes = case.history(start), distinct_bytes(case.gemm)
-    once = _first_reads({"a": sizes["A"], "b": sizes["B"]}, history, l2_bytes)
-    if sizes["A"] + sizes["B"] <= l2_bytes:
-        return once
-    # The stronger bound needs each tile to read its whole strips before its sums leave the core.
-    if case.plan.gemm != case.gemm or PARTIAL_SUMS in case.plan.kernel.separate:
-        return once
-    is_cold = history.fresh >= {"a", "b"}
-    return max(
-        once, sum(count * _reads_of(case, *part, l2_bytes, is_cold) for part, count in _parts(case).items())
-    )
+_STRETCHES = (0.25, 0.5, 0.75, 1, 1.5, 2, 3, 4)  # These are in sizes of L2. Each gives a true bound.
 
 
-def _first_reads(sizes_bytes: dict[str, int], history: History, l2_bytes: int) -> int:
-    """Every input, less what an earlier launch can have left in L2."""
+def distinct_bytes(gemm: Gemm) -> dict[str, int]:
+    """Return how many bytes of A, B and C the GEMM uses. An empty group uses none."""
+    live = (gemm.groups.rows > 0) & (gemm.groups.depth > 0)
+    rows, depth = gemm.groups.rows[live], gemm.groups.depth[live]
+    return {
+        "A": ceil_div(sum((rows * depth).tolist()) * gemm.input_bits, 8),
+        "B": ceil_div(int(depth.sum()) * gemm.n * gemm.weights * gemm.b_bits, 8),
+        "C": ceil_div(int(rows.sum()) * gemm.n * gemm.output_bits, 8),
+    }
+
+
+def first_reads_bytes(sizes_bytes: dict[str, int], history: History, l2_bytes: int) -> int:
+    """Return the size of the inputs "a" and "b", less what an earlier launch can have left in L2."""
     reused_bytes = sum(
         size for side, size in sizes_bytes.items() if history.loops or side not in history.fresh
     )
     return sum(sizes_bytes.values()) - min(reused_bytes, l2_bytes)
 
 
-def _parts(case: GemmCase) -> Counter[tuple[int, int]]:
-    """The rows and depth of each group's slices of K. No two of them share a byte of A or B."""
-    items = case.plan.items
-    _, firsts = np.unique(items.group * case.plan.slices + items.k_slice, return_index=True)
-    rows, depths = case.gemm.groups.rows[items.group[firsts]], (items.k_end - items.k_begin)[firsts]
+def gemm_bound_bytes(gemm: Gemm, plan: Plan, soc: Soc, history: History, l2_bytes: int) -> int:
+    """Return the least that any order of the Plan's tiles reads from memory."""
+    sizes = distinct_bytes(gemm)
+    once = first_reads_bytes({"a": sizes["A"], "b": sizes["B"]}, history, l2_bytes)
+    if sizes["A"] + sizes["B"] <= l2_bytes:
+        return once
+    # The stronger bound needs each tile to read its whole strips before its sums leave the core.
+    if plan.gemm != gemm or PARTIAL_SUMS in plan.kernel.separate:
+        return once
+    is_cold = history.fresh >= {"a", "b"}
+    parts = _independent_parts(plan).items()
+    return max(once, sum(count * _least_reads(plan, soc, *part, l2_bytes, is_cold) for part, count in parts))
+
+
+def _independent_parts(plan: Plan) -> Counter[tuple[int, int]]:
+    """Count the rows and depth of each group's slices of K. No two of them share a byte of A or B."""
+    items = plan.items
+    _, firsts = np.unique(items.group * plan.slices + items.k_slice, return_index=True)
+    rows, depths = plan.gemm.groups.rows[items.group[firsts]], (items.k_end - items.k_begin)[firsts]
     return Counter(zip(rows.tolist(), depths.tolist(), strict=True))
 
 
-def _reads_of(case: GemmCase, rows: int, depth: int, l2_bytes: int, is_cold: bool) -> int:
-    """Cut the run into stretches that each fetch as much. One finishes no more of C than its bytes allow."""
-    gemm, kernel, soc = case.gemm, case.plan.kernel, case.soc
+def _least_reads(plan: Plan, soc: Soc, rows: int, depth: int, l2_bytes: int, is_cold: bool) -> int:
+    """Return a bound in bytes on the reads of one part.
+
+    Cut the run into stretches that each fetch the same amount. A stretch can finish only those elements of C
+    whose row of A and column of B it had at hand, so a least number of stretches is needed.
+    """
+    gemm, kernel = plan.gemm, plan.kernel
     row_bytes, column_bytes = depth * gemm.input_bits / 8, depth * gemm.weights * gemm.b_bits / 8
     held_bytes = l2_bytes + (soc.cores * soc.l1_size_bytes if kernel.resident else 0)
     in_progress = soc.cores * kernel.tile_m * kernel.tile_n  # elements of C, at a cut

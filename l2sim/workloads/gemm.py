@@ -1,6 +1,6 @@
 """One GEMM on one chip, with one kernel and one schedule."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -14,21 +14,24 @@ from l2sim.frameworks.framework import CHIP, Code, Faults, Framework
 from l2sim.hardware import Soc
 from l2sim.problems import Gemm, Kernel, KernelLike, align, ceil_div, load_kernel
 from l2sim.problems.kernel import PARTIAL_SUMS, check_fit, drains_per_tile
-from l2sim.problems.layers import Layers
-from l2sim.problems.named_shapes import ShapeList
-from l2sim.program.lists import dirtying
+from l2sim.program.listing import TileOrder
 from l2sim.program.lowering import check_pipeline, lower, padded_depth
 from l2sim.program.passes import split_off_passes, with_passes
 from l2sim.program.program import Program
-from l2sim.program.tensors import OPERANDS, A, C, operands_of
+from l2sim.program.sharing import why_line_is_needed
+from l2sim.program.tensors import OPERANDS, A, B, C, operands_of
 from l2sim.schedules.budget import budget_of
 from l2sim.schedules.cautions import cautions
 from l2sim.schedules.families import Custom, ScheduleLike, as_schedule
 from l2sim.schedules.plan import Plan, count_tiles, make_plan, sub_tiled
 from l2sim.schedules.schedule import Grid, Schedule
+from l2sim.workloads.bounds import distinct_bytes, gemm_bound_bytes
+from l2sim.workloads.candidates import Schedules, list_schedules
 from l2sim.workloads.fused import fused_notes, fused_passes, with_implied_stores
-from l2sim.workloads.starts import History, is_loop
-from l2sim.workloads.workload import Description, Launches, cautions_on, notes_on, usable_ways
+from l2sim.workloads.kinds import kind_of
+from l2sim.workloads.placement import Launch
+from l2sim.workloads.starts import History, Launches, Round, is_loop
+from l2sim.workloads.workload import Description, Workload, cautions_on, notes_on, usable_ways
 
 # A little over the peak resident memory that was measured on a million tiles, and on a million panels.
 _BYTES_PER_ITEM = 500
@@ -36,11 +39,15 @@ _BYTES_PER_PANEL = 600  # for each size of tile, since tiles of one size share t
 
 
 @dataclass(frozen=True)
-class GemmCase:
-    """Its Plan is made when it is first needed, and lasts as long as this object does.
+class GemmCase(Workload):
+    """One GEMM, set up to run. Its Plan is made when it is first needed, and lasts as long as this object.
 
-    If CANN chooses the kernel, only the Plan has the kernel and the order that are run.
+    If CANN chooses the kernel, only the Plan has the kernel and the order that are really run.
     """
+
+    key = "gemm"
+    problem_type = Gemm
+    is_worth_ordering = True
 
     gemm: Gemm
     soc: Soc
@@ -48,30 +55,37 @@ class GemmCase:
     kernel: Kernel
 
     @classmethod
-    def of(cls, gemm: Gemm, soc: Soc, schedule: ScheduleLike | None, kernel: KernelLike) -> "GemmCase":
-        """Build the case as `completed` does, and raise InputError at once if the chip cannot run it."""
-        case = cls.completed(gemm, soc, schedule, kernel)
-        _ = case.plan
-        return case
+    def of(cls, problem: Gemm, soc: Soc, schedule: ScheduleLike | None, kernel: KernelLike) -> "GemmCase":
+        """Set the GEMM up. The kernel's framework supplies any order, layout or setting that is left out."""
+        if not isinstance(problem, Gemm):
+            kind_of(problem)  # This refuses whatever is no work at all.
+            raise InputError(
+                f"this call takes one GEMM, not {problem}; simulate, sweep and size take any work"
+            )
+        given = load_kernel(kernel)
+        order = default_order(problem, given, soc) if schedule is None else as_schedule(schedule)
+        gemm, filled = with_defaults(problem, given, soc)
+        return cls(gemm, soc, order, filled)
 
     @classmethod
-    def completed(cls, gemm: Gemm, soc: Soc, schedule: ScheduleLike | None, kernel: KernelLike) -> "GemmCase":
-        """Build a case from a caller's arguments. The framework supplies whatever they leave out."""
-        if isinstance(gemm, ShapeList | Layers):
-            raise InputError(
-                "this call takes one GEMM, not a model's. tune_shapes, sweep and size take what load_shapes "
-                "gives, and simulate, sweep and size take what load_layers gives"
-            )
-        if not isinstance(gemm, Gemm):
-            raise InputError(f"gemm is {gemm!r}; it must be a Gemm, such as Gemm(m=4096, n=4096, k=4096)")
-        given = load_kernel(kernel)
-        order = default_order(gemm, given, soc) if schedule is None else as_schedule(schedule)
-        gemm, filled = with_defaults(gemm, given, soc)
-        return cls(gemm, soc, order, filled)
+    def take_kernel(cls, problem: Gemm, kernel: KernelLike) -> tuple[Gemm, KernelLike]:
+        return problem, kernel
+
+    @classmethod
+    def owners(cls, problem: Gemm) -> set[str]:
+        return {"gemm", "kernel", "schedule"}
+
+    @property
+    def problem(self) -> Gemm:
+        return self.gemm
+
+    @property
+    def lone_gemm(self) -> "GemmCase":
+        return self
 
     @cached_property
     def operator(self) -> Operator | None:
-        """What CANN would run, if the choice is CANN's."""
+        """The operator that CANN would run, if the kernel is CANN's to choose."""
         if not self.kernel.chosen_by:
             return None
         return operator_for(self.gemm, self.soc, self.schedule, self.kernel)
@@ -90,10 +104,6 @@ class GemmCase:
     @cached_property
     def ways(self) -> int:
         return usable_ways(self.soc, budget_of(self.gemm, self.kernel, self.soc).safety_ratio)
-
-    @property
-    def usable_l2_bytes(self) -> int:
-        return self.ways * self.soc.l2_sets * self.soc.line_size_bytes
 
     @property
     def framework(self) -> Framework:
@@ -126,8 +136,17 @@ class GemmCase:
     def with_schedule(self, schedule: Schedule) -> "GemmCase":
         return GemmCase(self.gemm, self.soc, schedule, self.kernel)
 
+    def reordered(self, change: Callable[[Schedule], Schedule]) -> "GemmCase":
+        return self.with_schedule(change(self.schedule))
+
+    def candidates(self, wanted: Schedules) -> list["GemmCase"]:
+        return list(map(self.with_schedule, list_schedules(wanted, self.grid).values()))
+
+    def resources(self) -> list[str]:
+        return [f"macs_{self.gemm.cube_dtype}"]
+
     def order_key(self) -> object:
-        """Equal for cases that give each core the same work in turn."""
+        """Return a value that is equal for cases which give each core the same work in turn."""
         return self.gemm, self.kernel, self.on(self.soc).plan.digest()
 
     def identity(self) -> Any:
@@ -136,7 +155,7 @@ class GemmCase:
         return [self.gemm.to_dict(), self.kernel.to_dict(), str(self.schedule), order]
 
     def history(self, start: str) -> History:
-        """As the cube finds L2, after any work of the vector cores."""
+        """Return the history as the cube finds it, which is after any work of the vector cores."""
         history = self._history(start)
         if not self.operator or start == "dirty":
             return history
@@ -158,15 +177,43 @@ class GemmCase:
         overflows = sum(distinct_bytes(self.gemm).values()) > self.usable_l2_bytes
         return VectorWork(self.operator.passes, History().fresh if overflows else self._history(start).fresh)
 
+    def lower(self) -> list[Launch]:
+        (program,) = self.launches("cold").measured
+        inputs, weights = (
+            tuple(OPERANDS[operand] for operand in operands_of(frozenset(side))) for side in "ab"
+        )
+        sizes = {"A": distinct_bytes(self.plan.gemm)["A"], "B": program.addresses[C] - program.addresses[B]}
+        sources = [step.source.upper() for step in self.operator.passes] if self.operator else []
+        converted = {
+            name: size for name, size in sizes.items() if name in sources and size < self.soc.l2_size_bytes
+        }
+        return [Launch(program, self.plan, inputs, weights, ("A",), "C", converted)]
+
     def launches(self, start: str) -> Launches:
+        """Lower the GEMM straight to its addresses in each round, which is quicker than moving it there."""
         plan, passes = split_off_passes(self.plan)
-        earlier, measured = lower_in_turn([plan], self.soc, self.history(start))
+        rounds = rounds_of_gemms([plan], self.soc, self.history(start))
         if not self.kernel.is_plain:
-            *earlier, last = with_passes([*earlier, *measured], self.plan, plan.gemm, passes, self.soc)
-            measured = [last]
-        if start == "dirty":
-            earlier = [dirtying(measured[-1], self.soc)]
-        return Launches(earlier, measured, [plan])
+            programs = with_passes([program for (program,) in rounds], self.plan, plan.gemm, passes, self.soc)
+            rounds = [[program] for program in programs]
+        return Launches.of(rounds, [plan], start, self.soc)
+
+    def why_not_block_cache(self, program: Program) -> str:
+        if not self.kernel.is_plain:
+            return super().why_not_block_cache(program)
+        return why_line_is_needed(program, self.soc, self.plan.whole_tiles)
+
+    def traffic_bound_bytes(self, start: str) -> int:
+        return gemm_bound_bytes(self.gemm, self.plan, self.soc, self.history(start), self.usable_l2_bytes)
+
+    def cube_cycles(self) -> float:
+        return self.gemm.flops / 2 / self.soc.macs_per_cycle(self.gemm.cube_dtype)
+
+    def listing(self) -> TileOrder:
+        """Return the order of the tiles, which need not fit the chip's buffers."""
+        if self.operator:
+            return TileOrder(self.operator.plan, self.soc)
+        return TileOrder(make_plan(self.gemm, self.kernel, self.soc, self.schedule), self.soc)
 
     def notes(self) -> list[str]:
         if self.operator:
@@ -207,18 +254,18 @@ class GemmCase:
             tiles=self.plan.tiles,
             flops=self.gemm.flops,
             padded_flops=self._padded_flops(),
-            kind=self._kind,
+            measured_as=self._measured_as,
             dtype=self.gemm.dtype,
         )
 
     @property
-    def _kind(self) -> str:
+    def _measured_as(self) -> str:
         if not self.kernel.chosen_by:
             return "gemm"
         return "cann-plain" if self.gemm.b_bits >= 16 and not self.gemm.group_rows else "cann-other"
 
     def _padded_flops(self) -> int:
-        """What the cube executes: each side of an edge tile is rounded up to its fractal."""
+        """Return what the cube executes: each side of an edge tile is rounded up to its fractal."""
         items, gemm, edge = self.plan.items, self.gemm, self.soc.cube_edge
         panels, rest = divmod(items.k_end - items.k_begin, self.plan.kernel.tile_k)
         panel = padded_depth(self.plan.kernel.tile_k, gemm.input_bits, edge)
@@ -227,32 +274,16 @@ class GemmCase:
         return 2 * gemm.weights * int((area.astype(float) * depth).sum())
 
 
-def distinct_bytes(gemm: Gemm) -> dict[str, int]:
-    live = (gemm.groups.rows > 0) & (gemm.groups.depth > 0)
-    rows, depth = gemm.groups.rows[live], gemm.groups.depth[live]
-    return {
-        "A": ceil_div(sum((rows * depth).tolist()) * gemm.input_bits, 8),
-        "B": ceil_div(int(depth.sum()) * gemm.n * gemm.weights * gemm.b_bits, 8),
-        "C": ceil_div(int(rows.sum()) * gemm.n * gemm.output_bits, 8),
-    }
-
-
-def lower_in_turn(plans: Sequence[Plan], soc: Soc, history: History) -> tuple[list[Program], list[Program]]:
-    """The Programs that ran earlier, and those to measure. In a round, each one's C is the next one's A.
-
-    Outside a loop, one earlier round is enough: under LRU, nothing older than it can be hit, or is dirty.
-    """
-    rounds = [_lower_round(plans, soc, 0, None, history)]
-    while len(rounds) <= history.launches:
-        repeats = not history.fresh or (history.loops and len(rounds) == history.launches)
-        end = rounds[-1][-1].end_address
-        rounds.append(rounds[0] if repeats else _lower_round(plans, soc, end, rounds[0], history))
-    return [program for programs in rounds[:-1] for program in programs], rounds[-1]
+def rounds_of_gemms(plans: Sequence[Plan], soc: Soc, history: History) -> list[Round]:
+    """Return every round of these GEMMs, with their tensors end to end. Each one's C is the next one's A."""
+    first = _lower_round(plans, soc, 0, None, history)
+    return history.rounds(first, lambda address: _lower_round(plans, soc, address, first, history))
 
 
 def _lower_round(
-    plans: Sequence[Plan], soc: Soc, address: int, first: list[Program] | None, history: History
-) -> list[Program]:
+    plans: Sequence[Plan], soc: Soc, address: int, first: Round | None, history: History
+) -> Round:
+    """Lower one round from this address. Tensors that are not fresh stay where the `first` round had them."""
     programs: list[Program] = []
     renewed = operands_of(history.fresh)
     for position, plan in enumerate(plans):

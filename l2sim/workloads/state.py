@@ -5,7 +5,6 @@ from functools import cached_property
 
 import numpy as np
 
-from l2sim.base.errors import InputError
 from l2sim.frameworks.cann.vector import VectorWork
 from l2sim.problems import Ints, ceil_div
 from l2sim.problems.dtypes import ACCUMULATOR_BYTES
@@ -14,11 +13,11 @@ from l2sim.program.flow import ON_VECTOR, FlowBuilder, runs
 from l2sim.program.lowering import with_items
 from l2sim.program.program import READ, WRITE, Phase, Pipeline, Program
 from l2sim.program.tensors import allocate_bytes
-from l2sim.schedules.bands import RowMajor
-from l2sim.schedules.schedule import Schedule, positions_in_runs
+from l2sim.schedules.schedule import positions_in_runs
 from l2sim.schedules.tasks import TaskGrid, check_tasks
+from l2sim.workloads.placement import Launch
 from l2sim.workloads.tasks import TaskCase
-from l2sim.workloads.workload import Description, Launches
+from l2sim.workloads.workload import Description
 
 OPERANDS = ("state_input", "state", "state_output")
 INPUT, STATE, OUTPUT = range(len(OPERANDS))
@@ -33,6 +32,12 @@ _IN_PREFILL = "Its products within each chunk of a prefill are not timed, so a b
 
 @dataclass(frozen=True)
 class StateCase(TaskCase):
+    """A StateUpdate, set up to run."""
+
+    key = "stateupdate"
+    problem_type = StateUpdate
+    is_worth_ordering = False
+
     work: StateUpdate
 
     @cached_property
@@ -46,10 +51,6 @@ class StateCase(TaskCase):
         return TaskGrid.of(self.soc, costs, np.arange(len(costs)), 1, 0)
 
     @property
-    def own_order(self) -> Schedule:
-        return RowMajor()
-
-    @property
     def axes(self) -> tuple[str, str]:
         return "sequences", "heads"
 
@@ -60,14 +61,13 @@ class StateCase(TaskCase):
 
     @property
     def _head_bytes(self) -> tuple[int, int, int]:
-        """One head's share of a token's inputs, of a sequence's state, and of a token's output."""
+        """One head's bytes of a token's inputs, of a sequence's state, and of a token's output."""
         work = self.work
         shares = ceil_div(work.input_bytes, work.heads), ceil_div(work.state_bytes, work.heads)
         return *shares, work.value_dim * work.element_bytes
 
-    def launches(self, start: str) -> Launches:
-        if start != "cold":
-            raise InputError(f"start is {start}, but a state comes from memory in each step; leave it out")
+    def lower(self) -> list[Launch]:
+        """Lower the update. A start treats the state as it does a GEMM's weights."""
         self.soc.check_vectors("linear attention")
         plan, heads, lengths = self.plan, self.work.heads, self._lengths
         sequence, head = plan.items.m, plan.items.n
@@ -79,7 +79,8 @@ class StateCase(TaskCase):
         distinct, shape_of_sequence = np.unique(lengths, return_inverse=True)
         phase = with_items(self._steps(distinct), plan, shape_of_sequence[sequence], bases, plan.successors())
         phase = replace(phase, pipeline=Pipeline(queued=plan.queued), macs_per_cycle=1)
-        return Launches([], [Program(OPERANDS, (phase,), addresses, end)], [plan])
+        program, inputs = Program(OPERANDS, (phase,), addresses, end), (OPERANDS[INPUT],)
+        return [Launch(program, plan, inputs, (OPERANDS[STATE],), inputs, OPERANDS[OUTPUT])]
 
     def _steps(self, lengths: Ints) -> Phase:
         """Build the steps of a task of each length: one for each chunk of its tokens."""

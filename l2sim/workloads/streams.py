@@ -1,24 +1,26 @@
 """Work that is not a GEMM: each core makes a list of strided reads and writes, one at a time."""
 
 import hashlib
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import astuple, dataclass
 from itertools import islice
-from typing import Any, ClassVar, get_args
+from typing import Any, ClassVar, TypeGuard, get_args
 
 import numpy as np
 
 from l2sim.base.errors import InputError
 from l2sim.base.settings.fields import Settings, setting
 from l2sim.base.settings.values import SWITCH, TEXT, integer, optional, size
-from l2sim.frameworks.cann.vector import VectorWork
 from l2sim.hardware.soc import MAX_CORES, Soc
 from l2sim.program import program
-from l2sim.program.lists import dirtying, program_of_lists
+from l2sim.program.lists import program_of_lists
 from l2sim.program.program import MAX_LINES, TRANSFER, Program, Table
-from l2sim.workloads.workload import Description, Launches, notes_on, usable_ways
+from l2sim.program.sharing import why_line_is_needed
+from l2sim.workloads.placement import Launch
+from l2sim.workloads.workload import Description, Workload
 
 MAX_ACCESSES = 2**22
+MAX_RECORDED_ACCESSES = 2**16  # A sweep saves longer streams by their digest alone.
 _MAX_OPERANDS = 64
 _BYTES_PER_ACCESS = 200  # its transfer, and that transfer's costs
 _COLUMNS = ("rows", "row_bytes", "pitch_bytes", "kind", "bypass")
@@ -46,14 +48,38 @@ class _Access(Settings):
 
 @dataclass(frozen=True)
 class Read(_Access):
-    """A copy of `rows` runs of `row_bytes` from memory into a core."""
+    """A copy of `rows` runs of `row_bytes` from memory into a core.
+
+    Args:
+        address: The address of the first byte. Sizes may be text such as "64KiB".
+        row_bytes: The length of each contiguous run.
+        rows: The number of runs.
+        pitch_bytes: The distance from one run's start to the next. By default the runs adjoin.
+        operand: The name of the tensor, under which its traffic is counted.
+        bypass: Whether the copy skips L2.
+
+    Raises:
+        InputError: If a value is out of range, or if the pitch is shorter than a run.
+    """
 
     kind = program.READ
 
 
 @dataclass(frozen=True)
 class Write(_Access):
-    """A copy of `rows` runs of `row_bytes` from a core to memory."""
+    """A copy of `rows` runs of `row_bytes` from a core to memory.
+
+    Args:
+        address: The address of the first byte. Sizes may be text such as "64KiB".
+        row_bytes: The length of each contiguous run.
+        rows: The number of runs.
+        pitch_bytes: The distance from one run's start to the next. By default the runs adjoin.
+        operand: The name of the tensor, under which its traffic is counted.
+        bypass: Whether the copy skips L2.
+
+    Raises:
+        InputError: If a value is out of range, or if the pitch is shorter than a run.
+    """
 
     kind = program.WRITE
 
@@ -69,7 +95,8 @@ class Streams:
     operands: tuple[str, ...]
     lengths: tuple[int, ...]
     overlapped: bool  # whether a core starts a load without waiting for the one before it to end
-    transfers: ClassVar[Table]  # each one's own, but no field, so that `asdict` of a Result stays JSON data
+    # Each instance has its own table. It is no field, so that `asdict` of a Result stays JSON data.
+    transfers: ClassVar[Table]
 
     @classmethod
     def of(cls, streams: StreamsLike) -> "Streams":
@@ -86,7 +113,7 @@ class Streams:
 
     @classmethod
     def of_tables(cls, tables: Sequence[Table], overlapped: bool) -> "Streams":
-        """From each core's transfers, all of one operand. Quicker than `of`, as it checks nothing."""
+        """Pack each core's table of transfers, all of one operand. Unlike `of`, this checks nothing."""
         return cls._packed(
             np.concatenate(tables, dtype=TRANSFER), ("data",), list(map(len, tables)), overlapped
         )
@@ -103,8 +130,11 @@ class Streams:
         object.__setattr__(packed, "transfers", transfers)
         return packed
 
+    def __str__(self) -> str:
+        return f"streams on {len(self.lengths)} cores"
+
     def accesses(self) -> list[list[Read | Write]]:
-        """The lists that these were made from."""
+        """Return the lists that these streams were made from."""
         rows = self.transfers[["offset", "operand", *_COLUMNS]].tolist()
         every = (
             (Read if kind == Read.kind else Write)(
@@ -116,7 +146,7 @@ class Streams:
 
 
 def listed(streams: Iterable[Iterable[Any]], kinds: Any) -> tuple[list[Any], list[int]]:
-    """All the accesses, and how many of them each stream has. An endless generator meets the limits."""
+    """Return all the accesses, and how many each stream has. An endless generator is refused at the limit."""
     accesses: list[Any] = []
     lengths = []
     for stream in streams:
@@ -133,44 +163,71 @@ def listed(streams: Iterable[Iterable[Any]], kinds: Any) -> tuple[list[Any], lis
     return accesses, lengths
 
 
+def are_streams(given: object) -> TypeGuard[StreamsLike]:
+    """Return whether this is a list with one list, or one generator, of Reads and Writes for each core."""
+
+    def is_stream(entry: object) -> bool:
+        begins_right = isinstance(entry, list | tuple) and any(
+            isinstance(first, _Access) for first in entry[:1]
+        )
+        return begins_right or isinstance(entry, Iterator)
+
+    return isinstance(given, list | tuple) and any(map(is_stream, given))
+
+
 @dataclass(frozen=True)
-class StreamCase:
-    """Streams on one chip. A warm start runs them twice, and measures the second time."""
+class StreamCase(Workload):
+    """Streams, set up to run. They have no order to choose and no kernel."""
+
+    key = "streams"
+    problem_type = Streams
 
     streams: Streams
     soc: Soc
-    plan = None
+
+    @classmethod
+    def saved(cls, problem: Streams) -> dict[str, Any]:
+        if len(problem.transfers) > MAX_RECORDED_ACCESSES:
+            return {"streams_sha256": problem.digest}
+        return {
+            cls.key: [[[type(copy).__name__, *astuple(copy)] for copy in core] for core in problem.accesses()]
+        }
+
+    @classmethod
+    def restored(cls, record: Mapping[str, Any]) -> Streams | None:
+        if "streams_sha256" in record:
+            raise InputError(
+                f"streams of over {MAX_RECORDED_ACCESSES:,} accesses are not recorded; call sweep again"
+            )
+        if cls.key not in record:
+            return None
+        classes: dict[str, type[Read | Write]] = {"Read": Read, "Write": Write}
+        return Streams.of([classes[name](*values) for name, *values in core] for core in record[cls.key])
 
     @property
-    def ways(self) -> int:
-        return usable_ways(self.soc)
+    def problem(self) -> Streams:
+        return self.streams
 
     @property
     def program_bytes(self) -> int:
         return len(self.streams.transfers) * _BYTES_PER_ACCESS
 
-    def on(self, soc: Soc) -> "StreamCase":
-        return StreamCase(self.streams, soc)
-
     def identity(self) -> Any:
         return self.streams.digest
 
-    def launches(self, start: str) -> Launches:
-        if start not in ("cold", "warm", "dirty"):
-            raise InputError(f"start is {start}, but streams have no other inputs; give cold, warm or dirty")
-        programs = [self._program()]
-        if start == "dirty":
-            return Launches([dirtying(programs[-1], self.soc)], programs, [None])
-        return Launches(programs if start == "warm" else [], programs, [None])
+    def lower(self) -> list[Launch]:
+        return [Launch.by_use(self._program(), None, self.soc)]
 
-    def vector_work(self, start: str) -> VectorWork:
-        return VectorWork()
-
-    def notes(self) -> list[str]:
-        return [*filter(None, [self.soc.caution]), *notes_on(self.soc)]
+    def why_not_block_cache(self, program: Program) -> str:
+        if self.soc.l2_index != "hashed":
+            return super().why_not_block_cache(program)
+        return why_line_is_needed(program, self.soc, tiled=False)
 
     def describe(self) -> Description:
-        return Description(dict.fromkeys(self.streams.operands), kind="copies")
+        return Description(dict.fromkeys(self.streams.operands), measured_as="copies")
+
+    def __str__(self) -> str:
+        return "streams"
 
     def _program(self) -> Program:
         soc, transfers, lengths = self.soc, self.streams.transfers, self.streams.lengths
@@ -180,7 +237,7 @@ class StreamCase:
             )
         end = end_of(transfers, soc)
         if transfers["exclusive"].any():
-            # That was said of their bytes, and holds of their lines only if those are whole.
+            # The transfers share no bytes. They share no lines either, if they are made of whole lines.
             sizes = np.gcd.reduce([transfers[name] for name in ("offset", "row_bytes", "pitch_bytes")], None)
             transfers = transfers.copy()
             transfers["exclusive"] &= sizes % soc.line_size_bytes == 0
@@ -188,8 +245,8 @@ class StreamCase:
 
 
 def end_of(transfers: Table, soc: Soc) -> int:
-    """The address past all of these, whose offsets are their addresses."""
-    # In floats, since the largest sizes would overflow 64 bits.
+    """Return the address past all these transfers, whose offsets are their addresses."""
+    # This is done in floats, since the largest sizes would overflow 64 bits.
     ends = transfers["offset"] + (transfers["rows"] - 1.0) * transfers["pitch_bytes"] + transfers["row_bytes"]
     end, limit = int(ends.max()), MAX_LINES * soc.line_size_bytes
     if end > limit:

@@ -1,27 +1,48 @@
-"""A grid of tasks that is no GEMM's, in one order on one chip: what attention and a user's kernel share."""
+"""The base of every kind of work that is a grid of tasks, such as attention or a user's own kernel.
 
-from abc import ABC, abstractmethod
+A task is what one core does at a time. Any order of a GEMM's tiles can deal the tasks out to the cores, so a
+subclass only has to give its grid and lower its Plan. It can then be listed, drawn and tuned.
+"""
+
+from abc import abstractmethod
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, TypeVar
+from typing import Any, ClassVar, TypeVar
 
+from l2sim.base.errors import InputError
 from l2sim.base.settings.presets import Figure, Origin
-from l2sim.frameworks.cann.vector import VectorWork
 from l2sim.hardware import DEFAULT_SOC, Soc, load_soc
-from l2sim.schedules.bands import NGroup
-from l2sim.schedules.families import is_function
+from l2sim.problems import KernelLike
+from l2sim.program.listing import TaskOrder
+from l2sim.schedules.bands import MGroup, NGroup, RowMajor, Triton
+from l2sim.schedules.families import (
+    FAMILIES,
+    TASK_FAMILIES,
+    ScheduleLike,
+    as_schedule,
+    by_name,
+    family_named,
+    is_function,
+)
 from l2sim.schedules.plan import Plan
 from l2sim.schedules.schedule import Schedule
-from l2sim.schedules.tasks import Sawtooth, TaskGrid, task_plan
-from l2sim.workloads.workload import Description, Launches, cautions_on, usable_ways
+from l2sim.schedules.tasks import Sawtooth, TaskGrid, doubling, task_plan
+from l2sim.workloads.candidates import Schedules, can_run, entries_of
+from l2sim.workloads.workload import Problem, Workload
 
+MAX_ORDERS = 1000
+_USUAL_FAMILIES = ("n-group", "row-major", "ranges", "sections", "sawtooth")
 _C = TypeVar("_C", bound="TaskCase")
 _VECTOR_RATES = ("vector_pass_bytes_per_cycle", "vector_step_cycles")
 _BORROWED = Origin("assumed", f"as on the {DEFAULT_SOC}")
 
 
 def with_vector_rates(soc: Soc) -> Soc:
-    """A chip may leave its vector cores' arithmetic free. That will do for a GEMM, but not for a softmax."""
+    """Return the chip with the default chip's rates for its vector cores, if it gives none.
+
+    A chip may leave its vector cores' arithmetic free. That will do for a GEMM, but not for a softmax.
+    """
     if soc.times_vectors or not soc.vectors_per_core:
         return soc
     usual = load_soc().to_dict()
@@ -29,8 +50,11 @@ def with_vector_rates(soc: Soc) -> Soc:
 
 
 @dataclass(frozen=True)
-class TaskCase(ABC):
-    """`n-group` with no width, which is every function's default, stands for the work's own order."""
+class TaskCase(Workload):
+    """A grid of tasks in one order on one chip. The schedule `n-group` with no width means `usual_order`."""
+
+    is_worth_ordering = True
+    search_cache: ClassVar[str] = "line"  # the model of L2 on which its orders are compared
 
     work: Any
     soc: Soc
@@ -39,59 +63,101 @@ class TaskCase(ABC):
     def __post_init__(self) -> None:
         object.__setattr__(self, "soc", with_vector_rates(self.soc))
 
+    @classmethod
+    def of(
+        cls: type[_C], problem: Problem, soc: Soc, schedule: ScheduleLike | None, kernel: KernelLike
+    ) -> _C:
+        return cls(problem, soc, NGroup() if schedule is None else as_schedule(schedule))
+
+    @classmethod
+    def owners(cls, problem: Problem) -> set[str]:
+        return {cls.key, "schedule"}
+
     @property
-    @abstractmethod
-    def grid(self) -> TaskGrid: ...
+    def problem(self) -> Problem:
+        return self.work
 
     @property
     @abstractmethod
-    def own_order(self) -> Schedule: ...
+    def grid(self) -> TaskGrid:
+        """The tasks, with the cost of each and the data that they share."""
 
     @property
-    @abstractmethod
+    def usual_order(self) -> Schedule:
+        """The order in which the work runs unless a schedule is given."""
+        return RowMajor()
+
+    @property
     def axes(self) -> tuple[str, str]:
-        """What the grid's M and N count."""
+        return "items", "items"
 
-    @property
-    @abstractmethod
-    def program_bytes(self) -> int: ...
+    @cached_property
+    def plan(self) -> Plan:
+        usual = {NGroup(): self.usual_order, Sawtooth(NGroup()): Sawtooth(self.usual_order)}
+        return task_plan(self.grid, usual.get(self.schedule, self.schedule))
 
-    @abstractmethod
-    def launches(self, start: str) -> Launches: ...
-
-    @abstractmethod
-    def vector_work(self, start: str) -> VectorWork: ...
-
-    @abstractmethod
-    def describe(self) -> Description: ...
+    def listing(self) -> TaskOrder:
+        return TaskOrder(self.plan, self.soc, str(self), self.axes, tuple(self.notes()[:1]))
 
     def notes(self) -> list[str]:
-        """On the chip."""
-        notes = cautions_on(self.soc)
+        notes = super().notes()
         if self.soc.origins.get(_VECTOR_RATES[0]) == _BORROWED:
             notes.append(f"{self.soc.name} does not give {_VECTOR_RATES[0]}, so it has the {DEFAULT_SOC}'s.")
         return notes
 
-    @cached_property
-    def plan(self) -> Plan:
-        usual = {NGroup(): self.own_order, Sawtooth(NGroup()): Sawtooth(self.own_order)}
-        return task_plan(self.grid, usual.get(self.schedule, self.schedule))
-
-    @property
-    def ways(self) -> int:
-        return usable_ways(self.soc)
-
-    def on(self: _C, soc: Soc) -> _C:
-        return replace(self, soc=soc)
-
     def with_schedule(self: _C, schedule: Schedule) -> _C:
         return replace(self, schedule=schedule)
 
+    def reordered(self: _C, change: Callable[[Schedule], Schedule]) -> _C:
+        return self.with_schedule(change(self.schedule))
+
+    def candidates(self: _C, wanted: Schedules) -> list[_C]:
+        orders, grid = [self.schedule], self.grid
+        families, whole_orders = families_and_orders(wanted)
+        orders += (self.with_schedule(order).plan.schedule for order in whole_orders)
+        for family in families:
+            orders += (order.resolve(grid) for order in _orders_to_try(family, grid) if can_run(order, grid))
+        if len(named := by_name(orders)) > MAX_ORDERS:
+            raise InputError(f"there are {len(named):,} schedules to try; the limit is {MAX_ORDERS:,}")
+        return list(map(self.with_schedule, named.values()))
+
+    def refinements(self: _C, wanted: Schedules) -> list[_C]:
+        """Return the variations on this order that a search tries only if the order is among its best."""
+        return []
+
     def order_key(self) -> object:
-        """Equal for cases that give each core the same work in turn."""
+        """Return a value that is equal for cases which give each core the same work in turn."""
         plan = self.on(self.soc).plan
         return self.work, isinstance(plan.schedule, Sawtooth), plan.digest()
 
     def identity(self) -> Any:
+        # A user's function may be edited and keep its name.
         order = self.on(self.soc).plan.digest().hex() if is_function(self.schedule) else None
-        return [self.work.to_dict(), str(self.schedule), order]
+        return [super().identity(), str(self.schedule), order]
+
+
+def families_and_orders(wanted: Schedules) -> tuple[list[type[Schedule]], list[Schedule]]:
+    """Part a caller's `schedules` into the families that are to be searched, and the orders given whole."""
+    families: list[type[Schedule]] = []
+    orders = []
+    for entry in _USUAL_FAMILIES if wanted is None else entries_of(wanted):
+        if entry == "all":
+            families += (FAMILIES | TASK_FAMILIES).values()
+        elif isinstance(entry, str) and ":" not in entry:
+            families.append(family_named(entry))
+        else:
+            orders.append(as_schedule(entry))
+    return families, orders
+
+
+def _orders_to_try(family: type[Schedule], grid: TaskGrid) -> Iterator[Schedule]:
+    """Yield a family's orders.
+
+    Each needs a run of an event engine, so widths double rather than rise by one.
+    """
+    if family is NGroup:
+        yield from map(NGroup, sorted({*doubling(grid.tiles_n), grid.columns_that_fit}))
+    elif family in (MGroup, Triton):
+        yield from map(MGroup if family is MGroup else Triton, doubling(grid.tiles_m))
+    elif family is not Sawtooth:  # That is a refinement of another order.
+        yield from family.variants(grid)

@@ -2,10 +2,10 @@
 
 import hashlib
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from itertools import islice, product
+from itertools import accumulate, islice, product
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,19 +15,21 @@ from l2sim.base.settings.fields import Settings, setting
 from l2sim.base.settings.units import format_bytes
 from l2sim.base.settings.values import TEXT, integer, size
 from l2sim.frameworks.cann.vector import VectorWork
+from l2sim.hardware import Soc
 from l2sim.problems import EXTENT, Ints
 from l2sim.problems.dtypes import DTYPES, INPUT_TYPE
 from l2sim.program.flow import NO_STEP, ON_CUBE, ON_VECTOR, FlowBuilder
-from l2sim.program.lists import dirtying
 from l2sim.program.lowering import with_items
 from l2sim.program.program import READ, Phase, Pipeline, Program, Table
 from l2sim.schedules.bands import NGroup
 from l2sim.schedules.budget import MAX_WIDTH
 from l2sim.schedules.schedule import Schedule
+from l2sim.schedules.spmd import Spmd
 from l2sim.schedules.tasks import Sawtooth, TaskGrid, check_tasks
-from l2sim.workloads.streams import MAX_ACCESSES, Read, Streams, Write, end_of
+from l2sim.workloads.placement import Launch
+from l2sim.workloads.streams import MAX_ACCESSES, Read, StreamCase, Streams, Write, end_of, listed
 from l2sim.workloads.tasks import TaskCase
-from l2sim.workloads.workload import Description, Launches
+from l2sim.workloads.workload import Description
 
 _BYTES_PER_ACCESS = 400
 _UNMEASURED = (
@@ -37,7 +39,15 @@ _UNMEASURED = (
 
 @dataclass(frozen=True, kw_only=True)
 class Compute(Settings):
-    """Work on what was read since the last Compute: on the cube, or on the vector cores."""
+    """Work on what was read since the last Compute: on the cube, or on the vector cores.
+
+    Args:
+        macs: The multiply-adds that the cube makes.
+        vector_bytes: The bytes that the vector cores pass over, counted once for each pass.
+
+    Raises:
+        InputError: If both are given, or neither is.
+    """
 
     macs: int = setting(integer(0, 2**40), "multiply-adds on the cube", 0)
     vector_bytes: int = setting(size(0, 2**40), "that the vector cores pass over, once for each pass", 0)
@@ -56,17 +66,28 @@ class _Step(NamedTuple):
     unit: int
     macs: int
     vector_bytes: int
-    after: int  # the other unit's latest step that stores
+    after: int  # the other unit's latest step that stores, which this step's reads wait for
 
 
 @dataclass(frozen=True, init=False)
 class TiledKernel:
     """A persistent kernel over a grid of `tiles_m` x `tiles_n` items, for `simulate`, `tune` and `order`.
 
-    `item(m, n)` gives that item's Reads, Computes and Writes in program order, or nothing if it has no work.
-    Reads go to the unit of the next Compute, and Writes come from that of the last. They wait for the other
-    unit's earlier Writes. The cube's reads run up to `buffers` Computes ahead. `dtype` sets the cube's rate.
-    A kernel is refused on a chip whose L1, L0C or UB cannot hold what a Compute reads or writes.
+    A core has two units: the cube and its vector cores. A Read goes to the unit of the next Compute, and a
+    Write comes from the unit of the last Compute. A Read waits for the other unit's earlier Writes.
+    The kernel is refused on a chip whose L1, L0C or UB cannot hold what one Compute reads or writes.
+
+    Args:
+        tiles_m: The rows of the grid.
+        tiles_n: The columns of the grid.
+        item: A function of `(m, n)` that gives that item's Reads, Computes and Writes in program order, or
+            nothing if the item has no work. It is called once for each item, when the kernel is made.
+        name: The kernel's name in headings. The default is the function's name.
+        buffers: How many Computes ahead the cube's reads may run.
+        dtype: The type of the cube's inputs, which sets its rate.
+
+    Raises:
+        InputError: If the function fails or gives anything else, or if the items pass the limit on accesses.
     """
 
     name: str
@@ -83,13 +104,13 @@ class TiledKernel:
         check_tasks(tiles_m, tiles_n)
         buffers = integer(1, 64).parse("buffers", buffers)
         listing = _Listing(tiles_m, tiles_n, item, buffers)
-        own = {
+        fields = {
             "name": TEXT.parse("name", name) or getattr(item, "__name__", "kernel"),
             "dtype": INPUT_TYPE.parse("dtype", dtype),
             "digest": listing.digest,
             "_listing": listing,
         }
-        vars(self).update(own, tiles_m=tiles_m, tiles_n=tiles_n, buffers=buffers)
+        vars(self).update(fields, tiles_m=tiles_m, tiles_n=tiles_n, buffers=buffers)
 
     def to_dict(self) -> dict[str, Any]:
         return {key: value for key, value in vars(self).items() if not key.startswith("_")}
@@ -99,7 +120,10 @@ class TiledKernel:
 
 
 class _Listing:
-    """What a kernel's function gave, packed. Each item that has work is a shape of its own."""
+    """The actions that a kernel's function gave, packed into tables.
+
+    Each item that has work is a shape of its own.
+    """
 
     def __init__(self, tiles_m: int, tiles_n: int, item: Item, buffers: int) -> None:
         self.shapes = np.full((tiles_m, tiles_n), -1)
@@ -150,7 +174,7 @@ def _add_item(
     steps: list[_Step],
     copies: list[tuple[int, Read | Write]],
 ) -> None:
-    """Reads that no Compute follows, and Writes that follow none, get a step with no work."""
+    """Append one item's steps and copies. A copy that belongs to no Compute gets a step with no work."""
     unit, stored, needs_step = ON_CUBE, {ON_CUBE: NO_STEP, ON_VECTOR: NO_STEP}, True
 
     def add_step(macs: int = 0, vector_bytes: int = 0) -> None:
@@ -194,7 +218,7 @@ def _held_bytes(steps: Ints, owners: Ints, transfers: Table, buffers: int) -> di
 
 
 def _most_shared_bytes(columns: Ints, copies: list[tuple[int, Read | Write]]) -> int:
-    """Of any column, in reads that it makes more than once."""
+    """Return the most bytes that the items of any one column of the grid read more than once."""
     shared = Counter[int]()
     for (column, copy), count in Counter(
         zip(columns.tolist(), (copy for _, copy in copies), strict=True)
@@ -206,7 +230,17 @@ def _most_shared_bytes(columns: Ints, copies: list[tuple[int, Read | Write]]) ->
 
 @dataclass(frozen=True)
 class TiledCase(TaskCase):
+    """A TiledKernel, set up to run."""
+
+    key = "tiledkernel"
+    problem_type = TiledKernel
+
     work: TiledKernel
+
+    @classmethod
+    def restored(cls, record: Mapping[str, Any]) -> None:
+        if cls.key in record:
+            raise InputError("a TiledKernel is a function, and a file never runs code; call sweep again")
 
     @property
     def _listing(self) -> _Listing:
@@ -220,21 +254,15 @@ class TiledCase(TaskCase):
         )
 
     @property
-    def own_order(self) -> Schedule:
-        """The recipe's."""
+    def usual_order(self) -> Schedule:
+        """The bands that pto-isa's rule for swizzleCountN gives."""
         return NGroup(min(MAX_WIDTH, self.grid.columns_that_fit))
-
-    @property
-    def axes(self) -> tuple[str, str]:
-        return "items", "items"
 
     @property
     def program_bytes(self) -> int:
         return len(self._listing.phase.transfers) * _BYTES_PER_ACCESS
 
-    def launches(self, start: str) -> Launches:
-        if start not in ("cold", "warm", "dirty"):
-            raise InputError(f"start is {start}, but a TiledKernel names no inputs; give cold, warm or dirty")
+    def lower(self) -> list[Launch]:
         if isinstance(self.schedule, Sawtooth):
             raise InputError(f"schedule is {self.schedule}, but only attention has K and V to walk backwards")
         listing = self._listing
@@ -242,8 +270,7 @@ class TiledCase(TaskCase):
             self.soc.check_vectors("a Compute with vector_bytes")
         self._check_fit()
         program = Program(listing.operands, (self._phase(),), {}, end_of(listing.phase.transfers, self.soc))
-        earlier = {"warm": [program], "dirty": [dirtying(program, self.soc)] if start == "dirty" else []}
-        return Launches(earlier.get(start, []), [program], [self.plan])
+        return [Launch.by_use(program, self.plan, self.soc)]
 
     def _check_fit(self) -> None:
         soc, buffers = self.soc, self.work.buffers
@@ -278,7 +305,23 @@ class TiledCase(TaskCase):
     def describe(self) -> Description:
         flops = 2 * self._listing.macs
         operands = dict.fromkeys(self._listing.operands)
-        return Description(operands, 1, str(self.plan.schedule), None, len(self.plan), flops, flops)
+        return Description(
+            operands, 1, str(self.plan.schedule), None, len(self.plan), flops, flops, dtype=self.work.dtype
+        )
 
     def notes(self) -> list[str]:
         return [_UNMEASURED, *super().notes()]
+
+
+def replaying(streams: Iterable[Iterable[Read | Compute | Write]], soc: Soc) -> StreamCase | TiledCase:
+    """Return the case for `replay`.
+
+    Streams that have a Compute run as a kernel with one item on each core.
+    """
+    actions, lengths = listed(streams, Read | Compute | Write)
+    lists = [actions[end - length : end] for end, length in zip(accumulate(lengths), lengths, strict=True)]
+    if not any(isinstance(action, Compute) for action in actions):
+        return StreamCase(Streams.of(lists), soc)
+    if len(lists) > soc.cores:
+        raise InputError(f"there are {len(lists):,} streams; {soc.name} has {soc.cores} cores")
+    return TiledCase(TiledKernel(1, len(lists), lambda _, core: lists[core], name="streams"), soc, Spmd(1, 1))

@@ -1,77 +1,269 @@
-"""What the engines, the runner and the pictures need of anything that they run, and of its chip."""
+"""The `Workload` protocol: all that the engines, the searches and the pictures know of any work."""
 
-from collections.abc import Mapping
-from typing import Any, NamedTuple, Protocol
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, TypeVar
 
+from l2sim.base.errors import InputError
 from l2sim.frameworks.cann.vector import VectorWork
 from l2sim.hardware import Soc
+from l2sim.problems import KernelLike
+from l2sim.problems.kernel import is_given
+from l2sim.problems.served import ServedModel
+from l2sim.program.listing import TileOrder
 from l2sim.program.program import Program
 from l2sim.schedules.budget import SAFETY_RATIO
+from l2sim.schedules.families import ScheduleLike
 from l2sim.schedules.plan import Plan
+from l2sim.schedules.schedule import Schedule
+from l2sim.workloads.candidates import Schedules
+from l2sim.workloads.placement import Launch, place
+from l2sim.workloads.starts import Launches
 
+if TYPE_CHECKING:
+    from l2sim.workloads.gemm import GemmCase
 
-class Launches(NamedTuple):
-    """Programs in the order in which they run. The earlier ones only bring L2 to its starting state."""
-
-    earlier: list[Program]
-    measured: list[Program]
-    plans: list[Plan | None]  # of each measured Program, with the items of its first phase
+Problem = Any
+"""An instance of the `problem_type` of any registered kind: a Gemm, an Attention, a Sequence and so on."""
+Changes = Mapping[str, Mapping[str, object]]
+"""The settings that a sweep changes, by their owner, as in {"gemm": {"m": 512}, "kernel": {"buffers": 1}}."""
+_W = TypeVar("_W", bound="Workload")
 
 
 class Description(NamedTuple):
     """What a Result says of the work itself, whichever engine ran it."""
 
-    operands: Mapping[str, int | None]  # the distinct bytes of each, if known, in the Programs' order
+    operands: Mapping[str, int | None]  # the distinct bytes of each, if known, in the Program's order
     launches: int = 1
     schedule: str | None = None
     tile: str | None = None
     tiles: int = 0
     flops: int = 0
     padded_flops: int = 0
-    kind: str = ""  # of work, as models/ranges.toml names the kinds that have been measured
+    measured_as: str = ""  # its name in models/ranges.toml, if such work has been measured on a board
     dtype: str = ""  # of the inputs
 
 
-class Workload(Protocol):
-    """Some work on one chip. It is hashable, and equal cases give equal results.
+class Link(NamedTuple):
+    """One operator of a sequence. It runs once, and counts `times` times in the totals."""
 
-    Making one is cheap. Its members raise InputError if the chip cannot run the work.
+    name: str
+    case: "Workload"
+    times: int = 1
+
+
+class Workload(ABC):
+    """A problem that is set up to run on one chip. Such an object is called a case.
+
+    Each kind of work is a frozen dataclass that derives from this class, so equal cases give equal results.
+    Making a case is cheap, and checks little. If the chip cannot run it, `lower` and `plan` raise InputError.
+
+    A kind must write `problem`, `lower` and `describe`. Every other member has a default that suits a single
+    launch on an event engine. The class methods deal with a problem that has no chip yet, as a sweep must.
     """
 
+    key: ClassVar[str]  # names the kind in a saved file, and in a sweep's keys such as "attention.heads"
+    problem_type: ClassVar[type[Any]]
+    # A study that retunes a sequence passes over work that has no order, or whose cores share no data.
+    is_worth_ordering: ClassVar[bool] = False
+    soc: Soc
+
+    # ---- The problem, before it has a chip ----
+
+    @classmethod
+    def of(cls, problem: Problem, soc: Soc, schedule: ScheduleLike | None, kernel: KernelLike) -> "Workload":
+        """Set the problem up on a chip. Without a schedule, it runs in its usual order."""
+        return cls(problem, soc)  # type: ignore[call-arg]
+
+    @classmethod
+    def take_kernel(cls, problem: Problem, kernel: KernelLike) -> tuple[Problem, KernelLike]:
+        """Apply a caller's `kernel` argument. Return the problem, and the kernel for any GEMMs in it."""
+        if is_given(kernel):
+            raise InputError(f"kernel is given, but a {type(problem).__name__} is its own; leave it out")
+        return problem, kernel
+
+    @classmethod
+    def owners(cls, problem: Problem) -> set[str]:
+        """Return the owners whose settings apply to the problem, from among those that `Changes` may have."""
+        return {cls.key}
+
+    @classmethod
+    def spellings(cls, problem: Problem) -> dict[str, str]:
+        """Return the full key for each bare key of a sweep that has a special meaning for this problem."""
+        return {}
+
+    @classmethod
+    def changed(cls, problem: Problem, changes: Changes) -> Problem:
+        """Return the problem at one point of a sweep."""
+        return problem.replace(**changes[cls.key]) if changes.get(cls.key) else problem
+
+    @classmethod
+    def saved(cls, problem: Problem) -> dict[str, Any]:
+        """Return the problem as JSON data, under one key that says what it is."""
+        return {cls.key: problem.to_dict()}
+
+    @classmethod
+    def restored(cls, record: Mapping[str, Any]) -> Problem:
+        """Return the problem that `saved` was given, or None if the record is of another kind."""
+        return cls.problem_type.from_keys(record[cls.key]) if cls.key in record else None
+
+    @classmethod
+    def members(cls, problem: Problem) -> list[Problem]:
+        """Return the single problems that make this one up, in order."""
+        return [problem]
+
+    @classmethod
+    def with_members(cls, problem: Problem, members: Sequence[Problem]) -> Problem:
+        """Return the problem with others in the place of its `members`."""
+        return members[0]
+
+    @classmethod
+    def served_model(cls, problem: Problem) -> ServedModel | None:
+        """Return the language model that the problem is a step of, if it is one."""
+        return None
+
+    @classmethod
+    def caveats(cls, problem: Problem) -> list[str]:
+        """Return the notes that hold for the problem on every chip. A study shows these."""
+        return []
+
+    # ---- What runs ----
+
     @property
-    def soc(self) -> Soc: ...
+    @abstractmethod
+    def problem(self) -> Problem:
+        """What the user described."""
 
     @property
     def plan(self) -> Plan | None:
         """Which core computes which tile, if the work is a single tiled launch."""
+        return None
+
+    @abstractmethod
+    def lower(self) -> list[Launch]:
+        """Return the launch's transfers and compute steps, with the part that each tensor plays.
+
+        Only a sequence has more than one launch.
+        """
+
+    def launches(self, start: str) -> Launches:
+        """Return all that an event engine runs: what brings L2 to this start, and then the work itself."""
+        return place(self.lower(), start, self.soc, self.usable_l2_bytes)
+
+    def vector_work(self, start: str) -> VectorWork:
+        """Return the vector cores' work that is timed in closed form, and added to the Program's time."""
+        return VectorWork()
 
     @property
     def ways(self) -> int:
-        """How many ways of each L2 set the work may use."""
+        """How many ways of each set of L2 the work may use."""
+        return usable_ways(self.soc)
+
+    @property
+    def usable_l2_bytes(self) -> int:
+        return self.ways * self.soc.l2_sets * self.soc.line_size_bytes
 
     @property
     def program_bytes(self) -> int:
-        """Roughly the host memory that its Plans and Programs take, known without making them."""
+        """Roughly the host memory that lowering takes. The Runner makes fewer large runs at once."""
+        return 0
 
-    def launches(self, start: str) -> Launches:
-        """`start` is one of those in starts.py."""
-
-    def vector_work(self, start: str) -> VectorWork:
-        """What the vector cores add to the time of the Programs."""
-
-    def describe(self) -> Description: ...
-
-    def notes(self) -> list[str]:
-        """What a user should know before trusting the result."""
-
-    def on(self, soc: Soc) -> "Workload":
-        """The same work on this chip. The copy holds no Plan, so it is cheap to keep and to send."""
+    def on(self: _W, soc: Soc) -> _W:
+        """Return the same work on this chip. The copy holds no Plan, so it is cheap to keep and to send."""
+        return replace(self, soc=soc)  # type: ignore[type-var]
 
     def identity(self) -> Any:
-        """JSON data that differ whenever the work differs. The chip is not part of them."""
+        """Return JSON data that differ whenever the work differs. The chip is not part of them."""
+        return self.saved(self.problem)
+
+    # ---- Which engines can run it. The event engines, with the line cache, run everything. ----
+
+    @property
+    def lone_gemm(self) -> "GemmCase | None":
+        """This case, if it is a single GEMM. The analytic engine and the frameworks know no other work."""
+        return None
+
+    def why_not_block_cache(self, program: Program) -> str:
+        """Say why the quick block cache cannot stand in for the line cache, or return "" if it can."""
+        return "that models only attention, or a single GEMM with a plain kernel"
+
+    # ---- What a search may try ----
+
+    def candidates(self, wanted: Schedules) -> Sequence["Workload"]:
+        """Return this work in each order that a search should try. None asks for the usual ones."""
+        raise InputError(
+            f"{self} has no one order to tune; tune a GEMM, attention or a TiledKernel, "
+            "or give this work to sweep with retune=True"
+        )
+
+    def reordered(self: _W, change: Callable[[Schedule], Schedule]) -> _W:
+        """Return the work with the order that the caller's `schedule` would set passed through `change`."""
+        return self
+
+    def resources(self) -> list[str]:
+        """Return the settings of the chip, beside the usual ones, that `size` should try raising."""
+        return []
+
+    # ---- What a result and its pictures say ----
+
+    @abstractmethod
+    def describe(self) -> Description:
+        """Return the work's operands and arithmetic."""
+
+    def notes(self) -> list[str]:
+        """Return what a user should know before trusting the result."""
+        return cautions_on(self.soc)
+
+    def traffic_bound_bytes(self, start: str) -> int | None:
+        """Return the reads from memory that no order can avoid, if a bound is known."""
+        return None
+
+    def cube_cycles(self) -> float:
+        """Return the cycles that one core would need for all the useful arithmetic."""
+        work = self.describe()
+        return work.flops and work.flops / 2 / self.soc.macs_per_cycle(work.dtype)
+
+    @property
+    def axes(self) -> tuple[str, str] | None:
+        """What the M and N of the Plan count, unless they are the tiles of a matrix."""
+        return None
+
+    def listing(self) -> TileOrder:
+        """Return which core takes which tile, without simulating anything."""
+        raise InputError(f"{self} has no one order; give a Gemm, an Attention or a TiledKernel")
+
+    def __str__(self) -> str:
+        return str(self.problem)
+
+    # ---- For sequences. A new kind of work leaves these alone. ----
+
+    @property
+    def links(self) -> tuple[Link, ...]:
+        """The operators, which are timed one by one. Work that is no sequence has none."""
+        return ()
+
+    @property
+    def repeats(self) -> bool:
+        """Whether the operators are one layer of a model, among many like it."""
+        return False
+
+    def with_links(self: _W, cases: Sequence["Workload"]) -> _W:
+        """Return the sequence with these cases in the place of those in `links`."""
+        return self
+
+    def link_starts(self, start: str) -> list[str]:
+        """Return the start that each link meets, when the whole sequence has this one."""
+        return []
+
+    @property
+    def whole(self) -> "Workload":
+        """The chain that this case is one link of, or else the case itself."""
+        return self
 
 
 def usable_ways(soc: Soc, safe_ratio: float = SAFETY_RATIO) -> int:
+    """Return the ways of each set that the chip's `l2_capacity` leaves to a kernel."""
     share = {"full": 1.0, "safe": safe_ratio}.get(str(soc.l2_capacity)) or float(soc.l2_capacity)
     return max(1, int(share * soc.l2_ways + 0.5))
 
@@ -85,18 +277,19 @@ def launch_cost_us(case: Workload) -> float:
 
 
 def notes_on(soc: Soc) -> list[str]:
+    """Return a note if no measurement backs the chip's timing."""
     if soc.backed_by_measurements:
         return []
     return [f"No measurement backs the timing constants of {soc.name}: they are assumed."]
 
 
 def cautions_on(soc: Soc) -> list[str]:
-    """The chip's own warning, and then `notes_on`."""
+    """Return the warning that the chip's preset carries, if it has one, and then `notes_on`."""
     return [*filter(None, [soc.caution]), *notes_on(soc)]
 
 
 def analytic_limits(soc: Soc) -> tuple[str, ...]:
-    """Notes on settings of the chip that the analytic engine does not model."""
+    """Return a note for each setting of the chip that the analytic engine does not model."""
     notes = []
     if soc.l2_replacement != "lru":
         notes.append(f"The analytic engine assumes LRU, although l2_replacement is {soc.l2_replacement}.")

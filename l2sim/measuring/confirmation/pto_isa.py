@@ -10,7 +10,8 @@ from l2sim.base.settings.units import format_bytes
 from l2sim.hardware import Soc
 from l2sim.hardware.presets import ascend_presets
 from l2sim.measuring.confirmation.timing_program import TimingProgram, band_of, settings_changed_from
-from l2sim.workloads.gemm import GemmCase, distinct_bytes
+from l2sim.workloads.bounds import distinct_bytes
+from l2sim.workloads.gemm import GemmCase
 
 # The runner gives each launch tensors of its own, and allocates them all at once.
 _USUAL_LAUNCHES = 25

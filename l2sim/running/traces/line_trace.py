@@ -23,10 +23,9 @@ from l2sim.running.results import Result
 from l2sim.running.traces.rerun import case_of, whole_chain, work_of
 from l2sim.running.traces.reuse import ReuseDistances, count_distances
 from l2sim.schedules.families import ScheduleLike
-from l2sim.workloads.gemm import GemmCase
+from l2sim.workloads.kinds import case_for
 from l2sim.workloads.starts import START
-from l2sim.workloads.work import Work, case_for
-from l2sim.workloads.workload import Workload
+from l2sim.workloads.workload import Problem, Workload
 
 MAX_ACCESSES = 2**32
 MAX_FRAME_ACCESSES = 2**25
@@ -59,7 +58,7 @@ def check_trace_file(path: PathLike | None) -> None:
 
 
 def check_trace_size(
-    path: PathLike, work: Work, soc: Soc, schedule: ScheduleLike | None, kernel: KernelLike, start: str
+    path: PathLike, work: Problem, soc: Soc, schedule: ScheduleLike | None, kernel: KernelLike, start: str
 ) -> None:
     """Refuse, before it is simulated, work whose trace `LineTrace.save` would find too long."""
     earlier, measured, _ = case_for(work, soc, schedule, kernel).launches(START.parse("start", start))
@@ -171,7 +170,7 @@ class LineTrace(Tabular):
         """Some SERVED transfers; and for a chunk of their accesses, the transfer and the line of each."""
         soc, (programs, earlier) = self._case.soc, self._programs()
         served.check_accesses(programs, soc, MAX_ACCESSES, "a line trace")
-        has_stand_in = earlier and self._start == "cold" and isinstance(self._case, GemmCase)
+        has_stand_in = earlier and self._start == "cold" and self._case.lone_gemm
         keep = _as_vector_writes(*programs) if has_stand_in else lambda log: log
         # The engine cannot be paused from here, so its log waits on disk.
         with TemporaryFile() as spool:

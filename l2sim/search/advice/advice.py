@@ -18,7 +18,7 @@ from l2sim.search.tuning.flags import flags_between
 from l2sim.search.tuning.goals import ClearWin
 from l2sim.search.tuning.ranking import TIE
 from l2sim.search.tuning.search import Chips, Effort, Listed, Search
-from l2sim.search.tuning.widths import orders_of, search_list
+from l2sim.search.tuning.widths import search_list
 from l2sim.workloads.gemm import GemmCase
 
 _EFFORT = Effort(finalists=5)  # for the fixes of one fault
@@ -63,7 +63,7 @@ def advise(
             if not isinstance(value, tuple) or value != PLAIN[key]
         },
     )
-    named = GemmCase.completed(gemm, chip, None, kernel)
+    named = GemmCase.of(gemm, chip, None, kernel)
     runnable = tunable(named.gemm, chip, kernel)
     if (runnable.block_dim or 0) > chip.cores:
         runnable = runnable.replace(block_dim=chip.cores)
@@ -142,7 +142,7 @@ class _Examiner:
     def tuned(self, case: GemmCase) -> GemmCase:
         """The case itself, or in the order that `tune` would put in place of its own."""
         baseline = baseline_of(case.gemm, case.soc, case.schedule, case.kernel)
-        _, best, _ = search_list(self.runner, baseline, orders_of(baseline, None), self.model)
+        _, best, _ = search_list(self.runner, baseline, baseline.candidates(None), self.model)
         return case if best == baseline else best
 
     def examine(self, name: str, case: GemmCase) -> _Fault | str:

@@ -17,7 +17,9 @@ from l2sim.problems import Gemm, Kernel, load_kernel
 from l2sim.problems.attention import Attention, AttentionKernel
 from l2sim.running.model import CACHE, ENGINE
 from l2sim.schedules.families import FAMILIES, TASK_FAMILIES
+from l2sim.workloads.kinds import KINDS
 from l2sim.workloads.starts import START
+from l2sim.workloads.workload import Workload
 
 WHOLE = ("soc", "kernel", "schedule")
 MODEL = {"engine": ENGINE, "cache": CACHE, "start": START, "assume": choice(DEFAULT, *UNSETTLED)}
@@ -32,6 +34,7 @@ _DERIVED = {
     ("soc", "l2_sets"): integer(1, MAX_L2_LINES),
     ("kernel", "tile"): Kind("MxNxK or MxN, such as 128x256x256", _tile),
 }
+# Where two owners have a setting of one name, the bare name means the first of them.
 _RECORDS: list[tuple[str, type[Settings]]] = [
     ("gemm", Gemm),
     ("soc", Soc),
@@ -44,7 +47,11 @@ _ATTENTION_KERNEL_KEYS = [key for key, spec in AttentionKernel.settings().items(
 
 
 class Target(NamedTuple):
-    """`owner` is one of _RECORDS; "model"; or "whole", to exchange the soc, the kernel or the schedule."""
+    """One setting that can be varied.
+
+    Its `owner` is the record that has it, such as "soc", "kernel" or the key of a kind of work. The owner is
+    "model" for the way of running, and "whole" where a whole chip, kernel or schedule is exchanged.
+    """
 
     owner: str
     setting: str
@@ -52,12 +59,13 @@ class Target(NamedTuple):
 
 
 @cache
-def _targets() -> dict[str, Target]:
-    """By every spelling: with its owner before it or not, and by key or attribute."""
+def _targets(kinds: tuple[type[Workload], ...]) -> dict[str, Target]:
+    """Return every setting under every spelling: with its owner before it or not, and by key or attribute."""
     targets = {name: Target("whole", name, TEXT) for name in WHOLE}
     targets |= {name: Target("model", name, kind) for name, kind in MODEL.items()}
     spelt = [(key, Target(owner, key, kind)) for (owner, key), kind in _DERIVED.items()]
-    for owner, record in _RECORDS:
+    problems = [(kind.key, kind.problem_type) for kind in kinds if issubclass(kind.problem_type, Settings)]
+    for owner, record in dict.fromkeys([*_RECORDS, *problems]):
         for spec in record.settings().values():
             if spec.kind is not TEXT:
                 spelt += [(name, Target(owner, spec.key, spec.kind)) for name in (spec.key, spec.attribute)]
@@ -70,26 +78,30 @@ def _targets() -> dict[str, Target]:
     # The order aswt has a window too. `sweep` reads the bare word as attention's where that order is not run.
     targets["window"] = targets["schedule.window"]
     targets["attention.kernel"] = Target("attention", "kernel", choice(*bundled("attention")))
-    # As `--set` spells them.
+    # `--set` spells the settings of attention's kernel as kernel.KEY, so that works here too.
     return {f"kernel.{key}": targets[f"attention.{key}"] for key in _ATTENTION_KERNEL_KEYS} | targets
 
 
-@cache
 def target_of(key: str) -> Target:
+    """Return the setting that a key of `vary` names. Raises InputError if it names none."""
+    targets = _targets(tuple(KINDS.values()))
+    if key in targets:
+        return targets[key]
     spelling = re.sub(r"^problem\.", "gemm.", key.strip().lower().replace("-", "_"))
-    if spelling not in _targets():
+    if spelling not in targets:
         refuse_removed(key)
         others = "Give a setting of the problem, chip, kernel or schedule, or one of " + ", ".join(
             [*WHOLE, *MODEL]
         )
-        raise unknown(
-            "key to vary", key, (name for name in _targets() if ("." in name) == ("." in key)), others
-        )
-    return _targets()[spelling]
+        raise unknown("key to vary", key, (name for name in targets if ("." in name) == ("." in key)), others)
+    return targets[spelling]
 
 
 def values_of(key: str, given: object) -> list[Any]:
-    """The checked values, in order and each once. A whole chip, kernel or schedule is left as it is."""
+    """Return the checked values, in order and each once.
+
+    A whole chip, kernel or schedule is left as it is.
+    """
     target = target_of(key)
     if isinstance(given, str):
         entries: Iterable[Any] = pieces(given)
@@ -112,6 +124,6 @@ def _checked(key: str, kind: Kind, entry: object) -> Iterable[Any]:
 
 
 def show(key: str, value: Any) -> str:
-    """As a person would type it."""
+    """Return the value as a person would type it."""
     kind = target_of(key).kind
     return kind.show(tuple(value) if isinstance(value, list) else value)

@@ -4,7 +4,7 @@ import hashlib
 import json
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import asdict, astuple, replace
+from dataclasses import asdict, replace
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -19,21 +19,16 @@ from l2sim.base.settings.presets import Figure, Origin
 from l2sim.base.settings.values import TEXT
 from l2sim.hardware import Soc
 from l2sim.problems import Gemm
-from l2sim.problems.attention import Attention
 from l2sim.problems.kernel import Kernel, Preset
-from l2sim.problems.layers import Layers
 from l2sim.problems.named_shapes import COUNT
-from l2sim.problems.state import StateUpdate
 from l2sim.running.checkpoints import VERSIONS, read_checkpoint
 from l2sim.schedules.families import Custom, parse_schedule
 from l2sim.schedules.plan import make_plan
-from l2sim.search.studies.study import Part, PartWork, Study
-from l2sim.workloads.chain import Chain
+from l2sim.search.studies.parts import Part
+from l2sim.search.studies.study import Study
+from l2sim.workloads.kinds import restored
 from l2sim.workloads.serving import ServedRun
-from l2sim.workloads.streams import Read, Streams, Write
-from l2sim.workloads.tiled import TiledKernel
 
-MAX_RECORDED_ACCESSES = 2**16
 _SUFFIXES = (".csv", ".json", ".parquet")
 _PARQUET_KEY = "l2sim"
 
@@ -41,11 +36,11 @@ Rows = Sequence[Mapping[str, Any]]
 
 
 def record_of(study: Study) -> dict[str, Any]:
-    """Every setting by value, so that it depends on no preset or file."""
+    """Return the study as JSON data. Every setting is there by value, so it depends on no preset or file."""
     record = {
         **VERSIONS,
         "shapes": [
-            {"name": part.name, "count": part.times, **_work_record(part.work)} for part in study.parts
+            {"name": part.name, "count": part.times, **part.kind.saved(part.problem)} for part in study.parts
         ],
         "socs": [_soc_record(soc) for soc in study.socs.values()],
         "kernels": [kernel.to_dict() for kernel in study.kernels.values()],
@@ -64,8 +59,8 @@ def _left_out(study: Study) -> dict[str, Any]:
     return {
         "presets": [preset and [preset.framework, sorted(preset.stated)] for preset in presets],
         "layouts": [[gemm.open_layouts for gemm in part.gemms] for part in study.parts],
-        "schedule": study.own_order,
-        "families": study.own_orders,
+        "schedule": study.default_order,
+        "families": study.default_families,
     }
 
 
@@ -82,52 +77,19 @@ def _reopened(study: Study, left_out: Mapping[str, Any]) -> Study:
             for gemm, keys in zip(part.gemms, layouts, strict=True)
         ]
         parts.append(part.with_gemms(gemms))
-    study = replace(study, own_order=bool(left_out["schedule"]), own_orders=bool(left_out["families"]))
+    study = replace(
+        study, default_order=bool(left_out["schedule"]), default_families=bool(left_out["families"])
+    )
     return replace(study, parts=tuple(parts), kernels=kernels)
 
 
 def as_data(value: Any) -> Any:
-    """As it would come back from a file: tuples are lists."""
+    """Return the value as it would come back from a JSON file, in which tuples are lists."""
     return json.loads(json.dumps(value))
 
 
-def _work_record(work: PartWork) -> dict[str, Any]:
-    if isinstance(work, Attention | Layers | StateUpdate | TiledKernel):
-        return {type(work).__name__.lower(): work.to_dict()}
-    if isinstance(work, Gemm):
-        return {"gemm": work.to_dict()}
-    if isinstance(work, Chain):
-        return {"chain": [gemm.to_dict() for gemm in work]}
-    if len(work.transfers) > MAX_RECORDED_ACCESSES:
-        return {"streams_sha256": work.digest}
-    return {
-        "streams": [[[type(step).__name__, *astuple(step)] for step in steps] for steps in work.accesses()]
-    }
-
-
-def _work_from(record: Mapping[str, Any]) -> PartWork:
-    if "tiledkernel" in record:
-        raise InputError("a TiledKernel is a function, and a file never runs code; call sweep again")
-    if "attention" in record:
-        return Attention.from_keys(record["attention"])
-    if "stateupdate" in record:
-        return StateUpdate.from_keys(record["stateupdate"])
-    if "layers" in record:
-        return Layers.from_dict(record["layers"])
-    if "streams_sha256" in record:
-        raise InputError(
-            f"streams of over {MAX_RECORDED_ACCESSES:,} accesses are not recorded; call sweep again"
-        )
-    if "streams" in record:
-        kinds: dict[str, type[Read | Write]] = {"Read": Read, "Write": Write}
-        return Streams.of([kinds[kind](*values) for kind, *values in steps] for steps in record["streams"])
-    return (
-        Chain(map(Gemm.from_keys, record["chain"])) if "chain" in record else Gemm.from_keys(record["gemm"])
-    )
-
-
 def _schedule_record(label: str, study: Study) -> str | dict[str, str]:
-    """A function is known by the orders that it gives, so that a checkpoint notices an edit to it."""
+    """Return a schedule's text. A function is recorded by the orders that it gives, so an edit is noticed."""
     if not isinstance(schedule := study.schedules[label], Custom):
         return label
     digest = hashlib.sha256()
@@ -139,7 +101,7 @@ def _schedule_record(label: str, study: Study) -> str | dict[str, str]:
 
 
 def study_from(record: Mapping[str, Any]) -> Study:
-    """The study that `record_of` recorded. No code is run, and no other file is read."""
+    """Return the study that `record_of` recorded. No code is run, and no other file is read."""
     if not all(record[key] for key in ("shapes", "socs", "kernels", "schedules")):
         raise InputError("shapes, socs, kernels and schedules must each list at least one")
     for schedule in record["schedules"]:
@@ -147,7 +109,7 @@ def study_from(record: Mapping[str, Any]) -> Study:
             raise InputError(f"schedule is the function {schedule['function']!r}, and a file never runs code")
     study = Study.of(
         parts=[
-            Part(TEXT.parse("name", part["name"]), _work_from(part), COUNT.parse("count", part["count"]))
+            Part(TEXT.parse("name", part["name"]), restored(part), COUNT.parse("count", part["count"]))
             for part in record["shapes"]
         ],
         socs=[_soc_from(soc["settings"], soc["statuses"]) for soc in record["socs"]],
@@ -180,12 +142,12 @@ def _soc_from(settings: Mapping[str, Any], statuses: Mapping[str, str]) -> Soc:
 
 
 def inputs_path(csv_path: PathLike) -> Path:
-    """CSV has no place for them that every reader skips."""
+    """Return the file beside a CSV that holds its inputs, since CSV has no place that every reader skips."""
     return Path(f"{csv_path}.inputs.json")
 
 
 def check_results_file(path: PathLike) -> str:
-    """Its suffix, if `save_results` can write it."""
+    """Return the path's suffix, or raise InputError if `save_results` could not write the file."""
     suffix = suffix_of("out", path, _SUFFIXES)
     if suffix == ".parquet":
         _check_pyarrow(path)
@@ -201,6 +163,7 @@ def _check_pyarrow(path: PathLike) -> None:
 
 
 def save_results(path: PathLike, rows: Rows, document: Mapping[str, Any]) -> None:
+    """Write the whole `document` as JSON, or else its inputs and these rows as CSV or Parquet."""
     suffix, inputs = check_results_file(path), {"inputs": document["inputs"]}
     if suffix == ".json":
         write_text(path, json.dumps(document) + "\n")
@@ -221,7 +184,10 @@ def _keys(rows: Rows) -> list[str]:
 
 
 def _of_one_type(values: list[Any]) -> list[Any]:
-    """A setting such as split_k may be a number or a word, but a Parquet column has one type."""
+    """Return the values as text if any is text.
+
+    split_k may be a number or a word, but a column has one type.
+    """
     has_text = any(isinstance(value, str) for value in values)
     return [value if value is None else str(value) for value in values] if has_text else values
 

@@ -18,8 +18,9 @@ from l2sim.running import Progress, Runner, open_runner
 from l2sim.running.results import Totals
 from l2sim.schedules.families import ScheduleLike
 from l2sim.search.studies.axes import values_of
+from l2sim.search.studies.parts import Parts
 from l2sim.search.studies.records import record_of
-from l2sim.search.studies.study import Point, Study, WorkloadLike, check_runs, load_workload, with_own_kernel
+from l2sim.search.studies.study import Point, Study, check_runs
 from l2sim.workloads.serving import DEFAULT_START, ServedRun
 
 RAISE = 0.25  # each resource is raised by this share, to compare them
@@ -30,7 +31,6 @@ _RESOURCES = (
     *("l2_size", "memory_bandwidth", "cores", "clock", "load_bytes_per_cycle", "store_bytes_per_cycle"),
     *("l0a_bytes_per_cycle", "l0b_bytes_per_cycle"),
 )
-_RESOURCES_OF_ATTENTION = ("vector_pass_bytes_per_cycle", "l2_bandwidth", "requests_in_flight")
 
 
 def _fraction(value: object) -> float:
@@ -45,7 +45,10 @@ _WITHIN = Kind("a percentage such as 3%, or a fraction below 1 such as 0.03", _f
 
 @dataclass(frozen=True)
 class Trial:
-    """One chip, in bytes and bytes/s. `loss` is the share of time that it adds to the reference's."""
+    """One chip that was tried, in bytes and bytes/s.
+
+    `loss` is the share of time that it adds to the reference's.
+    """
 
     l2_size: int
     memory_bandwidth: float
@@ -68,7 +71,10 @@ class Upgrade:
 
 @dataclass(frozen=True)
 class Sizing(Tabular):
-    """Trials rise in size or bandwidth, and upgrades fall in gain. What was not asked for is empty."""
+    """What `size` found. Trials rise in size or bandwidth, and upgrades fall in gain.
+
+    The answer to a question that was not asked is empty.
+    """
 
     soc: str
     reference: str
@@ -88,7 +94,7 @@ class Sizing(Tabular):
 
     @property
     def steady_l2(self) -> Trial | None:
-        """The smallest from which every larger size that was tried passes too."""
+        """The smallest L2 from which every larger size that was tried passes too."""
         return _first_to_keep_passing(self.l2_trials)
 
     @property
@@ -110,13 +116,13 @@ class Sizing(Tabular):
         return asked | {key: answer for key, answer in answers.items() if answer}
 
     def to_dict(self) -> dict[str, Any]:
-        """What `--json` prints."""
+        """Return what `--json` prints."""
         names = ("smallest_l2", "steady_l2", "least_bandwidth", "steady_bandwidth")
         answers = {name: (trial := getattr(self, name)) and asdict(trial) for name in names}
         return {"format": FORMAT_VERSION} | answers | asdict(self)
 
     def to_frame(self) -> Frame:
-        """One row for each trial and upgrade. `find` names the question that it belongs to."""
+        """Return one row for each trial and upgrade. `find` names the question that it belongs to."""
         parts: dict[str, Sequence[Trial | Upgrade]] = {
             "l2": self.l2_trials,
             "bandwidth": self.bandwidth_trials,
@@ -132,7 +138,7 @@ def _first_to_keep_passing(trials: Sequence[Trial]) -> Trial | None:
 
 
 def size(
-    workload: WorkloadLike,
+    workload: object,
     soc: SocLike = DEFAULT_SOC,
     schedule: ScheduleLike | None = None,
     *,
@@ -157,18 +163,44 @@ def size(
 ) -> Sizing:
     """Find how little of a resource keeps a workload's time `within` a share of its time on `reference`.
 
-    The reference is `soc` itself, unless given. `find` lists some of l2, bandwidth, frontier and upgrade,
-    or is "all". Each of `l2_sizes` is tried, because a larger L2 is not always faster. With `spread`,
-    a chip must pass under every open assumption. Schedules are retuned on each chip unless `retune` is false,
-    or it is left out for a model that runs CANN's kernels. The other arguments are as in `sweep`.
+    Args:
+        workload: As in `sweep`.
+        soc: The chip whose resources are varied.
+        schedule: As in `simulate`.
+        within: The loss of time that is allowed, such as "3%" or 0.03.
+        find: "all", or some of these. "l2" is the smallest L2, and "bandwidth" the least memory bandwidth.
+            "frontier" is the least bandwidth at each size of L2. "upgrade" is the resource that it pays most
+            to raise.
+        reference: The chip whose time must be kept. The default is `soc` itself.
+        l2_sizes: The sizes to try. Each of them is tried, because a larger L2 is not always faster.
+        bandwidths: The memory bandwidths to try.
+        kernel: As in `simulate`.
+        retune: As in `sweep`. By default the order is retuned on each chip, except for a model that runs
+            CANN's kernels.
+        spread: Whether a chip must pass under every open assumption.
+        engine: As in `simulate`.
+        cache: As in `simulate`.
+        start: As in `simulate`.
+        l2_capacity: As in `simulate`.
+        assume: As in `simulate`.
+        checkpoint: As in `sweep`.
+        cluster: As in `sweep`.
+        executor: As in `sweep`.
+        workers: As in `sweep`.
+        progress: As in `sweep`.
+
+    Returns:
+        Every chip that was tried, and the answer to each question.
+
+    Raises:
+        InputError: If an argument is wrong, or if the reference cannot run the workload.
     """
     within, asked = _WITHIN.parse("within", within), _FIND.parse("find", find)
     questions = [question for question in QUESTIONS if question in asked or "all" in asked]
     if not questions:
         raise InputError(f"find is empty; it must be all, or some of {', '.join(QUESTIONS)}")
-    workload, kernel = with_own_kernel(workload, kernel)
-    loaded, socs = load_workload(workload), [soc] if reference is None else [soc, reference]
-    kernel, start, served = loaded.setup(socs, schedule, kernel, start, retune or False, {})
+    loaded, socs = Parts.of(workload, kernel), [soc] if reference is None else [soc, reference]
+    kernel, start, served = loaded.setup(socs, schedule, start, retune or False, {})
     if retune is None:
         retune = not (served and load_kernel(kernel).chosen_by)
     model = {"engine": engine, "cache": cache, "start": start, "assume": assume}
@@ -216,9 +248,9 @@ def size(
 
 
 def _grid(chip: Soc, key: str, given: object, steps: int, reach: int) -> list[Any]:
-    """The caller's values in rising order; or even steps up to `reach` times the chip's own."""
-    own = chip.to_dict()[key]
-    even = (type(own)(own * reach * step / steps) for step in range(1, steps + 1))
+    """Return the caller's values in rising order, or else even steps up to `reach` times the chip's own."""
+    value = chip.to_dict()[key]
+    even = (type(value)(value * reach * step / steps) for step in range(1, steps + 1))
     return sorted(values_of(key, even if given is None else given))
 
 
@@ -236,7 +268,7 @@ class _Comparison:
         return list(map(self.study.summed, self.study.totals(self.runner, points)))
 
     def _against(self, baseline: Point, points: Sequence[Point]) -> list[tuple[Totals, float | None]]:
-        """Each point's outcome, and the most that it loses to the baseline under any one assumption."""
+        """Return each point's outcome, and the most that it loses to the baseline under any assumption."""
         base, *outcomes = self.totals([baseline, *points])
         if base.reason:
             raise InputError(base.reason)
@@ -261,7 +293,10 @@ class _Comparison:
         )
 
     def frontier(self, sizes: list[int], rates: list[float]) -> tuple[Trial, ...]:
-        """By bisection: for each size, the least bandwidth that passes; or the most, if none does."""
+        """Find by bisection the least bandwidth that passes at each size.
+
+        If none passes, give the greatest.
+        """
         open_ranges = dict.fromkeys(sizes, range(len(rates)))
         best: dict[int, Trial] = {}
         for _ in range(len(rates).bit_length()):
@@ -280,14 +315,14 @@ class _Comparison:
         return tuple(best.values())
 
     def upgrades(self) -> tuple[Upgrade, ...]:
-        own = self.chip.to_dict()
-        types = dict.fromkeys(f"macs_{gemm.cube_dtype}" for part in self.study.parts for gemm in part.gemms)
-        for attention in self.study.parts[0].attention:
-            types |= dict.fromkeys([f"macs_{attention.dtype}", *filter(own.get, _RESOURCES_OF_ATTENTION)])
-        raised = {key: _raised(own[key]) for key in (*_RESOURCES, *types)}
+        """Raise each resource in turn, and return what each saves, the greatest first."""
+        settings, parts = self.chip.to_dict(), range(len(self.study.parts))
+        of_work = (key for part in parts for key in self.study.case_at({}, part)[0].resources())
+        # A setting that the chip leaves out is unlimited, so it cannot be raised.
+        raised = {key: _raised(settings[key]) for key in (*_RESOURCES, *filter(settings.get, of_work))}
         judged = self._against({}, [{key: value} for key, value in raised.items()])
         upgrades = [
-            Upgrade(key, own[key], raised[key], outcome.times_us[DEFAULT], 0 - loss)
+            Upgrade(key, settings[key], raised[key], outcome.times_us[DEFAULT], 0 - loss)
             for key, (outcome, loss) in zip(raised, judged, strict=True)
             if loss is not None
         ]

@@ -2,50 +2,34 @@
 
 import random
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from itertools import islice
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 from l2sim.base.errors import InputError
-from l2sim.base.settings.values import SWITCH, TEXT, several
-from l2sim.frameworks.cann.operators import may_be_set
-from l2sim.hardware import Soc, SocLike, chip_for, load_soc
+from l2sim.base.settings.values import SWITCH
+from l2sim.hardware import Soc, SocLike, chip_for
 from l2sim.hardware.soc import DEFAULT, assume, open_assumptions
-from l2sim.problems import DEFAULT_KERNEL, Gemm, Kernel, KernelLike, load_kernel
-from l2sim.problems.attention import Attention
-from l2sim.problems.layers import Layers
-from l2sim.problems.named_shapes import MAX_SHAPES, refuse_ranges
-from l2sim.problems.served import ServedModel
-from l2sim.readers.shape_lists import ShapesLike, load_shapes
+from l2sim.problems import DEFAULT_KERNEL, Kernel, KernelLike, load_kernel
 from l2sim.running import Model, Progress, Runner
 from l2sim.running.checkpoints import compact
 from l2sim.running.jobs import Simulation, check_memory
 from l2sim.running.results import Result, Totals, totals_of
-from l2sim.schedules.bands import NGroup
 from l2sim.schedules.families import (
     DEFAULT_SCHEDULE,
     TASK_FAMILIES,
-    Custom,
     ScheduleLike,
     as_schedule,
-    family_named,
     is_function,
 )
 from l2sim.schedules.schedule import Schedule
 from l2sim.search.studies.axes import MODEL, target_of
-from l2sim.search.tuning.task_orders import fastest_order
+from l2sim.search.studies.parts import Part, families_to_retune
 from l2sim.search.tuning.widths import retuned
-from l2sim.workloads.attention import ORDERS_UNMEASURED, AttentionCase
-from l2sim.workloads.chain import Chain, ChainCase
-from l2sim.workloads.gemm import GemmCase
-from l2sim.workloads.layers import BETWEEN_OPERATORS, LayersCase
-from l2sim.workloads.serving import ServedRun, Setup, check_types, setup_for
-from l2sim.workloads.streams import Read, StreamCase, Streams, StreamsLike, Write
-from l2sim.workloads.tasks import TaskCase
-from l2sim.workloads.tiled import TiledKernel
-from l2sim.workloads.work import Tasks, task_case, with_kernel
+from l2sim.workloads.kinds import kind_of
+from l2sim.workloads.serving import ServedRun
 from l2sim.workloads.workload import Workload, analytic_limits, cautions_on
 
 MAX_RUNS = 1_000_000
@@ -54,124 +38,13 @@ _SIMULATIONS_FOR_PROCESSES = 4000
 _SIMULATIONS_PER_RETUNING = 30
 _POLICIES = ("l2_replacement", "l2_merging")
 
-WorkloadLike = ShapesLike | Chain | StreamsLike | Tasks | Layers
-PartWork = Gemm | Chain | Streams | Tasks | Layers
 Point = Mapping[str, Any]
 """A value for each varied key. Whole chips, kernels and schedules go by their labels in the Study."""
 _T = TypeVar("_T")
 
 
-class Part(NamedTuple):
-    """Work that starts afresh, and how many times it counts in the workload's total."""
-
-    name: str
-    work: PartWork
-    times: int = 1
-
-    @property
-    def gemms(self) -> Sequence[Gemm]:
-        return [work for work in self._launched if isinstance(work, Gemm)]
-
-    @property
-    def attention(self) -> Sequence[Attention]:
-        return [work for work in self._launched if isinstance(work, Attention)]
-
-    def with_gemms(self, gemms: Sequence[Gemm]) -> "Part":
-        """Return the part with these GEMMs in place of its own, in the same order."""
-        work, each = self.work, iter(gemms)
-        if isinstance(work, Layers):
-            work = Layers(
-                (name, next(each) if isinstance(own, Gemm) else own, count)
-                for name, own, count in work.operators
-            )
-        elif isinstance(work, Gemm | Chain):
-            work = next(each) if isinstance(work, Gemm) else Chain(each)
-        return self._replace(work=work)
-
-    @property
-    def _launched(self) -> Sequence[object]:
-        if isinstance(self.work, Layers):
-            return [operator.work for operator in self.work.operators]
-        return self.work if isinstance(self.work, Chain) else [self.work]
-
-
-def with_own_kernel(workload: WorkloadLike, kernel: KernelLike) -> tuple[WorkloadLike, KernelLike]:
-    """Attention carries its kernel with it, and leaves the study's for GEMMs."""
-    if isinstance(workload, Tasks):
-        return with_kernel(workload, kernel), DEFAULT_KERNEL
-    return workload, kernel
-
-
-class LoadedWork(NamedTuple):
-    """`notes` say what was assumed or left out to get the parts. `served` is None unless it is a model."""
-
-    parts: list[Part]
-    notes: Sequence[str] = ()
-    served: ServedModel | None = None
-
-    def setup(
-        self,
-        socs: Iterable[SocLike],
-        schedule: ScheduleLike | None,
-        kernel: KernelLike,
-        start: str,
-        retune: bool | str | Sequence[str],
-        axes: Mapping[str, Sequence[Any]],
-    ) -> Setup:
-        """Return the kernel and the start of a study that varies `axes`. Only a model has its own."""
-        if self.served is None:
-            return Setup(kernel, start)
-        chips, varied = list(map(load_soc, socs)), {target_of(key)[:2]: axes[key] for key in axes}
-        # Where the types or the cube's rates vary, some points may run although these chips would not.
-        if not any(key == ("gemm", "dtype") or key[1].startswith("macs_") for key in varied):
-            gemms = [gemm for part in self.parts for gemm in part.gemms]
-            for group in [chips] if ("whole", "soc") in varied else [[chip] for chip in chips]:
-                check_types(self.served, gemms, group)
-        chooses = (
-            schedule is not None
-            or any(family not in TASK_FAMILIES for family in _families(retune, NGroup()))
-            or any(_is_a_choice(*key, value) for key, values in varied.items() for value in values)
-        )
-        kernel, start, served = setup_for(self.served, chips, kernel, start, chooses)
-        assert served
-        if ("whole", "kernel") in varied:
-            served = replace(served, kernel=None, kernel_in_words="As varied below.")
-        if ("model", "start") in varied:
-            served = replace(served, start=None)
-        if ("gemm", "dtype") in varied:
-            served = replace(served, quantisation="each of the varied types")
-        return Setup(kernel, start, served)
-
-
-def _is_a_choice(owner: str, setting: str, value: object) -> bool:
-    """Return whether this value of an axis sets something that CANN would choose for itself."""
-    return "schedule" in (owner, setting) or (owner == "kernel" and not may_be_set(setting, value))
-
-
-def load_workload(workload: WorkloadLike) -> LoadedWork:
-    given: Any = list(islice(workload, MAX_SHAPES + 1)) if isinstance(workload, Iterator) else workload
-    if isinstance(given, Layers):
-        return LoadedWork([Part(str(given), given)], given.notes, given.served)
-    if isinstance(given, Tasks):
-        return LoadedWork([Part(str(given), given)])
-    if isinstance(given, Chain):
-        if not given or not all(isinstance(gemm, Gemm) for gemm in given):
-            raise InputError("a Chain must hold at least one Gemm, and nothing else")
-        return LoadedWork([Part(f"a chain of {len(given)} GEMMs", given)])
-    if isinstance(given, list | tuple) and any(map(_is_stream, given)):
-        return LoadedWork([Part(f"streams on {len(given)} cores", Streams.of(given))])
-    shapes = load_shapes(given)
-    refuse_ranges(shapes)
-    parts = [Part(shape.name, shape.gemm, shape.count) for shape in shapes]
-    return LoadedWork(parts, [*shapes.notes, *map(str, shapes.skipped)], shapes.served)
-
-
-def _is_stream(entry: object) -> bool:
-    listed = isinstance(entry, list | tuple) and any(isinstance(first, Read | Write) for first in entry[:1])
-    return listed or isinstance(entry, Iterator)
-
-
 def check_runs(runs: int) -> None:
+    """Refuse a study that would make too many runs, before it makes any."""
     if runs > MAX_RUNS:
         raise InputError(
             f"this makes {runs:,} runs, counting each shape at each point; the limit is {MAX_RUNS:,}"
@@ -180,10 +53,12 @@ def check_runs(runs: int) -> None:
 
 @dataclass(frozen=True)
 class Study:
-    """A point that names no chip, kernel or schedule has the first. `retune` lists the families to search.
+    """All that stays the same from one point of a sweep to the next.
 
-    With `own_order`, the caller named no schedule, so each GEMM has its kernel's. With `own_orders`,
-    the caller named no families either, so each GEMM is retuned over the orders that its kernel can build.
+    A point that names no chip, kernel or schedule has the first of each. `retune` lists the families of
+    orders that are searched at each point. With `default_order`, the caller named no schedule, so each GEMM
+    has its kernel's order. With `default_families`, the caller named no families either, so each GEMM is
+    retuned over the orders that its kernel can build.
     """
 
     parts: tuple[Part, ...]
@@ -193,8 +68,8 @@ class Study:
     model: Mapping[str, str]
     retune: tuple[str, ...]
     spread: bool
-    own_order: bool = False
-    own_orders: bool = False
+    default_order: bool = False
+    default_families: bool = False
     served: ServedRun | None = None
 
     @classmethod
@@ -210,8 +85,8 @@ class Study:
         model: Mapping[str, object],
         served: ServedRun | None = None,
     ) -> "Study":
-        """From a caller's arguments."""
-        own_order = schedules == [None]
+        """Make a study from a caller's arguments."""
+        default_order = schedules == [None]
         listed = dict(schedules) if isinstance(schedules, Mapping) else _labelled(map(_named, schedules))
         chips = (chip_for(soc, l2_capacity) for soc in socs)
         study = cls(
@@ -220,39 +95,38 @@ class Study:
             kernels=_labelled((kernel.name, kernel) for kernel in map(load_kernel, kernels)),
             schedules=listed,
             model={key: kind.parse(key, model[key]) for key, kind in MODEL.items()},
-            retune=_families(retune, next(iter(listed.values()))),
+            retune=families_to_retune(retune, next(iter(listed.values()))),
             spread=SWITCH.parse("spread", spread),
-            own_order=own_order,
-            own_orders=own_order and retune is True,
+            default_order=default_order,
+            default_families=default_order and retune is True,
             served=served,
         )
-        return replace(study, retune=()) if study.has_streams else study
-
-    @property
-    def has_streams(self) -> bool:
-        """Streams have no problem, kernel or schedule."""
-        return isinstance(self.parts[0].work, Streams)
+        first = study.parts[0]
+        # Streams, for example, have no order to retune.
+        is_ordered = any(
+            "schedule" in kind_of(work).owners(work) for work in first.kind.members(first.problem)
+        )
+        return study if is_ordered else replace(study, retune=())
 
     def check_key(self, key: str) -> None:
         """Refuse to vary what the workload does not have."""
         (owner, setting, _), part = target_of(key), self.parts[0]
-        if self.retune and "schedule" in (owner, setting):
+        owner = setting if owner == "whole" else owner
+        if self.retune and owner == "schedule":
             raise InputError(f"vary has {key}, but retune chooses the schedule; leave one of them out")
-        if self.has_streams and {owner, setting} & {"gemm", "kernel", "schedule"}:
-            raise InputError(f"vary has {key}, but streams have no problem, kernel or schedule")
-        if isinstance(part.work, TiledKernel) and {owner, setting} & {"gemm", "kernel"}:
-            raise InputError(f"vary has {key}, but a TiledKernel is its own problem and kernel")
-        if owner == "attention" and not part.attention:
-            raise InputError(f"vary has {key}, but the workload has no attention")
+        if owner not in {"soc", "model", *part.kind.owners(part.problem)}:
+            raise InputError(
+                f"vary has {key}, but the workload has no {'GEMM' if owner == 'gemm' else owner} to vary"
+            )
 
     def suits_processes(self, points: int) -> bool:
-        """Whether so many points would hold the interpreter for longer than processes take to start."""
+        """Return whether so many points would hold the interpreter longer than processes take to start."""
         chips = len(open_assumptions(next(iter(self.socs.values())))) if self.spread else 1
         each = _SIMULATIONS_PER_RETUNING if self.retune else 1
         return points * len(self.parts) * chips * each >= _SIMULATIONS_FOR_PROCESSES
 
     def totals(self, runner: Runner, points: Sequence[Point]) -> list[list[Totals]]:
-        """For each point, those of each part."""
+        """Return, for each point, the totals of each part."""
         parts = range(len(self.parts))
         runs = [_StudyRun(compact([point, part]), self, point, part) for point in points for part in parts]
         # In a shuffled order, the runs so far show how long the others will take.
@@ -262,7 +136,7 @@ class Study:
         return [list(islice(made, len(parts))) for _ in points]
 
     def summed(self, of_parts: Sequence[Totals]) -> Totals:
-        """Every launch of every part, one after another. The bottleneck is the one that holds for longest."""
+        """Add up every launch of every part. The bottleneck is the one that holds for longest."""
         if len(of_parts) == self.parts[0].times == 1:
             return of_parts[0]
         limits: defaultdict[str, float] = defaultdict(float)
@@ -284,13 +158,10 @@ class Study:
         )
 
     def notes(self, axes: Mapping[str, Sequence[Any]]) -> list[str]:
-        """On its chips, given the values of the varied keys."""
+        """Return the notes on the study's chips and its work, given the values of the varied keys."""
         chips = list(self.socs.values())
         notes = [note for chip in chips for note in cautions_on(chip)]
-        if self.parts[0].attention:
-            notes.append(ORDERS_UNMEASURED)
-        if isinstance(self.parts[0].work, Layers):
-            notes.append(BETWEEN_OPERATORS)
+        notes += self.parts[0].kind.caveats(self.parts[0].problem)
         varied = {target_of(key).setting: values for key, values in axes.items()}
         if "analytic" in varied.get("engine", [self.model["engine"]]):
             # Without these, a policy that the analytic engine ignores would seem to make no difference.
@@ -299,85 +170,65 @@ class Study:
         return list(dict.fromkeys(notes))
 
     def case_at(self, point: Point, part: int) -> tuple[Workload, Model]:
+        """Return one part of the workload as it is at this point, and the Model that runs it."""
         changes: defaultdict[str, dict[str, Any]] = defaultdict(dict)
         for key, value in point.items():
             owner, setting, _ = target_of(key)
             changes[owner][setting] = value
 
-        # All of a record's changes are made at once, so that whatever follows from them is made anew.
-        def changed(owner: str, record: Any) -> Any:
-            return record.replace(**changes[owner]) if changes.get(owner) else record
-
         def chosen(owner: str, records: Mapping[str, Any]) -> Any:
-            return changed(owner, records[changes["whole"].get(owner) or next(iter(records))])
+            record = records[changes["whole"].get(owner) or next(iter(records))]
+            # All of a record's changes are made at once, so that whatever follows from them is made anew.
+            return record.replace(**changes[owner]) if changes[owner] else record
 
-        work, how = self.parts[part].work, {**self.model, **changes["model"]}
-        soc, model = assume(chosen("soc", self.socs), how.pop("assume")), Model(**how)
-        schedule = None if self.own_order else chosen("schedule", self.schedules)
-
-        # A schedule's setting, such as `width`, changes the kernel's own order if that order has it.
-        def ordered(case: GemmCase) -> GemmCase:
-            if not (self.own_order and changes["schedule"]):
-                return case
-            has_settings = changes["schedule"].keys() <= case.schedule.settings().keys()
-            return case.with_schedule(
-                changed("schedule", case.schedule) if has_settings else chosen("schedule", self.schedules)
+        def with_settings(order: Schedule) -> Any:
+            """Apply settings such as `width` to the work's usual order, if that order has them."""
+            has_settings = changes["schedule"].keys() <= order.settings().keys()
+            return (
+                order.replace(**changes["schedule"]) if has_settings else chosen("schedule", self.schedules)
             )
 
-        if isinstance(work, Attention):
-            work = work.replace(**changes["gemm"] | changes["kernel"] | changes["attention"])
-        if isinstance(work, Tasks):
-            return task_case(work, soc, chosen("schedule", self.schedules), DEFAULT_KERNEL), model
-        kernel = chosen("kernel", self.kernels)
-        if isinstance(work, Layers):
-            layers = LayersCase.of(work.changed(changes["gemm"], changes["attention"]), soc, schedule, kernel)
-            return LayersCase(
-                tuple(
-                    link._replace(case=ordered(link.case)) if isinstance(link.case, GemmCase) else link
-                    for link in layers.links
-                )
-            ), model
-        gemms = [changed("gemm", gemm) for gemm in self.parts[part].gemms]
-        links = [ordered(GemmCase.completed(gemm, soc, schedule, kernel)) for gemm in gemms]
-        if isinstance(work, Streams):
-            return StreamCase(work, soc), model
-        return ChainCase(tuple(links)) if isinstance(work, Chain) else links[0], model
+        kind, how = self.parts[part].kind, {**self.model, **changes["model"]}
+        soc = assume(chosen("soc", self.socs), how.pop("assume"))
+        schedule = None if self.default_order else chosen("schedule", self.schedules)
+        # Only GEMMs take the study's kernel. Attention, for one, applies a change of `tile` to its own.
+        kernel = chosen("kernel", self.kernels) if self.parts[part].gemms else DEFAULT_KERNEL
+        case = kind.of(kind.changed(self.parts[part].problem, changes), soc, schedule, kernel)
+        if self.default_order and changes["schedule"]:
+            case = case.reordered(with_settings)
+        return case, Model(**how)
 
     def evaluate(self, point: Point, part: int, allowance_bytes: float, progress: Progress | None) -> Totals:
+        """Run one part at one point. With `spread`, run it under every open assumption about the chip."""
         (case, model), totals = self.case_at(point, part), {}
         check_memory(case, model, allowance_bytes)
         for name, chip in (open_assumptions(case.soc) if self.spread else {DEFAULT: case.soc}).items():
-            totals[name] = self._totals(case.on(chip), model)
+            totals[name] = self._totals(case.on(chip), model, progress)
         return totals[DEFAULT]._replace(times_us={name: each.time_us for name, each in totals.items()})
 
-    def _totals(self, case: Workload, model: Model) -> Totals:
-        is_model = isinstance(case, LayersCase)  # whose GEMMs cannot take attention's families
+    def _totals(self, case: Workload, model: Model, progress: Progress | None) -> Totals:
+        def fastest(single: Workload) -> tuple[Workload, Result]:
+            families: Sequence[str] | None = self.retune
+            if single.lone_gemm and self.default_families:
+                families = None
+            elif single.lone_gemm and case.links:
+                # The families of attention's orders are for the other operators of the sequence.
+                families = [name for name in self.retune if name not in TASK_FAMILIES] or [DEFAULT_SCHEDULE]
+            return retuned(single, families, model, Runner(progress=progress))
 
-        def fastest(own: GemmCase | TaskCase) -> tuple[Any, Result]:
-            if isinstance(own, GemmCase):
-                families = [name for name in self.retune if name not in TASK_FAMILIES or not is_model]
-                return retuned(own, None if self.own_orders else families or [DEFAULT_SCHEDULE], model)
-            return fastest_order(own, self.retune, model)
-
-        if self.retune and isinstance(case, GemmCase | TaskCase):
+        if self.retune and not case.links:
             return totals_of(fastest(case)[1])
-        # Each link gets the schedule that is fastest for it alone.
-        if self.retune and isinstance(case, ChainCase):
-            case = ChainCase(tuple(fastest(link)[0] for link in case.links))
-        if self.retune and isinstance(case, LayersCase):
-            links = (
-                link._replace(case=fastest(link.case)[0])
-                if isinstance(link.case, GemmCase | AttentionCase)
-                else link
-                for link in case.links
+        if self.retune:
+            # Each operator gets the order that is fastest for it alone.
+            case = case.with_links(
+                [fastest(link.case)[0] if link.case.is_worth_ordering else link.case for link in case.links]
             )
-            case = LayersCase(tuple(links))
-        return model.totals(case)
+        return model.totals(case, progress)
 
 
 @dataclass(frozen=True)
 class _StudyRun:
-    """A Runner's job. One Runner serves one study, so the point and the part are enough to name it."""
+    """The job of running one part at one point. A checkpoint serves one study, so those two name the job."""
 
     key: str
     study: Study = field(compare=False)
@@ -406,16 +257,9 @@ def _named(given: ScheduleLike | None) -> tuple[str, Schedule]:
 
 
 def _labelled(named: Iterable[tuple[str, _T]]) -> dict[str, _T]:
-    """Each different record by its name, with a number after it if an earlier one has the same."""
+    """Return each different record by its name, with a number after it if an earlier one has the same."""
     labelled: dict[str, _T] = {}
     for name, record in named:
         if labelled.get(name) != record:
             labelled[f"{name} #{len(labelled) + 1}" if name in labelled else name] = record
     return labelled
-
-
-def _families(retune: object, schedule: Schedule) -> tuple[str, ...]:
-    if retune is True:
-        return (DEFAULT_SCHEDULE if isinstance(schedule, Custom) else schedule.family,)
-    names = () if retune is False else several(TEXT).parse("retune", retune)
-    return tuple("all" if name.strip() == "all" else family_named(name).family for name in names)

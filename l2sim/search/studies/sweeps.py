@@ -14,14 +14,13 @@ from l2sim.base.tabular import Frame, Tabular, frame_of
 from l2sim.base.version import __version__
 from l2sim.hardware import DEFAULT, DEFAULT_SOC, SocLike
 from l2sim.problems import DEFAULT_KERNEL, KernelLike
-from l2sim.problems.attention import Attention
-from l2sim.problems.layers import Layers
 from l2sim.running import Progress, open_runner
 from l2sim.running.results import Totals
 from l2sim.schedules.families import ScheduleLike
 from l2sim.search.studies.axes import target_of, values_of
+from l2sim.search.studies.parts import Parts
 from l2sim.search.studies.records import as_data, read_inputs, record_of, save_results, study_from
-from l2sim.search.studies.study import Point, Study, WorkloadLike, check_runs, load_workload, with_own_kernel
+from l2sim.search.studies.study import Point, Study, check_runs
 from l2sim.workloads.serving import DEFAULT_START, ServedRun
 
 Axes = dict[str, list[Any]]
@@ -44,14 +43,14 @@ class Sweep(Tabular):
     served: ServedRun | None = field(default=None, repr=False, compare=False)
 
     def to_dict(self) -> dict[str, Any]:
-        """What `--json` prints."""
+        """Return what `--json` prints."""
         by_shape = {"shape_rows": self.shape_rows} if len(self.shape_rows) > len(self.rows) else {}
         head = {"format": FORMAT_VERSION, "varied": self.varied, "rows": self.rows}
         served = self.served and asdict(self.served)
         return head | by_shape | {"notes": self.notes, "served": served, "inputs": self.inputs}
 
     def to_frame(self, by_shape: bool = False) -> Frame:
-        """One row for each point, or for each shape at each point."""
+        """Return one row for each point, or for each shape at each point."""
         return frame_of(list(self.shape_rows if by_shape else self.rows))
 
     def save(self, path: PathLike, by_shape: bool = False) -> None:
@@ -60,7 +59,7 @@ class Sweep(Tabular):
 
 
 def sweep(
-    workload: WorkloadLike,
+    workload: object,
     vary: Mapping[str, object],
     soc: SocLike = DEFAULT_SOC,
     schedule: ScheduleLike | None = None,
@@ -81,26 +80,47 @@ def sweep(
 ) -> Sweep:
     """Simulate a workload at every combination of the values in `vary`.
 
-    The workload is a Gemm, anything that `load_shapes` takes, a Chain, streams as for `replay`, an
-    Attention, Layers or a TiledKernel.
-    `vary` maps settings to lists, or to text such as "32MiB:192MiB:32MiB". `retune` takes the fastest
-    schedule at each point: of `schedule`'s family, or of the families named. `spread` repeats each point
-    under every open assumption. Finished runs go to `checkpoint`, from which the same call resumes.
-    A model's default start is "cold-weights". Its default kernel is "cann", or "catlass" if a tile or an
-    order is given, varied or retuned.
+    For example, `sweep(gemm, {"l2_size": "32MiB:192MiB:32MiB", "cores": [20, 24]})` makes twelve runs.
+    For a language model, the default start is "cold-weights" and the default kernel is "cann". The kernel is
+    "catlass" instead if a tile or an order is given, varied or retuned.
+
+    Args:
+        workload: Any work that `simulate` takes, streams as for `replay`, or anything that `load_shapes`
+            takes.
+        vary: For each setting, a list of values or a range as text. A setting may be the chip's, the
+            kernel's, the schedule's or the problem's; or `soc`, `kernel` or `schedule`, to exchange the whole
+            of one.
+        soc: The chip from which the points differ, as in `simulate`.
+        schedule: As in `simulate`.
+        kernel: As in `simulate`.
+        retune: True to take the fastest order of `schedule`'s family at each point, or the families to
+            search.
+        spread: Whether to repeat each point under every open assumption about the chip.
+        engine: As in `simulate`.
+        cache: As in `simulate`.
+        start: As in `simulate`.
+        l2_capacity: As in `simulate`.
+        assume: As in `simulate`.
+        checkpoint: A file that takes each finished run. The same call resumes from it.
+        cluster: The address of a Dask scheduler on which to make the runs.
+        executor: Any `concurrent.futures` executor on which to make them.
+        workers: How many runs to make at once. The default is one for each of the host's cores.
+        progress: A function that is called with the runs done and the runs asked for so far.
+
+    Returns:
+        A row for each point. A point that cannot run has a `reason` in place of its figures.
+
+    Raises:
+        InputError: If an argument is wrong, if there would be over a million runs, or if no point can run.
     """
-    workload, kernel = with_own_kernel(workload, kernel)
-    axes = _axes_of(vary)
-    if isinstance(workload, Attention) and "kernel" in axes:
-        axes = _axes_of({"attention.kernel" if key == "kernel" else key: own for key, own in axes.items()})
-    if (
-        isinstance(workload, Attention | Layers)
-        and "aswt" not in str([schedule, axes.get("schedule")]).lower()
-    ):
-        axes = _axes_of({"attention.window" if key == "window" else key: own for key, own in axes.items()})
+    loaded, axes = Parts.of(workload, kernel), _axes_of(vary)
+    spellings = loaded.parts[0].kind.spellings(loaded.parts[0].problem)
+    if "aswt" in str([schedule, axes.get("schedule")]).lower():
+        spellings.pop("window", None)  # That order has a window too, and the bare word then means its.
+    axes = _axes_of({spellings.get(key, key): values for key, values in axes.items()})
     whole = {target_of(key).setting: axes[key] for key in axes if target_of(key).owner == "whole"}
-    loaded, socs = load_workload(workload), whole.get("soc", [soc])
-    kernel, start, served = loaded.setup(socs, schedule, kernel, start, retune, axes)
+    socs = whole.get("soc", [soc])
+    kernel, start, served = loaded.setup(socs, schedule, start, retune, axes)
     study = Study.of(
         loaded.parts,
         socs,
@@ -124,7 +144,23 @@ def repeat_sweep(
     workers: int | None = None,
     progress: Progress | None = None,
 ) -> Sweep:
-    """Make again the sweep that wrote this result or checkpoint, from the inputs that it records."""
+    """Make a sweep again, from the inputs that its result or its checkpoint records.
+
+    Args:
+        path: A file that `Sweep.save` wrote, or a sweep's checkpoint.
+        checkpoint: As in `sweep`.
+        cluster: As in `sweep`.
+        executor: As in `sweep`.
+        workers: As in `sweep`.
+        progress: As in `sweep`.
+
+    Returns:
+        The sweep, by this release's model.
+
+    Raises:
+        InputError: If the file records no sweep, or one that needs a function of yours, since a file never
+            runs code.
+    """
     inputs = read_inputs(path)
     with located(str(path)):
         inputs = upgrade_inputs(inputs)
@@ -184,8 +220,8 @@ def _run(
     rows, shape_rows = [], []
     for point, of_parts in zip(points, totals, strict=True):
         rows.append(_row(point, study.summed(of_parts), study.spread))
-        for part, own in zip(study.parts, of_parts, strict=True):
-            shape_rows.append(_row({**point, "shape": part.name, "count": part.times}, own, study.spread))
+        for part, of_part in zip(study.parts, of_parts, strict=True):
+            shape_rows.append(_row({**point, "shape": part.name, "count": part.times}, of_part, study.spread))
     reasons = [row["reason"] for row in rows if row["reason"]]
     if len(reasons) == len(rows):
         raise InputError(f"no point can run: {reasons[0]}")

@@ -28,7 +28,6 @@ from l2sim.search.tuning.ranges import (
     steps,
 )
 from l2sim.search.tuning.variants import Probe, Variant, kind_of, pick_variants, probes_of
-from l2sim.search.tuning.widths import orders_of
 from l2sim.workloads.gemm import GemmCase
 
 _PROBES_PER_OCTAVE = 1
@@ -180,7 +179,7 @@ class _Task:
 
     def inputs(self) -> Any:
         options, baseline = self.options, self.options.baseline(self.span, self.m)
-        cases = [case.identity() for case in (baseline, *orders_of(baseline, options.schedules))]
+        cases = [case.identity() for case in (baseline, *baseline.candidates(options.schedules))]
         chips = [chip.to_dict() for chip in options.chips.by_name.values()]
         search = options.model, options.schedule is None, options.tiles, options.vary, options.vector
         return repr([self.work.__name__, self.span, self.more, cases, chips, search])
@@ -273,7 +272,7 @@ class Dispatcher:
         """A user's function is known only by its name."""
         if span not in self._named:
             baseline = self._options.baseline(span, span.m_range[1])
-            cases = (*orders_of(baseline, self._options.schedules), baseline)
+            cases = (*baseline.candidates(self._options.schedules), baseline)
             self._named[span] = {str(case.schedule): case.schedule for case in cases}
         return self._named[span].get(text) or parse_schedule(text)
 

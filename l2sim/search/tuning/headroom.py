@@ -3,7 +3,6 @@
 from l2sim.problems.kernel import PLAIN
 from l2sim.running import Model
 from l2sim.search.tuning.tiles import least_time_us
-from l2sim.workloads.bounds import traffic_bound_bytes
 from l2sim.workloads.gemm import GemmCase
 from l2sim.workloads.workload import launch_cost_us
 
@@ -36,5 +35,5 @@ def _work_us(case: GemmCase) -> float:
 
 
 def _fetching_us(case: GemmCase, start: str) -> float:
-    soc, size_bytes = case.soc, traffic_bound_bytes(case, start) or 0
+    soc, size_bytes = case.soc, case.traffic_bound_bytes(start)
     return launch_cost_us(case) + size_bytes / soc.memory_bandwidth_bytes_per_s * 1e6

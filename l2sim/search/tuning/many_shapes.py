@@ -22,7 +22,6 @@ from l2sim.running import Model, Progress, Runner, open_runner
 from l2sim.schedules.cautions import cautions
 from l2sim.schedules.families import ScheduleLike
 from l2sim.search.tuning import exports
-from l2sim.search.tuning.baseline import Schedules
 from l2sim.search.tuning.dispatch import Dispatcher, LossCheck, RangeChoice, spans_of
 from l2sim.search.tuning.instantiations import Instantiation, numbered
 from l2sim.search.tuning.notes import folded
@@ -31,6 +30,7 @@ from l2sim.search.tuning.ranking import Ranking, gains_over
 from l2sim.search.tuning.tile_search import tune_tiles
 from l2sim.search.tuning.tile_space import Vary
 from l2sim.search.tuning.widths import tune
+from l2sim.workloads.candidates import Schedules
 from l2sim.workloads.serving import DEFAULT_START, ServedRun, check_types, setup_for
 from l2sim.workloads.workload import notes_on
 

@@ -17,7 +17,7 @@ from l2sim.running import Model, Runner
 from l2sim.schedules.families import ScheduleLike
 from l2sim.schedules.plan import count_tiles
 from l2sim.schedules.schedule import Schedule, width_of
-from l2sim.search.tuning.baseline import Schedules, baseline_of
+from l2sim.search.tuning.baseline import baseline_of
 from l2sim.search.tuning.goals import NOISE, ClearWin, is_never_slower, mean_us
 from l2sim.search.tuning.library import torch_matmul
 from l2sim.search.tuning.ranking import TIE, clearly_beats, first_of_each
@@ -26,7 +26,8 @@ from l2sim.search.tuning.tile_search import MAX_SETTLED_PANELS, TileSearch, spac
 from l2sim.search.tuning.tile_space import TileSpace, Vary
 from l2sim.search.tuning.tiles import least_time_us, panel_count
 from l2sim.search.tuning.variants import Variant
-from l2sim.search.tuning.widths import analytic_instead, orders_of, search_list
+from l2sim.search.tuning.widths import analytic_instead, search_list
+from l2sim.workloads.candidates import Schedules
 from l2sim.workloads.gemm import GemmCase
 
 _EFFORT = Effort(finalists=4)  # at each step of M
@@ -288,6 +289,6 @@ def against_alone(options: Options, span: Shape, m: int, choice: Choice) -> list
         tiles = TileSearch(options.space(baseline.gemm), options.schedule, options.kernel)
         _, alone = tiles.run(runner, model, options.guides)
     else:
-        _, alone, _ = search_list(runner, baseline, orders_of(baseline, options.schedules), model, None)
+        _, alone, _ = search_list(runner, baseline, baseline.candidates(options.schedules), model, None)
     cases = choice.applied_to(baseline), alone, baseline
     return [result.time_us for result in runner.require((case, model) for case in cases)]

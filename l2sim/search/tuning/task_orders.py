@@ -3,31 +3,26 @@
 The analytic engine models neither, so the event engine screens too, with the block cache where it can.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from l2sim.base.errors import InputError
 from l2sim.hardware import DEFAULT
 from l2sim.running import Model, Runner
 from l2sim.running.results import Result
-from l2sim.schedules.bands import MGroup, NGroup, RowMajor, Triton
-from l2sim.schedules.families import FAMILIES, TASK_FAMILIES, as_schedule, by_name, family_named
-from l2sim.schedules.schedule import Schedule, width_of
+from l2sim.schedules.bands import NGroup, RowMajor
+from l2sim.schedules.schedule import width_of
 from l2sim.schedules.spmd import Spmd
-from l2sim.schedules.tasks import Sawtooth, TaskGrid, doubling
-from l2sim.search.tuning.baseline import Schedules, can_run, entries_of
+from l2sim.schedules.tasks import Sawtooth
 from l2sim.search.tuning.causes import cause_of
 from l2sim.search.tuning.flags import schedule_flags
 from l2sim.search.tuning.goals import ClearWin, Fastest, Times
 from l2sim.search.tuning.headroom import FREE_MISSES
 from l2sim.search.tuning.ranking import Candidate, Ranking
 from l2sim.search.tuning.search import Chips, Effort, Search
-from l2sim.workloads.attention import AttentionCase
+from l2sim.workloads.candidates import Schedules
 from l2sim.workloads.tasks import TaskCase
 
-MAX_ORDERS = 1000
-_USUAL = ("n-group", "row-major", "ranges", "sections", "sawtooth")
 _EFFORT = Effort(finalists=3)
 _BY_BLOCKS = (
     "The analytic engine does not model attention, so every order ran on the event engine's block cache."
@@ -36,52 +31,22 @@ _BY_BLOCKS = (
 
 @dataclass(frozen=True)
 class _Orders:
-    """Each of `cases`; and then, with `sawtooth`, the leaders walking K and V back and forth."""
+    """The work's candidates, and then the refinements of the best of them."""
 
-    cases: Sequence[TaskCase]
-    sawtooth: bool
+    baseline: TaskCase
+    wanted: Schedules
 
     def finalists(self, search: Search[TaskCase]) -> Sequence[TaskCase]:
         def leaders(times: Times[TaskCase]) -> list[TaskCase]:
             return search.goal.shortlist(times, search.baseline, search.effort.finalists)
 
-        times = dict(search.score(self.cases, [DEFAULT], search.model))
-        if self.sawtooth:
-            plain = [case for case in leaders(times) if not isinstance(case.schedule, Sawtooth)]
-            turned = [case.with_schedule(Sawtooth(case.schedule)) for case in plain]
-            times |= search.score(turned, [DEFAULT], search.model)
-        return leaders(times)
-
-
-def _space(baseline: TaskCase, wanted: Schedules) -> _Orders:
-    grid, found, is_attention = baseline.grid, [baseline.schedule], isinstance(baseline, AttentionCase)
-    families: list[type[Schedule]] = []
-    for entry in _USUAL if wanted is None else entries_of(wanted):
-        if entry == "all":
-            families += (FAMILIES | TASK_FAMILIES).values()
-        elif isinstance(entry, str) and ":" not in entry:
-            families.append(family_named(entry))
-        else:
-            found.append(baseline.with_schedule(as_schedule(entry)).plan.schedule)
-    members = (member for family in families if family is not Sawtooth for member in _members(family, grid))
-    found += (member.resolve(grid) for member in members if can_run(member, grid))
-    if len(named := by_name(found)) > MAX_ORDERS:
-        raise InputError(f"there are {len(named):,} schedules to try; the limit is {MAX_ORDERS:,}")
-    return _Orders(list(map(baseline.with_schedule, named.values())), is_attention and Sawtooth in families)
-
-
-def _members(family: type[Schedule], grid: TaskGrid) -> Iterator[Schedule]:
-    """Every run is an event engine's, so widths double."""
-    if family is NGroup:
-        return map(NGroup, sorted({*doubling(grid.tiles_n), grid.columns_that_fit}))
-    if family is MGroup:
-        return map(MGroup, doubling(grid.tiles_m))
-    return map(Triton, doubling(grid.tiles_m)) if family is Triton else family.variants(grid)
+        times = dict(search.score(self.baseline.candidates(self.wanted), [DEFAULT], search.model))
+        refined = [refinement for case in leaders(times) for refinement in case.refinements(self.wanted)]
+        return leaders(times | dict(search.score(refined, [DEFAULT], search.model)))
 
 
 def _searching_model(case: TaskCase, model: Model) -> Model:
-    engine = "event" if model.is_analytic else model.engine
-    return replace(model, engine=engine, cache="block" if isinstance(case, AttentionCase) else "line")
+    return replace(model, engine="event" if model.is_analytic else model.engine, cache=case.search_cache)
 
 
 def _simplicity(case: TaskCase, baseline: TaskCase | None) -> tuple[int, ...]:
@@ -96,18 +61,20 @@ def _spelt_out(case: TaskCase) -> TaskCase:
     return case.with_schedule(case.on(case.soc).plan.schedule)
 
 
-def fastest_order(own: TaskCase, families: Sequence[str], model: Model) -> tuple[TaskCase, Result]:
+def fastest_order(
+    own: TaskCase, families: Schedules, model: Model, runner: Runner
+) -> tuple[TaskCase, Result]:
     """On one chip, for a study."""
     own, model = _spelt_out(own), _searching_model(own, model)
-    search = Search(Runner(), model, Chips.only(own.soc), Fastest(), _EFFORT, own)
-    best = search.best(_space(own, families)) or own
+    search = Search(runner, model, Chips.only(own.soc), Fastest(), _EFFORT, own)
+    best = search.best(_Orders(own, families)) or own
     return best, search.result(best)
 
 
 def rank_orders(runner: Runner, own: TaskCase, wanted: Schedules, model: Model) -> Ranking:
     baseline, model, chips = _spelt_out(own), _searching_model(own, model), Chips.plausible(own.soc)
     search = Search(runner, model, chips, ClearWin(_simplicity), _EFFORT, baseline, rough=model)
-    best = search.best(_space(baseline, wanted)) or baseline
+    best = search.best(_Orders(baseline, wanted)) or baseline
     shown, recipe = list(search.scores), baseline.with_schedule(NGroup(baseline.grid.columns_that_fit))
     usual = {str(family.family): _spelt_out(baseline.with_schedule(family())) for family in (RowMajor, Spmd)}
     search.score([best, baseline], chips.assumptions, model)

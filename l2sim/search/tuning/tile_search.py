@@ -18,7 +18,7 @@ from l2sim.schedules.bands import NGroup
 from l2sim.schedules.families import ScheduleLike
 from l2sim.schedules.plan import cut_items
 from l2sim.schedules.schedule import Grid
-from l2sim.search.tuning.baseline import Schedules, baseline_of, is_cann_itself, tunable
+from l2sim.search.tuning.baseline import baseline_of, is_cann_itself, tunable
 from l2sim.search.tuning.flags import flags_of
 from l2sim.search.tuning.goals import ClearWin
 from l2sim.search.tuning.ranking import Layout, Step, TileCandidate, TileRanking
@@ -26,6 +26,7 @@ from l2sim.search.tuning.search import Chips, Search, quick_model
 from l2sim.search.tuning.tile_space import Climb, TileSpace, Vary, best_that_builds
 from l2sim.search.tuning.tiles import Use, VectorConsumer, Walls, copies_of, panel_count, retiled
 from l2sim.search.tuning.widths import THOROUGH, analytic_instead, search_list, settled_against, verdict
+from l2sim.workloads.candidates import Schedules
 from l2sim.workloads.gemm import GemmCase
 
 MAX_SETTLED_PANELS = 2**21
@@ -68,7 +69,7 @@ def tune_tiles(
 def space_of(
     gemm: Gemm, soc: Soc, kernel: Kernel, schedules: Schedules, vary: Vary | None, vector: str | None
 ) -> TileSpace:
-    start = GemmCase.completed(gemm, soc, None, kernel)
+    start = GemmCase.of(gemm, soc, None, kernel)
     gemm, own = start.gemm, tunable(start.gemm, soc, start.kernel)
     return TileSpace(
         own, Walls(gemm, soc, None if vector is None else VectorConsumer.parse(vector)), schedules, vary

@@ -24,13 +24,13 @@ from l2sim.schedules.bands import NGroup
 from l2sim.schedules.budget import SAFETY_RATIO
 from l2sim.schedules.plan import count_tiles
 from l2sim.schedules.schedule import Grid, Schedule, width_of
-from l2sim.search.tuning.baseline import Schedules, list_schedules
 from l2sim.search.tuning.flags import flags_of
 from l2sim.search.tuning.goals import NOISE, Times, best_first, mean_us
 from l2sim.search.tuning.ranking import RowTile, Step, first_of_each
 from l2sim.search.tuning.search import Search
 from l2sim.search.tuning.tiles import SPLITS, Use, Walls, copies_of, least_time_us, panel_count, usual_sides
 from l2sim.search.tuning.widths import SHARED_LINES_COST
+from l2sim.workloads.candidates import Schedules, list_schedules
 from l2sim.workloads.gemm import GemmCase
 
 TILE_AXES = ("tile_m", "tile_n", "tile_k")

@@ -3,14 +3,14 @@
 from collections.abc import Callable, Sequence
 from concurrent.futures import Executor
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 from l2sim.base.errors import InputError
 from l2sim.base.files.text import PathLike
 from l2sim.engines.machine import most_lines
 from l2sim.frameworks.cann.operators import count_launches
 from l2sim.hardware import DEFAULT, DEFAULT_SOC, SocLike, chip_for
-from l2sim.problems import Gemm, ceil_div
+from l2sim.problems import ceil_div
 from l2sim.problems.kernel import DEFAULT_KERNEL, PLAIN, Kernel, KernelLike, load_kernel
 from l2sim.program.program import Phase
 from l2sim.program.sharing import why_line_cache_falls_short, why_line_is_needed
@@ -20,14 +20,7 @@ from l2sim.schedules.bands import NGroup, RowMajor, Triton
 from l2sim.schedules.cautions import swizzle_warnings
 from l2sim.schedules.families import ScheduleLike
 from l2sim.schedules.spmd import Spmd
-from l2sim.search.tuning.baseline import (
-    Schedules,
-    baseline_of,
-    is_cann_itself,
-    list_schedules,
-    notes_on_copy,
-    tunable,
-)
+from l2sim.search.tuning.baseline import baseline_of, is_cann_itself, notes_on_copy, tunable
 from l2sim.search.tuning.causes import cause_of
 from l2sim.search.tuning.changes import other_gains
 from l2sim.search.tuning.flags import flags_of
@@ -45,9 +38,12 @@ from l2sim.search.tuning.search import (
     quick_model,
     screening_model,
 )
-from l2sim.search.tuning.task_orders import rank_orders
+from l2sim.search.tuning.task_orders import fastest_order, rank_orders
+from l2sim.workloads.candidates import Schedules
 from l2sim.workloads.gemm import GemmCase
-from l2sim.workloads.work import Tasks, task_case
+from l2sim.workloads.kinds import case_for
+from l2sim.workloads.tasks import TaskCase
+from l2sim.workloads.workload import Problem, Workload
 
 THOROUGH = Effort(finalists=8, contenders=24, on_boards=4)
 BRIEF = Effort(finalists=3)
@@ -64,7 +60,7 @@ _CLIFF_REACH = 3
 
 
 def tune(
-    gemm: Gemm | Tasks,
+    gemm: Problem,
     soc: SocLike = DEFAULT_SOC,
     schedules: Schedules = None,
     *,
@@ -92,22 +88,20 @@ def tune(
     host's cores (all, by default), on the Dask scheduler at `cluster`, or on any `executor`.
     """
     model, chip = Model(engine, cache, start), chip_for(soc, l2_capacity, assume)
-    if isinstance(gemm, Tasks):
-        tasks = task_case(gemm, chip, schedule, kernel)
+    case = case_for(gemm, chip, schedule, kernel)
+    if not case.lone_gemm:
+        case.candidates([])
+        tasks = cast(TaskCase, case)
         with open_runner(workers, checkpoint, cluster, executor, progress) as runner:
             return rank_orders(runner, tasks, schedules, model)
     given = load_kernel(kernel)
-    problem = GemmCase.completed(gemm, chip, None, given).gemm
+    problem = GemmCase.of(gemm, chip, None, given).gemm
     baseline = baseline_of(problem, chip, schedule, tunable(problem, chip, given))
     own = baseline_of(problem, chip, None, given) if is_cann_itself(given, schedule) else baseline
-    cases = orders_of(baseline, schedules)
+    cases = baseline.candidates(schedules)
     with open_runner(workers, checkpoint, cluster, executor, progress) as runner:
         search, best, notes = search_list(runner, baseline, cases, model)
         return _rank(search, best, own, given, notes)
-
-
-def orders_of(baseline: GemmCase, schedules: Schedules) -> list[GemmCase]:
-    return [baseline.with_schedule(order) for order in list_schedules(schedules, baseline.grid).values()]
 
 
 def _rank(
@@ -232,12 +226,16 @@ def analytic_instead(model: Model, baseline: GemmCase) -> Model:
     return replace(model, engine="analytic")
 
 
-def retuned(own: GemmCase, families: Sequence[str] | None, model: Model) -> tuple[GemmCase, Result]:
+def retuned(
+    case: Workload, families: Sequence[str] | None, model: Model, runner: Runner
+) -> tuple[Workload, Result]:
     """The fastest schedule on one chip. A study asks at every point, so this does far less than `tune`."""
+    if (own := case.lone_gemm) is None:
+        return fastest_order(cast(TaskCase, case), families, model, runner)
     if own.kernel.chosen_by:
         return own, model.run(own)
-    search = Search(Runner(), model, Chips.only(own.soc), Fastest(), BRIEF, own)
-    space = Listed(orders_of(own, families), screening_model(own, replace(model, cache="block")))
+    search = Search(runner, model, Chips.only(own.soc), Fastest(), BRIEF, own)
+    space = Listed(own.candidates(families), screening_model(own, replace(model, cache="block")))
     best = search.best(space) or own
     return best, search.result(best)
 

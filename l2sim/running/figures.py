@@ -1,0 +1,188 @@
+"""From an engine's raw counts, which are called a Tally, to the time and the other figures of a Result."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import astuple, fields, replace
+from typing import Any
+
+import numpy as np
+
+from l2sim.engines.costs import TICKS_PER_CYCLE, us_per_tick
+from l2sim.engines.tally import Tally
+from l2sim.frameworks.cann.vector import VectorWork
+from l2sim.hardware import DEFAULT, Soc
+from l2sim.problems import Ints
+from l2sim.running.results import (
+    PIPES,
+    VECTOR,
+    VECTOR_PIPES,
+    CoreActivity,
+    OperatorResult,
+    Result,
+    Totals,
+    Traffic,
+    bottleneck_of,
+)
+from l2sim.running.uncertainty import range_of
+from l2sim.workloads.workload import Workload, launch_cost_us
+
+
+def time_of(ticks: int, case: Workload, start: str) -> float:
+    """Return the microseconds of a launch whose Program takes `ticks`, with fixed costs and vector work."""
+    cube_us = ticks * us_per_tick(case.soc)
+    return launch_cost_us(case) + cube_us + case.vector_work(start).added_us(cube_us, case.soc)
+
+
+def _with_vector_bound(
+    ratios: Mapping[str, float], vector_us: float, ticks: int, soc: Soc
+) -> Mapping[str, float]:
+    """Where vector work in closed form outlasts the cube's `ticks`, make the ratios shares of that work."""
+    stretch = vector_us / (ticks * us_per_tick(soc))
+    if stretch <= 1:
+        return ratios
+    return {pipe: ratio / stretch for pipe, ratio in ratios.items()} | {VECTOR: 1.0}
+
+
+def _vector_traffic(work: VectorWork, soc: Soc) -> dict[str, Traffic]:
+    """Return the traffic of vector work in closed form, as one more operand.
+
+    It has no hits or misses, since a profiler's hit rate is that of the cube cores alone.
+    """
+    if not work.passes:
+        return {}
+    read_bytes = sum(step.read_bytes for step in work.passes)
+    written_bytes = sum(step.written_bytes for step in work.passes)
+    fetched_bytes = sum(step.fetched_bytes(soc, work.missing) for step in work.passes)
+    # A pass that works in turns with the cube writes the C that the cube's counts already have.
+    stored_bytes = sum(step.written_bytes for step in work.passes if not step.turns)
+    return {VECTOR: Traffic(0, 0, 0, 0, 0, read_bytes, written_bytes, fetched_bytes, stored_bytes, None)}
+
+
+def _written_sectors(tally: Tally) -> list[int]:
+    """Return the sectors that each operand writes to memory, or leaves dirty in L2."""
+    return list((tally.by_operand["written_through"] + tally.written_back + tally.newly_dirty).tolist())
+
+
+def _busy_ticks(tally: Tally) -> list[Ints]:
+    """Return how long each of PIPES and VECTOR_PIPES is busy on each core."""
+    loads, work, stores = tally.vector_ticks + np.zeros((3, len(tally.cube_ticks)), np.int64)
+    mte2, fixpipe = tally.by_core["read_ticks"] - loads, tally.by_core["write_ticks"] - stores
+    return [tally.cube_ticks, tally.mte1_ticks, mte2, fixpipe, loads, work, stores]
+
+
+def totals_from(tally: Tally, case: Workload, start: str, flops: int, schedule: str) -> Totals:
+    """Return the main figures of one launch, without the cost of making its whole Result."""
+    soc = case.soc
+    busy = {pipe: ticks.sum() for pipe, ticks in zip(PIPES + VECTOR_PIPES, _busy_ticks(tally), strict=True)}
+    is_vector_bound = case.vector_work(start).beside_cube_us(soc) > tally.ticks * us_per_tick(soc)
+    return Totals(
+        times_us={DEFAULT: time_of(tally.ticks, case, start)},
+        flops=flops,
+        read_hits=int(tally.counts["read_hits"].sum()),
+        read_misses=int(tally.counts["read_misses"].sum()),
+        memory_read_bytes=int(tally.counts["fetched"].sum()) * soc.sector_bytes,
+        memory_write_bytes=sum(_written_sectors(tally)) * soc.sector_bytes,
+        bottleneck=VECTOR if is_vector_bound else bottleneck_of(busy, tally.memory_ticks / tally.ticks),
+        schedule=schedule,
+    )
+
+
+def result_from(tally: Tally, case: Workload, start: str, notes: Sequence[str], **how: Any) -> Result:
+    """Return the Result of one launch.
+
+    `notes` are the engine's, and `how` has the Result's fields that say how the case was run.
+    """
+    soc, work = case.soc, case.describe()
+    counts, sector_bytes = tally.by_operand, soc.sector_bytes
+    totals = {name: counts[name].tolist() for name in counts.dtype.names or ()}
+    written = _written_sectors(tally)
+    copied = [field.name for field in fields(Traffic) if field.name in totals]
+    traffic = {
+        name: Traffic(
+            **{counter: totals[counter][index] for counter in copied},
+            memory_read_bytes=totals["fetched"][index] * sector_bytes,
+            memory_write_bytes=written[index] * sector_bytes,
+            distinct_bytes=distinct_bytes,
+        )
+        for index, (name, distinct_bytes) in enumerate(work.operands.items())
+        if totals["read_bytes"][index] or totals["written_bytes"][index]
+    }
+    times_us = np.array([tally.core_ticks, *_busy_ticks(tally)]) * us_per_tick(soc)
+    lines = tally.by_core[["read_hits", "read_misses", "write_hits", "write_misses"]]
+    per_core = zip(times_us.T.tolist(), lines.tolist(), strict=True)
+    split = 1 + len(PIPES)
+    cores = tuple(
+        CoreActivity(core, *times[:split], *accesses, *times[split:])
+        for core, (times, accesses) in enumerate(per_core)
+        if times[0]
+    )
+    core_us, *busy_us = times_us.sum(axis=1).tolist()
+    pipes = PIPES + VECTOR_PIPES if any(busy_us[len(PIPES) :]) else PIPES
+    ratios = {pipe: busy / core_us for pipe, busy in zip(pipes, busy_us, strict=False)}
+    vector_work = case.vector_work(start)
+    time_us = time_of(tally.ticks, case, start) + (work.launches - 1) * launch_cost_us(case)
+    return Result(
+        soc=soc.name,
+        time_us=time_us,
+        **range_of(time_us, soc, work.measured_as, work.dtype)._asdict(),
+        cycles=tally.ticks / TICKS_PER_CYCLE,
+        pipe_ratios=_with_vector_bound(ratios, vector_work.beside_cube_us(soc), tally.ticks, soc),
+        memory_utilisation=tally.memory_ticks / tally.ticks,
+        operands=traffic | _vector_traffic(vector_work, soc),
+        cores=cores,
+        schedule=work.schedule,
+        tile=work.tile,
+        tiles=work.tiles,
+        flops=work.flops,
+        padded_flops=work.padded_flops,
+        notes=(*case.notes(), *notes),
+        traffic_bound_bytes=case.traffic_bound_bytes(start),
+        _case=case.on(soc),
+        _start=start,
+        **how,
+    )
+
+
+def result_of(
+    tallies: Sequence[Tally], case: Workload, start: str, notes: Sequence[str], **how: Any
+) -> Result:
+    """Return the Result of a case from the counts of its launches. A sequence's has a row for each operator.
+
+    The other arguments are as in `result_from`.
+    """
+    if not case.links:
+        return result_from(tallies[0], case, start, notes, **how)
+    if case.repeats:
+        # Layer follows layer, so a line counts as written when it is evicted, and not when it is left dirty.
+        tallies = [replace(tally, newly_dirty=0 * tally.newly_dirty) for tally in tallies]
+    runs = list(zip(case.links, tallies, case.link_starts(start), strict=True))
+    total_us = sum(link.times * time_of(tally.ticks, link.case, met) for link, tally, met in runs)
+    operators, vector_counts, vector_us = [], [], 0.0
+    for (name, operator, count), tally, met in runs:
+        work, vector_work = operator.describe(), operator.vector_work(met)
+        totals = totals_from(tally, operator, met, work.flops, work.schedule or "")
+        read_bytes, written_bytes = totals.memory_read_bytes, totals.memory_write_bytes
+        for vector in _vector_traffic(vector_work, case.soc).values():
+            if case.repeats and vector.memory_write_bytes <= case.soc.l2_size_bytes:
+                vector = replace(vector, memory_write_bytes=0)
+            vector_counts.append(count * np.array(astuple(vector)[:-1]))
+            read_bytes += vector.memory_read_bytes
+            written_bytes += vector.memory_write_bytes
+        vector_us += count * vector_work.beside_cube_us(case.soc)
+        speed = count * totals.time_us / total_us, totals.time_us, work.flops / totals.time_us / 1e6
+        traffic = totals.l2_read_hit_rate, read_bytes, written_bytes
+        operators.append(OperatorResult(name, count, *speed, *traffic, totals.bottleneck, totals.schedule))
+
+    first, *later = (tally * link.times for link, tally, _ in runs)
+    summed, work = sum(later, first), case.describe()
+    whole = result_from(summed, case, start, notes, **how)
+    vectors = {VECTOR: Traffic(*np.sum(vector_counts, axis=0).tolist(), None)} if vector_counts else {}  # type: ignore[call-arg]
+    return replace(
+        whole,
+        time_us=total_us,
+        **range_of(total_us, case.soc, work.measured_as, work.dtype)._asdict(),
+        pipe_ratios=_with_vector_bound(
+            whole.pipe_ratios, 0 if case.repeats else vector_us, summed.ticks, case.soc
+        ),
+        operators=tuple(operators),
+        operands={**whole.operands, **vectors},
+    )

@@ -1,0 +1,57 @@
+"""From a caller's `schedules` argument to the orders that a search tries."""
+
+from collections.abc import Sequence
+
+from l2sim.base.errors import InputError
+from l2sim.base.settings.values import TEXT, as_list, several
+from l2sim.frameworks.defaults import framework_of
+from l2sim.schedules.families import FAMILIES, ScheduleLike, as_schedule, by_name
+from l2sim.schedules.schedule import Grid, Schedule
+
+MAX_CANDIDATES = 10_000
+
+Schedules = ScheduleLike | Sequence[ScheduleLike] | None
+"""The names of families, each to be searched over its parameters; whole schedules; functions; or "all"."""
+
+
+def list_schedules(wanted: Schedules, grid: Grid) -> dict[str, Schedule]:
+    """Return a GEMM's orders by their text, with every parameter that upstream would choose spelt out.
+
+    None asks for the orders that the kernel's framework can build.
+    """
+    found = list(framework_of(grid.gemm, grid.kernel, grid.soc).orders(grid)) if wanted is None else []
+    for entry in entries_of(wanted):
+        if len(found) > MAX_CANDIDATES:
+            break
+        if entry == "all":
+            every = (variant for family in FAMILIES.values() for variant in family.variants(grid))
+            found += (variant for variant in every if can_run(variant, grid))
+        elif isinstance(entry, str) and ":" not in entry:
+            found += type(as_schedule(entry)).variants(grid)
+        else:
+            found.append(as_schedule(entry))
+    if len(found) > MAX_CANDIDATES:
+        raise InputError(f"there are {len(found):,} schedules to try; the limit is {MAX_CANDIDATES:,}")
+    if not found:
+        raise InputError(f"schedules is empty; it must be all, or some of {', '.join(FAMILIES)}")
+    # Groups of different heights each get their own choice, so theirs must stay open.
+    keep_open = len(set(grid.gemm.group_rows) - {0}) > 1
+    return by_name(schedule if keep_open else schedule.resolve(grid) for schedule in found)
+
+
+def entries_of(wanted: Schedules) -> list[ScheduleLike]:
+    """Return the argument as a list, in which text such as "n-group,triton" has been cut at its commas."""
+    entries: list[ScheduleLike] = []
+    for entry in [] if wanted is None else as_list(wanted):
+        is_names = isinstance(entry, str) and ":" not in entry
+        entries += several(TEXT).parse("schedules", entry) if is_names else [entry]
+    return entries
+
+
+def can_run(schedule: Schedule, grid: Grid) -> bool:
+    """Return whether this grid and its kernel allow the order."""
+    try:
+        schedule.resolve(grid)
+    except InputError:
+        return False
+    return not (schedule.queued and grid.kernel.resident)

@@ -1,0 +1,349 @@
+"""A Sequence on one chip: its operators' launches placed in memory together, and timed one by one."""
+
+from collections import abc
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from itertools import pairwise
+from typing import Any
+
+from l2sim.base.errors import InputError
+from l2sim.base.files.text import located
+from l2sim.base.notes import Note
+from l2sim.frameworks.cann.choices import is_choice
+from l2sim.frameworks.cann.vector import VectorWork
+from l2sim.hardware import Soc
+from l2sim.problems import DEFAULT_KERNEL, Gemm, KernelLike, load_kernel
+from l2sim.problems.kernel import is_given
+from l2sim.problems.served import ServedModel
+from l2sim.program import tensors
+from l2sim.schedules.families import ScheduleLike
+from l2sim.schedules.plan import Plan
+from l2sim.schedules.schedule import Schedule
+from l2sim.workloads.gemm import GemmCase, rounds_of_gemms
+from l2sim.workloads.kinds import KINDS, kind_of, restored
+from l2sim.workloads.placement import Launch, Untimed, history_of, place
+from l2sim.workloads.sequence import Chain, Layers, Sequence
+from l2sim.workloads.starts import COLD_WEIGHTS, History, Launches, is_loop
+from l2sim.workloads.tasks import TaskCase, with_vector_rates
+from l2sim.workloads.workload import Changes, Description, Link, Problem, Workload, cautions_on
+
+MAX_OPERANDS = 100
+BETWEEN_OPERATORS = (
+    "Norms, rotations, activations, routing and communication between the operators are not timed. "
+    "Each operator finds its input where the one before it wrote."
+)
+
+
+@dataclass(frozen=True)
+class SequenceCase(Workload):
+    """A Sequence, a Chain or Layers, with a case for each operator."""
+
+    key = "sequence"
+    problem_type = Sequence
+
+    sequence: Sequence
+    cases: tuple[Workload, ...]
+    soc: Soc = field(init=False, compare=False)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "soc", self.cases[0].soc)
+        gemms = [case.lone_gemm for case in self.cases if case.lone_gemm]
+        if any(case.kernel.separate for case in gemms):
+            # Such a kernel's last pass decides where its output lies, so the output cannot be moved.
+            raise InputError(f"the kernel of {type(self.sequence).__name__} cannot have separate passes")
+        if isinstance(self.sequence, Chain):
+            for position, (first, second) in enumerate(pairwise(gemms), 1):
+                _check_link(position, first.gemm, second.gemm)
+
+    @classmethod
+    def of(
+        cls, problem: Sequence, soc: Soc, schedule: ScheduleLike | None, kernel: KernelLike
+    ) -> "SequenceCase":
+        """Set every operator up.
+
+        The schedule and the kernel are for the GEMMs, and other work has its own.
+        """
+        works, kernel = cls.members(problem), load_kernel(kernel)
+        kinds = list(map(kind_of, works))
+        if problem.repeats or any(issubclass(kind, TaskCase) for kind in kinds):
+            soc = with_vector_rates(soc)
+        cases = (
+            kind.of(work, soc, schedule, kernel)
+            if kind is GemmCase
+            else kind.of(work, soc, None, DEFAULT_KERNEL)
+            for kind, work in zip(kinds, works, strict=True)
+        )
+        return cls(problem, tuple(cases))
+
+    @classmethod
+    def take_kernel(cls, problem: Sequence, kernel: KernelLike) -> tuple[Sequence, KernelLike]:
+        if is_given(kernel) and not (problem.repeats or GemmCase.key in cls.owners(problem)):
+            raise InputError("kernel is given, but the sequence has no GEMM; give attention its own kernel")
+        return problem, kernel
+
+    @classmethod
+    def owners(cls, problem: Sequence) -> set[str]:
+        keys = {kind_of(work).key for work in cls.members(problem)}
+        return keys | ({"kernel", "schedule"} if GemmCase.key in keys else set())
+
+    @classmethod
+    def spellings(cls, problem: Sequence) -> dict[str, str]:
+        """Return those of the operators, except that `kernel` stays the GEMMs'."""
+        of_members = (kind_of(work).spellings(work).items() for work in cls.members(problem))
+        return {bare: full for pairs in of_members for bare, full in pairs if bare != "kernel"}
+
+    @classmethod
+    def changed(cls, problem: Sequence, changes: Changes) -> Sequence:
+        works = cls.members(problem.changed(changes.get("gemm", {}), changes.get("attention", {})))
+        others = {owner: changes[owner] for owner in changes if owner not in ("gemm", "kernel", "attention")}
+        return problem.with_works(kind_of(work).changed(work, others) for work in works)
+
+    @classmethod
+    def saved(cls, problem: Sequence) -> dict[str, Any]:
+        return {
+            problem.key: [gemm.to_dict() for gemm in problem]
+            if isinstance(problem, Chain)
+            else problem.to_dict()
+        }
+
+    @classmethod
+    def restored(cls, record: Mapping[str, Any]) -> Sequence | None:
+        if Chain.key in record:
+            return Chain(map(Gemm.from_keys, record[Chain.key]))
+        for form in (Sequence, Layers):
+            if form.key in record:
+                operators = record[form.key]["operators"]
+                return form(
+                    (operator["name"], restored(operator), operator["count"]) for operator in operators
+                )
+        return None
+
+    @classmethod
+    def members(cls, problem: Sequence) -> list[Problem]:
+        return [operator.work for operator in problem.operators]
+
+    @classmethod
+    def with_members(cls, problem: Sequence, members: abc.Sequence[Problem]) -> Sequence:
+        return problem.with_works(members)
+
+    @classmethod
+    def served_model(cls, problem: Sequence) -> ServedModel | None:
+        return problem.served
+
+    @classmethod
+    def caveats(cls, problem: Sequence) -> list[str]:
+        of_members = [note for work in cls.members(problem) for note in kind_of(work).caveats(work)]
+        return [*of_members, *([BETWEEN_OPERATORS] if problem.repeats else []), *problem.notes]
+
+    @property
+    def problem(self) -> Sequence:
+        return self.sequence
+
+    @property
+    def links(self) -> tuple[Link, ...]:
+        pairs = zip(self.sequence.operators, self.cases, strict=True)
+        return tuple(Link(operator.name, case, operator.count) for operator, case in pairs)
+
+    @property
+    def repeats(self) -> bool:
+        return self.sequence.repeats
+
+    def with_links(self, cases: abc.Sequence[Workload]) -> "SequenceCase":
+        return replace(self, cases=tuple(cases))
+
+    def on(self, soc: Soc) -> "SequenceCase":
+        return self.with_links([case.on(soc) for case in self.cases])
+
+    def reordered(self, change: Callable[[Schedule], Schedule]) -> "SequenceCase":
+        return self.with_links([case.reordered(change) if case.lone_gemm else case for case in self.cases])
+
+    def identity(self) -> Any:
+        return [self.sequence.key, [[case.identity(), times] for _, case, times in self.links]]
+
+    @property
+    def ways(self) -> int:
+        return min(case.ways for case in self.cases)
+
+    @property
+    def program_bytes(self) -> int:
+        return 2 * sum(case.program_bytes for case in self.cases)  # Each Program is copied as it is moved.
+
+    def resources(self) -> list[str]:
+        return [key for case in self.cases for key in case.resources()]
+
+    def lower(self) -> list[Launch]:
+        return self._lowered
+
+    @cached_property
+    def _lowered(self) -> list[Launch]:
+        launches = []
+        for name, case, _ in self.links:
+            with located(name):
+                launches += case.lower()
+        return launches
+
+    def launches(self, start: str) -> Launches:
+        gemms = [case.lone_gemm for case in self.cases if case.lone_gemm]
+        if isinstance(self.sequence, Chain) and all(
+            case.kernel.is_plain and not case.operator for case in gemms
+        ):
+            # Each C is exactly the next A, so the GEMMs can be lowered straight to their addresses.
+            plans = [case.plan for case in gemms]
+            return Launches.of(rounds_of_gemms(plans, self.soc, History.of(start)), plans, start, self.soc)
+        return place(
+            self.lower(),
+            start,
+            self.soc,
+            self.usable_l2_bytes,
+            operands=self._operands(),
+            counts=[link.times for link in self.links],
+            repeats=self.repeats,
+        )
+
+    def link_starts(self, start: str) -> list[str]:
+        if start == "warm" or is_loop(start):
+            counts = [link.times for link in self.links]
+            history = history_of(self.lower(), counts, start, self.soc, self.usable_l2_bytes)
+            return [COLD_WEIGHTS if history.fresh and not history.loops else "warm"] * len(counts)
+        # Every operator but the first finds its input in L2.
+        return [COLD_WEIGHTS if self.repeats else start, *[COLD_WEIGHTS] * (len(self.cases) - 1)]
+
+    def _operands(self) -> tuple[str, ...]:
+        """Return the names of all the operators' tensors. The engines expect a GEMM's to come first."""
+        by_kind = sorted(self.cases, key=lambda case: list(KINDS).index(case.key))
+        names = tuple(
+            dict.fromkeys(
+                [*tensors.OPERANDS, *(name for case in by_kind for name in case.describe().operands)]
+            )
+        )
+        if len(names) > MAX_OPERANDS:
+            raise InputError(f"the operators name {len(names)} operands in all; the limit is {MAX_OPERANDS}")
+        return names
+
+    def describe(self) -> Description:
+        described = [(case.describe(), times) for _, case, times in self.links]
+        totals: dict[str, Any] = {
+            figure: sum(getattr(work, figure) * times for work, times in described)
+            for figure in ("launches", "tiles", "flops", "padded_flops")
+        }
+        whole = Description(dict.fromkeys(self._operands()), **totals)
+        if not isinstance(self.sequence, Chain):
+            return whole._replace(measured_as="step" if self.repeats else "")
+        schedules, (first, _) = " then ".join(str(work.schedule) for work, _ in described), described[0]
+        return whole._replace(schedule=schedules, measured_as=first.measured_as, dtype=first.dtype)
+
+    def cube_cycles(self) -> float:
+        return sum(times * case.cube_cycles() for _, case, times in self.links)
+
+    def notes(self) -> list[str]:
+        notes = [*self.sequence.notes, *self._gaps()]
+        if not self.repeats:
+            return list(dict.fromkeys([*notes, *(note for case in self.cases for note in case.notes())]))
+        notes.append(BETWEEN_OPERATORS)
+        for name, case, _ in self.links:
+            passes = (step for step in case.vector_work(COLD_WEIGHTS).passes if step.source == "b")
+            template = "The time of {name} includes the vector cores' work on its weights: {work}."
+            notes += (Note("work-on-weights", template, name=name, work=step.name) for step in passes)
+        # A model has many shapes, so it leaves out what would not build, and what CANN chose, for
+        # each of them.
+        noted = (case for case in self.cases if not case.lone_gemm or case.lone_gemm.operator)
+        notes += (note for case in noted for note in case.notes() if not is_choice(note))
+        return list(dict.fromkeys([*notes, *cautions_on(self.soc)]))
+
+    def _gaps(self) -> list[str]:
+        """Return a note for each place at which nothing is handed from one operator to the next."""
+        template = (
+            "{second} gets nothing from {first}, because {lacking} has no {part} that lies apart from its "
+            "other operands. Give that tensor an operand name and addresses of its own."
+        )
+        notes: list[str] = []
+        if isinstance(self.sequence, Chain):
+            return notes
+        names = (operator.name for operator in self.sequence.operators)
+        for (first, before), (second, after) in pairwise(zip(names, self.lower(), strict=True)):
+            if not (before.output and after.handed_over):
+                lacking, part = (second, "input") if before.output else (first, "output")
+                notes.append(
+                    Note("no-hand-over", template, first=first, second=second, lacking=lacking, part=part)
+                )
+        return notes
+
+    def __str__(self) -> str:
+        if isinstance(self.sequence, Chain):
+            return " then ".join(map(str, self.cases))
+        return f"{len(self.cases)} operators{' of a model' if self.repeats else ''}"
+
+
+@dataclass(frozen=True)
+class LinkCase(Workload):
+    """The GEMM at one place in a chain, with L2 as the GEMMs before it leave it. See `simulate_chain`."""
+
+    chain: Workload
+    place: int
+    soc: Soc = field(init=False, compare=False)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "soc", self.chain.soc)
+
+    @property
+    def whole(self) -> Workload:
+        return self.chain
+
+    @property
+    def _case(self) -> Workload:
+        return self.chain.links[self.place].case
+
+    @property
+    def problem(self) -> Problem:
+        return self._case.problem
+
+    @property
+    def plan(self) -> Plan | None:
+        return self._case.plan
+
+    @property
+    def ways(self) -> int:
+        return self.chain.ways
+
+    def on(self, soc: Soc) -> "LinkCase":
+        return LinkCase(self.chain.on(soc), self.place)
+
+    def lower(self) -> list[Launch]:
+        return self._case.lower()
+
+    def launches(self, start: str) -> Launches:
+        earlier, measured, _ = self.chain.launches(start)
+        at = [at for at, program in enumerate(measured) if not isinstance(program, Untimed)][self.place]
+        return Launches(earlier + measured[:at], [measured[at]], [self.plan])
+
+    def vector_work(self, start: str) -> VectorWork:
+        return self._case.vector_work(self.chain.link_starts(start)[self.place])
+
+    def describe(self) -> Description:
+        return self._case.describe()
+
+    def cube_cycles(self) -> float:
+        return self._case.cube_cycles()
+
+    def notes(self) -> list[str]:
+        return self._case.notes()
+
+
+def _check_link(position: int, first: Gemm, second: Gemm) -> None:
+    """Refuse two GEMMs of a chain unless the first one's C and the second one's A are the same bytes."""
+    links = {
+        "rows": (first.m, second.m),
+        "groups": (first.group_rows, second.group_rows),
+        "matrices": (len(first.group_depths) or first.batch, second.batch),
+        "columns": (first.n, second.k),
+        "element bits": (first.output_bits, second.input_bits),
+        "layout": ("mk", second.a_layout),
+        "row pitch": (first.pitch_elements("c"), second.pitch_elements("a")),
+    }
+    for what, (output, wanted) in links.items():
+        if output != wanted:
+            raise InputError(
+                f"the output of GEMM {position} is not the input of GEMM {position + 1}: "
+                f"they differ in {what}, {output} and {wanted}"
+            )
