@@ -1,4 +1,9 @@
-"""Where attention's tensors, and the rings of each core's workspace, lie in memory."""
+"""Says where attention's tensors and its workspace lie in memory.
+
+The cube and the vector cores hand each other data through *rings* in the workspace. Each core has one ring
+for each such operand. A ring has `kernel.slots` slots, which successive steps use in turn, and a slot has one
+*piece* for each block of its step.
+"""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -15,16 +20,22 @@ from l2sim.program.flow import runs, table_of
 from l2sim.program.program import TRANSFER, Table
 from l2sim.schedules.plan import Plan
 
+# S has the scores, P their softmax, and partial_O one step's P V. split_O has the output of each part of a
+# task whose K and V are split, and gathered_KV the selected tokens of sparse attention.
 OPERANDS = ("Q", "K", "V", "O", "S", "P", "partial_O", "mask", "split_O", "gathered_KV")
 Q, K, V, OUT, S, P, PARTIAL, MASK, SPLIT, GATHERED = range(len(OPERANDS))
 _MASK_PITCH_BYTES = 1024
-_GATHERED_SLOTS = 4  # steps, as in SparseFlashAttention
-_LARGEST_GATHERED_BLOCK = 4  # tokens. The cube of that kernel loads larger selected blocks itself.
-_LARGEST_DIRECT_OUTPUT = 128 * 128  # elements. CANN sends a larger partial O through L2 on any chip.
+_GATHERED_SLOTS = 4  # SparseFlashAttention's ring holds so many steps.
+_LARGEST_GATHERED_BLOCK = 4  # If more tokens are selected together, that kernel's cube loads them itself.
+_LARGEST_DIRECT_OUTPUT = 128 * 128  # CANN sends a partial O of more elements through L2 on any chip.
 
 
 class Layout(NamedTuple):
-    """A tensor of sequences, each of tokens x heads if it is `by_token`, and otherwise of heads x tokens."""
+    """How Q, K, V or O is stored: as sequences of `lengths` tokens, with `heads` heads of `dim` elements.
+
+    If it is `by_token`, each row in memory is one token with all its heads. Otherwise each row is one token
+    of one head, and a sequence has all the tokens of its first head, then all those of the next.
+    """
 
     heads: int
     dim: int
@@ -37,16 +48,17 @@ class Layout(NamedTuple):
         return int(self.lengths.sum()) * self.heads * self.dim * self.element_bytes
 
     def corner(self, sequence: Ints, token: Ints, head: Ints) -> Ints:
-        """Return the bytes from the tensor's start to this token's row, and along the row to this head."""
+        """Return two offsets in bytes: from the tensor's start to a token's row, and along it to a head."""
         start = (np.cumsum(self.lengths) - self.lengths)[sequence] * self.heads
         row = token * self.heads if self.by_token else head * self.lengths[sequence] + token
         elements: Ints = np.stack([start + row, head * self.by_token]) * self.dim
         return elements * self.element_bytes
 
     def rectangles(self, operand: int, kind: int, first: Any, tokens: Ints, heads: Any) -> Table:
-        """Return copies that count from a task's own first token and head.
+        """Return transfers of `tokens` tokens by `heads` heads, which begin `first` tokens into a task.
 
-        Unless the tensor is `by_token`, several heads go together only with all their tokens.
+        Their offsets count from the task's own first token and head. Unless the tensor is `by_token`, a
+        transfer can have several heads only if it has all their tokens.
         """
         head_bytes = self.dim * self.element_bytes
         if not self.by_token or self.heads == 1:
@@ -87,6 +99,7 @@ class AttentionMemory:
         if operand in (Q, OUT):
             size = work.output_bytes if operand == OUT else work.element_bytes
             return Layout(work.heads, dim, size, work.lengths, work.kernel.by_token)
+        # Under compression, a sequence has its compressed entries first, and then any tokens of a window.
         tokens = work.kv_lengths * (work.visibility.sees_recent or not work.compression)
         entries = align(np.maximum(1, work.compressed_lengths), work.kernel.kv_block) * bool(work.compression)
         lengths = align(entries + tokens, work.page_size or 1)
@@ -96,7 +109,10 @@ class AttentionMemory:
 
     @cached_property
     def ring_pieces(self) -> dict[int, tuple[int, int]]:
-        """For each operand that goes through L2: the bytes of each piece of a slot, and their number."""
+        """For each operand that has a ring, the bytes of one piece and the number of pieces in a slot.
+
+        An operand that is handed over on the core, without going through L2, has no entry.
+        """
         work, kernel, rows = self.work, self.work.kernel, int(self.planned.rows.max())
         scores, blocks = rows * kernel.kv_block, kernel.kv_step // kernel.kv_block
         pieces: dict[int, tuple[int, int]] = {}
@@ -119,6 +135,7 @@ class AttentionMemory:
         return _GATHERED_SLOTS if operand == GATHERED else self.work.kernel.slots
 
     def _ring_bytes(self, operand: int) -> int:
+        """Return the size of one core's ring. Room for a spilt sum of O follows the partial O's slots."""
         size_bytes, pieces = self.ring_pieces.get(operand, (0, 0))
         ring_bytes = self.slots(operand) * pieces * size_bytes
         return ring_bytes + (self.part_bytes if operand == PARTIAL and self.spills else 0)
@@ -130,6 +147,7 @@ class AttentionMemory:
 
     @property
     def spills(self) -> bool:
+        """Whether the running sum of O is stored after each step, and loaded again for the next."""
         return self.work.kernel.spills_output and PARTIAL in self.ring_pieces
 
     @property
@@ -146,7 +164,8 @@ class AttentionMemory:
         """Return the bytes to allocate for each operand."""
         tasks = self.planned
         sizes = {operand: self.layout(operand).size_bytes for operand in (Q, K, V, OUT)}
-        sizes |= {} if self.work.has_values else {V: 0}
+        if not self.work.has_values:
+            sizes[V] = 0
         sizes |= {operand: self.plan.cores * self._ring_bytes(operand) for operand in (S, P, PARTIAL)}
         sizes[MASK] = int(tasks.queries.max()) * self.mask_pitch_bytes
         sizes[SPLIT] = int(np.count_nonzero(tasks.parts > 1)) * self.part_bytes
@@ -154,20 +173,19 @@ class AttentionMemory:
 
     @cached_property
     def corners(self) -> Ints:
-        """[2, task, operand]: the bytes from a tensor's start to a task's first row, and along that row."""
+        """Where each task begins in each operand, by [2, task, operand].
+
+        The first axis has the two offsets of `Layout.corner`, which add up to the offset in the tensor.
+        """
         tasks = self.planned
         corners = np.zeros((2, len(self.plan), len(OPERANDS)), np.int64)
-        for operand in (Q, OUT):
-            corners[..., operand] = self.layout(operand).corner(
-                tasks.sequence, tasks.first_query, tasks.first_head
-            )
-        for operand in (K, V):
-            key_head = tasks.first_head // self.work.group
-            corners[..., operand] = self.layout(operand).corner(tasks.sequence, tasks.first_token, key_head)
+        of_queries = tasks.sequence, tasks.first_query, tasks.first_head
+        of_keys = tasks.sequence, tasks.first_token, tasks.first_head // self.work.group
+        for operand, place in ((Q, of_queries), (OUT, of_queries), (K, of_keys), (V, of_keys)):
+            corners[..., operand] = self.layout(operand).corner(*place)
         for operand in (S, P, PARTIAL, GATHERED):
             corners[0, :, operand] = self.plan.items.core * self._ring_bytes(operand)
         is_part = self.tasks.listed.parts > 1
-        corners[0, :, SPLIT] = (np.cumsum(is_part) - is_part)[
-            self.tasks.numbers_in(self.plan)
-        ] * self.part_bytes
+        parts_before: Ints = np.cumsum(is_part) - is_part
+        corners[0, :, SPLIT] = parts_before[self.tasks.numbers_in(self.plan)] * self.part_bytes
         return corners

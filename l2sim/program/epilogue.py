@@ -1,4 +1,8 @@
-"""A fused epilogue: the cube stores each tile's sums in a workspace, and the vector cores finish them."""
+"""Adds a fused epilogue, such as an activation, to a GEMM's Program.
+
+The cube no longer stores C. It stores each tile's 32-bit sums in a workspace, from which the vector cores
+load them, work on them and store C. Meanwhile the cube multiplies the next tile.
+"""
 
 from dataclasses import replace
 
@@ -25,18 +29,21 @@ from l2sim.program.program import (
 from l2sim.program.tensors import WORKSPACE
 from l2sim.schedules.plan import Plan
 
-_SLOTS = 2  # of each core's workspace
+_SLOTS = 2  # Each core's part of the workspace holds so many tiles.
 
 
 def with_epilogue(phase: Phase, plan: Plan, soc: Soc, address: int) -> tuple[Phase, int]:
-    """The multiplying phase, with its workspace from `address` on; and the next free address."""
+    """Return the multiplying phase with its epilogue, and the first address past the workspace.
+
+    The workspace is allocated from `address`.
+    """
     stores, shapes = phase.transfers[phase.shapes["store"]], phase.shapes.copy()
     element_bytes = ACCUMULATOR_BYTES * plan.gemm.weights
     sums_bytes = stores["rows"] * stores["k_depth"] * element_bytes
     staged = table_of(TRANSFER, len(shapes), operand=WORKSPACE, rows=1, row_bytes=sums_bytes, kind=WRITE)
     read_back = staged.copy()
     read_back["kind"] = READ
-    # Each shape's store of C makes way for these two, and follows them.
+    # Put these two transfers before each shape's store of C. The shape's `store` is then the staged one.
     places = shapes["store"].repeat(2)
     transfers = np.insert(phase.transfers, places, np.stack([staged, read_back], axis=1).ravel())
     for column in ("first_load", "store"):
@@ -61,7 +68,11 @@ def with_epilogue(phase: Phase, plan: Plan, soc: Soc, address: int) -> tuple[Pha
 
 
 def _finishing(stores: Ints, first_work: int) -> Flow:
-    """Each tile is loaded once it is stored, worked on, and stored as C; two tiles at a time."""
+    """Return the Flow in which the vector cores load each staged tile, work on it and store it as C.
+
+    `stores` has the row of each shape's staged store, which its other two transfers follow. `first_work` is
+    the row of the first shape's vector work. The waits with a count of -1 let two tiles be under way at once.
+    """
     shapes = np.arange(len(stores))
     by_pipe = {
         FIXPIPE: operations_of(stores, (FIXPIPE, 0)),

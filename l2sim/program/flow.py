@@ -1,4 +1,17 @@
-"""From steps on the cube and the vector cores to a Flow: who waits for whom, pipe by pipe."""
+"""Builds a Flow from steps on the cube and the vector cores, by working out what each operation waits for.
+
+A *unit* is either the cube or the vector cores. It has three pipes, which load, work and store. A *step* is
+some loads, one piece of work and some stores, all on one unit. For example, this gives shape 0 one step in
+which the vector cores load 1 KiB, pass over it twice, and store it:
+
+    builder, size_bytes = FlowBuilder(cube_slots=1), np.array([1024])
+    step = builder.steps(ON_VECTOR, np.array([0]), order=0, vector_bytes=2 * size_bytes)
+    builder.copies(step, runs(0, READ, 0, size_bytes))
+    builder.copies(step, runs(1, WRITE, 0, size_bytes))
+    phase = builder.phase()
+
+Each call takes arrays, so that one call adds a step to many shapes, or many steps to one.
+"""
 
 from dataclasses import replace
 from typing import Any
@@ -25,14 +38,15 @@ from l2sim.program.program import (
     Table,
 )
 
-ON_CUBE, ON_VECTOR = MTE2, VECTOR_LOAD  # a unit is three pipes: loads, work and stores
+ON_CUBE, ON_VECTOR = MTE2, VECTOR_LOAD  # A unit goes by the number of its first pipe, which loads.
 NO_STEP = -1
-_WORK, _STORE = 1, 2  # from a unit's first pipe
-_RESULT_SLOTS = 2
-_VECTOR_SLOTS = 2
+_WORK, _STORE = 1, 2  # Add these to a unit's number to get its other two pipes.
+_RESULT_SLOTS = 2  # A unit can work on one result while it stores the one before.
+_VECTOR_SLOTS = 2  # The vector cores can load one step while they work on the one before.
 
 
 def table_of(dtype: np.dtype[Any], count: int, **columns: Any) -> Table:
+    """Return `count` records with these columns. The other columns are zero."""
     table = np.zeros(count, dtype)
     for name, values in columns.items():
         table[name] = values
@@ -47,29 +61,33 @@ def runs(operand: int, kind: int, offsets: Any, size_bytes: Ints) -> Table:
 
 
 def joined(tables: list[Table], dtype: np.dtype[Any] = TRANSFER) -> Table:
+    """Return the tables, which all have this type of record, end to end."""
     # Joining the raw bytes skips NumPy's field-by-field copy, which is far slower.
     return np.concatenate([np.empty(0, np.uint8), *(table.view(np.uint8) for table in tables)]).view(dtype)
 
 
 class FlowBuilder:
-    """Collects the steps of every shape of item. A step is some loads, one piece of work, and some stores.
+    """Collects the steps of every shape, and makes a Phase of them.
 
     Each unit takes its steps in order. Its loads run ahead of its work as far as its slots allow, and its
-    work runs up to one result ahead of its stores. `cube_slots` are L1's, in steps.
+    work runs up to one result ahead of its stores. `cube_slots` is the number of steps that L1 holds.
     """
 
     def __init__(self, cube_slots: int) -> None:
         self._slots = {ON_CUBE: cube_slots, ON_VECTOR: _VECTOR_SLOTS}
-        self._places: list[Ints] = []
+        # Each list gains one array for each call. These two have an entry for each step:
+        self._places: list[Ints] = []  # The rows are its lane (see `_flow`) and its order in the lane.
         self._computes: list[Table] = []
-        self._links: list[Ints] = []
+        # These two have an entry for each transfer:
+        self._links: list[Ints] = []  # The rows are the arguments `steps`, `after` and `runs_ahead`.
         self._transfers: list[Table] = []
-        self._followers = [np.zeros((2, 0), np.int64)]
+        self._followers = [np.zeros((2, 0), np.int64)]  # The rows are the two arguments of `follow`.
 
     def steps(self, unit: Any, shapes: Ints, order: Any, **work: Any) -> Ints:
-        """Add a step to each of these shapes, at a place in the unit's `order`. Returns their numbers.
+        """Add one step for each entry of `shapes`, and return the new steps' numbers.
 
-        `work` has columns of COMPUTE.
+        `unit` is ON_CUBE or ON_VECTOR. A unit runs a shape's steps by rising `order`, and ties in the order
+        that they were added. `work` gives columns of COMPUTE.
         """
         first = sum(map(len, self._computes))
         self._places.append(np.stack(np.broadcast_arrays(shapes * PIPE_COUNT + unit, order)))
@@ -77,68 +95,89 @@ class FlowBuilder:
         return np.arange(first, first + len(shapes))
 
     def copies(self, steps: Ints, transfers: Table, after: Any = NO_STEP, runs_ahead: bool = True) -> None:
-        """Add a load or a store to each step. A load also waits for the stores of the step `after`.
+        """Add one of the transfers to each of the steps.
 
-        Unless it `runs_ahead`, a load has a single buffer, and so waits for all its unit's earlier work.
+        A load also waits for the stores of the step `after`. If `runs_ahead` is false, a load has a single
+        buffer, and so waits for all its unit's earlier work.
         """
         self._links.append(np.stack(np.broadcast_arrays(steps, after, runs_ahead)))
         self._transfers.append(transfers)
 
     def follow(self, steps: Ints, after: Ints) -> None:
-        """Make each step's work wait for that of the step `after`, which hands its result over directly.
+        """Make each step's work wait for the work of the step `after`, which hands its result over directly.
 
         Such a step does not also wait for its own unit's earlier stores.
         """
         self._followers.append(np.stack([steps, after]))
 
     def phase(self) -> Phase:
-        """With no items yet."""
+        """Build the Phase. The caller assigns its items, with `with_items`."""
+        # Renumber the steps by lane, and within each lane in the order that they run.
         lanes, order = np.hstack(self._places)
         by_place = np.lexsort((order, lanes))
-        lanes, ranks = lanes[by_place], np.argsort(by_place)
-        transfers, (steps, after, runs_ahead) = joined(self._transfers), np.hstack(self._links)
-        by_step = np.argsort(ranks[steps], kind="stable")
-        transfers, steps, after = transfers.take(by_step), ranks[steps][by_step], after[by_step]
-        after = np.where(after == NO_STEP, NO_STEP, ranks[after])
-        loads, followers = transfers["kind"] == READ, ranks[np.hstack(self._followers)]
-        flow = self._flow(lanes, steps, after, loads, runs_ahead[by_step], followers)
+        lanes, new_number = lanes[by_place], np.argsort(by_place)
+        computes = joined(self._computes, COMPUTE).take(by_place)
+        followers = new_number[np.hstack(self._followers)]
+
+        # Sort the transfers by their steps' new numbers.
+        steps, after, runs_ahead = np.hstack(self._links)
+        steps, after = new_number[steps], np.where(after == NO_STEP, NO_STEP, new_number[after])
+        by_step = np.argsort(steps, kind="stable")
+        transfers, steps = joined(self._transfers).take(by_step), steps[by_step]
+
+        is_load = transfers["kind"] == READ
+        flow = self._flow(lanes, steps, after[by_step], is_load, runs_ahead[by_step], followers)
         shapes = np.zeros(len(flow.counts), SHAPE)
         shapes["first_load"] = np.searchsorted(lanes[steps] // PIPE_COUNT, np.arange(len(shapes)))
-        computes, nothing = joined(self._computes, COMPUTE).take(by_place), np.zeros(0, np.int64)
-        return Phase(Pipeline(), transfers, computes, shapes, np.zeros(0, ITEM), nothing, nothing, flow=flow)
+        return phase_without_items(transfers, computes, shapes, flow)
 
     def _flow(
-        self, lanes: Ints, steps: Ints, after: Ints, loads: Table, runs_ahead: Ints, followers: Ints
+        self, lanes: Ints, steps: Ints, after: Ints, is_load: Table, runs_ahead: Ints, followers: Ints
     ) -> Flow:
-        """A lane is one unit of one shape. `lanes` is by step, and the next four are by transfer."""
+        """Return the Flow, with the two waits of each operation.
+
+        A *lane* is one unit of one shape, and is numbered shape * PIPE_COUNT + unit. `lanes` has an entry for
+        each step, and the next four arguments have one for each transfer.
+        """
         units, lane_starts = lanes % PIPE_COUNT, np.searchsorted(lanes, lanes)
 
-        def so_far(counts: Ints) -> Ints:
+        def running_total(counts: Ints) -> Ints:
             totals: Ints = np.cumsum(counts)
             return totals - (totals - counts)[lane_starts]
 
-        own_stores = np.bincount(steps[~loads], minlength=len(lanes))
-        worked, stored = so_far(np.ones_like(lanes)), so_far(own_stores)
-        loaded = so_far(np.bincount(steps[loads], minlength=len(lanes)))
+        # Count the operations that each pipe of a lane has made by the end of each step.
+        stores_of_step = np.bincount(steps[~is_load], minlength=len(lanes))
+        loaded = running_total(np.bincount(steps[is_load], minlength=len(lanes)))
+        worked = running_total(np.ones_like(lanes))
+        stored = running_total(stores_of_step)
+
+        # A store waits for its own step's work. A load waits for the earlier work that frees its slot.
         slots = np.where(units == ON_CUBE, self._slots[ON_CUBE], self._slots[ON_VECTOR])
-        ahead = np.where(runs_ahead, slots[steps], 1) * loads
+        steps_ahead = np.where(runs_ahead, slots[steps], 1) * is_load
         for_copies = operations_of(
             np.arange(len(steps)),
-            (units[steps] + _WORK, worked[steps] - ahead),
+            (units[steps] + _WORK, worked[steps] - steps_ahead),
             (units[after] + _STORE, np.where(after == NO_STEP, NO_WAIT, stored[after])),
         )
+        # Work waits for its own step's loads, and for the earlier store that frees a slot for its result.
+        earlier_stores = stored - stores_of_step
         for_work = operations_of(
-            np.arange(len(lanes)), (units, loaded), (units + _STORE, stored - own_stores - _RESULT_SLOTS + 1)
+            np.arange(len(lanes)), (units, loaded), (units + _STORE, earlier_stores - _RESULT_SLOTS + 1)
         )
         following, followed = followers
         for_work["pipes"][following, 1] = units[followed] + _WORK
         for_work["counts"][following, 1] = worked[followed]
-        queues = np.concatenate([lanes[steps] + _STORE * ~loads, lanes + _WORK])
+        queues = np.concatenate([lanes[steps] + _STORE * ~is_load, lanes + _WORK])
         return flow_of(joined([for_copies, for_work], OPERATION), queues)
 
 
+def phase_without_items(transfers: Table, computes: Table, shapes: Table, flow: Flow | None = None) -> Phase:
+    nothing = np.zeros(0, np.int64)
+    return Phase(Pipeline(), transfers, computes, shapes, np.zeros(0, ITEM), nothing, nothing, flow=flow)
+
+
 def operations_of(rows: Ints, first: tuple[Any, Any], second: tuple[Any, Any] = (0, NO_WAIT)) -> Table:
-    """Each wait is a pipe and a count."""
+    """Return an operation for each of these table rows. Each of its two waits is a pipe and a count."""
     operations = table_of(OPERATION, len(rows), row=rows)
     for place, (pipes, counts) in enumerate((first, second)):
         operations["pipes"][:, place], operations["counts"][:, place] = pipes, counts
@@ -146,7 +185,10 @@ def operations_of(rows: Ints, first: tuple[Any, Any], second: tuple[Any, Any] = 
 
 
 def flow_of(operations: Table, queues: Ints) -> Flow:
-    """Each operation's queue is its shape times PIPE_COUNT, plus its pipe. A queue keeps their order."""
+    """Sort operations into a Flow. Raises InputError unless all shapes use the same pipes.
+
+    `queues` has shape * PIPE_COUNT + pipe for each operation. Those in one queue keep their order.
+    """
     shapes = int(queues.max()) // PIPE_COUNT + 1
     counts = np.bincount(queues, minlength=shapes * PIPE_COUNT).reshape(shapes, PIPE_COUNT)
     if ((counts > 0) != (counts[0] > 0)).any():
@@ -159,19 +201,20 @@ def flow_of(operations: Table, queues: Ints) -> Flow:
 
 
 def on_vector_cores(reduction: Phase, last_passes: int) -> Phase:
-    """The same copies, made by the vector cores, which pass once over each load.
+    """Return a reduction with the same transfers, made by the vector cores instead of the cube's pipes.
 
-    They pass over the finished tile's sums `last_passes` more times.
+    The vector cores pass once over each load, and `last_passes` more times over the finished tile's sums.
     """
     builder, shapes = FlowBuilder(cube_slots=1), reduction.shapes
-    owners = np.repeat(np.arange(len(shapes)), shapes["loads"])
+    shape_of_load = np.repeat(np.arange(len(shapes)), shapes["loads"])
     loads = np.delete(reduction.transfers, shapes["store"])
-    lasts = np.cumsum(shapes["loads"]) - 1
+    last_loads = np.cumsum(shapes["loads"]) - 1
     passed_bytes = loads["rows"] * loads["row_bytes"]
-    passed_bytes[lasts] += last_passes * ACCUMULATOR_BYTES * loads["rows"][lasts] * loads["k_depth"][lasts]
-    steps = builder.steps(ON_VECTOR, owners, np.arange(len(loads)), vector_bytes=passed_bytes)
+    sums_bytes = ACCUMULATOR_BYTES * loads["rows"][last_loads] * loads["k_depth"][last_loads]
+    passed_bytes[last_loads] += last_passes * sums_bytes
+    steps = builder.steps(ON_VECTOR, shape_of_load, np.arange(len(loads)), vector_bytes=passed_bytes)
     builder.copies(steps, loads)
-    builder.copies(steps[lasts], reduction.transfers[shapes["store"]])
+    builder.copies(steps[last_loads], reduction.transfers[shapes["store"]])
     return replace(
         builder.phase(), items=reduction.items, bases=reduction.bases, first_items=reduction.first_items
     )

@@ -1,4 +1,4 @@
-"""A Plan as lists that people and other programs can read."""
+"""Presents a Plan as lists that people and other programs can read. `l2sim.order` returns these."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -20,7 +20,7 @@ MAX_LISTED_ACCESSES = 2**21
 
 @dataclass(frozen=True)
 class TileOrder(Tabular):
-    """What each core does, in program order. How the cores interleave is for an engine to say."""
+    """The tiles that each core computes, in order. Only a simulation can say how the cores interleave."""
 
     _plan: Plan
     _soc: Soc
@@ -31,7 +31,7 @@ class TileOrder(Tabular):
 
     @property
     def columns(self) -> list[str]:
-        """What the entries of `cores` hold."""
+        """The names of the numbers in each entry of `cores`."""
         columns = ["group", "m", "n"]
         if isinstance(self._plan.schedule, Aswt):
             columns += ["row_begin", "row_end", "col_begin", "col_end"]
@@ -41,7 +41,10 @@ class TileOrder(Tabular):
 
     @property
     def cores(self) -> list[list[list[int]]]:
-        """For each core, its items. Under split-K, `group` also counts the slices: slice x groups + group."""
+        """For each core, the list of its items. Each item is a list of the numbers that `columns` names.
+
+        Under split-K, the column `group` also counts the slices, and is slice * groups + group.
+        """
         plan, items = self._plan, self._plan.items
         items = items._replace(group=items.k_slice * len(plan.gemm.groups.rows) + items.group)
         entries = np.stack([getattr(items, column) for column in self.columns], axis=1)
@@ -49,7 +52,7 @@ class TileOrder(Tabular):
 
     @property
     def notes(self) -> list[str]:
-        """What the launch does that neither `cores` nor `accesses` shows."""
+        """Sentences on what the launch does that neither `cores` nor `accesses` shows."""
         kernel = self._plan.kernel
         unlisted = {
             "Split-K's reduction follows these tiles, and is not listed.": self._plan.slices > 1,
@@ -60,9 +63,10 @@ class TileOrder(Tabular):
         return [note for note, applies in unlisted.items() if applies]
 
     def accesses(self) -> list[list[list[Any]]]:
-        """For each core, its loads and stores as [tensor, row_begin, row_end, col_begin, col_end].
+        """Return each core's loads and stores, each as [tensor, row_begin, row_end, col_begin, col_end].
 
-        A is M x K and B is K x N here, however they are stored. `notes` says what is not listed.
+        A is M x K and B is K x N here, however they are stored. `notes` says what is not listed. Raises
+        InputError if there are more than MAX_LISTED_ACCESSES.
         """
         plan, _ = split_off_passes(sub_tiled(self._plan, self._soc))
         phase = lower(plan, self._soc).phases[0]
@@ -76,7 +80,7 @@ class TileOrder(Tabular):
         return {"schedule": self.schedule, "cores": self.cores}
 
     def to_frame(self) -> Frame:
-        """One row for each item, with its `core` and its `turn` on that core."""
+        """Return one row for each item, with its `core` and its `turn` on that core."""
         return frame_of(
             {"core": core, "turn": turn, **dict(zip(self.columns, entry, strict=True))}
             for core, entries in enumerate(self.cores)
@@ -86,7 +90,10 @@ class TileOrder(Tabular):
 
 @dataclass(frozen=True)
 class TaskOrder(TileOrder):
-    """The tasks of attention, or the items of a TiledKernel. `axes` say what M and N count."""
+    """The tasks of attention, or the items of a TiledKernel, that each core runs.
+
+    `work` describes the work in words, and `axes` says what the columns `m` and `n` count.
+    """
 
     work: str
     axes: tuple[str, str]
@@ -106,6 +113,7 @@ class TaskOrder(TileOrder):
 
 
 def _accesses_of(items: Items, phase: Phase, core: int) -> list[list[Any]]:
+    """Return one core's accesses. Under `preload`, a store is listed after the next item's first panels."""
     listed: list[list[Any]] = []
     deferred: list[list[Any]] = []
     for item in phase.items_of(core):
@@ -124,6 +132,7 @@ def _accesses_of(items: Items, phase: Phase, core: int) -> list[list[Any]]:
 
 
 def _entry(items: Items, item: int, transfer: Any) -> list[Any]:
+    """Return a transfer as its tensor's name and its ranges of rows and columns, in elements."""
     operand = int(transfer["operand"])
     rows = [items.row_begin[item], items.row_end[item]]
     columns = [items.col_begin[item], items.col_end[item]]

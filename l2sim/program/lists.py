@@ -1,4 +1,7 @@
-"""Programs with no arithmetic, in which each core makes a list of transfers in order."""
+"""Builds Programs with no arithmetic, in which each core makes a list of transfers in order.
+
+They replay a user's streams of reads and writes, and they put L2 into a given state before a launch.
+"""
 
 from collections.abc import Sequence
 
@@ -23,7 +26,8 @@ from l2sim.program.program import (
 )
 
 _LINES_PER_COPY = 64
-_HASHED_OVERFILL = 3  # times L2's size. A hash fills the sets unevenly, so once would leave ways empty.
+# A hash fills the sets unevenly, so it takes this many times L2's size in lines to leave no way empty.
+_HASHED_OVERFILL = 3
 
 
 def program_of_lists(
@@ -33,9 +37,10 @@ def program_of_lists(
     end_address: int,
     overlapped: bool = False,
 ) -> Program:
-    """Core c makes the next `lengths[c]` transfers, as one item. Their offsets are their addresses.
+    """Return a Program that deals out `transfers`: core 0 makes the first `lengths[0]`, and so on.
 
-    A core waits for each transfer to end, unless its loads are `overlapped`.
+    Each core's list is one item whose bases are 0, so a transfer's offset is its address. A core waits for
+    each transfer to end before it starts the next, unless its loads are `overlapped`.
     """
     shapes, items = np.zeros(len(lengths), SHAPE), np.zeros(len(lengths), ITEM)
     shapes["loads"], shapes["first_load"] = lengths, np.cumsum(lengths) - lengths
@@ -56,10 +61,11 @@ def program_of_lists(
 
 
 def dirtying(last: Program, soc: Soc) -> Program:
-    """Another kernel, which fills L2 with dirty lines that lie past everything up to `last`.
+    """Return a Program that fills L2 with dirty lines, as another kernel would.
 
-    Its lines go under the first operand's name, but add nothing to that operand's writes: a launch is charged
-    its write-backs plus the growth in dirty lines, and evicting one of these adds as much as it takes away.
+    The lines lie past the tensors of `last`. They go under the first operand's name, but add nothing to that
+    operand's writes. A launch is charged its write-backs plus the growth in dirty lines, so evicting one of
+    these adds as much as it takes away.
     """
     overfill = 1 if soc.l2_index == "modulo" else _HASHED_OVERFILL
     copy_bytes = _LINES_PER_COPY * soc.line_size_bytes
@@ -82,7 +88,7 @@ def touching(operands: tuple[str, ...], operand: int, begin: int, end: int, soc:
 def _covering(
     operands: tuple[str, ...], operand: int, kind: int, offsets: range, soc: Soc, exclusive: bool = False
 ) -> Program:
-    """Share out among the cores one copy at each offset, which reaches to the next."""
+    """Return a Program with a transfer from each offset to the next, shared out among all the cores."""
     transfers = np.zeros(len(offsets), TRANSFER)
     transfers["offset"], transfers["rows"] = offsets, 1
     transfers["row_bytes"] = transfers["pitch_bytes"] = offsets.step

@@ -1,4 +1,9 @@
-"""From a Plan to a Program: the loads, compute steps and store of each size of item, and where items lie."""
+"""Lowers a GEMM's Plan to a Program. The package's docstring has a worked example.
+
+`lower` allocates the tensors and finds the distinct sizes among the Plan's items. A ShapeBuilder makes the
+loads, computes and store of each size, and each item gets its shape and its base addresses. The analytic
+engine uses the same parts without making a whole Program, which is why many of them are public.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -11,7 +16,7 @@ from l2sim.hardware import Soc
 from l2sim.problems import Gemm, Ints, Kernel, align, ceil_div
 from l2sim.problems.dtypes import ACCUMULATOR_BYTES
 from l2sim.problems.kernel import VECTOR
-from l2sim.program.flow import joined, on_vector_cores, table_of
+from l2sim.program.flow import joined, on_vector_cores, phase_without_items, table_of
 from l2sim.program.program import (
     A_SLOT,
     B_SLOT,
@@ -34,18 +39,28 @@ from l2sim.program.tensors import COLUMN_VECTORS, OPERANDS, SIDES, WORKSPACE, C,
 from l2sim.schedules.plan import Items, Plan
 
 MAX_STEPS = 2**22
-REDUCING = Pipeline(a_slots=2, b_slots=2, accumulators=2)
+REDUCING = Pipeline(a_slots=2, b_slots=2, accumulators=2)  # Split-K's reduction is double-buffered.
 _SLOTS = {None: 0, "a": A_SLOT, "b": B_SLOT}
 
 
 class Steps(NamedTuple):
-    """What an item of one size does. `lead_loads` stay first when ShuffleK rotates the other loads."""
+    """What an item of one size does, before it is joined with other sizes into a Phase's tables.
+
+    Attributes:
+        lead_loads: The loads that come first even when ShuffleK rotates the rest: the bias, C's scales and
+            any resident strip.
+        loads: The panels of A and B, in order along K.
+        computes: One COMPUTE record for each `tile_k` of the depth.
+        store: The one transfer that stores the result.
+        loads_per_round: How many of `loads` make a *round*, which is the least depth that is whole panels of
+            both A and B. ShuffleK rotates by whole rounds.
+    """
 
     lead_loads: Table
     loads: Table
     computes: Table
     store: Table
-    loads_per_round: int = 0  # a round is one of the deeper panels, with the others that go with it
+    loads_per_round: int = 0
 
 
 @dataclass(frozen=True)
@@ -57,7 +72,7 @@ class ShapeBuilder:
     tensors: dict[int, Tensor]
     slices: int
     cube_edge: int
-    times_vectors: bool = False  # whether the chip says how fast its vector cores work
+    times_vectors: bool = False  # This is true if the chip says how fast its vector cores work.
 
     @classmethod
     def on(
@@ -66,7 +81,11 @@ class ShapeBuilder:
         return cls(gemm, kernel, tensors, slices, soc.cube_edge, soc.times_vectors)
 
     def multiply(self, rows: int, columns: int, depth: int, holds_resident: bool = False) -> Steps:
-        """One tile, or one K slice of it. With `holds_resident`, the resident strip is already in L1."""
+        """Return the Steps that multiply one tile, or one K slice of it.
+
+        With `holds_resident`, the item before has left the resident operand's strip in L1, so this one does
+        not load it.
+        """
         kernel = self.kernel
         lead = self._column_vectors(columns) if self.slices == 1 else []
         body = []
@@ -79,13 +98,16 @@ class ShapeBuilder:
             elif not holds_resident:
                 lead += self._panels(name, length, depth, depth)
         loads = joined(body)
-        # Within a K step: A, then B, then their scales.
+        # At each place along K, the kernel loads A, then B, and then their scales.
         loads = loads[np.lexsort((loads["operand"], loads["k_offset"]))]
         store = self._store(WORKSPACE if self.slices > 1 else C, rows, columns)
         return Steps(joined(lead), loads, self._computes(rows, columns, depth), store, loads_per_round)
 
     def reduce(self, rows: int, columns: int) -> Steps:
-        """Add up one tile's partial results. Only the last addition is not hidden behind a load."""
+        """Return the Steps that add up one tile's partial results from the workspace, and store them as C.
+
+        Every addition but the last is hidden behind the next load, so there is only one compute.
+        """
         workspace = self.tensors[WORKSPACE]
         loads = self._transfers(WORKSPACE, rows, np.zeros(self.slices, np.int64), columns)
         loads["offset"] = np.arange(self.slices) * (workspace.size_bytes // self.slices)
@@ -96,6 +118,7 @@ class ShapeBuilder:
         return Steps(joined(self._column_vectors(columns)), loads, compute, self._store(C, rows, columns))
 
     def _transfers(self, operand: int, length: int, depth_begin: Ints, depth: Any) -> Table:
+        """Return a load of `length` by `depth` elements of the operand from each place in `depth_begin`."""
         tensor = self.tensors[operand]
         table = np.zeros(len(depth_begin), TRANSFER)
         for column, value in tensor.rectangle(0, length, depth_begin, depth)._asdict().items():
@@ -107,7 +130,11 @@ class ShapeBuilder:
         return table
 
     def _panels(self, name: str, length: int, depth: int, panel_depth: int) -> list[Table]:
-        """The loads that fill each slot of one buffer: one table per weight, and per tensor of scales."""
+        """Return the loads that fill the L1 buffer "a" or "b", panel after panel.
+
+        There is a table for each fused weight and for each tensor of scales, and each table has a row for
+        each panel. The first table's load takes the panel's slot, and the last one's fills it.
+        """
         begin = np.arange(0, depth, panel_depth)
         tables = []
         for operand in (operand for operand in SIDES[name] if operand in self.tensors):
@@ -127,6 +154,7 @@ class ShapeBuilder:
         return store
 
     def _computes(self, rows: int, columns: int, depth: int) -> Table:
+        """Return a compute for each `tile_k` of the depth. The cube pads every side to its own edge."""
         kernel, bits = self.kernel, self.gemm.input_bits
         rows, columns = align(rows, self.cube_edge), align(columns, self.cube_edge) * self.gemm.weights
         begin = np.arange(0, depth, kernel.tile_k)
@@ -136,22 +164,27 @@ class ShapeBuilder:
         table["steps"] = ceil_div(end - begin, kernel.step_depth)
         table["a_bytes"], table["b_bytes"] = rows * padded * bits // 8, columns * padded * bits // 8
         table["macs"] = rows * columns * padded
+        # A compute frees an L1 slot if it ends that slot's panel. A resident strip is its item's to free.
         ended = (end % kernel.a_depth == 0) * A_SLOT | (end % kernel.b_depth == 0) * B_SLOT
         table["frees"] = np.where(end == depth, BOTH_SLOTS, ended) & ~_SLOTS[kernel.resident]
         return table
 
 
 def padded_depth(depth: Any, bits: int, cube_edge: int) -> Any:
-    """`depth` in whole cube steps, each as many bytes along K as `cube_edge` 16-bit elements."""
+    """Round `depth` up to what the cube multiplies at once: as many bytes as `cube_edge` 16-bit elements."""
     return align(depth, max(1, cube_edge * 16 // bits))
 
 
 def lower(plan: Plan, soc: Soc, start: int = 0, shared: dict[int, int] | None = None) -> Program:
-    """The Plan's Program. Tensors are allocated from `start`, except those with an address in `shared`."""
+    """Return the Plan's Program.
+
+    `shared` has the addresses of any operands that an earlier launch has placed. The other tensors are
+    allocated from the address `start`.
+    """
     check_pipeline(plan)
     tensors = tensors_of(plan.gemm, plan.slices, plan.b_slots)
-    own = {operand: tensor for operand, tensor in tensors.items() if operand not in (shared or {})}
-    addresses, end = allocate(own, start, soc.line_size_bytes)
+    unplaced = {operand: tensor for operand, tensor in tensors.items() if operand not in (shared or {})}
+    addresses, end = allocate(unplaced, start, soc.line_size_bytes)
     addresses = {**addresses, **(shared or {})}
     builder = ShapeBuilder.on(soc, plan.gemm, plan.kernel, tensors, plan.slices)
     phases = [_multiplication(plan, builder, addresses, soc)]
@@ -163,7 +196,7 @@ def lower(plan: Plan, soc: Soc, start: int = 0, shared: dict[int, int] | None = 
 
 
 def check_pipeline(plan: Plan) -> None:
-    """Refuse a plan with no work, and features that cannot go together."""
+    """Raise InputError for a Plan with no work, or with features that cannot go together."""
     if not len(plan):
         raise InputError("every group is empty, so there is nothing to compute")
     if plan.kernel.resident and plan.schedule.queued:
@@ -176,7 +209,10 @@ def check_pipeline(plan: Plan) -> None:
 
 
 def holds_resident(plan: Plan, successors: Ints) -> tuple[Ints, Ints]:
-    """For each item: whether its resident strip is already in L1, and whether it leaves it there."""
+    """Return, for each item, whether it finds its resident strip in L1 and whether it leaves it there.
+
+    A strip stays if the core's next item reads the same one. Both arrays are zero if no operand is resident.
+    """
     items = plan.items
     held, kept = np.zeros((2, len(plan)), np.int64)
     if plan.kernel.resident:
@@ -202,7 +238,7 @@ def pipeline_of(plan: Plan) -> Pipeline:
 
 
 def multiplying(phase: Phase, plan: Plan, soc: Soc) -> Phase:
-    """The phase, with the kernel's pipeline and the chip's cube."""
+    """Return the phase with the kernel's pipeline and stores, and with the rate of the chip's cube."""
     unrounded = plan.kernel.unrounded_stores and plan.slices == 1
     sums_bits = 8 * ACCUMULATOR_BYTES * plan.gemm.weights
     return replace(
@@ -216,7 +252,7 @@ def multiplying(phase: Phase, plan: Plan, soc: Soc) -> Phase:
 
 
 def item_sizes(plan: Plan) -> list[Ints]:
-    """The rows, columns and depth of each item."""
+    """Return three arrays, with the rows, the columns and the depth of each item."""
     items, tile_k = plan.items, plan.kernel.tile_k
     depth = items.k_end - items.k_begin
     if ceil_div(np.unique(depth), tile_k).sum() > MAX_STEPS:
@@ -225,12 +261,13 @@ def item_sizes(plan: Plan) -> list[Ints]:
 
 
 def first_rounds(plan: Plan) -> Ints | int:
-    """The round at which each item starts: the first, except under ShuffleK."""
+    """Return the round of K at which each item starts. That is 0, except under ShuffleK."""
     items, kernel = plan.items, plan.kernel
     return items.core % ceil_div(items.k_end - items.k_begin, kernel.round_depth) if kernel.shuffle_k else 0
 
 
 def _multiplication(plan: Plan, builder: ShapeBuilder, addresses: dict[int, int], soc: Soc) -> Phase:
+    """Return the phase that multiplies the tiles, which is the only one unless K is split."""
     kernel, successors = plan.kernel, plan.successors()
     held, kept = holds_resident(plan, successors)
     bases = _bases(plan, builder.tensors, addresses)
@@ -242,12 +279,17 @@ def _multiplication(plan: Plan, builder: ShapeBuilder, addresses: dict[int, int]
     if soc.memory_channels:
         phase.items["sharers"] = count_sharers(plan, first_round)
     if soc.memory_channels and not kernel.shuffle_k:
-        phase.items["crowd"] = np.bincount(waves := plan.waves())[waves]
+        waves = plan.waves()
+        phase.items["crowd"] = np.bincount(waves)[waves]
     return multiplying(phase, plan, soc)
 
 
 def reduction_phase(plan: Plan, builder: ShapeBuilder, addresses: dict[int, int], epilogue: int = 0) -> Phase:
-    """After split-K, the tiles are dealt out again, and each core adds up the planes of its own."""
+    """Return the phase after split-K: the tiles are dealt out again, and each core adds up its tiles' slices.
+
+    If the chip times its vector cores, they do this work, and then make `epilogue` more passes over each
+    tile.
+    """
     items = Items(*(column[plan.items.k_slice == 0] for column in plan.items))
     plan = replace(plan, items=items._replace(core=np.arange(len(items.core)) % plan.cores))
     bases = _bases(plan, builder.tensors, addresses)
@@ -258,7 +300,11 @@ def reduction_phase(plan: Plan, builder: ShapeBuilder, addresses: dict[int, int]
 
 
 def distinct_rows(columns: list[Ints]) -> tuple[Ints, Ints]:
-    """Where each distinct row of a table first stands, and which of them every row is."""
+    """Number the distinct rows of a table, which is given as a list of columns.
+
+    Return the first place of each distinct row, and the number of every row. For example, the one column
+    [128, 128, 64] gives [2, 0] and [1, 1, 0], since distinct rows are numbered in rising order.
+    """
     label = np.zeros(len(columns[0]), np.int64)
     first = label[:1]
     for column in columns:
@@ -269,7 +315,7 @@ def distinct_rows(columns: list[Ints]) -> tuple[Ints, Ints]:
 
 
 def idle_phase(steps: list[Steps]) -> Phase:
-    """A phase with these shapes, and no items yet."""
+    """Return a Phase with a shape for each of these Steps. The caller assigns its items."""
     shapes = np.zeros(len(steps), SHAPE)
     shapes["lead_loads"] = [len(shape.lead_loads) for shape in steps]
     shapes["loads"] = [len(shape.lead_loads) + len(shape.loads) for shape in steps]
@@ -279,20 +325,23 @@ def idle_phase(steps: list[Steps]) -> Phase:
     shapes["first_compute"] = np.cumsum(shapes["computes"]) - shapes["computes"]
     transfers = joined([table for shape in steps for table in (shape.lead_loads, shape.loads, shape.store)])
     computes = joined([shape.computes for shape in steps], COMPUTE)
-    nothing = np.zeros(0, np.int64)
-    return Phase(Pipeline(), transfers, computes, shapes, np.zeros(0, ITEM), nothing, nothing)
+    return phase_without_items(transfers, computes, shapes)
 
 
 def _phase(
     plan: Plan, build: Callable[..., Steps], sizes: list[Ints], bases: Ints, successors: Ints
 ) -> tuple[Phase, list[Steps]]:
-    """A phase with one shape for each distinct row of `sizes`, which are the arguments of `build`."""
+    """Return a Phase of the Plan's items, and the Steps of each of its shapes.
+
+    `sizes` has a column for each argument of `build`, which is called once for each distinct row.
+    """
     examples, shape_of_item = distinct_rows(sizes)
     steps = [build(*(int(column[example]) for column in sizes)) for example in examples]
     return with_items(idle_phase(steps), plan, shape_of_item, bases, successors), steps
 
 
 def with_items(phase: Phase, plan: Plan, shape_of_item: Ints, bases: Ints, successors: Ints) -> Phase:
+    """Return the phase with one item for each of the Plan's, each with its shape, bases and successor."""
     items = table_of(ITEM, len(plan), shape_index=shape_of_item, successor=successors)
     first_items = np.full(plan.cores, len(plan))
     np.minimum.at(first_items, plan.items.core, np.arange(len(plan)))
@@ -301,7 +350,7 @@ def with_items(phase: Phase, plan: Plan, shape_of_item: Ints, bases: Ints, succe
 
 
 def corner_of(plan: Plan, tensors: dict[int, Tensor], operand: int) -> tuple[Ints, tuple[Any, ...]]:
-    """The plane of the operand in which each item lies, and its range along the length and the depth."""
+    """Return where each item lies in an operand: its plane, and the arguments of `Tensor.rectangle`."""
     items = plan.items
     rows = items.row_begin, items.row_end - items.row_begin
     columns = items.col_begin, items.col_end - items.col_begin
@@ -320,6 +369,7 @@ def corner_of(plan: Plan, tensors: dict[int, Tensor], operand: int) -> tuple[Int
 
 
 def _bases(plan: Plan, tensors: dict[int, Tensor], addresses: dict[int, int]) -> Ints:
+    """Return the base address of each [item, operand]."""
     bases = np.zeros((len(plan), max(tensors) + 1), np.int64)
     for operand, tensor in tensors.items():
         plane, corner = corner_of(plan, tensors, operand)

@@ -1,4 +1,9 @@
-"""What a kernel's `separate`, `row_copies`, `offsets` and `epilogue_passes` settings do to its Program."""
+"""Applies a kernel's `separate`, `row_copies`, `offsets` and `epilogue_passes` settings to its Program.
+
+For example, a kernel with `separate="bias"` does not add the bias as it stores each tile. It makes a second
+*pass* instead, which reads all of C back, adds the bias and writes C again. `split_off_passes` takes such
+work out of the Plan before it is lowered, and `with_passes` adds it to the Program as further phases.
+"""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -17,7 +22,7 @@ OPERAND_INDEX = {"a": A, "b": B, "c": C}
 
 
 def split_off_passes(plan: Plan) -> tuple[Plan, list[Gemm]]:
-    """What is left for the cube's kernel, and for each later pass a Gemm that describes its output."""
+    """Return the Plan that is left for the cube, and for each later pass a Gemm that describes its output."""
     gemm, separate, passes = plan.gemm, plan.kernel.separate, []
     if not separate:
         return plan, []
@@ -42,7 +47,10 @@ def split_off_passes(plan: Plan) -> tuple[Plan, list[Gemm]]:
 def with_passes(
     programs: Sequence[Program], plan: Plan, product: Gemm, passes: list[Gemm], soc: Soc
 ) -> list[Program]:
-    """Each of the Programs that compute `product`, with the kernel's way of copying, and then its passes."""
+    """Return each Program with the kernel's row copies, offsets and epilogue, and a phase for each pass.
+
+    The Programs compute `product`. It and `passes` are the GEMMs that `split_off_passes` gives.
+    """
     amended = []
     for program in programs:
         phases = [_with_copies(phase, plan.kernel, soc) for phase in program.phases]
@@ -59,7 +67,10 @@ def with_passes(
 
 
 def with_vector_pass(programs: Sequence[Program], fragments: Plan, soc: Soc) -> list[Program]:
-    """The last one gets a phase that reads C in the items of `fragments`, and writes it back in place."""
+    """Return the Programs, with a phase added to the last one that reads C and writes it back in place.
+
+    The items of `fragments` are the pieces in which that phase goes through C.
+    """
     plain = fragments.kernel.replace(**PLAIN)
     *earlier, program = (
         replace(given, phases=tuple(_with_copies(phase, plain, soc) for phase in given.phases))
@@ -72,9 +83,10 @@ def with_vector_pass(programs: Sequence[Program], fragments: Plan, soc: Soc) -> 
 
 
 def _with_copies(phase: Phase, kernel: Kernel, soc: Soc) -> Phase:
+    """Return the phase with the kernel's `row_copies` and `offsets` applied to its transfers and bases."""
     transfers, bases = phase.transfers.copy(), phase.bases.copy()
     for name in kernel.row_copies:
-        # The model copies row by row whatever one instruction cannot span.
+        # A pitch that one instruction cannot span makes the engines copy the rows one by one.
         transfers["pitch_elements"][transfers["operand"] == OPERAND_INDEX[name]] = soc.max_pitch_elements + 1
     for name, operand in OPERAND_INDEX.items():
         bases[:, operand] += kernel.offset_of(name)
@@ -86,19 +98,20 @@ def _with_copies(phase: Phase, kernel: Kernel, soc: Soc) -> Phase:
 def _elementwise_pass(
     plan: Plan, soc: Soc, source: Gemm, target: Gemm, address: int, free_address: int
 ) -> tuple[Phase, int, int]:
-    """Read `source`'s C at `address` and write `target`'s, item by item and double-buffered.
+    """Build a phase that reads `source`'s C at `address` and writes `target`'s C, item by item.
 
-    It works in place if the element size stays. Returns the phase, where its output is, and the next
-    free address.
+    The pass is a reduction of a single slice, so it is double-buffered, and it reads its input as the
+    workspace. It works in place unless the size of an element changes. Return the phase, the address of its
+    output, and the next free address.
     """
-    written, own = tensors_of(target, 1), []
+    written, new_operands = tensors_of(target, 1), []
     if target.bias:
-        own.append(BIAS)
+        new_operands.append(BIAS)
     if target.is_quantised and not source.is_quantised:
-        own.append(QUANT_SCALE)
+        new_operands.append(QUANT_SCALE)
     if source.output_bits != target.output_bits:
-        own.append(C)
-    tensors = {operand: written[operand] for operand in own}
+        new_operands.append(C)
+    tensors = {operand: written[operand] for operand in new_operands}
     addresses, free_address = allocate(tensors, free_address, soc.line_size_bytes)
     addresses = {WORKSPACE: address, C: address} | addresses
     tensors |= {WORKSPACE: tensors_of(source, 1)[C], C: written[C]}

@@ -1,4 +1,10 @@
-"""What a Program's transfers have in common: panels that cores read at the same time, and cache lines."""
+"""Finds what a Program's transfers have in common: panels that cores read together, and cache lines.
+
+Which lines are shared decides how L2 can be simulated. The engines have three caches, from the quickest to
+the most general. The *block cache* keeps each transfer's rectangle as one entry, the *line cache* keeps each
+line, and the *general cache* also has sectors, copies in partitions and more policies. Each `why_...`
+function returns the reason that a quicker cache will not do, as a clause for a message, or "" if it will.
+"""
 
 from collections.abc import Sequence
 
@@ -9,24 +15,30 @@ from l2sim.problems import Ints, ceil_div
 from l2sim.program.program import CROWDED_OPERANDS, Phase, Program
 from l2sim.schedules.plan import Plan
 
-_MAX_PAIRS = 2**21
+_MAX_PAIRS = 2**21  # With more pairs of a base and an offset than this, an operand is taken to share lines.
+# The block cache is still used if transfers that share lines have at most this share of all bytes,
 _NEGLIGIBLE_SHARE = 0.005
+# and if the lines that it would count twice have at most this share.
 _MAX_DOUBLED_SHARE = 0.02
 
 
 def count_sharers(plan: Plan, first_rounds: Ints | int) -> Ints:
-    """[item, A or B]: the items of its wave, itself included, that read that strip from the same panel on."""
+    """Return, by [item, A or B], how many items load the same panels at the same time, itself included.
+
+    They are the items of its wave that read the same strip, and that start at the same round of K.
+    """
     items = plan.items
-    together = _numbered(_numbered(plan.waves(), items.k_slice * plan.cores + first_rounds), items.group)
+    start_in_k = items.k_slice * plan.cores + first_rounds
+    together = _pair_numbers(_pair_numbers(plan.waves(), start_in_k), items.group)
     sharers = np.empty((len(plan), CROWDED_OPERANDS), np.int64)
     for operand, begin in enumerate((items.row_begin, items.col_begin)):
-        strip = _numbered(together, begin)
+        strip = _pair_numbers(together, begin)
         sharers[:, operand] = np.bincount(strip)[strip]
     return sharers
 
 
-def _numbered(major: Ints, minor: Ints) -> Ints:
-    """Small numbers that are equal just where both of these are."""
+def _pair_numbers(major: Ints, minor: Ints) -> Ints:
+    """Give each distinct pair of a `major` and a `minor` a small number, and return every pair's number."""
     return np.unique(major * (minor.max() + 1) + minor, return_inverse=True)[1]
 
 
@@ -42,9 +54,10 @@ def mark_exclusive(phases: Sequence[Phase], operand: int, line_size_bytes: int) 
 
 
 def why_line_is_needed(program: Program, soc: Soc, tiled: bool) -> str:
-    """Why the block cache cannot stand in for the line cache; empty if it can.
+    """Return why the block cache cannot stand in for the line cache, or "" if it can.
 
-    `tiled` says that transfers which share lines lie side by side, as those of a GEMM's whole tiles do.
+    `tiled` says that transfers which share lines lie side by side, as those of a GEMM's whole tiles do. With
+    a hashed index, the block cache can follow the lines on the edges between such transfers.
     """
     if soc.l2_replacement != "lru":
         return "that has only LRU"
@@ -56,31 +69,32 @@ def why_line_is_needed(program: Program, soc: Soc, tiled: bool) -> str:
         transfers, line_bytes = phase.transfers, soc.line_size_bytes
         rows, shared = transfers["rows"] * ~transfers["bypass"], ~transfers["exclusive"]
         row_bytes, pitch = transfers["row_bytes"], transfers["pitch_bytes"]
-        edged = shared & (pitch % line_bytes > 0) & (row_bytes < pitch) & follows_edges
+        shares_only_edges = shared & (pitch % line_bytes > 0) & (row_bytes < pitch) & follows_edges
         total_bytes += phase.total(rows * row_bytes)
-        sharing_bytes += phase.total(rows * row_bytes * (shared & ~edged))
+        sharing_bytes += phase.total(rows * row_bytes * (shared & ~shares_only_edges))
         # A line that straddles both edges of a short row counts twice.
-        doubled_bytes += phase.total(rows * np.maximum(line_bytes - row_bytes, 0) * edged)
+        doubled_bytes += phase.total(rows * np.maximum(line_bytes - row_bytes, 0) * shares_only_edges)
     if sharing_bytes > _NEGLIGIBLE_SHARE * total_bytes or doubled_bytes > _MAX_DOUBLED_SHARE * total_bytes:
         return "different transfers share lines"
     return ""
 
 
 def why_general_is_needed(phases: Sequence[Phase], soc: Soc) -> str:
-    """Why L2 must count sectors, and not whole lines in one place each; empty if it need not."""
+    """Return why these phases need the general cache on this chip, or "" if the line cache will do."""
     if soc.sectors_per_line > 1 and not all(_has_whole_lines(phase, soc.line_size_bytes) for phase in phases):
         return why_line_cache_falls_short(soc) or "some transfers take only some sectors of a line"
     return why_line_cache_falls_short(soc)
 
 
 def why_line_cache_falls_short(soc: Soc) -> str:
-    """Why only the general cache, which pays for every line accessed, will do; empty if it is not so."""
+    """Return why any work on this chip needs the general cache, which pays for every line; or else ""."""
     if soc.l2_replacement not in ("lru", "fifo", "random"):
         return f"that lacks {soc.l2_replacement}"
     return "that keeps no copies in partitions" if soc.l2_copies > 1 else ""
 
 
 def _has_whole_lines(phase: Phase, line_bytes: int) -> bool:
+    """Return whether every row of every transfer certainly begins and ends on the edge of a line."""
     transfers = phase.transfers
     rows, row_bytes, pitch = transfers["rows"], transfers["row_bytes"], transfers["pitch_bytes"]
     lengths = np.where((rows == 1) | (row_bytes == pitch), rows * row_bytes, np.gcd(row_bytes, pitch))
@@ -89,25 +103,30 @@ def _has_whole_lines(phase: Phase, line_bytes: int) -> bool:
 
 
 def _is_exclusive(phases: Sequence[Phase], operand: int, line_bytes: int) -> bool:
-    """True only if it is certain. A tensor has one pitch, so its rectangles are row spans x column spans."""
+    """Return True only if it is certain that the operand's rectangles are equal or share no line.
+
+    A tensor has one pitch, so each rectangle is a span of rows times a span of columns. It is enough that any
+    two spans of rows are equal or apart, and that any two spans of columns are too.
+    """
     row_spans, column_spans = [], []
     origin = min(int(phase.bases[:, operand].min()) for phase in phases) // line_bytes * line_bytes
     for phase in phases:
         for index in range(len(phase.shapes)):
-            steps = phase.transfers_of(index)
-            steps = steps[steps["operand"] == operand]
-            if not len(steps):
+            transfers = phase.transfers_of(index)
+            transfers = transfers[transfers["operand"] == operand]
+            if not len(transfers):
                 continue
             bases = phase.bases[phase.items["shape_index"] == index, operand] - origin
-            rows, row_bytes, pitch = steps["rows"], steps["row_bytes"], int(steps["pitch_bytes"][0])
+            rows, row_bytes = transfers["rows"], transfers["row_bytes"]
+            pitch = int(transfers["pitch_bytes"][0])
             if pitch and pitch % line_bytes == 0:
-                row, column = np.divmod(steps["offset"], pitch)
+                row, column = np.divmod(transfers["offset"], pitch)
                 base_row, base_column = np.divmod(bases, pitch)
                 row_spans.append(_spans(base_row, row, rows, 1))
                 column_spans.append(_spans(base_column, column, row_bytes, line_bytes))
             elif ((rows == 1) | (row_bytes == pitch)).all():
                 # Each transfer is one run of bytes. Runs that share a line are not the same rectangle.
-                runs = _spans(bases, steps["offset"], rows * row_bytes, 1)
+                runs = _spans(bases, transfers["offset"], rows * row_bytes, 1)
                 if runs is None or (runs[0] % line_bytes).any():
                     return False
                 column_spans.append(runs)
@@ -117,7 +136,10 @@ def _is_exclusive(phases: Sequence[Phase], operand: int, line_bytes: int) -> boo
 
 
 def _spans(bases: Ints, offsets: Ints, lengths: Ints, unit: int) -> Ints | None:
-    """[begin, end) of every base with every offset, in whole units. None if there are too many to list."""
+    """Return the begin and the end of the span from every base plus every offset, rounded out to whole units.
+
+    Return None if there are too many spans to list.
+    """
     bases = np.unique(bases)
     if (offsets == offsets[0]).all() and (lengths == lengths[0]).all():
         offsets, lengths = offsets[:1], lengths[:1]
@@ -128,10 +150,15 @@ def _spans(bases: Ints, offsets: Ints, lengths: Ints, unit: int) -> Ints | None:
 
 
 def _equal_or_apart(spans: list[Ints | None]) -> bool:
+    """Return whether any two spans are equal or do not overlap. Spans that were not listed may overlap."""
     listed = [span for span in spans if span is not None]
-    if len(listed) < len(spans) or not spans:
-        return not spans
+    if len(listed) < len(spans):
+        return False
+    if not listed:
+        return True
     begin, end = np.hstack(listed)
     order = np.argsort(begin)
     begin, end = begin[order], end[order]
-    return bool(((begin[1:] >= end[:-1]) | ((begin[1:] == begin[:-1]) & (end[1:] == end[:-1]))).all())
+    is_apart = begin[1:] >= end[:-1]
+    is_equal = (begin[1:] == begin[:-1]) & (end[1:] == end[:-1])
+    return bool((is_apart | is_equal).all())

@@ -1,4 +1,4 @@
-"""Where a GEMM's tensors lie in memory, and the strided rectangle that holds any part of one."""
+"""Says where a GEMM's tensors lie in memory, and which rectangle of bytes holds any part of one."""
 
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -9,16 +9,20 @@ from l2sim.problems import Gemm, align, ceil_div
 from l2sim.problems.dtypes import ACCUMULATOR_BYTES, FRACTAL_ROWS, MX_BLOCK, QUANT_SCALE_BYTES
 from l2sim.program.program import MAX_LINES
 
+# The workspace holds partial sums. A_scale and B_scale are the scales of the MX types, and quant_scale has
+# the factor by which each column of a quantised C is scaled.
 OPERANDS = ("A", "B", "C", "workspace", "A_scale", "B_scale", "bias", "quant_scale")
 A, B, C, WORKSPACE, A_SCALE, B_SCALE, BIAS, QUANT_SCALE = range(len(OPERANDS))
-SIDES = {"a": (A, A_SCALE), "b": (B, B_SCALE)}  # what each L1 buffer holds
-COLUMN_VECTORS = (BIAS, QUANT_SCALE)
+SIDES = {"a": (A, A_SCALE), "b": (B, B_SCALE)}  # Each of the two L1 buffers holds these operands.
+COLUMN_VECTORS = (BIAS, QUANT_SCALE)  # These have one element for each column of C.
 
-_ALLOCATION_BYTES = 512  # kernel arguments start on such a boundary
-_FRACTAL_BITS = 32 * 8
+_ALLOCATION_BYTES = 512  # A kernel's arguments start at multiples of this.
+_FRACTAL_BITS = 32 * 8  # A fractal, the small block that the cube reads, is 32 B wide.
 
 
 class Rectangle(NamedTuple):
+    """The columns of TRANSFER that say which bytes it covers. The first three may be arrays."""
+
     offset: Any
     rows: Any
     row_bytes: Any
@@ -28,13 +32,16 @@ class Rectangle(NamedTuple):
 
 @dataclass(frozen=True)
 class Tensor:
-    """`planes` matrices, each `length` by `depth`. For A and B the length runs along M and N.
+    """A stack of `planes` matrices, each of `length` by `depth` elements.
 
-    layout   rows in memory
-    "length"   one for each position along the length
-    "depth"    one for each position along the depth
-    "fractal"  one for each 32 B of the length, holding its whole depth (NZ)
-    "packed"   none: each panel of MX scales is contiguous
+    The length runs along M for A and along N for B, and the depth of both runs along K. For C the length is M
+    and the depth is N. There is a plane for each entry of a batch, each expert, or each slice of split-K.
+    `layout` says what one row in memory holds:
+
+        "length"   one position along the length, with its whole depth; as in A stored M x K
+        "depth"    one position along the depth, with its whole length; as in B stored K x N
+        "fractal"  32 B of the length, with its whole depth; this is Ascend's NZ format
+        "packed"   there are no rows, since each panel of MX scales is one run of bytes
     """
 
     layout: str
@@ -54,7 +61,10 @@ class Tensor:
         return self.planes * self.plane_bytes
 
     def rectangle(self, begin: Any, length: Any, depth_begin: Any, depth: Any) -> Rectangle:
-        """The bytes of a part of one plane. A panel's offset is its item's plus its own within the item."""
+        """Return the bytes that hold a range of the length and a range of the depth, within one plane.
+
+        Offsets add up: that of a panel is the offset of its item plus its own offset within the item.
+        """
         bits = self.bits
         if self.layout == "packed":
             offset = begin * ceil_div(self.depth, MX_BLOCK) + depth_begin // MX_BLOCK * length
@@ -72,13 +82,16 @@ class Tensor:
 
 
 def operands_of(names: frozenset[str]) -> list[int]:
-    """The tensors that go with these of "a", "b" and "c". A bias and the output's scales are weights."""
-    owned = {"a": SIDES["a"], "b": SIDES["b"] + COLUMN_VECTORS, "c": (C, WORKSPACE)}
-    return [operand for name in names for operand in owned[name]]
+    """Return the operands that go with these of "a", "b" and "c". The bias and C's scales go with "b"."""
+    by_name = {"a": SIDES["a"], "b": SIDES["b"] + COLUMN_VECTORS, "c": (C, WORKSPACE)}
+    return [operand for name in names for operand in by_name[name]]
 
 
 def tensors_of(gemm: Gemm, slices: int, b_slots: int = 0) -> dict[int, Tensor]:
-    """The tensors that this problem has, by operand. For C the length is M and the depth is N."""
+    """Return the tensors that this GEMM has, by operand.
+
+    `slices` is the number of split-K's slices, and `b_slots` is as in a Plan.
+    """
     m, n, k = gemm.m, gemm.n, gemm.k
     groups = len(gemm.groups.rows)
     a_planes = gemm.batch
@@ -108,21 +121,23 @@ def tensors_of(gemm: Gemm, slices: int, b_slots: int = 0) -> dict[int, Tensor]:
 
 
 def allocate(tensors: dict[int, Tensor], start: int, line_size_bytes: int) -> tuple[dict[int, int], int]:
-    return allocate_bytes(
-        {operand: own.size_bytes for operand, own in tensors.items()}, start, line_size_bytes
-    )
+    """Lay the tensors end to end, as `allocate_bytes` does."""
+    sizes = {operand: tensor.size_bytes for operand, tensor in tensors.items()}
+    return allocate_bytes(sizes, start, line_size_bytes)
 
 
 def allocate_bytes(sizes: dict[int, int], start: int, line_size_bytes: int) -> tuple[dict[int, int], int]:
-    """Lay the tensors end to end: each operand's address, and the first address past them all."""
+    """Lay operands of these sizes end to end, and return their addresses and the first address past them."""
     addresses = {}
     for operand, size_bytes in sizes.items():
         addresses[operand] = align(start, max(_ALLOCATION_BYTES, line_size_bytes))
-        check_address(start := addresses[operand] + size_bytes, line_size_bytes)
+        start = addresses[operand] + size_bytes
+        check_address(start, line_size_bytes)
     return addresses, start
 
 
 def check_address(end: int, line_size_bytes: int) -> None:
+    """Raise InputError if tensors that end here would have more lines than the caches can number."""
     if end > MAX_LINES * line_size_bytes:
         raise InputError(
             f"the tensors take more than {format_bytes(MAX_LINES * line_size_bytes)}, which is the limit"
