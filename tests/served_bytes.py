@@ -5,6 +5,9 @@ from l2sim. Paths that start with `vllm_ascend/` are in vllm-ascend 0.23, and ot
 under `vllm/model_executor/`, unless a comment names another version. Only the options that the 19 published
 configs of the tests use are covered.
 
+Each family has a function that adds its layers to the totals. In all of them, `c` is the config of the
+language model and `d` is the Device.
+
 Caches have their default types on Atlas A2 and A3. Where vllm-ascend cannot load a checkpoint's quantisation,
 the weights have the types in which vLLM keeps them. Padding that a kernel adds for alignment is left out.
 """

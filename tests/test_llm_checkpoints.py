@@ -1,4 +1,4 @@
-"""A checkpoint's folder. These files end after their headers, so no weight can have been read."""
+"""Reading a checkpoint's folder. These files end after their headers, so no weight can have been read."""
 
 import json
 
@@ -26,6 +26,7 @@ UP = "model.layers.0.mlp.up_proj"
 
 
 def read(folder, tensors, config=None, described=None, **options):
+    """Write a checkpoint of these tensors, its config and any ModelSlim description, and load its shapes."""
     layers = 2 if not tensors or any(".1." in name for name in tensors) else 1
     config = CONFIG | {"num_experts_per_tok": 2, "num_hidden_layers": layers} | (config or {})
     (folder / "config.json").write_text(json.dumps(config))
@@ -37,6 +38,7 @@ def read(folder, tensors, config=None, described=None, **options):
 
 
 def sides(shapes):
+    """Return each shape's number of groups, N, K and count, by name."""
     return {s.name: (len(s.gemm.groups.rows), s.gemm.n, s.gemm.k, s.count) for s in shapes}
 
 
@@ -70,7 +72,7 @@ def test_the_headers_give_the_shapes_whatever_the_config_says(tmp_path):
 )
 def test_stacked_experts_either_way_round(tmp_path, experts):
     found = sides(
-        read(tmp_path, {f"model.layers.0.mlp.experts.{name}": own for name, own in experts.items()})
+        read(tmp_path, {f"model.layers.0.mlp.experts.{name}": header for name, header in experts.items()})
     )
     assert (found["experts.gate_up_proj"], found["experts.down_proj"]) == ((4, 192, 64, 1), (4, 64, 96, 1))
 
@@ -142,7 +144,7 @@ FP4 = {"weight_packed": ("U8", (96, 32)), "weight_scale": ("U8", (96, 2))}
 def test_each_way_of_packing_gives_the_same_sides_and_its_own_type(
     tmp_path, tensors, quantisation, scheme, dtype
 ):
-    stored = {f"{UP}.{name}": own for name, own in tensors.items()}
+    stored = {f"{UP}.{name}": header for name, header in tensors.items()}
     described = scheme and {"version": "1.0.0", f"{UP}.weight": scheme}
     up, head = (
         shape.gemm for shape in read(tmp_path, stored, {"quantization_config": quantisation}, described)

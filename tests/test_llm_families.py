@@ -1,6 +1,7 @@
 """What l2sim reads from a model's keys and tensors, and what it says of the keys that it did not read."""
 
 import json
+import sys
 from pathlib import Path
 
 import pytest
@@ -21,7 +22,7 @@ UNREAD = "These keys of the file were not used"
 
 @pytest.fixture(autouse=True)
 def _without_transformers(monkeypatch):
-    monkeypatch.setattr("l2sim.problems.llms.built.find_spec", lambda name: None)
+    monkeypatch.setitem(sys.modules, "transformers", None)  # Python then treats it as not installed.
 
 
 @pytest.fixture
@@ -48,6 +49,7 @@ def unread_keys(shapes):
 
 
 def in_layer(layer, **modules):
+    """Return these modules' shapes under their paths in a layer. Two underscores stand for a dot."""
     return {f"model.layers.{layer}.{name.replace('__', '.')}": shape for name, shape in modules.items()}
 
 

@@ -29,7 +29,7 @@ def write(folder, config, declared=None, files=None):
 
 
 def quantised(source, **options):
-    """Return the type of each shape that is quantised. It is followed by the count, if the layers differ."""
+    """Return the type of each quantised shape. If layers differ, a name ends in its count, as "o_proj x1"."""
     return {
         shape.name.partition("#")[0] + (f" x{shape.count}" if "#" in shape.name else ""): shape.gemm.dtype
         for shape in load_shapes(source, tokens=8, **options)
@@ -42,12 +42,14 @@ def every(dtype, *names):
 
 
 def groups(*listed, **settings):
+    """Return a declaration of compressed-tensors. Each group is its targets, weights and activations."""
     keys = ("targets", "weights", "input_activations")
     by_name = {f"group_{at}": dict(zip(keys, group, strict=True)) for at, group in enumerate(listed)}
     return {"quant_method": "compressed-tensors", "config_groups": by_name} | settings
 
 
 def description(scheme, **others):
+    """Return a ModelSlim description that gives every projection this scheme."""
     return {f"model.layers.{at}.{name}.weight": scheme for at in range(2) for name in PROJECTIONS} | others
 
 

@@ -1,6 +1,10 @@
-"""Models by name and by config.json, and how they are served. devices/test_transformers.py has the oracle."""
+"""Models by name and by config.json, and how they are served.
+
+devices/test_transformers.py compares the families with the models that transformers builds.
+"""
 
 import json
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -19,10 +23,11 @@ CASES = Path(__file__).parent / "cases" / "models"
 
 @pytest.fixture(autouse=True)
 def _without_transformers(monkeypatch):
-    monkeypatch.setattr("l2sim.problems.llms.built.find_spec", lambda name: None)
+    monkeypatch.setitem(sys.modules, "transformers", None)  # Python then treats it as not installed.
 
 
 def sizes(shapes):
+    """Return each shape's rows (or its experts' rows), N, K and count, by name."""
     return {s.name: (s.gemm.group_rows or s.gemm.m, s.gemm.n, s.gemm.k, s.count) for s in shapes}
 
 
@@ -161,7 +166,8 @@ def test_experts_under_an_unknown_key_are_not_taken_for_a_dense_model(tmp_path):
 
 _LATENT = {"qkv_a_proj": (672, 1024, 4), "q_b_proj": (768, 384, 4), "kv_b_proj": (1024, 256, 4)}
 _ONE_DENSE = {"gate_up_proj": (8192, 1024, 1), "experts.gate_up_proj": (1024, 1024, 3)}
-_RIGHT = {
+# For each config in CASES, these shapes have this N, K and count. None means that the shape must be absent.
+_EXPECTED_SHAPES = {
     "expert-width": {
         "experts.gate_up_proj": (1024, 1024, 4),
         "experts.down_proj": (1024, 512, 4),
@@ -190,7 +196,7 @@ _RIGHT = {
 def test_configs_that_were_once_misread(path):
     shapes = load_shapes(path, tokens=64)
     found = {name: figures[1:] for name, figures in sizes(shapes).items()}
-    assert {name: found.get(name) for name in _RIGHT[path.stem]} == _RIGHT[path.stem]
+    assert {name: found.get(name) for name in _EXPECTED_SHAPES[path.stem]} == _EXPECTED_SHAPES[path.stem]
     assert any("unchecked" in note for note in shapes.notes) == ("model_type" not in path.read_text())
 
 

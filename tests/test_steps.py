@@ -1,6 +1,7 @@
 """What each layer of a model runs in each phase, and the bytes that a decoding step reads."""
 
 import json
+import sys
 from pathlib import Path
 
 import pytest
@@ -19,7 +20,7 @@ SMALL |= {"intermediate_size": 512, "vocab_size": 256}
 
 @pytest.fixture(autouse=True)
 def _without_transformers(monkeypatch):
-    monkeypatch.setattr("l2sim.problems.llms.built.find_spec", lambda name: None)
+    monkeypatch.setitem(sys.modules, "transformers", None)  # Python then treats it as not installed.
 
 
 @pytest.fixture
@@ -36,6 +37,7 @@ def by_name(step):
 
 
 def attending(step):
+    """Return each of the step's launches of attention, with its count."""
     return [(work, count) for name, work, count in step.operators if name.startswith("attention")]
 
 
@@ -217,6 +219,7 @@ def test_longcat_attends_twice_in_a_layer_and_its_idle_experts_take_no_rows(conf
     assert sum(by_name(step)["experts.down_proj"].group_rows) == 16 * 12 * 512 // (512 + 256)
 
 
+@pytest.mark.slow
 def test_a_step_with_every_kind_of_operator_is_swept_saved_and_drawn(tmp_path, cli):
     step = load_layers(CASES / "linear-attention", tokens=2, requests=2, context=1024)
     sweep = l2sim.sweep(step, {"window": [128, 1024]}, workers=1)
@@ -265,9 +268,8 @@ def test_a_published_models_operators_hold_the_independently_counted_bytes(path,
 @pytest.mark.parametrize("path", REAL, ids=lambda path: path.stem)
 def test_a_published_models_step_fetches_the_independently_counted_bytes(path):
     step, expected = decoding_step(path, 4096, 1)
-    fetched = {
-        name: own.memory_read_bytes for name, own in l2sim.simulate(step, "950PR_9599").operands.items()
-    }
+    operands = l2sim.simulate(step, "950PR_9599").operands
+    fetched = {name: traffic.memory_read_bytes for name, traffic in operands.items()}
     rows = next((work.group_rows for work in by_name(step).values() if getattr(work, "group_rows", ())), [1])
     idle_bytes = expected.expert_bytes * rows.count(0) / len(rows)
     assert fetched["B"] + fetched.get("B_scale", 0) == pytest.approx(
@@ -293,13 +295,14 @@ def test_a_step_counts_the_bytes_that_the_vector_cores_fetch():
         if name.endswith("_proj"):
             read_bytes = sum(gemm.groups.rows > 0) * gemm.n * gemm.k / 2
             assert operator.memory_read_bytes == pytest.approx(read_bytes, rel=0.05)
-    assert result.memory_read_bytes == sum(own.count * own.memory_read_bytes for own in result.operators)
+    assert result.memory_read_bytes == sum(row.count * row.memory_read_bytes for row in result.operators)
     assert "qkv_proj includes the vector cores' work on its weights: widening B" in str(result.notes)
 
 
 def test_an_int8_cache_is_quicker_to_read():
     steps = (
-        load_layers("qwen3-8b", tokens=16, requests=16, context=8192, kv_dtype=own) for own in (None, "int8")
+        load_layers("qwen3-8b", tokens=16, requests=16, context=8192, kv_dtype=dtype)
+        for dtype in (None, "int8")
     )
     wide, narrow = (l2sim.simulate(by_name(step)["attention"]).time_us for step in steps)
     floor_us = 16 * 8192 * 8 * 256 / l2sim.load_soc().memory_bandwidth_bytes_per_s * 1e6

@@ -1,4 +1,4 @@
-"""The weights that a folder of safetensors files holds, from the headers alone."""
+"""Gets a model's weights from the headers of its safetensors files, without reading any of their data."""
 
 import json
 import re
@@ -13,16 +13,18 @@ from l2sim.problems.llms.packing import Header, unknown_packing, unpacked
 from l2sim.problems.llms.quantisation import Quantisation
 from l2sim.problems.llms.tensors import EMBEDDING, LAYER, NO_WEIGHT, NOT_LANGUAGE, Weight
 
-MAX_HEADER_BYTES = 100 * 2**20  # as in the format's own reader; also for the index
-_LENGTH_BYTES = 8
+MAX_HEADER_BYTES = 100 * 2**20  # This is the limit of the format's own reader. It holds for the index too.
+_LENGTH_BYTES = 8  # A file begins with the length of its header, which is JSON.
+# This matches a name such as model-00001-of-00004.safetensors.
 _SHARD = re.compile(r"(.*-)(\d+)(-of-(\d{1,5})\.safetensors)")
 _SHAPE = several(integer(0, 2**48))
+# This matches the name of a weight's tensor. Whichever group matches has the name of its module.
 _WEIGHT = re.compile(r"(.+)[._](?:weight|weight_packed|qweight)|(.+_proj)(?:_blocks)?|(.+[._]fn)")
 _PACKED_TYPES = ("I8", "U8", "I16", "I32", "U32")
 
 
 class Incomplete(Exception):
-    """Some of the checkpoint is missing, as before its download has ended."""
+    """Some of the checkpoint is missing, as it is before a download has ended."""
 
 
 def has_checkpoint(folder: Path) -> bool:
@@ -32,7 +34,10 @@ def has_checkpoint(folder: Path) -> bool:
 def weights_in(
     folder: Path, config: Config, quantisation: Quantisation, notes: list[str]
 ) -> Iterator[Weight]:
-    """Give the weights of the language model's GEMMs. Raises Incomplete before it gives any."""
+    """Yield the weights of the language model's GEMMs, and add any doubts to `notes`.
+
+    Raises Incomplete, before it yields anything, if files or layers are missing.
+    """
     headers = {name: header for path in _shards(folder) for name, header in _headers_in(path).items()}
     language = [name for name in headers if not NOT_LANGUAGE.search(name)]
     _check_layers(language, config, notes)
@@ -47,8 +52,9 @@ def weights_in(
             continue
         is_matrix = len(header.shape) >= 2
         # A weight that is compressed to a vector, or packed under a strange name, must not be lost.
-        is_strange = not is_matrix if match else is_matrix and name.rpartition(".")[0] not in has_weight
-        if is_strange and header.dtype in _PACKED_TYPES and LAYER.search(name):
+        is_flattened = match and not is_matrix
+        is_misnamed = not match and is_matrix and name.rpartition(".")[0] not in has_weight
+        if (is_flattened or is_misnamed) and header.dtype in _PACKED_TYPES and LAYER.search(name):
             raise unknown_packing(name, header)
         if is_matrix and match:
             yield unpacked(module, name, headers, quantisation)
@@ -61,7 +67,7 @@ def weights_in(
 
 
 def _check_layers(names: Iterable[str], config: Config, notes: list[str]) -> None:
-    """Compare the layers that the tensors belong to with the config's count of them."""
+    """Compare the tensors' layers with the config's. Raises Incomplete if the first or last is absent."""
     layers = config.count("num_hidden_layers")
     held = {int(number[1]) for name in names if "mtp" not in name and (number := LAYER.search(name))}
     if not held or not layers:
@@ -76,21 +82,30 @@ def _check_layers(names: Iterable[str], config: Config, notes: list[str]) -> Non
 
 
 def _shards(folder: Path) -> list[Path]:
-    """An index names them. Beside them there may be an adapter, or the same weights in another form."""
-    for index in sorted(folder.glob("*.safetensors.index.json"), key=lambda path: path.name[:5] != "model"):
-        listed = Config(read_json(index, MAX_HEADER_BYTES)).table("weight_map")
-        paths = [folder / name for name in sorted(set(map(str, listed.values())))]
-        break
-    else:
-        paths = sorted(folder.glob("model*.safetensors")) or sorted(folder.glob("*.safetensors"))
-        if shard := _SHARD.fullmatch(paths[0].name):
-            numbers = range(min(1, int(shard[2])), int(shard[4]) + min(1, int(shard[2])))
-            paths = [folder / f"{shard[1]}{number:0{len(shard[2])}}{shard[3]}" for number in numbers]
+    """Return the files of the model's weights. Raises Incomplete if any is missing."""
+    paths = _expected_shards(folder)
     if missing := [path.name for path in paths if not path.is_file()]:
         raise Incomplete(f"it lacks {len(missing)} of its {len(paths)} files, such as {missing[0]}")
     if all(path.name.startswith("adapter") for path in paths):
         raise Incomplete("it has no weights of the model itself")
     return paths
+
+
+def _expected_shards(folder: Path) -> list[Path]:
+    """Return the files that an index names, or else those that the names of the files imply.
+
+    Not every file counts, since the folder may also hold an adapter, or the same weights in another form.
+    """
+    if indexes := list(folder.glob("*.safetensors.index.json")):
+        index = min(indexes, key=lambda path: not path.name.startswith("model"))
+        listed = Config(read_json(index, MAX_HEADER_BYTES)).table("weight_map")
+        return [folder / name for name in sorted(set(map(str, listed.values())))]
+    paths = sorted(folder.glob("model*.safetensors")) or sorted(folder.glob("*.safetensors"))
+    if not (shard := _SHARD.fullmatch(paths[0].name)):
+        return paths
+    start, digits, ending, count = shard.groups()
+    first = min(1, int(digits))  # Some tools number the shards from 0.
+    return [folder / f"{start}{number:0{len(digits)}}{ending}" for number in range(first, first + int(count))]
 
 
 def _headers_in(path: Path) -> dict[str, Header]:

@@ -1,4 +1,4 @@
-"""The keys of a Hugging Face config.json that describe its language model."""
+"""Reads the keys of a Hugging Face config.json that describe its language model."""
 
 from collections.abc import Iterable, Mapping
 from copy import copy
@@ -12,9 +12,9 @@ from l2sim.problems.gemm import MAX_EXTENT
 
 MAX_LAYERS = 10_000
 SIZE = integer(0, MAX_EXTENT)
-# A number may be written 1, 1.0 or true.
+# An item of a list of layers is read as text, so that 1, 1.0 and true are all "1".
 _NAMES = several(Kind("a name or a number", lambda item: item if isinstance(item, str) else f"{item:g}"))
-# Models have their own words for these. The first that a file has counts.
+# Families have different words for these keys. If a file has several, the first one here counts.
 _SYNONYMS = {
     "dtype": ("torch_dtype",),
     "hidden_size": ("n_embd", "n_embed", "d_model"),
@@ -48,7 +48,8 @@ _SYNONYMS = {
     "first_k_dense_replace": ("num_dense_layers", "moe_layer_start_index"),
     "layer_types": ("layers_block_type",),
 }
-MISSPELT = 0.9  # A key that is so like another, from 0 to 1, is taken for a slip.
+MISSPELT = 0.9  # A key whose likeness to a known one is at least this, from 0 to 1, is taken for a typo.
+# A file may lack these sizes, so a misspelt one would otherwise pass unnoticed.
 _OPTIONAL_SIZES = (
     "num_key_value_heads",
     "vocab_size",
@@ -59,9 +60,19 @@ _OPTIONAL_SIZES = (
 
 
 class Config:
-    """A key that is absent takes its value from `defaults`. One that is null has none.
+    """A config's keys, read in any case and under any of their synonyms.
 
-    A size may be listed once for each layer. `of_layer` gives a config that takes one layer's item.
+    A key that is absent takes its value from `defaults`, but one that is null has no value. A size may be a
+    list with an item for each layer; `of_layer` gives a view that reads one layer's item.
+
+    Attributes:
+        whole: The file's object, as it was given.
+        inner: The part of a multimodal model's file that describes its language model. It is otherwise empty.
+        keys: The entries of both, with their keys in lower case. Those of `inner` take precedence.
+        defaults: The family's values for keys that the file leaves out.
+        read: The keys that have been asked for, so that a note can name the rest.
+        defaulted: The defaults that have been taken, so that a note can name them.
+        layer: The layer that this view is for.
     """
 
     def __init__(self, whole: Mapping[str, Any], defaults: Mapping[str, Any] | None = None) -> None:
@@ -82,12 +93,13 @@ class Config:
         self._sections: dict[str, Config] = {}
 
     def of_layer(self, layer: int) -> "Config":
-        """Return the config as this layer, counted from 0, sees it. Both record what is read in one place."""
+        """Return the config as this layer, counted from 0, sees it. It shares `read` and `defaulted`."""
         view = copy(self)
         view.layer, view._is_of_one_layer = layer, True
         return view
 
     def get(self, key: str, otherwise: Any = None) -> Any:
+        """Return the key's value in the file, or else its default, or else `otherwise`. It counts as read."""
         self.ignore(key)
         if self.has(key):
             return self.keys[self._stated(key)[0]]
@@ -96,10 +108,11 @@ class Config:
         return otherwise
 
     def has(self, key: str) -> bool:
-        """Say whether the file itself gives the key a value. Asking does not count as reading it."""
+        """Return whether the file itself gives the key a value. Asking does not count as reading it."""
         return bool(self._stated(key))
 
     def _stated(self, key: str) -> list[str]:
+        """Return the key's synonyms, itself included, that have a value in the file."""
         return [synonym for synonym in _with_synonyms(key) if self.keys.get(synonym) is not None]
 
     def ignore(self, *keys: str) -> None:
@@ -107,13 +120,17 @@ class Config:
         self.read.update(synonym for key in keys for synonym in _with_synonyms(key))
 
     def spelling(self, key: str) -> str:
-        """Return the key as the file spells it, for a message. A default is called one."""
+        """Return the key as the file spells it, or as "the default of ...", for a message."""
         if self.has(key):
             return self._spellings[self._stated(key)[0]]
         return f"the default of {key}" if key in self.defaulted else key
 
     def size(self, key: str, otherwise: int | None = None, kind: Kind = EXTENT) -> int:
-        """Return a size that the model must have. `kind` has its limits."""
+        """Return a size within the limits of `kind`. Raises InputError if it has no value and no `otherwise`.
+
+        If the size is listed for each layer, one layer's view returns that layer's item. The whole model's
+        config requires all the items to be equal.
+        """
         if (value := self.get(key, otherwise)) is None:
             raise InputError(f"no value for {key}")
         name = self.spelling(key)
@@ -137,6 +154,7 @@ class Config:
         return bool(SWITCH.parse(self.spelling(key), self.get(key, otherwise)))
 
     def counts(self, key: str) -> tuple[int, ...]:
+        """Return a list of whole numbers, such as of layers. It is empty if the key is absent."""
         if key not in self._counts:
             self._counts[key] = several(SIZE).parse(self.spelling(key), self.get(key, ()))
         return self._counts[key]
@@ -148,6 +166,7 @@ class Config:
         return self._sections[key]
 
     def table(self, key: str) -> dict[str, Any]:
+        """Return the object under this key as a dictionary, which is empty if the key is absent."""
         if not isinstance(found := self.get(key, {}), dict):
             raise InputError(f"{key} must be an object, between {{ and }}")
         return found
@@ -180,11 +199,14 @@ class Config:
         return items[:layers]
 
     def model_types(self) -> list[str]:
-        """The language model's own first."""
+        """Return the values of `model_type`: first the language model's, and then any multimodal model's."""
         return [str(part["model_type"]) for part in (self.inner, self.whole) if part.get("model_type")]
 
     def check_spelling(self, sizes: Iterable[str] = ()) -> None:
-        """Refuse a key that was not read, and that looks like a size which is absent."""
+        """Raise InputError for an unread key that looks like an absent size, such as `head_dimm`.
+
+        The sizes that are looked for are the optional ones, and `sizes`.
+        """
         names = {key: set(_with_synonyms(key)) for key in (*_OPTIONAL_SIZES, *sizes)}
         absent = [key for key, spellings in names.items() if spellings.isdisjoint(self.keys)]
         for key in self.keys.keys() - self.read:

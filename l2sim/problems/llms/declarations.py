@@ -1,6 +1,7 @@
-"""What each quantisation tool writes into a model's files, read as the types of one module at a time.
+"""Reads how a model's files declare its quantisation. Each tool that quantises models has its own format.
 
-docs/quantisation.md names the source of each rule.
+`read_declaration` returns the Declaration of the right tool, whose `precision_of` gives the types of one
+module at a time. docs/quantisation.md names the source of each rule.
 """
 
 import re
@@ -16,7 +17,8 @@ from l2sim.problems.llms.module_names import Module, NameList, bare_regex, prefi
 
 MAX_LISTING_BYTES = 100 * 2**20  # A file that lists every tensor may be as large as a safetensors header.
 DESCRIPTION = "quant_model_description.json"
-# These count only if config.json declares nothing. Each has the method to take if the file names none.
+# These *side files* lie beside config.json, and count only if it declares nothing. Each is listed with the
+# method to assume if the file names none.
 _SIDE_FILES = {
     "hf_quant_config.json": "modelopt",
     "quantization_config.json": None,
@@ -27,7 +29,7 @@ _LAYER = re.compile(r"\.(\d{1,5})\.")
 
 
 class Precision(NamedTuple):
-    """The types of a module's weights and activations. Activations of None keep the model's 16 bits."""
+    """The types of a module's weights and activations. `activations` is None if they keep 16 bits."""
 
     weights: str
     activations: str | None = None
@@ -43,6 +45,7 @@ class Cache(NamedTuple):
         return self.dtype if self.layers is None or layer in self.layers else None
 
 
+# These two types of weight are FP8, but are served in other ways than plain FP8 is.
 DEEPSEEK_FP8 = "fp8 in DeepSeek-V4's blocks"
 BLOCK_FP8 = "fp8 with a scale for each block"
 _FP8, _MXFP8 = Precision("fp8", "fp8"), Precision("mxfp8", "fp8")
@@ -50,9 +53,14 @@ _MXFP4_A8 = Precision("mxfp4", "fp8")
 
 
 class Declaration:
-    """A model's statement of how it is quantised. This base class is that of a model that makes none.
+    """What a model's files say about its quantisation. The base class stands for a model that has none.
 
-    `usual` is the precision of every quantised module, if there is only one.
+    Attributes:
+        usual: The precision of the quantised modules, if they all have the same one.
+        kv_cache: The type of the KV cache.
+        index_cache: The type of the keys that an indexer caches.
+        name_lists: The lists that pick modules by name, so that a note can report names that match nothing.
+        notes: What the user should be told about how the declaration was read.
     """
 
     usual: Precision | None = None
@@ -61,12 +69,12 @@ class Declaration:
     notes: tuple[str, ...] = ()
 
     def precision_of(self, module: Module) -> Precision | None:
-        """Return None if the module is not quantised."""
+        """Return the module's types, or None if it is not quantised."""
         return None if module.is_spared else self.usual
 
 
 class ModelSlim(Declaration):
-    """The description gives the scheme of every tensor by name."""
+    """The format of Huawei's ModelSlim, whose description file gives the scheme of every tensor by name."""
 
     _SCHEMES: Mapping[str, Precision | None] = {
         **dict.fromkeys(("FLOAT", "W16A16S")),
@@ -84,7 +92,7 @@ class ModelSlim(Declaration):
 
     def __init__(self, described: Mapping[str, Any]) -> None:
         self._described = described
-        self.packs_pairs = described.get("version") == "1.0.0"
+        self.packs_pairs = described.get("version") == "1.0.0"  # Two 4-bit weights may then share a byte.
         if "C8" in (described.get("kv_cache_type"), described.get("kv_quant_type")):
             self.kv_cache = self._cache(".kv_cache_scale")
         if described.get("fa_quant_type"):
@@ -93,7 +101,7 @@ class ModelSlim(Declaration):
             self.index_cache = self._cache("indexer.quant_type")
 
     def _cache(self, ending: str) -> Cache:
-        """A layer's cache is quantised if the description has a key with this ending for the layer."""
+        """Return a cache that is quantised in each layer for which the description has a key ending so."""
         keys = [key for key in self._described if key.endswith(ending)]
         layers = frozenset(int(number[1]) for key in keys if (number := _LAYER.search(key)))
         types = (self._described.get(key.replace("fa_k.scale", "quant_type")) for key in keys)
@@ -116,7 +124,7 @@ class ModelSlim(Declaration):
 
 
 class _MindIe(Declaration):
-    """A config for MindIE names one scheme. That is all there is to go by if the description is absent."""
+    """A config for Huawei's MindIE server. It names one scheme, which counts if there is no description."""
 
     def __init__(self, scheme: object, settings: Config) -> None:
         self.usual = ModelSlim.precision_named(scheme)
@@ -126,7 +134,10 @@ class _MindIe(Declaration):
 
 
 class _CompressedTensors(Declaration):
-    """Each group has a precision and targets. A target is a module's name, a pattern, or a class."""
+    """The format of compressed-tensors, in which each group has a precision and a list of targets.
+
+    A target is a module's name, a pattern, or the name of a class such as "Linear".
+    """
 
     def __init__(self, settings: Config) -> None:
         if Config(settings.table("sparsity_config")).get("format", "dense") != "dense":
@@ -149,14 +160,14 @@ class _CompressedTensors(Declaration):
         if not weights.keys:
             return None
         # The defaults are those of compressed-tensors.
-        stored, fed = (
+        weight_type, input_type = (
             f"{'fp' if side.get('type') == 'float' else 'int'}{side.size('num_bits', 8)}"
             for side in (weights, inputs)
         )
-        scaled = {("fp4", 16): "nvfp4", ("fp4", 32): "mxfp4", ("fp8", 32): "mxfp8"}
-        if stored.startswith("fp"):
-            stored = scaled.get((stored, weights.count("group_size")), stored)
-        return Precision(stored, fed if inputs.keys and not fed.endswith("16") else None)
+        by_group_size = {("fp4", 16): "nvfp4", ("fp4", 32): "mxfp4", ("fp8", 32): "mxfp8"}
+        if weight_type.startswith("fp"):
+            weight_type = by_group_size.get((weight_type, weights.count("group_size")), weight_type)
+        return Precision(weight_type, input_type if inputs.keys and not input_type.endswith("16") else None)
 
     def precision_of(self, module: Module) -> Precision | None:
         ignored, named = self._ignored.find(module), self._targets.find(module)
@@ -167,7 +178,7 @@ class _CompressedTensors(Declaration):
 
 
 class _Floats(Declaration):
-    """FP8, MXFP8 and gpt-oss's MXFP4 have one precision for linear layers, and one for experts."""
+    """The methods FP8, MXFP8 and gpt-oss's MXFP4, with one precision for experts and one for the rest."""
 
     def __init__(self, method: str, settings: Config, config: Config) -> None:
         self._linear: Precision | None = _MXFP8 if method == "mxfp8" else _FP8
@@ -193,7 +204,7 @@ class _Floats(Declaration):
 
 
 class Integers(Declaration):
-    """GPTQ, AWQ and AutoRound quantise to a number of bits, which a rule may change for some modules."""
+    """The formats of GPTQ, AWQ and AutoRound: a number of bits, which a rule may change for some modules."""
 
     def __init__(self, method: str, settings: Config) -> None:
         self._settings = settings
@@ -206,7 +217,7 @@ class Integers(Declaration):
             (regex(re.sub(r"^[-+]:", "", rule)), Config({"bits": 16}) if rule.startswith("-:") else changes)
             for rule, changes in _tables(settings, "dynamic")
         ]
-        # AutoRound's are whole names, or patterns that match anywhere.
+        # AutoRound's rules are whole names, or patterns that match anywhere in a name.
         self._extra = dict(_tables(settings, "extra_config"))
         self._rules += [
             (regex(f".*?(?:{rule})"), changes) for rule, changes in self._extra.items() if bare_regex(rule)
@@ -217,6 +228,7 @@ class Integers(Declaration):
         self._listed = _names(settings, "modules_in_block_to_quantize")
 
     def _precision(self, changes: Config) -> Precision | None:
+        """Return the precision that the settings give once a rule's changes are applied to them."""
         settings = Config(self._settings.keys | changes.keys)
         bits, input_bits = settings.count("w_bit") or settings.size("bits"), settings.size("act_bits", 16)
         if bits >= 16:
@@ -240,7 +252,10 @@ class Integers(Declaration):
 
 
 class _ModelOpt(Declaration):
-    """One algorithm holds for every module that is not excluded, or else each listed module has its own."""
+    """The format of NVIDIA's ModelOpt.
+
+    One algorithm holds for every module that is not excluded, or else each listed module has its own.
+    """
 
     _ALGORITHMS: Mapping[str, Precision] = {
         **dict.fromkeys(("FP8", "FP8_PER_CHANNEL_PER_TOKEN", "FP8_PB_WO"), _FP8),
@@ -280,7 +295,11 @@ class _ModelOpt(Declaration):
 
 
 def read_declaration(config: Config, folder: Path | None) -> Declaration:
-    """Return what the config declares, or else a file in `folder`. ModelSlim's description comes first."""
+    """Return the quantisation that a model declares. Raises InputError if l2sim cannot follow it.
+
+    ModelSlim's description comes first, then the config, and then the other side files. `folder` is where
+    side files may be, or None if they do not count.
+    """
     if not config.has("quantization_config"):
         for spelt in config.keys:
             refuse_misspelt("key", spelt, ["quantization_config"], MISSPELT)
@@ -305,7 +324,10 @@ def read_declaration(config: Config, folder: Path | None) -> Declaration:
 
 
 def _description_in(folder: Path, config: Config) -> Path | None:
-    """For MindIE, ModelSlim puts the scheme into the file's name, and into the config as `quantize`."""
+    """Return ModelSlim's description file, if the folder has one.
+
+    For MindIE, ModelSlim puts the scheme into that file's name, and into the config as `quantize`.
+    """
     found = {path.name.lower(): path for path in sorted(folder.glob("quant_model_description*.json"))}
     for name in (DESCRIPTION, f"quant_model_description_{config.get('quantize')}.json".lower()):
         if name in found:
@@ -316,6 +338,7 @@ def _description_in(folder: Path, config: Config) -> Path | None:
 
 
 def _by_method(settings: Config, config: Config, otherwise: str | None) -> Declaration:
+    """Return the Declaration for the settings' `quant_method`, or for `otherwise` if they name none."""
     method = str(settings.get("quant_method", otherwise or "")).lower().replace("_", "-")
     if method.startswith("modelopt") or settings.keys.keys() & {"quant_algo", "quantization"}:
         return _ModelOpt(settings)
@@ -329,12 +352,13 @@ def _by_method(settings: Config, config: Config, otherwise: str | None) -> Decla
 
 
 def _only(precisions: set[Precision | None]) -> Precision | None:
+    """Return the one precision that is not None, or None if there are several."""
     quantised = precisions - {None}
     return quantised.pop() if len(quantised) == 1 else None
 
 
 def _tables(settings: Config, key: str) -> Iterator[tuple[str, Config]]:
-    """Give each entry of an object whose values are objects. Its keys keep their case."""
+    """Yield the name and the Config of each entry of an object whose values are objects."""
     for name, entry in settings.table(key).items():
         if not isinstance(entry, dict):
             raise InputError(f"{name} in {key} must be an object, between {{ and }}")
@@ -342,16 +366,21 @@ def _tables(settings: Config, key: str) -> Iterator[tuple[str, Config]]:
 
 
 def _names(settings: Config, key: str) -> list[str]:
-    """GPTQ groups names in lists of their own, and AutoRound may join them with commas."""
+    """Return a list of names. GPTQ nests them in further lists, and AutoRound may join them with commas."""
     given = settings.get(key, [])
-    groups = given.split(",") if isinstance(given, str) else given if isinstance(given, list) else [given]
-    names = [name for group in groups for name in (group if isinstance(group, list) else [group])]
+    groups = given.split(",") if isinstance(given, str) else _as_list(given)
+    names = [name for group in groups for name in _as_list(group)]
     if not all(isinstance(name, str) for name in names):
         raise InputError(f"{key} must be a list of names")
     return [name.strip() for name in names if name.strip()]
 
 
+def _as_list(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value]
+
+
 def _not_converted(settings: Config) -> NameList:
+    """Return the modules that the settings exempt from quantisation."""
     return NameList(
         _names(settings, "ignored_layers") + _names(settings, "modules_to_not_convert"), bare_regex
     )

@@ -1,6 +1,8 @@
-"""The families that l2sim knows by `model_type`. Each function gives the blocks of one layer.
+"""Describes the families of model that l2sim knows by their `model_type`.
 
-The tests compare each with the model that transformers builds. models/llm_families.toml has their defaults.
+Each function that is named after a family takes the config as one layer sees it, and yields that layer's
+blocks. models/llm_families.toml says which function each `model_type` uses, and has its defaults. The tests
+compare each family with the model that transformers builds.
 """
 
 from collections.abc import Callable
@@ -40,7 +42,7 @@ def _qwen3_moe(config: Config) -> Blocks:
 
 
 def _qwen_feed_forward(config: Config) -> Blocks:
-    """Qwen's shared expert has a gate of its own, with one output."""
+    """Yield Qwen's MLP or experts. Its shared expert is weighted by a gate that has one output."""
     shared_width = config.count("shared_expert_intermediate_size")
     yield from feed_forward(config, "intermediate_size", "moe_intermediate_size", shared_width)
     if blocks.has_experts(config):
@@ -78,8 +80,10 @@ def _glm4_moe(config: Config) -> Blocks:
 
 
 def _hunyuan_moe(config: Config) -> Blocks:
-    """An expert is as wide as the shared MLP, unless the file gives its width."""
-    if not config.switch("use_cla"):  # sharing K and V between layers is not modelled, so it is reported
+    """Yield a layer of Hunyuan. An expert is as wide as the shared MLP, unless the file gives its width."""
+    # Hunyuan's sharing of K and V between layers is not modelled. If it is on, its key stays unread, so that
+    # a note reports it.
+    if not config.switch("use_cla"):
         config.ignore("cla_share_factor")
     yield attention(config)
     width, shared = config.size("intermediate_size"), config.count("n_shared_experts")
@@ -88,7 +92,7 @@ def _hunyuan_moe(config: Config) -> Blocks:
 
 
 def _open_pangu(config: Config) -> Blocks:
-    """As in vLLM's openpangu.py, the keys that a file has decide its kind of attention.
+    """Yield a layer of openPangu. As in vLLM's openpangu.py, the file's keys decide its kind of attention.
 
     The indexers and hyper-connections of openPangu 2.0 follow Huawei's model code and its omni-npu plugin.
     """
@@ -99,11 +103,7 @@ def _open_pangu(config: Config) -> Blocks:
             config.count("qk_nope_dim") + config.count("qk_rope_dim") if config.has("qk_nope_dim") else 0
         )
         yield attention(config, head_dim=head_dim, v_head_dim=config.count("v_head_dim"))
-    if config.has("index_topk") and (
-        config.layer in config.counts("dsa_layers")
-        if config.has("dsa_layers")
-        else config.layer not in config.counts("swa_layers")
-    ):
+    if _open_pangu_has_indexer(config):
         yield blocks.indexer(config)
     yield from blocks.stream_mixers(config, _open_pangu_streams(config))
     if shared_width := config.count("shared_expert_intermediate_size"):
@@ -112,12 +112,20 @@ def _open_pangu(config: Config) -> Blocks:
         yield from _deepseek_feed_forward(config)
 
 
+def _open_pangu_has_indexer(config: Config) -> bool:
+    if not config.has("index_topk"):
+        return False
+    if config.has("dsa_layers"):
+        return config.layer in config.counts("dsa_layers")
+    return config.layer not in config.counts("swa_layers")
+
+
 def _open_pangu_streams(config: Config) -> int:
     return config.size("mhc_num_stream") if config.switch("use_mhc") else 0
 
 
 def _kimi_linear(config: Config) -> Blocks:
-    """Kimi-Linear and Kimi-K3, whose lists of layers count from 1."""
+    """Yield a layer of Kimi-Linear or Kimi-K3. Their configs number the layers from 1."""
     linear, sparse = config.section("linear_attn_config"), config.section("dsa_config")
     if config.has("layer_types"):
         is_linear = config.item("layer_types") == "linear_attention"
@@ -145,14 +153,16 @@ def _deepseek_v3(config: Config) -> Blocks:
 
 
 def _deepseek_v32(config: Config) -> Blocks:
-    """With GLM-5, some of whose layers take the keys that an earlier layer's indexer picked."""
+    """Yield a layer of DeepSeek-V3.2 or GLM-5.
+
+    A "full" layer has an indexer. In GLM-5, a "shared" layer reuses the selection of an earlier one.
+    """
     yield from _deepseek_v3(config)
-    pattern = config.get("index_topk_pattern")
-    kind = config.item("indexer_types") or (
-        pattern[config.layer : config.layer + 1]
-        if isinstance(pattern, str)
-        else config.item("index_topk_pattern")
-    )
+    pattern, kind = config.get("index_topk_pattern"), config.item("indexer_types")
+    if not kind and isinstance(pattern, str):
+        kind = pattern[config.layer : config.layer + 1]
+    elif not kind:
+        kind = config.item("index_topk_pattern")
     period, first = max(1, config.count("index_topk_freq")), config.count("index_skip_topk_offset")
     kind = kind or ("S" if max(0, config.layer + 1 - first) % period else "F")
     if blocks.kind_of("indexer_types", kind, {"F": "full", "S": "shared"}) == "full":
@@ -160,6 +170,7 @@ def _deepseek_v32(config: Config) -> Blocks:
 
 
 def _deepseek_v4(config: Config) -> Blocks:
+    """Yield a layer of DeepSeek-V4, whose compressors merge every 4 or 128 tokens into one cached entry."""
     hidden, width, rank = config.hidden, config.size("head_dim"), config.size("q_lora_rank")
     queries, groups = config.size("num_attention_heads") * width, config.size("o_groups")
     out_rank = config.size("o_lora_rank")
@@ -183,7 +194,7 @@ def _deepseek_v4(config: Config) -> Blocks:
     kind = blocks.kind_of("compress_ratios", listed, _COMPRESSIONS)
     if kind == _COMPRESSIONS["128"]:
         yield compressor("", width)
-    elif kind == _COMPRESSIONS["4"]:  # its windows overlap, which doubles the projections
+    elif kind == _COMPRESSIONS["4"]:  # These compressors' windows overlap, which doubles their projections.
         yield compressor("", 2 * width)
         yield compressor(INDEXER, 2 * config.size("index_head_dim"))
         yield blocks.indexer(config, keys=False)
@@ -191,8 +202,9 @@ def _deepseek_v4(config: Config) -> Blocks:
 
 def _mimo_v2(config: Config) -> Blocks:
     kv_heads, value = config.size("num_key_value_heads"), config.size("v_head_dim")
+    # Sliding layers with another number of heads are not modelled. That key then stays unread, and is noted.
     if config.keys.get("swa_num_attention_heads") == config.size("num_attention_heads"):
-        config.ignore("swa_num_attention_heads")  # any other number is not modelled, so it is reported
+        config.ignore("swa_num_attention_heads")
     if not _mimo_v2_slides(config):
         yield attention(config, v_head_dim=value)
     else:
@@ -225,7 +237,7 @@ def _minimax_m3(config: Config) -> Blocks:
 
 
 def _step3p5(config: Config) -> Blocks:
-    """Layers of one kind, the sliding ones, have more query heads than the rest."""
+    """Yield a layer of Step-3.5. Its layers with a sliding window have more query heads than the rest."""
     other = config.section("attention_other_setting")
     sizes = other if config.item("layer_types") == other.get("attention_type") else config
     heads = sizes.size("num_attention_heads")
@@ -243,7 +255,7 @@ def _step3p5(config: Config) -> Blocks:
 
 
 def _ling(config: Config) -> Blocks:
-    """The last layer of each group has MLA. The others have lightning attention with an output gate."""
+    """Yield a layer of Ling. The last of each group has MLA, and the rest have gated lightning attention."""
     if (config.layer + 1) % config.size("layer_group_size"):
         heads = config.size("num_attention_heads")
         plain = attention(config, kv_heads=config.size("num_kv_heads_for_linear_attn", heads))
@@ -256,14 +268,14 @@ def _ling(config: Config) -> Blocks:
 
 
 def _longcat(config: Config) -> Blocks:
-    """A layer has MLA and a dense MLP twice, and its experts run beside them."""
+    """Yield a layer of LongCat, which has MLA and a dense MLP twice, with its experts running beside them."""
     yield from [blocks.latent_attention(config), mlp(config, config.size("intermediate_size"))] * 2
     yield from blocks.mixture(config, config.size("moe_intermediate_size"))
 
 
-def hybrid_layers(config: Config) -> list[str]:
-    """Nemotron's layers, each of which is one block: mamba, attention, mlp or moe."""
-    config.ignore("num_hidden_layers", "hybrid_override_pattern")  # the list's length counts instead
+def _hybrid_layers(config: Config) -> list[str]:
+    """Return the kind of each of Nemotron's layers: "mamba", "attention", "mlp" or "moe"."""
+    config.ignore("num_hidden_layers", "hybrid_override_pattern")  # The list's length counts the layers.
     listed = config.get("layer_types") or config.get("hybrid_override_pattern")
     if not isinstance(listed, str | list) or not 0 < len(listed) <= MAX_LAYERS:
         raise InputError(f"hybrid_override_pattern must have a letter for each layer, up to {MAX_LAYERS:,}")
@@ -271,8 +283,8 @@ def hybrid_layers(config: Config) -> list[str]:
 
 
 def hybrid_blocks(config: Config, gated: bool = False, with_mamba: bool = True) -> Blocks:
-    """Give the blocks of all of Nemotron's layers."""
-    kinds = hybrid_layers(config)
+    """Yield the blocks of all of Nemotron's layers. Without `with_mamba`, Mamba's layers yield nothing."""
+    kinds = _hybrid_layers(config)
 
     def blocks_of_layer(config: Config) -> Blocks:
         kind = kinds[config.layer]
@@ -295,7 +307,7 @@ def _gemma4(config: Config) -> Blocks:
     yield _gemma4_attention(config, not _gemma4_slides(config), shares_kv)
     is_wide = shares_kv and config.switch("use_double_wide_mlp")
     yield mlp(config, config.size("intermediate_size") * (2 if is_wide else 1))
-    if config.switch("enable_moe_block"):  # beside the dense MLP
+    if config.switch("enable_moe_block"):  # The experts run beside the dense MLP.
         yield from blocks.mixture(config, config.size("moe_intermediate_size"))
     per_layer = config.count("hidden_size_per_layer_input")
     yield block(per_layer_input_gate=(per_layer, hidden), per_layer_projection=(hidden, per_layer))
@@ -306,17 +318,18 @@ def _gemma4_slides(config: Config) -> bool:
 
 
 def _gemma4_outside(config: Config) -> Block:
-    """One projection gives every layer an input of its own."""
+    """Return the projection, outside the layers, that gives each of Gemma 4's layers an extra input."""
     inputs = len(config.layers) * config.count("hidden_size_per_layer_input")
     return block(per_layer_model_projection=(inputs, config.hidden))
 
 
 def _gemma4_attention(config: Config, is_full: bool, shares_kv: bool) -> Block:
+    """Return Gemma 4's attention. It lacks v_proj if K serves as V, and k_proj too if it `shares_kv`."""
     keys_are_values = is_full and config.switch("attention_k_eq_v")
     if overrides := config.table("per_layer_config"):
         by_layer = Config({key.lstrip("0") or "0": value for key, value in overrides.items()})
-        own = Config(by_layer.table(str(config.layer)))
-        kv_heads, head_dim = own.count("num_key_value_heads"), own.count("head_dim")
+        of_layer = Config(by_layer.table(str(config.layer)))
+        kv_heads, head_dim = of_layer.count("num_key_value_heads"), of_layer.count("head_dim")
     else:
         kv_heads = config.count("num_global_key_value_heads") if keys_are_values else 0
         head_dim = config.size("global_head_dim") if is_full else 0
@@ -328,10 +341,14 @@ def _gemma4_attention(config: Config, is_full: bool, shares_kv: bool) -> Block:
 def _model(
     layer: Callable[[Config], Blocks], *outside: Callable[[Config], Block]
 ) -> Callable[[Config], Blocks]:
-    """Return what gives a whole model's blocks, but for the head, from what gives one layer's."""
+    """Turn a function for one layer's blocks into one for the whole model's, except for the head.
+
+    Each function in `outside` gives a block that belongs to no layer.
+    """
     return lambda config: chain(blocks.each_layer(config, layer), (part(config) for part in outside))
 
 
+# These are the values that `layers` may have in models/llm_families.toml.
 _LAYERS: dict[str, Callable[[Config], Blocks]] = {
     "llama": _model(_llama),
     "mixtral": _model(_mixtral),
@@ -360,10 +377,14 @@ _SLIDES = {"mimo_v2": _mimo_v2_slides, "gemma4": _gemma4_slides}
 
 
 class Family(NamedTuple):
-    """`defaults` are the values that the family's own code takes for keys that a file leaves out.
+    """One table of models/llm_families.toml.
 
-    `unused` names the sizes in its files that shape no GEMM. `slides` says whether a layer has a sliding
-    window, in a family that has a rule of its own for that.
+    Attributes:
+        name: The family's main `model_type`.
+        layers: The function that yields the blocks of the whole model, except for its head.
+        defaults: The values that the family's own code takes for keys that a file leaves out.
+        unused: The sizes in its files that shape no GEMM.
+        slides: The family's rule for whether a layer has a sliding window, if it has a special one.
     """
 
     name: str
@@ -375,7 +396,7 @@ class Family(NamedTuple):
 
 @cache
 def families() -> dict[str, Family]:
-    """By each `model_type`, in lower case."""
+    """Return the family of each known `model_type`, which is in lower case."""
     found: dict[str, Family] = {}
     for name, table in parse_toml(bundled(".")["llm_families"], "llm_families", FORMAT_VERSION).items():
         layers, defaults = table["layers"], table.get("defaults", {}) | table.get("served", {})
@@ -385,7 +406,7 @@ def families() -> dict[str, Family]:
 
 
 def family_of(config: Config) -> Family | None:
-    """Return that of the language model's type. A few are known by the name of their architecture."""
+    """Return the language model's family, if its `model_type` or its architecture's name is known."""
     listed = config.get("architectures")
     names = [*map(str, listed if isinstance(listed, list) else ()), *config.model_types()[:1]]
     return next((families()[name.lower()] for name in names if name.lower() in families()), None)

@@ -1,6 +1,6 @@
-"""How a config says that a layer sees only a window or a chunk, or keeps a state in place of K and V.
+"""Reads from a config whether a layer sees only a window or a chunk, or keeps a state in place of K and V.
 
-Each family has its own keys for that. The rules are those of vLLM 0.23 and of transformers' config classes.
+Families have different keys for that. The rules are those of vLLM 0.23 and of transformers' config classes.
 """
 
 from collections.abc import Collection
@@ -14,7 +14,7 @@ _SLIDING = ("sliding_attention", "hybrid_sliding")
 _WHOLE_CONTEXT = ("full_attention", "attention", "hybrid", "indexed_attention", "deepseek_sparse_attention")
 _RECURRENT = ("linear_attention", "mamba")
 _PATTERNS = ("sliding_window_pattern", "max_window_layers", "no_rope_layers", "no_rope_layer_interval")
-# Softmax attention has none of these.
+# A module with any of these matrices is recurrent, since softmax attention has none of them.
 _OF_LINEAR_ATTENTION = {"out_proj", "f_proj", "b_proj"}
 
 
@@ -32,7 +32,7 @@ class UnknownPattern(Exception):
 def local_span(config: Config) -> dict[str, int]:
     """Return this layer's `window` or `chunk` as a setting of Attention, or nothing if it sees everything."""
     window, chunk = _window(config), config.count("attention_chunk_size")
-    if config.has("layer_types"):  # It takes the place of these patterns.
+    if config.has("layer_types"):  # The list takes the place of any pattern.
         config.ignore(*_PATTERNS)
     kind = config.item("layer_types") or _usual_kind(config, window, chunk)
     if kind in _SLIDING and config.has("use_sliding_window") and not config.switch("use_sliding_window"):
@@ -76,6 +76,7 @@ def _usual_kind(config: Config, window: int, chunk: int) -> str:
 
 
 def _slides(config: Config, window: int) -> bool:
+    """Return whether this layer has the window. Raises UnknownPattern if the file does not show that."""
     family, pattern = family_of(config), config.get("sliding_window_pattern")
     if family and family.slides:
         return family.slides(config)
@@ -87,7 +88,8 @@ def _slides(config: Config, window: int) -> bool:
         return (config.layer + 1) % config.size("sliding_window_pattern") > 0
     if config.get("use_sliding_window") and config.get("max_window_layers") is not None:
         return config.layer >= config.count("max_window_layers")
-    # The code of a type may have a pattern of its own, which only a known family or transformers can show.
+    # With no pattern in the file, every layer slides. But the code of an unknown `model_type` may have a
+    # pattern built in, so that case is not guessed.
     is_listed = config.has("interleaved_sliding_window") or isinstance(config.get("sliding_window"), list)
     if family or is_listed or not config.model_types():
         return True
@@ -124,7 +126,7 @@ def state_of(config: Config, matrices: Collection[str], dtype: str) -> StateUpda
         key_dim = config.count("mamba_d_state") or config.size("ssm_state_size")
         conv_kernel = config.count("mamba_d_conv") or config.size("conv_kernel", 4)
         return _state(heads, config.size("n_groups", 1), key_dim, value_dim, conv_kernel, dtype, state_dtype)
-    if is_lightning and "b_proj" not in matrices:  # A step for each head would make it a delta rule.
+    if is_lightning and "b_proj" not in matrices:  # With b_proj, it would be an unknown delta rule.
         heads = config.size("num_attention_heads")
         width = config.size("head_dim", config.hidden // heads)
         return _state(heads, heads, width, width, 1, dtype, state_dtype)

@@ -1,4 +1,4 @@
-"""`load_llm`: a model's blocks from the surest source that there is."""
+"""Loads a model from the surest source that there is. The package's docstring lists the sources."""
 
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -24,16 +24,28 @@ from l2sim.problems.llms.unchecked import Dimensions, layers_by_keys
 from l2sim.problems.llms.unread import account_for_weights, keys_not_understood, unread_sizes
 
 CONFIG = "config.json"
-# Devices get whole ones of each of these.
+# A device gets whole heads, so tensor parallelism must divide each of these counts.
 _INDIVISIBLE = ("num_attention_heads", "linear_num_key_heads", "mamba_num_heads")
-# A note names the defaults of keys with these endings. Files seldom state the others, so theirs are no news.
+# A note names the defaults that were taken for keys with these endings, and for the keys of attention below.
+# Files seldom state other keys, so their defaults are not worth a note.
 _USUALLY_STATED = ("size", "dim", "heads", "rank", "num_hidden_layers", "num_experts", "num_experts_per_tok")
 _OF_ATTENTION = ("sliding_window", "index_topk", "compress_ratios")
 
 
 @dataclass(frozen=True)
 class Llm:
-    """`blocks` counts each distinct one. `heads` has the model's counts of heads, by their keys."""
+    """A whole model, before it is split among devices.
+
+    Attributes:
+        name: Its name in reports.
+        dtype: The type of its activations, and of any weight that has no type of its own.
+        blocks: Each distinct block, with the number of times that the model has it.
+        heads: The counts that tensor parallelism must divide, by their keys in the config.
+        experts: The number of routed experts in each layer that has any.
+        mixers: Its attention, indexers and recurrent states.
+        refusal: Why its declared quantisation cannot be simulated, if it cannot. That becomes an error only
+            if the user names no other scheme.
+    """
 
     name: str
     dtype: str
@@ -41,7 +53,6 @@ class Llm:
     heads: dict[str, int]
     experts: int
     mixers: Mixers
-    # Why the declared quantisation cannot be simulated. It stops nothing if the user names a scheme.
     refusal: str | None = None
 
 
@@ -50,18 +61,22 @@ def llm_names() -> list[str]:
 
 
 def find_llm(name: str) -> str | None:
-    """The bundled model of this name, whatever its case and punctuation."""
+    """Return the name of the bundled model that matches this one, whatever its case and punctuation."""
     plain = {"".join(filter(str.isalnum, known)): known for known in llm_names()}
     return plain.get("".join(filter(str.isalnum, name.lower())))
 
 
 def load_llm(source: str, notes: list[str]) -> Llm:
-    """The model with this name, or in this folder, config.json or TOML file. Doubts are added to `notes`."""
+    """Return the model with this name, or in this folder, config.json or TOML file.
+
+    Anything that had to be assumed or left out is added to `notes`.
+    """
     path = as_path(source)
     if not path.is_dir() and not source.lower().endswith(".json"):
         figures = _figures(source)
         with located(source):
-            config = Config(Dimensions.from_keys({key: own.value for key, own in figures.items()}).to_dict())
+            dimensions = Dimensions.from_keys({key: figure.value for key, figure in figures.items()})
+            config = Config(dimensions.to_dict())
             return _llm(config.get("name"), config, [*layers_by_keys(config), head(config)], Declaration())
     file = path / CONFIG if path.is_dir() else path
     config = Config(read_json(file))
@@ -83,7 +98,7 @@ def load_llm(source: str, notes: list[str]) -> Llm:
 
 
 def _notes_on_keys(config: Config, model: Llm) -> Iterator[str]:
-    """Say where the file and the model differ. This must come after every key has been read."""
+    """Yield notes on where the file and the model differ. Call this only after every key has been read."""
     family = family_of(config)
     if not model.experts and config.has("num_experts") and config.get("num_experts") not in (0, 1):
         kind = family.name if family else "model"
@@ -103,6 +118,7 @@ def _notes_on_keys(config: Config, model: Llm) -> Iterator[str]:
 
 
 def _figures(name: str) -> Figures:
+    """Return the settings in a model's TOML file, or in that of the bundled model with this name."""
     if name.lower().endswith(".toml"):
         return _READER.read_file(as_path(name))
     if known := find_llm(name):
@@ -114,6 +130,7 @@ _READER = PresetReader(Dimensions, _figures)
 
 
 def _in_checkpoint(folder: Path, config: Config, quantisation: Quantisation, notes: list[str]) -> list[Block]:
+    """Return the blocks of the folder's checkpoint, or none if it has no complete checkpoint."""
     if not has_checkpoint(folder):
         return []
     try:
@@ -128,6 +145,7 @@ def _in_checkpoint(folder: Path, config: Config, quantisation: Quantisation, not
 
 
 def _in_config(config: Config, notes: list[str]) -> list[Block]:
+    """Return the blocks that a config implies: by its family, or by transformers, or else by a guess."""
     if family := family_of(config):
         blocks = [*family.layers(config), head(config)]
         config.check_spelling(config.defaulted)
@@ -139,8 +157,8 @@ def _in_config(config: Config, notes: list[str]) -> list[Block]:
         config.check_spelling()
         notes.append(_unchecked_note(config, cause))
         return blocks
-    own_code = " The model's own code was not run, and may differ." if config.get("auto_map") else ""
-    notes.append(f"The shapes are those of {builder}.{own_code}")
+    caveat = " The model's own code was not run, and may differ." if config.get("auto_map") else ""
+    notes.append(f"The shapes are those of {builder}.{caveat}")
     return list(blocks_of(weights, config, notes))
 
 
@@ -156,6 +174,7 @@ def _unchecked_note(config: Config, cause: CannotBuild) -> str:
 
 
 def _llm(name: str, config: Config, blocks: Iterable[Block], declared: Declaration) -> Llm:
+    """Put a model together from the blocks of all its layers."""
     blocks = [_with_visits(block, config) for block in blocks if block.matrices]
     floats = Counter(
         matrix.stored for block in blocks for matrix in block.matrices if matrix.stored in dtypes.DTYPES
@@ -199,5 +218,5 @@ def _with_visits(block: Block, config: Config) -> Block:
 
 
 def _count_of_experts(block: Block) -> int:
-    """Some may be stored in another type than the rest."""
+    """Return the experts of a block. One matrix has several entries if some experts differ in type."""
     return sum(matrix.copies for matrix in block.matrices if matrix.name == block.matrices[0].name)

@@ -1,4 +1,9 @@
-"""The names that a model's modules have in its checkpoints, and the lists that pick modules by name."""
+"""Matches the module names in a declaration of quantisation to a model's matrices.
+
+A declaration may exempt "model.layers.3.mlp.down_proj", or everything that matches "re:.*self_attn". Without
+a checkpoint there are no stored names to compare those with, so `paths_of` lists the names that a matrix
+could have. A `NameList` then finds the entry that fits one of them.
+"""
 
 import fnmatch
 import re
@@ -9,7 +14,7 @@ from l2sim.base.errors import InputError
 from l2sim.problems.llms.blocks import EXPERTS, INDEXER, SHARED, Block, Matrix
 from l2sim.problems.llms.config import Config
 
-# The text before a layer's number. The tools and vLLM each wrap a multimodal model in their own way.
+# One of these comes before a layer's number. The tools and vLLM each nest a multimodal model differently.
 _WRAPPED = (
     "model.language_model.layers.",
     "language_model.model.layers.",
@@ -17,13 +22,14 @@ _WRAPPED = (
     "model.layers.",
 )
 _ANY_WRAPPING = re.compile("|".join(map(re.escape, _WRAPPED)))
+# An entry with one of these words seems to name a weight,
 _WEIGHT_WORDS = re.compile("proj|attn|mlp|expert|mixer|feed_forward")
-# These words are in the names of what is no GEMM of the language model, or is never quantised anyway.
+# unless it has one of these. They mark what is no GEMM of the language model, or is never quantised anyway.
 _NO_GEMM = re.compile(
     r"norm|bias|conv|vis|audio|projector|mtp|embed|_log|scale|router|gate\W*$|indexers_proj", re.I
 )
 _LAYER_NUMBER = re.compile(r"layers\\?\.(\d+)")
-# A projection's other names. A name such as qkv_proj is that of the GEMM into which vLLM fuses it.
+# These are a projection's other names. One such as qkv_proj names the GEMM into which vLLM fuses it.
 _SPELLINGS = {
     **dict.fromkeys(("q_proj", "k_proj", "v_proj"), ("qkv_proj",)),
     **dict.fromkeys(("gate_proj", "up_proj"), ("gate_up_proj",)),
@@ -73,7 +79,7 @@ class _Parents(NamedTuple):
 
 
 _MIXER = ("mixer.",)
-# By the start of the model_type.
+# A model whose `model_type` begins with one of these words has unusual names for those modules.
 _FAMILIES = {
     ("mixtral", "minimax", "kimi_linear"): _Parents(moe=("block_sparse_moe.", "mlp.")),
     ("llama4",): _Parents(mlp=("feed_forward.",), moe=("feed_forward.",)),
@@ -96,6 +102,7 @@ def paths_of(matrix: Matrix, block: Block, config: Config) -> tuple[str, ...]:
 
 
 def _within_layer(name: str, block: Block, parents: _Parents) -> Iterator[str]:
+    """Yield the paths that a matrix of this block may have within its layer, such as "mlp.up_proj"."""
     leaves = [name, *_SPELLINGS.get(name, ())]
     names = {matrix.name for matrix in block.matrices}
     if block.scope in (EXPERTS, SHARED):
@@ -109,10 +116,10 @@ def _within_layer(name: str, block: Block, parents: _Parents) -> Iterator[str]:
         holders = [attention + block.scope for attention in parents.attention]
     elif names & {"router", "shared_expert_gate"}:
         holders = list(parents.moe)
+    elif "out_proj" in names:
+        holders = list(parents.recurrent)
     else:
-        holders = list(
-            parents.recurrent if "out_proj" in names else parents.mlp if "down_proj" in names else [""]
-        )
+        holders = list(parents.mlp) if "down_proj" in names else [""]
     yield from (holder + leaf for holder in holders for leaf in leaves)
     if block.scope == EXPERTS:
         yield from (f"{moe}experts" for moe in parents.moe)
@@ -128,6 +135,7 @@ def stored_module(path: str) -> Module:
 
 
 def regex(pattern: str) -> re.Pattern[str]:
+    """Compile a pattern from a model's files, or raise InputError."""
     try:
         return re.compile(pattern)
     except (re.error, RecursionError, OverflowError) as error:
@@ -152,10 +160,11 @@ def wildcard(entry: str) -> str | None:
 
 
 class NameList:
-    """Entries that each name some modules. It remembers which of them have been of use.
+    """A list of names and patterns that pick modules. It remembers which entries have matched any.
 
-    `pattern_of` gives an entry's regular expression, or None if the entry is a plain name. Unless `whole` is
-    set, a plain name may be any run of a path's parts: "mlp.gate" names no "mlp.gate_proj".
+    `pattern_of` gives an entry's regular expression, or None if the entry is a plain name. With `whole`, a
+    plain name must be a module's whole path. Otherwise it may be any run of the path's dotted parts, so
+    "mlp.gate" matches "model.layers.0.mlp.gate" but not "model.layers.0.mlp.gate_proj".
     """
 
     def __init__(self, entries: Iterable[str], pattern_of: Callable[[str], str | None], whole: bool = False):
@@ -175,7 +184,7 @@ class NameList:
         return next(iter(found), None)
 
     def unused(self, layers: int) -> Iterator[str]:
-        """Give the entries that seem to name a GEMM's weight in one of these layers, yet have named none."""
+        """Yield the entries that seem to name a GEMM's weight in one of the `layers`, but matched none."""
         for entry in self._unused:
             number = _LAYER_NUMBER.search(entry)
             is_elsewhere = (number and float(number[1]) >= layers) or re.search(r"experts\.[1-9]", entry)
@@ -184,7 +193,7 @@ class NameList:
 
 
 def _runs(path: str) -> Iterator[str]:
-    """Give each run of consecutive parts, the longest first."""
+    """Yield each run of a path's consecutive parts, the longest first."""
     parts = path.split(".")
     for length in range(len(parts), 0, -1):
         yield from (".".join(parts[start : start + length]) for start in range(len(parts) - length + 1))

@@ -1,4 +1,7 @@
-"""Each module's quantisation scheme, from what a model declares and from how its weights are stored."""
+"""Gives each matrix its quantisation scheme, from what the model declares and from how it is stored.
+
+A scheme is a name such as "W8A8". `serving.SCHEMES` says which GEMM each scheme runs as.
+"""
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -27,21 +30,23 @@ _SCHEME_NAMES = {
     Precision("mxfp4", "fp8"): "W4A8_MXFP4",
     Precision("mxfp4"): "W4A16_MXFP4",
 }
-# A module that has no scheme is still marked as quantised. It is simulated only if the user names a scheme.
+# A module whose precision has no scheme is marked with this one, just to show that it is quantised. The model
+# is then refused unless the user names a scheme, which replaces the mark.
 _PLACEHOLDER = "W8A8"
 _SPARED = ("router", "shared_expert_gate", "lm_head", "kv_b_proj", "weights_proj", "hc_fn")
-_MOST_NAMED = 3
+_MOST_NAMED = 3  # A note gives so many examples of names that match no module.
 
 
 def is_spared(matrix: Matrix, block: Block) -> bool:
-    """Say whether vllm-ascend keeps this weight in 16 bits when it quantises the rest of a model."""
+    """Return whether vllm-ascend keeps this weight in 16 bits when it quantises the rest of a model."""
     return matrix.name in _SPARED or "compressor" in block.scope
 
 
 class Quantisation:
-    """The quantisation of one model. `folder` is where its side files are, if it may have any.
+    """The quantisation of one model. `folder` is where its side files are, or None if they do not count.
 
-    What cannot be followed raises no error here, because the user may override it. `refusal` keeps the cause.
+    A declaration that l2sim cannot follow raises no error here, because the user may override it. `refusal`
+    keeps the first such cause, for `Serving` to raise. Doubts are added to `notes`.
     """
 
     def __init__(self, config: Config, folder: Path | None, notes: list[str]) -> None:
@@ -56,12 +61,16 @@ class Quantisation:
     def _is_declared(self) -> bool:
         return type(self.declared) is not Declaration
 
+    def _refuse(self, cause: str) -> None:
+        self.refusal = self.refusal or cause
+
     @contextmanager
     def _keeping_refusal(self) -> Iterator[None]:
+        """Keep an InputError from the block as the refusal, and go on after the block."""
         try:
             yield
         except InputError as error:
-            self.refusal = self.refusal or str(error)
+            self._refuse(str(error))
 
     def applied_to(self, blocks: Iterable[Block]) -> list[Block]:
         """Return a config's blocks with the declared scheme of each matrix."""
@@ -71,12 +80,9 @@ class Quantisation:
             block._replace(matrices=tuple(self._marked(matrix, block) for matrix in block.matrices))
             for block in blocks
         ]
-        if self.declared.usual and not any(
-            matrix.stored in _SCHEME_NAMES.values() for block in marked for matrix in block.matrices
-        ):
-            self.refusal = (
-                self.refusal or "it applies to no module of the model; check the names that it lists"
-            )
+        schemes = {matrix.stored for block in marked for matrix in block.matrices}
+        if self.declared.usual and schemes.isdisjoint(_SCHEME_NAMES.values()):
+            self._refuse("it applies to no module of the model; check the names that it lists")
         layers = self._config.count("num_hidden_layers") or MAX_LAYERS
         if unused := [entry for listed in self.declared.name_lists for entry in listed.unused(layers)]:
             self._notes.append(
@@ -110,7 +116,12 @@ class Quantisation:
         return None
 
     def scheme_of(self, path: str, weights: str, stated: Precision | None) -> str:
-        """Return the scheme of a stored module. Only the declaration shows the activations' type."""
+        """Return the scheme of a module that is stored with this type of weights.
+
+        Only the declaration shows the type of the activations. If there is none, integers of other than 8
+        bits are taken to have 16-bit activations, and other weights to have activations as narrow as they
+        are.
+        """
         if stated:
             return self._scheme(path, Precision(weights, stated.activations))
         if weights.startswith("int") and weights != "int8":
@@ -122,7 +133,7 @@ class Quantisation:
 
     def _scheme(self, path: str, precision: Precision) -> str:
         if precision not in _SCHEME_NAMES:
-            self.refusal = self.refusal or (
+            self._refuse(
                 f"{path} has {precision.weights} weights and {precision.activations or '16-bit'} "
                 "activations, for which vllm-ascend has no GEMM"
             )

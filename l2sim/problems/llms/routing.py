@@ -1,4 +1,8 @@
-"""How many of a step's rows each of a device's experts gets."""
+"""Routes a step's tokens to experts, which decides how many rows each expert's GEMM has.
+
+Each token *visits* a fixed number of experts, and every visit is one row. In decoding, many experts get no
+row, so their weights are not read. That is why the routing changes the time.
+"""
 
 import os
 from collections.abc import Sequence
@@ -16,8 +20,8 @@ from l2sim.base.settings.values import integer
 from l2sim.problems import EXTENT, ceil_div
 from l2sim.problems.named_shapes import even_split
 
-_DRAWS = 15
-_MAX_POOL = 10**9 - 1  # of NumPy's hypergeometric draw
+_DRAWS = 15  # So many routings are drawn at random, and the most typical is kept.
+_MAX_POOL = 10**9 - 1  # NumPy's hypergeometric draw takes no larger population.
 _COUNT = integer(0, 10**15)
 _ALIASES = dict.fromkeys(("tokens", "rows", "counts", "token_count", "num_tokens", "hits", "load"), "count")
 _ALIASES |= {"expert_id": "expert", "expert_idx": "expert"}
@@ -25,30 +29,40 @@ _ALIASES |= {"expert_id": "expert", "expert_idx": "expert"}
 
 @dataclass(frozen=True)
 class Routing:
-    """At random from `seed`, or evenly without one. `counts` are real ones, one for each expert."""
+    """How tokens choose their experts.
+
+    Attributes:
+        seed: The seed of the random choice, or None to share the rows out evenly.
+        counts: How often each expert was visited in a real run. If it is empty, all are equally likely.
+        note: The sentence that tells the user which routing was used.
+    """
 
     seed: int | None = 0
     counts: tuple[int, ...] = ()
     note: str = ""
 
     def rows(self, tokens: int, per_token: int, experts: int, devices: int) -> tuple[int, ...]:
-        """Those of one device's experts: the busiest device if there are counts, and else an average one."""
-        visits, own = tokens * per_token, experts // devices
+        """Return the rows of each of one device's experts, when `devices` share out all the experts.
+
+        The device is the busiest one if there are real counts, and otherwise an average one.
+        """
+        visits, per_device = tokens * per_token, experts // devices
         total = EXTENT.parse("the number of rows of a device's experts", ceil_div(visits, devices))
         if self.seed is None:
-            return even_split(total, own)
+            return even_split(total, per_device)
         random = np.random.default_rng(self.seed)
         if self.counts:
             expected = _expected_rows(self.counts, visits, tokens)
-            busiest = max((expected[first : first + own] for first in range(0, experts, own)), key=sum)
+            by_device = (expected[first : first + per_device] for first in range(0, experts, per_device))
+            busiest = max(by_device, key=sum)
             if tuple(expected) == self.counts:
                 return tuple(map(int, busiest))
             draws = _draws_by_shares(random, busiest, tokens)
         else:
             # A token visits an expert at most once.
-            pool = [min(tokens, _MAX_POOL // own)] * own
+            pool = [min(tokens, _MAX_POOL // per_device)] * per_device
             draws = random.multivariate_hypergeometric(pool, total, _DRAWS)
-        # The time follows the number of experts that are read, so a freak draw would mislead.
+        # The time follows the number of experts that are read, so keep the draw that has the median of that.
         return tuple(sorted(draws.tolist(), key=np.count_nonzero)[_DRAWS // 2])
 
 
@@ -88,8 +102,8 @@ EVEN = Routing(
 
 
 def load_routing(given: PathLike | None, experts: int) -> Routing:
-    """From "even", "random", "random:seed=N", or a CSV of counts."""
-    text = "random" if given is None else os.fspath(given) if isinstance(given, os.PathLike) else str(given)
+    """Return the Routing for "even", "random", "random:seed=N" or a CSV of counts. None means "random"."""
+    text = os.fspath(given) if isinstance(given, os.PathLike) else str("random" if given is None else given)
     kind, _, parameter = text.strip().lower().partition(":")
     if (kind, parameter) == ("even", ""):
         return EVEN

@@ -1,4 +1,8 @@
-"""One device's GEMMs in a step of a model, as vllm-ascend 0.23 fuses, splits and stores its weights."""
+"""Gives one device's GEMMs in a step of a model, as vllm-ascend 0.23 splits, fuses and stores its weights.
+
+Each matrix goes through four stages in `Serving`: `_stored` gives its type or scheme, `_share_of` cuts out
+one device's part, `_fused` joins it to others that read the same input, and `_gemm` makes the Gemm.
+"""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -14,12 +18,12 @@ from l2sim.problems.llms.quantisation import is_spared
 from l2sim.problems.llms.routing import Routing
 from l2sim.problems.named_shapes import Shape
 
-VOCABULARY_STEP = 64
+_VOCABULARY_STEP = 64  # The head is padded to a multiple of this.
 UNQUANTISED = "none"
 
 
 class Scheme(NamedTuple):
-    """The GEMM's type, and the layouts of a linear layer's weight and of the experts'."""
+    """How a scheme is served: the GEMM's type, and the layouts of a linear layer's and an expert's weight."""
 
     dtype: str
     layout: str
@@ -43,7 +47,7 @@ SCHEMES = {
 }
 QUANTISATION = choice(*SCHEMES, UNQUANTISED, aliases={"w8a8-dynamic": "W8A8", "w4a8-dynamic": "W4A8"})
 
-# Projections of one input that run as one GEMM.
+# These projections read the same input, and run as one GEMM under the name in the key.
 _FUSED = {
     "qkv_proj": ("q_proj", "k_proj", "v_proj"),
     "qkv_a_proj": ("q_a_proj", "kv_a_proj"),
@@ -54,11 +58,12 @@ _FUSED = {
 _FUSED_NAMES = {part: name for name, parts in _FUSED.items() for part in parts}
 # vllm-ascend 0.23 serves neither Kimi's linear attention nor MiniMax-M3, so these follow vLLM 0.36.
 _KDA_INPUTS = ("q_proj", "k_proj", "v_proj", "g_proj", "f_a_proj", "b_proj")
-_KDA_WIDTH_STEP = 16  # their GEMM is padded to this if it has g_proj
+_KDA_WIDTH_STEP = 16  # The fused GEMM of those inputs is padded to a multiple of this if it has g_proj.
 _INDEX_INPUTS = ("index_q_proj", "index_k_proj")
 # DeepSeek's indexer runs these as one GEMM, which is never quantised.
 _INDEXER_INPUTS = ("k_proj", "weights_proj")
-# How tensor parallelism splits a matrix. Every device has all of DeepSeek's indexers and compressors.
+# Tensor parallelism splits a matrix along N by whole heads of K and V, or evenly along N, or evenly along K,
+# or not at all.
 _BY_KV_HEAD = ("k_proj", "v_proj", "index_q_proj")
 _BY_N = (
     *("q_proj", "qkv_proj", "q_b_proj", "kv_b_proj", "gate_proj", "up_proj", "gate_up_proj", "in_proj"),
@@ -71,8 +76,9 @@ _WHOLE = (
     *("per_layer_input_gate", "per_layer_projection", "per_layer_model_projection"),
     *("f_a_proj", "g_a_proj", "index_k_proj"),
 )
+# Only blocks of these scopes are split. Every device has all of DeepSeek's indexers and compressors.
 _SPLIT_SCOPES = ("", EXPERTS, SHARED)
-# The order of a forward pass, for the list.
+# Within each scope, shapes are listed in this order, which is that of a forward pass.
 _ORDER = (
     *("qkv_a_proj", "qkv_a_g_proj", "q_a_proj", "kv_a_proj", "qkv_proj", "indexer_proj", "q_proj"),
     *("q_b_proj", "kv_b_proj", "in_proj_qkvgfab", "f_b_proj", "g_a_proj", "g_b_proj", "g_proj"),
@@ -83,9 +89,14 @@ _ORDER = (
 
 @dataclass(frozen=True)
 class Serving:
-    """`tensor` devices share each step's tokens, and the experts are spread over `expert` devices.
+    """A model as several devices serve it. Raises InputError if they cannot share it out.
 
-    Without a `quantisation`, each weight is as it is stored. Without `sampled_rows`, every token is sampled.
+    Attributes:
+        model: The whole model.
+        tensor: The degree of tensor parallelism. So many devices split the weights, and see the same tokens.
+        expert: The degree of expert parallelism. So many devices share out the experts.
+        quantisation: A scheme for the weights, or "none". If it is None, each weight is as it is stored.
+        sampled_rows: The most tokens that reach the head. If it is None, all of them do.
     """
 
     model: Llm
@@ -124,12 +135,12 @@ class Serving:
             yield f"l2sim does not know how devices share these, so each has all of them: {names}."
 
     def shapes(self, tokens: int, routing: Routing) -> list[Shape]:
-        """In the same order for any number of tokens."""
+        """Return one device's distinct GEMMs with their counts, in the same order for any `tokens`."""
         counts: Counter[tuple[str, Matrix]] = Counter()
         for block, repeats in self.model.blocks.items():
             for matrix in self._fused(block):
                 counts[block.scope, matrix] += repeats
-        ordered = sorted(counts, key=lambda key: _place(*key))
+        ordered = sorted(counts, key=lambda key: _sort_key(*key))
         labels = numbered([scope + matrix.name for scope, matrix in ordered])
         return [
             Shape(label, self._gemm(*key, tokens, routing), counts[key])
@@ -137,13 +148,14 @@ class Serving:
         ]
 
     def _fused(self, block: Block) -> Iterator[Matrix]:
-        """One device's share of the block."""
+        """Yield one device's share of the block's matrices. Those that run as one GEMM are joined along N."""
         together: dict[Matrix, list[Matrix]] = {}
         fused_names = self._fused_names(block)
         for whole in _with_values(block.matrices):
             is_never_quantised = block.scope == INDEXER and whole.name in fused_names
             stored = self.model.dtype if is_never_quantised else self._stored(whole, block)
             part = self._share_of(whole, block)._replace(stored=stored)
+            # Parts are joined only if they agree in everything but N, such as in their scheme.
             fused = part._replace(name=fused_names.get(part.name, part.name), n=0)
             together.setdefault(fused, []).append(part)
         for fused, parts in together.items():
@@ -159,7 +171,8 @@ class Serving:
         stored = {matrix.name: self._stored(matrix, block) for matrix in block.matrices}
         if block.scope == INDEXER and stored.keys() >= set(_INDEXER_INPUTS):
             return dict.fromkeys(_INDEXER_INPUTS, "k_weights_proj")
-        if block.scope not in _SPLIT_SCOPES or "o_a_proj" in stored:  # DeepSeek-V4's attention fuses nothing
+        # DeepSeek-V4's attention, which has o_a_proj, fuses nothing.
+        if block.scope not in _SPLIT_SCOPES or "o_a_proj" in stored:
             return {}
         if "f_a_proj" in stored:
             return dict.fromkeys(_KDA_INPUTS, "in_proj_qkvgfab")
@@ -175,20 +188,22 @@ class Serving:
         return _FUSED_NAMES
 
     def _stored(self, matrix: Matrix, block: Block) -> str:
-        is_float = matrix.stored not in SCHEMES
+        """Return the type or the scheme in which the matrix is served."""
+        stored = matrix.stored or self.model.dtype
         if self.quantisation is None:
-            return matrix.stored or self.model.dtype
+            return stored
         if self.quantisation == UNQUANTISED or is_spared(matrix, block):
-            return (is_float and matrix.stored) or self.model.dtype
+            return self.model.dtype if stored in SCHEMES else stored
         return self.quantisation
 
     def _share_of(self, matrix: Matrix, block: Block) -> Matrix:
+        """Return the part of the matrix that one device has."""
         name, n, k = matrix.name, matrix.n, matrix.k
         devices = self._devices // self.expert if block.scope == EXPERTS else self.tensor
         if block.scope not in _SPLIT_SCOPES:
             return matrix
         if name == "lm_head":
-            return matrix._replace(n=ceil_div(align(n, VOCABULARY_STEP), devices))
+            return matrix._replace(n=ceil_div(align(n, _VOCABULARY_STEP), devices))
         if name == "o_a_proj":
             return matrix._replace(copies=_share("o_groups", matrix.copies, devices))
         if name in _BY_KV_HEAD and (kv_heads := self._kv_heads(block)):
@@ -198,7 +213,10 @@ class Serving:
         return matrix._replace(k=_share(f"the depth of {name}", k, devices)) if name in _BY_K else matrix
 
     def _kv_heads(self, block: Block) -> int:
-        """From the matrices, since it may differ between layers. 0 if they do not show it."""
+        """Return attention's heads of K and V, or 0 if its matrices do not show them.
+
+        The config's number will not do, since it may differ between layers.
+        """
         by_name = {matrix.name: matrix for matrix in block.matrices}
         values = by_name.get("v_proj") or by_name.get("k_proj")
         # Linear attention has as many heads of K and V as of Q, and they are not those of the config.
@@ -235,7 +253,7 @@ class Serving:
 
 
 def numbered(names: list[str]) -> Iterator[str]:
-    """Give the names in order. Those that occur more than once end in #1, #2 and so on."""
+    """Yield the names in order. Those that occur more than once end in #1, #2 and so on."""
     totals, seen = Counter(names), Counter[str]()
     for name in names:
         seen[name] += 1
@@ -243,7 +261,7 @@ def numbered(names: list[str]) -> Iterator[str]:
 
 
 def _with_values(matrices: tuple[Matrix, ...]) -> tuple[Matrix, ...]:
-    """Where Gemma 4 has one weight for K and V, vLLM loads it twice, and so multiplies by it twice."""
+    """Add a v_proj where Gemma 4 has one weight for K and V. vLLM loads it twice, and multiplies by both."""
     by_name = {matrix.name: matrix for matrix in matrices}
     if by_name.keys() >= {"k_proj", "o_proj"} and "v_proj" not in by_name:
         return *matrices, by_name["k_proj"]._replace(name="v_proj")
@@ -251,13 +269,14 @@ def _with_values(matrices: tuple[Matrix, ...]) -> tuple[Matrix, ...]:
 
 
 def _share(what: str, amount: int, devices: int, split: str = "tensor_parallel") -> int:
+    """Return one device's part of `amount`. `what` and `split` name it and the argument in the error."""
     if amount % devices:
         raise InputError(f"{split} splits {what} {devices} ways, which does not divide its {amount:,}")
     return amount // devices
 
 
 def _kv_heads_of_device(kv_heads: int, devices: int) -> int:
-    """With more devices than key-value heads, each device keeps a copy of one head."""
+    """Return one device's heads of K and V. With more devices than heads, each keeps a copy of one."""
     if devices <= kv_heads:
         return _share("num_key_value_heads", kv_heads, devices)
     if devices % kv_heads:
@@ -268,6 +287,6 @@ def _kv_heads_of_device(kv_heads: int, devices: int) -> int:
     return 1
 
 
-def _place(scope: str, matrix: Matrix) -> tuple[object, ...]:
+def _sort_key(scope: str, matrix: Matrix) -> tuple[object, ...]:
     within = _ORDER.index(matrix.name) if matrix.name in _ORDER else len(_ORDER)
     return matrix.name == "lm_head", scope, within, matrix.name, matrix.n, matrix.k, matrix.stored

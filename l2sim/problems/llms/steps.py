@@ -1,12 +1,17 @@
-"""One device's operators in a step of a model, in the form that vllm-ascend 0.23 gives them in each phase."""
+"""Gives one device's operators in a step of a model, in the form that vllm-ascend 0.23 runs them.
+
+That form depends on the *phase*. A prefill computes many new tokens of each request, and decoding computes
+one, or a few under speculative decoding.
+"""
 
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from itertools import starmap
 from typing import Any, TypeVar
 
 from l2sim.base.errors import InputError
-from l2sim.problems import Gemm, ceil_div
+from l2sim.problems import Gemm, align, ceil_div
 from l2sim.problems.attention import MOST_DECODED_TOKENS, Attention
 from l2sim.problems.dtypes import DTYPES
 from l2sim.problems.layers import EXPANDING, Operator, OperatorWork
@@ -16,9 +21,10 @@ from l2sim.problems.llms.serving import Serving, numbered
 from l2sim.problems.named_shapes import Shape
 from l2sim.problems.state import StateUpdate
 
-PAGE_SIZE = 128  # vllm-ascend's
+PAGE_SIZE = 128  # vllm-ascend keeps the KV cache in pages of so many tokens.
 _KEYS_UP, _VALUES_UP = "k_up_proj", "v_up_proj"
-# Each kind of mixer stands before the GEMM whose name begins with the first of these that the model has.
+# Each key has the names of mixers. They run just before the GEMM whose name has one of the prefixes in the
+# value, and the first prefix that the model has counts.
 _FOLLOWERS = {("indexer", "attention"): (_VALUES_UP, "o_"), ("state",): ("out_proj", "o_")}
 _Work = TypeVar("_Work", bound=OperatorWork)
 
@@ -26,9 +32,9 @@ _Work = TypeVar("_Work", bound=OperatorWork)
 def shapes_in_phase(serving: Serving, tokens: int, routing: Routing, is_decoding: bool) -> list[Shape]:
     """Return a step's GEMMs, with MLA's kv_b_proj in the form that the phase uses.
 
-    A prefill multiplies the latents by it, to make a key and a value for each head. Decoding, and attention
-    over selected tokens, work on the latents themselves. They multiply each head's query by the keys' half
-    of kv_b_proj, and its output by the values' half.
+    A prefill multiplies the latents by kv_b_proj, to make a key and a value for each head. Decoding, and
+    attention over selected tokens, work on the latents themselves. They *absorb* kv_b_proj: k_up_proj
+    multiplies each head's query by its half for the keys, and v_up_proj each head's output by the other half.
     """
     halves, absorbed_layers = Counter[tuple[str, Gemm]](), 0
     for (work, expansion, *_), layers in serving.model.mixers.counts.items():
@@ -36,16 +42,17 @@ def shapes_in_phase(serving: Serving, tokens: int, routing: Routing, is_decoding
             rank, (plain_dim, value_dim) = work.output_dim, expansion
             heads = work.heads // serving.tensor
             keys_up = Gemm(m=tokens, n=rank, k=plain_dim, batch=heads, dtype=work.dtype, b_layout="kn")
-            halves.update(
-                {(_KEYS_UP, keys_up): layers, (_VALUES_UP, keys_up.replace(n=value_dim, k=rank)): layers}
-            )
+            halves[_KEYS_UP, keys_up] += layers
+            halves[_VALUES_UP, keys_up.replace(n=value_dim, k=rank)] += layers
             absorbed_layers += layers
     shapes: list[Shape] = []
     for shape in serving.shapes(tokens, routing):
         absorbed = min(absorbed_layers, shape.count) if shape.name.startswith(EXPANDING) else 0
         if absorbed:
-            shapes += (Shape(*own) for name in (_KEYS_UP, _VALUES_UP) for own in _numbered(name, halves))
-            halves, absorbed_layers = Counter(), absorbed_layers - absorbed
+            # All the halves take the place of the first kv_b_proj.
+            shapes += starmap(Shape, _labelled((_KEYS_UP, _VALUES_UP), halves))
+            halves.clear()
+            absorbed_layers -= absorbed
         if absorbed < shape.count:
             shapes.append(replace(shape, count=shape.count - absorbed))
     return shapes
@@ -53,10 +60,14 @@ def shapes_in_phase(serving: Serving, tokens: int, routing: Routing, is_decoding
 
 @dataclass(frozen=True)
 class Step:
-    """Each request has one of `lengths` new tokens, and `context` tokens in all.
+    """One step of a model on one device. Raises InputError if l2sim cannot tell what some layer would run.
 
-    If `context` is no more than the longest of `lengths`, each request has only its new tokens. `kv_dtype`
-    replaces the model's type of KV cache.
+    Attributes:
+        serving: The model, and how it is split among devices.
+        lengths: The number of new tokens of each request.
+        context: The tokens that each request has in all, with its new ones. If this is no more than the
+            longest of `lengths`, nothing is cached, and each request has only its new tokens.
+        kv_dtype: A type for the KV cache, in place of the one that the model declares.
     """
 
     serving: Serving
@@ -71,6 +82,7 @@ class Step:
 
     @property
     def _contexts(self) -> tuple[int, ...]:
+        """The tokens that each request has in all."""
         return (self.context,) * len(self.lengths) if self.context > max(self.lengths) else self.lengths
 
     @property
@@ -79,7 +91,7 @@ class Step:
 
     @property
     def _is_decoding(self) -> bool:
-        """A few tokens after cached ones are taken for those of speculative decoding."""
+        """Whether this is decoding. A few new tokens after cached ones are taken for speculative decoding."""
         return max(self.lengths) <= (MOST_DECODED_TOKENS if self._has_cached_tokens else 1)
 
     @property
@@ -102,7 +114,7 @@ class Step:
             listed.append(Operator(shape.name, gemm, shape.count))
         for names, followers in _FOLLOWERS.items():
             place = _first_place(listed, followers)
-            listed[place:place] = [Operator(*own) for name in names for own in _numbered(name, counts)]
+            listed[place:place] = starmap(Operator, _labelled(names, counts))
         return listed
 
     def notes(self) -> Iterator[str]:
@@ -124,8 +136,10 @@ class Step:
             # Each device then scores its share of the pages, for all the heads.
             pages = (ceil_div(context, PAGE_SIZE * devices) for context in contexts)
             heads, contexts = work.heads, tuple(min(max(contexts), count * PAGE_SIZE) for count in pages)
-        if work.top_k and self._is_decoding:  # The newest block is always selected, and may not be full.
-            work = work.replace(top_k=work.top_k - -max(contexts) % work.top_k_block)
+        if work.top_k and self._is_decoding:
+            # The newest block is always among those selected, and it may not be full.
+            longest = max(contexts)
+            work = work.replace(top_k=work.top_k - (align(longest, work.top_k_block) - longest))
         work = work.replace(
             heads=heads,
             kv_heads=key_heads,
@@ -139,6 +153,7 @@ class Step:
         if work.indexer:
             return "indexer", work.replace(page_size=PAGE_SIZE)
         if mixer.expansion and not (self._is_decoding or work.top_k):
+            # In a prefill, kv_b_proj has expanded the latents, so this is ordinary attention.
             plain_dim, value_dim = mixer.expansion
             sizes = {"kv_heads": heads, "head_dim": plain_dim + work.head_dim - work.output_dim}
             return "attention", work.replace(**sizes, value_dim=value_dim, latent=False, kv_dtype=None)
@@ -159,16 +174,21 @@ class Step:
 
 
 def _one_or_each(counts: tuple[int, ...]) -> int | tuple[int, ...]:
+    """Return the counts, or just one if they are all equal."""
     return counts if len(set(counts)) > 1 else counts[0]
 
 
 def _first_place(operators: list[Operator], prefixes: tuple[str, ...]) -> int:
-    """Return the place of the first operator whose name has the first of these prefixes that any has."""
-    places = (at for prefix in prefixes for at, own in enumerate(operators) if own.name.startswith(prefix))
-    return next(places, 0)
+    """Try each prefix in turn, and return the place of the first operator whose name has it, or else 0."""
+    for prefix in prefixes:
+        for place, operator in enumerate(operators):
+            if operator.name.startswith(prefix):
+                return place
+    return 0
 
 
-def _numbered(name: str, counts: Counter[tuple[str, _Work]]) -> list[tuple[str, _Work, int]]:
-    """Return each work of this name, with its label and its count."""
-    found = [(work, count) for (own, work), count in counts.items() if own == name]
-    return [(label, *own) for label, own in zip(numbered([name] * len(found)), found, strict=True)]
+def _labelled(names: tuple[str, ...], counts: Counter[tuple[str, _Work]]) -> Iterator[tuple[str, _Work, int]]:
+    """Yield the label, the work and the count of each entry that has one of these names, name by name."""
+    keys = [key for name in names for key in counts if key[0] == name]
+    for label, (name, work) in zip(numbered([name for name, _ in keys]), keys, strict=True):
+        yield label, work, counts[name, work]

@@ -1,4 +1,8 @@
-"""From a list of named tensors to blocks. The shapes are facts; a name only says how a matrix is served."""
+"""Sorts a model's named tensors into blocks. They come from a checkpoint, or from transformers.
+
+For example, "model.layers.3.attention.wq" becomes the matrix q_proj in the attention of layer 3. A tensor's
+shape is taken as it is. Its name decides only how the matrix is split among devices and fused with others.
+"""
 
 import re
 from collections import Counter
@@ -9,18 +13,19 @@ from l2sim.base.errors import InputError
 from l2sim.problems.llms.blocks import EXPERTS, INDEXER, SHARED, Block, Blocks, Matrix, head
 from l2sim.problems.llms.config import Config
 
-# The names of a multimodal model's other parts, in its tensors and in its keys.
+# This matches the names of a multimodal model's other parts, or *towers*, in its tensors and in its keys.
 NOT_LANGUAGE = re.compile(
     r"vision|visual|audio|image|projector"
     r"|^(model\.)?(vit|vpm|resampler|mlp1|talker|token2wav|code2wav|tts)(\b|_)"
 )
 EMBEDDING = re.compile(r"(^|\.)(\w*embed(?!_out|ding_proj)\w*|wte|wpe|\w+_emb|relative_attention_bias)$")
-# The last part of the name of a tensor that has two axes or more, and is no weight of a GEMM.
+# This matches the last part of the name of a tensor that may have two axes, yet is no weight of a GEMM.
 NO_WEIGHT = re.compile(
     r"(scale|bias|zero|offset|norm|absmax|_trans|tid2eid|param_sink|\bape\b|a_log|\bD\b)[^.]*$", re.IGNORECASE
 )
 LAYER = re.compile(r"(?:^|\.)(?:layers?|h|blocks?)\.(\d{1,9})\.")
 _ONE_EXPERT = re.compile(r"(?<!shared_)experts\.(?:expert_)?\d+")
+# Each usual name is listed with the names that some checkpoints use for it.
 _SPELLINGS = {
     "q_proj": ("wq", "query"),
     "k_proj": ("wk", "key"),
@@ -43,7 +48,7 @@ _SPELLINGS = {
     "hc_fn": ("hc_attn_fn", "hc_ffn_fn", "hc_head_fn"),
 }
 _NAMES = {spelling: name for name, spellings in _SPELLINGS.items() for spelling in spellings}
-# Names that mean something only beside their module's.
+# Some names, such as "dense", mean something only together with the name of the module that holds them.
 _PATHS = {
     r"(^|[._])(attn|attention)\.(out_proj|c_proj|dense|output\.dense)$(?<!linear_attn\.out_proj)": "o_proj",
     r"mlp\.c_proj$|\d\.output\.dense$": "down_proj",
@@ -62,7 +67,10 @@ _GENERATES = re.compile("CausalLM|LMHead|ConditionalGeneration|OmniModel")
 
 
 class Weight(NamedTuple):
-    """A module's weight, unpacked: N x K, or a stack of them. `stored` is as in a Matrix."""
+    """A module's weight, with its path and its unpacked shape: N x K, or a stack of such matrices.
+
+    `stored` is its type or its scheme, as in a Matrix.
+    """
 
     module: str
     shape: tuple[int, ...]
@@ -70,14 +78,13 @@ class Weight(NamedTuple):
 
 
 def blocks_of(weights: Iterable[Weight], config: Config, notes: list[str]) -> Blocks:
-    """The blocks of the language model, without its multi-token prediction."""
+    """Yield the language model's blocks, without those of multi-token prediction. Doubts go into `notes`."""
     modules: dict[tuple[str, str], list[Matrix]] = {}
     heads: list[Matrix] = []
     layers, vocabulary = config.count("num_hidden_layers"), config.count("vocab_size")
     weights = [weight for weight in weights if not weight.module.endswith(_VECTORS)]
-    for weight in sorted(
-        _without_other_towers(weights, config, notes), key=lambda weight: _natural(weight.module)
-    ):
+    weights = _without_other_towers(weights, config, notes)
+    for weight in sorted(weights, key=lambda weight: _natural(weight.module)):
         layer = LAYER.search(weight.module)
         parent, scope, name = _place_of(weight, config)
         if re.search(r"(^|\.)mtp", weight.module) or (layer and 0 < layers <= int(layer[1])):
@@ -88,20 +95,20 @@ def blocks_of(weights: Iterable[Weight], config: Config, notes: list[str]) -> Bl
             modules.setdefault((parent, scope), []).append(_matrix(name, scope, weight, config))
     for (parent, scope), matrices in modules.items():
         layer = LAYER.search(f"{parent}.")
-        served = (
-            _stacked(matrices)
-            if scope == EXPERTS
-            else _unfused(matrices, config.of_layer(int(layer[1])) if layer else config)
-        )
-        yield Block(scope, tuple(served), int(layer[1]) if layer else None)
+        number = int(layer[1]) if layer else None
+        if scope == EXPERTS:
+            served = _stacked(matrices)
+        else:
+            served = _unfused(matrices, config if number is None else config.of_layer(number))
+        yield Block(scope, tuple(served), number)
     if heads:
-        yield Block("", (heads[0],))  # any other is the embedding, under a name of its own
+        yield Block("", (heads[0],))  # Any other is the embedding, under an unusual name.
     elif _GENERATES.search(str(config.get("architectures", "CausalLM"))):
-        yield head(config)  # it is tied to the embedding, which alone is stored
+        yield head(config)  # The head is tied to the embedding, and only the embedding is stored.
 
 
 def _without_other_towers(weights: list[Weight], config: Config, notes: list[str]) -> list[Weight]:
-    """Leave out each stack of layers that has nothing of the language model's width, whatever its name."""
+    """Leave out each list of layers, whatever its name, in which no side of a weight is `hidden_size`."""
     hidden, fits = config.count("hidden_size"), dict[str, bool]()
     for weight in weights:
         if stack := _stack_of(weight):
@@ -121,7 +128,7 @@ def _stack_of(weight: Weight) -> str:
 
 
 def _stacked(matrices: list[Matrix]) -> Iterator[Matrix]:
-    """Experts that are stored one by one, as stacks."""
+    """Merge experts that are stored one by one into a single Matrix with several `copies`."""
     copies: Counter[Matrix] = Counter()
     for matrix in matrices:
         copies[matrix._replace(copies=1)] += matrix.copies
@@ -129,11 +136,15 @@ def _stacked(matrices: list[Matrix]) -> Iterator[Matrix]:
 
 
 def _natural(name: str) -> list[str]:
+    """Return a key that sorts paths by their numbers, so that layer 2 comes before layer 10."""
     return [part.zfill(12) if part.isdecimal() else part for part in name.split(".")]
 
 
 def _place_of(weight: Weight, config: Config) -> tuple[str, str, str]:
-    """The module that holds this one, with all experts as one; its scope; and its usual name."""
+    """Return the path of the module that holds the weight, its block's scope, and its usual name.
+
+    All the experts of a layer count as one module.
+    """
     module = weight.module
     for pattern, usual in _NESTINGS.items():
         module = re.sub(pattern, usual, module)
@@ -157,16 +168,24 @@ def _place_of(weight: Weight, config: Config) -> tuple[str, str, str]:
 
 
 def _matrix(name: str, scope: str, weight: Weight, config: Config) -> Matrix:
+    """Return the weight as a Matrix, turned to N x K if it is stored the other way round."""
     *stack, n, k = weight.shape
     if name == "o_a_proj" and not stack:
         groups = config.size("o_groups")
         return Matrix(name, n // groups, k, groups, weight.stored)
     hidden = (scope == EXPERTS and config.count("moe_latent_size")) or config.count("hidden_size")
-    # Some families store these K x N. The side that meets the residual stream shows it.
-    inner, outer = (k, n) if name in _READS_HIDDEN else (n, k) if name in _WRITES_HIDDEN else (hidden, 0)
-    if inner != hidden == outer:
+    # Some families store weights K x N. The side that meets the residual stream must be `hidden` long, which
+    # shows that. For a matrix of any other name, it is not known which side that is.
+    if name in _READS_HIDDEN:
+        stream_side, other_side = k, n
+    elif name in _WRITES_HIDDEN:
+        stream_side, other_side = n, k
+    else:
+        stream_side, other_side = hidden, 0
+    is_quantised = str(weight.stored).isupper()  # The names of schemes are in capitals, and types are not.
+    if stream_side != hidden and other_side == hidden:
         n, k = k, n
-    elif hidden and inner != hidden and str(weight.stored).isupper():
+    elif hidden and stream_side != hidden and is_quantised:
         raise InputError(
             f"{weight.module} unpacks to {n} x {k}, but hidden_size is {hidden}: l2sim does not know "
             "how it is packed; give the config.json, and --quantisation"
@@ -175,7 +194,7 @@ def _matrix(name: str, scope: str, weight: Weight, config: Config) -> Matrix:
 
 
 def _unfused(matrices: list[Matrix], config: Config) -> Iterator[Matrix]:
-    """Give the matrices with q, k and v apart, since devices may share them out differently."""
+    """Yield the matrices with any qkv_proj taken apart, since devices may split q, k and v differently."""
     outputs = next((matrix.k for matrix in matrices if matrix.name == "o_proj"), 0)
     for matrix in matrices:
         if matrix.name == "qkv_proj" and outputs and (widths := _qkv_widths(matrix.n, outputs, config)):
@@ -186,9 +205,10 @@ def _unfused(matrices: list[Matrix], config: Config) -> Iterator[Matrix]:
 
 
 def _qkv_widths(total: int, outputs: int, config: Config) -> tuple[int, ...]:
-    """Return the widths of q, k and v, or nothing if they cannot be told. `outputs` is the K of o_proj.
+    """Return the widths of q, k and v, which add up to `total`, or nothing if they cannot be worked out.
 
-    q is as wide as that, unless the config gives the values a head size of their own.
+    `outputs` is the K of o_proj. That is also the width of q, unless the config gives the values another head
+    size than the keys.
     """
     heads, value_dim = config.count("num_attention_heads"), config.count("v_head_dim")
     if heads * value_dim == outputs:

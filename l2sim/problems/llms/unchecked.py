@@ -1,4 +1,8 @@
-"""A model from the names of its keys alone: a TOML file's, which are l2sim's, or an unknown config's."""
+"""Builds a model from the names of its keys alone, without knowing its family.
+
+That is exact for l2sim's own TOML files, whose keys `Dimensions` lists. For a config.json it is a guess, and
+the last resort, so a note calls the result unchecked.
+"""
 
 from dataclasses import dataclass
 
@@ -13,6 +17,7 @@ from l2sim.problems.llms.config import MAX_LAYERS, SIZE, Config
 from l2sim.problems.llms.families import hybrid_blocks
 
 _EXPERTS = integer(0, MAX_GROUPS)
+_MAMBA_SIZES = ("mamba_num_heads", "mamba_head_dim", "n_groups", "ssm_state_size")
 _GATED_ACTIVATIONS = ("silu", "swish", "swiglu", "swigluoai", "geglu", "situ")
 
 
@@ -52,15 +57,16 @@ class Dimensions(Settings):
 
 
 def layers_by_keys(config: Config) -> Blocks:
+    """Return the blocks of all the layers, as far as the keys imply them."""
     if config.get("hidden_size") is None:
         raise InputError("there is no hidden_size, so this is not a Hugging Face config.json")
     gated = _is_gated(config)
     if not gated:
         config.defaults = {"intermediate_size": 4 * config.hidden}
     if config.get("hybrid_override_pattern"):
-        has_sizes = all(map(config.get, ("mamba_num_heads", "mamba_head_dim", "n_groups", "ssm_state_size")))
-        if not has_sizes:
-            config.read -= {"mamba_num_heads", "mamba_head_dim", "n_groups", "ssm_state_size"}
+        has_sizes = all(map(config.get, _MAMBA_SIZES))
+        if not has_sizes:  # Mamba's layers are then left out, and a note should name the sizes as unread.
+            config.read.difference_update(_MAMBA_SIZES)
         return hybrid_blocks(config, gated, with_mamba=has_sizes)
     return blocks.each_layer(config, lambda layer: _layer(layer, gated))
 
@@ -68,7 +74,7 @@ def layers_by_keys(config: Config) -> Blocks:
 def _layer(config: Config, gated: bool) -> Blocks:
     yield _attention(config)
     if not config.count("num_experts"):
-        for key in (key for key, value in config.keys.items() if "expert" in key and value):
+        if key := next((key for key, value in config.keys.items() if "expert" in key and value), None):
             raise InputError(f"there is {key} but no num_experts; add it")
         yield blocks.mlp(config, config.size("intermediate_size"), gated=gated)
         return
@@ -76,7 +82,7 @@ def _layer(config: Config, gated: bool) -> Blocks:
     dense_keys = ("intermediate_size_mlp", "dense_intermediate_size", "intermediate_size", expert_key)
     shared_width = config.count("shared_expert_intermediate_size")
     # Llama 4 has one shared expert without saying so, and its own word for the dense width.
-    shared = config.size("n_shared_experts", int(dense_keys[0] in config.keys), SIZE)
+    shared = config.size("n_shared_experts", int("intermediate_size_mlp" in config.keys), SIZE)
     dense_key = next(filter(config.get, dense_keys), expert_key)
     shared_width = shared_width or shared * config.size(expert_key)
     yield from blocks.feed_forward(config, dense_key, expert_key, shared_width, gated)
@@ -95,7 +101,7 @@ def _attention(config: Config) -> blocks.Block:
 
 
 def _is_gated(config: Config) -> bool:
-    """Whether the MLP has a gate. No key says so, but the activation shows it, except in Gemma."""
+    """Return whether the MLP has a gate. Few files say so, but the activation shows it, except in Gemma."""
     activation = str(config.get("hidden_act", "silu")).strip().lower()
     if config.get("gated") is not None:
         return config.switch("gated")

@@ -1,4 +1,7 @@
-"""Finds the keys of a config.json that may change a model's work, and that played no part in reading it."""
+"""Finds the keys of a config.json that may change a model's work, but that played no part in reading it.
+
+Such a key suggests that the file describes a variant that l2sim does not know, so a note names it.
+"""
 
 import re
 from collections.abc import Iterable
@@ -59,6 +62,7 @@ def unread_sizes(config: Config) -> list[str]:
 
 
 def _unread(config: Config) -> list[str]:
+    """Return the language model's keys that have a value, are not harmless, and have not been read."""
     # The outer keys of a multimodal model describe how its towers are joined.
     keys = [key.lower() for key in config.inner or config.whole]
     has_no_window = config.keys.get("use_sliding_window") is False
@@ -72,6 +76,8 @@ def _unread(config: Config) -> list[str]:
 
 
 def _holds_size(value: Any) -> bool:
-    """Say whether the value is a positive whole number, or is a list or an object with one in it."""
-    items = value.values() if isinstance(value, dict) else value if isinstance(value, list) else [value]
+    """Return whether the value is a positive whole number, or is a list or an object with one in it."""
+    if isinstance(value, dict):
+        value = list(value.values())
+    items = value if isinstance(value, list) else [value]
     return any(type(item) is int and item > 0 for item in items)
