@@ -20,14 +20,14 @@ GEMM = l2sim.Gemm(m=512, n=1024, k=1024)
 CHIP = ROUND_CHIP.replace(cores=3)
 
 
+@pytest.mark.slow
 @settings(max_examples=settings().max_examples * 2 // 3)
 @given(small_cases() | small_cases(general=True))
 def test_the_timeline_adds_up_to_the_result(case):
     result = simulated(case)
     # Vector work that is timed in closed form makes no transfers, so the timeline lacks it.
-    result = replace(
-        result, operands={name: own for name, own in result.operands.items() if name != "vector"}
-    )
+    operands = {name: traffic for name, traffic in result.operands.items() if name != "vector"}
+    result = replace(result, operands=operands)
     (timeline, _), sector_bytes = timeline_of(result), case["soc"].sector_bytes
     assert timeline.edges_us[-1] == pytest.approx(1e6 * result.cycles / case["soc"].clock_hz)
     assert timeline.flow("fetched_sectors").sum() * sector_bytes == pytest.approx(result.memory_read_bytes)
@@ -44,6 +44,7 @@ def test_the_timeline_adds_up_to_the_result(case):
 
 
 def held_mib(result, sample=-1):
+    """Return how much of each operand L2 holds at one sample of the run, by default the last."""
     return {name: sizes[sample] / MIB for name, sizes in timeline_of(result)[0].occupancy()[1].items()}
 
 
@@ -71,6 +72,7 @@ def test_a_pass_adds_its_own_output_to_c():
 
 
 def events_of(path, phase):
+    """Return a trace's events of one kind: "M" for names, "X" for slices, "C" for counters, "i" for marks."""
     text = gzip.decompress(path.read_bytes()) if path.suffix == ".gz" else path.read_text()
     return [event for event in json.loads(text)["traceEvents"] if event["ph"] == phase]
 
@@ -107,7 +109,7 @@ def with_kernel(gemm=GEMM, **settings):
 
 
 STREAMS = [[Read(0, MIB, operand="in"), Write(MIB, MIB, operand="out")], [], [Read(0, 2 * MIB, operand="in")]]
-# How to make each, its slices of tiles, and its marks.
+# Each kind of run has a function that makes it, its number of slices of tiles, and its marks.
 RUNS = {
     "streams": (lambda: l2sim.replay(STREAMS, CHIP), 0, []),
     "link": (lambda: l2sim.simulate_chain([GEMM, GEMM.replace(n=512)], CHIP, start="warm")[1], 8, []),

@@ -1,4 +1,12 @@
-"""`trace`: the event engine's log of a run, in the Trace Event JSON that Perfetto opens."""
+"""Writes the timeline of a run in the Trace Event format, which is JSON that Perfetto opens.
+
+That format has processes with threads. Here the chip is one process, with counters such as the rate of reads
+from memory. Each core is another, with a thread, or *track*, for its tiles and for each of its pipes: MTE2
+loads L1, MTE1 copies from L1 to L0, the cube multiplies, and Fixpipe stores. The vector cores load through
+their own MTE2 and store through MTE3. A *slice* is one bar on a track.
+
+An event's "ph" is its kind: "M" names a track, "C" is a counter's value, "X" a slice, and "i" an instant.
+"""
 
 import gzip
 import heapq
@@ -28,28 +36,41 @@ MAX_SLICES = 5_000_000
 SLICES = integer(1, MAX_SLICES)
 _TRACKS = {"tiles": "tiles", "mte2": "MTE2", "mte1": "MTE1", "cube": "cube", "fixpipe": "Fixpipe"}
 _VECTOR_TRACKS = {"vector_load": "vector MTE2", "vector": "vector", "vector_store": "vector MTE3"}
-_TILE_SHARE = 4  # tiles take at most one slice in this many
-_CHIP = 1  # process numbers; each core's follows
+_TILE_SHARE = 4  # At most one in so many of the allowed slices goes to a tile.
+_CHIP = 1  # This is the chip's process number. Those of the cores follow it.
 
 Event = dict[str, Any]
 
 
 class Span(NamedTuple):
-    """One slice on one of a core's tracks."""
+    """One slice on one of a core's tracks. `name` is pto-isa's name for the instruction, if it has one."""
 
     core: int
     pipe: str
-    name: str  # PTO's name for the instruction, where it has one
+    name: str
     start_tick: int
     end_tick: int
     details: Event | None = None
 
 
 def trace(result: Result | list[Result], path: PathLike, *, max_slices: int = DEFAULT_SLICES) -> None:
-    """Write the timeline of a Result, or of the list that `simulate_chain` returns.
+    """Write the timeline of a run to a file that Perfetto opens.
 
-    The counters cover the whole run. The tracks of the cores stop after `max_slices` slices. A name that
-    ends in .gz is compressed.
+    A Result keeps no log, so the run is simulated again, by an event engine.
+
+    Args:
+        result: A Result of `simulate` or `replay`; or the whole list that `simulate_chain` returned, or one
+            of its Results.
+        path: The JSON file to write. It is compressed if its name ends in .gz.
+        max_slices: The most slices to write on the cores' tracks, up to 5,000,000. A mark shows where they
+            stop. The chip's counters always cover the whole run.
+
+    Returns:
+        Nothing. The file is written whole or not at all.
+
+    Raises:
+        InputError: If `result` does not come from one of those calls, `max_slices` is out of range, or the
+            file cannot be written.
     """
     max_slices = SLICES.parse("max_slices", max_slices)
     check_writable(path)
@@ -67,11 +88,14 @@ def trace(result: Result | list[Result], path: PathLike, *, max_slices: int = DE
 
 
 def _place(core: int, pipe: str) -> Event:
+    """Return the process and thread numbers of one of a core's tracks."""
     process = _CHIP + 1 + core
     return {"pid": process, "tid": process * 10_000 + [*_TRACKS, *_VECTOR_TRACKS].index(pipe)}
 
 
 def _names(timeline: Timeline) -> Iterator[Event]:
+    """Yield the events that name and order the chip, the cores and their tracks."""
+
     def metadata(kind: str, place: Event, name: str, rank: int) -> Iterator[Event]:
         yield {"ph": "M", "name": f"{kind}_name", **place, "args": {"name": name}}
         yield {"ph": "M", "name": f"{kind}_sort_index", **place, "args": {"sort_index": rank}}
@@ -85,14 +109,15 @@ def _names(timeline: Timeline) -> Iterator[Event]:
 
 
 def _counters(timeline: Timeline) -> Iterator[Event]:
+    """Yield the chip's rates of traffic, its hit rate, and how much of each operand L2 holds."""
     edges_us, sector_bytes = timeline.edges_us, timeline.soc.sector_bytes
-    per_gb_per_s = np.diff(edges_us) * 1e-6 * BYTES["GB"]
+    bytes_at_1_gb_per_s = np.diff(edges_us) * 1e-6 * BYTES["GB"]
     hits, misses = timeline.flow("read_hits"), timeline.flow("read_misses")
     rates = {
-        ("L2 to cores", "GB/s"): timeline.flow("load_bytes") / per_gb_per_s,
-        ("cores to L2", "GB/s"): timeline.flow("store_bytes") / per_gb_per_s,
-        ("memory read", "GB/s"): timeline.flow("fetched_sectors") * sector_bytes / per_gb_per_s,
-        ("memory write", "GB/s"): timeline.flow("written_sectors") * sector_bytes / per_gb_per_s,
+        ("L2 to cores", "GB/s"): timeline.flow("load_bytes") / bytes_at_1_gb_per_s,
+        ("cores to L2", "GB/s"): timeline.flow("store_bytes") / bytes_at_1_gb_per_s,
+        ("memory read", "GB/s"): timeline.flow("fetched_sectors") * sector_bytes / bytes_at_1_gb_per_s,
+        ("memory write", "GB/s"): timeline.flow("written_sectors") * sector_bytes / bytes_at_1_gb_per_s,
         ("L2 read hits", "%"): 100 * hits / np.where(hits > 0, hits + misses, 1),
     }
     counters = {label: (edges_us, np.append(values, 0)) for label, values in rates.items()}
@@ -104,6 +129,7 @@ def _counters(timeline: Timeline) -> Iterator[Event]:
 
 
 def _slices(timeline: Timeline, plans: Sequence[Plan | None], max_slices: int) -> Iterator[Event]:
+    """Yield a mark between each two phases, and then the slices of tiles and pipes, up to the limit."""
     for before, log in pairwise(timeline.phases):
         name = "barrier" if log.launch == before.launch else f"launch {log.launch + 1}"
         yield _mark(timeline, name, log.start_tick)
@@ -117,17 +143,23 @@ def _slices(timeline: Timeline, plans: Sequence[Plan | None], max_slices: int) -
 
 
 def _tiles(log: PhaseLog, plan: Plan) -> Iterator[Span]:
-    """A tile's loads begin before the previous one is stored, so its slice begins when that one's ends."""
-    items, free = plan.items, [log.start_tick] * len(log.phase.first_items)
+    """Yield a slice for each tile.
+
+    A tile's loads begin before the previous tile is stored, but slices may not overlap. So each slice begins
+    when the core's previous one ends.
+    """
+    items, busy_until = plan.items, [log.start_tick] * len(log.phase.first_items)
     for item in np.argsort(log.items["end_tick"], kind="stable").tolist():
         core, end_tick, hits, misses = log.items[item].tolist()
         details = {"item": item, "group": int(items.group[item]), "hits": hits, "misses": misses}
-        yield Span(core, "tiles", f"tile ({items.m[item]}, {items.n[item]})", free[core], end_tick, details)
-        free[core] = end_tick
+        yield Span(
+            core, "tiles", f"tile ({items.m[item]}, {items.n[item]})", busy_until[core], end_tick, details
+        )
+        busy_until[core] = end_tick
 
 
 def _pipes(timeline: Timeline, log: PhaseLog, plan: Plan | None) -> Iterable[Span]:
-    """The slices of all the cores' pipes, by their starts."""
+    """Return the slices of all the cores' pipes, in the order that they start."""
     cube = (Span(core, "cube", "mad", start, end) for core, _, start, end in _steps(log, "cube"))
     vector = (
         Span(core, "vector", "passes", start, end)
@@ -139,7 +171,7 @@ def _pipes(timeline: Timeline, log: PhaseLog, plan: Plan | None) -> Iterable[Spa
 
 
 def _transfers(timeline: Timeline, log: PhaseLog, plan: Plan | None) -> Iterator[Span]:
-    """Loads overlap but the slices of a track may not, so each begins once the one before it has ended."""
+    """Yield a slice for each load and store. Loads overlap, so each is drawn from the end of the last."""
     on_vectors, busy_until = log.phase.on_vector_cores(), dict[tuple[int, str], int]()
     for row in chain.from_iterable(log.transfers):
         core, item, index, start_tick, end_tick, hits, misses, *_ = row.tolist()
@@ -152,7 +184,8 @@ def _transfers(timeline: Timeline, log: PhaseLog, plan: Plan | None) -> Iterator
         elif plan is None:
             name = "read" if reads else "write"
         elif reads:
-            # ND data is cut into fractals on its way to L1. Anything else is copied as it is.
+            # Data in plain rows (ND) is cut into the cube's fractals on its way to L1. Anything else is
+            # copied as it is.
             converts = operand <= B or not log.phase.is_pipelined
             name = "mte_gm_l1_fractal" if converts and not transfer["fractal"] else "mte_gm_l1_burst"
         else:
@@ -164,7 +197,7 @@ def _transfers(timeline: Timeline, log: PhaseLog, plan: Plan | None) -> Iterator
 
 
 def _staging(timeline: Timeline, log: PhaseLog) -> Iterator[Span]:
-    """The engine times MTE1 as one step. It is drawn as A and then B, in proportion to their copy times."""
+    """Yield MTE1's slices. The engine times A and B as one copy, which is split here by their copy times."""
     computes = log.phase.computes
     a_cycles = computes["a_bytes"] / timeline.soc.l0a_bytes_per_cycle
     b_cycles = computes["b_bytes"] / timeline.soc.l0b_bytes_per_cycle
@@ -175,7 +208,10 @@ def _staging(timeline: Timeline, log: PhaseLog) -> Iterator[Span]:
 
 
 def _steps(log: PhaseLog, pipe: str, work: str = "macs") -> Iterator[tuple[int, int, int, int]]:
-    """The core, compute, start and end of each step that has any of this work, by its start on this pipe."""
+    """Yield the core, compute, start and end of each step on this pipe, in the order that they start.
+
+    Only steps whose compute has some of `work`, which is a column of COMPUTE, are included.
+    """
     steps = log.steps[log.phase.computes[work][log.steps["compute"]] > 0]
     steps = steps[np.argsort(steps[f"{pipe}_start"], kind="stable")]
     return (step.item() for step in steps[["core", "compute", f"{pipe}_start", f"{pipe}_end"]])

@@ -1,4 +1,4 @@
-"""Pictures of what a line trace shows: its reuse distances, and how far its traffic is from the least."""
+"""Draws what a line trace shows: its reuse distances, and how far its traffic is from the least possible."""
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -14,6 +14,7 @@ from l2sim.running.traces.reuse import ReuseDistances
 
 
 def draw_reuse(result: Result | LineTrace | ReuseDistances, ax: Axes) -> None:
+    """Draw a histogram of each operand's reuse distances, with a line at the size of the chip's L2."""
     result = line_trace(result) if isinstance(result, Result) else result
     found = result.reuse_distances() if isinstance(result, LineTrace) else result
     edges_mib = np.array([found.sizes_bytes[0] / 2, *found.sizes_bytes]) / MIB
@@ -33,6 +34,7 @@ def draw_reuse(result: Result | LineTrace | ReuseDistances, ax: Axes) -> None:
 
 
 def draw_optimum(result: Result, ax: Axes) -> None:
+    """Draw the bytes read from memory under the chip's replacement policy, LRU and Belady's optimum."""
     case, model = case_of(result), Model(start=result._start)
     policies = dict.fromkeys([case.soc.l2_replacement, "lru", BELADY])
     runs = [model.run(case.on(case.soc.replace(l2_replacement=policy))) for policy in policies]

@@ -1,4 +1,4 @@
-"""Pictures of what `sweep` and `size` found."""
+"""Draws what `sweep` and `size` found."""
 
 from collections.abc import Sequence
 from itertools import product
@@ -17,6 +17,7 @@ from l2sim.search.studies.axes import show, target_of
 from l2sim.search.studies.sizing import RAISE, Sizing, Trial
 from l2sim.search.studies.sweeps import Row, Sweep
 
+# An axis takes its unit from the end of its setting's name.
 _UNITS_BY_ENDING = {
     ("_per_cycle",): "B/cycle",
     ("_cycles",): "cycles",
@@ -29,7 +30,8 @@ _UNITS_BY_ENDING = {
 MAX_LINES = 16
 _MAX_TICKS = 12
 _MAX_NUMBERED_CELLS = 120
-_LOSS_TICKS = (-50, -20, -10, -5, 0, 5, 10, 20, 50, 100, 200, 500, 1000, 2000, 5000)  # per cent
+_LOSS_TICKS_PERCENT = (-50, -20, -10, -5, 0, 5, 10, 20, 50, 100, 200, 500, 1000, 2000, 5000)
+# These columns of a sweep can be drawn. Each has its label, and what its values are divided by for that.
 _VALUES = {
     "time_us": ("time (µs)", 1),
     "tflops": ("throughput (TFLOPS)", 1),
@@ -39,8 +41,8 @@ _VALUES = {
 }
 
 
-def _scaled(key: str, values: Sequence[Any]) -> tuple[str, list[Any]]:
-    """The label of an axis for this setting, and its values in the label's unit: numbers, or else text."""
+def _axis(key: str, values: Sequence[Any]) -> tuple[str, list[Any]]:
+    """Return the label of an axis for this setting, and the values in its unit. Non-numbers become text."""
     owner, setting, kind = target_of(key)
     unit = next((unit for ends, unit in _UNITS_BY_ENDING.items() if f"{owner}.{setting}".endswith(ends)), "")
     if not all(isinstance(value, int | float) and not isinstance(value, bool) for value in values):
@@ -57,7 +59,7 @@ def _scaled(key: str, values: Sequence[Any]) -> tuple[str, list[Any]]:
 
 
 def _levels(sweep: Sweep) -> dict[str, list[Any]]:
-    """Each key's values: rising if they are numbers, and otherwise as given."""
+    """Return the values of each varied key: rising if they are numbers, and otherwise in the order given."""
     levels = {key: list(dict.fromkeys(row[key] for row in sweep.rows)) for key in sweep.varied}
     return {
         key: sorted(values) if all(isinstance(value, int | float) for value in values) else values
@@ -65,13 +67,15 @@ def _levels(sweep: Sweep) -> dict[str, list[Any]]:
     }
 
 
-def _figures(rows: Sequence[Row], value: str, column: str = "") -> Any:
+def _column(rows: Sequence[Row], value: str, column: str = "") -> Any:
+    """Return the rows' `value` in the unit of its label. `column` reads another column in that same unit."""
     if value not in _VALUES:
         raise unknown("value", value, _VALUES)
     return np.array([row[column or value] for row in rows], float) / _VALUES[value][1]
 
 
 def _title(sweep: Sweep, *more: str) -> str:
+    """Return a title that names the workload and the chip, unless the sweep varies them."""
     inputs, changed = sweep.inputs, {target_of(key).owner for key in sweep.varied}
     shapes, socs = inputs["shapes"], inputs["socs"]
     if len(shapes) > 1:
@@ -88,12 +92,13 @@ def _title(sweep: Sweep, *more: str) -> str:
 
 
 def draw_sweep(sweep: Sweep, ax: Axes, value: str = "time_us") -> None:
-    """Lines against one key; a heat map for more."""
+    """Draw lines if the sweep varies one key, and a heat map if it varies more."""
     varying = sum(len(values) > 1 for values in _levels(sweep).values())
     (draw_heat_map if varying > 1 else draw_lines)(sweep, ax, value=value)
 
 
-def _chosen(levels: dict[str, list[Any]], key: str | None, taken: str = "") -> str:
+def _key_for_axis(levels: dict[str, list[Any]], key: str | None, taken: str = "") -> str:
+    """Return `key`, or else the first key with several values. `taken` is already on the other axis."""
     others = sorted((name for name in levels if name != taken), key=lambda name: len(levels[name]) == 1)
     if not others:
         raise InputError(f"a heat map needs two varied keys, and this sweep has only {taken}")
@@ -103,9 +108,10 @@ def _chosen(levels: dict[str, list[Any]], key: str | None, taken: str = "") -> s
 
 
 def draw_lines(sweep: Sweep, ax: Axes, x: str | None = None, value: str = "time_us") -> None:
+    """Draw `value` against the key `x`, with a line for each combination of the other keys."""
     levels = _levels(sweep)
-    x = _chosen(levels, x)
-    x_label, places = _scaled(x, levels[x])
+    x = _key_for_axis(levels, x)
+    x_label, places = _axis(x, levels[x])
     others = [key for key in levels if key != x and len(levels[key]) > 1]
     if (lines := len(sweep.rows) // len(places)) > MAX_LINES:
         raise InputError(f"this would draw {lines:,} lines; the limit is {MAX_LINES}, so draw a heat-map")
@@ -114,9 +120,9 @@ def draw_lines(sweep: Sweep, ax: Axes, x: str | None = None, value: str = "time_
         rows, look = [rows_at[(level, *fixed)] for level in levels[x]], style.series(index)
         label = ", ".join(f"{key} = {show(key, level)}" for key, level in zip(others, fixed, strict=True))
         dashes = "" if isinstance(places[0], str) else "-"
-        ax.plot(places, _figures(rows, value), ls=dashes, ms=4, label=style.literal(label), **look)
+        ax.plot(places, _column(rows, value), ls=dashes, ms=4, label=style.literal(label), **look)
         if value == "time_us" and sweep.inputs["spread"]:
-            band = (_figures(rows, value, f"{end}_time_us") for end in ("min", "max"))
+            band = (_column(rows, value, f"{end}_time_us") for end in ("min", "max"))
             shade: Any = ax.fill_between if dashes else ax.vlines
             label = "other assumptions" if index == 0 else ""
             shade(places, *band, lw=0 if dashes else 8, color=look["color"], alpha=0.2, label=label)
@@ -124,7 +130,7 @@ def draw_lines(sweep: Sweep, ax: Axes, x: str | None = None, value: str = "time_
     _slant_long_labels(ax, places)
     style.dress(ax, _title(sweep), x_label, _VALUES[value][0])
     if ax.get_legend() and isinstance(places[0], str):
-        ax.legend(fontsize="small")  # words along the axis may slant into the legend's usual place
+        ax.legend(fontsize="small")  # Slanted labels may reach into the legend's usual place.
 
 
 def _slant_long_labels(ax: Axes, labels: Sequence[Any]) -> None:
@@ -136,23 +142,23 @@ def _slant_long_labels(ax: Axes, labels: Sequence[Any]) -> None:
 def draw_heat_map(
     sweep: Sweep, ax: Axes, x: str | None = None, y: str | None = None, value: str = "time_us"
 ) -> None:
-    """With more than two keys, each cell shows the fastest of its points."""
+    """Draw `value` over the keys `x` and `y`. If more keys vary, each cell shows its fastest point."""
     levels = _levels(sweep)
-    x = _chosen(levels, x, y or "")
-    y = _chosen(levels, y, x)
+    x = _key_for_axis(levels, x, y or "")
+    y = _key_for_axis(levels, y, x)
     slowest_first = sorted(sweep.rows, key=lambda row: -(row["time_us"] or np.inf))
     fastest = {(row[y], row[x]): row for row in slowest_first}
-    cells = _figures([fastest[at] for at in product(levels[y], levels[x])], value).reshape(len(levels[y]), -1)
+    cells = _column([fastest[at] for at in product(levels[y], levels[x])], value).reshape(len(levels[y]), -1)
     image = ax.imshow(cells, cmap=style.COLOUR_MAP, origin="lower", aspect="auto", interpolation="nearest")
     ax.figure.colorbar(image, ax=ax, label=_VALUES[value][0])
     if cells.size <= _MAX_NUMBERED_CELLS and cells.shape[1] <= _MAX_TICKS:
-        for (row, column), figure in np.ndenumerate(cells):
-            text = "cannot run" if np.isnan(figure) else _short(figure)
-            colour = "white" if figure < (np.nanmin(cells) + np.nanmax(cells)) / 2 else "black"
+        for (row, column), number in np.ndenumerate(cells):
+            text = "cannot run" if np.isnan(number) else _short(number)
+            colour = "white" if number < (np.nanmin(cells) + np.nanmax(cells)) / 2 else "black"
             ax.text(column, row, text, color=colour, ha="center", va="center", fontsize="x-small")
     labels = []
     for axis, key in ((ax.xaxis, x), (ax.yaxis, y)):
-        label, places = _scaled(key, levels[key])
+        label, places = _axis(key, levels[key])
         ticks = range(0, len(places), ceil_div(len(places), _MAX_TICKS))
         axis.set_ticks(ticks, [_short(places[tick]) for tick in ticks])
         labels.append(label)
@@ -162,12 +168,14 @@ def draw_heat_map(
     style.dress(ax, title, labels[0], labels[1], grid=False)
 
 
-def _short(figure: Any) -> str:
-    return figure if isinstance(figure, str) else f"{figure:,.0f}" if figure >= 1000 else f"{figure:.4g}"
+def _short(value: Any) -> str:
+    if isinstance(value, str):
+        return value
+    return f"{value:,.0f}" if value >= 1000 else f"{value:.4g}"
 
 
 def draw_sizing(sizing: Sizing, ax: Axes) -> None:
-    """The frontier if it was found; otherwise the first of the other answers."""
+    """Draw the first answer that `size` was asked for, of the frontier, L2, bandwidth and upgrades."""
     answers = (sizing.frontier, sizing.l2_trials, sizing.bandwidth_trials, sizing.upgrades)
     pictures = (draw_frontier, draw_l2, draw_bandwidth, draw_upgrades)
     next((draw for draw, found in zip(pictures, answers, strict=True) if found), draw_l2)(sizing, ax)
@@ -189,25 +197,27 @@ def draw_bandwidth(sizing: Sizing, ax: Axes) -> None:
 
 
 def _draw_scan(sizing: Sizing, ax: Axes, key: str, trials: Sequence[Trial], answer: Trial | None) -> None:
-    x_label, places = _scaled(key, [getattr(trial, key) for trial in trials])
+    """Draw the time lost at each trial against the setting `key`, and ring the least that passes."""
+    x_label, places = _axis(key, [getattr(trial, key) for trial in trials])
     losses, allowed = 100 * np.array([trial.loss for trial in trials], float), 100 * sizing.within
     ax.plot(places, losses, ".-", color=style.BLUE, label="loss")
     ax.axhline(allowed, color=style.VERMILION, ls="--", label=f"allowed: {allowed:g}%")
     if answer:
         at, label = trials.index(answer), f"least that passes: {show(key, getattr(answer, key))}"
         ax.plot(places[at], losses[at], "o", ms=11, mew=2, mfc="none", mec=style.GREEN, label=label)
-    # Starved chips lose hundreds of per cent, which would flatten the few that decide the answer.
+    # Chips with far too little lose hundreds of per cent. A linear axis would flatten the few that matter.
     ax.set_yscale("symlog", linthresh=10, linscale=1.5)
-    ax.yaxis.set_major_locator(FixedLocator(_LOSS_TICKS))
+    ax.yaxis.set_major_locator(FixedLocator(_LOSS_TICKS_PERCENT))
     ax.yaxis.set_major_formatter("{x:,g}")
     y_label = f"time lost against {sizing.reference} (%)"
     style.dress(ax, style.caption(sizing.soc, "logarithmic above 10%"), x_label, y_label)
 
 
 def draw_frontier(sizing: Sizing, ax: Axes) -> None:
+    """Draw the least memory bandwidth that passes at each size of L2."""
     _check_found(sizing.frontier, "frontier")
-    x_label, sizes = _scaled("l2_size", [trial.l2_size for trial in sizing.frontier])
-    y_label, rates = _scaled("memory_bandwidth", [trial.memory_bandwidth for trial in sizing.frontier])
+    x_label, sizes = _axis("l2_size", [trial.l2_size for trial in sizing.frontier])
+    y_label, rates = _axis("memory_bandwidth", [trial.memory_bandwidth for trial in sizing.frontier])
     passes = np.array([trial.passes for trial in sizing.frontier])
     passing, failing = np.where(passes, rates, np.nan), np.where(passes, np.nan, rates)
     ax.plot(sizes, passing, "o-", color=style.BLUE, label="least bandwidth that passes")
@@ -219,6 +229,7 @@ def draw_frontier(sizing: Sizing, ax: Axes) -> None:
 
 
 def draw_upgrades(sizing: Sizing, ax: Axes) -> None:
+    """Draw the share of the time that raising each resource saves."""
     _check_found(sizing.upgrades, "upgrade")
     gains = {upgrade.resource: 100 * upgrade.gain for upgrade in reversed(sizing.upgrades)}
     bars = ax.barh(list(gains), list(gains.values()), color=style.BLUE)
@@ -227,7 +238,8 @@ def draw_upgrades(sizing: Sizing, ax: Axes) -> None:
     style.dress(ax, style.caption(sizing.soc), "time saved (%)", f"setting raised by {RAISE:.0%}")
 
 
-_ANSWERS: dict[str, Any] = {
+_SIZING_PICTURES: dict[str, Any] = {
+    "auto": draw_sizing,
     "l2": draw_l2,
     "bandwidth": draw_bandwidth,
     "frontier": draw_frontier,
@@ -235,5 +247,5 @@ _ANSWERS: dict[str, Any] = {
 }
 PICTURES: style.Pictures = {
     Sweep: {"auto": draw_sweep, "lines": draw_lines, "heat-map": draw_heat_map},
-    Sizing: {"auto": draw_sizing, **_ANSWERS},
+    Sizing: _SIZING_PICTURES,
 }

@@ -1,4 +1,4 @@
-"""How every picture looks. Nothing here touches Matplotlib's global settings."""
+"""Gives every picture the same colours, labels and legend, without touching Matplotlib's global settings."""
 
 import textwrap
 from collections.abc import Callable, Mapping
@@ -10,9 +10,9 @@ from matplotlib.ticker import LogLocator, NullFormatter
 from matplotlib.transforms import offset_copy
 
 Pictures = Mapping[type, Mapping[str, Callable[..., None]]]
-"""For each kind of result, its pictures by name, the usual one first. Each is `draw(result, ax, ...)`."""
+"""Maps each class of result to its pictures by name, with the default first. Each is `draw(result, ax)`."""
 
-# The palette of Okabe and Ito, whose colours stay apart under the common kinds of colour blindness.
+# This is the palette of Okabe and Ito, whose colours stay apart under the common kinds of colour blindness.
 BLUE, ORANGE, GREEN, VERMILION = "#0072B2", "#E69F00", "#009E73", "#D55E00"
 PURPLE, SKY, BLACK = "#CC79A7", "#56B4E9", "#000000"
 GREY = "#666666"
@@ -23,18 +23,21 @@ _TITLE_COLUMNS = 88
 
 
 def series(index: int) -> dict[str, Any]:
-    """The colour and marker of one of several lines. The marker tells them apart in grey too."""
+    """Return the colour and marker of one of several lines. The marker tells them apart in grey too."""
     return {"color": COLOURS[index % len(COLOURS)], "marker": MARKERS[index % len(MARKERS)]}
 
 
 def literal(text: object) -> str:
-    """Users' text, which Matplotlib must neither read as mathematics nor hide for a leading underscore."""
+    """Escape a user's text, so that Matplotlib shows it as it is.
+
+    Otherwise a dollar sign would begin mathematics, and a legend would hide a label that begins with "_".
+    """
     printable = "".join(c if c.isprintable() else repr(c)[1:-1] for c in str(text)).replace("$", r"\$")
     return f" {printable}" if printable.startswith("_") else printable
 
 
 def caption(*parts: object) -> str:
-    """A title for figures that no board measured."""
+    """Join the parts that are not empty into a title, which says that its figures are simulated."""
     return f"{', '.join(str(part) for part in parts if part)} (simulated)"
 
 
@@ -47,11 +50,12 @@ def plain_log_ticks(axis: Axis) -> None:
 
 
 def dress(
-    ax: Axes, title: str, x_label: str, y_label: str, *twins: Axes, grid: bool = True, columns: int = 3
+    ax: Axes, title: str, x_label: str, y_label: str, *other_axes: Axes, grid: bool = True, columns: int = 3
 ) -> None:
-    """Name the picture and its axes, in plain text. Each label should end in its unit.
+    """Give a picture its title, axis labels, grid and legend. Each label should end in its unit.
 
-    Whatever has a label, on `ax` or its twins, goes in a legend under the x label, where it hides no data.
+    `other_axes` share the picture, as a second y axis does. Whatever has a label, on any of the axes, goes
+    into one legend of `columns` columns. That lies under the x label, where it hides no data.
     """
     lines = textwrap.wrap(literal(title), _TITLE_COLUMNS, max_lines=3)
     ax.set_title("\n".join(lines), loc="left", fontsize="medium", wrap=True)
@@ -59,7 +63,7 @@ def dress(
     if grid:
         ax.grid(alpha=0.25, linewidth=0.6)
         ax.set_axisbelow(True)
-    if handles := [handle for axes in (ax, *twins) for handle in axes.get_legend_handles_labels()[0]]:
+    if handles := [handle for axes in (ax, *other_axes) for handle in axes.get_legend_handles_labels()[0]]:
         below = offset_copy(ax.transAxes, ax.figure, y=-34, units="points")  # type: ignore[arg-type]
         place: dict[str, Any] = {"loc": "upper center", "bbox_to_anchor": (0.5, 0), "bbox_transform": below}
         ax.legend(handles=handles, ncols=columns, fontsize="small", frameon=False, **place)
