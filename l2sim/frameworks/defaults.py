@@ -1,35 +1,34 @@
-"""What `--kernel X` means. Every command completes its problem, kernel and order here, so all agree."""
+"""What `--kernel X` means: the framework's own kernel, layouts and order fill in what the user left out.
 
-from l2sim.frameworks import catlass, tilelang, triton
-from l2sim.frameworks.cann import framework as cann
+Every command completes its problem here, so that they all mean the same kernel.
+"""
+
+from collections.abc import Callable
+from functools import cache
+from importlib import import_module
+
 from l2sim.frameworks.framework import Framework
-from l2sim.frameworks.pto_isa import PTO_ISA
-from l2sim.frameworks.pto_kernels import PTO_KERNELS
 from l2sim.hardware import Soc
 from l2sim.problems import Gemm, Kernel
-from l2sim.problems.kernel import l0c_bytes, l1_bytes, staged
+from l2sim.problems.kernel import CANN, l0c_bytes, l1_bytes, staged
 from l2sim.schedules.schedule import Grid, Schedule
 
-_WITH_ONE_KERNEL = {
-    None: Framework(),
-    "pto-isa": PTO_ISA,
-    "pto-kernels": PTO_KERNELS,
-    "triton": triton.TUTORIAL_05,
-    "triton-diagonal": triton.TUTORIAL_13,
-    "cann": cann.COPY,
-}
+_Chooser = Callable[[Gemm, Kernel, Soc], Framework]
+_NO_FRAMEWORK = Framework()
 _DEPTHS = ("tile_k", "l0_depth", "b_depth_ratio")
 
 
 def framework_of(gemm: Gemm, kernel: Kernel, soc: Soc) -> Framework:
     """Return the kernel of `kernel.framework` that serves this problem on this chip."""
-    if kernel.chosen_by:
-        return cann.LIBRARY
-    if kernel.framework == "catlass":
-        return catlass.example_for(gemm, kernel, soc)
-    if kernel.framework == "tilelang":
-        return tilelang.framework_for(soc)
-    return _WITH_ONE_KERNEL[kernel.framework]
+    name = CANN if kernel.chosen_by else kernel.framework
+    return _chooser_of(name)(gemm, kernel, soc) if name else _NO_FRAMEWORK
+
+
+@cache
+def _chooser_of(name: str) -> _Chooser:
+    """Return `framework_for` from the module that is named after the framework, such as pto_isa.py."""
+    chooser: _Chooser = import_module(f"l2sim.frameworks.{name.replace('-', '_')}").framework_for
+    return chooser
 
 
 def with_defaults(gemm: Gemm, kernel: Kernel, soc: Soc) -> tuple[Gemm, Kernel]:
@@ -42,7 +41,8 @@ def with_defaults(gemm: Gemm, kernel: Kernel, soc: Soc) -> tuple[Gemm, Kernel]:
     filled = kernel.completed(usual)
     # Each fused weight has its own accumulator and panels, so the tile gives up columns for them.
     if gemm.weights > 1 and l0c_bytes(gemm, filled, soc) > soc.l0c_size_bytes:
-        usual["tile_n"] = max(1, filled.tile_n >> (gemm.weights - 1).bit_length())
+        halvings = (gemm.weights - 1).bit_length()
+        usual["tile_n"] = max(1, filled.tile_n >> halvings)
         filled = kernel.completed(usual)
     # More buffers or a larger tile may leave no room for the deeper panels of a narrow type.
     if l1_bytes(gemm, filled, soc) > soc.l1_size_bytes and filled.b_depth > kernel.b_depth:
@@ -59,7 +59,10 @@ def default_order(gemm: Gemm, kernel: Kernel, soc: Soc) -> Schedule:
 
 
 def _starting_point(gemm: Gemm, kernel: Kernel, soc: Soc) -> Framework:
-    """Setting `framework` on a preset changes what a search may choose, and not where it starts."""
+    """Return the framework that supplies the defaults, which is the one that the kernel's preset names.
+
+    Setting `framework` on a preset changes what a search may choose, and not where it starts.
+    """
     if kernel.preset and kernel.preset.framework != kernel.framework:
         kernel = kernel.replace(framework=kernel.preset.framework)
     return framework_of(gemm, kernel, soc)

@@ -3,24 +3,33 @@
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
+from l2sim.base.notes import Note
 from l2sim.hardware import Soc
 from l2sim.problems import Gemm, Kernel
 from l2sim.problems.kernel import l1_bytes
 from l2sim.schedules.bands import NGroup, RowMajor
 from l2sim.schedules.schedule import Grid, Schedule, width_of
 
-ORDER, CHIP = "schedule", "soc"
+ORDER, CHIP = "schedule", "soc"  # These are the keys in Faults for the order and for the chip.
 PRESET_BITS = 16  # The presets state their depths for inputs of this width.
 
 Faults = dict[str, str]
-"""Why a kernel would not build. Each reason is under the setting that could mend it."""
+"""The reasons why a kernel would not build, such as {"bias": "it has no bias"}.
+
+Each key names the rule that is broken, or the setting that could mend it. A reason is a clause that can
+follow "would not build:", and is a Note if it has numbers in it.
+"""
 
 
 class Code(NamedTuple):
-    """One choice in a framework's own syntax.
+    """A kernel's order and tile, written in its framework's own syntax.
 
-    `order` and `tile` each select a part of it, and `label` is the order cut down for a table's cell.
-    `lines` are everything that is fixed when it is compiled, so equal lines make one instantiation.
+    Attributes:
+        order: The code that selects the order, such as "swizzleCountN = 4".
+        tile: The code that selects the tile.
+        lines: Everything that is fixed when the kernel is compiled. Choices with equal lines are one
+            instantiation, and so need to be compiled only once.
+        label: The order, shortened to fit a table's cell.
     """
 
     order: str
@@ -30,17 +39,26 @@ class Code(NamedTuple):
 
 
 class Framework:
-    """A kernel that users start from. This base class is the user's own, in which anything can be built."""
+    """A kernel that users start from. This base class stands for a user's own, in which anything builds.
+
+    Attributes:
+        title: The kernel's name in sentences.
+        a_layouts: The layouts that it takes for A. The first is the default.
+        b_layouts: The layouts that it takes for B. The first is the default.
+        compiles_order: Whether the order is compiled in, so that another order is another instantiation.
+        steps_in_a_panel: The number of cube steps in an L1 panel, if the kernel fixes it.
+        caveat: A warning that comes with any dispatch table for this kernel.
+    """
 
     title = "your kernel"
-    a_layouts: tuple[str, ...] = ("mk", "km")  # The first layout of each input is the default.
+    a_layouts: tuple[str, ...] = ("mk", "km")
     b_layouts: tuple[str, ...] = ("nk", "kn", "nz")
-    compiles_order = False  # whether another order makes another instantiation
-    steps_in_a_panel: int | None = None  # if the kernel ties its cube step to the panel's depth
-    caveat = ""  # what a dispatch table must say of its kernels
+    compiles_order = False
+    steps_in_a_panel: int | None = None
+    caveat = ""
 
     def usual_settings(self, gemm: Gemm, kernel: Kernel, soc: Soc) -> dict[str, object]:
-        """Return the settings in which its kernel for this problem differs from the preset `kernel`."""
+        """Return the settings in which the framework's kernel for this problem differs from the preset."""
         return scaled_depths(gemm, kernel) if l1_bytes(gemm, kernel, soc) > soc.l1_size_bytes else {}
 
     def with_steps(self, kernel: Kernel) -> Kernel:
@@ -50,6 +68,7 @@ class Framework:
         return kernel.replace(l0_depth=max(1, kernel.tile_k // self.steps_in_a_panel))
 
     def default(self, grid: Grid) -> Schedule:
+        """Return the order that the kernel has if the user names none."""
         return NGroup()
 
     def orders(self, grid: Grid) -> Iterator[Schedule]:
@@ -62,10 +81,11 @@ class Framework:
         return {}
 
     def native(self, grid: Grid, schedule: Schedule) -> Schedule | None:
-        """Return the same order as the framework states it, or None if it has no such order."""
+        """Return the same order as the framework states it, or None if the framework has no such order."""
         return as_bands(grid, schedule)
 
     def faults(self, grid: Grid, schedule: Schedule) -> Faults:
+        """Return every reason why this problem, kernel and order would not build."""
         return {}
 
     def size_faults(self, grid: Grid) -> Faults:
@@ -73,11 +93,17 @@ class Framework:
         return {}
 
     def why_not(self, faults: Faults) -> str:
-        """Return a sentence, or nothing if there are no faults."""
-        return f"{self.title} would not build: {'; '.join(faults.values())}." if faults else ""
+        """Return one sentence that lists the faults, or "" if there are none."""
+        if not faults:
+            return ""
+        template = "{kernel} would not build: {faults}."
+        return Note("would-not-build", template, kernel=self.title, faults=list(faults.values()))
 
     def code(self, grid: Grid, schedule: Schedule) -> Code:
-        """Write this resolved schedule and the grid's kernel. An order that it lacks is given in words."""
+        """Write the grid's kernel and this resolved schedule in the framework's syntax.
+
+        An order that the framework lacks is described in words. Subclasses override `_code`.
+        """
         order = self.native(grid, schedule)
         code = self._code(grid, order or self.default(grid).resolve(grid))
         if order is None:
@@ -86,11 +112,12 @@ class Framework:
         return code._replace(label=code.label or code.order)
 
     def _code(self, grid: Grid, schedule: Schedule) -> Code:
+        """Write the grid's kernel and a schedule that `native` has returned."""
         is_swizzle = isinstance(schedule, NGroup) and schedule.zigzag
         return Code(f"swizzleCountN = {width_of(schedule)}" if is_swizzle else schedule.in_words())
 
     def launch(self, grid: Grid, schedule: Schedule, cores: int) -> str:
-        """Say how to launch it. `cores` counts those that get a tile."""
+        """Say how to launch the kernel. `cores` counts the cores that get a tile."""
         return f"Launch it on {cores} cores (blockDim)."
 
     def other_kernels(self, grid: Grid) -> str:
@@ -99,7 +126,7 @@ class Framework:
 
 
 def as_bands(grid: Grid, schedule: Schedule) -> Schedule:
-    """Row-major order is one band of all the columns."""
+    """Return row-major order as one band of all the columns, and any other schedule unchanged."""
     return NGroup(grid.tiles_n) if isinstance(schedule, RowMajor) else schedule
 
 

@@ -4,18 +4,25 @@ Its builder and its runner both check the sizes. The runner computes swizzleCoun
 schedules/budget.py and overwrites a preset's own, so only the runner's flag sets the width.
 """
 
-from l2sim.frameworks.framework import ORDER, Code, Faults, as_bands
+from l2sim.base.notes import Note
+from l2sim.frameworks.framework import ORDER, Code, Faults, Framework, as_bands
 from l2sim.frameworks.upstream import Upstream, ragged_edges
+from l2sim.hardware import Soc
+from l2sim.problems import Gemm, Kernel
 from l2sim.schedules.bands import NGroup
 from l2sim.schedules.plan import count_tiles
 from l2sim.schedules.schedule import Grid, Schedule, width_of
 
-STEP_K = 4  # cube steps in a panel
+_STEPS_IN_A_PANEL = 4  # Upstream calls this stepKa for A, and stepKb for B.
+
+
+def framework_for(gemm: Gemm, kernel: Kernel, soc: Soc) -> Framework:
+    return PTO_ISA
 
 
 class _PtoIsa(Upstream):
     title = "pto-isa's kernel"
-    steps_in_a_panel = STEP_K
+    steps_in_a_panel = _STEPS_IN_A_PANEL
     caveat = (
         "pto-isa compiles M, N, K and the width in, so it builds a kernel again for each shape that it runs."
     )
@@ -31,28 +38,33 @@ class _PtoIsa(Upstream):
     def width_faults(self, grid: Grid, width: int) -> Faults:
         if 1 <= width <= grid.tiles_n:
             return {}
-        return {ORDER: f"swizzleCountN = {width} must be from 1 to the number of N tiles, {grid.tiles_n}"}
+        template = "swizzleCountN = {width} must be from 1 to the number of N tiles, {tiles_n}"
+        return {ORDER: Note("width-out-of-range", template, width=width, tiles_n=grid.tiles_n)}
 
     def size_faults(self, grid: Grid) -> Faults:
         gemm, kernel = grid.gemm, grid.kernel
         faults = super().size_faults(grid)
         faults |= ragged_edges(grid, m=kernel.tile_m, n=kernel.tile_n, k=kernel.tile_k)
         if "tile_k" not in faults and (panels := gemm.k // kernel.tile_k) % 2:
-            faults["tile_k"] = (
-                f"K = {gemm.k} must make an even number of panels of {kernel.tile_k}, not {panels}"
+            template = "K = {k} must make an even number of panels of {depth}, not {panels}"
+            faults["tile_k"] = Note("odd-panels", template, k=gemm.k, depth=kernel.tile_k, panels=panels)
+        step = kernel.step_depth
+        a_steps, b_steps = kernel.a_depth / step, kernel.b_depth / step
+        if not a_steps == b_steps == _STEPS_IN_A_PANEL:
+            template = (
+                "stepKa and stepKb must both be {steps}, not {a:g} and {b:g} "
+                "(the panel's depth over the cube's step, {step})"
             )
-        steps = kernel.a_depth / kernel.step_depth, kernel.b_depth / kernel.step_depth
-        if steps != (STEP_K, STEP_K):
-            faults["l0_depth"] = (
-                f"stepKa and stepKb must both be {STEP_K}, not {steps[0]:g} and {steps[1]:g} "
-                f"(the panel's depth over the cube's step, {kernel.step_depth})"
+            faults["l0_depth"] = Note(
+                "step-k", template, steps=_STEPS_IN_A_PANEL, a=a_steps, b=b_steps, step=step
             )
         if (kernel.block_dim or 1) > (most_cores := min(grid.soc.cores, count_tiles(gemm, kernel))):
-            faults["block_dim"] = f"blockDim = {kernel.block_dim} must be from 1 to {most_cores}"
+            template = "blockDim = {cores} must be from 1 to {most}"
+            faults["block_dim"] = Note("block-dim", template, cores=kernel.block_dim, most=most_cores)
         return faults
 
     def _code(self, grid: Grid, schedule: Schedule) -> Code:
-        """The tile is given as the keys of a preset's `build`, whose others are `m`, `k` and `n`."""
+        """Write the tile as keys of the `build` in one of pto-isa's presets. Its other keys are the sizes."""
         kernel, step = grid.kernel, grid.kernel.step_depth
         tile = (
             f'"baseM": {kernel.tile_m}, "baseK": {step}, "baseN": {kernel.tile_n}, '

@@ -6,14 +6,21 @@ copies inputs of other sizes into padded tensors. l2sim does not time those copi
 
 from collections.abc import Mapping
 
-from l2sim.frameworks.framework import Code, Faults
+from l2sim.base.notes import Note
+from l2sim.frameworks.framework import Code, Faults, Framework
 from l2sim.frameworks.upstream import Swizzled, direction_of, ragged_edges
+from l2sim.hardware import Soc
+from l2sim.problems import Gemm, Kernel
 from l2sim.schedules.bands import NGroup
 from l2sim.schedules.schedule import Grid, Schedule, width_of
 
 _TILE = {"tile_m": 128, "tile_n": 256, "tile_k": 256, "l0_depth": 64}
 _SIZE_MULTIPLES = {"m": 128, "n": 256, "k": 512}
 _SWIZZLE_COUNT = 3
+
+
+def framework_for(gemm: Gemm, kernel: Kernel, soc: Soc) -> Framework:
+    return _PTO_KERNELS
 
 
 class _PtoKernels(Swizzled):
@@ -28,9 +35,8 @@ class _PtoKernels(Swizzled):
     def size_faults(self, grid: Grid) -> Faults:
         faults = ragged_edges(grid, **_SIZE_MULTIPLES)
         if any(getattr(grid.kernel, key) != side for key, side in _TILE.items()):
-            faults["tile"] = "its tile is fixed at {tile_m}x{tile_n}x{tile_k}, in steps of {l0_depth}".format(
-                **_TILE
-            )
+            template = "its tile is fixed at {tile_m}x{tile_n}x{tile_k}, in steps of {l0_depth}"
+            faults["tile"] = Note("fixed-tile", template, **_TILE)
         return faults
 
     def _code(self, grid: Grid, schedule: Schedule) -> Code:
@@ -40,4 +46,4 @@ class _PtoKernels(Swizzled):
         return f"Pass those arguments to matmul_abt, which launches {cores} cores."
 
 
-PTO_KERNELS = _PtoKernels()
+_PTO_KERNELS = _PtoKernels()

@@ -1,4 +1,4 @@
-"""pto-isa's recipe as a whole: blockDim, the width, what upstream will build, and where it cannot help."""
+"""pto-isa's recipe: the blockDim and swizzleCountN that its runner chooses, and warnings about them."""
 
 from dataclasses import dataclass, replace
 from typing import Any
@@ -19,10 +19,15 @@ from l2sim.schedules.schedule import Grid
 
 @dataclass(frozen=True)
 class Recipe(Tabular):
-    """What pto-isa's runner would choose. `budget` holds the arithmetic behind the width.
+    """What pto-isa's runner would choose for a problem.
 
-    `builds` is False if upstream's kernel lacks the chip, a type or a layout.
-    The first warning then says why.
+    Attributes:
+        swizzle_count_n: The width of a band, in tiles.
+        block_dim: The number of cores to launch.
+        tiles: The number of tiles in C.
+        budget: The arithmetic behind the width.
+        warnings: Sentences on what would not build, and on why no width may help.
+        builds: False if pto-isa's kernel lacks the chip, a type or a layout. The first warning then says why.
     """
 
     swizzle_count_n: int
@@ -37,9 +42,9 @@ class Recipe(Tabular):
         return self.budget.safety_ratio
 
     def to_dict(self) -> dict[str, Any]:
-        own = ("swizzle_count_n", "block_dim", "safety_ratio", "tiles", "warnings", "builds")
+        names = ("swizzle_count_n", "block_dim", "safety_ratio", "tiles", "warnings", "builds")
         steps = ("a_strip_bytes", "b_strip_bytes", "l2_size_bytes", "usable_bytes", "strips_that_fit")
-        return {key: getattr(self, key) for key in own} | {key: getattr(self.budget, key) for key in steps}
+        return {key: getattr(self, key) for key in names} | {key: getattr(self.budget, key) for key in steps}
 
     def to_frame(self) -> Frame:
         return frame_of([self.to_dict()])
@@ -48,9 +53,21 @@ class Recipe(Tabular):
 def recipe(
     gemm: Gemm, soc: SocLike = DEFAULT_SOC, *, kernel: KernelLike = DEFAULT_KERNEL, width: int | None = None
 ) -> Recipe:
-    """Apply the rule, without simulating. Raises InputError if the sizes break upstream's constraints.
+    """Apply pto-isa's rule for swizzleCountN to a problem, without simulating it.
 
-    `width`, and the kernel's `block_dim`, are checked and reported in place of the rule's own.
+    Args:
+        gemm: The problem. It must have no batches or groups.
+        soc: The chip, as in `simulate`.
+        kernel: The kernel, as in `simulate`. If it states a `block_dim`, that is checked and reported in
+            place of the rule's.
+        width: A swizzleCountN to check and report in place of the rule's.
+
+    Returns:
+        A Recipe, with the width, the number of cores, the rule's arithmetic and any warnings.
+
+    Raises:
+        InputError: If the tile does not fit the chip, if the problem has batches or groups, or if the sizes,
+            the width or `block_dim` break pto-isa's constraints.
     """
     soc = load_soc(soc)
     gemm, kernel = with_defaults(gemm, load_kernel(kernel), soc)
@@ -65,8 +82,9 @@ def recipe(
     tiles = count_tiles(gemm, kernel)
     warnings = [*cautions(gemm, soc), *swizzle_warnings(gemm, kernel, soc)]
     if warning := PTO_ISA.why_not(PTO_ISA.faults(grid, NGroup(width))):
-        if (upstream := replace(budget, element_bits=16, b_bits=None).width) != budget.width:
-            warning += f" Its rule always counts 2 B for an element, and would give {upstream}."
+        upstream_width = replace(budget, element_bits=16, b_bits=None).width
+        if upstream_width != budget.width:
+            warning += f" Its rule always counts 2 B for an element, and would give {upstream_width}."
         warnings.insert(0, warning)
     block_dim = kernel.block_dim or min(soc.cores, tiles)
     return Recipe(width, block_dim, tiles, budget, tuple(warnings), builds=not warning)

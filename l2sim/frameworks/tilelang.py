@@ -7,9 +7,11 @@ That package has schedulers and `T.gemm`, but no example of a whole kernel, so t
 
 from collections.abc import Iterator, Mapping
 
-from l2sim.frameworks.framework import Code, Faults
+from l2sim.base.notes import Note
+from l2sim.frameworks.framework import Code, Faults, Framework
 from l2sim.frameworks.upstream import A5, FLOATS, Swizzled, Upstream, direction_of, ragged_edges
 from l2sim.hardware import Soc
+from l2sim.problems import Gemm, Kernel
 from l2sim.schedules.bands import MGroup
 from l2sim.schedules.schedule import Grid, Schedule, width_of
 from l2sim.schedules.tilelang import TileLang
@@ -19,14 +21,16 @@ _STEPS_IN_A_PANEL = 4  # The example frees a slot of L1 after its fourth step.
 _TYPE_NAMES = {"fp16": "float16", "bf16": "bfloat16", "fp32": "float"}
 _BLOCK_BITS = 256  # T.gemm steps along K in blocks of 32 B.
 _L0_STAGES = 2
-_MX_DEPTH = 64
+_MX_DEPTH = 64  # A panel of an MX type is a multiple of this depth.
 
 
-def framework_for(soc: Soc) -> Upstream:
+def framework_for(gemm: Gemm, kernel: Kernel, soc: Soc) -> Framework:
     return _SCHEDULERS if soc.family == A5 else _INTRINSIC
 
 
 class _Intrinsic(Swizzled):
+    """The example of tilelang-ascend, for A2 and A3."""
+
     title = "tilelang-ascend's example_gemm_intrinsic.py"
     types: Mapping[str, tuple[str, ...]] = {name: (name,) for name in FLOATS}
     b_layouts = ("kn",)
@@ -39,19 +43,18 @@ class _Intrinsic(Swizzled):
     def default(self, grid: Grid) -> Schedule:
         return MGroup(_SWIZZLE_OFFSET)
 
-    def _lacks(self, schedule: Schedule) -> str:
+    def _order_fault(self, schedule: Schedule) -> str:
         if isinstance(schedule, TileLang):
             return "T.AscendTileScheduler exists only for the 950"
-        return super()._lacks(schedule)
+        return super()._order_fault(schedule)
 
     def size_faults(self, grid: Grid) -> Faults:
         kernel = grid.kernel
         faults = super().size_faults(grid)
         faults |= ragged_edges(grid, m=kernel.tile_m, n=kernel.tile_n, k=kernel.tile_k)
         if kernel.tile_k != _STEPS_IN_A_PANEL * kernel.step_depth:
-            faults["l0_depth"] = (
-                f"K_L1 must be {_STEPS_IN_A_PANEL} times block_K, which is {kernel.step_depth}"
-            )
+            template = "K_L1 must be {steps} times block_K, which is {step}"
+            faults["l0_depth"] = Note("k-l1", template, steps=_STEPS_IN_A_PANEL, step=kernel.step_depth)
         return faults
 
     def _code(self, grid: Grid, schedule: Schedule) -> Code:
@@ -70,6 +73,8 @@ class _Intrinsic(Swizzled):
 
 
 class _Schedulers(Upstream):
+    """An assumed kernel for the 950, built on TileLang's own tile schedulers and `T.gemm`."""
+
     title = "TileLang's kernel for the 950"
     chips = (A5,)
     types: Mapping[str, tuple[str, ...]] = dict.fromkeys((*FLOATS, "fp8", "mxfp8", "mxfp4"), FLOATS) | {
@@ -92,17 +97,20 @@ class _Schedulers(Upstream):
         gemm, faults = grid.gemm, super().size_faults(grid)
         multiple = _MX_DEPTH if gemm.has_scales else _BLOCK_BITS // gemm.input_bits
         if grid.kernel.tile_k % multiple:
-            faults["depth"] = f"T.gemm needs the depth of a {gemm.dtype} panel to be a multiple of {multiple}"
+            template = "T.gemm needs the depth of a {dtype} panel to be a multiple of {multiple}"
+            faults["depth"] = Note("misaligned-panel", template, dtype=gemm.dtype, multiple=multiple)
         longest = grid.soc.l0a_size_bytes * 8 // (_L0_STAGES * _BLOCK_BITS)
         if max(grid.kernel.tile_m, grid.kernel.tile_n) > longest:
-            faults["step"] = f"T.gemm cannot fit one step in L0 if a side of the tile is above {longest}"
+            template = "T.gemm cannot fit one step in L0 if a side of the tile is above {longest}"
+            faults["step"] = Note("long-side", template, longest=longest)
         # The groups' sizes are data, so any multiple of the alignment may be a group's first row.
         if gemm.group_rows and gemm.alignment % grid.kernel.tile_m:
-            faults["alignment"] = f"tile_m must divide the groups' alignment, {gemm.alignment}"
+            template = "tile_m must divide the groups' alignment, {alignment}"
+            faults["alignment"] = Note("misaligned-groups", template, alignment=gemm.alignment)
         return faults
 
     def _code(self, grid: Grid, schedule: Schedule) -> Code:
-        """M, N, K and `grouped_layout` are the kernel's own variables."""
+        """Write the scheduler's call. M, N, K and `grouped_layout` stand for the kernel's own variables."""
         gemm, kernel = grid.gemm, grid.kernel
         forms = {"Batched": gemm.batch > 1, "MGrouped": gemm.group_rows, "KGrouped": gemm.group_depths}
         form = "".join(name for name, applies in forms.items() if applies)

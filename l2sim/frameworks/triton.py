@@ -1,16 +1,16 @@
-"""triton-ascend's two matmuls. Read from triton-lang/triton-ascend at a84b1eb5.
+"""triton-ascend's tutorial 05, and the rules that it shares with tutorial 13 in triton_diagonal.py.
 
-Tutorial 05 starts one program for each tile, and its vector cores round and store C. Tutorial 13 is another
-kernel: it starts one program for each core, walks diagonals, and computes its addresses for dense tensors.
-Both are in third_party/ascend/tutorials. The compiler behind them, BiShengIR, was not read, so the depth of
-a cube step is assumed. The limits on a tile are those that its release 1.2.0 reports for A2 when it plans
-memory. The 950 is assumed to need only that a tile fits L1 and L0C.
+Tutorial 05 starts one program for each tile, and its vector cores round and store C. Both tutorials were read
+from third_party/ascend/tutorials in triton-lang/triton-ascend at a84b1eb5. The compiler behind them,
+BiShengIR, was not read, so the depth of a cube step is assumed. The limits on a tile are those that its
+release 1.2.0 reports for A2 when it plans memory. The 950 is assumed to need only that a tile fits L1 and
+L0C.
 """
 
-import json
 from collections.abc import Iterator, Mapping
 
-from l2sim.frameworks.framework import Code, Faults, scaled_depths
+from l2sim.base.notes import Note
+from l2sim.frameworks.framework import Code, Faults, Framework, scaled_depths
 from l2sim.frameworks.upstream import A2, A5, FLOATS, Upstream
 from l2sim.hardware import Soc
 from l2sim.problems import Gemm, Kernel
@@ -19,12 +19,18 @@ from l2sim.schedules.bands import MGroup, RowMajor, Triton
 from l2sim.schedules.l2_blocks import Diagonal
 from l2sim.schedules.schedule import Grid, Schedule, width_of
 
-_MAX_PROGRAMS = 65535  # of one launch
+_MAX_PROGRAMS = 65535  # One launch can start this many programs.
 _MAX_OFFSET = 2**31  # Both tutorials compute offsets in int32.
 _TYPE_NAMES = {"fp16": "float16", "bf16": "bfloat16", "fp32": "float32", "int32": "int32"}
 
 
-class _Tutorial(Upstream):
+def framework_for(gemm: Gemm, kernel: Kernel, soc: Soc) -> Framework:
+    return _TUTORIAL_05
+
+
+class Tutorial(Upstream):
+    """What both of triton-ascend's matmul tutorials take, and how their constants are written."""
+
     chips = (A2, A5)
     types: Mapping[str, tuple[str, ...]] = dict.fromkeys(FLOATS, FLOATS) | {"int8": ("int32",)}
     pipeline: Mapping[str, tuple[object, ...]] = {"buffers": (1, 2), "unit_flag": (False, True)}
@@ -43,20 +49,22 @@ class _Tutorial(Upstream):
 
     @staticmethod
     def _config(grid: Grid, prefix: str, **more: object) -> str:
-        """The compiler's options go in the same dictionary as the kernel's constants."""
+        """Write a `triton.Config`. It holds the compiler's options as well as the kernel's constants."""
         kernel = grid.kernel
         values = {f"{prefix}_{axis.upper()}": getattr(kernel, f"tile_{axis}") for axis in "mnk"} | more
         if kernel.buffers != _usual_buffers(grid.soc):
             values["multibuffer"] = kernel.buffers > 1
         if kernel.unit_flag:
             values["unit_flag"] = True
-        return (
-            f"triton.Config({{{', '.join(f'{json.dumps(key)}: {value}' for key, value in values.items())}}})"
-        )
+        entries = ", ".join(f'"{key}": {value}' for key, value in values.items())
+        return "triton.Config({" + entries + "})"
 
     @staticmethod
     def _type_lines(gemm: Gemm, stored: str, allocated: str) -> Iterator[str]:
-        """The tutorials name the types of the sums and of C in their source."""
+        """Yield comments that say which types to change in the tutorial's source.
+
+        As published, its kernel stores C as `stored`, and its wrapper allocates C as `allocated`.
+        """
         if (name := _TYPE_NAMES.get(gemm.output_dtype)) is None:
             return
         if gemm.output_dtype != stored:
@@ -67,18 +75,18 @@ class _Tutorial(Upstream):
 
 
 def _usual_buffers(soc: Soc) -> int:
-    """The compiler's option `multibuffer` is off by default on the 950."""
+    """Return the default number of L1 buffers. The compiler's option `multibuffer` is off on the 950."""
     return 1 if soc.family == A5 else 2
 
 
-class _Grouped(_Tutorial):
+class _Tutorial05(Tutorial):
     title = "triton-ascend's tutorial 05"
     a_layouts = ("mk", "km")
     b_layouts = ("kn", "nk")
     takes_pitches = True
 
     def usual_settings(self, gemm: Gemm, kernel: Kernel, soc: Soc) -> dict[str, object]:
-        """The tile is the larger of the two between which the tutorial's autotuner chooses."""
+        """Take the larger of the two tiles between which the tutorial's autotuner chooses."""
         tile = {"tile_m": 128, "tile_n": 128, "tile_k": 128, "b_depth_ratio": 1}
         return super().usual_settings(gemm, kernel, soc) | tile | {"finished_by": VECTOR}
 
@@ -90,7 +98,7 @@ class _Grouped(_Tutorial):
 
     @staticmethod
     def _launched(schedule: Schedule, grid: Grid) -> Schedule:
-        """An operand can stay in L1 only if each core runs one program."""
+        """Make the order persistent if an operand stays in L1, which needs one program for each core."""
         return schedule.replace(persistent=bool(grid.kernel.resident))
 
     def native(self, grid: Grid, schedule: Schedule) -> Schedule | None:
@@ -100,22 +108,25 @@ class _Grouped(_Tutorial):
             return Triton(schedule.width)
         return schedule if isinstance(schedule, Triton) and not schedule.persistent else None
 
-    def _lacks(self, schedule: Schedule) -> str:
+    def _order_fault(self, schedule: Schedule) -> str:
         if isinstance(schedule, Diagonal):
             return "the diagonal order needs tutorial 13 in its place, which is --kernel triton-diagonal"
         if isinstance(schedule, Triton):
             return "a persistent order needs a loop over tiles in the kernel, and one program for each core"
-        return super()._lacks(schedule)
+        return super()._order_fault(schedule)
 
     def size_faults(self, grid: Grid) -> Faults:
         faults = super().size_faults(grid)
         if grid.tiles > _MAX_PROGRAMS:
-            faults["programs"] = f"a launch can have {_MAX_PROGRAMS:,} programs, and this has {grid.tiles:,}"
+            template = "a launch can have {most:,} programs, and this has {programs:,}"
+            faults["programs"] = Note("many-programs", template, most=_MAX_PROGRAMS, programs=grid.tiles)
         gemm, kernel = grid.gemm, grid.kernel
-        sides = {"A as km": kernel.tile_m * (gemm.a_layout == "km")}
-        sides["B as nk"] = kernel.tile_n * (gemm.b_layout == "nk")
-        for operand, side in sides.items():
-            if grid.soc.family == A2 and side * kernel.tile_k * gemm.input_bits // 8 > grid.soc.ub_size_bytes:
+        for operand, is_transposed, side in (
+            ("A as km", gemm.a_layout == "km", kernel.tile_m),
+            ("B as nk", gemm.b_layout == "nk", kernel.tile_n),
+        ):
+            panel_bytes = side * kernel.tile_k * gemm.input_bits // 8
+            if is_transposed and grid.soc.family == A2 and panel_bytes > grid.soc.ub_size_bytes:
                 faults["transpose"] = f"the compiler transposes {operand} in UB, which cannot hold its panel"
         return faults
 
@@ -132,31 +143,4 @@ class _Grouped(_Tutorial):
         return f"Launch one program for each tile, as the tutorial does: a grid of {grid.tiles:,}."
 
 
-class _Diagonal(_Tutorial):
-    title = "triton-ascend's tutorial 13"
-    b_layouts = ("kn",)
-    caveat = "Tutorial 13 declares M, N and K as constexpr, so Triton compiles a kernel again for each shape."
-
-    def default(self, grid: Grid) -> Schedule:
-        return Diagonal()
-
-    def orders(self, grid: Grid) -> Iterator[Schedule]:
-        return Diagonal.variants(grid)
-
-    def native(self, grid: Grid, schedule: Schedule) -> Schedule | None:
-        """A grid that is smaller than one block is walked row by row."""
-        if isinstance(schedule, RowMajor):
-            return Diagonal(min(grid.tiles_m, grid.tiles_n) + 1)
-        return schedule if isinstance(schedule, Diagonal) else None
-
-    def _code(self, grid: Grid, schedule: Schedule) -> Code:
-        threshold = width_of(schedule)
-        config = self._config(grid, "BLOCK", BLOCK_TRESHHOLD=threshold)  # The spelling is upstream's.
-        lines = (config, *self._type_lines(grid.gemm, "bf16", grid.gemm.dtype))
-        return Code(config, config, lines, f"BLOCK_TRESHHOLD {threshold}")
-
-    def launch(self, grid: Grid, schedule: Schedule, cores: int) -> str:
-        return f"Launch one program for each core, as the tutorial does: a grid of num_cores = {grid.cores}."
-
-
-TUTORIAL_05, TUTORIAL_13 = _Grouped(), _Diagonal()
+_TUTORIAL_05 = _Tutorial05()

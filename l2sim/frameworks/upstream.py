@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 
+from l2sim.base.notes import Note
 from l2sim.frameworks.framework import CHIP, ORDER, Faults, Framework, as_bands, scaled_depths
 from l2sim.hardware import Soc
 from l2sim.problems import Gemm, Kernel
@@ -9,24 +10,25 @@ from l2sim.problems.kernel import overflows_l0
 from l2sim.schedules.bands import MGroup, NGroup
 from l2sim.schedules.schedule import Grid, Schedule
 
-A2, A5 = "a2", "a5"
+A2, A5 = "a2", "a5"  # These are values of `Soc.family`. A3 counts as A2, and A5 is the 950.
 FLOATS = ("fp16", "bf16", "fp32")
 _CHIP_NAMES = {A2: "A2 and A3", A5: "the 950"}
-# For each setting of the pipeline: the value that a plain kernel has, and the words for any other.
+# Each setting of the pipeline has the value that a plain kernel has, and the fault that any other value is.
 _PIPELINE: dict[str, tuple[object, str]] = {
-    "buffers": (2, "it cannot have {} L1 buffers"),
-    "l0_buffers": (2, "it cannot have {} L0 buffers"),
-    "accumulators": (1, "it cannot have {} accumulators"),
-    "a_depth_ratio": (1, "it cannot have a_depth_ratio = {}"),
-    "b_depth_ratio": (1, "it cannot have b_depth_ratio = {}"),
+    "buffers": (2, "it cannot have {value} L1 buffers"),
+    "l0_buffers": (2, "it cannot have {value} L0 buffers"),
+    "accumulators": (1, "it cannot have {value} accumulators"),
+    "a_depth_ratio": (1, "it cannot have a_depth_ratio = {value}"),
+    "b_depth_ratio": (1, "it cannot have b_depth_ratio = {value}"),
     "acc_wall": ("hard", "it does not cut tiles up"),
     "resident": (None, "it keeps no operand resident in L1"),
     "bypass": ((), "it cannot bypass L2"),
     "split_k": (1, "it has no split-K"),
-    "shuffle_k": (False, "it cannot have shuffle_k = {}"),
-    "preload": (False, "it cannot have preload = {}"),
-    "unit_flag": (False, "it cannot have unit_flag = {}"),
+    "shuffle_k": (False, "it cannot have shuffle_k = {value}"),
+    "preload": (False, "it cannot have preload = {value}"),
+    "unit_flag": (False, "it cannot have unit_flag = {value}"),
 }
+# These are the fields of a Gemm that a kernel may not support, each with the words that follow "it has no".
 _FEATURES = {
     "batch": "batches",
     "group_rows": "groups of rows",
@@ -38,15 +40,24 @@ _FEATURES = {
 
 
 class Upstream(Framework):
-    """A published kernel. What it builds is what needs no change but to its constants and types."""
+    """A published kernel. A choice builds if it needs no change except to the kernel's constants and types.
+
+    Attributes:
+        chips: The families of chips that it is written for.
+        types: For each type of input that it takes, the types of output that it can give.
+        features: The keys of `_FEATURES` that it supports, such as "batch" or "bias".
+        takes_pitches: Whether its tensors' rows may be padded.
+        pipeline: The values that it allows for each setting in which it is not the plain kernel of
+            `_PIPELINE`.
+    """
 
     chips: tuple[str, ...] = (A2,)
-    types: Mapping[str, tuple[str, ...]] = {"fp16": ("fp16",)}  # the outputs for each type of input
+    types: Mapping[str, tuple[str, ...]] = {"fp16": ("fp16",)}
     a_layouts: tuple[str, ...] = ("mk",)
     b_layouts: tuple[str, ...] = ("nk",)
-    features: tuple[str, ...] = ()  # the keys of _FEATURES that it has
+    features: tuple[str, ...] = ()
     takes_pitches = False
-    pipeline: Mapping[str, tuple[object, ...]] = {}  # the settings in which it is not a plain kernel
+    pipeline: Mapping[str, tuple[object, ...]] = {}
 
     def usual_settings(self, gemm: Gemm, kernel: Kernel, soc: Soc) -> dict[str, object]:
         return scaled_depths(gemm, kernel)
@@ -62,16 +73,17 @@ class Upstream(Framework):
         if "dtype" in faults and grid.gemm.b_bits != grid.gemm.input_bits:
             faults = {key: faults[key] for key in faults if key not in ("b_depth_ratio", "l0_depth")}
         if self.native(grid, schedule) is None:
-            faults[ORDER] = self._lacks(schedule)
+            faults[ORDER] = self._order_fault(schedule)
         return faults
 
-    def _lacks(self, schedule: Schedule) -> str:
-        return f"it has no order {schedule}"
+    def _order_fault(self, schedule: Schedule) -> str:
+        """Return the fault for an order that the framework does not have."""
+        return Note("no-such-order", "it has no order {schedule}", schedule=schedule.as_note())
 
     def _problem_faults(self, gemm: Gemm, soc: Soc) -> Faults:
         faults = {}
         if soc.family not in self.chips:
-            faults[CHIP] = f"it is written for {' and for '.join(map(_CHIP_NAMES.__getitem__, self.chips))}"
+            faults[CHIP] = "it is written for " + " and for ".join(_CHIP_NAMES[chip] for chip in self.chips)
         if gemm.dtype not in self.types:
             faults["dtype"] = f"it takes only {_either(tuple(self.types))}"
         elif gemm.output_dtype not in (outputs := self.types[gemm.dtype]):
@@ -88,27 +100,27 @@ class Upstream(Framework):
 
     def _pipeline_faults(self, grid: Grid) -> Faults:
         limits, values = self.limits, {key: getattr(grid.kernel, key) for key in _PIPELINE}
-        return {
-            key: _PIPELINE[key][1].format(str(value).lower())
-            for key, value in values.items()
-            if value not in limits[key]
-        }
+        return {key: _setting_fault(key, value) for key, value in values.items() if value not in limits[key]}
 
     def size_faults(self, grid: Grid) -> Faults:
         """Check the tile. Every kernel needs whole blocks of the cube, and steps that fit L0A and L0B."""
         kernel, multiple = grid.kernel, self._side_multiple(grid)
-        faults = {
-            alignment_of(key): f"{key} = {side} must be a multiple of {multiple}"
+        template = "{key} = {side} must be a multiple of {multiple}"
+        faults: Faults = {
+            alignment_of(key): Note("misaligned-side", template, key=key, side=side, multiple=multiple)
             for key in ("tile_m", "tile_n", "tile_k")
             if (side := getattr(kernel, key)) % multiple
         }
         if kernel.step_depth % multiple:
-            faults["step"] = f"the cube's step, {kernel.step_depth}, must be a multiple of {multiple}"
+            template = "the cube's step, {step}, must be a multiple of {multiple}"
+            faults["step"] = Note("misaligned-step", template, step=kernel.step_depth, multiple=multiple)
         elif overflows_l0(grid.gemm, kernel, grid.soc):
-            faults["step"] = f"two steps that are {kernel.step_depth} deep do not fit L0A or L0B"
+            template = "two steps that are {step} deep do not fit L0A or L0B"
+            faults["step"] = Note("deep-step", template, step=kernel.step_depth)
         return faults
 
     def _side_multiple(self, grid: Grid) -> int:
+        """Return the number of which every side of a tile must be a multiple."""
         return grid.soc.cube_edge
 
 
@@ -125,22 +137,38 @@ class Swizzled(Upstream):
 
 
 def direction_of(schedule: Schedule) -> int:
+    """Return the swizzle's direction: 1 for bands of columns, and 0 for bands of rows."""
     return int(isinstance(schedule, NGroup))
 
 
 def alignment_of(axis: str) -> str:
-    """Return the key of the fault that this side is misaligned. The axis's own key is for not dividing."""
+    """Return the key in Faults which says that a side of the tile, such as "tile_m", is misaligned.
+
+    The key "tile_m" itself says that the side does not divide M.
+    """
     return f"{axis}_alignment"
 
 
 def ragged_edges(grid: Grid, **multiples: int) -> Faults:
-    """For a kernel without masks. `multiples` has what each of `m`, `n` and `k` must be divisible by."""
+    """Return the faults of a kernel that cannot mask the edges of C or K.
+
+    For example, `ragged_edges(grid, m=128)` finds a fault unless M is divisible by 128.
+    """
+    template = "{axis} = {size} must be divisible by {multiple}"
     return {
-        f"tile_{axis}": f"{axis.upper()} = {size} must be divisible by {multiple}"
+        f"tile_{axis}": Note("ragged-edge", template, axis=axis.upper(), size=size, multiple=multiple)
         for axis, multiple in multiples.items()
         if (size := getattr(grid.gemm, axis)) % multiple
     }
 
 
+def _setting_fault(key: str, value: object) -> str:
+    _, template = _PIPELINE[key]
+    if "{value}" not in template:
+        return template
+    return Note(f"fixed-{key}", template, value=str(value).lower() if isinstance(value, bool) else value)
+
+
 def _either(names: tuple[str, ...]) -> str:
+    """Join the names as in "fp16, bf16 or fp32"."""
     return " or ".join(filter(None, [", ".join(names[:-1]), names[-1]]))

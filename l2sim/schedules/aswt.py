@@ -1,4 +1,9 @@
-"""The Ascend 950's adaptive sliding window, which cuts up the tiles of a part-filled last round."""
+"""The Ascend 950's adaptive sliding window (ASWT), which CANN and CATLASS both use.
+
+It walks zigzag bands of rows. The cores take the tiles in rounds, one each. If the last round has too few
+tiles for all the cores, its tiles, which are called the tail, are cut into pieces so that more cores have
+work.
+"""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -13,11 +18,13 @@ from l2sim.problems import EXTENT, ceil_div
 from l2sim.schedules.bands import band_walk
 from l2sim.schedules.schedule import Bounds, Grid, Order, Schedule
 
-_SHORTEST_ROW_BITS = 128 * 8
+_SHORTEST_ROW_BITS = 128 * 8  # CANN stops cutting a side that is contiguous in memory at this length.
 
 
 @dataclass(frozen=True)
 class Aswt(Schedule):
+    """Zigzag bands of `window` rows, with each tile of the tail cut into `split_m` by `split_n` pieces."""
+
     family = "aswt"
     window: int | None = setting(optional(EXTENT), "tile rows in a band; leftover rows join the last", None)
     split_m: int | None = setting(optional(EXTENT), "pieces down each tile of the last round", None)
@@ -28,11 +35,12 @@ class Aswt(Schedule):
 
     def resolve(self, grid: Grid) -> Schedule:
         cores, tail = grid.cores, _tail_tiles(grid)
+        # By default, the window is the shorter side of the squarest rectangle that the cores make.
         window = self.window or max(d for d in range(1, isqrt(cores) + 1) if cores % d == 0)
         given = self.split_m or self.split_n
         if self.tail == "catlass" and not given:
             return self.replace(window=window)  # Its kernel applies the rule anew to each problem.
-        split_m, split_n = (self.split_m or 1, self.split_n or 1) if given else _choose_split(grid)
+        split_m, split_n = (self.split_m or 1, self.split_n or 1) if given else _cann_split(grid)
         if split_m * split_n * tail > cores:
             raise InputError(
                 f"split_m={split_m} and split_n={split_n} cut the last {tail} tiles into "
@@ -50,11 +58,11 @@ class Aswt(Schedule):
         if tail == 0 or split_m * split_n == 1:
             return Order(m, n)
         # Upstream makes no more pieces than the bottom-right tile can fill.
-        last_rows = (grid.rows - 1) % grid.kernel.tile_m + 1
-        last_columns = (grid.gemm.n - 1) % grid.kernel.tile_n + 1
+        last_rows, last_columns = _last_tile_sides(grid)
         down = ceil_div(last_rows, ceil_div(last_rows, split_m))
         across = ceil_div(last_columns, ceil_div(last_columns, split_n))
 
+        # List each tile of the tail once for each of its pieces, and then narrow each copy to its piece.
         whole = grid.tiles - tail
         tile, piece = np.divmod(np.arange(tail * down * across), down * across)
         item = np.append(np.arange(whole), whole + tile)
@@ -81,20 +89,26 @@ class Aswt(Schedule):
 
 
 def _tail_tiles(grid: Grid) -> int:
+    """Count the tiles of a part-filled last round. With batches or groups, no tile is cut, so it is 0."""
     return grid.tiles % grid.cores if grid.gemm.is_plain else 0
 
 
+def _last_tile_sides(grid: Grid) -> tuple[int, int]:
+    """Return the rows and columns of the bottom-right tile, which may be smaller than the others."""
+    return (grid.rows - 1) % grid.kernel.tile_m + 1, (grid.gemm.n - 1) % grid.kernel.tile_n + 1
+
+
 def _catlass_split(grid: Grid) -> tuple[int, int]:
-    """Share the idle cores out as evenly as the sides of the bottom-right tile allow."""
+    """Return CATLASS's pieces down and across: as many and as even as the cores and the last tile allow."""
     pieces = grid.cores // (_tail_tiles(grid) or grid.cores)
-    down = min(pieces, (grid.rows - 1) % grid.kernel.tile_m + 1)
-    across = min(pieces, (grid.gemm.n - 1) % grid.kernel.tile_n + 1)
+    down, across = (min(pieces, side) for side in _last_tile_sides(grid))
     while down * across > pieces:
         down, across = (down - 1, across) if down >= across else (down, across - 1)
     return down, across
 
 
-def _choose_split(grid: Grid) -> tuple[int, int]:
+def _cann_split(grid: Grid) -> tuple[int, int]:
+    """Return CANN's pieces down and across. It adds one on each axis in turn, while idle cores remain."""
     gemm, kernel, tail = grid.gemm, grid.kernel, _tail_tiles(grid)
 
     def is_short(side: int, parts: int) -> bool:

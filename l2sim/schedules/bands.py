@@ -1,4 +1,12 @@
-"""Row-major order, and the banded orders of pto-isa, CATLASS, huawei-csl, Triton and CUTLASS."""
+"""Row-major order, and the banded orders of pto-isa, CATLASS, huawei-csl, Triton and CUTLASS.
+
+A band is a few neighbouring columns, or rows, of tiles. One band is finished before the next begins, so that
+the strips of the input that it uses stay in L2. Zigzag bands of two columns visit a 3 x 4 grid in this order:
+
+     0  1 10 11
+     2  3  8  9
+     4  5  6  7
+"""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -11,27 +19,35 @@ from l2sim.problems import EXTENT, Ints, ceil_div
 from l2sim.schedules.budget import budget_of
 from l2sim.schedules.schedule import Grid, Order, Schedule, row_major
 
-_MAX_GRID_Y = 65535  # of a CUDA launch
+_MAX_GRID_Y = 65535  # A CUDA launch has at most this many blocks along y.
 
 
 def band_walk(
     banded: int, swept: int, width: int, serpentine: bool, widen_last: bool = False
 ) -> tuple[Ints, Ints]:
-    """Cut one axis into bands of `width`, and sweep each band along the other axis.
+    """Cut one axis of a grid into bands, and sweep each band along the other axis.
 
-    Returns the coordinates on the banded axis and on the swept one. Leftover cells make a narrow
-    last band or, with `widen_last`, join the last full one.
+    Args:
+        banded: The number of cells on the axis that is cut into bands.
+        swept: The number of cells on the other axis.
+        width: The number of cells across a band.
+        serpentine: Whether every other band is swept backwards.
+        widen_last: Whether leftover cells join the last full band, rather than make a narrow one.
+
+    Returns:
+        Each cell's coordinates on the banded axis and on the swept axis, in the order of the walk.
     """
     width = min(width, banded)
     bands = banded // width if widen_last else ceil_div(banded, width)
     last_width = banded - (bands - 1) * width
     along, across = np.empty((2, banded * swept), np.int64)
-    full = (bands - 1) * width * swept
-    for part, first, count, cells in (
-        (slice(full), 0, bands - 1, width),
-        (slice(full, None), bands - 1, 1, last_width),
+    cells_before_last = (bands - 1) * width * swept
+    # All bands but the last are equally wide, so they are filled together. The last is filled alone.
+    for part, first_band, count, cells in (
+        (slice(cells_before_last), 0, bands - 1, width),
+        (slice(cells_before_last, None), bands - 1, 1, last_width),
     ):
-        band = np.arange(first, first + count)[:, None, None]
+        band = np.arange(first_band, first_band + count)[:, None, None]
         step = np.arange(swept)[:, None]
         across[part].reshape(count, swept, cells)[:] = band * width + np.arange(cells)
         backwards = serpentine & (band % 2 == 1)
@@ -45,6 +61,8 @@ def _bands_in_words(width: int | None, axis: str, zigzag: bool) -> str:
 
 @dataclass(frozen=True)
 class RowMajor(Schedule):
+    """One row of tiles after another, with no swizzle."""
+
     family = "row-major"
 
     def order(self, grid: Grid) -> Order:
@@ -99,7 +117,7 @@ class MGroup(Schedule):
 
 @dataclass(frozen=True)
 class Triton(Schedule):
-    """Bands of rows, each swept along N in the same direction."""
+    """Triton's grouped order: bands of rows, each swept along N in the same direction."""
 
     family = "triton"
     group_m: int = setting(EXTENT, "tile rows in a band: GROUP_SIZE_M", 8)
@@ -108,7 +126,8 @@ class Triton(Schedule):
     def order(self, grid: Grid) -> Order:
         m, n = band_walk(grid.tiles_m, grid.tiles_n, self.group_m, serpentine=False)
         if self.persistent:
-            # That tutorial takes the row from the global item number, which rotates a short last band.
+            # Triton's persistent tutorial takes the row from the item's number in the whole grid, and not
+            # in its band. That rotates the rows of a short last band.
             top = m // self.group_m * self.group_m
             m = top + np.arange(grid.tiles) % np.minimum(self.group_m, grid.tiles_m - top)
         return Order(m, n)
@@ -132,9 +151,10 @@ class Triton(Schedule):
 
 @dataclass(frozen=True)
 class Cutlass(Schedule):
-    """Straight bands, by CUTLASS's cluster launch control on NVIDIA GPUs.
+    """Straight bands, as CUTLASS's cluster launch control makes them on NVIDIA GPUs.
 
-    Tiles that do not fill a whole square of the swizzle keep their raster order.
+    The swizzle rearranges squares of `max_swizzle` by `max_swizzle` tiles. Tiles that do not fill a whole
+    square keep their raster order.
     """
 
     family = "cutlass"

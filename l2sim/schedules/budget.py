@@ -1,4 +1,7 @@
-"""pto-isa's rule for swizzleCountN: how many strips of B fit a share of L2 beside one strip of A."""
+"""pto-isa's rule for swizzleCountN: how many strips of B fit a share of L2 beside one strip of A.
+
+A strip is all of K for one row of tiles in A, or for one column of tiles in B.
+"""
 
 from dataclasses import dataclass
 
@@ -23,7 +26,7 @@ class Budget:
     k: int
     l2_size_bytes: int
     element_bits: int = 16
-    b_bits: int | None = None  # where B's elements are narrower than A's
+    b_bits: int | None = None  # None means that B's elements are as wide as A's.
 
     @property
     def a_strip_bytes(self) -> int:
@@ -35,6 +38,7 @@ class Budget:
 
     @property
     def safety_ratio(self) -> float:
+        """The share of L2 that the rule lets the strips fill."""
         return LARGE_STRIP_SAFETY_RATIO if self.b_strip_bytes >= LARGE_STRIP_BYTES else SAFETY_RATIO
 
     @property
@@ -52,13 +56,29 @@ class Budget:
 
 
 def recipe_width(*, n: int, k: int, l2_size_bytes: int | None, tile_m: int = 128, tile_n: int = 256) -> int:
-    """pto-isa's swizzleCountN for 16-bit inputs. It is 1 if the size of L2 is unknown."""
+    """Return the swizzleCountN that pto-isa's rule gives for 16-bit inputs.
+
+    Args:
+        n: The columns of C.
+        k: The depth of the product.
+        l2_size_bytes: The size of L2, or None if it is unknown.
+        tile_m: The rows of a tile.
+        tile_n: The columns of a tile.
+
+    Returns:
+        The width of a band in tiles, from 1 to 5. It is 1 if the size of L2 is unknown.
+
+    Raises:
+        InputError: If a size is not a whole number in its allowed range.
+    """
     for name, value in (("n", n), ("k", k), ("tile_m", tile_m), ("tile_n", tile_n)):
         EXTENT.parse(name, value)
-    return Budget(tile_m, tile_n, n, k, integer(0, 2**62).parse("l2_size_bytes", l2_size_bytes or 0)).width
+    size_bytes = integer(0, 2**62).parse("l2_size_bytes", l2_size_bytes or 0)
+    return Budget(tile_m, tile_n, n, k, size_bytes).width
 
 
 def budget_of(gemm: Gemm, kernel: Kernel, soc: Soc) -> Budget:
+    """Return the rule's arithmetic for this problem. With groups along K, the deepest group counts."""
     depth = max(gemm.group_depths or (gemm.k,))
     return Budget(
         kernel.tile_m, kernel.tile_n, gemm.n, depth, soc.l2_size_bytes, gemm.input_bits, gemm.b_bits

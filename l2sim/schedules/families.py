@@ -1,4 +1,8 @@
-"""Choosing a schedule: a family by name, with its parameters; or a user's own order, as a plain function."""
+"""Turns what a caller gives as `schedule` into a Schedule.
+
+That may be a family's name with its parameters, such as "n-group:width=4". It may also be the user's own
+order, as a function or as "FILE.py:function".
+"""
 
 import inspect
 import re
@@ -23,13 +27,13 @@ from l2sim.schedules.tasks import Ranges, Sawtooth, Sections
 from l2sim.schedules.tilelang import TileLang
 
 OrderFunction = Callable[..., Iterable[Any]]
-_FORMS = "it must return (m, n) pairs of whole numbers, or one list of such pairs for each core"
-# A row of a file holds this while it names no order. Its kernel's own order then takes the place of it.
+_WHAT_TO_RETURN = "it must return (m, n) pairs of whole numbers, or one list of such pairs for each core"
+# This stands for the order of a file's row that names none. It is later replaced by the kernel's own order.
 DEFAULT_SCHEDULE: str = Default(NGroup.family)
-# Where two families give the same order, a search names the earlier one.
-_KNOWN = (NGroup, MGroup, RowMajor, Spmd, TileLang, Triton, Diagonal, MatMulV3, L2Split, Aswt, Cutlass)
-FAMILIES: dict[str, type[Schedule]] = {family.family: family for family in _KNOWN}
-# These are only for attention and a user's own kernel.
+# Register a new family here. Where two families give the same order, a search names the earlier one.
+_REGISTERED = (NGroup, MGroup, RowMajor, Spmd, TileLang, Triton, Diagonal, MatMulV3, L2Split, Aswt, Cutlass)
+FAMILIES: dict[str, type[Schedule]] = {family.family: family for family in _REGISTERED}
+# These families cannot order a GEMM. They serve attention and other grids of tasks.
 TASK_FAMILIES: dict[str, type[Schedule]] = {family.family: family for family in (Ranges, Sections, Sawtooth)}
 
 ScheduleLike = str | Schedule | OrderFunction
@@ -37,7 +41,11 @@ ScheduleLike = str | Schedule | OrderFunction
 
 @dataclass(frozen=True)
 class Custom(Schedule):
-    """`function(tiles_m, tiles_n)`, which is also passed `cores` if it has a parameter of that name."""
+    """An order that the user wrote as a function. `label` names it in results.
+
+    It is called as `function(tiles_m, tiles_n)`, and is also passed `cores` if it has a parameter of that
+    name. It returns (m, n) pairs, or one list of such pairs for each core.
+    """
 
     family = "custom"
     function: OrderFunction = field(hash=False)
@@ -56,17 +64,20 @@ class Custom(Schedule):
         except Exception as error:
             raise InputError(f"schedule {self} failed: {type(error).__name__}: {error}") from error
         if len(lists) > grid.cores:
-            raise InputError(f"schedule {self} returned {len(lists)} lists for {grid.cores} cores; {_FORMS}")
+            raise InputError(
+                f"schedule {self} returned {len(lists)} lists for {grid.cores} cores; {_WHAT_TO_RETURN}"
+            )
         m, n = np.concatenate([self._pairs(tiles) for tiles in lists]).T
         return Order(m, n, np.repeat(np.arange(len(lists)), list(map(len, lists))) if per_core else None)
 
     def _pairs(self, tiles: Any) -> Ints:
+        """Return the tiles as an array with two columns. Raises InputError if they are anything else."""
         try:
             pairs = np.array(tiles) if len(tiles) else np.empty((0, 2), np.int64)
-        except ValueError:
+        except ValueError:  # The entries have unequal lengths.
             pairs = np.empty(0)
         if pairs.shape[1:] != (2,) or pairs.dtype.kind not in "iu":
-            raise InputError(f"schedule {self} returned something other than tiles; {_FORMS}")
+            raise InputError(f"schedule {self} returned something other than tiles; {_WHAT_TO_RETURN}")
         return pairs.astype(np.int64)
 
     def __str__(self) -> str:
@@ -79,15 +90,17 @@ def _listed(entries: Iterable[Any]) -> Any:
 
 
 def _is_pair(entry: Any) -> bool:
+    """Return whether this entry is meant as one tile, rather than as a core's list of tiles."""
     return np.isscalar(entry) or (hasattr(entry, "__len__") and np.isscalar(next(iter(entry), None)))
 
 
 def is_function(schedule: Schedule) -> bool:
-    """Whether it is a user's own, which may be edited and keep its name."""
+    """Return whether the order is a user's function, which may be edited and still keep its name."""
     return isinstance(schedule.tasks if isinstance(schedule, Sawtooth) else schedule, Custom)
 
 
 def family_named(name: str) -> type[Schedule]:
+    """Return the family with this name. Raises InputError if there is none."""
     family = (FAMILIES | TASK_FAMILIES).get(name.strip().lower().replace("_", "-"))
     if family is None:
         raise unknown("schedule", name, FAMILIES | TASK_FAMILIES)
@@ -95,24 +108,25 @@ def family_named(name: str) -> type[Schedule]:
 
 
 def parse_schedule(text: str) -> Schedule:
-    """A built-in schedule from "NAME[:key=value,...]". This never runs code, so files may use it."""
+    """Return the built-in schedule "NAME[:key=value,...]". This never runs code, so files may use it."""
     name, _, parameters = text.partition(":")
-    if family_named(name) is Sawtooth:
-        return _back_and_forth(parse_schedule(parameters.strip() or DEFAULT_SCHEDULE))
-    return family_named(name).from_keys(parse_assignments(filter(str.strip, parameters.split(","))))
+    family = family_named(name)
+    if family is Sawtooth:
+        return _as_sawtooth(parse_schedule(parameters.strip() or DEFAULT_SCHEDULE))
+    return family.from_keys(parse_assignments(filter(str.strip, parameters.split(","))))
 
 
 def spelt_out(text: str | None) -> str:
-    """Check a schedule's text, and return it as l2sim spells it. One that was left out stays so."""
+    """Check a schedule's text, and return it as l2sim spells it. No text gives `DEFAULT_SCHEDULE`."""
     return DEFAULT_SCHEDULE if text is None or isinstance(text, Default) else str(parse_schedule(text))
 
 
-def _back_and_forth(tasks: Schedule) -> Schedule:
+def _as_sawtooth(tasks: Schedule) -> Schedule:
     return tasks if isinstance(tasks, Sawtooth) else Sawtooth(tasks)
 
 
 def as_schedule(schedule: ScheduleLike) -> Schedule:
-    """A schedule from a caller's argument, which may also be a function or "FILE.py:function"."""
+    """Return the Schedule for a caller's argument: a name, a function, "FILE.py:function" or a Schedule."""
     if isinstance(schedule, Schedule):
         return schedule
     if callable(schedule):
@@ -122,14 +136,17 @@ def as_schedule(schedule: ScheduleLike) -> Schedule:
             f"schedule is {schedule!r}; it must be text such as 'n-group:width=5', or a function"
         )
     if schedule.startswith(prefix := f"{Sawtooth.family}:") and ".py" in schedule:
-        return _back_and_forth(as_schedule(schedule.removeprefix(prefix)))
+        return _as_sawtooth(as_schedule(schedule.removeprefix(prefix)))
     if in_file := re.fullmatch(IN_A_FILE, schedule):
         return Custom.from_file(in_file[1], in_file[2] or "")
     return parse_schedule(schedule)
 
 
 def by_name(schedules: Iterable[Schedule]) -> dict[str, Schedule]:
-    """Each once. Two lambdas, or two functions from one factory, have one name, so the later is numbered."""
+    """Return the distinct schedules, by their text.
+
+    Different functions can share a name, as two lambdas do. The later one then gets a number after its name.
+    """
     named: dict[str, Schedule] = {}
     for schedule in schedules:
         if isinstance(schedule, Custom) and named.get(schedule.label, schedule) != schedule:

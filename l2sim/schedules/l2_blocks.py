@@ -1,4 +1,7 @@
-"""Orders that cut C into blocks for L2: MatMulV3, the Ascend C L2-split sample, and triton-ascend."""
+"""Orders that finish one block of tiles before the next, so that the block's inputs stay in L2.
+
+They are those of CANN's MatMulV3, of the L2-split sample of Ascend C, and of triton-ascend.
+"""
 
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator
@@ -15,12 +18,13 @@ from l2sim.problems import EXTENT, Ints, align, ceil_div
 from l2sim.schedules.bands import band_walk
 from l2sim.schedules.schedule import Grid, Order, Schedule, positions_in_runs, row_major
 
-_TRUSTED_BYTES = 100 * MIB
+# Upstream lets a block's tensors take 100 MiB. MatMulV3 scales that by the size of L2 over 192 MiB.
+_BLOCK_LIMIT_BYTES = 100 * MIB
 _REFERENCE_L2_BYTES = 192 * MIB
 
 
 class Blocks(NamedTuple):
-    """For each item of a blocked order: its block's corner and size, and its position in the block."""
+    """The items of a blocked order. Each has its block's corner and size, and its position in the block."""
 
     top: Ints
     left: Ints
@@ -79,13 +83,15 @@ class BlockSize(NamedTuple):
 
 @dataclass(frozen=True)
 class _Blocked(Schedule):
+    """An order whose block size is chosen by upstream's rule, unless the user gives it."""
+
     block_m: int | None = setting(optional(EXTENT), "tile rows in a block", None)
     block_n: int | None = setting(optional(EXTENT), "tile columns in a block", None)
 
     @staticmethod
     @abstractmethod
     def choose_block(grid: Grid) -> BlockSize:
-        """The block that upstream would choose for this grid."""
+        """Return the block that upstream would choose for this grid."""
 
     def resolve(self, grid: Grid) -> Schedule:
         if self.block_m and self.block_n:
@@ -110,7 +116,10 @@ class _Blocked(Schedule):
 
 @dataclass(frozen=True)
 class MatMulV3(_Blocked):
-    """The base kernel on A2 and A3. The operator has other kernels too, which are not modelled."""
+    """The order of MatMulV3's base kernel on A2 and A3: blocks that fit L2, visited in a zigzag.
+
+    The operator has other kernels too. frameworks/cann/matmul.py says when it takes them.
+    """
 
     family = "matmulv3"
     sharing: int = setting(integer(0, 2), "0: diagonals; 1: row runs; 2: column runs", 0, key="order")
@@ -127,21 +136,30 @@ class MatMulV3(_Blocked):
 
     @staticmethod
     def choose_block(grid: Grid) -> BlockSize:
+        """Return all of C if it fits, and otherwise the block in which the fewest cores share a strip."""
         gemm, kernel, cores = grid.gemm, grid.kernel, grid.cores
-        limit_bytes = grid.soc.l2_size_bytes / _REFERENCE_L2_BYTES * _TRUSTED_BYTES
+        limit_bytes = grid.soc.l2_size_bytes / _REFERENCE_L2_BYTES * _BLOCK_LIMIT_BYTES
 
-        def fits(x: int, y: int) -> bool:
-            return _footprint_bytes(x, y, gemm.k, gemm.input_bits, gemm.output_bits) <= limit_bytes
+        def fits(side: int, other_side: int) -> bool:
+            return (
+                _footprint_bytes(side, other_side, gemm.k, gemm.input_bits, gemm.output_bits) <= limit_bytes
+            )
 
         if fits(grid.rows, gemm.n):
             return BlockSize(grid.tiles_m, grid.tiles_n)
         along_m, along_n = (grid.rows, kernel.tile_m), (gemm.n, kernel.tile_n)
         n_is_outer = kernel.tile_n >= kernel.tile_m
         outer, inner = (along_n, along_m) if n_is_outer else (along_m, along_n)
-        awkward = gemm.a_layout == "km" if n_is_outer else gemm.b_layout != "nk"
-        many, few = (5, 4) if cores == 20 else (min(cores, 6), min(cores, 3))
-        xs, ys = _cuts(*outer, cores, many), _cuts(*inner, cores, few if awkward else many)
-        best = _least_shared(((sx, sy), (x, y)) for (sx, x), (sy, y) in product(xs, ys) if fits(x, y))
+        # Fewer cores may share a strip of the inner axis's input if that input's rows do not run along K.
+        inner_is_across_k = gemm.a_layout == "km" if n_is_outer else gemm.b_layout != "nk"
+        many_sharers, few_sharers = (5, 4) if cores == 20 else (min(cores, 6), min(cores, 3))
+        outer_cuts = _cuts(*outer, cores, many_sharers)
+        inner_cuts = _cuts(*inner, cores, few_sharers if inner_is_across_k else many_sharers)
+        best = _least_shared(
+            ((outer_sharers, inner_sharers), (outer_side, inner_side))
+            for (outer_sharers, outer_side), (inner_sharers, inner_side) in product(outer_cuts, inner_cuts)
+            if fits(outer_side, inner_side)
+        )
         if best is None:
             return BlockSize(min(4, grid.tiles_m), max(1, min(cores // 4, grid.tiles_n)), fits=False)
         rows, columns = best[::-1] if n_is_outer else best
@@ -153,6 +171,8 @@ class MatMulV3(_Blocked):
 
 @dataclass(frozen=True)
 class L2Split(_Blocked):
+    """The order of the L2-split sample of Ascend C: blocks that fit L2, each walked along its diagonals."""
+
     family = "l2-split"
 
     def in_words(self) -> str:
@@ -163,11 +183,15 @@ class L2Split(_Blocked):
 
     @staticmethod
     def choose_block(grid: Grid) -> BlockSize:
-        """Upstream's two slips are kept: every type counts as 16 bits, and tall tiles swap the sides."""
+        """Return the sample's block, with its two mistakes.
+
+        It counts every type as 16 bits. And unless a tile is wider than it is tall, it swaps a block's two
+        sides when it tests whether the block fits.
+        """
         tile_m, tile_n, cores = grid.kernel.tile_m, grid.kernel.tile_n, grid.cores
 
-        def fits(x: int, y: int) -> bool:
-            return _footprint_bytes(x, y, grid.gemm.k, 16, 16) <= _TRUSTED_BYTES
+        def fits(rows: int, columns: int) -> bool:
+            return _footprint_bytes(rows, columns, grid.gemm.k, 16, 16) <= _BLOCK_LIMIT_BYTES
 
         def sides(tiles: int, least: int) -> range:
             return range(min(cores, tiles), least - 1, -1)
@@ -179,23 +203,29 @@ class L2Split(_Blocked):
         if fits(grid.rows, grid.gemm.n):
             return whole
         if tile_n > tile_m:
-            tried = [(j, i, j, i) for i in sides(grid.tiles_n, 4) for j in sides(grid.tiles_m, 4)]
+            tried = product(sides(grid.tiles_n, 4), sides(grid.tiles_m, 4))
+            fitting = [(down, across) for across, down in tried if fits(down * tile_m, across * tile_n)]
         else:
-            tried = [(i, j, j, i) for i in sides(grid.tiles_m, 4) for j in sides(grid.tiles_n, 8)]
+            tried = product(sides(grid.tiles_m, 4), sides(grid.tiles_n, 8))
+            fitting = [(down, across) for down, across in tried if fits(across * tile_m, down * tile_n)]
         best = _least_shared(
-            ((sharers(grid.tiles_m, a), sharers(grid.tiles_n, b)), (a, b))
-            for a, b, tested_m, tested_n in tried
-            if fits(tested_m * tile_m, tested_n * tile_n)
+            ((sharers(grid.tiles_m, down), sharers(grid.tiles_n, across)), (down, across))
+            for down, across in fitting
         )
         return BlockSize(*best) if best else whole
 
 
 def _footprint_bytes(rows: int, columns: int, depth: int, input_bits: int, output_bits: int) -> int:
+    """Return the size of a block of C together with the strips of A and B that it needs."""
     return ((rows + columns) * depth * input_bits + rows * columns * output_bits) // 8
 
 
 def _cuts(extent: int, tile: int, cores: int, most_sharers: int) -> list[tuple[int, int]]:
-    """MatMulV3's block extents on one axis, each after the number of cores that would share a strip."""
+    """List the block sides that MatMulV3 tries on one axis.
+
+    Each entry has the number of cores that would share a strip in the last block, and then the side in
+    elements.
+    """
     cuts = []
     for least_tiles in range(cores, max(cores // most_sharers, 1) - 1, -1):
         size = align(ceil_div(extent, max(extent // (tile * least_tiles), 1)), tile)
@@ -206,7 +236,10 @@ def _cuts(extent: int, tile: int, cores: int, most_sharers: int) -> list[tuple[i
 
 
 def _least_shared(scored: Iterable[tuple[tuple[int, int], tuple[int, int]]]) -> tuple[int, int] | None:
-    """The first block, replaced by any later one that scores no higher on both axes."""
+    """Return the best of these (scores, block) pairs, as upstream finds it, or None if there are none.
+
+    The first block is kept, until a later one scores no higher on both axes and replaces it.
+    """
     kept_score, kept = (0, 0), None
     for score, block in scored:
         if kept is None or (score[0] <= kept_score[0] and score[1] <= kept_score[1]):
@@ -215,8 +248,12 @@ def _least_shared(scored: Iterable[tuple[tuple[int, int], tuple[int, int]]]) -> 
 
 
 def _cores_of_runs(cut: Blocks, cores: int) -> Ints:
-    """Cut each block's list into one run per core. The longer runs move on from block to block."""
-    done = np.arange(len(cut.position)) - cut.position
+    """Return each item's core, when each core takes one run of neighbouring items in every block.
+
+    With 7 items and 3 cores the runs are 0-2, 3-4 and 5-6. In the next block, the longer runs go to the cores
+    that come after those that last had them.
+    """
+    block_start = np.arange(len(cut.position)) - cut.position
     # Dealing gives each core the right number of tiles; sorting them within the block makes the runs.
-    keys: Ints = np.sort(done * cores + (done + cut.position) % cores)
+    keys: Ints = np.sort(block_start * cores + (block_start + cut.position) % cores)
     return keys % cores

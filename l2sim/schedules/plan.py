@@ -1,4 +1,8 @@
-"""The Plan: which core computes which part of the product, and in what order."""
+"""The Plan: which core computes which part of the product, and in what order.
+
+A schedule orders the tiles of one group. `make_plan` applies it to every group, batch entry and slice of K,
+and deals the resulting work items to the cores.
+"""
 
 import hashlib
 from dataclasses import dataclass, replace
@@ -15,7 +19,11 @@ from l2sim.schedules.schedule import MAX_TILES, Grid, Schedule, find_fault, posi
 
 
 class Items(NamedTuple):
-    """Work items, as one array per column. Ranges are half open, in elements of A, B and C."""
+    """Work items, as one array for each column. An item is a tile, or a piece of one, over a range of K.
+
+    `group` is the item's group or batch entry, `m` and `n` are its tile's coordinates, and `k_slice` is its
+    slice under split-K. The ranges are in elements, and exclude their ends.
+    """
 
     core: Ints
     group: Ints
@@ -34,7 +42,14 @@ class Items(NamedTuple):
 class Plan:
     """The work items of one GEMM, each with its core. A core runs its items in the order listed.
 
-    If it is `queued`, `items.core` is only what would happen if all items took equally long.
+    If the Plan is `queued`, `items.core` is only what would happen if all items took equally long.
+
+    Attributes:
+        cores: The number of cores that could be given work. `block_dim` counts those that must be launched.
+        slices: The number of slices into which split-K cuts K.
+        whole_tiles: Whether no item is a piece of a tile.
+        b_slots: If B lies in a workspace, the number of matrices there, which the groups use in turn. It is
+            otherwise 0.
     """
 
     gemm: Gemm
@@ -43,8 +58,8 @@ class Plan:
     cores: int
     slices: int
     items: Items
-    whole_tiles: bool = True  # no item is a piece of a tile
-    b_slots: int = 0  # If B lies in a workspace, the groups take turns in so many matrices there.
+    whole_tiles: bool = True
+    b_slots: int = 0
 
     def __len__(self) -> int:
         return len(self.items.core)
@@ -59,11 +74,14 @@ class Plan:
 
     @property
     def queued(self) -> bool:
-        """The pieces of a tile must stay on one core, so tiles that are cut up are dealt out in turn."""
+        """Whether each item goes to the first free core.
+
+        The pieces of a tile must stay on one core, so tiles that are cut up are always dealt out in turn.
+        """
         return self.schedule.queued and self.whole_tiles
 
     def digest(self) -> bytes:
-        """Equal for Plans of one GEMM and kernel that list the same items for the same cores."""
+        """Return a hash that is equal for Plans of one GEMM and kernel that give each core the same items."""
         items = self.items
         columns = [self.tile_numbers()] if self.whole_tiles else items
         digest = hashlib.sha256(bytes([self.queued]))
@@ -72,7 +90,7 @@ class Plan:
         return digest.digest()
 
     def tile_numbers(self) -> Ints:
-        """Where each whole tile would stand in row-major order: the same under every schedule."""
+        """Return where each item's tile stands in row-major order, which no schedule changes."""
         items, groups, kernel = self.items, self.gemm.groups, self.kernel
         tiles_n = ceil_div(self.gemm.n, kernel.tile_n)
         numbers = items.m * tiles_n + items.n
@@ -83,23 +101,25 @@ class Plan:
         return numbers + items.k_slice * self.tiles if self.slices > 1 else numbers
 
     def waves(self) -> Ints:
-        """For each item, its place in its own core's list."""
+        """Return each item's place in its core's list. All the cores' first items make wave 0."""
         waves = np.empty(len(self), np.int64)
         waves[self._by_core()] = positions_in_runs(np.bincount(self.items.core))
         return waves
 
     def successors(self) -> Ints:
-        """For each item, the next one on its core, or -1."""
+        """Return for each item the index of the next item on its core, or -1 if it is the last."""
         by_core, following = self._by_core(), np.full(len(self), -1)
         same_core = np.diff(self.items.core[by_core]) == 0
         following[by_core[:-1][same_core]] = by_core[1:][same_core]
         return following
 
     def _by_core(self) -> Ints:
-        return np.argsort(self.items.core.astype(np.int16), kind="stable")  # 16 bits get a radix sort
+        # NumPy sorts 16-bit integers by radix, which is faster.
+        return np.argsort(self.items.core.astype(np.int16), kind="stable")
 
 
 def count_tiles(gemm: Gemm, kernel: Kernel) -> int:
+    """Count the tiles of C in all groups and batch entries. A group with no depth has none."""
     tile_rows = ceil_div(gemm.groups.rows[gemm.groups.depth > 0], kernel.tile_m)
     return int(tile_rows.sum()) * ceil_div(gemm.n, kernel.tile_n)
 
@@ -109,12 +129,13 @@ def make_plan(gemm: Gemm, kernel: Kernel, soc: Soc, schedule: Schedule) -> Plan:
     if (kernel.block_dim or 0) > soc.cores:
         raise InputError(f"block_dim is {kernel.block_dim}; {soc.name} allows 1 to {soc.cores}")
     largest = Grid.largest(gemm, kernel, soc)
-    heights, slices, parts = _parts(gemm, kernel, largest.cores)
+    heights, slices, parts = _groups_and_slices(gemm, kernel, largest.cores)
     if not heights:
         return Plan(gemm, kernel, schedule, largest.cores, 1, Items(*[parts[0]] * len(Items._fields)))
     ordered = {rows: _order_group(schedule, Grid(gemm, kernel, soc, rows)) for rows in set(heights)}
     if len(ordered) == 1:
         schedule = ordered[heights[0]].schedule
+    # Groups of equal height share one order, and every slice of K repeats all the groups.
     columns = [ordered[rows].columns for rows in heights] * slices
     core, m, n, row_begin, row_end, col_begin, col_end = (
         columns[0] if len(columns) == 1 else map(np.concatenate, zip(*columns, strict=True))
@@ -123,7 +144,8 @@ def make_plan(gemm: Gemm, kernel: Kernel, soc: Soc, schedule: Schedule) -> Plan:
     if gemm.group_rows:
         top = gemm.groups.row_start[group]
         m, row_begin, row_end = m + top // kernel.tile_m, row_begin + top, row_end + top
-    in_turn = np.arange(largest.cores)[None].repeat(ceil_div(len(m), largest.cores), axis=0).ravel()[: len(m)]
+    waves = ceil_div(len(m), largest.cores)
+    in_turn = np.arange(largest.cores)[None].repeat(waves, axis=0).ravel()[: len(m)]
     core = np.where(core < 0, in_turn, core)
     items = Items(core, group, m, n, row_begin, row_end, col_begin, col_end, k_slice, k_begin, k_end)
     whole_tiles = all(group.whole_tiles for group in ordered.values())
@@ -131,10 +153,11 @@ def make_plan(gemm: Gemm, kernel: Kernel, soc: Soc, schedule: Schedule) -> Plan:
 
 
 @lru_cache(maxsize=16)
-def _parts(gemm: Gemm, kernel: Kernel, cores: int) -> tuple[list[int], int, Ints]:
-    """The heights of the groups with work, the number of K slices, and a table. No schedule changes them.
+def _groups_and_slices(gemm: Gemm, kernel: Kernel, cores: int) -> tuple[list[int], int, Ints]:
+    """Return the heights of the groups that have work, the number of slices of K, and a table of parts.
 
-    The table's rows are the group, the slice and the two ends of the K range, for each group of each slice.
+    The table has a column for each such group in each slice. Its four rows are the group, the slice and the
+    two ends of the range of K. No schedule changes any of this, so a search computes it once.
     """
     groups = gemm.groups
     live = np.flatnonzero((groups.rows > 0) & (groups.depth > 0))
@@ -154,20 +177,25 @@ def _parts(gemm: Gemm, kernel: Kernel, cores: int) -> tuple[list[int], int, Ints
     return groups.rows[live].tolist(), slices, np.array([group, k_slice, k_begin, k_end])
 
 
-class _Ordered(NamedTuple):
-    schedule: Schedule  # resolved
-    columns: tuple[Ints, ...]  # the core (-1 if dealt), the tile's coordinates and its bounds
+class _OrderedGroup(NamedTuple):
+    """One group's items, and the resolved schedule that ordered them.
+
+    The columns are the core, which is -1 if the items are dealt in turn; `m` and `n`; and the four bounds.
+    """
+
+    schedule: Schedule
+    columns: tuple[Ints, ...]
     whole_tiles: bool
 
 
-def _order_group(schedule: Schedule, grid: Grid) -> _Ordered:
+def _order_group(schedule: Schedule, grid: Grid) -> _OrderedGroup:
     resolved = schedule.resolve(grid)
     order = resolved.order(grid)
     if fault := find_fault(order, grid):
         raise InputError(f"schedule {resolved} does not cover the output exactly once: {fault}")
     core = np.full(len(order.m), -1) if order.core is None else order.core
     bounds = order.pieces or grid.bounds(order.m, order.n)
-    return _Ordered(resolved, (core, order.m, order.n, *bounds), order.pieces is None)
+    return _OrderedGroup(resolved, (core, order.m, order.n, *bounds), order.pieces is None)
 
 
 def _count_slices(kernel: Kernel, tiles: int, cores: int, depth: int) -> int:
@@ -183,7 +211,7 @@ def _count_slices(kernel: Kernel, tiles: int, cores: int, depth: int) -> int:
 
 
 def automatic_slices(tiles: int, cores: int, depth: int, panel_depth: int) -> int:
-    """CATLASS's choice of split-K."""
+    """Return the number of slices of K that CATLASS chooses, which is what `split_k="auto"` means."""
     cap = 2 if depth <= 1024 else 4 if depth <= 2048 else 8 if depth <= 4096 else 16
     slices = max(1, min(cap, cores // tiles))
     while tiles < cores and slices < cap and tiles * slices > (slices - 1) * cores:
@@ -193,7 +221,7 @@ def automatic_slices(tiles: int, cores: int, depth: int, panel_depth: int) -> in
 
 
 def _slice_start(index: Ints, slices: int, depth: Ints, panel_depth: int) -> Ints:
-    """Where slice `index` begins. The first slices take one panel more than the others."""
+    """Return where in K slice `index` begins. The first slices take any panels that are left over."""
     each, extra = np.divmod(ceil_div(depth, panel_depth), slices)
     start: Ints = np.minimum(depth, panel_depth * (index * each + np.minimum(index, extra)))
     return start

@@ -1,4 +1,8 @@
-"""What every schedule is given, what it must return, and the check that it covers C exactly once."""
+"""What every schedule is given, what it must return, and the check that it covers C exactly once.
+
+A schedule is given a `Grid`, which is the output C cut into tiles. It returns an `Order`, which lists the
+tiles. Tile (m, n) is in row m and column n of the grid.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
@@ -7,6 +11,7 @@ from typing import ClassVar, NamedTuple
 
 import numpy as np
 
+from l2sim.base.notes import Note
 from l2sim.base.settings.fields import Settings
 from l2sim.hardware import Soc
 from l2sim.problems import Gemm, Ints, Kernel, ceil_div
@@ -16,7 +21,7 @@ _MAX_NAMED_TILES = 16
 
 
 class Bounds(NamedTuple):
-    """Half-open rectangles of C, in elements."""
+    """Rectangles of C, in elements. Each includes its first row and column, and excludes its ends."""
 
     row_begin: Ints
     row_end: Ints
@@ -25,17 +30,24 @@ class Bounds(NamedTuple):
 
 
 class Order(NamedTuple):
-    """One group's tiles, in the order of execution."""
+    """The tiles of one group or batch entry, in the order in which they run.
+
+    Attributes:
+        m: Each item's row in the grid.
+        n: Each item's column in the grid.
+        core: Each item's core, or None to deal the items to the cores in turn.
+        pieces: The part of C that each item computes, or None if every item is a whole tile.
+    """
 
     m: Ints
     n: Ints
-    core: Ints | None = None  # None: dealt to the cores in turn
-    pieces: Bounds | None = None  # None: every item is the whole of its tile
+    core: Ints | None = None
+    pieces: Bounds | None = None
 
 
 @dataclass(frozen=True)
 class Grid:
-    """The output of one batch entry or group, cut into tiles."""
+    """The output of one batch entry or group, cut into tiles. `rows` is its height in elements."""
 
     gemm: Gemm
     kernel: Kernel
@@ -44,6 +56,7 @@ class Grid:
 
     @classmethod
     def largest(cls, gemm: Gemm, kernel: Kernel, soc: Soc) -> "Grid":
+        """Return the grid of the tallest group, or of the whole output if there are no groups of rows."""
         return cls(gemm, kernel, soc, max(gemm.group_rows or (gemm.m,)))
 
     @property
@@ -63,6 +76,7 @@ class Grid:
         return self.tiles_m * self.tiles_n
 
     def bounds(self, m: Ints, n: Ints) -> Bounds:
+        """Return the rectangles of these tiles. Those in the last row and column may be smaller."""
         rows, columns = m * self.kernel.tile_m, n * self.kernel.tile_n
         row_end = np.minimum(rows + self.kernel.tile_m, self.rows)
         return Bounds(rows, row_end, columns, np.minimum(columns + self.kernel.tile_n, self.gemm.n))
@@ -70,21 +84,28 @@ class Grid:
 
 @dataclass(frozen=True)
 class Schedule(Settings, ABC):
-    """A family of tile orders, with its parameters as settings. None means upstream's own choice."""
+    """A tile order. Each subclass is a family of orders, and its settings choose one member.
+
+    `family` is the name that `--schedule` takes. A setting that is None is left to the rule of the project
+    that published the order, which the code calls upstream, and `resolve` applies that rule.
+    """
 
     family: ClassVar[str]
 
     @abstractmethod
     def order(self, grid: Grid) -> Order:
-        """The grid's tiles in the order of execution. The schedule must have been resolved."""
+        """Return the grid's tiles in the order in which they run. The schedule must have been resolved."""
 
     def resolve(self, grid: Grid) -> "Schedule":
-        """This schedule with every open parameter chosen. Raises InputError if it cannot serve the grid."""
+        """Return this schedule with upstream's choice in each setting that was left as None.
+
+        Raises InputError if the schedule cannot serve this grid.
+        """
         return self
 
     @classmethod
     def variants(cls, grid: Grid) -> Iterator["Schedule"]:
-        """The members of the family that a search should try."""
+        """Yield the members of the family that a search should try."""
         yield cls()
 
     @property
@@ -97,33 +118,48 @@ class Schedule(Settings, ABC):
         return f"--schedule {self}"
 
     def __str__(self) -> str:
-        """Text that `--schedule` takes. A switch that has its usual value is left out."""
-        parts = []
+        """Return the text that `--schedule` takes, such as "n-group:width=4"."""
+        parts = [f"{key}={text}" for key, text in self._shown_settings().items()]
+        return f"{self.family}:{','.join(parts)}" if parts else self.family
+
+    def as_note(self) -> str:
+        """Return the schedule's text for use in a Note, with its numbers as values that can be folded."""
+        shown = self._shown_settings()
+        if not shown:
+            return str(self)
+        template = "{family}:" + ",".join(f"{key}={{{key}}}" for key in shown)
+        values = {key: int(text) if text.isdigit() else text for key, text in shown.items()}
+        return Note("schedule", template, family=self.family, **values)
+
+    def _shown_settings(self) -> dict[str, str]:
+        """Return each setting's text. Those that are None are left out, as are default switches and names."""
+        shown = {}
         for key, spec in self.settings().items():
             value = getattr(self, spec.attribute)
-            is_usual = isinstance(value, bool | str) and value == getattr(type(self), spec.attribute)
-            if value is not None and not is_usual:
-                parts.append(f"{key}={spec.kind.show(value)}")
-        return f"{self.family}:{','.join(parts)}" if parts else self.family
+            is_default = isinstance(value, bool | str) and value == getattr(type(self), spec.attribute)
+            if value is not None and not is_default:
+                shown[key] = spec.kind.show(value)
+        return shown
 
 
 def width_of(schedule: Schedule) -> int | None:
-    """Return the order's own number, such as swizzleCountN, or None if it has none."""
+    """Return the schedule's `width`, such as swizzleCountN or GROUP_SIZE_M, or None if it has no width."""
     return getattr(schedule, "width", None)
 
 
 def row_major(rows: int, columns: int) -> tuple[Ints, Ints]:
+    """Return the row and the column of every cell of a grid, one row after another."""
     row, column = np.divmod(np.arange(rows * columns), columns)
     return row, column
 
 
 def positions_in_runs(lengths: Ints) -> Ints:
-    """0, 1, ... within each of several runs that are laid end to end."""
+    """Number the items within runs that are laid end to end: the lengths 2 and 3 give 0, 1, 0, 1, 2."""
     return np.arange(lengths.sum()) - np.repeat(np.cumsum(lengths) - lengths, lengths)
 
 
 def name_tiles(m: Ints, n: Ints) -> str:
-    """For a message: how many tiles these are, and the first few."""
+    """Count these tiles and list the first few, for a message: "2 tiles (m,n): (0,1) (3,0)"."""
     listed = " ".join(
         f"({row},{column})" for row, column in zip(m[:_MAX_NAMED_TILES], n[:_MAX_NAMED_TILES], strict=True)
     )
@@ -132,7 +168,7 @@ def name_tiles(m: Ints, n: Ints) -> str:
 
 
 def find_fault(order: Order, grid: Grid) -> str:
-    """Which tiles the order misses, repeats or puts outside the grid; empty if there are none."""
+    """Say which tiles the order misses, repeats or puts outside the grid. Return "" if there are none."""
     faults = []
     if order.pieces is None:
         inside = (order.m >= 0) & (order.m < grid.tiles_m) & (order.n >= 0) & (order.n < grid.tiles_n)
@@ -156,9 +192,14 @@ def find_fault(order: Order, grid: Grid) -> str:
 
 
 def _visits_of_cells(pieces: Bounds, grid: Grid) -> tuple[Ints, Ints, Ints]:
-    """Cut C along every edge of every piece: the visits to each cell, and the cells' tile coordinates."""
+    """Count how many pieces cover each part of C.
+
+    C is cut into cells along every edge of every piece. The results are the count for each cell, the tile row
+    of each row of cells, and the tile column of each column of cells.
+    """
     row_cuts = np.unique(np.concatenate([[0, grid.rows], pieces.row_begin, pieces.row_end]))
     col_cuts = np.unique(np.concatenate([[0, grid.gemm.n], pieces.col_begin, pieces.col_end]))
+    # Each piece puts +1 and -1 at its corners, so that running sums along both axes fill it with ones.
     corners = np.zeros((len(row_cuts), len(col_cuts)), np.int64)
     for rows, row_sign in ((pieces.row_begin, 1), (pieces.row_end, -1)):
         for columns, col_sign in ((pieces.col_begin, 1), (pieces.col_end, -1)):

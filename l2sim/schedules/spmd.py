@@ -1,4 +1,4 @@
-"""The static baseline: each core owns one rectangle of C."""
+"""The static order (SPMD), in which each core owns one rectangle of C and computes its tiles in turn."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -14,7 +14,10 @@ from l2sim.schedules.schedule import Bounds, Grid, Order, Schedule, positions_in
 
 @dataclass(frozen=True)
 class Spmd(Schedule):
-    """Cores are numbered down M first. Rectangles at the far edges may be smaller."""
+    """One rectangle of `core_m` by `core_n` elements for each core, in each of `rounds` parts of C.
+
+    Cores are numbered down M first. Rectangles at the far edges may be smaller.
+    """
 
     family = "spmd"
     core_m: int | None = setting(optional(EXTENT), "rows of a core's rectangle", None)
@@ -31,7 +34,8 @@ class Spmd(Schedule):
             columns = max(1, grid.cores // self._cores_down(grid, core_m))
             core_n = self.core_n or ceil_div(grid.tiles_n, columns) * tile_n
             needed = self._cores_down(grid, core_m) * ceil_div(grid.gemm.n, core_n)
-            # The fewest tiles on a core, then the squarest rectangle, which loads the fewest strips.
+            # Of the splits that have enough cores, prefer the fewest tiles on a core. Then prefer the
+            # squarest rectangle, which loads the fewest strips.
             tiles = ceil_div(core_m, tile_m) * ceil_div(core_n, tile_n)
             splits.append((max(needed, grid.cores), tiles, core_m + core_n, core_n, core_m))
         needed, _, _, core_n, core_m = min(splits)
@@ -52,16 +56,16 @@ class Spmd(Schedule):
         col_part, col_begin, col_end = _cut(grid.gemm.n, self.core_n, grid.kernel.tile_n)
         # Within any one core, a sweep of the whole grid is already in that core's order.
         if self.inner == "n":
-            i, j = row_major(len(row_part), len(col_part))
+            m, n = row_major(len(row_part), len(col_part))
         else:
-            j, i = row_major(len(col_part), len(row_part))
+            n, m = row_major(len(col_part), len(row_part))
         cores_down = self._cores_down(grid, self.core_m)
-        by_round = np.argsort(row_part[i] // cores_down, kind="stable")
-        i, j = i[by_round], j[by_round]
-        core = row_part[i] % cores_down + cores_down * col_part[j]
+        by_round = np.argsort(row_part[m] // cores_down, kind="stable")
+        m, n = m[by_round], n[by_round]
+        core = row_part[m] % cores_down + cores_down * col_part[n]
         if self.core_m % grid.kernel.tile_m == self.core_n % grid.kernel.tile_n == 0:
-            return Order(i, j, core)
-        return Order(i, j, core, Bounds(row_begin[i], row_end[i], col_begin[j], col_end[j]))
+            return Order(m, n, core)
+        return Order(m, n, core, Bounds(row_begin[m], row_end[m], col_begin[n], col_end[n]))
 
     @classmethod
     def variants(cls, grid: Grid) -> Iterator[Schedule]:
@@ -74,7 +78,7 @@ class Spmd(Schedule):
 
 
 def _cut(extent: int, part_size: int, tile: int) -> tuple[Ints, Ints, Ints]:
-    """Cut an axis into parts, and each part into tiles: every tile's part, beginning and end."""
+    """Cut an axis into parts, and each part into tiles. Return every tile's part, beginning and end."""
     starts = np.arange(0, extent, part_size)
     ends = np.minimum(starts + part_size, extent)
     counts = ceil_div(ends - starts, tile)

@@ -1,6 +1,7 @@
-"""Orders for a grid of tasks that is no GEMM's: attention's, or a user's own kernel's.
+"""Orders for work that is a grid of tasks but no GEMM, such as attention or a user's TiledKernel.
 
-The GEMM's families serve too. To them, each task is one element of C.
+In attention, a row of the grid is a block of queries and a column is a head. The GEMM's families can order
+such a grid too, because it is presented to them as a GEMM whose tiles are single elements of C.
 """
 
 from collections.abc import Iterator
@@ -19,15 +20,18 @@ from l2sim.schedules.budget import SAFETY_RATIO
 from l2sim.schedules.plan import Items, Plan
 from l2sim.schedules.schedule import MAX_TILES, Grid, Order, Schedule, find_fault, row_major
 
-_SECTION_SHARE = 32 / 50  # of L2: FlashAttention-3's budget, on an H100
+_SECTION_SHARE = 32 / 50  # FlashAttention-3 lets a section fill this share of an H100's L2.
 
 
 @dataclass(frozen=True, eq=False)
 class TaskGrid(Grid):
-    """`costs[m, n]` is in proportion to each task's time, and 0 where there is no task.
+    """A grid of tasks that may differ in cost.
 
-    Each row belongs to one of `sequences`. Within a sequence, `group` neighbouring columns share data, of up
-    to `group_bytes`.
+    Attributes:
+        costs: `costs[m, n]` is in proportion to that task's time, and is 0 where there is no task.
+        sequences: The sequence to which each row belongs.
+        group: How many neighbouring columns share data within a sequence, as query heads share K and V.
+        group_bytes: The most data that one such group shares.
     """
 
     costs: Ints = field(repr=False)
@@ -37,6 +41,7 @@ class TaskGrid(Grid):
 
     @classmethod
     def of(cls, soc: Soc, costs: Ints, sequences: Ints, group: int, group_bytes: int) -> "TaskGrid":
+        """Build the grid. In its stand-in GEMM, a strip of B is as large as one column's shared data."""
         rows, columns = costs.shape
         gemm = Gemm(m=rows, n=columns, k=min(max(1, group_bytes // group // 2), 2**24))
         return cls(
@@ -45,22 +50,24 @@ class TaskGrid(Grid):
 
     @property
     def columns_that_fit(self) -> int:
-        """The recipe's rule, with a group's shared data in the place of a strip of B."""
+        """The number of columns whose shared data fit L2, by the recipe's rule for strips of B."""
         groups = int(SAFETY_RATIO * self.soc.l2_size_bytes) // max(1, self.group_bytes)
         return min(self.tiles_n, max(1, groups) * self.group)
 
 
 def check_tasks(rows: int, columns: int) -> None:
+    """Raise InputError if a grid of this size has too many tasks to simulate."""
     if rows * columns > MAX_TILES:
         raise InputError(f"the grid has {rows:,} x {columns:,} tasks; the limit is {MAX_TILES:,}")
 
 
 def doubling(most: int) -> list[int]:
-    """1, 2, 4 and so on, and then `most`."""
+    """Return the powers of two below `most`, and then `most`: 6 gives 1, 2, 4 and 6."""
     return [*(1 << power for power in range((most - 1).bit_length())), most]
 
 
-def _of_tasks(grid: Grid, schedule: Schedule) -> TaskGrid:
+def _as_task_grid(grid: Grid, schedule: Schedule) -> TaskGrid:
+    """Return the grid if it is one of tasks, and raise InputError if it is a GEMM's."""
     if not isinstance(grid, TaskGrid):
         raise InputError(f"schedule is {schedule}, which is for attention or a TiledKernel, and not a GEMM")
     return grid
@@ -75,12 +82,13 @@ class Ranges(Schedule):
     balanced: bool = setting(SWITCH, "runs of equal work, rather than of equally many tasks", True)
 
     def order(self, grid: Grid) -> Order:
-        grid = _of_tasks(grid, self)
+        grid = _as_task_grid(grid, self)
         m, n = row_major(grid.tiles_m, grid.tiles_n)
         if self.inner == "m":
             listed = np.lexsort((m, n, grid.sequences[m]))
             m, n = m[listed], n[listed]
         work = (grid.costs[m, n] if self.balanced else grid.costs[m, n] > 0).astype(float)
+        # Each core gets an equal range of the total work. A task goes to the core whose range has its middle.
         middles = np.cumsum(work) - work / 2
         cores = min(grid.cores, int(np.count_nonzero(work)))
         return Order(m, n, np.minimum(middles * cores // work.sum(), cores - 1).astype(np.int64))
@@ -99,12 +107,13 @@ class Sections(Schedule):
     dynamic: bool = setting(SWITCH, "each task goes to the first free core", True)
 
     def resolve(self, grid: Grid) -> Schedule:
-        grid = _of_tasks(grid, self)
+        grid = _as_task_grid(grid, self)
         fitting = max(1, int(_SECTION_SHARE * grid.soc.l2_size_bytes) // max(1, grid.group_bytes))
-        return self.replace(kv_heads=self.kv_heads or min(1 << fitting.bit_length() - 1, _groups(grid)))
+        power_of_two = 1 << (fitting.bit_length() - 1)
+        return self.replace(kv_heads=self.kv_heads or min(power_of_two, _count_groups(grid)))
 
     def order(self, grid: Grid) -> Order:
-        grid = _of_tasks(grid, self)
+        grid = _as_task_grid(grid, self)
         assert self.kv_heads
         m, n = row_major(grid.tiles_m, grid.tiles_n)
         sections = (grid.sequences[m] * (grid.tiles_n // grid.group) + n // grid.group) // self.kv_heads
@@ -117,22 +126,26 @@ class Sections(Schedule):
 
     @classmethod
     def variants(cls, grid: Grid) -> Iterator[Schedule]:
-        return (cls(count) for count in doubling(_groups(_of_tasks(grid, cls()))))
+        return (cls(count) for count in doubling(_count_groups(_as_task_grid(grid, cls()))))
 
 
-def _groups(grid: TaskGrid) -> int:
+def _count_groups(grid: TaskGrid) -> int:
+    """Count the groups of columns in all sequences together. In attention, each is one KV head."""
     return (int(grid.sequences[-1]) + 1) * ceil_div(grid.tiles_n, grid.group)
 
 
 @dataclass(frozen=True)
 class Sawtooth(Schedule):
-    """Another order, in which every other task of a core walks K and V backwards (arXiv 2601.16032)."""
+    """The order `tasks`, except that every other task of a core walks K and V backwards.
+
+    It is from arXiv 2601.16032.
+    """
 
     family = "sawtooth"
     tasks: Schedule = field()
 
     def resolve(self, grid: Grid) -> Schedule:
-        return Sawtooth(self.tasks.resolve(_of_tasks(grid, self)))
+        return Sawtooth(self.tasks.resolve(_as_task_grid(grid, self)))
 
     def order(self, grid: Grid) -> Order:
         return self.tasks.order(grid)
@@ -153,16 +166,14 @@ class Sawtooth(Schedule):
 
 
 def task_plan(grid: TaskGrid, schedule: Schedule) -> Plan:
-    """Order the grid, check that this covers it, and deal out the cells that have a task."""
+    """Order the grid, check that the order covers it, and deal out the cells that have a task."""
     resolved = schedule.resolve(grid)
     order = resolved.order(grid)
     if fault := find_fault(order, grid):
         raise InputError(f"schedule {resolved} does not cover the grid exactly once: {fault}")
     live = grid.costs[order.m, order.n] > 0
-    if order.pieces:  # a task cannot be cut, so all but one of its pieces are empty
-        live &= (order.pieces.row_end > order.pieces.row_begin) & (
-            order.pieces.col_end > order.pieces.col_begin
-        )
+    if pieces := order.pieces:  # A task cannot be cut, so all but one of its pieces are empty.
+        live &= (pieces.row_end > pieces.row_begin) & (pieces.col_end > pieces.col_begin)
     m, n = order.m[live], order.n[live]
     core = np.arange(len(m)) % grid.cores if order.core is None else order.core[live]
     zero = np.zeros_like(m)

@@ -1,4 +1,8 @@
-"""TileLang's Ascend schedulers: flat, batched, M-grouped and K-grouped, as the problem is."""
+"""TileLang's tile schedulers for the 950, and the reader of their `grouped_layout` argument.
+
+TileLang has four schedulers: flat, batched, grouped along M and grouped along K. They walk each group's tiles
+in the same way, so one Schedule stands for all of them.
+"""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -21,7 +25,7 @@ _GROUP_M = Kind("4 or 8", lambda value: int(choice("4", "8").convert(integer(4, 
 
 @dataclass(frozen=True)
 class TileLang(Schedule):
-    """Strips of `group_m` rows, crossed in panels of 32 tiles."""
+    """Strips of `group_m` tile rows, each crossed in panels of 32 tiles."""
 
     family = "tilelang"
     group_m: int = setting(_GROUP_M, "tile rows in a strip", 4)
@@ -52,9 +56,10 @@ class TileLang(Schedule):
         return Order(*self.walk(grid.tiles_m, grid.tiles_n))
 
     def walk(self, tiles_m: int, tiles_n: int) -> tuple[Ints, Ints]:
+        """Return the coordinates of a grid's tiles in TileLang's order, even where that order misses some."""
         panel_width = _PANEL_TILES // self.group_m
         panels = tiles_n // panel_width
-        m, n = row_major(tiles_m, tiles_n)  # rows left over after the last strip keep this order
+        m, n = row_major(tiles_m, tiles_n)  # The rows that are left after the last strip keep this order.
         item = np.arange(tiles_m // self.group_m * self.group_m * tiles_n)
         strip, position = np.divmod(item, self.group_m * tiles_n)
         slot, row = np.divmod(position, self.group_m)
@@ -77,7 +82,10 @@ class TileLang(Schedule):
 
 
 def _check_group_starts(grid: Grid) -> None:
-    """Upstream rounds each group's first row down to a whole tile, and does not check that it was one."""
+    """Raise InputError if a group does not start at a whole tile, and say what TileLang would then do.
+
+    Upstream rounds each group's first row down to a whole tile, and does not check that it was one.
+    """
     groups, tile_m = grid.gemm.groups, grid.kernel.tile_m
     shifted = np.flatnonzero((groups.row_start % tile_m != 0) & (groups.rows > 0))
     if not shifted.size:
@@ -100,10 +108,23 @@ def _check_group_starts(grid: Grid) -> None:
 def gemm_from_grouped_layout(
     grouped_layout: Sequence[int] | str, *, kernel: KernelLike = DEFAULT_KERNEL, **fields: Any
 ) -> Gemm:
-    """A Gemm from TileLang's `grouped_layout`, which lists where each group ends in the padded space.
+    """Return the grouped Gemm that TileLang's `grouped_layout` describes.
 
-    The groups lie along whichever of `m` and `k` is left out. Other arguments are those of Gemm.
-    `kernel` serves only to name the tiles that a faulty layout would lose.
+    For example, with an alignment of 128, the ends [100, 384] mean groups of 100 and 256 rows. The second
+    group starts at row 128.
+
+    Args:
+        grouped_layout: Where each group ends, counting the padding that aligns the start of each group. It is
+            a list, or numbers between commas.
+        kernel: The kernel whose tiles an error names. It has no effect on the result.
+        **fields: The other arguments of `Gemm`. Give either `m` or `k`; the groups lie along the other.
+
+    Returns:
+        A Gemm with `group_rows` if `m` was left out, or with `group_depths` if `k` was.
+
+    Raises:
+        InputError: If both or neither of `m` and `k` are given, if the layout is empty, if a group ends
+            before its aligned start, or if `Gemm` refuses a field.
     """
     ends = np.array(GROUP_SIZES.parse("grouped_layout", grouped_layout), np.int64)
     if (fields.get("m") is None) == (fields.get("k") is None) or not ends.size:
@@ -122,13 +143,17 @@ def gemm_from_grouped_layout(
 
 
 def _lost_tiles(starts: Ints, ends: Ints, bad: int, n: object, kernel: Kernel) -> str:
-    """Upstream counts a negative length as negative tiles, and so skips the next groups' first items."""
+    """Return a sentence that names the tiles that TileLang skips if group `bad` ends before its start.
+
+    Upstream counts a negative length as a negative number of tiles, and so skips the first items of the
+    groups that follow.
+    """
     tile_rows = ceil_div(ends - starts, kernel.tile_m)
     tiles_n = ceil_div(int(EXTENT.parse("n", n)), kernel.tile_n)
-    owed, lost = 0, []
+    rows_to_skip, lost = 0, []
     for start, rows in zip(starts[bad:].tolist(), tile_rows[bad:].tolist(), strict=True):
-        if owed and 0 < rows * tiles_n <= MAX_TILES:
-            walk = np.array(TileLang().walk(rows, tiles_n))[:, : owed * tiles_n]
+        if rows_to_skip and 0 < rows * tiles_n <= MAX_TILES:
+            walk = np.array(TileLang().walk(rows, tiles_n))[:, : rows_to_skip * tiles_n]
             lost.append(walk + np.array([[start // kernel.tile_m], [0]]))
-        owed = max(0, owed - rows)
+        rows_to_skip = max(0, rows_to_skip - rows)
     return f". TileLang would skip {name_tiles(*np.hstack(lost))}" if lost else ""

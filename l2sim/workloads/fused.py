@@ -6,7 +6,8 @@ they cost the same in every engine. docs/inputs.md describes them.
 
 import numpy as np
 
-from l2sim.frameworks.cann.vector import VectorPass
+from l2sim.base.notes import Note
+from l2sim.frameworks.cann.vector import VectorPass, inclusion_note
 from l2sim.hardware import Soc
 from l2sim.problems import Gemm, Ints, Kernel, ceil_div
 from l2sim.problems.dtypes import ACCUMULATOR_BYTES
@@ -17,8 +18,8 @@ from l2sim.schedules.plan import Plan
 _HALF_BYTES = 2  # Weights of every width are widened by way of fp16.
 # To fp16, weights are cast, offset and scaled. To 8 bits, they are cast to fp16 and cast again.
 _WIDENING_PASSES = {"fp16": 3, "int8": 2, "mxfp8": 2}
-_DEQUANTISING_PASSES = 3  # Cast to fp32, scale by column, and scale by token.
-_SILU_PASSES = 4  # Negate, take the exponential, add one, and divide.
+_DEQUANTISING_PASSES = 3  # They cast to fp32, scale by column, and scale by token.
+_SILU_PASSES = 4  # They negate, take the exponential, add one, and divide.
 
 
 def fused_passes(plan: Plan, soc: Soc) -> tuple[VectorPass, ...]:
@@ -32,7 +33,7 @@ def fused_passes(plan: Plan, soc: Soc) -> tuple[VectorPass, ...]:
 
 
 def with_implied_stores(gemm: Gemm, kernel: Kernel, soc: Soc) -> Kernel:
-    """If the kernel's tiles go to the vector cores, return it with the settings that this implies."""
+    """Return the kernel, with the settings for its stores changed if its tiles go to the vector cores."""
     if not _finishes_on_vectors(gemm, kernel, soc):
         return kernel
     unrounded = kernel.unrounded_stores or not soc.direct_vector_path  # The sums go to a workspace in L2.
@@ -51,23 +52,25 @@ def fused_notes(plan: Plan, given: Kernel, soc: Soc) -> list[str]:
     passes = fused_passes(plan, soc)
     if not passes:
         return []
-    note = f"The time includes the vector cores' work: {'; '.join(step.name for step in passes)}."
+    note = inclusion_note(passes)
     if dequantises(plan.gemm, given) and not (given.finished_by or given.epilogue_passes):
-        note += " If your kernel has no scale for each token, set kernel.finished_by=fixpipe."
+        template = "{included} If your kernel has no scale for each token, set kernel.finished_by=fixpipe."
+        note = Note("token-scales-assumed", template, included=note)
     return [note]
 
 
 def dequantises(gemm: Gemm, kernel: Kernel) -> bool:
     """Return whether the vector cores scale integer sums, because Fixpipe has no scale for each token."""
-    is_elsewhere = kernel.finished_by == FIXPIPE or {QUANT_PASS, PARTIAL_SUMS} & set(kernel.separate)
-    return gemm.cube_dtype.startswith("int") and "int" not in gemm.output_dtype and not is_elsewhere
+    needs_scaling = gemm.cube_dtype.startswith("int") and "int" not in gemm.output_dtype
+    has_separate_pass = QUANT_PASS in kernel.separate or PARTIAL_SUMS in kernel.separate
+    return needs_scaling and kernel.finished_by != FIXPIPE and not has_separate_pass
 
 
 def _widening(plan: Plan, soc: Soc) -> VectorPass:
-    """Each panel of B is widened whenever a core loads it, one panel ahead of the cube."""
+    """Return the pass that widens each panel of B whenever a core loads it, one panel ahead of the cube."""
     gemm, items = plan.gemm, plan.items
     depth = items.k_end - items.k_begin
-    if plan.kernel.resident == "b":
+    if plan.kernel.resident == "b":  # An item that finds its strip of B in L1 widens nothing.
         depth = depth * (1 - holds_resident(plan, plan.successors())[0])
     return _pass_over(
         "widening B",
@@ -82,7 +85,7 @@ def _widening(plan: Plan, soc: Soc) -> VectorPass:
 
 
 def _finishing(plan: Plan, soc: Soc) -> VectorPass:
-    """The vector cores turn each tile's 32-bit sums into C while the cube multiplies the next tile."""
+    """Return the pass that turns each tile's 32-bit sums into C while the cube multiplies the next tile."""
     gemm, items = plan.gemm, plan.items
     passes = {
         "dequantising C": _DEQUANTISING_PASSES * gemm.weights * dequantises(gemm, plan.kernel),
@@ -94,8 +97,8 @@ def _finishing(plan: Plan, soc: Soc) -> VectorPass:
     elements = (items.row_end - items.row_begin) * (items.col_end - items.col_begin)
     if plan.slices > 1:
         # The reduction already loads the sums and stores C. It deals the tiles out again, after a barrier.
-        tiles = elements[items.k_slice == 0]
-        busiest_elements = np.bincount(np.arange(len(tiles)) % plan.cores, tiles).max()
+        tile_elements = elements[items.k_slice == 0]
+        busiest_elements = np.bincount(np.arange(len(tile_elements)) % plan.cores, tile_elements).max()
         cycles = _arithmetic_cycles(float(busiest_elements * passed_bytes), soc)
         return VectorPass(name, "", 0, 0, _started_cores(plan, soc), busiest_cycles=cycles)
     read_bits, written_bits = 8 * ACCUMULATOR_BYTES * gemm.weights, gemm.output_bits
@@ -139,10 +142,13 @@ def _pass_over(
 
 
 def _arithmetic_cycles(passed_bytes: float, soc: Soc) -> float:
-    """A core's vector cores share the work. On a chip that gives no rate for it, only the copies count."""
+    """Return the cycles that one core's vector cores together take to work on this many bytes.
+
+    On a chip that gives no rate for vector instructions, it is 0, and only the copies count.
+    """
     return passed_bytes / (soc.vector_pass_bytes_per_cycle or np.inf) / soc.vectors_per_core
 
 
 def _started_cores(plan: Plan, soc: Soc) -> int:
-    """A kernel that states its `block_dim` starts that many cores, even if some of them get no tile."""
+    """Count the vector cores that start. A stated `block_dim` starts its cores even if some get no tile."""
     return (plan.kernel.block_dim or plan.block_dim) * soc.vectors_per_core

@@ -21,13 +21,13 @@ def as_run(work: Attention, soc: Soc) -> Attention:
 
     Settings that the user has stated keep their values.
     """
-    asked = work.kernel
-    if not asked.chosen_by:
+    given = work.kernel
+    if not given.chosen_by:
         return work
-    stated = {key: getattr(asked, key) for key in asked.stated}
+    stated = {key: getattr(given, key) for key in given.stated}
     # Unequal sequences need TND, and vllm-ascend passes paged ones that way too.
     is_packed = work.page_size or len(set(zip(work.lengths, work.kv_lengths, strict=True))) > 1
-    layout = stated.get("layout", "tnd" if is_packed else asked.layout)
+    layout = stated.get("layout", "tnd" if is_packed else given.layout)
     if work.indexer or work.top_k or work.compression or (work.latent and work.window):
         kernel = _of_vllm_ascend(work, soc)
     elif soc.direct_vector_path:
@@ -37,17 +37,18 @@ def as_run(work: Attention, soc: Soc) -> Attention:
     else:
         kernel = _general(work, layout, soc)
     settings = kernel.to_dict() | {"layout": layout} | stated
-    # What CANN chose gives way to what was stated.
+    # The step and the slots that CANN chose must grow if the user's other settings need more.
     settings["kv_step"] = align(settings["kv_step"], settings["kv_block"])
     settings["slots"] = max(settings["slots"], (settings["lead"] + 1) * settings["burst"])
     return work.replace(kernel=settings)
 
 
 def _of_vllm_ascend(work: Attention, soc: Soc) -> AttentionKernel:
-    """FusedInferAttentionScore does not serve these calls, so vllm-ascend brings kernels for them.
+    """Return vllm-ascend's own kernel, for a call that FusedInferAttentionScore does not serve.
 
-    LightningIndexer has the tiles of the general kernel, and no mask. On the 950, the kernel that was fitted
-    there stands in for both, with their tasks.
+    Sparse attention has one kernel and LightningIndexer another, which has the tiles of the general kernel
+    and no mask. On the 950, the kernel that was fitted there stands in for both, but keeps their division
+    into tasks.
     """
     if soc.direct_vector_path:
         kernel = load_attention_kernel("cann-950").replace(merges_group=True, one_token=not work.indexer)
@@ -64,12 +65,17 @@ def _suits_tnd_kernel(work: Attention) -> bool:
 
 
 def _general(work: Attention, layout: str, soc: Soc) -> AttentionKernel:
-    """Short queries take longer steps, unless they are TND. Decoding does not cache large K and V."""
+    """Return the general kernel of A2 and A3.
+
+    Short queries take longer steps along K and V, unless the layout is TND. In decoding, K and V bypass L2 if
+    they are larger than it by a margin, or if they are contiguous.
+    """
     kernel, length = load_attention_kernel("cann-general"), int(work.lengths.max())
     if work.latent:
         return kernel
     if length <= _SHORT_QUERY and layout != "tnd":
-        step = 1024 if work.causal and length > 1 else 8192 >> min(work.group // 5, 2)
+        halvings = min(work.group // 5, 2)
+        step = 1024 if work.causal and length > 1 else 8192 >> halvings
         needed = max(kernel.kv_step, 1 << (int(work.kv_lengths.max()) - 1).bit_length())
         step = min(step, needed)
         kernel = kernel.replace(kv_step=step, tile_m=_SCORES_IN_A_STEP // step)
@@ -80,9 +86,11 @@ def _general(work: Attention, layout: str, soc: Soc) -> AttentionKernel:
 
 
 def _on_the_950(work: Attention, soc: Soc) -> AttentionKernel:
-    """A group shares a task only if it has few rows. Short queries take a tile half as tall.
+    """Return the 950's kernel.
 
-    Without a mask, a full tile of heads up to 256 wide is computed transposed, and so has all its rows.
+    The query heads of one KV head share a task only if they have few rows together. Short queries take a tile
+    half as tall. Without a mask, a full tile of heads up to 256 wide is computed transposed, and so costs as
+    much as if it had all its rows.
     """
     length, kernel = int(work.lengths.max()), load_attention_kernel("cann-950")
     has_few_rows = length * work.group < 64

@@ -4,20 +4,28 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from l2sim.base.errors import InputError
-from l2sim.frameworks.cann.vector import VectorPass
+from l2sim.base.notes import Note, code_of
+from l2sim.frameworks.cann.vector import VectorPass, inclusion_note
+from l2sim.frameworks.upstream import A2, A5
 from l2sim.hardware import Soc
 from l2sim.problems import Gemm, Kernel
 from l2sim.problems.kernel import check_fit
 from l2sim.schedules.plan import Plan, cut_items, make_plan
 from l2sim.schedules.schedule import Schedule
 
-_CHOICE = "CANN is taken to run"
-_DOUBT = "CANN's rules are known only"
-_KNOWN_FAMILIES = ("a2", "a5")
+# These are the codes of the notes that say what CANN chose for a matmul or for attention, and of the note
+# that says that its rules may not hold on this chip.
+_MATMUL_CHOICE, _ATTENTION_CHOICE, _DOUBT = "cann-matmul", "cann-attention", "cann-unknown-chip"
 
 
 class Operator(NamedTuple):
-    """The cube's work, on operands as the `passes` before it leave them. `title` names the kernel."""
+    """All that one of CANN's operators runs.
+
+    Attributes:
+        title: The kernel's name in notes.
+        plan: The cube's work, on the operands as any earlier passes leave them.
+        passes: The vector cores' work before, beside and after the cube's.
+    """
 
     title: str
     plan: Plan
@@ -29,25 +37,30 @@ class Operator(NamedTuple):
         return self._replace(plan=replace(self.plan, kernel=kernel))
 
     def notes(self, soc: Soc) -> list[str]:
+        """Say what CANN chose, and warn if its rules are not known for this chip's family."""
         kernel = self.plan.kernel
-        choice = (
-            f"{_CHOICE} {self.title}, with panels {kernel.a_depth} deep for A and {kernel.b_depth} for B."
-        )
-        choice += "".join(f" {name.upper()} bypasses L2." for name in kernel.bypass)
+        details = [f"{name.upper()} bypasses L2." for name in kernel.bypass]
         if self.passes:
-            choice += (
-                f" The time includes the vector cores' work: {'; '.join(step.name for step in self.passes)}."
-            )
-        if soc.family in _KNOWN_FAMILIES:
+            details.append(inclusion_note(self.passes))
+        choice = Note(
+            _MATMUL_CHOICE,
+            "CANN is taken to run {title}, with panels {a_depth} deep for A and {b_depth} for B.{details}",
+            title=self.title,
+            a_depth=kernel.a_depth,
+            b_depth=kernel.b_depth,
+            details="".join(f" {sentence}" for sentence in details),
+        )
+        if soc.family in (A2, A5):
             return [choice]
-        return [choice, f"{_DOUBT} for A2, A3 and the 950. On {soc.name} it may tile otherwise."]
+        template = "CANN's rules are known only for A2, A3 and the 950. On {chip} it may tile otherwise."
+        return [choice, Note(_DOUBT, template, chip=soc.name)]
 
 
 class Choice(NamedTuple):
-    """A kernel and its order.
+    """A kernel and an order that CANN's rules have chosen. `title` names the kernel in notes.
 
-    With `task_columns`, the schedule deals out tasks of that width, and a core computes the tiles of a
-    task from left to right.
+    If `task_columns` is wider than a tile, the schedule deals out tasks of that many columns, and a core
+    computes the tiles of each task from left to right.
     """
 
     title: str
@@ -61,7 +74,7 @@ class Choice(NamedTuple):
         try:
             check_fit(gemm, kernel, soc)
         except InputError as error:
-            fault = str(error).partition(";")[0]
+            fault = str(error).partition(";")[0]  # The rest advises another tile, which CANN would not take.
             raise InputError(f"CANN's rules need larger buffers: its {fault}; use kernel ascendc") from None
         if self.task_columns <= kernel.tile_n:
             return Operator(self.title, make_plan(gemm, kernel, soc, self.schedule), ())
@@ -71,11 +84,17 @@ class Choice(NamedTuple):
         return Operator(self.title, replace(plan, items=items), ())
 
 
+def attention_choice_note(kernel_name: str) -> Note:
+    """Say which kernel CANN chose for a call of attention."""
+    template = "CANN is taken to run this call with the kernel {kernel}."
+    return Note(_ATTENTION_CHOICE, template, kernel=kernel_name)
+
+
 def is_choice(note: str) -> bool:
-    """Whether a note says what CANN chose, which holds for one shape only."""
-    return note.startswith(_CHOICE)
+    """Return whether a note says what CANN chose, which holds for one shape only."""
+    return code_of(note) in (_MATMUL_CHOICE, _ATTENTION_CHOICE)
 
 
 def is_doubt(note: str) -> bool:
-    """Whether a note says that the rules are applied where they may not hold."""
-    return note.startswith(_DOUBT)
+    """Return whether a note says that CANN's rules are applied to a chip on which they may not hold."""
+    return code_of(note) == _DOUBT

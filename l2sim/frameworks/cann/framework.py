@@ -1,16 +1,25 @@
-"""CANN's matmul as a framework. Its tiling rules, from hicann/ops-nn at e5c3fa93, are in vendor/."""
+"""CANN's matmul as a framework. The other modules of this folder have its tiling rules.
+
+The rules were read from hicann/ops-nn at e5c3fa93.
+"""
 
 from collections.abc import Iterator
 
 from l2sim.frameworks.framework import Code, Framework
 from l2sim.frameworks.upstream import A5
+from l2sim.hardware import Soc
+from l2sim.problems import Gemm, Kernel
 from l2sim.schedules.aswt import Aswt
 from l2sim.schedules.l2_blocks import MatMulV3
 from l2sim.schedules.schedule import Grid, Schedule
 
 
+def framework_for(gemm: Gemm, kernel: Kernel, soc: Soc) -> Framework:
+    return _LIBRARY if kernel.chosen_by else _COPY
+
+
 class _Library(Framework):
-    """What torch.matmul runs. It takes no choices."""
+    """The operator that torch.matmul runs. The user cannot choose its tile or its order."""
 
     title = "CANN's own matmul"
 
@@ -25,7 +34,7 @@ class _Library(Framework):
 
 
 class _Copy(Framework):
-    """CANN's plain kernel, as the start of a kernel of the user's own."""
+    """A copy of CANN's plain kernel, which a user could write and then change."""
 
     title = "a copy of CANN's plain kernel"
 
@@ -36,4 +45,4 @@ class _Copy(Framework):
         return self.default(grid).variants(grid)
 
 
-LIBRARY, COPY = _Library(), _Copy()
+_LIBRARY, _COPY = _Library(), _Copy()

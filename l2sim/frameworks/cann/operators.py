@@ -1,7 +1,6 @@
-"""Which of its operators CANN would run on a problem."""
+"""Chooses which of CANN's matmul operators runs a problem, and checks what the user may set on it."""
 
-from collections.abc import Callable
-from typing import NamedTuple
+from typing import Protocol
 
 from l2sim.base.errors import InputError
 from l2sim.frameworks.cann import grouped, matmul, matmul_950, quantised, widened
@@ -16,14 +15,17 @@ from l2sim.schedules.l2_blocks import MatMulV3
 from l2sim.schedules.schedule import Schedule
 
 CANNS_ORDERS = (NGroup(), MatMulV3())  # Either leaves the order to CANN.
-_THE_USERS = ("name", "block_dim", "setup_us", "sync_cycles", "quantises_a")  # CANN chooses the rest
+_USER_SETTINGS = ("name", "block_dim", "setup_us", "sync_cycles", "quantises_a")  # CANN chooses the rest.
 
 
-class _Rules(NamedTuple):
-    """One operator's rules: for its plain kernel, and for everything that it would really run."""
+class _Rules(Protocol):
+    """The two functions that the module of each operator has."""
 
-    plain_choice: Callable[[Problem], Choice]
-    choose_operator: Callable[[Problem], Operator]
+    def plain_choice(self, problem: Problem) -> Choice:
+        """Return the kernel that the operator would run if it had no special ones, such as split-K."""
+
+    def choose_operator(self, problem: Problem) -> Operator:
+        """Return everything that the operator really runs, including the vector cores' work."""
 
 
 def count_launches(gemm: Gemm, kernel: Kernel) -> int:
@@ -47,7 +49,7 @@ def operator_for(gemm: Gemm, soc: Soc, schedule: Schedule, given: Kernel) -> Ope
 
 
 def base_kernel(gemm: Gemm, soc: Soc, given: Kernel) -> Kernel:
-    """Return the plain kernel that CANN would run if it had no special ones, as the user's own kernel."""
+    """Return CANN's plain kernel for this problem, as a kernel that the user could write and change."""
     problem = _problem(gemm, soc, given)
     kernel = _rules_for(problem).plain_choice(problem).kernel
     if not is_dequantised(gemm):
@@ -58,19 +60,19 @@ def base_kernel(gemm: Gemm, soc: Soc, given: Kernel) -> Kernel:
 def _rules_for(problem: Problem) -> _Rules:
     gemm = problem.gemm
     if gemm.b_bits != gemm.input_bits:
-        return _Rules(widened.plain_choice, widened.choose_operator)
+        return widened
     if problem.is_grouped:
-        return _Rules(grouped.plain_choice, grouped.choose_operator)
+        return grouped
     if gemm.input_bits <= 8:
-        return _Rules(quantised.plain_choice, quantised.choose_operator)
+        return quantised
     if problem.is_950:
-        return _Rules(matmul_950.plain_choice, matmul_950.choose_operator)
-    return _Rules(matmul.plain_choice, matmul.choose_operator)
+        return matmul_950
+    return matmul
 
 
 def may_be_set(key: str, value: object) -> bool:
-    """Say whether the user may give CANN's kernel this setting. CANN chooses all the others."""
-    return key in _THE_USERS or (key, value) == ("finished_by", VECTOR)
+    """Return whether the user may give CANN's kernel this setting. CANN chooses all the others."""
+    return key in _USER_SETTINGS or (key, value) == ("finished_by", VECTOR)
 
 
 def _check_choices(given: Kernel) -> None:
@@ -82,10 +84,11 @@ def _check_choices(given: Kernel) -> None:
 
 
 def _problem(gemm: Gemm, soc: Soc, kernel: Kernel) -> Problem:
+    """Return the problem as the tilers see it. Raises InputError if CANN cannot run it."""
     _check_choices(kernel)
     if not soc.vectors_per_core:
         raise InputError(f"kernel is {CANN}, which runs only on Ascend; {soc.name} has no vector cores")
     if gemm.weights > 1:
         raise InputError(f"weights is {gemm.weights}, but CANN's matmuls take one B; widen N instead")
-    soc.macs_per_cycle(gemm.needed_dtype)  # raises if the chip lacks the type
+    soc.macs_per_cycle(gemm.needed_dtype)  # This raises InputError if the chip lacks the type.
     return Problem(gemm, soc, min(kernel.block_dim or soc.cores, soc.cores), kernel.replace(chosen_by=None))

@@ -7,7 +7,7 @@ from l2sim.frameworks.cann.vector import VectorPass
 from l2sim.problems.dtypes import ACCUMULATOR_BYTES
 from l2sim.schedules.plan import Plan
 
-_SCALE_BYTES = 4  # of each token
+_SCALE_BYTES = 4  # Each token has one fp32 scale.
 
 
 def busy_cores(plan: Plan) -> int:
@@ -21,19 +21,20 @@ def most_tiles(plan: Plan) -> int:
 
 
 def output_elements(plan: Plan) -> int:
+    """Count the elements of C that all the Plan's items store."""
     items = plan.items
     return int(((items.row_end - items.row_begin) * (items.col_end - items.col_begin)).sum())
 
 
 def to_output(title: str, problem: Problem, bytes_per_element: int) -> VectorPass:
-    """Read what the cube wrote for each element of C, and write C."""
+    """Return a pass that reads `bytes_per_element` from the cube for each element of C, and writes C."""
     elements = problem.gemm.m * problem.gemm.n
     written_bytes = elements * problem.gemm.output_bits // 8
     return VectorPass(title, "", elements * bytes_per_element, written_bytes, problem.vector_cores)
 
 
 def quantising(problem: Problem) -> VectorPass:
-    """Run DynamicQuant, a launch of its own, which scales each token by its largest value."""
+    """Return the pass of DynamicQuant, a separate launch that scales each token by its largest value."""
     gemm, soc, rows = problem.gemm, problem.soc, problem.all_rows
     return VectorPass(
         "quantising A, in a launch of its own (kernel.quantises_a=false leaves it out)",
@@ -48,16 +49,17 @@ def quantising(problem: Problem) -> VectorPass:
 
 
 def dequantising(problem: Problem, plan: Plan, vectors_per_core: int) -> VectorPass:
-    """Scale each tile's sums on a core's vector cores, while its cube works on the next tile.
+    """Return the pass that scales each tile's sums while the cube works on the next tile.
 
-    On A2 the sums come through a workspace in L2. They are cast, scaled and rounded by three
-    instructions, and a scale for each token takes two more. On the 950, Fixpipe writes them straight to
-    the vector cores' buffer, and one pass through registers does everything.
+    It runs on `vectors_per_core` vector cores beside each busy cube core. On A2 the sums come through a
+    workspace in L2. They are cast, scaled and rounded by three instructions, and a scale for each token takes
+    two more. On the 950, Fixpipe writes them straight to the vector cores' buffer, and one pass through
+    registers does everything.
     """
     elements = output_elements(plan)
     sums_bytes = elements * ACCUMULATOR_BYTES
     is_direct = problem.soc.direct_vector_path
-    instructions = 1 if is_direct else 5 if problem.has_token_scales else 3
+    instructions = 1 if is_direct else 3 + 2 * problem.has_token_scales
     return VectorPass(
         "dequantising C",
         "",

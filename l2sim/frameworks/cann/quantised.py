@@ -1,4 +1,8 @@
-"""QuantBatchMatmulV3, which multiplies inputs of 8 bits or fewer."""
+"""CANN's QuantBatchMatmulV3, which multiplies inputs of 8 bits or fewer.
+
+On A2 and A3 it has two tilers. The source of one is open, and quantised_tiles.py restates it. The other is
+closed, so this module has a stand-in for it.
+"""
 
 from l2sim.frameworks.cann import quantised_950
 from l2sim.frameworks.cann.choices import Choice, Operator
@@ -26,11 +30,11 @@ def plain_choice(problem: Problem) -> Choice:
     if problem.is_950:
         return quantised_950.plain_choice(problem)
     m = problem.sizes[0]
-    is_open = uses_basic_tiler(problem)
-    if not is_open and (tiling := _wide_layer_tiling(problem)):
+    uses_open_tiler = uses_basic_tiler(problem)
+    if not uses_open_tiler and (tiling := _wide_layer_tiling(problem)):
         choice = _sharing_columns(problem, tiling, tiling.tile.n)
-    elif not is_open and m <= 128:
-        choice = few_rows_choice(problem)
+    elif not uses_open_tiler and m <= 128:
+        choice = _few_rows_choice(problem)
     else:
         tiling = basic_tiling(problem)
         order = choose_runs(problem, tiling.tile) if problem.gemm.batch == 1 else RowMajor()
@@ -39,6 +43,7 @@ def plain_choice(problem: Problem) -> Choice:
 
 
 def choose_operator(problem: Problem) -> Operator:
+    """Return the cube's work, with any dequantising of C on the vector cores."""
     operator = plain_choice(problem).run_on(problem.gemm, problem.soc)
     if not problem.scales_on_vectors:
         return operator
@@ -46,11 +51,11 @@ def choose_operator(problem: Problem) -> Operator:
     return operator._replace(passes=(dequantising(problem, operator.plan, vectors),))
 
 
-def few_rows_choice(problem: Problem) -> Choice:
-    """Stand in for the closed tiler on up to 128 rows, after the tilings that CANN's tests expect of it.
+def _few_rows_choice(problem: Problem) -> Choice:
+    """Stand in for the closed tiler on up to 128 rows, following the tilings that CANN's tests expect.
 
-    Each core takes one range of columns, and keeps A in L1 if it fits. Where B's rows run along N, the
-    range is a power of two up to 256 and then a multiple of 256, even if that leaves cores idle.
+    Each core takes one range of columns, and keeps A in L1 if it fits. Where B's rows run along N, the range
+    is a power of two up to 256 and then a multiple of 256, even if that leaves cores idle.
     """
     m, n, _ = problem.sizes
     rows = align(m, problem.elements_in(32) if problem.a_is_km else EDGE)
@@ -95,6 +100,7 @@ def _wide_layer_tiling(problem: Problem) -> Tiling | None:
         step = 64
     else:
         columns, step = max((side for side in (128, 192, 256) if rows * side <= USUAL_AREA), key=score), 128
+    # Halve the steps in A's panels and in B's by turns, until two panels of each fit L1.
     steps, turn = [8 if m <= 96 else 4, 4], 0
     while 2 * step * (steps[0] * rows + steps[1] * columns) > problem.free_l1_bytes and max(steps) > 1:
         steps[turn], turn = max(1, steps[turn] // 2), 1 - turn
@@ -102,7 +108,7 @@ def _wide_layer_tiling(problem: Problem) -> Tiling | None:
 
 
 def _needs_both_vector_cores(problem: Problem, tiles: int) -> bool:
-    """Whether A2 starts two vector cores for each cube core. It does so only for large, shallow layers."""
+    """Return whether A2 starts two vector cores for each cube core, as it does for large, shallow layers."""
     m, n, k = problem.sizes
     is_layer = problem.b_is_nz and problem.has_token_scales and problem.gemm.output_dtype == "bf16"
     is_shallow = tiles >= 682 if k <= 1152 else k <= 1536 and m >= 12544 and n >= 1280

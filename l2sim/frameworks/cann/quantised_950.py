@@ -1,12 +1,20 @@
 """QuantBatchMatmulV3's tile and order on the 950: a sliding window over tiles of up to 256 x 256."""
 
 from l2sim.frameworks.cann.choices import Choice
-from l2sim.frameworks.cann.tiles import EDGE, L0_SLOT_BYTES, Problem, Tile, Tiling, floor_to, with_resident_a
+from l2sim.frameworks.cann.tiles import (
+    EDGE,
+    L0_SLOT_BYTES,
+    SECTOR_BYTES,
+    WINDOW,
+    Problem,
+    Tile,
+    Tiling,
+    floor_to,
+    with_resident_a,
+    with_steps,
+)
 from l2sim.problems import align, ceil_div
 from l2sim.schedules.aswt import Aswt
-
-WINDOW = 4
-SECTOR_BYTES = 128
 
 
 def plain_choice(problem: Problem) -> Choice:
@@ -15,19 +23,19 @@ def plain_choice(problem: Problem) -> Choice:
     tile = _usual_tile(problem)
     spread = _spread_tile(problem, tile) if problem.count_tiles(tile) < problem.cores else None
     tile = spread or _levelled(problem, tile)
-    tiling = with_half_of_l1(problem, tile)
+    tiling = _with_half_of_l1(problem, tile)
     down, tiles = ceil_div(m, tile.m), problem.count_tiles(tile)
     is_small_a = problem.bytes_of(tile.m * k) <= problem.soc.l1_size_bytes // 2 and problem.gemm.is_plain
     if is_small_a and down < WINDOW and problem.cores % down == 0 and tiles > problem.cores:
         tiling = with_resident_a(problem, tiling)
     pieces = (1, 1) if spread else _tail_pieces(problem, tiling)
-    runs = (k,) if problem.b_is_nk else (n, tile.n) if problem.gemm.b_layout == "kn" else (n,)
-    streams_b = down == 1 and all(problem.bytes_of(run) % SECTOR_BYTES == 0 for run in runs)
-    kernel = problem.bypassing(problem.kernel_for(tiling), b=streams_b)
+    b_rows = {"nk": (k,), "kn": (n, tile.n), "nz": (n,)}[problem.gemm.b_layout]
+    bypasses_b = down == 1 and all(problem.bytes_of(length) % SECTOR_BYTES == 0 for length in b_rows)
+    kernel = problem.bypassing(problem.kernel_for(tiling), b=bypasses_b)
     return Choice("QuantBatchMatmulV3's sliding-window kernel", kernel, Aswt(WINDOW, *pieces))
 
 
-def with_half_of_l1(problem: Problem, tile: Tile) -> Tiling:
+def _with_half_of_l1(problem: Problem, tile: Tile) -> Tiling:
     """Give each operand two panels in half of the L1 that the scales leave, or four if K is that short."""
     room_bytes, step_bytes = problem.soc.l1_size_bytes - 16 * tile.n, problem.bytes_of(tile.step)
     most = min(ceil_div(problem.sizes[2], tile.step), 4 if problem.gemm.has_scales else problem.sizes[2])
@@ -35,8 +43,7 @@ def with_half_of_l1(problem: Problem, tile: Tile) -> Tiling:
     fewer, accumulators = min(a_steps, b_steps), problem.accumulators_for(tile)
     if not problem.scales_on_vectors and 4 * fewer * step_bytes * (tile.m + tile.n) <= room_bytes:
         return Tiling(tile, fewer * tile.step, fewer * tile.step, buffers=4, accumulators=accumulators)
-    a_depth, b_depth = (floor_to(steps, fewer) * tile.step for steps in (a_steps, b_steps))
-    return Tiling(tile, a_depth, b_depth, accumulators=accumulators)
+    return with_steps(tile, a_steps, b_steps)._replace(accumulators=accumulators)
 
 
 def square_share(problem: Problem, cores: int, row_unit: int, column_unit: int) -> tuple[int, int]:
@@ -66,7 +73,10 @@ def square_share(problem: Problem, cores: int, row_unit: int, column_unit: int) 
 
 
 def _units(problem: Problem, contiguous_bytes: int) -> tuple[int, int]:
-    """Return what a tile's rows and columns must be multiples of."""
+    """Return the numbers of which a tile's rows and its columns must be multiples.
+
+    An axis whose elements are adjacent in memory goes in units of `contiguous_bytes`, and any other in 16s.
+    """
     contiguous = problem.elements_in(contiguous_bytes)
     return contiguous if problem.a_is_km else EDGE, EDGE if problem.b_is_nk else contiguous
 
@@ -81,16 +91,12 @@ def _levelled(problem: Problem, tile: Tile) -> Tile:
     """Make the rows of tiles equally high, if they form one window and the last would be much lower."""
     m, n, k = problem.sizes
     down = ceil_div(m, tile.m)
-    is_whole = problem.bytes_of(k) % SECTOR_BYTES == 0 or m >= 1792
-    if (
-        problem.a_is_km
-        or n <= tile.n
-        or not is_whole
-        or not 1 < down < 2 * WINDOW
-        or -m % tile.m < down * EDGE
-    ):
-        return tile
-    return tile._replace(m=align(ceil_div(m, down), EDGE))
+    may_level = (problem.bytes_of(k) % SECTOR_BYTES == 0 or m >= 1792) and not problem.a_is_km
+    is_one_window = 1 < down < 2 * WINDOW and n > tile.n
+    unused_rows = down * tile.m - m
+    if may_level and is_one_window and unused_rows >= down * EDGE:
+        return tile._replace(m=align(ceil_div(m, down), EDGE))
+    return tile
 
 
 def _spread_tile(problem: Problem, usual: Tile) -> Tile | None:
@@ -117,6 +123,7 @@ def _tail_pieces(problem: Problem, tiling: Tiling) -> tuple[int, int]:
         return 1, min(room, tile.n // EDGE)
     row_unit, column_unit = _units(problem, 32)
     most = ceil_div(min(m, tile.m), row_unit), ceil_div(min(n, tile.n), column_unit)
+    # Add a piece on each axis in turn, starting with the longer side of the bottom-right tile.
     axes = (0, 1) if (m - 1) % tile.m >= (n - 1) % tile.n else (1, 0)
     pieces = [1, 1]
     for axis in axes * room:
@@ -125,7 +132,8 @@ def _tail_pieces(problem: Problem, tiling: Tiling) -> tuple[int, int]:
     if tail == problem.count_tiles(tile):
         # In a single wave, a contiguous axis is cut into pieces of whole units if it can be.
         for axis, (side, unit) in enumerate(((min(m, tile.m), row_unit), (min(n, tile.n), column_unit))):
-            if problem.a_is_km if axis == 0 else not problem.b_is_nk:
+            is_contiguous = problem.a_is_km if axis == 0 else not problem.b_is_nk
+            if is_contiguous:
                 whole = [count for count in range(2, pieces[axis] + 1) if ceil_div(side, count) % unit == 0]
                 pieces[axis] = max(whole, default=pieces[axis])
     return pieces[0], pieces[1]

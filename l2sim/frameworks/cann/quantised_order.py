@@ -10,21 +10,20 @@ from l2sim.base.settings.fields import setting
 from l2sim.base.settings.units import MIB
 from l2sim.base.settings.values import SWITCH
 from l2sim.frameworks.cann.tiles import Problem, Tile
-from l2sim.problems import EXTENT, Ints, align, ceil_div
-from l2sim.schedules.l2_blocks import blocks
+from l2sim.problems import EXTENT, align, ceil_div
+from l2sim.schedules.l2_blocks import MatMulV3
 from l2sim.schedules.schedule import Grid, Order, Schedule
 
 _MOST_BLOCK_TILES = 625
-_MOST_SHARERS = 6  # cores that may start on the same strip, in an L2 block
-_UNSPLIT_BYTES = 15 * MIB  # an operand of this size or less is never cut into blocks
+_MOST_SHARERS = 6  # At most this many cores may start on the same strip of an L2 block.
+_UNSPLIT_BYTES = 15 * MIB  # An operand of this size or less is never cut into blocks.
 
 
 @dataclass(frozen=True)
 class Runs(Schedule):
-    """Number a block's tiles along its rows or down its columns, and give each core a run of numbers.
+    """Blocks whose tiles are numbered along the rows or down the columns. Each core takes a run of numbers.
 
-    With 7 tiles and 3 cores the runs are 0-2, 3-4 and 5-6. In the next block the longer runs go to the
-    cores that come after those that last had them.
+    It is the order that MatMulV3 has with `order=1` or `order=2`.
     """
 
     family = "cann-runs"
@@ -33,20 +32,15 @@ class Runs(Schedule):
     by_columns: bool = setting(SWITCH, "tiles are numbered down the columns", False)
 
     def order(self, grid: Grid) -> Order:
-        parts = blocks(grid.tiles_m, grid.tiles_n, self.block_m, self.block_n, serpentine=True)
-        cores, first_long, dealt = min(grid.cores, grid.tiles), 0, []
-        for tiles in (parts.height * parts.width)[parts.position == 0].tolist():
-            dealt.append(np.repeat(np.arange(cores), np.roll(_run_lengths(tiles, cores), first_long)))
-            first_long = (first_long + tiles) % cores
-        if self.by_columns:
-            across, down = np.divmod(parts.position, parts.height)
-        else:
-            down, across = np.divmod(parts.position, parts.width)
-        return Order(parts.top + down, parts.left + across, np.concatenate(dealt))
+        return MatMulV3(self.block_m, self.block_n, sharing=2 if self.by_columns else 1).order(grid)
 
 
 class FirstWave(NamedTuple):
-    """How the cores' first tiles lie: the most that share a strip of A or of B, and how many strips."""
+    """How the cores' first tiles lie.
+
+    `a_sharers` is the most cores that start on one strip of A, and `a_strips` is the number of strips of A on
+    which any core starts. The fields for B mean the same.
+    """
 
     a_sharers: int
     b_sharers: int
@@ -60,7 +54,9 @@ class FirstWave(NamedTuple):
 
 def first_wave(down: int, across: int, cores: int, by_columns: bool) -> FirstWave:
     """Describe the first wave over a grid of `down` by `across` tiles."""
-    lengths = _run_lengths(down * across, min(cores, down * across))
+    cores = min(cores, down * across)
+    shortest, longer_runs = divmod(down * across, cores)
+    lengths = shortest + (np.arange(cores) < longer_runs)
     starts = np.cumsum(lengths) - lengths
     rows, columns = (starts % down, starts // down) if by_columns else (starts // across, starts % across)
     on_a, on_b = np.bincount(rows), np.bincount(columns)
@@ -68,7 +64,10 @@ def first_wave(down: int, across: int, cores: int, by_columns: bool) -> FirstWav
 
 
 def prefers_columns(rows: int, columns: int, tile: Tile, cores: int) -> bool:
-    """Whether the tiler expects to go down the columns of a part of C, when it compares tiles or blocks."""
+    """Return whether the tiler expects to go down the columns of a part of C with this many elements.
+
+    It uses this guess when it compares tiles or blocks.
+    """
     down, across = ceil_div(rows, tile.m), ceil_div(columns, tile.n)
     half = min(cores, down * across) // 2
     if half and (down % half == 0 or across % half == 0):
@@ -81,7 +80,7 @@ def choose_runs(problem: Problem, tile: Tile) -> Runs:
     (m, n, k), gemm = problem.sizes, problem.gemm
     down, across = ceil_div(m, tile.m), ceil_div(n, tile.n)
     room_bytes = problem.soc.l2_size_bytes * (110 if problem.scales_on_vectors else 100) // 192
-    if _bytes_for(problem, m, n) < room_bytes:
+    if _footprint_bytes(problem, m, n) < room_bytes:
         return Runs(down, across, _goes_by_columns(problem, tile))
     rows, columns, by_columns = _search_blocks(problem, tile, room_bytes)
     block_m, block_n = ceil_div(rows, tile.m), ceil_div(columns, tile.n)
@@ -92,12 +91,8 @@ def choose_runs(problem: Problem, tile: Tile) -> Runs:
     return Runs(block_m, block_n, by_columns)
 
 
-def _run_lengths(tiles: int, cores: int) -> Ints:
-    lengths: Ints = tiles // cores + (np.arange(cores) < tiles % cores)
-    return lengths
-
-
-def _bytes_for(problem: Problem, rows: int, columns: int) -> int:
+def _footprint_bytes(problem: Problem, rows: int, columns: int) -> int:
+    """Return the size of a block of C together with the strips of A and B that it needs."""
     inputs_bytes = problem.bytes_of((rows + columns) * problem.sizes[2])
     return inputs_bytes + rows * columns * problem.gemm.output_bits // 8
 
@@ -141,19 +136,18 @@ def _search_blocks(problem: Problem, tile: Tile, room_bytes: int) -> tuple[int, 
     # For int4, CANN searches as if M and N were counts of bytes, and so twice as many elements.
     m, n = (problem.elements_in(side) for side in problem.sizes[:2])
     best, most_cores = (m, n, False), 0
+    # These are the most sharers of A and of B allowed in a whole block, in those at the right edge and the
+    # bottom edge, and in the one at the corner.
     limits = [(problem.cores, problem.cores)] * 4
     for down, across in _block_counts(m, n, tile):
         rows, columns = align(ceil_div(m, down), tile.m), align(ceil_div(n, across), tile.n)
         cores = min(problem.cores, rows // tile.m * (columns // tile.n))
-        if cores < most_cores or _bytes_for(problem, rows, columns) >= room_bytes:
+        if cores < most_cores or _footprint_bytes(problem, rows, columns) >= room_bytes:
             continue
         if most_cores and (0 < m % rows < 0.8 * rows or 0 < n % columns < 0.8 * columns):
             continue
-        by_columns, tightened, is_crowded = (
-            prefers_columns(rows, columns, tile, problem.cores),
-            [*limits],
-            False,
-        )
+        by_columns = prefers_columns(rows, columns, tile, problem.cores)
+        tightened, is_crowded = limits.copy(), False
         sizes = [(height, width) for height in (rows, m % rows) for width in (columns, n % columns)]
         for index, (height, width) in enumerate(sizes):
             if not height or not width:

@@ -6,16 +6,17 @@ from l2sim.frameworks.cann.quantised_order import first_wave, prefers_columns
 from l2sim.frameworks.cann.tiles import EDGE, USUAL_AREA, Problem, Tile, Tiling, deepest_step, floor_to
 from l2sim.problems import align, ceil_div
 
+# The tiler tries these sides. It has fewer for an axis whose elements are adjacent in memory.
 _ANY_SIDES = (64, 80, 96, 128, 192, 256, 320, 384, 512)
-_CONTIGUOUS_SIDES = (128, 256, 512, 1024)  # along an axis whose elements are adjacent in memory
+_CONTIGUOUS_SIDES = (128, 256, 512, 1024)
 _NZ_SIDES = (64, 96, 128, 160, 192, 256, 320, 384, 512)
-_BLOCK = 32  # elements in 32 bytes of int8
-_MARGIN = 0.9  # a tile must save a tenth to win outright
+_BLOCK = 32  # A block of 32 bytes holds this many elements of int8.
+_MARGIN = 0.9  # A tile must save a tenth to win outright.
 _MANY_WAVES = 5
 
 
 def uses_basic_tiler(problem: Problem) -> bool:
-    """Whether the open tiler takes the problem. Otherwise a closed one does."""
+    """Return whether the open tiler takes the problem. Otherwise a closed one does."""
     (m, n, k), gemm = problem.sizes, problem.gemm
     if problem.soc.cores not in (20, 24):
         return True
@@ -33,6 +34,7 @@ def uses_basic_tiler(problem: Problem) -> bool:
 
 
 def basic_tiling(problem: Problem) -> Tiling:
+    """Return the tile, the panels and the number of accumulators that the open tiler chooses."""
     rows, columns = _decoding_sides(problem) if _is_decoding(problem) else _searched_sides(problem)
     if problem.a_is_km and problem.b_is_nz:
         columns = min(columns, problem.elements_in(32))
@@ -54,7 +56,7 @@ def _is_decoding(problem: Problem) -> bool:
 
 
 def _suits_decoding(problem: Problem) -> bool:
-    """Whether a few rows by NZ weights give each core one tile, or else well-filled waves of tiles."""
+    """Return whether a few rows by NZ weights give each core one tile, or else well-filled waves."""
     (m, n, k), cores, small_bytes = problem.sizes, problem.cores, 96 * 1024
     if not _is_decoding(problem):
         return False
@@ -68,7 +70,7 @@ def _suits_decoding(problem: Problem) -> bool:
 
 
 def _could_hold_an_operand(problem: Problem) -> bool:
-    """Whether the closed tiler, which can keep an operand in L1, is expected to do better."""
+    """Return whether CANN expects more of the closed tiler, which can keep an operand in L1."""
     m, n, k = problem.sizes
     all_bytes = problem.bytes_of((m + n) * k) + m * n * problem.gemm.output_bits // 8
     short, long = sorted((m, n))
@@ -78,10 +80,13 @@ def _could_hold_an_operand(problem: Problem) -> bool:
     if held_bytes > 448 * 1024:
         return False
     if m <= n:
-        side, row = 64 if problem.b_is_nk else 128, m if problem.a_is_km else k
+        side = 64 if problem.b_is_nk else 128
+        held_row = m if problem.a_is_km else k
     else:
-        side, row = 128 if problem.a_is_km else 64, k if problem.b_is_nk else n
-    return (ceil_div(long, problem.cores * side) - 1) * held_bytes > 160 * 1024 or row % 128 != 0
+        side = 128 if problem.a_is_km else 64
+        held_row = k if problem.b_is_nk else n
+    reloads = ceil_div(long, problem.cores * side) - 1
+    return reloads * held_bytes > 160 * 1024 or held_row % 128 != 0
 
 
 def _decoding_sides(problem: Problem) -> tuple[int, int]:
@@ -103,7 +108,8 @@ def _clipped(problem: Problem, rows: int, columns: int) -> tuple[int, int]:
     """Shrink a tile to the problem, in whole blocks of 32 bytes along a contiguous axis."""
     m, n, _ = problem.sizes
     block = problem.elements_in(32)
-    row_unit, column_unit = block if problem.a_is_km else EDGE, EDGE if problem.b_is_nk else block
+    row_unit = block if problem.a_is_km else EDGE
+    column_unit = EDGE if problem.b_is_nk else block
     return align(min(rows, m), row_unit), align(min(columns, n), column_unit)
 
 
@@ -111,7 +117,7 @@ def _candidates(problem: Problem) -> Iterator[tuple[int, int]]:
     """Yield the tiles to try, from the lowest and narrowest."""
     m, n, k = problem.sizes
     heights: tuple[int, ...] = _CONTIGUOUS_SIDES if problem.a_is_km else _ANY_SIDES
-    widths = _ANY_SIDES if problem.b_is_nk else _NZ_SIDES if problem.b_is_nz else _CONTIGUOUS_SIDES
+    widths = {"nk": _ANY_SIDES, "nz": _NZ_SIDES, "kn": _CONTIGUOUS_SIDES}[problem.gemm.b_layout]
     if problem.a_is_km and problem.b_is_kn:
         heights, widths = (heights, _NZ_SIDES) if m >= n else ((64, 128, 256, 512),) * 2
     for height in heights:
@@ -137,7 +143,7 @@ def _searched_sides(problem: Problem) -> tuple[int, int]:
     is_small = usual_tiles <= cores // 2 and k >= 512 and not (problem.a_is_km or problem.b_is_kn)
     least_loaded = _loaded(problem, best)
     for tile in (Tile(*sides, 0) for sides in _candidates(problem)):
-        if is_small:
+        if is_small:  # Take more tiles, and then wider ones, as long as each has a core to itself.
             if (problem.count_tiles(best), best.n) < (problem.count_tiles(tile), tile.n):
                 best = tile if problem.count_tiles(tile) <= cores else best
         elif tile != best and _loaded(problem, tile) * _MARGIN <= least_loaded:
@@ -185,7 +191,10 @@ def _wins_close_call(problem: Problem, tile: Tile, best: Tile, loads_least: bool
 
 
 def _starts_lighter(problem: Problem, tile: Tile, best: Tile) -> bool:
-    """Whether the first wave fetches clearly less from memory, without many more cores on one strip."""
+    """Return whether the tile's first wave fetches clearly less than `best`'s, with few more sharers.
+
+    The sharers are the cores that start on one strip.
+    """
     m, n, k = problem.sizes
 
     def start_of(each: Tile) -> tuple[int, int]:
@@ -205,20 +214,22 @@ def _starts_lighter(problem: Problem, tile: Tile, best: Tile) -> bool:
 def _panel_steps(problem: Problem, tile: Tile, accumulators: int) -> tuple[int, int]:
     """Return the cube steps in a panel of A and of B. Each operand has two panels, in up to half of L1."""
     l1_bytes, step_bytes = problem.free_l1_bytes, problem.bytes_of(tile.step)
-    column_bytes = 4 * problem.gemm.bias + (0 if problem.scales_on_vectors else 8)  # a bias and a scale
+    # Each column of the tile may also need room for a bias, and for the scale that Fixpipe applies.
+    column_bytes = 4 * problem.gemm.bias + (0 if problem.scales_on_vectors else 8)
     a_room, b_room = (problem.elements_in(l1_bytes // 2 // (side * tile.step)) for side in (tile.m, tile.n))
     if (a_room * tile.m + b_room * tile.n) * step_bytes >= l1_bytes - accumulators * tile.n * column_bytes:
         a_room, b_room = (a_room // 2, b_room) if a_room >= b_room else (a_room, b_room // 2)
     a_steps, b_steps = max(1, a_room // 2), max(1, b_room // 2)
     fewer, more = sorted((a_steps, b_steps))
     panel_bytes = min(fewer * step_bytes, 256) if problem.sizes[2] <= 512 else fewer * step_bytes
-    whole = problem.elements_in(floor_to(panel_bytes, 256) // tile.step)
-    if not whole:
+    aligned_steps = problem.elements_in(floor_to(panel_bytes, 256) // tile.step)
+    if not aligned_steps:
         return floor_to(a_steps, fewer), floor_to(b_steps, fewer)
     short_side = min(tile.m, tile.n)
-    ratio = min(more // whole, 1 if short_side < 64 else 2 if short_side < 128 else more)
-    a_steps, b_steps = (ratio * whole, whole) if a_steps >= b_steps else (whole, ratio * whole)
-    if whole % 2:
+    ratio = min(more // aligned_steps, 1 if short_side < 64 else 2 if short_side < 128 else more)
+    deep_steps = ratio * aligned_steps
+    a_steps, b_steps = (deep_steps, aligned_steps) if a_steps >= b_steps else (aligned_steps, deep_steps)
+    if aligned_steps % 2:
         return a_steps, b_steps
     # An operand whose rows run across K gains nothing from deep panels, and may leave its room to the other.
     if problem.a_is_km:

@@ -1,6 +1,8 @@
-"""MatMulV3's two split-K kernels: when it takes them, their sizes, and each core's work.
+"""MatMulV3's two split-K kernels: when CANN takes them, their sizes, and each core's work.
 
-Both hold a piece of one operand in L1, stream the other past it, and add into fp32 sums in memory.
+Both hold a piece of one operand in L1, stream the other past it, and add into fp32 sums in memory. In the
+in-core kernel, each core owns a block of C and goes through K in chunks. In the across-cores kernel, each
+core sums one run of K into its own copy of C.
 """
 
 from dataclasses import dataclass, replace
@@ -16,15 +18,22 @@ from l2sim.schedules.plan import Items, Plan, cut_items
 from l2sim.schedules.schedule import Grid, Order, Schedule, row_major
 
 IN_CORE, ACROSS_CORES = "in-core", "across-cores"
-_LONG_K = 27392
-_HELD = 384  # the most rows or columns of the held operand
-_STREAMED = 128
+_LONG_K = 27392  # From this K up, CANN splits any plain GEMM.
+_HELD = 384  # L1 holds at most this many rows of A, or columns of B.
+_STREAMED = 128  # The other operand passes in pieces of this many columns or rows.
 
 
 class Split(NamedTuple):
-    """A core's block of C, or the panel of C on which all `cores` work at once.
+    """The sizes that CANN chooses for a split-K kernel.
 
-    L1 holds `held_side` by `chunk` of the operand `held`.
+    Attributes:
+        kind: IN_CORE or ACROSS_CORES.
+        rows: The rows of a core's block of C, or of the panel of C on which all the cores work at once.
+        columns: The columns of that block or panel.
+        chunk: The depth of K that L1 holds at once.
+        held: The operand that stays in L1, "a" or "b".
+        held_side: The rows of A, or the columns of B, that L1 holds.
+        cores: The number of cores that work.
     """
 
     kind: str
@@ -38,7 +47,7 @@ class Split(NamedTuple):
 
 @dataclass(frozen=True)
 class SplitOrder(Schedule):
-    """Names the order in a result. The Plan is made by `split_plan`, since it cuts K too."""
+    """The name of a split-K kernel's order in a result. It orders nothing: `split_plan` makes the Plan."""
 
     family = "cann-split-k"
     kind: str = setting(choice(IN_CORE, ACROSS_CORES), "who shares K", "")
@@ -50,16 +59,22 @@ class SplitOrder(Schedule):
 
 
 def choose_split(problem: Problem, fits_l2: bool, converts_b: bool) -> Split | None:
-    """None if K stays whole. `fits_l2` is False where the base kernel finds no L2 block that fits."""
+    """Return the split that CANN would make, or None if K stays whole.
+
+    `fits_l2` says whether the base kernel finds a block that fits L2, and `converts_b` whether B is first
+    converted to NZ.
+    """
     return _in_core(problem, fits_l2, converts_b) or _across_cores(problem)
 
 
 def is_tiny_fp32(problem: Problem) -> bool:
+    """Return whether the inputs have 32 bits, C is at most 64 x 64 and K is deep. CANN splits such a K."""
     m, n, k = problem.sizes
     return problem.gemm.input_bits == 32 and max(m, n) <= 64 and k >= 6144
 
 
 def _in_core(problem: Problem, fits_l2: bool, converts_b: bool) -> Split | None:
+    """Return the in-core split, if one of CANN's four reasons applies and the cores are well enough used."""
     (m, n, k), cores = problem.sizes, problem.cores
     overflows = not fits_l2 and min(m, k) >= 384 and n >= 1024 and m * k >= 737280 and m * n >= 393216 * cores
     conflicts = cores == 24 and problem.is_16_bit and problem.gemm.b_layout == "nk" and k % 16384 == 0
@@ -71,9 +86,11 @@ def _in_core(problem: Problem, fits_l2: bool, converts_b: bool) -> Split | None:
     across = ceil_div(n, 3072)
     height = 128 if min(m, n) < 384 else 256 if ceil_div(m, _HELD) * across < cores else _HELD
     rows, columns = _core_block(problem, height, across)
-    used = m * n / (rows * columns * cores)
-    is_choosy = 896 <= n <= 2048 and problem.is_aligned(n)
-    if not slender and (columns < 512 or used < 0.7 or (is_choosy and (columns <= 640 or used < 0.85))):
+    used_share = m * n / (rows * columns * cores)
+    is_poor = columns < 512 or used_share < 0.7
+    if 896 <= n <= 2048 and problem.is_aligned(n):
+        is_poor = columns <= 640 or used_share < 0.85
+    if is_poor and not slender:
         return None
     if slender or 256 < rows <= _HELD:
         height = _HELD
@@ -82,7 +99,7 @@ def _in_core(problem: Problem, fits_l2: bool, converts_b: bool) -> Split | None:
 
 
 def _core_block(problem: Problem, height: int, across: int) -> tuple[int, int]:
-    """The rows and columns of C that one core owns, with `across` or more cores along N."""
+    """Return the rows and columns of C that one core owns, with `across` or more cores along N."""
     (m, n, _), cores = problem.sizes, problem.cores
 
     def divisors_from(least: int) -> list[int]:
@@ -107,6 +124,7 @@ def _core_block(problem: Problem, height: int, across: int) -> tuple[int, int]:
 
 
 def _across_cores(problem: Problem) -> Split | None:
+    """Return the split across cores, if K is very long, or if it is deep and C has few tiles."""
     (m, n, k), cores = problem.sizes, problem.cores
     few_tiles = problem.b_is_kn and k >= 384 * cores and ceil_div(m, 128) * ceil_div(n, 128) < cores / 2
     if not (k >= _LONG_K or few_tiles or is_tiny_fp32(problem)):
@@ -128,9 +146,10 @@ def _across_cores(problem: Problem) -> Split | None:
 
 
 def split_plan(gemm: Gemm, kernel: Kernel, split: Split, step: int) -> Plan:
-    """Its Gemm's output is the fp32 sums: one C for each core, if the cores share K.
+    """Return each core's work under this split, with cube steps that are `step` deep.
 
-    An item is the whole held side, which the real kernel takes 128 at a time through two accumulators.
+    The Plan's Gemm has the fp32 sums as its output, and has one C for each core if the cores share K. An item
+    spans the whole held side, which the real kernel takes 128 at a time through two accumulators.
     """
     sides = (split.held_side, _STREAMED) if split.held == "a" else (_STREAMED, split.held_side)
     kernel = kernel.replace(tile=(*sides, split.chunk), l0_depth=step, resident=split.held, accumulators=2)
@@ -157,4 +176,5 @@ def split_plan(gemm: Gemm, kernel: Kernel, split: Split, step: int) -> Plan:
 
 
 def _spans(position: Ints, length: int, extent: int) -> tuple[Ints, Ints]:
+    """Return where each of these blocks of `length` begins and ends, on an axis of `extent` elements."""
     return position * length, np.minimum((position + 1) * length, extent)

@@ -3,16 +3,19 @@
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+from l2sim.frameworks.upstream import A5
 from l2sim.hardware import Soc
 from l2sim.problems import Gemm, Kernel, align, ceil_div
 from l2sim.problems.dtypes import ACCUMULATOR_BYTES
 from l2sim.problems.kernel import VECTOR
 
-EDGE = 16
-USUAL_AREA = 128 * 256  # fills A2's L0C
-ALIGNED_BYTES = 256
-L0_SLOT_BYTES = 2**15  # half of L0A, or of L0B
-_MOST_PANEL_RATIO = 64
+EDGE = 16  # The cube multiplies blocks with this many rows and columns.
+USUAL_AREA = 128 * 256  # A tile with this many sums fills A2's L0C.
+ALIGNED_BYTES = 256  # CANN calls a row aligned if its length is a multiple of this.
+L0_SLOT_BYTES = 2**15  # This is half of L0A or of L0B, each of which holds two cube steps.
+SECTOR_BYTES = 128  # On the 950, an operand bypasses L2 only if its rows are multiples of this.
+WINDOW = 4  # The 950's sliding window has this many rows of tiles, except in MatMulV3.
+_MOST_PANEL_RATIO = 64  # A Kernel allows no larger `a_depth_ratio` or `b_depth_ratio`.
 
 
 class Tile(NamedTuple):
@@ -49,7 +52,7 @@ class Problem:
 
     @property
     def sizes(self) -> tuple[int, int, int]:
-        """M, N and K; of the largest group, if there are groups."""
+        """M, N and K. If there are groups, M and K are those of the largest."""
         groups = self.gemm.groups
         return max(1, int(groups.rows.max())), self.gemm.n, max(1, int(groups.depth.max()))
 
@@ -60,7 +63,7 @@ class Problem:
 
     @property
     def is_950(self) -> bool:
-        return self.soc.family == "a5"
+        return self.soc.family == A5
 
     @property
     def is_grouped(self) -> bool:
@@ -130,8 +133,11 @@ class Problem:
         m, n, _ = self.sizes
         return self.gemm.batch * ceil_div(m, tile.m) * ceil_div(n, tile.n)
 
-    def share(self, extent: int, across: int, most: int) -> int:
-        """The side that shares `extent` among the cores, if the other axis has `across` tiles."""
+    def shared_side(self, extent: int, across: int, most: int) -> int:
+        """Return the side of a tile that shares an axis of `extent` elements among the cores.
+
+        The other axis has `across` tiles. The side is a multiple of 16, and is no longer than `most`.
+        """
         parts = max(1, self.cores // (across * self.gemm.batch))
         return min(most, align(max(1, extent // parts), EDGE))
 
@@ -172,23 +178,32 @@ def floor_to(value: int, unit: int) -> int:
 def deepest_step(problem: Problem, rows: int, columns: int) -> int:
     """Return the largest power of two, up to 1024, at which both sides of a tile fit half of L0."""
     fitting = problem.elements_in(L0_SLOT_BYTES) // max(rows, columns)
-    return min(1024, 1 << fitting.bit_length() - 1)
+    return min(1024, 1 << (fitting.bit_length() - 1))
+
+
+def with_steps(tile: Tile, a_steps: int, b_steps: int) -> Tiling:
+    """Return panels that are so many cube steps deep, with the deeper cut to a multiple of the other."""
+    fewer = min(a_steps, b_steps)
+    return Tiling(tile, floor_to(a_steps, fewer) * tile.step, floor_to(b_steps, fewer) * tile.step)
 
 
 def with_panels(problem: Problem, tile: Tile) -> Tiling:
-    """Each operand has two panels of up to a quarter of L1, and the deeper is a multiple of the other."""
+    """Give each operand two panels of up to a quarter of L1 each.
+
+    A panel that does not hold all of K is cut to rows of a multiple of 512 or 256 bytes, where its steps
+    allow.
+    """
     step_bytes, k = problem.bytes_of(tile.step), problem.sizes[2]
 
     def steps_for(side: int) -> int:
         steps = max(1, problem.soc.l1_size_bytes // 4 // (side * step_bytes))
-        unit = 512 if steps * step_bytes > 512 else 256
-        if steps * tile.step < k and steps * step_bytes > unit and unit % step_bytes == 0:
-            return steps * step_bytes // unit * unit // step_bytes
+        row_bytes = steps * step_bytes
+        unit_bytes = 512 if row_bytes > 512 else 256
+        if steps * tile.step < k and row_bytes > unit_bytes and unit_bytes % step_bytes == 0:
+            return floor_to(row_bytes, unit_bytes) // step_bytes
         return steps
 
-    a_steps, b_steps = steps_for(tile.m), steps_for(tile.n)
-    fewer = min(a_steps, b_steps)
-    return Tiling(tile, floor_to(a_steps, fewer) * tile.step, floor_to(b_steps, fewer) * tile.step)
+    return with_steps(tile, steps_for(tile.m), steps_for(tile.n))
 
 
 def with_resident_a(problem: Problem, tiling: Tiling) -> Tiling:

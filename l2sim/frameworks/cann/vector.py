@@ -1,18 +1,39 @@
-"""Work on the vector cores, timed in closed form from its traffic. It is the same in every engine."""
+"""Work on the vector cores, such as quantising A or adding up partial sums.
 
+It is not simulated line by line. It is timed in closed form from its traffic, and so costs the same in every
+engine.
+"""
+
+from collections.abc import Iterable
+from math import inf
 from typing import NamedTuple
 
+from l2sim.base.notes import Note
 from l2sim.hardware import Soc
 
-_VECTOR_BYTES = 256  # what one instruction handles in a cycle, for a chip that gives no measured rate
+_VECTOR_BYTES = 256  # An instruction handles this much in a cycle, if the chip gives no measured rate.
 
 
 class VectorPass(NamedTuple):
-    """One sweep over a tensor, on `cores` vector cores.
+    """One sweep of the vector cores over a tensor.
 
-    `source` is the input that it reads, "a" or "b"; or "" for what the cube has just written.
-    With `turns`, it works beside the cube, on one tile in each. `reduced_rows` each reduce to one number.
-    `worked_bytes` adds up what each of its vector instructions handles, where the source shows them.
+    Attributes:
+        name: What the pass does, for a note: "dequantising C".
+        source: The input that it reads, "a" or "b". It is "" if the pass reads what the cube has just
+            written.
+        read_bytes: All that it reads through L2.
+        written_bytes: All that it writes through L2.
+        cores: The number of vector cores that share the work.
+        turns: If the pass overlaps the cube's work, the number of pieces, usually tiles, that the two hand
+            over on the busiest core. It is 0 if the pass runs before or after the cube.
+        reduced_rows: The number of rows that it reduces to one number each, such as their largest value.
+        own_launch: Whether it is a kernel of its own, and so pays for a launch.
+        quantises: Whether its loads, instructions and stores together are limited to
+            `vector_bytes_per_cycle`.
+        worked_bytes: The sum of what each of its vector instructions handles, where upstream's source shows
+            them.
+        busiest_cycles: The time on the busiest core, if that is known from the Plan. It then replaces the
+            estimate from the totals above.
     """
 
     name: str
@@ -23,39 +44,48 @@ class VectorPass(NamedTuple):
     turns: int = 0
     reduced_rows: int = 0
     own_launch: bool = False
-    quantises: bool = False  # its loads, instructions and stores together run at `vector_bytes_per_cycle`
+    quantises: bool = False
     worked_bytes: int = 0
-    busiest_cycles: float | None = None  # the time on the busiest core, where it is known from the Plan
+    busiest_cycles: float | None = None
 
     def fetched_bytes(self, soc: Soc, missing: frozenset[str]) -> int:
-        """From memory. `missing` has the inputs that L2 does not hold at the start."""
+        """Return what the pass reads from memory. `missing` has the inputs that L2 lacks at the start."""
         overflows = self.read_bytes + self.written_bytes > soc.l2_size_bytes and not self.turns
         return self.read_bytes if overflows or self.source in missing else 0
 
     def time_us(self, soc: Soc, missing: frozenset[str]) -> float:
+        """Return the pass's time by itself: the longest that the cores, L2 or memory take over it."""
+        moved_bytes = self.read_bytes + self.written_bytes
+        l2_s = moved_bytes / (soc.l2_bandwidth_bytes_per_s or inf)
         if self.busiest_cycles is not None:
-            l2_s = (self.read_bytes + self.written_bytes) / (soc.l2_bandwidth_bytes_per_s or float("inf"))
             return 1e6 * max(self.busiest_cycles / soc.clock_hz, l2_s)
-        moved_bytes, fetched_bytes = self.read_bytes + self.written_bytes, self.fetched_bytes(soc, missing)
-        copying = soc.load_bytes_per_cycle / soc.vectors_per_core
-        rate = min(copying, soc.vector_bytes_per_cycle) if self.quantises else copying
-        cycles = moved_bytes / rate + self.reduced_rows * soc.vector_row_cycles
+        bytes_per_cycle = soc.load_bytes_per_cycle / soc.vectors_per_core
+        if self.quantises:
+            bytes_per_cycle = min(bytes_per_cycle, soc.vector_bytes_per_cycle)
+        cycles = moved_bytes / bytes_per_cycle + self.reduced_rows * soc.vector_row_cycles
         cycles += self.worked_bytes / (soc.vector_pass_bytes_per_cycle or _VECTOR_BYTES)
-        # What it writes stays in L2, until L2 is full.
-        evicted_bytes = min(
-            self.written_bytes, max(0, fetched_bytes + self.written_bytes - soc.l2_size_bytes)
-        )
-        return 1e6 * max(
-            cycles / self.cores / soc.clock_hz,
-            moved_bytes / (soc.l2_bandwidth_bytes_per_s or float("inf")),
-            (fetched_bytes + evicted_bytes) / soc.memory_bandwidth_bytes_per_s,
-        )
+        # What the pass writes stays in L2, until L2 is full.
+        fetched_bytes = self.fetched_bytes(soc, missing)
+        excess_bytes = max(0, fetched_bytes + self.written_bytes - soc.l2_size_bytes)
+        memory_s = (fetched_bytes + min(self.written_bytes, excess_bytes)) / soc.memory_bandwidth_bytes_per_s
+        return 1e6 * max(cycles / self.cores / soc.clock_hz, l2_s, memory_s)
+
+
+def inclusion_note(passes: Iterable[VectorPass]) -> Note:
+    """Tell the user that a predicted time includes these passes."""
+    names = "; ".join(step.name for step in passes)
+    return Note("vector-work", "The time includes the vector cores' work: {passes}.", passes=names)
 
 
 class VectorWork(NamedTuple):
-    """The passes of one operator. `missing` has the inputs that L2 does not hold at its start.
+    """All that the vector cores add to the time of one operator.
 
-    Vector work that is in the Program adds only the start of its `cores`, and any `setup_us` of the kernel.
+    Attributes:
+        passes: The work that is timed in closed form.
+        missing: The inputs, of "a" and "b", that L2 does not hold when the operator starts.
+        cores: The vector cores that start for work which is in the Program. The engines time such work, so
+            only its start is added here.
+        setup_us: Any fixed time that the kernel adds to its launch.
     """
 
     passes: tuple[VectorPass, ...] = ()
@@ -65,7 +95,7 @@ class VectorWork(NamedTuple):
 
     @property
     def launches(self) -> int:
-        """Beside the cube's."""
+        """The number of launches besides the cube's."""
         return sum(step.own_launch for step in self.passes)
 
     def beside_cube_us(self, soc: Soc) -> float:
@@ -73,10 +103,10 @@ class VectorWork(NamedTuple):
         return sum(step.time_us(soc, self.missing) for step in self.passes if step.turns)
 
     def added_us(self, cube_us: float, soc: Soc) -> float:
-        """To a launch whose cube cores take `cube_us`."""
-        started = sum(step.cores for step in self.passes if step.own_launch)
-        started += max((step.cores for step in self.passes if not step.own_launch), default=self.cores)
-        total_us = self.launches * soc.launch_us + started * soc.vector_launch_us + self.setup_us
+        """Return the time that this work adds to a launch whose cube cores take `cube_us`."""
+        started_cores = sum(step.cores for step in self.passes if step.own_launch)
+        started_cores += max((step.cores for step in self.passes if not step.own_launch), default=self.cores)
+        total_us = self.launches * soc.launch_us + started_cores * soc.vector_launch_us + self.setup_us
         for step in self.passes:
             time_us = step.time_us(soc, self.missing)
             # Two stages of a pipeline take as long as the slower, and one turn of the other.

@@ -14,8 +14,17 @@ from l2sim.base.errors import InputError
 from l2sim.frameworks.cann import grouped, matmul, quantised
 from l2sim.frameworks.cann.choices import Choice, Operator
 from l2sim.frameworks.cann.passes import busy_cores, dequantising, most_tiles, output_elements
-from l2sim.frameworks.cann.quantised_950 import SECTOR_BYTES, WINDOW
-from l2sim.frameworks.cann.tiles import EDGE, Problem, Tile, Tiling, deepest_step, floor_to, with_resident_a
+from l2sim.frameworks.cann.tiles import (
+    EDGE,
+    SECTOR_BYTES,
+    WINDOW,
+    Problem,
+    Tile,
+    Tiling,
+    deepest_step,
+    floor_to,
+    with_resident_a,
+)
 from l2sim.frameworks.cann.vector import VectorPass
 from l2sim.problems import align, ceil_div
 from l2sim.problems.dtypes import ACCUMULATOR_BYTES
@@ -24,11 +33,11 @@ from l2sim.schedules.aswt import Aswt
 from l2sim.schedules.bands import RowMajor
 from l2sim.schedules.plan import Plan
 
-_SCALE_GROUP = 128  # rows of 4-bit weights that are taken to share a scale, where CANN needs such groups
+_SCALE_GROUP = 128  # Where CANN needs groups of scales, so many rows of 4-bit weights are taken to share one.
 # GroupedMatmul's fast form widens up to so many weights in a round, and reuses their place. Its general form
 # gives each group a place of its own. In both, the cube reads what has just been written, and so hits L2.
 _WORKSPACE_ELEMENTS = 2**24
-_WIDENING_INSTRUCTIONS = 3  # a cast, an offset or a copy, and a scale
+_WIDENING_INSTRUCTIONS = 3  # They are a cast, an offset or a copy, and a scale.
 
 
 def plain_choice(problem: Problem) -> Choice:
@@ -42,6 +51,7 @@ def plain_choice(problem: Problem) -> Choice:
 
 
 def choose_operator(problem: Problem) -> Operator:
+    """Return the operator for whichever of the three ways applies."""
     if problem.is_950:
         return _widening_into_l1(problem)
     if parts := _count_parts(problem):
@@ -83,6 +93,7 @@ def _count_parts(problem: Problem) -> int:
 
 
 def _splitting_a(problem: Problem, parts: int) -> Operator:
+    """Return the MSD kernel, which makes `parts` rows of integers from each row of A."""
     gemm = problem.gemm
     if parts * gemm.m > MAX_EXTENT:
         raise InputError(
@@ -110,14 +121,14 @@ def _splitting_a(problem: Problem, parts: int) -> Operator:
         read_bytes=problem.bytes_of(rows * gemm.k),
         written_bytes=narrow.bytes_of(parts * rows * gemm.k),
         cores=min(rows, problem.vector_cores),
-        reduced_rows=2 * rows if problem.is_16_bit else 0,  # for each row's largest value, and its sum
+        reduced_rows=2 * rows if problem.is_16_bit else 0,  # It finds each row's largest value and its sum.
         quantises=True,
     )
     elements = output_elements(plan)
     # Each part is cast, scaled and added. The total is scaled by row and by column, and rounded.
     instructions = 3 * parts + 2
-    has_groups = problem.is_16_bit and gemm.b_bits == 4 and not problem.b_is_nk
-    repeats = gemm.k // _SCALE_GROUP if has_groups else 1
+    has_scale_groups = problem.is_16_bit and gemm.b_bits == 4 and not problem.b_is_nk
+    repeats = gemm.k // _SCALE_GROUP if has_scale_groups else 1
     combining = VectorPass(
         "combining the parts of C",
         "",
@@ -131,7 +142,7 @@ def _splitting_a(problem: Problem, parts: int) -> Operator:
 
 
 def _goes_by_slabs(problem: Problem) -> bool:
-    """Whether the vector cores combine one slab of columns while the cubes multiply the next.
+    """Return whether the vector cores combine one slab of columns while the cubes multiply the next.
 
     Only the simplest kernel, for 8-bit weights of moderate size, waits for the whole product.
     """
@@ -140,7 +151,7 @@ def _goes_by_slabs(problem: Problem) -> bool:
 
 
 def _choice_for_split_a(problem: Problem, narrow: Problem) -> Choice:
-    """Tile the product of the split A.
+    """Choose the kernel for `narrow`, which is the product of the split A and the narrow weights.
 
     In WeightQuantBatchMatmulV2 each core takes one range of columns, from each slab if there are several.
     """
@@ -151,9 +162,10 @@ def _choice_for_split_a(problem: Problem, narrow: Problem) -> Choice:
         return grouped.choice_with_width(narrow, 512 if is_wide else 256)
     if not problem.is_16_bit:
         return quantised.plain_choice(narrow)
-    rows, block = align(m, EDGE), narrow.elements_in(32)
+    rows = align(m, EDGE)
     slab = min(n, 128 * problem.vector_cores) if _goes_by_slabs(problem) else n
-    share = align(ceil_div(slab, problem.cores), 256 if problem.b_is_kn else 32 if problem.b_is_nk else block)
+    column_unit = {"kn": 256, "nk": 32, "nz": narrow.elements_in(32)}[problem.gemm.b_layout]
+    share = align(ceil_div(slab, problem.cores), column_unit)
     columns = min(share, 256 if rows <= 128 else 128)
     tile = Tile(rows, columns, min(deepest_step(narrow, rows, columns), narrow.elements_in(128)))
     tiling = with_resident_a(narrow, Tiling(tile, 4 * tile.step, 4 * tile.step))
@@ -177,9 +189,8 @@ def _widening_through_workspace(problem: Problem) -> Operator:
     n, gemm = problem.gemm.n, problem.gemm
     choice, wide = plain_choice(problem), _with_wide_weights(problem)
     title = f"{_title(problem)}'s kernel that widens B in a workspace"
-    operator = choice._replace(title=title, kernel=choice.kernel.replace(bypass=())).run_on(
-        wide.gemm, problem.soc
-    )
+    choice = choice._replace(title=title, kernel=choice.kernel.replace(bypass=()))
+    operator = choice.run_on(wide.gemm, problem.soc)
     plan = operator.plan
     if gemm.group_rows and (slots := max(1, _WORKSPACE_ELEMENTS // (n * gemm.k))) < len(gemm.group_rows):
         plan = replace(plan, b_slots=slots)
@@ -222,9 +233,9 @@ def _choice_on_950(problem: Problem) -> Choice:
     # The vector cores have four slots for the narrow weights, and so load that far ahead.
     is_roomy = 4 * depth * (rows * gemm.input_bits + columns * gemm.b_bits) // 8 <= problem.soc.l1_size_bytes
     kernel = problem.kernel_for(Tiling(tile, depth, depth, buffers=4 if is_roomy else 2))
-    streams_b = is_shared and down == 1 and k * gemm.b_bits % (8 * SECTOR_BYTES) == 0
+    bypasses_b = is_shared and down == 1 and k * gemm.b_bits % (8 * SECTOR_BYTES) == 0
     title = f"{_title(problem)}'s kernel that widens B on its way to L1"
-    return Choice(title, problem.bypassing(kernel, b=streams_b), Aswt(WINDOW, 1, 1))
+    return Choice(title, problem.bypassing(kernel, b=bypasses_b), Aswt(WINDOW, 1, 1))
 
 
 def _widening_into_l1(problem: Problem) -> Operator:

@@ -2,7 +2,14 @@
 
 from dataclasses import replace
 
-from l2sim.frameworks.catlass.example import MX_SCALE_PANELS, PLAIN_TYPES, Example, SlidingExample
+from l2sim.base.notes import Note
+from l2sim.frameworks.catlass.example import (
+    MX_SCALE_PANELS,
+    PLAIN_TYPES,
+    Example,
+    SlidingExample,
+    fractal_faults,
+)
 from l2sim.frameworks.catlass.syntax import Source
 from l2sim.frameworks.framework import Faults
 from l2sim.frameworks.upstream import A5, FLOATS
@@ -10,15 +17,22 @@ from l2sim.hardware import Soc
 from l2sim.problems import Gemm, Kernel
 from l2sim.problems.kernel import FIXPIPE
 
-_EITHER = (False, True)
-_PRELOADS: dict[str, tuple[object, ...]] = {"unit_flag": _EITHER, "preload": (True,), "shuffle_k": _EITHER}
-_CALLS_BACK = _PRELOADS | {"unit_flag": (False,)}
+_ON_OR_OFF = (False, True)
+# These are the pipelines of the examples that preload. Those whose epilogue is a callback have no unit flag.
+_PRELOAD_PIPELINE: dict[str, tuple[object, ...]] = {
+    "unit_flag": _ON_OR_OFF,
+    "preload": (True,),
+    "shuffle_k": _ON_OR_OFF,
+}
+_CALLBACK_PIPELINE = _PRELOAD_PIPELINE | {"unit_flag": (False,)}
 _NK_FIRST = ("nk", "kn")
 _DEQUANTISED = {"int8": ("fp16", "bf16")}
 _GROUPS = ("group_rows",)
-_TALL = (256, 128)
+_TALL_TILE = (256, 128)
 
-_STAGES = "<1, 2, 2, 2, 1, {unit_flag}, {shuffle_k}>"  # of preloading, and in L1, L0A, L0B and L0C
+# These are the examples' dispatch policies. The five numbers count the stages of preloading, and then the
+# stages in L1, L0A, L0B and L0C.
+_STAGES = "<1, 2, 2, 2, 1, {unit_flag}, {shuffle_k}>"
 _PINGPONG = "MmadAtlasA2Pingpong<{unit_flag}>"
 _PRELOAD = "MmadAtlasA2Preload<{unit_flag}, {shuffle_k}>"
 _ASYNC = f"MmadAtlasA2PreloadAsync{_STAGES}"
@@ -41,24 +55,27 @@ _WITH_PROLOGUE = Source(
 
 _WIDENED_ROW = 768  # TileCastInt4ToInt8 takes 32 rows at once, into a buffer of at most 24 Ki elements.
 _INT4_COLUMNS = 256
-_INT4_FRACTAL = (16, 64)  # along K and along N
+_INT4_FRACTAL = (16, 64)  # A fractal of B has this many elements along K, and along N.
 
 
 def _w4a8_faults(gemm: Gemm, kernel: Kernel) -> Faults:
-    """Nothing asserts this. A longer row of B's panel overruns the prologue's buffer at run time."""
+    """Check that a row of B's panel fits the prologue's buffer.
+
+    CATLASS does not assert this, and a longer row overruns the buffer at run time.
+    """
     key = "tile_n" if gemm.b_layout == "kn" else "tile_k"
     if getattr(kernel, key) <= _WIDENED_ROW:
         return {}
-    return {"prologue": f"its prologue's buffer limits {key} to {_WIDENED_ROW}"}
+    template = "its prologue's buffer limits {key} to {most}"
+    return {"prologue": Note("prologue-buffer", template, key=key, most=_WIDENED_ROW)}
 
 
 def _int4_faults(gemm: Gemm, kernel: Kernel) -> Faults:
-    faults, (depth, columns) = {}, _INT4_FRACTAL
+    faults: Faults = {}
     if kernel.tile_n != _INT4_COLUMNS:
-        faults["epilogue"] = f"tile_n must be {_INT4_COLUMNS}, which is the width of its EpilogueTileShape"
-    if gemm.k % depth or gemm.n % columns:
-        faults["fractals"] = f"B as nz needs K to be a multiple of {depth}, and N of {columns}"
-    return faults
+        template = "tile_n must be {columns}, which is the width of its EpilogueTileShape"
+        faults["epilogue"] = Note("epilogue-width", template, columns=_INT4_COLUMNS)
+    return faults | fractal_faults(gemm, *_INT4_FRACTAL)
 
 
 _BASIC = Example(
@@ -74,17 +91,17 @@ _BATCHED = Example(
 _GROUPED = Example(
     "02_grouped_matmul_slice_m",
     Source(_ASYNC, "GroupedMatmulSliceM<{}, int64_t>"),
-    _PRELOADS,
+    _PRELOAD_PIPELINE,
     a_layouts=("mk",),
     b_layouts=_NK_FIRST,
     features=_GROUPS,
     direction=1,
 )
-_GROUPED_DEEP = replace(_GROUPED, sides=_TALL, direction=0)  # This is the example's branch for K > N.
+_GROUPED_DEEP = replace(_GROUPED, sides=_TALL_TILE, direction=0)  # This is the example's branch for K > N.
 _GROUPED_ALONG_K = Example(
     "05_grouped_matmul_slice_k",
     Source(_ASYNC, "GroupedMatmulSliceK<{}, int64_t>"),
-    _PRELOADS,
+    _PRELOAD_PIPELINE,
     a_layouts=("km",),
     b_layouts=("kn",),
     features=("group_depths",),
@@ -93,18 +110,21 @@ _GROUPED_ALONG_K = Example(
 _OPTIMISED = Example(
     "06_optimized_matmul",
     Source(_PRELOAD, "OptimizedMatmul<void, void, {}>"),
-    _PRELOADS,
+    _PRELOAD_PIPELINE,
     b_layouts=_NK_FIRST,
-    column_major_sides=_TALL,
+    column_major_sides=_TALL_TILE,
     direction=None,
 )
 _OPTIMISED_FRACTAL = Example(
-    "21_basic_matmul_preload_zN", Source(_PRELOAD, "BasicMatmulPreload<{}>"), _PRELOADS, b_layouts=("nz",)
+    "21_basic_matmul_preload_zN",
+    Source(_PRELOAD, "BasicMatmulPreload<{}>"),
+    _PRELOAD_PIPELINE,
+    b_layouts=("nz",),
 )
 _GROUPED_QUANT = Example(
     "10_grouped_matmul_slice_m_per_token_dequant",
     Source(_CALLBACK, more=(_LAYOUT_B, *_DEQUANTISER)),
-    _CALLS_BACK,
+    _CALLBACK_PIPELINE,
     types=_DEQUANTISED,
     a_layouts=("mk",),
     b_layouts=("kn", "nk", "nz"),
@@ -113,7 +133,7 @@ _GROUPED_QUANT = Example(
 _QUANT = Example(
     "12_quant_matmul",
     Source(_CALLBACK, more=(_LAYOUT_A, _LAYOUT_B, *_DEQUANTISER)),
-    _CALLS_BACK,
+    _CALLBACK_PIPELINE,
     types=_DEQUANTISED,
     b_layouts=(*_NK_FIRST, "nz"),
     direction=None,
@@ -122,7 +142,11 @@ _WITH_BIAS = Example(
     "20_matmul_bias", Source("MmadAtlasA2PingpongBias<{unit_flag}>", "MatmulBias<{}>"), features=("bias",)
 )
 _W8A16 = Example(
-    "30_w8a16_matmul", _WITH_PROLOGUE, types={"w8a16": ("fp16",)}, column_major_sides=_TALL, direction=None
+    "30_w8a16_matmul",
+    _WITH_PROLOGUE,
+    types={"w8a16": ("fp16",)},
+    column_major_sides=_TALL_TILE,
+    direction=None,
 )
 _W4A8 = replace(
     _W8A16,
@@ -134,7 +158,7 @@ _W4A8 = replace(
 _INT4 = Example(
     "38_w4a4_matmul_per_token_per_channel_dequant",
     Source(f"MmadAtlasA2W4A4MatmulPerTokenPerChannelDequant{_STAGES}"),
-    _CALLS_BACK,
+    _CALLBACK_PIPELINE,
     types={"int4": ("bf16",)},
     a_layouts=("mk",),
     b_layouts=("nz",),
@@ -204,7 +228,7 @@ _GROUPED_QUANT_950 = SlidingExample(
 )
 
 
-def example_for(gemm: Gemm, kernel: Kernel, soc: Soc) -> Example:
+def framework_for(gemm: Gemm, kernel: Kernel, soc: Soc) -> Example:
     """Return the example that a user would start from. If none has the problem, return the nearest."""
     is_dequantised = gemm.dtype == "int8" and gemm.output_dtype != "int32"
     if soc.family == A5:

@@ -7,7 +7,8 @@ example's BlockMmad, in include/catlass/gemm/block, and of TileShapeAlignChecker
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 
-from l2sim.frameworks.catlass.syntax import Source, code_of
+from l2sim.base.notes import Note
+from l2sim.frameworks.catlass.syntax import Source, write_aliases
 from l2sim.frameworks.framework import Code, Faults
 from l2sim.frameworks.upstream import A2, A5, FLOATS, Swizzled, direction_of
 from l2sim.hardware import Soc
@@ -22,18 +23,29 @@ from l2sim.schedules.schedule import Grid, Schedule, width_of
 PLAIN_TYPES = dict.fromkeys(FLOATS, FLOATS) | {"int8": ("int32",)}
 MX_SCALE_PANELS = 16  # L1 holds the scales of this many panels in each buffer.
 _SWIZZLE_OFFSET = 3
-_WINDOW_ROWS = 4  # a constant of BlockSchedulerAswt
+_WINDOW_ROWS = 4  # BlockSchedulerAswt fixes its window at this many rows of tiles.
 _ALIGNMENT_BITS = 256
-_MX_DEPTH = 64
+_MX_DEPTH = 64  # The depths of an MX type are multiples of this.
 _BIAS_TABLE_BYTES = {A2: 1024, A5: 4096}
 
 
 @dataclass(frozen=True, eq=False)
 class Example(Swizzled):
-    """One of CATLASS's examples.
+    """One of CATLASS's examples. `Upstream` describes the attributes that are not listed here.
 
-    The depths are in bytes, so that they follow the type. `direction` is the swizzle's, or None where the
-    example bands the longer side of C. `vector_faults` has the rules of its epilogue or its prologue.
+    Attributes:
+        folder: Its folder among CATLASS's examples.
+        source: How it spells its kernel.
+        sides: The rows and columns of its tile.
+        column_major_sides: Its tile when A is km and B is nk, if that differs.
+        panel_bytes: The depth of its L1 tile. It is in bytes, so that it follows the type.
+        step_bytes: The depth of its L0 tile, in bytes.
+        direction: Its swizzle's direction, or None if it cuts the longer side of C into bands.
+        settings: Any other settings of its kernel.
+        split_k_folder: The example that has the same kernel with split-K, if there is one.
+        always_has_bias: Whether its BlockMmad keeps room for a bias even if none is passed.
+        l1_column_bytes: What L1 holds for each column of the tile, beside the panels and a bias.
+        vector_faults: A function that checks the rules of its epilogue or its prologue.
     """
 
     folder: str
@@ -45,14 +57,14 @@ class Example(Swizzled):
     b_layouts: tuple[str, ...] = ("kn", "nk")
     features: tuple[str, ...] = ()
     sides: tuple[int, int] = (128, 256)
-    column_major_sides: tuple[int, int] | None = None  # if it has others for A as km with B as nk
+    column_major_sides: tuple[int, int] | None = None
     panel_bytes: int = 512
     step_bytes: int = 128
     direction: int | None = 0
     settings: Mapping[str, object] = field(default_factory=dict)
-    split_k_folder: str = ""  # the example that has the same kernel with split-K
-    always_has_bias: bool = False  # Its BlockMmad keeps room for a bias even if none is passed.
-    l1_column_bytes: int = 0  # what L1 holds for each column of the tile, beside the panels and a bias
+    split_k_folder: str = ""
+    always_has_bias: bool = False
+    l1_column_bytes: int = 0
     vector_faults: Callable[[Gemm, Kernel], Faults] | None = None
     compiles_order = True
 
@@ -77,7 +89,7 @@ class Example(Swizzled):
             "unit_flag": True in self.pipeline["unit_flag"],
             **self.settings,
         }
-        # The 950's usual tile fills L1, and leaves no room for a bias.
+        # The 950's usual tile fills L1, so the panels are halved to make room for a bias.
         if gemm.bias and self._l1_bytes(gemm, kernel.completed(usual), soc) > soc.l1_size_bytes:
             usual["tile_k"] = self.panel_bytes * 4 // gemm.input_bits
         return usual
@@ -93,7 +105,7 @@ class Example(Swizzled):
         return (MGroup if bands_rows else NGroup)(_SWIZZLE_OFFSET)
 
     def _side_multiple(self, grid: Grid) -> int:
-        """A2 asserts that every side is a multiple of 32 B, in every BlockMmad but that for int4."""
+        """On A2, every BlockMmad except int4's asserts that each side is a multiple of 32 B."""
         edge, is_asserted = grid.soc.cube_edge, not self._is_950 and grid.gemm.dtype != "int4"
         return max(edge, _ALIGNMENT_BITS // grid.gemm.input_bits) if is_asserted else edge
 
@@ -101,28 +113,29 @@ class Example(Swizzled):
         gemm, kernel, soc, faults = grid.gemm, grid.kernel, grid.soc, super().size_faults(grid)
         multiple = _MX_DEPTH if gemm.has_scales else _ALIGNMENT_BITS // gemm.input_bits
         if not faults and (kernel.tile_k % multiple or kernel.step_depth % multiple):
-            faults["depth"] = f"the depths of its L1 and L0 tiles must be multiples of {multiple}"
+            template = "the depths of its L1 and L0 tiles must be multiples of {multiple}"
+            faults["depth"] = Note("misaligned-depths", template, multiple=multiple)
         if self._l1_bytes(gemm, kernel, soc) > soc.l1_size_bytes:
             faults["l1"] = "L1 cannot also hold its scales, its bias or its widened weights"
         if self._holds_bias(gemm) and kernel.tile_n * ACCUMULATOR_BYTES > _BIAS_TABLE_BYTES[self.chips[0]]:
-            faults["bias_table"] = f"the bias table cannot hold {kernel.tile_n} columns"
+            template = "the bias table cannot hold {columns} columns"
+            faults["bias_table"] = Note("bias-table", template, columns=kernel.tile_n)
         # The kernels step from one expert's B to the next by K x N elements, with no room for padding.
-        columns = _ALIGNMENT_BITS // gemm.b_bits
-        if gemm.b_layout == "nz" and gemm.group_rows and (gemm.k % soc.cube_edge or gemm.n % columns):
-            faults["fractals"] = f"B as nz needs K to be a multiple of {soc.cube_edge}, and N of {columns}"
+        if gemm.b_layout == "nz" and gemm.group_rows:
+            faults |= fractal_faults(gemm, soc.cube_edge, _ALIGNMENT_BITS // gemm.b_bits)
         return faults | (self.vector_faults(gemm, kernel) if self.vector_faults else {})
 
     def _holds_bias(self, gemm: Gemm) -> bool:
         return gemm.bias or self.always_has_bias
 
     def _l1_bytes(self, gemm: Gemm, kernel: Kernel, soc: Soc) -> int:
-        """Narrow weights are widened before they reach L1."""
+        """Return the L1 taken by the panels, any scales and any bias. Narrow weights arrive there widened."""
         widened = gemm.replace(dtype=gemm.cube_dtype) if gemm.b_bits != gemm.input_bits else gemm
-        scales = (
+        scale_bytes = (
             (kernel.tile_m + kernel.tile_n) * kernel.tile_k // MX_BLOCK * MX_SCALE_PANELS * kernel.buffers
         )
         column_bytes = self.l1_column_bytes + ACCUMULATOR_BYTES * self._holds_bias(gemm)
-        return l1_bytes(widened, kernel, soc) + scales * gemm.has_scales + kernel.tile_n * column_bytes
+        return l1_bytes(widened, kernel, soc) + scale_bytes * gemm.has_scales + kernel.tile_n * column_bytes
 
     def _pipeline_faults(self, grid: Grid) -> Faults:
         faults = super()._pipeline_faults(grid)
@@ -132,22 +145,29 @@ class Example(Swizzled):
             is_automatic = grid.kernel.split_k == "auto"
             asked = _automatic_slices(grid) if is_automatic else grid.kernel.split_k
             if slices == 1 or asked != slices:
-                choice = "would not split K here" if slices == 1 else f"would take {slices} here, not {asked}"
+                choice = "would not split K here"
+                if slices > 1:
+                    choice = Note(
+                        "other-slices", "would take {slices} here, not {asked}", slices=slices, asked=asked
+                    )
                 # A user who names a number of slices may have it, but `auto` must be the library's.
                 key = "slices" if is_automatic else "split_k"
-                faults[key] = f"its split-K kernel computes the number of slices itself, and {choice}"
+                template = "its split-K kernel computes the number of slices itself, and {choice}"
+                faults[key] = Note("library-slices", template, choice=choice)
         return faults
 
     def _library_slices(self, grid: Grid) -> int:
+        """Return the number of slices of K that CATLASS's split-K kernel computes for itself."""
         if not self._is_950:
             return _automatic_slices(grid)
         return min(grid.cores // grid.tiles or 2, ceil_div(grid.gemm.k, grid.kernel.tile_k))
 
     def _splits(self, grid: Grid) -> bool:
+        """Return whether the kernel asks for split-K, and this example has a split-K form."""
         return grid.kernel.split_k != 1 and bool(self.split_k_folder)
 
     def _code(self, grid: Grid, schedule: Schedule) -> Code:
-        return code_of(
+        return write_aliases(
             self.source, grid.gemm, grid.kernel, self._scheduler(grid, schedule), self._splits(grid)
         )
 
@@ -156,7 +176,7 @@ class Example(Swizzled):
         return f"{name}<{width_of(schedule)}, {direction_of(schedule)}>"
 
     def launch(self, grid: Grid, schedule: Schedule, cores: int) -> str:
-        launch = f"Launch it on {cores} cores (blockDim)."
+        launch = super().launch(grid, schedule, cores)
         if not self._splits(grid):
             return launch
         return (
@@ -167,8 +187,10 @@ class Example(Swizzled):
     def other_kernels(self, grid: Grid) -> str:
         if self._splits(grid) or not self.split_k_folder or (slices := self._library_slices(grid)) == 1:
             return ""
-        ask = f"--vary split_k=1,{slices if self._is_950 else 'auto'}"
-        return f"Split-K is another kernel (example {self.split_k_folder}). To try it, add --tiles {ask}."
+        # The flags are one text, so that folding never puts a span of numbers into a command line.
+        flags = f"--tiles --vary split_k=1,{slices if self._is_950 else 'auto'}"
+        template = "Split-K is another kernel (example {example}). To try it, add {flags}."
+        return Note("split-k-kernel", template, example=self.split_k_folder, flags=flags)
 
 
 class SlidingExample(Example):
@@ -185,6 +207,14 @@ class SlidingExample(Example):
 
     def _scheduler(self, grid: Grid, schedule: Schedule) -> str:
         return f"BlockSchedulerAswt<L1TileShape, L0TileShape, {str(bool(grid.gemm.group_rows)).lower()}>"
+
+
+def fractal_faults(gemm: Gemm, depth: int, columns: int) -> Faults:
+    """Check that a B in the NZ layout is whole fractals of `depth` by `columns` elements."""
+    if gemm.k % depth == gemm.n % columns == 0:
+        return {}
+    template = "B as nz needs K to be a multiple of {depth}, and N of {columns}"
+    return {"fractals": Note("partial-fractals", template, depth=depth, columns=columns)}
 
 
 def _automatic_slices(grid: Grid) -> int:

@@ -39,14 +39,15 @@ def header_section(kernels: Mapping[int, tuple[str, ...]]) -> str:
     """Write numbered instantiations as C++ structs, with the headers that they need and a way to pick one."""
     source = "".join(line for lines in kernels.values() for line in lines)
     classes = dict.fromkeys(re.findall(r"MatmulKernel = Gemm::Kernel::(\w+)", source))
-    headers = [
-        *_HEADERS,
-        *("gemm/kernel/" + re.sub("(?<=.)(?=[A-Z])", "_", name).lower() for name in classes),
-    ]
-    headers += ["gemm/block/block_scheduler_aswt"] * ("Aswt" in source)
+    # A kernel's header is named after its class: BasicMatmul is in basic_matmul.hpp.
+    file_names = (re.sub("(?<=.)(?=[A-Z])", "_", name).lower() for name in classes)
+    headers = [*_HEADERS, *(f"gemm/kernel/{name}" for name in file_names)]
+    if "Aswt" in source:
+        headers.append("gemm/block/block_scheduler_aswt")
     structs, cases = [], []
     for number, lines in kernels.items():
-        guard = f"#if CATLASS_ARCH == {3510 if any('Ascend950' in line for line in lines) else 2201}"
+        is_for_950 = any("Ascend950" in line for line in lines)
+        guard = f"#if CATLASS_ARCH == {3510 if is_for_950 else 2201}"
         structs += [guard, f"struct Kernel{number} {{", *(f"    {line}" for line in lines), "};", "#endif"]
         cases += [guard, f"    case {number}: run(Kernel{number}{{}}); return true;", "#endif"]
     includes = "\n".join(f'#include "catlass/{header}.hpp"' for header in headers)

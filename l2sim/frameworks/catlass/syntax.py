@@ -23,12 +23,15 @@ LAYOUTS = {"mk": "RowMajor", "km": "ColumnMajor", "kn": "RowMajor", "nk": "Colum
 
 
 class Source(NamedTuple):
-    """How an example spells its kernel.
+    """How one of CATLASS's examples spells its kernel in C++.
 
-    `policy` is its DispatchPolicy, with a field for each switch. `kernel` is its class, with `{}` for the
-    usual arguments. That is empty if the example has an epilogue, a prologue or scales, and so keeps its own
-    kernel. `more` then has its other aliases that depend on the problem, with fields for the layouts and
-    for the type of the output.
+    Attributes:
+        policy: Its DispatchPolicy, with a field such as `{unit_flag}` for each switch.
+        kernel: Its kernel's class, with `{}` for the usual arguments. This is empty if the example has an
+            epilogue, a prologue or scales, because the user then keeps the example's own kernel.
+        more: The name and text of its other aliases that depend on the problem. The texts have fields for the
+            layouts and for the type of the output.
+        policy_alias: The name that it gives to the policy.
     """
 
     policy: str
@@ -38,11 +41,11 @@ class Source(NamedTuple):
 
     @property
     def is_tla(self) -> bool:
-        """Whether it uses the templates of TLA, as the 950's examples do."""
+        """Whether the example uses CATLASS's TLA templates, as those for the 950 do."""
         return "ArchTag" in self.policy
 
 
-def code_of(source: Source, gemm: Gemm, kernel: Kernel, scheduler: str, splits_k: bool) -> Code:
+def write_aliases(source: Source, gemm: Gemm, kernel: Kernel, scheduler: str, splits_k: bool) -> Code:
     """Write the aliases. With `splits_k`, they are those of the split-K kernel that has the same policy."""
     fields = {
         "unit_flag": str(kernel.unit_flag).lower(),
@@ -60,17 +63,18 @@ def code_of(source: Source, gemm: Gemm, kernel: Kernel, scheduler: str, splits_k
         f"{level}TileShape": shape.format(kernel.tile_m, kernel.tile_n, depth)
         for level, depth in (("L1", kernel.tile_k), ("L0", kernel.step_depth))
     }
+    if source.is_tla:
+        architecture, operands = "Ascend950", _tla_operands(source, gemm, fields)
+    else:
+        architecture, operands = "AtlasA2", _operands(source, gemm, fields, splits_k)
     aliases = {
-        "ArchTag": f"Arch::{'Ascend950' if source.is_tla else 'AtlasA2'}",
+        "ArchTag": f"Arch::{architecture}",
         source.policy_alias: f"Gemm::{source.policy.format_map(fields)}",
-        **(
-            _tla_operands(source, gemm, fields)
-            if source.is_tla
-            else _operands(source, gemm, fields, splits_k)
-        ),
+        **operands,
         **{name: text.format_map(fields) for name, text in source.more},
     }
-    # What a search chooses stands together, after the types and before the aliases that are built from it.
+    # The tile and the scheduler, which a search chooses, stand together. They follow the types, and come
+    # before the aliases that are built from the tile.
     built = {name: aliases.pop(name) for name in list(aliases) if "TileShape" in aliases[name]}
     aliases |= tiles | {"BlockScheduler": f"Gemm::Block::{scheduler}"} | built
     aliases |= _kernel_aliases(source, gemm, splits_k)
@@ -78,7 +82,7 @@ def code_of(source: Source, gemm: Gemm, kernel: Kernel, scheduler: str, splits_k
 
 
 def _operands(source: Source, gemm: Gemm, fields: Mapping[str, str], splits_k: bool) -> dict[str, str]:
-    """C is what the cube stores. That is the sums, if an epilogue or a reduction follows."""
+    """Return the aliases for A2's operands. CType is the sums' type if an epilogue or a reduction follows."""
     element = _ELEMENTS[gemm.cube_dtype]
     stored = _sums_of(gemm) if splits_k or gemm.dtype == "int8" else _output_of(gemm)
     aliases = {
@@ -131,6 +135,7 @@ def _kernel_aliases(source: Source, gemm: Gemm, splits_k: bool) -> dict[str, str
 
 
 def _sums_of(gemm: Gemm) -> str:
+    """Return the C++ type in which the cube accumulates."""
     return "int32_t" if gemm.cube_dtype.startswith("int") else "float"
 
 

@@ -1,61 +1,66 @@
-"""The notes on many shapes, with those that differ only in their figures folded into one."""
+"""Folds the notes on many shapes into a short list.
 
-import re
-from collections.abc import Iterable, Sequence
+For example, "K is too short (1 panel)" on the shape `up` and "K is too short (3 panels)" on `down` become
+"up, down: K is too short (1 to 3 panels)". Notes fold together if they have the same code, and their values
+differ only in numbers. A plain sentence folds only with the same sentence.
+"""
 
-_NAMED_SHAPES = 3
-_FIGURE = re.compile(r"(?<![\w.])(\d[\d,]*(?<!,)(?:\.\d+)?)(?![\w.]\w|[A-Za-z])")
-_LISTS_FAULTS = re.compile(r"(.*?would not build): (.*?)\.?")
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from typing import Any
 
-_Sayings = list[tuple[str, str]]  # a shape's name, and what was said of it
+from l2sim.base.notes import Note, Span, worded
+
+_MAX_NAMED_SHAPES = 3
+
+_ByShape = list[tuple[str, Any]]
+"""Notes, or the values of one field in several notes, each with the name of the shape that it is about."""
 
 
 def folded(notes_of: Sequence[tuple[str, Iterable[str]]]) -> list[str]:
-    """From each shape's name and notes. A note names the shapes that it concerns, unless that is all."""
-    everyone = {name for name, _ in notes_of}
-    kinds: dict[str, _Sayings] = {}
-    for name, notes in notes_of:
-        for note in notes:
-            faults = _LISTS_FAULTS.fullmatch(note)
-            kinds.setdefault(faults[1] if faults else _kind(note), []).append((name, note))
-    return [_one_note(sayings, everyone) for sayings in kinds.values()]
+    """Return one sentence for each kind of note, given each shape's name and notes.
+
+    A sentence opens with the names of the shapes that it concerns, unless it concerns them all.
+    """
+    notes = [(shape, note) for shape, shape_notes in notes_of for note in shape_notes]
+    all_shapes = {shape for shape, _ in notes_of}
+    return [f"{shapes}: {text}" if shapes else text for text, shapes in _fold(notes, all_shapes)]
 
 
-def _one_note(sayings: _Sayings, everyone: set[str]) -> str:
-    names = _named(sayings, everyone)
-    lead = f"{names}: " if names else ""
-    lists = [(name, match) for name, note in sayings if (match := _LISTS_FAULTS.fullmatch(note))]
-    if not lists:
-        return lead + _spanned(sayings)
-    faults: dict[str, _Sayings] = {}
-    for name, match in lists:
-        for fault in match[2].split("; "):
-            faults.setdefault(_kind(fault), []).append((name, fault))
-    concerned = {name for name, _ in sayings}
-    parts = (
-        _spanned(own) + (f" ({some})" if (some := _named(own, concerned)) else "") for own in faults.values()
-    )
-    return f"{lead}{lists[0][1][1]}: {'; '.join(parts)}."
+def _fold(notes: _ByShape, all_shapes: set[str]) -> Iterator[tuple[str, str]]:
+    """Yield the merged text of each kind of note, and the shapes that it concerns unless that is all."""
+    by_kind: dict[Hashable, _ByShape] = {}
+    for shape, note in notes:
+        by_kind.setdefault(_kind_of(note), []).append((shape, note))
+    for alike in by_kind.values():
+        shapes = list(dict.fromkeys(shape for shape, _ in alike))
+        yield _merged(alike), "" if set(shapes) == all_shapes else _first_few(shapes)
 
 
-def _kind(text: str) -> str:
-    """Equal for texts that differ only in their figures, and so in their plurals."""
-    return re.sub(r"(# \w+?)s\b", r"\1", _FIGURE.sub("#", text))
+def _kind_of(value: Any) -> Hashable:
+    """Return a key that is equal for the notes, or the values, that can be merged."""
+    if isinstance(value, Note):
+        return value.code, tuple((name, _kind_of(inner)) for name, inner in value.values.items())
+    # Any two numbers make a span, and any two lists make a longer list.
+    return value if isinstance(value, str) else isinstance(value, list)
 
 
-def _spanned(sayings: _Sayings) -> str:
-    """One of the texts, with the span of each figure that varies."""
-    texts = [_FIGURE.split(text) for _, text in sayings]
-    parts = max(texts, key=lambda parts: len("".join(parts[::2]))).copy()
-    for place in range(1, len(parts), 2):
-        low, *_, high = sorted(
-            [text[place] for text in texts] * 2, key=lambda own: float(own.replace(",", ""))
-        )
-        parts[place] = low if low == high else f"{low} to {high}"
-    return "".join(parts)
+def _merged(alike: _ByShape) -> Any:
+    """Return the one text, list or Span that stands for these notes or values, which are of one kind."""
+    values = [value for _, value in alike]
+    first = values[0]
+    if isinstance(first, Note):
+        # Templates with one code differ only in their plurals, and a span needs the plural.
+        template = max((note.template for note in values), key=len)
+        fields = {name: [(shape, note.values[name]) for shape, note in alike] for name in first.values}
+        return worded(template, {name: _merged(field) for name, field in fields.items()})
+    if isinstance(first, list):
+        # The items fold in their turn. One that only some of the lists have names the shapes of those lists.
+        items = [(shape, item) for shape, listed in alike for item in listed]
+        parts = _fold(items, {shape for shape, _ in alike})
+        return [f"{text} ({shapes})" if shapes else text for text, shapes in parts]
+    return first if isinstance(first, str) else Span(min(values), max(values))
 
 
-def _named(sayings: _Sayings, everyone: set[str]) -> str:
-    names = list(dict.fromkeys(name for name, _ in sayings))
-    more = f" and {len(names) - _NAMED_SHAPES} more" if len(names) > _NAMED_SHAPES else ""
-    return "" if set(names) == everyone else ", ".join(names[:_NAMED_SHAPES]) + more
+def _first_few(shapes: list[str]) -> str:
+    unnamed = len(shapes) - _MAX_NAMED_SHAPES
+    return ", ".join(shapes[:_MAX_NAMED_SHAPES]) + (f" and {unnamed} more" if unnamed > 0 else "")
