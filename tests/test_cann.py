@@ -356,6 +356,7 @@ def test_a_forced_split_k_tiling_is_not_scored_as_canns(tmp_path):
 
 
 @pytest.mark.skipif(not DATABASE.exists(), reason="the database is not ours to ship")
+@pytest.mark.slow
 def test_a_sample_of_the_database(tmp_path):
     header, *lines = DATABASE.read_text().splitlines()
     kept = [line for line in lines[::7] if 30 <= float(line.rpartition(",")[2]) < 500]

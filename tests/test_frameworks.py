@@ -11,9 +11,8 @@ import pytest
 
 import l2sim
 from l2sim import Gemm, load_kernel
-from l2sim.frameworks.defaults import framework_of
+from l2sim.problems.kernel import FRAMEWORKS
 from l2sim.readers.measurements import read_measurements
-from l2sim.workloads.gemm import GemmCase
 
 GEMM = Gemm(m=2048, n=4096, k=2048)
 FAST = {"engine": "analytic"}
@@ -21,8 +20,16 @@ A2, A5 = "910B2", "950PR_9589"
 W8A8 = {"dtype": "int8", "out_dtype": "fp16"}
 
 
-def case_of(kernel, soc=A2, schedule=None, **problem):
-    return GemmCase.of(GEMM.replace(**problem), l2sim.load_soc(soc), schedule, kernel)
+def ranking_of(kernel, soc=A2, schedule=None, **problem):
+    """Tune among as few orders as possible, to see how the kernel is completed and written."""
+    gemm = GEMM.replace(**problem)
+    return l2sim.tune(
+        gemm, soc, [schedule or "row-major"], schedule=schedule, kernel=kernel, workers=1, **FAST
+    )
+
+
+def baseline_of(*arguments, **problem):
+    return ranking_of(*arguments, **problem).baseline
 
 
 @pytest.mark.parametrize(
@@ -43,17 +50,19 @@ def case_of(kernel, soc=A2, schedule=None, **problem):
     ],
 )
 def test_each_is_the_kernel_that_its_users_start_from(kernel, soc, problem, tile, step, b_layout, order):
-    case = case_of(kernel, soc, **problem)
-    found = case.kernel.tile, case.kernel.step_depth, case.gemm.b_layout, str(case.plan.schedule)
+    ranking = ranking_of(kernel, soc, **problem)
+    baseline = ranking.baseline
+    found = baseline.tile, baseline.kernel.step_depth, ranking.gemm.b_layout, baseline.schedule
     assert found == (tile, step, b_layout, order)
-    assert not case.build_faults()
+    assert baseline.buildable
 
 
 @pytest.mark.parametrize(("kernel", "problem"), [("catlass", W8A8), ("triton", {})])
 def test_an_epilogue_is_timed(kernel, problem):
-    case = case_of(kernel, **problem)
-    assert not case.kernel.unit_flag
-    assert case.vector_work("cold").beside_cube_us(case.soc) > 0
+    baseline = baseline_of(kernel, **problem)
+    assert not baseline.kernel.unit_flag
+    assert baseline.result.explanation.terms_us["vector"] > 0
+    assert baseline.result.operands["vector"].read_bytes > 0
 
 
 @pytest.mark.parametrize(
@@ -127,16 +136,17 @@ def test_the_heading_names_the_kernel_and_its_layouts(cli, command):
 
 
 def test_what_the_user_states_is_kept():
-    case = case_of(load_kernel("catlass", tile="64x128x256", shuffle_k=False), b_layout="kn", **W8A8)
-    assert (case.kernel.tile, case.kernel.shuffle_k, case.kernel.preload) == ("64x128x256", False, True)
-    assert case.gemm.b_layout == "kn"
-    assert case_of("catlass", b_layout="nk").gemm.b_layout == "nk"
+    ranking = ranking_of(load_kernel("catlass", tile="64x128x256", shuffle_k=False), b_layout="kn", **W8A8)
+    kernel = ranking.baseline.kernel
+    assert (kernel.tile, kernel.shuffle_k, kernel.preload) == ("64x128x256", False, True)
+    assert ranking.gemm.b_layout == "kn"
+    assert ranking_of("catlass", b_layout="nk").gemm.b_layout == "nk"
 
 
 def test_a_pitch_is_checked_against_the_layout_that_runs():
-    assert case_of("triton", n=512, ldb=640).gemm.pitch_elements("b") == 640
+    assert ranking_of("triton", n=512, ldb=640).gemm.pitch_elements("b") == 640
     with pytest.raises(l2sim.InputError, match="ldb is 640; it must be at least the row's length, 2048"):
-        case_of("pto", n=512, ldb=640)
+        ranking_of("pto", n=512, ldb=640)
 
 
 @pytest.mark.parametrize(
@@ -151,7 +161,7 @@ def test_a_pitch_is_checked_against_the_layout_that_runs():
     ],
 )
 def test_the_usual_tile_follows_the_type_unless_the_user_chose_a_depth(dtype, kernel, tile):
-    assert case_of(kernel, dtype=dtype).kernel.tile == tile
+    assert l2sim.simulate(GEMM.replace(dtype=dtype), kernel=kernel, **FAST).tile == tile
 
 
 def test_a_kernel_file_inherits_its_framework_and_keeps_its_settings(tmp_path):
@@ -223,10 +233,10 @@ def test_each_tries_only_its_own_orders(kernel, soc, families):
     ],
 )
 def test_lines(kernel, schedule, line, fault):
-    case = case_of(kernel, schedule=schedule)
-    assert line in case.code().order
-    assert fault in "".join(case.build_faults().values())
-    assert bool(case.build_faults()) == bool(fault)
+    baseline = baseline_of(kernel, A2, schedule)
+    assert line in baseline.paste
+    assert fault in baseline.why_not_buildable
+    assert baseline.buildable == (not fault)
 
 
 @pytest.mark.parametrize(
@@ -245,7 +255,7 @@ def test_every_int8_tile_tried_for_catlass_has_sides_of_32_bytes():
     ranking = l2sim.tune_tiles(Gemm(m=64, n=512, k=7168, dtype="int8"), kernel="catlass", **FAST)
     assert len({found.tile for found in ranking.candidates}) > 3
     assert {int(side) % 32 for found in ranking.candidates for side in found.tile.split("x")} == {0}
-    assert case_of(load_kernel("catlass", tile="48x48"), dtype="int8").build_faults()
+    assert not baseline_of(load_kernel("catlass", tile="48x48"), dtype="int8").buildable
 
 
 @pytest.mark.parametrize("gemm", [Gemm(m=256, n=1024, k=7168), Gemm(m=192, n=1536, k=2048)])
@@ -266,6 +276,7 @@ def test_a_tile_that_builds_is_recommended_even_if_it_is_slower(cli):
     assert '"baseM": 48' in text
 
 
+@pytest.mark.slow
 def test_another_kernel_is_offered_only_when_asked():
     gemm = Gemm(m=16, n=64, k=16384)
 
@@ -281,6 +292,7 @@ def test_another_kernel_is_offered_only_when_asked():
     assert asked.why_not_buildable == "pto-isa's kernel would not build: it has no split-K."
 
 
+@pytest.mark.slow
 def test_split_k_in_catlass_says_what_must_change(cli):
     command = "tune -m 256 -n 512 -k 16384 --kernel catlass --tiles --engine analytic"
     assert "--vary split_k=1,auto" in " ".join(cli.text(command).split())
@@ -290,9 +302,9 @@ def test_split_k_in_catlass_says_what_must_change(cli):
     assert "#" not in text
     # The library shares 24 cores among four tiles.
     problem = {"m": 256, "n": 512, "k": 16384}
-    faults = case_of(load_kernel("catlass", split_k=3), **problem).build_faults()
-    assert "would take 6 here, not 3" in faults["split_k"]
-    assert not case_of(load_kernel("catlass", split_k=6), **problem).build_faults()
+    three, six = (baseline_of(load_kernel("catlass", split_k=slices), **problem) for slices in (3, 6))
+    assert "would take 6 here, not 3" in three.why_not_buildable
+    assert six.buildable
 
 
 def test_advise_says_when_a_fix_needs_another_kernel():
@@ -303,6 +315,7 @@ def test_advise_says_when_a_fix_needs_another_kernel():
 
 
 @pytest.mark.parametrize("kernel", ["catlass", "triton", "cann"])
+@pytest.mark.slow
 def test_a_short_list_is_of_the_kernel_that_was_tuned(cli, kernel, tmp_path):
     path = tmp_path / "short.csv"
     found = cli.json(f"tune -m 512 -n 1024 -k 1024 --kernel {kernel} --tiles --shortlist", path)
@@ -318,7 +331,7 @@ def test_an_order_given_with_cann_is_that_of_a_copy():
 
 
 def test_an_order_that_the_framework_lacks_is_in_none_of_its_lines():
-    assert not any("Scheduler" in line for line in case_of("tilelang", A5, "row-major").code().lines)
+    assert not any("Scheduler" in line for line in baseline_of("tilelang", A5, "row-major").lines)
 
 
 def test_a_lookup_without_layouts_finds_the_kernels_own(tmp_path):
@@ -330,6 +343,7 @@ def test_a_lookup_without_layouts_finds_the_kernels_own(tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_the_screen_declares_each_alias_before_it_is_used(cli):
     text = cli.text("tune -m 1:512 -n 2048 -k 2048 --kernel catlass --max-kernels 2 --engine analytic")
     assert "Compile 2 kernels" in text
@@ -421,6 +435,5 @@ def test_the_flags_of_each_candidate_select_it(cli):
 
 
 def test_every_framework_that_a_kernel_may_name_has_a_module():
-    names = l2sim.problems.kernel.FRAMEWORKS
-    titles = {framework_of(GEMM, load_kernel(framework=name), l2sim.load_soc()).title for name in names}
-    assert len(titles) == len(names)
+    origins = {ranking_of(load_kernel(framework=name), m=256).origin for name in FRAMEWORKS}
+    assert len(origins) == len(FRAMEWORKS)

@@ -1,3 +1,5 @@
+"""Weights that are narrower than the activations: their bytes, the cube's rate, and their room in L1."""
+
 import pytest
 from support import ROUND_CHIP
 

@@ -1,3 +1,5 @@
+"""pto-isa's recipe: its arithmetic, the constraints that it names, and its warnings."""
+
 import pytest
 
 import l2sim

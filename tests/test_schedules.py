@@ -1,4 +1,4 @@
-"""Coverage by every family, small cases that schedulers get wrong, and users' own orders."""
+"""Every family covers C once; small cases that schedulers get wrong; and orders that users write."""
 
 import itertools
 import json
@@ -20,6 +20,7 @@ ONE_CORE = l2sim.load_soc(cores=1)
 
 
 def walk(tiles_m, tiles_n, schedule):
+    """Return the order in which one core visits a grid of this size."""
     (core,) = l2sim.order(Gemm(m=tiles_m, n=tiles_n, k=1), ONE_CORE, schedule, kernel=UNIT).cores
     return [(m, n) for _, m, n in core]
 

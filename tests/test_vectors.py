@@ -1,4 +1,4 @@
-"""Every file in vectors/, each made by running upstream's own code."""
+"""The orders and choices in vectors/, each of which was recorded by running upstream's own code."""
 
 import json
 from pathlib import Path
@@ -20,19 +20,19 @@ def keys(family, params, *names):
     return f"{family}:" + ",".join(f"{name}={params[name]}" for name in names)
 
 
-def band(p):
-    if p["width"] <= 0 or p["direction"] not in (0, 1):
+def band(params):
+    if params["width"] <= 0 or params["direction"] not in (0, 1):
         return "row-major"
-    return keys(["m-group", "n-group"][p["direction"]], p, "width")
+    return keys(["m-group", "n-group"][params["direction"]], params, "width")
 
 
-def tilelang(p):
-    return keys("tilelang", p, "group_m", "xor_n", "snake")
+def tilelang(params):
+    return keys("tilelang", params, "group_m", "xor_n", "snake")
 
 
 SCHEDULE_OF = {
-    "pto_swizzle": lambda p: keys("n-group", p, "width"),
-    "pto_spmd": lambda p: keys("spmd", p, "core_m", "core_n"),
+    "pto_swizzle": lambda params: keys("n-group", params, "width"),
+    "pto_spmd": lambda params: keys("spmd", params, "core_m", "core_n"),
     "catlass_swizzle": band,
     "catlass_splitk": band,
     "csl_swizzle": band,
@@ -40,12 +40,12 @@ SCHEDULE_OF = {
     "tilelang_batched": tilelang,
     "tilelang_mgrouped": tilelang,
     "tilelang_kgrouped": tilelang,
-    "triton_grouped": lambda p: keys("triton", p, "group_m", "persistent"),
-    "triton_diagonal": lambda p: keys("diagonal", p, "threshold"),
-    "matmulv3_l2split": lambda p: keys("matmulv3", p, "block_m", "block_n", "order"),
-    "ascendc_l2split": lambda p: "l2-split",
-    "aswt": lambda p: keys("aswt", p, "window", "split_m", "split_n"),
-    "cutlass": lambda p: keys("cutlass", p, "max_swizzle"),
+    "triton_grouped": lambda params: keys("triton", params, "group_m", "persistent"),
+    "triton_diagonal": lambda params: keys("diagonal", params, "threshold"),
+    "matmulv3_l2split": lambda params: keys("matmulv3", params, "block_m", "block_n", "order"),
+    "ascendc_l2split": lambda params: "l2-split",
+    "aswt": lambda params: keys("aswt", params, "window", "split_m", "split_n"),
+    "cutlass": lambda params: keys("cutlass", params, "max_swizzle"),
 }
 ACCESSES = {
     "access_pto_swizzle": ("pto", SCHEDULE_OF["pto_swizzle"]),
@@ -68,32 +68,32 @@ def cases(*names):
     ]
 
 
-def inputs(name, p, kernel="pto"):
-    tile_k = p.get("tile_k", p.get("base_k", 64) * p.get("step_k", 4))
-    changes = {key: p[key] for key in ("preload", "shuffle_k") if key in p}
+def inputs(name, params, kernel="pto"):
+    tile_k = params.get("tile_k", params.get("base_k", 64) * params.get("step_k", 4))
+    changes = {key: params[key] for key in ("preload", "shuffle_k") if key in params}
     kernel = l2sim.load_kernel(
-        kernel, tile=(p["tile_m"], p["tile_n"], tile_k), split_k=p.get("split", 1), **changes
+        kernel, tile=(params["tile_m"], params["tile_n"], tile_k), split_k=params.get("split", 1), **changes
     )
     fields = {
-        "m": p["M"],
-        "n": p["N"],
-        "k": p.get("K", 256),
-        "batch": p.get("batch", 1),
-        "dtype": TYPES[p.get("in_bytes", 2)],
-        "out_dtype": TYPES[p.get("out_bytes", 2)],
-        "a_layout": "km" if p.get("trans_a") else "mk",
-        "b_layout": "nk" if p.get("trans_b", True) else "kn",
+        "m": params["M"],
+        "n": params["N"],
+        "k": params.get("K", 256),
+        "batch": params.get("batch", 1),
+        "dtype": TYPES[params.get("in_bytes", 2)],
+        "out_dtype": TYPES[params.get("out_bytes", 2)],
+        "a_layout": "km" if params.get("trans_a") else "mk",
+        "b_layout": "nk" if params.get("trans_b", True) else "kn",
     }
-    if "ends" in p:
+    if "ends" in params:
         del fields["m" if name == "tilelang_mgrouped" else "k"]
-        gemm = l2sim.gemm_from_grouped_layout(p["ends"], alignment=p["alignment"], **fields)
+        gemm = l2sim.gemm_from_grouped_layout(params["ends"], alignment=params["alignment"], **fields)
     else:
         gemm = l2sim.Gemm(**fields)
-    return gemm, kernel, l2sim.load_soc(cores=p["cores"], l2_size=p.get("l2_bytes", "192MiB"))
+    return gemm, kernel, l2sim.load_soc(cores=params["cores"], l2_size=params.get("l2_bytes", "192MiB"))
 
 
-def ordered(name, p, schedule, kernel="pto"):
-    gemm, kernel, soc = inputs(name, p, kernel)
+def ordered(name, params, schedule, kernel="pto"):
+    gemm, kernel, soc = inputs(name, params, kernel)
     return l2sim.order(gemm, soc, schedule, kernel=kernel)
 
 
@@ -103,9 +103,9 @@ def test_every_file_is_tested():
 
 @pytest.mark.parametrize(("name", "case"), cases(*SCHEDULE_OF))
 def test_order(name, case):
-    p = case["params"]
-    found = ordered(name, p, SCHEDULE_OF[name](p))
-    whole_k = [0, p["K"]] if p.get("split") == 1 else []
+    params = case["params"]
+    found = ordered(name, params, SCHEDULE_OF[name](params))
+    whole_k = [0, params["K"]] if params.get("split") == 1 else []
     assert [[entry + whole_k for entry in core] for core in found.cores] == case["cores"]
     if "block_m" in case:
         assert found.schedule == keys("l2-split", case, "block_m", "block_n")
@@ -119,11 +119,12 @@ def test_access_stream(name, case):
 
 def test_width_rule():
     for case in FILES["swizzle_budget"]:
-        p = case["params"]
-        tile = {"tile_m": p["tile_m"], "tile_n": p["tile_n"]}
+        params = case["params"]
+        tile = {"tile_m": params["tile_m"], "tile_n": params["tile_n"]}
         assert (
-            l2sim.recipe_width(n=p["N"], k=p["K"], l2_size_bytes=p.get("l2_bytes"), **tile) == case["width"]
-        ), p
+            l2sim.recipe_width(n=params["N"], k=params["K"], l2_size_bytes=params.get("l2_bytes"), **tile)
+            == case["width"]
+        ), params
 
 
 @pytest.mark.parametrize(("name", "case"), cases("catlass_splitk_factor"))
@@ -147,12 +148,14 @@ def test_aswt_choice(name, case):
 
 @pytest.mark.parametrize(("name", "case"), cases("tilelang_xor_defect"))
 def test_tilelang_defect_is_reproduced_and_refused(name, case):
-    p, defects = case["params"], case["defects"]
-    order = TileLang(p["group_m"], p["xor_n"], p["snake"]).order(Grid.largest(*inputs(name, p)))
+    params, defects = case["params"], case["defects"]
+    order = TileLang(params["group_m"], params["xor_n"], params["snake"]).order(
+        Grid.largest(*inputs(name, params))
+    )
     listed = [[0, m, n] for m, n in zip(order.m, order.n, strict=True)]
-    assert [listed[core :: p["cores"]] for core in range(p["cores"])] == case["cores"]
+    assert [listed[core :: params["cores"]] for core in range(params["cores"])] == case["cores"]
     with pytest.raises(l2sim.InputError, match="group_m=8 with xor_n") as refused:
-        ordered(name, p, tilelang(p))
+        ordered(name, params, tilelang(params))
     message = str(refused.value)
     assert f"misses {defects['missed']} tiles (m,n): (4,0) (4,1)" in message
     assert (f"repeats {defects['repeated']} tiles" in message) == (defects["repeated"] > 0)
