@@ -105,8 +105,9 @@ def test_the_notes_of_a_result_are_json_data(kernel, gemm):
 
 
 def test_a_resumed_search_folds_its_notes_in_the_same_way(tmp_path):
-    shapes = {"up": Gemm(m=16, n=512, k=66048), "down": Gemm(m=100, n=512, k=67072)}
-    first, resumed = (l2sim.tune_shapes(shapes, checkpoint=tmp_path / "saved", **FAST) for _ in range(2))
+    """It uses the event engine, because a checkpoint does not keep the analytic engine's runs."""
+    shapes = {"up": Gemm(m=16, n=256, k=66048), "down": Gemm(m=100, n=256, k=67072)}
+    first, resumed = (l2sim.tune_shapes(shapes, checkpoint=tmp_path / "saved", workers=1) for _ in range(2))
     assert resumed.notes == first.notes
     assert "pto-isa's kernel would not build: M = 16 to 100 must be divisible by 128." in resumed.notes
     assert any("(A: 66,048 to 67,072, B: 66,048 to 67,072)" in note for note in resumed.notes)
