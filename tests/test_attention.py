@@ -459,7 +459,6 @@ def test_a_chip_with_no_vector_rates_borrows_them_and_says_so():
         (f"{SMALL} --set kernel.lead=3", "4 steps are under way"),
         (f"{SMALL} --split-k 2", "are for GEMMs"),
         (f"{SMALL} --engine analytic", "not attention"),
-        (f"{SMALL} --start weights:4", "has no weights"),
         (f"{SMALL} --soc H100", "needs vector cores"),
         ("-m 128 -n 128 -k 128 --schedule sections", "not a GEMM"),
     ],

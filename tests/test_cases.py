@@ -33,11 +33,11 @@ def test_streams_are_swept_as_replay_runs_them(tmp_path):
 def test_warm_streams_find_their_own_lines():
     cold, warm, rotating = l2sim.sweep(streams(), {"start": "cold,warm,rotating"}, CHIP).rows
     assert (cold["memory_read_bytes"], warm["memory_read_bytes"]) == (2**21, 0)
-    assert "streams have no other inputs" in rotating["reason"]
+    assert rotating["memory_read_bytes"] == cold["memory_read_bytes"]
 
 
 def test_long_streams_resume_but_are_not_recorded(tmp_path, monkeypatch):
-    monkeypatch.setattr("l2sim.search.studies.records.MAX_RECORDED_ACCESSES", 10)
+    monkeypatch.setattr("l2sim.workloads.streams.MAX_RECORDED_ACCESSES", 10)
     path = tmp_path / "saved"
     l2sim.sweep(streams(), {"l2_size": SIZES}, CHIP, checkpoint=path)
     assert "2 of 2 runs" in l2sim.sweep(streams(), {"l2_size": SIZES}, CHIP, checkpoint=path).notes[-1]
@@ -70,19 +70,24 @@ def test_chains_and_streams_can_be_sized():
 @pytest.mark.parametrize(
     ("workload", "arguments", "words"),
     [
-        (streams(), {"vary": {"tile_m": [64]}}, "streams have no problem, kernel or schedule"),
-        (streams(), {"vary": {"schedule": ["spmd"]}}, "streams have no problem, kernel or schedule"),
+        (streams(), {"vary": {"tile_m": [64]}}, "has no kernel to vary"),
+        (streams(), {"vary": {"schedule": ["spmd"]}}, "has no schedule to vary"),
         (streams(), {"vary": {"cores": [2]}}, "limits are 2 streams"),
         (streams(), {"engine": "analytic"}, "only single GEMMs"),
         (Chain([UP, DOWN]), {"engine": "analytic"}, "only single GEMMs"),
         (Chain([UP, UP]), {}, "is not the input of GEMM 2"),
-        (Chain([UP, DOWN]), {"kernel": l2sim.load_kernel(offsets="32,0,0")}, "cannot have separate"),
-        (lambda: Chain([]), {}, "at least one Gemm"),
+        (Chain([UP, DOWN]), {"kernel": l2sim.load_kernel(separate="bias")}, "cannot have separate"),
     ],
 )
 def test_what_a_case_lacks_is_refused(workload, arguments, words):
     with pytest.raises(l2sim.InputError, match=words):
         l2sim.sweep(workload, **{"vary": {"cores": [4]}} | arguments)
+
+
+@pytest.mark.parametrize("gemms", [[], [UP, "down"]])
+def test_a_chain_holds_only_gemms(gemms):
+    with pytest.raises(l2sim.InputError, match="at least one Gemm"):
+        Chain(gemms)
 
 
 def test_the_fields_of_a_replay_are_json_data():

@@ -165,7 +165,7 @@ def test_a_bad_item_is_named(item, words):
     ("options", "words"),
     [
         ({"kernel": "pto"}, "is its own"),
-        ({"start": "rotating"}, "cold, warm or dirty"),
+        ({"start": "cold-weights"}, "names no weights"),
         ({"schedule": "sawtooth"}, "only attention"),
         ({"engine": "analytic"}, "only single GEMMs"),
         ({"soc": "H100"}, "needs vector cores"),

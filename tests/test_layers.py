@@ -80,12 +80,14 @@ def test_the_command_line_takes_a_step(cli, tmp_path):
     assert "--context" in cli.error("size --shapes qwen3-8b --tokens 4 --attention kernel=pto")
     assert "--shapes" in cli.error("sweep --context 512 --vary cores=8")
     assert "context is '2'" in cli.error("simulate --shapes qwen3-8b --tokens 4 --context 2")
-    assert "leave it out" in cli.error(f"simulate {STEP} --start warm")
+    # The weights of all the layers overflow L2, so the step before leaves none of them there.
+    cold, warm = (cli.json(f"simulate {STEP} --start {start}") for start in ("cold", "warm"))
+    assert (warm["time_us"], warm["served"]["start"]) == (cold["time_us"], "warm")
 
 
 def test_bad_layers_are_refused():
-    with pytest.raises(InputError, match="a Gemm, an Attention or a StateUpdate"):
-        Layers([QKV])
+    with pytest.raises(InputError, match="must be work"):
+        Layers([("qkv", 4096)])
     with pytest.raises(InputError, match="qkv: tile"):
         l2sim.simulate(LAYER, kernel=l2sim.load_kernel(tile="512x512x256"))
     with pytest.raises(InputError, match="has no attention"):

@@ -11,7 +11,6 @@ from support import ROUND_CHIP
 import l2sim
 from l2sim import Gemm, InputError, load_shapes, tune_shapes
 from l2sim.problems.named_shapes import Shape
-from l2sim.search.tuning.notes import folded
 
 SOC = ROUND_CHIP.replace(name="small", l2_size="16MiB", cores=4, memory_bandwidth="20GB/s")
 LARGE, SMALL = Gemm(m=8192, n=4096, k=1024), Gemm(m=128, n=256, k=256, b_layout="kn")
@@ -131,24 +130,6 @@ def test_tiles_for_every_shape(cli, tmp_path):
     assert row["gain"] > 0
     again = cli.json(f"simulate -m 64 -n 1024 -k 2048 --engine analytic {row['flags']}")
     assert again["time_us"] == pytest.approx(row["time_us"])
-
-
-def test_notes_that_differ_only_in_their_figures_become_one():
-    notes = {
-        "a": [
-            "It would not build: it takes fp16; M = 16 is odd.",
-            "Only 1 panel, at 1.5 GB/s.",
-            "On a 910B2.",
-        ],
-        "b": ["It would not build: it takes fp16; M = 2,000 is odd.", "Only 12 panels, at 1.5 GB/s."],
-        "c": ["It would not build: it takes fp16.", "On a 910B4."],
-    }
-    assert folded(list(notes.items())) == [
-        "It would not build: it takes fp16; M = 16 to 2,000 is odd (a, b).",
-        "a, b: Only 1 to 12 panels, at 1.5 GB/s.",
-        "a: On a 910B2.",
-        "c: On a 910B4.",
-    ]
 
 
 def test_a_long_line_of_flags_stays_out_of_the_table(cli, tmp_path):

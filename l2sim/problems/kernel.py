@@ -38,6 +38,7 @@ MAX_OFFSET_BYTES = 2**16
 PARTIAL_SUMS, BIAS_PASS, QUANT_PASS = "partial-sums", "bias", "quantisation"
 FIXPIPE, VECTOR = "fixpipe", "vector"
 PLAIN = {"separate": (), "row_copies": (), "offsets": (0, 0, 0), "epilogue_passes": 0}
+# Each of these has a module of its name in l2sim/frameworks/, whose __init__.py says how to add another.
 FRAMEWORKS = ("pto-isa", "pto-kernels", "catlass", "triton", "triton-diagonal", "tilelang", CANN)
 _SHALLOWEST_STEP = 16
 

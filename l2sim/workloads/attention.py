@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from l2sim.frameworks.cann.attention import as_run
+from l2sim.frameworks.cann.choices import attention_choice_note
 from l2sim.frameworks.cann.vector import VectorWork
 from l2sim.problems import DEFAULT_KERNEL, KernelLike
 from l2sim.problems.attention import MOST_DECODED_TOKENS, Attention, AttentionKernel
@@ -171,5 +172,5 @@ class AttentionCase(TaskCase):
         if self.soc.family not in _FITTED_FAMILIES:
             notes.append(f"No measurement of attention on a chip like {self.soc.name} backs this time.")
         if self.work.kernel.chosen_by and not self.work.indexer:
-            notes.append(f"CANN is taken to run this call with the kernel {self.kernel.name}.")
+            notes.append(attention_choice_note(self.kernel.name))
         return notes

@@ -34,7 +34,8 @@ class ServedRun(ServedModel):
     start: str | None
 
     def heading(self) -> dict[str, str]:
-        start = f"Each GEMM starts {self.start}." if self.start else "As varied below."
+        subject = "Each GEMM" if self.context is None else "The step"
+        start = f"{subject} starts {self.start}." if self.start else "As varied below."
         if self.start == COLD_WEIGHTS:
             start = "Weights come from memory, and activations are still in L2 if they fit (cold-weights)."
         return super().heading() | {"Kernel": self.kernel_in_words, "Start": start}
@@ -60,8 +61,8 @@ def setup_for(
         return Setup(kernel, start)
     chosen, reason = _kernel_for(load_kernel(kernel), socs, chooses)
     start = COLD_WEIGHTS if isinstance(start, Default) else START.parse("start", start)
-    # The operators of a whole step follow one another, so that even a cold start leaves activations in L2.
-    real_start = start if served.context is None else COLD_WEIGHTS
+    # The operators of a whole step follow one another, so every start leaves their activations in L2.
+    real_start = COLD_WEIGHTS if served.context is not None and start in ("cold", "rotating") else start
     title = f"The GEMMs run {_title_of(chosen)}{reason}."
     return Setup(
         chosen, start, ServedRun(**vars(served), kernel=chosen.name, kernel_in_words=title, start=real_start)

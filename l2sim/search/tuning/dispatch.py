@@ -7,6 +7,7 @@ from math import ceil, log2
 from typing import Any
 
 from l2sim.base.errors import InputError
+from l2sim.base.notes import Note
 from l2sim.problems import Kernel
 from l2sim.problems.named_shapes import Shape
 from l2sim.running import Progress, Runner
@@ -77,7 +78,8 @@ class RangeChoice:
         (low, high), code = part.m_range, case.code()
         faults = replace(case, gemm=part.at(low)).build_faults() | case.build_faults()
         if low < high and "tile_m" in faults | replace(case, gemm=part.at(high - 1)).build_faults():
-            faults["tile_m"] = f"M must first be padded to a multiple of {case.kernel.tile_m}"
+            template = "M must first be padded to a multiple of {tile_m}"
+            faults["tile_m"] = Note("pad-m", template, tile_m=case.kernel.tile_m)
         time_us, baseline_time_us, confidence, torch_us, torch_wins = found
         torch_wins_by_m = {low: torch_wins_at_low, high: torch_wins}
         return cls(

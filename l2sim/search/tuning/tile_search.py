@@ -6,6 +6,7 @@ from functools import cached_property
 
 from l2sim.base.errors import InputError
 from l2sim.base.files.text import PathLike
+from l2sim.base.notes import Note
 from l2sim.engines.costs import us_per_tick
 from l2sim.frameworks.defaults import default_order
 from l2sim.frameworks.framework import CHIP
@@ -125,9 +126,8 @@ class TileSearch:
                 other for other in retiled(space.gemm, kernel, space.soc) if not space.walls.hit_by(other)
             ]
             kernel = space.nearest(others or self.sifted[0])
-            self.notes.append(
-                f"Tile {wall.tile} {wall.message}, so the baseline is the nearest that fits, {kernel.tile}."
-            )
+            template = "Tile {tile} {use}, so the baseline is the nearest that fits, {nearest}."
+            self.notes.append(Note("unfit", template, tile=wall.tile, use=wall.message, nearest=kernel.tile))
             return staged(space.gemm, kernel, space.soc)
         return kernel
 
@@ -243,13 +243,14 @@ def _vector_pass_us(case: GemmCase, fragment: tuple[int, int], model: Model) -> 
 
 
 def _cautions(walls: Walls, kernel: Kernel) -> list[str]:
-    notes = []
+    notes: list[str] = []
     if floor := walls.floor_missed_by(kernel):
-        notes.append(f"This tile {floor.message}. Its time includes the waste.")
+        notes.append(Note("waste", "This tile {use}. Its time includes the waste.", use=floor.message))
     store, line = copies_of(walls.gemm, kernel, walls.soc)["c"], walls.soc.line_size_bytes
     if store.strided and store.row_bytes % line and line % store.row_bytes:
-        notes.append(
-            f"This tile stores rows of {store.row_bytes} B, which straddle lines. The model charges nothing "
+        template = (
+            "This tile stores rows of {row_bytes} B, which straddle lines. The model charges nothing "
             "for that and a board may, so time the short list before adopting it."
         )
+        notes.append(Note("straddling-stores", template, row_bytes=store.row_bytes))
     return notes

@@ -8,8 +8,8 @@ from itertools import product
 from typing import Any, NamedTuple
 
 from l2sim.base.errors import InputError
+from l2sim.base.notes import Note
 from l2sim.base.settings.fields import Settings, parse_assignments, setting
-from l2sim.base.settings.units import format_bytes
 from l2sim.base.settings.values import choice, either, integer
 from l2sim.hardware import Soc
 from l2sim.problems import EXTENT, Gemm, Kernel, align, ceil_div, dtypes
@@ -174,10 +174,11 @@ class Use:
 
     @property
     def message(self) -> str:
-        needed, limit = format_bytes(self.needed_bytes), format_bytes(self.limit_bytes)
+        sizes = {"needed": self.needed_bytes, "limit": self.limit_bytes}
         if self.wall == FLOOR:
-            return f"loads rows of {needed}, and a line is {limit}"
-        return f"needs {needed} of {BUFFERS[self.wall]}, which has {limit}"
+            return Note("short-rows", "loads rows of {needed:bytes}, and a line is {limit:bytes}", **sizes)
+        template = "needs {needed:bytes} of {buffer}, which has {limit:bytes}"
+        return Note("buffer-use", template, buffer=BUFFERS[self.wall], **sizes)
 
     def to_dict(self) -> dict[str, Any]:
         return asdict(self) | {"message": self.message}
