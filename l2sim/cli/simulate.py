@@ -1,4 +1,4 @@
-"""`l2sim simulate`"""
+"""The command `l2sim simulate`, and its screen."""
 
 from dataclasses import replace
 from functools import partial
@@ -26,11 +26,10 @@ from l2sim.cli.output import (
 from l2sim.cli.work import WorkFlags
 from l2sim.hardware import Soc
 from l2sim.plots.perfetto import DEFAULT_SLICES, SLICES
-from l2sim.problems import Gemm, load_kernel
+from l2sim.problems import load_kernel
 from l2sim.running.results import PIPES, Result
 from l2sim.running.simulation import setup_of
-from l2sim.workloads.gemm import GemmCase
-from l2sim.workloads.sequence import Layers
+from l2sim.running.traces.rerun import case_of
 
 _ONE_CORE = "One core makes the accesses, in the file's order. Read the counts, and not the time."
 _OTHER_COUNTS = "A replay of the line trace gives the counts of --engine event --cache line, not these."
@@ -99,8 +98,8 @@ def simulate(
                 progress=progress,
                 **model.arguments(),
             )
-        if isinstance(gemm, Gemm):
-            origin = GemmCase.of(gemm, target.soc, None, target.kernel).origin
+        if case := case_of(result).lone_gemm:
+            origin = case.origin
     elif (
         problem.given()
         or many.given
@@ -138,7 +137,7 @@ def _print_result(problem: object, origin: str, start: str, per_core: bool, resu
     say(f"Simulated, not measured ({result.engine} engine{cache}{started})")
     say()
     if result.operators:
-        _print_operators(result, problem)
+        _print_operators(result)
     else:
         print_results({result.schedule or "as listed": result}, "schedule")
     say()
@@ -159,14 +158,14 @@ def _print_result(problem: object, origin: str, start: str, per_core: bool, resu
     say_notes(result.notes)
 
 
-def _print_operators(result: Result, step: object) -> None:
-    rows = [(own.name, own.count, f"{own.share:.1%}", *result_cells(own)) for own in result.operators]
+def _print_operators(result: Result) -> None:
+    rows = [(row.name, row.count, f"{row.share:.1%}", *result_cells(row)) for row in result.operators]
     print_table(
         ("operator", "count", "share", *RESULT_COLUMNS),
         [*rows, ("whole step", "", "", *result_cells(result))],
     )
-    operators = step.operators if isinstance(step, Layers) else ()
-    mixers = {f"{name}:": str(work) for name, work, _ in operators if not isinstance(work, Gemm)}
+    # A GEMM's name says what it is, but attention and recurrent states need a line each.
+    mixers = {f"{name}:": str(case) for name, case, _ in case_of(result).links if not case.lone_gemm}
     for label, text in mixers.items():
         say_labelled(label, text, max(map(len, mixers)))
 
@@ -201,7 +200,7 @@ def _print_cores(result: Result) -> None:
 
 
 def _print_explanation(result: Result) -> None:
-    """Prints nothing for a result of another engine."""
+    """Print the analytic engine's account of the time. A result of another engine has none."""
     explanation = result.explanation
     if explanation is None:
         return

@@ -1,4 +1,4 @@
-"""`l2sim sweep` and `l2sim size`"""
+"""The commands `l2sim sweep` and `l2sim size`, and their screens."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -14,15 +14,12 @@ from l2sim.cli import flags
 from l2sim.cli.flags import Text, flag, picture_flag
 from l2sim.cli.output import RESULT_COLUMNS, print_table, result_cells, say, say_notes, say_served
 from l2sim.cli.work import WorkFlags
-from l2sim.problems import Gemm
-from l2sim.problems.attention import Attention
 from l2sim.problems.named_shapes import ShapeList
 from l2sim.search.studies.axes import show, target_of, values_of
 from l2sim.search.studies.records import check_results_file
 from l2sim.search.studies.sizing import QUESTIONS, RAISE, Sizing, Trial, Upgrade
 from l2sim.search.studies.sweeps import Row, Sweep, repeat_sweep
 from l2sim.search.tuning.ranking import TIE
-from l2sim.workloads.sequence import Layers
 
 _PANEL = "Study"
 Families = Annotated[
@@ -39,7 +36,8 @@ def _workload_of(
     many: flags.ShapeFlags,
     target: flags.TargetFlags,
     varied: Mapping[str, Any],
-) -> Gemm | ShapeList | Attention | Layers:
+) -> object:
+    """Return the workload that the flags describe."""
     sizes = {target_of(key).setting: key for key in varied if target_of(key).owner == "attention"}
     firsts = {
         size: values_of(key, varied[key])[0] for size, key in sizes.items() if size in ("heads", "length")
@@ -53,7 +51,7 @@ def _workload_of(
     return problem.gemm(target.kernel) if shapes is None else shapes
 
 
-def _describe(workload: Gemm | ShapeList | Attention | Layers) -> str:
+def _describe(workload: object) -> str:
     if not isinstance(workload, ShapeList):
         return str(workload)
     return f"{sum(shape.count for shape in workload):,} launches of {len(workload):,} shapes"
@@ -122,7 +120,7 @@ def sweep(
 
 
 def _varied(assignments: Sequence[str], target: flags.TargetFlags, has_gemms: bool) -> dict[str, Any]:
-    """`--set` and `--tile` hold for each of the chips or kernels that `--vary` names."""
+    """Read the `--vary` flags. `--set` and `--tile` hold for each of the chips or kernels that they name."""
     changed: dict[str, Callable[[str], object]] = {
         "soc": lambda name: replace(target, soc_name=name).soc,
         "kernel": lambda name: replace(target, kernel_name=name).kernel,
@@ -147,7 +145,7 @@ def _varied(assignments: Sequence[str], target: flags.TargetFlags, has_gemms: bo
 def _completed(
     problem: flags.ProblemFlags, many: flags.ShapeFlags, varied: Mapping[str, Any]
 ) -> flags.ProblemFlags:
-    """A size that is varied need not be given too."""
+    """Give the problem the first value of each size that is varied, so that it need not be given twice."""
     of_gemm = {target_of(key).setting: key for key in varied if target_of(key).owner == "gemm"}
     sizes = (
         []

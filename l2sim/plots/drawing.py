@@ -22,10 +22,20 @@ _FIGURE_INCHES, _DOTS_PER_INCH = (8.0, 4.8), 110
 
 
 def plot(result: object, picture: str | None = None, *, ax: "Axes | None" = None, **options: Any) -> "Axes":
-    """Draw a result on `ax`, or on a new figure, and return the Axes.
+    """Draw a result with Matplotlib.
 
-    `picture` chooses among the pictures of this kind of result. docs/library.md lists them and their
-    options. The list that `simulate_chain` returns is drawn as one run.
+    Args:
+        result: What a call such as `simulate`, `tune` or `sweep` returned. The list that `simulate_chain`
+            returns is drawn as one run.
+        picture: One of this kind of result's pictures, which docs/library.md lists. The default is the first.
+        ax: The Axes to draw on. The default is a new figure.
+        options: Any options of that picture.
+
+    Returns:
+        The Axes.
+
+    Raises:
+        InputError: If the result has no such picture, or the picture no such option.
     """
     from l2sim.plots.launches import choose_picture
 
@@ -69,9 +79,9 @@ def _drawer(kind: type, picture: str | None, options: dict[str, Any]) -> Callabl
     from l2sim.plots import launches, measurements, reuse, studies, tuning
 
     by_kind: dict[type, Mapping[str, Callable[..., None]]] = {
-        kind: own
+        drawn: pictures
         for module in (tuning, launches, reuse, studies, measurements)
-        for kind, own in module.PICTURES.items()
+        for drawn, pictures in module.PICTURES.items()
     }
     pictures = next((by_kind[base] for base in kind.__mro__ if base in by_kind), None)
     if pictures is None:

@@ -65,7 +65,7 @@ class Checkpoint:
     """An open checkpoint. `saved` has the outcomes that can be used again, by their jobs' names."""
 
     def __init__(self, file: BinaryIO, path: PathLike, header: Header) -> None:
-        """Raises InputError, and changes nothing, unless the file is a checkpoint of this header's study."""
+        """Read the file. Raises InputError, and changes nothing, unless it is a checkpoint of this study."""
         if (contents := read_checkpoint(file)) is None:
             raise InputError("this file is not a checkpoint; give another name")
         found = upgrade_inputs(contents.header)
@@ -92,7 +92,7 @@ class Checkpoint:
             self._append(_line_of(header))
 
     def add(self, finished: Iterable[tuple[str, Any]]) -> None:
-        """Once this returns, these outcomes survive a kill."""
+        """Append outcomes, by their jobs' names. Once this returns, they survive a kill."""
         lines = (compact({"run": name, "outcome": outcome}) + "\n" for name, outcome in finished)
         self._append("".join(lines))
 
@@ -108,7 +108,7 @@ def _line_of(header: Header) -> str:
 
 @contextmanager
 def open_checkpoint(path: PathLike, header: Header) -> Iterator[Checkpoint]:
-    """The checkpoint with this header, new or resumed. Any other file is left as it is."""
+    """Open the checkpoint with this header, new or resumed. Any other file is left as it is."""
     target = as_path(path)
     with writing(path):
         if not os.path.exists(target) or (target.is_file() and not target.stat().st_size):
@@ -150,7 +150,7 @@ def _without_code(header: Header) -> Header:
 
 
 def _differences(found: Header, wanted: Header) -> list[str]:
-    """`served` only describes the study for its heading, and changes no run."""
+    """Return the keys in which two headers differ. `served` is only for a heading, and changes no run."""
     keys = (key for key in {**wanted, **found} if key not in (*VERSIONS, "served"))
     return [key for key in keys if found.get(key) != wanted.get(key)]
 
@@ -165,7 +165,7 @@ def _check_same_study(found: Header, wanted: Header) -> None:
 
 
 def _lock(file: BinaryIO) -> None:
-    """The system lets go of this lock when the process ends, however it ends."""
+    """Lock the file. The system lets go of the lock when the process ends, however it ends."""
     import portalocker
 
     try:

@@ -24,14 +24,14 @@ _WATCH_SECONDS = 0.5
 
 
 def host_cores() -> int:
-    """Those that this process may use."""
+    """Return how many of the host's cores this process may use."""
     from loky import cpu_count
 
     return int(cpu_count())
 
 
 def available_bytes() -> int:
-    """The memory that this machine can give without swapping, within any limit on the process's size."""
+    """Return the memory that this machine can give without swapping, within any limit on the process."""
     import psutil
 
     free_bytes, process = psutil.virtual_memory().available, psutil.Process()
@@ -41,7 +41,7 @@ def available_bytes() -> int:
 
 @contextmanager
 def local_processes(workers: int) -> Iterator[Executor]:
-    """Unlike the standard library's, loky's processes do not run the caller's script again."""
+    """Open a pool of loky's processes, which unlike the standard library's do not rerun the caller's script."""
     from multiprocessing import resource_tracker
 
     from loky import ProcessPoolExecutor
@@ -49,9 +49,9 @@ def local_processes(workers: int) -> Iterator[Executor]:
     pool = ProcessPoolExecutor(workers, initializer=_follow, initargs=(os.getpid(),))
 
     def start() -> None:
-        # They inherit this thread's mask, so Ctrl-C makes no noise while they import.
+        # The workers inherit this thread's mask, so Ctrl-C makes no noise while they import.
         if hasattr(signal, "pthread_sigmask"):
-            resource_tracker.ensure_running()  # its own start would clear the mask
+            resource_tracker.ensure_running()  # Starting the tracker later would clear the mask.
             signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
         pool.submit(int)
 
@@ -77,7 +77,7 @@ def _follow(parent: int) -> None:
 
 @contextmanager
 def connect(address: str) -> Iterator[tuple[Executor, int]]:
-    """An executor on this Dask cluster, and the number of its threads."""
+    """Open an executor on this Dask cluster, and yield it with the number of its threads."""
     wanted = "it must be the address of a running Dask scheduler, such as tcp://HOST:8786"
     if not address.strip():
         raise InputError(f"cluster is empty; {wanted}")
@@ -87,7 +87,8 @@ def connect(address: str) -> Iterator[tuple[Executor, int]]:
         raise InputError("cluster needs Dask; install it with: pip install 'l2sim[dask]'") from None
     try:
         with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # of other packages' versions; l2sim's own is checked below
+            # Dask warns of other packages' versions. The version of l2sim is checked below.
+            warnings.simplefilter("ignore")
             client = dask.Client(address, timeout=_CONNECT_SECONDS, set_as_default=False)
     except (OSError, ValueError, TypeError) as error:
         raise InputError(f"cluster is {address!r}; {wanted} ({error})") from None
@@ -108,14 +109,17 @@ def connect(address: str) -> Iterator[tuple[Executor, int]]:
 
 
 def _is_of_dask(error: Exception) -> bool:
-    """Dask tells of a lost scheduler or worker with errors of many kinds, some of them plain ones."""
+    """Return whether Dask raised the error.
+
+    It reports a lost worker with many classes, some of them built in.
+    """
     *_, (frame, _) = traceback.walk_tb(error.__traceback__)
     origins = (type(error).__module__, frame.f_globals.get("__name__", ""))
     return any(origin.startswith(("distributed", "tornado")) for origin in origins)
 
 
 def _check_workers(client: Any, address: str) -> None:
-    """With a function that any Python has, since a worker without l2sim could not even load one of ours."""
+    """Refuse workers that lack this version of l2sim. The check uses only what any Python has."""
     versions = client.run(metadata.version, "l2sim", on_error="return")
     for worker, version in versions.items():
         if version != __version__:
@@ -126,7 +130,7 @@ def _check_workers(client: Any, address: str) -> None:
 
 
 class _Cluster(Executor):
-    """Sends each call sealed, so that the scheduler needs no l2sim, and a worker that lacks it says so."""
+    """An executor that pickles each call itself, so that the scheduler needs no l2sim to pass it on."""
 
     def __init__(self, executor: Executor) -> None:
         self._executor = executor
@@ -135,9 +139,9 @@ class _Cluster(Executor):
         # Being local, this is pickled by value.
         def call(sealed: bytes) -> Any:
             try:
-                own_function, own_arguments = pickle.loads(sealed)
+                loaded_function, loaded_arguments = pickle.loads(sealed)
             except (ImportError, AttributeError):
                 raise BrokenExecutor("one that joined lacks this version of l2sim") from None
-            return own_function(*own_arguments)
+            return loaded_function(*loaded_arguments)
 
         return self._executor.submit(call, pickle.dumps((function, arguments)))

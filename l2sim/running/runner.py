@@ -36,13 +36,15 @@ _Outcomes = dict[Job[Any], Any]
 
 
 class _Postponed(NamedTuple):
-    """In place of the outcome of a job that has to run beside fewer others."""
+    """Stands for the outcome of a job that is too large to run beside more than `at_once` - 1 others."""
 
     at_once: int
 
 
 class _Batch(NamedTuple):
-    outcomes: list[Any]  # of the first jobs: those that prove slow end a batch early
+    """The outcomes of a batch's first jobs, and their time. Jobs that prove slow end a batch early."""
+
+    outcomes: list[Any]
     seconds: float
 
 
@@ -50,13 +52,13 @@ def _attempt(job: Job[T], allowance_bytes: float, progress: Progress | None) -> 
     try:
         return job.run(allowance_bytes, progress)
     except InputError as error:
-        return InputError(str(error))  # without the traceback, whose frames hold the run's arrays
+        return InputError(str(error))  # This drops the traceback, whose frames hold the run's arrays.
 
 
 def _run_batch(
     jobs: Sequence[Job[Any]], at_once: int, memory_bytes: int, progress: Progress | None
 ) -> _Batch:
-    """Each job may take an equal share of the memory. One that runs alone is always tried."""
+    """Run jobs in turn, each within an equal share of the memory. A job that runs alone is always tried."""
     began, outcomes = time.perf_counter(), []
     for job in jobs:
         try:
@@ -73,7 +75,11 @@ def _run_batch(
 
 
 def _run_elsewhere(version: str, pickled_jobs: bytes, at_once: int, memory_bytes: int | None) -> _Batch:
-    """Without `memory_bytes`, the worker is on a machine of its own, and is taken to fill its cores."""
+    """Run a batch in another process.
+
+    Without `memory_bytes`, the worker is on another machine, and is taken to share that with a job on each
+    core.
+    """
     import cloudpickle
 
     if version != __version__:
@@ -88,8 +94,9 @@ def _run_elsewhere(version: str, pickled_jobs: bytes, at_once: int, memory_bytes
 
 
 def required(outcome: T | InputError) -> T:
+    """Return the outcome, or raise it if it is an error."""
     if isinstance(outcome, InputError):
-        raise InputError(str(outcome))  # a new one, since the memo must not come to hold a traceback
+        raise InputError(str(outcome))  # It is a new error, so that the remembered one gains no traceback.
     return outcome
 
 
@@ -133,7 +140,7 @@ class Runner:
             self._progress(self._finished, self._asked)
 
     def results(self, runs: Iterable[tuple[Workload, Model]]) -> list[Result | InputError]:
-        """For each run, its Result or the reason why there can be none."""
+        """Return each run's Result, or the InputError that says why there can be none."""
         jobs = [Simulation(case.on(case.soc), model) for case, model in runs]
         # An analytic run holds the interpreter, and takes less time than sending or saving it would.
         quick = all(job.model.is_analytic for job in jobs)
@@ -143,11 +150,14 @@ class Runner:
         ]
 
     def require(self, runs: Iterable[tuple[Workload, Model]]) -> list[Result]:
-        """As `results`, but the first run that cannot be made raises its InputError."""
+        """Return each run's Result. The first run that cannot be made raises its InputError."""
         return list(map(required, self.results(runs)))
 
     def outcomes(self, jobs: Sequence[Job[T]], quick: bool = False) -> list[T | InputError]:
-        """For each job, what it gave or the InputError that it raised. `quick` ones stay here, unsaved."""
+        """Return what each job gave, or the InputError that it raised.
+
+        Jobs that are `quick` run in the caller's thread, and are not saved.
+        """
         checkpoint = None if quick else self._checkpoint
         reused_before = self.reused
         found = {job: self._recall(job, checkpoint) for job in jobs}
@@ -183,7 +193,7 @@ class Runner:
             yield {job: _attempt(job, inf, lambda done, total: self._count())}
 
     def _side_by_side(self, jobs: list[Job[Any]]) -> Iterator[_Outcomes]:
-        """Jobs that are too large for their share of memory wait, and then run with fewer at once."""
+        """Yield outcomes as they come. Jobs too large for their share of memory run later, fewer at once."""
         at_once = self._workers
         while jobs:
             postponed: dict[Job[Any], int] = {}
@@ -247,11 +257,12 @@ def open_runner(
     header: Header = SIMULATIONS,
     processes: bool = False,
 ) -> Iterator[Runner]:
-    """A Runner on the caller's `executor`, on the Dask `cluster`, or else on this machine's cores.
+    """Open a Runner on the caller's `executor`, on the Dask `cluster`, or else on this machine's cores.
 
-    Threads serve there, since the event engine releases the interpreter. `processes` suit many short runs,
-    which do not. The caller's own executor stays open afterwards, with no work left waiting on it.
-    A Runner in its place is used as it is, so that the parts of one command share their runs.
+    On this machine it uses threads, since the event engine releases the interpreter. Ask for `processes` if
+    there are many short runs, which hold the interpreter. The caller's executor stays open afterwards, with
+    no work left waiting on it. If `executor` is itself a Runner, that is used as it is, so that the parts of
+    one command share their runs and their progress.
     """
     if isinstance(executor, Runner):
         yield executor

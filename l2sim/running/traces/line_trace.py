@@ -42,7 +42,18 @@ _SHOWN_ACCESSES = 10
 
 
 def line_trace(result: Result | list[Result]) -> "LineTrace":
-    """The accesses behind a result of `simulate`, `simulate_chain` or `replay`."""
+    """Give access to every read and write of a line of L2 in a run, in the order in which L2 served them.
+
+    Args:
+        result: What `simulate`, `simulate_chain` or `replay` returned.
+
+    Returns:
+        The trace, which can be saved, read in chunks, or turned into reuse distances.
+
+    Raises:
+        InputError: If the result came from anywhere else. A trace that is too long is refused when it is
+            used.
+    """
     result = whole_chain(result) if isinstance(result, list) else result
     case = case_of(result)
     return LineTrace(
@@ -90,10 +101,10 @@ def _as_vector_writes(stand_in: Program, measured: Program) -> Callable[[Table],
 
 @dataclass(frozen=True)
 class LineTrace(Tabular):
-    """It holds no access: each use runs the event engine again.
+    """The line accesses of one run. It stores none of them: each use runs the event engine again.
 
     Ticks count from the start of the measured launch, so those of any launch that warms L2 are negative.
-    So are those at which CANN's vector cores write an input that they convert.
+    So are the ticks at which CANN's vector cores write an input that they convert.
     What bypasses L2 is not listed.
     """
 
@@ -110,7 +121,7 @@ class LineTrace(Tabular):
         return tuple(self._case.describe().operands)
 
     def chunks(self, progress: Progress | None = None) -> Iterator[Table]:
-        """Structured arrays of ACCESS, in order and of bounded length. `kind` is 0 to read and 1 to write."""
+        """Yield the accesses in order, as arrays of ACCESS. `kind` is 0 to read and 1 to write."""
         soc = self._case.soc
         for transfers, rows, lines in self._accesses(progress):
             chunk = np.empty(len(rows), ACCESS)
@@ -128,7 +139,7 @@ class LineTrace(Tabular):
             write(file, progress)
 
     def reuse_distances(self, progress: Progress | None = None) -> ReuseDistances:
-        """For each operand, how many other lines were touched between two accesses to one line."""
+        """Count, for each operand, how many other lines were touched between two accesses to one line."""
         soc, numbering = self._case.soc, self._numbering()
         chunks = (
             (numbering.of(lines), transfers["operand"][rows], transfers["tick"][rows] >= 0)
@@ -138,7 +149,7 @@ class LineTrace(Tabular):
         return ReuseDistances(self.work, self.soc, self.schedule, soc.l2_size_bytes, *counted)
 
     def to_frame(self) -> Frame:
-        """One row for each access. For a long trace, use `chunks`."""
+        """Return one row for each access. For a long trace, use `chunks`."""
         served.check_accesses(
             self._programs()[0], self._case.soc, MAX_FRAME_ACCESSES, "to_frame, unlike chunks,"
         )
@@ -159,7 +170,7 @@ class LineTrace(Tabular):
         return frame
 
     def _programs(self) -> tuple[list[Program], int]:
-        """All that run, and how many of them only warm L2."""
+        """Return all the Programs that run, and how many of them only warm L2."""
         earlier, measured, _ = self._case.on(self._case.soc).launches(self._start)
         return [*earlier, *measured], len(earlier)
 
@@ -167,7 +178,7 @@ class LineTrace(Tabular):
         return Numbering(self._programs()[0], self._case.soc.line_size_bytes)
 
     def _accesses(self, progress: Progress | None) -> Iterator[tuple[Table, Ints, Ints]]:
-        """Some SERVED transfers; and for a chunk of their accesses, the transfer and the line of each."""
+        """Yield a table of SERVED transfers, with the row and the line of each access in a chunk of theirs."""
         soc, (programs, earlier) = self._case.soc, self._programs()
         served.check_accesses(programs, soc, MAX_ACCESSES, "a line trace")
         has_stand_in = earlier and self._start == "cold" and self._case.lone_gemm
@@ -203,7 +214,10 @@ class LineTrace(Tabular):
                 file.write(text.encode(errors="backslashreplace"))
 
     def _write_oracle(self, file: BinaryIO, progress: Progress | None) -> None:
-        """Each request names the next one for its line, so a second pass goes through the file backwards."""
+        """Write libCacheSim's format.
+
+        A request names the next one for its line, so a second pass runs backwards.
+        """
         soc, numbering = self._case.soc, self._numbering()
         for chunk in self.chunks(progress):
             requests = np.zeros(len(chunk), _REQUEST)
