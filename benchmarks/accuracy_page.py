@@ -64,11 +64,11 @@ def of_source(rows, source):
 
 
 def gemms(rows):
-    return [row for row in rows if not row.is_microbenchmark]
+    return [row for row in rows if not row.copy_test]
 
 
 def copies(rows):
-    return [row for row in rows if row.is_microbenchmark]
+    return [row for row in rows if row.copy_test]
 
 
 def errors(rows):

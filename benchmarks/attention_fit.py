@@ -81,19 +81,21 @@ def on_presets(fitter, values, rows):
 def fitter_of(family, measurements, runner):
     """Return a Fitter of the family's rows, and the stored value of each of its quantities."""
     chips = {name: l2sim.load_soc(name) for name in {row.soc for row in measurements}}
-    own = [row for row in measurements if chips[row.soc].family == family]
-    socs = [chips[row.soc] for row in own]
-    own = [replace(row, attention=as_run(row.attention, soc)) for row, soc in zip(own, socs, strict=True)]
-    quantities = [Quantity(key, frozenset(range(len(own))), *belief) for key, belief in OF_CHIP.items()]
+    in_family = [row for row in measurements if chips[row.soc].family == family]
+    socs = [chips[row.soc] for row in in_family]
+    in_family = [
+        replace(row, attention=as_run(row.attention, soc)) for row, soc in zip(in_family, socs, strict=True)
+    ]
+    quantities = [Quantity(key, frozenset(range(len(in_family))), *belief) for key, belief in OF_CHIP.items()]
     stored = [socs[0].to_dict()[key] for key in OF_CHIP]
     for names, key, belief in OF_KERNELS[family]:
-        rows = frozenset(place for place, row in enumerate(own) if row.attention.kernel.name in names)
+        rows = frozenset(place for place, row in enumerate(in_family) if row.attention.kernel.name in names)
         quantities.append(Quantity(f"kernel.{key}", rows, *belief, " ".join(names)))
         stored.append(getattr(load_attention_kernel(names[0]), key))
-    if rows := frozenset(place for place, row in enumerate(own) if row.origin == VENDOR):
+    if rows := frozenset(place for place, row in enumerate(in_family) if row.origin == VENDOR):
         quantities.append(Quantity(HOST_US, rows, *HOST_BELIEF, VENDOR))
         stored.append(HOST_BELIEF[0])
-    return Fitter(own, socs, quantities, runner), np.array(stored, float)
+    return Fitter(in_family, socs, quantities, runner), np.array(stored, float)
 
 
 def rows_to_fit(fitter):
@@ -111,9 +113,13 @@ def cross_validate(fitter, fitted, slopes, rows):
         values = refit_without(fitter, fitted, rows, slopes, fold)
         preset |= zip(fold, on_presets(fitter, values, fold), strict=True)
     for origin in dict.fromkeys(row.origin for row in fitter.measurements):
-        own = [row for row in fitter.rows if fitter.measurements[row].origin == origin]
-        values = refit_without(fitter, fitted, rows, slopes, own, STEPS) if {*own} & {*rows} else fitted
-        left_out |= zip(own, on_presets(fitter, values, own), strict=True)
+        of_origin = [row for row in fitter.rows if fitter.measurements[row].origin == origin]
+        values = (
+            refit_without(fitter, fitted, rows, slopes, of_origin, STEPS)
+            if {*of_origin} & {*rows}
+            else fitted
+        )
+        left_out |= zip(of_origin, on_presets(fitter, values, of_origin), strict=True)
         print(f"  without {origin}: {', '.join(f'{value:.3g}' for value in values)}", flush=True)
     return [record_of(fitter, row, left_out[row], preset[row]) for row in fitter.rows]
 
@@ -141,7 +147,7 @@ def report(records):
     print("Mean and worst errors on bare presets, without the row's fold and without its origin:")
     for (source, soc, phase), group in groups.items():
         errors = ([record[key] - 1 for record in group] for key in ("preset_ratio", "left_out_ratio"))
-        shown = "   ".join(f"{fmean(map(abs, own)):6.1%} {max(own, key=abs):+5.0%}" for own in errors)
+        shown = "   ".join(f"{fmean(map(abs, kind)):6.1%} {max(kind, key=abs):+5.0%}" for kind in errors)
         print(f"  {source:22} {soc:17} {phase:8}{len(group):4} rows {shown}")
 
 

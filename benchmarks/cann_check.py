@@ -17,8 +17,9 @@ from families import PROFILES, ROOT
 
 import l2sim
 from l2sim.base.files.tables import read_table
-from l2sim.measuring.validation.scoring import predict
-from l2sim.readers.published import TORCH_MATMUL, bundled_measurements
+from l2sim.measuring.validation.predictions import predict
+from l2sim.readers.published import bundled_measurements
+from l2sim.readers.published_gemms import TORCH_MATMUL
 from l2sim.running.runner import open_runner
 
 HALVINGS = 4

@@ -12,7 +12,8 @@ from families import RECORDS, rows_of
 
 import l2sim
 from l2sim.base.files.outputs import write_table
-from l2sim.measuring.validation.scoring import predict, score
+from l2sim.measuring.validation.predictions import predict
+from l2sim.measuring.validation.scoring import score
 from l2sim.readers.published import bundled_measurements
 from l2sim.running.runner import open_runner
 

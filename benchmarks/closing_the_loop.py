@@ -59,8 +59,10 @@ def hidden_board(seed: int, far: bool) -> tuple[l2sim.Soc, l2sim.Soc, str]:
     usual = [one.to_dict() for one in plausible_boards(preset.replace(unsettled=()))]
     changes = {"clock": preset.clock_hz * draw.normal(1, 0.03)}
     for key, value in board.to_dict().items():
-        if key != "other_memory_bandwidth" and len({own[key] for own in usual}) > 1:
-            changes[key] = value * np.exp(draw.normal(0, np.std([own[key] / usual[0][key] for own in usual])))
+        if key != "other_memory_bandwidth" and len({chip[key] for chip in usual}) > 1:
+            changes[key] = value * np.exp(
+                draw.normal(0, np.std([chip[key] / usual[0][key] for chip in usual]))
+            )
     if far:
         changes["memory_bandwidth"] = preset.memory_bandwidth_bytes_per_s * draw.uniform(*FAR_MEMORY)
         held.append(f"memory at {changes['memory_bandwidth'] / preset.memory_bandwidth_bytes_per_s:.0%}")
@@ -108,9 +110,12 @@ def close_the_loop(seed: int, far: bool) -> Outcome:
 
 
 def row_of(name: str, outcomes: list[Outcome]) -> str:
-    each = ([regret for own in outcomes for regret in getattr(own, when)] for when in Outcome._fields[-3:])
+    each = (
+        [regret for outcome in outcomes for regret in getattr(outcome, when)] for when in Outcome._fields[-3:]
+    )
     figures = " | ".join(f"{fmean(regrets):.2%}, {max(regrets):.1%}" for regrets in each)
-    seconds, kept = max(own.seconds for own in outcomes), fmean(own.plausible for own in outcomes)
+    seconds = max(outcome.seconds for outcome in outcomes)
+    kept = fmean(outcome.plausible for outcome in outcomes)
     return f"| {name} | {seconds:.0f} s | {kept:.0f} | {figures} |"
 
 

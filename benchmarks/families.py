@@ -1,4 +1,4 @@
-"""What is fitted for each family of chips, to which rows, and what is believed beforehand."""
+"""Say what is fitted for each family of chips, to which rows, and what is believed beforehand."""
 
 from collections import Counter
 from dataclasses import replace
@@ -15,16 +15,18 @@ from l2sim.measuring.validation.fitting import (
     board_quantities,
     hold_undetermined,
 )
-from l2sim.measuring.validation.scoring import read_any_file, scoring_canns
+from l2sim.measuring.validation.scoring import read_any_file, with_cann_matmuls_scored
 from l2sim.readers.measurements import Measurement
-from l2sim.readers.published import TORCH_MATMUL, bundled_measurements, is_timed_by_host
+from l2sim.readers.published import bundled_measurements, is_timed_by_host
+from l2sim.readers.published_gemms import TORCH_MATMUL
 
 ROOT = Path(__file__).parents[1]
 RECORDS = ROOT / "validation" / "cross_validation"
 FAMILIES = {"a2": "Ascend910", "a5": "Ascend950", "gb10": "GB10"}
 FILES = {"a2": "families/a2", "a5": "families/a5", "gb10": "GB10"}
 
-# key: prior, spread, step, least, most. The priors are Huawei's figures or round numbers, and wide.
+# Each belief is a prior, its spread, the step for slopes, and the least and the greatest value. The priors
+# are Huawei's figures or round numbers, and their spreads are wide.
 SHARED = {
     # An empty kernel on a 910B3 takes 1.28 us on 4 cores and 2.9 us on 20.
     "launch_us": (0.9, 0.5, 0.5, 0, 30),
@@ -57,7 +59,7 @@ CONSTANTS = {
 }
 SYNC = (0, 200, 15, 0, 600)
 SETUP = (0, 2, 0.5, 0, 10)
-# By the kernel and its setting. They are fitted with A2, which has most of their rows.
+# The keys are a kernel and its setting. These are fitted with A2, which has most of their rows.
 OF_KERNELS = {
     ("huawei-csl", "sync_cycles"): SYNC,
     ("huawei-csl-auto", "sync_cycles"): SYNC,
@@ -65,13 +67,13 @@ OF_KERNELS = {
     ("ascendc", "sync_cycles"): SYNC,
     ("ascendc", "setup_us"): SETUP,
 }
-# By the chip and its setting. The 910B3's misses take longer than those of every other chip in its family.
+# The keys are a chip and its setting. The 910B3's misses take longer than any other chip's in its family.
 OF_CHIPS = {("Ascend910B3", "memory_latency"): SHARED["memory_latency"]}
 HOST = (0, 10, 1, 0, 100)
 # The presets describe this origin's board, which has the most shapes and all but one of the microbenchmarks.
 ANCHOR = "op_opt"
 DATABASE = "aiconfigurator"
-DATABASE_STRIDE = 9  # one row in so many is used, since neighbouring rows say much the same
+DATABASE_STRIDE = 9  # One row in so many is used, since neighbouring rows say much the same.
 # The chip of each profile that docs/cann.md credits, by the clock and the cores that it shows.
 PROFILES = {
     "01_graph_2023": "910B1",
@@ -80,10 +82,12 @@ PROFILES = {
     "06_vllm_moe_2026": "910B2",
     "10_graph_moe_a3": "910_9382",
 }
-ROWS_OF_FULL_WEIGHT = 4  # of a source's that differ only in M and setup, or of its microbenchmarks
-SETTLED = 0.004  # a descent ends when a step promises less than this share of the cost
-BOARD_CLOCK_SPREAD = 0.025  # kept narrow, so that the constants describe a typical board and not the fastest
-MOST_BANDWIDTH = 1.3  # times the preset's, which is about the ceiling that Huawei's profiler uses
+# Rows count for less if their source has more than so many alike. GEMMs are alike if they differ only in M
+# and setup, and all the microbenchmarks of a source are alike.
+ROWS_OF_FULL_WEIGHT = 4
+LEAST_GAIN = 0.004  # A descent ends when a step promises less than this share of the cost.
+BOARD_CLOCK_SPREAD = 0.025  # This is narrow, so that the constants describe a typical board, not the fastest.
+MOST_BANDWIDTH = 1.3  # So many times the preset's bandwidth is about the ceiling in Huawei's profiler.
 SLOW_FLOPS = 5.5e11
 HUGE_FLOPS = 3e12
 
@@ -100,7 +104,7 @@ def outside_rows(arguments):
 
     def read(path, chip, start, source, origin):
         soc, cann = l2sim.load_soc(chip), Measurement(kernel=l2sim.load_kernel("cann"))
-        rows = scoring_canns(read_any_file(path, soc, cann, start)[0])
+        rows = with_cann_matmuls_scored(read_any_file(path, soc, cann, start)[0])
         return [replace(row, soc=soc.name, source=source, origin=origin) for row in rows]
 
     rows = []
@@ -147,7 +151,7 @@ def is_fitted(row):
 
 
 def reaches(key, row):
-    """A constant is varied only in the rows that it can reach, which saves many runs."""
+    """Return whether a constant can change this row's time. Varying it only there saves many runs."""
     if key == "plain_copy_gain":
         return row.gemm.b_layout == "nz" if row.gemm else row.copy_test.route == "plain"
     if not row.gemm:
@@ -201,7 +205,7 @@ def fitter_of(family, runner, outside=()):
                 replace(clock, high=clock.prior),
                 replace(bandwidth, high=MOST_BANDWIDTH * bandwidth.prior),
             ]
-            stored += [min(chip.to_dict()[own.key], own.high) for own in quantities[-2:]]
+            stored += [min(chip.to_dict()[quantity.key], quantity.high) for quantity in quantities[-2:]]
         # Without this, the chip's cost of a launch would absorb the gaps between a benchmark's launches.
         if includes_the_host(measurements[min(rows)]):
             quantities.append(Quantity(HOST_US, rows, *HOST, board))
@@ -226,7 +230,7 @@ def descend(fitter, values, rows, slopes, steps):
     cost = fitter.cost(values, rows)
     for _ in range(steps):
         target, hoped = fitter.step(values, rows, slopes)
-        if hoped > (1 - SETTLED) * cost:
+        if hoped > (1 - LEAST_GAIN) * cost:
             break
         tried = ((fitter.cost(point, rows), point) for point in (target, (values + target) / 2))
         better = next((found for found in tried if found[0] < cost), None)
@@ -258,7 +262,9 @@ def on_presets(fitter, values):
 
 def board_fitters(fitter, values):
     """For each bundled board, yield its name, its rows and a Fitter of them alone, as in `calibrate`."""
-    boards = {own.owner: sorted(own.rows) for own in fitter.quantities if own.key == "clock"}
+    boards = {
+        quantity.owner: sorted(quantity.rows) for quantity in fitter.quantities if quantity.key == "clock"
+    }
     for board, rows in boards.items():
         if not board.startswith(DATABASE):
             on_chips = (fitter.with_values(on_presets(fitter, values), row) for row in rows)

@@ -227,9 +227,9 @@ def plausible(preset, stored, fits):
         boards.append(
             {"assume": name, "memory_bandwidth": round(np.exp(random.normal(0, spread)), 3)}
             | {
-                own.key: round(value / was, 3)
-                for own, value, was in drawn
-                if was > 0.1 * own.step and not own.owner
+                quantity.key: round(value / was, 3)
+                for quantity, value, was in drawn
+                if was > 0.1 * quantity.step and not quantity.owner
             }
         )
     return boards + as_assumed

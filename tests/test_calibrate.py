@@ -40,6 +40,7 @@ def measured(path, board, cases, start="cold"):
     return path
 
 
+@pytest.mark.slow
 def test_a_known_board_is_recovered_and_saved(tmp_path):
     board = PRESET.replace(clock="1650MHz", memory_bandwidth="130GB/s", launch_us=12)
     path = measured(tmp_path / "times.csv", board, [(shape, 2) for shape in SHAPES])
@@ -100,7 +101,8 @@ def test_rows_that_determine_nothing_leave_the_preset(tmp_path, cli):
 
 
 @pytest.mark.parametrize(("capacity", "verdict"), [("safe", "supported"), ("full", "refuted")])
-def test_widths_near_the_cliff_settle_the_capacity(capacity, verdict, tmp_path):
+@pytest.mark.slow
+def test_widths_near_the_cliff_decide_the_capacity(capacity, verdict, tmp_path):
     preset = PRESET.replace(memory_bandwidth="100GB/s", l2_size="7.5MiB")
     cases = [(shape, 1) for shape in SHAPES] + NEAR_THE_CLIFF
     found = l2sim.calibrate(measured(tmp_path / "t.csv", preset.replace(l2_capacity=capacity), cases), preset)
@@ -117,7 +119,7 @@ def test_one_wrong_row_does_not_drag_the_fit(tmp_path):
     assert found.objection is None
 
 
-def test_a_poor_fit_settles_nothing(tmp_path):
+def test_a_poor_fit_decides_nothing(tmp_path):
     (path := tmp_path / "times.csv").write_text("m,n,k,time_us\n16,4096,2048,900\n32,4096,2048,90\n")
     found = l2sim.calibrate(path, "910B2")
     assert set(found.assumptions.values()) == {"undecided"}
@@ -126,7 +128,7 @@ def test_a_poor_fit_settles_nothing(tmp_path):
 
 
 def looped(path, start, shapes):
-    """Times from a 910B2 whose launch costs 4.96 us, in a file that does not say how they were taken."""
+    """Write times from a 910B2 whose launch costs 4.96 us, without saying how they were taken."""
     return measured(path, l2sim.load_soc(launch_us=4.96), [(shape, 2) for shape in shapes], start)
 
 
@@ -226,9 +228,10 @@ def test_folds_hold_whole_shapes():
     assert (len(folds), sum(map(len, shapes))) == (5, len(set().union(*shapes)))
 
 
+@pytest.mark.slow
 def test_telling_runs_rule_out_boards_but_not_the_true_one(tmp_path, cli):
     preset = l2sim.load_soc("910B2", l2_size="12MiB", unsettled=())
-    name, board = max(listed_boards(preset).items(), key=lambda own: own[1].l2_contention)
+    name, board = max(listed_boards(preset).items(), key=lambda named: named[1].l2_contention)
     shapes = [Gemm(m=m, n=n, k=k) for m, n, k in [(128, 6144, 2048), (768, 4096, 1024), (1536, 1024, 2048)]]
     l2sim.confirm(shapes, soc=preset, runs=12, write_candidates=(path := tmp_path / "runs.csv"), workers=1)
     rows = read_measurements(path)

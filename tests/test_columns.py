@@ -15,7 +15,7 @@ GEMM = Gemm(m=8, n=16, k=32)
 
 
 def read_both(tmp_path, columns, cells):
-    """What each reader makes of one file: a Gemm, or the message."""
+    """Return what each of the two readers makes of one file: a Gemm, or an error's message."""
     (path := tmp_path / "t.csv").write_text(f"m,n,k,time_us,{columns}\n8,16,32,5,{cells}\n")
     found = []
     for reader in (load_shapes, read_measurements):
@@ -113,7 +113,7 @@ def test_a_row_that_was_cut_off_is_named(tmp_path):
 
 
 def test_a_width_under_another_name_is_kept():
-    assert read_measurements(CASES / "times-swizzle.csv")[0].schedule == "n-group:width=12"
+    assert l2sim.validate(CASES / "times-swizzle.csv").rows[0].schedule == "n-group:width=12"
 
 
 def test_int8_times_are_fitted_as_int8():

@@ -9,10 +9,9 @@ import pytest
 
 import l2sim
 from l2sim import Read, Write
-from l2sim.measuring.validation.scoring import Prediction, predict
+from l2sim.measuring.validation.predictions import Prediction
 from l2sim.readers.copy_tests import GemmLoads, Scan
 from l2sim.readers.published import bundled_measurements
-from l2sim.running.runner import Runner
 
 PUBLISHED = files("l2sim_validation") / "published"
 every_row = cache(bundled_measurements)
@@ -110,8 +109,8 @@ def test_the_counted_gemms_ask_for_the_bytes_that_were_counted():
 
 
 def test_the_catlass_pairs_are_predicted_with_the_kernels_of_their_examples():
-    pairs = [row for row in every_row() if row.source == "catlass_pairs"]
-    assert [row.line for row in predict(pairs, Runner()) if row.predicted_us] == list(range(2, 38))
+    pairs = l2sim.validate(PUBLISHED / "catlass_pairs.csv").rows
+    assert [row.line for row in pairs if row.predicted_us] == list(range(2, 38))
     assert [row.kernel.resident for row in pairs[:10]] == [None, "a"] * 5
     assert [row.kernel.finished_by for row in pairs[10:22]] == [None, "vector"] * 6
     assert [row.kernel.split_k for row in pairs[23::2]] == [2, 4, 8, 16, 20, 5, 2]

@@ -9,8 +9,8 @@ from support import ROUND_CHIP, SAMPLES
 
 import l2sim
 from l2sim import Gemm, InputError
-from l2sim.measuring.validation.profiles import miss_verdict
-from l2sim.readers.operands import StoredTensor, recover
+from l2sim.measuring.validation.miss_verdicts import miss_verdict
+from l2sim.readers.operands import StoredTensor, infer_gemm
 from l2sim.readers.profiler import ProfiledKernel, is_profile, read_profile
 
 MSPROF = SAMPLES / "msprof"
@@ -112,7 +112,7 @@ def test_shapes_and_transposes_are_recovered(tmp_path, row, expected):
 @given(*[st.integers(1, 4)] * 3, st.booleans(), st.booleans())
 def test_a_guessed_orientation_is_always_admitted(m, n, k, a_turned, b_turned):
     shapes = ((k, m) if a_turned else (m, k), (n, k) if b_turned else (k, n), (m, n))
-    gemm, notes = recover(*(StoredTensor(shape, "FLOAT16") for shape in shapes))
+    gemm, notes = infer_gemm(*(StoredTensor(shape, "FLOAT16") for shape in shapes))
     assert (gemm.m, gemm.n, gemm.k) == (m, n, k)
     assert bool(notes) == (k in (m, n))
     assert notes or (gemm.a_layout == "km", gemm.b_layout == "nk") == (a_turned, b_turned)
@@ -189,11 +189,11 @@ def test_the_users_kernel_takes_its_shape_and_schedule_from_flags(cli, tmp_path)
     times = ({"Task Duration(us)": time} for time in (30, 31, 90))
     path = summary(tmp_path, launch(), *(own_launch(Block__Dim=4, **time) for time in times))
     flags = "-m 1024 -n 1024 -k 512 --schedule m-group:width=2"
-    own, vendor = cli.json(f"profile {flags}", path)["rows"]
+    users, vendor = cli.json(f"profile {flags}", path)["rows"]
     expected = cli.json(f"simulate {flags} --set kernel.block_dim=4")
-    assert (own["launches"], own["measured_us"], own["approximate"]) == (3, 31, False)
-    assert (own["predicted_us"], own["error"]) == (expected["time_us"], expected["time_us"] / 31 - 1)
-    assert own["predicted"]["pipe_ratios"] == expected["pipe_ratios"]
+    assert (users["launches"], users["measured_us"], users["approximate"]) == (3, 31, False)
+    assert (users["predicted_us"], users["error"]) == (expected["time_us"], expected["time_us"] / 31 - 1)
+    assert users["predicted"]["pipe_ratios"] == expected["pipe_ratios"]
     assert (vendor["m"], vendor["approximate"]) == (512, True)
     assert vendor["predicted"]["schedule"].startswith("matmulv3")
 

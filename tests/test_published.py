@@ -4,7 +4,8 @@ import pytest
 
 import l2sim
 from l2sim import Read
-from l2sim.measuring.validation.scoring import predict, score
+from l2sim.measuring.validation.predictions import predict
+from l2sim.measuring.validation.scoring import score
 from l2sim.readers.published import bundled_measurements
 from l2sim.running.runner import Runner
 
@@ -12,7 +13,7 @@ SIDE, PITCH = 12288, 2 * 12288
 
 
 def copy_test(slices):
-    """Each core reads its own band of rows in 64 x 1024 tiles: each column slice four times over."""
+    """Return streams in which each core reads its band of rows in 64 x 1024 tiles, each slice four times."""
     band, width = SIDE // 24, SIDE // slices
     return [
         [
@@ -73,7 +74,7 @@ CEILINGS = {
 
 
 def is_slow(row):
-    """Large, with panels that share lines or sectors, so that the block cache hands it over."""
+    """Return whether the GEMM is large and its panels share lines or sectors, which slows the block cache."""
     return (
         row.gemm
         and row.gemm.flops > 5.5e11
@@ -81,13 +82,14 @@ def is_slow(row):
     )
 
 
+@pytest.mark.slow
 def test_errors_on_ascend_do_not_grow():
     measurements = [row for row in bundled_measurements() if row.source in CEILINGS and row.time_us]
     measurements = [row for row in measurements if row.shape and not row.left_out]
     rows = predict([row for row in measurements if not is_slow(row)], Runner(), cache="block")
     scores = {source: score([row for row in rows if row.source == source]) for source in CEILINGS}
     assert {
-        source: own.mean_error for source, own in scores.items() if own.mean_error > CEILINGS[source]
+        source: found.mean_error for source, found in scores.items() if found.mean_error > CEILINGS[source]
     } == {}
     gemms = score([row for row in rows if row.gemm])
     assert gemms.rows > 640
@@ -98,7 +100,7 @@ def test_errors_on_ascend_do_not_grow():
 
 
 def test_errors_on_the_gb10_sweep_do_not_grow():
-    """On its two quickest shapes in which the width matters."""
+    """Only the two quickest shapes in which the width matters are simulated."""
     shapes = ("M=4096 N=5120 K=5120", "M=8192 N=10240 K=2560")
     swept = (row for row in bundled_measurements() if row.source == "nvidia_gb10_cutlass_widths")
     found = score(predict([row for row in swept if row.shape.startswith(shapes)], Runner(), cache="block"))

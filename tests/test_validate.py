@@ -7,7 +7,8 @@ import pytest
 
 import l2sim
 from l2sim import Attention, Gemm
-from l2sim.measuring.validation.scoring import Prediction, judge_pair, score
+from l2sim.measuring.validation.predictions import Prediction
+from l2sim.measuring.validation.scoring import judge_pair, score
 from l2sim.readers.measurements import Measurement, read_measurements, write_measurements
 
 PUBLISHED = files("l2sim_validation") / "published"

@@ -1,4 +1,4 @@
-"""The screen of `l2sim profile`."""
+"""Print the result of `l2sim profile`: the ranked matmuls, their counters, and a verdict on each."""
 
 from collections import defaultdict
 

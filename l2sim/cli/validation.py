@@ -1,4 +1,4 @@
-"""`l2sim validate`, `calibrate` and `profile`: the model against a file of measurements or a profile."""
+"""Define the commands `validate`, `calibrate` and `profile`, and print the results of the first two."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -17,10 +17,12 @@ from l2sim.cli.profiles import print_comparison
 from l2sim.measuring.validation import calibration, scoring
 from l2sim.measuring.validation.calibration import Calibration
 from l2sim.measuring.validation.fitting import Fitted, show_value
+from l2sim.measuring.validation.predictions import Prediction
 from l2sim.measuring.validation.profiles import compare_profile
-from l2sim.measuring.validation.scoring import Prediction, Score, Validation
+from l2sim.measuring.validation.scoring import Score, Validation
 
 _WORST_SHOWN = 5
+# The key under a table of scores explains these columns.
 _MEANINGS = {
     "in range": "measured times that lie within the range of their prediction",
     "roofline": "a plain roofline's mean error",
@@ -48,13 +50,13 @@ class ProfileModelFlags(flags.ModelFlags):
     start: FileStart = None
 
     def arguments(self) -> dict[str, Any]:
-        """A start that is left out stays None, so that each row of the file keeps its own."""
+        """Return the library's arguments. A start that is left out stays None, so rows keep theirs."""
         return dict(vars(self))
 
 
 @dataclass(frozen=True)
 class FileFlags(flags.TargetFlags):
-    """The chip and the kernel for a file whose rows may have their own."""
+    """The flags for the chip and the kernel, where a file's rows may name theirs already."""
 
     soc_name: Annotated[
         Text,
@@ -62,7 +64,7 @@ class FileFlags(flags.TargetFlags):
     ] = None  # type: ignore[assignment]
 
     def arguments(self, problem: flags.ProblemFlags) -> dict[str, Any]:
-        """For the library call, which makes the changes to each row's own chip and kernel."""
+        """Return the library's arguments. The library applies the settings to each row's chip and kernel."""
         shorthands = {"tile": self.tile, "split_k": self.split_k, "bypass": self.bypass}
         of_kernel = self._settings(of_kernel=True)
         of_kernel |= {key: value for key, value in shorthands.items() if value is not None}
@@ -74,7 +76,7 @@ class FileFlags(flags.TargetFlags):
 
 @dataclass(frozen=True)
 class RowFlags(FileFlags):
-    """With the order and the start to assume where a file is silent."""
+    """The FileFlags, and flags for the order and the start to assume where a file is silent."""
 
     schedule: Annotated[
         Text, flag("Order", "NAME[:KEY=VALUE,...]", "For rows that name none. Default: the kernel's own.")
@@ -121,7 +123,7 @@ def _print_validation(every_row: bool, validation: Validation) -> None:
 
 
 def _print_scores(scores: dict[str, Score]) -> None:
-    """What the rows do not measure is left out, and what is left is explained."""
+    """Print the columns that have a figure for some source, and a key that explains them."""
     shown = print_known([_score_cells(name, score) for name, score in scores.items()])
     if legend := [f"{header}: {_MEANINGS[header]}" for header in shown if header in _MEANINGS]:
         say_notes(["; ".join(legend)], "Key:")
@@ -193,6 +195,7 @@ def calibrate(
 
 
 def _what_next(found: Calibration, output: str | None) -> str:
+    """Return the last line of `calibrate`, which tells the user whether to use the board."""
     if found.objection:
         written = f", whose values are in {output}" if output else ""
         return f"{found.objection} No board is offered, so for now keep the preset{written}."

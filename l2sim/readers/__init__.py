@@ -1,1 +1,5 @@
-"""Files that users bring: shape lists, model configurations, profiles and measurements."""
+"""Read the files that users bring: shape lists, models, profiles, measurements and address traces.
+
+`shape_lists`, `layers` and `address_traces` give work to simulate. `measurements`, `attention_times`,
+`published` and `profiler` give measured launches, each as a `Measurement`. The other modules serve those.
+"""

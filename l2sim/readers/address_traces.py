@@ -1,4 +1,8 @@
-"""`load_trace`: a list of addresses, as streams for `replay`."""
+"""Define `load_trace`, which reads a list of addresses as a stream for `replay`.
+
+Accesses at a steady stride are joined into one transfer with many rows. A trace of millions of addresses thus
+often becomes a short stream.
+"""
 
 import re
 from collections.abc import Iterator
@@ -9,6 +13,7 @@ from l2sim.base.files.tables import has_header, read_table
 from l2sim.base.files.text import PathLike, located, read_lines
 from l2sim.base.settings.values import choice, integer
 from l2sim.hardware import DEFAULT_SOC, Soc, SocLike, load_soc
+from l2sim.problems import align
 from l2sim.program.program import MAX_LINES
 from l2sim.workloads.streams import MAX_ACCESSES, Read, Write
 
@@ -24,15 +29,15 @@ _ALIASES = {
 _KIND = choice("read", "write", aliases={"r": "read", "load": "read", "w": "write", "store": "write"})
 _SIZE = integer(1, 2**30)
 _ADDRESS = re.compile(r"0x[\da-f]{1,16}|0|[1-9]\d{0,19}", re.ASCII | re.IGNORECASE)
-_REGION_LINES = 2**21
+_REGION_LINES = 2**21  # No run spans more lines, and empty memory is cut out in regions of about this size.
 MAX_REPLAYED_LINES = 2**32
 
-Access = tuple[str, str, int, int]  # operand, kind, address and size
+_Access = tuple[str, str, int, int]  # These are the operand, the kind, the address and the size in bytes.
 
 
 @dataclass
 class _Run:
-    """Accesses to `rows` lines that are `stride` apart, which one transfer makes in the same order."""
+    """A series of accesses to `rows` lines, `stride` lines apart, which one transfer can make in order."""
 
     operand: str
     kind: str
@@ -42,10 +47,18 @@ class _Run:
 
 
 def load_trace(path: PathLike, soc: SocLike = DEFAULT_SOC) -> list[list[Read | Write]]:
-    """One stream, so that the order stays the file's. Each access takes whole lines of this chip.
+    """Read a file of addresses as the streams that `replay` takes.
 
-    The file is a table with a column `address`, as `line_trace` writes; or has on each line an address and,
-    if you wish, R or W. docs/research.md has the details.
+    Args:
+        path: A table with a column `address`, such as `line_trace` writes. Or a plain list, with an address
+            and an optional R or W on each line. docs/research.md has the details.
+        soc: The chip, as in `simulate`. Each access is widened to whole lines of its L2.
+
+    Returns:
+        A list with a single stream of Read and Write, so that the accesses keep the file's order.
+
+    Raises:
+        InputError: If the file cannot be read, has a bad address or no accesses, or exceeds the limits.
     """
     soc = load_soc(soc)
     line_bytes, runs, touched_lines = soc.line_size_bytes, list[_Run](), 0
@@ -66,18 +79,17 @@ def load_trace(path: PathLike, soc: SocLike = DEFAULT_SOC) -> list[list[Read | W
     if not runs:
         raise InputError(f"{path} has no accesses")
     kinds: dict[str, type[Read | Write]] = {"read": Read, "write": Write}
-    return [
-        [
-            kinds[run.kind](run.line * line_bytes, line_bytes, run.rows, run.stride * line_bytes, run.operand)
-            for run in _within_reach(runs, soc)
-        ]
+    stream = [
+        kinds[run.kind](run.line * line_bytes, line_bytes, run.rows, run.stride * line_bytes, run.operand)
+        for run in _without_empty_regions(runs, soc)
     ]
+    return [stream]
 
 
 def _add_lines(runs: list[_Run], operand: str, kind: str, line: int, end: int) -> None:
     """Add an access to each line from `line` up to `end`, in a time that does not grow with their number."""
     while line < end:
-        if not (runs and _extends(runs[-1], operand, kind, line)):
+        if not (runs and _try_to_extend(runs[-1], operand, kind, line)):
             runs.append(_Run(operand, kind, line))
         run, line = runs[-1], line + 1
         if run.stride == 1:
@@ -85,8 +97,8 @@ def _add_lines(runs: list[_Run], operand: str, kind: str, line: int, end: int) -
             run.rows = line - run.line
 
 
-def _extends(run: _Run, operand: str, kind: str, line: int) -> bool:
-    """Adds the access to the run, if it is the next of it."""
+def _try_to_extend(run: _Run, operand: str, kind: str, line: int) -> bool:
+    """Add the access to the run if it continues the run, and return whether it did."""
     stride = line - run.line if run.rows == 1 else run.stride
     is_next = stride > 0 and line == run.line + run.rows * stride and line - run.line < _REGION_LINES
     if is_next and (operand, kind) == (run.operand, run.kind):
@@ -95,17 +107,22 @@ def _extends(run: _Run, operand: str, kind: str, line: int) -> bool:
     return False
 
 
-def _within_reach(runs: list[_Run], soc: Soc) -> list[_Run]:
-    """A process's addresses lie too far apart for the caches, so the empty regions are cut out."""
+def _without_empty_regions(runs: list[_Run], soc: Soc) -> list[_Run]:
+    """Return the runs, moved closer together if they lie beyond the addresses that can be simulated.
+
+    A process's addresses lie far apart, with little between them, so the empty regions are cut out.
+    """
     if max(run.line for run in runs) + _REGION_LINES <= MAX_LINES:
         return runs
-    size = _REGION_LINES + -_REGION_LINES % soc.l2_sets  # so a modulo index gives the same sets
-    used = sorted({run.line // size + beyond for run in runs for beyond in (0, 1)})
-    place = {region: place for place, region in enumerate(used)}
-    return [replace(run, line=place[run.line // size] * size + run.line % size) for run in runs]
+    # A region is a multiple of the number of sets, so that under a modulo index each line keeps its set.
+    region_lines = align(_REGION_LINES, soc.l2_sets)
+    # A run may reach into the region after the one in which it starts.
+    used = sorted({run.line // region_lines + beyond for run in runs for beyond in (0, 1)})
+    new_start = {region: place * region_lines for place, region in enumerate(used)}
+    return [replace(run, line=new_start[run.line // region_lines] + run.line % region_lines) for run in runs]
 
 
-def _table_accesses(path: PathLike) -> Iterator[Access]:
+def _table_accesses(path: PathLike) -> Iterator[_Access]:
     table = read_table(path, ["address"], aliases=_ALIASES, integers=["size"])
     if (others := table.other_columns(_COLUMNS)) and "kind" not in table.positions:
         raise InputError(
@@ -118,7 +135,7 @@ def _table_accesses(path: PathLike) -> Iterator[Access]:
             yield row.raw("operand") or "data", kind, _address_in(row.raw("address")), size
 
 
-def _listed_accesses(path: PathLike) -> Iterator[Access]:
+def _listed_accesses(path: PathLike) -> Iterator[_Access]:
     for number, text in enumerate(read_lines(path), 1):
         words = re.findall(r'[^\s,;"]+', text.partition("#")[0])
         if words:

@@ -1,4 +1,4 @@
-"""Measured times of attention. docs/attention.md defines the columns."""
+"""Read a file of measured times of attention. docs/attention.md defines its columns."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -9,19 +9,30 @@ from l2sim.base.files.text import PathLike
 from l2sim.base.settings.values import choice
 from l2sim.problems.attention import Attention, AttentionKernel, load_attention_kernel
 from l2sim.readers.columns import WORK_WORDS, notes_on, refuse_unread_work
-from l2sim.readers.measurements import TIME, Measurement, beside, rows_of
+from l2sim.readers.measurements import TIME, Measurement, path_beside, rows_of
 from l2sim.schedules.families import DEFAULT_SCHEDULE
 from l2sim.workloads.starts import START
 
 _SIZES = ("batch", "q_heads", "kv_heads", "s_q", "s_kv", "head_dim")
 _HEADER = ("q_heads", "s_q", "time_us")
-_OF_ATTENTION = (*_SIZES, "dtype", "causal", "value_dim", "latent", "page_size")
-_KNOWN = (*_OF_ATTENTION, "time_us", "phase", "params", "soc", "kernel", "schedule", "start", "source_id")
+_ATTENTION_COLUMNS = (*_SIZES, "dtype", "causal", "value_dim", "latent", "page_size")
+_KNOWN_COLUMNS = (
+    *_ATTENTION_COLUMNS,
+    "time_us",
+    "phase",
+    "params",
+    "soc",
+    "kernel",
+    "schedule",
+    "start",
+    "source_id",
+)
 _LABELS = ("cores", "tflops", "note")
 _PHASE = choice("prefill", "decode")
-# As the published files name them.
+# The published files have these names for l2sim's kernels and chips.
 _KERNELS = {"pto manual": "pto", "pto dsl": "pto", "torch_npu": "cann", "tilelang expert": "tilelang"}
 _CHIPS = {"A2/A3": "Ascend910B2", "A3": "Ascend910_9391"}
+# Each word in the column `params` changes this setting of the attention or of its kernel.
 _PARAMETERS = {
     "layout": "layout",
     "block": "page_size",
@@ -29,12 +40,14 @@ _PARAMETERS = {
     "tile": "tile",
     "kv_split": "kv_splits",
 }
+# An unread column with one of these words in its name would change the work, so its row is refused.
 _WORK_WORDS = r"window|mask|sparse|heads?|dim|len(gth)?|seq\w*|kv|blocks?|page\w*|tile|splits?|causal|start"
-_USUAL_PAGE = 128
+_USUAL_PAGE_TOKENS = 128
 
 
 def is_attention_file(path: PathLike) -> bool:
-    return has_header(path, _HEADER[:1], _HEADER[1:2])
+    """Return whether the header has either of two columns that only a file of attention has."""
+    return has_header(path, ["q_heads"], ["s_q"])
 
 
 def read_attention_times(
@@ -47,26 +60,27 @@ def read_attention_times(
     usual_kernel = load_attention_kernel("cann" if kernel is None else kernel)
     defaults = Measurement(schedule=schedule, start=start or "cold", start_is_stated=start is not None)
     table = read_table(path, _HEADER, decimals=["time_us"], integers=[*_SIZES, "value_dim", "page_size"])
-    unused = table.other_columns([*_KNOWN, *_LABELS])
+    unused = table.other_columns([*_KNOWN_COLUMNS, *_LABELS])
     measurements = []
     for row in rows_of(table):
-        own = replace(defaults, source=row["source_id"] or Path(path).name, line=row.line)
+        measured = replace(defaults, source=row["source_id"] or Path(path).name, line=row.line)
         try:
             with row.located():
-                own = replace(own, time_us=TIME.parse("time_us", row["time_us"]))
+                measured = replace(measured, time_us=TIME.parse("time_us", row["time_us"]))
                 refuse_unread_work(row, unused, f"{WORK_WORDS}|{_WORK_WORDS}")
-                own = _described(own, row, usual_kernel)
+                measured = _with_attention(measured, row, usual_kernel)
         except InputError as error:
-            own = replace(own, reason=str(error))
-        measurements.append(own)
+            measured = replace(measured, reason=str(error))
+        measurements.append(measured)
     return measurements, notes_on(table, unused)
 
 
-def _described(own: Measurement, row: Row, usual_kernel: AttentionKernel) -> Measurement:
+def _with_attention(measured: Measurement, row: Row, usual_kernel: AttentionKernel) -> Measurement:
+    """Add the attention that the row describes, or raise InputError if it cannot be simulated."""
     folder, cells = Path(row.table.path).parent, row.filled()
-    kernel = _KERNELS.get(row["kernel"], beside(folder, row["kernel"])) or usual_kernel
+    kernel = _KERNELS.get(row["kernel"], path_beside(folder, row["kernel"])) or usual_kernel
     # pandas writes a column of whole numbers with a point if any cell is empty.
-    given = {key: cells[key].removesuffix(".0") for key in _OF_ATTENTION if key in cells}
+    given = {key: cells[key].removesuffix(".0") for key in _ATTENTION_COLUMNS if key in cells}
     parameters = _parameters(row["params"])
     work = Attention.from_keys({**given, "kernel": kernel}).replace(**parameters)
     if work.kernel.kv_splits not in (1, "auto", "balanced") and work.lengths.max() > work.kernel.tile_m:
@@ -75,26 +89,26 @@ def _described(own: Measurement, row: Row, usual_kernel: AttentionKernel) -> Mea
     if phase == "decode" and _PHASE.parse("phase", cells.get("phase", phase)) != phase:
         raise InputError("phase is prefill, but s_q is 1")
     return replace(
-        own,
+        measured,
         attention=work,
         stated_settings={key: value for key, value in parameters.items() if key not in Attention.settings()},
-        start=START.parse("start", cells.get("start", own.start)),
-        start_is_stated=own.start_is_stated or "start" in cells,
-        schedule=cells.get("schedule", own.schedule),
-        source=own.source if "source_id" in cells else f"{own.source} ({phase})",
-        soc=_CHIPS.get(row["soc"], beside(folder, row["soc"])) or None,
+        start=START.parse("start", cells.get("start", measured.start)),
+        start_is_stated=measured.start_is_stated or "start" in cells,
+        schedule=cells.get("schedule", measured.schedule),
+        source=measured.source if "source_id" in cells else f"{measured.source} ({phase})",
+        soc=_CHIPS.get(row["soc"], path_beside(folder, row["soc"])) or None,
         left_out="its source has low trust in it" if "low trust" in row["note"] else None,
         labels={key: cells[key] for key in ("kernel", *_LABELS) if key in cells},
     )
 
 
 def _parameters(text: str) -> dict[str, object]:
-    """From words such as "paged;block=128"."""
+    """Turn the words of `params` into settings: "paged;block=64" gives a `page_size` of 64."""
     changes: dict[str, object] = {}
     for word in filter(None, map(str.strip, text.split(";"))):
         key, _, value = word.partition("=")
         if word == "paged":
-            changes.setdefault("page_size", _USUAL_PAGE)
+            changes.setdefault("page_size", _USUAL_PAGE_TOKENS)
         elif key in _PARAMETERS:
             changes[_PARAMETERS[key]] = value
         else:

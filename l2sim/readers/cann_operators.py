@@ -1,4 +1,7 @@
-"""CANN's matmul operators as a profile lists them: their names, and what each of their tensors is."""
+"""Recognise CANN's matmul operators in a profile, and work out what each of their tensors is.
+
+Throughout this module, `operator` is an operator's type in lower case, such as "matmulv3".
+"""
 
 import re
 from functools import lru_cache
@@ -8,7 +11,7 @@ from l2sim.base.errors import InputError
 from l2sim.base.settings.values import integer, several
 from l2sim.problems import Gemm
 from l2sim.problems.dtypes import plain_name
-from l2sim.readers.operands import StoredTensor, recover
+from l2sim.readers.operands import StoredTensor, infer_gemm
 
 _VENDOR = re.compile(r"(?:(?:quant|transpose)?batch|grouped)?matmul(?:v\d+|common|nd|add)?|gemmv\d+")
 _FUSED = re.compile("allreduce|reducescatter|allgather|alltoall|swiglu|routing|weightquant")
@@ -17,27 +20,35 @@ _MX_SCALE = "float8_e8m0"
 
 
 def is_vendor(operator: str) -> bool:
-    """`operator` is in lower case, as in all of this module."""
+    """Return whether this is one of CANN's own matmuls, and not a user's kernel."""
     return bool(_VENDOR.fullmatch(operator)) and operator != "matmuladd"
 
 
 def is_fused(operator: str) -> bool:
+    """Return whether the operator fuses a matmul with other work, such as communication or an activation."""
     return bool(_FUSED.search(operator))
 
 
 def short_name(name: str) -> str:
-    """Less an aclnn call's two prefixes, or a graph's scopes."""
+    """Strip an aclnn call's prefixes or a graph's scopes: "aclnnMm_Common_MatMulV2" gives "MatMulV2"."""
     return name.rpartition("_" if name.startswith("aclnn") else "/")[2] or name
 
 
 def operator_in(name: str) -> str:
-    """Profiling at level 0 records the operator only in the name, to which a graph adds a number."""
+    """Return the operator that a kernel's name implies: "MatMul91" gives "matmul".
+
+    Profiling at level 0 records the operator only in the name, and a graph adds a number to that name.
+    """
     return re.sub(r"(?:[-_](?:op)?|op|(?<![v\d]))\d+$", "", short_name(name)[-200:].lower())
 
 
 @lru_cache(maxsize=1024)
 def gemm_of_tensors(cells: tuple[str, ...], operator: str, hf32: bool) -> tuple[Gemm, tuple[str, ...]]:
-    """`cells` are the shapes, types and formats of the inputs, and then of the outputs."""
+    """Return the GEMM of one launch, and notes on what had to be assumed.
+
+    `cells` holds six cells of the profile: the shapes, types and formats of the inputs, and then those of the
+    outputs.
+    """
     inputs, outputs = _tensors(*cells[:3]), _tensors(*cells[3:])
     if len(inputs) < 2 or not outputs[0].shape:
         raise InputError(f"inputs {cells[0]!r} and outputs {cells[3]!r} are not those of a matmul")
@@ -47,7 +58,7 @@ def gemm_of_tensors(cells: tuple[str, ...], operator: str, hf32: bool) -> tuple[
         a, c = _batch_first(a, b, c)
     if operator == "groupedmatmuladd" and others:
         c = _stacked(c, prod(others[0].shape))
-    gemm, notes = recover(a, b, c, grouped="grouped" in operator)
+    gemm, notes = infer_gemm(a, b, c, grouped="grouped" in operator)
     dtype = "hf32" if hf32 and gemm.dtype == "fp32" else gemm.dtype
     if dtype == "fp8" and any(plain_name(tensor.dtype).startswith(_MX_SCALE) for tensor in others):
         dtype = "mxfp8"
@@ -64,26 +75,32 @@ def _tensors(shapes: str, types: str, formats: str) -> list[StoredTensor]:
 
 
 def _batch_first(a: StoredTensor, b: StoredTensor, c: StoredTensor) -> tuple[StoredTensor, StoredTensor]:
-    """TransposeBatchMatMul may keep A's batch in the middle. Scaled or split, it folds C's into N."""
+    """Return the A and C of a TransposeBatchMatMul with the batch as their first dimension.
+
+    The operator may keep A's batch in the middle. When it scales or splits its output, it folds C's batch
+    into N.
+    """
     if len(a.shape) != 3 or not b.batch or not min(a.shape):
         return a, c
     first, middle, depth = a.shape
     batch, rows = (first, middle) if first == b.batch else (middle, first)
     columns, rest = divmod(prod(c.shape), batch * rows)
-    return StoredTensor((batch, rows, depth), a.dtype), c if rest else StoredTensor(
-        (batch, rows, columns), c.dtype
-    )
+    unfolded_c = c if rest else StoredTensor((batch, rows, columns), c.dtype)
+    return StoredTensor((batch, rows, depth), a.dtype), unfolded_c
 
 
 def _stacked(c: StoredTensor, groups: int) -> StoredTensor:
-    """GroupedMatmulAdd may lay the groups' outputs one under another."""
+    """Return C as a stack of matrices. GroupedMatmulAdd may list the groups' outputs as one tall matrix."""
     if len(c.shape) != 2 or not groups or c.shape[0] % groups:
         return c
     return StoredTensor((groups, c.shape[0] // groups, c.shape[1]), c.dtype)
 
 
 def _adds_to_c(operator: str, gemm: Gemm, others: list[StoredTensor]) -> bool:
-    """Whether an input is as large as C. With one row, only the operator tells that from a bias."""
+    """Return whether the product is added to an input that is as large as C.
+
+    If C has one row, a bias is as large as C too, and only the operator tells the two apart.
+    """
     if "grouped" in operator or operator.startswith("quant"):
         return operator == "groupedmatmuladd"
     as_large = any(
@@ -93,15 +110,19 @@ def _adds_to_c(operator: str, gemm: Gemm, others: list[StoredTensor]) -> bool:
 
 
 def _has_bias(operator: str, gemm: Gemm, others: list[StoredTensor]) -> bool:
-    """Absent inputs may be left out of the list, so a bias is known by its length and type."""
+    """Return whether one of the inputs after A and B is a bias.
+
+    A profile may leave absent inputs out of the list, so a bias is recognised by its length and type, and not
+    by its place.
+    """
     types = [plain_name(tensor.dtype) for tensor in others if tensor.shape[-1] == gemm.n]
     if gemm.input_bits > 8:
-        return any(not name.endswith("int64") for name in types)  # those are scales, or a list of groups
+        return any(not name.endswith("int64") for name in types)  # An int64 is a scale or a group list.
     if "int32" in types:
         return True
     if not operator.startswith("quant"):
         return False
     # After the scale, an fp32 vector may also be an int8 output's offset, or a scale for each token.
-    later = [plain_name(tensor.dtype) for tensor in others[1:] if tensor.shape[-1] == gemm.n]
-    rivals = (gemm.output_dtype == "int8") + (gemm.m == gemm.n)
-    return later.count("fp32") > rivals or bool({"bf16", "fp16"} & set(later))
+    after_scale = [plain_name(tensor.dtype) for tensor in others[1:] if tensor.shape[-1] == gemm.n]
+    other_fp32_vectors = (gemm.output_dtype == "int8") + (gemm.m == gemm.n)
+    return after_scale.count("fp32") > other_fp32_vectors or bool({"bf16", "fp16"} & set(after_scale))

@@ -1,4 +1,9 @@
-"""The columns that describe a GEMM. Every table has the same ones, under whichever name people give them."""
+"""Read a GEMM from the columns of a table, under whichever names people give those columns.
+
+Shape lists, measurements and mstuner's results share these columns, which docs/files.md lists. For example,
+`data_type` and `precision` are both read as `dtype`, and a `trans_b` of T gives B the layout nk. A column
+that is not understood is kept as a label, unless its name suggests that it changes the work.
+"""
 
 import re
 from collections.abc import Callable, Collection, Iterator, Mapping
@@ -20,7 +25,8 @@ _OPERAND_TYPES = {
     "dtype": ("data", "in", "input", "ab"),
 }
 _BATCHES = ("batch_count", "batchcount", "batches", "num_batches")
-# Other names for a column whose cells read the same. a_dtype and b_dtype together make a dtype.
+# This maps each name of a column to the setting that its cells give as they are. The settings a_dtype and
+# b_dtype are later combined into one dtype. Columns whose cells need translating are in `_READERS`.
 _SETTINGS = {
     **{
         name: key
@@ -29,7 +35,8 @@ _SETTINGS = {
         for word in ("type", "dtype")
         for name in (f"{operand}_{word}", f"{operand}{word}", f"{word}_{operand}")
     },
-    **{key: key for key in Gemm.settings()},  # later, since dtype is not the type of D
+    # These come second, so that the name "dtype" means the input's type and not the type of D.
+    **{key: key for key in Gemm.settings()},
     **dict.fromkeys(_BATCHES, "batch"),
     "precision": "dtype",
     "type": "dtype",
@@ -40,6 +47,7 @@ _SETTINGS = {
     "use_bias": "bias",
 }
 _INTEGERS = ("format", "m", "n", "k", "lda", "ldb", "ldc", "alignment", "batch", *_BATCHES, "b", "bias")
+# This maps each name of a transpose, such as trans_b, to its operand: 0 for A and 1 for B.
 TRANSPOSES = {
     word + operand: index
     for index, operands in enumerate((("a", "x1", "x"), ("b", "x2", "weight")))
@@ -59,9 +67,12 @@ WORK_WORDS = (
     r"|precision|bits|quant\w*|sparsity|^[ge]$|groups|experts|(group|expert)_(count|num|list)|bias|epilogue"
     r"|^activation$"
 )
-_ONLY_ABOUT_THE_WORK = re.compile(rf"^{OWN_PREFIX}|_(id|index|name|us|ms|s|bytes|[kmg]i?b|ratio|error)$")
-_COUNTS = re.compile("batch|bs|^[ge]$|group|expert|split")
-_NO_CHANGE = ("0", "false", "no", "none", "nd", "identity", "default")
+# A name such as quant_run_id or bias_us has one of those words, but only describes the work.
+_LABEL_NAME = re.compile(rf"^{OWN_PREFIX}|_(id|index|name|us|ms|s|bytes|[kmg]i?b|ratio|error)$")
+# In a column that counts something, such as batch_size, a 1 changes nothing.
+_COUNT_NAME = re.compile("batch|bs|^[ge]$|group|expert|split")
+_NEUTRAL_CELLS = ("0", "false", "no", "none", "nd", "identity", "default")
+# Columns with these names are read as types only if some cell in them names a type.
 _OFTEN_LABELS = ("a", "c", "d", "type")
 _ROWS_TO_JUDGE_BY = 10_000
 
@@ -71,12 +82,18 @@ _Settings = Iterator[tuple[str, Any]]
 def gemm_table(
     path: PathLike, aliases: Mapping[str, str], integers: Collection[str], decimals: Collection[str] = ()
 ) -> Table:
-    """A table with a GEMM in each row. The arguments are for the columns that are the caller's."""
+    """Open a table that has a GEMM in each row.
+
+    `aliases`, `integers` and `decimals` describe the caller's further columns, as in `read_table`.
+    """
     return read_table(path, *_HEADERS, aliases=aliases, decimals=decimals, integers={*_INTEGERS, *integers})
 
 
 def unused_columns(table: Table, known: Collection[str]) -> list[str]:
-    """Those that are neither a GEMM's nor in `known`. One that looks misspelt is refused."""
+    """Return the columns that neither describe a GEMM nor are in `known`.
+
+    Raises InputError if one of them looks like a misspelling of a column that is read.
+    """
     unknown = table.other_columns([*Gemm.settings(), *known], {*_SETTINGS, *_READERS})
     ambiguous = table.positions.keys() & _OFTEN_LABELS
     labels = {
@@ -89,12 +106,12 @@ def unused_columns(table: Table, known: Collection[str]) -> list[str]:
 
 def _names_a_type(text: str) -> bool:
     name, _, order = text.partition(":")
-    return dtypes.plain_name(name) in (*dtypes.DTYPES, *dtypes.OUTPUT_BITS) or order.startswith(
-        ("row", "col")
-    )
+    is_type = dtypes.plain_name(name) in (*dtypes.DTYPES, *dtypes.OUTPUT_BITS)
+    return is_type or order.startswith(("row", "col"))
 
 
 def notes_on(table: Table, unused: Collection[str]) -> list[str]:
+    """Return notes that name the unused columns, and say how any transposes were read."""
     notes = [f"These columns of {table.path} are not used: {', '.join(unused)}."] if unused else []
     if table.positions.keys() & {*TRANSPOSES, "layout"}:
         notes.append(_ROW_MAJOR_NOTE)
@@ -104,10 +121,11 @@ def notes_on(table: Table, unused: Collection[str]) -> list[str]:
 def refuse_unread_work(row: Row, unused: Collection[str], words: str = WORK_WORDS) -> None:
     """Raise InputError if an unused column, to judge by its name, changes the work of this row."""
     for column in unused:
-        if _ONLY_ABOUT_THE_WORK.search(column) or not re.search(f"(?:^|_)(?:{words})(?:_|$)", column):
+        if _LABEL_NAME.search(column) or not re.search(f"(?:^|_)(?:{words})(?:_|$)", column):
             continue
         text = row[column].lower()
-        if text and text not in _NO_CHANGE and not (text == "1" and _COUNTS.search(column)):
+        is_neutral = not text or text in _NEUTRAL_CELLS or (text == "1" and _COUNT_NAME.search(column))
+        if not is_neutral:
             raise InputError(
                 f"{column} is {row[column][:40]!r}, which would change the work, and l2sim does not read "
                 f"that column; use one that it does, or call it {OWN_PREFIX}{column} if it is only a label"
@@ -115,7 +133,7 @@ def refuse_unread_work(row: Row, unused: Collection[str], words: str = WORK_WORD
 
 
 def gemm_settings(row: Row, unused: Collection[str] = ()) -> dict[str, Any]:
-    """What the row says of its GEMM. Two columns that say one thing must agree."""
+    """Return the settings of the row's GEMM, or raise InputError if two of its columns disagree."""
     settings: dict[str, Any] = {}
     said_by: dict[str, str] = {}
     for column in (column for column in row.table.positions if column not in unused):
@@ -128,9 +146,10 @@ def gemm_settings(row: Row, unused: Collection[str] = ()) -> dict[str, Any]:
         if settings.get("dtype", activations) != activations:
             raise InputError(f"{said_by['dtype']} and {said_by['a_dtype']} disagree on the type of A")
         settings["dtype"] = dtypes.of_operands(activations, types[-1])
-        if activations == "bf16" != settings["dtype"]:
+        if activations == "bf16" and settings["dtype"] != "bf16":
             settings.setdefault("out_dtype", "bf16")
-    # Under its own name it is kept as it is given, as in the files that l2sim writes.
+    # An output type that is only the usual one is dropped. But a column that is really called out_dtype is
+    # kept as it is, so that the files that l2sim writes come back unchanged.
     usual = dtypes.DTYPES[settings.get("dtype", Gemm.dtype)].usual_output
     if said_by.get("out_dtype", "out_dtype") != "out_dtype" and settings["out_dtype"] == usual:
         del settings["out_dtype"]
@@ -138,22 +157,21 @@ def gemm_settings(row: Row, unused: Collection[str] = ()) -> dict[str, Any]:
 
 
 def _settings_in(row: Row, column: str) -> _Settings:
+    """Yield each setting that one cell gives, as a key and a value."""
     if not (column in _SETTINGS or column in _READERS) or not (text := row[column]):
         return
     key = _SETTINGS.get(column, column)
     if key in _READERS:
         yield from _READERS[key](row, column)
     elif key == "m":
-        yield key, text  # it may be a range
+        yield key, text  # It stays text, because in a shape list it may be a range.
     else:
-        yield (
-            key,
-            (Gemm.lookup(key).kind if key in Gemm.settings() else dtypes.INPUT_TYPE).parse(column, text),
-        )
+        kind = Gemm.lookup(key).kind if key in Gemm.settings() else dtypes.INPUT_TYPE
+        yield key, kind.parse(column, text)
 
 
 def _bias(row: Row, column: str) -> _Settings:
-    """A switch, or the bias's length."""
+    """Read a cell that is true, false, or the length of the bias."""
     text = row[column]
     if text.replace(".", "").isdecimal() and text not in ("0", "1"):
         if EXTENT.parse(column, text) != EXTENT.parse("n", row["n"]):
@@ -164,7 +182,7 @@ def _bias(row: Row, column: str) -> _Settings:
 
 
 def _beta(row: Row, column: str) -> _Settings:
-    """BLAS's factor on the old C."""
+    """Read BLAS's factor on the old C. Any value but 0 means that the product is added to C."""
     yield "accumulate", number(-1e30, 1e30).parse(column, row[column]) != 0
 
 
@@ -184,12 +202,13 @@ def _transpose(row: Row, column: str) -> _Settings:
 
 
 def _both_transposes(row: Row, column: str) -> _Settings:
+    """Read two letters, such as NT, which say whether A and B are transposed."""
     letters = choice("nn", "nt", "tn", "tt").parse(column, row[column])
     return (_transposed(operand, column, letter) for operand, letter in zip("ab", letters, strict=True))
 
 
 def _operand(type_key: str, row: Row, column: str) -> _Settings:
-    """A type and a layout, such as fp16:row. A number under B is a batch."""
+    """Read an operand's type and layout, such as fp16:row. A number in the column B is a batch instead."""
     text = row[column]
     if column == "b" and text[0].isdecimal():
         yield "batch", Gemm.lookup("batch").kind.parse("B", text)

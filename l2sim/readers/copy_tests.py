@@ -1,4 +1,7 @@
-"""Microbenchmarks that only move data: the patterns of their copies, as streams."""
+"""Describe microbenchmarks that only move data, and turn each into streams of copies to simulate.
+
+Each class is one pattern of addresses. `microbenchmarks.py` builds them from the rows of published files.
+"""
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
@@ -14,24 +17,31 @@ from l2sim.program.program import READ, TRANSFER, WRITE, Table
 from l2sim.workloads.streams import Streams
 
 MAX_COPIES = 2**18
-_PAGE_BYTES = 2**21  # a matrix starts on such a boundary
-# Where all cores read the same bytes, one in this many stands for them, since further readers only add hits.
-# It is odd, so that they lie in both halves of a chip, whether its cores alternate or come in two runs.
+_PAGE_BYTES = 2**21  # Each matrix starts on a boundary of this size.
+# Where all cores read the same bytes, only one core in this many is simulated, since further readers only add
+# hits. The stride is odd, so that the simulated cores lie in both halves of a chip, whether the halves have
+# alternate cores or two runs of them.
 _SHARER_STRIDE = 17
 
 
 @dataclass(frozen=True, kw_only=True)
 class CopyTest(ABC):
-    """Copies that each core makes in order. Making a test is cheap; its streams come when asked for.
+    """A pattern of copies that each core makes in order.
 
-    Tests of one `shape` do the same work, in ways that `setup` tells apart. `route` is the instruction that
-    copies, and times of different routes are not compared.
+    Making a test is cheap, because its copies are listed only when `streams` is read. `str(test)` describes
+    the work. Tests with equal descriptions do the same work, in ways that `setup` tells apart.
+
+    Attributes:
+        cores: How many cores take part.
+        pitch_bytes: The distance in memory from one row of a copy to the next.
+        route: The instruction that copies, such as "nd->nz". Times of different routes are not compared.
+        overlapped: Whether the kernel starts a copy before the previous one has ended.
     """
 
     cores: int
     pitch_bytes: int
     route: str = ""
-    overlapped: ClassVar[bool] = False  # whether the kernel starts a copy before the last one has ended
+    overlapped: ClassVar[bool] = False
 
     def __post_init__(self) -> None:
         if not 0 < self.copies <= MAX_COPIES:
@@ -40,42 +50,44 @@ class CopyTest(ABC):
     @property
     @abstractmethod
     def copies(self) -> int:
-        """How many there are to list."""
+        """Count the copies of all the cores, without listing them."""
 
     @property
     @abstractmethod
-    def distinct_bytes(self) -> int: ...
+    def distinct_bytes(self) -> int:
+        """Return the footprint of the test, in which a byte that is copied twice counts once."""
+
+    @abstractmethod
+    def __str__(self) -> str: ...
 
     @property
     @abstractmethod
-    def shape(self) -> str: ...
-
-    @property
-    @abstractmethod
-    def setup(self) -> str: ...
+    def setup(self) -> str:
+        """Describe in words how the work is divided into copies."""
 
     @abstractmethod
-    def _list(self, core: int) -> Table: ...
+    def _copies_of(self, core: int) -> Table:
+        """Return one core's copies, in order."""
 
     @cached_property
     def streams(self) -> Streams:
-        """Kept, because a fit runs each test many times."""
-        tables = [self._list(core) for core in range(self.cores)]
+        """Return every core's copies. The result is kept, because a fit runs each test many times."""
+        tables = [self._copies_of(core) for core in range(self.cores)]
         for table in tables:
-            # No test has copies that overlap without being the same.
-            table["fractal"], table["exclusive"] = self.route == "plain", True
+            table["fractal"] = self.route == "plain"
+            table["exclusive"] = True  # In every test, two copies are either the same or disjoint.
         return Streams.of_tables(tables, self.overlapped)
 
     @property
-    def _by(self) -> str:
+    def _cores_and_route(self) -> str:
         cores = "1 core" if self.cores == 1 else f"{self.cores} cores"
         return f"{cores}, {self.route}" if self.route else cores
 
 
-def _copies(
+def _transfers(
     addresses: ArrayLike, rows: ArrayLike, row_bytes: ArrayLike, pitch_bytes: int, kind: ArrayLike = READ
 ) -> Table:
-    """Transfers, in an array of the addresses' shape."""
+    """Return a table with a transfer for each address. It has the same dimensions as `addresses`."""
     table = np.zeros(np.shape(addresses), TRANSFER)
     table["offset"], table["rows"], table["row_bytes"] = addresses, rows, row_bytes
     table["pitch_bytes"], table["kind"] = pitch_bytes, kind
@@ -84,54 +96,59 @@ def _copies(
 
 @dataclass(frozen=True, kw_only=True)
 class Bands(CopyTest):
-    """Each core reads its own band of a matrix, tile by tile, one slice of columns at a time."""
+    """A test in which each core reads its own band of a matrix's rows, tile by tile.
+
+    The columns are cut into `slices`. A core reads its part of one slice `passes` times before it goes on to
+    the next.
+    """
 
     rows: int
     tile_rows: int
     tile_row_bytes: int
     slices: int
     passes: int
-    overlapped = True  # the kernel in Huawei's data_copy example has no barrier between its copies
+    overlapped = True  # The kernel in Huawei's data_copy example has no barrier between its copies.
 
     @property
     def copies(self) -> int:
-        across = self.slices * ceil_div(self.pitch_bytes // self.slices, self.tile_row_bytes)
-        return self.passes * self.cores * ceil_div(self.rows // self.cores, self.tile_rows) * across
+        tiles_across = self.slices * ceil_div(self.pitch_bytes // self.slices, self.tile_row_bytes)
+        tiles_down = ceil_div(self.rows // self.cores, self.tile_rows)
+        return self.passes * self.cores * tiles_down * tiles_across
 
     @property
     def distinct_bytes(self) -> int:
         return self.rows * self.pitch_bytes
 
-    @property
-    def shape(self) -> str:
+    def __str__(self) -> str:
         return f"{self.passes} x {self.rows} rows of {self.pitch_bytes} B"
 
     @property
     def setup(self) -> str:
         return f"copies of {self.tile_rows} x {self.tile_row_bytes} B, in {self.slices} column slices"
 
-    def _list(self, core: int) -> Table:
-        band, width = self.rows // self.cores, self.pitch_bytes // self.slices
-        left, _, row, column = np.meshgrid(
-            np.arange(self.slices) * width,
+    def _copies_of(self, core: int) -> Table:
+        band_rows, slice_bytes = self.rows // self.cores, self.pitch_bytes // self.slices
+        slice_start, _, row, column = np.meshgrid(
+            np.arange(self.slices) * slice_bytes,
             np.arange(self.passes),
-            np.arange(0, band, self.tile_rows),
-            np.arange(0, width, self.tile_row_bytes),
+            np.arange(0, band_rows, self.tile_rows),
+            np.arange(0, slice_bytes, self.tile_row_bytes),
             indexing="ij",
         )
-        return _copies(
-            (core * band + row) * self.pitch_bytes + left + column,
-            np.minimum(self.tile_rows, band - row),
-            np.minimum(self.tile_row_bytes, width - column),
+        return _transfers(
+            (core * band_rows + row) * self.pitch_bytes + slice_start + column,
+            np.minimum(self.tile_rows, band_rows - row),
+            np.minimum(self.tile_row_bytes, slice_bytes - column),
             self.pitch_bytes,
         ).ravel()
 
 
 @dataclass(frozen=True, kw_only=True)
 class Strips(CopyTest):
-    """Core c makes `steps` equal copies, `step_bytes` apart, in strip c mod `strips`.
+    """A test in which each core makes `steps` equal copies, `step_bytes` apart, along one strip of memory.
 
-    The strips start `strip_bytes` apart.
+    The strips start `strip_bytes` apart, and core c takes strip c mod `strips`. So with one strip all the
+    cores copy the same addresses, and with as many strips as cores none are shared.
     """
 
     rows: int
@@ -154,26 +171,29 @@ class Strips(CopyTest):
     def _bytes_of_a_core(self) -> int:
         return self.steps * self.rows * self.row_bytes
 
-    @property
-    def shape(self) -> str:
+    def __str__(self) -> str:
         verb = "written" if self.writes else "read"
-        return f"{self._bytes_of_a_core} B each of {self.distinct_bytes} B, {verb} by {self._by}"
+        return f"{self._bytes_of_a_core} B each of {self.distinct_bytes} B, {verb} by {self._cores_and_route}"
 
     @property
     def setup(self) -> str:
         return f"{self.steps} copies of {self.rows} x {self.row_bytes} B, pitch {self.pitch_bytes} B"
 
-    def _list(self, core: int) -> Table:
+    def _copies_of(self, core: int) -> Table:
         addresses = core % self.strips * self.strip_bytes + np.arange(self.steps) * self.step_bytes
-        return _copies(addresses, self.rows, self.row_bytes, self.pitch_bytes, WRITE if self.writes else READ)
+        return _transfers(
+            addresses, self.rows, self.row_bytes, self.pitch_bytes, WRITE if self.writes else READ
+        )
 
 
 @dataclass(frozen=True, kw_only=True)
 class GemmLoads(CopyTest):
-    """A GEMM's loads of `operands`, without arithmetic or stores. `pitch_bytes` is A's, and B is K x N.
+    """A test that makes a GEMM's loads, without its arithmetic or stores.
 
-    The cores take the tiles in turn, row by row. Each panel of A is followed by those of B that go with it,
-    in copies of `b_depth` x `b_width`. Sizes are in elements, and each must divide the next larger.
+    The cores take the tiles in turn, row by row. Each panel of A is followed by the panels of B that go with
+    it, in copies of `b_depth` x `b_width`. `operands` is "a", "b" or "ab", and says which of those loads are
+    made. `pitch_bytes` is the pitch of A, and B is stored K x N without padding. Other sizes are in elements,
+    and each must divide the next larger one.
     """
 
     m: int
@@ -203,45 +223,50 @@ class GemmLoads(CopyTest):
 
     @property
     def copies(self) -> int:
-        of_b = self.a_depth // self.b_depth * (self.tile_n // self.b_width)
-        return self._tiles * (self.k // self.a_depth) * (1 + of_b)
+        b_copies_per_a_panel = self.a_depth // self.b_depth * (self.tile_n // self.b_width)
+        return self._tiles * (self.k // self.a_depth) * (1 + b_copies_per_a_panel)
 
     @property
     def distinct_bytes(self) -> int:
         sides = {"a": self.m, "b": self.n}
         return sum(sides[operand] for operand in self.operands) * self.k * self.element_bytes
 
-    @property
-    def shape(self) -> str:
+    def __str__(self) -> str:
         loaded = " and ".join(self.operands.upper())
-        return f"{loaded} of M={self.m} N={self.n} K={self.k}, read by {self._by}"
+        return f"{loaded} of M={self.m} N={self.n} K={self.k}, read by {self._cores_and_route}"
 
     @property
     def setup(self) -> str:
         return f"tile {self.tile_m}x{self.tile_n}x{self.b_depth}, pitch {self.pitch_bytes} B"
 
-    def _list(self, core: int) -> Table:
-        size, b_pitch = self.element_bytes, self.n * self.element_bytes
+    def _copies_of(self, core: int) -> Table:
+        element_bytes, b_pitch_bytes = self.element_bytes, self.n * self.element_bytes
         tiles = np.arange(core, self._tiles, self.cores)
         row, column = np.divmod(tiles[:, None, None], self.n // self.tile_n)
         k = np.arange(0, self.k, self.a_depth)[:, None]
         down, across = np.mgrid[: self.a_depth : self.b_depth, : self.tile_n : self.b_width].reshape(2, -1)
-        in_a = row * self.tile_m * self.pitch_bytes + k * size
-        in_b = (k + down) * b_pitch + (column * self.tile_n + across) * size
+        a_offsets = row * self.tile_m * self.pitch_bytes + k * element_bytes
+        b_offsets = (k + down) * b_pitch_bytes + (column * self.tile_n + across) * element_bytes
         b_address = align(self.m * self.pitch_bytes, _PAGE_BYTES)
-        loads = {  # [tile, panel of A, copy]
-            "a": _copies(in_a, self.tile_m, self.a_depth * size, self.pitch_bytes),
-            "b": _copies(b_address + in_b, self.b_depth, self.b_width * size, b_pitch),
+        # Each table is indexed by tile, by panel of A, and by copy.
+        loads = {
+            "a": _transfers(a_offsets, self.tile_m, self.a_depth * element_bytes, self.pitch_bytes),
+            "b": _transfers(b_address + b_offsets, self.b_depth, self.b_width * element_bytes, b_pitch_bytes),
         }
         return np.concatenate([loads[operand] for operand in self.operands], axis=2).ravel()
 
 
 @dataclass(frozen=True, kw_only=True)
 class Scan(CopyTest):
-    """Passes over `chunks` chunks of `pitch_bytes`. Core c takes every chunk j with j mod `cores` = c.
+    """A test that makes several passes over a buffer of `chunks` chunks, each `pitch_bytes` long.
 
-    With `shift`, each pass hands a core's chunks to the core that much further on. With `shared`, each core
-    takes all the chunks. With `turns`, odd passes run backwards. With `writes_first`, the first pass writes.
+    Core c takes every chunk j for which j mod `cores` is c.
+
+    Attributes:
+        shift: Each pass hands a core's chunks to the core this much further on.
+        shared: Whether each core takes all the chunks instead.
+        turns: Whether every second pass runs backwards.
+        writes_first: Whether the first pass writes instead of reading.
     """
 
     chunks: int
@@ -259,9 +284,8 @@ class Scan(CopyTest):
     def distinct_bytes(self) -> int:
         return self.chunks * self.pitch_bytes
 
-    @property
-    def shape(self) -> str:
-        return f"{self.passes} passes over {self.distinct_bytes} B, by {self._by}"
+    def __str__(self) -> str:
+        return f"{self.passes} passes over {self.distinct_bytes} B, by {self._cores_and_route}"
 
     @property
     def setup(self) -> str:
@@ -273,7 +297,7 @@ class Scan(CopyTest):
         }
         return ", ".join(word for word, applies in words.items() if applies)
 
-    def _list(self, core: int) -> Table:
+    def _copies_of(self, core: int) -> Table:
         if self.shared and core % _SHARER_STRIDE:
             return np.zeros(0, TRANSFER)
         tables = []
@@ -284,5 +308,5 @@ class Scan(CopyTest):
             if self.turns and index % 2:
                 chunks = chunks[::-1]
             kind = WRITE if self.writes_first and index == 0 else READ
-            tables.append(_copies(chunks * self.pitch_bytes, 1, self.pitch_bytes, self.pitch_bytes, kind))
+            tables.append(_transfers(chunks * self.pitch_bytes, 1, self.pitch_bytes, self.pitch_bytes, kind))
         return np.concatenate(tables)

@@ -1,4 +1,7 @@
-"""The least time that a chip needs for a matmul, and measured times that it could not have reached."""
+"""Work out the least time that a chip needs for a matmul, and spot measured times that are below it.
+
+Such a time usually means that the row names the wrong chip or unit, or lists experts that were idle.
+"""
 
 from math import inf
 
@@ -11,26 +14,32 @@ from l2sim.workloads.gemm import distinct_bytes
 from l2sim.workloads.starts import History
 
 IMPOSSIBLE = "its time is impossible"
-_MARGIN = 1.5  # over the preset's rates: memory's ceiling is 1.3 times the rate that boards reach
+# A board is allowed to be this much faster than its preset. Memory's ceiling is 1.3 times the rate that
+# boards reach, so a smaller margin could reject a true time.
+_MARGIN = 1.5
 
 
 def why_impossible(row: Measurement, soc: Soc) -> str | None:
-    """A reason that begins with IMPOSSIBLE; or None, if the chip could have run the row in its time."""
+    """Return a reason that begins with IMPOSSIBLE, or None if the chip can reach the row's time."""
     if not (row.gemm and row.time_us):
         return None
     floors_us = _floors_us(row, soc)
-    work = max(floors_us, key=floors_us.__getitem__)
-    if row.time_us * _MARGIN >= floors_us[work]:
+    bottleneck = max(floors_us, key=floors_us.__getitem__)
+    if row.time_us * _MARGIN >= floors_us[bottleneck]:
         return None
     if row.gemm.group_rows:
         cause = "some experts were idle, or the buffer was not full"
     else:
         cause = "check the chip, the shape, the type and the unit of time"
-    return f"{IMPOSSIBLE}, as {work} takes {soc.name} at least {floors_us[work]:,.1f} us; {cause}"
+    return f"{IMPOSSIBLE}, as {bottleneck} takes {soc.name} at least {floors_us[bottleneck]:,.1f} us; {cause}"
 
 
 def why_impossible_anywhere(row: Measurement, cores: int | None) -> str | None:
-    """For a row whose chip is not named: on the default, and on every preset with so many cores."""
+    """Return why the time of a row whose chip is unknown is impossible, or None if some chip allows it.
+
+    The chips tried are the default one and every preset with this many cores. If no preset has that many, all
+    are tried.
+    """
     if not (reason := why_impossible(row, load_soc())):
         return None
     chips = ascend_presets()
@@ -56,23 +65,28 @@ def _arithmetic_seconds(gemm: Gemm, soc: Soc) -> float:
 
 
 def _floors_us(row: Measurement, soc: Soc) -> dict[str, float]:
-    """Whatever the start says, L2 may have held the inputs; but not a model's experts."""
+    """Return the least time of each part of the work, under the words that describe that part.
+
+    Whatever the row's start says, L2 may have held the inputs. The exception is the weights of a model's
+    experts.
+    """
     assert row.gemm
     gemm, sizes = row.gemm, distinct_bytes(row.gemm)
-    memory = max(soc.memory_bandwidth_bytes_per_s, soc.other_memory_bandwidth_bytes_per_s or 0)
+    memory_bytes_per_s = max(soc.memory_bandwidth_bytes_per_s, soc.other_memory_bandwidth_bytes_per_s or 0)
     seconds = {
         "its arithmetic": _arithmetic_seconds(gemm, soc),
         "moving its tensors": max(
-            (sum(sizes.values()) - soc.l2_size_bytes) / memory,
+            (sum(sizes.values()) - soc.l2_size_bytes) / memory_bytes_per_s,
             sum(sizes.values()) / (soc.l2_bandwidth_bytes_per_s or inf),
         ),
     }
     if gemm.group_rows and _fetches_weights(row, soc):
-        seconds[f"reading all {len(gemm.group_rows)} experts"] = sizes["B"] / memory
+        seconds[f"reading all {len(gemm.group_rows)} experts"] = sizes["B"] / memory_bytes_per_s
     return {work: 1e6 * time for work, time in seconds.items()}
 
 
 def _fetches_weights(row: Measurement, soc: Soc) -> bool:
+    """Return whether all of B must come from memory, because it is new to L2 or bypasses L2."""
     history = History.of(row.start)
     if "b" in history.fresh and not history.loops:
         return True

@@ -1,4 +1,4 @@
-"""`load_layers`: a step of a model, with its attention among its GEMMs."""
+"""Define `load_layers`, which reads a language model as the operators of one step, attention included."""
 
 import os
 from collections.abc import Mapping
@@ -33,12 +33,33 @@ def load_layers(
     attention: Mapping[str, object] | None = None,
     **settings: Any,
 ) -> Layers:
-    """One device's operators in a step of a model, in order, for `simulate`, `sweep` and `size`.
+    """Return the operators that one device runs in a step of a model, for `simulate`, `sweep` and `size`.
 
-    The step's `tokens` are shared among `requests`. Each request then has `context` tokens in all; without
-    one, just its new tokens. So `tokens=64, requests=64, context=8192` is decoding. `kv_dtype` replaces
-    the type that the model's files declare for the KV cache. `attention` changes settings of the attention,
-    such as its kernel. The rest are as for `load_shapes`.
+    For example, `tokens=64, requests=64, context=8192` is a decode step, in which each of 64 requests adds
+    one token to a context of 8,192.
+
+    Args:
+        source: A model's name such as "llama-3-70b", its TOML file, a Hugging Face config.json, or a
+            checkpoint's folder.
+        tokens: The new tokens of the step, which are shared evenly among the requests.
+        context: The tokens that each request has in all, its new ones included. By default a request has only
+            its new tokens.
+        requests: The number of requests in the step.
+        tensor_parallel: As in `load_shapes`.
+        expert_parallel: As in `load_shapes`.
+        quantisation: As in `load_shapes`.
+        sampled_rows: As in `load_shapes`.
+        routing: As in `load_shapes`.
+        kv_dtype: The type of the KV cache: "int8", "fp8", "fp16" or "bf16". It replaces the type that the
+            model's files declare.
+        attention: Changes to the settings of the attention, such as its kernel.
+        **settings: Changes to every GEMM, such as `dtype="int8"`. Sizes cannot be changed.
+
+    Returns:
+        The `Layers`, in the order in which they run, with notes on what was assumed.
+
+    Raises:
+        InputError: If `source` is not a model that l2sim can read, or an argument is invalid.
     """
     if not (isinstance(source, str | os.PathLike) and is_model(path := locate(os.fspath(source)))):
         raise InputError(f"a context needs a model, by name, folder or config.json, and {source} is none")
@@ -46,14 +67,17 @@ def load_layers(
     tokens = EXTENT.parse("tokens", tokens)
     lengths = even_split(tokens, integer(1, min(tokens, MAX_BATCH)).parse("requests", requests))
     attention = dict(attention or {})
-    if str(attention.get("kv_length")).isdecimal():  # It is the context, which other operators follow too.
+    # One kv_length for every request is taken as the context, so that the other operators follow it too.
+    if str(attention.get("kv_length")).isdecimal():
         context = str(attention.pop("kv_length"))
     counts = integer(lengths[0], MAX_TOKENS)
     with_new_tokens = Kind(f"{counts.allowed}, since it counts a request's new tokens too", counts.convert)
     all_tokens = with_new_tokens.parse("context", lengths[0] if context is None else context)
     kv_dtype = _KV_DTYPE.parse("kv_dtype", attention.pop("kv_dtype", kv_dtype))
-    given = {"tensor_parallel": tensor_parallel, "expert_parallel": expert_parallel, "routing": routing}
-    given |= {
+    given = {
+        "tensor_parallel": tensor_parallel,
+        "expert_parallel": expert_parallel,
+        "routing": routing,
         "quantisation": quantisation,
         "sampled_rows": len(lengths) if sampled_rows is None else sampled_rows,
     }

@@ -1,4 +1,7 @@
-"""The record of a measured launch, and the plain CSV that holds a list of them."""
+"""Define `Measurement`, the record of a measured launch, and read and write the plain measurements file.
+
+That file is a CSV with a row for each launch of a GEMM. docs/files.md defines its columns.
+"""
 
 import re
 from collections.abc import Collection, Iterable, Mapping
@@ -14,6 +17,7 @@ from l2sim.base.files.tables import Row, Table, column_key
 from l2sim.base.files.text import PathLike, as_path, check_format
 from l2sim.base.settings.presets import bundled
 from l2sim.base.settings.values import Default, integer, number, optional
+from l2sim.frameworks.defaults import default_order, with_defaults
 from l2sim.hardware import Soc
 from l2sim.hardware.presets import load_soc, preset_names, write_soc
 from l2sim.problems import DEFAULT_KERNEL, Gemm, Kernel, load_kernel
@@ -31,10 +35,9 @@ from l2sim.readers.copy_tests import CopyTest
 from l2sim.running.results import PIPES
 from l2sim.schedules.bands import NGroup
 from l2sim.schedules.families import DEFAULT_SCHEDULE, parse_schedule, spelt_out
-from l2sim.workloads.attention import AttentionCase
-from l2sim.workloads.gemm import GemmCase
 from l2sim.workloads.starts import START
-from l2sim.workloads.streams import StreamCase
+from l2sim.workloads.work import case_for
+from l2sim.workloads.workload import Workload
 
 FORMAT_VERSION = 1
 MAX_MEASUREMENTS = 100_000
@@ -46,7 +49,7 @@ _BYTES = number(0, 1e18)
 
 _US_PER_UNIT = {"time_us": 1, "time_ms": 1e3}
 _KERNEL_COLUMNS = {"tile": "tile"} | {f"kernel_{key}": key for key in Kernel.settings()}
-_KNOWN = (
+_KNOWN_COLUMNS = (
     *("format", "soc", *Gemm.settings(), "kernel", *_KERNEL_COLUMNS, "schedule", "width", "start"),
     *(*_US_PER_UNIT, "host_us", "l2_read_hit_rate", "memory_read_bytes", *RATIO_COLUMNS),
 )
@@ -55,13 +58,13 @@ _ALIASES = {
     "measured_us": "time_us",
     **{key: f"kernel_{key}" for key in Kernel.settings() if key != "name"},
 }
-# A time also depends on how the GEMM was run.
+# A time also depends on how the GEMM was run, so an unread column with one of these words is refused too.
 _SETUP_WORDS = (
     r"swizzle\w*|raster|tile(size)?|(block|cta|group|tile|base)(_size)?_?[mnk]"
     r"|blockdim|split_?k|stages|^(num_)?cores$"
 )
-# Labels that l2sim writes or reads itself.
-_OWN_LABEL = re.compile(
+# l2sim writes or reads these labels itself, so no note calls them unused.
+_L2SIM_LABEL = re.compile(
     r"source|role|noise|drift|rounds|pto_isa|mstuner|core_share|device(_name)?|\w+_version"
     r"|(each_round|matmul|predicted)_us"
 )
@@ -71,20 +74,43 @@ _Row = TypeVar("_Row", bound="Measurement")
 
 @dataclass(frozen=True, kw_only=True)
 class Measurement:
-    """What was run, what was measured of it, and where that is recorded. None means not known.
+    """One launch: what was run, what was measured of it, and where that is recorded.
 
-    The work is a `gemm` with its `kernel` and `schedule`, `attention` with its `schedule`, or a `copy_test`.
-    `soc` is a name or a path, and
-    `board` names a stored calibration of that chip. `reason` says why no time can be predicted, and
-    `left_out` why a predicted time is in none of the scores. `stated_settings` are those of the kernel that
-    the row's own cells give. Without `start_is_stated`, the start is only the default.
+    A figure that was not measured is None.
+
+    Attributes:
+        gemm: The work, if it is a GEMM. At most one of `gemm`, `attention` and `copy_test` is set, and `work`
+            returns that one.
+        attention: The work, if it is attention. An Attention holds its kernel itself.
+        copy_test: The work, if it is a microbenchmark that only moves data.
+        kernel: The kernel that ran a GEMM.
+        schedule: The order of the tiles, in the words of `--schedule`.
+        start: What L2 held at the launch, in the words of `--start`.
+        start_is_stated: False if neither the file nor the user gave the start, so that it is only the
+            default.
+        stated_settings: The kernel's settings that the row's cells give. `--set` leaves these unchanged.
+        soc: The chip, as a name or a path.
+        board: The name of a stored calibration of that chip.
+        time_us: The measured time.
+        host_us: The part of that time which the host or its timer added.
+        excludes_launch: Whether the cost of the launch has already been subtracted from the time.
+        l2_read_hit_rate: The share of reads that hit L2.
+        memory_read_bytes: How much was read from memory.
+        pipe_ratios: The share of the time for which each pipe was busy.
+        source: The file or the published source that the row is scored under.
+        origin: Who took the measurement. One origin may have several sources.
+        line: The row's line in its file.
+        run: The name of a sitting of measurements. Times of different runs are not compared with one another.
+        labels: The cells of other columns, which are kept but not interpreted.
+        reason: Why no time can be predicted.
+        left_out: Why a predicted time is in none of the scores.
     """
 
     gemm: Gemm | None = None
+    attention: Attention | None = field(default=None, repr=False)
+    copy_test: CopyTest | None = field(default=None, repr=False)
     kernel: Kernel = field(default_factory=cache(load_kernel), repr=False)
     schedule: str = DEFAULT_SCHEDULE
-    copy_test: CopyTest | None = field(default=None, repr=False)
-    attention: Attention | None = field(default=None, repr=False)
     start: str = "cold"
     start_is_stated: bool = field(default=True, compare=False, repr=False)
     stated_settings: Mapping[str, object] = field(default_factory=dict, compare=False, repr=False)
@@ -92,16 +118,16 @@ class Measurement:
     board: str | None = field(default=None, repr=False)
 
     time_us: float | None = None
-    host_us: float = field(default=0, repr=False)  # the part of the time that the host or its timer added
-    excludes_launch: bool = field(default=False, repr=False)  # the time has had the launch's cost taken off
+    host_us: float = field(default=0, repr=False)
+    excludes_launch: bool = field(default=False, repr=False)
     l2_read_hit_rate: float | None = None
     memory_read_bytes: float | None = None
     pipe_ratios: Mapping[str, float] = field(default_factory=dict)
 
     source: str = field(default="", compare=False)
-    origin: str = field(default="", compare=False, repr=False)  # who measured; may have several sources
+    origin: str = field(default="", compare=False, repr=False)
     line: int | None = field(default=None, compare=False)
-    run: str = ""  # times of different runs are not compared with one another
+    run: str = ""
     labels: Mapping[str, object] = field(default_factory=dict, repr=False)
     reason: str | None = None
     left_out: str | None = None
@@ -111,68 +137,66 @@ class Measurement:
         return self.time_us
 
     @property
-    def is_microbenchmark(self) -> bool:
-        return self.copy_test is not None
+    def work(self) -> Gemm | Attention | CopyTest | None:
+        """Return what was run, or None if the row does not say enough to be simulated."""
+        return self.gemm or self.attention or self.copy_test
 
     @property
     def shape(self) -> str | None:
-        """The problem, in words. It is None if the row does not say enough to be simulated."""
-        if self.copy_test:
-            return self.copy_test.shape
-        if self.attention:
-            return str(self.attention)
-        if not self.gemm:
-            return None
-        # Kernels that differ only in how widely they store C solve one problem. Rescaling it is another.
-        return str(self.gemm if self.gemm.is_quantised else self.gemm.replace(out_dtype=None))
+        """Describe the problem in words. Rows with equal shapes solved the same problem."""
+        # Kernels that differ only in how widely they store C solve one problem. Rescaling C is another.
+        if self.gemm and not self.gemm.is_quantised:
+            return str(self.gemm.replace(out_dtype=None))
+        return str(self.work) if self.work else None
 
     @property
     def setup(self) -> str | None:
-        """How the problem was run, in words."""
+        """Describe in words how the problem was run: by which kernel, tile and order."""
         if self.copy_test:
             return self.copy_test.setup
         if self.attention:
             kernel = self.attention.kernel
             if kernel.chosen_by:
                 stated = [f"{key}={getattr(kernel, key)}" for key in kernel.stated]
-                return " ".join([kernel.name, *stated, *{self.schedule} - {DEFAULT_SCHEDULE}])
+                orders = [] if self.schedule == DEFAULT_SCHEDULE else [self.schedule]
+                return " ".join([kernel.name, *stated, *orders])
             order = kernel.order if self.schedule == DEFAULT_SCHEDULE else self.schedule
             return f"{kernel.name} {kernel.tile} {order}"
         if not self.gemm:
             return None
-        return (
-            self.kernel.name
-            if self.kernel.chosen_by
-            else f"{self.kernel.name} {self.kernel.tile} {self.schedule}"
-        )
+        if self.kernel.chosen_by:
+            return self.kernel.name
+        return f"{self.kernel.name} {self.kernel.tile} {self.schedule}"
 
-    def case_on(self, soc: Soc) -> GemmCase | StreamCase | AttentionCase:
-        """The work on this chip, with a launch that is free if the time excludes it."""
+    def case_on(self, soc: Soc) -> Workload:
+        """Return the work on this chip, ready to simulate. The launch is free if the time excludes it."""
+        assert self.work
         if self.excludes_launch:
             soc = soc.replace(launch_us=0, core_launch_us=0)
-        if self.copy_test:
-            return StreamCase(self.copy_test.streams, soc)
-        if self.attention:
-            return AttentionCase(self.attention, soc, parse_schedule(self.schedule))
-        assert self.gemm
+        problem = self.work.streams if isinstance(self.work, CopyTest) else self.work
+        # `case_for` would run a schedule that names a Python file, which a file's cell must never cause.
         order = None if isinstance(self.schedule, Default) else parse_schedule(self.schedule)
-        return GemmCase.completed(self.gemm, soc, order, self.kernel)
+        return case_for(problem, soc, order, self.kernel if self.gemm else DEFAULT_KERNEL)
 
     def completed(self: _Row, soc: Soc) -> _Row:
         """Fill in the tile, layouts and order that the row left to its kernel, as `simulate` does."""
         if not self.gemm or self.kernel.chosen_by:
             return self
-        case = GemmCase.completed(self.gemm, soc, None, self.kernel)
-        schedule = str(case.schedule) if isinstance(self.schedule, Default) else self.schedule
-        return replace(self, gemm=case.gemm, kernel=case.kernel, schedule=schedule)
+        usual_order = str(default_order(self.gemm, self.kernel, soc))
+        schedule = usual_order if isinstance(self.schedule, Default) else self.schedule
+        gemm, kernel = with_defaults(self.gemm, self.kernel, soc)
+        return replace(self, gemm=gemm, kernel=kernel, schedule=schedule)
 
     def as_arguments(self, **changes: object) -> dict[str, Any]:
-        """The fields, with any changes, for making a record that extends this one."""
-        return {own.name: getattr(self, own.name) for own in fields(Measurement)} | changes
+        """Return the fields, with any changes, as keywords for a subclass such as Prediction."""
+        return {spec.name: getattr(self, spec.name) for spec in fields(Measurement)} | changes
 
 
 def read_measurements(path: PathLike, notes: list[str] | None = None) -> list[Measurement]:
-    """Every row of a plain file. A bad row raises InputError. Unused columns are named in `notes`."""
+    """Return every row of a plain file, or raise InputError at the first bad row.
+
+    A note that names the unused columns is added to `notes`.
+    """
     table, unused = _plain_table(path, notes)
     return [_measurement(row, unused, Measurement()) for row in rows_of(table)]
 
@@ -180,7 +204,7 @@ def read_measurements(path: PathLike, notes: list[str] | None = None) -> list[Me
 def read_with_reasons(
     path: PathLike, defaults: Measurement, notes: list[str] | None = None
 ) -> list[Measurement]:
-    """Every row of a plain file. One that cannot be simulated has a `reason`, and no `gemm`.
+    """Return every row of a plain file. A row that cannot be simulated has a `reason`, and no work.
 
     The kernel, schedule and start of `defaults` serve the rows that name none.
     """
@@ -197,7 +221,7 @@ def read_with_reasons(
 
 
 def _plain_table(path: PathLike, notes: list[str] | None) -> tuple[Table, list[str]]:
-    """The table, and the columns that are only labels."""
+    """Open a plain file. Return the table, and the columns that are only labels."""
     decimals = [
         *_US_PER_UNIT,
         "host_us",
@@ -208,17 +232,18 @@ def _plain_table(path: PathLike, notes: list[str] | None) -> tuple[Table, list[s
         "kernel_setup_us",
     ]
     table = gemm_table(path, _ALIASES, ["width"], decimals)
-    unused = unused_columns(table, _KNOWN)
+    unused = unused_columns(table, _KNOWN_COLUMNS)
     if len(_US_PER_UNIT.keys() & table.positions.keys()) != 1:
         raise InputError(
             f"{path}, line {table.line}: the header needs one column of times, time_us or time_ms"
         )
     if notes is not None:
-        notes += notes_on(table, [column for column in unused if not _OWN_LABEL.fullmatch(column)])
+        notes += notes_on(table, [column for column in unused if not _L2SIM_LABEL.fullmatch(column)])
     return table, unused
 
 
 def rows_of(table: Table) -> list[Row]:
+    """Return the rows of a table of measurements, or raise InputError if there are none or too many."""
     rows = list(islice(table, MAX_MEASUREMENTS + 1))
     if len(rows) > MAX_MEASUREMENTS:
         raise InputError(f"{table.path} has more than {MAX_MEASUREMENTS:,} rows, which is the limit")
@@ -233,28 +258,28 @@ def _measurement(row: Row, unused: Collection[str], defaults: Measurement) -> Me
         cells = row.filled()
         check_format(integer(1, 2**31).parse("format", cells.get("format", 1)), FORMAT_VERSION)
         refuse_unread_work(row, unused, f"{WORK_WORDS}|{_SETUP_WORDS}")
-        named = beside(path.parent, cells["kernel"]) if "kernel" in cells else defaults.kernel
+        named = path_beside(path.parent, cells["kernel"]) if "kernel" in cells else defaults.kernel
         changes = {key: cells[column] for column, key in _KERNEL_COLUMNS.items() if column in cells}
         gemm, kernel = Gemm.from_keys(gemm_settings(row, unused)), load_kernel(named, **changes)
         # A row with a tile records one kernel in full, by how it differs from the preset's file.
         if "tile" in cells:
             gemm, kernel = gemm.completed(), kernel.completed()
         return replace(
-            measured_in(row, "l2_read_hit_rate"),
+            measured_figures(row, "l2_read_hit_rate"),
             schedule=_schedule_in(cells, DEFAULT_SCHEDULE if kernel.chosen_by else defaults.schedule),
             gemm=gemm,
             kernel=kernel,
             start=START.parse("start", cells.get("start", defaults.start)),
             start_is_stated="start" in cells or defaults.start_is_stated,
             stated_settings=changes,
-            soc=beside(path.parent, cells["soc"]) if "soc" in cells else None,
+            soc=path_beside(path.parent, cells["soc"]) if "soc" in cells else None,
             source=cells.get("source", path.name),
-            labels={column: text for column, text in cells.items() if column not in _KNOWN},
+            labels={column: text for column, text in cells.items() if column not in _KNOWN_COLUMNS},
         )
 
 
-def measured_in(row: Row, hit_rate: str) -> Measurement:
-    """The row's line and measured figures. `hit_rate` names a column."""
+def measured_figures(row: Row, hit_rate_column: str) -> Measurement:
+    """Return a Measurement with only the row's line and what was measured, but not yet the work."""
     times = (TIME.parse(key, row[key]) * scale for key, scale in _US_PER_UNIT.items() if row[key])
     time_us, host_us = next(times, None), _HOST_TIME.parse("host_us", row["host_us"] or 0)
     if time_us and host_us >= time_us:
@@ -263,13 +288,14 @@ def measured_in(row: Row, hit_rate: str) -> Measurement:
         line=row.line,
         time_us=time_us,
         host_us=host_us,
-        l2_read_hit_rate=optional(_SHARE).parse(hit_rate, row[hit_rate] or None),
+        l2_read_hit_rate=optional(_SHARE).parse(hit_rate_column, row[hit_rate_column] or None),
         memory_read_bytes=optional(_BYTES).parse("memory_read_bytes", row["memory_read_bytes"] or None),
         pipe_ratios={pipe: _SHARE.parse(key, row[key]) for key, pipe in RATIO_COLUMNS.items() if row[key]},
     )
 
 
 def _schedule_in(cells: Mapping[str, str], default: str) -> str:
+    """Return the row's schedule. A `width` of 5 beside a `schedule` of m-group gives "m-group:width=5"."""
     if "width" not in cells:
         return cells.get("schedule", default)
     schedule, width = cells.get("schedule", NGroup.family), cells["width"]
@@ -280,8 +306,11 @@ def _schedule_in(cells: Mapping[str, str], default: str) -> str:
     return schedule
 
 
-def beside(folder: Path, name: str) -> str:
-    """A file that a row names is found beside the table, wherever the command is run."""
+def path_beside(folder: Path, name: str) -> str:
+    """Return a preset's name unchanged, or a file's name as a path in `folder`.
+
+    A file that a row names is thus found beside the table, wherever the command is run.
+    """
     return str(folder / as_path(name)) if name.lower().endswith((".toml", ".ini")) else name
 
 
@@ -297,11 +326,12 @@ def _chip_file(path: PathLike) -> Path:
 
 
 def write_measurements(path: PathLike, measurements: Iterable[Measurement], soc: Soc | None = None) -> None:
-    """Write the whole file, or nothing.
+    """Write a plain measurements file of GEMMs. The file is written whole or not at all.
 
-    `soc` takes the place of the rows' own. Unless it is just a preset, it is written beside them.
+    `soc` replaces each row's chip. Unless it is an unchanged preset, it is saved beside the file: the chip of
+    run.csv is run.soc.toml.
     """
-    rows = [_cells_of(measurement) for measurement in measurements]
+    rows = [_cells_to_write(measurement) for measurement in measurements]
     if soc is not None:
         name = soc.name
         if name not in preset_names() or load_soc(name) != soc:
@@ -310,12 +340,13 @@ def write_measurements(path: PathLike, measurements: Iterable[Measurement], soc:
             name = chip_file.name
         rows = [row | {"soc": name} for row in rows]
     used = dict.fromkeys(column for row in rows for column in row)
-    places = {column: place for place, column in enumerate(_KNOWN)}
+    places = {column: place for place, column in enumerate(_KNOWN_COLUMNS)}
     columns = sorted(used, key=lambda column: places.get(column_key(column), len(places)))
     write_table(path, rows, columns, measured=any(row["time_us"] is not None for row in rows))
 
 
-def _cells_of(row: Measurement) -> dict[str, object]:
+def _cells_to_write(row: Measurement) -> dict[str, object]:
+    """Return the row's cells. Its kernel is written as a preset, and the settings that differ from it."""
     assert row.gemm
     cells: dict[str, object] = {"format": FORMAT_VERSION, "soc": row.soc}
     cells |= stated(row.gemm, always=("m", "n", "k", "dtype"))

@@ -1,4 +1,4 @@
-"""The columns of msmodeling's database, which has a file for each operator and a row for each shape.
+"""Know the columns of msmodeling's database, which has a file for each operator and a row for each shape.
 
 These facts are from tools/perf_data_collection in Ascend/msmodeling at 84fec85:
 
@@ -29,7 +29,8 @@ class Timing(NamedTuple):
     prefix: str
 
 
-# msmodeling itself prefers a replay's time to a model's. Its earlier files have the second name.
+# These are in order of preference, since msmodeling itself prefers a replay's time to a model's. Its earlier
+# files call the replay's column microbench_duration_us.
 _TIMINGS = (
     Timing(REPLAY, _AVERAGE, "microbench_"),
     Timing(REPLAY, "microbench_duration_us", "microbench_"),
@@ -55,6 +56,6 @@ def timing_of(row: Row, missing: tuple[str, ...]) -> Timing:
         text = row.raw(timing.column)
         if text.lower() in missing or any(float(plain) == 0 for plain in number_readings(text).values()):
             continue
-        is_msmodelings = any(column.startswith(_PREFIXES) for column in row.table.positions)
-        return timing if is_msmodelings else timing._replace(form=DATABASE)
+        is_from_msmodeling = any(column.startswith(_PREFIXES) for column in row.table.positions)
+        return timing if is_from_msmodeling else timing._replace(form=DATABASE)
     raise InputError("it has not been timed: its duration is empty or zero")

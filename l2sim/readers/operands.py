@@ -1,4 +1,8 @@
-"""The GEMM behind a list of tensors. Profiles and test cases give shapes as stored, and seldom transposes."""
+"""Infer a GEMM from the shapes of its tensors.
+
+Profiles and test cases list tensors as they are stored, and seldom say which are transposed. For example,
+inputs of [64,32] and [48,32] with an output of [64,48] fit only M=64, N=48 and K=32, with B stored N x K.
+"""
 
 from dataclasses import dataclass
 from math import prod
@@ -16,7 +20,11 @@ _SHARED_NOTE = "An operand that a batch shares is simulated as one copy for each
 
 @dataclass(frozen=True)
 class StoredTensor:
-    """A tensor as stored. A fractal (NZ) shape ends with column blocks, row blocks, 16 and a width."""
+    """A tensor's shape and type, as it is stored.
+
+    A fractal (NZ) shape ends with four sizes: the blocks across, the blocks down, and a block's height (16)
+    and width.
+    """
 
     shape: tuple[int, ...]
     dtype: str
@@ -35,26 +43,30 @@ class StoredTensor:
 
     @property
     def sides(self) -> tuple[int, int]:
-        """Stored rows and columns, with any padding."""
+        """Return the numbers of stored rows and columns, with any padding."""
         if self._is_blocked:
             column_blocks, row_blocks, height, width = self.shape[-4:]
             return row_blocks * height, column_blocks * width
         return self.shape[-2], self.shape[-1]
 
     def holds(self, axis: int, extent: int) -> bool:
-        """Whether the stored rows (0) or columns (1) are `extent`, once padded."""
+        """Return whether `extent`, once padded, is the number of stored rows (axis 0) or columns (axis 1)."""
         padding = (dtypes.FRACTAL_ROWS, self.shape[-1])[axis] if self._is_blocked else 1
         return bool(self.sides[axis] == align(extent, padding))
 
 
-def recover(
+def infer_gemm(
     a: StoredTensor,
     b: StoredTensor,
     c: StoredTensor | None = None,
     transposed: tuple[bool | None, bool | None] = (None, None),
     grouped: bool = False,
 ) -> tuple[Gemm, tuple[str, ...]]:
-    """The GEMM that these tensors fit, and what was assumed. A transpose that is None is whichever fits."""
+    """Return the GEMM that these tensors fit, and notes on what had to be assumed.
+
+    `transposed` says whether A and B are transposed, and None means whichever fits. Raises InputError if no
+    GEMM fits, or if GEMMs of different sizes do.
+    """
     tensors = [a, b, c] if c else [a, b]
     described = f"{a} and {b}" + (f" with output {c}" if c else "")
     if any(len(tensor.shape) < 2 or min(tensor.shape) < 1 for tensor in tensors):
@@ -66,14 +78,14 @@ def recover(
         raise InputError(f"{described} fit more than one product; state the transposes")
     settings = fits[0] | _types(a, b, c)
     notes = [_SQUARE_NOTE] if len({(fit["a_layout"], fit["b_layout"]) for fit in fits}) > 1 else []
-    agrees = c is None or c.batch == max(a.batch, b.batch)
+    output_batch_fits = c is None or c.batch == max(a.batch, b.batch)
     if grouped:
         settings |= _groups(settings | {"m": settings["m"] * a.batch}, b, c)
         notes.append(GROUPS_NOTE)
-    elif agrees and a.batch % b.batch == 0 and settings["a_layout"] == "mk":
-        # Entries that share one B are more rows of one product.
+    elif output_batch_fits and a.batch % b.batch == 0 and settings["a_layout"] == "mk":
+        # Entries of a batch that share one B are simply more rows of one product.
         settings |= {"m": settings["m"] * a.batch // b.batch, "batch": b.batch}
-    elif agrees and max(a.batch, b.batch) % min(a.batch, b.batch) == 0:
+    elif output_batch_fits and max(a.batch, b.batch) % min(a.batch, b.batch) == 0:
         settings["batch"] = max(a.batch, b.batch)
         if a.batch != b.batch:
             notes.append(_SHARED_NOTE)
@@ -85,10 +97,12 @@ def recover(
 def _orientations(
     a: StoredTensor, b: StoredTensor, c: StoredTensor | None, transposed: tuple[bool | None, bool | None]
 ) -> list[dict[str, Any]]:
-    """The sizes and layouts that fit the tensors. A linear layer's, the likeliest, come first."""
+    """Return each set of sizes and layouts that fits. A linear layer's, the likeliest, comes first."""
     fits = []
-    for m_axis in (0, 1) if transposed[0] is None else (int(transposed[0]),):
-        for n_axis in (0, 1) if transposed[1] is None else (1 - transposed[1],):
+    m_axes = (0, 1) if transposed[0] is None else (int(transposed[0]),)
+    n_axes = (0, 1) if transposed[1] is None else (1 - transposed[1],)
+    for m_axis in m_axes:
+        for n_axis in n_axes:
             m, n = c.sides if c else (a.sides[m_axis], b.sides[n_axis])
             k = min(a.sides[1 - m_axis], b.sides[1 - n_axis])
             a_fits = a.holds(m_axis, m) and a.holds(1 - m_axis, k)
@@ -107,7 +121,10 @@ def _types(a: StoredTensor, b: StoredTensor, c: StoredTensor | None) -> dict[str
 
 
 def _groups(settings: dict[str, Any], b: StoredTensor, c: StoredTensor | None) -> dict[str, Any]:
-    """A stack of B splits the rows. A stack of C, as in a weight gradient, splits the depth."""
+    """Return the settings that split the product into equal groups.
+
+    A stack of B matrices splits the rows. A stack of C matrices, as in a weight gradient, splits K.
+    """
     by_depth = c is not None and c.batch > b.batch
     count = c.batch if c and by_depth else b.batch
     if count > MAX_GROUPS:

@@ -1,4 +1,7 @@
-"""An Ascend operator's perf_cases.jsonl. The format names no matmul operands; docs/files.md has ours."""
+"""Read the test cases of an Ascend operator, perf_cases.jsonl, as a list of shapes.
+
+The format itself does not say which inputs are a matmul's operands, so docs/files.md defines a convention.
+"""
 
 from collections.abc import Iterator
 from typing import Any
@@ -11,7 +14,7 @@ from l2sim.base.settings.values import SWITCH, TEXT, choice, several
 from l2sim.problems.gemm import EXTENT, GROUP_SIZES, Gemm
 from l2sim.problems.named_shapes import COUNT, Shape, Skipped, skipping
 from l2sim.readers.columns import TRANSPOSES
-from l2sim.readers.operands import GROUPS_NOTE, StoredTensor, recover
+from l2sim.readers.operands import GROUPS_NOTE, StoredTensor, infer_gemm
 
 _SETTINGS = ("out_dtype", "group_rows", "group_list", "group_list_type")
 _TYPE = choice("tensor", "tensor_list", "attr")
@@ -22,7 +25,7 @@ _Entry = dict[str, Any]
 
 
 def read_perf_cases(path: PathLike, skipped: list[Skipped], notes: list[str]) -> Iterator[Shape]:
-    """A Shape for each line. Bad lines are added to `skipped`, and assumptions to `notes`."""
+    """Yield a Shape for each line. Bad lines are added to `skipped`, and assumptions to `notes`."""
     for line, text in json_lines(path):
         with skipping("", skipped):
             case = _by_key(parse_json(text, str(path), line))
@@ -35,6 +38,7 @@ def read_perf_cases(path: PathLike, skipped: list[Skipped], notes: list[str]) ->
 
 
 def _by_key(item: _Entry) -> _Entry:
+    """Return the object with its keys spelt as column names are, so that letter case does not matter."""
     return {column_key(key): value for key, value in item.items()}
 
 
@@ -57,27 +61,34 @@ def _gemm(inputs: object, notes: list[str]) -> Gemm:
         raise unknown("attr", name, [*TRANSPOSES, *_SETTINGS], allowed)
 
     a, b = map(_tensor, operands[:2])
-    flags = {
-        TRANSPOSES[name]: SWITCH.parse(name, on) for name, on in attributes.items() if name in TRANSPOSES
+    # The key is 0 for A and 1 for B.
+    stated_transposes = {
+        TRANSPOSES[name]: SWITCH.parse(name, value)
+        for name, value in attributes.items()
+        if name in TRANSPOSES
     }
-    rows = _group_rows(attributes)
-    grouped = bool(rows) or any(item["name"] == "group_list" for item in tensors) or "shapes" in operands[1]
+    group_sizes = _group_rows(attributes)
+    grouped = (
+        bool(group_sizes) or any(item["name"] == "group_list" for item in tensors) or "shapes" in operands[1]
+    )
     is_square = len(b.shape) > 1 and b.sides[0] == b.sides[1]
-    if is_square and 1 not in flags:
+    if is_square and 1 not in stated_transposes:
         notes.append(_ASSUMED_KN)
-    transposed = (flags.get(0, False), flags.get(1, False if is_square else None))
-    gemm, assumed = recover(a, b, transposed=transposed, grouped=grouped)
-    notes += (note for note in assumed if not (rows and note == GROUPS_NOTE))
-    if rows and (len(rows) != b.batch or sum(rows) > gemm.m):
-        raise InputError(f"{len(rows)} groups of {sum(rows)} rows in all do not fit {a} and {b}")
+    transposed = (stated_transposes.get(0, False), stated_transposes.get(1, False if is_square else None))
+    gemm, assumed = infer_gemm(a, b, transposed=transposed, grouped=grouped)
+    notes += (note for note in assumed if not (group_sizes and note == GROUPS_NOTE))
+    if group_sizes and (len(group_sizes) != b.batch or sum(group_sizes) > gemm.m):
+        raise InputError(
+            f"{len(group_sizes)} groups of {sum(group_sizes)} rows in all do not fit {a} and {b}"
+        )
     has_bias = any(item["name"] == "bias" for item in tensors)
     return gemm.replace(
-        bias=has_bias, out_dtype=attributes.get("out_dtype"), group_rows=rows or gemm.group_rows
+        bias=has_bias, out_dtype=attributes.get("out_dtype"), group_rows=group_sizes or gemm.group_rows
     )
 
 
 def _tensor(item: _Entry) -> StoredTensor:
-    """The tensor that an input describes. A list of matrices counts as one stack of them."""
+    """Return the tensor that an input describes. A list of matrices counts as one stack of them."""
     dtype = TEXT.parse(f"the dtype of {item['name']}", item.get("dtype"))
     if "shapes" not in item:
         return StoredTensor(_SHAPE.parse(f"the shape of {item['name']}", item.get("shape")), dtype)
@@ -90,7 +101,7 @@ def _tensor(item: _Entry) -> StoredTensor:
 
 
 def _group_rows(attributes: _Entry) -> tuple[int, ...]:
-    """CANN's group_list holds running totals, unless group_list_type is 1."""
+    """Return the rows of each group. CANN's group_list holds running totals, unless group_list_type is 1."""
     if "group_list" not in attributes:
         return tuple(GROUP_SIZES.parse("group_rows", attributes.get("group_rows", ())))
     listed: tuple[int, ...] = GROUP_SIZES.parse("group_list", attributes["group_list"])

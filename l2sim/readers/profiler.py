@@ -1,4 +1,4 @@
-"""The output of Ascend's profilers, and of the tools that keep tables of kernels' times.
+"""Read the output of Ascend's profilers, and of the tools that keep tables of kernels' times.
 
 msprof's op_summary_*.csv and torch_npu's kernel_details.csv have a row for each launch. `msprof op` writes
 a folder for one launch, with a file for each group of metrics and a row for each core. msmodeling's
@@ -46,16 +46,21 @@ _CORE_HEADER = ("block_id", "sub_block_id")
 
 
 class _ReadCounters(NamedTuple):
+    """The columns in which one kind of chip counts the cube's hits and misses in L2.
+
+    `event_bytes` is the size of one counted read. It is None where no real profile has shown it.
+    """
+
     hits: tuple[str, ...]
     misses: tuple[str, ...]
-    event_bytes: int | None  # None where no sample has shown it
+    event_bytes: int | None
 
 
 _READ_COUNTERS = (
     _ReadCounters(
         ("aic_r0_read_cache_hit", "aic_r1_read_cache_hit"),
         ("aic_r0_read_cache_miss_allocate", "aic_r1_read_cache_miss_allocate"),
-        128,  # on A2 and A3; a write event is 512 B, so the two must not be added
+        128,  # This is for A2 and A3. A counted write is 512 B, so reads and writes must not be added.
     ),
     _ReadCounters(("aic_read_local_l2_hit",), ("aic_read_local_l2_miss", "aic_read_local_l2_victim"), None),
     _ReadCounters(
@@ -68,7 +73,7 @@ _READ_COLUMNS = tuple(column for group in _READ_COUNTERS for column in group.hit
 _PIPE_RATIOS = {pipe: f"aic_{pipe}_ratio" for pipe in PIPES} | {"cube": "aic_mac_ratio"}
 _ARITHMETIC_RATIOS = ("aic_mac_fp16_ratio", "aic_mac_int8_ratio")
 _PIPE_TIMES = {pipe: f"aic_{pipe}_time_us" for pipe in _PIPE_RATIOS}
-_HIT_PERCENT = "aic_l2_cache_hit_rate"  # all that a 310P gives
+_HIT_PERCENT = "aic_l2_cache_hit_rate"  # A 310P gives only this percentage, and no counts.
 _TENSOR_COLUMNS = [
     f"{side}_{part}" for side in ("input", "output") for part in ("shapes", "data_types", "formats")
 ]
@@ -80,7 +85,9 @@ _DURATION_US = number(1e-3, 1e10)
 _AMOUNT = number(0, 1e19)
 _RATIO = number(0, 1.05)
 _MISSING = ("", "n/a", "na", "nan", "null", "-")
-_CORE_TIME_SLACK = 1.5  # the two clocks differ a little; a corrupt counter is out by hundreds of times
+# A core's time may exceed its task's by this factor, since their clocks differ a little. A corrupt counter is
+# out by hundreds of times.
+_CORE_TIME_SLACK = 1.5
 _VECTOR_ONLY = "it ran on the vector cores alone, and l2sim models the cube"
 
 
@@ -91,10 +98,18 @@ class Reads(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class ProfiledKernel(Measurement):
-    """One launch of a kernel on the cube, or the medians of several `launches`.
+    """One launch of a kernel on the cube, or the medians of several alike.
 
-    `vendor` marks CANN's own matmuls. `cold` says that the profiler clears L2 first, unless it is told
-    not to. `form` says how it was timed: PROFILE, MSTUNER, or one of the forms in `msmodeling`.
+    Attributes:
+        name: The kernel's name in the profile.
+        launches: How many launches the figures stand for.
+        vendor: Whether it is one of CANN's own matmuls.
+        block_dim: The number of blocks that were launched.
+        clock_hz: The chip's clock. Unless `clock_is_stated`, it was derived from cycles, and `clock_on`
+            corrects it.
+        cold: Whether it was timed by `msprof op`, which by default clears L2 first.
+        notes: What had to be assumed to get its GEMM.
+        form: How it was timed: PROFILE, MSTUNER, or one of the forms in `msmodeling.py`.
     """
 
     name: str
@@ -109,10 +124,17 @@ class ProfiledKernel(Measurement):
     clock_is_stated: bool = field(default=False, repr=False)
 
     def clock_on(self, cores: int) -> float | None:
-        """If the chip had this many. msprof multiplies a block's time by the turns that the blocks take."""
+        """Return the clock that the counters imply, if the chip has this many cores.
+
+        With more blocks than cores, the blocks take turns, and msprof multiplies a block's time by the number
+        of turns.
+        """
         if self.clock_is_stated or not (self.clock_hz and self.block_dim):
             return self.clock_hz
         return self.clock_hz * ceil_div(self.block_dim, cores)
+
+
+_Entry = ProfiledKernel | Skipped | None  # None stands for a launch of a kernel that was not asked for.
 
 
 @dataclass(frozen=True)
@@ -129,7 +151,7 @@ class Profile:
 
 
 def is_profile(path: PathLike) -> bool:
-    """Whether this is a profiler's CSV, or a folder that holds one."""
+    """Return whether this is a profiler's CSV, or a folder that holds one."""
     found = as_path(path)
     if os.path.isdir(found):
         return bool(_files_under(found))
@@ -141,8 +163,11 @@ def is_profile(path: PathLike) -> bool:
 
 
 def read_profile(path: PathLike, name: str | None = None) -> Profile:
-    """The matmuls in a profiler's file or folder; or, with `name`, the kernels whose names contain it."""
-    entries: list[ProfiledKernel | Skipped | None] = []
+    """Return the matmuls in a profiler's file or folder, or with `name` the kernels whose names contain it.
+
+    A row that cannot be used is listed in `skipped`. Raises InputError if no row can be used.
+    """
+    entries: list[_Entry] = []
     steps: set[tuple[Path, str, str]] = set()
     for file in _files(as_path(path)):
         if _is_csv_of(file, _BASIC_INFO):
@@ -167,7 +192,7 @@ def read_profile(path: PathLike, name: str | None = None) -> Profile:
 
 
 def _fold_alike(skipped: list[Skipped]) -> Iterator[Skipped]:
-    """One entry for the launches of a kernel whose reasons differ only in their numbers."""
+    """Merge the skipped launches of a kernel into one entry if their reasons differ only in numbers."""
     alike = defaultdict(list)
     for entry in skipped:
         alike[entry.name, re.sub(r"[\d.]+", "", entry.reason)].append(entry)
@@ -175,7 +200,7 @@ def _fold_alike(skipped: list[Skipped]) -> Iterator[Skipped]:
         yield Skipped(first.name, f"{first.reason} (and {len(rest):,} more like it)") if rest else first
 
 
-# Finding the files
+# These functions find the files.
 
 
 def _is_csv_of(path: Path, *prefixes: str) -> bool:
@@ -199,7 +224,11 @@ def _files(path: Path) -> list[Path]:
 
 
 def _files_under(folder: Path) -> list[Path]:
-    """Files of one kind only: torch_npu keeps msprof's op_summary of the same launches beside its own."""
+    """Return the profiler's files under a folder, but only those of one kind.
+
+    torch_npu keeps msprof's op_summary beside its own kernel_details, and reading both would count each
+    launch twice.
+    """
     walked = list(islice(os.walk(folder), MAX_FOLDERS + 1))
     if len(walked) > MAX_FOLDERS:
         raise InputError(f"{folder} has over {MAX_FOLDERS:,} folders; give the profiler's own")
@@ -216,11 +245,11 @@ def _siblings(path: Path, prefix: str) -> list[Path]:
     return sorted(file for file in path.parent.iterdir() if _is_csv_of(file, prefix))
 
 
-# Cells and counters
+# These functions read cells and counters.
 
 
 def text_in(row: Row, column: str) -> str:
-    """The cell, less the second pair of quotes that the profiler adds; "" if it marks a missing value."""
+    """Return the cell without the extra quotes that the profiler adds, or "" if it marks a missing value."""
     text = row.raw(column).strip('"').strip()
     return "" if text.lower() in _MISSING else text
 
@@ -234,7 +263,10 @@ def _total(rows: Sequence[Row], columns: Sequence[str]) -> float:
 
 
 def reads_in(rows: Sequence[Row]) -> Reads:
-    """The cube's reads of L2, summed over the rows before any division: single cores differ widely."""
+    """Return the cube's read hit rate in L2 and its bytes from memory, as far as the rows count them.
+
+    The counts are summed over the rows before they are divided, because single cores differ widely.
+    """
     for counters in _READ_COUNTERS:
         if not rows or counters.hits[0] not in rows[0].table.positions:
             continue
@@ -244,18 +276,18 @@ def reads_in(rows: Sequence[Row]) -> Reads:
     return Reads()
 
 
-def _launch(row: Row, name: str, duration: str, reads: Reads) -> ProfiledKernel:
-    """What every form records. `duration` is a column."""
+def _launch(row: Row, name: str, duration_column: str, reads: Reads) -> ProfiledKernel:
+    """Return a launch with the figures that every kind of profile records."""
     return ProfiledKernel(
         name=name,
-        time_us=_DURATION_US.parse("the duration", row[duration]),
+        time_us=_DURATION_US.parse("the duration", row[duration_column]),
         block_dim=int(_number_in(row, "block_dim") or 0) or None,
         **reads._asdict(),
     )
 
 
 def _or_skipped(row: Row, name: str, read: Callable[[Row], ProfiledKernel]) -> ProfiledKernel | Skipped:
-    """One bad row does not spoil the file."""
+    """Return what `read` makes of the row, or why it could not, so that a bad row does not spoil the file."""
     try:
         with row.located():
             return read(row)
@@ -263,15 +295,14 @@ def _or_skipped(row: Row, name: str, read: Callable[[Row], ProfiledKernel]) -> P
         return Skipped(name, str(error))
 
 
-# A row for each launch
+# These functions read op_summary and kernel_details, which have a row for each launch.
 
 
-def _read_summary(
-    path: Path, wanted: str, steps: set[tuple[Path, str, str]]
-) -> Iterator[ProfiledKernel | Skipped | None]:
-    """Yield a record for each matmul, and None for each other kernel. Each step seen is added to `steps`.
+def _read_summary(path: Path, wanted: str, steps: set[tuple[Path, str, str]]) -> Iterator[_Entry]:
+    """Yield a record for each matmul, and None for each other kernel.
 
-    `wanted`, if given, picks the kernels by name instead.
+    If `wanted` is not empty, the kernels whose names contain it are read instead of the matmuls. Each step
+    that is seen is added to `steps`.
     """
     for row in read_table(
         path, _SUMMARY_HEADER, aliases=_SUMMARY_ALIASES, decimals=_SUMMARY_DECIMALS, integers=_INTEGERS
@@ -285,7 +316,7 @@ def _read_summary(
 
 
 def _may_be_matmul(row: Row, operator: str) -> bool:
-    """Whether the operator says so, or the kernel was launched directly and ran on the cube."""
+    """Return whether the operator is called a matmul, or the kernel was launched directly on the cube."""
     if "matmul" in operator or "gemm" in operator:
         return True
     on_cube = text_in(row, "accelerator_core").upper() in ("AI_CORE", "MIX_AIC") or _has_cycles(row, "aic")
@@ -306,10 +337,8 @@ def _summary_launch(row: Row, operator: str) -> ProfiledKernel:
         raise InputError(_VECTOR_ONLY)
     if is_fused(operator):
         raise InputError("it fuses a matmul with other work, which l2sim does not model")
-    launch, core_us = (
-        _launch(row, row.raw("name"), "duration_us", reads_in([row])),
-        _number_in(row, "aicore_time_us"),
-    )
+    launch = _launch(row, row.raw("name"), "duration_us", reads_in([row]))
+    core_us = _number_in(row, "aicore_time_us")
     if core_us and core_us > _CORE_TIME_SLACK * launch.time_us:
         raise InputError(
             f"its counters are corrupt: aicore_time is {core_us:g} us in a task of {launch.time_us:g} us"
@@ -341,11 +370,14 @@ def _gemm_in(row: Row, operator: str, vendor: bool) -> tuple[Gemm | None, tuple[
         return None, ()  # A custom kernel may take its tensors in any order, and list meaningless types.
 
 
-# A row for each shape, or for each tiling
+# These functions read msmodeling's database and mstuner's results, which have a row for each shape or tiling.
 
 
-def _read_database(path: Path, wanted: str) -> Iterator[ProfiledKernel | Skipped | None]:
-    """The operator is the file's name, less whatever a copy has added to it."""
+def _read_database(path: Path, wanted: str) -> Iterator[_Entry]:
+    """Yield an entry for each row of one of msmodeling's files.
+
+    The operator is the start of the file's name, so "MatMulV2 (1).csv" holds MatMulV2.
+    """
     name = re.split("[^A-Za-z0-9]", path.stem)[0]
     if not is_vendor(name.lower()):
         raise InputError(
@@ -353,6 +385,7 @@ def _read_database(path: Path, wanted: str) -> Iterator[ProfiledKernel | Skipped
             f"{name!r} is none of CANN's matmuls, such as MatMulV2 or QuantBatchMatmulV3"
         )
     for row in database_table(path, _SUMMARY_DECIMALS):
+        # `located` also reports a cell that is under no column, so even an unwanted row goes through it.
         try:
             with row.located():
                 yield _database_launch(row, name) if wanted.lower() in name.lower() else None
@@ -381,7 +414,7 @@ def _database_launch(row: Row, name: str) -> ProfiledKernel:
     )
 
 
-def _read_mstuner(path: Path, wanted: str) -> Iterator[ProfiledKernel | Skipped | None]:
+def _read_mstuner(path: Path, wanted: str) -> Iterator[_Entry]:
     for row in mstuner_table(path):
         chosen = wanted.lower() in row.raw("description").lower()
         yield _or_skipped(row, "mstuner", _mstuner_launch) if chosen else None
@@ -395,11 +428,11 @@ def _mstuner_launch(row: Row) -> ProfiledKernel:
     )
 
 
-# A folder for one launch
+# These functions read the folder that `msprof op` writes for one launch.
 
 
-def _read_op_folder(basic_info: Path, wanted: str) -> ProfiledKernel | Skipped | None:
-    """The launch that an OpBasicInfo file and its siblings describe; None if it is not the one wanted."""
+def _read_op_folder(basic_info: Path, wanted: str) -> _Entry:
+    """Return the launch that an OpBasicInfo file and its siblings describe, or None if it is not wanted."""
     header = ("op_name", "task_duration_us")
     rows = list(read_table(basic_info, header, decimals=_OP_DECIMALS, integers=_INTEGERS))
     if len(rows) != 1:
@@ -427,7 +460,7 @@ def _op_launch(row: Row, basic_info: Path) -> ProfiledKernel:
     with row.located():
         launch = _launch(row, row.raw("op_name"), "task_duration_us", reads)
         clock_mhz = _number_in(row, "current_freq")
-    # CANN's compiled kernels begin with their operator. Many of the user's own begin with "matmul" too.
+    # The names of CANN's kernels begin with their operator. But many users' names begin with "matmul" too.
     operator = launch.name.lower().partition("_")[0]
     vendor = is_vendor(operator) and operator != "matmul"
     clock_hz = clock_mhz * 1e6 if clock_mhz else None
@@ -437,7 +470,10 @@ def _op_launch(row: Row, basic_info: Path) -> ProfiledKernel:
 
 
 def _cube_rows(basic_info: Path, group: str) -> list[Row]:
-    """The cube cores' rows of a group of metrics. One launch's files share a suffix, or a folder."""
+    """Return the cube cores' rows from the file of one group of metrics, such as "l2cache".
+
+    The files of one launch either share a suffix, or have a folder to themselves.
+    """
     found = _siblings(basic_info, group)
     suffix = basic_info.name.lower().removeprefix(_BASIC_INFO)
     same = [path for path in found if path.name.lower() == group + suffix]
@@ -448,7 +484,7 @@ def _cube_rows(basic_info: Path, group: str) -> list[Row]:
         for row in read_table(path, ["block_id"], decimals=_OP_DECIMALS, integers=_INTEGERS):
             with row.located():
                 if not row.raw("sub_block_id").lower().startswith("vector"):
-                    # Read here, so that a bad cell is named by its own line.
+                    # The cells are parsed here only to check them, so that an error names the right line.
                     _total([row], _OP_DECIMALS + _READ_COLUMNS)
                     rows.append(row)
     return rows

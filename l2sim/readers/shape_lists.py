@@ -1,4 +1,4 @@
-"""`load_shapes`: a workload from a CSV, a profile, an operator's test cases or a model."""
+"""Define `load_shapes`, which lists the GEMMs in a CSV, a profile, an operator's test cases or a model."""
 
 import os
 from collections import Counter, defaultdict
@@ -52,17 +52,34 @@ def load_shapes(
     routing: PathLike | None = None,
     **settings: Any,
 ) -> ShapeList:
-    """The GEMMs of a workload, each with a name and a count. A bad row is named in `skipped`.
+    """Return the GEMMs of a workload, each with a name and a count.
 
-    `source` is a CSV, a profiler's file or folder, a perf_cases.jsonl, a checkpoint's folder, a Hugging Face
-    config.json, a model's name ("llama-3-70b") or TOML file; or Gemms, in a list or by name. `settings`, such
-    as `dtype="int8"`, change every shape.
+    For example, `load_shapes("llama-3-70b", tokens=4096, tensor_parallel=8)` lists what one of eight devices
+    runs in a prefill. The named keywords apply only to a model.
 
-    A model needs `tokens`, the new tokens of a step: one count for each kind of step, counts such as
-    "1:4096:x2", or a whole range such as "1:8192". They are shared among `requests`, or among as many as
-    there are tokens if that is fewer. By default a count is one request, and a range is 1 to 256 of them.
-    The head runs on one row of each request, or on `sampled_rows`. `quantisation` is a scheme such as "W8A8".
-    `routing` is "random", "random:seed=N", "even", or a CSV with each expert's count.
+    Args:
+        source: A CSV, a profiler's file or folder, or a perf_cases.jsonl. Or a model: its name, its TOML
+            file, a Hugging Face config.json, or a checkpoint's folder. Or Gemms: one, a list, or a dictionary
+            by name.
+        tokens: The new tokens of a step, which a model needs. Give one count for each kind of step, counts
+            such as "1:4096:x2", or a whole range such as "1:8192".
+        requests: How many requests share those tokens. A step with fewer tokens than this has one request for
+            each token. By default a count is one request, and a range is 1 to 256 requests.
+        tensor_parallel: The degree of tensor parallelism. The default is 1.
+        expert_parallel: The degree of expert parallelism. The default is 1.
+        quantisation: A scheme such as "W8A8", in place of the one that the model's files declare.
+        sampled_rows: The rows on which the model's head runs. The default is one for each request.
+        routing: How tokens are shared among experts: "random", "random:seed=N", "even", or a CSV with each
+            expert's count.
+        **settings: Changes to every GEMM, such as `dtype="int8"`. Sizes cannot be changed.
+
+    Returns:
+        A sequence of shapes, each with a `name`, a `gemm` and a `count`. The sequence's `skipped` names each
+        bad row, and its `notes` say what was assumed.
+
+    Raises:
+        InputError: If the source cannot be read, has no usable shape or has too many, or if an argument is
+            invalid or does not apply to the source.
     """
     check_shared_settings(settings)
     skipped: list[Skipped] = []
@@ -73,8 +90,10 @@ def load_shapes(
         "requests": requests,
         "tensor_parallel": tensor_parallel,
         "expert_parallel": expert_parallel,
+        "quantisation": quantisation,
+        "sampled_rows": sampled_rows,
+        "routing": routing,
     }
-    for_models |= {"quantisation": quantisation, "sampled_rows": sampled_rows, "routing": routing}
     shapes: Iterable[Shape]
     served = source.served if isinstance(source, ShapeList) else None
     if path and is_model(path):
@@ -99,7 +118,7 @@ def load_shapes(
 
 
 def check_shared_settings(settings: Mapping[str, Any]) -> None:
-    """Those that are to change every GEMM."""
+    """Raise InputError unless each setting is valid and can be applied to every GEMM, as a size cannot."""
     for key, value in settings.items():
         spec = Gemm.lookup(key)
         if spec.key in _SIZES:
@@ -108,6 +127,11 @@ def check_shared_settings(settings: Mapping[str, Any]) -> None:
 
 
 def locate(source: str) -> str:
+    """Return the path or the model's name that `source` stands for.
+
+    A .safetensors file stands for its folder. Raises InputError, with a suggestion, if it looks like a
+    misspelt model. A missing file is left for its reader to report.
+    """
     path = os.path.expanduser(source)
     if path.lower().endswith(".safetensors") and os.path.isfile(path):
         return os.path.dirname(path) or "."
@@ -125,7 +149,11 @@ def is_model(path: str) -> bool:
 def serving_of(
     source: str, notes: list[str], given: Mapping[str, Any], has_dtype: bool
 ) -> tuple[Serving, Routing]:
-    """`given` has the arguments of `load_shapes` that only a model takes."""
+    """Load a model, and return how it is served and how its tokens are routed to experts.
+
+    `given` holds the arguments of `load_shapes` that only a model takes. `has_dtype` says that the user set
+    the type of every GEMM, which overrides the model's quantisation.
+    """
     model = load_llm(source, notes)
     quantisation = given["quantisation"] and QUANTISATION.parse("quantisation", given["quantisation"])
     if has_dtype and quantisation in SCHEMES:
@@ -153,7 +181,10 @@ def served_model(
     context: int | None = None,
     kv_dtype: str | None = None,
 ) -> ServedModel:
-    """Make the record of a step. `works` has each operator but the head, with how many layers have it."""
+    """Return the record of a step, from which results make their headings.
+
+    `works` holds each operator but the head, with the number of layers that have it.
+    """
     return ServedModel(
         model=serving.model.name,
         quantisation=_quantisation_of(works),
@@ -194,30 +225,39 @@ def _layers_of(shapes: Iterable[Shape]) -> list[tuple[Gemm, int]]:
 def _of_model(
     source: str, notes: list[str], given: Mapping[str, Any], has_dtype: bool
 ) -> tuple[list[Shape], ServedModel]:
+    """Return a model's shapes for each count or range of tokens, and the record of its step.
+
+    A range is lowered at both of its ends, so that each shape gets its own range of M.
+    """
     serving, routing = serving_of(source, notes, given, has_dtype)
     if given["tokens"] is None:
         raise InputError(
             f"no value for tokens; {source} is a model, so give the tokens in a step, such as 4096"
         )
     counts, shapes = token_counts(given["tokens"]), []
-    batches = _requests_of(counts, given["requests"])
-    for (low, high), batch in zip(counts, batches, strict=True):
+    request_ranges = _requests_of(counts, given["requests"])
+    for (low, high), request_range in zip(counts, request_ranges, strict=True):
         if low < high and routing is not EVEN and given["routing"] is not None:
             raise InputError(
                 f"tokens has the range {low}:{high}, whose rows are routed evenly; leave routing out"
             )
-        own_routing = routing if low == high else EVEN
-        at_least, at_most = (replace(serving, sampled_rows=serving.sampled_rows or rows) for rows in batch)
-        is_decoding = batch == (low, high) and (low == high or given["requests"] is not None)
-        most = shapes_in_phase(at_most, high, own_routing, is_decoding)
-        least = most if low == high else shapes_in_phase(at_least, low, own_routing, is_decoding)
+        step_routing = routing if low == high else EVEN
+        low_serving, high_serving = (
+            replace(serving, sampled_rows=serving.sampled_rows or rows) for rows in request_range
+        )
+        is_decoding = request_range == (low, high) and (low == high or given["requests"] is not None)
+        high_shapes = shapes_in_phase(high_serving, high, step_routing, is_decoding)
+        low_shapes = (
+            high_shapes if low == high else shapes_in_phase(low_serving, low, step_routing, is_decoding)
+        )
         if serving.model.experts:
-            notes.append(own_routing.note)
-        suffix = "" if len(counts) == 1 else f"@{low}" if low == high else f"@{low}:{high}"
-        for first, last in zip(least, most, strict=True):
+            notes.append(step_routing.note)
+        label = f"@{low}" if low == high else f"@{low}:{high}"
+        suffix = label if len(counts) > 1 else ""
+        for first, last in zip(low_shapes, high_shapes, strict=True):
             shapes.append(replace(last.between(first.m_range[1], last.m_range[1]), name=last.name + suffix))
     tokens = tuple(low if low == high else f"{low}:{high}" for low, high in counts)
-    requests = max(most for _, most in batches)
+    requests = max(most for _, most in request_ranges)
     return shapes, served_model(serving, _layers_of(shapes), tokens, requests, given["sampled_rows"])
 
 
@@ -234,7 +274,11 @@ def _requests_of(counts: Sequence[tuple[int, int]], given: int | str | None) -> 
 
 
 def token_counts(tokens: Any, spans: bool = True) -> list[tuple[int, int]]:
-    """The ends of each. With `spans`, a range that has no step stays whole. Any other is written out."""
+    """Return the low and the high end of each count or range of tokens.
+
+    For example, "16,1:8" gives [(16, 16), (1, 8)]. A range with a step, such as "1:8:x2", is expanded into
+    single counts. So is every range if `spans` is false.
+    """
     entries = (
         pieces(tokens) if isinstance(tokens, str) else tokens if isinstance(tokens, Iterable) else [tokens]
     )
@@ -289,7 +333,7 @@ def _in_table(path: str, skipped: list[Skipped], notes: list[str]) -> Iterator[S
 
 
 def shape_from(name: str, settings: Mapping[str, Any], count: int = 1, m_min: str = "") -> Shape:
-    """From a Gemm's settings, in which m may be a range."""
+    """Build a Shape from a Gemm's settings. A range of M is given in `m`, as "1:8192", or with `m_min`."""
     low = EXTENT.parse("m_min", m_min) if m_min else None
     if ":" in str(settings.get("m", "")):
         if low:
@@ -319,7 +363,7 @@ def _in_profile(path: str, skipped: list[Skipped], notes: list[str]) -> Iterator
     for gemm, launches in by_shape.items():
         name = short_name(launches[0].name)
         typical = sorted(launches, key=attrgetter("time_us"))[len(launches) // 2]
-        # Only groups can be listed as more work than was done.
+        # Only a grouped matmul can be listed with more work than it did, because experts may be idle.
         if gemm.group_rows and (reason := why_impossible_anywhere(typical, typical.block_dim)):
             skipped.append(Skipped(name, reason))
         else:

@@ -1,4 +1,14 @@
-"""`calibrate`: fit one board's own figures to its measurements, and see which assumptions they bear out."""
+"""Define `calibrate`, which fits one board's clock, memory bandwidth and launch cost to its measurements.
+
+It works in five stages:
+
+- Find what L2 held at the launch, if the rows do not say.
+- Fit the values under each open assumption about the chip, and adopt any assumption that fits decisively
+  better.
+- Put back the preset's value wherever the rows determine none, and cross-validate the rest.
+- Keep the preset if the fit cannot be trusted.
+- Otherwise rule out the plausible boards that fit decisively worse.
+"""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -32,16 +42,15 @@ from l2sim.measuring.validation.fitting import (
     hold_undetermined,
     show_value,
 )
+from l2sim.measuring.validation.predictions import Prediction, predict
 from l2sim.measuring.validation.scoring import (
-    Prediction,
     Validation,
-    predict,
     read_any_file,
     schedule_given,
     score,
-    scoring_canns,
+    with_cann_matmuls_scored,
 )
-from l2sim.measuring.validation.starts import COLD, LIKELY_STARTS, lacks_start, note_on_start, started
+from l2sim.measuring.validation.starts import COLD, LIKELY_STARTS, lacks_start, note_on_start, with_start
 from l2sim.problems import Gemm, KernelLike, ceil_div
 from l2sim.readers.measurements import Measurement
 from l2sim.running import Progress, open_runner
@@ -49,18 +58,22 @@ from l2sim.workloads.starts import COLD_WEIGHTS
 
 MAX_FITTED_ROWS = 2000
 SYNC = "kernel.sync_cycles"
-_SLOW_MEMORY = 0.6  # a second start: while memory is not the limit, nothing pulls its bandwidth down
-_DECISIVE = 4  # in the fit's cost; about what one row that is 12% off adds
+_OTHER_MEMORY = "other-memory"
+# While memory is not the limit, nothing pulls its bandwidth down. So a second fit begins at this share of it.
+_SLOW_MEMORY = 0.6
+_DECISIVE = 4  # This gap in the cost of two fits decides between them. One row that is 12% off adds as much.
 # Another start casts doubt on the chosen one if its fit costs under this much more. A loop that changes only
 # its weights is the rarer kind, so that start must cost less by as much.
 _AS_GOOD = 1
-_OTHER_MEMORY = "other-memory"
-_POOR_FIT, _POOR_CANN_FIT = 0.08, 0.2  # mean errors; the model is rougher on CANN's matmuls
+# A fit with a larger mean error is not offered. The model is less accurate on CANN's matmuls.
+_POOR_FIT, _POOR_CANN_FIT = 0.08, 0.2
 _LEAST_TO_EXCUSE = 5  # With fewer rows than this, a wrong row cannot be told from a wrong fit.
-_DISAGREE = 2  # standard deviations between the values of two fits
-_FAR = 1.5  # spreads from the preset; the other vendor's memory is nearer than this
-_LEAST_SHAPES = 8  # on five shapes of a real profile, a wrong bandwidth has gained clearly
-_CLEAR_GAIN = 2  # standard errors
+_DISAGREE = 2  # Two fits disagree if a value differs by more than so many standard deviations.
+_FAR = 1.5  # A value so many spreads from the preset gets a warning. The other vendor's memory is nearer.
+# A fit to CANN's matmuls needs so many shapes. On five shapes of a real profile, a wrong bandwidth has been
+# seen to lower the error clearly.
+_LEAST_SHAPES = 8
+_CLEAR_GAIN = 2  # Such a fit must also lower the cross-validated error by so many standard errors.
 _NO_CLEAR_GAIN = (
     "These are all CANN's matmuls, whose tiling is partly inferred. A fit to them is kept only if it clearly "
     f"gains on {_LEAST_SHAPES} or more shapes that it did not see, and this one does not."
@@ -69,13 +82,21 @@ _NO_CLEAR_GAIN = (
 
 @dataclass(frozen=True)
 class Calibration(Tabular):
-    """`soc` is the board. `assumptions` says of each of tune's: "supported", "refuted" or "undecided".
+    """The result of `calibrate`.
 
-    A value that the rows do not determine stays the preset's.
-    `before` is the preset on the same rows, and `after` the board. In `cross_validated` each row is predicted
-    by a fit that saw nothing of its shape; it is None if there is only one shape. `plausible` counts the
-    plausible boards, before and after. `start` is the one found for rows that state none, if there are any.
-    If the fit cannot be trusted, `objection` says why, and the board has the preset's values.
+    Attributes:
+        soc: The calibrated board. A value that the rows do not determine stays the preset's.
+        values: Each fitted value, with its uncertainty.
+        assumptions: The verdict on each open assumption: "supported", "refuted" or "undecided".
+        before: The rows as the preset predicts them.
+        after: The rows as the board predicts them.
+        cross_validated: Each row as predicted by a fit that saw nothing of its shape. It is None if there is
+            only one shape.
+        notes: What was assumed or left out, and any warnings.
+        plausible: The numbers of plausible boards before and after the fit.
+        start: The start that was found for rows that state none, or None if every row states one.
+        objection: Why the fit cannot be trusted, or None. With an objection, the board has the preset's
+            values.
     """
 
     soc: Soc = field(repr=False)
@@ -85,17 +106,17 @@ class Calibration(Tabular):
     after: Validation = field(repr=False)
     cross_validated: Validation | None = field(repr=False)
     notes: tuple[str, ...]
-    _extends: str = field(default="", repr=False)
-    plausible: tuple[int, int] = (1, 1)
-    start: str | None = None
-    objection: str | None = None
+    plausible: tuple[int, int]
+    start: str | None
+    objection: str | None
+    _extends: str = field(repr=False)  # The saved file extends the preset of this name, if there is one.
 
     def save(self, path: PathLike) -> None:
         """Write the board file, which `--soc` and `load_soc` take."""
         write_soc(path, self.soc, self._extends)
 
     def to_dict(self) -> dict[str, Any]:
-        """What `--json` prints."""
+        """Return what `--json` prints."""
         scored = {"before": self.before, "after": self.after, "cross_validated": self.cross_validated}
         return {
             "soc": self.soc.name,
@@ -110,19 +131,19 @@ class Calibration(Tabular):
         }
 
     def to_frame(self) -> Frame:
-        """One row for each fitted value."""
+        """Return a row for each fitted value."""
         return frame_of({"key": key, **asdict(fitted)} for key, fitted in self.values.items())
 
 
-class _Chosen(NamedTuple):
+class _ChosenFit(NamedTuple):
     fitter: Fitter
     fit: Fit
     verdicts: dict[str, str]
-    is_evidence: bool  # good enough to tell boards apart
+    is_evidence: bool  # The fit is good enough to tell the plausible boards apart.
 
 
 class _Start(NamedTuple):
-    """The start for the rows that state none. With a `question`, the times do not show which it was."""
+    """The start for rows that state none. If the times do not show it, `question` asks the user for it."""
 
     name: str | None = None
     question: str | None = None
@@ -146,14 +167,34 @@ def calibrate(
 ) -> Calibration:
     """Fit the clock, memory bandwidth and launch cost of the board on which a file or profile was measured.
 
-    `soc` is the chip to start from, if the rows do not name it. `fit_sync` fits the kernel's sync cost too,
-    which the board file cannot hold. Rows that state no start are fitted under each likely start, and the
-    one that fits clearly best is kept. The other arguments are those of `validate`.
+    Args:
+        path: A file of GEMMs or copies that `validate` takes, with the rows of one board.
+        soc: The chip whose values the fit begins from. By default it is the one that the rows name.
+        schedule: As in `validate`.
+        gemm: As in `validate`.
+        kernel: As in `validate`.
+        start: What L2 held at the launch, for rows that do not say. By default a board is fitted under each
+            likely start, and the start that fits clearly best is kept.
+        settings: As in `validate`.
+        fit_sync: Whether to fit the kernel's `sync_cycles` too. A board file cannot hold that value, so a
+            note gives it.
+        workers: As in `sweep`.
+        checkpoint: As in `sweep`.
+        cluster: As in `sweep`.
+        executor: As in `sweep`.
+        progress: As in `sweep`.
+
+    Returns:
+        A Calibration, whose `soc` is the board and whose `save` writes a file for it. If the fit cannot be
+        trusted, `objection` says why, and the board keeps the preset's values.
+
+    Raises:
+        InputError: If the file cannot be read, has times of attention, names several chips, or has no row or
+            too many rows to fit; or if an argument is invalid.
     """
     changes = Changes.of(settings)
-    rows, notes = read_any_file(
-        path, soc, Measurement(gemm=gemm, schedule=schedule_given(schedule)), start, kernel, changes
-    )
+    defaults = Measurement(gemm=gemm, schedule=schedule_given(schedule))
+    rows, notes = read_any_file(path, soc, defaults, start, kernel, changes)
     if any(row.attention for row in rows):
         raise InputError(
             f"{path} has times of attention, which validate scores; calibrate takes GEMMs and copies"
@@ -163,7 +204,7 @@ def calibrate(
     if len(rows) > MAX_FITTED_ROWS:
         raise InputError(f"{path} has {len(rows):,} rows; a fit takes at most {MAX_FITTED_ROWS:,}")
     if all(row.left_out for row in rows):
-        rows = scoring_canns(rows)
+        rows = with_cann_matmuls_scored(rows)
 
     with open_runner(workers, checkpoint, cluster, executor, progress) as runner:
         usable = _usable(predict(rows, runner, preset), path, notes)
@@ -173,26 +214,27 @@ def calibrate(
         on_preset = Fitter(usable, [preset] * len(usable), quantities, runner)
         found_start = _find_start(on_preset, notes)
         if found_start.name:
-            usable = predict(started(usable, found_start.name), runner, preset)
+            usable = predict(with_start(usable, found_start.name), runner, preset)
             on_preset = replace(on_preset, measurements=usable)
-        only_canns = all(row.kernel.chosen_by for row in usable)
-        decides_nothing = only_canns or found_start.question
-        fitter, fit, verdicts, is_evidence = (_rough_fit if decides_nothing else _best_fit)(on_preset)
+        has_only_cann_matmuls = all(row.kernel.chosen_by for row in usable)
+        is_uncertain = has_only_cann_matmuls or found_start.question
+        chosen = _fit_without_verdicts(on_preset) if is_uncertain else _fit_with_verdicts(on_preset)
+        fitter, fit, verdicts, is_evidence = chosen
         fit = hold_undetermined(fitter, fitter.rows, fit)
-        values, crossed = fitter.fitted(fit), _cross_validate(fitter, fit)
-        if only_canns and not _gains_clearly(usable, crossed):
+        values, cross_validated = fitter.fitted(fit), _cross_validate(fitter, fit)
+        if has_only_cann_matmuls and not _gains_clearly(usable, cross_validated):
             objection: str | None = _NO_CLEAR_GAIN
         else:
             objection = _why_poor(fitter.predict(fit.values, fitter.rows)) or found_start.question
         if objection:
             fitter, verdicts, is_evidence = on_preset, dict.fromkeys(verdicts, "undecided"), False
-            values = {key: replace(own, value=own.preset, determined=False) for key, own in values.items()}
-            crossed = crossed and Validation(tuple(usable))
+            values = {key: replace(old, value=old.preset, determined=False) for key, old in values.items()}
+            cross_validated = cross_validated and Validation(tuple(usable))
         source = f"l2sim calibrate, {len(usable)} rows of {Path(path).name}"
         board = _board(fitter.socs[0], preset, values, verdicts, source)
         rounded = np.array([fitted.value for fitted in values.values()])
         if is_evidence:
-            board = _narrowed(board, fitter, rounded, source)
+            board = _with_boards_ruled_out(board, fitter, rounded, source)
         with_sync = [fitter.with_values(rounded, row)[0] for row in fitter.rows]
         after = Validation(tuple(predict(with_sync, runner, board)))
 
@@ -204,28 +246,39 @@ def calibrate(
             "The rows determine no value. Time a large GEMM, a small one, and a small M with a large B; "
             "`l2sim confirm --runs 32` picks such runs."
         )
-    if crossed is None and not objection:
+    if cross_validated is None and not objection:
         notes.append("There is only one shape, so the error cannot be cross-validated.")
     if fit_sync and values[SYNC].determined:
         notes.append(
             f"The sync cost is the kernel's, not the board's: add --set {SYNC}={values[SYNC].value:g}"
         )
-    extends = preset.name if preset.name in preset_names() else ""
-    before = Validation(tuple(usable))
-    plausible = len(plausible_boards(preset)), len(plausible_boards(board))
-    found = Calibration(board, values, verdicts, before, after, crossed, tuple(notes), extends, plausible)
-    return replace(found, start=found_start.name, objection=objection)
+    return Calibration(
+        soc=board,
+        values=values,
+        assumptions=verdicts,
+        before=Validation(tuple(usable)),
+        after=after,
+        cross_validated=cross_validated,
+        notes=tuple(notes),
+        plausible=(len(plausible_boards(preset)), len(plausible_boards(board))),
+        start=found_start.name,
+        objection=objection,
+        _extends=preset.name if preset.name in preset_names() else "",
+    )
 
 
 def _find_start(on_preset: Fitter, notes: list[str]) -> _Start:
-    """Fit a board under each start. Comparing them on the preset would take a fast board for a warm L2."""
+    """Choose the start of the rows that state none, by fitting a board under each likely start.
+
+    Comparing the starts on the preset, as `validate` does, would mistake a fast board for a warm L2.
+    """
     rows = on_preset.measurements
     if not any(map(lacks_start, rows)):
         return _Start()
-    fitters = {start: replace(on_preset, measurements=started(rows, start)) for start in LIKELY_STARTS}
-    fits = {start: _plain_fit(fitter) for start, fitter in fitters.items()}
+    fitters = {start: replace(on_preset, measurements=with_start(rows, start)) for start in LIKELY_STARTS}
+    fits = {start: _fit_from_two_guesses(fitter) for start, fitter in fitters.items()}
     least_cost = min(fit.cost for fit in fits.values())
-    # The default start is only a convention, so it yields to half the evidence that settles an assumption.
+    # The default start is only a convention, so it yields to half the evidence that decides an assumption.
     limit = least_cost + _margin(least_cost, len(rows)) / 2
     best = next(start for start, fit in fits.items() if fit.cost < limit)
     values = {start: on_preset.fitted(fit) for start, fit in fits.items()}
@@ -277,46 +330,52 @@ def _why_poor(rows: Sequence[Prediction]) -> str | None:
 
 def _far_from_the_preset(quantities: Sequence[Quantity], values: Mapping[str, Fitted]) -> list[str]:
     return [
-        f"The fitted {own.key}, {show_value(own.key, value)}, is far from the preset's "
-        f"{show_value(own.key, own.prior)}. Check the rows' chip, kernel and state of L2."
-        for own in quantities
-        if abs((value := values[own.key].value) - own.prior) > _FAR * own.spread
+        f"The fitted {quantity.key}, {show_value(quantity.key, value)}, is far from the preset's "
+        f"{show_value(quantity.key, quantity.prior)}. Check the rows' chip, kernel and state of L2."
+        for quantity in quantities
+        if abs((value := values[quantity.key].value) - quantity.prior) > _FAR * quantity.spread
     ]
 
 
-def _rough_fit(on_preset: Fitter) -> _Chosen:
+def _fit_without_verdicts(on_preset: Fitter) -> _ChosenFit:
     """Fit rows whose tiling or start is too uncertain for them to decide an assumption."""
     assumptions = [name for name in open_assumptions(on_preset.socs[0]) if name != DEFAULT]
     verdicts = dict.fromkeys(assumptions, "undecided")
-    return _Chosen(on_preset, on_preset.fit(on_preset.rows), verdicts, is_evidence=False)
+    return _ChosenFit(on_preset, on_preset.fit(on_preset.rows), verdicts, is_evidence=False)
 
 
-def _gains_clearly(before: Sequence[Prediction], crossed: Validation | None) -> bool:
-    """Whether the fit lowers the error of shapes that it did not see, by more than chance would."""
-    if crossed is None or len({row.shape for row in before}) < _LEAST_SHAPES:
+def _gains_clearly(before: Sequence[Prediction], cross_validated: Validation | None) -> bool:
+    """Return whether the fit lowers the error on shapes that it did not see, by more than chance would."""
+    if cross_validated is None or len({row.shape for row in before}) < _LEAST_SHAPES:
         return False
-    gains = [abs(old.error or 0) - abs(new.error or 0) for old, new in zip(before, crossed.rows, strict=True)]
+    gains = [
+        abs(old.error or 0) - abs(new.error or 0)
+        for old, new in zip(before, cross_validated.rows, strict=True)
+    ]
     return fmean(gains) > _CLEAR_GAIN * stdev(gains) / sqrt(len(gains))
 
 
-def _plain_fit(fitter: Fitter) -> Fit:
+def _fit_from_two_guesses(fitter: Fitter) -> Fit:
     """Return the better of two fits: from the preset's values, and from a much slower memory."""
     slow = [_SLOW_MEMORY if quantity.key == "memory_bandwidth" else 1 for quantity in fitter.quantities]
     fits = fitter.fit(fitter.rows), fitter.fit(fitter.rows, fitter.priors * slow)
     return min(fits, key=lambda fit: fit.cost)
 
 
-def _best_fit(on_preset: Fitter) -> _Chosen:
-    """The fitter on the assumptions that the rows support, its fit, and a verdict on each assumption."""
+def _fit_with_verdicts(on_preset: Fitter) -> _ChosenFit:
+    """Fit the rows under the assumptions that they support, and give a verdict on each assumption."""
     preset = on_preset.socs[0]
-    fitter, fit, verdicts = _settle_assumptions(on_preset, _plain_fit(on_preset))
+    fitter, fit, verdicts = _decide_assumptions(on_preset, _fit_from_two_guesses(on_preset))
     if _OTHER_MEMORY in open_assumptions(preset):
-        verdicts[_OTHER_MEMORY] = _vendor_verdict(preset, fitter.fitted(fit)["memory_bandwidth"])
-    return _Chosen(fitter, fit, verdicts, is_evidence=True)
+        verdicts[_OTHER_MEMORY] = _other_memory_verdict(preset, fitter.fitted(fit)["memory_bandwidth"])
+    return _ChosenFit(fitter, fit, verdicts, is_evidence=True)
 
 
-def _settle_assumptions(fitter: Fitter, best: Fit) -> tuple[Fitter, Fit, dict[str, str]]:
-    """Adopt the assumption that fits decisively better, if any, and then try the others on top of it."""
+def _decide_assumptions(fitter: Fitter, best: Fit) -> tuple[Fitter, Fit, dict[str, str]]:
+    """Adopt the assumption that fits decisively better, if any does, and then try the others on top of it.
+
+    Returns the Fitter with the adopted assumptions, its fit, and the verdict on each assumption.
+    """
     verdicts: dict[str, str] = {}
     while True:
         chips, rows = open_assumptions(fitter.socs[0]), fitter.rows
@@ -326,7 +385,7 @@ def _settle_assumptions(fitter: Fitter, best: Fit) -> tuple[Fitter, Fit, dict[st
         winner = min(tried, key=lambda name: tried[name].cost, default=None)
         margin = _margin(min(fit.cost for fit in (best, *tried.values())), len(rows))
         if winner and tried[winner].cost <= best.cost - margin:
-            # The gain may only be that of fitting for longer.
+            # The winner may have gained only by being fitted for longer, so its rival gets the same chance.
             best = min(best, fitter.fit(rows, tried[winner].values), key=lambda fit: fit.cost)
         if winner is None or tried[winner].cost > best.cost - margin:
             for name, fit in tried.items():
@@ -336,23 +395,30 @@ def _settle_assumptions(fitter: Fitter, best: Fit) -> tuple[Fitter, Fit, dict[st
 
 
 def _margin(least_cost: float, rows: int) -> float:
-    """The worse the best fit, the less a difference says."""
+    """Return the gap in cost that is decisive. It grows when even the best fit is poor, and so says less."""
     return _DECISIVE * max(1, 2 * least_cost / rows)
 
 
-def _narrowed(board: Soc, fitter: Fitter, values: Floats, source: str) -> Soc:
-    """Less the plausible boards that fit decisively worse than the best, though each may move the values."""
+def _with_boards_ruled_out(board: Soc, fitter: Fitter, values: Floats, source: str) -> Soc:
+    """Return the board, with the plausible boards that fit decisively worse than the best ruled out.
+
+    Each plausible board is judged at its best, since the fitted values may move along their slopes to suit
+    it.
+    """
     if not (listed := listed_boards(board)):
         return board
     slopes = fitter.slopes(values, fitter.rows)
-    costs = {own: fitter.on(own).step(values, fitter.rows, slopes)[1] for own in plausible_boards(board)}
+    costs = {chip: fitter.on(chip).step(values, fitter.rows, slopes)[1] for chip in plausible_boards(board)}
     limit = min(costs.values()) + _margin(min(costs.values()), len(fitter.rows))
-    worse = [name for name, own in listed.items() if costs[own] > limit]
+    worse = [name for name, chip in listed.items() if costs[chip] > limit]
     return with_figures(board, "fitted", source, ruled_out=(*board.ruled_out, *worse)) if worse else board
 
 
-def _vendor_verdict(preset: Soc, bandwidth: Fitted) -> str:
-    """The fitted bandwidth replaces both vendors' figures. This only says which of them it is nearer."""
+def _other_memory_verdict(preset: Soc, bandwidth: Fitted) -> str:
+    """Return "supported" if the fitted bandwidth is nearer to the other vendor's memory than to the preset's.
+
+    The verdict changes no value, because the fitted bandwidth replaces the figures of both vendors.
+    """
     if not bandwidth.determined:
         return "undecided"
     to_other = abs(bandwidth.value - (preset.other_memory_bandwidth_bytes_per_s or 0))
@@ -362,17 +428,21 @@ def _vendor_verdict(preset: Soc, bandwidth: Fitted) -> str:
 def _board(
     assumed: Soc, preset: Soc, values: dict[str, Fitted], verdicts: dict[str, str], source: str
 ) -> Soc:
-    was = preset.to_dict()
-    settled = {key: value for key, value in assumed.to_dict().items() if value != was[key]}
+    """Return the preset with the fitted values, and with the assumptions that the chip `assumed` adopts."""
+    preset_settings = preset.to_dict()
+    decided = {key: value for key, value in assumed.to_dict().items() if value != preset_settings[key]}
     still_open = tuple(name for name in preset.unsettled if verdicts.get(name, "undecided") == "undecided")
     if still_open != preset.unsettled:
-        settled["unsettled"] = still_open
+        decided["unsettled"] = still_open
     name = f"{preset.name.removesuffix(' (calibrated)')} (calibrated)"
-    return calibrated(with_figures(preset, "fitted", source, name=name, **settled), values, source)
+    return calibrated(with_figures(preset, "fitted", source, name=name, **decided), values, source)
 
 
 def _cross_validate(fitter: Fitter, best: Fit) -> Validation | None:
-    """The assumptions are chosen on all the rows, and so are the values to hold. The rest are fitted anew."""
+    """Predict each fold of shapes by a fit to the other folds, or return None if there is only one shape.
+
+    Only the values are fitted anew. The assumptions, and which values to hold, were chosen on all the rows.
+    """
     if len(folds := folds_of(fitter.measurements)) < 2:
         return None
     predicted: dict[int, Prediction] = {}
@@ -393,7 +463,7 @@ def _only_chip(rows: Sequence[Measurement], path: PathLike, notes: list[str]) ->
 
 
 def _usable(rows: Sequence[Prediction], path: PathLike, notes: list[str]) -> list[Prediction]:
-    """The rows that can be fitted. Each other row gets a note."""
+    """Return the rows that can be fitted, and add a note on each of the others."""
     kept, skipped = [], []
     for row in rows:
         if reason := row.reason or row.left_out or ("it has no time" if row.error is None else ""):

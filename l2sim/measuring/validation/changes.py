@@ -1,4 +1,4 @@
-"""Settings that the user changes for a whole file of measurements, as `--set` does."""
+"""Apply the user's `--set` to every row of a file of measurements."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -14,7 +14,7 @@ _Row = TypeVar("_Row", bound=Measurement)
 
 @dataclass(frozen=True)
 class Changes:
-    """Each row keeps the chip and the kernel that it names, and these settings are changed on top of them.
+    """Settings to change on top of the chip and the kernel that each row names.
 
     For example, `launch_us=5` gives one row a 910B2 with that launch cost, and the next a 910B4 with it.
     """
@@ -24,7 +24,7 @@ class Changes:
 
     @classmethod
     def of(cls, settings: Mapping[str, object] | None) -> "Changes":
-        """Sort settings whose keys are those of `--set`, such as `launch_us` and `kernel.buffers`."""
+        """Split settings such as `launch_us` and `kernel.buffers` into the chip's and the kernel's."""
         if not isinstance(settings, Mapping | None):
             raise InputError(f"settings is {settings!r}; it must be a dictionary, such as {{'launch_us': 5}}")
         of_chip, of_kernel = split_settings(settings or {})
@@ -58,3 +58,6 @@ class Changes:
             allowed = {key: value for key, value in self.of_kernel.items() if may_be_set(key, value)}
             kernel = row.kernel.replace(**allowed)
         return replace(row, kernel=kernel.replace(**row.stated_settings))
+
+
+NO_CHANGES = Changes()

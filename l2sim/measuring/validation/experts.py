@@ -1,4 +1,4 @@
-"""How much of a grouped matmul's buffer was in use, judged by its time.
+"""Estimate from a grouped matmul's time how much of its buffer was in use.
 
 A profile lists every expert's weights and the whole buffer of rows, but not how the tokens were routed. In
 decoding most experts get no token, and their weights are never read. The estimate is the number of filled
@@ -15,7 +15,7 @@ import numpy as np
 from l2sim.problems import Gemm
 from l2sim.problems.named_shapes import even_split
 
-_STEP = 1.03  # Neighbouring candidates differ by this factor, or by one row.
+_CANDIDATE_RATIO = 1.03  # Neighbouring candidates differ by this factor, or by one row.
 
 
 def estimate_routing(gemm: Gemm, measured_us: float, time_us: Callable[[Gemm], float]) -> Gemm:
@@ -25,7 +25,7 @@ def estimate_routing(gemm: Gemm, measured_us: float, time_us: Callable[[Gemm], f
     """
     assert gemm.group_rows
     experts, buffer_rows = len(gemm.group_rows), sum(gemm.group_rows)
-    steps = np.geomspace(1, buffer_rows, 2 + int(log(buffer_rows, _STEP)))
+    steps = np.geomspace(1, buffer_rows, 2 + int(log(buffer_rows, _CANDIDATE_RATIO)))
     counts = np.unique(steps.round().astype(int)).tolist()
 
     def filled(rows: int) -> Gemm:

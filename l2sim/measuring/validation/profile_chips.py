@@ -1,4 +1,4 @@
-"""Which chip a profile came from. No profile names it, but its clock and its blocks narrow it down."""
+"""Infer which chip a profile came from. No profile names its chip, but its clock and blocks are clues."""
 
 from collections.abc import Sequence
 from statistics import median
@@ -17,7 +17,7 @@ class ChipEvidence:
         self._clocked = [launch for launch in launches if launch.clock_hz]
         self._clocks_hz: dict[int, float] = {}
         self._blocks = max(launch.block_dim or 0 for launch in launches)
-        # CANN never launches more blocks than there are cores. The user's own kernels may.
+        # CANN never launches more blocks than there are cores. A user's kernels may.
         self._least_cores = max((launch.block_dim or 0 for launch in launches if launch.vendor), default=0)
 
     def likely_chip(self) -> tuple[Soc, str]:
@@ -52,7 +52,7 @@ class ChipEvidence:
         ]
 
     def _fitting_presets(self) -> list[Soc]:
-        """Return the presets that the profile allows, and of those the ones that its blocks would fill."""
+        """Return the presets that the profile allows. If its blocks exactly fill some, return only those."""
         if not self._clocked and self._allows(load_soc()):
             return []  # Small launches leave cores idle, so their blocks alone point to no smaller chip.
         allowed = [chip for chip in ascend_presets() if self._allows(chip) and not chip.caution]
@@ -69,6 +69,7 @@ class ChipEvidence:
         return self._clocks_hz.get(cores)
 
     def _seen(self, cores: int) -> str:
+        """Describe the evidence, as in "up to 24 blocks at 1800 MHz"."""
         seen = [f"up to {self._blocks} blocks"] if self._blocks else []
         if clock_hz := self._clock_hz(cores):
             seen.append(f"{clock_hz / 1e6:.0f} MHz")

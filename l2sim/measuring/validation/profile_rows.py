@@ -1,4 +1,8 @@
-"""From the launches in a profile to rows that can be simulated, with notes on what that assumes."""
+"""Turn the launches in a profile into rows that can be simulated, with notes on what that assumes.
+
+Launches of one kernel on one shape become one row, with the median of each figure. A profile does not record
+the tile, the order or the state of L2, so those come from the user or from CANN's usual choices.
+"""
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -26,23 +30,28 @@ from l2sim.workloads.starts import COLD_WEIGHTS, START
 
 APPROXIMATE = "one of CANN's matmuls, whose tiling is partly inferred"
 
-_MIXED_SPREAD = 2
+_MIXED_SPREAD = 2  # Launches whose times spread by more than this factor probably have several shapes.
 _Launches = Sequence[ProfiledKernel]
 _NO_SHAPE = "the profile records no shape; give it with -m, -n and -k, or profile at level 1 or above"
-# For each way of timing: the start that it implies for CANN's matmuls, and the reason.
+# Each way of timing implies a start for CANN's matmuls, for the reason that a note then gives.
 _STARTS = {
     PROFILE: (COLD_WEIGHTS, "Inside a model, L2 usually holds a matmul's input but not its weights"),
     IN_MODEL: (COLD_WEIGHTS, "Profiling Average Duration(us) is the mean time inside a model"),
     REPLAY: ("cold", "Average Duration(us) is the shortest time of a replay, on tensors new to the device"),
-    DATABASE: ("weights:6", "The file does not record its timing loop"),  # as the one in docs/cann.md
+    # The loop is taken to be like that of the database in docs/cann.md.
+    DATABASE: ("weights:6", "The file does not record its timing loop"),
 }
 
 
 class DescribedProfile(NamedTuple):
-    """`profile` has one entry for each kernel and shape, with the most total time first.
+    """A profile that is ready to simulate.
 
-    `soc` has the user's changes, and `preset_name` is the chip before them. `chip_note` says which chip
-    was assumed and why. It is None if the user named the chip.
+    Attributes:
+        profile: One entry for each kernel and shape, with the most total time first.
+        soc: The chip, with the user's changes.
+        preset_name: The name of the chip before those changes.
+        chip_note: Which chip was assumed, and why. It is None if the user named the chip.
+        notes: What else was assumed.
     """
 
     profile: Profile
@@ -119,7 +128,7 @@ def _median(values: Iterable[float | None]) -> float | None:
 
 
 def _described(row: ProfiledKernel, soc: Soc, defaults: Measurement, start: str | None) -> ProfiledKernel:
-    """With the shape, kernel, schedule and start to simulate; or with the reason why there are none."""
+    """Return the row with the shape, kernel, schedule and start to simulate, or with a `reason`."""
     row = replace(row, clock_hz=row.clock_on(soc.cores), clock_is_stated=True)
     gemm = row.gemm or defaults.gemm
     if gemm is None:
@@ -130,7 +139,7 @@ def _described(row: ProfiledKernel, soc: Soc, defaults: Measurement, start: str 
     row = replace(row, gemm=gemm, start=start or _usual_start(row), start_is_stated=is_stated)
     if row.vendor:
         kernel = defaults.kernel if defaults.kernel.chosen_by else load_kernel(CANN)
-        # In a profile and in msmodeling's own files, the quantising of A is a row of its own.
+        # A profile and msmodeling's files list the quantising of A as a separate row.
         kernel = kernel.replace(quantises_a=kernel.quantises_a and row.form == DATABASE)
         row = replace(row, kernel=kernel, schedule=DEFAULT_SCHEDULE, left_out=APPROXIMATE)
     elif row.form != MSTUNER:
@@ -141,6 +150,7 @@ def _described(row: ProfiledKernel, soc: Soc, defaults: Measurement, start: str 
 
 
 def _checked(row: ProfiledKernel, soc: Soc) -> ProfiledKernel:
+    """Return the row, marked as impossible if the chip could not have run it so quickly."""
     if reason := why_impossible(row, soc):
         return replace(row, reason=reason, left_out=IMPOSSIBLE)
     return row

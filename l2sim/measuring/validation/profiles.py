@@ -1,4 +1,8 @@
-"""`compare_profile`: a profiler's figures beside the simulator's, ranked by the time to be saved."""
+"""Define `compare_profile`, which sets a profiler's figures beside the simulator's.
+
+The matmuls are ranked by the time that an ideal kernel would save, and each gets a verdict on whether L2
+misses bound it.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Executor
@@ -12,6 +16,7 @@ from l2sim.frameworks.cann.choices import is_choice
 from l2sim.hardware import DEFAULT, Soc, SocLike, chip_for
 from l2sim.measuring.validation.changes import Changes
 from l2sim.measuring.validation.experts import count_active, estimate_routing
+from l2sim.measuring.validation.miss_verdicts import TRUSTED_ERROR, miss_verdict
 from l2sim.measuring.validation.profile_rows import read_kernels
 from l2sim.problems import DEFAULT_KERNEL, Gemm, KernelLike, load_kernel
 from l2sim.problems.named_shapes import Skipped, stated
@@ -25,13 +30,6 @@ from l2sim.running.results import Result
 from l2sim.schedules.families import DEFAULT_SCHEDULE, ScheduleLike, as_schedule, parse_schedule
 from l2sim.workloads.gemm import GemmCase
 
-_BUSY_CUBE = 0.8
-_BUSY_MEMORY = 0.5  # of the peak bandwidth, for reads alone
-_COSTLY_MISSES = 0.2  # of the time
-_TRUSTED_ERROR = 0.25
-_IDLE_LOADS = 0.5
-_RARE_MISSES = 0.9  # hit rate
-_READ_ONCE = 1.25
 _ESTIMATED_NOTE = (
     "A profile does not record how tokens were routed. Where a grouped matmul was too quick to have filled "
     "its buffer, the work is estimated from its time. That row then says nothing of the model's accuracy."
@@ -42,17 +40,24 @@ _ROW_KEYS = (
 )
 _MEASURED_KEYS = ("time_us", "l2_read_hit_rate", "memory_read_bytes", "pipe_ratios")
 
-Verdict = tuple[bool | None, str]  # whether misses bound a kernel, and the evidence
-_Outcome = Result | InputError | None  # None stands for a run that was not made
+_Outcome = Result | InputError | None  # None stands for a run that was not made.
 
 
 @dataclass(frozen=True)
 class ProfileRow:
-    """One kernel on one shape. Without `predicted` there is a `reason`. `miss_bound` is None if unknown.
+    """One kernel on one shape, as measured and as predicted.
 
-    `roofline_us` is the time of an ideal kernel, and `saving_us` is the most that such a kernel would save
-    over all the launches in one step. If some experts were idle, `estimated` is the work that was simulated
-    in place of `gemm`.
+    Attributes:
+        name: The kernel's name in the profile.
+        launches: How often it ran.
+        gemm: Its shape, or None if neither the profile nor the user gives one.
+        approximate: Whether it is one of CANN's matmuls, whose tiling is partly inferred.
+        measured: The medians of the profiler's figures.
+        predicted: The simulation's Result. If it is None, `reason` says why.
+        miss_bound: Whether L2 misses bound the kernel, or None if that is unknown. `evidence` says why.
+        roofline_us: The time of an ideal kernel.
+        saving_us: The most that an ideal kernel would save, over all the launches in one step.
+        estimated: The work that was simulated in place of `gemm`, if some experts were idle.
     """
 
     name: str
@@ -70,14 +75,14 @@ class ProfileRow:
 
     @property
     def error(self) -> float | None:
-        """Predicted time over measured, less one. Work that was estimated from its time has no error."""
+        """Return the signed error of the time, or None if the work was itself estimated from that time."""
         if self.predicted is None or self.estimated:
             return None
         return self.predicted.time_us / self.measured.time_us - 1
 
     @property
     def impossible(self) -> bool:
-        """Whether it ran faster than the chip could do the work, even with idle experts."""
+        """Return whether the kernel ran faster than the chip could do the work, even with idle experts."""
         return self.measured.left_out == IMPOSSIBLE and not self.estimated
 
     @property
@@ -86,7 +91,11 @@ class ProfileRow:
 
     @property
     def active_rows(self) -> int | None:
-        """The rows in use, if every expert was active. The time of a few rows shows only their experts."""
+        """Return the estimated number of rows in use, if every expert was active.
+
+        With idle experts, the time shows only how many experts' weights were read, and not how many rows they
+        had.
+        """
         rows = self.estimated.group_rows if self.estimated else None
         return sum(rows) if rows and all(rows) else None
 
@@ -106,10 +115,17 @@ class ProfileRow:
 
 @dataclass(frozen=True)
 class ProfileComparison(Tabular):
-    """`rows` has the largest saving first. `other_kernels` counts the launches that are no matmuls.
+    """The result of `compare_profile`.
 
-    `steps` is None if the profile does not number them, and savings are then over the whole file.
-    `chip_note` says why `soc` was assumed, and is None if the user named the chip.
+    Attributes:
+        soc: The name of the chip that was simulated.
+        rows: One row for each kernel and shape, with the largest saving first.
+        skipped: The launches that could not be read, each with a reason.
+        other_kernels: The number of launches that are not matmuls.
+        notes: What was assumed.
+        steps: The number of steps of training or inference. If the profile does not number them, it is None,
+            and savings are over the whole file.
+        chip_note: Why `soc` was assumed, or None if the user named the chip.
     """
 
     soc: str
@@ -121,12 +137,12 @@ class ProfileComparison(Tabular):
     chip_note: str | None = None
 
     def to_dict(self) -> dict[str, Any]:
-        """What `--json` prints."""
+        """Return what `--json` prints."""
         parts = {"rows": [row.to_dict() for row in self.rows], "skipped": list(map(asdict, self.skipped))}
         return vars(self) | parts
 
     def to_frame(self) -> Frame:
-        """One row for each kernel, with `measured.` and `predicted.` columns."""
+        """Return a row for each kernel, with columns that begin `measured.` and `predicted.`."""
         frame = flattened_frame_of(row.to_dict() for row in self.rows)
         return frame.drop(columns="predicted", errors="ignore")
 
@@ -151,28 +167,48 @@ def compare_profile(
     executor: Executor | None = None,
     progress: Progress | None = None,
 ) -> ProfileComparison:
-    """Set each matmul in an op_summary, a kernel_details or an `msprof op` folder beside its prediction.
+    """Set each matmul in a profile beside its prediction, and rank the matmuls by what they could save.
 
-    Without `soc`, the chip is inferred from the profile's clock and cores. `settings` are as for `validate`.
-    `gemm` is the shape of the launches for which the profile has none. `name` picks kernels by part of their
-    name. `kernel` and `schedule` describe the user's own kernels; CANN's are simulated as `cann`. Without
-    `start`, the user's start cold, and CANN's as they would in a model or in a database's timing loop.
-    `workers`, `checkpoint`, `cluster` and `executor` are as for `sweep`.
+    Args:
+        path: An op_summary or kernel_details CSV, a folder from `msprof op` or one that holds such files,
+            msmodeling's database, or mstuner's results.
+        soc: The chip. By default it is inferred from the profile's clock and blocks.
+        schedule: The order of tiles in the user's kernels. CANN's matmuls keep the order that CANN chooses.
+        gemm: The shape of the launches for which the profile records none.
+        name: If given, only the kernels whose names contain this text are read.
+        kernel: The kernel that describes the user's kernels. CANN's matmuls are simulated as "cann".
+        settings: Changes to the chip and the kernels, as in `validate`.
+        engine: As in `simulate`.
+        cache: As in `simulate`.
+        start: What L2 held at each launch. By default the user's kernels start cold, and CANN's start as they
+            would in a model or in a database's timing loop.
+        l2_capacity: As in `simulate`.
+        assume: As in `simulate`.
+        workers: As in `sweep`.
+        checkpoint: As in `sweep`.
+        cluster: As in `sweep`.
+        executor: As in `sweep`.
+        progress: As in `sweep`.
+
+    Returns:
+        A ProfileComparison, with a row for each kernel and shape. A row that cannot be simulated has a
+        `reason`.
+
+    Raises:
+        InputError: If the profile cannot be read or has no usable matmul, or if an argument is invalid.
     """
-    model, own_schedule = Model(engine, cache), None if schedule is None else as_schedule(schedule)
-    own_kernel = load_kernel(DEFAULT_KERNEL if kernel is None else kernel)
+    model, user_schedule = Model(engine, cache), None if schedule is None else as_schedule(schedule)
+    user_kernel = load_kernel(DEFAULT_KERNEL if kernel is None else kernel)
     defaults = Measurement(
-        gemm=gemm, kernel=own_kernel, schedule=str(own_schedule) if own_schedule else DEFAULT_SCHEDULE
+        gemm=gemm, kernel=user_kernel, schedule=str(user_schedule) if user_schedule else DEFAULT_SCHEDULE
     )
     profile, chip, _, chip_note, notes = read_kernels(path, soc, defaults, start, Changes.of(settings), name)
     chip = chip_for(chip, l2_capacity, assume)
 
     def run_of(row: ProfiledKernel, work: Gemm, soc: Soc) -> tuple[GemmCase, Model]:
-        order = (
-            own_schedule
-            if own_schedule and not row.vendor and row.form != MSTUNER
-            else parse_schedule(row.schedule)
-        )
+        # The user's schedule may be a function, which could not be rebuilt from the text in the row.
+        is_users = not row.vendor and row.form != MSTUNER
+        order = user_schedule if user_schedule and is_users else parse_schedule(row.schedule)
         return GemmCase(work, soc, order, row.kernel), replace(model, start=row.start)
 
     with open_runner(workers, checkpoint, cluster, executor, progress) as runner:
@@ -197,20 +233,24 @@ def compare_profile(
 
 @dataclass(frozen=True)
 class _Simulator:
-    """Simulates a profile's kernels on `soc`. `run_of` gives the run of one kernel, on any work and chip."""
+    """The simulations behind a comparison on `soc`.
+
+    `run_of` returns the run of one of the profile's kernels, on any GEMM and chip.
+    """
 
     runner: Runner
     soc: Soc
     run_of: Callable[[ProfiledKernel, Gemm, Soc], tuple[GemmCase, Model]]
 
     def compare(self, kernels: Sequence[ProfiledKernel], steps: int) -> list[ProfileRow]:
+        """Simulate each kernel as listed, then with idle experts if need be, and then with free misses."""
         works = [None if row.reason else row.gemm for row in kernels]
         as_listed = self._outcomes(kernels, works, self.soc)
         estimates = list(map(self._estimate, kernels, as_listed))
         as_estimated = self._outcomes(kernels, estimates, self.soc)
         works = [estimate or work for estimate, work in zip(estimates, works, strict=True)]
-        free_misses = self.soc.replace(memory_bandwidth="10000TB/s", memory_latency=0, miss_cycles=0)
-        without_misses = self._outcomes(kernels, works, free_misses)
+        soc_with_free_misses = self.soc.replace(memory_bandwidth="10000TB/s", memory_latency=0, miss_cycles=0)
+        without_misses = self._outcomes(kernels, works, soc_with_free_misses)
         return [
             self._compared(row, estimate, estimated or listed, free, steps)
             for row, estimate, estimated, listed, free in zip(
@@ -221,6 +261,7 @@ class _Simulator:
     def _outcomes(
         self, kernels: Sequence[ProfiledKernel], works: Sequence[Gemm | None], soc: Soc
     ) -> list[_Outcome]:
+        """Simulate each kernel on its entry of `works`, except where that entry is None."""
         runs = [self.run_of(row, work, soc) for row, work in zip(kernels, works, strict=True) if work]
         outcomes = iter(self.runner.results(runs))
         return [next(outcomes) if work else None for work in works]
@@ -231,7 +272,7 @@ class _Simulator:
         if not (row.gemm and row.gemm.group_rows and GROUPS_NOTE in row.notes) or row.form == REPLAY:
             return None
         is_too_quick = isinstance(as_listed, Result) and (
-            as_listed.time_us > (1 + _TRUSTED_ERROR) * row.time_us
+            as_listed.time_us > (1 + TRUSTED_ERROR) * row.time_us
         )
         if not (is_too_quick or row.left_out == IMPOSSIBLE):
             return None
@@ -265,50 +306,3 @@ class _Simulator:
         ideal_us = roofline_us(work, self.soc, outcome.traffic_bound_bytes or 0)
         saving_us = max(row.time_us - ideal_us, 0) * row.launches / steps
         return ProfileRow(*described, outcome, None, *verdict, ideal_us, saving_us, estimate)
-
-
-# Whether misses bound a kernel
-
-
-def miss_verdict(
-    measured: ProfiledKernel, soc: Soc, predicted: Result | None, time_without_misses_us: float | None
-) -> Verdict:
-    """Whether L2 misses bound the kernel: by its counters, or else by a simulation that matches its time."""
-    ratios, hit_rate = measured.pipe_ratios, measured.l2_read_hit_rate
-    if ratios.get("cube", 0) >= _BUSY_CUBE:
-        return False, f"measured: the cube is busy {ratios['cube']:.0%} of the time"
-    if "mte2" in ratios and (busiest := max(ratios, key=ratios.__getitem__)) in ("cube", "mte1"):
-        return False, f"measured: the busiest pipe is {busiest}, not the loads"
-    if ratios.get("mte2", 1) < _IDLE_LOADS:
-        return False, f"measured: the loads are busy only {ratios['mte2']:.0%} of the time"
-
-    fetched_bytes = measured.memory_read_bytes
-    error = predicted.time_us / measured.time_us - 1 if predicted else 0
-    is_trusted = abs(error) <= _TRUSTED_ERROR
-    if fetched_bytes is None and hit_rate is not None and predicted and is_trusted:
-        fetched_bytes = (1 - hit_rate) * sum(traffic.read_bytes for traffic in predicted.operands.values())
-    if fetched_bytes is not None:
-        load = fetched_bytes / (measured.time_us * 1e-6 * soc.memory_bandwidth_bytes_per_s)
-        evidence = f"measured: misses take {load:.0%} of the memory's bandwidth"
-        return _verdict(load >= _BUSY_MEMORY, evidence, fetched_bytes, predicted)
-    if hit_rate is not None and hit_rate >= _RARE_MISSES:
-        return False, f"measured: {hit_rate:.0%} of reads hit"
-
-    if not is_trusted:
-        return None, f"the prediction is off by {error:+.0%}, which is too far to judge by"
-    if predicted and time_without_misses_us:
-        # A launch that beat the prediction cannot have paid for all the misses predicted.
-        cost = max(0, 1 - time_without_misses_us / min(predicted.time_us, measured.time_us))
-        evidence = f"simulated: misses cost {cost:.0%} of the time"
-        return _verdict(cost >= _COSTLY_MISSES, evidence, predicted.memory_read_bytes, predicted)
-    return None, "it takes a shape, or the L2Cache metrics, to tell"
-
-
-def _verdict(bound: bool, evidence: str, fetched_bytes: float, predicted: Result | None) -> Verdict:
-    distinct_bytes = sum(predicted.operands[name].distinct_bytes or 0 for name in "AB") if predicted else 0
-    if not (bound and distinct_bytes):
-        return bound, evidence
-    times = fetched_bytes / distinct_bytes
-    if times <= _READ_ONCE:
-        return True, f"{evidence}; A and B are fetched only once, so no tile order avoids them"
-    return True, f"{evidence}; A and B are fetched {times:.1f} times over, so try `l2sim tune`"

@@ -1,7 +1,7 @@
-"""What L2 held at the launch, for measurements that do not say.
+"""Infer what L2 held at the launch, for measurements that do not say.
 
 A benchmark that repeats one call finds its inputs in L2, and can take half the time of a cold launch. Files
-seldom say which they hold, so one rule serves GEMMs and attention: the rows that state no start are cold,
+seldom say how they were timed, so one rule serves GEMMs and attention: the rows that state no start are cold,
 unless their times clearly fit another start better. The choice is made once for the whole file.
 """
 
@@ -20,20 +20,20 @@ COLD = "cold"
 LIKELY_STARTS = (COLD, "warm", COLD_WEIGHTS)
 _HOW_TO_STATE = "To say how they were timed, give --start, or add a column named start."
 _LONGEST_US = 500  # Filling L2 takes less than this, so longer rows are dear to simulate and tell little.
-_MOST_PROBED = 32
-_TELLING_GAP = 0.05  # A row whose predictions all lie closer than this is no evidence.
+_MOST_SAMPLED = 32
+_LEAST_GAP = 0.05  # A row whose predictions all lie closer than this is no evidence.
 _LEAST_SHAPES = 2  # One time alone is as well explained by a faster board.
-_CLEARLY_BETTER = 0.7  # A start's error must be under this share of that of the one preferred to it.
+_CLEARLY_BETTER = 0.7  # A start's error must be under this share of a preferred start's error.
 
 _Row = TypeVar("_Row", bound=Measurement)
 PredictTimes = Callable[[Sequence[Measurement]], Sequence[float | None]]
 
 
 def lacks_start(row: Measurement) -> bool:
-    return bool(row.shape) and not row.start_is_stated
+    return bool(row.work) and not row.start_is_stated
 
 
-def started(rows: Sequence[_Row], start: str) -> list[_Row]:
+def with_start(rows: Sequence[_Row], start: str) -> list[_Row]:
     """Return the rows, with this start in each that states none."""
     return [replace(row, start=start) if lacks_start(row) else row for row in rows]
 
@@ -57,23 +57,25 @@ def with_likely_start(rows: Sequence[_Row], predict_us: PredictTimes, notes: lis
         if error < _CLEARLY_BETTER * errors[best]:
             best = start
     notes.append(note_on_start(best, None if best == COLD else errors))
-    return started(rows, best)
+    return with_start(rows, best)
 
 
 def _sample(rows: Sequence[Measurement]) -> list[Measurement]:
     """Pick one row for each shape, spread evenly from the shortest times to the longest."""
     timed = {row.shape: row for row in rows if row.time_us and row.time_us < _LONGEST_US and not row.left_out}
     in_order = sorted(timed.values(), key=lambda row: row.time_us or 0)
-    return in_order[:: ceil_div(len(in_order), _MOST_PROBED)] if len(in_order) >= _LEAST_SHAPES else []
+    if len(in_order) < _LEAST_SHAPES:
+        return []
+    return in_order[:: ceil_div(len(in_order), _MOST_SAMPLED)]
 
 
 def _errors_by_start(rows: Sequence[Measurement], predict_us: PredictTimes) -> dict[str, float]:
     """Return the mean error under each likely start, or nothing if too few rows tell the starts apart."""
-    times_us = predict_us([row for start in LIKELY_STARTS for row in started(rows, start)])
+    times_us = predict_us([row for start in LIKELY_STARTS for row in with_start(rows, start)])
     # This has a line for each start and a column for each row. A row that cannot be simulated is NaN.
     predicted_us = np.array(times_us, dtype=float).reshape(len(LIKELY_STARTS), len(rows))
-    is_telling = predicted_us.max(axis=0) > (1 + _TELLING_GAP) * predicted_us.min(axis=0)
-    if is_telling.sum() < _LEAST_SHAPES:
+    depends_on_start = predicted_us.max(axis=0) > (1 + _LEAST_GAP) * predicted_us.min(axis=0)
+    if depends_on_start.sum() < _LEAST_SHAPES:
         return {}
     errors = np.abs(predicted_us / np.array([row.time_us for row in rows]) - 1)
-    return dict(zip(LIKELY_STARTS, errors[:, is_telling].mean(axis=1).tolist(), strict=True))
+    return dict(zip(LIKELY_STARTS, errors[:, depends_on_start].mean(axis=1).tolist(), strict=True))
