@@ -84,7 +84,7 @@ def fitter_of(family, measurements, runner):
     in_family = [row for row in measurements if chips[row.soc].family == family]
     socs = [chips[row.soc] for row in in_family]
     in_family = [
-        replace(row, attention=as_run(row.attention, soc)) for row, soc in zip(in_family, socs, strict=True)
+        replace(row, work=as_run(row.attention, soc)) for row, soc in zip(in_family, socs, strict=True)
     ]
     quantities = [Quantity(key, frozenset(range(len(in_family))), *belief) for key, belief in OF_CHIP.items()]
     stored = [socs[0].to_dict()[key] for key in OF_CHIP]

@@ -77,7 +77,7 @@ def test_what_the_rows_cannot_determine_stays_as_it_was(tmp_path):
 
 def test_the_determined_values_are_fitted_again_with_the_others_held():
     gemm = Gemm(m=256, n=512, k=512)
-    rows = [Measurement(gemm=gemm, time_us=l2sim.simulate(gemm, PRESET.replace(launch_us=9)).time_us)]
+    rows = [Measurement(work=gemm, time_us=l2sim.simulate(gemm, PRESET.replace(launch_us=9)).time_us)]
     # The prior is what counts, not the value on the row's chip.
     fitter = Fitter(rows, [PRESET.replace(clock="1GHz")], board_quantities(PRESET, [0], 0.1), Runner())
     spreads = np.array([quantity.spread for quantity in fitter.quantities])
@@ -189,7 +189,7 @@ def test_the_sync_cost_is_fitted_on_request(tmp_path):
 
 def test_each_launch_of_a_kernel_with_separate_passes_costs_its_time():
     gemm, kernel = Gemm(m=128, n=256, k=256, bias=True), l2sim.load_kernel(separate="bias")
-    rows = [Measurement(gemm=gemm, kernel=kernel), Measurement(gemm=gemm)]
+    rows = [Measurement(work=gemm, kernel=kernel), Measurement(work=gemm)]
     fitter = Fitter(rows, [PRESET] * 2, board_quantities(PRESET, range(2), 0.1), Runner())
     usual, doubled = (fitter.predict(fitter.priors * [1, 1, factor], range(2)) for factor in (1, 2))
     added_us = [slow.predicted_us - fast.predicted_us for fast, slow in zip(usual, doubled, strict=True)]

@@ -210,17 +210,17 @@ def test_a_useless_file_is_refused(text, message, tmp_path, cli):
 def test_measurements_come_back_as_they_were_written(tmp_path):
     measurements = [
         Measurement(
-            gemm=Gemm(group_rows=[3, 0, 5], n=4, k=8, bias=True),
+            work=Gemm(group_rows=[3, 0, 5], n=4, k=8, bias=True),
             kernel=l2sim.load_kernel("catlass", tile="16x16x16", bypass="a,b", unit_flag=False),
             schedule="mine",
             labels={"device": "=1+1"},
         ),
         Measurement(
-            gemm=Gemm(m=1, n=4, k=8),
+            work=Gemm(m=1, n=4, k=8),
             kernel=l2sim.load_kernel(separate="bias,quantisation", row_copies="a,b", offsets=(32, 0, 2)),
         ),
         Measurement(
-            gemm=Gemm(m=1, n=4, k=8, dtype="int8"),
+            work=Gemm(m=1, n=4, k=8, dtype="int8"),
             kernel=l2sim.Kernel(tile_m=1, tile_n=2, tile_k=3),
             schedule="n-group:width=3,zigzag=false",
             soc="910B2",
@@ -238,7 +238,7 @@ def test_measurements_come_back_as_they_were_written(tmp_path):
 def test_scores_by_hand():
     def row(setup, measured_us, predicted_us, **rest):
         return Prediction(
-            gemm=Gemm(m=1, n=1, k=1), schedule=setup, time_us=measured_us, predicted_us=predicted_us, **rest
+            work=Gemm(m=1, n=1, k=1), schedule=setup, time_us=measured_us, predicted_us=predicted_us, **rest
         )
 
     found = score(
@@ -263,7 +263,7 @@ def test_pairs_of_orders_are_counted_apart():
     found = score(
         [
             Prediction(
-                gemm=Gemm(m=1, n=1, k=1), kernel=kernel, schedule=order, time_us=us, predicted_us=guess
+                work=Gemm(m=1, n=1, k=1), kernel=kernel, schedule=order, time_us=us, predicted_us=guess
             )
             for kernel, order, us, guess in runs
         ]

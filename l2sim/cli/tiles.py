@@ -162,7 +162,7 @@ def write_short_list(path: str, ranking: Ranking, soc: Soc, start: str) -> None:
     roles = {ranking.recommended.name: "recommended", ranking.baseline.name: "recipe"}
     rows = [
         Measurement(
-            gemm=ranking.gemm,
+            work=ranking.gemm,
             kernel=candidate.kernel,
             schedule=candidate.schedule,
             start=start,

@@ -90,7 +90,7 @@ def _with_attention(measured: Measurement, row: Row, usual_kernel: AttentionKern
         raise InputError("phase is prefill, but s_q is 1")
     return replace(
         measured,
-        attention=work,
+        work=work,
         stated_settings={key: value for key, value in parameters.items() if key not in Attention.settings()},
         start=START.parse("start", cells.get("start", measured.start)),
         start_is_stated=measured.start_is_stated or "start" in cells,

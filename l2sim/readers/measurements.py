@@ -35,8 +35,8 @@ from l2sim.readers.copy_tests import CopyTest
 from l2sim.running.results import PIPES
 from l2sim.schedules.bands import NGroup
 from l2sim.schedules.families import DEFAULT_SCHEDULE, parse_schedule, spelt_out
+from l2sim.workloads.kinds import case_for
 from l2sim.workloads.starts import START
-from l2sim.workloads.work import case_for
 from l2sim.workloads.workload import Workload
 
 FORMAT_VERSION = 1
@@ -79,11 +79,9 @@ class Measurement:
     A figure that was not measured is None.
 
     Attributes:
-        gemm: The work, if it is a GEMM. At most one of `gemm`, `attention` and `copy_test` is set, and `work`
-            returns that one.
-        attention: The work, if it is attention. An Attention holds its kernel itself.
-        copy_test: The work, if it is a microbenchmark that only moves data.
-        kernel: The kernel that ran a GEMM.
+        work: What was run, or None if the row does not say enough to be simulated. `gemm`, `attention` and
+            `copy_test` return the work if it is of that kind, and otherwise None.
+        kernel: The kernel that ran a GEMM. An Attention holds its kernel itself.
         schedule: The order of the tiles, in the words of `--schedule`.
         start: What L2 held at the launch, in the words of `--start`.
         start_is_stated: False if neither the file nor the user gave the start, so that it is only the
@@ -106,9 +104,7 @@ class Measurement:
         left_out: Why a predicted time is in none of the scores.
     """
 
-    gemm: Gemm | None = None
-    attention: Attention | None = field(default=None, repr=False)
-    copy_test: CopyTest | None = field(default=None, repr=False)
+    work: Gemm | Attention | CopyTest | None = None
     kernel: Kernel = field(default_factory=cache(load_kernel), repr=False)
     schedule: str = DEFAULT_SCHEDULE
     start: str = "cold"
@@ -137,9 +133,16 @@ class Measurement:
         return self.time_us
 
     @property
-    def work(self) -> Gemm | Attention | CopyTest | None:
-        """Return what was run, or None if the row does not say enough to be simulated."""
-        return self.gemm or self.attention or self.copy_test
+    def gemm(self) -> Gemm | None:
+        return self.work if isinstance(self.work, Gemm) else None
+
+    @property
+    def attention(self) -> Attention | None:
+        return self.work if isinstance(self.work, Attention) else None
+
+    @property
+    def copy_test(self) -> CopyTest | None:
+        return self.work if isinstance(self.work, CopyTest) else None
 
     @property
     def shape(self) -> str | None:
@@ -185,7 +188,7 @@ class Measurement:
         usual_order = str(default_order(self.gemm, self.kernel, soc))
         schedule = usual_order if isinstance(self.schedule, Default) else self.schedule
         gemm, kernel = with_defaults(self.gemm, self.kernel, soc)
-        return replace(self, gemm=gemm, kernel=kernel, schedule=schedule)
+        return replace(self, work=gemm, kernel=kernel, schedule=schedule)
 
     def as_arguments(self, **changes: object) -> dict[str, Any]:
         """Return the fields, with any changes, as keywords for a subclass such as Prediction."""
@@ -216,7 +219,7 @@ def read_with_reasons(
             measurement = _measurement(row, unused, defaults)
             measurements.append(replace(measurement, schedule=spelt_out(measurement.schedule)))
         except InputError as error:
-            measurements.append(replace(measurement, gemm=None, reason=str(error)))
+            measurements.append(replace(measurement, work=None, reason=str(error)))
     return measurements
 
 
@@ -267,7 +270,7 @@ def _measurement(row: Row, unused: Collection[str], defaults: Measurement) -> Me
         return replace(
             measured_figures(row, "l2_read_hit_rate"),
             schedule=_schedule_in(cells, DEFAULT_SCHEDULE if kernel.chosen_by else defaults.schedule),
-            gemm=gemm,
+            work=gemm,
             kernel=kernel,
             start=START.parse("start", cells.get("start", defaults.start)),
             start_is_stated="start" in cells or defaults.start_is_stated,

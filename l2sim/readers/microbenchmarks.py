@@ -63,7 +63,7 @@ def read_experiment(measured: Measurement, cells: Cells, cores: int) -> Measurem
     name, words = cells.get("experiment", "").lower(), words_in(cells.get("params", ""))
     size_bytes = _BYTES.parse("working_set_bytes", cells.get("working_set_bytes"))
     if name in ("stream_once", "reread_4x"):
-        return replace(measured, copy_test=_bands(cells, words, cores, size_bytes))
+        return replace(measured, work=_bands(cells, words, cores, size_bytes))
     test: CopyTest
     if name == "capacity_sweep":
         copy_bytes = _BYTES.parse("transfer_bytes", cells.get("transfer_bytes"))
@@ -72,7 +72,7 @@ def read_experiment(measured: Measurement, cells: Cells, cores: int) -> Measurem
         test = _pitched_loads(words, cores, size_bytes)
     else:
         raise InputError("the shape of the matrix is not stated")
-    return replace(measured, copy_test=test, start="warm")
+    return replace(measured, work=test, start="warm")
 
 
 def _bands(cells: Cells, words: Cells, cores: int, size_bytes: int) -> Bands:
@@ -165,7 +165,7 @@ def read_slope(measured: Measurement, cells: Cells, cores: int) -> Measurement:
     )
     return replace(
         measured,
-        copy_test=test,
+        work=test,
         start="warm",
         time_us=steps * TIME.parse("us_per_copy", cells.get("us_per_copy")),
         excludes_launch=True,
@@ -208,7 +208,7 @@ def read_replayed_loads(measured: Measurement, cells: Cells, cores: int) -> Meas
         b_width=tile_n,
         operands=_OPERANDS[choice(*_OPERANDS).parse("operands", cells.get("operands"))],
     )
-    return _minus_empty_launch(replace(measured, copy_test=test, start="warm"), cells)
+    return _minus_empty_launch(replace(measured, work=test, start="warm"), cells)
 
 
 def _minus_empty_launch(measured: Measurement, cells: Cells) -> Measurement:
@@ -223,7 +223,7 @@ def read_primitive(measured: Measurement, cells: Cells, cores: int) -> Measureme
         raise InputError("only primitives that move data are simulated")
     steps, copy_bytes = extents(cells, "operations_per_core", "bytes_per_operation")
     test = _private_ranges(cores, steps, copy_bytes, *_PRIMITIVES[kind])
-    measured = replace(measured, copy_test=test, start="warm")
+    measured = replace(measured, work=test, start="warm")
     return _minus_empty_launch(measured, cells) if "empty_launch_us" in cells else measured
 
 
@@ -241,4 +241,4 @@ def read_scan(measured: Measurement, cells: Cells, cores: int) -> Measurement:
         **_SCANS[choice(*_SCANS).parse("pattern", cells.get("pattern"))],
     )
     footprints = number(0, 1e6).parse("footprints_read", cells.get("footprints_read"))
-    return replace(measured, copy_test=test, memory_read_bytes=footprints * test.distinct_bytes)
+    return replace(measured, work=test, memory_read_bytes=footprints * test.distinct_bytes)

@@ -32,7 +32,7 @@ def mstuner_measurement(row: Row) -> Measurement:
     time_us = TIME.parse("task_duration(us)", row["task_duration_us"])
     kernel, schedule = _setup(row["description"])
     gemm = Gemm.from_keys(gemm_settings(row))
-    return Measurement(gemm=gemm, kernel=kernel, schedule=schedule, time_us=time_us, line=row.line)
+    return Measurement(work=gemm, kernel=kernel, schedule=schedule, time_us=time_us, line=row.line)
 
 
 def _setup(description: str) -> tuple[Kernel, str]:

@@ -348,7 +348,7 @@ def _summary_launch(row: Row, operator: str) -> ProfiledKernel:
     cycles, blocks = _number_in(row, "aic_total_cycles"), launch.block_dim
     clock_hz = cycles / (core_us * blocks) * 1e6 if cycles and core_us and blocks else None
     ratios = _pipe_ratios(row)
-    return replace(launch, vendor=vendor, gemm=gemm, notes=notes, clock_hz=clock_hz, pipe_ratios=ratios)
+    return replace(launch, vendor=vendor, work=gemm, notes=notes, clock_hz=clock_hz, pipe_ratios=ratios)
 
 
 def _pipe_ratios(row: Row, prefix: str = "") -> dict[str, float]:
@@ -408,7 +408,7 @@ def _database_launch(row: Row, name: str) -> ProfiledKernel:
         source=Path(row.table.path).name,
         form=timing.form,
         pipe_ratios={} if is_corrupt else _pipe_ratios(row, timing.prefix),
-        gemm=gemm,
+        work=gemm,
         notes=notes,
         line=row.line,
     )

@@ -97,7 +97,7 @@ def _with_gemm(
     gemm = Gemm.from_keys({key: cells[column] for key, column in columns.items() if column in cells})
     start = _START.parse("l2_state", cells.get("l2_state", "unknown"))
     if order == "vendor":
-        return replace(measured, gemm=gemm, kernel=load_kernel(CANN), start=start, run=words.get("run", ""))
+        return replace(measured, work=gemm, kernel=load_kernel(CANN), start=start, run=words.get("run", ""))
     # A source with several kernels tells them apart by a word such as "sync=auto". The last match counts.
     row_words = {order, *(f"{key}={value}" for key, value in words.items())}
     presets = [source.kernel, *(preset for word, preset in source.kernels.items() if word in row_words)]
@@ -108,7 +108,7 @@ def _with_gemm(
         schedule = _schedule_text(order, words, gemm)
     return replace(
         measured,
-        gemm=gemm.completed(),
+        work=gemm.completed(),
         kernel=kernel.completed(),
         schedule=str(parse_schedule(schedule)),
         start=start,
@@ -196,7 +196,7 @@ def read_counters(measured: Measurement, cells: Cells, cores: int) -> Measuremen
     hits, reads = sum(counts[:2]), sum(counts)
     return replace(
         measured,
-        gemm=gemm,
+        work=gemm,
         kernel=kernel.completed(),
         schedule=f"matmulv3:block_m={ceil_div(gemm.m, tile_m)},block_n={ceil_div(gemm.n, tile_n)}",
         start="warm",
@@ -221,4 +221,4 @@ def read_split_k(measured: Measurement, cells: Cells, cores: int) -> Measurement
         or stated not in (None, chosen)
     ):
         raise InputError("the kernel was forced to a tiling that CANN would not choose")
-    return replace(measured, gemm=gemm, kernel=kernel, start="warm")
+    return replace(measured, work=gemm, kernel=kernel, start="warm")

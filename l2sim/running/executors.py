@@ -41,7 +41,7 @@ def available_bytes() -> int:
 
 @contextmanager
 def local_processes(workers: int) -> Iterator[Executor]:
-    """Open a pool of loky's processes, which unlike the standard library's do not rerun the caller's script."""
+    """Open a pool of loky's processes, which do not run the caller's script again as others would."""
     from multiprocessing import resource_tracker
 
     from loky import ProcessPoolExecutor

@@ -129,7 +129,7 @@ class CandidatePicker:
         kernel, taken = judged[0].kernel, [gemm for gemm, _ in by_problem(judged)]
         offered = self.device.calibration(kernel) if self.device else []
         return [
-            self._settled(Measurement(gemm=gemm, kernel=kernel, schedule=name), CALIBRATION)
+            self._settled(Measurement(work=gemm, kernel=kernel, schedule=name), CALIBRATION)
             for gemm, names in [shape for shape in offered if shape[0] not in taken][: len(taken)]
             for name in names
         ]
@@ -141,7 +141,7 @@ class CandidatePicker:
             assert row.gemm
             case = baseline_case(row.gemm, self.soc, self._searched_kernel(row))
             kernel = row.kernel if self.is_devices_kernel else case.kernel
-            recipe = replace(row, gemm=case.gemm, kernel=kernel, schedule=str(case.schedule))
+            recipe = replace(row, work=case.gemm, kernel=kernel, schedule=str(case.schedule))
             recipes.append(self._settled(recipe, RECIPE))
         # A framework's own tile or layouts may be beyond the device.
         return self._runnable(recipes)
@@ -158,7 +158,7 @@ class CandidatePicker:
             row = replace(row, kernel=row.kernel.replace(finished_by=None))
         schedule, labels = str(case_of(row, self.soc, self.own).plan.schedule), {"role": role}
         return Measurement(
-            gemm=row.gemm, kernel=row.kernel, schedule=schedule, start=row.start, labels=labels
+            work=row.gemm, kernel=row.kernel, schedule=schedule, start=row.start, labels=labels
         )
 
     def _runnable(self, rows: list[Measurement]) -> list[Measurement]:

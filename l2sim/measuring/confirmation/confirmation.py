@@ -181,7 +181,7 @@ def confirm(
                 or (suggested[:1] if own else suggested)
                 or [*UPSTREAM_SHAPES, *(LAYER_SHAPES if runs else ())]
             )
-            problems = [started(Measurement(gemm=gemm, kernel=kernel_for(gemm.dtype))) for gemm in gemms]
+            problems = [started(Measurement(work=gemm, kernel=kernel_for(gemm.dtype))) for gemm in gemms]
             rows = picker.most_telling(problems, runs, runner) if runs else picker.chosen(problems, runner)
         if harness is None:
             planned = [case_of(row, chip, own) for row in rows]

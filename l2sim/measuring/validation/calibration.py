@@ -193,7 +193,7 @@ def calibrate(
             too many rows to fit; or if an argument is invalid.
     """
     changes = Changes.of(settings)
-    defaults = Measurement(gemm=gemm, schedule=schedule_given(schedule))
+    defaults = Measurement(work=gemm, schedule=schedule_given(schedule))
     rows, notes = read_any_file(path, soc, defaults, start, kernel, changes)
     if any(row.attention for row in rows):
         raise InputError(

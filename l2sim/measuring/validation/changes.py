@@ -49,7 +49,7 @@ class Changes:
     def _changed(self, row: _Row) -> _Row:
         if row.attention:
             of_attention = row.attention.kernel.replace(**self.of_kernel).replace(**row.stated_settings)
-            return replace(row, attention=row.attention.replace(kernel=of_attention))
+            return replace(row, work=row.attention.replace(kernel=of_attention))
         if not row.gemm:
             return row
         # This checks every setting, even one that CANN's matmuls then do not take.

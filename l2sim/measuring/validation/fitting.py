@@ -155,7 +155,7 @@ class Fitter:
             if quantity.key.startswith("kernel."):
                 change = {quantity.key.removeprefix("kernel."): value}
                 if measurement.attention:
-                    measurement = replace(measurement, attention=measurement.attention.replace(**change))
+                    measurement = replace(measurement, work=measurement.attention.replace(**change))
                 else:
                     measurement = replace(measurement, kernel=measurement.kernel.replace(**change))
             elif quantity.key == HOST_US:

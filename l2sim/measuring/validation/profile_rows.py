@@ -75,8 +75,8 @@ def read_kernels(
     the user's own kernels.
     """
     start = None if start is None else START.parse("start", start)
-    if not isinstance(defaults.gemm, Gemm | None):
-        raise InputError(f"gemm is {defaults.gemm!r}; it must be a Gemm, or None")
+    if not isinstance(defaults.work, Gemm | None):
+        raise InputError(f"gemm is {defaults.work!r}; it must be a Gemm, or None")
     profile = read_profile(path, optional(TEXT).parse("name", name))
     alike = defaultdict(list)
     for launch in profile.launches:
@@ -136,7 +136,7 @@ def _described(row: ProfiledKernel, soc: Soc, defaults: Measurement, start: str 
     if not row.gemm and "weightnz" in row.name.lower():
         gemm = gemm.replace(b_layout="nz", ldb=None)
     is_stated = bool(start or row.cold or row.vendor or row.form == MSTUNER)
-    row = replace(row, gemm=gemm, start=start or _usual_start(row), start_is_stated=is_stated)
+    row = replace(row, work=gemm, start=start or _usual_start(row), start_is_stated=is_stated)
     if row.vendor:
         kernel = defaults.kernel if defaults.kernel.chosen_by else load_kernel(CANN)
         # A profile and msmodeling's files list the quantising of A as a separate row.

@@ -200,7 +200,7 @@ def compare_profile(
     model, user_schedule = Model(engine, cache), None if schedule is None else as_schedule(schedule)
     user_kernel = load_kernel(DEFAULT_KERNEL if kernel is None else kernel)
     defaults = Measurement(
-        gemm=gemm, kernel=user_kernel, schedule=str(user_schedule) if user_schedule else DEFAULT_SCHEDULE
+        work=gemm, kernel=user_kernel, schedule=str(user_schedule) if user_schedule else DEFAULT_SCHEDULE
     )
     profile, chip, _, chip_note, notes = read_kernels(path, soc, defaults, start, Changes.of(settings), name)
     chip = chip_for(chip, l2_capacity, assume)
@@ -284,7 +284,7 @@ class _Simulator:
             estimate = estimate_routing(row.gemm, row.time_us, time_us)
         except InputError:
             return None  # The work cannot be simulated on this chip, so the row keeps its reason.
-        return None if why_impossible(replace(row, gemm=estimate), self.soc) else estimate
+        return None if why_impossible(replace(row, work=estimate), self.soc) else estimate
 
     def _compared(
         self,

@@ -273,12 +273,12 @@ def validate(
     start = None if start is None else START.parse("start", start)
     changes = Changes.of(settings)
     if path is not None:
-        defaults = Measurement(gemm=gemm, schedule=schedule_given(schedule))
+        defaults = Measurement(work=gemm, schedule=schedule_given(schedule))
         rows, notes = read_any_file(path, soc, defaults, start, kernel, changes)
     elif soc is None:
         rows, notes = published.bundled_measurements(), [_IN_SAMPLE_NOTE]
         rows = [
-            replace(row, gemm=None, copy_test=None, reason=_TOO_SLOW) if published.is_slow(row) else row
+            replace(row, work=None, reason=_TOO_SLOW) if published.is_slow(row) else row
             for row in changes.change_kernels(rows, notes)
         ]
     else:
@@ -329,7 +329,7 @@ def read_any_file(
     start = None if start is None else START.parse("start", start)
     if is_profile(path):
         return _rows_of_profile(path, soc, _with_kernel(defaults, kernel), start, changes)
-    if defaults.gemm is not None:
+    if defaults.work is not None:
         raise InputError(f"a shape is given, but {path} is no profile, and its rows have their own")
     notes: list[str] = []
     if is_attention_file(path):

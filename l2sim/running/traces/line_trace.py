@@ -178,7 +178,7 @@ class LineTrace(Tabular):
         return Numbering(self._programs()[0], self._case.soc.line_size_bytes)
 
     def _accesses(self, progress: Progress | None) -> Iterator[tuple[Table, Ints, Ints]]:
-        """Yield a table of SERVED transfers, with the row and the line of each access in a chunk of theirs."""
+        """Yield some SERVED transfers, and the row and the line of each access in one chunk."""
         soc, (programs, earlier) = self._case.soc, self._programs()
         served.check_accesses(programs, soc, MAX_ACCESSES, "a line trace")
         has_stand_in = earlier and self._start == "cold" and self._case.lone_gemm
