@@ -11,7 +11,7 @@ from support import ROUND_CHIP, small_cases
 
 import l2sim
 from l2sim import Gemm, InputError
-from l2sim.engines.analytic.model import COSTLESS
+from l2sim.engines.analytic.model import NOT_IN_PACES
 from l2sim.engines.costs import costs_of
 from l2sim.program.lowering import lower
 from l2sim.running.model import Model
@@ -275,7 +275,7 @@ def test_paces_are_shared_only_between_chips_with_the_same_costs():
     changes |= {"l2_capacity": 0.5, "l2_merging": "no-wait", "cores": 3}
     changes |= {"memory_bandwidth_bytes_per_s": 1e11, "other_memory_bandwidth_bytes_per_s": 2e11}
     changes |= {"l2_partitions": 2, "l2_placement": "copy", "partition_bandwidth_bytes_per_s": 1e11}
-    assert {*changes, "origins"} == set(COSTLESS)
+    assert {*changes, "origins"} == set(NOT_IN_PACES)
     soc = l2sim.load_soc()
     phase = lower(GemmCase.of(SMALL, soc, "n-group", "pto").plan, soc).phases[0]
     for ours, theirs in zip(costs_of(phase, soc, 8), costs_of(phase, soc.replace(**changes), 8), strict=True):

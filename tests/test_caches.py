@@ -23,7 +23,7 @@ def data_of(accesses, **changes):
 
 @st.composite
 def strided_traces(draw):
-    """Few distinct rectangles, often repeated and often overlapping."""
+    """Draw a trace of a few distinct rectangles, which often repeat and often overlap."""
     unit = draw(st.sampled_from([1, 128, 512]))
     amounts = (
         st.integers(low, high // unit).map(lambda n: n * unit)

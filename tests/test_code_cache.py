@@ -1,7 +1,9 @@
 """Compiled code is kept in the user's cache folder, and is never used once what went into it has changed."""
 
+import ast
 import json
 import os
+import re
 import runpy
 import shutil
 import subprocess
@@ -11,6 +13,7 @@ from pathlib import Path
 import numba
 import numpy as np
 import pytest
+import tomli
 from l2sim_kernels import host_gemm
 
 import l2sim
@@ -30,7 +33,6 @@ SOURCES = {
         "@inlined\ndef scaled(x):\n    return FACTOR * x\n"
     ),
     "constants.py": "FACTOR = 2\n",
-    "unrelated.py": "",
 }
 
 
@@ -55,7 +57,7 @@ class Toy:
         path.write_text(path.read_text().replace(old, new))
 
     def run(self, x=10):
-        """Import it afresh, as a new process would. The answer, and whether it was compiled or loaded."""
+        """Import the package as a new process would. Return its answer, and "compiled" or "loaded"."""
         code_cache._digest_of_sources.cache_clear()
         code_cache._say_once.cache_clear()
         with pytest.MonkeyPatch.context() as patch:
@@ -89,10 +91,11 @@ def test_code_is_compiled_once_for_each_signature_and_announced(toy, caplog):
         ("entry.py", "scaled(x)", "scaled(x + 1)", (22, "compiled")),
         ("steps/scaling.py", "FACTOR * x", "FACTOR + x", (12, "compiled")),
         ("constants.py", "2", "3", (30, "compiled")),
-        ("unrelated.py", "", "x = 1", (20, "loaded")),
+        ("../unrelated.py", "1", "2", (20, "loaded")),
     ],
 )
-def test_only_an_edit_to_a_source_of_the_code_compiles_it_again(toy, name, old, new, outcome):
+def test_only_an_edit_to_the_codes_package_compiles_it_again(toy, name, old, new, outcome):
+    (toy.site / "unrelated.py").write_text("x = 1")
     toy.run()
     toy.edit(name, old, new)
     assert toy.run() == outcome
@@ -153,15 +156,68 @@ def test_the_files_that_were_used_longest_ago_are_dropped(toy, folder, monkeypat
 def test_a_users_own_function_is_cached_where_numba_puts_it(toy, tmp_path, monkeypatch):
     monkeypatch.setattr(numba.config, "CACHE_DIR", "")
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
-    (tmp_path / "own.py").write_text("import numba\n@numba.njit(cache=True)\ndef own():\n    return 1\n")
+    (tmp_path / "mine.py").write_text("import numba\n@numba.njit(cache=True)\ndef one():\n    return 1\n")
     toy.run()
-    assert runpy.run_path(tmp_path / "own.py")["own"].stats.cache_path == str(tmp_path / "__pycache__")
+    assert runpy.run_path(tmp_path / "mine.py")["one"].stats.cache_path == str(tmp_path / "__pycache__")
 
 
 def test_the_host_kernel_uses_the_same_cache():
-    assert isinstance(host_gemm.run_program._cache, code_cache.CodeCache)
+    assert isinstance(host_gemm.run_program._cache.store, code_cache.CodeCache)
 
 
+def test_the_digest_covers_every_folder_that_the_engines_may_import():
+    project = tomli.loads((Path(__file__).parents[1] / "pyproject.toml").read_text())
+    layers = project["tool"]["importlinter"]["contracts"][0]["layers"]
+    assert list(code_cache.SOURCE_FOLDERS) == layers[layers.index("engines") :]
+
+
+def private_parts_of_numba(source):
+    """Return the names in this source that are not part of the documented interface of Numba or llvmlite."""
+    public = re.compile(
+        r"numba(\.(__version__|boolean|cfunc|config(\.[A-Z_]+)?|njit|typeof|u?int64|void))?"
+        r"|numba\.(extending|experimental)\.[a-z]\w*|llvmlite(\.__version__|\.ir)?"
+    )
+    # These belong to objects that Numba hands out, so no import shows them.
+    private_members = {"_cache", "_nrt", "class_type", "get_value_type", "jit_methods", "make_array", "nrt"}
+    names = set()
+    for node in ast.walk(ast.parse(source)):
+        if isinstance(node, ast.Import):
+            names |= {alias.name for alias in node.names}
+        elif isinstance(node, ast.ImportFrom):
+            names |= {f"{node.module}.{alias.name}" for alias in node.names}
+        elif isinstance(node, ast.Attribute):
+            names |= {ast.unparse(node), node.attr}
+        elif isinstance(node, ast.keyword):
+            names.add(node.arg or "")
+        elif isinstance(node, ast.Constant) and node.value in private_members:
+            names.add(node.value)
+    from_numba = {name for name in names if name.partition(".")[0] in ("numba", "llvmlite")}
+    members = names & private_members if from_numba else set()
+    return {name for name in from_numba if not public.fullmatch(name)} | members
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "import numba.core.cgutils",
+        "from numba import core",
+        "from numba.cpython.unsafe.numbers import trailing_zeros",
+        "import numba; numba.core.types",
+        "import numba; numba.njit(_nrt=False)",
+        "import numba; numba.njit(abs)._cache",
+    ],
+)
+def test_a_private_part_of_numba_is_recognised(source):
+    assert private_parts_of_numba(source)
+
+
+def test_only_one_module_uses_the_private_parts_of_numba():
+    sources = {path: path.read_text(encoding="utf-8") for path in Path(l2sim.__file__).parent.rglob("*.py")}
+    users = [path.name for path, text in sources.items() if "numba" in text and private_parts_of_numba(text)]
+    assert users == ["numba_internals.py"]
+
+
+@pytest.mark.slow
 def test_the_command_compiles_once_and_writes_only_to_the_users_cache_folder(tmp_path):
     package = shutil.copytree(
         Path(l2sim.__file__).parent, tmp_path / "l2sim", ignore=shutil.ignore_patterns("__pycache__")
@@ -185,3 +241,8 @@ def test_the_command_compiles_once_and_writes_only_to_the_users_cache_folder(tmp
         unrelated.write("# edited\n")
     second = simulate()
     assert (second.stderr, json.loads(second.stdout)) == ("", json.loads(first.stdout))
+
+    # The event engine takes constants from this file, which lies in another folder.
+    with (package / "hardware" / "soc.py").open("a") as related:
+        related.write("# edited\n")
+    assert simulate().stderr.count("Compiling") == 1

@@ -5,8 +5,6 @@ from support import ROUND_CHIP
 
 import l2sim
 from l2sim import Gemm, Read
-from l2sim.running import Model
-from l2sim.workloads.streams import StreamCase, Streams
 
 LINE, MIB = 512, 2**20
 # Memory moves a line in 8 cycles, and a core in 4, so memory sets the pace.
@@ -15,8 +13,7 @@ GEMM = Gemm(m=256, n=512, k=1024)
 
 
 def read(lines, start, chip=CHIP, engine="event", bypass=False):
-    streams = Streams.of([[Read(0, lines * LINE, bypass=bypass)]])
-    return Model(engine, start=start).run(StreamCase(streams, chip))
+    return l2sim.replay([[Read(0, lines * LINE, bypass=bypass)]], chip, engine=engine, start=start)
 
 
 @pytest.mark.parametrize("engine", ["event", "simpy"])
@@ -58,12 +55,12 @@ def test_each_link_of_a_chain_meets_the_dirty_lines_that_are_left():
 
 
 def test_the_dirty_lines_must_have_addresses():
-    streams = Streams.of([[Read(2**32 * LINE - MIB // 2, LINE)]])
+    streams = [[Read(2**32 * LINE - MIB // 2, LINE)]]
     with pytest.raises(l2sim.InputError, match="start is dirty"):
-        Model(start="dirty").run(StreamCase(streams, CHIP))
+        l2sim.replay(streams, CHIP, start="dirty")
 
 
-def test_the_flag(cli):
+def test_the_command_takes_a_dirty_start(cli):
     cold, dirty = (
         cli.json(f"simulate -m 128 -n 8192 -k 8192 --start {start}") for start in ("cold", "dirty")
     )

@@ -18,13 +18,13 @@ from l2sim.workloads.gemm import GemmCase
 from l2sim.workloads.streams import StreamCase, Streams
 
 ENGINES = pytest.mark.parametrize("engine", ["event", "simpy"])
-# On ROUND_CHIP, with pto's tile, in cycles:
+# These are the cycles of each step on ROUND_CHIP, with pto's tile.
 LOAD_A, LOAD_B, STAGE, MULTIPLY, STORE = 512, 1024, 64 + 256, 512, 1024
 
 
 @st.composite
 def engine_cases(draw):
-    """Small cases, with the timing settings and kernel passes that only the event engines follow exactly."""
+    """Draw a small case, with the timing settings and passes that only the event engines follow exactly."""
     case = draw(small_cases(general=draw(st.booleans())))
     case["soc"] = case["soc"].replace(
         jitter=draw(st.sampled_from([0, 0.05, 0.9])),
@@ -71,8 +71,8 @@ def test_a_queue_runs_each_piece_of_a_cut_tile_once(schedule, changes, engine):
         l2sim.simulate(gemm, soc, order, kernel=l2sim.load_kernel(**changes), engine=engine).operands
         for order in (schedule, "row-major")
     )
-    assert [(own.read_bytes, own.written_bytes) for own in queued.values()] == [
-        (own.read_bytes, own.written_bytes) for own in dealt.values()
+    assert [(traffic.read_bytes, traffic.written_bytes) for traffic in queued.values()] == [
+        (traffic.read_bytes, traffic.written_bytes) for traffic in dealt.values()
     ]
 
 

@@ -11,7 +11,7 @@ from l2sim import InputError, Read, Write
 from l2sim.engines.memory.policies import hash_below
 
 LINE = 512
-# Four lines whose home is each of two partitions.
+# NEAR has four lines whose home is partition 0, and FAR has four whose home is partition 1.
 NEAR, FAR = ([n * LINE for n in range(64) if hash_below(~n, 2) == home][:4] for home in (0, 1))
 TWO = {"cores": 2, "l2_partitions": 2}
 COPIES = TWO | {"l2_placement": "copy"}
@@ -25,7 +25,7 @@ def run(request):
 
 
 def evicted(run, letters, **changes):
-    """Those of these lines that one set no longer holds, after reading them in this order."""
+    """Read the lines with these letters through one set, and return those that it no longer holds."""
 
     def hits(letters):
         reads = [Read(ord(letter) * LINE, LINE) for letter in letters]
@@ -130,7 +130,7 @@ def test_copies_take_room(run):
     """Four lines fit in 2 x 2 ways, but not with copies: two near and two far ones then share two ways."""
     scan = [Read(at, LINE) for at in (*NEAR[:2], *FAR[:2])] * 2
     data = run(scan, **COPIES, l2_sets=2, l2_ways=2).operands["data"]
-    assert (data.read_hits, data.read_misses) == (2, 6)  # the far ones are still at their home
+    assert (data.read_hits, data.read_misses) == (2, 6)  # The far lines are still at their home.
 
 
 def test_a_write_leaves_no_stale_copy(run):

@@ -32,7 +32,7 @@ def test_no_choice_of_victims_misses_less(lines, sets, ways):
     chip = ROUND_CHIP.replace(l2_sets=sets, l2_ways=ways, l2_replacement="belady")
     result = l2sim.replay([[Read(512 * line, 512) for line in lines]], chip)
     by_set = ([line for line in lines if line % sets == index] for index in range(sets))
-    assert result.operands["data"].read_misses == sum(fewest_misses(own, ways) for own in by_set)
+    assert result.operands["data"].read_misses == sum(fewest_misses(trace, ways) for trace in by_set)
 
 
 @settings(settings.get_profile("brief"))

@@ -47,9 +47,13 @@ def with_policy(policy, **options):
 
 @pytest.mark.parametrize("engine", ["event", "simpy"])
 def test_lru_written_by_a_user_is_lru(engine):
-    own, built_in = with_policy(Oldest, engine=engine), with_policy("lru")
-    assert (own.engine, own.time_us, own.operands) == (engine, built_in.time_us, built_in.operands)
-    assert own.operands != with_policy("fifo").operands
+    by_user, built_in = with_policy(Oldest, engine=engine), with_policy("lru")
+    assert (by_user.engine, by_user.time_us, by_user.operands) == (
+        engine,
+        built_in.time_us,
+        built_in.operands,
+    )
+    assert by_user.operands != with_policy("fifo").operands
 
 
 def test_what_numba_cannot_compile_runs_as_it_is_and_says_so():

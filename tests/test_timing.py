@@ -19,7 +19,7 @@ WINDOWED = CHIP.replace(l2_latency_cycles=200, requests_in_flight=50)
 
 
 def hit_cycles(soc, *streams, engine="event"):
-    return Model(engine, start="warm").run(StreamCase(Streams.of(streams), soc)).cycles
+    return l2sim.replay(streams, soc, engine=engine, start="warm").cycles
 
 
 def test_a_load_takes_the_latency_and_its_bytes_or_else_its_requests_in_turn():

@@ -1,1 +1,7 @@
-"""Replay of a Program on a Soc: the compiled event engine and its SimPy specification."""
+"""The engines, which work out how long a kernel takes on a chip and what it moves through L2.
+
+`machine.py` is the way in to the two event engines, which follow a Program transfer by transfer.
+`reference.py` states their model as SimPy processes, and is the place to start reading. `event.py` is the
+same model compiled, and agrees with it to the tick. Both pass each transfer to `memory/`. The third engine,
+`analytic/`, times a GEMM in closed form. All three take the cost of a step from `costs.py`.
+"""

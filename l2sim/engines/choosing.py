@@ -1,4 +1,4 @@
-"""Which Machine runs a chip."""
+"""Chooses the class of Machine that can run a chip's replacement policy."""
 
 from l2sim.engines.machine import Machine
 from l2sim.hardware import Soc
@@ -8,6 +8,7 @@ from l2sim.hardware.replacement import BELADY
 def machine_for(soc: Soc) -> type[Machine]:
     if soc.l2_replacement != BELADY:
         return Machine
-    from l2sim.engines.optimum import OptimalMachine  # it loads Numba, which SimPy does without
+    # This import loads Numba, which the SimPy engine must be able to do without.
+    from l2sim.engines.optimum import OptimalMachine
 
     return OptimalMachine

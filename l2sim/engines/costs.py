@@ -1,4 +1,7 @@
-"""What each step of a Program costs on a Soc when nothing else is in its way. All engines use these."""
+"""What each step of a Program costs on a chip when nothing else is in its way.
+
+All three engines use these costs, and docs/model.md explains each formula. Times are in ticks.
+"""
 
 from typing import Any, NamedTuple
 
@@ -10,7 +13,8 @@ from l2sim.hardware.soc import MAX_CORES, Soc
 from l2sim.program.program import COMPUTE, READ, TRANSFER, Phase, Table
 
 TICKS_PER_CYCLE = 64
-MAX_TICKS = (2**63 - 1) >> MAX_CORES.bit_length()  # an event holds its tick, core and pipe in 64 bits
+# An event must hold its tick, its core and its kind in 64 bits.
+MAX_TICKS = (2**63 - 1) >> MAX_CORES.bit_length()
 
 
 def _extended(dtype: np.dtype[Any], kind: str, *more: str) -> np.dtype[Any]:
@@ -21,25 +25,32 @@ def _extended(dtype: np.dtype[Any], kind: str, *more: str) -> np.dtype[Any]:
 _COSTED_TRANSFER = _extended(
     TRANSFER,
     "f8",
-    # Three things decide a transfer's time. Each has a value for a transfer whose lines all hit, and grows
-    # by so much for each line that is fetched. Its bytes must pass the core's port:
+    # Three limits decide a transfer's time. Each has a value for a transfer whose lines all hit, and grows by
+    # so much for each line that is fetched. First, its bytes must pass the core's port.
     *("port_ticks", "port_ticks_per_miss"),
-    # its requests must pass, so many at a time:
+    # Second, only so many of its requests can be in flight at a time.
     *("window_ticks", "window_ticks_per_miss"),
-    # and its last request must come back.
+    # Third, its last request must come back.
     *("latency_ticks", "latency_ticks_per_miss"),
-    "queueing",  # of each other panel that the wave fetches, the share that it waits for at its channels
-    "overlaps",  # 1 if its pipe may start the next transfer before this one has ended
+    # At its channels of memory, it waits for this share of each other panel that the wave fetches.
+    "queueing",
+    "overlaps",  # This is 1 if its pipe may start the next transfer before this one has ended.
 )
 _COSTED_COMPUTE = _extended(COMPUTE, "i8", "mte1_ticks", "cube_ticks", "bubble_ticks")
 
 
 class Costs(NamedTuple):
-    """A phase's tables with their costs as further columns. Those of a compute are for one step."""
+    """A phase's tables, with their costs as further columns.
+
+    Attributes:
+        transfers: The loads and stores.
+        computes: The computes. Their costs are for one K step.
+        store_overlap: The share of a store during which the next tile may already multiply.
+    """
 
     transfers: Table
     computes: Table
-    store_overlap: float  # the share of a store during which the next tile may already multiply
+    store_overlap: float
 
 
 def memory_ticks_per_line(soc: Soc) -> float:
@@ -51,7 +62,7 @@ def l2_ticks_per_line(soc: Soc) -> float:
 
 
 def link_ticks_per_line(soc: Soc) -> float:
-    """Between partitions."""
+    """Return how long a line occupies the link between partitions, or 0 if the link has no limit."""
     return _ticks_per_line(soc, soc.partition_bandwidth_bytes_per_s)
 
 
@@ -60,7 +71,7 @@ def _ticks_per_line(soc: Soc, bytes_per_s: float | None) -> float:
 
 
 def far_share(soc: Soc) -> float:
-    """Of the lines, those whose home is not a given core's partition."""
+    """Return the share of all lines whose home is not in a given core's partition."""
     return 1 - 1 / soc.l2_partitions
 
 
@@ -69,7 +80,7 @@ def us_per_tick(soc: Soc) -> float:
 
 
 def costs_of(phase: Phase, soc: Soc, cores: int) -> Costs:
-    """`cores` are those with work in this phase."""
+    """Return the costs of a phase in which `cores` cores have work."""
     store_overlap = float(soc.unit_flag_overlap) if phase.pipeline.unit_flag else 0.0
     return Costs(_costed_transfers(phase, soc, cores), _costed_computes(phase, soc), store_overlap)
 
@@ -87,26 +98,26 @@ def _costed_transfers(phase: Phase, soc: Soc, cores: int) -> Table:
     rows, reads = transfers["rows"], transfers["kind"] == READ
     size_bytes, columns = rows * transfers["row_bytes"], count_columns(transfers, soc)
 
-    row_by_row = is_strided(transfers) * (transfers["pitch_elements"] > soc.max_pitch_elements) * rows
-    loading = np.maximum(
+    rows_copied_singly = is_strided(transfers) * (transfers["pitch_elements"] > soc.max_pitch_elements) * rows
+    load_cycles = np.maximum(
         _streaming_cycles(size_bytes, columns, soc, cores),
-        row_by_row * soc.row_copy_cycles - soc.l2_latency_cycles,
+        rows_copied_singly * soc.row_copy_cycles - soc.l2_latency_cycles,
     )
     partial_bursts = 0 if phase.stores_to_vectors else count_partial_blocks(transfers)
     merged_bytes = partial_bursts * soc.partial_write_cost * soc.burst_bytes
-    storing = (size_bytes * phase.store_widening + merged_bytes) / soc.store_bytes_per_cycle
+    store_cycles = (size_bytes * phase.store_widening + merged_bytes) / soc.store_bytes_per_cycle
 
     # Little's law: each request holds one of a core's places for as long as its latency.
     turns = count_requests(transfers, soc) / (soc.requests_in_flight or np.inf)
     miss_turns = turns / np.where(transfers["fractal"], soc.plain_copy_gain, 1.0)
-    latency_per_line = soc.memory_latency_ns * 1e-9 * soc.clock_hz / mean_lines(transfers, soc)
+    latency_cycles_per_line = soc.memory_latency_ns * 1e-9 * soc.clock_hz / mean_lines(transfers, soc)
     cycles = {
-        "port_ticks": np.where(reads, loading, storing),
+        "port_ticks": np.where(reads, load_cycles, store_cycles),
         "port_ticks_per_miss": soc.miss_cycles,
         "window_ticks": turns * soc.l2_latency_cycles,
-        "window_ticks_per_miss": miss_turns * latency_per_line,
+        "window_ticks_per_miss": miss_turns * latency_cycles_per_line,
         "latency_ticks": np.where(reads, soc.l2_latency_cycles, soc.store_latency_cycles),
-        "latency_ticks_per_miss": latency_per_line,
+        "latency_ticks_per_miss": latency_cycles_per_line,
     }
     for column, values in cycles.items():
         transfers[column] = values * TICKS_PER_CYCLE
@@ -116,7 +127,10 @@ def _costed_transfers(phase: Phase, soc: Soc, cores: int) -> Table:
 
 
 def _streaming_cycles(size_bytes: Table, columns: Floats, soc: Soc, cores: int) -> Floats:
-    """A load's bytes pass the core's port, beside other cores' loads, and the slices that hold them."""
+    """Return how long each load's bytes take, at the core's port or at the slices of L2 that hold them.
+
+    The slower of the two counts. The loads of the other cores add to the time at the port.
+    """
     l2_cycles = size_bytes / soc.line_size_bytes * l2_ticks_per_line(soc) / TICKS_PER_CYCLE
     through_port = size_bytes / soc.load_bytes_per_cycle + soc.l2_contention * (cores - 1) * l2_cycles
     cycles: Floats = np.maximum(through_port, size_bytes / (columns * (soc.slice_bytes_per_cycle or np.inf)))
@@ -127,19 +141,18 @@ def _costed_computes(phase: Phase, soc: Soc) -> Table:
     computes = _widened(phase.computes, _COSTED_COMPUTE)
     bubble_cycles: Any = phase.sync_cycles + computes["idle_cycles"].astype(float)
     works, steps = computes["steps"] > 0, np.maximum(computes["steps"], 1)
-    staging = computes["a_bytes"] / soc.l0a_bytes_per_cycle + computes["b_bytes"] / soc.l0b_bytes_per_cycle
-    mte1_cycles = staging / steps + soc.mte1_overhead_cycles
+    staging_cycles = (
+        computes["a_bytes"] / soc.l0a_bytes_per_cycle + computes["b_bytes"] / soc.l0b_bytes_per_cycle
+    )
+    mte1_cycles = staging_cycles / steps + soc.mte1_overhead_cycles
     cube_cycles = computes["macs"] / phase.macs_per_cycle / steps + soc.cube_overhead_cycles
     if soc.times_vectors and computes["vector_bytes"].any():
-        # Their time takes the cube's column, as no step uses both.
+        # The vector cores' time goes in the cube's column, because no step uses both.
         on_vector, rate = computes["vector_bytes"] > 0, soc.vector_pass_bytes_per_cycle or 1
         vector_cycles = computes["vector_bytes"] / (rate * soc.vectors_per_core) + soc.vector_step_cycles
         cube_cycles = np.where(on_vector, vector_cycles + computes["idle_cycles"], cube_cycles * works)
-        mte1_cycles, works, bubble_cycles = (
-            mte1_cycles * ~on_vector,
-            works | on_vector,
-            bubble_cycles * ~on_vector,
-        )
+        mte1_cycles, bubble_cycles = mte1_cycles * ~on_vector, bubble_cycles * ~on_vector
+        works = works | on_vector
     # No step is instant, so that serving a request never makes another one in the same tick.
     computes["mte1_ticks"] = np.maximum(1, np.rint(mte1_cycles * works * TICKS_PER_CYCLE))
     computes["cube_ticks"] = np.maximum(1, np.rint(cube_cycles * works * TICKS_PER_CYCLE))
@@ -149,6 +162,7 @@ def _costed_computes(phase: Phase, soc: Soc) -> Table:
 
 
 def _widened(table: Table, dtype: np.dtype[Any]) -> Table:
+    """Return a copy of the table with the further columns of `dtype`, which are zero."""
     wider = np.zeros(len(table), dtype)
     wider[list(table.dtype.names or ())] = table
     return wider

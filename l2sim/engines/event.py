@@ -1,8 +1,11 @@
 """The compiled event engine. reference.py states the same model plainly, and the two agree exactly.
 
-Only loads and stores touch shared state, so only they are events. After each one, the core's MTE1
-and cube run ahead by recurrence as far as the data that has been requested allows. A Flow's
-operations are all events; flows.py says which is due.
+Only loads and stores touch what the cores share, so only they are events. Each core has one next event, and
+the engine always serves the earliest. It then works out that core's steps on MTE1 and the cube by recurrence,
+as far ahead as the data that have been requested allow.
+
+Work other than the GEMM pipeline is a Flow. All of a Flow's operations are events, and flows.py says which
+one is due.
 """
 
 from typing import NamedTuple
@@ -15,9 +18,9 @@ from l2sim.engines.flows import (
     NO_PIPE,
     UNTAKEN,
     FlowRun,
+    advance_pipe,
     choose_operation,
     ended_tick,
-    move_on,
     new_flow_run,
     occupy,
     take_from_queue,
@@ -42,13 +45,18 @@ from l2sim.program.program import (
     Table,
 )
 
-# An event is one integer, so that the smallest is the earliest, with ties in (core, pipe) order.
+# An event is one integer: `tick << _TICK_SHIFT | core << 1 | kind`. So the least is the earliest, and ties go
+# in order of core, loads first. A Flow's operations have the kind _STORE.
 _LOAD, _STORE = range(2)
 _TICK_SHIFT = MAX_CORES.bit_length()
 _IDLE = 2**63 - 1
 
+# A cursor walks through the `count` loads or computes of an item, which start at row `first` of their table.
+# The first `lead` keep their places, and the others start `rotation` further on and wrap round. The cursor
+# has passed `position` of them, and `step` is the row that comes next.
 _CURSOR = integer_columns("item", "first", "lead", "count", "rotation", "position", "step")
-# A ring of slots. A slot's tick says when it is full or, once it has been freed, when it is empty.
+# A buffer is a ring of slots, which are filled at `tail` and freed at `head`. A slot's tick says when it is
+# full or, once it has been freed, when it is empty.
 _RING = np.dtype(
     [("slots", "i8"), ("full", "i8"), ("head", "u8"), ("tail", "u8"), ("ticks", "i8", (MAX_BUFFERS,))]
 )
@@ -60,10 +68,10 @@ _CORE = np.dtype(
         ("a", _RING),
         ("b", _RING),
         ("accumulator", _RING),
-        ("store_begun", "i8", (2,)),  # by accumulator slot
+        ("store_begun", "i8", (2,)),  # This says when the last store from each accumulator began.
         *((f"{pipe}_free", "i8") for pipe in ("mte2", "mte1", "cube", "fixpipe")),
-        ("loaded", "i8"),  # when its latest load ends, which may be after MTE2 is free
-        ("older_l0_free", "i8"),  # when the cube finished the step before its last
+        ("loaded", "i8"),  # The latest load ends at this tick, which may be after MTE2 is free.
+        ("older_l0_free", "i8"),  # The cube finished the step before its last at this tick.
         ("mte1_ticks", "i8"),
         ("cube_ticks", "i8"),
     ]
@@ -71,6 +79,16 @@ _CORE = np.dtype(
 
 
 class _PhaseRun(NamedTuple):
+    """A phase's tables with their costs, and all that changes while it runs.
+
+    Attributes:
+        cores: The state of each core's GEMM pipeline.
+        events: A tournament tree. Its second half has a leaf for each core's next event, and every other node
+            is the lesser of its two children. So entry 1 is the earliest event.
+        first_load_end: For each item, when its first load ends. It is 0 until that load has begun.
+        next_queued: Its one element is the next item that a core will take from the queue.
+    """
+
     pipeline: Pipeline
     transfers: Table
     computes: Table
@@ -79,8 +97,8 @@ class _PhaseRun(NamedTuple):
     items: Table
     bases: Ints
     cores: Table
-    events: Ints  # a tournament tree: entry 1 is the least, and the second half has a leaf for each core
-    first_load_end: Ints  # by item; 0 until that load has begun
+    events: Ints
+    first_load_end: Ints
     next_queued: Ints
     log: Log
     flow: FlowRun
@@ -89,6 +107,7 @@ class _PhaseRun(NamedTuple):
 def run_phase(
     phase: Phase, costs: Costs, memory: CompiledMemory, start_tick: int, log: Log, on_slice: OnSlice
 ) -> CoreTicks:
+    """Run a phase from `start_tick` to its end, in slices whose lengths `on_slice` chooses."""
     run = _new_run(phase, costs, start_tick, log)
     served = 0
     while True:
@@ -117,23 +136,35 @@ def _new_run(phase: Phase, costs: Costs, start_tick: int, log: Log) -> _PhaseRun
     events[leaves + working] = start_tick << _TICK_SHIFT | working << 1 | _LOAD
     for node in range(leaves - 1, 0, -1):
         events[node] = min(events[2 * node], events[2 * node + 1])
-    # A queued phase writes each item's successor as it learns it.
+    # Under a queue, an item's successor is written once it is known, so the table must be a copy.
     items = phase.items.copy() if pipeline.queued else phase.items
     flow = new_flow_run(phase, start_tick)
     if not phase.is_pipelined:
-        # The first operation that waits for nothing.
-        for core in working.tolist():
-            free = (flow.pipes[core][f"{which}_count"] <= 0 for which in ("first", "second"))
-            flow.due[core] = np.argmax(np.all([*free, flow.pipes[core]["item"] != NO_ITEM], axis=0))
+        # Each core begins on its first pipe that has work and waits for nothing.
+        pipes = flow.pipes[working]
+        ready = (pipes["item"] != NO_ITEM) & (pipes["first_count"] <= 0) & (pipes["second_count"] <= 0)
+        flow.due[working] = ready.argmax(axis=1)
         if pipeline.queued:
             items["successor"] = UNTAKEN
-    progress = np.zeros(len(items), np.int64), np.array([len(working)])
-    return _PhaseRun(pipeline, *costs, phase.shapes, items, phase.bases, cores, events, *progress, log, flow)
+    first_load_end, next_queued = np.zeros(len(items), np.int64), np.array([len(working)])
+    return _PhaseRun(
+        pipeline,
+        *costs,
+        phase.shapes,
+        items,
+        phase.bases,
+        cores,
+        events,
+        first_load_end,
+        next_queued,
+        log,
+        flow,
+    )
 
 
 @compiled
 def _advance(run: _PhaseRun, memory: CompiledMemory, most: int) -> int:
-    """Serve up to `most` transfers. Returns how many were served."""
+    """Serve up to `most` transfers in order of time, and return how many were served."""
     served = 0
     while served < most and run.events[1] != _IDLE:
         event = run.events[1]
@@ -166,10 +197,10 @@ def _advance(run: _PhaseRun, memory: CompiledMemory, most: int) -> int:
 
 @inlined
 def _due_transfer(run: _PhaseRun, core: Record, index: int, pipe: int, stores: bool) -> tuple[int, int]:
-    """Its item, and its row of the transfers."""
+    """Return the item and the row of `run.transfers` for the transfer that the core is about to make."""
     if pipe != NO_PIPE:
-        own = run.flow.pipes[unsigned(index), unsigned(pipe)]
-        return own.item, own.row
+        pipe_state = run.flow.pipes[unsigned(index), unsigned(pipe)]
+        return pipe_state.item, pipe_state.row
     if core.load.count == 0:
         _begin_loads(run, core.load, core.load.item)
         _begin_computes(run, core.compute, core.compute.item)
@@ -180,38 +211,41 @@ def _due_transfer(run: _PhaseRun, core: Record, index: int, pipe: int, stores: b
 
 @inlined
 def _work(run: _PhaseRun, core: Record, index: int, pipe: int, now: int) -> int:
-    """Start a Flow's step of work, and return its end. MTE1 keeps pace, or sets it."""
-    own = run.flow.pipes[unsigned(index), unsigned(pipe)]
-    compute = run.computes[unsigned(own.row)]
+    """Start a Flow's step of work, and return when it ends. The slower of MTE1 and the cube sets its time."""
+    pipe_state = run.flow.pipes[unsigned(index), unsigned(pipe)]
+    compute = run.computes[unsigned(pipe_state.row)]
     end: int = now + max(compute.mte1_ticks, compute.cube_ticks) + compute.bubble_ticks
     if pipe == CUBE:
         core.mte1_ticks += compute.mte1_ticks
         core.cube_ticks += compute.cube_ticks
     if len(run.log.steps):
-        _log_step(run.log, index, own.item, own.row, compute, end, end)
+        _log_step(run.log, index, pipe_state.item, pipe_state.row, compute, end, end)
     return end
 
 
 @inlined
 def _after_operation(run: _PhaseRun, index: int, pipe: int, start: int, free_tick: int, end: int) -> None:
-    own = run.flow.pipes[unsigned(index), unsigned(pipe)]
-    occupy(own, start, free_tick, end)
-    move_on(run.flow, run.items, run.next_queued, own, pipe)
+    pipe_state = run.flow.pipes[unsigned(index), unsigned(pipe)]
+    occupy(pipe_state, start, free_tick, end)
+    advance_pipe(run.flow, run.items, run.next_queued, pipe_state, pipe)
 
 
 @inlined
 def _next_event(run: _PhaseRun, core: Record, index: int, now: int) -> int:
-    """Its tick and its kind. In a tie, the pipeline comes before the Flow."""
+    """Return the core's next event as `tick << 1 | kind`. In a tie, the pipeline comes before the Flow."""
     load, store = _next_load(run, core), _next_store(run, core)
     if not len(run.flow.operations):
         return min(load, store)
-    used = run.flow.pipes[index, FIXPIPE].started + 1 - run.pipeline.staging_slots
-    pipelined = min(load, max(store, ended_tick(run.flow, index, VECTOR, used, now) << 1 | _STORE))
+    # A store needs a free staging slot, so the vector cores must have used up so many earlier tiles.
+    used_tiles = run.flow.pipes[index, FIXPIPE].started + 1 - run.pipeline.staging_slots
+    store = max(store, ended_tick(run.flow, index, VECTOR, used_tiles, now) << 1 | _STORE)
+    pipelined = min(load, store)
     return min(pipelined, choose_operation(run.flow, index, now, pipelined >> 1) << 1 | _STORE)
 
 
 @inlined
 def _after_load(run: _PhaseRun, core: Record, transfer: Record, free_tick: int, end: int) -> None:
+    """Fill any L1 slot that the load completes, and move on to the core's next load."""
     core.mte2_free, core.loaded = free_tick, end
     if transfer.closes & A_SLOT:
         _fill(core.a, end)
@@ -220,7 +254,7 @@ def _after_load(run: _PhaseRun, core: Record, transfer: Record, free_tick: int, 
     cursor = core.load
     if cursor.position == 0:
         run.first_load_end[cursor.item] = end
-    if _step(cursor):
+    if _advance_cursor(cursor):
         item = run.items[cursor.item]
         if run.pipeline.queued:
             take_from_queue(item, run.next_queued, len(run.items))
@@ -229,10 +263,12 @@ def _after_load(run: _PhaseRun, core: Record, transfer: Record, free_tick: int, 
 
 @inlined
 def _after_store(run: _PhaseRun, core: Record, index: int, start: int, end: int) -> None:
+    """Free the accumulator, early if the store overlaps the next tile, and move on to the next store."""
     core.fixpipe_free = end
     occupy(run.flow.pipes[index, FIXPIPE], start, end, end)
     core.store_begun[core.accumulator.head] = start
-    _free(core.accumulator, end - min(int(run.store_overlap * (end - start)), end - start - 1))
+    hidden_ticks = min(int(run.store_overlap * (end - start)), end - start - 1)
+    _free(core.accumulator, end - hidden_ticks)
     core.store_item = run.items[core.store_item].successor
 
 
@@ -265,7 +301,7 @@ def _compute(run: _PhaseRun, core: Record, index: int) -> None:
     core.cube_ticks += compute.steps * compute.cube_ticks
 
     frees = compute.frees
-    if _step(cursor):
+    if _advance_cursor(cursor):
         item = run.items[cursor.item]
         frees |= item.frees
         _fill(accumulator, cube - step_ticks if run.pipeline.unit_flag else cube)
@@ -301,6 +337,7 @@ def _log_step(
 
 @inlined
 def _next_load(run: _PhaseRun, core: Record) -> int:
+    """Return the core's next load as `tick << 1 | kind`. The tick is MAX_TICKS if none can start yet."""
     if core.load.item == NO_ITEM:
         return MAX_TICKS << 1
     opens = run.transfers[unsigned(core.load.step)].opens
@@ -314,6 +351,7 @@ def _next_load(run: _PhaseRun, core: Record) -> int:
 
 @inlined
 def _next_store(run: _PhaseRun, core: Record) -> int:
+    """Return the core's next store as `tick << 1 | kind`. The tick is MAX_TICKS if none can start yet."""
     if core.accumulator.full == 0:
         return MAX_TICKS << 1
     tick: int = max(core.fixpipe_free, core.accumulator.ticks[core.accumulator.head])
@@ -324,9 +362,10 @@ def _next_store(run: _PhaseRun, core: Record) -> int:
 
 
 @inlined
-def _schedule(events: Ints, core: int, tick_and_pipe: int) -> None:
-    tick = tick_and_pipe >> 1
-    least = _IDLE if tick >= MAX_TICKS else tick << _TICK_SHIFT | core << 1 | tick_and_pipe & 1
+def _schedule(events: Ints, core: int, tick_and_kind: int) -> None:
+    """Put the core's next event in its leaf of the tournament tree, and update the nodes above it."""
+    tick = tick_and_kind >> 1
+    least = _IDLE if tick >= MAX_TICKS else tick << _TICK_SHIFT | core << 1 | tick_and_kind & 1
     node = unsigned(len(events) // 2 + core)
     while node > 1:
         events[node] = least
@@ -355,12 +394,12 @@ def _begin_computes(run: _PhaseRun, cursor: Record, item: int) -> None:
 def _begin(cursor: Record, first: int, lead: int, count: int, rotation: int) -> None:
     cursor.first, cursor.lead, cursor.count, cursor.rotation = first, lead, count, rotation
     cursor.position = -1
-    _step(cursor)
+    _advance_cursor(cursor)
 
 
 @inlined
-def _step(cursor: Record) -> bool:
-    """Move to the item's next step. Returns whether there is none."""
+def _advance_cursor(cursor: Record) -> bool:
+    """Move the cursor to the item's next step. Return True if the item has no more."""
     cursor.position += 1
     offset = cursor.position + (cursor.rotation if cursor.position >= cursor.lead else 0)
     cursor.step = cursor.first + (offset if offset < cursor.count else offset - cursor.count + cursor.lead)
@@ -369,25 +408,25 @@ def _step(cursor: Record) -> bool:
 
 @inlined
 def _empty_tick(ring: Record) -> int:
-    """When the next slot to fill is empty; MAX_TICKS if that is not known yet."""
+    """Return when the next slot to fill is empty, or MAX_TICKS if that is not known yet."""
     return ring.ticks[ring.tail] if ring.full < ring.slots else MAX_TICKS
 
 
 @inlined
 def _fill(ring: Record, tick: int) -> None:
     ring.ticks[ring.tail] = tick
-    ring.tail = _following(ring, ring.tail)
+    ring.tail = _next_slot(ring, ring.tail)
     ring.full += 1
 
 
 @inlined
 def _free(ring: Record, tick: int) -> None:
     ring.ticks[ring.head] = tick
-    ring.head = _following(ring, ring.head)
+    ring.head = _next_slot(ring, ring.head)
     ring.full -= 1
 
 
 @inlined
-def _following(ring: Record, slot: int) -> int:
+def _next_slot(ring: Record, slot: int) -> int:
     after = signed(slot) + 1
     return after if after < ring.slots else 0

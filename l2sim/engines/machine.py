@@ -1,4 +1,4 @@
-"""A chip in use: launches run one after another, and L2 keeps its contents between them."""
+"""A chip in use: an event engine runs launches on it one after another, and L2 keeps its contents."""
 
 from collections.abc import Callable, Sequence
 from importlib import import_module
@@ -25,13 +25,17 @@ from l2sim.program.sharing import why_general_is_needed
 
 MAX_TRANSFERS = 2**32
 MAX_LINE_ACCESSES = 2**40
-_LINES_PER_SLICE = 2**24  # a fraction of a second at worst, so that progress and Ctrl-C stay prompt
-# Each has `new_memory` and `run_phase`. Only the one in use is imported, as loading Numba takes a second.
+# An engine returns to Python after each slice of transfers. A slice takes a fraction of a second at worst, so
+# that progress and Ctrl-C stay prompt.
+_LINES_PER_SLICE = 2**24
+_MAX_SLICE_TRANSFERS = 2**20
+# Each of these modules defines `new_memory` and `run_phase`. Only the one in use is imported, because loading
+# Numba takes a second.
 _ENGINES = {"event": "l2sim.engines.event", "simpy": "l2sim.engines.reference"}
 
 
 def why_simpy_is_needed(soc: Soc, ways: int) -> str:
-    """Empty if the event engine can run the chip's policy."""
+    """Return why the compiled engine cannot run the chip's replacement policy, or "" if it can."""
     if not isinstance(soc.l2_replacement, OwnPolicy):
         return ""
     from l2sim.engines.memory.own_policy import why_not_compiled
@@ -40,9 +44,19 @@ def why_simpy_is_needed(soc: Soc, ways: int) -> str:
 
 
 class Machine:
-    """`ways` of each set are open to the kernel. `on_progress` hears of each slice of transfers served.
+    """Runs Programs on a chip, whose clock and L2 carry over from each launch to the next.
 
-    With a `script`, L2 answers from that; see memory/scripted.py.
+    Args:
+        soc: The chip.
+        programs: All that will be launched. They size the tables, and are checked against the limits.
+        engine: "event" or "simpy". SimPy takes over if a user's replacement policy cannot be compiled.
+        cache: "line" or "block".
+        ways: How many ways of each set the kernel may use.
+        on_progress: Is called after each slice of transfers, with the number that were served.
+        script: Outcomes that L2 gives in place of deciding for itself; see memory/scripted.py.
+
+    Raises:
+        InputError: The Programs are too large for an event engine.
     """
 
     def __init__(
@@ -70,7 +84,7 @@ class Machine:
                 f"the transfers span more than {MAX_SPANNED_LINES:,} lines in all; check the pitches"
             )
         typical_lines = max(1, int(lines / transfers))
-        self._slice = max(1, min(_LINES_PER_SLICE // typical_lines, 2**20))
+        self._slice_transfers = max(1, min(_LINES_PER_SLICE // typical_lines, _MAX_SLICE_TRANSFERS))
         operands = len(programs[0].operands)
         if why_general_is_needed(phases, soc):
             cache = GENERAL
@@ -86,6 +100,7 @@ class Machine:
         self._dirty = np.zeros(operands, np.int64)
 
     def launch(self, program: Program) -> Tally:
+        """Run the Program from the end of the last one, and return its counts."""
         memory, start, busy_before = self.memory, self.tick, self.memory.busy_ticks
         memory.counts[:] = memory.l2.written_back[:] = 0
         core_ticks, mte1_ticks, cube_ticks = np.zeros((3, self._soc.cores), np.int64)
@@ -112,13 +127,17 @@ class Machine:
         )
 
     def run_phase(self, phase: Phase, log: Log) -> CoreTicks:
-        """The event engine's slices fit the log, so an `on_progress` that empties it sees every transfer."""
+        """Run one phase, add its transfers and steps to `log`, and return the times of each core.
+
+        The compiled engine never serves more in one slice than the log has room for. So an `on_progress` that
+        empties the log sees every transfer.
+        """
 
         def next_slice(served: int) -> int:
             self._check_policy()
             if self._on_progress:
                 self._on_progress(served)
-            return min(self._slice, len(log.transfers) or self._slice)
+            return min(self._slice_transfers, len(log.transfers) or self._slice_transfers)
 
         costs = costs_of(phase, self._soc, int(np.count_nonzero(phase.first_items != NO_ITEM)))
         self._check_duration(phase, costs)
@@ -127,23 +146,23 @@ class Machine:
         return ticks
 
     def _check_duration(self, phase: Phase, costs: Costs) -> None:
-        """Refuse a run whose clock could overflow, by a bound that puts every step in series."""
+        """Raise InputError if the clock could overflow, judging by a bound that puts every step in series."""
         transfers, computes, _ = costs
         soc = self._soc
-        through_memory = 2 + soc.cores * transfers["queueing"].max()
-        per_line = np.sum(
+        memory_passes = 2 + soc.cores * transfers["queueing"].max()
+        ticks_per_line = np.sum(
             [transfers[f"{name}_ticks_per_miss"] for name in ("port", "window", "latency")], axis=0
         ).max()
-        per_line += (
-            through_memory * memory_ticks_per_line(soc) + l2_ticks_per_line(soc) + link_ticks_per_line(soc)
+        ticks_per_line += (
+            memory_passes * memory_ticks_per_line(soc) + l2_ticks_per_line(soc) + link_ticks_per_line(soc)
         )
-        per_compute = computes["steps"] * (
+        ticks_per_compute = computes["steps"] * (
             1.0 * computes["mte1_ticks"] + computes["cube_ticks"] + computes["bubble_ticks"]
         )
         ticks = 2 * (
             phase.total(hit_ticks(transfers))
-            + most_lines(phase, soc) * per_line
-            + per_compute.max(initial=0) * max(phase.transfer_count, len(computes))
+            + most_lines(phase, soc) * ticks_per_line
+            + ticks_per_compute.max(initial=0) * max(phase.transfer_count, len(computes))
         )
         if self.tick + ticks >= MAX_TICKS:
             raise InputError(
@@ -153,10 +172,12 @@ class Machine:
 
 
 def most_lines(phase: Phase, soc: Soc) -> float:
+    """Return about how many line accesses the phase makes, with each row rounded up to whole lines."""
     rows, row_bytes = phase.transfers["rows"], phase.transfers["row_bytes"]
     return phase.total(rows * np.ceil(row_bytes / soc.line_size_bytes))
 
 
 def _spanned_lines(phase: Phase, soc: Soc) -> float:
+    """Return the lines from each transfer's first byte to its last, gaps included, summed over the phase."""
     rows, row_bytes, pitch = (phase.transfers[name] for name in ("rows", "row_bytes", "pitch_bytes"))
     return phase.total(((rows - 1.0) * pitch + row_bytes) / soc.line_size_bytes + 2)

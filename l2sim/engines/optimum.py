@@ -1,7 +1,8 @@
-"""Belady's policy (IBM Systems Journal, 1966): a full set drops the line whose next use is farthest off.
+"""Belady's optimal replacement policy (IBM Systems Journal, 1966).
 
-That needs the future, which depends on what hits. So the order of accesses is taken from a run under LRU, the
-policy is worked out on that trace, and a second run times its outcomes.
+A full set drops the line whose next use is farthest off. That needs the future order of the accesses, which
+itself depends on what hits. So a first run under LRU records the order, the policy is worked out on that
+trace, and a second run times the outcomes as a script (memory/scripted.py).
 """
 
 from collections.abc import Callable, Sequence
@@ -22,34 +23,52 @@ from l2sim.hardware import Soc
 from l2sim.problems import Ints
 from l2sim.program.program import READ, WRITE, Program, Table
 
-MAX_ACCESSES = 2**29  # of sectors. Each takes four bytes of the host's memory.
+MAX_ACCESSES = 2**29  # This counts accesses to sectors. Each takes four bytes of the host's memory.
 _ABSENT = -1
-_DEAD = 2**62
+_NEVER_USED_AGAIN = 2**62
 _STATE = integer_columns("sets", "ways", "hashed", "sector_bits", "position")
 # `valid` and `dirty` have a bit for each sector.
 _SLOT = integer_columns("number", "valid", "dirty", "writer")
 
 
 class _Cache(NamedTuple):
+    """A set-associative cache under Belady's policy. Lines go by the numbers that a Numbering gives them.
+
+    Attributes:
+        state: The geometry, and how many accesses have been made.
+        slots: Every way of every set, set by set.
+        next_uses: For each slot, the position in the trace of its line's next use. The greatest is evicted.
+        fills: For each set, how many ways are in use.
+        slot_of: For each line, its slot, or else _ABSENT.
+        written_back: For each writer, the dirty sectors that were evicted.
+    """
+
     state: Table
-    slots: Table  # sets x ways, flat
-    ranks: Ints  # by slot: the position of its line's next use. The greatest goes first.
-    fills: Ints  # by set
-    slot_of: Table  # by the line's number
-    written_back: Ints  # sectors, by writer
+    slots: Table
+    next_uses: Ints
+    fills: Ints
+    slot_of: Table
+    written_back: Ints
 
 
 class _Chunk(NamedTuple):
-    """Accesses to sectors, in order."""
+    """Some consecutive accesses to sectors.
 
-    rows: Ints  # of the script
+    Attributes:
+        rows: The row of the script that makes each access.
+        sectors: The sector's address, in sectors.
+        numbers: The number of the sector's line.
+        next_uses: The position in the trace of the next access to that line, or NEVER.
+    """
+
+    rows: Ints
     sectors: Ints
-    numbers: Ints  # of their lines
+    numbers: Ints
     next_uses: Table
 
 
 class OptimalMachine(Machine):
-    """It must launch just these Programs, in this order."""
+    """A Machine under Belady's policy. It must launch just the Programs that it was made with, in order."""
 
     def __init__(
         self,
@@ -68,7 +87,7 @@ class OptimalMachine(Machine):
         check_accesses(programs, soc, MAX_ACCESSES // soc.sectors_per_line, "belady")
         numbering, slices = Numbering(programs, soc.line_size_bytes), list[Table]()
         record(soc, programs, "line", ways, slices.append)
-        script, self._writes = _work_out(np.concatenate(slices), len(programs), numbering, soc, ways)
+        script, self._writes = _script_of(np.concatenate(slices), len(programs), numbering, soc, ways)
         super().__init__(soc, programs, engine, cache, ways, on_progress, script)
 
     def launch(self, program: Program) -> Tally:
@@ -76,10 +95,13 @@ class OptimalMachine(Machine):
         return replace(super().launch(program), written_back=written_back, newly_dirty=newly_dirty)
 
 
-def _work_out(
+def _script_of(
     served: Table, launches: int, numbering: Numbering, soc: Soc, ways: int
 ) -> tuple[Table, list[Ints]]:
-    """The SCRIPT; and for each launch, by writer, the sectors written back and the growth in dirty ones."""
+    """Apply the policy to the transfers that were served, and return the SCRIPT and each launch's writes.
+
+    A launch's writes are two rows, indexed by writer: the sectors written back, and the growth in dirty ones.
+    """
     script = np.zeros(len(served), SCRIPT)
     for column in ("address", "rows", "row_bytes", "pitch_bytes"):
         script[column] = served[column]
@@ -96,13 +118,14 @@ def _work_out(
             _play(cache, chunk, script[part], allocates[part])
         dirty_before, dirty = dirty, np.zeros(WRITERS, np.int64)
         for sector in range(soc.sectors_per_line):
-            dirty += np.bincount(cache.slots["writer"][cache.slots["dirty"] >> sector & 1 > 0], None, WRITERS)
+            is_dirty = (cache.slots["dirty"] >> sector) & 1 == 1
+            dirty += np.bincount(cache.slots["writer"][is_dirty], minlength=WRITERS)
         writes.append(np.array([cache.written_back, dirty - dirty_before]))
     return script, writes
 
 
 def _next_uses(parts: Sequence[Table], numbering: Numbering, soc: Soc) -> list[Table]:
-    """For each chunk that `touched` makes of them."""
+    """Return `_Chunk.next_uses` for each of the chunks into which `touched` cuts these launches."""
     chunks = [
         numbering.of(sectors // soc.sectors_per_line).astype(np.int32)
         for served in parts
@@ -118,13 +141,14 @@ def _next_uses(parts: Sequence[Table], numbering: Numbering, soc: Soc) -> list[T
 def _new_cache(soc: Soc, ways: int, lines: int) -> _Cache:
     shape = soc.l2_sets, ways, soc.l2_index == "hashed", soc.sectors_per_line.bit_length() - 1
     slots = np.zeros(soc.l2_sets * ways, _SLOT)
-    ranks, fills, written_back = (np.zeros(size, np.int64) for size in (len(slots), soc.l2_sets, WRITERS))
+    next_uses, fills, written_back = (np.zeros(size, np.int64) for size in (len(slots), soc.l2_sets, WRITERS))
     slot_of = np.full(lines, _ABSENT, np.int32)
-    return _Cache(np.array([(*shape, 0)], _STATE), slots, ranks, fills, slot_of, written_back)
+    return _Cache(np.array([(*shape, 0)], _STATE), slots, next_uses, fills, slot_of, written_back)
 
 
 @compiled
 def _play(cache: _Cache, chunk: _Chunk, script: Table, allocates: Table) -> None:
+    """Make the chunk's accesses, and add each outcome to its row of the script."""
     state = cache.state[0]
     for place in range(len(chunk.rows)):
         request, sector, number = script[chunk.rows[place]], chunk.sectors[place], chunk.numbers[place]
@@ -142,12 +166,13 @@ def _play(cache: _Cache, chunk: _Chunk, script: Table, allocates: Table) -> None
         held.valid |= bit if may_fill else 0
         if request.writer != CLEAN:
             held.dirty, held.writer = held.dirty | (bit & held.valid), request.writer
-        # Of lines that are never used again the oldest goes first, as under LRU.
-        cache.ranks[slot] = _DEAD - state.position if next_use == NEVER else next_use
+        # Among lines that are never used again, the oldest goes first, as under LRU.
+        cache.next_uses[slot] = _NEVER_USED_AGAIN - state.position if next_use == NEVER else next_use
 
 
 @inlined
 def _allocate(cache: _Cache, request: Record, set_index: int, number: int) -> int:
+    """Give the line a slot in this set, evicting another line if need be, and return the slot."""
     ways = cache.state[0].ways
     first = set_index * ways
     slot: int = first + cache.fills[set_index]
@@ -156,7 +181,7 @@ def _allocate(cache: _Cache, request: Record, set_index: int, number: int) -> in
     else:
         slot = first
         for other in range(first + 1, first + ways):
-            slot = other if cache.ranks[unsigned(other)] > cache.ranks[unsigned(slot)] else slot
+            slot = other if cache.next_uses[unsigned(other)] > cache.next_uses[unsigned(slot)] else slot
         victim = cache.slots[slot]
         cache.slot_of[victim.number] = _ABSENT
         cache.written_back[victim.writer] += count_bits(victim.dirty)

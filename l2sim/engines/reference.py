@@ -1,7 +1,7 @@
 """The timing model as SimPy processes, one for each pipe of each core.
 
-This is the specification that the compiled engine is tested against, and the place to try a new
-mechanism, with memory/plain.py. It uses no compiled code, and is hundreds of times slower.
+This is the specification that the compiled engine is tested against. Together with memory/plain.py, it is the
+place to try a new mechanism. It uses no compiled code, and is hundreds of times slower.
 """
 
 from collections import deque
@@ -33,11 +33,11 @@ from l2sim.program.program import (
 )
 
 Process = Generator[simpy.Event, Any, None]
-_LOAD, _STORE, _FLOW = range(3)  # a Flow's pipes are numbered from the last
+_LOAD, _STORE, _FLOW = range(3)  # These number a core's pipes for the Arbiter. Pipe p of a Flow is _FLOW + p.
 
 
 class _EndOfTick(simpy.Event):
-    """Happens after everything else in the current tick."""
+    """An event that happens after everything else in the current tick."""
 
     def __init__(self, env: simpy.Environment) -> None:
         super().__init__(env)
@@ -53,9 +53,10 @@ class Arbiter:
         self._waiting: dict[tuple[int, int], tuple[int, int | None, simpy.Event]] = {}
 
     def request(self, core: int, pipe: int, item: int, transfer: int | None) -> simpy.Event:
-        """Return an event in this same tick. A `transfer` of None only takes a turn.
+        """Ask to make a transfer, and return an event that happens later in this same tick.
 
-        The event's value is how long the transfer holds its pipe, and how long it takes to end.
+        The event's value is how long the transfer holds its pipe, and how long it takes to end. A `transfer`
+        of None moves nothing, and only waits for its turn among the requests of this tick.
         """
         if not self._waiting:
             _EndOfTick(self._env).callbacks.append(self._serve_all)
@@ -79,7 +80,7 @@ class Arbiter:
 
 
 class Channel:
-    """Messages for one pipe. Unlike a simpy.Store, it spends no event on a put, which never waits."""
+    """A queue of messages for one pipe. Unlike a simpy.Store, it spends no event on a put."""
 
     def __init__(self, env: simpy.Environment, tokens: int = 0) -> None:
         self._env, self.messages = env, deque[Any]([None] * tokens)
@@ -97,14 +98,14 @@ class Channel:
 
 
 class Slots:
-    """A buffer between two pipes. The producer moves a slot from `empty` to `full`; the consumer, back."""
+    """A buffer between two pipes. The producer fills `empty` slots, and the consumer empties `full` ones."""
 
     def __init__(self, env: simpy.Environment, count: int) -> None:
         self.empty, self.full = Channel(env, count), Channel(env)
 
 
 class Counter:
-    """How many operations a pipe has ended."""
+    """Counts the operations that a pipe has ended, so that another pipe can wait for them."""
 
     def __init__(self, env: simpy.Environment) -> None:
         self._env, self._count, self._risen = env, 0, env.event()
@@ -120,7 +121,15 @@ class Counter:
 
 
 class Core:
-    """MTE2 -> L1 -> MTE1 -> L0A and L0B -> cube -> L0C -> Fixpipe; and the pipes of any Flow."""
+    """One core, with a process for each of its pipes.
+
+    In the GEMM pipeline, the data take this path:
+
+        MTE2 -> L1 -> MTE1 -> L0A and L0B -> cube -> L0C -> Fixpipe
+
+    A Flow adds a process for each pipe that it uses. The processes in `finite` must end before the phase
+    does. The others wait for ever for more work.
+    """
 
     def __init__(self, index: int, chip: "Chip") -> None:
         self.index, self.chip, self.env = index, chip, chip.env
@@ -173,7 +182,7 @@ class Core:
         self.end_tick = max(self.end_tick, int(self.env.now) + ticks)
 
     def _work(self, pipe: int, item: int, row: int) -> int:
-        """How long a Flow's step takes. MTE1 keeps pace with the cube, or sets it."""
+        """Log a Flow's step, and return how long it takes. The slower of MTE1 and the cube sets its time."""
         mte1, cube, bubble = (self.chip.computes[row][f"{name}_ticks"] for name in ("mte1", "cube", "bubble"))
         ticks: int = max(mte1, cube) + bubble
         if pipe == CUBE:
@@ -200,6 +209,7 @@ class Core:
             item = self.chip.successors[item]
 
     def _loaded(self, item: int, position: int, load: Row) -> None:
+        """Hand on what a load has brought, now that it has ended."""
         for slots in self._buffers(load["closes"]):
             slots.full.put(None)
         if position == 0:
@@ -266,6 +276,8 @@ class Core:
 
 
 class Chip:
+    """All the cores during one phase, with the queue of items that they share."""
+
     def __init__(
         self, phase: Phase, costs: Costs, memory: PlainMemory, start_tick: int, log: Log, on_slice: OnSlice
     ) -> None:
@@ -280,20 +292,21 @@ class Chip:
         self.cores = [Core(index, self) for index in range(len(phase.first_items))]
 
     def take_after(self, item: int) -> None:
-        """Under a queue, the first call for an item takes its successor."""
+        """Give the item its successor from the queue, if there is a queue and no other pipe has done so."""
         if item in self._untaken:
             self._untaken.remove(item)
             self.successors[item] = next(self.queue, NO_ITEM)
 
 
 def _as_dicts(table: Table) -> list[Row]:
-    """Python reads these several times faster than NumPy's records."""
+    """Return the rows as dicts, which Python reads several times faster than NumPy's records."""
     return [dict(zip(table.dtype.names or (), row, strict=True)) for row in table.tolist()]
 
 
 def new_memory(
     soc: Soc, cache: str, ways: int, operands: int, typical_lines: int, script: Table | None = None
 ) -> PlainMemory:
+    """Return an empty memory system. `typical_lines` matters only to the compiled engine."""
     l2: L2
     if script is not None:
         l2 = PlainScriptedL2(soc, script)
@@ -305,6 +318,7 @@ def new_memory(
 def run_phase(
     phase: Phase, costs: Costs, memory: PlainMemory, start_tick: int, log: Log, on_slice: OnSlice
 ) -> CoreTicks:
+    """Run a phase from `start_tick` to its end. `on_slice` hears of the transfers of each tick."""
     chip = Chip(phase, costs, memory, start_tick, log, on_slice)
     chip.env.run()
     if any(core.l0c.full.messages or any(pipe.is_alive for pipe in core.finite) for core in chip.cores):

@@ -1,7 +1,8 @@
-"""How a transfer's rows fall on requests, sectors and slices.
+"""Counts the requests, sectors and slices of L2 that a transfer's rows touch.
 
-A row may start anywhere that its pitch and its neighbours' length allow, so each count is a mean over those
-starts, and holds for every item that makes the transfer.
+A row of 512 bytes is one request if it starts on a multiple of 512, and three (128 + 256 + 128) if it starts
+128 bytes later. Where a row starts depends on the item that makes the transfer. So each count is a mean over
+all the starts that the pitch and the length of the neighbouring rows allow, and holds for every item.
 """
 
 from functools import lru_cache
@@ -14,7 +15,7 @@ from l2sim.problems import Ints, align, ceil_div
 from l2sim.program.program import Table
 
 Floats = NDArray[np.float64]
-BLOCK_BYTES = 32  # the unit of Ascend's copy instructions
+BLOCK_BYTES = 32  # This is the unit of Ascend's copy instructions.
 
 
 def is_strided(transfers: Table) -> NDArray[np.bool_]:
@@ -42,38 +43,46 @@ def mean_lines(transfers: Table, soc: Soc) -> Floats:
     return sectors / soc.sectors_per_line
 
 
-def _mean_units(transfers: Table, unit: int) -> Floats:
-    """Count the aligned pieces of `unit` bytes that each transfer touches."""
+def _mean_units(transfers: Table, unit_bytes: int) -> Floats:
+    """Count the aligned pieces of `unit_bytes` that each transfer touches."""
     rows, row_bytes, pitch = (transfers[name] for name in ("rows", "row_bytes", "pitch_bytes"))
-    grain = np.gcd(np.where(pitch > 0, pitch, row_bytes), unit)
-    apart = rows * (align(row_bytes, grain) + unit - grain)
-    packed = np.minimum(apart, (rows - 1) * pitch + row_bytes + unit - 1) // unit
-    units: Floats = np.where(rows * pitch > apart, apart / unit, packed)
+    alignment = np.gcd(np.where(pitch > 0, pitch, row_bytes), unit_bytes)
+    apart = rows * (align(row_bytes, alignment) + unit_bytes - alignment)
+    packed = np.minimum(apart, (rows - 1) * pitch + row_bytes + unit_bytes - 1) // unit_bytes
+    units: Floats = np.where(rows * pitch > apart, apart / unit_bytes, packed)
     return units
 
 
 def count_requests(transfers: Table, soc: Soc) -> Floats:
-    """Contiguous bytes go in whole requests, and each row of a strided transfer in requests of its own."""
+    """Count each transfer's requests.
+
+    Contiguous bytes go in requests of the largest size. Each row of a strided transfer is cut up separately.
+    """
     largest = soc.request_size_bytes or soc.line_size_bytes
     smallest = min(soc.smallest_request_bytes or largest, largest)
     rows, row_bytes, strided = transfers["rows"], transfers["row_bytes"], is_strided(transfers)
     requests: Floats = (
         np.where(strided, rows * (row_bytes // largest), ceil_div(rows * row_bytes, largest)) * 1.0
     )
-    # Whole requests in the middle of a row leave its ends as they are, so few cases differ.
+    # Whole requests in the middle of a row leave its ends as they are, so few cases differ. Each case is an
+    # alignment and a shortened row, packed into one integer.
     ends = np.where(row_bytes >= largest, largest, 0) + row_bytes % largest
-    cases = (_grains(transfers, largest) * 2 * largest + ends) * strided
+    cases = (_row_alignments(transfers, largest) * 2 * largest + ends) * strided
     for case in np.unique(cases[strided]).tolist():
-        grain, length = divmod(case, 2 * largest)
-        more = _requests_of_row(length, grain, smallest, largest) - length // largest
+        alignment, length = divmod(case, 2 * largest)
+        more = _requests_of_row(length, alignment, smallest, largest) - length // largest
         requests += (cases == case) * rows * more
     return requests
 
 
 @lru_cache(maxsize=1024)
-def _requests_of_row(row_bytes: int, grain: int, smallest: int, largest: int) -> float:
-    """A request is a power of two long, and starts on a multiple of its length."""
-    starts = np.arange(0, largest, grain)
+def _requests_of_row(row_bytes: int, alignment: int, smallest: int, largest: int) -> float:
+    """Return the mean number of requests of a row that may start on any multiple of `alignment`.
+
+    A request is a power of two long, from `smallest` to `largest` bytes, and starts on a multiple of its
+    length. Each turn of the loop cuts the odd pieces off both ends of the row, and doubles the size.
+    """
+    starts = np.arange(0, largest, alignment)
     begin, end, requests = starts // smallest, ceil_div(starts + row_bytes, smallest), 0
     for _ in range((largest // smallest).bit_length() - 1):
         odd_begin = begin % 2 * (begin < end)
@@ -85,18 +94,19 @@ def _requests_of_row(row_bytes: int, grain: int, smallest: int, largest: int) ->
 
 def count_partial_blocks(transfers: Table) -> Floats:
     """Count the blocks of 32 B that each transfer touches but covers only in part."""
-    grain, row_bytes = _grains(transfers, BLOCK_BYTES), transfers["row_bytes"]
-    touched = (align(row_bytes, grain) + BLOCK_BYTES - grain) / BLOCK_BYTES
-    whole = np.maximum(row_bytes // grain * grain - BLOCK_BYTES + grain, 0) / BLOCK_BYTES
+    alignment, row_bytes = _row_alignments(transfers, BLOCK_BYTES), transfers["row_bytes"]
+    touched = (align(row_bytes, alignment) + BLOCK_BYTES - alignment) / BLOCK_BYTES
+    whole = np.maximum(row_bytes // alignment * alignment - BLOCK_BYTES + alignment, 0) / BLOCK_BYTES
     partial: Floats = transfers["rows"] * (touched - whole) * is_strided(transfers)
     return partial
 
 
 def count_columns(transfers: Table, soc: Soc) -> Floats:
-    """How many slices of L2, or channels of memory, a transfer can reach at most.
+    """Return how many slices of L2, or channels of memory, each transfer can reach at most.
 
-    Addresses twice `conflict_pitch` apart share both. Rows at such a pitch lie in one column of requests, or
-    a few side by side. A transfer that could not reach more anyway, as it is short, has no such limit.
+    Addresses that are twice `conflict_pitch` apart lie in the same slice and the same channel. So rows at
+    such a pitch lie in one column of requests, or in a few side by side. The count is infinite for a transfer
+    that has too few rows for this to limit it.
     """
     period = 2 * soc.conflict_pitch_bytes
     places = period // np.gcd(transfers["pitch_bytes"], max(period, 1))
@@ -104,9 +114,12 @@ def count_columns(transfers: Table, soc: Soc) -> Floats:
     return np.where((places > 0) & (places < transfers["rows"]), columns, np.inf)
 
 
-def _grains(transfers: Table, unit: int) -> Ints:
-    """What each row's start is a multiple of, up to `unit`. An operand's panels lie end to end."""
+def _row_alignments(transfers: Table, unit_bytes: int) -> Ints:
+    """Return, for each transfer, the number of bytes (up to `unit_bytes`) that divides every row's address.
+
+    An operand's panels lie end to end, so the length of its longest rows counts as well as the pitch.
+    """
     longest = np.zeros(transfers["operand"].max(initial=0) + 1, np.int64)
     np.maximum.at(longest, transfers["operand"], transfers["row_bytes"])
-    grains: Ints = np.gcd(np.gcd(transfers["pitch_bytes"], unit), longest[transfers["operand"]])
-    return grains
+    alignments: Ints = np.gcd(np.gcd(transfers["pitch_bytes"], unit_bytes), longest[transfers["operand"]])
+    return alignments

@@ -1,4 +1,7 @@
-"""The transfers that reach L2 in the order of their service, and the lines or sectors that they touch."""
+"""Records the transfers that reach L2, in the order of their service, and lists the lines that they touch.
+
+Line traces, reuse distances and Belady's policy are all made from this record.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
 
@@ -10,11 +13,11 @@ from l2sim.engines.machine import Machine, most_lines
 from l2sim.engines.tally import Log, integer_columns
 from l2sim.hardware import Soc
 from l2sim.hardware.replacement import BELADY
-from l2sim.problems import Ints
+from l2sim.problems import Ints, ceil_div
 from l2sim.program.placing import address_ranges
 from l2sim.program.program import Program, Table
 
-CHUNK = 2**18  # accesses
+CHUNK = 2**18  # Accesses are listed this many at a time, which bounds the memory that they take.
 NEVER = -1
 MAX_DISTINCT_LINES = 2**27
 _AS_IN_THE_PROGRAM = ("operand", "kind", "rows", "row_bytes", "pitch_bytes")
@@ -25,9 +28,10 @@ _LOG_ROOM = 2**16
 def record(
     soc: Soc, programs: Sequence[Program], cache: str, ways: int, keep: Callable[[Table], object]
 ) -> Ints:
-    """Run the Programs, and hand `keep` each slice of SERVED. Returns the tick at which each began.
+    """Run the Programs, and return the tick at which each began.
 
-    The order that Belady's policy is given is that of LRU.
+    `keep` is called with each slice of the transfers, as a table of SERVED. A chip with Belady's policy is
+    run under LRU, because that is the order of accesses which the policy is given.
     """
 
     def drain(count: int) -> None:
@@ -50,25 +54,32 @@ def record(
 
 
 def check_accesses(programs: Sequence[Program], soc: Soc, most: int, job: str) -> None:
+    """Raise InputError, naming the `job`, if the Programs make more than `most` line accesses."""
     lines = sum(most_lines(phase, soc) for program in programs for phase in program.phases)
     if lines > most:
         raise InputError(f"this makes about {lines:,.0f} line accesses; {job} takes at most {most:,}")
 
 
 def touched(served: Table, unit_bytes: int) -> Iterator[tuple[Ints, Ints]]:
-    """Chunks of accesses: the row of `served` that makes each, and the number of its line or sector."""
-    for transfer, row in _counted_out(served["rows"]):
+    """Yield the accesses that these transfers make to lines or sectors of `unit_bytes`, in chunks.
+
+    A chunk is two arrays: the row of `served` that makes each access, and the address in those units.
+    """
+    for transfer, row in _enumerate_counts(served["rows"]):
         pitch, length = served["pitch_bytes"][transfer], served["row_bytes"][transfer]
         start = served["address"][transfer] + row * pitch
         # A transfer touches a line once, though the row before may end in it.
         taken = np.where(row > 0, (start - pitch + length - 1) // unit_bytes + 1, 0)
         first, end = np.maximum(start // unit_bytes, taken), (start + length - 1) // unit_bytes + 1
-        for place, offset in _counted_out(end - first):
+        for place, offset in _enumerate_counts(end - first):
             yield transfer[place], first[place] + offset
 
 
-def _counted_out(counts: Ints) -> Iterator[tuple[Ints, Ints]]:
-    """Chunks of the pairs (i, j) for each j below counts[i], in order."""
+def _enumerate_counts(counts: Ints) -> Iterator[tuple[Ints, Ints]]:
+    """Yield every pair (i, j) with j below `counts[i]`, in order, as chunks of two arrays.
+
+    The counts [2, 0, 1] give i = [0, 0, 2] and j = [0, 1, 0].
+    """
     edges = np.concatenate([[0], np.cumsum(counts)])
     for begin in range(0, edges[-1], CHUNK):
         end = min(begin + CHUNK, edges[-1])
@@ -78,14 +89,16 @@ def _counted_out(counts: Ints) -> Iterator[tuple[Ints, Ints]]:
 
 
 class Numbering:
-    """Numbers from 0 up to `count` for the lines of the Programs' tensors, wherever those lie."""
+    """Numbers the lines of the Programs' tensors from 0 up to `count`, skipping the gaps between tensors."""
 
     def __init__(self, programs: Sequence[Program], line_bytes: int) -> None:
         begin, end = np.hstack([address_ranges(phase) for program in programs for phase in program.phases])
         order = np.argsort(begin)
-        self._firsts, reach = begin[order] // line_bytes, np.maximum.accumulate(-(-end[order] // line_bytes))
-        gaps = np.maximum(self._firsts - np.concatenate([[0], reach[:-1]]), 0)
-        self._firsts, self._skipped = self._firsts[gaps > 0], np.concatenate([[0], np.cumsum(gaps[gaps > 0])])
+        first_lines = begin[order] // line_bytes
+        reach = np.maximum.accumulate(ceil_div(end[order], line_bytes))
+        gaps = np.maximum(first_lines - np.concatenate([[0], reach[:-1]]), 0)
+        self._firsts = first_lines[gaps > 0]  # These are the lines that follow a gap.
+        self._skipped = np.concatenate([[0], np.cumsum(gaps[gaps > 0])])
         self.count = int(reach[-1] - self._skipped[-1])
         if self.count > MAX_DISTINCT_LINES:
             raise InputError(
@@ -93,15 +106,17 @@ class Numbering:
             )
 
     def of(self, lines: Ints) -> Ints:
+        """Return the numbers of these lines, which are addresses divided by the size of a line."""
         numbers: Ints = lines - self._skipped[np.searchsorted(self._firsts, lines, side="right")]
         return numbers
 
 
 @compiled
 def to_next_uses(numbers: Table, first: int, upcoming: Ints) -> None:
-    """Replace each line's number by the position of its next access, or NEVER.
+    """Replace each line's number, in a chunk of a trace, by the position of its next access, or by NEVER.
 
-    The chunk begins at position `first`. Give the chunks last to first; `upcoming`, by number, links them.
+    The chunk begins at position `first`. Pass the chunks from the last to the first, with the same
+    `upcoming`, which holds the earliest access to each line that has been seen so far.
     """
     for place in range(len(numbers) - 1, -1, -1):
         number = numbers[place]

@@ -1,6 +1,6 @@
-"""What happens when: the event engine's log of some launches, condensed for traces and pictures.
+"""Condenses an event engine's log into what happened when, for traces and pictures.
 
-Memory grows with the items and with the rows that are kept, not with the transfers.
+The memory that this takes grows with the items and with the rows that are kept, not with the transfers.
 """
 
 from collections.abc import Sequence
@@ -16,30 +16,40 @@ from l2sim.problems import Ints
 from l2sim.program.placing import address_ranges
 from l2sim.program.program import READ, Phase, Program, Table
 
-SAMPLES = 400  # of each counter
+SAMPLES = 400  # Each counter is sampled about this many times.
 EARLIER = "earlier launch"
 FLOWS = ("load_bytes", "store_bytes", "read_hits", "read_misses", "fetched_sectors", "written_sectors")
-_MAX_SLICE = 2**16  # transfers
-_STEPS_AHEAD = 2**16  # a step is logged once its data are requested, which may be before earlier steps are
+_MAX_SLICE = 2**16  # The log is read at least once in this many transfers.
+# A step is logged once its data are requested, which may be before earlier steps of other cores are. So the
+# log has room for this many more steps than are kept.
+_STEPS_AHEAD = 2**16
 _ITEM = integer_columns("core", "end_tick", "hits", "misses")
 
 
 @dataclass(eq=False)
 class PhaseLog:
-    """One phase of the measured launch at position `launch`. Ticks are the machine's own."""
+    """What happened in one phase. Ticks count from the start of the Machine's first launch.
+
+    Attributes:
+        launch: The position of the phase's launch among the measured ones.
+        items: For each item, its core, when its last transfer ends, and the hits and misses of its reads.
+        steps: The first K steps of the engine's Log.
+        transfers: The first transfers of the engine's Log, in slices.
+    """
 
     launch: int
     phase: Phase
     start_tick: int
-    items: Table  # the core of each, when its last transfer ends, and the lines that it reads
-    steps: Table  # the first rows of the engine's Log
-    transfers: list[Table] = field(default_factory=list)  # likewise, in slices
+    items: Table
+    steps: Table
+    transfers: list[Table] = field(default_factory=list)
 
 
 class Timeline:
-    """Runs `earlier` and then `measured`, and watches those. It keeps the first `kept` transfers and steps.
+    """Runs the `earlier` launches and then the `measured` ones, and records the latter.
 
-    `expected_cycles`, roughly how long they take, sets the length of the intervals over which `flow` counts.
+    It keeps the first `kept` transfers and steps. `expected_cycles` is roughly how long the measured launches
+    take, and sets the length of the intervals over which `flow` counts.
     """
 
     def __init__(
@@ -65,7 +75,8 @@ class Timeline:
         self._machine = machine_for(soc)(soc, [*earlier, *measured], "event", cache, ways, self._read_slice)
         self.origin_tick = sum(self._machine.launch(program).ticks for program in earlier)
         slice_length = min(max(1, self._transfer_count // SAMPLES), _MAX_SLICE)
-        if self._machine.engine != "event":  # it reports all that it serves in one tick together
+        # The SimPy engine reports all that it serves in one tick together, however short the slice.
+        if self._machine.engine != "event":
             slice_length = _MAX_SLICE
         steps_left = kept + _STEPS_AHEAD if kept else 0
         for launch, program in enumerate(measured):
@@ -78,26 +89,30 @@ class Timeline:
                 steps_left -= len(self.phases[-1].steps)
 
     def time_us(self, ticks: Ints) -> Floats:
-        """From the start of the first measured launch. Launches follow one another without a gap."""
+        """Return these ticks as times from the start of the first measured launch.
+
+        Launches follow one another without a gap.
+        """
         return np.asarray((ticks - self.origin_tick) * self.us_per_tick, float)
 
     @property
     def edges_us(self) -> Floats:
-        """Of the intervals over which `flow` counts."""
+        """The edges of the intervals over which `flow` counts."""
         edges = self.origin_tick + np.arange(self._flows.shape[1] + 1) * self._interval_ticks
         return self.time_us(np.minimum(edges, self._machine.tick))
 
     def flow(self, name: str) -> Floats:
-        """How much of one of FLOWS passes in each interval."""
+        """Return how much of a quantity in FLOWS passes in each interval."""
         return np.asarray(self._flows[FLOWS.index(name)], float)
 
     def occupancy(self) -> tuple[Floats, dict[str, Ints]]:
-        """Times in microseconds, and the bytes that each tensor has in L2 at those times."""
+        """Return some times in microseconds, and the bytes that each tensor has in L2 at those times."""
         ticks, lines = (np.array(column) for column in zip(*self._occupancy, strict=True))
         held = zip(self._tensors.names, lines.T * self.soc.line_size_bytes, strict=True)
         return self.time_us(ticks), {name: size_bytes for name, size_bytes in held if size_bytes.any()}
 
     def _read_slice(self, served: int) -> None:
+        """Empty the log of the transfers that have just been served, and add them to the record."""
         if not (served and self.phases):
             return
         current, rows = self.phases[-1], self._log.take("transfers")
@@ -121,7 +136,7 @@ class Timeline:
             self._occupancy.append((rows["start_tick"][-1], held))
 
     def _add_flows(self, rows: Table, amounts: list[Ints]) -> None:
-        """Spread each transfer's amount of each of FLOWS evenly over its span."""
+        """Spread each transfer's amount of each quantity in FLOWS evenly over the time that it takes."""
         start, end = (rows[name][:, None] - self.origin_tick for name in ("start_tick", "end_tick"))
         first, last = start.min() // self._interval_ticks, (end.max() - 1) // self._interval_ticks
         edges = np.arange(first, last + 2) * self._interval_ticks
@@ -132,12 +147,14 @@ class Timeline:
 
 
 class _TensorMap:
-    """Names each address after the operand of the first phase that touches it, or else EARLIER."""
+    """Names each address after its operand in the first phase that touches it, or else EARLIER."""
 
     def __init__(self, programs: Sequence[Program], line_bytes: int) -> None:
         self.names: list[str] = []
         self._line_bytes = line_bytes
-        self._ranges = []  # of each phase, by rising start: where each starts, how far any reach, and whose
+        # Each phase has three arrays, with its ranges of addresses in rising order: the first line of each
+        # range, the farthest end so far, and the range's tensor.
+        self._ranges = []
         for launch, program in enumerate(programs, 1):
             for phase in program.phases:
                 begin, end = address_ranges(phase)
@@ -150,7 +167,7 @@ class _TensorMap:
         self.names.append(EARLIER)
 
     def lines_by_tensor(self, addresses: Ints, lines: Ints) -> Ints:
-        """Add up groups of lines that begin at these addresses, in the order of `names`."""
+        """Return the lines of each tensor in `names`, given groups of lines that begin at these addresses."""
         owner = np.full(len(addresses), len(self.names) - 1)
         for first_line, reach, tensor in reversed(self._ranges):
             place = np.searchsorted(first_line, addresses // self._line_bytes, side="right") - 1

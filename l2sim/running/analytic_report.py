@@ -1,4 +1,4 @@
-"""The analytic engine's counters, its explanation and its miss curve, each made from a WalkResult."""
+"""Turns the analytic engine's WalkResult into counters, an explanation of the time, and a miss curve."""
 
 import numpy as np
 
@@ -19,25 +19,29 @@ _EVEN_SETS = (
 
 
 def sets_sway(case: GemmCase, start: str) -> float:
-    """How far the hit rate depends on which sets the lines fall in.
+    """Return how far the hit rate depends on which sets the lines fall in.
 
-    It is the range between this L2 with its conflicts, and evenly filled ones a way smaller and larger.
+    That is the range of the hit rates of three L2s: the chip's, with its conflicts, and two evenly filled
+    ones, which are 1.5 ways smaller and one way larger.
     """
     capacities = case.soc.l2_sets * np.array([max(case.ways - 1.5, 0.5), case.ways + 1.0])
     walked = model.predict(case, start, capacities)
-    fetched = sum((work.misses * work.flows["fetches"][0]).sum() for _, work in walked.phases)
-    read = sum((work.runs @ work.flows["lines"][:, :-1]).sum() for _, work in walked.phases)
+    fetched = sum((work.misses * work.traffic["fetches"][0]).sum() for _, work in walked.phases)
+    read = sum((work.runs @ work.traffic["lines"][:, :-1]).sum() for _, work in walked.phases)
     fetched_if_even = walked.walk.curve.sum(axis=1) + compulsory_lines(walked).sum()
     return float(np.ptp([fetched, *fetched_if_even]) / read)
 
 
 def tally_of(walked: WalkResult) -> Tally:
-    """The counters that an event engine would give. Every line that becomes dirty is written in the end."""
+    """Return the counters that an event engine would give.
+
+    Every line that becomes dirty is written to memory in the end, so it is counted as written through.
+    """
     cores = walked.walk.cores
     sums = {name: np.zeros((len(cores), len(OPERANDS))) for name in COUNTS.names or ()}
     mte1, cube = np.zeros((2, len(cores)))
     for operands, work in walked.phases:
-        lines, size_bytes = work.runs @ work.flows["lines"], work.runs @ work.flows["bytes"]
+        lines, size_bytes = work.runs @ work.traffic["lines"], work.runs @ work.traffic["bytes"]
         hits = np.maximum(lines - work.misses, 0)
         for streams, names in (
             (slice(-1), ("read_hits", "read_misses", "read_bytes")),
@@ -46,20 +50,20 @@ def tally_of(walked: WalkResult) -> Tally:
             for name, values in zip(names, (hits, work.misses, size_bytes), strict=True):
                 sums[name][:, operands[streams]] += values[:, streams]
         sums["merged_reads"][:, operands[:-1]] += np.minimum(work.merged, hits)[:, :-1]
-        sums["fetched"][:, operands] += work.misses * work.flows["fetches"][0]
+        sums["fetched"][:, operands] += work.misses * work.traffic["fetches"][0]
         mte1 += work.runs @ work.paces["mte1_busy"]
         cube += work.runs @ work.paces["cube_busy"]
     sums["written_through"] = sums["write_misses"]
     for name in IN_SECTORS:
         sums[name] = sums[name] * walked.case.soc.sectors_per_line
     sums["read_ticks"][:, 0], sums["write_ticks"][:, 0] = cores["load_ticks"], cores["store_ticks"]
-    counts = _whole(np.stack(list(sums.values()), axis=-1)).view(COUNTS)[..., 0]
+    counts = _rounded(np.stack(list(sums.values()), axis=-1)).view(COUNTS)[..., 0]
     nothing = np.zeros(len(OPERANDS), np.int64)
     return Tally(
         ticks=walked.ticks,
         core_ticks=_core_ticks(walked),
-        mte1_ticks=_whole(mte1),
-        cube_ticks=_whole(cube),
+        mte1_ticks=_rounded(mte1),
+        cube_ticks=_rounded(cube),
         memory_ticks=round(float(walked.walk.state["memory_ticks"][0])),
         counts=counts,
         written_back=nothing,
@@ -72,23 +76,24 @@ def _core_ticks(walked: WalkResult) -> Ints:
     return ticks
 
 
-def _whole(by_core: Floats) -> Ints:
-    """Rounded so that the sum over the cores is rounded only once."""
-    whole: Ints = np.rint(by_core.cumsum(axis=0)).astype(np.int64)
-    whole[1:] -= whole[:-1].copy()
-    return whole
+def _rounded(by_core: Floats) -> Ints:
+    """Round each core's counts to integers, in such a way that their sum is rounded only once."""
+    counts: Ints = np.rint(by_core.cumsum(axis=0)).astype(np.int64)
+    counts[1:] -= counts[:-1].copy()
+    return counts
 
 
 def compulsory_lines(walked: WalkResult) -> Floats:
-    """By operand."""
+    """Return, for each operand, the lines that any L2 must fetch: first reads, and all that bypasses L2."""
     lines: Floats = walked.walk.operands["compulsory"].copy()
     for operands, work in walked.phases:
-        flows = work.flows[0]
-        lines[operands] += work.misses.sum(axis=0) * (flows["fetches"] & ~flows["allocates"])
+        streams = work.traffic[0]
+        lines[operands] += work.misses.sum(axis=0) * (streams["fetches"] & ~streams["allocates"])
     return lines
 
 
 def explain(walked: WalkResult, tally: Tally, start: str) -> Explanation:
+    """Return where the time of the launch went, and why each operand was fetched as often as it was."""
     case, walk = walked.case, walked.walk
     soc, state = case.soc, walk.state[0]
     line_bytes, tick_us = soc.line_size_bytes, us_per_tick(soc)
@@ -137,7 +142,7 @@ def explain(walked: WalkResult, tally: Tally, start: str) -> Explanation:
 
 
 def curve_of(walked: WalkResult, sizes_bytes: list[int]) -> MissCurve:
-    """From a walk that counted the misses of these sizes."""
+    """Return the miss curve of a walk that counted the misses of L2s of these sizes."""
     case, counts = walked.case, tally_of(walked).by_operand
     fetched = walked.walk.curve + compulsory_lines(walked)
     reads = (counts["read_hits"] + counts["read_misses"]) / case.soc.sectors_per_line

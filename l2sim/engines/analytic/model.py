@@ -1,4 +1,7 @@
-"""The analytic engine: it sets up the compiled walk for a Workload, and runs its phases and launches."""
+"""Sets up the analytic engine's tables for a GEMM, and runs the compiled walk over its phases and launches.
+
+The docstring of this package has a worked example.
+"""
 
 from dataclasses import fields, replace
 from math import gcd, lcm
@@ -29,16 +32,19 @@ from l2sim.program.tensors import OPERANDS, operands_of
 from l2sim.workloads.gemm import GemmCase
 from l2sim.workloads.starts import History
 
-MAX_TICKS = 2**52  # so that counters summed over all cores fit 64 bits
+MAX_TICKS = 2**52  # Below this, counters that are summed over all the cores still fit in 64 bits.
 
-# Chips that differ only in these share their paces, which makes a sweep over them quicker.
-COSTLESS = (
+# These settings do not affect the pace of a tile. Chips that differ only in them share their paces, which
+# makes a sweep over them quicker.
+NOT_IN_PACES = (
     *("name", "origins", "launch_us", "core_launch_us"),
     *("l2_size_bytes", "l2_ways", "l2_index", "l2_capacity", "l2_merging"),
     *("memory_bandwidth_bytes_per_s", "other_memory_bandwidth_bytes_per_s", "cores"),
     *("l2_partitions", "l2_placement", "partition_bandwidth_bytes_per_s"),
 )
-_costly_figures = attrgetter(*(figure.name for figure in fields(Soc) if figure.name not in COSTLESS))
+_settings_in_paces = attrgetter(
+    *(setting.name for setting in fields(Soc) if setting.name not in NOT_IN_PACES)
+)
 _MAX_CLASSES = 128
 _MAX_CLASS_LEVELS = 2**22
 _PACES_LOCK = Lock()
@@ -46,26 +52,38 @@ _NOTHING = np.zeros(0)
 
 
 class WalkResult(NamedTuple):
-    """The state of the walk after the measured launch, from which report.py makes its figures."""
+    """The state of the walk after the measured launch. running/analytic_report.py makes figures from it.
+
+    Attributes:
+        phases: For each phase, the operand of each of its streams, and its Work.
+        start_tick: When the measured launch began.
+        ticks: How long it took.
+    """
 
     case: GemmCase
     walk: Walk
-    phases: list[tuple[Ints, Work]]  # each with the operand of each of its streams
+    phases: list[tuple[Ints, Work]]
     start_tick: float
     ticks: int
 
 
 def predict(case: GemmCase, start: str, capacities: Floats | None = None) -> WalkResult:
-    """`capacities`, in lines, are those of other L2s whose misses should be counted on the way."""
+    """Walk over the GEMM, after any earlier launches that `start` implies.
+
+    `capacities` are the sizes, in lines, of other L2s whose misses should be counted on the way.
+
+    Raises:
+        InputError: The launch would take too long for the counters.
+    """
     strips, tiles = strips_of(case.plan, case.soc)
     history = case.history(start)
-    others = _NOTHING if capacities is None else capacities / places_per_line(case.soc)
-    walk = _new_walk(case.soc, strips, 2 if start == "dirty" else 1 + history.launches, others)
+    other_capacities = _NOTHING if capacities is None else capacities / places_per_line(case.soc)
+    walk = _new_walk(case.soc, strips, 2 if start == "dirty" else 1 + history.launches, other_capacities)
     began = 0.0
     if start == "dirty":
         _fill_with_dirty_lines(walk, case.soc.l2_sets * case.ways / places_per_line(case.soc))
     elif history.launches:
-        walk = _after(history, case, strips, tiles, walk)
+        walk = _run_history(history, case, strips, tiles, walk)
         began = float(walk.state[0]["end"])
     walk, phases = _run(case, strips, tiles, walk)
     end = float(walk.state[0]["end"])
@@ -77,8 +95,12 @@ def predict(case: GemmCase, start: str, capacities: Floats | None = None) -> Wal
     return WalkResult(case, walk, phases, began, max(1, round(end - began)))
 
 
-def _after(history: History, case: GemmCase, strips: Strips, tiles: Ints, walk: Walk) -> Walk:
-    """Run the earlier launches. The copies of an input that the next one does not read only age."""
+def _run_history(history: History, case: GemmCase, strips: Strips, tiles: Ints, walk: Walk) -> Walk:
+    """Run the earlier launches, and reset the counters.
+
+    Each launch reads a fresh copy of some inputs. Their strips are marked as never used, while the lines of
+    the old copies stay in L2 and age. If the launches loop, the measured one reads the first copy again.
+    """
     fresh, first_levels = np.isin(strips.table["operand"], operands_of(history.fresh)), None
     for _ in range(history.launches):
         walk, _phases = _run(case, strips, tiles, walk)
@@ -93,15 +115,16 @@ def _after(history: History, case: GemmCase, strips: Strips, tiles: Ints, walk: 
 
 
 def places_per_line(soc: Soc) -> float:
-    """A line's home and its copies, on average.
+    """Return how many places a line takes in L2 on average, counting its home and its copies.
 
-    Neighbouring cores share one operand's strips, which so have readers in one partition. The other
-    operand's have readers in all.
+    Neighbouring cores share the strips of one operand, so those strips have readers in one partition. The
+    other operand's strips have readers in all the partitions.
     """
     return (1 + far_share(soc) + soc.l2_copies) / 2 if soc.l2_copies > 1 else 1.0
 
 
 def _run(case: GemmCase, strips: Strips, tiles: Ints, walk: Walk) -> tuple[Walk, list[tuple[Ints, Work]]]:
+    """Walk over one launch. Return the walk, whose tables may have grown, and `WalkResult.phases`."""
     phases = []
     for number, stage in enumerate(strips.stages):
         work = _work(case, strips, number, tiles[: len(stage.shapes)])
@@ -113,7 +136,7 @@ def _run(case: GemmCase, strips: Strips, tiles: Ints, walk: Walk) -> tuple[Walk,
 
 
 def _work(case: GemmCase, strips: Strips, number: int, tiles: Ints) -> Work:
-    """Phase 0 multiplies. Phase 1 adds up the slices of split-K."""
+    """Return the Work of phase `number`. Phase 0 multiplies, and phase 1 adds up the slices of split-K."""
     plan, soc, stage = case.plan, case.soc, strips.stages[number]
     kernel, shapes, rotations = plan.kernel, stage.shapes[tiles], _NOTHING
     if number:
@@ -127,7 +150,7 @@ def _work(case: GemmCase, strips: Strips, number: int, tiles: Ints) -> Work:
 
     working = int(np.count_nonzero(np.bincount(cores))) if soc.l2_contention else 1
 
-    key = number, working, _costly_figures(soc)
+    key = number, working, _settings_in_paces(soc)
     with _PACES_LOCK:
         paces = strips.paces.get(key)
     if paces is None:
@@ -139,25 +162,25 @@ def _work(case: GemmCase, strips: Strips, number: int, tiles: Ints) -> Work:
         capacity=soc.l2_sets * case.ways / places_per_line(soc),
         ways=case.ways,
         hashed=soc.l2_index == "hashed",
-        ticks_per_line=memory_ticks_per_line(soc),
-        l2_per_byte=l2_ticks_per_line(soc) / soc.line_size_bytes,
-        link_per_access=link_ticks_per_line(soc) * far_share(soc) * (soc.l2_copies == 1),
-        link_per_miss=link_ticks_per_line(soc) * (places_per_line(soc) - 1),
+        memory_ticks_per_line=memory_ticks_per_line(soc),
+        l2_ticks_per_byte=l2_ticks_per_line(soc) / soc.line_size_bytes,
+        link_ticks_per_access=link_ticks_per_line(soc) * far_share(soc) * (soc.l2_copies == 1),
+        link_ticks_per_miss=link_ticks_per_line(soc) * (places_per_line(soc) - 1),
         waits=soc.l2_merging != "no-wait",
         runs_ahead=soc.l2_merging == "run-ahead",
         queued=pipeline.queued,
         accumulators=pipeline.accumulators,
         unit_flag=pipeline.unit_flag,
-        overlap=float(soc.unit_flag_overlap) if pipeline.unit_flag else 0.0,
+        store_overlap=float(soc.unit_flag_overlap) if pipeline.unit_flag else 0.0,
     )
-    by_shape, by_stream = (soc.cores, len(paces.shapes)), (soc.cores, len(stage.operands))
-    counters = np.zeros(by_shape), np.zeros(by_stream), np.zeros(by_stream), np.zeros(by_stream)
+    runs = np.zeros((soc.cores, len(paces.shapes)))
+    misses, merged, parts = np.zeros((3, soc.cores, len(stage.operands)))
     by_item = cores, tiles, shapes, rotations, np.empty(len(tiles), np.int64)
-    return Work(rules, *by_item, stage.spans, paces.shapes, paces.flows, *counters)
+    return Work(rules, *by_item, stage.spans, paces.shapes, paces.traffic, runs, misses, merged, parts)
 
 
 def _new_walk(soc: Soc, strips: Strips, launches: int, capacities: Floats) -> Walk:
-    # Enough, unless the cores drift apart. A level is cleared when it is first reached.
+    # This many levels are enough, unless the cores drift apart. A level is cleared when it is first reached.
     levels = 3 * launches * sum(len(stage.shapes) // soc.cores + 2 for stage in strips.stages)
     count = len(strips.table)
     operands = np.zeros(len(OPERANDS), records.OPERAND)
@@ -185,22 +208,26 @@ def _new_walk(soc: Soc, strips: Strips, launches: int, capacities: Floats) -> Wa
 
 
 def _set_classes(soc: Soc, strips: Strips, levels: int) -> tuple[int, list[int]]:
-    """How many classes of sets to tell apart (0 if all are alike), and the period of each operand."""
+    """Return how many classes of sets to tell apart (0 if all are alike), and the period of each operand.
+
+    reuse.py explains both. If there would be too many classes, a divisor of their number is used.
+    """
     sets = soc.l2_sets // soc.l2_copies if soc.l2_index == "modulo" else 1
     periods = [gcd(pitch, sets) for pitch in strips.pitches]
-    classes = every = lcm(*periods)
+    classes = full_period = lcm(*periods)
     if classes > (most := min(_MAX_CLASSES, _MAX_CLASS_LEVELS // levels)):
-        classes = next((count for count in range(most, 0, -1) if every % count == 0), 1)
+        classes = next((count for count in range(most, 0, -1) if full_period % count == 0), 1)
     return classes if classes > 1 else 0, [gcd(period, classes) for period in periods]
 
 
 def _with_more_levels(walk: Walk) -> Walk:
+    """Return the walk with room for twice as many levels."""
     by_level = ("tree", "levels", "dirty", "class_tree", "class_taken", "class_missing")
     return walk._replace(**{name: np.concatenate([getattr(walk, name)] * 2) for name in by_level})
 
 
 def _fill_with_dirty_lines(walk: Walk, lines: float) -> None:
-    """As if one earlier wave had loaded nothing, and stored all that L2 holds."""
+    """Set up the walk as if one earlier wave had loaded nothing, and had stored all that L2 holds."""
     walk.state["top"] = 2
     walk.levels[:3] = walk.class_tree[:3] = walk.tree[:3] = walk.dirty[:3] = 0
     walk.tree[2] = walk.dirty[2] = lines

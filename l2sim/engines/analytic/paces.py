@@ -1,7 +1,8 @@
-"""The time of one tile on one core, in closed form: a roofline of loads against multiplies.
+"""Times one tile on one core, in closed form, as a roofline of its loads against its multiplies.
 
-A pace adds up the costs of a tile's steps. The event engines take every K step in turn, and avoiding that is
-this engine's purpose, so their timing cannot be reused here. tests/test_analytic.py holds the two together.
+A tile's *pace* is the sums of the costs of its steps. The event engines take every K step in turn, and
+avoiding that is this engine's purpose, so their timing cannot be reused here. tests/test_analytic.py checks
+that the two agree.
 """
 
 from typing import Any, NamedTuple
@@ -17,37 +18,40 @@ from l2sim.problems import Ints
 from l2sim.program.program import UPDATE, Phase, Table
 from l2sim.program.tensors import SIDES
 
+# PACE describes one shape of tile. Every field from `lead` on is in ticks.
 PACE = np.dtype(
     [
         *((name, "f8") for name in ("panels", "slots", "per_slot")),
-        ("lines", "f8"),  # touched, with repeats
+        ("lines", "f8"),  # A line that is touched twice counts twice.
         ("bytes", "f8"),
-        ("per_panel", "f8"),  # the share of the work in a whole panel
-        ("last_panel", "f8"),  # and in the last one. The rest are in ticks.
-        ("lead", "f8"),  # loading a resident strip, which ends before the first multiply
-        ("loads", "f8"),  # all the others, if they hit
-        ("latency", "f8"),  # what a panel's loads take beyond their share of that, if MTE2 was idle
-        ("miss_latency", "f8"),  # the same if they miss
-        ("computes", "f8"),  # MTE1 and the cube, with data always at hand
-        ("hit_time", "f8"),  # the roofline of those three: no tile is quicker
+        ("per_panel", "f8"),  # A whole panel has this share of the work.
+        ("last_panel", "f8"),  # The last panel has this share.
+        ("lead", "f8"),  # The lead loads bring a resident strip, and end before the first multiply.
+        ("loads", "f8"),  # All the other loads take this long if they hit.
+        ("latency", "f8"),  # On an idle MTE2, a panel's loads take this much beyond their share of that.
+        ("miss_latency", "f8"),  # This takes the place of `latency` if they miss.
+        ("computes", "f8"),  # MTE1 and the cube take this long if their data are always at hand.
+        ("hit_time", "f8"),  # This is the roofline of `lead`, `loads` and `computes`. No tile is quicker.
         ("last_compute", "f8"),
-        ("staging", "f8"),  # one step on MTE1
-        ("last_step", "f8"),  # and one on the cube
-        ("head_start", "f8"),  # what a slow MTE1 saves by staging two steps during the last tile's store
-        ("release", "f8"),  # from a panel's slot being free to the end of its last multiply
+        ("staging", "f8"),  # One K step takes this long on MTE1.
+        ("last_step", "f8"),  # One K step takes this long on the cube.
+        ("head_start", "f8"),  # A slow MTE1 saves this by staging two steps during the last tile's store.
+        ("release", "f8"),  # A panel's L1 slot is free this long before its last multiply ends.
         ("store", "f8"),
         ("mte1_busy", "f8"),
         ("cube_busy", "f8"),
     ]
 )
-FLOW = np.dtype(
+# TRAFFIC describes the transfers that one shape of tile makes of one stream. Costs are as in costs.py.
+TRAFFIC = np.dtype(
     [
-        ("lines", "f8"),  # touched, with repeats
+        ("lines", "f8"),  # A line that is touched twice counts twice.
         ("bytes", "f8"),
         ("hit_ticks", "f8"),
-        *((name, "f8") for name in ("latency", "miss_latency")),  # as in PACE
+        *((name, "f8") for name in ("latency", "miss_latency")),  # These are as in PACE.
         *((name, "f8") for name in ("ticks_per_miss", "window_ticks_per_miss", "queueing")),
-        # By how much its requests pass sooner than its hits end, for each line that can miss.
+        # If all hit, the limit on requests in flight leaves this many ticks to spare, for each line that can
+        # miss.
         ("slack_per_line", "f8"),
         ("lead", "?"),
         ("allocates", "?"),
@@ -58,18 +62,21 @@ FLOW = np.dtype(
 
 
 class Paces(NamedTuple):
+    """A PACE for each shape of tile, and a TRAFFIC for each [shape, stream]."""
+
     shapes: Table
-    flows: Table  # [shape, stream]
+    traffic: Table
 
 
 def paces_of(phase: Phase, operands: Ints, resident: str | None, soc: Soc, cores: int) -> Paces:
+    """Return the paces of the phase's shapes. `operands` has the operand of each stream."""
     transfers, computes, _ = costs_of(phase, soc, cores)
-    flows = _flows(phase, transfers, operands, soc)
-    flows["lead"] = [operand in SIDES.get(resident or "", ()) for operand in operands.tolist()]
-    return Paces(_shapes(phase, computes, flows), flows)
+    traffic = _traffic(phase, transfers, operands, soc)
+    traffic["lead"] = [operand in SIDES.get(resident or "", ()) for operand in operands.tolist()]
+    return Paces(_shapes(phase, computes, traffic), traffic)
 
 
-def _flows(phase: Phase, transfers: Table, operands: Ints, soc: Soc) -> Table:
+def _traffic(phase: Phase, transfers: Table, operands: Ints, soc: Soc) -> Table:
     count, line_bytes, sector_bytes = len(phase.shapes), soc.line_size_bytes, soc.sector_bytes
     stream_of = np.zeros(operands.max() + 1, np.int64)
     stream_of[operands] = np.arange(len(operands))
@@ -81,13 +88,13 @@ def _flows(phase: Phase, transfers: Table, operands: Ints, soc: Soc) -> Table:
 
     lines = mean_lines(transfers, soc)
     size_bytes = transfers["rows"] * transfers["row_bytes"]
-    flows = np.zeros((count, len(operands)), FLOW)
-    flows["lines"], flows["bytes"] = total(lines), total(size_bytes)
+    traffic = np.zeros((count, len(operands)), TRAFFIC)
+    traffic["lines"], traffic["bytes"] = total(lines), total(size_bytes)
     # A load that overlaps the next one holds its pipe without its latency.
     serial = 1 - transfers["overlaps"]
     port, window, latency = (transfers[f"{name}_ticks"] for name in ("port", "window", "latency"))
     held = np.maximum(port + serial * latency, window)
-    flows["hit_ticks"] = total(held)
+    traffic["hit_ticks"] = total(held)
     port_missing, window_missing, latency_missing = (
         transfers[f"{name}_ticks"] + lines * transfers[f"{name}_ticks_per_miss"]
         for name in ("port", "window", "latency")
@@ -101,32 +108,34 @@ def _flows(phase: Phase, transfers: Table, operands: Ints, soc: Soc) -> Table:
         "queueing": transfers["queueing"],
     }
     for name, values in means.items():
-        flows[name] = total(lines * values) / np.maximum(flows["lines"], 1e-9)
+        traffic[name] = total(lines * values) / np.maximum(traffic["lines"], 1e-9)
     # Under an aligned pitch a transfer misses all its lines or none. Otherwise each misses its own share.
     fetched = np.where(transfers["pitch_bytes"] % sector_bytes == 0, lines, size_bytes / line_bytes)
     fetched = total(fetched)
-    flows["slack_per_line"] = (flows["hit_ticks"] - total(transfers["window_ticks"])) / np.maximum(fetched, 1)
+    traffic["slack_per_line"] = (traffic["hit_ticks"] - total(transfers["window_ticks"])) / np.maximum(
+        fetched, 1
+    )
     reads = np.append(np.ones(len(operands) - 1, bool), transfers["kind"][-1] == UPDATE)
-    flows["allocates"] = (total(transfers["bypass"]) == 0) & (reads | (soc.l2_write_policy != "around"))
-    flows["fetches"] = reads | (flows["allocates"] & (soc.l2_write_policy == "fetch"))
-    return flows
+    traffic["allocates"] = (total(transfers["bypass"]) == 0) & (reads | (soc.l2_write_policy != "around"))
+    traffic["fetches"] = reads | (traffic["allocates"] & (soc.l2_write_policy == "fetch"))
+    return traffic
 
 
-def _shapes(phase: Phase, computes: Table, flows: Table) -> Table:
-    pipeline, first, held = phase.pipeline, phase.shapes["first_compute"], flows["hit_ticks"]
+def _shapes(phase: Phase, computes: Table, traffic: Table) -> Table:
+    pipeline, first, held_ticks = phase.pipeline, phase.shapes["first_compute"], traffic["hit_ticks"]
     steps, mte1, cube = (1.0 * computes[name] for name in ("steps", "mte1_ticks", "cube_ticks"))
     step = cube + computes["bubble_ticks"]
     panel = steps * (np.maximum(mte1, step) if pipeline.l0_slots == 2 else mte1 + step)
     shapes = np.zeros(len(first), PACE)
     shapes["panels"], shapes["slots"] = phase.shapes["computes"], max(pipeline.a_slots, pipeline.b_slots)
-    shapes["lines"], shapes["bytes"] = flows["lines"].sum(axis=1), flows["bytes"].sum(axis=1)
+    shapes["lines"], shapes["bytes"] = traffic["lines"].sum(axis=1), traffic["bytes"].sum(axis=1)
     shapes["per_slot"] = 1 / shapes["slots"]
-    shapes["lead"], shapes["store"] = (held * flows["lead"]).sum(axis=1), held[:, -1]
-    shapes["loads"] = held[:, :-1].sum(axis=1) - shapes["lead"]
+    shapes["lead"], shapes["store"] = (held_ticks * traffic["lead"]).sum(axis=1), held_ticks[:, -1]
+    shapes["loads"] = held_ticks[:, :-1].sum(axis=1) - shapes["lead"]
     # A panel's loads follow one another closely, so only one latency shows. It is mostly the largest load's.
-    weights = held[:, :-1] / np.maximum(held[:, :-1].sum(axis=1, keepdims=True), 1e-9)
+    weights = held_ticks[:, :-1] / np.maximum(held_ticks[:, :-1].sum(axis=1, keepdims=True), 1e-9)
     for name in ("latency", "miss_latency"):
-        shapes[name] = (flows[name][:, :-1] * weights).sum(axis=1)
+        shapes[name] = (traffic[name][:, :-1] * weights).sum(axis=1)
     shapes["computes"] = np.add.reduceat(panel, first)
     shapes["hit_time"] = shapes["lead"] + np.maximum(shapes["loads"], shapes["computes"])
     shapes["last_compute"] = panel[first + phase.shapes["computes"] - 1]
@@ -142,7 +151,7 @@ def _shapes(phase: Phase, computes: Table, flows: Table) -> Table:
 
 
 class Misses(NamedTuple):
-    """What misses add to a tile's lead loads and to its others, and the share of its panels that miss."""
+    """The ticks that misses add to a tile's lead loads and other loads, and the share of panels that miss."""
 
     lead_ticks: float
     ticks: float
@@ -158,7 +167,7 @@ def latency_ticks(pace: Record, share: float) -> float:
 
 @inlined
 def load_end(core: Record, pace: Record, misses: Misses) -> float:
-    """When the tile's last panel is in L1, if no other core holds it up."""
+    """Return when the tile's last panel is in L1, if no other core holds it up."""
     latency = latency_ticks(pace, misses.share)
     unpaced: float = core.start + pace.lead + misses.lead_ticks + pace.loads + misses.ticks + latency
     if pace.panels <= pace.slots:
@@ -176,7 +185,7 @@ def load_end(core: Record, pace: Record, misses: Misses) -> float:
 
 @inlined
 def _period(pace: Record, hit: float, compute: float, missing: float, latency: float, share: float) -> float:
-    """The time from one panel to the next, times the share of the panels that go at this pace.
+    """Return the time from one panel to the next, times the `share` of the panels that go at this pace.
 
     A slot is held from the start of its load until MTE1 has emptied it.
     """
@@ -187,6 +196,7 @@ def _period(pace: Record, hit: float, compute: float, missing: float, latency: f
 
 @inlined
 def _cube_start(core: Record, pace: Record, misses: Misses) -> float:
+    """Return when the cube can start the tile's first step."""
     first_load = (pace.loads + misses.ticks) * pace.per_panel + latency_ticks(pace, misses.share)
     ready: float = core.start + pace.lead + misses.lead_ticks + first_load + pace.staging
     return max(ready, core.accumulator_free)
@@ -205,11 +215,13 @@ def finish_tile(core: Record, pace: Record, rules: Rules) -> None:
     # With two accumulators, the next tile needs only the store before this one to have ended.
     stored = store_start + store_ticks if rules.accumulators == 1 else core.store_end
     restaged = store_start + min(pace.staging, pace.last_step) if rules.accumulators == 1 else cube_end
-    core.accumulator_free = max(stored - store_ticks * rules.overlap - pace.head_start, restaged, cube_end)
+    core.accumulator_free = max(
+        stored - store_ticks * rules.store_overlap - pace.head_start, restaged, cube_end
+    )
     core.store_end = store_start + store_ticks
     core.store_ticks += store_ticks
     freed = cube_end - pace.release
-    if pace.panels < pace.slots:  # the next load's slot was last used by an earlier tile
+    if pace.panels < pace.slots:  # The next load's slot was last used by an earlier tile.
         slot_free = core.freed - (pace.slots - 1 - pace.panels) * pace.last_compute
     else:
         slot_free = freed - (pace.slots - 1) * pace.last_compute

@@ -1,14 +1,17 @@
-"""Which of a wave's strips miss.
+"""Finds which of a wave's strips miss, from their reuse distances.
 
-An LRU stack of waves gives reuse distances, whatever the size of L2. Each wave has two levels: one for the
-strips that it loads, and one above that for the tiles that it stores. A level holds the lines that have not
-been used since. All the tiles of a wave move through K together, so a line that is reused at the start of a
-tile lies under everything from its own level up, before this wave. One at the end lies under everything
-above its level, after this wave. In between, the distance is a straight line, so part of a strip can hit.
+An LRU stack of waves gives the distances, whatever the size of L2. Each wave puts two *levels* on the stack:
+one for the strips that it loads, and one above that for the tiles that it stores. A level holds those of its
+lines that have not been used since.
 
-Under a modulo index, a common factor of a tensor's pitch in lines and the number of sets is its period: a
-column of lines falls in only one set out of every period. A strip that is a few such columns crowds into a
-few classes of sets, so each class has reuse distances of its own.
+All the tiles of a wave move through K together. So a line that is reused at the start of a tile lies under
+everything from its own level up, as the stack was before this wave. A line at the end of the tile lies under
+everything above its level, as the stack is after this wave. In between, the distance changes linearly, so
+part of a strip can hit.
+
+A modulo index adds conflicts. With 2,048 sets and a pitch of 32 lines, one column of lines falls in only
+every 32nd set. That common factor of the pitch and the number of sets is the tensor's *period*. A strip that
+is a few such columns crowds into a few *classes* of sets, so each class has its own reuse distances.
 """
 
 from math import erf, sqrt
@@ -19,24 +22,27 @@ from l2sim.engines.analytic.records import NEVER, Rules, Walk, Work
 from l2sim.engines.compiling import Record, inlined, signed, unsigned
 from l2sim.engines.costs import Floats
 
-_SAMPLES = 4  # of the distance along a strip
+_SAMPLES = 4  # Under a hashed index, the distance is sampled at this many points along a strip.
 
 
 @inlined
 def use_strips(walk: Walk, work: Work, count: int, first_stream: int, end_stream: int) -> tuple[int, float]:
-    """Open a level for these streams. Returns how many strips the wave uses, and the lines that bypass L2."""
+    """Open a level for these streams of the wave's `count` tiles, and list the strips that they use.
+
+    Return the number of those strips, and the lines that bypass L2.
+    """
     state = walk.state[0]
     state.top += 1
-    top, used, uncached = state.top, 0, 0.0
+    top, used, bypassing_lines = state.top, 0, 0.0
     walk.tree[top] = walk.dirty[top] = walk.levels[top].seen = 0
     for place in range(count):
         core = walk.cores[unsigned(walk.wave[unsigned(place)])]
         for stream in range(first_stream, end_stream):
-            flow = work.flows[unsigned(core.shape), unsigned(stream)]
+            traffic = work.traffic[unsigned(core.shape), unsigned(stream)]
             span = work.spans[unsigned(core.tile), unsigned(stream)]
-            if not flow.allocates:
-                uncached += flow.lines
-            elif flow.lines and _join(walk.fetches[span.number], span, top, place):
+            if not traffic.allocates:
+                bypassing_lines += traffic.lines
+            elif traffic.lines and _join(walk.fetches[span.number], span, top, place):
                 for strip in range(span.first, span.end):
                     use = walk.uses[strip]
                     if use.level != top:
@@ -44,12 +50,12 @@ def use_strips(walk: Walk, work: Work, count: int, first_stream: int, end_stream
                         walk.wave_strips[unsigned(used)] = strip
                         used += 1
                     use.spans += 1
-    return used, uncached
+    return used, bypassing_lines
 
 
 @inlined
 def _join(fetch: Record, span: Record, top: int, place: int) -> bool:
-    """Count a core among a span's users. Returns whether it is the wave's first."""
+    """Count a core among a span's users. Return whether it is the first in this wave."""
     leads: bool = fetch.level != top
     if leads:
         fetch.level, fetch.leader, fetch.corner, fetch.users, fetch.alike = top, place, span.corner, 0, 0
@@ -62,7 +68,7 @@ def _join(fetch: Record, span: Record, top: int, place: int) -> bool:
 @inlined
 def restack(walk: Walk, rules: Rules, used: int) -> None:
     """Move the used strips to the new level, and find the reuse distances of each level that they leave."""
-    state, classed = walk.state[0], walk.class_tree.shape[1] > 0
+    state, has_classes = walk.state[0], walk.class_tree.shape[1] > 0
     top, levels, lines = state.top, 0, 0.0
     _clear(walk.class_tree[top])
     _clear(walk.class_taken[0])
@@ -80,7 +86,7 @@ def restack(walk: Walk, rules: Rules, used: int) -> None:
             levels += 1
             level.seen, level.place, level.taken = top, levels, 0
             level.at_start = _lines_from(walk.tree, old_level, top)
-            if classed:
+            if has_classes:
                 _row_from(walk.class_tree, old_level, top, walk.class_missing[levels])
                 _clear(walk.class_taken[levels])
         level.taken += strip.lines
@@ -88,13 +94,13 @@ def restack(walk: Walk, rules: Rules, used: int) -> None:
     for place in range(levels + 1):
         changed, sign = (walk.wave_levels[place - 1], -1.0) if place else (top, 1.0)
         _add_lines(walk.tree, changed, -walk.levels[changed].taken if place else lines)
-        if classed:
+        if has_classes:
             _add_row(walk.class_tree, changed, walk.class_taken[place], sign)
     for place in range(levels):
         old_level = walk.wave_levels[place]
         level = walk.levels[old_level]
         level.at_end = _lines_from(walk.tree, old_level + 1, top)
-        if classed:
+        if has_classes:
             _row_from(walk.class_tree, old_level + 1, top, walk.class_taken[place + 1])
             level.missing = _shares_by_class(
                 level, walk.class_missing[place + 1], walk.class_taken[place + 1], rules
@@ -107,7 +113,7 @@ def restack(walk: Walk, rules: Rules, used: int) -> None:
 
 @inlined
 def count_misses(walk: Walk, rules: Rules, used: int, fetches: bool) -> float:
-    """The lines of the used strips that miss."""
+    """Return how many lines of the used strips miss, and add them to the counters of their operands."""
     missing = 0.0
     for place in range(used):
         index = unsigned(walk.wave_strips[unsigned(place)])
@@ -129,7 +135,7 @@ def count_misses(walk: Walk, rules: Rules, used: int, fetches: bool) -> float:
 
 @inlined
 def write_backs(walk: Walk, capacity: float) -> float:
-    """The dirty lines that this wave pushed out of L2."""
+    """Return how many dirty lines this wave pushed out of L2."""
     state, lines = walk.state[0], 0.0
     while state.cleaned < state.top:
         level = state.cleaned + 2
@@ -145,7 +151,7 @@ def write_backs(walk: Walk, capacity: float) -> float:
 
 @inlined
 def _add_lines(tree: Floats, level: int, lines: float) -> None:
-    """`tree` is a Fenwick tree of sums from each level up. Levels count from 1."""
+    """Add lines to a level. `tree` is a Fenwick tree of sums from each level up, and levels count from 1."""
     while level > 0:
         tree[unsigned(level)] += lines
         level &= level - 1
@@ -153,6 +159,7 @@ def _add_lines(tree: Floats, level: int, lines: float) -> None:
 
 @inlined
 def _lines_from(tree: Floats, level: int, top: int) -> float:
+    """Return the lines in the levels from `level` to `top`."""
     lines = 0.0
     while level <= top:
         lines += tree[unsigned(level)]
@@ -162,7 +169,7 @@ def _lines_from(tree: Floats, level: int, top: int) -> float:
 
 @inlined
 def _add_row(tree: Floats, level: int, lines: Floats, sign: float) -> None:
-    """`_add_lines`, for a tree with a column for each class of sets."""
+    """Do as `_add_lines` does, in a tree with a column for each class of sets."""
     while level > 0:
         row = tree[unsigned(level)]
         for column in range(len(lines)):
@@ -172,7 +179,7 @@ def _add_row(tree: Floats, level: int, lines: Floats, sign: float) -> None:
 
 @inlined
 def _row_from(tree: Floats, level: int, top: int, lines: Floats) -> None:
-    """`_lines_from` for each class, into `lines`."""
+    """Set `lines` to what `_lines_from` gives for each class of sets."""
     _clear(lines)
     while level <= top:
         row = tree[unsigned(level)]
@@ -189,7 +196,7 @@ def _clear(row: Floats) -> None:
 
 @inlined
 def _missing_share(at_start: float, at_end: float, capacity: float, rules: Rules) -> float:
-    """The share of a strip that has left L2, from the reuse distances of its two ends."""
+    """Return the share of a strip that has left L2, given the reuse distances of its two ends."""
     if rules.hashed:
         share = 0.0
         for sample in range(_SAMPLES):
@@ -201,7 +208,11 @@ def _missing_share(at_start: float, at_end: float, capacity: float, rules: Rules
 
 @inlined
 def _modulo_share(at_start: float, at_end: float, capacity: float, sets: float) -> float:
-    """Sets hold whole lines, so they overflow one by one, over the next way's worth of distance."""
+    """Return `_missing_share` under a modulo index.
+
+    Sets hold whole lines, so they overflow one by one, while the distance exceeds the capacity by up to a
+    way.
+    """
     near, far = min(at_start, at_end) - sets, max(at_start, at_end)
     if far <= capacity:
         return 0.0
@@ -210,7 +221,7 @@ def _modulo_share(at_start: float, at_end: float, capacity: float, sets: float) 
 
 @inlined
 def _overflows(mean: float, ways: int) -> float:
-    """The chance that a Poisson count of other lines fills a set (Wilson and Hilferty's approximation)."""
+    """Return the chance that a Poisson count of other lines fills a set, by Wilson and Hilferty's formula."""
     deviations = ((mean / ways) ** (1 / 3) - 1 + 1 / (9 * ways)) * 3 * sqrt(ways)
     return 0.5 + 0.5 * erf(deviations / sqrt(2))
 
@@ -229,6 +240,7 @@ def _spread(rows: Floats, row: int, strip: Record, period: int) -> None:
 
 @inlined
 def _mean_over_classes(row: Floats, strip: Record, period: int) -> float:
+    """Return the mean of `row` over the classes of sets in which the strip lies."""
     total = count = 0.0
     for column in range(strip.column, strip.column + strip.width):
         set_class = signed(unsigned(column) % unsigned(period))

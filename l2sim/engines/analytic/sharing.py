@@ -1,10 +1,12 @@
-"""Who pays for a missing span that several cores need, and how long the others wait for it.
+"""Decides which core pays for a missing span that several cores need, and how long the others wait.
 
-The first core to reach a line pays for its miss, and the others cannot pass that core without paying too.
-If a waiting core may run ahead, it reaches the next panel first, so the cores take turns to pay.
-Cores wait for whole loads, so the unit is a span. Spans that only overlap, as unaligned rows make them,
-fetch side by side, each its part of the lines that they share.
-Under ShuffleK the cores are staggered: each starts at its own panel and goes round K.
+The first core to reach a line pays for its miss, and the others cannot pass that core without paying too. If
+a waiting core may run ahead, it reaches the next panel first, so the cores take turns to pay.
+
+Cores wait for whole loads, so the unit is a span. Unaligned rows make spans that only overlap. Those are
+fetched side by side, and each fetches its part of the lines that they share.
+
+Under ShuffleK the cores are *staggered*: each starts at a different panel, and wraps round the end of K.
 """
 
 from math import sqrt
@@ -18,25 +20,30 @@ from l2sim.engines.costs import Floats
 from l2sim.program.program import Table
 
 _TINY = 1e-9
-_FIRST_WAVE_SHARE = 0.85  # as the event engine gives it, for cores that have not yet drifted apart
+# This is the share that the event engine gives, for cores that have not yet drifted apart.
+_FIRST_WAVE_SHARE = 0.85
 
 
 @inlined
-def pay(walk: Walk, work: Work, count: int, place: int) -> bool:
-    """Charge a tile with the misses that it meets first, and time its loads with those, and with all.
+def charge_misses(walk: Walk, work: Work, count: int, place: int) -> bool:
+    """Charge the tile at `place` in the wave with the misses that its core is the first to meet.
 
-    Returns whether any of its loads miss.
+    This times the tile's loads with no misses, with those misses, and with all of them. Return whether any of
+    its loads miss.
     """
     index = unsigned(walk.wave[unsigned(place)])
     core, stored = walk.cores[index], work.spans.shape[1] - 1
     pace = work.paces[unsigned(core.shape)]
     state, rules, staggered = walk.state[0], work.rules, len(work.rotations) > 0
-    core.store_misses = lead = own = others = own_share = any_share = missing_lines = 0.0
+    # The ticks are what misses add: to the lead loads, to the other loads, and to other cores' loads that
+    # this one awaits. The shares are of the panels with misses that this core pays for, and with any misses.
+    core.store_misses = lead_ticks = paid_ticks = others_ticks = paid_share = any_share = missing_lines = 0.0
     for stream in range(stored + 1):
-        flow = work.flows[unsigned(core.shape), unsigned(stream)]
+        traffic = work.traffic[unsigned(core.shape), unsigned(stream)]
         span = work.spans[unsigned(core.tile), unsigned(stream)]
-        lines, borrowed, missing, users, alike, part = flow.lines, 0.0, 1.0, 1, 1, 1.0
-        if flow.allocates and flow.lines:
+        lines, borrowed, missing = traffic.lines, 0.0, 1.0
+        users, alike, part = 1, 1, 1.0  # This core fetches `part` of the lines that miss.
+        if traffic.allocates and traffic.lines:
             fetch = walk.fetches[span.number]
             if fetch.leader == place:
                 _add_up_misses(fetch, span, walk.uses, walk.strips)
@@ -47,14 +54,14 @@ def pay(walk: Walk, work: Work, count: int, place: int) -> bool:
             part = 1.0 * (fetch.leader == place)
         elif not lines:
             continue
-        streamed, ticks = stream < stored and not flow.lead, 0.0
-        if flow.fetches:
+        streamed, ticks = stream < stored and not traffic.lead, 0.0
+        if traffic.fetches:
             awaited = 0.0
             if borrowed and streamed and rules.waits:
                 share = _awaited_share(state.working / users, state.taken / len(walk.cores), staggered)
                 awaited = share * borrowed
-            other_panels = state.working / alike - 1 if flow.queueing and not staggered else 0.0
-            ticks = (lines + awaited) * _ticks_per_miss(rules, flow, missing, other_panels)
+            other_panels = state.working / alike - 1 if traffic.queueing and not staggered else 0.0
+            ticks = (lines + awaited) * _ticks_per_miss(rules, traffic, missing, other_panels)
         if streamed and staggered and users > 1:
             part = _staggered_part(walk, work, count, place, stream, pace.hit_time + ticks)
             work.parts[unsigned(place), unsigned(stream)] = part
@@ -62,32 +69,34 @@ def pay(walk: Walk, work: Work, count: int, place: int) -> bool:
         work.merged[index, unsigned(stream)] += lines * (1 - part) + borrowed
         missing_lines += lines * (stream < stored)
         if streamed and rules.runs_ahead and not staggered:
-            own += ticks / min(users, pace.slots)
-            own_share = max(own_share, missing)
+            paid_ticks += ticks / min(users, pace.slots)
+            paid_share = max(paid_share, missing)
         elif streamed:
-            own += ticks * part
-            own_share = max(own_share, missing * part)
+            paid_ticks += ticks * part
+            paid_share = max(paid_share, missing * part)
             if users > 1 and rules.waits:
-                others, any_share = others + ticks * (1 - part), max(any_share, missing)
-        elif flow.lead:
-            lead += ticks * part + ticks * (1 - part) * rules.waits
+                others_ticks, any_share = others_ticks + ticks * (1 - part), max(any_share, missing)
+        elif traffic.lead:
+            lead_ticks += ticks * part + ticks * (1 - part) * rules.waits
         else:
             core.store_misses = ticks * part
 
-    core.lead_misses, core.misses, core.share = lead, own, own_share
+    core.lead_misses, core.misses, core.share = lead_ticks, paid_ticks, paid_share
     alone = core.hitting = load_end(core, pace, Misses(0.0, 0.0, 0.0))
-    if lead or own_share:
-        alone = load_end(core, pace, Misses(lead, own, own_share))
+    if lead_ticks or paid_share:
+        alone = load_end(core, pace, Misses(lead_ticks, paid_ticks, paid_share))
     core.alone = core.loaded = alone
     core.fetching = alone
-    if others or any_share > own_share:
-        core.fetching = load_end(core, pace, Misses(lead, own + others, max(own_share, any_share)))
+    if others_ticks or any_share > paid_share:
+        core.fetching = load_end(
+            core, pace, Misses(lead_ticks, paid_ticks + others_ticks, max(paid_share, any_share))
+        )
     return missing_lines > 0
 
 
 @inlined
 def _add_up_misses(fetch: Record, span: Record, uses: Table, strips: Table) -> None:
-    """Spans that overlap split the strips that they have in common evenly."""
+    """Add up the lines that a span fetches. Spans that overlap split their common strips evenly."""
     lines = missing = fetched = 0.0
     for strip in range(span.first, span.end):
         use, strip_lines = uses[strip], strips[strip].lines
@@ -99,11 +108,12 @@ def _add_up_misses(fetch: Record, span: Record, uses: Table, strips: Table) -> N
 
 @inlined
 def _awaited_share(spans: float, tiles_per_core: float, staggered: bool) -> float:
-    """Of the lines that its neighbours fetch for a core, the share that lengthens its loads.
+    """Return the share that lengthens a core's loads, among the lines that its neighbours fetch for it.
 
-    Cores in step race for those lines, and a load lasts as long as the largest fetch that it touches: between
-    the even part and all of them, so half. Cores that follow one another just fetch their parts. They start
-    in step, or out of it under ShuffleK, and leave that state as a random walk does.
+    Cores that are in step race for those lines, and a load lasts as long as the largest fetch that it
+    touches. That lies between the core's even part and all of the lines, so the share is a half. Cores that
+    follow one another just fetch their parts, so the share is 0. Cores start in step, or out of step under
+    ShuffleK, and leave that state as a random walk does.
     """
     if tiles_per_core <= 1 and (spans <= 3 or not staggered):
         # All start together beside the first, which fetches every line that it touches.
@@ -114,22 +124,28 @@ def _awaited_share(spans: float, tiles_per_core: float, staggered: bool) -> floa
 
 @inlined
 def _is_shared_miss(fetch: Record, state: Record) -> bool:
-    """Of a span that is loaded, and so in the level below the stores' unless it bypasses L2."""
+    """Return whether several cores load this span in the current wave, and some of it misses.
+
+    A span that is loaded lies in the level below that of the stores, unless it bypasses L2.
+    """
     return fetch.level == state.top - 1 and fetch.users > 1 and fetch.lines > 0  # type: ignore[no-any-return]
 
 
 @inlined
-def _ticks_per_miss(rules: Rules, flow: Record, missing: float, other_panels: float) -> float:
-    """For each line. Under a hash every load misses the same share; otherwise some loads miss whole."""
-    slack = flow.slack_per_line / missing if rules.hashed else flow.slack_per_line
-    queueing = other_panels * flow.queueing * rules.ticks_per_line
-    ticks: float = max(flow.ticks_per_miss, flow.window_ticks_per_miss - slack) + queueing
+def _ticks_per_miss(rules: Rules, traffic: Record, missing: float, other_panels: float) -> float:
+    """Return the time that each missing line adds to a tile's loads.
+
+    Under a hashed index every load misses the same share of its lines. Otherwise some loads miss whole.
+    """
+    slack = traffic.slack_per_line / missing if rules.hashed else traffic.slack_per_line
+    queueing = other_panels * traffic.queueing * rules.memory_ticks_per_line
+    ticks: float = max(traffic.ticks_per_miss, traffic.window_ticks_per_miss - slack) + queueing
     return ticks
 
 
 @inlined
-def wait(walk: Walk, work: Work, place: int) -> None:
-    """Hold a core behind the fetches of those in front of it, and note when its own end."""
+def wait_for_fetches(walk: Walk, work: Work, place: int) -> None:
+    """Hold a core behind the fetches of the cores in front of it, and record when its own fetches end."""
     core, streams = walk.cores[unsigned(walk.wave[unsigned(place)])], work.spans.shape[1] - 1
     if core.fetching > core.alone:
         begun = ready = 0.0
@@ -138,7 +154,7 @@ def wait(walk: Walk, work: Work, place: int) -> None:
             if _is_shared_miss(fetch, walk.state[0]) and ready < fetch.ready < np.inf:
                 begun, ready = walk.cores[unsigned(walk.wave[unsigned(fetch.leader)])].start, fetch.ready
         if ready > core.alone:
-            # It catches up with the fetch, and from there goes at the better of the two paces.
+            # The core catches up with the fetch, and from there goes at the better of the two paces.
             closing = max(ready - begun - (core.alone - core.start), ready - core.alone)
             core.loaded = min(
                 ready, core.alone + (ready - core.alone) / closing * (core.fetching - core.alone)
@@ -170,7 +186,7 @@ def _staggered_part(walk: Walk, work: Work, count: int, place: int, stream: int,
 
 @inlined
 def wait_staggered(walk: Walk, work: Work, count: int, place: int) -> None:
-    """Hold a core behind the fetches of those ahead of it in K. The whole wave must have paid."""
+    """Hold a core behind the fetches of the cores ahead of it in K. The whole wave must have been charged."""
     core, ready = walk.cores[unsigned(walk.wave[unsigned(place)])], 0.0
     ticks = work.paces[unsigned(core.shape)].hit_time
     for stream in range(work.spans.shape[1] - 1 if core.fetching > core.alone else 0):
@@ -191,6 +207,6 @@ def wait_staggered(walk: Walk, work: Work, count: int, place: int) -> None:
 
 @inlined
 def _ahead(rotations: Floats, core: Record, other: Record) -> float:
-    """How far round K the other core starts after this one."""
+    """Return the share of K by which the other core starts ahead of this one, wrapping round the end."""
     gap: float = rotations[unsigned(other.item)] - rotations[unsigned(core.item)]
     return gap + (gap < 0)

@@ -1,8 +1,8 @@
-"""The tensors cut into strips: the units that the analytic engine keeps in L2, or loses.
+"""Cuts the tensors into strips, which are the units that the analytic engine keeps in L2 or loses.
 
-A strip is the part of an operand that one tile reads over its whole depth, or the tile of C that
-it writes. Where neighbours share lines, the shared lines are a strip of their own, so strips never
-overlap and each tile uses a run of them. None of this depends on the order of the tiles.
+A strip is the part of an operand that one tile reads over its whole depth, or the tile of C that it writes.
+Where neighbouring tiles share lines, the shared lines are a separate strip. So strips never overlap, and each
+tile uses a run of them, which is called a *span*. None of this depends on the order of the tiles.
 """
 
 from collections.abc import Callable, MutableMapping, Sequence
@@ -23,7 +23,8 @@ from l2sim.schedules.plan import Items, Plan
 
 _LARGE_TILES = 2**16
 
-# `column` is the number of its first line, and `width` that of its lines in one row of the tensor.
+# `column` is the number of a strip's first line, and `width` is how many lines it has in one row of the
+# tensor.
 STRIP = np.dtype([("lines", "f8"), ("operand", "i8"), ("column", "i8"), ("width", "i8")])
 # Equal spans have the same `number`. `corner` is the tile's first row or column, which tells
 # apart tiles that are narrower than a line and so have one span.
@@ -31,32 +32,46 @@ SPAN = np.dtype([("first", "u4"), ("end", "u4"), ("number", "u4"), ("corner", "i
 
 
 class Stage(NamedTuple):
-    """The tiles of one phase. A stream is one operand that they use; the last is the one stored."""
+    """The tiles of one phase. A stream is one operand that they use, and the last is the one that they store.
 
-    phase: Phase  # the shapes only
-    operands: Ints  # by stream
-    shapes: Ints  # by tile. With a resident operand, the next shape is the same tile without its load.
-    spans: Table  # [tile, stream]: the strips used
+    Attributes:
+        phase: A Phase with the shapes of the tiles, and no items.
+        operands: The operand of each stream.
+        shapes: The shape of each tile. With a resident operand, the next shape is the same without that load.
+        spans: The strips that are used, indexed by [tile, stream].
+    """
+
+    phase: Phase
+    operands: Ints
+    shapes: Ints
+    spans: Table
     distinct_spans: int
 
 
 @dataclass(frozen=True, eq=False)
 class Strips:
+    """All the strips of a GEMM, and the tiles that use them.
+
+    Attributes:
+        pitches: Each operand's pitch in lines, if its strips are some columns of whole lines. Otherwise 1.
+        paces: The paces of these tiles on the chips that were used last.
+    """
+
     table: Table
     stages: tuple[Stage, ...]
-    pitches: list[int]  # by operand, in lines; 1 unless its strips are some columns of whole lines
-    paces: MutableMapping[Any, Any] = field(default_factory=lambda: FIFOCache(16))  # on recent chips
+    pitches: list[int]
+    paces: MutableMapping[Any, Any] = field(default_factory=lambda: FIFOCache(16))
 
 
 def strips_of(plan: Plan, soc: Soc) -> tuple[Strips, Ints]:
-    """The strips, and which of their tiles each item is. A search over orders cuts them only once."""
+    """Return the strips, and the tile of each of the Plan's items. A search over orders cuts them once."""
     if not plan.whole_tiles:
         return _cut(plan, soc), np.arange(len(plan))
     return _cut_in_row_major_order(plan, soc), plan.tile_numbers()
 
 
 @cached(
-    # Room for one large problem beside some small ones.
+    # The cache has room for one large problem beside some small ones.
     FIFOCache(15, getsizeof=lambda strips: 8 if len(strips.stages[0].shapes) > _LARGE_TILES else 1),
     key=lambda plan, soc: (
         plan.gemm,
@@ -112,6 +127,7 @@ def _stage(
     spans: dict[int, tuple[Ints, Ints]],
     variants: Sequence[tuple[bool, ...]],
 ) -> Stage:
+    """Return the Stage of tiles with these sizes. `build` makes the steps of each variant of each size."""
     examples, shapes = distinct_rows(sizes)
     sides = np.stack([side[examples] for side in sizes], axis=1).tolist()
     phase = idle_phase([build(*size, *variant) for size in sides for variant in variants])
@@ -126,10 +142,10 @@ def _stage(
 
 
 class _Cut(NamedTuple):
-    """Of one operand."""
+    """The strips of one operand. Item i uses those from `first[i]` up to `end[i]`."""
 
     table: Table
-    first: Ints  # by item, with `end`: the range of strips that it uses
+    first: Ints
     end: Ints
     pitch_lines: int = 1
 
@@ -165,7 +181,7 @@ def _cut_operand(plan: Plan, tensors: dict[int, Tensor], operand: int, soc: Soc)
 
 
 def _cut_workspace(plan: Plan, tensors: dict[int, Tensor], operand: int, soc: Soc) -> _Cut:
-    """One strip for each item, with the slices of a tile next to each other."""
+    """Cut split-K's workspace into one strip for each item, with the slices of a tile next to each other."""
     area = tensors[operand].rectangle(*corner_of(plan, tensors, operand)[1])
     first = np.arange(len(plan)).reshape(-1, plan.slices).T.ravel()
     table = np.zeros(len(plan), STRIP)
@@ -174,20 +190,23 @@ def _cut_workspace(plan: Plan, tensors: dict[int, Tensor], operand: int, soc: So
 
 
 def _widened_to_sectors(left: Ints, right: Ints, pitch: int, sector_bytes: int) -> tuple[Ints, Ints]:
-    """The bytes of a row that come with these. Under an unaligned pitch it is the mean over the rows."""
-    grain = gcd(pitch, sector_bytes)
-    slack = (sector_bytes - grain) // 2
-    left, right = left // grain * grain - slack, align(right, grain) + slack
+    """Return the ends of the bytes that are fetched with those from `left` up to `right` of a row.
+
+    Under an unaligned pitch, the ends are means over the rows.
+    """
+    alignment = gcd(pitch, sector_bytes)
+    slack = (sector_bytes - alignment) // 2
+    left, right = left // alignment * alignment - slack, align(right, alignment) + slack
     # What overhangs one end of a row belongs to the other end of the next, unless the row is short.
     spare = np.maximum(right - left - pitch, 0)
     return left + slack + spare // 2, right + slack - (spare - spare // 2)
 
 
 def _between_edges(lane: Ints, begin: Ints, end: Ints) -> tuple[Ints, Ints, Ints, Ints]:
-    """Cut the lanes at the ends of every item's range.
+    """Cut the lanes into stretches, at both ends of every item's range.
 
-    Returns the two ends of each stretch, which are equal in a gap; an item that uses each stretch; and
-    each item's first stretch, and the one after its last.
+    Return four arrays: the two ends of each stretch, which are equal in a gap that no item uses; an item that
+    uses each stretch; each item's first stretch; and the stretch after each item's last.
     """
     lane_length = int(end.max()) + 1
     ends = (lane * lane_length + np.stack([begin, end])).ravel()

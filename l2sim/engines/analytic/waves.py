@@ -1,9 +1,9 @@
-"""The walk over a Plan, one wave of tiles at a time.
+"""Walks over a Plan, one wave of tiles at a time.
 
-A wave is the tiles that run side by side. Reuse distances say which of its strips miss. Of the cores
-that share a missing strip, the one in front pays for the misses, and the others cannot overtake it
-without paying themselves. Each core keeps its own clock, so a core that has been spared misses leads
-a later wave. Memory must keep up with the whole wave.
+A wave is the tiles that run side by side. Reuse distances say which of its strips miss. Where several cores
+share a missing strip, the one in front pays for the misses, and the others cannot overtake it without paying
+themselves. Each core keeps its own clock, so a core that has been spared misses leads a later wave. Memory
+must keep up with the whole wave.
 """
 
 import numpy as np
@@ -11,20 +11,24 @@ import numpy as np
 from l2sim.engines.analytic.paces import finish_tile, latency_ticks
 from l2sim.engines.analytic.records import Walk, Work
 from l2sim.engines.analytic.reuse import count_misses, restack, use_strips, write_backs
-from l2sim.engines.analytic.sharing import pay, wait, wait_staggered
+from l2sim.engines.analytic.sharing import charge_misses, wait_for_fetches, wait_staggered
 from l2sim.engines.compiling import Record, compiled, inlined, unsigned
 from l2sim.problems import Ints
 from l2sim.program.program import NO_ITEM, Table
 
-_PAIRS_PER_CALL = 2**22  # of a tile and a core, so that Ctrl-C stays prompt
+# A call returns once its tiles times the chip's cores exceed this, so that Ctrl-C stays prompt.
+_PAIRS_PER_CALL = 2**22
 
 
 @compiled
 def run_phase(walk: Walk, work: Work) -> bool:
-    """Returns whether the phase has ended. If not, the next call goes on, given two free levels."""
+    """Run waves, and return whether the phase has ended.
+
+    If it has not, call again to go on, after making sure that the walk has two free levels.
+    """
     state, loaded_streams, staggered = walk.state[0], work.spans.shape[1] - 1, len(work.rotations) > 0
     if not state.working:
-        state.working, state.taken = _deal(walk, work), 0
+        state.working, state.taken = _link_items(walk, work), 0
     pause = state.taken + _PAIRS_PER_CALL // len(walk.cores)
     while state.working:
         if state.top + 2 >= len(walk.tree) or state.taken > pause:
@@ -33,18 +37,19 @@ def run_phase(walk: Walk, work: Work) -> bool:
         state.taken += count
         state.waves += 1
         lines = 0.0
+        # The loads and the stores each open a level.
         for first, end in ((0, loaded_streams), (loaded_streams, loaded_streams + 1)):
-            used, uncached = use_strips(walk, work, count, first, end)
+            used, bypassing_lines = use_strips(walk, work, count, first, end)
             restack(walk, work.rules, used)
-            fetches = work.flows[0, first].fetches
+            fetches = work.traffic[0, first].fetches
             missing = count_misses(walk, work.rules, used, fetches)
-            lines += uncached + missing * fetches
-        walk.dirty[state.top] = missing  # of the stores
+            lines += bypassing_lines + missing * fetches
+        walk.dirty[state.top] = missing  # These are the lines that the stores missed.
         lines += write_backs(walk, work.rules.capacity)
         least_ticks = _least_ticks(walk, work, count, lines)
         for place in range(count):
-            if pay(walk, work, count, place) and work.rules.waits and not staggered:
-                wait(walk, work, place)
+            if charge_misses(walk, work, count, place) and work.rules.waits and not staggered:
+                wait_for_fetches(walk, work, place)
         for place in range(count if work.rules.waits and staggered else 0):
             wait_staggered(walk, work, count, place)
         _finish_wave(walk, work, count, least_ticks)
@@ -56,8 +61,8 @@ def run_phase(walk: Walk, work: Work) -> bool:
 
 
 @inlined
-def _deal(walk: Walk, work: Work) -> int:
-    """Chain each core's items, from its `next`. Returns how many cores have any."""
+def _link_items(walk: Walk, work: Work) -> int:
+    """Link each core's items into a list that starts at its `next`. Return how many cores have any."""
     for core in walk.cores:
         core.next, core.start = NO_ITEM, walk.state[0].end
     for item in range(len(work.successors) - 1, -1, -1):
@@ -72,7 +77,7 @@ def _deal(walk: Walk, work: Work) -> int:
 
 @inlined
 def _form_wave(walk: Walk, work: Work, working: int, taken: int) -> int:
-    """Give a tile to each core that starts before any of those tiles can end. Returns their number."""
+    """Give a tile to each core that starts before any of those tiles can end. Return how many get one."""
     horizon, count, last_rank, in_order = np.inf, 0, 0.0, True
     while count < working:
         core = walk.cores[unsigned(walk.wave[unsigned(count)])]
@@ -84,29 +89,30 @@ def _form_wave(walk: Walk, work: Work, working: int, taken: int) -> int:
         core.shape = work.shape_of_item[unsigned(core.item)]
         hit_time = work.paces[unsigned(core.shape)].hit_time
         horizon = min(horizon, core.start + hit_time)
-        core.rank = core.start + hit_time / 2  # who is in front halfway: a quick tile overtakes a slow one
+        # The rank says which core is in front halfway, because a quick tile overtakes a slow one.
+        core.rank = core.start + hit_time / 2
         last_rank, in_order = core.rank, in_order and core.rank >= last_rank
         count += 1
     if not in_order:
-        _sort(walk.wave, walk.cores, count)
+        _sort_by_rank(walk.wave, walk.cores, count)
     return count
 
 
 @inlined
 def _retire(walk: Walk, work: Work, working: int, taken: int) -> int:
-    """Sort the cores that still have work by their clocks, and return their number."""
+    """Drop the cores that have finished, sort the others by their clocks, and return their number."""
     kept = 0
     for place in range(working):
         index = walk.wave[unsigned(place)]
         core = walk.cores[unsigned(index)]
         core.rank, walk.wave[unsigned(kept)] = core.start, index
         kept += work.rules.queued or core.next != NO_ITEM
-    _sort(walk.wave, walk.cores, kept)
+    _sort_by_rank(walk.wave, walk.cores, kept)
     return min(kept, len(work.successors) - taken)
 
 
 @inlined
-def _sort(wave: Ints, cores: Table, count: int) -> None:
+def _sort_by_rank(wave: Ints, cores: Table, count: int) -> None:
     """Put the first `count` of `wave` in order of `rank`. Ties stay as they are."""
     for place in range(1, count):
         index = wave[unsigned(place)]
@@ -119,7 +125,7 @@ def _sort(wave: Ints, cores: Table, count: int) -> None:
 
 @inlined
 def _least_ticks(walk: Walk, work: Work, count: int, missed_lines: float) -> float:
-    """How long memory, L2 and the link make the wave's tiles last. Cores keep their offsets."""
+    """Return the least time that memory, L2 and the link allow the wave's tiles. Cores keep their offsets."""
     state, rules = walk.state[0], work.rules
     start = size_bytes = lines = 0.0
     for place in range(count):
@@ -127,8 +133,8 @@ def _least_ticks(walk: Walk, work: Work, count: int, missed_lines: float) -> flo
         pace = work.paces[unsigned(core.shape)]
         start, size_bytes, lines = start + core.start, size_bytes + pace.bytes, lines + pace.lines
     start /= count
-    memory_ticks, l2_ticks = missed_lines * rules.ticks_per_line, size_bytes * rules.l2_per_byte
-    link_ticks = missed_lines * rules.link_per_miss + lines * rules.link_per_access
+    memory_ticks, l2_ticks = missed_lines * rules.memory_ticks_per_line, size_bytes * rules.l2_ticks_per_byte
+    link_ticks = missed_lines * rules.link_ticks_per_miss + lines * rules.link_ticks_per_access
     state.memory_ticks += memory_ticks
     state.memory_free = max(state.memory_free, start) + memory_ticks
     state.l2_free = max(state.l2_free, start) + l2_ticks

@@ -1,4 +1,7 @@
-"""The memory system of the event engine. plain.py states the same model, and the two agree exactly."""
+"""Times each transfer through L2 and memory, for the compiled engine.
+
+plain.py states the same model with more comments, and the two agree exactly.
+"""
 
 from typing import NamedTuple
 
@@ -7,7 +10,7 @@ import numpy as np
 from l2sim.engines.compiling import Record, inlined, signed, unsigned
 from l2sim.engines.costs import far_share, l2_ticks_per_line, link_ticks_per_line, memory_ticks_per_line
 from l2sim.engines.memory.compiled_l2 import CompiledL2, access, new_l2
-from l2sim.engines.memory.directory import arrive, count_lines, hash_below, whole_lines
+from l2sim.engines.memory.directory import arrive, count_lines, hash_below, widen_rows
 from l2sim.engines.memory.interface import CLEAN, JITTER_LEVELS, Lookup, Request, Service, sectors_per_count
 from l2sim.engines.tally import COUNTS
 from l2sim.hardware.soc import MAX_CORES, MAX_LOADS_IN_FLIGHT, MERGING, Soc
@@ -15,13 +18,14 @@ from l2sim.program.program import CROWDED_OPERANDS, READ, UPDATE, Table
 
 _WAIT, _RUN_AHEAD, _REFETCH = map(MERGING.index, ("wait", "run-ahead", "refetch"))
 
-# Something of limited bandwidth, such as memory. It serves whole requests in the order of their arrival.
-SERVER = np.dtype([("ticks_per_line", "f8"), ("free_tick", "i8"), ("busy_ticks", "i8")])
+# A server is something of limited bandwidth, such as memory. It serves whole requests in the order of their
+# arrival.
+_SERVER = np.dtype([("ticks_per_line", "f8"), ("free_tick", "i8"), ("busy_ticks", "i8")])
 _STATE = np.dtype(
     [
-        ("memory", SERVER),
-        ("l2", SERVER),
-        ("link", SERVER),  # between partitions
+        ("memory", _SERVER),
+        ("l2", _SERVER),
+        ("link", _SERVER),  # The link joins the partitions of L2.
         ("far_share", "f8"),
         ("lines_per_sector", "f8"),
         ("lines_per_byte", "f8"),
@@ -38,16 +42,26 @@ _STATE = np.dtype(
     ],
     align=True,
 )
-# What a pipe remembers of its earlier loads. Load number n ends at entry n of the ring `end_ticks`.
+# A pipe remembers this much of its earlier loads. Load number n ends at the tick in entry n of the ring
+# `end_ticks`.
 _LOAD_PIPE = np.dtype([("loads", "i8"), ("copied_tick", "i8"), ("end_ticks", "i8", (MAX_LOADS_IN_FLIGHT,))])
 
 
 class CompiledMemory(NamedTuple):
+    """The state of the memory system, as arrays that compiled code can change.
+
+    Attributes:
+        state: The servers and the chip's settings, in one row.
+        loads_made: How many loads each core has made, which seeds the jitter of its next one.
+        pipes: For each core, the load pipe of its cube and that of its vector cores.
+        counts: A table of COUNTS, indexed by [core, operand].
+    """
+
     l2: CompiledL2
     state: Table
-    loads_made: Table  # by core
-    pipes: Table  # [core, cube or vector cores]
-    counts: Table  # [core, operand]
+    loads_made: Table
+    pipes: Table
+    counts: Table
 
     @property
     def busy_ticks(self) -> int:
@@ -57,7 +71,7 @@ class CompiledMemory(NamedTuple):
 def new_memory(
     soc: Soc, cache: str, ways: int, operands: int, typical_lines: int, script: Table | None = None
 ) -> CompiledMemory:
-    """`typical_lines`, of a transfer, sizes the hash table."""
+    """Return an empty memory system. `typical_lines` is the size of a transfer, and sizes a hash table."""
     l2 = new_l2(soc, cache, ways, typical_lines, script)
     state = np.zeros(1, _STATE)
     state["memory"]["ticks_per_line"] = memory_ticks_per_line(soc)
@@ -72,8 +86,8 @@ def new_memory(
     state["sector_shift"] = soc.sector_bytes.bit_length() - 1
     state["writes_allocate"] = soc.l2_write_policy != "around"
     state["writes_fetch"] = soc.l2_write_policy == "fetch"
-    by_core = np.zeros(soc.cores, np.int64), np.zeros((soc.cores, 2), _LOAD_PIPE)
-    return CompiledMemory(l2, state, *by_core, np.zeros((soc.cores, operands), COUNTS))
+    loads_made, pipes = np.zeros(soc.cores, np.int64), np.zeros((soc.cores, 2), _LOAD_PIPE)
+    return CompiledMemory(l2, state, loads_made, pipes, np.zeros((soc.cores, operands), COUNTS))
 
 
 @inlined
@@ -93,7 +107,7 @@ def serve(
     fetches = reads or transfer.kind == UPDATE or (allocates and state.writes_fetch)
     fetched = misses if fetches else 0
     written_through = misses if not (reads or allocates) else 0
-    delivered = carry(state.memory, now, (fetched + written_through + write_backs) * state.lines_per_sector)
+    delivered = _carry(state.memory, now, (fetched + written_through + write_backs) * state.lines_per_sector)
 
     pipe = system.pipes[unsigned(core), unsigned(on_vector)]
     jitter = _jitter(system, core) if reads else 1.0
@@ -103,8 +117,8 @@ def serve(
         copied = max(copied, pipe.copied_tick + signed(following * jitter))
     if lookup.misses and fetches and allocates:
         arrive(system.l2.directory, copied)
-    copied = max(copied, carry(state.l2, now, transfer.rows * transfer.row_bytes * state.lines_per_byte))
-    copied = max(copied, carry(state.link, now, crossing * state.lines_per_sector))
+    copied = max(copied, _carry(state.l2, now, transfer.rows * transfer.row_bytes * state.lines_per_byte))
+    copied = max(copied, _carry(state.link, now, crossing * state.lines_per_sector))
     if reads and state.merging == _WAIT:
         copied = max(copied, lookup.ready_tick)
 
@@ -136,7 +150,7 @@ def serve(
 
 @inlined
 def _end_tick(pipe: Record, loads_ago: int) -> int:
-    """Return when one of the pipe's last loads ends. Its latest load is 1."""
+    """Return when one of the pipe's last loads ends. For the latest load, `loads_ago` is 1."""
     tick: int = pipe.end_ticks[unsigned(pipe.loads - loads_ago) % unsigned(MAX_LOADS_IN_FLIGHT)]
     return tick
 
@@ -157,8 +171,8 @@ def _copy_ticks(state: Record, item: Record, transfer: Record, lines: float) -> 
 
 
 @inlined
-def carry(server: Record, now: int, lines: float) -> int:
-    """Queue these lines at a SERVER. Returns when they are through."""
+def _carry(server: Record, now: int, lines: float) -> int:
+    """Queue these lines at a server, and return when they are through."""
     if lines == 0:
         return now
     ticks = int(lines * server.ticks_per_line + 0.5)
@@ -176,22 +190,20 @@ def _look_up(
     state, writer = system.state[0], CLEAN if transfer.kind == READ else signed(transfer.operand) + 1
     rows, row_bytes, pitch = transfer.rows, transfer.row_bytes, transfer.pitch_bytes
     if not transfer.bypass:
-        address, row_bytes = whole_lines(system.l2.directory, address, row_bytes, pitch)
+        address, row_bytes = widen_rows(system.l2.directory, address, row_bytes, pitch)
     request = Request(core, now, address, rows, row_bytes, pitch, writer, allocates, transfer.exclusive)
     if transfer.bypass:
         moved_bytes = count_lines(request, state.burst_shift) << state.burst_shift
-        return Lookup(0, -(-moved_bytes >> state.sector_shift), 0, 0, 0)
+        sectors = -(-moved_bytes >> state.sector_shift)  # This rounds up.
+        return Lookup(0, sectors, 0, 0, 0)
     found, per_count = access(system.l2, request), state.sectors_per_count
-    hits, misses, write_backs = (
-        found.hits * per_count,
-        found.misses * per_count,
-        found.write_backs * per_count,
-    )
-    return Lookup(hits, misses, write_backs, found.ready_tick, found.crossing)
+    hits, misses = found.hits * per_count, found.misses * per_count
+    return Lookup(hits, misses, found.write_backs * per_count, found.ready_tick, found.crossing)
 
 
 @inlined
 def _jitter(system: CompiledMemory, core: int) -> float:
+    """Return the factor, near 1, by which the time of the core's next load varies."""
     state = system.state[0]
     system.loads_made[unsigned(core)] += 1
     key = (system.loads_made[unsigned(core)] * MAX_CORES + core) ^ (state.seed << 32)

@@ -1,4 +1,4 @@
-"""The compiled L2s behind one function. Only the one in use is compiled."""
+"""Chooses among the compiled L2s, and puts them behind one `access`. Only the one in use is compiled."""
 
 from collections.abc import Callable
 
@@ -25,7 +25,7 @@ access = inlined_by_type(_ACCESS)
 
 
 def new_l2(soc: Soc, cache: str, ways: int, typical_lines: int, script: Table | None) -> CompiledL2:
-    """`typical_lines`, of a transfer, sizes the hash table."""
+    """Return the quickest L2 that serves. `typical_lines`, the size of a transfer, sizes a hash table."""
     if script is not None:
         return new_scripted_l2(soc, script)
     if cache == "block":

@@ -1,8 +1,19 @@
-"""The exact L2: every line in a set-associative cache.
+"""The exact L2, which keeps every line in a set-associative cache under LRU, FIFO or random replacement.
 
-Its cost follows misses rather than accesses, under any index. Recency is kept by rectangle (groups.py). So
-one that still holds all its lines hits in constant time, and one that has lost some visits only those
-(marks.py). Neither shortcut changes a count.
+Take 2 sets of 2 ways under a modulo index and LRU. Rectangle A is lines 0 and 1, and B is lines 2, 3 and 4:
+
+    Read   Hits   Misses   Set 0   Set 1
+    A      0      2        0       1
+    A      2      0        0       1       A is whole, so it hits without visiting a line.
+    B      0      3        2 4     1 3     Line 4 evicts line 0.
+    A      1      1        0 4     1 3     A visits both its lines, and from now on keeps marks.
+    B      1      2        2 4     1 3     Line 0 is evicted again, and is marked in A.
+    A      1      1        0 4     1 3     A visits line 0 alone.
+
+So the cost follows the misses and not the accesses, under any index. Two shortcuts do that, and neither
+changes a count. Recency is kept by rectangle and not by line (groups.py), so a rectangle that still has all
+its lines hits in constant time. One that has lost some visits only those (marks.py). sets.py makes the
+visits, and sectors.py adds sectors. tests/test_worked_examples.py checks the table.
 """
 
 from typing import NamedTuple
@@ -11,42 +22,43 @@ import numpy as np
 
 from l2sim.engines.compiling import Record, inlined, inlined_by_type, signed, unsigned
 from l2sim.engines.memory.directory import (
-    NOBODY,
+    NO_ENTRY,
     Directory,
     Fields,
+    add_entry,
     await_arrival,
     count_lines,
-    enter,
-    find,
+    find_entry,
+    finish_access,
     lines_of_row,
-    missed,
     new_directory,
     write_back,
 )
 from l2sim.engines.memory.groups import (
+    NO_GROUP,
     Access,
     Groups,
     child_of,
-    holds,
-    leave,
-    move,
+    has_holder,
+    leave_group,
+    move_line,
     new_group,
     new_groups,
-    release,
-    shrink,
+    release_entry,
+    shrink_group,
 )
 from l2sim.engines.memory.interface import CLEAN, WRITERS, Lookup, Request
 from l2sim.engines.memory.marks import MARK_FIELDS, clear_marks, keeps_marks, lay_out_places, list_marked
 from l2sim.engines.memory.sectors import SECTOR_FIELDS, note_sector_arrivals, take_sectors
 from l2sim.engines.memory.sets import (
     Sets,
-    has,
+    has_line,
     insert_visit,
     list_rows,
     new_sets,
     replace_line,
+    scan_is_valid,
     scan_sets,
-    scan_stands,
     search,
     way_of,
 )
@@ -55,26 +67,30 @@ from l2sim.hardware import Soc
 from l2sim.problems import Ints
 from l2sim.program.program import Table
 
-_MAX_SHARING_ENTRIES = 2**17  # after so many, a line has one holder, which bounds the directory
-_MARKS_PER_VISIT = 4  # so many cost the host as much
+# Once the directory has this many entries, a line that hits keeps only its latest holder. That bounds the
+# size of the directory.
+_MAX_SHARING_ENTRIES = 2**17
+_MARKS_PER_VISIT = 4  # Setting this many marks costs the host as much as one visit.
 
 _ENTRY_FIELDS: Fields = [
-    ("marked", "?"),  # its marks show every line that it lacks
-    ("mixed", "?"),  # its lines may have histories of their own; otherwise they are one group
-    ("lacking", "?"),  # its last access missed without allocating
-    ("group", "u4"),  # of the lines that it fetched last
-    ("resident", "i8"),
-    ("stamp", "i8"),  # its lines were last used at this plus their own numbers
-    ("count", "i8"),  # its lines or sectors, as the cache counts
-    ("later_tick", "i8"),  # what `ready_tick` must be at least, once its current access has ended
+    ("marked", "?"),  # The marks show every line that the rectangle lacks.
+    ("mixed", "?"),  # Its lines may have different histories. Otherwise they are all one group.
+    ("lacking", "?"),  # Its last access missed without allocating.
+    ("group", "u4"),  # This is the group of the lines that it fetched last.
+    ("resident", "i8"),  # It holds this many of its lines.
+    ("stamp", "i8"),  # It last used each of its lines at this time plus the line's number.
+    ("count", "i8"),  # This is its size in lines or in sectors, whichever the cache counts.
+    ("later_tick", "i8"),  # `ready_tick` must be at least this, once the current access has ended.
     *MARK_FIELDS,
 ]
-# Marks are kept only while they pay. `credit` is the visits that they could lately have saved, less their
-# cost. `arriving` is the group that the last access fetched.
+# Marks are kept only while they pay: `credit` is the visits that they could lately have saved, less their
+# cost. `clock` is the time by which stamps count, and `arriving` is the group that the last access fetched.
 _STATE = integer_columns("clock", "credit", "arriving", "sharing_entries")
 
 
 class LineCache(NamedTuple):
+    """The rectangles that hold lines, the groups of those lines, and the sets in which the lines lie."""
+
     directory: Directory
     groups: Groups
     sets: Sets
@@ -95,7 +111,7 @@ class LineCache(NamedTuple):
 
 
 class SectoredCache(LineCache):
-    """It counts sectors. Being a type of its own, it is compiled only for those who need it."""
+    """A line cache that counts sectors. It is a separate type, so that it is compiled only if it is used."""
 
 
 def new_line_cache(soc: Soc, ways: int, typical_lines: int, sectored: bool) -> LineCache:
@@ -110,17 +126,22 @@ def new_line_cache(soc: Soc, ways: int, typical_lines: int, sectored: bool) -> L
 
 @inlined
 def access_lines(cache: LineCache, request: Request) -> Lookup:
+    """Look up the request, and visit those of its lines that may be missing, in passes of up to MARKS."""
     directory, state, visits = cache.directory, cache.state[0], cache.sets.visits
     line_shift = directory.pool[0].line_shift
-    index = signed(find(directory, request, request.address, request.row_bytes))
-    first_line, end = request.address >> line_shift, lines_of_row(request, request.rows - 1, line_shift, 0)[1]
-    stamp, state.clock = state.clock - first_line, state.clock + end - first_line
+    index = signed(find_entry(directory, request, request.address, request.row_bytes))
+    first_line = request.address >> line_shift
+    _, end_line = lines_of_row(request, request.rows - 1, line_shift, 0)
+    stamp = state.clock - first_line
+    state.clock += end_line - first_line
     entry = directory.entries[unsigned(index)]
-    if index != NOBODY and _is_whole(entry) and (request.writer == CLEAN or request.writer == entry.writer):
+    if index != NO_ENTRY and _is_whole(entry) and (request.writer == CLEAN or request.writer == entry.writer):
         entry.stamp = stamp
         return Lookup(entry.count, 0, 0, entry.ready_tick, 0)
 
-    access = _begin(cache, request, index if index != NOBODY else _enter(cache, request, stamp), stamp)
+    access = _begin(
+        cache, request, index if index != NO_ENTRY else _add_rectangle(cache, request, stamp), stamp
+    )
     misses = row = line = 0
     while row < request.rows:
         if access.visits_all:
@@ -140,9 +161,10 @@ def _is_whole(entry: Record) -> bool:
 
 
 @inlined
-def _enter(cache: LineCache, request: Request, stamp: int) -> int:
+def _add_rectangle(cache: LineCache, request: Request, stamp: int) -> int:
+    """Give a rectangle that L2 does not know an entry in the directory, and return its index."""
     pool = cache.directory.pool[0]
-    index = signed(enter(cache.directory, request, request.address, request.row_bytes))
+    index = signed(add_entry(cache.directory, request, request.address, request.row_bytes))
     entry = cache.directory.entries[unsigned(index)]
     sectored = pool.count_shift < pool.line_shift
     entry.lines = count_lines(request, pool.line_shift)
@@ -155,18 +177,21 @@ def _enter(cache: LineCache, request: Request, stamp: int) -> int:
 
 @inlined
 def _begin(cache: LineCache, request: Request, index: int, stamp: int) -> Access:
+    """Prepare the rectangle's entry for an access that has lines to visit."""
     state, pool, entry = cache.state[0], cache.directory.pool[0], cache.directory.entries[unsigned(index)]
     _note_arrivals(cache, pool.arrival_tick)
     reads = request.writer == CLEAN
     if entry.resident < entry.lines:
         state.credit = min(state.credit + entry.resident * _MARKS_PER_VISIT, len(cache.sets.ways))
-    # Its time of arrival may be that of a line that it has lost. That matters only while it lies ahead.
+    # The rectangle's time of arrival may be that of a line which it has lost. That matters only while the
+    # time lies ahead.
     visits_all = not (reads and entry.marked) or (entry.mixed and entry.ready_tick > request.tick)
     if visits_all:
         entry.ready_tick = 0
     if entry.mixed or not (reads and entry.resident):
         entry.group = new_group(cache.groups, index, stamp, request.writer)
-    # Both must last, even if the access evicts its own first lines.
+    # The entry and its group must last even if the access evicts its own first lines. So each counts one line
+    # too many until `_end`.
     entry.resident += 1
     cache.groups.table[entry.group].resident += 1
     shares = reads and pool.used <= state.sharing_entries
@@ -178,6 +203,7 @@ def _begin(cache: LineCache, request: Request, index: int, stamp: int) -> Access
 
 @inlined
 def _end(cache: LineCache, access: Access, misses: int) -> Lookup:
+    """Bring the rectangle's entry up to date after its visits, and return the outcome."""
     state, entry = cache.state[0], cache.directory.entries[unsigned(access.holder)]
     ready_tick = entry.ready_tick if misses < entry.count else 0
     # Lines that are always read together share one time of arrival, that of the last of them.
@@ -185,64 +211,66 @@ def _end(cache: LineCache, access: Access, misses: int) -> Lookup:
     cache.groups.stamps[entry.group], state.arriving = entry.stamp, entry.group
     entry.ready_tick, entry.writer = max(ready_tick, entry.later_tick), access.writer
     entry.mixed, entry.lacking = entry.mixed or access.writer != CLEAN, misses and not access.allocates
-    shrink(cache.groups, signed(entry.group))
-    release(cache.directory, access.holder)
+    shrink_group(cache.groups, signed(entry.group))
+    release_entry(cache.directory, access.holder)
     state.credit = max(state.credit - misses, 0)
     entry.marked = _is_whole(entry) and state.credit > 0 and keeps_marks(entry)
     clear_marks(entry)
-    return missed(cache.directory, entry.count - misses, misses, ready_tick)
+    return finish_access(cache.directory, entry.count - misses, misses, ready_tick)
 
 
 @inlined
 def _take_each(cache: LineCache, access: Access, count: int) -> tuple[int, int]:
-    """Hit or fill each visit's line in turn. Returns how many visits that came to, and the misses."""
+    """Hit or fill each visit's line in turn. Return the number of visits, which may grow, and the misses."""
     sets, groups, entries = cache.sets, cache.groups, cache.directory.entries
     place = misses = 0
     while place < count:
         visit = sets.visits[unsigned(place)]
-        if not scan_stands(sets, groups, entries, visit):
+        if not scan_is_valid(sets, groups, entries, visit):
             search(sets, groups, entries, access, visit)
             victim = way_of(sets, visit)
-            # It may evict a line of its own that it has yet to reach, and must then visit that too.
-            ahead = victim.line > visit.line and holds(groups.table[victim.group], access.holder)
+            # The access may evict one of its own lines that it has yet to reach. It must then visit that line
+            # too.
+            ahead = victim.line > visit.line and has_holder(groups.table[victim.group], access.holder)
             if ahead and not access.visits_all:
                 insert_visit(sets.visits, place, count, signed(victim.line))
                 count += 1
-        visit.group, place = NOBODY, place + 1
+        visit.group, place = NO_GROUP, place + 1
         misses += _take(cache, access, visit, way_of(sets, visit))
     return count, misses
 
 
 @inlined
 def _evict_victims(cache: LineCache, count: int) -> None:
+    """Write back the victims of this pass if they are dirty, and take them out of their groups."""
     for place in range(count):
         victim = cache.sets.visits[unsigned(place)]
-        if victim.group != NOBODY:
+        if victim.group != NO_GROUP:
             group = cache.groups.table[victim.group]
             write_back(cache.directory, signed(group.writer), signed(group.dirty_count))
-            leave(cache.groups, cache.directory, signed(victim.group), signed(victim.line), 0)
+            leave_group(cache.groups, cache.directory, signed(victim.group), signed(victim.line), 0)
 
 
 def _take_line(cache: LineCache, access: Access, visit: Record, way: Record) -> int:
-    """Give the access a line, which has this way or is to have it. Returns 1 if it misses."""
+    """Give the access a line, which is in this way or is to be put there. Return 1 if it misses, else 0."""
     groups, entry = cache.groups, cache.directory.entries[unsigned(access.holder)]
-    if not has(way, visit.line):
+    if not has_line(way, visit.line):
         if access.allocates:
             replace_line(visit, way)
-            move(groups, cache.directory, entry, way, signed(entry.group), False)
+            move_line(groups, cache.directory, entry, way, signed(entry.group), False)
         return 1
     group = groups.table[way.group]
     entry.ready_tick = max(entry.ready_tick, group.ready_tick)
-    if access.writer != CLEAN or not holds(group, access.holder):
+    if access.writer != CLEAN or not has_holder(group, access.holder):
         target = signed(entry.group)
         if entry.mixed:
             target = child_of(groups, entry, access, signed(way.group), 1, access.shares)
-        move(groups, cache.directory, entry, way, target, access.shares)
+        move_line(groups, cache.directory, entry, way, target, access.shares)
     return 0
 
 
 def _note_line_arrivals(cache: LineCache, tick: int) -> None:
-    """The lines that the last access fetched get the tick that the directory has heard since."""
+    """Give the lines that the last access fetched their time of arrival, which has become known since."""
     group = cache.groups.table[unsigned(cache.state[0].arriving)]
     group.ready_tick = max(group.ready_tick, tick)
 

@@ -1,4 +1,7 @@
-"""The memory system in plain Python: the specification of the compiled one, and the place to try a change."""
+"""Times each transfer through L2 and memory, in plain Python.
+
+This is the specification of compiled.py, and the place to try a change.
+"""
 
 from collections import defaultdict, deque
 from typing import Any
@@ -14,7 +17,7 @@ from l2sim.hardware.soc import MAX_CORES, Soc
 from l2sim.problems import ceil_div
 from l2sim.program.program import CROWDED_OPERANDS, READ, UPDATE, Table
 
-Row = dict[str, Any]  # of a Program's table, with its costs
+Row = dict[str, Any]  # This is a row of a Program's table, with its costs.
 
 
 class Server:
@@ -24,7 +27,7 @@ class Server:
         self._ticks_per_line, self._free_tick, self.busy_ticks = ticks_per_line, 0, 0
 
     def carry(self, now: int, lines: float) -> int:
-        """Returns when these lines are through."""
+        """Queue these lines, and return when they are through."""
         if lines == 0:
             return now
         ticks = int(lines * self._ticks_per_line + 0.5)
@@ -37,8 +40,9 @@ class LoadPipe:
     """What a pipe remembers of its earlier loads. The cube and the vector cores each have such a pipe."""
 
     def __init__(self, loads_in_flight: int) -> None:
-        self.copied_tick = 0  # when it had done with the requests of its last load
-        self.end_ticks = deque([0] * loads_in_flight, loads_in_flight)  # of its last loads, oldest first
+        self.copied_tick = 0  # The pipe finished the requests of its last load at this tick.
+        # Its last loads end at these ticks, oldest first.
+        self.end_ticks = deque([0] * loads_in_flight, loads_in_flight)
 
 
 class PlainMemory:
@@ -97,10 +101,10 @@ class PlainMemory:
         free_tick = max(now + 1, copied - latency, pipe.end_ticks[0])
 
         counts = self.counts[core, transfer["operand"]]
-        way = "read" if reads else "write"
-        counts[f"{way}_hits"] += hits
-        counts[f"{way}_misses"] += misses
-        counts[f"{way}_ticks"] += end - busy_from
+        direction = "read" if reads else "write"
+        counts[f"{direction}_hits"] += hits
+        counts[f"{direction}_misses"] += misses
+        counts[f"{direction}_ticks"] += end - busy_from
         counts["read_bytes" if reads else "written_bytes"] += size_bytes
         counts["merged_reads"] += hits if in_flight else 0
         counts["fetched"] += fetched

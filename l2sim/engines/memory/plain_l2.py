@@ -1,4 +1,4 @@
-"""What L2 holds, in plain Python: the specification of the compiled caches."""
+"""Decides what hits in L2 and what is evicted, in plain Python. This specifies the compiled caches."""
 
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Collection
@@ -17,7 +17,7 @@ from l2sim.program.program import Table
 
 
 def lines_of(request: Request, line_bytes: int) -> Ints:
-    """The numbers of the lines that it touches, in order."""
+    """Return the numbers of the lines that the request touches, in order."""
     first, skipped = divmod(request.address, line_bytes)
     return first + _lines_from_zero(skipped, request.rows, request.row_bytes, request.pitch_bytes, line_bytes)
 
@@ -45,21 +45,26 @@ class Block:
 
 @dataclass
 class Line(Block):
-    """The `latest` sectors to be filled arrive at `ready_tick`, and the others by `earlier_tick`."""
+    """A line and its sectors.
+
+    The `latest` sectors to be filled arrive at `ready_tick`, and the others by `earlier_tick`. A line is
+    `grouped` if only exclusive reads have touched it, or any line that was in L2 with it for the same
+    request.
+    """
 
     way: int = 0
     valid: set[int] = field(default_factory=set)
     dirty: set[int] = field(default_factory=set)
     latest: set[int] = field(default_factory=set)
     earlier_tick: int = 0
-    grouped: bool = False  # only exclusive reads have touched it, or the lines that were here with it
+    grouped: bool = False
 
     @property
     def dirty_count(self) -> int:
         return len(self.dirty)
 
     def tick_of(self, sectors: set[int]) -> int:
-        """When the last of these arrives."""
+        """Return when the last of these sectors arrives."""
         return max((self.ready_tick if s in self.latest else self.earlier_tick for s in sectors), default=0)
 
 
@@ -70,7 +75,7 @@ class _Blocks:
         self.written_back = np.zeros(WRITERS, np.int64)
         self._held = held
         self._arriving: list[Block] = []
-        self._write_backs = 0  # of the current access
+        self._write_backs = 0  # This counts the write-backs of the current access.
 
     def arrive(self, tick: int) -> None:
         for block in self._arriving:
@@ -93,53 +98,64 @@ class _Blocks:
 
 
 class SetAssociativeL2(_Blocks):
-    """Every line, in the set that its number picks. Partitions that keep no copies act as one.
+    """Keeps every line in the set that its number picks. Partitions that keep no copies act as one.
 
-    With `general` it counts sectors, as the general and sectored caches do. Otherwise it is the line cache.
+    With `general`, it counts sectors, as GeneralCache and SectoredCache do. Without, it matches LineCache.
     """
 
     def __init__(self, soc: Soc, ways: int, general: bool) -> None:
         self._soc, self._ways, self._policy = soc, ways, new_policy(soc, ways)
         self._general, self._partition_sets = general, soc.l2_sets // soc.l2_copies
         self._sector_bytes = soc.sector_bytes if general else soc.line_size_bytes
-        self._lines: dict[tuple[int, int], Line] = {}  # by partition and number
-        self._sets: dict[int, dict[int, int]] = defaultdict(dict)  # the line number in each way of each
-        self._touched: list[Line] = []  # by the current access
+        self._lines: dict[tuple[int, int], Line] = {}  # The key is the partition and the line's number.
+        # Each set maps its ways to the numbers of their lines.
+        self._sets: dict[int, dict[int, int]] = defaultdict(dict)
+        self._touched: list[Line] = []  # The current access has touched these lines.
         super().__init__(self._lines.values())
 
     def access(self, request: Request) -> Lookup:
-        wanted, self._touched, self._arriving, self._write_backs = self._sectors_by_line(request), [], [], 0
-        held = [self._lines[0, number] for number in wanted if (0, number) in self._lines]
+        requested, self._touched, self._arriving, self._write_backs = (
+            self._sectors_by_line(request),
+            [],
+            [],
+            0,
+        )
+        held = [self._lines[0, number] for number in requested if (0, number) in self._lines]
         grouped = not self._general and request.exclusive and all(line.grouped for line in held)
-        own = request.core * self._soc.l2_copies // self._soc.cores
+        local = request.core * self._soc.l2_copies // self._soc.cores
         serve = self._read if request.writer == CLEAN else self._write
-        misses, crossing, ticks = zip(*(serve(request, own, *line) for line in wanted.items()), strict=True)
+        misses, crossing, ticks = zip(
+            *(serve(request, local, *line) for line in requested.items()), strict=True
+        )
         for line in self._touched:
             line.grouped = grouped and request.writer == CLEAN
         if grouped:
             # Lines that are always read together share one time of arrival, that of the last of them.
             self._arriving = [*self._touched]
             self.arrive(max(ticks))
-        hits = sum(map(len, wanted.values())) - sum(misses)
+        hits = sum(map(len, requested.values())) - sum(misses)
         return Lookup(hits, sum(misses), self._write_backs, max(ticks), sum(crossing))
 
     def _sectors_by_line(self, request: Request) -> dict[int, set[int]]:
-        wanted = defaultdict(set)
+        requested = defaultdict(set)
         for sector in lines_of(request, self._sector_bytes).tolist():
-            wanted[sector * self._sector_bytes // self._soc.line_size_bytes].add(sector)
-        return wanted
+            requested[sector * self._sector_bytes // self._soc.line_size_bytes].add(sector)
+        return requested
 
-    def _read(self, request: Request, own: int, number: int, sectors: set[int]) -> tuple[int, int, int]:
-        """Returns how many sectors miss, how many cross the link, and when those that hit arrive."""
-        absent, tick = self._touch(request, own, number, sectors)
-        if not absent or own == self._home(number):
+    def _read(self, request: Request, local: int, number: int, sectors: set[int]) -> tuple[int, int, int]:
+        """Read some sectors of a line, for a core of the partition `local`.
+
+        Return how many sectors miss, how many cross the link, and when those that hit arrive.
+        """
+        absent, tick = self._touch(request, local, number, sectors)
+        if not absent or local == self._home(number):
             return len(absent), 0, tick
         missing, home_tick = self._touch(request, self._home(number), number, absent)
-        self._lines[own, number].ready_tick = home_tick
+        self._lines[local, number].ready_tick = home_tick
         return len(missing), len(absent), max(tick, home_tick)
 
-    def _write(self, request: Request, own: int, number: int, sectors: set[int]) -> tuple[int, int, int]:
-        """As `_read`."""
+    def _write(self, request: Request, local: int, number: int, sectors: set[int]) -> tuple[int, int, int]:
+        """Write sectors at the line's home, and drop them from its copies. Return what `_read` does."""
         home = self._home(number)
         absent, tick = self._touch(request, home, number, sectors)
         for partition in range(self._soc.l2_copies):
@@ -149,16 +165,16 @@ class SetAssociativeL2(_Blocks):
                 line.writer = request.writer
             elif line:
                 line.valid -= sectors
-        return len(absent), 0 if own == home else len(sectors), tick
+        return len(absent), 0 if local == home else len(sectors), tick
 
     def _home(self, number: int) -> int:
-        """The complement keeps this hash apart from that of the set."""
+        """Return the line's home partition. The complement keeps this hash apart from that of the set."""
         return hash_below(~number, self._soc.l2_copies)
 
     def _touch(
         self, request: Request, partition: int, number: int, sectors: set[int]
     ) -> tuple[set[int], int]:
-        """Returns the sectors that this partition lacked, and when the rest arrive."""
+        """Access a line in one partition. Return the sectors that it lacked, and when the others arrive."""
         sets, hashed = self._partition_sets, self._soc.l2_index == "hashed"
         set_index = partition * sets + (hash_below(number, sets) if hashed else number % sets)
         if line := self._lines.get((partition, number)):
@@ -189,7 +205,7 @@ class SetAssociativeL2(_Blocks):
 
 @dataclass
 class _AgedBlock(Block):
-    """`lines` counts those that are left of `whole`."""
+    """A block that came with `whole` lines, of which `lines` are left."""
 
     whole: int = 0
     dirty: int = 0
@@ -202,7 +218,7 @@ class BlockL2(_Blocks):
     def __init__(self, soc: Soc, ways: int) -> None:
         self._line_bytes, self._rooms = soc.line_size_bytes, ages_of(soc, ways)
         self._blocks: dict[tuple[int, ...], _AgedBlock] = {}
-        # By the ages that they have passed, oldest first.
+        # Entry n has the keys of the blocks that have passed n ages, oldest first.
         self._keys = [OrderedDict[tuple[int, ...], None]() for _ in self._rooms]
         super().__init__(self._blocks.values())
 
@@ -212,7 +228,7 @@ class BlockL2(_Blocks):
         return Lookup(sum(hits), sum(misses), self._write_backs, max(ticks))
 
     def _use(self, request: Request, begin: int, row_bytes: int, lines: int) -> tuple[int, int, int]:
-        """Returns the block's hits and misses, and when the former arrive."""
+        """Access one block. Return its hits, its misses, and when the lines that hit arrive."""
         key = begin, row_bytes, request.rows, request.pitch_bytes
         if block := self._blocks.get(key):
             del self._keys[block.ages_passed][key]
@@ -252,7 +268,10 @@ class BlockL2(_Blocks):
             del self._blocks[key]
 
     def _parts(self, request: Request) -> list[tuple[int, int, int]]:
-        """The address, row bytes and lines of each block. Short rows in the same lines are the same block."""
+        """Return the address, the row bytes and the lines of each of the request's blocks.
+
+        Short rows that lie in the same lines are the same block.
+        """
         if len(self._rooms) > 1 and has_edges(request, self._line_bytes):
             return [part_of_request(request, part, self._line_bytes) for part in range(PARTS)]
         begin, end = request.address, request.address + request.row_bytes
@@ -262,7 +281,7 @@ class BlockL2(_Blocks):
 
 
 class PlainScriptedL2(_Blocks):
-    """It holds nothing, and answers from a script, as scripted.py says."""
+    """Holds nothing, and answers from a script, as scripted.py describes."""
 
     def __init__(self, soc: Soc, script: Table) -> None:
         super().__init__(())

@@ -1,4 +1,4 @@
-"""Replacement policies for the plain L2. compiled_policies.py has the same five."""
+"""The replacement policies in plain Python. compiled_policies.py has the same five."""
 
 from collections import Counter, defaultdict
 from collections.abc import Callable
@@ -11,11 +11,11 @@ from l2sim.hardware import Soc
 from l2sim.hardware.replacement import OwnPolicy
 
 _WORD = 2**64 - 1
-DISTANT = 3  # the largest of SRRIP's two-bit predictions
+DISTANT = 3  # This is the largest of SRRIP's two-bit predictions.
 
 
 class Policy(Protocol):
-    """It hears of every hit and fill, and owns its state. L2 asks for a victim only when the set is full."""
+    """A policy hears of every hit and fill, and owns its state. L2 asks for a victim only in a full set."""
 
     def hit(self, set_index: int, way: int, line: int) -> None: ...
 
@@ -28,7 +28,8 @@ class Fifo:
     """Evict the line that was filled first."""
 
     def __init__(self, soc: Soc, ways: int) -> None:
-        self._queues: dict[int, list[int]] = defaultdict(list)  # of each set's ways, the next victim first
+        # Each set has a queue of its ways, with the next victim first.
+        self._queues: dict[int, list[int]] = defaultdict(list)
 
     def hit(self, set_index: int, way: int, line: int) -> None:
         pass
@@ -68,9 +69,10 @@ class Random:
 
 
 class TreePlru:
-    """Halve the ways again and again. Each node points to the half that was not used last.
+    """Evict the line to which a binary tree over the ways leads.
 
-    Of an odd number of ways, the upper half has one more.
+    Each node points to the half of its ways that was not used last. If it has an odd number of ways, the
+    upper half gets one more.
     """
 
     def __init__(self, soc: Soc, ways: int) -> None:
@@ -125,20 +127,20 @@ POLICIES: dict[str, Callable[[Soc, int], Policy]] = {
 
 
 class CheckedPolicy:
-    """A user's own, whose faults become InputErrors."""
+    """Wraps a user's policy, and turns its faults into InputErrors."""
 
     def __init__(self, policy: OwnPolicy, sets: int, ways: int) -> None:
         self._name, self._ways = policy, ways
-        self._own = self._called(policy.policy, sets, ways)
+        self._instance = self._called(policy.policy, sets, ways)
 
     def hit(self, set_index: int, way: int, line: int) -> None:
-        self._called(self._own.hit, set_index, way, line)
+        self._called(self._instance.hit, set_index, way, line)
 
     def fill(self, set_index: int, way: int, line: int) -> None:
-        self._called(self._own.fill, set_index, way, line)
+        self._called(self._instance.fill, set_index, way, line)
 
     def victim(self, set_index: int) -> int:
-        way = self._called(self._own.victim, set_index)
+        way = self._called(self._instance.victim, set_index)
         if not (isinstance(way, Integral) and 0 <= int(way) < self._ways):
             raise InputError(
                 f"the policy {self._name} named the victim {way!r}; it must be 0 to {self._ways - 1}"
@@ -160,7 +162,7 @@ def new_policy(soc: Soc, ways: int) -> Policy:
 
 
 def hash_below(key: int, bound: int) -> int:
-    """A well-mixed number in [0, bound), which is the same on every machine."""
+    """Return a well-mixed number from 0 up to `bound`, which is the same on every machine."""
     mixed = key * HASH_FACTORS[0] & _WORD
     mixed = (mixed ^ (mixed >> 32)) * HASH_FACTORS[1] & _WORD
     return (mixed >> 32) * bound >> 32

@@ -1,6 +1,7 @@
-"""An L2 that decides nothing: the n-th request for a rectangle gets a script's n-th outcome for it.
+"""An L2 that decides nothing, but answers from a script. It serves to time Belady's policy.
 
-So the script's counts hold even where the cores now come in another order. Whoever asks first takes the miss.
+The n-th request for a rectangle gets the script's n-th outcome for that rectangle. So the script's counts
+hold even where the cores now come in another order: whichever core asks first takes the miss.
 """
 
 from typing import Any, NamedTuple
@@ -26,20 +27,26 @@ _MIXER = 0x2545F4914F6CDD1D
 
 @inlined
 def _key(request: Any, sector_shift: int) -> Any:
-    """The same whether or not the rows were widened to whole sectors."""
-    key = (request.address >> sector_shift) * _MIXER + (
-        (request.address + request.row_bytes - 1) >> sector_shift
-    )
+    """Return a hash of the request, which is the same whether or not its rows were widened to sectors."""
+    last_byte = request.address + request.row_bytes - 1
+    key = (request.address >> sector_shift) * _MIXER + (last_byte >> sector_shift)
     return ((key * _MIXER + request.rows) * _MIXER + request.pitch_bytes) * _MIXER + request.writer
 
 
 class ScriptedL2(NamedTuple):
-    """Its directory only hears of arrivals. The script's author knows what is held and what is dirty."""
+    """A script and how far it has been read. Only the script's author knows what is held and what is dirty.
+
+    Attributes:
+        directory: It only hears when fetches arrive.
+        rectangles: The distinct rectangles in order of their keys, each with its next row of the script.
+        script: The outcomes, in the same order.
+        arriving: Its one element is the rectangle that was accessed last.
+    """
 
     directory: Directory
-    rectangles: Table  # by rising key
-    script: Table  # likewise
-    arriving: Ints  # the rectangle that missed last
+    rectangles: Table
+    script: Table
+    arriving: Ints
 
     @property
     def written_back(self) -> Ints:
@@ -65,17 +72,17 @@ def new_scripted_l2(soc: Soc, script: Table) -> ScriptedL2:
 
 @inlined
 def access_script(cache: ScriptedL2, request: Request) -> Lookup:
-    heard = cache.directory.pool[0]
+    pool = cache.directory.pool[0]
     if cache.arriving[0] != _NONE:
         last = cache.rectangles[cache.arriving[0]]
-        last.ready_tick = max(last.ready_tick, heard.arrival_tick)
-    key, low, high = _key(request, heard.count_shift), 0, len(cache.rectangles) - 1
+        last.ready_tick = max(last.ready_tick, pool.arrival_tick)
+    key, low, high = _key(request, pool.count_shift), 0, len(cache.rectangles) - 1
     while low < high:
         middle = (low + high) >> 1
         low, high = (middle + 1, high) if cache.rectangles[unsigned(middle)].key < key else (low, middle)
     rectangle = cache.rectangles[unsigned(low)]
     outcome = cache.script[unsigned(rectangle.next_row)]
     rectangle.next_row += 1
-    cache.arriving[0], heard.arrival_tick = low, 0
+    cache.arriving[0], pool.arrival_tick = low, 0
     ready_tick = signed(rectangle.ready_tick) if outcome.hits else 0
     return Lookup(outcome.hits, outcome.misses, outcome.write_backs, ready_tick, 0)

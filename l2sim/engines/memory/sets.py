@@ -1,7 +1,8 @@
-"""The line cache's sets: where each line of an access is, or else which line it replaces.
+"""The line cache's sets, which say where each line of an access is, or else which line it replaces.
 
-A visit is one line of an access. Visits are made in passes, each over many lines, because the host then
-overlaps one line with the next. The scan of the sets comes first, so its findings have to be checked.
+A *visit* is one line of an access. Visits are made in passes over many lines, because the host can then
+overlap the work on one line with that on the next. The first pass scans the set of every visit. What it finds
+may be out of date by the time that a visit is made, so it is checked then, and searched again if need be.
 """
 
 from typing import NamedTuple
@@ -10,8 +11,8 @@ import numpy as np
 
 from l2sim.engines.compiling import Record, inlined, prefetch, signed, unsigned
 from l2sim.engines.memory.compiled_policies import LRU, POLICY_NAMES, way_in_turn
-from l2sim.engines.memory.directory import NOBODY, lines_of_row, set_of
-from l2sim.engines.memory.groups import Access, Groups, holds, latest_stamp
+from l2sim.engines.memory.directory import lines_of_row, set_of
+from l2sim.engines.memory.groups import NO_GROUP, Access, Groups, has_holder, latest_stamp
 from l2sim.engines.memory.interface import Request
 from l2sim.engines.memory.marks import MARKS
 from l2sim.engines.memory.scan import LANES, new_ways, scan
@@ -23,17 +24,26 @@ from l2sim.program.program import Table
 _PREFETCHED_VISITS = 12
 _NO_KEY = -MAX_WAYS
 
-# `first` is the first slot of the line's set, and `key` is what `scan` found there.
-# In the end `line` and `group` are those of its victim, if it had one.
+# `first` is the first slot of the line's set, and `key` is what `scan` found there. Once the visit has been
+# made, `line` and `group` are those of its victim, if it had one.
 _VISIT = np.dtype([("key", "i8"), ("first", "i8"), ("line", "u4"), ("group", "u4")])
 _SHAPE = integer_columns("sets", "ways", "policy", "hashed", "seed")
 
 
 class Sets(NamedTuple):
+    """The ways of the line cache.
+
+    Attributes:
+        shape: The geometry and the replacement policy, in one row.
+        ways: Every way of every set, set by set. An index into this is a *slot*.
+        fills: How often each set has been filled. LRU does not need this.
+        visits: The visits of the current pass.
+    """
+
     shape: Table
-    ways: Table  # by slot: sets x ways, flat
-    fills: Ints  # so far, by set; not under LRU
-    visits: Table  # of the current access
+    ways: Table
+    fills: Ints
+    visits: Table
 
 
 def new_sets(soc: Soc, ways: int) -> Sets:
@@ -45,7 +55,10 @@ def new_sets(soc: Soc, ways: int) -> Sets:
 
 @inlined
 def list_rows(request: Request, line_shift: int, visits: Table, row: int, line: int) -> tuple[int, int, int]:
-    """Put lines in `visits`, from this row and line on. Returns their number, and where to go on."""
+    """Put the request's lines in `visits`, from this row and line on, as far as there is room.
+
+    Return how many were listed, and the row and the line from which to go on.
+    """
     count = 0
     line, end = lines_of_row(request, row, line_shift, line)
     while count < MARKS and row < request.rows:
@@ -60,7 +73,7 @@ def list_rows(request: Request, line_shift: int, visits: Table, row: int, line: 
 
 @inlined
 def scan_sets(sets: Sets, stamps: Ints, count: int) -> None:
-    """Find each visit's line, or else the oldest of its set by the groups' own stamps."""
+    """Set each visit's key to the way that has its line, or else to the oldest way by `Groups.stamps`."""
     shape = sets.shape[0]
     set_count, ways, hashed = shape.sets, shape.ways, shape.hashed
     for ahead in range(count + _PREFETCHED_VISITS):
@@ -81,21 +94,21 @@ def way_of(sets: Sets, visit: Record) -> Record:
 
 
 @inlined
-def has(way: Record, line: int) -> bool:
-    return way.line == line and way.group != NOBODY  # type: ignore[no-any-return]
+def has_line(way: Record, line: int) -> bool:
+    return way.line == line and way.group != NO_GROUP  # type: ignore[no-any-return]
 
 
 @inlined
 def replace_line(visit: Record, way: Record) -> None:
-    """The visit's line takes the way, as yet in no group. The visit keeps the victim."""
-    visit.line, visit.group, way.line, way.group = way.line, way.group, visit.line, NOBODY
+    """Put the visit's line in the way, as yet in no group, and keep the victim in the visit."""
+    visit.line, visit.group, way.line, way.group = way.line, way.group, visit.line, NO_GROUP
 
 
 @inlined
-def scan_stands(sets: Sets, groups: Groups, entries: Table, visit: Record) -> bool:
-    """Whether the way that the scan found has the line, or is sure to be its victim."""
+def scan_is_valid(sets: Sets, groups: Groups, entries: Table, visit: Record) -> bool:
+    """Return whether the way that the scan found has the visit's line, or is sure to be its victim."""
     way = way_of(sets, visit)
-    return has(way, visit.line) or (
+    return has_line(way, visit.line) or (
         latest_stamp(groups.table[way.group], entries) + way.line == visit.key // MAX_WAYS
         and sets.shape[0].policy == LRU
     )
@@ -103,10 +116,10 @@ def scan_stands(sets: Sets, groups: Groups, entries: Table, visit: Record) -> bo
 
 @inlined
 def search(sets: Sets, groups: Groups, entries: Table, access: Access, visit: Record) -> None:
-    """Set right the visit's key."""
+    """Correct the visit's key, by searching its set again with exact times of use."""
     shape, line = sets.shape[0], signed(visit.line)
     visit.key = scan(sets.ways, visit.first, shape.ways, groups.stamps, line)
-    if has(way_of(sets, visit), visit.line):
+    if has_line(way_of(sets, visit), visit.line):
         return
     if shape.policy != LRU:
         set_index = visit.first // shape.ways
@@ -121,17 +134,20 @@ def search(sets: Sets, groups: Groups, entries: Table, access: Access, visit: Re
 
 @inlined
 def _last_use(groups: Groups, entries: Table, access: Access, way: Record, line: int) -> int:
-    """Of a way, when the access has come to `line`. It brings the group's own stamp up to date."""
+    """Return when the way's line was last used, given that the current access has come as far as `line`.
+
+    This also brings the stamp of the way's group up to date.
+    """
     group, entry = groups.table[way.group], entries[unsigned(access.holder)]
     new_stamp, entry.stamp = entry.stamp, access.old_stamp
     stamp = groups.stamps[way.group] = max(groups.stamps[way.group], latest_stamp(group, entries))
     entry.stamp = new_stamp
-    return signed(way.line + (new_stamp if way.line < line and holds(group, access.holder) else stamp))
+    return signed(way.line + (new_stamp if way.line < line and has_holder(group, access.holder) else stamp))
 
 
 @inlined
 def insert_visit(visits: Table, place: int, count: int, line: int) -> None:
-    """Among those after `place`, in order. The line is in the same set as the visit at `place`."""
+    """Insert a visit among those after `place`, in order. Its line is in the same set as that at `place`."""
     while count > place + 1 and visits[unsigned(count - 1)].line > line:
         visits[unsigned(count)] = visits[unsigned(count - 1)]
         count -= 1

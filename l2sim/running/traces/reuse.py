@@ -1,6 +1,8 @@
-"""Reuse distances, which are the stack distances of Mattson et al. (IBM Systems Journal, 1970).
+"""Counts reuse distances, which are the stack distances of Mattson et al. (IBM Systems Journal, 1970).
 
-A tree of partial sums counts the lines whose last access came after a given one.
+In the trace a, b, c, b, a, the second b has a distance of 2 and the second a has a distance of 3. Each would
+hit in a fully associative LRU cache of that many lines. A Fenwick tree over time counts the lines whose last
+access came after a given one.
 """
 
 from collections.abc import Iterable, Mapping, Sequence
@@ -22,10 +24,17 @@ _FIRST_TOUCH = 2**62
 
 @dataclass(frozen=True)
 class ReuseDistances(Tabular):
-    """Each operand's accesses, reads and writes alike, by the size of L2 that they need.
+    """Each operand's accesses, reads and writes alike, counted by the size of L2 that they need to hit.
 
-    `counts[name][i]` of them would hit in a fully associative LRU cache of `sizes_bytes[i]`, and miss in
-    one of the size before. `first_touches` miss in any. The chip's `l2_size_bytes` is among the sizes.
+    Attributes:
+        work: What was run.
+        soc: The name of the chip.
+        schedule: The order of the tiles, if the work has one.
+        l2_size_bytes: The size of the chip's L2, which is among `sizes_bytes`.
+        sizes_bytes: Sizes of a fully associative LRU cache, in rising order.
+        counts: For each operand and size, the accesses that would hit at that size and miss at the one
+            before.
+        first_touches: For each operand, the accesses that would miss at any size.
     """
 
     work: str
@@ -40,15 +49,22 @@ class ReuseDistances(Tabular):
         return dict(vars(self))
 
     def to_frame(self) -> Frame:
-        """One row for each size, with `counts.NAME` for each operand. First touches are at infinity."""
-        columns = {f"counts.{name}": (*own, self.first_touches[name]) for name, own in self.counts.items()}
+        """Return a row for each size, with `counts.NAME` for each operand. First touches are at infinity."""
+        columns = {
+            f"counts.{name}": (*counts, self.first_touches[name]) for name, counts in self.counts.items()
+        }
         return frame_of({"size_bytes": (*self.sizes_bytes, np.inf), **columns})
 
 
 def count_distances(
     chunks: Iterable[tuple[Ints, Ints, Table]], lines: int, operands: Sequence[str], soc: Soc
 ) -> tuple[tuple[int, ...], dict[str, tuple[int, ...]], dict[str, int]]:
-    """The last three fields. A chunk has each access's line (below `lines`), operand, and if it counts."""
+    """Return the `sizes_bytes`, `counts` and `first_touches` of a ReuseDistances.
+
+    Each chunk of the trace is three arrays, which give each access's line (a number below `lines`), its
+    operand, and whether it is counted. An access that is not counted still moves its line to the top of the
+    stack.
+    """
     octaves = np.arange(lines.bit_length() * _BINS_PER_OCTAVE + 1) / _BINS_PER_OCTAVE
     sizes = np.union1d(np.ceil(2**octaves).astype(np.int64), [soc.l2_size_bytes // soc.line_size_bytes])
     counts = np.zeros((len(operands), len(sizes) + 1), np.int64)
@@ -60,17 +76,17 @@ def count_distances(
         clock += len(numbers)
         bins = operand * counts.shape[1] + np.searchsorted(sizes, numbers)
         counts += np.bincount(bins[is_counted], minlength=counts.size).reshape(counts.shape)
-    used = {name: own.tolist() for name, own in zip(operands, counts, strict=True) if own.any()}
-    reuses = {name: tuple(own[:-1]) for name, own in used.items()}
-    return (
-        tuple((sizes * soc.line_size_bytes).tolist()),
-        reuses,
-        {name: own[-1] for name, own in used.items()},
-    )
+    used = {name: row.tolist() for name, row in zip(operands, counts, strict=True) if row.any()}
+    reuses = {name: tuple(row[:-1]) for name, row in used.items()}
+    first_touches = {name: row[-1] for name, row in used.items()}
+    return tuple((sizes * soc.line_size_bytes).tolist()), reuses, first_touches
 
 
 def _renumber(last_uses: Table, tree: Table) -> int:
-    """Close the gaps between the last uses, so that memory follows the lines. Returns the latest."""
+    """Renumber the times of last use from 1 without gaps, and return the latest.
+
+    This lets the size of the tree follow the number of lines, and not the length of the trace.
+    """
     seen = np.flatnonzero(last_uses)
     last_uses[seen[np.argsort(last_uses[seen])]] = np.arange(1, len(seen) + 1)
     nodes = np.arange(len(tree))
@@ -96,7 +112,7 @@ def _to_depths(numbers: Ints, last_uses: Table, tree: Table, clock: int) -> None
 
 @inlined
 def _up_to(tree: Table, time: int) -> int:
-    """The lines last used at this time or before."""
+    """Count the lines that were last used at this time or before."""
     count = 0
     while time > 0:
         count += tree[unsigned(time)]
