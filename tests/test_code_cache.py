@@ -178,7 +178,15 @@ def private_parts_of_numba(source):
         r"|numba\.(extending|experimental)\.[a-z]\w*|llvmlite(\.__version__|\.ir)?"
     )
     # These belong to objects that Numba hands out, so no import shows them.
-    private_members = {"_cache", "_nrt", "class_type", "get_value_type", "jit_methods", "make_array", "nrt"}
+    private_members = {
+        "_cache",
+        "_nrt",
+        "class_type",
+        "get_value_type",
+        "instance_class",
+        "make_array",
+        "nrt",
+    }
     names = set()
     for node in ast.walk(ast.parse(source)):
         if isinstance(node, ast.Import):

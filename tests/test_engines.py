@@ -41,6 +41,7 @@ def engine_cases(draw):
     return case
 
 
+@pytest.mark.slow
 @settings(max_examples=2 * settings().max_examples)
 @given(engine_cases(), st.sampled_from(["line", "block"]))
 def test_engines_agree_exactly(case, cache):
@@ -50,6 +51,7 @@ def test_engines_agree_exactly(case, cache):
     assert compiled == replace(reference, engine="event")
 
 
+@pytest.mark.slow
 @given(engine_cases(), st.sampled_from(["line", "block"]))
 def test_engines_log_the_same_transfers_and_steps(case, cache):
     """The block cache is run even where `simulate` would hand over to the line cache."""

@@ -76,6 +76,7 @@ def test_no_run_reads_less_than_the_bound(case):
     assert result.memory_read_bytes >= result.traffic_bound_bytes
 
 
+@pytest.mark.slow
 @settings(settings.get_profile("brief"))
 @given(SCHEDULES["n-group"] | SCHEDULES["l2-split"], st.integers(1, 4), st.sampled_from([None, "a"]))
 def test_the_bound_is_far_above_first_reads_and_still_below_the_optimum(schedule, cores, resident):

@@ -85,6 +85,15 @@ def test_a_fault_late_in_the_run_is_named(engine):
         with_policy(Strays, engine=engine)
 
 
+def test_an_index_out_of_range_in_compiled_code_is_an_error():
+    class TooFewSets(Oldest):
+        def __init__(self, sets, ways):
+            self.used, self.clock = np.zeros((sets - 1, ways), np.int64), 0
+
+    with pytest.raises(InputError, match=r"the policy TooFewSets.* failed, or named no way"):
+        with_policy(TooFewSets)
+
+
 def test_a_class_without_the_methods_is_refused():
     with pytest.raises(InputError, match="hit, fill and victim"):
         CHIP.replace(l2_replacement=dict)
@@ -107,6 +116,7 @@ def test_a_flag_may_name_code_but_a_chips_file_may_not(cli, tmp_path):
     assert "not in a file" in cli.error(f"{line} --soc", chip)
 
 
+@pytest.mark.slow
 def test_a_sweep_takes_it_to_its_workers():
     frame = l2sim.sweep(GEMM, {"l2_replacement": ["lru", HighestLine, "belady"]}, CHIP, workers=2).to_frame()
     assert list(frame.time_us) == [with_policy(name).time_us for name in ("lru", HighestLine, "belady")]

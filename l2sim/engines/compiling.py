@@ -14,7 +14,7 @@ from llvmlite import ir
 from numba.extending import intrinsic, overload, register_jitable
 
 from l2sim.engines.code_cache import CodeCache
-from l2sim.engines.numba_internals import LEAN_OPTIONS, data_pointer, keep_code_in
+from l2sim.engines.numba_internals import LEAN_OPTIONS, data_pointer, keep_code_in, python_class_of
 
 Record = Any  # This is one row of a structured array. Compiled code reads its fields as attributes.
 
@@ -60,7 +60,7 @@ def inlined_by_type(choices: dict[type, Callable[..., _T]]) -> Callable[..., _T]
         return choices[type(first)](first, *rest)
 
     def choose(*argument_types: Any) -> Callable[..., _T]:
-        return choices[argument_types[0].instance_class]
+        return choices[python_class_of(argument_types[0])]
 
     overload(dispatch, jit_options=_STEP_OPTIONS, strict=False)(choose)
     return dispatch

@@ -6,7 +6,7 @@ other module of l2sim reaches a private part.
 """
 
 import pickle
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Mapping
 from typing import Any, Protocol
 
 import numba
@@ -70,6 +70,11 @@ class _StoreAdapter(NullCache):  # type: ignore[misc]
             self.store.write((signature, result.codegen.magic_tuple()), serialize.dumps(result._reduce()))
 
 
+def python_class_of(tuple_type: Any) -> Any:
+    """Return the class behind Numba's type for a named tuple. No documented attribute gives it."""
+    return tuple_type.instance_class
+
+
 def data_pointer(context: Any, builder: Any, array_type: Any, array: Any) -> Any:
     """Return the LLVM pointer to an array's first element, inside an intrinsic.
 
@@ -88,12 +93,12 @@ def element_pointers(builder: Any, first_element: Any, indices: Any) -> Any:
     return pointers
 
 
-def check_bounds_in(compiled_class: Any, methods: Iterable[tuple[str, Callable[..., Any]]]) -> None:
+def check_bounds_in(compiled_class: Any, methods: Mapping[str, Callable[..., Any]]) -> None:
     """Compile these named methods of a `jitclass` so that an index out of range raises an error.
 
     `jitclass` takes no compiler options, and Numba's public switch for these checks covers the whole process.
     """
-    for name, method in methods:
+    for name, method in methods.items():
         compiled_class.class_type.jit_methods[name] = numba.njit(boundscheck=True)(method)
 
 

@@ -39,11 +39,12 @@ _GROUP: Fields = [
     # The holders are entries of the directory, the latest first. NO_ENTRY ends the list.
     ("holders", "u4", (_HOLDERS + 1,)),
     ("writer", "u1"),
-    ("dirty_count", "u1"),  # Each line has this much dirty, in lines or sectors as the cache counts.
+    ("dirty_count", "u1"),  # Each line has this many dirty sectors, or 1 where the cache counts lines.
     ("ready_tick", "i8"),
     ("split_clock", "i8"),  # For a child, this is the clock of the access that split it off.
     ("parent", "u4"),  # A child's lines came from this group. In a free group, this is the next free one.
-    ("requested_sectors", "u4"),  # That access asked for these sectors of each of the child's lines.
+    # The access that split off a child asked for these sectors of each of its lines.
+    ("requested_sectors", "u4"),
 ]
 
 

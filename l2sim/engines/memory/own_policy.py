@@ -104,13 +104,11 @@ def _compile(policy: type, version: str, field_types: tuple[tuple[str, Any], ...
     `version` only tells apart the cached results for a class that has been edited.
     """
     methods = {name: member for name, member in members_of(policy).items() if inspect.isfunction(member)}
-    compiled_class = jitclass(
-        type("Policy", (), methods | {"__init__": lambda self: None}), list(field_types)
-    )
+    methods.pop("__init__", None)  # It has already run in Python.
+    plain_class = type("Policy", (), methods | {"__init__": lambda self: None})
+    compiled_class = jitclass(plain_class, list(field_types))
     # Without this, an index out of range would corrupt memory.
-    check_bounds_in(
-        compiled_class, [(name, method) for name, method in methods.items() if name != "__init__"]
-    )
+    check_bounds_in(compiled_class, methods)
     store_at, load_from = store_and_load_by_address(compiled_class)
 
     def call(address: int, event: int, set_index: int, way: int, line: int) -> Any:
