@@ -32,7 +32,7 @@ def test_no_choice_of_victims_misses_less(lines, sets, ways):
     chip = ROUND_CHIP.replace(l2_sets=sets, l2_ways=ways, l2_replacement="belady")
     result = l2sim.replay([[Read(512 * line, 512) for line in lines]], chip)
     by_set = ([line for line in lines if line % sets == index] for index in range(sets))
-    assert result.operands["data"].read_misses == sum(fewest_misses(own, ways) for own in by_set)
+    assert result.operands["data"].read_misses == sum(fewest_misses(trace, ways) for trace in by_set)
 
 
 @settings(settings.get_profile("brief"))
@@ -76,6 +76,7 @@ def test_no_run_reads_less_than_the_bound(case):
     assert result.memory_read_bytes >= result.traffic_bound_bytes
 
 
+@pytest.mark.slow
 @settings(settings.get_profile("brief"))
 @given(SCHEDULES["n-group"] | SCHEDULES["l2-split"], st.integers(1, 4), st.sampled_from([None, "a"]))
 def test_the_bound_is_far_above_first_reads_and_still_below_the_optimum(schedule, cores, resident):
