@@ -1,13 +1,28 @@
-import gc
+"""Fixtures for every test file, and what keeps the tests independent of their order."""
+
 import json
 import os
+import pkgutil
 import shutil
+import sys
+from importlib import import_module
 from pathlib import Path
+from unittest import mock
 
 import pytest
 from hypothesis import HealthCheck, settings
 
+import l2sim
 from l2sim.cli.main import main
+from l2sim.hardware import cann
+
+RELEASED = Path(__file__).parent / "released"
+
+# l2sim imports many modules only when they are needed. A module that was first imported while a test had
+# patched a name would keep the patched value for all later tests, so every module is imported now.
+for module in pkgutil.walk_packages(l2sim.__path__, "l2sim."):
+    if module.name != "l2sim.__main__":
+        import_module(module.name)
 
 settings.register_profile(
     "quick",
@@ -23,17 +38,23 @@ settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
 
 
 class Cli:
-    """Runs `l2sim` in this process. A command is text, split at spaces; further arguments are kept whole."""
+    """A way to run `l2sim` in this process.
+
+    Each method takes a command as text, which is split at spaces, and further arguments, which are kept
+    whole.
+    """
 
     def __init__(self, capsys):
         self._capsys = capsys
 
     def run(self, command, *arguments):
+        """Return the exit status, the standard output and the standard error."""
         with pytest.raises(SystemExit) as ended:
             main([*command.split(), *map(str, arguments)])
         return ended.value.code, *self._capsys.readouterr()
 
     def text(self, command, *arguments):
+        """Return the standard output of a command that must succeed."""
         code, out, err = self.run(command, *arguments)
         assert code == 0, err
         return out
@@ -42,7 +63,7 @@ class Cli:
         return json.loads(self.text(command, *arguments, "--json"))
 
     def error(self, command, *arguments):
-        """The one line that bad input prints."""
+        """Return the one line that a command prints when it refuses bad input."""
         code, out, err = self.run(command, *arguments)
         assert (code, out) == (2, "")
         (line,) = err.splitlines()
@@ -55,20 +76,28 @@ def cli(capsys):
 
 
 @pytest.fixture(autouse=True)
-def _no_installed_cann(monkeypatch, tmp_path):
+def _no_state_left_behind():
+    """Undo what libraries leave in the process: Dask and the torch devices set environment variables."""
+    with mock.patch.dict(os.environ):
+        yield
+    if pyplot := sys.modules.get("matplotlib.pyplot"):
+        pyplot.close("all")
+
+
+@pytest.fixture(autouse=True)
+def _no_installed_cann(_no_state_left_behind, monkeypatch, tmp_path):
     monkeypatch.delenv("ASCEND_HOME_PATH", raising=False)
     monkeypatch.delenv("ASCEND_TOOLKIT_HOME", raising=False)
-    monkeypatch.setattr("l2sim.hardware.cann._DEFAULT_ROOT", str(tmp_path / "no-cann"))
+    monkeypatch.setattr(cann, "DEFAULT_ROOT", str(tmp_path / "no-cann"))
 
 
 @pytest.fixture
-def released_files(monkeypatch, tmp_path):
-    """Run the test in a copy of the files that release 0.1.0 stored, with a stand-in device installed."""
-    released = Path(__file__).parent / "released"
-    monkeypatch.chdir(shutil.copytree(released / "files", tmp_path / "files"))
-    monkeypatch.syspath_prepend(released / "plugin")
-    # These tests call the installed command, which takes the process over. Later tests must not inherit that.
-    monkeypatch.setattr("l2sim.cli.main._watch_for_signals", list)
-    thresholds = gc.get_threshold()
-    yield
-    gc.set_threshold(*thresholds)
+def stand_in_devices(monkeypatch):
+    """Install the devices `stand-in` and `faulty`, whose times are made up, for `confirm --device`."""
+    monkeypatch.syspath_prepend(RELEASED / "plugin")
+
+
+@pytest.fixture
+def released_files(stand_in_devices, monkeypatch, tmp_path):
+    """Run the test in a copy of the files that release 0.1.0 stored."""
+    monkeypatch.chdir(shutil.copytree(RELEASED / "files", tmp_path / "files"))

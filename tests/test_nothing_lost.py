@@ -12,7 +12,6 @@ import pytest
 
 import l2sim
 from l2sim.base.files.outputs import check_writable, replacing, write_text
-from l2sim.readers.measurements import read_measurements, write_measurements
 
 SIZES = "-m 256 -n 512 -k 256"
 QUICK = "--engine analytic"
@@ -62,7 +61,7 @@ def test_an_output_never_replaces_an_input_or_measured_times(cli, command):
     assert {name: Path(name).read_text() for name in FILES} == FILES
 
 
-def test_nor_does_it_in_the_library():
+def test_a_library_call_never_replaces_an_input_or_measured_times():
     tuning = l2sim.tune_shapes("in.csv", engine="analytic")
     sweep = l2sim.sweep("in.csv", {"cores": [2]}, engine="analytic")
     for write in (tuning.export, sweep.save):
@@ -115,11 +114,10 @@ def test_a_users_file_beside_an_output_is_found_before_the_work(cli, command, na
     assert sorted(os.listdir()) == before
 
 
+@pytest.mark.usefixtures("stand_in_devices")
 def test_times_that_l2sim_measured_are_kept_from_later_commands(cli):
-    Path("timed.csv").write_text("m,n,k,time_us\n256,512,256,9\n")
-    rows = read_measurements("timed.csv")
-    for _ in range(2):  # A run on a device saves again after each round.
-        write_measurements("run.csv", rows)
+    # This saves the file again after each round, so it must be allowed to replace its own times.
+    cli.text(f"confirm {SIZES} --device stand-in --rounds 5 --schedule row-major --save run.csv")
     assert "holds measured times" in cli.error(f"tune {SIZES} --shortlist run.csv")
 
 
@@ -135,20 +133,23 @@ def test_a_file_that_the_user_saves_during_the_work_is_kept():
 
 
 @pytest.mark.parametrize("has_attributes", [True, False])
-@pytest.mark.parametrize("is_large", [True, False])
-def test_an_edit_is_noticed_on_any_file_system_and_at_any_size(monkeypatch, has_attributes, is_large):
+@pytest.mark.parametrize("size_bytes", [3, 65 * 2**20], ids=["hashed", "too large to hash"])
+def test_an_edit_is_noticed_on_any_file_system_and_at_any_size(monkeypatch, has_attributes, size_bytes):
     def unsupported(*_):
         raise OSError(errno.ENOTSUP, "Operation not supported")
 
+    def fill(path, text):
+        path.write_text(text)
+        os.truncate(path, size_bytes)
+
     if not has_attributes:
         monkeypatch.setattr(os, "setxattr", unsupported, raising=False)
-    if is_large:
-        monkeypatch.setattr("l2sim.base.files.stamps._LARGEST_HASHED_BYTES", 0)
     for text in ("one", "two"):
-        write_text("out.h", text)
+        with replacing("out.h") as scratch:
+            fill(scratch, text)
     assert has_attributes or Path(".out.h.l2sim").exists()
     later = Path("out.h").stat().st_mtime + 5
-    Path("out.h").write_text("six")
+    fill(Path("out.h"), "six")
     os.utime("out.h", (later, later))
     with pytest.raises(l2sim.InputError, match="would be lost"):
         check_writable("out.h")
@@ -164,11 +165,12 @@ def test_a_link_and_a_mode_are_kept():
 
 
 def shell(script):
-    """The exit status and the lines on standard error."""
+    """Run a script in bash, and return its exit status and its lines of standard error."""
     environment = {key: value for key, value in os.environ.items() if key != "PYTHONUNBUFFERED"}
     script = script.replace("l2sim", f"{sys.executable} -m l2sim")
     ended = subprocess.run(["bash", "-c", script], capture_output=True, text=True, env=environment)
-    return ended.returncode, [line for line in ended.stderr.splitlines() if "ompil" not in line]
+    # Whether there is a notice about compiling depends on what earlier runs left in the cache.
+    return ended.returncode, [line for line in ended.stderr.splitlines() if "compil" not in line.lower()]
 
 
 @on_linux
@@ -196,6 +198,7 @@ def test_running_out_of_memory_ends_in_one_line(cli, monkeypatch):
     assert (status, errors.count("\n"), "out of memory" in errors) == (1, 1, True)
 
 
+# This is what the process does when the signal comes. Two of them swallow or replace KeyboardInterrupt.
 _WORKS = {
     "waiting": "time.sleep(99)",
     "deaf": "while True:\n            try: time.sleep(9)\n            except KeyboardInterrupt: pass",

@@ -1,9 +1,10 @@
-"""A family's plausible boards, and what narrows them."""
+"""A family's file makes plausible boards of a chip, and what the user set or calibrated narrows them."""
 
 import pytest
 
 from l2sim import InputError, load_soc
 from l2sim.devices import with_figures
+from l2sim.hardware import plausible
 from l2sim.hardware.plausible import plausible_boards
 from l2sim.hardware.presets import preset_names, write_soc
 from l2sim.hardware.soc import assume
@@ -18,14 +19,14 @@ other-memory,1,0.5,1
 
 
 @pytest.fixture
-def stored(tmp_path, monkeypatch):
-    """The a2 family's file, in a folder of its own."""
-    monkeypatch.setattr("l2sim.hardware.plausible._FOLDER", tmp_path)
+def family_file(tmp_path, monkeypatch):
+    """Put ROWS in place of the a2 family's file, and return the path of that file."""
+    monkeypatch.setattr(plausible, "FOLDER", tmp_path)
     (path := tmp_path / "a2.csv").write_text(ROWS)
     return path
 
 
-def test_each_row_scales_the_chips_own_values_under_its_assumption(stored):
+def test_each_row_scales_the_chips_own_values_under_its_assumption(family_file):
     chip = load_soc("910B4")
     store = chip.store_bytes_per_cycle
     assert plausible_boards(chip) == [
@@ -36,8 +37,8 @@ def test_each_row_scales_the_chips_own_values_under_its_assumption(stored):
     ]
 
 
-def test_whole_counts_stay_whole_and_absent_values_stay_absent(stored):
-    stored.write_text("assume,cores,partition_bandwidth\ndefault,1.09,2\n")
+def test_whole_counts_stay_whole_and_absent_values_stay_absent(family_file):
+    family_file.write_text("assume,cores,partition_bandwidth\ndefault,1.09,2\n")
     chip, board = plausible_boards(load_soc("910B4"))
     assert board == chip.replace(cores=22)
 
@@ -45,7 +46,7 @@ def test_whole_counts_stay_whole_and_absent_values_stay_absent(stored):
 @pytest.mark.parametrize(
     ("key", "value"), [("clock", "1500MHz"), ("memory_bandwidth", "1TB/s"), ("l2_capacity", "full")]
 )
-def test_a_value_that_the_user_set_is_not_varied(key, value, stored, tmp_path):
+def test_a_value_that_the_user_set_is_not_varied(key, value, family_file, tmp_path):
     (path := tmp_path / "mine.toml").write_text(f'extends = "910B4"\n{key} = "{value}"\n')
     for chip in (load_soc("910B4", **{key: value}), load_soc(path)):
         boards = plausible_boards(chip)
@@ -53,7 +54,7 @@ def test_a_value_that_the_user_set_is_not_varied(key, value, stored, tmp_path):
         assert len({board.store_bytes_per_cycle for board in boards}) == 3
 
 
-def test_calibrating_narrows_the_set(stored, tmp_path):
+def test_calibrating_narrows_the_set(family_file, tmp_path):
     found = with_figures(load_soc("910B4"), "fitted", "my rows", memory_bandwidth="800GB/s", unsettled=())
     write_soc(tmp_path / "board.toml", found, "910B4")
     boards = plausible_boards(load_soc(tmp_path / "board.toml"))
@@ -61,7 +62,7 @@ def test_calibrating_narrows_the_set(stored, tmp_path):
     assert {(board.memory_bandwidth_bytes_per_s, board.l2_capacity) for board in boards} == {(8e11, "full")}
 
 
-def test_a_chip_from_an_ini_is_varied_like_a_preset(stored, tmp_path):
+def test_a_chip_from_an_ini_is_varied_like_a_preset(family_file, tmp_path):
     (path := tmp_path / "chip.ini").write_text(
         "[version]\nSoC_version=Ascend999X\nShort_SoC_version=Ascend910B\n[SoCInfo]\nai_core_cnt=10\n"
         "l2_size=50331648\n[AICoreSpec]\ncube_freq=1000\n[AICoreMemoryRates]\nddr_rate=40\n"
@@ -70,7 +71,7 @@ def test_a_chip_from_an_ini_is_varied_like_a_preset(stored, tmp_path):
 
 
 @pytest.mark.parametrize("family", ["", "a5", "./a2"])
-def test_a_chip_with_no_file_has_its_open_assumptions(family, stored):
+def test_a_chip_with_no_file_has_its_open_assumptions(family, family_file):
     chip = load_soc("910B4", family=family)
     assert plausible_boards(chip) == [
         chip,
@@ -88,8 +89,8 @@ def test_a_chip_with_no_file_has_its_open_assumptions(family, stored):
         ("assume,clok\ndefault,1", "unknown soc setting"),
     ],
 )
-def test_a_bad_row_is_named(text, message, stored):
-    stored.write_text(text)
+def test_a_bad_row_is_named(text, message, family_file):
+    family_file.write_text(text)
     with pytest.raises(InputError, match=f"a2.csv, line 2: {message}"):
         plausible_boards(load_soc("910B4"))
 
@@ -99,7 +100,7 @@ def test_the_bundled_files_suit_every_preset():
         assert plausible_boards(chip)[0] == chip
 
 
-def test_socs_lists_what_differs_between_the_boards(stored, cli):
+def test_socs_lists_what_differs_between_the_boards(family_file, cli):
     text = cli.text("socs 910B4 --plausible")
     assert "825 MHz" in text
     assert "safe" in text

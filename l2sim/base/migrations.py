@@ -1,7 +1,12 @@
-"""Upgrade what an earlier release stored, as it is read. No stored file is ever rewritten.
+"""Upgrading what an earlier release stored, as it is read. No stored file is ever rewritten.
 
-Each kind of record has a list of steps, and the first step takes format 1 to format 2. To change a format,
-raise `FORMAT_VERSION` and add a step to each list. Kernel files have not changed, so they need none.
+There are two kinds of record: a chip file, which `upgrade_chip` takes, and the inputs of a study, which
+`upgrade_inputs` takes. Each has a list of steps, of which the first takes format 1 to format 2. To change a
+format, raise `FORMAT_VERSION` and add a step to each list. Kernel files have not changed, so they need none.
+
+Most of this module converts the *empirical factors* of format 1. For example, `contention_factor = 1.28`
+slowed every load by that factor, and becomes a `load_bytes_per_cycle` that is 1.28 times lower. CHANGELOG.md
+lists all the conversions.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -12,7 +17,7 @@ from l2sim.base.errors import InputError
 from l2sim.base.files.text import check_format
 from l2sim.base.settings.fields import spelling_of
 from l2sim.base.settings.presets import FORMAT_VERSION as FORMAT_VERSION
-from l2sim.base.settings.presets import Figure, Figures, Origin
+from l2sim.base.settings.presets import Figure, Figures, Origin, values_of
 from l2sim.base.settings.values import Kind, number, several
 
 _Step = TypeVar("_Step")
@@ -20,12 +25,19 @@ Record = dict[str, Any]
 
 
 class _Factor(NamedTuple):
-    """An empirical factor that a chip of format 1 could state."""
+    """An empirical factor that a chip of format 1 could state.
+
+    Attributes:
+        kind: The values that it accepted.
+        neutral: The value at which it had no effect.
+        replacement: The setting that has taken its place.
+        switched_off: The inherited setting that stating the factor turned off, and its value when off.
+    """
 
     kind: Kind
-    neutral: object  # the value at which it had no effect
-    replacement: str  # the setting that has taken its place
-    switched_off: tuple[str, object] | None = None  # an inherited setting that stating the factor turned off
+    neutral: object
+    replacement: str
+    switched_off: tuple[str, object] | None = None
 
 
 _RATIO, _CYCLES = number(0.1, 100), number(0, 1e6)
@@ -44,7 +56,7 @@ _FACTORS = {
     "conflict_miss_factor": _Factor(_RATIO, 1, "memory_channels", ("memory_channels", None)),
 }
 REMOVED_SETTINGS = {key: factor.kind for key, factor in _FACTORS.items()}
-# The values of the optional settings that the conversions read, for a chip that does not state them.
+# The conversions read these optional settings, and assume these values if a chip does not state them.
 _UNSTATED = {
     **{key: factor.neutral for key, factor in _FACTORS.items()},
     **dict.fromkeys(("l2_latency_cycles", "memory_latency", "miss_cycles"), 0),
@@ -57,11 +69,13 @@ _WHOLE_LAUNCH = Origin("assumed", _CONVERTED + "launch_us, which was the whole c
 _SWITCHED_OFF = Origin("assumed", _CONVERTED + "factors, one of which switched this off")
 _BURST_BYTES = 128
 _SMALLEST_REQUEST_BYTES = 32
-_REQUESTS_OF_UNALIGNED_ROW = 5  # on average, when a row of 512 B is cut into powers of two down to 32 B
+# An unaligned row of 512 B makes this many requests on average, if it is cut into powers of two down to 32 B.
+_REQUESTS_OF_UNALIGNED_ROW = 5
 _OVERLAPPING_LOADS = 8
 
 
 def _steps_from(stored_format: object, steps: Sequence[_Step]) -> Sequence[_Step]:
+    """Return the steps that take a record of `stored_format` to today's format."""
     check_format(stored_format, FORMAT_VERSION)
     return steps[int(str(stored_format)) - 1 :]
 
@@ -76,10 +90,10 @@ def refuse_removed(key: str) -> None:
 
 
 def upgrade_chip(stated: Figures, inherited: Figures, stored_format: int) -> Figures:
-    """Upgrade the figures that one chip file states. `inherited` are those of the chip that it extends.
+    """Upgrade the settings that one chip file states. `inherited` are those of the chip that it extends.
 
     Empirical factors are passed on as they are, because a file that extends this one may change them, or the
-    rates that they scale. Call `convert_factors` on the whole chip.
+    rates that they scale. Call `convert_factors` once the whole chip has been read.
     """
     for step in _steps_from(stored_format, [_chip_to_format_2]):
         stated = step(stated, inherited)
@@ -99,13 +113,14 @@ def _chip_to_format_2(stated: Figures, inherited: Figures) -> Figures:
 
 
 def _switched_off_by(stated: Figures) -> Figures:
+    """Return the settings that the factors in `stated` turned off, each with its value when off."""
     settings = (factor.switched_off for key, factor in _FACTORS.items() if key in stated)
     return {key: Figure(off, _SWITCHED_OFF) for key, off in filter(None, settings)}
 
 
 def _partial_writes_in_bursts(chip: Figures) -> Figures:
-    """Format 1 counted the cost of a partial write in sectors. Charge as many bytes, counted in bursts."""
-    settings = {key: figure.value for key, figure in chip.items()}
+    """Restate the cost of a partial write in bursts, for as many bytes as format 1 counted in sectors."""
+    settings = values_of(chip)
     if not settings["partial_write_cost"]:
         return {}
     sector_bytes = settings.get("sector_size") or settings.get("line_size") or _BURST_BYTES
@@ -121,7 +136,7 @@ def convert_factors(figures: Figures) -> Figures:
 
     If anything was converted, here or by `upgrade_chip`, the chip's `caution` says so.
     """
-    chip = _UNSTATED | {key: figure.value for key, figure in figures.items()}
+    chip = _UNSTATED | values_of(figures)
     converted = {key: figure for key, figure in figures.items() if key not in _FACTORS}
     factors = [key for key in _CONVERSIONS if chip[key] != _FACTORS[key].neutral]
     causes: dict[str, list[str]] = {}
@@ -129,7 +144,7 @@ def convert_factors(figures: Figures) -> Figures:
         try:
             changes = _CONVERSIONS[factor](chip)
         except KeyError:
-            break  # it lacks a setting that every chip needs, which Soc will name
+            break  # The chip lacks a required setting, which Soc will report.
         chip |= changes
         for key, value in changes.items():
             causes.setdefault(key, []).append(factor)
@@ -152,23 +167,24 @@ def _line_cycles(chip: Record) -> float:
 
 
 def _slower_port(chip: Record) -> Record:
-    """The factor divided the port's rate in every kernel that has more than one buffer."""
+    """Divide the port's rate by the factor, as format 1 did in every kernel with more than one buffer."""
     return {"load_bytes_per_cycle": chip["load_bytes_per_cycle"] / chip["contention_factor"]}
 
 
 def _slower_mte1(chip: Record) -> Record:
+    """Slow both of MTE1's rates, and lengthen its overhead, by the factor."""
     factor = chip["mte1_contention_factor"]
     rates = {key: chip[key] / factor for key in ("l0a_bytes_per_cycle", "l0b_bytes_per_cycle")}
     return rates | {"mte1_overhead_cycles": chip["mte1_overhead_cycles"] * factor}
 
 
 def _shorter_misses(chip: Record) -> Record:
-    """The cores that shared a fetched line got it early, by a share of the time of a hit."""
+    """Shorten each miss, because cores that shared a fetched line got it early by a share of a hit."""
     return {"miss_cycles": max(chip["miss_cycles"] - chip["merge_lead"] * _line_cycles(chip), 0)}
 
 
 def _l2_latency(chip: Record) -> Record:
-    """The least time of a load was L2's latency, which a long load hides by overlapping with the next."""
+    """Turn the least time of a load into L2's latency, which a long load hides by overlapping the next."""
     latency, least = chip["l2_latency_cycles"], chip["least_load_cycles"]
     if least <= latency:
         return {}
@@ -190,7 +206,7 @@ def _request_window(chip: Record, request_cycles: float) -> Record:
 
 
 def _smaller_requests(chip: Record) -> Record:
-    """An unaligned row cost more because it is cut into several requests."""
+    """Charge for an unaligned row by cutting it into several requests, in place of a fixed cost."""
     if not (worst_cycles := max(chip["misalignment_cycles"], default=0)):
         return {}
     changes = {"smallest_request": _SMALLEST_REQUEST_BYTES}
@@ -201,28 +217,29 @@ def _smaller_requests(chip: Record) -> Record:
 
 
 def _plain_copy_gain(chip: Record) -> Record:
+    """Turn the separate cost of a miss on NZ data into a ratio to the cost of other misses."""
     gain = chip["miss_cycles"] / chip["fractal_miss_cycles"]
     return {"plain_copy_gain": min(max(gain, 0.1), 100)} if gain else {}
 
 
 def _l2_bandwidth(chip: Record) -> Record:
-    """L2 served one line every `shared_request_cycles`, to the cores that asked for it at once."""
+    """Limit L2 to one line every `shared_request_cycles`, the rate at which it served shared requests."""
     bytes_per_s = chip["line_size"] * chip["clock"] / chip["shared_request_cycles"]
     return {"l2_bandwidth": min(bytes_per_s, chip["l2_bandwidth"] or 1e16)}
 
 
 def _slice_rate(chip: Record) -> Record:
-    """Rows at `conflict_pitch` reach only two slices, which must deliver the slower rate between them."""
+    """Set the rate of a slice so that two deliver the slower rate, as rows at `conflict_pitch` reach two."""
     rate = chip["load_bytes_per_cycle"] / chip["conflict_factor"] / 2
     return {"slice_bytes_per_cycle": min(rate, chip["slice_bytes_per_cycle"] or rate)}
 
 
 def _memory_channels(chip: Record) -> Record:
-    """Rows at `conflict_pitch` reach only two channels, so the factor is half the number of channels."""
+    """Set the channels to twice the factor, because rows at `conflict_pitch` reach only two of them."""
     return {"memory_channels": max(2 * chip["conflict_miss_factor"], chip["memory_channels"] or 1)}
 
 
-# Each returns the settings that stand for one factor. A later one sees the results of those before it.
+# Each function returns the settings that stand for one factor. It sees the results of those before it.
 _CONVERSIONS: dict[str, Callable[[Record], Record]] = {
     "contention_factor": _slower_port,
     "mte1_contention_factor": _slower_mte1,
@@ -258,15 +275,15 @@ def upgrade_inputs(inputs: Mapping[str, Any]) -> Record:
 def _inputs_to_format_2(inputs: Record) -> Record:
     """Convert the chips. An axis whose values cannot keep their meaning becomes an axis of whole chips."""
     inputs = inputs | {"format": 2, "revision": 1}
-    if "socs" not in inputs:  # the header of a checkpoint of single simulations
+    if "socs" not in inputs:  # The header of a checkpoint of single simulations has no chips.
         return inputs
     chips = [_figures_of(soc) for soc in inputs["socs"]]
     axes = dict(inputs.get("vary", ()))
-    changed = {
-        key: axes.pop(spelt)
-        for spelt in list(axes)
-        if _changes_meaning(key := spelling_of(spelt).removeprefix("soc."), axes[spelt], chips)
-    }
+    changed = {}
+    for typed_key in list(axes):
+        key = spelling_of(typed_key).removeprefix("soc.")
+        if _changes_meaning(key, axes[typed_key], chips):
+            changed[key] = axes.pop(typed_key)
     if changed:
         points = [dict(zip(changed, values, strict=True)) for values in product(*changed.values())]
         chips = [_named_after(point, _chip_at(point, chip)) for chip in chips for point in points]
@@ -280,7 +297,7 @@ def _whole_chip_to_format_2(chip: Figures) -> Figures:
 
 
 def _changes_meaning(key: str, values: list[Any], chips: list[Figures]) -> bool:
-    """Say whether `key` is gone, or the conversion of one of the chips would alter one of these values."""
+    """Return whether `key` was removed, or converting one of the chips would alter one of these values."""
     return key in _FACTORS or any(
         _whole_chip_to_format_2(_chip_at({key: value}, chip))[key].value != value
         for chip in chips
@@ -290,6 +307,7 @@ def _changes_meaning(key: str, values: list[Any], chips: list[Figures]) -> bool:
 
 
 def _chip_at(point: Record, chip: Figures) -> Figures:
+    """Return the chip with the settings of one point of a sweep, as release 0.1.0 applied them."""
     origin = Origin("assumed", "a saved sweep")
     stated = {
         key: Figure(tuple(value) if isinstance(value, list) else value, origin)
@@ -300,11 +318,13 @@ def _chip_at(point: Record, chip: Figures) -> Figures:
 
 
 def _named_after(point: Record, chip: Figures) -> Figures:
+    """Return the chip with the point's settings added to its name, as in "small contention_factor=1.5"."""
     name = " ".join([chip["name"].value, *(f"{key}={value}" for key, value in point.items())])
     return chip | {"name": chip["name"]._replace(value=name)}
 
 
 def _figures_of(soc: Record) -> Figures:
+    """Return the settings of a chip as a study's inputs record it. `_record_of` is the inverse."""
     return {
         key: Figure(
             REMOVED_SETTINGS[key].parse(key, value) if key in _FACTORS else value,
@@ -316,6 +336,6 @@ def _figures_of(soc: Record) -> Figures:
 
 def _record_of(chip: Figures) -> Record:
     return {
-        "settings": {key: figure.value for key, figure in chip.items()},
+        "settings": values_of(chip),
         "statuses": {key: figure.origin.status for key, figure in chip.items()},
     }

@@ -1,4 +1,4 @@
-"""What all results have in common: each is a table, in pandas and in a notebook."""
+"""The base class of results, which gives each one a pandas table and a display in notebooks."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
@@ -8,33 +8,37 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 if TYPE_CHECKING:
     import pandas as pd
 
-Frame: TypeAlias = "pd.DataFrame"  # pandas is imported only when a table is asked for, as that is slow
+Frame: TypeAlias = "pd.DataFrame"  # Importing pandas is slow, so it waits until a table is asked for.
 _SHOWN_ROWS = 30
-# These keep MathJax from reading dollar signs in users' names.
-_CLASSES = "tex2jax_ignore mathjax_ignore"
+# These CSS classes keep MathJax from reading dollar signs in users' names.
+_NO_MATHJAX = "tex2jax_ignore mathjax_ignore"
 
 
 class Tabular(ABC):
+    """A result that can be shown as a table. A subclass needs to define only `to_frame`."""
+
     @abstractmethod
     def to_frame(self) -> Frame:
-        """The result as a table."""
+        """Return the result as a pandas DataFrame."""
 
     def _shown_frame(self) -> Frame:
-        """What a notebook shows."""
+        """Return the table that a notebook shows."""
         return self.to_frame()
 
     def _headline(self) -> dict[str, Any]:
-        """One row to show above the table: the answer, where the table only backs it."""
+        """Return one row to show above the table, for a result whose table only supports its answer."""
         return {}
 
     def _repr_html_(self) -> str:
         frames = [frame_of([headline])] if (headline := self._headline()) else []
         tables = (
-            frame.to_html(index=False, escape=True, max_rows=_SHOWN_ROWS, na_rep="", float_format=_number)
+            frame.to_html(
+                index=False, escape=True, max_rows=_SHOWN_ROWS, na_rep="", float_format=_format_number
+            )
             for frame in (*frames, self._shown_frame())
         )
         notes = (f"<p>Note: {escape(note)}</p>" for note in getattr(self, "notes", ()))
-        return f'<div class="{_CLASSES}">{"".join((*tables, *notes))}</div>'
+        return f'<div class="{_NO_MATHJAX}">{"".join((*tables, *notes))}</div>'
 
 
 def frame_of(rows_or_columns: Iterable[Any]) -> Frame:
@@ -44,11 +48,11 @@ def frame_of(rows_or_columns: Iterable[Any]) -> Frame:
 
 
 def flattened_frame_of(rows: Iterable[dict[str, Any]]) -> Frame:
-    """A nested key becomes a column such as `times_us.default`."""
+    """Return a DataFrame in which each nested key is a column, such as `times_us.default`."""
     import pandas as pd
 
     return pd.json_normalize(list(rows))
 
 
-def _number(value: float) -> str:
+def _format_number(value: float) -> str:
     return f"{value:,.0f}" if abs(value) >= 10_000 else f"{value:.5g}"

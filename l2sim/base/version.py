@@ -1,4 +1,4 @@
-"""The versions of the package and of its timing model, where any layer may read them."""
+"""The version of the package and the revision of its timing model."""
 
 __version__ = "0.2.0"
 # Raise this in each release that can give another time or count for the same chip, kernel and problem.

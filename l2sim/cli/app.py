@@ -1,4 +1,4 @@
-"""The commands of `l2sim`, and how each fault is worded."""
+"""The table of `l2sim`'s commands, and the one-line message with which each kind of failure ends."""
 
 import errno
 import sys
@@ -19,7 +19,7 @@ _WRITE_FAULTS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EIO, errno.EBADF
 # Typer exports only this subclass, and its releases differ on where the base class lives.
 _UsageError: Any = typer.BadParameter.__base__
 
-# The module of each, in the order of the help.
+# This maps each command to its module in l2sim/cli/. The help lists the commands in this order.
 COMMANDS = {
     **{name: name for name in ("tune", "simulate", "advise")},
     **dict.fromkeys(("recipe", "order", "socs"), "lookups"),
@@ -30,6 +30,7 @@ COMMANDS = {
 
 
 def _app(commands: Iterable[str]) -> typer.Typer:
+    """Return the Typer application with these commands, importing only their modules."""
     app = typer.Typer(
         help="Predict how tile order and L2 decide the time of a GEMM on Huawei Ascend NPUs.",
         add_completion=False,
@@ -53,11 +54,11 @@ def _options(
         bool, typer.Option("--version", callback=_print_version, help="Print the version.")
     ] = False,
 ) -> None:
-    pass
+    """Declare the flags that come before any command."""
 
 
 def run(arguments: list[str]) -> int:
-    """The exit status. Bad input, and a fault of the machine, end in one line."""
+    """Run a command, and return its exit status. Bad input and faults of the host each print one line."""
     # Loading every command would take a third of a small simulation's time.
     app = _app(COMMANDS.keys() & arguments[:1] or COMMANDS)
     try:
@@ -68,7 +69,7 @@ def run(arguments: list[str]) -> int:
     except (InputError, _UsageError) as error:
         return _fail(_explain(error), BAD_INPUT)
     except BrokenPipeError:
-        return FAULT  # the reader has had enough
+        return FAULT  # A program such as `head` has stopped reading, which needs no message.
     except OSError as error:
         return _fail(f"cannot {_what_failed(error)}: {error.strerror or error}", FAULT)
     except MemoryError:
@@ -77,7 +78,10 @@ def run(arguments: list[str]) -> int:
 
 
 def _what_failed(error: OSError) -> str:
-    """Files are written elsewhere, by name. A write that fails with no name is the terminal's."""
+    """Return the words that complete "cannot ..." for this error.
+
+    An error in writing a file has that file's name, so a failed write without a name was to standard output.
+    """
     if error.filename is not None:
         return f"use {error.filename}"
     return "write to standard output" if error.errno in _WRITE_FAULTS else "go on"
@@ -91,6 +95,7 @@ def _fail(message: str, status: int) -> int:
 
 
 def _explain(error: Any) -> str:
+    """Return the message for bad input. Typer's own messages get a pointer to the help."""
     if isinstance(error, InputError):
         return str(error)
     command = error.ctx.command_path if error.ctx else "l2sim COMMAND"

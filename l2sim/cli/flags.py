@@ -1,4 +1,9 @@
-"""The flags that commands share, in groups. A command takes a group as one argument."""
+"""The flags that several commands share, in groups.
+
+For example, a command with the argument `problem: ProblemFlags` accepts -m, -n, -k, --dtype and so on, and
+calls `problem.gemm(...)` to get the Gemm. Each such group is a dataclass whose fields are flags, and
+`with_flag_groups` makes that work with Typer.
+"""
 
 import inspect
 import os
@@ -7,7 +12,7 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, fields, is_dataclass
-from functools import cached_property, wraps
+from functools import cached_property, partial, wraps
 from typing import Annotated, Any, TypeVar
 
 from typer import Option
@@ -32,7 +37,7 @@ from l2sim.workloads.serving import DEFAULT_START
 Text = str | None
 MANY_SHAPES = "Many shapes"
 STARTS = "cold|warm|rotating|dirty|cold-weights|weights:N"
-# The flags that name a file to write. Any other may name one that must be kept.
+# These flags name a file to write. Any other flag may name an input, which must not be replaced.
 _OUTPUTS = (
     *("export", "out", "shortlist", "save", "write_candidates", "script", "board", "report"),
     *("trace", "line_trace", "plot"),
@@ -41,8 +46,12 @@ _R = TypeVar("_R")
 
 
 def flag(panel: str, metavar: str | None, text: str, *names: str) -> Any:
+    """Declare a flag that the help shows in `panel`. Without `names`, it is named after its argument."""
     return Option(*names, help=text, metavar=metavar, rich_help_panel=panel)
 
+
+_problem = partial(flag, "Problem")
+_many = partial(flag, MANY_SHAPES)
 
 Json = Annotated[bool, flag("Output", None, "Print JSON, and nothing else, on standard output.", "--json")]
 ScheduleFlag = Annotated[
@@ -59,40 +68,35 @@ ScheduleFlag = Annotated[
 
 @dataclass(frozen=True)
 class ProblemFlags:
-    m: Annotated[Text, flag("Problem", "N", "Rows of A and C. tune also takes a range, LOW:HIGH.", "-m")] = (
-        None
-    )
-    n: Annotated[Text, flag("Problem", "N", "Columns of B and C.", "-n")] = None
-    k: Annotated[Text, flag("Problem", "N", "Depth of the product.", "-k")] = None
-    dtype: Annotated[Text, flag("Problem", "TYPE", f"Of A and B: {', '.join(DTYPES)}. Default: fp16.")] = None
-    out_dtype: Annotated[Text, flag("Problem", "TYPE", "Of C. 8 bits or fewer means quantised.")] = None
-    a_layout: Annotated[
-        Text, flag("Problem", "mk|km", "The last axis is contiguous. Default: the kernel's.")
-    ] = None
-    b_layout: Annotated[
-        Text, flag("Problem", "nk|kn|nz", "nz is the fractal format. Default: the kernel's.")
-    ] = None
-    lda: Annotated[Text, flag("Problem", "N", "Row pitch of A, in elements.")] = None
-    ldb: Annotated[Text, flag("Problem", "N", "Row pitch of B.")] = None
-    ldc: Annotated[Text, flag("Problem", "N", "Row pitch of C.")] = None
-    batch: Annotated[Text, flag("Problem", "N", "Independent problems.")] = None
-    group_rows: Annotated[Text, flag("Problem", "N,N,...", "Rows of each expert, in place of -m.")] = None
-    group_depths: Annotated[Text, flag("Problem", "N,N,...", "Depth of each group, in place of -k.")] = None
+    """The flags that describe one GEMM."""
+
+    m: Annotated[Text, _problem("N", "Rows of A and C. tune also takes a range, LOW:HIGH.", "-m")] = None
+    n: Annotated[Text, _problem("N", "Columns of B and C.", "-n")] = None
+    k: Annotated[Text, _problem("N", "Depth of the product.", "-k")] = None
+    dtype: Annotated[Text, _problem("TYPE", f"Of A and B: {', '.join(DTYPES)}. Default: fp16.")] = None
+    out_dtype: Annotated[Text, _problem("TYPE", "Of C. 8 bits or fewer means quantised.")] = None
+    a_layout: Annotated[Text, _problem("mk|km", "The last axis is contiguous. Default: the kernel's.")] = None
+    b_layout: Annotated[Text, _problem("nk|kn|nz", "nz is the fractal format. Default: the kernel's.")] = None
+    lda: Annotated[Text, _problem("N", "Row pitch of A, in elements.")] = None
+    ldb: Annotated[Text, _problem("N", "Row pitch of B.")] = None
+    ldc: Annotated[Text, _problem("N", "Row pitch of C.")] = None
+    batch: Annotated[Text, _problem("N", "Independent problems.")] = None
+    group_rows: Annotated[Text, _problem("N,N,...", "Rows of each expert, in place of -m.")] = None
+    group_depths: Annotated[Text, _problem("N,N,...", "Depth of each group, in place of -k.")] = None
     grouped_layout: Annotated[
-        Text, flag("Problem", "N,N,...", "TileLang's group ends, in place of -m or of -k.")
+        Text, _problem("N,N,...", "TileLang's group ends, in place of -m or of -k.")
     ] = None
-    alignment: Annotated[Text, flag("Problem", "N", "Groups start at multiples of this. Default: 256.")] = (
-        None
-    )
-    weights: Annotated[Text, flag("Problem", "N", "B matrices fused into one C: 2 for gate and up.")] = None
-    bias: Annotated[bool, flag("Problem", None, "Add a bias.", "--bias")] = False
-    accumulate: Annotated[bool, flag("Problem", None, "Add to the existing C.", "--accumulate")] = False
+    alignment: Annotated[Text, _problem("N", "Groups start at multiples of this. Default: 256.")] = None
+    weights: Annotated[Text, _problem("N", "B matrices fused into one C: 2 for gate and up.")] = None
+    bias: Annotated[bool, _problem(None, "Add a bias.", "--bias")] = False
+    accumulate: Annotated[bool, _problem(None, "Add to the existing C.", "--accumulate")] = False
 
     def given(self) -> dict[str, Any]:
-        """The flags that the user set, by their names in Gemm."""
+        """Return the values of the flags that the user gave, by their names in Gemm."""
         return {f.name: value for f in fields(self) if (value := getattr(self, f.name)) not in (None, False)}
 
     def gemm(self, kernel: Kernel) -> Gemm:
+        """Return the problem. `--grouped-layout` is checked against the kernel's tile."""
         given = self.given()
         if "grouped_layout" in given:
             return gemm_from_grouped_layout(kernel=kernel, **given)
@@ -103,50 +107,36 @@ class ProblemFlags:
 
 @dataclass(frozen=True)
 class ShapeFlags:
+    """The flags that describe a list of GEMMs, from a file or from a language model."""
+
     shapes: Annotated[
         Text,
-        flag(
-            MANY_SHAPES,
+        _many(
             "FILE|MODEL",
             "A CSV, profile, perf_cases.jsonl, config.json or checkpoint's folder; or a model, as qwen3-32b.",
         ),
     ] = None
     tokens: Annotated[
         Text,
-        flag(
-            MANY_SHAPES,
+        _many(
             "N,N,...",
             "New tokens in a model's step; or a range, as 1:4096:x2. For tune, LOW:HIGH makes a table.",
         ),
     ] = None
     requests: Annotated[
-        Text, flag(MANY_SHAPES, "N", "The requests that share those tokens. Default: 1, which is a prefill.")
+        Text, _many("N", "The requests that share those tokens. Default: 1, which is a prefill.")
     ] = None
-    tensor_parallel: Annotated[Text, flag(MANY_SHAPES, "N", "A model's devices that split each weight.")] = (
-        None
-    )
-    expert_parallel: Annotated[Text, flag(MANY_SHAPES, "N", "A model's devices that share the experts.")] = (
-        None
-    )
+    tensor_parallel: Annotated[Text, _many("N", "A model's devices that split each weight.")] = None
+    expert_parallel: Annotated[Text, _many("N", "A model's devices that share the experts.")] = None
     quantisation: Annotated[
         Text,
-        flag(
-            MANY_SHAPES,
-            "SCHEME",
-            "A model's, such as W8A8, W4A8, FP8 or none.",
-            "--quantisation",
-            "--quantization",
-        ),
+        _many("SCHEME", "A model's, such as W8A8, W4A8, FP8 or none.", "--quantisation", "--quantization"),
     ] = None
     sampled_rows: Annotated[
-        Text,
-        flag(MANY_SHAPES, "N", "The tokens that reach a model's head. Default: one for each request."),
+        Text, _many("N", "The tokens that reach a model's head. Default: one for each request.")
     ] = None
     routing: Annotated[
-        Text,
-        flag(
-            MANY_SHAPES, "HOW", "Of tokens to experts: random (the default), random:seed=N, even, or a CSV."
-        ),
+        Text, _many("HOW", "Of tokens to experts: random (the default), random:seed=N, even, or a CSV.")
     ] = None
 
     @property
@@ -154,11 +144,12 @@ class ShapeFlags:
         return any(value is not None for value in vars(self).values())
 
     def load(self, problem: ProblemFlags, spans: bool = False) -> ShapeList | None:
-        """None without `--shapes`. Flags such as `--dtype` change every shape.
+        """Return the shapes, or None if `--shapes` was not given. Flags such as `--dtype` change them all.
 
-        Without `spans`, a range of tokens stands for each count in it, as in a sweep.
+        With `spans`, `--tokens 1:8192` gives shapes that each stand for that range of M, as `tune` needs for
+        a dispatch table. Otherwise it gives shapes for each count in the range, as a sweep needs.
         """
-        from l2sim.readers.shape_lists import load_shapes, token_counts  # most commands need no reader
+        from l2sim.readers.shape_lists import load_shapes, token_counts  # Most commands need no reader.
 
         sizes = {key: value for key, value in vars(self).items() if key != "shapes" and value is not None}
         if self.shapes is not None:
@@ -172,7 +163,7 @@ class ShapeFlags:
 
 @dataclass(frozen=True)
 class TargetFlags:
-    """The chip and the kernel, which share `--set`."""
+    """The flags that describe the chip and the kernel. They are one group because `--set` changes both."""
 
     soc_name: Annotated[
         str, flag("Chip", "NAME|FILE", "A name from `l2sim socs`, a TOML file or a CANN ini file.", "--soc")
@@ -201,7 +192,7 @@ class TargetFlags:
 
     @property
     def socs(self) -> list[Soc]:
-        """Where `--soc` may list several chips."""
+        """The chips, for a command whose `--soc` may list several between commas."""
         names = [self.soc_name] if os.path.exists(self.soc_name) else self.soc_name.split(",")
         return [load_soc(name.strip(), **self._settings(of_kernel=False)) for name in names]
 
@@ -217,24 +208,28 @@ class TargetFlags:
         return bool(self.tile or self._settings(of_kernel=True))
 
     def of_attention(self, work: Attention) -> Attention:
+        """Return the attention with the kernel that these flags describe."""
         if self.split_k is not None or self.bypass is not None:
             raise InputError("--split-k and --bypass are for GEMMs; for attention, see kernel.kv_splits")
         kernel = work.kernel if self.kernel_name is None else load_attention_kernel(self.kernel_name)
         return work.replace(kernel=kernel.replace(**self._settings(of_kernel=True), tile=self.tile))
 
     def kernel_for(self, work: object) -> KernelLike:
-        """For the library call. Attention has its own."""
+        """Return the `kernel` argument of the library call. An Attention carries its kernel itself."""
         return DEFAULT_KERNEL if isinstance(work, Attention) else self.kernel
 
     def _settings(self, of_kernel: bool) -> dict[str, Any]:
+        """Return the settings in `--set` that belong to the kernel, or else those that belong to the chip."""
         for_chip, for_kernel = split_settings(parse_assignments(self.settings or ()))
-        if not of_kernel and (own := re.fullmatch(IN_A_FILE, for_chip.get("l2_replacement", ""))):
-            for_chip["l2_replacement"] = defined_in(own[1], own[2] or "", "class")
+        if not of_kernel and (policy := re.fullmatch(IN_A_FILE, for_chip.get("l2_replacement", ""))):
+            for_chip["l2_replacement"] = defined_in(policy[1], policy[2] or "", "class")
         return for_kernel if of_kernel else for_chip
 
 
 @dataclass(frozen=True)
 class ModelFlags:
+    """The flags that say how to simulate: the engine, the cache model, the start and the assumption."""
+
     engine: Annotated[
         str, flag("Model", "analytic|event|simpy", "Closed form, cycle level, or its slow specification.")
     ] = "event"
@@ -256,7 +251,7 @@ class ModelFlags:
 
     @property
     def quicker(self) -> str:
-        """What to tell someone whose run proves long."""
+        """The advice to give if a run proves long, or "" if there is no quicker way."""
         return "" if self.engine == "analytic" else "For a quick estimate, add --engine analytic."
 
     def quicker_for(self, work: object) -> str:
@@ -265,13 +260,13 @@ class ModelFlags:
         return "" if isinstance(work, Layers) else self.quicker
 
     def arguments(self) -> dict[str, Any]:
-        """For the library call."""
+        """Return these flags as keyword arguments of the library call."""
         return vars(self) | {"start": self.start_or_default}
 
 
 @dataclass(frozen=True)
 class RunFlags:
-    """Where a long command's simulations run, and where they are saved."""
+    """The flags that say where a long command's simulations run, and where they are saved."""
 
     checkpoint: Annotated[
         Text, flag("Running", "FILE", "Save each finished run here. The same command resumes from it.")
@@ -281,7 +276,10 @@ class RunFlags:
 
     @contextmanager
     def watched(self, description: str, quicker: str | None = None) -> Iterator[dict[str, Any]]:
-        """The library call's arguments, with a progress bar. After Ctrl-C, it says how to resume."""
+        """Show a progress bar, and yield the keyword arguments that the library call needs for it.
+
+        The arguments also include these flags. After Ctrl-C, this tells the user how to resume.
+        """
         try:
             with progress_bar(description, quicker) as progress:
                 yield vars(self) | {"progress": progress}
@@ -294,7 +292,7 @@ class RunFlags:
 
 @dataclass(frozen=True)
 class OutputFlags:
-    """A file that could not be written is refused at once, before the work."""
+    """The flags that ask for a picture or for JSON. A picture's file is checked before the work begins."""
 
     plot: Annotated[Text, flag("Output", "FILE", "Draw the result in a .png, .svg or .pdf file.")] = None
     json: Json = False
@@ -303,14 +301,14 @@ class OutputFlags:
         check_plot_file(self.plot)
 
     def check_picture(self, kind: type, picture: str | None) -> None:
-        """`kind` is the class of the result to come."""
+        """Raise InputError unless `picture` can be drawn of a result of the class `kind`."""
         if picture is not None:
             if self.plot is None:
                 raise InputError(f"picture is {picture!r}, but there is no file for it; give --plot FILE too")
             check_picture(kind, picture)
 
     def report(self, result: _R, print_text: Callable[[_R], None], picture: str | None = None) -> None:
-        """The picture comes last, so that one that cannot be drawn loses none of the work."""
+        """Print the result, and then draw it, so that a picture that fails loses none of the work."""
         (print_json if self.json else print_text)(result)
         if self.plot is not None:
             save_plot(result, self.plot, picture)
@@ -321,7 +319,11 @@ def picture_flag(names: str) -> Any:
 
 
 def with_flag_groups(command: Callable[..., None]) -> Callable[..., None]:
-    """Show Typer the fields of each dataclass argument as flags, and hand the command the dataclass."""
+    """Wrap a command so that Typer sees the fields of each dataclass argument as separate flags.
+
+    The wrapper builds the dataclasses from those flags and passes them to the command. It also protects the
+    files that the flags name as inputs, so that no output can replace one.
+    """
     parameters: list[inspect.Parameter] = []
     groups = {}
     for parameter in inspect.signature(command).parameters.values():

@@ -39,17 +39,21 @@ def socs(
     if name is not None and soc is not None:
         raise InputError(f"the chip is given twice, as {name!r} and as --soc {soc!r}; give one")
     changes = parse_assignments(settings or ())
-    if (chosen := soc if name is None else name) is not None:
-        chip = load_soc(chosen, **changes)
+    chosen = soc if name is None else name
+    if chosen is None:
         if plausible:
-            _print_plausible(chip, json)
-        elif json:
-            print_json(_describe(chip))
-        else:
-            _print_figures(chip)
-        return
-    if plausible:
-        raise InputError("--plausible needs a chip, as in `l2sim socs 910B2 --plausible`")
+            raise InputError("--plausible needs a chip, as in `l2sim socs 910B2 --plausible`")
+        _print_chips(changes, json)
+    elif plausible:
+        _print_plausible(load_soc(chosen, **changes), json)
+    elif json:
+        print_json(_describe(load_soc(chosen, **changes)))
+    else:
+        _print_figures(load_soc(chosen, **changes))
+
+
+def _print_chips(changes: dict[str, str], json: bool) -> None:
+    """Print the presets, and the other chips that an installed CANN describes."""
     chips = [load_soc(preset, **changes) for preset in preset_names()]
     refused = {}
     for stem, path in cann.installed().items():
@@ -73,11 +77,13 @@ def socs(
 
 
 def _describe(chip: Soc) -> dict[str, Any]:
+    """Return the chip's settings with their origins, as `--json` prints them."""
     figures = {key: {"value": value, **origin._asdict()} for key, (value, origin) in chip.figures().items()}
     return {"name": chip.name, "figures": figures}
 
 
 def _print_figures(chip: Soc) -> None:
+    """Print a table of the chip's settings, with their sources as numbered notes below it."""
     figures = {key: figure for key, figure in chip.figures().items() if key not in ("name", "caution")}
     sources = list(dict.fromkeys(figure.origin.source for figure in figures.values()))
     say(f"{chip.name}: {chip.l2_sets:,} sets of {chip.l2_ways} ways", style="bold")
@@ -93,9 +99,11 @@ def _print_figures(chip: Soc) -> None:
 
 
 def _print_plausible(chip: Soc, json: bool) -> None:
+    """Print the settings that differ between the chip's plausible boards."""
     boards = [board.to_dict() for board in plausible_boards(chip)]
     varied = {key: values for key in boards[0] if len(values := {board[key] for board in boards}) > 1}
-    varied.pop("other_memory_bandwidth", None)  # it only lapses when the bandwidth is varied
+    # This setting differs only because varying the bandwidth switches it off.
+    varied.pop("other_memory_bandwidth", None)
     if json:
         print_json(_describe(chip) | {"plausible": [{key: board[key] for key in varied} for board in boards]})
     elif not varied:
@@ -131,7 +139,8 @@ def recipe(
         print_json(found)
         return
     budget = found.budget
-    a, b, usable = map(format_bytes, (budget.a_strip_bytes, budget.b_strip_bytes, budget.usable_bytes))
+    a_strip, b_strip = format_bytes(budget.a_strip_bytes), format_bytes(budget.b_strip_bytes)
+    usable = format_bytes(budget.usable_bytes)
     side = "at least" if budget.b_strip_bytes >= LARGE_STRIP_BYTES else "under"
     tiles_n = budget.n // budget.tile_n
     say(f"{gemm} on {target.soc.name}, tile {with_defaults(gemm, target.kernel, target.soc)[1].tile}")
@@ -140,11 +149,11 @@ def recipe(
     say()
     ratio, fitting, cores = f"{budget.safety_ratio:.2f}", budget.strips_that_fit, target.soc.cores
     steps = [
-        ("A strip", f"{budget.tile_m} x {budget.k} x {gemm.input_bits / 8:g} B", a),
-        ("B strip", f"{budget.tile_n} x {budget.k} x {gemm.b_bits / 8:g} B", b),
+        ("A strip", f"{budget.tile_m} x {budget.k} x {gemm.input_bits / 8:g} B", a_strip),
+        ("B strip", f"{budget.tile_n} x {budget.k} x {gemm.b_bits / 8:g} B", b_strip),
         ("safety ratio", f"a B strip is {side} {format_bytes(LARGE_STRIP_BYTES)}", ratio),
         ("budget", f"{ratio} x {format_bytes(budget.l2_size_bytes)} of L2", usable),
-        ("B strips that fit", f"floor(({usable} - {a}) / {b})", fitting),
+        ("B strips that fit", f"floor(({usable} - {a_strip}) / {b_strip})", fitting),
         ("width", f"max(1, min({fitting} fit, cap {MAX_WIDTH}, {tiles_n} N tiles))", budget.width),
         ("blockDim", f"min({cores} cores, {found.tiles} tiles)", min(cores, found.tiles)),
     ]
@@ -191,6 +200,7 @@ def order(
 
 
 def _with_depth(problem: ProblemFlags, target: TargetFlags) -> ProblemFlags:
+    """Return the flags with -k set to one panel if they give no depth, which an order does not need."""
     if problem.k is None and problem.group_depths is None and not (problem.grouped_layout and problem.m):
         return replace(problem, k=str(target.kernel.tile_k))
     return problem

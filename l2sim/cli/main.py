@@ -1,4 +1,7 @@
-"""The `l2sim` process. It imports little, so that Ctrl-C and `kill` are handled from the start."""
+"""The entry point of the `l2sim` command, which handles signals and sets the exit status.
+
+This module imports little, so that Ctrl-C and `kill` are handled from the start. `app.py` has the commands.
+"""
 
 import atexit
 import gc
@@ -17,18 +20,22 @@ from l2sim.base.files.scratch import remove_all_scratch
 _SIGNALLED = 128  # The exit status is this plus the signal's number, as in a shell.
 _ENDING_SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, name)]
 _OBJECTS_PER_COLLECTION = 100_000
-_GRACE_SECONDS = 1  # for a command to tidy up after a signal
+_GRACE_SECONDS = 1  # A command has this long to tidy up after a signal.
 
 
 def main(arguments: list[str] | None = None) -> None:
-    """Without `arguments`, it takes the process's own, and takes the process over."""
+    """Run a command, and exit with its status.
+
+    Without `arguments`, this runs the process's own command line, and also takes over the process's signals
+    and garbage collector. With them it touches neither, so that a test can call it.
+    """
     if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")  # users' names may not fit the locale
+        sys.stdout.reconfigure(errors="backslashreplace")  # The locale may lack a character of a name.
     if arguments is not None:
         sys.exit(_run(arguments))
     # Imports and Numba make many objects that last, and searching them for garbage is slow.
     gc.set_threshold(_OBJECTS_PER_COLLECTION)
-    # Triton's bindings would report each frozen object as a leak.
+    # Freezing skips the last collection. Triton's bindings would report each frozen object as a leak.
     atexit.register(lambda: None if "triton" in sys.modules else gc.freeze())
     received = _watch_for_signals()
     try:
@@ -51,12 +58,13 @@ def _run(arguments: list[str]) -> int:
 
 
 def _watch_for_signals() -> list[int]:
-    """Make Ctrl-C, SIGTERM and SIGHUP unwind the command. Return a list that collects those received.
+    """Make Ctrl-C, SIGTERM and SIGHUP raise KeyboardInterrupt. Return a list that collects the signals.
 
-    The compiler hears no interrupt, and may swallow one. So a thread ends the process if it lingers.
+    Python's handlers cannot run while Numba is compiling, and the compiler may swallow the exception. So a
+    thread also waits for the signal, and ends the process if the command has not ended soon afterwards.
     """
     received: list[int] = []
-    # A signal that is ignored stays so, as under nohup or in a background job.
+    # A signal that is ignored stays ignored, as under nohup or in a background job.
     usual = (signal.SIG_DFL, signal.default_int_handler)
     watched = [number for number in _ENDING_SIGNALS if signal.getsignal(number) in usual]
     if not watched:
@@ -75,9 +83,9 @@ def _watch_for_signals() -> list[int]:
                 continue
             time.sleep(_GRACE_SECONDS)
             remove_all_scratch()
-            with suppress(OSError):  # after SIGHUP the terminal is gone
+            with suppress(OSError):  # After SIGHUP the terminal is gone.
                 if sys.stderr and sys.stderr.isatty():
-                    os.write(sys.stderr.fileno(), b"\x1b[?25h\n")  # a progress bar hides the cursor
+                    os.write(sys.stderr.fileno(), b"\x1b[?25h\n")  # Show the cursor, which a bar hides.
             os._exit(_SIGNALLED + number)
 
     for number in watched:
@@ -88,7 +96,7 @@ def _watch_for_signals() -> list[int]:
 
 
 def _drop_unwritten_output() -> None:
-    """Python would try again as it ends, and print what went wrong."""
+    """Discard output that cannot be written. Python would try again at exit, and print an error."""
     for stream in filter(None, (sys.stdout, sys.stderr)):
         try:
             stream.flush()

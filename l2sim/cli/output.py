@@ -1,4 +1,7 @@
-"""Printing. Nothing here reads markup or control characters in users' text."""
+"""Printing the commands' text, tables, JSON and progress bars.
+
+Names can come from users' files, so nothing here interprets markup or passes on control characters.
+"""
 
 import json
 import sys
@@ -22,12 +25,12 @@ from l2sim.running.results import OperatorResult, Result
 RESULT_COLUMNS = ("time us", "TFLOPS", "L2 hits", "mem read", "mem write", "limit")
 _PIPED_WIDTH = 110
 _LABEL_WIDTH = 6
-_QUIET_SECONDS = 0.5
+_SECONDS_BEFORE_BAR = 0.5
 _LONG_SECONDS = 30
 
 
 def plain(text: object) -> str:
-    """The text with its control characters escaped."""
+    """Return the text with its control characters escaped."""
     return "".join(char if char.isprintable() else repr(char)[1:-1] for char in str(text))
 
 
@@ -38,6 +41,7 @@ def _console() -> Console:
 
 
 def say(text: str = "", style: str | None = None) -> None:
+    """Print one line, without wrapping it."""
     _console().print(plain(text), style=style, soft_wrap=True)
 
 
@@ -54,7 +58,7 @@ def say_served(served: ServedModel | None) -> None:
 
 
 def say_labelled(label: str, text: str, label_width: int = 0) -> None:
-    """A paragraph that hangs beside its label."""
+    """Print a paragraph beside its label, with its later lines indented to match the first."""
     lead = f"{label:<{label_width}} "
     # Flags and names such as safe-capacity stay whole, to be copied.
     wrapper = textwrap.TextWrapper(_console().width, lead, " " * len(lead), break_on_hyphens=False)
@@ -71,20 +75,23 @@ def say_notes(notes: Iterable[str], label: str = "Note:") -> None:
 
 
 class WithFlags(NamedTuple):
-    """A finding that ends in flags. They get a line of their own, unbroken, so that they can be copied."""
+    """A finding that ends in flags, which are printed unbroken on a line apart, to be copied.
+
+    `lines` are lines of code in a framework's syntax, which are printed before the flags.
+    """
 
     text: str
     flags: str
-    lines: Sequence[str] = ()  # a framework's own, which come before the flags
+    lines: Sequence[str] = ()
 
 
 def describe_range(result: Result) -> str:
-    """Say between which times a board should run the work, and on what evidence."""
+    """Return the sentences that say between which times a board should run the work, and why."""
     return f"Expect {result.low_us:,.1f} to {result.high_us:,.1f} us on a board. {result.range_basis}"
 
 
 def say_findings(findings: Mapping[str, str | WithFlags], notes: Iterable[str]) -> None:
-    """Paragraphs beside their short labels, less the empty ones, and then the notes."""
+    """Print each finding that is not empty beside its label, and then the notes."""
     for label, finding in (*findings.items(), *(("Note", note) for note in notes)):
         if isinstance(finding, WithFlags):
             say_labelled(label, finding.text, _LABEL_WIDTH)
@@ -108,12 +115,15 @@ def print_table(headers: Sequence[str], rows: Iterable[Sequence[object]], left: 
 
 
 def cell(value: object, style: str = "", absent: str = "-") -> str:
-    """The value in this format, or `absent` in place of None."""
+    """Return the value in the format `style`, or `absent` if the value is None."""
     return absent if value is None else format(value, style)
 
 
 def print_known(rows: Sequence[Mapping[str, object]], absent: str = "-") -> list[str]:
-    """Print rows of cells by header, less the columns that are `absent` throughout. Returns the headers."""
+    """Print rows that map headers to cells, and return the headers that were printed.
+
+    A column is left out if all its cells are `absent`.
+    """
     headers = [header for header in rows[0] if any(row[header] != absent for row in rows)]
     print_table(headers, ([row[header] for header in headers] for row in rows))
     return headers
@@ -124,10 +134,12 @@ def print_json(result: Any) -> None:
 
 
 def print_results(results: Mapping[str, Result], header: str = "") -> None:
+    """Print a row for each named result. `header` is the title of the column of names."""
     print_table((header, *RESULT_COLUMNS), ((name, *result_cells(run)) for name, run in results.items()))
 
 
 def result_cells(result: Result | OperatorResult) -> list[str]:
+    """Return the result's cells under `RESULT_COLUMNS`."""
     return [
         f"{result.time_us:,.1f}",
         f"{result.tflops:.1f}",
@@ -153,27 +165,29 @@ def progress_bar(description: str, quicker: str | None = None) -> Iterator[Progr
     bar = progress.Progress(
         *columns, console=console, transient=True, redirect_stdout=False, get_time=monotonic
     )
-    began, totals, has_spoken = monotonic(), set[int](), False
+    began, totals, has_told_user = monotonic(), set[int](), False
     bar.add_task(description, start=False)  # Starting at the first report leaves compilation out.
     (task,) = bar.tasks
 
     def update(done: int, total: int) -> None:
-        nonlocal has_spoken
+        nonlocal has_told_user
         totals.add(total)
         bar.start_task(task.id)
         if len(totals) == 1:
             bar.update(task.id, completed=done, total=total)
             seconds_left = task.time_remaining or 0
-            news = f"Roughly {ceil(seconds_left / 60):,} min to go." if seconds_left > _LONG_SECONDS else ""
+            message = (
+                f"Roughly {ceil(seconds_left / 60):,} min to go." if seconds_left > _LONG_SECONDS else ""
+            )
         else:
             task.total = task.finished_time = None
             task.description = f"{description}: {done:,} runs"
-            news = f"This is taking a while: {done:,} runs are done so far."
-        if console.is_terminal and monotonic() - began > _QUIET_SECONDS and not bar.live.is_started:
+            message = f"This is taking a while: {done:,} runs are done so far."
+        if console.is_terminal and monotonic() - began > _SECONDS_BEFORE_BAR and not bar.live.is_started:
             bar.start()
-        if news and not has_spoken and (task.elapsed or 0) >= _LONG_SECONDS:
-            console.print(f"{news} {quicker or ''}".rstrip(), soft_wrap=True)
-            has_spoken = True
+        if message and not has_told_user and (task.elapsed or 0) >= _LONG_SECONDS:
+            console.print(f"{message} {quicker or ''}".rstrip(), soft_wrap=True)
+            has_told_user = True
 
     try:
         yield update

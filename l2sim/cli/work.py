@@ -11,6 +11,8 @@ from l2sim.problems.layers import Layers
 
 @dataclass(frozen=True)
 class AttentionFlags:
+    """The flag that asks for attention in place of a GEMM."""
+
     attention: Annotated[
         Text,
         flag(
@@ -21,7 +23,10 @@ class AttentionFlags:
     ] = None
 
     def load(self, problem: ProblemFlags, target: TargetFlags, **unless_given: object) -> Attention | None:
-        """None without `--attention`. `--dtype`, `--batch` and the kernel's flags apply to it."""
+        """Return the attention, or None if `--attention` was not given.
+
+        `--dtype`, `--batch` and the kernel's flags apply to it. `unless_given` has defaults for its settings.
+        """
         if self.attention is None:
             return None
         given, shared = attention_settings(self.attention), problem.given()
@@ -34,7 +39,7 @@ class AttentionFlags:
 
 @dataclass(frozen=True)
 class WorkFlags(AttentionFlags):
-    """Attention, or a whole step of a model."""
+    """The flags that ask for attention, or for a whole step of a model, in place of a GEMM."""
 
     context: Annotated[
         Text,
@@ -59,7 +64,11 @@ class WorkFlags(AttentionFlags):
         return self.load(problem, target, **unless_given)
 
     def step(self, problem: ProblemFlags, many: ShapeFlags) -> Layers:
-        """Without `--context`, no tokens are cached. `--attention` changes the model's own attention."""
+        """Return one step of the model that `--shapes` names.
+
+        Without `--context`, no tokens are cached. `--attention` changes the settings of the model's
+        attention.
+        """
         from l2sim.readers.layers import load_layers
         from l2sim.readers.shape_lists import is_model, locate
 

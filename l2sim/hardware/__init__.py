@@ -1,4 +1,4 @@
-"""Chips: the Soc record, its presets and CANN's platform files."""
+"""Descriptions of chips: the `Soc` record, its presets, CANN's platform files and the plausible boards."""
 
 from l2sim.hardware.presets import DEFAULT_SOC, SocLike, chip_for, load_soc
 from l2sim.hardware.soc import DEFAULT, Soc, open_assumptions

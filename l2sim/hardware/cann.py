@@ -1,4 +1,4 @@
-"""CANN's platform_config/<SoC>.ini files: where they are installed, and what they say."""
+"""Finding and reading the files in which CANN describes its chips, platform_config/<SoC>.ini."""
 
 import os
 from collections.abc import Callable
@@ -10,9 +10,10 @@ from l2sim.base.files.text import located
 from l2sim.base.settings.presets import Figure, Figures, Origin
 from l2sim.hardware.soc import Soc, override
 
-_DEFAULT_ROOT = "/usr/local/Ascend"
+DEFAULT_ROOT = "/usr/local/Ascend"
 _TOOLKITS = ("", "latest/", "cann/", "cann-*/", "ascend-toolkit/latest/", "ascend-toolkit/*/")
 _FOLDERS = ("data/platform_config", "*/data/platform_config", "platform_config")
+# This maps l2sim's key for each buffer to the ini's.
 _BUFFERS = {
     "l1_size": "l1_size",
     "l0a_size": "l0_a_size",
@@ -26,12 +27,13 @@ _KEYS = {
     "AICoreSpec": ("cube_freq", *_BUFFERS.values()),
     "AICoreMemoryRates": ("ddr_rate", "l2_read_rate"),
 }
+# These keys resemble one that is read, but are no misspelling.
 _LOOKALIKES = ("ddr_read_rate",)
 
 
 def installed() -> dict[str, Path]:
-    """The ini files of the CANN installations on this host, by name. The first found counts."""
-    roots = [os.environ.get("ASCEND_HOME_PATH"), os.environ.get("ASCEND_TOOLKIT_HOME"), _DEFAULT_ROOT]
+    """Return the ini files of this host's CANN installations, by chip. The first that is found counts."""
+    roots = [os.environ.get("ASCEND_HOME_PATH"), os.environ.get("ASCEND_TOOLKIT_HOME"), DEFAULT_ROOT]
     found: dict[str, Path] = {}
     for root in filter(None, roots):
         for pattern in (f"{toolkit}{folder}/*.ini" for toolkit in _TOOLKITS for folder in _FOLDERS):
@@ -41,7 +43,11 @@ def installed() -> dict[str, Path]:
 
 
 def read_ini(path: Path, family_figures: Callable[[str, str], Figures]) -> Figures:
-    """The chip in an ini file. What the file lacks comes from `family_figures(short name, architecture)`."""
+    """Return the settings of the chip in an ini file, or raise InputError if it cannot be simulated.
+
+    An ini has sizes and a few rates. The other settings come from the chip's family, which `family_figures`
+    returns when it is given the file's `Short_SoC_version` and `NpuArch`.
+    """
     ini = Ini(path)
     for section, keys in _KEYS.items():
         ini.check_spelling(section, keys, _LOOKALIKES)
@@ -71,6 +77,7 @@ def read_ini(path: Path, family_figures: Callable[[str, str], Figures]) -> Figur
         **{key: ini.number("AICoreSpec", ini_key) for key, ini_key in _BUFFERS.items()},
     }
     family = family_figures(ini.text("version", "Short_SoC_version"), ini.text("version", "NpuArch"))
+    # A rate that was fitted to measured times is more reliable than the ini's.
     if family["load_bytes_per_cycle"].origin.status == "fitted":
         del stated["load_bytes_per_cycle"]
     origin = Origin("documented", str(path))

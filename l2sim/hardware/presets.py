@@ -1,4 +1,4 @@
-"""Finding a chip: a bundled preset, a user's TOML file, or a CANN ini file."""
+"""Loading a chip from a bundled preset, a user's TOML file or a CANN ini file, and saving one."""
 
 import os
 from functools import cache
@@ -17,7 +17,20 @@ SocLike = Soc | PathLike
 
 
 def load_soc(soc: SocLike = DEFAULT_SOC, /, **changes: object) -> Soc:
-    """The chip with this name ("910B2"), or in this TOML or ini file, with any settings changed."""
+    """Return a chip, with any settings changed, as in `load_soc("910B4", l2_size="48MiB")`.
+
+    Args:
+        soc: A name that `l2sim socs` lists, in any letter case and with or without "Ascend"; the path of a
+            TOML file or of a CANN ini file; or a Soc.
+        **changes: Settings to change, which `l2sim socs NAME` lists. A value may be text with a unit.
+
+    Returns:
+        The Soc. A file of an earlier format is converted, and the chip's `caution` then names any setting
+            that was replaced.
+
+    Raises:
+        InputError: The name or a setting is unknown, the file cannot be used, or a value is out of range.
+    """
     if not isinstance(soc, Soc):
         if not isinstance(soc, str | os.PathLike):
             raise InputError(f"soc is {soc!r}; it must be a name, a path or a Soc")
@@ -28,21 +41,24 @@ def load_soc(soc: SocLike = DEFAULT_SOC, /, **changes: object) -> Soc:
 
 
 def chip_for(soc: SocLike, l2_capacity: str | float | None = None, assumption: str = DEFAULT) -> Soc:
-    """From the `soc`, `l2_capacity` and `assume` of a public call."""
+    """Return the chip that the `soc`, `l2_capacity` and `assume` arguments of a public call describe."""
     chip = load_soc(soc) if l2_capacity is None else load_soc(soc, l2_capacity=l2_capacity)
     return assume(chip, assumption)
 
 
 def write_soc(path: PathLike, soc: Soc, extends: str = "") -> None:
-    """Write a TOML file that `load_soc` reads back. With `extends`, only what differs from that chip."""
+    """Write a TOML file that `load_soc` reads back.
+
+    If `extends` names a chip, the file extends that chip and holds only the settings that differ from it.
+    """
     import tomli_w
 
     inherited = load_soc(extends).figures() if extends else {}
-    own = {key: figure for key, figure in soc.figures().items() if figure != inherited.get(key)}
+    differing = {key: figure for key, figure in soc.figures().items() if figure != inherited.get(key)}
     head = {"format": FORMAT_VERSION, **({"extends": extends} if extends else {}), "name": soc.name}
     tables = {
         key: {"value": "none" if figure.value is None else figure.value, **figure.origin._asdict()}
-        for key, figure in own.items()
+        for key, figure in differing.items()
         if key != "name"
     }
     write_text(path, tomli_w.dumps(head | tables))
@@ -53,15 +69,17 @@ def preset_names() -> list[str]:
 
 
 def ascend_presets() -> list[Soc]:
-    """The chips that a CANN profile can have come from."""
+    """Return the presets of the chips that a CANN profile can have come from."""
     return [chip for chip in map(load_soc, preset_names()) if chip.vectors_per_core]
 
 
 def _loose_name(name: str) -> str:
+    """Return a chip's name without its maker, letter case or punctuation: "Ascend-910B2" is "910b2"."""
     return "".join(filter(str.isalnum, name.lower())).removeprefix("ascend").removeprefix("nvidia")
 
 
 def _figures(name: str) -> Figures:
+    """Return the settings of the file, the published board, the family or the preset with this name."""
     path = as_path(name)
     suffix = path.suffix.lower()
     if suffix == ".toml":
@@ -97,7 +115,7 @@ def _bundled_figures(folder: str, name: str) -> Figures:
 def _from_ini(path: Path) -> Figures:
     figures = cann.read_ini(path, _family_figures)
     if figures["name"].value in bundled("socs"):
-        # The files do not hold the memory's vendor, so the preset's doubt about it still stands.
+        # An ini does not say whose memory a board has, so the preset's second bandwidth still applies.
         preset = _bundled_figures("socs", figures["name"].value)
         if preset["memory_bandwidth"].value == figures["memory_bandwidth"].value:
             figures |= {key: preset[key] for key in ("other_memory_bandwidth", "caution") if key in preset}
@@ -105,6 +123,7 @@ def _from_ini(path: Path) -> Figures:
 
 
 def _family_figures(short_name: str, architecture: str) -> Figures:
+    """Return the settings of the family that an ini names, or borrowed ones if the family is unknown."""
     families = parse_toml(bundled(".")["cann_families"], "cann_families", FORMAT_VERSION)
     family = families["short_names"].get(short_name) or families["architectures"].get(architecture)
     if family:

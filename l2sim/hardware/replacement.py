@@ -1,4 +1,4 @@
-"""The values of `l2_replacement`: a built-in policy's name, or a user's own class."""
+"""The values that `l2_replacement` accepts: the name of a built-in policy, or a user's own class."""
 
 from typing import Any
 
@@ -11,15 +11,17 @@ _BUILT_IN = choice("lru", "plru", "srrip", "fifo", "random", BELADY)
 
 
 class OwnPolicy(str):
-    """As text it is the class's name and a digest of its code, so an edited class makes another chip.
+    """A user's replacement policy, as text such as "Mine@3fa91c" that carries the class in `policy`.
 
-    Only the text is ever stored. No file that describes a chip can run code.
+    The text is the class's name and a digest of its code, so a chip with an edited class is another chip.
+    Only the text is ever stored, so no file that describes a chip can run code.
     """
 
     policy: type
 
     @classmethod
     def of(cls, policy: type) -> "OwnPolicy":
+        """Return the value for this class, or raise ValueError if it lacks a method that a policy needs."""
         if not all(callable(getattr(policy, method, None)) for method in _METHODS):
             raise ValueError
         named = cls(f"{policy.__name__}@{digest_of(policy)[:6]}")
@@ -28,15 +30,16 @@ class OwnPolicy(str):
 
 
 def members_of(policy: type) -> dict[str, Any]:
-    """Its methods and constants, with those that it inherits."""
-    members = {name: member for base in policy.__mro__[-2::-1] for name, member in vars(base).items()}
+    """Return the class's `__init__`, other methods and constants by name, with those that it inherits."""
+    bases = reversed(policy.__mro__[:-1])  # A subclass's members must come last, and `object` is left out.
+    members = {name: member for base in bases for name, member in vars(base).items()}
     return {name: member for name, member in members.items() if name == "__init__" or name[:2] != "__"}
 
 
-def _read(value: object) -> str:
+def _convert(value: object) -> str:
     if isinstance(value, OwnPolicy):
         return value
     return OwnPolicy.of(value) if isinstance(value, type) else str(_BUILT_IN.convert(value))
 
 
-REPLACEMENT = Kind(f"{_BUILT_IN.allowed}; or, but not in a file, a class with hit, fill and victim", _read)
+REPLACEMENT = Kind(f"{_BUILT_IN.allowed}; or, but not in a file, a class with hit, fill and victim", _convert)

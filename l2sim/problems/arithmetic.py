@@ -1,4 +1,4 @@
-"""Rounding up, for whole numbers and arrays of them."""
+"""Division and alignment that round up, for whole numbers and for arrays of them."""
 
 from typing import Any, TypeVar
 
@@ -15,5 +15,6 @@ def ceil_div(amount: _N, unit: Any) -> _N:
 
 
 def align(amount: _N, unit: Any) -> _N:
+    """Return the least multiple of `unit` that is at least `amount`."""
     aligned: _N = ceil_div(amount, unit) * unit
     return aligned

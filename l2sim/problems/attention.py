@@ -1,4 +1,7 @@
-"""Attention, softmax(Q K^T) V, and how a kernel cuts it up. docs/attention.md explains each setting."""
+"""`Attention`, the problem O = softmax(Q K^T) V, and `AttentionKernel`, which says how it is cut up.
+
+The scores Q K^T are called S, and their softmax is called P. docs/attention.md explains each setting.
+"""
 
 import os
 import re
@@ -12,7 +15,7 @@ import numpy as np
 from l2sim.base.errors import InputError, unknown
 from l2sim.base.files.text import as_path, located
 from l2sim.base.settings.fields import Settings, parse_assignments, setting
-from l2sim.base.settings.presets import Figures, PresetReader, bundled
+from l2sim.base.settings.presets import Figures, PresetReader, bundled, values_of
 from l2sim.base.settings.values import SWITCH, TEXT, Kind, choice, either, integer, number, optional, several
 from l2sim.problems.arithmetic import Ints
 from l2sim.problems.dtypes import DTYPES, one_of
@@ -20,7 +23,8 @@ from l2sim.problems.visibility import Visibility
 
 MAX_BATCH = 2**16
 MAX_TOKENS = 2**24
-MOST_DECODED_TOKENS = 16  # of one request in a step of speculative decoding, as in vllm-ascend
+# In vllm-ascend, a request has at most this many tokens in one step of speculative decoding.
+MOST_DECODED_TOKENS = 16
 _COUNT = integer(1, 4096)
 _TOKENS = integer(1, MAX_TOKENS)
 _LENGTHS = Kind(f"{_TOKENS.allowed}, or one for each sequence", either(_TOKENS, several(_TOKENS)).convert)
@@ -31,7 +35,12 @@ _ALIASES = {"q_heads": "heads", "s_q": "length", "s_kv": "kv_length", "sliding_w
 
 @dataclass(frozen=True, kw_only=True)
 class AttentionKernel(Settings):
-    """A task is one tile of query rows. It walks K and V in steps, and each step in blocks."""
+    """How a kernel cuts attention into work for a core.
+
+    A *task* is one tile of query rows. It walks K and V in *steps*, after each of which the output is
+    updated, and it copies and multiplies each step in *blocks*. S, P and the partial O wait in *rings* of
+    slots in a workspace. Each field carries its description where it is declared.
+    """
 
     name: str = setting(TEXT, "name in reports", "custom")
     chosen_by: str | None = setting(optional(choice("cann")), "who chooses the settings for each call", None)
@@ -44,7 +53,7 @@ class AttentionKernel(Settings):
     burst: int = setting(integer(1, 64), "steps of one product before the cube turns to the other", 1)
     slots: int = setting(integer(1, 256), "steps that each ring of the workspace holds")
     l1_blocks: int = setting(integer(1, 64), "blocks by which the cube's loads may run ahead", 4)
-    sum_bytes: int = setting(integer(2, 4), "of an element of S and of a partial O", 4)
+    sum_bytes: int = setting(integer(2, 4), "size of an element of S and of a partial O", 4)
     wide_output: bool = setting(SWITCH, "O is stored in 32 bits", False)
     packs_heads: bool = setting(SWITCH, "short queries of heads that share K and V make one task", False)
     merges_group: bool = setting(
@@ -65,13 +74,11 @@ class AttentionKernel(Settings):
         either(integer(1, 1024), choice("auto", "balanced")), "parts into which K and V are cut", 1
     )
     layout: str = setting(choice("tnd", "bsnd", "bnsd"), "a token's heads adjoin, or in bnsd a head's tokens")
-    order: str = setting(TEXT, "its own schedule")
-    task_cycles: float = setting(number(0, 1e6), "that the cube idles at the start of a task", 0)
-    softmax_cycles: float = setting(
-        number(0, 1e6), "that the vector cores spend on each step beside its data", 0
-    )
-    mask_cycles: float = setting(number(0, 1e6), "added to that if the step is masked", 0)
-    setup_us: float = setting(number(0, 1e6), "that the device takes before the first load", 0)
+    order: str = setting(TEXT, "the schedule that runs if none is given")
+    task_cycles: float = setting(number(0, 1e6), "time that the cube idles at the start of a task", 0)
+    softmax_cycles: float = setting(number(0, 1e6), "the vector cores' fixed time for each step", 0)
+    mask_cycles: float = setting(number(0, 1e6), "added to `softmax_cycles` if the step is masked", 0)
+    setup_us: float = setting(number(0, 1e6), "time that the device takes before the first load", 0)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -83,7 +90,7 @@ class AttentionKernel(Settings):
 
     @property
     def by_token(self) -> bool:
-        """Whether the heads of one token adjoin in memory."""
+        """Whether the heads of one token are next to each other in memory."""
         return self.layout != "bnsd"
 
     @property
@@ -91,7 +98,7 @@ class AttentionKernel(Settings):
         return f"{self.tile_m}x{self.kv_step}"
 
     def replace(self, **changes: object) -> "AttentionKernel":
-        """A copy with these settings changed. `tile="128x512"` sets `tile_m` and `kv_step`."""
+        """Return a copy with these settings changed. `tile="128x512"` sets `tile_m` and `kv_step`."""
         if (tile := changes.pop("tile", None)) is not None:
             if len(sides := str(tile).lower().split("x")) != 2:
                 raise InputError(f"tile is {tile!r}; for attention it must be ROWSxTOKENS, such as 128x512")
@@ -102,7 +109,7 @@ class AttentionKernel(Settings):
 
 
 def load_attention_kernel(kernel: object) -> AttentionKernel:
-    """By name, from a TOML file, or from its settings."""
+    """Return the kernel for a preset's name, a TOML file's path, or a mapping of settings."""
     if isinstance(kernel, AttentionKernel):
         return kernel
     if isinstance(kernel, Mapping):
@@ -118,7 +125,7 @@ def load_attention_kernel(kernel: object) -> AttentionKernel:
 def _kernel_from(name: str) -> AttentionKernel:
     figures = _figures(name)
     with located(name):
-        return AttentionKernel.from_keys({key: figure.value for key, figure in figures.items()})
+        return AttentionKernel.from_keys(values_of(figures))
 
 
 # Each layer of a model builds an Attention, and so loads a preset. A file is read anew, since it may change.
@@ -138,12 +145,12 @@ def _preset_figures(name: str) -> Figures:
     return _READER.read(bundled("attention")[name], name)
 
 
-def _extended(inherited: Figures, own: Figures) -> Figures:
-    """Merge a file's figures into those of the kernel that it extends, and mark them as stated."""
+def _extended(inherited: Figures, of_file: Figures) -> Figures:
+    """Merge a file's settings into those of the kernel that it extends, and mark them as stated."""
     if "stated" not in inherited:
-        return inherited | own
+        return inherited | of_file
     stated = inherited["stated"]
-    return inherited | {"stated": stated._replace(value=(*stated.value, *own))} | own
+    return inherited | {"stated": stated._replace(value=(*stated.value, *of_file))} | of_file
 
 
 _READER = PresetReader(AttentionKernel, _figures, _extended)
@@ -151,32 +158,48 @@ _READER = PresetReader(AttentionKernel, _figures, _extended)
 
 @dataclass(frozen=True, kw_only=True)
 class Attention(Settings):
-    """One launch of attention. `length=1` with a `kv_length` is decoding.
+    """One launch of attention, in prefill or in decoding.
 
-    A list of lengths is a batch of unequal sequences. A causal mask is aligned with the last token.
-    `window`, `chunk`, `top_k` and `compression` limit what a token sees, and each makes the attention causal.
-    `kernel` is a preset, such as "cann", "catlass", "pto" or "tilelang", or a TOML file. `replace` also
-    takes the kernel's settings.
+    For example, `Attention(heads=32, kv_heads=8, length=4096, causal=True)` is a prefill, and
+    `Attention(heads=32, length=1, kv_length=[900, 4000])` decodes one token for each of two requests. A
+    causal mask is aligned with the last token. `window`, `chunk`, `top_k` and `compression` limit what a
+    token sees, and each of them makes the attention causal.
+
+    Each setting carries its description where it is declared below.
+
+    Attributes:
+        length: The query tokens of each sequence. A list, here or in `kv_length`, is a batch of sequences of
+            unequal length.
+        kernel: The kernel that runs it, given as a TOML file or as a preset such as "cann", "catlass", "pto"
+            or "tilelang".
+
+    Raises:
+        InputError: A setting is missing or out of range, or settings contradict each other, as when
+            `kv_heads` does not divide `heads`.
     """
 
-    heads: int = setting(_COUNT, "of the queries")
-    kv_heads: int | None = setting(optional(_COUNT), "of K and V, if fewer", None)
+    heads: int = setting(_COUNT, "heads of Q")
+    kv_heads: int | None = setting(optional(_COUNT), "heads of K and V, if fewer", None)
     length: int | tuple[int, ...] = setting(_LENGTHS, "query tokens of a sequence")
     kv_length: int | tuple[int, ...] | None = setting(
-        optional(_LENGTHS), "its tokens of K and V, if more", None
+        optional(_LENGTHS), "a sequence's tokens of K and V, if more", None
     )
-    batch: int | None = setting(optional(integer(1, MAX_BATCH)), "sequences", None)
+    batch: int | None = setting(
+        optional(integer(1, MAX_BATCH)), "sequences, if all have the one length", None
+    )
     head_dim: int = setting(_COUNT, "elements of a head of Q and K", 128)
-    value_dim: int | None = setting(optional(_COUNT), "those of V and O, if they differ", None)
+    value_dim: int | None = setting(
+        optional(_COUNT), "elements of a head of V and O, if not `head_dim`", None
+    )
     causal: bool = setting(SWITCH, "a token sees no later one", False)
     latent: bool = setting(SWITCH, "MLA: one head of K, whose first `value_dim` elements are V", False)
     page_size: int | None = setting(optional(integer(1, 2**16)), "tokens in a page of K and V", None)
-    dtype: str = setting(_DTYPE, "of Q, K, V, P and O", "fp16")
-    kv_dtype: str | None = setting(optional(_DTYPE), "of K and V in memory, if they are quantised", None)
-    window: int | None = setting(optional(_TOKENS), "a token sees only so many, ending with itself", None)
-    sinks: int = setting(integer(0, MAX_TOKENS), "first tokens that it sees beside its window", 0)
-    chunk: int | None = setting(optional(_TOKENS), "a token sees only its own chunk of so many", None)
-    top_k: int | None = setting(optional(_TOKENS), "a token sees only so many selected ones", None)
+    dtype: str = setting(_DTYPE, "type of Q, K, V, P and O", "fp16")
+    kv_dtype: str | None = setting(optional(_DTYPE), "type of K and V in memory, if they are quantised", None)
+    window: int | None = setting(optional(_TOKENS), "a token sees only this many, ending with itself", None)
+    sinks: int = setting(integer(0, MAX_TOKENS), "first tokens that a token sees beside its window", 0)
+    chunk: int | None = setting(optional(_TOKENS), "a token sees only its own chunk of this many", None)
+    top_k: int | None = setting(optional(_TOKENS), "a token sees only this many selected ones", None)
     top_k_block: int = setting(_COUNT, "neighbouring tokens that are selected together", 1)
     compression: int | None = setting(optional(_COUNT), "tokens that one entry of K and V stands for", None)
     indexer: bool = setting(SWITCH, "only score one head of K, to select tokens; there is no V", False)
@@ -212,20 +235,21 @@ class Attention(Settings):
 
     @classmethod
     def parse(cls, text: str) -> "Attention":
-        """From text such as "heads=32,length=4096,causal=true"."""
+        """Build an Attention from text such as "heads=32,length=4096,causal=true"."""
         return cls.from_keys(attention_settings(text))
 
     @classmethod
     def from_keys(cls, values: Mapping[str, object]) -> "Attention":
-        own = {_ALIASES.get(key, key): value for key, value in values.items() if key != "kernel"}
-        return super().from_keys(own).replace(kernel=values.get("kernel", "cann"))
+        of_problem = {_ALIASES.get(key, key): value for key, value in values.items() if key != "kernel"}
+        return super().from_keys(of_problem).replace(kernel=values.get("kernel", "cann"))
 
     def replace(self, **changes: object) -> "Attention":
-        own = {_ALIASES.get(key, key): value for key, value in changes.items()}
-        kernel = load_attention_kernel(own.pop("kernel", self.kernel))
-        of_kernel = {key: own.pop(key) for key in list(own) if key in (*kernel.settings(), "tile")}
+        """Return a copy with these settings changed. They may include the kernel's, such as `kv_step`."""
+        changes = {_ALIASES.get(key, key): value for key, value in changes.items()}
+        kernel = load_attention_kernel(changes.pop("kernel", self.kernel))
+        of_kernel = {key: changes.pop(key) for key in list(changes) if key in (*kernel.settings(), "tile")}
         kept = {key: getattr(self, key) for key in self.settings()}
-        kept |= {self.lookup(key).attribute: value for key, value in own.items()}
+        kept |= {self.lookup(key).attribute: value for key, value in changes.items()}
         return Attention(**kept, kernel=kernel.replace(**of_kernel) if of_kernel else kernel)
 
     def to_dict(self) -> dict[str, Any]:
@@ -233,21 +257,22 @@ class Attention(Settings):
 
     @property
     def key_heads(self) -> int:
+        """The number of heads of K and V, whether or not `kv_heads` was given."""
         return self.kv_heads or (1 if self.latent or self.indexer else self.heads)
 
     @property
     def group(self) -> int:
-        """How many heads of Q share one of K and V."""
+        """The number of heads of Q that share one head of K and V."""
         return self.heads // self.key_heads
 
     @property
     def output_dim(self) -> int:
-        """Of a head of O. An indexer's result, a list of tokens, is small enough to count as one element."""
+        """The elements of a head of O. An indexer's short list of tokens counts as one element."""
         return 1 if self.indexer else self.value_dim or self.head_dim
 
     @property
     def has_values(self) -> bool:
-        """Whether V is a tensor of its own."""
+        """Whether V is a tensor apart from K."""
         return not (self.latent or self.indexer)
 
     @property
@@ -268,59 +293,67 @@ class Attention(Settings):
 
     @property
     def output_bytes(self) -> int:
-        """Of an element."""
+        """The size of one element of O."""
         return 4 if self.kernel.wide_output else self.element_bytes
 
     @property
     def kv_by_token(self) -> bool:
-        """Whether the heads of one token adjoin in K and V. vllm-ascend keeps quantised pages by head."""
+        """Whether the heads of one token are next to each other in K and V.
+
+        vllm-ascend stores a page that way unless it is quantised, when it keeps each head's tokens together.
+        """
         return not self.is_kv_quantised if self.page_size else self.kernel.by_token
 
     @property
     def key_bytes(self) -> int:
-        """Of one head of K. A quantised cache of MLA keeps the rotated part, after the latent, in `dtype`."""
+        """The size of one head of one token in K.
+
+        A quantised cache of MLA keeps the rotary part, which follows the latent, in `dtype`.
+        """
         rotated = self.head_dim - self.output_dim if self.latent else 0
         return (self.head_dim - rotated) * self.kv_element_bytes + rotated * self.element_bytes
 
     @property
     def token_bytes(self) -> int:
-        """Of one head of K and V."""
+        """The size of one head of one token in K and V together."""
         return self.key_bytes + self.output_dim * self.kv_element_bytes * self.has_values
 
     @cached_property
     def lengths(self) -> Ints:
-        """By sequence."""
+        """The number of query tokens in each sequence."""
         shape = np.broadcast_shapes(self.batch or 1, np.shape(self.length), np.shape(self.kv_length or 0))
         return np.full(shape, self.length, np.int64)
 
     @cached_property
     def kv_lengths(self) -> Ints:
+        """The number of tokens of K and V in each sequence."""
         return np.full_like(self.lengths, self.kv_length or self.length)
 
     @property
     def compressed_lengths(self) -> Ints:
-        """By sequence: its compressed entries, which lie before its tokens in K and V."""
+        """The number of compressed entries in each sequence. They lie before its tokens in K and V."""
         return self.kv_lengths // self.compression if self.compression else np.zeros_like(self.lengths)
 
     @property
     def entries_read(self) -> Ints:
-        """By sequence: the fewest entries of one head of K and V that its queries can see between them."""
+        """The fewest entries of one head of K and V that each sequence's queries can see between them."""
         return self.visibility.entries_read(self.lengths, self.kv_lengths)
 
     @property
     def flops(self) -> int:
-        """Of both products, without what the mask hides. An indexer makes only the first."""
+        """The operations of Q K^T and P V, without those that the mask hides. An indexer has no P V."""
         if self.causal or self.visibility.is_limited:
-            seen, ends = (
-                self.visibility.pairs,
-                zip(self.lengths.tolist(), self.kv_lengths.tolist(), strict=True),
+            pairs_up_to = self.visibility.pairs
+            pairs = sum(
+                pairs_up_to(kv_length) - pairs_up_to(kv_length - length)
+                for length, kv_length in zip(self.lengths.tolist(), self.kv_lengths.tolist(), strict=True)
             )
-            pairs = sum(seen(kv_length) - seen(kv_length - length) for length, kv_length in ends)
         else:
             pairs = sum((self.lengths * self.kv_lengths).tolist())
         return 2 * pairs * self.heads * (self.head_dim + self.output_dim * (not self.indexer))
 
     def distinct_bytes(self) -> dict[str, int]:
+        """Return the bytes of Q, K, V and O that the launch touches, counting each byte once."""
         rows, tokens = int(self.lengths.sum()) * self.heads, int(self.entries_read.sum()) * self.key_heads
         return {
             "Q": rows * self.head_dim * self.element_bytes,
@@ -347,7 +380,10 @@ class Attention(Settings):
 
 
 def attention_settings(text: str) -> dict[str, str]:
-    """A list has plus signs or commas, as in "length=900+77,causal=true"."""
+    """Return the settings in the text of `--attention`, such as "heads=8,length=900+77,causal=true".
+
+    The items of a list may be separated by plus signs or by commas, and are returned with commas.
+    """
     pieces = re.split(r",(?=[^,]*=)", text.strip().strip(",")) if text.strip() else []
     settings = {key.lower().replace("-", "_"): value for key, value in parse_assignments(pieces).items()}
     if len({_ALIASES.get(key, key) for key in settings}) < len(pieces):

@@ -1,4 +1,4 @@
-"""Element types."""
+"""The element types of a GEMM: their widths, and the names that other libraries have for them."""
 
 import re
 from collections.abc import Iterable
@@ -7,16 +7,22 @@ from typing import NamedTuple
 from l2sim.base.errors import InputError
 from l2sim.base.settings.values import Kind, choice
 
-ACCUMULATOR_BYTES = 4  # fp32 or int32, whatever the input
-FRACTAL_ROWS = 16  # of a block of NZ data, whatever the type
-MX_BLOCK = 32  # elements along K that share one scale byte
-QUANT_SCALE_BYTES = 8  # Fixpipe takes one 64-bit parameter per column
+ACCUMULATOR_BYTES = 4  # The sums are fp32 or int32, whatever the inputs are.
+FRACTAL_ROWS = 16  # A block of NZ data has this many rows, whatever its type.
+MX_BLOCK = 32  # This many elements along K share one scale byte.
+QUANT_SCALE_BYTES = 8  # Fixpipe takes one 64-bit parameter for each column.
 
 
 class Dtype(NamedTuple):
-    """`bits` are A's. A mixed type stores B in `weight_bits`, and widens it to `multiplied_as`.
+    """The types of a GEMM's two inputs. In a *mixed* type such as w8a16, B is narrower than A.
 
-    Only a chip that has the type `float_weights` can widen weights of that type.
+    Attributes:
+        bits: The width of an element of A, and of B too unless the type is mixed.
+        usual_output: The type of C if the user names none.
+        has_scales: Whether the inputs are in an MX format, which has a scale for each block along K.
+        weight_bits: The width of a stored element of B, for a mixed type.
+        multiplied_as: The type to which B is widened for the cube, for a mixed type.
+        float_weights: The type of B, if it is a narrow float. Only a chip that has this type can widen it.
     """
 
     bits: int
@@ -46,7 +52,7 @@ DTYPES = {
 }
 OUTPUT_BITS = {"fp32": 32, "int32": 32, "fp16": 16, "bf16": 16, "fp8": 8, "int8": 8, "int4": 4}
 
-# As torch, NumPy, CANN, CUTLASS and BLAS libraries spell them.
+# These are the names that torch, NumPy, CANN, CUTLASS and BLAS libraries use.
 _SPELLINGS = {
     "fp32": ("float32", "float", "f32", "single"),
     "fp16": ("float16", "half", "f16"),
@@ -80,12 +86,16 @@ _MIXED = {
 
 
 def plain_name(spelling: object) -> str:
-    """l2sim's name for a type: bf16 for DT_BF16 or torch.bfloat16. An unknown one only loses its prefix."""
+    """Return l2sim's name for a type, such as bf16 for DT_BF16 or torch.bfloat16.
+
+    An unknown name is returned in lower case, without its library's prefix.
+    """
     name = _AFFIXES.sub("", str(spelling).strip().lower().replace("-", "_"))
     return _NAMES.get(name, name)
 
 
 def one_of(names: Iterable[str]) -> Kind:
+    """Return the kind of setting that accepts these types, under any library's name for them."""
     kind = choice(*names)
     return Kind(kind.allowed, lambda value: kind.convert(plain_name(value)))
 
@@ -95,7 +105,7 @@ OUTPUT_TYPE = one_of(OUTPUT_BITS)
 
 
 def of_operands(a: str, b: str) -> str:
-    """The dtype of a GEMM whose inputs have these types."""
+    """Return the dtype of a GEMM whose A and B have these types, such as w8a16 for fp16 and int8."""
     if a != b and (a, b) not in _MIXED:
         raise InputError(f"A is {a} and B is {b}; l2sim has no such mixed input types")
     return _MIXED.get((a, b), a)

@@ -1,4 +1,4 @@
-"""The problem: C[m, n] = A[m, k] x B[k, n], and its batched and grouped forms."""
+"""`Gemm`: the problem C[m, n] = A[m, k] x B[k, n], and its batched and grouped forms."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -21,7 +21,10 @@ GROUP_SIZES = several(integer(0, MAX_EXTENT))
 
 
 class Groups(NamedTuple):
-    """Where each batch entry or group lies along M and K. A plain GEMM is one group."""
+    """Where each batch entry or group lies along M and K, with one array element for each.
+
+    A plain GEMM is one group. The starts include the padding between groups, and the sizes do not.
+    """
 
     row_start: Ints
     rows: Ints
@@ -31,10 +34,26 @@ class Groups(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class Gemm(Settings):
-    """What is computed. `group_rows` stands in place of `m`, and `group_depths` in place of `k`.
+    """A matrix product to compute: its sizes, types and layouts. It says nothing of a chip or a kernel.
 
-    For a grouped problem, `m` or `k` then reads as the padded extent of all the groups. A layout that is
-    left out reads as mk or nk, but the Gemm runs in the layout that its kernel has.
+    All arguments are keywords. A Gemm never changes, and `replace` returns a changed copy. For example:
+
+        Gemm(m=4096, n=8192, k=8192, dtype="bf16")  # a plain product
+        Gemm(group_rows=[300, 0, 1200], n=4096, k=2048)  # three experts
+
+    Each setting carries its description where it is declared below.
+
+    Attributes:
+        m: The rows of A and C. Leave it out if you give `group_rows`; it then reads as the rows of all the
+            groups, each padded to `alignment`.
+        k: The depth of the product. Leave it out if you give `group_depths`; it then reads as their padded
+            sum.
+        a_layout: How A is stored. If you leave it out it reads as "mk", but the kernel's own layout is used.
+        b_layout: How B is stored. If you leave it out it reads as "nk", but the kernel's own layout is used.
+
+    Raises:
+        InputError: A setting is missing or out of range, a pitch is shorter than its row, or more than one of
+            `batch`, `group_rows` and `group_depths` is given.
     """
 
     m: int = setting(EXTENT, "rows of A and C", None)
@@ -45,8 +64,8 @@ class Gemm(Settings):
     a_layout: str = setting(choice("mk", "km"), "storage of A; the last axis is contiguous", Default("mk"))
     b_layout: str = setting(choice("nk", "kn", "nz"), "storage of B; nz is the fractal format", Default("nk"))
     lda: int | None = setting(optional(EXTENT), "row pitch of A in elements, if padded", None)
-    ldb: int | None = setting(optional(EXTENT), "row pitch of B", None)
-    ldc: int | None = setting(optional(EXTENT), "row pitch of C", None)
+    ldb: int | None = setting(optional(EXTENT), "row pitch of B in elements, if padded", None)
+    ldc: int | None = setting(optional(EXTENT), "row pitch of C in elements, if padded", None)
     batch: int = setting(integer(1, MAX_GROUPS), "independent problems, each with its own A, B and C", 1)
     group_rows: tuple[int, ...] = setting(GROUP_SIZES, "rows of each expert; each has its own B", ())
     group_depths: tuple[int, ...] = setting(GROUP_SIZES, "depth of each group; each has its own C", ())
@@ -58,6 +77,7 @@ class Gemm(Settings):
     def __post_init__(self) -> None:
         self._derive_extent("m", "group_rows")
         self._derive_extent("k", "group_depths")
+        # Checking a layout turns it into a plain string, so the mark that it was left out is put back.
         left_out = {key: getattr(self, key) for key in self.open_layouts}
         super().__post_init__()
         for key, layout in left_out.items():
@@ -67,7 +87,7 @@ class Gemm(Settings):
         if self.b_layout == "nz" and self.ldb is not None:
             raise InputError(f"ldb is {self.ldb}, but the nz layout has no row pitch; leave it out")
         rows = self._row_lengths()
-        # A pitch must suit the layout, which the kernel may yet choose.
+        # If the kernel has yet to choose B's layout, the pitch need only suit one of the layouts.
         if "b_layout" in left_out:
             rows["ldb"] = min(self.n, self.k)
         for name, row in rows.items():
@@ -76,6 +96,7 @@ class Gemm(Settings):
                 raise InputError(f"{name} is {pitch}; it must be at least the row's length, {row}")
 
     def _derive_extent(self, extent: str, grouped: str) -> None:
+        """Set `extent`, which is "m" or "k", from any group sizes in the field `grouped`."""
         sizes = GROUP_SIZES.parse(grouped, getattr(self, grouped))
         given = getattr(self, extent)
         if not sizes:
@@ -91,15 +112,15 @@ class Gemm(Settings):
         self._derive(extent, padded)
 
     def replace(self, **changes: object) -> "Gemm":
-        derived = {"m": self.group_rows, "k": self.group_depths}
+        """Return a copy with these settings changed. For groups, `m` or `k` is worked out again."""
         for extent, grouped in (("m", "group_rows"), ("k", "group_depths")):
-            if changes.get(grouped, derived[extent]):
+            if changes.get(grouped, getattr(self, grouped)):
                 changes.setdefault(extent, None)
         return super().replace(**changes)
 
     @property
     def open_layouts(self) -> list[str]:
-        """Name the layouts that the caller left to the kernel."""
+        """The names of the layouts that the caller left out, and that the kernel will therefore choose."""
         return [key for key in ("a_layout", "b_layout") if isinstance(getattr(self, key), Default)]
 
     def completed(self, a_layout: str = "mk", b_layout: str = "nk") -> "Gemm":
@@ -109,6 +130,7 @@ class Gemm(Settings):
         return self.replace(**changes) if changes else self
 
     def _row_lengths(self) -> dict[str, int]:
+        """Return the elements in a stored row of A, B and C, by the name of the operand's pitch."""
         return {
             "lda": self.k if self.a_layout == "mk" else self.m,
             "ldb": self.n if self.b_layout == "kn" else self.k,
@@ -116,7 +138,7 @@ class Gemm(Settings):
         }
 
     def pitch_elements(self, operand: str) -> int:
-        """The distance between stored rows of "a", "b" or "c"."""
+        """Return the distance between stored rows of "a", "b" or "c"."""
         return getattr(self, f"ld{operand}") or self._row_lengths()[f"ld{operand}"]
 
     @property
@@ -129,26 +151,26 @@ class Gemm(Settings):
 
     @property
     def input_bits(self) -> int:
-        """Of an element of A, and of both inputs once they reach the cube."""
+        """The width of an element of A, which is also that of B once it has been widened for the cube."""
         return dtypes.DTYPES[self.dtype].bits
 
     @property
     def b_bits(self) -> int:
-        """Of an element of B in memory, L2 and L1."""
+        """The width of an element of B in memory, L2 and L1."""
         return dtypes.DTYPES[self.dtype].weight_bits or self.input_bits
 
     def bits_of(self, operand: str) -> int:
-        """Of a stored element of "a", "b" or "c"."""
+        """Return the width of a stored element of "a", "b" or "c"."""
         return {"a": self.input_bits, "b": self.b_bits, "c": self.output_bits}[operand]
 
     @property
     def cube_dtype(self) -> str:
-        """The type whose rate the cube has."""
+        """The type in which the cube multiplies, which decides its rate."""
         return dtypes.DTYPES[self.dtype].multiplied_as or self.dtype
 
     @property
     def needed_dtype(self) -> str:
-        """The type that a chip must have: that of narrow floating-point weights, or else the cube's."""
+        """The type that a chip must have: that of B if it is a narrow float, and otherwise the cube's."""
         return dtypes.DTYPES[self.dtype].float_weights or self.cube_dtype
 
     @property
@@ -161,16 +183,20 @@ class Gemm(Settings):
 
     @property
     def has_weight_scales(self) -> bool:
-        """Whether B is in an MX format, as it may be beside an A of 16 bits."""
+        """Whether B is in an MX format, which it can be even if A has 16 bits."""
         return self.has_scales or dtypes.DTYPES[self.dtype].float_weights == "mxfp4"
 
     @property
     def is_quantised(self) -> bool:
-        """Whether the sums are rescaled by a vector of scales: to 8 bits or fewer, or from an integer."""
+        """Whether the sums are multiplied by a vector of scales on their way to C.
+
+        They are if C has 8 bits or fewer, or if the sums are integers and C is not int32.
+        """
         return self.output_bits <= 8 or (self.cube_dtype.startswith("int") and self.output_dtype != "int32")
 
     @property
     def is_plain(self) -> bool:
+        """Whether this is a single product, with no batch and no groups."""
         return self.batch == 1 and not self.group_rows and not self.group_depths
 
     @cached_property
@@ -187,12 +213,12 @@ class Gemm(Settings):
 
     @cached_property
     def flops(self) -> int:
-        """Useful operations: padding is not counted."""
+        """The number of useful operations, which leaves out padding."""
         return 2 * self.n * self.weights * sum((self.groups.rows * self.groups.depth).tolist())
 
     @property
     def layouts(self) -> str:
-        """Say how the inputs are stored, for a heading."""
+        """The inputs' layouts in words, for a heading."""
         return f"A as {self.a_layout} and B as {self.b_layout}"
 
     def __str__(self) -> str:

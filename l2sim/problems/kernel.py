@@ -1,4 +1,8 @@
-"""How one core computes a tile, and whether that fits a chip. The order of the tiles is a schedule's."""
+"""`Kernel`, which says how one core computes a tile, and the checks that a kernel fits a chip's buffers.
+
+A core copies *panels* of A and B into L1. It moves shallower *steps* of them into L0A and L0B, and the cube
+adds up their products in L0C. The order of the tiles is no part of a kernel: a schedule decides that.
+"""
 
 import os
 import re
@@ -12,7 +16,7 @@ from typing import NamedTuple
 from l2sim.base.errors import InputError, unknown
 from l2sim.base.files.text import PathLike, as_path, located
 from l2sim.base.settings.fields import Settings, setting
-from l2sim.base.settings.presets import Figures, PresetReader, bundled
+from l2sim.base.settings.presets import Figures, PresetReader, bundled, values_of
 from l2sim.base.settings.units import format_bytes
 from l2sim.base.settings.values import (
     SWITCH,
@@ -37,6 +41,7 @@ MAX_BUFFERS = 8
 MAX_OFFSET_BYTES = 2**16
 PARTIAL_SUMS, BIAS_PASS, QUANT_PASS = "partial-sums", "bias", "quantisation"
 FIXPIPE, VECTOR = "fixpipe", "vector"
+# These are the settings of a kernel for which `is_plain` holds.
 PLAIN = {"separate": (), "row_copies": (), "offsets": (0, 0, 0), "epilogue_passes": 0}
 FRAMEWORKS = ("pto-isa", "pto-kernels", "catlass", "triton", "triton-diagonal", "tilelang", CANN)
 _SHALLOWEST_STEP = 16
@@ -45,9 +50,12 @@ _PASS = choice(PARTIAL_SUMS, BIAS_PASS, QUANT_PASS, aliases={"quant": QUANT_PASS
 
 
 class Preset(NamedTuple):
-    """Marks a kernel that comes from a preset. Its framework chooses the settings that are not `stated`.
+    """The mark of a kernel that comes from a preset, whose framework will choose the remaining settings.
 
-    `is_named` is false if the caller named no preset, so that a model may take another.
+    Attributes:
+        framework: The framework whose defaults apply.
+        stated: The keys that the caller has changed, which those defaults leave alone.
+        is_named: Whether the caller named the preset. If not, a language model may run another kernel.
     """
 
     framework: str | None
@@ -57,22 +65,35 @@ class Preset(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class Kernel(Settings):
-    """A kernel's pipeline. Get one from `load_kernel`, and vary it with `replace`."""
+    """How one core computes a tile of a GEMM: the tile's size, the buffers and the pipeline.
+
+    Get one from `load_kernel`, and vary it with `replace`, as in
+    `load_kernel("catlass").replace(tile="128x128x256")`. A Kernel never changes.
+
+    Each setting carries its description where it is declared below. docs/inputs.md#kernels says more.
+
+    Attributes:
+        preset: A mark that the kernel's framework may still choose some settings for the problem and the
+            chip. It is None for a kernel from a file, and once those settings are chosen.
+
+    Raises:
+        InputError: A setting is missing or out of range.
+    """
 
     name: str = setting(TEXT, "name in reports", "custom")
     framework: str | None = setting(
         optional(choice(*FRAMEWORKS, aliases={"pto": "pto-isa"})),
-        "what it is written in; changes no time",
+        "the framework that it is written in; changes no time",
         None,
     )
     chosen_by: str | None = setting(
-        optional(choice(CANN)), "cann: its rules replace the tile, the order and the rest", None
+        optional(choice(CANN)), "cann: CANN's rules choose the tile, the order and the rest", None
     )
     tile_m: int = setting(EXTENT, "rows of an output tile")
     tile_n: int = setting(EXTENT, "columns of an output tile")
     tile_k: int = setting(EXTENT, "depth of one L1 panel, unless a ratio deepens it")
     a_depth_ratio: int = setting(integer(1, 64), "A's panels are this many times `tile_k` deep", 1)
-    b_depth_ratio: int = setting(integer(1, 64), "likewise B's", 1)
+    b_depth_ratio: int = setting(integer(1, 64), "B's panels are this many times `tile_k` deep", 1)
     l0_depth: int = setting(EXTENT, "depth of one cube step, if the panel is no shallower", 64)
     buffers: int = setting(integer(1, MAX_BUFFERS), "L1 slots for each operand", 2)
     l0_buffers: int = setting(integer(1, 2), "L0A and L0B slots; never more than `buffers`", 2)
@@ -100,7 +121,6 @@ class Kernel(Settings):
     finished_by: str | None = setting(
         optional(choice(FIXPIPE, VECTOR)), "what turns sums into C; if none, vector cores where needed", None
     )
-    # This is None for a kernel from a file, and once the problem and the chip have decided the rest.
     preset: Preset | None = field(default=None, compare=False, repr=False)
 
     def __post_init__(self) -> None:
@@ -113,11 +133,11 @@ class Kernel(Settings):
 
     @property
     def is_plain(self) -> bool:
-        """Whether it has no separate passes, row copies, offsets or epilogue. Those need the line cache."""
+        """Whether it has no separate pass, row copy, offset or epilogue. Those need the line cache."""
         return not (self.separate or self.row_copies or any(self.offsets) or self.epilogue_passes)
 
     def offset_of(self, operand: str) -> int:
-        """In bytes, for "a", "b" or "c"."""
+        """Return the bytes by which "a", "b" or "c" starts past an aligned address."""
         return self.offsets["abc".index(operand)]
 
     @property
@@ -134,15 +154,20 @@ class Kernel(Settings):
 
     @property
     def round_depth(self) -> int:
-        """The least depth that is whole panels of both A and B."""
+        """The least depth along K that is a whole number of panels of both A and B."""
         return lcm(self.a_depth, self.b_depth)
 
     @property
     def step_depth(self) -> int:
+        """The depth along K of one step of the cube."""
         return min(self.l0_depth, self.tile_k)
 
     def replace(self, **changes: object) -> "Kernel":
-        """A copy with these settings changed. `tile="128x256x256"` sets three; its K may be left out."""
+        """Return a copy with these settings changed.
+
+        `tile="128x256x256"` sets `tile_m`, `tile_n` and `tile_k` together, and `tile="128x256"` the first
+        two.
+        """
         if (tile := changes.pop("tile", None)) is not None:
             sides = tile if isinstance(tile, tuple | list) else re.split("[x*,\u00d7]", str(tile).lower())
             if len(sides) not in (2, 3):
@@ -163,10 +188,9 @@ class Kernel(Settings):
         return self.preset is None or key in self.preset.stated
 
     def completed(self, defaults: Mapping[str, object] | None = None) -> "Kernel":
-        """Return a copy in which every setting is fixed. `defaults` serve those that were not stated."""
-        other = self.replace(
-            **{key: value for key, value in (defaults or {}).items() if not self.is_stated(key)}
-        )
+        """Return a copy in which every setting is fixed. `defaults` gives those that were not stated."""
+        unstated = {key: value for key, value in (defaults or {}).items() if not self.is_stated(key)}
+        other = self.replace(**unstated)
         other._derive("preset", None)
         return other
 
@@ -175,18 +199,32 @@ KernelLike = Kernel | PathLike
 
 
 def is_given(kernel: KernelLike) -> bool:
+    """Return whether the caller chose this kernel, as opposed to leaving the argument out."""
     return not isinstance(kernel, Default)
 
 
 def load_kernel(kernel: KernelLike = DEFAULT_KERNEL, /, **changes: object) -> Kernel:
-    """The kernel with this name ("pto"), or in this TOML file, with any settings changed."""
+    """Return a kernel, with any settings changed, as in `load_kernel("catlass", split_k=2)`.
+
+    Args:
+        kernel: The name of a preset, such as "pto", "catlass", "triton", "tilelang" or "cann"; the path of a
+            TOML file; or a Kernel.
+        **changes: Settings to change, as in `Kernel.replace`.
+
+    Returns:
+        The Kernel. For a framework's preset, the settings that you did not change may still be chosen anew
+            for each problem and chip, as that framework would choose them.
+
+    Raises:
+        InputError: The name or a setting is unknown, the file cannot be used, or a value is out of range.
+    """
     if not isinstance(kernel, Kernel):
         if not isinstance(kernel, str | os.PathLike):
             raise InputError(f"kernel is {kernel!r}; it must be a name, a path or a Kernel")
         figures, is_preset = _figures(os.fspath(kernel)), not _is_file(os.fspath(kernel))
         is_named = is_given(kernel)
         with located(str(kernel)):
-            kernel = Kernel.from_keys({key: figure.value for key, figure in figures.items()})
+            kernel = Kernel.from_keys(values_of(figures))
         if is_preset and not kernel.chosen_by:
             kernel = replace(kernel, preset=Preset(kernel.framework, is_named=is_named))
     return kernel.replace(**changes) if changes else kernel
@@ -214,25 +252,27 @@ _READER = PresetReader(Kernel, _figures)
 
 
 def l1_bytes(gemm: Gemm, kernel: Kernel, soc: Soc) -> int:
-    """L1 taken by the panels of A and B. Bias and scale vectors are not counted."""
+    """Return the room that the panels of A and B take in L1. Bias and scale vectors are not counted."""
     depths = {"a": kernel.a_depth * kernel.buffers, "b": kernel.b_depth * kernel.buffers}
     if kernel.resident:
         slices = kernel.split_k if isinstance(kernel.split_k, int) else 1
         longest = int(gemm.groups.depth.max())
         depths[kernel.resident] = min(longest, align(ceil_div(longest, slices), kernel.tile_k))
     rows, columns = align(kernel.tile_m, soc.cube_edge), align(kernel.tile_n, soc.cube_edge)
-    return (rows * depths["a"] * gemm.input_bits + columns * gemm.weights * depths["b"] * gemm.b_bits) // 8
+    a_bits = rows * depths["a"] * gemm.input_bits
+    b_bits = columns * gemm.weights * depths["b"] * gemm.b_bits
+    return (a_bits + b_bits) // 8
 
 
 def l0c_bytes(gemm: Gemm, kernel: Kernel, soc: Soc) -> int:
-    """L0C taken by the live accumulators."""
+    """Return the room that the accumulators take in L0C."""
     return _accumulator_bytes(gemm, kernel, soc, *sub_tile(gemm, kernel, soc))
 
 
 def sub_tile(gemm: Gemm, kernel: Kernel, soc: Soc) -> tuple[int, int]:
-    """The rows and columns that the cube accumulates at once.
+    """Return the rows and columns that the cube accumulates at once.
 
-    They are the tile's, unless `acc_wall` is soft: then the longer side is halved until they fit L0C.
+    These are the tile's own, unless `acc_wall` is soft. The longer side is then halved until they fit L0C.
     """
     rows, columns, edge = kernel.tile_m, kernel.tile_n, soc.cube_edge
     while (
@@ -248,7 +288,7 @@ def sub_tile(gemm: Gemm, kernel: Kernel, soc: Soc) -> tuple[int, int]:
 
 
 def drains_per_tile(gemm: Gemm, kernel: Kernel, soc: Soc) -> int:
-    """How many stores from L0C one tile takes: one for each sub-tile."""
+    """Return the number of stores from L0C that one tile takes, which is one for each sub-tile."""
     rows, columns = sub_tile(gemm, kernel, soc)
     return ceil_div(kernel.tile_m, rows) * ceil_div(kernel.tile_n, columns)
 
@@ -259,13 +299,16 @@ def _accumulator_bytes(gemm: Gemm, kernel: Kernel, soc: Soc, rows: int, columns:
 
 
 def staging_bytes(gemm: Gemm, kernel: Kernel, soc: Soc) -> tuple[int, int]:
-    """L0A and L0B taken by the staged cube steps. They limit no tile: a step can always be shallower."""
+    """Return the room that the cube's steps take in L0A and in L0B.
+
+    These buffers limit no tile, because a step can always be made shallower.
+    """
     slots = min(kernel.l0_buffers, kernel.buffers)
-    rows, columns = (
+    a_bytes, b_bytes = (
         align(side, soc.cube_edge) * kernel.step_depth * slots * gemm.input_bits // 8
         for side in sub_tile(gemm, kernel, soc)
     )
-    return rows, columns * gemm.weights
+    return a_bytes, b_bytes * gemm.weights
 
 
 def staged(gemm: Gemm, kernel: Kernel, soc: Soc) -> Kernel:

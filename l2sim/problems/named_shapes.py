@@ -1,4 +1,4 @@
-"""A workload: named GEMMs with how often each runs, and what had to be left out."""
+"""Lists of named GEMMs, as `load_shapes` returns them, with the rows that had to be left out."""
 
 import re
 from collections.abc import Iterable, Iterator, Sequence
@@ -19,10 +19,14 @@ _ALWAYS_STATED = ("m", "n", "k", "dtype", "a_layout", "b_layout")
 
 @dataclass(frozen=True)
 class Shape:
-    """A named GEMM of a workload. `count`, how often it runs, is its weight in totals.
+    """A named GEMM in a list of shapes.
 
-    With `m_min`, it stands for every M from that up to the GEMM's own. The M of experts is the sum of
-    their rows, which a range shares out evenly.
+    Attributes:
+        name: A label for reports, such as "qkv_proj".
+        gemm: The problem.
+        count: How often it runs, which is its weight in totals.
+        m_min: If this is given, the shape stands for every M from here up to that of `gemm`. For experts, M
+            is the sum of their rows, and each M of a range is shared evenly among them.
     """
 
     name: str
@@ -32,6 +36,7 @@ class Shape:
 
     @property
     def m_range(self) -> tuple[int, int]:
+        """The least and the greatest M that the shape stands for."""
         high = sum(self.gemm.group_rows) if self.gemm.group_rows else self.gemm.m
         return self.m_min or high, high
 
@@ -41,18 +46,20 @@ class Shape:
 
     @property
     def is_even(self) -> bool:
-        """Whether its rows are as a range would have them."""
+        """Whether the rows are shared evenly among the experts, as they are for each M of a range."""
         return self.gemm == self._with_rows(self.m_range[1])
 
     @property
     def weights(self) -> Gemm:
-        """Equal for shapes that differ only in M."""
+        """A Gemm that is the same for all shapes that differ only in M, by which to group them."""
         return self._with_rows(1) if self.is_even else self.gemm
 
     def at(self, m: int) -> Gemm:
+        """Return the problem with `m` rows in all."""
         return self.gemm if m == self.m_range[1] else self._with_rows(m)
 
     def between(self, low: int, high: int) -> "Shape":
+        """Return the shape for each M from `low` to `high`."""
         return replace(self, gemm=self.at(high), m_min=low if low < high else None)
 
     def _with_rows(self, m: int) -> Gemm:
@@ -65,7 +72,7 @@ class Shape:
 
 
 def parse_range(field: str, value: object) -> tuple[int, int]:
-    """The ends of "LOW:HIGH", both included; or one number twice."""
+    """Return the two ends of "LOW:HIGH", which are both included. A single number is both ends."""
     ends = value.split(":") if isinstance(value, str) else [value]
     if len(ends) > 1 and any(re.fullmatch(r"0\d", end.strip()) for end in map(str, ends)):
         raise InputError(
@@ -79,6 +86,7 @@ def parse_range(field: str, value: object) -> tuple[int, int]:
 
 
 def refuse_ranges(shapes: Iterable[Shape]) -> None:
+    """Raise InputError if any shape stands for a range of M."""
     for shape in shapes:
         if shape.is_range:
             raise InputError(f"{shape.name} has a range of M, which only tune takes; list the values")
@@ -97,7 +105,14 @@ class Skipped:
 
 @dataclass(frozen=True)
 class ShapeList(Tabular, Sequence[Shape]):
-    """A sequence of shapes. `notes` says what was assumed to get them. A model's shapes have `served`."""
+    """A sequence of Shapes.
+
+    Attributes:
+        shapes: The shapes that could be read.
+        skipped: The rows that could not, each with its reason.
+        notes: What was assumed in reading them.
+        served: The model and the step that they belong to, if they are a language model's.
+    """
 
     shapes: tuple[Shape, ...]
     skipped: tuple[Skipped, ...] = ()
@@ -127,13 +142,17 @@ class ShapeList(Tabular, Sequence[Shape]):
 
 
 def stated(gemm: Gemm, always: Sequence[str] = _ALWAYS_STATED) -> dict[str, Any]:
-    """The sizes, type and layouts, and any other setting that is not at its default."""
+    """Return the Gemm's settings that are named in `always` or are not at their defaults, by key.
+
+    If groups decide `m` or `k`, its value is None.
+    """
     derived = {"m": gemm.group_rows, "k": gemm.group_depths}
     values = [(key, None if derived.get(key) else value) for key, value in gemm.to_dict().items()]
     return {key: value for key, value in values if key in always or value != getattr(Gemm, key)}
 
 
 def even_split(total: int, parts: int) -> tuple[int, ...]:
+    """Return `parts` whole numbers that add up to `total` and differ by at most one, the larger first."""
     each, extra = divmod(total, parts)
     return (each + 1,) * extra + (each,) * (parts - extra)
 

@@ -1,11 +1,11 @@
-"""Which step of which model a workload is, as its heading and its JSON state it."""
+"""`ServedModel`, which says what step of what model a workload is, for a result's heading and its JSON."""
 
 from dataclasses import dataclass
 
 from l2sim.base.settings.units import counted
 from l2sim.problems.arithmetic import ceil_div
 
-# vLLM's default max_num_seqs for a device that does not report its memory, as vllm-ascend's does not.
+# This is vLLM's default max_num_seqs for a device that does not report its memory, as under vllm-ascend.
 USUAL_MAX_REQUESTS = 256
 
 
@@ -13,10 +13,16 @@ USUAL_MAX_REQUESTS = 256
 class ServedModel:
     """A model as one device serves it. `load_shapes` and `load_layers` attach this record to their result.
 
-    `tokens` has the new tokens of each step: a count, or a range such as "1:8192". `requests` is the most
-    that any of those steps has. `context` is each request's length with its new tokens, and is None if
-    attention is left out. `quantisation` names the types that are simulated, such as "W8A8" or "bf16".
-    `sampled_rows` and `kv_dtype` are None unless the caller gave them.
+    Attributes:
+        model: The model's name.
+        quantisation: The types that are simulated, such as "W8A8" or "bf16".
+        tokens: The new tokens of each step, as a count or as a range such as "1:8192".
+        requests: The most requests that any of those steps has.
+        context: Each request's length, including its new tokens, or None if attention is left out.
+        tensor_parallel: The number of devices that split each weight.
+        expert_parallel: The number of devices that share the experts.
+        sampled_rows: The most tokens that reach the head, if the caller said so.
+        kv_dtype: The type of the KV cache, if the caller named one.
     """
 
     model: str
@@ -30,7 +36,7 @@ class ServedModel:
     kv_dtype: str | None = None
 
     def heading(self) -> dict[str, str]:
-        """Return the sentences that describe it, each under its label."""
+        """Return the sentences that describe the model and the step, each under its label."""
         return {"Model": self._model_in_words(), "Step": self._step_in_words()}
 
     def __str__(self) -> str:

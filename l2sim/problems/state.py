@@ -1,4 +1,4 @@
-"""One layer of linear attention or Mamba, which keeps a state of fixed size in place of K and V."""
+"""`StateUpdate`: a layer of linear attention or Mamba, which keeps a fixed-size state in place of K and V."""
 
 from dataclasses import dataclass
 
@@ -17,18 +17,27 @@ _FLOAT = one_of(("fp16", "bf16", "fp32"))
 class StateUpdate(Settings):
     """One launch that reads each sequence's state, passes its new tokens through it, and writes it back.
 
-    Each head's state is a matrix of `key_dim` x `value_dim`. In Mamba's terms, `key_dim` is the size of the
-    state, and `key_heads` are the groups. A list of lengths is a batch of sequences.
+    For example, `StateUpdate(heads=32, key_heads=16, key_dim=128, value_dim=128, length=[1] * 16)` decodes
+    one token for each of 16 requests. Each head's state is a matrix of `key_dim` x `value_dim`. In Mamba's
+    terms, `key_dim` is the size of the state, and `key_heads` is the number of groups.
+
+    Each setting carries its description where it is declared below.
+
+    Attributes:
+        length: The new tokens of one sequence, or a list with a count for each sequence of a batch.
+
+    Raises:
+        InputError: A setting is out of range, or `length` lists no sequences or too many.
     """
 
-    heads: int = setting(_COUNT, "that each have a state")
-    key_heads: int = setting(_COUNT, "of the queries and keys, which several heads may share")
+    heads: int = setting(_COUNT, "heads, each of which has a state")
+    key_heads: int = setting(_COUNT, "heads of the queries and keys; several `heads` may share one")
     key_dim: int = setting(_COUNT, "elements of a query or a key")
     value_dim: int = setting(_COUNT, "elements of a value")
     length: int | tuple[int, ...] = setting(either(_TOKENS, several(_TOKENS)), "new tokens of a sequence", 1)
-    conv_kernel: int = setting(integer(1, 64), "tokens that the convolution before it spans", 1)
-    dtype: str = setting(_FLOAT, "of the inputs, the output and the convolution's state", "bf16")
-    state_dtype: str = setting(_FLOAT, "of the matrices", "fp32")
+    conv_kernel: int = setting(integer(1, 64), "tokens that the convolution before the update spans", 1)
+    dtype: str = setting(_FLOAT, "type of the inputs, the output and the convolution's state", "bf16")
+    state_dtype: str = setting(_FLOAT, "type of the state's matrices", "fp32")
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -45,12 +54,12 @@ class StateUpdate(Settings):
 
     @property
     def input_bytes(self) -> int:
-        """Of one token's queries, keys and values."""
+        """The size of one token's queries, keys and values."""
         return (2 * self.key_heads * self.key_dim + self.heads * self.value_dim) * self.element_bytes
 
     @property
     def state_bytes(self) -> int:
-        """Of one sequence: the matrices, and the last inputs, which the convolution will need again."""
+        """The size of one sequence's state: its matrices, and the last inputs that the convolution needs."""
         matrix_bytes = self.key_dim * self.value_dim * DTYPES[self.state_dtype].bits // 8
         return self.heads * matrix_bytes + (self.conv_kernel - 1) * self.input_bytes
 

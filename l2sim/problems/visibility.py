@@ -1,12 +1,11 @@
 """Which cached tokens a query of causal attention sees.
 
-A query's *position* counts the tokens of its sequence up to and with its own. What it sees has two parts:
+For example, with `window=128` and `sinks=4`, the query of the 1,000th token sees the last 128 tokens and the
+first 4. That query's *position* is 1,000. In general, what a query sees has two parts:
 
-- its *recent* tokens, which end with its own: all so far, or only those of its window or its chunk;
-- its *distant* entries: the sinks, the compressed entries, or the ones that an indexer has selected.
-
-For example, at position 1,000 with `window=128` and `sinks=4`, the recent tokens are the last 128, and the
-distant ones are the first 4.
+- Its *recent* tokens end with the query's token. They are all the tokens so far, or only those of its window
+  or its chunk.
+- Its *distant* entries are the sinks, the compressed entries, or the entries that an indexer has selected.
 """
 
 from typing import NamedTuple
@@ -51,7 +50,7 @@ class Visibility(NamedTuple):
         return bool(self.window) or not (self.top_k or self.compression)
 
     def first_recent(self, positions: Ints) -> Ints:
-        """Return the first of the recent tokens, counted from 0."""
+        """Return the index of each query's first recent token, counted from 0."""
         if self.chunk:
             return (positions - 1) // self.chunk * self.chunk
         if self.window:
@@ -59,7 +58,7 @@ class Visibility(NamedTuple):
         return np.zeros_like(positions) if self.sees_recent else positions
 
     def candidates(self, positions: Ints) -> Ints:
-        """Return how many entries the distant ones are taken from."""
+        """Return the number of entries from which each query's distant entries are taken."""
         if self.sinks:
             return np.minimum(self.sinks, self.first_recent(positions))
         return positions // (self.compression or 1) * bool(self.top_k or self.compression)
@@ -82,7 +81,7 @@ class Visibility(NamedTuple):
         return recent + period * _capped_sum(max(0, last - 1), most) + (rest + 1) * min(last, most)
 
     def entries_read(self, lengths: Ints, kv_lengths: Ints) -> Ints:
-        """Return, by sequence, the fewest entries that its last `lengths` queries can see between them."""
+        """Return, for each sequence, the fewest entries that its last `lengths` queries see between them."""
         first = kv_lengths - lengths + 1
         if self.sinks:
             return kv_lengths - self.first_recent(first) + self.distant(first)

@@ -1,16 +1,12 @@
-"""Programs written for release 0.1.0, which must keep running. They use only its exports and its command.
+"""Programs and commands written for release 0.1.0, which must keep running.
 
-All of them run in a copy of files/, with plugin/ on the import path.
+They use only that release's exports and flags. Each program returns the values that it read from its result,
+so it fails if an attribute or a key has gone. All of them run in a copy of files/, with plugin/ on the import
+path.
 """
 
-import contextlib
-import io
 import json
-import sys
-from collections import Counter
-from importlib.metadata import entry_points
 from pathlib import Path
-from unittest import mock
 
 import l2sim
 from l2sim import Gemm, Read, Write, load_kernel
@@ -22,28 +18,6 @@ SMALL = Gemm(m=512, n=1024, k=1024)
 SMALL_FLAGS = "-m 512 -n 1024 -k 1024 --soc chip.toml"
 
 
-def run(command):
-    """The exit code, standard output and standard error of `l2sim COMMAND`."""
-    (script,) = entry_points(group="console_scripts", name="l2sim")
-    out, err = io.StringIO(), io.StringIO()
-    with (
-        mock.patch.object(sys, "argv", ["l2sim", *command.split()]),
-        contextlib.redirect_stdout(out),
-        contextlib.redirect_stderr(err),
-    ):
-        try:
-            code = script.load()()
-        except SystemExit as ended:
-            code = ended.code
-    return code or 0, out.getvalue(), err.getvalue()
-
-
-def output(command):
-    code, out, err = run(command)
-    assert code == 0, err
-    return out
-
-
 def pick(record, keys):
     return {key: record[key] for key in keys.split()}
 
@@ -53,7 +27,7 @@ def pick_each(records, keys):
 
 
 def counts(result):
-    """A result's time, and its counters summed over the operands."""
+    """Return a result's time, and its counters summed over the operands."""
     figures = {"cycles": result.cycles, **pick(result.to_dict(), "time_us schedule bottleneck")}
     for counter in ("read_hits", "read_misses", "merged_reads", "write_hits", "write_misses"):
         figures[counter] = sum(getattr(traffic, counter) for traffic in result.operands.values())
@@ -61,6 +35,8 @@ def counts(result):
 
 
 def simulated(gemm=GEMM, soc=CHIP, schedule="n-group", settings=None, **options):
+    """Return a program that makes this one simulation."""
+
     def answer():
         return counts(l2sim.simulate(gemm, l2sim.load_soc(soc, **settings or {}), schedule, **options))
 
@@ -71,7 +47,7 @@ def column_major(tiles_m, tiles_n):
     return [(m, n) for n in range(tiles_n) for m in range(tiles_m)]
 
 
-# Every family with its defaults, and then with each of its keys changed.
+# Each family is run with its defaults, and then with its keys changed.
 SCHEDULES = [
     *("n-group", "n-group:width=3,zigzag=false"),
     *("m-group", "m-group:width=2,zigzag=false"),
@@ -131,15 +107,13 @@ def chain(**options):
 
 
 def traced():
-    """How many slices a trace has, and their total and latest times, for each name of a pipe."""
+    """Return the pipe, the start and the duration of each slice in a trace."""
     l2sim.trace(l2sim.simulate(SMALL, CHIP), "trace.json")
     events = json.loads(Path("trace.json").read_text())["traceEvents"]
-    pipes = {(e["pid"], e["tid"]): e["args"]["name"] for e in events if e["name"] == "thread_name"}
-    slices = [event for event in events if event["ph"] == "X"]
-    busy_us = Counter()
-    for event in slices:
-        busy_us[pipes[event["pid"], event["tid"]]] += event["dur"]
-    return {"slices": len(slices), "end_us": max(e["ts"] + e["dur"] for e in slices), "busy_us": busy_us}
+    names = (event for event in events if event["name"] == "thread_name")
+    pipes = {(event["pid"], event["tid"]): event["args"]["name"] for event in names}
+    slices = (event for event in events if event["ph"] == "X")
+    return [(pipes[event["pid"], event["tid"]], event["ts"], event["dur"]) for event in slices]
 
 
 def recommendation(ranking):
@@ -271,7 +245,7 @@ PROGRAMS = {
     "compare_profile": lambda: pick_each(profile().to_dict()["rows"], "name predicted_us miss_bound"),
 }
 
-# What each stored file gives when it is opened.
+# These programs open the stored files. Each name begins with the file's.
 OPENED = {
     "chip.toml": lambda: l2sim.load_soc("chip.toml").to_dict(),
     "kernel.toml": lambda: load_kernel("kernel.toml").to_dict(),
@@ -287,6 +261,7 @@ OPENED = {
 CONFIRM = "confirm -m 1024 -n 3072 -k 1024 --rounds 5 --schedule row-major --schedule n-group:width=2"
 FEW_TILES = "--vary tile_m=128,512 --vary tile_n=256 --vary tile_k=256 --vary split_k=1 --vary bypass=none"
 
+# interface.json has the keys that each of these commands printed with --json.
 JSON_COMMANDS = {
     "simulate": f"simulate {SMALL_FLAGS}",
     "simulate, analytic": f"simulate {SMALL_FLAGS} --engine analytic",
@@ -308,7 +283,8 @@ JSON_COMMANDS = {
     "calibrate": "calibrate times.csv --soc 910B4 --output fitted.toml",
 }
 
-ENDINGS = {
+# interface.json has the exit code of each of these commands.
+EXIT_CODE_COMMANDS = {
     "version": "--version",
     "no command": "",
     "unknown command": "simulat",
@@ -320,9 +296,4 @@ ENDINGS = {
     "wrong product on a device": f"{CONFIRM} --device faulty",
 }
 
-EXPORTS = ["choices.csv", "choices.json", "choices.py", "choices.h"]
 SWEEP_RESULTS = ["sweep.csv", "sweep.json", "sweep.parquet"]
-
-
-def write_exports():
-    output("tune --shapes shapes.csv --soc chip.toml" + "".join(f" --export {name}" for name in EXPORTS))

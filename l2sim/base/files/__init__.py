@@ -1,1 +1,1 @@
-"""Text as people save and type it: lines, tables and safe writes."""
+"""Reading files as people and spreadsheets save them, and writing files without losing any."""

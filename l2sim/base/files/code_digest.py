@@ -1,6 +1,7 @@
 """A digest of a user's class or function, which changes when they edit it or anything that it uses.
 
-Unchanged code has the same digest in every process, so nothing that goes into it may hold an address or
+A checkpoint stores the digest, so that the runs of an edited policy or schedule are made again. Unchanged
+code must have the same digest in every process, so nothing that goes into it may hold a memory address or
 depend on the order of a set. Data that the code reads from files as it runs are not covered.
 """
 
@@ -17,7 +18,7 @@ from pathlib import Path
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
-_PLAIN = (type(None), bool, int, float, complex, str, bytes)
+_SCALARS = (type(None), bool, int, float, complex, str, bytes)
 _PICKLE_PROTOCOL = 4
 
 
@@ -27,14 +28,15 @@ def digest_of(value: object) -> str:
 
 
 class _Describer:
-    """Turns objects into nested lists of plain values."""
+    """A walk over an object and all that it refers to, which turns them into nested lists of plain values."""
 
     def __init__(self) -> None:
-        # The objects are kept so that their ids are not used again.
+        # This maps an object's id to its place in the walk. It also holds the object, so that Python cannot
+        # give the id to another one.
         self._seen: dict[int, tuple[int, object]] = {}
 
     def describe(self, value: Any) -> object:
-        if type(value) in _PLAIN:
+        if type(value) in _SCALARS:
             return value
         if isinstance(value, tuple):
             return ["tuple", *map(self.describe, value)]
@@ -62,7 +64,8 @@ class _Describer:
         if isinstance(value, property):
             return [value.fget, value.fset]
         if hasattr(type(value), "__get__") and hasattr(value, "__wrapped__"):
-            return [value.__wrapped__]  # a static method, or a function under Numba or a cache
+            # This is a static method, or a function that Numba or a cache has wrapped.
+            return [value.__wrapped__]
         with suppress(Exception):  # Some objects, such as locks, cannot be pickled and have no contents.
             reduced = value.__reduce_ex__(_PICKLE_PROTOCOL)
             return [list(part) if isinstance(part, Iterator) else part for part in reduced]
@@ -70,7 +73,7 @@ class _Describer:
 
 
 def _members(owner: type | ModuleType) -> list[Any]:
-    """Return the names and values that it defines, less Python's own records, such as its docstring."""
+    """Return the names and values that `owner` defines, without Python's own, such as `__doc__`."""
     return [
         (name, member)
         for name, member in vars(owner).items()
@@ -79,19 +82,22 @@ def _members(owner: type | ModuleType) -> list[Any]:
 
 
 def _function_parts(function: FunctionType) -> list[Any]:
+    """Return a function's code and defaults, and the globals, closure variables and modules that it uses."""
     codes = list(_with_nested(function.__code__))
     names = sorted({name for code in codes for name in code.co_names})
     used = [(name, function.__globals__[name]) for name in names if name in function.__globals__]
     for cell in function.__closure__ or ():
-        with suppress(ValueError):  # the variable has no value yet
+        with suppress(ValueError):  # The variable may have no value yet.
             used.append(("", cell.cell_contents))
-    for step in (step for code in codes for step in dis.get_instructions(code)):
-        if step.opname == "IMPORT_NAME":
+    for instruction in (instruction for code in codes for instruction in dis.get_instructions(code)):
+        if instruction.opname == "IMPORT_NAME":
             with suppress(Exception):  # The code itself will meet this error when it runs.
-                used.append((step.argval, import_module(step.argval)))
-    # A user may have installed a module of their own, so the constants that are taken from any module count.
+                used.append((instruction.argval, import_module(instruction.argval)))
+    # A user may have installed a module of their own, so constants count even if they come from a library.
     modules = [vars(value) for _, value in used if isinstance(value, ModuleType)]
-    constants = [module[name] for module in modules for name in names if type(module.get(name, ())) in _PLAIN]
+    constants = [
+        module[name] for module in modules for name in names if type(module.get(name, ())) in _SCALARS
+    ]
     return [function.__code__, function.__defaults__, function.__kwdefaults__, used, constants]
 
 
@@ -104,12 +110,13 @@ def _with_nested(code: CodeType) -> Iterator[CodeType]:
 
 
 def _label(module: Any) -> list[Any]:
+    """Return a library module's name and its package's version, which stand for its contents."""
     package = sys.modules.get(module.__name__.partition(".")[0], module)
     return [module.__name__, str(vars(package).get("__version__", ""))]
 
 
 def _is_library(module: ModuleType | None) -> bool:
-    """Return whether the module is Python's, l2sim's or an installed package's. Its version stands for it."""
+    """Return whether the module belongs to Python, to l2sim or to an installed package."""
     if module is None or module.__name__ == "__main__":
         return False
     if file := vars(module).get("__file__"):

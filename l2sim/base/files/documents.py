@@ -1,4 +1,4 @@
-"""JSON, JSON Lines and ini files, as programs write them or as people edit them."""
+"""Reading JSON, JSON Lines and ini files, as programs write them or as people edit them."""
 
 import configparser
 import json
@@ -25,19 +25,22 @@ _SECTION = re.compile(r"^\[\s*(\w+)\s*]")
 
 
 def read_json(path: PathLike, limit_bytes: int = MAX_SETTINGS_BYTES) -> dict[str, Any]:
-    """The object in a JSON file."""
+    """Return the object in a JSON file."""
     return parse_json(read_text(path, limit_bytes), str(path))
 
 
 def json_lines(path: PathLike) -> Iterator[tuple[int, str]]:
-    """Each line that is no blank or comment, with its number, for `parse_json`."""
+    """Yield the number and the text of each line that is neither blank nor a comment."""
     for number, line in enumerate(read_lines(path), 1):
         if line.strip() and not line.lstrip().startswith(("//", "#")):
             yield number, line.removesuffix("\n")
 
 
 def parse_json(text: str, origin: str, line: int | None = None) -> dict[str, Any]:
-    """The object in `text`, which is all of the file `origin`, or one line of it."""
+    """Return the JSON object in `text`, which may have `//` comments and trailing commas.
+
+    Error messages name the file `origin`. If the text is only one line of that file, `line` is its number.
+    """
     where = f"{origin}, line {line}" if line else origin
     for pattern in (_COMMENT, _LAST_COMMA):
         text = pattern.sub(lambda match: match[1] or " ", text)
@@ -57,6 +60,7 @@ def parse_json(text: str, origin: str, line: int | None = None) -> dict[str, Any
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """Return the pairs as a dictionary, and raise ValueError if a key has two different values."""
     found: dict[str, Any] = {}
     for key, value in pairs:
         if found.setdefault(key, value) is not value and found[key] != value:
@@ -69,10 +73,13 @@ class Ini:
 
     def __init__(self, path: PathLike) -> None:
         self._path = path
-        # An indented line would continue the value above it, and a title would have no section.
+        # configparser would join an indented line to the value above it, and would refuse a title above the
+        # first section. So the indentation is removed, and the title is blanked.
         lines = [line.strip() for line in read_text(path).split("\n")]
-        first = next((index for index, line in enumerate(lines) if line.startswith("[")), 0)
-        lines[:first] = [line if re.match(r"\w+\s*=", line) else "" for line in lines[:first]]
+        first_section = next((index for index, line in enumerate(lines) if line.startswith("[")), 0)
+        for index in range(first_section):
+            if not re.match(r"\w+\s*=", lines[index]):
+                lines[index] = ""
         self._text = "\n".join(_SECTION.sub(lambda match: f"[{match[1].lower()}]", line) for line in lines)
         self._parser = configparser.ConfigParser(
             interpolation=None, inline_comment_prefixes=("#", ";", "//"), allow_no_value=True
@@ -83,12 +90,16 @@ class Ini:
             raise InputError(f"{path} is not a usable ini file: {' '.join(str(error).split())}") from None
 
     def text(self, section: str, key: str) -> str:
-        """The value, less any comment, quotes or trailing comma; "" if the key is absent."""
+        """Return a key's value without any comment, quotes or trailing comma, or "" if the key is absent."""
         value = self._parser.get(section.lower(), key, fallback="") or ""
         return re.split("[#;]", value)[0].strip().rstrip(",").strip("\"'")
 
     def number(self, section: str, key: str) -> float:
-        """The value as a number that is not negative; 0 if the key is absent or empty."""
+        """Return a key's value as a number that is not negative, or 0 if the key is absent or empty.
+
+        A point is read as a decimal point if it can be. Otherwise the number must have only one reading, so
+        `40,5` is accepted and `1,000` is refused.
+        """
         text = self.text(section, key) or "0"
         readings = number_readings(text)
         plain = readings.get(".") if "." in text else None
@@ -102,7 +113,10 @@ class Ini:
         return float(plain)
 
     def check_spelling(self, section: str, wanted: Collection[str], others: Collection[str] = ()) -> None:
-        """Refuse a key that looks like a wanted one which is absent, unless it is among `others`."""
+        """Raise InputError if a wanted key is absent and the section has a key that resembles it.
+
+        `others` are real keys that happen to resemble a wanted one, and so are no misspelling.
+        """
         present = self._parser.options(section.lower()) if self._parser.has_section(section.lower()) else []
         absent = [key for key in wanted if key.lower() not in present]
         known = {key.lower() for key in (*wanted, *others)}
@@ -112,4 +126,5 @@ class Ini:
                     refuse_misspelt(f"key of [{section}]", key, absent, cutoff=0.85)
 
     def _where(self, section: str, key: str) -> str:
-        return f"{self._path}, line {line_of(self._text, key, self._text.find(f'[{section.lower()}]'))}"
+        section_start = self._text.find(f"[{section.lower()}]")
+        return f"{self._path}, line {line_of(self._text, key, section_start)}"

@@ -1,4 +1,9 @@
-"""The one place where files are written: whole or not at all, and never over what cannot be made again."""
+"""Writing files. Every output of l2sim goes through this module, which keeps two promises.
+
+A file is written whole or not at all, because it is written under another name and then renamed. And nothing
+that cannot be made again is replaced: a user's own file, an input of the command, or measured times.
+`stamps.py` tells l2sim's outputs from users' files.
+"""
 
 import csv
 import io
@@ -38,23 +43,26 @@ def replacing(path: PathLike, measured: bool = False) -> Iterator[Path]:
             yield as_path(path)
             return
         target = _target_of(path)
-        _stamp_of_replaced(path)
+        _check_replaceable(path)
         with scratch_for(target) as scratch:
             yield scratch
-            _stamp_of_replaced(path)  # The user may have saved the file in the meantime.
+            _check_replaceable(path)  # The user may have saved the file in the meantime.
             if target.is_file():
                 scratch.chmod(target.stat().st_mode & 0o7777)
             move_and_stamp(scratch, target, Stamp(measured))
 
 
 def write_text(path: PathLike, text: str, measured: bool = False) -> None:
-    """Write the file whole or not at all, on the terms of `replacing`."""
+    """Write text in UTF-8, under the rules that `replacing` describes."""
     with replacing(path, measured) as scratch:
         scratch.write_text(text, encoding="utf-8", errors="backslashreplace")
 
 
 def write_working_file(path: PathLike, data: bytes) -> None:
-    """Write a cache's entry or start a checkpoint, whole or not at all. Whatever is there is replaced."""
+    """Write a cache's entry or the start of a checkpoint, whole or not at all.
+
+    Unlike `write_text`, this replaces whatever is at `path`, and leaves no stamp.
+    """
     target = _target_of(path)
     with writing(path), scratch_for(target) as scratch:
         scratch.write_bytes(data)
@@ -62,7 +70,7 @@ def write_working_file(path: PathLike, data: bytes) -> None:
 
 
 def check_writable(path: PathLike | None) -> None:
-    """Raise InputError if the file could not be written, or should not, so that no work starts in vain."""
+    """Raise InputError if the file cannot or must not be written. Call this before the work begins."""
     if path is None or _is_stream(path):
         return
     target = _target_of(path)
@@ -73,16 +81,18 @@ def check_writable(path: PathLike | None) -> None:
         tempfile.TemporaryFile(dir=target.parent).close()
         if target.exists():
             target.open("r+b").close()
-        stamp = _stamp_of_replaced(path)
+        stamp = _check_replaceable(path)
     if stamp and stamp.measured:
         raise InputError(f"{path} holds measured times, which would be lost; write to another file")
 
 
 def _target_of(path: PathLike) -> Path:
+    """Return the path with every link followed, so that a link is never replaced by a file."""
     return Path(os.path.realpath(as_path(path)))
 
 
 def _is_stream(path: PathLike) -> bool:
+    """Return whether the path is a device or a pipe, such as /dev/stdout."""
     target = as_path(path)
     return os.path.exists(target) and not (target.is_file() or target.is_dir())
 
@@ -92,8 +102,11 @@ def _refuse_input(path: PathLike) -> None:
         raise InputError(f"{path} is an input of this command, and would be lost; write to another file")
 
 
-def _stamp_of_replaced(path: PathLike) -> Stamp | None:
-    """Return the stamp of the file at `path`, or None if it has no contents. Refuse a file of the user's."""
+def _check_replaceable(path: PathLike) -> Stamp | None:
+    """Raise InputError if the file at `path` is an input or a user's own.
+
+    Otherwise return the file's stamp, or None if the file is absent or empty.
+    """
     target = _target_of(path)
     if not (target.is_file() and target.stat().st_size):
         return None
@@ -107,6 +120,7 @@ def _stamp_of_replaced(path: PathLike) -> Stamp | None:
 
 
 def _cell(value: object) -> object:
+    """Return a value as it is written in a CSV cell."""
     if isinstance(value, bool):
         return str(value).lower()
     if isinstance(value, list | tuple):
@@ -115,25 +129,27 @@ def _cell(value: object) -> object:
 
 
 def csv_line(values: Iterable[object]) -> str:
+    """Return one line of CSV in which a spreadsheet will find no formula."""
     cells, text = list(map(_cell, values)), io.StringIO()
-    # A spreadsheet may split at these too, and so start a cell in the middle of a name.
-    risky = any(isinstance(cell, str) and re.search("\r|[;\t]\\s*[-=+@]", cell) for cell in cells)
-    csv.writer(text, lineterminator="\n", quoting=csv.QUOTE_ALL if risky else csv.QUOTE_MINIMAL).writerow(
-        cells
-    )
+    # A spreadsheet may also split a line at a semicolon, a tab or a carriage return, and so start a formula
+    # in the middle of a name. Quoting prevents that.
+    could_split = any(isinstance(cell, str) and re.search("\r|[;\t]\\s*[-=+@]", cell) for cell in cells)
+    quoting = csv.QUOTE_ALL if could_split else csv.QUOTE_MINIMAL
+    csv.writer(text, lineterminator="\n", quoting=quoting).writerow(cells)
     return text.getvalue()
 
 
 def write_table(
     path: PathLike, rows: Iterable[Mapping[str, object]], columns: Sequence[str] = (), measured: bool = False
 ) -> None:
-    """Write a CSV, whole or not at all. `columns` defaults to every key, in order of appearance.
+    """Write a CSV file, under the rules that `replacing` describes.
 
-    Text that a spreadsheet would take for a formula gets an apostrophe, which `Row` drops, so pass numbers
-    as numbers. None is an empty cell. `replacing` explains `measured`.
+    `columns` defaults to every key of the rows, in order of appearance. None is written as an empty cell.
+    Text that a spreadsheet would take for a formula, such as "-0.5", gets an apostrophe in front, so pass
+    numbers as numbers. `Row` drops the apostrophe when it reads the file.
     """
     rows = list(rows)
     columns = columns or list(dict.fromkeys(key for row in rows for key in row))
-    content = "".join(map(csv_line, [columns, *([row.get(column) for column in columns] for row in rows)]))
+    content = csv_line(columns) + "".join(csv_line(map(row.get, columns)) for row in rows)
     # Excel reads UTF-8 only after a byte-order mark.
     write_text(path, content if content.isascii() else f"\ufeff{content}", measured)

@@ -1,4 +1,7 @@
-"""Hidden folders for files that are still being written."""
+"""Hidden folders for files that are still being written.
+
+`tempfile.TemporaryDirectory` would not do: after a signal, another thread may have to find and remove them.
+"""
 
 import os
 import shutil
@@ -11,7 +14,7 @@ _IN_USE: set[Path] = set()
 
 @contextmanager
 def scratch_for(target: Path) -> Iterator[Path]:
-    """Yield an unused path from which a file can be renamed to `target`. What is left there is removed."""
+    """Yield an unused path from which a file can be renamed to `target`, and tidy up afterwards."""
     folder = target.parent / f".l2sim-{os.urandom(8).hex()}"
     # The folder is listed before it exists, so that a signal can never find it unlisted.
     _IN_USE.add(folder)

@@ -19,13 +19,19 @@ _LARGEST_HASHED_BYTES = 64 * 2**20
 
 
 class Stamp(NamedTuple):
-    """`measured` marks a file with times from a device, which running l2sim again would not bring back."""
+    """What l2sim knows of an output that is unchanged.
+
+    `measured` is true if the file has times from a device, which running l2sim again would not bring back.
+    """
 
     measured: bool
 
 
 def move_and_stamp(scratch: Path, target: Path, stamp: Stamp) -> None:
-    """Rename `scratch` to `target`. If the stamp cannot be stored, the file counts as the user's."""
+    """Rename `scratch` to `target`, and stamp it.
+
+    If the stamp cannot be stored, the file will count as the user's own.
+    """
     text = _fingerprint(scratch) + (_MEASURED if stamp.measured else b"")
     is_stamped = _set_attribute(scratch, text)
     scratch.replace(target)

@@ -1,4 +1,8 @@
-"""The one reader of delimited text, as people and spreadsheets save it."""
+"""Reading CSV and other delimited text, as people and spreadsheets save it.
+
+`read_table` finds the header and the separator, and returns a Table. Iterating over the Table yields Rows,
+whose cells are looked up by column. docs/files.md#tables lists the forms that are accepted.
+"""
 
 import csv
 import re
@@ -13,15 +17,16 @@ from itertools import islice
 from l2sim.base.errors import InputError
 from l2sim.base.files.text import MAX_FILE_BYTES, PathLike, located, read_lines, refuse_misspelt
 
-MAX_TITLE_LINES = 100
-OWN_PREFIX = "my_"  # a column that begins so is never taken for one of l2sim's
+_MAX_LINES_TO_HEADER = 100
+OWN_PREFIX = "my_"  # A column whose name begins with this is never taken for one of l2sim's.
 _MAX_HEADER_CHARACTERS = 100_000
-_SEPARATORS = ",;\t|\uff0c "
-_ACTIVE_STARTS = tuple("=+-@#'")  # a formula, a comment, or the guard itself
+_SEPARATORS = ",;\t|\uff0c"
+# A cell that starts with one of these would be taken for a formula, a comment, or a guarding apostrophe.
+_SPECIAL_STARTS = tuple("=+-@#'")
 _TOTALS = ("total", "totals", "grand total", "\u5408\u8ba1", "\u603b\u8ba1")
 _PLAIN_DECIMAL = re.compile(r"\d+\.\d+", re.ASCII)
-_RULE = re.compile(":?--+:?|```")
-_MISSPELT = 0.75
+_MARKDOWN_RULE = re.compile(":?--+:?|```")
+_MISSPELLING_SIMILARITY = 0.75
 _FULL_WIDTH_TO_ASCII = {code + 0xFEE0: code for code in range(0x21, 0x7F)}
 
 
@@ -34,7 +39,10 @@ _NUMBER_PATTERNS = {".": _number_pattern(".", ","), ",": _number_pattern(",", ".
 
 
 def number_readings(text: str) -> dict[str, str]:
-    """`text` as a plain number under each decimal mark that fits: {".": "1234", ",": "1.234"} for 1,234."""
+    """Return the plain number that `text` would be under each decimal mark that fits it.
+
+    For example, "1,234" gives {".": "1234", ",": "1.234"}, and "12,5" gives only {",": "12.5"}.
+    """
     readings, text = {}, text.translate(_FULL_WIDTH_TO_ASCII)
     for mark, pattern in _NUMBER_PATTERNS.items():
         if (match := pattern.fullmatch(text)) and (match[1].strip("+-") or match[2]):
@@ -46,21 +54,33 @@ def number_readings(text: str) -> dict[str, str]:
     return readings
 
 
-def _amount(text: str) -> float:
-    """The whole number in a cell; 0 if it has none."""
+def _whole_number_in(text: str) -> float:
+    """Return the whole number in a cell, or 0 if the cell holds none."""
     readings = [text] if text.isascii() and text.isdigit() else number_readings(text).values()
     return max((amount for plain in readings if (amount := float(plain)).is_integer()), default=0)
 
 
 def column_key(title: str) -> str:
-    """Lower case, with underscores between the words: task_duration_us for "Task Duration(us)"."""
+    """Return the name by which a column is looked up: "Task Duration(us)" becomes task_duration_us."""
     text = unicodedata.normalize("NFKC", title).lower().replace("\u03bc", "u")
     return "_".join(re.findall(r"[^\W_]+", text))
 
 
 @dataclass(frozen=True)
 class Table:
-    """A file's table, which yields Rows. `line` is the header's number. An untitled column is named ""."""
+    """The table in a file. Iterating over it yields each Row of data.
+
+    Attributes:
+        path: The file.
+        line: The number of the header's line, counted from 1.
+        columns: The name of each column, or "" for a column without a title.
+        separator: The character between cells.
+        decimals: The columns that hold numbers which may have a fraction.
+        integers: The columns that hold whole numbers.
+        required: The columns by which the header was recognised.
+        titles: The header's cells as they were written, by which a repeated header is recognised.
+        limit_bytes: The largest size that the file may have.
+    """
 
     path: str
     line: int
@@ -73,23 +93,27 @@ class Table:
     limit_bytes: float = field(default=MAX_FILE_BYTES, repr=False)
 
     def __iter__(self) -> Iterator["Row"]:
-        """Each pass reads the file again, so that a table never holds more than a row."""
+        """Yield the rows of data, without blank rows, comments, repeated headers or totals.
+
+        Each pass reads the file again, so that no more than one row is ever in memory.
+        """
         sums = dict.fromkeys((column for column in self.required if column in self.integers), 0.0)
         for row in self._rows():
             filled = [text for cell in row.cells if (text := cell.strip())]
             if self._is_filler(filled) or (filled[0].lower() in _TOTALS and row.is_total(sums)):
                 continue
             for column in sums:
-                sums[column] += _amount(row.raw(column))
+                sums[column] += _whole_number_in(row.raw(column))
             yield row
 
     def _rows(self) -> Iterator["Row"]:
-        last, fewest_cells = "", max(self.positions.values()) + 1
+        """Yield every row under the header, including those that hold no data."""
+        last_line, fewest_cells = "", max(self.positions.values()) + 1
 
         def body() -> Iterator[str]:
-            nonlocal last
+            nonlocal last_line
             for text in islice(read_lines(self.path, self.limit_bytes), self.line, None):
-                last = text
+                last_line = text
                 yield text
 
         reader = csv.reader(body(), delimiter=self.separator, skipinitialspace=True, strict=True)
@@ -97,8 +121,9 @@ class Table:
         try:
             for cells in reader:
                 if cells:
-                    # People leave out the last cells too, but then in other rows as well.
-                    yield Row(self, line, cells, len(cells) < fewest_cells and not last.endswith("\n"))
+                    # People also leave out trailing cells on purpose, but then they do so in other rows too.
+                    is_cut_off = len(cells) < fewest_cells and not last_line.endswith("\n")
+                    yield Row(self, line, cells, is_cut_off)
                     if "".join(cells).strip() and not cells[0].startswith("#"):
                         fewest_cells = min(fewest_cells, len(cells))
                 line = self.line + reader.line_num + 1
@@ -106,33 +131,37 @@ class Table:
             raise InputError(f"{self.path}, line {line}: a quotation mark is misplaced ({error})") from None
 
     def _is_filler(self, filled: list[str]) -> bool:
-        """Whether these are the cells of a blank row, a rule, a comment, or the header of a joined file."""
-        if all(_RULE.fullmatch(text) for text in filled):
+        """Return whether a row is blank, a Markdown rule or fence, a comment, or a repeated header.
+
+        `filled` has the row's cells that are not empty.
+        """
+        if all(_MARKDOWN_RULE.fullmatch(text) for text in filled):
             return True
         is_comment = filled[0].startswith("# ") or (filled[0].startswith("#") and len(filled) == 1)
         return is_comment or filled == self.titles
 
     @cached_property
     def positions(self) -> dict[str, int]:
+        """The index of each titled column."""
         return {column: index for index, column in enumerate(self.columns) if column}
 
     @cached_property
     def decimal_mark(self) -> str | None:
-        """The decimal mark that the file's unambiguous numbers show, if they agree."""
+        """The decimal mark of the file's unambiguous numbers, or None if there are none or they disagree."""
         cells = (row.raw(column) for row in self for column in self.decimals)
         marks = {mark for cell in cells if len(found := number_readings(cell)) == 1 for mark in found}
         return marks.pop() if len(marks) == 1 else None
 
     def other_columns(self, known: Collection[str], also: Collection[str] = ()) -> list[str]:
-        """The user's own columns. One that is nearly in `known` is refused as misspelt.
+        """Return the columns that are not `known`, and raise InputError if one looks like a misspelling.
 
-        `also` are other names for known columns, which are too many to look for misspellings of.
+        `also` has further names of known columns. They are too many to be searched for misspellings.
         """
         others = [column for column in self.positions if column not in known and column not in also]
         with located(f"{self.path}, line {self.line}"):
             for column in others:
                 if not column.startswith(OWN_PREFIX):
-                    refuse_misspelt("column", column, known, _MISSPELT)
+                    refuse_misspelt("column", column, known, _MISSPELLING_SIMILARITY)
         return others
 
 
@@ -151,6 +180,7 @@ class Row:
 
     @contextmanager
     def located(self) -> Iterator[None]:
+        """Check that the row fits the header, and put its file and line before any InputError."""
         with located(self.where):
             self._check_width()
             yield
@@ -171,18 +201,25 @@ class Row:
                 )
 
     def is_total(self, sums: Mapping[str, float]) -> bool:
-        """Of a row that begins with a word for it. One with sizes of its own is merely named so."""
-        amounts = {column: _amount(self.raw(column)) for column in sums}
+        """Return whether a row that begins with "Total" is a total, and not a shape that has that name.
+
+        It is a total if it lacks a size, or if its sizes equal `sums`, the sums of the rows above it.
+        """
+        amounts = {column: _whole_number_in(self.raw(column)) for column in sums}
         return amounts == sums or not all(amounts.values())
 
     def raw(self, column: str) -> str:
-        """The cell's text; "" if it is empty or the file has no such column."""
+        """Return the cell's text, or "" if the cell is empty or the file has no such column."""
         index = self.table.positions.get(column, len(self.cells))
         cell = self.cells[index] if index < len(self.cells) else ""
         return cell[1:] if cell.startswith("'") and needs_guard(cell[1:]) else cell.strip()
 
     def __getitem__(self, column: str) -> str:
-        """As `raw`, but a number in a numeric column has a decimal point and no grouping."""
+        """Return the cell's text. In a numeric column, `1.234,5` is returned as `1234.5`.
+
+        Raises InputError if the number can be read in two ways. docs/files.md#tables lists the rules that
+        decide between the two readings.
+        """
         text, table = self.raw(column), self.table
         if (text.isascii() and text.isdigit()) or not (column in table.decimals or column in table.integers):
             return text
@@ -195,14 +232,14 @@ class Row:
             return next(iter(found.values()), text)
         if table.decimal_mark:
             return found[table.decimal_mark]
-        # Tabs and bars go with either mark, but a lone point is then far more often the decimal one.
+        # A file with tabs or bars may use either mark, but a lone point in it is nearly always a decimal one.
         if "." in text and table.separator != ";" and column in table.decimals:
             return found["."]
         choices = " or ".join(f"{plain}0" if "." in plain else plain for plain in found.values())
         raise InputError(f"{column} is {text!r}, which can be read in two ways; write {choices}")
 
     def filled(self) -> dict[str, str]:
-        """The cells that are not empty, by column."""
+        """Return the text of each cell that is not empty, by column."""
         return {column: text for column in self.table.positions if (text := self[column])}
 
 
@@ -214,9 +251,10 @@ def read_table(
     integers: Collection[str] = (),
     limit_bytes: float = MAX_FILE_BYTES,
 ) -> Table:
-    """The table under the first line that has all the columns of one of `headers`.
+    """Return the table under the first line that has all the columns of one of `headers`.
 
-    Columns go by `column_key`, then through `aliases`. `decimals` and `integers` are the numeric ones.
+    A column's name is the `column_key` of its title, or what `aliases` maps that key to. `decimals` and
+    `integers` name the numeric columns. If no line will do, the InputError names the line that came nearest.
     """
     most_found, nearest_miss = 0, ""
     for number, separator, titles, columns in _possible_headers(path, aliases or {}, limit_bytes):
@@ -224,17 +262,16 @@ def read_table(
             missing = [column for column in header if column not in columns]
             if not missing:
                 _refuse_repeats(columns, f"{path}, line {number}")
-                named = [title.strip() for title in titles if title.strip()]
                 return Table(
-                    str(path),
-                    number,
-                    tuple(columns),
-                    separator,
-                    decimals,
-                    integers,
-                    header,
-                    named,
-                    limit_bytes,
+                    path=str(path),
+                    line=number,
+                    columns=tuple(columns),
+                    separator=separator,
+                    decimals=decimals,
+                    integers=integers,
+                    required=header,
+                    titles=[title.strip() for title in titles if title.strip()],
+                    limit_bytes=limit_bytes,
                 )
             if len(header) - len(missing) > most_found:
                 most_found = len(header) - len(missing)
@@ -247,7 +284,7 @@ def read_table(
 
 
 def has_header(path: PathLike, *headers: Collection[str], aliases: Mapping[str, str] | None = None) -> bool:
-    """Whether `read_table` would find one of these headers."""
+    """Return whether `read_table` would find one of these headers."""
     candidates = _possible_headers(path, aliases or {}, MAX_FILE_BYTES)
     return any(set(header) <= set(columns) for *_, columns in candidates for header in headers)
 
@@ -255,23 +292,23 @@ def has_header(path: PathLike, *headers: Collection[str], aliases: Mapping[str, 
 def _possible_headers(
     path: PathLike, aliases: Mapping[str, str], limit_bytes: float
 ) -> Iterator[tuple[int, str, list[str], list[str]]]:
-    """Each early line, split at each separator: its number, the separator, its titles and their keys."""
-    lines = [
-        line[:_MAX_HEADER_CHARACTERS] for line in islice(read_lines(path, limit_bytes), MAX_TITLE_LINES + 1)
-    ]
-    for number, line in enumerate(lines[:MAX_TITLE_LINES], 1):
+    """Yield each way to read one of the first lines as a header.
+
+    Each is the line's number, a separator, the titles between such separators, and the columns' names.
+    """
+    first_lines = islice(read_lines(path, limit_bytes), _MAX_LINES_TO_HEADER + 1)
+    lines = [line[:_MAX_HEADER_CHARACTERS] for line in first_lines]
+    for number, line in enumerate(lines[:_MAX_LINES_TO_HEADER], 1):
         if line.lstrip().startswith("# "):
             continue
         text = line.replace("\0", "")
-        # Spaces separate columns only where nothing else does, and never in a sentence.
-        spaces_may = re.fullmatch(r"[\w ]+\n?", text) and _is_as_wide(text, lines[number : number + 1])
-        for separator in _SEPARATORS if spaces_may else _SEPARATORS[:-1]:
+        # Spaces separate columns only if nothing else does. The next line must have as many words, or this
+        # line is more likely a sentence.
+        is_as_wide = number < len(lines) and len(text.split()) == len(lines[number].split())
+        allows_spaces = is_as_wide and re.fullmatch(r"[\w ]+\n?", text)
+        for separator in _SEPARATORS + " " if allows_spaces else _SEPARATORS:
             titles = next(csv.reader([text], delimiter=separator, skipinitialspace=True), [])
             yield number, separator, titles, [aliases.get(key, key) for key in map(column_key, titles)]
-
-
-def _is_as_wide(line: str, following: Sequence[str]) -> bool:
-    return any(len(line.split()) == len(other.split()) for other in following)
 
 
 def _refuse_repeats(columns: list[str], where: str) -> None:
@@ -281,4 +318,5 @@ def _refuse_repeats(columns: list[str], where: str) -> None:
 
 
 def needs_guard(text: str) -> bool:
-    return text.startswith(_ACTIVE_STARTS) or text != text.strip() or text.lower() in _TOTALS
+    """Return whether text needs an apostrophe in front, to be read back from a CSV cell unchanged."""
+    return text.startswith(_SPECIAL_STARTS) or text != text.strip() or text.lower() in _TOTALS

@@ -1,4 +1,12 @@
-"""Frozen records whose fields are checked, described, and can be set by name from text."""
+"""`Settings`, the base class of input records such as Soc, Kernel and Gemm.
+
+A record declares each field with `setting`, as in
+
+    l2_size_bytes: int = setting(size(1, 2**34), "shared L2", key="l2_size")
+
+That one line lets the field be given as a number or as text such as "96MiB", checks its range, and describes
+it to users. The field has two names: its *attribute* in Python, and its *key* in files and after `--set`.
+"""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import MISSING, dataclass, field, fields, replace
@@ -12,10 +20,18 @@ _S = TypeVar("_S", bound="Settings")
 
 
 class Setting(NamedTuple):
-    """The specification of one field of a Settings record."""
+    """The declaration of one field of a Settings record.
 
-    key: str  # as typed after --set and in files, where the value carries the unit
-    attribute: str  # in Python, where the name carries it
+    Attributes:
+        key: The name in files and after `--set`, where the value carries the unit, such as `l2_size`.
+        attribute: The name in Python, which carries the unit, such as `l2_size_bytes`.
+        kind: The values that the field accepts.
+        meaning: A short description, for users.
+        required: Whether the field has no default.
+    """
+
+    key: str
+    attribute: str
     kind: Kind
     meaning: str
     required: bool
@@ -33,32 +49,36 @@ def spelling_of(key: str) -> str:
 
 @cache
 def _settings_of(record: Any) -> dict[str, Setting]:
-    described = (
-        Setting(about["key"] or f.name, f.name, about["kind"], about["meaning"], f.default is MISSING)
-        for f in fields(record)
-        if (about := f.metadata)
-    )
-    return {spec.key: spec for spec in described}
+    """Return the declarations of a record's fields, by key."""
+    specs = {}
+    for declared in fields(record):
+        if about := declared.metadata:
+            key = about["key"] or declared.name
+            is_required = declared.default is MISSING
+            specs[key] = Setting(key, declared.name, about["kind"], about["meaning"], is_required)
+    return specs
 
 
 @dataclass(frozen=True)
 class Settings:
-    """Base of the input records. Every field declared with `setting` is checked on construction."""
+    """A frozen record whose fields, declared with `setting`, are converted and checked as it is built."""
 
     def __post_init__(self) -> None:
         for spec in self.settings().values():
             self._derive(spec.attribute, spec.kind.parse(spec.key, getattr(self, spec.attribute)))
 
     def _derive(self, attribute: str, value: object) -> None:
+        """Set a field of this frozen record. Call this only on a record that is still being built."""
         object.__setattr__(self, attribute, value)
 
     @classmethod
     def settings(cls) -> dict[str, Setting]:
+        """Return the declaration of each field, by key."""
         return _settings_of(cast(Any, cls))
 
     @classmethod
     def lookup(cls, key: str) -> Setting:
-        """The setting with this key or attribute name."""
+        """Return the declaration of the field with this key or attribute name, or raise InputError."""
         if spec := cls.settings().get(key):
             return spec
         wanted = spelling_of(key)
@@ -71,7 +91,7 @@ class Settings:
 
     @classmethod
     def from_keys(cls: type[_S], values: Mapping[str, object]) -> _S:
-        """The record with these settings, by key or attribute name. Values may be text with units."""
+        """Build a record from values by key or attribute name. A value may be text with a unit."""
         given = {cls.lookup(key).attribute: value for key, value in values.items()}
         required = [spec for spec in cls.settings().values() if spec.required]
         if missing := [spec.key for spec in required if spec.attribute not in given]:
@@ -79,15 +99,16 @@ class Settings:
         return cls(**given)
 
     def replace(self: _S, **changes: object) -> _S:
-        """A copy with these settings changed. Values may be text with units."""
+        """Return a copy with these settings changed. A value may be text with a unit."""
         return replace(self, **{self.lookup(key).attribute: value for key, value in changes.items()})
 
     def to_dict(self) -> dict[str, Any]:
+        """Return the value of each setting, by key."""
         return {key: getattr(self, spec.attribute) for key, spec in self.settings().items()}
 
 
 def parse_assignments(assignments: Iterable[str]) -> dict[str, str]:
-    """{"cores": "20"} from ["cores=20"]. The last value of a key counts."""
+    """Turn ["cores=20"] into {"cores": "20"}. If a key is repeated, its last value counts."""
     values = {}
     for assignment in assignments:
         key, equals, value = assignment.partition("=")
@@ -98,7 +119,10 @@ def parse_assignments(assignments: Iterable[str]) -> dict[str, str]:
 
 
 def split_settings(settings: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The chip's changes and the kernel's, less their prefixes, from keys as `--set` takes them."""
+    """Split the settings of `--set` into the chip's and the kernel's, and remove their prefixes.
+
+    For example, {"cores": 8, "kernel.buffers": 1} gives {"cores": 8} and {"buffers": 1}.
+    """
     of_chip = {key.removeprefix("soc."): settings[key] for key in settings if not key.startswith("kernel.")}
     of_kernel = {key.removeprefix("kernel."): settings[key] for key in settings if key.startswith("kernel.")}
     return of_chip, of_kernel

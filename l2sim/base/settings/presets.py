@@ -1,4 +1,11 @@
-"""TOML files that extend one another, with a status and a source for each figure."""
+"""Reading the TOML files that describe chips and kernels, whether they are bundled or a user's own.
+
+A file may extend another, and may say where each of its values came from:
+
+    extends = "910B2"
+    cores = 32
+    l2_size = { value = "128MiB", status = "documented", source = "the draft data sheet" }
+"""
 
 import operator
 import os
@@ -22,32 +29,41 @@ from l2sim.base.files.text import (
 from l2sim.base.settings.fields import Settings, spelling_of
 from l2sim.base.settings.values import TEXT, Kind, choice
 
-FORMAT_VERSION = 2  # of TOML files, studies' results and checkpoints; see migrations.py
+# This is the format of TOML files, studies' results and checkpoints. migrations.py upgrades older ones.
+FORMAT_VERSION = 2
 _STATUS = choice("documented", "measured", "fitted", "assumed")
-_PARTS = ("value", "status", "source")
-_MAX_CHAIN = 16
+_ENTRY_KEYS = ("value", "status", "source")
+_MAX_EXTENDS_DEPTH = 16
 
 
 class Origin(NamedTuple):
-    """How far a figure can be trusted, and who says so."""
+    """Where a setting's value came from.
+
+    `status` is "documented", "measured", "fitted" or "assumed", and `source` cites the evidence.
+    """
 
     status: str
     source: str
 
 
 class Figure(NamedTuple):
-    """The value of a setting, and where it came from."""
+    """A setting's value together with its origin. The manual and `l2sim socs` call this a *figure*."""
 
     value: Any
     origin: Origin
 
 
-Figures = dict[str, Figure]
+Figures = dict[str, Figure]  # A record's settings are held by key.
+
+
+def values_of(figures: Figures) -> dict[str, Any]:
+    """Return each setting's value, without its origin."""
+    return {key: figure.value for key, figure in figures.items()}
 
 
 @cache
 def bundled(folder: str) -> dict[str, str]:
-    """The text of each TOML file in one folder of the bundled models, by name."""
+    """Return the text of each TOML file in one folder of the bundled models, by the file's stem."""
     root = files("l2sim_models")
     for part in Path(folder).parts:
         root = root / part
@@ -57,15 +73,21 @@ def bundled(folder: str) -> dict[str, str]:
 
 @cache
 def _citations() -> dict[str, str]:
+    """Return the full citation for each short name that a `source` may begin with."""
     return parse_toml(bundled(".")["sources"], "sources", FORMAT_VERSION)
 
 
 @dataclass(frozen=True)
 class PresetReader:
-    """Reads the files of one kind of record. `inherit` gives the figures of anything but a TOML file.
+    """A reader of the files that describe one kind of record.
 
-    A file of an earlier format may also state the `removed` settings. `upgrade` takes the figures that a file
-    states, those that it inherits and its format, and returns what it would state in today's format.
+    Attributes:
+        record: The class whose settings the files state, such as Soc.
+        inherit: A function that returns the settings of what a file `extends`, if that is not a TOML file.
+        merge: A function that combines the inherited settings with those that the file states.
+        removed: The settings that only a file of an earlier format may state.
+        upgrade: A function that takes a file's stated settings, its inherited settings and its format, and
+            returns what the file would state in today's format.
     """
 
     record: type[Settings]
@@ -75,59 +97,77 @@ class PresetReader:
     upgrade: Callable[[Figures, Figures, int], Figures] = lambda stated, *_: stated
 
     def read_file(self, path: Path, heirs: tuple[str, ...] = ()) -> Figures:
-        """`heirs` are the real paths of the files that led here, each of which extends the next."""
+        """Return the settings of a TOML file, with those that it inherits.
+
+        `heirs` are the real paths of the files that led here, each of which extends the next.
+        """
         text, real = read_text(path), os.path.realpath(path)
         if real in heirs:
             raise InputError(f"{path} extends itself, directly or through other files")
-        if len(heirs) > _MAX_CHAIN:
-            raise InputError(f"{heirs[0]} extends a chain of more than {_MAX_CHAIN} files; merge some")
+        if len(heirs) > _MAX_EXTENDS_DEPTH:
+            raise InputError(
+                f"{heirs[0]} extends a chain of more than {_MAX_EXTENDS_DEPTH} files; merge some"
+            )
         return self.read(text, str(path), path.parent, (*heirs, real))
 
     def read(self, text: str, label: str, folder: Path = Path(), heirs: tuple[str, ...] = ()) -> Figures:
+        """Return the settings in TOML text, with those that it inherits.
+
+        `label` names the text in messages. A relative path in `extends` is looked for in `folder`.
+        """
         table, stored_format = parse_toml_and_format(text, label, FORMAT_VERSION)
         removed = self.removed if stored_format < FORMAT_VERSION else {}
-        general = {"extends": "", "status": "assumed", "source": label}
-        for key in [key for key in table if key.lower() in general]:
+        file_wide = {"extends": "", "status": "assumed", "source": label}
+        for key in [key for key in table if key.lower() in file_wide]:
             kind = _STATUS if key.lower() == "status" else TEXT
-            with _at(text, label, key):
-                general[key.lower()] = kind.parse(key, table.pop(key))
-        parent = general.pop("extends").strip()
-        own: Figures = {}
+            with _located_at_key(text, label, key):
+                file_wide[key.lower()] = kind.parse(key, table.pop(key))
+        parent = file_wide.pop("extends").strip()
+        stated: Figures = {}
         for key, entry in table.items():
-            with _at(text, label, key):
+            with _located_at_key(text, label, key):
                 refuse_misspelt("key", key.lower(), ["extends", "status", "source", "format"], cutoff=0.8)
                 name = spelling_of(key)
                 if name not in removed:
                     name = self.record.lookup(key).key
-                if name in own:
+                if name in stated:
                     raise InputError(f"{name} is given twice; keep one")
-                own[name] = _figure(key, removed.get(name) or self.record.lookup(key).kind, entry, general)
+                kind = removed.get(name) or self.record.lookup(key).kind
+                stated[name] = _parse_entry(key, kind, entry, file_wide)
         if parent.lower().endswith(".toml"):
             inherited = self.read_file(folder / as_path(parent), heirs)
         elif parent:
-            with _at(text, label, "extends"):
+            with _located_at_key(text, label, "extends"):
                 inherited = self.inherit(str(folder / parent) if os.path.isfile(folder / parent) else parent)
         else:
             inherited = {}
-        own = self.upgrade(own, inherited, stored_format)
-        return self.merge(inherited, {"name": Figure(Path(label).stem, Origin("assumed", label))} | own)
+        stated = self.upgrade(stated, inherited, stored_format)
+        default_name = Figure(Path(label).stem, Origin("assumed", label))
+        return self.merge(inherited, {"name": default_name} | stated)
 
 
 @contextmanager
-def _at(text: str, label: str, key: str) -> Iterator[None]:
-    """Like `located`, but the line of `key` is searched for only after an error."""
+def _located_at_key(text: str, label: str, key: str) -> Iterator[None]:
+    """Put the file and the line of `key` before any InputError from the block.
+
+    Unlike `located`, this searches for the line only after an error.
+    """
     try:
         yield
     except InputError as error:
         raise InputError(f"{label}, line {line_of(text, key)}: {error}") from None
 
 
-def _figure(key: str, kind: Kind, entry: object, general: dict[str, str]) -> Figure:
-    """`entry` is a value, or a table with its own status and source in place of the `general` ones."""
+def _parse_entry(key: str, kind: Kind, entry: object, file_wide: dict[str, str]) -> Figure:
+    """Return the value and the origin that a file's `entry` gives for `key`.
+
+    The entry is a bare value, or a table that may have a status and a source in place of the `file_wide`
+    ones.
+    """
     stated = entry if isinstance(entry, dict) else {"value": entry}
-    parts = general | {part.lower(): value for part, value in stated.items()}
-    for part in parts.keys() - _PARTS:
-        raise unknown(f"part of {key}", part, _PARTS)
+    parts = file_wide | {part.lower(): value for part, value in stated.items()}
+    for part in parts.keys() - _ENTRY_KEYS:
+        raise unknown(f"part of {key}", part, _ENTRY_KEYS)
     source, citations = TEXT.parse(f"source of {key}", parts["source"]), _citations()
     cited, colon, remark = source.partition(":")
     source = citations[cited] + colon + remark if cited in citations else source

@@ -1,4 +1,4 @@
-"""Quantities with units. MB is 10^6 bytes and MiB is 2^20; neither ever stands for the other."""
+"""Reading and printing quantities with units. MB is always 10^6 bytes, and MiB is always 2^20."""
 
 import re
 from collections.abc import Mapping
@@ -20,7 +20,7 @@ _QUANTITY = re.compile(r"([-+]?(?:\d[\d_]*\.?\d*|\.\d+)(?:[eE][-+]?\d{1,3})?)\s*
 
 
 def parse_quantity(text: str, units: Mapping[str, int]) -> Decimal | None:
-    """The value of "96MiB" or "1.2e12" in base units; None if `text` is no such quantity."""
+    """Return the value of text such as "96MiB" or "1.2e12" in base units, or None if it is no quantity."""
     match = _QUANTITY.fullmatch(text.strip())
     scales = {"": 1, **{unit.lower(): scale for unit, scale in units.items()}}
     if match is None or match[2].lower() not in scales:
@@ -45,4 +45,5 @@ def format_clock(clock_hz: float) -> str:
 
 
 def counted(count: int, noun: str) -> str:
+    """Return a count with its noun, such as "1 row" or "2,048 rows"."""
     return f"{count:,} {noun}" if count == 1 else f"{count:,} {noun}s"

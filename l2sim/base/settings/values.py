@@ -1,4 +1,8 @@
-"""Kinds of value. Each takes a Python object or the text that a user typed, and checks it."""
+"""The kinds of value that a setting can have: whole numbers, sizes, choices, lists and so on.
+
+For example, `size(1, 2**34).parse("l2_size", "96MiB")` returns 100663296. A kind accepts either a Python
+object or the text that a user typed, and a value out of range raises an InputError that names the field.
+"""
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
@@ -11,18 +15,28 @@ from l2sim.base.settings import units
 
 
 class Default(str):
-    """The value of an argument that the caller left out. It equals the same text when given."""
+    """A default argument that can be told from the same text given by the caller.
+
+    `Default("pto") == "pto"`, so only code that tests `isinstance(value, Default)` sees a difference.
+    """
 
 
 @dataclass(frozen=True)
 class Kind:
-    """A type of value. `convert` returns it checked or raises ValueError; `allowed` is for messages."""
+    """A type of value.
+
+    Attributes:
+        allowed: The words that complete "it must be ..." in an error message.
+        convert: A function that returns the checked value, or raises ValueError or TypeError.
+        show: A function that writes a value for people to read.
+    """
 
     allowed: str
     convert: Callable[[Any], Any]
     show: Callable[[Any], str] = str
 
     def parse(self, field: str, value: object) -> Any:
+        """Return the value converted and checked, or raise an InputError that names `field`."""
         try:
             return self.convert(value)
         except (ValueError, TypeError, ArithmeticError):
@@ -30,14 +44,16 @@ class Kind:
 
 
 def _shown(value: object) -> str:
+    """Return the value as an error message quotes it, cut short if it is long."""
     try:
         text = repr(value)
-    except (ValueError, RecursionError):  # Python refuses to print an integer of thousands of digits
+    except (ValueError, RecursionError):  # Python refuses to print an integer of thousands of digits.
         return "too large to show"
     return text if len(text) <= 60 else text[:57] + "..."
 
 
 def _in_range(value: object, low: float, high: float, scales: Mapping[str, int]) -> Any:
+    """Return a number, or the number in text with one of the units in `scales`, if it is in range."""
     amount = units.parse_quantity(value, scales) if isinstance(value, str) else value
     if isinstance(amount, bool) or not isinstance(amount, Real | Decimal):
         raise TypeError
@@ -85,6 +101,7 @@ LATENCY = Kind(
 
 
 def choice(*names: str, aliases: Mapping[str, str] | None = None) -> Kind:
+    """Return the kind whose values are `names`, in any letter case and with `_` or `-` between words."""
     spellings = {name.lower().replace("_", "-"): name for name in names} | dict(aliases or {})
 
     def convert(value: object) -> str:
@@ -110,6 +127,8 @@ TEXT = Kind("text", _text)
 
 
 def either(first: Kind, second: Kind) -> Kind:
+    """Return the kind that tries `first`, and then `second`."""
+
     def convert(value: object) -> Any:
         try:
             return first.convert(value)
@@ -120,6 +139,8 @@ def either(first: Kind, second: Kind) -> Kind:
 
 
 def optional(kind: Kind) -> Kind:
+    """Return the kind that also accepts None, which a user types as "none"."""
+
     def convert(value: object) -> Any:
         absent = value is None or (isinstance(value, str) and value.strip().lower() == "none")
         return None if absent else kind.convert(value)
@@ -128,7 +149,7 @@ def optional(kind: Kind) -> Kind:
 
 
 def several(kind: Kind) -> Kind:
-    """A list, or its items between commas."""
+    """Return the kind whose values are tuples of `kind`, given as a list or as text with commas."""
 
     def convert(value: str | Iterable[object]) -> tuple[Any, ...]:
         if isinstance(value, str):
@@ -141,5 +162,5 @@ def several(kind: Kind) -> Kind:
 
 
 def as_list(one_or_many: object, count: int = 1) -> list[Any]:
-    """A list or tuple as it is; anything else `count` times over."""
+    """Return the items of a list or a tuple, or else a list that holds the one value `count` times."""
     return list(one_or_many) if isinstance(one_or_many, list | tuple) else [one_or_many] * count
