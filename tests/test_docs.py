@@ -1,7 +1,11 @@
 """The manual's examples run, its pictures of orders are true, and its links and paths lead somewhere.
 
-Each page runs in an empty folder. A block whose info string ends in a file name is written to that file,
-each `l2sim` line of an `sh` block is run, and the `python` blocks share one namespace.
+Each page runs in an empty folder. A block whose info string ends in a file name is written to that file, each
+`l2sim` line of an `sh` block is run, and the `python` blocks share one namespace.
+
+The `console` blocks hold commands that take longer, or that need something which a test lacks. Each of their
+`l2sim` commands runs in an empty folder of its own, unless `NEEDS` gives a reason why it cannot. The flags of
+all of them are checked.
 """
 
 import re
@@ -13,6 +17,7 @@ import numpy as np
 import pytest
 
 import l2sim
+from l2sim.schedules.families import FAMILIES
 from l2sim.workloads.gemm import GemmCase
 
 ROOT = Path(__file__).parents[1]
@@ -23,6 +28,15 @@ OTHER_PAGES = [
     ROOT / "tests" / "vectors" / "README.md",
 ]
 BLOCK = re.compile(r"^```(\w+) ?(.*)\n((?:.*\n)*?)```$", flags=re.MULTILINE)
+# A command of a `console` block is not run if it contains one of these, because it then needs what is named.
+NEEDS = {
+    "--device npu": "an NPU",
+    "--cluster": "a Dask cluster",
+    "--shapes ./": "the user's checkpoint",
+    "confirm --times": "times from the user's board",
+    "calibrate runs.csv": "times from the user's board",
+    "--soc board.toml": "a fit to the user's board",
+}
 
 
 def name_of(path):
@@ -33,6 +47,29 @@ def blocks_of(page):
     return BLOCK.findall(page.read_text(encoding="utf-8"))
 
 
+def console_commands():
+    """Return the lines that the manual shows as each command's output, by command.
+
+    A line of a `console` block that starts no known program is output of the command above it.
+    """
+    blocks = (text for page in MANUAL for language, _, text in blocks_of(page) if language == "console")
+    commands = {}
+    for text in blocks:
+        shown = None
+        for line in text.replace("\\\n", " ").splitlines():
+            if line.startswith(("l2sim ", "python ", "dask ")):
+                shown = commands.setdefault(shlex.join(shlex.split(line, comments=True)), [])
+            elif line.strip() and not line.startswith("#"):
+                assert shown is not None, f"{line!r} is neither a known command nor the output of one"
+                shown.append(line)
+    return commands
+
+
+CONSOLE = console_commands()
+L2SIM_COMMANDS = [command for command in CONSOLE if command.startswith("l2sim ")]
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("page", MANUAL, ids=name_of)
 def test_examples_run(page, cli, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
@@ -48,12 +85,38 @@ def test_examples_run(page, cli, tmp_path, monkeypatch):
                 cli.text("", *shlex.split(command, comments=True))
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("command", L2SIM_COMMANDS)
+def test_console_examples_run(command, cli, tmp_path, monkeypatch):
+    for words, needed in NEEDS.items():
+        if words in command:
+            pytest.skip(f"needs {needed}, so only its flags are checked")
+    monkeypatch.chdir(tmp_path)
+    printed = " ".join(cli.text("", *shlex.split(command)[1:]).split())
+    assert not [line for line in CONSOLE[command] if " ".join(line.split()) not in printed]
+
+
+@pytest.mark.parametrize("command", L2SIM_COMMANDS)
+def test_the_flags_of_a_console_example_parse(command, cli):
+    # An unknown flag is refused before --help is acted on, and a flag that lacks its value swallows --help.
+    assert "Usage:" in cli.text("", *shlex.split(command)[1:], "--help")
+
+
+@pytest.mark.parametrize("command", [command for command in CONSOLE if command.startswith("python ")])
+def test_a_script_in_a_console_example_exists_and_has_its_flags(command):
+    _, script, *arguments = shlex.split(command)
+    if any(f"--script {script}" in page.read_text(encoding="utf-8") for page in MANUAL):
+        return  # `confirm` writes this script, and test_runners.py runs it.
+    source = (ROOT / script).read_text(encoding="utf-8")
+    assert not [flag for flag in arguments if flag.startswith("--") and flag not in source]
+
+
 def files_in(folders, suffixes):
     return [path for folder in folders for path in (ROOT / folder).rglob("*") if path.suffix in suffixes]
 
 
 def exists(path, anchor):
-    """Whether the file is there and, if an anchor is given, has a heading of that name."""
+    """Return whether the file is there and, if an anchor is given, has a heading of that name."""
     if not (anchor and path.exists()):
         return path.exists()
     prose = BLOCK.sub("", path.read_text(encoding="utf-8"))
@@ -101,6 +164,7 @@ def test_code_that_the_manual_names_exists():
 
 
 def order_pictures(schedules):
+    """Return the text that shows these orders side by side, each on a grid of 6 x 8 tiles and 4 cores."""
     columns = []
     for schedule in schedules:
         items = GemmCase.of(
@@ -118,4 +182,4 @@ def test_every_order_is_pictured_as_it_runs():
         if language == "text":
             assert text == order_pictures(names.split())
             pictured |= {name.partition(":")[0] for name in names.split()}
-    assert pictured == set(l2sim.schedules.families.FAMILIES)
+    assert pictured == set(FAMILIES)
