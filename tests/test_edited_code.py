@@ -58,6 +58,7 @@ compiled = numba.njit(lambda: STEP)
 cached = functools.cache(plain)
 bound = functools.partial(max, STEP)
 """
+# Each of these files uses the constant STEP in another way.
 USES = {
     "attribute": "import my_constants\ndef Policy(): return my_constants.STEP",
     "by name": "import my_constants\ndef Policy(): return getattr(my_constants, 'STEP')",

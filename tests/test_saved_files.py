@@ -1,4 +1,4 @@
-"""Every reader, on files as people save them. Each must give the clean file's result, or say why not."""
+"""Every reader takes a file as people save it, and gives the clean file's result or says why it cannot."""
 
 import json
 import re
@@ -17,6 +17,7 @@ _CASE = {
     "inputs": [{"name": n, "type": "tensor", "dtype": "float16", "shape": [8, 8]} for n in "ab"],
 }
 _CONFIG = {"hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4, "intermediate_size": 96}
+# Each file has its clean text, and the function that reads it.
 FILES = {
     "chip.ini": ("# 实验室的板卡\n" + INI.format(family="Ascend910B").replace("=40", "=40.5"), load_soc),
     "board.toml": (
@@ -37,6 +38,7 @@ TABLES = [name for name in FILES if name.endswith(".csv")]
 
 
 def read(tmp_path, name, change=str, encoding="utf-8"):
+    """Save one of FILES with `change` applied to its text, and return what its reader makes of it."""
     text, reader = FILES[name]
     (tmp_path / name).write_bytes(change(text).encode(encoding))
     return reader(tmp_path / name)
@@ -132,7 +134,7 @@ def test_bytes_that_are_no_text_are_refused(tmp_path, caplog, data):
         lambda text: text.split("\n")[0].upper() + text[text.index("\n") :],
     ],
 )
-def test_tables(tmp_path, name, change):
+def test_a_table_in_another_form_reads_the_same(tmp_path, name, change):
     assert read(tmp_path, name, change) == read(tmp_path, name)
 
 
@@ -156,7 +158,7 @@ def test_tables(tmp_path, name, change):
         ("cases.jsonl", r"\A", "// cases\n\n"),
     ],
 )
-def test_edits_by_hand(tmp_path, name, pattern, becomes):
+def test_a_file_edited_by_hand_reads_the_same(tmp_path, name, pattern, becomes):
     assert re.search(pattern, FILES[name][0])
     assert read(tmp_path, name, lambda text: re.sub(pattern, becomes, text)) == read(tmp_path, name)
 

@@ -1,4 +1,4 @@
-"""No setting is wired to nothing: each changes the outcome of a case in which it should matter."""
+"""Every setting of a chip or a kernel changes the outcome of a case in which it should matter."""
 
 import pytest
 from support import ALL_TYPES
@@ -17,7 +17,7 @@ FAST_LOADS = {
     "memory_bandwidth": "99TB/s",
 }
 
-# setting: (new value, what the case needs for it to matter)
+# Each setting has a new value, and the changes to the usual problem, chip and kernel under which it matters.
 SOC_CHANGES = {
     "cores": (5, {}),
     "clock": ("1GHz", {}),
@@ -40,8 +40,7 @@ SOC_CHANGES = {
     "l0c_size": ("32KiB", {}),
     **{
         f"macs_{dtype}": (64, {"gemm": {"dtype": dtype}})
-        for dtype, about in l2sim.problems.dtypes.DTYPES.items()
-        if not about.multiplied_as
+        for dtype in ("fp32", "hf32", "fp16", "bf16", "fp8", "int8", "int4", "mxfp8", "mxfp4")
     },
     "cube_edge": (80, {"soc": FAST_LOADS}),
     "cube_overhead_cycles": (900, {}),
@@ -125,12 +124,12 @@ KERNEL_CHANGES = {
 
 
 def outcome(needs, soc=(), kernel=()):
+    """Return the time of the case that `needs` describes, with these further changes, or REFUSED."""
     gemm = Gemm(**{"m": 1024, "n": 1024, "k": 1024} | needs.get("gemm", {}))
     soc = CHIP.replace(**needs.get("soc", {}) | dict(soc))
+    kernel = TILE.replace(**needs.get("kernel", {}) | dict(kernel))
     try:
-        return l2sim.simulate(
-            gemm, soc, kernel=TILE.replace(**needs.get("kernel", {}) | dict(kernel))
-        ).time_us
+        return l2sim.simulate(gemm, soc, kernel=kernel).time_us
     except InputError:
         return REFUSED
 
@@ -158,10 +157,11 @@ def test_chip_setting_matters(key):
 @pytest.mark.parametrize("key", KERNEL_CHANGES)
 def test_kernel_setting_matters(key):
     value, needs = KERNEL_CHANGES[key]
-    assert outcome(needs) not in (REFUSED, changed := outcome(needs, kernel={key: value}))
-    assert changed != REFUSED
+    usual, changed = outcome(needs), outcome(needs, kernel={key: value})
+    assert REFUSED not in (usual, changed)
+    assert changed != usual
 
 
-def test_a_soft_wall_admits_a_tile_that_a_hard_one_refuses():
+def test_a_tile_that_overflows_l0c_runs_only_if_acc_wall_is_soft():
     needs = {"kernel": {"tile_m": 512}}
     assert outcome(needs) == REFUSED != outcome(needs, kernel={"acc_wall": "soft"})

@@ -1,4 +1,4 @@
-"""Presets, users' TOML files and CANN's ini files."""
+"""Chips load from presets, from users' TOML files and from CANN's ini files."""
 
 import pytest
 from support import SAMPLES
@@ -60,7 +60,7 @@ def test_kernel_preset_loads(name):
     assert l2sim.load_kernel(name).name == name
 
 
-def test_910b4():
+def test_the_910b4_has_its_published_figures_with_their_statuses():
     soc = load_soc("910b4")
     assert (soc.cores, soc.clock_hz, soc.l2_size_bytes, soc.l2_sets) == (20, 1.65e9, 96 * MIB, 8192)
     assert (soc.origins["cores"].status, soc.origins["memory_latency"].status) == ("documented", "fitted")
@@ -83,8 +83,8 @@ def test_settings_take_units_and_mark_their_origin():
 
 def test_own_toml_extends_a_preset_or_another_file(tmp_path):
     write(tmp_path / "big.toml", 'extends = "910B2"\nl2_size = "384MiB"\nmemory_bandwidth = "2TB/s"')
-    own = 'extends = "big.toml"\ncores = { value = 32, status = "documented", source = "data sheet" }'
-    soc = load_soc(write(tmp_path / "next.toml", own))
+    text = 'extends = "big.toml"\ncores = { value = 32, status = "documented", source = "data sheet" }'
+    soc = load_soc(write(tmp_path / "next.toml", text))
     assert (soc.name, soc.cores, soc.l2_size_bytes, soc.l2_ways) == ("next", 32, 384 * MIB, 24)
     assert soc.origins["cores"] == ("documented", "data sheet")
     assert soc.origins["l2_size"] == ("assumed", str(tmp_path / "big.toml"))
@@ -107,7 +107,7 @@ def test_own_toml_extends_a_preset_or_another_file(tmp_path):
         ("cores = ", "not valid TOML"),
     ],
 )
-def test_bad_toml(tmp_path, text, message):
+def test_a_bad_chip_file_is_refused_with_its_cause(tmp_path, text, message):
     with pytest.raises(InputError, match=message):
         load_soc(write(tmp_path / "bad.toml", text))
 
@@ -173,7 +173,7 @@ def test_real_ini_loads_or_is_refused_with_its_cause(path):
     ("key", "value", "sector_bytes", "partitions"),
     [("cores", 1, 128, 1), ("l2_size", 8192, 128, 1), ("line_size", 64, 64, 2), ("line_size", 8192, 256, 2)],
 )
-def test_inherited_sectors_and_partitions_give_way(key, value, sector_bytes, partitions, tmp_path):
+def test_inherited_sectors_and_partitions_are_made_to_fit(key, value, sector_bytes, partitions, tmp_path):
     stored = write(tmp_path / "own.toml", f'extends = "950PR_9589"\n{key} = {value}')
     for soc in (load_soc("950PR_9589", **{key: value}), load_soc(stored)):
         assert (soc.sector_bytes, soc.l2_partitions) == (sector_bytes, partitions)

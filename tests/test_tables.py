@@ -1,4 +1,4 @@
-"""Delimited text and JSON, as people save them."""
+"""Delimited text and JSON are read as people save them, and written CSV reads back unchanged."""
 
 import csv
 
@@ -28,7 +28,7 @@ def rows_in(tmp_path, text, encoding="utf-8"):
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "gbk"])
-def test_encodings(tmp_path, encoding):
+def test_each_encoding_gives_the_same_rows(tmp_path, encoding):
     assert rows_in(tmp_path, CLEAN, encoding) == ROWS
 
 
@@ -64,7 +64,7 @@ def test_a_number_with_an_exponent_has_no_grouping(tmp_path, text):
 
 
 @pytest.mark.parametrize(("other", "expected"), [("0,5", "1.234"), ("0.5", "1234")])
-def test_the_other_numbers_settle_an_ambiguous_one(tmp_path, other, expected):
+def test_the_other_numbers_decide_an_ambiguous_one(tmp_path, other, expected):
     assert rows_in(tmp_path, f"m;time_us\n1;1,234\n1;{other}")[0]["time_us"] == expected
 
 
@@ -127,7 +127,7 @@ def test_an_unwritable_path_is_found_and_nothing_is_left(tmp_path):
     ],
     ids=["comma", "repeat", "list", "deep"],
 )
-def test_bad_json(tmp_path, text, message):
+def test_bad_json_is_refused_with_its_cause(tmp_path, text, message):
     (path := tmp_path / "c.json").write_text(text)
     with pytest.raises(InputError, match=message):
         read_json(path)

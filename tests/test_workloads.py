@@ -16,7 +16,7 @@ SMALL_TILE = load_kernel(tile="128x128x128")
 
 @given(small_cases())
 def test_the_engine_touches_the_addresses_of_the_listed_accesses(case):
-    """The listing is checked against upstream's vectors; this ties the replayed addresses to the listing."""
+    """test_vectors.py checks the listing against upstream, and this checks the engine against the listing."""
     gemm = case["gemm"].replace(dtype="fp16", out_dtype=None, weights=1, bias=False, batch=1)
     gemm = gemm.replace(b_layout=gemm.b_layout.replace("nz", "kn"), ldc=gemm.n + 3, group_depths=())
     gemm = gemm.replace(group_rows=(), lda=300 + gemm.m + gemm.k)
@@ -77,19 +77,15 @@ def test_a_problem_of_empty_groups_has_no_tiles_and_no_time():
 
 def test_each_batch_entry_has_its_own_tensors():
     one, three = (simulate(Gemm(m=512, n=512, k=512, batch=batch)) for batch in (1, 3))
-    assert (three.memory_read_bytes, three.memory_write_bytes) == (
-        3 * one.memory_read_bytes,
-        3 * one.memory_write_bytes,
-    )
+    assert three.memory_read_bytes == 3 * one.memory_read_bytes
+    assert three.memory_write_bytes == 3 * one.memory_write_bytes
 
 
 def test_k_groups_each_write_their_own_c():
     result = simulate(Gemm(m=256, n=256, group_depths=[256, 0, 512]))
-    assert (result.tiles, result.memory_write_bytes, result.memory_read_bytes) == (
-        4,
-        2 * 2**17,
-        2 * 256 * 768 * 2,
-    )
+    assert result.tiles == 4
+    assert result.memory_write_bytes == 2 * 2**17
+    assert result.memory_read_bytes == 2 * 256 * 768 * 2
 
 
 @pytest.mark.parametrize("b_layout", ["nk", "kn", "nz"])
@@ -106,7 +102,9 @@ def test_k_groups_each_write_their_own_c():
         ("mxfp4", 0.5 + 1 / 32, 2, 16384),
     ],
 )
-def test_types_and_layouts(dtype, input_mib, output_mib, macs, a_layout, b_layout):
+def test_a_type_has_its_bytes_and_its_rate_in_every_layout(
+    dtype, input_mib, output_mib, macs, a_layout, b_layout
+):
     gemm = Gemm(m=1024, n=1024, k=1024, dtype=dtype, a_layout=a_layout, b_layout=b_layout)
     result = simulate(gemm, CHIP.replace(cube_overhead_cycles=0), kernel=SMALL_TILE)
     assert (result.memory_read_bytes, result.memory_write_bytes) == (2 * input_mib * MIB, output_mib * MIB)
@@ -147,10 +145,8 @@ def test_bias_quantisation_and_accumulation():
     gemm = Gemm(m=512, n=1024, k=512)
     assert simulate(gemm.replace(bias=True)).operands["bias"].memory_read_bytes == 1024 * 4
     quantised = simulate(gemm.replace(out_dtype="int8"))
-    assert (quantised.operands["quant_scale"].memory_read_bytes, quantised.memory_write_bytes) == (
-        8192,
-        MIB / 2,
-    )
+    assert quantised.operands["quant_scale"].memory_read_bytes == 8192
+    assert quantised.memory_write_bytes == MIB / 2
     assert simulate(gemm.replace(accumulate=True)).operands["C"].memory_read_bytes == MIB
     assert simulate(gemm).operands["C"].memory_read_bytes == 0
 
@@ -160,15 +156,13 @@ def test_split_k_writes_and_reads_a_workspace_and_helps_a_small_output():
     split = simulate(gemm, kernel=load_kernel(split_k=8))
     workspace = split.operands["workspace"]
     assert workspace.written_bytes == workspace.read_bytes == 8 * 128 * 512 * 4
-    assert (workspace.read_hit_rate, split.operands["C"].written_bytes, split.block_dim) == (
-        1,
-        128 * 512 * 2,
-        16,
-    )
+    assert workspace.read_hit_rate == 1
+    assert split.operands["C"].written_bytes == 128 * 512 * 2
+    assert split.block_dim == 16
     assert split.time_us < simulate(gemm).time_us / 3
 
 
-def test_starting_states():
+def test_the_start_decides_what_is_read_and_written_back():
     gemm = Gemm(m=2048, n=2048, k=2048)
     cold, warm, rotating = (simulate(gemm, start=start) for start in ("cold", "warm", "rotating"))
     assert (warm.l2_read_hit_rate, warm.memory_write_bytes) == (1, 0)
@@ -203,7 +197,7 @@ def test_a_chain_finds_its_input_in_l2(tile):
         ({"dtype": "fp64"}, "one of fp32"),
     ],
 )
-def test_bad_problems(fields, message):
+def test_a_bad_problem_is_refused_with_its_cause(fields, message):
     with pytest.raises(InputError, match=message):
         Gemm(**{"m": 64, "n": 64, "k": 64} | fields)
 
@@ -217,6 +211,6 @@ def test_bad_problems(fields, message):
         ([[l2sim.Read(0, 1)]] * 25, "24 streams"),
     ],
 )
-def test_bad_streams(streams, message):
+def test_bad_streams_are_refused_with_their_cause(streams, message):
     with pytest.raises(InputError, match=message):
         l2sim.replay(streams)
