@@ -116,6 +116,7 @@ def test_a_converted_chip_stays_near_the_times_that_the_release_predicted(name, 
     assert times_us == pytest.approx(released_us, rel=0.08)
 
 
+@pytest.mark.slow
 def test_validate_and_calibrate_say_that_their_chip_was_converted():
     for result in (l2sim.validate("run.csv"), l2sim.calibrate("times.csv", "later/full.toml", workers=1)):
         assert sum(CONVERTED in note for note in result.notes) == 1

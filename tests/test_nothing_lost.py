@@ -84,6 +84,7 @@ OUTPUTS = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("command", OUTPUTS)
 def test_a_command_replaces_its_own_output_in_silence_but_never_a_users_file(cli, caplog, command):
     output = Path(command.split()[-1])
@@ -173,6 +174,7 @@ def shell(script):
     return ended.returncode, [line for line in ended.stderr.splitlines() if "compil" not in line.lower()]
 
 
+@pytest.mark.slow
 @on_linux
 @pytest.mark.parametrize(
     ("script", "words"),
@@ -223,6 +225,7 @@ def writing_process(work, hangup="SIG_DFL"):
         yield process
 
 
+@pytest.mark.slow
 @on_linux
 @pytest.mark.parametrize("work", _WORKS)
 @pytest.mark.parametrize(("name", "status"), [("SIGINT", 130), ("SIGTERM", 143), ("SIGHUP", 129)])

@@ -53,6 +53,7 @@ def test_the_errors_keep_their_base_classes():
     assert l2sim.devices.DeviceError is l2sim.DeviceError
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", uses.PROGRAMS)
 def test_a_program_runs_and_finds_what_it_reads(name):
     found = leaves(uses.PROGRAMS[name]())

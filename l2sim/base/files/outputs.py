@@ -134,8 +134,10 @@ def csv_line(values: Iterable[object]) -> str:
     # A spreadsheet may also split a line at a semicolon, a tab or a carriage return, and so start a formula
     # in the middle of a name. Quoting prevents that.
     could_split = any(isinstance(cell, str) and re.search("\r|[;\t]\\s*[-=+@]", cell) for cell in cells)
-    quoting = csv.QUOTE_ALL if could_split else csv.QUOTE_MINIMAL
-    csv.writer(text, lineterminator="\n", quoting=quoting).writerow(cells)
+    writer = csv.writer(
+        text, lineterminator="\n", quoting=csv.QUOTE_ALL if could_split else csv.QUOTE_MINIMAL
+    )
+    writer.writerow(cells)
     return text.getvalue()
 
 
