@@ -386,12 +386,7 @@ def assume(soc: Soc, name: str) -> Soc:
 
 
 def open_assumptions(soc: Soc) -> dict[str, Soc]:
-    """Return the chip under the default and under each unsettled assumption that changes it, by name.
-
-    `hashed-index` is included even if the chip is hashed already, since programs look for its key in results.
-    """
+    """Return the chip under the default and under each unsettled assumption that changes it, by name."""
     two_vendors = soc.other_memory_bandwidth_bytes_per_s is not None
     varied = {name: assume(soc, name) for name in soc.unsettled if name in _ASSUMED_SETTINGS or two_vendors}
-    return {DEFAULT: soc} | {
-        name: chip for name, chip in varied.items() if chip != soc or name == "hashed-index"
-    }
+    return {DEFAULT: soc} | {name: chip for name, chip in varied.items() if chip != soc}
