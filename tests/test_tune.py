@@ -30,7 +30,6 @@ def test_times_are_those_of_simulate(ranking):
     assert list(best.times_us) == [
         "default",
         "safe-capacity",
-        "hashed-index",
         "run-ahead",
         "no-wait",
         "other-memory",
@@ -52,7 +51,7 @@ def test_the_block_cache_does_the_bulk_of_a_large_search_only():
     other = next(found for found in ranking.finalists if found not in (ranking.recommended, ranking.recipe))
     for candidate, assume, cache in (
         (ranking.recipe, "no-wait", "line"),
-        (other, "hashed-index", "line"),
+        (other, "default", "line"),
         (other, "safe-capacity", "block"),
     ):
         alone = l2sim.simulate(GEMM, chip, candidate.schedule, assume=assume, cache=cache)
