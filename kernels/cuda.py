@@ -1,4 +1,4 @@
-"""The `cuda` device: a streaming multiprocessor stands in for a cube core."""
+"""This module is the `cuda` device, on which a streaming multiprocessor stands in for a cube core."""
 
 import re
 from functools import cached_property
@@ -10,14 +10,17 @@ from l2sim.devices import Origin, with_figures
 
 from .torch_device import TorchDevice
 
-_PRESETS = ("H100", "H200", "GB10")  # the first lends its constants to any other GPU
+_PRESETS = ("H100", "H200", "GB10")  # A GPU without a preset borrows the constants of the first.
 _STAGES = 3
 _TILES = ((128, 256, 64), (128, 128, 64), (128, 128, 32))
 _ELEMENTS_PER_WARP = 4096
 
 
 def kernel_within(shared_bytes: int) -> Kernel:
-    """The largest tile whose 16-bit panels fit. It leaves no room for a second program beside it."""
+    """Return the kernel with the largest tile whose 16-bit panels fit in this much shared memory.
+
+    That tile leaves no room for a second program on the same multiprocessor.
+    """
     fitting = (tile for tile in _TILES if _STAGES * (tile[0] + tile[1]) * tile[2] * 2 <= shared_bytes)
     m, n, k = next(fitting, _TILES[-1])
     return Kernel(name="triton-cuda", tile_m=m, tile_n=n, tile_k=k, buffers=_STAGES)
@@ -41,21 +44,25 @@ class Cuda(TorchDevice):
 
     @cached_property
     def _limits(self) -> dict[str, int]:
-        """Triton reports these in every version; torch only in recent ones. Clocks are in kHz."""
+        """Return the GPU's limits and its clocks in kHz, from Triton, since an older torch lacks them."""
         return dict(import_module("triton.runtime").driver.active.utils.get_device_properties(self.index))
 
     def soc(self, given: Soc | None) -> Soc:
         return self.as_reported(given or self._own_soc(), self.properties.multi_processor_count)
 
     def _own_soc(self) -> Soc:
+        """Return this GPU's preset, or else the nearest preset changed to what the GPU reports."""
         named = [preset for preset in _PRESETS if preset in re.split(r"\W+", self.name)]
-        lender = load_soc((named or _PRESETS)[0])
-        # The PCIe and NVL cards of one name have fewer multiprocessors, or other memory.
-        if named and lender.cores == self.properties.multi_processor_count and "NVL" not in self.name:
-            return lender
-        borrowed = Origin("assumed", f"borrowed from {lender.name}")
-        soc = Soc.from_figures({key: own._replace(origin=borrowed) for key, own in lender.figures().items()})
+        nearest = load_soc((named or _PRESETS)[0])
+        # PCIe and NVL cards share a preset's name, but have fewer multiprocessors or other memory.
+        if named and nearest.cores == self.properties.multi_processor_count and "NVL" not in self.name:
+            return nearest
+        borrowed = Origin("assumed", f"borrowed from {nearest.name}")
+        soc = Soc.from_figures(
+            {key: setting._replace(origin=borrowed) for key, setting in nearest.figures().items()}
+        )
         limits = self._limits
+        # The clocks are in kHz and the bus width in bits. Memory makes two transfers in each cycle.
         reported = {
             "name": self.name,
             "clock": limits.get("sm_clock_rate", 0) * 1e3,

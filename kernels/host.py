@@ -1,4 +1,8 @@
-"""The `cpu` device: the host's last-level cache stands in for the NPU's L2."""
+"""This module is the `cpu` device, on which the host's last-level cache stands in for the NPU's L2.
+
+Each thread stands in for a core. No preset describes a host, so a quick scan estimates the usable cache, the
+shapes are sized to overflow it, and the model is then fitted to the times of other shapes.
+"""
 
 import platform
 import time
@@ -17,18 +21,21 @@ from .host_model import LINE_BYTES, MIB, MIN_CAPACITY_BYTES, fit_host, host_soc
 from .host_system import Team, last_level_cache, processor_name
 from .table import SPOILT, check_supported, products, table_of
 
-MAX_OPERAND_BYTES = 2**31  # of all the shapes of a run
-MAX_FLOPS = 2**33  # of one launch, which then takes a second or two
+MAX_OPERAND_BYTES = 2**31  # This limit is for all the shapes of a run together.
+MAX_FLOPS = 2**33  # A launch of this size takes a second or two.
 MAX_TILES = 2**16
-MAX_TILE_SIDE = 32  # beyond this the multiply hides every miss
+MAX_TILE_SIDE = 32  # With a larger tile, the multiplication hides every miss.
+# These bound the size of cache for which the default shapes are made.
 _SAFE_SIZING_BYTES, _MAX_SIZING_BYTES = 16 * MIB, 64 * MIB
 _MAX_FLUSH_BYTES = 512 * MIB
-_PANEL_DEPTH = LINE_BYTES // 4
+_PANEL_DEPTH = LINE_BYTES // 4  # One row of a panel, in fp32, is one line of the host's model.
 _SWEEPS = _SCANS = 3
-_HALF_MISSING = 1.39  # under random replacement, a scan of this many capacities misses half its lines
-_HAND_OVER_US = 500  # waking the threads, and being woken by them
+# Under random replacement, a repeated scan of this many times the capacity misses half its lines.
+_HALF_MISSING = 1.39
+_HAND_OVER_US = 500  # This allows for waking the threads, and for being woken by them.
 
-# Tiles along M and N, and one strip's size in 128ths of the usable cache.
+# Each shape is given as its tiles along M, its tiles along N, and the size of one strip in 128ths of the
+# usable cache. A strip is the part of A or of B that one tile reads.
 _JUDGED = ((18, 28, 7), (24, 20, 9), (16, 32, 8))
 _CALIBRATING = ((16, 24, 10), (28, 22, 6))
 _CALIBRATING_ORDERS = (
@@ -41,7 +48,7 @@ _ORDERS = (
     *(f"diagonal:threshold={side}" for side in (9, 16)),
 )
 
-Launch = Callable[[Floats, Floats], float]  # takes A and B, and returns microseconds
+Launch = Callable[[Floats, Floats], float]  # A launch takes A and B, and returns its time in microseconds.
 
 
 class Host(Device):
@@ -60,24 +67,33 @@ class Host(Device):
         return np.ones((size_bytes // LINE_BYTES, _PANEL_DEPTH), np.float32)
 
     def flush(self) -> None:
+        """Evict the operands from the cache, by having the threads read a buffer that is larger than it."""
         self.team.time_us([part.max for part in np.array_split(self._flush_rows, len(self.team))])
 
     @cached_property
     def _usable_bytes(self) -> int:
-        """A power of two, from the size at which a repeated scan is half way to its greatest cost.
+        """Measure how much of the last-level cache this process can use, to the nearest power of two.
 
-        A virtual machine reports the whole of a cache that it shares with other tenants.
+        A virtual machine reports the whole of a cache that it shares with other tenants. So this scans ever
+        larger buffers repeatedly, and finds the size at which the cost of a row is half way to its greatest.
         """
         lines, most_rows = scattered_lines(_PANEL_DEPTH), len(self._flush_rows)
         fewest_rows = MIN_CAPACITY_BYTES // LINE_BYTES
-        sizes = np.geomspace(fewest_rows, most_rows, int(2 * log2(most_rows / fewest_rows)) + 1).astype(int)
-        costs = np.full(len(sizes), np.inf)
+        row_counts = np.geomspace(fewest_rows, most_rows, int(2 * log2(most_rows / fewest_rows)) + 1).astype(
+            int
+        )
+        us_per_row = np.full(len(row_counts), np.inf)
         for _ in range(_SWEEPS):
-            for place, rows in enumerate(sizes):
+            for index, rows in enumerate(row_counts):
                 job = partial(scan, self._flush_rows[:rows], lines)
-                costs[place] = min(costs[place], *(self.team.time_us([job]) / rows for _ in range(_SCANS)))
-        edge_bytes = sizes[np.flatnonzero(costs <= (costs.min() + costs[-1]) / 2)[-1]] * LINE_BYTES
-        # A busy moment looks like a small cache, and shapes that then fitted would have nothing to rank.
+                us_per_row[index] = min(
+                    us_per_row[index], *(self.team.time_us([job]) / rows for _ in range(_SCANS))
+                )
+        edge_bytes = (
+            row_counts[np.flatnonzero(us_per_row <= (us_per_row.min() + us_per_row[-1]) / 2)[-1]] * LINE_BYTES
+        )
+        # A busy moment looks like a small cache. Shapes made for that would fit the real cache in every
+        # order, and leave nothing to rank.
         least_bytes = max(2 * MIN_CAPACITY_BYTES, min(self._cache.size_bytes // 2, _SAFE_SIZING_BYTES))
         return int(np.clip(2 ** round(log2(edge_bytes / _HALF_MISSING)), least_bytes, _MAX_SIZING_BYTES))
 
@@ -123,8 +139,9 @@ class Host(Device):
     def fitted(self, soc: Soc, timed: Sequence[tuple[GemmCase, float]]) -> Soc:
         return fit_host(soc, timed, self._cache.size_bytes)
 
-    def _shape(self, kernel: Kernel, tiles_m: int, tiles_n: int, share: int) -> Gemm:
-        strip_bytes = self._usable_bytes * share // 128
+    def _shape(self, kernel: Kernel, tiles_m: int, tiles_n: int, strip_128ths: int) -> Gemm:
+        """Return a GEMM of so many tiles, whose K gives each strip this share of the usable cache."""
+        strip_bytes = self._usable_bytes * strip_128ths // 128
         depth = strip_bytes // (4 * max(kernel.tile_m, kernel.tile_n))
         return Gemm(m=tiles_m * kernel.tile_m, n=tiles_n * kernel.tile_n, k=depth, dtype=self.dtype)
 
@@ -136,6 +153,7 @@ class HostBench(Bench):
         self._inputs = [generator.random(shape, np.float32) for shape in input_shapes]
         for operand in self._inputs:
             operand -= 0.5
+        # An untimed launch on these operands sets up a warm start, or on their copies a rotating one.
         self._earlier = [operand.copy() for operand in self._inputs] if start == "rotating" else self._inputs
         self._c, self._true = np.full((2, *c_shape), SPOILT, np.float32)
         self._largest = self._running_us = self._elapsed_us = 0.0

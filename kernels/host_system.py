@@ -1,4 +1,4 @@
-"""What the operating system says about the host's processor, and threads that stay on its cores."""
+"""This module asks the operating system about the host's processor, and runs threads pinned to its CPUs."""
 
 import os
 import platform
@@ -13,19 +13,23 @@ from typing import NamedTuple
 
 _CPUS = Path("/sys/devices/system/cpu")
 _USUAL_CACHE_BYTES = 32 * 2**20
-# CPU time leaves out the time that other processes had the core. Windows counts it in steps of 16 ms.
+# CPU time leaves out the time for which other processes had the core. Windows counts CPU time in steps of
+# 16 ms, which is too coarse, so elapsed time is used there.
 _clock = time.perf_counter if sys.platform == "win32" else time.thread_time
 
 
 class SharedCache(NamedTuple):
-    """The last-level cache, and the CPUs under it that this process may use, separate cores first."""
+    """The size of the last-level cache, and the CPUs that share it and that this process may use.
+
+    `cpus` lists one CPU of each physical core before it lists any core's second hardware thread.
+    """
 
     size_bytes: int
     cpus: list[int]
 
 
 def last_level_cache(root: Path = _CPUS) -> SharedCache:
-    """A guess, where the system is not Linux or does not say."""
+    """Read the last-level cache from Linux's sysfs. Return a guess if the system does not describe it."""
     allowed = (
         sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1)
     )
@@ -41,6 +45,7 @@ def last_level_cache(root: Path = _CPUS) -> SharedCache:
 
 
 def _cpu_list(path: Path) -> list[int]:
+    """Return the CPUs in a file that lists them as Linux does, such as "0-3,8"."""
     spans = (span.split("-") for span in path.read_text().split(","))
     return [cpu for span in spans for cpu in range(int(span[0]), int(span[-1]) + 1)]
 
@@ -54,7 +59,7 @@ def processor_name() -> str:
 
 
 class Team:
-    """One thread for each CPU. The caller's own thread is never pinned."""
+    """A group of threads, each pinned to one CPU. The caller's own thread is never pinned."""
 
     def __init__(self, cpus: Sequence[int]) -> None:
         self._threads = [ThreadPoolExecutor(1, initializer=_pin, initargs=(cpu,)) for cpu in cpus]
@@ -63,7 +68,7 @@ class Team:
         return len(self._threads)
 
     def time_us(self, jobs: Sequence[Callable[[], object]]) -> float:
-        """Start the jobs together, one on each thread. Returns the time of the slowest."""
+        """Start the jobs together, one on each thread, and return the time of the slowest."""
         ready = threading.Barrier(len(jobs))
 
         def timed(job: Callable[[], object]) -> float:
@@ -76,7 +81,7 @@ class Team:
             running = [thread.submit(timed, job) for thread, job in zip(self._threads, jobs, strict=False)]
             return max(future.result() for future in running)
         finally:
-            ready.abort()  # after Ctrl-C, nobody may be left waiting
+            ready.abort()  # After Ctrl-C, no thread may be left waiting at the barrier.
 
 
 def _pin(cpu: int) -> None:

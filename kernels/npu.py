@@ -1,4 +1,4 @@
-"""The `npu` device: an Ascend chip, through torch_npu and triton-ascend."""
+"""This module is the `npu` device: an Ascend chip, driven through torch_npu and triton-ascend."""
 
 import tempfile
 from collections.abc import Callable, Iterator
@@ -17,7 +17,10 @@ KERNEL_NAME = "table_gemm"
 
 
 def kernel_for(dtype: str) -> Kernel:
-    """Panels of the same bytes for every type: the most that L1 holds twice over."""
+    """Return the default kernel for this type of input.
+
+    Its panels have the same size in bytes for every type: the largest of which L1 holds two sets.
+    """
     usual = load_kernel("triton").completed()
     return usual.replace(tile_k=usual.tile_k * 16 // Gemm(m=1, n=1, k=1, dtype=dtype).input_bits)
 
@@ -42,7 +45,7 @@ class Npu(TorchDevice):
         yield from tool_faults()
         yield from super()._faults()
         yield from python_faults(any(distributions(name="triton_ascend")))
-        # A torch_npu that does not match torch is seldom one that can be imported.
+        # A torch_npu that does not match torch can seldom be imported, so read its version from its metadata.
         installed = next((found.version for found in distributions(name="torch_npu")), "")
         yield from version_faults({"torch_npu": installed} | self.versions)
 
@@ -60,7 +63,7 @@ class Npu(TorchDevice):
         return self.as_reported(soc, getattr(self.properties, "cube_core_num", 0) or self._triton_cores())
 
     def _triton_cores(self) -> int:
-        """An older torch_npu does not count the cube cores."""
+        """Ask Triton for the number of cube cores, which an older torch_npu does not report."""
         driver = import_module("triton.runtime").driver.active
         return int(driver.utils.get_device_properties(self.index)["num_aicore"])
 
@@ -78,7 +81,7 @@ class Npu(TorchDevice):
     def read_hit_rates(self, run: Callable[[], None]) -> list[float]:
         profiler = self._torch_npu.profiler
         with tempfile.TemporaryDirectory() as folder, output_to_stderr():
-            # At the default level the metrics are dropped, with only a warning.
+            # At its default level, the profiler drops the metrics with only a warning.
             config = profiler._ExperimentalConfig(
                 profiler_level=profiler.ProfilerLevel.Level1, aic_metrics=profiler.AiCMetrics.L2Cache
             )

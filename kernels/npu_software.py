@@ -1,4 +1,8 @@
-"""What triton-ascend needs beneath it. Otherwise each lack would show only at the first launch."""
+"""This module checks the software that triton-ascend needs.
+
+Each check yields a phrase for every fault that it finds, so that one message can name them all. Otherwise the
+faults would show one at a time, and only at the first launch.
+"""
 
 import os
 import re
@@ -8,18 +12,18 @@ from shutil import which
 
 from .torch_device import is_set
 
-TOO_NEW_TORCH = (2, 14)  # the npu extra has the same limit
-NEWEST_PYTHON = (3, 11)  # for which triton-ascend 3.2.0 has a wheel
+TOO_NEW_TORCH = (2, 14)  # The npu extra in pyproject.toml has the same limit.
+NEWEST_PYTHON = (3, 11)  # triton-ascend 3.2.0 has no wheel for a later Python.
 
 
 def tool_faults() -> Iterator[str]:
-    """The programs are sought where triton-ascend 3.2 seeks them."""
-    home, elsewhere = os.environ.get("ASCEND_HOME_PATH"), os.environ.get("TRITON_NPU_COMPILER_PATH")
+    """Yield the faults in CANN, the compilers and the environment, looking where triton-ascend 3.2 looks."""
+    home, npuc_path = os.environ.get("ASCEND_HOME_PATH"), os.environ.get("TRITON_NPU_COMPILER_PATH")
     if not home:
         yield "CANN is not set up (ASCEND_HOME_PATH is not set)"
     elif not os.path.isdir(home):
         yield f"CANN is not at ASCEND_HOME_PATH, {home}"
-    if not (which("bishengir-compile") or (elsewhere and which("npuc", path=elsewhere))):
+    if not (which("bishengir-compile") or (npuc_path and which("npuc", path=npuc_path))):
         yield "CANN's compiler, bishengir-compile, is not on PATH"
     if "CC" in os.environ and not which(os.environ["CC"]):
         yield f"CC names no C++ compiler: {os.environ['CC']}"
@@ -30,6 +34,7 @@ def tool_faults() -> Iterator[str]:
 
 
 def version_faults(versions: Mapping[str, str]) -> Iterator[str]:
+    """Yield the faults in the versions of torch and torch_npu, which are given by package name."""
     torch, torch_npu = versions.get("torch", ""), versions.get("torch_npu", "")
     if _series(torch) >= TOO_NEW_TORCH:
         yield f"torch {torch} needs C++20, with which triton-ascend does not build; install torch<2.14"
@@ -38,7 +43,10 @@ def version_faults(versions: Mapping[str, str]) -> Iterator[str]:
 
 
 def python_faults(has_triton_ascend: bool) -> Iterator[str]:
-    """One that is installed was built for this Python, whatever its version."""
+    """Yield a fault if this Python is too new for triton-ascend.
+
+    A triton-ascend that is already installed was built for this Python, whatever its version.
+    """
     if not has_triton_ascend and sys.version_info[:2] > NEWEST_PYTHON:
         yield "triton-ascend 3.2.0 has no wheel for Python {}.{}; use 3.10 or 3.11".format(*sys.version_info)
 
@@ -55,4 +63,5 @@ def stock_triton_faults(packages: Iterable[str], triton_ascend_requires: Iterabl
 
 
 def _series(version: str) -> tuple[int, ...]:
+    """Return the major and minor version: (2, 7) for "2.7.1+cpu"."""
     return tuple(map(int, re.findall(r"\d+", version)[:2]))

@@ -1,4 +1,4 @@
-"""One problem's tensors on a CUDA or Ascend device, and launches timed by the device's own events."""
+"""This module holds one problem's tensors on a CUDA or Ascend device, and times launches by its events."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -13,23 +13,25 @@ from .table import SPOILT, products, table_of
 from .torch_device import TorchDevice, output_to_stderr
 from .triton_gemm import constants, table_gemm
 
-MAX_PROGRAMS = 65_535  # Ascend's limit on the blocks of one launch
-# Several times any L2. It also keeps the device busy while the host queues the timed launch behind it.
+MAX_PROGRAMS = 65_535  # Ascend allows no more blocks in one launch.
+# Reading this many bytes flushes L2, since it is several times the size of any. The read also keeps the
+# device busy while the host queues the timed launch behind it.
 FLUSH_BYTES = 2**30
 _TYPES = {"fp16": torch.float16, "bf16": torch.bfloat16, "fp32": torch.float32}
 
-Launch = Callable[[Any, Any], object]  # takes A and B
+Launch = Callable[[Any, Any], object]  # A launch takes A and B.
 
 
 class TorchBench(Bench):
     def __init__(self, device: TorchDevice, gemm: Gemm, start: str, seed: int) -> None:
         self._device, self._gemm, self._start = device, gemm, start
-        # Drawn on the host, so that every device gets the same numbers.
+        # The operands are drawn on the host, so that every device gets the same numbers.
         generator, (*input_shapes, c_shape) = torch.Generator().manual_seed(seed), storage_shapes(gemm)
         self._inputs = [
             torch.rand(shape, generator=generator).sub_(0.5).to(_TYPES[gemm.dtype]).to(device.place)
             for shape in input_shapes
         ]
+        # An untimed launch on these operands sets up a warm start, or on their copies a rotating one.
         self._earlier = [operand.clone() for operand in self._inputs] if start == "rotating" else self._inputs
         self._c = torch.full(c_shape, SPOILT, dtype=_TYPES[gemm.output_dtype], device=device.place)
         self._true, self._largest = self._c.clone(), 0.0
@@ -48,7 +50,10 @@ class TorchBench(Bench):
         return lambda a, b: table_gemm[(table.programs,)](a, b, self._c, starts, items, **arguments)
 
     def library_launch(self) -> Launch | None:
-        """torch.matmul has no grouped form. It gets the same storage: for "nk", a transposed view of B."""
+        """Return a launch of torch.matmul, or None for a grouped problem, which torch.matmul cannot compute.
+
+        It reads the same storage as the candidates. For the layout "nk", it gets a transposed view of B.
+        """
         gemm = self._gemm
         if gemm.group_rows or gemm.group_depths:
             return None
@@ -62,13 +67,14 @@ class TorchBench(Bench):
 
     def error(self, launch: Launch) -> float:
         self._c.fill_(SPOILT)
-        with output_to_stderr():  # this first launch compiles
+        with output_to_stderr():  # This first launch compiles the kernel.
             launch(*self._inputs)
         worst: float = (self._c.float() - self._true.float()).abs().max().item()
         return worst / self._largest
 
     def _set_up_cache(self, launch: Launch) -> None:
-        # Reading evicts. Zeroing would leave dirty lines for the timed launch to write back.
+        # Reading the buffer evicts the operands. Zeroing it would too, but would leave dirty lines for the
+        # timed launch to write back.
         self._flush.sum()
         if self._start != "cold":
             launch(*self._earlier)
@@ -87,11 +93,12 @@ class TorchBench(Bench):
         return time_ms * 1e3
 
     def l2_read_hit_rates(self, launches: Sequence[Launch]) -> list[float]:
-        each = 1 if self._start == "cold" else 2
+        # Unless the start is cold, the profiler also sees the launch that sets up the cache.
+        stride = 1 if self._start == "cold" else 2
         rates = self._device.read_hit_rates(partial(self._run_each, launches))
-        if len(rates) != each * len(launches):
-            raise DeviceError(f"the profiler saw {len(rates)} launches of {each * len(launches)}")
-        return rates[each - 1 :: each]
+        if len(rates) != stride * len(launches):
+            raise DeviceError(f"the profiler saw {len(rates)} launches of {stride * len(launches)}")
+        return rates[stride - 1 :: stride]
 
     def _run_each(self, launches: Sequence[Launch]) -> None:
         for launch in launches:

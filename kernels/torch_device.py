@@ -1,4 +1,4 @@
-"""What the CUDA and Ascend devices share. Importing this imports neither torch nor Triton."""
+"""This module has what the CUDA and Ascend devices share. Importing it imports neither torch nor Triton."""
 
 import os
 import sys
@@ -17,12 +17,16 @@ _LEAST_TILE_SIDE = 16
 
 
 def is_set(switch: str) -> bool:
+    """Return whether the environment variable of this name is switched on."""
     return os.environ.get(switch, "").lower() not in ("", "0", "false", "off")
 
 
 @contextmanager
 def output_to_stderr() -> Iterator[None]:
-    """Compilers, the profiler and their child processes report where JSON must stand alone."""
+    """Send all standard output within the block to standard error, including that of child processes.
+
+    Compilers and the profiler print to standard output, where the result of `--json` must stand alone.
+    """
     sys.stdout.flush()
     saved = os.dup(1)
     os.dup2(2, 1)
@@ -35,9 +39,18 @@ def output_to_stderr() -> Iterator[None]:
 
 
 class TorchDevice(Device):
-    """`api` is `torch.cuda` or `torch_npu.npu`, whose events and properties have the same form."""
+    """A device that runs the Triton kernel on torch's tensors.
 
-    kind: ClassVar[str]  # torch's name for the device, and l2sim's
+    Attributes:
+        kind: The name that both torch and l2sim give the device: "cuda" or "npu".
+        dtypes: The types of input that the kernel takes on this device.
+        triton_backend: The back end that Triton must have.
+        packages: The packages that must be importable. Their versions are recorded.
+        advice: What to install, for the message when the device cannot be used.
+        api: `torch.cuda` or `torch_npu.npu`, whose events and properties have the same form.
+    """
+
+    kind: ClassVar[str]
     dtypes: ClassVar[tuple[str, ...]]
     triton_backend: ClassVar[str]
     packages: ClassVar[tuple[str, ...]] = ("torch", "triton")
@@ -59,14 +72,14 @@ class TorchDevice(Device):
 
     @abstractmethod
     def _open(self) -> Any:
-        """The `api`."""
+        """Import and return the module that becomes `api`."""
 
     def _faults(self) -> Iterator[str]:
-        """All that is wrong with the software, so that one try shows it. This fills in `versions`."""
+        """Yield every fault in the software, so that one try shows them all. Also fill in `versions`."""
         for package in self.packages:
             try:
                 self.versions[package] = str(import_module(package).__version__)
-            except Exception as error:  # a missing shared library is not always an ImportError
+            except Exception as error:  # A missing shared library does not always raise ImportError.
                 reason = str(error).strip().partition("\n")[0].rstrip(".")
                 yield f"{package} cannot be imported ({reason})"
         if "triton" in self.versions:
@@ -82,7 +95,7 @@ class TorchDevice(Device):
         return InputError(f"device is {self.kind}, but {reason}. {self.advice}")
 
     def as_reported(self, soc: Soc, cores: int) -> Soc:
-        """blockDim and the size of L2 come from the device, where it reports them."""
+        """Return the chip with this many cores, and with the device's size of L2 if it reports one."""
         reported = {"cores": cores, "l2_size": getattr(self.properties, "L2_cache_size", 0)}
         usual = soc.to_dict()
         differing = {key: value for key, value in reported.items() if value and value != usual[key]}
@@ -97,7 +110,7 @@ class TorchDevice(Device):
 
     @abstractmethod
     def launch_options(self, kernel: Kernel) -> dict[str, Any]:
-        """For Triton's compiler."""
+        """Return the options that Triton's compiler needs for this kernel."""
 
     def load(self, gemm: Gemm, start: str, seed: int) -> Bench:
         from .torch_bench import TorchBench
@@ -106,9 +119,12 @@ class TorchDevice(Device):
 
     @property
     def place(self) -> str:
-        """Where tensors go."""
+        """Return torch's name for where tensors go, such as "npu:0"."""
         return f"{self.kind}:{self.index}"
 
     def read_hit_rates(self, run: Callable[[], None]) -> list[float]:
-        """Of each launch of the table kernel that `run()` makes. Only if the device `has_counters`."""
+        """Call `run`, and return the L2 read hit rate of each launch of the table kernel that it makes.
+
+        Only a device that `has_counters` defines this.
+        """
         raise NotImplementedError

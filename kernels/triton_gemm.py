@@ -1,9 +1,11 @@
 # mypy: disable-error-code="no-untyped-def,untyped-decorator"
-"""One persistent GEMM for Ascend and CUDA. A table says which tiles each program computes.
+"""This module is the persistent GEMM for Ascend and CUDA. A table says which tiles each program computes.
 
-Three things here are as Ascend's compiler needs them; the usual GPU idioms overflow its vector buffer.
-Edges are masked, never wrapped with `%`. A transposed operand is loaded as it is stored, and then
-transposed. Nothing but the table's scalars is computed outside the cube.
+The usual GPU idioms overflow Ascend's vector buffer, so the kernel keeps three rules for Ascend's compiler:
+
+- Edges are masked, never wrapped with `%`.
+- A transposed operand is loaded as it is stored, and then transposed.
+- Nothing but the table's scalars is computed outside the cube.
 """
 
 import warnings
@@ -26,7 +28,10 @@ def _no_hint(block, name: tl.constexpr):
 
 
 def find_hint() -> Any:
-    """triton-ascend has `compile_hint` in `tl` up to 3.2.0, and in an extension from 3.2.1."""
+    """Return triton-ascend's `compile_hint`, or a function that does nothing if this Triton has none.
+
+    triton-ascend has it in `tl` up to 3.2.0, and in an extension from 3.2.1.
+    """
     for home in ("triton.language.extra.cann.extension", "triton.language"):
         with suppress(ImportError, AttributeError):
             return import_module(home).compile_hint
@@ -37,6 +42,7 @@ def find_hint() -> Any:
 _hint = find_hint()
 
 
+# Load a block of a matrix as it is stored. Elements beyond `row_end` or `column_end` are zero.
 @triton.jit
 def _load(matrix, rows, row_end, columns, column_end, PITCH: tl.constexpr, PAD_ONLY_K: tl.constexpr):
     inside = (rows[:, None] < row_end) & (columns[None, :] < column_end)
@@ -46,6 +52,7 @@ def _load(matrix, rows, row_end, columns, column_end, PITCH: tl.constexpr, PAD_O
     return block
 
 
+# Load a block as rows x columns, even from a matrix that is stored transposed.
 @triton.jit
 def _panel(
     matrix,
@@ -64,6 +71,8 @@ def _panel(
     return block
 
 
+# Compute this program's tiles of C. `starts` and `items` are those of a WorkTable, so an item is eight
+# integers in the order of `table.COLUMNS`. The function `constants` gives the arguments in capitals.
 @triton.jit
 def table_gemm(
     a,
@@ -114,7 +123,10 @@ def table_gemm(
 
 
 def constants(gemm: Gemm, kernel: Kernel, table: WorkTable, on_ascend: bool) -> dict[str, Any]:
-    """The compile-time arguments. The table is not among them, so schedules share one binary."""
+    """Return the kernel's compile-time arguments.
+
+    Only the table's alignments are among them, and not its items, so schedules share one binary.
+    """
     values: dict[str, Any] = {"TILE_M": kernel.tile_m, "TILE_N": kernel.tile_n, "TILE_K": kernel.tile_k}
     for name, (planes, rows, pitch) in zip("ABC", storage_shapes(gemm), strict=True):
         values |= {f"{name}_PLANE": rows * pitch * (planes > 1), f"LD{name}": pitch}
