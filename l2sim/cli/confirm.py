@@ -1,4 +1,4 @@
-"""`l2sim confirm`"""
+"""This module is the command `l2sim confirm`: its flags, and how it prints a Confirmation."""
 
 import sys
 from dataclasses import dataclass
@@ -19,25 +19,28 @@ from l2sim.measuring.confirmation.agreement import NOT_MEASURED, Agreement, Conf
 from l2sim.problems import DEFAULT_KERNEL, load_kernel
 from l2sim.readers.shape_lists import ShapesLike, load_shapes
 
-DEVICE_FAILED = 1
-_WHERE, _RUN = "Where the times come from", "On a device"
+_EXIT_DEVICE_FAILED = 1
+_SOURCE_PANEL, _DEVICE_PANEL = "Where the times come from", "On a device"
 
 
 @dataclass(frozen=True)
 class ConfirmFlags:
-    """Those that go to the library as they are."""
+    """The flags that are passed to `l2sim.confirm` unchanged, under the same names."""
 
-    device: Annotated[Text, flag(_WHERE, "cpu|cuda|npu", "Run l2sim's own kernel there.")] = None
+    device: Annotated[Text, flag(_SOURCE_PANEL, "cpu|cuda|npu", "Run l2sim's own kernel there.")] = None
     write_candidates: Annotated[
-        Text, flag(_WHERE, "FILE", "Write a CSV to fill in with your own kernel's times.")
+        Text, flag(_SOURCE_PANEL, "FILE", "Write a CSV to fill in with your own kernel's times.")
     ] = None
     script: Annotated[
         Text,
-        flag(_WHERE, "FILE.py", "With --write-candidates: hand them to pto-isa's runner, or to mstuner."),
+        flag(
+            _SOURCE_PANEL, "FILE.py", "With --write-candidates: hand them to pto-isa's runner, or to mstuner."
+        ),
     ] = None
-    times: Annotated[Text, flag(_WHERE, "FILE", "Judge a filled-in CSV, or a saved run.")] = None
+    times: Annotated[Text, flag(_SOURCE_PANEL, "FILE", "Judge a filled-in CSV, or a saved run.")] = None
     baseline: Annotated[
-        Text, flag(_WHERE, "FILE", "Compare with a saved run. With no shape given, run its cases again.")
+        Text,
+        flag(_SOURCE_PANEL, "FILE", "Compare with a saved run. With no shape given, run its cases again."),
     ] = None
     cases: Annotated[
         Text, flag("Order", "FILE", "Take the shapes and candidates from a CSV, such as tune's shortlist.")
@@ -45,11 +48,15 @@ class ConfirmFlags:
     runs: Annotated[
         Text, flag("Order", "N", "So many candidates in all: those that tell calibrate most. Try 32.")
     ] = None
-    rounds: Annotated[Text, flag(_RUN, "N", "Times to run each candidate. Default: 5 to 21.")] = None
-    threads: Annotated[Text, flag(_RUN, "N", "For cpu: threads that share the cache. Default: 1.")] = None
-    counters: Annotated[bool, flag(_RUN, None, "For npu: also read the L2 counters.", "--counters")] = False
-    seed: Annotated[str, flag(_RUN, "N", "Of the inputs, and of the order in each round.")] = "0"
-    save: Annotated[Text, flag(_RUN, "FILE", "Keep the measurements in a CSV, as they come.")] = None
+    rounds: Annotated[Text, flag(_DEVICE_PANEL, "N", "Times to run each candidate. Default: 5 to 21.")] = None
+    threads: Annotated[
+        Text, flag(_DEVICE_PANEL, "N", "For cpu: threads that share the cache. Default: 1.")
+    ] = None
+    counters: Annotated[
+        bool, flag(_DEVICE_PANEL, None, "For npu: also read the L2 counters.", "--counters")
+    ] = False
+    seed: Annotated[str, flag(_DEVICE_PANEL, "N", "Of the inputs, and of the order in each round.")] = "0"
+    save: Annotated[Text, flag(_DEVICE_PANEL, "FILE", "Keep the measurements in a CSV, as they come.")] = None
     soc: Annotated[
         Text, flag("Model", "NAME|FILE", "The chip that predicts. Default: the device's, or the file's.")
     ] = None
@@ -103,22 +110,24 @@ def confirm(
             )
     except DeviceError as error:
         print("l2sim:", "\n".join(map(plain, str(error).splitlines())), file=sys.stderr)
-        raise typer.Exit(DEVICE_FAILED) from None
-    output.report(result, partial(print_confirmation, flags=flags))
+        raise typer.Exit(_EXIT_DEVICE_FAILED) from None
+    output.report(result, partial(_print_confirmation, flags=flags))
 
 
 def _shapes(problem: ProblemFlags, many: ShapeFlags, flags: ConfirmFlags, tile: Text) -> ShapesLike | None:
+    """Return the shapes that the flags name, or None if they leave the choice to `l2sim.confirm`."""
     given = problem.given()
     if many == ShapeFlags(confirmation.UPSTREAM):
         return load_shapes(confirmation.UPSTREAM_SHAPES, **given)
     if many.given or not given:
         return many.load(problem)
     if flags.device is not None:
+        # Without --dtype, the shape takes the type that the device prefers.
         problem = ProblemFlags(**{"dtype": device_class(flags.device).dtype, **given})
     return problem.gemm(load_kernel(flags.kernel or DEFAULT_KERNEL, tile=tile))
 
 
-def print_confirmation(result: Confirmation, flags: ConfirmFlags) -> None:
+def _print_confirmation(result: Confirmation, flags: ConfirmFlags) -> None:
     if result.verdict == NOT_MEASURED and flags.write_candidates is not None:
         say(f"Predicted for {result.soc.name} (simulated)")
     else:
@@ -135,7 +144,7 @@ def print_confirmation(result: Confirmation, flags: ConfirmFlags) -> None:
         say(f"Wrote {flags.write_candidates}. Fill in its time_us column, then run:", style="bold")
         say(f"l2sim confirm --times {flags.write_candidates}")
     elif len(result.shapes) > 1 and result.verdict != NOT_MEASURED:
-        say(f"Verdict: {result.verdict}. At worst over the shapes: {_figures(result)}.", style="bold")
+        say(f"Verdict: {result.verdict}. At worst over the shapes: {_describe_scores(result)}.", style="bold")
     else:
         say(f"Verdict: {result.verdict}.", style="bold")
     say_notes(result.notes)
@@ -150,7 +159,8 @@ def _describe_model(result: Confirmation) -> str:
     return f"{name}: {sizes}, {format_bandwidth(soc.memory_bandwidth_bytes_per_s)} from memory"
 
 
-def _figures(judged: Confirmation | Agreement) -> str:
+def _describe_scores(judged: Confirmation | Agreement) -> str:
+    """Return the scores that are known, as in "Spearman 0.95, regret 1.2%"."""
     parts = {
         "Spearman {:.2f}": judged.spearman,
         "regret {:.1%}": judged.regret,
@@ -167,18 +177,20 @@ def _print_shape(shape: Agreement) -> None:
     print_known([_cells(row, best) for row in shape.candidates], absent="")
     if shape.verdict != NOT_MEASURED:
         pairs = ", ".join(f"{count} {outcome}" for outcome, count in shape.pairs.items())
-        say_labelled(f"{shape.verdict.capitalize()}:", f"{_figures(shape)}; pairs: {pairs}")
+        say_labelled(f"{shape.verdict.capitalize()}:", f"{_describe_scores(shape)}; pairs: {pairs}")
     if shape.matmul_ratio is not None:
         say(f"torch.matmul: {shape.matmul_us:,.1f} us. The best here takes {shape.matmul_ratio:.2f}x that.")
 
 
 def _cells(row: TimedCandidate, best: list[str]) -> dict[str, str]:
+    """Return the candidate's cells, by heading. `best` names the fastest, and then those that tie with it."""
+    mark = "best" if best[:1] == [row.name] else "tie"
     return {
         "candidate": f"{row.name} (recipe)" if row.is_recipe else row.name,
         "predicted us": f"{row.predicted_us:,.1f}",
         "measured us": cell(row.measured_us, ",.1f", ""),
         "noise": cell(row.noise, ".1%", ""),
-        "": "" if row.name not in best else "best" if row.name == best[0] else "tie",
+        "": mark if row.name in best else "",
         "predicted hits": f"{row.predicted_l2_read_hit_rate:.1%}",
         "counted hits": cell(row.measured_l2_read_hit_rate, ".1%", ""),
         "baseline us": cell(row.baseline_us, ",.1f", ""),

@@ -1,6 +1,8 @@
-"""From repeated times to medians and their noise, and whether a predicted ranking agrees with those.
+"""This module decides whether a predicted ranking agrees with measured times, allowing for their noise.
 
-A run on a device and a file that a user filled in are judged by the same code, from the same rows.
+The repeated times of one candidate become a `Timing`, which a `TimedCandidate` sets beside the prediction. An
+`Agreement` gives the verdict on the candidates of one shape, and a `Confirmation` the verdict on all the
+shapes.
 """
 
 from collections import Counter
@@ -14,39 +16,34 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from l2sim.base.settings.values import integer, number, optional
 from l2sim.base.tabular import Frame, Tabular, frame_of
+from l2sim.engines.costs import Floats
 from l2sim.hardware import Soc
-from l2sim.measuring.confirmation.candidates import (
-    OwnSchedules,
-    Repeats,
-    baseline_case,
-    by_problem,
-    case_of,
-    distinct,
-    is_recipe,
-)
 from l2sim.measuring.validation.scoring import APART, RIGHT, TIED, WRONG, judge_pair
-from l2sim.problems import Gemm, Kernel
-from l2sim.readers.measurements import TIME, Measurement
-from l2sim.running import Model, Runner
-from l2sim.running.results import Result
+from l2sim.problems import Gemm
+from l2sim.readers.measurements import Measurement
 from l2sim.search.tuning.ranking import TIE
 
-MIN_ROUNDS = 5
-_CONFIDENCE = 0.95
-_SIGMAS_PER_MAD = 1.4826
-_MEDIAN_INEFFICIENCY = 1.2533  # the standard error of a median, over that of a mean
-_ENOUGH_TO_SEE_DRIFT = 5
 CONFIRMED, REFUTED, TOO_NOISY, NOT_MEASURED = "confirmed", "refuted", "too noisy to tell", "not measured"
-_WRONG_SHARE = 0.1
-_LEAST_CORE_SHARE = 0.8
-_SHARE = optional(number(0, 1000))
-_ROUNDS = optional(integer(1, 2**31))
+MIN_ROUNDS = 5  # A verdict needs this many times of each candidate.
+_CONFIDENCE = 0.95
+# For normal noise, the standard deviation is this many times the median absolute deviation (MAD).
+_SIGMAS_PER_MAD = 1.4826
+# For normal noise, the standard error of a median is this many times the standard error of a mean.
+_MEDIAN_INEFFICIENCY = 1.2533
+_MIN_CANDIDATES_TO_REMOVE_DRIFT = 5
+_MAX_SHARE_OF_WRONG_PAIRS = 0.1
+_MIN_CORE_SHARE = 0.8
 
 
 class Timing(NamedTuple):
-    """`noise` is half the 95% interval of the median, and `drift` the spread of whole rounds: both shares."""
+    """A summary of the repeated times of one candidate.
+
+    Attributes:
+        time_us: The median time.
+        noise: Half the 95% confidence interval of the median, as a share of it. None means not known.
+        drift: How much whole rounds differed from one another: two standard deviations, as a share.
+    """
 
     time_us: float
     noise: float | None
@@ -54,46 +51,59 @@ class Timing(NamedTuple):
 
 
 def timings_of_rounds(rounds_us: Sequence[Sequence[float]]) -> list[Timing]:
-    """For each candidate of one shape, given each round's time of each.
+    """Return a Timing for each candidate of one shape, given the times as `rounds_us[round][candidate]`.
 
-    Whatever slowed a whole round, such as a lower clock, is divided out before the medians are taken.
+    If a lower clock makes every candidate 10% slower in one round, that 10% is drift, not noise. It is
+    divided out before the medians are taken, provided that there are enough candidates to tell the two apart.
     """
-    logs = np.log(rounds_us)
-    drift = np.median(logs - np.median(logs, axis=0), axis=1)
-    levelled = logs - drift[:, None] if logs.shape[1] >= _ENOUGH_TO_SEE_DRIFT else logs
-    spread = float(2 * _SIGMAS_PER_MAD * np.median(np.abs(drift)))
-    return [timing._replace(drift=spread) for timing in timings_of_repeats(np.exp(levelled).T.tolist())]
+    log_times = np.log(rounds_us)
+    slowdown_of_round = np.median(log_times - np.median(log_times, axis=0), axis=1)
+    drift = float(2 * _SIGMAS_PER_MAD * np.median(np.abs(slowdown_of_round)))
+    if log_times.shape[1] >= _MIN_CANDIDATES_TO_REMOVE_DRIFT:
+        log_times = log_times - slowdown_of_round[:, None]
+    return [timing._replace(drift=drift) for timing in timings_of_repeats(np.exp(log_times).T.tolist())]
 
 
 def timings_of_repeats(repeats_us: Sequence[Sequence[float]]) -> list[Timing]:
-    """For each candidate of one shape, given its own times. One time alone has no known noise."""
+    """Return a Timing for each candidate of one shape, given the times as `repeats_us[candidate][repeat]`.
+
+    Candidates may have different numbers of times. One that has a single time has no known noise.
+    """
     from scipy.special import stdtrit
 
-    medians = [float(np.median(times)) for times in repeats_us]
-    deviations = [
-        # The median itself would count as a repeat with no deviation.
-        np.sort(np.abs(np.log(np.array(times) / middle)))[len(times) % 2 :]
-        for times, middle in zip(repeats_us, medians, strict=True)
-    ]
-    pooled = np.concatenate(deviations)
+    all_deviations = np.concatenate([_deviations(times_us) for times_us in repeats_us])
     timings = []
-    for times, middle, own in zip(repeats_us, medians, deviations, strict=True):
-        if len(times) == 1:
-            timings.append(Timing(middle, None))
-            continue
-        # A few repeats can agree by luck, so none is taken to be steadier than the shape's usual.
-        sigma = _SIGMAS_PER_MAD * max(np.median(own), np.median(pooled))
-        error = _MEDIAN_INEFFICIENCY * sigma / np.sqrt(len(times))
-        timings.append(Timing(middle, float(stdtrit(len(times) - 1, (1 + _CONFIDENCE) / 2) * error)))
+    for times_us in repeats_us:
+        count, noise = len(times_us), None
+        if count > 1:
+            # A few repeats can agree by luck, so no candidate counts as steadier than the shape as a whole.
+            sigma = _SIGMAS_PER_MAD * max(np.median(_deviations(times_us)), np.median(all_deviations))
+            standard_error = _MEDIAN_INEFFICIENCY * sigma / np.sqrt(count)
+            students_t = stdtrit(count - 1, (1 + _CONFIDENCE) / 2)
+            noise = float(students_t * standard_error)
+        timings.append(Timing(float(np.median(times_us)), noise))
     return timings
+
+
+def _deviations(times_us: Sequence[float]) -> Floats:
+    """Return how far each time is from the median, as the absolute logarithm of their ratio."""
+    deviations = np.sort(np.abs(np.log(np.array(times_us) / np.median(times_us))))
+    # Of an odd number of times, one is the median itself. Its deviation of 0 says nothing about the noise.
+    return deviations[1:] if len(times_us) % 2 else deviations
 
 
 @dataclass(frozen=True, kw_only=True)
 class TimedCandidate(Measurement):
-    """A kernel and schedule on one shape, with its predicted time and the summary of its measured ones.
+    """A kernel and schedule on one shape, with its predicted time and a summary of its measured times.
 
-    `name` is the schedule, and whatever sets the kernel apart from the other candidates'. `rounds` is None
-    for a time that a user took. `baseline` is the candidate's timing in an earlier run.
+    Attributes:
+        name: The schedule, and whatever sets the kernel apart from the kernels of the other candidates.
+        predicted_us: The simulated time.
+        predicted_l2_read_hit_rate: The simulated share of reads that hit L2.
+        timing: The measured time, or None if the candidate has not been timed.
+        rounds: How many times the candidate was timed, or None for a time that a user took.
+        is_recipe: Whether this is the order that the kernel's framework uses by default.
+        baseline: The candidate's timing in an earlier run, if one was given.
     """
 
     name: str
@@ -122,23 +132,32 @@ class TimedCandidate(Measurement):
 
     @property
     def change(self) -> str | None:
-        """Since the baseline: "faster", "slower" or "same". Two runs do not share their drift."""
+        """Return "faster", "slower" or "same" against the baseline, or None if either time is missing."""
         if not (self.timing and self.baseline):
             return None
-        gap, band = _gap(self.timing, self.baseline)
-        if abs(gap) <= max(TIE, hypot(band, self.timing.drift, self.baseline.drift)):
+        gap, noise = _gap(self.timing, self.baseline)
+        # The two runs drifted independently, so their drift adds to the noise.
+        if abs(gap) <= max(TIE, hypot(noise, self.timing.drift, self.baseline.drift)):
             return "same"
         return "slower" if gap > 0 else "faster"
 
 
 def _gap(first: Timing, second: Timing) -> tuple[float, float]:
-    """How much slower the first is, as a logarithm, and the noise in that."""
+    """Return the logarithm of the first time over the second, and the noise in that logarithm."""
     return log(first.time_us / second.time_us), hypot(first.noise or 0, second.noise or 0)
 
 
 @dataclass(frozen=True)
 class Agreement:
-    """The candidates of one shape, the predicted best first. Those without a time are not judged."""
+    """How well the predicted ranking of one shape's candidates agrees with their measured times.
+
+    Attributes:
+        gemm: The shape.
+        start: What L2 held at each launch.
+        candidates: The candidates, the predicted best first. Those without a time are not judged.
+        matmul_us: The time of torch.matmul in the same rounds, if it ran.
+        core_share: The share of the elapsed time for which the kernel had its cores, if that is known.
+    """
 
     gemm: Gemm
     start: str
@@ -148,11 +167,12 @@ class Agreement:
 
     @property
     def disturbed(self) -> bool:
-        """Whether other work had the cores so often that the run was not the one that was modelled."""
-        return self.core_share is not None and self.core_share < _LEAST_CORE_SHARE
+        """Return whether other work had the cores so often that the run was not the one that was modelled."""
+        return self.core_share is not None and self.core_share < _MIN_CORE_SHARE
 
     @cached_property
     def _timed(self) -> list[tuple[TimedCandidate, Timing]]:
+        """Return the candidates that have a time, the predicted best first. One alone is not a ranking."""
         timed = [(row, row.timing) for row in self.candidates if row.timing]
         return timed if len(timed) > 1 else []
 
@@ -162,13 +182,13 @@ class Agreement:
 
     @property
     def measured_best(self) -> list[str]:
-        """The fastest candidate, and those that tie with it."""
+        """Return the name of the fastest candidate, and then the names of those that tie with it."""
         gaps = [(*_gap(timing, self._fastest), row.name) for row, timing in self._timed]
-        return [name for gap, band, name in sorted(gaps) if gap <= max(TIE, band)]
+        return [name for gap, noise, name in sorted(gaps) if gap <= max(TIE, noise)]
 
     @property
     def spearman(self) -> float | None:
-        """None if either side has the same time throughout."""
+        """Return the rank correlation of predicted and measured times, or None if either never varies."""
         from scipy.stats import spearmanr
 
         predicted = [row.predicted_us for row, _ in self._timed]
@@ -179,6 +199,7 @@ class Agreement:
 
     @cached_property
     def pairs(self) -> dict[str, int]:
+        """Count the pairs of candidates whose predicted order is right, wrong and tied."""
         counts = Counter(
             judge_pair(log(row.predicted_us / other.predicted_us), *_gap(timing, other_timing), TIE)
             for (row, timing), (other, other_timing) in combinations(self._timed, 2)
@@ -187,59 +208,75 @@ class Agreement:
 
     @property
     def regret(self) -> float | None:
-        """How much longer the predicted best took than the measured best."""
+        """Return how much longer the predicted best took than the measured best: 0.05 means 5% longer."""
         return self._timed[0][1].time_us / self._fastest.time_us - 1 if self._timed else None
 
     @property
     def recipe_regret(self) -> float | None:
-        losses = (timing.time_us / self._fastest.time_us - 1 for row, timing in self._timed if row.is_recipe)
-        return next(losses, None)
+        """Return how much longer the recipe's order took than the measured best, if it was timed."""
+        regrets = (timing.time_us / self._fastest.time_us - 1 for row, timing in self._timed if row.is_recipe)
+        return next(regrets, None)
 
     @property
     def matmul_ratio(self) -> float | None:
-        """The fastest candidate's time over torch.matmul's."""
+        """Return the fastest candidate's time divided by torch.matmul's, if both are known."""
         return self._fastest.time_us / self.matmul_us if self.matmul_us and self._timed else None
 
     @property
     def verdict(self) -> str:
+        """Return the verdict of the first rule that applies. docs/measuring.md has the rules as a table."""
         if not self._timed:
             return NOT_MEASURED
-        if any((row.rounds or MIN_ROUNDS) < MIN_ROUNDS for row, _ in self._timed):
+        if any(row.rounds is not None and row.rounds < MIN_ROUNDS for row, _ in self._timed):
             return TOO_NOISY
         right, wrong, tied = self.pairs.values()
-        loss, band = _gap(self._timed[0][1], self._fastest)
-        refuted = TOO_NOISY if self.disturbed else REFUTED
-        if loss - band > log(1 + APART):
-            return refuted
-        if tied > right + wrong and median(timing.noise or 0 for _, timing in self._timed) > APART / 2:
+        _, predicted_best = self._timed[0]
+        log_regret, regret_noise = _gap(predicted_best, self._fastest)
+        usual_noise = median(timing.noise or 0 for _, timing in self._timed)
+        # A disturbed run is not the run that was modelled, so it cannot refute the model.
+        disagreement = TOO_NOISY if self.disturbed else REFUTED
+        if log_regret - regret_noise > log(1 + APART):
+            return disagreement
+        if tied > right + wrong and usual_noise > APART / 2:
             return TOO_NOISY
-        if wrong > min(right, max(1, _WRONG_SHARE * (right + wrong))):
-            return refuted
-        return TOO_NOISY if loss > log(1 + APART) else CONFIRMED
+        if wrong > right or wrong > max(1, _MAX_SHARE_OF_WRONG_PAIRS * (right + wrong)):
+            return disagreement
+        return TOO_NOISY if log_regret > log(1 + APART) else CONFIRMED
 
     def summary(self) -> dict[str, Any]:
+        """Return this shape's entry under "shapes" in the JSON."""
         keys = (
             *("start", "verdict", "spearman", "pairs", "regret", "recipe_regret", "measured_best"),
             *("matmul_us", "matmul_ratio", "core_share"),
         )
-        return self._name() | {key: getattr(self, key) for key in keys}
+        return self._shape_columns() | {key: getattr(self, key) for key in keys}
 
     def rows(self) -> list[dict[str, Any]]:
+        """Return this shape's entries under "candidates" in the JSON."""
         keys = (
             *("name", "schedule", "tile", "is_recipe", "predicted_us", "measured_us", "noise", "rounds"),
             *("predicted_l2_read_hit_rate", "measured_l2_read_hit_rate", "baseline_us", "change"),
         )
-        return [self._name() | {key: getattr(row, key) for key in keys} for row in self.candidates]
+        return [self._shape_columns() | {key: getattr(row, key) for key in keys} for row in self.candidates]
 
-    def _name(self) -> dict[str, Any]:
+    def _shape_columns(self) -> dict[str, Any]:
         return {"shape": str(self.gemm), "m": self.gemm.m, "n": self.gemm.n, "k": self.gemm.k}
 
 
 @dataclass(frozen=True)
 class Confirmation(Tabular):
-    """Predicted against measured. The headline figures are each the worst over the shapes, never pooled.
+    """The result of `confirm`: predicted times against measured ones, shape by shape.
 
-    `device` is None for times that a user took. `soc` is the model that made the predictions.
+    `verdict`, `spearman`, `regret` and `recipe_regret` are each the worst over the shapes. The candidates of
+    different shapes are never pooled.
+
+    Attributes:
+        device: The `device` that was given, such as "npu", or None for times that a user took.
+        device_name: What the device calls itself.
+        versions: The version of each package that took part in the timing.
+        soc: The chip that made the predictions.
+        shapes: The agreement on each shape.
+        notes: What a reader should know, such as which candidates could not run.
     """
 
     device: str | None
@@ -270,11 +307,12 @@ class Confirmation(Tabular):
     def candidates(self) -> list[TimedCandidate]:
         return [row for shape in self.shapes for row in shape.candidates]
 
-    def _known(self, figure: str) -> list[float]:
-        return [value for shape in self.shapes if (value := getattr(shape, figure)) is not None]
+    def _known(self, attribute: str) -> list[float]:
+        """Return this attribute of each shape for which it is not None."""
+        return [value for shape in self.shapes if (value := getattr(shape, attribute)) is not None]
 
     def to_dict(self) -> dict[str, Any]:
-        """What `--json` prints."""
+        """Return what `--json` prints."""
         keys = ("device", "device_name", "verdict", "spearman", "regret", "recipe_regret", "notes")
         return {key: getattr(self, key) for key in keys} | {
             "versions": dict(self.versions),
@@ -284,121 +322,8 @@ class Confirmation(Tabular):
         }
 
     def to_frame(self) -> Frame:
-        """One row for each schedule of each shape."""
+        """Return a table with one row for each candidate of each shape."""
         return frame_of(row for shape in self.shapes for row in shape.rows())
 
     def _shown_frame(self) -> Frame:
         return self.to_frame().drop(columns=["m", "n", "k", "name"]).dropna(axis="columns", how="all")
-
-
-def rounds_of(row: Measurement) -> int | None:
-    """Return how many times the row's candidate was timed, or None if its file does not say."""
-    rounds: int | None = _ROUNDS.parse("rounds", row.labels.get("rounds"))
-    return rounds
-
-
-def timings_of(repeats: Repeats) -> dict[tuple[Kernel, str], Timing]:
-    """For the candidates that have a time. A row's own `noise` stands if it is not repeated."""
-    timed = {key: [row for row in rows if row.time_us] for key, rows in repeats.items()}
-    timed = {key: rows for key, rows in timed.items() if rows}
-    times_us = [[row.time_us or 0 for row in rows] for rows in timed.values()]
-    timings = dict(zip(timed, timings_of_repeats(times_us) if timed else [], strict=True))
-    for key, (row, *others) in timed.items():
-        if not others:
-            noise, drift = (_SHARE.parse(name, row.labels.get(name)) for name in ("noise", "drift"))
-            timings[key] = timings[key]._replace(noise=noise, drift=drift or 0.0)
-    return timings
-
-
-def judge(
-    rows: list[Measurement],
-    soc: Soc,
-    own: OwnSchedules,
-    baseline: list[Measurement],
-    notes: list[str],
-    runner: Runner,
-) -> Confirmation:
-    """Predict each candidate among the rows, and set the predictions against the rows' times."""
-    problems, before = by_problem(rows), by_problem(baseline)
-    runs = [(case_of(row, soc, own), Model(start=row.start)) for row in distinct(rows)]
-    results = runner.require(runs)
-    in_turn = iter(results)
-    shapes = [
-        _agreement(gemm, soc, repeats, [next(in_turn) for _ in repeats], before.get((gemm, start), {}))
-        for (gemm, start), repeats in problems.items()
-    ]
-    labels = {key: str(value) for key, value in rows[0].labels.items()}
-    device, name = labels.get("device"), labels.get("device_name")
-    notes = [*notes, *(note for result in results for note in result.notes)]
-    if device not in (None, "npu"):
-        notes.insert(0, "These times test the method. They say nothing about an Ascend chip.")
-    notes += [
-        f"All candidates for {shape.gemm} are predicted within {TIE:.0%}, so there is no ranking to test."
-        for shape in shapes
-        if shape.candidates[-1].predicted_us <= shape.candidates[0].predicted_us * (1 + TIE)
-    ]
-    if shares := [shape.core_share or 0 for shape in shapes if shape.disturbed]:
-        notes.append(
-            f"Other work ran on this machine: the kernel had its cores for only {min(shares):.0%} of the "
-            "time. Such a run cannot refute the model. Repeat it when the machine is quiet."
-        )
-    if baseline and not any(row.baseline for shape in shapes for row in shape.candidates):
-        notes.append("The baseline has a time for none of these cases.")
-    if baseline and name and (earlier := baseline[0].labels.get("device_name", name)) != name:
-        notes.append(f"The baseline was measured on another device: {earlier}.")
-    versions = {key.removesuffix("_version"): labels[key] for key in labels if key.endswith("_version")}
-    return Confirmation(device, name, versions, soc, tuple(shapes), tuple(dict.fromkeys(notes)))
-
-
-def _agreement(
-    gemm: Gemm, soc: Soc, repeats: Repeats, results: Sequence[Result], baseline: Repeats
-) -> Agreement:
-    """`results` has the prediction for each of `repeats`, and `baseline` this shape's earlier rows."""
-    timings, before = timings_of(repeats), timings_of(baseline)
-    kernels = list(dict.fromkeys(kernel for kernel, _ in repeats))
-    if len(kernels) == len({kernel for kernel, _ in baseline}) == 1:
-        # The kernel may be the very thing that has changed since.
-        before = {(kernels[0], schedule): timing for (_, schedule), timing in before.items()}
-    # A fit may since have moved the recipe, so a mark in the rows comes first.
-    marked = any(is_recipe(row) for rows in repeats.values() for row in rows)
-    recipe = (
-        None
-        if marked or kernels[0].chosen_by
-        else (kernels[0], str(baseline_case(gemm, soc, kernels[0]).schedule))
-    )
-    candidates = [
-        TimedCandidate(
-            **rows[0].as_arguments(time_us=timings[key].time_us if key in timings else None),
-            name=_candidate_name(rows[0], kernels),
-            predicted_us=result.time_us,
-            predicted_l2_read_hit_rate=result.l2_read_hit_rate,
-            timing=timings.get(key),
-            rounds=rounds_of(rows[0]),
-            is_recipe=any(map(is_recipe, rows)) or (rows[0].kernel, result.schedule) == recipe,
-            baseline=before.get(key),
-        )
-        for (key, rows), result in zip(repeats.items(), results, strict=True)
-    ]
-    first = candidates[0]
-    return Agreement(
-        gemm,
-        first.start,
-        tuple(sorted(candidates, key=lambda row: row.predicted_us)),
-        optional(TIME).parse("matmul_us", first.labels.get("matmul_us")),
-        _SHARE.parse("core_share", first.labels.get("core_share")),
-    )
-
-
-def _candidate_name(row: Measurement, kernels: Sequence[Kernel]) -> str:
-    """The schedule; and if kernels compete, the tile and how else this one differs from the first."""
-    if row.kernel.chosen_by:
-        return row.kernel.name
-    if len(kernels) == 1:
-        return row.schedule
-    usual = kernels[0].replace(tile=row.kernel.tile).to_dict()
-    differences = [
-        f"{key}={Kernel.lookup(key).kind.show(value)}"
-        for key, value in row.kernel.to_dict().items()
-        if value != usual[key]
-    ]
-    return " ".join([row.kernel.tile, *differences, row.schedule])

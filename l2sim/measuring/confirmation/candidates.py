@@ -1,4 +1,8 @@
-"""Which kernels and schedules to time on each shape. Whatever cannot run is found before anything does."""
+"""This module chooses which kernels and schedules to time on each shape.
+
+A candidate that cannot run is found here, before anything is timed. One candidate of each shape is the
+recipe: the order that the kernel's framework uses by default, against which the others are compared.
+"""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
@@ -21,52 +25,61 @@ from l2sim.search.tuning.search import Chips, Search
 from l2sim.search.tuning.widths import THOROUGH, tune
 from l2sim.workloads.gemm import GemmCase
 
-RECIPE, CALIBRATION = "recipe", "calibration"  # in the `role` column
+RECIPE, CALIBRATION = "recipe", "calibration"  # These are the values of a file's `role` column.
 MAX_SHAPES = 256
-MAX_CANDIDATES = 256  # of one shape
-MAX_TIMED = 2048  # likewise, if the times are given: mstuner sweeps over a thousand
-WIDTHS = 10
-_LEADERS = 24
+MAX_CANDIDATES = 256  # This limit is for each shape.
+# A shape whose times are given may have more candidates, because mstuner sweeps over a thousand tilings.
+MAX_CANDIDATES_WITH_TIMES = 2048
+_USUAL_CANDIDATES = 10  # A shape gets about this many if the caller names none.
+_LEADERS = 24  # This many of tune's best orders are simulated again, with and without waiting for a fetch.
 
-OwnSchedules = Mapping[str, Schedule]  # the caller's, by name: text in a file never runs code
-Repeats = dict[tuple[Kernel, str], list[Measurement]]  # the rows of each kernel and schedule on one shape
+# These are the schedules that the caller gave, by name. A row that names a Python function finds it only
+# here, so that the text of a file never runs code.
+GivenSchedules = Mapping[str, Schedule]
+# These are the rows of one shape, by kernel and schedule. A candidate has several if its time was repeated.
+RowsByCandidate = dict[tuple[Kernel, str], list[Measurement]]
 
 
 def is_recipe(row: Measurement) -> bool:
     return row.labels.get("role") == RECIPE
 
 
-def by_problem(rows: Iterable[Measurement]) -> dict[tuple[Gemm, str], Repeats]:
-    """By shape and start, and then by kernel and schedule. Calibration rows are never judged."""
-    problems: dict[tuple[Gemm, str], Repeats] = {}
+def by_shape(rows: Iterable[Measurement]) -> dict[tuple[Gemm, str], RowsByCandidate]:
+    """Group the rows by GEMM and start, and then by kernel and schedule.
+
+    Rows that only served to fit a device's model are left out, because they are never judged.
+    """
+    shapes: dict[tuple[Gemm, str], RowsByCandidate] = {}
     for row in rows:
         if row.gemm and row.labels.get("role") != CALIBRATION:
-            repeats = problems.setdefault((row.gemm, row.start), {})
-            repeats.setdefault((row.kernel, row.schedule), []).append(row)
-            check_candidates(len(repeats), timed=True)
-    return problems
+            candidates = shapes.setdefault((row.gemm, row.start), {})
+            candidates.setdefault((row.kernel, row.schedule), []).append(row)
+            check_candidate_count(len(candidates), MAX_CANDIDATES_WITH_TIMES)
+    return shapes
 
 
-def distinct(rows: Iterable[Measurement]) -> list[Measurement]:
-    """One row for each candidate, shape by shape. Among repeats, one that is marked as the recipe's stays."""
-    return [max(same, key=is_recipe) for repeats in by_problem(rows).values() for same in repeats.values()]
+def one_per_candidate(rows: Iterable[Measurement]) -> list[Measurement]:
+    """Return one row for each candidate, shape by shape. Among repeats, one marked as the recipe is kept."""
+    return [max(repeats, key=is_recipe) for shape in by_shape(rows).values() for repeats in shape.values()]
 
 
-def check_candidates(count: int, timed: bool = False) -> None:
-    most = MAX_TIMED if timed else MAX_CANDIDATES
+def check_candidate_count(count: int, most: int = MAX_CANDIDATES) -> None:
     if not 0 < count <= most:
         raise InputError(f"a shape has {count:,} candidates; it must have from 1 to {most:,}")
 
 
-def _within_limit(rows: list[Measurement]) -> list[Measurement]:
-    check_candidates(max(map(len, by_problem(rows).values())))
-    return rows
+def _distinct_and_checked(rows: Iterable[Measurement]) -> list[Measurement]:
+    """Return one row for each candidate. Raise InputError if a shape has too many candidates to time."""
+    distinct = one_per_candidate(rows)
+    check_candidate_count(max(map(len, by_shape(distinct).values())))
+    return distinct
 
 
-def case_of(row: Measurement, soc: Soc, own: OwnSchedules) -> GemmCase:
+def case_of(row: Measurement, soc: Soc, schedules: GivenSchedules) -> GemmCase:
+    """Return the case that simulates this row on the chip."""
     assert row.gemm
     try:
-        schedule = own.get(row.schedule) or parse_schedule(row.schedule)
+        schedule = schedules.get(row.schedule) or parse_schedule(row.schedule)
     except InputError as error:
         raise InputError(f"{error}. If it is a function of your own, give it as a schedule too") from None
     return GemmCase(row.gemm, soc, schedule, row.kernel)
@@ -79,91 +92,123 @@ def baseline_case(gemm: Gemm, soc: Soc, kernel: Kernel) -> GemmCase:
 
 @dataclass(frozen=True)
 class CandidatePicker:
-    """Makes the rows to be timed. Each row that the device cannot run is named in `notes`.
+    """Makes the rows to be timed.
 
-    The recipe of a shape is the default order of its kernel's framework. With `is_devices_kernel`, the kernel
-    is the one that l2sim brings for the device. That takes any order, and its recipe is pto-isa's rule.
+    Its methods take `shapes` as rows that state a GEMM, a kernel and a start. Their schedules are ignored.
+
+    Attributes:
+        soc: The chip that makes the predictions.
+        schedules: The schedules that the caller gave, if any.
+        device: The device that will time the rows, or None if they will be written to a file.
+        notes: A list to which a note is added for each row that the device cannot run.
+        uses_device_kernel: Whether the kernel is the one that l2sim brings for the device. That kernel takes
+            any order, and its recipe is pto-isa's rule.
     """
 
     soc: Soc
-    own: OwnSchedules
+    schedules: GivenSchedules
     device: Device | None
     notes: list[str]
-    is_devices_kernel: bool
+    uses_device_kernel: bool
 
-    def chosen(self, problems: list[Measurement], runner: Runner) -> list[Measurement]:
-        """For each problem: the caller's schedules, the device's or telling widths; and the recipe's."""
-        recipes, rows = self._recipes(problems), []
+    def for_shapes(self, shapes: list[Measurement], runner: Runner) -> list[Measurement]:
+        """Return the candidates of each shape, among which is its recipe.
+
+        The others are the caller's schedules, or else the device's, or else those from `telling_widths`.
+        """
+        recipes, rows = self._recipes(shapes), []
         for recipe in recipes:
             assert recipe.gemm
-            names = list(self.own) or (self.device.schedules() if self.device else [])
-            kernel = self._searched_kernel(recipe)
-            names = names or telling_widths(recipe.gemm, self.soc, kernel, recipe.start, runner)
-            rows += [self._settled(replace(recipe, schedule=name)) for name in names]
-        return _within_limit(distinct(rows + recipes))
+            names = list(self.schedules) or (self.device.schedules() if self.device else [])
+            if not names:
+                kernel = self._searched_kernel(recipe)
+                names = telling_widths(recipe.gemm, self.soc, kernel, recipe.start, runner)
+            rows += [self._row_to_time(replace(recipe, schedule=name)) for name in names]
+        return _distinct_and_checked(rows + recipes)
 
-    def most_telling(self, problems: list[Measurement], count: int, runner: Runner) -> list[Measurement]:
-        """So many rows in all, from any widths or the caller's schedules. Each shape's recipe is one."""
+    def for_calibrate(self, shapes: list[Measurement], count: int, runner: Runner) -> list[Measurement]:
+        """Return up to `count` candidates in all: those whose times would tell `calibrate` most.
+
+        They are chosen from the caller's schedules, or else from the framework's orders. Each shape that is
+        used has its recipe among them.
+        """
         rows: list[Measurement] = []
-        recipes: list[int] = []
-        for recipe in self._recipes(problems):
-            searched = case_of(replace(recipe, kernel=self._searched_kernel(recipe)), self.soc, self.own)
-            names = list(self.own) or telling.orders_to_choose_from(searched)
+        recipe_indices: list[int] = []  # For each row, this is the index of its shape's recipe in `rows`.
+        for recipe in self._recipes(shapes):
+            searched = replace(recipe, kernel=self._searched_kernel(recipe))
+            names = list(self.schedules) or telling.orders_to_choose_from(self._case_of(searched))
             others = [replace(recipe, schedule=name, labels={}) for name in names if name != recipe.schedule]
-            recipes += [len(rows)] * (1 + len(others))
+            recipe_indices += [len(rows)] * (1 + len(others))
             rows += [recipe, *others]
-        runs = [(case_of(row, self.soc, self.own), row.start) for row in rows]
-        chosen = telling.most_telling(telling.times_on(self.soc, runs, runner), recipes, count)
-        return distinct(self._settled(rows[at], RECIPE if at == recipes[at] else "") for at in chosen)
+        runs = [(self._case_of(row), row.start) for row in rows]
+        times_us = telling.times_on_rival_boards(self.soc, runs, runner)
+        return one_per_candidate(
+            self._row_to_time(rows[index], RECIPE if index == recipe_indices[index] else "")
+            for index in telling.most_telling(times_us, recipe_indices, count)
+        )
 
-    def listed(self, rows: list[Measurement]) -> list[Measurement]:
-        """Those of a file, with the caller's schedules added to each shape."""
-        rows = distinct(rows)
-        firsts = {(row.gemm, row.start): row for row in reversed(rows)}.values()
-        rows += [replace(first, schedule=name, labels={}) for first in firsts for name in self.own]
-        settled = (self._settled(row, RECIPE if is_recipe(row) else "") for row in self._runnable(rows))
-        return _within_limit(distinct(settled))
+    def from_file(self, listed: list[Measurement]) -> list[Measurement]:
+        """Return the candidates that a file lists, with the caller's schedules added to each shape."""
+        rows = one_per_candidate(listed)
+        first_of_each_shape = {(row.gemm, row.start): row for row in reversed(rows)}.values()
+        for first in first_of_each_shape:
+            rows += [replace(first, schedule=name, labels={}) for name in self.schedules]
+        return _distinct_and_checked(
+            self._row_to_time(row, RECIPE if is_recipe(row) else "") for row in self._runnable(rows)
+        )
 
-    def calibration(self, judged: list[Measurement]) -> list[Measurement]:
-        """The device's rows to fit its model to: no more shapes than are judged, and never one of those."""
-        kernel, taken = judged[0].kernel, [gemm for gemm, _ in by_problem(judged)]
+    def for_device_fit(self, judged: list[Measurement]) -> list[Measurement]:
+        """Return the rows to which the device's model will be fitted, if the device asks for any.
+
+        No shape is both fitted to and judged, and no more shapes are fitted to than are judged.
+        """
+        kernel, judged_gemms = judged[0].kernel, [gemm for gemm, _ in by_shape(judged)]
         offered = self.device.calibration(kernel) if self.device else []
+        unjudged = [(gemm, names) for gemm, names in offered if gemm not in judged_gemms]
         return [
-            self._settled(Measurement(gemm=gemm, kernel=kernel, schedule=name), CALIBRATION)
-            for gemm, names in [shape for shape in offered if shape[0] not in taken][: len(taken)]
+            self._row_to_time(Measurement(gemm=gemm, kernel=kernel, schedule=name), CALIBRATION)
+            for gemm, names in unjudged[: len(judged_gemms)]
             for name in names
         ]
 
-    def _recipes(self, problems: list[Measurement]) -> list[Measurement]:
-        """Return the recipe's row for each problem that can run."""
+    def _case_of(self, row: Measurement) -> GemmCase:
+        return case_of(row, self.soc, self.schedules)
+
+    def _recipes(self, shapes: list[Measurement]) -> list[Measurement]:
+        """Return the recipe's row for each shape that can run."""
         recipes = []
-        for row in self._runnable(problems):
+        for row in self._runnable(shapes):
             assert row.gemm
             case = baseline_case(row.gemm, self.soc, self._searched_kernel(row))
-            kernel = row.kernel if self.is_devices_kernel else case.kernel
+            kernel = row.kernel if self.uses_device_kernel else case.kernel
             recipe = replace(row, gemm=case.gemm, kernel=kernel, schedule=str(case.schedule))
-            recipes.append(self._settled(recipe, RECIPE))
-        # A framework's own tile or layouts may be beyond the device.
+            recipes.append(self._row_to_time(recipe, RECIPE))
+        # The framework may have chosen a tile or layouts that the device cannot run, so check again.
         return self._runnable(recipes)
 
     def _searched_kernel(self, row: Measurement) -> Kernel:
         """Return the row's kernel, in the framework whose orders are the candidates."""
-        if not self.is_devices_kernel:
+        if not self.uses_device_kernel:
             return row.kernel
         return row.kernel.replace(framework=None).completed()
 
-    def _settled(self, row: Measurement, role: str = "") -> Measurement:
-        """Without times, and with a schedule that states what the chip would otherwise decide."""
-        if self.device:  # A device's kernel stores C from the cube, whichever kernel lent it the tile.
+    def _row_to_time(self, row: Measurement, role: str = "") -> Measurement:
+        """Return the row without its times, and with its schedule spelled out.
+
+        For example, "n-group" leaves the width to the chip, and may become "n-group:width=5". The row then
+        names the same order even if the chip's model is fitted afterwards.
+        """
+        if self.device:
+            # A device's kernel stores C straight from the cube, even if it borrows another kernel's tile.
             row = replace(row, kernel=row.kernel.replace(finished_by=None))
-        schedule, labels = str(case_of(row, self.soc, self.own).plan.schedule), {"role": role}
+        schedule, labels = str(self._case_of(row).plan.schedule), {"role": role}
         return Measurement(
             gemm=row.gemm, kernel=row.kernel, schedule=schedule, start=row.start, labels=labels
         )
 
     def _runnable(self, rows: list[Measurement]) -> list[Measurement]:
-        """The rows that the device can run, if any can."""
-        if not 0 < (count := len(by_problem(rows))) <= MAX_SHAPES:
+        """Return the rows that the device can run, and note the others. Raise InputError if none can run."""
+        if not 0 < (count := len(by_shape(rows))) <= MAX_SHAPES:
             raise InputError(f"there are {count:,} shapes to judge; confirm takes from 1 to {MAX_SHAPES}")
         if any(row.kernel.chosen_by for row in rows):
             raise InputError(
@@ -191,10 +236,14 @@ class CandidatePicker:
 
 
 def telling_widths(gemm: Gemm, soc: Soc, kernel: Kernel, start: str, runner: Runner) -> list[str]:
-    """The recipe's, those that `tune` would try, those that part its assumptions, and a spread of others."""
+    """Return about ten orders whose times would best test the model on this shape, narrowest first.
+
+    They are the recipe's order, the predicted best, those that `tune` finds worth trying, and the order that
+    each open assumption about the chip moves most. The rest are spread over the times and the widths.
+    """
     ranking = tune(gemm, soc, kernel=kernel, start=start, executor=runner)
     every = list(ranking.candidates)
-    # tune screens for capacity, but only its finalists show the teeth that come of waiting for a fetch.
+    # tune simulates only its finalists without the wait for another core's fetch, so rerun the leaders.
     chips = {name: chip for name, chip in open_assumptions(soc).items() if name in (DEFAULT, "no-wait")}
     baseline = baseline_case(gemm, soc, kernel)
     leaders = [baseline.with_schedule(parse_schedule(candidate.schedule)) for candidate in every[:_LEADERS]]
@@ -208,25 +257,32 @@ def telling_widths(gemm: Gemm, soc: Soc, kernel: Kernel, start: str, runner: Run
     chosen = {candidate.schedule: candidate for candidate in wanted}
 
     def novelty(candidate: Candidate) -> tuple[int, int]:
-        """How far it is from all that are chosen: first in time, then in width."""
+        """Return how far the candidate is from the nearest chosen one: first in time, then in width."""
         in_time = min(abs(log(candidate.time_us / other.time_us)) for other in chosen.values())
         in_width = min(abs((candidate.width or 0) - (other.width or 0)) for other in chosen.values())
         return int(in_time / TIE), in_width
 
-    while len(chosen) < min(WIDTHS, len(every)):
+    while len(chosen) < min(_USUAL_CANDIDATES, len(every)):
         farthest = max((candidate for candidate in every if candidate.schedule not in chosen), key=novelty)
         chosen[farthest.schedule] = farthest
     return sorted(chosen, key=lambda schedule: chosen[schedule].width or 0)
 
 
 def most_disputed(times_us: Mapping[str, Mapping[str, float]]) -> list[str]:
-    """For each assumption, the schedule that it moves most against the others. Times are by both."""
+    """Return, for each assumption, the schedule whose time it moves most against the other schedules.
+
+    The times are given as `times_us[schedule][assumption]`. An assumption that moves all the schedules alike,
+    to within a tie, adds nothing to the list.
+    """
+    assumptions = dict.fromkeys(name for times in times_us.values() for name in times if name != DEFAULT)
     disputed = []
-    for name in dict.fromkeys(name for own in times_us.values() for name in own if name != DEFAULT):
+    for assumption in assumptions:
         shifts = {
-            schedule: log(own[name] / own[DEFAULT]) for schedule, own in times_us.items() if name in own
+            schedule: log(times[assumption] / times[DEFAULT])
+            for schedule, times in times_us.items()
+            if assumption in times
         }
-        # What moves every candidate alike says nothing about their order.
+        # A shift that all the candidates share says nothing about their order.
         usual = median(shifts.values())
         farthest = max(shifts, key=lambda schedule: abs(shifts[schedule] - usual))
         if abs(shifts[farthest] - usual) > TIE:

@@ -1,9 +1,8 @@
-"""`confirm`: predict a ranking, measure it, and say whether the two agree."""
+"""This module defines `confirm`, which predicts a ranking, measures it, and says whether the two agree."""
 
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Executor
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from l2sim.base.errors import InputError
 from l2sim.base.files.outputs import check_writable, write_text
@@ -11,41 +10,35 @@ from l2sim.base.files.text import PathLike, keeping, suffix_of
 from l2sim.base.settings.fields import split_settings
 from l2sim.base.settings.presets import bundled
 from l2sim.base.settings.values import as_list, integer, optional
-from l2sim.hardware import DEFAULT, DEFAULT_SOC, Soc, SocLike, chip_for, load_soc
-from l2sim.measuring.confirmation.agreement import MIN_ROUNDS, Confirmation, judge, rounds_of, timings_of
+from l2sim.devices import Device
+from l2sim.hardware import DEFAULT, Soc, SocLike, chip_for, load_soc
+from l2sim.measuring.confirmation.agreement import MIN_ROUNDS, Confirmation
 from l2sim.measuring.confirmation.candidates import (
     MAX_CANDIDATES,
     CandidatePicker,
-    by_problem,
     case_of,
-    check_candidates,
+    check_candidate_count,
 )
 from l2sim.measuring.confirmation.harness import MAX_ROUNDS, Harness
-from l2sim.measuring.confirmation.runners import (
-    runner_notes,
+from l2sim.measuring.confirmation.judging import judge
+from l2sim.measuring.confirmation.row_files import check_times, chip_named_in, read_rows
+from l2sim.measuring.confirmation.scripts import (
+    notes_on_program,
     script_text,
     start_of_program,
-    with_runner_labels,
+    with_program_labels,
 )
 from l2sim.measuring.confirmation.telling import LAYER_SHAPES
-from l2sim.measuring.validation.scoring import read_any_file
 from l2sim.problems import DEFAULT_KERNEL, Gemm, Kernel, KernelLike, load_kernel
 from l2sim.problems.named_shapes import ShapeList, refuse_ranges
-from l2sim.readers.measurements import (
-    Measurement,
-    check_measurements_file,
-    read_measurements,
-    write_measurements,
-)
-from l2sim.readers.mstuner import is_mstuner_file
-from l2sim.readers.profiler import is_profile, read_profile
+from l2sim.readers.measurements import Measurement, check_measurements_file, write_measurements
 from l2sim.readers.shape_lists import ShapesLike, load_shapes
 from l2sim.running import Model, Progress, open_runner
 from l2sim.schedules.families import ScheduleLike, as_schedule, by_name
 from l2sim.workloads.serving import check_types
 
 UPSTREAM = "upstream"
-# The presets of pto-isa's runner.
+# These are the presets of pto-isa's runner. `shapes="upstream"` stands for them.
 UPSTREAM_SHAPES = (
     Gemm(m=512, n=1536, k=2048),
     Gemm(m=2048, n=1024, k=2048),
@@ -87,114 +80,131 @@ def confirm(
     executor: Executor | None = None,
     progress: Progress | None = None,
 ) -> Confirmation:
-    """Test a predicted ranking against measured times.
+    """Test a predicted ranking of tile orders against measured times.
 
-    Give one of `device` ("cpu", "cuda" or "npu") to run l2sim's kernel, `write_candidates` for a CSV to
-    fill in with your own kernel's times, and `times` to judge such a file or a saved run.
-    With `write_candidates`, `script` is a Python file to write: one that times them with pto-isa's runner, or
-    for a kernel of CATLASS, mstuner's search_space_config.py.
+    For example, `confirm(gemm, device="npu").verdict` times about ten orders, and says whether they rank as
+    predicted. Give exactly one of `device`, `times` and `write_candidates`. What you do not say about the
+    shapes, the candidates and the kernel comes from the `baseline` file, or else is chosen for the device.
 
-    `shapes` is "upstream", or whatever `load_shapes` takes. `schedules` are run as they are given, beside
-    the recipe's. `cases` is a file that lists both. What is left out comes from the `baseline` file, or
-    else is chosen for the device. `settings` change the chip and the kernel as `--set` does:
-    {"l2_ways": 16, "kernel.tile": "128x128x256"}.
+    Args:
+        shapes: "upstream" for the nine shapes of pto-isa's runner, or anything that `load_shapes` takes. The
+            default is the shapes that the device suggests, or else pto-isa's.
+        device: "cpu", "cuda", "npu" or another installed `Device`, on which to time l2sim's kernel.
+        times: A file of times to judge: filled-in candidates, a saved run, a profile or mstuner's results.
+        write_candidates: A CSV file to write, for you to fill in with the times of your own kernel.
+        script: A Python file to write with `write_candidates`. For pto-isa's kernel, it times the candidates
+            with pto-isa's runner. For a kernel of CATLASS, it is mstuner's search_space_config.py.
+        schedules: One or more tile orders to run as they are given, beside the recipe's. If a file names a
+            Python function as an order, give the function here too.
+        cases: A file that lists both the shapes and the candidates, such as the shortlist from `tune`.
+        runs: How many candidates to choose in all, if their times are meant for `calibrate`. They are the
+            runs that best tell the chip's plausible boards apart.
+        soc: The chip that predicts, as in `simulate`. The default is the device's, or the file's.
+        kernel: As in `tune`. The default is the device's or the file's, or else pto-isa's.
+        settings: Changes to the chip and the kernel, as `--set` makes them: {"l2_ways": 16, "kernel.tile":
+            "128x128x256"}.
+        start: What L2 holds at each launch. A device can set up "cold", "warm" and "rotating". The default is
+            the start of the script's timing program, or the file's, or else "cold".
+        l2_capacity: As in `simulate`.
+        assume: As in `simulate`.
+        rounds: How many times to run each candidate on the device, from 5 to 1,000. The default is from 5 to
+            21, as time allows.
+        threads: How many threads the "cpu" device uses. The default is 1.
+        counters: Whether to read the L2 counters too, on a device that has them.
+        seed: The seed of the operands, and of the order in which each round runs the candidates.
+        save: A CSV file for the device's times. It is rewritten after every round.
+        baseline: A file of earlier times, against which each candidate is faster, slower or the same.
+        workers: As in `sweep`. This and the next three apply only to the simulations, which run before and
+            after the timing.
+        checkpoint: As in `sweep`. The device is always timed afresh.
+        cluster: As in `sweep`.
+        executor: As in `sweep`.
+        progress: As in `sweep`. Each round on the device counts as one run.
 
-    With `runs`, there are so many candidates in all: those that best tell the chip's plausible boards apart,
-    for `calibrate`.
+    Returns:
+        A Confirmation, with the `verdict`, `spearman` and `regret` of the worst shape, and every candidate's
+        predicted and measured time. With `write_candidates`, its verdict is "not measured".
 
-    `workers`, `checkpoint`, `cluster` and `executor` are as for `sweep`, and apply to the simulations, which
-    run before and after the timing. The device is always timed afresh.
+    Raises:
+        InputError: An argument or a file is invalid, an output would overwrite an input or measured times,
+            the device is not usable, or no candidate can run.
+        DeviceError: A kernel failed on the device, or gave a wrong product.
     """
-    model = Model() if start is None else Model(start=start)
+    stated_start = None if start is None else Model(start=start).start
     if script is not None and write_candidates is None:
         raise InputError("script applies only with write_candidates, which names the file of candidates")
-    _check_modes(
-        {"device": device, "times": times, "write_candidates": write_candidates},
-        {"shapes": shapes, "cases": cases, "times": times},
-        {"rounds": rounds, "threads": threads, "counters": counters or None, "save": save},
+    _check_combination(
+        modes=_names_given(device=device, times=times, write_candidates=write_candidates),
+        shape_sources=_names_given(shapes=shapes, cases=cases, times=times),
+        device_options=_names_given(rounds=rounds, threads=threads, counters=counters or None, save=save),
     )
     rounds = optional(integer(MIN_ROUNDS, MAX_ROUNDS)).parse("rounds", rounds)
     seed = integer(0, 2**31).parse("seed", seed)
     runs = optional(integer(2, MAX_CANDIDATES)).parse("runs", runs)
     with keeping(shapes, cases, times, baseline, checkpoint, soc, kernel):
-        check_measurements_file(save)
-        check_measurements_file(write_candidates)
-        if script is not None:
-            suffix_of("script", script, (".py",))
-            with keeping(write_candidates):
-                check_writable(script)
-    gemms, notes = _gemms(shapes)
-    own = {} if schedules is None else by_name(map(as_schedule, as_list(schedules)))
-    check_candidates(1 if schedules is None else len(own))
+        _check_outputs(save, write_candidates, script)
+
+    # Read the inputs.
+    gemms, notes = _load_gemms(shapes)
+    given_schedules = {}
+    if schedules is not None:
+        given_schedules = by_name(map(as_schedule, as_list(schedules)))
+        check_candidate_count(len(given_schedules))
     given_soc = None if soc is None else load_soc(soc)
     given_kernel = None if kernel is None else load_kernel(kernel)
-    of_chip, of_kernel = split_settings(settings or {})
-    before = [] if baseline is None else _read_rows(baseline, given_soc, of_chip, start, notes)
-    listing = times if cases is None else cases
-    listed = (
-        ([] if gemms else before)
-        if listing is None
-        else _read_rows(listing, given_soc, of_chip, start, notes)
-    )
+    chip_settings, kernel_settings = split_settings(settings or {})
+    overrides = _Overrides(given_kernel, kernel_settings, stated_start, has_script=script is not None)
+    baseline_rows = [] if baseline is None else read_rows(baseline, given_soc, chip_settings, start, notes)
+    if (listing := times if cases is None else cases) is not None:
+        listed = read_rows(listing, given_soc, chip_settings, start, notes)
+    else:
+        listed = [] if gemms else baseline_rows
     if runs and listed:
         raise InputError("runs is given, but a file says what to run; give shapes, or leave runs out")
-    harness = None if device is None else Harness(device, threads, rounds, seed, counters, save, own, notes)
+
+    # Open the device, and decide which chip makes the predictions.
+    def with_settings(chip: Soc) -> Soc:
+        return chip_for(load_soc(chip, **chip_settings), l2_capacity, assume)
+
+    harness = None
+    if device is not None:
+        harness = Harness(device, threads, rounds, seed, counters, save, given_schedules, notes)
     board = harness.device if harness else None
-
-    def changed_kernel(usual: KernelLike) -> Kernel:
-        return load_kernel(given_kernel or usual, **of_kernel)
-
-    def kernel_for(dtype: str) -> Kernel:
-        return changed_kernel(board.kernel(dtype) if board else DEFAULT_KERNEL)
-
-    def changed_chip(usual: Soc) -> Soc:
-        return chip_for(load_soc(usual, **of_chip), l2_capacity, assume)
-
-    def started(row: Measurement) -> Measurement:
-        """A script's rows start as its timing program does, unless `start` says otherwise."""
-        if start is not None:
-            return replace(row, start=model.start)
-        return replace(row, start=(script is not None and start_of_program(row.kernel)) or row.start)
-
-    def changed_row(row: Measurement) -> Measurement:
-        if given_kernel is None:
-            return started(replace(row, kernel=changed_kernel(row.kernel)).completed(chip))
-        # Naming the preset that a file's rows already have must not erase their tiles.
-        named = row.kernel if _is_preset_of(row, given_kernel) else given_kernel
-        return started(replace(row, kernel=load_kernel(named, **of_kernel)).completed(chip))
-
-    plain_chip = board.soc(given_soc) if board else given_soc or _chip_named_in(listed)
-    chip = changed_chip(plain_chip)
+    unchanged_chip = board.soc(given_soc) if board else given_soc or chip_named_in(listed)
+    chip = with_settings(unchanged_chip)
     check_types(shapes.served if isinstance(shapes, ShapeList) else None, gemms, [chip])
-    rows = list(map(changed_row, listed))
-    picker = CandidatePicker(chip, own, board, notes, board is not None and given_kernel is None)
+    rows = [overrides.applied_to(row, chip) for row in listed]
+
     with open_runner(workers, checkpoint, cluster, executor, progress) as runner:
         if times is not None:
-            return judge(rows, chip, own, before, notes + _notes_on_times(times, rows), runner)
+            notes += check_times(times, rows)
+            return judge(rows, chip, given_schedules, baseline_rows, notes, runner)
+
+        # Choose the candidates.
+        uses_device_kernel = board is not None and given_kernel is None
+        picker = CandidatePicker(chip, given_schedules, board, notes, uses_device_kernel)
         if rows:
-            rows = picker.listed(rows)
+            rows = picker.from_file(rows)
         else:
-            suggested = board.shapes(kernel_for(board.dtype)) if board and not gemms else []
-            # One shape is enough to try a few schedules of one's own, and takes seconds.
-            gemms = (
-                gemms
-                or (suggested[:1] if own else suggested)
-                or [*UPSTREAM_SHAPES, *(LAYER_SHAPES if runs else ())]
-            )
-            problems = [started(Measurement(gemm=gemm, kernel=kernel_for(gemm.dtype))) for gemm in gemms]
-            rows = picker.most_telling(problems, runs, runner) if runs else picker.chosen(problems, runner)
-        if harness is None:
-            planned = [case_of(row, chip, own) for row in rows]
-            rows = list(map(with_runner_labels, rows, planned))
-            notes += runner_notes(rows, planned, script is not None)
-        else:
-            calibration = [] if given_soc else picker.calibration(rows)
+            gemms = gemms or _default_gemms(board, overrides, bool(given_schedules), for_calibrate=bool(runs))
+            rows = [overrides.row_for(gemm, board) for gemm in gemms]
+            rows = picker.for_calibrate(rows, runs, runner) if runs else picker.for_shapes(rows, runner)
+
+        # Time them on the device, or else label them for the program that will time them.
+        if harness:
+            calibration = [] if given_soc else picker.for_device_fit(rows)
             rows = harness.run(rows, calibration, chip, runner)
             if calibration:
-                timed = [(case_of(row, chip, own), row.time_us or 0) for row in rows[-len(calibration) :]]
-                chip = changed_chip(harness.device.fitted(plain_chip, timed))
+                fit_rows = rows[-len(calibration) :]
+                timed = [(case_of(row, chip, given_schedules), row.time_us or 0) for row in fit_rows]
+                chip = with_settings(harness.device.fitted(unchanged_chip, timed))
                 harness.save(rows, chip)
-        result = judge(rows, chip, own, before, notes, runner)
+        else:
+            planned = [case_of(row, chip, given_schedules) for row in rows]
+            rows = list(map(with_program_labels, rows, planned))
+            notes += notes_on_program(rows, planned, script is not None)
+        result = judge(rows, chip, given_schedules, baseline_rows, notes, runner)
+
     if write_candidates is not None:
         if script is not None:
             write_text(script, script_text(rows, planned, script, write_candidates))
@@ -202,22 +212,68 @@ def confirm(
     return result
 
 
+@dataclass(frozen=True)
+class _Overrides:
+    """What the caller said of the kernel and the start. It takes precedence over a device or a file."""
+
+    kernel: Kernel | None
+    kernel_settings: Mapping[str, object]
+    start: str | None
+    has_script: bool
+
+    def kernel_for(self, dtype: str, device: Device | None) -> Kernel:
+        """Return the caller's kernel, or else the device's or the default, with the caller's settings."""
+        usual = device.kernel(dtype) if device else DEFAULT_KERNEL
+        return load_kernel(self.kernel or usual, **self.kernel_settings)
+
+    def row_for(self, gemm: Gemm, device: Device | None) -> Measurement:
+        """Return a row that states this shape's kernel and start."""
+        return self._with_start(Measurement(gemm=gemm, kernel=self.kernel_for(gemm.dtype, device)))
+
+    def applied_to(self, row: Measurement, chip: Soc) -> Measurement:
+        """Return a file's row with the caller's kernel, settings and start."""
+        # Naming the preset that a file's rows already have must not erase their tiles.
+        kernel = row.kernel if self.kernel is None or _is_preset_of(row, self.kernel) else self.kernel
+        changed = replace(row, kernel=load_kernel(kernel, **self.kernel_settings))
+        return self._with_start(changed.completed(chip))
+
+    def _with_start(self, row: Measurement) -> Measurement:
+        """Return the row with the caller's start, or else with the start of the script's timing program."""
+        program_start = start_of_program(row.kernel) if self.has_script else None
+        return replace(row, start=self.start or program_start or row.start)
+
+
 def _is_preset_of(row: Measurement, kernel: Kernel) -> bool:
+    """Return whether `kernel` is the unchanged preset from which the row's kernel was made."""
     return row.kernel.name in bundled("kernels") and kernel == load_kernel(row.kernel.name)
 
 
-def _check_modes(*groups: Mapping[str, object]) -> None:
-    modes, sources, on_device = ([name for name in group if group[name] is not None] for group in groups)
+def _names_given(**arguments: object) -> list[str]:
+    return [name for name, value in arguments.items() if value is not None]
+
+
+def _check_combination(modes: list[str], shape_sources: list[str], device_options: list[str]) -> None:
+    """Raise InputError unless the arguments with these names can be given together."""
     if len(modes) != 1:
         raise InputError("give exactly one of device (cpu, cuda or npu), times and write_candidates")
-    if len(sources) > 1:
-        raise InputError(f"{' and '.join(sources)} each say which shapes to judge; give only one")
-    if on_device and modes != ["device"]:
-        raise InputError(f"{on_device[0]} applies only to a run on a device; leave it out")
+    if len(shape_sources) > 1:
+        raise InputError(f"{' and '.join(shape_sources)} each say which shapes to judge; give only one")
+    if device_options and modes != ["device"]:
+        raise InputError(f"{device_options[0]} applies only to a run on a device; leave it out")
 
 
-def _gemms(shapes: ShapesLike | None) -> tuple[list[Gemm], list[str]]:
-    """The distinct ones, and notes on any that were left out."""
+def _check_outputs(save: PathLike | None, candidates: PathLike | None, script: PathLike | None) -> None:
+    """Raise InputError, before any work is done, if one of these files cannot or must not be written."""
+    check_measurements_file(save)
+    check_measurements_file(candidates)
+    if script is not None:
+        suffix_of("script", script, (".py",))
+        with keeping(candidates):
+            check_writable(script)
+
+
+def _load_gemms(shapes: ShapesLike | None) -> tuple[list[Gemm], list[str]]:
+    """Return the distinct GEMMs among the shapes, and notes on any shapes that were left out."""
     if shapes is None:
         return [], []
     listed = load_shapes(UPSTREAM_SHAPES if shapes == UPSTREAM else shapes)
@@ -226,68 +282,11 @@ def _gemms(shapes: ShapesLike | None) -> tuple[list[Gemm], list[str]]:
     return list(dict.fromkeys(shape.gemm for shape in listed)), notes
 
 
-def _read_rows(
-    path: PathLike, soc: Soc | None, changes: Mapping[str, object], start: str | None, notes: list[str]
-) -> list[Measurement]:
-    """In a plain file, a bad row is an error. In another program's, it is named in `notes` and left out."""
-    if not is_profile(path):
-        return read_measurements(path, notes)
-    rows, own_notes = read_any_file(path, load_soc(soc or DEFAULT_SOC, **changes), Measurement(), start)
-    reasons = [f"Not judged, {row.shape}: {row.reason}." for row in rows if row.reason]
-    if len(reasons) == len(rows):
-        raise InputError(f"{path} has no row that can be judged. {reasons[0]}")
-    notes += own_notes + reasons
-    judged = [row for row in rows if not row.reason]
-    if not is_mstuner_file(path):
-        return judged
-    if soc is None:
-        notes.append(f"mstuner's results do not name the chip, so {DEFAULT_SOC} is assumed. Give --soc.")
-    return _each_launch(path, judged)
-
-
-def _each_launch(path: PathLike, medians: Sequence[Measurement]) -> list[Measurement]:
-    """Turn the medians of mstuner's results back into single launches, each of which counts as a round."""
-    times_us = defaultdict(list)
-    for launch in read_profile(path).launches:
-        times_us[launch.gemm, launch.kernel, launch.schedule].append(launch.time_us)
-    return [
-        replace(row, time_us=time_us, labels={"rounds": len(samples_us)})
-        for row in medians
-        for samples_us in [times_us[row.gemm, row.kernel, row.schedule]]
-        for time_us in samples_us
-    ]
-
-
-def _chip_named_in(rows: Sequence[Measurement]) -> Soc:
-    first, *others = dict.fromkeys(row.soc for row in rows if row.soc) or [DEFAULT_SOC]
-    if others:
-        raise InputError(f"the rows come from {first} and {others[0]}; confirm judges one chip at a time")
-    return load_soc(first)
-
-
-def _notes_on_times(path: PathLike, rows: Sequence[Measurement]) -> list[str]:
-    timings = [timings_of(repeats) for repeats in by_problem(rows).values()]
-    if all(len(timed) < 2 for timed in timings):
-        advice = "fill in its time_us column"
-        if all(row.time_us for row in rows):
-            advice = "so there is no ranking to judge. `l2sim validate` scores single times"
-        raise InputError(f"{path} has no shape with the times of two candidates; {advice}")
-    notes = []
-    if empty := sum(row.time_us is None for row in rows):
-        notes.append(f"Rows without a time are not judged: {empty} of {len(rows)}.")
-    counts = [count for row in rows if row.time_us and (count := rounds_of(row))]
-    if min(counts, default=MIN_ROUNDS) < MIN_ROUNDS:
-        remedy = (
-            "mstuner reports one launch of each kernel, so run it again and join the files of results."
-            if is_mstuner_file(path)
-            else "Run the timing again to add rounds."
-        )
-        notes.append(
-            f"A verdict needs {MIN_ROUNDS} times of each candidate, but some have {min(counts)}. {remedy}"
-        )
-    elif any(timing.noise is None for timed in timings for timing in timed.values()):
-        notes.append(
-            "A time that stands alone is taken as exact to 1%. Repeat its row, or add a noise column "
-            "(0.03 for 3%), so that noise is not taken for disagreement."
-        )
-    return notes
+def _default_gemms(
+    device: Device | None, overrides: _Overrides, has_schedules: bool, for_calibrate: bool
+) -> list[Gemm]:
+    """Return the shapes to judge if the caller names none: the device's, or else pto-isa's."""
+    if device and (suggested := device.shapes(overrides.kernel_for(device.dtype, device))):
+        # One shape is enough to try a few schedules of the caller's, and takes only seconds.
+        return suggested[:1] if has_schedules else suggested
+    return [*UPSTREAM_SHAPES, *(LAYER_SHAPES if for_calibrate else ())]

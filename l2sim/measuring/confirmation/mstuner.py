@@ -1,4 +1,7 @@
-"""Candidates as the search space of mstuner_catlass: a whole tools/library/scripts/search_space_config.py."""
+"""This module writes candidates as a search space for mstuner_catlass, which is CATLASS's tuner.
+
+The script that it writes replaces the whole of tools/library/scripts/search_space_config.py in CATLASS.
+"""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -16,8 +19,16 @@ from l2sim.workloads.gemm import GemmCase
 
 
 class _Architecture(NamedTuple):
-    number: int  # CATLASS_ARCH
-    tag: str  # in the generator's ArchTag
+    """What CATLASS calls one family of chips.
+
+    Attributes:
+        number: The value of CATLASS_ARCH in the build.
+        tag: The member of ArchTag in the generator of kernels.
+        basic_kernel: The name of the family's plain GEMM kernel.
+    """
+
+    number: int
+    tag: str
     basic_kernel: str
 
 
@@ -70,13 +81,21 @@ def register(manifest):
 
 
 class _Operation(NamedTuple):
-    """One kernel of mstuner's library. It serves every shape."""
+    """One kernel in mstuner's library. A kernel is built once, and serves every shape.
+
+    Attributes:
+        kernel_type: The name of the CATLASS kernel.
+        tensors: The type and the layout of each of A, B and C.
+        l1_tile: The tile's M, N and K in L1.
+        l0_tile: The tile's M, N and K in L0.
+        swizzle: The swizzle's offset, which is the width, and its direction.
+    """
 
     kernel_type: str
-    tensors: tuple[tuple[str, str], ...]  # the type and layout of A, B and C
+    tensors: tuple[tuple[str, str], ...]
     l1_tile: tuple[int, int, int]
     l0_tile: tuple[int, int, int]
-    swizzle: tuple[int, int]  # the offset and the direction
+    swizzle: tuple[int, int]
 
     @classmethod
     def of(cls, case: GemmCase) -> "_Operation":
@@ -91,14 +110,14 @@ class _Operation(NamedTuple):
 
     @property
     def description(self) -> str:
-        """The name that mstuner's results give it."""
-        *parts, swizzle = (
-            "x".join(map(str, part)) for part in (*self.tensors, self.l1_tile, self.l0_tile, self.swizzle)
-        )
-        return "_".join(["catlass_gemm", self.kernel_type, *parts, f"swizzle{swizzle}"])
+        """Return the name that this kernel has in mstuner's results."""
+        parts = ["x".join(map(str, part)) for part in (*self.tensors, self.l1_tile, self.l0_tile)]
+        offset, direction = self.swizzle
+        return "_".join(["catlass_gemm", self.kernel_type, *parts, f"swizzle{offset}x{direction}"])
 
 
 def _tensors(gemm: Gemm) -> tuple[tuple[str, str], ...]:
+    """Return the type and the layout of each of A, B and C, in CATLASS's words."""
     inputs = ((gemm.dtype, LAYOUTS[layout]) for layout in (gemm.a_layout, gemm.b_layout))
     return (*inputs, (gemm.output_dtype, "RowMajor"))
 
@@ -138,8 +157,8 @@ class Mstuner(TimingProgram):
             "results=$(mktemp -d l2sim_XXXX)",
             f"for round in $(seq {MIN_ROUNDS}); do",
             *(
-                f"  output/bin/mstuner_catlass {flags} --output=$results/$round-{place}.csv"
-                for place, flags in enumerate(_flags_of_runs(cases), start=1)
+                f"  output/bin/mstuner_catlass {flags} --output=$results/$round-{number}.csv"
+                for number, flags in enumerate(_flags_of_runs(cases), start=1)
             ),
             "done",
             "awk 'NR == 1 || FNR > 1' $results/*.csv > $results.csv && echo Wrote $results.csv",
@@ -158,7 +177,8 @@ def _is_preset(soc: Soc) -> bool:
 
 
 def _limit_of_preload(gemm: Gemm) -> str:
-    # Its launcher stores B's layout in a variable of A's layout type, so other pairs do not compile.
+    """Return the limit of the preload kernel that this GEMM breaks, or "" if it breaks none."""
+    # The kernel's launcher stores B's layout in a variable of A's layout type, so the two must be the same.
     if LAYOUTS[gemm.a_layout] != LAYOUTS[gemm.b_layout]:
         return "builds its preload kernel only with A as mk and B as kn, or A as km and B as nk"
     pitches = [gemm.pitch_elements(operand) for operand in "ab"]

@@ -1,4 +1,7 @@
-"""Candidates as commands for pto-isa's runner, kernels/python/gemm/run.py."""
+"""This module writes candidates as commands for pto-isa's runner, kernels/python/gemm/run.py.
+
+The script that runs those commands on the board is a copy of `time_pto_isa.py`.
+"""
 
 import os
 import shlex
@@ -17,7 +20,8 @@ from l2sim.workloads.gemm import GemmCase
 _USUAL_LAUNCHES = 25
 _LAUNCHES_PER_WARM_UP = 5
 _FEWEST_LAUNCHES = 2
-_TENSOR_BUDGET_BYTES = 20 * 2**30  # pto-isa's largest preset takes 19 GiB, and the smallest A2 card has 32
+# pto-isa's largest preset takes 19 GiB, and the smallest A2 card has 32 GiB.
+_TENSOR_BUDGET_BYTES = 20 * 2**30
 
 
 class PtoIsaRunner(TimingProgram):
@@ -34,7 +38,7 @@ class PtoIsaRunner(TimingProgram):
             return f"launches all of a chip's cores, and no A2 or A3 chip has {case.soc.cores}"
         if changed := settings_changed_from("pto", case.kernel):
             return f"has no setting for {changed}"
-        if _launches(case) < _FEWEST_LAUNCHES:
+        if _launches_that_fit(case) < _FEWEST_LAUNCHES:
             return f"would need over {format_bytes(_TENSOR_BUDGET_BYTES)} for two sets of these tensors"
         return ""
 
@@ -43,7 +47,7 @@ class PtoIsaRunner(TimingProgram):
         # The runner keeps one build for each name, so a name that two candidates shared would be rebuilt.
         name = f"m{gemm.m}_n{gemm.n}_k{gemm.k}_tile{case.kernel.tile}_width{width}"
         words = ["run.py", "--case", name, "--soc", cann_name(case.soc), "--benchmark"]
-        if (launches := _launches(case)) < _USUAL_LAUNCHES:
+        if (launches := _launches_that_fit(case)) < _USUAL_LAUNCHES:
             warm_up = max(1, launches // _LAUNCHES_PER_WARM_UP)
             words += ["--warmup", str(warm_up), "--repeats", str(launches - warm_up)]
         # The runner overwrites any width in a preset, so only this flag sets it.
@@ -51,20 +55,21 @@ class PtoIsaRunner(TimingProgram):
 
     def script(self, cases: Sequence[GemmCase], path: PathLike, candidates: PathLike) -> str:
         source = (files(__package__) / "time_pto_isa.py").read_text("utf-8")
-        beside = os.path.relpath(as_path(candidates), as_path(path).parent)
-        return source.replace('"candidates.csv"', ascii(beside), 1)
+        relative_path = os.path.relpath(as_path(candidates), as_path(path).parent)
+        return source.replace('"candidates.csv"', ascii(relative_path), 1)
 
 
-def _launches(case: GemmCase) -> int:
-    """Return how many launches have room for their tensors."""
+def _launches_that_fit(case: GemmCase) -> int:
+    """Return how many launches can each have their own tensors within the budget of device memory."""
     return _TENSOR_BUDGET_BYTES // sum(distinct_bytes(case.gemm).values())
 
 
 def cann_name(soc: Soc) -> str:
     """Return CANN's name for a chip, or "" if no A2 or A3 chip has its number of cores.
 
-    A board file may have any name, so the preset that shares most of its settings is taken. Given a width,
-    the runner uses only the number of cores from CANN's file for that name.
+    A board file may have any name, so this takes a preset with as many cores: the one that the board's name
+    mentions, or else the one that shares most of its settings. A near miss does no harm. Once the runner is
+    given a width, it reads only the number of cores from CANN's file for that name.
     """
     settings = soc.to_dict()
 
@@ -72,5 +77,5 @@ def cann_name(soc: Soc) -> str:
         shared = sum(value == settings[key] for key, value in preset.to_dict().items())
         return preset.name in soc.name.split(), shared
 
-    alike = [chip for chip in ascend_presets() if (chip.family, chip.cores) == ("a2", soc.cores)]
-    return max(alike, key=likeness).name if alike else ""
+    presets = [chip for chip in ascend_presets() if (chip.family, chip.cores) == ("a2", soc.cores)]
+    return max(presets, key=likeness).name if presets else ""

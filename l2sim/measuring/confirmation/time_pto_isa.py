@@ -23,15 +23,16 @@ import signal
 import subprocess
 import sys
 import tempfile
+from itertools import zip_longest
 from pathlib import Path
 from statistics import median
 from typing import IO, Any
 
-CANDIDATES = "candidates.csv"  # relative to this script's folder
+CANDIDATES = "candidates.csv"  # This path is relative to the script's folder.
 RUNNER = "kernels/python/gemm/run.py"
-AS_THE_RUNNER = "--as-the-runner"
-ROUNDS = 5  # the fewest on which l2sim gives a verdict
-STEPS_PER_PANEL = 4  # the only value of stepKa and stepKb that pto-isa builds
+AS_THE_RUNNER = "--as-the-runner"  # The script passes this to the copy of itself that times one row.
+ROUNDS = 5  # l2sim gives no verdict on fewer.
+STEPS_PER_PANEL = 4  # pto-isa builds no other value of stepKa and stepKb.
 NEEDED_COLUMNS = ("m", "n", "k", "tile", "time_us", "pto_isa")
 ADDED_COLUMNS = ("noise", "rounds", "each_round_us")
 BYTE_ORDER_MARK = "\ufeff"
@@ -66,6 +67,7 @@ def folder_of_chip_files() -> Path | None:
 
 
 def sizes_in(text: str) -> list[int]:
+    """Return the three sizes in a text such as "128x256x256", or raise ValueError."""
     if not re.fullmatch(r"[1-9]\d*x[1-9]\d*x[1-9]\d*", text):
         raise ValueError(f"{text!r} is not three sizes")
     return list(map(int, text.split("x")))
@@ -84,7 +86,8 @@ def time_us_in(output: str, m: int, n: int, k: int) -> float:
     if not found:
         raise ValueError("the runner printed no time for this shape")
     time_us, tflops = 1e3 * float(found[1]), float(found[2])
-    return 2 * m * n * k / tflops / 1e6 if 100 * tflops > time_us else time_us
+    rate_is_finer = 100 * tflops > time_us
+    return 2 * m * n * k / tflops / 1e6 if rate_is_finer else time_us
 
 
 def time_row(row: Row, runner: Path) -> float:
@@ -101,7 +104,7 @@ def time_row(row: Row, runner: Path) -> float:
 
 
 class CandidateFile:
-    """The CSV, which stays locked against other copies of this script until the process ends."""
+    """The CSV of candidates. It stays locked against other copies of this script until the process ends."""
 
     def __init__(self, path: Path) -> None:
         self.path = path.resolve()  # Saving replaces the file, and must not replace a link to it.
@@ -122,14 +125,16 @@ class CandidateFile:
     def _checked_row(self, header: list[str], cells: list[str]) -> Row:
         if len(cells) > len(header):
             raise ValueError(f"it has {len(cells)} cells, but the header has {len(header)}")
-        row = {column: cells[at] if at < len(cells) else "" for at, column in enumerate(self._columns)}
+        row = dict(zip_longest(self._columns, cells, fillvalue=""))
         if row["pto_isa"]:
+            # Each of these raises ValueError if its cells cannot be read.
             sizes_in(shape_of(row))
             sizes_in(row["tile"])
             round_times_us(row)
         return row
 
     def _is_in_place(self) -> bool:
+        """Return whether the path still names the file that is locked. Saving puts a new file there."""
         return os.path.samestat(os.fstat(self._locked.fileno()), self.path.stat())
 
     def save(self) -> None:
@@ -168,16 +173,17 @@ def round_times_us(row: Row) -> list[float]:
 
 
 def add_time(row: Row, time_us: float) -> None:
+    """Add one round's time to the row, and update the row's median, noise and number of rounds."""
     times_us = [*round_times_us(row), time_us]
-    middle_us, half_range_us = median(times_us), (max(times_us) - min(times_us)) / 2
-    row["time_us"] = f"{middle_us:.3f}"
-    row["noise"] = f"{half_range_us / middle_us:.4f}" if len(times_us) > 1 else ""
+    median_us, half_range_us = median(times_us), (max(times_us) - min(times_us)) / 2
+    row["time_us"] = f"{median_us:.3f}"
+    row["noise"] = f"{half_range_us / median_us:.4f}" if len(times_us) > 1 else ""
     row["rounds"] = str(len(times_us))
     row["each_round_us"] = " ".join(f"{each_us:.3f}" for each_us in times_us)
 
 
 def fill_in(candidates: CandidateFile, runner: Path, rounds: int) -> int:
-    """Time each row until it has so many rounds, and return how many rows failed.
+    """Time each row until it has `rounds` times, and return how many rows failed.
 
     Each round takes the rows in a new order, so that drift favours none. A time entered by hand is kept.
     """
@@ -213,7 +219,7 @@ def main() -> None:
         sys.exit(f"There is no {given.candidates}; copy it too, or give --candidates.")
     if given.rounds < 1:
         sys.exit(f"--rounds is {given.rounds}; it must be at least 1.")
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # This also stops the runner.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # Like Ctrl-C, this stops the runner too.
     try:
         failed = fill_in(CandidateFile(given.candidates), runner, given.rounds)
     except KeyboardInterrupt:
@@ -226,4 +232,7 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    be_the_runner(*sys.argv[2:]) if sys.argv[1:2] == [AS_THE_RUNNER] else main()
+    if sys.argv[1:2] == [AS_THE_RUNNER]:
+        be_the_runner(*sys.argv[2:])
+    else:
+        main()

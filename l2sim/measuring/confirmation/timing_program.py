@@ -1,4 +1,4 @@
-"""What l2sim needs to know of a framework's own timing program, to hand it candidates."""
+"""This module defines what l2sim must know of a framework's timing program in order to hand it candidates."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -10,16 +10,24 @@ from l2sim.problems import Kernel, load_kernel
 from l2sim.schedules.bands import MGroup, NGroup
 from l2sim.workloads.gemm import GemmCase
 
-# A timing program can set the tile. The other settings here describe a kernel and do not change its code.
+# A kernel may differ from its preset in these settings, and still be timed. A timing program can set the
+# tile, and the rest only describe the kernel to the simulator, without changing its code.
 _FREE_SETTINGS = ("name", "tile_m", "tile_n", "tile_k", "l0_depth", "setup_us", "sync_cycles")
 
 
 class TimingProgram(ABC):
-    """A program that builds one framework's GEMM kernel and times it on a board."""
+    """A program that builds one framework's GEMM kernel and times it on a board.
+
+    Attributes:
+        title: What messages call the program.
+        column: The column, in the file of candidates, that names each candidate to the program.
+        start: What L2 holds when the program times a launch.
+        note_without_script: The note for a user who wrote the candidates, but asked for no script.
+    """
 
     title: ClassVar[str]
-    column: ClassVar[str]  # of the file of candidates; it names each candidate to the program
-    start: ClassVar[str]  # what L2 holds when the program times a launch
+    column: ClassVar[str]
+    start: ClassVar[str]
     note_without_script: ClassVar[str]
 
     def why_not(self, case: GemmCase) -> str:
@@ -31,9 +39,10 @@ class TimingProgram(ABC):
 
     @abstractmethod
     def limit_broken_by(self, case: GemmCase) -> str:
-        """For a plain GEMM that the framework builds, return the program's own limit that it breaks, or "".
+        """Return the limit of the program that this case breaks, or "" if it breaks none.
 
-        The text continues a sentence that begins with the program's title.
+        The case is a plain GEMM that the framework can build. The text continues a sentence that begins with
+        the program's title, as in "has no kernel with kernel.split_k=2".
         """
 
     @abstractmethod
@@ -42,12 +51,16 @@ class TimingProgram(ABC):
 
     @abstractmethod
     def script(self, cases: Sequence[GemmCase], path: PathLike, candidates: PathLike) -> str:
-        """Return the text of the Python file at `path`, for cases that the program can time."""
+        """Return the text of the script, for cases that the program can time.
+
+        The script will be written to `path`, and the file of candidates to `candidates`.
+        """
 
 
 def _beyond_a_plain_gemm(case: GemmCase) -> str:
-    features = {"batches or groups": not case.gemm.is_plain, "a bias": case.gemm.bias}
-    return next((f"cannot time a GEMM with {name}" for name, present in features.items() if present), "")
+    if not case.gemm.is_plain:
+        return "cannot time a GEMM with batches or groups"
+    return "cannot time a GEMM with a bias" if case.gemm.bias else ""
 
 
 def settings_changed_from(preset: str, kernel: Kernel) -> str:

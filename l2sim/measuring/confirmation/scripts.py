@@ -1,4 +1,8 @@
-"""Handing candidates to their framework's own timing program: pto-isa's runner, or mstuner_catlass."""
+"""This module hands candidates to their framework's timing program: pto-isa's runner, or mstuner_catlass.
+
+`with_program_labels` first gives each row that a program can time a cell in that program's column. The
+functions that take "labelled rows" go by those cells. One script serves only one program.
+"""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -14,6 +18,7 @@ from l2sim.readers.measurements import Measurement
 from l2sim.schedules.bands import NGroup
 from l2sim.workloads.gemm import GemmCase
 
+# The key is the name of a kernel's framework.
 _PROGRAMS: dict[str | None, TimingProgram] = {"pto-isa": PtoIsaRunner(), "catlass": Mstuner()}
 
 
@@ -23,8 +28,8 @@ def start_of_program(kernel: Kernel) -> str | None:
     return program.start if program else None
 
 
-def with_runner_labels(row: Measurement, case: GemmCase) -> Measurement:
-    """Add the row's width, and what names it to its framework's timing program if that can time it."""
+def with_program_labels(row: Measurement, case: GemmCase) -> Measurement:
+    """Return the row with a label for its width, and one for its timing program if that can time it."""
     labels = dict(row.labels)
     if isinstance(case.schedule, NGroup) and case.schedule.zigzag and case.schedule.width:
         labels["width"] = case.schedule.width
@@ -35,18 +40,21 @@ def with_runner_labels(row: Measurement, case: GemmCase) -> Measurement:
 
 def _program_of(rows: Sequence[Measurement]) -> TimingProgram | None:
     """Return the first program that can time any of these labelled rows."""
-    able = (program for program in _PROGRAMS.values() if any(program.column in row.labels for row in rows))
-    return next(able, None)
+    for program in _PROGRAMS.values():
+        if any(program.column in row.labels for row in rows):
+            return program
+    return None
 
 
 def _why_left_out(case: GemmCase) -> str:
+    """Return a sentence that says why the script does not time this case."""
     if not (program := _PROGRAMS.get(case.kernel.framework)):
         return f"The kernel {case.kernel.name} has no timing program; give --kernel pto or --kernel catlass."
     return program.why_not(case) or f"That needs {program.title}, so give it a file of its own."
 
 
-def runner_notes(rows: Sequence[Measurement], cases: Sequence[GemmCase], has_script: bool) -> list[str]:
-    """Say how to time these labelled rows, and which of them the script leaves out, and why."""
+def notes_on_program(rows: Sequence[Measurement], cases: Sequence[GemmCase], has_script: bool) -> list[str]:
+    """Return notes on how to time these labelled rows, and on why the script leaves any out."""
     if not (program := _program_of(rows)):
         return []
     notes = [] if has_script else [program.note_without_script]
@@ -69,7 +77,7 @@ def runner_notes(rows: Sequence[Measurement], cases: Sequence[GemmCase], has_scr
 def script_text(
     rows: Sequence[Measurement], cases: Sequence[GemmCase], script: PathLike, candidates: PathLike
 ) -> str:
-    """Return the script for these labelled rows. Raises InputError if no program can time any of them."""
+    """Return the script for these labelled rows. Raise InputError if no program can time any of them."""
     if not (program := _program_of(rows)):
         raise InputError(f"the script would time none of the candidates. {_why_left_out(cases[0])}")
     timed = [case for row, case in zip(rows, cases, strict=True) if program.column in row.labels]
