@@ -1,4 +1,4 @@
-"""`confirm`, on a pretend device whose times are known, and on files of times."""
+"""These tests run `confirm` on a pretend device whose times are known, and on files of times."""
 
 import csv
 import subprocess
@@ -9,16 +9,14 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from support import ROUND_CHIP
+from support import ROUND_CHIP, assert_counts_runs
 
 import l2sim
 from l2sim import devices
-from l2sim.measuring.confirmation.candidates import most_disputed, telling_widths
+from l2sim.measuring.confirmation import harness
+from l2sim.measuring.confirmation.candidates import most_disputed
 from l2sim.readers.measurements import read_measurements
-from l2sim.running import Runner
-from l2sim.running.model import Model
 from l2sim.running.runner import Simulation
-from l2sim.workloads.gemm import GemmCase
 
 CHIP = ROUND_CHIP.replace(name="pretend", cores=2, l2_size="768KiB", memory_bandwidth="16GB/s")
 KERNEL = l2sim.load_kernel(tile="64x64x256")
@@ -30,12 +28,17 @@ SMALL_CHIP = "--soc 910B2 --set cores=2 --set l2_size=768KiB --set memory_bandwi
 
 @pytest.fixture
 def board(monkeypatch):
-    """A device, found as any other is, that takes `board.time(the simulator's time)` for each launch."""
-    state = SimpleNamespace(time=lambda true_us: true_us, error=0.0, log=[])
+    """Install a device named "pretend", and return the state through which a test controls it.
 
-    class Bench(devices.Bench):
+    A launch reports `board.time(the simulator's time)`, and a check reports `board.error`. Both are recorded
+    in `board.log`. The harness's clock moves only during a launch, by `board.launch_seconds`. By default that
+    is long enough for one launch to warm the device up.
+    """
+    state = SimpleNamespace(time=lambda true_us: true_us, error=0.0, log=[], launch_seconds=1, now_seconds=0)
+
+    class Bench(l2sim.Bench):
         def prepare(self, plan):
-            return Model().run(GemmCase(plan.gemm, CHIP, plan.schedule, plan.kernel))
+            return l2sim.simulate(plan.gemm, CHIP, plan.schedule, kernel=plan.kernel)
 
         def error(self, launch):
             state.log.append(("check", launch.schedule))
@@ -43,9 +46,10 @@ def board(monkeypatch):
 
         def time_us(self, launch):
             state.log.append(("time", launch.schedule))
+            state.now_seconds += state.launch_seconds
             return state.time(launch.time_us)
 
-    class Pretend(devices.Device):
+    class Pretend(l2sim.Device):
         def __init__(self, threads):
             super().__init__(threads)
             self.name, self.versions = "=Pretend $1$", {"driver": "7.1"}
@@ -65,7 +69,7 @@ def board(monkeypatch):
 
     point = SimpleNamespace(name="pretend", load=lambda: Pretend)
     monkeypatch.setattr(devices, "entry_points", lambda group: [point])
-    monkeypatch.setattr("l2sim.measuring.confirmation.harness._WARM_UP_SECONDS", 0)
+    monkeypatch.setattr(harness, "time", SimpleNamespace(monotonic=lambda: state.now_seconds))
     return state
 
 
@@ -74,6 +78,7 @@ def run(**options):
 
 
 def edit(path, change):
+    """Rewrite a CSV file, replacing each row with the list of rows that `change(row)` returns."""
     with open(path, newline="") as file:
         rows = [new for row in csv.DictReader(file) for new in change(row)]
     with open(path, "w", newline="") as file:
@@ -107,7 +112,7 @@ def test_heavy_noise_is_called_noise(board):
 
 
 def test_a_run_on_a_busy_machine_cannot_refute(board, monkeypatch):
-    monkeypatch.setattr(devices.Bench, "core_share", 0.4)
+    monkeypatch.setattr(l2sim.Bench, "core_share", 0.4)
     assert run().verdict == "confirmed"
     board.time = lambda true_us: 1e6 / true_us
     result = run()
@@ -118,7 +123,7 @@ def test_a_run_on_a_busy_machine_cannot_refute(board, monkeypatch):
 def test_every_candidate_is_checked_first_and_then_timed_in_shuffled_rounds(board):
     run(rounds=7)
     assert [what for what, _ in board.log[:6]] == ["check"] * 6
-    timed = [schedule for _, schedule in board.log[7:]]  # after the one launch that warms up
+    timed = [schedule for _, schedule in board.log[7:]]  # One launch warms the device up first.
     rounds = [tuple(timed[at : at + 6]) for at in range(0, len(timed), 6)]
     assert len(rounds) == 7
     assert {frozenset(order) for order in rounds} == {frozenset(schedule for _, schedule in board.log[:6])}
@@ -171,14 +176,15 @@ def test_a_device_is_fitted_to_the_times_of_its_own_calibration_cases(board, mon
     assert [(case.plan.gemm, case.soc, str(case.plan.schedule)) for case, _ in board.timed] == [
         (other, CHIP, schedule) for schedule in WIDTHS[:2]
     ]
-    true_us = [Model().run(case).time_us for case, _ in board.timed]
+    true_us = [l2sim.simulate(other, CHIP, schedule, kernel=KERNEL).time_us for schedule in WIDTHS[:2]]
     assert [time_us for _, time_us in board.timed] == pytest.approx(true_us, abs=1e-3)
 
 
-def test_a_slow_device_still_gets_five_rounds(board, monkeypatch):
-    assert run(rounds=None).candidates[0].rounds == 21
-    monkeypatch.setattr("l2sim.measuring.confirmation.harness._SECONDS_PER_CANDIDATE", 0)
-    assert run(rounds=None).candidates[0].rounds == 5
+@pytest.mark.parametrize(("launch_seconds", "rounds"), [(0.01, 21), (0.06, 11), (10, 5)])
+def test_a_device_gets_the_rounds_that_fit_in_the_time_but_at_least_five(launch_seconds, rounds, board):
+    board.launch_seconds, heard = launch_seconds, []
+    assert run(rounds=None, progress=lambda *counts: heard.append(counts)).candidates[0].rounds == rounds
+    assert_counts_runs(heard)
 
 
 @pytest.mark.parametrize("error", [0.1, float("nan")])
@@ -207,6 +213,21 @@ def test_an_exception_from_progress_stops_the_run_as_itself(board):
 
     with pytest.raises(TimeoutError):
         run(progress=progress)
+
+
+def test_progress_is_reported_only_between_rounds_and_after_the_save(board, monkeypatch, tmp_path):
+    # The calibration shape shares the rounds, so that a round has 6 + 2 launches on two shapes.
+    other, path, rounds_heard = GEMM.replace(m=128), tmp_path / "run.csv", set()
+    monkeypatch.setattr(l2sim.Device, "calibration", lambda device, kernel: [(other, WIDTHS[:2])])
+
+    def progress(done, total):
+        launches = sum(what == "time" for what, _ in board.log) - 1  # The first only warms up.
+        if launches > 0:
+            assert {8 * int(row.labels["rounds"]) for row in read_measurements(path)} == {launches}
+            rounds_heard.add(launches // 8)
+
+    run(save=path, progress=progress)
+    assert rounds_heard == {1, 2, 3, 4, 5}
 
 
 def test_a_shape_that_order_cannot_move_is_said_to_be_so(board):
@@ -349,13 +370,14 @@ def test_the_headline_is_the_worst_shape_and_never_pooled(cli, tmp_path):
     assert result["spearman"] == pytest.approx(-1)
 
 
-def test_the_usual_widths_include_those_that_part_the_assumptions():
+def test_the_usual_widths_include_those_that_tell_the_assumptions_apart(tmp_path):
     chip = CHIP.replace(cores=6)
-    widths = telling_widths(GEMM, chip, KERNEL, "cold", Runner())
+    written = l2sim.confirm(GEMM, soc=chip, kernel=KERNEL, write_candidates=tmp_path / "mine.csv")
+    widths = {row.schedule for row in written.candidates}
     ranking = l2sim.tune(GEMM, chip, kernel=KERNEL)
     disputed = most_disputed({candidate.schedule: candidate.times_us for candidate in ranking.candidates})
     assert disputed
-    assert {*disputed, ranking.recipe.schedule, ranking.recommended.schedule} <= set(widths)
+    assert {*disputed, ranking.recipe.schedule, ranking.recommended.schedule} <= widths
 
 
 def test_an_assumption_that_moves_every_width_alike_disputes_none():
@@ -432,7 +454,7 @@ def test_the_recorded_host_runs_were_judged_on_shapes_that_they_were_not_fitted_
         assert all(len(shape.candidates) >= 8 for shape in result.shapes)
 
 
-def test_a_schedule_that_settles_to_a_listed_one_is_timed_once(board, tmp_path):
+def test_a_schedule_that_resolves_to_a_listed_one_is_timed_once(board, tmp_path):
     recipe = l2sim.simulate(GEMM, CHIP, kernel=KERNEL).schedule
     rows = [f"1536,2048,512,64x64x256,{schedule}," for schedule in ("n-group", recipe, "row-major")]
     (tmp_path / "cases.csv").write_text("\n".join(["m,n,k,tile,schedule,time_us", *rows]))
@@ -440,10 +462,11 @@ def test_a_schedule_that_settles_to_a_listed_one_is_timed_once(board, tmp_path):
     assert [schedule for what, schedule in board.log if what == "check"] == [recipe, "row-major"]
 
 
-def test_too_many_candidates_are_refused_before_any_is_timed(board, monkeypatch):
-    monkeypatch.setattr("l2sim.measuring.confirmation.candidates.MAX_CANDIDATES", len(WIDTHS))
-    with pytest.raises(l2sim.InputError, match="a shape has 6 candidates"):
-        run()
+def test_too_many_candidates_are_refused_before_any_is_timed(board):
+    # These are as many as a shape may have, and the recipe makes one more.
+    schedules = [f"diagonal:threshold={side}" for side in range(1, 257)]
+    with pytest.raises(l2sim.InputError, match="a shape has 257 candidates"):
+        run(schedules=schedules)
     assert board.log == []
 
 

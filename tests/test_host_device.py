@@ -1,4 +1,7 @@
-"""The host's kernel, its model, and the table that drives every device kernel. Nothing here is timed."""
+"""These tests check the host's kernel and model, and the table that drives every device kernel.
+
+None of them depends on how fast the machine is.
+"""
 
 import os
 import re
@@ -15,8 +18,7 @@ from l2sim_kernels.table import COLUMNS, SPOILT, table_of
 from support import SCHEDULES
 
 import l2sim
-from l2sim.running.model import Model
-from l2sim.workloads.gemm import GemmCase
+from l2sim.devices import GemmCase
 
 MIB = 2**20
 TWO_THREADS = min(2, len(last_level_cache().cpus))
@@ -24,7 +26,7 @@ TWO_THREADS = min(2, len(last_level_cache().cpus))
 
 @pytest.fixture
 def small_host(monkeypatch):
-    """The host, taken to have so small a cache that a whole run is quick."""
+    """Give the host so small a usable cache that a whole run is quick, and skip flushing it."""
     monkeypatch.setattr(host.Host, "_usable_bytes", MIB)
     monkeypatch.setattr(host.Host, "flush", lambda self: None)
 
@@ -49,16 +51,15 @@ def problems(draw):
     )
 
 
+@pytest.mark.slow
 @settings(max_examples=60)
 @given(
     problems(), st.one_of(*SCHEDULES.values()), st.sampled_from(["2x2x16", "3x4x32", "1x1x7"]), st.booleans()
 )
 def test_the_host_kernel_multiplies(gemm, schedule, tile, shuffle_k):
     bench = host.Host(TWO_THREADS).load(gemm, "cold", 0)
-    assert (
-        bench.error(bench.prepare(plan_for(gemm, schedule, TWO_THREADS, tile=tile, shuffle_k=shuffle_k)))
-        < 1e-4
-    )
+    plan = plan_for(gemm, schedule, TWO_THREADS, tile=tile, shuffle_k=shuffle_k)
+    assert bench.error(bench.prepare(plan)) < 1e-4
     if gemm.is_plain:
         (a,), (b,) = bench._inputs
         np.testing.assert_allclose(bench._c[0, :, : gemm.n], a @ b.T, atol=1e-4)
@@ -103,10 +104,7 @@ def test_the_fit_finds_a_known_host(small_host):
     device._usable_bytes, kernel = 4 * MIB, device.kernel("fp32")
     gemm, schedules = device.calibration(kernel)[0]
     timed = [
-        (
-            GemmCase.of(gemm, first, name, kernel),
-            Model().run(GemmCase.of(gemm, true, name, kernel)).time_us,
-        )
+        (GemmCase.of(gemm, first, name, kernel), l2sim.simulate(gemm, true, name, kernel=kernel).time_us)
         for name in schedules
     ]
     fitted = fit_host(first, timed, reported_bytes=32 * MIB)

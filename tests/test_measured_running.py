@@ -1,4 +1,7 @@
-"""`validate`, `calibrate`, `compare_profile` and `confirm` resume, run elsewhere, and report progress."""
+"""These tests check how `validate`, `calibrate`, `compare_profile` and `confirm` make their runs.
+
+Each of them must resume from a checkpoint, run on an executor, and report its progress.
+"""
 
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -28,6 +31,7 @@ def command(request):
 
 @pytest.fixture
 def call(command, tmp_path):
+    """Return the command's Python function, with a small input file as its first argument."""
     function, text = COMMANDS[command]
     (tmp_path / "rows.csv").write_text(text)
     return partial(function, tmp_path / "rows.csv")
@@ -35,10 +39,14 @@ def call(command, tmp_path):
 
 @pytest.fixture
 def simulated(monkeypatch):
+    """Return a list to which every case is added as it is simulated."""
     cases, run = [], Model.run
-    monkeypatch.setattr(
-        Model, "run", lambda model, case, *rest: cases.append(case) or run(model, case, *rest)
-    )
+
+    def recorded_run(model, case, *rest):
+        cases.append(case)
+        return run(model, case, *rest)
+
+    monkeypatch.setattr(Model, "run", recorded_run)
     return cases
 
 

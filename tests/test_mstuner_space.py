@@ -1,4 +1,4 @@
-"""The search space for mstuner_catlass, built and run with its own commands against a stand-in."""
+"""These tests write a search space for mstuner_catlass, and run its commands against a stand-in."""
 
 import ast
 import os
@@ -24,7 +24,10 @@ ON_THE_950 = [f"512,1024,1024,fp32,,mk,kn,catlass,128x128x128,n-group:width={wid
 
 
 def follow_the_instructions(tmp_path, rows, soc):
-    """Return the candidates, the names of the kernels that were built, and the file of results."""
+    """Write the search space for these rows, and run the commands in its docstring as a user would.
+
+    Return the candidates, the names of the kernels that were built, and the file of results.
+    """
     cases, candidates, script = (tmp_path / name for name in ("cases.csv", "mine.csv", "space.py"))
     cases.write_text("\n".join([HEADER, *rows]))
     l2sim.confirm(cases=cases, soc=soc, write_candidates=candidates, script=script)
@@ -33,9 +36,9 @@ def follow_the_instructions(tmp_path, rows, soc):
     _, _, commands, _, judging = ast.get_docstring(ast.parse(script.read_text())).split("\n\n")
     assert judging.endswith(f"--soc {soc}")
     environment = os.environ | {"PYTHON": sys.executable}
-    said = subprocess.check_output(["bash", "-ec", commands], cwd=checkout, env=environment, text=True)
+    output = subprocess.check_output(["bash", "-ec", commands], cwd=checkout, env=environment, text=True)
     built = (checkout / "built.log").read_text().split()
-    return read_measurements(candidates), built, checkout / said.split()[-1]
+    return read_measurements(candidates), built, checkout / output.split()[-1]
 
 
 @pytest.mark.parametrize(("soc", "rows"), [("Ascend910B4", ON_THE_910), ("Ascend950PR_9589", ON_THE_950)])

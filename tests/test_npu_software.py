@@ -1,4 +1,4 @@
-"""`confirm --device npu` names all that is wrong with the software, before it times anything."""
+"""These tests check that `confirm --device npu` names every fault in the software before it runs."""
 
 import sys
 from types import SimpleNamespace
@@ -11,7 +11,7 @@ NO_BOARD = "but torch 2.7.1+cpu finds no such device"
 
 @pytest.fixture
 def software(monkeypatch, tmp_path):
-    """Stand-ins for a whole chain, with no board under it."""
+    """Install stand-ins for all the software that the npu device needs, with no board under them."""
     for program in ("bishengir-compile", "g++"):
         (tmp_path / program).touch(0o755)
     for name in ("CC", "TRITON_INTERPRET", "TRITON_ALL_BLOCKS_PARALLEL", "TRITON_NPU_COMPILER_PATH"):
@@ -30,7 +30,7 @@ def software(monkeypatch, tmp_path):
     return modules
 
 
-def test_a_whole_chain_gets_as_far_as_the_board(software, cli):
+def test_complete_software_gets_as_far_as_the_board(software, cli):
     assert NO_BOARD in cli.error("confirm --device npu")
 
 
@@ -52,7 +52,7 @@ def test_each_variable_is_checked(software, cli, monkeypatch, name, value, cause
 def test_every_fault_is_named_at_once(software, cli, monkeypatch):
     monkeypatch.setenv("PATH", "")
     software["torch"].__version__, software["triton.backends"].backends = "2.14.1+cu130", {"nvidia": None}
-    said = cli.error("confirm --device npu")
+    message = cli.error("confirm --device npu")
     for cause in (
         "bishengir-compile",
         "no C++ compiler",
@@ -60,7 +60,7 @@ def test_every_fault_is_named_at_once(software, cli, monkeypatch):
         "torch<2.14",
         "does not match",
     ):
-        assert cause in said
+        assert cause in message
 
 
 def test_a_python_without_a_wheel_is_named_unless_triton_ascend_is_installed(

@@ -1,4 +1,4 @@
-"""The script for pto-isa's runner, run without l2sim against a stand-in for that runner."""
+"""These tests run the script for pto-isa's runner, without l2sim, against a stand-in for that runner."""
 
 import os
 import re
@@ -20,7 +20,11 @@ WIDTHS = "--schedule n-group:width=1 --schedule n-group:width=3"  # The recipe a
 
 
 class Board:
-    """A folder with the stand-in, CANN's file for a 910B4 on an x86 host, and l2sim's two files."""
+    """A folder that plays the part of a board.
+
+    It holds the stand-in for pto-isa, CANN's file for a 910B4 on an x86 host, and the candidates and the
+    script that l2sim writes.
+    """
 
     def __init__(self, folder, cli):
         self.folder, self.cli = folder, cli
@@ -31,10 +35,12 @@ class Board:
         self.command = [sys.executable, "-IS", str(self.script), str(self.checkout)]
 
     def write(self, flags=f"{SHAPE} {WIDTHS}", *arguments):
+        """Have l2sim write the candidates and the script, and return its notes as one text."""
         files = ("--write-candidates", self.times, "--script", self.script)
         return " ".join(self.cli.json(f"confirm {flags}", *arguments, *files)["notes"])
 
     def run(self, *arguments, **variables):
+        """Run the script with these further arguments and environment variables."""
         return subprocess.run(
             [*self.command, *map(str, arguments)],
             env=os.environ | {"ASCEND_HOME_PATH": str(self.folder / "cann"), **variables},
@@ -45,15 +51,18 @@ class Board:
         )
 
     def error(self, *arguments, **variables):
+        """Run the script, check that it fails with a single line, and return that line."""
         run = self.run(*arguments, **variables)
         (line,) = run.stderr.splitlines()
         assert run.returncode == 1
         return line
 
     def log(self, name):
+        """Return the lines that the stand-in has logged for its "builds" or its "runs"."""
         return (self.checkout / f"kernels/python/gemm/{name}.log").read_text().splitlines()
 
     def rounds(self):
+        """Return how many rounds each row of the candidates has had."""
         return [int(row.labels.get("rounds", 0)) for row in read_measurements(self.times)]
 
 
