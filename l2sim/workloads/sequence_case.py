@@ -89,7 +89,7 @@ class SequenceCase(Workload):
 
     @classmethod
     def spellings(cls, problem: Sequence) -> dict[str, str]:
-        """Return those of the operators, except that `kernel` stays the GEMMs'."""
+        """Return the operators' spellings, except that `kernel` stays the GEMMs'."""
         of_members = (kind_of(work).spellings(work).items() for work in cls.members(problem))
         return {bare: full for pairs in of_members for bare, full in pairs if bare != "kernel"}
 
@@ -245,8 +245,7 @@ class SequenceCase(Workload):
             passes = (step for step in case.vector_work(COLD_WEIGHTS).passes if step.source == "b")
             template = "The time of {name} includes the vector cores' work on its weights: {work}."
             notes += (Note("work-on-weights", template, name=name, work=step.name) for step in passes)
-        # A model has many shapes, so it leaves out what would not build, and what CANN chose, for
-        # each of them.
+        # A model has too many shapes to say of each what would not build, or what CANN chose.
         noted = (case for case in self.cases if not case.lone_gemm or case.lone_gemm.operator)
         notes += (note for case in noted for note in case.notes() if not is_choice(note))
         return list(dict.fromkeys([*notes, *cautions_on(self.soc)]))

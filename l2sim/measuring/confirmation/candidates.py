@@ -203,7 +203,7 @@ class CandidatePicker:
             row = replace(row, kernel=row.kernel.replace(finished_by=None))
         schedule, labels = str(self._case_of(row).plan.schedule), {"role": role}
         return Measurement(
-            gemm=row.gemm, kernel=row.kernel, schedule=schedule, start=row.start, labels=labels
+            work=row.gemm, kernel=row.kernel, schedule=schedule, start=row.start, labels=labels
         )
 
     def _runnable(self, rows: list[Measurement]) -> list[Measurement]:
