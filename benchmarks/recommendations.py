@@ -16,9 +16,9 @@ from l2sim.hardware import DEFAULT, Soc
 from l2sim.hardware.plausible import plausible_boards
 from l2sim.running import Model, Runner
 from l2sim.search.tuning.baseline import baseline_of
+from l2sim.search.tuning.chips import Chips
 from l2sim.search.tuning.ranking import TIE
-from l2sim.search.tuning.search import Chips
-from l2sim.search.tuning.widths import search_list
+from l2sim.search.tuning.setups import search_orders
 from l2sim.workloads.gemm import GemmCase
 
 CHIPS = ("910B2", "910B3", "910B4", "950PR_9599")
@@ -53,7 +53,7 @@ def regret(chip: str, gemm: l2sim.Gemm) -> Outcome:
     finalists, regrets, recipe_regrets = [case for case in cases if str(case.schedule) in names], [], []
     for place, truth in enumerate(boards):
         known = _without(chips, boards, place)
-        _, answer, _ = search_list(runner, recipe, cases, Model(), known)
+        _, answer = search_orders(runner, Model(), recipe, cases, chips=known)
         leaders = sorted(cases, key=lambda case: Model("analytic").estimate_us(case.on(truth)))
         tried: list[GemmCase] = [answer, recipe, *leaders[:_TRUE_FINALISTS], *finalists]
         times_us = [run.time_us for run in runner.require((case.on(truth), _TRUTH) for case in tried)]
@@ -69,10 +69,10 @@ def report_regret(outcomes: list[Outcome]) -> None:
     groups["over 128 rows"] = [found for found in outcomes if found.gemm.is_plain and found.gemm.m > 128]
     for name, group in {"all": outcomes, **groups}.items():
         gains = [found.gain for found in group if found.gain] or [0]
-        own = [value for found in group for value in found.regrets]
+        regrets = [value for found in group for value in found.regrets]
         recipes = [value for found in group for value in found.recipe_regrets]
         changed = f"{sum(found.gain != 0 for found in group)} of {len(group)}"
-        figures = (f"{fmean(values):.2%}, {max(values):.1%}" for values in (own, recipes))
+        figures = (f"{fmean(values):.2%}, {max(values):.1%}" for values in (regrets, recipes))
         print(f"| {name} | {changed} | {median(gains):.1%}, {max(gains):.1%} | {' | '.join(figures)} |")
     print(f"Gains of 10% or more: {sum(found.gain >= 0.1 for found in outcomes)}")
     print(f"Changes that the table shows as slower: {sum(found.gain < 0 for found in outcomes)}")
@@ -116,7 +116,7 @@ def main() -> None:
         dense = (gemm.replace(m=NEIGHBOURS[-1]) for gemm in drawn if gemm.is_plain)
         gemms = [gemm for gemm in dict.fromkeys(dense) if gemm.flops <= 2e12]
         found = list(pool.map(neighbours, [CHIPS[place % len(CHIPS)] for place in range(len(gemms))], gemms))
-        gains = [gain for own in found for gain in own]
+        gains = [gain for some in found for gain in some]
         print(f"{len(gemms)} shapes, {3 * len(gemms)} pairs; {len(gains)} have two answers")
         print("Of those, with a gain of 1% or less:", [f"{gain:.2%}" for gain in gains if gain <= TIE])
 

@@ -9,7 +9,7 @@ FREE = l2sim.load_kernel(framework="none", tile="128x256x256")
 
 
 def every_time(gemm, soc, vary):
-    """Of each kernel that fits, at each width."""
+    """Return the time of each kernel that fits, at each width."""
     found = []
     for values in product(*vary.values()):
         kernel = FREE.replace(**dict(zip(vary, values, strict=True)))
@@ -20,5 +20,5 @@ def every_time(gemm, soc, vary):
 
 
 def shortfall(ranking, exhaustive):
-    """How much slower the fastest that the search found is than the fastest of them all."""
+    """Return how much slower the fastest kernel that the search found is than the fastest of them all."""
     return ranking.candidates[0].time_us / min(exhaustive) - 1

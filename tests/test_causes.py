@@ -117,7 +117,7 @@ def test_keeping_the_baseline_names_what_bounds_the_time(rows, changes, bound):
 
 def test_a_gain_that_other_boards_do_not_bear_out_is_owned_up_to(monkeypatch):
     boards = [SLOW_MISSES, SLOW_MISSES.replace(memory_latency=0, l2_size="1MiB", memory_bandwidth="10GB/s")]
-    monkeypatch.setattr("l2sim.search.tuning.search.plausible_boards", lambda soc: boards)
+    monkeypatch.setattr("l2sim.search.tuning.chips.plausible_boards", lambda soc: boards)
     ranking = orders(
         Gemm(m=512, n=1024, k=2048), SLOW_MISSES, "analytic", "n-group:width=1", "n-group:width=3"
     )

@@ -10,6 +10,7 @@ import pytest
 import l2sim
 from l2sim import Gemm, InputError, load_shapes, tune_shapes
 from l2sim.problems.named_shapes import Shape
+from l2sim.running import Model
 
 SOC = "Ascend910B2"
 SHAPES = [
@@ -47,9 +48,9 @@ def run_cpp(folder, calls):
 def test_ranges_cover_every_m_once_with_few_kernels(tables):
     assert len({part.kernel for part in tables.ranges}) == 2
     for shape in SHAPES:
-        own = [part for part in tables.ranges if part.shape.name == shape.name]
-        assert (own[0].m_min, own[-1].m_max) == (1, 700)
-        for below, above in pairwise(own):
+        parts = [part for part in tables.ranges if part.shape.name == shape.name]
+        assert (parts[0].m_min, parts[-1].m_max) == (1, 700)
+        for below, above in pairwise(parts):
             assert above.m_min == below.m_max + 1
             assert above.flags != below.flags
 
@@ -79,8 +80,8 @@ def test_the_loss_is_that_of_tuning_unused_sizes_alone(tables):
 
 def test_the_plot_has_each_loss(tables):
     lines = {line.get_label(): line for line in l2sim.plot(tables).lines}
-    own = {check.m: 100 * check.loss for check in tables.checks if check.name == "wide"}
-    assert dict(lines["wide"].get_xydata()) == own
+    losses = {check.m: 100 * check.loss for check in tables.checks if check.name == "wide"}
+    assert dict(lines["wide"].get_xydata()) == losses
 
 
 def test_both_exports_answer_for_any_m(tables, tmp_path):
@@ -113,7 +114,7 @@ def test_two_choices_never_share_a_key(tmp_path):
     for name in ("out.py", "out.h"):
         tuning.export(tmp_path / name)
     module, key = runpy.run_path(str(tmp_path / "out.py")), (4096, 8192, 8192, "fp16", "mk", "nk", 4)
-    assert [module["CHOICES"][SOC][own]["name"] for own in (key, (*key, detail))] == ["even", "skew"]
+    assert [module["CHOICES"][SOC][each]["name"] for each in (key, (*key, detail))] == ["even", "skew"]
     assert module["choose"](SOC, *key, detail)["name"] == "skew"
     assert module["choose"](SOC, 9, 512, 512, "fp16")["name"] == "nz"
     assert module["choose"](SOC, 9, 512, 512, "fp16", "mk", "nk") is None
@@ -132,9 +133,9 @@ def test_neighbours_in_a_range_differ_only_for_a_gain():
     for below, above in pairwise(tables.ranges):
         losses = [
             l2sim.simulate(gemm.replace(m=m), schedule=other.schedule).time_us
-            / l2sim.simulate(gemm.replace(m=m), schedule=own.schedule).time_us
-            for own, other in ((below, above), (above, below))
-            for m in (own.m_min, own.m_max)
+            / l2sim.simulate(gemm.replace(m=m), schedule=part.schedule).time_us
+            for part, other in ((below, above), (above, below))
+            for m in (part.m_min, part.m_max)
         ]
         assert max(losses) > 1.01
     assert {part.kernel.tile for part in tables.ranges} == {"128x256x256"}
@@ -163,7 +164,7 @@ def test_a_checkpoint_and_other_workers_give_the_same_tables(tmp_path, monkeypat
 
     options = {"max_kernels": 2, "vary": FEW, "engine": "analytic", "checkpoint": tmp_path / "saved"}
     first = tune_shapes(SHAPES[1:], schedule=by_columns, workers=2, **options)
-    monkeypatch.delattr("l2sim.search.tuning.dispatch._Task.run")
+    monkeypatch.setattr(Model, "walk", lambda *_: pytest.fail("a run was made again"))
     assert tune_shapes(SHAPES[1:], schedule=by_columns, workers=1, **options).to_dict() == first.to_dict()
 
 

@@ -11,6 +11,7 @@ from support import ROUND_CHIP
 import l2sim
 from l2sim import Gemm, InputError, load_shapes, tune_shapes
 from l2sim.problems.named_shapes import Shape
+from l2sim.running import Runner
 
 SOC = ROUND_CHIP.replace(name="small", l2_size="16MiB", cores=4, memory_bandwidth="20GB/s")
 LARGE, SMALL = Gemm(m=8192, n=4096, k=1024), Gemm(m=128, n=256, k=256, b_layout="kn")
@@ -43,6 +44,7 @@ def test_shapes_side_by_side_give_the_same_answer():
     assert tune_shapes(gemms, SOC, workers=1).to_dict() == tune_shapes(gemms, SOC, workers=2).to_dict()
 
 
+@pytest.mark.slow
 def test_alone_in_a_long_list_and_with_the_tile_pinned_a_shape_gets_one_answer():
     gemm, kernel = Gemm(m=4096, n=7168, k=8192), l2sim.load_kernel()
     others = [Gemm(m=128, n=256, k=256 * panels) for panels in range(1, 17)]
@@ -119,7 +121,7 @@ def test_the_command(cli, tmp_path):
     ],
 )
 def test_bad_flags_are_refused_before_any_search(cli, monkeypatch, flags, message):
-    monkeypatch.delattr("l2sim.search.tuning.many_shapes.open_runner")
+    monkeypatch.setattr(Runner, "outcomes", lambda *_: pytest.fail("the search began"))
     assert message in cli.error(f"tune {flags}")
 
 

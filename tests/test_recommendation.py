@@ -80,7 +80,7 @@ def test_neighbours_that_tie_get_one_answer():
 def test_the_safe_capacity_steers_a_tie_away_from_the_cliff(capacities, expected):
     baseline = GemmCase.of(Gemm(m=4096, n=16384, k=16384), l2sim.load_soc(), "n-group:width=1", "pto")
     times = {baseline.with_schedule(NGroup(width)): {"default": 90} for width in (6, 14)}
-    goal = ClearWin(steadiest(baseline, [baseline.soc.replace(l2_capacity=own) for own in capacities]))
+    goal = ClearWin(steadiest(baseline, [baseline.soc.replace(l2_capacity=share) for share in capacities]))
     assert goal.choose({baseline: {"default": 100}, **times}, baseline).schedule.width == expected
 
 
@@ -95,9 +95,9 @@ def test_the_confidence_is_that_of_simulating_each_plausible_board():
     ranking = l2sim.tune(GEMM, "910B4", schedule="n-group:width=1")
     assert (ranking.baseline.width, ranking.recipe.width) == (1, 5)
     gains = [
-        1 - l2sim.simulate(GEMM, board, ranking.recommended.schedule).time_us / own.time_us
+        1 - l2sim.simulate(GEMM, board, ranking.recommended.schedule).time_us / baseline.time_us
         for board in plausible_boards(l2sim.load_soc("910B4"))
-        for own in [l2sim.simulate(GEMM, board, "n-group:width=1")]
+        for baseline in [l2sim.simulate(GEMM, board, "n-group:width=1")]
     ]
     assert ranking.gain == gains[0] >= 0.01
     assert ranking.board_gains == pytest.approx(gains, abs=0.005)
@@ -219,3 +219,11 @@ def test_no_order_of_any_family_passes_the_headroom(gemm, soc):
 def test_the_floor_is_never_far_above_a_simulated_time(case):
     own = GemmCase.of(case["gemm"], case["soc"], "row-major", case["kernel"])
     assert order_floor_us(own, case["start"]) <= 1.1 * l2sim.simulate(**case).time_us
+
+
+@pytest.mark.xfail(strict=True, reason="The analytic floor is a few cycles too high for one tiny panel.")
+def test_the_floor_holds_for_a_gemm_of_one_element():
+    gemm, kernel = Gemm(m=1, n=1, k=1), l2sim.load_kernel(tile="32x64x32", buffers=1, l0_buffers=1)
+    soc = ROUND_CHIP.replace(line_size=64, l2_size=64, l2_ways=1)
+    case = GemmCase.of(gemm, soc, "row-major", kernel)
+    assert order_floor_us(case, "cold") <= 1.1 * l2sim.simulate(gemm, soc, kernel=kernel).time_us

@@ -1,3 +1,5 @@
+"""`tune_tiles`: the climb, the buffers that limit a tile, and what is reported."""
+
 from dataclasses import replace
 
 import pytest
@@ -9,7 +11,7 @@ import l2sim
 from l2sim import Gemm
 from l2sim.readers.measurements import read_measurements, write_measurements
 from l2sim.search.tuning.goals import ClearWin
-from l2sim.search.tuning.tiles import least_time_us
+from l2sim.search.tuning.tile_limits import least_time_us
 from l2sim.workloads.gemm import GemmCase
 
 SIZES = "-m 200 -n 1024 -k 4096"

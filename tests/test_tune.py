@@ -1,3 +1,5 @@
+"""`tune` on one GEMM: which orders it times, on which engine, and where it finds the cliff."""
+
 import pytest
 from support import assert_counts_runs
 
@@ -15,7 +17,7 @@ def ranking():
     return l2sim.tune(GEMM, CHIP)
 
 
-def test_every_width_is_judged_and_few_are_settled(ranking):
+def test_every_width_is_judged_and_few_are_finalists(ranking):
     assert sorted(candidate.width for candidate in ranking.candidates) == list(range(1, 33))
     assert len(ranking.finalists) == 8
     assert ranking.recipe in ranking.finalists
@@ -41,6 +43,7 @@ def test_times_are_those_of_simulate(ranking):
     assert ranking.baselines["row-major"].time_us > 1.2 * best.time_us
 
 
+@pytest.mark.slow
 def test_the_block_cache_does_the_bulk_of_a_large_search_only():
     def models(found):
         return {candidate.model for candidate in found.candidates if not candidate.finalist}
@@ -141,14 +144,14 @@ def test_one_order_under_several_names_runs_once(event_runs):
     names = ["n-group:width=8", "row-major", "m-group:width=1,zigzag=false", "n-group:width=99"]
     found = l2sim.tune(Gemm(m=1024, n=2048, k=1024), CHIP, names)
     assert len(event_runs) == len(set(event_runs))
-    twins = [candidate for candidate in found.candidates if candidate.schedule in names]
-    assert [twin.result.schedule for twin in twins] == [twin.schedule for twin in twins] == names
-    assert len({(twin.model, twin.time_us) for twin in twins}) == 1
-    assert [twin.finalist for twin in twins] == [True, False, False, False]
+    equivalents = [candidate for candidate in found.candidates if candidate.schedule in names]
+    assert [each.result.schedule for each in equivalents] == [each.schedule for each in equivalents] == names
+    assert len({(each.model, each.time_us) for each in equivalents}) == 1
+    assert [each.finalist for each in equivalents] == [True, False, False, False]
 
 
 def test_a_huge_search_stays_analytic_unless_it_is_narrowed(monkeypatch):
-    monkeypatch.setattr("l2sim.search.tuning.widths.MAX_SETTLED_COST", 100)
+    monkeypatch.setattr("l2sim.search.tuning.setups.MAX_ORDER_COST", 100)
     gemm = Gemm(m=1024, n=4096, k=1024)
     wide = l2sim.tune(gemm, CHIP)
     assert wide.recommended.model == "analytic"

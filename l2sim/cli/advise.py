@@ -1,4 +1,4 @@
-"""`l2sim advise`"""
+"""The command `l2sim advise`, and what it prints."""
 
 from typing import Annotated
 

@@ -1,4 +1,4 @@
-"""What `l2sim tune` prints for many shapes: a choice for each, or dispatch tables."""
+"""Prints the result of `l2sim tune` for many shapes: a choice for each, or dispatch tables."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -18,11 +18,10 @@ from l2sim.cli.output import (
     say_served,
 )
 from l2sim.cli.verdict import BOARDS
-from l2sim.search.tuning.dispatch import RangeChoice
-from l2sim.search.tuning.instantiations import Instantiation
-from l2sim.search.tuning.many_shapes import Dispatch, ShapeChoice, ShapeTuning
+from l2sim.search.tuning.choices import Instantiation, TunedShape
 from l2sim.search.tuning.notes import folded
 from l2sim.search.tuning.ranking import TIE
+from l2sim.search.tuning.tunings import Dispatch, RangeChoice, ShapeChoice, ShapeTuning
 
 _MARK = "*"
 _NAMED_SHAPES = 8
@@ -30,7 +29,7 @@ _TORCH = "torch.matmul"
 _TORCH_COLUMN = f"torch us: CANN's own matmul, which {_TORCH} runs."
 
 
-def print_tuning(exported: Sequence[str], tuning: ShapeTuning) -> None:
+def print_tuning(exported: Sequence[str], tuning: ShapeTuning | Dispatch) -> None:
     if tuning.served:
         say_served(tuning.served)
         say()
@@ -47,11 +46,11 @@ def print_tuning(exported: Sequence[str], tuning: ShapeTuning) -> None:
         say(f"Wrote {path}")
 
 
-def _marked(text: str, choice: ShapeChoice | RangeChoice) -> str:
+def _marked(text: str, choice: TunedShape) -> str:
     return text if choice.buildable else f"{text} {_MARK}"
 
 
-def _print_torch_first(choices: Sequence[ShapeChoice | RangeChoice], clear_wins: Sequence[str]) -> None:
+def _print_torch_first(choices: Sequence[TunedShape], clear_wins: Sequence[str]) -> None:
     """Say where torch.matmul is the faster, before any advice on the user's kernel."""
     if clear_wins:
         more = f", and {len(clear_wins) - _NAMED_SHAPES} more" if len(clear_wins) > _NAMED_SHAPES else ""
@@ -72,30 +71,29 @@ def _print_torch_first(choices: Sequence[ShapeChoice | RangeChoice], clear_wins:
         say()
 
 
-def _print_kernels(tuning: ShapeTuning, soc: str) -> None:
+def _print_kernels(tuning: ShapeTuning | Dispatch, soc: str) -> None:
     """List the kernels to compile. The first and last lines that those of one kind share are printed once."""
-    numbers, kernels = (
-        tuning.instantiations,
-        [each for each in tuning.kernels[soc] if not each.kernel.chosen_by],
-    )
+    numbers = tuning.instantiations
+    kernels = [each for each in tuning.kernels[soc] if not each.kernel.chosen_by]
     if not kernels:
         return
     flags = {choice.instantiation: choice.flags.partition("--schedule")[0] for choice in tuning.choices}
     say(f"Compile {counted(len(kernels), 'kernel')}.", style="bold")
     for (origin, types), group in groupby(kernels, lambda each: (each.origin, each.types)):
-        kin = list(group)
-        first = _shared_start([each.lines for each in kin])
-        last = _shared_start([each.lines[len(first) :][::-1] for each in kin])[::-1]
+        alike = list(group)
+        first = _shared_start([each.lines for each in alike])
+        last = _shared_start([each.lines[len(first) :][::-1] for each in alike])[::-1]
         say(f"For {types[0]} to {types[1]}, from {origin}:")
         _print_lines("all", first)
-        for each in kin:
-            own = each.lines[len(first) : len(each.lines) - len(last)]
-            _print_lines(str(numbers[each]), own or [_in_flags(each, flags[each])])
+        for each in alike:
+            distinct = each.lines[len(first) : len(each.lines) - len(last)]
+            _print_lines(str(numbers[each]), distinct or [_in_flags(each, flags[each])])
         _print_lines("all", last)
     say()
 
 
 def _shared_start(kernels: Sequence[Sequence[str]]) -> list[str]:
+    """Return the lines with which all these kernels begin, if there are several kernels."""
     alike = takewhile(lambda lines: len(set(lines)) == 1, zip(*kernels, strict=False))
     return [lines[0] for lines in alike] if len(kernels) > 1 else []
 
@@ -106,14 +104,14 @@ def _print_lines(label: str, lines: Sequence[str]) -> None:
 
 
 def _in_flags(kernel: Instantiation, flags: str) -> str:
-    """For a kernel of the user's own, whose syntax is not known."""
+    """Describe a kernel of the user's own by l2sim's flags, since its own syntax is not known."""
     if "--tile " in flags:
         return flags.strip()
     return f"tile {kernel.kernel.tile}" + (f", simulated by {flags.strip()}" if flags else "")
 
 
-def _kernel_and_order(choice: ShapeChoice | RangeChoice, number: int, order: str) -> str:
-    """An order that is compiled in is already listed with its kernel."""
+def _kernel_and_order(choice: TunedShape, number: int, order: str) -> str:
+    """Name a choice in a table. An order that is compiled in is left out, as it is listed with its kernel."""
     if choice.kernel.chosen_by:
         return order
     return f"kernel {number}" if choice.instantiation.has_order else f"kernel {number}, {order}"
@@ -161,7 +159,7 @@ def _print_choices(tuning: ShapeTuning, soc: str) -> None:
         if not one_kernel:
             line = _kernel_and_order(row, numbers[row.instantiation], line)
         line = _marked(line, row)
-        gain = [f"{row.gain:.1%}", f"{row.ranking.confidence:.0%}"]
+        gain = [f"{row.gain:.1%}", f"{row.confidence:.0%}"]
         if row.ranking.keeps_baseline:
             gain = ["" if row.use_torch_matmul else "keep", ""]
         # CANN's time as the baseline includes quantising A, which is left out beside other kernels.

@@ -1,4 +1,4 @@
-"""What `l2sim tune --tiles` takes, prints and writes."""
+"""The flags of `l2sim tune --tiles`, and what it prints and writes."""
 
 from collections import Counter
 from dataclasses import dataclass
@@ -14,8 +14,8 @@ from l2sim.cli.verdict import findings, flags_line, print_times, print_verdict
 from l2sim.hardware import Soc
 from l2sim.readers.measurements import Measurement, write_measurements
 from l2sim.search.tuning.ranking import Layout, Ranking, TileCandidate, TileRanking
+from l2sim.search.tuning.tile_limits import ACC, BUFFERS, MAT, SHORT_ROWS, VEC, BufferUse
 from l2sim.search.tuning.tile_space import KERNEL_AXES
-from l2sim.search.tuning.tiles import ACC, BUFFERS, FLOOR, MAT, VEC, Use
 
 _PANEL = "Tile search"
 _NAMED_REJECTS = 2
@@ -39,7 +39,7 @@ class TileFlags:
     ] = None
 
     def arguments(self, implied: bool) -> dict[str, Any]:
-        """For `tune_tiles`; none unless --tiles is given, or `implied`."""
+        """Return the arguments for `tune_tiles`. They are refused unless --tiles is given or is `implied`."""
         given = {"vary": parse_assignments(self.vary) if self.vary else None, "vector": self.vector}
         given = {name: value for name, value in given.items() if value is not None}
         if given and not (self.tiles or implied):
@@ -113,19 +113,19 @@ def _histogram(experts_by_loads: Counter[int]) -> str:
 
 
 def _print_rejected(ranking: TileRanking) -> None:
-    """Each wall's count, with the tiles that are most like the recommended one."""
+    """Print how many tiles each buffer ruled out, with those that are most like the recommended tile."""
 
-    def distance(use: Use) -> float:
+    def distance(use: BufferUse) -> float:
         pairs = zip(use.tile.split("x"), ranking.recommended.kernel.tile.split("x"), strict=True)
-        return sum(abs(log(int(side) / int(own))) for side, own in pairs)
+        return sum(abs(log(int(side) / int(recommended))) for side, recommended in pairs)
 
     rows: list[tuple[object, ...]] = []
-    for wall in (ACC, MAT, VEC, FLOOR):
-        hit = sorted((use for use in ranking.rejected if use.wall == wall), key=distance)
+    for limit in (ACC, MAT, VEC, SHORT_ROWS):
+        hit = sorted((use for use in ranking.rejected if use.wall == limit), key=distance)
         for place, use in enumerate(hit[:_NAMED_REJECTS]):
             rows.append(
                 (
-                    *(("", "") if place else (BUFFERS.get(wall, "short rows"), f"{len(hit):,}")),
+                    *(("", "") if place else (BUFFERS.get(limit, "short rows"), f"{len(hit):,}")),
                     f"{use.tile} {use.message}",
                 )
             )
@@ -135,7 +135,7 @@ def _print_rejected(ranking: TileRanking) -> None:
 
 
 def _describe_layout(layout: Layout, drains: int) -> dict[str, str]:
-    def filled(uses: tuple[Use, ...]) -> str:
+    def filled(uses: tuple[BufferUse, ...]) -> str:
         return "; ".join(
             f"{BUFFERS[use.wall]} {format_bytes(use.needed_bytes)} of {format_bytes(use.limit_bytes)}"
             for use in uses
@@ -158,7 +158,10 @@ def _describe_layout(layout: Layout, drains: int) -> dict[str, str]:
 
 
 def write_short_list(path: str, ranking: Ranking, soc: Soc, start: str) -> None:
-    """The finalists, as cases that are still to be timed. A chip that is no preset is saved beside them."""
+    """Write the finalists as cases that are still to be timed.
+
+    A chip that is no preset is saved beside them.
+    """
     roles = {ranking.recommended.name: "recommended", ranking.baseline.name: "recipe"}
     rows = [
         Measurement(

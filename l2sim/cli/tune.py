@@ -1,4 +1,4 @@
-"""`l2sim tune`: for orders, for tiles, for lists of shapes and for ranges of M."""
+"""The command `l2sim tune`, which searches orders, tiles, lists of shapes or ranges of M."""
 
 from functools import partial
 from typing import Annotated
@@ -13,7 +13,7 @@ from l2sim.cli.verdict import print_orders, print_ranking
 from l2sim.cli.work import AttentionFlags
 from l2sim.readers.measurements import check_measurements_file
 from l2sim.readers.shape_lists import shape_from
-from l2sim.search.tuning.many_shapes import tune_shapes
+from l2sim.search.tuning.shapes import tune_shapes
 from l2sim.search.tuning.tile_search import tune_tiles
 
 
@@ -65,8 +65,8 @@ def tune(
             "is for GEMMs, not attention",
         )
         with run.watched("Tuning", "") as running:
-            ranking = l2sim.tune(attention, target.soc, **running, **options)
-        output.report(ranking, partial(print_orders, f"{attention} on {target.soc.name}"))
+            orders = l2sim.tune(attention, target.soc, **running, **options)
+        output.report(orders, partial(print_orders, f"{attention} on {target.soc.name}"))
         return
     options["kernel"] = target.kernel
     watched = run.watched("Tuning", model.quicker)
@@ -90,14 +90,15 @@ def tune(
     if shortlist is not None:
         write_short_list(shortlist, ranking, target.soc, model.start_or_default)
     title = f"{gemm} on {target.soc.name}"
-    families = len({found.schedule.partition(":")[0] for found in ranking.candidates})
     if search.tiles:
         output.report(ranking, partial(print_tile_ranking, title))
     else:
-        output.report(ranking, partial(print_ranking, title, bool(schedules) and families > 1))
+        families = {candidate.family for candidate in ranking.candidates}
+        output.report(ranking, partial(print_ranking, title, bool(schedules) and len(families) > 1))
 
 
 def _refuse(given: dict[str, object], reason: str) -> None:
+    """Raise InputError for the first of these flags that was given."""
     for name, value in given.items():
         if value is not None:
             raise InputError(f"{name} {reason}")

@@ -1,4 +1,4 @@
-"""What `l2sim tune` says of one shape, in words that need no glossary."""
+"""Prints the answer of `l2sim tune` for one problem, in words that need no glossary."""
 
 from collections.abc import Sequence
 
@@ -16,13 +16,14 @@ from l2sim.cli.output import (
 from l2sim.frameworks.cann.choices import is_doubt
 from l2sim.hardware import DEFAULT
 from l2sim.running.results import Result
-from l2sim.search.tuning.ranking import TIE, Ranking, first_of_each
+from l2sim.search.tuning.ranking import TIE, OrderRanking, Ranking, first_of_each
 
 BOARDS = "plausible boards (versions of this chip that fit what has been measured)"
 _NEEDS_WAITING = "It is large only if waiting for shared lines is costly, which published times leave open."
 
 
-def print_ranking(problem: str, name_families: bool, ranking: Ranking) -> None:
+def print_ranking(problem: str, name_families: bool, ranking: OrderRanking) -> None:
+    """Print the search over a GEMM's orders. `name_families` adds the fastest order of each family."""
     best, baseline = ranking.recommended, ranking.baseline
     say(f"{problem}, tile {best.tile} (simulated)")
     print_verdict(ranking, [best.paste])
@@ -43,17 +44,18 @@ def print_ranking(problem: str, name_families: bool, ranking: Ranking) -> None:
 
 
 def print_orders(problem: str, ranking: Ranking) -> None:
-    """For attention, whose kernels have no line to paste."""
+    """Print the search over the orders of attention, whose kernels have no line to paste."""
     best, baseline = ranking.recommended, ranking.baseline
     say(f"{problem}, tile {best.tile} (simulated)")
     say()
     verdict = "Keep what you have" if ranking.keeps_baseline else f"For {ranking.gain:.1%} less time, use"
     say(f"{verdict}: {best.schedule}", style="bold")
     say()
-    fastest = first_of_each(ranking.candidates, lambda candidate: candidate.schedule.partition(":")[0])
+    fastest = first_of_each(ranking.candidates, lambda candidate: candidate.family)
     roles = {best.name: "use: ", baseline.name: "now: "}
     shown = {
-        roles.get(own.name, "") + own.schedule: own.result for own in (best, baseline, *fastest.values())
+        roles.get(candidate.name, "") + candidate.schedule: candidate.result
+        for candidate in (best, baseline, *fastest.values())
     }
     print_times(ranking, list(shown.items()))
     flags = WithFlags("To give this answer to simulate:", best.flags)
@@ -80,12 +82,9 @@ def print_verdict(ranking: Ranking, choice: Sequence[str]) -> None:
             verdict = f"what you have would not build, so {verdict}"
         if best.instantiation and best.instantiation.has_order:
             lines = [line for line in best.lines if line not in baseline.lines] or lines
-    say(
-        f"If you need your own kernel, {verdict}"
-        if ranking.use_torch_matmul
-        else verdict[0].upper() + verdict[1:],
-        "bold",
-    )
+    if ranking.use_torch_matmul:
+        verdict = f"if you need your own kernel, {verdict}"
+    say(verdict[0].upper() + verdict[1:], "bold")
     for line in dict.fromkeys(filter(None, lines)):
         say(f"    {line}", style="bold")
     say_paragraph(best.launch + ("" if best.buildable else " It cannot be built as it stands: see the note."))
@@ -93,7 +92,7 @@ def print_verdict(ranking: Ranking, choice: Sequence[str]) -> None:
 
 
 def print_times(ranking: Ranking, rows: Sequence[tuple[str, Result]]) -> None:
-    """Without the name of the limiting pipe, which `simulate` explains."""
+    """Print these results and torch.matmul's, but not the limiting pipe, which `simulate` explains."""
     if ranking.torch_matmul and ranking.baseline.label != "torch.matmul":
         rows = [*rows, ("torch.matmul", ranking.torch_matmul)]
     print_table(("", *RESULT_COLUMNS[:-1]), ((label, *result_cells(result)[:-1]) for label, result in rows))
@@ -164,7 +163,7 @@ def _describe_other_gain(ranking: Ranking) -> str | WithFlags:
 
 
 def _print_best_of_each_family(ranking: Ranking) -> None:
-    fastest = first_of_each(ranking.candidates, lambda candidate: candidate.schedule.partition(":")[0])
+    fastest = first_of_each(ranking.candidates, lambda candidate: candidate.family)
     rows = [
         (
             candidate.schedule,
@@ -178,7 +177,7 @@ def _print_best_of_each_family(ranking: Ranking) -> None:
     say()
 
 
-def _describe_cliff(ranking: Ranking) -> str:
+def _describe_cliff(ranking: OrderRanking) -> str:
     width = ranking.cliffs.get(DEFAULT)
     bands = (found for found in ranking.candidates if found.schedule.startswith(("n-group", "triton")))
     first = min(

@@ -1,4 +1,4 @@
-"""Pictures of what tuning found, for one GEMM or for a list of shapes."""
+"""Draws what tuning found, for one problem or for a list of shapes."""
 
 import re
 import textwrap
@@ -14,8 +14,8 @@ from l2sim.hardware import DEFAULT
 from l2sim.plots import style
 from l2sim.running.traces.rerun import work_of
 from l2sim.schedules.bands import NGroup
-from l2sim.search.tuning.many_shapes import Dispatch, ShapeTuning
-from l2sim.search.tuning.ranking import Candidate, Ranking, first_of_each
+from l2sim.search.tuning.ranking import Candidate, OrderRanking, Ranking, first_of_each
+from l2sim.search.tuning.tunings import Dispatch, ShapeTuning
 
 _MAX_BARS = 14
 _NAME_COLUMNS = 56
@@ -24,7 +24,7 @@ _MAX_NAMED_LINES = 8
 
 
 def draw_ranking(ranking: Ranking, ax: Axes) -> None:
-    """The widths, if only they were searched; otherwise the fastest of each tile or family."""
+    """Draw the widths if only they were searched, and otherwise the fastest of each tile or family."""
     if any(candidate.name != candidate.schedule for candidate in ranking.candidates):
         return draw_tiles(ranking, ax)
     widths_only = len(_plain_widths(ranking)) == len(ranking.candidates)
@@ -32,8 +32,9 @@ def draw_ranking(ranking: Ranking, ax: Axes) -> None:
 
 
 def draw_widths(ranking: Ranking, ax: Axes) -> None:
+    """Draw the time and the reads from memory at each width of n-group, with the cliffs."""
     by_width = _plain_widths(ranking)
-    if not by_width:
+    if not (by_width and isinstance(ranking, OrderRanking)):
         raise InputError("the widths picture needs a search that includes n-group")
     widths, candidates = list(by_width), list(by_width.values())
     low, high = zip(*map(_time_range, candidates), strict=True)
@@ -62,7 +63,7 @@ def draw_widths(ranking: Ranking, ax: Axes) -> None:
 
 
 def draw_schedules(ranking: Ranking, ax: Axes) -> None:
-    _draw_fastest(ranking, ax, lambda run: run.schedule.partition(":")[0], "fastest of each family")
+    _draw_fastest(ranking, ax, lambda run: run.family, "fastest of each family")
 
 
 def draw_tiles(ranking: Ranking, ax: Axes) -> None:
@@ -70,7 +71,7 @@ def draw_tiles(ranking: Ranking, ax: Axes) -> None:
 
 
 def _draw_fastest(ranking: Ranking, ax: Axes, kind_of: Callable[[Candidate], object], meaning: str) -> None:
-    """The best of each kind, with the baseline and the recommendation."""
+    """Draw the fastest candidate of each kind, with the baseline and the recommendation."""
     fastest = first_of_each(ranking.candidates, kind_of)
     chosen = [*list(fastest.values())[:_MAX_BARS], ranking.baseline, ranking.recommended]
     by_name = {candidate.name: candidate for candidate in chosen}
@@ -107,7 +108,7 @@ def _title(ranking: Ranking) -> str:
 
 
 def draw_gains(tuning: ShapeTuning, ax: Axes) -> None:
-    """The shapes that take the most time in all, with the longest on top."""
+    """Draw the gain of the shapes that take the most time in all, with the longest on top."""
     rows = sorted(tuning.rows, key=lambda row: row.shape.count * row.baseline_time_us)[-_MAX_SHAPES:]
     socs, places = list(tuning.totals), range(len(rows))
     low, high = zip(*((100 * gain for gain in row.gain_range) for row in rows), strict=True)
@@ -122,15 +123,15 @@ def draw_gains(tuning: ShapeTuning, ax: Axes) -> None:
 
 
 def draw_losses(dispatch: Dispatch, ax: Axes) -> None:
-    """A line for each shape, and a cross for what the user has at each of the same values of M."""
+    """Draw each shape's losses as a line, and the baseline's at the same values of M as crosses."""
     checks, socs = dispatch.checks, list(dispatch.kernels)
     tables = list(dict.fromkeys((check.soc, check.name) for check in checks))
     for place, (soc, name) in enumerate(tables):
-        own = sorted(
+        points = sorted(
             (check.m, 100 * check.loss) for check in checks if (check.soc, check.name) == (soc, name)
         )
         label = style.literal((f"{name} on {soc}" if len(socs) > 1 else name)[:40])
-        ax.plot(*zip(*own, strict=True), "o-", label=label if place < _MAX_NAMED_LINES else None)
+        ax.plot(*zip(*points, strict=True), "o-", label=label if place < _MAX_NAMED_LINES else None)
     sizes, losses = [check.m for check in checks], [100 * check.baseline_loss for check in checks]
     ax.plot(sizes, losses, "x", color=style.BLACK, alpha=0.5, label="baseline")
     ax.set_xscale("log", base=2)

@@ -1,4 +1,4 @@
-"""From a caller's `schedules` argument to the orders that a search tries."""
+"""Turns a caller's `schedules` argument into the orders that a search tries."""
 
 from collections.abc import Sequence
 
@@ -11,7 +11,10 @@ from l2sim.schedules.schedule import Grid, Schedule
 MAX_CANDIDATES = 10_000
 
 Schedules = ScheduleLike | Sequence[ScheduleLike] | None
-"""The names of families, each to be searched over its parameters; whole schedules; functions; or "all"."""
+"""What to search: "all", or any mix of whole schedules, functions and the names of families.
+
+A family's name, such as "n-group", stands for a search over its parameters.
+"""
 
 
 def list_schedules(wanted: Schedules, grid: Grid) -> dict[str, Schedule]:
@@ -34,7 +37,7 @@ def list_schedules(wanted: Schedules, grid: Grid) -> dict[str, Schedule]:
         raise InputError(f"there are {len(found):,} schedules to try; the limit is {MAX_CANDIDATES:,}")
     if not found:
         raise InputError(f"schedules is empty; it must be all, or some of {', '.join(FAMILIES)}")
-    # Groups of different heights each get their own choice, so theirs must stay open.
+    # Groups of rows with different heights each get a width of their own, so no one width can be stated.
     keep_open = len(set(grid.gemm.group_rows) - {0}) > 1
     return by_name(schedule if keep_open else schedule.resolve(grid) for schedule in found)
 

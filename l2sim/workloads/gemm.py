@@ -1,6 +1,6 @@
 """One GEMM on one chip, with one kernel and one schedule."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -20,6 +20,7 @@ from l2sim.program.passes import split_off_passes, with_passes
 from l2sim.program.program import Program
 from l2sim.program.sharing import why_line_is_needed
 from l2sim.program.tensors import OPERANDS, A, B, C, operands_of
+from l2sim.schedules.bands import NGroup
 from l2sim.schedules.budget import budget_of
 from l2sim.schedules.cautions import cautions
 from l2sim.schedules.families import Custom, ScheduleLike, as_schedule
@@ -31,7 +32,7 @@ from l2sim.workloads.fused import fused_notes, fused_passes, with_implied_stores
 from l2sim.workloads.kinds import kind_of
 from l2sim.workloads.placement import Launch
 from l2sim.workloads.starts import History, Launches, Round, is_loop
-from l2sim.workloads.workload import Description, Workload, cautions_on, notes_on, usable_ways
+from l2sim.workloads.workload import Description, Tunable, cautions_on, notes_on, usable_ways
 
 # A little over the peak resident memory that was measured on a million tiles, and on a million panels.
 _BYTES_PER_ITEM = 500
@@ -39,7 +40,7 @@ _BYTES_PER_PANEL = 600  # for each size of tile, since tiles of one size share t
 
 
 @dataclass(frozen=True)
-class GemmCase(Workload):
+class GemmCase(Tunable):
     """One GEMM, set up to run. Its Plan is made when it is first needed, and lasts as long as this object.
 
     If CANN chooses the kernel, only the Plan has the kernel and the order that are really run.
@@ -47,7 +48,6 @@ class GemmCase(Workload):
 
     key = "gemm"
     problem_type = Gemm
-    is_worth_ordering = True
 
     gemm: Gemm
     soc: Soc
@@ -133,11 +133,12 @@ class GemmCase(Workload):
     def with_kernel(self, **changes: object) -> "GemmCase":
         return replace(self, kernel=self.kernel.replace(**changes))
 
-    def with_schedule(self, schedule: Schedule) -> "GemmCase":
-        return GemmCase(self.gemm, self.soc, schedule, self.kernel)
+    def spelt_out(self) -> "GemmCase":
+        # CANN's operator chooses its own order, which a case cannot state.
+        return self if self.operator else super().spelt_out()
 
-    def reordered(self, change: Callable[[Schedule], Schedule]) -> "GemmCase":
-        return self.with_schedule(change(self.schedule))
+    def recipe(self) -> "GemmCase":
+        return self.with_schedule(NGroup()).spelt_out()
 
     def candidates(self, wanted: Schedules) -> list["GemmCase"]:
         return list(map(self.with_schedule, list_schedules(wanted, self.grid).values()))
@@ -146,7 +147,6 @@ class GemmCase(Workload):
         return [f"macs_{self.gemm.cube_dtype}"]
 
     def order_key(self) -> object:
-        """Return a value that is equal for cases which give each core the same work in turn."""
         return self.gemm, self.kernel, self.on(self.soc).plan.digest()
 
     def identity(self) -> Any:

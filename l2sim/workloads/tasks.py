@@ -5,10 +5,10 @@ subclass only has to give its grid and lower its Plan. It can then be listed, dr
 """
 
 from abc import abstractmethod
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Iterator
+from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, ClassVar, TypeVar
+from typing import Any, TypeVar
 
 from l2sim.base.errors import InputError
 from l2sim.base.settings.presets import Figure, Origin
@@ -29,7 +29,7 @@ from l2sim.schedules.plan import Plan
 from l2sim.schedules.schedule import Schedule
 from l2sim.schedules.tasks import Sawtooth, TaskGrid, doubling, task_plan
 from l2sim.workloads.candidates import Schedules, can_run, entries_of
-from l2sim.workloads.workload import Problem, Workload
+from l2sim.workloads.workload import Problem, Tunable
 
 MAX_ORDERS = 1000
 _USUAL_FAMILIES = ("n-group", "row-major", "ranges", "sections", "sawtooth")
@@ -50,11 +50,8 @@ def with_vector_rates(soc: Soc) -> Soc:
 
 
 @dataclass(frozen=True)
-class TaskCase(Workload):
+class TaskCase(Tunable):
     """A grid of tasks in one order on one chip. The schedule `n-group` with no width means `usual_order`."""
-
-    is_worth_ordering = True
-    search_cache: ClassVar[str] = "line"  # the model of L2 on which its orders are compared
 
     work: Any
     soc: Soc
@@ -105,12 +102,6 @@ class TaskCase(Workload):
             notes.append(f"{self.soc.name} does not give {_VECTOR_RATES[0]}, so it has the {DEFAULT_SOC}'s.")
         return notes
 
-    def with_schedule(self: _C, schedule: Schedule) -> _C:
-        return replace(self, schedule=schedule)
-
-    def reordered(self: _C, change: Callable[[Schedule], Schedule]) -> _C:
-        return self.with_schedule(change(self.schedule))
-
     def candidates(self: _C, wanted: Schedules) -> list[_C]:
         orders, grid = [self.schedule], self.grid
         families, whole_orders = families_and_orders(wanted)
@@ -121,12 +112,10 @@ class TaskCase(Workload):
             raise InputError(f"there are {len(named):,} schedules to try; the limit is {MAX_ORDERS:,}")
         return list(map(self.with_schedule, named.values()))
 
-    def refinements(self: _C, wanted: Schedules) -> list[_C]:
-        """Return the variations on this order that a search tries only if the order is among its best."""
-        return []
+    def recipe(self: _C) -> _C:
+        return self.with_schedule(NGroup(self.grid.columns_that_fit))
 
     def order_key(self) -> object:
-        """Return a value that is equal for cases which give each core the same work in turn."""
         plan = self.on(self.soc).plan
         return self.work, isinstance(plan.schedule, Sawtooth), plan.digest()
 
@@ -137,7 +126,7 @@ class TaskCase(Workload):
 
 
 def families_and_orders(wanted: Schedules) -> tuple[list[type[Schedule]], list[Schedule]]:
-    """Part a caller's `schedules` into the families that are to be searched, and the orders given whole."""
+    """Split a caller's `schedules` into the families that are to be searched, and the orders given whole."""
     families: list[type[Schedule]] = []
     orders = []
     for entry in _USUAL_FAMILIES if wanted is None else entries_of(wanted):
@@ -151,13 +140,13 @@ def families_and_orders(wanted: Schedules) -> tuple[list[type[Schedule]], list[S
 
 
 def _orders_to_try(family: type[Schedule], grid: TaskGrid) -> Iterator[Schedule]:
-    """Yield a family's orders.
+    """Yield the orders of a family that are worth trying.
 
-    Each needs a run of an event engine, so widths double rather than rise by one.
+    Each one needs a run of an event engine, so widths double rather than rise by one.
     """
     if family is NGroup:
         yield from map(NGroup, sorted({*doubling(grid.tiles_n), grid.columns_that_fit}))
     elif family in (MGroup, Triton):
         yield from map(MGroup if family is MGroup else Triton, doubling(grid.tiles_m))
-    elif family is not Sawtooth:  # That is a refinement of another order.
+    elif family is not Sawtooth:  # A sawtooth is tried only as a refinement of another order.
         yield from family.variants(grid)

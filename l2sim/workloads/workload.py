@@ -29,6 +29,7 @@ Problem = Any
 Changes = Mapping[str, Mapping[str, object]]
 """The settings that a sweep changes, by their owner, as in {"gemm": {"m": 512}, "kernel": {"buffers": 1}}."""
 _W = TypeVar("_W", bound="Workload")
+_T = TypeVar("_T", bound="Tunable")
 
 
 class Description(NamedTuple):
@@ -190,8 +191,8 @@ class Workload(ABC):
 
     # ---- What a search may try ----
 
-    def candidates(self, wanted: Schedules) -> Sequence["Workload"]:
-        """Return this work in each order that a search should try. None asks for the usual ones."""
+    def tunable(self) -> "Tunable":
+        """Return this case if it has one order, which a search can change. Otherwise raise InputError."""
         raise InputError(
             f"{self} has no one order to tune; tune a GEMM, attention or a TiledKernel, "
             "or give this work to sweep with retune=True"
@@ -260,6 +261,51 @@ class Workload(ABC):
     def whole(self) -> "Workload":
         """The chain that this case is one link of, or else the case itself."""
         return self
+
+
+class Tunable(Workload):
+    """The rest of the protocol, for work that deals its items out to the cores in one order.
+
+    This is all that `tune` needs. `TaskCase` writes every member for any grid of tasks.
+    """
+
+    is_worth_ordering = True
+    search_cache: ClassVar[str] = "line"  # The model of L2 that compares its orders, unless it is a GEMM.
+    schedule: Schedule
+
+    @property
+    @abstractmethod
+    def plan(self) -> Plan:
+        """Which core computes which item."""
+
+    @abstractmethod
+    def candidates(self: _T, wanted: Schedules) -> list[_T]:
+        """Return this work in each order that a search should try. None asks for the usual ones."""
+
+    def refinements(self: _T, wanted: Schedules) -> list[_T]:
+        """Return the variations on this order that a search tries only if the order is among its best."""
+        return []
+
+    @abstractmethod
+    def recipe(self: _T) -> _T:
+        """Return this work in bands of as many columns as should stay in L2, which is the rule of thumb."""
+
+    @abstractmethod
+    def order_key(self) -> object:
+        """Return a value that is equal for cases which give each core the same work in turn."""
+
+    def tunable(self: _T) -> _T:
+        return self
+
+    def with_schedule(self: _T, schedule: Schedule) -> _T:
+        return replace(self, schedule=schedule)  # type: ignore[type-var]
+
+    def reordered(self: _T, change: Callable[[Schedule], Schedule]) -> _T:
+        return self.with_schedule(change(self.schedule))
+
+    def spelt_out(self: _T) -> _T:
+        """Return this case with every parameter of its order stated, as `n-group:width=5` for `n-group`."""
+        return self.with_schedule(self.on(self.soc).plan.schedule)
 
 
 def usable_ways(soc: Soc, safe_ratio: float = SAFETY_RATIO) -> int:

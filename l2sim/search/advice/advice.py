@@ -1,4 +1,4 @@
-"""`advise`: run every check on a kernel, and price each fault by simulating its fixes."""
+"""`advise`: runs every check on a kernel, and prices each fault by simulating its fixes."""
 
 from collections.abc import Sequence
 from concurrent.futures import Executor
@@ -13,16 +13,15 @@ from l2sim.running.results import Result
 from l2sim.schedules.families import ScheduleLike
 from l2sim.search.advice.checks import CHECKS, Subject
 from l2sim.search.advice.findings import Advice, Finding
-from l2sim.search.tuning.baseline import baseline_of, notes_on_copy, tunable
+from l2sim.search.tuning.baseline import editable_kernel, notes_on_copy
 from l2sim.search.tuning.flags import flags_between
-from l2sim.search.tuning.goals import ClearWin
 from l2sim.search.tuning.ranking import TIE
-from l2sim.search.tuning.search import Chips, Effort, Listed, Search
-from l2sim.search.tuning.widths import search_list
+from l2sim.search.tuning.search import Listed
+from l2sim.search.tuning.setups import search_orders, set_up_for_fixes
 from l2sim.workloads.gemm import GemmCase
 
-_EFFORT = Effort(finalists=5)  # for the fixes of one fault
-_AGAIN = ("l2-order",)  # after all other fixes, since any of them can change which order is best
+# These checks run again after all other fixes, since any fix can change which order is best.
+_AGAIN = ("l2-order",)
 
 
 def advise(
@@ -45,26 +44,35 @@ def advise(
     workers: int | None = None,
     progress: Progress | None = None,
 ) -> Advice:
-    """Check a kernel for the usual faults, and say what mending each would gain.
+    """Check a kernel for the usual faults, and say what mending each of them would gain.
 
-    Without `schedule`, or a depth of tile, the kernel has its framework's own, as in `tune`.
-    Three arguments set the kernel's settings of the same names. `separate` lists the work that takes a pass
-    through memory: "partial-sums", "bias" or "quantisation". `row_copies` lists the inputs, "a" or "b", that
-    are copied in a loop over rows. `offsets` has the bytes by which A, B and C start past a 512 B boundary.
+    Args:
+        gemm: The problem.
+        soc: The chip, as in `tune`.
+        schedule: The order that you have. The default is that of the kernel's framework.
+        kernel: The kernel that you have. Its framework supplies any setting that is left out, as in `tune`.
+        separate: The work that takes a pass through memory: "partial-sums", "bias" or "quantisation". This
+            and the next two arguments set the kernel's settings of the same names.
+        row_copies: The inputs, "a" or "b", that are copied in a loop over rows.
+        offsets: The bytes by which A, B and C start past a 512 B boundary.
+        engine, cache, start, l2_capacity, assume: How the fixes are simulated, as in `simulate`.
+        checkpoint, cluster, executor, workers, progress: Where the runs are made, as in `tune`.
+
+    Returns:
+        An Advice, whose `findings` are sorted by gain and whose `flags` apply all the fixes together.
+
+    Raises:
+        InputError: An argument is invalid, or the chip cannot run the kernel.
     """
     model, chip = Model(engine, cache, start), chip_for(soc, l2_capacity, assume)
     settings = {"separate": separate, "row_copies": row_copies, "offsets": offsets}
     # An argument left at its default must not undo what the kernel itself says.
-    kernel = load_kernel(
-        kernel,
-        **{
-            key: value
-            for key, value in settings.items()
-            if not isinstance(value, tuple) or value != PLAIN[key]
-        },
-    )
+    stated = {
+        key: value for key, value in settings.items() if not isinstance(value, tuple) or value != PLAIN[key]
+    }
+    kernel = load_kernel(kernel, **stated)
     named = GemmCase.of(gemm, chip, None, kernel)
-    runnable = tunable(named.gemm, chip, kernel)
+    runnable = editable_kernel(named.gemm, chip, kernel)
     if (runnable.block_dim or 0) > chip.cores:
         runnable = runnable.replace(block_dim=chip.cores)
     base = GemmCase.of(gemm, chip, schedule, runnable)
@@ -76,6 +84,7 @@ def advise(
 
 
 def _advice(examiner: "_Examiner", base: GemmCase, problem: str) -> Advice:
+    """Price each fault alone, and then mend the kernel with all the fixes that gain."""
     baseline = examiner.simulate(base)
     verdicts = {name: examiner.examine(name, base) for name in CHECKS}
     if too_many := base.kernel.block_dim != examiner.given.kernel.block_dim:
@@ -104,7 +113,7 @@ def _advice(examiner: "_Examiner", base: GemmCase, problem: str) -> Advice:
         changed=examiner.simulate(changed),
         notes=(
             *baseline.notes,
-            *[f"With all the fixes together, {lacking}"] * bool(lacking),
+            *([f"With all the fixes together, {lacking}"] if lacking else []),
             *notes_on_copy(examiner.given.kernel),
         ),
     )
@@ -140,21 +149,19 @@ class _Examiner:
         return self.runner.require([(case, self.model)])[0]
 
     def tuned(self, case: GemmCase) -> GemmCase:
-        """The case itself, or in the order that `tune` would put in place of its own."""
-        baseline = baseline_of(case.gemm, case.soc, case.schedule, case.kernel)
-        _, best, _ = search_list(self.runner, baseline, baseline.candidates(None), self.model)
+        """Return the case in the order that `tune` would recommend, which may be the order that it has."""
+        baseline = case.spelt_out()
+        _, best = search_orders(self.runner, self.model, baseline, baseline.candidates(None))
         return case if best == baseline else best
 
     def examine(self, name: str, case: GemmCase) -> _Fault | str:
+        """Run one check. Return the fault with its best fix, or a sentence on why the kernel is sound."""
         before = self.simulate(case)
         verdict = CHECKS[name](Subject(case, before, self.simulate, self.tuned))
         if isinstance(verdict, str):
             return verdict
-        goal = ClearWin(self._words_to_type)
-        search = Search[GemmCase](
-            self.runner, self.model, Chips.only(case.soc), goal, _EFFORT, None, skip_failures=True
-        )
-        fixes = Listed([fix for fix in verdict.fixes if fix != case], search.analytic)
+        search = set_up_for_fixes(self.runner, self.model, case, self._words_to_type)
+        fixes = Listed([fix for fix in verdict.fixes if fix != case], search.analytic_model)
         if not (fix := search.best(fixes)):
             message = f"{verdict.fault} No fix was found. {verdict.blind_spot}".strip()
             return _Fault(Finding(name, message, None), case, bool(verdict.blind_spot))
@@ -172,7 +179,10 @@ class _Examiner:
         return _Fault(finding, fix, matters)
 
     def mend(self, case: GemmCase, first: list[str]) -> tuple[GemmCase, list[str]]:
-        """Run every check again, `first` first, and keep each fix that gains. One fix can expose a fault."""
+        """Run every check again, starting with those in `first`, and keep each fix that gains.
+
+        All are run because one fix can expose another fault. Return the mended case and the checks applied.
+        """
         applied = []
         for name in [*dict.fromkeys([*first, *CHECKS]), *_AGAIN]:
             verdict = self.examine(name, case)
@@ -181,5 +191,5 @@ class _Examiner:
                 applied.append(name)
         return case, list(dict.fromkeys(applied))
 
-    def _words_to_type(self, fix: GemmCase, baseline: GemmCase | None) -> int:
+    def _words_to_type(self, fix: GemmCase) -> int:
         return len(flags_between(self.given, fix).split())

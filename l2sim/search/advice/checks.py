@@ -1,4 +1,8 @@
-"""The checks of `advise`: of the cores' work and pipelines, of the copies, and of the use of L2."""
+"""The checks of `advise`, which look at the cores' work and pipelines, at the copies, and at the use of L2.
+
+Each check takes a Subject. It returns a Suspicion with fixes to try, or a sentence on why the kernel is
+sound. A check need not know whether a fix helps, because advice.py simulates them.
+"""
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -21,15 +25,23 @@ from l2sim.schedules.aswt import Aswt
 from l2sim.schedules.bands import MGroup, NGroup
 from l2sim.schedules.plan import Plan, count_tiles
 from l2sim.schedules.spmd import Spmd
-from l2sim.search.tuning.changes import other_storage, padded
-from l2sim.search.tuning.tiles import Copy, copies_of, extents, fits, retiled, short_inputs, useful_splits
+from l2sim.search.tuning.other_gains import other_storage, padded
+from l2sim.search.tuning.tile_limits import (
+    Copy,
+    copies_of,
+    extents,
+    fits,
+    retiled,
+    short_inputs,
+    useful_splits,
+)
 from l2sim.workloads.fused import dequantises
 from l2sim.workloads.gemm import GemmCase
 
 _MINOR_SHARE = 0.1
-EVEN_SHARE = 0.95  # of the busiest core's work, which the mean core must do for the waves to count as even
-FULL_SPEED_COPY_BYTES = 16 * KIB  # Huawei's guideline for one transfer
-CORES_PER_SHARER = 4  # CANN's MatMulV3 lets 6 of 24 cores, or 5 of 20, read one strip at once
+EVEN_SHARE = 0.95  # The waves count as even if the mean core does this share of the busiest core's work.
+FULL_SPEED_COPY_BYTES = 16 * KIB  # This is Huawei's guideline for one transfer.
+CORES_PER_SHARER = 4  # CANN's MatMulV3 lets 6 of 24 cores, or 5 of 20, read one strip at once.
 _READ_ONCE = 1.05
 _WASTEFUL_TRAFFIC = 1.25
 
@@ -63,12 +75,12 @@ class Subject:
         return self.result.operands[operand.upper()].distinct_bytes or 0
 
     def times_loaded(self, operand: str) -> float:
-        """How often, on average, the cores load each byte of "a" or "b"."""
+        """Return how often, on average, the cores load each byte of "a" or "b"."""
         return self.result.operands[operand.upper()].read_bytes / self.distinct_bytes(operand)
 
     @cached_property
     def major_inputs(self) -> list[str]:
-        """Those with a real share of the loads. The few rows of A in a decoding step have none."""
+        """The inputs that have a real share of the loads. The few rows of A in a decoding step have none."""
         loaded = {name: self.result.operands[name.upper()].read_bytes for name in "ab"}
         return [name for name, size in loaded.items() if size >= _MINOR_SHARE * sum(loaded.values())]
 
@@ -76,7 +88,7 @@ class Subject:
         return [replace(self.case, kernel=kernel) for kernel in kernels]
 
     def nearest_tiles(self, cured: Callable[[Kernel], bool], **changes: object) -> list[GemmCase]:
-        """Tiles that cure a fault and fit once `changes` are made, with as few sides changed as can be.
+        """Return the tiles that cure a fault and fit once `changes` are made, with the fewest sides changed.
 
         A fix that moved further would be credited with gains that have nothing to do with the fault.
         """
@@ -92,7 +104,7 @@ class Subject:
 
 
 class Suspicion(NamedTuple):
-    """A fault, and ways to mend it. `blind_spot` says what the model leaves out of its price, if anything."""
+    """A fault, and ways to mend it. `blind_spot` names any cost of the fault that the model lacks."""
 
     fault: str
     remedy: str
@@ -101,7 +113,7 @@ class Suspicion(NamedTuple):
 
 
 Verdict = Suspicion | str
-"""A fault, or why the kernel is sound."""
+"""A suspected fault, or a sentence on why the kernel is sound."""
 Check = Callable[[Subject], Verdict]
 
 
@@ -145,6 +157,7 @@ def last_wave(subject: Subject) -> Verdict:
 
 
 def _even_share(plan: Plan) -> float:
+    """Return the mean core's work as a share of the busiest core's."""
     items = plan.items
     work = 1.0 * (items.row_end - items.row_begin) * (items.col_end - items.col_begin)
     by_core = np.bincount(items.core, work * (items.k_end - items.k_begin))
@@ -152,7 +165,7 @@ def _even_share(plan: Plan) -> float:
 
 
 def _rebalanced(subject: Subject, case: GemmCase) -> list[GemmCase]:
-    """Other tiles of the same depth, more slices of K, and an order that cuts up the last tiles."""
+    """Return ways to even the work: other tiles, more slices of K, or cutting up the last tiles."""
     gemm, kernel = case.gemm, case.kernel
     tiles = count_tiles(gemm, kernel)
     finer = retiled(gemm, kernel, subject.soc, tile_k=kernel.tile_k)
@@ -349,7 +362,7 @@ def alignment(subject: Subject) -> Verdict:
 
 
 def _misaligned_starts(subject: Subject, kernel: Kernel, operands: Iterable[str]) -> list[str]:
-    """Those whose rows neither divide a line nor are whole lines, so that copies straddle lines."""
+    """Return the operands whose rows neither divide a line nor are whole lines, and so straddle lines."""
     line, tensors = subject.soc.line_size_bytes, tensors_of(subject.gemm, 1)
     copies = copies_of(subject.gemm, kernel, subject.soc)
 
@@ -388,7 +401,7 @@ def _working_set_bytes(subject: Subject) -> int:
 
 
 def l2_order(subject: Subject) -> Verdict:
-    """The verdict is `tune`'s, so that the two commands cannot disagree."""
+    """Check the order by running `tune`, so that the two commands cannot disagree."""
     case, working_set, usable = subject.case, _working_set_bytes(subject), subject.case.usable_l2_bytes
     relation = "fits" if working_set <= usable else "overflows"
     sizes = f"The working set ({format_bytes(working_set)}) {relation} L2 ({format_bytes(usable)})"

@@ -1,4 +1,4 @@
-"""What `advise` returns, and its Markdown report."""
+"""The records that `advise` returns, and its Markdown report."""
 
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -12,10 +12,15 @@ from l2sim.running.results import Result
 
 @dataclass(frozen=True)
 class Finding:
-    """One fault. `flags`, appended to the command, apply its best fix, which then gives `result`.
+    """One fault, with its best fix.
 
-    `gain` is the share of the baseline's time that this fix alone saves. It is None if the model
-    cannot price the fault, or if no fix was found.
+    Attributes:
+        check: The name of the check that found it.
+        message: What is wrong, and how to mend it.
+        gain: The share of the baseline's time that this fix alone saves. It is None if the model cannot price
+            the fault, or if no fix was found.
+        flags: What to append to the command to apply the fix.
+        result: The Result with the fix.
     """
 
     check: str
@@ -34,10 +39,20 @@ class Finding:
 
 @dataclass(frozen=True)
 class Advice(Tabular):
-    """Every check is in one of `findings` (by gain), `harmless` (no fix helps here) and `sound`.
+    """The outcome of every check. Each check is in one of `findings`, `harmless` and `sound`.
 
-    `changed` is the result of `flags`, which hold the fixes named in `applied`: each in turn, chosen
-    again for the kernel as the earlier ones left it.
+    Attributes:
+        problem: The GEMM in words.
+        baseline: The Result of the kernel as it is.
+        findings: The faults that matter, with the largest gain first.
+        harmless: The faults that are present, but that no fix helps here.
+        sound: The checks that found no fault, each with the reason.
+        applied: The checks whose fixes were made one after another. Each fix was chosen again for the kernel
+            as the earlier fixes left it.
+        flags: What to append to the command to apply those fixes.
+        changed: The Result with those fixes.
+        notes: What the user should know before trusting the advice.
+        origin: The name of the kernel that the baseline is.
     """
 
     problem: str
@@ -57,7 +72,7 @@ class Advice(Tabular):
         return 1 - self.changed.time_us / self.baseline.time_us
 
     def to_dict(self) -> dict[str, Any]:
-        """What `--json` prints."""
+        """Return what `--json` prints."""
         return {
             "baseline": self.baseline.summary(),
             "findings": [finding.to_dict() for finding in self.findings],
@@ -71,14 +86,14 @@ class Advice(Tabular):
         }
 
     def to_frame(self) -> Frame:
-        """One row for each check, with its `status`: finding, harmless or sound."""
+        """Return one row for each check, with its `status`: finding, harmless or sound."""
         rows = [{"status": "finding", **finding.to_dict()} for finding in self.findings]
         rows += [{"status": "harmless", **finding.to_dict()} for finding in self.harmless]
         rows += [{"status": "sound", "check": check, "message": why} for check, why in self.sound.items()]
         return frame_of(rows).reindex(columns=["check", "status", "gain", "time_us", "flags", "message"])
 
     def to_markdown(self) -> str:
-        """A report: the baseline beside the changed kernel, and then every check."""
+        """Return a report that shows the baseline beside the changed kernel, and then every check."""
         parts = [
             f"# Advice for {_text(self.problem)} on {_text(self.baseline.soc)}",
             "Every figure is simulated, not measured.",
@@ -140,11 +155,11 @@ def _table(headers: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
 
 
 def _text(text: object) -> str:
-    """Users' names for chips and schedules must stay text."""
+    """Escape Markdown, so that users' names for chips and schedules stay plain text."""
     printable = "".join(c if c.isprintable() else " " for c in str(text))
     return re.sub(r"([\\`*_\[\]<>|&$~#!])", r"\\\1", printable)
 
 
 def _code(flags: str) -> str:
-    """Flags hold only l2sim's own words and numbers."""
+    """Format flags as code. They need no escaping, since they hold only l2sim's own words and numbers."""
     return f"`{flags}`" if flags else ""

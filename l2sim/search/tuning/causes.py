@@ -106,11 +106,11 @@ def cause_of(search: Search[Any], best: Workload) -> str:
 
 
 def _breakdowns(search: Search[Any], cases: list[Any]) -> list[Breakdown]:
-    soc, originals = cases[0].soc, [search.original(case) for case in cases]
+    soc, representatives = cases[0].soc, [search.representative(case) for case in cases]
     # Only a chip on which cores wait has waiting to remove. The search has often made these runs already.
     unwaiting = soc if soc.l2_merging in ("no-wait", "refetch") else soc.replace(l2_merging="no-wait")
-    ideals = ((unwaiting, search.model), (soc.replace(**FREE_MISSES), search.quick))
-    runs = [(case.on(chip), model) for chip, model in ideals for case in originals]
+    ideals = ((unwaiting, search.model), (soc.replace(**FREE_MISSES), search.fast_model))
+    runs = [(case.on(chip), model) for chip, model in ideals for case in representatives]
     ideal = search.runner.require(runs)
     return [
         Breakdown(case.on(soc), search.model.start, search.result(case), *ideal[place :: len(cases)])

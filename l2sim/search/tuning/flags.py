@@ -1,4 +1,4 @@
-"""The command-line flags that turn one case into another."""
+"""Writes the command-line flags that turn one case into another."""
 
 import shlex
 from collections.abc import Mapping
@@ -41,7 +41,7 @@ def schedule_flags(schedule: Schedule) -> str:
 
 
 def _kernel_changes(given: Kernel, case: GemmCase, with_tile: bool = False) -> dict[str, str]:
-    """Return the settings to state. One can move the defaults of others, so they are added in turn."""
+    """Return the settings to state. They are added in turn, since one can move the defaults of others."""
     changes = {"tile": case.kernel.tile} if with_tile else {}
     while differing := _changes(with_defaults(case.gemm, given.replace(**changes), case.soc)[1], case.kernel):
         changes |= {"tile": case.kernel.tile} if differing.keys() & _TILE_KEYS else differing

@@ -8,25 +8,27 @@ from typing import Any, Protocol, TypeVar
 from l2sim.hardware import DEFAULT
 from l2sim.problems.kernel import drains_per_tile
 from l2sim.schedules.schedule import width_of
+from l2sim.schedules.tasks import Sawtooth
 from l2sim.search.tuning.ranking import TIE
-from l2sim.workloads.gemm import GemmCase
-from l2sim.workloads.tasks import TaskCase
+from l2sim.workloads.workload import Tunable
 
-NOISE = 0.005  # about what another seed of the model's jitter does to a time
+NOISE = 0.005  # Another seed of the model's jitter moves a time by about this share.
 _NEARLY_AS_FAST = 1.03
 
-C = TypeVar("C", bound=GemmCase | TaskCase)
+C = TypeVar("C", bound=Tunable)
 TimesByChip = Mapping[str, float]
 Times = Mapping[C, TimesByChip]
 """Each candidate's time in microseconds, on the same chips. DEFAULT is the board that fits best."""
 
 
 class Goal(Protocol):
-    """The baseline is what the user has now, if that is one of the choices."""
+    """The rules of a search. `baseline` is what the user has now, if that is one of the choices."""
 
-    def shortlist(self, times: Times[C], baseline: C | None, count: int) -> list[C]: ...
+    def shortlist(self, times: Times[C], baseline: C | None, count: int) -> list[C]:
+        """Return about `count` candidates that deserve a closer look."""
 
-    def choose(self, times: Times[C], baseline: C | None) -> C: ...
+    def choose(self, times: Times[C], baseline: C | None) -> C:
+        """Return the answer."""
 
 
 def mean_us(times_us: TimesByChip) -> float:
@@ -34,17 +36,20 @@ def mean_us(times_us: TimesByChip) -> float:
 
 
 def is_clearly_faster(times_us: TimesByChip, other_us: TimesByChip) -> bool:
-    """On the board that fits best."""
+    """Return whether the first times are more than a tie ahead, on the board that fits best."""
     return times_us[DEFAULT] <= other_us[DEFAULT] * (1 - TIE)
 
 
 def is_never_slower(times_us: TimesByChip, other_us: TimesByChip, slack: float = 0) -> bool:
-    """The boards include every structure of the model that the data allow, so a loss on any one counts."""
+    """Return whether the first times are no slower on any board, give or take the share `slack`.
+
+    The boards include every structure of the model that the data allow, so a loss on any one counts.
+    """
     return all(time <= other_us[chip] * (1 + slack) for chip, time in times_us.items())
 
 
 def beats(times_us: TimesByChip, other_us: TimesByChip) -> bool:
-    """Whether it is worth a change from the other."""
+    """Return whether a candidate with the first times is worth a change from one with the other times."""
     return (
         is_clearly_faster(times_us, other_us)
         and is_never_slower(times_us, other_us)
@@ -53,7 +58,7 @@ def beats(times_us: TimesByChip, other_us: TimesByChip) -> bool:
 
 
 def best_first(times: Times[C], baseline: C | None) -> list[C]:
-    """By mean time, with those that clearly lose to the baseline on some board last."""
+    """Sort the candidates by mean time, with those that clearly lose to the baseline on some board last."""
 
     def standing(case: C) -> tuple[bool, float]:
         loses = baseline is not None and not is_never_slower(times[case], times[baseline], TIE)
@@ -62,36 +67,43 @@ def best_first(times: Times[C], baseline: C | None) -> list[C]:
     return sorted(times, key=standing)
 
 
-def simplicity(case: GemmCase, baseline: GemmCase | None) -> tuple[int, ...]:
-    """Fewer mechanisms come first; then rounder sides, fewer things to edit, and the narrowest band.
+def simplicity(case: Tunable, baseline: Tunable | None) -> tuple[int, ...]:
+    """Return a key that sorts the simpler of two tied candidates first.
 
-    That band is the farthest from overflowing L2.
+    Fewer mechanisms come first, and then a GEMM's rounder sides, and then fewer things to edit. Remaining
+    ties go to the smallest width, which is the farthest from overflowing L2.
     """
-    kernel, own = case.kernel, baseline or case
+    baseline, schedule = baseline or case, case.schedule
+    is_other_family = schedule.family != baseline.schedule.family
+    if not (case.lone_gemm and baseline.lone_gemm):
+        width = width_of(schedule) or getattr(schedule, "kv_heads", None) or 0
+        return isinstance(schedule, Sawtooth), schedule.queued, is_other_family, width
+    kernel = case.lone_gemm.kernel
     return (
-        drains_per_tile(case.gemm, kernel, case.soc),
+        drains_per_tile(case.lone_gemm.gemm, kernel, case.soc),
         kernel.split_k != 1,
         len(kernel.bypass),
         kernel.buffers,
         sum(side.bit_count() > 1 for side in (kernel.tile_m, kernel.tile_n, kernel.tile_k)),
-        kernel.tile != own.kernel.tile,
-        case.schedule.family != own.schedule.family,
-        case.schedule != own.schedule,
-        width_of(case.schedule) or 0,
+        kernel.tile != baseline.lone_gemm.kernel.tile,
+        is_other_family,
+        schedule != baseline.schedule,
+        width_of(schedule) or 0,
     )
 
 
 @dataclass(frozen=True)
 class ClearWin:
-    """The baseline, unless something beats it. Then the simplest of those that tie for the least mean time.
+    """Keeps the baseline unless something beats it, and then takes the simplest of those that tie for first.
 
-    Nothing beats the answer in turn, so a search that starts from it keeps it.
+    Nothing beats the answer in turn, so a search that starts from the answer keeps it. `simplest` gives the
+    sort key of a candidate, from the candidate and the baseline.
     """
 
     simplest: Callable[[Any, Any], Any] = simplicity
 
     def shortlist(self, times: Times[C], baseline: C | None, count: int) -> list[C]:
-        """The baseline, the choice as things stand, the fastest on the best board, and then the best."""
+        """Return the baseline, the choice so far, the fastest on the best board, and then the next best."""
         if not times:
             return []
         leaders = [baseline, self.choose(times, baseline), min(times, key=lambda case: times[case][DEFAULT])]
@@ -108,18 +120,20 @@ class ClearWin:
 
 
 class Fastest:
-    """The least time under the default assumption. Of equal times the first wins, which is the baseline's."""
+    """Takes the least time on the default chip. Of equal times the first wins, which is the baseline's."""
 
     def shortlist(self, times: Times[C], baseline: C | None, count: int) -> list[C]:
-        """`count` of the fastest, and as many of the first listed among those that come near.
+        """Return the `count` fastest, and also the first `count` listed among those that come near.
 
         Where every width overflows L2, a fast model sees no difference between them. The line cache does:
         some of its sets still keep the narrowest bands, which a family lists first.
         """
         # Equal times are most often one order under several names.
-        first_with = {own[DEFAULT]: case for case, own in reversed(list(times.items()))}
+        first_with = {times_us[DEFAULT]: case for case, times_us in reversed(list(times.items()))}
         fastest_us = sorted(first_with)[:count]
-        near = [case for case, own in times.items() if own[DEFAULT] <= fastest_us[0] * _NEARLY_AS_FAST]
+        near = [
+            case for case, times_us in times.items() if times_us[DEFAULT] <= fastest_us[0] * _NEARLY_AS_FAST
+        ]
         chosen = {*map(first_with.__getitem__, fastest_us), *near[:count]}
         return [case for case in times if case in chosen]
 

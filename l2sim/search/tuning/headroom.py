@@ -1,12 +1,12 @@
-"""A floor under the time of every order of one kernel's tiles."""
+"""Finds a floor under the time of every order, which tells the user how much room is left."""
 
 from l2sim.problems.kernel import PLAIN
-from l2sim.running import Model
-from l2sim.search.tuning.tiles import least_time_us
+from l2sim.running import Model, Runner
+from l2sim.search.tuning.tile_limits import least_time_us
 from l2sim.workloads.gemm import GemmCase
-from l2sim.workloads.workload import launch_cost_us
+from l2sim.workloads.workload import Workload, launch_cost_us
 
-# What is left of a chip once everything that an order can change costs nothing.
+# With these settings, everything that an order can change costs nothing.
 FREE_MISSES = {
     "memory_bandwidth": 1e16,
     "memory_latency": 0,
@@ -18,13 +18,20 @@ FREE_MISSES = {
 
 
 def order_floor_us(case: GemmCase, start: str) -> float:
-    """The longer of the cores' own work, shared out evenly, and fetching what no order can avoid."""
+    """Return a GEMM's floor: the longer of the cores' work, shared evenly, and the unavoidable fetches."""
     return max(_work_us(case), _fetching_us(case, start))
+
+
+def task_floor_us(case: Workload, model: Model, runner: Runner) -> float:
+    """Return a floor for work that is no GEMM: the cores' work, shared evenly, if misses cost nothing."""
+    (result,) = runner.require([(case.on(case.soc.replace(**FREE_MISSES)), model)])
+    times_us = [core.time_us for core in result.cores]
+    return result.time_us - max(times_us) + sum(times_us) / min(case.soc.cores, result.tiles)
 
 
 def _work_us(case: GemmCase) -> float:
     soc = case.soc
-    if case.kernel.resident:  # the order then decides how much is loaded
+    if case.kernel.resident:  # The order then decides how much is loaded.
         return least_time_us(case.gemm, case.kernel, soc)
     result = Model("analytic").run(case.with_kernel(**PLAIN).on(soc.replace(**FREE_MISSES)))
     if len(case.plan) <= case.grid.cores and case.plan.whole_tiles and len(case.plan) == result.block_dim:

@@ -1,7 +1,7 @@
-"""Which of several tied orders to take, so that neighbouring values of M get one answer.
+"""Breaks ties between orders in a way that gives neighbouring values of M one answer.
 
 The narrowest band that ties is at the edge of the tie, and drops out of it when M moves by a tile. The order
-that does best over the sizes around M is well inside it.
+that does best over the sizes around M is well inside the tie.
 """
 
 from collections.abc import Callable, Sequence
@@ -18,11 +18,14 @@ from l2sim.search.tuning.goals import NOISE, simplicity
 from l2sim.workloads.gemm import GemmCase
 
 _EIGHTHS_OF_AN_OCTAVE = range(-3, 4)
-_MAX_TILES = 2**13  # with more, one row of tiles hardly moves the waves, and estimates are slow
+_MAX_TILES = 2**13  # With more tiles, one row of them hardly moves the waves, and estimates are slow.
 
 
 def sizes_around(case: GemmCase) -> list[int]:
-    """Whole rows of tiles near a power of two of them, so that every M in that octave has the same list."""
+    """Return a few values of M near this case's. Every M in the same octave gets the same list.
+
+    They are whole rows of tiles, spread around the nearest power of two of such rows.
+    """
     gemm, kernel = case.gemm, case.kernel
     rows = 2 ** round(log2(ceil_div(gemm.m, kernel.tile_m)))
     if gemm.group_rows or gemm.group_depths or rows * gemm.batch * gemm.n > _MAX_TILES * kernel.tile_n:
@@ -31,21 +34,21 @@ def sizes_around(case: GemmCase) -> list[int]:
 
 
 def steadiest(baseline: GemmCase, chips: Sequence[Soc]) -> Callable[[GemmCase, GemmCase | None], object]:
-    """As `simplicity`, but the time at the sizes around, on these chips, counts before the width."""
+    """Return a sort key like `simplicity`, in which the time around M counts before the width."""
     analytic, sizes = Model("analytic"), sizes_around(baseline)
 
     @cache
     def slowness(case: GemmCase) -> float:
-        """In steps of the noise. Within one, the narrowest band still wins."""
+        """Return the mean time at those sizes in steps of the noise. Within a step, the width decides."""
         plain = case.with_kernel(**PLAIN)
         try:
             times_us = [analytic.estimate_us(plain.with_gemm(m=m).on(chip)) for m in sizes for chip in chips]
-        except InputError:  # a pitch, or a user's own order, may suit only the given M
+        except InputError:  # A pitch, or a user's own order, may suit only the given M.
             return inf
         return round(fmean(map(log, times_us)) / NOISE) if sizes else 0
 
-    def key(case: GemmCase, own: GemmCase | None) -> object:
-        *mechanisms, width = simplicity(case, own)
+    def key(case: GemmCase, current: GemmCase | None) -> object:
+        *mechanisms, width = simplicity(case, current)
         return *mechanisms, slowness(case), width
 
     return key

@@ -1,4 +1,4 @@
-"""What `tune` and `tune_tiles` return."""
+"""The records that `tune` and `tune_tiles` return."""
 
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Mapping
@@ -9,86 +9,38 @@ from typing import Any, TypeVar
 
 from l2sim.base.tabular import Frame, Tabular, flattened_frame_of
 from l2sim.hardware import DEFAULT
-from l2sim.problems import Gemm, Kernel, align, ceil_div
+from l2sim.problems import Gemm, align, ceil_div
 from l2sim.problems.kernel import sub_tile
 from l2sim.running.results import Result
 from l2sim.schedules.bands import NGroup
-from l2sim.schedules.schedule import width_of
-from l2sim.search.tuning.instantiations import Instantiation
-from l2sim.search.tuning.tiles import Use
+from l2sim.search.tuning.choices import Choice
+from l2sim.search.tuning.tile_limits import BufferUse
 from l2sim.workloads.gemm import GemmCase
 
-TIE = 0.01  # times closer than this are not told apart
+TIE = 0.01  # Times that differ by less than this share are not told apart.
 _WORTH_TRYING = 3
 _CANDIDATE_KEYS = (
     *("schedule", "width", "model", "finalist", "flags"),
     *("paste", "paste_tile", "lines", "launch", "buildable", "why_not_buildable"),
 )
 _T = TypeVar("_T")
-_C = TypeVar("_C", bound="Candidate")
 
 
-@dataclass(frozen=True)
-class Candidate:
-    """One schedule. `model` ("analytic", "block" or "line") gave `result` and its default time.
+@dataclass(frozen=True, kw_only=True)
+class Candidate(Choice):
+    """One order that a search timed.
 
-    `flags`, appended to the command that named the problem, select it. `paste` and `paste_tile` select it
-    in the kernel's framework, unless `why_not_buildable` says that nothing can. `lines` are its whole
-    instantiation there, `label` is its order in short, and `launch` says how to start it.
+    Attributes:
+        model: What gave `result`: "analytic", or an event engine with the "block" or the "line" cache.
+        times_us: Its time under each assumption that was tried for it.
+        result: Its whole Result under the default assumption.
+        finalist: Whether it was among the few from which the answer was chosen.
     """
 
-    schedule: str
-    width: int | None
-    paste: str
     model: str
     times_us: Mapping[str, float]
     result: Result = field(repr=False)
     finalist: bool
-    flags: str
-    kernel: Kernel = field(repr=False)
-    paste_tile: str = field(repr=False)
-    why_not_buildable: str = field(repr=False)
-    instantiation: Instantiation | None = field(default=None, repr=False)
-    label: str = field(default="", repr=False)
-    launch: str = field(default="", repr=False)
-
-    @classmethod
-    def of(
-        cls: type[_C],
-        case: GemmCase,
-        times_us: Mapping[str, float],
-        result: Result,
-        finalist: bool,
-        flags: str,
-        **more: Any,
-    ) -> _C:
-        """`result` is under the default assumption. `more` are a subclass's fields."""
-        code = case.code()
-        return cls(
-            schedule=str(case.schedule),
-            width=width_of(case.schedule),
-            paste=code.order,
-            model=result.cache or result.engine,
-            times_us=times_us,
-            result=result,
-            finalist=finalist,
-            flags=flags,
-            kernel=case.kernel,
-            paste_tile=code.tile,
-            instantiation=Instantiation.of(case, code.lines),
-            label=code.label,
-            launch=case.framework.launch(case.grid, case.schedule, result.block_dim),
-            why_not_buildable=case.framework.why_not(case.build_faults()),
-            **more,
-        )
-
-    @property
-    def lines(self) -> tuple[str, ...]:
-        return self.instantiation.lines if self.instantiation else ()
-
-    @property
-    def buildable(self) -> bool:
-        return not self.why_not_buildable
 
     @property
     def name(self) -> str:
@@ -97,7 +49,7 @@ class Candidate:
 
     @property
     def time_us(self) -> float:
-        """Under the default assumption."""
+        """The time under the default assumption."""
         return self.times_us[DEFAULT]
 
     @property
@@ -105,18 +57,18 @@ class Candidate:
         return self.result.tile
 
     def to_dict(self) -> dict[str, Any]:
-        own = {key: getattr(self, key) for key in _CANDIDATE_KEYS}
+        values = self._values(*_CANDIDATE_KEYS)
         # Experts that each keep the recipe's own width have no single one, though their order has a width.
         if self.width is None and self.schedule != NGroup.family:
-            del own["width"]
+            del values["width"]
         figures = {
             key: value for key, value in self.result.summary().items() if key not in ("engine", "cache")
         }
-        return figures | own | {"times_us": dict(self.times_us)}
+        return figures | values | {"times_us": dict(self.times_us)}
 
 
 def first_of_each(ranked: Iterable[_T], kind_of: Callable[[_T], Hashable]) -> dict[Any, _T]:
-    """The best of each kind, by kind, and still in order."""
+    """Return the first entry of each kind, by its kind. A ranked list thus gives the best of each."""
     first: dict[Any, _T] = {}
     for entry in ranked:
         first.setdefault(kind_of(entry), entry)
@@ -129,16 +81,21 @@ def clearly_beats(library: Result | None, time_us: float) -> bool:
 
 
 def gains_over(baseline_us: Mapping[str, float], times_us: Mapping[str, float]) -> dict[str, float]:
-    """The share of the baseline's time that is saved, under each assumption."""
+    """Return the share of the baseline's time that is saved on each chip."""
     return {name: 1 - time / baseline_us[name] for name, time in times_us.items()}
 
 
 @dataclass(frozen=True)
 class OtherGain:
-    """A change beside the order. With it, the answer saves `gain` of the baseline's time.
+    """A change beside the order, such as padded rows, that would make the answer faster still.
 
-    `flags` select both, and `lines` are those of the framework that differ from the answer's.
-    The change itself always builds, but `buildable` is False if the answer does not.
+    Attributes:
+        change: The change in words.
+        flags: The flags that select the answer with this change.
+        gain: The share of the baseline's time that the two save together.
+        time_us: The time with both.
+        buildable: The change itself always builds, so this is False only if the answer does not.
+        lines: The framework's lines that differ from the answer's.
     """
 
     change: str
@@ -149,35 +106,41 @@ class OtherGain:
     lines: tuple[str, ...] = ()
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Ranking(Tabular):
-    """Every candidate, fastest first, and the one to use in place of `baseline`, which it may be.
+    """The outcome of a search: every candidate, and the one to use.
 
-    `recipe` is the same kernel in the order that pto-isa's rule gives. `board_gains` has the share of the
-    baseline's time that the answer saves on each plausible board, the best-fitting one first. No order can
-    save more than `headroom` of it. `cliffs` has, for each screened assumption, the first width whose strips
-    no longer stay in L2. `torch_matmul` is CANN's own matmul, if it can run the problem. `cause` is a
-    sentence on where the gain comes from, or on what bounds the time if the baseline is kept. `gemm` is
-    the problem in the layouts that were tuned, and `origin` names the kernel that the baseline is.
+    `tune` adds the attributes of OrderRanking, and `tune_tiles` adds those of TileRanking. The last four
+    attributes below are only for a GEMM.
+
+    Attributes:
+        recommended: The candidate to use. It is the baseline unless something clearly beats that.
+        baseline: What the user has.
+        recipe: The same kernel in the order that pto-isa's rule gives.
+        candidates: All that were timed, fastest first.
+        board_gains: The share of the baseline's time that the answer saves on each plausible board. The board
+            that fits best comes first.
+        headroom: The largest share of the baseline's time that any order could save.
+        cause: A sentence on where the gain comes from, or on what bounds the time if the baseline is kept.
+        notes: What the user should know before trusting the answer.
+        other_gains: Changes beside the order that would save more, the best first.
+        torch_matmul: The Result of CANN's own matmul, if CANN can run the problem.
+        gemm: The problem, in the layouts that were tuned.
+        origin: The name of the kernel that the baseline is.
     """
 
     recommended: Candidate
+    baseline: Candidate
     recipe: Candidate
     candidates: tuple[Candidate, ...] = field(repr=False)
-    baselines: Mapping[str, Result] = field(repr=False)
-    cliffs: Mapping[str, int | None]
+    board_gains: tuple[float, ...] = field(repr=False)
+    headroom: float
+    cause: str
     notes: tuple[str, ...]
-    baseline: Candidate = None  # type: ignore[assignment]  # the recipe, unless it is given
-    board_gains: tuple[float, ...] = field(default=(0.0,), repr=False)
-    headroom: float = 1.0
     other_gains: tuple[OtherGain, ...] = ()
     torch_matmul: Result | None = field(default=None, repr=False)
-    cause: str = ""
     gemm: Gemm | None = field(default=None, repr=False)
     origin: str = field(default="", repr=False)
-
-    def __post_init__(self) -> None:
-        object.__setattr__(self, "baseline", self.baseline or self.recipe)
 
     @property
     def finalists(self) -> list[Candidate]:
@@ -209,7 +172,7 @@ class Ranking(Tabular):
 
     @property
     def gains(self) -> dict[str, float]:
-        """As `gain`, under each assumption that `--assume` takes, plausible or not."""
+        """The share that the recommendation saves under each assumption, whether it is plausible or not."""
         return gains_over(self.baseline.times_us, self.recommended.times_us)
 
     @property
@@ -218,7 +181,7 @@ class Ranking(Tabular):
 
     @property
     def ties(self) -> list[Candidate]:
-        """The others within 1% of the recommendation, under the default assumption."""
+        """The other candidates that are within 1% of the recommendation, under the default assumption."""
         others = (candidate for candidate in self.candidates if candidate.name != self.recommended.name)
         return [
             candidate for candidate in others if abs(candidate.time_us / self.recommended.time_us - 1) <= TIE
@@ -226,7 +189,7 @@ class Ranking(Tabular):
 
     @property
     def worth_trying(self) -> list[Candidate]:
-        """For a board: the recommendation, and then the fastest of the other finalists."""
+        """The few to time on a board: the recommendation, and then the fastest of the other finalists."""
         others = [candidate for candidate in self.finalists if candidate.name != self.recommended.name]
         return [self.recommended, *others][:_WORTH_TRYING]
 
@@ -236,7 +199,7 @@ class Ranking(Tabular):
         return best | baseline | {key: getattr(self, key) for key in ("gain", "confidence", "headroom")}
 
     def to_dict(self) -> dict[str, Any]:
-        """What `--json` prints."""
+        """Return what `--json` prints."""
         return {
             "recommended": self.recommended.to_dict(),
             "baseline": self.baseline.to_dict(),
@@ -246,18 +209,16 @@ class Ranking(Tabular):
             "use_torch_matmul": self.use_torch_matmul,
             **({"a_layout": self.gemm.a_layout, "b_layout": self.gemm.b_layout} if self.gemm else {}),
             "recipe": self.recipe.to_dict(),
-            "baselines": {name: result.summary() for name, result in self.baselines.items()},
             "gains": self.gains,
             "gain_range": self.gain_range,
             "ties": [candidate.name for candidate in self.ties],
-            "cliffs": dict(self.cliffs),
             "worth_trying": [candidate.name for candidate in self.worth_trying],
             "notes": self.notes,
             "candidates": [candidate.to_dict() for candidate in self.candidates],
         }
 
     def to_frame(self) -> Frame:
-        """One row for each candidate, with a `times_us.NAME` column for each assumption."""
+        """Return one row for each candidate, with a `times_us.NAME` column for each assumption."""
         frame = flattened_frame_of(candidate.to_dict() for candidate in self.candidates)
         return frame.assign(
             recommended=[candidate.name == self.recommended.name for candidate in self.candidates]
@@ -265,10 +226,30 @@ class Ranking(Tabular):
 
 
 @dataclass(frozen=True, kw_only=True)
-class TileCandidate(Candidate):
-    """A kernel and a schedule."""
+class OrderRanking(Ranking):
+    """The Ranking that `tune` returns, in which only the order differs between the candidates.
 
-    drains: int = 1  # of each tile: more than one if it passes a soft accumulator wall
+    Attributes:
+        baselines: The results of "row-major" order and of the static "spmd" split, for comparison.
+        cliffs: For a GEMM, the first width whose strips no longer stay in L2, at full and at safe capacity.
+    """
+
+    baselines: Mapping[str, Result] = field(repr=False)
+    cliffs: Mapping[str, int | None]
+
+    def to_dict(self) -> dict[str, Any]:
+        baselines = {name: result.summary() for name, result in self.baselines.items()}
+        return super().to_dict() | {"baselines": baselines, "cliffs": dict(self.cliffs)}
+
+
+@dataclass(frozen=True, kw_only=True)
+class TileCandidate(Candidate):
+    """One kernel and order that a search of tiles timed.
+
+    `drains` counts the stores of each tile. It is above 1 if the compiler cuts up a tile that overflows L0C.
+    """
+
+    drains: int
 
     @property
     def name(self) -> str:
@@ -281,7 +262,7 @@ class TileCandidate(Candidate):
 
 @dataclass(frozen=True)
 class Step:
-    """One stage of the search: how many kernels it simulated, and the best so far when it ended."""
+    """One stage of a search of tiles: how many kernels it simulated, and the best so far when it ended."""
 
     stage: str
     simulated: int
@@ -291,7 +272,10 @@ class Step:
 
 @dataclass(frozen=True)
 class RowTile:
-    """What one height of tile does to the experts. `restreams` counts experts by loads of their weights."""
+    """What one height of tile does to the experts of a grouped GEMM.
+
+    `restreams` counts the experts by how often their weights are loaded: {2: 5} means twice for five experts.
+    """
 
     tile: str
     time_us: float
@@ -308,9 +292,8 @@ class RowTile:
 
     @property
     def mean_restreams(self) -> float:
-        return sum(times * experts for times, experts in self.restreams.items()) / sum(
-            self.restreams.values()
-        )
+        total_loads = sum(loads * experts for loads, experts in self.restreams.items())
+        return total_loads / sum(self.restreams.values())
 
     def to_dict(self) -> dict[str, Any]:
         return asdict(self) | {"mean_restreams": self.mean_restreams}
@@ -318,13 +301,19 @@ class RowTile:
 
 @dataclass(frozen=True)
 class Layout:
-    """How the recommended kernel fills one core. `staging` is derived, and never rejects a tile.
+    """How the recommended kernel fills one core.
 
-    `vector_us` is what the vector consumer's pass adds if nothing overlaps it. No other time includes it.
+    Attributes:
+        budgets: The buffers that limit the tile.
+        staging: L0A and L0B, which never rule a tile out, because the step is made shallow enough for them.
+        step_depth: The depth of one step of the cube.
+        sub_tile: The rows and columns that are computed at once.
+        vector_fragment: The rows and columns that the vector consumer reads at once, if there is one.
+        vector_us: What that consumer's pass adds if nothing overlaps it. No other time includes this.
     """
 
-    budgets: tuple[Use, ...]
-    staging: tuple[Use, ...]
+    budgets: tuple[BufferUse, ...]
+    staging: tuple[BufferUse, ...]
     step_depth: int
     sub_tile: tuple[int, int]
     vector_fragment: tuple[int, int] | None
@@ -333,10 +322,16 @@ class Layout:
 
 @dataclass(frozen=True, kw_only=True)
 class TileRanking(Ranking):
-    """Every kernel that an event engine judged, fastest first, and the one to use.
+    """The Ranking that `tune_tiles` returns. Its `headroom` is for other orders of the baseline's tile.
 
-    `headroom` is for other orders of the baseline's tile. Of the `tiles_considered`, `rejected` hit a
-    wall. For a problem in groups of rows, `restreams` says how often each expert's weights are loaded.
+    Attributes:
+        candidates: Every kernel that an event engine judged, fastest first.
+        tiles_considered: How many tiles there were to choose from.
+        rejected: Those that overflow a buffer, or that were dropped for loading short rows.
+        layout: How the answer fills one core.
+        steps: The course of the search.
+        row_tiles: For a problem in groups of rows, what each height of tile does.
+        restreams: For such a problem, how often the answer loads each expert's weights.
     """
 
     recommended: TileCandidate
@@ -344,17 +339,14 @@ class TileRanking(Ranking):
     baseline: TileCandidate
     candidates: tuple[TileCandidate, ...] = field(repr=False)
     tiles_considered: int
-    rejected: tuple[Use, ...] = field(repr=False)
+    rejected: tuple[BufferUse, ...] = field(repr=False)
     layout: Layout = field(repr=False)
     steps: tuple[Step, ...] = field(repr=False)
     row_tiles: tuple[RowTile, ...] = field(repr=False)
     restreams: tuple[int, ...] = field(repr=False)
 
     def to_dict(self) -> dict[str, Any]:
-        shared = {
-            key: value for key, value in super().to_dict().items() if key not in ("baselines", "cliffs")
-        }
-        return shared | {
+        return super().to_dict() | {
             "layout": asdict(self.layout),
             "steps": [asdict(step) for step in self.steps],
             "row_tiles": [row_tile.to_dict() for row_tile in self.row_tiles],

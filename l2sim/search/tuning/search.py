@@ -1,312 +1,320 @@
-"""The one search: a space puts finalists forward, the chosen engine settles them, and a goal picks one.
+"""The one search: a space puts finalists forward, the user's engine simulates them, and a goal picks one.
 
-Widths, tiles, lists of shapes, retuned sweeps and advice differ only in the space, the goal and the effort.
+setups.py sets a search up for each of its purposes.
 """
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Generic, NamedTuple, Protocol
 
 from l2sim.base.errors import InputError
-from l2sim.hardware import DEFAULT, Soc, open_assumptions
-from l2sim.hardware.plausible import plausible_boards
+from l2sim.hardware import DEFAULT
 from l2sim.problems.kernel import PLAIN
 from l2sim.program.sharing import why_line_is_needed
 from l2sim.running import Model, Runner
 from l2sim.running.results import Result
 from l2sim.running.runner import required
+from l2sim.search.tuning.chips import Chips
 from l2sim.search.tuning.goals import C, Goal, Times, is_clearly_faster, mean_us
-from l2sim.search.tuning.ranking import gains_over
-from l2sim.workloads.gemm import GemmCase
-from l2sim.workloads.tasks import TaskCase
-from l2sim.workloads.workload import analytic_limits
+from l2sim.workloads.candidates import Schedules
+from l2sim.workloads.workload import Workload
 
-HOPELESS_LOSS = 0.2
-_SCREENED = (DEFAULT, "safe-capacity")  # the assumptions that move a cliff
-MAX_EXACT_LINES = 2**18  # that a launch moves to and from memory. The line cache's time follows those.
+HOPELESS_LOSS = 0.2  # A candidate whose estimate is this far behind the best is not worth an event run.
+# The line cache's own running time follows the lines that a launch moves to and from memory.
+MAX_EXACT_LINES = 2**18
 
 
 class Effort(NamedTuple):
+    """How much work a search does.
+
+    Attributes:
+        finalists: How many candidates the user's engine simulates.
+        contenders: How many the event engine runs, to pick the finalists. With none, the screen picks them.
+        on_boards: How many finalists the event engine runs on every board. With none, the times on the
+            boards are left to `Search.board_model`.
+        spare_runs: How many runs of the event engine may be spent on the contenders, or on the boards.
+        shows_all: Whether every candidate will be shown, so that even the screen must make whole Results.
+        skips_failures: Whether a candidate that the chip cannot run is left out. Otherwise its InputError
+            ends the search, as the baseline's always does.
+    """
+
     finalists: int
-    contenders: int = 0  # from which the event engine picks the finalists
-    on_boards: int = 0  # finalists that it runs on every board; the analytic engine stands in if none
-    spare_runs: int = 0  # of the event engine, which may be spent on the contenders and the boards
-    reported: bool = False  # every candidate will be shown, so even the screen makes whole Results
-
-
-class Chips(NamedTuple):
-    """The chips of a search, by name. None of them changes a Plan."""
-
-    by_name: Mapping[str, Soc]
-    boards: Sequence[str] = (DEFAULT,)  # the plausible ones, over which the goal chooses
-    guides: Sequence[str] = (DEFAULT,)  # few that stand for the boards while the search explores
-    assumptions: Sequence[str] = (DEFAULT,)  # under which times are reported
-
-    @classmethod
-    def only(cls, soc: Soc) -> "Chips":
-        return cls({DEFAULT: soc})
-
-    @classmethod
-    def plausible(cls, soc: Soc) -> "Chips":
-        assumed = open_assumptions(soc)
-        boards = {f"board {place}": board for place, board in enumerate(plausible_boards(soc)[1:], 1)}
-        capacities = {board.l2_capacity for board in (soc, *boards.values())}
-        guides = [name for name in _SCREENED if name in assumed and assumed[name].l2_capacity in capacities]
-        return cls(assumed | boards, [DEFAULT, *boards], guides, list(assumed))
-
-    @property
-    def screened(self) -> list[str]:
-        """The assumptions that move a cliff, whether or not a plausible board has them."""
-        return [name for name in self.assumptions if name in _SCREENED]
+    contenders: int = 0
+    on_boards: int = 0
+    spare_runs: int = 0
+    shows_all: bool = False
+    skips_failures: bool = False
 
 
 class CandidateScore(NamedTuple):
-    """A candidate's times by assumption, and the model that gave the one on the default chip."""
+    """A candidate's time on each chip so far, and the model that gave its time on the default chip."""
 
     times_us: Mapping[str, float]
     model: Model
 
 
 class Space(Protocol[C]):
+    """The candidates of a search, and the way to explore them."""
+
     def finalists(self, search: "Search[C]") -> Sequence[C]:
-        """Explore, by `search.times` and `search.score`, and name the candidates that deserve settling."""
+        """Explore by `search.times` and `search.score`, and return the candidates worth a full simulation."""
 
 
 class Search(Generic[C]):
-    """Candidates are cases on the default chip.
+    """Times candidates, which are cases on the default chip, and chooses among them.
 
-    `scores` has each candidate's latest score. With `skip_failures`, a candidate that the chip cannot run is
-    left out; otherwise, and always for the baseline, its InputError ends the search.
-    `quick` stands in for `model` on every chip but the default, except where `report` is exact.
-    `rough` takes the place of the analytic engine on the boards.
+    Two orders are *equivalent* if they give each core the same items in turn, as row-major order and a band
+    as wide as the grid do. An event engine runs only the first of them that the search meets.
+
+    Attributes:
+        model: The engine and cache that simulate the finalists.
+        analytic_model: The analytic engine, with the same start.
+        board_model: The model that says how much each plausible board moves a time.
+        baseline: What the user has, if that is one of the choices.
+        scores: The latest score of each candidate.
+        finalists: The times of the finalists on the default chip, once `best` has run.
+        on_boards: The times of the baseline and its rivals on every board, once `best` has run.
+        notes: What the user should know about the way in which the search was made.
     """
 
     def __init__(
-        self,
-        runner: Runner,
-        model: Model,
-        chips: Chips,
-        goal: Goal,
-        effort: Effort,
-        baseline: C | None,
-        skip_failures: bool = False,
-        quick: Model | None = None,
-        rough: Model | None = None,
+        self, runner: Runner, model: Model, baseline: C | None, chips: Chips, goal: Goal, effort: Effort
     ) -> None:
-        self.model, self.chips, self.goal, self.effort, self.baseline = model, chips, goal, effort, baseline
-        self.quick, self.analytic = quick or model, replace(model, engine="analytic")
-        self._rough = rough or self.analytic
+        self.runner, self.baseline = runner, baseline
+        self.chips, self.goal, self.effort = chips, goal, effort
+        self.model, self.analytic_model = model, replace(model, engine="analytic")
+        self.board_model = model if baseline and not baseline.lone_gemm else self.analytic_model
         self.scores: dict[C, CandidateScore] = {}
         self.finalists: Times[C] = {}
         self.on_boards: Times[C] = {}
-        self.runner, self._skip_failures = runner, skip_failures
+        self.notes: list[str] = []
+        self._first_baseline = baseline
         self._estimates_us: dict[tuple[C, str], float | InputError] = {}
-        self._originals: dict[C, C] = {}
-        self._exact: set[C] = set()
+        self._representatives: dict[C, C] = {}
         self._by_order: dict[object, C] = {}
+        self._exact: set[C] = set()
         if baseline:
-            self.original(baseline)
+            self.representative(baseline)
+
+    @cached_property
+    def fast_model(self) -> Model:
+        """The model that stands in for `model` on every chip but the default, and for the contenders."""
+        return fast_model_for(self._first_baseline, self.model) if self._first_baseline else self.model
+
+    # ---- The stages ----
 
     def best(self, space: Space[C]) -> C | None:
-        """None only if there is no baseline, and nothing in the space can run."""
-        finalists = space.finalists(self)
-        cases = list(filter(None, [self.baseline, *finalists]))
+        """Run the search and return its answer, or None if there is no baseline and no candidate can run."""
+        cases = filter(None, [self.baseline, *space.finalists(self)])
         self.finalists = self.score(cases, [DEFAULT], self.model)
-        self.on_boards = self._contest()
+        self.on_boards = self._compare_on_boards()
         return self.goal.choose(self.on_boards, self.baseline) if self.finalists else None
 
-    def _contest(self) -> Times[C]:
-        """The baseline and those that might replace it, on every board. No other finalist needs them."""
-        baseline, settled, boards = self.baseline, self.finalists, self.chips.boards
+    def _compare_on_boards(self) -> Times[C]:
+        """Return the times on every board of the baseline, and of the finalists that might replace it."""
+        baseline, finalists, boards = self.baseline, self.finalists, self.chips.boards
         if baseline is None or len(boards) == 1:
-            return settled
-        rivals = [case for case in settled if is_clearly_faster(settled[case], settled[baseline])]
+            return finalists
+        rivals = [case for case in finalists if is_clearly_faster(finalists[case], finalists[baseline])]
         if not rivals:
-            return {baseline: settled[baseline]}
-        estimates = self.across_boards({case: settled[case] for case in (baseline, *rivals)}, self._rough)
+            return {baseline: finalists[baseline]}
+        estimates = self.across_boards({case: finalists[case] for case in (baseline, *rivals)})
         if self.model.is_analytic or self.effort.spare_runs < len(boards) or not self.effort.on_boards:
             return estimates
-        assert isinstance(baseline, GemmCase)  # other work has no engine but this one
         leaders = self.goal.shortlist(estimates, baseline, self.effort.on_boards)
-        model = quick_model(baseline, replace(self.model, engine="event"), exact_lines=0)
-        return self.across_boards({case: settled[case] for case in leaders}, model)
+        event_model = fast_model_for(baseline, replace(self.model, engine="event"), exact_lines=0)
+        return self.across_boards({case: finalists[case] for case in leaders}, event_model)
 
-    def across_boards(self, settled: Times[C], model: Model) -> Times[C]:
-        """These times on the default chip, moved by as much as each board moves `model`'s."""
-        rough = self.times(settled, self.chips.boards, model)
+    def across_boards(self, simulated: Times[C], model: Model | None = None) -> Times[C]:
+        """Carry times on the default chip over to every board.
+
+        For example, if `model` finds a case 3% slower on some board, its simulated time rises by 3% there.
+        """
+        estimates = self.times(simulated, self.chips.boards, model or self.board_model)
         return {
-            case: {board: settled[case][DEFAULT] * (time / own[DEFAULT]) for board, time in own.items()}
-            for case, own in rough.items()
+            case: {
+                board: simulated[case][DEFAULT] * (time_us / times_us[DEFAULT])
+                for board, time_us in times_us.items()
+            }
+            for case, times_us in estimates.items()
         }
 
-    def board_gains(self, best: C) -> tuple[float, ...]:
-        """The share of the baseline's time that the answer saves on each board."""
-        if self.baseline is None or best == self.baseline:
-            return (0.0,) * len(self.chips.boards)
-        return tuple(gains_over(self.on_boards[self.baseline], self.on_boards[best]).values())
-
     def measure_against(self, baseline: C, best: C) -> None:
-        """Make `baseline` the case that the finished search reports its gains over."""
+        """Make `baseline` the case over which the finished search reports the gains of `best`."""
         self.baseline = baseline
         self.finalists = {**self.finalists, **self.score([baseline], [DEFAULT], self.model)}
-        self.on_boards = self.across_boards(
-            {case: self.finalists[case] for case in (baseline, best)}, self._rough
-        )
+        self.on_boards = self.across_boards({case: self.finalists[case] for case in (baseline, best)})
 
-    def report(self, exact: Sequence[C]) -> None:
-        """Score the finalists and `exact` under every assumption, the latter by `model` throughout."""
-        self._exact.update(map(self.original, exact))
-        self.score([*self.finalists, *exact], self.chips.assumptions, self.model)
+    def score_under_assumptions(self, exact: Sequence[C], others: Iterable[C] = ()) -> None:
+        """Score these cases under every assumption. `fast_model` may stand in only for the `others`."""
+        self._exact.update(map(self.representative, exact))
+        self.score([*others, *exact], self.chips.assumptions, self.model)
 
-    def score(self, cases: Iterable[C], assumptions: Sequence[str], model: Model) -> Times[C]:
-        """As `times`, and they become these candidates' scores, and those of their twins."""
-        times = self.times(cases, assumptions, model)
-        originals = {self._originals[case] for case in times if case in self._originals}
-        twins = [case for case in self.scores if case not in times and self._originals.get(case) in originals]
-        shared = self.times(twins, assumptions, model)
-        for case, times_us in {**times, **shared}.items():
+    # ---- Timing candidates. No run is made twice. ----
+
+    def score(self, cases: Iterable[C], chip_names: Sequence[str], model: Model) -> Times[C]:
+        """Return `times`, and record them as the scores of these cases and of any equivalent candidates."""
+        times, known = self.times(cases, chip_names, model), self._representatives
+        timed = {known[case] for case in times if case in known}
+        equivalents = [case for case in self.scores if case not in times and known.get(case) in timed]
+        for case, times_us in {**times, **self.times(equivalents, chip_names, model)}.items():
             earlier_us = self.scores[case].times_us if case in self.scores else {}
             self.scores[case] = CandidateScore({**earlier_us, **times_us}, model)
         return times
 
     def times(
-        self, cases: Iterable[C], assumptions: Sequence[str], model: Model, skip_failures: bool = False
+        self, cases: Iterable[C], chip_names: Sequence[str], model: Model, skip_failures: bool = False
     ) -> Times[C]:
+        """Return the time of each case on each of these chips."""
         listed = list(dict.fromkeys(cases))
-        if model.is_analytic and not (
-            self.effort.reported and set(assumptions) <= set(self.chips.assumptions)
-        ):
-            found = self._estimate([(case, name) for case in listed for name in assumptions])
+        will_be_shown = self.effort.shows_all and set(chip_names) <= set(self.chips.assumptions)
+        if model.is_analytic and not will_be_shown:
+            found = self._estimate([(case, name) for case in listed for name in chip_names])
         else:
-            runs = [(case, name) for name in assumptions for case in listed]
+            runs = [(case, name) for name in chip_names for case in listed]
             made = zip(runs, self._run(runs, model), strict=True)
             found = {run: result.time_us if isinstance(result, Result) else result for run, result in made}
         times = {}
         for case in listed:
-            own = {name: time for name in assumptions if isinstance(time := found[case, name], float)}
-            if len(own) == len(assumptions):
-                times[case] = own
-            elif case == self.baseline or not (skip_failures or self._skip_failures):
-                raise InputError(str(next(found[case, name] for name in assumptions if name not in own)))
+            outcomes = {name: found[case, name] for name in chip_names}
+            may_fail = case != self.baseline and (skip_failures or self.effort.skips_failures)
+            if not (may_fail and any(isinstance(outcome, InputError) for outcome in outcomes.values())):
+                times[case] = {name: required(outcome) for name, outcome in outcomes.items()}
         return times
 
+    def estimates_us(self, cases: Iterable[C], skip_failures: bool = False) -> dict[C, float]:
+        """Return each case's time on the default chip, by the analytic engine."""
+        times = self.times(cases, [DEFAULT], self.analytic_model, skip_failures)
+        return {case: times_us[DEFAULT] for case, times_us in times.items()}
+
     def results(self, runs: Sequence[tuple[C, str]], model: Model) -> list[Result]:
-        """For each pair of a candidate and an assumption. A run that was made before is not made again."""
+        """Return the whole Result for each pair of a case and a chip's name."""
         made = zip(runs, map(required, self._run(runs, model)), strict=True)
         return [
-            result if model.is_analytic or self.original(case) == case else _renamed(result, case)
+            result if model.is_analytic or self.representative(case) == case else _relabelled(result, case)
             for (case, _), result in made
         ]
 
     def result(self, case: C) -> Result:
-        """The one behind this candidate's score, under the default assumption."""
+        """Return the Result behind this candidate's score on the default chip."""
         return self.results([(case, DEFAULT)], self.scores[case].model)[0]
 
-    def original(self, case: C) -> C:
-        """The first of its twins that the search met: those that give each core the same items in turn."""
-        if case not in self._originals:
+    def representative(self, case: C) -> C:
+        """Return the first case that the search met whose order is equivalent to this one's."""
+        if case not in self._representatives:
             try:
                 order = case.order_key()
             except InputError:
-                order = case  # running it will report the fault
-            self._originals[case] = self._by_order.setdefault(order, case)
-        return self._originals[case]
+                order = case  # Running the case will report the fault.
+            self._representatives[case] = self._by_order.setdefault(order, case)
+        return self._representatives[case]
 
     def _run(self, runs: Sequence[tuple[C, str]], model: Model) -> list[Result | InputError]:
-        chips, stand_in = self.chips.by_name, self._estimable if model.is_analytic else self.original
+        chips, stand_in = self.chips.by_name, self._estimable if model.is_analytic else self.representative
 
         def model_of(case: C, name: str) -> Model:
-            if model != self.model or model == self.quick or chips[name] == chips[DEFAULT]:
+            if model != self.model or chips[name] == chips[DEFAULT] or model == self.fast_model:
                 return model
-            return model if self.original(case) in self._exact else self.quick
+            return model if self.representative(case) in self._exact else self.fast_model
 
         return self.runner.results(
             ((stand_in(case).on(chips[name]), model_of(case, name)) for case, name in runs)
         )
 
     def _estimate(self, runs: list[tuple[C, str]]) -> Mapping[tuple[C, str], float | InputError]:
+        """Find the analytic time alone of each run, which is quicker than making its Result."""
         for case, name in self.runner.counted(runs):
             if (case, name) not in self._estimates_us:
                 try:
-                    found: float | InputError = self.analytic.estimate_us(
-                        self._estimable(case).on(self.chips.by_name[name])
-                    )
+                    on_chip = self._estimable(case).on(self.chips.by_name[name])
+                    self._estimates_us[case, name] = self.analytic_model.estimate_us(on_chip)
                 except InputError as error:
-                    found = InputError(str(error))
-                self._estimates_us[case, name] = found
+                    self._estimates_us[case, name] = InputError(str(error))
         return self._estimates_us
 
-    def _estimable(self, case: C) -> GemmCase | TaskCase:
-        """A screen may ignore the settings that the analytic engine lacks, if an event engine settles."""
-        if isinstance(case, GemmCase) and not (case.kernel.is_plain or self.model.is_analytic):
-            return case.with_kernel(**PLAIN)
+    def _estimable(self, case: C) -> Workload:
+        """Drop the settings that the analytic engine lacks, if an event engine has the last word."""
+        gemm_case = case.lone_gemm
+        if gemm_case and not (gemm_case.kernel.is_plain or self.model.is_analytic):
+            return gemm_case.with_kernel(**PLAIN)
         return case
 
 
-def _renamed(result: Result, case: GemmCase | TaskCase) -> Result:
-    """A twin's result, with this case's schedule and notes."""
+def _relabelled(result: Result, case: C) -> Result:
+    """Give the Result of an equivalent order this case's schedule and notes."""
     assert result._case is not None
     soc = result._case.soc
-    own, twins_notes = case.on(soc), result._case.on(soc).notes()
-    notes = (*own.notes(), *(note for note in result.notes if note not in twins_notes))
-    return replace(result, schedule=str(own.plan.schedule), notes=notes, _case=case.on(soc))
+    on_chip, replaced_notes = case.on(soc), result._case.on(soc).notes()
+    notes = (*on_chip.notes(), *(note for note in result.notes if note not in replaced_notes))
+    return replace(result, schedule=str(on_chip.plan.schedule), notes=notes, _case=case.on(soc))
 
 
-def screening_model(case: GemmCase, model: Model) -> Model:
-    """The analytic engine; or the event engine, where the analytic one lacks a mechanism that matters."""
-    unmodelled = not model.is_analytic and (analytic_limits(case.soc) or not case.kernel.is_plain)
-    return replace(model, engine="event" if unmodelled else "analytic")
+def fast_model_for(case: Workload, model: Model, exact_lines: int = MAX_EXACT_LINES) -> Model:
+    """Return the model with the block cache in place of the line cache, where that pays and comes close.
 
-
-def quick_model(case: GemmCase, model: Model, exact_lines: int = MAX_EXACT_LINES) -> Model:
-    """The block cache in place of the line cache, if over `exact_lines` cross memory and it will come close.
-
-    Under a modulo index it may not, as conflicts in the sets can decide what hits.
+    It pays for a GEMM that moves more than `exact_lines` lines to and from memory. It may not come close
+    under a modulo index, where conflicts in the sets can decide what hits.
     """
-    if model != Model(start=model.start) or case.soc.l2_index != "hashed" or not case.kernel.is_plain:
+    gemm_case, soc = case.lone_gemm, case.soc
+    is_event_with_lines = model == Model(start=model.start)
+    if not (is_event_with_lines and gemm_case and gemm_case.kernel.is_plain and soc.l2_index == "hashed"):
         return model
-    planned = case.on(case.soc)
+    planned = gemm_case.on(soc)
     totals = Model("analytic").totals(planned)
-    if totals.memory_read_bytes + totals.memory_write_bytes <= exact_lines * case.soc.line_size_bytes:
+    if totals.memory_read_bytes + totals.memory_write_bytes <= exact_lines * soc.line_size_bytes:
         return model
-    shared = why_line_is_needed(planned.launches("cold").measured[0], case.soc, planned.plan.whole_tiles)
-    return model if shared else replace(model, cache="block")
+    needs_lines = why_line_is_needed(planned.launches("cold").measured[0], soc, planned.plan.whole_tiles)
+    return model if needs_lines else replace(model, cache="block")
 
 
 @dataclass(frozen=True)
-class Listed:
-    """A space that is small enough for `screen` to run every case of it. `also` are finalists regardless."""
+class Listed(Generic[C]):
+    """A space that is small enough for every case in it to be screened.
 
-    cases: Sequence[GemmCase]
-    screen: Model
-    also: Sequence[GemmCase] = ()
+    Attributes:
+        cases: The candidates.
+        screening_model: The model that runs them all.
+        wanted: The caller's `schedules`, which decide how the best of the cases may be refined.
+        also: Cases that are finalists whatever their times.
+    """
 
-    def finalists(self, search: Search[GemmCase]) -> Sequence[GemmCase]:
-        guides = search.chips.guides
-        # A ranking shows where the safe capacity moves the cliff, even if no plausible board has it.
-        shown = search.chips.screened if search.effort.reported else guides
-        screened = search.score(self.cases, shown, self.screen)
-        times: Times[GemmCase] = {
-            case: {name: own[name] for name in guides} for case, own in screened.items()
-        }
+    cases: Sequence[C]
+    screening_model: Model
+    wanted: Schedules = None
+    also: Sequence[C] = ()
+
+    def finalists(self, search: Search[C]) -> Sequence[C]:
+        def leaders(times: Times[C]) -> list[C]:
+            return search.goal.shortlist(times, search.baseline, search.effort.finalists)
+
+        times = self._screen(search, self.cases)
         if search.effort.contenders:
-            times = self._closer_look(search, times)
-        return [*search.goal.shortlist(times, search.baseline, search.effort.finalists), *self.also]
+            times = self._contenders(search, times)
+        if refined := [other for case in leaders(times) for other in case.refinements(self.wanted)]:
+            times = {**times, **self._screen(search, refined)}
+        return [*leaders(times), *self.also]
 
-    def _closer_look(self, search: Search[GemmCase], times: Times[GemmCase]) -> Times[GemmCase]:
-        """The contenders, by the event engine if it can be afforded."""
-        effort, baseline, guides = search.effort, search.baseline, search.chips.guides
-        # Of twins, only the baseline or else the first listed takes a place.
-        distinct = {
-            case: times[case] for case in filter(None, [baseline, *times]) if search.original(case) == case
-        }
-        # Those beyond a cliff are the slowest to run, and cannot be chosen.
+    def _screen(self, search: Search[C], cases: Sequence[C]) -> Times[C]:
+        judged_on = search.chips.screening_chips
+        # A ranking shows where the safe capacity moves the cliff, even if no plausible board has it.
+        run_on = search.chips.capacity_assumptions if search.effort.shows_all else judged_on
+        times = search.score(cases, run_on, self.screening_model)
+        return {case: {name: times_us[name] for name in judged_on} for case, times_us in times.items()}
+
+    def _contenders(self, search: Search[C], times: Times[C]) -> Times[C]:
+        """Return the best of the screened cases, timed again by the event engine if that is affordable."""
+        effort, baseline, chip_names = search.effort, search.baseline, search.chips.screening_chips
+        # Of equivalent orders, only the baseline or else the first listed takes a place.
+        cases = filter(None, [baseline, *times])
+        distinct = {case: times[case] for case in cases if search.representative(case) == case}
+        # Orders that overflow L2 are the slowest to run, and cannot be chosen.
         limit_us = min(map(mean_us, times.values())) * (1 + HOPELESS_LOSS)
         contenders = [
             case
             for place, case in enumerate(search.goal.shortlist(distinct, baseline, effort.contenders))
             if place < effort.finalists or mean_us(times[case]) <= limit_us
         ]
-        if self.screen.is_analytic and effort.spare_runs < len(contenders) * len(guides):
+        if self.screening_model.is_analytic and effort.spare_runs < len(contenders) * len(chip_names):
             return {case: times[case] for case in contenders}
-        return search.score(contenders, guides, replace(search.quick, engine="event"))
+        return search.score(contenders, chip_names, replace(search.fast_model, engine="event"))

@@ -1,4 +1,4 @@
-"""`tune_tiles`: search the tile, the buffers, split-K, bypass and the schedule together."""
+"""`tune_tiles`: the search over a GEMM's tile, buffers, split-K, bypass and order together."""
 
 from concurrent.futures import Executor
 from dataclasses import replace
@@ -10,7 +10,7 @@ from l2sim.base.notes import Note
 from l2sim.engines.costs import us_per_tick
 from l2sim.frameworks.defaults import default_order
 from l2sim.frameworks.framework import CHIP
-from l2sim.hardware import DEFAULT, DEFAULT_SOC, Soc, SocLike, chip_for
+from l2sim.hardware import DEFAULT, DEFAULT_SOC, SocLike, chip_for
 from l2sim.problems import DEFAULT_KERNEL, Gemm, Kernel, KernelLike, ceil_div, load_kernel
 from l2sim.problems.kernel import drains_per_tile, staged, sub_tile
 from l2sim.program.passes import with_vector_pass
@@ -19,19 +19,18 @@ from l2sim.schedules.bands import NGroup
 from l2sim.schedules.families import ScheduleLike
 from l2sim.schedules.plan import cut_items
 from l2sim.schedules.schedule import Grid
-from l2sim.search.tuning.baseline import baseline_of, is_cann_itself, tunable
+from l2sim.search.tuning.baseline import answer_for, baseline_of, is_cann_itself
+from l2sim.search.tuning.chips import Chips
+from l2sim.search.tuning.climb import Climb, best_that_builds
 from l2sim.search.tuning.flags import flags_of
-from l2sim.search.tuning.goals import ClearWin
 from l2sim.search.tuning.ranking import Layout, Step, TileCandidate, TileRanking
-from l2sim.search.tuning.search import Chips, Search, quick_model
-from l2sim.search.tuning.tile_space import Climb, TileSpace, Vary, best_that_builds
-from l2sim.search.tuning.tiles import Use, VectorConsumer, Walls, copies_of, panel_count, retiled
-from l2sim.search.tuning.widths import THOROUGH, analytic_instead, search_list, settled_against, verdict
+from l2sim.search.tuning.report import candidate_fields, ranking_fields
+from l2sim.search.tuning.search import Search
+from l2sim.search.tuning.setups import search_orders, set_up_for_tiles
+from l2sim.search.tuning.tile_limits import BufferLimits, BufferUse, copies_of, retiled
+from l2sim.search.tuning.tile_space import TileSpace, Vary
 from l2sim.workloads.candidates import Schedules
 from l2sim.workloads.gemm import GemmCase
-
-MAX_SETTLED_PANELS = 2**21
-_SPARE_PANELS = 2**23
 
 
 def tune_tiles(
@@ -54,34 +53,42 @@ def tune_tiles(
     workers: int | None = None,
     progress: Progress | None = None,
 ) -> TileRanking:
-    """Find a kernel and order that clearly beat `kernel` and `schedule`, or say to keep those.
+    """Find a kernel and an order that clearly beat yours, or say to keep yours.
 
-    `kernel` gives the settings that are not searched, and the framework within which the search stays.
-    `vary` replaces the choices on any of the axes tile_m, tile_n, tile_k, buffers, split_k and bypass,
-    whether the framework has them or not: `{"tile_m": [64, 128]}`.
-    `vector` names a vector consumer of C, such as "buffers=3,rows=tile". The rest are as for `tune`.
+    Args:
+        gemm: The problem.
+        soc: The chip, as in `tune`.
+        schedules: The orders to try with each tile, as in `tune`.
+        schedule: The order that you have, as in `tune`.
+        kernel: The kernel that you have. It gives the settings that are not searched, and the framework
+            within which the search stays.
+        vary: The only choices on any of the axes tile_m, tile_n, tile_k, buffers, split_k and bypass, such as
+            `{"tile_m": [64, 128]}`. They are tried whether or not the framework has them.
+        vector: Vector code that reads C and must fit UB, such as "buffers=3,rows=tile".
+        engine, cache, start, l2_capacity, assume: How the finalists are simulated, as in `tune`.
+        checkpoint, cluster, executor, workers, progress: Where the runs are made, as in `tune`.
+
+    Returns:
+        A Ranking, whose `recommended` has the `kernel` and the `schedule` to use. It also says which tiles
+            were ruled out, and how the answer fills each buffer.
+
+    Raises:
+        InputError: An argument is invalid, or no tile fits the chip.
     """
     model, chip, given = Model(engine, cache, start), chip_for(soc, l2_capacity, assume), load_kernel(kernel)
-    space = space_of(gemm, chip, given, schedules, vary, vector)
+    space = TileSpace(gemm, chip, given, schedules, vary, vector)
     with open_runner(workers, checkpoint, cluster, executor, progress) as runner:
         return _rank(runner, TileSearch(space, schedule, given), given, model)
 
 
-def space_of(
-    gemm: Gemm, soc: Soc, kernel: Kernel, schedules: Schedules, vary: Vary | None, vector: str | None
-) -> TileSpace:
-    start = GemmCase.of(gemm, soc, None, kernel)
-    gemm, own = start.gemm, tunable(start.gemm, soc, start.kernel)
-    return TileSpace(
-        own, Walls(gemm, soc, None if vector is None else VectorConsumer.parse(vector)), schedules, vary
-    )
-
-
 class TileSearch:
-    """The baseline of a space, and the kernels that may replace it. Flags are relative to `given`.
+    """A space of tiles with its baseline. Flags are relative to the kernel `given`.
 
-    `own` is what the user has, if the chip can run it. The search starts from `baseline`, which differs from
-    `own` if that is CANN's, or if its tile would not build.
+    Attributes:
+        current: What the user has, with the nearest tile that fits if the chip cannot run the user's.
+        baseline: Where the search starts. It differs from `current` if that is CANN's own matmul, or has a
+            tile that would not build.
+        notes: Sentences on any such change of tile.
     """
 
     def __init__(self, space: TileSpace, schedule: ScheduleLike | None, given: Kernel) -> None:
@@ -91,55 +98,56 @@ class TileSearch:
         order = schedule or default_order(space.gemm, fitting if given.chosen_by else given, space.soc)
         self.baseline = baseline_of(space.gemm, space.soc, order, kernel)
         if is_cann_itself(given, schedule):
-            self.own = baseline_of(space.gemm, space.soc, None, given)
+            self.current = baseline_of(space.gemm, space.soc, None, given)
+        elif kernel == fitting:
+            self.current = self.baseline
         else:
-            self.own = (
-                self.baseline if kernel == fitting else baseline_of(space.gemm, space.soc, order, fitting)
-            )
-        space.orders(self.baseline.kernel)
-        # What the user's own kernel cannot help, the search need not mend.
+            self.current = baseline_of(space.gemm, space.soc, order, fitting)
+        space.orders(self.baseline.kernel)  # This refuses a bad `schedules` before any search.
+        # A candidate may break any constraint that the user's own kernel breaks.
         space.waived |= self.baseline.build_faults().keys()
 
     @cached_property
-    def sifted(self) -> tuple[list[Kernel], list[Use]]:
-        """The kernels that fit, and the wall that each of the others hit."""
+    def fitting_and_rejected(self) -> tuple[list[Kernel], list[BufferUse]]:
+        """The kernels that fit, and the buffer that each of the others overflows."""
         space = self.space
-        walls = [(kernel, space.walls.hit_by(kernel)) for kernel in space.kernels()]
-        if not (fitting := [kernel for kernel, wall in walls if not wall]):
-            least = min(
-                (max(space.walls.budgets(kernel), key=_overshoot) for kernel, _ in walls), key=_overshoot
-            )
+        overflows = [(kernel, space.limits.exceeded_by(kernel)) for kernel in space.kernels()]
+        if not (fitting := [kernel for kernel, overflow in overflows if not overflow]):
+            worst_uses = (max(space.limits.budgets(kernel), key=_overshoot) for kernel, _ in overflows)
+            least = min(worst_uses, key=_overshoot)
             raise InputError(f"no tile fits {space.soc.name}: the nearest, {least.tile}, {least.message}")
-        return fitting, [wall for _, wall in walls if wall]
+        return fitting, [overflow for _, overflow in overflows if overflow]
 
     @cached_property
     def climb(self) -> Climb:
-        fitting, _ = self.sifted
+        fitting, _ = self.fitting_and_rejected
         return Climb(
             self.space, self.baseline, list(filter(self.space.builds, fitting)) or fitting, self._given
         )
 
     def _that_fits(self) -> Kernel:
+        """Return the user's kernel, or the nearest that fits if the user's overflows a buffer."""
         space, kernel = self.space, self.space.kernel
-        if wall := space.walls.hit_by(kernel):
-            others = [
-                other for other in retiled(space.gemm, kernel, space.soc) if not space.walls.hit_by(other)
-            ]
-            kernel = space.nearest(others or self.sifted[0])
+        if overflow := space.limits.exceeded_by(kernel):
+            usual = retiled(space.gemm, kernel, space.soc)
+            others = [other for other in usual if not space.limits.exceeded_by(other)]
+            kernel = space.nearest(others or self.fitting_and_rejected[0])
             template = "Tile {tile} {use}, so the baseline is the nearest that fits, {nearest}."
-            self.notes.append(Note("unfit", template, tile=wall.tile, use=wall.message, nearest=kernel.tile))
+            self.notes.append(
+                Note("unfit", template, tile=overflow.tile, use=overflow.message, nearest=kernel.tile)
+            )
             return staged(space.gemm, kernel, space.soc)
         return kernel
 
     def _that_builds(self, kernel: Kernel) -> Kernel:
-        """A tile that would not build gives way to the nearest that would, if nothing else is amiss."""
+        """Return the kernel, or the nearest that builds if its tile alone stops it from building."""
         space = self.space
         faults = space.faults(kernel) - space.waived - {CHIP}
         of_the_tile = space.framework.size_faults(Grid.largest(space.gemm, kernel, space.soc))
         if not faults or not faults <= of_the_tile.keys():
             return kernel
         space.waived |= {CHIP}
-        if not (others := list(filter(space.builds, self.sifted[0]))):
+        if not (others := list(filter(space.builds, self.fitting_and_rejected[0]))):
             return kernel
         other = space.point(space.nearest(others)).kernel
         self.notes.append(
@@ -151,85 +159,68 @@ class TileSearch:
     def run(
         self, runner: Runner, model: Model, chips: Chips | None = None
     ) -> tuple[Search[GemmCase], GemmCase]:
-        """The finished search, and its answer. `chips` are by default the plausible boards."""
-        baseline, climb = self.baseline, self.climb
+        """Return the finished search and its answer. `chips` are by default the plausible boards."""
+        climb = self.climb  # This comes first, because it raises InputError if no tile fits.
         if cases := self.space.listed():
-            search, best, notes = search_list(runner, baseline, cases, model, chips)
-            self.notes += notes
-            return search, best
-        panels = panel_count(baseline.gemm, baseline.kernel)
-        if not model.is_analytic and panels > MAX_SETTLED_PANELS:
-            model = analytic_instead(model, baseline)
-            self.notes.append(
-                f"All times are the analytic engine's: one launch has over {MAX_SETTLED_PANELS:,} panels."
-            )
-        chips, quick = chips or Chips.plausible(baseline.soc), quick_model(baseline, model)
-        effort = THOROUGH._replace(spare_runs=_SPARE_PANELS // climb.cost)
-        search = Search(runner, model, chips, ClearWin(), effort, baseline, skip_failures=True, quick=quick)
-        return search, search.best(climb) or baseline
+            return search_orders(runner, model, self.baseline, cases, chips=chips)
+        search = set_up_for_tiles(runner, model, self.baseline, chips)
+        return search, search.best(climb) or self.baseline
 
 
 def _rank(runner: Runner, tiles: TileSearch, given: Kernel, model: Model) -> TileRanking:
     search, best = tiles.run(runner, model)
-    tuned, best = best, settled_against(tiles.own, search, best)
-    gemm, walls, climb = best.gemm, tiles.space.walls, tiles.climb
-    _, rejected = tiles.sifted
+    # Where the answer is to keep CANN's own matmul, the layout still describes the best copy of it.
+    tuned, best = best, answer_for(tiles.current, search, best)
+    gemm, limits, climb = best.gemm, tiles.space.limits, tiles.climb
+    _, rejected = tiles.fitting_and_rejected
     shown = [
         case
         for case, score in search.scores.items()
         if search.model.is_analytic or not score.model.is_analytic
     ]
-    notes = [*tiles.notes, *_cautions(walls, tuned.kernel)]
+    notes = [*tiles.notes, *search.notes, *_cautions(limits, tuned.kernel)]
     if best.build_faults() and (builds := best_that_builds(search, search.finalists)):
         flags = flags_of(builds, given, with_tile=True)
         notes.append(f"The best that {best.framework.title} builds as it stands is {flags}.")
     recipe = tiles.baseline.with_schedule(NGroup().resolve(tiles.baseline.grid))
-    fields = verdict(search, best, recipe, shown, lambda case: _candidate(search, case, given), given, notes)
+
+    def candidate_of(case: GemmCase) -> TileCandidate:
+        shared = candidate_fields(search, case, flags_of(case, given, with_tile=True))
+        return TileCandidate(**shared, drains=drains_per_tile(case.gemm, case.kernel, case.soc))
+
+    fields = ranking_fields(search, best, recipe, shown, candidate_of, given, notes)
     whole_search = Step("schedules", len(shown), fields["recommended"].time_us, fields["recommended"].flags)
     rows_at_once = sub_tile(gemm, tuned.kernel, best.soc)[0]
     return TileRanking(
         **fields,
-        baselines={},
-        cliffs={},
         tiles_considered=len(climb.fitting) + len(rejected),
         rejected=(*rejected, *climb.short_rows),
-        layout=_layout(walls, tuned, search.model),
+        layout=_layout(limits, tuned, search.model),
         steps=tuple(climb.steps or [whole_search]),
         row_tiles=tuple(climb.row_tiles),
         restreams=tuple(ceil_div(rows, rows_at_once) for rows in gemm.group_rows),
     )
 
 
-def _overshoot(use: Use) -> float:
+def _overshoot(use: BufferUse) -> float:
     return use.needed_bytes / max(1, use.limit_bytes)
 
 
-def _candidate(search: Search[GemmCase], case: GemmCase, given: Kernel) -> TileCandidate:
-    return TileCandidate.of(
-        case,
-        search.scores[case].times_us,
-        search.result(case),
-        case in search.finalists,
-        flags_of(case, given, with_tile=True),
-        drains=drains_per_tile(case.gemm, case.kernel, case.soc),
-    )
-
-
-def _layout(walls: Walls, case: GemmCase, model: Model) -> Layout:
+def _layout(limits: BufferLimits, case: GemmCase, model: Model) -> Layout:
     kernel = case.kernel
-    fragment = walls.vector.fragment(kernel, walls.soc) if walls.vector else None
+    fragment = limits.vector.fragment(kernel, limits.soc) if limits.vector else None
     return Layout(
-        budgets=tuple(walls.budgets(kernel)),
-        staging=tuple(walls.staging(kernel)),
+        budgets=tuple(limits.budgets(kernel)),
+        staging=tuple(limits.staging(kernel)),
         step_depth=kernel.step_depth,
-        sub_tile=sub_tile(walls.gemm, kernel, walls.soc),
+        sub_tile=sub_tile(limits.gemm, kernel, limits.soc),
         vector_fragment=fragment,
         vector_us=_vector_pass_us(case, fragment, model) if fragment and not model.is_analytic else None,
     )
 
 
 def _vector_pass_us(case: GemmCase, fragment: tuple[int, int], model: Model) -> float | None:
-    """What it adds to a launch to read C in fragments and write it back. None if they are too many."""
+    """Return the time added by reading C in fragments and writing it back, or None if they are too many."""
     try:
         fragments = cut_items(cut_items(case.plan, "row", fragment[0]), "col", fragment[1])
     except InputError:
@@ -242,11 +233,11 @@ def _vector_pass_us(case: GemmCase, fragment: tuple[int, int], model: Model) -> 
     return with_pass_us - alone_us
 
 
-def _cautions(walls: Walls, kernel: Kernel) -> list[str]:
+def _cautions(limits: BufferLimits, kernel: Kernel) -> list[str]:
     notes: list[str] = []
-    if floor := walls.floor_missed_by(kernel):
-        notes.append(Note("waste", "This tile {use}. Its time includes the waste.", use=floor.message))
-    store, line = copies_of(walls.gemm, kernel, walls.soc)["c"], walls.soc.line_size_bytes
+    if short_rows := limits.short_rows_of(kernel):
+        notes.append(Note("waste", "This tile {use}. Its time includes the waste.", use=short_rows.message))
+    store, line = copies_of(limits.gemm, kernel, limits.soc)["c"], limits.soc.line_size_bytes
     if store.strided and store.row_bytes % line and line % store.row_bytes:
         template = (
             "This tile stores rows of {row_bytes} B, which straddle lines. The model charges nothing "

@@ -1,28 +1,35 @@
-"""Which few kernels to compile, so that every weight shape has a good one at every M."""
+"""Picks the few kernels to compile, so that every weight shape has a good one at every M."""
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from math import inf
 from statistics import fmean
 from typing import NamedTuple
 
 from l2sim.problems import Kernel
 from l2sim.schedules.schedule import Schedule, width_of
-from l2sim.search.tuning.instantiations import types_of
+from l2sim.search.tuning.choices import types_of
 from l2sim.workloads.gemm import GemmCase
 
-_WORTH_COMPILING = 0.002  # of the mean time
-_HOPELESS = 4  # times the best: what a shape counts as where it has no kernel
+_WORTH_COMPILING = 0.002  # One more kernel must save this share of the mean time.
+_HOPELESS = 4  # A probe that has no kernel counts as this many times slower than its best.
 
 
 class Variant(NamedTuple):
-    """A kernel that a table may use for problems of one `kind`. Without a `schedule`, it takes any order."""
+    """A kernel that a table may use, with its order. Without a `schedule`, it takes any order.
 
-    kind: tuple[object, ...]
+    `kind` says which problems it can serve. It is left out where only one weight shape is in question.
+    """
+
     kernel: Kernel
     schedule: Schedule | None = None
+    kind: tuple[object, ...] = ()
 
     def allows(self, case: GemmCase) -> bool:
         return case.kernel == self.kernel and self.schedule in (None, case.schedule)
+
+    def applied_to(self, case: GemmCase) -> GemmCase:
+        return replace(case, kernel=self.kernel, schedule=self.schedule or case.schedule)
 
 
 def kind_of(case: GemmCase) -> tuple[object, ...]:
@@ -35,47 +42,52 @@ def kind_of(case: GemmCase) -> tuple[object, ...]:
 
 
 class Probe(NamedTuple):
-    """One weight shape at one M: the baseline's time, and that of each variant that is of use."""
+    """One weight shape at one M, with the times of the baseline and of each variant that is of use."""
 
     baseline_us: float
     times_us: Mapping[Variant, float]
 
 
 Estimates = Mapping[Variant, Mapping[Schedule, float]]
-"""At one probe: each kernel's times by order, with its default order first."""
+"""Each kernel's time in each order at one probe, with the kernel's default order first."""
 
 
-def probes_of(estimated: Sequence[tuple[float, Estimates]], own: Sequence[Variant]) -> list[Probe]:
-    """Turn each baseline's time and the estimates beside it into a Probe.
+def probes_of(estimated: Sequence[tuple[float, Estimates]], current: Sequence[Variant]) -> list[Probe]:
+    """Turn each baseline's time, and the estimates beside it, into a Probe.
 
-    If the user's `own` variants have their order compiled in, then so must all. A kernel is then offered
-    in each order that is its best at some probe, and in the user's.
+    If the user's `current` variants have their order compiled in, then so must all. A kernel is then offered
+    in each order that is its best at some probe, and in the user's order.
     """
-    if not any(variant.schedule for variant in own):
+    if not any(variant.schedule for variant in current):
         return [
-            Probe(baseline_us, {key: min(each[key].values()) for key in each})
-            for baseline_us, each in estimated
+            Probe(baseline_us, {variant: min(estimates[variant].values()) for variant in estimates})
+            for baseline_us, estimates in estimated
         ]
     orders: dict[Variant, dict[Schedule, None]] = {}
     for _, estimates in estimated:
-        for key, times_us in estimates.items():
-            usual = dict.fromkeys(each.schedule for each in own if each.schedule and each.kind == key.kind)
-            orders.setdefault(key, usual)[min(times_us, key=times_us.__getitem__)] = None
+        for variant, times_us in estimates.items():
+            usual = dict.fromkeys(
+                other.schedule for other in current if other.schedule and other.kind == variant.kind
+            )
+            orders.setdefault(variant, usual)[min(times_us, key=times_us.__getitem__)] = None
     return [
         Probe(
             baseline_us,
             {
-                key._replace(schedule=order): _time_in(order, each[key])
-                for key in each
-                for order in orders[key]
+                variant._replace(schedule=order): _time_in(order, estimates[variant])
+                for variant in estimates
+                for order in orders[variant]
             },
         )
-        for baseline_us, each in estimated
+        for baseline_us, estimates in estimated
     ]
 
 
 def _time_in(order: Schedule, times_us: Mapping[Schedule, float]) -> float:
-    """An order that was not timed is a band wider than the grid, or one that hardly matters at this M."""
+    """Return the time in this order, or in the nearest order that was timed.
+
+    An order that was not timed is a band wider than the grid, or one that hardly matters at this M.
+    """
     narrower = [
         other
         for other in times_us
@@ -86,10 +98,10 @@ def _time_in(order: Schedule, times_us: Mapping[Schedule, float]) -> float:
 
 
 def pick_variants(probes: Sequence[Probe], most: int, kept: Sequence[Variant] = ()) -> list[Variant]:
-    """Return `kept` and others, up to `most` in all.
+    """Return the `kept` variants and the best others, up to `most` in all.
 
-    They leave the fewest probes without a kernel. After that, they are slower than the baseline least often,
-    and then they lose least.
+    The best set leaves the fewest probes without a kernel. After that it is slower than the baseline least
+    often, and after that it loses the least time.
     """
     pool = list(dict.fromkeys(variant for probe in probes for variant in probe.times_us))
     best_us = [min(probe.times_us.values()) for probe in probes]
@@ -117,7 +129,7 @@ def _improved(
     fixed: int,
     cost: Callable[[Sequence[Variant]], tuple[tuple[int, int], float]],
 ) -> list[Variant]:
-    """Exchange one at a time for as long as that helps. The first `fixed` stay."""
+    """Exchange one variant at a time for as long as that helps. The first `fixed` of them stay."""
     while True:
         swaps = (
             [*chosen[:place], variant, *chosen[place + 1 :]]

@@ -1,4 +1,4 @@
-"""Simple changes beside the order, and what they would gain: padding, layout, a deeper tile, bypass."""
+"""Tries simple changes beside a GEMM's order: padding, another layout, a deeper tile, bypass and split-K."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -11,16 +11,16 @@ from l2sim.schedules.plan import count_tiles
 from l2sim.search.tuning.flags import flags_of
 from l2sim.search.tuning.ranking import OtherGain, first_of_each
 from l2sim.search.tuning.search import Search
-from l2sim.search.tuning.tiles import copies_of, extents, fits
+from l2sim.search.tuning.tile_limits import copies_of, extents, fits
 from l2sim.workloads.gemm import GemmCase
 
-MUCH = 0.05  # of the answer's time, which a change must save to be mentioned
-_PROMISING = 0.03  # by the analytic engine
-_MOST_SETTLED = 3
+_WORTH_MENTIONING = 0.05  # A change must save this share of the answer's time.
+_PROMISING = 0.03  # A change is simulated only if the analytic engine says that it saves this share.
+_MOST_SIMULATED = 3
 
 
 def padded(case: GemmCase, operands: Sequence[str]) -> GemmCase:
-    """Each operand's pitch raised to the next whole line at which loads do not conflict."""
+    """Return the case with these operands' pitches raised to the next whole line that has no conflicts."""
     soc, copies, pitches = case.soc, copies_of(case.gemm, case.kernel, case.soc), {}
     for name in operands:
         pitch_bytes = align(copies[name].pitch_bytes, soc.line_size_bytes)
@@ -32,7 +32,7 @@ def padded(case: GemmCase, operands: Sequence[str]) -> GemmCase:
 
 
 def other_storage(operand: str) -> list[dict[str, object]]:
-    """The settings of a Gemm that store this operand densely, in each layout."""
+    """Return the settings of a Gemm that store this operand densely, once for each layout."""
     layouts = {"a": ("mk", "km"), "b": ("nk", "kn", "nz"), "c": ()}[operand]
     dense: dict[str, object] = {f"ld{operand}": None}
     return [dense | {f"{operand}_layout": layout} for layout in layouts] or [dense]
@@ -49,11 +49,11 @@ def other_gains(search: Search[GemmCase], best: GemmCase, given: Kernel) -> list
         for kind, words, case in ([] if best.operator else _changes(best))
         if case != best and not case.faults_beyond(best)
     }
-    estimates = search.times([best, *changes], [DEFAULT], search.analytic, skip_failures=True)
-    limit_us = estimates[best][DEFAULT] * (1 - _PROMISING)
-    ranked = sorted((case for case in estimates if case != best), key=lambda case: estimates[case][DEFAULT])
+    estimates_us = search.estimates_us([best, *changes], skip_failures=True)
+    limit_us = estimates_us.pop(best) * (1 - _PROMISING)
+    ranked = sorted(estimates_us, key=estimates_us.__getitem__)
     best_of_kind = first_of_each(ranked, lambda case: changes[case][0]).values()
-    promising = [case for case in best_of_kind if estimates[case][DEFAULT] <= limit_us][:_MOST_SETTLED]
+    promising = [case for case in best_of_kind if estimates_us[case] <= limit_us][:_MOST_SIMULATED]
 
     times = search.times(promising, [DEFAULT], search.model, skip_failures=True)
     best_us, baseline_us = (search.finalists[case][DEFAULT] for case in (best, search.baseline))
@@ -61,19 +61,19 @@ def other_gains(search: Search[GemmCase], best: GemmCase, given: Kernel) -> list
         OtherGain(
             change=changes[case][1],
             flags=flags_of(case, given, best.gemm),
-            gain=1 - own[DEFAULT] / baseline_us,
-            time_us=own[DEFAULT],
+            gain=1 - times_us[DEFAULT] / baseline_us,
+            time_us=times_us[DEFAULT],
             buildable=not case.build_faults(),
             lines=tuple(line for line in case.code().lines if line not in best.code().lines),
         )
-        for case, own in times.items()
-        if own[DEFAULT] <= best_us * (1 - MUCH)
+        for case, times_us in times.items()
+        if times_us[DEFAULT] <= best_us * (1 - _WORTH_MENTIONING)
     ]
     return sorted(gains, key=lambda other: other.time_us)
 
 
 def _changes(case: GemmCase) -> Iterator[tuple[str, str, GemmCase]]:
-    """Each with its kind, and the words for it."""
+    """Yield each change as its kind, the words that describe it, and the changed case."""
     gemm, kernel, soc = case.gemm, case.kernel, case.soc
     strided = [name for name, copy in copies_of(gemm, kernel, soc).items() if copy.strided]
     yield "pitch", "Padding the rows", padded(case, strided)

@@ -1,6 +1,6 @@
-"""The tiles worth considering, what is known of one without simulating it, and the walls that it meets.
+"""The tiles worth considering, what is known of a tile without simulating it, and the buffers that limit it.
 
-The walls are the limits inside one core. They bear the names that PyPTO gives the buffers.
+The buffers are those inside one core. Results give them the names that PyPTO does, such as "Mat" for L1.
 """
 
 from dataclasses import asdict, dataclass
@@ -20,7 +20,7 @@ from l2sim.schedules.plan import count_tiles
 SIDES = (16, 32, 48, 64, 80, 96, 112, 128, 160, 192, 224, 256, 320, 384, 512)
 PANEL_ROW_BYTES = (128, 256, 512, 1024, 2048)
 SPLITS = (1, 2, 3, 4, 5, 6, 8, 10, 12, 16, 20, 24)
-MAT, ACC, VEC, FLOOR = "Mat", "Acc", "Vec", "floor"
+MAT, ACC, VEC, SHORT_ROWS = "Mat", "Acc", "Vec", "floor"
 BUFFERS = {MAT: "L1", ACC: "L0C", VEC: "UB", "Left": "L0A", "Right": "L0B"}
 
 
@@ -43,7 +43,7 @@ class Copy(NamedTuple):
 
 
 def copies_of(gemm: Gemm, kernel: Kernel, soc: Soc) -> dict[str, Copy]:
-    """By "a", "b" and "c"."""
+    """Return the full-sized transfer of each operand, under the keys "a", "b" and "c"."""
     tensors, (rows, columns) = tensors_of(gemm, 1), sub_tile(gemm, kernel, soc)
     most_rows, depth = extents(gemm)
     rows, columns = min(rows, most_rows), min(columns, gemm.n)
@@ -60,7 +60,7 @@ def copies_of(gemm: Gemm, kernel: Kernel, soc: Soc) -> dict[str, Copy]:
 
 
 def short_inputs(gemm: Gemm, kernel: Kernel, soc: Soc) -> dict[str, int]:
-    """The inputs that are loaded in rows shorter than a line, with the bytes of such a row."""
+    """Return the inputs that are loaded in rows shorter than a line, each with the bytes of such a row."""
     copies = copies_of(gemm, kernel, soc)
     return {
         name: copy.row_bytes
@@ -70,12 +70,12 @@ def short_inputs(gemm: Gemm, kernel: Kernel, soc: Soc) -> dict[str, int]:
 
 
 def extents(gemm: Gemm) -> tuple[int, int]:
-    """The most rows, and the greatest depth, of any group."""
+    """Return the most rows, and the greatest depth, of any group."""
     return max(gemm.group_rows or (gemm.m,)), max(gemm.group_depths or (gemm.k,))
 
 
 def usual_sides(gemm: Gemm, soc: Soc) -> dict[str, list[int]]:
-    """The values of tile_m, tile_n and tile_k to try, up to the first that covers the whole problem.
+    """Return the values of tile_m, tile_n and tile_k to try, up to the first that covers the whole problem.
 
     A side that lies along memory is a power of two, so that loads do not straddle lines.
     """
@@ -101,7 +101,10 @@ def fits(gemm: Gemm, kernel: Kernel, soc: Soc) -> bool:
 
 
 def retiled(gemm: Gemm, kernel: Kernel, soc: Soc, **fixed: int) -> list[Kernel]:
-    """The kernel with each usual tile that fits. `fixed` pins sides; its own sides count as usual."""
+    """Return the kernel with each usual tile that fits.
+
+    The sides that the kernel has count as usual too. `fixed` pins any side to one value.
+    """
     sides = {
         key: [fixed[key]] if key in fixed else sorted({*values, getattr(kernel, key)})
         for key, values in usual_sides(gemm, soc).items()
@@ -111,14 +114,14 @@ def retiled(gemm: Gemm, kernel: Kernel, soc: Soc, **fixed: int) -> list[Kernel]:
 
 
 def useful_splits(gemm: Gemm, kernel: Kernel) -> list[int]:
-    """The usual numbers of K slices that this problem allows."""
+    """Return the usual numbers of K slices that this problem allows."""
     shallowest = min(depth for depth in gemm.group_depths or (gemm.k,) if depth)
     most = 1 if gemm.weights > 1 else ceil_div(shallowest, kernel.round_depth)
     return [slices for slices in SPLITS if slices <= most]
 
 
 def least_time_us(gemm: Gemm, kernel: Kernel, soc: Soc) -> float:
-    """A floor under any order and split: every load hits, and all cores share the work evenly."""
+    """Return a floor under any order and split: every load hits, and the cores share the work evenly."""
     rows, columns = sub_tile(gemm, kernel, soc)
     groups = gemm.groups
     loaded = {
@@ -132,13 +135,16 @@ def least_time_us(gemm: Gemm, kernel: Kernel, soc: Soc) -> float:
 
 
 def panel_count(gemm: Gemm, kernel: Kernel) -> int:
-    """About how many pairs of loads a launch makes, which is what a simulation of it costs."""
+    """Return about how many pairs of loads a launch makes, which is what a simulation of it costs."""
     return count_tiles(gemm, kernel) * ceil_div(extents(gemm)[1], kernel.tile_k)
 
 
 @dataclass(frozen=True)
 class VectorConsumer(Settings):
-    """Vector code that reads C, a fragment at a time. "tile" ties a side of the fragment to the cube's."""
+    """Vector code that reads C, a fragment at a time. Each field has a description.
+
+    A side of the fragment that is given as "tile" is the same as that side of the cube's tile.
+    """
 
     family = "vector"
     buffers: int = setting(integer(1, 1024), "fragments that are live in UB at once")
@@ -153,6 +159,7 @@ class VectorConsumer(Settings):
         return cls.from_keys(parse_assignments(filter(str.strip, text.split(","))))
 
     def fragment(self, kernel: Kernel, soc: Soc) -> tuple[int, int]:
+        """Return the rows and columns of a fragment."""
         columns = self.columns if isinstance(self.columns, int) else kernel.tile_n
         rows = self.rows if isinstance(self.rows, int) else kernel.tile_m
         while self.rows == "auto" and rows > 1 and self.size_bytes(rows, columns) > soc.ub_size_bytes:
@@ -164,8 +171,12 @@ class VectorConsumer(Settings):
 
 
 @dataclass(frozen=True)
-class Use:
-    """How much of one buffer a tile takes, against the buffer's size; or a row, against a line."""
+class BufferUse:
+    """How much of one buffer a tile needs, beside the buffer's size.
+
+    `wall` names the buffer, by its key in BUFFERS. If `wall` is SHORT_ROWS instead, the two sizes are those
+    of a loaded row and of a line.
+    """
 
     tile: str
     wall: str
@@ -175,7 +186,7 @@ class Use:
     @property
     def message(self) -> str:
         sizes = {"needed": self.needed_bytes, "limit": self.limit_bytes}
-        if self.wall == FLOOR:
+        if self.wall == SHORT_ROWS:
             return Note("short-rows", "loads rows of {needed:bytes}, and a line is {limit:bytes}", **sizes)
         template = "needs {needed:bytes} of {buffer}, which has {limit:bytes}"
         return Note("buffer-use", template, buffer=BUFFERS[self.wall], **sizes)
@@ -185,33 +196,40 @@ class Use:
 
 
 @dataclass(frozen=True)
-class Walls:
+class BufferLimits:
+    """Checks kernels for one problem against the buffers of one core."""
+
     gemm: Gemm
     soc: Soc
     vector: VectorConsumer | None
 
-    def budgets(self, kernel: Kernel) -> list[Use]:
+    def budgets(self, kernel: Kernel) -> list[BufferUse]:
+        """Return the kernel's use of each buffer that can rule a tile out."""
         gemm, soc = self.gemm, self.soc
         uses = [
-            Use(kernel.tile, ACC, l0c_bytes(gemm, kernel, soc), soc.l0c_size_bytes),
-            Use(kernel.tile, MAT, l1_bytes(gemm, kernel, soc), soc.l1_size_bytes),
+            BufferUse(kernel.tile, ACC, l0c_bytes(gemm, kernel, soc), soc.l0c_size_bytes),
+            BufferUse(kernel.tile, MAT, l1_bytes(gemm, kernel, soc), soc.l1_size_bytes),
         ]
         if self.vector:
             needed = self.vector.size_bytes(*self.vector.fragment(kernel, soc))
-            uses.append(Use(kernel.tile, VEC, needed, soc.ub_size_bytes))
+            uses.append(BufferUse(kernel.tile, VEC, needed, soc.ub_size_bytes))
         return uses
 
-    def staging(self, kernel: Kernel) -> list[Use]:
+    def staging(self, kernel: Kernel) -> list[BufferUse]:
+        """Return the kernel's use of L0A and L0B."""
         left, right = staging_bytes(self.gemm, kernel, self.soc)
         return [
-            Use(kernel.tile, "Left", left, self.soc.l0a_size_bytes),
-            Use(kernel.tile, "Right", right, self.soc.l0b_size_bytes),
+            BufferUse(kernel.tile, "Left", left, self.soc.l0a_size_bytes),
+            BufferUse(kernel.tile, "Right", right, self.soc.l0b_size_bytes),
         ]
 
-    def hit_by(self, kernel: Kernel) -> Use | None:
-        """The first hard wall that the kernel passes."""
+    def exceeded_by(self, kernel: Kernel) -> BufferUse | None:
+        """Return the first buffer that the kernel overflows, if there is one."""
         return next((use for use in self.budgets(kernel) if use.needed_bytes > use.limit_bytes), None)
 
-    def floor_missed_by(self, kernel: Kernel) -> Use | None:
+    def short_rows_of(self, kernel: Kernel) -> BufferUse | None:
+        """Return the kernel's shortest loaded row, if that is shorter than a line."""
         rows = short_inputs(self.gemm, kernel, self.soc)
-        return Use(kernel.tile, FLOOR, min(rows.values()), self.soc.line_size_bytes) if rows else None
+        return (
+            BufferUse(kernel.tile, SHORT_ROWS, min(rows.values()), self.soc.line_size_bytes) if rows else None
+        )
