@@ -22,7 +22,7 @@ from family_fit import rewrite
 
 import l2sim
 from l2sim.base.files.outputs import write_table
-from l2sim.frameworks.cann.attention import as_run
+from l2sim.frameworks.cann.attention import with_cann_kernel
 from l2sim.measuring.validation.fitting import HOST_US, Fitter, Quantity, folds_of
 from l2sim.problems.attention import load_attention_kernel
 from l2sim.readers.attention_times import read_attention_times
@@ -84,7 +84,8 @@ def fitter_of(family, measurements, runner):
     in_family = [row for row in measurements if chips[row.soc].family == family]
     socs = [chips[row.soc] for row in in_family]
     in_family = [
-        replace(row, work=as_run(row.attention, soc)) for row, soc in zip(in_family, socs, strict=True)
+        replace(row, work=with_cann_kernel(row.attention, soc))
+        for row, soc in zip(in_family, socs, strict=True)
     ]
     quantities = [Quantity(key, frozenset(range(len(in_family))), *belief) for key, belief in OF_CHIP.items()]
     stored = [socs[0].to_dict()[key] for key in OF_CHIP]

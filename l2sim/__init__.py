@@ -32,10 +32,10 @@ _EXPORTS = {
     "search.studies.sizing": ["size"],
     "search.studies.sweeps": ["repeat_sweep", "sweep"],
     "running.traces.line_trace": ["line_trace"],
-    "search.tuning.many_shapes": ["tune_shapes"],
     "search.tuning.ranking": ["Ranking"],
+    "search.tuning.shapes": ["tune_shapes"],
     "search.tuning.tile_search": ["tune_tiles"],
-    "search.tuning.widths": ["tune"],
+    "search.tuning.tune": ["tune"],
     "measuring.validation.calibration": ["calibrate"],
     "measuring.validation.profiles": ["compare_profile"],
     "measuring.validation.scoring": ["validate"],
@@ -80,10 +80,10 @@ if TYPE_CHECKING:
     from l2sim.search.studies.sizing import size as size
     from l2sim.search.studies.sweeps import repeat_sweep as repeat_sweep
     from l2sim.search.studies.sweeps import sweep as sweep
-    from l2sim.search.tuning.many_shapes import tune_shapes as tune_shapes
     from l2sim.search.tuning.ranking import Ranking as Ranking
+    from l2sim.search.tuning.shapes import tune_shapes as tune_shapes
     from l2sim.search.tuning.tile_search import tune_tiles as tune_tiles
-    from l2sim.search.tuning.widths import tune as tune
+    from l2sim.search.tuning.tune import tune as tune
     from l2sim.workloads.sequence import Chain as Chain
     from l2sim.workloads.sequence import Layers as Layers
     from l2sim.workloads.sequence import Sequence as Sequence

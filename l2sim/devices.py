@@ -18,7 +18,8 @@ from typing import Any, ClassVar, TypeVar
 
 from l2sim.base.errors import InputError, unknown
 from l2sim.base.files.tables import read_table
-from l2sim.base.settings.presets import Figure, Origin
+from l2sim.base.settings.presets import Origin
+from l2sim.base.settings.presets import SourcedValue as Figure
 from l2sim.base.settings.units import format_bytes
 from l2sim.base.settings.values import integer
 from l2sim.hardware.soc import Soc, override

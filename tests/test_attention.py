@@ -12,7 +12,7 @@ from support import ROUND_CHIP, SAMPLES, SCHEDULES, TASK_SCHEDULES, assert_logs_
 
 import l2sim
 from l2sim import Attention, InputError
-from l2sim.frameworks.cann.attention import as_run
+from l2sim.frameworks.cann.attention import with_cann_kernel
 from l2sim.problems import DEFAULT_KERNEL
 from l2sim.problems.attention import attention_settings
 from l2sim.program.attention_layout import OPERANDS
@@ -126,7 +126,7 @@ def test_the_950_masks_every_step_of_a_causal_prefill():
 )
 def test_what_cann_does_with_wide_heads_on_the_950(sizes, kv_splits, whole_tiles, spills_output):
     work = Attention(heads=64, length=1, kv_length=4096).replace(**attention_settings(sizes))
-    kernel = as_run(work, l2sim.load_soc("950PR_9589")).kernel
+    kernel = with_cann_kernel(work, l2sim.load_soc("950PR_9589")).kernel
     assert (kernel.kv_splits, kernel.whole_tiles, kernel.spills_output) == (
         kv_splits,
         whole_tiles,
@@ -194,7 +194,7 @@ def test_balancing_cuts_only_the_tasks_that_straddle_two_cores():
     ],
 )
 def test_cann_chooses_the_kernel_and_its_tile(sizes, soc, name, tile, merges_group):
-    kernel = as_run(
+    kernel = with_cann_kernel(
         Attention(heads=32, length=1).replace(**attention_settings(sizes)), l2sim.load_soc(soc)
     ).kernel
     assert (kernel.name, kernel.tile, kernel.merges_group) == (name, tile, merges_group)
@@ -215,7 +215,7 @@ def test_stated_settings_hold_whichever_kernel_cann_chooses(tmp_path):
     path.write_text('extends = "cann"\nlead = 2\n')
     work = Attention(heads=2, length=1024)
     for stated in (work.replace(lead=2), work.replace(kernel=path)):
-        kernel = as_run(Attention.from_keys(stated.to_dict()), l2sim.load_soc()).kernel
+        kernel = with_cann_kernel(Attention.from_keys(stated.to_dict()), l2sim.load_soc()).kernel
         assert (kernel.name, kernel.tile, kernel.lead, kernel.slots) == ("cann-general", "512x512", 2, 3)
 
 

@@ -17,7 +17,7 @@ from l2sim.base.errors import InputError
 from l2sim.base.files.text import check_format
 from l2sim.base.settings.fields import spelling_of
 from l2sim.base.settings.presets import FORMAT_VERSION as FORMAT_VERSION
-from l2sim.base.settings.presets import Figure, Figures, Origin, values_of
+from l2sim.base.settings.presets import Origin, SourcedSettings, SourcedValue, values_of
 from l2sim.base.settings.values import Kind, number, several
 
 _Step = TypeVar("_Step")
@@ -89,7 +89,7 @@ def refuse_removed(key: str) -> None:
         )
 
 
-def upgrade_chip(stated: Figures, inherited: Figures, stored_format: int) -> Figures:
+def upgrade_chip(stated: SourcedSettings, inherited: SourcedSettings, stored_format: int) -> SourcedSettings:
     """Upgrade the settings that one chip file states. `inherited` are those of the chip that it extends.
 
     Empirical factors are passed on as they are, because a file that extends this one may change them, or the
@@ -100,25 +100,25 @@ def upgrade_chip(stated: Figures, inherited: Figures, stored_format: int) -> Fig
     return stated
 
 
-def _chip_to_format_2(stated: Figures, inherited: Figures) -> Figures:
+def _chip_to_format_2(stated: SourcedSettings, inherited: SourcedSettings) -> SourcedSettings:
     implied = _switched_off_by(stated)
     # A file that states core_launch_us was written for today's model, though it may not give its format.
     if "core_launch_us" in stated:
         return implied | stated
     if "launch_us" in stated:
-        implied["core_launch_us"] = Figure(0, _WHOLE_LAUNCH)
+        implied["core_launch_us"] = SourcedValue(0, _WHOLE_LAUNCH)
     if "partial_write_cost" in stated and "burst_size" not in stated:
         stated = stated | _partial_writes_in_bursts(inherited | stated)
     return implied | stated
 
 
-def _switched_off_by(stated: Figures) -> Figures:
+def _switched_off_by(stated: SourcedSettings) -> SourcedSettings:
     """Return the settings that the factors in `stated` turned off, each with its value when off."""
     settings = (factor.switched_off for key, factor in _FACTORS.items() if key in stated)
-    return {key: Figure(off, _SWITCHED_OFF) for key, off in filter(None, settings)}
+    return {key: SourcedValue(off, _SWITCHED_OFF) for key, off in filter(None, settings)}
 
 
-def _partial_writes_in_bursts(chip: Figures) -> Figures:
+def _partial_writes_in_bursts(chip: SourcedSettings) -> SourcedSettings:
     """Restate the cost of a partial write in bursts, for as many bytes as format 1 counted in sectors."""
     settings = values_of(chip)
     if not settings["partial_write_cost"]:
@@ -127,11 +127,13 @@ def _partial_writes_in_bursts(chip: Figures) -> Figures:
     burst_bytes = min(settings.get("burst_size") or _BURST_BYTES, sector_bytes)
     origin = Origin("assumed", _CONVERTED + "partial_write_cost")
     cost = min(settings["partial_write_cost"] * sector_bytes / burst_bytes, 1000)
-    changes = {"partial_write_cost": Figure(cost, origin), _COST_IN_SECTORS: chip["partial_write_cost"]}
-    return changes if settings.get("burst_size") else changes | {"burst_size": Figure(burst_bytes, origin)}
+    changes = {"partial_write_cost": SourcedValue(cost, origin), _COST_IN_SECTORS: chip["partial_write_cost"]}
+    return (
+        changes if settings.get("burst_size") else changes | {"burst_size": SourcedValue(burst_bytes, origin)}
+    )
 
 
-def convert_factors(figures: Figures) -> Figures:
+def convert_factors(figures: SourcedSettings) -> SourcedSettings:
     """Replace a whole chip's empirical factors by the mechanisms that they stood for.
 
     If anything was converted, here or by `upgrade_chip`, the chip's `caution` says so.
@@ -148,7 +150,7 @@ def convert_factors(figures: Figures) -> Figures:
         chip |= changes
         for key, value in changes.items():
             causes.setdefault(key, []).append(factor)
-            converted[key] = Figure(value, Origin("assumed", _CONVERTED + " and ".join(causes[key])))
+            converted[key] = SourcedValue(value, Origin("assumed", _CONVERTED + " and ".join(causes[key])))
     if converted.pop(_COST_IN_SECTORS, None):
         factors.append("partial_write_cost")
     if factors:
@@ -157,7 +159,7 @@ def convert_factors(figures: Figures) -> Figures:
             "Times may differ from that release's; CHANGELOG.md says by how much, and how to upgrade a chip."
         )
         origin = Origin("assumed", "the conversion of a chip of format 1")
-        converted["caution"] = Figure(f"{chip.get('caution', '')} {note}".strip(), origin)
+        converted["caution"] = SourcedValue(f"{chip.get('caution', '')} {note}".strip(), origin)
     return converted
 
 
@@ -292,11 +294,11 @@ def _inputs_to_format_2(inputs: Record) -> Record:
     return inputs | {"socs": [_record_of(_whole_chip_to_format_2(chip)) for chip in chips]}
 
 
-def _whole_chip_to_format_2(chip: Figures) -> Figures:
+def _whole_chip_to_format_2(chip: SourcedSettings) -> SourcedSettings:
     return convert_factors(_chip_to_format_2(chip, {}))
 
 
-def _changes_meaning(key: str, values: list[Any], chips: list[Figures]) -> bool:
+def _changes_meaning(key: str, values: list[Any], chips: list[SourcedSettings]) -> bool:
     """Return whether `key` was removed, or converting one of the chips would alter one of these values."""
     return key in _FACTORS or any(
         _whole_chip_to_format_2(_chip_at({key: value}, chip))[key].value != value
@@ -306,27 +308,27 @@ def _changes_meaning(key: str, values: list[Any], chips: list[Figures]) -> bool:
     )
 
 
-def _chip_at(point: Record, chip: Figures) -> Figures:
+def _chip_at(point: Record, chip: SourcedSettings) -> SourcedSettings:
     """Return the chip with the settings of one point of a sweep, as release 0.1.0 applied them."""
     origin = Origin("assumed", "a saved sweep")
     stated = {
-        key: Figure(tuple(value) if isinstance(value, list) else value, origin)
+        key: SourcedValue(tuple(value) if isinstance(value, list) else value, origin)
         for key, value in point.items()
     }
-    no_latency = {"memory_latency": Figure(0, _SWITCHED_OFF)} if "miss_cycles" in point else {}
+    no_latency = {"memory_latency": SourcedValue(0, _SWITCHED_OFF)} if "miss_cycles" in point else {}
     return chip | _switched_off_by(stated) | no_latency | stated
 
 
-def _named_after(point: Record, chip: Figures) -> Figures:
+def _named_after(point: Record, chip: SourcedSettings) -> SourcedSettings:
     """Return the chip with the point's settings added to its name, as in "small contention_factor=1.5"."""
     name = " ".join([chip["name"].value, *(f"{key}={value}" for key, value in point.items())])
     return chip | {"name": chip["name"]._replace(value=name)}
 
 
-def _figures_of(soc: Record) -> Figures:
+def _figures_of(soc: Record) -> SourcedSettings:
     """Return the settings of a chip as a study's inputs record it. `_record_of` is the inverse."""
     return {
-        key: Figure(
+        key: SourcedValue(
             REMOVED_SETTINGS[key].parse(key, value) if key in _FACTORS else value,
             Origin(soc["statuses"][key], "a saved sweep"),
         )
@@ -334,7 +336,7 @@ def _figures_of(soc: Record) -> Figures:
     }
 
 
-def _record_of(chip: Figures) -> Record:
+def _record_of(chip: SourcedSettings) -> Record:
     return {
         "settings": values_of(chip),
         "statuses": {key: figure.origin.status for key, figure in chip.items()},

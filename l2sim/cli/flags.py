@@ -30,7 +30,7 @@ from l2sim.problems.dtypes import DTYPES
 from l2sim.problems.named_shapes import ShapeList
 from l2sim.schedules.families import FAMILIES
 from l2sim.schedules.tilelang import gemm_from_grouped_layout
-from l2sim.workloads.sequence import Layers
+from l2sim.workloads.kinds import members_of
 from l2sim.workloads.serving import DEFAULT_START
 
 # Values arrive as text, so that the library checks them and words its errors the same way for all callers.
@@ -215,8 +215,8 @@ class TargetFlags:
         return work.replace(kernel=kernel.replace(**self._settings(of_kernel=True), tile=self.tile))
 
     def kernel_for(self, work: object) -> KernelLike:
-        """Return the `kernel` argument of the library call. An Attention carries its kernel itself."""
-        return DEFAULT_KERNEL if isinstance(work, Attention) else self.kernel
+        """Return the `kernel` argument of the library call. Work with no GEMM carries its kernel itself."""
+        return self.kernel if isinstance(work, ShapeList) or members_of(work, "gemm") else DEFAULT_KERNEL
 
     def _settings(self, of_kernel: bool) -> dict[str, Any]:
         """Return the settings in `--set` that belong to the kernel, or else those that belong to the chip."""
@@ -254,10 +254,10 @@ class ModelFlags:
         """The advice to give if a run proves long, or "" if there is no quicker way."""
         return "" if self.engine == "analytic" else "For a quick estimate, add --engine analytic."
 
-    def quicker_for(self, work: object) -> str:
-        if isinstance(work, Attention):
-            return "" if self.cache == "block" else "For a quicker run, add --cache block."
-        return "" if isinstance(work, Layers) else self.quicker
+    @property
+    def quicker_for_attention(self) -> str:
+        """The same advice for attention, which the analytic engine cannot run."""
+        return "" if self.cache == "block" else "For a quicker run, add --cache block."
 
     def arguments(self) -> dict[str, Any]:
         """Return these flags as keyword arguments of the library call."""

@@ -89,7 +89,9 @@ def simulate(
         if line_trace is not None:
             setup = setup_of(gemm, target.soc, schedule, target.kernel_for(gemm), start)
             check_trace_size(line_trace, gemm, target.soc, schedule, setup.kernel, setup.start)
-        with progress_bar("Simulating", model.quicker_for(gemm)) as progress:
+        # A step of a model runs only on the event engine's line cache, so nothing is quicker for it.
+        quicker = model.quicker if whole is None else "" if many.given else model.quicker_for_attention
+        with progress_bar("Simulating", quicker) as progress:
             result = l2sim.simulate(
                 gemm,
                 target.soc,

@@ -21,7 +21,7 @@ from l2sim.engines.tally import CoreTicks, Log, Tally
 from l2sim.hardware import Soc
 from l2sim.hardware.replacement import OwnPolicy
 from l2sim.program.program import NO_ITEM, Phase, Program, Table
-from l2sim.program.sharing import why_general_is_needed
+from l2sim.program.sharing import why_general_cache_is_needed
 
 MAX_TRANSFERS = 2**32
 MAX_LINE_ACCESSES = 2**40
@@ -86,7 +86,7 @@ class Machine:
         typical_lines = max(1, int(lines / transfers))
         self._slice_transfers = max(1, min(_LINES_PER_SLICE // typical_lines, _MAX_SLICE_TRANSFERS))
         operands = len(programs[0].operands)
-        if why_general_is_needed(phases, soc):
+        if why_general_cache_is_needed(phases, soc):
             cache = GENERAL
         self._sectors_per_count = sectors_per_count(soc, cache)
         self.memory: MemorySystem = self._engine.new_memory(soc, cache, ways, operands, typical_lines, script)

@@ -7,7 +7,7 @@ from pathlib import Path
 from l2sim.base.errors import InputError
 from l2sim.base.files.documents import Ini
 from l2sim.base.files.text import located
-from l2sim.base.settings.presets import Figure, Figures, Origin
+from l2sim.base.settings.presets import Origin, SourcedSettings, SourcedValue
 from l2sim.hardware.soc import Soc, override
 
 DEFAULT_ROOT = "/usr/local/Ascend"
@@ -42,7 +42,7 @@ def installed() -> dict[str, Path]:
     return found
 
 
-def read_ini(path: Path, family_figures: Callable[[str, str], Figures]) -> Figures:
+def read_ini(path: Path, family_figures: Callable[[str, str], SourcedSettings]) -> SourcedSettings:
     """Return the settings of the chip in an ini file, or raise InputError if it cannot be simulated.
 
     An ini has sizes and a few rates. The other settings come from the chip's family, which `family_figures`
@@ -83,4 +83,4 @@ def read_ini(path: Path, family_figures: Callable[[str, str], Figures]) -> Figur
     origin = Origin("documented", str(path))
     with located(str(path)):
         parsed = {key: Soc.lookup(key).kind.parse(key, value) for key, value in stated.items() if value}
-    return override(family, {key: Figure(value, origin) for key, value in parsed.items()})
+    return override(family, {key: SourcedValue(value, origin) for key, value in parsed.items()})

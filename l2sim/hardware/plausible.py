@@ -12,7 +12,7 @@ from importlib.resources import as_file, files
 from typing import Any
 
 from l2sim.base.files.tables import read_table
-from l2sim.base.settings.presets import Figure, Figures
+from l2sim.base.settings.presets import SourcedSettings, SourcedValue
 from l2sim.base.settings.values import number
 from l2sim.hardware.presets import load_soc, preset_names
 from l2sim.hardware.soc import ASSUMPTION, Soc, open_assumptions, override
@@ -63,14 +63,14 @@ def listed_boards(soc: Soc) -> dict[str, Soc] | None:
     return {name: board for name, board in boards.items() if name not in soc.ruled_out}
 
 
-def _is_as_shipped(family: str, key: str, figure: Figure) -> bool:
+def _is_as_shipped(family: str, key: str, figure: SourcedValue) -> bool:
     """Return whether a setting has the value and the origin that a preset or a CANN ini file gave it."""
     from_ini = figure.origin.status == "documented" and figure.origin.source.lower().endswith(".ini")
     return from_ini or any(figure == preset[key] for preset in _presets_of(family))
 
 
 @cache
-def _presets_of(family: str) -> list[Figures]:
+def _presets_of(family: str) -> list[SourcedSettings]:
     return [chip.figures() for chip in map(load_soc, preset_names()) if chip.family == family]
 
 

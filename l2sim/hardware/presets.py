@@ -8,7 +8,14 @@ from l2sim.base.errors import InputError, unknown
 from l2sim.base.files.outputs import write_text
 from l2sim.base.files.text import PathLike, as_path, located, parse_toml
 from l2sim.base.migrations import REMOVED_SETTINGS, convert_factors, upgrade_chip
-from l2sim.base.settings.presets import FORMAT_VERSION, Figure, Figures, Origin, PresetReader, bundled
+from l2sim.base.settings.presets import (
+    FORMAT_VERSION,
+    Origin,
+    PresetReader,
+    SourcedSettings,
+    SourcedValue,
+    bundled,
+)
 from l2sim.hardware import cann
 from l2sim.hardware.soc import DEFAULT, Soc, assume, override
 
@@ -78,7 +85,7 @@ def _loose_name(name: str) -> str:
     return "".join(filter(str.isalnum, name.lower())).removeprefix("ascend").removeprefix("nvidia")
 
 
-def _figures(name: str) -> Figures:
+def _figures(name: str) -> SourcedSettings:
     """Return the settings of the file, the published board, the family or the preset with this name."""
     path = as_path(name)
     suffix = path.suffix.lower()
@@ -108,11 +115,11 @@ def _figures(name: str) -> Figures:
 
 
 @cache
-def _bundled_figures(folder: str, name: str) -> Figures:
+def _bundled_figures(folder: str, name: str) -> SourcedSettings:
     return _READER.read(bundled(folder)[name], name)
 
 
-def _from_ini(path: Path) -> Figures:
+def _from_ini(path: Path) -> SourcedSettings:
     figures = cann.read_ini(path, _family_figures)
     if figures["name"].value in bundled("socs"):
         # An ini does not say whose memory a board has, so the preset's second bandwidth still applies.
@@ -122,7 +129,7 @@ def _from_ini(path: Path) -> Figures:
     return figures
 
 
-def _family_figures(short_name: str, architecture: str) -> Figures:
+def _family_figures(short_name: str, architecture: str) -> SourcedSettings:
     """Return the settings of the family that an ini names, or borrowed ones if the family is unknown."""
     families = parse_toml(bundled(".")["cann_families"], "cann_families", FORMAT_VERSION)
     family = families["short_names"].get(short_name) or families["architectures"].get(architecture)
@@ -130,7 +137,7 @@ def _family_figures(short_name: str, architecture: str) -> Figures:
         return _bundled_figures("socs/families", family)
     borrowed = Origin("assumed", f"borrowed from the {families['otherwise']} family")
     figures = _bundled_figures("socs/families", families["otherwise"])
-    return {key: Figure(figure.value, borrowed) for key, figure in figures.items()}
+    return {key: SourcedValue(figure.value, borrowed) for key, figure in figures.items()}
 
 
 _READER = PresetReader(Soc, _figures, override, REMOVED_SETTINGS, upgrade_chip)

@@ -11,7 +11,7 @@ from l2sim.base.errors import InputError
 from l2sim.base.migrations import refuse_removed
 from l2sim.base.settings import values
 from l2sim.base.settings.fields import Setting, Settings, setting
-from l2sim.base.settings.presets import Figure, Figures, Origin, values_of
+from l2sim.base.settings.presets import Origin, SourcedSettings, SourcedValue, values_of
 from l2sim.base.settings.values import choice, either, integer, number, optional, several, size
 from l2sim.hardware.replacement import REPLACEMENT
 
@@ -303,7 +303,7 @@ class Soc(Settings):
         return super().lookup(key)
 
     @classmethod
-    def from_figures(cls, figures: Figures) -> "Soc":
+    def from_figures(cls, figures: SourcedSettings) -> "Soc":
         """Build a chip from its settings with their origins. This is the inverse of `figures`."""
         soc = cls.from_keys(values_of(figures))
         soc._derive("origins", {key: figure.origin for key, figure in figures.items()})
@@ -324,8 +324,10 @@ class Soc(Settings):
             changes["l2_size"] = integer(1, MAX_L2_LINES).parse("l2_sets", sets) * ways * line
         # A sweep does this at every point, so only what changes is checked again.
         specs = self.settings()
-        stated = {key: Figure(value, _BY_USER) for key, value in changes.items()}
-        geometry = {key: Figure(getattr(self, specs[key].attribute), _DEFAULT_ORIGIN) for key in _GEOMETRY}
+        stated = {key: SourcedValue(value, _BY_USER) for key, value in changes.items()}
+        geometry = {
+            key: SourcedValue(getattr(self, specs[key].attribute), _DEFAULT_ORIGIN) for key in _GEOMETRY
+        }
         soc, origins = copy(self), dict(self.origins)
         for key, figure in override(geometry, stated).items():
             if figure is not geometry.get(key):
@@ -335,26 +337,26 @@ class Soc(Settings):
         soc._check_geometry()
         return soc
 
-    def figures(self) -> Figures:
+    def figures(self) -> SourcedSettings:
         """Return every setting's value with its status and source, by key."""
         return {
-            key: Figure(value, self.origins.get(key, _DEFAULT_ORIGIN))
+            key: SourcedValue(value, self.origins.get(key, _DEFAULT_ORIGIN))
             for key, value in self.to_dict().items()
         }
 
 
-def override(inherited: Figures, stated: Figures) -> Figures:
+def override(inherited: SourcedSettings, stated: SourcedSettings) -> SourcedSettings:
     """Return the `inherited` settings with the `stated` ones in their place.
 
     An inherited setting also changes if it conflicts with a stated one. For example, stating `miss_cycles`
     sets `memory_latency` to 0, and stating `cores=1` leaves L2 with one partition.
     """
     conflicts = (_SWITCHES_OFF[key] for key in stated if key in _SWITCHES_OFF)
-    switched_off = {key: Figure(off, _DEFAULT_ORIGIN) for key, off in conflicts}
+    switched_off = {key: SourcedValue(off, _DEFAULT_ORIGIN) for key, off in conflicts}
     return inherited | switched_off | _made_to_fit(inherited | stated) | stated
 
 
-def _made_to_fit(figures: Figures) -> Figures:
+def _made_to_fit(figures: SourcedSettings) -> SourcedSettings:
     """Return the sector size and the number of partitions, if they must change to fit the other settings.
 
     A sector must cut the line into 1 to `MAX_SECTORS` parts, and each partition needs a core and a set.
@@ -369,7 +371,9 @@ def _made_to_fit(figures: Figures) -> Figures:
         "l2_partitions": partitions and max(1, min(partitions, cores, l2_size // (ways * line))),
     }
     return {
-        key: Figure(value, _MADE_TO_FIT) for key, value in fitting.items() if value and value != given[key]
+        key: SourcedValue(value, _MADE_TO_FIT)
+        for key, value in fitting.items()
+        if value and value != given[key]
     }
 
 

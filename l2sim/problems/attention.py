@@ -15,7 +15,7 @@ import numpy as np
 from l2sim.base.errors import InputError, unknown
 from l2sim.base.files.text import as_path, located
 from l2sim.base.settings.fields import Settings, parse_assignments, setting
-from l2sim.base.settings.presets import Figures, PresetReader, bundled, values_of
+from l2sim.base.settings.presets import PresetReader, SourcedSettings, bundled, values_of
 from l2sim.base.settings.values import SWITCH, TEXT, Kind, choice, either, integer, number, optional, several
 from l2sim.problems.arithmetic import Ints
 from l2sim.problems.dtypes import DTYPES, one_of
@@ -132,20 +132,20 @@ def _kernel_from(name: str) -> AttentionKernel:
 _preset_kernel = cache(_kernel_from)
 
 
-def _figures(name: str) -> Figures:
+def _figures(name: str) -> SourcedSettings:
     if name.lower().endswith(".toml"):
         return _READER.read_file(as_path(name))
     return _preset_figures(name.strip().lower().removesuffix("-isa"))
 
 
 @cache
-def _preset_figures(name: str) -> Figures:
+def _preset_figures(name: str) -> SourcedSettings:
     if name not in bundled("attention"):
         raise unknown("kernel for attention", name, [*bundled("attention"), "FILE.toml"])
     return _READER.read(bundled("attention")[name], name)
 
 
-def _extended(inherited: Figures, of_file: Figures) -> Figures:
+def _extended(inherited: SourcedSettings, of_file: SourcedSettings) -> SourcedSettings:
     """Merge a file's settings into those of the kernel that it extends, and mark them as stated."""
     if "stated" not in inherited:
         return inherited | of_file

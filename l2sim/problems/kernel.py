@@ -16,7 +16,7 @@ from typing import NamedTuple
 from l2sim.base.errors import InputError, unknown
 from l2sim.base.files.text import PathLike, as_path, located
 from l2sim.base.settings.fields import Settings, setting
-from l2sim.base.settings.presets import Figures, PresetReader, bundled, values_of
+from l2sim.base.settings.presets import PresetReader, SourcedSettings, bundled, values_of
 from l2sim.base.settings.units import format_bytes
 from l2sim.base.settings.values import (
     SWITCH,
@@ -235,7 +235,7 @@ def _is_file(name: str) -> bool:
     return name.lower().endswith(".toml")
 
 
-def _figures(name: str) -> Figures:
+def _figures(name: str) -> SourcedSettings:
     if _is_file(name):
         return _READER.read_file(as_path(name))
     preset = name.lower().replace("_", "-")
@@ -245,7 +245,7 @@ def _figures(name: str) -> Figures:
 
 
 @cache
-def _preset_figures(name: str) -> Figures:
+def _preset_figures(name: str) -> SourcedSettings:
     return _READER.read(bundled("kernels")[name], name)
 
 

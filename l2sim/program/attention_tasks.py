@@ -23,7 +23,7 @@ from l2sim.problems.attention import Attention
 from l2sim.problems.dtypes import ACCUMULATOR_BYTES
 from l2sim.schedules.plan import Plan
 from l2sim.schedules.schedule import positions_in_runs
-from l2sim.schedules.tasks import TaskGrid, check_tasks
+from l2sim.schedules.tasks import TaskGrid, check_task_count
 
 _CUBE_ROWS = 128  # A task's cost is estimated as one multiply for each so many rows.
 _PANEL_DEPTH = 128  # A panel of Q or K has so many elements of a head, as in CATLASS's example 23.
@@ -167,7 +167,7 @@ class AttentionTasks:
         work, lengths = self.work, self.work.lengths
         pool, most_heads, most_queries = self._task_size()
         tile_counts = ceil_div(lengths, most_queries)
-        check_tasks(int(tile_counts.sum()), work.heads)
+        check_task_count(int(tile_counts.sum()), work.heads)
         # Find the heads at which a task begins in each sequence, and repeat them for each tile of queries.
         sequence, head = np.nonzero(np.arange(work.heads) % pool % most_heads[:, None] == 0)
         repeats = tile_counts[sequence]
@@ -265,7 +265,7 @@ class AttentionTasks:
         tasks = self.listed
         rows_of_tile = np.zeros(int(tasks.tile.max()) + 1, np.int64)
         np.maximum.at(rows_of_tile, tasks.tile, tasks.parts)
-        check_tasks(int(rows_of_tile.sum()), self.work.heads)
+        check_task_count(int(rows_of_tile.sum()), self.work.heads)
         cells = np.full((rows_of_tile.sum(), self.work.heads), -1)
         row = (np.cumsum(rows_of_tile) - rows_of_tile)[tasks.tile] + tasks.part
         cells[row, tasks.first_head] = np.arange(len(row))

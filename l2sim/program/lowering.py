@@ -314,7 +314,7 @@ def distinct_rows(columns: list[Ints]) -> tuple[Ints, Ints]:
     return first, label
 
 
-def idle_phase(steps: list[Steps]) -> Phase:
+def phase_of_shapes(steps: list[Steps]) -> Phase:
     """Return a Phase with a shape for each of these Steps. The caller assigns its items."""
     shapes = np.zeros(len(steps), SHAPE)
     shapes["lead_loads"] = [len(shape.lead_loads) for shape in steps]
@@ -337,7 +337,7 @@ def _phase(
     """
     examples, shape_of_item = distinct_rows(sizes)
     steps = [build(*(int(column[example]) for column in sizes)) for example in examples]
-    return with_items(idle_phase(steps), plan, shape_of_item, bases, successors), steps
+    return with_items(phase_of_shapes(steps), plan, shape_of_item, bases, successors), steps
 
 
 def with_items(phase: Phase, plan: Plan, shape_of_item: Ints, bases: Ints, successors: Ints) -> Phase:

@@ -53,7 +53,7 @@ def mark_exclusive(phases: Sequence[Phase], operand: int, line_size_bytes: int) 
         phase.transfers["exclusive"][phase.transfers["operand"] == operand] = exclusive
 
 
-def why_line_is_needed(program: Program, soc: Soc, tiled: bool) -> str:
+def why_line_cache_is_needed(program: Program, soc: Soc, tiled: bool) -> str:
     """Return why the block cache cannot stand in for the line cache, or "" if it can.
 
     `tiled` says that transfers which share lines lie side by side, as those of a GEMM's whole tiles do. With
@@ -61,7 +61,7 @@ def why_line_is_needed(program: Program, soc: Soc, tiled: bool) -> str:
     """
     if soc.l2_replacement != "lru":
         return "that has only LRU"
-    if reason := why_general_is_needed(program.phases, soc):
+    if reason := why_general_cache_is_needed(program.phases, soc):
         return reason
     follows_edges = tiled and soc.l2_index == "hashed" and soc.l2_sets > 1
     total_bytes = sharing_bytes = doubled_bytes = 0.0
@@ -79,7 +79,7 @@ def why_line_is_needed(program: Program, soc: Soc, tiled: bool) -> str:
     return ""
 
 
-def why_general_is_needed(phases: Sequence[Phase], soc: Soc) -> str:
+def why_general_cache_is_needed(phases: Sequence[Phase], soc: Soc) -> str:
     """Return why these phases need the general cache on this chip, or "" if the line cache will do."""
     if soc.sectors_per_line > 1 and not all(_has_whole_lines(phase, soc.line_size_bytes) for phase in phases):
         return why_line_cache_falls_short(soc) or "some transfers take only some sectors of a line"

@@ -18,7 +18,7 @@ _EVEN_SETS = (
 )
 
 
-def sets_sway(case: GemmCase, start: str) -> float:
+def hit_rate_spread(case: GemmCase, start: str) -> float:
     """Return how far the hit rate depends on which sets the lines fall in.
 
     That is the range of the hit rates of three L2s: the chip's, with its conflicts, and two evenly filled

@@ -8,9 +8,9 @@ import numpy as np
 
 from l2sim.engines.costs import TICKS_PER_CYCLE, us_per_tick
 from l2sim.engines.tally import Tally
-from l2sim.frameworks.cann.vector import VectorWork
 from l2sim.hardware import DEFAULT, Soc
 from l2sim.problems import Ints
+from l2sim.problems.vector_work import VectorWork
 from l2sim.running.results import (
     PIPES,
     VECTOR,

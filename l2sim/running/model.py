@@ -31,7 +31,7 @@ if TYPE_CHECKING:
 EVENT_ENGINE = choice("event", "simpy")
 ENGINE = choice("analytic", "event", "simpy")
 CACHE = choice("line", "block")
-MAX_SETS_SWAY = 0.02  # of the hit rate, beyond which the block cache hands over
+MAX_HIT_RATE_SPREAD = 0.02  # of the hit rate, beyond which the block cache hands over
 _BYTES_PER_L2_LINE = 400  # of host memory, at worst: when every line comes by a transfer of its own
 
 
@@ -134,9 +134,9 @@ class Model:
 
         Only the line cache follows those.
         """
-        from l2sim.running.analytic_report import sets_sway
+        from l2sim.running.analytic_report import hit_rate_spread
 
-        return case.soc.l2_index == "modulo" and sets_sway(case, self.start) > MAX_SETS_SWAY
+        return case.soc.l2_index == "modulo" and hit_rate_spread(case, self.start) > MAX_HIT_RATE_SPREAD
 
     def _replay(self, case: Workload, progress: Progress | None) -> tuple[list[Tally], "Model", list[str]]:
         """Run the case on an event engine.

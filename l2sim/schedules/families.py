@@ -94,7 +94,7 @@ def _is_pair(entry: Any) -> bool:
     return np.isscalar(entry) or (hasattr(entry, "__len__") and np.isscalar(next(iter(entry), None)))
 
 
-def is_function(schedule: Schedule) -> bool:
+def is_user_function(schedule: Schedule) -> bool:
     """Return whether the order is a user's function, which may be edited and still keep its name."""
     return isinstance(schedule.tasks if isinstance(schedule, Sawtooth) else schedule, Custom)
 

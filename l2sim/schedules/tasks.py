@@ -55,7 +55,7 @@ class TaskGrid(Grid):
         return min(self.tiles_n, max(1, groups) * self.group)
 
 
-def check_tasks(rows: int, columns: int) -> None:
+def check_task_count(rows: int, columns: int) -> None:
     """Raise InputError if a grid of this size has too many tasks to simulate."""
     if rows * columns > MAX_TILES:
         raise InputError(f"the grid has {rows:,} x {columns:,} tasks; the limit is {MAX_TILES:,}")

@@ -3,17 +3,17 @@
 from dataclasses import dataclass
 from functools import cached_property
 
-from l2sim.frameworks.cann.attention import as_run
+from l2sim.frameworks.cann.attention import with_cann_kernel
 from l2sim.frameworks.cann.choices import attention_choice_note
-from l2sim.frameworks.cann.vector import VectorWork
 from l2sim.problems import DEFAULT_KERNEL, KernelLike
 from l2sim.problems.attention import MOST_DECODED_TOKENS, Attention, AttentionKernel
 from l2sim.problems.kernel import is_given
+from l2sim.problems.vector_work import VectorWork
 from l2sim.program.attention import AttentionLowering
 from l2sim.program.attention_layout import OPERANDS
 from l2sim.program.attention_tasks import AttentionTasks
 from l2sim.program.program import Program
-from l2sim.program.sharing import why_line_is_needed
+from l2sim.program.sharing import why_line_cache_is_needed
 from l2sim.schedules.families import parse_schedule
 from l2sim.schedules.schedule import Schedule
 from l2sim.schedules.tasks import Sawtooth, TaskGrid
@@ -71,7 +71,7 @@ class AttentionCase(TaskCase):
 
     @cached_property
     def tasks(self) -> AttentionTasks:
-        return AttentionTasks(as_run(self.work, self.soc), self.soc)
+        return AttentionTasks(with_cann_kernel(self.work, self.soc), self.soc)
 
     @property
     def kernel(self) -> AttentionKernel:
@@ -113,7 +113,7 @@ class AttentionCase(TaskCase):
     def why_not_block_cache(self, program: Program) -> str:
         if self.soc.l2_index != "hashed":
             return "conflicts in the sets may decide what hits"
-        return why_line_is_needed(program, self.soc, tiled=False)
+        return why_line_cache_is_needed(program, self.soc, tiled=False)
 
     def refinements(self, wanted: Schedules) -> list["AttentionCase"]:
         """Return this order with K and V walked back and forth, if sawtooth is among the families."""

@@ -7,11 +7,11 @@ they cost the same in every engine. docs/inputs.md describes them.
 import numpy as np
 
 from l2sim.base.notes import Note
-from l2sim.frameworks.cann.vector import VectorPass, inclusion_note
 from l2sim.hardware import Soc
 from l2sim.problems import Gemm, Ints, Kernel, ceil_div
 from l2sim.problems.dtypes import ACCUMULATOR_BYTES
 from l2sim.problems.kernel import FIXPIPE, PARTIAL_SUMS, QUANT_PASS, VECTOR
+from l2sim.problems.vector_work import VectorPass, inclusion_note
 from l2sim.program.lowering import holds_resident
 from l2sim.schedules.plan import Plan
 

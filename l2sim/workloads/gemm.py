@@ -8,17 +8,17 @@ from typing import Any
 from l2sim.base.errors import InputError
 from l2sim.frameworks.cann.choices import Operator
 from l2sim.frameworks.cann.operators import operator_for
-from l2sim.frameworks.cann.vector import VectorWork
 from l2sim.frameworks.defaults import default_order, framework_of, with_defaults
 from l2sim.frameworks.framework import CHIP, Code, Faults, Framework
 from l2sim.hardware import Soc
 from l2sim.problems import Gemm, Kernel, KernelLike, align, ceil_div, load_kernel
 from l2sim.problems.kernel import PARTIAL_SUMS, check_fit, drains_per_tile
+from l2sim.problems.vector_work import VectorWork
 from l2sim.program.listing import TileOrder
 from l2sim.program.lowering import check_pipeline, lower, padded_depth
 from l2sim.program.passes import split_off_passes, with_passes
 from l2sim.program.program import Program
-from l2sim.program.sharing import why_line_is_needed
+from l2sim.program.sharing import why_line_cache_is_needed
 from l2sim.program.tensors import OPERANDS, A, B, C, operands_of
 from l2sim.schedules.bands import NGroup
 from l2sim.schedules.budget import budget_of
@@ -201,7 +201,7 @@ class GemmCase(Tunable):
     def why_not_block_cache(self, program: Program) -> str:
         if not self.kernel.is_plain:
             return super().why_not_block_cache(program)
-        return why_line_is_needed(program, self.soc, self.plan.whole_tiles)
+        return why_line_cache_is_needed(program, self.soc, self.plan.whole_tiles)
 
     def traffic_bound_bytes(self, start: str) -> int:
         return gemm_bound_bytes(self.gemm, self.plan, self.soc, self.history(start), self.usable_l2_bytes)

@@ -11,11 +11,11 @@ from l2sim.base.errors import InputError
 from l2sim.base.files.text import located
 from l2sim.base.notes import Note
 from l2sim.frameworks.cann.choices import is_choice
-from l2sim.frameworks.cann.vector import VectorWork
 from l2sim.hardware import Soc
 from l2sim.problems import DEFAULT_KERNEL, Gemm, KernelLike, load_kernel
 from l2sim.problems.kernel import is_given
 from l2sim.problems.served import ServedModel
+from l2sim.problems.vector_work import VectorWork
 from l2sim.program import tensors
 from l2sim.schedules.families import ScheduleLike
 from l2sim.schedules.plan import Plan

@@ -5,16 +5,16 @@ from functools import cached_property
 
 import numpy as np
 
-from l2sim.frameworks.cann.vector import VectorWork
 from l2sim.problems import Ints, ceil_div
 from l2sim.problems.dtypes import ACCUMULATOR_BYTES
 from l2sim.problems.state import StateUpdate
+from l2sim.problems.vector_work import VectorWork
 from l2sim.program.flow import ON_VECTOR, FlowBuilder, runs
 from l2sim.program.lowering import with_items
 from l2sim.program.program import READ, WRITE, Phase, Pipeline, Program
 from l2sim.program.tensors import allocate_bytes
 from l2sim.schedules.schedule import positions_in_runs
-from l2sim.schedules.tasks import TaskGrid, check_tasks
+from l2sim.schedules.tasks import TaskGrid, check_task_count
 from l2sim.workloads.placement import Launch
 from l2sim.workloads.tasks import TaskCase
 from l2sim.workloads.workload import Description
@@ -46,7 +46,7 @@ class StateCase(TaskCase):
 
     @cached_property
     def grid(self) -> TaskGrid:
-        check_tasks(len(self._lengths), self.work.heads)
+        check_task_count(len(self._lengths), self.work.heads)
         costs = np.repeat(ceil_div(self._lengths, _CHUNK_TOKENS)[:, None], self.work.heads, axis=1)
         return TaskGrid.of(self.soc, costs, np.arange(len(costs)), 1, 0)
 

@@ -15,7 +15,7 @@ from l2sim.hardware.soc import MAX_CORES, Soc
 from l2sim.program import program
 from l2sim.program.lists import program_of_lists
 from l2sim.program.program import MAX_LINES, TRANSFER, Program, Table
-from l2sim.program.sharing import why_line_is_needed
+from l2sim.program.sharing import why_line_cache_is_needed
 from l2sim.workloads.placement import Launch
 from l2sim.workloads.workload import Description, Workload
 
@@ -221,7 +221,7 @@ class StreamCase(Workload):
     def why_not_block_cache(self, program: Program) -> str:
         if self.soc.l2_index != "hashed":
             return super().why_not_block_cache(program)
-        return why_line_is_needed(program, self.soc, tiled=False)
+        return why_line_cache_is_needed(program, self.soc, tiled=False)
 
     def describe(self) -> Description:
         return Description(dict.fromkeys(self.streams.operands), measured_as="copies")

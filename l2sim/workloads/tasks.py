@@ -11,7 +11,7 @@ from functools import cached_property
 from typing import Any, TypeVar
 
 from l2sim.base.errors import InputError
-from l2sim.base.settings.presets import Figure, Origin
+from l2sim.base.settings.presets import Origin, SourcedValue
 from l2sim.hardware import DEFAULT_SOC, Soc, load_soc
 from l2sim.problems import KernelLike
 from l2sim.program.listing import TaskOrder
@@ -23,7 +23,7 @@ from l2sim.schedules.families import (
     as_schedule,
     by_name,
     family_named,
-    is_function,
+    is_user_function,
 )
 from l2sim.schedules.plan import Plan
 from l2sim.schedules.schedule import Schedule
@@ -46,7 +46,9 @@ def with_vector_rates(soc: Soc) -> Soc:
     if soc.times_vectors or not soc.vectors_per_core:
         return soc
     usual = load_soc().to_dict()
-    return Soc.from_figures(soc.figures() | {key: Figure(usual[key], _BORROWED) for key in _VECTOR_RATES})
+    return Soc.from_figures(
+        soc.figures() | {key: SourcedValue(usual[key], _BORROWED) for key in _VECTOR_RATES}
+    )
 
 
 @dataclass(frozen=True)
@@ -121,7 +123,7 @@ class TaskCase(Tunable):
 
     def identity(self) -> Any:
         # A user's function may be edited and keep its name.
-        order = self.on(self.soc).plan.digest().hex() if is_function(self.schedule) else None
+        order = self.on(self.soc).plan.digest().hex() if is_user_function(self.schedule) else None
         return [super().identity(), str(self.schedule), order]
 
 

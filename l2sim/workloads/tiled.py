@@ -14,10 +14,10 @@ from l2sim.base.errors import InputError
 from l2sim.base.settings.fields import Settings, setting
 from l2sim.base.settings.units import format_bytes
 from l2sim.base.settings.values import TEXT, integer, size
-from l2sim.frameworks.cann.vector import VectorWork
 from l2sim.hardware import Soc
 from l2sim.problems import EXTENT, Ints
 from l2sim.problems.dtypes import DTYPES, INPUT_TYPE
+from l2sim.problems.vector_work import VectorWork
 from l2sim.program.flow import NO_STEP, ON_CUBE, ON_VECTOR, FlowBuilder
 from l2sim.program.lowering import with_items
 from l2sim.program.program import READ, Phase, Pipeline, Program, Table
@@ -25,7 +25,7 @@ from l2sim.schedules.bands import NGroup
 from l2sim.schedules.budget import MAX_WIDTH
 from l2sim.schedules.schedule import Schedule
 from l2sim.schedules.spmd import Spmd
-from l2sim.schedules.tasks import Sawtooth, TaskGrid, check_tasks
+from l2sim.schedules.tasks import Sawtooth, TaskGrid, check_task_count
 from l2sim.workloads.placement import Launch
 from l2sim.workloads.streams import MAX_ACCESSES, Read, StreamCase, Streams, Write, end_of, listed
 from l2sim.workloads.tasks import TaskCase
@@ -101,7 +101,7 @@ class TiledKernel:
         self, tiles_m: int, tiles_n: int, item: Item, *, name: str = "", buffers: int = 2, dtype: str = "fp16"
     ) -> None:
         tiles_m, tiles_n = EXTENT.parse("tiles_m", tiles_m), EXTENT.parse("tiles_n", tiles_n)
-        check_tasks(tiles_m, tiles_n)
+        check_task_count(tiles_m, tiles_n)
         buffers = integer(1, 64).parse("buffers", buffers)
         listing = _Listing(tiles_m, tiles_n, item, buffers)
         fields = {

@@ -6,11 +6,11 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, TypeVar
 
 from l2sim.base.errors import InputError
-from l2sim.frameworks.cann.vector import VectorWork
 from l2sim.hardware import Soc
 from l2sim.problems import KernelLike
 from l2sim.problems.kernel import is_given
 from l2sim.problems.served import ServedModel
+from l2sim.problems.vector_work import VectorWork
 from l2sim.program.listing import TileOrder
 from l2sim.program.program import Program
 from l2sim.schedules.budget import SAFETY_RATIO

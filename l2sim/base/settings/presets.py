@@ -46,17 +46,17 @@ class Origin(NamedTuple):
     source: str
 
 
-class Figure(NamedTuple):
+class SourcedValue(NamedTuple):
     """A setting's value together with its origin. The manual and `l2sim socs` call this a *figure*."""
 
     value: Any
     origin: Origin
 
 
-Figures = dict[str, Figure]  # A record's settings are held by key.
+SourcedSettings = dict[str, SourcedValue]  # A record's settings are held by key.
 
 
-def values_of(figures: Figures) -> dict[str, Any]:
+def values_of(figures: SourcedSettings) -> dict[str, Any]:
     """Return each setting's value, without its origin."""
     return {key: figure.value for key, figure in figures.items()}
 
@@ -91,12 +91,12 @@ class PresetReader:
     """
 
     record: type[Settings]
-    inherit: Callable[[str], Figures]
-    merge: Callable[[Figures, Figures], Figures] = operator.or_
+    inherit: Callable[[str], SourcedSettings]
+    merge: Callable[[SourcedSettings, SourcedSettings], SourcedSettings] = operator.or_
     removed: Mapping[str, Kind] = field(default_factory=dict)
-    upgrade: Callable[[Figures, Figures, int], Figures] = lambda stated, *_: stated
+    upgrade: Callable[[SourcedSettings, SourcedSettings, int], SourcedSettings] = lambda stated, *_: stated
 
-    def read_file(self, path: Path, heirs: tuple[str, ...] = ()) -> Figures:
+    def read_file(self, path: Path, heirs: tuple[str, ...] = ()) -> SourcedSettings:
         """Return the settings of a TOML file, with those that it inherits.
 
         `heirs` are the real paths of the files that led here, each of which extends the next.
@@ -110,7 +110,9 @@ class PresetReader:
             )
         return self.read(text, str(path), path.parent, (*heirs, real))
 
-    def read(self, text: str, label: str, folder: Path = Path(), heirs: tuple[str, ...] = ()) -> Figures:
+    def read(
+        self, text: str, label: str, folder: Path = Path(), heirs: tuple[str, ...] = ()
+    ) -> SourcedSettings:
         """Return the settings in TOML text, with those that it inherits.
 
         `label` names the text in messages. A relative path in `extends` is looked for in `folder`.
@@ -123,7 +125,7 @@ class PresetReader:
             with _located_at_key(text, label, key):
                 file_wide[key.lower()] = kind.parse(key, table.pop(key))
         parent = file_wide.pop("extends").strip()
-        stated: Figures = {}
+        stated: SourcedSettings = {}
         for key, entry in table.items():
             with _located_at_key(text, label, key):
                 refuse_misspelt("key", key.lower(), ["extends", "status", "source", "format"], cutoff=0.8)
@@ -142,7 +144,7 @@ class PresetReader:
         else:
             inherited = {}
         stated = self.upgrade(stated, inherited, stored_format)
-        default_name = Figure(Path(label).stem, Origin("assumed", label))
+        default_name = SourcedValue(Path(label).stem, Origin("assumed", label))
         return self.merge(inherited, {"name": default_name} | stated)
 
 
@@ -158,7 +160,7 @@ def _located_at_key(text: str, label: str, key: str) -> Iterator[None]:
         raise InputError(f"{label}, line {line_of(text, key)}: {error}") from None
 
 
-def _parse_entry(key: str, kind: Kind, entry: object, file_wide: dict[str, str]) -> Figure:
+def _parse_entry(key: str, kind: Kind, entry: object, file_wide: dict[str, str]) -> SourcedValue:
     """Return the value and the origin that a file's `entry` gives for `key`.
 
     The entry is a bare value, or a table that may have a status and a source in place of the `file_wide`
@@ -172,4 +174,4 @@ def _parse_entry(key: str, kind: Kind, entry: object, file_wide: dict[str, str])
     cited, colon, remark = source.partition(":")
     source = citations[cited] + colon + remark if cited in citations else source
     origin = Origin(_STATUS.parse(f"status of {key}", parts["status"]), source)
-    return Figure(kind.parse(key, parts.get("value")), origin)
+    return SourcedValue(kind.parse(key, parts.get("value")), origin)

@@ -16,7 +16,7 @@ from cachetools import FIFOCache, cached
 
 from l2sim.hardware import Soc
 from l2sim.problems import Ints, align
-from l2sim.program.lowering import ShapeBuilder, Steps, corner_of, distinct_rows, idle_phase, item_sizes
+from l2sim.program.lowering import ShapeBuilder, Steps, corner_of, distinct_rows, item_sizes, phase_of_shapes
 from l2sim.program.program import Phase, Table
 from l2sim.program.tensors import COLUMN_VECTORS, OPERANDS, SIDES, WORKSPACE, C, Tensor, allocate, tensors_of
 from l2sim.schedules.plan import Items, Plan
@@ -130,7 +130,7 @@ def _stage(
     """Return the Stage of tiles with these sizes. `build` makes the steps of each variant of each size."""
     examples, shapes = distinct_rows(sizes)
     sides = np.stack([side[examples] for side in sizes], axis=1).tolist()
-    phase = idle_phase([build(*size, *variant) for size in sides for variant in variants])
+    phase = phase_of_shapes([build(*size, *variant) for size in sides for variant in variants])
     operands = phase.transfers["operand"][: phase.shapes["store"][0] + 1]
     operands = np.append(np.unique(operands[:-1]), operands[-1]).astype(np.int64)
     table = np.zeros((len(shapes), len(operands)), SPAN)

@@ -9,7 +9,7 @@ from l2sim.program.program import Table
 CLEAN = 0  # A line's `writer` is CLEAN, or else one more than the operand that made it dirty.
 WRITERS = 256
 # This takes the place of the caches "line" and "block" where L2 must count sectors; see
-# `why_general_is_needed`.
+# `why_general_cache_is_needed`.
 GENERAL = "general"
 JITTER_LEVELS = 2**16
 HASH_FACTORS = 0x9E3779B97F4A7C15, 0xD6E8FEB86659FD93

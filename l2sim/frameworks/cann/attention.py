@@ -16,7 +16,7 @@ _SCORES_IN_A_STEP = 512 * 512
 _L2_MULTIPLE_TO_BYPASS = 1.2
 
 
-def as_run(work: Attention, soc: Soc) -> Attention:
+def with_cann_kernel(work: Attention, soc: Soc) -> Attention:
     """Return the work with the kernel that CANN would choose, or unchanged if its kernel is a fixed one.
 
     Settings that the user has stated keep their values.

@@ -5,11 +5,11 @@ from typing import NamedTuple
 
 from l2sim.base.errors import InputError
 from l2sim.base.notes import Note, code_of
-from l2sim.frameworks.cann.vector import VectorPass, inclusion_note
 from l2sim.frameworks.upstream import A2, A5
 from l2sim.hardware import Soc
 from l2sim.problems import Gemm, Kernel
 from l2sim.problems.kernel import check_fit
+from l2sim.problems.vector_work import VectorPass, inclusion_note
 from l2sim.schedules.plan import Plan, cut_items, make_plan
 from l2sim.schedules.schedule import Schedule
 

@@ -5,10 +5,10 @@ from l2sim.frameworks.cann.matmul_tiles import float_tiling
 from l2sim.frameworks.cann.passes import to_output
 from l2sim.frameworks.cann.split_k import ACROSS_CORES, Split, choose_split, is_tiny_fp32, split_plan
 from l2sim.frameworks.cann.tiles import ALIGNED_BYTES, EDGE, Problem, Tile, Tiling, floor_to, with_panels
-from l2sim.frameworks.cann.vector import VectorPass
 from l2sim.problems import Gemm, Kernel, align, ceil_div
 from l2sim.problems.dtypes import ACCUMULATOR_BYTES
 from l2sim.problems.gemm import MAX_EXTENT
+from l2sim.problems.vector_work import VectorPass
 from l2sim.schedules.bands import RowMajor
 from l2sim.schedules.l2_blocks import MatMulV3
 from l2sim.schedules.schedule import Grid

@@ -3,8 +3,8 @@
 import numpy as np
 
 from l2sim.frameworks.cann.tiles import Problem
-from l2sim.frameworks.cann.vector import VectorPass
 from l2sim.problems.dtypes import ACCUMULATOR_BYTES
+from l2sim.problems.vector_work import VectorPass
 from l2sim.schedules.plan import Plan
 
 _SCALE_BYTES = 4  # Each token has one fp32 scale.

@@ -25,10 +25,10 @@ from l2sim.frameworks.cann.tiles import (
     floor_to,
     with_resident_a,
 )
-from l2sim.frameworks.cann.vector import VectorPass
 from l2sim.problems import align, ceil_div
 from l2sim.problems.dtypes import ACCUMULATOR_BYTES
 from l2sim.problems.gemm import MAX_EXTENT
+from l2sim.problems.vector_work import VectorPass
 from l2sim.schedules.aswt import Aswt
 from l2sim.schedules.bands import RowMajor
 from l2sim.schedules.plan import Plan

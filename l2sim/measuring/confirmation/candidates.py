@@ -19,10 +19,8 @@ from l2sim.running import Model, Runner
 from l2sim.schedules.families import parse_schedule
 from l2sim.schedules.schedule import Schedule
 from l2sim.search.tuning.baseline import baseline_of
-from l2sim.search.tuning.goals import ClearWin
 from l2sim.search.tuning.ranking import TIE, Candidate
-from l2sim.search.tuning.search import Chips, Search
-from l2sim.search.tuning.widths import THOROUGH, tune
+from l2sim.search.tuning.tune import tune
 from l2sim.workloads.gemm import GemmCase
 
 RECIPE, CALIBRATION = "recipe", "calibration"  # These are the values of a file's `role` column.
@@ -248,8 +246,8 @@ def telling_widths(gemm: Gemm, soc: Soc, kernel: Kernel, start: str, runner: Run
     baseline = baseline_case(gemm, soc, kernel)
     leaders = [baseline.with_schedule(parse_schedule(candidate.schedule)) for candidate in every[:_LEADERS]]
     block = Model(cache="block", start=start)
-    search = Search[GemmCase](runner, block, Chips(chips), ClearWin(), THOROUGH, None)
-    rerun = search.times(leaders, list(chips), block)
+    results = iter(runner.require((case.on(chip), block) for case in leaders for chip in chips.values()))
+    rerun = {case: {name: next(results).time_us for name in chips} for case in leaders}
     disputed = most_disputed({candidate.schedule: candidate.times_us for candidate in every})
     disputed += most_disputed({str(case.schedule): times_us for case, times_us in rerun.items()})
     wanted = [ranking.baseline, *ranking.worth_trying, every[0]]

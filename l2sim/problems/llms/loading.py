@@ -8,7 +8,7 @@ from pathlib import Path
 from l2sim.base.errors import InputError, unknown
 from l2sim.base.files.documents import read_json
 from l2sim.base.files.text import as_path, located
-from l2sim.base.settings.presets import Figures, PresetReader, bundled
+from l2sim.base.settings.presets import PresetReader, SourcedSettings, bundled
 from l2sim.base.settings.values import integer
 from l2sim.problems import ceil_div, dtypes
 from l2sim.problems.llms.blocks import EXPERTS, Block, head, with_indexers_joined
@@ -117,7 +117,7 @@ def _notes_on_keys(config: Config, model: Llm) -> Iterator[str]:
         yield f"These keys of the file were not used, so the real model may differ: {', '.join(unread)}."
 
 
-def _figures(name: str) -> Figures:
+def _figures(name: str) -> SourcedSettings:
     """Return the settings in a model's TOML file, or in that of the bundled model with this name."""
     if name.lower().endswith(".toml"):
         return _READER.read_file(as_path(name))

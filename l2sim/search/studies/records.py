@@ -15,7 +15,7 @@ from l2sim.base.errors import InputError
 from l2sim.base.files.documents import parse_json, read_json
 from l2sim.base.files.outputs import check_writable, replacing, write_table, write_text
 from l2sim.base.files.text import PathLike, as_path, reading, suffix_of
-from l2sim.base.settings.presets import Figure, Origin
+from l2sim.base.settings.presets import Origin, SourcedValue
 from l2sim.base.settings.values import TEXT
 from l2sim.hardware import Soc
 from l2sim.problems import Gemm
@@ -137,7 +137,7 @@ def _soc_record(soc: Soc) -> dict[str, Any]:
 
 def _soc_from(settings: Mapping[str, Any], statuses: Mapping[str, str]) -> Soc:
     return Soc.from_figures(
-        {key: Figure(value, Origin(statuses[key], "a saved sweep")) for key, value in settings.items()}
+        {key: SourcedValue(value, Origin(statuses[key], "a saved sweep")) for key, value in settings.items()}
     )
 
 

@@ -22,12 +22,12 @@ from l2sim.schedules.families import (
     TASK_FAMILIES,
     ScheduleLike,
     as_schedule,
-    is_function,
+    is_user_function,
 )
 from l2sim.schedules.schedule import Schedule
 from l2sim.search.studies.axes import MODEL, target_of
 from l2sim.search.studies.parts import Part, families_to_retune
-from l2sim.search.tuning.widths import retuned
+from l2sim.search.tuning.tune import retuned
 from l2sim.workloads.kinds import kind_of
 from l2sim.workloads.serving import ServedRun
 from l2sim.workloads.workload import Workload, analytic_limits, cautions_on
@@ -240,7 +240,7 @@ class _StudyRun:
 
     def inputs(self) -> Any:
         # A user's function may have been edited to give another order at this point alone.
-        if any(map(is_function, self.study.schedules.values())):
+        if any(map(is_user_function, self.study.schedules.values())):
             with suppress(InputError):
                 return Simulation(*self.study.case_at(self.point, self.part)).inputs()
         return self.key

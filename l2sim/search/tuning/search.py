@@ -11,7 +11,7 @@ from typing import Generic, NamedTuple, Protocol
 from l2sim.base.errors import InputError
 from l2sim.hardware import DEFAULT
 from l2sim.problems.kernel import PLAIN
-from l2sim.program.sharing import why_line_is_needed
+from l2sim.program.sharing import why_line_cache_is_needed
 from l2sim.running import Model, Runner
 from l2sim.running.results import Result
 from l2sim.running.runner import required
@@ -264,7 +264,9 @@ def fast_model_for(case: Workload, model: Model, exact_lines: int = MAX_EXACT_LI
     totals = Model("analytic").totals(planned)
     if totals.memory_read_bytes + totals.memory_write_bytes <= exact_lines * soc.line_size_bytes:
         return model
-    needs_lines = why_line_is_needed(planned.launches("cold").measured[0], soc, planned.plan.whole_tiles)
+    needs_lines = why_line_cache_is_needed(
+        planned.launches("cold").measured[0], soc, planned.plan.whole_tiles
+    )
     return model if needs_lines else replace(model, cache="block")
 
 

@@ -11,7 +11,7 @@ from l2sim.engines.machine import most_lines
 from l2sim.hardware import DEFAULT
 from l2sim.problems import ceil_div
 from l2sim.problems.kernel import PLAIN
-from l2sim.program.sharing import why_line_cache_falls_short, why_line_is_needed
+from l2sim.program.sharing import why_line_cache_falls_short, why_line_cache_is_needed
 from l2sim.running import Model, Runner
 from l2sim.search.tuning.chips import Chips
 from l2sim.search.tuning.goals import C, ClearWin, Fastest
@@ -150,7 +150,7 @@ def _cost_and_spare_runs(baseline: GemmCase) -> tuple[int, int]:
     else:
         fetched_bytes = Model("analytic").totals(case.with_kernel(**PLAIN)).memory_read_bytes
         cost += fetched_bytes // soc.line_size_bytes // _LINES_PER_PANEL
-    factor = _SHARED_LINES_FACTOR if why_line_is_needed(program, soc, case.plan.whole_tiles) else 1
+    factor = _SHARED_LINES_FACTOR if why_line_cache_is_needed(program, soc, case.plan.whole_tiles) else 1
     return cost, max(_THOROUGH.finalists, min(_SPARE_ORDER_COST // cost // factor, _MAX_SPARE_RUNS))
 
 
