@@ -63,7 +63,7 @@ def problems(seed: int, max_flops: float) -> Iterator[tuple[str, dict[str, Any]]
             kernel = kernel.replace(**draw.choice(({"split_k": "auto"}, {"buffers": 1}, {"bypass": "b"})))
         start = draw.choice(("cold",) * 4 + ("warm", "rotating"))
         try:
-            GemmCase.of(gemm.completed(), soc, "row-major", kernel)
+            _ = GemmCase.of(gemm.completed(), soc, "row-major", kernel).plan
         except l2sim.InputError:
             continue
         yield form, {"gemm": gemm.completed(), "soc": soc, "kernel": kernel, "start": start}
@@ -131,7 +131,7 @@ def llm_cases(seed: int, count: int, max_flops: float = 5e12) -> Iterator[tuple[
         kernel = l2sim.load_kernel(draw.choice(KERNELS), tile=draw.choice(TILES)).completed()
         start = draw.choice(("cold",) * 8 + ("warm", "rotating"))
         try:
-            GemmCase.of(gemm.completed(), soc, "row-major", kernel)
+            _ = GemmCase.of(gemm.completed(), soc, "row-major", kernel).plan
         except l2sim.InputError:
             continue
         if gemm.flops <= max_flops:

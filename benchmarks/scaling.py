@@ -43,7 +43,7 @@ def print_extremes() -> None:
     million, cube = l2sim.Gemm(m=2**17, n=2**18, k=1024), l2sim.Gemm(m=65536, n=65536, k=65536)
     experts = l2sim.Gemm(group_rows=[int(draw.expovariate(1 / 128)) for _ in range(1024)], n=4096, k=7168)
     works = {
-        "a Plan of 1,048,576 tiles": lambda: GemmCase.of(million, l2sim.load_soc(), "n-group", "pto"),
+        "a Plan of 1,048,576 tiles": lambda: GemmCase.of(million, l2sim.load_soc(), "n-group", "pto").plan,
         "65536 cubed: `simulate --engine analytic`": lambda: l2sim.simulate(cube, engine="analytic"),
         "65536 cubed: `simulate --cache block`": lambda: l2sim.simulate(cube, cache="block"),
         "65536 cubed: `tune`": lambda: l2sim.tune(cube),

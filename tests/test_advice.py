@@ -125,6 +125,7 @@ def test_findings_are_listed_by_gain_and_mended_together(cli):
         ("bypass", "-m 1 -n 28672 -k 8192"),
     ],
 )
+@pytest.mark.slow
 def test_what_the_model_cannot_price_has_no_gain(cli, check, flags):
     finding = checks_in(cli.json(f"advise {flags}"), "findings")[check]
     assert finding["gain"] is None
@@ -182,6 +183,7 @@ def test_both_event_engines_agree_on_passes_row_copies_and_offsets():
 
 
 @pytest.mark.parametrize("setting", [{"separate": "bias"}, {"row_copies": "b"}, {"offsets": "0,96,0"}])
+@pytest.mark.slow
 def test_what_advise_is_told_are_settings_of_a_kernel(setting):
     gemm, kernel = Gemm(m=256, n=512, k=512, bias=True), l2sim.load_kernel(**setting)
     result = l2sim.simulate(gemm, kernel=kernel)

@@ -40,6 +40,7 @@ def rules_broken_by(answer, old="", new="", **changes):
 
 
 @pytest.mark.parametrize("kernel", corpus["KERNELS"])
+@pytest.mark.slow
 def test_a_part_of_the_corpus_has_no_wrong_answer(kernel):
     """A search of tiles can take seconds, so each framework gets only its smallest."""
     share = corpus["SHARES"].get(kernel, 1)

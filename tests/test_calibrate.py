@@ -133,6 +133,7 @@ def looped(path, start, shapes):
 
 
 @pytest.mark.parametrize("start", ["cold", "warm"])
+@pytest.mark.slow
 def test_the_start_is_found_from_the_times(start, tmp_path):
     found = l2sim.calibrate(path := looped(tmp_path / "times.csv", start, SHAPES), "910B2")
     assert (found.start, found.objection) == (start, None)

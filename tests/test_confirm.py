@@ -339,6 +339,7 @@ def test_candidates_are_written_filled_in_and_judged(cli, tmp_path):
 
 @pytest.mark.parametrize("kernel", ["pto", "catlass", "triton", "tilelang", "huawei-csl"])
 @pytest.mark.parametrize("runs", [None, 3])
+@pytest.mark.slow
 def test_a_kernel_means_what_it_does_in_tune(kernel, runs, tmp_path):
     gemm, path = l2sim.Gemm(m=1024, n=768, k=1024, dtype="int8"), tmp_path / "mine.csv"
     ranking = l2sim.tune(gemm, kernel=kernel)

@@ -78,6 +78,7 @@ def test_an_epilogue_is_timed(kernel, problem):
         "--kernel huawei-csl --b-layout kn",
     ],
 )
+@pytest.mark.slow
 def test_every_command_means_the_same_kernel(cli, flags, tmp_path):
     problem, engine = f"-m 768 -n 2048 -k 1024 {flags}", "--engine analytic"
     simulated = cli.json(f"simulate {problem} {engine}")

@@ -72,15 +72,16 @@ def test_it_is_drawn(picture):
 
 
 def test_no_folder_after_the_workloads_tests_the_class_of_any_work():
-    """The readers and the command line build problems, and may check that a user has given them a Gemm."""
+    """The folders that read GEMMs and attention from files and flags may check which of the two they have."""
     names = {cls.__name__ for kind in KINDS.values() for cls in (kind, kind.problem_type)}
     names |= {"Layers", "Chain", "TaskCase", "LinkCase"}
+    built = {"Gemm", "Attention"}
     package, found = Path(l2sim.__file__).parent, []
     for folder in ("engines", "running", "readers", "search", "measuring", "plots", "cli"):
         for path in (package / folder).rglob("*.py"):
             for call in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
                 if isinstance(call, ast.Call) and getattr(call.func, "id", "") == "isinstance":
                     tested = {node.id for node in ast.walk(call.args[1]) if isinstance(node, ast.Name)}
-                    if tested & (names - {"Gemm"} if folder in ("readers", "measuring", "cli") else names):
+                    if tested & (names - built if folder in ("readers", "measuring", "cli") else names):
                         found.append(f"{path.name}:{call.lineno}")
     assert not found

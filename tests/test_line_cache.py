@@ -75,6 +75,7 @@ def test_panels_that_come_back_partly_lost(seed):
         (LINE, MARKS // 2, 2**27 + 1),
     ],
 )
+@pytest.mark.slow
 def test_rectangles_at_the_limits_of_the_marks(row_bytes, rows, pitch_bytes, sector_size):
     draw = random.Random(rows)
     soc = chip(

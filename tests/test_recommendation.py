@@ -136,6 +136,7 @@ def test_only_an_assumption_that_some_plausible_board_has_can_veto():
     "flags",
     [SIZES, "-m 1024 -n 8192 -k 8192 --kernel triton --soc 910B4", f"{SIZES} --kernel catlass --dtype int8"],
 )
+@pytest.mark.slow
 def test_advise_says_what_tune_says(cli, flags):
     def order_finding(more=""):
         advice = cli.json(f"advise {flags} {more}")

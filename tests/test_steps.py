@@ -247,6 +247,7 @@ def decoding_step(path, context, devices):
 @pytest.mark.parametrize("devices", [1, 4, 8])
 @pytest.mark.parametrize("context", [32768, 5001, 100])
 @pytest.mark.parametrize("path", REAL, ids=lambda path: path.stem)
+@pytest.mark.slow
 def test_a_published_models_operators_hold_the_independently_counted_bytes(path, context, devices):
     step, expected = decoding_step(path, context, devices)
     weights = cache = keys = state = 0

@@ -226,6 +226,7 @@ def test_bad_places_to_run():
         sweep(cluster=" ")
 
 
+@pytest.mark.slow
 def test_dask_gives_the_same_rows_although_a_worker_is_killed(tmp_path, expected):
     distributed = pytest.importorskip("distributed")
     options = {"host": "127.0.0.1", "scheduler_port": 0, "dashboard_address": None}

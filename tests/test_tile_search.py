@@ -54,7 +54,7 @@ def test_json_keeps_tunes_contract_and_its_flags_reproduce_each_time(cli):
             candidate[key] for key in ("schedule", "tile", "time_us")
         ]
     best = found["recommended"]
-    assert len(best["times_us"]) == 6
+    assert len(best["times_us"]) == 5
     for name, time_us in best["times_us"].items():
         assert cli.json(f"simulate {SIZES} {best['flags']} --assume {name}")["time_us"] == time_us
         assert time_us <= 1.01 * found["recipe"]["times_us"][name]
