@@ -101,7 +101,7 @@ def main():
     if arguments.serve:
         serve()
         return
-    from l2sim.base.files.tables import write_table
+    from l2sim.base.files.outputs import write_table
     from l2sim.readers.published import bundled_measurements
 
     taken = [(row, job) for row in bundled_measurements() if (job := job_for(row, arguments.shape_only))]

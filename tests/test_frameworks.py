@@ -11,8 +11,11 @@ import pytest
 
 import l2sim
 from l2sim import Gemm, load_kernel
+from l2sim.frameworks.upstream import Upstream
 from l2sim.problems.kernel import FRAMEWORKS
 from l2sim.readers.measurements import read_measurements
+from l2sim.schedules.bands import NGroup, Triton
+from l2sim.workloads.gemm import GemmCase
 
 GEMM = Gemm(m=2048, n=4096, k=2048)
 FAST = {"engine": "analytic"}
@@ -438,3 +441,13 @@ def test_the_flags_of_each_candidate_select_it(cli):
 def test_every_framework_that_a_kernel_may_name_has_a_module():
     origins = {ranking_of(load_kernel(framework=name), m=256).origin for name in FRAMEWORKS}
     assert len(origins) == len(FRAMEWORKS)
+
+
+def test_a_framework_that_names_only_its_default_order_searches_and_builds_that_family():
+    class Grouped(Upstream):
+        def default(self, grid):
+            return Triton()
+
+    grid = GemmCase.of(Gemm(m=2048, n=2048, k=256), l2sim.load_soc(), None, "pto").grid
+    assert {order.family for order in Grouped().orders(grid)} == {"triton"}
+    assert [Grouped().native(grid, order) for order in (Triton(2), NGroup(2))] == [Triton(2), None]

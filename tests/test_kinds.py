@@ -3,12 +3,16 @@
 import ast
 from pathlib import Path
 
+import numpy as np
 import pytest
 from matplotlib.figure import Figure
 from toy_kind import BLOCK_BYTES, Transpose
 
 import l2sim
-from l2sim.workloads.kinds import KINDS
+from l2sim.engines.costs import costs_of
+from l2sim.program.flow import ON_CUBE, FlowBuilder, runs
+from l2sim.program.program import READ
+from l2sim.workloads.kinds import KINDS, case_for
 
 CHIP = l2sim.load_soc("910B4", l2_size="3MiB", cores=4)
 # One row of tasks touches 12 MiB, so row-major order loses the scales before it needs them again.
@@ -48,12 +52,31 @@ def test_it_is_tuned():
 
 
 def test_its_own_settings_are_swept_saved_and_repeated(tmp_path):
-    sweep = l2sim.sweep(Transpose(2, 4), {"block_rows": [1, 2], "transpose.block_columns": [8]}, CHIP)
+    # An order has a `width` too, but the problem's own setting comes first.
+    sweep = l2sim.sweep(Transpose(2, 4), {"height": [1, 2], "width": [8]}, CHIP)
     assert [row["memory_read_bytes"] / BLOCK_BYTES for row in sweep.rows] == [8 + 8, 16 + 8]
     sweep.save(tmp_path / "sweep.json")
     assert l2sim.repeat_sweep(tmp_path / "sweep.json").rows == sweep.rows
     with pytest.raises(l2sim.InputError, match="no GEMM to vary"):
         l2sim.sweep(Transpose(2, 4), {"m": [1]}, CHIP)
+
+
+def test_its_tasks_can_go_to_the_first_free_core():
+    static, queued = (
+        l2sim.simulate(Transpose(9, 7), CHIP, f"sections:dynamic={switch}") for switch in ("false", "true")
+    )
+    assert static.cores != queued.cores
+
+
+def test_work_on_the_cube_cannot_leave_out_its_type_or_its_rate():
+    builder = FlowBuilder(cube_slots=1)
+    step = builder.steps(ON_CUBE, np.array([0]), order=0, macs=np.array([4096]))
+    builder.copies(step, runs(0, READ, 0, np.array([512])))
+    case = case_for(Transpose(1, 1), CHIP)
+    with pytest.raises(ValueError, match="must give the dtype"):
+        case.phase_of(builder.phase(), np.zeros((1, 3), np.int64))
+    with pytest.raises(ValueError, match="must give the cube's rate"):
+        costs_of(builder.phase(), CHIP, 1)
 
 
 def test_a_chip_is_sized_for_it():

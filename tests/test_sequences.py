@@ -100,7 +100,7 @@ def test_weights_that_cann_widens_are_fetched_once_in_a_chain_too():
 
 def test_a_sequence_is_swept_retuned_saved_and_drawn(tmp_path):
     mixed = Sequence({"in": GEMM, "mix": WORKS["attention"], "turn": WORKS["toy"], "copy": WORKS["streams"]})
-    vary = {"m": [128, 256], "kv_length": [512], "block_rows": [4]}
+    vary = {"m": [128, 256], "kv_length": [512], "height": [4]}
     sweep = l2sim.sweep(mixed, vary, CHIP, retune=True, workers=1)
     changed = Sequence([GEMM, WORKS["attention"].replace(kv_length=512), Transpose(4, 2), WORKS["streams"]])
     result = l2sim.simulate(changed, CHIP)

@@ -145,7 +145,9 @@ def _costed_computes(phase: Phase, soc: Soc) -> Table:
         computes["a_bytes"] / soc.l0a_bytes_per_cycle + computes["b_bytes"] / soc.l0b_bytes_per_cycle
     )
     mte1_cycles = staging_cycles / steps + soc.mte1_overhead_cycles
-    cube_cycles = computes["macs"] / phase.macs_per_cycle / steps + soc.cube_overhead_cycles
+    if not phase.macs_per_cycle and computes["macs"].any():
+        raise ValueError("this Phase multiplies, so its macs_per_cycle must give the cube's rate")
+    cube_cycles = computes["macs"] / (phase.macs_per_cycle or 1) / steps + soc.cube_overhead_cycles
     if soc.times_vectors and computes["vector_bytes"].any():
         # The vector cores' time goes in the cube's column, because no step uses both.
         on_vector, rate = computes["vector_bytes"] > 0, soc.vector_pass_bytes_per_cycle or 1

@@ -17,7 +17,7 @@ Adding a framework
            def size_faults(self, grid: Grid) -> Faults:
                return super().size_faults(grid) | ragged_edges(grid, m=grid.kernel.tile_m)
 
-           def _code(self, grid: Grid, schedule: Schedule) -> Code:
+           def write_code(self, grid: Grid, schedule: Schedule) -> Code:
                return Code(f"swizzle({width_of(schedule)}, {direction_of(schedule)})")
 
        def framework_for(gemm: Gemm, kernel: Kernel, soc: Soc) -> Framework:
@@ -26,6 +26,8 @@ Adding a framework
        _MY_DSL = _MyDsl()
 
    The attributes of `Upstream` declare the chips, types, layouts and pipeline that the kernel has.
+   For another order, derive from `Upstream` and return that order from `default`. `tune` then searches its
+   family. If the kernel has several families, also list them in `orders` and accept them in `native`.
 
 2. Add "my-dsl" to `FRAMEWORKS` in l2sim/problems/kernel.py, which lists what `kernel.framework` may be.
 
@@ -37,5 +39,5 @@ Adding a framework
        framework = "my-dsl"
 
 `--kernel my-dsl` then works in every command. To check its answers, state its rules a second time in
-tests/upstream_rules.py, from the framework's own source.
+tests/upstream_rules.py, from the framework's own source, and give them a branch in `broken_rules` there.
 """

@@ -73,7 +73,7 @@ class Framework:
 
     def orders(self, grid: Grid) -> Iterator[Schedule]:
         """Yield the orders that a search tries, unless it is given others."""
-        return NGroup.variants(grid)
+        return self.default(grid).variants(grid)
 
     @property
     def limits(self) -> Mapping[str, tuple[object, ...]]:
@@ -102,16 +102,16 @@ class Framework:
     def code(self, grid: Grid, schedule: Schedule) -> Code:
         """Write the grid's kernel and this resolved schedule in the framework's syntax.
 
-        An order that the framework lacks is described in words. Subclasses override `_code`.
+        An order that the framework lacks is described in words. Subclasses override `write_code`.
         """
         order = self.native(grid, schedule)
-        code = self._code(grid, order or self.default(grid).resolve(grid))
+        code = self.write_code(grid, order or self.default(grid).resolve(grid))
         if order is None:
             tile = "" if code.tile == code.order else code.tile
             code = Code(schedule.in_words(), tile, (tile,) if tile else ())
         return code._replace(label=code.label or code.order)
 
-    def _code(self, grid: Grid, schedule: Schedule) -> Code:
+    def write_code(self, grid: Grid, schedule: Schedule) -> Code:
         """Write the grid's kernel and a schedule that `native` has returned."""
         is_swizzle = isinstance(schedule, NGroup) and schedule.zigzag
         return Code(f"swizzleCountN = {width_of(schedule)}" if is_swizzle else schedule.in_words())

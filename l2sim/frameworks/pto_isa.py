@@ -63,7 +63,7 @@ class _PtoIsa(Upstream):
             faults["block_dim"] = Note("block-dim", template, cores=kernel.block_dim, most=most_cores)
         return faults
 
-    def _code(self, grid: Grid, schedule: Schedule) -> Code:
+    def write_code(self, grid: Grid, schedule: Schedule) -> Code:
         """Write the tile as keys of the `build` in one of pto-isa's presets. Its other keys are the sizes."""
         kernel, step = grid.kernel, grid.kernel.step_depth
         tile = (

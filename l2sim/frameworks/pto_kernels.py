@@ -39,7 +39,7 @@ class _PtoKernels(Swizzled):
             faults["tile"] = Note("fixed-tile", template, **_TILE)
         return faults
 
-    def _code(self, grid: Grid, schedule: Schedule) -> Code:
+    def write_code(self, grid: Grid, schedule: Schedule) -> Code:
         return Code(f"swizzle_direction={direction_of(schedule)}, swizzle_count={width_of(schedule)}")
 
     def launch(self, grid: Grid, schedule: Schedule, cores: int) -> str:

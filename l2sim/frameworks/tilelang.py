@@ -57,7 +57,7 @@ class _Intrinsic(Swizzled):
             faults["l0_depth"] = Note("k-l1", template, steps=_STEPS_IN_A_PANEL, step=kernel.step_depth)
         return faults
 
-    def _code(self, grid: Grid, schedule: Schedule) -> Code:
+    def write_code(self, grid: Grid, schedule: Schedule) -> Code:
         kernel, dtype = grid.kernel, grid.gemm.dtype
         label = f"off={width_of(schedule)}, dir={direction_of(schedule)}"
         order = f"cid = T.use_swizzle(i * core_num + cid, M, N, K, block_M, block_N, {label})"
@@ -109,7 +109,7 @@ class _Schedulers(Upstream):
             faults["alignment"] = Note("misaligned-groups", template, alignment=gemm.alignment)
         return faults
 
-    def _code(self, grid: Grid, schedule: Schedule) -> Code:
+    def write_code(self, grid: Grid, schedule: Schedule) -> Code:
         """Write the scheduler's call. M, N, K and `grouped_layout` stand for the kernel's own variables."""
         gemm, kernel = grid.gemm, grid.kernel
         forms = {"Batched": gemm.batch > 1, "MGrouped": gemm.group_rows, "KGrouped": gemm.group_depths}

@@ -130,7 +130,7 @@ class _Tutorial05(Tutorial):
                 faults["transpose"] = f"the compiler transposes {operand} in UB, which cannot hold its panel"
         return faults
 
-    def _code(self, grid: Grid, schedule: Schedule) -> Code:
+    def write_code(self, grid: Grid, schedule: Schedule) -> Code:
         gemm, config, width = grid.gemm, self._config(grid, "BLOCK_SIZE"), width_of(schedule)
         lines = [config, f"GROUP_SIZE_M: tl.constexpr = {width}", *self._type_lines(gemm, "fp16", "fp16")]
         if gemm.a_layout != "mk" or gemm.pitch_elements("a") != gemm.k:

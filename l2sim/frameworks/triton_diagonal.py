@@ -36,7 +36,7 @@ class _Tutorial13(Tutorial):
             return Diagonal(min(grid.tiles_m, grid.tiles_n) + 1)
         return schedule if isinstance(schedule, Diagonal) else None
 
-    def _code(self, grid: Grid, schedule: Schedule) -> Code:
+    def write_code(self, grid: Grid, schedule: Schedule) -> Code:
         threshold = width_of(schedule)
         config = self._config(grid, "BLOCK", BLOCK_TRESHHOLD=threshold)  # The spelling is upstream's.
         lines = (config, *self._type_lines(grid.gemm, "bf16", grid.gemm.dtype))

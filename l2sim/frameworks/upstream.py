@@ -62,6 +62,11 @@ class Upstream(Framework):
     def usual_settings(self, gemm: Gemm, kernel: Kernel, soc: Soc) -> dict[str, object]:
         return scaled_depths(gemm, kernel)
 
+    def native(self, grid: Grid, schedule: Schedule) -> Schedule | None:
+        """Accept only the family of the default order. A kernel that has more families says so."""
+        bands = as_bands(grid, schedule)
+        return next((order for order in (schedule, bands) if order.family == self.default(grid).family), None)
+
     @property
     def limits(self) -> Mapping[str, tuple[object, ...]]:
         return {key: (plain,) for key, (plain, _) in _PIPELINE.items()} | dict(self.pipeline)

@@ -158,7 +158,8 @@ class Phase:
         items: One ITEM record for each item.
         bases: The base address of each [item, operand].
         first_items: Each core's first item, or NO_ITEM if the core is idle.
-        macs_per_cycle: The cube's rate for this phase's type.
+        macs_per_cycle: The cube's rate for this phase's type. Only a phase that multiplies nothing may leave
+            it out.
         sync_cycles: How long the cube idles after each step.
         store_widening: The bytes that pass through Fixpipe for each byte that reaches C.
         stores_to_vectors: Whether the stores are for the vector cores to finish. Fixpipe then writes whole
@@ -175,7 +176,7 @@ class Phase:
     items: Table
     bases: Ints
     first_items: Ints
-    macs_per_cycle: int = 1
+    macs_per_cycle: int = 0
     sync_cycles: float = 0
     store_widening: float = 1
     stores_to_vectors: bool = False

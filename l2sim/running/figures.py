@@ -86,7 +86,7 @@ def totals_from(tally: Tally, case: Workload, start: str, flops: int, schedule: 
     )
 
 
-def result_from(tally: Tally, case: Workload, start: str, notes: Sequence[str], **how: Any) -> Result:
+def result_of_tally(tally: Tally, case: Workload, start: str, notes: Sequence[str], **how: Any) -> Result:
     """Return the Result of one launch.
 
     `notes` are the engine's, and `how` has the Result's fields that say how the case was run.
@@ -142,15 +142,15 @@ def result_from(tally: Tally, case: Workload, start: str, notes: Sequence[str], 
     )
 
 
-def result_of(
+def result_of_launches(
     tallies: Sequence[Tally], case: Workload, start: str, notes: Sequence[str], **how: Any
 ) -> Result:
     """Return the Result of a case from the counts of its launches. A sequence's has a row for each operator.
 
-    The other arguments are as in `result_from`.
+    The other arguments are as in `result_of_tally`.
     """
     if not case.links:
-        return result_from(tallies[0], case, start, notes, **how)
+        return result_of_tally(tallies[0], case, start, notes, **how)
     if case.repeats:
         # Layer follows layer, so a line counts as written when it is evicted, and not when it is left dirty.
         tallies = [replace(tally, newly_dirty=0 * tally.newly_dirty) for tally in tallies]
@@ -174,7 +174,7 @@ def result_of(
 
     first, *later = (tally * link.times for link, tally, _ in runs)
     summed, work = sum(later, first), case.describe()
-    whole = result_from(summed, case, start, notes, **how)
+    whole = result_of_tally(summed, case, start, notes, **how)
     vectors = {VECTOR: Traffic(*np.sum(vector_counts, axis=0).tolist(), None)} if vector_counts else {}  # type: ignore[call-arg]
     return replace(
         whole,

@@ -2,7 +2,7 @@
 
     case.launches(start)    gives Programs, which are lists of transfers and compute steps
     Model.tallies           runs them on an event engine, and gives the raw counts of each launch
-    result_of               turns those counts into a time and the other figures of a Result
+    result_of_launches               turns those counts into a time and the other figures of a Result
 
 The analytic engine takes the place of the first two steps: it walks over a GEMM's Plan in closed form.
 """
@@ -17,7 +17,7 @@ from l2sim.engines.costs import Floats
 from l2sim.engines.tally import Tally
 from l2sim.hardware.replacement import BELADY
 from l2sim.program.program import Program
-from l2sim.running.figures import result_from, result_of, time_of, totals_from
+from l2sim.running.figures import result_of_launches, result_of_tally, time_of, totals_from
 from l2sim.running.progress import Progress
 from l2sim.running.results import Result, Totals, totals_of
 from l2sim.workloads.gemm import GemmCase
@@ -65,15 +65,15 @@ class Model:
                 "cache": None,
                 "explanation": report.explain(walk, tally, self.start),
             }
-            return result_from(tally, case, self.start, analytic_limits(case.soc), **how)
+            return result_of_tally(tally, case, self.start, analytic_limits(case.soc), **how)
         tallies, model, notes = self._replay(case, progress)
-        return result_of(tallies, case, self.start, notes, engine=model.engine, cache=model.cache)
+        return result_of_launches(tallies, case, self.start, notes, engine=model.engine, cache=model.cache)
 
     def run_links(self, links: Sequence[Workload], progress: Progress | None = None) -> list[Result]:
         """Return a Result for each link of a chain, from one run of the whole chain on an event engine."""
         tallies, model, notes = self._replay(links[0].whole, progress)
         return [
-            result_from(tally, link, self.start, notes, engine=model.engine, cache=model.cache)
+            result_of_tally(tally, link, self.start, notes, engine=model.engine, cache=model.cache)
             for link, tally in zip(links, tallies, strict=True)
         ]
 

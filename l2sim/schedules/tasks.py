@@ -40,9 +40,15 @@ class TaskGrid(Grid):
     group_bytes: int
 
     @classmethod
-    def of(cls, soc: Soc, costs: Ints, sequences: Ints, group: int, group_bytes: int) -> "TaskGrid":
-        """Build the grid. In its stand-in GEMM, a strip of B is as large as one column's shared data."""
+    def of(
+        cls, soc: Soc, costs: Ints, sequences: Ints | None = None, group: int = 1, group_bytes: int = 0
+    ) -> "TaskGrid":
+        """Build the grid. By default it is one sequence, and only the tasks of one column may share data.
+
+        The orders of a GEMM see it as a GEMM whose strip of B is as large as one column's shared data.
+        """
         rows, columns = costs.shape
+        sequences = np.zeros(rows, np.int64) if sequences is None else sequences
         gemm = Gemm(m=rows, n=columns, k=min(max(1, group_bytes // group // 2), 2**24))
         return cls(
             gemm, Kernel(tile_m=1, tile_n=1, tile_k=1), soc, rows, costs, sequences, group, group_bytes

@@ -11,15 +11,29 @@ every case is a `Workload`. The folders after this one use only that protocol.
     sequence.py     any of them, one after another; sequence_case.py runs it
     starts.py       what L2 holds at the start; placement.py lays the launches' tensors out in memory
 
-To add a kind of work:
+Adding a kind of work
+---------------------
+tests/toy_kind.py is a whole example of these steps, and state.py is a real one.
 
-1. Describe the problem in a frozen dataclass. If that is a `Settings` record, `sweep` can vary its fields
-   and save them.
-2. Subclass `TaskCase` if the work is a grid of tasks, which can then take any order and be tuned. Otherwise
-   subclass `Workload`. Write `lower`, which gives the transfers and compute steps, and `describe`.
+1. Describe the problem in a frozen dataclass that derives from `Settings`. `sweep` can then vary and save its
+   fields.
+2. Write a frozen dataclass that derives from `TaskCase`, with these members:
+
+   - `key`, a name for the kind, and `problem_type`, the class from step 1. The problem is `self.work`.
+   - `grid`, a `TaskGrid` with the cost of each task. An order deals the tasks out, which gives `self.plan`.
+   - `lower`, which returns one `Launch` in a list. Build the steps of a task with `FlowBuilder`
+     (program/flow.py), give them to `self.phase_of` with each task's addresses, and put that Phase in a
+     `Program`. Name the Launch's inputs, weights and output, so that it takes every start and can follow
+     other work.
+   - `describe`, which gives the operands. If the work uses the cube, it also gives the `flops` and the
+   `dtype`.
+
+   Work that has no order to choose derives from `Workload` instead, and writes `problem` in the place of
+   `grid`. StreamCase, in streams.py, does so.
 3. Register the class below.
 
-state.py is a short example, and tests/toy_kind.py is the smallest one.
+Every Python call then takes the problem. To offer it to users, also list it in l2sim/__init__.py. The command
+line needs flags for it, as cli/work.py has for attention.
 """
 
 from l2sim.workloads.attention import AttentionCase

@@ -54,10 +54,6 @@ class AttentionCase(TaskCase):
         return {"attention", "gemm", "kernel", "schedule"}
 
     @classmethod
-    def spellings(cls, problem: Attention) -> dict[str, str]:
-        return {"kernel": "attention.kernel", "window": "attention.window"}
-
-    @classmethod
     def changed(cls, problem: Attention, changes: Changes) -> Attention:
         """Apply the changes. A key such as `dtype` or `tile`, which a GEMM also has, means attention's."""
         owners = ("gemm", "kernel", "attention")
@@ -107,8 +103,17 @@ class AttentionCase(TaskCase):
         work = self.work
         is_prefill = work.causal or (work.lengths == work.kv_lengths).all()
         # K and V come from the KV cache in decoding, and whenever they are paged.
-        handed_over = ("Q", "K", "V") if is_prefill and not work.page_size else ("Q",)
-        return [Launch(self._lowering.program(), self.plan, ("Q",), ("K", "V"), handed_over, "O")]
+        projected = ("K", "V") if is_prefill and not work.page_size else ()
+        return [
+            Launch(
+                self._lowering.program(),
+                self.plan,
+                inputs=("Q",),
+                weights=("K", "V"),
+                output="O",
+                also_handed_over=projected,
+            )
+        ]
 
     def why_not_block_cache(self, program: Program) -> str:
         if self.soc.l2_index != "hashed":

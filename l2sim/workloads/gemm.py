@@ -31,7 +31,7 @@ from l2sim.workloads.candidates import Schedules, list_schedules
 from l2sim.workloads.fused import fused_notes, fused_passes, with_implied_stores
 from l2sim.workloads.kinds import kind_of
 from l2sim.workloads.placement import Launch
-from l2sim.workloads.starts import History, Launches, Round, is_loop
+from l2sim.workloads.starts import History, ProgramsToRun, Round, is_loop
 from l2sim.workloads.workload import Description, Tunable, cautions_on, notes_on, usable_ways
 
 # A little over the peak resident memory that was measured on a million tiles, and on a million panels.
@@ -178,6 +178,7 @@ class GemmCase(Tunable):
         return VectorWork(self.operator.passes, History().fresh if overflows else self._history(start).fresh)
 
     def lower(self) -> list[Launch]:
+        """Describe the GEMM as one launch of a sequence. A GEMM that runs alone needs only `launches`."""
         (program,) = self.launches("cold").measured
         inputs, weights = (
             tuple(OPERANDS[operand] for operand in operands_of(frozenset(side))) for side in "ab"
@@ -187,16 +188,22 @@ class GemmCase(Tunable):
         converted = {
             name: size for name, size in sizes.items() if name in sources and size < self.soc.l2_size_bytes
         }
-        return [Launch(program, self.plan, inputs, weights, ("A",), "C", converted)]
+        return [
+            Launch(program, self.plan, inputs=inputs, weights=weights, output="C", converted_bytes=converted)
+        ]
 
-    def launches(self, start: str) -> Launches:
-        """Lower the GEMM straight to its addresses in each round, which is quicker than moving it there."""
+    def launches(self, start: str) -> ProgramsToRun:
+        """Return the GEMM's Programs for this start.
+
+        Other kinds lower themselves once and are then moved. A GEMM is instead lowered straight to its
+        addresses in each round, by program/lowering.py, which is quicker.
+        """
         plan, passes = split_off_passes(self.plan)
         rounds = rounds_of_gemms([plan], self.soc, self.history(start))
         if not self.kernel.is_plain:
             programs = with_passes([program for (program,) in rounds], self.plan, plan.gemm, passes, self.soc)
             rounds = [[program] for program in programs]
-        return Launches.of(rounds, [plan], start, self.soc)
+        return ProgramsToRun.of(rounds, [plan], start, self.soc)
 
     def why_not_block_cache(self, program: Program) -> str:
         if not self.kernel.is_plain:

@@ -15,7 +15,7 @@ KINDS: dict[str, type[Workload]] = {}
 
 
 def register(kind: type[Workload]) -> None:
-    """Make every command accept instances of the kind's `problem_type`."""
+    """Make `simulate`, `sweep` and the other Python calls accept instances of the kind's `problem_type`."""
     KINDS[kind.key] = kind
 
 

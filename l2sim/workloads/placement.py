@@ -10,7 +10,7 @@ buffers in turn instead, as an allocator that reuses memory would.
 """
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import NamedTuple
 
 from l2sim.base.errors import InputError
@@ -20,7 +20,7 @@ from l2sim.program.lists import touching
 from l2sim.program.placing import extents_of, moved, renumbered
 from l2sim.program.program import Program
 from l2sim.schedules.plan import Plan
-from l2sim.workloads.starts import History, Launches, Round, copies_in, is_loop
+from l2sim.workloads.starts import History, ProgramsToRun, Round, copies_in, is_loop
 
 WEIGHT_NAMES = ("b", "k", "v", "w", "weight", "weights")
 _BOUNDARY_BYTES = 2**16  # whole lines on any chip
@@ -30,17 +30,25 @@ _BOUNDARY_BYTES = 2**16  # whole lines on any chip
 class Launch:
     """One kernel's Program, and the part that each of its tensors plays. Tensors go by their operands' names.
 
-    A start treats the `inputs` as it does a GEMM's A, and the `weights` as it does B. In a sequence, the
-    launch before has just written those that are `handed_over`, and the launch after reads the `output`.
-    `converted_bytes` has the size of each tensor that the vector cores write into L2 just before the launch.
+    Attributes:
+        program: The transfers and compute steps. Its `addresses` must have the input and the output.
+        plan: The Plan whose items the Program runs, if there is one.
+        inputs: The tensors that a start treats as it does a GEMM's A. In a sequence, the launch before has
+            just written the first of them.
+        weights: The tensors that a start treats as it does a GEMM's B.
+        output: The tensor that the next launch of a sequence reads.
+        also_handed_over: Any further tensors that the launch before has written. They lie after the first
+            input.
+        converted_bytes: The size of each tensor that the vector cores write into L2 just before the launch.
     """
 
     program: Program
     plan: Plan | None = None
+    _: KW_ONLY
     inputs: tuple[str, ...] = ()
     weights: tuple[str, ...] = ()
-    handed_over: tuple[str, ...] = ()
     output: str | None = None
+    also_handed_over: tuple[str, ...] = ()
     converted_bytes: Mapping[str, int] = field(default_factory=dict)
 
     @classmethod
@@ -62,7 +70,12 @@ class Launch:
         inputs = tuple(name for name in read if name.lower() not in WEIGHT_NAMES)
         weights = tuple(name for name in read if name not in inputs)
         located = replace(program, addresses={operand: extent.begin for operand, extent in extents.items()})
-        return cls(located, plan, inputs, weights, inputs[:1], written[-1] if written else None)
+        return cls(located, plan, inputs=inputs, weights=weights, output=written[-1] if written else None)
+
+    @property
+    def handed_over(self) -> tuple[str, ...]:
+        """The tensors that the launch before has just written."""
+        return (*self.inputs[:1], *self.also_handed_over)
 
     def address_of(self, name: str) -> int:
         return self.program.addresses[self.program.operands.index(name)]
@@ -97,7 +110,7 @@ def place(
     operands: tuple[str, ...] = (),
     counts: Sequence[int] = (1,),
     repeats: bool = False,
-) -> Launches:
+) -> ProgramsToRun:
     """Lay the launches out in memory, and put before them whatever gives L2 this start.
 
     The last three arguments are for a sequence. `operands` names the tensors of all its launches, and
@@ -125,7 +138,7 @@ def place(
     # The rounds run backwards, so that the measured one keeps the addresses that a user may have given.
     *earlier, measured = history.rounds([each.program for each in placed], renewed)[::-1]
     plans, leading = [each.plan for each in placed], int(repeats)
-    return Launches.of([*earlier, measured[:leading], measured[leading:]], plans[leading:], start, soc)
+    return ProgramsToRun.of([*earlier, measured[:leading], measured[leading:]], plans[leading:], start, soc)
 
 
 def history_of(

@@ -24,7 +24,7 @@ from l2sim.workloads.gemm import GemmCase, rounds_of_gemms
 from l2sim.workloads.kinds import KINDS, kind_of, restored
 from l2sim.workloads.placement import Launch, Untimed, history_of, place
 from l2sim.workloads.sequence import Chain, Layers, Sequence
-from l2sim.workloads.starts import COLD_WEIGHTS, History, Launches, is_loop
+from l2sim.workloads.starts import COLD_WEIGHTS, History, ProgramsToRun, is_loop
 from l2sim.workloads.tasks import TaskCase, with_vector_rates
 from l2sim.workloads.workload import Changes, Description, Link, Problem, Workload, cautions_on
 
@@ -86,12 +86,6 @@ class SequenceCase(Workload):
     def owners(cls, problem: Sequence) -> set[str]:
         keys = {kind_of(work).key for work in cls.members(problem)}
         return keys | ({"kernel", "schedule"} if GemmCase.key in keys else set())
-
-    @classmethod
-    def spellings(cls, problem: Sequence) -> dict[str, str]:
-        """Return the operators' spellings, except that `kernel` stays the GEMMs'."""
-        of_members = (kind_of(work).spellings(work).items() for work in cls.members(problem))
-        return {bare: full for pairs in of_members for bare, full in pairs if bare != "kernel"}
 
     @classmethod
     def changed(cls, problem: Sequence, changes: Changes) -> Sequence:
@@ -183,14 +177,16 @@ class SequenceCase(Workload):
                 launches += case.lower()
         return launches
 
-    def launches(self, start: str) -> Launches:
+    def launches(self, start: str) -> ProgramsToRun:
         gemms = [case.lone_gemm for case in self.cases if case.lone_gemm]
         if isinstance(self.sequence, Chain) and all(
             case.kernel.is_plain and not case.operator for case in gemms
         ):
             # Each C is exactly the next A, so the GEMMs can be lowered straight to their addresses.
             plans = [case.plan for case in gemms]
-            return Launches.of(rounds_of_gemms(plans, self.soc, History.of(start)), plans, start, self.soc)
+            return ProgramsToRun.of(
+                rounds_of_gemms(plans, self.soc, History.of(start)), plans, start, self.soc
+            )
         return place(
             self.lower(),
             start,
@@ -311,10 +307,10 @@ class LinkCase(Workload):
     def lower(self) -> list[Launch]:
         return self._case.lower()
 
-    def launches(self, start: str) -> Launches:
+    def launches(self, start: str) -> ProgramsToRun:
         earlier, measured, _ = self.chain.launches(start)
         at = [at for at, program in enumerate(measured) if not isinstance(program, Untimed)][self.place]
-        return Launches(earlier + measured[:at], [measured[at]], [self.plan])
+        return ProgramsToRun(earlier + measured[:at], [measured[at]], [self.plan])
 
     def vector_work(self, start: str) -> VectorWork:
         return self._case.vector_work(self.chain.link_starts(start)[self.place])

@@ -106,7 +106,7 @@ class History(NamedTuple):
         return rounds
 
 
-class Launches(NamedTuple):
+class ProgramsToRun(NamedTuple):
     """Programs in the order in which they run. The `earlier` ones only bring L2 to its starting state."""
 
     earlier: list[Program]
@@ -114,7 +114,9 @@ class Launches(NamedTuple):
     plans: list[Plan | None]  # of each measured Program, with the items of its first phase
 
     @classmethod
-    def of(cls, rounds: Sequence[Round], plans: Sequence[Plan | None], start: str, soc: Soc) -> "Launches":
+    def of(
+        cls, rounds: Sequence[Round], plans: Sequence[Plan | None], start: str, soc: Soc
+    ) -> "ProgramsToRun":
         """Measure the last round. A dirty start puts a kernel that fills L2 with writes before them all."""
         *before, measured = rounds
         earlier = [program for programs in before for program in programs]

@@ -1,6 +1,6 @@
 """The update of a recurrent state on one chip. Each task is one head of one sequence, on the vector cores."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
@@ -10,8 +10,7 @@ from l2sim.problems.dtypes import ACCUMULATOR_BYTES
 from l2sim.problems.state import StateUpdate
 from l2sim.problems.vector_work import VectorWork
 from l2sim.program.flow import ON_VECTOR, FlowBuilder, runs
-from l2sim.program.lowering import with_items
-from l2sim.program.program import READ, WRITE, Phase, Pipeline, Program
+from l2sim.program.program import READ, WRITE, Phase, Program
 from l2sim.program.tensors import allocate_bytes
 from l2sim.schedules.schedule import positions_in_runs
 from l2sim.schedules.tasks import TaskGrid, check_task_count
@@ -48,7 +47,7 @@ class StateCase(TaskCase):
     def grid(self) -> TaskGrid:
         check_task_count(len(self._lengths), self.work.heads)
         costs = np.repeat(ceil_div(self._lengths, _CHUNK_TOKENS)[:, None], self.work.heads, axis=1)
-        return TaskGrid.of(self.soc, costs, np.arange(len(costs)), 1, 0)
+        return TaskGrid.of(self.soc, costs, sequences=np.arange(len(costs)))
 
     @property
     def axes(self) -> tuple[str, str]:
@@ -77,10 +76,9 @@ class StateCase(TaskCase):
         addresses, end = allocate_bytes(dict(enumerate(sizes.tolist())), 0, self.soc.line_size_bytes)
         bases = places * np.array(self._head_bytes) + np.array(list(addresses.values()))
         distinct, shape_of_sequence = np.unique(lengths, return_inverse=True)
-        phase = with_items(self._steps(distinct), plan, shape_of_sequence[sequence], bases, plan.successors())
-        phase = replace(phase, pipeline=Pipeline(queued=plan.queued), macs_per_cycle=1)
-        program, inputs = Program(OPERANDS, (phase,), addresses, end), (OPERANDS[INPUT],)
-        return [Launch(program, plan, inputs, (OPERANDS[STATE],), inputs, OPERANDS[OUTPUT])]
+        phase = self.phase_of(self._steps(distinct), bases, shape_of_sequence[sequence])
+        program = Program(OPERANDS, (phase,), addresses, end)
+        return [Launch(program, plan, inputs=("state_input",), weights=("state",), output="state_output")]
 
     def _steps(self, lengths: Ints) -> Phase:
         """Build the steps of a task of each length: one for each chunk of its tokens."""
@@ -89,7 +87,10 @@ class StateCase(TaskCase):
         shape, chunk = np.arange(len(lengths)).repeat(counts), positions_in_runs(counts)
         before = chunk * _CHUNK_TOKENS
         tokens, last = np.minimum(_CHUNK_TOKENS, lengths[shape] - before), np.cumsum(counts) - 1
-        builder, passed_bytes = FlowBuilder(1), self.work.key_dim * self.work.value_dim * ACCUMULATOR_BYTES
+        builder, passed_bytes = (
+            FlowBuilder(cube_slots=1),
+            self.work.key_dim * self.work.value_dim * ACCUMULATOR_BYTES,
+        )
         steps = builder.steps(ON_VECTOR, shape, chunk, vector_bytes=_PASSES * passed_bytes)
         load, store = (runs(STATE, kind, 0, np.full_like(lengths, state_bytes)) for kind in (READ, WRITE))
         # The new state is evicted long before its next use. Writing it past L2 charges that to this launch.

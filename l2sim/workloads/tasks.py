@@ -1,20 +1,24 @@
 """The base of every kind of work that is a grid of tasks, such as attention or a user's own kernel.
 
-A task is what one core does at a time. Any order of a GEMM's tiles can deal the tasks out to the cores, so a
-subclass only has to give its grid and lower its Plan. It can then be listed, drawn and tuned.
+A task is what one core does at a time. Any order of a GEMM's tiles can deal the tasks out to the cores, so
+such work can be listed, drawn and tuned. This folder's __init__.py lists what a subclass must write.
 """
 
 from abc import abstractmethod
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, TypeVar
+
+import numpy as np
 
 from l2sim.base.errors import InputError
 from l2sim.base.settings.presets import Origin, SourcedValue
 from l2sim.hardware import DEFAULT_SOC, Soc, load_soc
-from l2sim.problems import KernelLike
+from l2sim.problems import Ints, KernelLike
 from l2sim.program.listing import TaskOrder
+from l2sim.program.lowering import with_items
+from l2sim.program.program import Phase, Pipeline
 from l2sim.schedules.bands import MGroup, NGroup, RowMajor, Triton
 from l2sim.schedules.families import (
     FAMILIES,
@@ -29,7 +33,7 @@ from l2sim.schedules.plan import Plan
 from l2sim.schedules.schedule import Schedule
 from l2sim.schedules.tasks import Sawtooth, TaskGrid, doubling, task_plan
 from l2sim.workloads.candidates import Schedules, can_run, entries_of
-from l2sim.workloads.workload import Problem, Tunable
+from l2sim.workloads.workload import Problem, Tunable, cube_rate
 
 MAX_ORDERS = 1000
 _USUAL_FAMILIES = ("n-group", "row-major", "ranges", "sections", "sawtooth")
@@ -94,6 +98,20 @@ class TaskCase(Tunable):
     def plan(self) -> Plan:
         usual = {NGroup(): self.usual_order, Sawtooth(NGroup()): Sawtooth(self.usual_order)}
         return task_plan(self.grid, usual.get(self.schedule, self.schedule))
+
+    def phase_of(self, steps: Phase, bases: Ints, shapes: Ints | int = 0) -> Phase:
+        """Return the Phase in which every task runs its steps, on the core that the Plan gives it.
+
+        Args:
+            steps: What `FlowBuilder.phase` returned. It has a list of steps for each shape of task.
+            bases: For each of `plan.items`, the address of its part of each operand.
+            shapes: The shape of each of `plan.items`. By default, all have the first shape.
+        """
+        plan, macs_per_cycle = self.plan, 0
+        if steps.computes["macs"].any():
+            macs_per_cycle = cube_rate(self.soc, self.describe().dtype)
+        phase = with_items(steps, plan, np.broadcast_to(shapes, len(plan)), bases, plan.successors())
+        return replace(phase, pipeline=Pipeline(queued=plan.queued), macs_per_cycle=macs_per_cycle)
 
     def listing(self) -> TaskOrder:
         return TaskOrder(self.plan, self.soc, str(self), self.axes, tuple(self.notes()[:1]))

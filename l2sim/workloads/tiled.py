@@ -3,7 +3,7 @@
 import hashlib
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import accumulate, islice, product
 from typing import Any, NamedTuple
@@ -16,11 +16,10 @@ from l2sim.base.settings.units import format_bytes
 from l2sim.base.settings.values import TEXT, integer, size
 from l2sim.hardware import Soc
 from l2sim.problems import EXTENT, Ints
-from l2sim.problems.dtypes import DTYPES, INPUT_TYPE
+from l2sim.problems.dtypes import INPUT_TYPE
 from l2sim.problems.vector_work import VectorWork
 from l2sim.program.flow import NO_STEP, ON_CUBE, ON_VECTOR, FlowBuilder
-from l2sim.program.lowering import with_items
-from l2sim.program.program import READ, Phase, Pipeline, Program, Table
+from l2sim.program.program import READ, Program, Table
 from l2sim.schedules.bands import NGroup
 from l2sim.schedules.budget import MAX_WIDTH
 from l2sim.schedules.schedule import Schedule
@@ -249,9 +248,7 @@ class TiledCase(TaskCase):
     @cached_property
     def grid(self) -> TaskGrid:
         listing = self._listing
-        return TaskGrid.of(
-            self.soc, listing.costs, np.zeros(self.work.tiles_m, np.int64), 1, listing.column_bytes
-        )
+        return TaskGrid.of(self.soc, listing.costs, group_bytes=listing.column_bytes)
 
     @property
     def usual_order(self) -> Schedule:
@@ -269,7 +266,10 @@ class TiledCase(TaskCase):
         if listing.uses_vectors:
             self.soc.check_vectors("a Compute with vector_bytes")
         self._check_fit()
-        program = Program(listing.operands, (self._phase(),), {}, end_of(listing.phase.transfers, self.soc))
+        items = self.plan.items
+        bases = np.zeros((len(self.plan), len(listing.operands)), np.int64)  # The user gave whole addresses.
+        phase = self.phase_of(listing.phase, bases, listing.shapes[items.m, items.n])
+        program = Program(listing.operands, (phase,), {}, end_of(listing.phase.transfers, self.soc))
         return [Launch.by_use(program, self.plan, self.soc)]
 
     def _check_fit(self) -> None:
@@ -285,19 +285,6 @@ class TiledCase(TaskCase):
                     f"{self.work.name} needs {format_bytes(needed_bytes)} of {buffer} for {use}, but a core "
                     f"of {soc.name} has {format_bytes(room_bytes)}; cut the work into smaller steps"
                 )
-
-    def _phase(self) -> Phase:
-        listing, plan = self._listing, self.plan
-        bases = np.zeros((len(plan), len(listing.operands)), np.int64)
-        phase = with_items(
-            listing.phase, plan, listing.shapes[plan.items.m, plan.items.n], bases, plan.successors()
-        )
-        macs_per_cycle = (
-            self.soc.macs_per_cycle(DTYPES[self.work.dtype].multiplied_as or self.work.dtype)
-            if listing.macs
-            else 1
-        )
-        return replace(phase, pipeline=Pipeline(queued=plan.queued), macs_per_cycle=macs_per_cycle)
 
     def vector_work(self, start: str) -> VectorWork:
         return VectorWork(cores=self.plan.block_dim * self.soc.vectors_per_core * self._listing.uses_vectors)

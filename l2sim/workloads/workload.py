@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, TypeVar
 from l2sim.base.errors import InputError
 from l2sim.hardware import Soc
 from l2sim.problems import KernelLike
+from l2sim.problems.dtypes import DTYPES
 from l2sim.problems.kernel import is_given
 from l2sim.problems.served import ServedModel
 from l2sim.problems.vector_work import VectorWork
@@ -19,7 +20,7 @@ from l2sim.schedules.plan import Plan
 from l2sim.schedules.schedule import Schedule
 from l2sim.workloads.candidates import Schedules
 from l2sim.workloads.placement import Launch, place
-from l2sim.workloads.starts import Launches
+from l2sim.workloads.starts import ProgramsToRun
 
 if TYPE_CHECKING:
     from l2sim.workloads.gemm import GemmCase
@@ -43,7 +44,7 @@ class Description(NamedTuple):
     flops: int = 0
     padded_flops: int = 0
     measured_as: str = ""  # its name in models/ranges.toml, if such work has been measured on a board
-    dtype: str = ""  # of the inputs
+    dtype: str = ""  # of the inputs. Work that uses the cube must give it.
 
 
 class Link(NamedTuple):
@@ -60,8 +61,8 @@ class Workload(ABC):
     Each kind of work is a frozen dataclass that derives from this class, so equal cases give equal results.
     Making a case is cheap, and checks little. If the chip cannot run it, `lower` and `plan` raise InputError.
 
-    A kind must write `problem`, `lower` and `describe`. Every other member has a default that suits a single
-    launch on an event engine. The class methods deal with a problem that has no chip yet, as a sweep must.
+    This folder's __init__.py lists what a new kind must write. Every other member has a default that suits a
+    single launch on an event engine. The class methods deal with a problem that has no chip yet.
     """
 
     key: ClassVar[str]  # names the kind in a saved file, and in a sweep's keys such as "attention.heads"
@@ -88,11 +89,6 @@ class Workload(ABC):
     def owners(cls, problem: Problem) -> set[str]:
         """Return the owners whose settings apply to the problem, from among those that `Changes` may have."""
         return {cls.key}
-
-    @classmethod
-    def spellings(cls, problem: Problem) -> dict[str, str]:
-        """Return the full key for each bare key of a sweep that has a special meaning for this problem."""
-        return {}
 
     @classmethod
     def changed(cls, problem: Problem, changes: Changes) -> Problem:
@@ -148,7 +144,7 @@ class Workload(ABC):
         Only a sequence has more than one launch.
         """
 
-    def launches(self, start: str) -> Launches:
+    def launches(self, start: str) -> ProgramsToRun:
         """Return all that an event engine runs: what brings L2 to this start, and then the work itself."""
         return place(self.lower(), start, self.soc, self.usable_l2_bytes)
 
@@ -223,7 +219,7 @@ class Workload(ABC):
     def cube_cycles(self) -> float:
         """Return the cycles that one core would need for all the useful arithmetic."""
         work = self.describe()
-        return work.flops and work.flops / 2 / self.soc.macs_per_cycle(work.dtype)
+        return work.flops and work.flops / 2 / cube_rate(self.soc, work.dtype)
 
     @property
     def axes(self) -> tuple[str, str] | None:
@@ -306,6 +302,13 @@ class Tunable(Workload):
     def spelt_out(self: _T) -> _T:
         """Return this case with every parameter of its order stated, as `n-group:width=5` for `n-group`."""
         return self.with_schedule(self.on(self.soc).plan.schedule)
+
+
+def cube_rate(soc: Soc, dtype: str) -> int:
+    """Return the multiply-adds that a cube makes in a cycle, on inputs of a Description's dtype."""
+    if not dtype:
+        raise ValueError("this work multiplies, so its Description must give the dtype of its inputs")
+    return soc.macs_per_cycle(DTYPES[dtype].multiplied_as or dtype)
 
 
 def usable_ways(soc: Soc, safe_ratio: float = SAFETY_RATIO) -> int:

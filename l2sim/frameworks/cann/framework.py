@@ -3,8 +3,6 @@
 The rules were read from hicann/ops-nn at e5c3fa93.
 """
 
-from collections.abc import Iterator
-
 from l2sim.frameworks.framework import Code, Framework
 from l2sim.frameworks.upstream import A5
 from l2sim.hardware import Soc
@@ -26,7 +24,7 @@ class _Library(Framework):
     def default(self, grid: Grid) -> Schedule:
         return MatMulV3()
 
-    def _code(self, grid: Grid, schedule: Schedule) -> Code:
+    def write_code(self, grid: Grid, schedule: Schedule) -> Code:
         return Code("torch.matmul")
 
     def launch(self, grid: Grid, schedule: Schedule, cores: int) -> str:
@@ -40,9 +38,6 @@ class _Copy(Framework):
 
     def default(self, grid: Grid) -> Schedule:
         return Aswt() if grid.soc.family == A5 else MatMulV3()
-
-    def orders(self, grid: Grid) -> Iterator[Schedule]:
-        return self.default(grid).variants(grid)
 
 
 _LIBRARY, _COPY = _Library(), _Copy()

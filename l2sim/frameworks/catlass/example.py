@@ -166,7 +166,7 @@ class Example(Swizzled):
         """Return whether the kernel asks for split-K, and this example has a split-K form."""
         return grid.kernel.split_k != 1 and bool(self.split_k_folder)
 
-    def _code(self, grid: Grid, schedule: Schedule) -> Code:
+    def write_code(self, grid: Grid, schedule: Schedule) -> Code:
         return write_aliases(
             self.source, grid.gemm, grid.kernel, self._scheduler(grid, schedule), self._splits(grid)
         )

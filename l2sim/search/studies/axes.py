@@ -82,6 +82,11 @@ def _targets(kinds: tuple[type[Workload], ...]) -> dict[str, Target]:
     return {f"kernel.{key}": targets[f"attention.{key}"] for key in _ATTENTION_KERNEL_KEYS} | targets
 
 
+def is_key(key: str) -> bool:
+    """Return whether a sweep knows a setting by exactly this spelling."""
+    return key in _targets(tuple(KINDS.values()))
+
+
 def target_of(key: str) -> Target:
     """Return the setting that a key of `vary` names. Raises InputError if it names none."""
     targets = _targets(tuple(KINDS.values()))

@@ -1,9 +1,10 @@
 """`sweep`: one workload at every combination of some settings."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Executor
 from dataclasses import asdict, dataclass, field
+from functools import partial
 from itertools import product
 from typing import Any
 
@@ -17,10 +18,11 @@ from l2sim.problems import DEFAULT_KERNEL, KernelLike
 from l2sim.running import Progress, open_runner
 from l2sim.running.results import Totals
 from l2sim.schedules.families import ScheduleLike
-from l2sim.search.studies.axes import target_of, values_of
-from l2sim.search.studies.parts import Parts
+from l2sim.search.studies.axes import is_key, target_of, values_of
+from l2sim.search.studies.parts import Part, Parts
 from l2sim.search.studies.records import as_data, read_inputs, record_of, save_results, study_from
 from l2sim.search.studies.study import Point, Study, check_runs
+from l2sim.workloads.kinds import kind_of
 from l2sim.workloads.serving import DEFAULT_START, ServedRun
 
 Axes = dict[str, list[Any]]
@@ -113,11 +115,8 @@ def sweep(
     Raises:
         InputError: If an argument is wrong, if there would be over a million runs, or if no point can run.
     """
-    loaded, axes = Parts.of(workload, kernel), _axes_of(vary)
-    spellings = loaded.parts[0].kind.spellings(loaded.parts[0].problem)
-    if "aswt" in str([schedule, axes.get("schedule")]).lower():
-        spellings.pop("window", None)  # That order has a window too, and the bare word then means its.
-    axes = _axes_of({spellings.get(key, key): values for key, values in axes.items()})
+    loaded = Parts.of(workload, kernel)
+    axes = _axes_of(vary, partial(_full_key, loaded.parts[0], str([schedule, vary])))
     whole = {target_of(key).setting: axes[key] for key in axes if target_of(key).owner == "whole"}
     socs = whole.get("soc", [soc])
     kernel, start, served = loaded.setup(socs, schedule, start, retune, axes)
@@ -178,14 +177,34 @@ def repeat_sweep(
     return _run(study, axes, checkpoint, cluster, executor, workers, progress, notes)
 
 
-def _axes_of(vary: Mapping[str, object]) -> Axes:
+def _full_key(part: Part, orders: str, key: str) -> str:
+    """Put the name of the work before a bare key that is one of its settings, but would mean another's.
+
+    For example, `window` is a setting of the order aswt, but for attention it means `attention.window`,
+    unless `orders` names aswt.
+    """
+    owner, setting, _ = target_of(key)
+    kinds = [kind_of(member).key for member in part.kind.members(part.problem)]
+    is_the_works = owner in part.kind.owners(part.problem) - {"schedule"} or (
+        setting == "kernel" and part.gemms
+    )
+    if "." in key or is_the_works or (setting == "window" and "aswt" in orders.lower()):
+        return key
+    return next((f"{kind}.{setting}" for kind in kinds if is_key(f"{kind}.{setting}")), key)
+
+
+def _axes_of(vary: Mapping[str, object], in_full: Callable[[str], str] = str) -> Axes:
+    """Check the `vary` argument, and return each key, as `in_full` spells it, with its values."""
     if not isinstance(vary, Mapping) or not vary or not all(isinstance(key, str) for key in vary):
         raise InputError("vary must give at least one key and its values, such as l2_size=96MiB,192MiB")
     keys: dict[tuple[str, str], str] = {}
-    for key in vary:
-        if (earlier := keys.setdefault(target_of(key)[:2], key)) != key:
+    for key in map(in_full, vary):
+        if earlier := keys.get(setting := target_of(key)[:2]):
             raise InputError(f"vary has both {earlier} and {key}, which are one setting; keep one")
-    return {key.strip(): values_of(key, given) for key, given in vary.items()}
+        keys[setting] = key
+    return {
+        key.strip(): values_of(key, given) for key, given in zip(keys.values(), vary.values(), strict=True)
+    }
 
 
 def _run(
