@@ -52,7 +52,7 @@ def broken_rules(kernel, problem, lines, paste="", cores=None):
     elif kernel == "pto":
         rules = _pto_isa(problem, lines, paste, cores or 1)
     else:
-        assert kernel == "pto-kernels", f"no rules are written for {kernel}"
+        assert kernel == "huawei-csl", f"no rules are written for {kernel}"
         rules = _pto_kernels(problem, paste)
     broken = [rule for holds, rule in rules if not holds]
     if problem.accumulate:
