@@ -55,16 +55,14 @@ class GemmCase(Tunable):
     kernel: Kernel
 
     @classmethod
-    def of(cls, problem: Gemm, soc: Soc, schedule: ScheduleLike | None, kernel: KernelLike) -> "GemmCase":
+    def of(cls, gemm: Gemm, soc: Soc, schedule: ScheduleLike | None, kernel: KernelLike) -> "GemmCase":
         """Set the GEMM up. The kernel's framework supplies any order, layout or setting that is left out."""
-        if not isinstance(problem, Gemm):
-            kind_of(problem)  # This refuses whatever is no work at all.
-            raise InputError(
-                f"this call takes one GEMM, not {problem}; simulate, sweep and size take any work"
-            )
+        if not isinstance(gemm, Gemm):
+            kind_of(gemm)  # This refuses whatever is no work at all.
+            raise InputError(f"this call takes one GEMM, not {gemm}; simulate, sweep and size take any work")
         given = load_kernel(kernel)
-        order = default_order(problem, given, soc) if schedule is None else as_schedule(schedule)
-        gemm, filled = with_defaults(problem, given, soc)
+        order = default_order(gemm, given, soc) if schedule is None else as_schedule(schedule)
+        gemm, filled = with_defaults(gemm, given, soc)
         return cls(gemm, soc, order, filled)
 
     @classmethod

@@ -74,7 +74,9 @@ class Workload(ABC):
     # ---- The problem, before it has a chip ----
 
     @classmethod
-    def of(cls, problem: Problem, soc: Soc, schedule: ScheduleLike | None, kernel: KernelLike) -> "Workload":
+    def of(
+        cls, problem: Problem, /, soc: Soc, schedule: ScheduleLike | None, kernel: KernelLike
+    ) -> "Workload":
         """Set the problem up on a chip. Without a schedule, it runs in its usual order."""
         return cls(problem, soc)  # type: ignore[call-arg]
 
