@@ -11,10 +11,9 @@ from unittest import mock
 
 import pytest
 from hypothesis import HealthCheck, settings
+from internals import cann, main
 
 import l2sim
-from l2sim.cli.main import main
-from l2sim.hardware import cann
 
 RELEASED = Path(__file__).parent / "released"
 

@@ -6,11 +6,9 @@ from pathlib import Path
 
 from hypothesis import assume
 from hypothesis import strategies as st
+from internals import GemmCase, Log, Machine
 
 import l2sim
-from l2sim.engines.machine import Machine
-from l2sim.engines.tally import Log
-from l2sim.workloads.gemm import GemmCase
 
 # Other people's ini and profiler files, which cannot be shipped. Tests that read them skip without them.
 SAMPLES = Path(os.environ.get("L2SIM_SAMPLES", Path(__file__).parents[2] / "shared" / "hardware"))

@@ -1,12 +1,13 @@
 import shlex
 
+import internals
 import pytest
 from hypothesis import given, settings
+from internals import CHECKS
 from support import ROUND_CHIP, assert_counts_runs, small_cases
 
 import l2sim
 from l2sim import Gemm
-from l2sim.search.advice.checks import CHECKS
 
 # 12 x 6 tiles: three even waves on 24 cores, and a working set well inside L2.
 SOUND = "-m 1536 -n 1536 -k 2048"
@@ -87,8 +88,8 @@ def test_every_check_has_a_pair():
 
 @pytest.mark.parametrize(("check", "faulty", "sound", "fix"), PAIRS)
 def test_a_fault_is_found_and_its_flags_give_its_gain(cli, monkeypatch, check, faulty, sound, fix):
-    monkeypatch.setattr("l2sim.search.advice.advice.CHECKS", {check: CHECKS[check]})
-    monkeypatch.setattr("l2sim.search.advice.advice._AGAIN", ())
+    monkeypatch.setattr(internals.advice, "CHECKS", {check: CHECKS[check]})
+    monkeypatch.setattr(internals.advice, "_AGAIN", ())
     assert check in checks_in(cli.json(f"advise {sound}"), "sound")
     advice = cli.json(f"advise {faulty}")
     finding, before = checks_in(advice, "findings")[check], advice["baseline"]["time_us"]

@@ -4,15 +4,9 @@ from collections import Counter
 
 import numpy as np
 import pytest
+from internals import Agreement, TimedCandidate, Timing, timings_of_repeats, timings_of_rounds
 
 import l2sim
-from l2sim.measuring.confirmation.agreement import (
-    Agreement,
-    TimedCandidate,
-    Timing,
-    timings_of_repeats,
-    timings_of_rounds,
-)
 
 
 def judged(predicted_us, timings):

@@ -7,16 +7,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 from hypothesis import given
+from internals import NOT_IN_PACES, GemmCase, Model, costs_of, lower, totals_of
 from support import ROUND_CHIP, small_cases
 
 import l2sim
 from l2sim import Gemm, InputError
-from l2sim.engines.analytic.model import NOT_IN_PACES
-from l2sim.engines.costs import costs_of
-from l2sim.program.lowering import lower
-from l2sim.running.model import Model
-from l2sim.running.results import totals_of
-from l2sim.workloads.gemm import GemmCase
 
 MIB = 2**20
 GEMM = Gemm(m=4096, n=8192, k=4096)  # strips of A are 1 MiB, and of B 2 MiB

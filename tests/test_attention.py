@@ -8,17 +8,12 @@ from statistics import fmean
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from internals import DEFAULT_KERNEL, ORDERS_UNMEASURED, READ, attention_settings, case_for, with_cann_kernel
+from internals import attention_layout_OPERANDS as OPERANDS
 from support import ROUND_CHIP, SAMPLES, SCHEDULES, TASK_SCHEDULES, assert_logs_agree, lines_of, logs_of
 
 import l2sim
 from l2sim import Attention, InputError
-from l2sim.frameworks.cann.attention import with_cann_kernel
-from l2sim.problems import DEFAULT_KERNEL
-from l2sim.problems.attention import attention_settings
-from l2sim.program.attention_layout import OPERANDS
-from l2sim.program.program import READ
-from l2sim.workloads.attention import ORDERS_UNMEASURED
-from l2sim.workloads.kinds import case_for
 
 KIB = 1024
 SMALL = "--attention heads=4,kv_heads=2,length=512,head_dim=128,causal=true"

@@ -1,12 +1,10 @@
 """Attention and a user's own kernel must fit a core's buffers, as a GEMM's tile must."""
 
 import pytest
+from internals import DEFAULT_KERNEL, bundled, case_for
 
 import l2sim
 from l2sim import Attention, Compute, InputError, Read, TiledKernel, Write
-from l2sim.base.settings.presets import bundled
-from l2sim.problems import DEFAULT_KERNEL
-from l2sim.workloads.kinds import case_for
 
 KIB = 1024
 PREFILL = "simulate --attention heads=4,kv_heads=2,length=1024,causal=true"

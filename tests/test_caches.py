@@ -6,13 +6,11 @@ import cachesim
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from internals import OPERANDS, READ, UPDATE, hash_below
 from support import lines_of, logged, small_cases
 
 import l2sim
 from l2sim import Gemm, Read, Write
-from l2sim.engines.memory.policies import hash_below
-from l2sim.program.program import READ, UPDATE
-from l2sim.program.tensors import OPERANDS
 
 MIB = 2**20
 

@@ -5,17 +5,25 @@ from itertools import product
 
 import numpy as np
 import pytest
+from internals import (
+    Fit,
+    Fitter,
+    Measurement,
+    Runner,
+    board_quantities,
+    bundled_measurements,
+    folds_of,
+    hold_undetermined,
+    listed_boards,
+    most_telling,
+    open_assumptions,
+    read_measurements,
+    write_measurements,
+    write_table,
+)
 
 import l2sim
 from l2sim import Gemm
-from l2sim.base.files.outputs import write_table
-from l2sim.hardware.plausible import listed_boards
-from l2sim.hardware.soc import open_assumptions
-from l2sim.measuring.confirmation.telling import most_telling
-from l2sim.measuring.validation.fitting import Fit, Fitter, board_quantities, folds_of, hold_undetermined
-from l2sim.readers.measurements import Measurement, read_measurements, write_measurements
-from l2sim.readers.published import bundled_measurements
-from l2sim.running.runner import Runner
 
 # A small chip, so that small problems overflow its L2.
 PRESET = l2sim.load_soc("910B2", cores=4, l2_size="6MiB", memory_bandwidth="300GB/s")

@@ -7,14 +7,11 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from internals import GemmCase, SplitOrder, base_kernel, check_fit
 from support import ROUND_CHIP, SAMPLES, assert_logs_agree
 
 import l2sim
 from l2sim import Gemm, InputError
-from l2sim.frameworks.cann.operators import base_kernel
-from l2sim.frameworks.cann.split_k import SplitOrder
-from l2sim.problems.kernel import check_fit
-from l2sim.workloads.gemm import GemmCase
 
 HERE = Path(__file__).parent
 with (HERE / "vectors" / "cann_default_tilings.csv").open() as file:

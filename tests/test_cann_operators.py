@@ -4,14 +4,11 @@ import csv
 from pathlib import Path
 
 import pytest
+from internals import GemmCase, Grid, Runs, base_kernel
 from support import ROUND_CHIP
 
 import l2sim
 from l2sim import Gemm
-from l2sim.frameworks.cann.operators import base_kernel
-from l2sim.frameworks.cann.quantised_order import Runs
-from l2sim.schedules.schedule import Grid
-from l2sim.workloads.gemm import GemmCase
 
 with (Path(__file__).parent / "vectors" / "cann_quantised_tilings.csv").open() as file:
     EXPECTED = list(csv.DictReader(file))

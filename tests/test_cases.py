@@ -3,6 +3,7 @@
 import json
 from dataclasses import asdict
 
+import internals
 import pytest
 
 import l2sim
@@ -37,7 +38,7 @@ def test_warm_streams_find_their_own_lines():
 
 
 def test_long_streams_resume_but_are_not_recorded(tmp_path, monkeypatch):
-    monkeypatch.setattr("l2sim.workloads.streams.MAX_RECORDED_ACCESSES", 10)
+    monkeypatch.setattr(internals.streams, "MAX_RECORDED_ACCESSES", 10)
     path = tmp_path / "saved"
     l2sim.sweep(streams(), {"l2_size": SIZES}, CHIP, checkpoint=path)
     assert "2 of 2 runs" in l2sim.sweep(streams(), {"l2_size": SIZES}, CHIP, checkpoint=path).notes[-1]

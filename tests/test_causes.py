@@ -1,11 +1,12 @@
 """The sentence on where a gain comes from, on chips that are built so that only one cause is possible."""
 
+import internals
 import pytest
+from internals import format_bytes
 from support import ROUND_CHIP
 
 import l2sim
 from l2sim import Gemm
-from l2sim.base.settings.units import format_bytes
 
 # Four cores at 1 GHz, on which misses cost nothing. It belongs to no family, so it is the only board.
 IDEAL = ROUND_CHIP.replace(
@@ -117,7 +118,7 @@ def test_keeping_the_baseline_names_what_bounds_the_time(rows, changes, bound):
 
 def test_a_gain_that_other_boards_do_not_bear_out_is_owned_up_to(monkeypatch):
     boards = [SLOW_MISSES, SLOW_MISSES.replace(memory_latency=0, l2_size="1MiB", memory_bandwidth="10GB/s")]
-    monkeypatch.setattr("l2sim.search.tuning.chips.plausible_boards", lambda soc: boards)
+    monkeypatch.setattr(internals.chips, "plausible_boards", lambda soc: boards)
     ranking = orders(
         Gemm(m=512, n=1024, k=2048), SLOW_MISSES, "analytic", "n-group:width=1", "n-group:width=3"
     )

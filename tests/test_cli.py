@@ -7,11 +7,11 @@ import sys
 from importlib import import_module
 from pathlib import Path
 
+import internals
 import pytest
+from internals import COMMANDS, output
 
 import l2sim
-from l2sim.cli import output
-from l2sim.cli.app import COMMANDS
 
 SIZES = "-m 1024 -n 2048 -k 1024"
 
@@ -208,7 +208,7 @@ def test_scores_explain_their_columns_and_drop_empty_ones(cli, tmp_path):
 
 def test_validate_alone_scores_the_installed_measurements(cli, monkeypatch):
     """Every source is read, but only one is simulated. test_published.py holds the errors of others."""
-    monkeypatch.setattr("l2sim.readers.published.is_slow", lambda row: row.source != "catlass_pairs")
+    monkeypatch.setattr(internals.published, "is_slow", lambda row: row.source != "catlass_pairs")
     rows = cli.json("validate")["rows"]
     assert len({row["source"] for row in rows}) > 20
     assert {row["source"] for row in rows if row["predicted_us"]} == {"catlass_pairs"}

@@ -14,10 +14,10 @@ import numba
 import numpy as np
 import pytest
 import tomli
+from internals import code_cache
 from l2sim_kernels import host_gemm
 
 import l2sim
-from l2sim.engines import code_cache
 
 SOURCES = {
     "__init__.py": "",

@@ -5,10 +5,10 @@ import tracemalloc
 from pathlib import Path
 
 import pytest
+from internals import read_measurements
 
 import l2sim
 from l2sim import Gemm, InputError, load_shapes
-from l2sim.readers.measurements import read_measurements
 
 CASES = Path(__file__).parent / "cases" / "tables"
 GEMM = Gemm(m=8, n=16, k=32)

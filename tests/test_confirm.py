@@ -9,14 +9,11 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from internals import Simulation, harness, most_disputed, read_measurements
 from support import ROUND_CHIP, assert_counts_runs
 
 import l2sim
 from l2sim import devices
-from l2sim.measuring.confirmation import harness
-from l2sim.measuring.confirmation.candidates import most_disputed
-from l2sim.readers.measurements import read_measurements
-from l2sim.running.runner import Simulation
 
 CHIP = ROUND_CHIP.replace(name="pretend", cores=2, l2_size="768KiB", memory_bandwidth="16GB/s")
 KERNEL = l2sim.load_kernel(tile="64x64x256")

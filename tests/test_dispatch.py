@@ -6,11 +6,10 @@ import subprocess
 from itertools import pairwise
 
 import pytest
+from internals import Model, Shape
 
 import l2sim
 from l2sim import Gemm, InputError, load_shapes, tune_shapes
-from l2sim.problems.named_shapes import Shape
-from l2sim.running import Model
 
 SOC = "Ascend910B2"
 SHAPES = [

@@ -15,10 +15,9 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from internals import FAMILIES, GemmCase
 
 import l2sim
-from l2sim.schedules.families import FAMILIES
-from l2sim.workloads.gemm import GemmCase
 
 ROOT = Path(__file__).parents[1]
 MANUAL = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

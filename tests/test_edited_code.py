@@ -6,9 +6,7 @@ import sys
 from pathlib import Path
 
 import pytest
-
-from l2sim.base.files.code import defined_in
-from l2sim.base.files.code_digest import digest_of
+from internals import defined_in, digest_of
 
 SWEEP = "sweep -m 256 -n 1024 -k 512 --set l2_sets=64 --set l2_ways=16 --vary cores=1,2 --workers 1"
 POLICY = """

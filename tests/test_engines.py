@@ -8,14 +8,11 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from internals import TICKS_PER_CYCLE, GemmCase, StreamCase, Streams, policies
 from support import ROUND_CHIP, assert_logs_agree, logged, logs_of, small_cases
 
 import l2sim
 from l2sim import Gemm, Read, Write
-from l2sim.engines.costs import TICKS_PER_CYCLE
-from l2sim.engines.memory import policies
-from l2sim.workloads.gemm import GemmCase
-from l2sim.workloads.streams import StreamCase, Streams
 
 ENGINES = pytest.mark.parametrize("engine", ["event", "simpy"])
 # These are the cycles of each step on ROUND_CHIP, with pto's tile.

@@ -6,13 +6,11 @@ from collections import Counter
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from internals import DEFAULT_KERNEL, GemmCase, case_for
 from support import ROUND_CHIP, SCHEDULES, TASK_SCHEDULES, assert_logs_agree, small_cases
 
 import l2sim
 from l2sim import Compute, Gemm, InputError, Read, TiledKernel, Write
-from l2sim.problems import DEFAULT_KERNEL
-from l2sim.workloads.gemm import GemmCase
-from l2sim.workloads.kinds import case_for
 
 KIB = 1024
 # Loads take 8 cycles for each KiB, stores 16, and a pass of the two vector cores 2.

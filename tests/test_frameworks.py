@@ -8,14 +8,10 @@ import runpy
 import shlex
 
 import pytest
+from internals import FRAMEWORKS, GemmCase, NGroup, Triton, Upstream, read_measurements
 
 import l2sim
 from l2sim import Gemm, load_kernel
-from l2sim.frameworks.upstream import Upstream
-from l2sim.problems.kernel import FRAMEWORKS
-from l2sim.readers.measurements import read_measurements
-from l2sim.schedules.bands import NGroup, Triton
-from l2sim.workloads.gemm import GemmCase
 
 GEMM = Gemm(m=2048, n=4096, k=2048)
 FAST = {"engine": "analytic"}

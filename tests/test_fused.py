@@ -1,11 +1,10 @@
 """Widening weights, dequantising and SwiGLU in a user's own kernel, worked by hand."""
 
 import pytest
+from internals import GemmCase, Model
 
 import l2sim
 from l2sim import Gemm
-from l2sim.running import Model
-from l2sim.workloads.gemm import GemmCase
 
 # At 1 GHz a cycle is a nanosecond. A core's two vector cores together pass over 512 B in a cycle.
 CHIP = l2sim.load_soc("910B2").replace(

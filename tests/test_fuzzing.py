@@ -7,14 +7,12 @@ from contextlib import suppress
 import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
+from internals import FAMILIES, Dimensions, parse_schedule, read_profile
 from test_profiles import launch, op_folder, summary
 from test_saved_files import FILES
 
 import l2sim
 from l2sim import Gemm, InputError, Kernel, Soc
-from l2sim.problems.llms.unchecked import Dimensions
-from l2sim.readers.profiler import read_profile
-from l2sim.schedules.families import FAMILIES, parse_schedule
 
 _AWKWARD = [
     "",

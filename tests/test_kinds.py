@@ -5,14 +5,11 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from internals import KINDS, ON_CUBE, READ, FlowBuilder, case_for, costs_of, runs
 from matplotlib.figure import Figure
 from toy_kind import BLOCK_BYTES, Transpose
 
 import l2sim
-from l2sim.engines.costs import costs_of
-from l2sim.program.flow import ON_CUBE, FlowBuilder, runs
-from l2sim.program.program import READ
-from l2sim.workloads.kinds import KINDS, case_for
 
 CHIP = l2sim.load_soc("910B4", l2_size="3MiB", cores=4)
 # One row of tasks touches 12 MiB, so row-major order loses the scales before it needs them again.

@@ -4,11 +4,11 @@ from functools import partial
 
 import pytest
 from hypothesis import given, settings
+from internals import hash_below
 from support import ROUND_CHIP, small_cases
 
 import l2sim
 from l2sim import InputError, Read, Write
-from l2sim.engines.memory.policies import hash_below
 
 LINE = 512
 # NEAR has four lines whose home is partition 0, and FAR has four whose home is partition 1.

@@ -4,12 +4,11 @@ import os
 import random
 
 import pytest
+from internals import MARKS, StreamCase, Streams
 from support import assert_logs_agree
 
 import l2sim
 from l2sim import Read, Write
-from l2sim.engines.memory.marks import MARKS
-from l2sim.workloads.streams import StreamCase, Streams
 
 SEEDS = range(3000 if os.environ.get("HYPOTHESIS_PROFILE") == "thorough" else 40)
 LINE = 128

@@ -6,6 +6,7 @@ from collections import Counter
 from unittest import mock
 
 import cachesim
+import internals
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -64,7 +65,7 @@ def test_pycachesim_gives_our_counts_from_the_csv(tmp_path, work, policy, start)
 @pytest.mark.parametrize(("policy", "theirs"), [("lru", "LRU"), ("fifo", "FIFO"), ("belady", "Belady")])
 def test_libcachesim_gives_our_counts_from_the_binary_file(tmp_path, monkeypatch, policy, theirs):
     libcachesim = pytest.importorskip("libcachesim", reason="it has no wheel for every Python")
-    monkeypatch.setattr("l2sim.running.traces.line_trace.CHUNK", 1000)  # so that next uses cross chunks
+    monkeypatch.setattr(internals.line_trace, "CHUNK", 1000)  # so that next uses cross chunks
     result = l2sim.simulate(GEMM, CHIP.replace(l2_sets=1, l2_ways=1024, l2_replacement=policy))
     l2sim.line_trace(result).save(path := tmp_path / "trace.bin")
     reader = libcachesim.TraceReader(str(path), libcachesim.TraceType.ORACLE_GENERAL_TRACE)
@@ -223,7 +224,7 @@ def test_the_trace_of_canns_matmul_has_one_launch_after_the_vector_cores_writes(
 def test_sized_accesses_touch_each_of_their_lines_in_order(tmp_path_factory, accesses):
     path = tmp_path_factory.getbasetemp() / "sized.csv"
     path.write_text("address,size\n" + "".join(f"{512 * at},{512 * count}\n" for at, count in accesses))
-    with mock.patch("l2sim.readers.address_traces._REGION_LINES", 6):
+    with mock.patch.object(internals.address_traces, "_REGION_LINES", 6):
         (stream,) = l2sim.load_trace(path)
     lines = [(run.address + row * run.pitch_bytes) // 512 for run in stream for row in range(run.rows)]
     assert lines == [line for at, count in accesses for line in range(at, at + count)]

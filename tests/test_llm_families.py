@@ -5,13 +5,10 @@ import sys
 from pathlib import Path
 
 import pytest
+from internals import Config, Weight, blocks_of, family_of, layers_by_keys
 from support import SAMPLES, write_checkpoint
 
 from l2sim import InputError, load_shapes
-from l2sim.problems.llms.config import Config
-from l2sim.problems.llms.families import family_of
-from l2sim.problems.llms.tensors import Weight, blocks_of
-from l2sim.problems.llms.unchecked import layers_by_keys
 
 CASES = Path(__file__).parent / "cases" / "served_models"
 REAL = sorted(SAMPLES.parent.glob("models/*.json"))

@@ -3,12 +3,11 @@
 import json
 
 import pytest
+from internals import Config, read_declaration
 from support import SAMPLES
 
 import l2sim
 from l2sim import InputError, load_shapes
-from l2sim.problems.llms.config import Config
-from l2sim.problems.llms.declarations import read_declaration
 
 SIZES = {"hidden_size": 256, "num_hidden_layers": 2, "num_attention_heads": 4, "num_key_value_heads": 2}
 SIZES |= {"head_dim": 64, "intermediate_size": 512, "vocab_size": 1024}

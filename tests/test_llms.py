@@ -11,12 +11,10 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from internals import Routing, families, llm_names
 from test_shape_lists import loaded
 
 from l2sim import InputError, load_shapes
-from l2sim.problems.llms.families import families
-from l2sim.problems.llms.loading import llm_names
-from l2sim.problems.llms.routing import Routing
 
 CASES = Path(__file__).parent / "cases" / "models"
 

@@ -6,12 +6,11 @@ import shutil
 import subprocess
 
 import pytest
+from internals import Runner, Shape
 from support import ROUND_CHIP
 
 import l2sim
 from l2sim import Gemm, InputError, load_shapes, tune_shapes
-from l2sim.problems.named_shapes import Shape
-from l2sim.running import Runner
 
 SOC = ROUND_CHIP.replace(name="small", l2_size="16MiB", cores=4, memory_bandwidth="20GB/s")
 LARGE, SMALL = Gemm(m=8192, n=4096, k=1024), Gemm(m=128, n=256, k=256, b_layout="kn")

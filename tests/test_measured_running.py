@@ -7,10 +7,10 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import pytest
+from internals import Model
 from support import assert_counts_runs
 
 import l2sim
-from l2sim.running.model import Model
 
 TIMES = "m,n,k,width,time_us\n256,512,512,1,30\n256,512,512,2,33\n128,256,256,1,14\n"
 PROFILE = "Name,Type,Duration(us),Input Shapes,Input Data Types,Output Shapes,Output Data Types\n" + (

@@ -6,12 +6,10 @@ from functools import cache
 from importlib.resources import files
 
 import pytest
+from internals import GemmLoads, Prediction, Scan, bundled_measurements
 
 import l2sim
 from l2sim import Read, Write
-from l2sim.measuring.validation.predictions import Prediction
-from l2sim.readers.copy_tests import GemmLoads, Scan
-from l2sim.readers.published import bundled_measurements
 
 PUBLISHED = files("l2sim_validation") / "published"
 every_row = cache(bundled_measurements)

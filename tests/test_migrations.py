@@ -9,12 +9,11 @@ from pathlib import Path
 
 import pytest
 import tomli
+from internals import REMOVED_SETTINGS, preset_names, write_soc
 from released import uses
 
 import l2sim
 from l2sim import Gemm, load_soc
-from l2sim.base.migrations import REMOVED_SETTINGS
-from l2sim.hardware.presets import preset_names, write_soc
 
 pytestmark = pytest.mark.usefixtures("released_files")
 

@@ -8,9 +8,9 @@ import sys
 from pathlib import Path
 
 import pytest
+from internals import read_measurements
 
 import l2sim
-from l2sim.readers.measurements import read_measurements
 
 HEADER = "m,n,k,dtype,out_dtype,a_layout,b_layout,kernel,tile,schedule,time_us"
 ON_THE_910 = [

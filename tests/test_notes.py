@@ -4,11 +4,10 @@ import json
 import pickle
 
 import pytest
+from internals import Note, folded, note_as_data, note_from_data
 
 import l2sim
 from l2sim import Gemm
-from l2sim.base.notes import Note, note_as_data, note_from_data
-from l2sim.search.tuning.notes import folded
 
 FAST = {"engine": "analytic", "workers": 1}
 

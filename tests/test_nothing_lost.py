@@ -9,9 +9,9 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
+from internals import check_writable, replacing, write_text
 
 import l2sim
-from l2sim.base.files.outputs import check_writable, replacing, write_text
 
 SIZES = "-m 256 -n 512 -k 256"
 QUICK = "--engine analytic"

@@ -3,12 +3,11 @@ import re
 import matplotlib
 import numpy as np
 import pytest
+from internals import save_plot, write_text
 from matplotlib.figure import Figure
 from support import ROUND_CHIP
 
 import l2sim
-from l2sim.base.files.outputs import write_text
-from l2sim.plots.drawing import save_plot
 
 GEMM = l2sim.Gemm(m=512, n=2048, k=1024)
 # Matplotlib would fail on this name, were it read as mathematics.

@@ -1,13 +1,10 @@
 """A family's file makes plausible boards of a chip, and what the user set or calibrated narrows them."""
 
 import pytest
+from internals import assume, plausible, plausible_boards, preset_names, write_soc
 
 from l2sim import InputError, load_soc
 from l2sim.devices import with_figures
-from l2sim.hardware import plausible
-from l2sim.hardware.plausible import plausible_boards
-from l2sim.hardware.presets import preset_names, write_soc
-from l2sim.hardware.soc import assume
 
 ROWS = """\
 assume,clock,memory_bandwidth,store_bytes_per_cycle

@@ -4,12 +4,12 @@ import shutil
 from pathlib import Path
 
 import pytest
+from internals import read_profile
 from support import SAMPLES
 from test_profiles import launch, needs_samples, own_launch, summary
 
 import l2sim
 from l2sim import Gemm, InputError
-from l2sim.readers.profiler import read_profile
 
 CASES = Path(__file__).parent / "cases" / "profiles"
 DATABASE_HEADER = (CASES / "MatMulV2.csv").read_text().splitlines()[0]

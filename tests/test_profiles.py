@@ -5,13 +5,11 @@ import csv
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from internals import ProfiledKernel, StoredTensor, infer_gemm, is_profile, miss_verdict, read_profile
 from support import ROUND_CHIP, SAMPLES
 
 import l2sim
 from l2sim import Gemm, InputError
-from l2sim.measuring.validation.miss_verdicts import miss_verdict
-from l2sim.readers.operands import StoredTensor, infer_gemm
-from l2sim.readers.profiler import ProfiledKernel, is_profile, read_profile
 
 MSPROF = SAMPLES / "msprof"
 needs_samples = pytest.mark.skipif(not MSPROF.is_dir(), reason="no real profiles here")

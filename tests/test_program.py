@@ -2,12 +2,10 @@
 
 import re
 
+from internals import READ, lower, make_plan, parse_schedule
+
 import l2sim
 from l2sim import program
-from l2sim.program.lowering import lower
-from l2sim.program.program import READ
-from l2sim.schedules.families import parse_schedule
-from l2sim.schedules.plan import make_plan
 
 
 def table_under(heading):

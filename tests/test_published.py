@@ -1,13 +1,10 @@
 """Hit rates and times measured on real boards. validation/README.md credits their sources."""
 
 import pytest
+from internals import Runner, bundled_measurements, predict, score
 
 import l2sim
 from l2sim import Read
-from l2sim.measuring.validation.predictions import predict
-from l2sim.measuring.validation.scoring import score
-from l2sim.readers.published import bundled_measurements
-from l2sim.running.runner import Runner
 
 SIDE, PITCH = 12288, 2 * 12288
 

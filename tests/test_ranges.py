@@ -1,10 +1,10 @@
 """The range about each prediction."""
 
 import pytest
+from internals import UNTESTED_FACTOR
 
 import l2sim
 from l2sim import Gemm
-from l2sim.running.uncertainty import UNTESTED_FACTOR
 
 GEMM = Gemm(m=2048, n=2048, k=2048)
 ATTENTION = l2sim.Attention(heads=8, length=1024, head_dim=128)

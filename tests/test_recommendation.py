@@ -5,17 +5,20 @@ import shlex
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from internals import (
+    ClearWin,
+    GemmCase,
+    NGroup,
+    list_schedules,
+    order_floor_us,
+    plausible_boards,
+    sizes_around,
+    steadiest,
+)
 from support import ROUND_CHIP, small_cases
 
 import l2sim
 from l2sim import Gemm
-from l2sim.hardware.plausible import plausible_boards
-from l2sim.schedules.bands import NGroup
-from l2sim.search.tuning.goals import ClearWin
-from l2sim.search.tuning.headroom import order_floor_us
-from l2sim.search.tuning.neighbours import sizes_around, steadiest
-from l2sim.workloads.candidates import list_schedules
-from l2sim.workloads.gemm import GemmCase
 
 BASELINE = GemmCase.of(Gemm(m=4096, n=8192, k=4096), l2sim.load_soc(), "n-group:width=5", "pto")
 BOARDS = ("default", "b", "c", "d", "e")

@@ -10,11 +10,11 @@ from importlib.metadata import entry_points
 from pathlib import Path
 
 import pytest
+from internals import main
 from released import uses
 
 import l2sim
 import l2sim.devices
-from l2sim.cli.main import main
 
 INTERFACE = json.loads((Path(uses.__file__).parent / "interface.json").read_text())
 

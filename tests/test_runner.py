@@ -7,18 +7,22 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 
+import internals
 import psutil
 import pytest
+from internals import (
+    GemmCase,
+    Model,
+    OverAllowance,
+    StreamCase,
+    Streams,
+    available_bytes,
+    case_for,
+    open_runner,
+)
 
 import l2sim
 from l2sim import Gemm
-from l2sim.running.executors import available_bytes
-from l2sim.running.jobs import OverAllowance
-from l2sim.running.model import Model
-from l2sim.running.runner import open_runner
-from l2sim.workloads import case_for
-from l2sim.workloads.gemm import GemmCase
-from l2sim.workloads.streams import StreamCase, Streams
 
 GEMM = Gemm(m=512, n=2048, k=512)
 CHIP = l2sim.load_soc(cores=4, l2_size="1MiB", unsettled="no-wait")
@@ -145,7 +149,7 @@ class Holding:
 
 
 def test_no_more_runs_at_once_than_memory_allows(monkeypatch):
-    monkeypatch.setattr("l2sim.running.runner.available_bytes", lambda: 100)
+    monkeypatch.setattr(internals.runner, "available_bytes", lambda: 100)
     held, sizes = [], [10, 45, 30, 90, 150] * 6
     with open_runner(workers=8) as runner:
         together = runner.outcomes([Holding(*job, held) for job in enumerate(sizes)])
@@ -165,7 +169,7 @@ def test_simulations_declare_their_memory(monkeypatch):
         return run(model, case, progress)
 
     monkeypatch.setattr(Model, "run", counted)
-    monkeypatch.setattr("l2sim.running.runner.available_bytes", lambda: 2 * needed)
+    monkeypatch.setattr(internals.runner, "available_bytes", lambda: 2 * needed)
     l2sim.tune(GEMM, CHIP, workers=8)
     l2sim.sweep(GEMM, {"seed": "1:12"}, CHIP, workers=8)
     assert max(most) <= 2

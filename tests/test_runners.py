@@ -10,10 +10,9 @@ import sys
 from pathlib import Path
 
 import pytest
+from internals import read_measurements, time_us_in
 
 import l2sim
-from l2sim.measuring.confirmation.time_pto_isa import time_us_in
-from l2sim.readers.measurements import read_measurements
 
 SHAPE = "-m 640 -n 1280 -k 1024 --soc 910B4"
 WIDTHS = "--schedule n-group:width=1 --schedule n-group:width=3"  # The recipe adds 5.

@@ -5,12 +5,10 @@ import re
 from pathlib import Path
 
 import pytest
+from internals import MAX_FILE_BYTES, MAX_SETTINGS_BYTES, read_measurements, read_profile, read_text
 from test_socs import INI
 
 from l2sim import InputError, load_kernel, load_shapes, load_soc
-from l2sim.base.files.text import MAX_FILE_BYTES, MAX_SETTINGS_BYTES, read_text
-from l2sim.readers.measurements import read_measurements
-from l2sim.readers.profiler import read_profile
 
 _CASE = {
     "name": "投影层",

@@ -7,13 +7,11 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from internals import FAMILIES, Bounds, Grid, Order, as_schedule, find_fault, make_plan
 from support import SCHEDULES
 
 import l2sim
 from l2sim import Gemm, InputError
-from l2sim.schedules.families import FAMILIES, as_schedule
-from l2sim.schedules.plan import make_plan
-from l2sim.schedules.schedule import Bounds, Grid, Order, find_fault
 
 UNIT = l2sim.load_kernel(tile="1x1x1")
 ONE_CORE = l2sim.load_soc(cores=1)

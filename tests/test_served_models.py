@@ -4,10 +4,10 @@ import json
 from dataclasses import asdict
 
 import pytest
+from internals import _quantisation_of
 
 import l2sim
 from l2sim import Gemm, InputError, load_kernel, load_layers, load_shapes, load_soc
-from l2sim.readers.shape_lists import _quantisation_of
 
 QUICK = {"engine": "analytic", "workers": 1}
 CORES = {"cores": [24]}

@@ -3,11 +3,11 @@
 import json
 
 import pytest
+from internals import MAX_SHAPES, Shape
 from support import SAMPLES
 from test_profiles import launch, own_launch, summary
 
 from l2sim import Gemm, InputError, load_shapes
-from l2sim.problems.named_shapes import MAX_SHAPES, Shape
 
 
 def loaded(tmp_path, name, text, **options):

@@ -1,10 +1,8 @@
 import pytest
+from internals import MIB, Study, Totals
 from support import ROUND_CHIP
 
 import l2sim
-from l2sim.base.settings.units import MIB
-from l2sim.running.results import Totals
-from l2sim.search.studies.study import Study
 
 GEMM = l2sim.Gemm(m=1024, n=2048, k=1024)
 CHIP = ROUND_CHIP.replace(cores=4, l2_size="12MiB", memory_bandwidth="100GB/s")

@@ -1,12 +1,11 @@
 """Chips load from presets, from users' TOML files and from CANN's ini files."""
 
 import pytest
+from internals import bundled, preset_names
 from support import SAMPLES
 
 import l2sim
 from l2sim import InputError, load_soc
-from l2sim.base.settings.presets import bundled
-from l2sim.hardware.presets import preset_names
 
 MIB = 2**20
 INI = """\

@@ -4,13 +4,11 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from internals import DEFAULT_KERNEL, K, case_for
 from support import ROUND_CHIP
 
 import l2sim
 from l2sim import Attention, InputError, StateUpdate
-from l2sim.problems import DEFAULT_KERNEL
-from l2sim.program.attention_layout import K
-from l2sim.workloads.kinds import case_for
 
 KIB = 1024
 DECODING = Attention(heads=8, kv_heads=2, length=1, kv_length=5000, batch=4, page_size=128)

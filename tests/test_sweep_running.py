@@ -9,13 +9,12 @@ import sys
 import time
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 
+import internals
 import pytest
+from internals import Checkpoint, Study, executors, runner
 
 import l2sim
-from l2sim.running import executors, runner
-from l2sim.running.checkpoints import Checkpoint
-from l2sim.search.studies.study import Study
-from l2sim.search.studies.sweeps import repeat_sweep
+from l2sim import repeat_sweep
 
 GEMM = l2sim.Gemm(m=512, n=1024, k=512)
 VARY = {"cores": "1:8", "l2_size": "1MiB:5MiB:1MiB"}
@@ -144,7 +143,7 @@ def test_the_command_resumes_after_a_signal(cli, tmp_path, name):
 
 
 def test_long_work_runs_in_processes(monkeypatch, expected, made):
-    monkeypatch.setattr("l2sim.search.studies.study._SIMULATIONS_FOR_PROCESSES", 40)
+    monkeypatch.setattr(internals.study, "_SIMULATIONS_FOR_PROCESSES", 40)
     assert sweep(workers=2) == expected
     assert not made
     assert not [child for child in multiprocessing.active_children() if "Loky" in child.name]

@@ -4,15 +4,11 @@ import json
 
 import pandas as pd
 import pytest
+from internals import MIB, Fastest, Shape, open_assumptions, values_of
 from support import ROUND_CHIP
 
 import l2sim
-from l2sim.base.settings.units import MIB
-from l2sim.hardware.soc import open_assumptions
-from l2sim.problems.named_shapes import Shape
-from l2sim.search.studies.axes import values_of
-from l2sim.search.studies.sweeps import repeat_sweep
-from l2sim.search.tuning.goals import Fastest
+from l2sim import repeat_sweep
 
 GEMM = l2sim.Gemm(m=1024, n=2048, k=1024)
 PROBLEM = "-m 1024 -n 2048 -k 1024"

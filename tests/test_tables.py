@@ -5,11 +5,18 @@ import csv
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from internals import (
+    check_writable,
+    column_key,
+    has_header,
+    json_lines,
+    parse_json,
+    read_json,
+    read_table,
+    write_table,
+)
 
 from l2sim import InputError
-from l2sim.base.files.documents import json_lines, parse_json, read_json
-from l2sim.base.files.outputs import check_writable, write_table
-from l2sim.base.files.tables import column_key, has_header, read_table
 
 CLEAN = "name,m,time_us\n投影层,4096,12.5\nup,128,1234.567\n"
 ROWS = [{"name": "投影层", "m": "4096", "time_us": "12.5"}, {"name": "up", "m": "128", "time_us": "1234.567"}]

@@ -5,14 +5,11 @@ from dataclasses import replace
 import pytest
 from exhaustive import FREE, every_time, shortfall
 from hypothesis import given, settings
+from internals import ClearWin, GemmCase, least_time_us, read_measurements, write_measurements
 from support import ROUND_CHIP, assert_counts_runs, small_cases
 
 import l2sim
 from l2sim import Gemm
-from l2sim.readers.measurements import read_measurements, write_measurements
-from l2sim.search.tuning.goals import ClearWin
-from l2sim.search.tuning.tile_limits import least_time_us
-from l2sim.workloads.gemm import GemmCase
 
 SIZES = "-m 200 -n 1024 -k 4096"
 FEW = "--vary tile_m=64,128,256 --vary tile_n=128,256 --vary tile_k=128,256,512 --vary bypass=none,b"

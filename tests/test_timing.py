@@ -4,14 +4,11 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from internals import TRANSFER, Model, StreamCase, Streams, requests
 from support import ROUND_CHIP, logged
 
 import l2sim
 from l2sim import Gemm, InputError, Read, Write
-from l2sim.engines import requests
-from l2sim.program.program import TRANSFER
-from l2sim.running import Model
-from l2sim.workloads.streams import StreamCase, Streams
 
 ENGINES = pytest.mark.parametrize("engine", ["event", "simpy"])
 CHIP = ROUND_CHIP.replace(memory_bandwidth="9999TB/s")

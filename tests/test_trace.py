@@ -8,13 +8,11 @@ from itertools import chain, pairwise
 
 import pytest
 from hypothesis import given, settings
+from internals import EARLIER, MIB, timeline_of, whole_chain
 from support import ROUND_CHIP, simulated, small_cases
 
 import l2sim
 from l2sim import Read, Write
-from l2sim.base.settings.units import MIB
-from l2sim.engines.timeline import EARLIER
-from l2sim.running.traces.rerun import timeline_of, whole_chain
 
 GEMM = l2sim.Gemm(m=512, n=1024, k=1024)
 CHIP = ROUND_CHIP.replace(cores=3)

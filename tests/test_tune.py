@@ -1,12 +1,12 @@
 """`tune` on one GEMM: which orders it times, on which engine, and where it finds the cliff."""
 
+import internals
 import pytest
+from internals import FAMILIES, Model
 from support import assert_counts_runs
 
 import l2sim
 from l2sim import Gemm
-from l2sim.running.model import Model
-from l2sim.schedules.families import FAMILIES
 
 GEMM = Gemm(m=4096, n=8192, k=4096)
 CHIP = l2sim.load_soc("910B4", l2_size="24MiB")
@@ -150,7 +150,7 @@ def test_one_order_under_several_names_runs_once(event_runs):
 
 
 def test_a_huge_search_stays_analytic_unless_it_is_narrowed(monkeypatch):
-    monkeypatch.setattr("l2sim.search.tuning.setups.MAX_ORDER_COST", 100)
+    monkeypatch.setattr(internals.setups, "MAX_ORDER_COST", 100)
     gemm = Gemm(m=1024, n=4096, k=1024)
     wide = l2sim.tune(gemm, CHIP)
     assert wide.recommended.model == "analytic"

@@ -4,12 +4,10 @@ import csv
 from importlib.resources import files
 
 import pytest
+from internals import Measurement, Prediction, judge_pair, read_measurements, score, write_measurements
 
 import l2sim
 from l2sim import Attention, Gemm
-from l2sim.measuring.validation.predictions import Prediction
-from l2sim.measuring.validation.scoring import judge_pair, score
-from l2sim.readers.measurements import Measurement, read_measurements, write_measurements
 
 PUBLISHED = files("l2sim_validation") / "published"
 

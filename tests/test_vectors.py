@@ -4,11 +4,9 @@ import json
 from pathlib import Path
 
 import pytest
+from internals import Grid, MatMulV3, TileLang
 
 import l2sim
-from l2sim.schedules.l2_blocks import MatMulV3
-from l2sim.schedules.schedule import Grid
-from l2sim.schedules.tilelang import TileLang
 
 FILES = {
     path.stem: json.loads(path.read_text()) for path in (Path(__file__).parent / "vectors").glob("*.json")

@@ -1,14 +1,11 @@
 """The worked examples with which the caches and the analytic engine open, number by number."""
 
 import pytest
+from internals import TICKS_PER_CYCLE, StreamCase, Streams, ages_of, hash_below
 from support import ROUND_CHIP, logs_of
 
 import l2sim
 from l2sim import Gemm, Read, Write
-from l2sim.engines.costs import TICKS_PER_CYCLE
-from l2sim.engines.memory.ages import ages_of
-from l2sim.engines.memory.policies import hash_below
-from l2sim.workloads.streams import StreamCase, Streams
 
 LINE, SECTOR = 512, 128
 

@@ -3,11 +3,11 @@
 import numpy as np
 import pytest
 from hypothesis import given
+from internals import OPERANDS
 from support import ALL_TYPES, logged, small_cases
 
 import l2sim
 from l2sim import Gemm, InputError, load_kernel, simulate
-from l2sim.program.tensors import OPERANDS
 
 MIB = 2**20
 CHIP = l2sim.load_soc(**ALL_TYPES)

@@ -129,7 +129,7 @@ def choose(soc, m, n, k, dtype, a_layout=None, b_layout=None, groups=None, detai
     """
     for rest, sizes in _SIZES.get((soc, n, k, dtype), {}).items():
         asked = zip((a_layout, b_layout, groups), rest)
-        if all(given in (None, own) for given, own in asked) and "".join(rest[3:]) == detail:
+        if all(given in (None, entry_value) for given, entry_value in asked) and "".join(rest[3:]) == detail:
             top = sizes[min(bisect_left(sizes, m), len(sizes) - 1)]
             return CHOICES[soc][(top, n, k, dtype, *rest)]
     return None

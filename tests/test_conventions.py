@@ -1,4 +1,4 @@
-"""Every module says what it is for, and every export documents its arguments, its result and its errors."""
+"""Every module says what it is for, every export is documented, and tests do not name internal paths."""
 
 import ast
 import inspect
@@ -37,3 +37,13 @@ def test_an_exported_class_documents_what_it_holds_or_raises(name):
     assert issubclass(exported, Exception) or re.search(
         r"^(Args|Attributes|Raises):$", inspect.getdoc(exported), re.M
     )
+
+
+def test_only_one_file_of_the_tests_imports_internal_modules():
+    """The toy kind is an example of the package's own code, and `l2sim.devices` is public."""
+    importing = {
+        path.name
+        for path in Path(__file__).parent.glob("*.py")
+        if re.search(r"^ *(from|import) l2sim\.(?!devices)", path.read_text(encoding="utf-8"), re.MULTILINE)
+    }
+    assert importing == {"internals.py", "toy_kind.py"}
