@@ -44,6 +44,6 @@ def test_only_one_file_of_the_tests_imports_internal_modules():
     importing = {
         path.name
         for path in Path(__file__).parent.glob("*.py")
-        if re.search(r"^ *(from|import) l2sim\.(?!devices)", path.read_text(encoding="utf-8"), re.MULTILINE)
+        if re.search(r"^ *(from|import) l2sim\.(?!devices)\w", path.read_text(encoding="utf-8"), re.MULTILINE)
     }
     assert importing == {"internals.py", "toy_kind.py"}
