@@ -154,12 +154,14 @@ def result_of_launches(
     if case.repeats:
         # Layer follows layer, so a line counts as written when it is evicted, and not when it is left dirty.
         tallies = [replace(tally, newly_dirty=0 * tally.newly_dirty) for tally in tallies]
-    runs = list(zip(case.links, tallies, case.link_starts(start), strict=True))
-    total_us = sum(link.times * time_of(tally.ticks, link.case, met) for link, tally, met in runs)
+    runs = []
+    for link, tally, link_start in zip(case.links, tallies, case.link_starts(start), strict=True):
+        work = link.case.describe()
+        totals = totals_from(tally, link.case, link_start, work.flops, work.schedule or "")
+        runs.append((link, totals, link.case.vector_work(link_start)))
+    total_us = sum(link.times * totals.time_us for link, totals, _ in runs)
     operators, vector_counts, vector_us = [], [], 0.0
-    for (name, operator, count), tally, met in runs:
-        work, vector_work = operator.describe(), operator.vector_work(met)
-        totals = totals_from(tally, operator, met, work.flops, work.schedule or "")
+    for (name, _, count), totals, vector_work in runs:
         read_bytes, written_bytes = totals.memory_read_bytes, totals.memory_write_bytes
         for vector in _vector_traffic(vector_work, case.soc).values():
             if case.repeats and vector.memory_write_bytes <= case.soc.l2_size_bytes:
@@ -168,11 +170,11 @@ def result_of_launches(
             read_bytes += vector.memory_read_bytes
             written_bytes += vector.memory_write_bytes
         vector_us += count * vector_work.beside_cube_us(case.soc)
-        speed = count * totals.time_us / total_us, totals.time_us, work.flops / totals.time_us / 1e6
+        speed = count * totals.time_us / total_us, totals.time_us, totals.flops / totals.time_us / 1e6
         traffic = totals.l2_read_hit_rate, read_bytes, written_bytes
         operators.append(OperatorResult(name, count, *speed, *traffic, totals.bottleneck, totals.schedule))
 
-    first, *later = (tally * link.times for link, tally, _ in runs)
+    first, *later = (tally * link.times for link, tally in zip(case.links, tallies, strict=True))
     summed, work = sum(later, first), case.describe()
     whole = result_of_tally(summed, case, start, notes, **how)
     vectors = {VECTOR: Traffic(*np.sum(vector_counts, axis=0).tolist(), None)} if vector_counts else {}  # type: ignore[call-arg]

@@ -211,9 +211,6 @@ class GemmCase(Tunable):
     def traffic_bound_bytes(self, start: str) -> int:
         return gemm_bound_bytes(self.gemm, self.plan, self.soc, self.history(start), self.usable_l2_bytes)
 
-    def cube_cycles(self) -> float:
-        return self.gemm.flops / 2 / self.soc.macs_per_cycle(self.gemm.cube_dtype)
-
     def listing(self) -> TileOrder:
         """Return the order of the tiles, which need not fit the chip's buffers."""
         if self.operator:

@@ -141,13 +141,18 @@ def place(
     return ProgramsToRun.of([*earlier, measured[:leading], measured[leading:]], plans[leading:], start, soc)
 
 
+def depends_on_sizes(start: str, counts: Sequence[int]) -> bool:
+    """Return whether the start goes round several copies of the weights, which L2 may or may not hold."""
+    return is_loop(start) or (start == "warm" and max(counts) > 1)
+
+
 def history_of(
     launches: Sequence[Launch], counts: Sequence[int], start: str, soc: Soc, usable_l2_bytes: int
 ) -> History:
     """Return the history of the start. A launch that counts for 32 layers has 32 copies of its weights."""
-    layers = max(counts)
-    if not (is_loop(start) or (start == "warm" and layers > 1)):
+    if not depends_on_sizes(start, counts):
         return History.of(start)
+    layers = max(counts)
     weights_bytes = all_bytes = 0.0
     for launch, count in zip(launches, counts, strict=True):
         for operand, extent in extents_of(launch.program, soc.line_size_bytes).items():

@@ -13,8 +13,8 @@ from l2sim.base.errors import InputError
 from l2sim.base.settings.values import TEXT
 from l2sim.base.tabular import Frame, Tabular, frame_of
 from l2sim.problems import Gemm
-from l2sim.problems.layers import Operator, changed_together
 from l2sim.problems.named_shapes import COUNT
+from l2sim.problems.operators import Operator, changed_together
 from l2sim.problems.served import ServedModel
 from l2sim.workloads.kinds import as_problem, kind_of
 from l2sim.workloads.workload import Problem

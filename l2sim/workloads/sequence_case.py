@@ -2,7 +2,7 @@
 
 from collections import abc
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import pairwise
 from typing import Any
@@ -22,9 +22,9 @@ from l2sim.schedules.plan import Plan
 from l2sim.schedules.schedule import Schedule
 from l2sim.workloads.gemm import GemmCase, rounds_of_gemms
 from l2sim.workloads.kinds import KINDS, kind_of, restored
-from l2sim.workloads.placement import Launch, Untimed, history_of, place
+from l2sim.workloads.placement import Launch, Untimed, depends_on_sizes, history_of, place
 from l2sim.workloads.sequence import Chain, Layers, Sequence
-from l2sim.workloads.starts import COLD_WEIGHTS, History, ProgramsToRun, is_loop
+from l2sim.workloads.starts import COLD_WEIGHTS, History, ProgramsToRun
 from l2sim.workloads.tasks import TaskCase, with_vector_rates
 from l2sim.workloads.workload import Changes, Description, Link, Problem, Workload, cautions_on
 
@@ -44,14 +44,12 @@ class SequenceCase(Workload):
 
     sequence: Sequence
     cases: tuple[Workload, ...]
-    soc: Soc = field(init=False, compare=False)
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "soc", self.cases[0].soc)
         gemms = [case.lone_gemm for case in self.cases if case.lone_gemm]
         if any(case.kernel.separate for case in gemms):
             # Such a kernel's last pass decides where its output lies, so the output cannot be moved.
-            raise InputError(f"the kernel of {type(self.sequence).__name__} cannot have separate passes")
+            raise InputError("the kernel of a sequence cannot have separate passes")
         if isinstance(self.sequence, Chain):
             for position, (first, second) in enumerate(pairwise(gemms), 1):
                 _check_link(position, first.gemm, second.gemm)
@@ -131,6 +129,10 @@ class SequenceCase(Workload):
         return [*of_members, *([BETWEEN_OPERATORS] if problem.repeats else []), *problem.notes]
 
     @property
+    def soc(self) -> Soc:  # type: ignore[override]
+        return self.cases[0].soc
+
+    @property
     def problem(self) -> Sequence:
         return self.sequence
 
@@ -198,12 +200,24 @@ class SequenceCase(Workload):
         )
 
     def link_starts(self, start: str) -> list[str]:
-        if start == "warm" or is_loop(start):
-            counts = [link.times for link in self.links]
+        if start not in self._starts_met:
+            self._starts_met[start] = self._find_link_starts(start)
+        return self._starts_met[start]
+
+    @cached_property
+    def _starts_met(self) -> dict[str, list[str]]:
+        """The answers of `link_starts`, which each link asks for, and which may need every tensor's size."""
+        return {}
+
+    def _find_link_starts(self, start: str) -> list[str]:
+        counts = [link.times for link in self.links]
+        if depends_on_sizes(start, counts):
             history = history_of(self.lower(), counts, start, self.soc, self.usable_l2_bytes)
-            return [COLD_WEIGHTS if history.fresh and not history.loops else "warm"] * len(counts)
+            start = COLD_WEIGHTS if history.fresh and not history.loops else "warm"
+        if start == "warm":
+            return [start] * len(counts)
         # Every operator but the first finds its input in L2.
-        return [COLD_WEIGHTS if self.repeats else start, *[COLD_WEIGHTS] * (len(self.cases) - 1)]
+        return [COLD_WEIGHTS if self.repeats else start, *[COLD_WEIGHTS] * (len(counts) - 1)]
 
     def _operands(self) -> tuple[str, ...]:
         """Return the names of all the operators' tensors. The engines expect a GEMM's to come first."""
@@ -276,10 +290,10 @@ class LinkCase(Workload):
 
     chain: Workload
     place: int
-    soc: Soc = field(init=False, compare=False)
 
-    def __post_init__(self) -> None:
-        object.__setattr__(self, "soc", self.chain.soc)
+    @property
+    def soc(self) -> Soc:  # type: ignore[override]
+        return self.chain.soc
 
     @property
     def whole(self) -> Workload:
@@ -317,9 +331,6 @@ class LinkCase(Workload):
 
     def describe(self) -> Description:
         return self._case.describe()
-
-    def cube_cycles(self) -> float:
-        return self._case.cube_cycles()
 
     def notes(self) -> list[str]:
         return self._case.notes()

@@ -89,7 +89,7 @@ class Workload(ABC):
 
     @classmethod
     def owners(cls, problem: Problem) -> set[str]:
-        """Return the owners whose settings apply to the problem, from among those that `Changes` may have."""
+        """Return whose settings a sweep may vary for this problem, such as "gemm", "kernel" or "schedule"."""
         return {cls.key}
 
     @classmethod
@@ -197,7 +197,7 @@ class Workload(ABC):
         )
 
     def reordered(self: _W, change: Callable[[Schedule], Schedule]) -> _W:
-        """Return the work with the order that the caller's `schedule` would set passed through `change`."""
+        """Return the work with `change` applied to its order. In a sequence, that is each GEMM's order."""
         return self
 
     def resources(self) -> list[str]:

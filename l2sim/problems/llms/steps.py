@@ -14,11 +14,11 @@ from l2sim.base.errors import InputError
 from l2sim.problems import Gemm, align, ceil_div
 from l2sim.problems.attention import MOST_DECODED_TOKENS, Attention
 from l2sim.problems.dtypes import DTYPES
-from l2sim.problems.layers import EXPANDING, Operator, OperatorWork
 from l2sim.problems.llms.mixers import Mixer
 from l2sim.problems.llms.routing import Routing
 from l2sim.problems.llms.serving import Serving, numbered
 from l2sim.problems.named_shapes import Shape
+from l2sim.problems.operators import EXPANDING, Operator, OperatorWork
 from l2sim.problems.state import StateUpdate
 
 PAGE_SIZE = 128  # vllm-ascend keeps the KV cache in pages of so many tokens.

@@ -1,10 +1,9 @@
 """`sweep`: one workload at every combination of some settings."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import Executor
 from dataclasses import asdict, dataclass, field
-from functools import partial
 from itertools import product
 from typing import Any
 
@@ -116,7 +115,7 @@ def sweep(
         InputError: If an argument is wrong, if there would be over a million runs, or if no point can run.
     """
     loaded = Parts.of(workload, kernel)
-    axes = _axes_of(vary, partial(_full_key, loaded.parts[0], str([schedule, vary])))
+    axes = _axes_of(_with_full_keys(vary, loaded.parts[0], schedule))
     whole = {target_of(key).setting: axes[key] for key in axes if target_of(key).owner == "whole"}
     socs = whole.get("soc", [soc])
     kernel, start, served = loaded.setup(socs, schedule, start, retune, axes)
@@ -164,7 +163,7 @@ def repeat_sweep(
     with located(str(path)):
         inputs = upgrade_inputs(inputs)
         try:
-            study, axes = study_from(inputs), _axes_of(dict(inputs["vary"]))
+            study, axes = study_from(inputs), _axes_of(_checked_keys(dict(inputs["vary"])))
         except InputError:
             raise
         except (LookupError, TypeError, ValueError, AttributeError) as error:
@@ -177,34 +176,45 @@ def repeat_sweep(
     return _run(study, axes, checkpoint, cluster, executor, workers, progress, notes)
 
 
-def _full_key(part: Part, orders: str, key: str) -> str:
-    """Put the name of the work before a bare key that is one of its settings, but would mean another's.
-
-    For example, `window` is a setting of the order aswt, but for attention it means `attention.window`,
-    unless `orders` names aswt.
-    """
-    owner, setting, _ = target_of(key)
-    kinds = [kind_of(member).key for member in part.kind.members(part.problem)]
-    is_the_works = owner in part.kind.owners(part.problem) - {"schedule"} or (
-        setting == "kernel" and part.gemms
-    )
-    if "." in key or is_the_works or (setting == "window" and "aswt" in orders.lower()):
-        return key
-    return next((f"{kind}.{setting}" for kind in kinds if is_key(f"{kind}.{setting}")), key)
-
-
-def _axes_of(vary: Mapping[str, object], in_full: Callable[[str], str] = str) -> Axes:
-    """Check the `vary` argument, and return each key, as `in_full` spells it, with its values."""
+def _checked_keys(vary: Mapping[str, object]) -> list[tuple[str, object]]:
+    """Return the keys and values of the `vary` argument, or raise InputError if it has no such form."""
     if not isinstance(vary, Mapping) or not vary or not all(isinstance(key, str) for key in vary):
         raise InputError("vary must give at least one key and its values, such as l2_size=96MiB,192MiB")
+    return list(vary.items())
+
+
+def _with_full_keys(
+    vary: Mapping[str, object], part: Part, schedule: ScheduleLike | None
+) -> list[tuple[str, object]]:
+    """Put the name of the work before each bare key that is one of its settings, but would mean another's.
+
+    For example, `window` is a setting of the order aswt. For attention it means `attention.window` instead,
+    unless the sweep runs that order.
+    """
+    pairs = _checked_keys(vary)
+    kinds = [kind_of(member).key for member in part.kind.members(part.problem)]
+    owners = part.kind.owners(part.problem) - {"schedule"}
+    kept = {"kernel"} if part.gemms else set()
+    if "aswt" in str([schedule, vary.get("schedule")]).lower():
+        kept.add("window")
+
+    def in_full(key: str) -> str:
+        owner, setting, _ = target_of(key)
+        if "." in key or owner in owners or setting in kept:
+            return key
+        return next(filter(is_key, (f"{kind}.{setting}" for kind in kinds)), key)
+
+    return [(in_full(key), given) for key, given in pairs]
+
+
+def _axes_of(pairs: Sequence[tuple[str, object]]) -> Axes:
+    """Return each key with its checked values. Raises InputError if two keys name one setting."""
     keys: dict[tuple[str, str], str] = {}
-    for key in map(in_full, vary):
+    for key, _ in pairs:
         if earlier := keys.get(setting := target_of(key)[:2]):
             raise InputError(f"vary has both {earlier} and {key}, which are one setting; keep one")
         keys[setting] = key
-    return {
-        key.strip(): values_of(key, given) for key, given in zip(keys.values(), vary.values(), strict=True)
-    }
+    return {key.strip(): values_of(key, given) for key, given in pairs}
 
 
 def _run(
