@@ -8,7 +8,7 @@ import numpy as np
 
 from l2sim.hardware import Soc
 from l2sim.problems import Ints, align
-from l2sim.program.program import READ, Phase, Program, Table
+from l2sim.program.program import READ, Phase, Program
 from l2sim.program.tensors import check_address
 
 
@@ -62,26 +62,23 @@ class Extent(NamedTuple):
 
 def extents_of(program: Program, line_bytes: int) -> dict[int, Extent]:
     """Return the extent of each operand that the Program reads or writes."""
-    transfers = np.concatenate([phase.transfers for phase in program.phases])
-    begins, ends = np.concatenate([address_ranges(phase) for phase in program.phases], axis=1)
-    extents = {}
-    for operand in np.unique(transfers["operand"]).tolist():
-        rows = transfers["operand"] == operand
-        begin, end = (
-            int(begins[rows].min()) // line_bytes * line_bytes,
-            align(int(ends[rows].max()), line_bytes),
+    count = len(program.operands)
+    begins, ends = np.full(count, np.iinfo(np.int64).max), np.zeros(count, np.int64)
+    moved_bytes, writes = np.zeros((2, count))
+    for phase in program.phases:
+        transfers, (row_begins, row_ends) = phase.transfers, address_ranges(phase)
+        operands = transfers["operand"].astype(np.intp)
+        np.minimum.at(begins, operands, row_begins)
+        np.maximum.at(ends, operands, row_ends)
+        moved_bytes += np.bincount(
+            operands, phase.repeats * transfers["rows"] * transfers["row_bytes"], count
         )
-        moved_bytes = sum(phase.total(_bytes_of(phase, operand)) for phase in program.phases)
-        is_written = bool((transfers["kind"][rows] != READ).any())
-        extents[operand] = Extent(begin, end, min(end - begin, moved_bytes), is_written)
+        writes += np.bincount(operands, transfers["kind"] != READ, count)
+    extents = {}
+    for operand in np.flatnonzero(ends).tolist():
+        begin, end = int(begins[operand]) // line_bytes * line_bytes, align(int(ends[operand]), line_bytes)
+        extents[operand] = Extent(begin, end, min(end - begin, moved_bytes[operand]), bool(writes[operand]))
     return extents
-
-
-def _bytes_of(phase: Phase, operand: int) -> Table:
-    """Return the bytes of this operand in each row of the phase's transfers."""
-    transfers = phase.transfers
-    sizes: Table = (transfers["operand"] == operand) * 1.0 * transfers["rows"] * transfers["row_bytes"]
-    return sizes
 
 
 def address_ranges(phase: Phase) -> tuple[Ints, Ints]:

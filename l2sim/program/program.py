@@ -235,14 +235,14 @@ class Phase:
 
     def total(self, per_transfer: Table) -> float:
         """Return the sum of a quantity over all the items' transfers, given its value for each table row."""
-        return float((per_transfer * self._repeats).sum())
+        return float((per_transfer * self.repeats).sum())
 
     @property
     def transfer_count(self) -> int:
-        return int(self._repeats.sum())
+        return int(self.repeats.sum())
 
     @cached_property
-    def _repeats(self) -> Table:
+    def repeats(self) -> Table:
         """How often each row of `transfers` is made. These are floats, so that totals cannot overflow."""
         items_per_shape = np.bincount(self.items["shape_index"], minlength=len(self.shapes)).astype(float)
         return items_per_shape.repeat(np.diff(self.shapes["first_load"], append=len(self.transfers)))
