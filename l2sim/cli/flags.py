@@ -54,6 +54,7 @@ _problem = partial(flag, "Problem")
 _many = partial(flag, MANY_SHAPES)
 
 Json = Annotated[bool, flag("Output", None, "Print JSON, and nothing else, on standard output.", "--json")]
+Verbose = Annotated[bool, flag("Output", None, "Print the details behind the answer too.", "--verbose", "-v")]
 ScheduleFlag = Annotated[
     Text,
     flag(
@@ -292,10 +293,11 @@ class RunFlags:
 
 @dataclass(frozen=True)
 class OutputFlags:
-    """The flags that ask for a picture or for JSON. A picture's file is checked before the work begins."""
+    """The flags that ask for a picture, JSON or details. A picture's file is checked before the work."""
 
     plot: Annotated[Text, flag("Output", "FILE", "Draw the result in a .png, .svg or .pdf file.")] = None
     json: Json = False
+    verbose: Verbose = False
 
     def __post_init__(self) -> None:
         check_plot_file(self.plot)

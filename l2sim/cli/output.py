@@ -24,7 +24,7 @@ from l2sim.running.results import OperatorResult, Result
 
 RESULT_COLUMNS = ("time us", "TFLOPS", "L2 hits", "mem read", "mem write", "limit")
 _PIPED_WIDTH = 110
-_LABEL_WIDTH = 6
+_LABEL_WIDTH = len("Next step") + 1
 _SECONDS_BEFORE_BAR = 0.5
 _LONG_SECONDS = 30
 
@@ -99,6 +99,22 @@ def say_findings(findings: Mapping[str, str | WithFlags], notes: Iterable[str]) 
                 say(f"{'':{_LABEL_WIDTH}} {line}")
         elif finding:
             say_labelled(label, finding, _LABEL_WIDTH)
+
+
+def say_conclusion(
+    cause: str,
+    how_sure: str,
+    next_step: str | WithFlags,
+    notes: Iterable[str] = (),
+    details: Mapping[str, str | WithFlags] | None = None,
+) -> None:
+    """End a command's screen with the answer's cause, how sure it is, the next step and the notes.
+
+    Every command ends in this way, so that a user knows where to look. `details` are further labelled
+    findings, which a command gives only under `--verbose`. A part that is empty is left out.
+    """
+    findings = {"Cause": cause, "How sure": how_sure, **(details or {}), "Next step": next_step}
+    say_findings(findings, dict.fromkeys(notes))
 
 
 def print_table(headers: Sequence[str], rows: Iterable[Sequence[object]], left: Sequence[int] = (0,)) -> None:
