@@ -1,6 +1,6 @@
 """The manual's examples run and print what it shows, and its links and paths lead somewhere.
 
-docs/tools/examples.py says how a page's examples are run. .ci/run checks that the generated parts are current.
+docs/tools/examples.py says how a page's examples are run. .ci/run checks the generated parts.
 """
 
 import re

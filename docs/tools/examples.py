@@ -5,7 +5,7 @@ A page runs from top to bottom in a folder of its own. The first line of a fence
 - ```sh holds commands, which must succeed.
 - ```console holds one command after "$ ", and then what that command prints.
 - ```python is executed. The Python blocks of a page share their variables.
-- ```text title="Output" holds what the Python block before it prints.
+- ```text title="Output" holds what the Python block or the command before it prints.
 - Any other block with a title, such as ```csv title="times.csv", is written to the file of that name.
 
 In printed output, a line of three dots stands for any number of lines.
@@ -72,7 +72,7 @@ def run_page(page):
                 printed = _printed_by(exec, compile(text, page.name, "exec"), variables)
             elif language == "sh":
                 for words in filter(is_example, commands_in(text)):
-                    _printed_by(_run_command, words)
+                    printed = _printed_by(_run_command, words)
             elif language == "console":
                 command = _COMMAND.match(text)
                 printed = _printed_by(_run_command, *commands_in(command[1]))
