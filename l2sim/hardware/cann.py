@@ -1,4 +1,15 @@
-"""Finding and reading the files in which CANN describes its chips, platform_config/<SoC>.ini."""
+"""Finding and reading the files in which CANN describes its chips, platform_config/<SoC>.ini.
+
+The files are looked for under `ASCEND_HOME_PATH`, then under `ASCEND_TOOLKIT_HOME`, and then under
+/usr/local/Ascend. An ini gives the cores, the clock, the buffers, the size of L2 and the rate of memory. The
+timing constants come from the chip's family, which models/cann_families.toml names. A chip of an unknown
+family borrows those of A2. An ini is refused if it has no cores, no L2 cache, no clock or no memory rate.
+
+A chip that is read from an ini keeps that file's clock and memory rate, even where the preset has better
+evidence. The ini files of some chips with 20 cores say 1500 MHz, but the profiler's limits, a profile of an
+A3 and published times all point to 1650 MHz. The ini's memory rate is low for a 910B3, and high for a 910B4
+and for most 950s.
+"""
 
 import os
 from collections.abc import Callable

@@ -1,10 +1,26 @@
 """Plausible boards: the variants of a chip that fit its family's published measurements about equally.
 
-`tune` recommends a change only if it loses on none of them. They are listed in models/plausible/FAMILY.csv,
-where each row names an assumption and gives factors for some settings. docs/inputs.md#plausible-boards has
-the format.
+Published times do not fix every constant of a chip, nor what it costs to wait for a line that another core is
+fetching. So a family has a small set of boards, which covers every assumption that those times cannot reject,
+each with constants refitted to suit it. `tune` recommends a change only if it loses on none of them. `l2sim
+socs NAME --plausible` shows how far each setting ranges.
+
+The boards are the rows of models/plausible/FAMILY.csv, where FAMILY is the chip's `family` setting:
+
+    assume,memory_bandwidth,store_bytes_per_cycle
+    default,0.935,0.87
+    run-ahead,1.123,
+
+The column `assume` holds `default`, or an assumption as `--assume` names it. Every other column is named
+after a numeric setting, and holds a factor on the chip's value. An empty cell means 1.
+
+A value that the user set, or that `calibrate` determined, is never varied. If a row's assumption would change
+such a value, or is not in the chip's `unsettled` setting, only the row's factors apply. Boards that come out
+equal count once. `calibrate` lists the rows that the user's times reject in the chip's `ruled_out` setting.
+It names each row by a digest of its cells, so a row that a later release refits is plausible again.
 """
 
+import re
 from collections.abc import Mapping
 from functools import cache
 from hashlib import sha256
@@ -19,6 +35,7 @@ from l2sim.hardware.soc import ASSUMPTION, Soc, open_assumptions, override
 
 FOLDER = files("l2sim_models") / "plausible"
 _FACTOR = number(0, 1000)
+_PAGE_OF_THE_MANUAL = re.compile(r" \(docs/\S+\)")
 
 
 def plausible_boards(soc: Soc) -> list[Soc]:
@@ -66,7 +83,16 @@ def listed_boards(soc: Soc) -> dict[str, Soc] | None:
 def _is_as_shipped(family: str, key: str, figure: SourcedValue) -> bool:
     """Return whether a setting has the value and the origin that a preset or a CANN ini file gave it."""
     from_ini = figure.origin.status == "documented" and figure.origin.source.lower().endswith(".ini")
-    return from_ini or any(figure == preset[key] for preset in _presets_of(family))
+    shipped = (preset[key] for preset in _presets_of(family) if preset[key].value == figure.value)
+    return from_ini or any(each == figure or _citation(each) == _citation(figure) for each in shipped)
+
+
+def _citation(figure: SourcedValue) -> tuple[str, str]:
+    """Return the status and the source, without any page of the manual that the source names.
+
+    A saved chip keeps its sources' text, and the page may have moved since.
+    """
+    return figure.origin.status, _PAGE_OF_THE_MANUAL.sub("", figure.origin.source)
 
 
 @cache

@@ -1,4 +1,16 @@
-"""Loading a chip from a bundled preset, a user's TOML file or a CANN ini file, and saving one."""
+"""Loading a chip from a bundled preset, a user's TOML file or a CANN ini file, and saving one.
+
+The `soc` argument, and `--soc`, take any of these:
+
+- A preset's name, in any letter case and with or without "Ascend", such as `910b2`.
+- The path of a TOML file, such as one that `calibrate` wrote. l2sim/base/settings/presets.py has the format.
+- A CANN ini file, by its path or by its chip's name. A preset of the same name comes first, so write
+  `NAME.ini` to get the installed ini. cann.py says where such files are looked for.
+- A board that was fitted to one published source, such as `boards/ptoisa_presets-Ascend910B2`.
+
+To add a preset, put a TOML file in models/socs/. Most presets extend a family in models/socs/families/, which
+holds the buffers and the timing constants.
+"""
 
 import os
 from functools import cache

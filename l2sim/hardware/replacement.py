@@ -3,11 +3,23 @@
 from typing import Any
 
 from l2sim.base.files.code_digest import digest_of
-from l2sim.base.settings.values import Kind, choice
+from l2sim.base.settings.values import Kind, described
 
 BELADY = "belady"
 _METHODS = ("hit", "fill", "victim")
-_BUILT_IN = choice("lru", "plru", "srrip", "fifo", "random", BELADY)
+_BUILT_IN = described(
+    {
+        "lru": "The least recently used line is evicted.",
+        "plru": "A binary tree approximates LRU. It works with any number of ways.",
+        "srrip": "Static re-reference interval prediction chooses the line, with two bits for each line.",
+        "fifo": "The line that has been in the set longest is evicted.",
+        "random": "A line is chosen at random, from the chip's `seed`.",
+        BELADY: (
+            "The line that is needed again latest is evicted. This is Belady's optimum, which no chip can "
+            "build."
+        ),
+    }
+)
 
 
 class OwnPolicy(str):
@@ -42,4 +54,8 @@ def _convert(value: object) -> str:
     return OwnPolicy.of(value) if isinstance(value, type) else str(_BUILT_IN.convert(value))
 
 
-REPLACEMENT = Kind(f"{_BUILT_IN.allowed}; or, but not in a file, a class with hit, fill and victim", _convert)
+REPLACEMENT = Kind(
+    f"{_BUILT_IN.allowed}, or a class with hit, fill and victim methods (but not in a file)",
+    _convert,
+    meanings=_BUILT_IN.meanings,
+)

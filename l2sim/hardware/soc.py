@@ -1,6 +1,13 @@
-"""`Soc`, the description of a chip, and the variants of a chip that published data cannot rule out.
+"""`Soc`, the description of a chip, and the assumptions about a chip that published data cannot rule out.
 
-docs/model.md explains how the engines use each setting.
+Each setting is described where it is declared, and docs/reference/settings.md is generated from those
+descriptions. l2sim/engines/costs.py turns the settings into the time of each transfer and step.
+
+The bandwidths of memory and of L2 belong to the whole chip, so they stay as they are when `cores` or `clock`
+changes. So does `memory_latency`, which is in nanoseconds. Rates and latencies that are given in cycles scale
+with the clock.
+
+The order of the fields is part of each run's name in a checkpoint, so do not rearrange them.
 """
 
 from collections.abc import Mapping
@@ -12,7 +19,8 @@ from l2sim.base.migrations import refuse_removed
 from l2sim.base.settings import values
 from l2sim.base.settings.fields import Setting, Settings, setting
 from l2sim.base.settings.presets import Origin, SourcedSettings, SourcedValue, values_of
-from l2sim.base.settings.values import choice, either, integer, number, optional, several, size
+from l2sim.base.settings.units import counted
+from l2sim.base.settings.values import choice, described, either, integer, number, optional, several, size
 from l2sim.hardware.replacement import REPLACEMENT
 
 MAX_CORES = 1024
@@ -20,8 +28,95 @@ MAX_WAYS = 2**14
 MAX_L2_LINES = 2**25
 MAX_SECTORS = 32  # in one line
 MAX_LOADS_IN_FLIGHT = 8
-MERGING = ("wait", "run-ahead", "no-wait", "refetch")
-UNSETTLED = ("safe-capacity", "hashed-index", "run-ahead", "no-wait", "other-memory")
+DEFAULT = "default"  # This names the assumption that a chip is just as its settings say.
+
+ASSUMPTION = described(
+    {
+        DEFAULT: "The chip is just as its settings say.",
+        "safe-capacity": (
+            "The kernel can use only the share of L2 that the recipe counts on, and not all of it."
+        ),
+        "hashed-index": (
+            "A hash chooses each line's set. This changes only a chip with a modulo index, such as the 910A."
+        ),
+        "run-ahead": (
+            "A core that waits for a line which another core is fetching goes on with its later loads. The "
+            "width then matters much less, as long as the data fit L2."
+        ),
+        "no-wait": "A core never waits for a line which another core is fetching.",
+        "other-memory": (
+            "The board has the other vendor's memory. This applies to chips that are sold with two kinds."
+        ),
+    }
+)
+UNSETTLED = tuple(name for name, _ in ASSUMPTION.meanings if name != DEFAULT)
+
+_MERGING = described(
+    {
+        "wait": (
+            "The core waits for the line, and its later loads wait too. This makes the time rise and fall "
+            "from one width to the next."
+        ),
+        "run-ahead": (
+            "The core waits for the line before it multiplies, but goes on with its later loads meanwhile."
+        ),
+        "no-wait": (
+            "The core gets the line at once. No chip can do that, but it shows what a gain is worth if "
+            "waiting costs nothing."
+        ),
+        "refetch": "The core fetches the line from memory again.",
+    }
+)
+MERGING = tuple(name for name, _ in _MERGING.meanings)
+_INDEX = described(
+    {
+        "modulo": (
+            "The set is the line's number modulo the number of sets, so some row pitches crowd into a few "
+            "sets."
+        ),
+        "hashed": "A hash scatters the lines at random, so some sets overflow before L2 is full.",
+    }
+)
+_WRITE_POLICY = described(
+    {
+        "allocate": (
+            "The store takes a line in L2 without fetching it. The line is written to memory when it is "
+            "evicted."
+        ),
+        "fetch": "The store first fetches the line from memory.",
+        "around": "The store goes straight to memory, and takes no line in L2.",
+    }
+)
+_CAPACITY = described(
+    {
+        "full": "The kernel can use all of L2.",
+        "safe": (
+            "The kernel can use the share that the recipe counts on, which is 70%, or 90% for a very large K."
+        ),
+    }
+)
+_PLACEMENT = described(
+    {
+        "home": (
+            "A hash gives each line one home partition, which the other partitions' cores reach over the "
+            "link."
+        ),
+        "copy": (
+            "A read also leaves a copy in the reader's partition. A write goes to the line's home and "
+            "removes the copies."
+        ),
+    }
+)
+
+# These are the headings under which the manual lists the settings, in its order.
+GROUPS = _CORES, _L2, _MEMORY, _TIMING, _VECTORS, _LABELS = (
+    "Cores and buffers",
+    "L2",
+    "Memory",
+    "Timing",
+    "Vector cores",
+    "Names and assumptions",
+)
 
 _BUFFER = size(0, 2**40)
 _RATE = number(0.01, 1e9)
@@ -33,8 +128,6 @@ _BY_USER = Origin("assumed", "set by the user")
 _DEFAULT_ORIGIN = Origin("assumed", "l2sim's default")
 _MADE_TO_FIT = Origin("assumed", "the nearest that fits the chip's other settings")
 _GEOMETRY = ("line_size", "sector_size", "l2_partitions", "cores", "l2_size", "l2_ways")
-DEFAULT = "default"  # This names the assumption that a chip is just as its settings say.
-ASSUMPTION = choice(DEFAULT, *UNSETTLED)
 # `assume` handles other-memory apart, because its value depends on the chip.
 _ASSUMED_SETTINGS = {
     "safe-capacity": {"l2_capacity": "safe"},
@@ -66,146 +159,325 @@ class Soc(Settings):
             do not fit together.
     """
 
-    name: str = setting(values.TEXT, "name in reports")
-    caution: str = setting(values.TEXT, "a warning to print with every result", "")
-    family: str = setting(values.TEXT, "the family whose plausible boards apply, such as a2", "")
+    name: str = setting(values.TEXT, "The chip's name in reports.", group=_LABELS)
+    caution: str = setting(
+        values.TEXT, "A warning to print with every result on this chip.", "", group=_LABELS
+    )
+    family: str = setting(
+        values.TEXT, "The family whose plausible boards apply, such as `a2`.", "", group=_LABELS
+    )
 
-    cores: int = setting(integer(1, MAX_CORES), "cube cores")
-    clock_hz: float = setting(values.CLOCK, "core clock", key="clock")
-    launch_us: float = setting(number(0, 1e6), "fixed cost of one launch")
+    cores: int = setting(integer(1, MAX_CORES), "The number of cube cores.", group=_CORES)
+    clock_hz: float = setting(
+        values.CLOCK,
+        "The cores' clock. Settings in cycles scale with it, but the bandwidths of L2 and memory do not.",
+        key="clock",
+        group=_CORES,
+    )
+    launch_us: float = setting(
+        number(0, 1e6), "The fixed time that every launch takes on the device.", group=_TIMING
+    )
     tiling_read_us: float = setting(
-        number(0, 1e3), "added to CANN's matmuls for each core, which must read its tiling", 0
+        number(0, 1e3),
+        "The time added to CANN's matmuls for each cube core, which stands for reading the tiling.",
+        0,
+        group=_TIMING,
     )
     group_list_us: float = setting(
-        number(0, 1e3), "added to CANN's GroupedMatmul, which first reads its groups' sizes and addresses", 0
+        number(0, 1e3),
+        "The time that CANN's GroupedMatmul takes to read the sizes and addresses of its groups.",
+        0,
+        group=_TIMING,
     )
-    core_launch_us: float = setting(number(0, 1e3), "added to a launch for each cube core that it starts", 0)
+    core_launch_us: float = setting(
+        number(0, 1e3), "The time added to a launch for each cube core that it starts.", 0, group=_TIMING
+    )
     memory_bandwidth_bytes_per_s: float = setting(
-        values.BANDWIDTH, "memory's rate for the whole chip, reads plus writes", key="memory_bandwidth"
+        values.BANDWIDTH,
+        "The bandwidth of memory (HBM) for the whole chip, which reads and writes share.",
+        key="memory_bandwidth",
+        group=_MEMORY,
     )
     other_memory_bandwidth_bytes_per_s: float | None = setting(
         optional(values.BANDWIDTH),
-        "that rate on a board with the other vendor's memory",
+        "The bandwidth on a board with the other vendor's memory, for `--assume other-memory`.",
         None,
         key="other_memory_bandwidth",
+        group=_MEMORY,
     )
     memory_latency_ns: float = setting(
-        values.LATENCY, "how much longer a miss takes than a hit", 0, key="memory_latency"
+        values.LATENCY,
+        "How much longer a miss in L2 takes than a hit.",
+        0,
+        key="memory_latency",
+        group=_MEMORY,
     )
     memory_channels: float | None = setting(
-        optional(number(1, 1024)), "memory channels that a load is spread over", None
+        optional(number(1, 1024)),
+        "The number of memory channels. A load that reaches fewer, because of `conflict_pitch`, queues "
+        "behind other loads.",
+        None,
+        group=_MEMORY,
     )
-    miss_cycles: float = setting(_CYCLES, "added for each line fetched, in place of a latency", 0)
+    miss_cycles: float = setting(
+        _CYCLES,
+        "The time added for each line that is fetched. Setting it sets `memory_latency` to 0.",
+        0,
+        group=_MEMORY,
+    )
     burst_size_bytes: int | None = setting(
-        _REQUEST, "smallest piece that L2 or memory moves; a sector if none", None, key="burst_size"
+        _REQUEST,
+        "The smallest piece that a transfer moves when it bypasses L2. With none, it is a sector.",
+        None,
+        key="burst_size",
+        group=_MEMORY,
     )
 
-    l2_size_bytes: int = setting(size(1, 2**34), "size of the shared L2", key="l2_size")
-    l2_ways: int = setting(integer(1, MAX_WAYS), "ways in a set")
-    line_size_bytes: int = setting(size(16, 2**16), "L2 line, a power of two", key="line_size")
-    l2_index: str = setting(choice("modulo", "hashed"), "how a line finds its set")
-    l2_replacement: str = setting(REPLACEMENT, "which line a full set drops")
-    l2_write_policy: str = setting(choice("allocate", "fetch", "around"), "what a write miss does")
-    l2_merging: str = setting(choice(*MERGING), "what a read does if its line is still in flight")
-    l2_capacity: str | float = setting(
-        either(choice("full", "safe"), number(0.001, 1)), "share of L2 that the kernel gets", "full"
+    l2_size_bytes: int = setting(
+        size(1, 2**34),
+        "The size of the L2 that all cores share. It is rounded down to whole sets.",
+        key="l2_size",
+        group=_L2,
     )
-    l2_bypass: bool = setting(values.SWITCH, "whether a tensor can be marked as uncached")
+    l2_ways: int = setting(integer(1, MAX_WAYS), "The number of lines in each set.", group=_L2)
+    line_size_bytes: int = setting(
+        size(16, 2**16), "The size of a line, which must be a power of two.", key="line_size", group=_L2
+    )
+    l2_index: str = setting(_INDEX, "How a line's address chooses its set.", group=_L2)
+    l2_replacement: str = setting(REPLACEMENT, "Which line a full set evicts.", group=_L2)
+    l2_write_policy: str = setting(_WRITE_POLICY, "What a store does when it misses.", group=_L2)
+    l2_merging: str = setting(
+        _MERGING, "What a core does when it reads a line that another core is still fetching.", group=_L2
+    )
+    l2_capacity: str | float = setting(
+        either(_CAPACITY, number(0.001, 1)),
+        "The share of L2 that the kernel can use. It is rounded to whole ways.",
+        "full",
+        group=_L2,
+    )
+    l2_bypass: bool = setting(
+        values.SWITCH, "Whether a kernel can load or store a tensor without keeping it in L2.", group=_L2
+    )
     l2_bandwidth_bytes_per_s: float | None = setting(
         optional(values.BANDWIDTH),
-        "L2's rate for the whole chip, reads plus writes",
+        "The bandwidth of L2 for the whole chip, which reads and writes share. With none, there is no limit.",
         None,
         key="l2_bandwidth",
+        group=_L2,
     )
-    l2_contention: float = setting(number(0, 1), "share of other cores' time in L2 that a load waits for", 0)
-    slice_bytes_per_cycle: float | None = setting(optional(_RATE), "rate of one slice of L2", None)
-    l2_latency_cycles: float = setting(_CYCLES, "time from a request that hits to its data", 0)
+    l2_contention: float = setting(
+        number(0, 1),
+        "How much the other cores slow a load, as a share of the time that L2 needs for one load from "
+        "each of them.",
+        0,
+        group=_L2,
+    )
+    slice_bytes_per_cycle: float | None = setting(
+        optional(_RATE),
+        "The rate of one slice of L2. It limits a load that reaches few slices, because of `conflict_pitch`.",
+        None,
+        group=_L2,
+    )
+    l2_latency_cycles: float = setting(
+        _CYCLES, "The time from a request that hits until its data arrive.", 0, group=_L2
+    )
     sector_size_bytes: int | None = setting(
-        optional(size(16, 2**16)), "part of a line that is fetched on its own", None, key="sector_size"
+        optional(size(16, 2**16)),
+        "The part of a line that can be fetched alone. With none, a miss fetches the whole line.",
+        None,
+        key="sector_size",
+        group=_L2,
     )
-    l2_partitions: int = setting(integer(1, 16), "dies or partitions, which share out L2 and the cores", 1)
-    l2_placement: str = setting(choice("home", "copy"), "copy: a reader's partition keeps a copy", "home")
+    l2_partitions: int = setting(
+        integer(1, 16),
+        "The number of dies or partitions, among which L2 and the cores are divided evenly.",
+        1,
+        group=_L2,
+    )
+    l2_placement: str = setting(
+        _PLACEMENT, "Where a line is kept if L2 has several partitions.", "home", group=_L2
+    )
     partition_bandwidth_bytes_per_s: float | None = setting(
-        optional(values.BANDWIDTH), "rate of the link between partitions", None, key="partition_bandwidth"
+        optional(values.BANDWIDTH),
+        "The bandwidth of the link between partitions. With none, there is no limit.",
+        None,
+        key="partition_bandwidth",
+        group=_L2,
     )
 
-    l1_size_bytes: int = setting(_BUFFER, "operand panels, per core", key="l1_size")
-    l0a_size_bytes: int = setting(_BUFFER, "A staging, per core", key="l0a_size")
-    l0b_size_bytes: int = setting(_BUFFER, "B staging, per core", key="l0b_size")
-    l0c_size_bytes: int = setting(_BUFFER, "accumulators, per core", key="l0c_size")
-    ub_size_bytes: int = setting(_BUFFER, "vector buffer, per core", key="ub_size")
+    l1_size_bytes: int = setting(
+        _BUFFER, "The size of each core's L1, which holds panels of A and B.", key="l1_size", group=_CORES
+    )
+    l0a_size_bytes: int = setting(
+        _BUFFER, "The size of each core's L0A, from which the cube reads A.", key="l0a_size", group=_CORES
+    )
+    l0b_size_bytes: int = setting(
+        _BUFFER, "The size of each core's L0B, from which the cube reads B.", key="l0b_size", group=_CORES
+    )
+    l0c_size_bytes: int = setting(
+        _BUFFER, "The size of each core's L0C, which holds the sums of a tile.", key="l0c_size", group=_CORES
+    )
+    ub_size_bytes: int = setting(
+        _BUFFER, "The size of each vector core's unified buffer (UB).", key="ub_size", group=_CORES
+    )
 
-    macs_fp32: int = setting(_MACS, "fp32 MACs per cycle per core; 0 if the type is absent", 0)
-    macs_hf32: int = setting(_MACS, "hf32 MACs per cycle per core", 0)
-    macs_fp16: int = setting(_MACS, "fp16 MACs per cycle per core", 0)
-    macs_bf16: int = setting(_MACS, "bf16 MACs per cycle per core", 0)
-    macs_fp8: int = setting(_MACS, "fp8 MACs per cycle per core", 0)
-    macs_int8: int = setting(_MACS, "int8 MACs per cycle per core", 0)
-    macs_int4: int = setting(_MACS, "int4 MACs per cycle per core", 0)
-    macs_mxfp8: int = setting(_MACS, "mxfp8 MACs per cycle per core", 0)
-    macs_mxfp4: int = setting(_MACS, "mxfp4 MACs per cycle per core", 0)
-    cube_edge: int = setting(integer(1, 256), "tile sides are padded to a multiple of this")
-    cube_overhead_cycles: float = setting(_CYCLES, "added to each K step on the cube")
+    macs_fp32: int = setting(
+        _MACS,
+        "The fp32 multiply-adds that one cube does in a cycle, or 0 if the chip lacks the type.",
+        0,
+        group=_CORES,
+    )
+    macs_hf32: int = setting(_MACS, "The hf32 multiply-adds that one cube does in a cycle.", 0, group=_CORES)
+    macs_fp16: int = setting(_MACS, "The fp16 multiply-adds that one cube does in a cycle.", 0, group=_CORES)
+    macs_bf16: int = setting(_MACS, "The bf16 multiply-adds that one cube does in a cycle.", 0, group=_CORES)
+    macs_fp8: int = setting(_MACS, "The fp8 multiply-adds that one cube does in a cycle.", 0, group=_CORES)
+    macs_int8: int = setting(_MACS, "The int8 multiply-adds that one cube does in a cycle.", 0, group=_CORES)
+    macs_int4: int = setting(_MACS, "The int4 multiply-adds that one cube does in a cycle.", 0, group=_CORES)
+    macs_mxfp8: int = setting(
+        _MACS, "The mxfp8 multiply-adds that one cube does in a cycle.", 0, group=_CORES
+    )
+    macs_mxfp4: int = setting(
+        _MACS, "The mxfp4 multiply-adds that one cube does in a cycle.", 0, group=_CORES
+    )
+    cube_edge: int = setting(
+        integer(1, 256),
+        "The cube pads each side of a tile to a multiple of this many elements.",
+        group=_CORES,
+    )
+    cube_overhead_cycles: float = setting(
+        _CYCLES, "The time that the cube adds to each step along K.", group=_TIMING
+    )
 
-    l0a_bytes_per_cycle: float = setting(_RATE, "L1 to L0A")
-    l0b_bytes_per_cycle: float = setting(_RATE, "L1 to L0B")
-    mte1_overhead_cycles: float = setting(_CYCLES, "added to each K step on MTE1")
-    store_bytes_per_cycle: float = setting(_RATE, "Fixpipe, L0C to L2")
-    store_latency_cycles: float = setting(_CYCLES, "added to each store", 0)
+    l0a_bytes_per_cycle: float = setting(
+        _RATE, "The rate at which MTE1 copies from L1 to L0A.", group=_TIMING
+    )
+    l0b_bytes_per_cycle: float = setting(
+        _RATE, "The rate at which MTE1 copies from L1 to L0B.", group=_TIMING
+    )
+    mte1_overhead_cycles: float = setting(
+        _CYCLES, "The time that MTE1 adds to each step along K.", group=_TIMING
+    )
+    store_bytes_per_cycle: float = setting(
+        _RATE, "The rate at which Fixpipe stores from L0C to L2.", group=_TIMING
+    )
+    store_latency_cycles: float = setting(_CYCLES, "The time added to each store.", 0, group=_TIMING)
     partial_write_cost: float = setting(
-        number(0, 1000), "bursts added to a store for each 32 B block that it covers only in part", 0
+        number(0, 1000),
+        "The extra cost, in bursts of `burst_size`, of each 32 B block that a store covers only in part.",
+        0,
+        group=_TIMING,
     )
-    unit_flag_overlap: float = setting(number(0, 1), "share of a store that the next tile may overlap")
+    unit_flag_overlap: float = setting(
+        number(0, 1),
+        "The share of a store's time that is hidden if the kernel has `unit_flag`.",
+        group=_TIMING,
+    )
 
-    load_bytes_per_cycle: float = setting(_RATE, "MTE2, L2 to L1, on hits")
+    load_bytes_per_cycle: float = setting(
+        _RATE, "The rate at which one core's MTE2 loads from L2 to L1 when every line hits.", group=_TIMING
+    )
     loads_in_flight: int = setting(
-        integer(1, MAX_LOADS_IN_FLIGHT), "most loads that one pipe has under way", 1
+        integer(1, MAX_LOADS_IN_FLIGHT),
+        "The most loads that one pipe can have under way at once.",
+        1,
+        group=_TIMING,
     )
     requests_in_flight: float | None = setting(
-        optional(_RATE), "most requests that one pipe has under way", None
+        optional(_RATE),
+        "The most requests to L2 that one pipe can have under way at once. With none, there is no limit.",
+        None,
+        group=_TIMING,
     )
     plain_copy_gain: float = setting(
-        _FACTOR, "factor on the misses under way, for a copy that does not convert to NZ", 1
+        _FACTOR,
+        "How many times as many misses a load can have under way if its data need no conversion to NZ.",
+        1,
+        group=_TIMING,
     )
     request_size_bytes: int | None = setting(
-        _REQUEST, "largest request; a line if none", None, key="request_size"
+        _REQUEST,
+        "The largest request into which a load is cut. With none, it is a line.",
+        None,
+        key="request_size",
+        group=_TIMING,
     )
     smallest_request_bytes: int | None = setting(
-        _REQUEST, "unaligned rows are cut into powers of two down to this", None, key="smallest_request"
+        _REQUEST,
+        "An unaligned row is cut into requests whose sizes are powers of two, down to this size.",
+        None,
+        key="smallest_request",
+        group=_TIMING,
     )
     conflict_pitch_bytes: int = setting(
-        _BUFFER, "rows at this pitch reach only two slices; 0 if none", 0, key="conflict_pitch"
+        _BUFFER,
+        "Rows this far apart reach only two slices of L2 and two channels of memory. With 0, no pitch "
+        "conflicts.",
+        0,
+        key="conflict_pitch",
+        group=_TIMING,
     )
-    max_pitch_elements: int = setting(integer(1, 2**62), "longest pitch of one copy instruction")
-    row_copy_cycles: float = setting(_CYCLES, "cost of a row copied by its own instruction")
-    jitter: float = setting(number(0, 0.9), "each load's time varies by up to this share")
-    seed: int = setting(integer(0, 2**31), "seed of the jitter and of random replacement", 0)
+    max_pitch_elements: int = setting(
+        integer(1, 2**62),
+        "The longest row pitch that one copy instruction can span. Rows further apart are copied one by one.",
+        group=_TIMING,
+    )
+    row_copy_cycles: float = setting(
+        _CYCLES, "The time for each row when rows are copied one by one.", group=_TIMING
+    )
+    jitter: float = setting(
+        number(0, 0.9), "Each load's time varies at random by up to this share.", group=_TIMING
+    )
+    seed: int = setting(
+        integer(0, 2**31), "The seed for the jitter and for random replacement.", 0, group=_TIMING
+    )
 
-    vectors_per_core: int = setting(integer(0, 16), "vector cores beside each cube core", 2)
+    vectors_per_core: int = setting(
+        integer(0, 16), "The number of vector cores beside each cube core.", 2, group=_VECTORS
+    )
     vector_bytes_per_cycle: float = setting(
-        _RATE, "rate at which one vector core loads, works on and stores data", 16
+        _RATE,
+        "The bytes that one vector core loads and stores in a cycle while CANN quantises or splits A.",
+        16,
+        group=_VECTORS,
     )
     vector_row_cycles: float = setting(
-        _CYCLES, "added for each row that a vector core reduces to one number", 400
+        _CYCLES, "The time to reduce one row to one number, such as its largest value.", 400, group=_VECTORS
     )
     vector_launch_us: float = setting(
-        number(0, 1e3), "added to a launch for each vector core that it starts", 0.13
+        number(0, 1e3),
+        "The time added to a launch for each vector core that it starts.",
+        0.13,
+        group=_VECTORS,
     )
     vector_pass_bytes_per_cycle: float | None = setting(
         optional(_RATE),
-        "one vector core's rate in a simple pass over its buffer; none makes such work free",
+        "The rate of one simple instruction on one vector core. With none, the chip cannot time "
+        "`epilogue_passes`.",
         None,
+        group=_VECTORS,
     )
-    vector_step_cycles: float = setting(_CYCLES, "added to each step of the vector cores' work", 0)
+    vector_step_cycles: float = setting(
+        _CYCLES, "The time added to each step of the vector cores' work.", 0, group=_VECTORS
+    )
     direct_vector_path: bool = setting(
-        values.SWITCH, "cube and vector cores exchange data on the core (L0C to UB, UB to L1)", False
+        values.SWITCH,
+        "Whether the cube and the vector cores exchange data within the core, as on the 950, and not "
+        "through L2.",
+        False,
+        group=_VECTORS,
     )
 
     unsettled: tuple[str, ...] = setting(
-        several(choice(*UNSETTLED)), "assumptions that may hold in place of the default", UNSETTLED
+        several(choice(*UNSETTLED)),
+        "The assumptions of `--assume` that may be true of this chip.",
+        UNSETTLED,
+        group=_LABELS,
     )
     ruled_out: tuple[str, ...] = setting(
-        several(values.TEXT), "plausible boards that `calibrate` found to fit decisively worse", ()
+        several(values.TEXT),
+        "The plausible boards that `l2sim calibrate` has rejected, each named by a digest.",
+        (),
+        group=_LABELS,
     )
     origins: Mapping[str, Origin] = field(default_factory=dict, compare=False, repr=False)
 
@@ -219,8 +491,8 @@ class Soc(Settings):
                 raise InputError(f"{key} is {size_bytes}; it must be a power of two")
         if self.l2_sets < 1 or self.l2_sets * self.l2_ways > MAX_L2_LINES:
             raise InputError(
-                f"l2_size is {self.l2_size_bytes:,} B; it must hold from one set of {self.l2_ways} ways "
-                f"to {MAX_L2_LINES:,} lines, of {self.line_size_bytes} B each"
+                f"l2_size is {self.l2_size_bytes:,} B; it must hold at least one set of {self.l2_ways} ways, "
+                f"and at most {MAX_L2_LINES:,} lines of {self.line_size_bytes} B"
             )
         if self.sector_bytes.bit_count() != 1 or not 1 <= self.sectors_per_line <= MAX_SECTORS:
             raise InputError(
@@ -229,8 +501,8 @@ class Soc(Settings):
             )
         if self.l2_partitions > min(self.cores, self.l2_sets):
             raise InputError(
-                f"l2_partitions is {self.l2_partitions}; each needs a core and a set of L2, "
-                f"and the chip has {self.cores} and {self.l2_sets:,}"
+                f"l2_partitions is {self.l2_partitions}; each partition needs a core and a set of L2, "
+                f"but the chip has {counted(self.cores, 'core')} and {counted(self.l2_sets, 'set')}"
             )
 
     @property
@@ -281,7 +553,8 @@ class Soc(Settings):
         if not self.times_vectors:
             raise InputError(
                 f"{work} needs the rate of the vector cores, which {self.name} lacks; set "
-                "vector_pass_bytes_per_cycle and vector_step_cycles, as `l2sim socs 910B2` lists them"
+                "vector_pass_bytes_per_cycle and vector_step_cycles, "
+                "for example to the values in `l2sim socs 910B2`"
             )
 
     def macs_per_cycle(self, dtype: str) -> int:
@@ -290,7 +563,7 @@ class Soc(Settings):
         if macs == 0:
             rates = [key for key, value in self.to_dict().items() if key.startswith("macs_") and value]
             types = [key.removeprefix("macs_") for key in rates]
-            hint = ". Give another --soc, or for a model another --quantisation"
+            hint = ". Give another --soc, or another --quantisation if this is a language model"
             is_narrow_float = dtype.endswith(("fp8", "fp4"))
             cause = f"dtype is {dtype}, which {self.name} lacks; it has {', '.join(types)}"
             raise InputError(cause + hint if is_narrow_float else cause)
@@ -349,7 +622,8 @@ def override(inherited: SourcedSettings, stated: SourcedSettings) -> SourcedSett
     """Return the `inherited` settings with the `stated` ones in their place.
 
     An inherited setting also changes if it conflicts with a stated one. For example, stating `miss_cycles`
-    sets `memory_latency` to 0, and stating `cores=1` leaves L2 with one partition.
+    sets `memory_latency` to 0, and stating `cores=1` leaves L2 with one partition. Only inherited
+    values are adjusted: stating a sector size or a number of partitions that does not fit is an error.
     """
     conflicts = (_SWITCHES_OFF[key] for key in stated if key in _SWITCHES_OFF)
     switched_off = {key: SourcedValue(off, _DEFAULT_ORIGIN) for key, off in conflicts}

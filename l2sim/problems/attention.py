@@ -1,11 +1,20 @@
 """`Attention`, the problem O = softmax(Q K^T) V, and `AttentionKernel`, which says how it is cut up.
 
-The scores Q K^T are called S, and their softmax is called P. docs/attention.md explains each setting.
+The scores Q K^T are called S, and their softmax is called P. There is no backward pass. visibility.py
+explains windows, chunks and sparse attention, and l2sim/program/attention.py turns the problem into transfers
+and steps.
+
+A paged KV cache has whole tokens in each page, and no copy crosses a page. The pages are taken to lie in
+order in memory, which matters only if L2 has a modulo index.
+
+With `indexer=True`, the launch is the one that selects tokens for sparse attention. It multiplies each head's
+query by one head of keys, and adds up the heads' scores. It has no softmax and no V. Its sorting is taken to
+cost as much as the fixed part of a step of the softmax.
 """
 
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache, cached_property
 from typing import Any
@@ -16,7 +25,19 @@ from l2sim.base.errors import InputError, unknown
 from l2sim.base.files.text import as_path, located
 from l2sim.base.settings.fields import Settings, parse_assignments, setting
 from l2sim.base.settings.presets import PresetReader, SourcedSettings, bundled, values_of
-from l2sim.base.settings.values import SWITCH, TEXT, Kind, choice, either, integer, number, optional, several
+from l2sim.base.settings.units import counted
+from l2sim.base.settings.values import (
+    SWITCH,
+    TEXT,
+    Kind,
+    choice,
+    described,
+    either,
+    integer,
+    number,
+    optional,
+    several,
+)
 from l2sim.problems.arithmetic import Ints
 from l2sim.problems.dtypes import DTYPES, one_of
 from l2sim.problems.visibility import Visibility
@@ -27,10 +48,28 @@ MAX_TOKENS = 2**24
 MOST_DECODED_TOKENS = 16
 _COUNT = integer(1, 4096)
 _TOKENS = integer(1, MAX_TOKENS)
-_LENGTHS = Kind(f"{_TOKENS.allowed}, or one for each sequence", either(_TOKENS, several(_TOKENS)).convert)
+_LENGTHS = Kind(f"{_TOKENS.allowed}, or one for each request", either(_TOKENS, several(_TOKENS)).convert)
 _DTYPE = one_of(("fp16", "bf16", "fp32", "fp8", "int8"))
 _NOT_CHOSEN = {"name", "chosen_by", "stated"}
 _ALIASES = {"q_heads": "heads", "s_q": "length", "s_kv": "kv_length", "sliding_window": "window"}
+_LAYOUT = described(
+    {
+        "tnd": "The sequences are packed end to end, and the heads of one token are next to each other.",
+        "bsnd": "The sequences form a batch, and the heads of one token are next to each other.",
+        "bnsd": "The sequences form a batch, and the tokens of one head are next to each other.",
+    }
+)
+_SPLIT_RULE = described(
+    {
+        "auto": (
+            "Each idle core gets a part. Like a number, this applies only if each sequence has one tile of "
+            "queries."
+        ),
+        "balanced": (
+            "Each core gets an equal run of steps, and only the tasks that straddle two runs are cut."
+        ),
+    }
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,52 +79,135 @@ class AttentionKernel(Settings):
     A *task* is one tile of query rows. It walks K and V in *steps*, after each of which the output is
     updated, and it copies and multiplies each step in *blocks*. S, P and the partial O wait in *rings* of
     slots in a workspace. Each field carries its description where it is declared.
+
+    A tile is refused if the scores of `cube_rows` rows and one block do not fit L0C, or if a task's rows of Q
+    and one block of K do not fit L1. UB sets no limit, because the vector cores work in chunks. A tile that
+    passes these checks may still leave a real kernel too little room for its double buffers.
     """
 
-    name: str = setting(TEXT, "name in reports", "custom")
-    chosen_by: str | None = setting(optional(choice("cann")), "who chooses the settings for each call", None)
-    stated: tuple[str, ...] = setting(several(TEXT), "the settings that `chosen_by` must leave alone", ())
-    tile_m: int = setting(_COUNT, "query rows of a task")
-    kv_step: int = setting(integer(16, 2**16), "tokens between two updates of the output")
-    kv_block: int = setting(integer(16, 4096), "tokens of one copy and one multiply", 128)
-    cube_rows: int | None = setting(optional(_COUNT), "query rows of one multiply, if not all", None)
-    lead: int = setting(integer(0, 64), "bursts by which Q K^T runs ahead of P V")
-    burst: int = setting(integer(1, 64), "steps of one product before the cube turns to the other", 1)
-    slots: int = setting(integer(1, 256), "steps that each ring of the workspace holds")
-    l1_blocks: int = setting(integer(1, 64), "blocks by which the cube's loads may run ahead", 4)
-    sum_bytes: int = setting(integer(2, 4), "size of an element of S and of a partial O", 4)
-    wide_output: bool = setting(SWITCH, "O is stored in 32 bits", False)
-    packs_heads: bool = setting(SWITCH, "short queries of heads that share K and V make one task", False)
+    name: str = setting(TEXT, "The kernel's name in reports.", "custom")
+    chosen_by: str | None = setting(
+        optional(choice("cann")),
+        "With `cann`, CANN's own rules choose the kernel and its tile for each call.",
+        None,
+    )
+    stated: tuple[str, ...] = setting(
+        several(TEXT),
+        "The settings that CANN's rules must leave alone. Any setting that you change is added to this list.",
+        (),
+    )
+    tile_m: int = setting(
+        _COUNT,
+        "The query rows in a task, which is what one core takes at a time. `--tile 128x512` sets this and "
+        "`kv_step`.",
+    )
+    kv_step: int = setting(
+        integer(16, 2**16), "The tokens of K and V in a step. The output is updated after each step."
+    )
+    kv_block: int = setting(
+        integer(16, 4096),
+        "The tokens of K or V in a block, which is copied and multiplied at once. It must divide `kv_step`.",
+        128,
+    )
+    cube_rows: int | None = setting(
+        optional(_COUNT),
+        "The query rows that the cube multiplies at once. With none, it takes all the rows of a task.",
+        None,
+    )
+    lead: int = setting(
+        integer(0, 64),
+        "The number of bursts by which computing the scores (Q K^T) runs ahead of computing the output (P "
+        "V).",
+    )
+    burst: int = setting(
+        integer(1, 64),
+        "The number of steps of one of those two products that the cube does before it turns to the other.",
+        1,
+    )
+    slots: int = setting(
+        integer(1, 256), "The number of steps whose scores and partial outputs the workspace can hold."
+    )
+    l1_blocks: int = setting(
+        integer(1, 64), "The number of blocks by which the cube's loads may run ahead of its multiplies.", 4
+    )
+    sum_bytes: int = setting(
+        integer(2, 4), "The size in bytes of a score, and of an element of a partial output.", 4
+    )
+    wide_output: bool = setting(SWITCH, "Whether the output is stored in 32 bits.", False)
+    packs_heads: bool = setting(
+        SWITCH, "Whether short queries of the heads that share a KV head are packed into one task.", False
+    )
     merges_group: bool = setting(
-        SWITCH, "a task has all the heads that share K and V, and fewer tokens", False
+        SWITCH, "Whether every task has all the heads that share a KV head, and fewer tokens of each.", False
     )
-    one_token: bool = setting(SWITCH, "a task is one token of the heads that share K and V", False)
-    gathers_kv: bool = setting(SWITCH, "the vector cores copy selected tokens together for the cube", False)
-    overlaps_tasks: bool = setting(SWITCH, "Q K^T runs ahead into the core's next task", False)
-    whole_steps: bool = setting(SWITCH, "a causal task masks its last step, and does not shorten it", False)
-    masks_all_steps: bool = setting(SWITCH, "a causal task masks even the steps that hide nothing", False)
-    whole_tiles: bool = setting(SWITCH, "P V makes `tile_m` rows, however few the task has", False)
-    spills_output: bool = setting(SWITCH, "the running sum of O goes through L2 between steps", False)
-    bypasses_kv: bool = setting(SWITCH, "K and V are read without being cached in L2", False)
-    decode_heads: int = setting(integer(1, 16), "heads in a task of decoding, if each has its own K and V", 1)
-    diagonal_step: bool = setting(SWITCH, "masked blocks are a step of their own", False)
-    mask_table: bool = setting(SWITCH, "the causal mask is read from memory", False)
+    one_token: bool = setting(
+        SWITCH, "Whether a task is a single token, for all the heads that share a KV head.", False
+    )
+    gathers_kv: bool = setting(
+        SWITCH, "Whether the vector cores first gather the tokens that sparse attention has selected.", False
+    )
+    overlaps_tasks: bool = setting(
+        SWITCH,
+        "Whether a core starts on its next task's scores before it finishes the current task. It cannot "
+        "if tasks go to the first free core.",
+        False,
+    )
+    whole_steps: bool = setting(
+        SWITCH,
+        "Whether a causal task computes and masks the whole of its last step, instead of stopping at the "
+        "diagonal.",
+        False,
+    )
+    masks_all_steps: bool = setting(
+        SWITCH, "Whether a causal task applies the mask even in steps where it hides nothing.", False
+    )
+    whole_tiles: bool = setting(
+        SWITCH, "Whether the cube computes `tile_m` rows of output even if the task has fewer.", False
+    )
+    spills_output: bool = setting(
+        SWITCH,
+        "Whether the running sum of the output goes through L2 between steps, when the partial outputs do.",
+        False,
+    )
+    bypasses_kv: bool = setting(SWITCH, "Whether K and V are read without being kept in L2.", False)
+    decode_heads: int = setting(
+        integer(1, 16),
+        "The number of heads in one task of decoding, if each query head has its own KV head.",
+        1,
+    )
+    diagonal_step: bool = setting(
+        SWITCH, "Whether the masked blocks on the diagonal make a separate step.", False
+    )
+    mask_table: bool = setting(SWITCH, "Whether the causal mask is read from memory.", False)
     kv_splits: int | str = setting(
-        either(integer(1, 1024), choice("auto", "balanced")), "parts into which K and V are cut", 1
+        either(integer(1, 1024), _SPLIT_RULE),
+        "The number of parts into which K and V are cut for flash-decoding. A last pass merges the parts.",
+        1,
     )
-    layout: str = setting(choice("tnd", "bsnd", "bnsd"), "a token's heads adjoin, or in bnsd a head's tokens")
-    order: str = setting(TEXT, "the schedule that runs if none is given")
-    task_cycles: float = setting(number(0, 1e6), "time that the cube idles at the start of a task", 0)
-    softmax_cycles: float = setting(number(0, 1e6), "the vector cores' fixed time for each step", 0)
-    mask_cycles: float = setting(number(0, 1e6), "added to `softmax_cycles` if the step is masked", 0)
-    setup_us: float = setting(number(0, 1e6), "time that the device takes before the first load", 0)
+    layout: str = setting(_LAYOUT, "How Q, K, V and the output are stored.")
+    order: str = setting(TEXT, "The order of tasks if `--schedule` gives none.")
+    task_cycles: float = setting(
+        number(0, 1e6), "The time for which the cube is idle at the start of each task.", 0
+    )
+    softmax_cycles: float = setting(
+        number(0, 1e6), "The fixed time that the vector cores spend on each step, whatever its size.", 0
+    )
+    mask_cycles: float = setting(number(0, 1e6), "The time added to `softmax_cycles` for a masked step.", 0)
+    setup_us: float = setting(
+        number(0, 1e6),
+        "The time that the kernel takes before its first load, on top of the chip's launch time.",
+        0,
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.kv_step % self.kv_block:
             raise InputError(f"kv_step is {self.kv_step}; it must be a multiple of kv_block, {self.kv_block}")
         if self.slots < (live := (self.lead + 1) * self.burst):
-            raise InputError(f"slots is {self.slots}; with this lead and burst, {live} steps are under way")
+            raise InputError(
+                f"slots is {self.slots}; it must be at least {live}, because with this lead and burst "
+                f"{live} steps are under way at once"
+            )
         self._derive("stated", tuple(sorted({self.lookup(key).key for key in self.stated} - _NOT_CHOSEN)))
 
     @property
@@ -178,31 +300,86 @@ class Attention(Settings):
             `kv_heads` does not divide `heads`.
     """
 
-    heads: int = setting(_COUNT, "heads of Q")
-    kv_heads: int | None = setting(optional(_COUNT), "heads of K and V, if fewer", None)
-    length: int | tuple[int, ...] = setting(_LENGTHS, "query tokens of a sequence")
+    heads: int = setting(_COUNT, "The number of query heads.")
+    kv_heads: int | None = setting(
+        optional(_COUNT),
+        "The number of KV heads, which must divide `heads`. With none, each query head has its own.",
+        None,
+    )
+    length: int | tuple[int, ...] = setting(
+        _LENGTHS,
+        "The new (query) tokens of each request, which is 1 in decoding. A list such as `900+77` is a "
+        "batch of unequal requests.",
+    )
     kv_length: int | tuple[int, ...] | None = setting(
-        optional(_LENGTHS), "a sequence's tokens of K and V, if more", None
+        optional(_LENGTHS),
+        "The context of each request: its tokens of K and V, including the new ones. With none, it equals "
+        "`length`.",
+        None,
     )
     batch: int | None = setting(
-        optional(integer(1, MAX_BATCH)), "sequences, if all have the one length", None
+        optional(integer(1, MAX_BATCH)), "The number of requests, if they all have the same lengths.", None
     )
-    head_dim: int = setting(_COUNT, "elements of a head of Q and K", 128)
+    head_dim: int = setting(_COUNT, "The elements in one head of Q or K.", 128)
     value_dim: int | None = setting(
-        optional(_COUNT), "elements of a head of V and O, if not `head_dim`", None
+        optional(_COUNT),
+        "The elements in one head of V or of the output. With none, it equals `head_dim`.",
+        None,
     )
-    causal: bool = setting(SWITCH, "a token sees no later one", False)
-    latent: bool = setting(SWITCH, "MLA: one head of K, whose first `value_dim` elements are V", False)
-    page_size: int | None = setting(optional(integer(1, 2**16)), "tokens in a page of K and V", None)
-    dtype: str = setting(_DTYPE, "type of Q, K, V, P and O", "fp16")
-    kv_dtype: str | None = setting(optional(_DTYPE), "type of K and V in memory, if they are quantised", None)
-    window: int | None = setting(optional(_TOKENS), "a token sees only this many, ending with itself", None)
-    sinks: int = setting(integer(0, MAX_TOKENS), "first tokens that a token sees beside its window", 0)
-    chunk: int | None = setting(optional(_TOKENS), "a token sees only its own chunk of this many", None)
-    top_k: int | None = setting(optional(_TOKENS), "a token sees only this many selected ones", None)
-    top_k_block: int = setting(_COUNT, "neighbouring tokens that are selected together", 1)
-    compression: int | None = setting(optional(_COUNT), "tokens that one entry of K and V stands for", None)
-    indexer: bool = setting(SWITCH, "only score one head of K, to select tokens; there is no V", False)
+    causal: bool = setting(
+        SWITCH,
+        "Whether each token is hidden from the tokens before it. The mask is aligned with the last token.",
+        False,
+    )
+    latent: bool = setting(
+        SWITCH,
+        "Whether this is MLA in its latent form, with one head of K whose first `value_dim` elements also "
+        "serve as V.",
+        False,
+    )
+    page_size: int | None = setting(
+        optional(integer(1, 2**16)),
+        "The tokens in one page of the KV cache. With none, K and V are not paged.",
+        None,
+    )
+    dtype: str = setting(_DTYPE, "The type of Q, K, V and the output.", "fp16")
+    kv_dtype: str | None = setting(
+        optional(_DTYPE),
+        "The type of a quantised KV cache. The arithmetic stays in `dtype`, and converting the cache is "
+        "not timed.",
+        None,
+    )
+    window: int | None = setting(
+        optional(_TOKENS),
+        "Each token sees only this many of the latest tokens, including itself, as in Gemma and Mistral.",
+        None,
+    )
+    sinks: int = setting(
+        integer(0, MAX_TOKENS),
+        "Each token also sees this many of the first tokens, beside its `window`, as in StreamingLLM.",
+        0,
+    )
+    chunk: int | None = setting(
+        optional(_TOKENS), "Each token sees only its own chunk of this many tokens, as in Llama 4.", None
+    )
+    top_k: int | None = setting(
+        optional(_TOKENS),
+        "Each token sees only this many tokens, which an indexer has selected, as in DeepSeek-V3.2.",
+        None,
+    )
+    top_k_block: int = setting(_COUNT, "The number of neighbouring tokens that `top_k` selects together.", 1)
+    compression: int | None = setting(
+        optional(_COUNT),
+        "Each token sees one compressed entry for every so many earlier tokens, beside any `window`, as "
+        "in DeepSeek-V4.",
+        None,
+    )
+    indexer: bool = setting(
+        SWITCH,
+        "Whether this is the launch that scores the context in order to select the `top_k` tokens. It has "
+        "one head of K, and no V.",
+        False,
+    )
     kernel: AttentionKernel = field(default="cann", repr=False)  # type: ignore[assignment]
 
     def __post_init__(self) -> None:
@@ -222,7 +399,10 @@ class Attention(Settings):
             raise InputError("causal is true, so kv_length must be at least length")
         block = self.kernel.kv_block
         if self.page_size and block % self.page_size and self.page_size % block:
-            raise InputError(f"page_size is {self.page_size}; it must divide {block}, or be a multiple of it")
+            raise InputError(
+                f"page_size is {self.page_size}; it must divide {block}, which is the kernel's kv_block, "
+                "or be a multiple of it"
+            )
 
     def _check_batch(self) -> None:
         counts = {len(listed) for listed in (self.length, self.kv_length) if isinstance(listed, tuple)}
@@ -230,7 +410,7 @@ class Attention(Settings):
         if len(counts) > 1 or not all(0 < count <= MAX_BATCH for count in counts):
             raise InputError(
                 f"batch, length and kv_length give {' and '.join(map(str, sorted(counts)))} sequences; "
-                f"they must agree, on 1 to {MAX_BATCH:,}"
+                f"they must agree on one number, from 1 to {MAX_BATCH:,}"
             )
 
     @classmethod
@@ -363,20 +543,36 @@ class Attention(Settings):
         }
 
     def __str__(self) -> str:
-        def span(lengths: Ints) -> str:
-            return "-".join(map(str, sorted({lengths.min(), lengths.max()})))
+        """Describe the work in words. Measurements count as one shape if their descriptions are equal."""
+        is_cache_narrow = self.kv_dtype not in (None, self.dtype)
+        clauses = [
+            f"an indexer for {self._requests_in_words()}" if self.indexer else self._requests_in_words(),
+            self._heads_in_words() + (" (MLA)" if self.latent else ""),
+            f"each token sees {self.visibility}" if self.visibility.is_limited else "",
+            f"pages of {counted(self.page_size, 'token')}" if self.page_size else "",
+            f"{self.dtype} with the KV cache in {self.kv_dtype}" if is_cache_narrow else self.dtype,
+        ]
+        return "; ".join(filter(None, clauses))
 
-        kind = "indexer" if self.indexer else "latent attention" if self.latent else "attention"
-        shared = f" on {self.key_heads}" if self.group > 1 else ""
-        batch = f"{len(self.lengths)} x " if len(self.lengths) > 1 else ""
-        cached = "" if (self.lengths == self.kv_lengths).all() else f" of {span(self.kv_lengths)}"
-        paged = f", pages of {self.page_size}" if self.page_size else ""
-        limited = f", {self.visibility}" if self.visibility.is_limited else ""
-        quantised = f" with K and V in {self.kv_dtype}" if self.kv_dtype not in (None, self.dtype) else ""
-        return (
-            f"{'causal ' if self.causal else ''}{kind}, {self.heads} heads{shared} x {self.head_dim}, "
-            f"{batch}{span(self.lengths)} tokens{cached}{limited}{paged}, {self.dtype}{quantised}"
-        )
+    def _requests_in_words(self) -> str:
+        requests, context = counted(len(self.lengths), "request"), tokens_in_words(self.kv_lengths.tolist())
+        if self.lengths.max() == 1:
+            return f"{requests} decoding with {context} of context{' (causal)' if self.causal else ''}"
+        prefill = f"{requests} in a {'causal ' if self.causal else ''}prefill of "
+        prefill += tokens_in_words(self.lengths.tolist())
+        return prefill if (self.lengths == self.kv_lengths).all() else f"{prefill} with {context} of context"
+
+    def _heads_in_words(self) -> str:
+        if self.group == 1:
+            return f"{counted(self.heads, 'head')} of {self.head_dim}"
+        shared = "one KV head" if self.key_heads == 1 else f"{self.key_heads} KV heads"
+        return f"{self.heads} query heads share {shared} of {self.head_dim}"
+
+
+def tokens_in_words(lengths: Sequence[int]) -> str:
+    """Return the range of some lengths, such as "4,096 tokens" or "77 to 900 tokens"."""
+    longest = counted(max(lengths), "token")
+    return longest if min(lengths) == max(lengths) else f"{min(lengths):,} to {longest}"
 
 
 def attention_settings(text: str) -> dict[str, str]:

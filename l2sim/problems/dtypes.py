@@ -1,4 +1,9 @@
-"""The element types of a GEMM: their widths, and the names that other libraries have for them."""
+"""The element types of a GEMM: their widths, and the names that other libraries have for them.
+
+The cube multiplies only inputs of one width. So in a mixed type such as w8a16, the vector cores widen B, and
+the cube runs at its rate for the wider type. Activations of 16 bits cost the same whether they are fp16 or
+bf16. The MX types load their scales too. Fixpipe quantises an output of 8 bits or fewer as it stores it.
+"""
 
 import re
 from collections.abc import Iterable
@@ -53,7 +58,7 @@ DTYPES = {
 OUTPUT_BITS = {"fp32": 32, "int32": 32, "fp16": 16, "bf16": 16, "fp8": 8, "int8": 8, "int4": 4}
 
 # These are the names that torch, NumPy, CANN, CUTLASS and BLAS libraries use.
-_SPELLINGS = {
+SPELLINGS = {
     "fp32": ("float32", "float", "f32", "single"),
     "fp16": ("float16", "half", "f16"),
     "bf16": ("bfloat16",),
@@ -73,7 +78,7 @@ _SPELLINGS = {
     "int4": ("i4", "s4"),
     "mxfp4": ("float4_e2m1", "float4_e1m2", "float4_e2m1fn_x2"),
 }
-_NAMES = {spelling: name for name, spellings in _SPELLINGS.items() for spelling in spellings}
+_NAMES = {spelling: name for name, spellings in SPELLINGS.items() for spelling in spellings}
 _AFFIXES = re.compile(r"^(torch\.|np\.|numpy\.|tl\.|dt_|acl_)|_[rt]$")
 _MIXED = {
     **{(half, "int8"): "w8a16" for half in ("fp16", "bf16")},

@@ -8,7 +8,7 @@ import numpy as np
 
 from l2sim.base.errors import InputError
 from l2sim.base.settings.fields import Settings, setting
-from l2sim.base.settings.values import SWITCH, Default, choice, integer, optional, several
+from l2sim.base.settings.values import SWITCH, Default, described, integer, optional, several
 from l2sim.problems import dtypes
 from l2sim.problems.arithmetic import Ints, align
 
@@ -18,6 +18,19 @@ DEFAULT_ALIGNMENT = 256
 
 EXTENT = integer(1, MAX_EXTENT)
 GROUP_SIZES = several(integer(0, MAX_EXTENT))
+_A_LAYOUT = described(
+    {
+        "mk": "A is stored as M rows of K elements.",
+        "km": "A is transposed, and stored as K rows of M elements.",
+    }
+)
+_B_LAYOUT = described(
+    {
+        "nk": "B is stored as N rows of K elements, like the weight of a linear layer in PyTorch.",
+        "kn": "B is stored as K rows of N elements.",
+        "nz": "B is stored in Ascend's fractal NZ format.",
+    }
+)
 
 
 class Groups(NamedTuple):
@@ -56,23 +69,59 @@ class Gemm(Settings):
             `batch`, `group_rows` and `group_depths` is given.
     """
 
-    m: int = setting(EXTENT, "rows of A and C", None)
-    n: int = setting(EXTENT, "columns of B and C")
-    k: int = setting(EXTENT, "depth of the product", None)
-    dtype: str = setting(dtypes.INPUT_TYPE, "type of A and B, or a pair such as w8a16", "fp16")
-    out_dtype: str | None = setting(optional(dtypes.OUTPUT_TYPE), "type of C, if not the usual one", None)
-    a_layout: str = setting(choice("mk", "km"), "storage of A; the last axis is contiguous", Default("mk"))
-    b_layout: str = setting(choice("nk", "kn", "nz"), "storage of B; nz is the fractal format", Default("nk"))
-    lda: int | None = setting(optional(EXTENT), "row pitch of A in elements, if padded", None)
-    ldb: int | None = setting(optional(EXTENT), "row pitch of B in elements, if padded", None)
-    ldc: int | None = setting(optional(EXTENT), "row pitch of C in elements, if padded", None)
-    batch: int = setting(integer(1, MAX_GROUPS), "independent problems, each with its own A, B and C", 1)
-    group_rows: tuple[int, ...] = setting(GROUP_SIZES, "rows of each expert; each has its own B", ())
-    group_depths: tuple[int, ...] = setting(GROUP_SIZES, "depth of each group; each has its own C", ())
-    alignment: int = setting(EXTENT, "each group starts at a multiple of this", DEFAULT_ALIGNMENT)
-    weights: int = setting(integer(1, 8), "B matrices fused into one C: 2 for gate and up", 1)
-    bias: bool = setting(SWITCH, "add one value per column", False)
-    accumulate: bool = setting(SWITCH, "add to the existing C", False)
+    m: int = setting(EXTENT, "The rows of A and C. It is required unless `group_rows` is given.", None)
+    n: int = setting(EXTENT, "The columns of B and C.")
+    k: int = setting(
+        EXTENT, "The columns of A and the rows of B. It is required unless `group_depths` is given.", None
+    )
+    dtype: str = setting(
+        dtypes.INPUT_TYPE,
+        "The type of A and B. A mixed type such as `w8a16` has weights (B) that are narrower than the "
+        "activations (A).",
+        "fp16",
+    )
+    out_dtype: str | None = setting(
+        optional(dtypes.OUTPUT_TYPE), "The type of C. With none, it is the usual output for `dtype`.", None
+    )
+    a_layout: str = setting(_A_LAYOUT, "How A is stored.", Default("mk"))
+    b_layout: str = setting(_B_LAYOUT, "How B is stored.", Default("nk"))
+    lda: int | None = setting(
+        optional(EXTENT),
+        "The distance in elements from one stored row of A to the next, if the rows are padded.",
+        None,
+    )
+    ldb: int | None = setting(
+        optional(EXTENT),
+        "The distance in elements from one stored row of B to the next, if the rows are padded.",
+        None,
+    )
+    ldc: int | None = setting(
+        optional(EXTENT),
+        "The distance in elements from one stored row of C to the next, if the rows are padded.",
+        None,
+    )
+    batch: int = setting(
+        integer(1, MAX_GROUPS), "The number of independent products, each with its own A, B and C.", 1
+    )
+    group_rows: tuple[int, ...] = setting(
+        GROUP_SIZES,
+        "The rows of each expert in a grouped GEMM. Each expert has its own B, and may have no rows.",
+        (),
+    )
+    group_depths: tuple[int, ...] = setting(
+        GROUP_SIZES, "The K of each group, if the groups lie along K. Each group has its own C.", ()
+    )
+    alignment: int = setting(
+        EXTENT, "Each group starts at a multiple of this many elements along M or K.", DEFAULT_ALIGNMENT
+    )
+    weights: int = setting(
+        integer(1, 8),
+        "The number of B matrices that are fused into one C. With 2, the vector cores apply SwiGLU to a "
+        "gate and an up projection.",
+        1,
+    )
+    bias: bool = setting(SWITCH, "Whether one value is added to each column of C.", False)
+    accumulate: bool = setting(SWITCH, "Whether the product is added to an existing C.", False)
 
     def __post_init__(self) -> None:
         self._derive_extent("m", "group_rows")

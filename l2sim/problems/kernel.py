@@ -2,6 +2,22 @@
 
 A core copies *panels* of A and B into L1. It moves shallower *steps* of them into L0A and L0B, and the cube
 adds up their products in L0C. The order of the tiles is no part of a kernel: a schedule decides that.
+
+Fixpipe can only round the sums and scale them by column. It also handles `accumulate`, and a bias or the
+950's MX scales need no vector work either. All other work goes to the vector cores: widening narrow weights,
+scaling by token, and SwiGLU. l2sim/workloads/fused.py times that work by default. Any other activation is
+timed only if `epilogue_passes` states it. An unaligned C costs nothing extra when the vector cores store it,
+so `finished_by="vector"` can be faster than Fixpipe, as in CATLASS's example 46.
+
+Under split-K, each slice of K writes fp32 partial sums to a workspace. After a barrier, the tiles are dealt
+out again and the vector cores add up the slices. This works with any tile order.
+
+`separate`, `row_copies`, `offsets` and `epilogue_passes` need an event engine with the line cache, and
+`confirm` cannot time them. A sequence cannot have `separate`. A separate pass costs one launch and its
+copies, and finds in L2 whatever the GEMM left there.
+
+Two rules here are approximate. B counts against L1 at its stored width, even if it is widened. And the way in
+which `acc_wall="soft"` cuts a tile has not been compared with a compiler's output.
 """
 
 import os
@@ -23,6 +39,7 @@ from l2sim.base.settings.values import (
     TEXT,
     Default,
     choice,
+    described,
     either,
     integer,
     number,
@@ -47,7 +64,40 @@ PLAIN = {"separate": (), "row_copies": (), "offsets": (0, 0, 0), "epilogue_passe
 FRAMEWORKS = ("pto-isa", "pto-kernels", "catlass", "triton", "triton-diagonal", "tilelang", CANN)
 _SHALLOWEST_STEP = 16
 
-_PASS = choice(PARTIAL_SUMS, BIAS_PASS, QUANT_PASS, aliases={"quant": QUANT_PASS, "quantization": QUANT_PASS})
+_PASS = described(
+    {
+        PARTIAL_SUMS: (
+            "Each panel's product is added to C in memory, in 32 bits. A last pass converts C if its type "
+            "is narrower."
+        ),
+        BIAS_PASS: "A later launch adds the bias, reading and writing all of C.",
+        QUANT_PASS: "The kernel stores 32-bit sums, and a later launch converts them.",
+    },
+    aliases={"quant": QUANT_PASS, "quantization": QUANT_PASS},
+)
+_L0C_OVERFLOW = described(
+    {
+        "hard": "The tile is refused.",
+        "soft": (
+            "The tile's longer side is halved until the sums fit, as compilers such as PyPTO do. The pieces "
+            "run in turn on one core."
+        ),
+    }
+)
+_FINISHER = described(
+    {
+        FIXPIPE: (
+            "Fixpipe scales integer sums as it stores them, which it can do if there is no scale for each "
+            "token."
+        ),
+        VECTOR: "Every tile leaves through the vector cores, even if it needs no arithmetic.",
+    }
+)
+_AUTOMATIC_SPLIT = described(
+    {
+        "auto": "CATLASS's rule chooses the number of slices.",
+    }
+)
 
 
 class Preset(NamedTuple):
@@ -71,7 +121,7 @@ class Kernel(Settings):
     Get one from `load_kernel`, and vary it with `replace`, as in
     `load_kernel("catlass").replace(tile="128x128x256")`. A Kernel never changes.
 
-    Each setting carries its description where it is declared below. docs/inputs.md#kernels says more.
+    Each setting carries its description where it is declared below.
 
     Attributes:
         preset: A mark that the kernel's framework may still choose some settings for the problem and the
@@ -81,46 +131,118 @@ class Kernel(Settings):
         InputError: A setting is missing or out of range.
     """
 
-    name: str = setting(TEXT, "name in reports", "custom")
+    name: str = setting(TEXT, "The kernel's name in reports.", "custom")
     framework: str | None = setting(
         optional(choice(*FRAMEWORKS, aliases={"pto": "pto-isa"})),
-        "the framework that it is written in; changes no time",
+        "The framework that the kernel is written in, which limits what `tune` may choose. A kernel from "
+        "a file also takes its default order and layouts from it.",
         None,
     )
     chosen_by: str | None = setting(
-        optional(choice(CANN)), "cann: CANN's rules choose the tile, the order and the rest", None
+        optional(choice(CANN)),
+        "With `cann`, CANN's own rules choose the tile, the order and most other settings for each problem.",
+        None,
     )
-    tile_m: int = setting(EXTENT, "rows of an output tile")
-    tile_n: int = setting(EXTENT, "columns of an output tile")
-    tile_k: int = setting(EXTENT, "depth of one L1 panel, unless a ratio deepens it")
-    a_depth_ratio: int = setting(integer(1, 64), "A's panels are this many times `tile_k` deep", 1)
-    b_depth_ratio: int = setting(integer(1, 64), "B's panels are this many times `tile_k` deep", 1)
-    l0_depth: int = setting(EXTENT, "depth of one cube step, if the panel is no shallower", 64)
-    buffers: int = setting(integer(1, MAX_BUFFERS), "L1 slots for each operand", 2)
-    l0_buffers: int = setting(integer(1, 2), "L0A and L0B slots; never more than `buffers`", 2)
-    accumulators: int = setting(integer(1, 2), "L0C slots; with two, a store overlaps the next tile", 1)
-    acc_wall: str = setting(choice("hard", "soft"), "soft: a tile that overflows L0C is cut up", "hard")
-    resident: str | None = setting(optional(choice("a", "b")), "operand whose whole strip stays in L1", None)
-    bypass: tuple[str, ...] = setting(several(choice("a", "b", "c")), "operands that skip L2", ())
-    split_k: int | str = setting(either(integer(1, 1024), choice("auto")), "slices of K", 1)
-    shuffle_k: bool = setting(SWITCH, "core c starts at K panel c and wraps round", False)
-    preload: bool = setting(SWITCH, "a store follows the next tile's first panel", False)
-    unit_flag: bool = setting(SWITCH, "a store overlaps the multiplies around it", False)
-    unrounded_stores: bool = setting(SWITCH, "a store takes as long as the 32-bit sums would", False)
-    quantises_a: bool = setting(SWITCH, "under cann: an integer matmul to floats first quantises A", False)
-    setup_us: float = setting(number(0, 1e6), "what the kernel adds to the cost of a launch", 0)
-    sync_cycles: float = setting(number(0, 1e6), "idle cube time after each K step", 0)
-    block_dim: int | None = setting(optional(integer(1, MAX_CORES)), "cores launched, if not all", None)
-    separate: tuple[str, ...] = setting(several(_PASS), "work that takes a pass through memory", ())
-    row_copies: tuple[str, ...] = setting(several(choice("a", "b")), "operands copied row by row", ())
+    tile_m: int = setting(EXTENT, "The rows of a tile of C. `--tile 128x256x256` sets this and the next two.")
+    tile_n: int = setting(EXTENT, "The columns of a tile of C.")
+    tile_k: int = setting(EXTENT, "The depth along K of a panel, which is what one load brings into L1.")
+    a_depth_ratio: int = setting(
+        integer(1, 64), "The panels of A are this many times as deep as `tile_k`.", 1
+    )
+    b_depth_ratio: int = setting(
+        integer(1, 64), "The panels of B are this many times as deep as `tile_k`.", 1
+    )
+    l0_depth: int = setting(
+        EXTENT,
+        "The depth along K that the cube multiplies in one step. A step is never deeper than `tile_k`.",
+        64,
+    )
+    buffers: int = setting(
+        integer(1, MAX_BUFFERS), "The number of panels of each input that L1 holds. 2 is double buffering.", 2
+    )
+    l0_buffers: int = setting(
+        integer(1, 2), "The number of steps that L0A and L0B hold. No more than `buffers` are used.", 2
+    )
+    accumulators: int = setting(
+        integer(1, 2),
+        "The number of tiles that L0C holds. With 2, storing one tile overlaps multiplying the next.",
+        1,
+    )
+    acc_wall: str = setting(_L0C_OVERFLOW, "What happens to a tile whose sums do not fit L0C.", "hard")
+    resident: str | None = setting(
+        optional(choice("a", "b")),
+        "The input that stays in L1, for all of K, while a core's successive tiles share it.",
+        None,
+    )
+    bypass: tuple[str, ...] = setting(
+        several(choice("a", "b", "c")), "The operands that are loaded or stored without being kept in L2.", ()
+    )
+    split_k: int | str = setting(
+        either(integer(1, 1024), _AUTOMATIC_SPLIT),
+        "The number of slices into which K is cut. Each slice writes fp32 partial sums, which the vector "
+        "cores then add up.",
+        1,
+    )
+    shuffle_k: bool = setting(
+        SWITCH,
+        "Whether each core starts at a different panel along K and wraps round, as in CATLASS's ShuffleK.",
+        False,
+    )
+    preload: bool = setting(
+        SWITCH, "Whether a core loads the next tile's first panel before it stores the current tile.", False
+    )
+    unit_flag: bool = setting(
+        SWITCH, "Whether storing a tile overlaps the multiplies around it, as with Ascend's unit flag.", False
+    )
+    unrounded_stores: bool = setting(
+        SWITCH,
+        "Whether a store takes as long as storing the 32-bit sums would. This is implied if the sums "
+        "reach the vector cores through L2.",
+        False,
+    )
+    quantises_a: bool = setting(
+        SWITCH,
+        "Whether CANN's integer matmul with a floating-point output first quantises A, as a W8A8 layer does.",
+        False,
+    )
+    setup_us: float = setting(
+        number(0, 1e6),
+        "The time that the kernel takes before its first load, on top of the chip's launch time.",
+        0,
+    )
+    sync_cycles: float = setting(
+        number(0, 1e6), "The time for which the cube is idle after each step along K.", 0
+    )
+    block_dim: int | None = setting(
+        optional(integer(1, MAX_CORES)),
+        "The number of cores to launch (blockDim). With none, all cores are available.",
+        None,
+    )
+    separate: tuple[str, ...] = setting(
+        several(_PASS),
+        "The work that takes an extra pass through memory because the kernel does not fuse it.",
+        (),
+    )
+    row_copies: tuple[str, ...] = setting(
+        several(choice("a", "b")),
+        "The inputs that are copied one row at a time, at the chip's `row_copy_cycles` for each row.",
+        (),
+    )
     offsets: tuple[int, ...] = setting(
-        several(size(0, MAX_OFFSET_BYTES)), "bytes by which A, B and C start past a boundary", (0, 0, 0)
+        several(size(0, MAX_OFFSET_BYTES)),
+        "The bytes by which A, B and C each start past an aligned address, such as `0,64,0`.",
+        (0, 0, 0),
     )
     epilogue_passes: int = setting(
-        integer(0, 1000), "passes of the vector cores over each tile's sums, fused", 0
+        integer(0, 1000),
+        "The number of simple vector instructions that a fused epilogue applies to each sum. This "
+        "replaces the default dequantising or SwiGLU.",
+        0,
     )
     finished_by: str | None = setting(
-        optional(choice(FIXPIPE, VECTOR)), "what turns sums into C; if none, vector cores where needed", None
+        optional(_FINISHER),
+        "Which unit turns the sums into C. With none, the vector cores do so only where Fixpipe cannot.",
+        None,
     )
     preset: Preset | None = field(default=None, compare=False, repr=False)
 
@@ -345,6 +467,8 @@ def check_fit(gemm: Gemm, kernel: Kernel, soc: Soc) -> None:
     if kernel.epilogue_passes:
         soc.check_vectors("an epilogue")
         if PARTIAL_SUMS in kernel.separate:
-            raise InputError(f"an epilogue needs whole sums, so separate cannot have {PARTIAL_SUMS}")
+            raise InputError(
+                f"an epilogue needs whole sums, so kernel.separate cannot include {PARTIAL_SUMS}"
+            )
     if kernel.bypass and not soc.l2_bypass:
         raise InputError(f"bypass is {','.join(kernel.bypass)}, but {soc.name} cannot bypass L2")

@@ -81,7 +81,9 @@ def parse_range(field: str, value: object) -> tuple[int, int]:
         )
     sizes = [EXTENT.parse(field, end) for end in ends[:2]]
     if len(ends) > 2 or sizes[0] > sizes[-1]:
-        raise InputError(f"{field} is {value!r}; a range must be LOW:HIGH, rising, such as 1:8192")
+        raise InputError(
+            f"{field} is {value!r}; a range must be LOW:HIGH, rising from LOW to HIGH, such as 1:8192"
+        )
     return sizes[0], sizes[-1]
 
 
@@ -89,7 +91,7 @@ def refuse_ranges(shapes: Iterable[Shape]) -> None:
     """Raise InputError if any shape stands for a range of M."""
     for shape in shapes:
         if shape.is_range:
-            raise InputError(f"{shape.name} has a range of M, which only tune takes; list the values")
+            raise InputError(f"{shape.name} has a range of M, which only tune takes; list each M instead")
 
 
 @dataclass(frozen=True)

@@ -1,11 +1,18 @@
-"""`StateUpdate`: a layer of linear attention or Mamba, which keeps a fixed-size state in place of K and V."""
+"""`StateUpdate`: a layer of linear attention or Mamba, which keeps a fixed-size state in place of K and V.
+
+The launch follows vllm-ascend's RecurrentGatedDeltaRule. It reads each request's state, passes over it on the
+vector cores, and writes it back to memory, so its time does not depend on the context. A prefill makes those
+passes once for each chunk of tokens. The products within the chunks are not timed, so the time of a prefill
+is a lower bound. l2sim/workloads/state.py has the counts. No published measurement tests them.
+"""
 
 from dataclasses import dataclass
 
 from l2sim.base.errors import InputError
 from l2sim.base.settings.fields import Settings, setting
+from l2sim.base.settings.units import counted
 from l2sim.base.settings.values import either, integer, several
-from l2sim.problems.attention import MAX_BATCH, MAX_TOKENS
+from l2sim.problems.attention import MAX_BATCH, MAX_TOKENS, tokens_in_words
 from l2sim.problems.dtypes import DTYPES, one_of
 
 _COUNT = integer(1, 4096)
@@ -30,14 +37,31 @@ class StateUpdate(Settings):
         InputError: A setting is out of range, or `length` lists no sequences or too many.
     """
 
-    heads: int = setting(_COUNT, "heads, each of which has a state")
-    key_heads: int = setting(_COUNT, "heads of the queries and keys; several `heads` may share one")
-    key_dim: int = setting(_COUNT, "elements of a query or a key")
-    value_dim: int = setting(_COUNT, "elements of a value")
-    length: int | tuple[int, ...] = setting(either(_TOKENS, several(_TOKENS)), "new tokens of a sequence", 1)
-    conv_kernel: int = setting(integer(1, 64), "tokens that the convolution before the update spans", 1)
-    dtype: str = setting(_FLOAT, "type of the inputs, the output and the convolution's state", "bf16")
-    state_dtype: str = setting(_FLOAT, "type of the state's matrices", "fp32")
+    heads: int = setting(
+        _COUNT, "The number of heads. Each has a state, which is a matrix of `key_dim` by `value_dim`."
+    )
+    key_heads: int = setting(
+        _COUNT,
+        "The number of heads of the queries and keys, which Mamba calls groups. Several of `heads` may "
+        "share one.",
+    )
+    key_dim: int = setting(_COUNT, "The elements in a query or a key, which Mamba calls the state size.")
+    value_dim: int = setting(_COUNT, "The elements in a value.")
+    length: int | tuple[int, ...] = setting(
+        either(_TOKENS, several(_TOKENS)),
+        "The new tokens of one request, or a list with a count for each request.",
+        1,
+    )
+    conv_kernel: int = setting(
+        integer(1, 64),
+        "The tokens that the convolution before the update spans. With 4, the state also holds the last "
+        "three tokens' inputs.",
+        1,
+    )
+    dtype: str = setting(
+        _FLOAT, "The type of the inputs, of the output and of the convolution's state.", "bf16"
+    )
+    state_dtype: str = setting(_FLOAT, "The type of the state's matrices.", "fp32")
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -64,8 +88,7 @@ class StateUpdate(Settings):
         return self.heads * matrix_bytes + (self.conv_kernel - 1) * self.input_bytes
 
     def __str__(self) -> str:
-        span = "-".join(map(str, sorted({min(self.lengths), max(self.lengths)})))
-        return (
-            f"state update, {self.heads} heads of {self.key_dim} x {self.value_dim} in {self.state_dtype}, "
-            f"{len(self.lengths)} x {span} tokens"
-        )
+        requests = counted(len(self.lengths), "request")
+        work = "decoding" if max(self.lengths) == 1 else f"in a prefill of {tokens_in_words(self.lengths)}"
+        states = f"{counted(self.heads, 'head')} with a state of {self.key_dim} x {self.value_dim}"
+        return f"a state update for {requests} {work}; {states} in {self.state_dtype}"

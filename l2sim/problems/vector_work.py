@@ -1,7 +1,15 @@
 """Work on the vector cores, such as quantising A or adding up partial sums.
 
-It is not simulated line by line. It is timed in closed form from its traffic, and so costs the same in every
-engine.
+This work is not simulated line by line. It is timed in closed form from its traffic, and so costs the same in
+every engine. A pass takes the longest of three times: its bytes at the vector cores' rate, its bytes at the
+bandwidth of L2, and the bytes that L2 does not hold at the bandwidth of memory. It leaves its output in L2
+for the cube, but that output takes no room in the simulated L2.
+
+A pass may run beside the cube, as widening B and dequantising C do. The launch then takes as long as the
+slower of the two, plus one step of the other, plus `vector_launch_us` for each vector core.
+
+A result lists the bytes of these passes as the operand `vector`, and its `bottleneck` is `vector` if they are
+the slower. Its cycles, hit rates, pipe ratios, pictures and traces cover only the cube.
 """
 
 from collections.abc import Iterable

@@ -6,6 +6,15 @@ first 4. That query's *position* is 1,000. In general, what a query sees has two
 - Its *recent* tokens end with the query's token. They are all the tokens so far, or only those of its window
   or its chunk.
 - Its *distant* entries are the sinks, the compressed entries, or the entries that an indexer has selected.
+  With `compression`, a `top_k` selects among the compressed entries.
+
+The "sink" of gpt-oss, MiMo and DeepSeek-V4 is something else: one learned number for each head, which joins
+the softmax. It reads no K or V, so it needs no setting.
+
+In a real model, the data decide which tokens are selected. l2sim gives each query one unbroken run of `top_k`
+tokens, and gives successive queries successive runs. That moves the right number of bytes, but a board makes
+many small copies in place of a few large ones, and so may be slower. No published measurement tests any of
+these settings.
 """
 
 from typing import NamedTuple
@@ -13,6 +22,7 @@ from typing import NamedTuple
 import numpy as np
 
 from l2sim.base.errors import InputError
+from l2sim.base.settings.units import counted
 from l2sim.problems.arithmetic import Ints
 
 _NO_LIMIT = 2**40
@@ -36,8 +46,8 @@ class Visibility(NamedTuple):
         lacks_compression = self.window and self.top_k and not self.compression
         if lacks_compression or not any(together.issuperset(given) for together in allowed):
             raise InputError(
-                f"{' and '.join(given)} do not go together; give chunk, top_k, window with any sinks, "
-                "or compression with any window and top_k"
+                f"{' and '.join(given)} do not go together. Give chunk alone, top_k alone, window with or "
+                "without sinks, or compression with or without window and top_k"
             )
 
     @property
@@ -88,14 +98,15 @@ class Visibility(NamedTuple):
         return (kv_lengths - self.first_recent(first)) * self.sees_recent + self.distant(kv_lengths)
 
     def __str__(self) -> str:
+        """Return the words that complete "each token sees ..."."""
+        distant = f"entries compressed {self.compression:,} to 1" if self.compression else "tokens"
         words = {
-            f"a window of {self.window}": self.window,
-            f"chunks of {self.chunk}": self.chunk,
-            f"{self.sinks} sinks": self.sinks,
-            f"compressed {self.compression} to 1": self.compression,
-            f"the top {self.top_k}": self.top_k,
+            f"a window of {self.window:,}": self.window,
+            f"its chunk of {self.chunk:,}": self.chunk,
+            f"the first {counted(self.sinks, 'token')}": self.sinks,
+            f"the top {self.top_k:,} {distant}" if self.top_k else distant: self.top_k or self.compression,
         }
-        return ", ".join(text for text, value in words.items() if value)
+        return " and ".join(text for text, value in words.items() if value)
 
 
 def _capped_sum(count: int, most: int = _NO_LIMIT) -> int:

@@ -1,9 +1,4 @@
-"""The Ascend 950's adaptive sliding window (ASWT), which CANN and CATLASS both use.
-
-It walks zigzag bands of rows. The cores take the tiles in rounds, one each. If the last round has too few
-tiles for all the cores, its tiles, which are called the tail, are cut into pieces so that more cores have
-work.
-"""
+"""The Ascend 950's adaptive sliding window (ASWT), which CANN and CATLASS both use."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -13,24 +8,47 @@ import numpy as np
 
 from l2sim.base.errors import InputError
 from l2sim.base.settings.fields import setting
-from l2sim.base.settings.values import choice, optional
+from l2sim.base.settings.values import described, optional
 from l2sim.problems import EXTENT, ceil_div
 from l2sim.schedules.bands import band_walk
-from l2sim.schedules.schedule import Bounds, Grid, Order, Schedule
+from l2sim.schedules.schedule import CATLASS_SOURCE, OPS_NN_SOURCE, Bounds, Grid, Order, Schedule
 
 _SHORTEST_ROW_BITS = 128 * 8  # CANN stops cutting a side that is contiguous in memory at this length.
+_TAIL_RULE = described(
+    {
+        "cann": "CANN's rule adds one piece along M and one along N in turn, while idle cores remain.",
+        "catlass": (
+            "CATLASS's rule makes as many pieces as the cores allow, as evenly along M and N as it can."
+        ),
+    }
+)
 
 
 @dataclass(frozen=True)
 class Aswt(Schedule):
-    """Zigzag bands of `window` rows, with each tile of the tail cut into `split_m` by `split_n` pieces."""
+    """This is the adaptive sliding window that CANN and CATLASS use on the Ascend 950.
+
+    It walks zigzag bands of rows, and any rows that are left over join the last band. The cores take the
+    tiles in rounds, one each. If the last round has too few tiles for all the cores, those tiles, which are
+    called the tail, are cut into pieces so that more cores have work.
+    """
 
     family = "aswt"
-    window: int | None = setting(optional(EXTENT), "tile rows in a band; leftover rows join the last", None)
-    split_m: int | None = setting(optional(EXTENT), "pieces down each tile of the last round", None)
-    split_n: int | None = setting(optional(EXTENT), "pieces across it", None)
+    sources = (OPS_NN_SOURCE, CATLASS_SOURCE)
+    window: int | None = setting(
+        optional(EXTENT),
+        "The rows of tiles in a band. With none, it is the shorter side of the squarest rectangle that "
+        "the cores make.",
+        None,
+    )
+    split_m: int | None = setting(
+        optional(EXTENT), "The pieces along M into which each tile of the tail is cut.", None
+    )
+    split_n: int | None = setting(
+        optional(EXTENT), "The pieces along N into which each tile of the tail is cut.", None
+    )
     tail: str = setting(
-        choice("cann", "catlass"), "whose rule cuts the last round, if no pieces are given", "cann"
+        _TAIL_RULE, "The rule that cuts the tail if neither `split_m` nor `split_n` is given.", "cann"
     )
 
     def resolve(self, grid: Grid) -> Schedule:

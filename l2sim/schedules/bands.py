@@ -14,12 +14,28 @@ from dataclasses import dataclass
 import numpy as np
 
 from l2sim.base.settings.fields import setting
-from l2sim.base.settings.values import SWITCH, choice, optional
+from l2sim.base.settings.values import SWITCH, described, optional
 from l2sim.problems import EXTENT, Ints, ceil_div
 from l2sim.schedules.budget import budget_of
-from l2sim.schedules.schedule import Grid, Order, Schedule, row_major
+from l2sim.schedules.schedule import (
+    CATLASS_SOURCE,
+    PTO_ISA_SOURCE,
+    TRITON_SOURCE,
+    Grid,
+    Order,
+    Schedule,
+    row_major,
+)
 
 _MAX_GRID_Y = 65535  # A CUDA launch has at most this many blocks along y.
+_HUAWEI_CSL_SOURCES = ("huawei-csl/pto-kernels at abe6ecbd", "huawei-csl/pto-dsl at c26eab7a")
+_RASTER = described(
+    {
+        "heuristic": "CUTLASS chooses. It takes `along_m` if the grid has more columns than rows.",
+        "along_m": "Each band is a few columns of tiles, and runs down M.",
+        "along_n": "Each band is a few rows of tiles, and runs across N.",
+    }
+)
 
 
 def band_walk(
@@ -61,9 +77,13 @@ def _bands_in_words(width: int | None, axis: str, zigzag: bool) -> str:
 
 @dataclass(frozen=True)
 class RowMajor(Schedule):
-    """One row of tiles after another, with no swizzle."""
+    """The tiles are taken one row after another, with no swizzle.
+
+    In attention, this order changes the head fastest, so the K and V of every head are in use at once.
+    """
 
     family = "row-major"
+    sources = _HUAWEI_CSL_SOURCES
 
     def order(self, grid: Grid) -> Order:
         return Order(*row_major(grid.tiles_m, grid.tiles_n))
@@ -74,11 +94,25 @@ class RowMajor(Schedule):
 
 @dataclass(frozen=True)
 class NGroup(Schedule):
-    """Bands of columns, each swept along M. Width 1 walks down the columns: it is not row-major."""
+    """The columns of tiles are grouped into bands, and each band is finished before the next begins.
+
+    The band's part of B then stays in L2 while the cores move down M. This is pto-isa's `swizzleCountN`, and
+    CATLASS's Nz swizzle. A width of 1 walks down the columns, so it is not the same as `row-major`. In
+    attention, a band is `width` heads, and leaving out the width gives the kernel's usual order.
+    """
 
     family = "n-group"
-    width: int | None = setting(optional(EXTENT), "tile columns in a band: swizzleCountN", None)
-    zigzag: bool = setting(SWITCH, "sweep every other band backwards", True)
+    sources = (PTO_ISA_SOURCE, *_HUAWEI_CSL_SOURCES, CATLASS_SOURCE)
+    width: int | None = setting(
+        optional(EXTENT),
+        "The columns of tiles in a band (`swizzleCountN`). With none, the recipe chooses.",
+        None,
+    )
+    zigzag: bool = setting(
+        SWITCH,
+        "Whether every other band runs backwards, so that it starts on the rows of A that were just used.",
+        True,
+    )
 
     def resolve(self, grid: Grid) -> Schedule:
         return self if self.width else self.replace(width=budget_of(grid.gemm, grid.kernel, grid.soc).width)
@@ -98,11 +132,20 @@ class NGroup(Schedule):
 
 @dataclass(frozen=True)
 class MGroup(Schedule):
-    """Bands of rows, each swept along N: CATLASS's Zn."""
+    """The rows of tiles are grouped into bands, and each band is finished before the next begins.
+
+    The band's part of A then stays in L2 while the cores move across N. This is CATLASS's Zn swizzle, which
+    tilelang-ascend and pto-kernels also have.
+    """
 
     family = "m-group"
-    width: int = setting(EXTENT, "tile rows in a band", 3)
-    zigzag: bool = setting(SWITCH, "sweep every other band backwards", True)
+    sources = (CATLASS_SOURCE,)
+    width: int = setting(EXTENT, "The rows of tiles in a band.", 3)
+    zigzag: bool = setting(
+        SWITCH,
+        "Whether every other band runs backwards, so that it starts on the columns of B that were just used.",
+        True,
+    )
 
     def order(self, grid: Grid) -> Order:
         return Order(*band_walk(grid.tiles_m, grid.tiles_n, self.width, self.zigzag))
@@ -117,11 +160,18 @@ class MGroup(Schedule):
 
 @dataclass(frozen=True)
 class Triton(Schedule):
-    """Triton's grouped order: bands of rows, each swept along N in the same direction."""
+    """This is Triton's grouped order, in which bands of rows all run across N in the same direction.
+
+    Unless the kernel is persistent, each tile goes to the first free core. Tiles that are cut up, by
+    `acc_wall=soft` or `separate=partial-sums`, are always dealt to the cores in turn.
+    """
 
     family = "triton"
-    group_m: int = setting(EXTENT, "tile rows in a band: GROUP_SIZE_M", 8)
-    persistent: bool = setting(SWITCH, "one program per core, rather than one per tile", False)
+    sources = (TRITON_SOURCE,)
+    group_m: int = setting(EXTENT, "The rows of tiles in a band (`GROUP_SIZE_M`).", 8)
+    persistent: bool = setting(
+        SWITCH, "Whether one program is launched for each core, instead of one for each tile.", False
+    )
 
     def order(self, grid: Grid) -> Order:
         m, n = band_walk(grid.tiles_m, grid.tiles_n, self.group_m, serpentine=False)
@@ -151,15 +201,17 @@ class Triton(Schedule):
 
 @dataclass(frozen=True)
 class Cutlass(Schedule):
-    """Straight bands, as CUTLASS's cluster launch control makes them on NVIDIA GPUs.
+    """This is the order of CUTLASS's cluster launch control on NVIDIA GPUs, whose bands all run one way.
 
     The swizzle rearranges squares of `max_swizzle` by `max_swizzle` tiles. Tiles that do not fill a whole
-    square keep their raster order.
+    square keep their unswizzled order. As in `triton`, each tile goes to the first free core unless it is cut
+    up.
     """
 
     family = "cutlass"
-    max_swizzle: int = setting(EXTENT, "width of a band", 1)
-    raster: str = setting(choice("heuristic", "along_m", "along_n"), "the fast axis", "heuristic")
+    sources = ("NVIDIA/cutlass 4.2.0 and 4.7.0",)
+    max_swizzle: int = setting(EXTENT, "The width of a band, in tiles (`max_swizzle_size`).", 1)
+    raster: str = setting(_RASTER, "The direction in which a band runs (`raster_order`).", "heuristic")
 
     def order(self, grid: Grid) -> Order:
         tiles_m, tiles_n, width = grid.tiles_m, grid.tiles_n, self.max_swizzle

@@ -1,6 +1,14 @@
-"""pto-isa's rule for swizzleCountN: how many strips of B fit a share of L2 beside one strip of A.
+"""The recipe, which is pto-isa's rule for swizzleCountN.
 
-A strip is all of K for one row of tiles in A, or for one column of tiles in B.
+A strip is all of K for one row of tiles in A, or for one column of tiles in B. The width is the number of
+strips of B that fit a share of L2 beside one strip of A. That share is 70%, or 90% once a strip of B reaches
+32 MiB. The width is at least 1, and at most 5 or the number of whole tiles along N.
+
+For example, take fp16 with K = 16,384, a tile of 128 x 256 and an L2 of 48 MiB. A strip of A is 4 MiB and a
+strip of B is 8 MiB. The share is 33.6 MiB, so (33.6 - 4) / 8 rounds down to a width of 3.
+
+The rule takes no account of M, of C or of the number of cores, which is why `tune` can beat it. pto-isa
+always counts 2 bytes for an element, whereas l2sim counts the real size of the type.
 """
 
 from dataclasses import dataclass
@@ -18,7 +26,7 @@ MAX_WIDTH = 5
 
 @dataclass(frozen=True)
 class Budget:
-    """The rule's arithmetic, step by step. M, C and the number of cores play no part in it."""
+    """The rule's arithmetic, step by step."""
 
     tile_m: int
     tile_n: int

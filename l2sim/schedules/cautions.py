@@ -22,8 +22,10 @@ def cautions(gemm: Gemm, soc: Soc) -> list[str]:
     if too_long := {name: pitch for name, pitch in pitches.items() if pitch > soc.max_pitch_elements}:
         fields = ", ".join(f"{name}: {{{name}:,}}" for name in too_long)  # such as "A: {A:,}, B: {B:,}"
         template = (
-            "A row pitch (" + fields + ") passes the {limit:,} elements that one copy instruction can span. "
-            "Such rows are copied one by one, which is far slower."
+            "A row pitch ("
+            + fields
+            + ") is longer than the {limit:,} elements that one copy instruction can "
+            "span. Such rows are copied one by one, which is far slower."
         )
         found.append(Note("long-pitch", template, limit=soc.max_pitch_elements, **too_long))
     return found
@@ -36,8 +38,8 @@ def swizzle_warnings(gemm: Gemm, kernel: Kernel, soc: Soc) -> list[str]:
     warnings: list[str] = []
     if tiles < _FEW_WAVES * soc.cores:
         template = (
-            "The tiles ({tiles}) {relation} the cores ({cores}): idle cores matter more than order. "
-            "Try a smaller tile or split-K."
+            "The tiles ({tiles}) {relation} the cores ({cores}), so idle cores matter more than the tile "
+            "order. Try a smaller tile or split-K."
         )
         relation = "barely exceed" if tiles > soc.cores else "do not exceed"
         warnings.append(Note("few-tiles", template, tiles=tiles, relation=relation, cores=soc.cores))
@@ -45,14 +47,14 @@ def swizzle_warnings(gemm: Gemm, kernel: Kernel, soc: Soc) -> list[str]:
         warnings.append("There is only one N tile, so every width gives the same order.")
     if budget.b_strip_bytes > soc.l2_size_bytes:
         template = (
-            "One B strip ({strip:bytes}) is larger than L2 ({l2:bytes}): no width keeps it there. "
-            "Try split-K."
+            "The part of B that one tile reads ({strip:bytes}) is larger than L2 ({l2:bytes}), so no width "
+            "can keep it there. Try split-K."
         )
         warnings.append(Note("large-strip", template, strip=budget.b_strip_bytes, l2=soc.l2_size_bytes))
     if panels < _FEW_PANELS:
         noun = "panels" if panels > 1 else "panel"
         template = (
-            "K is too short to fill the pipeline ({panels} " + noun + " of {depth}): "
+            "K is too short to fill the pipeline ({panels} " + noun + " of {depth}), so "
             "starting and storing tiles costs more than L2 misses do."
         )
         warnings.append(Note("short-k", template, panels=panels, depth=kernel.tile_k))

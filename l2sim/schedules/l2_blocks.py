@@ -16,7 +16,15 @@ from l2sim.base.settings.units import MIB
 from l2sim.base.settings.values import integer, optional
 from l2sim.problems import EXTENT, Ints, align, ceil_div
 from l2sim.schedules.bands import band_walk
-from l2sim.schedules.schedule import Grid, Order, Schedule, positions_in_runs, row_major
+from l2sim.schedules.schedule import (
+    OPS_NN_SOURCE,
+    TRITON_SOURCE,
+    Grid,
+    Order,
+    Schedule,
+    positions_in_runs,
+    row_major,
+)
 
 # Upstream lets a block's tensors take 100 MiB. MatMulV3 scales that by the size of L2 over 192 MiB.
 _BLOCK_LIMIT_BYTES = 100 * MIB
@@ -50,10 +58,15 @@ def blocks(rows: int, columns: int, block_rows: int, block_columns: int, serpent
 
 @dataclass(frozen=True)
 class Diagonal(Schedule):
-    """Square blocks, each walked along its diagonals. A grid smaller than one block is row-major."""
+    """The tiles are grouped into square blocks, and each block is walked along its diagonals.
+
+    This is the order of triton-ascend's optimised matmul. Diagonals keep the cores from reading the same
+    lines at the same time. A grid with fewer rows or columns than a block is taken row by row.
+    """
 
     family = "diagonal"
-    threshold: int = setting(EXTENT, "side of a block, in tiles", 8)
+    sources = (TRITON_SOURCE,)
+    threshold: int = setting(EXTENT, "The side of a block, in tiles.", 8)
 
     @property
     def width(self) -> int:
@@ -85,8 +98,16 @@ class BlockSize(NamedTuple):
 class _Blocked(Schedule):
     """An order whose block size is chosen by upstream's rule, unless the user gives it."""
 
-    block_m: int | None = setting(optional(EXTENT), "tile rows in a block", None)
-    block_n: int | None = setting(optional(EXTENT), "tile columns in a block", None)
+    block_m: int | None = setting(
+        optional(EXTENT),
+        "The rows of tiles in a block. With none, it is chosen as the original code would choose it.",
+        None,
+    )
+    block_n: int | None = setting(
+        optional(EXTENT),
+        "The columns of tiles in a block. With none, it is chosen as the original code would choose it.",
+        None,
+    )
 
     @staticmethod
     @abstractmethod
@@ -116,13 +137,21 @@ class _Blocked(Schedule):
 
 @dataclass(frozen=True)
 class MatMulV3(_Blocked):
-    """The order of MatMulV3's base kernel on A2 and A3: blocks that fit L2, visited in a zigzag.
+    """The tiles are grouped into blocks whose inputs fit L2, and the blocks are visited in a zigzag.
 
-    The operator has other kernels too. frameworks/cann/matmul.py says when it takes them.
+    This is the order of the base kernel of CANN's MatMulV3 on A2 and A3. That operator has other kernels too,
+    among which `--kernel cann` chooses.
     """
 
     family = "matmulv3"
-    sharing: int = setting(integer(0, 2), "0: diagonals; 1: row runs; 2: column runs", 0, key="order")
+    sources = (OPS_NN_SOURCE,)
+    sharing: int = setting(
+        integer(0, 2),
+        "How a block is shared among the cores (`calOrder`). With 0, they follow its diagonals. With 1 or "
+        "2, each core takes a run of tiles along a row or down a column.",
+        0,
+        key="order",
+    )
 
     def order(self, grid: Grid) -> Order:
         cut = self._blocks(grid, serpentine=True)
@@ -171,9 +200,14 @@ class MatMulV3(_Blocked):
 
 @dataclass(frozen=True)
 class L2Split(_Blocked):
-    """The order of the L2-split sample of Ascend C: blocks that fit L2, each walked along its diagonals."""
+    """The tiles are grouped into blocks whose inputs fit L2, and each block is walked along its diagonals.
+
+    This is the L2 split in the examples of Ascend C. Unlike `matmulv3`, it visits every row of blocks from
+    left to right.
+    """
 
     family = "l2-split"
+    sources = ("mirror-cann/asc-devkit at 82b89a15",)
 
     def in_words(self) -> str:
         return f"L2 blocks of {self.block_m} x {self.block_n} tiles, each walked diagonally"

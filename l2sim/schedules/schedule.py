@@ -18,6 +18,11 @@ from l2sim.problems import Gemm, Ints, Kernel, ceil_div
 
 MAX_TILES = 2**22
 _MAX_NAMED_TILES = 16
+# Each of these projects is among the `sources` of several families.
+PTO_ISA_SOURCE = "hw-native-sys/pto-isa at 3186c381"
+CATLASS_SOURCE = "hicann/catlass at 0dfcf9df"
+OPS_NN_SOURCE = "hicann/ops-nn at e5c3fa93"
+TRITON_SOURCE = "triton-lang/triton-ascend at a84b1eb5"
 
 
 class Bounds(NamedTuple):
@@ -87,10 +92,12 @@ class Schedule(Settings, ABC):
     """A tile order. Each subclass is a family of orders, and its settings choose one member.
 
     `family` is the name that `--schedule` takes. A setting that is None is left to the rule of the project
-    that published the order, which the code calls upstream, and `resolve` applies that rule.
+    that published the order, which the code calls upstream, and `resolve` applies that rule. `sources` names
+    the code that the family follows, with its revision. A repository's name is that on GitHub.
     """
 
     family: ClassVar[str]
+    sources: ClassVar[tuple[str, ...]] = ()
 
     @abstractmethod
     def order(self, grid: Grid) -> Order:

@@ -9,21 +9,43 @@ from l2sim.base.errors import InputError
 from l2sim.base.settings.fields import setting
 from l2sim.base.settings.values import choice, optional
 from l2sim.problems import EXTENT, Ints, ceil_div
-from l2sim.schedules.schedule import Bounds, Grid, Order, Schedule, positions_in_runs, row_major
+from l2sim.schedules.schedule import (
+    PTO_ISA_SOURCE,
+    Bounds,
+    Grid,
+    Order,
+    Schedule,
+    positions_in_runs,
+    row_major,
+)
 
 
 @dataclass(frozen=True)
 class Spmd(Schedule):
-    """One rectangle of `core_m` by `core_n` elements for each core, in each of `rounds` parts of C.
+    """Each core owns one rectangle of C, and computes that rectangle's tiles in turn.
 
-    Cores are numbered down M first. Rectangles at the far edges may be smaller.
+    This is the static order of pto-isa's baseline kernel. The cores are numbered down M first. Rectangles at
+    the far edges may be smaller.
     """
 
     family = "spmd"
-    core_m: int | None = setting(optional(EXTENT), "rows of a core's rectangle", None)
-    core_n: int | None = setting(optional(EXTENT), "columns of a core's rectangle", None)
-    inner: str = setting(choice("n", "m"), "the axis that changes fastest inside a rectangle", "n")
-    rounds: int = setting(EXTENT, "horizontal parts of C, shared out one after another", 1)
+    sources = (PTO_ISA_SOURCE,)
+    core_m: int | None = setting(
+        optional(EXTENT),
+        "The rows of a core's rectangle, in elements. With none, C is split as evenly as possible.",
+        None,
+    )
+    core_n: int | None = setting(
+        optional(EXTENT),
+        "The columns of a core's rectangle, in elements. With none, C is split as evenly as possible.",
+        None,
+    )
+    inner: str = setting(choice("n", "m"), "The axis that changes fastest within a rectangle.", "n")
+    rounds: int = setting(
+        EXTENT,
+        "The number of parts into which C is cut along M. The cores share out one part after another.",
+        1,
+    )
 
     def resolve(self, grid: Grid) -> Schedule:
         tile_m, tile_n = grid.kernel.tile_m, grid.kernel.tile_n

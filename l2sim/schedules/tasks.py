@@ -1,7 +1,8 @@
 """Orders for work that is a grid of tasks but no GEMM, such as attention or a user's TiledKernel.
 
-In attention, a row of the grid is a block of queries and a column is a head. The GEMM's families can order
-such a grid too, because it is presented to them as a GEMM whose tiles are single elements of C.
+In attention, a row of the grid is a tile of queries, with one sequence after another, and a column is a head.
+A task of several heads stands in the column of its first head. The GEMM's families can order such a grid too,
+because it is presented to them as a GEMM whose tiles are single elements of C.
 """
 
 from collections.abc import Iterator
@@ -12,7 +13,7 @@ import numpy as np
 
 from l2sim.base.errors import InputError
 from l2sim.base.settings.fields import setting
-from l2sim.base.settings.values import SWITCH, choice, optional
+from l2sim.base.settings.values import SWITCH, described, optional
 from l2sim.hardware import Soc
 from l2sim.problems import EXTENT, Gemm, Ints, Kernel, ceil_div
 from l2sim.schedules.bands import RowMajor
@@ -21,6 +22,12 @@ from l2sim.schedules.plan import Items, Plan
 from l2sim.schedules.schedule import MAX_TILES, Grid, Order, Schedule, find_fault, row_major
 
 _SECTION_SHARE = 32 / 50  # FlashAttention-3 lets a section fill this share of an H100's L2.
+_INNER = described(
+    {
+        "m": "The list has all the query tiles of one head, and then those of the next head.",
+        "n": "The list has all the heads of one query tile, and then those of the next tile.",
+    }
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -81,11 +88,17 @@ def _as_task_grid(grid: Grid, schedule: Schedule) -> TaskGrid:
 
 @dataclass(frozen=True)
 class Ranges(Schedule):
-    """Each core takes one run of the list of tasks, as in TileLang's attention and CANN's for training."""
+    """The tasks are put in one list, and each core takes one unbroken run of that list.
+
+    This is the order of TileLang's attention, and of most of CANN's kernels for attention.
+    """
 
     family = "ranges"
-    inner: str = setting(choice("m", "n"), "the axis that changes fastest in the list", "m")
-    balanced: bool = setting(SWITCH, "runs of equal work, rather than of equally many tasks", True)
+    sources = ("tile-ai/tilelang-ascend at 95acbd7f", "ChunnX/ops-transformer at 99fbe9b1")
+    inner: str = setting(_INNER, "The axis that changes fastest in the list.", "m")
+    balanced: bool = setting(
+        SWITCH, "Whether the runs have equal work, instead of equal numbers of tasks.", True
+    )
 
     def order(self, grid: Grid) -> Order:
         grid = _as_task_grid(grid, self)
@@ -106,11 +119,22 @@ class Ranges(Schedule):
 
 @dataclass(frozen=True)
 class Sections(Schedule):
-    """FlashAttention-3's order: a few heads at a time, and in each such section the longest tasks first."""
+    """The heads are taken a few at a time, so that their K and V stay in L2.
+
+    Each such group of heads is a section, and within a section the longest tasks come first.
+    """
 
     family = "sections"
-    kv_heads: int | None = setting(optional(EXTENT), "in a section, counted over the sequences", None)
-    dynamic: bool = setting(SWITCH, "each task goes to the first free core", True)
+    sources = ("the tile scheduler of FlashAttention-3",)
+    kv_heads: int | None = setting(
+        optional(EXTENT),
+        "The KV heads in a section, counted over all requests. With none, it is the largest power of two "
+        "whose K and V fit 64% of L2.",
+        None,
+    )
+    dynamic: bool = setting(
+        SWITCH, "Whether each task goes to the first free core, instead of to the cores in turn.", True
+    )
 
     def resolve(self, grid: Grid) -> Schedule:
         grid = _as_task_grid(grid, self)
@@ -142,12 +166,16 @@ def _count_groups(grid: TaskGrid) -> int:
 
 @dataclass(frozen=True)
 class Sawtooth(Schedule):
-    """The order `tasks`, except that every other task of a core walks K and V backwards.
+    """Every other task of a core walks K and V backwards, so that it starts on the tokens that were just
+    used.
 
-    It is from arXiv 2601.16032.
+    The tasks themselves follow another order, which is written after the colon, as in
+    `sawtooth:n-group:width=2`. Plain `sawtooth` takes the kernel's usual order. A `TiledKernel` cannot use
+    it.
     """
 
     family = "sawtooth"
+    sources = ("arXiv 2601.16032",)
     tasks: Schedule = field()
 
     def resolve(self, grid: Grid) -> Schedule:

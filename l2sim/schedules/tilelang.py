@@ -25,12 +25,18 @@ _GROUP_M = Kind("4 or 8", lambda value: int(choice("4", "8").convert(integer(4, 
 
 @dataclass(frozen=True)
 class TileLang(Schedule):
-    """Strips of `group_m` tile rows, each crossed in panels of 32 tiles."""
+    """This is the order of TileLang's tile schedulers for the Ascend 950.
+
+    It takes bands of `group_m` rows, and crosses each band in blocks of 32 tiles. Rows that are left over are
+    taken one by one. The same order serves flat, batched and grouped problems. TileLang itself can skip tiles
+    when `group_m` is 8 and `xor_n` is true, and l2sim then refuses the order and names those tiles.
+    """
 
     family = "tilelang"
-    group_m: int = setting(_GROUP_M, "tile rows in a strip", 4)
-    xor_n: bool = setting(SWITCH, "XOR the column in a panel with the row", True)
-    snake: bool = setting(SWITCH, "take the panels of every other strip backwards", True)
+    sources = ("tile-ai/tilelang 0.1.15",)
+    group_m: int = setting(_GROUP_M, "The rows of tiles in a band.", 4)
+    xor_n: bool = setting(SWITCH, "Whether a tile's column within its block is XORed with its row.", True)
+    snake: bool = setting(SWITCH, "Whether every other band takes its blocks backwards.", True)
 
     @property
     def width(self) -> int:

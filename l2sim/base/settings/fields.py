@@ -2,10 +2,11 @@
 
 A record declares each field with `setting`, as in
 
-    l2_size_bytes: int = setting(size(1, 2**34), "shared L2", key="l2_size")
+    l2_size_bytes: int = setting(size(1, 2**34), "The size of the shared L2.", key="l2_size")
 
 That one line lets the field be given as a number or as text such as "96MiB", checks its range, and describes
 it to users. The field has two names: its *attribute* in Python, and its *key* in files and after `--set`.
+docs/reference/settings.md is generated from these declarations.
 """
 
 from collections.abc import Iterable, Mapping
@@ -26,8 +27,9 @@ class Setting(NamedTuple):
         key: The name in files and after `--set`, where the value carries the unit, such as `l2_size`.
         attribute: The name in Python, which carries the unit, such as `l2_size_bytes`.
         kind: The values that the field accepts.
-        meaning: A short description, for users.
+        meaning: One or two plain sentences that describe the setting to users.
         required: Whether the field has no default.
+        group: The heading under which the manual lists the setting, if its record has many.
     """
 
     key: str
@@ -35,11 +37,12 @@ class Setting(NamedTuple):
     kind: Kind
     meaning: str
     required: bool
+    group: str = ""
 
 
-def setting(kind: Kind, meaning: str, default: Any = MISSING, key: str = "") -> Any:
+def setting(kind: Kind, meaning: str, default: Any = MISSING, key: str = "", group: str = "") -> Any:
     """Declare a field of a Settings record. `key` is needed only where it differs from the field's name."""
-    return field(default=default, metadata={"kind": kind, "meaning": meaning, "key": key})
+    return field(default=default, metadata={"kind": kind, "meaning": meaning, "key": key, "group": group})
 
 
 def spelling_of(key: str) -> str:
@@ -55,7 +58,9 @@ def _settings_of(record: Any) -> dict[str, Setting]:
         if about := declared.metadata:
             key = about["key"] or declared.name
             is_required = declared.default is MISSING
-            specs[key] = Setting(key, declared.name, about["kind"], about["meaning"], is_required)
+            specs[key] = Setting(
+                key, declared.name, about["kind"], about["meaning"], is_required, about["group"]
+            )
     return specs
 
 

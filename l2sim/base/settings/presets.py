@@ -2,9 +2,18 @@
 
 A file may extend another, and may say where each of its values came from:
 
+    format = 2
     extends = "910B2"
     cores = 32
     l2_size = { value = "128MiB", status = "documented", source = "the draft data sheet" }
+
+`extends` names a preset or another file, whose path is relative to the file that names it. A chip may also
+extend a family, such as `families/a2`, or a CANN ini file. A `status` or a `source` at the top of a file
+applies to every setting in that file that gives none. Without them, a value counts as assumed, and its source
+is the file. A source may begin with one of the short names in models/sources.toml.
+
+Keys may be in any letter case. A key that is unknown or repeated is an error. A file with no `format` is read
+as format 1, and is upgraded in memory.
 """
 
 import operator
@@ -27,13 +36,20 @@ from l2sim.base.files.text import (
     refuse_misspelt,
 )
 from l2sim.base.settings.fields import Settings, spelling_of
-from l2sim.base.settings.values import TEXT, Kind, choice
+from l2sim.base.settings.values import TEXT, Kind, described
 
 # This is the format of TOML files, studies' results and checkpoints. migrations.py upgrades older ones.
 FORMAT_VERSION = 2
-_STATUS = choice("documented", "measured", "fitted", "assumed")
+STATUS = described(
+    {
+        "documented": "The chip's maker has published the value.",
+        "measured": "The source that is cited has measured the value.",
+        "fitted": "The value was fitted to published times, or to yours by `l2sim calibrate`.",
+        "assumed": "The value is an estimate, a default, or one that you set.",
+    }
+)
 _ENTRY_KEYS = ("value", "status", "source")
-_MAX_EXTENDS_DEPTH = 16
+MAX_EXTENDS_DEPTH = 16
 
 
 class Origin(NamedTuple):
@@ -47,7 +63,7 @@ class Origin(NamedTuple):
 
 
 class SourcedValue(NamedTuple):
-    """A setting's value together with its origin. The manual and `l2sim socs` call this a *figure*."""
+    """A setting's value together with its status and source. Some names in the code call this a *figure*."""
 
     value: Any
     origin: Origin
@@ -104,9 +120,9 @@ class PresetReader:
         text, real = read_text(path), os.path.realpath(path)
         if real in heirs:
             raise InputError(f"{path} extends itself, directly or through other files")
-        if len(heirs) > _MAX_EXTENDS_DEPTH:
+        if len(heirs) > MAX_EXTENDS_DEPTH:
             raise InputError(
-                f"{heirs[0]} extends a chain of more than {_MAX_EXTENDS_DEPTH} files; merge some"
+                f"{heirs[0]} extends a chain of more than {MAX_EXTENDS_DEPTH} files; merge some of them"
             )
         return self.read(text, str(path), path.parent, (*heirs, real))
 
@@ -121,7 +137,7 @@ class PresetReader:
         removed = self.removed if stored_format < FORMAT_VERSION else {}
         file_wide = {"extends": "", "status": "assumed", "source": label}
         for key in [key for key in table if key.lower() in file_wide]:
-            kind = _STATUS if key.lower() == "status" else TEXT
+            kind = STATUS if key.lower() == "status" else TEXT
             with _located_at_key(text, label, key):
                 file_wide[key.lower()] = kind.parse(key, table.pop(key))
         parent = file_wide.pop("extends").strip()
@@ -173,5 +189,5 @@ def _parse_entry(key: str, kind: Kind, entry: object, file_wide: dict[str, str])
     source, citations = TEXT.parse(f"source of {key}", parts["source"]), _citations()
     cited, colon, remark = source.partition(":")
     source = citations[cited] + colon + remark if cited in citations else source
-    origin = Origin(_STATUS.parse(f"status of {key}", parts["status"]), source)
+    origin = Origin(STATUS.parse(f"status of {key}", parts["status"]), source)
     return SourcedValue(kind.parse(key, parts.get("value")), origin)

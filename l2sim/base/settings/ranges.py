@@ -12,7 +12,7 @@ from l2sim.base.settings.values import Kind
 
 MAX_VALUES = 100_000
 _UNITS = units.BYTES | units.BYTES_PER_S | units.HERTZ
-_RANGE_FORMS = "a range is LOW:HIGH, LOW:HIGH:STEP or LOW:HIGH:xFACTOR, rising"
+_RANGE_FORMS = "a range is LOW:HIGH, LOW:HIGH:STEP or LOW:HIGH:xFACTOR, with values rising from LOW to HIGH"
 
 
 def pieces(text: str) -> list[str]:

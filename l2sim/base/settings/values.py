@@ -5,7 +5,7 @@ object or the text that a user typed, and a value out of range raises an InputEr
 """
 
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from decimal import Decimal
 from numbers import Integral, Real
 from typing import Any
@@ -29,11 +29,13 @@ class Kind:
         allowed: The words that complete "it must be ..." in an error message.
         convert: A function that returns the checked value, or raises ValueError or TypeError.
         show: A function that writes a value for people to read.
+        meanings: Each word that the kind accepts, paired with a sentence that says what the word does.
     """
 
     allowed: str
     convert: Callable[[Any], Any]
     show: Callable[[Any], str] = str
+    meanings: tuple[tuple[str, str], ...] = ()
 
     def parse(self, field: str, value: object) -> Any:
         """Return the value converted and checked, or raise an InputError that names `field`."""
@@ -73,7 +75,7 @@ def integer(low: int, high: int) -> Kind:
 
 
 def number(low: float, high: float) -> Kind:
-    allowed = f"a number from {low:g} to {high:g}"
+    allowed = f"a number from {low:,.10g} to {high:,.10g}"
     return Kind(allowed, lambda value: float(_in_range(value, low, high, {})), "{:.4g}".format)
 
 
@@ -113,6 +115,11 @@ def choice(*names: str, aliases: Mapping[str, str] | None = None) -> Kind:
     return Kind(f"one of {', '.join(names)}" if len(names) > 1 else names[0], convert)
 
 
+def described(meanings: Mapping[str, str], aliases: Mapping[str, str] | None = None) -> Kind:
+    """Return a `choice` among the keys of `meanings`, whose values the manual prints to explain each one."""
+    return replace(choice(*meanings, aliases=aliases), meanings=tuple(meanings.items()))
+
+
 _TRUTH = choice("true", "false", aliases={"1": "true", "0": "false", "yes": "true", "no": "false"})
 SWITCH = Kind("true or false", lambda value: _TRUTH.convert(value) == "true", lambda on: str(on).lower())
 
@@ -135,7 +142,7 @@ def either(first: Kind, second: Kind) -> Kind:
         except (ValueError, TypeError):
             return second.convert(value)
 
-    return Kind(f"{first.allowed}, or {second.allowed}", convert)
+    return Kind(f"{first.allowed}, or {second.allowed}", convert, meanings=first.meanings + second.meanings)
 
 
 def optional(kind: Kind) -> Kind:
@@ -145,7 +152,7 @@ def optional(kind: Kind) -> Kind:
         absent = value is None or (isinstance(value, str) and value.strip().lower() == "none")
         return None if absent else kind.convert(value)
 
-    return Kind(kind.allowed, convert, lambda value: "none" if value is None else kind.show(value))
+    return replace(kind, convert=convert, show=lambda value: "none" if value is None else kind.show(value))
 
 
 def several(kind: Kind) -> Kind:
@@ -158,7 +165,7 @@ def several(kind: Kind) -> Kind:
         return tuple(kind.convert(part) for part in value)
 
     allowed = f"a list in which each item is {kind.allowed}"
-    return Kind(allowed, convert, lambda parts: ",".join(map(kind.show, parts)) or "none")
+    return Kind(allowed, convert, lambda parts: ",".join(map(kind.show, parts)) or "none", kind.meanings)
 
 
 def as_list(one_or_many: object, count: int = 1) -> list[Any]:
