@@ -8,6 +8,11 @@ for the cube, but that output takes no room in the simulated L2.
 A pass may run beside the cube, as widening B and dequantising C do. The launch then takes as long as the
 slower of the two, plus one step of the other, plus `vector_launch_us` for each vector core.
 
+In a user's own kernel, widening follows CATLASS's examples 30 and 32, and dequantising its examples 12, 44
+and 52. SwiGLU follows pto-isa's dispatch_mega_combine. B is widened again for every row of tiles, so a taller
+tile widens less. The scales of groups of weights are not loaded. No published measurement tests widening or
+SwiGLU in such a kernel.
+
 A result lists the bytes of these passes as the operand `vector`, and its `bottleneck` is `vector` if they are
 the slower. Its cycles, hit rates, pipe ratios, pictures and traces cover only the cube.
 """
