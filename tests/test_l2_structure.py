@@ -170,8 +170,8 @@ def test_the_analytic_engine_follows(changes, tile, figure):
         ({"sector_size": 1024}, "sector_size is 1024"),
         ({"sector_size": 96}, "power of two"),
         ({"sector_size": 16, "line_size": 1024}, "1 to 32 sectors"),
-        ({"l2_partitions": 2}, "the chip has 1 and"),
-        (TWO | {"l2_sets": 1}, "the chip has 2 and 1"),
+        ({"l2_partitions": 2}, "the chip has 1 core and"),
+        (TWO | {"l2_sets": 1}, "the chip has 2 cores and 1 set"),
     ],
 )
 def test_impossible_geometry_is_refused(changes, message):

@@ -57,9 +57,16 @@ def attention_in(model, **step):
 
 def test_a_models_attention_is_split_over_the_devices():
     _, work, count = attention_in("llama-3-70b", tokens=4096, tensor_parallel=16)
-    assert (count, str(work)) == (80, "causal attention, 4 heads on 1 x 128, 4096 tokens, bf16")
+    assert count == 80
+    assert (
+        str(work)
+        == "1 request in a causal prefill of 4,096 tokens; 4 query heads share one KV head of 128; bf16"
+    )
     _, work, _ = attention_in("qwen3-32b", tokens=8, requests=8, context=900, attention={"kernel": "pto"})
-    assert str(work) == "attention, 64 heads on 8 x 128, 8 x 1 tokens of 900, pages of 128, bf16"
+    assert str(work) == (
+        "8 requests decoding with 900 tokens of context; 64 query heads share 8 KV heads of 128; "
+        "pages of 128 tokens; bf16"
+    )
     assert work.kernel.name == "pto"
 
 

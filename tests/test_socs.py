@@ -98,7 +98,7 @@ def test_own_toml_extends_a_preset_or_another_file(tmp_path):
             "bad.toml, line 2: unknown soc setting 'l2_sise'; did you mean l2_size",
         ),
         ('extends = "910B2"\nclock = 1800', "clock is 1800; it must be a frequency"),
-        ('extends = "910B2"\nl2_size = 96', "must hold from one set"),
+        ('extends = "910B2"\nl2_size = 96', "must hold at least one set"),
         ('extends = "910B2"\ncores = { valeu = 3 }', "did you mean value"),
         ('extends = "910B2"\nformat = 3', "reads formats up to 2"),
         ('extends = "bad.toml"', "extends itself"),

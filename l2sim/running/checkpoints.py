@@ -68,11 +68,11 @@ class Checkpoint:
         """Read the file. Raises InputError, and changes nothing, unless it is a checkpoint of this study."""
         if (contents := read_checkpoint(file)) is None:
             raise InputError("this file is not a checkpoint; give another name")
-        found = upgrade_inputs(contents.header)
+        found, wanted = _without_descriptions(upgrade_inputs(contents.header)), _without_descriptions(header)
         is_same_model = found.get("revision") == MODEL_REVISION
-        compared = (each if is_same_model else _outline(each) for each in (found, header))
+        compared = (each if is_same_model else _outline(each) for each in (found, wanted))
         _check_same_study(*map(_without_code, compared))
-        is_current = is_same_model and not _differences(found, header)
+        is_current = is_same_model and not _differences(found, wanted)
         self._file, self._path = file, path
         self.saved = contents.outcomes if is_current else {}
         # Anything beyond this very header is a run, or another revision's record of its inputs.
@@ -142,6 +142,18 @@ def _outline(header: Header) -> Header:
             for shape in header["shapes"]
         ]
     return outline
+
+
+def _without_descriptions(header: Header) -> Header:
+    """Return the header with attention and state updates named by their sizes, since wording may change."""
+
+    def renamed(shape: Header) -> Header:
+        work = shape.get("attention") or shape.get("stateupdate")
+        return {**shape, "name": list(map(work.get, ("heads", "length", "kv_length")))} if work else shape
+
+    with suppress(KeyError, TypeError, AttributeError):  # what is absent or damaged is compared as it is
+        return {**header, "shapes": list(map(renamed, header["shapes"]))}
+    return header
 
 
 def _without_code(header: Header) -> Header:

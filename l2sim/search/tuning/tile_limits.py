@@ -147,10 +147,16 @@ class VectorConsumer(Settings):
     """
 
     family = "vector"
-    buffers: int = setting(integer(1, 1024), "fragments that are live in UB at once")
-    rows: int | str = setting(either(EXTENT, choice("tile", "auto")), "auto: as many as fit", "auto")
-    columns: int | str = setting(either(EXTENT, choice("tile")), "of a fragment", "tile")
-    dtype: str = setting(dtypes.OUTPUT_TYPE, "type in which it computes", "fp32")
+    buffers: int = setting(integer(1, 1024), "The number of fragments that are in UB at once.")
+    rows: int | str = setting(
+        either(EXTENT, choice("tile", "auto")),
+        "The rows of a fragment. `tile` means the tile's rows, and `auto` halves those until they fit.",
+        "auto",
+    )
+    columns: int | str = setting(
+        either(EXTENT, choice("tile")), "The columns of a fragment. `tile` means the tile's columns.", "tile"
+    )
+    dtype: str = setting(dtypes.OUTPUT_TYPE, "The type in which the vector code computes.", "fp32")
 
     @classmethod
     def parse(cls, text: object) -> "VectorConsumer":
