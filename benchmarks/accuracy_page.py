@@ -1,23 +1,41 @@
-"""Write docs/accuracy.md and its picture, from `validate` and the records of the other benchmarks."""
+"""Print the tables of docs/reference/accuracy.md, which calls these functions through cog.
 
-from collections import Counter
+Most tables come from the records in validation/cross_validation/. Some also need `l2sim validate`, which runs
+once. As a script, this prints the headline table, and --store redraws docs/images/accuracy.png.
+"""
+
+import sys
+from collections import defaultdict
 from dataclasses import replace
-from pathlib import Path
+from functools import cache
 from statistics import fmean
 
-from families import CONSTANTS, RECORDS, ROOT
-from ranges import FAMILIES, LENGTHS, TAIL, read_errors
+from families import CONSTANTS, DATABASE, RECORDS, ROOT
+from harness import overwriting, parser_for
+from ranges import FAMILIES, LENGTHS, read_errors
 
 import l2sim
-from l2sim.base.files.outputs import write_text
 from l2sim.base.files.tables import read_table
-from l2sim.cli.output import cell
-from l2sim.measuring.validation.scoring import APART, Validation, pairs_of, score
-from l2sim.plots.drawing import save_plot
-from l2sim.running.uncertainty import KINDS, UNTESTED_FACTOR, stored_ranges
+from l2sim.measuring.validation.scoring import Validation, score
+from l2sim.running.uncertainty import KINDS, stored_ranges
+
+sys.path.append(str(ROOT / "docs" / "tools"))
+from markdown_tables import print_table
 
 WORST_ROWS = 10
 MATMULV3 = "matmulv3_910b3"
+ERRORS = ("Mean error", "Worst case")
+README_HEADERS = {"en": ("Work", *ERRORS), "zh": ("计算类型", "平均误差", "最大误差")}
+README_ROWS = {
+    ("gemm",): {"en": "A GEMM whose tiling is known", "zh": "已知 tiling 的 GEMM"},
+    ("cann-plain", "cann-other"): {
+        "en": "`torch.matmul` and CANN's other matmuls",
+        "zh": "`torch.matmul` 及 CANN 的其他矩阵乘算子",
+    },
+    ("prefill",): {"en": "Attention in prefill", "zh": "Prefill 阶段的 attention"},
+    ("decode",): {"en": "Attention in decode", "zh": "Decode 阶段的 attention"},
+}
+# These are the names under which family_check.py records each mechanism.
 MECHANISMS = {
     "nothing": "nothing",
     "another-seed": "nothing, with another seed",
@@ -36,14 +54,17 @@ MECHANISMS = {
     "store-latency": "a store's latency",
     "partial-writes": "the cost of partly written blocks",
 }
+CHOICE_COLUMNS = {
+    "rows": "Times",
+    "mean_error": "Mean error",
+    "worst_error": "Worst case",
+    "hit_rate_worst_error": "Worst error of a hit rate",
+    "memory_read_mean_error": "Mean error of bytes read",
+}
 
 
 def percent(share, sign=""):
-    return cell(share, f"{sign}.1%")
-
-
-def table(headers, rows):
-    return "\n".join(f"| {' | '.join(map(str, row))} |" for row in (headers, ["---"] * len(headers), *rows))
+    return "-" if share is None else f"{float(share):{sign}.1%}"
 
 
 def records(name):
@@ -53,41 +74,33 @@ def records(name):
     return [row.filled() for row in table]
 
 
-def with_times(rows, column, names=("a2", "a5")):
-    """The rows with the times in this column of the records, and with none where those have none."""
+@cache
+def validated():
+    return l2sim.validate().rows
+
+
+def ascend_rows():
+    return [row for row in validated() if not row.source.startswith("nvidia")]
+
+
+@cache
+def predictions(column, names=("a2", "a5")):
+    """Return the Ascend rows with the times in this column of the records, or with none if it has none."""
     times = {(r["source"], int(r["line"])): float(r[column]) for name in names for r in records(name)}
-    return [replace(row, predicted_us=times.get((row.source, row.line))) for row in rows]
-
-
-def of_source(rows, source):
-    return score([row for row in rows if row.source == source])
+    return [replace(row, predicted_us=times.get((row.source, row.line))) for row in ascend_rows()]
 
 
 def gemms(rows):
     return [row for row in rows if not row.copy_test]
 
 
-def copies(rows):
-    return [row for row in rows if row.copy_test]
+def of_source(rows, source):
+    return [row for row in rows if row.source == source]
 
 
-def errors(rows):
+def scored(rows):
     found = score(rows)
     return found.rows, percent(found.mean_error), percent(found.worst_error)
-
-
-def errors_by_source():
-    """Return each source's left-out errors. Where one also times torch.matmul, those rows are set apart."""
-    errors, by_source = read_errors(), {}
-    # ptokernels_pr239_950 stays whole, since its times of torch.matmul are fitted like its other rows.
-    tiled = {error.source for error in errors if error.kind == "gemm"} - {"ptokernels_pr239_950"}
-    for error in errors:
-        if error.source in tiled and error.kind.startswith("cann"):
-            name = "torch.matmul beside those"
-        else:
-            name = "profiles" if error.origin == "profiles" else error.source
-        by_source.setdefault(name, []).append(error)
-    return by_source
 
 
 def sizes(errors, ratio="left_out_ratio"):
@@ -95,32 +108,90 @@ def sizes(errors, ratio="left_out_ratio"):
 
 
 def mean_and_worst(shares):
-    return percent(fmean(shares)), percent(max(shares))
+    return percent(fmean(shares)), f"{max(shares):.0%}"
 
 
-def headline(preset, board):
-    by_source = [fmean(sizes(errors)) for errors in errors_by_source().values()]
-    cells = [("each source, its origin left out", f"{len(by_source)} sources", *mean_and_worst(by_source))]
-    for kind, words in KINDS.items():
-        of_kind = [error for error in read_errors() if error.kind == kind]
-        cells.append((f"{words}, their origin left out", len(of_kind), *mean_and_worst(sizes(of_kind))))
-    tiled, on_board = ([row for row in gemms(rows) if not row.kernel.chosen_by] for rows in (preset, board))
-    cells += [
-        ("GEMMs with a known tiling, their shape left out", *errors(tiled)),
-        ("of those, MatMulV3 on a 910B3", *errors([row for row in preset if row.source == MATMULV3])),
-        ("the same GEMMs, on a calibrated board", *errors(on_board)),
-        (
-            "the same GEMMs, by a plain roofline",
-            score(tiled).rows,
-            percent(score(tiled).roofline_mean_error),
-            "",
-        ),
+def errors_of(*kinds):
+    return [error for error in read_errors() if error.kind in kinds]
+
+
+def grouped(errors, key):
+    groups = defaultdict(list)
+    for error in errors:
+        groups[key(error)].append(error)
+    return groups
+
+
+def errors_by_source():
+    """Return each source's errors. Where a source also times torch.matmul, those rows are set apart."""
+    # ptokernels_pr239_950 stays whole, since its times of torch.matmul are fitted like its other rows.
+    tiled = {error.source for error in errors_of("gemm")} - {"ptokernels_pr239_950"}
+
+    def name_of(error):
+        if error.source in tiled and error.kind.startswith("cann"):
+            return "`torch.matmul` in other sources"
+        return "profiles" if error.origin == "profiles" else error.source
+
+    return grouped(read_errors(), name_of)
+
+
+def readme(language):
+    """Print the four headline figures, in "en" or "zh". This runs no simulation."""
+    rows = [
+        (words[language], *mean_and_worst(sizes(errors_of(*kinds)))) for kinds, words in README_ROWS.items()
     ]
-    return table(("Time of", "Rows", "Mean error", "Worst"), cells)
+    print_table(README_HEADERS[language], rows)
+
+
+def headline():
+    rows = [
+        (words, len(errors), *mean_and_worst(sizes(errors)))
+        for kind, words in KINDS.items()
+        if (errors := errors_of(kind))
+    ]
+    print_table(("Work", "Published times", *ERRORS), rows)
+    means = [fmean(sizes(errors)) for errors in errors_by_source().values()]
+    mean, worst = mean_and_worst(means)
+    print(
+        f"Over the {len(means)} sources, the mean error averages {mean}, and the worst source's is {worst}.\n"
+    )
+
+
+def with_more_data():
+    def tiled(column):
+        return [row for row in gemms(predictions(column)) if not row.kernel.chosen_by]
+
+    preset = score(tiled("preset_us"))
+    rows = [
+        ("l2sim, fitted without the team", *scored(tiled("left_out_us"))),
+        ("l2sim, fitted without the shape", *scored(tiled("preset_us"))),
+        ("l2sim, also calibrated to the team's board", *scored(tiled("board_us"))),
+        ("a roofline", preset.rows, percent(preset.roofline_mean_error), "-"),
+    ]
+    print_table(("GEMMs with a known tiling, predicted by", "Times", *ERRORS), rows)
+
+
+def pairs():
+    def cells(column, are_copies, kind):
+        found = score([row for row in predictions(column) if bool(row.copy_test) == are_copies])
+        right, count = (getattr(found, f"{kind}pairs{end}") for end in ("_right", ""))
+        return f"{right} of {count}", percent(getattr(found, f"{kind}pair_mean_error"))
+
+    kinds = {
+        "GEMMs that differ only in tile order": (False, "order_"),
+        "GEMMs that differ in tile or kernel": (False, "other_"),
+        "copies without arithmetic": (True, ""),
+    }
+    rows = [
+        (name, words, *cells(column, *kind))
+        for words, column in (("the team", "left_out_us"), ("the shape", "preset_us"))
+        for name, kind in kinds.items()
+    ]
+    print_table(("Pairs", "Fitted without", "Faster one picked", "Mean error of the speed-up"), rows)
 
 
 def ranges():
-    cells = [
+    rows = [
         (
             words,
             FAMILIES[family],
@@ -130,249 +201,179 @@ def ranges():
         for family, stored in stored_ranges().items()
         if (found := stored["kinds"].get(kind))
     ]
-    return table(("Work", "Chips", *(f"Launches {words}" for words in LENGTHS.values())), cells)
+    print_table(("Work", "Chips", *(f"Launches {words}" for words in LENGTHS.values())), rows)
 
 
 def coverage():
-    cells = [
-        (
-            KINDS.get(row["kind"], "all"),
-            row["rows"],
-            f"{float(row['inside']):.0%}",
-            f"{float(row['median_width']):.2f}",
-        )
+    rows = [
+        (KINDS.get(row["kind"], "all"), row["rows"], f"{float(row['inside']):.0%}")
         for row in records("coverage")
     ]
-    return table(("Work", "Left-out times", "Inside their range", "Median of high / low"), cells)
+    print_table(("Work", "Published times", "Inside their range"), rows)
 
 
-def structures():
-    cells = [
+def waiting():
+    rows = [
         (
             words,
             f"`{row['l2_merging']}`",
             row["cost"],
-            percent(float(row["left_out_error"])),
+            percent(row["left_out_error"]),
+            f"{100 * float(row['loss']):+.1f} ± {100 * float(row['standard_error']):.1f}",
             f"{row['origins_worse']} of {row['origins']}",
-            f"{100 * float(row['loss']):+.1f} +- {100 * float(row['standard_error']):.1f}",
-            f"{100 * float(row['hit_rate_error']):.1f} points on {row['hit_rates']}",
+            f"{100 * float(row['hit_rate_error']):.1f}",
             f"rejected by the {row['rejected_by']}" if "rejected_by" in row else "kept",
         )
         for family, words in FAMILIES.items()
         for row in records(f"{family}_structures")
     ]
     headers = (
-        "Chips",
-        "Structure",
-        "Misfit",
-        "Error, origin left out",
-        "Origins worse",
-        "Points lost",
-        "Error of the hit rates",
-        "Verdict",
+        *("Chips", "Behaviour", "Misfit", "Mean error", "Points worse than `wait`"),
+        *("Teams predicted worse", "Error of hit rates, points", "Verdict"),
     )
-    return table(headers, cells)
+    print_table(headers, rows)
 
 
-def pairs(unseen, preset):
-    def cells(name, rows, kind):
-        found = score(rows)
-        right, count = (getattr(found, f"{kind}pairs{end}") for end in ("_right", ""))
-        return name, f"{right} of {count}", percent(getattr(found, f"{kind}pair_mean_error"))
-
-    kinds = (
-        ("GEMMs, only the order differs", gemms, "order_"),
-        ("GEMMs, the tile or kernel differs", gemms, "other_"),
-        ("microbenchmarks", copies, ""),
-    )
-    lines = [
-        (*cells(name, pick(preset), kind), *cells(name, pick(unseen), kind)[1:]) for name, pick, kind in kinds
-    ]
-    return table(
-        (
-            "Pairs",
-            "Shape left out: in order",
-            "error of the ratio",
-            "Origin left out: in order",
-            "error of the ratio",
-        ),
-        lines,
-    )
-
-
-def by_source(board, fitted):
-    cells = []
+def by_source():
+    rows = []
     for source, errors in errors_by_source().items():
-        origins = ", ".join(dict.fromkeys(error.origin for error in errors))
-        scores = [of_source(rows, source) for rows in (board, fitted)]
-        shares = (*(found.mean_error for found in scores), scores[1].roofline_mean_error)
-        on_preset = mean_and_worst(sizes(errors, "preset_ratio"))
-        cells.append(
-            (source, origins, len(errors), *mean_and_worst(sizes(errors)), *on_preset, *map(percent, shares))
+        teams = {error.origin for error in errors}
+        team = "several" if len(teams) > 1 or source == "profiles" else teams.pop()
+        board, fitted = (score(of_source(some, source)) for some in (predictions("board_us"), ascend_rows()))
+        shares = (
+            fmean(sizes(errors, "preset_ratio")),
+            *(board.mean_error, fitted.mean_error, fitted.roofline_mean_error),
         )
-    headers = (
-        "Source",
-        "Origin",
-        "Rows",
-        "Left out",
-        "worst",
-        "Preset",
-        "worst",
-        "Board",
-        "Fitted",
-        "Roofline",
-    )
-    return table(headers, cells)
+        rows.append((source, team, len(errors), *mean_and_worst(sizes(errors)), *map(percent, shares)))
+    others = ("Fitted without the shape", "Also calibrated", "Fitted to all", "Roofline")
+    print_table(("Source", "Team", "Times", *ERRORS, *others), rows)
 
 
-def worst(rows):
-    counted = sorted(
-        (row for row in rows if row.error is not None and not row.left_out), key=lambda r: -abs(r.error)
-    )
-    cells = [
-        (f"{r.source}, line {r.line}", r.shape, r.setup, f"{r.measured_us:,.1f}", percent(r.error, "+"))
-        for r in counted[:WORST_ROWS]
+def worst():
+    counted = [row for row in gemms(predictions("left_out_us")) if row.error is not None and not row.left_out]
+    rows = [
+        (f"{row.source}, line {row.line}", row.shape, f"{row.measured_us:,.1f}", f"{row.error:+.0%}")
+        for row in sorted(counted, key=lambda row: -abs(row.error))[:WORST_ROWS]
     ]
-    return table(("Row", "Shape", "Setup", "Measured us", "Error"), cells)
+    print_table(("Source", "Shape", "Measured us", "Error"), rows)
 
 
-def wrong_pairs(rows):
-    apart = (
-        pair
-        for pair in pairs_of([row for row in rows if not row.left_out])
-        if pair.measured_ratio > 1 + APART
-    )
-    wrong = [
-        f"{p.slow.source}, lines {p.slow.line} and {p.fast.line} "
-        f"(measured {p.measured_ratio:.2f}, predicted {p.predicted_ratio:.2f})"
-        for p in apart
-        if not p.is_right
-    ]
-    return (
-        f"With the shape left out, these pairs of GEMMs are wrong or tied: {'; '.join(wrong)}."
-        if wrong
-        else ""
-    )
-
-
-def beside_tilesim(unseen, preset):
-    theirs = with_times(preset, "tilesim_us", ["tilesim"])
+def beside_tilesim():
+    models = {
+        "TileSim": predictions("tilesim_us", ("tilesim",)),
+        "l2sim, fitted without the team": predictions("left_out_us"),
+    }
     picks = {
         "all": lambda row: True,
         "fp16": lambda row: row.gemm.dtype == "fp16",
         "fp16, 30 us or more": lambda row: row.gemm.dtype == "fp16" and row.time_us >= 30,
     }
-    cells = []
-    for name, pick in picks.items():
-        found = [
-            errors([r for r in rows if r.source == MATMULV3 and pick(r)]) for rows in (theirs, unseen, preset)
-        ]
-        cells.append((name, found[0][0], *(f"{mean} ({most})" for _, mean, most in found)))
-    return table(
-        ("MatMulV3 on a 910B3", "Rows", "TileSim", "l2sim, origin left out", "l2sim, shape left out"), cells
-    )
+    rows = [
+        (name, model, *scored(list(filter(pick, of_source(found, MATMULV3)))))
+        for name, pick in picks.items()
+        for model, found in models.items()
+    ]
+    print_table(("MatMulV3 on a 910B3", "Predicted by", "Times", *ERRORS), rows)
 
 
-def choices(group, **headers):
-    cells = [
-        (f"`{row['choice']}`", row["rows"], *(percent(float(row[key])) for key in headers))
+def linear_layers():
+    of_database = [error for error in read_errors() if error.source == DATABASE]
+    groups = grouped(of_database, lambda error: (error.dtype, error.length))
+    rows = [
+        (dtype, LENGTHS[length], len(errors), *mean_and_worst(sizes(errors)))
+        for (dtype, length), errors in sorted(groups.items())
+    ]
+    print_table(("Type", "Launches", "Times", *ERRORS), rows)
+
+
+def attention():
+    groups = grouped(errors_of("prefill", "decode"), lambda error: (error.source, error.soc, error.kind))
+    rows = [
+        (*names, len(errors), *mean_and_worst(sizes(errors)), percent(fmean(sizes(errors, "preset_ratio"))))
+        for names, errors in sorted(groups.items())
+    ]
+    print_table(("Source", "Chip", "Phase", "Times", *ERRORS, "Fitted without the shape"), rows)
+
+
+def choices(group, *columns):
+    """Print these columns of what choices.py recorded for the group."""
+    rows = [
+        (
+            "none" if row["choice"] == "preset" else f"`{row['choice']}`",
+            *(row[key] if key == "rows" else percent(row[key]) for key in columns),
+        )
         for row in records(f"choices_{group}")
     ]
-    return table(("Choice", "Timed rows", *headers.values()), cells)
+    title = f"Change to the preset ({group.replace('_', ' ')})"
+    print_table((title, *(CHOICE_COLUMNS[key] for key in columns)), rows)
 
 
-def hit_rates(rows):
-    cells = [
+def structure_of_l2():
+    choices("910B3", "rows", "mean_error", "worst_error", "hit_rate_worst_error")
+
+
+def hit_rates():
+    rows = [
         (r.source, r.soc, r.shape, r.setup, percent(r.measured_hit_rate), percent(r.predicted_hit_rate))
-        for r in rows
+        for r in ascend_rows()
         if r.measured_hit_rate is not None and r.predicted_hit_rate is not None
     ]
-    return table(("Source", "Chip", "Shape", "Setup", "Measured", "Predicted"), cells)
+    print_table(("Source", "Chip", "Shape", "Kernel", "Measured hit rate", "Predicted hit rate"), rows)
 
 
-def gb10(rows):
-    cells = []
-    for source in dict.fromkeys(row.source for row in rows):
-        found = of_source(rows, source)
-        errors = map(percent, (found.mean_error, found.worst_error, found.roofline_mean_error))
-        pairs = f"{found.pairs_right} of {found.pairs}"
-        cells.append(
-            (source, found.rows, *errors, pairs, found.speed_ups, percent(found.speed_up_mean_error))
-        )
-    headers = (
-        "Source",
-        "Rows",
-        "Time",
-        "Worst",
-        "Roofline",
-        "Pairs right",
-        "Speed-ups over 10%",
-        "Their error",
-    )
-    return table(headers, cells)
+def gb10():
+    rows = []
+    for source in dict.fromkeys(row.source for row in validated() if row.source.startswith("nvidia_gb10")):
+        found = score(of_source(validated(), source))
+        errors = map(percent, (found.mean_error, found.worst_error))
+        picked = f"{found.pairs_right} of {found.pairs}"
+        rows.append((source, found.rows, *errors, picked, percent(found.speed_up_mean_error)))
+    print_table(("Source", "Times", *ERRORS, "Faster one picked", "Mean error of speed-ups over 10%"), rows)
+    choices("GB10", "rows", "mean_error", "worst_error")
 
 
-def ablations():
+def h100():
+    choices("H100_widths", "rows", "mean_error", "worst_error", "memory_read_mean_error")
+    choices("H100_scans", "memory_read_mean_error")
+
+
+def constants():
+    counts = (f"{len(CONSTANTS[family])} for {words}" for family, words in FAMILIES.items())
+    print(f"The number of timing constants that are fitted to GEMMs and copies is {', and '.join(counts)}.")
+
+
+def mechanisms():
     costs = {
         (row["without"], family): row["cost"] for family in FAMILIES for row in records(f"{family}_without")
     }
-    cells = [
+    rows = [
         (words, *(costs.get((name, family), "-") for family in FAMILIES))
         for name, words in MECHANISMS.items()
         if any(name == key for key, _ in costs)
     ]
-    return table(("Without", "A2: misfit", "950: misfit"), cells)
+    print_table(("Mechanism removed", *(f"Misfit on {words}" for words in FAMILIES.values())), rows)
 
 
-def left_out(rows):
-    groups = {}
-    for row in rows:
-        if row.reason or row.left_out:
-            groups.setdefault(row.reason or row.left_out, []).append(row)
-    cells = []
-    for why, group in groups.items():
-        sources = ", ".join(f"{source} ({n})" for source, n in Counter(row.source for row in group).items())
-        errors = [abs(row.error) for row in group if row.error is not None]
-        cells.append((why, sources, percent(sum(errors) / len(errors)) if errors else "no time predicted"))
-    return table(("Why", "Rows", "Mean error"), cells)
-
-
-def main():
-    rows = l2sim.validate().rows
-    fitted = [row for row in rows if not row.source.startswith("nvidia")]
-    unseen, preset, board = (with_times(fitted, f"{name}_us") for name in ("left_out", "preset", "board"))
-    (long_rows,) = (row for row in fitted if row.shape and "K=80000" in row.shape)
-    time, traffic = (
-        {"mean_error": "Time", "worst_error": "worst"},
-        {"memory_read_mean_error": "Memory traffic"},
+def not_scored():
+    groups = grouped(
+        (row for row in ascend_rows() if row.reason or row.left_out), lambda row: row.reason or row.left_out
     )
-    parts = {
-        "headline": headline(preset, board),
-        "ranges": ranges(),
-        "coverage": coverage(),
-        "tail": TAIL,
-        "untested": UNTESTED_FACTOR,
-        "structures": structures(),
-        "pairs": pairs(unseen, preset),
-        "wrong_pairs": wrong_pairs(gemms(preset)),
-        "by_source": by_source(board, fitted),
-        "worst": worst(gemms(preset)),
-        "tilesim": beside_tilesim(unseen, preset),
-        "hit_rates": hit_rates(fitted),
-        "structure": choices("910B3", **time, hit_rate_worst_error="Hit rate, worst"),
-        "gb10": gb10([row for row in rows if row.source.startswith("nvidia_gb10")]),
-        "gb10_capacity": choices("GB10", **time),
-        "h100_widths": choices("H100_widths", **time, **traffic),
-        "h100_scans": choices("H100_scans", **traffic),
-        "without": ablations(),
-        "long_rows": long_rows,
-        "left_out": left_out(fitted),
-        "a2_constants": len(CONSTANTS["a2"]),
-        "a5_constants": len(CONSTANTS["a5"]),
-    }
-    page = Path(__file__).with_suffix(".md").read_text().format(**parts)
-    write_text(ROOT / "docs" / "accuracy.md", page)
-    save_plot(Validation(tuple(gemms(unseen))), ROOT / "docs" / "images" / "accuracy.png")
+    rows = []
+    for why, group in groups.items():
+        sources = ", ".join(dict.fromkeys(row.source for row in group))
+        errors = [abs(row.error) for row in group if row.error is not None]
+        rows.append((why, sources, len(group), percent(fmean(errors)) if errors else "no time is predicted"))
+    print_table(("Reason", "Sources", "Rows", "Mean error"), rows)
+
+
+def main(argv=None):
+    options = parser_for(__doc__).parse_args(argv)
+    headline()
+    if options.store:
+        from l2sim.plots.drawing import save_plot
+
+        with overwriting(ROOT / "docs" / "images" / "accuracy.png") as scratch:
+            save_plot(Validation(tuple(gemms(predictions("left_out_us")))), scratch)
 
 
 if __name__ == "__main__":

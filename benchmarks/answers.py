@@ -1,4 +1,4 @@
-"""Check a seeded corpus of tune's answers against the frameworks' own rules: python benchmarks/answers.py
+"""Check a seeded corpus of tune's answers against the frameworks' own rules.
 
 An answer is a recommendation, or one range of a dispatch table. Three things must hold:
 
@@ -15,7 +15,6 @@ import math
 import random
 import runpy
 import sys
-import time
 from collections import Counter, defaultdict
 from contextlib import redirect_stderr, redirect_stdout
 from dataclasses import dataclass, field, replace
@@ -197,10 +196,17 @@ def checked(answer, m_flag, sizes_of_m):
     return answer
 
 
-def main(count=30, seed=1):
-    began, totals = time.perf_counter(), defaultdict(Counter)
-    for kernel in KERNELS:
-        for question in questions(kernel, count * SHARES.get(kernel, 1), seed):
+def main(argv=None):
+    # The tests load this file by its path, and so cannot import its neighbours.
+    from harness import parser_for, report
+
+    parser = parser_for(__doc__)
+    parser.add_argument("count", nargs="?", type=int, default=30)
+    parser.add_argument("seed", nargs="?", type=int, default=1)
+    options, totals = parser.parse_args(argv), defaultdict(Counter)
+    for kernel in KERNELS[:2] if options.small else KERNELS:
+        count = 1 if options.small else options.count * SHARES.get(kernel, 1)
+        for question in questions(kernel, count, options.seed):
             try:
                 found = answers(question)
             except Refused as refusal:
@@ -220,19 +226,19 @@ def main(count=30, seed=1):
 
     totals["all"] = sum(totals.values(), Counter())
     columns = {
-        "answers": "answers",
-        "buildable": "marked buildable",
-        "broken": "broken constraints",
-        "baseline": "baseline mismatches",
-        "time": "time mismatches",
-        "refused": "questions refused",
+        "answers": "Answers",
+        "buildable": "Marked as buildable",
+        "broken": "Break a rule",
+        "baseline": "Baseline differs from `simulate`",
+        "time": "Time differs from `simulate`",
+        "refused": "Questions refused",
     }
-    print(f"{'framework':16}", *columns.values(), sep="  ")
-    for kernel, counts in totals.items():
-        print(f"{kernel:16}", *(f"{counts[key]:{len(title)}}" for key, title in columns.items()), sep="  ")
-    print(f"It took {time.perf_counter() - began:.0f} s.")
+    rows = [(kernel, *(counts[key] for key in columns)) for kernel, counts in totals.items()]
+    report(
+        options, "answers", f"answers.py {options.count} {options.seed}", ("Kernel", *columns.values()), rows
+    )
     return any(totals["all"][key] for key in ("broken", "baseline", "time"))
 
 
 if __name__ == "__main__":
-    sys.exit(main(*map(int, sys.argv[1:])))
+    sys.exit(main())

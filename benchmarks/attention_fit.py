@@ -1,27 +1,28 @@
 """Fit attention's constants for A2 and the 950 to published times, and cross-validate them.
 
-    python benchmarks/attention_fit.py [--store] [--no-check] [VENDOR.csv]
-
-VENDOR.csv has the times that are not shipped; docs/attention.md names them. --store writes the constants
-into models/ and the cross-validation into validation/cross_validation/attention.csv, and needs that file.
+VENDOR.csv has the times from aiconfigurator-npu, which are not shipped; validation/README.md credits them.
+--store writes the constants into models/ and the cross-validation into
+validation/cross_validation/attention.csv, and needs that file.
 
 Each row is predicted twice on bare presets: by a fit without the row's origin, and by a fit without its fold.
 A row that is not fitted needs no fold, and takes the fit to all the others.
 Every fit uses the model's slopes at the stored constants, so run it again if they move far. The rows left
 out are simulated in full.
+
+A2's two constants of the vector cores can stand in for each other, so they move from one fit to the next. A
+second fit changed A2's mean errors by up to 2 points, TileLang's to 7%, and the worst in decoding to +79%.
 """
 
-import argparse
 from collections import defaultdict
 from dataclasses import replace
 from statistics import fmean
 
 import numpy as np
-from families import RECORDS, ROOT, descend, refit_without
+from families import RECORDS, ROOT, descend, refit_without, shortest_rows
 from family_fit import rewrite
+from harness import parser_for, report_records
 
 import l2sim
-from l2sim.base.files.outputs import write_table
 from l2sim.frameworks.cann.attention import with_cann_kernel
 from l2sim.measuring.validation.fitting import HOST_US, Fitter, Quantity, folds_of
 from l2sim.problems.attention import load_attention_kernel
@@ -161,18 +162,19 @@ def store(family, fitter, values):
                 rewrite(ROOT / f"models/attention/{name}.toml", quantity.key.removeprefix("kernel."), value)
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+def main(argv=None):
+    parser = parser_for(__doc__)
     parser.add_argument("vendor", nargs="?", metavar="VENDOR.csv")
-    parser.add_argument("--store", action="store_true")
     parser.add_argument("--no-check", action="store_true", help="fit without cross-validating")
     parser.add_argument("--workers", type=int)
-    arguments = parser.parse_args()
+    arguments = parser.parse_args(argv)
     if arguments.store and not arguments.vendor:
         parser.error("--store needs VENDOR.csv, since no bundled row runs the kernel cann-tnd")
     measurements, records = read_rows(arguments.vendor), []
-    with open_runner(arguments.workers, processes=True) as runner:
-        for family in OF_KERNELS:
+    if arguments.small:
+        measurements = shortest_rows([row for row in measurements if "950" in row.soc])
+    with open_runner(1 if arguments.small else arguments.workers, processes=True) as runner:
+        for family in ["a5"] if arguments.small else OF_KERNELS:
             fitter, stored = fitter_of(family, measurements, runner)
             rows = rows_to_fit(fitter)
             slopes = fitter.slopes(stored, rows)
@@ -191,8 +193,7 @@ def main():
                 store(family, fitter, values)
     if records:
         report(records)
-    if records and arguments.store:
-        write_table(RECORDS / "attention.csv", records)
+        report_records(arguments, RECORDS / "attention.csv", records)
 
 
 if __name__ == "__main__":

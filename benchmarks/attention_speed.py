@@ -1,9 +1,11 @@
-"""How long attention takes to simulate, beside a GEMM in the same run, and how close the block cache comes.
+"""Time the simulation of attention, and see how close the block cache comes to the line cache.
 
-python benchmarks/attention_speed.py
+The line cache's time follows its misses. A large GEMM is timed too, as a yardstick for the machine.
 """
 
 import time
+
+from harness import parser_for, report
 
 import l2sim
 
@@ -16,40 +18,45 @@ def timed(work, cache):
     return result, time.perf_counter() - began
 
 
-def cramped():
-    """Where L2 is near the size of the working set, the two caches differ most."""
+def cramped(small):
+    """Yield the worst differences where L2 is near the size of the working set, which is the hardest case."""
     works = [
         l2sim.Attention(heads=32, length=4096, causal=True),
         l2sim.Attention(heads=32, kv_heads=8, length=4096, kernel="tilelang"),
         l2sim.Attention(heads=16, length=4096, kernel="pto"),
         l2sim.Attention(heads=32, kv_heads=8, length=1, batch=32, kv_length=2048),
     ]
+    works = [l2sim.Attention(heads=2, length=256)] if small else works
     chips = [l2sim.load_soc(l2_size=size) for size in ("8MiB", "32MiB", "64MiB")]
     pairs = [
         [l2sim.simulate(work, soc, cache=cache) for cache in ("line", "block")]
         for work in works
         for soc in chips
     ]
-    for figure in ("time_us", "memory_read_bytes"):
-        worst = max(abs(getattr(quick, figure) / getattr(exact, figure) - 1) for exact, quick in pairs)
-        print(f"In {len(pairs)} cases with a small L2, {figure} differs by at most {worst:.1%}")
+    for key, words in (("time_us", "time"), ("memory_read_bytes", "bytes read from memory")):
+        worst = max(abs(getattr(quick, key) / getattr(exact, key) - 1) for exact, quick in pairs)
+        yield words, len(pairs), f"{worst:.1%}"
 
 
-def main():
+def speeds(small):
     for cache in ("line", "block"):
         timed(l2sim.Attention(heads=2, length=128), cache)  # compiles
-    reference_s = min(timed(REFERENCE, "line")[1] for _ in range(3))
-    print(f"{REFERENCE}: {reference_s:.2f} s")
-    for causal, kv_heads in ((True, 8), (True, 32), (False, 8), (False, 32)):
-        work = l2sim.Attention(heads=32, kv_heads=kv_heads, length=32768, causal=causal)
-        (exact, line_s), (quick, block_s) = timed(work, "line"), timed(work, "block")
-        print(
-            f"{work}: line {line_s:.1f} s ({line_s / reference_s:.1f} x the GEMM), "
-            f"block {block_s:.1f} s ({block_s / reference_s:.1f} x), "
-            f"whose time differs by {quick.time_us / exact.time_us - 1:+.2%}",
-            flush=True,
-        )
-    cramped()
+    gemm = REFERENCE.replace(m=128, n=256) if small else REFERENCE
+    print(f"{gemm}: {min(timed(gemm, 'line')[1] for _ in range(3)):.2f} s")
+    for kv_heads in (8, 32):
+        for causal in (True, False):
+            work = l2sim.Attention(heads=32, kv_heads=kv_heads, length=128 if small else 32768, causal=causal)
+            (exact, line_s), (quick, block_s) = timed(work, "line"), timed(work, "block")
+            gap = f"{quick.time_us / exact.time_us - 1:+.2%}"
+            yield kv_heads, "yes" if causal else "no", f"{line_s:.1f}", f"{block_s:.1f}", gap
+
+
+def main(argv=None):
+    options, command = parser_for(__doc__).parse_args(argv), "attention_speed.py"
+    headers = ("KV heads", "Causal", "Line cache, seconds", "Block cache, seconds", "Predictions differ by")
+    report(options, "attention_speed", command, headers, speeds(options.small), timed=True)
+    headers = ("Attention with 8 to 64 MiB of L2", "Cases", "Worst error of the block cache")
+    report(options, "attention_agreement", command, headers, cramped(options.small))
 
 
 if __name__ == "__main__":

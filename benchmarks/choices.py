@@ -1,17 +1,14 @@
 """Score each choice of L2's structure on the rows that can tell it, with every other setting as stored.
 
-    python benchmarks/choices.py [GROUP ...]
-
-It writes validation/cross_validation/choices_GROUP.csv. A group's first line is its preset.
+--store writes validation/cross_validation/choices_GROUP.csv. A group's first line is its preset.
 """
 
-import sys
 from dataclasses import asdict
 
-from families import RECORDS, rows_of
+from families import RECORDS, rows_of, shortest_rows
+from harness import parser_for, report_records
 
 import l2sim
-from l2sim.base.files.outputs import write_table
 from l2sim.measuring.validation.predictions import predict
 from l2sim.measuring.validation.scoring import score
 from l2sim.readers.published import bundled_measurements
@@ -62,11 +59,16 @@ GROUPS = {
 }
 
 
-def main():
-    with open_runner(processes=True) as runner:
-        for group in sys.argv[1:] or GROUPS:
+def main(argv=None):
+    parser = parser_for(__doc__)
+    parser.add_argument("groups", nargs="*", metavar="GROUP", help=", ".join(GROUPS))
+    options = parser.parse_args(argv)
+    if unknown := set(options.groups) - set(GROUPS):
+        parser.error(f"there is no group {min(unknown)}")
+    with open_runner(1 if options.small else None, processes=True) as runner:
+        for group in ["GB10"] if options.small else options.groups or GROUPS:
             find_rows, choices = GROUPS[group]
-            rows, records = find_rows(), []
+            rows, records = shortest_rows(find_rows()) if options.small else find_rows(), []
             for change in [{}, *({key: value} for key, values in choices.items() for value in values)]:
                 soc = l2sim.load_soc(f"boards/{rows[0].board}" if group == "GB10" else rows[0].soc, **change)
                 figures = asdict(score(predict(rows, runner, soc, cache="block")))
@@ -74,7 +76,7 @@ def main():
                 records.append(
                     {"choice": name} | {key: figures[key] and round(figures[key], 4) for key in COLUMNS}
                 )
-                write_table(RECORDS / f"choices_{group}.csv", records)
+            report_records(options, RECORDS / f"choices_{group}.csv", records)
 
 
 if __name__ == "__main__":

@@ -1,15 +1,16 @@
-"""Does a minute on a board improve `tune`'s answers?
+"""Find how much a few timed runs on a board improve `tune`'s answers. It takes about half an hour.
 
-    python benchmarks/closing_the_loop.py [FIRST_SEED [BOARDS_OF_EACH_KIND]]
+Each board is simulated and hidden. `confirm --runs` picks the runs, the board times them with noise, and
+`calibrate` fits them. `tune` is then scored on other shapes, by the time that it loses to the best of up to
+19 widths: before calibrating, after it, and when it is told every constant of the board. Some loss remains
+even then, because `tune` changes a width only for 1%, and because each board has a mechanism that no fit has.
 
-Each board is simulated and hidden. `confirm --runs` picks the runs, the board times them with noise,
-`calibrate` fits them, and `tune` is judged on other shapes: before, after, and told every constant of
-the board but not its mechanism. A near board is one such as the preset expects; a far one is not.
+A near board's constants scatter as the plausible boards' do, and it has each open assumption with a chance of
+one in three. A far board also has only the safe capacity of L2, and 60% to 80% of the memory's bandwidth.
 """
 
-import sys
-from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from statistics import fmean
 from tempfile import TemporaryDirectory
@@ -17,6 +18,7 @@ from typing import NamedTuple
 
 import numpy as np
 from corpus import llm_gemms
+from harness import parser_for, pool_for, report
 
 import l2sim
 from l2sim.hardware import open_assumptions
@@ -37,6 +39,7 @@ FAR_MEMORY = (0.6, 0.8)  # of the bandwidth, on a board that also has only the s
 RUNS, NOISE, SHAPES = 32, 0.02, 16
 ROUNDS, FLUSH_BYTES = 21, 2**30  # as `confirm` has on a device
 WIDTHS = (*range(1, 17), 20, 24, 32)
+SMALL_SHAPES = [l2sim.Gemm(m=m, n=1024, k=1024) for m in (256, 512, 768, 1024)]
 
 
 class Outcome(NamedTuple):
@@ -74,9 +77,10 @@ def hidden_board(seed: int, far: bool) -> tuple[l2sim.Soc, l2sim.Soc, str]:
     )
 
 
-def measure(preset: l2sim.Soc, board: l2sim.Soc, path: Path, seed: int) -> float:
+def measure(preset: l2sim.Soc, board: l2sim.Soc, path: Path, seed: int, small: bool) -> float:
     """Writes the times, each a single noisy reading. Returns the seconds that the board would take."""
-    l2sim.confirm(soc=preset, runs=RUNS, write_candidates=path, workers=1)
+    shapes, runs = (SMALL_SHAPES[1:], 6) if small else (None, RUNS)
+    l2sim.confirm(shapes, soc=preset, runs=runs, write_candidates=path, workers=1)
     rows, draw = read_measurements(path), np.random.default_rng([seed, 1])
     times_us = [l2sim.simulate(row.gemm, board, row.schedule).time_us * draw.normal(1, NOISE) for row in rows]
     write_measurements(path, [replace(row, time_us=us) for row, us in zip(rows, times_us, strict=True)])
@@ -94,14 +98,15 @@ def regrets(gemm: l2sim.Gemm, board: l2sim.Soc, models: list[l2sim.Soc]) -> list
     return [times_us[answer.schedule] / min(times_us.values()) - 1 for answer in answers]
 
 
-def close_the_loop(seed: int, far: bool) -> Outcome:
+def close_the_loop(seed: int, far: bool, small: bool) -> Outcome:
     preset, board, name = hidden_board(seed, far)
     with TemporaryDirectory() as folder:
-        seconds = measure(preset, board, path := Path(folder, "times.csv"), seed)
+        seconds = measure(preset, board, path := Path(folder, "times.csv"), seed, small)
         timed = {row.gemm for row in read_measurements(path)}
         fitted = l2sim.calibrate(path, workers=1).soc
     # Up to 128 rows make one row of tiles, which every width walks alike.
-    gemms = [gemm for gemm in llm_gemms(seed, 8 * SHAPES, 1.5e12) if gemm.is_plain and gemm.m > 128]
+    drawn = SMALL_SHAPES[:1] if small else llm_gemms(seed, 8 * SHAPES, 1.5e12)
+    gemms = [gemm for gemm in drawn if gemm.is_plain and gemm.m > 128]
     others = [gemm for gemm in gemms if gemm not in timed][:SHAPES]
     usual = {key: preset.to_dict()[key] for mechanism in MECHANISMS.values() for key in mechanism}
     models = [preset, fitted, board.replace(**usual, family="", unsettled=())]
@@ -109,27 +114,43 @@ def close_the_loop(seed: int, far: bool) -> Outcome:
     return Outcome(name, seconds, len(plausible_boards(fitted)), *map(list, by_model))
 
 
-def row_of(name: str, outcomes: list[Outcome]) -> str:
-    each = (
-        [regret for outcome in outcomes for regret in getattr(outcome, when)] for when in Outcome._fields[-3:]
-    )
-    figures = " | ".join(f"{fmean(regrets):.2%}, {max(regrets):.1%}" for regrets in each)
-    seconds = max(outcome.seconds for outcome in outcomes)
-    kept = fmean(outcome.plausible for outcome in outcomes)
-    return f"| {name} | {seconds:.0f} s | {kept:.0f} | {figures} |"
+def summary_of(outcomes: list[Outcome]) -> dict[str, object]:
+    cells: dict[str, object] = {"Boards": len(outcomes)}
+    stages = {
+        "before": "before calibrating",
+        "after": "after calibrating",
+        "informed": "if told every constant",
+    }
+    for stage, words in stages.items():
+        losses = [loss for outcome in outcomes for loss in getattr(outcome, stage)]
+        cells |= {f"Mean loss {words}": f"{fmean(losses):.2%}", f"Worst loss {words}": f"{max(losses):.1%}"}
+    return cells | {
+        "Boards on which the mean loss halves": sum(
+            2 * fmean(outcome.after) <= fmean(outcome.before) > 0 for outcome in outcomes
+        ),
+        "Plausible boards left, on average": f"{fmean(outcome.plausible for outcome in outcomes):.0f}",
+        "Most seconds of timing on a board": f"{max(outcome.seconds for outcome in outcomes):.0f}",
+    }
 
 
-def main(first_seed: int = 100, boards: int = 12) -> None:
-    print("| Hidden board | Its time | Boards left | Regret before: mean, worst | After | Informed |")
-    print("|---" * 6 + "|")
-    with ProcessPoolExecutor() as pool:
-        for kind in ("far", "near"):
-            seeds, outcomes = range(first_seed, first_seed + boards), []
-            for outcome in pool.map(close_the_loop, seeds, [kind == "far"] * boards):
+def main(argv=None) -> None:
+    parser = parser_for(__doc__)
+    parser.add_argument("first_seed", nargs="?", type=int, default=100)
+    parser.add_argument("boards", nargs="?", type=int, default=12, help="how many of each kind")
+    options, columns = parser.parse_args(argv), {}
+    seeds = range(options.first_seed, options.first_seed + (1 if options.small else options.boards))
+    with pool_for(options) as pool:
+        for kind in ("near",) if options.small else ("near", "far"):
+            outcomes = []
+            for outcome in pool.map(partial(close_the_loop, far=kind == "far", small=options.small), seeds):
                 outcomes.append(outcome)
-                print(row_of(outcome.board, [outcome]), flush=True)
-            print(row_of(f"all {kind}", outcomes))
+                before, after = fmean(outcome.before), fmean(outcome.after)
+                print(f"{outcome.board}: {before:.2%} before, {after:.2%} after", flush=True)
+            columns[f"{kind.capitalize()} boards"] = summary_of(outcomes)
+    rows = [(title, *(cells[title] for cells in columns.values())) for title in columns["Near boards"]]
+    command = f"closing_the_loop.py {options.first_seed} {options.boards}"
+    report(options, "closing_the_loop", command, ("Result", *columns), rows)
 
 
 if __name__ == "__main__":
-    main(*map(int, sys.argv[1:]))
+    main()

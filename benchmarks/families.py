@@ -1,10 +1,17 @@
-"""Say what is fitted for each family of chips, to which rows, and what is believed beforehand."""
+"""Say what is fitted for each family of chips, to which rows, and what is believed beforehand.
+
+A family of chips shares its timing constants. They are fitted to times and to the pipes' busy ratios, in the
+way that `calibrate` fits, with the block cache wherever that is close enough to the line cache. A source of
+measurements has its own clock and memory bandwidth, and one that was timed from the host also has its own
+`host_us`. Nothing else varies by source. A row's `origin` is the team that measured it.
+"""
 
 from collections import Counter
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+from harness import ROOT
 
 import l2sim
 from l2sim.measuring.validation.fitting import (
@@ -20,7 +27,6 @@ from l2sim.readers.measurements import Measurement
 from l2sim.readers.published import bundled_measurements, is_timed_by_host
 from l2sim.readers.published_gemms import TORCH_MATMUL
 
-ROOT = Path(__file__).parents[1]
 RECORDS = ROOT / "validation" / "cross_validation"
 FAMILIES = {"a2": "Ascend910", "a5": "Ascend950", "gb10": "GB10"}
 FILES = {"a2": "families/a2", "a5": "families/a5", "gb10": "GB10"}
@@ -74,7 +80,7 @@ HOST = (0, 10, 1, 0, 100)
 ANCHOR = "op_opt"
 DATABASE = "aiconfigurator"
 DATABASE_STRIDE = 9  # One row in so many is used, since neighbouring rows say much the same.
-# The chip of each profile that docs/cann.md credits, by the clock and the cores that it shows.
+# The chip of each profile that validation/README.md credits, by the clock and the cores that it shows.
 PROFILES = {
     "01_graph_2023": "910B1",
     "02_torch_level1_2025": "910B2",
@@ -94,9 +100,11 @@ HUGE_FLOPS = 3e12
 
 def add_outside_flags(parser):
     parser.add_argument(
-        "--database", metavar="PATH", help="the times of linear layers that docs/cann.md names"
+        "--database", metavar="PATH", help="aiconfigurator's times, which validation/README.md credits"
     )
-    parser.add_argument("--profiles", metavar="FOLDER", type=Path, help="the profiles that it names")
+    parser.add_argument(
+        "--profiles", metavar="FOLDER", type=Path, help="the profiles that the same page credits"
+    )
 
 
 def outside_rows(arguments):
@@ -131,6 +139,14 @@ def rows_of(family, outside=()):
     # The sweep over widths is held out, with every shape that it has.
     swept = {row.shape for row in rows if row.source.endswith("widths")}
     return [row for row in rows if row.shape not in swept and row.gemm.flops < SLOW_FLOPS]
+
+
+def shortest_rows(rows):
+    """Return the rows of a --small run: the shortest two shapes of each of the first two origins."""
+    by_origin = {}
+    for row in sorted(rows, key=lambda row: row.time_us):
+        by_origin.setdefault(row.origin, {}).setdefault(row.shape, row)
+    return [row for shapes in list(by_origin.values())[:2] for row in list(shapes.values())[:2]]
 
 
 def includes_the_host(row):
@@ -171,9 +187,9 @@ def weights_of(rows):
     return [min(1, ROWS_OF_FULL_WEIGHT / sizes[kind]) ** 0.5 for kind in kinds]
 
 
-def fitter_of(family, runner, outside=()):
+def fitter_of(family, runner, outside=(), small=False):
     """Return a Fitter of the family's constants, its kernels' and its boards'; and their stored values."""
-    measurements = rows_of(family, outside)
+    measurements = shortest_rows(rows_of(family)) if small else rows_of(family, outside)
     socs = [l2sim.load_soc(row.soc) for row in measurements]
 
     def rows_where(test):
@@ -181,9 +197,9 @@ def fitter_of(family, runner, outside=()):
 
     quantities, stored = [], []
     for key, belief in CONSTANTS[family].items():
-        rows = rows_where(lambda row, key=key: reaches(key, row) and (row.soc, key) not in OF_CHIPS)
-        quantities.append(Quantity(key, rows, *belief))
-        stored.append(socs[min(rows)].to_dict()[key])
+        if rows := rows_where(lambda row, key=key: reaches(key, row) and (row.soc, key) not in OF_CHIPS):
+            quantities.append(Quantity(key, rows, *belief))
+            stored.append(socs[min(rows)].to_dict()[key])
     for (name, key), belief in OF_CHIPS.items():
         if rows := rows_where(lambda row, name=name: row.soc == name):
             quantities.append(Quantity(key, rows, *belief, name))

@@ -1,13 +1,23 @@
 """Refit each family without some rows, without a mechanism, and with a rival structure.
 
-    python benchmarks/family_check.py [--database PATH] [--profiles FOLDER] [FAMILY ...]
-
-It starts from what family_fit.py stored, and writes validation/cross_validation/ and models/plausible/.
+It starts from what family_fit.py stored. --store writes validation/cross_validation/ and models/plausible/.
 A refit without some rows takes one step from the full fit, along its slopes, and the rows left out are then
 simulated in full. Without the anchor the fit moves far, so it takes several steps and simulates each.
+The five folds are of whole shapes.
+
+Some mechanisms gain no more than the noise when the fit has them, and are kept on other evidence:
+
+- Overlapping loads and the launch's cost for each core gain clearly on the 950, but not on A2. Huawei
+  documents the first, and an empty kernel on a 910B3 shows the second.
+- Bursts rest on a published copy test whose rate would be impossible with whole lines.
+- Without the time in which CANN reads its tiling, short launches on the bare preset are a fifth too fast in
+  cannbot_bmm_910b4 and in aiconfigurator.
+
+No row is bound by `l2_bandwidth`, which is Huawei's figure. Rows too long for one copy instruction are
+charged the documented latency of L2 each. Only one published GEMM has them, and its source
+contradicts itself.
 """
 
-import argparse
 from collections import defaultdict
 from dataclasses import replace
 from functools import cached_property
@@ -33,9 +43,9 @@ from families import (
     outside_rows,
     refit_without,
 )
+from harness import parser_for, report_records
 
 from l2sim import load_soc
-from l2sim.base.files.outputs import write_table
 from l2sim.measuring.validation.fitting import folds_of
 from l2sim.readers.published import bundled_measurements
 from l2sim.running import Model
@@ -131,7 +141,7 @@ class Refits:
         )
         return [
             {"source": row.source, "line": row.line, "origin": row.origin, "soc": row.soc}
-            | {key: getattr(row.case_on(soc).describe(), key) for key in ("kind", "dtype")}
+            | {"kind": (work := row.case_on(soc).describe()).measured_as, "dtype": work.dtype}
             | {"includes_host": bool(includes_the_host(row) or row.host_us)}
             | {"predicted_us": float(f"{row.predicted_us:.2g}")}
             | {"left_out_ratio": round(1 + row.error, 3), "preset_ratio": round(1 + on_preset.error, 3)}
@@ -236,30 +246,35 @@ def plausible(preset, stored, fits):
 
 
 def check(family, arguments, runner):
-    fitter, stored = fitter_of(family, runner, outside_rows(arguments))
+    fitter, stored = fitter_of(family, runner, outside_rows(arguments), arguments.small)
     preset = Refits(fitter, stored)
-    write_table(RECORDS / f"{family}.csv", preset.records())
-    write_table(RECORDS / f"{family}_ratios.csv", preset.ratios())
-    structures = {"wait": preset} | {merging: preset.with_merging(merging) for merging in RIVALS}
+    report_records(arguments, RECORDS / f"{family}.csv", preset.records())
+    report_records(arguments, RECORDS / f"{family}_ratios.csv", preset.ratios())
+    rivals = RIVALS[:1] if arguments.small else RIVALS
+    structures = {"wait": preset} | {merging: preset.with_merging(merging) for merging in rivals}
     verdicts = [judge(family, merging, fit, preset) for merging, fit in structures.items()]
-    write_table(RECORDS / f"{family}_structures.csv", verdicts)
+    report_records(arguments, RECORDS / f"{family}_structures.csv", verdicts)
     fits = [(name, preset) for name in STILL_OPEN[family]]
     fits += [
         (row["l2_merging"], structures[row["l2_merging"]]) for row in verdicts[1:] if not row["rejected_by"]
     ]
-    write_table(ROOT / "models" / "plausible" / f"{family}.csv", plausible(preset, stored, fits))
-    write_table(RECORDS / f"{family}_without.csv", preset.ablations())
+    report_records(
+        arguments, ROOT / "models" / "plausible" / f"{family}.csv", plausible(preset, stored, fits)
+    )
+    report_records(arguments, RECORDS / f"{family}_without.csv", preset.ablations())
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+def main(argv=None):
+    parser = parser_for(__doc__)
     parser.add_argument("families", nargs="*", metavar="FAMILY", help="a2, a5")
     add_outside_flags(parser)
     parser.add_argument("--checkpoint", metavar="FILE")
     parser.add_argument("--workers", type=int)
-    arguments = parser.parse_args()
-    with open_runner(arguments.workers, arguments.checkpoint, processes=True) as runner:
-        for family in arguments.families or STILL_OPEN:
+    arguments = parser.parse_args(argv)
+    with open_runner(
+        1 if arguments.small else arguments.workers, arguments.checkpoint, processes=True
+    ) as runner:
+        for family in ["a5"] if arguments.small else arguments.families or STILL_OPEN:
             check(family, arguments, runner)
 
 

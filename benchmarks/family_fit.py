@@ -1,12 +1,9 @@
 """Fit the families' timing constants, and each source's boards, to the published measurements.
 
-    python benchmarks/family_fit.py [--store] [--database PATH] [FAMILY ...]
-
 It starts from the stored values. --store writes the figures into models/, with a calibration of each board.
 --checkpoint saves each simulation, and resumes.
 """
 
-import argparse
 import re
 
 import numpy as np
@@ -24,6 +21,7 @@ from families import (
     is_of_board,
     outside_rows,
 )
+from harness import overwriting, parser_for
 
 import l2sim
 from l2sim.hardware.presets import write_soc
@@ -46,7 +44,8 @@ def store(family, fitter, values):
         preset = alone.measurements[0].soc
         fitted = alone.fitted(calibrate_board(alone, fitted_rows(alone), BOARD_TRIES))
         source = f"the rows of {board.removesuffix(f'-{preset}')}"
-        write_soc(board_file(board), calibrated(l2sim.load_soc(preset), fitted, source), preset)
+        with overwriting(board_file(board)) as scratch:
+            write_soc(scratch, calibrated(l2sim.load_soc(preset), fitted, source), preset)
 
 
 def rewrite(path, key, value):
@@ -60,7 +59,7 @@ def rewrite(path, key, value):
 
 
 def fit_family(family, arguments, runner):
-    fitter, start = fitter_of(family, runner, outside_rows(arguments))
+    fitter, start = fitter_of(family, runner, outside_rows(arguments), arguments.small)
     rows, values = fitted_rows(fitter), start
     for _ in range(arguments.rounds):
         slopes = fitter.slopes(values, rows)
@@ -74,16 +73,15 @@ def fit_family(family, arguments, runner):
         store(family, fitter, values)
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+def main(argv=None):
+    parser = parser_for(__doc__)
     parser.add_argument("families", nargs="*", metavar="FAMILY", help=", ".join(FAMILIES))
-    parser.add_argument("--store", action="store_true")
     parser.add_argument("--rounds", type=int, default=1, help="how often to take the slopes afresh")
     add_outside_flags(parser)
     parser.add_argument("--checkpoint", metavar="FILE")
-    arguments = parser.parse_args()
-    with open_runner(checkpoint=arguments.checkpoint, processes=True) as runner:
-        for family in arguments.families or FAMILIES:
+    arguments = parser.parse_args(argv)
+    with open_runner(1 if arguments.small else None, arguments.checkpoint, processes=True) as runner:
+        for family in ["a5"] if arguments.small else arguments.families or FAMILIES:
             fit_family(family, arguments, runner)
 
 

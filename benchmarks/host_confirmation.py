@@ -1,65 +1,69 @@
-"""Does the predicted ranking hold on this machine's CPU? Records the runs in validation/runs/.
+"""Find whether the predicted ranking of tile orders holds on this machine's CPU.
 
-    python benchmarks/host_confirmation.py [FOLDER]
-
-Each run is `l2sim confirm --device cpu --threads N`, taken once and kept whatever it shows.
+Each run is `l2sim confirm --device cpu --threads N` on three shapes. It is taken once, and kept whatever it
+shows. --store saves the runs in validation/runs/.
 """
 
-import sys
+import shutil
 from pathlib import Path
 from statistics import median
+from tempfile import TemporaryDirectory
 
+from harness import ROOT, parser_for, report
 from l2sim_kernels.host_system import last_level_cache
 
 import l2sim
-from l2sim.base.settings.units import format_bandwidth, format_bytes
+from l2sim.base.settings.units import format_bytes
 
+FOLDER = ROOT / "validation" / "runs"
 RUNS = {1: "host-1-thread.csv", 2: "host-2-threads.csv"}
 HEADERS = (
-    "Threads",
-    "M x N x K",
-    "Slowest / fastest",
-    "Noise",
-    "Spearman",
-    "Regret",
-    "Pairs right",
+    *("Threads", "Verdict", "Slowest order / fastest", "Noise", "Rank correlation"),
+    *("Time lost to the best order", "Pairs in the right order", "Usable cache"),
 )
+# A small run borrows a stored fit of the host, since making one takes many timings.
+SMALL = {
+    "shapes": l2sim.Gemm(m=16, n=24, k=4096, dtype="fp32"),
+    "schedules": ["n-group:width=2", "n-group:width=6", "m-group:width=3"],
+    "soc": FOLDER / "host-1-thread.soc.toml",
+    "rounds": 5,
+}
 
 
-def cells(threads, shape):
-    times_us = [row.measured_us for row in shape.candidates]
+def span(values, form):
+    """Return the least and the greatest of the values, or one value if those print alike."""
+    values = sorted(value for value in values if value is not None)
+    return " to ".join(dict.fromkeys(format(value, form) for value in values[:1] + values[-1:]))
+
+
+def cells(threads, result):
+    shapes = result.shapes
+    times_us = [[row.measured_us for row in shape.candidates] for shape in shapes]
+    right, wrong = (sum(shape.pairs[word] for shape in shapes) for word in ("right", "wrong"))
     return (
-        str(threads),
-        f"{shape.gemm.m} x {shape.gemm.n} x {shape.gemm.k}",
-        f"{max(times_us) / min(times_us):.2f}",
-        f"{median(row.noise for row in shape.candidates):.1%}",
-        f"{shape.spearman:.2f}",
-        f"{shape.regret:.1%}",
-        f"{shape.pairs['right']} of {shape.pairs['right'] + shape.pairs['wrong']}",
+        threads,
+        result.verdict,
+        span((max(times) / min(times) for times in times_us), ".2f"),
+        span((median(row.noise for row in shape.candidates) for shape in shapes), ".1%"),
+        span((shape.spearman for shape in shapes), ".2f"),
+        span((shape.regret for shape in shapes), ".1%"),
+        f"{right} of {right + wrong}",
+        f"{format_bytes(result.soc.l2_size_bytes)} of {format_bytes(last_level_cache().size_bytes)}",
     )
 
 
-def main():
-    folder = Path(sys.argv[1]) if len(sys.argv) > 1 else Path(__file__).parents[1] / "validation" / "runs"
-    folder.mkdir(exist_ok=True)
-    cache = last_level_cache()
-    results = {
-        threads: l2sim.confirm(device="cpu", threads=threads, save=folder / name)
-        for threads, name in RUNS.items()
-        if threads <= len(cache.cpus)
-    }
-    rows = [cells(threads, shape) for threads, result in results.items() for shape in result.shapes]
-    for row in (HEADERS, ["---"] * len(HEADERS), *rows):
-        print(f"| {' | '.join(row)} |")
-    print()
-    for result in results.values():
-        soc, share = result.soc, min(shape.core_share for shape in result.shapes)
-        print(
-            f"- {result.device_name}: {result.verdict}, in {result.candidates[0].rounds} rounds, with the "
-            f"cores to itself {share:.0%} of the time. Fitted: {format_bytes(soc.l2_size_bytes)} usable of "
-            f"{format_bytes(cache.size_bytes)} reported, and "
-            f"{format_bandwidth(soc.memory_bandwidth_bytes_per_s)} from memory."
-        )
+def main(argv=None):
+    options, rows = parser_for(__doc__).parse_args(argv), []
+    most_threads, settings = (1, SMALL) if options.small else (len(last_level_cache().cpus), {})
+    with TemporaryDirectory() as scratch:
+        for threads, name in list(RUNS.items())[:most_threads]:
+            result = l2sim.confirm(device="cpu", threads=threads, save=Path(scratch, name), **settings)
+            share = min(shape.core_share for shape in result.shapes)
+            print(f"{result.device_name}: the run had the cores to itself {share:.0%} of the time.")
+            rows.append(cells(threads, result))
+        for path in Path(scratch).glob("host-*") if options.store else ():
+            shutil.copyfile(path, FOLDER / path.name)
+    report(options, "host_confirmation", "host_confirmation.py", HEADERS, rows, timed=True)
 
 
 if __name__ == "__main__":

@@ -1,8 +1,6 @@
 """Make each prediction's range from the errors on left-out origins, and test the ranges in the same way.
 
-    python benchmarks/ranges.py
-
-It reads what family_check.py and attention_fit.py recorded, and writes models/ranges.toml and
+It reads what family_check.py and attention_fit.py recorded. --store writes models/ranges.toml and
 validation/cross_validation/coverage.csv. To test a row, its range is made without its origin's errors too.
 """
 
@@ -14,9 +12,9 @@ from typing import NamedTuple
 import numpy as np
 import tomli_w
 from families import RECORDS, ROOT
+from harness import parser_for, report_records
 
 import l2sim
-from l2sim.base.files.outputs import write_table, write_text
 from l2sim.base.files.tables import read_table
 from l2sim.running.uncertainty import DESIGN, FORMAT_VERSION, KINDS, SHORT_US, length_of, widths_of
 
@@ -36,6 +34,7 @@ class Error(NamedTuple):
     includes_host: bool
     left_out_ratio: float  # predicted over measured
     preset_ratio: float
+    dtype: str
 
 
 @cache
@@ -46,14 +45,26 @@ def read_errors():
         for row in (row.filled() for row in read_table(RECORDS / f"{name}.csv", ["left_out_ratio"])):
             soc = chips.get(row["soc"]) or chips.setdefault(row["soc"], l2sim.load_soc(row["soc"]))
             kind = row.get("kind") or row["phase"]
-            widths = "" if kind == "copies" else widths_of(row.get("dtype", "fp16"))
+            dtype = row.get("dtype", "fp16")
+            widths = "" if kind == "copies" else widths_of(dtype)
             length, host = (
                 length_of(float(row["predicted_us"])),
                 row.get("includes_host", "").lower() == "true",
             )
             ratios = float(row["left_out_ratio"]), float(row["preset_ratio"])
             errors.append(
-                Error(row["source"], row["origin"], soc.name, soc.family, kind, widths, length, host, *ratios)
+                Error(
+                    row["source"],
+                    row["origin"],
+                    soc.name,
+                    soc.family,
+                    kind,
+                    widths,
+                    length,
+                    host,
+                    *ratios,
+                    dtype,
+                )
             )
     return errors
 
@@ -134,16 +145,17 @@ def coverage(errors):
     ]
 
 
-def main():
-    errors = read_errors()
+def main(argv=None):
+    options = parser_for(__doc__).parse_args(argv)
+    errors = read_errors()[::5] if options.small else read_errors()
     stored = {
         "format": FORMAT_VERSION,
         "families": {family: stored_family(errors, family) for family in FAMILIES},
     }
-    heading = "# Written by benchmarks/ranges.py. docs/accuracy.md explains these figures.\n"
-    write_text(ROOT / "models" / "ranges.toml", heading + tomli_w.dumps(stored))
-    write_table(RECORDS / "coverage.csv", rows := coverage(of_the_device(errors)))
-    print(*rows, sep="\n")
+    if options.store:
+        heading = "# Written by benchmarks/ranges.py. docs/reference/accuracy.md explains these figures.\n"
+        (ROOT / "models" / "ranges.toml").write_text(heading + tomli_w.dumps(stored), encoding="utf-8")
+    report_records(options, RECORDS / "coverage.csv", coverage(of_the_device(errors)))
 
 
 if __name__ == "__main__":

@@ -1,15 +1,19 @@
-"""Check `tune`'s rule on LLM shapes.
+"""Check the rule by which `tune` recommends a width, on seeded LLM shapes and four chips.
 
-python benchmarks/recommendations.py changes|regret|neighbours [WORKERS]
+changes     How often `tune` changes the recipe's width, and what that gains.
+regret      Each plausible board in turn is taken as the truth, on the block cache, and the shape is tuned
+            without it. The loss is to the fastest of the answer, the recipe, the six leading candidates, and
+            that board's own six best by the analytic engine.
+neighbours  Whether M = 3968, 4096 and 4224 get one answer, as they should unless differing gains over 1%.
+            A width can pass the rule at one M and just fail it at the next.
 """
 
-import sys
-from concurrent.futures import ProcessPoolExecutor
 from itertools import combinations, product
 from statistics import fmean, median
 from typing import NamedTuple
 
 from corpus import llm_gemms
+from harness import parser_for, pool_for, report
 
 import l2sim
 from l2sim.hardware import DEFAULT, Soc
@@ -62,18 +66,22 @@ def regret(chip: str, gemm: l2sim.Gemm) -> Outcome:
     return Outcome(chip, gemm, ranking.gain, regrets, recipe_regrets)
 
 
-def report_regret(outcomes: list[Outcome]) -> None:
-    print("| Shapes | Changed | Gain where changed: median, most | Regret: mean, worst | The recipe's |")
-    print("|---|---|---|---|---|")
+def report_regret(options, outcomes: list[Outcome]) -> None:
     groups = {chip: [found for found in outcomes if found.chip == chip] for chip in CHIPS}
     groups["over 128 rows"] = [found for found in outcomes if found.gemm.is_plain and found.gemm.m > 128]
+    rows = []
     for name, group in {"all": outcomes, **groups}.items():
-        gains = [found.gain for found in group if found.gain] or [0]
-        regrets = [value for found in group for value in found.regrets]
-        recipes = [value for found in group for value in found.recipe_regrets]
-        changed = f"{sum(found.gain != 0 for found in group)} of {len(group)}"
-        figures = (f"{fmean(values):.2%}, {max(values):.1%}" for values in (regrets, recipes))
-        print(f"| {name} | {changed} | {median(gains):.1%}, {max(gains):.1%} | {' | '.join(figures)} |")
+        if not group:
+            continue
+        rows.append([name, f"{sum(found.gain != 0 for found in group)} of {len(group)}"])
+        for field in ("regrets", "recipe_regrets"):
+            losses = [loss for found in group for loss in getattr(found, field)]
+            rows[-1] += [f"{fmean(losses):.2%}", f"{max(losses):.1%}"]
+    headers = (
+        *("Cases", "Width changed", "Mean loss of `tune`", "Worst loss of `tune`"),
+        *("Mean loss of the recipe", "Worst loss of the recipe"),
+    )
+    report(options, "recommendations_regret", "recommendations.py regret", headers, rows)
     print(f"Gains of 10% or more: {sum(found.gain >= 0.1 for found in outcomes)}")
     print(f"Changes that the table shows as slower: {sum(found.gain < 0 for found in outcomes)}")
 
@@ -84,10 +92,19 @@ def gains_of(chip: str, gemm: l2sim.Gemm) -> tuple[float, float]:
     return ranking.gain, min(ranking.board_gains)
 
 
-def report_changes(found: list[tuple[float, float]]) -> None:
-    gains, least = zip(*(pair for pair in found if pair[0]), strict=True)
-    print(f"Changed: {len(gains)} of {len(found)}. Median gain {median(gains):.1%}, most {max(gains):.1%}.")
-    print(f"On the worst board: median {median(least):.1%}; 5% or more in {sum(g >= 0.05 for g in least)}.")
+def report_changes(options, found: list[tuple[float, float]]) -> None:
+    changed = [pair for pair in found if pair[0]]
+    gains, least = zip(*(changed or [(0, 0)]), strict=True)
+    rows = {
+        "Cases in which `tune` changes the width": f"{len(changed)} of {len(found)}",
+        "Median gain of a change, on the best-fitting board": f"{median(gains):.1%}",
+        "Largest gain, on the best-fitting board": f"{max(gains):.1%}",
+        "Median gain of a change, on the least favourable board": f"{median(least):.1%}",
+        "Changes that gain 5% or more on every plausible board": sum(gain >= 0.05 for gain in least),
+    }
+    report(
+        options, "recommendations_changes", "recommendations.py changes", ("Result", "Value"), rows.items()
+    )
 
 
 def neighbours(chip: str, gemm: l2sim.Gemm) -> list[float]:
@@ -103,22 +120,40 @@ def neighbours(chip: str, gemm: l2sim.Gemm) -> list[float]:
     return [max(loss(a, b), loss(b, a)) for a, b in pairs]
 
 
-def main() -> None:
-    with ProcessPoolExecutor(int(sys.argv[2]) if sys.argv[2:] else None) as pool:
-        chips, gemms = zip(*product(CHIPS, llm_gemms(seed=15, count=SHAPES)), strict=True)
-        if sys.argv[1] == "changes":
-            report_changes(list(pool.map(gains_of, chips, gemms)))
-            return
-        if sys.argv[1] == "regret":
-            report_regret(list(pool.map(regret, chips, gemms)))
-            return
-        drawn = [gemm for seed in (15, 17) for gemm in llm_gemms(seed, SHAPES)]
-        dense = (gemm.replace(m=NEIGHBOURS[-1]) for gemm in drawn if gemm.is_plain)
-        gemms = [gemm for gemm in dict.fromkeys(dense) if gemm.flops <= 2e12]
-        found = list(pool.map(neighbours, [CHIPS[place % len(CHIPS)] for place in range(len(gemms))], gemms))
-        gains = [gain for some in found for gain in some]
-        print(f"{len(gemms)} shapes, {3 * len(gemms)} pairs; {len(gains)} have two answers")
-        print("Of those, with a gain of 1% or less:", [f"{gain:.2%}" for gain in gains if gain <= TIE])
+def report_neighbours(options, found: list[list[float]]) -> None:
+    gains = [gain for some in found for gain in some]
+    headers = ("Shapes", "Pairs of nearby M", "Pairs with two answers", "Of those, gaining 1% or less")
+    row = (len(found), 3 * len(found), len(gains), sum(gain <= TIE for gain in gains))
+    report(options, "recommendations_neighbours", "recommendations.py neighbours", headers, [row])
+
+
+def cases_for(check: str, small: bool) -> list[tuple[str, l2sim.Gemm]]:
+    if small:
+        return [(CHIPS[0], l2sim.Gemm(m=256, n=512, k=512))]
+    if check != "neighbours":
+        return list(product(CHIPS, llm_gemms(seed=15, count=SHAPES)))
+    drawn = [gemm for seed in (15, 17) for gemm in llm_gemms(seed, SHAPES)]
+    dense = (gemm.replace(m=NEIGHBOURS[-1]) for gemm in drawn if gemm.is_plain)
+    gemms = [gemm for gemm in dict.fromkeys(dense) if gemm.flops <= 2e12]
+    return [(CHIPS[place % len(CHIPS)], gemm) for place, gemm in enumerate(gemms)]
+
+
+CHECKS = {
+    "changes": (gains_of, report_changes),
+    "regret": (regret, report_regret),
+    "neighbours": (neighbours, report_neighbours),
+}
+
+
+def main(argv=None) -> None:
+    parser = parser_for(__doc__)
+    parser.add_argument("check", nargs="?", choices=CHECKS, help="all three by default")
+    parser.add_argument("workers", nargs="?", type=int)
+    options = parser.parse_args(argv)
+    with pool_for(options, options.workers) as pool:
+        for check in [options.check] if options.check else CHECKS:
+            run, report_check = CHECKS[check]
+            report_check(options, list(pool.map(run, *zip(*cases_for(check, options.small), strict=True))))
 
 
 if __name__ == "__main__":

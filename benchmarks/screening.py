@@ -1,12 +1,15 @@
-"""Whether the analytic engine's best 5% hold the true best: python benchmarks/screening.py [SEED]"""
+"""Find whether the best 5% of tile orders by the analytic engine include the truly best one.
 
-import sys
+The problems are from corpus.py's stress corpus, and every family of orders is ranked.
+"""
+
 from itertools import islice
 from math import ceil
 from typing import Any
 
 import corpus
 import numpy as np
+from harness import parser_for, report
 
 from l2sim.running.model import Model
 from l2sim.running.runner import Runner, open_runner
@@ -32,18 +35,28 @@ def losses_of(problem: dict[str, Any], runner: Runner) -> tuple[int, float, floa
     return len(cases), ranked[: ceil(KEPT_SHARE * len(cases))].min(), ranked[0], float(np.median(ranked))
 
 
-def main(seed: int) -> None:
-    problems = [problem for _, problem in islice(corpus.problems(seed, _MAX_FLOPS), SEARCHES)]
+def main(argv=None) -> None:
+    parser = parser_for(__doc__)
+    parser.add_argument("seed", nargs="?", type=int, default=SEED)
+    options = parser.parse_args(argv)
+    searches, max_flops = (1, 2e9) if options.small else (SEARCHES, _MAX_FLOPS)
+    problems = [problem for _, problem in islice(corpus.problems(options.seed, max_flops), searches)]
     with open_runner() as runner:
         orders, *losses = np.array([losses_of(problem, runner) for problem in problems]).T
-    searched = f"{SEARCHES} searches of {orders.sum():,.0f} distinct orders"
-    print(f"| {searched} | Within 1% of the best | Mean loss | Worst loss |")
-    print("|---|---|---|---|")
-    names = ("the best of the analytic engine's best 5%", "its first choice alone", "the median order")
-    for name, loss in zip(names, losses, strict=True):
-        print(f"| {name} | {(loss <= TIE).mean():.0%} | {loss.mean():.2%} | {loss.max():.1%} |")
-    print(f"\nThe worst search: {corpus.describe(problems[losses[0].argmax()])}")
+    searched = f"Choice in {searches} searches of {orders.sum():,.0f} orders in all"
+    names = (
+        "the best of the analytic engine's top 5%",
+        "the analytic engine's first choice",
+        "the median order",
+    )
+    rows = [
+        (name, f"{(loss <= TIE).mean():.0%}", f"{loss.mean():.2%}", f"{loss.max():.1%}")
+        for name, loss in zip(names, losses, strict=True)
+    ]
+    headers = (searched, "Within 1% of the best", "Mean loss", "Worst loss")
+    report(options, "screening", f"screening.py {options.seed}", headers, rows)
+    print(f"The worst search: {corpus.describe(problems[losses[0].argmax()])}")
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]) if len(sys.argv) > 1 else SEED)
+    main()

@@ -1,6 +1,9 @@
-"""The tile search's time, and its loss to exhaustive search:
+"""Time the tile search, and measure what it loses to an exhaustive search.
 
-python benchmarks/tile_search.py [speed|quality]
+speed    Times `tune_tiles` over its whole default space on a 910B2, once the engines are compiled.
+quality  Runs every point of a small space, at every width, with the event engine. The kernel has no
+         framework. The answer can lose more than the fastest kernel found, because the simpler of two
+         kernels wins a tie.
 """
 
 import sys
@@ -8,9 +11,10 @@ import time
 from itertools import product
 from pathlib import Path
 
+from harness import parser_for, report
+
 import l2sim
 from l2sim import Gemm
-from l2sim.running.executors import host_cores
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 from exhaustive import FREE, every_time, shortfall
@@ -32,34 +36,54 @@ CASES = (
 TIMED = (Gemm(m=4096, n=16384, k=16384), Gemm(m=4096, n=4096, k=4096), Gemm(m=64, n=4096, k=7168))
 
 
-def quality() -> None:
-    print("| Case | Chip | Points | Judged | Loss of the fastest found | Loss of the answer |")
-    print("|---|---|---|---|---|---|")
-    for name, gemm, chip in CASES:
-        soc = l2sim.load_soc(chip, l2_size=SMALL_L2)
-        ranking, everything = l2sim.tune_tiles(gemm, soc, kernel=FREE, vary=WIDE), every_time(gemm, soc, WIDE)
-        losses = (
-            f"{shortfall(ranking, everything):.2%} | {ranking.recommended.time_us / min(everything) - 1:.2%}"
-        )
-        print(f"| {name} | {chip} | {len(everything):,} | {len(ranking.candidates)} | {losses} |", flush=True)
+SMALL_GEMM = Gemm(m=64, n=256, k=512)
 
 
-def speed() -> None:
-    l2sim.tune(Gemm(m=512, n=512, k=512))  # compiles the engines
-    print(
-        f"| M x N x K on 910B2 | Framework | Seconds on {host_cores()} cores | CPU seconds | Judged | Gain |"
+def quality(options) -> None:
+    cases, vary = (
+        ([("small", SMALL_GEMM, "910B2")], {"tile_n": [128, 256]}) if options.small else (CASES, WIDE)
     )
-    print("|---|---|---|---|---|---|")
-    for gemm, kernel in product(TIMED, (l2sim.load_kernel(), FREE)):
+    rows = []
+    for name, gemm, chip in cases:
+        soc = l2sim.load_soc(chip, l2_size=SMALL_L2)
+        ranking, everything = l2sim.tune_tiles(gemm, soc, kernel=FREE, vary=vary), every_time(gemm, soc, vary)
+        losses = (shortfall(ranking, everything), ranking.recommended.time_us / min(everything) - 1)
+        counts = (f"{len(everything):,}", len(ranking.candidates))
+        rows.append((name, chip, *counts, *(f"{loss:.2%}" for loss in losses)))
+    headers = (
+        "GEMM",
+        "Chip",
+        "Combinations",
+        "Simulated in full",
+        "Loss of the fastest found",
+        "Loss of the answer",
+    )
+    report(options, "tile_search_quality", "tile_search.py quality", headers, rows)
+
+
+def speed(options) -> None:
+    l2sim.tune(Gemm(m=512, n=512, k=512))  # compiles the engines
+    kernels, rows = (l2sim.load_kernel(), FREE), []
+    for gemm, kernel in [(SMALL_GEMM, kernels[0])] if options.small else product(TIMED, kernels):
         wall, cpu = time.perf_counter(), time.process_time()
         ranking = l2sim.tune_tiles(gemm, "910B2", kernel=kernel)
         wall, cpu = time.perf_counter() - wall, time.process_time() - cpu
-        size = f"{gemm.m} x {gemm.n} x {gemm.k} | {kernel.framework or 'none'}"
-        print(f"| {size} | {wall:.1f} | {cpu:.1f} | {len(ranking.candidates)} | {ranking.gain:.1%} |")
+        figures = (f"{wall:.1f}", f"{cpu:.1f}", len(ranking.candidates), f"{ranking.gain:.1%}")
+        rows.append((f"{gemm.m} x {gemm.n} x {gemm.k}", kernel.framework or "none", *figures))
+    headers = (
+        *("`tune --tiles` for M x N x K", "Framework", "Seconds", "CPU seconds"),
+        *("Kernels simulated in full", "Predicted gain"),
+    )
+    report(options, "tile_search_speed", "tile_search.py speed", headers, rows, timed=True)
+
+
+def main(argv=None) -> None:
+    parser, parts = parser_for(__doc__), {"speed": speed, "quality": quality}
+    parser.add_argument("part", nargs="?", choices=parts, help="both by default")
+    options = parser.parse_args(argv)
+    for name in [options.part] if options.part else parts:
+        parts[name](options)
 
 
 if __name__ == "__main__":
-    for part in (speed, quality):
-        if sys.argv[1:] in ([], [part.__name__]):
-            part()
-            print()
+    main()

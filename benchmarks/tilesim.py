@@ -1,15 +1,14 @@
 """Huawei's TileSim on the published rows that it can describe, recorded for the accuracy page.
 
-    python benchmarks/tilesim.py [--venv FOLDER] [--shape-only] [--output FILE]
-
 It installs TileSim in a throwaway environment, or in --venv, which is kept. The model is the "classic
 engineering" one, which TileSim's own tests hold to profiles of MatMulV3. Each chip is its 910B1 with the
 preset's cores, clock and L2 size. Each row gives it the shape, the types and, unless --shape-only, the tile
 and the order. Its only banded order is m-group, so for MatMulV3 the bands are as high as the L2 blocks. It
 cannot be told of those blocks' width, of panels of two depths, of a bypass or of a warm start.
+
+--store writes validation/cross_validation/tilesim.csv. A --small run installs TileSim too.
 """
 
-import argparse
 import json
 import logging
 import os
@@ -91,27 +90,29 @@ def predict(jobs, folder):
     return list(map(float, printed.split()))
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--venv", metavar="FOLDER")
-    parser.add_argument("--shape-only", action="store_true", help="let TileSim choose the tile and the order")
-    parser.add_argument("--output", metavar="FILE", default=RECORD)
-    parser.add_argument("--serve", action="store_true", help=argparse.SUPPRESS)
-    arguments = parser.parse_args()
-    if arguments.serve:
-        serve()
-        return
+def main(argv=None):
+    from harness import parser_for, report_records
+
     from l2sim.base.files.outputs import write_table
     from l2sim.readers.published import bundled_measurements
 
+    parser = parser_for(__doc__)
+    parser.add_argument("--venv", metavar="FOLDER")
+    parser.add_argument("--shape-only", action="store_true", help="let TileSim choose the tile and the order")
+    parser.add_argument("--output", metavar="FILE", help="write the times to this file")
+    arguments = parser.parse_args(argv)
+    if arguments.store and arguments.shape_only:
+        parser.error("the stored times are those with each row's tile, so use --output with --shape-only")
     taken = [(row, job) for row in bundled_measurements() if (job := job_for(row, arguments.shape_only))]
-    rows, jobs = zip(*taken, strict=True)
+    rows, jobs = zip(*(taken[:2] if arguments.small else taken), strict=True)
     records, errors = [], {}
     for row, time_us in zip(rows, predict(jobs, arguments.venv), strict=True):
         records.append({"source": row.source, "line": row.line, "tilesim_us": round(time_us, 2)})
         for dtype in (row.gemm.dtype, "all"):
             errors.setdefault((row.source, dtype), []).append(time_us / row.time_us - 1)
-    write_table(arguments.output, records)
+    report_records(arguments, RECORD, records)
+    if arguments.output:
+        write_table(arguments.output, records)
     for (source, dtype), signed in sorted(errors.items()):
         sizes = list(map(abs, signed))
         figures = f"mean error {mean(sizes):.1%}, worst {max(sizes):.0%}, bias {mean(signed):+.1%}"
@@ -119,4 +120,7 @@ def main():
 
 
 if __name__ == "__main__":
-    main()
+    if sys.argv[1:] == ["--serve"]:
+        serve()
+    else:
+        main()
