@@ -70,6 +70,8 @@ def main(argv=None) -> None:
                 (folder / "model.safetensors").write_bytes(len(header).to_bytes(8, "little") + header)
                 errors["config.json"][model_type] = _error(folder / "config.json", model)
                 errors["checkpoint"][model_type] = _error(folder, model)
+    if not errors["checkpoint"]:
+        raise SystemExit("transformers could not build any model")
     rows = []
     for source, by_type in errors.items():
         misses = {name: own for name, own in by_type.items() if isinstance(own, str) or abs(own) > TOLERANCE}

@@ -15,7 +15,7 @@ ROOT = Path(__file__).parents[1]
 SCRIPTS = sorted(
     path.stem for path in (ROOT / "benchmarks").glob("*.py") if "__main__" in path.read_text(encoding="utf-8")
 )
-# The first needs torch and transformers, and the second installs Huawei's TileSim.
+# The first needs torch and transformers, so .ci/devices runs it. The second installs Huawei's TileSim.
 ONLY_PARSED = ("llm_weights", "tilesim")
 KEPT_FOLDERS = ("benchmarks/results", "validation", "models", "docs/images")
 STORE = Namespace(store=True)
