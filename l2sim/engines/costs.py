@@ -1,6 +1,50 @@
 """What each step of a Program costs on a chip when nothing else is in its way.
 
-All three engines use these costs, and docs/model.md explains each formula. Times are in ticks.
+All three engines use these costs. Times are in ticks here, but the formulas below are in cycles. Their names
+are settings of the chip, which `l2sim socs NAME` prints.
+
+A load
+------
+
+A load is cut into requests (requests.py). On an idle pipe, it takes the longest of these four times:
+
+    the core's port       l2_latency_cycles + bytes / load_bytes_per_cycle + contention
+    requests in flight    the sum of the requests' latencies / requests_in_flight
+    the slices of L2      l2_latency_cycles + bytes / (slice_bytes_per_cycle x columns)
+    very long rows        rows x row_copy_cycles, if the pitch is over max_pitch_elements
+
+Contention is `l2_contention` times what L2 needs to serve one such load for each other working core. A
+request that hits has a latency of `l2_latency_cycles`, and one that misses has `memory_latency` more. The
+other three times grow by `memory_latency` times the share of the lines that miss, and by `miss_cycles` for
+each such line. NZ data need no conversion on their way to L1, so `plain_copy_gain` times as many of their
+misses can be in flight.
+
+Rows whose pitch is a large power of two crowd into a few slices of L2 and a few channels of memory, and
+`count_columns` says how few. A load that has fewer columns than `memory_channels` also queues behind the
+other panels that its wave fetches from the same place in K. For each of those panels, it waits for 1 /
+columns - 1 / channels of the time that memory needs for its misses. ShuffleK avoids this wait.
+
+That rule is empirical. It assumes that a wave's cores move through K together, and it can be off by about 30%
+either way. A real queue for each channel predicted published GEMMs worse, because the cores either drifted
+apart and escaped the queue, or locked together and lost twice as much.
+
+A store
+-------
+
+A store takes `store_latency_cycles` + bytes / `store_bytes_per_cycle`, or as long as its requests need if
+that is longer. A row that begins or ends inside a block of 32 bytes is slower, whether it hits or not. Each
+such block costs as much as `partial_write_cost` more bursts would.
+
+A step of arithmetic
+--------------------
+
+    MTE1            A's bytes / l0a_bytes_per_cycle + B's bytes / l0b_bytes_per_cycle + mte1_overhead_cycles
+    the cube        padded multiply-adds / macs_TYPE + cube_overhead_cycles, and then the kernel's sync_cycles
+    vector cores    bytes x passes / (vector_pass_bytes_per_cycle x vectors_per_core) + vector_step_cycles
+
+A pass is one simple vector instruction over all the data. Together, a core's vector cores load and store at
+the same rates as its cube. Some vector work is no step of a Program, and problems/vector_work.py times it in
+closed form.
 """
 
 from typing import Any, NamedTuple

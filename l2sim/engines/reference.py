@@ -2,6 +2,17 @@
 
 This is the specification that the compiled engine is tested against. Together with memory/plain.py, it is the
 place to try a new mechanism. It uses no compiled code, and is hundreds of times slower.
+
+Each core has its own clock, and each of its pipes works in program order. Only L2, memory and the barrier
+between two phases keep the cores in step. In a GEMM, the pipes wait for one another as follows:
+
+    MTE2      loads a panel       once L1 has an empty slot
+    MTE1      stages one K step   once both panels have arrived, and L0A and L0B have an empty slot
+    cube      multiplies a step   once that step is staged, and an accumulator is free
+    Fixpipe   stores a tile       once the tile's last step is multiplied
+
+So a store holds up the next tile's multiply, but not its loads. With `unit_flag`, the share
+`unit_flag_overlap` of the store is hidden.
 """
 
 from collections import deque

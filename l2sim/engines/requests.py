@@ -3,6 +3,9 @@
 A row of 512 bytes is one request if it starts on a multiple of 512, and three (128 + 256 + 128) if it starts
 128 bytes later. Where a row starts depends on the item that makes the transfer. So each count is a mean over
 all the starts that the pitch and the length of the neighbouring rows allow, and holds for every item.
+
+A request is a power of two long, from `smallest_request` to `request_size` bytes, and starts on a multiple of
+its length. So even a short row takes a whole request, and an unaligned row takes several.
 """
 
 from functools import lru_cache

@@ -15,6 +15,14 @@ block's tokens into another ring, from which the cube then loads them.
 An item of the Program is one run of that pipeline, from empty to empty. It has one task, or several of a
 core's tasks in a row if the kernel `overlaps_tasks`. Each stage above is a step of a FlowBuilder, which is a
 smaller thing than a step of the walk.
+
+For example, S, P and the partial O make up about three quarters of the bytes that a long prefill moves on A2.
+On the 950, the direct copies and the reading of the mask are taken to hide behind the arithmetic. Wide heads
+lose that advantage. Outside MLA, a partial O of over 128 x 128 elements goes through L2, and with heads wider
+than 256 the running sum of O does too.
+
+An indexer's sorting is taken to cost as much as the fixed part of one step of the softmax. Converting a
+quantised KV cache is not timed, and there is no backward pass.
 """
 
 from dataclasses import dataclass, replace

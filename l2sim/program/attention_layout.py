@@ -3,6 +3,9 @@
 The cube and the vector cores hand each other data through *rings* in the workspace. Each core has one ring
 for each such operand. A ring has `kernel.slots` slots, which successive steps use in turn, and a slot has one
 *piece* for each block of its step.
+
+The pages of a paged KV cache lie in order here. A real cache scatters them, which matters only under a modulo
+index.
 """
 
 from dataclasses import dataclass

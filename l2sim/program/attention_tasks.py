@@ -7,6 +7,13 @@ walks 128 tokens and its last walks 512.
 
 Decoding may have too few tasks to keep every core busy. A kernel can then split each walk into *parts*, whose
 outputs are merged afterwards.
+
+A causal task stops at the block that holds its diagonal, or at the end of that step if the kernel has
+`whole_steps`. With a window or a chunk, it likewise starts at the block or the step in which that begins. A
+single query reads only the tokens that it sees, although CANN may start at the beginning of the step.
+
+Under `top_k`, the data decide which tokens each query selects. l2sim gives each query one unbroken run of
+tokens. That moves the right number of bytes, but a board makes many small copies instead, and may be slower.
 """
 
 from dataclasses import dataclass

@@ -4,6 +4,19 @@ Which lines are shared decides how L2 can be simulated. The engines have three c
 the most general. The *block cache* keeps each transfer's rectangle as one entry, the *line cache* keeps each
 line, and the *general cache* also has sectors, copies in partitions and more policies. Each `why_...`
 function returns the reason that a quicker cache will not do, as a clause for a message, or "" if it will.
+
+If the block cache is asked for, the line cache runs in its place in these cases, and a note says so:
+
+- The replacement policy is not LRU, partitions keep copies, or transfers take only some sectors of a line.
+- Transfers that share lines make up over 0.5% of the bytes. The lines on the edges between whole tiles do not
+  count if the index is hashed, because the block cache follows those.
+- Unaligned rows are so short that over 2% of the bytes would be counted twice.
+- The work is neither a single GEMM, nor attention, nor copies that are known to share no lines. The same
+  holds for a GEMM whose kernel has `separate`, `row_copies`, `offsets` or `epilogue_passes`. Each kind of
+  work decides this in `why_not_block_cache`.
+- A modulo index may decide what hits. That is assumed for any work but a GEMM. For a GEMM,
+  `Model.sets_decide` in running/model.py asks the analytic engine, which overlooks some conflicts in a small
+  L2.
 """
 
 from collections.abc import Sequence

@@ -1,4 +1,15 @@
-"""Attention on one chip, in one order."""
+"""Attention on one chip, in one order.
+
+program/attention.py describes its stages, and frameworks/cann/attention.py which kernel CANN runs.
+
+Published times test only each kernel's usual order, on equal sequences, in 16-bit types and with pages of 128
+tokens. They test a causal mask only in CANN's kernels, and MLA only on two small shapes. On the 950, they do
+not test MLA, flash-decoding, or over 4,096 tokens.
+
+A window or a chunk is untested too, but it only shortens the walk of a tested kernel, so it keeps that
+kernel's range of error. An indexer, selected or compressed tokens and a quantised KV cache follow
+vllm-ascend's source with borrowed constants, so they get the wide range of unmeasured work.
+"""
 
 from dataclasses import dataclass
 from functools import cached_property

@@ -1,4 +1,19 @@
-"""Reads from memory that no order of the tiles and no policy can avoid. docs/research.md has the proof."""
+"""Reads from memory that no order of the tiles and no policy can avoid.
+
+Each input must be read once, less what an earlier launch can have left in L2. That is the whole bound for
+attention. A GEMM whose inputs overflow L2 has a stronger one, by the argument of Hong and Kung (STOC, 1981):
+
+- Cut the run into stretches that each fetch F bytes. A stretch can use only those bytes, and the S bytes that
+  L2 held when the stretch began. S includes L1 if an operand stays there.
+- A tile that begins and ends within a stretch needs its whole rows of A and columns of B. So such tiles have
+  at most as many elements of C as the product of the rows and the columns that fit in S + F bytes.
+- At each cut, every core may have one more tile under way.
+- That gives a least number of stretches, and all but the last of them fetch F bytes. The best of eight values
+  of F is taken, for each group and each slice of K.
+
+The bound ignores sets, scales, biases and the room that C takes, so with a small L2 no order may come near
+it.
+"""
 
 from collections import Counter
 from math import ceil

@@ -1,7 +1,22 @@
 """The work that a user's own GEMM kernel gives to the vector cores: widening B, and finishing each tile.
 
-The steps are those of CATLASS's quantised matmuls and of pto-isa's SwiGLU. They are timed in closed form, so
-they cost the same in every engine. docs/inputs.md describes them.
+The cube multiplies only inputs of one width, and Fixpipe can only round sums and scale them by column. So
+three jobs fall to the vector cores. Each is timed in closed form, and costs the same in every engine.
+
+- Narrow weights are widened each time that a core loads a panel of B, as in CATLASS's examples 30 and 32. A
+  taller tile therefore widens less.
+- Integer sums are dequantised to a floating-point C, as in CATLASS's examples 12, 44 and 52. They are taken
+  to have a scale for each column and one for each token.
+- Two fused weights are combined by SwiGLU, as in pto-isa's dispatch_mega_combine.
+
+A step is one panel of B or one tile of C. Its time is the sum of its load, its instructions, its store and
+`vector_step_cycles`. The vector cores work beside the cube, so the launch takes as long as the slower of the
+two, plus one step of the other. Under split-K, dequantising follows the reduction and overlaps nothing. An
+unaligned C costs nothing extra when the vector cores store it, as in CATLASS's example 46.
+
+On A2 and A3 the data pass through a workspace in L2, and a result counts those bytes as the operand `vector`.
+The workspace takes no room in the simulated L2. B counts against L1 at its stored width, and the scales of
+groups of integer weights are not loaded. No published measurement tests widening or SwiGLU in such a kernel.
 """
 
 import numpy as np

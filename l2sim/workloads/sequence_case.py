@@ -1,4 +1,13 @@
-"""A Sequence on one chip: its operators' launches placed in memory together, and timed one by one."""
+"""A Sequence on one chip: its operators' launches placed in memory together, and timed one by one.
+
+In a step of a model, each operator is simulated once, after the end of the layer before, and it counts once
+for each layer that has it. Weights and the KV cache come from memory. A copy of the weights that CANN has
+just widened or converted is in L2 if it fits, and fetching the originals counts under the operand `vector`.
+Even after a warm start, the weights are in L2 only if those of all the layers fit.
+
+Nothing checks that one operator's output is as large as the next one's input, except in a Chain. Any part of
+an input that was not written comes from memory.
+"""
 
 from collections import abc
 from collections.abc import Callable, Mapping

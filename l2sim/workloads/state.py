@@ -1,4 +1,10 @@
-"""The update of a recurrent state on one chip. Each task is one head of one sequence, on the vector cores."""
+"""The update of a recurrent state on one chip. Each task is one head of one sequence, on the vector cores.
+
+Linear attention and Mamba keep a state of fixed size in place of a KV cache, so their time does not depend on
+the context. A task reads its state, passes over it seven times, and writes it back to memory, as
+vllm-ascend's RecurrentGatedDeltaRule does. A prefill repeats those passes for each chunk of 64 tokens. The
+products within a chunk are not timed, so the time of a prefill is a lower bound.
+"""
 
 from dataclasses import dataclass
 from functools import cached_property

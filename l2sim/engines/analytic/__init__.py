@@ -16,8 +16,39 @@ A tile's time is a roofline. Suppose that each of its 4 panels loads in 1,536 cy
 steps takes 320 cycles on MTE1 and 512 on the cube, and that its store takes 1,024. The cube is then the
 slowest, so the first wave takes 1,536 + 320 + 16 x 512 + 1,024 = 11,072 cycles. The second wave loads while
 the first one multiplies, and adds only 16 x 512 + 1,024 = 9,216. On a real chip, misses lengthen the loads.
+tests/test_worked_examples.py checks these numbers.
 
-tests/test_worked_examples.py checks these numbers. The modules are, in the order in which to read them:
+Where it fails
+--------------
+
+The engine uses the chip's constants, and has no fitted ones besides. It has no jitter, and it charges the
+misses of a shared strip to one core. benchmarks/agreement.py compares it with the event engine. The two
+differ most in these cases:
+
+- The working set is within about two ways of the size of L2. Which lines survive then depends on how the
+  cores interleave. The time can be off by 25% either way, and the width at which reuse is lost by one or two.
+- L2 is smaller than one wave. Cores that share a strip in a wave are taken to hit, however far drift or
+  ShuffleK has set them apart. The time can be about half of what it should be.
+- A modulo index has conflicts under a pitch that is not whole lines, or in split-K's workspace. These are not
+  modelled, so the time can be over 30% too short.
+- Rows that miss are unaligned, or shorter than a line. The engine uses an average for how far neighbours stay
+  in step, and can be off by 20% either way, or by more with a small L2.
+- `l2_merging` is `run-ahead`. The cores that share a strip are taken to split its misses evenly, which is off
+  by about 10%.
+- The tiles differ greatly in length, or have only one or two panels. The waves then blur and the pipeline
+  never reaches a steady state. The error is about 10%, and more if there are few tiles.
+- Partitions keep copies, or lines with sectors are partly filled. The engine takes an average number of
+  copies and ignores the wasted room, which misses about 12% of the traffic on an H100.
+- An order has two steady states, because cores of different waves may or may not fall into step on the same
+  strips. For 8192 cubed, row by row on a 910B4 with a modulo index, the line cache hits 32% of the time, the
+  block cache 67% and this engine 65%. No model is reliable there.
+
+It always assumes LRU, and it treats `l2_merging=refetch` as `wait`. A note on the result says so.
+
+The modules
+-----------
+
+Read them in this order:
 
     model.py     sets up the tables, and runs the launches
     strips.py    cuts the tensors into strips

@@ -16,6 +16,8 @@ its lines in 32 equal parts, one at each of 32 ages (ages.py). With 64 sets of 1
 passed 17 of the ages and lost 2 lines at each, so 30 lines hit.
 
 edges.py adds the lines that unaligned neighbours share. tests/test_worked_examples.py checks these numbers.
+
+program/sharing.py lists the cases in which the line cache runs in place of this one.
 """
 
 from typing import Any, NamedTuple

@@ -14,6 +14,9 @@ So the cost follows the misses and not the accesses, under any index. Two shortc
 changes a count. Recency is kept by rectangle and not by line (groups.py), so a rectangle that still has all
 its lines hits in constant time. One that has lost some visits only those (marks.py). sets.py makes the
 visits, and sectors.py adds sectors. tests/test_worked_examples.py checks the table.
+
+A hash gives every set a different history, so each miss must still find its own victim. With unaligned rows,
+two rectangles visit each line that is fetched, and a miss costs about twice as much.
 """
 
 from typing import NamedTuple

@@ -1,6 +1,26 @@
 """Times each transfer through L2 and memory, in plain Python.
 
 This is the specification of compiled.py, and the place to try a change.
+
+costs.py gives the time of a transfer on an idle pipe. This module adds all that depends on other transfers:
+
+- Loads overlap. Suppose that a request's latency is 200 cycles, and that each of six loads needs 40 cycles at
+  the core's port. One at a time, they would take 6 x 240 cycles. But the pipe starts a load as soon as the
+  last request of the previous one has gone out, so they take 200 + 6 x 40. Up to `loads_in_flight` loads can
+  be under way, and they end in order.
+- A load's last request is taken to go out one latency before the load ends. So a short load that hits,
+  between two that miss, exposes the latency of memory again.
+- Each load's time varies by a seeded `jitter`.
+- Three servers can delay a transfer. L2 carries every byte that a core loads or stores, the link carries what
+  crosses between partitions, and memory carries only fetches and write-backs.
+- A core may read a line that another core is still fetching. `l2_merging` says what happens to it then.
+
+By default, a store that misses takes a line without fetching it, and a neighbouring tile may fill the rest of
+that line later. A line that is evicted while it is only partly written costs just one write-back. That may be
+too little: two published GEMMs with N = 384 evict such lines, and take about 1.4 times their prediction.
+
+Two effects are left out because neither improved the fit to published times: latency that grows with the load
+on memory, and cores being served in turn when they read one cached line.
 """
 
 from collections import defaultdict, deque

@@ -1,6 +1,32 @@
 """Which kernel CANN's FusedInferAttentionScore runs for a call, and with what tiles.
 
-The rules are those of the operator's tiling in ops-transformer. docs/attention.md names the files.
+The kernels are presets in models/attention/:
+
+    cann-tnd       On A2 and A3, GQA in the TND layout, with heads of one size up to 256.
+    cann-general   Any other call on A2 and A3.
+    cann-950       Every call on the 950.
+    cann-sparse    On A2 and A3, vllm-ascend's kernels for selected or compressed tokens, and for a window
+                   over MLA's latents.
+
+The layout is TND if K and V are paged or the sequences are unequal, and otherwise BSND. The choice matters
+most for short sequences. `cann-general` makes one task of all the heads that share K and V, and starts a
+core's next task while the last one drains. `cann-tnd` does neither in a prefill.
+
+The rules come from CANN's ops-transformer, as mirrored in ChunnX/ops-transformer:
+
+    fused_infer_attention_score_tiling_v3.cpp
+    split_core.cpp
+    arch22/fia_tiling_nonquant.cpp
+    arch35/fused_infer_attention_score_tiling_impl.cpp
+    arch35/flash_attention_noquant_block_cube.h
+    arch35/flash_attention_noquant_block_vec_base.h
+
+They differ between versions, and l2sim follows those that the measured times bear out. Later versions also
+send TND without GQA to `cann-tnd`, and on the 950 they share a task among heads of 128 at any length.
+
+CANN has separate kernels for MLA, for quantised types, and for decoding with heads of 256 without GQA. The
+general kernel stands in for them. It also stands in for a plainer variant that A2 runs for heads of 512,
+which loads K and V again for each 256 rows.
 """
 
 from l2sim.hardware import Soc

@@ -1,4 +1,9 @@
-"""CANN's GroupedMatmul. Its host code cannot see the groups' sizes, so one tile serves them all."""
+"""CANN's GroupedMatmul. Its host code cannot see the groups' sizes, so one tile serves them all.
+
+The tile is 128 x 256 on A2 and A3, and usually 256 x 256 on the 950. There, groups of every type follow the
+rules for floating point, or else those for narrow weights. CANN decides for each group whether its weights
+bypass L2, but l2sim decides once for all the groups.
+"""
 
 from dataclasses import dataclass, replace
 

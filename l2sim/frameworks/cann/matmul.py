@@ -1,4 +1,19 @@
-"""Which of MatMulV3's kernels multiplies floating-point inputs on A2 and A3, and which inputs it converts."""
+"""Which of MatMulV3's kernels multiplies floating-point inputs on A2 and A3, and which inputs it converts.
+
+The first of these that applies is run:
+
+- Many rows by a small B keep B in L1. A few rows of fp32 by a narrow, deep B keep A in L1.
+- A very long K, or a deep K with few tiles, is split (split_k.py).
+- Anything else takes the base kernel, whose tile is usually 128 x 256 (matmul_tiles.py).
+
+Before that, the vector cores convert an input to NZ if its rows are unaligned, are too long for one
+instruction, or have a pitch that conflicts. A converted A is simulated as padded rows.
+
+Three parts of CANN are closed: MatMulV2's tiler, the choice between V2 and V3, and V3's tiler for decoding.
+They decide most problems of up to 512 rows. MatMulV3's open rules stand in for them, and also serve for
+batches. With under 16 rows, CANN seems at times to use a few wide tiles instead, and is then much slower than
+predicted. MatMulV3 itself starts every core, but small problems mostly go to V2, which does not.
+"""
 
 from l2sim.frameworks.cann.choices import Choice, Operator
 from l2sim.frameworks.cann.matmul_tiles import float_tiling

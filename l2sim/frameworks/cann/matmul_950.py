@@ -1,4 +1,8 @@
-"""MatMulV3 on the 950: a search for the tile, a sliding window, and stream-K where there are few tiles."""
+"""MatMulV3 on the 950: a search for the tile, a sliding window, and stream-K where there are few tiles.
+
+A large problem gets tiles of 256 x 256 in the order `aswt`, and no input is converted. Where CANN would cut a
+last wave along K, l2sim cuts it along M and N. CANN's kernels that keep an operand in L1 are left out.
+"""
 
 from math import isqrt
 

@@ -1,4 +1,7 @@
-"""QuantBatchMatmulV3's tile and order on the 950: a sliding window over tiles of up to 256 x 256."""
+"""QuantBatchMatmulV3's tile and order on the 950: a sliding window over tiles of up to 256 x 256.
+
+CANN's stream-K for these types is left out, and so is its rebalancing of the tiles of MX types.
+"""
 
 from l2sim.frameworks.cann.choices import Choice
 from l2sim.frameworks.cann.tiles import (

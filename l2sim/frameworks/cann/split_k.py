@@ -3,6 +3,8 @@
 Both hold a piece of one operand in L1, stream the other past it, and add into fp32 sums in memory. In the
 in-core kernel, each core owns a block of C and goes through K in chunks. In the across-cores kernel, each
 core sums one run of K into its own copy of C.
+
+In the across-cores kernel, each core's sums cover all of C here, whereas CANN reuses the room of one panel.
 """
 
 from dataclasses import dataclass, replace

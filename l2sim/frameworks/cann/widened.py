@@ -6,6 +6,13 @@ The cube needs two inputs of one type, and CANN has three ways to get them.
   multiplies those, and adds their sums up again. CANN calls this multi-scale dequantisation, or MSD.
 - With more rows, A2's vector cores widen the weights into a workspace, from which the cube loads them.
 - On the 950, the vector cores load the weights, widen them, and write them straight to L1.
+
+MSD serves `w4a8`, and `w8a16` and `w4a16` with up to 64 rows. For `w4a16` with weights stored as kn or nz, it
+serves only up to 16 rows and needs groups of scales, which are taken to have 128 rows.
+
+Weights that were widened into a workspace are simulated as one whole matrix, where CANN reuses three slabs,
+and they are tiled as any wide weights would be. Groups take turns in one workspace. GroupedMatmul's general
+form gives each group its own place instead, and writing that copy back to memory is not counted.
 """
 
 from dataclasses import replace

@@ -1,4 +1,9 @@
-"""CATLASS's matmul examples, and the choice of the one that suits a problem."""
+"""CATLASS's matmul examples, and the choice of the one that suits a problem.
+
+The model differs from the examples in three ways. Example 06 pads unaligned inputs first, and example 47 cuts
+up the last tiles of its last group; l2sim times neither. Examples 02 and 05 have four slots in one of L0A and
+L0B, where l2sim simulates two and writes two.
+"""
 
 from dataclasses import replace
 

@@ -1,6 +1,10 @@
 """Gets a model's weights by having transformers build it on the meta device, where they take no memory.
 
 This is the source for a config whose family l2sim does not know.
+
+benchmarks/llm_weights.py tries it on every decoder that transformers can build from its defaults. Where the
+total of the weights differs from transformers' count of parameters, the usual cause is that the count
+includes vision or audio towers, convolutions or biases.
 """
 
 import inspect

@@ -1,7 +1,29 @@
 """Reads how a model's files declare its quantisation. Each tool that quantises models has its own format.
 
 `read_declaration` returns the Declaration of the right tool, whose `precision_of` gives the types of one
-module at a time. docs/quantisation.md names the source of each rule.
+module at a time. Each format follows these sources:
+
+    ModelSlim            vllm-ascend's modelslim_config.py; msmodelslim's ascendv1.py and mindie_format.py
+    compressed-tensors   its utils/match.py; vllm-ascend's compressed_tensors_config.py
+    FP8 and MXFP8        vLLM's fp8.py; transformers' quantizers_utils.py; vllm-ascend's methods/fp8.py
+    gpt-oss's MXFP4      vLLM's mxfp4.py
+    GPTQ and AWQ         vLLM's gptq_utils.py and awq.py
+    AutoRound            vLLM's inc.py
+    ModelOpt             vLLM's modelopt.py
+
+vllm-ascend 0.23 itself loads only ModelSlim, some schemes of compressed-tensors, and DeepSeek-V4's FP8. Each
+of the others is simulated as the scheme that has the same types.
+
+A declaration may also quantise the KV cache. ModelSlim has three keys for that, and each applies to the
+layers that have the matching scales:
+
+- `kv_cache_type` of C8 gives an int8 cache.
+- `fa_quant_type` gives int8 or FP8. vllm-ascend uses it on the 950, and on other chips only in an instance
+  that does nothing but decode.
+- `indexer_quant_type` gives int8 keys to an indexer. vllm-ascend also needs its option `enable_sparse_li_c8`.
+
+ModelOpt's `kv_cache_quant_algo` is followed as in vLLM. The `kv_cache_scheme` of compressed-tensors is not,
+because vllm-ascend 0.23 ignores it.
 """
 
 import re

@@ -3,6 +3,10 @@
 Each function that is named after a family takes the config as one layer sees it, and yields that layer's
 blocks. models/llm_families.toml says which function each `model_type` uses, and has its defaults. The tests
 compare each family with the model that transformers builds.
+
+openPangu and Kimi-K3 are not in transformers. The older openPangu models are compared with other families
+that have the same layers. The newer ones, Kimi-K3, Step-3.5 and Ling-2.5 are tested against sizes that were
+worked out from the source of vLLM and of Huawei's model code.
 """
 
 from collections.abc import Callable

@@ -1,6 +1,20 @@
 """Gives each matrix its quantisation scheme, from what the model declares and from how it is stored.
 
 A scheme is a name such as "W8A8". `serving.SCHEMES` says which GEMM each scheme runs as.
+
+With a checkpoint, a module's tensors give the type of its weights, and the declaration gives the type of its
+activations. Without one, the declaration is matched against the names that the family's checkpoints use.
+These weights then stay unquantised:
+
+- The router, `shared_expert_gate` and the head, because vLLM builds most models' gates unquantised. A head is
+  quantised only if the declaration names it.
+- `kv_b_proj`, because vllm-ascend's mla_v1.py accepts no quantised one.
+- `weights_proj` and `k_proj` of DeepSeek's indexer, which vLLM's deepseek_v2.py fuses into one 16-bit GEMM.
+- DeepSeek-V4's compressors and `hc_fn`, which vllm-ascend's deepseek_v4.py builds unquantised for the 950.
+- Kimi-K3's projections around its latent experts, which vLLM 0.36 does not load quantised.
+
+A scheme that the user names spares the same weights, except for Kimi-K3's. ModelSlim's description can
+quantise any of them, except for the indexer's fused GEMM and those that are served in fp32.
 """
 
 from collections.abc import Iterable, Iterator

@@ -2,6 +2,19 @@
 
 Each matrix goes through four stages in `Serving`: `_stored` gives its type or scheme, `_share_of` cuts out
 one device's part, `_fused` joins it to others that read the same input, and `_gemm` makes the Gemm.
+
+The layouts in SCHEMES are the defaults in vllm-ascend's quantization/methods/. It has no W8A16_FP8, so that
+scheme has the layout of FP8. FP8_BLOCK has the layout of FP8_DS, which is the only FP8 with block scales that
+vllm-ascend multiplies. vllm-ascend widens MiniMax-M2's FP8 weights to 16 bits as it loads them, and the
+scheme "none" reproduces that.
+
+Weights of FP8 or FP4 with wider activations are timed as integer weights of the same width are. The scales of
+MX weights are loaded with them, except under W8A16_FP8. The scales of groups of integer weights are not
+loaded, which leaves out about 3% of the bytes of 4-bit weights in groups of 128.
+
+Every layer gets the same routing, and shared experts are split like a dense MLP. openPangu 2.0 is fused like
+DeepSeek-V3.2, although Huawei's omni-npu plugin runs q_a_proj, kv_a_proj and the indexer's projections one by
+one.
 """
 
 from collections import Counter

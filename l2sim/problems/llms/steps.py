@@ -2,6 +2,27 @@
 
 That form depends on the *phase*. A prefill computes many new tokens of each request, and decoding computes
 one, or a few under speculative decoding.
+
+Between its projections, each kind of layer runs these operators:
+
+- Ordinary attention runs `attention`. Decoding reads the KV cache, in pages. The first chunk of a prefill
+  takes K and V straight from the projection, and a later chunk reads the cache. A layer that shares an
+  earlier layer's K and V always reads the cache.
+- With a quantised cache, decoding reads the narrow type. A prefill reads a copy in 16 bits, and making that
+  copy is not timed.
+- MLA in decoding runs `k_up_proj`, `attention` over the latents, and `v_up_proj`. In a prefill, `kv_b_proj`
+  expands the new and the cached tokens, and `attention` has K and V for each head. vllm-ascend attends to the
+  cached tokens of such a prefill in separate launches, but l2sim uses one.
+- Sparse attention runs `indexer`, which scores the context, and then `attention` over the selected tokens.
+  Its MLA works on the latents in both phases. Every device runs the whole of DeepSeek's indexer. The devices
+  share the heads of MiniMax-M3's indexer in a prefill, and its pages in decoding.
+- Linear attention and Mamba run `state`.
+
+openPangu's learned sinks count as tokens that come before each request's. The "sink" of gpt-oss, MiMo and
+DeepSeek-V4 is only one learned number for each head, so it reads no K or V.
+
+tests/served_bytes.py counts the bytes of a decoding step a second time, from the source of vllm-ascend and
+vLLM. The tests hold these operators to that count.
 """
 
 from collections import Counter
