@@ -15,9 +15,9 @@ A load is cut into requests (requests.py). On an idle pipe, it takes the longest
 
 Contention is `l2_contention` times what L2 needs to serve one such load for each other working core. A
 request that hits has a latency of `l2_latency_cycles`, and one that misses has `memory_latency` more. The
-other three times grow by `memory_latency` times the share of the lines that miss, and by `miss_cycles` for
-each such line. NZ data need no conversion on their way to L1, so `plain_copy_gain` times as many of their
-misses can be in flight.
+other formulas grow by `memory_latency` times the share of the lines that miss, and by `miss_cycles` for each
+such line. NZ data need no conversion on their way to L1, so `plain_copy_gain` times as many of their misses
+can be in flight.
 
 Rows whose pitch is a large power of two crowd into a few slices of L2 and a few channels of memory, and
 `count_columns` says how few. A load that has fewer columns than `memory_channels` also queues behind the

@@ -76,8 +76,8 @@ class Machine:
         lines = sum(most_lines(phase, soc) for phase in phases)
         if transfers > MAX_TRANSFERS or lines > MAX_LINE_ACCESSES:
             raise InputError(
-                f"this makes {transfers:,} transfers of about {lines:,.0f} lines; "
-                f"an event engine takes at most {MAX_TRANSFERS:,} and {MAX_LINE_ACCESSES:,}"
+                f"this makes {transfers:,} transfers, of about {lines:,.0f} lines in all; "
+                f"an event engine takes at most {MAX_TRANSFERS:,} transfers and {MAX_LINE_ACCESSES:,} lines"
             )
         if sum(_spanned_lines(phase, soc) for phase in phases) >= MAX_SPANNED_LINES:
             raise InputError(

@@ -81,7 +81,7 @@ class OptimalMachine(Machine):
     ) -> None:
         if soc.l2_copies > 1:
             raise InputError(
-                f"l2_replacement is belady, which is no optimum where partitions keep copies, as on "
+                f"l2_replacement is belady, which is not optimal if partitions keep copies, as on "
                 f"{soc.name}; set l2_placement=home"
             )
         check_accesses(programs, soc, MAX_ACCESSES // soc.sectors_per_line, "belady")

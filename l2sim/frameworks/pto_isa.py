@@ -24,7 +24,7 @@ class _PtoIsa(Upstream):
     title = "pto-isa's kernel"
     steps_in_a_panel = _STEPS_IN_A_PANEL
     caveat = (
-        "pto-isa compiles M, N, K and the width in, so it builds a kernel again for each shape that it runs."
+        "pto-isa fixes M, N, K and the width at compile time, so it compiles a kernel again for each shape."
     )
 
     def native(self, grid: Grid, schedule: Schedule) -> Schedule | None:
@@ -46,7 +46,7 @@ class _PtoIsa(Upstream):
         faults = super().size_faults(grid)
         faults |= ragged_edges(grid, m=kernel.tile_m, n=kernel.tile_n, k=kernel.tile_k)
         if "tile_k" not in faults and (panels := gemm.k // kernel.tile_k) % 2:
-            template = "K = {k} must make an even number of panels of {depth}, not {panels}"
+            template = "K = {k} must be an even number of panels of {depth}, but it is {panels} panels"
             faults["tile_k"] = Note("odd-panels", template, k=gemm.k, depth=kernel.tile_k, panels=panels)
         step = kernel.step_depth
         a_steps, b_steps = kernel.a_depth / step, kernel.b_depth / step
@@ -76,7 +76,7 @@ class _PtoIsa(Upstream):
         launch, bands = super().launch(grid, schedule, cores), self.native(grid, schedule)
         if not bands or not (width := width_of(bands)):
             return launch
-        return f"{launch} pto-isa's run.py takes the width only as --swizzle-count-n {width}."
+        return f"{launch} If you use pto-isa's run.py, pass it --swizzle-count-n {width}."
 
 
 PTO_ISA = _PtoIsa()

@@ -84,7 +84,9 @@ def recipe(
     if warning := PTO_ISA.why_not(PTO_ISA.faults(grid, NGroup(width))):
         upstream_width = replace(budget, element_bits=16, b_bits=None).width
         if upstream_width != budget.width:
-            warning += f" Its rule always counts 2 B for an element, and would give {upstream_width}."
+            warning += (
+                f" pto-isa's rule always counts 2 bytes for an element, so it would give {upstream_width}."
+            )
         warnings.insert(0, warning)
     block_dim = kernel.block_dim or min(soc.cores, tiles)
     return Recipe(width, block_dim, tiles, budget, tuple(warnings), builds=not warning)

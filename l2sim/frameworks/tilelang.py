@@ -36,9 +36,7 @@ class _Intrinsic(Swizzled):
     b_layouts = ("kn",)
     compiles_order = True
     steps_in_a_panel = _STEPS_IN_A_PANEL
-    caveat = (
-        "tilelang-ascend compiles M, N and K in, so it builds a kernel again for each shape that it runs."
-    )
+    caveat = "tilelang-ascend fixes M, N and K at compile time, so it compiles a kernel again for each shape."
 
     def default(self, grid: Grid) -> Schedule:
         return MGroup(_SWIZZLE_OFFSET)

@@ -110,7 +110,7 @@ class _Tutorial05(Tutorial):
 
     def _order_fault(self, schedule: Schedule) -> str:
         if isinstance(schedule, Diagonal):
-            return "the diagonal order needs tutorial 13 in its place, which is --kernel triton-diagonal"
+            return "the diagonal order needs the kernel of tutorial 13 (--kernel triton-diagonal)"
         if isinstance(schedule, Triton):
             return "a persistent order needs a loop over tiles in the kernel, and one program for each core"
         return super()._order_fault(schedule)
@@ -118,7 +118,7 @@ class _Tutorial05(Tutorial):
     def size_faults(self, grid: Grid) -> Faults:
         faults = super().size_faults(grid)
         if grid.tiles > _MAX_PROGRAMS:
-            template = "a launch can have {most:,} programs, and this has {programs:,}"
+            template = "a launch can have at most {most:,} programs, but this needs {programs:,}"
             faults["programs"] = Note("many-programs", template, most=_MAX_PROGRAMS, programs=grid.tiles)
         gemm, kernel = grid.gemm, grid.kernel
         for operand, is_transposed, side in (
@@ -127,7 +127,7 @@ class _Tutorial05(Tutorial):
         ):
             panel_bytes = side * kernel.tile_k * gemm.input_bits // 8
             if is_transposed and grid.soc.family == A2 and panel_bytes > grid.soc.ub_size_bytes:
-                faults["transpose"] = f"the compiler transposes {operand} in UB, which cannot hold its panel"
+                faults["transpose"] = f"the compiler transposes {operand} in UB, which is too small for it"
         return faults
 
     def write_code(self, grid: Grid, schedule: Schedule) -> Code:

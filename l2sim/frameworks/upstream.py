@@ -20,8 +20,8 @@ _PIPELINE: dict[str, tuple[object, str]] = {
     "accumulators": (1, "it cannot have {value} accumulators"),
     "a_depth_ratio": (1, "it cannot have a_depth_ratio = {value}"),
     "b_depth_ratio": (1, "it cannot have b_depth_ratio = {value}"),
-    "acc_wall": ("hard", "it does not cut tiles up"),
-    "resident": (None, "it keeps no operand resident in L1"),
+    "acc_wall": ("hard", "it cannot split a tile that overflows L0C"),
+    "resident": (None, "it cannot keep an operand in L1 between tiles"),
     "bypass": ((), "it cannot bypass L2"),
     "split_k": (1, "it has no split-K"),
     "shuffle_k": (False, "it cannot have shuffle_k = {value}"),
@@ -33,9 +33,9 @@ _FEATURES = {
     "batch": "batches",
     "group_rows": "groups of rows",
     "group_depths": "groups along K",
-    "weights": "second weight",
+    "weights": "fused second weight matrix",
     "bias": "bias",
-    "accumulate": "way to add to C",
+    "accumulate": "way to add to an existing C",
 }
 
 
@@ -92,7 +92,7 @@ class Upstream(Framework):
         if gemm.dtype not in self.types:
             faults["dtype"] = f"it takes only {_either(tuple(self.types))}"
         elif gemm.output_dtype not in (outputs := self.types[gemm.dtype]):
-            faults["dtype"] = f"from {gemm.dtype} it gives only {_either(outputs)}"
+            faults["dtype"] = f"with {gemm.dtype} inputs, it writes only {_either(outputs)}"
         for operand, layouts in (("a", self.a_layouts), ("b", self.b_layouts)):
             if getattr(gemm, f"{operand}_layout") not in layouts:
                 faults[f"{operand}_layout"] = f"it takes {operand.upper()} only as {_either(layouts)}"
@@ -100,7 +100,7 @@ class Upstream(Framework):
             if getattr(gemm, key) != getattr(Gemm, key) and key not in self.features:
                 faults[key] = f"it has no {words}"
         if gemm.has_padded_rows and not self.takes_pitches:
-            faults["pitch"] = "it takes no row pitch"
+            faults["pitch"] = "it takes no row pitch (lda, ldb or ldc)"
         return faults
 
     def _pipeline_faults(self, grid: Grid) -> Faults:
@@ -120,7 +120,7 @@ class Upstream(Framework):
             template = "the cube's step, {step}, must be a multiple of {multiple}"
             faults["step"] = Note("misaligned-step", template, step=kernel.step_depth, multiple=multiple)
         elif overflows_l0(grid.gemm, kernel, grid.soc):
-            template = "two steps that are {step} deep do not fit L0A or L0B"
+            template = "L0A and L0B must each hold two cube steps, and a step of {step} along K is too deep"
             faults["step"] = Note("deep-step", template, step=kernel.step_depth)
         return faults
 

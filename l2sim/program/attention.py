@@ -248,7 +248,7 @@ class AttentionLowering:
         counts, per_step = ceil_div(tasks.tokens, kernel.kv_block), kernel.kv_step // kernel.kv_block
         if counts.sum() > MAX_BLOCKS:
             raise InputError(
-                f"the tasks that differ have {counts.sum():,} blocks; the limit is {MAX_BLOCKS:,}. "
+                f"the distinct tasks have {counts.sum():,} blocks of K and V; the limit is {MAX_BLOCKS:,}. "
                 "Give fewer tokens, fewer different lengths, or a larger kernel.kv_block"
             )
         member, walked = np.repeat(np.arange(len(counts)), counts), positions_in_runs(counts)

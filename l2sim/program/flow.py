@@ -193,8 +193,8 @@ def flow_of(operations: Table, queues: Ints) -> Flow:
     counts = np.bincount(queues, minlength=shapes * PIPE_COUNT).reshape(shapes, PIPE_COUNT)
     if ((counts > 0) != (counts[0] > 0)).any():
         raise InputError(
-            "items differ in which of the cube and the vector cores load, work or store; "
-            "each must use the same ones"
+            "the items use different pipes (to load, work or store, on the cube or the vector cores); "
+            "every item must use the same ones"
         )
     firsts = (np.cumsum(counts) - counts.ravel()).reshape(counts.shape)
     return Flow(operations.take(np.argsort(queues, kind="stable")), firsts, counts)

@@ -105,7 +105,7 @@ class TaskOrder(TileOrder):
 
     @property
     def notes(self) -> list[str]:
-        queued = ["Each task goes to the first free core. They are listed as if all took equally long."]
+        queued = ["Each task goes to the first free core. The list assumes that all take equally long."]
         return [*self._notes, *(queued if self._plan.queued else [])]
 
     def accesses(self) -> list[list[list[Any]]]:

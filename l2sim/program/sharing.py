@@ -73,7 +73,7 @@ def why_line_cache_is_needed(program: Program, soc: Soc, tiled: bool) -> str:
     a hashed index, the block cache can follow the lines on the edges between such transfers.
     """
     if soc.l2_replacement != "lru":
-        return "that has only LRU"
+        return "the block cache models only LRU replacement"
     if reason := why_general_cache_is_needed(program.phases, soc):
         return reason
     follows_edges = tiled and soc.l2_index == "hashed" and soc.l2_sets > 1
@@ -88,7 +88,7 @@ def why_line_cache_is_needed(program: Program, soc: Soc, tiled: bool) -> str:
         # A line that straddles both edges of a short row counts twice.
         doubled_bytes += phase.total(rows * np.maximum(line_bytes - row_bytes, 0) * shares_only_edges)
     if sharing_bytes > _NEGLIGIBLE_SHARE * total_bytes or doubled_bytes > _MAX_DOUBLED_SHARE * total_bytes:
-        return "different transfers share lines"
+        return "different transfers may share cache lines"
     return ""
 
 
@@ -102,8 +102,8 @@ def why_general_cache_is_needed(phases: Sequence[Phase], soc: Soc) -> str:
 def why_line_cache_falls_short(soc: Soc) -> str:
     """Return why any work on this chip needs the general cache, which pays for every line; or else ""."""
     if soc.l2_replacement not in ("lru", "fifo", "random"):
-        return f"that lacks {soc.l2_replacement}"
-    return "that keeps no copies in partitions" if soc.l2_copies > 1 else ""
+        return f"the faster caches do not model {soc.l2_replacement} replacement"
+    return "this chip's partitions keep copies of a line" if soc.l2_copies > 1 else ""
 
 
 def _has_whole_lines(phase: Phase, line_bytes: int) -> bool:

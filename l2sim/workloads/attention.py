@@ -14,10 +14,11 @@ vllm-ascend's source with borrowed constants, so they get the wide range of unme
 from dataclasses import dataclass
 from functools import cached_property
 
+from l2sim.base.settings.presets import bundled
 from l2sim.frameworks.cann.attention import with_cann_kernel
 from l2sim.frameworks.cann.choices import attention_choice_note
 from l2sim.problems import DEFAULT_KERNEL, KernelLike
-from l2sim.problems.attention import MOST_DECODED_TOKENS, Attention, AttentionKernel
+from l2sim.problems.attention import MOST_DECODED_TOKENS, Attention, AttentionKernel, load_attention_kernel
 from l2sim.problems.kernel import is_given
 from l2sim.problems.vector_work import VectorWork
 from l2sim.program.attention import AttentionLowering
@@ -25,6 +26,7 @@ from l2sim.program.attention_layout import OPERANDS
 from l2sim.program.attention_tasks import AttentionTasks
 from l2sim.program.program import Program
 from l2sim.program.sharing import why_line_cache_is_needed
+from l2sim.schedules.bands import NGroup
 from l2sim.schedules.families import parse_schedule
 from l2sim.schedules.schedule import Schedule
 from l2sim.schedules.tasks import Sawtooth, TaskGrid
@@ -36,8 +38,8 @@ from l2sim.workloads.tasks import TaskCase, families_and_orders
 from l2sim.workloads.workload import Changes, Description
 
 ORDERS_UNMEASURED = (
-    "No published Ascend measurement compares two orders of attention, so what an order gains is the "
-    "model's word alone."
+    "No published Ascend measurement compares two orders of attention, so any gain from changing the "
+    "order is an untested prediction."
 )
 _UNTIMED_CONVERSION = "a quantised KV cache. Converting it is not timed, so a board may be slower"
 _FITTED_FAMILIES = ("a2", "a5")
@@ -73,8 +75,8 @@ class AttentionCase(TaskCase):
         )
 
     @classmethod
-    def caveats(cls, problem: Attention) -> list[str]:
-        return [ORDERS_UNMEASURED]
+    def caveats(cls, problem: Attention, sets_order: bool = True) -> list[str]:
+        return [ORDERS_UNMEASURED] if sets_order or not _has_published_order(problem.kernel) else []
 
     @cached_property
     def tasks(self) -> AttentionTasks:
@@ -128,7 +130,7 @@ class AttentionCase(TaskCase):
 
     def why_not_block_cache(self, program: Program) -> str:
         if self.soc.l2_index != "hashed":
-            return "conflicts in the sets may decide what hits"
+            return "conflicts in the sets of L2 may decide what hits"
         return why_line_cache_is_needed(program, self.soc, tiled=False)
 
     def refinements(self, wanted: Schedules) -> list["AttentionCase"]:
@@ -183,10 +185,18 @@ class AttentionCase(TaskCase):
         return [feature for feature, is_there in features.items() if is_there]
 
     def notes(self) -> list[str]:
-        notes = [ORDERS_UNMEASURED, *super().notes()]
+        notes = [*self.caveats(self.work, sets_order=self.schedule != NGroup()), *super().notes()]
         notes += [f"No measurement tests {feature}." for feature in self._untested]
-        if self.soc.family not in _FITTED_FAMILIES:
-            notes.append(f"No measurement of attention on a chip like {self.soc.name} backs this time.")
+        # A chip that no measurement backs at all already has a note that says so.
+        if self.soc.family not in _FITTED_FAMILIES and self.soc.backed_by_measurements:
+            notes.append(f"No measurement tests attention on a chip like {self.soc.name}.")
         if self.work.kernel.chosen_by and not self.work.indexer:
             notes.append(attention_choice_note(self.kernel.name))
         return notes
+
+
+def _has_published_order(kernel: AttentionKernel) -> bool:
+    """Return whether the kernel is a preset whose order the user has left alone."""
+    if kernel.name not in bundled("attention") or "order" in kernel.stated:
+        return False
+    return kernel.order == load_attention_kernel(kernel.name).order

@@ -30,6 +30,7 @@ from l2sim.problems.vector_work import VectorPass, inclusion_note
 from l2sim.program.lowering import holds_resident
 from l2sim.schedules.plan import Plan
 
+_STORING = "storing C"  # This names a last pass that does no arithmetic but rounding.
 _HALF_BYTES = 2  # Weights of every width are widened by way of fp16.
 # To fp16, weights are cast, offset and scaled. To 8 bits, they are cast to fp16 and cast again.
 _WIDENING_PASSES = {"fp16": 3, "int8": 2, "mxfp8": 2}
@@ -63,8 +64,8 @@ def _finishes_on_vectors(gemm: Gemm, kernel: Kernel, soc: Soc) -> bool:
 
 
 def fused_notes(plan: Plan, given: Kernel, soc: Soc) -> list[str]:
-    """Say which of the vector cores' work the time includes. `given` is the kernel as the user set it."""
-    passes = fused_passes(plan, soc)
+    """Say what arithmetic on the vector cores the time includes. `given` is the user's kernel."""
+    passes = [step for step in fused_passes(plan, soc) if step.name != _STORING]
     if not passes:
         return []
     note = inclusion_note(passes)
@@ -106,7 +107,7 @@ def _finishing(plan: Plan, soc: Soc) -> VectorPass:
         "dequantising C": _DEQUANTISING_PASSES * gemm.weights * dequantises(gemm, plan.kernel),
         "applying SwiGLU": (_SILU_PASSES + gemm.weights - 1) * (gemm.weights > 1),
     }
-    name = " and ".join(work for work, count in passes.items() if count) or "storing C"
+    name = " and ".join(work for work, count in passes.items() if count) or _STORING
     rounding_passes = int(gemm.output_bits < 8 * ACCUMULATOR_BYTES)
     passed_bytes = ACCUMULATOR_BYTES * (sum(passes.values()) + rounding_passes)
     elements = (items.row_end - items.row_begin) * (items.col_end - items.col_begin)

@@ -244,7 +244,7 @@ class GemmCase(Tunable):
     @property
     def origin(self) -> str:
         """Name the kernel that this is, and its layouts, for a heading."""
-        kernel = self.framework.title if self.kernel.framework else f"your own ({self.kernel.name})"
+        kernel = self.framework.title if self.kernel.framework else f"the kernel named {self.kernel.name}"
         return f"{kernel}, with {self.gemm.layouts}"
 
     def describe(self) -> Description:

@@ -33,8 +33,8 @@ def kind_of(problem: Problem) -> type[Workload]:
             return kind
     if isinstance(problem, ShapeList):
         raise InputError(
-            "this call takes one GEMM, not a model's. tune_shapes, sweep and size take what load_shapes "
-            "gives, and simulate, sweep and size take what load_layers gives"
+            "this call takes one GEMM, not a whole model; tune_shapes, sweep and size take the result of "
+            "load_shapes. To simulate a model, use load_layers"
         )
     raise InputError(
         f"gemm is {problem!r}; it must be a Gemm, such as Gemm(m=4096, n=4096, k=4096), or other work, "

@@ -167,8 +167,8 @@ def _check_renewable(placed: Sequence[_Placed], history: History, start: str) ->
     if not any(name for each in placed for side in history.fresh for name in each.renewable[side]):
         lacking = "inputs" if "a" in history.fresh else "weights"
         raise InputError(
-            f"start is {start}, but the work names no {lacking} to renew; give cold, warm or dirty, or read "
-            "the inputs as an operand of their own, and the weights as one named weights"
+            f"start is {start}, but the work names no {lacking} to renew; give cold, warm or dirty, or else "
+            "read the inputs as a separate operand, and the weights as an operand named weights"
         )
 
 

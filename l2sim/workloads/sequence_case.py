@@ -39,8 +39,7 @@ from l2sim.workloads.workload import Changes, Description, Link, Problem, Worklo
 
 MAX_OPERANDS = 100
 BETWEEN_OPERATORS = (
-    "Norms, rotations, activations, routing and communication between the operators are not timed. "
-    "Each operator finds its input where the one before it wrote."
+    "Norms, rotary embedding, activation functions, routing and communication between devices are not timed."
 )
 
 
@@ -133,8 +132,10 @@ class SequenceCase(Workload):
         return problem.served
 
     @classmethod
-    def caveats(cls, problem: Sequence) -> list[str]:
-        of_members = [note for work in cls.members(problem) for note in kind_of(work).caveats(work)]
+    def caveats(cls, problem: Sequence, sets_order: bool = True) -> list[str]:
+        of_members = [
+            note for work in cls.members(problem) for note in kind_of(work).caveats(work, sets_order)
+        ]
         return [*of_members, *([BETWEEN_OPERATORS] if problem.repeats else []), *problem.notes]
 
     @property
@@ -259,21 +260,32 @@ class SequenceCase(Workload):
         notes = [*self.sequence.notes, *self._gaps()]
         if not self.repeats:
             return list(dict.fromkeys([*notes, *(note for case in self.cases for note in case.notes())]))
-        notes.append(BETWEEN_OPERATORS)
-        for name, case, _ in self.links:
-            passes = (step for step in case.vector_work(COLD_WEIGHTS).passes if step.source == "b")
-            template = "The time of {name} includes the vector cores' work on its weights: {work}."
-            notes += (Note("work-on-weights", template, name=name, work=step.name) for step in passes)
+        notes += [BETWEEN_OPERATORS, *self._work_on_weights()]
         # A model has too many shapes to say of each what would not build, or what CANN chose.
         noted = (case for case in self.cases if not case.lone_gemm or case.lone_gemm.operator)
         notes += (note for case in noted for note in case.notes() if not is_choice(note))
         return list(dict.fromkeys([*notes, *cautions_on(self.soc)]))
 
+    def _work_on_weights(self) -> list[str]:
+        """Return a note for each way in which the vector cores prepare weights, which names its operators."""
+        operators: dict[str, list[str]] = {}
+        for name, case, _ in self.links:
+            for step in case.vector_work(COLD_WEIGHTS).passes:
+                if step.source == "b":
+                    operators.setdefault(step.name, []).append(name)
+        template = (
+            "The vector cores first prepare the weights of {names} ({work}), and the time includes that."
+        )
+        return [
+            Note("work-on-weights", template, names=", ".join(names), work=work)
+            for work, names in operators.items()
+        ]
+
     def _gaps(self) -> list[str]:
         """Return a note for each place at which nothing is handed from one operator to the next."""
         template = (
-            "{second} gets nothing from {first}, because {lacking} has no {part} that lies apart from its "
-            "other operands. Give that tensor an operand name and addresses of its own."
+            "{second} gets nothing from {first} through L2, because l2sim finds no separate {part} in "
+            "{lacking}. Give that tensor an operand name, and addresses that overlap no other operand's."
         )
         notes: list[str] = []
         if isinstance(self.sequence, Chain):

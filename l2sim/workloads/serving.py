@@ -18,6 +18,13 @@ DEFAULT_START: str = Default("cold")
 # Of the kernels that take a tile and an order, CATLASS's can be built for the most types that models have.
 TUNABLE_KERNEL = "catlass"
 _TITLES = {"pto": "pto-isa's kernel", TUNABLE_KERNEL: "CATLASS's kernels"}
+_STARTS = {
+    "cold": "with an empty L2",
+    "warm": "with L2 as the same work just left it",
+    "rotating": "with L2 as the same work left it after running on other inputs",
+    "dirty": "with L2 full of another kernel's dirty lines",
+    "weights": "with L2 as a loop over several copies of the weights left it",
+}
 _FLOATS = ("bf16", "fp16", "fp32")
 _SUGGESTED_SOCS = (DEFAULT_SOC, "Ascend950PR_9599")
 
@@ -35,9 +42,12 @@ class ServedRun(ServedModel):
 
     def heading(self) -> dict[str, str]:
         subject = "Each GEMM" if self.context is None else "The step"
-        start = f"{subject} starts {self.start}." if self.start else "As varied below."
-        if self.start == COLD_WEIGHTS:
+        if self.start is None:
+            start = "As varied below."
+        elif self.start == COLD_WEIGHTS:
             start = "Weights come from memory, and activations are still in L2 if they fit (cold-weights)."
+        else:
+            start = f"{subject} starts {_STARTS[self.start.partition(':')[0]]} ({self.start})."
         return super().heading() | {"Kernel": self.kernel_in_words, "Start": start}
 
 
@@ -76,9 +86,9 @@ def _kernel_for(given: Kernel, socs: Sequence[Soc], chooses: bool) -> tuple[Kern
     changes = {key: value for key, value in given.to_dict().items() if key in given.preset.stated}
     for soc in socs:
         if soc.family not in (A2, A5) or not soc.vectors_per_core:
-            return given, f", because l2sim has no rules of CANN for {soc.name}"
+            return given, f", because l2sim does not know CANN's tiling on {soc.name}"
     if chooses or not all(may_be_set(key, value) for key, value in changes.items()):
-        return load_kernel(TUNABLE_KERNEL, **changes), ", because CANN's tiles and orders cannot be chosen"
+        return load_kernel(TUNABLE_KERNEL, **changes), ", because CANN does not let you choose the tiling"
     return load_kernel(CANN, **changes), ""
 
 

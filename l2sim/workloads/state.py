@@ -31,8 +31,8 @@ INPUT, STATE, OUTPUT = range(len(OPERANDS))
 _PASSES = 7
 _CHUNK_TOKENS = 64  # A prefill updates the state once for so many tokens, as in vllm-ascend's chunk.py.
 _BYTES_PER_TASK, _BYTES_PER_CHUNK = 700, 1000
-_BY_ITS_STATE = "A layer of linear attention or Mamba is timed by its state. No measurement tests that."
-_IN_PREFILL = "Its products within each chunk of a prefill are not timed, so a board will take longer."
+_BY_ITS_STATE = "No measurement tests linear attention or Mamba. Only the update of the state is timed."
+_IN_PREFILL = "A prefill also has matrix products in each chunk, so a board will take longer."
 
 
 @dataclass(frozen=True)

@@ -14,6 +14,7 @@ import numpy as np
 
 from l2sim.base.errors import InputError
 from l2sim.base.settings.presets import Origin, SourcedValue
+from l2sim.frameworks.cann.choices import is_choice
 from l2sim.hardware import DEFAULT_SOC, Soc, load_soc
 from l2sim.problems import Ints, KernelLike
 from l2sim.program.listing import TaskOrder
@@ -114,12 +115,17 @@ class TaskCase(Tunable):
         return replace(phase, pipeline=Pipeline(queued=plan.queued), macs_per_cycle=macs_per_cycle)
 
     def listing(self) -> TaskOrder:
-        return TaskOrder(self.plan, self.soc, str(self), self.axes, tuple(self.notes()[:1]))
+        # A listing predicts no time, so the only note that applies says which kernel CANN chose.
+        notes = tuple(filter(is_choice, self.notes()))
+        return TaskOrder(self.plan, self.soc, str(self), self.axes, notes)
 
     def notes(self) -> list[str]:
         notes = super().notes()
         if self.soc.origins.get(_VECTOR_RATES[0]) == _BORROWED:
-            notes.append(f"{self.soc.name} does not give {_VECTOR_RATES[0]}, so it has the {DEFAULT_SOC}'s.")
+            notes.append(
+                f"{self.soc.name} does not give {_VECTOR_RATES[0]}, "
+                f"so its vector cores are assumed to work like those of the {DEFAULT_SOC}."
+            )
         return notes
 
     def candidates(self: _C, wanted: Schedules) -> list[_C]:

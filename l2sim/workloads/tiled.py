@@ -32,7 +32,7 @@ from l2sim.workloads.workload import Description
 
 _BYTES_PER_ACCESS = 400
 _UNMEASURED = (
-    "No measurement backs this kernel's time: it rests on the chip's figures and on your description."
+    "No measurement backs this kernel's time: it rests on the chip's settings and on your description."
 )
 
 
@@ -239,7 +239,9 @@ class TiledCase(TaskCase):
     @classmethod
     def restored(cls, record: Mapping[str, Any]) -> None:
         if cls.key in record:
-            raise InputError("a TiledKernel is a function, and a file never runs code; call sweep again")
+            raise InputError(
+                "a TiledKernel is a function, and l2sim never runs code from a saved file; call sweep again"
+            )
 
     @property
     def _listing(self) -> _Listing:

@@ -84,7 +84,9 @@ class Workload(ABC):
     def take_kernel(cls, problem: Problem, kernel: KernelLike) -> tuple[Problem, KernelLike]:
         """Apply a caller's `kernel` argument. Return the problem, and the kernel for any GEMMs in it."""
         if is_given(kernel):
-            raise InputError(f"kernel is given, but a {type(problem).__name__} is its own; leave it out")
+            raise InputError(
+                f"kernel is given, but a {type(problem).__name__} is its own kernel; leave it out"
+            )
         return problem, kernel
 
     @classmethod
@@ -123,8 +125,11 @@ class Workload(ABC):
         return None
 
     @classmethod
-    def caveats(cls, problem: Problem) -> list[str]:
-        """Return the notes that hold for the problem on every chip. A study shows these."""
+    def caveats(cls, problem: Problem, sets_order: bool = True) -> list[str]:
+        """Return the notes that hold for the problem on every chip. A study shows these.
+
+        `sets_order` says whether the study sets, varies or retunes the order.
+        """
         return []
 
     # ---- What runs ----
@@ -185,14 +190,14 @@ class Workload(ABC):
 
     def why_not_block_cache(self, program: Program) -> str:
         """Say why the quick block cache cannot stand in for the line cache, or return "" if it can."""
-        return "that models only attention, or a single GEMM with a plain kernel"
+        return "the block cache does not model this kind of work, or this kernel's extra passes or copies"
 
     # ---- What a search may try ----
 
     def tunable(self) -> "Tunable":
         """Return this case if it has one order, which a search can change. Otherwise raise InputError."""
         raise InputError(
-            f"{self} has no one order to tune; tune a GEMM, attention or a TiledKernel, "
+            f"{self} has no single tile order to tune; tune a GEMM, attention or a TiledKernel, "
             "or give this work to sweep with retune=True"
         )
 
@@ -230,7 +235,7 @@ class Workload(ABC):
 
     def listing(self) -> TileOrder:
         """Return which core takes which tile, without simulating anything."""
-        raise InputError(f"{self} has no one order; give a Gemm, an Attention or a TiledKernel")
+        raise InputError(f"{self} has no single tile order; give a Gemm, an Attention or a TiledKernel")
 
     def __str__(self) -> str:
         return str(self.problem)
@@ -320,7 +325,11 @@ def usable_ways(soc: Soc, safe_ratio: float = SAFETY_RATIO) -> int:
 
 
 def launch_cost_us(case: Workload) -> float:
-    """Return the fixed cost of launching the case. Work that has no Plan starts every core."""
+    """Return the fixed cost of launching the case. Work that has no Plan starts every core.
+
+    The cost is the chip's `launch_us`, its `core_launch_us` for each cube core that starts, and the kernel's
+    `setup_us`. Whatever the host adds between launches is not included.
+    """
     plan, soc = case.plan, case.soc
     if plan is None:
         return soc.launch_cost_us(soc.cores)

@@ -92,7 +92,10 @@ def plug_in(policy: OwnPolicy, cache: L2Contents) -> Callable[[], None]:
 
     def check(kept: CompiledPolicy = compiled) -> None:
         if state["failed"][0]:
-            raise InputError(f"the policy {policy} failed, or named no way of the set; engine simpy says why")
+            raise InputError(
+                f"the policy {policy} failed, or named no way of the set; "
+                "run it with --engine simpy to see the cause"
+            )
 
     return check
 

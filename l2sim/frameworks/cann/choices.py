@@ -44,7 +44,8 @@ class Operator(NamedTuple):
             details.append(inclusion_note(self.passes))
         choice = Note(
             _MATMUL_CHOICE,
-            "CANN is taken to run {title}, with panels {a_depth} deep for A and {b_depth} for B.{details}",
+            "CANN is expected to run {title}. Each load into L1 covers {a_depth} elements of K for A, and "
+            "{b_depth} for B.{details}",
             title=self.title,
             a_depth=kernel.a_depth,
             b_depth=kernel.b_depth,
@@ -52,7 +53,7 @@ class Operator(NamedTuple):
         )
         if soc.family in (A2, A5):
             return [choice]
-        template = "CANN's rules are known only for A2, A3 and the 950. On {chip} it may tile otherwise."
+        template = "CANN's rules are known only for A2, A3 and the 950. On {chip} it may tile differently."
         return [choice, Note(_DOUBT, template, chip=soc.name)]
 
 
@@ -75,7 +76,10 @@ class Choice(NamedTuple):
             check_fit(gemm, kernel, soc)
         except InputError as error:
             fault = str(error).partition(";")[0]  # The rest advises another tile, which CANN would not take.
-            raise InputError(f"CANN's rules need larger buffers: its {fault}; use kernel ascendc") from None
+            raise InputError(
+                f"CANN's rules need larger buffers than this chip has: CANN's {fault}; "
+                "to choose a smaller tile, use --kernel ascendc"
+            ) from None
         if self.task_columns <= kernel.tile_n:
             return Operator(self.title, make_plan(gemm, kernel, soc, self.schedule), ())
         tasks = make_plan(gemm, kernel.replace(tile_n=self.task_columns), soc, self.schedule)
@@ -86,7 +90,7 @@ class Choice(NamedTuple):
 
 def attention_choice_note(kernel_name: str) -> Note:
     """Say which kernel CANN chose for a call of attention."""
-    template = "CANN is taken to run this call with the kernel {kernel}."
+    template = "CANN is expected to run the attention kernel that l2sim calls {kernel}."
     return Note(_ATTENTION_CHOICE, template, kernel=kernel_name)
 
 

@@ -80,7 +80,10 @@ def _check_choices(given: Kernel) -> None:
     for key, value in given.to_dict().items():
         if value != preset[key] and not may_be_set(key, value):
             shown = Kernel.lookup(key).kind.show(value)
-            raise InputError(f"{key} is {shown}, but CANN chooses that; leave it out, or use kernel ascendc")
+            raise InputError(
+                f"{key} is {shown}, but CANN chooses that; "
+                "leave it out, or name another kernel, such as ascendc"
+            )
 
 
 def _problem(gemm: Gemm, soc: Soc, kernel: Kernel) -> Problem:

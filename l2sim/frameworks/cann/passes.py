@@ -37,7 +37,7 @@ def quantising(problem: Problem) -> VectorPass:
     """Return the pass of DynamicQuant, a separate launch that scales each token by its largest value."""
     gemm, soc, rows = problem.gemm, problem.soc, problem.all_rows
     return VectorPass(
-        "quantising A, in a launch of its own (kernel.quantises_a=false leaves it out)",
+        "quantising A, in a separate launch (set kernel.quantises_a=false to leave that out)",
         "a",
         read_bytes=rows * gemm.k * gemm.output_bits // 8,
         written_bytes=problem.bytes_of(rows * gemm.k) + rows * _SCALE_BYTES,

@@ -104,7 +104,7 @@ def _splitting_a(problem: Problem, parts: int) -> Operator:
     gemm = problem.gemm
     if parts * gemm.m > MAX_EXTENT:
         raise InputError(
-            f"A has {gemm.m:,} rows, and CANN's {gemm.dtype} kernel makes {parts} of each; "
+            f"A has {gemm.m:,} rows, and CANN's {gemm.dtype} kernel splits each into {parts}; "
             f"with that kernel the limit is {MAX_EXTENT // parts:,} rows"
         )
     taller = (
@@ -118,7 +118,9 @@ def _splitting_a(problem: Problem, parts: int) -> Operator:
     )
     narrow = replace(narrow, kernel=problem.kernel.replace(quantises_a=False, finished_by=None))
     choice = _choice_for_split_a(problem, narrow)
-    title = f"{_title(problem)}'s MSD kernel on {parts} rows of {narrow.gemm.dtype} for each row of A"
+    title = (
+        f"{_title(problem)}'s MSD kernel, which splits each row of A into {parts} rows of {narrow.gemm.dtype}"
+    )
     kernel = choice.kernel.replace(unrounded_stores=False, unit_flag=True)
     operator = choice._replace(title=title, kernel=kernel).run_on(narrow.gemm, problem.soc)
     rows, plan = problem.all_rows, operator.plan

@@ -116,7 +116,7 @@ class Example(Swizzled):
             template = "the depths of its L1 and L0 tiles must be multiples of {multiple}"
             faults["depth"] = Note("misaligned-depths", template, multiple=multiple)
         if self._l1_bytes(gemm, kernel, soc) > soc.l1_size_bytes:
-            faults["l1"] = "L1 cannot also hold its scales, its bias or its widened weights"
+            faults["l1"] = "L1 cannot also hold the scales, bias or widened weights that this tile needs"
         if self._holds_bias(gemm) and kernel.tile_n * ACCUMULATOR_BYTES > _BIAS_TABLE_BYTES[self.chips[0]]:
             template = "the bias table cannot hold {columns} columns"
             faults["bias_table"] = Note("bias-table", template, columns=kernel.tile_n)
@@ -180,7 +180,7 @@ class Example(Swizzled):
         if not self._splits(grid):
             return launch
         return (
-            f"Split-K is another kernel, so start from example {self.split_k_folder}, which also allocates "
+            f"Split-K needs another kernel, so start from example {self.split_k_folder}, which allocates "
             f"the workspace for the 32-bit sums. The library computes the number of slices. {launch}"
         )
 
@@ -189,7 +189,7 @@ class Example(Swizzled):
             return ""
         # The flags are one text, so that folding never puts a span of numbers into a command line.
         flags = f"--tiles --vary split_k=1,{slices if self._is_950 else 'auto'}"
-        template = "Split-K is another kernel (example {example}). To try it, add {flags}."
+        template = "CATLASS has a separate kernel for split-K (example {example}). To try it, add {flags}."
         return Note("split-k-kernel", template, example=self.split_k_folder, flags=flags)
 
 

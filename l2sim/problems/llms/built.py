@@ -68,7 +68,7 @@ def _model(transformers: Any, config: Config) -> Any:
     if keys is None:
         raise CannotBuild(f"{transformers.__version__} does not know it")
     if not config.get("vocab_size") and not config.inner:
-        raise CannotBuild("was not asked, since there is no vocab_size")
+        raise CannotBuild("cannot build it without a vocab_size")
     text_config = known[keys["model_type"]].from_dict(_safe(keys)).get_text_config()
     completed = Config(text_config.to_dict())
     needed = (*_NEEDED, "layer_types", *filter(_OF_MIXERS.match, completed.keys))

@@ -62,7 +62,8 @@ def weights_in(
             unknown[re.sub(r"\.\d+\.", ".*.", name)] = None
     if unknown:
         notes.append(
-            f"These tensors are not taken for the weights of GEMMs: {', '.join(list(unknown)[:10])}."
+            "These tensors are left out, as they do not seem to be weights of GEMMs: "
+            f"{', '.join(list(unknown)[:10])}."
         )
 
 

@@ -110,7 +110,7 @@ def _notes_on_keys(config: Config, model: Llm) -> Iterator[str]:
             if key.endswith(_USUALLY_STATED) or key in _OF_ATTENTION
         ]
         if taken:
-            yield f"These are not in the file, and are the defaults of {family.name}: {', '.join(taken)}."
+            yield f"For missing keys, l2sim uses the defaults of {family.name}: {', '.join(taken)}."
         account_for_weights(config, family.defaults)
         config.ignore(*family.unused)
     if unread := unread_sizes(config):
@@ -158,7 +158,7 @@ def _in_config(config: Config, notes: list[str]) -> list[Block]:
         notes.append(_unchecked_note(config, cause))
         return blocks
     caveat = " The model's own code was not run, and may differ." if config.get("auto_map") else ""
-    notes.append(f"The shapes are those of {builder}.{caveat}")
+    notes.append(f"The shapes come from building {builder}.{caveat}")
     return list(blocks_of(weights, config, notes))
 
 
@@ -167,7 +167,7 @@ def _unchecked_note(config: Config, cause: CannotBuild) -> str:
     why = f"l2sim does not know the type {kind}" if kind else "There is no model_type"
     strange = keys_not_understood(config)
     return (
-        f"These shapes are unchecked, and guessed from the names of keys. {why}, and transformers {cause}. "
+        f"These shapes are an unchecked guess from the config's keys. {why}, and transformers {cause}. "
         + (f"Keys that were not understood: {', '.join(strange)}. " if strange else "")
         + "Give the checkpoint's folder to be sure."
     )

@@ -140,7 +140,7 @@ class Quantisation:
             return self._scheme(path, Precision(weights, stated.activations))
         if weights.startswith("int") and weights != "int8":
             return self._scheme(path, Precision(weights))
-        note = "No file declares the quantisation, so activations are taken to be as narrow as the weights."
+        note = "No file declares the quantisation, so activations are assumed to have the weights' type."
         if not self._is_declared and not self.refusal and note not in self._notes:
             self._notes.append(note)
         return self._scheme(path, Precision(weights, weights.removeprefix("mx").removeprefix("nv")))

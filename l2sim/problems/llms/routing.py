@@ -97,7 +97,7 @@ def _draws_by_shares(
 
 
 EVEN = Routing(
-    None, note="Tokens are routed evenly, which in decoding reads more experts than a real step does."
+    None, note="Tokens are routed evenly. In decoding, a real step leaves more experts idle, and is faster."
 )
 
 
@@ -109,10 +109,13 @@ def load_routing(given: PathLike | None, experts: int) -> Routing:
         return EVEN
     if kind == "random":
         seed = integer(0, 2**31).parse("the seed of routing", parameter.removeprefix("seed=") or 0)
-        return Routing(seed, note=f"Tokens are routed at random (seed {seed}). --routing takes real counts.")
+        note = (
+            f"Tokens are routed to experts at random (seed {seed}). To use real counts, give --routing CSV."
+        )
+        return Routing(seed, note=note)
     if "." not in text and not os.path.exists(text):
         raise InputError(f"routing is {text!r}; it must be random, random:seed=N, even, or a CSV of counts")
-    note = f"Tokens are routed as the counts in {text} are. The experts are those of the busiest device."
+    note = f"Tokens are routed by the counts in {text}, and the busiest device is simulated."
     return Routing(0, _counts_in(text, experts), note)
 
 

@@ -145,7 +145,7 @@ class Serving:
         strange = {matrix.name for block in blocks for matrix in block.matrices} - known
         if strange and self.tensor > 1:
             names = ", ".join(sorted(strange))
-            yield f"l2sim does not know how devices share these, so each has all of them: {names}."
+            yield f"l2sim does not know how to split these weights, so each device has all of them: {names}."
 
     def shapes(self, tokens: int, routing: Routing) -> list[Shape]:
         """Return one device's distinct GEMMs with their counts, in the same order for any `tokens`."""
@@ -256,7 +256,8 @@ class Serving:
         if matrix.copies != self.model.experts:
             raise InputError(
                 f"{self.model.name}: {matrix.copies} of its {self.model.experts} experts have a "
-                f"{matrix.name} of their own shape or type, which no grouped GEMM has; use a CSV"
+                f"{matrix.name} that differs from the others' in shape or type, which a grouped GEMM "
+                "cannot express; list the shapes in a CSV"
             )
         # Devices beyond one tensor-parallel group bring tokens of their own.
         all_tokens = tokens * (self._devices // self.tensor)

@@ -142,8 +142,8 @@ class Step:
         has_mla = any(mixer.expansion for mixer in self.serving.model.mixers.counts)
         if has_mla and self._is_decoding and max(self.lengths) > 1:
             yield (
-                f"With up to {MOST_DECODED_TOKENS} new tokens for each request, "
-                "the step is taken for speculative decoding."
+                "This step runs as speculative decoding, not as a prefill, "
+                f"because no request has over {MOST_DECODED_TOKENS} new tokens."
             )
 
     def _launch(self, mixer: Mixer) -> tuple[str, OperatorWork]:
