@@ -4,6 +4,19 @@ Which lines are shared decides how L2 can be simulated. The engines have three c
 the most general. The *block cache* keeps each transfer's rectangle as one entry, the *line cache* keeps each
 line, and the *general cache* also has sectors, copies in partitions and more policies. Each `why_...`
 function returns the reason that a quicker cache will not do, as a clause for a message, or "" if it will.
+
+If the block cache is asked for, the line cache runs in its place in these cases, and a note says so:
+
+- The replacement policy is not LRU, partitions keep copies, or transfers take only some sectors of a line.
+- Transfers that share lines make up over 0.5% of the bytes. The lines on the edges between whole tiles do not
+  count if the index is hashed, because the block cache follows those.
+- Unaligned rows are so short that over 2% of the bytes would be counted twice.
+- The work is neither a single GEMM, nor attention, nor copies that are known to share no lines. The same
+  holds for a GEMM whose kernel has `separate`, `row_copies`, `offsets` or `epilogue_passes`. Each kind of
+  work decides this in `why_not_block_cache`.
+- A modulo index may decide what hits. That is assumed for any work but a GEMM. For a GEMM,
+  `Model.sets_decide` in running/model.py asks the analytic engine, which overlooks some conflicts in a small
+  L2.
 """
 
 from collections.abc import Sequence
@@ -60,7 +73,7 @@ def why_line_cache_is_needed(program: Program, soc: Soc, tiled: bool) -> str:
     a hashed index, the block cache can follow the lines on the edges between such transfers.
     """
     if soc.l2_replacement != "lru":
-        return "that has only LRU"
+        return "the block cache models only LRU replacement"
     if reason := why_general_cache_is_needed(program.phases, soc):
         return reason
     follows_edges = tiled and soc.l2_index == "hashed" and soc.l2_sets > 1
@@ -75,7 +88,7 @@ def why_line_cache_is_needed(program: Program, soc: Soc, tiled: bool) -> str:
         # A line that straddles both edges of a short row counts twice.
         doubled_bytes += phase.total(rows * np.maximum(line_bytes - row_bytes, 0) * shares_only_edges)
     if sharing_bytes > _NEGLIGIBLE_SHARE * total_bytes or doubled_bytes > _MAX_DOUBLED_SHARE * total_bytes:
-        return "different transfers share lines"
+        return "different transfers may share cache lines"
     return ""
 
 
@@ -89,8 +102,8 @@ def why_general_cache_is_needed(phases: Sequence[Phase], soc: Soc) -> str:
 def why_line_cache_falls_short(soc: Soc) -> str:
     """Return why any work on this chip needs the general cache, which pays for every line; or else ""."""
     if soc.l2_replacement not in ("lru", "fifo", "random"):
-        return f"that lacks {soc.l2_replacement}"
-    return "that keeps no copies in partitions" if soc.l2_copies > 1 else ""
+        return f"the faster caches do not model {soc.l2_replacement} replacement"
+    return "this chip's partitions keep copies of a line" if soc.l2_copies > 1 else ""
 
 
 def _has_whole_lines(phase: Phase, line_bytes: int) -> bool:

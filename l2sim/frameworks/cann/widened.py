@@ -6,6 +6,13 @@ The cube needs two inputs of one type, and CANN has three ways to get them.
   multiplies those, and adds their sums up again. CANN calls this multi-scale dequantisation, or MSD.
 - With more rows, A2's vector cores widen the weights into a workspace, from which the cube loads them.
 - On the 950, the vector cores load the weights, widen them, and write them straight to L1.
+
+MSD serves `w4a8`, and `w8a16` and `w4a16` with up to 64 rows. For `w4a16` with weights stored as kn or nz, it
+serves only up to 16 rows and needs groups of scales, which are taken to have 128 rows.
+
+Weights that were widened into a workspace are simulated as one whole matrix, where CANN reuses three slabs,
+and they are tiled as any wide weights would be. Groups take turns in one workspace. GroupedMatmul's general
+form gives each group its own place instead, and writing that copy back to memory is not counted.
 """
 
 from dataclasses import replace
@@ -97,7 +104,7 @@ def _splitting_a(problem: Problem, parts: int) -> Operator:
     gemm = problem.gemm
     if parts * gemm.m > MAX_EXTENT:
         raise InputError(
-            f"A has {gemm.m:,} rows, and CANN's {gemm.dtype} kernel makes {parts} of each; "
+            f"A has {gemm.m:,} rows, and CANN's {gemm.dtype} kernel splits each into {parts}; "
             f"with that kernel the limit is {MAX_EXTENT // parts:,} rows"
         )
     taller = (
@@ -111,7 +118,9 @@ def _splitting_a(problem: Problem, parts: int) -> Operator:
     )
     narrow = replace(narrow, kernel=problem.kernel.replace(quantises_a=False, finished_by=None))
     choice = _choice_for_split_a(problem, narrow)
-    title = f"{_title(problem)}'s MSD kernel on {parts} rows of {narrow.gemm.dtype} for each row of A"
+    title = (
+        f"{_title(problem)}'s MSD kernel, which splits each row of A into {parts} rows of {narrow.gemm.dtype}"
+    )
     kernel = choice.kernel.replace(unrounded_stores=False, unit_flag=True)
     operator = choice._replace(title=title, kernel=kernel).run_on(narrow.gemm, problem.soc)
     rows, plan = problem.all_rows, operator.plan

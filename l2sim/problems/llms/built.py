@@ -1,6 +1,10 @@
 """Gets a model's weights by having transformers build it on the meta device, where they take no memory.
 
 This is the source for a config whose family l2sim does not know.
+
+benchmarks/llm_weights.py tries it on every decoder that transformers can build from its defaults. Where the
+total of the weights differs from transformers' count of parameters, the usual cause is that the count
+includes vision or audio towers, convolutions or biases.
 """
 
 import inspect
@@ -64,7 +68,7 @@ def _model(transformers: Any, config: Config) -> Any:
     if keys is None:
         raise CannotBuild(f"{transformers.__version__} does not know it")
     if not config.get("vocab_size") and not config.inner:
-        raise CannotBuild("was not asked, since there is no vocab_size")
+        raise CannotBuild("cannot build it without a vocab_size")
     text_config = known[keys["model_type"]].from_dict(_safe(keys)).get_text_config()
     completed = Config(text_config.to_dict())
     needed = (*_NEEDED, "layer_types", *filter(_OF_MIXERS.match, completed.keys))

@@ -2,6 +2,19 @@
 
 Each matrix goes through four stages in `Serving`: `_stored` gives its type or scheme, `_share_of` cuts out
 one device's part, `_fused` joins it to others that read the same input, and `_gemm` makes the Gemm.
+
+The layouts in SCHEMES are the defaults in vllm-ascend's quantization/methods/. It has no W8A16_FP8, so that
+scheme has the layout of FP8. FP8_BLOCK has the layout of FP8_DS, which is the only FP8 with block scales that
+vllm-ascend multiplies. vllm-ascend widens MiniMax-M2's FP8 weights to 16 bits as it loads them, and the
+scheme "none" reproduces that.
+
+Weights of FP8 or FP4 with wider activations are timed as integer weights of the same width are. The scales of
+MX weights are loaded with them, except under W8A16_FP8. The scales of groups of integer weights are not
+loaded, which leaves out about 3% of the bytes of 4-bit weights in groups of 128.
+
+Every layer gets the same routing, and shared experts are split like a dense MLP. openPangu 2.0 is fused like
+DeepSeek-V3.2, although Huawei's omni-npu plugin runs q_a_proj, kv_a_proj and the indexer's projections one by
+one.
 """
 
 from collections import Counter
@@ -132,7 +145,7 @@ class Serving:
         strange = {matrix.name for block in blocks for matrix in block.matrices} - known
         if strange and self.tensor > 1:
             names = ", ".join(sorted(strange))
-            yield f"l2sim does not know how devices share these, so each has all of them: {names}."
+            yield f"l2sim does not know how to split these weights, so each device has all of them: {names}."
 
     def shapes(self, tokens: int, routing: Routing) -> list[Shape]:
         """Return one device's distinct GEMMs with their counts, in the same order for any `tokens`."""
@@ -243,7 +256,8 @@ class Serving:
         if matrix.copies != self.model.experts:
             raise InputError(
                 f"{self.model.name}: {matrix.copies} of its {self.model.experts} experts have a "
-                f"{matrix.name} of their own shape or type, which no grouped GEMM has; use a CSV"
+                f"{matrix.name} that differs from the others' in shape or type, which a grouped GEMM "
+                "cannot express; list the shapes in a CSV"
             )
         # Devices beyond one tensor-parallel group bring tokens of their own.
         all_tokens = tokens * (self._devices // self.tensor)
