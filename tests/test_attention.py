@@ -392,7 +392,7 @@ def test_tune_finds_that_fewer_heads_at_a_time_fit_l2(cli):
     assert again["time_us"] == ranking["recommended"]["time_us"]
 
 
-def test_every_command_takes_attention_and_says_that_orders_are_unmeasured(cli, tmp_path):
+def test_every_command_takes_attention_and_warns_where_an_order_is_chosen(cli, tmp_path):
     trace = tmp_path / "trace.json"
     for command in (
         f"simulate --trace {trace} --plot {tmp_path}/roofline.png --picture roofline --per-core",
@@ -401,7 +401,8 @@ def test_every_command_takes_attention_and_says_that_orders_are_unmeasured(cli, 
         "sweep --vary kernel=cann,pto --workers 1",
         "size --l2-sizes 8MiB,96MiB --find l2,upgrade --no-retune --workers 1",
     ):
-        assert "compares two orders of attention" in " ".join(cli.text(f"{command} {SMALL}").split())
+        text = " ".join(cli.text(f"{command} {SMALL}").split())
+        assert ("compares two orders of attention" in text) == command.startswith("tune")
     names = Counter(event["name"] for event in json.loads(trace.read_text())["traceEvents"])
     assert (names["mad"], names["passes"]) == (2 * 16, 16 + 4)
 

@@ -85,7 +85,7 @@ def test_a_users_text_is_neither_a_template_nor_a_number():
             for note in l2sim.simulate(Gemm(m=128, n=256, k=512), chip, kernel="cann").notes
             if "known only" in note
         )
-        assert doubt.endswith(f"On {chip.name} it may tile otherwise.")
+        assert doubt.endswith(f"On {chip.name} it may tile differently.")
 
 
 @pytest.mark.parametrize("kernel", ["pto", "huawei-csl", "catlass", "triton", "tilelang", "cann"])
@@ -115,9 +115,9 @@ def test_a_resumed_search_folds_its_notes_in_the_same_way(tmp_path):
 def test_a_step_leaves_out_what_cann_chose_for_each_operator():
     operators = {"up": Gemm(m=16, n=256, k=256), "attention": l2sim.Attention(heads=2, length=64)}
     for work in operators.values():
-        assert any("CANN is taken to run" in note for note in l2sim.simulate(work, kernel="cann").notes)
+        assert any("CANN is expected to run" in note for note in l2sim.simulate(work, kernel="cann").notes)
     step = l2sim.simulate(l2sim.Layers(operators), kernel="cann")
-    assert not any("CANN is taken to run" in note for note in step.notes)
+    assert not any("CANN is expected to run" in note for note in step.notes)
 
 
 def test_the_comparison_with_torch_says_where_canns_rules_are_in_doubt(cli):

@@ -29,7 +29,7 @@ def test_block_dim_is_limited_by_the_tiles():
         ({"m": 1000}, {}, "M = 1000 must be divisible"),
         ({"n": 1000}, {}, "N = 1000 must be divisible"),
         ({"k": 1000}, {}, "K = 1000 must be divisible"),
-        ({"k": 768}, {}, "even number of panels of 256, not 3"),
+        ({"k": 768}, {}, "even number of panels of 256, but it is 3 panels"),
         ({"batch": 2}, {}, "without batches"),
         (
             {},

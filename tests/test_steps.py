@@ -297,7 +297,7 @@ def test_a_step_counts_the_bytes_that_the_vector_cores_fetch():
             read_bytes = sum(gemm.groups.rows > 0) * gemm.n * gemm.k / 2
             assert operator.memory_read_bytes == pytest.approx(read_bytes, rel=0.05)
     assert result.memory_read_bytes == sum(row.count * row.memory_read_bytes for row in result.operators)
-    assert "qkv_proj includes the vector cores' work on its weights: widening B" in str(result.notes)
+    assert any("prepare the weights of qkv_proj" in note and "(widening B)" in note for note in result.notes)
 
 
 def test_an_int8_cache_is_quicker_to_read():

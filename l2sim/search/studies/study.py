@@ -161,8 +161,10 @@ class Study:
         """Return the notes on the study's chips and its work, given the values of the varied keys."""
         chips = list(self.socs.values())
         notes = [note for chip in chips for note in cautions_on(chip)]
-        notes += self.parts[0].kind.caveats(self.parts[0].problem)
         varied = {target_of(key).setting: values for key, values in axes.items()}
+        varies_order = "order" in varied or any("schedule" in target_of(key)[:2] for key in axes)
+        sets_order = varies_order or bool(self.retune) or not self.default_order
+        notes += self.parts[0].kind.caveats(self.parts[0].problem, sets_order)
         if "analytic" in varied.get("engine", [self.model["engine"]]):
             # Without these, a policy that the analytic engine ignores would seem to make no difference.
             chips += [chips[0].replace(**{key: value}) for key in _POLICIES for value in varied.get(key, ())]
