@@ -12,6 +12,7 @@ import typer
 import l2sim
 from l2sim.base.errors import InputError
 from l2sim.cli.flags import with_flag_groups
+from l2sim.cli.help import CommandWithHelp, GroupWithHelp
 from l2sim.cli.output import plain
 
 FAULT, BAD_INPUT = 1, 2
@@ -29,17 +30,18 @@ COMMANDS = {
 }
 
 
-def _app(commands: Iterable[str]) -> typer.Typer:
+def application(commands: Iterable[str] = COMMANDS) -> typer.Typer:
     """Return the Typer application with these commands, importing only their modules."""
     app = typer.Typer(
-        help="Predict how tile order and L2 decide the time of a GEMM on Huawei Ascend NPUs.",
+        cls=GroupWithHelp,
         add_completion=False,
         pretty_exceptions_enable=False,
         context_settings={"help_option_names": ["-h", "--help"]},
     )
     app.callback()(_options)
     for name in commands:
-        app.command()(with_flag_groups(getattr(import_module(f"l2sim.cli.{COMMANDS[name]}"), name)))
+        command = getattr(import_module(f"l2sim.cli.{COMMANDS[name]}"), name)
+        app.command(cls=CommandWithHelp)(with_flag_groups(command))
     return app
 
 
@@ -54,13 +56,19 @@ def _options(
         bool, typer.Option("--version", callback=_print_version, help="Print the version.")
     ] = False,
 ) -> None:
-    """Declare the flags that come before any command."""
+    """Predict how the tile order and the L2 cache decide the time of a GEMM on Huawei Ascend NPUs.
+
+    Start with `l2sim tune`, which chooses swizzleCountN for your GEMM, as in the example at the end. To see
+    the options of any command, run `l2sim COMMAND --help`.
+
+    Example: l2sim tune -m 1024 -n 7168 -k 8192 --soc Ascend910B4
+    """
 
 
 def run(arguments: list[str]) -> int:
     """Run a command, and return its exit status. Bad input and faults of the host each print one line."""
     # Loading every command would take a third of a small simulation's time.
-    app = _app(COMMANDS.keys() & arguments[:1] or COMMANDS)
+    app = application(COMMANDS.keys() & arguments[:1] or COMMANDS)
     try:
         if sys.stdout is None:
             raise InputError("standard output is closed; send it to /dev/null if it is not wanted")

@@ -46,22 +46,31 @@ _R = TypeVar("_R")
 
 
 def flag(panel: str, metavar: str | None, text: str, *names: str) -> Any:
-    """Declare a flag that the help shows in `panel`. Without `names`, it is named after its argument."""
+    """Declare a flag. Without `names`, it is named after its argument.
+
+    `panel` is the flag's group in the help, such as a key of `GROUP_TITLES` in help.py. Each line of `text`
+    after the first explains one of the flag's values.
+    """
     return Option(*names, help=text, metavar=metavar, rich_help_panel=panel)
 
 
 _problem = partial(flag, "Problem")
+_detail = partial(flag, "Details")
 _many = partial(flag, MANY_SHAPES)
 
-Json = Annotated[bool, flag("Output", None, "Print JSON, and nothing else, on standard output.", "--json")]
-Verbose = Annotated[bool, flag("Output", None, "Print the details behind the answer too.", "--verbose", "-v")]
+Json = Annotated[
+    bool, flag("Output", None, "Print the result as JSON, and nothing else, on standard output.", "--json")
+]
+Verbose = Annotated[bool, flag("Output", None, "Also print the details behind the answer.", "--verbose", "-v")]
 ScheduleFlag = Annotated[
     Text,
     flag(
         "Order",
-        "NAME[:KEY=VALUE,...]",
-        f"{', '.join(FAMILIES)}; FILE.py:function. For attention too: ranges, sections, sawtooth:ORDER. "
-        "Default: the kernel's own.",
+        "ORDER",
+        "The order in which your kernel walks its tiles, written as NAME or NAME:KEY=VALUE,... For example, "
+        f"n-group:width=4 means swizzleCountN = 4. The names are {', '.join(FAMILIES)}. Attention also has "
+        "ranges, sections and sawtooth:ORDER. For an order of your own, give FILE.py:function. The default is "
+        "the order that the kernel's framework uses.",
         "--schedule",
     ),
 ]
@@ -71,26 +80,85 @@ ScheduleFlag = Annotated[
 class ProblemFlags:
     """The flags that describe one GEMM."""
 
-    m: Annotated[Text, _problem("N", "Rows of A and C. tune also takes a range, LOW:HIGH.", "-m")] = None
-    n: Annotated[Text, _problem("N", "Columns of B and C.", "-n")] = None
-    k: Annotated[Text, _problem("N", "Depth of the product.", "-k")] = None
-    dtype: Annotated[Text, _problem("TYPE", f"Of A and B: {', '.join(DTYPES)}. Default: fp16.")] = None
-    out_dtype: Annotated[Text, _problem("TYPE", "Of C. 8 bits or fewer means quantised.")] = None
-    a_layout: Annotated[Text, _problem("mk|km", "The last axis is contiguous. Default: the kernel's.")] = None
-    b_layout: Annotated[Text, _problem("nk|kn|nz", "nz is the fractal format. Default: the kernel's.")] = None
-    lda: Annotated[Text, _problem("N", "Row pitch of A, in elements.")] = None
-    ldb: Annotated[Text, _problem("N", "Row pitch of B.")] = None
-    ldc: Annotated[Text, _problem("N", "Row pitch of C.")] = None
-    batch: Annotated[Text, _problem("N", "Independent problems.")] = None
-    group_rows: Annotated[Text, _problem("N,N,...", "Rows of each expert, in place of -m.")] = None
-    group_depths: Annotated[Text, _problem("N,N,...", "Depth of each group, in place of -k.")] = None
-    grouped_layout: Annotated[
-        Text, _problem("N,N,...", "TileLang's group ends, in place of -m or of -k.")
+    m: Annotated[Text, _problem("M", "The number of rows of A and C, in C = A x B.", "-m")] = None
+    n: Annotated[Text, _problem("N", "The number of columns of B and C.", "-n")] = None
+    k: Annotated[Text, _problem("K", "The number of columns of A, and of rows of B.", "-k")] = None
+    dtype: Annotated[
+        Text,
+        _problem(
+            "TYPE",
+            f"The type of A and B, which is one of {', '.join(DTYPES)}. A name such as w8a16 means 8-bit "
+            "weights (B) with 16-bit activations (A). The default is fp16.",
+        ),
     ] = None
-    alignment: Annotated[Text, _problem("N", "Groups start at multiples of this. Default: 256.")] = None
-    weights: Annotated[Text, _problem("N", "B matrices fused into one C: 2 for gate and up.")] = None
-    bias: Annotated[bool, _problem(None, "Add a bias.", "--bias")] = False
-    accumulate: Annotated[bool, _problem(None, "Add to the existing C.", "--accumulate")] = False
+    out_dtype: Annotated[
+        Text,
+        _problem(
+            "TYPE",
+            "The type of C. With 8 bits or fewer, C is quantised as it is stored. The default follows "
+            "--dtype: for example, fp16 gives fp16, and int8 gives int32.",
+        ),
+    ] = None
+    a_layout: Annotated[
+        Text,
+        _problem(
+            "mk|km",
+            "How A is stored. The last axis is contiguous, so mk is row-major. The default is the layout "
+            "that the kernel's framework uses.",
+        ),
+    ] = None
+    b_layout: Annotated[
+        Text,
+        _problem(
+            "nk|kn|nz",
+            "How B is stored. The last axis is contiguous, and nz is Ascend's fractal format. The default is "
+            "the layout that the kernel's framework uses.",
+        ),
+    ] = None
+    lda: Annotated[
+        Text, _detail("N", "The row pitch of A, in elements. By default the rows have no padding.")
+    ] = None
+    ldb: Annotated[Text, _detail("N", "The row pitch of B, in the same way.")] = None
+    ldc: Annotated[Text, _detail("N", "The row pitch of C, in the same way.")] = None
+    batch: Annotated[
+        Text, _detail("N", "The number of independent problems in one launch. The default is 1.")
+    ] = None
+    group_rows: Annotated[
+        Text,
+        _detail(
+            "N,N,...",
+            "For a grouped GEMM, give the rows of each expert in place of -m, such as 300,0,1200. Each expert "
+            "has a separate B.",
+        ),
+    ] = None
+    group_depths: Annotated[
+        Text,
+        _detail(
+            "N,N,...",
+            "For a GEMM that is grouped along K, give the depth of each group in place of -k. Each group has "
+            "a separate C.",
+        ),
+    ] = None
+    grouped_layout: Annotated[
+        Text,
+        _detail(
+            "N,N,...",
+            "Give the groups as TileLang does, by listing where each one ends. This replaces -m or -k.",
+        ),
+    ] = None
+    alignment: Annotated[
+        Text, _detail("N", "Each group starts at a multiple of this number. The default is 256.")
+    ] = None
+    weights: Annotated[
+        Text,
+        _detail(
+            "N",
+            "The number of B matrices that are fused into one C. Give 2 for a gate and up projection with "
+            "SwiGLU. The default is 1.",
+        ),
+    ] = None
+    bias: Annotated[bool, _detail(None, "Add a bias to each column of C.", "--bias")] = False
+    accumulate: Annotated[bool, _detail(None, "Add the product to the existing C.", "--accumulate")] = False
 
     def given(self) -> dict[str, Any]:
         """Return the values of the flags that the user gave, by their names in Gemm."""
@@ -114,30 +182,68 @@ class ShapeFlags:
         Text,
         _many(
             "FILE|MODEL",
-            "A CSV, profile, perf_cases.jsonl, config.json or checkpoint's folder; or a model, as qwen3-32b.",
+            "Take the GEMMs from a language model or a file, in place of -m, -n and -k. A model is a name "
+            "such as qwen3-32b, a config.json or a checkpoint's folder, and it needs --tokens. A file is a CSV "
+            "of shapes, a profile or a perf_cases.jsonl.",
         ),
     ] = None
     tokens: Annotated[
         Text,
         _many(
             "N,N,...",
-            "New tokens in a model's step; or a range, as 1:4096:x2. For tune, LOW:HIGH makes a table.",
+            "The number of new tokens in one step of the model. A list such as 16,2048 or a range such as "
+            "1:4096:x2 gives one step for each count. For tune, a plain range such as 1:8192 makes a dispatch "
+            "table.",
         ),
     ] = None
     requests: Annotated[
-        Text, _many("N", "The requests that share those tokens. Default: 1, which is a prefill.")
+        Text,
+        _many(
+            "N",
+            "The number of requests that share those tokens. The default is 1, which is a prefill, and "
+            "--tokens 64 --requests 64 is a decoding batch. A dispatch table allows for up to 256 requests by "
+            "default.",
+        ),
     ] = None
-    tensor_parallel: Annotated[Text, _many("N", "A model's devices that split each weight.")] = None
-    expert_parallel: Annotated[Text, _many("N", "A model's devices that share the experts.")] = None
+    tensor_parallel: Annotated[
+        Text,
+        _many(
+            "N",
+            "The number of devices that split each of the model's weights. One of them is simulated. The "
+            "default is 1.",
+        ),
+    ] = None
+    expert_parallel: Annotated[
+        Text, _many("N", "The number of devices that share out the model's experts. The default is 1.")
+    ] = None
     quantisation: Annotated[
         Text,
-        _many("SCHEME", "A model's, such as W8A8, W4A8, FP8 or none.", "--quantisation", "--quantization"),
+        _many(
+            "SCHEME",
+            "How the model is quantised, such as W8A8, W8A16, W4A8, FP8, MXFP4 or none. The default is what "
+            "the model's files declare.",
+            "--quantisation",
+            "--quantization",
+        ),
     ] = None
     sampled_rows: Annotated[
-        Text, _many("N", "The tokens that reach a model's head. Default: one for each request.")
+        Text,
+        _many(
+            "N",
+            "The number of tokens that reach the model's output head, as in speculative decoding. The default "
+            "is one for each request.",
+        ),
     ] = None
     routing: Annotated[
-        Text, _many("HOW", "Of tokens to experts: random (the default), random:seed=N, even, or a CSV.")
+        Text,
+        _many(
+            "HOW",
+            "How tokens are routed to the experts. The default is random.\n"
+            "random, or random:seed=N, lets each token pick its experts at random.\n"
+            "even gives every expert an equal share. No expert is then idle, which overstates the time of "
+            "decoding. A dispatch table always uses this routing.\n"
+            "FILE.csv gives real counts for one layer, in the columns expert and count.",
+        ),
     ] = None
 
     @property
@@ -167,25 +273,58 @@ class TargetFlags:
     """The flags that describe the chip and the kernel. They are one group because `--set` changes both."""
 
     soc_name: Annotated[
-        str, flag("Chip", "NAME|FILE", "A name from `l2sim socs`, a TOML file or a CANN ini file.", "--soc")
+        str,
+        flag(
+            "Chip",
+            "NAME|FILE",
+            "The chip. Give a name that `l2sim socs` lists, such as 910B4, or a TOML file, or one of CANN's "
+            "platform_config ini files.",
+            "--soc",
+        ),
     ] = DEFAULT_SOC
     settings: Annotated[
         list[str] | None,
-        flag("Chip", "KEY=VALUE", "Change a figure: l2_size=96MiB, kernel.buffers=1. Repeatable.", "--set"),
+        flag(
+            "Chip",
+            "KEY=VALUE",
+            "Change a setting of the chip, such as l2_size=96MiB, or of the kernel, such as kernel.buffers=1. "
+            "You can repeat this option. `l2sim socs 910B2 --verbose` lists a chip's settings.",
+            "--set",
+        ),
     ] = None
     kernel_name: Annotated[
         Text,
         flag(
             "Kernel",
             "NAME|FILE",
-            "pto, catlass, triton, tilelang, cann, ...; or a TOML file. Default: pto. For attention or a "
-            "model it is cann, but catlass if you set or search a model's tile or order.",
+            "The kernel that you have, such as pto (pto-isa), catlass, triton, tilelang, ascendc or cann "
+            "(torch.matmul), or a TOML file. The default is pto for a GEMM, and cann for attention or a model. "
+            "If you set or search a model's tile or order, the default is catlass.",
             "--kernel",
         ),
     ] = None
-    tile: Annotated[Text, flag("Kernel", "MxNxK", "The output tile, and the depth of one L1 panel.")] = None
-    split_k: Annotated[Text, flag("Kernel", "N|auto", "Slices of K; auto is CATLASS's rule.")] = None
-    bypass: Annotated[Text, flag("Kernel", "a,b,c", "Operands that skip L2.")] = None
+    tile: Annotated[
+        Text,
+        flag(
+            "Kernel",
+            "MxNxK",
+            "The size of a tile, such as 128x256x256. M and N are its rows and columns in C, and K is the "
+            "depth that is loaded into L1 at once. The default depends on --kernel.",
+        ),
+    ] = None
+    split_k: Annotated[
+        Text,
+        flag(
+            "Kernel",
+            "N|auto",
+            "Split K into this many slices, whose partial sums are added up afterwards. With auto, CATLASS's "
+            "rule chooses the number. By default K is not split, unless the kernel does so.",
+        ),
+    ] = None
+    bypass: Annotated[
+        Text,
+        flag("Kernel", "a,b,c", "List the matrices that bypass L2, such as b or b,c. By default none does."),
+    ] = None
 
     @cached_property
     def soc(self) -> Soc:
@@ -232,18 +371,63 @@ class ModelFlags:
     """The flags that say how to simulate: the engine, the cache model, the start and the assumption."""
 
     engine: Annotated[
-        str, flag("Model", "analytic|event|simpy", "Closed form, cycle level, or its slow specification.")
+        str,
+        flag(
+            "Model",
+            "NAME",
+            "The engine that predicts the time. The default is event.\n"
+            "event simulates every load and store in order of time.\n"
+            "analytic makes a much quicker estimate from formulas, for GEMMs only.\n"
+            "simpy gives the same results as event, slowly, in plain Python that is easy to change.",
+        ),
     ] = "event"
-    cache: Annotated[str, flag("Model", "line|block", "Every line, or whole transfers.")] = "line"
+    cache: Annotated[
+        str,
+        flag(
+            "Model",
+            "line|block",
+            "How the event and simpy engines model L2. The default is line, which follows every cache line. "
+            "With block, each transfer is one entry, which is quicker but less exact.",
+        ),
+    ] = "line"
     start: Annotated[
-        Text, flag("Model", STARTS, "What L2 holds at the launch. Default: cold; for a model, cold-weights.")
+        Text,
+        flag(
+            "Model",
+            "STATE",
+            "What L2 holds when the kernel is launched. The default is cold, or cold-weights for a model.\n"
+            "cold means that L2 is empty.\n"
+            "warm means that the same launch has just run, as in a benchmark that repeats one call.\n"
+            "rotating means that the launch has just run on other copies of A and B.\n"
+            "dirty means that L2 is full of another kernel's output, which must be written back.\n"
+            "cold-weights means that A and C are in L2 as far as they fit, but B is not, as for a layer inside "
+            "a model.\n"
+            "weights:N means that the launch runs in a loop over N copies of B.",
+        ),
     ] = None
     l2_capacity: Annotated[
-        Text, flag("Model", "full|safe|FRACTION", "The share of L2 that the kernel gets. Default: full.")
+        Text,
+        flag(
+            "Model",
+            "SHARE",
+            "The share of L2 that the kernel can use. Give full, a fraction such as 0.5, or safe, which is the "
+            "share that pto-isa's rule for swizzleCountN counts on. The default is full.",
+        ),
     ] = None
     assume: Annotated[
         str,
-        flag("Model", "NAME", "default, safe-capacity, hashed-index, run-ahead, no-wait or other-memory."),
+        flag(
+            "Model",
+            "NAME",
+            "Change one assumption about how the chip works. The default, which is named default, changes "
+            "nothing.\n"
+            "safe-capacity gives the kernel only the safe share of L2.\n"
+            "hashed-index chooses L2's sets by a hash, on a chip that otherwise uses a modulo.\n"
+            "run-ahead lets a core go on with later loads while it waits for a line that another core is "
+            "fetching.\n"
+            "no-wait means that a core does not wait for such a line at all.\n"
+            "other-memory uses the other vendor's memory, on a chip that is sold with two kinds.",
+        ),
     ] = "default"
 
     @property
@@ -270,10 +454,20 @@ class RunFlags:
     """The flags that say where a long command's simulations run, and where they are saved."""
 
     checkpoint: Annotated[
-        Text, flag("Running", "FILE", "Save each finished run here. The same command resumes from it.")
+        Text,
+        flag(
+            "Running",
+            "FILE",
+            "Save each finished simulation in this file. If the command is stopped, run it again to resume.",
+        ),
     ] = None
-    cluster: Annotated[Text, flag("Running", "ADDRESS", "Run on the Dask scheduler at this address.")] = None
-    workers: Annotated[int | None, flag("Running", "N", "Runs at once. Default: one for each core.")] = None
+    cluster: Annotated[
+        Text, flag("Running", "ADDRESS", "Run the simulations on the Dask cluster whose scheduler is here.")
+    ] = None
+    workers: Annotated[
+        int | None,
+        flag("Running", "N", "The number of simulations to run at once. The default is one for each CPU core."),
+    ] = None
 
     @contextmanager
     def watched(self, description: str, quicker: str | None = None) -> Iterator[dict[str, Any]]:
@@ -317,7 +511,7 @@ class OutputFlags:
 
 
 def picture_flag(names: str) -> Any:
-    return flag("Output", "NAME", f"What --plot draws: {names}.", "--picture")
+    return flag("Output", "NAME", f"Choose what --plot draws: {names}.", "--picture")
 
 
 def with_flag_groups(command: Callable[..., None]) -> Callable[..., None]:

@@ -24,17 +24,29 @@ _NAMED_RESTREAMS = 5
 
 @dataclass(frozen=True)
 class TileFlags:
+    """The flags that ask for a search of tiles, and narrow it."""
+
     tiles: Annotated[
-        bool, flag(_PANEL, None, "Search the tile, buffers, split-K and bypass with the schedule.", "--tiles")
+        bool,
+        flag(_PANEL, None, "Search the tile, the buffers, split-K and bypass as well as the order.", "--tiles"),
     ] = False
     vary: Annotated[
         list[str] | None,
-        flag(_PANEL, "AXIS=V1,V2,...", f"The only choices for one of {', '.join(KERNEL_AXES)}. Repeatable."),
+        flag(
+            _PANEL,
+            "KEY=VALUES",
+            "Try only these values of one setting, such as tile_n=128,256. The settings are "
+            f"{', '.join(KERNEL_AXES)}. You can repeat this option.",
+        ),
     ] = None
     vector: Annotated[
         Text,
         flag(
-            _PANEL, "buffers=N,...", "A vector consumer of C, which must fit UB; also rows, columns, dtype."
+            _PANEL,
+            "KEY=VALUE,...",
+            "Keep only the tiles whose output fits UB, for a kernel that passes C on to the vector cores in "
+            "fragments. For example, buffers=3 says that three fragments are in UB at once. The keys rows, "
+            "columns and dtype describe a fragment.",
         ),
     ] = None
 

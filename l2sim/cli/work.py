@@ -18,7 +18,10 @@ class AttentionFlags:
         flag(
             "Problem",
             "KEY=VALUE,...",
-            "In place of a GEMM: heads=32,kv_heads=8,length=16384,head_dim=128,causal=true, and so on.",
+            "Run attention in place of a GEMM. For example, heads=32,kv_heads=8,length=4096,causal=true is a "
+            "prefill, and heads=32,batch=16,length=1,kv_length=4096 is a decoding batch. Other keys include "
+            "head_dim (128 by default), value_dim, page_size, latent, window and kv_dtype. With a model, the "
+            "keys change that model's attention.",
         ),
     ] = None
 
@@ -43,10 +46,21 @@ class WorkFlags(AttentionFlags):
 
     context: Annotated[
         Text,
-        flag(MANY_SHAPES, "N", "Run a model's GEMMs and attention in order, at this many tokens a request."),
+        flag(
+            MANY_SHAPES,
+            "N",
+            "The length of each request in tokens, including its new ones. The model then runs as a whole "
+            "step, with its GEMMs and attention in order. simulate always runs a whole step, and by default "
+            "takes the KV cache to be empty.",
+        ),
     ] = None
     kv_dtype: Annotated[
-        Text, flag(MANY_SHAPES, "int8|fp8|bf16", "The type of the KV cache. Default: as the model declares.")
+        Text,
+        flag(
+            MANY_SHAPES,
+            "TYPE",
+            "The type of the KV cache, such as int8, fp8 or bf16. The default is what the model's files declare.",
+        ),
     ] = None
 
     def whole(
