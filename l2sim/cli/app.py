@@ -58,8 +58,8 @@ def _options(
 ) -> None:
     """Predict how the tile order and the L2 cache decide the time of a GEMM on Huawei Ascend NPUs.
 
-    Start with `l2sim tune`, which chooses swizzleCountN for your GEMM, as in the example at the end. To see
-    the options of any command, run `l2sim COMMAND --help`.
+    Start with `l2sim tune`, which chooses swizzleCountN for your GEMM, as in the example at the end. Add
+    --help after any command to see its options.
 
     Example: l2sim tune -m 1024 -n 7168 -k 8192 --soc Ascend910B4
     """

@@ -61,16 +61,18 @@ _many = partial(flag, MANY_SHAPES)
 Json = Annotated[
     bool, flag("Output", None, "Print the result as JSON, and nothing else, on standard output.", "--json")
 ]
-Verbose = Annotated[bool, flag("Output", None, "Also print the details behind the answer.", "--verbose", "-v")]
+Verbose = Annotated[
+    bool, flag("Output", None, "Also print the details behind the answer.", "--verbose", "-v")
+]
 ScheduleFlag = Annotated[
     Text,
     flag(
         "Order",
         "ORDER",
-        "The order in which your kernel walks its tiles, written as NAME or NAME:KEY=VALUE,... For example, "
-        f"n-group:width=4 means swizzleCountN = 4. The names are {', '.join(FAMILIES)}. Attention also has "
-        "ranges, sections and sawtooth:ORDER. For an order of your own, give FILE.py:function. The default is "
-        "the order that the kernel's framework uses.",
+        "The order in which your kernel walks its tiles. For example, n-group:width=4 means swizzleCountN = "
+        f"4. The names of the orders are {', '.join(FAMILIES)}, and any KEY=VALUE pairs follow a colon. "
+        "Attention also has ranges, sections and sawtooth:ORDER. For an order of your own, give "
+        "FILE.py:function. The default is the order that the kernel's framework uses.",
         "--schedule",
     ),
 ]
@@ -127,8 +129,8 @@ class ProblemFlags:
         Text,
         _detail(
             "N,N,...",
-            "For a grouped GEMM, give the rows of each expert in place of -m, such as 300,0,1200. Each expert "
-            "has a separate B.",
+            "For a grouped GEMM, give the rows of each expert in place of -m, such as 300,0,1200. Each "
+            "expert has a separate B.",
         ),
     ] = None
     group_depths: Annotated[
@@ -183,8 +185,8 @@ class ShapeFlags:
         _many(
             "FILE|MODEL",
             "Take the GEMMs from a language model or a file, in place of -m, -n and -k. A model is a name "
-            "such as qwen3-32b, a config.json or a checkpoint's folder, and it needs --tokens. A file is a CSV "
-            "of shapes, a profile or a perf_cases.jsonl.",
+            "such as qwen3-32b, a config.json or a checkpoint's folder, and it needs --tokens. A file is a "
+            "CSV of shapes, a profile or a perf_cases.jsonl.",
         ),
     ] = None
     tokens: Annotated[
@@ -192,8 +194,8 @@ class ShapeFlags:
         _many(
             "N,N,...",
             "The number of new tokens in one step of the model. A list such as 16,2048 or a range such as "
-            "1:4096:x2 gives one step for each count. For tune, a plain range such as 1:8192 makes a dispatch "
-            "table.",
+            "1:4096:x2 gives one step for each count. For tune, a plain range such as 1:8192 makes a "
+            "dispatch table.",
         ),
     ] = None
     requests: Annotated[
@@ -201,8 +203,8 @@ class ShapeFlags:
         _many(
             "N",
             "The number of requests that share those tokens. The default is 1, which is a prefill, and "
-            "--tokens 64 --requests 64 is a decoding batch. A dispatch table allows for up to 256 requests by "
-            "default.",
+            "--tokens 64 --requests 64 is a decoding batch. A dispatch table allows for up to 256 requests "
+            "by default.",
         ),
     ] = None
     tensor_parallel: Annotated[
@@ -230,8 +232,8 @@ class ShapeFlags:
         Text,
         _many(
             "N",
-            "The number of tokens that reach the model's output head, as in speculative decoding. The default "
-            "is one for each request.",
+            "The number of tokens that reach the model's output head, as in speculative decoding. The "
+            "default is one for each request.",
         ),
     ] = None
     routing: Annotated[
@@ -287,8 +289,9 @@ class TargetFlags:
         flag(
             "Chip",
             "KEY=VALUE",
-            "Change a setting of the chip, such as l2_size=96MiB, or of the kernel, such as kernel.buffers=1. "
-            "You can repeat this option. `l2sim socs 910B2 --verbose` lists a chip's settings.",
+            "Change a setting of the chip, such as l2_size=96MiB, or of the kernel, such as "
+            "kernel.buffers=1. You can repeat this option. `l2sim socs 910B2 --verbose` lists a chip's "
+            "settings.",
             "--set",
         ),
     ] = None
@@ -298,8 +301,8 @@ class TargetFlags:
             "Kernel",
             "NAME|FILE",
             "The kernel that you have, such as pto (pto-isa), catlass, triton, tilelang, ascendc or cann "
-            "(torch.matmul), or a TOML file. The default is pto for a GEMM, and cann for attention or a model. "
-            "If you set or search a model's tile or order, the default is catlass.",
+            "(torch.matmul), or a TOML file. The default is pto for a GEMM, and cann for attention or a "
+            "model. If you set or search a model's tile or order, the default is catlass.",
             "--kernel",
         ),
     ] = None
@@ -400,8 +403,8 @@ class ModelFlags:
             "warm means that the same launch has just run, as in a benchmark that repeats one call.\n"
             "rotating means that the launch has just run on other copies of A and B.\n"
             "dirty means that L2 is full of another kernel's output, which must be written back.\n"
-            "cold-weights means that A and C are in L2 as far as they fit, but B is not, as for a layer inside "
-            "a model.\n"
+            "cold-weights means that A and C are in L2 as far as they fit, but B is not, as for a layer "
+            "inside a model.\n"
             "weights:N means that the launch runs in a loop over N copies of B.",
         ),
     ] = None
@@ -410,8 +413,8 @@ class ModelFlags:
         flag(
             "Model",
             "SHARE",
-            "The share of L2 that the kernel can use. Give full, a fraction such as 0.5, or safe, which is the "
-            "share that pto-isa's rule for swizzleCountN counts on. The default is full.",
+            "The share of L2 that the kernel can use. Give full, a fraction such as 0.5, or safe, which is "
+            "the share that pto-isa's rule for swizzleCountN counts on. The default is full.",
         ),
     ] = None
     assume: Annotated[
@@ -466,7 +469,9 @@ class RunFlags:
     ] = None
     workers: Annotated[
         int | None,
-        flag("Running", "N", "The number of simulations to run at once. The default is one for each CPU core."),
+        flag(
+            "Running", "N", "The number of simulations to run at once. The default is one for each CPU core."
+        ),
     ] = None
 
     @contextmanager

@@ -97,7 +97,7 @@ def _entry_of(option: Any) -> Entry:
     text = option.help or ""
     if not option.is_flag:
         usage += f" {option.metavar}"
-        if option.default is not None and "default" not in text.lower():
+        if option.default not in (None, "default") and "default" not in text.lower():
             text += f" The default is {option.default}."
     return Entry(usage, tuple(text.splitlines()))
 

@@ -8,7 +8,7 @@ import sys
 import textwrap
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from math import ceil
+from math import ceil, isclose
 from time import monotonic
 from typing import Any, NamedTuple
 
@@ -21,8 +21,20 @@ from l2sim.base.settings.units import format_bytes
 from l2sim.problems.served import ServedModel
 from l2sim.running import Progress
 from l2sim.running.results import OperatorResult, Result
+from l2sim.running.uncertainty import UNTESTED_FACTOR
 
-RESULT_COLUMNS = ("time us", "TFLOPS", "L2 hits", "mem read", "mem write", "limit")
+RESULT_COLUMNS = ("time (us)", "TFLOPS", "L2 hits", "memory read", "memory write", "busiest")
+# These are the short names, for a table, of what can be a Result's `bottleneck`.
+UNIT_NAMES = {
+    "memory": "memory",
+    "cube": "cube",
+    "mte1": "L0 loads",
+    "mte2": "L1 loads",
+    "fixpipe": "stores",
+    "vector_load": "UB loads",
+    "vector": "vector",
+    "vector_store": "UB stores",
+}
 _PIPED_WIDTH = 110
 _LABEL_WIDTH = len("Next step") + 1
 _SECONDS_BEFORE_BAR = 0.5
@@ -46,12 +58,12 @@ def say(text: str = "", style: str | None = None) -> None:
 
 
 def say_origin(origin: str) -> None:
-    """Say, under a heading, which kernel the figures are for."""
+    """Say, under a heading, which kernel the results are for."""
     say(f"Kernel: {origin}")
 
 
 def say_served(served: ServedModel | None) -> None:
-    """Say, under a heading, which step of which model the figures are for, and how it was run."""
+    """Say, under a heading, which step of which model the results are for, and how it was run."""
     heading = served.heading() if served else {}
     for label, text in heading.items():
         say_labelled(f"{label}:", text, max(map(len, heading)) + 1)
@@ -88,6 +100,14 @@ class WithFlags(NamedTuple):
 def describe_range(result: Result) -> str:
     """Return the sentences that say between which times a board should run the work, and why."""
     return f"Expect {result.low_us:,.1f} to {result.high_us:,.1f} us on a board. {result.range_basis}"
+
+
+def expected_time(result: Result, verbose: bool) -> str:
+    """Return the range of the time, with its basis only if `verbose` or if no measurement backs the range."""
+    if verbose or isclose(result.high_us or 0, result.time_us * UNTESTED_FACTOR):
+        return describe_range(result)
+    expected = f"Expect {result.low_us:,.1f} to {result.high_us:,.1f} us on a board."
+    return f"{expected} About 80% of measured times fall in such a range."
 
 
 def say_findings(findings: Mapping[str, str | WithFlags], notes: Iterable[str]) -> None:
@@ -135,13 +155,16 @@ def cell(value: object, style: str = "", absent: str = "-") -> str:
     return absent if value is None else format(value, style)
 
 
-def print_known(rows: Sequence[Mapping[str, object]], absent: str = "-") -> list[str]:
+def print_known(
+    rows: Sequence[Mapping[str, object]], absent: str = "-", left: Sequence[str] = ()
+) -> list[str]:
     """Print rows that map headers to cells, and return the headers that were printed.
 
-    A column is left out if all its cells are `absent`.
+    A column is left out if all its cells are `absent`. The first column and those in `left` hold words.
     """
     headers = [header for header in rows[0] if any(row[header] != absent for row in rows)]
-    print_table(headers, ([row[header] for header in headers] for row in rows))
+    words = [0, *(place for place, header in enumerate(headers) if header in left)]
+    print_table(headers, ([row[header] for header in headers] for row in rows), words)
     return headers
 
 
@@ -162,7 +185,7 @@ def result_cells(result: Result | OperatorResult) -> list[str]:
         f"{result.l2_read_hit_rate:.1%}",
         format_bytes(result.memory_read_bytes),
         format_bytes(result.memory_write_bytes),
-        result.bottleneck,
+        UNIT_NAMES[result.bottleneck],
     ]
 
 

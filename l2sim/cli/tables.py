@@ -4,46 +4,55 @@ from collections import Counter
 from collections.abc import Sequence
 from itertools import groupby, takewhile
 from math import inf
+from pathlib import PurePath
 
 from l2sim.base.settings.units import counted
 from l2sim.cli.output import (
     WithFlags,
     cell,
+    print_known,
     print_table,
     say,
-    say_findings,
+    say_conclusion,
     say_notes,
     say_origin,
     say_paragraph,
     say_served,
 )
-from l2sim.cli.verdict import BOARDS
+from l2sim.cli.verdict import BOARDS, NO_CLEAR_GAIN, Asked, own_kernel_step
 from l2sim.search.tuning.choices import Instantiation, TunedShape
 from l2sim.search.tuning.notes import folded
 from l2sim.search.tuning.ranking import TIE
-from l2sim.search.tuning.tunings import Dispatch, RangeChoice, ShapeChoice, ShapeTuning
+from l2sim.search.tuning.tunings import Dispatch, RangeChoice, Saving, ShapeChoice, ShapeTuning
 
 _MARK = "*"
 _NAMED_SHAPES = 8
+_LISTED_RANGES = 12  # A longer dispatch table is summarised, unless --verbose is given.
+_LISTED_NOTES = 3  # With more notes than this, those on single shapes are left to --verbose.
+_LARGE_LOSS = 0.05  # A table that loses this much on average may have too few kernels.
 _TORCH = "torch.matmul"
-_TORCH_COLUMN = f"torch us: CANN's own matmul, which {_TORCH} runs."
+_TORCH_COLUMN = f"{_TORCH} (us)"
 
 
-def print_tuning(exported: Sequence[str], tuning: ShapeTuning | Dispatch) -> None:
+def print_tuning(asked: Asked, searched_tiles: bool, tuning: ShapeTuning | Dispatch) -> None:
+    """Print the choices for each chip, and then one conclusion for them all."""
     if tuning.served:
         say_served(tuning.served)
         say()
     for soc in tuning.kernels:
         if isinstance(tuning, Dispatch):
-            _print_tables(tuning, soc)
+            _print_tables(tuning, soc, asked.verbose)
         else:
-            _print_choices(tuning, soc)
-    if isinstance(tuning, Dispatch):
-        _print_losses(tuning)
+            _print_choices(tuning, soc, asked.verbose)
     say_notes(map(str, tuning.skipped), "Skipped:")
-    say_notes(tuning.notes)
-    for path in exported:
+    for path in asked.written:
         say(f"Wrote {path}")
+    if tuning.skipped or asked.written:
+        say()
+    if isinstance(tuning, Dispatch):
+        _conclude_tables(tuning, asked, searched_tiles)
+    else:
+        _conclude_choices(tuning, asked, searched_tiles)
 
 
 def _marked(text: str, choice: TunedShape) -> str:
@@ -55,8 +64,8 @@ def _print_torch_first(choices: Sequence[TunedShape], clear_wins: Sequence[str])
     if clear_wins:
         more = f", and {len(clear_wins) - _NAMED_SHAPES} more" if len(clear_wins) > _NAMED_SHAPES else ""
         say_paragraph(
-            f"Use {_TORCH} for these, unless you need to fuse other work. It is clearly faster than the best "
-            f"that was found for your kernel: {'; '.join(clear_wins[:_NAMED_SHAPES])}{more}."
+            f"Use {_TORCH} for {'; '.join(clear_wins[:_NAMED_SHAPES])}{more}, unless you need to fuse other "
+            "work. There it is clearly faster than the best that was found for your kernel."
         )
     narrow = [
         choice
@@ -65,8 +74,9 @@ def _print_torch_first(choices: Sequence[TunedShape], clear_wins: Sequence[str])
         and (choice.torch_matmul_us or inf) <= choice.time_us * (1 - TIE)
     ]
     if narrow:
-        rows = counted(len(narrow), "other row" if clear_wins else "row")
-        say_paragraph(f"{_TORCH} looks faster in {rows} below, though not clearly so.")
+        noun = "range" if isinstance(narrow[0], RangeChoice) else "shape"
+        rows = counted(len(narrow), f"other {noun}" if clear_wins else noun)
+        say_paragraph(f"{_TORCH} may be faster for {rows}, though its time is uncertain.")
     if clear_wins or narrow:
         say()
 
@@ -78,12 +88,13 @@ def _print_kernels(tuning: ShapeTuning | Dispatch, soc: str) -> None:
     if not kernels:
         return
     flags = {choice.instantiation: choice.flags.partition("--schedule")[0] for choice in tuning.choices}
-    say(f"Compile {counted(len(kernels), 'kernel')}.", style="bold")
+    key = " Numbered lines belong to one kernel, and the others are shared." if len(kernels) > 1 else ""
+    say(f"Compile {counted(len(kernels), 'kernel')}.{key}", style="bold")
     for (origin, types), group in groupby(kernels, lambda each: (each.origin, each.types)):
         alike = list(group)
         first = _shared_start([each.lines for each in alike])
         last = _shared_start([each.lines[len(first) :][::-1] for each in alike])[::-1]
-        say(f"For {types[0]} to {types[1]}, from {origin}:")
+        say(f"For {types[0]} inputs and {types[1]} output, use {origin}:")
         _print_lines("all", first)
         for each in alike:
             distinct = each.lines[len(first) : len(each.lines) - len(last)]
@@ -117,90 +128,174 @@ def _kernel_and_order(choice: TunedShape, number: int, order: str) -> str:
     return f"kernel {number}" if choice.instantiation.has_order else f"kernel {number}, {order}"
 
 
+def _is_cann(rows: Sequence[ShapeChoice]) -> bool:
+    """Return whether the user has CANN's own matmuls, so that any advice is for a copy of them."""
+    return all(row.ranking.baseline.kernel.chosen_by for row in rows)
+
+
 def _print_against_cann(rows: Sequence[ShapeChoice]) -> None:
-    """Say what a kernel of the user's own could gain over CANN's, and how to tune one."""
     found = "Nothing that was tried is clearly faster than CANN's own choices."
     if wins := sum(not row.ranking.keeps_baseline for row in rows):
         shapes = counted(len(rows), "shape")
         found = f"For {wins} of {shapes}, a copy of CANN's kernel that you write yourself would be faster."
-    say_paragraph(
-        f"{found} To tune a kernel of your own, name it with --kernel: catlass, triton, tilelang or pto."
-    )
+    say_paragraph(found)
     say()
 
 
-def _print_choices(tuning: ShapeTuning, soc: str) -> None:
-    rows, total = [row for row in tuning.rows if row.soc == soc], tuning.totals[soc]
-    numbers, first = tuning.instantiations, rows[0]
-    has_cann = all(row.ranking.baseline.kernel.chosen_by for row in rows)
-    one_kernel = (
-        not has_cann
-        and not first.instantiation.has_order
-        and first.kernel == first.ranking.baseline.kernel
-        and all(
-            (row.kernel, row.instantiation.origin) == (first.kernel, first.instantiation.origin)
-            for row in rows
-        )
-    )
+def _print_choices(tuning: ShapeTuning, soc: str, verbose: bool) -> None:
+    rows = [row for row in tuning.rows if row.soc == soc]
+    numbers, first, has_cann = tuning.instantiations, rows[0], _is_cann(rows)
+    keeps_kernels = not has_cann and all(row.kernel == row.ranking.baseline.kernel for row in rows)
+    one_kernel = keeps_kernels and len({(row.kernel, row.instantiation.origin) for row in rows}) == 1
+    if verbose:
+        lists_kernels = not one_kernel or first.instantiation.has_order
+    else:
+        lists_kernels = not (has_cann or keeps_kernels)
     say(f"{soc}, tile {first.kernel.tile} (simulated)" if one_kernel else f"{soc} (simulated)")
-    if one_kernel:
-        say_origin(first.instantiation.origin)
+    if not (lists_kernels or has_cann):
+        for origin in dict.fromkeys(row.instantiation.origin for row in rows):
+            say_origin(origin)
     say()
     uses = Counter(row.shape.name for row in rows)  # A profile names all its matmuls alike.
     wins = (row.shape for row in rows if row.use_torch_matmul)
     _print_torch_first(rows, [f"{win.name} {win.gemm}" if uses[win.name] > 1 else win.name for win in wins])
     if has_cann:
         _print_against_cann(rows)
-    if not one_kernel:
+    if lists_kernels:
         _print_kernels(tuning, soc)
 
-    def cells(row: ShapeChoice) -> list[object]:
+    def advice(row: ShapeChoice) -> str:
         line = "pto-isa's rule, expert by expert" if row.schedule == "n-group" else row.label
-        if not one_kernel:
+        if lists_kernels:
             line = _kernel_and_order(row, numbers[row.instantiation], line)
-        line = _marked(line, row)
-        gain = [f"{row.gain:.1%}", f"{row.confidence:.0%}"]
-        if row.ranking.keeps_baseline:
-            gain = ["" if row.use_torch_matmul else "keep", ""]
+        elif has_cann and not row.kernel.chosen_by:
+            line = "a copy of CANN's kernel"
+        return _marked(f"{_TORCH}, or else {line}" if row.use_torch_matmul else line, row)
+
+    def cells(row: ShapeChoice) -> dict[str, object]:
+        keeps = row.ranking.keeps_baseline
         # CANN's time as the baseline includes quantising A, which is left out beside other kernels.
         torch_us = row.baseline_time_us if has_cann else row.torch_matmul_us
-        return [
-            *(row.shape.name, row.shape.gemm, f"{row.shape.count:,}"),
-            f"{_TORCH}, or else {line}" if row.use_torch_matmul else line,
-            *(row.block_dim, f"{row.time_us:,.1f}", *gain, cell(torch_us, ",.1f")),
-        ]
+        return {
+            "name": row.shape.name,
+            "shape": "-" if tuning.served and not verbose else row.shape.gemm,
+            "count": f"{row.shape.count:,}",
+            "use": advice(row),
+            "tile": "-" if lists_kernels or has_cann or one_kernel else row.tile,
+            "cores": row.block_dim,
+            "time\n(us)": f"{row.time_us:,.1f}",
+            "gain": "-" if keeps else f"{row.gain:.1%}",
+            "boards\nnot slower": f"{row.confidence:.0%}" if verbose and not keeps else "-",
+            f"{_TORCH}\n(us)": cell(torch_us, ",.1f"),
+        }
 
-    print_table(
-        ("name", "shape", "count", "use", "cores", "time us", "saves", "sure", "torch us"),
-        map(cells, rows),
-        (0, 1, 3),
-    )
-    say()
-    times = f"{total.time_us:,.1f} us, against {total.baseline_time_us:,.1f} us now"
-    say(f"Total: {times}: {total.gain:.1%} less", style="bold")
-    if not all(row.ranking.keeps_baseline for row in rows):
-        say(f"sure: no slower on this share of the {BOARDS}.")
-    if any(row.torch_matmul_us for row in rows):
-        whose = "what each row says to use" if has_cann else "your kernel"
-        say_paragraph(f"{_TORCH_COLUMN} The other figures, and the total, are for {whose}.")
+    print_known(list(map(cells, rows)), left=("name", "shape", "use"))
     if not all(row.buildable for row in rows):
-        say(f"{_MARK} cannot be built as it stands: see the notes.")
-    leader = max(rows, key=lambda row: row.shape.count * (row.baseline_time_us - row.time_us))
-    if not leader.ranking.keeps_baseline:
-        say_findings({"Cause": f"{leader.shape.name} saves the most. {leader.cause}"}, ())
-    if others := [(row, other) for row in rows for other in row.ranking.other_gains]:
-        row, other = max(others, key=lambda pair: pair[0].shape.count * (pair[0].time_us - pair[1].time_us))
-        of_the_model = row.flags.removesuffix(row.ranking.recommended.flags)
-        also = WithFlags(
-            f"{row.shape.name}: {other.change} would save {other.gain:.1%} of its time:",
-            "" if other.lines else of_the_model + other.flags,
-            other.lines,
+        say(f"{_MARK} This kernel cannot be built as it is; a note says why.")
+    say()
+    _print_total(rows, tuning.totals[soc])
+
+
+def _print_total(rows: Sequence[ShapeChoice], total: Saving) -> None:
+    if all(row.ranking.keeps_baseline for row in rows):
+        say(f"Total: {total.time_us:,.1f} us. Keep what you have.", style="bold")
+    else:
+        change = f"{abs(total.gain):.1%} {'less' if total.gain >= 0 else 'more'}"
+        say(
+            f"Total: {total.time_us:,.1f} us, which is {change} than {total.baseline_time_us:,.1f} us now.",
+            "bold",
         )
-        say_findings({"Also": also}, ())
+    if any(row.use_torch_matmul for row in rows):
+        say(f"The times and the total are for your kernel, even where {_TORCH} is advised.")
     say()
 
 
-def _print_tables(dispatch: Dispatch, soc: str) -> None:
+def _name_of(choice: TunedShape, tuning: ShapeTuning | Dispatch) -> str:
+    return f"{choice.shape.name} on {choice.soc}" if len(tuning.kernels) > 1 else choice.shape.name
+
+
+def _conclude_choices(tuning: ShapeTuning, asked: Asked, searched_tiles: bool) -> None:
+    rows = tuning.rows
+    changed = [row for row in rows if not row.ranking.keeps_baseline]
+    if changed:
+        leader = max(changed, key=lambda row: row.shape.count * (row.baseline_time_us - row.time_us))
+        cause = f"The shape that saves the most time is {_name_of(leader, tuning)}. {leader.cause}"
+        gains = [gain for row in changed for gain in row.ranking.board_gains]
+        spread = f"The advised changes gain {min(gains):.1%} to {max(gains):.1%} on the {BOARDS}."
+    else:
+        leader = max(rows, key=lambda row: row.shape.count * row.time_us)
+        cause = f"The shape that takes the most time is {_name_of(leader, tuning)}. {leader.cause}"
+        spread = NO_CLEAR_GAIN
+    results = [row.ranking.recommended.result for row in rows]
+    low = min((result.low_us or 0) / result.time_us for result in results)
+    high = max((result.high_us or 0) / result.time_us for result in results)
+    how_sure = f"{spread} On a board, expect each time to be {low:.2f} to {high:.2f} times the prediction."
+
+    also, is_larger = _other_gain(tuning)
+    step: str | WithFlags
+    if _is_cann(rows):
+        step = own_kernel_step(asked.typed)
+    elif is_larger:
+        step = also
+    elif changed:
+        step = _export_step(asked, "choices")
+    elif searched_tiles:
+        step = f"To look for other faults, give `l2sim advise` a shape's sizes, such as {leader.shape.gemm}."
+    else:
+        step = "Only the orders were searched. To search the tiles as well, add --tiles."
+    details = {"Also": also} if asked.verbose and also != step else None
+    say_conclusion(cause, how_sure, step, tuning.notes if asked.verbose else _main_notes(tuning), details)
+
+
+def _other_gain(tuning: ShapeTuning) -> tuple[str | WithFlags, bool]:
+    """Describe the best change beside the order, and say whether it saves more than any row's advice does."""
+    others = [(row, other) for row in tuning.rows for other in row.ranking.other_gains]
+    if not others:
+        return "", False
+    row, other = max(others, key=lambda pair: pair[0].shape.count * (pair[0].time_us - pair[1].time_us))
+    text = f"{other.change} would save {other.gain:.1%} of the time of {_name_of(row, tuning)}."
+    flags = row.flags.removesuffix(row.ranking.recommended.flags) + other.flags
+    if other.lines:
+        also = WithFlags(f"{text} Write this:", "", other.lines)
+    else:
+        also = WithFlags(
+            f"{text} To check that, give `l2sim simulate` its sizes ({row.shape.gemm}) and:", flags
+        )
+    advised_us = max(each.shape.count * (each.baseline_time_us - each.time_us) for each in tuning.rows)
+    return also, row.shape.count * (row.time_us - other.time_us) > advised_us
+
+
+def _main_notes(tuning: ShapeTuning) -> Sequence[str]:
+    """Return the notes, with one line in place of those on single shapes if there are many.
+
+    A note on why a kernel cannot be built is always kept.
+    """
+    notes_of = [
+        (_name_of(row, tuning), [note for note in row.ranking.notes if note != row.why_not_buildable])
+        for row in tuning.rows
+    ]
+    remarks, names = folded(notes_of), tuple(name for name, _ in notes_of)
+    minor = [note for note in tuning.notes if note in remarks and note.startswith(names)]
+    if len(tuning.notes) <= _LISTED_NOTES or len(minor) < 2:
+        return tuning.notes
+    kept = [note for note in tuning.notes if note not in minor]
+    return [*kept, f"Add --verbose to see {len(minor)} notes on single shapes."]
+
+
+def _export_step(asked: Asked, what: str) -> str:
+    """Say how to get the choices into a program. `what` is the word for them."""
+    if not asked.written:
+        return (
+            f"To write the {what} as a C++ header, add --export {what}.h. It can also be .py, .json or .csv."
+        )
+    calls = {".h": "l2sim::Choose", ".hpp": "l2sim::Choose", ".py": "choose()"}
+    for path in asked.written:
+        if call := calls.get(PurePath(path).suffix.lower()):
+            return f"Call {call} from {path} in your host code, and check the times on a board."
+    return f"Check the times in {asked.written[0]} on a board."
+
+
+def _print_tables(dispatch: Dispatch, soc: str, verbose: bool) -> None:
     ranges, numbers = [part for part in dispatch.ranges if part.soc == soc], dispatch.instantiations
     by_weights = [
         (f"{name} N={n} K={k}", list(parts))
@@ -208,31 +303,44 @@ def _print_tables(dispatch: Dispatch, soc: str) -> None:
             ranges, lambda part: (part.shape.name, part.shape.gemm.n, part.shape.gemm.k)
         )
     ]
-    say(f"{soc} (simulated)")
+    say(f"Dispatch table for {soc} (simulated)")
     say()
     _print_torch_first(ranges, [win for _, parts in by_weights if (win := _torch_wins(parts))])
     _print_kernels(dispatch, soc)
 
     def cells(weights: str, part: RangeChoice) -> tuple[object, ...]:
         use = _marked(_kernel_and_order(part, numbers[part.instantiation], part.label), part)
-        times = (
-            f"{part.time_us:,.1f}",
-            f"{part.gain:.1%}" if part.gain else "",
-            cell(part.torch_matmul_us, ",.1f"),
-        )
+        times = f"{part.time_us:,.1f}", _gain_cell(part.gain), cell(part.torch_matmul_us, ",.1f")
         return weights, part.m_min, part.m_max, use, *times
 
-    rows = (
-        cells("" if place else weights, part)
-        for weights, parts in by_weights
-        for place, part in enumerate(parts)
-    )
-    print_table(("weights", "from M", "to M", "use", "time us", "saves", "torch us"), rows, left=(0, 3))
-    say()
-    say_paragraph(f"The times and the gain are at the largest M of each range. {_TORCH_COLUMN}")
+    def summary(weights: str, parts: Sequence[RangeChoice]) -> tuple[object, ...]:
+        used = ", ".join(map(str, sorted({numbers[part.instantiation] for part in parts})))
+        mark = "" if all(part.buildable for part in parts) else f" {_MARK}"
+        gain = _gain_cell(max(part.gain for part in parts))
+        return weights, parts[0].m_min, parts[-1].m_max, used + mark, len(parts), gain
+
+    if verbose or len(ranges) <= _LISTED_RANGES:
+        headers: Sequence[str] = "use", "time (us)", "gain", _TORCH_COLUMN
+        rows = [
+            cells("" if place else weights, part)
+            for weights, parts in by_weights
+            for place, part in enumerate(parts)
+        ]
+        key = "The times and the gain are those at the largest M of each range."
+    else:
+        headers = "kernels", "ranges of M", "largest gain"
+        rows = [summary(*group) for group in by_weights]
+        key = f"Add --verbose to list all {len(ranges):,} ranges."
+    print_table(("weights", "from M", "to M", *headers), rows, left=(0, 3))
+    say(key)
     say_notes(
         folded([(part.shape.name, [part.why_not_buildable]) for part in ranges if not part.buildable]), _MARK
     )
+    say()
+
+
+def _gain_cell(gain: float) -> str:
+    return f"{gain:.1%}" if gain else "-"
 
 
 def _torch_wins(parts: Sequence[RangeChoice]) -> str:
@@ -243,14 +351,31 @@ def _torch_wins(parts: Sequence[RangeChoice]) -> str:
     return f"{parts[0].shape.name} at M = {', '.join(spans)}" if spans else ""
 
 
-def _print_losses(dispatch: Dispatch) -> None:
+def _conclude_tables(dispatch: Dispatch, asked: Asked, searched_tiles: bool) -> None:
+    leader = max(dispatch.ranges, key=lambda part: part.gain)
+    if leader.gain < TIE:
+        cause = "No choice is clearly faster than what you have, at the largest M of any range."
+    else:
+        cause = (
+            f"What you have does not suit every M. The largest gain is {leader.gain:.1%}, for "
+            f"{_name_of(leader, dispatch)} at M = {leader.m_max}."
+        )
     checks = dispatch.checks
     unused, worst = sum(check.held_out for check in checks), max(checks, key=lambda check: check.loss)
-    which = "that the search did not use" if unused == len(checks) else f"({unused} unused by the search)"
-    say(
-        f"Against tuning each M alone, this takes {dispatch.mean_loss:.1%} longer on average, "
-        f"and {worst.loss:.1%} at worst ({worst.name} at M={worst.m}).",
-        style="bold",
-    )
-    sizes = f"{counted(len(checks), 'value')} of M {which}"
-    say(f"What you have takes {dispatch.baseline_loss:.1%} longer. Both are over {sizes}.")
+    which = " that the search did not use" if unused == len(checks) else f" ({unused} not used by the search)"
+    how_sure = f"The table was checked at {counted(len(checks), 'value')} of M{which}. There it "
+    if round(worst.loss, 3):
+        how_sure += f"takes {dispatch.mean_loss:.1%} longer on average than tuning each M alone, "
+        how_sure += f"and {worst.loss:.1%} longer at worst ({worst.name} at M = {worst.m})."
+    else:
+        how_sure += "is as fast as tuning each M alone."
+    if round(dispatch.baseline_loss, 3):
+        how_sure += f" What you have takes {dispatch.baseline_loss:.1%} longer on average."
+    if risky := sum(part.confidence < 1 for part in dispatch.ranges):
+        how_sure += f" In {counted(risky, 'range')}, what you have is faster on some of the {BOARDS}."
+    step = _export_step(asked, "table")
+    if not searched_tiles:
+        step += " Only the orders were searched; to search the tiles as well, add --max-kernels 4."
+    elif dispatch.mean_loss > _LARGE_LOSS:
+        step += " A larger --max-kernels may make the table faster."
+    say_conclusion(cause, how_sure, step, dispatch.notes)

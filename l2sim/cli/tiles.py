@@ -9,8 +9,8 @@ from l2sim.base.errors import InputError
 from l2sim.base.settings.fields import parse_assignments
 from l2sim.base.settings.units import counted, format_bytes
 from l2sim.cli.flags import Text, flag
-from l2sim.cli.output import print_table, say, say_findings
-from l2sim.cli.verdict import findings, flags_line, print_times, print_verdict
+from l2sim.cli.output import WithFlags, print_table, say
+from l2sim.cli.verdict import Asked, conclude, print_times, print_verdict, role_of, shared_next_step
 from l2sim.hardware import Soc
 from l2sim.readers.measurements import Measurement, write_measurements
 from l2sim.search.tuning.ranking import Layout, Ranking, TileCandidate, TileRanking
@@ -28,7 +28,9 @@ class TileFlags:
 
     tiles: Annotated[
         bool,
-        flag(_PANEL, None, "Search the tile, the buffers, split-K and bypass as well as the order.", "--tiles"),
+        flag(
+            _PANEL, None, "Search the tile, the buffers, split-K and bypass as well as the order.", "--tiles"
+        ),
     ] = False
     vary: Annotated[
         list[str] | None,
@@ -59,23 +61,34 @@ class TileFlags:
         return given
 
 
-def print_tile_ranking(problem: str, ranking: TileRanking) -> None:
+def print_tile_ranking(problem: str, asked: Asked, ranking: TileRanking) -> None:
+    """Print the search over a GEMM's tiles."""
     say(f"{problem} (simulated)")
     best = ranking.recommended
     print_verdict(ranking, [best.paste_tile or f"tile {best.tile}", _other_settings(best), best.paste])
-    shown = {"now": ranking.baseline} if ranking.keeps_baseline else {"use": best, "now": ranking.baseline}
+    shown = best, ranking.baseline
     print_times(
-        ranking,
-        [(f"{label}: {found.tile}, {found.label}", found.result) for label, found in shown.items()],
+        ranking, {f"{role_of(each, ranking)}{each.tile}, {each.label}": each.result for each in shown}
     )
-    if ranking.row_tiles:
-        _print_row_tiles(ranking)
-    _print_short_list(ranking)
-    _print_rejected(ranking)
-    loads = f"of each expert's weights: {_histogram(Counter(ranking.restreams))}" if ranking.restreams else ""
-    lines = {**findings(ranking), **_describe_layout(ranking.layout, best.drains), "Loads": loads}
-    lines["Tried"] = f"{len(ranking.candidates)} kernels, from among {ranking.tiles_considered:,} tiles"
-    say_findings(lines | flags_line(ranking), ranking.notes)
+    if asked.verbose:
+        if ranking.row_tiles:
+            _print_row_tiles(ranking)
+        _print_short_list(ranking)
+        _print_rejected(ranking)
+    tiles, kernels = counted(ranking.tiles_considered, "tile"), counted(len(ranking.candidates), "kernel")
+    details = {
+        **_describe_layout(ranking.layout, best.drains),
+        "Experts": _describe_loads(Counter(ranking.restreams)),
+        "Tried": f"The search considered {tiles}, and timed {kernels}.",
+    }
+    conclude(ranking, asked, shared_next_step(ranking, asked) or _next_step(ranking, asked), details)
+
+
+def _next_step(ranking: TileRanking, asked: Asked) -> str | WithFlags:
+    if ranking.keeps_baseline:
+        step = "To check the kernel for other faults, such as unaligned rows, run:"
+        return WithFlags(step, asked.typed.command("advise"))
+    return "Time the fastest few kernels on a board. To list them in a file, add --shortlist runs.csv."
 
 
 def _other_settings(candidate: TileCandidate) -> str:
@@ -97,7 +110,7 @@ def _print_short_list(ranking: TileRanking) -> None:
         (found.name, f"{found.time_us:,.1f}", f"{1 - found.time_us / ranking.baseline.time_us:.1%}")
         for found in ranking.finalists
     ]
-    print_table(("short list", "time us", "saves"), rows)
+    print_table(("the fastest kernels, as flags", "time (us)", "gain"), rows)
     say()
 
 
@@ -112,16 +125,19 @@ def _print_row_tiles(ranking: TileRanking) -> None:
         )
         for row in ranking.row_tiles
     ]
-    print_table(("row tile first", "time us", "padded rows", "mean loads of a weight", "most"), rows)
+    headers = "tile of each height", "time (us)", "padded rows", "mean loads of a weight", "most loads"
+    print_table(headers, rows)
     say()
 
 
-def _histogram(experts_by_loads: Counter[int]) -> str:
+def _describe_loads(experts_by_loads: Counter[int]) -> str:
     counts = sorted(experts_by_loads.items())
-    parts = [(f"{loads}x" if loads else "never", experts) for loads, experts in counts[:_NAMED_RESTREAMS]]
+    words = {0: "never", 1: "once", 2: "twice"}
+    parts = [(words.get(loads, f"{loads} times"), experts) for loads, experts in counts[:_NAMED_RESTREAMS]]
     if rest := counts[_NAMED_RESTREAMS:]:
-        parts.append((f"up to {rest[-1][0]}x", sum(experts for _, experts in rest)))
-    return ", ".join(f"{loads} ({counted(experts, 'expert')})" for loads, experts in parts)
+        parts.append((f"up to {rest[-1][0]} times", sum(experts for _, experts in rest)))
+    listed = ", ".join(f"{loads} ({counted(experts, 'expert')})" for loads, experts in parts)
+    return listed and f"This is how often each expert's weights are loaded: {listed}."
 
 
 def _print_rejected(ranking: TileRanking) -> None:
@@ -142,35 +158,38 @@ def _print_rejected(ranking: TileRanking) -> None:
                 )
             )
     if rows:
-        print_table(("ruled out by", "tiles", "nearest to the answer (--json lists all)"), rows, left=(0, 2))
+        print_table(("ruled out by", "tiles", "examples (--json lists them all)"), rows, left=(0, 2))
         say()
 
 
 def _describe_layout(layout: Layout, drains: int) -> dict[str, str]:
     def filled(uses: tuple[BufferUse, ...]) -> str:
-        return "; ".join(
-            f"{BUFFERS[use.wall]} {format_bytes(use.needed_bytes)} of {format_bytes(use.limit_bytes)}"
+        *others, last = (
+            f"{format_bytes(use.needed_bytes)} of the {format_bytes(use.limit_bytes)} in {BUFFERS[use.wall]}"
             for use in uses
         )
+        return f"{', '.join(others)} and {last}" if others else last
 
     lines = {
-        "Fills": filled(layout.budgets),
-        "Stages": f"{filled(layout.staging)}, in steps {layout.step_depth} deep",
+        "Buffers": f"The tile uses {filled(layout.budgets)}. The cube works in steps that are "
+        f"{layout.step_depth} deep, and that use {filled(layout.staging)}."
     }
     if drains > 1:
-        lines["Cut"] = (
-            f"by the compiler into {drains} sub-tiles of {layout.sub_tile[0]}x{layout.sub_tile[1]}: "
-            "each loads its own operands and takes its own Fixpipe drain"
+        rows, columns = layout.sub_tile
+        lines["Sub-tiles"] = (
+            f"The compiler cuts the tile into {drains} sub-tiles of {rows}x{columns}. Each loads its "
+            "operands and stores its output separately."
         )
     if layout.vector_fragment:
-        lines["Vector"] = f"fragments of {layout.vector_fragment[0]}x{layout.vector_fragment[1]}"
+        rows, columns = layout.vector_fragment
+        lines["Vector"] = f"The vector cores read C in fragments of {rows}x{columns}."
         if layout.vector_us is not None:
-            lines["Vector"] += f"; their pass adds {layout.vector_us:,.1f} us if nothing overlaps them"
+            lines["Vector"] += f" That adds {layout.vector_us:,.1f} us if it overlaps no other work."
     return lines
 
 
 def write_short_list(path: str, ranking: Ranking, soc: Soc, start: str) -> None:
-    """Write the finalists as cases that are still to be timed.
+    """Write the fastest few candidates as cases that are still to be timed.
 
     A chip that is no preset is saved beside them.
     """

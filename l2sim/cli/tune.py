@@ -9,7 +9,8 @@ from l2sim.cli import flags
 from l2sim.cli.flags import MANY_SHAPES, Text, flag
 from l2sim.cli.tables import print_tuning
 from l2sim.cli.tiles import TileFlags, print_tile_ranking, write_short_list
-from l2sim.cli.verdict import print_orders, print_ranking
+from l2sim.cli.typed import Typed
+from l2sim.cli.verdict import Asked, print_orders, print_ranking
 from l2sim.cli.work import AttentionFlags
 from l2sim.readers.measurements import check_measurements_file
 from l2sim.readers.shape_lists import shape_from
@@ -32,26 +33,46 @@ def tune(
         flag(
             "Order",
             "all|NAME,...",
-            "Families to search, or one whole schedule. Repeatable. Default: all that the kernel can build.",
+            "The families of orders to search, such as n-group,tilelang, or all. A whole order, such as "
+            "n-group:width=4, is one candidate. You can repeat this option. The default is every order that "
+            "the kernel's framework can build.",
         ),
     ] = None,
     shortlist: Annotated[
-        Text, flag("Output", "FILE.csv", "Write the finalists as cases for `l2sim confirm` to time.")
+        Text,
+        flag("Output", "FILE.csv", "Write the fastest few candidates in a file that `l2sim confirm` reads."),
     ] = None,
     max_kernels: Annotated[
-        Text, flag(MANY_SHAPES, "N", "Search tiles for a range of M, such as 1:8192, and compile at most N.")
+        Text,
+        flag(
+            MANY_SHAPES,
+            "N",
+            "For a dispatch table, search the tiles too, and use at most this many compiled kernels. With "
+            "--tiles, the default is 4.",
+        ),
     ] = None,
     export: Annotated[
         list[str] | None,
-        flag(MANY_SHAPES, "FILE", "Write the choices as .csv, .json, .py or a C++ .h. Repeatable."),
+        flag(
+            MANY_SHAPES,
+            "FILE",
+            "Write the choices for many shapes, or a dispatch table, as a C++ header (.h), a Python module "
+            "(.py), .json or .csv. You can repeat this option.",
+        ),
     ] = None,
 ) -> None:
-    """Find a faster tile order than yours, such as another swizzleCountN; with --tiles, a tile too.
+    """Choose the best swizzleCountN, or another tile order or tile, for your kernel.
 
-    With a range for -m or --tokens, such as 1:8192, it makes a dispatch table.
+    The search starts from the kernel that you have, and advises a change only if that is clearly faster. It
+    can tune one GEMM, attention, a list of shapes or a language model. If you give a range for -m or
+    --tokens, such as 1:8192, it makes a dispatch table.
 
     Example: l2sim tune -m 1024 -n 7168 -k 8192 --soc Ascend910B4
+
+    Example: l2sim tune -m 1:256 -n 2048 -k 2048 --kernel catlass --export table.h
     """
+    typed = Typed.of(problem, work, many, target, model, schedule=schedule)
+    asked = Asked(typed, output.verbose, bool(schedules), export or ([shortlist] if shortlist else []))
     options = search.arguments(implied=max_kernels is not None) | model.arguments()
     options |= {"schedule": schedule, "schedules": schedules or None}
     if attention := work.load(problem, target):
@@ -66,7 +87,7 @@ def tune(
         )
         with run.watched("Tuning", "") as running:
             orders = l2sim.tune(attention, target.soc, **running, **options)
-        output.report(orders, partial(print_orders, f"{attention} on {target.soc.name}"))
+        output.report(orders, partial(print_orders, f"{attention} on {target.soc.name}", asked))
         return
     options["kernel"] = target.kernel
     watched = run.watched("Tuning", model.quicker)
@@ -78,7 +99,7 @@ def tune(
         options |= {"tiles": search.tiles, "max_kernels": max_kernels, "export": export or ()}
         with watched as running:
             tuning = tune_shapes(shapes, target.socs, **running, **options)
-        output.report(tuning, partial(print_tuning, export or ()))
+        output.report(tuning, partial(print_tuning, asked, search.tiles or max_kernels is not None))
         return
     _refuse(
         {"--export": export or None}, "writes the choices for many shapes; give --shapes, or a range of M"
@@ -89,12 +110,8 @@ def tune(
         ranking = (tune_tiles if search.tiles else l2sim.tune)(gemm, target.soc, **running, **options)
     if shortlist is not None:
         write_short_list(shortlist, ranking, target.soc, model.start_or_default)
-    title = f"{gemm} on {target.soc.name}"
-    if search.tiles:
-        output.report(ranking, partial(print_tile_ranking, title))
-    else:
-        families = {candidate.family for candidate in ranking.candidates}
-        output.report(ranking, partial(print_ranking, title, bool(schedules) and len(families) > 1))
+    screen = print_tile_ranking if search.tiles else print_ranking
+    output.report(ranking, partial(screen, f"{gemm} on {target.soc.name}", asked))
 
 
 def _refuse(given: dict[str, object], reason: str) -> None:

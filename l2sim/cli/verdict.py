@@ -1,65 +1,93 @@
 """Prints the answer of `l2sim tune` for one problem, in words that need no glossary."""
 
-from collections.abc import Sequence
+import shlex
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 from l2sim.cli.output import (
     RESULT_COLUMNS,
     WithFlags,
-    describe_range,
+    expected_time,
     print_table,
     result_cells,
     say,
-    say_findings,
+    say_conclusion,
     say_origin,
     say_paragraph,
 )
+from l2sim.cli.typed import Typed
 from l2sim.frameworks.cann.choices import is_doubt
 from l2sim.hardware import DEFAULT
 from l2sim.running.results import Result
-from l2sim.search.tuning.ranking import TIE, OrderRanking, Ranking, first_of_each
+from l2sim.search.tuning.ranking import TIE, Candidate, OrderRanking, OtherGain, Ranking, first_of_each
 
 BOARDS = "plausible boards (versions of this chip that fit what has been measured)"
-_NEEDS_WAITING = "It is large only if waiting for shared lines is costly, which published times leave open."
+NO_CLEAR_GAIN = f"A change is advised only if it saves {TIE:.0%}, and is slower on none of the {BOARDS}."
+_NEEDS_WAITING = (
+    "It is large only if waiting for a line that another core is fetching is costly, which is not yet known."
+)
 
 
-def print_ranking(problem: str, name_families: bool, ranking: OrderRanking) -> None:
-    """Print the search over a GEMM's orders. `name_families` adds the fastest order of each family."""
-    best, baseline = ranking.recommended, ranking.baseline
+class Asked(NamedTuple):
+    """What the screens of `tune` need to know about the command that was run.
+
+    Attributes:
+        typed: The options that describe the problem, the chip, the kernel and the simulation.
+        verbose: Whether to print the details too.
+        names_orders: Whether `--schedules` was given, which asks for the best order of each family.
+        written: The files that the command wrote.
+    """
+
+    typed: Typed
+    verbose: bool
+    names_orders: bool
+    written: Sequence[str]
+
+
+def print_ranking(problem: str, asked: Asked, ranking: OrderRanking) -> None:
+    """Print the search over a GEMM's orders."""
+    best, baseline, row_major = ranking.recommended, ranking.baseline, ranking.baselines["row-major"]
     say(f"{problem}, tile {best.tile} (simulated)")
     print_verdict(ranking, [best.paste])
-    rows = [] if ranking.keeps_baseline else [(f"use: {best.label}", best.result)]
-    rows += [
-        (f"now: {baseline.label}", baseline.result),
-        ("row by row", ranking.baselines["row-major"]),
-    ]
+    rows = {role_of(found, ranking) + found.label: found.result for found in (best, baseline)}
+    if asked.verbose and row_major.time_us not in (best.time_us, baseline.time_us):
+        rows["row by row, with no swizzle"] = row_major
     print_times(ranking, rows)
-    if name_families:
+    if asked.names_orders:
         _print_best_of_each_family(ranking)
-    rivals = "; ".join(candidate.label for candidate in ranking.worth_trying[1:])
-    lines = findings(ranking) | {
-        "Avoid": _describe_cliff(ranking),
-        "Try": f"Also worth timing on a board: {rivals}." if rivals else "",
-    }
-    say_findings(lines | flags_line(ranking), ranking.notes)
+    rivals = " and ".join(candidate.label for candidate in ranking.worth_trying[1:])
+    details = {"Avoid": _describe_cliff(ranking), "Try": rivals and f"On a board, also try {rivals}."}
+    conclude(ranking, asked, shared_next_step(ranking, asked) or _next_step(ranking, asked.typed), details)
 
 
-def print_orders(problem: str, ranking: Ranking) -> None:
+def print_orders(problem: str, asked: Asked, ranking: Ranking) -> None:
     """Print the search over the orders of attention, whose kernels have no line to paste."""
-    best, baseline = ranking.recommended, ranking.baseline
+    best = ranking.recommended
     say(f"{problem}, tile {best.tile} (simulated)")
     say()
-    verdict = "Keep what you have" if ranking.keeps_baseline else f"For {ranking.gain:.1%} less time, use"
-    say(f"{verdict}: {best.schedule}", style="bold")
+    if ranking.keeps_baseline:
+        say(f"Keep the order that you have: {best.schedule}", style="bold")
+        step = "To see how busy each part of a core is, and what each tensor reads from memory, run:"
+        command = asked.typed.command("simulate", f"{best.flags} --verbose")
+    else:
+        say(f"For {ranking.gain:.1%} less time, use this order: {best.schedule}", style="bold")
+        step = "To list the tasks that each core runs in this order, run:"
+        of_the_simulation = "--engine", "--cache", "--start", "--l2-capacity", "--assume"
+        command = asked.typed.without(*of_the_simulation).command("order", best.flags)
     say()
-    fastest = first_of_each(ranking.candidates, lambda candidate: candidate.family)
-    roles = {best.name: "use: ", baseline.name: "now: "}
-    shown = {
-        roles.get(candidate.name, "") + candidate.schedule: candidate.result
-        for candidate in (best, baseline, *fastest.values())
-    }
-    print_times(ranking, list(shown.items()))
-    flags = WithFlags("To give this answer to simulate:", best.flags)
-    say_findings(findings(ranking) | {"Flags": flags}, ranking.notes)
+    shown = [best, ranking.baseline]
+    if asked.verbose or asked.names_orders:
+        shown += first_of_each(ranking.candidates, lambda candidate: candidate.family).values()
+    print_times(ranking, {role_of(found, ranking) + found.schedule: found.result for found in shown})
+    conclude(ranking, asked, WithFlags(step, command), {})
+
+
+def role_of(candidate: Candidate, ranking: Ranking) -> str:
+    """Return the word that goes before a candidate's name in a table of times."""
+    if candidate is ranking.recommended and not ranking.keeps_baseline:
+        return "advised: "
+    roles = {ranking.recommended.name: "advised: ", ranking.baseline.name: "current: "}
+    return roles.get(candidate.name, "")
 
 
 def print_verdict(ranking: Ranking, choice: Sequence[str]) -> None:
@@ -87,42 +115,115 @@ def print_verdict(ranking: Ranking, choice: Sequence[str]) -> None:
     say(verdict[0].upper() + verdict[1:], "bold")
     for line in dict.fromkeys(filter(None, lines)):
         say(f"    {line}", style="bold")
-    say_paragraph(best.launch + ("" if best.buildable else " It cannot be built as it stands: see the note."))
+    say_paragraph(best.launch + ("" if best.buildable else " It cannot be built as it is; a note says why."))
     say()
 
 
-def print_times(ranking: Ranking, rows: Sequence[tuple[str, Result]]) -> None:
-    """Print these results and torch.matmul's, but not the limiting pipe, which `simulate` explains."""
+def print_times(ranking: Ranking, rows: Mapping[str, Result]) -> None:
+    """Print these results and torch.matmul's. The busiest unit is left out, since `simulate` explains it."""
     if ranking.torch_matmul and ranking.baseline.label != "torch.matmul":
-        rows = [*rows, ("torch.matmul", ranking.torch_matmul)]
-    print_table(("", *RESULT_COLUMNS[:-1]), ((label, *result_cells(result)[:-1]) for label, result in rows))
+        rows = {**rows, "torch.matmul": ranking.torch_matmul}
+    print_table(("", *RESULT_COLUMNS[:-1]), ((name, *result_cells(run)[:-1]) for name, run in rows.items()))
     say()
 
 
-def findings(ranking: Ranking) -> dict[str, str | WithFlags]:
-    """Say where the gain comes from, how sure it is, how much room is left, and what would gain more."""
-    gains, boards = ranking.board_gains, len(ranking.board_gains)
-    if ranking.keeps_baseline:
-        why = {"Why": f"Nothing else is {TIE:.0%} faster, and also no slower on all the {BOARDS}."}
-    elif not ranking.baseline.buildable and ranking.gain < TIE:
-        why = {"Why": ranking.baseline.why_not_buildable}
-    elif boards > 1:
-        spread = f"{min(gains):.1%} to {max(gains):.1%} on the {boards} {BOARDS}."
-        needs_waiting = max(min(gains), ranking.gains.get("no-wait", 1)) < ranking.gain / 2
-        why = {"Gain": f"{spread} {_NEEDS_WAITING}" if needs_waiting else spread}
-    else:
-        why = {"Gain": "Only this one version of the chip was tried, since all its figures are given."}
-    room = f"No order can save more than {ranking.headroom:.1%} of your time now"
-    if ranking.recommended.kernel != ranking.baseline.kernel:
+def conclude(ranking: Ranking, asked: Asked, next_step: str | WithFlags, details: Mapping[str, str]) -> None:
+    """End the screen of one search. `details` are what this kind of search adds under `--verbose`."""
+    best = ranking.recommended
+    room = f"No order can save more than {ranking.headroom:.1%} of your current time"
+    if best.kernel != ranking.baseline.kernel:
         room += ", with the tile that you have"
-    return {
-        "Cause": ranking.cause,
-        **why,
-        "Range": describe_range(ranking.recommended.result),
-        "Room": f"{room}.",
-        "Also": _describe_other_gain(ranking),
+    also = _describe_other_gain(ranking, asked.typed)
+    verbose = {
+        "Headroom": f"{room}.",
+        "Also": "" if also == next_step else also,
         "Torch": "" if _torch_is_faster(ranking) else _against_torch(ranking),
+        **details,
+        "Flags": WithFlags("To give this answer to another command, add:", best.flags),
     }
+    doubts = filter(is_doubt, ranking.torch_matmul.notes if ranking.torch_matmul else ())
+    how_sure = f"{_spread_of_gain(ranking)} {expected_time(best.result, asked.verbose)}".lstrip()
+    say_conclusion(
+        ranking.cause, how_sure, next_step, (*ranking.notes, *doubts), verbose if asked.verbose else None
+    )
+
+
+def _spread_of_gain(ranking: Ranking) -> str:
+    gains = ranking.board_gains
+    if ranking.keeps_baseline:
+        return NO_CLEAR_GAIN
+    if not ranking.baseline.buildable and ranking.gain < TIE:
+        fault = ranking.baseline.why_not_buildable
+        return "" if any(fault in note for note in ranking.notes) else fault
+    if len(gains) == 1:
+        return (
+            "The gain was checked on only one version of the chip, because none of its settings is in doubt."
+        )
+    spread = f"The gain is {min(gains):.1%} to {max(gains):.1%} on the {len(gains)} {BOARDS}."
+    needs_waiting = max(min(gains), ranking.gains.get("no-wait", 1)) < ranking.gain / 2
+    return f"{spread} {_NEEDS_WAITING}" if needs_waiting else spread
+
+
+def shared_next_step(ranking: Ranking, asked: Asked) -> str | WithFlags:
+    """Return the next step if it is the same after a search of orders and one of tiles, or else ""."""
+    if asked.written:
+        return WithFlags(
+            f"Time the kernels in {asked.written[0]} on a board, and fill in the column time_us. Then run:",
+            shlex.join(["l2sim", "confirm", "--times", asked.written[0]]),
+        )
+    if ranking.baseline.kernel.chosen_by:
+        return own_kernel_step(asked.typed)
+    other, library = _best_other_gain(ranking), ranking.torch_matmul
+    if other and library and ranking.use_torch_matmul and library.time_us < other.time_us:
+        return ""
+    return _describe_other_gain(ranking, asked.typed)
+
+
+def own_kernel_step(typed: Typed) -> WithFlags:
+    """Return the next step for a user who has tuned CANN's own matmul, which takes no choices."""
+    return WithFlags(
+        "To tune a kernel of your own, name it with --kernel (catlass, triton, tilelang or pto):",
+        typed.without_kernel().command("tune", "--kernel catlass"),
+    )
+
+
+def _next_step(ranking: Ranking, typed: Typed) -> str | WithFlags:
+    best, baseline = ranking.recommended, ranking.baseline
+    if ranking.keeps_baseline or ranking.use_torch_matmul:
+        return WithFlags(
+            "Only the order was searched. To search the tile as well, run:", typed.command("tune", "--tiles")
+        )
+    if not (best.buildable and baseline.buildable):
+        return "Deal with the note on what would not build, and then time the advised order on a board."
+    # `confirm` takes split-K and bypass only as settings, and has no choice of engine.
+    settings = {key: typed.value(f"--{key.replace('_', '-')}") for key in ("split_k", "bypass")}
+    added = [f"--set kernel.{key}={shlex.quote(value)}" for key, value in settings.items() if value]
+    added += [f"--schedule {shlex.quote(candidate.schedule)}" for candidate in (best, baseline)]
+    return WithFlags(
+        "Time both orders on a board. This command lists the runs in a file, for you to fill in:",
+        typed.without("--split-k", "--bypass", "--engine", "--cache").command(
+            "confirm", " ".join([*added, "--write-candidates runs.csv"])
+        ),
+    )
+
+
+def _best_other_gain(ranking: Ranking) -> OtherGain | None:
+    return max(ranking.other_gains, key=lambda other: other.gain, default=None)
+
+
+def _describe_other_gain(ranking: Ranking, typed: Typed) -> str | WithFlags:
+    """Describe the best change beside the order, with the command that simulates it."""
+    if not (other := _best_other_gain(ranking)):
+        return ""
+    effect = (
+        f"save {other.gain:.1%} of the time"
+        if ranking.keeps_baseline
+        else f"raise the gain to {other.gain:.1%}"
+    )
+    how = "Here is what to write, and how to simulate it:" if other.lines else "To simulate that, run:"
+    return WithFlags(
+        f"{other.change} would {effect}. {how}", typed.command("simulate", other.flags), other.lines
+    )
 
 
 def _torch_is_faster(ranking: Ranking) -> bool:
@@ -135,31 +236,16 @@ def _against_torch(ranking: Ranking) -> str:
     library, time_us = ranking.torch_matmul, ranking.recommended.time_us
     if not library or ranking.baseline.kernel.chosen_by:
         return ""
-    times = f"{library.time_us:,.1f} us, against {time_us:,.1f} us for your kernel's best"
+    times = f"It takes {library.time_us:,.1f} us, and your kernel at best {time_us:,.1f} us."
     saving = 1 - time_us / library.time_us
     side = f"{abs(saving):.1%} {'less' if saving > 0 else 'more'} time than torch.matmul"
     if ranking.use_torch_matmul:
-        sentence = f"Use torch.matmul, unless you need to fuse other work: {times}."
-    elif _torch_is_faster(ranking):
-        sentence = f"torch.matmul may be faster, though its time is uncertain: {times}."
-    elif time_us < (library.low_us or 0):
-        sentence = f"Your kernel takes {side}, so it looks worth having."
-    else:
-        sentence = f"Your kernel takes {side}, which is too close to call."
-    return " ".join([sentence, *filter(is_doubt, library.notes)])
-
-
-def flags_line(ranking: Ranking) -> dict[str, str | WithFlags]:
-    return {"Flags": WithFlags("To give this answer to simulate or advise:", ranking.recommended.flags)}
-
-
-def _describe_other_gain(ranking: Ranking) -> str | WithFlags:
-    if not ranking.other_gains:
-        return ""
-    other = max(ranking.other_gains, key=lambda other: other.gain)
-    return WithFlags(
-        f"{other.change} would save {other.gain:.1%} of your time now:", other.flags, other.lines
-    )
+        return f"Use torch.matmul, unless you need to fuse other work. {times}"
+    if _torch_is_faster(ranking):
+        return f"torch.matmul may be faster, though its time is uncertain. {times}"
+    if time_us < (library.low_us or 0):
+        return f"Your kernel takes {side}, so it looks worth having."
+    return f"Your kernel takes {side}, which is too close to call."
 
 
 def _print_best_of_each_family(ranking: Ranking) -> None:
@@ -173,8 +259,9 @@ def _print_best_of_each_family(ranking: Ranking) -> None:
         )
         for candidate in fastest.values()
     ]
-    print_table(("fastest of each family", "time us", "to paste", "builds"), rows, left=(0, 2, 3))
-    say()
+    if len(rows) > 1:
+        print_table(("fastest of each family", "time (us)", "what to write", "builds"), rows, left=(0, 2, 3))
+        say()
 
 
 def _describe_cliff(ranking: OrderRanking) -> str:
@@ -183,4 +270,6 @@ def _describe_cliff(ranking: OrderRanking) -> str:
     first = min(
         (found for found in bands if found.width == width), key=lambda found: found.schedule, default=None
     )
-    return f"From {first.label} up, what is read again no longer stays in L2." if width and first else ""
+    if not (width and first):
+        return ""
+    return f"From {first.label} upwards, the data that the tiles share no longer stay in L2."

@@ -59,7 +59,8 @@ class WorkFlags(AttentionFlags):
         flag(
             MANY_SHAPES,
             "TYPE",
-            "The type of the KV cache, such as int8, fp8 or bf16. The default is what the model's files declare.",
+            "The type of the KV cache, such as int8, fp8 or bf16. The default is what the model's files "
+            "declare.",
         ),
     ] = None
 
