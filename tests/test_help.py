@@ -40,7 +40,7 @@ def test_help_fits_the_terminal_and_ends_with_whole_examples(cli, command):
 @pytest.mark.parametrize("command", RELEASED_FLAGS)
 def test_help_lists_every_flag_once(cli, command):
     listed = flags_in(cli.text(f"{command} --help"))
-    released = {word for word in RELEASED_FLAGS[command].split() if word.startswith("-")}
+    released = set(re.findall(r"(?<!\S)--?[a-z][a-z0-9-]*", RELEASED_FLAGS[command]))
     assert len(listed) == len(set(listed))
     assert released - {"-h", "--help"} <= set(listed)
 

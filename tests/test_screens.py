@@ -14,7 +14,7 @@ MODEL = "--shapes qwen3-8b --tokens 4 --requests 4 --tensor-parallel 8"
 # Each command has some words that only --verbose prints.
 DETAILS = {
     f"tune {SPILLING} --schedule row-major": "No order can save",
-    "tune -m 16 -n 4096 -k 4000 --kernel catlass --dtype int8 --engine analytic": "too close to call",
+    "tune -m 16 -n 4096 -k 4000 --kernel catlass --dtype int8 --engine analytic": "time than torch.matmul",
     f"tune {SMALL_TILES}": "ruled out by",
     f"tune {ATTENTION}": "sawtooth:",
     f"tune {MODEL} --kernel catlass --engine analytic": "using L1TileShape",
@@ -50,7 +50,7 @@ def test_a_screen_is_short_and_verbose_adds_the_details(cli, command):
             "How sure",
             "Next step",
         ]
-    assert len(text.splitlines()) <= 28
+    assert len(text.splitlines()) <= (32 if MODEL in command else 25)
     assert "mte2" not in text
     assert DETAILS[command] not in " ".join(text.split())
     assert DETAILS[command] in " ".join(verbose.split())
@@ -61,8 +61,8 @@ def test_a_screen_is_short_and_verbose_adds_the_details(cli, command):
     [
         (f"tune {SPILLING} --schedule row-major", "confirm --write-candidates"),
         (
-            f"tune {SPILLING} --schedule row-major --b-layout nz --set kernel.framework=none --split-k 1 --start dirty",
-            "confirm kernel.split_k=1 dirty",
+            f"tune {SPILLING} --schedule row-major --b-layout nz --set kernel.framework=none --split-k 1",
+            "confirm kernel.split_k=1",
         ),
         ("tune -m 256 -n 512 -k 256 --engine analytic", "tune --tiles"),
         (

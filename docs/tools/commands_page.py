@@ -93,7 +93,7 @@ def _print_entries(entries):
 
 
 def _markdown(text):
-    """Return the text with flags and settings as code, and with nothing else that Markdown would interpret."""
+    """Return the text with flags and settings marked as code, and Markdown's special characters escaped."""
 
     def marked(match):
         if match["word"]:

@@ -185,7 +185,7 @@ def result_cells(result: Result | OperatorResult) -> list[str]:
         f"{result.l2_read_hit_rate:.1%}",
         format_bytes(result.memory_read_bytes),
         format_bytes(result.memory_write_bytes),
-        UNIT_NAMES[result.bottleneck],
+        UNIT_NAMES.get(result.bottleneck, result.bottleneck),
     ]
 
 

@@ -21,7 +21,6 @@ from l2sim.cli.output import (
 from l2sim.cli.typed import Typed
 from l2sim.running.results import PIPES, VECTOR, Explanation, Result
 from l2sim.running.traces.rerun import case_of
-from l2sim.workloads.attention import ORDERS_UNMEASURED
 from l2sim.workloads.workload import Workload, launch_cost_us
 
 ONE_CORE = "One core makes the accesses, in the file's order. Read the counts, and not the time."
@@ -85,8 +84,6 @@ def print_result(
         cause, how_sure = _count_misses(result), f"{ONE_CORE} {how_sure}" if verbose else ONE_CORE
     elif result.operators:
         cause = _cause_of_step(result, case)
-        if not (verbose or typed.value("--attention")):  # The user has chosen no order of attention.
-            notes = [note for note in notes if note != ORDERS_UNMEASURED]
     else:
         cause = _cause_of_launch(result, case)
     say_conclusion(cause, how_sure, _next_step(result, case, typed), notes, details)

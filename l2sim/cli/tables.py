@@ -27,8 +27,7 @@ from l2sim.search.tuning.tunings import Dispatch, RangeChoice, Saving, ShapeChoi
 
 _MARK = "*"
 _NAMED_SHAPES = 8
-_LISTED_RANGES = 12  # A longer dispatch table is summarised, unless --verbose is given.
-_LISTED_NOTES = 3  # With more notes than this, those on single shapes are left to --verbose.
+_LISTED_RANGES = 8  # A longer dispatch table is summarised, unless --verbose is given.
 _LARGE_LOSS = 0.05  # A table that loses this much on average may have too few kernels.
 _TORCH = "torch.matmul"
 _TORCH_COLUMN = f"{_TORCH} (us)"
@@ -61,9 +60,10 @@ def _marked(text: str, choice: TunedShape) -> str:
 
 def _print_torch_first(choices: Sequence[TunedShape], clear_wins: Sequence[str]) -> None:
     """Say where torch.matmul is the faster, before any advice on the user's kernel."""
+    sentences = []
     if clear_wins:
         more = f", and {len(clear_wins) - _NAMED_SHAPES} more" if len(clear_wins) > _NAMED_SHAPES else ""
-        say_paragraph(
+        sentences.append(
             f"Use {_TORCH} for {'; '.join(clear_wins[:_NAMED_SHAPES])}{more}, unless you need to fuse other "
             "work. There it is clearly faster than the best that was found for your kernel."
         )
@@ -76,8 +76,9 @@ def _print_torch_first(choices: Sequence[TunedShape], clear_wins: Sequence[str])
     if narrow:
         noun = "range" if isinstance(narrow[0], RangeChoice) else "shape"
         rows = counted(len(narrow), f"other {noun}" if clear_wins else noun)
-        say_paragraph(f"{_TORCH} may be faster for {rows}, though its time is uncertain.")
-    if clear_wins or narrow:
+        sentences.append(f"{_TORCH} may be faster for {rows}, though its time is uncertain.")
+    if sentences:
+        say_paragraph(" ".join(sentences))
         say()
 
 
@@ -152,7 +153,7 @@ def _print_choices(tuning: ShapeTuning, soc: str, verbose: bool) -> None:
     else:
         lists_kernels = not (has_cann or keeps_kernels)
     say(f"{soc}, tile {first.kernel.tile} (simulated)" if one_kernel else f"{soc} (simulated)")
-    if not (lists_kernels or has_cann):
+    if not (lists_kernels or has_cann) and (verbose or not tuning.served):
         for origin in dict.fromkeys(row.instantiation.origin for row in rows):
             say_origin(origin)
     say()
@@ -184,7 +185,7 @@ def _print_choices(tuning: ShapeTuning, soc: str, verbose: bool) -> None:
             "tile": "-" if lists_kernels or has_cann or one_kernel else row.tile,
             "cores": row.block_dim,
             "time\n(us)": f"{row.time_us:,.1f}",
-            "gain": "-" if keeps else f"{row.gain:.1%}",
+            "gain": "none" if keeps else f"{row.gain:.1%}",
             "boards\nnot slower": f"{row.confidence:.0%}" if verbose and not keeps else "-",
             f"{_TORCH}\n(us)": cell(torch_us, ",.1f"),
         }
@@ -197,16 +198,13 @@ def _print_choices(tuning: ShapeTuning, soc: str, verbose: bool) -> None:
 
 
 def _print_total(rows: Sequence[ShapeChoice], total: Saving) -> None:
+    whose = " if your kernel runs every shape" if any(row.use_torch_matmul for row in rows) else ""
+    change = (
+        f"{abs(total.gain):.1%} {'less' if total.gain >= 0 else 'more'} than {total.baseline_time_us:,.1f} us"
+    )
     if all(row.ranking.keeps_baseline for row in rows):
-        say(f"Total: {total.time_us:,.1f} us. Keep what you have.", style="bold")
-    else:
-        change = f"{abs(total.gain):.1%} {'less' if total.gain >= 0 else 'more'}"
-        say(
-            f"Total: {total.time_us:,.1f} us, which is {change} than {total.baseline_time_us:,.1f} us now.",
-            "bold",
-        )
-    if any(row.use_torch_matmul for row in rows):
-        say(f"The times and the total are for your kernel, even where {_TORCH} is advised.")
+        change = "the same as"
+    say(f"Total: {total.time_us:,.1f} us{whose}, which is {change} now.", style="bold")
     say()
 
 
@@ -266,7 +264,7 @@ def _other_gain(tuning: ShapeTuning) -> tuple[str | WithFlags, bool]:
 
 
 def _main_notes(tuning: ShapeTuning) -> Sequence[str]:
-    """Return the notes, with one line in place of those on single shapes if there are many.
+    """Return the notes, with one line in place of those on single shapes if there are several.
 
     A note on why a kernel cannot be built is always kept.
     """
@@ -276,7 +274,7 @@ def _main_notes(tuning: ShapeTuning) -> Sequence[str]:
     ]
     remarks, names = folded(notes_of), tuple(name for name, _ in notes_of)
     minor = [note for note in tuning.notes if note in remarks and note.startswith(names)]
-    if len(tuning.notes) <= _LISTED_NOTES or len(minor) < 2:
+    if len(minor) < 2:
         return tuning.notes
     kept = [note for note in tuning.notes if note not in minor]
     return [*kept, f"Add --verbose to see {len(minor)} notes on single shapes."]
