@@ -3,6 +3,7 @@
 import csv
 import re
 import shlex
+import sys
 from pathlib import Path
 
 import pytest
@@ -14,10 +15,10 @@ MODEL = "--shapes qwen3-8b --tokens 4 --requests 4 --tensor-parallel 8"
 # Each command has some words that only --verbose prints.
 DETAILS = {
     f"tune {SPILLING} --schedule row-major": "No order can save",
-    "tune -m 16 -n 4096 -k 4000 --kernel catlass --dtype int8 --engine analytic": "time than torch.matmul",
+    "tune -m 16 -n 4096 -k 4000 --kernel catlass --dtype int8 --engine analytic": "To give this answer",
     f"tune {SMALL_TILES}": "ruled out by",
     f"tune {ATTENTION}": "sawtooth:",
-    f"tune {MODEL} --kernel catlass --engine analytic": "using L1TileShape",
+    f"tune {MODEL} --kernel catlass --engine analytic": "using MatmulKernel",
     f"simulate {SPILLING}": "compulsory reads",
     f"simulate {ATTENTION}": "cores load",
     f"simulate {MODEL} --context 512": "Padding adds",
@@ -161,3 +162,13 @@ def test_notes_on_single_shapes_wait_for_verbose_unless_they_stop_a_build(cli):
     assert f"see {len(notes) - 1} notes" in text
     verbose = " ".join(cli.text(f"{command} --verbose").split())
     assert [verbose.count(note) for note in notes] == [1] * len(notes)
+
+
+def test_a_narrow_terminal_cuts_no_number(cli, monkeypatch):
+    command = f"simulate {MODEL} --context 512"
+    numbers = re.findall(r"\d[\d,.]*", cli.text(command).partition("operator")[2].partition("Cause")[0])
+    monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
+    monkeypatch.setenv("COLUMNS", "80")
+    monkeypatch.setenv("TERM", "dumb")
+    narrow = cli.text(command)
+    assert set(numbers) <= set(re.findall(r"\d[\d,.]*", narrow))

@@ -8,6 +8,7 @@ import sys
 import textwrap
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from itertools import zip_longest
 from math import ceil, isclose
 from time import monotonic
 from typing import Any, NamedTuple
@@ -36,6 +37,7 @@ UNIT_NAMES = {
     "vector_store": "UB stores",
 }
 _PIPED_WIDTH = 110
+_GAP = 2  # This many spaces separate the columns of a table.
 _LABEL_WIDTH = len("Next step") + 1
 _SECONDS_BEFORE_BAR = 0.5
 _LONG_SECONDS = 30
@@ -138,16 +140,25 @@ def say_conclusion(
 
 
 def print_table(headers: Sequence[str], rows: Iterable[Sequence[object]], left: Sequence[int] = (0,)) -> None:
-    """Print a table. Columns in `left` hold words and may wrap; the others hold numbers."""
+    """Print a table. Columns in `left` hold words and may wrap; the others hold numbers.
+
+    If the table is too wide for the terminal, the last word of each title over numbers takes a second line.
+    """
+    console, lines = _console(), [[Text(plain(cell)) for cell in row] for row in rows]
+    columns = zip_longest(map(Text, headers), *lines, fillvalue=Text())
+    is_too_wide = (
+        sum(max(text.cell_len for text in column) + _GAP for column in columns) - _GAP > console.width
+    )
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
     for index, header in enumerate(headers):
         words = index in left
+        title = "\n".join(header.rsplit(" ", 1)) if is_too_wide and not words else header
         table.add_column(
-            Text(header), justify="left" if words else "right", overflow="fold", no_wrap=not words
+            Text(title), justify="left" if words else "right", overflow="fold", no_wrap=not words
         )
-    for row in rows:
-        table.add_row(*(Text(plain(cell)) for cell in row))
-    _console().print(table)
+    for line in lines:
+        table.add_row(*line)
+    console.print(table)
 
 
 def cell(value: object, style: str = "", absent: str = "-") -> str:

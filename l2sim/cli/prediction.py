@@ -196,7 +196,7 @@ def _details(result: Result, problem: object, start: str) -> dict[str, str]:
 def _print_operators(result: Result, verbose: bool) -> None:
     rows = [(row.name, row.count, f"{row.share:.1%}", *result_cells(row)) for row in result.operators]
     print_table(
-        ("operator", "launches", "share", *RESULT_COLUMNS),
+        ("operator", "count", "share", *RESULT_COLUMNS),
         [*rows, ("whole step", "", "", *result_cells(result))],
     )
     if verbose:
@@ -239,7 +239,7 @@ def _print_cores(result: Result) -> None:
         )
         for core in result.cores
     )
-    titles = (f"{UNIT_NAMES.get(name, name)}\n(us)" for name in times)
+    titles = (f"{UNIT_NAMES.get(name, name)} (us)" for name in times)
     print_table(("core", *titles, "read hits", "read misses"), rows)
     say()
 

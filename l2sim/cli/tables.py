@@ -184,13 +184,15 @@ def _print_choices(tuning: ShapeTuning, soc: str, verbose: bool) -> None:
             "use": advice(row),
             "tile": "-" if lists_kernels or has_cann or one_kernel else row.tile,
             "cores": row.block_dim,
-            "time\n(us)": f"{row.time_us:,.1f}",
+            "time (us)": f"{row.time_us:,.1f}",
             "gain": "none" if keeps else f"{row.gain:.1%}",
-            "boards\nnot slower": f"{row.confidence:.0%}" if verbose and not keeps else "-",
-            f"{_TORCH}\n(us)": cell(torch_us, ",.1f"),
+            "boards agreeing": f"{row.confidence:.0%}" if verbose and not keeps else "-",
+            _TORCH_COLUMN: cell(torch_us, ",.1f"),
         }
 
     print_known(list(map(cells, rows)), left=("name", "shape", "use"))
+    if verbose and not all(row.ranking.keeps_baseline for row in rows):
+        say("A plausible board agrees if the advice is no slower on it than what you have.")
     if not all(row.buildable for row in rows):
         say(f"{_MARK} This kernel cannot be built as it is; a note says why.")
     say()

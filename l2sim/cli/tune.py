@@ -69,7 +69,7 @@ def tune(
 
     Example: l2sim tune -m 1024 -n 7168 -k 8192 --soc Ascend910B4
 
-    Example: l2sim tune -m 1:256 -n 2048 -k 2048 --kernel catlass --export table.h
+    Example: l2sim tune -m 1:128 -n 1024 -k 1024 --kernel catlass --export table.h
     """
     typed = Typed.of(problem, work, many, target, model, schedule=schedule)
     asked = Asked(typed, output.verbose, bool(schedules), export or ([shortlist] if shortlist else []))
