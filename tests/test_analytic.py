@@ -317,10 +317,8 @@ def test_bad_sizes_are_refused(sizes):
 
 
 def test_the_command_explains(cli):
-    text = cli.text("simulate -m 2048 -n 2048 -k 2048 --engine analytic")
-    assert all(
-        words in text for words in ("compulsory reads", "working set", "waiting", "Each resource alone")
-    )
+    text = cli.text("simulate -m 2048 -n 2048 -k 2048 --engine analytic --verbose")
+    assert all(words in text for words in ("compulsory reads", "working set", "waiting", "if it ran alone"))
 
 
 def test_a_preloading_pipe_is_never_more_than_busy():

@@ -56,8 +56,8 @@ def test_simulate_json_is_the_librarys_result(cli):
 
 def test_simulate_for_people(cli):
     text = cli.text(f"simulate {SIZES} --per-core")
-    assert "Simulated, not measured" in text
-    assert text.splitlines()[-1].split()[0] == "23"
+    assert "(simulated)" in text
+    assert text.partition("\n\nCause")[0].splitlines()[-1].split()[0] == "23"
 
 
 def test_recipe(cli):

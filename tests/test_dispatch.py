@@ -180,10 +180,8 @@ def test_the_command(cli):
     found = cli.json(command)
     assert found["ranges"][0].keys() >= {"name", "n", "k", "m_min", "m_max", "tile", "schedule", "flags"}
     assert 0 <= found["mean_loss"] <= found["worst_loss"]
-    text = cli.text(command)
-    assert all(
-        part in text for part in ("Compile 2 kernels", "using L1TileShape", "Against tuning each M alone")
-    )
+    text = " ".join(cli.text(command).split())
+    assert all(part in text for part in ("Compile 2 kernels", "using L1TileShape", "tuning each M alone"))
 
 
 @pytest.mark.parametrize(

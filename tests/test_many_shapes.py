@@ -135,5 +135,5 @@ def test_tiles_for_every_shape(cli, tmp_path):
 
 def test_a_long_line_of_flags_stays_out_of_the_table(cli, tmp_path):
     (path := tmp_path / "s.csv").write_text("m,n,k\n16,512,2048\n16,4096,2048\n")
-    kernels, _, table = cli.text("tune --kernel cann --engine analytic --shapes", path).partition("torch us")
+    kernels, _, table = cli.text("tune -v --kernel cann --engine analytic --shapes", path).partition("(us)")
     assert ("--set" in kernels, "--set" in table.partition("Total:")[0]) == (True, False)

@@ -181,12 +181,12 @@ def test_the_screen_is_short_and_has_no_unexplained_term(cli):
         "    swizzleCountN = ",
         "on the 17 plausible boards (",
         "us on a board",
-        "No order can save",
     ):
         assert part in text
+    assert "No order can save" in cli.text(f"{command} --verbose")
     # Another layout would gain too, but pto-isa's kernel has only one.
     assert "--b-layout" not in text
-    assert "\n       --b-layout nz --schedule" in cli.text(f"{command} --set kernel.framework=none")
+    assert " --b-layout nz --schedule" in cli.text(f"{command} --set kernel.framework=none")
     for term in ("recipe", "mte2", "SPMD", "cliff", "assumption", "strip", "finalist"):
         assert term.lower() not in text.lower()
     kept = cli.text("tune -m 128 -n 1024 -k 1024")

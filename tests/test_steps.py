@@ -227,7 +227,7 @@ def test_a_step_with_every_kind_of_operator_is_swept_saved_and_drawn(tmp_path, c
     sweep.save(tmp_path / "sweep.csv")
     assert l2sim.repeat_sweep(tmp_path / "sweep.csv", workers=1).rows == sweep.rows
     flags = f"--tokens 80 --plot {tmp_path}/step.png --picture occupancy --trace {tmp_path}/trace.json"
-    assert "8 heads with a state" in cli.text(f"simulate --shapes {CASES / 'linear-attention'} {flags}")
+    assert "8 heads with a state" in cli.text(f"simulate --shapes {CASES / 'linear-attention'} {flags} -v")
 
 
 def test_a_bare_window_is_still_that_of_the_order_aswt():

@@ -66,8 +66,8 @@ def test_rejected_tiles_name_their_walls(cli):
     assert walls["128x256x128"] == ("floor", 256, 512)
     assert not walls.keys() & {candidate["tile"] for candidate in found["candidates"]}
     assert found["tiles_considered"] == 18
-    text = cli.text(command)
-    for part in ("needs 256 KiB of L0C", "loads rows of 256 B", "short list"):
+    text = cli.text(f"{command} --verbose")
+    for part in ("needs 256 KiB of L0C", "loads rows of 256 B", "the fastest kernels"):
         assert part in text
 
 
@@ -102,7 +102,7 @@ def test_a_soft_wall_rejects_no_tile(cli):
     assert (found["recommended"]["drains"], found["layout"]["sub_tile"]) == (2, [128, 256])
     again = cli.json(f"simulate {problem} {found['recommended']['flags']}")
     assert again["time_us"] == found["recommended"]["time_us"]
-    assert "2 sub-tiles of 128x256" in cli.text(command)
+    assert "2 sub-tiles of 128x256" in cli.text(f"{command} --verbose")
 
 
 def test_short_rows_stay_where_no_long_ones_fit():
@@ -146,7 +146,7 @@ def test_the_row_tile_is_tuned_first_against_the_experts_rows(cli):
     assert (high["restreams"], high["padded_rows"]) == ({"1": 2, "3": 1}, 4 + 15)
     again = cli.json("simulate --group-rows 300,0,17,64 -n 1024 -k 1024 " + found["recommended"]["flags"])
     assert again["operands"]["B"]["read_bytes"] == sum(found["restreams"]) * 1024 * 1024 * 2
-    assert "of each expert's weights" in cli.text(command)
+    assert "each expert's weights" in cli.text(f"{command} --verbose")
 
 
 @pytest.mark.parametrize(
