@@ -1,5 +1,6 @@
-"""This module is the command `l2sim confirm`: its flags, and how it prints a Confirmation."""
+"""The command `l2sim confirm` and its flags. confirm_screen.py prints its result."""
 
+import re
 import sys
 from dataclasses import dataclass
 from functools import partial
@@ -8,14 +9,16 @@ from typing import Annotated
 import typer
 
 from l2sim.base.errors import InputError
+from l2sim.base.files.code import IN_A_FILE
 from l2sim.base.settings.fields import parse_assignments
-from l2sim.base.settings.units import counted, format_bandwidth, format_bytes
+from l2sim.cli.confirm_screen import Written, print_candidates, print_verdict
 from l2sim.cli.flags import OutputFlags, ProblemFlags, RunFlags, ShapeFlags, Text, flag
-from l2sim.cli.output import cell, plain, print_known, say, say_labelled, say_notes
+from l2sim.cli.next_commands import command_line
+from l2sim.cli.output import plain
 from l2sim.devices import DeviceError, device_class
-from l2sim.hardware import DEFAULT
+from l2sim.hardware import DEFAULT, DEFAULT_SOC
+from l2sim.hardware.soc import UNSETTLED
 from l2sim.measuring.confirmation import confirmation
-from l2sim.measuring.confirmation.agreement import NOT_MEASURED, Agreement, Confirmation, TimedCandidate
 from l2sim.problems import DEFAULT_KERNEL, load_kernel
 from l2sim.readers.shape_lists import ShapesLike, load_shapes
 
@@ -27,47 +30,138 @@ _SOURCE_PANEL, _DEVICE_PANEL = "Where the times come from", "On a device"
 class ConfirmFlags:
     """The flags that are passed to `l2sim.confirm` unchanged, under the same names."""
 
-    device: Annotated[Text, flag(_SOURCE_PANEL, "cpu|cuda|npu", "Run l2sim's own kernel there.")] = None
+    device: Annotated[
+        Text,
+        flag(
+            _SOURCE_PANEL,
+            "cpu|cuda|npu",
+            "Time l2sim's own kernel on this device. npu needs CANN, torch-npu and triton-ascend, and cuda "
+            "needs torch and triton. cpu needs nothing more, but says nothing about Ascend.",
+        ),
+    ] = None
     write_candidates: Annotated[
-        Text, flag(_SOURCE_PANEL, "FILE", "Write a CSV to fill in with your own kernel's times.")
+        Text,
+        flag(
+            _SOURCE_PANEL,
+            "FILE",
+            "Write the candidates to a CSV, for you to fill in with your kernel's times.",
+        ),
     ] = None
     script: Annotated[
         Text,
         flag(
-            _SOURCE_PANEL, "FILE.py", "With --write-candidates: hand them to pto-isa's runner, or to mstuner."
+            _SOURCE_PANEL,
+            "FILE.py",
+            "With --write-candidates, also write a script that has the candidates timed by pto-isa's runner, "
+            "or by mstuner for a kernel of CATLASS. The board needs no l2sim.",
         ),
     ] = None
-    times: Annotated[Text, flag(_SOURCE_PANEL, "FILE", "Judge a filled-in CSV, or a saved run.")] = None
+    times: Annotated[
+        Text,
+        flag(
+            _SOURCE_PANEL,
+            "FILE",
+            "Read the times from a CSV that you filled in, a file that --save wrote, or mstuner's results.",
+        ),
+    ] = None
     baseline: Annotated[
         Text,
-        flag(_SOURCE_PANEL, "FILE", "Compare with a saved run. With no shape given, run its cases again."),
+        flag(
+            _SOURCE_PANEL,
+            "FILE",
+            "Say whether each candidate is faster or slower than in this file of earlier times. If you give "
+            "no shape, the file's candidates are run again.",
+        ),
     ] = None
     cases: Annotated[
-        Text, flag("Order", "FILE", "Take the shapes and candidates from a CSV, such as tune's shortlist.")
+        Text,
+        flag(
+            "Order",
+            "FILE",
+            "Take the shapes and the candidates from a CSV, such as `tune --shortlist` writes.",
+        ),
     ] = None
     runs: Annotated[
-        Text, flag("Order", "N", "So many candidates in all: those that tell calibrate most. Try 32.")
+        Text,
+        flag(
+            "Order",
+            "N",
+            "Choose the N candidates, over all shapes, from which `l2sim calibrate` will learn most. 32 is a "
+            "good number. By default each shape gets about ten.",
+        ),
     ] = None
-    rounds: Annotated[Text, flag(_DEVICE_PANEL, "N", "Times to run each candidate. Default: 5 to 21.")] = None
+    rounds: Annotated[
+        Text,
+        flag(
+            _DEVICE_PANEL,
+            "N",
+            "Time each candidate N times, from 5 to 1,000. The default is 5 to 21, with more for quick "
+            "kernels.",
+        ),
+    ] = None
     threads: Annotated[
-        Text, flag(_DEVICE_PANEL, "N", "For cpu: threads that share the cache. Default: 1.")
+        Text,
+        flag(_DEVICE_PANEL, "N", "With --device cpu, run N threads that share the cache. The default is 1."),
     ] = None
     counters: Annotated[
-        bool, flag(_DEVICE_PANEL, None, "For npu: also read the L2 counters.", "--counters")
+        bool,
+        flag(
+            _DEVICE_PANEL, None, "With --device npu, also read L2's hit rate from the profiler.", "--counters"
+        ),
     ] = False
-    seed: Annotated[str, flag(_DEVICE_PANEL, "N", "Of the inputs, and of the order in each round.")] = "0"
-    save: Annotated[Text, flag(_DEVICE_PANEL, "FILE", "Keep the measurements in a CSV, as they come.")] = None
+    seed: Annotated[
+        str,
+        flag(_DEVICE_PANEL, "N", "Seed the random inputs, and the order of the candidates in each round."),
+    ] = "0"
+    save: Annotated[
+        Text,
+        flag(
+            _DEVICE_PANEL,
+            "FILE",
+            "Save the times in a CSV after every round. `l2sim calibrate`, --times and --baseline can read "
+            "it.",
+        ),
+    ] = None
     soc: Annotated[
-        Text, flag("Model", "NAME|FILE", "The chip that predicts. Default: the device's, or the file's.")
+        Text,
+        flag(
+            "Model",
+            "NAME|FILE",
+            "Predict the times for this chip. The default is the device's chip, or the one that the file "
+            f"names, or else {DEFAULT_SOC}.",
+        ),
     ] = None
     kernel: Annotated[
-        Text, flag("Model", "NAME|FILE", "Default: the device's or the file's; otherwise pto.")
+        Text,
+        flag(
+            "Model",
+            "NAME|FILE",
+            "Name the kernel, such as pto or catlass. The default is the device's kernel, or the one that "
+            "the file names, or else pto.",
+        ),
     ] = None
     start: Annotated[
-        Text, flag("Model", "cold|warm|rotating", "What L2 holds at each launch. Default: cold.")
+        Text,
+        flag(
+            "Model",
+            "cold|warm|rotating",
+            "Say what L2 holds at each launch: nothing (cold), this launch's tensors (warm), or those of "
+            "another launch (rotating). The default is what the script or the file has, or else cold.",
+        ),
     ] = None
-    l2_capacity: Annotated[Text, flag("Model", "full|safe|FRACTION", "The share of L2 to model.")] = None
-    assume: Annotated[str, flag("Model", "NAME", "Predict under another of tune's assumptions.")] = DEFAULT
+    l2_capacity: Annotated[
+        Text,
+        flag(
+            "Model",
+            "full|safe|FRACTION",
+            "Predict as if the kernel had only this share of L2. safe is the share that pto-isa's rule "
+            "fills. The default is full.",
+        ),
+    ] = None
+    assume: Annotated[
+        str,
+        flag("Model", "NAME", f"Predict under another assumption about the chip: {', '.join(UNSETTLED)}."),
+    ] = DEFAULT
 
 
 def confirm(
@@ -81,23 +175,39 @@ def confirm(
         flag(
             "Order",
             "NAME[:KEY=VALUE,...]",
-            "A candidate, or FILE.py:function. Repeatable. Default: about ten are chosen.",
+            "Time this tile order beside the kernel's default order. Give one such as n-group:width=4, or "
+            "FILE.py:function. You can repeat this flag. By default about ten orders are chosen for you.",
             "--schedule",
         ),
     ] = None,
-    tile: Annotated[Text, flag("Model", "MxNxK", "The output tile, and the depth of one panel.")] = None,
+    tile: Annotated[
+        Text,
+        flag(
+            "Model",
+            "MxNxK",
+            "Set the tile of C and the depth of one panel. The default is the kernel's tile.",
+        ),
+    ] = None,
     settings: Annotated[
         list[str] | None,
         flag(
-            "Model", "KEY=VALUE", "Change a figure: l2_ways=16, kernel.shuffle_k=true. Repeatable.", "--set"
+            "Model",
+            "KEY=VALUE",
+            "Change a setting of the chip or the kernel, as in l2_ways=16 or kernel.shuffle_k=true. You can "
+            "repeat this flag.",
+            "--set",
         ),
     ] = None,
 ) -> None:
-    """Time the candidates on a real device, and say whether the predicted ranking holds.
+    """Time several tile orders on a real device, and say whether they rank as predicted.
 
-    With no shape, cpu picks three, and the others run pto-isa's nine (--shapes upstream).
+    Each order to be timed is called a candidate. Give exactly one of --device, --write-candidates and
+    --times. If you give no shape, the nine shapes of pto-isa's runner are used (--shapes upstream), except
+    that --device cpu picks three that suit its cache. The exit status is 0 whatever the verdict.
 
-    Example: l2sim confirm --device npu -m 4096 -n 16384 -k 16384 --save board.csv
+    Example: l2sim confirm --device npu -m 1024 -n 2048 -k 2048 --save runs.csv
+
+    Example: l2sim confirm -m 1024 -n 2048 -k 2048 --write-candidates pto.csv --script time_pto.py
     """
     if output.plot is not None and flags.write_candidates is not None:
         raise InputError("--plot needs measured times; give it with --times, once the file is filled in")
@@ -111,7 +221,32 @@ def confirm(
     except DeviceError as error:
         print("l2sim:", "\n".join(map(plain, str(error).splitlines())), file=sys.stderr)
         raise typer.Exit(_EXIT_DEVICE_FAILED) from None
-    output.report(result, partial(_print_confirmation, flags=flags))
+    # A file names an order that is a Python function, but only the flag can supply that function.
+    functions = [order for order in schedules or () if re.fullmatch(IN_A_FILE, order)]
+    if flags.write_candidates is not None:
+        chip = {"soc": flags.soc or DEFAULT_SOC, "set": settings}
+        written = Written(flags.write_candidates, flags.script, bool(flags.runs), functions, chip)
+        screen = partial(print_candidates, written, output.verbose)
+    else:
+        calibrate = "" if functions else _calibrate_command(flags, tile, settings)
+        screen = partial(print_verdict, flags.times, flags.save, calibrate, output.verbose)
+    output.report(result, screen)
+
+
+def _calibrate_command(flags: ConfirmFlags, tile: Text, settings: list[str] | None) -> str:
+    """Return the command that fits a board to the measured times, or "" if they are in no file."""
+    board = {"output": "board.toml"}
+    if flags.times is not None:
+        given = {
+            "soc": flags.soc,
+            "kernel": flags.kernel,
+            "start": flags.start,
+            "tile": tile,
+            "set": settings,
+        }
+        return command_line("calibrate", flags.times, given, board)
+    # A saved run records its chip, kernel and start.
+    return "" if flags.save is None else command_line("calibrate", flags.save, board)
 
 
 def _shapes(problem: ProblemFlags, many: ShapeFlags, flags: ConfirmFlags, tile: Text) -> ShapesLike | None:
@@ -125,74 +260,3 @@ def _shapes(problem: ProblemFlags, many: ShapeFlags, flags: ConfirmFlags, tile: 
         # Without --dtype, the shape takes the type that the device prefers.
         problem = ProblemFlags(**{"dtype": device_class(flags.device).dtype, **given})
     return problem.gemm(load_kernel(flags.kernel or DEFAULT_KERNEL, tile=tile))
-
-
-def _print_confirmation(result: Confirmation, flags: ConfirmFlags) -> None:
-    if result.verdict == NOT_MEASURED and flags.write_candidates is not None:
-        say(f"Predicted for {result.soc.name} (simulated)")
-    else:
-        say(f"Measured on {result.device_name}" if result.device_name else f"Times from {flags.times}")
-        say(f"Predicted for {_describe_model(result)}")
-    for shape in result.shapes:
-        say()
-        _print_shape(shape)
-    say()
-    if flags.script is not None:
-        say(f"Wrote {flags.write_candidates} and {flags.script}.", style="bold")
-        say(f"The first lines of {flags.script} say what to run on the board.")
-    elif flags.write_candidates is not None:
-        say(f"Wrote {flags.write_candidates}. Fill in its time_us column, then run:", style="bold")
-        say(f"l2sim confirm --times {flags.write_candidates}")
-    elif len(result.shapes) > 1 and result.verdict != NOT_MEASURED:
-        say(f"Verdict: {result.verdict}. At worst over the shapes: {_describe_scores(result)}.", style="bold")
-    else:
-        say(f"Verdict: {result.verdict}.", style="bold")
-    say_notes(result.notes)
-    if flags.save is not None:
-        say(f"Wrote {flags.save}")
-
-
-def _describe_model(result: Confirmation) -> str:
-    soc = result.soc
-    name = "this device" if soc.name == result.device_name else soc.name
-    sizes = f"{counted(soc.cores, 'core')}, {format_bytes(soc.l2_size_bytes)} of cache"
-    return f"{name}: {sizes}, {format_bandwidth(soc.memory_bandwidth_bytes_per_s)} from memory"
-
-
-def _describe_scores(judged: Confirmation | Agreement) -> str:
-    """Return the scores that are known, as in "Spearman 0.95, regret 1.2%"."""
-    parts = {
-        "Spearman {:.2f}": judged.spearman,
-        "regret {:.1%}": judged.regret,
-        "the recipe's regret {:.1%}": judged.recipe_regret,
-    }
-    return ", ".join(form.format(value) for form, value in parts.items() if value is not None)
-
-
-def _print_shape(shape: Agreement) -> None:
-    tiles = {candidate.tile for candidate in shape.candidates}
-    shared_tile = f", tile {tiles.pop()}" if len(tiles) == 1 else ""
-    say(f"{shape.gemm}{shared_tile}, {shape.start} start")
-    best = shape.measured_best
-    print_known([_cells(row, best) for row in shape.candidates], absent="")
-    if shape.verdict != NOT_MEASURED:
-        pairs = ", ".join(f"{count} {outcome}" for outcome, count in shape.pairs.items())
-        say_labelled(f"{shape.verdict.capitalize()}:", f"{_describe_scores(shape)}; pairs: {pairs}")
-    if shape.matmul_ratio is not None:
-        say(f"torch.matmul: {shape.matmul_us:,.1f} us. The best here takes {shape.matmul_ratio:.2f}x that.")
-
-
-def _cells(row: TimedCandidate, best: list[str]) -> dict[str, str]:
-    """Return the candidate's cells, by heading. `best` names the fastest, and then those that tie with it."""
-    mark = "best" if best[:1] == [row.name] else "tie"
-    return {
-        "candidate": f"{row.name} (recipe)" if row.is_recipe else row.name,
-        "predicted us": f"{row.predicted_us:,.1f}",
-        "measured us": cell(row.measured_us, ",.1f", ""),
-        "noise": cell(row.noise, ".1%", ""),
-        "": mark if row.name in best else "",
-        "predicted hits": f"{row.predicted_l2_read_hit_rate:.1%}",
-        "counted hits": cell(row.measured_l2_read_hit_rate, ".1%", ""),
-        "baseline us": cell(row.baseline_us, ",.1f", ""),
-        "now": row.change or "",
-    }

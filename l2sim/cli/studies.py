@@ -1,33 +1,65 @@
-"""The commands `l2sim sweep` and `l2sim size`, and their screens."""
+"""The commands `l2sim sweep` and `l2sim size`. sweep_screen.py and size_screen.py print their results."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from types import SimpleNamespace
 from typing import Annotated, Any
 
 import l2sim
 from l2sim.base.errors import InputError
 from l2sim.base.files.text import as_path
 from l2sim.base.settings.fields import parse_assignments
+from l2sim.base.settings.units import counted
 from l2sim.cli import flags
 from l2sim.cli.flags import Text, flag, picture_flag
-from l2sim.cli.output import RESULT_COLUMNS, print_table, result_cells, say, say_notes, say_served
+from l2sim.cli.size_screen import print_sizing
+from l2sim.cli.sweep_screen import print_sweep
 from l2sim.cli.work import WorkFlags
 from l2sim.problems.named_shapes import ShapeList
-from l2sim.search.studies.axes import show, target_of, values_of
+from l2sim.search.studies.axes import target_of, values_of
 from l2sim.search.studies.records import check_results_file
-from l2sim.search.studies.sizing import QUESTIONS, RAISE, Sizing, Trial, Upgrade
-from l2sim.search.studies.sweeps import Row, Sweep, repeat_sweep
-from l2sim.search.tuning.ranking import TIE
+from l2sim.search.studies.sizing import QUESTIONS, RAISE, Sizing
+from l2sim.search.studies.sweeps import Sweep, repeat_sweep
 
 _PANEL = "Study"
 Families = Annotated[
     Text,
-    flag(_PANEL, "all|NAME,...", "Retune over these families, not only that of --schedule.", "--schedules"),
+    flag(
+        _PANEL,
+        "all|NAME,...",
+        "Retune over these families of tile orders. The default is the family of --schedule, or else the "
+        "orders that the kernel can build.",
+        "--schedules",
+    ),
 ]
-Spread = Annotated[bool, flag(_PANEL, None, "Repeat each point under every open assumption.", "--spread")]
-_PRINTED_ROWS = 60
+Spread = Annotated[
+    bool,
+    flag(
+        _PANEL,
+        None,
+        "Repeat every simulation under each assumption that --assume lists. sweep then shows the range of "
+        "times, and size accepts only a chip that passes under them all.",
+        "--spread",
+    ),
+]
+# In the help, each line after the first becomes an item of a list.
+_VARY_HELP = (
+    "Vary one setting. Repeat the flag to simulate every combination of several. KEY is a setting of the "
+    "problem (m, dtype), the chip (l2_size, cores), the kernel (tile, buffers), the order (width) or "
+    "attention (length). It may also be soc, kernel, schedule, engine, cache, start or assume.\n"
+    "cores=20,24 is a list of values.\n"
+    "width=1:8 is each whole number from 1 to 8.\n"
+    "l2_size=32MiB:192MiB:32MiB is a range with a step.\n"
+    "l2_size=16MiB:256MiB:x2 is a range that doubles each time.\n"
+    "'bypass=none;a;a,b' has semicolons between its values, since one value has a comma."
+)
+_FIND_HELP = (
+    "Choose the questions to answer. The default is l2.\n"
+    "l2 finds the smallest L2, at the chip's memory bandwidth.\n"
+    "bandwidth finds the least memory bandwidth, with the chip's L2.\n"
+    "frontier finds the least bandwidth for each size of L2.\n"
+    f"upgrade finds the resource that saves the most time when it is raised by {RAISE:.0%}."
+)
 
 
 def _workload_of(
@@ -54,7 +86,7 @@ def _workload_of(
 def _describe(workload: object) -> str:
     if not isinstance(workload, ShapeList):
         return str(workload)
-    return f"{sum(shape.count for shape in workload):,} launches of {len(workload):,} shapes"
+    return f"{sum(shape.count for shape in workload):,} launches of {counted(len(workload), 'shape')}"
 
 
 def sweep(
@@ -65,30 +97,53 @@ def sweep(
     model: flags.ModelFlags,
     run: flags.RunFlags,
     output: flags.OutputFlags,
-    vary: Annotated[
-        list[str] | None,
-        flag(
-            _PANEL, "KEY=VALUES", "A list, cores=20,24, or a range, l2_size=32MiB:192MiB:32MiB. Repeatable."
-        ),
-    ] = None,
+    vary: Annotated[list[str] | None, flag(_PANEL, "KEY=VALUES", _VARY_HELP)] = None,
     schedule: flags.ScheduleFlag = None,
     retune: Annotated[
-        bool, flag(_PANEL, None, "Take the fastest schedule at each point.", "--retune")
+        bool,
+        flag(
+            _PANEL,
+            None,
+            "Search for the fastest tile order at each point, which is the fair way to compare chips. By "
+            "default the order is not searched.",
+            "--retune",
+        ),
     ] = False,
     schedules: Families = None,
     spread: Spread = False,
-    repeat: Annotated[Text, flag(_PANEL, "FILE", "Make again the sweep that wrote this file.")] = None,
+    repeat: Annotated[
+        Text,
+        flag(
+            _PANEL, "FILE", "Run an earlier sweep again, from the file that its --out or --checkpoint wrote."
+        ),
+    ] = None,
     out: Annotated[
-        Text, flag("Output", "FILE", "Write a .csv, .parquet or .json file. The sweep can then resume.")
+        Text,
+        flag(
+            "Output",
+            "FILE",
+            "Write every row to a .csv, .parquet or .json file. If the sweep is stopped, the same command "
+            "then resumes it.",
+        ),
     ] = None,
     by_shape: Annotated[
-        bool, flag("Output", None, "A row for each shape at each point.", "--by-shape")
+        bool,
+        flag(
+            "Output",
+            None,
+            "Give each shape its own row at each point. By default the shapes are added up.",
+            "--by-shape",
+        ),
     ] = False,
     picture: Annotated[Text, picture_flag("lines or heat-map")] = None,
 ) -> None:
-    """Vary the chip, kernel, schedule or problem, and simulate every combination.
+    """Vary the chip, kernel, tile order or problem, and simulate every combination.
 
-    Example: l2sim sweep -m 4096 -n 8192 -k 8192 --vary l2_size=32MiB:192MiB:32MiB --vary cores=20,24 --retune
+    Each combination is called a point. If a point cannot run, the sweep says why and goes on.
+
+    Example: l2sim sweep -m 2048 -n 4096 -k 4096 --vary l2_size=16MiB:64MiB:16MiB --vary cores=20,24
+
+    Example: l2sim sweep -m 2048 -n 4096 -k 4096 --vary width=1:8 --out widths.csv
     """
     output.check_picture(Sweep, picture)
     if out is not None:
@@ -116,7 +171,7 @@ def sweep(
         result.save(out, by_shape)
         if checkpoint and not run.checkpoint:
             as_path(checkpoint).unlink(missing_ok=True)
-    output.report(result, partial(_print_rows, title, by_shape, out), picture)
+    output.report(result, partial(print_sweep, title, by_shape, out, output), picture)
 
 
 def _varied(assignments: Sequence[str], target: flags.TargetFlags, has_gemms: bool) -> dict[str, Any]:
@@ -155,34 +210,6 @@ def _completed(
     return replace(problem, **{size: values_of(of_gemm[size], varied[of_gemm[size]])[0] for size in sizes})
 
 
-def _print_rows(title: str, by_shape: bool, out: str | None, result: Sweep) -> None:
-    say(f"{title} (simulated, {len(result.rows):,} points)")
-    say_served(result.served)
-    say()
-    rows = result.shape_rows if by_shape else result.rows
-    spread = result.inputs["spread"]
-    words = ["shape"] if by_shape else []
-    retuned = "schedule" not in result.varied and len({row["schedule"] for row in rows} - {None}) > 1
-    chosen = ["schedule"] if retuned else []
-    headers = [*result.varied, *words, *RESULT_COLUMNS, *(["spread us"] if spread else []), *chosen]
-
-    def cells(row: Row) -> list[str]:
-        point = [*(show(key, row[key]) for key in result.varied), *(row[word] for word in words)]
-        if row["reason"]:
-            return [*point, "cannot run"]
-        span = [f"{row['min_time_us']:,.0f}-{row['max_time_us']:,.0f}"] if spread else []
-        return [*point, *result_cells(SimpleNamespace(**row)), *span, *(row[key] or "" for key in chosen)]  # type: ignore[arg-type]
-
-    left = [index for index, header in enumerate(headers) if header in ("shape", "schedule", "soc", "kernel")]
-    print_table(headers, map(cells, rows[:_PRINTED_ROWS]), left)
-    say()
-    if out:
-        say(f"Wrote {len(rows):,} rows to {out}.")
-    elif len(rows) > _PRINTED_ROWS:
-        say(f"{len(rows) - _PRINTED_ROWS:,} more rows are not shown; --out FILE or --json gives them all.")
-    say_notes(result.notes)
-
-
 def size(
     problem: flags.ProblemFlags,
     work: WorkFlags,
@@ -191,23 +218,63 @@ def size(
     model: flags.ModelFlags,
     run: flags.RunFlags,
     output: flags.OutputFlags,
-    within: Annotated[str, flag(_PANEL, "N%", "The time that may be lost against the reference.")] = "3%",
-    find: Annotated[str, flag(_PANEL, "all|NAME,...", "Some of l2, bandwidth, frontier and upgrade.")] = "l2",
-    reference: Annotated[Text, flag(_PANEL, "NAME|FILE", "The chip to keep up with. Default: --soc.")] = None,
-    l2_sizes: Annotated[Text, flag(_PANEL, "VALUES", "Sizes to try, such as 16MiB:96MiB:8MiB.")] = None,
-    bandwidths: Annotated[Text, flag(_PANEL, "VALUES", "Bandwidths to try, such as 0.4TB/s,0.8TB/s.")] = None,
+    within: Annotated[
+        str,
+        flag(
+            _PANEL,
+            "N%",
+            "Accept a chip that takes at most this much longer than the reference chip. Give a percentage, "
+            "or a fraction below 1.",
+        ),
+    ] = "3%",
+    find: Annotated[str, flag(_PANEL, "all|NAME,...", _FIND_HELP)] = "l2",
+    reference: Annotated[
+        Text,
+        flag(
+            _PANEL, "NAME|FILE", "Name the chip to keep up with. The default is the unchanged chip of --soc."
+        ),
+    ] = None,
+    l2_sizes: Annotated[
+        Text,
+        flag(
+            _PANEL,
+            "VALUES",
+            "Try these sizes of L2, such as 48MiB,64MiB or 16MiB:96MiB:8MiB. The default is 24 even steps up "
+            "to the chip's size, or 8 for the frontier. With --reference, the steps reach twice as far.",
+        ),
+    ] = None,
+    bandwidths: Annotated[
+        Text,
+        flag(
+            _PANEL,
+            "VALUES",
+            "Try these memory bandwidths, such as 0.4TB/s,0.8TB/s. The default is 20 even steps up to the "
+            "chip's bandwidth, or 40 up to twice that for the frontier. With --reference, the steps reach "
+            "twice as far.",
+        ),
+    ] = None,
     schedule: flags.ScheduleFlag = None,
     retune: Annotated[
         bool | None,
-        flag(_PANEL, None, "Take the fastest schedule on each chip. Default: yes, unless CANN runs a model."),
+        flag(
+            _PANEL,
+            None,
+            "Search for the fastest tile order on each chip. That is the default, except for a language "
+            "model, whose orders CANN chooses. Retuning a model runs it with CATLASS's kernels.",
+        ),
     ] = None,
     schedules: Families = None,
     spread: Spread = False,
     picture: Annotated[Text, picture_flag("l2, bandwidth, frontier or upgrade")] = None,
 ) -> None:
-    """Find the smallest L2, or the least bandwidth, that a workload needs.
+    """Find the smallest L2, or the least memory bandwidth, that a workload needs.
 
-    Example: l2sim size --shapes llama-3-70b --tokens 4096 --tensor-parallel 8 --soc 910B4 --within 3%
+    Every size is simulated, because a larger L2 is not always faster. The screen shows the sizes next to the
+    answer, and --verbose shows them all.
+
+    Example: l2sim size -m 2048 -n 4096 -k 4096 --soc 910B4 --within 3% --engine analytic
+
+    Example: l2sim size --shapes qwen3-8b --tokens 512 --find bandwidth --engine analytic
     """
     output.check_picture(Sizing, picture)
     if schedules and retune is False:
@@ -231,75 +298,9 @@ def size(
             **model.arguments(),
             **running,
         )
-    how = (
-        "the fastest schedule on each chip"
-        if sizing.inputs["retune"]
-        else f"schedule {schedule}"
-        if schedule
-        else "the kernel's own order"
-    )
-    title = f"{_describe(workload)} on {sizing.soc} (simulated: {model.engine} engine, {how})"
-    output.report(sizing, partial(_print_sizing, title, spread), picture)
-
-
-def _print_sizing(title: str, spread: bool, sizing: Sizing) -> None:
-    say(title)
-    say_served(sizing.served)
-    worst = ", under the worst assumption" if spread else ""
-    baseline = f"the {sizing.reference_time_us:,.1f} us of {sizing.reference}"
-    say(f"To pass: at most {sizing.within * 100:g}% over {baseline}{worst}")
-    _print_answers(sizing)
-    answers = filter(None, (sizing.smallest_l2, sizing.least_bandwidth))
-    if not spread and any(sizing.within - (trial.loss or 0) < TIE for trial in answers):
-        say_notes([f"The answer passes by under {TIE:.0%}. --spread tries it under the other assumptions."])
-    say_notes(sizing.notes)
-
-
-def _print_answers(sizing: Sizing) -> None:
-    if sizing.l2_trials:
-        _print_scan("Smallest L2", "l2_size", sizing.l2_trials, sizing.smallest_l2, sizing.steady_l2)
-    if sizing.bandwidth_trials:
-        answers = sizing.least_bandwidth, sizing.steady_bandwidth
-        _print_scan("Least bandwidth", "memory_bandwidth", sizing.bandwidth_trials, *answers)
-    if sizing.frontier:
-        say()
-        say("Frontier: the least bandwidth that passes with each size of L2", style="bold")
-        _print_trials(["l2_size", "memory_bandwidth"], sizing.frontier)
-    if sizing.upgrades:
-        say()
-        best = sizing.upgrades[0]
-        say(f"Worth most to raise by {RAISE:.0%}: {best.resource}, which saves {best.gain:.1%}", style="bold")
-        rows = map(_upgrade_cells, sizing.upgrades)
-        print_table(("resource", "from", "to", "time us", "saved"), rows)
-
-
-def _upgrade_cells(upgrade: Upgrade) -> list[str]:
-    values = (show(upgrade.resource, value) for value in (upgrade.value, upgrade.raised_value))
-    return [upgrade.resource, *values, f"{upgrade.time_us:,.1f}", f"{upgrade.gain:.1%}"]
-
-
-def _print_scan(
-    label: str, key: str, trials: Sequence[Trial], first: Trial | None, steady: Trial | None
-) -> None:
-    def value(trial: Trial) -> str:
-        return show(key, getattr(trial, key))
-
-    say()
-    answer = f"{value(first)} ({first.loss:+.1%})" if first else f"none up to {value(trials[-1])} passes"
-    say(f"{label}: {answer}", style="bold")
-    if first is trials[0]:
-        say("Nothing smaller was tried.")
-    if first and first is not steady:
-        onwards = f" All pass from {value(steady)}." if steady else ""
-        say(f"More is not always faster: some larger values fail.{onwards}")
-    _print_trials([key], trials)
-
-
-def _print_trials(keys: Sequence[str], trials: Sequence[Trial]) -> None:
-    def cells(trial: Trial) -> list[str]:
-        chip = [show(key, getattr(trial, key)) for key in keys]
-        if trial.reason:
-            return [*chip, "-", "-", trial.reason]
-        return [*chip, f"{trial.time_us:,.1f}", f"{trial.loss:+.1%}", "passes" if trial.passes else "fails"]
-
-    print_table((*keys, "time us", "loss", ""), map(cells, trials), left=(len(keys) + 2,))
+    if sizing.inputs["retune"]:
+        how = "the fastest tile order on each chip"
+    else:
+        how = f"the order {schedule}" if schedule else "the kernel's default order"
+    title = f"{_describe(workload)} on {sizing.soc} (simulated, with {how})"
+    output.report(sizing, partial(print_sizing, title, output), picture)

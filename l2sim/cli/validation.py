@@ -1,7 +1,8 @@
-"""Define the commands `validate`, `calibrate` and `profile`, and print the results of the first two."""
+"""The commands `validate`, `calibrate` and `profile`, which all read a file of measured times.
 
-from collections import Counter
-from collections.abc import Sequence
+validate_screen.py, calibrate_screen.py and profiles.py print their results.
+"""
+
 from dataclasses import dataclass
 from functools import partial
 from typing import Annotated, Any
@@ -11,36 +12,24 @@ from typer import Argument
 from l2sim.base.errors import InputError
 from l2sim.base.files.outputs import check_writable
 from l2sim.cli import flags
-from l2sim.cli.flags import Json, Text, flag
-from l2sim.cli.output import cell, print_json, print_known, print_table, say, say_notes
+from l2sim.cli.calibrate_screen import print_calibration
+from l2sim.cli.flags import Json, Text, Verbose, flag
+from l2sim.cli.next_commands import command_line
+from l2sim.cli.output import print_json
 from l2sim.cli.profiles import print_comparison
+from l2sim.cli.validate_screen import print_validation
+from l2sim.hardware import DEFAULT_SOC
 from l2sim.measuring.validation import calibration, scoring
-from l2sim.measuring.validation.calibration import Calibration
-from l2sim.measuring.validation.fitting import Fitted, show_value
-from l2sim.measuring.validation.predictions import Prediction
 from l2sim.measuring.validation.profiles import compare_profile
-from l2sim.measuring.validation.scoring import Score, Validation
-
-_WORST_SHOWN = 5
-# The key under a table of scores explains these columns.
-_MEANINGS = {
-    "in range": "measured times that lie within the range of their prediction",
-    "roofline": "a plain roofline's mean error",
-    "orders": "pairs of runs that differ only in the order of tiles, ranked right",
-    "others": "other pairs of runs on one shape, ranked right",
-    "ratio": "mean error of a pair's ratio",
-    "L2 hits": "worst error",
-    "reads": "mean error of the bytes read from memory",
-    "pipes": "mean error of the pipe ratios",
-}
-
 
 FileStart = Annotated[
     Text,
     flag(
         "Model",
         flags.STARTS,
-        "For rows that name none. Default: cold, unless a note says otherwise.",
+        "Say what L2 held at each launch, for rows that do not say. Give warm if you timed a loop on the "
+        "same tensors, or cold-weights if the loop changed B. The default is cold, unless a note names "
+        "another.",
     ),
 ]
 
@@ -60,7 +49,13 @@ class FileFlags(flags.TargetFlags):
 
     soc_name: Annotated[
         Text,
-        flag("Chip", "NAME|FILE", "A name, a TOML or an ini file. Default: what the file shows.", "--soc"),
+        flag(
+            "Chip",
+            "NAME|FILE",
+            "Name the chip that was measured, or give its TOML or CANN ini file. The default is the chip "
+            f"that the file names or suggests, or else {DEFAULT_SOC}.",
+            "--soc",
+        ),
     ] = None  # type: ignore[assignment]
 
     def arguments(self, problem: flags.ProblemFlags) -> dict[str, Any]:
@@ -79,7 +74,13 @@ class RowFlags(FileFlags):
     """The FileFlags, and flags for the order and the start to assume where a file is silent."""
 
     schedule: Annotated[
-        Text, flag("Order", "NAME[:KEY=VALUE,...]", "For rows that name none. Default: the kernel's own.")
+        Text,
+        flag(
+            "Order",
+            "NAME[:KEY=VALUE,...]",
+            "Give the tile order of the rows that name none, such as n-group:width=4. The default is the "
+            "order that the kernel's framework would use.",
+        ),
     ] = None
     start: FileStart = None
 
@@ -93,96 +94,67 @@ def validate(
     run: flags.RunFlags,
     output: flags.OutputFlags,
     path: Annotated[
-        Text, Argument(help="Measurements or a profile. Default: all the published ones.")
+        Text,
+        Argument(
+            help="Give a CSV of measured times, or a profile. By default the published measurements that "
+            "come with l2sim are used."
+        ),
     ] = None,
     calibrated: Annotated[
-        bool, flag("Model", None, "Give each published source its own board, or only the chip's preset.")
+        bool,
+        flag(
+            "Model",
+            None,
+            "For published measurements, use the board that was fitted to each source. With --no-calibrated, "
+            "use the chip's preset.",
+        ),
     ] = True,
 ) -> None:
-    """Score the model against measured times. Nothing is fitted.
+    """Compare measured times with the model's predictions, without fitting anything.
+
+    The simplest file is a CSV with the columns m, n, k and time_us.
 
     Example: l2sim validate times.csv --soc 910B4
     """
     with run.watched("Predicting") as running:
         validation = scoring.validate(path, calibrated=calibrated, **rows.arguments(problem), **running)
-    output.report(validation, partial(_print_validation, bool(path)))
-
-
-def _print_validation(every_row: bool, validation: Validation) -> None:
-    if every_row:
-        _print_rows(validation.rows)
-    else:
-        counted = [row for row in validation.rows if not row.left_out and row.error is not None]
-        say("The worst rows")
-        _print_rows(sorted(counted, key=lambda row: -abs(row.error or 0))[:_WORST_SHOWN], by_source=True)
-    say()
-    scores = validation.scores
-    _print_scores(scores | ({"all": validation.total} if len(scores) > 1 else {}))
-    _print_omissions(validation)
-    say_notes(validation.notes)
-
-
-def _print_scores(scores: dict[str, Score]) -> None:
-    """Print the columns that have a figure for some source, and a key that explains them."""
-    shown = print_known([_score_cells(name, score) for name, score in scores.items()])
-    if legend := [f"{header}: {_MEANINGS[header]}" for header in shown if header in _MEANINGS]:
-        say_notes(["; ".join(legend)], "Key:")
-
-
-def _score_cells(name: str, score: Score) -> dict[str, object]:
-    return {
-        "": name,
-        "rows": score.rows,
-        "mean error": cell(score.mean_error, ".1%"),
-        "worst": cell(score.worst_error, ".1%"),
-        "in range": cell(score.share_in_range, ".0%"),
-        "roofline": cell(score.roofline_mean_error, ".1%"),
-        "orders": f"{score.order_pairs_right}/{score.order_pairs}" if score.order_pairs else "-",
-        "others": f"{score.other_pairs_right}/{score.other_pairs}" if score.other_pairs else "-",
-        "ratio": cell(score.pair_mean_error, ".1%"),
-        "L2 hits": cell(score.hit_rate_worst_error, ".1%"),
-        "reads": cell(score.memory_read_mean_error, ".1%"),
-        "pipes": cell(score.pipe_ratio_mean_error, ".3f"),
-    }
-
-
-def _print_rows(rows: Sequence[Prediction], by_source: bool = False) -> None:
-    cells = (
-        (
-            f"{row.source} {row.line}" if by_source else row.line or "",
-            row.shape or "",
-            row.reason or row.setup,
-            *(cell(time_us, ",.1f") for time_us in (row.measured_us, row.predicted_us)),
-            cell(row.error, "+.1%"),
-        )
-        for row in rows
-    )
-    print_table(("line", "shape", "setup", "measured us", "predicted us", "error"), cells, left=(0, 1, 2))
-
-
-def _print_omissions(validation: Validation) -> None:
-    omitted = Counter(
-        f"not predicted: {row.reason}" if row.reason else f"not scored: {row.left_out}"
-        for row in validation.rows
-        if row.reason or row.left_out
-    )
-    if omitted:
-        say()
-        print_table(("rows", "left out"), ((rows, why) for why, rows in omitted.most_common()), left=(1,))
+    calibrate = command_line("calibrate", path, problem, rows, {"output": "board.toml"}) if path else ""
+    output.report(validation, partial(print_validation, path, calibrate, output.verbose))
 
 
 def calibrate(
-    path: Annotated[str, Argument(help="Measurements or a profile, from one board.")],
+    path: Annotated[str, Argument(help="Give a CSV of times that were measured on one board, or a profile.")],
     problem: flags.ProblemFlags,
     rows: RowFlags,
     run: flags.RunFlags,
     output: flags.OutputFlags,
-    board: Annotated[Text, flag("Output", "FILE.toml", "Write the board file.", "--output", "-o")] = None,
-    fit_sync: Annotated[bool, flag("Model", None, "Fit the kernel's sync cost too.", "--fit-sync")] = False,
+    board: Annotated[
+        Text,
+        flag(
+            "Output",
+            "FILE.toml",
+            "Write the fitted board to this file, which --soc accepts. By default nothing is saved.",
+            "--output",
+            "-o",
+        ),
+    ] = None,
+    fit_sync: Annotated[
+        bool,
+        flag(
+            "Model",
+            None,
+            "Also fit the cycles that the kernel spends on synchronising each cube step. That needs times of "
+            "one shape at several values of kernel.l0_depth.",
+            "--fit-sync",
+        ),
+    ] = False,
 ) -> None:
-    """Fit a board's clock, memory bandwidth and launch cost to its measurements.
+    """Fit a board's clock, memory bandwidth and launch cost to times that you measured on it.
 
-    Example: l2sim calibrate times.csv --soc 910B4 --output board.toml
+    Large GEMMs show the clock, small ones show the launch cost, and a small M with a large B shows the
+    bandwidth. `l2sim confirm --runs 32` chooses such runs for you.
+
+    Example: l2sim calibrate times.csv --soc 910B4 --start cold --output board.toml
     """
     if board is not None and not board.lower().endswith(".toml"):
         raise InputError(f"output is {board!r}; its name must end in .toml, for --soc to take it")
@@ -191,71 +163,43 @@ def calibrate(
         found = calibration.calibrate(path, fit_sync=fit_sync, **rows.arguments(problem), **running)
     if board:
         found.save(board)
-    output.report(found, partial(_print_calibration, board))
-
-
-def _what_next(found: Calibration, output: str | None) -> str:
-    """Return the last line of `calibrate`, which tells the user whether to use the board."""
-    if found.objection:
-        written = f", whose values are in {output}" if output else ""
-        return f"{found.objection} No board is offered, so for now keep the preset{written}."
-    written = f"Wrote {output}. " if output else ""
-    determined = any(fitted.determined for fitted in found.values.values())
-    if not determined and set(found.assumptions.values()) <= {"undecided"}:
-        return f"{written}These rows determine nothing about the board: keep the preset."
-    before = found.before.total.mean_error or 0
-    after = (found.cross_validated or found.after).total.mean_error or 0
-    if after > before:
-        return f"{written}The fit's error is {after:.1%} against the preset's {before:.1%}: keep the preset."
-    return f"{written}Use it with --soc {output}" if output else "To keep it, add --output board.toml"
-
-
-def _print_calibration(board: str | None, found: Calibration) -> None:
-    if found.objection:
-        say_notes(note for note in found.notes if note != found.objection)
-        say(_what_next(found, board), style="bold")
-        return
-    say(f"{found.soc.name}, from {found.after.total.rows} rows")
-    say()
-    cells = (_value_cells(key, fitted) for key, fitted in found.values.items())
-    print_table(("", "preset", "fitted", "give or take", ""), cells, left=(0, 4))
-    say()
-    scored = {"preset": found.before, "fitted": found.after, "cross-validated": found.cross_validated}
-    _print_scores({name: rows.total for name, rows in scored.items() if rows})
-    say()
-    if found.assumptions:
-        print_table(("assumption", "the data"), found.assumptions.items(), left=(0, 1))
-        say()
-    if (before := found.plausible[0]) > 1:
-        say(f"Plausible boards, over which tune chooses: {found.plausible[1]} are left of {before}.")
-    if "undecided" in found.assumptions.values():
-        say("tune still tries the undecided ones. `l2sim confirm --runs 32` picks runs to settle them.")
-    say_notes(found.notes)
-    say(_what_next(found, board), style="bold")
-
-
-def _value_cells(key: str, fitted: Fitted) -> tuple[str, ...]:
-    show = partial(show_value, key)
-    figures = map(show, (fitted.preset, fitted.value, float(f"{fitted.uncertainty:.2g}")))
-    return key, *figures, "" if fitted.determined else "not determined: the preset's stays"
+    output.report(found, partial(print_calibration, path, board, rows.kernel_name, output.verbose))
 
 
 def profile(
-    path: Annotated[str, Argument(help="An op_summary or kernel_details CSV, or a profiler's folder.")],
+    path: Annotated[
+        str, Argument(help="Give an op_summary or kernel_details CSV, or the folder that the profiler wrote.")
+    ],
     problem: flags.ProblemFlags,
     target: FileFlags,
     model: ProfileModelFlags,
     run: flags.RunFlags,
-    name: Annotated[Text, flag("Problem", "TEXT", "Only the kernels whose names contain this.")] = None,
+    name: Annotated[
+        Text,
+        flag(
+            "Problem",
+            "TEXT",
+            "Read only the kernels whose names contain TEXT. By default all matmuls are read.",
+        ),
+    ] = None,
     schedule: flags.ScheduleFlag = None,
     json: Json = False,
+    verbose: Verbose = False,
 ) -> None:
-    """Rank a profile's matmuls by the time to be saved, and say whether L2 misses bound each.
+    """Rank a profile's matmuls by the time that they could save, and say whether L2 misses limit each.
 
-    Example: l2sim profile OPPROF_20260301 -m 4096 -n 16384 -k 16384 --schedule n-group:width=5
+    A profile does not name its chip, so give --soc if you know it. If the profile has no shape for a kernel
+    of your own, give the shape with -m, -n and -k.
+
+    Example: l2sim profile op_summary_1.csv
+
+    Example: l2sim profile op_summary_1.csv -m 4096 -n 4096 -k 4096 --schedule n-group:width=4
     """
     with run.watched("Simulating", model.quicker) as running:
         comparison = compare_profile(
             path, schedule=schedule, name=name, **target.arguments(problem), **model.arguments(), **running
         )
-    (print_json if json else print_comparison)(comparison)
+    if json:
+        print_json(comparison)
+    else:
+        print_comparison(comparison, target, model, schedule, verbose)

@@ -1,0 +1,156 @@
+"""Print the result of `l2sim sweep`: the table of points, the fastest of them, and what sets them apart."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from math import isclose
+from operator import itemgetter
+from types import SimpleNamespace
+
+from l2sim.base.settings.units import counted, format_bytes
+from l2sim.cli.flags import OutputFlags
+from l2sim.cli.output import (
+    RESULT_COLUMNS,
+    print_table,
+    result_cells,
+    say,
+    say_conclusion,
+    say_notes,
+    say_served,
+)
+from l2sim.cli.wording import how_sure_of_study, sentences, unit_in_words
+from l2sim.search.studies.axes import show, target_of
+from l2sim.search.studies.sweeps import Row, Sweep
+from l2sim.search.tuning.ranking import TIE
+
+_ROWS_SHOWN = 60
+_KEYS_NAMED = 3
+
+
+def print_sweep(title: str, by_shape: bool, out: str | None, output: OutputFlags, result: Sweep) -> None:
+    """Print the screen. `out` is the file to which the rows were written, if there is one."""
+    say(f"{title} (simulated, {counted(len(result.rows), 'point')})")
+    say_served(result.served)
+    say()
+    rows = result.shape_rows if by_shape else result.rows
+    shown = rows if output.verbose else rows[:_ROWS_SHOWN]
+    _print_rows(result, shown, by_shape)
+    if len(shown) < len(rows):
+        say(f"Add --verbose to see {counted(len(rows) - len(shown), 'more row')}.")
+    if out:
+        say(f"Wrote {counted(len(rows), 'row')} to {out}.")
+    say()
+    # The points are ranked by their rate, which also serves where they differ in the amount of work.
+    ranked = sorted((row for row in result.rows if not row["reason"]), key=lambda row: -_speed(row))
+    if len(ranked) > 1:
+        say(_answer(result, ranked[0], ranked[-1]), style="bold")
+        say()
+    next_step = _next_step(result, is_kept=bool(out or output.plot))
+    say_conclusion(_cause(result, ranked), _how_sure(result, ranked), next_step, result.notes)
+
+
+def _print_rows(result: Sweep, rows: Sequence[Row], by_shape: bool) -> None:
+    spread = result.inputs["spread"]
+    words = ["shape"] if by_shape else []
+    retuned = "schedule" not in result.varied and len({row["schedule"] for row in rows} - {None}) > 1
+    chosen = ["schedule"] if retuned else []
+    headers = [*result.varied, *words, *RESULT_COLUMNS, *(["range (us)"] if spread else []), *chosen]
+
+    def cells(row: Row) -> list[str]:
+        point = [*(show(key, row[key]) for key in result.varied), *(row[word] for word in words)]
+        if row["reason"]:
+            return [*point, "cannot run"]
+        span = [f"{row['min_time_us']:,.0f}-{row['max_time_us']:,.0f}"] if spread else []
+        return [*point, *result_cells(SimpleNamespace(**row)), *span, *(row[key] or "" for key in chosen)]  # type: ignore[arg-type]
+
+    left = [index for index, header in enumerate(headers) if header in ("shape", "schedule", "soc", "kernel")]
+    print_table(headers, map(cells, rows), left)
+    key = sentences(
+        f"The column '{RESULT_COLUMNS[-1]}' names the busiest pipe of the cores, or memory if that is "
+        "saturated.",
+        "The range covers all the assumptions about the chip." if spread else "",
+    )
+    say_notes([key], "Key:")
+
+
+def _speed(row: Row) -> float:
+    """Return the point's TFLOPS, or for work that has no arithmetic, the inverse of its time."""
+    speed: float = row["tflops"] or 1 / row["time_us"]
+    return speed
+
+
+def _is_same_work(row: Row, other: Row) -> bool:
+    return isclose(row["tflops"] * row["time_us"], other["tflops"] * other["time_us"])
+
+
+def _name(result: Sweep, row: Row) -> str:
+    return ", ".join(f"{key} = {show(key, row[key])}" for key in result.varied)
+
+
+def _answer(result: Sweep, best: Row, worst: Row) -> str:
+    gap = _speed(best) / _speed(worst) - 1
+    if gap < TIE:
+        return f"All the points run within {TIE:.0%} of the same speed."
+    if not _is_same_work(best, worst):
+        rates = f"{best['tflops']:.1f} TFLOPS. The slowest reaches {worst['tflops']:.1f}"
+        return f"The fastest point is {_name(result, best)}, at {rates}."
+    return f"The fastest point is {_name(result, best)}. The slowest takes {gap:.1%} longer."
+
+
+def _cause(result: Sweep, ranked: Sequence[Row]) -> str:
+    best, worst = ranked[0], ranked[-1]
+    limits = {row["bottleneck"] for row in ranked}
+    slow, fast = (unit_in_words(row["bottleneck"]) for row in (worst, best))
+    if len(limits) == 1:
+        limit = f"The busiest unit is {fast}{' at every point' if len(ranked) > 1 else ''}."
+    elif slow == fast:
+        limit = f"The busiest unit is {fast} at both the slowest point and the fastest."
+    else:
+        limit = f"The busiest unit is {slow} at the slowest point, and {fast} at the fastest."
+    if _speed(best) / _speed(worst) - 1 < TIE:
+        return limit
+    traffic = ""
+    if _is_same_work(best, worst) and worst["memory_read_bytes"] > (1 + TIE) * best["memory_read_bytes"]:
+        most, least = (format_bytes(row["memory_read_bytes"]) for row in (worst, best))
+        traffic = f"The slowest point reads {most} from memory, and the fastest reads {least}."
+    return sentences(_effects_of_keys(result, ranked), limit, traffic)
+
+
+def _effects_of_keys(result: Sweep, rows: Sequence[Row]) -> str:
+    """If several settings vary, say how much each can change the speed while the others stay the same."""
+    effects = {}
+    for key in result.varied:
+        speeds = defaultdict(list)
+        for row in rows:
+            speeds[repr([row[other] for other in result.varied if other != key])].append(_speed(row))
+        if gaps := [max(line) / min(line) - 1 for line in speeds.values() if len(line) > 1]:
+            effects[key] = max(gaps)
+    if len(effects) < 2:
+        return ""
+    (first, largest), *others = sorted(effects.items(), key=itemgetter(1), reverse=True)[:_KEYS_NAMED]
+    rest = " and ".join(f"{effect:.1%} for {key}" for key, effect in others)
+    return f"Changing only {first} raises the speed by up to {largest:.1%}, against {rest}."
+
+
+def _how_sure(result: Sweep, rows: Sequence[Row]) -> str:
+    how_sure = how_sure_of_study(result.inputs["model"]["engine"])
+    if not result.inputs["spread"]:
+        return how_sure
+    widest = max(row["max_time_us"] / row["min_time_us"] - 1 for row in rows)
+    return f"{how_sure} The assumptions about the chip change a point's time by up to {widest:.1%}."
+
+
+def _next_step(result: Sweep, is_kept: bool) -> str:
+    if _would_gain_from_retuning(result):
+        return "A tile order that suits one chip may not suit another. Add --retune to give each its fastest."
+    if result.inputs["model"]["engine"] == "analytic":
+        return "Leave out --engine analytic to simulate these points in full."
+    return "" if is_kept else "Add --plot sweep.png to draw these points, or --out sweep.csv to keep them."
+
+
+def _would_gain_from_retuning(result: Sweep) -> bool:
+    """Return whether the sweep compares chips on GEMMs whose order is neither searched, varied nor CANN's."""
+    varied = {setting if owner == "whole" else owner for owner, setting, _ in map(target_of, result.varied)}
+    inputs = result.inputs
+    is_chosen = result.served or any(kernel["chosen_by"] for kernel in inputs["kernels"])
+    has_gemms = any(inputs["defaults"]["layouts"])
+    return has_gemms and "soc" in varied and not (inputs["retune"] or "schedule" in varied or is_chosen)
