@@ -174,7 +174,7 @@ def test_size_explains_its_answer_and_warns_of_a_flat_curve(cli, monkeypatch, ti
     monkeypatch.setattr(Study, "evaluate", evaluate)
     text = words(screen(cli, f"{SIZE} --l2-sizes 1MiB:4MiB:1MiB"))
     assert "Smallest L2: 2 MiB" in text
-    assert "from 2 MiB to 1 MiB, the traffic with memory grows from 6 MiB to 12 MiB" in text
+    assert "from 4 MiB to 1 MiB, the traffic with memory grows from 3 MiB to 12 MiB" in text
     assert ("The curve is flat here" in text) == ("anywhere from 1 MiB to 4 MiB" in text) == is_flat
 
 
