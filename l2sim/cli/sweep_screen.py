@@ -112,6 +112,8 @@ def _cause(result: Sweep, ranked: Sequence[Row]) -> str:
     if _is_same_work(best, worst) and worst["memory_read_bytes"] > (1 + TIE) * best["memory_read_bytes"]:
         most, least = (format_bytes(row["memory_read_bytes"]) for row in (worst, best))
         traffic = f"The slowest point reads {most} from memory, and the fastest reads {least}."
+    elif _is_same_work(best, worst):
+        traffic = "The slowest point does not lose its time by reading more from memory."
     return sentences(_effects_of_keys(result, ranked), limit, traffic)
 
 
