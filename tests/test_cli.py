@@ -63,7 +63,7 @@ def test_simulate_for_people(cli):
 def test_recipe(cli):
     found = cli.json(f"recipe {SIZES}")
     assert (found["swizzle_count_n"], found["block_dim"], found["safety_ratio"]) == (5, 24, 0.7)
-    assert "0.70 x 192 MiB" in cli.text(f"recipe {SIZES}")
+    assert "0.70 x 192 MiB" in cli.text(f"recipe {SIZES} --verbose")
 
 
 def test_order_takes_any_tile_and_lists_idle_cores(cli):
@@ -86,7 +86,7 @@ def test_groups_as_sizes_or_as_tilelangs_layout(cli):
 
 def test_socs_shows_sources(cli):
     assert "Ascend950DT_9591" in cli.text("socs")
-    assert "hicann/runtime" in cli.text("socs 910B2")
+    assert "hicann/runtime" in cli.text("socs 910B2 --verbose")
     ways = cli.json("socs 910B2")["figures"]["l2_ways"]
     assert (ways["value"], ways["status"]) == (24, "documented")
 
@@ -201,8 +201,8 @@ def test_size_says_when_its_answer_barely_passes(cli):
 
 def test_scores_explain_their_columns_and_drop_empty_ones(cli, tmp_path):
     (tmp_path / "times.csv").write_text("m,n,k,time_us\n512,512,512,20\n")
-    text = cli.text("validate", tmp_path / "times.csv")
-    assert "roofline: a plain roofline's mean error" in " ".join(text.split())
+    text = cli.text("validate --verbose", tmp_path / "times.csv")
+    assert "is the mean error of a plain roofline" in " ".join(text.split())
     assert "pairs" not in text
 
 
@@ -212,23 +212,23 @@ def test_validate_alone_scores_the_installed_measurements(cli, monkeypatch):
     rows = cli.json("validate")["rows"]
     assert len({row["source"] for row in rows}) > 20
     assert {row["source"] for row in rows if row["predicted_us"]} == {"catlass_pairs"}
-    text = " ".join(cli.text("validate").split())
+    text = " ".join(cli.text("validate --verbose").split())
     assert "these errors flatter the model" in text
     assert "it takes minutes to simulate" in text
 
 
 def test_calibrate_says_when_the_preset_predicts_better(cli, tmp_path):
-    def last_line(*slowdowns):
+    def screen(*slowdowns):
         gemms = [l2sim.Gemm(m=512, n=512, k=k) for k in (1024, 2048)]
         rows = [
             f"512,512,{gemm.k},{l2sim.simulate(gemm).time_us * slowdown}"
             for gemm, slowdown in zip(gemms, slowdowns, strict=True)
         ]
         (tmp_path / "times.csv").write_text("\n".join(["m,n,k,time_us", *rows]))
-        return cli.text("calibrate", tmp_path / "times.csv", "-o", tmp_path / "board.toml").splitlines()[-1]
+        return cli.text("calibrate", tmp_path / "times.csv", "-o", tmp_path / "board.toml")
 
-    assert "keep the preset" in last_line(1.2, 0.8)
-    assert "Use it with --soc" in last_line(1.2, 1.2)
+    assert "keep the preset" in screen(1.2, 0.8)
+    assert "Use it with --soc" in screen(1.2, 1.2)
 
 
 @pytest.mark.parametrize("command", ["--help", f"recipe {SIZES}", "socs"])

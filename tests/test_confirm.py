@@ -273,7 +273,7 @@ def test_a_baseline_outlives_a_change_of_kernel(board, tmp_path, cli):
     run(save=tmp_path / "base.csv")
     result = cli.json("confirm --device pretend --tile 128x128x128 --baseline", tmp_path / "base.csv")
     assert all(row["tile"] == "128x128x128" and row["baseline_us"] for row in result["candidates"])
-    assert "baseline us" in cli.text("confirm --device pretend --baseline", tmp_path / "base.csv")
+    assert "baseline (us)" in cli.text("confirm --device pretend --baseline", tmp_path / "base.csv")
     assert "would be lost" in cli.error(
         f"confirm --device pretend --save {tmp_path}/base.csv --baseline", tmp_path / "base.csv"
     )

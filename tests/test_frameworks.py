@@ -367,7 +367,7 @@ def test_what_pto_isa_cannot_build_is_marked(cli, flags, reason):
     problem = f"-m 1024 -n 1024 -k 1024 {flags}"
     text = " ".join(cli.text(f"recipe {problem}").split())
     assert reason in text
-    assert "constraints hold" not in text
+    assert "build hold" not in text
     assert not cli.json(f"tune {problem} --engine analytic")["recommended"]["buildable"]
     assert "cannot be built" in " ".join(cli.text(f"tune {problem} --engine analytic").split())
 

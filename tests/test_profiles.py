@@ -197,7 +197,7 @@ def test_the_users_kernel_takes_its_shape_and_schedule_from_flags(cli, tmp_path)
 
     shapeless = cli.json("profile", path)["rows"][-1]
     assert (shapeless["predicted_us"], "-m, -n and -k" in shapeless["reason"]) == (None, True)
-    assert all(part in cli.text("profile", path) for part in ("approx.", "not recorded", "several shapes"))
+    assert all(part in cli.text("profile -v", path) for part in ("approx.", "not recorded", "several shapes"))
     assert len(l2sim.compare_profile(path).to_frame()) == 2
 
 

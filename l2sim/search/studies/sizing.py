@@ -56,6 +56,8 @@ class Trial:
     loss: float | None
     passes: bool
     reason: str | None
+    memory_read_bytes: int | None = None
+    memory_write_bytes: int | None = None
 
 
 @dataclass(frozen=True)
@@ -288,6 +290,8 @@ class _Comparison:
                 loss=loss,
                 passes=loss is not None and loss <= self.within,
                 reason=outcome.reason or None,
+                memory_read_bytes=None if outcome.reason else outcome.memory_read_bytes,
+                memory_write_bytes=None if outcome.reason else outcome.memory_write_bytes,
             )
             for point, (outcome, loss) in zip(points, self._against(self.reference, points), strict=True)
         )
