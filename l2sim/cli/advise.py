@@ -18,6 +18,7 @@ from l2sim.cli.flags import (
 from l2sim.cli.next_commands import command_line
 from l2sim.cli.output import (
     WithFlags,
+    expected_time,
     print_json,
     print_results,
     say,
@@ -114,12 +115,8 @@ def _print_advice(advice: Advice, tile_search: str, verbose: bool) -> None:
     if verbose:
         _print_details(advice)
         say()
-    changed = advice.changed
-    expect = "With the fixes, expect" if advice.applied else "Expect"
-    how_sure = (
-        f"The times are simulated. {expect} {changed.low_us:,.1f} to {changed.high_us:,.1f} us on a board. "
-        f"{changed.range_basis}"
-    )
+    fixed = " The range is for the kernel with the fixes." if advice.applied else ""
+    how_sure = f"The times are simulated.{fixed} {expected_time(advice.changed, verbose)}"
     say_conclusion(_cause(advice), how_sure, _next_step(advice, tile_search), advice.notes)
 
 

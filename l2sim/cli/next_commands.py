@@ -2,13 +2,10 @@
 
 import shlex
 from collections.abc import Mapping
-from dataclasses import fields
 from typing import Any
 
+from l2sim.cli.typed import Typed
 from l2sim.problems import Gemm
-
-# Every other flag is named after its field.
-_FLAG_OF_FIELD = {"soc_name": "soc", "kernel_name": "kernel", "settings": "set"}
 
 
 def command_line(command: str, *parts: Any) -> str:
@@ -23,7 +20,8 @@ def command_line(command: str, *parts: Any) -> str:
         if isinstance(part, str):
             words.append(f"./{part}" if part.startswith("-") else part)
         else:
-            words += _words(part if isinstance(part, Mapping) else _changed_in(part))
+            typed = Typed.of(**part) if isinstance(part, Mapping) else Typed.of(part)
+            words += (word for option in typed.options for word in option)
     return shlex.join(words)
 
 
@@ -33,24 +31,3 @@ def gemm_flags(gemm: Gemm) -> dict[str, Any]:
     return {
         key: value for key, value in gemm.to_dict().items() if key in always or value != getattr(Gemm, key)
     }
-
-
-def _changed_in(group: Any) -> dict[str, Any]:
-    return {
-        _FLAG_OF_FIELD.get(field.name, field.name): value
-        for field in fields(group)
-        if (value := getattr(group, field.name)) != field.default
-    }
-
-
-def _words(values: Mapping[str, Any]) -> list[str]:
-    """Return the words for these flags. A list repeats its flag, and None or False leaves the flag out."""
-    words = []
-    for name, value in values.items():
-        option = f"-{name}" if len(name) == 1 else f"--{name.replace('_', '-')}"
-        if value is True:
-            words.append(option)
-        elif value is not None and value is not False:
-            for each in value if isinstance(value, list) else [value]:
-                words += [option, str(each)]
-    return words
