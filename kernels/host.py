@@ -2,6 +2,10 @@
 
 Each thread stands in for a core. No preset describes a host, so a quick scan estimates the usable cache, the
 shapes are sized to overflow it, and the model is then fitted to the times of other shapes.
+
+This tests the method of `confirm`, and says nothing about Ascend. The kernel computes tiny tiles over a very
+long K, so it does almost no arithmetic for each byte. benchmarks/host_confirmation.py records such runs in
+validation/runs/.
 """
 
 import platform
@@ -113,7 +117,7 @@ class Host(Device):
         if gemm.flops > MAX_FLOPS or count_tiles(gemm, kernel) > MAX_TILES:
             raise InputError(
                 f"{gemm} is too large: the cpu kernel takes up to {MAX_FLOPS / 1e9:.1f} GFLOP and "
-                f"{MAX_TILES:,} tiles. Leave the shape out for ones that suit the host"
+                f"{MAX_TILES:,} tiles. Give no shape, and l2sim chooses shapes that suit the host"
             )
 
     def check_together(self, gemms: Sequence[Gemm]) -> None:

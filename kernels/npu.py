@@ -1,4 +1,10 @@
-"""This module is the `npu` device: an Ascend chip, driven through torch_npu and triton-ascend."""
+"""This module is the `npu` device: an Ascend chip, driven through torch_npu and triton-ascend.
+
+Install torch and torch-npu first, in the versions that CANN asks for, and triton-ascend last. triton-ascend
+3.2.0 is documented for CANN 8.5.0 with torch-npu 2.7.1. It writes to the same package as stock triton, which
+the usual x86-64 build of torch brings, so torch must come from PyTorch's index of CPU builds.
+`npu_software.py` checks the installation before anything is timed, but not CANN's version.
+"""
 
 import tempfile
 from collections.abc import Callable, Iterator

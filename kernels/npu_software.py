@@ -30,7 +30,7 @@ def tool_faults() -> Iterator[str]:
     elif "CC" not in os.environ and not (which("clang++") or which("g++")):
         yield "no C++ compiler, clang++ or g++, is on PATH"
     if is_set("TRITON_ALL_BLOCKS_PARALLEL"):
-        yield "TRITON_ALL_BLOCKS_PARALLEL must be unset, or a queued order is not queued"
+        yield ("TRITON_ALL_BLOCKS_PARALLEL must be unset, because it changes which core runs each program")
 
 
 def version_faults(versions: Mapping[str, str]) -> Iterator[str]:

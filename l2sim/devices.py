@@ -148,7 +148,10 @@ class Device(ABC):
 
     def __init__(self, threads: int | None = None) -> None:
         if threads is not None:
-            raise InputError(f"threads is {threads}; only the cpu device takes it. Set kernel.block_dim here")
+            raise InputError(
+                f"threads is {threads}; only the cpu device takes it. On this device, set kernel.block_dim "
+                "instead"
+            )
 
     @abstractmethod
     def soc(self, given: Soc | None) -> Soc:

@@ -27,7 +27,7 @@ def plot(result: object, picture: str | None = None, *, ax: "Axes | None" = None
     Args:
         result: What a call such as `simulate`, `tune` or `sweep` returned. The list that `simulate_chain`
             returns is drawn as one run.
-        picture: One of this kind of result's pictures, which docs/library.md lists. The default is the first.
+        picture: The name of one of this result's pictures (docs/guides/traces.md). The default is the first.
         ax: The Axes to draw on. The default is a new figure.
         options: Any options of that picture.
 

@@ -60,6 +60,11 @@ def choose_picture(result: Result, picture: str | None) -> str:
 
 
 def draw_tiles(colour_by: str, result: Result | TileOrder, ax: Axes) -> None:
+    """Draw the grid of C, with each tile coloured by its "wave" or its "core".
+
+    A disc's area is the share of a tile's reads that miss. A line that several tiles share counts against the
+    first to ask for it.
+    """
     from matplotlib.collections import PolyCollection
 
     if isinstance(result, TileOrder):
@@ -87,7 +92,7 @@ def draw_tiles(colour_by: str, result: Result | TileOrder, ax: Axes) -> None:
         _mark_misses(ax, corners, miss_rates)
 
     whole = {"integer": True, "min_n_ticks": 1}
-    meaning = "wave (tiles that its core has done before)" if colour_by == "wave" else "core (index)"
+    meaning = ("wave (0 is each core's first tile)") if colour_by == "wave" else "core (index)"
     ax.figure.colorbar(tiles, ax=ax, label=meaning, ticks=MaxNLocator(**whole))
     for axis in (ax.xaxis, ax.yaxis):
         axis.set_major_locator(MaxNLocator(**whole))
@@ -143,11 +148,12 @@ def _mark_misses(ax: Axes, corners: Any, miss_rates: Any) -> None:
         discs = EllipseCollection(widths, heights, 0, **place, **look)  # type: ignore[arg-type]
         discs.set_rasterized(len(corners) > _MAX_OUTLINED_TILES)
         ax.add_collection(discs, autolim=False)
-    label = f"area: share of the tile's reads that miss L2 (largest {miss_rates.max(initial=0):.0%})"
+    label = f"disc area: share of the tile's reads that miss L2 (largest {miss_rates.max(initial=0):.0%})"
     ax.plot([], [], "o", color=style.VERMILION, label=label)
 
 
 def draw_occupancy(result: Result, ax: Axes) -> None:
+    """Draw how much of each operand L2 holds over time."""
     timeline, _ = timeline_of(result)
     times_us, held = timeline.occupancy()
     times_us = np.append(times_us, timeline.edges_us[-1])
@@ -167,6 +173,7 @@ def draw_occupancy(result: Result, ax: Axes) -> None:
 
 
 def draw_operators(result: Result, ax: Axes) -> None:
+    """Draw each operator's share of the time of a sequence."""
     operators = result.operators[::-1]
     bars = ax.barh(
         range(len(operators)), [100 * row.share for row in operators], color=style.BLUE, label="share"
@@ -181,6 +188,7 @@ def draw_operators(result: Result, ax: Axes) -> None:
 
 
 def draw_roofline(result: Result, ax: Axes) -> None:
+    """Draw the launch twice, per byte from memory and per byte from L2, under roofs at the peak rates."""
     case = case_of(result)
     soc = case.soc
     peak = result.flops / case.cube_cycles() * soc.cores * soc.clock_hz / _TERA
@@ -211,6 +219,10 @@ def draw_roofline(result: Result, ax: Axes) -> None:
 
 
 def draw_curve(curve: MissCurve, ax: Axes) -> None:
+    """Draw the share of reads that miss in each size of L2.
+
+    A step just left of a safe share of L2 is a cliff that a little other traffic could bring on.
+    """
     rising = np.argsort(curve.sizes_bytes)
     sizes_mib = np.array(curve.sizes_bytes)[rising] / MIB
     operands = [name for name in curve.miss_ratios if name != "all"]
@@ -220,7 +232,7 @@ def draw_curve(curve: MissCurve, ax: Axes) -> None:
         ax.plot(sizes_mib, 100 * np.array(curve.miss_ratios[name])[rising], label=label, **look)  # type: ignore[arg-type]
     for share, dashes in ((SAFETY_RATIO, ":"), (LARGE_STRIP_SAFETY_RATIO, "--"), (1, "-")):
         size_mib = share * curve.l2_size_bytes / MIB
-        name = "the chip's L2" if share == 1 else f"{share:.2f} budget"
+        name = "the chip's L2" if share == 1 else (f"{share:.0%} of L2")
         ax.axvline(size_mib, color=style.VERMILION, ls=dashes, lw=1.2, label=f"{name}: {size_mib:.4g} MiB")
     ax.set_xscale("log", base=2)
     chip_mib = curve.l2_size_bytes / MIB
@@ -229,7 +241,7 @@ def draw_curve(curve: MissCurve, ax: Axes) -> None:
     ax.xaxis.set_major_formatter("{x:,g}")
     ax.set_ylim(bottom=0)
     title = style.caption(curve.soc, curve.schedule, "analytic engine")
-    style.dress(ax, title, "L2 that the kernel gets (MiB)", "reads that miss L2 (%)")
+    style.dress(ax, title, "usable size of L2 (MiB)", "reads that miss L2 (%)")
 
 
 def draw_curve_of(result: Result, ax: Axes) -> None:

@@ -72,7 +72,10 @@ def draw_scatter(result: Confirmation, ax: Axes) -> None:
         ax.plot(*zip(*recipes, strict=True), "s", ms=11, mfc="none", mec=style.BLACK, label="recipe")
     ax.axline((1, 1), slope=1, color=style.GREY, lw=0.8, ls="--", label="measured = predicted")
     unit = "time (multiple of the shape's mean)"
-    title = f"{result.device_name or result.soc.name}: {result.verdict}; worst regret {result.regret:.1%}"
+    title = (
+        f"{result.device_name or result.soc.name}: {result.verdict}; the predicted best is at most "
+        f"{result.regret:.1%} slower than the fastest"
+    )
     style.dress(ax, title, f"predicted {unit}", f"measured {unit}", columns=2)
 
 

@@ -6,6 +6,17 @@ loads L1, MTE1 copies from L1 to L0, the cube multiplies, and Fixpipe stores. Th
 their own MTE2 and store through MTE3. A *slice* is one bar on a track.
 
 An event's "ph" is its kind: "M" names a track, "C" is a counter's value, "X" a slice, and "i" an instant.
+
+Time starts after the cost of the launch. The slices have pto-isa's names, or "read" and "write" in streams:
+
+- "tiles" has each tile, with the lines that it hit and missed.
+- MTE2 has mte_gm_l1_fractal for a load that is cut into fractals on its way to L1, and mte_gm_l1_burst for a
+  plain copy, as of NZ data, scales or a bias. Each has its operand, bytes, rows, hits and misses.
+- MTE1 has mte_l1_l0a and mte_l1_l0b for each step of K, and the cube has mad.
+- Fixpipe has mte_l0c_gm.
+- The vector cores' tracks have mte_gm_ub, passes and mte_ub_gm, and are there only if those cores work.
+
+The chip's counters cover the whole launch, with each transfer's bytes spread evenly over its slice.
 """
 
 import gzip
@@ -31,7 +42,7 @@ from l2sim.running.results import Result
 from l2sim.running.traces.rerun import timeline_of, whole_chain, work_of
 from l2sim.schedules.plan import Plan
 
-DEFAULT_SLICES = 200_000
+DEFAULT_SLICES = 200_000  # This makes about 18 MB, before compression.
 MAX_SLICES = 5_000_000
 SLICES = integer(1, MAX_SLICES)
 _TRACKS = {"tiles": "tiles", "mte2": "MTE2", "mte1": "MTE1", "cube": "cube", "fixpipe": "Fixpipe"}

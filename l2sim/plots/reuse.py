@@ -30,7 +30,12 @@ def draw_reuse(result: Result | LineTrace | ReuseDistances, ax: Axes) -> None:
     ax.set_xlim(min([l2_mib, *edges_mib[used]]) / 2, max([l2_mib, *edges_mib[used + 1]]) * 2)
     ax.xaxis.set_major_formatter("{x:,g}")
     title = style.caption(found.work, found.soc, found.schedule)
-    style.dress(ax, title, "reuse distance: the LRU cache that would hit (MiB)", "the operand's accesses (%)")
+    style.dress(
+        ax,
+        title,
+        "reuse distance: the smallest LRU cache in which the access hits (MiB)",
+        "the operand's accesses (%)",
+    )
 
 
 def draw_optimum(result: Result, ax: Axes) -> None:

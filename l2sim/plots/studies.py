@@ -200,17 +200,17 @@ def _draw_scan(sizing: Sizing, ax: Axes, key: str, trials: Sequence[Trial], answ
     """Draw the time lost at each trial against the setting `key`, and ring the least that passes."""
     x_label, places = _axis(key, [getattr(trial, key) for trial in trials])
     losses, allowed = 100 * np.array([trial.loss for trial in trials], float), 100 * sizing.within
-    ax.plot(places, losses, ".-", color=style.BLUE, label="loss")
+    ax.plot(places, losses, ".-", color=style.BLUE, label="time lost")
     ax.axhline(allowed, color=style.VERMILION, ls="--", label=f"allowed: {allowed:g}%")
     if answer:
-        at, label = trials.index(answer), f"least that passes: {show(key, getattr(answer, key))}"
+        at, label = trials.index(answer), (f"smallest that is fast enough: {show(key, getattr(answer, key))}")
         ax.plot(places[at], losses[at], "o", ms=11, mew=2, mfc="none", mec=style.GREEN, label=label)
     # Chips with far too little lose hundreds of per cent. A linear axis would flatten the few that matter.
     ax.set_yscale("symlog", linthresh=10, linscale=1.5)
     ax.yaxis.set_major_locator(FixedLocator(_LOSS_TICKS_PERCENT))
     ax.yaxis.set_major_formatter("{x:,g}")
     y_label = f"time lost against {sizing.reference} (%)"
-    style.dress(ax, style.caption(sizing.soc, "logarithmic above 10%"), x_label, y_label)
+    style.dress(ax, style.caption(sizing.soc, "on a scale that is logarithmic above 10%"), x_label, y_label)
 
 
 def draw_frontier(sizing: Sizing, ax: Axes) -> None:
@@ -220,9 +220,9 @@ def draw_frontier(sizing: Sizing, ax: Axes) -> None:
     y_label, rates = _axis("memory_bandwidth", [trial.memory_bandwidth for trial in sizing.frontier])
     passes = np.array([trial.passes for trial in sizing.frontier])
     passing, failing = np.where(passes, rates, np.nan), np.where(passes, np.nan, rates)
-    ax.plot(sizes, passing, "o-", color=style.BLUE, label="least bandwidth that passes")
+    ax.plot(sizes, passing, "o-", color=style.BLUE, label="least bandwidth that is fast enough")
     if not passes.all():
-        ax.plot(sizes, failing, "X", color=style.VERMILION, label="fails even with this")
+        ax.plot(sizes, failing, "X", color=style.VERMILION, label="too slow even at this bandwidth")
     ax.set(xlim=(0, max(sizes) * 1.05), ylim=(0, max(rates) * 1.1))
     title = style.caption(f"{sizing.soc} within {sizing.within * 100:g}% of the time of {sizing.reference}")
     style.dress(ax, title, x_label, y_label)

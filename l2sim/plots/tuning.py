@@ -39,7 +39,9 @@ def draw_widths(ranking: Ranking, ax: Axes) -> None:
     widths, candidates = list(by_width), list(by_width.values())
     low, high = zip(*map(_time_range, candidates), strict=True)
     ax.plot(widths, [candidate.time_us for candidate in candidates], ".-", color=style.BLUE, label="time")
-    ax.fill_between(widths, low, high, color=style.BLUE, alpha=0.2, lw=0, label="time, other assumptions")
+    ax.fill_between(
+        widths, low, high, color=style.BLUE, alpha=0.2, lw=0, label="time under other assumptions"
+    )
     for candidate, label, marker, colour in (
         (ranking.baseline, "baseline", "s", style.BLACK),
         (ranking.recommended, "recommended", "o", style.GREEN),
@@ -50,8 +52,8 @@ def draw_widths(ranking: Ranking, ax: Axes) -> None:
             ax.plot([width], [candidate.time_us], marker, label=f"{label}: {width}", **look)
     for name, cliff in ranking.cliffs.items():
         if cliff:
-            which, dashes = ("", "--") if name == DEFAULT else (" at safe capacity", ":")
-            ax.axvline(cliff, color=style.VERMILION, ls=dashes, label=f"cliff{which}: {cliff}")
+            which, dashes = ("L2", "--") if name == DEFAULT else ("the safe share of L2", ":")
+            ax.axvline(cliff, color=style.VERMILION, ls=dashes, label=f"overflows {which}: {cliff}")
     ax.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
     ax.set_ylim(0, max(high) * 1.05)
 
@@ -63,11 +65,11 @@ def draw_widths(ranking: Ranking, ax: Axes) -> None:
 
 
 def draw_schedules(ranking: Ranking, ax: Axes) -> None:
-    _draw_fastest(ranking, ax, lambda run: run.family, "fastest of each family")
+    _draw_fastest(ranking, ax, lambda run: run.family, "fastest order of each family")
 
 
 def draw_tiles(ranking: Ranking, ax: Axes) -> None:
-    _draw_fastest(ranking, ax, lambda run: run.tile, "fastest with each tile")
+    _draw_fastest(ranking, ax, lambda run: run.tile, "fastest kernel with each tile")
 
 
 def _draw_fastest(ranking: Ranking, ax: Axes, kind_of: Callable[[Candidate], object], meaning: str) -> None:
@@ -83,7 +85,7 @@ def _draw_fastest(ranking: Ranking, ax: Axes, kind_of: Callable[[Candidate], obj
     ]
     places, (low, high) = range(len(shown)), zip(*map(_time_range, shown), strict=True)
     ax.plot([candidate.time_us for candidate in shown], places, "o", color=style.BLUE, label="time")
-    ax.hlines(places, low, high, lw=7, alpha=0.3, color=style.BLUE, label="time, other assumptions")
+    ax.hlines(places, low, high, lw=7, alpha=0.3, color=style.BLUE, label="time under other assumptions")
     ax.set_yticks(
         places, [textwrap.fill(style.literal(name), _NAME_COLUMNS) for name in names], size="x-small"
     )
@@ -112,8 +114,8 @@ def draw_gains(tuning: ShapeTuning, ax: Axes) -> None:
     rows = sorted(tuning.rows, key=lambda row: row.shape.count * row.baseline_time_us)[-_MAX_SHAPES:]
     socs, places = list(tuning.totals), range(len(rows))
     low, high = zip(*((100 * gain for gain in row.gain_range) for row in rows), strict=True)
-    ax.plot([100 * row.gain for row in rows], places, "o", color=style.BLUE, label="default assumption")
-    ax.hlines(places, low, high, lw=7, alpha=0.3, color=style.BLUE, label="other assumptions")
+    ax.plot([100 * row.gain for row in rows], places, "o", color=style.BLUE, label="main prediction")
+    ax.hlines(places, low, high, lw=7, alpha=0.3, color=style.BLUE, label="under other assumptions")
     ax.axvline(0, color=style.BLACK, lw=0.8)
     names = (f"{row.shape.name} on {row.soc}" if len(socs) > 1 else row.shape.name for row in rows)
     ax.set_yticks(places, [style.literal(name[:60]) for name in names], fontsize="small")

@@ -2,6 +2,9 @@
 
 Accesses at a steady stride are joined into one transfer with many rows. A trace of millions of addresses thus
 often becomes a short stream.
+
+If the addresses lie too far apart to simulate, as a process's do, the empty regions between them are cut out.
+That keeps each line's set under a modulo index, but not under a hashed one.
 """
 
 import re
@@ -51,7 +54,7 @@ def load_trace(path: PathLike, soc: SocLike = DEFAULT_SOC) -> list[list[Read | W
 
     Args:
         path: A table with a column `address`, such as `line_trace` writes. Or a plain list, with an address
-            and an optional R or W on each line. docs/research.md has the details.
+            and an optional R or W on each line. docs/reference/files.md has the details.
         soc: The chip, as in `simulate`. Each access is widened to whole lines of its L2.
 
     Returns:
@@ -126,7 +129,8 @@ def _table_accesses(path: PathLike) -> Iterator[_Access]:
     table = read_table(path, ["address"], aliases=_ALIASES, integers=["size"])
     if (others := table.other_columns(_COLUMNS)) and "kind" not in table.positions:
         raise InputError(
-            f"{path} has no column kind, and {others[0]!r} may say what is written; rename it, or add kind"
+            f"{path} has no column kind, so every access would be a read, but {others[0]!r} may mark the "
+            "writes; rename that column to kind, or add a column kind"
         )
     for row in table:
         with row.located():
@@ -143,7 +147,8 @@ def _listed_accesses(path: PathLike) -> Iterator[_Access]:
                 address, *others = sorted(words, key=lambda word: not word[0].isdigit())
                 if len(others) > 1 or (others and others[0][0].isdigit()):
                     raise InputError(
-                        "give one address, and at most R or W; or a header with a column address"
+                        "a line must have one address, and at most an R or a W; for more columns, add a "
+                        "header that has a column named address"
                     )
                 yield "data", _KIND.parse("kind", others[0]) if others else "read", _address_in(address), 1
 

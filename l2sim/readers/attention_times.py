@@ -1,4 +1,8 @@
-"""Read a file of measured times of attention. docs/attention.md defines its columns."""
+"""Read a file of measured times of attention.
+
+docs/reference/files.md lists the columns. `phase` is only checked against `s_q`. `source_id` names the source
+under which a row is scored, and a row whose `note` has the words "low trust" is predicted but not scored.
+"""
 
 from dataclasses import replace
 from pathlib import Path

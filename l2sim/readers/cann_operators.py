@@ -1,6 +1,9 @@
 """Recognise CANN's matmul operators in a profile, and work out what each of their tensors is.
 
 Throughout this module, `operator` is an operator's type in lower case, such as "matmulv3".
+
+An input after A and B is added to C if it is as large as C, and may be a bias if it is as long as N. Inputs
+of fp8 with FLOAT8_E8M0 scales are read as mxfp8.
 """
 
 import re

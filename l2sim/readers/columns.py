@@ -1,8 +1,10 @@
 """Read a GEMM from the columns of a table, under whichever names people give those columns.
 
-Shape lists, measurements and mstuner's results share these columns, which docs/files.md lists. For example,
-`data_type` and `precision` are both read as `dtype`, and a `trans_b` of T gives B the layout nk. A column
-that is not understood is kept as a label, unless its name suggests that it changes the work.
+Shape lists, measurements and mstuner's results share these columns, which docs/reference/files.md lists. For
+example, `data_type` and `precision` are both read as `dtype`, and a `trans_b` of T gives B the layout nk. A
+column that is not understood is kept as a label, unless its name suggests that it changes the work.
+
+The manual's table of columns has the first line of the docstring of each function in `_READERS`.
 """
 
 import re
@@ -59,7 +61,10 @@ _ORDER = choice(
     "row", "column", "nz", aliases={"rowmajor": "row", "columnmajor": "column", "col": "column", "zn": "nz"}
 )
 _LAYOUTS = {"a": {"row": "mk", "column": "km"}, "b": {"row": "kn", "column": "nk", "nz": "nz"}}
-_ROW_MAJOR_NOTE = "Transposes are read as of row-major matrices: without one, A is mk and B is kn."
+_ROW_MAJOR_NOTE = (
+    "The transpose columns are read as in CANN and torch, for row-major matrices: an untransposed A is mk, "
+    "and an untransposed B is kn."
+)
 
 # A column that l2sim cannot read would change the work, if its name has one of these as whole words.
 WORK_WORDS = (
@@ -127,8 +132,9 @@ def refuse_unread_work(row: Row, unused: Collection[str], words: str = WORK_WORD
         is_neutral = not text or text in _NEUTRAL_CELLS or (text == "1" and _COUNT_NAME.search(column))
         if not is_neutral:
             raise InputError(
-                f"{column} is {row[column][:40]!r}, which would change the work, and l2sim does not read "
-                f"that column; use one that it does, or call it {OWN_PREFIX}{column} if it is only a label"
+                f"{column} is {row[column][:40]!r}, which would change the work, but l2sim does not read "
+                f"that column; use a column that l2sim knows, or rename it {OWN_PREFIX}{column} if it is "
+                "only a label"
             )
 
 
@@ -171,7 +177,7 @@ def _settings_in(row: Row, column: str) -> _Settings:
 
 
 def _bias(row: Row, column: str) -> _Settings:
-    """Read a cell that is true, false, or the length of the bias."""
+    """Read true, false, or the length of the bias."""
     text = row[column]
     if text.replace(".", "").isdecimal() and text not in ("0", "1"):
         if EXTENT.parse(column, text) != EXTENT.parse("n", row["n"]):
@@ -198,6 +204,7 @@ def _transposed(operand: str, column: str, text: str) -> tuple[str, str]:
 
 
 def _transpose(row: Row, column: str) -> _Settings:
+    """Read N, T, true or false, which says whether one operand is transposed."""
     yield _transposed("ab"[TRANSPOSES[column]], column, row[column])
 
 
@@ -208,7 +215,7 @@ def _both_transposes(row: Row, column: str) -> _Settings:
 
 
 def _operand(type_key: str, row: Row, column: str) -> _Settings:
-    """Read an operand's type and layout, such as fp16:row. A number in the column B is a batch instead."""
+    """Read an operand's type and layout, such as fp16:row. A number in the column B is the batch."""
     text = row[column]
     if column == "b" and text[0].isdecimal():
         yield "batch", Gemm.lookup("batch").kind.parse("B", text)
@@ -225,6 +232,7 @@ def _operand(type_key: str, row: Row, column: str) -> _Settings:
 
 
 def _b_format(row: Row, column: str) -> _Settings:
+    """Read ND or NZ, which is the format of B."""
     if choice("nd", "nz", aliases={"fractal-nz": "nz"}).parse(column, row[column]) == "nz":
         yield "b_layout", "nz"
 

@@ -1,6 +1,10 @@
 """Work out the least time that a chip needs for a matmul, and spot measured times that are below it.
 
 Such a time usually means that the row names the wrong chip or unit, or lists experts that were idle.
+
+The floor is the longest of the arithmetic at the cube's peak, the tensors through L2, and whatever L2 cannot
+hold through memory. A row that is too far below it enters no verdict, score or fit. The usual case is a
+GroupedMatmul in decoding, for which `compare_profile` estimates the active experts instead.
 """
 
 from math import inf
@@ -28,10 +32,13 @@ def why_impossible(row: Measurement, soc: Soc) -> str | None:
     if row.time_us * _MARGIN >= floors_us[bottleneck]:
         return None
     if row.gemm.group_rows:
-        cause = "some experts were idle, or the buffer was not full"
+        cause = "probably some experts were idle, or the buffer was not full"
     else:
         cause = "check the chip, the shape, the type and the unit of time"
-    return f"{IMPOSSIBLE}, as {bottleneck} takes {soc.name} at least {floors_us[bottleneck]:,.1f} us; {cause}"
+    return (
+        f"{IMPOSSIBLE}, because {bottleneck} takes {soc.name} at least {floors_us[bottleneck]:,.1f} us; "
+        f"{cause}"
+    )
 
 
 def why_impossible_anywhere(row: Measurement, cores: int | None) -> str | None:

@@ -62,7 +62,9 @@ def load_layers(
         InputError: If `source` is not a model that l2sim can read, or an argument is invalid.
     """
     if not (isinstance(source, str | os.PathLike) and is_model(path := locate(os.fspath(source)))):
-        raise InputError(f"a context needs a model, by name, folder or config.json, and {source} is none")
+        raise InputError(
+            f"a context needs a model, by name, folder or config.json, but {source} is not a model"
+        )
     check_shared_settings(settings)
     tokens = EXTENT.parse("tokens", tokens)
     lengths = even_split(tokens, integer(1, min(tokens, MAX_BATCH)).parse("requests", requests))

@@ -1,6 +1,19 @@
 """Define `Measurement`, the record of a measured launch, and read and write the plain measurements file.
 
-That file is a CSV with a row for each launch of a GEMM. docs/files.md defines its columns.
+That file is a CSV with a row for each launch of a GEMM. docs/reference/files.md defines its columns.
+
+A row that names a kernel and no `tile` gets that framework's kernel for the problem, as `--kernel` gives it.
+A row with a `tile` is a full record of what ran, and nothing is chosen for it. Its other settings are those
+of the preset's file, and its layouts are mk and nk, unless its cells say otherwise.
+
+`confirm --save` adds these labels:
+
+- `role` is "recipe", or "calibration" for a row that the host's model was fitted to and that is not judged.
+- `noise` and `drift` are those of a Timing, and `rounds` and `each_round_us` are the times as they were
+  taken.
+- `matmul_us` is torch.matmul's time, and `core_share` the share of the time in which the host's kernel had
+  its cores.
+- `device`, `device_name` and each `*_version` say where the row ran, and with what.
 """
 
 import re

@@ -43,7 +43,9 @@ def _setup(description: str) -> tuple[Kernel, str]:
     """
     preset = next((name for words, name in _PRESETS.items() if words in description.lower()), None)
     if preset is None:
-        raise InputError(f"its kernel is not {' or '.join(_PRESETS)}, which are those that l2sim has")
+        raise InputError(
+            f"its kernel is not {' or '.join(_PRESETS)}, which are the only ones that l2sim models"
+        )
     if not (found := _TILES.search(description)):
         raise InputError(
             "description does not end with two tiles and a swizzle, as in _128x256x64_swizzle3x0"

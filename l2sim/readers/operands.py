@@ -2,6 +2,15 @@
 
 Profiles and test cases list tensors as they are stored, and seldom say which are transposed. For example,
 inputs of [64,32] and [48,32] with an output of [64,48] fit only M=64, N=48 and K=32, with B stored N x K.
+
+M and N come from the output, and the orientation is the one that fits. A square operand fits either way, and
+is taken to be stored as in a linear layer. These are further examples, as inputs and then the output:
+
+    [4096,1024] [1024,3072]       [4096,3072]     B is kn
+    [4096,1024] [4096,3072]       [1024,3072]     A is km, and B is kn
+    [2048,1152] [72,80,16,16]     [2048,1280]     a FRACTAL_NZ B is nz, and its padding is removed
+    [12,1024,512] [12,512,2048]   [12,1024,2048]  a batch of 12; with one B for all, the batch would join M
+    [768,2048] [16,2048,1536]     [768,1536]      16 experts, if the operator is grouped
 """
 
 from dataclasses import dataclass
@@ -13,9 +22,13 @@ from l2sim.problems import align, dtypes
 from l2sim.problems.gemm import MAX_GROUPS, Gemm
 from l2sim.problems.named_shapes import even_split
 
-_SQUARE_NOTE = "A square operand's orientation is not recorded: A is taken as mk and B as nk."
-GROUPS_NOTE = "Group sizes are not recorded: they are taken as equal, and as filling the whole buffer."
-_SHARED_NOTE = "An operand that a batch shares is simulated as one copy for each entry."
+_SQUARE_NOTE = "A square operand's orientation is not recorded, so A is assumed to be mk and B to be nk."
+GROUPS_NOTE = (
+    "Group sizes are not recorded, so the groups are assumed to be equal and to fill the whole buffer."
+)
+_SHARED_NOTE = (
+    "Where the entries of a batch share an operand, l2sim simulates a separate copy for each entry."
+)
 
 
 @dataclass(frozen=True)

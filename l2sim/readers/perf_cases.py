@@ -1,6 +1,18 @@
 """Read the test cases of an Ascend operator, perf_cases.jsonl, as a list of shapes.
 
-The format itself does not say which inputs are a matmul's operands, so docs/files.md defines a convention.
+The format itself does not say which inputs are a matmul's operands, so l2sim has this convention:
+
+- The first two tensors are A and B, as they are stored. Any leading dimensions are the batch.
+- A tensor named `bias` is a bias.
+- `transpose_a` says that A is stored K x M, and is false by default. `transpose_b` says that B is stored N x
+  K. Without it, B is read in whichever way fits, and as K x N if it is square. Both have the other names that
+  the columns of a table have, such as `trans_a` and `adj_x1`.
+- `out_dtype` is the type of C.
+- `group_rows` has the rows of each expert. B is then a stack, or a `tensor_list`.
+- `group_list` has the same as running totals, or as sizes if `group_list_type` is 1. A tensor of that name
+  has no values, so the groups are then taken as equal.
+
+Any other attribute is an error. A case may have a `name` and a `count` beside its `inputs`.
 """
 
 from collections.abc import Iterator

@@ -3,6 +3,22 @@
 msprof's op_summary_*.csv and torch_npu's kernel_details.csv have a row for each launch. `msprof op` writes
 a folder for one launch, with a file for each group of metrics and a row for each core. msmodeling's
 database has a file for each operator, and a row for each shape. mstuner has a row for each tiling.
+
+A kernel is read if its operator has "matmul" or "gemm" in it, or if it was launched directly on the cube with
+no shapes recorded. cann_operators.py tells CANN's matmuls from a user's kernels, and operands.py finds the
+GEMM in the recorded shapes. The other figures are found as follows:
+
+- The time is the task's duration, which includes the dispatch.
+- A pipe's ratio is its busy time over the core's time.
+- The read hit rate is hits over hits and misses, summed over both read ports and all the cube cores. On a
+  950, victims count as misses. The profiler's total hit rate adds reads to writes of another size, so it is
+  not used.
+- The bytes from memory come from the read misses, on A2 and A3. Reads that bypass L2 have no counter, so for
+  such a kernel the bytes are too low. Memory.csv is not used, because its "main memory" includes hits in L2.
+- The clock is Current Freq, or else the cycles over the core's time and the number of blocks.
+
+A row is skipped, with its line and the cause, if its counters are corrupt, its shapes disagree, A and B
+differ in type, it ran on the vector cores alone, or it is fused with communication or an activation.
 """
 
 import os
@@ -32,7 +48,7 @@ MAX_FOLDERS = 20_000
 PROFILE, MSTUNER = "profile", "mstuner"
 
 _BASIC_INFO = "opbasicinfo"
-_FILE_KINDS = (_BASIC_INFO, "kernel_details", "op_summary")
+_FILE_KINDS = (_BASIC_INFO, "kernel_details", "op_summary")  # These are in order of preference.
 _EXPECTED_FILES = "op_summary*.csv, kernel_details.csv, OpBasicInfo*.csv or a database's MatMulV2.csv"
 _SUMMARY_HEADER = ("name", "type", "duration_us")
 _SUMMARY_ALIASES = {
@@ -231,7 +247,9 @@ def _files_under(folder: Path) -> list[Path]:
     """
     walked = list(islice(os.walk(folder), MAX_FOLDERS + 1))
     if len(walked) > MAX_FOLDERS:
-        raise InputError(f"{folder} has over {MAX_FOLDERS:,} folders; give the profiler's own")
+        raise InputError(
+            f"{folder} has over {MAX_FOLDERS:,} folders; give the folder that the profiler wrote"
+        )
     files = sorted(
         Path(root, name) for root, _, names in walked for name in names if name.lower().endswith(".csv")
     )

@@ -56,7 +56,7 @@ _WORDS = (
 )
 
 _START = choice("cold", "warm", "rotating", "dirty", aliases={"unknown": "cold"})
-TORCH_MATMUL = "it is torch.matmul, which docs/cann.md scores"
+TORCH_MATMUL = "it is torch.matmul, which docs/reference/accuracy.md scores separately"
 _L0_SLOT_BYTES = 2**15
 
 

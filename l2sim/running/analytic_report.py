@@ -13,8 +13,8 @@ from l2sim.workloads.gemm import GemmCase
 from l2sim.workloads.workload import analytic_limits, launch_cost_us
 
 _EVEN_SETS = (
-    "The curve is for evenly filled sets. Under this chip's modulo index these tensors crowd into some sets, "
-    "so `simulate` may read more."
+    "The curve assumes that lines spread evenly over the sets of L2. Under this chip's modulo index these "
+    "tensors crowd into some sets, so `simulate` may report more reads from memory."
 )
 
 

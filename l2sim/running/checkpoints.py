@@ -157,10 +157,11 @@ def _differences(found: Header, wanted: Header) -> list[str]:
 
 def _check_same_study(found: Header, wanted: Header) -> None:
     if found.get("runs") != wanted.get("runs"):
-        raise InputError("it is of another command; remove it, or use another")
+        raise InputError("another command wrote it; remove it, or use another file")
     if differing := _differences(found, wanted):
         raise InputError(
-            f"it is of another study, which differs in {', '.join(differing)}; remove it, or use another"
+            f"it belongs to another study, which differs in {', '.join(differing)}; remove it, or use "
+            "another file"
         )
 
 

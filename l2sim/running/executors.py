@@ -141,7 +141,7 @@ class _Cluster(Executor):
             try:
                 loaded_function, loaded_arguments = pickle.loads(sealed)
             except (ImportError, AttributeError):
-                raise BrokenExecutor("one that joined lacks this version of l2sim") from None
+                raise BrokenExecutor("a worker that joined later lacks this version of l2sim") from None
             return loaded_function(*loaded_arguments)
 
         return self._executor.submit(call, pickle.dumps((function, arguments)))

@@ -158,13 +158,14 @@ class Model:
         if self.cache == "block":
             reason = case.why_not_block_cache(program)
             if not reason and case.lone_gemm and self.sets_decide(case.lone_gemm):
-                reason = "conflicts in the sets decide what hits"
+                reason = "the hit rate depends on which sets of L2 the lines fall in"
             if reason:
                 notes.append(f"The line cache was used in place of the block cache, because {reason}.")
                 model = replace(model, cache="line")
         if case.soc.l2_replacement == BELADY:
             notes.append(
-                "These are the fewest misses for the order of accesses that LRU gives. No chip can do this."
+                "Belady's policy needs to know future accesses, so no chip can use it. These are the "
+                "fewest misses possible if the cores make their accesses in the same order as under LRU."
             )
         if self.engine == "event" and (reason := why_simpy_is_needed(case.soc, case.ways)):
             notes.append(f"The SimPy engine was used, which is far slower, because {reason}.")
@@ -176,10 +177,12 @@ def _for_analytic_engine(case: Workload) -> GemmCase:
     """Return the case as a GEMM, or raise InputError if the analytic engine cannot model it."""
     if case.lone_gemm is None:
         raise InputError(
-            "engine is analytic, which models only single GEMMs, not attention or other work; give event"
+            "engine is analytic, which models only single GEMMs, not attention or other work; use the "
+            "event engine"
         )
     if not case.lone_gemm.kernel.is_plain:
         raise InputError(
-            "engine is analytic, which lacks separate, row_copies, offsets and epilogue_passes; give event"
+            "engine is analytic, which does not model kernel.separate, row_copies, offsets or "
+            "epilogue_passes; use the event engine"
         )
     return case.lone_gemm

@@ -12,7 +12,7 @@ from l2sim.workloads.workload import Workload
 PIPES = ("cube", "mte1", "mte2", "fixpipe")
 VECTOR = "vector"
 VECTOR_PIPES = ("vector_load", VECTOR, "vector_store")
-_SATURATED = 0.85
+_SATURATED = 0.85  # Memory can be the bottleneck only if it is busy for at least this share of the time.
 
 
 @dataclass(frozen=True)
@@ -74,9 +74,16 @@ class Reuse:
 class Explanation:
     """The analytic engine's account of a launch.
 
-    `bounds_us` has the time that each resource would need alone: "cube", "mte1", "mte2" and "fixpipe"
-    as means over the cores, and "memory". `terms_us` adds up to the predicted time: docs/model.md
-    defines each term. `wave_bytes` is the most that one wave of tiles touches.
+    `bounds_us` has the time that each resource would need alone: "cube", "mte1", "mte2" and "fixpipe" as
+    means over the cores, and "memory". `wave_bytes` is the most that one wave of tiles touches. `terms_us`
+    has these means over the cores, which add up to the predicted time:
+
+    - "cube" is spent multiplying.
+    - "pipeline" is the time for which the cube would idle even if every load hit.
+    - "misses" is spent on a core's own misses, and "waiting" on lines that another core is fetching.
+    - "memory" is lost to the bandwidth of memory, of L2 or of the link between its partitions.
+    - "idle" is the time for which a core has finished, or has no tile.
+    - "vector" is work on the vector cores that the cube does not hide, and "launch" is the fixed cost.
     """
 
     waves: int

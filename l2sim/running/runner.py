@@ -1,4 +1,8 @@
-"""The one way to make many runs: never twice, side by side, within memory, and saved as they finish."""
+"""The one way to make many runs: never twice, side by side, within memory, and saved as they finish.
+
+Fewer jobs run at once if they would not fit in free memory or under `ulimit -v`, or if one runs out. A
+container's limit on memory is not seen, so there the user must lower `workers`.
+"""
 
 import threading
 import time
@@ -293,6 +297,10 @@ def _losses_reported(checkpoint: PathLike | None) -> Iterator[None]:
     try:
         yield
     except (futures.BrokenExecutor, futures.CancelledError) as error:
-        resume = f"the same command resumes from {checkpoint}" if checkpoint else "a checkpoint would resume"
+        resume = (
+            f"the same command resumes from {checkpoint}"
+            if checkpoint
+            else ("give a checkpoint, so that a later run can resume")
+        )
         cause = str(error) if type(error) is futures.BrokenExecutor else type(error).__name__
         raise InputError(f"the workers were lost ({cause}); {resume}") from error

@@ -54,8 +54,8 @@ def range_of(time_us: float, soc: Soc, kind: str, dtype: str) -> TimeRange:
         return TimeRange(time_us / UNTESTED_FACTOR, time_us * UNTESTED_FACTOR, basis)
     errors = family["kinds"][kind][length_of(time_us)]
     basis = (
-        "About four of five unseen times fall in such a range, "
-        f"judging by {errors['rows']:,} published times {errors['which']}."
+        "About four of five measured times should fall in this range. It is based on l2sim's errors on "
+        f"{errors['rows']:,} published times {errors['which']}."
     )
     return TimeRange(time_us * errors["low"], time_us * errors["high"], basis)
 
@@ -73,11 +73,13 @@ def widths_of(dtype: str) -> str:
 def _why_untested(soc: Soc, family: dict[str, Any], kind: str, dtype: str) -> str:
     """Return why no left-out measurement speaks for this case, or nothing if some do."""
     if not family:
-        return f"no left-out measurement is from a chip like {soc.name}"
+        return f"no independent measurement has tested l2sim on a chip like {soc.name}"
     if kind not in family["kinds"]:
-        return _UNTESTED_KINDS.get(kind) or f"no time of {KINDS[kind]} is published for this family of chips"
+        return _UNTESTED_KINDS.get(kind) or (
+            f"no times of {KINDS[kind]} have been published for this family of chips"
+        )
     if dtype and widths_of(dtype) not in family["kinds"][kind]["widths"]:
-        return f"no published time of {KINDS[kind]} on this family of chips is in {dtype}"
+        return f"no {dtype} times of {KINDS[kind]} have been published for this family of chips"
     for key, measured in family["chips"].items():
         if _is_unlike(getattr(soc, Soc.lookup(key).attribute), measured):
             return f"this chip's {key} is unlike that of any chip that has been measured"

@@ -1,4 +1,12 @@
-"""Reading JSON, JSON Lines and ini files, as programs write them or as people edit them."""
+"""Reading JSON, JSON Lines and ini files, as programs write them or as people edit them.
+
+An ini file may have any letter case, indentation, a title above its first section, comments after values,
+`key: value`, a trailing comma and a decimal comma. It is refused for a repeated key or section, a value with
+a unit, a number such as 1,000, or a key that looks like a needed one which is absent.
+
+JSON may have // comments and trailing commas, and JSON Lines blank lines too. A key with two values is
+refused.
+"""
 
 import configparser
 import json

@@ -4,7 +4,14 @@ Beautiful Soup's `UnicodeDammit` chooses the first of these in which a sample of
 be given the file as it is, because a GBK character is a byte above 127 and one more byte, which may be a
 letter. The "öp" of a Windows-1252 file's "Köpfe" would thus pass for a Chinese character. So the sample
 holds only the bytes that are not ASCII, and a byte with no other such byte near it stands alone there, which
-GBK does not allow. docs/files.md#text lists the files that can still be misread.
+GBK does not allow.
+
+A few files are valid in two of these encodings, and can be read in the wrong one. Only names and labels are
+affected, and saving the file as UTF-8 avoids it. They are:
+
+- a Windows-1252 file in which every accented letter has another beside it, as in "Größe";
+- a GBK file in which a traditional or rare character stands alone as a name, as "門" does;
+- a GBK file whose only Chinese happens to be valid UTF-8, as "投影" is.
 """
 
 import json

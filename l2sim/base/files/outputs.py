@@ -114,8 +114,8 @@ def _check_replaceable(path: PathLike) -> Stamp | None:
     if stamp := stamp_of(target):
         return stamp
     raise InputError(
-        f"{path} would be lost, and l2sim either did not write it here or finds it changed since; "
-        "write to another file, or remove this one first"
+        f"{path} would be lost, and l2sim replaces only files that it wrote and that are unchanged; write "
+        "to another file, or remove this one first"
     )
 
 

@@ -3,6 +3,9 @@
 Each output gets a stamp, which is a fingerprint of its contents. Formats such as CSV and libCacheSim's have
 no room for one, so the stamp is an extended attribute of the file. Where there are no such attributes, it is
 a hidden file beside the output: .table.csv.l2sim for table.csv.
+
+A copy made by plain `cp` or by a git checkout has no stamp, and nor has an output of release 0.1.0. Such a
+file counts as the user's own.
 """
 
 import hashlib

@@ -1,7 +1,21 @@
 """Reading CSV and other delimited text, as people and spreadsheets save it.
 
 `read_table` finds the header and the separator, and returns a Table. Iterating over the Table yields Rows,
-whose cells are looked up by column. docs/files.md#tables lists the forms that are accepted.
+whose cells are looked up by column.
+
+Cells may be separated by a comma, a semicolon, a tab, a vertical bar, a full-width comma or spaces. These are
+skipped: whatever is above the header, blank rows, trailing separators, comments that begin "# ", Markdown's
+rules and fences, a repeated header, a row of totals, and the untitled first column that pandas writes. Any
+other cell under no column is an error, and so is a last row that looks cut off.
+
+A number may be written 1234.5, 1234,5, 1,234.5, 1.234,5 or 1 234,5, and in full-width digits. Both 1,234 and
+1.234 can be read in two ways, and the first of these rules that applies decides:
+
+1. In a comma-separated file, a point is a decimal point.
+2. In a column of whole numbers, the reading that is whole counts, so 4,096 is 4096.
+3. The file's other numbers show the decimal mark, as 12,5 does.
+4. In a column of decimals, a point is a decimal point, unless the separator is a semicolon.
+5. Otherwise it is an error.
 """
 
 import csv
@@ -217,8 +231,7 @@ class Row:
     def __getitem__(self, column: str) -> str:
         """Return the cell's text. In a numeric column, `1.234,5` is returned as `1234.5`.
 
-        Raises InputError if the number can be read in two ways. docs/files.md#tables lists the rules that
-        decide between the two readings.
+        Raises InputError if the number can be read in two ways, and the rules above do not decide.
         """
         text, table = self.raw(column), self.table
         if (text.isascii() and text.isdigit()) or not (column in table.decimals or column in table.integers):

@@ -57,7 +57,7 @@ def refuse_misspelt(what: str, name: str, known: Collection[str], cutoff: float)
     `cutoff` is the least similarity that counts, from 0 to 1, as in `difflib.get_close_matches`.
     """
     if name not in known and get_close_matches(name, [other.lower() for other in known], cutoff=cutoff):
-        raise unknown(what, name, known, "One of your own needs a less similar name")
+        raise unknown(what, name, known, "If the name is not a misspelling, choose a less similar one")
 
 
 def check_format(found: object, version: int) -> None:
@@ -156,7 +156,7 @@ def parse_toml_and_format(text: str, origin: str, version: int) -> tuple[dict[st
     try:
         table = tomli.loads(text.replace("\u00a0", " "))
     except (ValueError, RecursionError) as error:
-        hint = "; text and values with units need quotes, and numbers a decimal point"
+        hint = "; put quotes round text and values with units, and use a point as the decimal mark"
         cause = f"{error}{hint}" if "line" in str(error) else error
         raise InputError(f"{origin} is not valid TOML: {cause}") from None
     stated_format = 1

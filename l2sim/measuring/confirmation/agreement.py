@@ -3,6 +3,22 @@
 The repeated times of one candidate become a `Timing`, which a `TimedCandidate` sets beside the prediction. An
 `Agreement` gives the verdict on the candidates of one shape, and a `Confirmation` the verdict on all the
 shapes.
+
+Two times tie if they are within TIE, or within their noise. A pair of candidates that both the prediction and
+the measurement put in an order is right or wrong. Any other pair is tied, unless its two gaps differ by over
+APART beyond the noise, which is wrong. The *regret* is how much longer the predicted best took than the
+measured best. The first of these rules that applies gives a shape's verdict:
+
+1. If a candidate has fewer than MIN_ROUNDS rounds, it is too noisy to tell.
+2. If the regret is over APART, beyond the noise, the prediction is refuted.
+3. If most pairs tie, and the usual noise is over half of APART, it is too noisy to tell.
+4. If more pairs are wrong than right, the prediction is refuted. So it is if several pairs are wrong, and
+   they are over _MAX_SHARE_OF_WRONG_PAIRS of those that do not tie.
+5. If the regret is over APART, but within the noise, it is too noisy to tell.
+6. Otherwise the prediction is confirmed.
+
+A run that lost its cores to other work is never refuted, only too noisy, because that work evicts its lines
+and puts its threads out of step.
 """
 
 from collections import Counter
@@ -33,7 +49,7 @@ _SIGMAS_PER_MAD = 1.4826
 _MEDIAN_INEFFICIENCY = 1.2533
 _MIN_CANDIDATES_TO_REMOVE_DRIFT = 5
 _MAX_SHARE_OF_WRONG_PAIRS = 0.1
-_MIN_CORE_SHARE = 0.8
+_MIN_CORE_SHARE = 0.8  # A run that had its cores for less of the time than this is disturbed.
 
 
 class Timing(NamedTuple):
@@ -224,7 +240,7 @@ class Agreement:
 
     @property
     def verdict(self) -> str:
-        """Return the verdict of the first rule that applies. docs/measuring.md has the rules as a table."""
+        """Return the verdict of the first rule that applies. The module's docstring lists the rules."""
         if not self._timed:
             return NOT_MEASURED
         if any(row.rounds is not None and row.rounds < MIN_ROUNDS for row, _ in self._timed):

@@ -210,7 +210,8 @@ class CandidatePicker:
             raise InputError(f"there are {count:,} shapes to judge; confirm takes from 1 to {MAX_SHAPES}")
         if any(row.kernel.chosen_by for row in rows):
             raise InputError(
-                "kernel is cann, which has no candidates; every run on a device times torch.matmul too"
+                "kernel is cann, which chooses its own order and so has no candidates to rank; leave it "
+                "out, since every run on a device times torch.matmul too"
             )
         if self.device is None:
             return rows

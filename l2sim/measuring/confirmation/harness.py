@@ -2,6 +2,14 @@
 
 It checks every candidate's product, warms the device up, and then times the candidates in rounds. Each round
 runs every candidate once, in a new random order, so that a slow spell favours none of them.
+
+The operands are drawn from the seed, and the true product is torch.matmul's, or NumPy's on the host. Before
+each timed launch, the device's Bench reads a buffer several times the size of the cache. For a warm or a
+rotating start, one untimed launch follows. A device's events time the launch, and on the host the time is the
+CPU time of the slowest thread.
+
+On a device, torch.matmul runs in the same rounds on the same storage. If the best candidate takes much longer
+than that, the kernel is limited by something that the model lacks, and the run says little about L2.
 """
 
 import random

@@ -27,6 +27,7 @@ from l2sim.problems import Gemm, Kernel
 from l2sim.readers.measurements import TIME, Measurement
 from l2sim.running import Model, Runner
 from l2sim.running.results import Result
+from l2sim.search.tuning.notes import folded
 from l2sim.search.tuning.ranking import TIE
 
 _SHARE = optional(number(0, 1000))
@@ -58,12 +59,19 @@ def judge(
     labels = {key: str(value) for key, value in rows[0].labels.items()}
     device, device_name = labels.get("device"), labels.get("device_name")
     versions = {key.removesuffix("_version"): labels[key] for key in labels if key.endswith("_version")}
-    notes = [*notes, *(note for result in results for note in result.notes), *_notes_on_shapes(shapes)]
+    # A note on what the script leaves out may already quote a result's note.
+    of_results = [
+        (str(case.gemm), [note for note in result.notes if not any(note in said for said in notes)])
+        for (case, _), result in zip(runs, results, strict=True)
+    ]
+    notes = [*notes, *folded(of_results), *_notes_on_shapes(shapes)]
     if device not in (None, "npu"):
-        notes.insert(0, "These times test the method. They say nothing about an Ascend chip.")
+        notes.insert(
+            0, "These times test l2sim's method on another device. They say nothing about an Ascend chip."
+        )
     if baseline:
         if not any(row.baseline for shape in shapes for row in shape.candidates):
-            notes.append("The baseline has a time for none of these cases.")
+            notes.append("The --baseline file has a time for none of these candidates.")
         earlier_name = baseline[0].labels.get("device_name", device_name)
         if device_name and earlier_name != device_name:
             notes.append(f"The baseline was measured on another device: {earlier_name}.")
@@ -154,11 +162,16 @@ def _candidate_name(row: Measurement, kernels: Sequence[Kernel]) -> str:
 
 def _notes_on_shapes(shapes: Sequence[Agreement]) -> list[str]:
     """Return notes on what weakens a verdict: a shape that no order speeds up, or a busy machine."""
-    notes = [
-        f"All candidates for {shape.gemm} are predicted within {TIE:.0%}, so there is no ranking to test."
+    notes = []
+    if alike := [
+        str(shape.gemm)
         for shape in shapes
         if shape.candidates[-1].predicted_us <= shape.candidates[0].predicted_us * (1 + TIE)
-    ]
+    ]:
+        notes.append(
+            f"All candidates are predicted within {TIE:.0%} of one another, so there is no ranking to test, "
+            f"for {'; '.join(alike)}."
+        )
     if shares := [shape.core_share or 0 for shape in shapes if shape.disturbed]:
         notes.append(
             f"Other work ran on this machine: the kernel had its cores for only {min(shares):.0%} of the "

@@ -1,6 +1,10 @@
 """This module writes candidates as a search space for mstuner_catlass, which is CATLASS's tuner.
 
 The script that it writes replaces the whole of tools/library/scripts/search_space_config.py in CATLASS.
+
+mstuner clears L2 before each launch and reports only one launch of each kernel, so the start is cold and each
+row of its results counts as one round. The kernels used here have no split-K, bias, accumulation, batches,
+groups or padded rows.
 """
 
 from collections import defaultdict
@@ -63,7 +67,7 @@ from manifest import OperationRegistry
 
 ARCH = ArchTag.{tag}
 
-# Each has the kernel, the type and layout of A, B and C, the L1 and L0 tiles, and the swizzle's parameters.
+# Each entry is a kernel, the types and layouts of A, B and C, the L1 tile, the L0 tile, and the swizzle.
 CANDIDATES = [
 {candidates}
 ]
@@ -126,7 +130,10 @@ class Mstuner(TimingProgram):
     title = "mstuner"
     column = "mstuner"
     start = "cold"
-    note_without_script = "--script FILE.py writes these candidates as a search space for mstuner_catlass."
+    note_without_script = (
+        "To time these candidates with mstuner_catlass, add --script FILE.py, which writes them as its "
+        "search space."
+    )
 
     def limit_broken_by(self, case: GemmCase) -> str:
         gemm, kernel, soc = case.gemm, case.kernel, case.soc

@@ -1,6 +1,10 @@
 """This module writes candidates as commands for pto-isa's runner, kernels/python/gemm/run.py.
 
 The script that runs those commands on the board is a copy of `time_pto_isa.py`.
+
+The runner builds only plain fp16 GEMMs of whole tiles, on A2 and A3 chips. It has no flags for the shape or
+the tile, so the script adds each candidate to its CASE_PRESETS in memory. Each candidate is built once, in a
+folder under the runner's case_builds. Every launch has its own tensors, so the start is "rotating".
 """
 
 import os
@@ -29,8 +33,9 @@ class PtoIsaRunner(TimingProgram):
     column = "pto_isa"
     start = "rotating"
     note_without_script = (
-        "Each --case in the pto_isa column needs an entry in run.py's CASE_PRESETS, with that shape and "
-        "tile. --script FILE.py writes a script that adds the entries and fills in the times."
+        "The pto_isa column has the command that times each candidate, but run.py first needs an entry in "
+        "CASE_PRESETS for each --case. Add --script FILE.py to get a script that adds the entries and "
+        "fills in the times."
     )
 
     def limit_broken_by(self, case: GemmCase) -> str:

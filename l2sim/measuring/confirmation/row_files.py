@@ -83,7 +83,7 @@ def check_times(path: PathLike, rows: Sequence[Measurement]) -> list[str]:
         )
     elif any(timing.noise is None for timed in timings for timing in timed.values()):
         notes.append(
-            "A time that stands alone is taken as exact to 1%. Repeat its row, or add a noise column "
-            "(0.03 for 3%), so that noise is not taken for disagreement."
+            "A candidate with a single time is assumed to be exact to 1%. Repeat its row with more times, "
+            "or add a noise column (0.03 for 3%), so that noise is not mistaken for a wrong prediction."
         )
     return notes

@@ -50,7 +50,7 @@ def _why_left_out(case: GemmCase) -> str:
     """Return a sentence that says why the script does not time this case."""
     if not (program := _PROGRAMS.get(case.kernel.framework)):
         return f"The kernel {case.kernel.name} has no timing program; give --kernel pto or --kernel catlass."
-    return program.why_not(case) or f"That needs {program.title}, so give it a file of its own."
+    return program.why_not(case) or (f"That candidate needs {program.title}, so write it to a separate file.")
 
 
 def notes_on_program(rows: Sequence[Measurement], cases: Sequence[GemmCase], has_script: bool) -> list[str]:
@@ -60,8 +60,8 @@ def notes_on_program(rows: Sequence[Measurement], cases: Sequence[GemmCase], has
     notes = [] if has_script else [program.note_without_script]
     if any(row.start != program.start for row in rows):
         notes.append(
-            f"Under {program.title}, each launch has a {program.start} start. To time with it, write the "
-            f"file with --start {program.start}."
+            f"{program.title} times each launch from a {program.start} start, but this file has another "
+            f"start. If you will time with that program, write the file with --start {program.start}."
         )
     left_out = defaultdict(list)
     for row, case in zip(rows, cases, strict=True):

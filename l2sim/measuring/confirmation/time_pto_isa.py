@@ -207,9 +207,13 @@ def fill_in(candidates: CandidateFile, runner: Path, rounds: int) -> int:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("pto_isa", nargs="?", default=".", type=Path, help="its checkout, or its run.py")
-    parser.add_argument("--candidates", default=Path(__file__).parent / CANDIDATES, type=Path, help="the CSV")
-    parser.add_argument("--rounds", default=ROUNDS, type=int, help=f"times for each row (default: {ROUNDS})")
+    parser.add_argument("pto_isa", nargs="?", default=".", type=Path, help="pto-isa's checkout or run.py")
+    parser.add_argument(
+        "--candidates", default=Path(__file__).parent / CANDIDATES, type=Path, help="the CSV of candidates"
+    )
+    parser.add_argument(
+        "--rounds", default=ROUNDS, type=int, help=f"how often to time each row (default: {ROUNDS})"
+    )
     given = parser.parse_args()
     places = (given.pto_isa, given.pto_isa / RUNNER, given.pto_isa / "run.py")
     runner = next((place.resolve() for place in places if place.is_file()), None)

@@ -8,9 +8,20 @@ It works in five stages:
 - Put back the preset's value wherever the rows determine none, and cross-validate the rest.
 - Keep the preset if the fit cannot be trusted.
 - Otherwise rule out the plausible boards that fit decisively worse.
+
+Large GEMMs determine the clock, small GEMMs the launch cost, and a small M with a large B from a cold L2 the
+bandwidth. The sync cost needs one shape at several L0 depths; otherwise it looks like the clock.
+`fitting.board_quantities` has the priors. Nothing is fitted to a single shape or row.
+
+An assumption is *supported* if it fits decisively better, and the board then adopts it. It is *refuted* if it
+fits decisively worse. Only the *undecided* ones stay among the plausible boards. A fit that is not offered
+decides nothing. Nor does a fit to CANN's matmuls alone, whose tiling is partly inferred; a profile's CANN
+matmuls are fitted only if it has no other kernel. If two starts fit equally well but give different boards,
+no board is offered, and the user is asked for the start.
 """
 
 import os
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Executor
 from dataclasses import asdict, dataclass, field, replace
@@ -75,8 +86,9 @@ _FAR = 1.5  # A value so many spreads from the preset gets a warning. The other 
 _LEAST_SHAPES = 8
 _CLEAR_GAIN = 2  # Such a fit must also lower the cross-validated error by so many standard errors.
 _NO_CLEAR_GAIN = (
-    "These are all CANN's matmuls, whose tiling is partly inferred. A fit to them is kept only if it clearly "
-    f"gains on {_LEAST_SHAPES} or more shapes that it did not see, and this one does not."
+    "These are all CANN's matmuls, whose tiling l2sim partly infers. A fit to them is kept only if there "
+    f"are at least {_LEAST_SHAPES} shapes, and it clearly lowers the error on shapes that it did not see. "
+    "This fit does not pass that test."
 )
 
 
@@ -243,14 +255,16 @@ def calibrate(
         notes.append(objection)
     elif not any(fitted.determined for fitted in values.values()):
         notes.append(
-            "The rows determine no value. Time a large GEMM, a small one, and a small M with a large B; "
-            "`l2sim confirm --runs 32` picks such runs."
+            "The rows determine no value. Time a large GEMM for the clock, a small GEMM for the launch "
+            "cost, and a small M with a large B for the memory bandwidth. `l2sim confirm --runs 32` picks "
+            "such runs."
         )
     if cross_validated is None and not objection:
         notes.append("There is only one shape, so the error cannot be cross-validated.")
     if fit_sync and values[SYNC].determined:
         notes.append(
-            f"The sync cost is the kernel's, not the board's: add --set {SYNC}={values[SYNC].value:g}"
+            "The sync cost belongs to the kernel, so the board file cannot hold it. To use the fitted "
+            f"cost, add --set {SYNC}={values[SYNC].value:g}"
         )
     return Calibration(
         soc=board,
@@ -323,15 +337,17 @@ def _why_poor(rows: Sequence[Prediction]) -> str | None:
     if fmean(errors[: len(errors) - excused]) <= limit:
         return None
     return (
-        f"The fit is poor: the best board is still off by {fmean(errors):.1%} on average. Check that the "
-        "rows describe the chip, the kernel and the state of L2 (--start) that were timed."
+        f"The fit is poor: even with the best values, the predictions are off by {fmean(errors):.1%} on "
+        "average. Check that the rows describe the chip, the kernel and the state of L2 (--start) that "
+        "were timed."
     )
 
 
 def _far_from_the_preset(quantities: Sequence[Quantity], values: Mapping[str, Fitted]) -> list[str]:
     return [
         f"The fitted {quantity.key}, {show_value(quantity.key, value)}, is far from the preset's "
-        f"{show_value(quantity.key, quantity.prior)}. Check the rows' chip, kernel and state of L2."
+        f"{show_value(quantity.key, quantity.prior)}. The usual cause is a wrong --soc, --kernel or "
+        "--start, so check those."
         for quantity in quantities
         if abs((value := values[quantity.key].value) - quantity.prior) > _FAR * quantity.spread
     ]
@@ -463,17 +479,19 @@ def _only_chip(rows: Sequence[Measurement], path: PathLike, notes: list[str]) ->
 
 
 def _usable(rows: Sequence[Prediction], path: PathLike, notes: list[str]) -> list[Prediction]:
-    """Return the rows that can be fitted, and add a note on each of the others."""
-    kept, skipped = [], []
+    """Return the rows that can be fitted, and add one note for each reason why others cannot."""
+    kept, skipped = [], defaultdict(list)
     for row in rows:
         if reason := row.reason or row.left_out or ("it has no time" if row.error is None else ""):
             place = f"line {row.line}" if row.line else row.shape
-            skipped.append(reason if os.fspath(path) in reason else f"{place}: {reason}")
+            skipped[reason].append(reason if os.fspath(path) in reason else f"{place}: {reason}")
         else:
             kept.append(row)
     if not kept:
-        raise InputError(f"{path} has no row that can be fitted; {skipped[0]}")
-    notes += [f"Not fitted, {reason}." for reason in skipped]
+        raise InputError(f"{path} has no row that can be fitted; {next(iter(skipped.values()))[0]}")
+    for first, *others in skipped.values():
+        more = f" The same holds for {len(others):,} more of the rows." if others else ""
+        notes.append(f"Not fitted, {first}.{more}")
     return kept
 
 

@@ -40,10 +40,15 @@ class Changes:
             return list(rows)
         changed = [self._changed(row) for row in rows]
         if stated := [key for key in self.of_kernel if any(key in row.stated_settings for row in rows)]:
-            notes.append(f"Rows that state their own {' or '.join(stated)} keep it.")
+            notes.append(
+                f"The change to {' and '.join(stated)} does not apply to rows that state their own value."
+            )
         chosen = [key for key, value in self.of_kernel.items() if not may_be_set(key, value)]
         if chosen and any(row.gemm and row.kernel.chosen_by for row in rows):
-            notes.append(f"CANN chooses {' and '.join(chosen)} for its own matmuls, so those are unchanged.")
+            notes.append(
+                f"CANN chooses {' and '.join(chosen)} for its own matmuls, so the change does not apply to "
+                "those rows."
+            )
         return changed
 
     def _changed(self, row: _Row) -> _Row:

@@ -4,6 +4,10 @@ Each Quantity has a prior: a value that is believed beforehand, and a spread abo
 rows' misfits together with each value's distance from its prior, so a value on which the rows say nothing
 stays where it was. The method is SciPy's least squares, and every evaluation runs the event engine.
 `calibrate` uses this for one board, and the benchmarks use it for whole families of chips.
+
+A misfit is the logarithm of the predicted over the measured time, in units of the row's noise. The loss grows
+only linearly beyond that noise, so one bad row cannot drag the rest. A value's uncertainty is one standard
+deviation, which comes from the slopes at the fit.
 """
 
 from collections.abc import Collection, Mapping, Sequence

@@ -1,4 +1,14 @@
-"""Judge whether L2 misses bound a profiled kernel. docs/measuring.md has the same rules as a table."""
+"""Judge whether L2 misses bound a profiled kernel.
+
+The first rule that applies decides. The thresholds below are l2sim's own choice.
+
+1. No, if the cube is busy, if the cube or MTE1 is the busiest pipe, or if the loads are often idle.
+2. If L2's counters give the bytes fetched: yes if those take much of memory's bandwidth, and otherwise no.
+3. No, if the measured hit rate is high.
+4. Unknown, if the prediction is far from the measured time.
+5. If the kernel can be simulated: yes if free misses save much of the time, and otherwise no.
+6. Otherwise it is unknown.
+"""
 
 from l2sim.hardware import Soc
 from l2sim.readers.profiler import ProfiledKernel
@@ -44,13 +54,13 @@ def miss_verdict(
         return False, f"measured: {hit_rate:.0%} of reads hit"
 
     if not is_trusted:
-        return None, f"the prediction is off by {error:+.0%}, which is too far to judge by"
+        return None, (f"the prediction is off by {error:+.0%}, so the simulation cannot tell")
     if predicted and time_without_misses_us:
         # A launch that beat the prediction cannot have paid for all the misses predicted.
         share_of_time = max(0, 1 - time_without_misses_us / min(predicted.time_us, measured.time_us))
         evidence = f"simulated: misses cost {share_of_time:.0%} of the time"
         return _verdict(share_of_time >= _COSTLY_MISSES, evidence, predicted.memory_read_bytes, predicted)
-    return None, "it takes a shape, or the L2Cache metrics, to tell"
+    return None, ("l2sim needs the kernel's shape, or the L2Cache metrics, to tell")
 
 
 def _verdict(bound: bool, evidence: str, fetched_bytes: float, predicted: Result | None) -> Verdict:
@@ -60,5 +70,5 @@ def _verdict(bound: bool, evidence: str, fetched_bytes: float, predicted: Result
         return bound, evidence
     times = fetched_bytes / distinct_bytes
     if times <= _READ_ONCE:
-        return True, f"{evidence}; A and B are fetched only once, so no tile order avoids them"
+        return True, (f"{evidence}; A and B are fetched only once, so no tile order avoids these misses")
     return True, f"{evidence}; A and B are fetched {times:.1f} times over, so try `l2sim tune`"

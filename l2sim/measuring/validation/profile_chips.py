@@ -1,4 +1,9 @@
-"""Infer which chip a profile came from. No profile names its chip, but its clock and blocks are clues."""
+"""Infer which chip a profile came from. No profile names its chip, but its clock and blocks are clues.
+
+A preset with the profile's clock and number of blocks is taken, and the note lists any others that fit. Those
+may differ in memory and in L2. A profile that shows no clock is taken as the default chip's, unless its
+blocks need more cores.
+"""
 
 from collections.abc import Sequence
 from statistics import median
@@ -33,7 +38,7 @@ class ChipEvidence:
         return chip, (
             f"The profile does not name its chip. {chip.name} is assumed, because the profile shows "
             f"{self._seen(chip.cores)}. "
-            + (f"These fit too: {others}. " if others else "")
+            + (f"These chips fit too: {others}. " if others else "")
             + "Give yours with --soc."
         )
 
@@ -42,9 +47,9 @@ class ChipEvidence:
         if self._allows(soc):
             return []
         fitting = self._fitting_presets()
-        advice = "Check --soc, or use --set cores= and clock=."
+        advice = "Check --soc, or describe your chip with --set cores=N and --set clock=F."
         if fitting:
-            advice = f"These fit: {', '.join(chip.name for chip in fitting)}."
+            advice = f"These chips fit the profile: {', '.join(chip.name for chip in fitting)}."
         seen = self._seen(fitting[0].cores if fitting else max(self._least_cores, soc.cores))
         return [
             f"The profile shows {seen}, but {soc.name} has {soc.cores} cores at "

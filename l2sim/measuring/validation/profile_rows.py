@@ -18,7 +18,7 @@ from l2sim.hardware import Soc, SocLike, load_soc
 from l2sim.measuring.validation.changes import Changes
 from l2sim.measuring.validation.profile_chips import ChipEvidence
 from l2sim.problems import Gemm, load_kernel
-from l2sim.problems.kernel import CANN
+from l2sim.problems.kernel import CANN, DEFAULT_KERNEL
 from l2sim.problems.named_shapes import MAX_SHAPES
 from l2sim.readers.floors import IMPOSSIBLE, why_impossible
 from l2sim.readers.measurements import Measurement
@@ -38,8 +38,11 @@ _STARTS = {
     PROFILE: (COLD_WEIGHTS, "Inside a model, L2 usually holds a matmul's input but not its weights"),
     IN_MODEL: (COLD_WEIGHTS, "Profiling Average Duration(us) is the mean time inside a model"),
     REPLAY: ("cold", "Average Duration(us) is the shortest time of a replay, on tensors new to the device"),
-    # The loop is taken to be like that of the database in docs/cann.md.
-    DATABASE: ("weights:6", "The file does not record its timing loop"),
+    # The loop is taken to be like that of aiconfigurator-npu, whose database has been scored.
+    DATABASE: (
+        "weights:6",
+        "The file does not record its timing loop, and a loop over several copies of the weights is likely",
+    ),
 }
 
 
@@ -93,14 +96,11 @@ def read_kernels(
     described = [_described(_medians(group, Path(path).name), chip, defaults, start) for group in groups]
     kernels = tuple(_checked(row.completed(chip), chip) for row in changes.change_kernels(described, notes))
     if any(kernel.vendor and kernel.gemm for kernel in kernels):
-        notes.append(
-            "CANN's own matmuls are simulated as --kernel cann, whatever kernel and schedule are given. "
-            "They are approximate, since some of CANN's rules are closed."
-        )
+        notes.append(_note_on_cann(defaults))
     if any(row.gemm and row.gemm.is_quantised and row.vendor and row.kernel.quantises_a for row in kernels):
         notes.append(
-            "A database's int8 times are taken to include quantising A. If yours do not, add "
-            "--set kernel.quantises_a=false."
+            "The int8 times in this file are assumed to include quantising A. If they do not, add --set "
+            "kernel.quantises_a=false."
         )
     notes += (note for launch in profile.launches for note in launch.notes)
     notes += (_note_on_start(row) for row in kernels if row.gemm and not start)
@@ -165,10 +165,11 @@ def _notes_on_shapes(groups: Sequence[_Launches], given: Gemm | None) -> list[st
     names = {group[0].name for group in shapeless}
     notes = []
     if given and not names:
-        notes.append("The profile has every shape, so the one given is not used.")
+        notes.append("The profile records the shape of every kernel, so the shape that you gave is not used.")
     elif given and len(names) > 1:
         notes.append(
-            f"The shape given is used for all {len(names)} kernels that have none; pick one with --name."
+            f"The shape that you gave is used for all {len(names)} kernels whose shape is not recorded. To "
+            "pick one kernel, use --name."
         )
     return notes + [
         f"The times of {group[0].name} differ widely, so its launches may have several shapes."
@@ -182,14 +183,25 @@ def _differ_widely(launches: _Launches) -> bool:
     return high_us > _MIXED_SPREAD * low_us
 
 
+def _note_on_cann(defaults: Measurement) -> str:
+    note = "Predictions for CANN's own matmuls are approximate, because some of CANN's rules are not public."
+    names_kernel = defaults.kernel.name not in (DEFAULT_KERNEL, CANN)
+    if names_kernel or defaults.schedule != DEFAULT_SCHEDULE:
+        return f"{note} The kernel and schedule that you gave do not apply to those matmuls."
+    return note
+
+
 def _note_on_start(row: ProfiledKernel) -> str:
     if row.cold:
-        return "msprof op clears L2 first, except under --replay-mode=application, so the start is cold."
+        return (
+            "msprof op clears L2 before the launch, so L2 is simulated as empty (--start cold). If you "
+            "profiled with --replay-mode=application, which does not clear L2, give another --start."
+        )
     if row.form == MSTUNER:
-        return "mstuner clears L2 and times a single launch, so the start is cold."
+        return "mstuner clears L2 before each launch, so L2 is simulated as empty (--start cold)."
     if not row.vendor:
         return (
-            "The profile does not show what L2 held when your kernels began, and the default is cold. "
+            "The profile does not show what L2 held when your kernels began, so L2 is simulated as empty. "
             "If they ran in a loop on the same tensors, give --start warm."
         )
     return f"{_STARTS[row.form][1]}, so CANN's matmuls are simulated with --start {row.start}."

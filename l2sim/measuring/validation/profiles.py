@@ -2,11 +2,17 @@
 
 The matmuls are ranked by the time that an ideal kernel would save, and each gets a verdict on whether L2
 misses bound it.
+
+An ideal kernel takes the cost of a launch, plus the longest of three times: its arithmetic at the cube's
+peak, its tensors through L2, and the traffic with memory that no order can avoid. The saving therefore rests
+on the measured time and the chip's rates, and not on how well the kernel is predicted. It is for one step, or
+for the whole file if the profile has no Step Id column.
 """
 
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Executor
 from dataclasses import asdict, dataclass, field, replace
+from itertools import filterfalse
 from typing import Any
 
 from l2sim.base.errors import InputError
@@ -28,11 +34,13 @@ from l2sim.readers.profiler import MSTUNER, ProfiledKernel
 from l2sim.running import Model, Progress, Runner, open_runner
 from l2sim.running.results import Result
 from l2sim.schedules.families import DEFAULT_SCHEDULE, ScheduleLike, as_schedule, parse_schedule
+from l2sim.search.tuning.notes import folded
 from l2sim.workloads.gemm import GemmCase
 
 _ESTIMATED_NOTE = (
-    "A profile does not record how tokens were routed. Where a grouped matmul was too quick to have filled "
-    "its buffer, the work is estimated from its time. That row then says nothing of the model's accuracy."
+    "A profile does not record how tokens were routed. Where a grouped matmul was too fast to have used "
+    "its whole buffer, l2sim estimates the active experts from the measured time. Such a row says nothing "
+    "about l2sim's accuracy."
 )
 _ROW_KEYS = (
     *("error", "reason", "approximate", "impossible", "miss_bound", "evidence"),
@@ -215,7 +223,9 @@ def compare_profile(
         simulator = _Simulator(runner, chip, run_of)
         rows = simulator.compare(profile.launches, profile.steps or 1)
     rows.sort(key=lambda row: (row.saving_us is None, -(row.saving_us or 0)))
-    notes += (note for row in rows if row.predicted for note in row.predicted.notes if not is_choice(note))
+    notes += folded(
+        [(str(row.gemm), filterfalse(is_choice, row.predicted.notes)) for row in rows if row.predicted]
+    )
     if any(row.estimated for row in rows):
         notes.append(_ESTIMATED_NOTE)
         if all(row.estimated for row in rows if GROUPS_NOTE in row.measured.notes):

@@ -38,8 +38,8 @@ APART = 0.05  # If two measured times are closer than this share, their order is
 SPEED_UP = 0.10  # Two times that differ by more than this share count as a speed-up.
 RIGHT, WRONG, TIED = "right", "wrong", "tied"
 _IN_SAMPLE_NOTE = (
-    "The stored constants were fitted to these same rows, so these errors flatter the model. "
-    "docs/accuracy.md has the cross-validated ones."
+    "l2sim's constants were fitted to these same rows, so these errors flatter the model. For the errors "
+    "on rows that a fit did not see, read docs/reference/accuracy.md."
 )
 _TOO_SLOW = "it takes minutes to simulate; give its file in validation/published"
 _ROW_KEYS = (
@@ -330,7 +330,9 @@ def read_any_file(
     if is_profile(path):
         return _rows_of_profile(path, soc, _with_kernel(defaults, kernel), start, changes)
     if defaults.work is not None:
-        raise InputError(f"a shape is given, but {path} is no profile, and its rows have their own")
+        raise InputError(
+            f"a shape is given, but each row of {path} has a shape already; only a profile may need one"
+        )
     notes: list[str] = []
     if is_attention_file(path):
         rows, notes = read_attention_times(path, start, kernel, defaults.schedule)

@@ -40,7 +40,7 @@ def with_start(rows: Sequence[_Row], start: str) -> list[_Row]:
 
 def note_on_start(start: str, errors: Mapping[str, float] | None = None) -> str:
     """Say which start was taken. `errors` are the mean errors under each start, if they decided."""
-    taken = f"Rows that state no start are simulated as {start}"
+    taken = f"Rows that do not say what L2 held at the launch are simulated as {start}"
     if errors is None:
         return f"{taken}. {_HOW_TO_STATE}"
     listed = ", ".join(f"{name} {error:.1%}" for name, error in errors.items())

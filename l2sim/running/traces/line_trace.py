@@ -1,4 +1,18 @@
-"""`line_trace`: every access to a line of L2, in the order served."""
+"""`line_trace`: every access to a line of L2, in the order served.
+
+With CANN's kernel, the vector cores may first quantise or convert an input. The trace then begins with the
+writes of that input, even from a cold start. The vector cores' other traffic is left out, so if such a
+problem overflows L2, a replay's counts can differ from the result's. A model's trace has each simulated
+operator once, however many layers repeat it.
+
+To get l2sim's hits and misses from another simulator:
+
+- pycachesim needs a modulo index, or else each access's `set`. Give it writes as loads, since its stores do
+  not refresh a line.
+- libCacheSim has no sets, so it matches an L2 with one set. It counts reads and writes together.
+- Neither has sectors, copies in partitions, `l2_write_policy=around` or `l2_merging=refetch`. With
+  `l2_capacity`, give them only the usable ways.
+"""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field

@@ -1,4 +1,10 @@
-"""`advise`: runs every check on a kernel, and prices each fault by simulating its fixes."""
+"""`advise`: runs every check on a kernel, and prices each fault by simulating its fixes.
+
+Each fault is first priced alone, under one assumption, so the gains do not add up. It is a finding if its
+best fix saves TIE, and harmless otherwise. The fixes are then made one after another, each chosen again for
+the kernel as it then is. Of a fault's fixes only the few that screen best are simulated, and of those that
+tie, the one with the fewest flags is shown.
+"""
 
 from collections.abc import Sequence
 from concurrent.futures import Executor
@@ -95,12 +101,13 @@ def _advice(examiner: "_Examiner", base: GemmCase, problem: str) -> Advice:
     findings = [fault.finding for fault in faults if fault.matters]
     minor = [fault.finding for fault in faults if not fault.matters]
     findings += [
-        replace(finding, message=f"{finding.message} Mending it pays only after the other fixes.")
+        replace(finding, message=f"{finding.message} Fixing this saves time only after the other fixes.")
         for finding in minor
         if finding.check in applied
     ]
     findings.sort(key=lambda finding: (finding.gain is None, -(finding.gain or 0)))
     lacking = changed.framework.why_not(changed.faults_beyond(base))
+    is_said = any(lacking in finding.message for finding in findings)
     return Advice(
         problem=problem,
         origin=base.origin,
@@ -113,7 +120,7 @@ def _advice(examiner: "_Examiner", base: GemmCase, problem: str) -> Advice:
         changed=examiner.simulate(changed),
         notes=(
             *baseline.notes,
-            *([f"With all the fixes together, {lacking}"] if lacking else []),
+            *([f"With all the fixes together, {lacking}"] if lacking and not is_said else []),
             *notes_on_copy(examiner.given.kernel),
         ),
     )
@@ -122,8 +129,9 @@ def _advice(examiner: "_Examiner", base: GemmCase, problem: str) -> Advice:
 def _too_many_blocks(given: GemmCase, base: GemmCase, baseline: Result) -> Finding:
     cores = base.kernel.block_dim
     message = (
-        f"blockDim is {given.kernel.block_dim}, but the chip has {cores} cube cores: the other blocks wait "
-        f"their turn. Launch {cores}. The model cannot run more, so the baseline launches {cores} too."
+        f"blockDim is {given.kernel.block_dim}, but the chip has {cores} cube cores, so the other blocks "
+        f"wait their turn. Launch {cores} blocks. l2sim cannot simulate more than that, so it cannot say "
+        "what this fix saves."
     )
     return Finding("block-dim", message, None, flags_between(given, base), baseline)
 
@@ -174,7 +182,7 @@ class _Examiner:
         )
         # The user asked what is wrong, so a fix that needs another kernel is named, with what must change.
         if matters and (lacking := fix.framework.why_not(fix.faults_beyond(case))):
-            message += f" As it stands, {lacking}"
+            message += f" With this fix, {lacking}"
         finding = Finding(name, message, None if unpriced else gain, flags_between(self.given, fix), after)
         return _Fault(finding, fix, matters)
 

@@ -2,6 +2,22 @@
 
 Each check takes a Subject. It returns a Suspicion with fixes to try, or a sentence on why the kernel is
 sound. A check need not know whether a fix helps, because advice.py simulates them.
+
+The model cannot price every fault. These are findings without a gain, unless the part that it does see saves
+enough:
+
+- A blockDim above the number of cores. The model launches at most one block on a core.
+- An unaligned address, which costs only the extra lines touched. Huawei's guide gives up to 30% of the
+  bandwidth.
+- Unaligned stores of C on a chip whose `partial_write_cost` is 0.
+- An input that is read once but kept in L2. What it displaces matters to later launches, which are not timed.
+- Row-by-row copies of C, or any on a chip whose `row_copy_cycles` is 0. No cost is known for them.
+
+A fix such as a row pitch or a layout changes how a tensor is stored, and the cost of converting it is not
+counted. The sizes of copies and their alignment follow Huawei's Ascend C best-practice guide (asc-devkit).
+
+The manual's table of checks is made from the "Fault" and "Fixes" in the checks' docstrings, with the value of
+any constant that they name.
 """
 
 from collections.abc import Callable, Iterable, Sequence
@@ -38,12 +54,12 @@ from l2sim.search.tuning.tile_limits import (
 from l2sim.workloads.fused import dequantises
 from l2sim.workloads.gemm import GemmCase
 
-_MINOR_SHARE = 0.1
+_MINOR_SHARE = 0.1  # An input with less of the loaded bytes is not held to small-copies or same-address.
 EVEN_SHARE = 0.95  # The waves count as even if the mean core does this share of the busiest core's work.
 FULL_SPEED_COPY_BYTES = 16 * KIB  # This is Huawei's guideline for one transfer.
 CORES_PER_SHARER = 4  # CANN's MatMulV3 lets 6 of 24 cores, or 5 of 20, read one strip at once.
-_READ_ONCE = 1.05
-_WASTEFUL_TRAFFIC = 1.25
+_READ_ONCE = 1.05  # An input that is loaded fewer times than this counts as read once.
+_WASTEFUL_TRAFFIC = 1.25  # A finding quotes the reads from memory if the fix cuts them by this factor.
 
 
 @dataclass(frozen=True)
@@ -125,6 +141,11 @@ def named(operands: Iterable[str]) -> str:
 
 
 def block_dim(subject: Subject) -> Verdict:
+    """Check that every core has work.
+
+    Fault: blockDim is not the number of cores, or there are too few tiles for the cores.
+    Fixes: Launch every core, use smaller tiles, or split K.
+    """
     plan, cores = subject.case.plan, subject.soc.cores
     launched = plan.block_dim
     if launched == cores:
@@ -132,26 +153,32 @@ def block_dim(subject: Subject) -> Verdict:
     if plan.cores < cores and len(plan) > launched:
         fault = f"blockDim is {plan.cores}, but the chip has {cores} cube cores."
         fixed = subject.case.with_kernel(block_dim=min(cores, len(plan)))
-        return Suspicion(fault, "Launch more.", [fixed, fixed.with_schedule(NGroup())])
+        return Suspicion(fault, "Launch more blocks.", [fixed, fixed.with_schedule(NGroup())])
     return Suspicion(
         f"There is work for only {launched} of the {cores} cores.",
-        "Cut the work finer.",
+        "Use smaller tiles or split-K, so that more cores have work.",
         _rebalanced(subject, subject.case.with_kernel(block_dim=None)),
     )
 
 
 def last_wave(subject: Subject) -> Verdict:
+    """Check that the cores have equal work.
+
+    Fault: The average core does under EVEN_SHARE of the busiest core's work.
+    Fixes: Use another tile, split K, or cut up the last wave's tiles if the kernel can.
+    """
     plan = subject.case.plan
     cores = plan.block_dim
     if len(plan) <= cores:
         return "There is only one wave."
     share, left = _even_share(plan), len(plan) % cores
     if share >= EVEN_SHARE:
-        return f"The mean core does {share:.0%} of the busiest one's work."
+        return f"The average core does {share:.0%} as much work as the busiest."
     wave = f"The last of {ceil_div(len(plan), cores)} waves has work for {left} of {cores} cores"
     return Suspicion(
-        f"{wave if left else 'Work is uneven'}: the mean core does {share:.0%} of the busiest one's work.",
-        "Cut the work so that it comes out even.",
+        f"{wave if left else 'The work is uneven'}, so the average core does only {share:.0%} as much work "
+        "as the busiest.",
+        "Divide the work more evenly among the cores.",
         _rebalanced(subject, subject.case),
     )
 
@@ -176,18 +203,28 @@ def _rebalanced(subject: Subject, case: GemmCase) -> list[GemmCase]:
 
 
 def double_buffering(subject: Subject) -> Verdict:
+    """Check that copies can overlap the cube.
+
+    Fault: L1 or L0 has only one buffer.
+    Fixes: Use two buffers, with a smaller tile if need be.
+    """
     kernel = subject.kernel
     if min(kernel.buffers, kernel.l0_buffers) > 1:
         return f"L1 has {kernel.buffers} buffers and L0 has {kernel.l0_buffers}, so copies overlap the cube."
     where = "L1" if kernel.buffers == 1 else "L0A and L0B"
     return Suspicion(
         f"There is one buffer in {where}, so copies and the cube take turns.",
-        "Double-buffer.",
+        "Use two buffers.",
         subject.nearest_tiles(lambda _: True, buffers=max(2, kernel.buffers), l0_buffers=2),
     )
 
 
 def resident_operand(subject: Subject) -> Verdict:
+    """Check for an operand that could stay in L1.
+
+    Fault: A whole strip of A or B fits in L1, but is loaded again for every tile.
+    Fixes: Keep the strip in L1, with an order that stays on that strip.
+    """
     gemm, kernel = subject.gemm, subject.kernel
     if kernel.resident:
         return f"{kernel.resident.upper()} already stays in L1."
@@ -219,6 +256,11 @@ def resident_operand(subject: Subject) -> Verdict:
 
 
 def partial_sums(subject: Subject) -> Verdict:
+    """Check where the sums over K are kept.
+
+    Fault: Sums over K go through memory instead of staying in L0C.
+    Fixes: Accumulate in L0C, or use fewer slices of K.
+    """
     plan = subject.case.plan
     if PARTIAL_SUMS in subject.kernel.separate:
         fault = "Each K panel's product is added to C in memory."
@@ -229,27 +271,39 @@ def partial_sums(subject: Subject) -> Verdict:
     fewer = [slices for slices in useful_splits(subject.gemm, subject.kernel) if slices < plan.slices]
     return Suspicion(
         f"Split-K sends {plan.slices} partial sums of each tile ({workspace}) through memory.",
-        "Keep more of K in L0C.",
+        "Use fewer slices of K.",
         [subject.case.with_kernel(split_k=slices) for slices in fewer],
     )
 
 
 def bias(subject: Subject) -> Verdict:
+    """Check how the bias is added.
+
+    Fault: A separate pass adds the bias.
+    Fixes: Add the bias from the cube's bias table.
+    """
     if BIAS_PASS in subject.kernel.separate:
-        fault = "A pass of its own reads and writes all of C to add the bias."
-        return Suspicion(fault, "Add it from the bias table.", [_fused(subject, BIAS_PASS)])
-    return "The bias is taken to come from the bias table." if subject.gemm.bias else "There is no bias."
+        fault = "A separate pass reads and writes all of C to add the bias."
+        return Suspicion(
+            fault, "Add the bias in the cube, from the bias table.", [_fused(subject, BIAS_PASS)]
+        )
+    return ("The bias is assumed to come from the bias table.") if subject.gemm.bias else "There is no bias."
 
 
 def quantisation(subject: Subject) -> Verdict:
+    """Check how C is quantised.
+
+    Fault: A separate pass quantises C.
+    Fixes: Quantise in Fixpipe, or on the vector cores tile by tile.
+    """
     if QUANT_PASS in subject.kernel.separate:
-        fault = "C is written unrounded, and a pass of its own reads it back to quantise it."
+        fault = "C is written unrounded, and a separate pass reads it back to quantise it."
         fused = _fused(subject, QUANT_PASS)
         place = "on the vector cores, tile by tile" if _scales_on_vectors(fused) else "in Fixpipe"
         return Suspicion(fault, f"Quantise {place}.", [fused])
     if _scales_on_vectors(subject.case):
-        return "The vector cores are taken to dequantise each tile of C."
-    return "Fixpipe is taken to quantise C." if subject.gemm.is_quantised else "C is not quantised."
+        return "The vector cores are assumed to dequantise each tile of C."
+    return ("Fixpipe is assumed to quantise C.") if subject.gemm.is_quantised else "C is not quantised."
 
 
 def _scales_on_vectors(case: GemmCase) -> bool:
@@ -264,6 +318,11 @@ def _fused(subject: Subject, work: str) -> GemmCase:
 
 
 def small_copies(subject: Subject) -> Verdict:
+    """Check the size of each load.
+
+    Fault: A load moves under FULL_SPEED_COPY_BYTES.
+    Fixes: Use a deeper tile, or else a larger one.
+    """
     gemm, soc, major = subject.gemm, subject.soc, subject.major_inputs
 
     def small(kernel: Kernel) -> dict[str, int]:
@@ -273,8 +332,8 @@ def small_copies(subject: Subject) -> Verdict:
     if not (found := small(subject.kernel)):
         return f"Loads move {_listed({name: subject.copies[name].size_bytes for name in major})} at a time."
     return Suspicion(
-        f"Loads move only {_listed(found)} at a time; {format_bytes(FULL_SPEED_COPY_BYTES)} is the least "
-        "that reaches full bandwidth.",
+        f"Loads move only {_listed(found)} at a time, but a load needs at least "
+        f"{format_bytes(FULL_SPEED_COPY_BYTES)} to reach full bandwidth.",
         "Load larger panels.",
         subject.nearest_tiles(lambda kernel: not small(kernel)),
     )
@@ -285,6 +344,12 @@ def _listed(sizes_bytes: dict[str, int]) -> str:
 
 
 def row_copies(subject: Subject) -> Verdict:
+    """Check that one instruction copies each panel.
+
+    Fault: A panel is copied row by row, either in a loop or because its row pitch is too long for one
+        instruction.
+    Fixes: Use one strided copy, remove the padding, or change the layout.
+    """
     case, soc = subject.case, subject.soc
 
     def too_long(fix: GemmCase) -> list[str]:
@@ -305,51 +370,62 @@ def row_copies(subject: Subject) -> Verdict:
     fixes = [case]
     if long:
         faults.append(
-            f"The row pitch of {named(long)} passes the {soc.max_pitch_elements:,} elements that one "
+            f"The row pitch of {named(long)} exceeds the {soc.max_pitch_elements:,} elements that one copy "
             "instruction can span, so rows are copied one by one."
         )
-        remedies.append("Store long matrices so that the pitch is shorter.")
+        remedies.append("Remove any padding or change the layout, so that the pitch is shorter.")
         for name in long:
             fixes += [fix.with_gemm(**way) for fix in fixes for way in other_storage(name)]
         fewest = min(len(too_long(fix)) for fix in fixes)
         fixes = [fix for fix in fixes if len(too_long(fix)) == fewest]
     priced = soc.row_copy_cycles > 0 and long != ["c"]
-    blind_spot = "" if priced else "The model has no cost for the extra instructions."
+    blind_spot = "" if priced else ("l2sim does not know what the extra instructions cost.")
     return Suspicion(" ".join(faults), " ".join(remedies), fixes, blind_spot)
 
 
 def short_rows(subject: Subject) -> Verdict:
+    """Check the length of the rows that are loaded.
+
+    Fault: A load's rows are shorter than a line of L2.
+    Fixes: Lengthen the tile's contiguous side, or change the layout.
+    """
     gemm, soc = subject.gemm, subject.soc
     line = format_bytes(soc.line_size_bytes)
     if not (short := short_inputs(gemm, subject.kernel, soc)):
-        return f"Every load reads runs of at least a line ({line}), or one whole block."
+        return f"Every load reads rows of at least one line of L2 ({line}), or one contiguous block."
     fixes = subject.nearest_tiles(lambda kernel: not short_inputs(gemm, kernel, soc))
     # No tile that fits L0C has long rows both ways when A and B both lie across K.
     for name in short:
         if getattr(gemm, f"{name}_layout")[0] == "k":
             fixes += [subject.case.with_gemm(**way) for way in other_storage(name)]
     return Suspicion(
-        f"Loads read rows of {_listed(short)}, but a request costs as much as a whole line ({line}).",
-        "Lengthen the side that lies along memory.",
+        f"Loads read rows of only {_listed(short)}, but a short row costs as much as a whole line of L2 "
+        f"({line}).",
+        "Make the tile longer in the dimension that is contiguous in memory, or change the layout.",
         fixes,
     )
 
 
 def alignment(subject: Subject) -> Verdict:
+    """Check that rows start on lines of L2.
+
+    Fault: A row pitch, a tensor's address or a tile's edge is not aligned to a line of L2.
+    Fixes: Pad the rows, align the address, or use a tile of whole lines.
+    """
     line = subject.soc.line_size_bytes
     copies = {name: copy for name, copy in subject.copies.items() if copy.strided}
     pitches = [name for name, copy in copies.items() if copy.pitch_bytes % line]
     offsets = [name for name in OPERAND_INDEX if subject.kernel.offset_of(name) % line]
     starts = _misaligned_starts(subject, subject.kernel, set(copies) - set(pitches))
     if not (pitches or offsets or starts):
-        return f"Pitches and starts are aligned to {line} B."
+        return f"Row pitches, addresses and tile edges are aligned to {line} B."
     faults = [f"The row pitch of {name.upper()} is {copies[name].pitch_bytes:,} B." for name in pitches]
     fixes, unseen = [subject.case], []
     if offsets:
-        faults.append(f"The address of {named(offsets)} is off a boundary.")
-        unseen.append("a tensor's offset costs only the extra lines that it touches")
+        faults.append(f"The address of {named(offsets)} is not aligned.")
+        unseen.append("an unaligned address costs only the extra lines that it touches")
     if starts:
-        faults.append(f"The tile cuts {named(starts)} in the middle of lines.")
+        faults.append(f"The tile's edges cut {named(starts)} in the middle of lines of L2.")
         fixes = subject.nearest_tiles(lambda kernel: not _misaligned_starts(subject, kernel, starts)) or fixes
     if "c" in pitches + starts and not subject.soc.partial_write_cost:
         unseen.append("a store costs the same at any alignment")
@@ -357,7 +433,7 @@ def alignment(subject: Subject) -> Verdict:
         " ".join(faults),
         f"Align to {line} B.",
         [padded(fix.with_kernel(offsets=(0, 0, 0)), pitches) for fix in fixes],
-        f"In the model, {', and '.join(unseen)}." if unseen else "",
+        f"A board may gain more, because in l2sim {', and '.join(unseen)}." if unseen else "",
     )
 
 
@@ -378,9 +454,14 @@ def _misaligned_starts(subject: Subject, kernel: Kernel, operands: Iterable[str]
 
 
 def pitch_conflict(subject: Subject) -> Verdict:
+    """Check for a row pitch that the chip loads slowly.
+
+    Fault: A row pitch is a multiple of the chip's `conflict_pitch`, which slows loads.
+    Fixes: Pad each row by one line.
+    """
     period = subject.soc.conflict_pitch_bytes
     if not period:
-        return "No pitch is known to slow this chip."
+        return "No row pitch is known to slow loads on this chip."
     found = [
         name for name in "ab" if (copy := subject.copies[name]).strided and copy.pitch_bytes % period == 0
     ]
@@ -388,7 +469,7 @@ def pitch_conflict(subject: Subject) -> Verdict:
         return f"No load's pitch is a multiple of {format_bytes(period)}."
     return Suspicion(
         f"The row pitch of {named(found)} is a multiple of {format_bytes(period)}, which slows loads.",
-        "Pad each row by one line.",
+        f"Pad each row by {subject.soc.line_size_bytes} B.",
         [padded(subject.case, found)],
     )
 
@@ -401,7 +482,11 @@ def _working_set_bytes(subject: Subject) -> int:
 
 
 def l2_order(subject: Subject) -> Verdict:
-    """Check the order by running `tune`, so that the two commands cannot disagree."""
+    """Check the order by running `tune`, so that the two commands cannot disagree.
+
+    Fault: Another tile order is clearly faster.
+    Fixes: Use the order that `tune` recommends.
+    """
     case, working_set, usable = subject.case, _working_set_bytes(subject), subject.case.usable_l2_bytes
     relation = "fits" if working_set <= usable else "overflows"
     sizes = f"The working set ({format_bytes(working_set)}) {relation} L2 ({format_bytes(usable)})"
@@ -414,11 +499,16 @@ def l2_order(subject: Subject) -> Verdict:
     read, less = (run.memory_read_bytes for run in (subject.result, subject.simulate(best)))
     fault = f"{sizes}, and `tune` finds a faster order."
     if read > _WASTEFUL_TRAFFIC * less:
-        fault += f" It reads {format_bytes(less)} from memory, where this one reads {format_bytes(read)}."
+        fault += f" The faster order reads {format_bytes(less)} from memory instead of {format_bytes(read)}."
     return Suspicion(fault, f"Write {best.code().order}.", [best])
 
 
 def bypass(subject: Subject) -> Verdict:
+    """Check that L2 holds only what is used again.
+
+    Fault: Data that are used once push other data out of L2, or an input that is read again bypasses L2.
+    Fixes: Bypass L2 for the data that are used once, and only for those.
+    """
     case, skipping = subject.case, set(subject.kernel.bypass)
     if not subject.soc.l2_bypass:
         return "This chip cannot bypass L2."
@@ -427,7 +517,7 @@ def bypass(subject: Subject) -> Verdict:
         times = max(map(subject.times_loaded, wrong))
         return Suspicion(
             f"L2 is bypassed for {named(wrong)}, which the cores load up to {times:.3g} times.",
-            "Cache what is read again.",
+            "Let data that are read again go through L2.",
             [case.with_kernel(bypass=sorted(skipping - set(wrong)))],
         )
     if _working_set_bytes(subject) <= subject.case.usable_l2_bytes:
@@ -442,20 +532,30 @@ def bypass(subject: Subject) -> Verdict:
     size = format_bytes(sum(map(subject.distinct_bytes, streaming)))
     return Suspicion(
         f"Each byte of {named(streaming)} ({size}) is used once, yet takes room in L2.",
-        "Bypass L2 for it.",
+        "Bypass L2 for data that are used once.",
         [case.with_kernel(bypass=sorted(skipping.union(some))) for some in subsets],
-        "" if streaming == ["c"] else "The model does not count what it displaces that later launches need.",
+        ""
+        if streaming == ["c"]
+        else "l2sim times only this launch, so it misses any gain for later launches whose data stay in L2.",
     )
 
 
 def same_address(subject: Subject) -> Verdict:
+    """Check how many cores read the same addresses together.
+
+    Fault: Many cores read the same panel at once, and wait for one another.
+    Fixes: Start each core at a different K panel (ShuffleK).
+    """
     if subject.kernel.shuffle_k:
         return "Each core starts at a different K panel."
     allowed = max(2, subject.soc.cores // CORES_PER_SHARER)
     sharers = dict(zip("ab", np.median(count_sharers(subject.case.plan, 0), axis=0), strict=True))
     count, operand = max((int(sharers[name]), name) for name in subject.major_inputs)
     if count <= allowed:
-        return f"Cores that read one panel at once: typically {count}, and up to {allowed} is harmless."
+        return (
+            f"Typically at most {count} of the cores read the same panel at once, and up to {allowed} is "
+            "harmless."
+        )
     return Suspicion(
         f"{count} cores read the same panel of {operand.upper()} at once, and wait for one another.",
         "Start each core at a different K panel (ShuffleK).",

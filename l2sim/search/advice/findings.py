@@ -109,7 +109,7 @@ class Advice(Tabular):
                 for finding in findings
             ]
             if rows:
-                parts += [f"## {title}", _table(("Check", "Gain alone", "What", "Flags"), rows)]
+                parts += [f"## {title}", _table(("Check", "Gain alone", "Fault and fix", "Flags"), rows)]
         if sound := [(check, _text(why)) for check, why in self.sound.items()]:
             parts += ["## Checked and sound", _table(("Check", "Why"), sound)]
         if self.notes:

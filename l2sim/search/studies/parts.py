@@ -70,7 +70,9 @@ class Parts(NamedTuple):
         shapes = load_shapes(given)
         refuse_ranges(shapes)
         parts = [Part(shape.name, shape.gemm, shape.count) for shape in shapes]
-        return cls(parts, kernel, [*shapes.notes, *map(str, shapes.skipped)], shapes.served)
+        return cls(
+            parts, kernel, [*shapes.notes, *(f"Skipped {row}" for row in shapes.skipped)], shapes.served
+        )
 
     def setup(
         self,

@@ -1,4 +1,9 @@
-"""`size`: the least L2 or bandwidth that a workload needs, and the resource that it most lacks."""
+"""`size`: the least L2 or bandwidth that a workload needs, and the resource that it most lacks.
+
+Unless the caller lists the values, sizes and bandwidths are tried in even steps up to the chip's own, or up
+to twice that if there is a reference chip. The frontier has twice as many bandwidths, which reach twice as
+far. It alone uses bisection, so only there is more bandwidth taken to be no worse.
+"""
 
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Executor

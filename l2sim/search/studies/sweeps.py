@@ -172,7 +172,10 @@ def repeat_sweep(
             ) from None
     made_by, notes = inputs.get("l2sim"), []
     if made_by != __version__:
-        notes.append(f"l2sim {made_by} made the original, and this is {__version__}: figures may differ.")
+        notes.append(
+            f"l2sim {made_by} made the original sweep, and this is l2sim {__version__}, so the results may "
+            "differ."
+        )
     return _run(study, axes, checkpoint, cluster, executor, workers, progress, notes)
 
 
@@ -255,7 +258,9 @@ def _run(
     if len(reasons) == len(rows):
         raise InputError(f"no point can run: {reasons[0]}")
     if reasons:
-        notes.insert(0, f"{len(reasons):,} of {len(rows):,} points cannot run. The first: {reasons[0]}")
+        notes.insert(
+            0, f"{len(reasons):,} of {len(rows):,} points cannot run. The first fails because {reasons[0]}"
+        )
     return Sweep(tuple(axes), tuple(rows), tuple(shape_rows), inputs, tuple(notes), study.served)
 
 

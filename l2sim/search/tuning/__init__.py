@@ -9,6 +9,11 @@ Every search goes through the same five stages. This is `tune` on a GEMM that ha
     5. Choose    The goal takes the simplest of those that beat the baseline, or else keeps the baseline.
 
 A search of tiles has too many candidates to list, so it climbs to its finalists in place of stages 1 and 2.
+Afterwards the report runs the finalists under each open assumption, the widths beside the cliff, and any
+other orders that the screen puts close to the answer.
+
+There is only this one search. So a shape gets the same answer alone, in a list, from `advise`, and from
+`tune_tiles` with every other axis pinned, on any host and with any number of workers.
 
 The calls that users make:
     tune.py           `tune`, for the orders of any work; and `retuned`, for a point of a study

@@ -36,9 +36,9 @@ def notes_on_copy(given: Kernel) -> list[str]:
     if not given.chosen_by:
         return []
     return [
-        "CANN takes no choices, so any advice here is for a copy of its plain kernel, which you would write "
-        "yourself. A copy has no split-K, and does not convert, quantise or split its inputs first. It is "
-        "also spared the time that CANN's own matmuls take to start on each core."
+        "CANN chooses its own tile and order, so any change suggested here is for a copy of its basic "
+        "matmul kernel, which you would write yourself. The copy has no split-K, does not convert, "
+        "quantise or split its inputs, and is spared CANN's start-up time on each core."
     ]
 
 

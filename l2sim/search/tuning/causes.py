@@ -1,8 +1,19 @@
-"""One sentence on where the gain of a search comes from, or on why there is none.
+"""Says where the gain of a search comes from, or why there is none.
 
 The baseline and the answer are run again on two ideal chips. On the first, no core waits for a line that
 another core is fetching. On the second, misses cost nothing either. The time that each step removes, and the
 counters of the last run, split each launch's time into parts. The parts that shrink most are the causes.
+
+- A gain that disappears on the first ideal chip comes from less waiting.
+- A gain that disappears on the second comes from fewer bytes, if the bytes read or written fall. The waiting
+  for lines that are no longer fetched then counts here too. If the bytes do not fall, the gain comes from
+  hiding more of memory's delay.
+- A gain that remains comes from a fuller last wave or from split-K, if the average core idles less at the
+  end. If the average core is done sooner, the sentence says what became of the baseline's busiest pipe.
+- If the vector cores bound the baseline and the answer gives them less work, that is the cause.
+
+If the baseline is kept, the sentence names what bounds the time, and mentions any faster candidate that was
+turned down because its gain does not hold on every board. Dispatch tables have no cause.
 """
 
 from dataclasses import dataclass
@@ -18,7 +29,7 @@ from l2sim.search.tuning.search import Search
 from l2sim.workloads.workload import Workload
 
 _WORTH_NAMING = 0.25  # A second cause is named if it has this share of all that the causes save.
-_NEARLY_ALL = 0.8
+_NEARLY_ALL = 0.8  # If the named causes have less than this share, the sentence says "mainly".
 _REAL_CHANGE = 0.02  # Counters that are closer than this are taken to be the same.
 _PIPE_NAMES = {
     "cube": "the cube",
@@ -99,9 +110,7 @@ def cause_of(search: Search[Any], best: Workload) -> str:
     if best == baseline:
         return _why_no_gain(search, baseline)
     if not is_clearly_faster(search.finalists[best], search.finalists[baseline]):
-        return (
-            "The answer is not clearly faster than what you have. It is the best of the kernels that build."
-        )
+        return "The recommended kernel is not clearly faster than yours, but it builds and yours does not."
     return _explain_gain(*_breakdowns(search, [baseline, best]))
 
 
@@ -135,8 +144,8 @@ def _explain_gain(old: Breakdown, new: Breakdown) -> str:
         if cost_us < TIE * old.real.time_us:
             effect = "those reads overlap other work and add almost no time"
         else:
-            effect = f"those reads cost {cost_us:,.1f} us where the other changes save {saved_us:,.1f} us"
-        sentence += f"; the answer reads more from memory ({reads}), but {effect}"
+            effect = f"those reads cost {cost_us:,.1f} us, while the other changes save {saved_us:,.1f} us"
+        sentence += f". The recommended kernel reads more from memory ({reads}), but {effect}"
     return f"{sentence}."
 
 
@@ -157,11 +166,11 @@ def _causes_in_misses(old: Breakdown, new: Breakdown) -> list[Cause]:
         written = _bytes(old.real.memory_write_bytes, new.real.memory_write_bytes)
         memory = f"writing fewer bytes to memory ({written})"
     else:
-        memory = f"hiding more of memory's delay (it adds {_times(old.memory_us, new.memory_us)})"
+        memory = f"hiding more of memory's delay (misses add {_times(old.memory_us, new.memory_us)})"
     waits = _times(old.waiting_us, new.waiting_us)
     return [
         Cause(memory_us, memory),
-        Cause(waiting_us, f"less waiting for lines that another core is fetching (it adds {waits})"),
+        Cause(waiting_us, f"less waiting for lines that another core is fetching ({waits})"),
     ]
 
 
@@ -171,7 +180,9 @@ def _causes_in_cores(old: Breakdown, new: Breakdown, spread_us: float) -> list[C
         work = f"less work on the busiest vector cores ({_times(old.vector_us, new.vector_us)})"
         return [Cause(old.free.time_us - new.free.time_us + spread_us, work)]
     overheads = _times(old.overhead_us, new.overhead_us)
-    overhead = Cause(old.overhead_us - new.overhead_us, f"less time before and after the tiles ({overheads})")
+    overhead = Cause(
+        old.overhead_us - new.overhead_us, f"less overhead before and after the tiles ({overheads})"
+    )
     idle_us, busy_us = old.idle_us - new.idle_us + spread_us, old.mean_us("time") - new.mean_us("time")
     old_cores, new_cores = len(old.real.cores), len(new.real.cores)
     more_cores = f"{new_cores} cores have work instead of {old_cores}"
@@ -210,28 +221,31 @@ def _why_no_gain(search: Search[Any], baseline: Workload) -> str:
     bound = _what_bounds(result, baseline)
     if gain >= TIE:
         return (
-            f"Another candidate saves {gain:.1%} on the best-fitting board, but its gain does not hold on "
-            f"the other plausible boards; {bound}."
+            f"Another candidate saves {gain:.1%} in the main prediction, but its gain does not hold on "
+            f"every plausible board. {bound}."
         )
-    return f"Nothing that was tried is clearly faster; {bound}."
+    return f"Nothing that was tried is clearly faster. {bound}."
 
 
 def _what_bounds(result: Result, case: Workload) -> str:
-    """Return a clause that says what limits the time of this launch."""
+    """Say what limits the time of this launch. The caller adds the last full stop."""
     soc, pipe = case.soc, result.bottleneck
     overhead_us = result.time_us - 1e6 * result.cycles / soc.clock_hz
     if pipe != VECTOR and overhead_us > result.time_us / 2:
-        return f"starting and ending the launch takes {overhead_us:,.1f} of the {result.time_us:,.1f} us"
+        return f"Starting and ending the launch takes {overhead_us:,.1f} of the {result.time_us:,.1f} us"
     if pipe == "memory":
-        reads, least_bytes = f"reads {format_bytes(result.memory_read_bytes)}", result.traffic_bound_bytes
-        if least_bytes and not _is_less(least_bytes, result.memory_read_bytes):
-            reads += ", the least that any order of these tiles can"
-        return f"the time is bound by memory, which is {result.memory_utilisation:.0%} busy and {reads}"
-    bound = f"the time is bound by {_PIPE_NAMES[pipe]}, busy for {result.pipe_ratios[pipe]:.0%} of it"
+        bound = (
+            f"The time is bound by memory, which is {result.memory_utilisation:.0%} busy. "
+            f"The kernel reads {format_bytes(result.memory_read_bytes)} from memory"
+        )
+        least_bytes = result.traffic_bound_bytes
+        is_least = least_bytes and not _is_less(least_bytes, result.memory_read_bytes)
+        return f"{bound}, and no order of these tiles can read less" if is_least else bound
+    bound = f"The time is bound by {_PIPE_NAMES[pipe]}. That pipe is {result.pipe_ratios[pipe]:.0%} busy"
     if len(result.cores) < soc.cores:
         return f"{bound}, and only {len(result.cores)} of the {soc.cores} cores have work"
     if pipe != "cube":
-        return f"{bound} against the cube's {result.pipe_ratios['cube']:.0%}"
+        return f"{bound}, and the cube is {result.pipe_ratios['cube']:.0%} busy"
     return bound
 
 

@@ -3,6 +3,11 @@
 The analytic engine proposes moves from one point to the next, and an event engine judges them. The stages
 are: the baseline; each height of tile, for experts; a screen of all the tiles; then rounds of moves along one
 axis, of those moves combined, and of sizes grown to fill the buffers; and last, each change undone.
+
+A tile is skipped if its loads or its multiplies alone would outlast the best time so far. If the tensors
+overflow the safe share of L2, and a plausible board has only that share, every step is judged at both
+capacities. Experts get a stage of their own because an expert's weights are loaded again for each of its row
+tiles.
 """
 
 from collections import Counter
@@ -29,8 +34,8 @@ _LEAST_BREADTH, _MOST_BREADTH = 2, 6
 _PANELS_PER_AXIS = 2**18
 _MARGIN_PER_MOVE = 0.015  # A move is simulated if its estimate trails by at most this times the breadth.
 _SHORT_ROWS_MARGIN = 0.03  # A tile with short rows stays if it screens this close to the best with long rows.
-_LEADERS = 3
-_FINALISTS_OF_A_TILE = 3
+_LEADERS = 3  # A round starts from at most this many of the best tiles.
+_FINALISTS_OF_A_TILE = 3  # At most this many finalists share a tile.
 _tile_of = attrgetter("kernel.tile")
 
 

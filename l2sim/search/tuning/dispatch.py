@@ -3,6 +3,15 @@
 If tiles are searched, a few values of M are probed first, to pick the kernels (variants.py). Each shape's
 range of M is then cut into parts (ranges.py). Last, some values of M that the search did not use are tuned
 alone, to show what the table loses.
+
+A *kernel* here is one instantiation. If a framework compiles the order in, as CATLASS, Triton and TileLang
+do, then one tile in two orders is two kernels. The user's own kernels stay in the table unless the others are
+no slower at every step. If the user's kernels are already more than the limit, the table can be slower than
+they are at some M.
+
+Each step of M is judged under every capacity and every way of waiting that the plausible boards have, but not
+on every board, which would take too long. Only a finished range is timed on all the boards, so its
+`confidence` can be below 1.
 """
 
 import random
@@ -36,9 +45,9 @@ from l2sim.search.tuning.tunings import LossCheck, RangeChoice
 from l2sim.search.tuning.variants import Probe, Variant, kind_of, pick_variants, probes_of
 from l2sim.workloads.gemm import GemmCase
 
-_PROBES_PER_OCTAVE = 1
-_PROBES_PER_CLIMB = 2
-_CHECKS_PER_OCTAVE = 0.5
+_PROBES_PER_OCTAVE = 1  # Every candidate kernel is timed at this many values of M in each octave.
+_PROBES_PER_CLIMB = 2  # Tiles are searched at one probe in this many.
+_CHECKS_PER_OCTAVE = 0.5  # This many unused values of M in each octave are tuned alone, to check the table.
 _LEAST_CHECKS = 3
 _CHECK_SEED = 10_000
 

@@ -1,4 +1,9 @@
-"""Writes the choices for many shapes as files that a build or a dispatcher can take in."""
+"""Writes the choices for many shapes as files that a build or a dispatcher can take in.
+
+A .csv file has a row for each shape or range, and is also a shape list. A .json file has the same rows by
+chip, and the kernels. A Python module and a C++11 header also have functions that look a choice up; the
+comments in their templates below define the fields.
+"""
 
 import json
 import string
@@ -36,14 +41,17 @@ _HEADER = string.Template("""\
 
 namespace l2sim {
 
-// A choice was tuned for every M from m_min to m. groups counts batch entries or experts, and m or k
-// is the sum over the experts. width is swizzleCountN for n-group, and likewise for other bands. It is
-// 0 for an order that has none, and where each group of rows keeps the recipe's own width.
-// block_dim is for m: launch no more blocks than there are tiles.
-// detail is empty, unless another shape has the same key and another choice.
-// direction is 0 for bands of rows, 1 for bands of columns, and -1 for any other order.
-// use_torch_matmul says that torch.matmul is predicted to be clearly faster.
-// kernel_index is the number of one of these kernels:
+// A Choice is the kernel and tile order to use for one weight shape, at every M from m_min to m.
+// - groups is the number of batch entries or experts. For experts, m or k is the sum over all of them.
+// - width is the swizzle width (swizzleCountN for n-group). It is 0 if the order has no width, or if each
+//   expert gets a different width from pto-isa's rule.
+// - split_k is 0 if the kernel chooses the number of slices itself.
+// - block_dim is the number of blocks to launch at M = m. At a smaller M, launch at most one for each tile.
+// - detail is usually empty. If two shapes differ only in something else, such as a row pitch, and need
+//   different choices, then one has a detail such as "lda=4352". Pass it to Choose to find that shape.
+// - direction is 0 for bands of rows, 1 for bands of columns, and -1 for any other order.
+// - use_torch_matmul is true if torch.matmul is predicted to be clearly faster than this choice.
+// - kernel_index is the number of one of these kernels:
 $kernels
 struct Choice {
 $fields
@@ -53,8 +61,8 @@ constexpr Choice kChoices[] = {
 $choices
 };
 
-// For host code. Returns nullptr if this shape was not tuned for this chip.
-// Layouts that are left out are the kernel's own, or else those of the first match.
+// Returns the choice that is listed for exactly this shape and chip, or nullptr. Call it from host code.
+// If you leave a layout out, the kernel's default layout is preferred, and then the first that is listed.
 inline const Choice* FindChoice(const char* soc, std::int64_t m, std::int64_t n, std::int64_t k,
                                 const char* dtype, const char* a_layout = nullptr,
                                 const char* b_layout = nullptr, std::int64_t groups = 1) {
@@ -69,9 +77,9 @@ inline const Choice* FindChoice(const char* soc, std::int64_t m, std::int64_t n,
     return nullptr;
 }
 
-// For any M: the choice for the least tuned M that is no smaller, or else for the largest.
-// Returns nullptr only if these weights were not tuned for this chip.
-// Layouts and groups that are left out are the kernel's own, or else those of the first match.
+// Returns a choice for any M, by rounding M up to the next m in the table. An M beyond the table gets the
+// choice for the largest m. Returns nullptr only if this N, K and type were not tuned for this chip.
+// If you leave a layout or groups out, the kernel's default is preferred, and then the first that is listed.
 inline const Choice* Choose(const char* soc, std::int64_t m, std::int64_t n, std::int64_t k,
                             const char* dtype, const char* a_layout = nullptr,
                             const char* b_layout = nullptr, std::int64_t groups = 0,
@@ -100,9 +108,10 @@ _MODULE = string.Template('''\
 
 from bisect import bisect_left
 
-# CHOICES[soc][m, n, k, dtype, a_layout, b_layout, groups], tuned for every M from m_min to m.
-# Where two shapes have one key and different choices, the second's key ends in what tells them apart.
-# block_dim is for m: launch no more blocks than there are tiles.
+# CHOICES[soc][m, n, k, dtype, a_layout, b_layout, groups] is the choice for every M from m_min to m.
+# If two shapes differ only in something else, such as a row pitch, and need different choices, then the key
+# of one ends in a detail such as "lda=4352". Pass that detail to choose() to find the shape.
+# block_dim is the number of blocks to launch at M = m. At a smaller M, launch at most one for each tile.
 CHOICES = {
 $choices
 }
@@ -122,10 +131,11 @@ for _tables in _SIZES.values():
 
 
 def choose(soc, m, n, k, dtype, a_layout=None, b_layout=None, groups=None, detail=""):
-    """For any M: the choice for the least tuned M that is no smaller, or else for the largest.
+    """Return a choice for any M, by rounding M up to the next m in the table.
 
-    None only if these weights were not tuned for this chip.
-    Layouts and groups that are left out are the kernel's own, or else those of the first match.
+    An M beyond the table gets the choice for the largest m. The result is None only if this N, K and type
+    were not tuned for this chip. If you leave a layout or groups out, the kernel's default is preferred, and
+    then the first that is listed.
     """
     for rest, sizes in _SIZES.get((soc, n, k, dtype), {}).items():
         asked = zip((a_layout, b_layout, groups), rest)
@@ -203,8 +213,8 @@ def shared_key_notes(choices: Sequence[TunedShape]) -> list[str]:
     """Return a note for each shape that an export can tell from another only by its detail."""
     details = {record["name"]: record["detail"] for record in _keyed(choices) if record["detail"]}
     return [
-        f"{name} has another shape's key but not its choice. In a .py or .h export, look it up with "
-        f"detail = {json.dumps(detail)}."
+        f"{name} has the same sizes, type and layouts as another shape, but needs a different choice. In a "
+        f".py or .h export, look it up with detail = {json.dumps(detail)}."
         for name, detail in details.items()
     ]
 

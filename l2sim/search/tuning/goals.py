@@ -1,4 +1,18 @@
-"""What a search wants: the rules by which it draws up a short list, and then chooses from it."""
+"""What a search wants: the rules by which it draws up a short list, and then chooses from it.
+
+`tune` uses ClearWin, which changes what the user has only for a clear gain:
+
+1. One candidate *beats* another if it is faster by TIE on the best-fitting board, faster on average over the
+   plausible boards, and slower on none of them.
+2. If nothing beats the baseline, the baseline is kept.
+3. Otherwise the candidates that beat it, and that are within TIE of the least mean time, are tied. The answer
+   is the simplest of them that no other tied candidate beats.
+4. Of equally simple orders, neighbours.py prefers the one that is fastest at the values of M nearby.
+   Remaining ties go to the smallest width.
+
+A study retunes with Fastest, which is the fair way to compare chips. Its answer may lie beside a cliff, or be
+fastest only if waiting for a line in flight is costly.
+"""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -13,7 +27,7 @@ from l2sim.search.tuning.ranking import TIE
 from l2sim.workloads.workload import Tunable
 
 NOISE = 0.005  # Another seed of the model's jitter moves a time by about this share.
-_NEARLY_AS_FAST = 1.03
+_NEARLY_AS_FAST = 1.03  # Fastest also simulates the narrowest orders within this factor of the best.
 
 C = TypeVar("C", bound=Tunable)
 TimesByChip = Mapping[str, float]
@@ -70,8 +84,9 @@ def best_first(times: Times[C], baseline: C | None) -> list[C]:
 def simplicity(case: Tunable, baseline: Tunable | None) -> tuple[int, ...]:
     """Return a key that sorts the simpler of two tied candidates first.
 
-    Fewer mechanisms come first, and then a GEMM's rounder sides, and then fewer things to edit. Remaining
-    ties go to the smallest width, which is the farthest from overflowing L2.
+    For a GEMM, simpler means, in this order: no sub-tiles, no split-K, no bypass, fewer buffers, sides that
+    are powers of two, and fewer things to edit. Remaining ties go to the smallest width, which is the
+    farthest from overflowing L2.
     """
     baseline, schedule = baseline or case, case.schedule
     is_other_family = schedule.family != baseline.schedule.family

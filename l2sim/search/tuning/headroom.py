@@ -1,4 +1,8 @@
-"""Finds a floor under the time of every order, which tells the user how much room is left."""
+"""Finds a floor under the time of every order, which tells the user how much room is left.
+
+The floor takes every load to hit and the cores to share the work evenly, unless the fetches that no order can
+avoid take longer (workloads/bounds.py). A real order seldom reaches it.
+"""
 
 from l2sim.problems.kernel import PLAIN
 from l2sim.running import Model, Runner

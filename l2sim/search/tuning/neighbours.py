@@ -2,6 +2,10 @@
 
 The narrowest band that ties is at the edge of the tie, and drops out of it when M moves by a tile. The order
 that does best over the sizes around M is well inside the tie.
+
+The analytic engine times those sizes at full and at safe capacity, so the answer also keeps away from the
+cliff. For experts, for very many tiles, and in a search of tiles or of a range of M, the width alone breaks
+ties.
 """
 
 from collections.abc import Callable, Sequence

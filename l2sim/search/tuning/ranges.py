@@ -2,6 +2,11 @@
 
 A `span` is a weight shape with the whole range of M that its table covers. The functions that take Options, a
 span and a value of M run on workers, and so return plain data.
+
+M rises in steps that end at whole rows of tiles. The end of each step gets a search on the block cache, and a
+range grows while one choice ties with every step's answer and is no slower than the baseline. Inside a step
+only the analytic engine makes that check, so a choice can be a little slower there, and a gain that it misses
+is not taken. The M of experts is the sum of their rows, which are shared evenly.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
@@ -35,7 +40,7 @@ from l2sim.workloads.gemm import GemmCase
 _KERNELS_PER_PROBE = 3
 _LEADERS = 10
 _MOST_CHECKS_IN_A_STEP = 12
-_WIDEST_BAND = 16
+_WIDEST_BAND = 16  # Of wider bands, only the whole row is tried.
 _ORDERS_MARGIN = 0.15  # A kernel further behind in its default order is seldom saved by another order.
 _LONGEST_STEP, _SHORTEST_STEP = 1 / 8, 1 / 32  # These are shares of M.
 _MANY_WAVES = 32  # Beyond this, one wave more or less hardly matters, and all steps are long.

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from operator import attrgetter
 from typing import Any
 
+from l2sim.base.notes import code_of
 from l2sim.hardware import DEFAULT
 from l2sim.problems import Kernel
 from l2sim.search.tuning.baseline import notes_on_copy
@@ -17,7 +18,8 @@ from l2sim.search.tuning.search import Search
 from l2sim.search.tuning.torch_matmul import torch_matmul
 
 _BY_BLOCKS = (
-    "The analytic engine does not model attention, so every order ran on the event engine's block cache."
+    "These times come from the quicker model of L2 (--cache block), so `simulate` may give slightly "
+    "different times."
 )
 
 
@@ -90,5 +92,12 @@ def ranking_fields(
         "board_gains": board_gains,
         "headroom": 1 - floor_us / candidates[baseline].time_us,
         "cause": cause_of(search, best),
-        "notes": tuple(dict.fromkeys(filter(None, [*answer.result.notes, answer.why_not_buildable, *notes]))),
+        "notes": tuple(dict.fromkeys(filter(None, [*_notes_on_answer(answer), *notes]))),
     }
+
+
+def _notes_on_answer(answer: Candidate) -> list[str]:
+    """Return the notes of the answer's Result, with only the fuller sentence on why it would not build."""
+    if not (why_not := answer.why_not_buildable):
+        return list(answer.result.notes)
+    return [*(note for note in answer.result.notes if code_of(note) != code_of(why_not)), why_not]

@@ -1,6 +1,15 @@
 """The one search: a space puts finalists forward, the user's engine simulates them, and a goal picks one.
 
 setups.py sets a search up for each of its purposes.
+
+A search is *large* if one launch moves over MAX_EXACT_LINES lines to and from memory. Under a hashed index
+the block cache then stands in for the line cache, wherever it can model the kernel. It runs the contenders,
+the near ties, and the finalists under assumptions other than the default, so those times can differ a little
+from what `simulate` prints. Every finalist's `time_us` is exactly `simulate`'s, and so are all the `times_us`
+of the answer and of the baseline.
+
+On the plausible boards, the analytic engine first times each finalist that is clearly faster than the
+baseline. If the effort allows, the block cache then times the baseline and the best few again.
 """
 
 from collections.abc import Iterable, Mapping, Sequence

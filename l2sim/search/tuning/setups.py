@@ -1,6 +1,11 @@
 """Sets up every search. This is the only module that decides a search's engine, chips, goal and effort.
 
 The effort depends on the size of the problem and never on a clock, so that the answers repeat.
+
+Event runs are slow if the problem is large, or if the block cache cannot model it. A search then has few
+spare runs, so its contenders and its boards stay analytic, and fewer near ties are checked. Above a limit of
+cost the whole search stays analytic, and a note says so. A search of no more orders than there are finalists
+is exempt from that limit. A kernel that the analytic engine cannot model is refused at that size.
 """
 
 from collections.abc import Callable, Sequence
@@ -22,10 +27,11 @@ from l2sim.workloads.candidates import Schedules
 from l2sim.workloads.gemm import GemmCase
 from l2sim.workloads.workload import Tunable, Workload, analytic_limits
 
+# This is for `tune` on a GEMM, and for tiles. The baseline takes one of the places in each count.
 _THOROUGH = Effort(finalists=8, contenders=24, on_boards=4)
-_BRIEF = Effort(finalists=3)
-_FOR_A_STEP_OF_M = Effort(finalists=4, skips_failures=True)
-_FOR_A_FAULT = Effort(finalists=5, skips_failures=True)
+_BRIEF = Effort(finalists=3)  # This is for retuning at each point of a study, and for work that is no GEMM.
+_FOR_A_STEP_OF_M = Effort(finalists=4, skips_failures=True)  # This is for dispatch tables.
+_FOR_A_FAULT = Effort(finalists=5, skips_failures=True)  # This is for `advise`.
 
 # The cost of a run of the event engine is counted in panels. A panel is one load of A and one of B.
 MAX_ORDER_COST = 2**22  # Above this cost of one launch, a search of many orders stays analytic.
@@ -56,9 +62,9 @@ def search_orders(
         if len(cases) > _THOROUGH.finalists and cost > MAX_ORDER_COST:
             model, spare_runs = _analytic_instead(model, gemm_case), 0
             notes.append(
-                "All times are the analytic engine's, because the event engine would take minutes over this "
-                f"search. To have it settle up to {_THOROUGH.finalists} schedules, "
-                "name each with --schedules."
+                "All times are the analytic engine's estimates, because the event engine would take "
+                f"minutes on this search. To simulate up to {_THOROUGH.finalists} orders in full, name each "
+                "with --schedules."
             )
         effort = _THOROUGH._replace(spare_runs=spare_runs, shows_all=True)
         # The safe capacity steers a tie away from the cliff, even if no plausible board has it.
@@ -89,7 +95,8 @@ def set_up_for_tiles(
     search = Search(runner, affordable, baseline, chips or Chips.plausible(baseline.soc), ClearWin(), effort)
     if affordable != model:
         search.notes.append(
-            f"All times are the analytic engine's: one launch has over {_MAX_TILE_PANELS:,} panels."
+            "All times are the analytic engine's estimates, because one launch loads over "
+            f"{_MAX_TILE_PANELS:,} panels, which is too many for the event engine to search."
         )
     return search
 
@@ -133,9 +140,9 @@ def _affordable_model(model: Model, baseline: GemmCase) -> Model:
 def _analytic_instead(model: Model, baseline: GemmCase) -> Model:
     if not baseline.kernel.is_plain:
         raise InputError(
-            "this search is too large for the event engine, and the analytic one lacks kernel.separate, "
-            "row_copies, offsets and epilogue_passes; leave them out, "
-            f"or name a tile and up to {_THOROUGH.finalists} schedules"
+            "this search is too large for the event engine, and the analytic engine does not model "
+            "kernel.separate, row_copies, offsets or epilogue_passes; leave them out, or name a tile and "
+            f"up to {_THOROUGH.finalists} schedules"
         )
     return replace(model, engine="analytic")
 

@@ -194,7 +194,8 @@ def _dispatch(
     """Make the dispatch tables of each chip. `how` has the arguments of a Model."""
     if kernel.chosen_by:
         raise InputError(
-            "kernel is cann, which has its own tile for each M; a dispatch table is for your own"
+            "kernel is cann, which chooses its own tile for each M; a dispatch table needs a kernel that "
+            "you build, such as catlass"
         )
     _check_size(spans_of(listed).values())
     ranges, checks, failed, notes = list[RangeChoice](), list[LossCheck](), list[Skipped](), []

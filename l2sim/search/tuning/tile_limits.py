@@ -1,6 +1,15 @@
 """The tiles worth considering, what is known of a tile without simulating it, and the buffers that limit it.
 
 The buffers are those inside one core. Results give them the names that PyPTO does, such as "Mat" for L1.
+
+- Mat (L1) holds the panels of A and B in every buffer. A tile that overflows it is rejected.
+- Acc (L0C) holds the tile's sums. A tile that overflows it is rejected, unless `kernel.acc_wall` is "soft".
+- Vec (UB) holds the live fragments of a VectorConsumer, and limits the tile only if the user describes one.
+- Left and Right (L0A and L0B) reject nothing, because the depth of a step is halved until it fits.
+- "floor" is no buffer. It marks a tile that loads rows shorter than a line, which cost as much as whole
+  lines. climb.py drops such a tile unless it is nearly as fast as the best tile with long rows.
+
+Sides are rounded up to the cube's edge, and a tile is tried with the fewest buffers allowed.
 """
 
 from dataclasses import asdict, dataclass
@@ -17,9 +26,10 @@ from l2sim.problems.kernel import l0c_bytes, l1_bytes, staged, staging_bytes, su
 from l2sim.program.tensors import A, B, C, tensors_of
 from l2sim.schedules.plan import count_tiles
 
+# These are the choices of tile_m and tile_n.
 SIDES = (16, 32, 48, 64, 80, 96, 112, 128, 160, 192, 224, 256, 320, 384, 512)
-PANEL_ROW_BYTES = (128, 256, 512, 1024, 2048)
-SPLITS = (1, 2, 3, 4, 5, 6, 8, 10, 12, 16, 20, 24)
+PANEL_ROW_BYTES = (128, 256, 512, 1024, 2048)  # These are the choices of tile_k, as the bytes in a row.
+SPLITS = (1, 2, 3, 4, 5, 6, 8, 10, 12, 16, 20, 24)  # These are the choices of split_k.
 MAT, ACC, VEC, SHORT_ROWS = "Mat", "Acc", "Vec", "floor"
 BUFFERS = {MAT: "L1", ACC: "L0C", VEC: "UB", "Left": "L0A", "Right": "L0B"}
 
@@ -187,7 +197,11 @@ class BufferUse:
     def message(self) -> str:
         sizes = {"needed": self.needed_bytes, "limit": self.limit_bytes}
         if self.wall == SHORT_ROWS:
-            return Note("short-rows", "loads rows of {needed:bytes}, and a line is {limit:bytes}", **sizes)
+            return Note(
+                "short-rows",
+                "loads rows of {needed:bytes}, which are shorter than a line of L2 ({limit:bytes})",
+                **sizes,
+            )
         template = "needs {needed:bytes} of {buffer}, which has {limit:bytes}"
         return Note("buffer-use", template, buffer=BUFFERS[self.wall], **sizes)
 

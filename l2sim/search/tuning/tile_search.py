@@ -132,7 +132,7 @@ class TileSearch:
             usual = retiled(space.gemm, kernel, space.soc)
             others = [other for other in usual if not space.limits.exceeded_by(other)]
             kernel = space.nearest(others or self.fitting_and_rejected[0])
-            template = "Tile {tile} {use}, so the baseline is the nearest that fits, {nearest}."
+            template = "Tile {tile} {use}, so the search starts from the nearest tile that fits, {nearest}."
             self.notes.append(
                 Note("unfit", template, tile=overflow.tile, use=overflow.message, nearest=kernel.tile)
             )
@@ -151,8 +151,8 @@ class TileSearch:
             return kernel
         other = space.point(space.nearest(others)).kernel
         self.notes.append(
-            f"Tile {kernel.tile} would not build, so the answer is the best of those that do. "
-            "Padding the problem to whole tiles may be faster."
+            f"Tile {kernel.tile} would not build, so only tiles that build were searched. Padding the "
+            "problem to whole tiles may be faster."
         )
         return other
 
@@ -178,10 +178,10 @@ def _rank(runner: Runner, tiles: TileSearch, given: Kernel, model: Model) -> Til
         for case, score in search.scores.items()
         if search.model.is_analytic or not score.model.is_analytic
     ]
-    notes = [*tiles.notes, *search.notes, *_cautions(limits, tuned.kernel)]
+    notes = [*tiles.notes, *search.notes, *(_cautions(limits, tuned.kernel) if best == tuned else ())]
     if best.build_faults() and (builds := best_that_builds(search, search.finalists)):
         flags = flags_of(builds, given, with_tile=True)
-        notes.append(f"The best that {best.framework.title} builds as it stands is {flags}.")
+        notes.append(f"The best choice that {best.framework.title} can build unchanged is {flags}.")
     recipe = tiles.baseline.with_schedule(NGroup().resolve(tiles.baseline.grid))
 
     def candidate_of(case: GemmCase) -> TileCandidate:
@@ -236,12 +236,18 @@ def _vector_pass_us(case: GemmCase, fragment: tuple[int, int], model: Model) -> 
 def _cautions(limits: BufferLimits, kernel: Kernel) -> list[str]:
     notes: list[str] = []
     if short_rows := limits.short_rows_of(kernel):
-        notes.append(Note("waste", "This tile {use}. Its time includes the waste.", use=short_rows.message))
+        notes.append(
+            Note(
+                "waste",
+                "The recommended tile {use}. The predicted time includes the waste.",
+                use=short_rows.message,
+            )
+        )
     store, line = copies_of(limits.gemm, kernel, limits.soc)["c"], limits.soc.line_size_bytes
     if store.strided and store.row_bytes % line and line % store.row_bytes:
         template = (
-            "This tile stores rows of {row_bytes} B, which straddle lines. The model charges nothing "
-            "for that and a board may, so time the short list before adopting it."
+            "The recommended tile stores rows of {row_bytes} B, which straddle lines of L2. That may cost "
+            "more on a board than in the model, so time the best few tiles before you adopt one."
         )
         notes.append(Note("straddling-stores", template, row_bytes=store.row_bytes))
     return notes

@@ -1,6 +1,10 @@
 """The space of kernels that `tune_tiles` searches, and the moves from one point of it to another.
 
 A point is a GemmCase. Its axes are the three sides of the tile, the buffers, split-K, bypass and the order.
+
+Unless `vary` replaces them, an axis has the usual values of tile_limits.py and the value of the user's
+kernel. Bypass has every set of A, B and C. The choices are cut down to what the framework builds, except for
+constraints that the user's kernel breaks too.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
@@ -31,9 +35,10 @@ AXES = (*KERNEL_AXES, ORDER)
 MAX_TILE_CHOICES = 20_000
 MAX_AXIS_VALUES = 256
 _BUFFERS = (2, 3, 4)
-_SCREENED_SPLITS = 2
+_SCREENED_SPLITS = 2  # Each tile is screened with this many of the splits that leave fewest cores idle.
+# A split is screened up to the first number of waves, and is a move up to the second.
 _FEW_WAVES, _MANY_WAVES = 4, 32
-_FEW_SLICES = 2
+_FEW_SLICES = 2  # This many slices are a move however many waves they make.
 
 Vary = Mapping[str, object]
 
