@@ -34,7 +34,7 @@ def _names_by_target(targets):
 
 def gemm_columns():
     """Print each column of a GEMM, with its meaning and its other names."""
-    meanings = {key: spec.description for key, spec in Gemm.settings().items()}
+    meanings = {key: spec.meaning for key, spec in Gemm.settings().items()}
     meanings |= {f"{operand}_dtype": f"type of {operand.upper()} alone" for operand in "ab"}
     others = _names_by_target(columns._SETTINGS)
     rows = [(f"`{key}`", text, _listed(others[key]) if others[key] else "") for key, text in meanings.items()]
@@ -70,7 +70,7 @@ def other_names():
 def attention_columns():
     """Print the columns that describe attention, and then the words that `params` may hold."""
     rows = [
-        (f"`{column}`", Attention.lookup(attention._ALIASES.get(column, column)).description)
+        (f"`{column}`", Attention.lookup(attention._ALIASES.get(column, column)).meaning)
         for column in attention_times._ATTENTION_COLUMNS
     ]
     words = ", ".join(["`paged`", *(f"`{word}=`" for word in attention_times._PARAMETERS)])

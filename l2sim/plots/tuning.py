@@ -53,7 +53,7 @@ def draw_widths(ranking: Ranking, ax: Axes) -> None:
     for name, cliff in ranking.cliffs.items():
         if cliff:
             which, dashes = ("L2", "--") if name == DEFAULT else ("the safe share of L2", ":")
-            ax.axvline(cliff, color=style.VERMILION, ls=dashes, label=f"overflows {which}: {cliff}")
+            ax.axvline(cliff, color=style.VERMILION, ls=dashes, label=f"overflows {which} from {cliff}")
     ax.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
     ax.set_ylim(0, max(high) * 1.05)
 

@@ -133,7 +133,7 @@ def refuse_unread_work(row: Row, unused: Collection[str], words: str = WORK_WORD
         if not is_neutral:
             raise InputError(
                 f"{column} is {row[column][:40]!r}, which would change the work, but l2sim does not read "
-                f"that column; use a column that l2sim knows, or rename it {OWN_PREFIX}{column} if it is "
+                f"that column; use a column that l2sim knows, or call it {OWN_PREFIX}{column} if it is "
                 "only a label"
             )
 

@@ -157,11 +157,11 @@ def _differences(found: Header, wanted: Header) -> list[str]:
 
 def _check_same_study(found: Header, wanted: Header) -> None:
     if found.get("runs") != wanted.get("runs"):
-        raise InputError("another command wrote it; remove it, or use another file")
+        raise InputError("it holds the runs of another command; remove it, or use another file")
     if differing := _differences(found, wanted):
         raise InputError(
-            f"it belongs to another study, which differs in {', '.join(differing)}; remove it, or use "
-            "another file"
+            f"it holds the runs of another study, which differs in {', '.join(differing)}; remove it, or "
+            "use another file"
         )
 
 

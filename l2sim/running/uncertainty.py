@@ -79,7 +79,7 @@ def _why_untested(soc: Soc, family: dict[str, Any], kind: str, dtype: str) -> st
             f"no times of {KINDS[kind]} have been published for this family of chips"
         )
     if dtype and widths_of(dtype) not in family["kinds"][kind]["widths"]:
-        return f"no {dtype} times of {KINDS[kind]} have been published for this family of chips"
+        return f"no times of {KINDS[kind]} in {dtype} have been published for this family of chips"
     for key, measured in family["chips"].items():
         if _is_unlike(getattr(soc, Soc.lookup(key).attribute), measured):
             return f"this chip's {key} is unlike that of any chip that has been measured"

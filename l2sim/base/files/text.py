@@ -156,7 +156,7 @@ def parse_toml_and_format(text: str, origin: str, version: int) -> tuple[dict[st
     try:
         table = tomli.loads(text.replace("\u00a0", " "))
     except (ValueError, RecursionError) as error:
-        hint = "; put quotes round text and values with units, and use a point as the decimal mark"
+        hint = "; put quotes round text and values with units, and write numbers with a decimal point"
         cause = f"{error}{hint}" if "line" in str(error) else error
         raise InputError(f"{origin} is not valid TOML: {cause}") from None
     stated_format = 1

@@ -41,7 +41,7 @@ class Changes:
         changed = [self._changed(row) for row in rows]
         if stated := [key for key in self.of_kernel if any(key in row.stated_settings for row in rows)]:
             notes.append(
-                f"The change to {' and '.join(stated)} does not apply to rows that state their own value."
+                f"Rows that state their own {' or '.join(stated)} keep that value, in spite of your change."
             )
         chosen = [key for key, value in self.of_kernel.items() if not may_be_set(key, value)]
         if chosen and any(row.gemm and row.kernel.chosen_by for row in rows):

@@ -54,7 +54,7 @@ def miss_verdict(
         return False, f"measured: {hit_rate:.0%} of reads hit"
 
     if not is_trusted:
-        return None, (f"the prediction is off by {error:+.0%}, so the simulation cannot tell")
+        return None, (f"the prediction is off by {error:+.0%}, which is too far for the simulation to tell")
     if predicted and time_without_misses_us:
         # A launch that beat the prediction cannot have paid for all the misses predicted.
         share_of_time = max(0, 1 - time_without_misses_us / min(predicted.time_us, measured.time_us))

@@ -241,11 +241,12 @@ def _what_bounds(result: Result, case: Workload) -> str:
         least_bytes = result.traffic_bound_bytes
         is_least = least_bytes and not _is_less(least_bytes, result.memory_read_bytes)
         return f"{bound}, and no order of these tiles can read less" if is_least else bound
-    bound = f"The time is bound by {_PIPE_NAMES[pipe]}. That pipe is {result.pipe_ratios[pipe]:.0%} busy"
+    verb = "is" if pipe == "cube" else "are"
+    bound = f"The time is bound by {_PIPE_NAMES[pipe]}, which {verb} {result.pipe_ratios[pipe]:.0%} busy"
     if len(result.cores) < soc.cores:
         return f"{bound}, and only {len(result.cores)} of the {soc.cores} cores have work"
     if pipe != "cube":
-        return f"{bound}, and the cube is {result.pipe_ratios['cube']:.0%} busy"
+        return f"{bound}, while the cube is {result.pipe_ratios['cube']:.0%} busy"
     return bound
 
 

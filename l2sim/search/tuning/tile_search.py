@@ -239,7 +239,7 @@ def _cautions(limits: BufferLimits, kernel: Kernel) -> list[str]:
         notes.append(
             Note(
                 "waste",
-                "The recommended tile {use}. The predicted time includes the waste.",
+                "The recommended tile {use}. Its time includes the waste.",
                 use=short_rows.message,
             )
         )
