@@ -106,8 +106,8 @@ def _advice(examiner: "_Examiner", base: GemmCase, problem: str) -> Advice:
         if finding.check in applied
     ]
     findings.sort(key=lambda finding: (finding.gain is None, -(finding.gain or 0)))
-    lacking = changed.framework.why_not(changed.faults_beyond(base))
-    is_said = any(lacking in finding.message for finding in findings)
+    reasons, said = changed.faults_beyond(base), " ".join(finding.message for finding in findings)
+    lacking = "" if all(reason in said for reason in reasons.values()) else changed.framework.why_not(reasons)
     return Advice(
         problem=problem,
         origin=base.origin,
@@ -120,7 +120,7 @@ def _advice(examiner: "_Examiner", base: GemmCase, problem: str) -> Advice:
         changed=examiner.simulate(changed),
         notes=(
             *baseline.notes,
-            *([f"With all the fixes together, {lacking}"] if lacking and not is_said else []),
+            *([f"With all the fixes together, {lacking}"] if lacking else []),
             *notes_on_copy(examiner.given.kernel),
         ),
     )

@@ -4,6 +4,7 @@ from concurrent.futures import Executor
 from dataclasses import replace
 
 from l2sim.base.files.text import PathLike
+from l2sim.base.notes import code_of
 from l2sim.hardware import DEFAULT, DEFAULT_SOC, SocLike, chip_for
 from l2sim.problems.kernel import DEFAULT_KERNEL, Kernel, KernelLike, load_kernel
 from l2sim.running import Model, Progress, Runner, open_runner
@@ -20,6 +21,7 @@ from l2sim.search.tuning.report import candidate_fields, ranking_fields
 from l2sim.search.tuning.search import HOPELESS_LOSS, Search, fast_model_for
 from l2sim.search.tuning.setups import screening_model, search_fastest, search_orders
 from l2sim.workloads.candidates import Schedules
+from l2sim.workloads.gemm import GemmCase
 from l2sim.workloads.kinds import case_for
 from l2sim.workloads.workload import Problem, Tunable, Workload
 
@@ -105,7 +107,7 @@ def _rank(search: Search[Tunable], best: Tunable, current: Tunable, given: Kerne
     usual_results = _usual_results(search, best)
     if gemm_case := best.lone_gemm:
         cliffs = cliff_widths(search, screening_model(best, search.model))
-        notes = [*swizzle_warnings(gemm_case.gemm, gemm_case.kernel, best.soc), *notes]
+        notes = [*_warnings_on(gemm_case), *notes]
 
     def candidate_of(case: Tunable) -> Candidate:
         flags = flags_of(case.lone_gemm, given) if case.lone_gemm and given else schedule_flags(case.schedule)
@@ -114,6 +116,13 @@ def _rank(search: Search[Tunable], best: Tunable, current: Tunable, given: Kerne
     answer = answer_for(current, search, best)
     fields = ranking_fields(search, answer, best.recipe(), list(search.scores), candidate_of, given, notes)
     return OrderRanking(**fields, baselines=usual_results, cliffs=cliffs)
+
+
+def _warnings_on(case: GemmCase) -> list[str]:
+    """Return the reasons why no order can help. Few tiles are no reason if they leave no core idle."""
+    warnings = swizzle_warnings(case.gemm, case.kernel, case.soc)
+    has_idle_cores = len(case.plan) % case.soc.cores > 0
+    return [warning for warning in warnings if has_idle_cores or code_of(warning) != "few-tiles"]
 
 
 def _usual_results(search: Search[Tunable], best: Tunable) -> dict[str, Result]:
