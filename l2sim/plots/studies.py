@@ -224,7 +224,10 @@ def draw_frontier(sizing: Sizing, ax: Axes) -> None:
     if not passes.all():
         ax.plot(sizes, failing, "X", color=style.VERMILION, label="too slow even at this bandwidth")
     ax.set(xlim=(0, max(sizes) * 1.05), ylim=(0, max(rates) * 1.1))
-    title = style.caption(f"{sizing.soc} within {sizing.within * 100:g}% of the time of {sizing.reference}")
+    title = style.caption(
+        sizing.soc,
+        f"bandwidth needed to stay within {sizing.within * 100:g}% of the time of {sizing.reference}",
+    )
     style.dress(ax, title, x_label, y_label)
 
 

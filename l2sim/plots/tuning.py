@@ -61,7 +61,7 @@ def draw_widths(ranking: Ranking, ax: Axes) -> None:
     read_gib = [candidate.result.memory_read_bytes / BYTES["GiB"] for candidate in candidates]
     traffic.plot(widths, read_gib, "-.", color=style.ORANGE, label="read from memory")
     traffic.set(ylim=(0, max(read_gib) * 2.2 or 1), ylabel="read from memory (GiB)")
-    style.dress(ax, _title(ranking), "width, swizzleCountN (tile columns)", "time (µs)", traffic, columns=4)
+    style.dress(ax, _title(ranking), "width, swizzleCountN (tile columns)", "time (µs)", traffic)
 
 
 def draw_schedules(ranking: Ranking, ax: Axes) -> None:

@@ -54,8 +54,8 @@ def range_of(time_us: float, soc: Soc, kind: str, dtype: str) -> TimeRange:
         return TimeRange(time_us / UNTESTED_FACTOR, time_us * UNTESTED_FACTOR, basis)
     errors = family["kinds"][kind][length_of(time_us)]
     basis = (
-        "About four of five measured times should fall in this range. It is based on l2sim's errors on "
-        f"{errors['rows']:,} published times {errors['which']}."
+        f"About four of five real times fall in such a range, judging by {errors['rows']:,} published times "
+        f"{errors['which']}."
     )
     return TimeRange(time_us * errors["low"], time_us * errors["high"], basis)
 

@@ -552,10 +552,7 @@ def same_address(subject: Subject) -> Verdict:
     sharers = dict(zip("ab", np.median(count_sharers(subject.case.plan, 0), axis=0), strict=True))
     count, operand = max((int(sharers[name]), name) for name in subject.major_inputs)
     if count <= allowed:
-        return (
-            f"Typically at most {count} of the cores read the same panel at once, and up to {allowed} is "
-            "harmless."
-        )
+        return f"A panel is typically read by {count} of the cores at once, and up to {allowed} is harmless."
     return Suspicion(
         f"{count} cores read the same panel of {operand.upper()} at once, and wait for one another.",
         "Start each core at a different K panel (ShuffleK).",
