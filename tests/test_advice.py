@@ -192,7 +192,7 @@ def test_what_advise_is_told_are_settings_of_a_kernel(setting):
     assert l2sim.advise(gemm, **setting).baseline == l2sim.advise(gemm, kernel=kernel).baseline == result
     assert l2sim.tune(gemm, kernel=kernel).recipe.time_us == result.time_us
     assert l2sim.simulate(gemm, kernel=kernel, cache="block").cache == "line"
-    with pytest.raises(l2sim.InputError, match="engine is analytic, which lacks"):
+    with pytest.raises(l2sim.InputError, match="engine is analytic, which does not model"):
         l2sim.simulate(gemm, kernel=kernel, engine="analytic")
 
 
@@ -229,7 +229,7 @@ def test_progress_only_rises():
     [
         ("--separate gelu", "separate is 'gelu'"),
         ("--separate quantisation", "fp16 to fp16 needs none"),
-        ("--separate bias --engine analytic", "give event"),
+        ("--separate bias --engine analytic", "use the event engine"),
         ("--row-copies c", "row_copies is 'c'"),
         ("--offsets 64", "three items"),
         ("--offsets 0,-1,0", "offsets is '0,-1,0'"),

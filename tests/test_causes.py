@@ -66,7 +66,7 @@ def test_a_winner_that_reads_more_says_why_it_still_wins():
     ranking = l2sim.tune(Gemm(m=640, n=256, k=4096), soc, ["aswt"], schedule="row-major", kernel=kernel)
     assert ranking.recommended.result.memory_read_bytes > ranking.baseline.result.memory_read_bytes
     assert "a fuller last wave" in ranking.cause
-    assert "; the answer reads more from memory (" in ranking.cause
+    assert "The recommended kernel reads more from memory (" in ranking.cause
     assert ranking.cause.endswith("those reads overlap other work and add almost no time.")
 
 
@@ -103,16 +103,16 @@ def test_less_widening():
 @pytest.mark.parametrize(
     ("rows", "changes", "bound"),
     [
-        (1024, {"macs_fp16": 16}, "the time is bound by the cube, busy for 100% of it."),
+        (1024, {"macs_fp16": 16}, "The time is bound by the cube, which is 100% busy."),
         (256, {"macs_fp16": 16}, "and only 2 of the 4 cores have work."),
-        (1024, {"memory_bandwidth": "1GB/s"}, "reads 2.5 MiB, the least that any order of these tiles can."),
-        (1024, {"launch_us": 1000}, "starting and ending the launch takes 1,000.0 of the"),
+        (1024, {"memory_bandwidth": "1GB/s"}, "reads 2.5 MiB from memory, and no order of these tiles can"),
+        (1024, {"launch_us": 1000}, "Starting and ending the launch takes 1,000.0 of the"),
     ],
 )
 def test_keeping_the_baseline_names_what_bounds_the_time(rows, changes, bound):
     ranking = l2sim.tune(Gemm(m=rows, n=256, k=1024), IDEAL.replace(**changes), engine="analytic")
     assert ranking.keeps_baseline
-    assert ranking.cause.startswith("Nothing that was tried is clearly faster; ")
+    assert ranking.cause.startswith("Nothing that was tried is clearly faster. ")
     assert bound in ranking.cause
 
 

@@ -27,7 +27,7 @@ def test_it_is_simulated_in_any_order_and_by_both_event_engines():
     small = Transpose(3, 5)
     assert l2sim.simulate(small, CHIP, engine="simpy").time_us == l2sim.simulate(small, CHIP).time_us
     assert sum(map(len, l2sim.order(small, CHIP).cores)) == 15
-    with pytest.raises(l2sim.InputError, match="give event"):
+    with pytest.raises(l2sim.InputError, match="use the event engine"):
         l2sim.simulate(small, CHIP, engine="analytic")
 
 

@@ -81,7 +81,7 @@ def test_widths_has_each_time_the_recipe_and_the_cliff():
     ranking, lines = RESULTS["ranking"](), lines_of(drawn("ranking"))
     assert dict(lines["time"].get_xydata()) == {each.width: each.time_us for each in ranking.candidates}
     assert lines[f"baseline: {ranking.recipe.width}"].get_xdata() == [ranking.recipe.width]
-    assert f"cliff: {ranking.cliffs['default']}" in lines
+    assert f"overflows L2 from {ranking.cliffs['default']}" in lines
 
 
 @pytest.mark.parametrize("kind", ["launch", "passes"])
@@ -122,8 +122,8 @@ def test_titles_name_the_work():
 
 def test_the_miss_curve_marks_both_budgets():
     lines = lines_of(drawn("launch", "miss-curve"))
-    assert lines["0.70 budget: 2.1 MiB"].get_xdata()[0] == pytest.approx(2.1)
-    assert "0.90 budget: 2.7 MiB" in lines
+    assert lines["70% of L2: 2.1 MiB"].get_xdata()[0] == pytest.approx(2.1)
+    assert "90% of L2: 2.7 MiB" in lines
 
 
 def test_a_launch_lies_under_its_roofs():

@@ -293,7 +293,9 @@ def test_mstuners_rows_are_catlass_kernels(cli):
     assert len(cli.json("calibrate", path)["rows"]) == 2
     judged = cli.json("confirm --times", path)
     assert (judged["regret"], judged["verdict"]) == (0, "too noisy to tell")
-    assert "mstuner clears L2 and times a single launch, so the start is cold." in judged["notes"]
+    assert (
+        "mstuner clears L2 before each launch, so L2 is simulated as empty (--start cold)." in judged["notes"]
+    )
 
 
 def test_a_missing_column_is_named(cli, tmp_path):

@@ -78,7 +78,7 @@ def test_walls_count_every_live_weight_and_accumulator():
     needed = {use.tile: (use.wall, use.needed_bytes) for use in ranking.rejected}
     assert needed["64x256x256"] == ("Acc", 64 * 256 * 4 * 2 * 2)
     assert needed["64x128x512"] == ("Mat", (64 + 128 * 2) * 512 * 2 * 2)
-    assert any("the baseline is the nearest that fits" in note for note in ranking.notes)
+    assert any("starts from the nearest tile that fits" in note for note in ranking.notes)
 
 
 def test_a_soft_wall_costs_drains_and_restreamed_operands():
