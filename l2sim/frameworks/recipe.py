@@ -27,7 +27,8 @@ class Recipe(Tabular):
         tiles: The number of tiles in C.
         budget: The arithmetic behind the width.
         warnings: Sentences on what would not build, and on why no width may help.
-        builds: False if pto-isa's kernel lacks the chip, a type or a layout. The first warning then says why.
+        builds: Whether pto-isa's kernel supports the chip, the types and the layouts. If it does not, the
+            first warning says why.
     """
 
     swizzle_count_n: int
@@ -39,6 +40,7 @@ class Recipe(Tabular):
 
     @property
     def safety_ratio(self) -> float:
+        """The share of L2 that the rule lets the strips fill."""
         return self.budget.safety_ratio
 
     def to_dict(self) -> dict[str, Any]:
@@ -47,6 +49,7 @@ class Recipe(Tabular):
         return {key: getattr(self, key) for key in names} | {key: getattr(self.budget, key) for key in steps}
 
     def to_frame(self) -> Frame:
+        """Return the choice and the rule's arithmetic as one row."""
         return frame_of([self.to_dict()])
 
 

@@ -149,7 +149,7 @@ class Soc(Settings):
     Get one from `load_soc`, and vary it with `replace`, as in `load_soc("910B4").replace(l2_size="48MiB")`. A
     Soc never changes, and two are equal if all their settings are.
 
-    Each setting carries its description where it is declared below. `l2sim socs NAME` lists them all.
+    docs/reference/settings.md describes each setting. `l2sim socs NAME` lists them all.
 
     Attributes:
         origins: The status and the source of each setting's value, by key.
@@ -526,6 +526,7 @@ class Soc(Settings):
 
     @property
     def l2_sets(self) -> int:
+        """The number of sets in L2."""
         return self.l2_size_bytes // (self.l2_ways * self.line_size_bytes)
 
     @property
@@ -585,7 +586,8 @@ class Soc(Settings):
     def replace(self, **changes: object) -> "Soc":
         """Return a copy with these settings changed, such as `l2_size="96MiB"`.
 
-        `l2_sets=N` is also accepted, and sets `l2_size`. Other settings may follow, as `override` explains.
+        `l2_sets=N` is also accepted, and sets `l2_size`. A setting that conflicts with a change is adjusted
+        too. For example, `cores=1` leaves L2 with one partition.
         """
         sets = changes.pop("l2_sets", None)
         changes = {self.lookup(key).key: value for key, value in changes.items()}

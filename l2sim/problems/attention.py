@@ -287,7 +287,7 @@ class Attention(Settings):
     causal mask is aligned with the last token. `window`, `chunk`, `top_k` and `compression` limit what a
     token sees, and each of them makes the attention causal.
 
-    Each setting carries its description where it is declared below.
+    docs/reference/settings.md describes each setting.
 
     Attributes:
         length: The query tokens of each sequence. A list, here or in `kv_length`, is a batch of sequences of

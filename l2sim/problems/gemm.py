@@ -54,7 +54,7 @@ class Gemm(Settings):
         Gemm(m=4096, n=8192, k=8192, dtype="bf16")  # a plain product
         Gemm(group_rows=[300, 0, 1200], n=4096, k=2048)  # three experts
 
-    Each setting carries its description where it is declared below.
+    docs/reference/settings.md describes each setting.
 
     Attributes:
         m: The rows of A and C. Leave it out if you give `group_rows`; it then reads as the rows of all the

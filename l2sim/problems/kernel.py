@@ -121,7 +121,7 @@ class Kernel(Settings):
     Get one from `load_kernel`, and vary it with `replace`, as in
     `load_kernel("catlass").replace(tile="128x128x256")`. A Kernel never changes.
 
-    Each setting carries its description where it is declared below.
+    docs/reference/settings.md describes each setting.
 
     Attributes:
         preset: A mark that the kernel's framework may still choose some settings for the problem and the
@@ -265,6 +265,7 @@ class Kernel(Settings):
 
     @property
     def tile(self) -> str:
+        """The tile and the depth of a panel, such as "128x256x256"."""
         return f"{self.tile_m}x{self.tile_n}x{self.tile_k}"
 
     @property

@@ -42,6 +42,7 @@ class Shape:
 
     @property
     def is_range(self) -> bool:
+        """Whether the shape stands for more than one M."""
         return self.m_range[0] < self.m_range[1]
 
     @property
@@ -96,7 +97,12 @@ def refuse_ranges(shapes: Iterable[Shape]) -> None:
 
 @dataclass(frozen=True)
 class Skipped:
-    """A row or launch that could not be used. `reason` begins with its file and line, if it has them."""
+    """A row or a launch that could not be used.
+
+    Attributes:
+        name: Its name, if it has one.
+        reason: Why it was skipped. The reason begins with the file and the line, if there are any.
+    """
 
     name: str
     reason: str
@@ -140,6 +146,7 @@ class ShapeList(Tabular, Sequence[Shape]):
         }
 
     def to_frame(self) -> Frame:
+        """Return one row for each shape."""
         return frame_of(shape.to_dict() for shape in self)
 
 

@@ -16,7 +16,13 @@ OperatorWork = Gemm | Attention | StateUpdate  # what a language model is made o
 
 
 class Operator(NamedTuple):
-    """A named piece of work in a sequence. `count` is how many layers have it."""
+    """A named piece of work in a sequence.
+
+    Attributes:
+        name: The operator's name.
+        work: The work, such as a Gemm or an Attention.
+        count: How often it counts in the totals. In a model, that is how many layers have it.
+    """
 
     name: str
     work: Any

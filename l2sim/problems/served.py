@@ -15,7 +15,8 @@ class ServedModel:
 
     Attributes:
         model: The model's name.
-        quantisation: The types that are simulated, such as "W8A8" or "bf16".
+        quantisation: The types that are simulated, such as "W8A8" or "bf16". This leaves out the head and
+            other small matrices that stay in floating point.
         tokens: The new tokens of each step, as a count or as a range such as "1:8192".
         requests: The most requests that any of those steps has.
         context: Each request's length, including its new tokens, or None if attention is left out.

@@ -28,7 +28,7 @@ class StateUpdate(Settings):
     one token for each of 16 requests. Each head's state is a matrix of `key_dim` x `value_dim`. In Mamba's
     terms, `key_dim` is the size of the state, and `key_heads` is the number of groups.
 
-    Each setting carries its description where it is declared below.
+    docs/reference/settings.md describes each setting.
 
     Attributes:
         length: The new tokens of one sequence, or a list with a count for each sequence of a batch.

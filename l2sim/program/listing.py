@@ -27,6 +27,7 @@ class TileOrder(Tabular):
 
     @property
     def schedule(self) -> str:
+        """The order, with every parameter spelt out."""
         return str(self._plan.schedule)
 
     @property
@@ -52,7 +53,7 @@ class TileOrder(Tabular):
 
     @property
     def notes(self) -> list[str]:
-        """Sentences on what the launch does that neither `cores` nor `accesses` shows."""
+        """Sentences on what the launch does that the listing does not show."""
         kernel = self._plan.kernel
         unlisted = {
             "Split-K's reduction follows these tiles, and is not listed.": self._plan.slices > 1,
@@ -63,10 +64,10 @@ class TileOrder(Tabular):
         return [note for note, applies in unlisted.items() if applies]
 
     def accesses(self) -> list[list[list[Any]]]:
-        """Return each core's loads and stores, each as [tensor, row_begin, row_end, col_begin, col_end].
+        """Return each core's loads and stores, each as `[tensor, row_begin, row_end, col_begin, col_end]`.
 
         A is M x K and B is K x N here, however they are stored. `notes` says what is not listed. Raises
-        InputError if there are more than MAX_LISTED_ACCESSES.
+        InputError if there are more than 2,097,152.
         """
         plan, _ = split_off_passes(sub_tiled(self._plan, self._soc))
         phase = lower(plan, self._soc).phases[0]

@@ -89,32 +89,32 @@ _Row = TypeVar("_Row", bound="Measurement")
 class Measurement:
     """One launch: what was run, what was measured of it, and where that is recorded.
 
-    A figure that was not measured is None.
+    A value that was not measured is None.
 
     Attributes:
-        work: What was run, or None if the row does not say enough to be simulated. `gemm`, `attention` and
-            `copy_test` return the work if it is of that kind, and otherwise None.
+        work: What was run, or None if the row does not say enough to be simulated.
         kernel: The kernel that ran a GEMM. An Attention holds its kernel itself.
-        schedule: The order of the tiles, in the words of `--schedule`.
-        start: What L2 held at the launch, in the words of `--start`.
+        schedule: The order of the tiles, as `--schedule` takes it.
+        start: What L2 held at the launch, as `--start` takes it.
         start_is_stated: False if neither the file nor the user gave the start, so that it is only the
             default.
         stated_settings: The kernel's settings that the row's cells give. `--set` leaves these unchanged.
-        soc: The chip, as a name or a path.
+        soc: The chip's name, or the path of its file.
         board: The name of a stored calibration of that chip.
         time_us: The measured time.
         host_us: The part of that time which the host or its timer added.
         excludes_launch: Whether the cost of the launch has already been subtracted from the time.
-        l2_read_hit_rate: The share of reads that hit L2.
-        memory_read_bytes: How much was read from memory.
-        pipe_ratios: The share of the time for which each pipe was busy.
+        l2_read_hit_rate: The measured share of reads that hit L2.
+        memory_read_bytes: The measured bytes read from memory.
+        pipe_ratios: The measured share of the time for which each pipe was busy.
         source: The file or the published source that the row is scored under.
-        origin: Who took the measurement. One origin may have several sources.
+        origin: Who took the measurement. The same people may have published several sources.
         line: The row's line in its file.
-        run: The name of a sitting of measurements. Times of different runs are not compared with one another.
+        run: The name of a batch of measurements that were taken together. Times of different runs are not
+            compared with one another.
         labels: The cells of other columns, which are kept but not interpreted.
-        reason: Why no time can be predicted.
-        left_out: Why a predicted time is in none of the scores.
+        reason: Why no time can be predicted, or None if one can.
+        left_out: Why the row counts in none of the scores, or None if it counts.
     """
 
     work: Gemm | Attention | CopyTest | None = None
@@ -143,14 +143,17 @@ class Measurement:
 
     @property
     def measured_us(self) -> float | None:
+        """The measured time."""
         return self.time_us
 
     @property
     def gemm(self) -> Gemm | None:
+        """The work if it is a GEMM, and otherwise None."""
         return self.work if isinstance(self.work, Gemm) else None
 
     @property
     def attention(self) -> Attention | None:
+        """The work if it is attention, and otherwise None."""
         return self.work if isinstance(self.work, Attention) else None
 
     @property
@@ -159,7 +162,7 @@ class Measurement:
 
     @property
     def shape(self) -> str | None:
-        """Describe the problem in words. Rows with equal shapes solved the same problem."""
+        """The problem in words. Rows with equal shapes solved the same problem."""
         # Kernels that differ only in how widely they store C solve one problem. Rescaling C is another.
         if self.gemm and not self.gemm.is_quantised:
             return str(self.gemm.replace(out_dtype=None))
@@ -167,7 +170,7 @@ class Measurement:
 
     @property
     def setup(self) -> str | None:
-        """Describe in words how the problem was run: by which kernel, tile and order."""
+        """The kernel, the tile and the order with which the problem was run, in words."""
         if self.copy_test:
             return self.copy_test.setup
         if self.attention:

@@ -121,8 +121,7 @@ class ProfiledKernel(Measurement):
         launches: How many launches the figures stand for.
         vendor: Whether it is one of CANN's own matmuls.
         block_dim: The number of blocks that were launched.
-        clock_hz: The chip's clock. Unless `clock_is_stated`, it was derived from cycles, and `clock_on`
-            corrects it.
+        clock_hz: The chip's clock, as the profile states it or as its cycles imply.
         cold: Whether it was timed by `msprof op`, which by default clears L2 first.
         notes: What had to be assumed to get its GEMM.
         form: How it was timed: PROFILE, MSTUNER, or one of the forms in `msmodeling.py`.

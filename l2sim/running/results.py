@@ -17,9 +17,20 @@ _SATURATED = 0.85  # Memory can be the bottleneck only if it is busy for at leas
 
 @dataclass(frozen=True)
 class Traffic:
-    """One operand's counters. Hits and misses are in lines, or in sectors on a chip that has them.
+    """One operand's counters. Hits and misses are counted in lines, or in sectors on a chip that has them.
 
-    A merged read is one of the hits, and so is a read that another partition of L2 serves.
+    Attributes:
+        read_hits: The reads that hit L2. They include the merged reads, and reads that another partition of
+            L2 serves.
+        read_misses: The reads that missed L2.
+        merged_reads: The reads of a line that was still on its way from memory.
+        write_hits: The writes to a line that L2 held.
+        write_misses: The writes to a line that L2 did not hold.
+        read_bytes: The bytes that the cores loaded.
+        written_bytes: The bytes that the cores stored.
+        memory_read_bytes: The bytes read from memory, in whole lines or sectors.
+        memory_write_bytes: The bytes written to memory, including those left dirty in L2.
+        distinct_bytes: The bytes of the tensor that the launch touches, each counted once, if that is known.
     """
 
     read_hits: int
@@ -35,12 +46,29 @@ class Traffic:
 
     @property
     def read_hit_rate(self) -> float:
+        """The share of the operand's reads that hit L2."""
         return _hit_rate(self.read_hits, self.read_misses)
 
 
 @dataclass(frozen=True)
 class CoreActivity:
-    """One core's time from the start to its last step, how long each pipe was busy, and its accesses."""
+    """One core's times and its accesses to L2, which are counted as in Traffic.
+
+    Attributes:
+        core: The core's number, from 0.
+        time_us: The time from the start of the work to the core's last step.
+        cube_us: How long the cube was busy.
+        mte1_us: How long MTE1 was busy copying from L1 to L0.
+        mte2_us: How long MTE2 was busy loading into L1.
+        fixpipe_us: How long Fixpipe was busy storing.
+        read_hits: The core's reads that hit L2.
+        read_misses: The core's reads that missed L2.
+        write_hits: The core's writes to a line that L2 held.
+        write_misses: The core's writes to a line that L2 did not hold.
+        vector_load_us: How long the core's vector cores were busy loading.
+        vector_us: How long they were busy computing.
+        vector_store_us: How long they were busy storing.
+    """
 
     core: int
     time_us: float
@@ -61,8 +89,11 @@ class CoreActivity:
 class Reuse:
     """Why one operand is read from memory.
 
-    Compulsory traffic is each line's first fetch, and all that bypasses L2. Capacity traffic is lines
-    that L2 held and lost. An L2 of `working_set_bytes` would lose none of them.
+    Attributes:
+        compulsory_bytes: The first fetch of each line, and everything that bypasses L2.
+        capacity_bytes: The lines that L2 held and lost, because of its size or of conflicts in its sets.
+        working_set_bytes: The longest reuse distance. An evenly filled L2 of this size would lose no line. It
+            is 0 if no later wave reuses the operand.
     """
 
     compulsory_bytes: int
@@ -74,16 +105,15 @@ class Reuse:
 class Explanation:
     """The analytic engine's account of a launch.
 
-    `bounds_us` has the time that each resource would need alone: "cube", "mte1", "mte2" and "fixpipe" as
-    means over the cores, and "memory". `wave_bytes` is the most that one wave of tiles touches. `terms_us`
-    has these means over the cores, which add up to the predicted time:
-
-    - "cube" is spent multiplying.
-    - "pipeline" is the time for which the cube would idle even if every load hit.
-    - "misses" is spent on a core's own misses, and "waiting" on lines that another core is fetching.
-    - "memory" is lost to the bandwidth of memory, of L2 or of the link between its partitions.
-    - "idle" is the time for which a core has finished, or has no tile.
-    - "vector" is work on the vector cores that the cube does not hide, and "launch" is the fixed cost.
+    Attributes:
+        waves: The number of waves of tiles.
+        wave_bytes: The most data that one wave touches.
+        usable_l2_bytes: The part of L2 that the kernel can use.
+        operands: Why each operand is read from memory.
+        bounds_us: The time that each resource would need alone. "cube", "mte1", "mte2" and "fixpipe" are
+            means over the cores, with every load taken to hit. "memory" is for the whole chip.
+        terms_us: The predicted time, split into parts that add up to it. Each term is defined in
+            docs/reference/json.md#terms-of-the-time.
     """
 
     waves: int
@@ -122,7 +152,20 @@ class Totals(NamedTuple):
 
 @dataclass(frozen=True)
 class OperatorResult:
-    """One launch of an operator of a Sequence. All `count` of them take `share` of the whole time."""
+    """One launch of an operator of a Sequence.
+
+    Attributes:
+        name: The operator's name.
+        count: How often it runs.
+        share: The share of the whole time that all its launches take together.
+        time_us: The time of one launch.
+        tflops: Its rate of useful operations, in TFLOPS.
+        l2_read_hit_rate: The share of its reads that hit L2.
+        memory_read_bytes: The bytes that it reads from memory.
+        memory_write_bytes: The bytes that it writes to memory.
+        bottleneck: Its busiest pipe, or "memory".
+        schedule: The order of its tiles.
+    """
 
     name: str
     count: int
@@ -145,11 +188,13 @@ class Result(Tabular):
         engine: The engine that ran: "event", "simpy" or "analytic".
         cache: The model of L2 that an event engine used: "line" or "block".
         time_us: The device's time, with the fixed cost of each launch.
-        cycles: The time of the cores' work alone, without that cost.
-        pipe_ratios: Each pipe's busy time over the cores' time, as in Ascend's profiler. The vector cores'
-            pipes are there if they are used.
+        cycles: The time of the cores' work in clock cycles, without the fixed cost of a launch.
+        pipe_ratios: The share of the cores' time for which each pipe is busy, as in Ascend's profiler. The
+            pipes are "cube", "mte1", "mte2" and "fixpipe". "vector_load", "vector" and "vector_store" are
+            there if the vector cores work.
         memory_utilisation: The share of the time for which memory is busy.
-        operands: The counters of each tensor.
+        operands: The counters of each tensor. With CANN's kernels, the operand "vector" has the bytes that
+            the vector cores move.
         cores: The times and counters of each core.
         schedule: The order of the tiles, with every parameter spelt out.
         tile: The size of a tile, such as "128x256x256".
@@ -158,16 +203,13 @@ class Result(Tabular):
         padded_flops: The operations that the cube executes, which include the padding of edge tiles.
         notes: What you should know before trusting the result.
         explanation: The analytic engine's account of the time. Other engines give None.
-        operators: A row for each operator, if the work is a Sequence.
+        operators: A row for each operator, if the work is a Sequence or a step of a model.
         traffic_bound_bytes: The least that any order of these tiles can read from memory, under any policy.
             Only a GEMM and attention have such a bound.
         low_us: The lower end of the range in which four of five unseen measurements of such work should lie.
         high_us: The upper end of that range.
         range_basis: A sentence that names the measurements behind the range, or says why there are none.
-        served: Which step of which model this is, if it is one.
-
-    `memory_write_bytes` includes the lines that a launch leaves dirty in L2, although writing them back is
-    not timed.
+        served: How the language model was run, if the work is a step of one.
     """
 
     soc: str
@@ -198,34 +240,39 @@ class Result(Tabular):
 
     @property
     def block_dim(self) -> int:
+        """The number of cores that the launch uses (blockDim)."""
         return self.cores[-1].core + 1
 
     @property
     def tflops(self) -> float:
+        """The rate of useful operations, in TFLOPS."""
         return self.flops / self.time_us / 1e6
 
     @property
     def l2_read_hit_rate(self) -> float:
+        """The share of lines read that hit L2. A read of a line that is still on its way counts as a hit."""
         return _hit_rate(self._total("read_hits"), self._total("read_misses"))
 
     @property
     def memory_read_bytes(self) -> int:
+        """The bytes read from memory, in whole lines or sectors."""
         return self._total("memory_read_bytes")
 
     @property
     def memory_write_bytes(self) -> int:
+        """The bytes written to memory. They include lines left dirty in L2, whose write-back is not timed."""
         return self._total("memory_write_bytes")
 
     @property
     def bottleneck(self) -> str:
-        """The busiest pipe; or "memory", if that pipe is waiting on a memory that is nearly always busy."""
+        """The busiest pipe. It is "memory" if that pipe loads or stores and memory is at least 85% busy."""
         return bottleneck_of(self.pipe_ratios, self.memory_utilisation)
 
     def _total(self, counter: str) -> int:
         return sum(getattr(traffic, counter) for traffic in self.operands.values())
 
     def summary(self) -> dict[str, Any]:
-        """Return the figures that fit one row of a table."""
+        """Return the main numbers, which fit one row of a table."""
         keys = (
             *("soc", "schedule", "tile", "engine", "cache", "time_us", "low_us", "high_us"),
             *("tflops", "tiles", "block_dim"),
@@ -251,10 +298,16 @@ class Result(Tabular):
 
 @dataclass(frozen=True)
 class MissCurve(Tabular):
-    """One launch's reads in an L2 of each of `sizes_bytes`, by the analytic engine.
+    """One launch's reads in each size of L2, as the analytic engine predicts them.
 
-    `miss_ratios` and `memory_read_bytes` have a value for each size: by operand, and under "all".
-    `l2_size_bytes` is the chip's own size.
+    Attributes:
+        soc: The chip's name.
+        schedule: The order of the tiles, which is the same at every size.
+        l2_size_bytes: The size of the chip's own L2.
+        sizes_bytes: The sizes of L2 on the curve.
+        miss_ratios: The share of reads that miss at each size, for each operand and for "all".
+        memory_read_bytes: The bytes read from memory at each size, for each operand and for "all".
+        notes: What you should know before trusting the curve.
     """
 
     soc: str

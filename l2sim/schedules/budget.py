@@ -26,7 +26,17 @@ MAX_WIDTH = 5
 
 @dataclass(frozen=True)
 class Budget:
-    """The rule's arithmetic, step by step."""
+    """The arithmetic of pto-isa's rule, step by step. M, C and the number of cores play no part in it.
+
+    Attributes:
+        tile_m: The rows of a tile.
+        tile_n: The columns of a tile.
+        n: The columns of C.
+        k: The depth of the product.
+        l2_size_bytes: The size of L2.
+        element_bits: The width of an element of A.
+        b_bits: The width of an element of B, or None if it is the same as A's.
+    """
 
     tile_m: int
     tile_n: int
@@ -38,10 +48,12 @@ class Budget:
 
     @property
     def a_strip_bytes(self) -> int:
+        """The size of a strip of A, which is the rows of one tile over the whole of K."""
         return max(1, self.tile_m * self.k * self.element_bits // 8)
 
     @property
     def b_strip_bytes(self) -> int:
+        """The size of a strip of B, which is the columns of one tile over the whole of K."""
         return max(1, self.tile_n * self.k * (self.b_bits or self.element_bits) // 8)
 
     @property
@@ -51,15 +63,18 @@ class Budget:
 
     @property
     def usable_bytes(self) -> int:
+        """The size of L2 times the safety ratio."""
         # Upstream truncates a floating-point product; exact arithmetic would move some steps by a byte.
         return int(self.l2_size_bytes * self.safety_ratio)
 
     @property
     def strips_that_fit(self) -> int:
+        """How many strips of B fit in `usable_bytes` beside one strip of A."""
         return (self.usable_bytes - self.a_strip_bytes) // self.b_strip_bytes
 
     @property
     def width(self) -> int:
+        """The rule's width: the strips that fit, but at least 1, and at most 5 and the tiles along N."""
         return max(1, min(self.n // self.tile_n, MAX_WIDTH, self.strips_that_fit))
 
 

@@ -37,6 +37,10 @@ class Sequence(Tabular):
         notes: Sentences that every result of this work will carry.
         served: The language model that this is a step of. `load_layers` sets it.
 
+    Attributes:
+        operators: The operators, in the order in which they run.
+        served: The language model that this is a step of, or None.
+
     Raises:
         InputError: If an entry is not work, or if there are no operators or more than 1,000.
     """

@@ -31,9 +31,12 @@ _SUGGESTED_SOCS = (DEFAULT_SOC, "Ascend950PR_9599")
 
 @dataclass(frozen=True, kw_only=True)
 class ServedRun(ServedModel):
-    """A served model with the name of the kernel that ran its GEMMs, and their start.
+    """A served model, with the kernel that ran its GEMMs and the state of L2 at their start.
 
-    Either is None in a sweep that varies it. `kernel_in_words` also says why a default is not CANN's.
+    Attributes:
+        kernel: The kernel's name. It is None in a sweep that varies the kernel.
+        kernel_in_words: A sentence on the kernel, which also says why a default is not CANN's.
+        start: What L2 held at the start. It is None in a sweep that varies the start.
     """
 
     kernel: str | None
@@ -41,6 +44,7 @@ class ServedRun(ServedModel):
     start: str | None
 
     def heading(self) -> dict[str, str]:
+        """Return the sentences that describe the model, the step, the kernel and the start, by label."""
         subject = "Each GEMM" if self.context is None else "The step"
         if self.start is None:
             start = "As varied below."

@@ -113,7 +113,8 @@ class TimedCandidate(Measurement):
     """A kernel and schedule on one shape, with its predicted time and a summary of its measured times.
 
     Attributes:
-        name: The schedule, and whatever sets the kernel apart from the kernels of the other candidates.
+        name: The candidate's order, with any settings in which its kernel differs from those of the other
+            candidates.
         predicted_us: The simulated time.
         predicted_l2_read_hit_rate: The simulated share of reads that hit L2.
         timing: The measured time, or None if the candidate has not been timed.
@@ -132,23 +133,29 @@ class TimedCandidate(Measurement):
 
     @property
     def tile(self) -> str:
+        """The tile, such as "128x256x256"."""
         return self.kernel.tile
 
     @property
     def measured_l2_read_hit_rate(self) -> float | None:
+        """The share of reads that hit L2 by the device's counters, if they were read."""
         return self.l2_read_hit_rate
 
     @property
     def noise(self) -> float | None:
+        """Half the 95% confidence interval of the measured time, as a share of that time, if it is known."""
         return self.timing.noise if self.timing else None
 
     @property
     def baseline_us(self) -> float | None:
+        """The candidate's measured time in the earlier run that was given as a baseline."""
         return self.baseline.time_us if self.baseline else None
 
     @property
     def change(self) -> str | None:
-        """Return "faster", "slower" or "same" against the baseline, or None if either time is missing."""
+        """Whether it is "faster", "slower" or the "same" as in the baseline run. It is None if either time is
+        missing.
+        """
         if not (self.timing and self.baseline):
             return None
         gap, noise = _gap(self.timing, self.baseline)
@@ -171,7 +178,7 @@ class Agreement:
         gemm: The shape.
         start: What L2 held at each launch.
         candidates: The candidates, the predicted best first. Those without a time are not judged.
-        matmul_us: The time of torch.matmul in the same rounds, if it ran.
+        matmul_us: The measured time of torch.matmul in the same rounds, if it ran.
         core_share: The share of the elapsed time for which the kernel had its cores, if that is known.
     """
 
@@ -215,7 +222,7 @@ class Agreement:
 
     @cached_property
     def pairs(self) -> dict[str, int]:
-        """Count the pairs of candidates whose predicted order is right, wrong and tied."""
+        """The number of pairs of candidates whose predicted order is "right", "wrong" or "tied"."""
         counts = Counter(
             judge_pair(log(row.predicted_us / other.predicted_us), *_gap(timing, other_timing), TIE)
             for (row, timing), (other, other_timing) in combinations(self._timed, 2)
@@ -240,7 +247,7 @@ class Agreement:
 
     @property
     def verdict(self) -> str:
-        """Return the verdict of the first rule that applies. The module's docstring lists the rules."""
+        """The verdict on this shape: "confirmed", "refuted", "too noisy to tell" or "not measured"."""
         if not self._timed:
             return NOT_MEASURED
         if any(row.rounds is not None and row.rounds < MIN_ROUNDS for row, _ in self._timed):
@@ -260,7 +267,7 @@ class Agreement:
         return TOO_NOISY if log_regret > log(1 + APART) else CONFIRMED
 
     def summary(self) -> dict[str, Any]:
-        """Return this shape's entry under "shapes" in the JSON."""
+        """Return this shape's entry in the JSON's `shapes`."""
         keys = (
             *("start", "verdict", "spearman", "pairs", "regret", "recipe_regret", "measured_best"),
             *("matmul_us", "matmul_ratio", "core_share"),
@@ -268,7 +275,7 @@ class Agreement:
         return self._shape_columns() | {key: getattr(self, key) for key in keys}
 
     def rows(self) -> list[dict[str, Any]]:
-        """Return this shape's entries under "candidates" in the JSON."""
+        """Return this shape's entries in the JSON's `candidates`."""
         keys = (
             *("name", "schedule", "tile", "is_recipe", "predicted_us", "measured_us", "noise", "rounds"),
             *("predicted_l2_read_hit_rate", "measured_l2_read_hit_rate", "baseline_us", "change"),
@@ -283,11 +290,10 @@ class Agreement:
 class Confirmation(Tabular):
     """The result of `confirm`: predicted times against measured ones, shape by shape.
 
-    `verdict`, `spearman`, `regret` and `recipe_regret` are each the worst over the shapes. The candidates of
-    different shapes are never pooled.
+    The candidates of different shapes are never pooled.
 
     Attributes:
-        device: The `device` that was given, such as "npu", or None for times that a user took.
+        device: The device that was asked for, such as "npu". It is None for times that you took yourself.
         device_name: What the device calls itself.
         versions: The version of each package that took part in the timing.
         soc: The chip that made the predictions.
@@ -304,23 +310,31 @@ class Confirmation(Tabular):
 
     @property
     def verdict(self) -> str:
+        """The worst verdict on any shape: "refuted", "too noisy to tell" or "confirmed".
+
+        It is "not measured" if no shape has two times. The command's exit status is 0 for every verdict.
+        """
         verdicts = {shape.verdict for shape in self.shapes}
         return next((worst for worst in (REFUTED, TOO_NOISY, CONFIRMED) if worst in verdicts), NOT_MEASURED)
 
     @property
     def spearman(self) -> float | None:
+        """The lowest rank correlation of predicted and measured times on any shape."""
         return min(self._known("spearman"), default=None)
 
     @property
     def regret(self) -> float | None:
+        """How much longer the predicted best took than the measured best, on the worst shape."""
         return max(self._known("regret"), default=None)
 
     @property
     def recipe_regret(self) -> float | None:
+        """How much longer the recipe's order took than the measured best, on the worst shape."""
         return max(self._known("recipe_regret"), default=None)
 
     @property
     def candidates(self) -> list[TimedCandidate]:
+        """The candidates of all the shapes."""
         return [row for shape in self.shapes for row in shape.candidates]
 
     def _known(self, attribute: str) -> list[float]:

@@ -98,7 +98,7 @@ class Calibration(Tabular):
 
     Attributes:
         soc: The calibrated board. A value that the rows do not determine stays the preset's.
-        values: Each fitted value, with its uncertainty.
+        values: Each fitted setting, with its uncertainty.
         assumptions: The verdict on each open assumption: "supported", "refuted" or "undecided".
         before: The rows as the preset predicts them.
         after: The rows as the board predicts them.
@@ -106,7 +106,8 @@ class Calibration(Tabular):
             only one shape.
         notes: What was assumed or left out, and any warnings.
         plausible: The numbers of plausible boards before and after the fit.
-        start: The start that was found for rows that state none, or None if every row states one.
+        start: What L2 was found to hold at the launch, for rows that do not say. It is None if every row
+            says.
         objection: Why the fit cannot be trusted, or None. With an objection, the board has the preset's
             values.
     """

@@ -97,10 +97,14 @@ class Fit(NamedTuple):
 
 @dataclass(frozen=True)
 class Fitted:
-    """One fitted value, as users see it.
+    """One value that `calibrate` fitted.
 
-    `uncertainty` is one standard deviation. A value that is not `determined` by the rows rests mostly on
-    `preset`.
+    Attributes:
+        value: The fitted value.
+        uncertainty: One standard deviation of the value.
+        preset: The value before the fit.
+        determined: Whether the rows at least halve the doubt about the value. If they do not, the board keeps
+            the preset's value.
     """
 
     value: float

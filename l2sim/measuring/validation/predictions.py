@@ -18,8 +18,16 @@ from l2sim.workloads.workload import Workload
 class Prediction(Measurement):
     """A measurement, together with what the model predicts for it on the chip `soc`.
 
-    If `predicted_us` is None, `reason` says why. `low_us` and `high_us` are the range about the predicted
-    time, as in a Result. All three include the row's `host_us`.
+    Attributes:
+        predicted_us: The predicted time, including any time that the source says its host added. If it is
+            None, `reason` says why.
+        low_us: The lower end of the prediction's range.
+        high_us: The upper end of that range.
+        roofline_us: The time by a plain roofline: the longer of the arithmetic at its peak rate, and of
+            moving each tensor once.
+        predicted_hit_rate: The predicted share of reads that hit L2.
+        predicted_memory_read_bytes: The predicted bytes read from memory.
+        predicted_ratios: The predicted share of the time for which each pipe is busy.
     """
 
     predicted_us: float | None = None
@@ -46,10 +54,12 @@ class Prediction(Measurement):
 
     @property
     def measured_hit_rate(self) -> float | None:
+        """The measured share of reads that hit L2."""
         return self.l2_read_hit_rate
 
     @property
     def measured_ratios(self) -> Mapping[str, float]:
+        """The measured share of the time for which each pipe was busy."""
         return self.pipe_ratios
 
     @property

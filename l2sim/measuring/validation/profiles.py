@@ -60,10 +60,13 @@ class ProfileRow:
         launches: How often it ran.
         gemm: Its shape, or None if neither the profile nor the user gives one.
         approximate: Whether it is one of CANN's matmuls, whose tiling is partly inferred.
-        measured: The medians of the profiler's figures.
-        predicted: The simulation's Result. If it is None, `reason` says why.
-        miss_bound: Whether L2 misses bound the kernel, or None if that is unknown. `evidence` says why.
-        roofline_us: The time of an ideal kernel.
+        measured: The medians of what the profiler measured.
+        predicted: The simulation's Result, or None if there is a `reason`.
+        reason: Why the kernel could not be simulated, or None if it could.
+        miss_bound: Whether L2 misses bound the kernel, or None if that is unknown.
+        evidence: The reason for the answer in `miss_bound`.
+        roofline_us: The time of an ideal kernel: the cost of a launch, plus the longest of its arithmetic,
+            its traffic with L2, and the traffic with memory that no order can avoid.
         saving_us: The most that an ideal kernel would save, over all the launches in one step.
         estimated: The work that was simulated in place of `gemm`, if some experts were idle.
     """
@@ -95,6 +98,7 @@ class ProfileRow:
 
     @property
     def active_experts(self) -> int | None:
+        """The estimated number of experts that had tokens, or None if the work was not estimated."""
         return count_active(self.estimated) if self.estimated else None
 
     @property

@@ -63,24 +63,31 @@ def judge_pair(predicted_gap: float, measured_gap: float, noise: float = 0, tie:
 
 @dataclass(frozen=True)
 class Score:
-    """A summary of the errors of some predictions. A figure is None if no row has the data for it.
+    """A summary of the errors of some predictions. A value is None if no row has the data for it.
 
-    Errors are absolute, and errors of time are shares of the measured time. A pair is two setups of one shape
+    Errors have no sign, and errors of time are shares of the measured time. A pair is two setups of one shape
     in one run, and its error is that of the ratio of its two times.
 
     Attributes:
         rows: The number of rows with both a measured and a predicted time.
-        mean_error: The mean error of those times. `worst_error` is the largest.
+        mean_error: The mean error of the times, without its sign, as a share of the measured time.
+        worst_error: The largest error of a time.
         roofline_mean_error: The mean error that a plain roofline would have.
-        pairs: The number of pairs that were measured over 5% apart. Of these, `pairs_right` are predicted in
-            the right order, and `pair_mean_error` is their mean error.
-        order_pairs: The pairs that differ in their schedule alone. `order_pairs_right` and
-            `order_pair_mean_error` are for those.
-        other_pairs: The remaining pairs. `other_pairs_right` and `other_pair_mean_error` are for those.
-        speed_ups: The pairs that were measured over 10% apart. `speed_up_mean_error` is for those.
-        hit_rate_worst_error: The largest difference in L2's read hit rate.
+        pairs: The number of pairs that were measured over 5% apart.
+        pairs_right: How many of `pairs` are predicted in the right order.
+        speed_ups: The number of pairs that were measured over 10% apart.
+        speed_up_mean_error: The mean error of `speed_ups`.
+        hit_rate_worst_error: The largest difference between a predicted and a measured read hit rate of L2.
         pipe_ratio_mean_error: The mean difference in the share of the time that a pipe is busy.
-        memory_read_mean_error: The mean error of the bytes read from memory.
+        memory_read_mean_error: The mean error of the bytes read from memory, as a share of the measured
+            bytes.
+        pair_mean_error: The mean error of `pairs`.
+        order_pairs: How many of `pairs` differ in their tile order alone.
+        order_pairs_right: How many of `order_pairs` are predicted in the right order.
+        order_pair_mean_error: The mean error of `order_pairs`.
+        other_pairs: How many of `pairs` differ in tile, kernel, layout or start.
+        other_pairs_right: How many of `other_pairs` are predicted in the right order.
+        other_pair_mean_error: The mean error of `other_pairs`.
         share_in_range: The share of measured times that lie within the range of their prediction.
     """
 
@@ -194,14 +201,19 @@ def pairs_of(rows: Sequence[Prediction]) -> Iterator[Pair]:
 
 @dataclass(frozen=True)
 class Validation(Tabular):
-    """The result of `validate`. `rows` has a Prediction for each row, in the file's order."""
+    """The result of `validate`.
+
+    Attributes:
+        rows: Each measurement with its prediction, in the file's order.
+        notes: What was assumed or left out.
+    """
 
     rows: tuple[Prediction, ...] = field(repr=False)
     notes: tuple[str, ...] = ()
 
     @property
     def scores(self) -> dict[str, Score]:
-        """Return the Score of each source."""
+        """The errors for each source of measurements."""
         by_source = defaultdict(list)
         for row in self.rows:
             by_source[row.source].append(row)
@@ -209,6 +221,7 @@ class Validation(Tabular):
 
     @property
     def total(self) -> Score:
+        """The errors over all the rows."""
         return score(self.rows)
 
     def to_dict(self) -> dict[str, Any]:
@@ -221,6 +234,7 @@ class Validation(Tabular):
         }
 
     def to_frame(self) -> Frame:
+        """Return one row for each measurement."""
         return flattened_frame_of(self._row_dicts())
 
     def _row_dicts(self) -> list[dict[str, Any]]:

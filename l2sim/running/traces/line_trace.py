@@ -120,6 +120,11 @@ class LineTrace(Tabular):
     Ticks count from the start of the measured launch, so those of any launch that warms L2 are negative.
     So are the ticks at which CANN's vector cores write an input that they convert.
     What bypasses L2 is not listed.
+
+    Attributes:
+        work: What was run.
+        soc: The name of the chip.
+        schedule: The order of the tiles, if the work has one.
     """
 
     work: str
@@ -135,7 +140,11 @@ class LineTrace(Tabular):
         return tuple(self._case.describe().operands)
 
     def chunks(self, progress: Progress | None = None) -> Iterator[Table]:
-        """Yield the accesses in order, as arrays of ACCESS. `kind` is 0 to read and 1 to write."""
+        """Yield the accesses in order, as NumPy arrays of records.
+
+        The fields are `tick`, `core`, `operand`, `kind`, `address` and `set`. `operand` is an index into
+        `operands`, and `kind` is 0 to read and 1 to write.
+        """
         soc = self._case.soc
         for transfers, rows, lines in self._accesses(progress):
             chunk = np.empty(len(rows), ACCESS)

@@ -16,9 +16,9 @@ class Finding:
 
     Attributes:
         check: The name of the check that found it.
-        message: What is wrong, and how to mend it.
-        gain: The share of the baseline's time that this fix alone saves. It is None if the model cannot price
-            the fault, or if no fix was found.
+        message: What is wrong, and how to fix it.
+        gain: The share of the baseline's time that this fix alone saves, so the gains of several findings do
+            not add up. It is None if the model cannot estimate the fault's cost, or if no fix was found.
         flags: What to append to the command to apply the fix.
         result: The Result with the fix.
     """
@@ -31,6 +31,7 @@ class Finding:
 
     @property
     def time_us(self) -> float | None:
+        """The time with this fix alone."""
         return self.result.time_us if self.result else None
 
     def to_dict(self) -> dict[str, Any]:
@@ -44,15 +45,16 @@ class Advice(Tabular):
     Attributes:
         problem: The GEMM in words.
         baseline: The Result of the kernel as it is.
-        findings: The faults that matter, with the largest gain first.
-        harmless: The faults that are present, but that no fix helps here.
+        findings: The faults whose fix saves at least 1%, with the largest gain first. Faults whose cost the
+            model cannot estimate come last.
+        harmless: The faults that are present, but whose best fix saves under 1% here.
         sound: The checks that found no fault, each with the reason.
         applied: The checks whose fixes were made one after another. Each fix was chosen again for the kernel
             as the earlier fixes left it.
-        flags: What to append to the command to apply those fixes.
-        changed: The Result with those fixes.
-        notes: What the user should know before trusting the advice.
-        origin: The name of the kernel that the baseline is.
+        flags: What to append to the command to apply the fixes in `applied`.
+        changed: The Result with the fixes in `applied`.
+        notes: What you should know before trusting the advice.
+        origin: The name of the baseline's kernel.
     """
 
     problem: str

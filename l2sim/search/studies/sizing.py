@@ -50,9 +50,16 @@ _WITHIN = Kind("a percentage such as 3%, or a fraction below 1 such as 0.03", _f
 
 @dataclass(frozen=True)
 class Trial:
-    """One chip that was tried, in bytes and bytes/s.
+    """One chip that `size` tried.
 
-    `loss` is the share of time that it adds to the reference's.
+    Attributes:
+        l2_size: The size of its L2, in bytes.
+        memory_bandwidth: Its memory bandwidth, in bytes per second.
+        time_us: The time of the work on this chip.
+        loss: The share by which that time exceeds the reference chip's. With `spread`, it is the worst under
+            any assumption.
+        passes: Whether the loss is no more than `within`.
+        reason: Why the work cannot run on this chip, or None if it can.
     """
 
     l2_size: int
@@ -67,7 +74,15 @@ class Trial:
 
 @dataclass(frozen=True)
 class Upgrade:
-    """`gain` is the share of the chip's time that raising this one setting saves."""
+    """What raising one resource of the chip by 25% would save.
+
+    Attributes:
+        resource: The chip's setting that was raised.
+        value: The setting's value on the chip.
+        raised_value: The value that was tried.
+        time_us: The time of the work with the raised value.
+        gain: The share of the chip's time that this saves.
+    """
 
     resource: str
     value: float
@@ -78,9 +93,21 @@ class Upgrade:
 
 @dataclass(frozen=True)
 class Sizing(Tabular):
-    """What `size` found. Trials rise in size or bandwidth, and upgrades fall in gain.
+    """The result of `size`. The answer to a question that was not asked is None or empty.
 
-    The answer to a question that was not asked is empty.
+    Attributes:
+        soc: The name of the chip whose resources were varied.
+        reference: The name of the chip whose time must be kept.
+        reference_time_us: The time of the work on the reference chip.
+        within: The share of that time that may be lost.
+        inputs: Every setting of the study, by value.
+        notes: What you should know before trusting the answers.
+        l2_trials: Each size of L2 that was tried, from the smallest.
+        bandwidth_trials: Each bandwidth that was tried, from the least.
+        frontier: For each size of L2, the least bandwidth that passes. If none passes, it is the greatest
+            that was tried.
+        upgrades: What raising each resource by 25% would save, the largest gain first.
+        served: How the language model was run, if the work is one.
     """
 
     soc: str
@@ -97,6 +124,7 @@ class Sizing(Tabular):
 
     @property
     def smallest_l2(self) -> Trial | None:
+        """The smallest L2 that passes. A larger one may still fail, because it is not always faster."""
         return next((trial for trial in self.l2_trials if trial.passes), None)
 
     @property
@@ -106,10 +134,12 @@ class Sizing(Tabular):
 
     @property
     def least_bandwidth(self) -> Trial | None:
+        """The least memory bandwidth that passes."""
         return next((trial for trial in self.bandwidth_trials if trial.passes), None)
 
     @property
     def steady_bandwidth(self) -> Trial | None:
+        """The least bandwidth from which every greater one that was tried passes too."""
         return _first_to_keep_passing(self.bandwidth_trials)
 
     def _headline(self) -> dict[str, Any]:

@@ -31,9 +31,16 @@ _FIGURES = ("time_us", "tflops", "l2_read_hit_rate", "memory_read_bytes", "memor
 
 @dataclass(frozen=True)
 class Sweep(Tabular):
-    """`rows` has the whole workload at each point, and `shape_rows` one launch of each shape at each point.
+    """The result of `sweep`. Each row is a dictionary with the keys listed in
+    docs/reference/json.md#sweep-row.
 
-    A point that cannot run has None for its figures, and a `reason`. `served` says how a model was run.
+    Attributes:
+        varied: The keys that were varied.
+        rows: A row for the whole work at each point.
+        shape_rows: A row for one launch of each shape at each point.
+        inputs: Every setting of the sweep by value, from which it can be repeated.
+        notes: What you should know before trusting the rows.
+        served: How the language model was run, if the work is one.
     """
 
     varied: tuple[str, ...]

@@ -25,9 +25,8 @@ class Instantiation:
     Attributes:
         soc: The chip's name.
         origin: The framework's kernel into which the lines go.
-        types: What `types_of` gives.
-        lines: The definition in the framework's syntax. A kernel of the user's own has no lines, so only its
-            settings tell it from another.
+        types: The types of the inputs and of the output, and then the layouts of A and B.
+        lines: The kernel's definition in its framework's syntax. It is empty for a kernel of your own.
         kernel: The settings.
         has_order: Whether the order is compiled in.
         has_usual_layouts: Whether A and B have the layouts that the framework's kernel has by default.
@@ -91,8 +90,10 @@ class Choice:
 
     Attributes:
         schedule: The order, as text that `simulate` takes.
-        width: The order's own number, such as swizzleCountN, if it has one.
-        flags: What to append to the command that named the problem, to select this choice.
+        width: The order's own number, such as swizzleCountN. Some orders have none, and neither do experts
+            that each keep the recipe's width.
+        flags: The flags that select this choice. Append them to a `simulate` or `advise` command that names
+            the problem.
         paste: The code that selects the order in the kernel's framework.
         paste_tile: The code that selects the tile there.
         why_not_buildable: Why the framework cannot build this choice. It is empty if the framework can.
@@ -146,11 +147,12 @@ class Choice:
 
     @property
     def lines(self) -> tuple[str, ...]:
-        """The whole instantiation, in the framework's syntax."""
+        """The lines that define the whole kernel, in the framework's syntax."""
         return self.instantiation.lines if self.instantiation else ()
 
     @property
     def buildable(self) -> bool:
+        """Whether the kernel's framework can build this choice."""
         return not self.why_not_buildable
 
     def fields(self) -> dict[str, Any]:
@@ -169,7 +171,7 @@ class TunedShape(Choice):
         soc: The chip's name.
         shape: The GEMM, with its name and the number of times that it runs.
         time_us: The time with this choice.
-        baseline_time_us: The time with what the user has.
+        baseline_time_us: The time with the kernel and the order that you have.
         confidence: The share of the plausible boards on which the choice is no slower than the baseline.
         torch_matmul_us: The time of torch.matmul, if CANN can run the problem.
         use_torch_matmul: Whether torch.matmul is clearly faster than the choice.
@@ -186,6 +188,7 @@ class TunedShape(Choice):
 
     @property
     def tile(self) -> str:
+        """The tile, such as "128x256x256"."""
         return self.kernel.tile
 
     @property

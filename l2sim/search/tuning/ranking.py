@@ -31,10 +31,11 @@ class Candidate(Choice):
     """One order that a search timed.
 
     Attributes:
-        model: What gave `result`: "analytic", or an event engine with the "block" or the "line" cache.
+        model: How it was simulated: "analytic", or by an event engine with the "block" or the "line" cache.
+            With "analytic" or "block", its time can differ a little from what `simulate` gives by default.
         times_us: Its time under each assumption that was tried for it.
         result: Its whole Result under the default assumption.
-        finalist: Whether it was among the few from which the answer was chosen.
+        finalist: Whether it was among the few best candidates, from which the answer was chosen.
     """
 
     model: str
@@ -54,6 +55,7 @@ class Candidate(Choice):
 
     @property
     def tile(self) -> str | None:
+        """The tile, such as "128x256x256"."""
         return self.result.tile
 
     def to_dict(self) -> dict[str, Any]:
@@ -92,9 +94,10 @@ class OtherGain:
     Attributes:
         change: The change in words.
         flags: The flags that select the answer with this change.
-        gain: The share of the baseline's time that the two save together.
-        time_us: The time with both.
-        buildable: The change itself always builds, so this is False only if the answer does not.
+        gain: The share of the baseline's time that the answer and this change save together.
+        time_us: The time of the answer with this change.
+        buildable: Whether the framework can build it. The change itself always builds, so this is False only
+            if the answer does not.
         lines: The framework's lines that differ from the answer's.
     """
 
@@ -110,23 +113,24 @@ class OtherGain:
 class Ranking(Tabular):
     """The outcome of a search: every candidate, and the one to use.
 
-    `tune` adds the attributes of OrderRanking, and `tune_tiles` adds those of TileRanking. The last four
-    attributes below are only for a GEMM.
+    `tune` returns an OrderRanking and `tune_tiles` returns a TileRanking. Each adds attributes to these.
 
     Attributes:
         recommended: The candidate to use. It is the baseline unless something clearly beats that.
-        baseline: What the user has.
+        baseline: The kernel and the order that you have.
         recipe: The same kernel in the order that pto-isa's rule gives.
-        candidates: All that were timed, fastest first.
+        candidates: Every candidate that was simulated, fastest first.
         board_gains: The share of the baseline's time that the answer saves on each plausible board. The board
             that fits best comes first.
-        headroom: The largest share of the baseline's time that any order could save.
+        headroom: The largest share of the baseline's time that any order could save. It is a ceiling, and is
+            seldom reached.
         cause: A sentence on where the gain comes from, or on what bounds the time if the baseline is kept.
-        notes: What the user should know before trusting the answer.
-        other_gains: Changes beside the order that would save more, the best first.
-        torch_matmul: The Result of CANN's own matmul, if CANN can run the problem.
-        gemm: The problem, in the layouts that were tuned.
-        origin: The name of the kernel that the baseline is.
+        notes: What you should know before trusting the answer.
+        other_gains: For a GEMM, changes beside the order that would each save at least 5% more, the best
+            first.
+        torch_matmul: The Result of CANN's own matmul, or None if CANN cannot run the problem.
+        gemm: The GEMM, in the layouts that were tuned. It is None for other work.
+        origin: For a GEMM, the name of the baseline's kernel.
     """
 
     recommended: Candidate
@@ -144,17 +148,18 @@ class Ranking(Tabular):
 
     @property
     def finalists(self) -> list[Candidate]:
+        """The few best candidates, from which the answer was chosen."""
         return [candidate for candidate in self.candidates if candidate.finalist]
 
     @property
     def keeps_baseline(self) -> bool:
-        """Whether the answer is what the user has. A copy of CANN's kernel is not, even in CANN's order."""
+        """Whether the answer is to keep what you have. A copy of CANN's kernel counts as a change."""
         answer, baseline = self.recommended, self.baseline
         return (answer.name, answer.kernel.chosen_by) == (baseline.name, baseline.kernel.chosen_by)
 
     @property
     def use_torch_matmul(self) -> bool:
-        """Whether torch.matmul is faster than the answer by more than its own time is uncertain."""
+        """Whether even the slow end of torch.matmul's range is faster than the answer."""
         return (
             clearly_beats(self.torch_matmul, self.recommended.time_us)
             and not self.recommended.kernel.chosen_by
@@ -172,11 +177,16 @@ class Ranking(Tabular):
 
     @property
     def gains(self) -> dict[str, float]:
-        """The share that the recommendation saves under each assumption, whether it is plausible or not."""
+        """The recommendation's gain under each assumption.
+
+        This includes assumptions that the measurements speak against, so a gain can be negative although
+        `confidence` is 1.
+        """
         return gains_over(self.baseline.times_us, self.recommended.times_us)
 
     @property
     def gain_range(self) -> tuple[float, float]:
+        """The least and the greatest of `gains`."""
         return min(self.gains.values()), max(self.gains.values())
 
     @property
@@ -231,7 +241,9 @@ class OrderRanking(Ranking):
 
     Attributes:
         baselines: The results of "row-major" order and of the static "spmd" split, for comparison.
-        cliffs: For a GEMM, the first width whose strips no longer stay in L2, at full and at safe capacity.
+        cliffs: For a GEMM, the first width whose strips no longer stay in L2, or None if no width overflows.
+            "default" is for the chip as described, and "safe-capacity" for a kernel that can use only part of
+            L2.
     """
 
     baselines: Mapping[str, Result] = field(repr=False)
@@ -246,13 +258,16 @@ class OrderRanking(Ranking):
 class TileCandidate(Candidate):
     """One kernel and order that a search of tiles timed.
 
-    `drains` counts the stores of each tile. It is above 1 if the compiler cuts up a tile that overflows L0C.
+    Attributes:
+        drains: The number of stores for each tile. It is above 1 if the compiler cuts up a tile that
+            overflows L0C.
     """
 
     drains: int
 
     @property
     def name(self) -> str:
+        """The candidate's flags, which no other candidate of the search has."""
         return self.flags
 
     def to_dict(self) -> dict[str, Any]:
@@ -262,7 +277,14 @@ class TileCandidate(Candidate):
 
 @dataclass(frozen=True)
 class Step:
-    """One stage of a search of tiles: how many kernels it simulated, and the best so far when it ended."""
+    """One stage of a search of tiles.
+
+    Attributes:
+        stage: What the stage tried.
+        simulated: How many new kernels it simulated.
+        time_us: The best time so far when it ended.
+        flags: The flags that select the best kernel so far.
+    """
 
     stage: str
     simulated: int
@@ -274,7 +296,12 @@ class Step:
 class RowTile:
     """What one height of tile does to the experts of a grouped GEMM.
 
-    `restreams` counts the experts by how often their weights are loaded: {2: 5} means twice for five experts.
+    Attributes:
+        tile: The tile, as M x N x K.
+        time_us: The time with this tile.
+        padded_rows: The rows of padding that the cube computes, over all the experts.
+        restreams: The number of experts whose weights are loaded so many times. For example, {2: 5} means
+            that five experts each load theirs twice.
     """
 
     tile: str
@@ -292,6 +319,7 @@ class RowTile:
 
     @property
     def mean_restreams(self) -> float:
+        """How often an expert's weights are loaded, on average over the experts that have rows."""
         total_loads = sum(loads * experts for loads, experts in self.restreams.items())
         return total_loads / sum(self.restreams.values())
 
@@ -304,8 +332,9 @@ class Layout:
     """How the recommended kernel fills one core.
 
     Attributes:
-        budgets: The buffers that limit the tile.
-        staging: L0A and L0B, which never rule a tile out, because the step is made shallow enough for them.
+        budgets: How full the buffers are that limit the tile.
+        staging: How full L0A and L0B are. They never rule a tile out, because the cube's step is made shallow
+            enough for them.
         step_depth: The depth of one step of the cube.
         sub_tile: The rows and columns that are computed at once.
         vector_fragment: The rows and columns that the vector consumer reads at once, if there is one.
@@ -325,13 +354,13 @@ class TileRanking(Ranking):
     """The Ranking that `tune_tiles` returns. Its `headroom` is for other orders of the baseline's tile.
 
     Attributes:
-        candidates: Every kernel that an event engine judged, fastest first.
+        candidates: Every kernel that an event engine simulated, fastest first.
         tiles_considered: How many tiles there were to choose from.
-        rejected: Those that overflow a buffer, or that were dropped for loading short rows.
+        rejected: The tiles that overflow a buffer, or that were dropped for loading short rows.
         layout: How the answer fills one core.
-        steps: The course of the search.
-        row_tiles: For a problem in groups of rows, what each height of tile does.
-        restreams: For such a problem, how often the answer loads each expert's weights.
+        steps: The stages of the search, each with the best kernel so far.
+        row_tiles: For a grouped GEMM with `group_rows`, what each height of tile does.
+        restreams: For a grouped GEMM with `group_rows`, how often the answer loads each expert's weights.
     """
 
     recommended: TileCandidate

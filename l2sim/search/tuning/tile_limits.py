@@ -190,8 +190,12 @@ class VectorConsumer(Settings):
 class BufferUse:
     """How much of one buffer a tile needs, beside the buffer's size.
 
-    `wall` names the buffer, by its key in BUFFERS. If `wall` is SHORT_ROWS instead, the two sizes are those
-    of a loaded row and of a line.
+    Attributes:
+        tile: The tile, as M x N x K.
+        wall: The buffer, as PyPTO names it: "Mat" (L1), "Acc" (L0C), "Vec" (UB), "Left" (L0A) or "Right"
+            (L0B). "floor" means instead that the tile loads rows shorter than a line.
+        needed_bytes: What the tile needs. For "floor", it is the length of a loaded row.
+        limit_bytes: The size of the buffer. For "floor", it is the size of a line.
     """
 
     tile: str
@@ -201,6 +205,7 @@ class BufferUse:
 
     @property
     def message(self) -> str:
+        """The same facts in words."""
         sizes = {"needed": self.needed_bytes, "limit": self.limit_bytes}
         if self.wall == SHORT_ROWS:
             return Note(

@@ -21,17 +21,24 @@ _T = TypeVar("_T", bound="Tuning[Any]")
 
 @dataclass(frozen=True)
 class Saving:
-    """A time under each assumption, beside the time of what the user has."""
+    """The total time of a list of shapes, beside the total for the kernel and the orders that you have.
+
+    Attributes:
+        times_us: The time with the choices, under each assumption.
+        baseline_times_us: The baseline's time under each assumption.
+    """
 
     times_us: Mapping[str, float]
     baseline_times_us: Mapping[str, float]
 
     @property
     def time_us(self) -> float:
+        """The total time with the choices."""
         return self.times_us[DEFAULT]
 
     @property
     def baseline_time_us(self) -> float:
+        """The total time with the kernel and the orders that you have."""
         return self.baseline_times_us[DEFAULT]
 
     @property
@@ -41,6 +48,7 @@ class Saving:
 
     @property
     def gain_range(self) -> tuple[float, float]:
+        """The least and the greatest gain under any assumption."""
         gains = gains_over(self.baseline_times_us, self.times_us).values()
         return min(gains), max(gains)
 
@@ -52,7 +60,11 @@ class Saving:
 
 @dataclass(frozen=True, kw_only=True)
 class ShapeChoice(TunedShape):
-    """The choice for one shape at one M. `ranking` is the whole search behind it."""
+    """The choice for one shape at one M.
+
+    Attributes:
+        ranking: The whole search behind the choice.
+    """
 
     ranking: Ranking = field(repr=False)
 
@@ -72,22 +84,27 @@ class ShapeChoice(TunedShape):
 
     @property
     def times_us(self) -> Mapping[str, float]:
+        """The choice's time under each assumption."""
         return self.ranking.recommended.times_us
 
     @property
     def baseline_times_us(self) -> Mapping[str, float]:
+        """The baseline's time under each assumption."""
         return self.ranking.baseline.times_us
 
     @property
     def baseline_schedule(self) -> str:
+        """The order that you have."""
         return self.ranking.baseline.schedule
 
     @property
     def gain_range(self) -> tuple[float, float]:
+        """The least and the greatest gain under any assumption."""
         return self.ranking.gain_range
 
     @property
     def cause(self) -> str:
+        """A sentence on where the gain comes from, or on what bounds the time if the baseline is kept."""
         return self.ranking.cause
 
     def to_dict(self) -> dict[str, Any]:
@@ -104,20 +121,24 @@ class ShapeChoice(TunedShape):
 
 @dataclass(frozen=True, kw_only=True)
 class RangeChoice(TunedShape):
-    """The choice for one weight shape at every M from `m_min` to `m_max`. Its `shape` has that range.
+    """The choice for one weight shape at every M from `m_min` to `m_max`.
 
-    The times, `block_dim`, `confidence` and `use_torch_matmul` are those at `m_max`. `torch_wins_at` lists
-    those of the range's two ends at which torch.matmul is clearly faster.
+    The times, `block_dim`, `confidence` and `use_torch_matmul` are those at `m_max`.
+
+    Attributes:
+        torch_wins_at: Those of the range's two ends at which torch.matmul is clearly faster.
     """
 
     torch_wins_at: tuple[int, ...]
 
     @property
     def m_min(self) -> int:
+        """The least M of the range. For experts, M is the sum of their rows."""
         return self.shape.m_range[0]
 
     @property
     def m_max(self) -> int:
+        """The greatest M of the range."""
         return self.shape.m_range[1]
 
     def to_dict(self) -> dict[str, Any]:
@@ -130,9 +151,16 @@ class RangeChoice(TunedShape):
 
 @dataclass(frozen=True)
 class LossCheck:
-    """A table's time at one M, beside the time that tuning that M alone gives.
+    """A dispatch table's time at one M, beside the time that tuning that M alone gives.
 
-    `held_out` says that the search for the table never ran this M.
+    Attributes:
+        soc: The chip's name.
+        name: The shape's name.
+        m: The M that was checked.
+        held_out: Whether this M was new to the search that made the table.
+        time_us: The time with the table's choice.
+        alone_us: The time if this M is tuned alone.
+        baseline_us: The time with the kernel and the order that you have.
     """
 
     soc: str
@@ -145,11 +173,12 @@ class LossCheck:
 
     @property
     def loss(self) -> float:
-        """The share of time that the table adds. A table that is the faster earns no credit."""
+        """The share by which the table is slower than tuning this M alone. It is 0 if the table is faster."""
         return max(0, self.time_us / self.alone_us - 1)
 
     @property
     def baseline_loss(self) -> float:
+        """The share by which the baseline is slower than tuning this M alone."""
         return max(0, self.baseline_us / self.alone_us - 1)
 
 
@@ -160,8 +189,8 @@ class Tuning(Tabular, Generic[_C]):
     Attributes:
         choices: The choices in the order of the list, chip by chip.
         skipped: The shapes that could not be tuned, each with the reason.
-        notes: What the user should know before trusting the choices.
-        served: How a model was run. It is None for any other list.
+        notes: What you should know before trusting the choices.
+        served: How the language model was run. It is None for any other list.
     """
 
     choices: tuple[_C, ...] = field(repr=False)
@@ -203,6 +232,7 @@ class Tuning(Tabular, Generic[_C]):
         }
 
     def to_frame(self) -> Frame:
+        """Return one row for each choice."""
         return frame_of(rows_of(self.choices))
 
 
@@ -212,6 +242,7 @@ class ShapeTuning(Tuning[ShapeChoice]):
 
     @property
     def rows(self) -> tuple[ShapeChoice, ...]:
+        """The choice for each shape on each chip."""
         return self.choices
 
     @property
@@ -235,25 +266,32 @@ def _total(rows: Sequence[ShapeChoice]) -> Saving:
 
 @dataclass(frozen=True, kw_only=True)
 class Dispatch(Tuning[RangeChoice]):
-    """Dispatch tables, which have a choice for each range of M. `checks` compare them with tuning M alone."""
+    """Dispatch tables, which have a choice for each range of M.
+
+    Attributes:
+        checks: Comparisons of the tables with tuning one M alone, at about one M in every two octaves.
+    """
 
     checks: tuple[LossCheck, ...] = field(repr=False)
 
     @property
     def ranges(self) -> tuple[RangeChoice, ...]:
+        """The choice for each range of M, for each shape on each chip."""
         return self.choices
 
     @property
     def mean_loss(self) -> float:
+        """The mean `loss` of the `checks`."""
         return fmean(check.loss for check in self.checks)
 
     @property
     def worst_loss(self) -> float:
+        """The largest `loss` of the `checks`."""
         return max(check.loss for check in self.checks)
 
     @property
     def baseline_loss(self) -> float:
-        """The mean loss of what the user has, at the same values of M."""
+        """The mean loss of the kernel and the order that you have, at the same values of M."""
         return fmean(check.baseline_loss for check in self.checks)
 
     def _headline(self) -> dict[str, Any]:
