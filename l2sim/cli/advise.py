@@ -27,7 +27,7 @@ from l2sim.cli.output import (
     say_origin,
     say_paragraph,
 )
-from l2sim.cli.wording import sentences, unit_in_words
+from l2sim.cli.wording import UNITS, sentences
 from l2sim.search.advice.advice import advise as advise_on
 from l2sim.search.advice.checks import CHECKS
 from l2sim.search.advice.findings import Advice, Finding, shown_gain
@@ -177,9 +177,7 @@ def _print_finding(finding: Finding) -> None:
 
 def _cause(advice: Advice) -> str:
     before, after = advice.baseline, advice.changed
-    busiest = (
-        "" if before.bottleneck == "cube" else f"The busiest unit is {unit_in_words(before.bottleneck)}."
-    )
+    busiest = "" if before.bottleneck == "cube" else f"Most time goes to {UNITS[before.bottleneck].activity}."
     now = sentences(busiest, f"The cube is busy for {before.pipe_ratios['cube']:.0%} of the time.")
     if not advice.applied:
         return now

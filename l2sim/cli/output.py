@@ -19,6 +19,7 @@ from rich.table import Table
 from rich.text import Text
 
 from l2sim.base.settings.units import format_bytes
+from l2sim.cli.wording import UNITS
 from l2sim.problems.served import ServedModel
 from l2sim.running import Progress
 from l2sim.running.results import OperatorResult, Result
@@ -26,16 +27,6 @@ from l2sim.running.uncertainty import UNTESTED_FACTOR
 
 RESULT_COLUMNS = ("time (us)", "TFLOPS", "L2 hits", "memory read", "memory write", "busiest")
 # These are the short names, for a table, of what can be a Result's `bottleneck`.
-UNIT_NAMES = {
-    "memory": "memory",
-    "cube": "cube",
-    "mte1": "L0 loads",
-    "mte2": "L1 loads",
-    "fixpipe": "stores",
-    "vector_load": "UB loads",
-    "vector": "vector",
-    "vector_store": "UB stores",
-}
 _PIPED_WIDTH = 110
 _GAP = 2  # This many spaces separate the columns of a table.
 _LABEL_WIDTH = len("Next step") + 1
@@ -196,7 +187,7 @@ def result_cells(result: Result | OperatorResult) -> list[str]:
         f"{result.l2_read_hit_rate:.1%}",
         format_bytes(result.memory_read_bytes),
         format_bytes(result.memory_write_bytes),
-        UNIT_NAMES.get(result.bottleneck, result.bottleneck),
+        UNITS[result.bottleneck].title,
     ]
 
 

@@ -4,9 +4,9 @@ import shlex
 from statistics import fmean
 
 from l2sim.base.settings.units import counted, format_bytes
+from l2sim.cli.next_commands import Typed
 from l2sim.cli.output import (
     RESULT_COLUMNS,
-    UNIT_NAMES,
     WithFlags,
     expected_time,
     print_table,
@@ -18,22 +18,12 @@ from l2sim.cli.output import (
     say_paragraph,
     say_served,
 )
-from l2sim.cli.typed import Typed
+from l2sim.cli.wording import UNITS
 from l2sim.running.results import PIPES, VECTOR, Explanation, Result
 from l2sim.running.traces.rerun import case_of
 from l2sim.workloads.workload import Workload, launch_cost_us
 
 ONE_CORE = "One core makes the accesses, in the file's order. Read the counts, and not the time."
-_ACTIVITIES = {
-    "memory": "reading and writing memory",
-    "cube": "multiplying on the cube",
-    "mte1": "copying from L1 to L0 (MTE1)",
-    "mte2": "loading into L1 (MTE2)",
-    "fixpipe": "storing the results (Fixpipe)",
-    "vector_load": "loading into the vector cores",
-    VECTOR: "work on the vector cores",
-    "vector_store": "storing from the vector cores",
-}
 _TERMS = {
     "cube": "multiplying",
     "pipeline": "the cube being idle even if every load hits",
@@ -113,10 +103,10 @@ def _cause_of_launch(result: Result, case: Workload) -> str:
     else:
         share = f"{ratios[unit]:.0%} of a core's time"
         if ratios[unit] >= _MOSTLY_BUSY:
-            sentences = [f"The time is limited by {_ACTIVITIES[unit]}, which takes {share}."]
+            sentences = [f"The time is limited by {UNITS[unit].activity}, which takes {share}."]
         else:
             sentences = [
-                f"A core's pipes often wait for one another. The busiest is {_ACTIVITIES[unit]}, at {share}."
+                f"A core's pipes often wait for one another. The busiest is {UNITS[unit].activity}, at {share}."
             ]
         if unit != "cube" and result.flops:
             sentences.append(f"The cube is busy for {ratios['cube']:.0%}.")
@@ -148,7 +138,7 @@ def _cause_of_step(result: Result, case: Workload) -> str:
         return f"{lead} Most of that is the fixed cost of its launches."
     if operator.bottleneck == "memory":
         return f"{lead} It is limited by the memory's bandwidth."
-    return f"{lead} Its cores spend the most time on {_ACTIVITIES[operator.bottleneck]}."
+    return f"{lead} Its cores spend the most time on {UNITS[operator.bottleneck].activity}."
 
 
 def _next_step(result: Result, case: Workload, typed: Typed) -> str | WithFlags:
@@ -222,7 +212,9 @@ def _print_operands(result: Result) -> None:
 
 def _print_pipes(result: Result) -> None:
     busy = {**result.pipe_ratios, "memory": result.memory_utilisation}
-    print_table(("activity", "busy"), ((_ACTIVITIES[unit], f"{share:.0%}") for unit, share in busy.items()))
+    print_table(
+        ("activity", "busy"), ((UNITS[unit].activity, f"{share:.0%}") for unit, share in busy.items())
+    )
     say()
 
 
@@ -239,7 +231,7 @@ def _print_cores(result: Result) -> None:
         )
         for core in result.cores
     )
-    titles = (f"{UNIT_NAMES.get(name, name)} (us)" for name in times)
+    titles = (f"{UNITS[name].title if name in UNITS else name} (us)" for name in times)
     print_table(("core", *titles, "read hits", "read misses"), rows)
     say()
 
@@ -264,6 +256,6 @@ def _print_explanation(explanation: Explanation, time_us: float) -> None:
     )
     print_table(("part", "time (us)", "share", "spent on"), terms, left=(0, 3))
     say()
-    bounds = ((_ACTIVITIES[unit], f"{bound_us:,.1f}") for unit, bound_us in explanation.bounds_us.items())
+    bounds = ((UNITS[unit].activity, f"{bound_us:,.1f}") for unit, bound_us in explanation.bounds_us.items())
     print_table(("activity", "time if it ran alone (us)"), bounds)
     say()

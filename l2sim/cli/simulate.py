@@ -9,9 +9,9 @@ from l2sim.base.errors import InputError
 from l2sim.base.files.outputs import check_writable
 from l2sim.cli import flags
 from l2sim.cli.flags import Text, flag, picture_flag
+from l2sim.cli.next_commands import Typed
 from l2sim.cli.output import progress_bar
 from l2sim.cli.prediction import ONE_CORE, print_result
-from l2sim.cli.typed import Typed
 from l2sim.cli.work import WorkFlags
 from l2sim.hardware import Soc
 from l2sim.plots.perfetto import DEFAULT_SLICES, SLICES

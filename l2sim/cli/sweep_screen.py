@@ -17,7 +17,7 @@ from l2sim.cli.output import (
     say_notes,
     say_served,
 )
-from l2sim.cli.wording import how_sure_of_study, sentences, unit_in_words
+from l2sim.cli.wording import UNITS, how_sure_of_study, sentences
 from l2sim.search.studies.axes import show, target_of
 from l2sim.search.studies.sweeps import Row, Sweep
 from l2sim.search.tuning.ranking import TIE
@@ -99,13 +99,13 @@ def _answer(result: Sweep, best: Row, worst: Row) -> str:
 def _cause(result: Sweep, ranked: Sequence[Row]) -> str:
     best, worst = ranked[0], ranked[-1]
     limits = {row["bottleneck"] for row in ranked}
-    slow, fast = (unit_in_words(row["bottleneck"]) for row in (worst, best))
+    slow, fast = (UNITS[row["bottleneck"]].activity for row in (worst, best))
     if len(limits) == 1:
-        limit = f"The busiest unit is {fast}{' at every point' if len(ranked) > 1 else ''}."
+        limit = f"Most time goes to {fast}{' at every point' if len(ranked) > 1 else ''}."
     elif slow == fast:
-        limit = f"The busiest unit is {fast} at both the slowest point and the fastest."
+        limit = f"Most time goes to {fast} at both the slowest point and the fastest."
     else:
-        limit = f"The busiest unit is {slow} at the slowest point, and {fast} at the fastest."
+        limit = f"Most time goes to {slow} at the slowest point, and to {fast} at the fastest."
     if _speed(best) / _speed(worst) - 1 < TIE:
         return limit
     traffic = ""

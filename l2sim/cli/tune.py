@@ -7,9 +7,9 @@ import l2sim
 from l2sim.base.errors import InputError
 from l2sim.cli import flags
 from l2sim.cli.flags import MANY_SHAPES, Text, flag
+from l2sim.cli.next_commands import Typed
 from l2sim.cli.tables import print_tuning
 from l2sim.cli.tiles import TileFlags, print_tile_ranking, write_short_list
-from l2sim.cli.typed import Typed
 from l2sim.cli.verdict import Asked, print_orders, print_ranking
 from l2sim.cli.work import AttentionFlags
 from l2sim.readers.measurements import check_measurements_file

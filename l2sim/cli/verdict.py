@@ -4,6 +4,7 @@ import shlex
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+from l2sim.cli.next_commands import Typed
 from l2sim.cli.output import (
     RESULT_COLUMNS,
     WithFlags,
@@ -15,7 +16,6 @@ from l2sim.cli.output import (
     say_origin,
     say_paragraph,
 )
-from l2sim.cli.typed import Typed
 from l2sim.frameworks.cann.choices import is_doubt
 from l2sim.hardware import DEFAULT
 from l2sim.running.results import Result

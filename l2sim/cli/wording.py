@@ -1,26 +1,32 @@
 """The phrases that several screens share."""
 
-_UNITS = {
-    "cube": "the cube",
-    "mte1": "MTE1 (copies from L1 to L0)",
-    "mte2": "MTE2 (loads into L1)",
-    "fixpipe": "Fixpipe (stores of results)",
-    "memory": "the memory",
-    "vector": "the vector unit",
-    "vector_load": "the vector cores' load pipe",
-    "vector_store": "the vector cores' store pipe",
+from typing import NamedTuple
+
+
+class Unit(NamedTuple):
+    """A part of the chip that can limit a launch: its title in a table, and what it does, for a sentence."""
+
+    title: str
+    activity: str
+
+
+# The keys are the values of a Result's `bottleneck`.
+UNITS = {
+    "memory": Unit("memory", "reading and writing memory"),
+    "cube": Unit("cube", "multiplying on the cube"),
+    "mte1": Unit("L0 loads", "copying from L1 to L0 (MTE1)"),
+    "mte2": Unit("L1 loads", "loading into L1 (MTE2)"),
+    "fixpipe": Unit("stores", "storing the results (Fixpipe)"),
+    "vector_load": Unit("UB loads", "loading into the vector cores"),
+    "vector": Unit("vector", "work on the vector cores"),
+    "vector_store": Unit("UB stores", "storing from the vector cores"),
 }
-# The figures are rounded from docs/reference/accuracy.md and docs/explanations/limits.md.
+# A test compares this error with the one in docs/reference/accuracy.md.
 _SIMULATED = (
     "These times are simulated. On published times from Ascend boards the model is off by about 10% on "
     "average, and it may be further off for a chip or a kind of work that nobody has measured."
 )
-_ANALYTIC = "The analytic engine only estimates, and can be off by 25% more where the data barely fit L2."
-
-
-def unit_in_words(bottleneck: str) -> str:
-    """Return the words that complete "The busiest unit is ..." for a Result's `bottleneck`."""
-    return _UNITS.get(bottleneck, bottleneck)
+_ANALYTIC = "The analytic engine only estimates, and can be much further off where the data barely fit L2."
 
 
 def how_sure_of_study(engine: str) -> str:
