@@ -132,7 +132,7 @@ def test_a_chain_and_a_step_use_the_same_kernel_too():
 @pytest.mark.parametrize("command", ["simulate", "tune", "tune --tiles --vary tile_m=128", "advise"])
 def test_the_heading_names_the_kernel_and_its_layouts(cli, command):
     text = cli.text(f"{command} -m 256 -n 512 -k 512 --kernel triton --engine analytic")
-    assert "tutorial 05, with A as mk and B as kn" in text.splitlines()[1]
+    assert "tutorial 05, with A stored as M x K and B as K x N" in text.splitlines()[1]
 
 
 def test_what_the_user_states_is_kept():

@@ -111,9 +111,11 @@ def test_a_flag_may_name_code_but_a_chips_file_may_not(cli, tmp_path):
     line = "simulate -m 128 -n 512 -k 1024 --set l2_sets=16"
     assert cli.json(f"{line} --set", f"l2_replacement={code}:HighestLine")["engine"] == "simpy"
     assert "HighestLine" in cli.error(f"{line} --set", f"l2_replacement={code}:HighestLines")
+    rows = cli.json("sweep -m 128 -n 512 -k 1024 --vary", f"l2_replacement=lru,{code}:HighestLine")["rows"]
+    assert [row["l2_replacement"].partition("@")[0] for row in rows] == ["lru", "HighestLine"]
     code.write_text("raise SystemExit(7)")
     (chip := tmp_path / "chip.toml").write_text(f'extends = "910B2"\nl2_replacement = "{code}:HighestLine"\n')
-    assert "not in a file" in cli.error(f"{line} --soc", chip)
+    assert "not in a chip's file" in cli.error(f"{line} --soc", chip)
 
 
 @pytest.mark.slow

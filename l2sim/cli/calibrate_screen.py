@@ -110,8 +110,9 @@ def _cause(found: Calibration) -> str:
         if fitted.determined and abs(fitted.value - fitted.preset) > fitted.uncertainty
     ]
     supported = [_ASSUMPTIONS[name] for name, verdict in found.assumptions.items() if verdict == "supported"]
+    listed = " and ".join(filter(None, [", ".join(moved[:-1]), *moved[-1:]]))
     return sentences(
-        f"The times point to {' and '.join(moved)} than the preset has." if moved else "",
+        f"The times point to {listed} than the preset has." if moved else "",
         f"The times suggest that {', and that '.join(supported)}." if supported else "",
     )
 

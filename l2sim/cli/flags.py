@@ -364,9 +364,15 @@ class TargetFlags:
     def _settings(self, of_kernel: bool) -> dict[str, Any]:
         """Return the settings in `--set` that belong to the kernel, or else those that belong to the chip."""
         for_chip, for_kernel = split_settings(parse_assignments(self.settings or ()))
-        if not of_kernel and (policy := re.fullmatch(IN_A_FILE, for_chip.get("l2_replacement", ""))):
-            for_chip["l2_replacement"] = defined_in(policy[1], policy[2] or "", "class")
+        if not of_kernel and "l2_replacement" in for_chip:
+            for_chip["l2_replacement"] = policy_named(for_chip["l2_replacement"])
         return for_kernel if of_kernel else for_chip
+
+
+def policy_named(text: str) -> Any:
+    """Return the class that `FILE.py:Class` names. Any other text names a built-in policy, and is kept."""
+    found = re.fullmatch(IN_A_FILE, text)
+    return defined_in(found[1], found[2] or "", "class") if found else text
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ import l2sim
 from l2sim.base.errors import InputError
 from l2sim.base.files.text import as_path
 from l2sim.base.settings.fields import parse_assignments
+from l2sim.base.settings.ranges import pieces
 from l2sim.base.settings.units import counted
 from l2sim.cli import flags
 from l2sim.cli.flags import Text, flag, picture_flag
@@ -192,8 +193,11 @@ def _varied(assignments: Sequence[str], target: flags.TargetFlags, has_gemms: bo
                     "vary has kernel, which replaces the whole kernel; vary its settings, or leave them out"
                 )
             setting = ""
-        load = changed.get(setting)
-        varied[key] = list(map(load, values_of(key, text))) if load else text
+        if setting == "l2_replacement":
+            varied[key] = list(map(flags.policy_named, pieces(text)))
+        else:
+            load = changed.get(setting)
+            varied[key] = list(map(load, values_of(key, text))) if load else text
     return varied
 
 

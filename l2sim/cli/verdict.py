@@ -49,7 +49,11 @@ def print_ranking(problem: str, asked: Asked, ranking: OrderRanking) -> None:
     best, baseline, row_major = ranking.recommended, ranking.baseline, ranking.baselines["row-major"]
     say(f"{problem}, tile {best.tile} (simulated)")
     print_verdict(ranking, [best.paste])
-    rows = {role_of(found, ranking) + found.label: found.result for found in (best, baseline)}
+    labels = {"row-major": "row by row"}
+    rows = {
+        role_of(found, ranking) + labels.get(found.schedule, found.label): found.result
+        for found in (best, baseline)
+    }
     if asked.verbose and row_major.time_us not in (best.time_us, baseline.time_us):
         rows["row by row, with no swizzle"] = row_major
     print_times(ranking, rows)

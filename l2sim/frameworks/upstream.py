@@ -15,8 +15,8 @@ FLOATS = ("fp16", "bf16", "fp32")
 _CHIP_NAMES = {A2: "A2 and A3", A5: "the 950"}
 # Each setting of the pipeline has the value that a plain kernel has, and the fault that any other value is.
 _PIPELINE: dict[str, tuple[object, str]] = {
-    "buffers": (2, "it cannot have {value} L1 buffers"),
-    "l0_buffers": (2, "it cannot have {value} L0 buffers"),
+    "buffers": (2, "it needs 2 buffers in L1, not {value}"),
+    "l0_buffers": (2, "it needs 2 buffers in L0, not {value}"),
     "accumulators": (1, "it cannot have {value} accumulators"),
     "a_depth_ratio": (1, "it cannot have a_depth_ratio = {value}"),
     "b_depth_ratio": (1, "it cannot have b_depth_ratio = {value}"),

@@ -55,7 +55,7 @@ def _convert(value: object) -> str:
 
 
 REPLACEMENT = Kind(
-    f"{_BUILT_IN.allowed}, or a class with hit, fill and victim methods (but not in a file)",
+    f"{_BUILT_IN.allowed}, or a class with hit, fill and victim methods (but not in a chip's file)",
     _convert,
     meanings=_BUILT_IN.meanings,
 )

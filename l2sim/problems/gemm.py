@@ -268,7 +268,8 @@ class Gemm(Settings):
     @property
     def layouts(self) -> str:
         """The inputs' layouts in words, for a heading."""
-        return f"A as {self.a_layout} and B as {self.b_layout}"
+        a, b = (" x ".join(layout.upper()) for layout in (self.a_layout, self.b_layout))
+        return f"A stored as {a} and B {'in the NZ format' if self.b_layout == 'nz' else f'as {b}'}"
 
     def __str__(self) -> str:
         rows = f"{sum(self.group_rows)} in {len(self.group_rows)} groups" if self.group_rows else self.m

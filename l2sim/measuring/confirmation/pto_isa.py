@@ -33,9 +33,9 @@ class PtoIsaRunner(TimingProgram):
     column = "pto_isa"
     start = "rotating"
     note_without_script = (
-        "The pto_isa column has the command that times each candidate, but run.py first needs an entry in "
-        "CASE_PRESETS for each --case. Add --script FILE.py to get a script that adds the entries and "
-        "fills in the times."
+        "To time these rows with pto-isa's run.py, add --script FILE.py. The script adds each row to "
+        "CASE_PRESETS and fills in its time. That flag also implies --start rotating, because run.py gives "
+        "each launch new tensors."
     )
 
     def limit_broken_by(self, case: GemmCase) -> str:

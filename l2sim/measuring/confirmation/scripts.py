@@ -58,10 +58,10 @@ def notes_on_program(rows: Sequence[Measurement], cases: Sequence[GemmCase], has
     if not (program := _program_of(rows)):
         return []
     notes = [] if has_script else [program.note_without_script]
-    if any(row.start != program.start for row in rows):
+    if has_script and any(row.start != program.start for row in rows):
         notes.append(
             f"{program.title} times each launch from a {program.start} start, but this file has another "
-            f"start. If you will time with that program, write the file with --start {program.start}."
+            f"start. To match the program, write the file with --start {program.start}."
         )
     left_out = defaultdict(list)
     for row, case in zip(rows, cases, strict=True):
