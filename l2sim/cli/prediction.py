@@ -106,7 +106,8 @@ def _cause_of_launch(result: Result, case: Workload) -> str:
             sentences = [f"The time is limited by {UNITS[unit].activity}, which takes {share}."]
         else:
             sentences = [
-                f"A core's pipes often wait for one another. The busiest is {UNITS[unit].activity}, at {share}."
+                "A core's pipes often wait for one another.",
+                f"The busiest is {UNITS[unit].activity}, at {share}.",
             ]
         if unit != "cube" and result.flops:
             sentences.append(f"The cube is busy for {ratios['cube']:.0%}.")

@@ -60,6 +60,8 @@ class Trial:
             any assumption.
         passes: Whether the loss is no more than `within`.
         reason: Why the work cannot run on this chip, or None if it can.
+        memory_read_bytes: The bytes that the work reads from memory on this chip.
+        memory_write_bytes: The bytes that it writes to memory.
     """
 
     l2_size: int
