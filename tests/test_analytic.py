@@ -220,7 +220,7 @@ def test_conflicts_in_the_sets_are_seen_and_the_block_cache_hands_over():
     assert fast[0].memory_read_bytes > 1.5 * fast[1].memory_read_bytes
     handed, kept = (l2sim.simulate(gemm, soc, schedule, cache="block") for soc in (crowded, even))
     assert (handed.cache, kept.cache) == ("line", "block")
-    assert "conflicts in the sets" in handed.notes[-1]
+    assert "which sets of L2" in handed.notes[-1]
 
 
 @given(small_cases())

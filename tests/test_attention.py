@@ -519,6 +519,6 @@ def test_a_file_of_times_is_not_misread(tmp_path):
     path.write_text("q_heads,s_q,causal,window,who,time_us\n2,256,1.0,,me,50\n2,256,1.0,64,me,50\n")
     validation = l2sim.validate(path, workers=1)
     good, bad = validation.rows
-    assert good.shape.startswith("causal")
+    assert good.shape.startswith("1 request in a causal")
     assert "window is '64', which would change the work" in bad.reason
     assert "are not used: window, who" in " ".join(validation.notes)

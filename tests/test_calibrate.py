@@ -173,7 +173,7 @@ def test_a_board_that_fits_badly_is_not_offered(tmp_path, cli):
     assert "The fit is poor" in found["objection"]
     assert found["after"] == found["before"]
     assert "fitted" not in board.read_text()
-    assert "No board is offered" in " ".join(cli.text("calibrate --start cold", path).split())
+    assert "The fit cannot be trusted" in " ".join(cli.text("calibrate --start cold", path).split())
 
 
 def test_settings_change_the_chip_that_the_file_names(tmp_path, cli):

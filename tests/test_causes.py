@@ -56,7 +56,9 @@ def test_less_waiting_where_both_orders_read_the_same_bytes(engine):
 def test_a_fuller_last_wave(engine):
     # Five tiles on four cores take two waves. ASWT cuts the fifth into four.
     ranking = orders(Gemm(m=640, n=256, k=4096), IDEAL, engine, "row-major", "aswt")
-    assert ranking.cause.startswith("The gain comes from a fuller last wave (the average core idles for 0.")
+    assert ranking.cause.startswith(
+        "The gain comes from sharing the tiles more evenly among the cores (the average core idles for 0."
+    )
 
 
 def test_a_winner_that_reads_more_says_why_it_still_wins():
@@ -65,7 +67,7 @@ def test_a_winner_that_reads_more_says_why_it_still_wins():
     kernel = l2sim.load_kernel(bypass="a,b")
     ranking = l2sim.tune(Gemm(m=640, n=256, k=4096), soc, ["aswt"], schedule="row-major", kernel=kernel)
     assert ranking.recommended.result.memory_read_bytes > ranking.baseline.result.memory_read_bytes
-    assert "a fuller last wave" in ranking.cause
+    assert "sharing the tiles more evenly" in ranking.cause
     assert "The recommended kernel reads more from memory (" in ranking.cause
     assert ranking.cause.endswith("those reads overlap other work and add almost no time.")
 
@@ -130,7 +132,7 @@ def test_attention_has_a_cause():
     # Under a causal mask the later tasks are longer, so dealing them out in turn loads the cores unevenly.
     work = l2sim.Attention(heads=2, length=2048, causal=True)
     ranking = l2sim.tune(work, IDEAL, ["ranges"], schedule="spmd:core_m=512", workers=1)
-    assert ranking.cause.startswith("The gain comes from a fuller last wave (")
+    assert ranking.cause.startswith("The gain comes from sharing the tiles more evenly among the cores (")
 
 
 def test_the_cause_is_on_the_screen_and_in_json(cli, tmp_path):

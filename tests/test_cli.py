@@ -183,7 +183,7 @@ def test_no_time_is_named_for_work_whose_total_grows(capsys, monkeypatch):
         for done in range(100):
             now[0] = done
             progress(done, 1000 + done // 10)
-    assert tuple(capsys.readouterr()) == ("", "This is taking a while: 30 runs are done so far.\n")
+    assert tuple(capsys.readouterr()) == ("", "This is taking a while: 30 simulations are done so far.\n")
 
 
 def test_a_long_simulation_names_the_quick_engine(cli, monkeypatch):
@@ -195,8 +195,8 @@ def test_a_long_simulation_names_the_quick_engine(cli, monkeypatch):
 
 def test_size_says_when_its_answer_barely_passes(cli):
     command = f"size {SIZES} --engine analytic --l2-sizes 192MiB --workers 1 --within"
-    assert "passes by under 1%" in cli.text(command, "0.5%")
-    assert "passes by under 1%" not in cli.text(command, "5%")
+    assert "only just passes" in cli.text(command, "0.5%")
+    assert "only just passes" not in cli.text(command, "5%")
 
 
 def test_scores_explain_their_columns_and_drop_empty_ones(cli, tmp_path):

@@ -64,6 +64,10 @@ def test_every_block_has_a_language_that_the_examples_know():
     assert languages <= {"sh", "console", "python", "text", "csv", "toml", "json", "cpp"}
 
 
+def prose_of(page):
+    return BLOCK.sub("", page.read_text(encoding="utf-8"))
+
+
 def files_in(folders, suffixes):
     return [path for folder in folders for path in (ROOT / folder).rglob("*") if path.suffix in suffixes]
 
@@ -72,14 +76,13 @@ def exists(path, anchor):
     """Return whether the file is there and, if an anchor is given, has a heading of that name."""
     if not (anchor and path.exists()):
         return path.exists()
-    prose = BLOCK.sub("", path.read_text(encoding="utf-8"))
-    titles = re.findall(r"^#+ (.*)", prose, flags=re.MULTILINE)
+    titles = re.findall(r"^#+ (.*)", prose_of(path), flags=re.MULTILINE)
     return anchor in [re.sub(r"[^\w\- ]", "", title.lower()).replace(" ", "-") for title in titles]
 
 
 @pytest.mark.parametrize("page", [*PAGES, *OTHER_PAGES], ids=name_of)
 def test_links_lead_somewhere(page):
-    links = re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text(encoding="utf-8"))
+    links = re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose_of(page))
     broken = [(path, anchor) for path, anchor in links if not exists(page.parent / (path or page), anchor)]
     assert not broken
 
@@ -112,6 +115,14 @@ def test_code_that_the_manual_names_exists():
         for path in re.findall(
             r"`(?:python )?([a-z][a-z_/]*(?:\w\.py|/))[` ]", page.read_text(encoding="utf-8")
         )
+        if path not in [title for _, title, _ in blocks_of(page)]
     }
     assert named
     assert not [(page, path) for page, path in named if not any(full.endswith(f"/{path}") for full in known)]
+
+
+def test_a_studys_screen_quotes_the_error_that_the_manual_gives(cli):
+    accuracy = (ROOT / "docs/reference/accuracy.md").read_text(encoding="utf-8")
+    error = float(re.search(r"the mean error averages ([\d.]+)%", accuracy)[1])
+    screen = cli.text("sweep -m 256 -n 256 -k 256 --vary cores=2,4")
+    assert f"off by about {error:.0f}% on average" in " ".join(screen.split())

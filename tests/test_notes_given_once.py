@@ -42,7 +42,7 @@ def test_calibrate_gives_one_note_for_rows_that_have_no_time(tmp_path):
     path = tmp_path / "times.csv"
     path.write_text("m,n,k,start,time_us\n128,256,512,cold,8\n256,256,512,cold,\n384,256,512,cold,\n")
     (note,) = notes_with("Not fitted", l2sim.calibrate(path, "910B2", workers=1))
-    assert note == "Not fitted, line 3: it has no time. The same holds for 1 more of the rows."
+    assert note == "Not fitted, line 3: its time is empty. The same holds for 1 more of the rows."
 
 
 def test_a_profile_says_that_cann_ignores_a_schedule_only_if_one_is_given(tmp_path):
@@ -51,3 +51,12 @@ def test_a_profile_says_that_cann_ignores_a_schedule_only_if_one_is_given(tmp_pa
     plain, ordered = (l2sim.compare_profile(path, "910B2", order, workers=1) for order in (None, "row-major"))
     assert not notes_with("do not apply", plain)
     assert notes_with("do not apply", ordered)
+
+
+def test_a_bare_width_is_explained_only_for_a_kernel_that_has_bands_of_rows(tmp_path):
+    def notes(columns, cells, kernel):
+        (path := tmp_path / "times.csv").write_text(f"m,n,k,time_us,{columns}\n512,1024,512,20,{cells}\n")
+        return notes_with("bands of columns", l2sim.validate(path, kernel=kernel))
+
+    assert len(notes("width", "3", "catlass")) == 1
+    assert notes("width", "3", "pto") == notes("width,schedule", "3,m-group", "catlass") == []

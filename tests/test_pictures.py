@@ -84,6 +84,17 @@ def test_widths_has_each_time_the_recipe_and_the_cliff():
     assert f"overflows L2 from {ranking.cliffs['default']}" in lines
 
 
+@pytest.mark.parametrize(
+    ("options", "lines"),
+    [({"kernel": "catlass"}, 2), ({"kernel": "triton"}, 1), ({"schedule": "row-major"}, 1)],
+)
+def test_every_width_is_drawn_whatever_the_framework(options, lines):
+    ranking = l2sim.tune(l2sim.Gemm(m=1024, n=2048, k=512), engine="analytic", **options)
+    times = [line for label, line in lines_of(l2sim.plot(ranking)).items() if label.startswith("time")]
+    assert len(times) == lines
+    assert all(list(line.get_xdata()[:4]) == [1, 2, 3, 4] for line in times)
+
+
 @pytest.mark.parametrize("kind", ["launch", "passes"])
 def test_tiles_are_coloured_by_their_core_or_wave(kind):
     cores = l2sim.order(GEMM, CHIP).cores

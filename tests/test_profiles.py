@@ -223,7 +223,7 @@ def test_the_chip_is_inferred_and_named(cli, tmp_path, blocks, clock_mhz, chip):
     named = cli.json(f"profile --soc {chip}", path)
     assert (cli.json("profile", path)["rows"], named["chip_note"]) == (named["rows"], None)
     assert l2sim.validate(path).rows[0].soc == chip
-    assert l2sim.calibrate(path).soc.name == f"{chip} (calibrated)"
+    assert l2sim.calibrate(path).soc.name == chip  # One row of CANN's gives no trusted fit.
 
 
 def test_settings_change_the_inferred_chip_and_canns_matmuls(cli, tmp_path):

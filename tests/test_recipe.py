@@ -50,7 +50,7 @@ def test_upstreams_constraints_are_named(sizes, options, message):
 @pytest.mark.parametrize(
     ("sizes", "l2_size", "message"),
     [
-        ({"m": 896, "n": 1024}, "192MiB", "barely exceed the cores"),
+        ({"m": 896, "n": 1024}, "192MiB", "With 28 tiles for 24 cores"),
         ({"n": 256}, "192MiB", "only one N tile"),
         ({"k": 16384}, "6MiB", "larger than L2"),
         ({"k": 512}, "192MiB", "too short to fill the pipeline"),

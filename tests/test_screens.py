@@ -112,7 +112,7 @@ def test_a_filled_in_shortlist_is_what_the_next_step_reads(cli):
 
 
 def test_the_table_of_times_has_no_row_twice(cli):
-    assert "row by row" not in cli.text(f"tune {SPILLING} --schedule row-major --verbose")
+    assert cli.text(f"tune {SPILLING} --schedule row-major --verbose").count("row by row") == 1
     assert "row by row" in cli.text(f"tune {SPILLING} --verbose")
 
 

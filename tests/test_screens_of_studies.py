@@ -152,9 +152,9 @@ def test_a_sweep_compares_its_ends_and_suggests_retuning_only_where_it_can(cli):
     text = words(screen(cli, SWEEP))
     assert "The fastest point is l2_size = 8 MiB" in text
     assert "and the fastest reads 3 MiB" in text
-    assert "Add --retune" in text
+    assert "add --retune" in text
     for flags in ("--retune --engine analytic", "--vary width=1,2", "--kernel cann"):
-        assert "Add --retune" not in words(screen(cli, f"{SWEEP} {flags}"))
+        assert "add --retune" not in words(screen(cli, f"{SWEEP} {flags}"))
 
 
 def test_points_with_different_work_are_compared_by_their_rate(cli):

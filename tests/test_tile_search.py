@@ -109,7 +109,7 @@ def test_short_rows_stay_where_no_long_ones_fit():
     gemm = Gemm(m=1024, n=1024, k=1024, a_layout="km", b_layout="kn")
     ranking = l2sim.tune_tiles(gemm, SETTLED, vary=SMALL_SPACE)
     assert "floor" not in {use.wall for use in ranking.rejected}
-    assert any("Its time includes the waste" in note for note in ranking.notes)
+    assert any("its time allows for that" in note for note in ranking.notes)
 
 
 def test_staging_is_derived_and_rejects_nothing():

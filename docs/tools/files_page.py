@@ -69,10 +69,15 @@ def other_names():
 
 def attention_columns():
     """Print the columns that describe attention, and then the words that `params` may hold."""
-    rows = [
-        (f"`{column}`", Attention.lookup(attention._ALIASES.get(column, column)).meaning)
-        for column in attention_times._ATTENTION_COLUMNS
-    ]
+    keys = {column: attention._ALIASES.get(column, column) for column in attention_times._ATTENTION_COLUMNS}
+    columns_by_key = {f"`{key}`": f"`{column}`" for column, key in keys.items()}
+
+    def meaning(key):
+        """Return a setting's meaning, in which other settings have the names of their columns."""
+        text = Attention.lookup(key).meaning
+        return re.sub(r"`\w+`", lambda name: columns_by_key.get(name[0], name[0]), text)
+
+    rows = [(f"`{column}`", meaning(key)) for column, key in keys.items()]
     words = ", ".join(["`paged`", *(f"`{word}=`" for word in attention_times._PARAMETERS)])
     print_table(["Column", "Meaning"], [*rows, ("`params`", f"any of {words}, separated by semicolons")])
 

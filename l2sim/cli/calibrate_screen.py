@@ -18,8 +18,9 @@ _ASSUMPTIONS = {
     "hashed-index": "a hash chooses each line's set in L2",
     "run-ahead": "a core goes on loading while it waits for a line that another is fetching",
     "no-wait": "a core does not wait for a line that another is fetching",
-    "other-memory": "the board has the other vendor's memory",
+    "other-memory": "the board has the second of the two kinds of memory that this chip is sold with",
 }
+_CHECK_INPUTS = "Check that --soc, --kernel and --start say how the times were taken, and run this again."
 
 
 def print_calibration(
@@ -35,13 +36,12 @@ def print_calibration(
     why_not = _why_not_to_use(found)
     say(why_not or _answer(found), style="bold")
     if board:
-        say(f"Wrote {board}, which has the preset's values." if found.objection else f"Wrote {board}.")
+        say(f"Wrote {board}, which is only a copy of the preset." if found.objection else f"Wrote {board}.")
     say()
     notes = [note for note in found.notes if note != found.objection]
     if found.objection:
-        # A doubt about the start or a poor fit comes with its own remedy, but CANN's matmuls need other runs.
         needs_other_runs = all(row.kernel.chosen_by for row in found.before.rows)
-        say_conclusion(found.objection, "", _more_runs(preset) if needs_other_runs else "", notes)
+        say_conclusion(found.objection, "", _more_runs(preset) if needs_other_runs else _CHECK_INPUTS, notes)
         return
     cells = (_value_cells(key, fitted) for key, fitted in found.values.items())
     print_table(("setting", "preset", "fitted", "give or take", ""), cells, left=(0, 4))
@@ -67,7 +67,7 @@ def _errors(found: Calibration) -> tuple[float, float]:
 def _why_not_to_use(found: Calibration) -> str:
     """Return the answer for a fit that should not be used, or "" if it should."""
     if found.objection:
-        return "No board is offered, so keep the preset."
+        return "The fit cannot be trusted, so keep the preset."
     determined = any(fitted.determined for fitted in found.values.values())
     if not determined and set(found.assumptions.values()) <= {"undecided"}:
         return "These rows determine nothing about the board: keep the preset."

@@ -52,8 +52,8 @@ class ConfirmFlags:
         flag(
             _SOURCE_PANEL,
             "FILE.py",
-            "With --write-candidates, also write a script that has the candidates timed by pto-isa's runner, "
-            "or by mstuner for a kernel of CATLASS. The board needs no l2sim.",
+            "With --write-candidates, also write a script for timing the candidates on a board. It uses "
+            "pto-isa's run.py, or mstuner if the kernel is CATLASS's. The board needs no l2sim.",
         ),
     ] = None
     times: Annotated[

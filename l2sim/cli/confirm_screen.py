@@ -62,7 +62,7 @@ def print_candidates(written: Written, verbose: bool, result: Confirmation) -> N
     if verbose:
         _print_each_shape(result)
     cause = (
-        "These are the runs whose times best tell the chip's plausible boards apart."
+        "These runs were chosen because their times depend the most on what is not known about your board."
         if written.is_for_calibrate
         else _predicted_gap(result)
     )

@@ -70,7 +70,7 @@ ScheduleFlag = Annotated[
         "Order",
         "ORDER",
         "The order in which your kernel walks its tiles. For example, n-group:width=4 means swizzleCountN = "
-        f"4. The names of the orders are {', '.join(FAMILIES)}, and any KEY=VALUE pairs follow a colon. "
+        f"4. The names of the orders are {', '.join(FAMILIES)}. "
         "Attention also has ranges, sections and sawtooth:ORDER. For an order of your own, give "
         "FILE.py:function. The default is the order that the kernel's framework uses.",
         "--schedule",
@@ -202,7 +202,7 @@ class ShapeFlags:
         Text,
         _many(
             "N",
-            "The number of requests that share those tokens. The default is 1, which is a prefill, and "
+            "The number of requests that share --tokens. The default is 1, which is a prefill, and "
             "--tokens 64 --requests 64 is a decoding batch. A dispatch table allows for up to 256 requests "
             "by default.",
         ),
@@ -302,7 +302,8 @@ class TargetFlags:
             "NAME|FILE",
             "The kernel that you have, such as pto (pto-isa), catlass, triton, tilelang, ascendc or cann "
             "(torch.matmul), or a TOML file. The default is pto for a GEMM, and cann for attention or a "
-            "model. If you set or search a model's tile or order, the default is catlass.",
+            "language model. CANN's tile and order cannot be changed, so a model runs catlass instead if "
+            "you ask to change them.",
             "--kernel",
         ),
     ] = None
@@ -428,8 +429,8 @@ class ModelFlags:
         flag(
             "Model",
             "NAME",
-            "Change one assumption about how the chip works. The default, which is named default, changes "
-            "nothing.\n"
+            "Change one assumption about how the chip works. Without this option, l2sim uses the "
+            "assumptions that fit the published times best.\n"
             "safe-capacity gives the kernel only the safe share of L2.\n"
             "hashed-index chooses L2's sets by a hash, on a chip that otherwise uses a modulo.\n"
             "run-ahead lets a core go on with later loads while it waits for a line that another core is "

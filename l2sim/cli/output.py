@@ -222,8 +222,8 @@ def progress_bar(description: str, quicker: str | None = None) -> Iterator[Progr
             )
         else:
             task.total = task.finished_time = None
-            task.description = f"{description}: {done:,} runs"
-            message = f"This is taking a while: {done:,} runs are done so far."
+            task.description = f"{description}: {done:,} simulations"
+            message = f"This is taking a while: {done:,} simulations are done so far."
         if console.is_terminal and monotonic() - began > _SECONDS_BEFORE_BAR and not bar.live.is_started:
             bar.start()
         if message and not has_told_user and (task.elapsed or 0) >= _LONG_SECONDS:

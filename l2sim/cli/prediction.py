@@ -110,7 +110,7 @@ def _cause_of_launch(result: Result, case: Workload) -> str:
                 f"The busiest is {UNITS[unit].activity}, at {share}.",
             ]
         if unit != "cube" and result.flops:
-            sentences.append(f"The cube is busy for {ratios['cube']:.0%}.")
+            sentences.append(f"The cube multiplies for {ratios['cube']:.0%} of the time.")
         if result.tile:
             sentences.append(_describe_idle_cores(result, case.soc.cores))
     if _reads_too_much(result):
@@ -124,7 +124,11 @@ def _describe_idle_cores(result: Result, cores: int) -> str:
     if len(times_us) < cores:
         return f"Only {len(times_us)} of the {cores} cores {'has' if len(times_us) == 1 else 'have'} work."
     share = fmean(times_us) / max(times_us)
-    return f"The work is uneven, so the average core idles for {1 - share:.0%}." if share < _UNEVEN else ""
+    return (
+        f"The work is uneven, so the average core idles for {1 - share:.0%} of the time."
+        if share < _UNEVEN
+        else ""
+    )
 
 
 def _reads_too_much(result: Result) -> bool:

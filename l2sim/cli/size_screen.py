@@ -16,6 +16,10 @@ _TITLES = {"l2_size": "L2", "memory_bandwidth": "memory bandwidth"}
 _NEIGHBOURS = 2  # The table has so many trials on each side of the answer.
 _UPGRADES_SHOWN = 3
 _FLAT_STEPS = 2  # A curve is flat if a slightly different limit moves the answer over so many steps.
+_WITH_SPREAD = (
+    " It must pass under every assumption about the chip. The times below are for the default assumption, "
+    "but each extra time is for the worst one."
+)
 
 
 class _Scan(NamedTuple):
@@ -51,7 +55,7 @@ def print_sizing(title: str, output: OutputFlags, sizing: Sizing) -> None:
         say_paragraph(
             f"A chip passes if it takes at most {sizing.within * 100:g}% longer than {sizing.reference}, "
             f"which takes {sizing.reference_time_us:,.1f} us."
-            + (" It must pass under every assumption about the chip." if sizing.inputs["spread"] else "")
+            + (_WITH_SPREAD if sizing.inputs["spread"] else "")
         )
     is_only_question = len(scans) + bool(sizing.frontier) + bool(sizing.upgrades) == 1
     for scan in scans:
@@ -100,7 +104,11 @@ def _print_trials(keys: Sequence[str], trials: Sequence[Trial]) -> None:
         chip = [show(key, getattr(trial, key)) for key in keys]
         if trial.reason:
             return [*chip, "-", "-", "-", trial.reason]
-        figures = f"{trial.time_us:,.1f}", f"{trial.loss:+.1%}", format_bytes(_traffic_bytes(trial))
+        figures = (
+            f"{trial.time_us:,.1f}",
+            f"{round(trial.loss or 0, 3) or 0:+.1%}",  # A tiny gain would otherwise print as -0.0%.
+            format_bytes(_traffic_bytes(trial)),
+        )
         return [*chip, *figures, "passes" if trial.passes else "fails"]
 
     headers = (*(_TITLES[key] for key in keys), "time (us)", "extra time", "memory traffic", "")
@@ -175,7 +183,7 @@ def _doubt(scan: _Scan, within: float) -> str:
             f"in the times could put the answer anywhere from {least} to {most}."
         )
     if within - (scan.first.loss or 0) < TIE:
-        return f"{scan.value(scan.first)} passes by under {TIE:.0%} of the time."
+        return f"{scan.value(scan.first)} only just passes: an error of {TIE:.0%} in its time would fail it."
     return ""
 
 

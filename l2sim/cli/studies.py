@@ -87,7 +87,7 @@ def _workload_of(
 def _describe(workload: object) -> str:
     if not isinstance(workload, ShapeList):
         return str(workload)
-    return f"{sum(shape.count for shape in workload):,} launches of {counted(len(workload), 'shape')}"
+    return f"{counted(sum(shape.count for shape in workload), 'GEMM')} in {counted(len(workload), 'shape')}"
 
 
 def sweep(
@@ -253,8 +253,8 @@ def size(
             _PANEL,
             "VALUES",
             "Try these memory bandwidths, such as 0.4TB/s,0.8TB/s. The default is 20 even steps up to the "
-            "chip's bandwidth, or 40 up to twice that for the frontier. With --reference, the steps reach "
-            "twice as far.",
+            "chip's bandwidth. For --find frontier, it is 40 steps, which end at twice the chip's bandwidth. "
+            "With --reference, the steps reach twice as far.",
         ),
     ] = None,
     schedule: flags.ScheduleFlag = None,
@@ -263,8 +263,9 @@ def size(
         flag(
             _PANEL,
             None,
-            "Search for the fastest tile order on each chip. That is the default, except for a language "
-            "model, whose orders CANN chooses. Retuning a model runs it with CATLASS's kernels.",
+            "Search for the fastest tile order on each chip. This is on by default for GEMMs, and off for a "
+            "language model. A model normally runs CANN's kernels, whose order cannot be changed, so "
+            "--retune makes it run CATLASS's kernels instead.",
         ),
     ] = None,
     schedules: Families = None,
@@ -305,6 +306,6 @@ def size(
     if sizing.inputs["retune"]:
         how = "the fastest tile order on each chip"
     else:
-        how = f"the order {schedule}" if schedule else "the kernel's default order"
+        how = f"the order {schedule}" if schedule else "the order that the kernel chooses on each chip"
     title = f"{_describe(workload)} on {sizing.soc} (simulated, with {how})"
     output.report(sizing, partial(print_sizing, title, output), picture)

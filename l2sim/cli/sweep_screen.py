@@ -113,7 +113,10 @@ def _cause(result: Sweep, ranked: Sequence[Row]) -> str:
         most, least = (format_bytes(row["memory_read_bytes"]) for row in (worst, best))
         traffic = f"The slowest point reads {most} from memory, and the fastest reads {least}."
     elif _is_same_work(best, worst):
-        traffic = "The slowest point does not lose its time by reading more from memory."
+        traffic = (
+            "The slowest point reads no more from memory than the fastest, so the amount of traffic is not "
+            "the cause."
+        )
     return sentences(_effects_of_keys(result, ranked), limit, traffic)
 
 
@@ -143,7 +146,8 @@ def _how_sure(result: Sweep, rows: Sequence[Row]) -> str:
 
 def _next_step(result: Sweep, is_kept: bool) -> str:
     if _would_gain_from_retuning(result):
-        return "A tile order that suits one chip may not suit another. Add --retune to give each its fastest."
+        free = "" if result.inputs["defaults"]["schedule"] else " and leave out --schedule"
+        return f"Each point may do better with another tile order. To search for one, add --retune{free}."
     if result.inputs["model"]["engine"] == "analytic":
         return "Leave out --engine analytic to simulate these points in full."
     return "" if is_kept else "Add --plot sweep.png to draw these points, or --out sweep.csv to keep them."

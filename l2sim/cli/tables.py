@@ -25,6 +25,7 @@ from l2sim.search.tuning.notes import folded
 from l2sim.search.tuning.ranking import TIE
 from l2sim.search.tuning.tunings import Dispatch, RangeChoice, Saving, ShapeChoice, ShapeTuning
 
+LONE_SHAPE = "gemm"  # This is the name of the shape that -m, -n and -k describe.
 _MARK = "*"
 _NAMED_SHAPES = 8
 _LISTED_RANGES = 8  # A longer dispatch table is summarised, unless --verbose is given.
@@ -58,13 +59,28 @@ def _marked(text: str, choice: TunedShape) -> str:
     return text if choice.buildable else f"{text} {_MARK}"
 
 
+def _first_few(names: Sequence[str], most: int = 3) -> str:
+    return "; ".join(names[:most]) + (f"; and {len(names) - most} more" if len(names) > most else "")
+
+
+def _where(choice: TunedShape) -> str:
+    """Name a row of the table: a shape, or a range of M of one shape."""
+    if isinstance(choice, RangeChoice):
+        return _at_m(choice.shape.name, f"{choice.m_min} to {choice.m_max}")
+    return choice.shape.name
+
+
+def _at_m(name: str, m: object) -> str:
+    """Name a shape at some M. The one shape that -m, -n and -k describe needs no name."""
+    return f"M = {m}" if name == LONE_SHAPE else f"{name} at M = {m}"
+
+
 def _print_torch_first(choices: Sequence[TunedShape], clear_wins: Sequence[str]) -> None:
     """Say where torch.matmul is the faster, before any advice on the user's kernel."""
     sentences = []
     if clear_wins:
-        more = f", and {len(clear_wins) - _NAMED_SHAPES} more" if len(clear_wins) > _NAMED_SHAPES else ""
         sentences.append(
-            f"Use {_TORCH} for {'; '.join(clear_wins[:_NAMED_SHAPES])}{more}, unless you need to fuse other "
+            f"Use {_TORCH} for {_first_few(clear_wins, _NAMED_SHAPES)}, unless you need to fuse other "
             "work. There it is clearly faster than the best that was found for your kernel."
         )
     narrow = [
@@ -74,8 +90,7 @@ def _print_torch_first(choices: Sequence[TunedShape], clear_wins: Sequence[str])
         and (choice.torch_matmul_us or inf) <= choice.time_us * (1 - TIE)
     ]
     if narrow:
-        noun = "range" if isinstance(narrow[0], RangeChoice) else "shape"
-        rows = counted(len(narrow), f"other {noun}" if clear_wins else noun)
+        rows = _first_few([_where(choice) for choice in narrow])
         sentences.append(f"{_TORCH} may be faster for {rows}, though its time is uncertain.")
     if sentences:
         say_paragraph(" ".join(sentences))
@@ -89,7 +104,7 @@ def _print_kernels(tuning: ShapeTuning | Dispatch, soc: str) -> None:
     if not kernels:
         return
     flags = {choice.instantiation: choice.flags.partition("--schedule")[0] for choice in tuning.choices}
-    key = " Numbered lines belong to one kernel, and the others are shared." if len(kernels) > 1 else ""
+    key = " Each has the lines beside its number, and the lines beside 'all'." if len(kernels) > 1 else ""
     say(f"Compile {counted(len(kernels), 'kernel')}.{key}", style="bold")
     for (origin, types), group in groupby(kernels, lambda each: (each.origin, each.types)):
         alike = list(group)
@@ -291,7 +306,10 @@ def _export_step(asked: Asked, what: str) -> str:
     calls = {".h": "l2sim::Choose", ".hpp": "l2sim::Choose", ".py": "choose()"}
     for path in asked.written:
         if call := calls.get(PurePath(path).suffix.lower()):
-            return f"Call {call} from {path} in your host code, and check the times on a board."
+            return (
+                f"In your host code, call {call} from {path}, with the chip's name as it is printed above. "
+                "Then check the times on a board."
+            )
     return f"Check the times in {asked.written[0]} on a board."
 
 
@@ -326,7 +344,7 @@ def _print_tables(dispatch: Dispatch, soc: str, verbose: bool) -> None:
             for weights, parts in by_weights
             for place, part in enumerate(parts)
         ]
-        key = "The times and the gain are those at the largest M of each range."
+        key = "Each row's figures are for its largest M. The gain is over your current kernel."
     else:
         headers = "kernels", "ranges of M", "largest gain"
         rows = [summary(*group) for group in by_weights]
@@ -348,34 +366,37 @@ def _torch_wins(parts: Sequence[RangeChoice]) -> str:
     ends = [(m, m in part.torch_wins_at) for part in parts for m in dict.fromkeys(part.shape.m_range)]
     runs = [[m for m, _ in run] for wins, run in groupby(ends, lambda end: end[1]) if wins]
     spans = [f"{run[0]} to {run[-1]}" if len(run) > 1 else str(run[0]) for run in runs]
-    return f"{parts[0].shape.name} at M = {', '.join(spans)}" if spans else ""
+    return _at_m(parts[0].shape.name, ", ".join(spans)) if spans else ""
 
 
 def _conclude_tables(dispatch: Dispatch, asked: Asked, searched_tiles: bool) -> None:
     leader = max(dispatch.ranges, key=lambda part: part.gain)
     if leader.gain < TIE:
-        cause = "No choice is clearly faster than what you have, at the largest M of any range."
+        cause = "Nothing that was tried is clearly faster than your current kernel."
     else:
+        where = _at_m(_name_of(leader, dispatch), leader.m_max)
         cause = (
-            f"What you have does not suit every M. The largest gain is {leader.gain:.1%}, for "
-            f"{_name_of(leader, dispatch)} at M = {leader.m_max}."
+            f"Your current kernel does not suit every M. The largest gain is {leader.gain:.1%}, for {where}."
         )
     checks = dispatch.checks
     unused, worst = sum(check.held_out for check in checks), max(checks, key=lambda check: check.loss)
     which = " that the search did not use" if unused == len(checks) else f" ({unused} not used by the search)"
-    how_sure = f"The table was checked at {counted(len(checks), 'value')} of M{which}. There it "
+    how_sure = f"As a check, the best kernel was found for {counted(len(checks), 'value')} of M{which}. "
     if round(worst.loss, 3):
-        how_sure += f"takes {dispatch.mean_loss:.1%} longer on average than tuning each M alone, "
-        how_sure += f"and {worst.loss:.1%} longer at worst ({worst.name} at M = {worst.m})."
+        how_sure += f"The table's kernels are {dispatch.mean_loss:.1%} slower than those on average, "
+        how_sure += f"and {worst.loss:.1%} slower at worst ({_at_m(worst.name, worst.m)})."
     else:
-        how_sure += "is as fast as tuning each M alone."
+        how_sure += "The table's kernels are as fast as those."
     if round(dispatch.baseline_loss, 3):
-        how_sure += f" What you have takes {dispatch.baseline_loss:.1%} longer on average."
-    if risky := sum(part.confidence < 1 for part in dispatch.ranges):
-        how_sure += f" In {counted(risky, 'range')}, what you have is faster on some of the {BOARDS}."
+        how_sure += f" Your current kernel is {dispatch.baseline_loss:.1%} slower than those on average."
+    if risky := [_where(part) for part in dispatch.ranges if part.confidence < 1]:
+        how_sure += (
+            f" Time these ranges on a board first: {_first_few(risky)}. There, your current kernel is faster "
+            f"on some of the {BOARDS}."
+        )
     step = _export_step(asked, "table")
     if not searched_tiles:
         step += " Only the orders were searched; to search the tiles as well, add --max-kernels 4."
-    elif dispatch.mean_loss > _LARGE_LOSS:
+    elif dispatch.mean_loss > _LARGE_LOSS and max(map(len, dispatch.kernels.values())) >= asked.max_kernels:
         step += " A larger --max-kernels may make the table faster."
     say_conclusion(cause, how_sure, step, dispatch.notes)

@@ -46,9 +46,9 @@ class TileFlags:
         flag(
             _PANEL,
             "KEY=VALUE,...",
-            "Keep only the tiles whose output fits UB, for a kernel that passes C on to the vector cores in "
-            "fragments. For example, buffers=3 says that three fragments are in UB at once. The keys rows, "
-            "columns and dtype describe a fragment.",
+            "Use this if the vector cores go on to process C, one piece of a tile at a time. A tile is then "
+            "rejected unless its pieces fit in their buffer (UB). For example, buffers=3 says that three "
+            "pieces are in UB at once. The keys rows, columns and dtype describe a piece.",
         ),
     ] = None
 

@@ -8,13 +8,13 @@ from l2sim.base.errors import InputError
 from l2sim.cli import flags
 from l2sim.cli.flags import MANY_SHAPES, Text, flag
 from l2sim.cli.next_commands import Typed
-from l2sim.cli.tables import print_tuning
+from l2sim.cli.tables import LONE_SHAPE, print_tuning
 from l2sim.cli.tiles import TileFlags, print_tile_ranking, write_short_list
 from l2sim.cli.verdict import Asked, print_orders, print_ranking
 from l2sim.cli.work import AttentionFlags
 from l2sim.readers.measurements import check_measurements_file
 from l2sim.readers.shape_lists import shape_from
-from l2sim.search.tuning.shapes import tune_shapes
+from l2sim.search.tuning.shapes import KERNEL_COUNT, tune_shapes
 from l2sim.search.tuning.tile_search import tune_tiles
 
 
@@ -47,8 +47,8 @@ def tune(
         flag(
             MANY_SHAPES,
             "N",
-            "For a dispatch table, search the tiles too, and use at most this many compiled kernels. With "
-            "--tiles, the default is 4.",
+            "For a dispatch table, search the tiles too, and use at most this many compiled kernels. For "
+            "a table, --tiles means the same as --max-kernels 4.",
         ),
     ] = None,
     export: Annotated[
@@ -93,12 +93,14 @@ def tune(
     watched = run.watched("Tuning", model.quicker)
     if many.given or ":" in (problem.m or "") or max_kernels is not None:
         _refuse({"--shortlist": shortlist}, "is for one shape at one M")
-        shapes = many.load(problem, spans=True) or [shape_from("gemm", problem.given())]
+        shapes = many.load(problem, spans=True) or [shape_from(LONE_SHAPE, problem.given())]
         if max_kernels is None and not any(shape.is_range for shape in shapes):
             _refuse({"--plot": output.plot}, "is for one shape, or for a range of M")
         options |= {"tiles": search.tiles, "max_kernels": max_kernels, "export": export or ()}
         with watched as running:
             tuning = tune_shapes(shapes, target.socs, **running, **options)
+        if max_kernels is not None:
+            asked = asked._replace(max_kernels=KERNEL_COUNT.parse("max_kernels", max_kernels))
         output.report(tuning, partial(print_tuning, asked, search.tiles or max_kernels is not None))
         return
     _refuse(

@@ -106,12 +106,13 @@ def _how_sure(total: Score) -> str:
     in_range = pairs = ""
     if total.share_in_range is not None and total.rows > 1:
         in_range = (
-            f"{total.share_in_range:.0%} of the measured times lie within the range that l2sim gives with a "
-            "prediction. About 80% should."
+            "For each row, `simulate` would give a range that should hold about 80% of real times. "
+            f"Of your times, {total.share_in_range:.0%} are in their range."
         )
     if total.pairs:
         pairs = (
-            f"Where two runs of one shape differ by over {APART:.0%}, the model picks the faster in "
+            f"Where two kernels or orders for one shape were over {APART:.0%} apart, l2sim picks the "
+            "faster in "
             f"{total.pairs_right:,} of {counted(total.pairs, 'case')}."
         )
     return sentences(in_range, pairs)

@@ -28,8 +28,8 @@ FileStart = Annotated[
         "Model",
         flags.STARTS,
         "Say what L2 held at each launch, for rows that do not say. Give warm if you timed a loop on the "
-        "same tensors, or cold-weights if the loop changed B. The default is cold, unless a note names "
-        "another.",
+        "same tensors, or cold-weights if the loop changed B. Without this option, l2sim assumes an "
+        "empty L2 (cold), unless the times clearly fit another start.",
     ),
 ]
 

@@ -20,11 +20,13 @@ from l2sim.frameworks.cann.choices import is_doubt
 from l2sim.hardware import DEFAULT
 from l2sim.running.results import Result
 from l2sim.search.tuning.ranking import TIE, Candidate, OrderRanking, OtherGain, Ranking, first_of_each
+from l2sim.search.tuning.shapes import USUAL_KERNELS
 
 BOARDS = "plausible boards (versions of this chip that fit what has been measured)"
 NO_CLEAR_GAIN = f"A change is advised only if it saves {TIE:.0%}, and is slower on none of the {BOARDS}."
 _NEEDS_WAITING = (
-    "It is large only if waiting for a line that another core is fetching is costly, which is not yet known."
+    "Most of the gain depends on an open question: how long a core must wait for data that another core is "
+    "already fetching."
 )
 
 
@@ -36,12 +38,14 @@ class Asked(NamedTuple):
         verbose: Whether to print the details too.
         names_orders: Whether `--schedules` was given, which asks for the best order of each family.
         written: The files that the command wrote.
+        max_kernels: The most kernels that a dispatch table may have.
     """
 
     typed: Typed
     verbose: bool
     names_orders: bool
     written: Sequence[str]
+    max_kernels: int = USUAL_KERNELS
 
 
 def print_ranking(problem: str, asked: Asked, ranking: OrderRanking) -> None:
@@ -224,7 +228,7 @@ def _describe_other_gain(ranking: Ranking, typed: Typed) -> str | WithFlags:
         if ranking.keeps_baseline
         else f"raise the gain to {other.gain:.1%}"
     )
-    how = "Here is what to write, and how to simulate it:" if other.lines else "To simulate that, run:"
+    how = "To try it:" if other.lines else "To simulate that, run:"
     return WithFlags(
         f"{other.change} would {effect}. {how}", typed.command("simulate", other.flags), other.lines
     )
@@ -276,4 +280,7 @@ def _describe_cliff(ranking: OrderRanking) -> str:
     )
     if not (width and first):
         return ""
-    return f"From {first.label} upwards, the data that the tiles share no longer stay in L2."
+    return (
+        f"{first.label} and wider bands in that direction, because the data that their tiles share no longer "
+        "stay in L2."
+    )

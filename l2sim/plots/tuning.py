@@ -13,7 +13,6 @@ from l2sim.base.settings.units import BYTES
 from l2sim.hardware import DEFAULT
 from l2sim.plots import style
 from l2sim.running.traces.rerun import work_of
-from l2sim.schedules.bands import NGroup
 from l2sim.search.tuning.ranking import Candidate, OrderRanking, Ranking, first_of_each
 from l2sim.search.tuning.tunings import Dispatch, ShapeTuning
 
@@ -21,47 +20,66 @@ _MAX_BARS = 14
 _NAME_COLUMNS = 56
 _MAX_SHAPES = 24
 _MAX_NAMED_LINES = 8
+# For each family of orders with a width, this says what its bands hold, and has the colours of its two lines.
+_BANDS = {
+    "n-group": ("columns", style.BLUE, style.ORANGE),
+    "m-group": ("rows", style.PURPLE, style.BLACK),
+    "triton": ("rows (Triton)", style.GREEN, style.ORANGE),
+}
 
 
 def draw_ranking(ranking: Ranking, ax: Axes) -> None:
     """Draw the widths if only they were searched, and otherwise the fastest of each tile or family."""
     if any(candidate.name != candidate.schedule for candidate in ranking.candidates):
         return draw_tiles(ranking, ax)
-    widths_only = len(_plain_widths(ranking)) == len(ranking.candidates)
+    plain = {found.name for line in _plain_widths(ranking).values() for found in line}
+    others = {found.name for found in ranking.candidates} - plain
+    # A baseline such as row-major takes part in every search, so it does not count as another family.
+    widths_only = not others or (others == {ranking.baseline.name} and len(plain) > 1)
     return (draw_widths if widths_only else draw_schedules)(ranking, ax)
 
 
 def draw_widths(ranking: Ranking, ax: Axes) -> None:
-    """Draw the time and the reads from memory at each width of n-group, with the cliffs."""
-    by_width = _plain_widths(ranking)
-    if not (by_width and isinstance(ranking, OrderRanking)):
-        raise InputError("the widths picture needs a search that includes n-group")
-    widths, candidates = list(by_width), list(by_width.values())
-    low, high = zip(*map(_time_range, candidates), strict=True)
-    ax.plot(widths, [candidate.time_us for candidate in candidates], ".-", color=style.BLUE, label="time")
-    ax.fill_between(
-        widths, low, high, color=style.BLUE, alpha=0.2, lw=0, label="time under other assumptions"
-    )
+    """Draw the time and the reads from memory at each width, with a line for each direction of the bands.
+
+    The shading covers only the assumptions under which a width was run. Widths far from the best have the
+    analytic engine's times.
+    """
+    lines = _plain_widths(ranking)
+    if not (lines and isinstance(ranking, OrderRanking)):
+        raise InputError(f"the widths picture needs a search that includes one of {', '.join(_BANDS)}")
+    traffic = ax.twinx()
+    for family, candidates in lines.items():
+        bands, time_colour, traffic_colour = _BANDS[family]
+        which = f", bands of {bands}" if len(lines) > 1 else ""
+        widths = [candidate.width or 0 for candidate in candidates]
+        times_us = [candidate.time_us for candidate in candidates]
+        ax.plot(widths, times_us, ".-", color=time_colour, label=f"time{which}")
+        low, high = zip(*map(_time_range, candidates), strict=True)
+        label = None if ax.collections else "time under other assumptions"
+        ax.fill_between(widths, low, high, color=time_colour, alpha=0.2, lw=0, label=label)
+        read_gib = [candidate.result.memory_read_bytes / BYTES["GiB"] for candidate in candidates]
+        traffic.plot(widths, read_gib, "-.", color=traffic_colour, label=f"read from memory{which}")
+    drawn = [candidate for candidates in lines.values() for candidate in candidates]
     for candidate, label, marker, colour in (
         (ranking.baseline, "baseline", "s", style.BLACK),
         (ranking.recommended, "recommended", "o", style.GREEN),
     ):
-        if candidate in candidates:
+        if candidate.width and (candidate in drawn or candidate.schedule == "row-major"):
             look: dict[str, Any] = {"ms": 11, "mew": 2, "mfc": "none", "mec": colour, "zorder": 4}
-            width = widths[candidates.index(candidate)]
-            ax.plot([width], [candidate.time_us], marker, label=f"{label}: {width}", **look)
+            label = f"{label}: {candidate.width}"
+            ax.plot([candidate.width], [candidate.time_us], marker, label=label, **look)
     for name, cliff in ranking.cliffs.items():
         if cliff:
             which, dashes = ("L2", "--") if name == DEFAULT else ("the safe share of L2", ":")
-            ax.axvline(cliff, color=style.VERMILION, ls=dashes, label=f"overflows {which} from {cliff}")
+            whose = "columns overflow" if len(lines) > 1 else "overflows"
+            ax.axvline(cliff, color=style.VERMILION, ls=dashes, label=f"{whose} {which} from {cliff}")
     ax.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
-    ax.set_ylim(0, max(high) * 1.05)
-
-    traffic = ax.twinx()
-    read_gib = [candidate.result.memory_read_bytes / BYTES["GiB"] for candidate in candidates]
-    traffic.plot(widths, read_gib, "-.", color=style.ORANGE, label="read from memory")
-    traffic.set(ylim=(0, max(read_gib) * 2.2 or 1), ylabel="read from memory (GiB)")
-    style.dress(ax, _title(ranking), "width, swizzleCountN (tile columns)", "time (µs)", traffic)
+    ax.set_ylim(0, 1.05 * max(_time_range(candidate)[1] for candidate in drawn))
+    most_gib = max(candidate.result.memory_read_bytes for candidate in drawn) / BYTES["GiB"]
+    traffic.set(ylim=(0, most_gib * 2.2 or 1), ylabel="read from memory (GiB)")
+    meaning = "width, swizzleCountN (tile columns)" if list(lines) == ["n-group"] else "width (tiles)"
+    style.dress(ax, _title(ranking), meaning, "time (µs)", traffic)
 
 
 def draw_schedules(ranking: Ranking, ax: Axes) -> None:
@@ -92,13 +110,12 @@ def _draw_fastest(ranking: Ranking, ax: Axes, kind_of: Callable[[Candidate], obj
     style.dress(ax, _title(ranking), "time (µs)", meaning)
 
 
-def _plain_widths(ranking: Ranking) -> dict[int, Candidate]:
-    plain = {
-        candidate.width: candidate
-        for candidate in ranking.candidates
-        if candidate.width and candidate.name == str(NGroup(candidate.width))
-    }
-    return dict(sorted(plain.items()))
+def _plain_widths(ranking: Ranking) -> dict[str, list[Candidate]]:
+    """Return, for each family of bands, the candidates that set nothing but their width, narrowest first."""
+    plain = [found for found in ranking.candidates if found.name == found.schedule and "," not in found.name]
+    plain = sorted((found for found in plain if found.width), key=lambda found: found.width or 0)
+    lines = {family: [found for found in plain if found.family == family] for family in _BANDS}
+    return {family: candidates for family, candidates in lines.items() if candidates}
 
 
 def _time_range(candidate: Candidate) -> tuple[float, float]:

@@ -31,6 +31,14 @@ _B_LAYOUT = described(
         "nz": "B is stored in Ascend's fractal NZ format.",
     }
 )
+# Each phrase completes "A is stored ..." or "B is stored ...".
+LAYOUT_WORDS = {
+    "mk": "as M x K",
+    "km": "as K x M",
+    "nk": "as N x K",
+    "kn": "as K x N",
+    "nz": "in the fractal NZ format",
+}
 
 
 class Groups(NamedTuple):
@@ -268,8 +276,7 @@ class Gemm(Settings):
     @property
     def layouts(self) -> str:
         """The inputs' layouts in words, for a heading."""
-        a, b = (" x ".join(layout.upper()) for layout in (self.a_layout, self.b_layout))
-        return f"A stored as {a} and B {'in the NZ format' if self.b_layout == 'nz' else f'as {b}'}"
+        return f"A stored {LAYOUT_WORDS[self.a_layout]} and B {LAYOUT_WORDS[self.b_layout]}"
 
     def __str__(self) -> str:
         rows = f"{sum(self.group_rows)} in {len(self.group_rows)} groups" if self.group_rows else self.m

@@ -71,6 +71,11 @@ _ALIASES = {
     "measured_us": "time_us",
     **{key: f"kernel_{key}" for key in Kernel.settings() if key != "name"},
 }
+_WITH_BANDS_OF_ROWS = ("catlass", "triton", "tilelang")  # In these frameworks, a width may count rows.
+_UNCLEAR_WIDTH = (
+    "The column width is read as bands of columns (n-group). If your kernel makes bands of rows, add a "
+    "column schedule that holds its order, such as m-group for GemmIdentityBlockSwizzle<W, 0>."
+)
 # A time also depends on how the GEMM was run, so an unread column with one of these words is refused too.
 _SETUP_WORDS = (
     r"swizzle\w*|raster|tile(size)?|(block|cta|group|tile|base)(_size)?_?[mnk]"
@@ -229,13 +234,18 @@ def read_with_reasons(
     """
     measurements = []
     table, unused = _plain_table(path, notes)
+    has_unclear_width = False
     for row in rows_of(table):
         measurement = Measurement(source=Path(path).name, line=row.line)
         try:
             measurement = _measurement(row, unused, defaults)
+            if row["width"] and not row["schedule"]:
+                has_unclear_width |= measurement.kernel.framework in _WITH_BANDS_OF_ROWS
             measurements.append(replace(measurement, schedule=spelt_out(measurement.schedule)))
         except InputError as error:
             measurements.append(replace(measurement, work=None, reason=str(error)))
+    if has_unclear_width and notes is not None:
+        notes.append(_UNCLEAR_WIDTH)
     return measurements
 
 

@@ -19,6 +19,11 @@ GEMM in the recorded shapes. The other figures are found as follows:
 
 A row is skipped, with its line and the cause, if its counters are corrupt, its shapes disagree, A and B
 differ in type, it ran on the vector cores alone, or it is fused with communication or an activation.
+
+Public profiles up to CANN 9.0 have been read. These forms follow Huawei's documents and source alone, with no
+real file to test them: GemmV2, GemmV3, GroupedMatmulAdd, a scaled or split TransposeBatchMatMul, block-scaled
+types, L2 counters in op_summary, the counters of the 950 and the 310P, and `msprof op` folders with several
+launches. The same holds for the columns of msmodeling's replay.
 """
 
 import os

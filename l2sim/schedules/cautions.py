@@ -38,11 +38,10 @@ def swizzle_warnings(gemm: Gemm, kernel: Kernel, soc: Soc) -> list[str]:
     warnings: list[str] = []
     if tiles < _FEW_WAVES * soc.cores:
         template = (
-            "The tiles ({tiles}) {relation} the cores ({cores}), so idle cores matter more than the tile "
-            "order. Try a smaller tile or split-K."
+            f"With {{tiles}} {'tile' if tiles == 1 else 'tiles'} for {{cores}} cores, idle cores matter more "
+            "than the order. Try a smaller tile or split-K."
         )
-        relation = "barely exceed" if tiles > soc.cores else "do not exceed"
-        warnings.append(Note("few-tiles", template, tiles=tiles, relation=relation, cores=soc.cores))
+        warnings.append(Note("few-tiles", template, tiles=tiles, cores=soc.cores))
     if gemm.n <= kernel.tile_n:
         warnings.append("There is only one N tile, so every width gives the same order.")
     if budget.b_strip_bytes > soc.l2_size_bytes:

@@ -27,5 +27,5 @@ def defined_in(path: str, name: str, what: str) -> Any:
         raise InputError(f"{path} failed to load: {type(error).__name__}: {error}") from error
     names = [key for key, value in defined.items() if callable(value)]
     if name not in names:
-        raise unknown(f"{what} in {path}", name, names)
+        raise InputError(f"{path}: {unknown(what, name, names)}")
     return defined[name]

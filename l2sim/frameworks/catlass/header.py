@@ -10,6 +10,7 @@ _HEADERS = (
 )
 _HEADER_SECTION = string.Template("""
 // Define L2SIM_CATLASS_KERNELS before you include this file, to get the kernels as CATLASS's types.
+// A kernel exists only if CATLASS_ARCH names its chips, as it does in CATLASS's own builds.
 // A kernel that has no MatmulKernel takes its epilogue or prologue from the example that it names above.
 #ifdef L2SIM_CATLASS_KERNELS
 $includes

@@ -166,11 +166,12 @@ def _notes_on_shapes(shapes: Sequence[Agreement]) -> list[str]:
     if alike := [
         str(shape.gemm)
         for shape in shapes
-        if shape.candidates[-1].predicted_us <= shape.candidates[0].predicted_us * (1 + TIE)
+        if len(shape.candidates) > 1
+        and shape.candidates[-1].predicted_us <= shape.candidates[0].predicted_us * (1 + TIE)
     ]:
         notes.append(
-            f"All candidates are predicted within {TIE:.0%} of one another, so there is no ranking to test, "
-            f"for {'; '.join(alike)}."
+            f"For {'; '.join(alike)}, the candidates are predicted within {TIE:.0%} of one another, so "
+            "there is no ranking to test."
         )
     if shares := [shape.core_share or 0 for shape in shapes if shape.disturbed]:
         notes.append(

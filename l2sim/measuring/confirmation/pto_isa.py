@@ -33,9 +33,9 @@ class PtoIsaRunner(TimingProgram):
     column = "pto_isa"
     start = "rotating"
     note_without_script = (
-        "To time these rows with pto-isa's run.py, add --script FILE.py. The script adds each row to "
-        "CASE_PRESETS and fills in its time. That flag also implies --start rotating, because run.py gives "
-        "each launch new tensors."
+        "To time these rows with pto-isa's run.py, add --script FILE.py. You then get a script that runs "
+        "each row and fills in its time, so you need not edit run.py's CASE_PRESETS. The rows then use "
+        "--start rotating, which means new input tensors for each launch, as in run.py."
     )
 
     def limit_broken_by(self, case: GemmCase) -> str:

@@ -244,7 +244,7 @@ def calibrate(
             values = {key: replace(old, value=old.preset, determined=False) for key, old in values.items()}
             cross_validated = cross_validated and Validation(tuple(usable))
         source = f"l2sim calibrate, {len(usable)} rows of {Path(path).name}"
-        board = _board(fitter.socs[0], preset, values, verdicts, source)
+        board = preset if objection else _board(fitter.socs[0], preset, values, verdicts, source)
         rounded = np.array([fitted.value for fitted in values.values()])
         if is_evidence:
             board = _with_boards_ruled_out(board, fitter, rounded, source)
@@ -483,7 +483,7 @@ def _usable(rows: Sequence[Prediction], path: PathLike, notes: list[str]) -> lis
     """Return the rows that can be fitted, and add one note for each reason why others cannot."""
     kept, skipped = [], defaultdict(list)
     for row in rows:
-        if reason := row.reason or row.left_out or ("it has no time" if row.error is None else ""):
+        if reason := row.reason or row.left_out or ("its time is empty" if row.error is None else ""):
             place = f"line {row.line}" if row.line else row.shape
             skipped[reason].append(reason if os.fspath(path) in reason else f"{place}: {reason}")
         else:

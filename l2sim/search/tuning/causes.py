@@ -8,7 +8,7 @@ counters of the last run, split each launch's time into parts. The parts that sh
 - A gain that disappears on the second comes from fewer bytes, if the bytes read or written fall. The waiting
   for lines that are no longer fetched then counts here too. If the bytes do not fall, the gain comes from
   hiding more of memory's delay.
-- A gain that remains comes from a fuller last wave or from split-K, if the average core idles less at the
+- A gain that remains comes from more even shares or from split-K, if the average core idles less at the
   end. If the average core is done sooner, the sentence says what became of the baseline's busiest pipe.
 - If the vector cores bound the baseline and the answer gives them less work, that is the cause.
 
@@ -144,7 +144,7 @@ def _explain_gain(old: Breakdown, new: Breakdown) -> str:
         if cost_us < TIE * old.real.time_us:
             effect = "those reads overlap other work and add almost no time"
         else:
-            effect = f"those reads cost {cost_us:,.1f} us, while the other changes save {saved_us:,.1f} us"
+            effect = f"those extra reads cost only {cost_us:,.1f} us, against {saved_us:,.1f} us saved"
         sentence += f". The recommended kernel reads more from memory ({reads}), but {effect}"
     return f"{sentence}."
 
@@ -191,7 +191,11 @@ def _causes_in_cores(old: Breakdown, new: Breakdown, spread_us: float) -> list[C
     if new.slices > old.slices and idle_us > busy_us:
         # The reduction is part of the price of split-K, so it is set against the idle time saved.
         return [overhead, Cause(idle_us + busy_us, f"splitting K into {new.slices} slices ({sharing})")]
-    return [overhead, Cause(idle_us, f"a fuller last wave ({sharing})"), Cause(busy_us, _less_work(old, new))]
+    return [
+        overhead,
+        Cause(idle_us, f"sharing the tiles more evenly among the cores ({sharing})"),
+        Cause(busy_us, _less_work(old, new)),
+    ]
 
 
 def _less_work(old: Breakdown, new: Breakdown) -> str:

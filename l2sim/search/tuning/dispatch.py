@@ -12,6 +12,9 @@ they are at some M.
 Each step of M is judged under every capacity and every way of waiting that the plausible boards have, but not
 on every board, which would take too long. Only a finished range is timed on all the boards, so its
 `confidence` can be below 1.
+
+Some frameworks need M to be padded to whole tiles. Their ranges are marked as not building, and the times are
+those of the unpadded M.
 """
 
 import random

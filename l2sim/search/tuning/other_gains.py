@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from l2sim.hardware import DEFAULT
 from l2sim.problems import Kernel, align
-from l2sim.problems.gemm import MAX_EXTENT
+from l2sim.problems.gemm import LAYOUT_WORDS, MAX_EXTENT
 from l2sim.problems.kernel import staged
 from l2sim.schedules.plan import count_tiles
 from l2sim.search.tuning.flags import flags_of
@@ -80,7 +80,8 @@ def _changes(case: GemmCase) -> Iterator[tuple[str, str, GemmCase]]:
     for name in "ab":
         for way in other_storage(name):
             if (layout := way[f"{name}_layout"]) != getattr(gemm, f"{name}_layout"):
-                yield f"layout of {name}", f"Storing {name.upper()} as {layout}", case.with_gemm(**way)
+                change = f"Storing {name.upper()} {LAYOUT_WORDS[str(layout)]}"
+                yield f"layout of {name}", change, case.with_gemm(**way)
     rows = min(kernel.tile_m, align(extents(gemm)[0], soc.cube_edge))
     for columns in (kernel.tile_n, align(kernel.tile_n // 2 or 1, soc.cube_edge)):
         deeper = case.framework.with_steps(kernel.replace(tile=(rows, columns, 2 * kernel.tile_k)))

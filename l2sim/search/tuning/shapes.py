@@ -33,6 +33,7 @@ from l2sim.workloads.workload import notes_on
 
 USUAL_KERNELS = 4
 MAX_KERNELS = 64
+KERNEL_COUNT = integer(1, MAX_KERNELS)
 MAX_TABLES = 256
 MAX_RANGE_M = 2**20
 
@@ -113,7 +114,7 @@ def tune_shapes(
     )
     if m is not None:
         listed = _with_rows(listed, *parse_range("m", m))
-    chips, most = _chips(soc), optional(integer(1, MAX_KERNELS)).parse("max_kernels", max_kernels)
+    chips, most = _chips(soc), optional(KERNEL_COUNT).parse("max_kernels", max_kernels)
     tables = bool(most) or any(shape.is_range for shape in listed)
     for chip in chips:
         check_types(listed.served, (shape.gemm for shape in listed), [chip])

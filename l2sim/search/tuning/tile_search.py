@@ -239,7 +239,7 @@ def _cautions(limits: BufferLimits, kernel: Kernel) -> list[str]:
         notes.append(
             Note(
                 "waste",
-                "The recommended tile {use}. Its time includes the waste.",
+                "The recommended tile {use}. Such rows are slow, and its time allows for that.",
                 use=short_rows.message,
             )
         )
