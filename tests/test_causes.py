@@ -125,7 +125,7 @@ def test_a_gain_that_other_boards_do_not_bear_out_is_owned_up_to(monkeypatch):
         Gemm(m=512, n=1024, k=2048), SLOW_MISSES, "analytic", "n-group:width=1", "n-group:width=3"
     )
     assert ranking.keeps_baseline
-    assert ranking.cause.startswith("Another candidate saves ")
+    assert ranking.cause.startswith("Another candidate (--schedule n-group:width=3) is predicted to save ")
 
 
 def test_attention_has_a_cause():

@@ -181,9 +181,7 @@ def test_the_command(cli):
     assert found["ranges"][0].keys() >= {"name", "n", "k", "m_min", "m_max", "tile", "schedule", "flags"}
     assert 0 <= found["mean_loss"] <= found["worst_loss"]
     text = " ".join(cli.text(command).split())
-    assert all(
-        part in text for part in ("Compile 2 kernels", "using L1TileShape", "the best kernel was found")
-    )
+    assert all(part in text for part in ("Compile 2 kernels", "using L1TileShape", "tuned in full"))
 
 
 @pytest.mark.parametrize(

@@ -81,7 +81,7 @@ def test_widths_has_each_time_the_recipe_and_the_cliff():
     ranking, lines = RESULTS["ranking"](), lines_of(drawn("ranking"))
     assert dict(lines["time"].get_xydata()) == {each.width: each.time_us for each in ranking.candidates}
     assert lines[f"baseline: {ranking.recipe.width}"].get_xdata() == [ranking.recipe.width]
-    assert f"overflows L2 from {ranking.cliffs['default']}" in lines
+    assert f"overflows L2 from width {ranking.cliffs['default']}" in lines
 
 
 @pytest.mark.parametrize(

@@ -111,7 +111,7 @@ def test_the_screen_says_when_most_of_a_gain_rests_on_waiting(cli):
     for baseline, rests_on_waiting in (("", True), ("--schedule row-major", False)):
         text = " ".join(cli.text(f"tune -m 1024 -n 7168 -k 8192 --soc 910B4 {baseline}").split())
         assert "Write this" in text
-        assert ("how long a core must wait" in text) == rests_on_waiting
+        assert ("which is an open question" in text) == rests_on_waiting
 
 
 def test_a_gain_that_needs_waiting_to_be_costly_is_not_recommended():

@@ -16,10 +16,12 @@ from l2sim.problems import DEFAULT_KERNEL
 _ASSUMPTIONS = {
     "safe-capacity": "a kernel gets only the share of L2 that pto-isa's rule fills",
     "hashed-index": "a hash chooses each line's set in L2",
-    "run-ahead": "a core goes on loading while it waits for a line that another is fetching",
-    "no-wait": "a core does not wait for a line that another is fetching",
-    "other-memory": "the board has the second of the two kinds of memory that this chip is sold with",
+    "run-ahead": "a core goes on loading while it waits for data that another core is fetching",
+    "no-wait": "a core does not wait for data that another core is fetching",
+    "other-memory": "the board's memory is from another vendor than the preset assumes",
 }
+_ROUGH_FIT = 0.06  # The boards of published measurements are fitted to within about this error.
+_ROUGH = "This fit is worse than usual, so check your times, --soc, --kernel and --start before you use it."
 _CHECK_INPUTS = "Check that --soc, --kernel and --start say how the times were taken, and run this again."
 
 
@@ -79,13 +81,13 @@ def _why_not_to_use(found: Calibration) -> str:
 
 def _answer(found: Calibration) -> str:
     before, after = _errors(found)
-    return f"The fitted board is off by {after:.1%} on average, where the preset is off by {before:.1%}."
+    return f"The fitted board is off by {after:.1%} on average. The preset is off by {before:.1%}."
 
 
 def _value_cells(key: str, fitted: Fitted) -> tuple[str, ...]:
     show = partial(show_value, key)
     figures = map(show, (fitted.preset, fitted.value, float(f"{fitted.uncertainty:.2g}")))
-    return key, *figures, "" if fitted.determined else "the times do not show it, so the preset's value stays"
+    return key, *figures, "" if fitted.determined else "too uncertain, so the preset's value is kept"
 
 
 def _print_details(found: Calibration) -> None:
@@ -113,7 +115,9 @@ def _cause(found: Calibration) -> str:
     listed = " and ".join(filter(None, [", ".join(moved[:-1]), *moved[-1:]]))
     return sentences(
         f"The times point to {listed} than the preset has." if moved else "",
-        f"The times suggest that {', and that '.join(supported)}." if supported else "",
+        f"The times show that {', and that '.join(supported)}. The fitted board includes that."
+        if supported
+        else "",
     )
 
 
@@ -125,7 +129,13 @@ def _how_sure(found: Calibration) -> str:
         else "The fit's error is for the times that it was fitted to, so other shapes may be further off."
     )
     boards = f"The times rule out {before - after or 'none'} of the chip's {before} plausible boards."
-    return sentences(tested, "'Give or take' is one standard deviation.", boards if before > 1 else "")
+    is_rough = _errors(found)[1] > _ROUGH_FIT
+    return sentences(
+        _ROUGH if is_rough else "",
+        tested,
+        "'Give or take' is one standard deviation.",
+        boards if before > 1 else "",
+    )
 
 
 def _more_runs(preset: str | None) -> WithFlags:

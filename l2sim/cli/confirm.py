@@ -202,8 +202,10 @@ def confirm(
     """Time several tile orders on a real device, and say whether they rank as predicted.
 
     Each order to be timed is called a candidate. Give exactly one of --device, --write-candidates and
-    --times. If you give no shape, the nine shapes of pto-isa's runner are used (--shapes upstream), except
-    that --device cpu picks three that suit its cache. The exit status is 0 whatever the verdict.
+    --times. The exit status is 0 whatever the verdict.
+
+    If you give no shape, l2sim uses the nine GEMMs that pto-isa's own benchmark times, which --shapes calls
+    'upstream'. For --device cpu, it picks three GEMMs that suit the processor's cache instead.
 
     Example: l2sim confirm --device npu -m 1024 -n 2048 -k 2048 --save runs.csv
 

@@ -222,7 +222,7 @@ def _print_summary(shapes: Sequence[Agreement]) -> None:
             "shape": str(shape.gemm),
             "verdict": shape.verdict,
             "fastest candidate": next(iter(shape.measured_best), "-"),
-            "predicted best\nis slower by": cell(shape.regret, ".1%"),
+            "time lost by\nl2sim's choice": cell(shape.regret, ".1%"),
             "fastest time over\ntorch.matmul's": cell(shape.matmul_ratio, ".2f"),
         }
         for shape in worst_first[:_SHAPES_SHOWN]

@@ -193,9 +193,9 @@ class ShapeFlags:
         Text,
         _many(
             "N,N,...",
-            "The number of new tokens in one step of the model. A list such as 16,2048 or a range such as "
-            "1:4096:x2 gives one step for each count. For tune, a plain range such as 1:8192 makes a "
-            "dispatch table.",
+            "The number of new tokens in one step of the model. To simulate several steps, give a list such "
+            "as 16,2048, or give 1:4096:x2 for 1, 2, 4 and so on up to 4096. To make a dispatch table with "
+            "tune, give the lowest and the highest count, as in 1:8192.",
         ),
     ] = None
     requests: Annotated[
@@ -302,8 +302,8 @@ class TargetFlags:
             "NAME|FILE",
             "The kernel that you have, such as pto (pto-isa), catlass, triton, tilelang, ascendc or cann "
             "(torch.matmul), or a TOML file. The default is pto for a GEMM, and cann for attention or a "
-            "language model. CANN's tile and order cannot be changed, so a model runs catlass instead if "
-            "you ask to change them.",
+            "language model. If you ask for another tile or order for a language model, the default becomes "
+            "catlass, because CANN's choices cannot be changed.",
             "--kernel",
         ),
     ] = None
@@ -420,8 +420,8 @@ class ModelFlags:
         flag(
             "Model",
             "SHARE",
-            "The share of L2 that the kernel can use. Give full, a fraction such as 0.5, or safe, which is "
-            "the share that pto-isa's rule for swizzleCountN counts on. The default is full.",
+            "The share of L2 that the kernel can use. Give a fraction such as 0.5, or the word 'full' "
+            "(the default), or 'safe' for the 70% to 90% that pto-isa's rule for swizzleCountN counts on.",
         ),
     ] = None
     assume: Annotated[
@@ -432,7 +432,7 @@ class ModelFlags:
             "Change one assumption about how the chip works. Without this option, l2sim uses the "
             "assumptions that fit the published times best.\n"
             "safe-capacity gives the kernel only the safe share of L2.\n"
-            "hashed-index chooses L2's sets by a hash, on a chip that otherwise uses a modulo.\n"
+            "hashed-index chooses L2's sets by a hash, which most presets do already.\n"
             "run-ahead lets a core go on with later loads while it waits for a line that another core is "
             "fetching.\n"
             "no-wait means that a core does not wait for such a line at all.\n"

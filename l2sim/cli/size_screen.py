@@ -17,8 +17,8 @@ _NEIGHBOURS = 2  # The table has so many trials on each side of the answer.
 _UPGRADES_SHOWN = 3
 _FLAT_STEPS = 2  # A curve is flat if a slightly different limit moves the answer over so many steps.
 _WITH_SPREAD = (
-    " It must pass under every assumption about the chip. The times below are for the default assumption, "
-    "but each extra time is for the worst one."
+    " It must pass under every assumption about the chip. The column 'extra time' is the worst case over the "
+    "assumptions, so it can disagree with the column 'time', which is for the default assumption."
 )
 
 
@@ -53,8 +53,8 @@ def print_sizing(title: str, output: OutputFlags, sizing: Sizing) -> None:
     say_served(sizing.served)
     if scans or sizing.frontier:
         say_paragraph(
-            f"A chip passes if it takes at most {sizing.within * 100:g}% longer than {sizing.reference}, "
-            f"which takes {sizing.reference_time_us:,.1f} us."
+            f"An unchanged {sizing.reference} takes {sizing.reference_time_us:,.1f} us. A design passes if "
+            f"it takes at most {sizing.within * 100:g}% longer."
             + (_WITH_SPREAD if sizing.inputs["spread"] else "")
         )
     is_only_question = len(scans) + bool(sizing.frontier) + bool(sizing.upgrades) == 1

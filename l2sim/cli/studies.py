@@ -38,8 +38,8 @@ Spread = Annotated[
     flag(
         _PANEL,
         None,
-        "Repeat every simulation under each assumption that --assume lists. sweep then shows the range of "
-        "times, and size accepts only a chip that passes under them all.",
+        "Repeat every simulation under each assumption that --assume lists. `l2sim sweep` then shows the "
+        "range of times. `l2sim size` accepts only a design that passes under every assumption.",
         "--spread",
     ),
 ]
@@ -244,7 +244,7 @@ def size(
             _PANEL,
             "VALUES",
             "Try these sizes of L2, such as 48MiB,64MiB or 16MiB:96MiB:8MiB. The default is 24 even steps up "
-            "to the chip's size, or 8 for the frontier. With --reference, the steps reach twice as far.",
+            "to the chip's size, or 8 for the frontier. --reference doubles either highest value.",
         ),
     ] = None,
     bandwidths: Annotated[
@@ -254,7 +254,7 @@ def size(
             "VALUES",
             "Try these memory bandwidths, such as 0.4TB/s,0.8TB/s. The default is 20 even steps up to the "
             "chip's bandwidth. For --find frontier, it is 40 steps, which end at twice the chip's bandwidth. "
-            "With --reference, the steps reach twice as far.",
+            "--reference doubles either highest value.",
         ),
     ] = None,
     schedule: flags.ScheduleFlag = None,
@@ -304,8 +304,8 @@ def size(
             **running,
         )
     if sizing.inputs["retune"]:
-        how = "the fastest tile order on each chip"
+        how = "the fastest tile order for each design"
     else:
-        how = f"the order {schedule}" if schedule else "the order that the kernel chooses on each chip"
+        how = f"the order {schedule}" if schedule else "the order that the kernel itself chooses"
     title = f"{_describe(workload)} on {sizing.soc} (simulated, with {how})"
     output.report(sizing, partial(print_sizing, title, output), picture)

@@ -113,10 +113,7 @@ def _cause(result: Sweep, ranked: Sequence[Row]) -> str:
         most, least = (format_bytes(row["memory_read_bytes"]) for row in (worst, best))
         traffic = f"The slowest point reads {most} from memory, and the fastest reads {least}."
     elif _is_same_work(best, worst):
-        traffic = (
-            "The slowest point reads no more from memory than the fastest, so the amount of traffic is not "
-            "the cause."
-        )
+        traffic = "The fastest point does not gain by reading less from memory."
     return sentences(_effects_of_keys(result, ranked), limit, traffic)
 
 

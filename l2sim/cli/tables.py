@@ -29,7 +29,7 @@ LONE_SHAPE = "gemm"  # This is the name of the shape that -m, -n and -k describe
 _MARK = "*"
 _NAMED_SHAPES = 8
 _LISTED_RANGES = 8  # A longer dispatch table is summarised, unless --verbose is given.
-_LARGE_LOSS = 0.05  # A table that loses this much on average may have too few kernels.
+_LARGE_LOSS = 0.1  # A table that loses this much at some M may have too few kernels.
 _TORCH = "torch.matmul"
 _TORCH_COLUMN = f"{_TORCH} (us)"
 
@@ -104,7 +104,7 @@ def _print_kernels(tuning: ShapeTuning | Dispatch, soc: str) -> None:
     if not kernels:
         return
     flags = {choice.instantiation: choice.flags.partition("--schedule")[0] for choice in tuning.choices}
-    key = " Each has the lines beside its number, and the lines beside 'all'." if len(kernels) > 1 else ""
+    key = " The lines marked 'all' go in every kernel." if len(kernels) > 1 else ""
     say(f"Compile {counted(len(kernels), 'kernel')}.{key}", style="bold")
     for (origin, types), group in groupby(kernels, lambda each: (each.origin, each.types)):
         alike = list(group)
@@ -253,7 +253,7 @@ def _conclude_choices(tuning: ShapeTuning, asked: Asked, searched_tiles: bool) -
     elif is_larger:
         step = also
     elif changed:
-        step = _export_step(asked, "choices")
+        step = _export_step(asked, "choices", rows[0].soc)
     elif searched_tiles:
         step = f"To look for other faults, give `l2sim advise` a shape's sizes, such as {leader.shape.gemm}."
     else:
@@ -297,8 +297,8 @@ def _main_notes(tuning: ShapeTuning) -> Sequence[str]:
     return [*kept, f"Add --verbose to see {len(minor)} notes on single shapes."]
 
 
-def _export_step(asked: Asked, what: str) -> str:
-    """Say how to get the choices into a program. `what` is the word for them."""
+def _export_step(asked: Asked, what: str, soc: str) -> str:
+    """Say how to get the choices into a program. `what` is the word for them, and `soc` names a chip."""
     if not asked.written:
         return (
             f"To write the {what} as a C++ header, add --export {what}.h. It can also be .py, .json or .csv."
@@ -307,7 +307,7 @@ def _export_step(asked: Asked, what: str) -> str:
     for path in asked.written:
         if call := calls.get(PurePath(path).suffix.lower()):
             return (
-                f"In your host code, call {call} from {path}, with the chip's name as it is printed above. "
+                f"In your host code, call {call} from {path} with the chip name {soc!r}. "
                 "Then check the times on a board."
             )
     return f"Check the times in {asked.written[0]} on a board."
@@ -344,7 +344,7 @@ def _print_tables(dispatch: Dispatch, soc: str, verbose: bool) -> None:
             for weights, parts in by_weights
             for place, part in enumerate(parts)
         ]
-        key = "Each row's figures are for its largest M. The gain is over your current kernel."
+        key = "Each row's figures are for its largest M. The gain, if any, is over your current kernel."
     else:
         headers = "kernels", "ranges of M", "largest gain"
         rows = [summary(*group) for group in by_weights]
@@ -380,23 +380,24 @@ def _conclude_tables(dispatch: Dispatch, asked: Asked, searched_tiles: bool) -> 
         )
     checks = dispatch.checks
     unused, worst = sum(check.held_out for check in checks), max(checks, key=lambda check: check.loss)
-    which = " that the search did not use" if unused == len(checks) else f" ({unused} not used by the search)"
-    how_sure = f"As a check, the best kernel was found for {counted(len(checks), 'value')} of M{which}. "
+    which = " with a new M" if unused == len(checks) else f" ({unused} with a new M)"
+    how_sure = f"To check the table, {counted(len(checks), 'GEMM')}{which} "
+    how_sure += f"{'was' if len(checks) == 1 else 'were each'} tuned in full. "
     if round(worst.loss, 3):
-        how_sure += f"The table's kernels are {dispatch.mean_loss:.1%} slower than those on average, "
+        how_sure += f"Compared with full tuning, the table is {dispatch.mean_loss:.1%} slower on average, "
         how_sure += f"and {worst.loss:.1%} slower at worst ({_at_m(worst.name, worst.m)})."
     else:
-        how_sure += "The table's kernels are as fast as those."
+        how_sure += "The table is as fast as full tuning."
     if round(dispatch.baseline_loss, 3):
-        how_sure += f" Your current kernel is {dispatch.baseline_loss:.1%} slower than those on average."
+        how_sure += f" Your current kernel averages {dispatch.baseline_loss:.1%} slower than full tuning."
     if risky := [_where(part) for part in dispatch.ranges if part.confidence < 1]:
         how_sure += (
             f" Time these ranges on a board first: {_first_few(risky)}. There, your current kernel is faster "
             f"on some of the {BOARDS}."
         )
-    step = _export_step(asked, "table")
+    step = _export_step(asked, "table", leader.soc)
     if not searched_tiles:
         step += " Only the orders were searched; to search the tiles as well, add --max-kernels 4."
-    elif dispatch.mean_loss > _LARGE_LOSS and max(map(len, dispatch.kernels.values())) >= asked.max_kernels:
+    elif worst.loss > _LARGE_LOSS and max(map(len, dispatch.kernels.values())) >= asked.max_kernels:
         step += " A larger --max-kernels may make the table faster."
     say_conclusion(cause, how_sure, step, dispatch.notes)

@@ -29,7 +29,10 @@ class TileFlags:
     tiles: Annotated[
         bool,
         flag(
-            _PANEL, None, "Search the tile, the buffers, split-K and bypass as well as the order.", "--tiles"
+            _PANEL,
+            None,
+            "Search the tile size too, with the number of buffers, split-K and bypassing of L2.",
+            "--tiles",
         ),
     ] = False
     vary: Annotated[

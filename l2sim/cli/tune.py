@@ -33,9 +33,9 @@ def tune(
         flag(
             "Order",
             "all|NAME,...",
-            "The families of orders to search, such as n-group,tilelang, or all. A whole order, such as "
-            "n-group:width=4, is one candidate. You can repeat this option. The default is every order that "
-            "the kernel's framework can build.",
+            "The families of orders to search, such as n-group,tilelang, or all. To add just one order, give "
+            "its width too, as in n-group:width=4. You can repeat this option. The default is every "
+            "order that the kernel's framework can build.",
         ),
     ] = None,
     shortlist: Annotated[
@@ -47,8 +47,8 @@ def tune(
         flag(
             MANY_SHAPES,
             "N",
-            "For a dispatch table, search the tiles too, and use at most this many compiled kernels. For "
-            "a table, --tiles means the same as --max-kernels 4.",
+            "For a dispatch table, search the tiles too, and use at most this many compiled kernels. Four "
+            "is a good start, and is the limit if you give only --tiles.",
         ),
     ] = None,
     export: Annotated[

@@ -106,13 +106,13 @@ def _how_sure(total: Score) -> str:
     in_range = pairs = ""
     if total.share_in_range is not None and total.rows > 1:
         in_range = (
-            "For each row, `simulate` would give a range that should hold about 80% of real times. "
-            f"Of your times, {total.share_in_range:.0%} are in their range."
+            f"{total.share_in_range:.0%} of your times are inside the range that `simulate` would tell you "
+            "to expect. Those ranges are meant to hold about 80%."
         )
     if total.pairs:
         pairs = (
-            f"Where two kernels or orders for one shape were over {APART:.0%} apart, l2sim picks the "
-            "faster in "
+            f"Where two kernels or orders for one shape were measured over {APART:.0%} apart, l2sim "
+            "picks the faster in "
             f"{total.pairs_right:,} of {counted(total.pairs, 'case')}."
         )
     return sentences(in_range, pairs)

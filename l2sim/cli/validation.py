@@ -27,7 +27,7 @@ FileStart = Annotated[
     flag(
         "Model",
         flags.STARTS,
-        "Say what L2 held at each launch, for rows that do not say. Give warm if you timed a loop on the "
+        "What L2 held at each launch, if the CSV has no start column. Give warm if you timed a loop on the "
         "same tensors, or cold-weights if the loop changed B. Without this option, l2sim assumes an "
         "empty L2 (cold), unless the times clearly fit another start.",
     ),
@@ -52,8 +52,8 @@ class FileFlags(flags.TargetFlags):
         flag(
             "Chip",
             "NAME|FILE",
-            "Name the chip that was measured, or give its TOML or CANN ini file. The default is the chip "
-            f"that the file names or suggests, or else {DEFAULT_SOC}.",
+            "Name the chip that was measured, or give its TOML or CANN ini file. By default, l2sim takes it "
+            f"from a CSV's soc column or infers it from a profile, or else assumes {DEFAULT_SOC}.",
             "--soc",
         ),
     ] = None  # type: ignore[assignment]
@@ -78,8 +78,8 @@ class RowFlags(FileFlags):
         flag(
             "Order",
             "NAME[:KEY=VALUE,...]",
-            "Give the tile order of the rows that name none, such as n-group:width=4. The default is the "
-            "order that the kernel's framework would use.",
+            "The tile order that was timed, if the CSV gives none, such as n-group:width=4. The default "
+            "is the order that the kernel's framework would use.",
         ),
     ] = None
     start: FileStart = None

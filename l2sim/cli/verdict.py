@@ -23,10 +23,12 @@ from l2sim.search.tuning.ranking import TIE, Candidate, OrderRanking, OtherGain,
 from l2sim.search.tuning.shapes import USUAL_KERNELS
 
 BOARDS = "plausible boards (versions of this chip that fit what has been measured)"
-NO_CLEAR_GAIN = f"A change is advised only if it saves {TIE:.0%}, and is slower on none of the {BOARDS}."
+NO_CLEAR_GAIN = (
+    f"To be advised, a change must save {TIE:.0%} or more, and must not lose on any of the {BOARDS}."
+)
 _NEEDS_WAITING = (
-    "Most of the gain depends on an open question: how long a core must wait for data that another core is "
-    "already fetching."
+    "The gain is less than half as large if cores lose no time waiting for one another's reads from memory, "
+    "which is an open question."
 )
 
 
@@ -111,7 +113,8 @@ def print_verdict(ranking: Ranking, choice: Sequence[str]) -> None:
         say()
     lines = list(choice)
     if ranking.keeps_baseline:
-        verdict = "keep what you have:"
+        is_plain = baseline.schedule == "row-major"
+        verdict = f"keep what you have{', which goes row by row' if is_plain else ''}:"
     else:
         verdict = f"write this, for {abs(ranking.gain):.1%} {'less' if ranking.gain >= 0 else 'more'} time:"
         if baseline.why_not_buildable and best.buildable:
@@ -253,7 +256,7 @@ def _against_torch(ranking: Ranking) -> str:
         return f"torch.matmul may be faster, though its time is uncertain. {times}"
     if time_us < (library.low_us or 0):
         return f"Your kernel takes {side}, so it looks worth having."
-    return f"Your kernel takes {side}, which is too close to call."
+    return f"Your kernel takes {side}, but l2sim's error on torch.matmul can be that large."
 
 
 def _print_best_of_each_family(ranking: Ranking) -> None:

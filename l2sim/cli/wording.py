@@ -23,7 +23,7 @@ UNITS = {
 }
 # A test compares this error with the one in docs/reference/accuracy.md.
 _SIMULATED = (
-    "These times are simulated. On published times from Ascend boards the model is off by about 10% on "
+    "These times are simulated. On published times from Ascend boards l2sim is off by about 10% on "
     "average, and it may be further off for a chip or a kind of work that nobody has measured."
 )
 _ANALYTIC = "The analytic engine only estimates, and can be much further off where the data barely fit L2."

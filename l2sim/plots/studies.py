@@ -209,8 +209,8 @@ def _draw_scan(sizing: Sizing, ax: Axes, key: str, trials: Sequence[Trial], answ
     ax.set_yscale("symlog", linthresh=10, linscale=1.5)
     ax.yaxis.set_major_locator(FixedLocator(_LOSS_TICKS_PERCENT))
     ax.yaxis.set_major_formatter("{x:,g}")
-    y_label = f"time lost against {sizing.reference} (%)"
-    style.dress(ax, style.caption(sizing.soc, "on a scale that is logarithmic above 10%"), x_label, y_label)
+    y_label = f"time lost against {sizing.reference} (%, log scale above 10)"
+    style.dress(ax, style.caption(sizing.soc), x_label, y_label)
 
 
 def draw_frontier(sizing: Sizing, ax: Axes) -> None:

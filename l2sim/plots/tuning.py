@@ -67,13 +67,14 @@ def draw_widths(ranking: Ranking, ax: Axes) -> None:
     ):
         if candidate.width and (candidate in drawn or candidate.schedule == "row-major"):
             look: dict[str, Any] = {"ms": 11, "mew": 2, "mfc": "none", "mec": colour, "zorder": 4}
-            label = f"{label}: {candidate.width}"
+            direction = f" {_BANDS[candidate.family][0]}" if len(lines) > 1 and candidate in drawn else ""
+            label = f"{label}: {candidate.width}{direction}"
             ax.plot([candidate.width], [candidate.time_us], marker, label=label, **look)
     for name, cliff in ranking.cliffs.items():
         if cliff:
-            which, dashes = ("L2", "--") if name == DEFAULT else ("the safe share of L2", ":")
+            which, dashes = ("L2", "--") if name == DEFAULT else ("pto-isa's share of L2", ":")
             whose = "columns overflow" if len(lines) > 1 else "overflows"
-            ax.axvline(cliff, color=style.VERMILION, ls=dashes, label=f"{whose} {which} from {cliff}")
+            ax.axvline(cliff, color=style.VERMILION, ls=dashes, label=f"{whose} {which} from width {cliff}")
     ax.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
     ax.set_ylim(0, 1.05 * max(_time_range(candidate)[1] for candidate in drawn))
     most_gib = max(candidate.result.memory_read_bytes for candidate in drawn) / BYTES["GiB"]

@@ -328,7 +328,7 @@ class Attention(Settings):
     )
     causal: bool = setting(
         SWITCH,
-        "Whether each token is hidden from the tokens before it. The mask is aligned with the last token.",
+        "Whether a token sees only itself and earlier tokens. The mask is aligned with the last token.",
         False,
     )
     latent: bool = setting(

@@ -72,7 +72,8 @@ class ServedModel:
             return f"{counted(first, 'new token')} from {requests}"
         sizes = [" to ".join(f"{int(end):,}" for end in str(entry).split(":")) for entry in self.tokens]
         listed = f"{'; '.join(sizes[:-1])} and {sizes[-1]}" if len(sizes) > 1 else sizes[0]
-        return f"Steps of {listed} new tokens, each from {'up to ' if self.requests > 1 else ''}{requests}"
+        most = "up to " if self.requests > 1 else ""
+        return f"Steps of {listed} new tokens. Each step serves {most}{requests}"
 
     def _context_in_words(self) -> str:
         if self.context is None:

@@ -17,7 +17,7 @@ of the preset's file, and its layouts are mk and nk, unless its cells say otherw
 """
 
 import re
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, fields, replace
 from functools import cache
 from itertools import islice
@@ -71,7 +71,12 @@ _ALIASES = {
     "measured_us": "time_us",
     **{key: f"kernel_{key}" for key in Kernel.settings() if key != "name"},
 }
-_WITH_BANDS_OF_ROWS = ("catlass", "triton", "tilelang")  # In these frameworks, a width may count rows.
+# In these frameworks a width may count rows of tiles, and B is often stored as K x N.
+_UNLIKE_PTO_ISA = ("catlass", "triton", "triton-diagonal", "tilelang")
+_UNCLEAR_LAYOUT = (
+    "Rows that give a tile but no b_layout are read as storing B as N x K, whatever the framework's example "
+    "does. If your B is stored as K x N, add a column b_layout that holds kn."
+)
 _UNCLEAR_WIDTH = (
     "The column width is read as bands of columns (n-group). If your kernel makes bands of rows, add a "
     "column schedule that holds its order, such as m-group for GemmIdentityBlockSwizzle<W, 0>."
@@ -234,19 +239,29 @@ def read_with_reasons(
     """
     measurements = []
     table, unused = _plain_table(path, notes)
-    has_unclear_width = False
+    doubts: dict[str, None] = {}
     for row in rows_of(table):
         measurement = Measurement(source=Path(path).name, line=row.line)
         try:
             measurement = _measurement(row, unused, defaults)
-            if row["width"] and not row["schedule"]:
-                has_unclear_width |= measurement.kernel.framework in _WITH_BANDS_OF_ROWS
+            doubts |= dict.fromkeys(_doubts_on(row, unused, measurement))
             measurements.append(replace(measurement, schedule=spelt_out(measurement.schedule)))
         except InputError as error:
             measurements.append(replace(measurement, work=None, reason=str(error)))
-    if has_unclear_width and notes is not None:
-        notes.append(_UNCLEAR_WIDTH)
+    if notes is not None:
+        notes += doubts
     return measurements
+
+
+def _doubts_on(row: Row, unused: Collection[str], measurement: Measurement) -> Iterator[str]:
+    """Yield a note for each cell that is read in pto-isa's way, if the kernel is another framework's."""
+    if measurement.kernel.framework not in _UNLIKE_PTO_ISA:
+        return
+    if row["width"] and not row["schedule"]:
+        yield _UNCLEAR_WIDTH
+    # A file that l2sim wrote has a format, and leaves out only what is meant to be the default.
+    if row["tile"] and not row["format"] and "b_layout" not in gemm_settings(row, unused):
+        yield _UNCLEAR_LAYOUT
 
 
 def _plain_table(path: PathLike, notes: list[str] | None) -> tuple[Table, list[str]]:

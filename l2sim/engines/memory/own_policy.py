@@ -63,7 +63,10 @@ def why_not_compiled(policy: OwnPolicy, sets: int, ways: int) -> str:
     except Exception as error:  # Numba refuses with errors of many kinds.
         lines = (line.strip() for line in str(error).splitlines())
         cause = next((line for line in lines if line and not line.startswith("Failed in")), "")
-        return f"Numba cannot compile {policy} ({cause[:160].rstrip('.:')})"
+        return (
+            f"Numba cannot compile {policy}. It can compile a policy that keeps only numbers and NumPy "
+            f"arrays. Its message was: {cause[:160].rstrip('.:')}"
+        )
     draw, tell = random.Random(0), compiled.call.ctypes
     held: dict[int, list[int]] = {set_index: [] for set_index in range(min(sets, _TRIAL_SETS))}
     for _ in range(_TRIAL_ACCESSES + 2 * ways * len(held)):

@@ -22,6 +22,7 @@ from typing import Any, NamedTuple
 from l2sim.base.settings.units import format_bytes
 from l2sim.hardware import DEFAULT
 from l2sim.running.results import VECTOR, Result
+from l2sim.search.tuning.flags import flags_of, schedule_flags
 from l2sim.search.tuning.goals import is_clearly_faster
 from l2sim.search.tuning.headroom import FREE_MISSES
 from l2sim.search.tuning.ranking import TIE
@@ -221,11 +222,15 @@ def _less_work(old: Breakdown, new: Breakdown) -> str:
 
 def _why_no_gain(search: Search[Any], baseline: Workload) -> str:
     result = search.result(baseline)
-    gain = 1 - min(times_us[DEFAULT] for times_us in search.finalists.values()) / result.time_us
+    rival = min(search.finalists, key=lambda case: search.finalists[case][DEFAULT])
+    gain = 1 - search.finalists[rival][DEFAULT] / result.time_us
     bound = _what_bounds(result, baseline)
     if gain >= TIE:
+        flags = schedule_flags(rival.schedule)
+        if rival.lone_gemm and baseline.lone_gemm:
+            flags = flags_of(rival.lone_gemm, baseline.lone_gemm.kernel)
         return (
-            f"Another candidate saves {gain:.1%} in the main prediction, but its gain does not hold on "
+            f"Another candidate ({flags}) is predicted to save {gain:.1%}, but its gain does not hold on "
             f"every plausible board. {bound}."
         )
     return f"Nothing that was tried is clearly faster. {bound}."

@@ -47,8 +47,8 @@ namespace l2sim {
 //   expert gets a different width from pto-isa's rule.
 // - split_k is 0 if the kernel chooses the number of slices itself.
 // - block_dim is the number of blocks to launch at M = m. At a smaller M, launch at most one for each tile.
-// - detail is usually empty. Two shapes may have the same sizes, types and layouts, but another row pitch,
-//   say. If they need different choices, one has a detail such as "lda=4352". Pass it to Choose to find it.
+// - detail is usually empty. Two shapes may have the same sizes, types and layouts, but different row
+//   pitches. If they need different choices, one has a detail such as "lda=4352", which you pass to Choose.
 // - direction is 0 for bands of rows, 1 for bands of columns, and -1 for any other order.
 // - use_torch_matmul is true if torch.matmul is predicted to be clearly faster than this choice.
 // - kernel_index is the number of one of these kernels:
@@ -109,7 +109,7 @@ _MODULE = string.Template('''\
 from bisect import bisect_left
 
 # CHOICES[soc][m, n, k, dtype, a_layout, b_layout, groups] is the choice for every M from m_min to m.
-# Two shapes may have the same key, but another row pitch, say. If they need different choices, the key of
+# Two shapes may have the same key but different row pitches. If they need different choices, the key of
 # one ends in a detail such as "lda=4352". Pass that detail to choose() to find the shape.
 # block_dim is the number of blocks to launch at M = m. At a smaller M, launch at most one for each tile.
 CHOICES = {
