@@ -56,7 +56,7 @@ def test_a_profile_says_that_cann_ignores_a_schedule_only_if_one_is_given(tmp_pa
 def test_a_bare_width_or_tile_is_explained_only_for_a_kernel_that_is_unlike_pto_isas(tmp_path):
     def notes(columns, cells, kernel):
         (path := tmp_path / "times.csv").write_text(f"m,n,k,time_us,{columns}\n512,1024,512,20,{cells}\n")
-        return notes_with(" read as ", l2sim.validate(path, kernel=kernel))
+        return notes_with(". If your ", l2sim.validate(path, kernel=kernel))
 
     assert len(notes("width", "3", "catlass")) == 1
     assert notes("width", "3", "pto") == notes("width,schedule", "3,m-group", "catlass") == []
