@@ -130,7 +130,7 @@ def test_findings_are_listed_by_gain_and_mended_together(cli):
 def test_what_the_model_cannot_price_has_no_gain(cli, check, flags):
     finding = checks_in(cli.json(f"advise {flags}"), "findings")[check]
     assert finding["gain"] is None
-    assert "model" in finding["message"]
+    assert "l2sim" in finding["message"]
     assert check not in checks_in(cli.json(f"advise {flags} {finding['flags']}"), "findings")
 
 
