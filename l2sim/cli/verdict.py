@@ -2,8 +2,10 @@
 
 import shlex
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
+from l2sim.base.settings.units import counted
 from l2sim.cli.next_commands import Typed
 from l2sim.cli.output import (
     RESULT_COLUMNS,
@@ -20,6 +22,7 @@ from l2sim.frameworks.cann.choices import is_doubt
 from l2sim.hardware import DEFAULT
 from l2sim.running.results import Result
 from l2sim.search.tuning.ranking import TIE, Candidate, OrderRanking, OtherGain, Ranking, first_of_each
+from l2sim.search.tuning.report import BY_BLOCKS
 from l2sim.search.tuning.shapes import USUAL_KERNELS
 
 BOARDS = "plausible boards (versions of this chip that fit what has been measured)"
@@ -92,6 +95,53 @@ def print_orders(problem: str, asked: Asked, ranking: Ranking) -> None:
     conclude(ranking, asked, WithFlags(step, command), {})
 
 
+def print_tilings(problem: str, asked: Asked, ranking: Ranking) -> None:
+    """Print the search over the tiles of work that is no GEMM, such as attention."""
+    best, baseline = ranking.recommended, ranking.baseline
+    say(f"{problem} (simulated)")
+    say()
+    now, before = _searched_settings(best), _searched_settings(baseline)
+    if ranking.keeps_baseline:
+        say(f"Keep what you have: {_in_words(now)}", style="bold")
+    else:
+        changes = {key: value for key, value in now.items() if value != before[key]}
+        say(f"For {ranking.gain:.1%} less time, use {_in_words(changes)}", style="bold")
+    say()
+    shown = {found.name: found for found in (best, baseline, *(ranking.finalists if asked.verbose else ()))}
+    rows = (
+        (
+            role_of(found, ranking).rstrip(": "),
+            *_searched_settings(found).values(),
+            *result_cells(found.result)[:2],
+        )
+        for found in shown.values()
+    )
+    print_table(("", *now, *RESULT_COLUMNS[:2]), rows, left=range(len(now) + 1))
+    say()
+    # A setting that was typed with --set would override the answer's --tile.
+    searched = tuple(f"kernel.{key}=" for key in best.tile_settings)
+    typed = Typed(tuple(option for option in asked.typed.options if not option[-1].startswith(searched)))
+    command = typed.command("simulate", f"{best.flags} --cache {best.model}")
+    if not asked.verbose:  # The command names the model of L2, so `simulate` gives the same time.
+        ranking = replace(ranking, notes=tuple(note for note in ranking.notes if note != BY_BLOCKS))
+    tiles = counted(len({found.tiling for found in ranking.candidates}), "tile")
+    tried = f"The search timed {counted(len(ranking.candidates), 'candidate')}, with {tiles}."
+    conclude(ranking, asked, WithFlags("To simulate this answer alone, run:", command), {"Tried": tried})
+
+
+def _searched_settings(candidate: Candidate) -> dict[str, object]:
+    has_order = "--schedule" in candidate.flags
+    return {**candidate.tile_settings, **({"order": candidate.schedule} if has_order else {})}
+
+
+def _in_words(settings: Mapping[str, object]) -> str:
+    """Return the settings as in "tile_m = 64 and the order ranges"."""
+    *others, last = (
+        f"the order {value}" if key == "order" else f"{key} = {value}" for key, value in settings.items()
+    )
+    return f"{', '.join(others)} and {last}" if others else last
+
+
 def role_of(candidate: Candidate, ranking: Ranking) -> str:
     """Return the word that goes before a candidate's name in a table of times."""
     if candidate is ranking.recommended and not ranking.keeps_baseline:
@@ -142,7 +192,7 @@ def conclude(ranking: Ranking, asked: Asked, next_step: str | WithFlags, details
     """End the screen of one search. `details` are what this kind of search adds under `--verbose`."""
     best = ranking.recommended
     room = f"No order can save more than {ranking.headroom:.1%} of your current time"
-    if best.kernel != ranking.baseline.kernel:
+    if best.kernel != ranking.baseline.kernel or best.tiling != ranking.baseline.tiling:
         room += ", with the tile that you have"
     also = _describe_other_gain(ranking, asked.typed)
     verbose = {

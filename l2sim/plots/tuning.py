@@ -88,7 +88,7 @@ def draw_schedules(ranking: Ranking, ax: Axes) -> None:
 
 
 def draw_tiles(ranking: Ranking, ax: Axes) -> None:
-    _draw_fastest(ranking, ax, lambda run: run.tile, "fastest kernel with each tile")
+    _draw_fastest(ranking, ax, lambda run: run.tiling, "fastest kernel with each tile")
 
 
 def _draw_fastest(ranking: Ranking, ax: Axes, kind_of: Callable[[Candidate], object], meaning: str) -> None:

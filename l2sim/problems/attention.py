@@ -81,8 +81,8 @@ class AttentionKernel(Settings):
     slots in a workspace. Each field carries its description where it is declared.
 
     A tile is refused if the scores of `cube_rows` rows and one block do not fit L0C, or if a task's rows of Q
-    and one block of K do not fit L1. UB sets no limit, because the vector cores work in chunks. A tile that
-    passes these checks may still leave a real kernel too little room for its double buffers.
+    and one block of K do not fit L1. A tile that passes these checks may still leave a real kernel too little
+    room in UB, or for its double buffers. `tune_tiles` allows for both.
     """
 
     name: str = setting(TEXT, "The kernel's name in reports.", "custom")

@@ -33,7 +33,7 @@ from l2sim.schedules.schedule import positions_in_runs
 from l2sim.schedules.tasks import TaskGrid, check_task_count
 
 _CUBE_ROWS = 128  # A task's cost is estimated as one multiply for each so many rows.
-_PANEL_DEPTH = 128  # A panel of Q or K has so many elements of a head, as in CATLASS's example 23.
+PANEL_DEPTH = 128  # A panel of Q or K has so many elements of a head, as in CATLASS's example 23.
 
 
 class Tasks(NamedTuple):
@@ -95,16 +95,22 @@ class AttentionTasks:
     work: Attention
     soc: Soc
 
+    @property
+    def block_size(self) -> tuple[int, int, int]:
+        """A task's rows, those that the cube takes at once, and a block's tokens, as the cube pads them."""
+        kernel, edge = self.work.kernel, self.soc.cube_edge
+        rows = align(kernel.tile_m, edge)
+        return rows, min(rows, align(kernel.cube_rows or rows, edge)), align(kernel.kv_block, edge)
+
     def check_fit(self) -> None:
         """Raise InputError if one block of Q K^T does not fit the chip's L0C or L1.
 
         Kernels cut wide heads into panels, so the size of a head alone never rules a tile out.
         """
         work, kernel, soc = self.work, self.work.kernel, self.soc
-        rows, tokens = align(kernel.tile_m, soc.cube_edge), align(kernel.kv_block, soc.cube_edge)
-        cube_rows = min(rows, align(kernel.cube_rows or rows, soc.cube_edge))
+        rows, cube_rows, tokens = self.block_size
         scores_bytes = cube_rows * tokens * ACCUMULATOR_BYTES
-        panels_bytes = (rows + tokens) * min(work.head_dim, _PANEL_DEPTH) * work.element_bytes
+        panels_bytes = (rows + tokens) * min(work.head_dim, PANEL_DEPTH) * work.element_bytes
         needs = (
             ("L0C", scores_bytes, soc.l0c_size_bytes, f"the scores of {cube_rows} rows by {tokens} tokens"),
             ("L1", panels_bytes, soc.l1_size_bytes, f"{rows} rows of Q and {tokens} tokens of K"),

@@ -11,9 +11,11 @@ kernel's range of error. An indexer, selected or compressed tokens and a quantis
 vllm-ascend's source with borrowed constants, so they get the wide range of unmeasured work.
 """
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from functools import cached_property
 
+from l2sim.base.notes import Note
 from l2sim.base.settings.presets import bundled
 from l2sim.frameworks.cann.attention import with_cann_kernel
 from l2sim.frameworks.cann.choices import attention_choice_note
@@ -30,17 +32,26 @@ from l2sim.schedules.bands import NGroup
 from l2sim.schedules.families import parse_schedule
 from l2sim.schedules.schedule import Schedule
 from l2sim.schedules.tasks import Sawtooth, TaskGrid
+from l2sim.workloads.attention_tiles import AXES, tile_changes
 from l2sim.workloads.bounds import first_reads_bytes
 from l2sim.workloads.candidates import Schedules
 from l2sim.workloads.placement import Launch
 from l2sim.workloads.starts import History
 from l2sim.workloads.tasks import TaskCase, families_and_orders
-from l2sim.workloads.workload import Changes, Description
+from l2sim.workloads.vary import Vary
+from l2sim.workloads.workload import Changes, Description, Tilings
 
-ORDERS_UNMEASURED = (
+ORDERS_UNMEASURED = Note(
+    "untested-gain",
     "No published Ascend measurement compares two orders of attention, so any gain from changing the "
-    "order is an untested prediction."
+    "order is an untested prediction.",
 )
+_TILES_UNMEASURED = Note(
+    ORDERS_UNMEASURED.code,
+    "No published Ascend measurement compares two tiles, splits or orders of one attention kernel, so any "
+    "gain is an untested prediction.",
+)
+_FOR_A_COPY = "CANN chooses its own tiles, so any change is for your own copy of its kernel ({kernel})."
 _UNTIMED_CONVERSION = "a quantised KV cache. Converting it is not timed, so a board may be slower"
 _FITTED_FAMILIES = ("a2", "a5")
 _RESOURCES = ("vector_pass_bytes_per_cycle", "l2_bandwidth", "requests_in_flight")
@@ -138,6 +149,25 @@ class AttentionCase(TaskCase):
         if isinstance(self.schedule, Sawtooth) or Sawtooth not in families_and_orders(wanted)[0]:
             return []
         return [self.with_schedule(Sawtooth(self.schedule))]
+
+    @property
+    def tile_settings(self) -> Mapping[str, int | str]:
+        kernel = with_cann_kernel(self.work, self.soc).kernel
+        return {axis: getattr(kernel, axis) for axis in AXES}
+
+    @property
+    def tile_flags(self) -> str:
+        return "--tile {tile_m}x{kv_step} --set kernel.kv_splits={kv_splits}".format_map(self.tile_settings)
+
+    def tilings(self, vary: Vary) -> Tilings:
+        self.soc.check_vectors("attention")
+        self.tasks.check_fit()
+        all_changes, untried = tile_changes(self.tasks, vary)
+        notes: list[str] = [_TILES_UNMEASURED, *untried]
+        if self.work.kernel.chosen_by:
+            name = self.kernel.name
+            notes.insert(0, Note(attention_choice_note(name).code, _FOR_A_COPY, kernel=name))
+        return Tilings([replace(self, work=self.work.replace(**changes)) for changes in all_changes], notes)
 
     def resources(self) -> list[str]:
         return [f"macs_{self.work.dtype}", *_RESOURCES]

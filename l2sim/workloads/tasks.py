@@ -129,6 +129,10 @@ class TaskCase(Tunable):
         return notes
 
     def candidates(self: _C, wanted: Schedules) -> list[_C]:
+        if self.has_fixed_order:
+            if wanted is not None:
+                raise InputError(f"schedules is given, but {self} decides its own order; leave it out")
+            return [self]
         orders, grid = [self.schedule], self.grid
         families, whole_orders = families_and_orders(wanted)
         orders += (self.with_schedule(order).plan.schedule for order in whole_orders)
@@ -139,7 +143,7 @@ class TaskCase(Tunable):
         return list(map(self.with_schedule, named.values()))
 
     def recipe(self: _C) -> _C:
-        return self.with_schedule(NGroup(self.grid.columns_that_fit))
+        return self if self.has_fixed_order else self.with_schedule(NGroup(self.grid.columns_that_fit))
 
     def order_key(self) -> object:
         plan = self.on(self.soc).plan

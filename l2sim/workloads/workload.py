@@ -1,5 +1,6 @@
 """The `Workload` protocol: all that the engines, the searches and the pictures know of any work."""
 
+import shlex
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -21,6 +22,7 @@ from l2sim.schedules.schedule import Schedule
 from l2sim.workloads.candidates import Schedules
 from l2sim.workloads.placement import Launch, place
 from l2sim.workloads.starts import ProgramsToRun
+from l2sim.workloads.vary import Vary
 
 if TYPE_CHECKING:
     from l2sim.workloads.gemm import GemmCase
@@ -53,6 +55,16 @@ class Link(NamedTuple):
     name: str
     case: "Workload"
     times: int = 1
+
+
+class Tilings(NamedTuple):
+    """The same work with each tile that a search may choose, and what the user should know about that search.
+
+    A Note here takes the place of any note with the same code in the answer's Result.
+    """
+
+    cases: Sequence["Tunable"]
+    notes: Sequence[str] = ()
 
 
 class Workload(ABC):
@@ -269,7 +281,8 @@ class Workload(ABC):
 class Tunable(Workload):
     """The rest of the protocol, for work that deals its items out to the cores in one order.
 
-    This is all that `tune` needs. `TaskCase` writes every member for any grid of tasks.
+    This is all that `tune` needs. `TaskCase` writes every member for any grid of tasks. For `tune_tiles`, a
+    kind also writes `tile_settings` and `tilings`, unless it is a GEMM.
     """
 
     is_worth_ordering = True
@@ -296,6 +309,33 @@ class Tunable(Workload):
     @abstractmethod
     def order_key(self) -> object:
         """Return a value that is equal for cases which give each core the same work in turn."""
+
+    @property
+    def has_fixed_order(self) -> bool:
+        """Whether the work decides its own order, so that it takes no schedule."""
+        return "schedule" not in self.owners(self.problem)
+
+    @property
+    def tile_settings(self) -> Mapping[str, Any]:
+        """The settings in which this case differs from its `tilings`, as hashable JSON values."""
+        return {}
+
+    @property
+    def tile_flags(self) -> str:
+        """What selects those settings. No two of the `tilings` have the same text."""
+        return " ".join(f"{key}={value}" for key, value in self.tile_settings.items())
+
+    def flags(self, with_tile: bool = False) -> str:
+        """For work that is no GEMM, return what selects its order, and perhaps its tile."""
+        order = "" if self.has_fixed_order else shlex.join(["--schedule", str(self.schedule)])
+        return f"{self.tile_flags if with_tile else ''} {order}".strip()
+
+    def tilings(self, vary: Vary) -> Tilings:
+        """Return this work, in this order, with each tile that a search should try. There is at least one.
+
+        This case is among them unless `vary` leaves its tile out. Raises InputError if `vary` is invalid.
+        """
+        raise InputError(f"{self} has no other tiles that l2sim could try; use tune to search its order")
 
     def tunable(self: _T) -> _T:
         return self

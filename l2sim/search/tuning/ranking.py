@@ -28,7 +28,7 @@ _T = TypeVar("_T")
 
 @dataclass(frozen=True, kw_only=True)
 class Candidate(Choice):
-    """One order that a search timed.
+    """One order that a search timed, or one tile and order.
 
     Attributes:
         model: How it was simulated: "analytic", or by an event engine with the "block" or the "line" cache.
@@ -36,17 +36,20 @@ class Candidate(Choice):
         times_us: Its time under each assumption that was tried for it.
         result: Its whole Result under the default assumption.
         finalist: Whether it was among the few best candidates, from which the answer was chosen.
+        tile_settings: The value of each setting that `tune_tiles` searched, if the work is no GEMM. For
+            attention, they are `tile_m`, `kv_step` and `kv_splits`.
     """
 
     model: str
     times_us: Mapping[str, float]
     result: Result = field(repr=False)
     finalist: bool
+    tile_settings: Mapping[str, Any] = field(default_factory=dict)
 
     @property
     def name(self) -> str:
         """A name that no other candidate of the search has."""
-        return self.schedule
+        return self.flags if self.tile_settings else self.schedule
 
     @property
     def time_us(self) -> float:
@@ -58,11 +61,18 @@ class Candidate(Choice):
         """The tile, such as "128x256x256"."""
         return self.result.tile
 
+    @property
+    def tiling(self) -> Hashable:
+        """A value that is equal for candidates which have the same tile and the same `tile_settings`."""
+        return self.tile, *self.tile_settings.values()
+
     def to_dict(self) -> dict[str, Any]:
         values = self._values(*_CANDIDATE_KEYS)
         # Experts that each keep the recipe's own width have no single one, though their order has a width.
         if self.width is None and self.schedule != NGroup.family:
             del values["width"]
+        if self.tile_settings:
+            values["tile_settings"] = dict(self.tile_settings)
         figures = {
             key: value for key, value in self.result.summary().items() if key not in ("engine", "cache")
         }
@@ -113,7 +123,8 @@ class OtherGain:
 class Ranking(Tabular):
     """The outcome of a search: every candidate, and the one to use.
 
-    `tune` returns an OrderRanking and `tune_tiles` returns a TileRanking. Each adds attributes to these.
+    `tune` returns an OrderRanking, and for a GEMM `tune_tiles` returns a TileRanking. Each adds attributes to
+    these.
 
     Attributes:
         recommended: The candidate to use. It is the baseline unless something clearly beats that.
@@ -122,8 +133,8 @@ class Ranking(Tabular):
         candidates: Every candidate that was simulated, fastest first.
         board_gains: The share of the baseline's time that the answer saves on each plausible board. The board
             that fits best comes first.
-        headroom: The largest share of the baseline's time that any order could save. It is a ceiling, and is
-            seldom reached.
+        headroom: The largest share of the baseline's time that any order of its tile could save. It is a
+            ceiling, and is seldom reached.
         cause: A sentence on where the gain comes from, or on what bounds the time if the baseline is kept.
         notes: What you should know before trusting the answer.
         other_gains: For a GEMM, changes beside the order that would each save at least 5% more, the best
@@ -155,7 +166,8 @@ class Ranking(Tabular):
     def keeps_baseline(self) -> bool:
         """Whether the answer is to keep what you have. A copy of CANN's kernel counts as a change."""
         answer, baseline = self.recommended, self.baseline
-        return (answer.name, answer.kernel.chosen_by) == (baseline.name, baseline.kernel.chosen_by)
+        is_copy = self.gemm is not None and answer.kernel.chosen_by != baseline.kernel.chosen_by
+        return answer.name == baseline.name and not is_copy
 
     @property
     def use_torch_matmul(self) -> bool:
@@ -351,7 +363,7 @@ class Layout:
 
 @dataclass(frozen=True, kw_only=True)
 class TileRanking(Ranking):
-    """The Ranking that `tune_tiles` returns. Its `headroom` is for other orders of the baseline's tile.
+    """The Ranking that `tune_tiles` returns for a GEMM.
 
     Attributes:
         candidates: Every kernel that an event engine simulated, fastest first.

@@ -17,7 +17,7 @@ from l2sim.search.tuning.ranking import Candidate, gains_over
 from l2sim.search.tuning.search import Search
 from l2sim.search.tuning.torch_matmul import torch_matmul
 
-_BY_BLOCKS = (
+BY_BLOCKS = (
     "These times come from the quicker model of L2 (--cache block), so `simulate` may give slightly "
     "different times."
 )
@@ -76,8 +76,9 @@ def ranking_fields(
             "torch_matmul": torch_matmul(gemm_baseline, search.model, search.runner),
         }
     else:
-        floor_us, orders = task_floor_us(baseline, search.model, search.runner), list(candidates.values())
-        notes = [*notes, _BY_BLOCKS if answer.model == "block" else ""]
+        floor_us = task_floor_us(baseline, search.model, search.runner)
+        orders = [found for case, found in candidates.items() if case.tile_settings == baseline.tile_settings]
+        notes = [*notes, BY_BLOCKS if answer.model == "block" else ""]
     # The floor comes from another engine or another chip, so a simulated order can come in just under it.
     floor_us = min(floor_us, *(order.time_us for order in orders))
 

@@ -19,7 +19,7 @@ from l2sim.problems.kernel import PLAIN
 from l2sim.program.sharing import why_line_cache_falls_short, why_line_cache_is_needed
 from l2sim.running import Model, Runner
 from l2sim.search.tuning.chips import Chips
-from l2sim.search.tuning.goals import C, ClearWin, Fastest
+from l2sim.search.tuning.goals import C, ClearWin, Fastest, simplicity
 from l2sim.search.tuning.neighbours import steadiest
 from l2sim.search.tuning.search import Effort, Listed, Search, fast_model_for
 from l2sim.search.tuning.tile_limits import copies_of, panel_count
@@ -30,6 +30,7 @@ from l2sim.workloads.workload import Tunable, Workload, analytic_limits
 # This is for `tune` on a GEMM, and for tiles. The baseline takes one of the places in each count.
 _THOROUGH = Effort(finalists=8, contenders=24, on_boards=4)
 _BRIEF = Effort(finalists=3)  # This is for retuning at each point of a study, and for work that is no GEMM.
+_FOR_TILINGS = Effort(finalists=4, skips_failures=True)  # This is for the tiles of work that is no GEMM.
 _FOR_A_STEP_OF_M = Effort(finalists=4, skips_failures=True)  # This is for dispatch tables.
 _FOR_A_FAULT = Effort(finalists=5, skips_failures=True)  # This is for `advise`.
 
@@ -99,6 +100,17 @@ def set_up_for_tiles(
             f"{_MAX_TILE_PANELS:,} panels, which is too many for the event engine to search."
         )
     return search
+
+
+def set_up_for_tilings(runner: Runner, model: Model, baseline: Tunable) -> Search[Tunable]:
+    """Set up the search of the tiles that other work lists. Of those that tie, the fewest changes win."""
+
+    def changes(case: Tunable, _: Tunable) -> object:
+        count = sum(value != baseline.tile_settings[key] for key, value in case.tile_settings.items())
+        return count + (case.schedule != baseline.schedule), simplicity(case, baseline)
+
+    chips = Chips.plausible(baseline.soc)._replace(screening_chips=[DEFAULT])
+    return Search(runner, _model_for(baseline, model), baseline, chips, ClearWin(changes), _FOR_TILINGS)
 
 
 def set_up_for_table(model: Model, baseline: GemmCase, chips: Chips) -> Search[GemmCase]:

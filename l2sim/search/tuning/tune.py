@@ -15,7 +15,7 @@ from l2sim.schedules.families import ScheduleLike
 from l2sim.schedules.spmd import Spmd
 from l2sim.search.tuning.baseline import answer_for, baseline_of, editable_kernel, is_cann_itself
 from l2sim.search.tuning.cliffs import cliff_widths
-from l2sim.search.tuning.flags import flags_of, schedule_flags
+from l2sim.search.tuning.flags import flags_of
 from l2sim.search.tuning.ranking import TIE, Candidate, OrderRanking
 from l2sim.search.tuning.report import candidate_fields, ranking_fields
 from l2sim.search.tuning.search import HOPELESS_LOSS, Search, fast_model_for
@@ -110,7 +110,7 @@ def _rank(search: Search[Tunable], best: Tunable, current: Tunable, given: Kerne
         notes = [*_warnings_on(gemm_case), *notes]
 
     def candidate_of(case: Tunable) -> Candidate:
-        flags = flags_of(case.lone_gemm, given) if case.lone_gemm and given else schedule_flags(case.schedule)
+        flags = flags_of(case.lone_gemm, given) if case.lone_gemm and given else case.flags()
         return Candidate(**candidate_fields(search, case, flags))
 
     answer = answer_for(current, search, best)
@@ -130,6 +130,8 @@ def _usual_results(search: Search[Tunable], best: Tunable) -> dict[str, Result]:
 
     They are only for comparison, yet under the line cache row-major order can take as long as the search.
     """
+    if best.has_fixed_order:
+        return {}
     cases = {str(order.family): best.with_schedule(order) for order in (RowMajor(), Spmd())}
     models = {fast_model_for(case, search.model, _MAX_EXACT_USUAL_LINES) for case in cases.values()}
     model = search.model if models == {search.model} else search.fast_model
