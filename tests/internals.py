@@ -109,3 +109,4 @@ from l2sim.workloads.candidates import list_schedules
 from l2sim.workloads.gemm import GemmCase
 from l2sim.workloads.kinds import KINDS, case_for
 from l2sim.workloads.streams import StreamCase, Streams
+from l2sim.workloads.workload import Tilings

@@ -22,7 +22,7 @@ from l2sim.running.traces import line_trace
 from l2sim.schedules import schedule
 from l2sim.search.studies import study
 from l2sim.search.tuning import shapes, tile_space
-from l2sim.workloads import candidates, sequence, sequence_case, starts, streams, tasks
+from l2sim.workloads import attention_tiles, candidates, sequence, sequence_case, starts, streams, tasks, vary
 
 LIMITS = {
     "Problems": {
@@ -59,8 +59,9 @@ LIMITS = {
     "Searches and sweeps": {
         "Tile orders in one `tune` of a GEMM": candidates.MAX_CANDIDATES,
         "Orders in one `tune` of attention or a `TiledKernel`": tasks.MAX_ORDERS,
-        "Values of one key in `tune --vary`": tile_space.MAX_AXIS_VALUES,
+        "Values of one key in `tune --vary`": vary.MAX_AXIS_VALUES,
         "Tile sizes that `tune --vary` makes": tile_space.MAX_TILE_CHOICES,
+        "Tiles of attention that `tune --vary` makes": attention_tiles.MAX_TILINGS,
         "M in a dispatch table": shapes.MAX_RANGE_M,
         "Weight shapes that get a dispatch table": shapes.MAX_TABLES,
         "`--max-kernels`": shapes.MAX_KERNELS,

@@ -31,7 +31,8 @@ class TileFlags:
         flag(
             _PANEL,
             None,
-            "Search the tile size too, with the number of buffers, split-K and bypassing of L2.",
+            "Search the tile size too, with the number of buffers, split-K and bypassing of L2. For "
+            "attention, search the rows of a task, the KV step and the splits.",
             "--tiles",
         ),
     ] = False
@@ -41,7 +42,8 @@ class TileFlags:
             _PANEL,
             "KEY=VALUES",
             "Try only these values of one setting, such as tile_n=128,256. The settings are "
-            f"{', '.join(KERNEL_AXES)}. You can repeat this option.",
+            f"{', '.join(KERNEL_AXES)}, or for attention tile_m, kv_step and kv_splits. You can repeat "
+            "this option.",
         ),
     ] = None
     vector: Annotated[

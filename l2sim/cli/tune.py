@@ -10,7 +10,7 @@ from l2sim.cli.flags import MANY_SHAPES, Text, flag
 from l2sim.cli.next_commands import Typed
 from l2sim.cli.tables import LONE_SHAPE, print_tuning
 from l2sim.cli.tiles import TileFlags, print_tile_ranking, write_short_list
-from l2sim.cli.verdict import Asked, print_orders, print_ranking
+from l2sim.cli.verdict import Asked, print_orders, print_ranking, print_tilings
 from l2sim.cli.work import AttentionFlags
 from l2sim.readers.measurements import check_measurements_file
 from l2sim.readers.shape_lists import shape_from
@@ -76,18 +76,15 @@ def tune(
     options = search.arguments(implied=max_kernels is not None) | model.arguments()
     options |= {"schedule": schedule, "schedules": schedules or None}
     if attention := work.load(problem, target):
-        for_gemms = {
-            "--tiles": search.tiles or None,
-            "--shapes": many.given or None,
-            "--export": export or None,
-        }
+        for_gemms = {"--vector": search.vector, "--shapes": many.given or None, "--export": export or None}
         _refuse(
             for_gemms | {"--shortlist": shortlist, "--max-kernels": max_kernels},
             "is for GEMMs, not attention",
         )
         with run.watched("Tuning", "") as running:
-            orders = l2sim.tune(attention, target.soc, **running, **options)
-        output.report(orders, partial(print_orders, f"{attention} on {target.soc.name}", asked))
+            orders = (tune_tiles if search.tiles else l2sim.tune)(attention, target.soc, **running, **options)
+        printer = print_tilings if search.tiles else print_orders
+        output.report(orders, partial(printer, f"{attention} on {target.soc.name}", asked))
         return
     options["kernel"] = target.kernel
     watched = run.watched("Tuning", model.quicker)

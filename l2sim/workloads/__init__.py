@@ -7,6 +7,7 @@ every case is a `Workload`. The folders after this one use only that protocol.
     workload.py     the protocol
     kinds.py        which class of case goes with which class of problem
     gemm.py, attention.py, state.py, tiled.py, streams.py     one kind of work each
+    attention_tiles.py     the tiles that a search tries for attention; vary.py reads the values asked for
     tasks.py        the base of every kind that is a grid of tasks
     sequence.py     any of them, one after another; sequence_case.py runs it
     starts.py       what L2 holds at the start; placement.py lays the launches' tensors out in memory

@@ -18,6 +18,7 @@ There is only this one search. So a shape gets the same answer alone, in a list,
 The calls that users make:
     tune.py           `tune`, for the orders of any work; and `retuned`, for a point of a study
     tile_search.py    `tune_tiles`, with tile_space.py (the moves), climb.py and tile_limits.py (what fits)
+    tilings.py        the same call for work that lists its own tiles, such as attention
     shapes.py         `tune_shapes`, for a list of GEMMs
     dispatch.py       its tables over ranges of M, with variants.py (which kernels) and ranges.py (which M)
 

@@ -22,12 +22,12 @@ from typing import Any, NamedTuple
 from l2sim.base.settings.units import format_bytes
 from l2sim.hardware import DEFAULT
 from l2sim.running.results import VECTOR, Result
-from l2sim.search.tuning.flags import flags_of, schedule_flags
+from l2sim.search.tuning.flags import flags_of
 from l2sim.search.tuning.goals import is_clearly_faster
 from l2sim.search.tuning.headroom import FREE_MISSES
 from l2sim.search.tuning.ranking import TIE
 from l2sim.search.tuning.search import Search
-from l2sim.workloads.workload import Workload
+from l2sim.workloads.workload import Tunable, Workload
 
 _WORTH_NAMING = 0.25  # A second cause is named if it has this share of all that the causes save.
 _NEARLY_ALL = 0.8  # If the named causes have less than this share, the sentence says "mainly".
@@ -220,13 +220,13 @@ def _less_work(old: Breakdown, new: Breakdown) -> str:
     return f"less time on {_PIPE_NAMES[pipe]} ({_times(old_us, new_us)} for the average core)"
 
 
-def _why_no_gain(search: Search[Any], baseline: Workload) -> str:
+def _why_no_gain(search: Search[Any], baseline: Tunable) -> str:
     result = search.result(baseline)
     rival = min(search.finalists, key=lambda case: search.finalists[case][DEFAULT])
     gain = 1 - search.finalists[rival][DEFAULT] / result.time_us
     bound = _what_bounds(result, baseline)
     if gain >= TIE:
-        flags = schedule_flags(rival.schedule)
+        flags = rival.flags(with_tile=rival.tile_settings != baseline.tile_settings)
         if rival.lone_gemm and baseline.lone_gemm:
             flags = flags_of(rival.lone_gemm, baseline.lone_gemm.kernel)
         return (

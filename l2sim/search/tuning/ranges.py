@@ -31,11 +31,12 @@ from l2sim.search.tuning.search import Listed, Search
 from l2sim.search.tuning.setups import search_orders, set_up_for_table
 from l2sim.search.tuning.tile_limits import least_time_us
 from l2sim.search.tuning.tile_search import TileSearch
-from l2sim.search.tuning.tile_space import TileSpace, Vary
+from l2sim.search.tuning.tile_space import TileSpace
 from l2sim.search.tuning.torch_matmul import torch_matmul
 from l2sim.search.tuning.variants import Variant
 from l2sim.workloads.candidates import Schedules
 from l2sim.workloads.gemm import GemmCase
+from l2sim.workloads.vary import Vary
 
 _KERNELS_PER_PROBE = 3
 _LEADERS = 10

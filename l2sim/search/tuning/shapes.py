@@ -24,11 +24,11 @@ from l2sim.search.tuning.notes import folded
 from l2sim.search.tuning.ranges import Options
 from l2sim.search.tuning.ranking import Ranking
 from l2sim.search.tuning.tile_search import tune_tiles
-from l2sim.search.tuning.tile_space import Vary
 from l2sim.search.tuning.tune import tune
 from l2sim.search.tuning.tunings import Dispatch, LossCheck, RangeChoice, ShapeChoice, ShapeTuning
 from l2sim.workloads.candidates import Schedules
 from l2sim.workloads.serving import DEFAULT_START, check_types, setup_for
+from l2sim.workloads.vary import Vary
 from l2sim.workloads.workload import notes_on
 
 USUAL_KERNELS = 4

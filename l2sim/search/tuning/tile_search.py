@@ -11,7 +11,7 @@ from l2sim.engines.costs import us_per_tick
 from l2sim.frameworks.defaults import default_order
 from l2sim.frameworks.framework import CHIP
 from l2sim.hardware import DEFAULT, DEFAULT_SOC, SocLike, chip_for
-from l2sim.problems import DEFAULT_KERNEL, Gemm, Kernel, KernelLike, ceil_div, load_kernel
+from l2sim.problems import DEFAULT_KERNEL, Kernel, KernelLike, ceil_div, load_kernel
 from l2sim.problems.kernel import drains_per_tile, staged, sub_tile
 from l2sim.program.passes import with_vector_pass
 from l2sim.running import Model, Progress, Runner, open_runner
@@ -23,18 +23,22 @@ from l2sim.search.tuning.baseline import answer_for, baseline_of, is_cann_itself
 from l2sim.search.tuning.chips import Chips
 from l2sim.search.tuning.climb import Climb, best_that_builds
 from l2sim.search.tuning.flags import flags_of
-from l2sim.search.tuning.ranking import Layout, Step, TileCandidate, TileRanking
+from l2sim.search.tuning.ranking import Layout, Ranking, Step, TileCandidate, TileRanking
 from l2sim.search.tuning.report import candidate_fields, ranking_fields
 from l2sim.search.tuning.search import Search
 from l2sim.search.tuning.setups import search_orders, set_up_for_tiles
 from l2sim.search.tuning.tile_limits import BufferLimits, BufferUse, copies_of, retiled
-from l2sim.search.tuning.tile_space import TileSpace, Vary
+from l2sim.search.tuning.tile_space import TileSpace
+from l2sim.search.tuning.tilings import tune_tilings
 from l2sim.workloads.candidates import Schedules
 from l2sim.workloads.gemm import GemmCase
+from l2sim.workloads.kinds import case_for
+from l2sim.workloads.vary import Vary
+from l2sim.workloads.workload import Problem
 
 
 def tune_tiles(
-    gemm: Gemm,
+    gemm: Problem,
     soc: SocLike = DEFAULT_SOC,
     schedules: Schedules = None,
     *,
@@ -52,30 +56,35 @@ def tune_tiles(
     executor: Executor | Runner | None = None,
     workers: int | None = None,
     progress: Progress | None = None,
-) -> TileRanking:
+) -> TileRanking | Ranking:
     """Find a kernel and an order that clearly beat yours, or say to keep yours.
 
     Args:
-        gemm: The problem.
+        gemm: A Gemm, or an Attention.
         soc: The chip, as in `tune`.
         schedules: The orders to try with each tile, as in `tune`.
         schedule: The order that you have, as in `tune`.
         kernel: The kernel that you have. It gives the settings that are not searched, and the framework
             within which the search stays.
         vary: The only choices on any of the axes tile_m, tile_n, tile_k, buffers, split_k and bypass, such as
-            `{"tile_m": [64, 128]}`. They are tried whether or not the framework has them.
+            `{"tile_m": [64, 128]}`. They are tried whether or not the framework has them. Attention's axes
+            are tile_m, kv_step and kv_splits.
         vector: Vector code that reads C and must fit UB, such as "buffers=3,rows=tile".
         engine, cache, start, l2_capacity, assume: How the finalists are simulated, as in `tune`.
         checkpoint, cluster, executor, workers, progress: Where the runs are made, as in `tune`.
 
     Returns:
-        A Ranking, whose `recommended` has the `kernel` and the `schedule` to use. It also says which tiles
-            were ruled out, and how the answer fills each buffer.
+        A Ranking, whose `recommended` has the `kernel` and the `schedule` to use. For a GEMM, it also
+            says which tiles were ruled out, and how the answer fills each buffer.
 
     Raises:
         InputError: An argument is invalid, or no tile fits the chip.
     """
-    model, chip, given = Model(engine, cache, start), chip_for(soc, l2_capacity, assume), load_kernel(kernel)
+    model, chip = Model(engine, cache, start), chip_for(soc, l2_capacity, assume)
+    if not (case := case_for(gemm, chip, schedule, kernel)).lone_gemm:
+        with open_runner(workers, checkpoint, cluster, executor, progress) as runner:
+            return tune_tilings(runner, model, case.tunable(), schedules, vary, vector)
+    given = load_kernel(kernel)
     space = TileSpace(gemm, chip, given, schedules, vary, vector)
     with open_runner(workers, checkpoint, cluster, executor, progress) as runner:
         return _rank(runner, TileSearch(space, schedule, given), given, model)

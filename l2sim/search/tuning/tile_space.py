@@ -7,14 +7,13 @@ kernel. Bypass has every set of A, B and C. The choices are cut down to what the
 constraints that the user's kernel breaks too.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from itertools import combinations, product
 from math import log, prod
 from typing import Any
 
-from l2sim.base.errors import InputError, unknown
-from l2sim.base.settings.values import TEXT, as_list, several
+from l2sim.base.errors import InputError
 from l2sim.frameworks.defaults import framework_of
 from l2sim.frameworks.framework import ORDER
 from l2sim.frameworks.upstream import alignment_of
@@ -28,19 +27,17 @@ from l2sim.search.tuning.baseline import editable_kernel
 from l2sim.search.tuning.tile_limits import SPLITS, BufferLimits, VectorConsumer, usual_sides
 from l2sim.workloads.candidates import Schedules, list_schedules
 from l2sim.workloads.gemm import GemmCase
+from l2sim.workloads.vary import Vary, parse_vary
 
 TILE_AXES = ("tile_m", "tile_n", "tile_k")
 KERNEL_AXES = (*TILE_AXES, "buffers", "split_k", "bypass")
 AXES = (*KERNEL_AXES, ORDER)
 MAX_TILE_CHOICES = 20_000
-MAX_AXIS_VALUES = 256
 _BUFFERS = (2, 3, 4)
 _SCREENED_SPLITS = 2  # Each tile is screened with this many of the splits that leave fewest cores idle.
 # A split is screened up to the first number of waves, and is a move up to the second.
 _FEW_WAVES, _MANY_WAVES = 4, 32
 _FEW_SLICES = 2  # This many slices are a move however many waves they make.
-
-Vary = Mapping[str, object]
 
 
 class TileSpace:
@@ -62,7 +59,8 @@ class TileSpace:
         self.gemm, self.soc, self._schedules = start.gemm, soc, schedules
         self.kernel = kernel = editable_kernel(self.gemm, soc, start.kernel)
         self.limits = BufferLimits(self.gemm, soc, None if vector is None else VectorConsumer.parse(vector))
-        self.framework, asked = framework_of(self.gemm, kernel, self.soc), _parse_vary(vary or {})
+        self.framework = framework_of(self.gemm, kernel, self.soc)
+        asked = parse_vary(vary or {}, KERNEL_AXES, lambda axis: Kernel.lookup(axis).kind)
         self.values = self._usual_values() | asked
         self.waived = {*asked, *(["l0_depth"] if "tile_k" in asked else []), *([ORDER] if schedules else [])}
         self.waived |= set(map(alignment_of, asked))
@@ -222,22 +220,3 @@ class TileSpace:
             return round(m + n, 9), k
 
         return min(kernels, key=distance)
-
-
-def _parse_vary(vary: Vary) -> dict[str, list[Any]]:
-    """Return the values that the caller gave for each axis, parsed and without repeats."""
-    if not isinstance(vary, Mapping):
-        raise InputError(f"vary is {vary!r}; it must be a mapping such as {{'tile_m': [64, 128]}}")
-    values = {}
-    for key, given in vary.items():
-        axis = str(key).strip().lower().replace("-", "_").removeprefix("kernel.")
-        if axis not in KERNEL_AXES:
-            raise unknown("axis", str(key), KERNEL_AXES)
-        if isinstance(given, str):
-            listed = [part.replace("+", ",") for part in several(TEXT).parse(axis, given) or [given]]
-        else:
-            listed = list(given[: MAX_AXIS_VALUES + 1]) if isinstance(given, range) else as_list(given)
-        if not 0 < len(listed) <= MAX_AXIS_VALUES:
-            raise InputError(f"{axis} is given {len(listed):,} values; it takes 1 to {MAX_AXIS_VALUES}")
-        values[axis] = list(dict.fromkeys(Kernel.lookup(axis).kind.parse(axis, value) for value in listed))
-    return values
