@@ -22,6 +22,10 @@ _EXPORTS = {
     "plots.drawing": ["plot"],
     "plots.perfetto": ["trace"],
     "readers.address_traces": ["load_trace"],
+    "readers.captures": ["load_capture"],
+    "readers.ttir.arguments": ["Tensor"],
+    "readers.ttir.capturing": ["from_triton"],
+    "workloads.captured": ["Capture"],
     "readers.layers": ["load_layers"],
     "readers.shape_lists": ["load_shapes"],
     "running.results": ["Result"],
@@ -65,8 +69,11 @@ if TYPE_CHECKING:
     from l2sim.problems.attention import Attention as Attention
     from l2sim.problems.state import StateUpdate as StateUpdate
     from l2sim.readers.address_traces import load_trace as load_trace
+    from l2sim.readers.captures import load_capture as load_capture
     from l2sim.readers.layers import load_layers as load_layers
     from l2sim.readers.shape_lists import load_shapes as load_shapes
+    from l2sim.readers.ttir.arguments import Tensor as Tensor
+    from l2sim.readers.ttir.capturing import from_triton as from_triton
     from l2sim.running.orders import order as order
     from l2sim.running.results import Result as Result
     from l2sim.running.simulation import miss_curve as miss_curve
@@ -84,6 +91,7 @@ if TYPE_CHECKING:
     from l2sim.search.tuning.shapes import tune_shapes as tune_shapes
     from l2sim.search.tuning.tile_search import tune_tiles as tune_tiles
     from l2sim.search.tuning.tune import tune as tune
+    from l2sim.workloads.captured import Capture as Capture
     from l2sim.workloads.sequence import Chain as Chain
     from l2sim.workloads.sequence import Layers as Layers
     from l2sim.workloads.sequence import Sequence as Sequence

@@ -38,6 +38,7 @@ from l2sim.program.program import (
     CUBE,
     FIXPIPE,
     NO_ITEM,
+    NO_ROW,
     VECTOR,
     VECTOR_LOAD,
     Phase,
@@ -171,8 +172,9 @@ def _advance(run: _PhaseRun, memory: CompiledMemory, most: int) -> int:
         now, index, stores = event >> _TICK_SHIFT, (event >> 1) & (MAX_CORES - 1), event & 1 == _STORE
         core = run.cores[unsigned(index)]
         pipe = run.flow.due[unsigned(index)]
-        if pipe in (CUBE, VECTOR):
-            end = _work(run, core, index, pipe, now)
+        is_empty = pipe != NO_PIPE and run.flow.pipes[unsigned(index), unsigned(pipe)].row == NO_ROW
+        if is_empty or pipe in (CUBE, VECTOR):
+            end = now + 1 if is_empty else _work(run, core, index, pipe, now)
             _after_operation(run, index, pipe, now, end, end)
         else:
             item, step = _due_transfer(run, core, index, pipe, stores)

@@ -36,6 +36,7 @@ from l2sim.program.program import (
     CUBE,
     FIXPIPE,
     NO_ITEM,
+    NO_ROW,
     PIPE_COUNT,
     VECTOR,
     VECTOR_LOAD,
@@ -173,9 +174,11 @@ class Core:
                 for other, ended in zip(pipes, counts, strict=True):
                     yield from self.ended[other].reach(before[other] + ended)
                 works = pipe in (CUBE, VECTOR)
-                transfer = None if works else row
+                transfer = None if works or row == NO_ROW else row
                 held, ticks = yield chip.arbiter.request(self.index, _FLOW + pipe, item, transfer)
-                if works:
+                if row == NO_ROW:
+                    held = ticks = 1
+                elif works:
                     held = ticks = self._work(pipe, item, row)
                 if position == len(operations):
                     chip.take_after(item)

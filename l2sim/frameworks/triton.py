@@ -19,7 +19,7 @@ from l2sim.schedules.bands import MGroup, RowMajor, Triton
 from l2sim.schedules.l2_blocks import Diagonal
 from l2sim.schedules.schedule import Grid, Schedule, width_of
 
-_MAX_PROGRAMS = 65535  # One launch can start this many programs.
+MAX_PROGRAMS = 65535  # One launch can start this many programs.
 _MAX_OFFSET = 2**31  # Both tutorials compute offsets in int32.
 _TYPE_NAMES = {"fp16": "float16", "bf16": "bfloat16", "fp32": "float32", "int32": "int32"}
 
@@ -37,7 +37,7 @@ class Tutorial(Upstream):
     compiles_order = True
 
     def usual_settings(self, gemm: Gemm, kernel: Kernel, soc: Soc) -> dict[str, object]:
-        return scaled_depths(gemm, kernel) | {"buffers": _usual_buffers(soc)}
+        return scaled_depths(gemm, kernel) | {"buffers": usual_buffers(soc)}
 
     def size_faults(self, grid: Grid) -> Faults:
         gemm, faults = grid.gemm, super().size_faults(grid)
@@ -52,7 +52,7 @@ class Tutorial(Upstream):
         """Write a `triton.Config`. It holds the compiler's options as well as the kernel's constants."""
         kernel = grid.kernel
         values = {f"{prefix}_{axis.upper()}": getattr(kernel, f"tile_{axis}") for axis in "mnk"} | more
-        if kernel.buffers != _usual_buffers(grid.soc):
+        if kernel.buffers != usual_buffers(grid.soc):
             values["multibuffer"] = kernel.buffers > 1
         if kernel.unit_flag:
             values["unit_flag"] = True
@@ -74,7 +74,7 @@ class Tutorial(Upstream):
             yield f"# In the wrapper, allocate C as torch.{name}."
 
 
-def _usual_buffers(soc: Soc) -> int:
+def usual_buffers(soc: Soc) -> int:
     """Return the default number of L1 buffers. The compiler's option `multibuffer` is off on the 950."""
     return 1 if soc.family == A5 else 2
 
@@ -117,9 +117,9 @@ class _Tutorial05(Tutorial):
 
     def size_faults(self, grid: Grid) -> Faults:
         faults = super().size_faults(grid)
-        if grid.tiles > _MAX_PROGRAMS:
+        if grid.tiles > MAX_PROGRAMS:
             template = "a launch can have at most {most:,} programs, but this needs {programs:,}"
-            faults["programs"] = Note("many-programs", template, most=_MAX_PROGRAMS, programs=grid.tiles)
+            faults["programs"] = Note("many-programs", template, most=MAX_PROGRAMS, programs=grid.tiles)
         gemm, kernel = grid.gemm, grid.kernel
         for operand, is_transposed, side in (
             ("A as km", gemm.a_layout == "km", kernel.tile_m),

@@ -18,13 +18,13 @@ from typing import Any
 
 import numpy as np
 
-from l2sim.base.errors import InputError
 from l2sim.problems import Ints
 from l2sim.problems.dtypes import ACCUMULATOR_BYTES
 from l2sim.program.program import (
     COMPUTE,
     ITEM,
     MTE2,
+    NO_ROW,
     NO_WAIT,
     OPERATION,
     PIPE_COUNT,
@@ -70,10 +70,12 @@ class FlowBuilder:
     """Collects the steps of every shape, and makes a Phase of them.
 
     Each unit takes its steps in order. Its loads run ahead of its work as far as its slots allow, and its
-    work runs up to one result ahead of its stores. `cube_slots` is the number of steps that L1 holds.
+    work runs up to one result ahead of its stores. `cube_slots` is the number of steps that L1 holds, and
+    `cube_results` the number of results that L0C holds.
     """
 
-    def __init__(self, cube_slots: int) -> None:
+    def __init__(self, cube_slots: int, cube_results: int = _RESULT_SLOTS) -> None:
+        self._cube_results = cube_results
         self._slots = {ON_CUBE: cube_slots, ON_VECTOR: _VECTOR_SLOTS}
         # Each list gains one array for each call. These two have an entry for each step:
         self._places: list[Ints] = []  # The rows are its lane (see `_flow`) and its order in the lane.
@@ -161,8 +163,9 @@ class FlowBuilder:
         )
         # Work waits for its own step's loads, and for the earlier store that frees a slot for its result.
         earlier_stores = stored - stores_of_step
+        results = np.where(units == ON_CUBE, self._cube_results, _RESULT_SLOTS)
         for_work = operations_of(
-            np.arange(len(lanes)), (units, loaded), (units + _STORE, earlier_stores - _RESULT_SLOTS + 1)
+            np.arange(len(lanes)), (units, loaded), (units + _STORE, earlier_stores - results + 1)
         )
         following, followed = followers
         for_work["pipes"][following, 1] = units[followed] + _WORK
@@ -185,17 +188,25 @@ def operations_of(rows: Ints, first: tuple[Any, Any], second: tuple[Any, Any] = 
 
 
 def flow_of(operations: Table, queues: Ints) -> Flow:
-    """Sort operations into a Flow. Raises InputError unless all shapes use the same pipes.
+    """Sort operations into a Flow.
 
     `queues` has shape * PIPE_COUNT + pipe for each operation. Those in one queue keep their order.
+
+    Every pipe that is in use passes through every item. So a shape that leaves one of them unused gets an
+    empty operation there. That operation waits for the shape's first pipe, or else the unused pipe would race
+    ahead and take all the items from a queue.
     """
     shapes = int(queues.max()) // PIPE_COUNT + 1
     counts = np.bincount(queues, minlength=shapes * PIPE_COUNT).reshape(shapes, PIPE_COUNT)
-    if ((counts > 0) != (counts[0] > 0)).any():
-        raise InputError(
-            "the items use different pipes (to load, work or store, on the cube or the vector cores); "
-            "every item must use the same ones"
+    shape, unused = np.nonzero((counts == 0) & counts.any(axis=0))
+    if len(shape):
+        first_pipes = (counts[shape] > 0).argmax(axis=1)
+        empty = operations_of(np.full(len(shape), NO_ROW), (first_pipes, counts[shape, first_pipes]))
+        operations, queues = (
+            joined([operations, empty], OPERATION),
+            np.append(queues, shape * PIPE_COUNT + unused),
         )
+        counts[shape, unused] = 1
     firsts = (np.cumsum(counts) - counts.ravel()).reshape(counts.shape)
     return Flow(operations.take(np.argsort(queues, kind="stable")), firsts, counts)
 

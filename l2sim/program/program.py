@@ -30,6 +30,7 @@ CROWDED_OPERANDS = 2  # An item counts its `sharers` only for the first two oper
 # timed with the cube. The vector cores of one core count as one unit, and take equal shares of each step.
 PIPE_COUNT = 6
 MTE2, CUBE, FIXPIPE, VECTOR_LOAD, VECTOR, VECTOR_STORE = range(PIPE_COUNT)
+NO_ROW = -1  # An operation with this row does nothing. It stands on a pipe that its item does not use.
 NO_WAIT = -(2**31)  # Every pipe has always reached this count of operations.
 MAX_LINES = 2**32  # The caches keep line numbers in 32 bits, which limits the address space.
 
@@ -205,7 +206,8 @@ class Phase:
         is_vector = np.zeros(len(self.transfers), bool)
         if self.flow:
             pipes = np.tile(np.arange(PIPE_COUNT), len(self.shapes)).repeat(self.flow.counts.ravel())
-            is_vector[self.flow.operations["row"][np.isin(pipes, (VECTOR_LOAD, VECTOR_STORE))]] = True
+            rows = self.flow.operations["row"][np.isin(pipes, (VECTOR_LOAD, VECTOR_STORE))]
+            is_vector[rows[rows != NO_ROW]] = True
         return is_vector
 
     def transfers_of(self, shape: int) -> Table:

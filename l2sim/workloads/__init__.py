@@ -6,7 +6,7 @@ every case is a `Workload`. The folders after this one use only that protocol.
 
     workload.py     the protocol
     kinds.py        which class of case goes with which class of problem
-    gemm.py, attention.py, state.py, tiled.py, streams.py     one kind of work each
+    gemm.py, attention.py, state.py, tiled.py, captured.py, streams.py     one kind of work each
     attention_tiles.py     the tiles that a search tries for attention; vary.py reads the values asked for
     tasks.py        the base of every kind that is a grid of tasks
     sequence.py     any of them, one after another; sequence_case.py runs it
@@ -38,6 +38,7 @@ line needs flags for it, as cli/work.py has for attention.
 """
 
 from l2sim.workloads.attention import AttentionCase
+from l2sim.workloads.captured import CapturedCase
 from l2sim.workloads.gemm import GemmCase
 from l2sim.workloads.kinds import case_for, kind_of, register
 from l2sim.workloads.sequence_case import SequenceCase
@@ -52,5 +53,6 @@ register(GemmCase)
 register(AttentionCase)
 register(StateCase)
 register(TiledCase)
+register(CapturedCase)
 register(StreamCase)
 register(SequenceCase)

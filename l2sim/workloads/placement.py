@@ -52,22 +52,23 @@ class Launch:
     converted_bytes: Mapping[str, int] = field(default_factory=dict)
 
     @classmethod
-    def by_use(cls, program: Program, plan: Plan | None, soc: Soc) -> "Launch":
+    def by_use(cls, program: Program, plan: Plan | None, soc: Soc, apart_from: str = "") -> "Launch":
         """Find the tensors' parts from what the Program does, for work whose addresses a user has given.
 
-        An operand that is only read is a weight if it has one of WEIGHT_NAMES, and otherwise an input. The
+        An operand that is only read is a weight if it has one of WEIGHT_NAMES, or such a name with "_ptr" after it, and otherwise an input. The
         first input is handed over, and the last operand that is written is the output. Operands whose
-        addresses overlap play no part, since moving one of them would part it from the others.
+        addresses overlap play no part, since moving one of them would part it from the others. Nor does the
+        operand `apart_from`.
         """
         extents = extents_of(program, soc.line_size_bytes)
         apart = {
             program.operands[operand]: extent
             for operand, extent in extents.items()
-            if sum(map(extent.overlaps, extents.values())) == 1
+            if sum(map(extent.overlaps, extents.values())) == 1 and program.operands[operand] != apart_from
         }
         read = [name for name, extent in apart.items() if not extent.is_written]
         written = [name for name, extent in apart.items() if extent.is_written]
-        inputs = tuple(name for name in read if name.lower() not in WEIGHT_NAMES)
+        inputs = tuple(name for name in read if name.lower().removesuffix("_ptr") not in WEIGHT_NAMES)
         weights = tuple(name for name in read if name not in inputs)
         located = replace(program, addresses={operand: extent.begin for operand, extent in extents.items()})
         return cls(located, plan, inputs=inputs, weights=weights, output=written[-1] if written else None)

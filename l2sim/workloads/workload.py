@@ -107,6 +107,11 @@ class Workload(ABC):
         return {cls.key}
 
     @classmethod
+    def own_settings(cls, problem: Problem) -> list[str]:
+        """Return the settings that this problem has beside those of its class, such as a kernel's constants."""
+        return []
+
+    @classmethod
     def changed(cls, problem: Problem, changes: Changes) -> Problem:
         """Return the problem at one point of a sweep."""
         return problem.replace(**changes[cls.key]) if changes.get(cls.key) else problem

@@ -17,6 +17,7 @@ from l2sim.problems import Gemm, Kernel, load_kernel
 from l2sim.problems.attention import Attention, AttentionKernel
 from l2sim.running.model import CACHE, ENGINE
 from l2sim.schedules.families import FAMILIES, TASK_FAMILIES
+from l2sim.workloads.captured import CONSTANT, CapturedCase
 from l2sim.workloads.kinds import KINDS
 from l2sim.workloads.starts import START
 from l2sim.workloads.workload import Workload
@@ -93,6 +94,9 @@ def target_of(key: str) -> Target:
     if key in targets:
         return targets[key]
     spelling = re.sub(r"^problem\.", "gemm.", key.strip().lower().replace("-", "_"))
+    # A captured kernel has settings of any name. Triton's constants are in capitals by custom.
+    if key.startswith(f"{CapturedCase.key}.") or (key.isupper() and spelling not in targets):
+        return Target(CapturedCase.key, key.rpartition(".")[2], CONSTANT)
     if spelling not in targets:
         refuse_removed(key)
         others = "Give a setting of the problem, chip, kernel or schedule, or one of " + ", ".join(

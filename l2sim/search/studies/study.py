@@ -5,10 +5,10 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from itertools import islice
+from itertools import islice, product
 from typing import Any, TypeVar
 
-from l2sim.base.errors import InputError
+from l2sim.base.errors import InputError, unknown
 from l2sim.base.settings.values import SWITCH
 from l2sim.hardware import Soc, SocLike, chip_for
 from l2sim.hardware.soc import DEFAULT, assume, open_assumptions
@@ -114,10 +114,24 @@ class Study:
         owner = setting if owner == "whole" else owner
         if self.retune and owner == "schedule":
             raise InputError(f"vary has {key}, but retune chooses the schedule; leave one of them out")
+        names = part.kind.own_settings(part.problem)
+        if names and owner == part.kind.key and setting not in names:
+            raise unknown("constant", setting, names)
         if owner not in {"soc", "model", *part.kind.owners(part.problem)}:
             raise InputError(
                 f"vary has {key}, but the workload has no {'GEMM' if owner == 'gemm' else owner} to vary"
             )
+
+    def prepare(self, axes: Mapping[str, Sequence[Any]]) -> None:
+        """Make the problem once for each combination of its own settings, which it then remembers.
+
+        A captured kernel needs Triton for that, which a thread cannot share and a worker may not have.
+        """
+        part = self.parts[0]
+        own = {target_of(key).setting: axes[key] for key in axes if target_of(key).owner == part.kind.key}
+        for values in product(*own.values()) if part.kind.own_settings(part.problem) else ():
+            with suppress(InputError):
+                part.kind.changed(part.problem, {part.kind.key: dict(zip(own, values, strict=True))})
 
     def suits_processes(self, points: int) -> bool:
         """Return whether so many points would hold the interpreter longer than processes take to start."""

@@ -96,7 +96,7 @@ def sweep(
         workload: Any work that `simulate` takes, streams as for `replay`, or anything that `load_shapes`
             takes.
         vary: For each setting, a list of values or a range as text. A setting may be the chip's, the
-            kernel's, the schedule's or the problem's; or `soc`, `kernel` or `schedule`, to exchange the whole
+            kernel's, the schedule's or the problem's; a constant of a captured kernel; or `soc`, `kernel` or `schedule`, to exchange the whole
             of one.
         soc: The chip from which the points differ, as in `simulate`.
         schedule: As in `simulate`.
@@ -209,6 +209,9 @@ def _with_full_keys(
         kept.add("window")
 
     def in_full(key: str) -> str:
+        if key in part.kind.own_settings(part.problem):
+            is_clear = key.isupper() and target_of(key).owner == part.kind.key
+            return key if is_clear else f"{part.kind.key}.{key}"
         owner, setting, _ = target_of(key)
         if "." in key or owner in owners or setting in kept:
             return key
@@ -247,6 +250,7 @@ def _run(
     check_runs(runs)
     inputs = record_of(study) | {"vary": as_data(list(axes.items()))}
     points = [dict(zip(axes, values, strict=True)) for values in product(*axes.values())]
+    study.prepare(axes)
     processes = study.suits_processes(len(points))
     with open_runner(
         workers, checkpoint, cluster, executor, progress, header=inputs, processes=processes

@@ -106,7 +106,7 @@ def set_up_for_tilings(runner: Runner, model: Model, baseline: Tunable) -> Searc
     """Set up the search of the tiles that other work lists. Of those that tie, the fewest changes win."""
 
     def changes(case: Tunable, _: Tunable) -> object:
-        count = sum(value != baseline.tile_settings[key] for key, value in case.tile_settings.items())
+        count = sum(value != baseline.tile_settings.get(key) for key, value in case.tile_settings.items())
         return count + (case.schedule != baseline.schedule), simplicity(case, baseline)
 
     chips = Chips.plausible(baseline.soc)._replace(screening_chips=[DEFAULT])

@@ -3,6 +3,7 @@
 from concurrent.futures import Executor
 from dataclasses import replace
 
+from l2sim.base.errors import InputError
 from l2sim.base.files.text import PathLike
 from l2sim.base.notes import code_of
 from l2sim.hardware import DEFAULT, DEFAULT_SOC, SocLike, chip_for
@@ -16,13 +17,15 @@ from l2sim.schedules.spmd import Spmd
 from l2sim.search.tuning.baseline import answer_for, baseline_of, editable_kernel, is_cann_itself
 from l2sim.search.tuning.cliffs import cliff_widths
 from l2sim.search.tuning.flags import flags_of
-from l2sim.search.tuning.ranking import TIE, Candidate, OrderRanking
+from l2sim.search.tuning.ranking import TIE, Candidate, OrderRanking, Ranking
 from l2sim.search.tuning.report import candidate_fields, ranking_fields
 from l2sim.search.tuning.search import HOPELESS_LOSS, Search, fast_model_for
 from l2sim.search.tuning.setups import screening_model, search_fastest, search_orders
+from l2sim.search.tuning.tilings import tune_tilings
 from l2sim.workloads.candidates import Schedules
 from l2sim.workloads.gemm import GemmCase
 from l2sim.workloads.kinds import case_for
+from l2sim.workloads.vary import Vary
 from l2sim.workloads.workload import Problem, Tunable, Workload
 
 _MAX_EXACT_USUAL_LINES = 2**23
@@ -36,6 +39,7 @@ def tune(
     *,
     schedule: ScheduleLike | None = None,
     kernel: KernelLike = DEFAULT_KERNEL,
+    vary: Vary | None = None,
     engine: str = "event",
     cache: str = "line",
     start: str = "cold",
@@ -46,16 +50,19 @@ def tune(
     executor: Executor | Runner | None = None,
     workers: int | None = None,
     progress: Progress | None = None,
-) -> OrderRanking:
+) -> Ranking:
     """Find an order that clearly beats yours on the chip's plausible boards, or say to keep yours.
 
     Args:
-        gemm: A Gemm, or other work that has one order, such as an Attention or a TiledKernel.
+        gemm: A Gemm, or other work that has one order, such as an Attention or a TiledKernel. A Capture decides
+            its own order, so its constants are searched instead.
         soc: The chip: a preset's name, a file or a Soc.
         schedules: The orders to try. The default is those that the kernel's framework can build. Give "all",
             or a list of whole schedules, functions and families. A family is searched over its parameters.
         schedule: The order that you have. The default is that of the kernel's framework.
         kernel: The kernel, as in `simulate`. Its tile does not change: `tune_tiles` searches that too.
+        vary: For a Capture, the values to try for each constant, as in {"BLOCK_M": [64, 128]}. The default is
+            the configs of the kernel's autotuner, or else 1 to 32 for a constant such as GROUP_SIZE_M.
         engine: The engine that simulates the finalists. With "analytic", no event engine runs on a GEMM.
             Other work is always searched on an event engine.
         cache: The model of L2 for a GEMM's finalists, "line" or "block".
@@ -69,13 +76,19 @@ def tune(
         progress: Is called with the number of runs that are finished, and the number asked for so far.
 
     Returns:
-        A Ranking, whose `recommended` is the order to use. It also has `baselines` and `cliffs`.
+        A Ranking, whose `recommended` is the order to use. Unless the work is a Capture, it also has
+        `baselines` and `cliffs`.
 
     Raises:
         InputError: An argument is invalid, the work has no one order, or the chip cannot run it.
     """
     model, chip = Model(engine, cache, start), chip_for(soc, l2_capacity, assume)
     case = case_for(gemm, chip, schedule, kernel).tunable()
+    if case.has_fixed_order and case.tile_settings:
+        with open_runner(workers, checkpoint, cluster, executor, progress) as runner:
+            return tune_tilings(runner, model, case, schedules, vary, None)
+    if vary is not None:
+        raise InputError("vary gives the constants of a captured kernel; to vary other tiles, use tune_tiles")
     given: Kernel | None = None
     if gemm_case := case.lone_gemm:
         given, problem = load_kernel(kernel), gemm_case.gemm
