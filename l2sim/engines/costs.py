@@ -163,6 +163,8 @@ def _costed_transfers(phase: Phase, soc: Soc, cores: int) -> Table:
         "latency_ticks": np.where(reads, soc.l2_latency_cycles, soc.store_latency_cycles),
         "latency_ticks_per_miss": latency_cycles_per_line,
     }
+    if phase.streamed is not None:  # As many stores are assumed to be under way at once as loads can be.
+        cycles["latency_ticks"] = cycles["latency_ticks"] / np.where(phase.streamed, soc.loads_in_flight, 1)
     for column, values in cycles.items():
         transfers[column] = values * TICKS_PER_CYCLE
     transfers["queueing"] = np.maximum(1 / columns - 1 / (soc.memory_channels or 1), 0) * reads

@@ -22,8 +22,8 @@ from l2sim.schedules.plan import Plan
 
 WORKSPACE = "(workspace)"  # No parameter of a kernel can have this name.
 _ALIGNMENT_BYTES = 512
-# A dot is cut into steps of this many bits along K, or fewer if L0 needs it, as in the preset for Triton.
-_STEP_BITS, _SHALLOWEST_STEP, _L0_SLOTS = 64 * 16, 16, 2
+# A dot is cut into slices of this many bits along K, or fewer if L0 needs it, as in the preset for Triton.
+_SLICE_BITS, _THINNEST_SLICE = 64 * 16, 16
 
 
 @dataclass(frozen=True)
@@ -118,7 +118,7 @@ class CaptureLowering:
             by_producer = np.argsort(producers)  # A step follows only one other, so the last must be kept.
             builder.follow(consumers[by_producer], after=producers[by_producer])
         builder.copies(copies["step"], self._transfers(on_cube[copies["step"]]), runs_ahead=self.buffers > 1)
-        phase = builder.phase()
+        phase = builder.phase(streams_stores=True)
         phase.computes["steps"] = (phase.computes["macs"] > 0) | (phase.computes["vector_bytes"] > 0)
         return phase
 
@@ -139,28 +139,48 @@ class CaptureLowering:
         )
 
     def _cube_work(self) -> dict[str, Table]:
-        """Return the columns of COMPUTE for each dot.
+        """Return the columns of COMPUTE that make each dot take as long as in the GEMM pipeline.
 
-        A Flow times a dot as one step at one rate. So the overheads of its further steps are added as the bytes
-        and the multiply-adds that would take as long, and a dot of a rarer type is scaled to the common rate.
+        That pipeline cuts a dot into *slices* along K, but a Flow times it in one piece and at one rate. So the
+        overheads of the further slices are added as the bytes and the multiply-adds that would take as long.
         """
-        soc, steps = self.soc, self.recording.steps
+        soc, steps, copies = self.soc, self.recording.steps, self.recording.copies
         rows, columns, depth, bits = self.padded_sizes()
-        step_depth = _STEP_BITS // bits
+        slice_depth = _SLICE_BITS // bits
         for side, room_bytes in (rows, soc.l0a_size_bytes), (columns, soc.l0b_size_bytes):
-            fitting = 8 * room_bytes // np.maximum(_L0_SLOTS * side * bits, 1) if room_bytes else step_depth
-            step_depth = np.minimum(
-                step_depth, 2 ** np.log2(np.maximum(fitting, _SHALLOWEST_STEP)).astype(int)
+            fitting = (
+                8 * room_bytes // np.maximum(self.buffers * side * bits, 1) if room_bytes else slice_depth
+            )
+            slice_depth = np.minimum(
+                slice_depth, 2 ** np.log2(np.maximum(fitting, _THINNEST_SLICE)).astype(int)
             )
         macs = rows * columns * depth
-        further_steps = (ceil_div(depth, step_depth) - 1) * (macs > 0)
+        slices = np.where(macs > 0, ceil_div(depth, slice_depth), 1)
         rates = np.ones(len(CUBE_TYPES))
         for dtype in np.unique(steps["dtype"][macs > 0]).tolist():
             rates[dtype] = soc.macs_per_cycle(CUBE_TYPES[dtype])
-        cube_cycles = macs / rates[steps["dtype"]] + further_steps * soc.cube_overhead_cycles
+        cube_cycles = macs / rates[steps["dtype"]] + (slices - 1) * soc.cube_overhead_cycles
+        a_bytes = rows * depth * bits // 8 + (slices - 1) * soc.mte1_overhead_cycles * soc.l0a_bytes_per_cycle
+        b_bytes = columns * depth * bits // 8
+        mte1_cycles = (
+            a_bytes / soc.l0a_bytes_per_cycle + b_bytes / soc.l0b_bytes_per_cycle + soc.mte1_overhead_cycles
+        )
+
+        # A store waits for the last slice to be multiplied, but the next load only for it to leave L1.
+        is_stored = np.bincount(copies["step"], copies["kind"] != READ, len(steps)) > 0
+        last_slice_cycles = cube_cycles / slices
+        if self.buffers == 1:  # MTE1 and the cube then take turns.
+            loaded_bytes = copies["rows"] * copies["row_bytes"] * (copies["kind"] == READ)
+            load_cycles = np.bincount(copies["step"], loaded_bytes, len(steps)) / soc.load_bytes_per_cycle
+            overlap_cycles = np.minimum(
+                last_slice_cycles, load_cycles + soc.l2_latency_cycles * (load_cycles > 0)
+            )
+            idle_cycles = np.minimum(mte1_cycles, cube_cycles) - overlap_cycles * ~is_stored
+        else:
+            idle_cycles = last_slice_cycles * (is_stored & (mte1_cycles > cube_cycles))
         return {
-            "a_bytes": rows * depth * bits // 8
-            + further_steps * soc.mte1_overhead_cycles * soc.l0a_bytes_per_cycle,
-            "b_bytes": columns * depth * bits // 8,
+            "a_bytes": a_bytes,
+            "b_bytes": b_bytes,
             "macs": np.rint(cube_cycles * rates[CUBE_TYPES.index(self.dtype)]),
+            "idle_cycles": idle_cycles * (macs > 0),
         }

@@ -112,8 +112,11 @@ class FlowBuilder:
         """
         self._followers.append(np.stack([steps, after]))
 
-    def phase(self) -> Phase:
-        """Build the Phase. The caller assigns its items, with `with_items`."""
+    def phase(self, streams_stores: bool = False) -> Phase:
+        """Build the Phase. The caller assigns its items, with `with_items`.
+
+        With `streams_stores`, the stores of one step go out together, and only the last waits for its answer.
+        """
         # Renumber the steps by lane, and within each lane in the order that they run.
         lanes, order = np.hstack(self._places)
         by_place = np.lexsort((order, lanes))
@@ -131,7 +134,11 @@ class FlowBuilder:
         flow = self._flow(lanes, steps, after[by_step], is_load, runs_ahead[by_step], followers)
         shapes = np.zeros(len(flow.counts), SHAPE)
         shapes["first_load"] = np.searchsorted(lanes[steps] // PIPE_COUNT, np.arange(len(shapes)))
-        return phase_without_items(transfers, computes, shapes, flow)
+        streamed = None
+        if streams_stores:
+            streamed, stores = np.zeros(len(steps), bool), np.flatnonzero(~is_load)
+            streamed[stores[:-1]] = np.diff(steps[stores]) == 0
+        return replace(phase_without_items(transfers, computes, shapes, flow), streamed=streamed)
 
     def _flow(
         self, lanes: Ints, steps: Ints, after: Ints, is_load: Table, runs_ahead: Ints, followers: Ints

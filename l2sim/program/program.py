@@ -168,6 +168,8 @@ class Phase:
         flow: The operations of work that does not go through the pipeline.
         tasks: Where one item may run several of the Plan's items in a row, their numbers by [item, place],
             padded with -1.
+        streamed: If it is given, this marks each of the `transfers` that is a store whose latency overlaps the
+            next store.
     """
 
     pipeline: Pipeline
@@ -183,6 +185,7 @@ class Phase:
     stores_to_vectors: bool = False
     flow: Flow | None = None
     tasks: Ints | None = None
+    streamed: Table | None = None
 
     @property
     def is_pipelined(self) -> bool:

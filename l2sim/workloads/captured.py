@@ -251,12 +251,13 @@ class CapturedCase(TaskCase):
         return rows * _BYTES_PER_ROW + len(recording.shapes) * _BYTES_PER_PROGRAM
 
     def lower(self) -> list[Launch]:
-        self._check_fit()
+        self.check_fit()
         programs: Ints = self.plan.items.m * self.grid.tiles_n + self.plan.items.n
         program = self._lowering.program(self.plan, programs)
         return [Launch.by_use(program, self.plan, self.soc, apart_from=WORKSPACE)]
 
-    def _check_fit(self) -> None:
+    def check_fit(self) -> None:
+        """Raise InputError if the blocks certainly overflow a buffer of the chip."""
         soc, recording = self.soc, _recording_of(self.work)
         # Beside a cube, the compiler shares each block out among the vector cores.
         ub_bytes = soc.ub_size_bytes * (soc.vectors_per_core if recording.uses(CUBE) else 1)
@@ -305,7 +306,7 @@ class CapturedCase(TaskCase):
             label = " ".join(f"{name}={value}" for name, value in config.items())
             try:
                 case = replace(self, work=self.work.replace(**config))
-                case._check_fit()
+                case.check_fit()
                 if _recording_of(case.work).writes_less_than(_recording_of(self.work)):
                     raise InputError(
                         "it leaves part of an output unwritten, so the grid may have to depend on it"

@@ -19,8 +19,12 @@ def matmul(
     sums = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
     for begin in range(0, K, BLOCK_K):
         depth = begin + tl.arange(0, BLOCK_K)
-        left = tl.load(a + rows[:, None] * K + depth[None, :], (rows[:, None] < M) & (depth[None, :] < K), 0.0)
-        right = tl.load(b + depth[:, None] * N + columns[None, :], (depth[:, None] < K) & (columns[None, :] < N), 0.0)
+        left = tl.load(
+            a + rows[:, None] * K + depth[None, :], (rows[:, None] < M) & (depth[None, :] < K), 0.0
+        )
+        right = tl.load(
+            b + depth[:, None] * N + columns[None, :], (depth[:, None] < K) & (columns[None, :] < N), 0.0
+        )
         sums = tl.dot(left, right, sums)
     inside = (rows[:, None] < M) & (columns[None, :] < N)
     tl.store(c + rows[:, None] * N + columns[None, :], sums.to(c.dtype.element_ty), inside)

@@ -28,7 +28,8 @@ from l2sim.workloads.captured import Capture
 
 _MOST_AT_ONCE = 2**14
 _WORKSPACE_SLOTS = 4  # This is the default of BiShengIR's option --set-workspace-multibuffer.
-_GPU_OPTIONS = ("num_warps", "num_stages", "num_ctas", "maxnreg")  # triton-ascend does not pass these on.
+# These do not change the code that triton-ascend makes.
+_IDLE_OPTIONS = ("num_warps", "num_stages", "num_ctas", "maxnreg", "stream")
 
 
 def from_triton(kernel: Any, grid: Any, /, *args: Any, **constants: Any) -> Capture:
@@ -78,7 +79,7 @@ class _Source:
         if len(launch.storages) > MAX_TENSORS:
             raise InputError(f"the kernel takes {len(launch.storages)} tensors; the limit is {MAX_TENSORS}")
         recording, notes = _record(launch)
-        if ignored := [name for name in launch.options if name not in (*MODELLED_OPTIONS, *_GPU_OPTIONS)]:
+        if ignored := [name for name in launch.options if name not in (*MODELLED_OPTIONS, *_IDLE_OPTIONS)]:
             template = "l2sim does not model the compiler's option {options}, so the time ignores it."
             notes.append(Note("ignored-options", template, options=" or ".join(ignored)))
         return Capture(

@@ -23,6 +23,10 @@ _ASCEND_TARGET = "npu", "Ascend910B2", 0
 MODELLED_OPTIONS = ("multibuffer", "set_workspace_multibuffer")
 
 
+class CompileError(InputError):
+    """Triton itself refuses the kernel, so it would not run on a device either."""
+
+
 class Compiled(NamedTuple):
     """A kernel's TTIR, and the parameters that became arguments of its function, in order."""
 
@@ -110,7 +114,7 @@ def _compile(function: Any, arguments: dict[str, Any], options: list[str]) -> Co
         passes.common.add_symbol_dce(manager)
         manager.run(module, *["l2sim"][: len(leading) - 2])
     except Exception as error:
-        raise InputError(f"Triton cannot compile {function.__name__}: {_explained(error)}") from error
+        raise CompileError(f"Triton cannot compile {function.__name__}: {_explained(error)}") from error
     return Compiled(module.str(), parameters)
 
 

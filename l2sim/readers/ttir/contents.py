@@ -18,9 +18,15 @@ from l2sim.readers.ttir.recording import locate
 
 # Each takes what is in memory and the atomic's operands, and returns what the atomic leaves there.
 _UPDATES: dict[str, Callable[..., object]] = {
-    **{"add": np.add, "fadd": np.add, "max": np.maximum, "min": np.minimum},
-    **{"and": np.bitwise_and, "or": np.bitwise_or, "xor": np.bitwise_xor},
-    **{"exch": lambda _, new: new, "cas": lambda old, expected, new: new if old == expected else old},
+    "add": np.add,
+    "fadd": np.add,
+    "max": np.maximum,
+    "min": np.minimum,
+    "and": np.bitwise_and,
+    "or": np.bitwise_or,
+    "xor": np.bitwise_xor,
+    "exch": lambda _, new: new,
+    "cas": lambda old, expected, new: new if old == expected else old,
 }
 
 

@@ -8,6 +8,7 @@ import linecache
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import cache
 from math import prod
 from typing import NamedTuple
 from urllib.parse import unquote
@@ -23,6 +24,12 @@ _PLACE = re.compile(r'(#loc\d*)|"((?:[^"\\]|\\.)*)":(\d+)')
 _TRITON_LIBRARY = re.compile(r"[/\\]triton[/\\](language|triton_patch)[/\\]")
 
 
+@cache
+def _bits_of(element: str) -> int:
+    width = re.search(r"\d+", element)
+    return int(width[0]) if width else 64  # The type `index` states no width.
+
+
 class Type(NamedTuple):
     """The shape and the elements of a value. A scalar has an empty shape.
 
@@ -34,8 +41,7 @@ class Type(NamedTuple):
 
     @property
     def bits(self) -> int:
-        width = re.search(r"\d+", self.element)
-        return int(width[0]) if width else 64
+        return _bits_of(self.element)
 
     @property
     def element_bytes(self) -> int:

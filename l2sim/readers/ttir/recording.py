@@ -27,6 +27,9 @@ from l2sim.readers.ttir.rectangles import NOTHING, Footprint, footprint_of
 _STORAGE_BITS = 48
 _UNTOUCHED = np.iinfo(np.int64).min
 _FEW_EVENTS = 2**19
+_FEW_PROGRAMS = (
+    128  # So few programs are usually persistent and all differ, so more of their events are logged.
+)
 _MAX_OFFSET = 2**47
 
 
@@ -162,7 +165,7 @@ class Recorder:
         self._logged += len(lanes)
         if self._logs_all:
             check_rows(self._logged // 2)
-        elif self._logged > _FEW_EVENTS:
+        elif self._logged > (MAX_ROWS if len(self.hashes) <= _FEW_PROGRAMS else _FEW_EVENTS):
             self.is_whole, self._log = False, []
             return
         self._log.append(rows := np.empty((5, len(lanes)), np.int64))
