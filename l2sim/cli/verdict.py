@@ -81,7 +81,7 @@ def print_orders(problem: str, asked: Asked, ranking: Ranking) -> None:
     if ranking.keeps_baseline:
         say(f"Keep the order that you have: {best.schedule}", style="bold")
         step = "To see how busy each part of a core is, and what each tensor reads from memory, run:"
-        command = asked.typed.command("simulate", f"{best.flags} --verbose")
+        command = asked.typed.without("--engine").command("simulate", f"{best.flags} --verbose")
     else:
         say(f"For {ranking.gain:.1%} less time, use this order: {best.schedule}", style="bold")
         step = "To list the tasks that each core runs in this order, run:"
@@ -120,7 +120,8 @@ def print_tilings(problem: str, asked: Asked, ranking: Ranking) -> None:
     say()
     # A setting that was typed with --set would override the answer's --tile.
     searched = tuple(f"kernel.{key}=" for key in best.tile_settings)
-    typed = Typed(tuple(option for option in asked.typed.options if not option[-1].startswith(searched)))
+    options = asked.typed.without("--engine").options
+    typed = Typed(tuple(option for option in options if not option[-1].startswith(searched)))
     command = typed.command("simulate", f"{best.flags} --cache {best.model}")
     if not asked.verbose:  # The command names the model of L2, so `simulate` gives the same time.
         ranking = replace(ranking, notes=tuple(note for note in ranking.notes if note != BY_BLOCKS))

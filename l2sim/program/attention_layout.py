@@ -30,7 +30,7 @@ Q, K, V, OUT, S, P, PARTIAL, MASK, SPLIT, GATHERED = range(len(OPERANDS))
 _MASK_PITCH_BYTES = 1024
 _GATHERED_SLOTS = 4  # SparseFlashAttention's ring holds so many steps.
 _LARGEST_GATHERED_BLOCK = 4  # If more tokens are selected together, that kernel's cube loads them itself.
-_LARGEST_DIRECT_OUTPUT = 128 * 128  # CANN sends a partial O of more elements through L2 on any chip.
+LARGEST_DIRECT_OUTPUT = 128 * 128  # CANN sends a partial O of more elements through L2 on any chip.
 
 
 class Layout(NamedTuple):
@@ -125,7 +125,7 @@ class AttentionMemory:
         if kernel.gathers_kv and is_scattered and work.latent and not self.soc.direct_vector_path:
             pieces[GATHERED] = (kernel.kv_block * work.token_bytes, blocks)
         # CANN's kernel for MLA makes room in UB for its larger output.
-        fits_ub = work.latent or kernel.tile_m * work.output_dim <= _LARGEST_DIRECT_OUTPUT
+        fits_ub = work.latent or kernel.tile_m * work.output_dim <= LARGEST_DIRECT_OUTPUT
         if not (self.soc.direct_vector_path and fits_ub):
             rows = max(rows, kernel.tile_m * kernel.whole_tiles)
             pieces[PARTIAL] = (rows * work.output_dim * kernel.sum_bytes, 1)

@@ -48,8 +48,8 @@ ORDERS_UNMEASURED = Note(
 )
 _TILES_UNMEASURED = Note(
     ORDERS_UNMEASURED.code,
-    "No published Ascend measurement compares two tiles, splits or orders of one attention kernel, so any "
-    "gain is an untested prediction.",
+    "No published Ascend measurement compares two tiles, splits or orders of an attention kernel, so any "
+    "gain is an untested prediction. A board may favour longer KV steps than l2sim does.",
 )
 _FOR_A_COPY = "CANN chooses its own tiles, so any change is for your own copy of its kernel ({kernel})."
 _UNTIMED_CONVERSION = "a quantised KV cache. Converting it is not timed, so a board may be slower"

@@ -9,10 +9,9 @@ possible, so it budgets the buffers as real kernels do:
   the direct path, the cube writes into UB, so a chunk has all the rows of that vector core.
 - The other half holds a partial output and the running sum of the output.
 
-For example, 128 rows by 1,024 tokens just fit on A2, and 128 by 128 or 64 by 256 do on the 950. The budgets
-follow CATLASS's examples 23 and 49, and pto-isa's kernel has the same two limits on A2. Kernels for MLA, and
-CANN's general kernel, keep a larger output in memory instead. So a candidate may always need as much room as
-the user's own tile does.
+For example, with heads of 128, the largest tile is 128x1024 on A2, and 128x128 or 64x256 on the 950. The
+budgets follow CATLASS's examples 23 and 49. Some kernels, such as CATLASS's for MLA, pass a larger output
+through UB in pieces. So a candidate may always need as much room as the user's own tile does.
 """
 
 from collections.abc import Hashable, Iterator
@@ -29,13 +28,14 @@ from l2sim.base.settings.units import format_bytes
 from l2sim.problems import align, ceil_div
 from l2sim.problems.attention import AttentionKernel
 from l2sim.problems.dtypes import ACCUMULATOR_BYTES
+from l2sim.program.attention_layout import LARGEST_DIRECT_OUTPUT
 from l2sim.program.attention_tasks import PANEL_DEPTH, AttentionTasks
 from l2sim.workloads.vary import Vary, parse_vary
 
 AXES = ("tile_m", "kv_step", "kv_splits")
 MAX_TILINGS = 1000
 _ROWS = (16, 32, 64, 128, 256, 512)
-_STEPS = (128, 256, 512, 1024)  # Neither CATLASS's softmax nor pto-isa's can take a longer step.
+_STEPS = (128, 256, 512, 1024)  # CATLASS's example 23 and pto-isa's kernel cannot take a longer step.
 _SPLITS = (1, 2, 3, 4, 5, 6, 8, 10, 12, 16, 20, 24)
 _CHUNK_ROWS = 8  # The 32-bit maxima of so many rows fill the 32 bytes to which a vector operand is aligned.
 _LEAST_PART_TOKENS = 512  # CATLASS's MLA kernel makes no shorter part.
@@ -69,7 +69,8 @@ def tile_changes(current: AttentionTasks, vary: Vary) -> tuple[list[dict[str, An
         changes = {axis: value for axis, value in settings.items() if value != getattr(kernel, axis)}
         tasks = AttentionTasks(current.work.replace(**changes), current.soc)
         if fault := _why_unusable(tasks, current):
-            faults = dict.fromkeys(settings.items(), fault) | faults
+            for setting in settings.items():
+                faults.setdefault(setting, fault)
             continue
         fitting.update(settings.items())
         if not (distinct and _is_pointless(tasks, current, changes.keys() - asked.keys())):
@@ -136,10 +137,11 @@ def _budgets(tasks: AttentionTasks) -> list[_Budget]:
 
 def _is_pointless(tasks: AttentionTasks, current: AttentionTasks, unasked: set[str]) -> bool:
     """Return whether to skip a kernel for its rows or its splits. Only `unasked` changes are a reason."""
-    kernel, tokens = tasks.work.kernel, tasks.listed.tokens
-    if "kv_splits" in unasked and kernel.kv_splits != 1:
-        least = max(_LEAST_PART_TOKENS, tokens.sum() / tasks.soc.cores / _MOST_PARTS_FOR_A_CORE)
-        if tokens.max() < least:
+    splits, listed = tasks.work.kernel.kv_splits, tasks.listed
+    if "kv_splits" in unasked and splits != 1:
+        walks = np.add.reduceat(listed.tokens, np.flatnonzero(listed.part == 0))
+        least_tokens = max(_LEAST_PART_TOKENS, walks.sum() / tasks.soc.cores / _MOST_PARTS_FOR_A_CORE)
+        if walks.max() < least_tokens * splits:
             return True
     # Halving the rows of a long prefill doubles the loads of K and V, and the time to simulate them.
     most_blocks = max(_FEW_BLOCKS, 2 * _blocks(current))
@@ -154,5 +156,6 @@ def _launch_of(tasks: AttentionTasks) -> Hashable:
     """Return a key that is equal for kernels which do the same, as all heights of tile may in decoding."""
     kernel, listed = tasks.work.kernel, tasks.listed
     step = min(kernel.kv_step, align(int(listed.tokens.max()), kernel.kv_block))
-    height_matters = kernel.whole_tiles or tasks.soc.direct_vector_path
+    is_output_large = kernel.tile_m * tasks.work.output_dim > LARGEST_DIRECT_OUTPUT
+    height_matters = kernel.whole_tiles or (is_output_large and tasks.soc.direct_vector_path)
     return step, kernel.tile_m * height_matters, sha256(np.stack(listed).tobytes()).digest()
