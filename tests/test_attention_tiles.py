@@ -32,7 +32,8 @@ class FixedOrderCase(TransposeCase):
         return {"HEIGHT": self.work.height}
 
     def tilings(self, vary):
-        cases = [replace(self, work=self.work.replace(height=height)) for height in vary["HEIGHT"]]
+        heights = vary.get("HEIGHT", [self.work.height])
+        cases = [replace(self, work=self.work.replace(height=height)) for height in heights]
         return Tilings(cases, ["A note."])
 
 
