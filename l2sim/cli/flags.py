@@ -356,7 +356,8 @@ class TargetFlags:
         if self.split_k is not None or self.bypass is not None:
             raise InputError("--split-k and --bypass are for GEMMs; for attention, see kernel.kv_splits")
         kernel = work.kernel if self.kernel_name is None else load_attention_kernel(self.kernel_name)
-        return work.replace(kernel=kernel.replace(**self._settings(of_kernel=True), tile=self.tile))
+        tile = {} if self.tile is None else {"tile": self.tile}
+        return work.replace(kernel=kernel.replace(**self._settings(of_kernel=True) | tile))
 
     def kernel_for(self, work: object) -> KernelLike:
         """Return the `kernel` argument of the library call. Work with no GEMM carries its kernel itself."""
