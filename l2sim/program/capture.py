@@ -51,7 +51,7 @@ HAND_OVER = _integers("producer", "consumer", "offset", "size_bytes")
 
 
 class CapturedTensor(NamedTuple):
-    """A tensor that the kernel takes. The size of an element matters only for rows that are very far apart."""
+    """A tensor that the kernel takes. `element_bytes` matters only for rows that are very far apart."""
 
     name: str
     size_bytes: int
@@ -59,7 +59,7 @@ class CapturedTensor(NamedTuple):
 
 
 class Buffers(NamedTuple):
-    """The least that a kernel needs of L1 for one step's panels, of L0C, and of UB for one block."""
+    """What one program needs of L1 for the panels of a step, of L0C and of UB."""
 
     l1_bytes: int = 0
     l0c_bytes: int = 0
@@ -74,6 +74,8 @@ class Recording:
         grid: The programs along each axis. They start in the order in which the last axis changes fastest.
         shapes: Each program's shape, or NO_SHAPE if it does nothing.
         bases: The offset in bytes from which the copies of each [program, tensor] count.
+        buffers: The least that the kernel needs. A chip with less cannot run it.
+        likely_buffers: What the kernel probably needs.
         multibuffer: Whether loads are double-buffered. With None, they are if that is usual on the chip.
     """
 
@@ -85,6 +87,7 @@ class Recording:
     copies: Table
     hand_overs: Table
     buffers: Buffers
+    likely_buffers: Buffers
     multibuffer: bool | None
 
     def __post_init__(self) -> None:
@@ -94,7 +97,8 @@ class Recording:
     @cached_property
     def digest(self) -> str:
         """A hash of everything in the recording."""
-        digest = hashlib.sha256(repr((self.grid, self.tensors, self.buffers, self.multibuffer)).encode())
+        settings = self.grid, self.tensors, self.buffers, self.likely_buffers, self.multibuffer
+        digest = hashlib.sha256(repr(settings).encode())
         for table in self.shapes, self.bases, self.steps, self.copies, self.hand_overs:
             digest.update(table.tobytes())
         return digest.hexdigest()
@@ -113,8 +117,8 @@ class Recording:
         return bool((self.steps["unit"] == unit).any())
 
     def total(self, per_step: Table) -> int:
-        """Return the sum of a quantity over all the programs' steps, given its value for each row of `steps`."""
-        return round((per_step * 1.0) @ self.programs_of_shape[self.steps["shape"]])
+        """Return the sum of a quantity over all the programs, given its value for each row of `steps`."""
+        return round(float((per_step * 1.0) @ self.programs_of_shape[self.steps["shape"]]))
 
     def moved_bytes(self, chosen: Table) -> list[int]:
         """Return the bytes that the chosen copies move in each tensor, over all the programs."""
@@ -123,7 +127,7 @@ class Recording:
         return list(map(round, np.bincount(copies["tensor"], sizes, len(self.tensors))))
 
     def reach(self, chosen: Table) -> tuple[Ints, Ints]:
-        """Return the offsets between which the chosen copies lie in each tensor. Both are 0 if there are none."""
+        """Return the offsets between which the chosen copies lie in each tensor. Both are 0 if none do."""
         copies, shapes, most = self.copies[chosen], self.shape_of_copy[chosen], np.iinfo(np.int64).max
         spans = (copies["rows"] - 1) * copies["pitch_bytes"] + copies["row_bytes"]
         working, ends = self.shapes != NO_SHAPE, []
@@ -138,7 +142,7 @@ class Recording:
         return ends[0], ends[1]
 
     def copies_of(self, program: int) -> Table:
-        """Return one program's copies, step by step, with offsets that count from the start of each tensor."""
+        """Return one program's copies, in order, with offsets that count from the start of each tensor."""
         copies: Table = self.copies[self.shape_of_copy == self.shapes[program]]
         copies["offset"] += self.bases[program, copies["tensor"]]
         return copies
@@ -154,8 +158,9 @@ class Recording:
     def side_by_side(self, count: int) -> "Recording":
         """Return a recording in which each program stands for `count` of these, which run in step.
 
-        A kernel with no dot runs one program on each vector core, but the engines treat the vector cores beside
-        a cube as one unit. Each step of that unit makes all their copies, and waits for the slowest of them.
+        A kernel with no dot runs one program on each vector core, but the engines treat the vector cores
+        beside a cube as one unit. Each step of that unit makes all their copies, and waits for the slowest of
+        them.
         """
         working = np.flatnonzero(self.shapes != NO_SHAPE)
         members = np.resize(working, (ceil_div(len(working), count), count))

@@ -33,7 +33,8 @@ from l2sim.program.program import READ, Table
 
 _MAX_BYTES = 2**41
 _TABLES = {"steps": STEP, "copies": COPY, "hand_overs": HAND_OVER}
-KEYS = ("grid", "tensors", "shapes", "bases", *_TABLES, "buffers", "multibuffer")
+_BUFFERS = ("buffers", "likely_buffers")
+KEYS = ("grid", "tensors", "shapes", "bases", *_TABLES, *_BUFFERS, "multibuffer")
 _NAMED = {"unit": UNITS, "kind": KINDS, "dtype": CUBE_TYPES}
 _DEFAULTS = dict.fromkeys(("m", "n", "k", "dtype", "vector_bytes", "register_bytes", "pitch_bytes"), 0) | {
     "rows": 1
@@ -51,7 +52,7 @@ def recording_as_data(recording: Recording, head: Mapping[str, Any]) -> dict[str
     data = {
         "grid": recording.grid,
         "tensors": [tensor._asdict() for tensor in recording.tensors],
-        "buffers": recording.buffers._asdict(),
+        **{key: getattr(recording, key)._asdict() for key in _BUFFERS},
         "multibuffer": recording.multibuffer,
         "shapes": recording.shapes.tolist(),
         "bases": recording.bases.tolist(),
@@ -66,7 +67,7 @@ def recording_as_data(recording: Recording, head: Mapping[str, Any]) -> dict[str
 
 
 def recording_from_data(data: Mapping[str, Any]) -> Recording:
-    """Return the recording that these data describe. Raises InputError, with the key, if they describe none."""
+    """Return the recording that these data describe. Raises InputError, which names the faulty key."""
     for key in ("grid", "tensors", "shapes", "bases", "steps", "copies"):
         if key not in data:
             raise InputError(f"this is not a capture, because it has no key {key!r}")
@@ -88,13 +89,13 @@ def recording_from_data(data: Mapping[str, Any]) -> Recording:
     bases = _numbers("bases", data["bases"], -_MAX_BYTES, _MAX_BYTES, dimensions=2)
     if len(shapes) != prod(grid) or bases.shape != (prod(grid), len(tensors)):
         raise InputError(
-            f"shapes and bases must each have {prod(grid):,} entries, one for each program, and each entry of "
-            f"bases must have {len(tensors)} numbers, one for each tensor"
+            f"shapes and bases must each have {prod(grid):,} entries, one for each program, and each entry "
+            f"of bases must have {len(tensors)} numbers, one for each tensor"
         )
-    buffers = Buffers(**_sizes("buffers", data.get("buffers", {}), Buffers._fields))
+    least, likely = (Buffers(**_sizes(key, data.get(key, {}), Buffers._fields)) for key in _BUFFERS)
     multibuffer = optional(SWITCH).parse("multibuffer", data.get("multibuffer"))
     copies = copies[np.argsort(copies["step"], kind="stable")]
-    recording = Recording(grid, tensors, shapes, bases, steps, copies, hand_overs, buffers, multibuffer)
+    recording = Recording(grid, tensors, shapes, bases, steps, copies, hand_overs, least, likely, multibuffer)
     if not recording.programs_of_shape.all():
         raise InputError(f"no program has shape {recording.programs_of_shape.argmin()}; leave its steps out")
     for tensor, begin, end in zip(tensors, *recording.reach(copies["kind"] != READ), strict=True):

@@ -40,7 +40,7 @@ class CaptureLowering:
         copies = self.recording.copies
         on_cube = self.recording.steps["unit"][copies["step"]] == CUBE
         is_panel = on_cube & (copies["kind"] == READ) & (copies["rows"] > 1)
-        return np.flatnonzero(np.bincount(copies["tensor"][is_panel])).tolist()  # type: ignore[no-any-return]
+        return np.flatnonzero(np.bincount(copies["tensor"][is_panel])).tolist()
 
     @cached_property
     def _tensors(self) -> list[int]:
@@ -141,8 +141,9 @@ class CaptureLowering:
     def _cube_work(self) -> dict[str, Table]:
         """Return the columns of COMPUTE that make each dot take as long as in the GEMM pipeline.
 
-        That pipeline cuts a dot into *slices* along K, but a Flow times it in one piece and at one rate. So the
-        overheads of the further slices are added as the bytes and the multiply-adds that would take as long.
+        That pipeline cuts a dot into *slices* along K, but a Flow times it in one piece and at one rate. So
+        the overheads of the further slices are added as the bytes and the multiply-adds that would take as
+        long.
         """
         soc, steps, copies = self.soc, self.recording.steps, self.recording.copies
         rows, columns, depth, bits = self.padded_sizes()

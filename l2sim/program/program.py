@@ -168,8 +168,8 @@ class Phase:
         flow: The operations of work that does not go through the pipeline.
         tasks: Where one item may run several of the Plan's items in a row, their numbers by [item, place],
             padded with -1.
-        streamed: If it is given, this marks each of the `transfers` that is a store whose latency overlaps the
-            next store.
+        streamed: If it is given, this marks each of the `transfers` that is a store whose latency overlaps
+            the next store.
     """
 
     pipeline: Pipeline

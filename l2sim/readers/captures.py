@@ -16,7 +16,8 @@ def load_capture(path: PathLike) -> Capture:
     """Read a capture from a JSON file. This needs no Triton, and runs no code.
 
     Args:
-        path: A file that `Capture.save` wrote, or one in the same format. docs/reference/files.md describes it.
+        path: A file that `Capture.save` wrote, or one in the same format. docs/reference/files.md describes
+            it.
 
     Returns:
         The work, which `simulate`, `sweep` and `plot` take. Its constants cannot be varied.

@@ -22,7 +22,7 @@ from l2sim.frameworks.triton import MAX_PROGRAMS, usual_buffers
 from l2sim.hardware import Soc
 from l2sim.problems import Ints, KernelLike
 from l2sim.problems.vector_work import VectorWork
-from l2sim.program.capture import CUBE, KINDS, NO_SHAPE, UNITS, VECTORS, Recording
+from l2sim.program.capture import CUBE, KINDS, NO_SHAPE, UNITS, VECTORS, Buffers, Recording
 from l2sim.program.capture_files import recording_as_data
 from l2sim.program.capture_lowering import WORKSPACE, CaptureLowering
 from l2sim.schedules.bands import RowMajor
@@ -38,8 +38,8 @@ _BYTES_PER_ROW, _BYTES_PER_PROGRAM = 400, 500
 _GROUP = re.compile(r"GROUP_?(SIZE_?)?[MN]|.*SWIZZLE.*", re.IGNORECASE)
 _USUAL_GROUPS = (1, 2, 4, 8, 16, 32)
 _UNMEASURED = (
-    "No Ascend measurement tests a captured kernel. Its copies come from the kernel itself, but its time rests "
-    "on l2sim's model of the compiler, so trust the traffic more than the time."
+    "No Ascend measurement tests a captured kernel. Its copies come from the kernel itself, but its time "
+    "rests on l2sim's model of the compiler, so trust the traffic more than the time."
 )
 
 
@@ -161,8 +161,8 @@ def _recording_of(capture: Capture) -> Recording:
 def _source_of(capture: Capture) -> Source:
     if (source := vars(capture)["_source"]) is None:
         raise InputError(
-            f"this capture of {capture.name} was saved, so it no longer has its kernel and its constants cannot "
-            "change; call from_triton again"
+            f"this capture of {capture.name} was saved without its kernel, so its constants cannot change; "
+            "call from_triton again"
         )
     return source  # type: ignore[no-any-return]
 
@@ -258,16 +258,27 @@ class CapturedCase(TaskCase):
 
     def check_fit(self) -> None:
         """Raise InputError if the blocks certainly overflow a buffer of the chip."""
-        soc, recording = self.soc, _recording_of(self.work)
+        if overflow := self._overflow(_recording_of(self.work).buffers):
+            raise InputError(f"{self.work.name} needs at least {overflow}; use smaller blocks")
+
+    @property
+    def doubt_on_fit(self) -> str:
+        """A clause that says which buffer the blocks probably overflow, or "" if they probably fit."""
+        overflow = self._overflow(_recording_of(self.work).likely_buffers)
+        return overflow and f"it probably needs {overflow}"
+
+    def _overflow(self, needs: Buffers) -> str:
         # Beside a cube, the compiler shares each block out among the vector cores.
-        ub_bytes = soc.ub_size_bytes * (soc.vectors_per_core if recording.uses(CUBE) else 1)
-        rooms = {"L1": soc.l1_size_bytes, "L0C": soc.l0c_size_bytes, "UB": ub_bytes}
-        for (buffer, room_bytes), needed_bytes in zip(rooms.items(), recording.buffers, strict=True):
+        soc, is_shared = self.soc, _recording_of(self.work).uses(CUBE)
+        rooms = (
+            soc.l1_size_bytes,
+            soc.l0c_size_bytes,
+            soc.ub_size_bytes * (soc.vectors_per_core if is_shared else 1),
+        )
+        for buffer, needed_bytes, room_bytes in zip(("L1", "L0C", "UB"), needs, rooms, strict=True):
             if needed_bytes > room_bytes:
-                raise InputError(
-                    f"{self.work.name} needs at least {format_bytes(needed_bytes)} of {buffer}, but a core of "
-                    f"{soc.name} has {format_bytes(room_bytes)}; use smaller blocks"
-                )
+                return f"{format_bytes(needed_bytes)} of {buffer}, where {soc.name} has {format_bytes(room_bytes)}"
+        return ""
 
     def vector_work(self, start: str) -> VectorWork:
         uses_vectors = _recording_of(self.work).uses(VECTORS)
@@ -287,6 +298,8 @@ class CapturedCase(TaskCase):
 
     def notes(self) -> list[str]:
         notes = [*self.caveats(self.work), *super().notes()]
+        if self.doubt_on_fit:
+            notes.append(f"The kernel may not compile, because {self.doubt_on_fit}.")
         if self._loses_buffer:
             notes.append("L1 cannot hold two of the kernel's steps, so its loads do not overlap its dots.")
         if (programs := prod(self.work.grid)) > MAX_PROGRAMS:
@@ -307,6 +320,8 @@ class CapturedCase(TaskCase):
             try:
                 case = replace(self, work=self.work.replace(**config))
                 case.check_fit()
+                if case.doubt_on_fit and not self.doubt_on_fit:
+                    raise InputError(case.doubt_on_fit)
                 if _recording_of(case.work).writes_less_than(_recording_of(self.work)):
                     raise InputError(
                         "it leaves part of an output unwritten, so the grid may have to depend on it"

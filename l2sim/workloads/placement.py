@@ -55,10 +55,10 @@ class Launch:
     def by_use(cls, program: Program, plan: Plan | None, soc: Soc, apart_from: str = "") -> "Launch":
         """Find the tensors' parts from what the Program does, for work whose addresses a user has given.
 
-        An operand that is only read is a weight if it has one of WEIGHT_NAMES, or such a name with "_ptr" after it, and otherwise an input. The
-        first input is handed over, and the last operand that is written is the output. Operands whose
-        addresses overlap play no part, since moving one of them would part it from the others. Nor does the
-        operand `apart_from`.
+        An operand that is only read is a weight if it has one of WEIGHT_NAMES, or such a name with "_ptr"
+        after it, and otherwise an input. The first input is handed over, and the last operand that is written
+        is the output. Operands whose addresses overlap play no part, since moving one of them would part it
+        from the others. Nor does the operand `apart_from`.
         """
         extents = extents_of(program, soc.line_size_bytes)
         apart = {

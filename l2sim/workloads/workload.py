@@ -108,7 +108,7 @@ class Workload(ABC):
 
     @classmethod
     def own_settings(cls, problem: Problem) -> list[str]:
-        """Return the settings that this problem has beside those of its class, such as a kernel's constants."""
+        """Return any settings that only this problem has, such as a captured kernel's constants."""
         return []
 
     @classmethod

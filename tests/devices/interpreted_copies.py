@@ -1,4 +1,4 @@
-"""Lists the bytes that each program touches under Triton's interpreter, and those that a Capture says it does."""
+"""Counts the bytes that each program touches, under Triton's interpreter and according to a Capture."""
 
 from collections import Counter, defaultdict
 from contextlib import ExitStack

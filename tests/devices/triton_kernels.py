@@ -58,3 +58,114 @@ def attention(
             sums = tl.dot(weights.to(query.dtype), tl.load(v + block), sums * decay[:, None])
             largest = higher
     tl.store(out + own, (sums / total[:, None]).to(query.dtype))
+
+
+@triton.jit
+def gathered_matmul(x, w, out, tokens, experts, count, K, BLOCK: tl.constexpr):
+    """Multiply gathered rows by their expert's weights. Padding has a token of -1, and spare programs return."""
+    first = tl.program_id(0) * BLOCK
+    if first >= tl.load(count):
+        return
+    rows, steps = tl.load(tokens + first + tl.arange(0, BLOCK)), tl.arange(0, BLOCK)
+    weights = w + tl.load(experts + tl.program_id(0)).to(tl.int64) * K * BLOCK
+    weights += steps[:, None] * BLOCK + steps[None, :]
+    sums = tl.zeros((BLOCK, BLOCK), tl.float32)
+    for begin in range(0, K, BLOCK):
+        left = tl.load(x + rows[:, None] * K + begin + steps[None, :], rows[:, None] >= 0, 0.0)
+        sums += tl.dot(left, tl.load(weights))
+        weights += BLOCK * BLOCK
+    tl.store(out + rows[:, None] * BLOCK + steps[None, :], sums, rows[:, None] >= 0)
+
+
+@triton.jit
+def paged_sum(cache, pages, lengths, out, MOST_PAGES, PAGE: tl.constexpr, BLOCK: tl.constexpr):
+    """Add up the rows of each request, which lie in pages. Requests have different lengths, and may be empty."""
+    request, dims = tl.program_id(0), tl.arange(0, 8)
+    length, begin, sums = tl.load(lengths + request), 0, tl.zeros((8,), tl.float32)
+    while begin < length:
+        token = begin + tl.arange(0, BLOCK)
+        page = tl.load(pages + request * MOST_PAGES + token // PAGE, token < length, 0)
+        rows = cache + (page * PAGE + token % PAGE)[:, None] * 8 + dims[None, :]
+        sums += tl.sum(tl.load(rows, token[:, None] < length, 0.0), 0)
+        begin += BLOCK
+    tl.store(out + (begin // BLOCK + request) % tl.num_programs(0) * 8 + dims, sums)
+
+
+@triton.jit
+def split_k(a, b, c, N, K, BLOCK: tl.constexpr, SPLIT: tl.constexpr):
+    """Add each slice of K to C with an atomic. The columns wrap round, as in many kernels for GPUs."""
+    rows, steps = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK), tl.arange(0, BLOCK)
+    columns = tl.program_id(1) * BLOCK + steps
+    sums = tl.zeros((BLOCK, BLOCK), tl.float32)
+    for begin in range(tl.program_id(2) * BLOCK, K, SPLIT * BLOCK):
+        left = tl.load(a + rows[:, None] * K + begin + steps[None, :])
+        sums += tl.dot(left, tl.load(b + (columns % N)[None, :] * K + begin + steps[:, None]))
+    tl.atomic_add(c + rows[:, None] * N + columns[None, :], sums, columns[None, :] < N)
+
+
+@triton.jit
+def odd_shapes(x, y, out, sizes, N: tl.constexpr):
+    """Use triangles, strides, a reversal, a scan, a reduction, three dimensions and a choice between tensors."""
+    pid, index = tl.program_id(0), tl.arange(0, N)
+    source = x if pid % 3 == 0 else y
+    total = tl.sum(
+        tl.load(source + index[:, None] * 40 + index[None, :], index[:, None] >= index[None, :] + pid, 0.0), 0
+    )
+    total += tl.load(x + (N - 1 - index) * 3 + pid) + tl.load(y + (index ^ pid) + ((pid - 3) // 2 + 2 << 2))
+    counts = tl.load(sizes + pid + index)
+    total += tl.load(y + tl.cumsum(counts, 0) + tl.argmax(counts, 0))
+    total += tl.sum(tl.load(x + index[:, None] + index[None, :] + tl.max(counts, 0)), 1)
+    cube = index[:, None, None] * 100 + tl.arange(0, 2)[None, :, None] * 30 + tl.arange(0, 4)[None, None, :]
+    total += tl.sum(tl.sum(tl.load(y + cube, (cube < 90 * pid) | (cube > 600), 0.0), 2), 1)
+    for turn in range(pid, -1, -2):
+        if turn > 2:
+            total += tl.load(x + tl.reshape(index[:, None] * 2 + turn, (N,)))
+        else:
+            total += tl.load(y + tl.sqrt(turn * 9.0).to(tl.int32))
+    tl.store(out + pid * N + index, total)
+
+
+@triton.jit
+def with_lock(partial, lock, x):
+    """The first program to hold a lock stores its row, and the later ones add to that row."""
+    group, index = tl.program_id(0) % 2, tl.arange(0, 8)
+    row = tl.load(x + tl.program_id(0) * 8 + index)
+    while tl.atomic_cas(lock + group, 0, 1) == 1:
+        pass
+    if tl.load(lock + 2 + group) == 0:
+        tl.store(lock + 2 + group, 1)
+    else:
+        row += tl.load(partial + group * 8 + index)
+    tl.store(partial + group * 8 + index, row)
+    tl.atomic_xchg(lock + group, 0)
+
+
+@triton.jit
+def appended(x, out, counter, wanted):
+    """Append some rows to `out`, at places that an atomic hands out."""
+    if tl.load(wanted + tl.program_id(0)):
+        place = tl.atomic_add(counter, 1)
+        tl.store(out + place * 8 + tl.arange(0, 8), tl.load(x + tl.program_id(0) * 8 + tl.arange(0, 8)))
+
+
+@triton.jit
+def described(x, out, M, N, BLOCK: tl.constexpr):
+    """Copy a matrix through one descriptor that the kernel makes and one that the host made."""
+    source = tl.make_tensor_descriptor(x, [M, N], [N, 1], [BLOCK, BLOCK])
+    corner = [tl.program_id(0) * BLOCK, tl.program_id(1) * BLOCK]
+    out.store(corner, source.load(corner))
+
+
+@triton.jit
+def scaled(x, out, count, BLOCK: tl.constexpr):
+    index = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    tl.store(out + index, 2 * tl.load(x + index, index < count), index < count)
+
+
+@triton.jit
+def routed_by_scores(x, out):
+    """Choose an address by the result of a dot, which no capture can know."""
+    index = tl.arange(0, 16)
+    block = tl.load(x + index[:, None] * 16 + index[None, :])
+    best = tl.argmax(tl.dot(block, block), 1)
+    tl.store(out + best, index)

@@ -21,5 +21,6 @@ for the cube or the vector cores. The result is a `Capture`. Read the modules in
     rectangles   from a block of pointers and its mask to rectangles of bytes
     recording    each program's events, and which programs have the same ones
     units        which of the cube and the vector cores runs each operation, and at what cost
+    buffers      how much of L1, L0C and UB the kernel needs
     steps        from a program's events to the steps of a Capture
 """

@@ -151,14 +151,14 @@ def layers_of(kernel: Any) -> Iterator[Any]:
 
 
 def configs_of(kernel: Any) -> list[dict[str, Any]]:
-    """Return the constants of each config of the kernel's autotuner. There are none if it has no autotuner."""
+    """Return the constants of each config of the kernel's autotuner, if it has one."""
     return [dict(config.kwargs) for layer in layers_of(kernel) for config in getattr(layer, "configs", ())]
 
 
 def bind(
     kernel: Any, grid: Any, args: Sequence[Any], keywords: Mapping[str, Any], changes: Mapping[str, Any]
 ) -> Launch:
-    """Return the launch `kernel[grid](*args, **keywords)` after these changes, with any heuristics applied."""
+    """Return the launch `kernel[grid](*args, **keywords)` after these changes and any heuristics."""
     *decorators, function = layers_of(kernel)
     signature, keywords = inspect.signature(function.fn), dict(keywords)
     positional = dict(zip(signature.parameters, args, strict=False))

@@ -53,8 +53,7 @@ _UNSIGNED: dict[str, Function] = {
     "minui": np.minimum,
     "maxui": np.maximum,
     "shrui": np.right_shift,
-    "extui": lambda value: value,
-    "index_castui": lambda value: value,
+    **dict.fromkeys(("extui", "index_castui", "uitofp"), np.asarray),
 }
 _ON_FLOATS: dict[str, Function] = {
     "addf": np.add,
@@ -100,8 +99,8 @@ def function_of(operation: Operation) -> Function:
     if operation.results[0].is_pointer or (stored_as(result) and stored_as(given)):
         if function := _on_terms(operation, result, given) or _rearranging(operation, result, given):
             return function
-        if name in _UNSIGNED or name == "uitofp":
-            plain = _UNSIGNED.get(name, lambda value: value)
+        if name in _UNSIGNED:
+            plain = _UNSIGNED[name]
             return _wrapped(lambda *arrays: plain(*(_unsigned(array, given) for array in arrays)), result)
         if name in _SIGNED or name in _ON_FLOATS:
             return _wrapped(_SIGNED.get(name) or _ON_FLOATS[name], result)
@@ -168,7 +167,8 @@ def _literal(operation: Operation, result: Type) -> Array:
     if operation.name == "ub.poison" or text in ("true", "false"):
         return as_type(np.array(int(text == "true")), result)
     if result.is_float and text.startswith("0x"):
-        return np.array(int(text, 16), f"u{result.element_bytes}").view(stored_as(result))
+        number: Array = np.array(int(text, 16), f"u{result.element_bytes}").view(stored_as(result))
+        return number
     return as_type(np.array(float(text) if result.is_float else int(text)), result)
 
 
@@ -255,7 +255,7 @@ def _taken(array: Array, indices: Array, axis: int) -> Array:
 
 
 def _sliced(operation: Operation, value: Block, *computed: Block) -> Block:
-    """Take a slice, which is written as `[offsets] [sizes] [strides]`, or one element, written as `[indices]`."""
+    """Take a slice, written as `[offsets] [sizes] [strides]`, or one element, written as `[indices]`."""
     shape, operands = operation.operands[0].type.shape, iter(computed)
     array, ones = blocks.in_full(value, shape), [np.ones(1, np.int64)] * len(shape)
     lists = [
@@ -274,10 +274,10 @@ def _folded(operation: Operation, functions: list[Function], *operands: Block) -
     """Scan along an axis by doubling the distance. A reduction is the last element of that scan."""
     axis, (body,) = 1 + operation.integers("axis")[0], operation.regions[0]
     direction = -1 if "reverse = true" in operation.text else 1
-    arrays = np.broadcast_arrays(
+    whole = np.broadcast_arrays(
         *(blocks.in_full(each, operation.operands[0].type.shape) for each in operands)
     )
-    arrays = [np.moveaxis(array, axis, -1)[..., ::direction].copy() for array in arrays]
+    arrays = [np.moveaxis(array, axis, -1)[..., ::direction].copy() for array in whole]
     distance = 1
     while distance < arrays[0].shape[-1]:
         # The body works on scalars, so each pair of elements stands where a program would.

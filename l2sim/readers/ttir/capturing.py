@@ -35,8 +35,8 @@ _IDLE_OPTIONS = ("num_warps", "num_stages", "num_ctas", "maxnreg", "stream")
 def from_triton(kernel: Any, grid: Any, /, *args: Any, **constants: Any) -> Capture:
     """Capture the launch `kernel[grid](*args, **constants)` of a Triton kernel, without running it.
 
-    It needs stock Triton or triton-ascend, but no device. A kernel with `@triton.autotune` takes any constants
-    that you leave out from its first config.
+    It needs stock Triton or triton-ascend, but no device. A kernel with `@triton.autotune` takes any
+    constants that you leave out from its first config.
 
     Args:
         kernel: A function with `@triton.jit`, and perhaps with `@triton.autotune` or `@triton.heuristics`.
@@ -144,5 +144,5 @@ def _evaluate(new_evaluation: Callable[[], Evaluation], at_once: int) -> tuple[R
     tensors = tuple(
         CapturedTensor(each.name, each.size_bytes, each.element_bytes) for each in launch.storages
     )
-    buffers = evaluation.actions.buffers
-    return Recording(launch.grid, tensors, shapes, bases, *tables.finished(), buffers, multibuffer), notes
+    buffers = evaluation.actions.buffers, evaluation.actions.likely_buffers
+    return Recording(launch.grid, tensors, shapes, bases, *tables.finished(), *buffers, multibuffer), notes

@@ -7,6 +7,7 @@ With TRITON_INTERPRET=1, Triton's own library is interpreted and cannot be compi
 in another process, which has that variable turned off.
 """
 
+import atexit
 import inspect
 import io
 import linecache
@@ -47,7 +48,7 @@ def compile_launch(launch: Launch) -> Compiled:
                 return super().reducer_override(value)
             # A notebook's source is in no file, and only this process has it.
             path = value.fn.__code__.co_filename
-            return _jit, (value.fn, path, linecache.getlines(path))
+            return _jit, (value.fn, path, linecache.getlines(path), value.rewriter.kwargs)
 
     Pickler(stream := io.BytesIO()).dump(request)
     compiled: Compiled = _compiling_process().submit(_compile_pickled, stream.getvalue()).result()
@@ -62,18 +63,21 @@ def _is_interpreted(value: object) -> bool:
 def _compiling_process() -> Any:
     from loky import ProcessPoolExecutor
 
-    return ProcessPoolExecutor(1, env={"TRITON_INTERPRET": "0"})
+    executor = ProcessPoolExecutor(1, env={"TRITON_INTERPRET": "0"})
+    atexit.register(executor.shutdown)
+    return executor
 
 
 def _compile_pickled(request: bytes) -> Compiled:
     return _compile(*pickle.loads(request))
 
 
-def _jit(function: Any, path: str, lines: list[str]) -> Any:
+def _jit(function: Any, path: str, lines: list[str], settings: dict[str, Any]) -> Any:
     import triton
 
     linecache.cache[path] = len(lines), None, lines, path
-    return triton.jit(function)
+    function.__code__ = function.__code__.replace(co_filename=path)  # cloudpickle drops the file's name.
+    return triton.jit(function, **settings)
 
 
 def _compile(function: Any, arguments: dict[str, Any], options: list[str]) -> Compiled:

@@ -95,8 +95,8 @@ class Contents:
             if storage.data is None or not stored_as(element):
                 raise refusal(
                     operation,
-                    f"an address or a branch depends on the values in {storage.name}. Give that argument as a "
-                    "NumPy array or a torch tensor that has them, in an integer type, fp16 or fp32",
+                    f"an address or a branch depends on the values in {storage.name}. Give that argument "
+                    "as a NumPy array or a torch tensor that has them, in an integer type, fp16 or fp32",
                 )
             if number not in self._copies:
                 self._copies[number] = storage.data.copy() if self._carried_out else storage.data

@@ -9,14 +9,15 @@ from l2sim.program.program import READ, UPDATE, WRITE
 from l2sim.readers.ttir.parsing import BasicBlock, Operation, Value, refusal
 
 CONTROL = ("scf.for", "scf.if", "scf.while", "tt.call")
+# These only arrange or repeat the elements of their operand.
+VIEWS = ("tt.trans", "tt.reshape", "tt.expand_dims", "tt.broadcast", "tt.splat", "tt.bitcast", "tt.unsplat")
 FOLDS = ("tt.reduce", "tt.scan")  # Their regions only say how two elements combine.
 # Each of these passes values to a region, to a basic block or back to the operation that owns its region.
 PASSING = ("scf.yield", "scf.condition", "tt.return", "cf.br", "cf.cond_br")
 # Any other operation that takes a pointer might touch memory in a way that l2sim does not know.
 _ON_POINTERS = (
     *("tt.addptr", "tt.advance", "tt.make_tensor_ptr", "tt.make_tensor_descriptor", "tt.ptr_to_int"),
-    *("tt.splat", "tt.broadcast", "tt.expand_dims", "tt.trans", "tt.reshape", "tt.bitcast", "arith.select"),
-    *("tt.annotation", "tt.print", *CONTROL, *PASSING),
+    *("arith.select", "tt.annotation", "tt.print", *VIEWS, *CONTROL, *PASSING),
 )
 
 
@@ -165,4 +166,4 @@ class Dataflow:
 
 
 def _symbol_of(operation: Operation) -> str:
-    return re.findall(r"@[^\s(]+", operation.text)[0]
+    return str(re.findall(r"@[^\s(]+", operation.text)[0])

@@ -163,11 +163,11 @@ class Programs:
         return single(blocks.uniform_if_equal(self._numbers // prod(grid[axis + 1 :]) % grid[axis]))
 
     def _check_offsets(self, operation: Operation, active: Array) -> None:
+        """Refuse 32-bit offsets that are too large, or so far below zero that a product has wrapped round."""
         offsets = operation.operands[1]
-        if (
-            offsets.type.bits == 32
-            and (active & (blocks.bounds(self._values[offsets])[1].ravel() > _MAX_INT32)).any()
-        ):
+        low, high = blocks.bounds(self._values[offsets])
+        overflows = (high > _MAX_INT32) | (low < -_MAX_INT32 // 2)
+        if offsets.type.bits == 32 and (active & overflows.ravel()).any():
             raise refusal(operation, "its 32-bit offsets overflow, so they must be cast to tl.int64")
 
     # ---- Loops, branches and calls ----
@@ -280,14 +280,15 @@ def _merged(chosen: Array, new: Passed, old: Passed) -> Passed:
     return [first and second and blocks.merged(chosen, first, second) for first, second in pairs]
 
 
+def _address(pointer: Pointer) -> int:
+    return address_of(pointer.storage) + pointer.offset_bytes
+
+
 def _as_data(argument: Any) -> list[Datum]:
     """Return the arguments of the function in TTIR that stand for one parameter."""
     if isinstance(argument, Pointer):
-        return [constant(address_of(argument.storage) + argument.offset_bytes)]
+        return [constant(_address(argument))]
     if isinstance(argument, Descriptor):
-        (base,), sizes = (
-            _as_data(argument.base),
-            [constant(size) for size in argument.shape + argument.strides],
-        )
-        return [(base, *sizes), *sizes]  # type: ignore[list-item]
+        sizes = [constant(size) for size in argument.shape + argument.strides]
+        return [(constant(_address(argument.base)), *sizes), *sizes]
     return [constant(int(argument) if isinstance(argument, bool) else argument)]

@@ -77,14 +77,15 @@ class Footprints:
     ) -> tuple[Ints, Ints, Ints]:
         """Return the number, the lowest offset and the span of the footprint in each of these programs.
 
-        The terms are those that vary within the block. If all the programs agree, each array may have one entry.
+        The terms are those that vary within the block. If all the programs agree, each array may have one
+        entry.
         """
         signature, first = np.zeros(1, np.int64), np.zeros(1, np.int64)
         for term in offsets + masks:
             signature = signature + self._hash(operation, term)
         for term in offsets:
             first = first + term.reshape(len(term), -1)[:, 0]
-        firsts, inverse = [0], np.zeros(1, np.int64)
+        firsts = inverse = np.zeros(1, np.int64)
         if len(signature) > 1:
             signature, first = signature[lanes], first[lanes] if len(first) > 1 else first
             _, firsts, inverse = np.unique(signature, return_index=True, return_inverse=True)
@@ -169,8 +170,7 @@ class Recorder:
             self.is_whole, self._log = False, []
             return
         self._log.append(rows := np.empty((5, len(lanes)), np.int64))
-        for row, column in enumerate((lanes, action, storage, footprint, offset)):
-            rows[row] = column
+        rows[0], rows[1], rows[2], rows[3], rows[4] = lanes, action, storage, footprint, offset
 
     def record_access(
         self,

@@ -37,7 +37,10 @@ NOTHING = Footprint(np.zeros((0, 4), np.int64), 0, 0, ())
 
 
 def footprint_of(offsets: Sequence[Array], masks: Sequence[Array], block: Type) -> Footprint:
-    """Return the footprint of the sum of `offsets`, where all of `masks` hold. Both are one program's terms."""
+    """Return the footprint of the sum of `offsets`, where all of `masks` hold.
+
+    Both are one program's terms.
+    """
     extents, factors = list(block.shape), [np.zeros(1, np.int64)]
     for axes in _coupled_axes([*offsets, *masks]):
         offset = sum((term for term in offsets if _axes_of(term) & axes), np.zeros((), np.int64))
@@ -81,7 +84,7 @@ def _coupled_axes(terms: Sequence[Array]) -> list[set[int]]:
 
 
 def _evenly_spaced(starts: Ints, lengths: Ints) -> Ints:
-    """Join rising runs into rectangles, wherever they are equally long and as close as any two of them are."""
+    """Join rising runs into rectangles, wherever they are equally long and have the smallest gap."""
     gaps = np.diff(starts)
     pitch = gaps.min(initial=2**62)
     firsts = np.flatnonzero(np.append(True, (gaps != pitch) | (np.diff(lengths) != 0)))

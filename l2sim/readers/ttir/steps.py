@@ -166,7 +166,10 @@ class _Program:
         return step
 
     def _taken(self, unit: int, inputs: Inputs) -> list[tuple[_Step, int, int]]:
-        """Return the hand-overs that bring an action's operands from the other unit. Each is made only once."""
+        """Return the hand-overs that bring an action's operands from the other unit.
+
+        Each is made once.
+        """
         taken = []
         for results in inputs:
             made = [

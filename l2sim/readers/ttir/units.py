@@ -18,13 +18,12 @@ from dataclasses import dataclass, field
 from math import prod
 from typing import NamedTuple
 
-from l2sim.problems.dtypes import ACCUMULATOR_BYTES
-from l2sim.program.capture import CUBE, VECTORS, Buffers
+from l2sim.program.capture import CUBE, VECTORS
 from l2sim.program.program import READ
-from l2sim.readers.ttir.dataflow import CONTROL, FOLDS, Dataflow
+from l2sim.readers.ttir.buffers import least_buffers, likely_buffers
+from l2sim.readers.ttir.dataflow import CONTROL, FOLDS, VIEWS, Dataflow
 from l2sim.readers.ttir.parsing import BasicBlock, Operation, Value, refusal
 
-_VIEWS = ("tt.trans", "tt.reshape", "tt.expand_dims", "tt.broadcast", "tt.splat", "tt.bitcast", "tt.unsplat")
 _CONSTANTS = ("arith.constant", "ub.poison", "tt.make_range")
 _ROUNDINGS = ("arith.truncf", "tt.fp_to_fp")
 _CUBE_TYPES = {"f16": "fp16", "bf16": "bf16", "f32": "fp32", "i8": "int8"}
@@ -59,7 +58,7 @@ class Copy:
 
 
 class Loaded(NamedTuple):
-    """The action that loads an operand of a dot, and whether the operand is the transpose of what it loads."""
+    """The action that loads an operand of a dot, and whether the dot takes that block transposed."""
 
     action: int
     is_transposed: bool
@@ -103,7 +102,8 @@ class Actions:
         accesses: The action of each load, store and atomic.
         after: The actions of any other operation.
         at_turn: The action that begins each turn of a pipelined loop.
-        buffers: What the kernel needs of a core's buffers.
+        buffers: The least that the kernel needs of a core's buffers.
+        likely_buffers: What it probably needs.
     """
 
     def __init__(self, dataflow: Dataflow) -> None:
@@ -127,10 +127,14 @@ class Actions:
             multiply = self.listed[self.after[dot][0]]
             assert isinstance(multiply, Multiply)
             multiply.loads = [self._load_of(operand) for operand in dot.operands[:2]]
-        self.buffers = self._buffers(self._pipeline_loops())
+        pipelined = self._pipeline_loops()
+        in_ub = self._on_vectors.union(load for load in self._loads[VECTORS] if load in self.accesses)
+        self.buffers = least_buffers([dot for dot in self._dots if dot not in pipelined], in_ub)
+        handed_over = (dot for dot in self._dots if dot in self._loads[VECTORS] and dot in pipelined)
+        self.likely_buffers = likely_buffers(dataflow, self._dots, in_ub.union(handed_over))
 
     def _origins(self, values: Iterable[Value]) -> list[Operation]:
-        return [origin for value in values for origin in self._flow.origins(value, _VIEWS)]
+        return [origin for value in values for origin in self._flow.origins(value, VIEWS)]
 
     def _is_in_l0c(self, value: Value) -> bool:
         """Return whether the value is the result of a dot, which only Fixpipe has rounded."""
@@ -161,7 +165,7 @@ class Actions:
             elif name in _ROUNDINGS and self._is_in_l0c(operation.operands[0]):
                 is_vector = not all(user in accesses for user in self._flow.users[operation.results[0]])
             else:
-                is_work = name not in (*_VIEWS, *_CONSTANTS, *CONTROL) and operation not in accesses
+                is_work = name not in (*VIEWS, *_CONSTANTS, *CONTROL) and operation not in accesses
                 is_vector = is_work and any(value.type.shape for value in values)
             if is_vector and not data.isdisjoint(operation.results):
                 self._on_vectors.add(operation)
@@ -218,7 +222,10 @@ class Actions:
         return any(each.name == "tt.dot" and each not in self._on_vectors for each in self._origins([value]))
 
     def _only_rescales(self, operation: Operation) -> bool:
-        """Return whether this is vector work that only a dot adds to. The compiler moves it after that dot."""
+        """Return whether this is vector work that only a dot adds to.
+
+        The compiler moves it after that dot.
+        """
         if operation not in self._on_vectors or operation.name == "tt.dot":
             return False
         user, *others = self._flow.users[operation.results[0]] or [operation]
@@ -264,18 +271,6 @@ class Actions:
                 self.at_turn[loop], self.after[loop] = self._add(Turn()), [self._add(LoopEnd())]
                 pipelined.update(body)
         return pipelined
-
-    def _buffers(self, pipelined: set[Operation]) -> Buffers:
-        """Return the least that the kernel needs. The compiler's own plan of UB usually takes more."""
-        dots = [dot for dot in self._dots if dot not in pipelined]
-        panels = (sum(operand.type.size_bytes for operand in dot.operands[:2]) for dot in dots)
-        sums = (prod(dot.results[0].type.shape[-2:]) * ACCUMULATOR_BYTES for dot in dots)
-        held = [load.results[0] for load in self._loads[VECTORS] if load in self.accesses]
-        held += [
-            each.results[0] for each in self._on_vectors if each.name in ("arith.extf", "math.exp", "tt.dot")
-        ]
-        ub_bytes = max((value.type.size_bytes for value in held), default=0)
-        return Buffers(max(panels, default=0), max(sums, default=0), ub_bytes)
 
 
 def _is_one_number(value: Value) -> bool:

@@ -96,8 +96,8 @@ def sweep(
         workload: Any work that `simulate` takes, streams as for `replay`, or anything that `load_shapes`
             takes.
         vary: For each setting, a list of values or a range as text. A setting may be the chip's, the
-            kernel's, the schedule's or the problem's; a constant of a captured kernel; or `soc`, `kernel` or `schedule`, to exchange the whole
-            of one.
+            kernel's, the schedule's or the problem's; a constant of a captured kernel; or `soc`, `kernel` or
+            `schedule`, to exchange the whole of one.
         soc: The chip from which the points differ, as in `simulate`.
         schedule: As in `simulate`.
         kernel: As in `simulate`.

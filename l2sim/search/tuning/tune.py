@@ -54,8 +54,8 @@ def tune(
     """Find an order that clearly beats yours on the chip's plausible boards, or say to keep yours.
 
     Args:
-        gemm: A Gemm, or other work that has one order, such as an Attention or a TiledKernel. A Capture decides
-            its own order, so its constants are searched instead.
+        gemm: A Gemm, or other work that has one order, such as an Attention or a TiledKernel. A Capture
+            decides its own order, so its constants are searched instead.
         soc: The chip: a preset's name, a file or a Soc.
         schedules: The orders to try. The default is those that the kernel's framework can build. Give "all",
             or a list of whole schedules, functions and families. A family is searched over its parameters.
