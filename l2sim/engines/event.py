@@ -31,13 +31,14 @@ from l2sim.engines.memory.interface import Service
 from l2sim.engines.tally import CoreTicks, Log, OnSlice, integer_columns
 from l2sim.hardware.soc import MAX_CORES
 from l2sim.problems import Ints
-from l2sim.problems.kernel import MAX_BUFFERS
+from l2sim.problems.kernel import MAX_BUFFERS, MAX_L0_BUFFERS
 from l2sim.program.program import (
     A_SLOT,
     B_SLOT,
     CUBE,
     FIXPIPE,
     NO_ITEM,
+    PIPE_COUNT,
     VECTOR,
     VECTOR_LOAD,
     Phase,
@@ -71,7 +72,7 @@ _CORE = np.dtype(
         ("store_begun", "i8", (2,)),  # This says when the last store from each accumulator began.
         *((f"{pipe}_free", "i8") for pipe in ("mte2", "mte1", "cube", "fixpipe")),
         ("loaded", "i8"),  # The latest load ends at this tick, which may be after MTE2 is free.
-        ("older_l0_free", "i8"),  # The cube finished the step before its last at this tick.
+        ("l0_free", "i8", (MAX_L0_BUFFERS - 1,)),  # The cube finished the steps before its last at these.
         ("mte1_ticks", "i8"),
         ("cube_ticks", "i8"),
     ]
@@ -87,6 +88,7 @@ class _PhaseRun(NamedTuple):
             is the lesser of its two children. So entry 1 is the earliest event.
         first_load_end: For each item, when its first load ends. It is 0 until that load has begun.
         next_queued: Its one element is the next item that a core will take from the queue.
+        awaited: How many of the stores that the Flow awaits have not begun, and when the others end.
     """
 
     pipeline: Pipeline
@@ -100,6 +102,7 @@ class _PhaseRun(NamedTuple):
     events: Ints
     first_load_end: Ints
     next_queued: Ints
+    awaited: Ints
     log: Log
     flow: FlowRun
 
@@ -157,6 +160,7 @@ def _new_run(phase: Phase, costs: Costs, start_tick: int, log: Log) -> _PhaseRun
         events,
         first_load_end,
         next_queued,
+        np.array([items["is_awaited"].sum(), 0]),
         log,
         flow,
     )
@@ -269,7 +273,21 @@ def _after_store(run: _PhaseRun, core: Record, index: int, start: int, end: int)
     core.store_begun[core.accumulator.head] = start
     hidden_ticks = min(int(run.store_overlap * (end - start)), end - start - 1)
     _free(core.accumulator, end - hidden_ticks)
-    core.store_item = run.items[core.store_item].successor
+    item = run.items[core.store_item]
+    core.store_item = item.successor
+    if item.is_awaited:
+        run.awaited[0], run.awaited[1] = run.awaited[0] - 1, max(run.awaited[1], end)
+        if run.awaited[0] == 0:
+            _release_flows(run, start)
+
+
+@inlined
+def _release_flows(run: _PhaseRun, now: int) -> None:
+    """Let every core's vector pipes start when the last of the awaited stores ends."""
+    for index in range(len(run.cores)):
+        for pipe in range(VECTOR_LOAD, PIPE_COUNT):
+            run.flow.pipes[index, pipe].free_tick = run.awaited[1]
+        _schedule(run.events, index, _next_event(run, run.cores[index], index, now))
 
 
 @inlined
@@ -284,19 +302,22 @@ def _compute(run: _PhaseRun, core: Record, index: int) -> None:
     cursor, accumulator = core.compute, core.accumulator
     compute = run.computes[unsigned(cursor.step)]
     mte1 = max(core.mte1_free, core.a.ticks[core.a.head], core.b.ticks[core.b.head])
-    older_l0_free = core.older_l0_free
-    cube = newer_l0_free = core.cube_free
+    # With n slots in L0, a step can be staged once the cube has finished the step n before it.
+    slots, free_1 = run.pipeline.l0_slots, core.cube_free
+    free_2, free_3, free_4, cube = core.l0_free[0], core.l0_free[1], core.l0_free[2], free_1
     if cursor.position == 0:
         mte1 = max(mte1, core.store_begun[accumulator.tail])
         cube = max(cube, accumulator.ticks[accumulator.tail])
     step_ticks = compute.cube_ticks + compute.bubble_ticks
     for _ in range(compute.steps):
-        mte1 = max(mte1, older_l0_free if run.pipeline.l0_slots == 2 else newer_l0_free) + compute.mte1_ticks
+        l0_free = free_2 if slots == 2 else free_1 if slots == 1 else free_3 if slots == 3 else free_4
+        mte1 = max(mte1, l0_free) + compute.mte1_ticks
         cube = max(cube, mte1) + step_ticks
-        older_l0_free, newer_l0_free = newer_l0_free, cube
+        free_1, free_2, free_3, free_4 = cube, free_1, free_2, free_3
         if len(run.log.steps):
             _log_step(run.log, index, cursor.item, cursor.step, compute, mte1, cube - compute.bubble_ticks)
-    core.mte1_free, core.cube_free, core.older_l0_free = mte1, cube, older_l0_free
+    core.mte1_free, core.cube_free = mte1, cube
+    core.l0_free[0], core.l0_free[1], core.l0_free[2] = free_2, free_3, free_4
     core.mte1_ticks += compute.steps * compute.mte1_ticks
     core.cube_ticks += compute.steps * compute.cube_ticks
 

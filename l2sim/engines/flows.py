@@ -56,13 +56,16 @@ def new_flow_run(phase: Phase, start_tick: int) -> FlowRun:
     if flow is None:
         nothing = np.zeros((0, PIPE_COUNT), np.int64)
         return FlowRun(np.zeros(0, OPERATION), nothing, nothing, pipes, nothing, due)
-    working = np.flatnonzero(phase.first_items != NO_ITEM)
+    first_items = phase.first_flow_items
+    working = np.flatnonzero(first_items != NO_ITEM)
     for pipe in phase.flow_pipes:
-        shapes = phase.items["shape_index"][phase.first_items[working]]
+        shapes = phase.items["shape_index"][first_items[working]]
         states, operations = pipes[:, pipe], flow.operations[flow.firsts[shapes, pipe]]
-        states["item"][working], states["row"][working] = phase.first_items[working], operations["row"]
+        states["item"][working], states["row"][working] = first_items[working], operations["row"]
         states["position"][working] = flow.firsts[shapes, pipe]
         states["end_position"][working] = flow.firsts[shapes, pipe] + flow.counts[shapes, pipe]
+        if phase.flow_items is not None:
+            states["free_tick"] = MAX_TICKS  # The last of the awaited stores sets this.
         for place, which in enumerate(("first", "second")):
             states[f"{which}_pipe"][working] = operations["pipes"][:, place]
             states[f"{which}_count"][working] = operations["counts"][:, place]

@@ -165,8 +165,9 @@ class Core:
     def flow(self, pipe: int) -> Process:
         """Start each operation in turn, once those that it waits for have ended."""
         assert self.phase.flow
-        chip, item = self.chip, int(self.phase.first_items[self.index])
+        chip, item = self.chip, int(self.phase.first_flow_items[self.index])
         before, busy_until = np.zeros(PIPE_COUNT, np.int64), 0
+        yield from chip.awaited_stores.reach(int(self.phase.items["is_awaited"].sum()))
         while item != NO_ITEM:
             operations = self.phase.operations_of(item, pipe)
             for position, (row, counts, pipes) in enumerate(operations.tolist(), 1):
@@ -280,6 +281,8 @@ class Core:
             self.l0c.empty.put(None)
             yield self.env.timeout(ticks - blocking)
             self.ended[FIXPIPE].rise()
+            if self.phase.items[item]["is_awaited"]:
+                self.chip.awaited_stores.rise()
             self.end_tick = max(self.end_tick, int(self.env.now))
 
     def _buffers(self, mask: int) -> Iterator[Slots]:
@@ -298,6 +301,7 @@ class Chip:
         self.arbiter = Arbiter(self, memory, on_slice)
         self.successors: list[int] = phase.items["successor"].tolist()
         self.first_load_done = [self.env.event() for _ in phase.items]
+        self.awaited_stores = Counter(self.env)
         self.queue = iter(range(np.count_nonzero(phase.first_items != NO_ITEM), len(phase.items)))
         self._untaken = set(range(len(phase.items)) if phase.pipeline.queued else ())
         self.cores = [Core(index, self) for index in range(len(phase.first_items))]

@@ -18,10 +18,10 @@ _NO_FRAMEWORK = Framework()
 _DEPTHS = ("tile_k", "l0_depth", "b_depth_ratio")
 
 
-def framework_of(gemm: Gemm, kernel: Kernel, soc: Soc) -> Framework:
-    """Return the kernel of `kernel.framework` that serves this problem on this chip."""
+def framework_of(gemm: Gemm, kernel: Kernel, soc: Soc, schedule: Schedule | None = None) -> Framework:
+    """Return the kernel of `kernel.framework` that serves this problem and schedule on this chip."""
     name = CANN if kernel.chosen_by else kernel.framework
-    return _chooser_of(name)(gemm, kernel, soc) if name else _NO_FRAMEWORK
+    return _chooser_of(name)(gemm, kernel, soc).serving(schedule) if name else _NO_FRAMEWORK
 
 
 @cache
@@ -31,12 +31,18 @@ def _chooser_of(name: str) -> _Chooser:
     return chooser
 
 
-def with_defaults(gemm: Gemm, kernel: Kernel, soc: Soc) -> tuple[Gemm, Kernel]:
-    """Fill in the layouts and the settings that the user left out, as the framework's kernel has them."""
+def with_defaults(
+    gemm: Gemm, kernel: Kernel, soc: Soc, schedule: Schedule | None = None
+) -> tuple[Gemm, Kernel]:
+    """Fill in the layouts and the settings that the user left out, as the framework's kernel has them.
+
+    A `schedule` that has a kernel of its own, as stream-K has in CATLASS, changes the settings but no layout.
+    """
     framework = _starting_point(gemm, kernel, soc)
     gemm = gemm.completed(framework.a_layouts[0], framework.b_layouts[0])
     if kernel.preset is None:
         return gemm, kernel
+    framework = framework.serving(schedule)
     usual = framework.usual_settings(gemm, kernel, soc)
     filled = kernel.completed(usual)
     # Each fused weight has its own accumulator and panels, so the tile gives up columns for them.

@@ -57,6 +57,10 @@ class Framework:
     steps_in_a_panel: int | None = None
     caveat = ""
 
+    def serving(self, schedule: Schedule | None) -> "Framework":
+        """Return the framework's kernel for this schedule. One that cuts K may have a kernel of its own."""
+        return self
+
     def usual_settings(self, gemm: Gemm, kernel: Kernel, soc: Soc) -> dict[str, object]:
         """Return the settings in which the framework's kernel for this problem differs from the preset."""
         return scaled_depths(gemm, kernel) if l1_bytes(gemm, kernel, soc) > soc.l1_size_bytes else {}

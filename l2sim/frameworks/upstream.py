@@ -16,6 +16,10 @@ _CHIP_NAMES = {A2: "A2 and A3", A5: "the 950"}
 # Each setting of the pipeline has the value that a plain kernel has, and the fault that any other value is.
 _PIPELINE: dict[str, tuple[object, str]] = {
     "buffers": (2, "it needs 2 buffers in L1, not {value}"),
+    "a_buffers": (None, "it cannot give A its own number of buffers in L1"),
+    "b_buffers": (None, "it cannot give B its own number of buffers in L1"),
+    "l0a_buffers": (None, "it cannot give L0A its own number of buffers"),
+    "l0b_buffers": (None, "it cannot give L0B its own number of buffers"),
     "l0_buffers": (2, "it needs 2 buffers in L0, not {value}"),
     "accumulators": (1, "it cannot have {value} accumulators"),
     "a_depth_ratio": (1, "it cannot have a_depth_ratio = {value}"),
@@ -27,6 +31,13 @@ _PIPELINE: dict[str, tuple[object, str]] = {
     "shuffle_k": (False, "it cannot have shuffle_k = {value}"),
     "preload": (False, "it cannot have preload = {value}"),
     "unit_flag": (False, "it cannot have unit_flag = {value}"),
+}
+# Each of these settings takes the place of the second for one input.
+_OVERRIDES = {
+    "a_buffers": "buffers",
+    "b_buffers": "buffers",
+    "l0a_buffers": "l0_buffers",
+    "l0b_buffers": "l0_buffers",
 }
 # These are the fields of a Gemm that a kernel may not support, each with the words that follow "it has no".
 _FEATURES = {
@@ -105,6 +116,7 @@ class Upstream(Framework):
 
     def _pipeline_faults(self, grid: Grid) -> Faults:
         limits, values = self.limits, {key: getattr(grid.kernel, key) for key in _PIPELINE}
+        values |= {key: None for key, shared in _OVERRIDES.items() if values[key] == values[shared]}
         return {key: _setting_fault(key, value) for key, value in values.items() if value not in limits[key]}
 
     def size_faults(self, grid: Grid) -> Faults:
@@ -120,7 +132,8 @@ class Upstream(Framework):
             template = "the cube's step, {step}, must be a multiple of {multiple}"
             faults["step"] = Note("misaligned-step", template, step=kernel.step_depth, multiple=multiple)
         elif overflows_l0(grid.gemm, kernel, grid.soc):
-            template = "L0A and L0B must each hold two cube steps, and a step of {step} along K is too deep"
+            held = "two cube steps" if max(kernel.l0_stages) <= 2 else "all their stages"
+            template = f"L0A and L0B must each hold {held}, and a step of {{step}} along K is too deep"
             faults["step"] = Note("deep-step", template, step=kernel.step_depth)
         return faults
 

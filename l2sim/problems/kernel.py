@@ -33,7 +33,7 @@ from l2sim.base.errors import InputError, unknown
 from l2sim.base.files.text import PathLike, as_path, located
 from l2sim.base.settings.fields import Settings, setting
 from l2sim.base.settings.presets import PresetReader, SourcedSettings, bundled, values_of
-from l2sim.base.settings.units import format_bytes
+from l2sim.base.settings.units import counted, format_bytes
 from l2sim.base.settings.values import (
     SWITCH,
     TEXT,
@@ -55,6 +55,7 @@ from l2sim.problems.gemm import EXTENT, Gemm
 DEFAULT_KERNEL: str = Default("pto")
 CANN = "cann"
 MAX_BUFFERS = 8
+MAX_L0_BUFFERS = 4
 MAX_OFFSET_BYTES = 2**16
 PARTIAL_SUMS, BIAS_PASS, QUANT_PASS = "partial-sums", "bias", "quantisation"
 FIXPIPE, VECTOR = "fixpipe", "vector"
@@ -160,8 +161,25 @@ class Kernel(Settings):
     buffers: int = setting(
         integer(1, MAX_BUFFERS), "The number of panels of each input that L1 holds. 2 is double buffering.", 2
     )
+    a_buffers: int | None = setting(
+        optional(integer(1, MAX_BUFFERS)), "The number of panels of A that L1 holds, if not `buffers`.", None
+    )
+    b_buffers: int | None = setting(
+        optional(integer(1, MAX_BUFFERS)), "The number of panels of B that L1 holds, if not `buffers`.", None
+    )
     l0_buffers: int = setting(
-        integer(1, 2), "The number of steps that L0A and L0B hold. No more than `buffers` are used.", 2
+        integer(1, MAX_L0_BUFFERS),
+        "The number of steps that L0A and L0B hold. If `buffers` is 1, only one is used.",
+        2,
+    )
+    l0a_buffers: int | None = setting(
+        optional(integer(1, MAX_L0_BUFFERS)),
+        "The number of steps that L0A holds, if not `l0_buffers`. A step needs room in both L0A and L0B, so "
+        "the smaller of their two numbers sets the time.",
+        None,
+    )
+    l0b_buffers: int | None = setting(
+        optional(integer(1, MAX_L0_BUFFERS)), "The number of steps that L0B holds, if not `l0_buffers`.", None
     )
     accumulators: int = setting(
         integer(1, 2),
@@ -277,6 +295,24 @@ class Kernel(Settings):
         return self.tile_k * self.b_depth_ratio
 
     @property
+    def l1_stages(self) -> tuple[int, int]:
+        """The numbers of panels of A and of B that L1 holds."""
+        return self.a_buffers or self.buffers, self.b_buffers or self.buffers
+
+    @property
+    def l0_stages(self) -> tuple[int, int]:
+        """The numbers of steps that L0A and L0B hold."""
+        both = self.l0_buffers if max(self.l1_stages) > 1 else 1
+        return self.l0a_buffers or both, self.l0b_buffers or both
+
+    @property
+    def l1_buffering(self) -> str:
+        """The stages of L1 in words, such as "2 buffers" or "1 buffer for A and 2 for B"."""
+        a_stages, b_stages = self.l1_stages
+        buffers = counted(a_stages, "buffer")
+        return buffers if a_stages == b_stages else f"{buffers} for A and {b_stages} for B"
+
+    @property
     def round_depth(self) -> int:
         """The least depth along K that is a whole number of panels of both A and B."""
         return lcm(self.a_depth, self.b_depth)
@@ -377,7 +413,8 @@ _READER = PresetReader(Kernel, _figures)
 
 def l1_bytes(gemm: Gemm, kernel: Kernel, soc: Soc) -> int:
     """Return the room that the panels of A and B take in L1. Bias and scale vectors are not counted."""
-    depths = {"a": kernel.a_depth * kernel.buffers, "b": kernel.b_depth * kernel.buffers}
+    a_stages, b_stages = kernel.l1_stages
+    depths = {"a": kernel.a_depth * a_stages, "b": kernel.b_depth * b_stages}
     if kernel.resident:
         slices = kernel.split_k if isinstance(kernel.split_k, int) else 1
         longest = int(gemm.groups.depth.max())
@@ -427,10 +464,9 @@ def staging_bytes(gemm: Gemm, kernel: Kernel, soc: Soc) -> tuple[int, int]:
 
     These buffers limit no tile, because a step can always be made shallower.
     """
-    slots = min(kernel.l0_buffers, kernel.buffers)
     a_bytes, b_bytes = (
         align(side, soc.cube_edge) * kernel.step_depth * slots * gemm.input_bits // 8
-        for side in sub_tile(gemm, kernel, soc)
+        for side, slots in zip(sub_tile(gemm, kernel, soc), kernel.l0_stages, strict=True)
     )
     return a_bytes, b_bytes * gemm.weights
 
@@ -456,7 +492,7 @@ def check_fit(gemm: Gemm, kernel: Kernel, soc: Soc) -> None:
     soft = ", or set kernel.acc_wall=soft if your compiler cuts tiles up" if is_hard else ""
     needs = (
         ("L0C", l0c_bytes(gemm, kernel, soc), soc.l0c_size_bytes, "accumulators", f"M or N{soft}"),
-        ("L1", l1_bytes(gemm, kernel, soc), soc.l1_size_bytes, f"{held}{kernel.buffers} buffers", "K"),
+        ("L1", l1_bytes(gemm, kernel, soc), soc.l1_size_bytes, held + kernel.l1_buffering, "K"),
     )
     for buffer, needed, room, use, side in needs:
         if needed > room:

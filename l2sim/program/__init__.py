@@ -65,6 +65,8 @@ Read `program` and `lowering` first.
 
     program            Program, Phase, Pipeline and Flow, and the columns of their tables
     lowering           `lower`, which makes the Program of a GEMM's Plan
+    shapes             the loads, computes and store of a tile of one size
+    k_splits           the parts of tiles under stream-K and split-K on one core, and their sums
     tensors            a GEMM's operands, their layouts and their addresses
     sharing            which transfers share panels or lines, and so which cache can simulate them
     passes             a kernel's extra passes through memory, and its unusual ways of copying

@@ -13,6 +13,7 @@ from l2sim.program.passes import split_off_passes
 from l2sim.program.program import Phase
 from l2sim.program.tensors import OPERANDS, SIDES, WORKSPACE, C
 from l2sim.schedules.aswt import Aswt
+from l2sim.schedules.k_splits import KSplit
 from l2sim.schedules.plan import Items, Plan, sub_tiled
 
 MAX_LISTED_ACCESSES = 2**21
@@ -36,7 +37,11 @@ class TileOrder(Tabular):
         columns = ["group", "m", "n"]
         if isinstance(self._plan.schedule, Aswt):
             columns += ["row_begin", "row_end", "col_begin", "col_end"]
-        if self._plan.gemm.group_depths or self._plan.kernel.split_k != 1:
+        if (
+            self._plan.gemm.group_depths
+            or self._plan.kernel.split_k != 1
+            or isinstance(self._plan.schedule, KSplit)
+        ):
             columns += ["k_begin", "k_end"]
         return columns
 
@@ -57,6 +62,7 @@ class TileOrder(Tabular):
         kernel = self._plan.kernel
         unlisted = {
             "Split-K's reduction follows these tiles, and is not listed.": self._plan.slices > 1,
+            "Any adding or converting of partial sums by the vector cores is not listed.": self._plan.cuts_k,
             "Any pass over C that kernel.separate adds after these tiles is not listed.": kernel.separate,
             "kernel.offsets moves the tensors in memory, which changes nothing here.": any(kernel.offsets),
             "Each load under kernel.row_copies is listed whole, not row by row.": kernel.row_copies,

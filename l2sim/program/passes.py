@@ -13,8 +13,9 @@ from l2sim.hardware import Soc
 from l2sim.problems import Gemm
 from l2sim.problems.kernel import BIAS_PASS, MAX_OFFSET_BYTES, PARTIAL_SUMS, PLAIN, QUANT_PASS, Kernel
 from l2sim.program.epilogue import with_epilogue
-from l2sim.program.lowering import ShapeBuilder, reduction_phase
+from l2sim.program.lowering import reduction_phase
 from l2sim.program.program import Phase, Program
+from l2sim.program.shapes import ShapeBuilder
 from l2sim.program.tensors import BIAS, QUANT_SCALE, WORKSPACE, A, B, C, allocate, tensors_of
 from l2sim.schedules.plan import Plan, cut_items
 

@@ -91,6 +91,7 @@ ITEM = np.dtype(
         ("load_rotation", "i4"),
         ("compute_rotation", "i4"),
         ("frees", "u1"),  # It frees these L1 buffers only at its end, since they hold a resident strip.
+        ("is_awaited", "?"),  # The phase's `flow_items` cannot start until its store has ended.
         # These two say how long a load queues at memory's channels. Each count includes the item's own core.
         ("sharers", "u2", (CROWDED_OPERANDS,)),  # So many cores make the same loads at the same time.
         ("crowd", "u2"),  # So many cores move through K together.
@@ -167,6 +168,8 @@ class Phase:
         flow: The operations of work that does not go through the pipeline.
         tasks: Where one item may run several of the Plan's items in a row, their numbers by [item, place],
             padded with -1.
+        flow_items: Each core's first item for the flow, if the flow does not follow the pipeline's items.
+            These items start once every item that `is_awaited` has been stored, on whichever core.
     """
 
     pipeline: Pipeline
@@ -182,6 +185,7 @@ class Phase:
     stores_to_vectors: bool = False
     flow: Flow | None = None
     tasks: Ints | None = None
+    flow_items: Ints | None = None
 
     @property
     def is_pipelined(self) -> bool:
@@ -192,7 +196,12 @@ class Phase:
     def flow_pipes(self) -> list[int]:
         """The pipes that take their operations from the flow."""
         first = VECTOR_LOAD if self.is_pipelined else MTE2
-        return [pipe for pipe in range(first, PIPE_COUNT) if self.flow and self.flow.counts[0, pipe]]
+        return [pipe for pipe in range(first, PIPE_COUNT) if self.flow and self.flow.counts[-1, pipe]]
+
+    @property
+    def first_flow_items(self) -> Ints:
+        """The item with which each core's flow begins, or NO_ITEM."""
+        return self.first_items if self.flow_items is None else self.flow_items
 
     def operations_of(self, item: int, pipe: int) -> Table:
         """Return the flow's operations for this item on this pipe, in order."""

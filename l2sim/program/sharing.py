@@ -26,6 +26,7 @@ import numpy as np
 from l2sim.hardware import Soc
 from l2sim.problems import Ints, ceil_div
 from l2sim.program.program import CROWDED_OPERANDS, Phase, Program
+from l2sim.schedules.k_splits import StreamK
 from l2sim.schedules.plan import Plan
 
 _MAX_PAIRS = 2**21  # With more pairs of a base and an offset than this, an operand is taken to share lines.
@@ -42,12 +43,31 @@ def count_sharers(plan: Plan, first_rounds: Ints | int) -> Ints:
     """
     items = plan.items
     start_in_k = items.k_slice * plan.cores + first_rounds
-    together = _pair_numbers(_pair_numbers(plan.waves(), start_in_k), items.group)
+    together = _pair_numbers(_pair_numbers(_steps_together(plan), start_in_k), items.group)
     sharers = np.empty((len(plan), CROWDED_OPERANDS), np.int64)
     for operand, begin in enumerate((items.row_begin, items.col_begin)):
         strip = _pair_numbers(together, begin)
         sharers[:, operand] = np.bincount(strip)[strip]
     return sharers
+
+
+def count_crowds(plan: Plan) -> Ints:
+    """Return, for each item, how many items move through K together with it, itself included."""
+    together = _steps_together(plan)
+    crowds: Ints = np.bincount(together)[together]
+    return crowds
+
+
+def _steps_together(plan: Plan) -> Ints:
+    """Return a number for each item, which is equal for items that begin one place in K side by side."""
+    items, waves = plan.items, plan.waves()
+    if not plan.cuts_k:
+        return waves
+    if isinstance(plan.schedule, StreamK):
+        # A core whose run of panels crosses into a second tile has one item more, but is no later for it.
+        is_whole = items.k_end - items.k_begin == plan.gemm.k
+        waves = np.where(is_whole, (np.cumsum(is_whole) - 1) // plan.cores, len(plan) + waves)
+    return _pair_numbers(waves, items.k_begin)
 
 
 def _pair_numbers(major: Ints, minor: Ints) -> Ints:

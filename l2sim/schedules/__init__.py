@@ -2,7 +2,7 @@
 
 `schedule.py` defines what a schedule is given and what it returns. `families.py` finds a schedule by name,
 and `plan.py` deals its tiles to the cores. The families of orders are in `bands.py`, `l2_blocks.py`,
-`aswt.py`, `spmd.py`, `tilelang.py` and `tasks.py`.
+`aswt.py`, `spmd.py`, `tilelang.py`, `k_splits.py` and `tasks.py`.
 
 Adding a tile order
 -------------------

@@ -20,6 +20,7 @@ from l2sim.base.settings.values import Default
 from l2sim.problems import Ints
 from l2sim.schedules.aswt import Aswt
 from l2sim.schedules.bands import Cutlass, MGroup, NGroup, RowMajor, Triton
+from l2sim.schedules.k_splits import SingleCoreSplitK, StreamK
 from l2sim.schedules.l2_blocks import Diagonal, L2Split, MatMulV3
 from l2sim.schedules.schedule import MAX_TILES, Grid, Order, Schedule
 from l2sim.schedules.spmd import Spmd
@@ -31,7 +32,10 @@ _WHAT_TO_RETURN = "it must return (m, n) pairs of whole numbers, or one list of 
 # This stands for the order of a file's row that names none. It is later replaced by the kernel's own order.
 DEFAULT_SCHEDULE: str = Default(NGroup.family)
 # Register a new family here. Where two families give the same order, a search names the earlier one.
-_REGISTERED = (NGroup, MGroup, RowMajor, Spmd, TileLang, Triton, Diagonal, MatMulV3, L2Split, Aswt, Cutlass)
+_REGISTERED = (
+    *(NGroup, MGroup, RowMajor, Spmd, TileLang, Triton, Diagonal, MatMulV3, L2Split, Aswt, Cutlass),
+    *(StreamK, SingleCoreSplitK),
+)
 FAMILIES: dict[str, type[Schedule]] = {family.family: family for family in _REGISTERED}
 # These families cannot order a GEMM. They serve attention and other grids of tasks.
 TASK_FAMILIES: dict[str, type[Schedule]] = {family.family: family for family in (Ranges, Sections, Sawtooth)}

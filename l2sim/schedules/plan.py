@@ -15,6 +15,7 @@ from l2sim.base.errors import InputError
 from l2sim.hardware import Soc
 from l2sim.problems import Gemm, Ints, Kernel, ceil_div
 from l2sim.problems.kernel import sub_tile
+from l2sim.schedules.k_splits import KSplit
 from l2sim.schedules.schedule import MAX_TILES, Grid, Schedule, find_fault, positions_in_runs
 
 
@@ -73,6 +74,11 @@ class Plan:
         return int(self.items.core.max()) + 1
 
     @property
+    def cuts_k(self) -> bool:
+        """Whether the schedule cuts tiles along K, as stream-K does. Split-K makes `slices` instead."""
+        return isinstance(self.schedule, KSplit) and not self.whole_tiles
+
+    @property
     def queued(self) -> bool:
         """Whether each item goes to the first free core.
 
@@ -84,7 +90,7 @@ class Plan:
         """Return a hash that is equal for Plans of one GEMM and kernel that give each core the same items."""
         items = self.items
         columns = [self.tile_numbers()] if self.whole_tiles else items
-        digest = hashlib.sha256(bytes([self.queued]))
+        digest = hashlib.sha256(bytes([self.queued]) + self.schedule.family.encode() * self.cuts_k)
         for column in (items.core, *columns):
             digest.update(column.astype(np.int32).data)
         return digest.digest()
@@ -149,6 +155,9 @@ def make_plan(gemm: Gemm, kernel: Kernel, soc: Soc, schedule: Schedule) -> Plan:
     core = np.where(core < 0, in_turn, core)
     items = Items(core, group, m, n, row_begin, row_end, col_begin, col_end, k_slice, k_begin, k_end)
     whole_tiles = all(group.whole_tiles for group in ordered.values())
+    if isinstance(schedule, KSplit) and (cut := schedule.parts(largest)):
+        tiles = Items(*(column[cut.tile] for column in items))
+        items, whole_tiles = tiles._replace(core=cut.core, k_begin=cut.k_begin, k_end=cut.k_end), False
     return Plan(gemm, kernel, schedule, largest.cores, slices, items, whole_tiles)
 
 
@@ -228,9 +237,12 @@ def _slice_start(index: Ints, slices: int, depth: Ints, panel_depth: int) -> Int
 
 
 def sub_tiled(plan: Plan, soc: Soc) -> Plan:
-    """Cut up tiles that overflow L0C, as some compilers do. Each piece has its own loads and store."""
+    """Cut up tiles that overflow L0C, as some compilers do. Each piece has its own loads and store.
+
+    Under split-K on one core the pieces share their tile's loads, so they stay one item.
+    """
     rows, columns = sub_tile(plan.gemm, plan.kernel, soc)
-    if (rows, columns) == (plan.kernel.tile_m, plan.kernel.tile_n):
+    if (rows, columns) == (plan.kernel.tile_m, plan.kernel.tile_n) or plan.cuts_k:
         return plan
     return cut_items(cut_items(plan, "row", rows), "col", columns)
 

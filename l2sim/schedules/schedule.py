@@ -58,6 +58,7 @@ class Grid:
     kernel: Kernel
     soc: Soc
     rows: int
+    has_depth: ClassVar[bool] = True  # A grid of tasks has no K that a schedule could cut.
 
     @classmethod
     def largest(cls, gemm: Gemm, kernel: Kernel, soc: Soc) -> "Grid":

@@ -45,6 +45,7 @@ class TaskGrid(Grid):
     sequences: Ints = field(repr=False)
     group: int
     group_bytes: int
+    has_depth = False
 
     @classmethod
     def of(

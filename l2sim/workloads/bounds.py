@@ -55,7 +55,7 @@ def gemm_bound_bytes(gemm: Gemm, plan: Plan, soc: Soc, history: History, l2_byte
     if sizes["A"] + sizes["B"] <= l2_bytes:
         return once
     # The stronger bound needs each tile to read its whole strips before its sums leave the core.
-    if plan.gemm != gemm or PARTIAL_SUMS in plan.kernel.separate:
+    if plan.gemm != gemm or plan.cuts_k or PARTIAL_SUMS in plan.kernel.separate:
         return once
     is_cold = history.fresh >= {"a", "b"}
     parts = _independent_parts(plan).items()

@@ -6,6 +6,7 @@ from l2sim.base.errors import InputError
 from l2sim.base.settings.values import TEXT, as_list, several
 from l2sim.frameworks.defaults import framework_of
 from l2sim.schedules.families import FAMILIES, ScheduleLike, as_schedule, by_name
+from l2sim.schedules.k_splits import KSplit
 from l2sim.schedules.schedule import Grid, Schedule
 
 MAX_CANDIDATES = 10_000
@@ -13,7 +14,8 @@ MAX_CANDIDATES = 10_000
 Schedules = ScheduleLike | Sequence[ScheduleLike] | None
 """What to search: "all", or any mix of whole schedules, functions and the names of families.
 
-A family's name, such as "n-group", stands for a search over its parameters.
+A family's name, such as "n-group", stands for a search over its parameters. "all" leaves out the families
+that cut K, such as stream-k, because each needs another kernel.
 """
 
 
@@ -27,7 +29,8 @@ def list_schedules(wanted: Schedules, grid: Grid) -> dict[str, Schedule]:
         if len(found) > MAX_CANDIDATES:
             break
         if entry == "all":
-            every = (variant for family in FAMILIES.values() for variant in family.variants(grid))
+            families = (family for family in FAMILIES.values() if not issubclass(family, KSplit))
+            every = (variant for family in families for variant in family.variants(grid))
             found += (variant for variant in every if can_run(variant, grid))
         elif isinstance(entry, str) and ":" not in entry:
             found += type(as_schedule(entry)).variants(grid)
@@ -40,6 +43,11 @@ def list_schedules(wanted: Schedules, grid: Grid) -> dict[str, Schedule]:
     # Groups of rows with different heights each get a width of their own, so no one width can be stated.
     keep_open = len(set(grid.gemm.group_rows) - {0}) > 1
     return by_name(schedule if keep_open else schedule.resolve(grid) for schedule in found)
+
+
+def orders_beside(current: Schedule, wanted: Schedules) -> Schedules:
+    """Return what to search. If the caller names nothing, a kernel that cuts K keeps to its own family."""
+    return current.family if wanted is None and isinstance(current, KSplit) else wanted
 
 
 def entries_of(wanted: Schedules) -> list[ScheduleLike]:

@@ -27,8 +27,10 @@ from l2sim.problems import Gemm, Ints, Kernel, ceil_div
 from l2sim.problems.dtypes import ACCUMULATOR_BYTES
 from l2sim.problems.kernel import FIXPIPE, PARTIAL_SUMS, QUANT_PASS, VECTOR
 from l2sim.problems.vector_work import VectorPass, inclusion_note
-from l2sim.program.lowering import holds_resident
-from l2sim.schedules.plan import Plan
+from l2sim.program.k_splits import is_streamed, panels_kept
+from l2sim.program.lowering import dealt_again, holds_resident
+from l2sim.program.program import B_SLOT
+from l2sim.schedules.plan import Items, Plan
 
 _STORING = "storing C"  # This names a last pass that does no arithmetic but rounding.
 _HALF_BYTES = 2  # Weights of every width are widened by way of fp16.
@@ -88,6 +90,8 @@ def _widening(plan: Plan, soc: Soc) -> VectorPass:
     depth = items.k_end - items.k_begin
     if plan.kernel.resident == "b":  # An item that finds its strip of B in L1 widens nothing.
         depth = depth * (1 - holds_resident(plan, plan.successors())[0])
+    elif plan.cuts_k and not is_streamed(plan):
+        depth = depth * (panels_kept(plan, plan.successors())[0] & B_SLOT == 0)
     return _pass_over(
         "widening B",
         plan,
@@ -110,20 +114,25 @@ def _finishing(plan: Plan, soc: Soc) -> VectorPass:
     name = " and ".join(work for work, count in passes.items() if count) or _STORING
     rounding_passes = int(gemm.output_bits < 8 * ACCUMULATOR_BYTES)
     passed_bytes = ACCUMULATOR_BYTES * (sum(passes.values()) + rounding_passes)
-    elements = (items.row_end - items.row_begin) * (items.col_end - items.col_begin)
-    if plan.slices > 1:
+    if plan.slices > 1 or (plan.cuts_k and not is_streamed(plan)):
         # The reduction already loads the sums and stores C. It deals the tiles out again, after a barrier.
-        tile_elements = elements[items.k_slice == 0]
-        busiest_elements = np.bincount(np.arange(len(tile_elements)) % plan.cores, tile_elements).max()
+        tiles = dealt_again(plan).items
+        busiest_elements = np.bincount(tiles.core, _elements_of(tiles)).max()
         cycles = _arithmetic_cycles(float(busiest_elements * passed_bytes), soc)
         return VectorPass(name, "", 0, 0, _started_cores(plan, soc), busiest_cycles=cycles)
     read_bits, written_bits = 8 * ACCUMULATOR_BYTES * gemm.weights, gemm.output_bits
     if soc.direct_vector_path:
         # Fixpipe puts the sums in UB. The only copy that reaches L2 is the Program's own store of C.
         read_bits = written_bits = 0
+    # A tile that stream-K shares is finished once, which is charged to the core that begins it.
+    steps = 1 * (items.k_begin == 0) if plan.cuts_k else np.ones_like(items.core)
     return _pass_over(
-        name, plan, soc, elements, np.ones_like(elements), read_bits, passed_bytes, written_bits
+        name, plan, soc, _elements_of(items) * steps, steps, read_bits, passed_bytes, written_bits
     )
+
+
+def _elements_of(items: Items) -> Ints:
+    return (items.row_end - items.row_begin) * (items.col_end - items.col_begin)
 
 
 def _pass_over(

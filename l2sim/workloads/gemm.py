@@ -14,20 +14,23 @@ from l2sim.hardware import Soc
 from l2sim.problems import Gemm, Kernel, KernelLike, align, ceil_div, load_kernel
 from l2sim.problems.kernel import PARTIAL_SUMS, check_fit, drains_per_tile
 from l2sim.problems.vector_work import VectorWork
+from l2sim.program.k_splits import tensors_of_plan
 from l2sim.program.listing import TileOrder
-from l2sim.program.lowering import check_pipeline, lower, padded_depth
+from l2sim.program.lowering import check_pipeline, lower
 from l2sim.program.passes import split_off_passes, with_passes
 from l2sim.program.program import Program
+from l2sim.program.shapes import padded_depth
 from l2sim.program.sharing import why_line_cache_is_needed
-from l2sim.program.tensors import OPERANDS, A, B, C, operands_of
+from l2sim.program.tensors import OPERANDS, WORKSPACE, A, B, C, operands_of
 from l2sim.schedules.bands import NGroup
 from l2sim.schedules.budget import budget_of
 from l2sim.schedules.cautions import cautions
 from l2sim.schedules.families import Custom, ScheduleLike, as_schedule
+from l2sim.schedules.k_splits import SingleCoreSplitK
 from l2sim.schedules.plan import Plan, count_tiles, make_plan, sub_tiled
 from l2sim.schedules.schedule import Grid, Schedule
 from l2sim.workloads.bounds import distinct_bytes, gemm_bound_bytes
-from l2sim.workloads.candidates import Schedules, list_schedules
+from l2sim.workloads.candidates import Schedules, list_schedules, orders_beside
 from l2sim.workloads.fused import fused_notes, fused_passes, with_implied_stores
 from l2sim.workloads.kinds import kind_of
 from l2sim.workloads.placement import Launch
@@ -62,7 +65,7 @@ class GemmCase(Tunable):
             raise InputError(f"this call takes one GEMM, not {gemm}; simulate, sweep and size take any work")
         given = load_kernel(kernel)
         order = default_order(gemm, given, soc) if schedule is None else as_schedule(schedule)
-        gemm, filled = with_defaults(gemm, given, soc)
+        gemm, filled = with_defaults(gemm, given, soc, order)
         return cls(gemm, soc, order, filled)
 
     @classmethod
@@ -105,7 +108,7 @@ class GemmCase(Tunable):
 
     @property
     def framework(self) -> Framework:
-        return framework_of(self.gemm, self.kernel, self.soc)
+        return framework_of(self.gemm, self.kernel, self.soc, self.schedule)
 
     @property
     def grid(self) -> Grid:
@@ -116,7 +119,8 @@ class GemmCase(Tunable):
         gemm, kernel = self.gemm, self.kernel
         panels = ceil_div(gemm.k, kernel.tile_k)
         slices = kernel.split_k if isinstance(kernel.split_k, int) else 1
-        pieces = panels if PARTIAL_SUMS in kernel.separate else slices
+        by_panel = PARTIAL_SUMS in kernel.separate or isinstance(self.schedule, SingleCoreSplitK)
+        pieces = panels if by_panel else slices
         items = count_tiles(gemm, kernel) * pieces * drains_per_tile(gemm, kernel, self.soc)
         heights = {0, *(rows % kernel.tile_m for rows in gemm.group_rows or [gemm.m])}
         widths = {0, gemm.n % kernel.tile_n}
@@ -139,7 +143,9 @@ class GemmCase(Tunable):
         return self.with_schedule(NGroup()).spelt_out()
 
     def candidates(self, wanted: Schedules) -> list["GemmCase"]:
-        return list(map(self.with_schedule, list_schedules(wanted, self.grid).values()))
+        return list(
+            map(self.with_schedule, list_schedules(orders_beside(self.schedule, wanted), self.grid).values())
+        )
 
     def resources(self) -> list[str]:
         return [f"macs_{self.gemm.cube_dtype}"]
@@ -169,7 +175,8 @@ class GemmCase(Tunable):
 
     def vector_work(self, start: str) -> VectorWork:
         if not self.operator:
-            in_program = self.soc.times_vectors and (self.kernel.epilogue_passes or self.plan.slices > 1)
+            adds_up = self.plan.slices > 1 or (self.plan.cuts_k and WORKSPACE in tensors_of_plan(self.plan))
+            in_program = self.soc.times_vectors and (self.kernel.epilogue_passes or adds_up)
             cores = self.plan.block_dim * self.soc.vectors_per_core if in_program else 0
             return VectorWork(fused_passes(self.plan, self.soc), cores=cores)
         overflows = sum(distinct_bytes(self.gemm).values()) > self.usable_l2_bytes

@@ -52,6 +52,7 @@ Read them in this order:
 
     model.py     sets up the tables, and runs the launches
     strips.py    cuts the tensors into strips
+    k_splits.py  does so for stream-K and for split-K on one core
     waves.py     walks over the Plan, wave by wave
     reuse.py     finds which of a wave's strips miss
     sharing.py   decides which core pays for a miss, and how long the others wait

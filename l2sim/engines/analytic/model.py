@@ -13,6 +13,7 @@ import numpy as np
 
 from l2sim.base.errors import InputError
 from l2sim.engines.analytic import records
+from l2sim.engines.analytic.k_splits import strips_of_parts
 from l2sim.engines.analytic.paces import paces_of
 from l2sim.engines.analytic.records import NEVER, Rules, Walk, Work
 from l2sim.engines.analytic.strips import Strips, strips_of
@@ -27,6 +28,7 @@ from l2sim.engines.costs import (
 )
 from l2sim.hardware import Soc
 from l2sim.problems import Ints
+from l2sim.program.k_splits import is_streamed, single_buffer
 from l2sim.program.lowering import REDUCING, first_rounds, holds_resident, multiplying, pipeline_of
 from l2sim.program.tensors import OPERANDS, operands_of
 from l2sim.workloads.gemm import GemmCase
@@ -49,6 +51,7 @@ _MAX_CLASSES = 128
 _MAX_CLASS_LEVELS = 2**22
 _PACES_LOCK = Lock()
 _NOTHING = np.zeros(0)
+_FREE_TICKS = ["memory_free", "l2_free", "link_free"]
 
 
 class WalkResult(NamedTuple):
@@ -75,7 +78,10 @@ def predict(case: GemmCase, start: str, capacities: Floats | None = None) -> Wal
     Raises:
         InputError: The launch would take too long for the counters.
     """
-    strips, tiles = strips_of(case.plan, case.soc)
+    if case.plan.cuts_k:
+        strips, tiles = strips_of_parts(case.plan, case.soc), np.arange(len(case.plan))
+    else:
+        strips, tiles = strips_of(case.plan, case.soc)
     history = case.history(start)
     other_capacities = _NOTHING if capacities is None else capacities / places_per_line(case.soc)
     walk = _new_walk(case.soc, strips, 2 if start == "dirty" else 1 + history.launches, other_capacities)
@@ -125,28 +131,37 @@ def places_per_line(soc: Soc) -> float:
 
 def _run(case: GemmCase, strips: Strips, tiles: Ints, walk: Walk) -> tuple[Walk, list[tuple[Ints, Work]]]:
     """Walk over one launch. Return the walk, whose tables may have grown, and `WalkResult.phases`."""
-    phases = []
+    phases, ends = [], []
     for number, stage in enumerate(strips.stages):
         work = _work(case, strips, number, tiles[: len(stage.shapes)])
+        before = (walk.cores.copy(), walk.state[_FREE_TICKS].copy()) if stage.overlaps else None
         while not run_phase(walk, work):
             if walk.state[0]["top"] + 2 >= len(walk.tree):
                 walk = _with_more_levels(walk)
         phases.append((stage.operands, work))
+        ends.append(walk.state[0]["end"])
+        if before:
+            # Its traffic counts, but it has taken no time from the cubes.
+            walk.cores[:], walk.state[_FREE_TICKS] = before
+            walk.state["end"] = max(ends[-2], ends[-3] + ends[-1] - ends[-2])
     return walk, phases
 
 
 def _work(case: GemmCase, strips: Strips, number: int, tiles: Ints) -> Work:
-    """Return the Work of phase `number`. Phase 0 multiplies, and phase 1 adds up the slices of split-K."""
+    """Return the Work of Stage `number`."""
     plan, soc, stage = case.plan, case.soc, strips.stages[number]
     kernel, shapes, rotations = plan.kernel, stage.shapes[tiles], _NOTHING
-    if number:
-        pipeline, cores = REDUCING, np.arange(len(tiles)) % plan.cores
+    items = slice(None) if stage.items is None else stage.items
+    cores = plan.items.core[items]
+    if stage.adds:
+        pipeline, cores = REDUCING, np.arange(len(tiles)) % plan.cores if stage.items is None else cores
     else:
-        pipeline, cores = pipeline_of(plan), plan.items.core
+        pipeline = pipeline_of(plan)
         if kernel.resident:
             shapes += holds_resident(plan, plan.successors())[0]
         if kernel.shuffle_k:
             rotations = first_rounds(plan) * kernel.round_depth / (plan.items.k_end - plan.items.k_begin)
+            rotations = rotations[items]
 
     working = int(np.count_nonzero(np.bincount(cores))) if soc.l2_contention else 1
 
@@ -154,8 +169,10 @@ def _work(case: GemmCase, strips: Strips, number: int, tiles: Ints) -> Work:
     with _PACES_LOCK:
         paces = strips.paces.get(key)
     if paces is None:
-        phase = replace(stage.phase, pipeline=pipeline) if number else multiplying(stage.phase, plan, soc)
-        paces = paces_of(phase, stage.operands, kernel.resident, soc, working)
+        phase = replace(stage.phase, pipeline=pipeline) if stage.adds else multiplying(stage.phase, plan, soc)
+        # Under split-K on one core, an input with one buffer stays in L1 as a resident one does.
+        resident = single_buffer(kernel) if plan.cuts_k and not is_streamed(plan) else kernel.resident
+        paces = paces_of(phase, stage.operands, resident, soc, working)
         with _PACES_LOCK:
             strips.paces[key] = paces
     rules = Rules(
@@ -169,6 +186,7 @@ def _work(case: GemmCase, strips: Strips, number: int, tiles: Ints) -> Work:
         waits=soc.l2_merging != "no-wait",
         runs_ahead=soc.l2_merging == "run-ahead",
         queued=pipeline.queued,
+        has_barrier=stage.has_barrier,
         accumulators=pipeline.accumulators,
         unit_flag=pipeline.unit_flag,
         store_overlap=float(soc.unit_flag_overlap) if pipeline.unit_flag else 0.0,

@@ -73,7 +73,7 @@ def paces_of(phase: Phase, operands: Ints, resident: str | None, soc: Soc, cores
     transfers, computes, _ = costs_of(phase, soc, cores)
     traffic = _traffic(phase, transfers, operands, soc)
     traffic["lead"] = [operand in SIDES.get(resident or "", ()) for operand in operands.tolist()]
-    return Paces(_shapes(phase, computes, traffic), traffic)
+    return Paces(_shapes(phase, computes, traffic, resident), traffic)
 
 
 def _traffic(phase: Phase, transfers: Table, operands: Ints, soc: Soc) -> Table:
@@ -121,13 +121,15 @@ def _traffic(phase: Phase, transfers: Table, operands: Ints, soc: Soc) -> Table:
     return traffic
 
 
-def _shapes(phase: Phase, computes: Table, traffic: Table) -> Table:
+def _shapes(phase: Phase, computes: Table, traffic: Table, resident: str | None) -> Table:
     pipeline, first, held_ticks = phase.pipeline, phase.shapes["first_compute"], traffic["hit_ticks"]
     steps, mte1, cube = (1.0 * computes[name] for name in ("steps", "mte1_ticks", "cube_ticks"))
     step = cube + computes["bubble_ticks"]
-    panel = steps * (np.maximum(mte1, step) if pipeline.l0_slots == 2 else mte1 + step)
+    panel = steps * (np.maximum(mte1, step) if pipeline.l0_slots > 1 else mte1 + step)
     shapes = np.zeros(len(first), PACE)
-    shapes["panels"], shapes["slots"] = phase.shapes["computes"], max(pipeline.a_slots, pipeline.b_slots)
+    # Of the inputs that stream through L1, the one with fewer slots sets how far the loads run ahead.
+    slots = (slots for name, slots in zip("ab", pipeline[:2], strict=True) if name != resident)
+    shapes["panels"], shapes["slots"] = phase.shapes["computes"], min(slots)
     shapes["lines"], shapes["bytes"] = traffic["lines"].sum(axis=1), traffic["bytes"].sum(axis=1)
     shapes["per_slot"] = 1 / shapes["slots"]
     shapes["lead"], shapes["store"] = (held_ticks * traffic["lead"]).sum(axis=1), held_ticks[:, -1]
@@ -141,11 +143,12 @@ def _shapes(phase: Phase, computes: Table, traffic: Table) -> Table:
     shapes["last_compute"] = panel[first + phase.shapes["computes"] - 1]
     shapes["per_panel"], shapes["last_panel"] = (panel[first], shapes["last_compute"]) / shapes["computes"]
     shapes["mte1_busy"], shapes["cube_busy"] = np.add.reduceat([steps * mte1, steps * cube], first, axis=1)
-    # With two L0 slots, MTE1 runs up to two steps ahead of the cube.
-    ahead = (pipeline.l0_slots == 2) * np.maximum(step - mte1, 0)
-    behind = (pipeline.l0_slots == 2) * np.maximum(mte1 - step, 0)
+    # With several L0 slots, MTE1 runs up to that many steps ahead of the cube.
+    further_steps = np.clip(np.minimum(steps, pipeline.l0_slots) - 2, 0, None)
+    ahead = (pipeline.l0_slots > 1) * np.maximum(step - mte1, 0) + further_steps * step * (step > mte1)
+    behind = (pipeline.l0_slots > 1) * np.maximum(mte1 - step, 0)
     shapes["staging"], shapes["last_step"] = mte1[first], step[first]
-    shapes["head_start"] = (behind * np.minimum(steps, 2))[first]
+    shapes["head_start"] = (behind * np.minimum(steps, pipeline.l0_slots))[first]
     shapes["release"] = (step + ahead)[first]
     return shapes
 

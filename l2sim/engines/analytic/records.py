@@ -66,6 +66,7 @@ class Rules(NamedTuple):
         waits: Whether a core waits for lines that another core is fetching.
         runs_ahead: Whether a core that waits goes on with its next loads.
         queued: Whether each item goes to the first core that is free.
+        has_barrier: Whether the cores start together, once all earlier work has ended.
         store_overlap: The share of a store during which the next tile may already multiply.
     """
 
@@ -79,6 +80,7 @@ class Rules(NamedTuple):
     waits: bool
     runs_ahead: bool
     queued: bool
+    has_barrier: bool
     accumulators: int
     unit_flag: bool
     store_overlap: float

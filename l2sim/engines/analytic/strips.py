@@ -16,8 +16,9 @@ from cachetools import FIFOCache, cached
 
 from l2sim.hardware import Soc
 from l2sim.problems import Ints, align
-from l2sim.program.lowering import ShapeBuilder, Steps, corner_of, distinct_rows, item_sizes, phase_of_shapes
+from l2sim.program.lowering import corner_of, distinct_rows, item_sizes
 from l2sim.program.program import Phase, Table
+from l2sim.program.shapes import ShapeBuilder, Steps, phase_of_shapes
 from l2sim.program.tensors import COLUMN_VECTORS, OPERANDS, SIDES, WORKSPACE, C, Tensor, allocate, tensors_of
 from l2sim.schedules.plan import Items, Plan
 
@@ -29,6 +30,8 @@ STRIP = np.dtype([("lines", "f8"), ("operand", "i8"), ("column", "i8"), ("width"
 # Equal spans have the same `number`. `corner` is the tile's first row or column, which tells
 # apart tiles that are narrower than a line and so have one span.
 SPAN = np.dtype([("first", "u4"), ("end", "u4"), ("number", "u4"), ("corner", "i4")])
+Spans = dict[int, tuple[Ints, Ints]]
+"""For each operand, every item's first strip and the strip after its last."""
 
 
 class Stage(NamedTuple):
@@ -39,6 +42,10 @@ class Stage(NamedTuple):
         operands: The operand of each stream.
         shapes: The shape of each tile. With a resident operand, the next shape is the same without that load.
         spans: The strips that are used, indexed by [tile, stream].
+        adds: Whether it adds up partial sums, instead of multiplying.
+        items: The Plan's items on whose cores its tiles run, if the Plan has several such Stages.
+        has_barrier: Whether it waits for all the cores to end the Stage before.
+        overlaps: Whether it runs beside the Stage before, and so waits only for the one before that.
     """
 
     phase: Phase
@@ -46,6 +53,16 @@ class Stage(NamedTuple):
     shapes: Ints
     spans: Table
     distinct_spans: int
+    adds: bool = False
+    items: Ints | None = None
+    has_barrier: bool = True
+    overlaps: bool = False
+
+    def with_corners(self, rows: Ints, columns: Ints) -> "Stage":
+        """Write each tile's first row or column into its spans, and return the Stage."""
+        for stream, operand in enumerate(self.operands.tolist()):
+            self.spans["corner"][:, stream] = rows if operand in SIDES["a"] else columns
+        return self
 
 
 @dataclass(frozen=True, eq=False)
@@ -107,32 +124,31 @@ def _cut(plan: Plan, soc: Soc) -> Strips:
     builder = ShapeBuilder.on(soc, plan.gemm, plan.kernel, tensors, plan.slices)
     sizes = item_sizes(plan)
     holds_resident = [(False,), (True,)] if plan.kernel.resident else [(False,)]
-    stages = [_stage(builder.multiply, sizes, spans, holds_resident)]
-    for stream, operand in enumerate(stages[0].operands.tolist()):
-        corner = plan.items.row_begin if operand in SIDES["a"] else plan.items.col_begin
-        stages[0].spans["corner"][:, stream] = corner
+    multiplying = stage_of(builder.multiply, sizes, spans, holds_resident)
+    stages = [multiplying.with_corners(plan.items.row_begin, plan.items.col_begin)]
     if plan.slices > 1:
         # The first slice's items stand for the tiles, each of which now reads all of its slices.
         first, _ = spans[WORKSPACE]
         spans[WORKSPACE] = first, first + plan.slices
         tiles = slice(len(plan) // plan.slices)
         spans = {operand: (first[tiles], end[tiles]) for operand, (first, end) in spans.items()}
-        stages.append(_stage(builder.reduce, [side[tiles] for side in sizes[:2]], spans, [()]))
+        adding = stage_of(builder.reduce, [side[tiles] for side in sizes[:2]], spans, [()])
+        stages.append(adding._replace(adds=True))
     return Strips(np.concatenate(tables), tuple(stages), pitches)
 
 
-def _stage(
+def stage_of(
     build: Callable[..., Steps],
     sizes: list[Ints],
-    spans: dict[int, tuple[Ints, Ints]],
+    spans: Spans,
     variants: Sequence[tuple[bool, ...]],
 ) -> Stage:
     """Return the Stage of tiles with these sizes. `build` makes the steps of each variant of each size."""
     examples, shapes = distinct_rows(sizes)
     sides = np.stack([side[examples] for side in sizes], axis=1).tolist()
     phase = phase_of_shapes([build(*size, *variant) for size in sides for variant in variants])
-    operands = phase.transfers["operand"][: phase.shapes["store"][0] + 1]
-    operands = np.append(np.unique(operands[:-1]), operands[-1]).astype(np.int64)
+    operands, stores = phase.transfers["operand"], phase.shapes["store"]
+    operands = np.append(np.unique(np.delete(operands, stores)), operands[stores[0]]).astype(np.int64)
     table = np.zeros((len(shapes), len(operands)), SPAN)
     for stream, operand in enumerate(operands.tolist()):
         table["first"][:, stream], table["end"][:, stream] = spans[operand]
@@ -164,10 +180,10 @@ def _cut_operand(plan: Plan, tensors: dict[int, Tensor], operand: int, soc: Soc)
     rows = np.broadcast_to(rows, len(plan))
     # Tiles lie side by side in a lane, which runs either across the rows in memory or along them.
     if tensor.layout == "depth" or operand in (C, *COLUMN_VECTORS):
-        edges, owner, first, end = _between_edges(distinct_rows([plane, row])[1], left, right)
+        edges, owner, first, end = between_edges(distinct_rows([plane, row])[1], left, right)
         (left, right), rows = edges, rows[owner]
     else:
-        edges, owner, first, end = _between_edges(distinct_rows([plane, lane])[1], row, row + rows)
+        edges, owner, first, end = between_edges(distinct_rows([plane, lane])[1], row, row + rows)
         left, right, rows = left[owner], right[owner], edges[1] - edges[0]
     lines = rows * (right - left) * (plan.gemm.weights if operand in SIDES["b"] else 1) / line_bytes
     # Lines that two lanes or two rows share have been counted twice, and a tensor's last line in part.
@@ -202,7 +218,7 @@ def _widened_to_sectors(left: Ints, right: Ints, pitch: int, sector_bytes: int) 
     return left + slack + spare // 2, right + slack - (spare - spare // 2)
 
 
-def _between_edges(lane: Ints, begin: Ints, end: Ints) -> tuple[Ints, Ints, Ints, Ints]:
+def between_edges(lane: Ints, begin: Ints, end: Ints) -> tuple[Ints, Ints, Ints, Ints]:
     """Cut the lanes into stretches, at both ends of every item's range.
 
     Return four arrays: the two ends of each stretch, which are equal in a gap that no item uses; an item that

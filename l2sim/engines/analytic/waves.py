@@ -64,7 +64,9 @@ def run_phase(walk: Walk, work: Work) -> bool:
 def _link_items(walk: Walk, work: Work) -> int:
     """Link each core's items into a list that starts at its `next`. Return how many cores have any."""
     for core in walk.cores:
-        core.next, core.start = NO_ITEM, walk.state[0].end
+        core.next = NO_ITEM
+        if work.rules.has_barrier:
+            core.start = walk.state[0].end
     for item in range(len(work.successors) - 1, -1, -1):
         core = walk.cores[unsigned(work.core_of_item[unsigned(item)])]
         work.successors[unsigned(item)], core.next = core.next, item

@@ -1,8 +1,9 @@
 """CATLASS's matmul examples, and the choice of the one that suits a problem.
 
-The model differs from the examples in three ways. Example 06 pads unaligned inputs first, and example 47 cuts
-up the last tiles of its last group; l2sim times neither. Examples 02 and 05 have four slots in one of L0A and
-L0B, where l2sim simulates two and writes two.
+The model differs from the examples in these ways. Example 06 pads unaligned inputs first, example 34 converts
+both inputs to NZ, and example 47 cuts up the last tiles of its last group; l2sim times none of these.
+Examples 02 and 05 have four stages in one of L0A and L0B. That changes no time here, so l2sim starts from
+two, which leave room for more tiles.
 """
 
 from dataclasses import replace
@@ -12,6 +13,8 @@ from l2sim.frameworks.catlass.example import (
     MX_SCALE_PANELS,
     PLAIN_TYPES,
     Example,
+    KSplitExample,
+    SingleCoreExample,
     SlidingExample,
     fractal_faults,
 )
@@ -37,12 +40,12 @@ _TALL_TILE = (256, 128)
 
 # These are the examples' dispatch policies. The five numbers count the stages of preloading, and then the
 # stages in L1, L0A, L0B and L0C.
-_STAGES = "<1, 2, 2, 2, 1, {unit_flag}, {shuffle_k}>"
+_STAGES = "<1, 2, {l0a}, {l0b}, 1, {unit_flag}, {shuffle_k}>"
 _PINGPONG = "MmadAtlasA2Pingpong<{unit_flag}>"
 _PRELOAD = "MmadAtlasA2Preload<{unit_flag}, {shuffle_k}>"
 _ASYNC = f"MmadAtlasA2PreloadAsync{_STAGES}"
 _CALLBACK = f"MmadAtlasA2PreloadAsyncWithCallback{_STAGES}"
-_TLA = "MmadPingpong<ArchTag, {unit_flag}, {hf32}>"
+_TLA = "MmadPingpong<ArchTag, {unit_flag}, {hf32}{stages}>"
 _MX = f"MmadMx<ArchTag, {{unit_flag}}, {MX_SCALE_PANELS}>"
 
 _LAYOUT_A, _LAYOUT_B = ("LayoutA", "{a_layout}"), ("LayoutB", "{b_layout}")
@@ -83,12 +86,45 @@ def _int4_faults(gemm: Gemm, kernel: Kernel) -> Faults:
     return faults | fractal_faults(gemm, *_INT4_FRACTAL)
 
 
+_FLOAT_TYPES = dict.fromkeys(FLOATS, FLOATS)
+_STREAM_K_ADD = (
+    "Gemm::Kernel::StreamkReduceAdd<ArchTag, BlockScheduler, float, {output}, ArchTag::UB_SIZE / 4>"
+)
+_STREAM_K = KSplitExample(
+    "37_streamk_matmul",
+    Source(
+        "MmadAtlasA2Streamk<{unit_flag}, {shuffle_k}>",
+        "StreamkMatmul<{}, ReduceAdd>",
+        (("ReduceAdd", _STREAM_K_ADD),),
+    ),
+    _PRELOAD_PIPELINE,
+    types=_FLOAT_TYPES,
+)
+_SINGLE_CORE = SingleCoreExample(
+    "34_single_core_splitk_matmul",
+    Source(
+        "MmadAtlasA2SingleCoreSplitk<{l1a}, {l1b}, {l0c}, {unit_flag}>",
+        "SingleCoreSplitkMatmul<void, void, {}, RemovePaddingNDAndCastC>",
+        (("RemovePaddingNDAndCastC", "{cast}"),),
+        stores_sums=True,
+    ),
+    {"unit_flag": _ON_OR_OFF, "accumulators": (1, 2), "acc_wall": ("hard", "soft")},
+    types=_FLOAT_TYPES,
+    panel_bytes=1024,
+    step_bytes=256,
+    settings={"unit_flag": False, "accumulators": 2, "acc_wall": "soft"},
+)
+_K_SPLITS = (_STREAM_K, _SINGLE_CORE)
 _BASIC = Example(
     "00_basic_matmul",
     Source(_PINGPONG, "BasicMatmul<{}>"),
     b_layouts=("kn", "nk", "nz"),
     split_k_folder="09_splitk_matmul",
+    k_splits=_K_SPLITS,
 )
+# Of the plain kernels for A2, only this one lets the stages of each buffer be chosen. It takes direction 1
+# unless M exceeds N. Here it keeps example 00's order, so that setting the stages changes nothing else.
+_STAGED = Example("13_basic_matmul_tla", Source(_TLA, "BasicMatmulTla<{}>"), k_splits=_K_SPLITS)
 _BATCHED = Example(
     "01_batched_matmul", Source(_PINGPONG, "BatchedMatmul<{}>"), features=("batch",), direction=None
 )
@@ -119,6 +155,7 @@ _OPTIMISED = Example(
     b_layouts=_NK_FIRST,
     column_major_sides=_TALL_TILE,
     direction=None,
+    k_splits=_K_SPLITS,
 )
 _OPTIMISED_FRACTAL = Example(
     "21_basic_matmul_preload_zN",
@@ -171,6 +208,16 @@ _INT4 = Example(
     vector_faults=_int4_faults,
 )
 
+_STREAM_K_950 = KSplitExample(
+    "66_ascend950_streamk_matmul",
+    Source(_TLA, "StreamkMatmulTla<{}>"),
+    chips=(A5,),
+    types=_FLOAT_TYPES,
+    features=("bias",),
+    sides=(256, 256),
+    panel_bytes=256,
+    step_bytes=64,
+)
 _BASIC_950 = Example(
     "43_ascend950_basic_matmul",
     Source(_TLA, "BasicMatmulTla<{}>"),
@@ -181,8 +228,9 @@ _BASIC_950 = Example(
     sides=(256, 256),
     direction=None,
     split_k_folder="68_ascend950_multi_core_splitk_matmul",
+    k_splits=(_STREAM_K_950,),
 )
-_UNSPLIT_950 = replace(_BASIC_950, split_k_folder="", b_layouts=("kn", "nk"))
+_UNSPLIT_950 = replace(_BASIC_950, split_k_folder="", k_splits=(), b_layouts=("kn", "nk"))
 _BATCHED_950 = replace(
     _UNSPLIT_950,
     folder="67_ascend950_batched_matmul",
@@ -233,6 +281,12 @@ _GROUPED_QUANT_950 = SlidingExample(
 )
 
 
+def _has_own_stages(kernel: Kernel) -> bool:
+    """Return whether the kernel's stages differ between A and B, or go beyond double buffering in L0."""
+    a_stages, b_stages = kernel.l1_stages
+    return not a_stages == b_stages == kernel.buffers or max(kernel.l0_stages) > 2
+
+
 def framework_for(gemm: Gemm, kernel: Kernel, soc: Soc) -> Example:
     """Return the example that a user would start from. If none has the problem, return the nearest."""
     is_dequantised = gemm.dtype == "int8" and gemm.output_dtype != "int32"
@@ -255,6 +309,7 @@ def framework_for(gemm: Gemm, kernel: Kernel, soc: Soc) -> Example:
             (gemm.bias, _WITH_BIAS),
             (kernel.preload and gemm.b_layout == "nz", _OPTIMISED_FRACTAL),
             (kernel.preload, _OPTIMISED),
+            (_has_own_stages(kernel), _STAGED),
             (True, _BASIC),
         ]
     return next(example for applies, example in choices if applies)

@@ -17,6 +17,7 @@ from l2sim.problems.dtypes import ACCUMULATOR_BYTES, MX_BLOCK
 from l2sim.problems.kernel import l1_bytes
 from l2sim.schedules.aswt import Aswt
 from l2sim.schedules.bands import MGroup, NGroup
+from l2sim.schedules.k_splits import KSplit, SingleCoreSplitK, StreamK
 from l2sim.schedules.plan import automatic_slices
 from l2sim.schedules.schedule import Grid, Schedule, width_of
 
@@ -27,6 +28,11 @@ _WINDOW_ROWS = 4  # BlockSchedulerAswt fixes its window at this many rows of til
 _ALIGNMENT_BITS = 256
 _MX_DEPTH = 64  # The depths of an MX type are multiples of this.
 _BIAS_TABLE_BYTES = {A2: 1024, A5: 4096}
+_ARCHITECTURES = {A2: "AtlasA2", A5: "Ascend950"}
+_EVENT_IDS = 8  # The stages of A and of B share so many, in L1 and again in L0. A bias takes one more.
+# A dispatch policy that has one of these fields takes the stages of these settings as template arguments.
+_L1_STAGES, _L0_STAGES = ("buffers", "a_buffers", "b_buffers"), ("l0_buffers", "l0a_buffers", "l0b_buffers")
+_STAGES_OF_FIELD = {"{l1a}": _L1_STAGES, "{l0a}": _L0_STAGES, "{stages}": _L1_STAGES + _L0_STAGES}
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,6 +49,7 @@ class Example(Swizzled):
         direction: Its swizzle's direction, or None if it cuts the longer side of C into bands.
         settings: Any other settings of its kernel.
         split_k_folder: The example that has the same kernel with split-K, if there is one.
+        k_splits: The examples that take its place under the schedules that cut K.
         always_has_bias: Whether its BlockMmad keeps room for a bias even if none is passed.
         l1_column_bytes: What L1 holds for each column of the tile, beside the panels and a bias.
         vector_faults: A function that checks the rules of its epilogue or its prologue.
@@ -63,6 +70,7 @@ class Example(Swizzled):
     direction: int | None = 0
     settings: Mapping[str, object] = field(default_factory=dict)
     split_k_folder: str = ""
+    k_splits: tuple["KSplitExample", ...] = ()
     always_has_bias: bool = False
     l1_column_bytes: int = 0
     vector_faults: Callable[[Gemm, Kernel], Faults] | None = None
@@ -74,6 +82,9 @@ class Example(Swizzled):
     @property
     def _is_950(self) -> bool:
         return self.chips == (A5,)
+
+    def serving(self, schedule: Schedule | None) -> "Example":
+        return next((other for other in self.k_splits if isinstance(schedule, other.family)), self)
 
     def usual_settings(self, gemm: Gemm, kernel: Kernel, soc: Soc) -> dict[str, object]:
         preloads = "preload" in self.pipeline
@@ -131,14 +142,19 @@ class Example(Swizzled):
     def _l1_bytes(self, gemm: Gemm, kernel: Kernel, soc: Soc) -> int:
         """Return the L1 taken by the panels, any scales and any bias. Narrow weights arrive there widened."""
         widened = gemm.replace(dtype=gemm.cube_dtype) if gemm.b_bits != gemm.input_bits else gemm
-        scale_bytes = (
-            (kernel.tile_m + kernel.tile_n) * kernel.tile_k // MX_BLOCK * MX_SCALE_PANELS * kernel.buffers
-        )
+        a_stages, b_stages = kernel.l1_stages
+        sides = kernel.tile_m * a_stages + kernel.tile_n * b_stages
+        scale_bytes = sides * kernel.tile_k // MX_BLOCK * MX_SCALE_PANELS
         column_bytes = self.l1_column_bytes + ACCUMULATOR_BYTES * self._holds_bias(gemm)
         return l1_bytes(widened, kernel, soc) + scale_bytes * gemm.has_scales + kernel.tile_n * column_bytes
 
     def _pipeline_faults(self, grid: Grid) -> Faults:
-        faults = super()._pipeline_faults(grid)
+        free = [key for name, keys in _STAGES_OF_FIELD.items() if name in self.source.policy for key in keys]
+        faults = {key: fault for key, fault in super()._pipeline_faults(grid).items() if key not in free}
+        most = _EVENT_IDS - self._holds_bias(grid.gemm)
+        if free and max(sum(grid.kernel.l1_stages), sum(grid.kernel.l0_stages)) > most:
+            template = "A and B can have only {most} stages between them, in L1 and in L0"
+            faults["stages"] = Note("too-many-stages", template, most=most)
         if "split_k" in faults and self.split_k_folder:
             del faults["split_k"]
             slices = self._library_slices(grid)
@@ -167,9 +183,12 @@ class Example(Swizzled):
         return grid.kernel.split_k != 1 and bool(self.split_k_folder)
 
     def write_code(self, grid: Grid, schedule: Schedule) -> Code:
-        return write_aliases(
-            self.source, grid.gemm, grid.kernel, self._scheduler(grid, schedule), self._splits(grid)
-        )
+        scheduler = self._scheduler(grid, schedule)
+        return write_aliases(self.source, grid, _ARCHITECTURES[self.chips[0]], scheduler, self._splits(grid))
+
+    def folder_for(self, grid: Grid) -> str:
+        """Return the folder of the example to start from, which is another one under split-K."""
+        return self.split_k_folder if self._splits(grid) else self.folder
 
     def _scheduler(self, grid: Grid, schedule: Schedule) -> str:
         name = f"{'Splitk' if self._splits(grid) else ''}GemmIdentityBlockSwizzle"
@@ -207,6 +226,52 @@ class SlidingExample(Example):
 
     def _scheduler(self, grid: Grid, schedule: Schedule) -> str:
         return f"BlockSchedulerAswt<L1TileShape, L0TileShape, {str(bool(grid.gemm.group_rows)).lower()}>"
+
+
+class KSplitExample(Example):
+    """An example whose scheduler cuts K, as in stream-K. It has that one family of orders."""
+
+    family: type[KSplit] = StreamK
+    scheduler = "StreamkGemmIdentityBlockSwizzle"
+
+    def default(self, grid: Grid) -> Schedule:
+        return self.family()
+
+    def orders(self, grid: Grid) -> Iterator[Schedule]:
+        return self.family.variants(grid)
+
+    def native(self, grid: Grid, schedule: Schedule) -> Schedule | None:
+        return schedule if isinstance(schedule, self.family) else None
+
+    def _scheduler(self, grid: Grid, schedule: Schedule) -> str:
+        assert isinstance(schedule, KSplit)
+        return f"{self.scheduler}<{schedule.width}, {schedule.direction}>"
+
+    def write_code(self, grid: Grid, schedule: Schedule) -> Code:
+        code = super().write_code(grid, schedule)
+        return code._replace(label=code.label.replace("GemmIdentityBlockSwizzle", ""))
+
+    def launch(self, grid: Grid, schedule: Schedule, cores: int) -> str:
+        # The scheduler shares out the work by the number of cores launched, even if some get none.
+        return super().launch(grid, schedule, grid.cores)
+
+
+class SingleCoreExample(KSplitExample):
+    """The example of split-K on one core. It keeps a tall panel of A in L1, or one of B if M exceeds N."""
+
+    family = SingleCoreSplitK
+    scheduler = "SingleCoreSplitkGemmIdentityBlockSwizzle"
+
+    def usual_settings(self, gemm: Gemm, kernel: Kernel, soc: Soc) -> dict[str, object]:
+        short, long = self.sides
+        held = {"b_buffers": 1} if gemm.m > gemm.n else {"a_buffers": 1, "tile_m": long, "tile_n": short}
+        return super().usual_settings(gemm, kernel, soc) | held
+
+    def _pipeline_faults(self, grid: Grid) -> Faults:
+        faults = super()._pipeline_faults(grid)
+        if grid.kernel.unit_flag and grid.kernel.accumulators > 1:
+            faults["unit_flag"] = "it cannot have the unit flag with two accumulators"
+        return faults
 
 
 def fractal_faults(gemm: Gemm, depth: int, columns: int) -> Faults:

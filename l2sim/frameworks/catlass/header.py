@@ -42,6 +42,7 @@ def header_section(kernels: Mapping[int, tuple[str, ...]]) -> str:
     classes = dict.fromkeys(re.findall(r"MatmulKernel = Gemm::Kernel::(\w+)", source))
     # A kernel's header is named after its class: BasicMatmul is in basic_matmul.hpp.
     file_names = (re.sub("(?<=.)(?=[A-Z])", "_", name).lower() for name in classes)
+    file_names = (name.replace("single_core_splitk", "single_core_slicek") for name in file_names)  # but one
     headers = [*_HEADERS, *(f"gemm/kernel/{name}" for name in file_names)]
     if "Aswt" in source:
         headers.append("gemm/block/block_scheduler_aswt")

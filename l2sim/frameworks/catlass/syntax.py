@@ -1,11 +1,14 @@
 """The C++ aliases that instantiate one of CATLASS's kernels, under the names that its examples give them."""
 
+import re
 from collections.abc import Mapping
 from typing import NamedTuple
 
 from l2sim.frameworks.framework import Code
-from l2sim.problems import Gemm, Kernel
+from l2sim.problems import Gemm
 from l2sim.problems.dtypes import ACCUMULATOR_BYTES
+from l2sim.problems.kernel import sub_tile
+from l2sim.schedules.schedule import Grid
 
 _ELEMENTS = {
     "fp16": "half",
@@ -19,6 +22,10 @@ _ELEMENTS = {
     "mxfp8": "float8_e4m3_t",
     "mxfp4": "float4_e2m1x2_t",
 }
+_CAST = (
+    "Gemm::Kernel::RemovePaddingNDAndCast<Gemm::Kernel::PaddingTag::NO_PADDING, "
+    "ArchTag, {}, {}, layout::RowMajor>"
+)
 LAYOUTS = {"mk": "RowMajor", "km": "ColumnMajor", "kn": "RowMajor", "nk": "ColumnMajor", "nz": "zN"}
 
 
@@ -32,22 +39,35 @@ class Source(NamedTuple):
         more: The name and text of its other aliases that depend on the problem. The texts have fields for the
             layouts and for the type of the output.
         policy_alias: The name that it gives to the policy.
+        stores_sums: Whether the cube stores 32-bit sums, whatever the type of C.
     """
 
     policy: str
     kernel: str = ""
     more: tuple[tuple[str, str], ...] = ()
     policy_alias: str = "DispatchPolicy"
+    stores_sums: bool = False
 
     @property
     def is_tla(self) -> bool:
-        """Whether the example uses CATLASS's TLA templates, as those for the 950 do."""
+        """Whether the example uses CATLASS's TLA templates, as all those for the 950 do."""
         return "ArchTag" in self.policy
 
 
-def write_aliases(source: Source, gemm: Gemm, kernel: Kernel, scheduler: str, splits_k: bool) -> Code:
+def write_aliases(source: Source, grid: Grid, architecture: str, scheduler: str, splits_k: bool) -> Code:
     """Write the aliases. With `splits_k`, they are those of the split-K kernel that has the same policy."""
+    gemm, kernel = grid.gemm, grid.kernel
+    stages = dict(
+        zip(("l1a", "l1b", "l0a", "l0b"), map(str, kernel.l1_stages + kernel.l0_stages), strict=True)
+    )
     fields = {
+        **stages,
+        "l0c": str(kernel.accumulators),
+        # MmadPingpong's last arguments are left out where they have their defaults.
+        "stages": "" if set(stages.values()) == {"2"} else f", 1, false, {', '.join(stages.values())}",
+        "cast": "void"
+        if _output_of(gemm) == _sums_of(gemm)
+        else _CAST.format(_sums_of(gemm), _output_of(gemm)),
         "unit_flag": str(kernel.unit_flag).lower(),
         "shuffle_k": str(kernel.shuffle_k).lower(),
         "hf32": str(gemm.dtype == "hf32").lower(),
@@ -59,14 +79,15 @@ def write_aliases(source: Source, gemm: Gemm, kernel: Kernel, scheduler: str, sp
     shape = (
         "tla::Shape<tla::Int<{}>, tla::Int<{}>, tla::Int<{}>>" if source.is_tla else "GemmShape<{}, {}, {}>"
     )
+    sides = sub_tile(gemm, kernel, grid.soc) if source.stores_sums else (kernel.tile_m, kernel.tile_n)
     tiles = {
-        f"{level}TileShape": shape.format(kernel.tile_m, kernel.tile_n, depth)
-        for level, depth in (("L1", kernel.tile_k), ("L0", kernel.step_depth))
+        "L1TileShape": shape.format(kernel.tile_m, kernel.tile_n, kernel.tile_k),
+        "L0TileShape": shape.format(*sides, kernel.step_depth),
     }
     if source.is_tla:
-        architecture, operands = "Ascend950", _tla_operands(source, gemm, fields)
+        operands = _tla_operands(source, gemm, fields)
     else:
-        architecture, operands = "AtlasA2", _operands(source, gemm, fields, splits_k)
+        operands = _operands(source, gemm, fields, splits_k or source.stores_sums)
     aliases = {
         "ArchTag": f"Arch::{architecture}",
         source.policy_alias: f"Gemm::{source.policy.format_map(fields)}",
@@ -74,17 +95,21 @@ def write_aliases(source: Source, gemm: Gemm, kernel: Kernel, scheduler: str, sp
         **{name: text.format_map(fields) for name, text in source.more},
     }
     # The tile and the scheduler, which a search chooses, stand together. They follow the types, and come
-    # before the aliases that are built from the tile.
-    built = {name: aliases.pop(name) for name in list(aliases) if "TileShape" in aliases[name]}
+    # before the aliases that are built from them.
+    built = {
+        name: aliases.pop(name)
+        for name in list(aliases)
+        if re.search("TileShape|BlockScheduler", aliases[name])
+    }
     aliases |= tiles | {"BlockScheduler": f"Gemm::Block::{scheduler}"} | built
     aliases |= _kernel_aliases(source, gemm, splits_k)
     return Code(scheduler, " ".join(_using(tiles)), _using(aliases), scheduler.partition("<L1")[0])
 
 
-def _operands(source: Source, gemm: Gemm, fields: Mapping[str, str], splits_k: bool) -> dict[str, str]:
+def _operands(source: Source, gemm: Gemm, fields: Mapping[str, str], stores_sums: bool) -> dict[str, str]:
     """Return the aliases for A2's operands. CType is the sums' type if an epilogue or a reduction follows."""
     element = _ELEMENTS[gemm.cube_dtype]
-    stored = _sums_of(gemm) if splits_k or gemm.dtype == "int8" else _output_of(gemm)
+    stored = _sums_of(gemm) if stores_sums or gemm.dtype == "int8" else _output_of(gemm)
     aliases = {
         "AType": f"Gemm::GemmType<{element}, {fields['a_layout']}>",
         "BType": f"Gemm::GemmType<{element}, {fields['b_layout']}>",

@@ -43,7 +43,11 @@ def schedule_flags(schedule: Schedule) -> str:
 def _kernel_changes(given: Kernel, case: GemmCase, with_tile: bool = False) -> dict[str, str]:
     """Return the settings to state. They are added in turn, since one can move the defaults of others."""
     changes = {"tile": case.kernel.tile} if with_tile else {}
-    while differing := _changes(with_defaults(case.gemm, given.replace(**changes), case.soc)[1], case.kernel):
+
+    def completed() -> Kernel:
+        return with_defaults(case.gemm, given.replace(**changes), case.soc, case.schedule)[1]
+
+    while differing := _changes(completed(), case.kernel):
         changes |= {"tile": case.kernel.tile} if differing.keys() & _TILE_KEYS else differing
     return changes
 
