@@ -24,7 +24,7 @@ def walk(tiles_m, tiles_n, schedule):
 
 
 def test_every_family_has_a_strategy():
-    assert set(SCHEDULES) == set(FAMILIES)
+    assert {*SCHEDULES, "stream-k", "single-core-split-k"} == set(FAMILIES)  # See test_k_splits.py.
 
 
 @pytest.mark.parametrize("family", SCHEDULES)

@@ -249,6 +249,9 @@ _KERNELS = {
     "BasicMatmulPreload": ("plain", "MmadAtlasA2Preload"),
     "GroupedMatmulSliceM": ("rows", "MmadAtlasA2PreloadAsync"),
     "GroupedMatmulSliceK": ("depths", "MmadAtlasA2PreloadAsync"),
+    "StreamkMatmul": ("plain", "MmadAtlasA2Streamk"),
+    "SingleCoreSplitkMatmul": ("plain", "MmadAtlasA2SingleCoreSplitk"),
+    "StreamkMatmulTla": ("plain", "MmadPingpong"),
     "BasicMatmulTla": ("plain", "MmadPingpong"),
     "BatchedMatmulTla": ("batch", "MmadPingpong"),
     "GroupedMatmulSliceMTla": ("rows", "MmadPingpong"),
@@ -280,6 +283,51 @@ def catlass_slices(problem, lines):
     while tiles < problem.cores and slices < most and _ceil(tiles * slices, problem.cores) >= slices:
         slices += 1
     return max(min(slices, panels), 4 if problem.k > 32768 else 2 if problem.k > 8192 else 1)
+
+
+def _banded(sizes, tile, width, direction, is_single_core=False):
+    """List the tiles in the order of CATLASS's swizzle, or in that of its split-K on one core."""
+    rows, columns = _ceil(sizes[0], tile[0]), _ceil(sizes[1], tile[1])
+    banded, swept = (columns, rows) if direction else (rows, columns)
+    bands = [list(range(first, min(first + width, banded))) for first in range(0, banded, width)]
+    is_narrow = len(bands[-1]) < width // 2 if direction else len(bands[-1]) <= width // 2
+    if is_single_core and len(bands) > 1 and is_narrow:
+        bands[-2:] = [bands[-2] + bands[-1]]
+    return [
+        (step, place) if direction else (place, step)
+        for number, band in enumerate(bands)
+        for step in range(swept)[:: -1 if number % 2 else 1]
+        for place in band[:: -1 if is_single_core and step % 2 else 1]
+    ]
+
+
+def _runs(things, cores):
+    """Give each core a run of the things. The first cores take one more each, if any are left over."""
+    rest = iter(things)
+    return [[next(rest) for _ in things[core::cores]] for core in range(cores)]
+
+
+def stream_k_work(sizes, tile, cores, width, direction):
+    """Return what StreamkMatmul has each core compute, in turn, as (m, n, k_begin, k_end)."""
+    tiles, k = _banded(sizes, tile, width, direction), sizes[2]
+    whole = len(tiles) // cores * cores
+    panels = [(each, begin) for each in tiles[whole:] for begin in range(0, k, tile[2])]
+    work = []
+    for core, run in enumerate(_runs(panels, cores)):
+        begins = {each: [begin for other, begin in run if other == each] for each, _ in run}
+        parts = [(*each, found[0], min(k, found[-1] + tile[2])) for each, found in begins.items()]
+        own = [(*each, 0, k) for each in tiles[core:whole:cores]]
+        work.append(own[:-1] + parts + own[-1:])
+    return work
+
+
+def single_core_work(sizes, tile, cores, width, direction):
+    """Return what SingleCoreSplitkMatmul has each core compute, in turn, as (m, n, k_begin, k_end)."""
+    k, depth = sizes[2], tile[2]
+    return [
+        [(*each, begin, min(k, begin + depth)) for begin in range(0, k, depth) for each in run]
+        for run in _runs(_banded(sizes, tile, width, direction, is_single_core=True), cores)
+    ]
 
 
 def _aliases(lines):
@@ -314,7 +362,11 @@ def _catlass(problem, aliases):
     alias = "DispatchPolicyMmadTla" if is_example_47 else "DispatchPolicy"
     yield alias in aliases, "the policy must have the name that the example gives it"
     policy, settings = _template(aliases.get(alias) or aliases["DispatchPolicy"])
-    yield policy.startswith("MmadAtlasA2") != problem.is_950, "the policy must be for this chip"
+    is_for_both = policy == "MmadPingpong" and "BasicMatmulTla" in aliases.get("MatmulKernel", "")
+    yield (
+        is_for_both or policy.startswith("MmadAtlasA2") != problem.is_950,
+        "the policy must be for this chip",
+    )
     yield from _catlass_operands(problem, aliases, policy, settings)
     yield from _catlass_tile(problem, aliases, policy, settings)
     yield from _catlass_kernel(problem, aliases, policy)
@@ -346,11 +398,17 @@ def _catlass_tile(problem, aliases, policy, settings):
     (m, n, l1_k), (l0_m, l0_n, l0_k) = _shape(aliases["L1TileShape"]), _shape(aliases["L0TileShape"])
     bits = BITS[_operand(aliases, "A")[0]]
     l1_stages, l0a_stages, l0b_stages, l0c_stages = 2, 2, 2, 1
+    own_l1_stages, is_single_core = None, policy == "MmadAtlasA2SingleCoreSplitk"
     if "PreloadAsync" in policy or "W4A4" in policy:
         preloads, l1_stages, l0a_stages, l0b_stages, l0c_stages = map(int, settings[:5])
         yield preloads < l1_stages, "a preloaded panel needs a stage of its own"
     elif policy == "MmadPingpong" and len(settings) == 9:
-        l0c_stages, l1_stages, l0a_stages, l0b_stages = (int(settings[place]) for place in (3, 5, 7, 8))
+        l0c_stages, *own_l1_stages, l0a_stages, l0b_stages = map(int, (settings[3], *settings[5:]))
+        most = 8 - (aliases.get("ElementBias", "void") != "void")
+        yield max(sum(own_l1_stages), l0a_stages + l0b_stages) <= most, "each stage needs an event"
+    elif is_single_core:
+        *own_l1_stages, l0c_stages = map(int, settings[:3])
+        yield l0c_stages == 1 or settings[3] == "false", "the unit flag needs a single stage in L0C"
     extra_bytes = 0
     if "W4A4" in policy:
         extra_bytes = 8 * n * l1_stages
@@ -370,6 +428,13 @@ def _catlass_tile(problem, aliases, policy, settings):
         yield 4 * n <= (4 if problem.is_950 else 1) * KIB, "the bias must fit the bias table"
         yield problem.is_950 or bias != "bfloat16_t", "A2 has no bf16 bias"
     yield (bias != "void") == (problem.bias or is_example_57), "the kernel must have a type for its bias"
+    if own_l1_stages:
+        held_bytes = (m * own_l1_stages[0] + n * own_l1_stages[1]) * l1_k * bits // 8
+        yield held_bytes + extra_bytes <= L1_BYTES, "the stages of A and of B must fit L1"
+        l1_stages = 0
+    if is_single_core:
+        yield l0_m <= m and l0_n <= n, "the L0 tile must lie within the L1 tile"
+        m, n = l0_m, l0_n
     yield (m, n) == (l0_m, l0_n) and l0_k <= l1_k, "the L0 tile must be a slice of the L1 tile along K"
     yield m % 16 == n % 16 == l0_k * bits % 256 == 0, "the tile must be whole fractals"
     yield m * n * 4 * l0c_stages <= problem.l0c_bytes, "every stage of sums must fit L0C"
@@ -386,8 +451,8 @@ def _catlass_kernel(problem, aliases, policy):
         yield policy != "MmadMx" or problem.form == "plain", "the other MX kernels take a swizzle"
         yield (order[2:] == ["true"]) == (problem.form == "rows"), "ASWT must be told of groups"
     else:
-        wanted = "SplitkGemmIdentityBlockSwizzle" if "Splitk" in kernel else "GemmIdentityBlockSwizzle"
-        yield scheduler == wanted, "split-K kernels, and only they, take the split-K swizzle"
+        cut = next((name for name in ("SingleCoreSplitk", "Splitk", "Streamk") if name in kernel), "")
+        yield scheduler == f"{cut}GemmIdentityBlockSwizzle", "each way to cut K has a swizzle of its own"
         yield int(order[0]) >= 1 and order[1] in ("0", "1"), "the offset and direction must be in range"
         yield bool(kernel) or policy != "MmadPingpong", "the 950's dequantising kernels take only ASWT"
     yield not problem.bias or problem.form == "plain", "no batched or grouped kernel passes a bias on"
@@ -402,6 +467,10 @@ def _catlass_kernel(problem, aliases, policy):
         _, (_, summed, stored, *_) = _template(aliases["ReduceAdd"])
         yield c == _ELEMENTS[summed] == sums, "split-K's workspace holds 32-bit sums"
         c = _ELEMENTS[stored]
+    elif kernel == "SingleCoreSplitkMatmul":
+        yield c == sums, "atomic additions need 32-bit sums"
+        cast = aliases["RemovePaddingNDAndCastC"]
+        c = c if cast == "void" else _ELEMENTS[_template(cast)[1][3]]
     yield c == problem.out_dtype, "C must have the problem's type"
 
 

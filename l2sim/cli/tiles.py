@@ -1,7 +1,7 @@
 """The flags of `l2sim tune --tiles`, and what it prints and writes."""
 
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import log
 from typing import Annotated, Any
 
@@ -9,9 +9,10 @@ from l2sim.base.errors import InputError
 from l2sim.base.settings.fields import parse_assignments
 from l2sim.base.settings.units import counted, format_bytes
 from l2sim.cli.flags import Text, flag
-from l2sim.cli.output import WithFlags, print_table, say
+from l2sim.cli.output import WithFlags, print_table, say, say_paragraph
 from l2sim.cli.verdict import Asked, conclude, print_times, print_verdict, role_of, shared_next_step
 from l2sim.hardware import Soc
+from l2sim.problems import Kernel
 from l2sim.readers.measurements import Measurement, write_measurements
 from l2sim.search.tuning.ranking import Layout, Ranking, TileCandidate, TileRanking
 from l2sim.search.tuning.tile_limits import ACC, BUFFERS, MAT, SHORT_ROWS, VEC, BufferUse
@@ -20,6 +21,8 @@ from l2sim.search.tuning.tile_space import KERNEL_AXES
 _PANEL = "Tile search"
 _NAMED_REJECTS = 2
 _NAMED_RESTREAMS = 5
+_NAMED_ALGORITHMS = 3
+_CHOSEN_ALIASES = ("using DispatchPolicy", "using L1TileShape", "using L0TileShape", "using BlockScheduler")
 
 
 @dataclass(frozen=True)
@@ -31,7 +34,7 @@ class TileFlags:
         flag(
             _PANEL,
             None,
-            "Search the tile size too, with the number of buffers, split-K and bypassing of L2.",
+            "Search the tile size too, with the buffers, split-K, stream-K and bypassing of L2.",
             "--tiles",
         ),
     ] = False
@@ -67,12 +70,18 @@ class TileFlags:
 def print_tile_ranking(problem: str, asked: Asked, ranking: TileRanking) -> None:
     """Print the search over a GEMM's tiles."""
     say(f"{problem} (simulated)")
+    ranking = replace(ranking, recommended=_with_its_example(ranking, asked.verbose))
     best = ranking.recommended
-    print_verdict(ranking, [best.paste_tile or f"tile {best.tile}", _other_settings(best), best.paste])
+    print_verdict(
+        ranking,
+        [best.paste_tile or f"tile {best.tile}", _other_settings(best, ranking.baseline.kernel), best.paste],
+    )
     shown = best, ranking.baseline
     print_times(
         ranking, {f"{role_of(each, ranking)}{each.tile}, {each.label}": each.result for each in shown}
     )
+    if len(ranking.algorithms) > 1:
+        _print_algorithms(ranking, asked.verbose)
     if asked.verbose:
         if ranking.row_tiles:
             _print_row_tiles(ranking)
@@ -87,6 +96,23 @@ def print_tile_ranking(problem: str, asked: Asked, ranking: TileRanking) -> None
     conclude(ranking, asked, shared_next_step(ranking, asked) or _next_step(ranking, asked), details)
 
 
+def _with_its_example(ranking: TileRanking, verbose: bool) -> TileCandidate:
+    """Return the answer, with the CATLASS example to start from if it needs another one than the user has.
+
+    That example already has the other aliases, so only those that the search has chosen are kept.
+    """
+    best, baseline = ranking.recommended, ranking.baseline
+    if best.algorithm == baseline.algorithm or not best.example or best.example in best.launch:
+        return best
+    kernel = best.instantiation
+    if kernel and best.kernel.framework == "catlass" and best.example != baseline.example and not verbose:
+        kernel = replace(
+            kernel, lines=tuple(line for line in kernel.lines if line.startswith(_CHOSEN_ALIASES))
+        )
+    start = f"For {best.algorithm}, start from CATLASS's example {best.example}."
+    return replace(best, launch=f"{start} {best.launch}", instantiation=kernel)
+
+
 def _next_step(ranking: TileRanking, asked: Asked) -> str | WithFlags:
     if ranking.keeps_baseline:
         step = "To check the kernel for other faults, such as unaligned rows, run:"
@@ -94,18 +120,34 @@ def _next_step(ranking: TileRanking, asked: Asked) -> str | WithFlags:
     return "Time the fastest few kernels on a board. To list them in a file, add --shortlist runs.csv."
 
 
-def _other_settings(candidate: TileCandidate) -> str:
+def _other_settings(candidate: TileCandidate, usual: Kernel) -> str:
     """Say in words what the framework's own lines do not."""
     if candidate.lines and candidate.buildable:
         return ""
     kernel, settings = candidate.kernel, []
-    if kernel.buffers != 2:
-        settings.append(f"{counted(kernel.buffers, 'buffer')} in L1")
+    if kernel.l1_stages != (2, 2):
+        settings.append(f"{kernel.l1_buffering} in L1")
+    if min(kernel.l0_stages) > 2:
+        settings.append(f"{min(kernel.l0_stages)} buffers in L0, for steps that are {kernel.step_depth} deep")
+    if kernel.accumulators != usual.accumulators:
+        settings.append(counted(kernel.accumulators, "accumulator"))
     if kernel.split_k != 1:
         settings.append(f"K split into {kernel.split_k} slices")
     if kernel.bypass:
         settings.append(f"{' and '.join(map(str.upper, kernel.bypass))} bypassing L2")
     return f"(with {', '.join(settings)})" if settings else ""
+
+
+def _print_algorithms(ranking: TileRanking, verbose: bool) -> None:
+    """Print the time of the best kernel that was found for each algorithm."""
+    found = ranking.algorithms
+    if not verbose:
+        *others, last = (f"{each.algorithm} ({each.time_us:,.1f})" for each in found[:_NAMED_ALGORITHMS])
+        say_paragraph(f"The fastest algorithms, in us, are {', '.join(others)} and {last}.")
+        return
+    rows = [(each.algorithm, f"{each.time_us:,.1f}", each.tile, each.example or "none") for each in found]
+    print_table(("the best of each algorithm", "time (us)", "tile", "CATLASS's example"), rows, left=(0, 3))
+    say()
 
 
 def _print_short_list(ranking: TileRanking) -> None:

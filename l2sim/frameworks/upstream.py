@@ -6,7 +6,7 @@ from l2sim.base.notes import Note
 from l2sim.frameworks.framework import CHIP, ORDER, Faults, Framework, as_bands, scaled_depths
 from l2sim.hardware import Soc
 from l2sim.problems import Gemm, Kernel
-from l2sim.problems.kernel import overflows_l0
+from l2sim.problems.kernel import OWN_STAGES, overflows_l0
 from l2sim.schedules.bands import MGroup, NGroup
 from l2sim.schedules.schedule import Grid, Schedule
 
@@ -31,13 +31,6 @@ _PIPELINE: dict[str, tuple[object, str]] = {
     "shuffle_k": (False, "it cannot have shuffle_k = {value}"),
     "preload": (False, "it cannot have preload = {value}"),
     "unit_flag": (False, "it cannot have unit_flag = {value}"),
-}
-# Each of these settings takes the place of the second for one input.
-_OVERRIDES = {
-    "a_buffers": "buffers",
-    "b_buffers": "buffers",
-    "l0a_buffers": "l0_buffers",
-    "l0b_buffers": "l0_buffers",
 }
 # These are the fields of a Gemm that a kernel may not support, each with the words that follow "it has no".
 _FEATURES = {
@@ -83,7 +76,7 @@ class Upstream(Framework):
         return {key: (plain,) for key, (plain, _) in _PIPELINE.items()} | dict(self.pipeline)
 
     def faults(self, grid: Grid, schedule: Schedule) -> Faults:
-        faults = self._problem_faults(grid.gemm, grid.soc) | self._pipeline_faults(grid)
+        faults = self.problem_faults(grid.gemm, grid.soc) | self._pipeline_faults(grid)
         faults |= self.size_faults(grid)
         # Narrow weights get deeper panels, which only repeats that the kernel lacks the type.
         if "dtype" in faults and grid.gemm.b_bits != grid.gemm.input_bits:
@@ -96,7 +89,8 @@ class Upstream(Framework):
         """Return the fault for an order that the framework does not have."""
         return Note("no-such-order", "it has no order {schedule}", schedule=schedule.as_note())
 
-    def _problem_faults(self, gemm: Gemm, soc: Soc) -> Faults:
+    def problem_faults(self, gemm: Gemm, soc: Soc) -> Faults:
+        """Return the faults that no tile, setting or order could mend."""
         faults = {}
         if soc.family not in self.chips:
             faults[CHIP] = "it is written for " + " and for ".join(_CHIP_NAMES[chip] for chip in self.chips)
@@ -116,7 +110,7 @@ class Upstream(Framework):
 
     def _pipeline_faults(self, grid: Grid) -> Faults:
         limits, values = self.limits, {key: getattr(grid.kernel, key) for key in _PIPELINE}
-        values |= {key: None for key, shared in _OVERRIDES.items() if values[key] == values[shared]}
+        values |= {key: None for key, shared in OWN_STAGES.items() if values[key] == values[shared]}
         return {key: _setting_fault(key, value) for key, value in values.items() if value not in limits[key]}
 
     def size_faults(self, grid: Grid) -> Faults:

@@ -61,6 +61,13 @@ PARTIAL_SUMS, BIAS_PASS, QUANT_PASS = "partial-sums", "bias", "quantisation"
 FIXPIPE, VECTOR = "fixpipe", "vector"
 # These are the settings of a kernel for which `is_plain` holds.
 PLAIN = {"separate": (), "row_copies": (), "offsets": (0, 0, 0), "epilogue_passes": 0}
+# Each of these settings takes the place of the second for one input.
+OWN_STAGES = {
+    "a_buffers": "buffers",
+    "b_buffers": "buffers",
+    "l0a_buffers": "l0_buffers",
+    "l0b_buffers": "l0_buffers",
+}
 # Each of these has a module of its name in l2sim/frameworks/, whose __init__.py says how to add another.
 FRAMEWORKS = ("pto-isa", "pto-kernels", "catlass", "triton", "triton-diagonal", "tilelang", CANN)
 _SHALLOWEST_STEP = 16

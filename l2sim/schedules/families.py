@@ -20,7 +20,7 @@ from l2sim.base.settings.values import Default
 from l2sim.problems import Ints
 from l2sim.schedules.aswt import Aswt
 from l2sim.schedules.bands import Cutlass, MGroup, NGroup, RowMajor, Triton
-from l2sim.schedules.k_splits import SingleCoreSplitK, StreamK
+from l2sim.schedules.k_splits import KSplit, SingleCoreSplitK, StreamK
 from l2sim.schedules.l2_blocks import Diagonal, L2Split, MatMulV3
 from l2sim.schedules.schedule import MAX_TILES, Grid, Order, Schedule
 from l2sim.schedules.spmd import Spmd
@@ -101,6 +101,11 @@ def _is_pair(entry: Any) -> bool:
 def is_user_function(schedule: Schedule) -> bool:
     """Return whether the order is a user's function, which may be edited and still keep its name."""
     return isinstance(schedule.tasks if isinstance(schedule, Sawtooth) else schedule, Custom)
+
+
+def cuts_k(text: str) -> bool:
+    """Return whether this text names a schedule that cuts tiles along K, such as "stream-k:width=3"."""
+    return issubclass(FAMILIES.get(text.partition(":")[0], Schedule), KSplit)
 
 
 def family_named(name: str) -> type[Schedule]:

@@ -126,7 +126,7 @@ class StreamK(KSplit):
 
     @classmethod
     def variants(cls, grid: Grid) -> Iterator[Schedule]:
-        for direction, side in enumerate((grid.tiles_m, grid.tiles_n) if grid.has_depth else ()):
+        for direction, side in enumerate((grid.tiles_m, grid.tiles_n)):
             yield from (cls(width, direction) for width in range(1, side + 1))
 
     def in_words(self) -> str:
@@ -192,7 +192,7 @@ class SingleCoreSplitK(KSplit):
     @classmethod
     def variants(cls, grid: Grid) -> Iterator[Schedule]:
         # Every panel of every tile is an item, so each order is slow to time and few are tried.
-        for direction, side in enumerate((grid.tiles_m, grid.tiles_n) if grid.has_depth else ()):
+        for direction, side in enumerate((grid.tiles_m, grid.tiles_n)):
             widths = {min(width, side) for width in (2, 4, 8, _SINGLE_CORE_WIDTH, side)}
             yield from (cls(width, direction) for width in sorted(widths))
 

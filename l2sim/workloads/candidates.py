@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from l2sim.base.errors import InputError
 from l2sim.base.settings.values import TEXT, as_list, several
 from l2sim.frameworks.defaults import framework_of
-from l2sim.schedules.families import FAMILIES, ScheduleLike, as_schedule, by_name
+from l2sim.schedules.families import FAMILIES, ScheduleLike, as_schedule, by_name, cuts_k
 from l2sim.schedules.k_splits import KSplit
 from l2sim.schedules.schedule import Grid, Schedule
 
@@ -29,7 +29,7 @@ def list_schedules(wanted: Schedules, grid: Grid) -> dict[str, Schedule]:
         if len(found) > MAX_CANDIDATES:
             break
         if entry == "all":
-            families = (family for family in FAMILIES.values() if not issubclass(family, KSplit))
+            families = (family for name, family in FAMILIES.items() if not cuts_k(name))
             every = (variant for family in families for variant in family.variants(grid))
             found += (variant for variant in every if can_run(variant, grid))
         elif isinstance(entry, str) and ":" not in entry:

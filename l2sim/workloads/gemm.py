@@ -12,7 +12,7 @@ from l2sim.frameworks.defaults import default_order, framework_of, with_defaults
 from l2sim.frameworks.framework import CHIP, Code, Faults, Framework
 from l2sim.hardware import Soc
 from l2sim.problems import Gemm, Kernel, KernelLike, align, ceil_div, load_kernel
-from l2sim.problems.kernel import PARTIAL_SUMS, check_fit, drains_per_tile
+from l2sim.problems.kernel import OWN_STAGES, PARTIAL_SUMS, check_fit, drains_per_tile
 from l2sim.problems.vector_work import VectorWork
 from l2sim.program.k_splits import tensors_of_plan
 from l2sim.program.listing import TileOrder
@@ -156,7 +156,11 @@ class GemmCase(Tunable):
     def identity(self) -> Any:
         # A user's function may be edited and keep its name.
         order = self.on(self.soc).plan.digest().hex() if isinstance(self.schedule, Custom) else None
-        return [self.gemm.to_dict(), self.kernel.to_dict(), str(self.schedule), order]
+        # Stages that are not set are left out, so that stored runs keep their names.
+        kernel = {
+            key: value for key, value in self.kernel.to_dict().items() if value or key not in OWN_STAGES
+        }
+        return [self.gemm.to_dict(), kernel, str(self.schedule), order]
 
     def history(self, start: str) -> History:
         """Return the history as the cube finds it, which is after any work of the vector cores."""

@@ -24,6 +24,8 @@ from l2sim.frameworks.upstream import A5, FLOATS
 from l2sim.hardware import Soc
 from l2sim.problems import Gemm, Kernel
 from l2sim.problems.kernel import FIXPIPE
+from l2sim.schedules.k_splits import KSplit
+from l2sim.schedules.schedule import Grid, Schedule
 
 _ON_OR_OFF = (False, True)
 # These are the pipelines of the examples that preload. Those whose epilogue is a callback have no unit flag.
@@ -100,7 +102,7 @@ _STREAM_K = KSplitExample(
     _PRELOAD_PIPELINE,
     types=_FLOAT_TYPES,
 )
-_SINGLE_CORE = SingleCoreExample(
+SINGLE_CORE = SingleCoreExample(
     "34_single_core_splitk_matmul",
     Source(
         "MmadAtlasA2SingleCoreSplitk<{l1a}, {l1b}, {l0c}, {unit_flag}>",
@@ -114,7 +116,7 @@ _SINGLE_CORE = SingleCoreExample(
     step_bytes=256,
     settings={"unit_flag": False, "accumulators": 2, "acc_wall": "soft"},
 )
-_K_SPLITS = (_STREAM_K, _SINGLE_CORE)
+_K_SPLITS = (_STREAM_K, SINGLE_CORE)
 _BASIC = Example(
     "00_basic_matmul",
     Source(_PINGPONG, "BasicMatmul<{}>"),
@@ -313,3 +315,18 @@ def framework_for(gemm: Gemm, kernel: Kernel, soc: Soc) -> Example:
             (True, _BASIC),
         ]
     return next(example for applies, example in choices if applies)
+
+
+def example_to_start_from(grid: Grid, schedule: Schedule) -> str:
+    """Return the folder of the example that has this problem and algorithm, or "" if none has both.
+
+    The kernel may be written in any framework, so its tile and its other settings need not suit the example.
+    """
+    kernel = grid.kernel
+    if kernel.framework != "catlass" and _has_own_stages(kernel):
+        kernel = kernel.replace(preload=False)
+    example = framework_for(grid.gemm, kernel, grid.soc).serving(schedule)
+    lacks_order = isinstance(schedule, KSplit) and not example.native(grid, schedule)
+    if lacks_order or kernel.chosen_by or example.problem_faults(grid.gemm, grid.soc):
+        return ""
+    return example.folder if kernel.split_k == 1 else example.split_k_folder

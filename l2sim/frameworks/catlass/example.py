@@ -186,10 +186,6 @@ class Example(Swizzled):
         scheduler = self._scheduler(grid, schedule)
         return write_aliases(self.source, grid, _ARCHITECTURES[self.chips[0]], scheduler, self._splits(grid))
 
-    def folder_for(self, grid: Grid) -> str:
-        """Return the folder of the example to start from, which is another one under split-K."""
-        return self.split_k_folder if self._splits(grid) else self.folder
-
     def _scheduler(self, grid: Grid, schedule: Schedule) -> str:
         name = f"{'Splitk' if self._splits(grid) else ''}GemmIdentityBlockSwizzle"
         return f"{name}<{width_of(schedule)}, {direction_of(schedule)}>"
@@ -266,6 +262,11 @@ class SingleCoreExample(KSplitExample):
         short, long = self.sides
         held = {"b_buffers": 1} if gemm.m > gemm.n else {"a_buffers": 1, "tile_m": long, "tile_n": short}
         return super().usual_settings(gemm, kernel, soc) | held
+
+    def launch(self, grid: Grid, schedule: Schedule, cores: int) -> str:
+        return (
+            f"The time leaves out the example's padding of A and B. {super().launch(grid, schedule, cores)}"
+        )
 
     def _pipeline_faults(self, grid: Grid) -> Faults:
         faults = super()._pipeline_faults(grid)

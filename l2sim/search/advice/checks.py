@@ -32,13 +32,14 @@ from l2sim.base.errors import InputError
 from l2sim.base.settings.units import KIB, format_bytes
 from l2sim.hardware import Soc
 from l2sim.problems import Gemm, Kernel, ceil_div
-from l2sim.problems.kernel import BIAS_PASS, PARTIAL_SUMS, QUANT_PASS
+from l2sim.problems.kernel import BIAS_PASS, OWN_STAGES, PARTIAL_SUMS, QUANT_PASS
 from l2sim.program.passes import OPERAND_INDEX
 from l2sim.program.sharing import count_sharers
 from l2sim.program.tensors import tensors_of
 from l2sim.running.results import Result
 from l2sim.schedules.aswt import Aswt
 from l2sim.schedules.bands import MGroup, NGroup
+from l2sim.schedules.k_splits import KSplit, SingleCoreSplitK
 from l2sim.schedules.plan import Plan, count_tiles
 from l2sim.schedules.spmd import Spmd
 from l2sim.search.tuning.other_gains import other_storage, padded
@@ -175,6 +176,7 @@ def last_wave(subject: Subject) -> Verdict:
     if share >= EVEN_SHARE:
         return f"The average core does {share:.0%} as much work as the busiest."
     wave = f"The last of {ceil_div(len(plan), cores)} waves has work for {left} of {cores} cores"
+    left *= not plan.cuts_k  # Parts of tiles make no waves.
     return Suspicion(
         f"{wave if left else 'The work is uneven'}, so the average core does only {share:.0%} as much work "
         "as the busiest.",
@@ -209,13 +211,16 @@ def double_buffering(subject: Subject) -> Verdict:
     Fixes: Use two buffers, with a smaller tile if need be.
     """
     kernel = subject.kernel
-    if min(kernel.buffers, kernel.l0_buffers) > 1:
-        return f"L1 has {kernel.buffers} buffers and L0 has {kernel.l0_buffers}, so copies overlap the cube."
-    where = "L1" if kernel.buffers == 1 else "L0A and L0B"
+    # Split-K on one core keeps one input in L1 from tile to tile, so only the other needs two buffers.
+    l1_stages = (max if isinstance(subject.case.schedule, SingleCoreSplitK) else min)(kernel.l1_stages)
+    if min(l1_stages, *kernel.l0_stages) > 1:
+        return f"L1 has {kernel.l1_buffering} and L0 has {min(kernel.l0_stages)}, so copies overlap the cube."
+    where = "L1" if l1_stages == 1 else "L0A and L0B"
+    mended = {key: None for key in OWN_STAGES if getattr(kernel, key) == 1}
     return Suspicion(
         f"There is one buffer in {where}, so copies and the cube take turns.",
         "Use two buffers.",
-        subject.nearest_tiles(lambda _: True, buffers=max(2, kernel.buffers), l0_buffers=2),
+        subject.nearest_tiles(lambda _: True, buffers=max(2, kernel.buffers), l0_buffers=2, **mended),
     )
 
 
@@ -228,6 +233,8 @@ def resident_operand(subject: Subject) -> Verdict:
     gemm, kernel = subject.gemm, subject.kernel
     if kernel.resident:
         return f"{kernel.resident.upper()} already stays in L1."
+    if isinstance(subject.case.schedule, KSplit):
+        return "The schedule cuts tiles along K, so no input can stay in L1 for all of K."
     rows, depth = extents(gemm)
     sides = {"a": min(rows, kernel.tile_m), "b": min(gemm.n, kernel.tile_n) * gemm.weights}
     strips = {"a": ceil_div(rows, kernel.tile_m), "b": ceil_div(gemm.n, kernel.tile_n)}
@@ -265,6 +272,8 @@ def partial_sums(subject: Subject) -> Verdict:
     if PARTIAL_SUMS in subject.kernel.separate:
         fault = "Each K panel's product is added to C in memory."
         return Suspicion(fault, "Accumulate in L0C.", [_fused(subject, PARTIAL_SUMS)])
+    if plan.cuts_k:
+        return f"Partial sums go through memory only as far as {plan.schedule.family} needs them to."
     if plan.slices == 1:
         return "Sums over K stay in L0C."
     workspace = format_bytes(subject.result.operands["workspace"].written_bytes)

@@ -192,6 +192,8 @@ def _causes_in_cores(old: Breakdown, new: Breakdown, spread_us: float) -> list[C
     if new.slices > old.slices and idle_us > busy_us:
         # The reduction is part of the price of split-K, so it is set against the idle time saved.
         return [overhead, Cause(idle_us + busy_us, f"splitting K into {new.slices} slices ({sharing})")]
+    if new.case.plan and new.case.plan.cuts_k and idle_us > busy_us:
+        return [overhead, Cause(idle_us + busy_us, f"cutting tiles along K ({sharing})")]
     return [
         overhead,
         Cause(idle_us, f"sharing the tiles more evenly among the cores ({sharing})"),

@@ -24,7 +24,7 @@ from l2sim.search.tuning.goals import NOISE, Times, best_first, mean_us
 from l2sim.search.tuning.ranking import RowTile, Step, first_of_each
 from l2sim.search.tuning.search import Search
 from l2sim.search.tuning.setups import tile_run_cost
-from l2sim.search.tuning.tile_limits import BufferUse, least_time_us
+from l2sim.search.tuning.tile_limits import BufferUse
 from l2sim.search.tuning.tile_space import AXES, TileSpace
 from l2sim.workloads.gemm import GemmCase
 
@@ -99,9 +99,7 @@ class Climb:
     def _screen(self) -> None:
         """Rank the tiles analytically, drop those that lose with short rows, and judge the best."""
         space, to_beat_us = self._space, self._time_to_beat_us()
-        hopeful = [
-            kernel for kernel in self.fitting if least_time_us(space.gemm, kernel, space.soc) < to_beat_us
-        ]
+        hopeful = [kernel for kernel in self.fitting if space.least_time_us(kernel) < to_beat_us]
         points = [space.point(split) for kernel in hopeful for split in space.splits_to_screen(kernel)]
         times_us = self._estimates(points, [DEFAULT])
         fastest = first_of_each(times_us, _tile_of)
@@ -152,7 +150,7 @@ class Climb:
         hopeful = [
             move
             for move in moves
-            if move not in self._judged and least_time_us(move.gemm, move.kernel, move.soc) < to_beat_us
+            if move not in self._judged and self._space.least_time_us(move.kernel) < to_beat_us
         ]
         times_us = self._estimates([origin, *hopeful], self._assumptions)
         limit_us = times_us.pop(origin) * (1 + _MARGIN_PER_MOVE * self._breadth)

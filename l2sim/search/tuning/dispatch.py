@@ -30,7 +30,8 @@ from l2sim.problems.named_shapes import Shape
 from l2sim.running import Progress, Runner
 from l2sim.running.jobs import check_memory
 from l2sim.running.runner import required
-from l2sim.schedules.families import parse_schedule
+from l2sim.schedules.families import as_schedule, parse_schedule
+from l2sim.schedules.k_splits import KSplit
 from l2sim.schedules.schedule import Schedule
 from l2sim.search.tuning.choices import Choice
 from l2sim.search.tuning.flags import flags_of
@@ -46,6 +47,7 @@ from l2sim.search.tuning.ranges import (
 )
 from l2sim.search.tuning.tunings import LossCheck, RangeChoice
 from l2sim.search.tuning.variants import Probe, Variant, kind_of, pick_variants, probes_of
+from l2sim.workloads.candidates import entries_of
 from l2sim.workloads.gemm import GemmCase
 
 _PROBES_PER_OCTAVE = 1  # Every candidate kernel is timed at this many values of M in each octave.
@@ -84,6 +86,12 @@ class Dispatcher:
     """Makes the tables of one chip, and checks them. `max_kernels` counts only if tiles are searched."""
 
     def __init__(self, runner: Runner, options: Options, shapes: Sequence[Shape], max_kernels: int) -> None:
+        for entry in filter(None, [options.schedule, *entries_of(options.schedules)]):
+            if entry != "all" and isinstance(order := as_schedule(entry), KSplit):
+                raise InputError(
+                    f"a table for a range of M cannot use {order.family}, which cuts K; "
+                    "list the values of M that matter, and tune each"
+                )
         self._runner, self._options, self._max_kernels = runner, options, max_kernels
         self._span_of = spans_of(shapes)
         self._spans = list(dict.fromkeys(self._span_of.values()))

@@ -31,8 +31,12 @@ def flags_of(case: GemmCase, given: Kernel, gemm: Gemm | None = None, with_tile:
 
     The tile is named if it differs, or `with_tile`.
     """
-    words = _long_flags(_changes(gemm or case.gemm, case.gemm))
-    words += _kernel_flags(_kernel_changes(given, case, with_tile and not case.kernel.chosen_by))
+    of_gemm = _changes(gemm or case.gemm, case.gemm)
+    of_kernel = _kernel_changes(given, case, with_tile and not case.kernel.chosen_by)
+    # Preloading selects another of CATLASS's examples, which has another layout by default.
+    if "preload" in of_kernel:
+        of_gemm["b_layout"] = str(case.gemm.b_layout)
+    words = _long_flags(of_gemm) + _kernel_flags(of_kernel)
     return f"{shlex.join(words)} {schedule_flags(case.schedule)}".lstrip()
 
 

@@ -139,9 +139,26 @@ def least_time_us(gemm: Gemm, kernel: Kernel, soc: Soc) -> float:
         "b": float((ceil_div(groups.rows, rows) * groups.depth).sum()) * gemm.n * gemm.weights,
     }
     bits = sum(count * gemm.bits_of(name) for name, count in loaded.items() if name != kernel.resident)
-    loading = bits / 8 / soc.load_bytes_per_cycle
+    return _shared_evenly_us(gemm, soc, bits / 8)
+
+
+def least_single_core_us(gemm: Gemm, kernel: Kernel, soc: Soc) -> float:
+    """Return a floor for split-K on one core, which loads only one input anew but stores after each panel."""
+    loaded_bits = min(
+        gemm.m * gemm.input_bits * ceil_div(gemm.n, kernel.tile_n),
+        gemm.n * gemm.b_bits * ceil_div(gemm.m, kernel.tile_m),
+    )
+    stored_bytes = gemm.m * gemm.n * dtypes.ACCUMULATOR_BYTES * ceil_div(gemm.k, kernel.tile_k)
+    return _shared_evenly_us(gemm, soc, loaded_bits * gemm.k / 8, stored_bytes)
+
+
+def _shared_evenly_us(gemm: Gemm, soc: Soc, loaded_bytes: float, stored_bytes: float = 0) -> float:
+    """Return the time of a launch in which only the slowest of loading, multiplying and storing counts."""
     multiplying = gemm.flops / 2 / soc.macs_per_cycle(gemm.cube_dtype)
-    return soc.launch_us + max(loading, multiplying) / soc.cores / soc.clock_hz * 1e6
+    cycles = max(
+        loaded_bytes / soc.load_bytes_per_cycle, multiplying, stored_bytes / soc.store_bytes_per_cycle
+    )
+    return soc.launch_us + cycles / soc.cores / soc.clock_hz * 1e6
 
 
 def panel_count(gemm: Gemm, kernel: Kernel) -> int:

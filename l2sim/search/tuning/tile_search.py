@@ -8,6 +8,7 @@ from l2sim.base.errors import InputError
 from l2sim.base.files.text import PathLike
 from l2sim.base.notes import Note
 from l2sim.engines.costs import us_per_tick
+from l2sim.frameworks.catlass.catalogue import example_to_start_from
 from l2sim.frameworks.defaults import default_order
 from l2sim.frameworks.framework import CHIP
 from l2sim.hardware import DEFAULT, DEFAULT_SOC, SocLike, chip_for
@@ -19,6 +20,7 @@ from l2sim.schedules.bands import NGroup
 from l2sim.schedules.families import ScheduleLike
 from l2sim.schedules.plan import cut_items
 from l2sim.schedules.schedule import Grid
+from l2sim.search.tuning.algorithms import algorithm_of, best_algorithm
 from l2sim.search.tuning.baseline import answer_for, baseline_of, is_cann_itself
 from l2sim.search.tuning.chips import Chips
 from l2sim.search.tuning.climb import Climb, best_that_builds
@@ -55,6 +57,10 @@ def tune_tiles(
 ) -> TileRanking:
     """Find a kernel and an order that clearly beat yours, or say to keep yours.
 
+    Stream-K, split-K on one core, unequal stages in L1 and four stages in L0 are tried too, if your framework
+    can build them or the kernel is your own. Any `schedules` leave out the first two unless they name them,
+    and varying `buffers` leaves out the last two.
+
     Args:
         gemm: The problem.
         soc: The chip, as in `tune`.
@@ -76,7 +82,7 @@ def tune_tiles(
         InputError: An argument is invalid, or no tile fits the chip.
     """
     model, chip, given = Model(engine, cache, start), chip_for(soc, l2_capacity, assume), load_kernel(kernel)
-    space = TileSpace(gemm, chip, given, schedules, vary, vector)
+    space = TileSpace(gemm, chip, given, schedules, vary, vector, schedule)
     with open_runner(workers, checkpoint, cluster, executor, progress) as runner:
         return _rank(runner, TileSearch(space, schedule, given), given, model)
 
@@ -169,6 +175,8 @@ class TileSearch:
 
 def _rank(runner: Runner, tiles: TileSearch, given: Kernel, model: Model) -> TileRanking:
     search, best = tiles.run(runner, model)
+    if not given.chosen_by:
+        best = best_algorithm(tiles.space, search, best)
     # Where the answer is to keep CANN's own matmul, the layout still describes the best copy of it.
     tuned, best = best, answer_for(tiles.current, search, best)
     gemm, limits, climb = best.gemm, tiles.space.limits, tiles.climb
@@ -186,7 +194,12 @@ def _rank(runner: Runner, tiles: TileSearch, given: Kernel, model: Model) -> Til
 
     def candidate_of(case: GemmCase) -> TileCandidate:
         shared = candidate_fields(search, case, flags_of(case, given, with_tile=True))
-        return TileCandidate(**shared, drains=drains_per_tile(case.gemm, case.kernel, case.soc))
+        return TileCandidate(
+            **shared,
+            drains=drains_per_tile(case.gemm, case.kernel, case.soc),
+            algorithm=algorithm_of(case),
+            example=example_to_start_from(case.grid, case.schedule),
+        )
 
     fields = ranking_fields(search, best, recipe, shown, candidate_of, given, notes)
     whole_search = Step("schedules", len(shown), fields["recommended"].time_us, fields["recommended"].flags)

@@ -22,11 +22,20 @@ from l2sim.hardware import Soc
 from l2sim.problems import Gemm, Kernel, ceil_div
 from l2sim.problems.kernel import staged
 from l2sim.schedules.bands import NGroup
+from l2sim.schedules.families import ScheduleLike, as_schedule
+from l2sim.schedules.k_splits import KSplit, SingleCoreSplitK, StreamK
 from l2sim.schedules.plan import count_tiles
 from l2sim.schedules.schedule import Grid, Schedule, width_of
 from l2sim.search.tuning.baseline import editable_kernel
-from l2sim.search.tuning.tile_limits import SPLITS, BufferLimits, VectorConsumer, usual_sides
-from l2sim.workloads.candidates import Schedules, list_schedules
+from l2sim.search.tuning.tile_limits import (
+    SPLITS,
+    BufferLimits,
+    VectorConsumer,
+    least_single_core_us,
+    least_time_us,
+    usual_sides,
+)
+from l2sim.workloads.candidates import Schedules, entries_of, list_schedules, orders_beside
 from l2sim.workloads.gemm import GemmCase
 
 TILE_AXES = ("tile_m", "tile_n", "tile_k")
@@ -35,6 +44,7 @@ AXES = (*KERNEL_AXES, ORDER)
 MAX_TILE_CHOICES = 20_000
 MAX_AXIS_VALUES = 256
 _BUFFERS = (2, 3, 4)
+_K_SPLITS = {family.family: family for family in (StreamK, SingleCoreSplitK)}
 _SCREENED_SPLITS = 2  # Each tile is screened with this many of the splits that leave fewest cores idle.
 # A split is screened up to the first number of waves, and is a move up to the second.
 _FEW_WAVES, _MANY_WAVES = 4, 32
@@ -53,18 +63,44 @@ class TileSpace:
         waived: The framework's constraints that a point may break. At first they are the constraints on
             whatever the user asked to vary.
         excluded: The tiles that the search has dropped.
+        k_splits: The families that cut K, which algorithms.py may try once this space has been searched.
     """
 
     def __init__(
-        self, gemm: Gemm, soc: Soc, given: Kernel, schedules: Schedules, vary: Vary | None, vector: str | None
+        self,
+        gemm: Gemm,
+        soc: Soc,
+        given: Kernel,
+        schedules: Schedules,
+        vary: Vary | None,
+        vector: str | None,
+        schedule: ScheduleLike | None = None,
     ) -> None:
-        start = GemmCase.of(gemm, soc, None, given)
-        self.gemm, self.soc, self._schedules = start.gemm, soc, schedules
+        # A schedule that cuts K is part of the kernel, so the whole space keeps to its family.
+        order = None if schedule is None else as_schedule(schedule)
+        self._k_split = order if isinstance(order, KSplit) else None
+        start = GemmCase.of(gemm, soc, self._k_split, given)
+        self.gemm, self.soc, self._schedules = start.gemm, soc, orders_beside(start.schedule, schedules)
+        self.k_splits = list(_K_SPLITS.values())
+        if schedules:
+            # The kernel that has another family's scheduler is no point of this space.
+            entries = entries_of(schedules)
+            names = [
+                name
+                for name, family in _K_SPLITS.items()
+                if name in entries and not isinstance(order, family)
+            ]
+            self.k_splits = [_K_SPLITS[name] for name in names]
+            if names and not given.chosen_by:
+                self._schedules = [entry for entry in entries if entry not in names] or [
+                    order or start.schedule
+                ]
         self.kernel = kernel = editable_kernel(self.gemm, soc, start.kernel)
         self.limits = BufferLimits(self.gemm, soc, None if vector is None else VectorConsumer.parse(vector))
-        self.framework, asked = framework_of(self.gemm, kernel, self.soc), _parse_vary(vary or {})
+        self.framework, asked = framework_of(self.gemm, kernel, soc, self._k_split), _parse_vary(vary or {})
+        self._given_axes = {*asked, *([ORDER] if schedules else [])}
         self.values = self._usual_values() | asked
-        self.waived = {*asked, *(["l0_depth"] if "tile_k" in asked else []), *([ORDER] if schedules else [])}
+        self.waived = {*self._given_axes, *(["l0_depth"] if "tile_k" in asked else [])}
         self.waived |= set(map(alignment_of, asked))
         self._ties_steps = self.framework.with_steps(kernel) == kernel
         if (count := prod(len(self.values[axis]) for axis in TILE_AXES)) > MAX_TILE_CHOICES:
@@ -79,7 +115,7 @@ class TileSpace:
         usual: dict[str, Sequence[Any]] = {
             **usual_sides(self.gemm, self.soc),
             "buffers": _BUFFERS,
-            "split_k": SPLITS if self.gemm.weights == 1 else (1,),
+            "split_k": SPLITS if self.gemm.weights == 1 and not self._k_split else (1,),
             "bypass": [some for count in range(4) for some in combinations(operands, count)],
         }
         for axis in usual.keys() & self.framework.limits.keys():
@@ -89,6 +125,15 @@ class TileSpace:
             "buffers": max(2, self.kernel.buffers)
         }
         return {axis: list(dict.fromkeys([*values, current[axis]])) for axis, values in usual.items()}
+
+    def is_free(self, axis: str) -> bool:
+        """Return whether the caller has left the choices on this axis to the search."""
+        return axis not in self._given_axes
+
+    def least_time_us(self, kernel: Kernel) -> float:
+        """Return a floor under the kernel's time in any of this space's orders."""
+        on_one_core = isinstance(self._k_split, SingleCoreSplitK)
+        return (least_single_core_us if on_one_core else least_time_us)(self.gemm, kernel, self.soc)
 
     def kernels(self) -> Iterator[Kernel]:
         """Return a kernel for each tile, with the fewest buffers and otherwise most like the user's."""
@@ -123,7 +168,7 @@ class TileSpace:
     def default_order(self, kernel: Kernel) -> Schedule:
         """Return the framework's default order, as it would be for the tallest group."""
         grid = Grid.largest(self.gemm, kernel, self.soc)
-        default = self.framework.default(grid)
+        default = self._k_split or self.framework.default(grid)
         with suppress(InputError):  # Running the order will report the fault.
             return default.resolve(grid)
         return default
