@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from hypothesis import assume, given
 from hypothesis import strategies as st
-from internals import GemmCase
+from internals import GemmCase, read_measurements
 from support import ROUND_CHIP, assert_logs_agree, logged, small_cases
 from upstream_rules import Problem, broken_rules, single_core_work, stream_k_work
 
@@ -141,7 +141,7 @@ def test_four_l0_stages_free_l1_sooner():
     """With one L1 buffer, the second panel's load waits for MTE1. Four stages let that end sooner."""
     soc = ROUND_CHIP.replace(l0a_bytes_per_cycle=4096, l0b_bytes_per_cycle=4096)
     gemm, step_cycles = l2sim.Gemm(m=64, n=128, k=512), 64 * 128 * 64 // 4096
-    kernel = l2sim.load_kernel("ascendc", tile="64x128x256", l0_depth=64, buffers=1, unit_flag=False)
+    kernel = l2sim.load_kernel("ascendc", tile="64x128x256", l0_depth=64, buffers=1, sync_cycles=0)
     two, four = (
         l2sim.simulate(gemm, soc, kernel=kernel.replace(l0a_buffers=count, l0b_buffers=count), start="warm")
         for count in (2, 4)
@@ -153,7 +153,7 @@ def test_four_l0_stages_free_l1_sooner():
 def test_each_input_counts_against_l1_with_its_own_stages():
     gemm = l2sim.Gemm(m=256, n=512, k=1024)
     assert l2sim.simulate(gemm, kernel=l2sim.load_kernel("ascendc", tile="128x256x256", a_buffers=4)).time_us
-    with pytest.raises(l2sim.InputError, match="640 KiB of L1 .*2 buffers for A and 4 for B"):
+    with pytest.raises(l2sim.InputError, match=r"640 KiB of L1 .*2 buffers for A and 4 for B"):
         l2sim.simulate(gemm, kernel=l2sim.load_kernel("ascendc", tile="128x256x256", b_buffers=4))
 
 
@@ -185,7 +185,7 @@ def test_a_candidate_keeps_its_own_kernel_through_a_file(cli, tmp_path):
     cli.text(
         f"confirm -m 1280 -n 1280 -k 8192 --kernel catlass --schedule {schedule} --write-candidates", path
     )
-    row = l2sim.read_measurements(path)[0]
+    row = read_measurements(path)[0]
     read_back = l2sim.simulate(row.gemm, row.soc, row.schedule, kernel=row.kernel)
     assert read_back.time_us == l2sim.simulate(FEW_WAVES, schedule=schedule, kernel="catlass").time_us
 

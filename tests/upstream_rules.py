@@ -452,7 +452,10 @@ def _catlass_kernel(problem, aliases, policy):
         yield (order[2:] == ["true"]) == (problem.form == "rows"), "ASWT must be told of groups"
     else:
         cut = next((name for name in ("SingleCoreSplitk", "Splitk", "Streamk") if name in kernel), "")
-        yield scheduler == f"{cut}GemmIdentityBlockSwizzle", "each way to cut K has a swizzle of its own"
+        yield (
+            scheduler == f"{cut}GemmIdentityBlockSwizzle",
+            "each stream-K or split-K swizzle has a kernel of its own",
+        )
         yield int(order[0]) >= 1 and order[1] in ("0", "1"), "the offset and direction must be in range"
         yield bool(kernel) or policy != "MmadPingpong", "the 950's dequantising kernels take only ASWT"
     yield not problem.bias or problem.form == "plain", "no batched or grouped kernel passes a bias on"

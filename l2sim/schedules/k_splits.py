@@ -26,7 +26,7 @@ from l2sim.schedules.bands import band_walk
 from l2sim.schedules.schedule import CATLASS_SOURCE, MAX_TILES, Grid, Order, Schedule, positions_in_runs
 
 _WIDTH = "The rows or columns of tiles in a band (`SwizzleOffset`)."
-_DIRECTION = "0 makes bands of rows, and 1 makes bands of columns (`SwizzleDirection`)."
+_DIRECTION = "Direction 0 makes bands of rows, and 1 makes bands of columns (`SwizzleDirection`)."
 _SINGLE_CORE_WIDTH = 20
 
 

@@ -39,6 +39,8 @@ differ most in these cases:
   never reaches a steady state. The error is about 10%, and more if there are few tiles.
 - Partitions keep copies, or lines with sectors are partly filled. The engine takes an average number of
   copies and ignores the wasted room, which misses about 12% of the traffic on an H100.
+- Split-K on one core refills a single L1 buffer only once it is empty. The engine overlaps that load with
+  the multiply before it, and can be 15% too fast.
 - An order has two steady states, because cores of different waves may or may not fall into step on the same
   strips. For 8192 cubed, row by row on a 910B4 with a modulo index, the line cache hits 32% of the time, the
   block cache 67% and this engine 65%. No model is reliable there.

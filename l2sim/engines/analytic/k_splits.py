@@ -18,6 +18,7 @@ from l2sim.problems.dtypes import MX_BLOCK
 from l2sim.program.k_splits import PartBuilder, is_streamed, shared_items, shares_of, tensors_of_plan
 from l2sim.program.lowering import item_shapes
 from l2sim.program.program import Table
+from l2sim.program.shapes import Steps
 from l2sim.program.tensors import COLUMN_VECTORS, OPERANDS, SIDES, WORKSPACE, Tensor
 from l2sim.schedules.plan import Plan
 
@@ -33,7 +34,7 @@ def strips_of_parts(plan: Plan, soc: Soc) -> Strips:
         runs = np.split(numbers, [shared_items(plan).start, shared_items(plan).stop])
     else:
         runs = [numbers[items.k_begin == 0], numbers[items.k_begin > 0]]
-    stages = []
+    stages: list[Stage] = []
     for run in filter(len, runs):
         stage = stage_of(build, [size[run] for size in sizes], _of_items(spans, run), [()])
         stage = stage.with_corners(items.row_begin[run], items.col_begin[run])
@@ -60,9 +61,11 @@ def _additions(plan: Plan, builder: PartBuilder, spans: Spans, soc: Soc) -> Stag
     ).T
     first_parts = shared_items(plan).start + np.array([share.parts[0] for share in shares])
     spans = _of_items(spans, items) | {WORKSPACE: (first[first_parts], end[first_parts + parts - 1])}
-    stage = stage_of(
-        lambda *size: builder.adding(*size[:2], np.arange(size[2])), [rows, columns, parts], spans, [()]
-    )
+
+    def build(rows: int, columns: int, parts: int) -> Steps:
+        return builder.adding(rows, columns, np.arange(parts))
+
+    stage = stage_of(build, [rows, columns, parts], spans, [()])
     return stage._replace(items=items, adds=True, overlaps=plan.tiles > plan.cores)
 
 

@@ -78,7 +78,7 @@ class _Rivals:
         self._space, self._best = space, best
 
     def finalists(self, search: Search[GemmCase]) -> list[GemmCase]:
-        cases = [*self._with_unequal_stages(), *self._with_four_l0_stages()]
+        cases = [*self._with_unequal_stages(search), *self._with_four_l0_stages()]
         if self._best.gemm.is_plain:
             cases += self._with_other_schedules(search)
         times = search.score([self._best, *cases], [DEFAULT], search.model)
@@ -86,8 +86,8 @@ class _Rivals:
         leaders = first_of_each(ranked, algorithm_of).values()
         return [case for case in leaders if is_clearly_faster(times[case], times[self._best])][:_ON_BOARDS]
 
-    def _with_unequal_stages(self) -> list[GemmCase]:
-        """Return the first few that fit. The analytic engine sees only the lesser number of stages."""
+    def _with_unequal_stages(self, search: Search[GemmCase]) -> list[GemmCase]:
+        """Return the most promising kernel with more stages for A, and the one with more for B."""
         kernel = self._best.kernel
         if not self._space.is_free("buffers") or kernel.resident or self._is_single_core:
             return []
@@ -102,10 +102,11 @@ class _Rivals:
             if tile_k in self._space.values["tile_k"]
             for a_stages, b_stages in pairs
         )
-        usable = self._usable(kernels, [self._best.schedule])
-        # Of the kernels that favour one input, only the first is worth a run.
+        # The analytic engine sees only the lesser number of stages, so of equal times the first listed wins.
+        times_us = search.estimates_us(self._usable(kernels, [self._best.schedule]))
+        ranked = sorted(times_us, key=times_us.__getitem__)
         return list(
-            first_of_each(usable, lambda case: min(case.kernel.l1_stages) == case.kernel.a_buffers).values()
+            first_of_each(ranked, lambda case: min(case.kernel.l1_stages) == case.kernel.a_buffers).values()
         )
 
     def _with_four_l0_stages(self) -> list[GemmCase]:
