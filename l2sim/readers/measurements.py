@@ -47,7 +47,7 @@ from l2sim.readers.columns import (
 from l2sim.readers.copy_tests import CopyTest
 from l2sim.running.results import PIPES
 from l2sim.schedules.bands import NGroup
-from l2sim.schedules.families import DEFAULT_SCHEDULE, parse_schedule, spelt_out
+from l2sim.schedules.families import DEFAULT_SCHEDULE, cuts_k, parse_schedule, spelt_out
 from l2sim.workloads.kinds import case_for
 from l2sim.workloads.starts import START
 from l2sim.workloads.workload import Workload
@@ -213,7 +213,8 @@ class Measurement:
             return self
         usual_order = str(default_order(self.gemm, self.kernel, soc))
         schedule = usual_order if isinstance(self.schedule, Default) else self.schedule
-        gemm, kernel = with_defaults(self.gemm, self.kernel, soc)
+        k_split = parse_schedule(schedule) if cuts_k(schedule) else None
+        gemm, kernel = with_defaults(self.gemm, self.kernel, soc, k_split)
         return replace(self, work=gemm, kernel=kernel, schedule=schedule)
 
     def as_arguments(self, **changes: object) -> dict[str, Any]:
@@ -389,6 +390,19 @@ def write_measurements(path: PathLike, measurements: Iterable[Measurement], soc:
     write_table(path, rows, columns, measured=any(row["time_us"] is not None for row in rows))
 
 
+# A schedule that cuts K has its own defaults for these, so a row with such a schedule states them all.
+_SET_BY_K_SPLITS = (
+    "l0_depth",
+    "a_buffers",
+    "b_buffers",
+    "accumulators",
+    "acc_wall",
+    "shuffle_k",
+    "preload",
+    "unit_flag",
+)
+
+
 def _cells_to_write(row: Measurement) -> dict[str, object]:
     """Return the row's cells. Its kernel is written as a preset, and the settings that differ from it."""
     assert row.gemm
@@ -400,7 +414,7 @@ def _cells_to_write(row: Measurement) -> dict[str, object]:
     cells |= {
         f"kernel.{key}": "none" if value in (None, ()) else value
         for key, value in row.kernel.to_dict().items()
-        if value != inherited[key]
+        if value != inherited[key] or (key in _SET_BY_K_SPLITS and cuts_k(row.schedule))
     }
     cells |= {"schedule": row.schedule, "start": row.start, "time_us": row.time_us}
     if row.host_us:

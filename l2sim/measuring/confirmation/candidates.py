@@ -16,7 +16,7 @@ from l2sim.measuring.confirmation import telling
 from l2sim.problems import Gemm, Kernel
 from l2sim.readers.measurements import Measurement
 from l2sim.running import Model, Runner
-from l2sim.schedules.families import parse_schedule
+from l2sim.schedules.families import cuts_k, parse_schedule
 from l2sim.schedules.schedule import Schedule
 from l2sim.search.tuning.baseline import baseline_of
 from l2sim.search.tuning.ranking import TIE, Candidate
@@ -115,13 +115,17 @@ class CandidatePicker:
         The others are the caller's schedules, or else the device's, or else those from `telling_widths`.
         """
         recipes, rows = self._recipes(shapes), []
-        for recipe in recipes:
+        for place, recipe in enumerate(recipes):
             assert recipe.gemm
             names = list(self.schedules) or (self.device.schedules() if self.device else [])
             if not names:
                 kernel = self._searched_kernel(recipe)
                 names = telling_widths(recipe.gemm, self.soc, kernel, recipe.start, runner)
-            rows += [self._row_to_time(replace(recipe, schedule=name)) for name in names]
+            for name in names:
+                row = replace(recipe, schedule=name)
+                if cuts_k(name) and not self.device:  # The framework has another kernel for such a schedule.
+                    row = replace(row, kernel=shapes[place].kernel).completed(self.soc)
+                rows.append(self._row_to_time(row))
         return _distinct_and_checked(rows + recipes)
 
     def for_calibrate(self, shapes: list[Measurement], count: int, runner: Runner) -> list[Measurement]:
@@ -200,6 +204,8 @@ class CandidatePicker:
             # A device's kernel stores C straight from the cube, even if it borrows another kernel's tile.
             row = replace(row, kernel=row.kernel.replace(finished_by=None))
         schedule, labels = str(self._case_of(row).plan.schedule), {"role": role}
+        if self.device:
+            _check_whole_depth(schedule)
         return Measurement(
             work=row.gemm, kernel=row.kernel, schedule=schedule, start=row.start, labels=labels
         )
@@ -224,6 +230,7 @@ class CandidatePicker:
                         "no device kernel has kernel.separate, row_copies, offsets or epilogue_passes; "
                         "leave them out, or write the candidates to a file and time your own kernel"
                     )
+                _check_whole_depth(row.schedule)
                 self.device.check(row.gemm, row.kernel)
                 kept.append(row)
             except InputError as error:
@@ -232,6 +239,14 @@ class CandidatePicker:
         if not kept:
             raise InputError(reasons[0])
         return kept
+
+
+def _check_whole_depth(schedule: str) -> None:
+    """Raise InputError for a schedule that cuts K, since no device kernel adds up partial sums."""
+    if cuts_k(schedule):
+        raise InputError(
+            f"no device kernel has {schedule}; write the candidates to a file and time your own kernel"
+        )
 
 
 def telling_widths(gemm: Gemm, soc: Soc, kernel: Kernel, start: str, runner: Runner) -> list[str]:

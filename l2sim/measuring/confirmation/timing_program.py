@@ -8,6 +8,7 @@ from l2sim.base.files.text import PathLike
 from l2sim.frameworks.framework import as_bands
 from l2sim.problems import Kernel, load_kernel
 from l2sim.schedules.bands import MGroup, NGroup
+from l2sim.schedules.k_splits import KSplit
 from l2sim.workloads.gemm import GemmCase
 
 # A kernel may differ from its preset in these settings, and still be timed. A timing program can set the
@@ -60,6 +61,8 @@ class TimingProgram(ABC):
 def _beyond_a_plain_gemm(case: GemmCase) -> str:
     if not case.gemm.is_plain:
         return "cannot time a GEMM with batches or groups"
+    if isinstance(case.schedule, KSplit):
+        return f"has no kernel for {case.schedule.family}"
     return "cannot time a GEMM with a bias" if case.gemm.bias else ""
 
 
