@@ -77,6 +77,8 @@ from l2sim.readers.operands import StoredTensor, infer_gemm
 from l2sim.readers.profiler import ProfiledKernel, is_profile, read_profile
 from l2sim.readers.published import bundled_measurements
 from l2sim.readers.shape_lists import _quantisation_of
+from l2sim.readers.ttir.parsing import Type as BlockType
+from l2sim.readers.ttir.rectangles import footprint_of
 from l2sim.running import Model, executors, runner
 from l2sim.running.checkpoints import Checkpoint
 from l2sim.running.executors import available_bytes

@@ -23,6 +23,14 @@ def cycles_of(item, items=1, soc=CHIP, **options):
     return l2sim.simulate(TiledKernel(1, items, item, **options), soc).cycles
 
 
+def test_items_may_use_different_units():
+    def either(m, n):
+        return [Read(n * KIB, KIB), Compute(macs=100 * 4096) if n else Compute(vector_bytes=50 * KIB)]
+
+    # Each unit loads for 8 cycles and works for 100, and on one core they do so side by side.
+    assert cycles_of(either, 2, CHIP.replace(cores=1)) < 1.2 * cycles_of(either, 1)
+
+
 def test_the_vector_cores_wait_for_the_cubes_store():
     def fused(m, n):
         yield from (Read(0, KIB), Compute(macs=100 * 4096), Write(4 * KIB, 2 * KIB))
@@ -150,7 +158,6 @@ def test_tune_ports_the_swizzle_to_a_kernel_that_is_no_gemm(tmp_path):
         (lambda m, n: [1 / n], r"item \(0, 0\) failed: ZeroDivisionError"),
         (lambda m, n: ["read"], "must give Read, Compute and Write"),
         (lambda m, n: None, "no item reads or writes"),
-        (lambda m, n: [Read(0, 8), Compute(macs=1) if n else Compute(vector_bytes=1)], "the same ones"),
         (lambda m, n: [Compute(macs=1, vector_bytes=1)], "either macs or vector_bytes"),
     ],
 )

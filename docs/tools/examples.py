@@ -12,6 +12,7 @@ In printed output, a line of three dots stands for any number of lines.
 """
 
 import io
+import linecache
 import re
 import shlex
 import subprocess
@@ -69,7 +70,11 @@ def run_page(page):
             elif title:
                 Path(title).write_text(text, encoding="utf-8")
             elif language == "python":
-                printed = _printed_by(exec, compile(text, page.name, "exec"), variables)
+                # Triton reads a kernel's source, which it finds in linecache as it does for a
+                # notebook's cell.
+                name = f"{page.name}, at character {start}"
+                linecache.cache[name] = len(text), None, text.splitlines(keepends=True), name
+                printed = _printed_by(exec, compile(text, name, "exec"), variables)
             elif language == "sh":
                 for words in filter(is_example, commands_in(text)):
                     printed = _printed_by(_run_command, words)

@@ -85,7 +85,7 @@ def attention_columns():
 def format_versions():
     """Print the current format of each kind of file."""
     current = {
-        "Chips, boards and kernels": presets.FORMAT_VERSION,
+        "Chips, boards, kernels and captures": presets.FORMAT_VERSION,
         "Checkpoints, and the results of `sweep` and `size`": migrations.FORMAT_VERSION,
         "Measurements": measurements.FORMAT_VERSION,
         "Shape lists and exports": shape_lists.FORMAT_VERSION,

@@ -15,14 +15,25 @@ from l2sim.plots import studies as study_plots
 from l2sim.problems import attention, gemm, named_shapes
 from l2sim.problems.llms import checkpoints, config, declarations
 from l2sim.program import attention as attention_program
-from l2sim.program import listing, lowering, program
-from l2sim.readers import address_traces, measurements, profiler, shape_lists
+from l2sim.program import capture, listing, lowering, program
+from l2sim.readers import address_traces, captures, measurements, profiler, shape_lists
+from l2sim.readers.ttir import evaluating
 from l2sim.running import simulation
 from l2sim.running.traces import line_trace
 from l2sim.schedules import schedule
 from l2sim.search.studies import study
 from l2sim.search.tuning import shapes, tile_space
-from l2sim.workloads import attention_tiles, candidates, sequence, sequence_case, starts, streams, tasks, vary
+from l2sim.workloads import (
+    attention_tiles,
+    candidates,
+    captured,
+    sequence,
+    sequence_case,
+    starts,
+    streams,
+    tasks,
+    vary,
+)
 
 LIMITS = {
     "Problems": {
@@ -43,6 +54,15 @@ LIMITS = {
         "Layers in a language model": config.MAX_LAYERS,
         "Devices that share a language model": shape_lists.MAX_DEVICES,
         "Counts or ranges in `--tokens`": shape_lists.MAX_TOKEN_COUNTS,
+    },
+    "Captured kernels": {
+        "Programs in the grid": capture.MAX_PROGRAMS,
+        "Tensors": capture.MAX_TENSORS,
+        "Steps, or copies, in all the programs that differ": capture.MAX_ROWS,
+        "Turns of loops, where programs that run side by side count once": evaluating.MAX_ITERATIONS,
+        "Turns of loops in all the programs": evaluating.MAX_TOTAL_ITERATIONS,
+        "Sets of constants in one `tune`": captured.MAX_CONFIGS,
+        "A saved capture": format_bytes(captures.MAX_FILE_BYTES),
     },
     "Chips and simulations": {
         "Cores": soc.MAX_CORES,

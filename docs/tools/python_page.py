@@ -23,6 +23,7 @@ TOPICS = {
     "Studies": "sweep repeat_sweep size",
     "Measured times": "confirm validate calibrate compare_profile",
     "Pictures and traces": "plot trace line_trace load_trace",
+    "A Triton kernel": "from_triton Tensor Capture load_capture",
     "Your own kernel": "TiledKernel Read Compute Write replay",
     "Your own device": "Device Bench",
     "Errors": "InputError DeviceError",

@@ -82,7 +82,7 @@ def _title(sweep: Sweep, *more: str) -> str:
         workload = f"{len(shapes)} shapes"
     elif changed & {"gemm", "attention"}:
         workload = ""
-    elif shapes[0].keys() & {"attention", "layers", "tiledkernel"}:
+    elif shapes[0].keys() & {"attention", "layers", "tiledkernel", "capture"}:
         workload = style.literal(shapes[0]["name"])
     else:
         gemms = [shapes[0]["gemm"]] if "gemm" in shapes[0] else shapes[0].get("chain", [])

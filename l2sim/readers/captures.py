@@ -8,7 +8,7 @@ from l2sim.base.settings.values import TEXT
 from l2sim.program.capture_files import KEYS, recording_from_data
 from l2sim.workloads.captured import CONSTANT, Capture
 
-_MAX_FILE_BYTES = 2**29
+MAX_FILE_BYTES = 2**29
 _HEAD_KEYS = ("format", "name", "constants", "notes")
 
 
@@ -25,7 +25,7 @@ def load_capture(path: PathLike) -> Capture:
     Raises:
         InputError: If the file cannot be read, or does not describe a launch. The message names the key.
     """
-    data = read_json(path, _MAX_FILE_BYTES)
+    data = read_json(path, MAX_FILE_BYTES)
     with located(str(path)):
         check_format(data.get("format", FORMAT_VERSION), FORMAT_VERSION)
         recording = recording_from_data(data)

@@ -210,7 +210,12 @@ def task_plan(grid: TaskGrid, schedule: Schedule) -> Plan:
     if pieces := order.pieces:  # A task cannot be cut, so all but one of its pieces are empty.
         live &= (pieces.row_end > pieces.row_begin) & (pieces.col_end > pieces.col_begin)
     m, n = order.m[live], order.n[live]
-    core = np.arange(len(m)) % grid.cores if order.core is None else order.core[live]
+    return plan_of_tasks(grid, resolved, m, n, None if order.core is None else order.core[live])
+
+
+def plan_of_tasks(grid: TaskGrid, schedule: Schedule, m: Ints, n: Ints, core: Ints | None = None) -> Plan:
+    """Return the Plan that runs the tasks of these cells in turn. By default, the cores take turns too."""
+    core = np.arange(len(m)) % grid.cores if core is None else core
     zero = np.zeros_like(m)
     items = Items(core, zero, m, n, m, m + 1, n, n + 1, zero, zero, zero + 1)
-    return Plan(grid.gemm, grid.kernel, resolved, grid.cores, 1, items)
+    return Plan(grid.gemm, grid.kernel, schedule, grid.cores, 1, items)

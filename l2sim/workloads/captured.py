@@ -20,14 +20,16 @@ from l2sim.base.settings.values import Kind
 from l2sim.base.tabular import Frame, frame_of
 from l2sim.frameworks.triton import MAX_PROGRAMS, usual_buffers
 from l2sim.hardware import Soc
-from l2sim.problems import Ints, KernelLike
+from l2sim.problems import KernelLike
 from l2sim.problems.vector_work import VectorWork
 from l2sim.program.capture import CUBE, KINDS, NO_SHAPE, UNITS, VECTORS, Buffers, Recording
 from l2sim.program.capture_files import recording_as_data
+from l2sim.program.capture_layout import Layout, layout_of
 from l2sim.program.capture_lowering import WORKSPACE, CaptureLowering
 from l2sim.schedules.bands import RowMajor
 from l2sim.schedules.families import ScheduleLike
-from l2sim.schedules.tasks import TaskGrid
+from l2sim.schedules.plan import Plan
+from l2sim.schedules.tasks import TaskGrid, plan_of_tasks
 from l2sim.workloads.placement import Launch
 from l2sim.workloads.tasks import TaskCase
 from l2sim.workloads.vary import Vary, parse_vary
@@ -96,7 +98,12 @@ class Capture:
     ) -> None:
         fields = {"name": name, "grid": recording.grid, "constants": dict(constants), "notes": tuple(notes)}
         vars(self).update(
-            fields, _digest=recording.digest, _recording=recording, _source=source, _variants={}
+            fields,
+            _digest=recording.digest,
+            _recording=recording,
+            _source=source,
+            _variants={},
+            _first_constants=constants,
         )
 
     def replace(self, **constants: object) -> "Capture":
@@ -111,6 +118,7 @@ class Capture:
         if (key := repr(sorted(changes.items()))) not in variants:
             try:
                 variants[key] = _source_of(self).capture(changes)
+                vars(variants[key])["_first_constants"] = vars(self)["_first_constants"]
             except InputError as error:
                 variants[key] = InputError(str(error))
         if isinstance(found := variants[key], InputError):
@@ -182,7 +190,7 @@ class _AsLaunched(RowMajor):
 class CapturedCase(TaskCase):
     """A Capture, set up to run. Its kernel decides the order, so it takes no schedule."""
 
-    key = "constants"  # A sweep then varies "constants.BLOCK_M".
+    key = "capture"
     problem_type = Capture
 
     work: Capture
@@ -202,12 +210,8 @@ class CapturedCase(TaskCase):
         return list(dict.fromkeys([*problem.constants, "multibuffer", "set_workspace_multibuffer"]))
 
     @classmethod
-    def saved(cls, problem: Capture) -> dict[str, Any]:
-        return {"capture": problem.to_dict()}
-
-    @classmethod
     def restored(cls, record: Mapping[str, Any]) -> None:
-        if "capture" in record:
+        if cls.key in record:
             raise InputError("a sweep's file does not hold the captured kernel; call sweep again")
 
     @classmethod
@@ -234,15 +238,24 @@ class CapturedCase(TaskCase):
         return self._wanted_buffers * _recording_of(self.work).buffers.l1_bytes > self.soc.l1_size_bytes
 
     @cached_property
+    def _layout(self) -> Layout:
+        return layout_of(self._lowering.recording, self.soc.cores)
+
+    @cached_property
     def grid(self) -> TaskGrid:
-        recording = self._lowering.recording
-        rows = next((size for size in recording.grid if size > 1), 1)
-        return TaskGrid.of(self.soc, (recording.shapes != NO_SHAPE).astype(np.int64).reshape(rows, -1))
+        layout = self._layout
+        costs = np.zeros((layout.rows.max() + 1, layout.columns.max() + 1), np.int64)
+        costs[layout.rows, layout.columns] = 1
+        return TaskGrid.of(self.soc, costs)
+
+    @cached_property
+    def plan(self) -> Plan:
+        rows, columns = self._layout.rows, self._layout.columns
+        return plan_of_tasks(self.grid, self.schedule, rows, columns)
 
     @property
     def axes(self) -> tuple[str, str]:
-        is_paired = self._lowering.recording is not _recording_of(self.work)
-        return "programs that share a core's vector cores" if is_paired else "programs", "programs"
+        return self._layout.axes
 
     @property
     def program_bytes(self) -> int:
@@ -252,8 +265,7 @@ class CapturedCase(TaskCase):
 
     def lower(self) -> list[Launch]:
         self.check_fit()
-        programs: Ints = self.plan.items.m * self.grid.tiles_n + self.plan.items.n
-        program = self._lowering.program(self.plan, programs)
+        program = self._lowering.program(self.plan, self._layout.programs)
         return [Launch.by_use(program, self.plan, self.soc, apart_from=WORKSPACE)]
 
     def check_fit(self) -> None:
@@ -277,7 +289,8 @@ class CapturedCase(TaskCase):
         )
         for buffer, needed_bytes, room_bytes in zip(("L1", "L0C", "UB"), needs, rooms, strict=True):
             if needed_bytes > room_bytes:
-                return f"{format_bytes(needed_bytes)} of {buffer}, where {soc.name} has {format_bytes(room_bytes)}"
+                needed, room = format_bytes(needed_bytes), format_bytes(room_bytes)
+                return f"{needed} of {buffer}, where {soc.name} has {room}"
         return ""
 
     def vector_work(self, start: str) -> VectorWork:
@@ -313,6 +326,15 @@ class CapturedCase(TaskCase):
     def tile_settings(self) -> Mapping[str, Any]:
         return self.work.constants
 
+    @property
+    def tile_flags(self) -> str:
+        """The constants that differ from those which `from_triton` was given."""
+        given = vars(self.work)["_first_constants"]
+        changes = (
+            f"{name}={value}" for name, value in self.work.constants.items() if given.get(name) != value
+        )
+        return " ".join(changes) or "as captured"
+
     def tilings(self, vary: Vary) -> Tilings:
         cases, reasons = [], {}
         for config in self._configs(vary):
@@ -347,7 +369,7 @@ class CapturedCase(TaskCase):
         if not vary:
             raise InputError(
                 f"{self.work.name} decides its own order, so say which of its constants to try, as in "
-                f"vary={{{names[0]!r}: [...]}}"
+                f"vary={{'BLOCK': [64, 128]}}. Its constants are {', '.join(names)}"
             )
         values = parse_vary(vary, names, lambda _: CONSTANT)
         if (count := prod(map(len, values.values()))) > MAX_CONFIGS:

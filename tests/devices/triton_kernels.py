@@ -62,7 +62,10 @@ def attention(
 
 @triton.jit
 def gathered_matmul(x, w, out, tokens, experts, count, K, BLOCK: tl.constexpr):
-    """Multiply gathered rows by their expert's weights. Padding has a token of -1, and spare programs return."""
+    """Multiply gathered rows by their expert's weights.
+
+    Padding has a token of -1, and spare programs return.
+    """
     first = tl.program_id(0) * BLOCK
     if first >= tl.load(count):
         return
@@ -79,7 +82,10 @@ def gathered_matmul(x, w, out, tokens, experts, count, K, BLOCK: tl.constexpr):
 
 @triton.jit
 def paged_sum(cache, pages, lengths, out, MOST_PAGES, PAGE: tl.constexpr, BLOCK: tl.constexpr):
-    """Add up the rows of each request, which lie in pages. Requests have different lengths, and may be empty."""
+    """Add up the rows of each request, which lie in pages.
+
+    Requests have different lengths, and may be empty.
+    """
     request, dims = tl.program_id(0), tl.arange(0, 8)
     length, begin, sums = tl.load(lengths + request), 0, tl.zeros((8,), tl.float32)
     while begin < length:
@@ -105,7 +111,7 @@ def split_k(a, b, c, N, K, BLOCK: tl.constexpr, SPLIT: tl.constexpr):
 
 @triton.jit
 def odd_shapes(x, y, out, sizes, N: tl.constexpr):
-    """Use triangles, strides, a reversal, a scan, a reduction, three dimensions and a choice between tensors."""
+    """Use triangles, strides, a reversal, scans, three dimensions and a choice between tensors."""
     pid, index = tl.program_id(0), tl.arange(0, N)
     source = x if pid % 3 == 0 else y
     total = tl.sum(

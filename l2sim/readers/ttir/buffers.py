@@ -18,7 +18,7 @@ _ALIASES = (*VIEWS, "tensor.extract_slice")
 
 
 def least_buffers(uncut_dots: Collection[Operation], in_ub: Collection[Operation]) -> Buffers:
-    """Return the least need, given the dots that the compiler cannot cut up and the makers of what is in UB."""
+    """Return the least need, given the dots that stay whole and the operations whose results lie in UB."""
     held = (each.results[0].type.size_bytes for each in in_ub if each.name in _ALWAYS_HELD)
     l1_bytes = max(map(_panel_bytes, uncut_dots), default=0)
     return Buffers(l1_bytes, max(map(_sum_bytes, uncut_dots), default=0), max(held, default=0))

@@ -47,6 +47,10 @@ _RECORDS: list[tuple[str, type[Settings]]] = [
 _ATTENTION_KERNEL_KEYS = [key for key, spec in AttentionKernel.settings().items() if spec.kind is not TEXT]
 
 
+class ConstantKey(str):
+    """A key that names a constant of a captured kernel. Its name may also be that of some other setting."""
+
+
 class Target(NamedTuple):
     """One setting that can be varied.
 
@@ -90,13 +94,12 @@ def is_key(key: str) -> bool:
 
 def target_of(key: str) -> Target:
     """Return the setting that a key of `vary` names. Raises InputError if it names none."""
+    if isinstance(key, ConstantKey):
+        return Target(CapturedCase.key, str(key), CONSTANT)
     targets = _targets(tuple(KINDS.values()))
     if key in targets:
         return targets[key]
     spelling = re.sub(r"^problem\.", "gemm.", key.strip().lower().replace("-", "_"))
-    # A captured kernel has settings of any name. Triton's constants are in capitals by custom.
-    if key.startswith(f"{CapturedCase.key}.") or (key.isupper() and spelling not in targets):
-        return Target(CapturedCase.key, key.rpartition(".")[2], CONSTANT)
     if spelling not in targets:
         refuse_removed(key)
         others = "Give a setting of the problem, chip, kernel or schedule, or one of " + ", ".join(

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from itertools import islice, product
 from typing import Any, TypeVar
 
-from l2sim.base.errors import InputError, unknown
+from l2sim.base.errors import InputError
 from l2sim.base.settings.values import SWITCH
 from l2sim.hardware import Soc, SocLike, chip_for
 from l2sim.hardware.soc import DEFAULT, assume, open_assumptions
@@ -114,9 +114,6 @@ class Study:
         owner = setting if owner == "whole" else owner
         if self.retune and owner == "schedule":
             raise InputError(f"vary has {key}, but retune chooses the schedule; leave one of them out")
-        names = part.kind.own_settings(part.problem)
-        if names and owner == part.kind.key and setting not in names:
-            raise unknown("constant", setting, names)
         if owner not in {"soc", "model", *part.kind.owners(part.problem)}:
             raise InputError(
                 f"vary has {key}, but the workload has no {'GEMM' if owner == 'gemm' else owner} to vary"

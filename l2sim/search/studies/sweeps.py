@@ -7,7 +7,7 @@ from dataclasses import asdict, dataclass, field
 from itertools import product
 from typing import Any
 
-from l2sim.base.errors import InputError
+from l2sim.base.errors import InputError, unknown
 from l2sim.base.files.text import PathLike, located
 from l2sim.base.migrations import FORMAT_VERSION, upgrade_inputs
 from l2sim.base.tabular import Frame, Tabular, frame_of
@@ -17,7 +17,7 @@ from l2sim.problems import DEFAULT_KERNEL, KernelLike
 from l2sim.running import Progress, open_runner
 from l2sim.running.results import Totals
 from l2sim.schedules.families import ScheduleLike
-from l2sim.search.studies.axes import is_key, target_of, values_of
+from l2sim.search.studies.axes import ConstantKey, is_key, target_of, values_of
 from l2sim.search.studies.parts import Part, Parts
 from l2sim.search.studies.records import as_data, read_inputs, record_of, save_results, study_from
 from l2sim.search.studies.study import Point, Study, check_runs
@@ -204,14 +204,16 @@ def _with_full_keys(
     pairs = _checked_keys(vary)
     kinds = [kind_of(member).key for member in part.kind.members(part.problem)]
     owners = part.kind.owners(part.problem) - {"schedule"}
+    constants = part.kind.own_settings(part.problem)
     kept = {"kernel"} if part.gemms else set()
     if "aswt" in str([schedule, vary.get("schedule")]).lower():
         kept.add("window")
 
     def in_full(key: str) -> str:
-        if key in part.kind.own_settings(part.problem):
-            is_clear = key.isupper() and target_of(key).owner == part.kind.key
-            return key if is_clear else f"{part.kind.key}.{key}"
+        if key in constants:
+            return ConstantKey(key)
+        if constants and key.isupper() and not is_key(key.lower()):
+            raise unknown("constant", key, constants)
         owner, setting, _ = target_of(key)
         if "." in key or owner in owners or setting in kept:
             return key
@@ -227,7 +229,7 @@ def _axes_of(pairs: Sequence[tuple[str, object]]) -> Axes:
         if earlier := keys.get(setting := target_of(key)[:2]):
             raise InputError(f"vary has both {earlier} and {key}, which are one setting; keep one")
         keys[setting] = key
-    return {key.strip(): values_of(key, given) for key, given in pairs}
+    return {key if key == key.strip() else key.strip(): values_of(key, given) for key, given in pairs}
 
 
 def _run(
