@@ -1,5 +1,6 @@
 """The command `l2sim advise`, and what it prints."""
 
+from functools import partial
 from typing import Annotated
 
 from l2sim.base.files.outputs import check_writable, write_text
@@ -7,10 +8,10 @@ from l2sim.base.settings.units import counted, format_bytes
 from l2sim.cli.flags import (
     Json,
     ModelFlags,
+    OutputFlags,
     ProblemFlags,
     RunFlags,
     ScheduleFlag,
-    TargetFlags,
     Text,
     Verbose,
     flag,
@@ -19,7 +20,6 @@ from l2sim.cli.next_commands import command_line
 from l2sim.cli.output import (
     WithFlags,
     expected_time,
-    print_json,
     print_results,
     say,
     say_conclusion,
@@ -27,6 +27,7 @@ from l2sim.cli.output import (
     say_origin,
     say_paragraph,
 )
+from l2sim.cli.sources import SourceFlags
 from l2sim.cli.wording import UNITS, sentences
 from l2sim.search.advice.advice import advise as advise_on
 from l2sim.search.advice.checks import CHECKS
@@ -42,7 +43,7 @@ _LESS_TRAFFIC = 0.9  # The fixes are said to cut the reads from memory if they l
 
 def advise(
     problem: ProblemFlags,
-    target: TargetFlags,
+    flags: SourceFlags,
     model: ModelFlags,
     run: RunFlags,
     schedule: ScheduleFlag = None,
@@ -85,20 +86,21 @@ def advise(
 
     Example: l2sim advise -m 1024 -n 2048 -k 2048 --set kernel.buffers=1
     """
-    gemm = problem.gemm(target.kernel)
+    inputs = flags.load(problem, schedule)
+    target = inputs.target
+    gemm = inputs.problem.gemm(target.kernel)
     passes = {"separate": separate, "row_copies": row_copies, "offsets": offsets}
     given = {key: value for key, value in passes.items() if value is not None}
     check_writable(report)
     with run.watched("Checking") as running:
         kernel = target.kernel.replace(**given)
-        advice = advise_on(gemm, target.soc, schedule, kernel=kernel, **running, **model.arguments())
+        advice = advise_on(gemm, target.soc, inputs.schedule, kernel=kernel, **running, **model.arguments())
     if report is not None:
         write_text(report, advice.to_markdown())
-    if json:
-        print_json(advice)
-        return
     settings = {"set": [f"kernel.{key}={value}" for key, value in given.items()], "schedule": schedule}
-    _print_advice(advice, command_line("tune --tiles", problem, target, model, settings), verbose)
+    tile_search = command_line("tune --tiles", problem, flags.as_typed, model, settings)
+    screen = partial(_print_advice, tile_search=tile_search, verbose=verbose)
+    inputs.report(OutputFlags(json=json, verbose=verbose), advice, screen)
 
 
 def _print_advice(advice: Advice, tile_search: str, verbose: bool) -> None:

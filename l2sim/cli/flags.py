@@ -9,7 +9,7 @@ import inspect
 import os
 import re
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, fields, is_dataclass
 from functools import cached_property, partial, wraps
@@ -37,10 +37,14 @@ from l2sim.workloads.serving import DEFAULT_START
 Text = str | None
 MANY_SHAPES = "Many shapes"
 STARTS = "cold|warm|rotating|dirty|cold-weights|weights:N"
+SOC_HELP = (
+    "The chip. Give a name that `l2sim socs` lists, such as 910B4, or a TOML file, or one of CANN's "
+    "platform_config ini files."
+)
 # These flags name a file to write. Any other flag may name an input, which must not be replaced.
 _OUTPUTS = (
     *("export", "out", "shortlist", "save", "write_candidates", "script", "board", "report"),
-    *("trace", "line_trace", "plot"),
+    *("trace", "line_trace", "plot", "patch"),
 )
 _R = TypeVar("_R")
 
@@ -276,13 +280,7 @@ class TargetFlags:
 
     soc_name: Annotated[
         str,
-        flag(
-            "Chip",
-            "NAME|FILE",
-            "The chip. Give a name that `l2sim socs` lists, such as 910B4, or a TOML file, or one of CANN's "
-            "platform_config ini files.",
-            "--soc",
-        ),
+        flag("Chip", "NAME|FILE", SOC_HELP, "--soc"),
     ] = DEFAULT_SOC
     settings: Annotated[
         list[str] | None,
@@ -342,10 +340,18 @@ class TargetFlags:
 
     @cached_property
     def kernel(self) -> Kernel:
-        flags = {"tile": self.tile, "split_k": self.split_k, "bypass": self.bypass}
-        given = {key: value for key, value in flags.items() if value is not None}
         name = DEFAULT_KERNEL if self.kernel_name is None else self.kernel_name
-        return load_kernel(name, **self._settings(of_kernel=True)).replace(**given)
+        return load_kernel(name, **self._settings(of_kernel=True)).replace(**self._kernel_flags)
+
+    @property
+    def _kernel_flags(self) -> dict[str, str]:
+        flags = {"tile": self.tile, "split_k": self.split_k, "bypass": self.bypass}
+        return {key: value for key, value in flags.items() if value is not None}
+
+    @property
+    def kernel_changes(self) -> dict[str, Any]:
+        """The settings of the kernel that these flags state."""
+        return self._settings(of_kernel=True) | self._kernel_flags
 
     @property
     def changes_kernel(self) -> bool:
@@ -515,9 +521,18 @@ class OutputFlags:
                 raise InputError(f"picture is {picture!r}, but there is no file for it; give --plot FILE too")
             check_picture(kind, picture)
 
-    def report(self, result: _R, print_text: Callable[[_R], None], picture: str | None = None) -> None:
+    def report(
+        self,
+        result: _R,
+        print_text: Callable[[_R], None],
+        picture: str | None = None,
+        more_json: Mapping[str, Any] | None = None,
+    ) -> None:
         """Print the result, and then draw it, so that a picture that fails loses none of the work."""
-        (print_json if self.json else print_text)(result)
+        if self.json:
+            print_json(result, **more_json or {})
+        else:
+            print_text(result)
         if self.plot is not None:
             save_plot(result, self.plot, picture)
 

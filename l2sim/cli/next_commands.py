@@ -15,6 +15,7 @@ _NAMES = {
     "soc_name": "--soc",
     "kernel_name": "--kernel",
     "settings": "--set",
+    "source": "--from",
 }
 
 
@@ -50,7 +51,7 @@ class Typed:
 
     def without_kernel(self) -> "Typed":
         """Return the options without those that describe the kernel and its order."""
-        kept = self.without("--kernel", "--tile", "--split-k", "--bypass", "--schedule").options
+        kept = self.without("--kernel", "--from", "--tile", "--split-k", "--bypass", "--schedule").options
         return Typed(tuple(option for option in kept if not option[-1].startswith("kernel.")))
 
     def command(self, name: str, flags: str = "") -> str:

@@ -170,8 +170,8 @@ def print_known(
     return headers
 
 
-def print_json(result: Any) -> None:
-    print(json.dumps(result if isinstance(result, dict) else result.to_dict(), allow_nan=False))
+def print_json(result: Any, **more: Any) -> None:
+    print(json.dumps((result if isinstance(result, dict) else result.to_dict()) | more, allow_nan=False))
 
 
 def print_results(results: Mapping[str, Result], header: str = "") -> None:

@@ -12,6 +12,7 @@ from l2sim.cli.flags import Text, flag, picture_flag
 from l2sim.cli.next_commands import Typed
 from l2sim.cli.output import progress_bar
 from l2sim.cli.prediction import ONE_CORE, print_result
+from l2sim.cli.sources import SourceFlags
 from l2sim.cli.work import WorkFlags
 from l2sim.hardware import Soc
 from l2sim.plots.perfetto import DEFAULT_SLICES, SLICES
@@ -28,10 +29,10 @@ def simulate(
     problem: flags.ProblemFlags,
     work: WorkFlags,
     many: flags.ShapeFlags,
-    target: flags.TargetFlags,
+    given: SourceFlags,
     model: flags.ModelFlags,
     output: flags.OutputFlags,
-    schedule: flags.ScheduleFlag = None,
+    order: flags.ScheduleFlag = None,
     per_core: Annotated[
         bool, flag("Output", None, "Also print the times and counters of each core.", "--per-core")
     ] = False,
@@ -74,7 +75,9 @@ def simulate(
         from l2sim.running.traces.line_trace import check_trace_file, check_trace_size  # it loads Numba
 
         check_trace_file(line_trace)
-    start = model.start_or_default
+    typed = Typed.of(problem, work, many, given.as_typed, model, schedule=order, replay=replay)
+    inputs = given.load(problem, order, many.given, None if many.given else work.attention)
+    problem, target, schedule, start = inputs.problem, inputs.target, inputs.schedule, model.start_or_default
     if replay is None:
         whole = work.step(problem, many) if many.given else work.whole(problem, many, target)
         gemm = whole or problem.gemm(target.kernel)
@@ -109,9 +112,8 @@ def simulate(
             l2sim.line_trace(result).save(line_trace, progress)
         if result.cache != "line":
             result = replace(result, notes=(*result.notes, _OTHER_COUNTS))
-    typed = Typed.of(problem, work, many, target, model, schedule=schedule, replay=replay)
     screen = partial(print_result, replay or gemm, typed, start, verbose=output.verbose, per_core=per_core)
-    output.report(result, screen, picture)
+    inputs.report(output, result, screen, picture)
 
 
 def _replayed(path: str, soc: Soc, model: flags.ModelFlags) -> Result:

@@ -5,9 +5,11 @@ from typing import Annotated
 
 import l2sim
 from l2sim.base.errors import InputError
+from l2sim.base.files.outputs import check_writable
 from l2sim.cli import flags
 from l2sim.cli.flags import MANY_SHAPES, Text, flag
 from l2sim.cli.next_commands import Typed
+from l2sim.cli.sources import PatchFlag, SourceFlags
 from l2sim.cli.tables import LONE_SHAPE, print_tuning
 from l2sim.cli.tiles import TileFlags, print_tile_ranking, write_short_list
 from l2sim.cli.verdict import Asked, print_orders, print_ranking
@@ -21,13 +23,13 @@ from l2sim.search.tuning.tile_search import tune_tiles
 def tune(
     problem: flags.ProblemFlags,
     work: AttentionFlags,
-    target: flags.TargetFlags,
+    given: SourceFlags,
     model: flags.ModelFlags,
     run: flags.RunFlags,
     search: TileFlags,
     many: flags.ShapeFlags,
     output: flags.OutputFlags,
-    schedule: flags.ScheduleFlag = None,
+    order: flags.ScheduleFlag = None,
     schedules: Annotated[
         list[str] | None,
         flag(
@@ -38,6 +40,7 @@ def tune(
             "order that the kernel's framework can build.",
         ),
     ] = None,
+    patch: PatchFlag = None,
     shortlist: Annotated[
         Text,
         flag("Output", "FILE.csv", "Write the fastest few candidates in a file that `l2sim confirm` reads."),
@@ -71,7 +74,11 @@ def tune(
 
     Example: l2sim tune -m 1:128 -n 1024 -k 1024 --kernel catlass --export table.h
     """
-    typed = Typed.of(problem, work, many, target, model, schedule=schedule)
+    typed = Typed.of(problem, work, many, given.as_typed, model, schedule=order)
+    if given.source is None:
+        _refuse({"--patch": patch}, "edits your kernel's source; name that file with --from")
+    inputs = given.load(problem, order, many.given, work.attention)
+    problem, target, schedule = inputs.problem, inputs.target, inputs.schedule
     asked = Asked(typed, output.verbose, bool(schedules), export or ([shortlist] if shortlist else []))
     options = search.arguments(implied=max_kernels is not None) | model.arguments()
     options |= {"schedule": schedule, "schedules": schedules or None}
@@ -92,7 +99,7 @@ def tune(
     options["kernel"] = target.kernel
     watched = run.watched("Tuning", model.quicker)
     if many.given or ":" in (problem.m or "") or max_kernels is not None:
-        _refuse({"--shortlist": shortlist}, "is for one shape at one M")
+        _refuse({"--shortlist": shortlist, "--patch": patch}, "is for one shape at one M")
         shapes = many.load(problem, spans=True) or [shape_from(LONE_SHAPE, problem.given())]
         if max_kernels is None and not any(shape.is_range for shape in shapes):
             _refuse({"--plot": output.plot}, "is for one shape, or for a range of M")
@@ -101,19 +108,24 @@ def tune(
             tuning = tune_shapes(shapes, target.socs, **running, **options)
         if max_kernels is not None:
             asked = asked._replace(max_kernels=KERNEL_COUNT.parse("max_kernels", max_kernels))
-        output.report(tuning, partial(print_tuning, asked, search.tiles or max_kernels is not None))
+        inputs.report(output, tuning, partial(print_tuning, asked, search.tiles or max_kernels is not None))
         return
     _refuse(
         {"--export": export or None}, "writes the choices for many shapes; give --shapes, or a range of M"
     )
     gemm = problem.gemm(target.kernel)
     check_measurements_file(shortlist)
+    check_writable(patch)
     with watched as running:
         ranking = (tune_tiles if search.tiles else l2sim.tune)(gemm, target.soc, **running, **options)
+    searched = Typed((*typed.options, *Typed.of(search, schedules=schedules).options))
+    ranking, next_step = inputs.patched(ranking, patch, searched, output.json)
     if shortlist is not None:
         write_short_list(shortlist, ranking, target.soc, model.start_or_default)
+    if patch is not None or shortlist is None:
+        asked = asked._replace(next_step=next_step)
     screen = print_tile_ranking if search.tiles else print_ranking
-    output.report(ranking, partial(screen, f"{gemm} on {target.soc.name}", asked))
+    inputs.report(output, ranking, partial(screen, f"{gemm} on {target.soc.name}", asked))
 
 
 def _refuse(given: dict[str, object], reason: str) -> None:
