@@ -174,6 +174,32 @@ def test_a_static_kernel_of_pto_isa():
         read.patch(choice(read, "n-group:width=2"))
 
 
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("settings.h", "constexpr int {};"),
+        ("bench.py", "from gemm_builder import build\nbuild({})"),
+    ],
+)
+def test_the_constants_of_pto_isa_are_enough(name, text):
+    constants = "m=512, n=2048, k=1024, baseM=64, baseK=32, baseN=256, stepKa=4, stepKb=8, swizzleCountN=1"
+    Path(name).write_text(text.format(constants))
+    read = l2sim.read_kernel(name)
+    assert (read.gemm.n, read.kernel.tile, read.kernel.b_depth_ratio) == (2048, "64x256x128", 2)
+    assert list(read.ignored) == ["instructions"]
+    apply(read.patch(choice(read, "n-group:width=4")).diff)
+    assert Path(name).read_text() == text.format(constants.replace("N=1", "N=4"))
+
+
+def test_the_aliases_that_tune_prints_can_be_read_back():
+    gemm = l2sim.Gemm(**WIDE, dtype="bf16")
+    best = l2sim.tune(gemm, kernel="catlass-preload", engine="analytic", workers=1).recommended
+    Path("aliases.h").write_text("\n".join(best.lines))
+    read = l2sim.read_kernel("aliases.h", **WIDE)
+    assert (read.gemm.dtype, read.kernel.preload, read.ignored) == ("bf16", True, {})
+    assert not read.patch(best).diff
+
+
 def test_a_given_size_replaces_only_its_own_use_of_a_constant():
     read = l2sim.read_kernel(source("static_pto.cpp"), m=4096)
     assert (read.gemm.m, read.gemm.n, read.read["m"], read.schedule.core_m) == (4096, 1024, 1024, None)
@@ -345,6 +371,16 @@ def test_a_patched_source_is_the_chosen_kernel(name, order, changes, lines):
     again = l2sim.read_kernel(path, **WIDE)
     assert (again.kernel.tile, again.kernel.l1_stages) == (wanted.kernel.tile, wanted.kernel.l1_stages)
     assert not again.patch(wanted).diff
+
+
+def test_a_tile_need_only_divide_the_given_sizes():
+    read = l2sim.read_kernel(path := source("rows.py"), m=384)
+    patch = read.patch(choice(read, tile_m=96))
+    assert "may not divide" in patch.notes[-1]
+    apply(patch.diff)
+    assert l2sim.read_kernel(path, m=384).kernel.tile_m == 96
+    with pytest.raises(l2sim.InputError, match="multiples of its tile"):
+        l2sim.read_kernel(path)
 
 
 def test_a_shared_constant_keeps_its_value():

@@ -17,9 +17,9 @@ from typer.core import TyperCommand, TyperGroup
 COMMON = "Common options"
 # These are the options that most users of each command need, in the order in which its help lists them.
 COMMON_OPTIONS = {
-    "tune": "-m -n -k --soc --from --patch --kernel --schedule --tiles --shapes --tokens",
-    "simulate": "-m -n -k --dtype --soc --from --kernel --schedule --shapes --tokens",
-    "advise": "-m -n -k --dtype --soc --from --kernel --tile --schedule --set",
+    "tune": "-m -n -k --soc --from --kernel --schedule --tiles --shapes",
+    "simulate": "-m -n -k --soc --from --kernel --schedule --shapes --tokens",
+    "advise": "-m -n -k --dtype --soc --from --kernel --tile --schedule",
     "recipe": "-m -n -k --soc --tile --width",
     "order": "-m -n --schedule --tile --soc --set --plot",
     "socs": "--soc --set --plausible --json",

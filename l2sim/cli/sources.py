@@ -5,6 +5,8 @@ import sys
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, fields, replace
 from functools import cached_property, partial
+from itertools import groupby
+from operator import itemgetter
 from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
 from l2sim.base.errors import InputError
@@ -14,7 +16,6 @@ from l2sim.cli.output import WithFlags, plain, say_findings
 from l2sim.cli.wording import sentences
 from l2sim.hardware import DEFAULT_SOC
 from l2sim.problems import Kernel, load_kernel
-from l2sim.readers.kernel_sources import DEFAULT_950
 from l2sim.schedules.families import ScheduleLike
 
 if TYPE_CHECKING:
@@ -47,7 +48,7 @@ class SourceFlags(TargetFlags):
         flag(
             "Chip",
             "NAME|FILE",
-            f"{SOC_HELP} The default is {DEFAULT_SOC}, or {DEFAULT_950} for a source that is for the 950.",
+            f"{SOC_HELP} The default is {DEFAULT_SOC}. A source for the 950 is simulated on a 950.",
             "--soc",
         ),
     ] = None  # type: ignore[assignment]
@@ -84,9 +85,9 @@ class SourceFlags(TargetFlags):
             read_kernel, self.source, schedule=schedule, kernel=target.kernel_changes, **_for_reading(problem)
         )
         if self.soc_name is None:
-            target = self._on((source := read(None)).soc.name)
+            target = self._on((source := read(soc=None)).soc.name)
         if self.soc_name is not None or self.settings:
-            source = read(target.socs[0])
+            source = read(soc=target.socs[0])
         if many or ":" in (problem.m or ""):
             sizes = ("m", "n", "k", "batch", "group_rows", "group_depths") if many else ("m",)
             values = {
@@ -150,35 +151,33 @@ class Inputs:
 
         On a screen, the ranking shows the source's own lines in place of those of the framework's example.
         """
-        if self.source is None or (path is None and ranking.keeps_baseline):
+        if self.source is None:
             return ranking, ""
         try:
             patch = self.source.patch(best := ranking.recommended)
         except InputError as error:
-            if path is None:
-                return ranking, f"Make this change by hand. l2sim {error}."
-            raise InputError(f"{error} (the advice is {ranking.recommended.flags})") from None
-        if not patch.diff:
-            nothing = f"There is nothing to change in {self.source.path}, so {path} was not written."
-            if is_json and path:
-                print(f"l2sim: {plain(nothing)}", file=sys.stderr)
-            return ranking, nothing if path else ""
-        if path is None:
-            command = typed.command("tune", f"--patch {_PATCH_NAME}")
-            step = WithFlags("To write this change as a patch of your source, run:", command)
-        else:
+            if path is not None:
+                raise InputError(f"{error} (the advice is {ranking.recommended.flags})") from None
+            return ranking, "" if ranking.keeps_baseline else f"Make this change by hand. l2sim {error}."
+        step: str | WithFlags = ""
+        if patch.diff and path is not None:
             patch.save(path)
             text = sentences(*patch.notes, "Apply the patch, and time the kernel on a board:")
             step = WithFlags(text, _apply_command(path, patch.folder))
-        if not is_json and best.instantiation:
-            lines = replace(best.instantiation, lines=patch.lines, has_order=True)
-            launch = (
-                f"Launch it on {best.block_dim} cores."
-                if best.kernel.framework == "tilelang"
-                else best.launch
-            )
-            ranking = replace(ranking, recommended=replace(best, instantiation=lines, launch=launch))
-        return ranking, step
+        elif patch.diff:
+            command = typed.command("tune", f"--patch {_PATCH_NAME}")
+            step = WithFlags("To write this change as a patch of your source, run:", command)
+        elif path is not None:
+            step = f"There is nothing to change in {self.source.path}, so {path} was not written."
+            if is_json:
+                print(f"l2sim: {plain(step)}", file=sys.stderr)
+        if is_json or not best.instantiation:
+            return ranking, step
+        lines = replace(best.instantiation, lines=patch.lines, has_order=True)
+        shown = replace(best, instantiation=lines, launch=f"Launch it on {best.block_dim} cores (blockDim).")
+        if best.kernel.framework == "tilelang":  # Its example's lines have names that the source may lack.
+            shown = replace(shown, paste=best.schedule, paste_tile="")
+        return replace(ranking, recommended=shown), step
 
 
 def _apply_command(path: str, folder: str) -> str:
@@ -189,7 +188,10 @@ def _apply_command(path: str, folder: str) -> str:
 
 def _print_source(source: "KernelSource", verbose: bool) -> None:
     read = {key: value for key, value in source.read.items() if key not in ("file", "framework")}
-    reasons = [f"{name}: {reason}" for name, reason in source.ignored.items()]
+    reasons = [
+        f"{', '.join(name for name, _ in group)}: {reason}"
+        for reason, group in groupby(source.ignored.items(), itemgetter(1))
+    ]
     if not verbose and len(sentences(*reasons)) > _BRIEF_CHARACTERS:
         reasons = [f"{', '.join(source.ignored)}. Add --verbose for the reasons."]
     found = f"{source.read['framework']} with {', '.join(_in_words(read, verbose))}."

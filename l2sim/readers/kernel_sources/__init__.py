@@ -9,5 +9,3 @@ A source passes through three stages:
 
 `patches.py` edits the numbers of a reading, and reads the result again to check it.
 """
-
-DEFAULT_950 = "Ascend950PR_9599"  # A source for the 950 is simulated on this chip, unless the user names one.

@@ -8,7 +8,7 @@ from l2sim.base.errors import InputError
 from l2sim.frameworks.upstream import A2, A5
 from l2sim.hardware import Soc
 from l2sim.problems.dtypes import plain_name
-from l2sim.readers.kernel_sources import catlass, cpp, pto_builder, pto_isa, python, tilelang
+from l2sim.readers.kernel_sources import catlass, cpp, pto_builder, pto_constants, pto_isa, python, tilelang
 from l2sim.readers.kernel_sources.reading import Candidate, Reading
 from l2sim.readers.kernel_sources.values import Files, Spot
 
@@ -49,6 +49,8 @@ class Chooser:
         own = self._choose({}, {})
         overrides = dict(self._overrides(own))
         reading = self._choose(overrides, {}) if overrides else own
+        if reading.size_fault:
+            raise InputError(reading.size_fault)
         if self._unparsed:
             reading.ignored["syntax"] = (
                 f"The C++ at {self._unparsed} could not be parsed, and was passed over."
@@ -135,7 +137,8 @@ class Chooser:
         source.follow(kernels_in)
         if not kernels_in(source) and b"triton" in self._files.text_of(self._path):
             raise InputError("it is a Triton kernel; capture it in Python with l2sim.from_triton")
-        return kernels_in(source)
+        names = [*(call.keywords for call in source.calls), *(scope.names for scope in source.scopes)]
+        return kernels_in(source) or pto_constants.kernels_in(names)
 
     def _in_cpp(self, overrides: Mapping[Spot, int], macros: Mapping[str, int]) -> list[Candidate]:
         for family in sorted(_MACROS, key=lambda each: each != self._soc.family):
@@ -153,7 +156,13 @@ class Chooser:
                 return found
         if error:
             raise InputError(f"no matmul was found, and the C++ cannot be parsed at {error}")
-        return []
+        if b"TMATMUL" in (unit.root.text or b""):
+            return []
+        constants = [event for event in source.events if event.kind == cpp.CONSTANT]
+        return pto_constants.kernels_in(
+            {event.name: event.value for event in constants if event.entry in (entry, "")}
+            for entry in dict.fromkeys(event.entry for event in constants)
+        )
 
     def _run_time_values(self) -> dict[str, int]:
         """Return what the host's variables would hold, under their names in CATLASS's examples."""

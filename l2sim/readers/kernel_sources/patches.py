@@ -25,10 +25,13 @@ from l2sim.problems.kernel import sub_tile
 from l2sim.readers.kernel_sources.reading import Knob, Reading
 from l2sim.readers.kernel_sources.values import Files, Number, Spot, Step
 from l2sim.schedules.bands import MGroup, NGroup
+from l2sim.schedules.k_splits import KSplit
 from l2sim.schedules.schedule import Grid, Schedule
 
 _MUST_BE_READ = ("order", "L0 tile")  # A patch may not add either of these to what is ignored.
 _STAGES = ("a_buffers", "b_buffers", "l0a_buffers", "l0b_buffers")
+# If the advice differs from a source in one of these settings, holding this axis of the search prevents that.
+_AXES = {**dict.fromkeys(_STAGES, "buffers"), "l0_depth": "tile_k", "split_k": "split_k"}
 
 
 class Setup(NamedTuple):
@@ -55,7 +58,7 @@ class Setup(NamedTuple):
         settings = kernel.to_dict() | dict(zip(_STAGES, (*kernel.l1_stages, *kernel.l0_stages), strict=True))
         settings |= dict(zip(("l0_m", "l0_n"), sub_tile(self.gemm, kernel, self.soc), strict=True))
         settings |= {"l0_depth": kernel.step_depth, "block_dim": kernel.block_dim or self.soc.cores}
-        redundant = ("buffers", "l0_buffers", "acc_wall")
+        redundant = ("name", "buffers", "l0_buffers", "acc_wall")
         return {"order": str(self.order)} | {key: settings[key] for key in settings if key not in redundant}
 
     def targets(self) -> dict[str, Any]:
@@ -119,7 +122,7 @@ def patch_for(
     editor = _Editor(reading, current.targets(), wanted.targets())
     edits = editor.edits()
     if left := differences(edits):
-        raise _needs_another_kernel(left, wanted)
+        raise _needs_another_kernel(left, current, wanted)
     # An expression such as `L1TileShape::M` or `K_L1 // 4` may follow the other edits by itself.
     for spot in [spot for spot in edits if files.at(spot) and not files.at(spot).isalnum()]:
         fewer = {key: text for key, text in edits.items() if key != spot}
@@ -148,7 +151,9 @@ def patch_for(
     return Patch(*_diff(files, edited), tuple(changes), tuple(lines), tuple(notes), tuple(files.texts))
 
 
-def _needs_another_kernel(differences: Mapping[str, tuple[Any, Any]], wanted: Setup) -> InputError:
+def _needs_another_kernel(
+    differences: Mapping[str, tuple[Any, Any]], current: Setup, wanted: Setup
+) -> InputError:
     key, (has, needs) = next(iter(differences.items()))
     framework = framework_of(wanted.gemm, wanted.kernel, wanted.soc, wanted.schedule)
     start = framework.title
@@ -156,6 +161,19 @@ def _needs_another_kernel(differences: Mapping[str, tuple[Any, Any]], wanted: Se
         start = f"CATLASS's example {framework.split_k_folder}"
     elif wanted.kernel.framework == "pto-isa":
         start = "pto-isa's kernels/python/gemm"
+    held = (
+        f"--vary {axis}={getattr(current.kernel, axis)}"
+        for name, axis in _AXES.items()
+        if name in differences
+    )
+    flags = list(dict.fromkeys(held))
+    if "order" in differences and any(isinstance(each.schedule, KSplit) for each in (current, wanted)):
+        is_split = isinstance(current.schedule, KSplit)
+        flags.append(f"--schedules {current.schedule.family if is_split else 'n-group,m-group'}")
+    elif "order" in differences:
+        flags = []
+    if flags:
+        start += f", or keep to this kernel by adding {' '.join(flags)}"
     return InputError(
         f"the advice needs another kernel, because its {key} is {needs} where the source has {has}, and no "
         f"number in the source sets that; start from {start}"

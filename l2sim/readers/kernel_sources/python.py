@@ -50,7 +50,7 @@ _CHANGING_METHODS = ("append", "extend", "update", "pop", "insert", "remove", "c
 
 
 class Follower:
-    """One pass through a source. Afterwards, `calls` has its calls to libraries."""
+    """One pass through a source. Afterwards, it has the `calls` to libraries, and the `scopes` of names."""
 
     def __init__(self, files: Files, path: str, overrides: Mapping[Spot, int]) -> None:
         """`overrides` replace what is written at their spots."""
@@ -67,6 +67,7 @@ class Follower:
         except (SyntaxError, ValueError) as error:
             raise InputError(f"it is not valid Python: {error}".replace("<unknown>, ", "")) from None
         self.calls: list[Call] = []
+        self.scopes: list[Scope] = []
         self._budget = Budget()
         self._references: defaultdict[tuple[ast.AST, str], set[Spot]] = defaultdict(set)
         self._index(self.module, [])
@@ -80,6 +81,7 @@ class Follower:
     def follow(self, has_kernel: Callable[["Follower"], object]) -> None:
         """Follow the module. Until `has_kernel(self)`, go on to the functions that nothing has called."""
         scope = Scope(self.module, names={"__name__": "__main__"})
+        self.scopes.append(scope)
         self._block(self.module.body, scope)
         for function in reversed(list(scope.names.values())):
             if (
@@ -445,6 +447,7 @@ class Follower:
                 scope.names[parameter.arg] = self.value(defaults[parameter], function.scope)
             else:
                 scope.names[parameter.arg] = self._unknown(parameter)
+        self.scopes.append(scope)
         self._stack.append(node)
         earlier, self._returned = self._returned, []
         if isinstance(node, ast.Lambda):

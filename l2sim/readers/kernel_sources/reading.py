@@ -61,6 +61,7 @@ class Reading:
         ignored: For each thing that changes the time and is not simulated as written, the reason.
         shared: The places that also set one of the source's other kernels, each with whether that kernel is
             written separately and has another type.
+        size_fault: Why the kernel cannot run with these sizes, if it cannot.
         caution: What to check after a patch.
     """
 
@@ -78,6 +79,7 @@ class Reading:
     knobs: list[Knob] = field(default_factory=list)
     ignored: dict[str, str] = field(default_factory=dict)
     shared: dict[Spot, bool] = field(default_factory=dict)
+    size_fault: str = ""
     caution: str = ""
 
     def take(self, key: str, number: Number, is_local: bool = False) -> int:

@@ -13,7 +13,6 @@ from l2sim.frameworks.upstream import A2, A5
 from l2sim.hardware import DEFAULT_SOC, Soc, SocLike, load_soc
 from l2sim.problems import Gemm, Kernel, ceil_div, load_kernel
 from l2sim.problems.kernel import Written, check_fit, sub_tile
-from l2sim.readers.kernel_sources import DEFAULT_950
 from l2sim.readers.kernel_sources.choosing import Chooser
 from l2sim.readers.kernel_sources.patches import Patch, Setup, patch_for
 from l2sim.readers.kernel_sources.reading import Reading
@@ -22,16 +21,17 @@ from l2sim.schedules.families import ScheduleLike, as_schedule, parse_schedule
 from l2sim.schedules.schedule import Grid, Schedule
 from l2sim.schedules.spmd import Spmd
 
+DEFAULT_950 = "Ascend950PR_9599"
 _FAMILY_NAMES = {A2: "A2 and A3", A5: "the 950"}
 _GROUPED_AXES = {"group_rows": "m", "group_depths": "k"}
 _STAND_IN_SIZE = (
     4096  # A size that nobody has given stands at this while the kernel's defaults are filled in.
 )
 # These settings of a kernel describe what no source states, so a patch is not expected to write them.
-_DESCRIPTIVE = ("name", "setup_us", "sync_cycles", "offsets", "separate", "row_copies", "epilogue_passes")
+_DESCRIPTIVE = ("setup_us", "sync_cycles", "offsets", "separate", "row_copies", "epilogue_passes")
 
 
-class Choice(Protocol):
+class _Advised(Protocol):
     """A kernel and an order, such as the `recommended` of a Ranking."""
 
     @property
@@ -76,7 +76,7 @@ class KernelSource:
             )
         return Gemm.from_keys(self.problem)
 
-    def patch(self, choice: Choice) -> Patch:
+    def patch(self, choice: _Advised) -> Patch:
         """Return the edits that turn the source into `choice`, such as the `recommended` of a Ranking.
 
         The Patch has `diff`, the bytes of a unified diff, and `changes`, its edits in words. Both are empty
@@ -144,7 +144,7 @@ def read_kernel(
     used = settings | setup.kernel.to_dict() | {"tile": setup.kernel.tile, "schedule": str(order)}
     stated = {*given, *reader.changes, *(["schedule"] if schedule is not None else [])}
     for key in (key for key in read if key in stated and used.get(key) != read[key]):
-        ignored[key] = f"{read[key]} is replaced by the given {used[key]}."
+        ignored[key] = "The given value replaces the source's."
     return KernelSource(os.fspath(path), reader.soc, settings, setup.kernel, order, read, ignored, reader)
 
 
@@ -243,7 +243,9 @@ class _Reader:
             )
         patch = patch_for(self.files, reading, current, wanted, read_again)
         if patch.diff and own.sizes != reading.sizes:
-            return replace(patch, notes=(*patch.notes, "The source keeps its own sizes."))
+            is_retiled = wanted.kernel.tile != current.kernel.tile
+            note = f"The source keeps its own sizes{', which the new tile may not divide' * is_retiled}."
+            return replace(patch, notes=(*patch.notes, note))
         return patch
 
 

@@ -123,7 +123,8 @@ class _Walk:
     def _swizzled(self, call: Call) -> Schedule | None:
         reading, numbers = self.reading, np.arange(self.tiles_m * self.tiles_n)
         if not self._has_whole_tiles():
-            raise InputError(f"T.use_swizzle on {call.spot} needs M and N to be multiples of the tile")
+            reading.size_fault = f"T.use_swizzle on {call.spot} needs M and N to be multiples of the tile"
+            return None
         if not np.array_equal(self._tiles({(call, 0): numbers}), np.divmod(numbers, self.tiles_n)):
             return None
         for index, key in ((4, "tile_m"), (5, "tile_n")):
@@ -171,10 +172,11 @@ class _Walk:
             slices = 1
         rounds, cores = np.divmod(np.arange(count) * slices, programs.value)
         if not loops and programs.value < count:
-            raise InputError(
+            self.reading.size_fault = (
                 f"the kernel on {self.launch.spot} launches fewer programs than the problem has tiles; "
                 "M and N must be multiples of its tile"
             )
+            return None
         tiles = self._tiles({(self.launch, 0): cores} | {(loop, 0): rounds for loop in loops})
         schedule = next((order for order, walk in self._orders(tiles) if np.array_equal(walk, tiles)), None)
         if isinstance(schedule, RowMajor) and not loops and slices == 1 and "batch" not in self.reading.sizes:
