@@ -169,8 +169,8 @@ class Phase:
         flow: The operations of work that does not go through the pipeline.
         tasks: Where one item may run several of the Plan's items in a row, their numbers by [item, place],
             padded with -1.
-        streamed: If it is given, this marks each of the `transfers` that is a store whose latency overlaps the
-            next store.
+        streamed: If it is given, this marks each of the `transfers` that is a store whose latency overlaps
+            the next store.
         flow_items: Each core's first item for the flow, if the flow does not follow the pipeline's items.
             These items start once every item that `is_awaited` has been stored, on whichever core.
     """

@@ -27,6 +27,7 @@ from l2sim.schedules.families import (
     ScheduleLike,
     as_schedule,
     by_name,
+    cuts_k,
     family_named,
     is_user_function,
 )
@@ -162,7 +163,7 @@ def families_and_orders(wanted: Schedules) -> tuple[list[type[Schedule]], list[S
     for entry in _USUAL_FAMILIES if wanted is None else entries_of(wanted):
         if entry == "all":
             families += (FAMILIES | TASK_FAMILIES).values()
-        elif isinstance(entry, str) and ":" not in entry:
+        elif isinstance(entry, str) and ":" not in entry and not cuts_k(entry):
             families.append(family_named(entry))
         else:
             orders.append(as_schedule(entry))

@@ -23,6 +23,7 @@ _CANDIDATE_KEYS = (
     *("schedule", "width", "model", "finalist", "flags"),
     *("paste", "paste_tile", "lines", "launch", "buildable", "why_not_buildable"),
 )
+_SEARCHED_SETTINGS = ("buffers", "a_buffers", "b_buffers", "l0_buffers", "split_k", "bypass", "l0_depth")
 _T = TypeVar("_T")
 
 
@@ -273,9 +274,15 @@ class TileCandidate(Candidate):
     Attributes:
         drains: The number of stores for each tile. It is above 1 if the compiler cuts up a tile that
             overflows L0C.
+        algorithm: "whole tiles", "split-K", "stream-K", "split-K on one core", "unequal L1 stages", "four L0
+            stages" or "torch.matmul".
+        example: The folder of the CATLASS example that has this algorithm for this problem and chip, such as
+            "37_streamk_matmul". It is empty if there is none.
     """
 
     drains: int
+    algorithm: str
+    example: str
 
     @property
     def name(self) -> str:
@@ -283,8 +290,8 @@ class TileCandidate(Candidate):
         return self.flags
 
     def to_dict(self) -> dict[str, Any]:
-        settings = {key: getattr(self.kernel, key) for key in ("buffers", "split_k", "bypass", "l0_depth")}
-        return super().to_dict() | settings | {"drains": self.drains}
+        settings = {key: getattr(self.kernel, key) for key in _SEARCHED_SETTINGS}
+        return super().to_dict() | settings | self._values("drains", "algorithm", "example")
 
 
 @dataclass(frozen=True)
@@ -386,8 +393,18 @@ class TileRanking(Ranking):
     row_tiles: tuple[RowTile, ...] = field(repr=False)
     restreams: tuple[int, ...] = field(repr=False)
 
+    @property
+    def algorithms(self) -> list[TileCandidate]:
+        """The fastest candidate of each algorithm that was tried, fastest first.
+
+        The recommended candidate stands for its own algorithm.
+        """
+        best = first_of_each([self.recommended, *self.candidates], lambda candidate: candidate.algorithm)
+        return sorted(best.values(), key=lambda candidate: candidate.time_us)
+
     def to_dict(self) -> dict[str, Any]:
         return super().to_dict() | {
+            "algorithms": [candidate.to_dict() for candidate in self.algorithms],
             "layout": asdict(self.layout),
             "steps": [asdict(step) for step in self.steps],
             "row_tiles": [row_tile.to_dict() for row_tile in self.row_tiles],
