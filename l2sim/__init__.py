@@ -26,6 +26,7 @@ _EXPORTS = {
     "readers.ttir.arguments": ["Tensor"],
     "readers.ttir.capturing": ["from_triton"],
     "workloads.captured": ["Capture"],
+    "readers.kernel_sources.source": ["read_kernel"],
     "readers.layers": ["load_layers"],
     "readers.shape_lists": ["load_shapes"],
     "running.results": ["Result"],
@@ -70,6 +71,7 @@ if TYPE_CHECKING:
     from l2sim.problems.state import StateUpdate as StateUpdate
     from l2sim.readers.address_traces import load_trace as load_trace
     from l2sim.readers.captures import load_capture as load_capture
+    from l2sim.readers.kernel_sources.source import read_kernel as read_kernel
     from l2sim.readers.layers import load_layers as load_layers
     from l2sim.readers.shape_lists import load_shapes as load_shapes
     from l2sim.readers.ttir.arguments import Tensor as Tensor

@@ -15,9 +15,16 @@ from l2sim.plots import studies as study_plots
 from l2sim.problems import attention, gemm, named_shapes
 from l2sim.problems.llms import checkpoints, config, declarations
 from l2sim.program import attention as attention_program
+<<<<<<< ours
 from l2sim.program import capture, listing, lowering, program
 from l2sim.readers import address_traces, captures, measurements, profiler, shape_lists
 from l2sim.readers.ttir import evaluating
+=======
+from l2sim.program import listing, lowering, program
+from l2sim.readers import address_traces, measurements, profiler, shape_lists
+from l2sim.readers.kernel_sources import preprocessor
+from l2sim.readers.kernel_sources import values as source_values
+>>>>>>> theirs
 from l2sim.running import simulation
 from l2sim.running.traces import line_trace
 from l2sim.schedules import schedule
@@ -110,6 +117,9 @@ LIMITS = {
     "Files": {
         "A CSV or JSON Lines file": format_bytes(text.MAX_FILE_BYTES),
         "An ini, TOML or JSON file": format_bytes(text.MAX_SETTINGS_BYTES),
+        "A kernel's source, or one of its headers": format_bytes(source_values.MAX_SOURCE_BYTES),
+        "Headers of its own that a kernel's source includes": preprocessor.MAX_HEADERS,
+        "Tokens, or statements and expressions, in following a kernel's source": source_values.MAX_STEPS,
         "One line of any text file": format_bytes(text.MAX_SETTINGS_BYTES),
         "The header or index of a model's checkpoint": format_bytes(checkpoints.MAX_HEADER_BYTES),
         "The description of a model's quantisation": format_bytes(declarations.MAX_LISTING_BYTES),

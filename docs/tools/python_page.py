@@ -16,7 +16,7 @@ import l2sim
 
 TOPICS = {
     "Problems": "Gemm Attention StateUpdate gemm_from_grouped_layout",
-    "Chips and kernels": "load_soc Soc load_kernel Kernel",
+    "Chips and kernels": "load_soc Soc load_kernel Kernel read_kernel",
     "Simulating": "simulate Result miss_curve order",
     "Choosing an order or a tile": "tune tune_tiles tune_shapes Ranking advise recipe recipe_width",
     "Language models and sequences": "load_shapes load_layers Layers Sequence Chain simulate_chain",
@@ -38,7 +38,16 @@ _HAVE_SETTINGS = {
     l2sim.Kernel: ("tile", "replace", "to_dict"),
 }
 # These classes get no section, and these members no row, because only l2sim's own modules use them.
-_INTERNAL_CLASSES = {"AttentionKernel", "CopyTest", "Origin", "Preset", "Settings", "Tabular"}
+_INTERNAL_CLASSES = {
+    "AttentionKernel",
+    "CopyTest",
+    "Origin",
+    "Preset",
+    "Schedule",
+    "Settings",
+    "Tabular",
+    "Written",
+}
 _INTERNAL_MEMBERS = {
     *("of", "from_ranking", "for_model", "fields", "as_arguments", "case_on", "completed", "clock_on"),
     *("copy_test", "form", "clock_is_stated", "start_is_stated", "stated_settings", "has_usual_layouts"),

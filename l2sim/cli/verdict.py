@@ -44,6 +44,7 @@ class Asked(NamedTuple):
         names_orders: Whether `--schedules` was given, which asks for the best order of each family.
         written: The files that the command wrote.
         max_kernels: The most kernels that a dispatch table may have.
+        next_step: The step to suggest in place of the usual one, as for a kernel that came from its source.
     """
 
     typed: Typed
@@ -51,6 +52,7 @@ class Asked(NamedTuple):
     names_orders: bool
     written: Sequence[str]
     max_kernels: int = USUAL_KERNELS
+    next_step: str | WithFlags = ""
 
 
 def print_ranking(problem: str, asked: Asked, ranking: OrderRanking) -> None:
@@ -228,6 +230,8 @@ def _spread_of_gain(ranking: Ranking) -> str:
 
 def shared_next_step(ranking: Ranking, asked: Asked) -> str | WithFlags:
     """Return the next step if it is the same after a search of orders and one of tiles, or else ""."""
+    if asked.next_step:
+        return asked.next_step
     if asked.written:
         return WithFlags(
             f"Time the kernels in {asked.written[0]} on a board, and fill in the column time_us. Then run:",

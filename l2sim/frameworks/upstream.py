@@ -83,7 +83,8 @@ class Upstream(Framework):
             faults = {key: faults[key] for key in faults if key not in ("b_depth_ratio", "l0_depth")}
         if self.native(grid, schedule) is None:
             faults[ORDER] = self._order_fault(schedule)
-        return faults
+        waived = grid.kernel.written.waived if grid.kernel.written else ()
+        return {key: fault for key, fault in faults.items() if key not in waived}
 
     def _order_fault(self, schedule: Schedule) -> str:
         """Return the fault for an order that the framework does not have."""

@@ -122,6 +122,18 @@ class Preset(NamedTuple):
     is_named: bool = True
 
 
+class Written(NamedTuple):
+    """The mark of a kernel that was read from its source.
+
+    Attributes:
+        file: The source's name.
+        waived: The rules of the framework's usual kernel that this one builds without, as keys of `Faults`.
+    """
+
+    file: str
+    waived: frozenset[str]
+
+
 @dataclass(frozen=True, kw_only=True)
 class Kernel(Settings):
     """How one core computes a tile of a GEMM: the tile's size, the buffers and the pipeline.
@@ -134,6 +146,7 @@ class Kernel(Settings):
     Attributes:
         preset: A mark that the kernel's framework may still choose some settings for the problem and the
             chip. It is None for a kernel from a file, and once those settings are chosen.
+        written: A mark that the kernel was read from its source, by `read_kernel`.
 
     Raises:
         InputError: A setting is missing or out of range.
@@ -270,6 +283,7 @@ class Kernel(Settings):
         None,
     )
     preset: Preset | None = field(default=None, compare=False, repr=False)
+    written: Written | None = field(default=None, repr=False)
 
     def __post_init__(self) -> None:
         super().__post_init__()

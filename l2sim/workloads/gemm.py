@@ -256,7 +256,7 @@ class GemmCase(Tunable):
     def origin(self) -> str:
         """Name the kernel that this is, and its layouts, for a heading."""
         kernel = self.framework.title if self.kernel.framework else f"the kernel named {self.kernel.name}"
-        return f"{kernel}, with {self.gemm.layouts}"
+        return f"{self.kernel.written.file if self.kernel.written else kernel}, with {self.gemm.layouts}"
 
     def describe(self) -> Description:
         return Description(
