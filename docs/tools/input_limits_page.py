@@ -15,16 +15,11 @@ from l2sim.plots import studies as study_plots
 from l2sim.problems import attention, gemm, named_shapes
 from l2sim.problems.llms import checkpoints, config, declarations
 from l2sim.program import attention as attention_program
-<<<<<<< ours
 from l2sim.program import capture, listing, lowering, program
 from l2sim.readers import address_traces, captures, measurements, profiler, shape_lists
-from l2sim.readers.ttir import evaluating
-=======
-from l2sim.program import listing, lowering, program
-from l2sim.readers import address_traces, measurements, profiler, shape_lists
 from l2sim.readers.kernel_sources import preprocessor
 from l2sim.readers.kernel_sources import values as source_values
->>>>>>> theirs
+from l2sim.readers.ttir import evaluating
 from l2sim.running import simulation
 from l2sim.running.traces import line_trace
 from l2sim.schedules import schedule

@@ -84,7 +84,7 @@ def tune(
     """
     model, chip = Model(engine, cache, start), chip_for(soc, l2_capacity, assume)
     case = case_for(gemm, chip, schedule, kernel).tunable()
-    if case.has_fixed_order and case.tile_settings:
+    if case.has_fixed_order and (vary or case.tile_settings):
         with open_runner(workers, checkpoint, cluster, executor, progress) as runner:
             return tune_tilings(runner, model, case, schedules, vary, None)
     if vary is not None:
