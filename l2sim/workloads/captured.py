@@ -299,14 +299,14 @@ class CapturedCase(TaskCase):
 
     def describe(self) -> Description:
         lowering, steps = self._lowering, self._lowering.recording.steps
-        padded_m, padded_n, padded_k, _ = lowering.padded_sizes()
+        padded_m, padded_n, padded_k = lowering.dots.padded_sizes
         return Description(
             operands=dict.fromkeys(lowering.operands),
             schedule=str(self.schedule),
             tiles=int((_recording_of(self.work).shapes != NO_SHAPE).sum()),
             flops=2 * lowering.recording.total(steps["m"] * steps["n"] * steps["k"]),
             padded_flops=2 * lowering.recording.total(padded_m * padded_n * padded_k),
-            dtype=lowering.dtype,
+            dtype=lowering.dots.dtype,
         )
 
     def notes(self) -> list[str]:
