@@ -77,8 +77,14 @@ def in_one_tensor(_):
     return kernels.scaled, (4,), (whole[3:], whole[50:], 30, 8)
 
 
+def overflowing(_):
+    small, keys = integers(np.arange(32) * 4).to(torch.int8), torch.tensor([-(2**62), 2**63 - 1] * 16)
+    return kernels.overflowing, (2,), (floats(256), floats(32), small, keys)
+
+
 LAUNCHES = [(make, seed) for make in (matmul, gathered_matmul, paged_sum, odd_shapes) for seed in (0, 1)]
 LAUNCHES += [(make, 0) for make in (attention, split_k, with_lock, appended, described, in_one_tensor)]
+LAUNCHES += [(make, 0) for make in (overflowing,)]
 
 
 @pytest.mark.parametrize(("make", "seed"), LAUNCHES)

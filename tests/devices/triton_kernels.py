@@ -175,3 +175,15 @@ def routed_by_scores(x, out):
     block = tl.load(x + index[:, None] * 16 + index[None, :])
     best = tl.argmax(tl.dot(block, block), 1)
     tl.store(out + best, index)
+
+
+@triton.jit
+def overflowing(x, out, small, keys):
+    """Use sums that wrap round in 8 and 32 bits, and compare numbers that are near the limits of 64."""
+    index = tl.program_id(0) * 16 + tl.arange(0, 16)
+    byte = tl.load(small + index)
+    total = tl.load(x + 128 + (byte + byte)) + tl.load(x + 128 + (byte + byte).to(tl.int32))
+    total += tl.load(x + 128 + index * 1103515245 % 97) + tl.load(
+        x + 128 + ((index * 99991 + (2**31 - 9)) >> 26)
+    )
+    tl.store(out + index, total, tl.load(keys + index) < 2**63 - 1)

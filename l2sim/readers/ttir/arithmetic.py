@@ -1,7 +1,7 @@
 """What each operation that neither branches nor touches memory does to the values in blocks.py.
 
-Every integer is held in 64 bits with its sign, whatever its type. Casts and the operations of hashes wrap
-round as the type would. Additions do not, since a kernel whose offsets overflow is wrong on a device too.
+Every integer is held in 64 bits with its sign, whatever its type. A sum of terms may pass the limits of its
+type, as in a hash. It is wrapped round only when an operation needs its sign, such as a division.
 """
 
 import re
@@ -23,6 +23,8 @@ _FLOATS = {"f16": np.float16, "f32": np.float32, "f64": np.float64}
 _ORDERS = {"eq": np.equal, "ne": np.not_equal, "lt": np.less, "le": np.less_equal}
 _ORDERS |= {"gt": np.greater, "ge": np.greater_equal}
 _UNCHANGED = ("tt.broadcast", "tt.int_to_ptr", "tt.ptr_to_int", "arith.index_cast", "arith.extf")
+_NEED_SIGNS = ("extsi", "sitofp", "cmpi", "divsi", "remsi", "minsi", "maxsi", "absi", "shrsi")
+_LARGEST_SAFE_TERM = 2**56  # Adding or subtracting a few such terms stays within 64 bits.
 
 
 def _quotient(dividend: Array, divisor: Array) -> Array:
@@ -94,6 +96,21 @@ def _unsigned(array: Array, of: Type) -> Array:
 
 def function_of(operation: Operation) -> Function:
     """Return what computes the operation. Raises InputError if l2sim cannot evaluate it."""
+    function = _plain_function_of(operation)
+    if operation.name.partition(".")[2] not in _NEED_SIGNS:
+        return function
+    return lambda *operands: function(*(_within(operation.operands[0].type, each) for each in operands))
+
+
+def _within(limits: Type, value: Block) -> Block:
+    """Wrap an integer value round as its type would. One that is within the limits stays unexpanded."""
+    if limits.bits in (1, 64):
+        return value
+    (low, high), limit = blocks.bounds(value), 2 ** (limits.bits - 1)
+    return value if -limit <= low.min() and high.max() < limit else single(as_type(expanded(value), limits))
+
+
+def _plain_function_of(operation: Operation) -> Function:
     name, result = operation.name.partition(".")[2], operation.results[0].type
     given = operation.operands[0].type if operation.operands else result
     if operation.results[0].is_pointer or (stored_as(result) and stored_as(given)):
@@ -140,8 +157,7 @@ def _on_terms(operation: Operation, result: Type, given: Type) -> Function | Non
         case "arith.select":
             return _selected
         case "tt.addptr":
-            size = result.element_bytes
-            return lambda pointer, offset: blocks.add(pointer, each_term(offset, lambda term: term * size))
+            return partial(_advanced, result.element_bytes, operation.operands[1].type)
         case "tt.bitcast" | "arith.bitcast":
             if operation.results[0].is_pointer or not (result.is_float or given.is_float):
                 return lambda value: value
@@ -170,6 +186,12 @@ def _literal(operation: Operation, result: Type) -> Array:
         number: Array = np.array(int(text, 16), f"u{result.element_bytes}").view(stored_as(result))
         return number
     return as_type(np.array(float(text) if result.is_float else int(text)), result)
+
+
+def _advanced(element_bytes: int, offset_type: Type, pointer: Block, offset: Block) -> Block:
+    """Add an offset to a pointer. One of 32 bits is not wrapped round, because its overflow is refused."""
+    offset = _within(offset_type, offset) if offset_type.bits < 32 else offset
+    return blocks.add(pointer, each_term(offset, lambda term: term * element_bytes))
 
 
 def _difference(first: Block, second: Block) -> Block:
@@ -204,10 +226,16 @@ def _comparison(operation: Operation, given: Type) -> Function | None:
     margin = constant(-predicate.endswith("e"), len(given.shape))
 
     def compare(first: Block, second: Block) -> Block:
+        if given.bits == 64 and any(map(_is_huge, (*first.values(), *second.values()))):
+            return elementwise(order, first, second)
         lesser, greater = (first, second) if predicate[1] == "l" else (second, first)
         return blocks.is_negative(blocks.add(_difference(lesser, greater), margin))
 
     return compare
+
+
+def _is_huge(term: Array) -> bool:
+    return bool(term.min() < -_LARGEST_SAFE_TERM or term.max() > _LARGEST_SAFE_TERM)
 
 
 def _selected(condition: Block, first: Any, second: Any) -> Datum:
