@@ -82,9 +82,13 @@ def overflowing(_):
     return kernels.overflowing, (2,), (floats(256), floats(32), small, keys)
 
 
+def calling(_):
+    return kernels.calling, (3,), (floats(16),)
+
+
 LAUNCHES = [(make, seed) for make in (matmul, gathered_matmul, paged_sum, odd_shapes) for seed in (0, 1)]
 LAUNCHES += [(make, 0) for make in (attention, split_k, with_lock, appended, described, in_one_tensor)]
-LAUNCHES += [(make, 0) for make in (overflowing,)]
+LAUNCHES += [(make, 0) for make in (overflowing, calling)]
 
 
 @pytest.mark.parametrize(("make", "seed"), LAUNCHES)

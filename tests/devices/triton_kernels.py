@@ -187,3 +187,15 @@ def overflowing(x, out, small, keys):
         x + 128 + ((index * 99991 + (2**31 - 9)) >> 26)
     )
     tl.store(out + index, total, tl.load(keys + index) < 2**63 - 1)
+
+
+@triton.jit(noinline=True)
+def mark(out, HALF: tl.constexpr):
+    tl.store(out + (0 if HALF == "first half" else 8), 1.0)
+
+
+@triton.jit
+def calling(out):
+    """Call two forms of one helper, whose names the IR must put in quotes."""
+    mark(out + tl.program_id(0), "first half")
+    mark(out + tl.program_id(0), "second half")

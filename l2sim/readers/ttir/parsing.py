@@ -164,8 +164,12 @@ def parse(text: str) -> list[Operation]:
 
 
 def _plain(text: str) -> str:
-    """Return the text of a line without its strings and its final location."""
-    return re.sub(r" loc\(\S*\)$", "", re.sub(_STRING, '""', text))
+    """Return the text of a line without its strings and its final location.
+
+    A function's name is a string too if it has odd characters. It is kept, in hexadecimal.
+    """
+    text = re.sub(rf"(@?){_STRING}", lambda found: f"@{found[0].encode().hex()}" if found[1] else '""', text)
+    return re.sub(r" loc\(\S*\)$", "", text)
 
 
 def _operation(name: str, rest: str, values: dict[str, Value]) -> tuple[Operation, list[tuple[str, str]]]:
