@@ -149,6 +149,7 @@ ROW = Tensor(64)
             (ROW, ROW, np.zeros(1, np.int32), Tensor(4, "bool")),
             "the values in wanted",
         ),
+        (kernels.through_a_table, (1,), (np.array([0xFFFF_8000_A000]), ROW), "in none of the tensors"),
         (kernels.scaled, (9,), (Tensor(72), ROW, 72, 8), "tt.store .* goes outside out"),
         (kernels.scaled, (2**20 + 1,), (ROW, ROW, 64, 8), "the limit is 1,048,576"),
         (

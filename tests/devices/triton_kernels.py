@@ -199,3 +199,9 @@ def calling(out):
     """Call two forms of one helper, whose names the IR must put in quotes."""
     mark(out + tl.program_id(0), "first half")
     mark(out + tl.program_id(0), "second half")
+
+
+@triton.jit
+def through_a_table(pointers, out):
+    """Follow a pointer that is in memory, as a grouped GEMM does."""
+    tl.store(out, tl.load(tl.load(pointers).to(tl.pointer_type(tl.float16))))

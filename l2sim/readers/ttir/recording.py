@@ -24,7 +24,7 @@ from l2sim.readers.ttir.blocks import Array, Block
 from l2sim.readers.ttir.parsing import Operation, Type, refusal
 from l2sim.readers.ttir.rectangles import NOTHING, Footprint, footprint_of
 
-_STORAGE_BITS = 48
+_STORAGE_BITS, _FIRST_STORAGE = 48, 2
 _UNTOUCHED = np.iinfo(np.int64).min
 _FEW_EVENTS = 2**19
 _FEW_PROGRAMS = (
@@ -34,16 +34,23 @@ _MAX_OFFSET = 2**47
 
 
 def address_of(storage: int) -> int:
-    """Return the made-up address at which a storage begins. Its high bits say which storage it is."""
-    return (storage + 1) << _STORAGE_BITS
+    """Return the made-up address at which a storage begins. Its high bits say which storage it is.
+
+    It is above any real address of 48 bits, which a kernel may load from a table of pointers.
+    """
+    return (storage + _FIRST_STORAGE) << _STORAGE_BITS
 
 
 def locate(addresses: Ints, storages: Sequence[Storage], operation: Operation) -> tuple[Ints, Ints]:
     """Return the storage of each address and the offset in it. An offset may be a little out of bounds."""
-    numbers = ((addresses + _MAX_OFFSET) >> _STORAGE_BITS) - 1
+    numbers = ((addresses + _MAX_OFFSET) >> _STORAGE_BITS) - _FIRST_STORAGE
     if numbers.min() < 0 or numbers.max() >= len(storages):
-        raise refusal(operation, "its address is in none of the tensors that the kernel was given")
-    return numbers, addresses - ((numbers + 1) << _STORAGE_BITS)
+        raise refusal(
+            operation,
+            "its address is in none of the tensors that the kernel was given. In the place of a table of "
+            "pointers, pass one tensor and a table of offsets into it",
+        )
+    return numbers, addresses - ((numbers + _FIRST_STORAGE) << _STORAGE_BITS)
 
 
 @cache
