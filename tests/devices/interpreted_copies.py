@@ -36,10 +36,10 @@ def interpreted(kernel, grid, **arguments):
             pointers = args[pointer_at]
             kept = True if mask_at is None else np.asarray(args[mask_at].data, bool)
             addresses = np.unique(pointers.data[np.broadcast_to(kept, pointers.data.shape)]).astype(np.int64)
-            if len(addresses):
-                start = max(start for start in storages if start <= addresses[0])
-                size = max(1, pointers.get_element_ty().primitive_bitwidth // 8)
-                offsets = (addresses[:, None] - start + np.arange(size)).ravel().tolist()
+            size = max(1, pointers.get_element_ty().primitive_bitwidth // 8)
+            for address in addresses.tolist():
+                start = max(start for start in storages if start <= address)
+                offsets = range(address - start, address - start + size)
                 touched[tuple(builder.grid_idx)].update((storages[start], kind, offset) for offset in offsets)
             return method(builder, *args, **kwargs)
 

@@ -178,3 +178,10 @@ def test_a_stray_load_is_noted_and_an_unknown_option_is_refused():
     assert capture.notes[0] in l2sim.simulate(capture).notes
     with pytest.raises(InputError, match="multibuffer"):
         l2sim.from_triton(kernels.scaled, (8,), ROW, ROW, 64, 8, multibufer=False)
+
+
+def test_a_dot_takes_the_whole_of_a_block_that_comes_from_two_tensors():
+    capture = l2sim.from_triton(
+        kernels.joined, (3,), Tensor((20, 16)), Tensor((28, 16)), Tensor((48, 16)), 20
+    )
+    assert l2sim.simulate(capture).flops == 3 * 2 * 16**3

@@ -86,9 +86,13 @@ def calling(_):
     return kernels.calling, (3,), (floats(16),)
 
 
+def joined(_):
+    return kernels.joined, (3,), (floats(20, 16), floats(28, 16), floats(48, 16), 20)
+
+
 LAUNCHES = [(make, seed) for make in (matmul, gathered_matmul, paged_sum, odd_shapes) for seed in (0, 1)]
 LAUNCHES += [(make, 0) for make in (attention, split_k, with_lock, appended, described, in_one_tensor)]
-LAUNCHES += [(make, 0) for make in (overflowing, calling)]
+LAUNCHES += [(make, 0) for make in (overflowing, calling, joined)]
 
 
 @pytest.mark.parametrize(("make", "seed"), LAUNCHES)

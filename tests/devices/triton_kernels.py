@@ -205,3 +205,13 @@ def calling(out):
 def through_a_table(pointers, out):
     """Follow a pointer that is in memory, as a grouped GEMM does."""
     tl.store(out, tl.load(tl.load(pointers).to(tl.pointer_type(tl.float16))))
+
+
+@triton.jit
+def joined(top, bottom, out, TOP_ROWS):
+    """Multiply a matrix whose rows lie in two tensors, and clear parts of it. One block may have both."""
+    rows, columns = tl.program_id(0) * 16 + tl.arange(0, 16)[:, None], tl.arange(0, 16)[None, :]
+    pointers = tl.where(rows < TOP_ROWS, top + rows * 16, bottom + (rows - TOP_ROWS) * 16) + columns
+    block = tl.load(pointers)
+    tl.store(out + rows * 16 + columns, tl.dot(block, block))
+    tl.store(pointers, 0.0, columns < 3)

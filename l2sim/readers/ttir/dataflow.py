@@ -125,6 +125,13 @@ class Dataflow:
         makers = {each.maker for each in reached if each.maker and each.maker.name not in (*views, *CONTROL)}
         return [operation for operation in self.operations if operation in makers]
 
+    def may_mix_tensors(self, access: Operation) -> bool:
+        """Return whether one block's pointers may lead to several tensors, as after a `tl.where`."""
+        origins = self.origins(access.operands[0], (*VIEWS, "tt.addptr"))
+        return any(
+            each.name in ("arith.select", "tt.int_to_ptr") and each.operands[0].type.shape for each in origins
+        )
+
     def _check(self, operation: Operation) -> None:
         name = operation.name
         if operation.regions and name not in (*CONTROL, *FOLDS, "tt.func"):

@@ -22,7 +22,7 @@ from l2sim.readers.ttir.blocks import Array, Block, Datum, constant, each_term, 
 from l2sim.readers.ttir.contents import Contents
 from l2sim.readers.ttir.dataflow import CONTROL, FOLDS, Access, Dataflow, branches_of, passed_by
 from l2sim.readers.ttir.parsing import BasicBlock, Operation, Type, Value, refusal
-from l2sim.readers.ttir.recording import Recorder, address_of
+from l2sim.readers.ttir.recording import Recorder, address_of, locate, storage_of
 from l2sim.readers.ttir.units import Actions
 
 MAX_ITERATIONS = 2**17  # This limits the turns of all loops, where programs that run side by side count once.
@@ -59,6 +59,7 @@ class Evaluation:
         )
         atomics = [each for each in accesses if accesses[each].kind == UPDATE and self.needs(each)]
         self.carried_out = {*self.carried_out, *atomics}
+        self.mixed = set(filter(self.dataflow.may_mix_tensors, accesses))
         self.contents = Contents(self.launch.storages, self.carried_out)
         inner = {step for each in self.dataflow.operations if each.name in FOLDS for step in each.walk()}
         for operation in self.dataflow.operations:
@@ -222,18 +223,26 @@ class Programs:
         shared = self._shared
         pointers, mask, block = self._pointers(operation, access)
         action = shared.actions.accesses[operation]
-        for storage in self._recorder.record_access(
-            action, operation, access.kind, block, pointers, mask, lanes
-        ):
-            shared.contents.writers[storage].add(operation)
-        if not (shared.needs(operation) or operation in shared.carried_out):
-            return []
 
         def in_full(value: Block) -> Array:
             return blocks.in_full(value, block.shape, len(active))
 
-        kept = in_full(blocks.add(mask, single(active.reshape(-1, *[1] * len(block.shape)))))
-        addresses, data = in_full(pointers)[kept], [in_full(self._values[name]) for name in access.data]
+        def touched() -> tuple[Array, Ints]:
+            kept = in_full(blocks.add(mask, single(active.reshape(-1, *[1] * len(block.shape)))))
+            return kept, in_full(pointers)[kept]
+
+        parts = [mask]
+        if operation in shared.mixed and len(addresses := touched()[1]):
+            numbers = np.unique(locate(addresses, shared.launch.storages, operation)[0])
+            parts = [blocks.add(mask, single(storage_of(expanded(pointers)) == each)) for each in numbers]
+        for part in parts:
+            for storage in self._recorder.record_access(
+                action, operation, access.kind, block, pointers, part, lanes
+            ):
+                shared.contents.writers[storage].add(operation)
+        if not (shared.needs(operation) or operation in shared.carried_out):
+            return []
+        (kept, addresses), data = touched(), [in_full(self._values[name]) for name in access.data]
         if access.kind == READ:
             found = shared.contents.read(operation, addresses, block)
         elif operation.results:

@@ -41,9 +41,14 @@ def address_of(storage: int) -> int:
     return (storage + _FIRST_STORAGE) << _STORAGE_BITS
 
 
+def storage_of(addresses: Ints) -> Ints:
+    """Return the number of the storage that is nearest to each address, even if there is no such storage."""
+    return ((addresses + _MAX_OFFSET) >> _STORAGE_BITS) - _FIRST_STORAGE
+
+
 def locate(addresses: Ints, storages: Sequence[Storage], operation: Operation) -> tuple[Ints, Ints]:
     """Return the storage of each address and the offset in it. An offset may be a little out of bounds."""
-    numbers = ((addresses + _MAX_OFFSET) >> _STORAGE_BITS) - _FIRST_STORAGE
+    numbers = storage_of(addresses)
     if numbers.min() < 0 or numbers.max() >= len(storages):
         raise refusal(
             operation,

@@ -250,7 +250,7 @@ class Actions:
         maker, is_transposed = operand.maker, False
         while maker and maker.name == "tt.trans":
             maker, is_transposed = maker.operands[0].maker, not is_transposed
-        if maker in self.accesses and len(operand.type.shape) == 2:
+        if maker in self.accesses and len(operand.type.shape) == 2 and not self._flow.may_mix_tensors(maker):
             return Loaded(self.accesses[maker], is_transposed)
         return None
 
