@@ -90,9 +90,14 @@ def joined(_):
     return kernels.joined, (3,), (floats(20, 16), floats(28, 16), floats(48, 16), 20)
 
 
+def shuffled(seed):
+    sizes = integers(np.random.default_rng(seed).integers(0, 8, 24))
+    return kernels.shuffled, (3,), (floats(400), floats(24), sizes, 123)
+
+
 LAUNCHES = [(make, seed) for make in (matmul, gathered_matmul, paged_sum, odd_shapes) for seed in (0, 1)]
 LAUNCHES += [(make, 0) for make in (attention, split_k, with_lock, appended, described, in_one_tensor)]
-LAUNCHES += [(make, 0) for make in (overflowing, calling, joined)]
+LAUNCHES += [(make, 0) for make in (overflowing, calling, joined, shuffled)]
 
 
 @pytest.mark.parametrize(("make", "seed"), LAUNCHES)

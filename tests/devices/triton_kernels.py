@@ -215,3 +215,15 @@ def joined(top, bottom, out, TOP_ROWS):
     block = tl.load(pointers)
     tl.store(out + rows * 16 + columns, tl.dot(block, block))
     tl.store(pointers, 0.0, columns < 3)
+
+
+@triton.jit
+def shuffled(x, out, sizes, seed):
+    """Choose addresses and masks by random numbers, by a histogram, by sorting and by rounding."""
+    index = tl.program_id(0) * 8 + tl.arange(0, 8)
+    counts = tl.load(sizes + index)
+    total = tl.load(x + index, tl.rand(seed, index) > 0.5, 0.0)
+    total += tl.load(x + tl.histogram(counts, 8) + index * 8)
+    total += tl.load(x + tl.sort(counts, descending=True) + tl.flip(counts, 0) + index * 16)
+    total += tl.load(x + tl.clamp(tl.fma(counts * 1.5, 2.0, 1.0) % 7.0, 1.0, 5.0).to(tl.uint32))
+    tl.store(out + index, total)

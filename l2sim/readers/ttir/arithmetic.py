@@ -33,6 +33,12 @@ def _quotient(dividend: Array, divisor: Array) -> Array:
     return quotient
 
 
+def _high_half(bits: int, first: Array, second: Array) -> Array:
+    """Return the upper half of an unsigned product, from which `tl.rand` makes its numbers."""
+    exact = np.uint64 if bits < 64 else object
+    return np.asarray(first.astype(exact) * second.astype(exact) >> bits, np.uint64)
+
+
 _SIGNED: dict[str, Function] = {
     "divsi": _quotient,
     "remsi": np.fmod,
@@ -48,6 +54,7 @@ _SIGNED: dict[str, Function] = {
     "shli": np.left_shift,
     "trunci": lambda value: value,
     "fptosi": lambda value: value.astype(np.int64),
+    "fptoui": lambda value: value.astype(np.uint64),
 }
 _UNSIGNED: dict[str, Function] = {
     "divui": np.floor_divide,
@@ -62,6 +69,9 @@ _ON_FLOATS: dict[str, Function] = {
     "subf": np.subtract,
     "mulf": np.multiply,
     "divf": np.divide,
+    "remf": np.fmod,
+    "fma": lambda first, second, added: first.astype(np.float64) * second + added,
+    "clampf": np.clip,
     "negf": np.negative,
     "maxnumf": np.fmax,
     "minnumf": np.fmin,
@@ -71,6 +81,7 @@ _ON_FLOATS: dict[str, Function] = {
     "ceil": np.ceil,
     "absf": np.abs,
     "sqrt": np.sqrt,
+    "rsqrt": lambda value: 1 / np.sqrt(value),
     "log2": np.log2,
     "log": np.log,
     "exp": np.exp,
@@ -116,8 +127,7 @@ def _plain_function_of(operation: Operation) -> Function:
     if operation.results[0].is_pointer or (stored_as(result) and stored_as(given)):
         if function := _on_terms(operation, result, given) or _rearranging(operation, result, given):
             return function
-        if name in _UNSIGNED:
-            plain = _UNSIGNED[name]
+        if plain := partial(_high_half, given.bits) if name == "mulhiui" else _UNSIGNED.get(name):
             return _wrapped(lambda *arrays: plain(*(_unsigned(array, given) for array in arrays)), result)
         if name in _SIGNED or name in _ON_FLOATS:
             return _wrapped(_SIGNED.get(name) or _ON_FLOATS[name], result)
@@ -266,6 +276,12 @@ def _rearranging(operation: Operation, result: Type, given: Type) -> Function | 
             return partial(each_term, change=lambda term: term.transpose(order))
         case "tt.join":
             return lambda first, second: single(np.stack(np.broadcast_arrays(full(first), full(second)), -1))
+        case "tt.cat":
+            return lambda first, second: single(np.hstack(np.broadcast_arrays(full(first), full(second))))
+        case "tt.histogram":
+            return partial(_histogram, given.shape[0], result.shape[0])
+        case "tt.flip" | "tt.sort":
+            return lambda value: single(_reordered(operation, as_type(full(value), given)))
         case "tt.split":
             return lambda value: [single(full(value)[..., index]) for index in (0, 1)]
         case "tt.gather":
@@ -275,6 +291,23 @@ def _rearranging(operation: Operation, result: Type, given: Type) -> Function | 
         case "tt.reduce" | "tt.scan":
             return partial(_folded, operation, [function_of(step) for step in list(operation.walk())[:-1]])
     return None
+
+
+def _histogram(count: int, bins: int, values: Block, *mask: Block) -> Block:
+    in_bin = elementwise(np.equal, _as_column(values), single(np.arange(bins)[None, None]))
+    return single(blocks.in_full(blocks.add(in_bin, *map(_as_column, mask)), (count, bins)).sum(1))
+
+
+def _as_column(value: Block) -> Block:
+    return each_term(value, lambda term: term[..., None])
+
+
+def _reordered(operation: Operation, array: Array) -> Array:
+    """Flip or sort along an axis, which are single operations only in triton-ascend."""
+    axis = 1 + int(operation.text.split(",")[1].split()[0]) % (array.ndim - 1)
+    if operation.name == "tt.flip":
+        return np.flip(array, axis)
+    return np.flip(np.sort(array, axis), axis) if ", true" in operation.text else np.sort(array, axis)
 
 
 def _taken(array: Array, indices: Array, axis: int) -> Array:
