@@ -150,6 +150,7 @@ ROW = Tensor(64)
             "the values in wanted",
         ),
         (kernels.through_a_table, (1,), (np.array([0xFFFF_8000_A000]), ROW), "in none of the tensors"),
+        (kernels.chained, (3,), (ROW, *np.zeros((2, 4), np.int32), 1), "scf.while .* no earlier program"),
         (kernels.scaled, (9,), (Tensor(72), ROW, 72, 8), "tt.store .* goes outside out"),
         (kernels.scaled, (2**20 + 1,), (ROW, ROW, 64, 8), "the limit is 1,048,576"),
         (

@@ -95,9 +95,13 @@ def shuffled(seed):
     return kernels.shuffled, (3,), (floats(400), floats(24), sizes, 123)
 
 
+def chained(_):
+    return kernels.chained, (4,), (floats(16), integers([0] * 4), integers([0] * 4), -1)
+
+
 LAUNCHES = [(make, seed) for make in (matmul, gathered_matmul, paged_sum, odd_shapes) for seed in (0, 1)]
 LAUNCHES += [(make, 0) for make in (attention, split_k, with_lock, appended, described, in_one_tensor)]
-LAUNCHES += [(make, 0) for make in (overflowing, calling, joined, shuffled)]
+LAUNCHES += [(make, 0) for make in (overflowing, calling, joined, shuffled, chained)]
 
 
 @pytest.mark.parametrize(("make", "seed"), LAUNCHES)

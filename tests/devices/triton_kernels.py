@@ -227,3 +227,16 @@ def shuffled(x, out, sizes, seed):
     total += tl.load(x + tl.sort(counts, descending=True) + tl.flip(counts, 0) + index * 16)
     total += tl.load(x + tl.clamp(tl.fma(counts * 1.5, 2.0, 1.0) % 7.0, 1.0, 5.0).to(tl.uint32))
     tl.store(out + index, total)
+
+
+@triton.jit
+def chained(out, totals, ready, STEP: tl.constexpr):
+    """Wait for a neighbour's running total, as a scan in one pass does."""
+    pid, total = tl.program_id(0), 0
+    if pid + STEP >= 0:
+        while tl.atomic_add(ready + pid + STEP, 0) == 0:
+            pass
+        total = tl.load(totals + pid + STEP)
+    tl.store(totals + pid, total + pid + 1)
+    tl.atomic_xchg(ready + pid, 1)
+    tl.store(out + total, 1.0)

@@ -96,6 +96,13 @@ def is_splat(block: Block) -> bool:
     return all(shape[0] == prod(shape) for shape in block)
 
 
+def is_same(first: Datum | None, second: Datum | None) -> bool:
+    """Return whether two values of one type have the same terms."""
+    if isinstance(first, dict) and isinstance(second, dict):
+        return first.keys() == second.keys() and all(np.array_equal(first[key], second[key]) for key in first)
+    return first is second or all(map(is_same, first, second))  # type: ignore[arg-type]
+
+
 def multiply(first: Block, second: Block) -> Block:
     for block, factor in (first, second), (second, first):
         if is_splat(factor):

@@ -19,7 +19,7 @@ from l2sim.readers.ttir.blocks import TooManyPrograms
 from l2sim.readers.ttir.compiling import MODELLED_OPTIONS, compile_launch
 from l2sim.readers.ttir.contents import StoresMatter
 from l2sim.readers.ttir.dataflow import Dataflow
-from l2sim.readers.ttir.evaluating import Evaluation, Programs
+from l2sim.readers.ttir.evaluating import Evaluation, Programs, ProgramsWait
 from l2sim.readers.ttir.parsing import Operation, parse
 from l2sim.readers.ttir.recording import Footprints, Recorder
 from l2sim.readers.ttir.steps import Tables
@@ -92,12 +92,15 @@ def _record(launch: Launch) -> tuple[Recording, list[str]]:
     text, parameters = compile_launch(launch)
     dataflow = Dataflow(parse(text))
     actions = Actions(dataflow)
-    at_once, carried_out = min(_MOST_AT_ONCE, prod(launch.grid)), set[Operation]()
+    new_evaluation = partial(Evaluation, launch, parameters, dataflow, actions)
+    at_once, carried_out, has_lock = min(_MOST_AT_ONCE, prod(launch.grid)), set[Operation](), False
     while True:
         try:
-            return _evaluate(partial(Evaluation, launch, parameters, dataflow, actions, carried_out), at_once)
+            return _evaluate(partial(new_evaluation, carried_out, has_lock), at_once)
         except TooManyPrograms:
             at_once = max(1, at_once // 8)
+        except ProgramsWait:
+            has_lock = True
         except StoresMatter as raised:
             carried_out = carried_out | raised.stores
 

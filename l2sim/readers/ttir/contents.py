@@ -42,10 +42,12 @@ class Contents:
 
     Attributes:
         writers: The stores and atomics that have written each storage so far.
+        changes: How many writes have changed anything so far.
     """
 
     def __init__(self, storages: list[Storage], carried_out: Collection[Operation]) -> None:
         self.writers = defaultdict[int, set[Operation]](set)
+        self.changes = 0
         self._storages, self._carried_out = storages, carried_out
         self._copies: dict[int, Array] = {}
 
@@ -60,7 +62,8 @@ class Contents:
 
     def write(self, operation: Operation, addresses: Ints, element: Type, values: Array) -> None:
         for _, chosen, data, indices in self._by_storage(operation, addresses, element):
-            data[indices] = values[chosen]
+            before, data[indices] = data[indices], values[chosen]
+            self.changes += not np.array_equal(before, data[indices])
 
     def update(self, operation: Operation, addresses: Ints, element: Type, *operands: Array) -> Array:
         """Carry out an atomic for one element after another, and return what each found."""
@@ -73,6 +76,7 @@ class Contents:
             for place, index in zip(chosen, indices, strict=True):
                 found[place] = data[index]
                 data[index] = _UPDATES[kind](found[place], *(operand[place] for operand in operands))
+                self.changes += bool(data[index] != found[place])
         return found
 
     def _check_writers(self, number: int) -> None:

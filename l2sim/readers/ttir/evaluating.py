@@ -34,6 +34,10 @@ Passed = list[Datum | None]
 """The values that leave a region. Those that no address or branch depends on are None."""
 
 
+class ProgramsWait(Exception):
+    """Some programs wait for others beside them, so the kernel must be evaluated one program at a time."""
+
+
 @dataclass
 class Evaluation:
     """What all the programs of one launch share while they are evaluated.
@@ -41,6 +45,7 @@ class Evaluation:
     Attributes:
         parameters: The kernel's parameters that are arguments of its function in TTIR.
         carried_out: The stores and atomics that change the `contents`.
+        has_lock: Whether programs may wait for one another, and so must run one at a time.
     """
 
     launch: Launch
@@ -48,6 +53,7 @@ class Evaluation:
     dataflow: Dataflow
     actions: Actions
     carried_out: Collection[Operation]
+    has_lock: bool
     iterations: int = 0
     total_iterations: int = 0
     functions: dict[Operation, Function] = field(default_factory=dict)
@@ -59,6 +65,7 @@ class Evaluation:
         )
         atomics = [each for each in accesses if accesses[each].kind == UPDATE and self.needs(each)]
         self.carried_out = {*self.carried_out, *atomics}
+        self.has_lock |= any(operation.name == "tt.atomic_cas" for operation in self.carried_out)
         self.mixed = set(filter(self.dataflow.may_mix_tensors, accesses))
         self.contents = Contents(self.launch.storages, self.carried_out)
         inner = {step for each in self.dataflow.operations if each.name in FOLDS for step in each.walk()}
@@ -69,11 +76,6 @@ class Evaluation:
 
     def needs(self, operation: Operation) -> bool:
         return not self.needed.isdisjoint(operation.results)
-
-    @property
-    def has_lock(self) -> bool:
-        """Whether programs may wait for one another's compare-and-swap, and so must run one at a time."""
-        return any(operation.name == "tt.atomic_cas" for operation in self.carried_out)
 
     def count_iterations(self, loop: Operation, turns: int, total: int) -> None:
         self.iterations, self.total_iterations = self.iterations + turns, self.total_iterations + total
@@ -209,12 +211,17 @@ class Programs:
         carried, results = self._passed(loop.operands), None
         while True:
             self._shared.count_iterations(loop, 1, int(active.sum()))
+            earlier, changes = carried, self._shared.contents.changes
             passed = self._block(test, carried, active)
             goes_on = self._scalar(test.operations[-1].operands[0])
             results = _merged(active & ~goes_on, passed, results or passed)
             if not (active := active & goes_on).any():
                 return results
             carried = self._block(body, passed, active)
+            if changes == self._shared.contents.changes and all(map(blocks.is_same, earlier, carried)):
+                if len(active) > 1:
+                    raise ProgramsWait
+                raise refusal(loop, "it never ends, or it waits for something that no earlier program does")
 
     # ---- Memory ----
 
