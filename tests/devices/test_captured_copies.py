@@ -7,6 +7,7 @@ os.environ["TRITON_INTERPRET"] = "1"  # Triton reads this when a kernel is defin
 import numpy as np
 import pytest
 import torch
+import triton
 import triton_kernels as kernels
 from interpreted_copies import captured, interpreted
 from triton.tools.tensor_descriptor import TensorDescriptor
@@ -120,3 +121,23 @@ def test_the_copies_are_the_interpreters(make, seed, monkeypatch):
         assert captured(capture) == expected
     times = {l2sim.simulate(captures[0], engine=engine).time_us for engine in ("event", "simpy")}
     assert len(times) == 1
+
+
+def test_a_config_gives_its_options_and_its_hook_shapes_the_descriptors():
+    def hook(arguments):
+        arguments["out"].block_shape = [arguments["BLOCK"]] * 2
+        arguments["out"].base.zero_()
+
+    def grid(meta):
+        return (meta["num_warps"],)
+
+    configs = [triton.Config({"BLOCK": side}, num_warps=2, pre_hook=hook) for side in (8, 16)]
+    names, out = kernels.described.arg_names, TensorDescriptor.from_tensor(floats(32, 32), [1, 1])
+    kernel = triton.runtime.Autotuner(kernels.described, names, configs, [], None, None, do_bench=print)
+    capture = l2sim.from_triton(kernel, grid, floats(32, 32), out, 32, 32)
+    assert [each.copies(1).rows.tolist() for each in (capture, capture.replace(BLOCK=16))] == [
+        [8, 8],
+        [16, 16],
+    ]
+    assert out.block_shape == [1, 1]
+    assert out.base.all()

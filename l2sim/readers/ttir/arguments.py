@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from copy import copy
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import accumulate
@@ -152,7 +153,41 @@ def layers_of(kernel: Any) -> Iterator[Any]:
 
 def configs_of(kernel: Any) -> list[dict[str, Any]]:
     """Return the constants of each config of the kernel's autotuner, if it has one."""
-    return [dict(config.kwargs) for layer in layers_of(kernel) for config in getattr(layer, "configs", ())]
+    return [dict(config.kwargs) for config in _configs(kernel)]
+
+
+def _configs(kernel: Any) -> list[Any]:
+    return [config for layer in layers_of(kernel) for config in getattr(layer, "configs", ())]
+
+
+def _is_descriptor(value: object) -> bool:
+    return hasattr(value, "block_shape") and hasattr(value, "base")
+
+
+def _configured(kernel: Any, arguments: dict[str, Any]) -> dict[str, Any]:
+    """Return the arguments as the autotuner passes them on, for the config that is nearest to them.
+
+    They gain that config's options, and its `pre_hook` may give the descriptors other block shapes.
+    """
+    if not (configs := _configs(kernel)):
+        return arguments
+    config = max(configs, key=lambda each: sum(pair in arguments.items() for pair in each.kwargs.items()))
+    arguments = {**config.all_kwargs(), **arguments}
+    descriptors = [name for name, value in arguments.items() if _is_descriptor(value)]
+    if config.pre_hook and descriptors:
+        hooked = {name: _stand_in(value) for name, value in arguments.items()}
+        _called("the config's pre_hook", config.pre_hook, hooked)
+        for name in descriptors:
+            hooked[name].base, arguments[name] = arguments[name].base, hooked[name]
+    return arguments
+
+
+def _stand_in(value: Any) -> Any:
+    """Return something that a hook can change in the place of the user's own argument."""
+    if _is_descriptor(value):
+        value = copy(value)
+        value.base = _stand_in(value.base)
+    return value.to("meta") if hasattr(value, "untyped_storage") else value
 
 
 def bind(
@@ -165,11 +200,14 @@ def bind(
     args = [changes.get(name, value) for name, value in positional.items()] + list(args[len(positional) :])
     positional = dict(zip(positional, args, strict=False))
     keywords |= {name: value for name, value in changes.items() if name not in positional}
+    configured = _configured(kernel, positional | keywords)
+    args[: len(positional)] = [configured[name] for name in positional]
+    keywords = {name: configured[name] for name in keywords}
     for decorator in decorators:
         for name, heuristic in getattr(decorator, "values", {}).items():
             if name in changes:
                 raise InputError(f"{name} cannot be varied, because a heuristic of the kernel sets it")
-            keywords[name] = _called(f"the heuristic for {name}", heuristic, positional | keywords)
+            keywords[name] = _called(f"the heuristic for {name}", heuristic, configured | keywords)
     options = {name: keywords.pop(name) for name in list(keywords) if name not in signature.parameters}
     try:
         bound = signature.bind(*args, **keywords)
@@ -177,7 +215,7 @@ def bind(
         others = f" It has no parameter named {', '.join(options)}." * bool(options)
         raise InputError(f"the arguments do not fit {function.fn.__name__}: {error}.{others}") from None
     bound.apply_defaults()
-    sizes = _called("grid", grid, bound.arguments | options) if callable(grid) else grid
+    sizes = _called("grid", grid, configured | bound.arguments | options) if callable(grid) else grid
     memory = _Memory()
     arguments = {name: memory.plain(name, value) for name, value in bound.arguments.items()}
     return Launch(function, _grid_of(sizes), arguments, memory.storages, options)
@@ -208,7 +246,7 @@ class _Memory:
         """Return an argument as a Pointer, a Descriptor, or a value that Triton takes as it is."""
         if isinstance(value, np.generic):
             return value.item()
-        if hasattr(value, "block_shape") and hasattr(value, "base"):
+        if _is_descriptor(value):
             sizes = (tuple(map(int, sizes)) for sizes in (value.shape, value.strides, value.block_shape))
             return Descriptor(self.plain(name, value.base), *sizes)
         if isinstance(value, Tensor):
