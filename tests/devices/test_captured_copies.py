@@ -1,6 +1,7 @@
 """A capture touches exactly the bytes that Triton's interpreter touches, in each program and as often."""
 
 import os
+from collections import namedtuple
 
 os.environ["TRITON_INTERPRET"] = "1"  # Triton reads this when a kernel is defined.
 
@@ -141,3 +142,12 @@ def test_a_config_gives_its_options_and_its_hook_shapes_the_descriptors():
     ]
     assert out.block_shape == [1, 1]
     assert out.base.all()
+
+
+def test_tensors_and_numbers_may_come_in_tuples():
+    inputs, strides = (floats(64), (floats(64), 3)), namedtuple("Strides", "row column")(16, 1)
+    rows, shape = triton.language.constexpr(4), torch.Size([4, 8])
+    copies = l2sim.from_triton(kernels.in_tuples, (1,), inputs, floats(64), strides, rows, shape).copies(0)
+    assert copies[["tensor", "offset", "rows", "row_bytes", "pitch_bytes"]].to_numpy().tolist() == [
+        [name, offset, 4, 32, 64] for name, offset in (("inputs[0]", 0), ("inputs[1][0]", 12), ("out", 0))
+    ]

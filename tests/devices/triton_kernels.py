@@ -240,3 +240,10 @@ def chained(out, totals, ready, STEP: tl.constexpr):
     tl.store(totals + pid, total + pid + 1)
     tl.atomic_xchg(ready + pid, 1)
     tl.store(out + total, 1.0)
+
+
+@triton.jit
+def in_tuples(inputs, out, strides, rows, SHAPE: tl.constexpr):
+    """Take tensors and strides in tuples, and a constant whose parameter is not marked as one."""
+    offsets = tl.arange(0, rows)[:, None] * strides.row + tl.arange(0, SHAPE[1])[None, :] * strides.column
+    tl.store(out + offsets, tl.load(inputs[0] + offsets) + tl.load(inputs[1][0] + inputs[1][1] + offsets))

@@ -1,7 +1,7 @@
 """Describes a launch's tensors, and binds its arguments to the kernel's parameters as Triton does."""
 
 import inspect
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from copy import copy
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -142,6 +142,16 @@ class Launch(NamedTuple):
         }
 
 
+def is_tuple(value: object) -> bool:
+    """Return whether an argument is a tuple of other arguments."""
+    return isinstance(value, tuple) and not isinstance(value, Pointer | Descriptor)
+
+
+def tuple_like(original: Any, items: Iterable[Any]) -> tuple[Any, ...]:
+    """Return a tuple of these items. If the original is a named tuple, so is the result."""
+    return tuple.__new__(type(original) if hasattr(original, "_fields") else tuple, items)
+
+
 def layers_of(kernel: Any) -> Iterator[Any]:
     """Yield the decorators around a kernel, such as `triton.autotune`, and last that of `triton.jit`."""
     if not hasattr(kernel, "arg_names") or not hasattr(kernel, "fn"):
@@ -246,6 +256,8 @@ class _Memory:
         """Return an argument as a Pointer, a Descriptor, or a value that Triton takes as it is."""
         if isinstance(value, np.generic):
             return value.item()
+        if is_tuple(value):
+            return tuple_like(value, (self.plain(f"{name}[{at}]", item) for at, item in enumerate(value)))
         if _is_descriptor(value):
             sizes = (tuple(map(int, sizes)) for sizes in (value.shape, value.strides, value.block_shape))
             return Descriptor(self.plain(name, value.base), *sizes)

@@ -89,10 +89,10 @@ class _Source:
 
 def _record(launch: Launch) -> tuple[Recording, list[str]]:
     """Evaluate every program, and return what they do, with notes on anything doubtful."""
-    text, parameters = compile_launch(launch)
+    text, arguments = compile_launch(launch)
     dataflow = Dataflow(parse(text))
     actions = Actions(dataflow)
-    new_evaluation = partial(Evaluation, launch, parameters, dataflow, actions)
+    new_evaluation = partial(Evaluation, launch, arguments, dataflow, actions)
     at_once, carried_out, has_lock = min(_MOST_AT_ONCE, prod(launch.grid)), set[Operation](), False
     while True:
         try:

@@ -16,7 +16,7 @@ from functools import cache
 from typing import Any, NamedTuple
 
 from l2sim.base.errors import InputError, unknown
-from l2sim.readers.ttir.arguments import Descriptor, Launch, Pointer
+from l2sim.readers.ttir.arguments import Descriptor, Launch, Pointer, is_tuple, tuple_like
 
 _STOCK_TARGET = "cuda", 90, 32  # The front end hardly depends on the GPU, but this one has every type.
 _ASCEND_TARGET = "npu", "Ascend910B2", 0
@@ -29,10 +29,10 @@ class CompileError(InputError):
 
 
 class Compiled(NamedTuple):
-    """A kernel's TTIR, and the parameters that became arguments of its function, in order."""
+    """A kernel's TTIR, and the values that became arguments of its function, in order."""
 
     text: str
-    parameters: list[str]
+    arguments: list[Any]
 
 
 def compile_launch(launch: Launch) -> Compiled:
@@ -96,15 +96,26 @@ def _compile(function: Any, arguments: dict[str, Any], options: list[str]) -> Co
     ir.load_dialects(context)
     backend.load_dialects(context)
 
-    types = {each.name: _type_of(each, arguments[each.name]) for each in function.params}
-    constants = {name: arguments[name] for name in types if types[name] == "constexpr"}
-    parameters = [name for name in types if name not in constants]
+    constants: dict[tuple[int, ...], Any] = {}  # Each key is a parameter's number, and then places in tuples.
+    passed = []
+
+    def typed(parameter: Any, path: tuple[int, ...], value: Any) -> Any:
+        if is_tuple(value) and not parameter.is_constexpr:
+            return tuple_like(value, (typed(parameter, (*path, at), item) for at, item in enumerate(value)))
+        if (written := _type_of(parameter, value)) == "constexpr":
+            constants[path] = value
+        else:
+            passed.append(value)
+        return written
+
+    types = {each.name: typed(each, (each.num,), arguments[each.name]) for each in function.params}
     try:
         if "target" in inspect.signature(ASTSource.make_ir).parameters:
             source = ASTSource(function, types, constants)
             leading = target, settings, backend.get_codegen_implementation(settings)
         else:
-            source = ASTSource(function, {name: types[name] for name in parameters}, constants)
+            named = {function.arg_names[path[0]]: value for path, value in constants.items()}
+            source = ASTSource(function, {name: types[name] for name in types if name not in named}, named)
             leading = settings, backend.get_codegen_implementation()  # type: ignore[assignment]
         module = source.make_ir(*leading, backend.get_module_map(), context)
         # Every backend begins with these passes. They inline calls, and fold `sums += tl.dot(a, b)` into one.
@@ -119,7 +130,7 @@ def _compile(function: Any, arguments: dict[str, Any], options: list[str]) -> Co
         manager.run(module, *["l2sim"][: len(leading) - 2])
     except Exception as error:
         raise CompileError(f"Triton cannot compile {function.__name__}: {_explained(error)}") from error
-    return Compiled(module.str(), parameters)
+    return Compiled(module.str(), passed)
 
 
 def _explained(error: BaseException) -> str:
@@ -130,7 +141,7 @@ def _explained(error: BaseException) -> str:
 
 def _type_of(parameter: Any, value: Any) -> str:
     """Return the parameter's type in Triton's signature. As in a real launch, None and 1 become constants."""
-    if parameter.is_constexpr or value is None:
+    if parameter.is_constexpr or value is None or type(value).__name__ in ("constexpr", "JITFunction"):
         if isinstance(value, Pointer):
             raise InputError(f"{parameter.name} is a tl.constexpr, but its argument is a tensor")
         return "constexpr"

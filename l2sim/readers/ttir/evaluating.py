@@ -43,13 +43,13 @@ class Evaluation:
     """What all the programs of one launch share while they are evaluated.
 
     Attributes:
-        parameters: The kernel's parameters that are arguments of its function in TTIR.
+        arguments: The values that the kernel's function takes in TTIR.
         carried_out: The stores and atomics that change the `contents`.
         has_lock: Whether programs may wait for one another, and so must run one at a time.
     """
 
     launch: Launch
-    parameters: list[str]
+    arguments: list[Any]
     dataflow: Dataflow
     actions: Actions
     carried_out: Collection[Operation]
@@ -97,7 +97,7 @@ class Programs:
 
     def run(self) -> None:
         shared, kernel = self._shared, self._shared.dataflow.kernel
-        given = [part for name in shared.parameters for part in _as_data(shared.launch.arguments[name])]
+        given = [part for argument in shared.arguments for part in _as_data(argument)]
         for place, argument in enumerate(kernel.regions[0][0].arguments):
             if not argument.is_pointer and argument in shared.needed:
                 given[place] = single(as_type(expanded(given[place]), argument.type))  # type: ignore[arg-type]
@@ -301,7 +301,7 @@ def _address(pointer: Pointer) -> int:
 
 
 def _as_data(argument: Any) -> list[Datum]:
-    """Return the arguments of the function in TTIR that stand for one parameter."""
+    """Return the arguments of the function in TTIR that stand for one value."""
     if isinstance(argument, Pointer):
         return [constant(_address(argument))]
     if isinstance(argument, Descriptor):
