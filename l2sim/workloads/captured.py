@@ -16,7 +16,7 @@ from l2sim.base.files.outputs import write_text
 from l2sim.base.files.text import PathLike
 from l2sim.base.notes import Note
 from l2sim.base.settings.units import format_bytes
-from l2sim.base.settings.values import Kind
+from l2sim.base.settings.values import Kind, integer
 from l2sim.base.tabular import Frame, frame_of
 from l2sim.frameworks.triton import MAX_PROGRAMS, usual_buffers
 from l2sim.hardware import Soc
@@ -131,8 +131,7 @@ class Capture:
         Programs are numbered in the order that they start, in which the grid's last axis changes fastest.
         """
         recording = _recording_of(self)
-        if not 0 <= program < len(recording.shapes):
-            raise InputError(f"program is {program}; it must be from 0 to {len(recording.shapes) - 1:,}")
+        program = integer(0, len(recording.shapes) - 1).parse("program", program)
         return frame_of(
             {
                 "tensor": recording.tensors[tensor].name,

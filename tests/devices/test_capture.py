@@ -151,6 +151,7 @@ ROW = Tensor(64)
         ),
         (kernels.through_a_table, (1,), (np.array([0xFFFF_8000_A000]), ROW), "in none of the tensors"),
         (kernels.chained, (3,), (ROW, *np.zeros((2, 4), np.int32), 1), "scf.while .* no earlier program"),
+        (kernels.scaled, (8,), (ROW, ROW, 2**64, 8), "does not fit in 64 bits"),
         (kernels.scaled, (9,), (Tensor(72), ROW, 72, 8), "tt.store .* goes outside out"),
         (kernels.scaled, (2**20 + 1,), (ROW, ROW, 64, 8), "the limit is 1,048,576"),
         (
@@ -186,3 +187,11 @@ def test_a_dot_takes_the_whole_of_a_block_that_comes_from_two_tensors():
         kernels.joined, (3,), Tensor((20, 16)), Tensor((28, 16)), Tensor((48, 16)), 20
     )
     assert l2sim.simulate(capture).flops == 3 * 2 * 16**3
+
+
+def test_a_faulty_shape_or_program_is_refused():
+    assert Tensor(3, strides=2).strides == (2,)
+    with pytest.raises(InputError, match="shape is"):
+        Tensor([[1, 2], [3]])
+    with pytest.raises(InputError, match="program is"):
+        l2sim.from_triton(kernels.scaled, (8,), ROW, ROW, 64, 8).copies(1.5)

@@ -151,3 +151,8 @@ def test_tensors_and_numbers_may_come_in_tuples():
     assert copies[["tensor", "offset", "rows", "row_bytes", "pitch_bytes"]].to_numpy().tolist() == [
         [name, offset, 4, 32, 64] for name, offset in (("inputs[0]", 0), ("inputs[1][0]", 12), ("out", 0))
     ]
+
+
+def test_a_sparse_tensor_is_refused():
+    with pytest.raises(l2sim.InputError, match="x is a sparse tensor"):
+        l2sim.from_triton(kernels.scaled, (1,), torch.eye(8).to_sparse(), floats(8), 8, 8)

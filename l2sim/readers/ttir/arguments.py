@@ -40,6 +40,10 @@ def _type_name(dtype: Any) -> str:
     return name
 
 
+def _counts(name: str, given: object) -> tuple[int, ...]:
+    return tuple(_COUNT.parse(name, each) for each in np.array(given, object, ndmin=1).tolist())
+
+
 @dataclass(frozen=True, init=False)
 class Tensor:
     """Stands for a tensor among the arguments of `from_triton`. It has no data, and so takes no memory.
@@ -62,12 +66,11 @@ class Tensor:
     def __init__(
         self, shape: int | Sequence[int], dtype: object = "fp16", strides: Sequence[int] | None = None
     ) -> None:
-        sizes = tuple(_COUNT.parse("shape", size) for size in np.atleast_1d(shape).tolist())
-        if strides is None:
-            strides = list(accumulate(sizes[::-1], mul, initial=1))[-2::-1]
-        elif len(strides) != len(sizes):
+        sizes = _counts("shape", shape)
+        contiguous = list(accumulate(sizes[::-1], mul, initial=1))[-2::-1]
+        strides = _counts("strides", contiguous if strides is None else strides)
+        if len(strides) != len(sizes):
             raise InputError(f"strides has {len(strides)} items, but shape has {len(sizes)}")
-        strides = tuple(_COUNT.parse("strides", stride) for stride in strides)
         vars(self).update(shape=sizes, dtype=_type_name(dtype), strides=strides)
 
     def stride(self, dim: int | None = None) -> Any:
@@ -268,6 +271,8 @@ class _Memory:
         if isinstance(value, np.ndarray):
             return self._pointer(name, _storage_of_array(name, value), 0, value.dtype.name)
         if hasattr(value, "untyped_storage"):
+            if "sparse" in str(value.layout):
+                raise InputError(f"{name} is a sparse tensor, which a kernel cannot read")
             memory, size = value.untyped_storage(), value.element_size()
             storage = Storage(
                 name, memory.nbytes(), size, None if value.is_meta else lambda: _bytes_of(value)

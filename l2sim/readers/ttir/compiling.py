@@ -154,10 +154,12 @@ def _type_of(parameter: Any, value: Any) -> str:
             f"{parameter.name} is {value!r}; it must be a number, an l2sim.Tensor, a torch tensor or a NumPy "
             "array"
         )
+    if isinstance(value, int) and not -(2**63) <= value < 2**64:
+        raise InputError(f"{parameter.name} is {value}, which does not fit in 64 bits")
     if parameter.annotation_type:
         return str(parameter.annotation_type)
     if isinstance(value, bool | float):
         return "i1" if isinstance(value, bool) else "fp32"
     if value == 1 and not parameter.do_not_specialize:
         return "constexpr"
-    return "i32" if -(2**31) <= value < 2**31 else "i64"
+    return "i32" if -(2**31) <= value < 2**31 else "i64" if value < 2**63 else "u64"
