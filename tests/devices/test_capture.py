@@ -1,5 +1,6 @@
 """`from_triton` as users call it. These tests need no torch, and pass under both kinds of Triton."""
 
+import importlib
 import pickle
 import tracemalloc
 
@@ -195,3 +196,10 @@ def test_a_faulty_shape_or_program_is_refused():
         Tensor([[1, 2], [3]])
     with pytest.raises(InputError, match="program is"):
         l2sim.from_triton(kernels.scaled, (8,), ROW, ROW, 64, 8).copies(1.5)
+
+
+def test_an_old_triton_is_refused_by_name(monkeypatch):
+    monkeypatch.setattr("triton.compiler.compiler.ASTSource.make_ir", lambda self, options: None)
+    monkeypatch.setattr(importlib.import_module("triton.backends"), "backends", {})
+    with pytest.raises(InputError, match="too old"):
+        l2sim.from_triton(kernels.scaled, (8,), ROW, ROW, 64, 8)

@@ -86,6 +86,9 @@ def _compile(function: Any, arguments: dict[str, Any], options: list[str]) -> Co
     from triton.backends.compiler import GPUTarget
     from triton.compiler.compiler import ASTSource, make_backend
 
+    is_recent = "target" in inspect.signature(ASTSource.make_ir).parameters
+    if not is_recent and "ascend" not in backends:
+        raise InputError("this Triton is too old; from_triton needs Triton 3.7 or later, or triton-ascend")
     target = GPUTarget(*(_ASCEND_TARGET if "ascend" in backends else _STOCK_TARGET))
     backend, context = make_backend(target), ir.context()
     # Checks for overflow would only add operations that nothing uses. Triton warns unless fusion is stated.
@@ -110,7 +113,7 @@ def _compile(function: Any, arguments: dict[str, Any], options: list[str]) -> Co
 
     types = {each.name: typed(each, (each.num,), arguments[each.name]) for each in function.params}
     try:
-        if "target" in inspect.signature(ASTSource.make_ir).parameters:
+        if is_recent:
             source = ASTSource(function, types, constants)
             leading = target, settings, backend.get_codegen_implementation(settings)
         else:
