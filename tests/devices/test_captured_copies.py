@@ -1,12 +1,14 @@
 """A capture touches exactly the bytes that Triton's interpreter touches, in each program and as often."""
 
 import os
+from collections import namedtuple
 
 os.environ["TRITON_INTERPRET"] = "1"  # Triton reads this when a kernel is defined.
 
 import numpy as np
 import pytest
 import torch
+import triton
 import triton_kernels as kernels
 from interpreted_copies import captured, interpreted
 from triton.tools.tensor_descriptor import TensorDescriptor
@@ -77,8 +79,31 @@ def in_one_tensor(_):
     return kernels.scaled, (4,), (whole[3:], whole[50:], 30, 8)
 
 
+def overflowing(_):
+    small, keys = integers(np.arange(32) * 4).to(torch.int8), torch.tensor([-(2**62), 2**63 - 1] * 16)
+    return kernels.overflowing, (2,), (floats(256), floats(32), small, keys)
+
+
+def calling(_):
+    return kernels.calling, (3,), (floats(16),)
+
+
+def joined(_):
+    return kernels.joined, (3,), (floats(20, 16), floats(28, 16), floats(48, 16), 20)
+
+
+def shuffled(seed):
+    sizes = integers(np.random.default_rng(seed).integers(0, 8, 24))
+    return kernels.shuffled, (3,), (floats(400), floats(24), sizes, 123)
+
+
+def chained(_):
+    return kernels.chained, (4,), (floats(16), integers([0] * 4), integers([0] * 4), -1)
+
+
 LAUNCHES = [(make, seed) for make in (matmul, gathered_matmul, paged_sum, odd_shapes) for seed in (0, 1)]
 LAUNCHES += [(make, 0) for make in (attention, split_k, with_lock, appended, described, in_one_tensor)]
+LAUNCHES += [(make, 0) for make in (overflowing, calling, joined, shuffled, chained)]
 
 
 @pytest.mark.parametrize(("make", "seed"), LAUNCHES)
@@ -97,3 +122,37 @@ def test_the_copies_are_the_interpreters(make, seed, monkeypatch):
         assert captured(capture) == expected
     times = {l2sim.simulate(captures[0], engine=engine).time_us for engine in ("event", "simpy")}
     assert len(times) == 1
+
+
+def test_a_config_gives_its_options_and_its_hook_shapes_the_descriptors():
+    def hook(arguments):
+        arguments["out"].block_shape = [arguments["BLOCK"]] * 2
+        arguments["out"].base.zero_()
+
+    def grid(meta):
+        return (meta["num_warps"],)
+
+    configs = [triton.Config({"BLOCK": side}, num_warps=2, pre_hook=hook) for side in (8, 16)]
+    names, out = kernels.described.arg_names, TensorDescriptor.from_tensor(floats(32, 32), [1, 1])
+    kernel = triton.runtime.Autotuner(kernels.described, names, configs, [], None, None, do_bench=print)
+    capture = l2sim.from_triton(kernel, grid, floats(32, 32), out, 32, 32)
+    assert [each.copies(1).rows.tolist() for each in (capture, capture.replace(BLOCK=16))] == [
+        [8, 8],
+        [16, 16],
+    ]
+    assert out.block_shape == [1, 1]
+    assert out.base.all()
+
+
+def test_tensors_and_numbers_may_come_in_tuples():
+    inputs, strides = (floats(64), (floats(64), 3)), namedtuple("Strides", "row column")(16, 1)
+    rows, shape = triton.language.constexpr(4), torch.Size([4, 8])
+    copies = l2sim.from_triton(kernels.in_tuples, (1,), inputs, floats(64), strides, rows, shape).copies(0)
+    assert copies[["tensor", "offset", "rows", "row_bytes", "pitch_bytes"]].to_numpy().tolist() == [
+        [name, offset, 4, 32, 64] for name, offset in (("inputs[0]", 0), ("inputs[1][0]", 12), ("out", 0))
+    ]
+
+
+def test_a_sparse_tensor_is_refused():
+    with pytest.raises(l2sim.InputError, match="x is a sparse tensor"):
+        l2sim.from_triton(kernels.scaled, (1,), torch.eye(8).to_sparse(), floats(8), 8, 8)

@@ -175,3 +175,75 @@ def routed_by_scores(x, out):
     block = tl.load(x + index[:, None] * 16 + index[None, :])
     best = tl.argmax(tl.dot(block, block), 1)
     tl.store(out + best, index)
+
+
+@triton.jit
+def overflowing(x, out, small, keys):
+    """Use sums that wrap round in 8 and 32 bits, and compare numbers that are near the limits of 64."""
+    index = tl.program_id(0) * 16 + tl.arange(0, 16)
+    byte = tl.load(small + index)
+    total = tl.load(x + 128 + (byte + byte)) + tl.load(x + 128 + (byte + byte).to(tl.int32))
+    total += tl.load(x + 128 + index * 1103515245 % 97) + tl.load(
+        x + 128 + ((index * 99991 + (2**31 - 9)) >> 26)
+    )
+    tl.store(out + index, total, tl.load(keys + index) < 2**63 - 1)
+
+
+@triton.jit(noinline=True)
+def mark(out, HALF: tl.constexpr):
+    tl.store(out + (0 if HALF == "first half" else 8), 1.0)
+
+
+@triton.jit
+def calling(out):
+    """Call two forms of one helper, whose names the IR must put in quotes."""
+    mark(out + tl.program_id(0), "first half")
+    mark(out + tl.program_id(0), "second half")
+
+
+@triton.jit
+def through_a_table(pointers, out):
+    """Follow a pointer that is in memory, as a grouped GEMM does."""
+    tl.store(out, tl.load(tl.load(pointers).to(tl.pointer_type(tl.float16))))
+
+
+@triton.jit
+def joined(top, bottom, out, TOP_ROWS):
+    """Multiply a matrix whose rows lie in two tensors, and clear parts of it. One block may have both."""
+    rows, columns = tl.program_id(0) * 16 + tl.arange(0, 16)[:, None], tl.arange(0, 16)[None, :]
+    pointers = tl.where(rows < TOP_ROWS, top + rows * 16, bottom + (rows - TOP_ROWS) * 16) + columns
+    block = tl.load(pointers)
+    tl.store(out + rows * 16 + columns, tl.dot(block, block))
+    tl.store(pointers, 0.0, columns < 3)
+
+
+@triton.jit
+def shuffled(x, out, sizes, seed):
+    """Choose addresses and masks by random numbers, by a histogram, by sorting and by rounding."""
+    index = tl.program_id(0) * 8 + tl.arange(0, 8)
+    counts = tl.load(sizes + index)
+    total = tl.load(x + index, tl.rand(seed, index) > 0.5, 0.0)
+    total += tl.load(x + tl.histogram(counts, 8) + index * 8)
+    total += tl.load(x + tl.sort(counts, descending=True) + tl.flip(counts, 0) + index * 16)
+    total += tl.load(x + tl.clamp(tl.fma(counts * 1.5, 2.0, 1.0) % 7.0, 1.0, 5.0).to(tl.uint32))
+    tl.store(out + index, total)
+
+
+@triton.jit
+def chained(out, totals, ready, STEP: tl.constexpr):
+    """Wait for a neighbour's running total, as a scan in one pass does."""
+    pid, total = tl.program_id(0), 0
+    if pid + STEP >= 0:
+        while tl.atomic_add(ready + pid + STEP, 0) == 0:
+            pass
+        total = tl.load(totals + pid + STEP)
+    tl.store(totals + pid, total + pid + 1)
+    tl.atomic_xchg(ready + pid, 1)
+    tl.store(out + total, 1.0)
+
+
+@triton.jit
+def in_tuples(inputs, out, strides, rows, SHAPE: tl.constexpr):
+    """Take tensors and strides in tuples, and a constant whose parameter is not marked as one."""
+    offsets = tl.arange(0, rows)[:, None] * strides.row + tl.arange(0, SHAPE[1])[None, :] * strides.column
+    tl.store(out + offsets, tl.load(inputs[0] + offsets) + tl.load(inputs[1][0] + inputs[1][1] + offsets))

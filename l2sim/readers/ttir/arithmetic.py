@@ -1,7 +1,7 @@
 """What each operation that neither branches nor touches memory does to the values in blocks.py.
 
-Every integer is held in 64 bits with its sign, whatever its type. Casts and the operations of hashes wrap
-round as the type would. Additions do not, since a kernel whose offsets overflow is wrong on a device too.
+Every integer is held in 64 bits with its sign, whatever its type. A sum of terms may pass the limits of its
+type, as in a hash. It is wrapped round only when an operation needs its sign, such as a division.
 """
 
 import re
@@ -23,12 +23,20 @@ _FLOATS = {"f16": np.float16, "f32": np.float32, "f64": np.float64}
 _ORDERS = {"eq": np.equal, "ne": np.not_equal, "lt": np.less, "le": np.less_equal}
 _ORDERS |= {"gt": np.greater, "ge": np.greater_equal}
 _UNCHANGED = ("tt.broadcast", "tt.int_to_ptr", "tt.ptr_to_int", "arith.index_cast", "arith.extf")
+_NEED_SIGNS = ("extsi", "sitofp", "cmpi", "divsi", "remsi", "minsi", "maxsi", "absi", "shrsi")
+_LARGEST_SAFE_TERM = 2**56  # Adding or subtracting a few such terms stays within 64 bits.
 
 
 def _quotient(dividend: Array, divisor: Array) -> Array:
     """Divide and round towards zero, as C does."""
     quotient: Array = (dividend - np.fmod(dividend, divisor)) // divisor
     return quotient
+
+
+def _high_half(bits: int, first: Array, second: Array) -> Array:
+    """Return the upper half of an unsigned product, from which `tl.rand` makes its numbers."""
+    exact = np.uint64 if bits < 64 else object
+    return np.asarray(first.astype(exact) * second.astype(exact) >> bits, np.uint64)
 
 
 _SIGNED: dict[str, Function] = {
@@ -46,6 +54,7 @@ _SIGNED: dict[str, Function] = {
     "shli": np.left_shift,
     "trunci": lambda value: value,
     "fptosi": lambda value: value.astype(np.int64),
+    "fptoui": lambda value: value.astype(np.uint64),
 }
 _UNSIGNED: dict[str, Function] = {
     "divui": np.floor_divide,
@@ -60,6 +69,9 @@ _ON_FLOATS: dict[str, Function] = {
     "subf": np.subtract,
     "mulf": np.multiply,
     "divf": np.divide,
+    "remf": np.fmod,
+    "fma": lambda first, second, added: first.astype(np.float64) * second + added,
+    "clampf": np.clip,
     "negf": np.negative,
     "maxnumf": np.fmax,
     "minnumf": np.fmin,
@@ -69,6 +81,7 @@ _ON_FLOATS: dict[str, Function] = {
     "ceil": np.ceil,
     "absf": np.abs,
     "sqrt": np.sqrt,
+    "rsqrt": lambda value: 1 / np.sqrt(value),
     "log2": np.log2,
     "log": np.log,
     "exp": np.exp,
@@ -94,13 +107,27 @@ def _unsigned(array: Array, of: Type) -> Array:
 
 def function_of(operation: Operation) -> Function:
     """Return what computes the operation. Raises InputError if l2sim cannot evaluate it."""
+    function = _plain_function_of(operation)
+    if operation.name.partition(".")[2] not in _NEED_SIGNS:
+        return function
+    return lambda *operands: function(*(_within(operation.operands[0].type, each) for each in operands))
+
+
+def _within(limits: Type, value: Block) -> Block:
+    """Wrap an integer value round as its type would. One that is within the limits stays unexpanded."""
+    if limits.bits in (1, 64):
+        return value
+    (low, high), limit = blocks.bounds(value), 2 ** (limits.bits - 1)
+    return value if -limit <= low.min() and high.max() < limit else single(as_type(expanded(value), limits))
+
+
+def _plain_function_of(operation: Operation) -> Function:
     name, result = operation.name.partition(".")[2], operation.results[0].type
     given = operation.operands[0].type if operation.operands else result
     if operation.results[0].is_pointer or (stored_as(result) and stored_as(given)):
         if function := _on_terms(operation, result, given) or _rearranging(operation, result, given):
             return function
-        if name in _UNSIGNED:
-            plain = _UNSIGNED[name]
+        if plain := partial(_high_half, given.bits) if name == "mulhiui" else _UNSIGNED.get(name):
             return _wrapped(lambda *arrays: plain(*(_unsigned(array, given) for array in arrays)), result)
         if name in _SIGNED or name in _ON_FLOATS:
             return _wrapped(_SIGNED.get(name) or _ON_FLOATS[name], result)
@@ -140,8 +167,7 @@ def _on_terms(operation: Operation, result: Type, given: Type) -> Function | Non
         case "arith.select":
             return _selected
         case "tt.addptr":
-            size = result.element_bytes
-            return lambda pointer, offset: blocks.add(pointer, each_term(offset, lambda term: term * size))
+            return partial(_advanced, result.element_bytes, operation.operands[1].type)
         case "tt.bitcast" | "arith.bitcast":
             if operation.results[0].is_pointer or not (result.is_float or given.is_float):
                 return lambda value: value
@@ -170,6 +196,12 @@ def _literal(operation: Operation, result: Type) -> Array:
         number: Array = np.array(int(text, 16), f"u{result.element_bytes}").view(stored_as(result))
         return number
     return as_type(np.array(float(text) if result.is_float else int(text)), result)
+
+
+def _advanced(element_bytes: int, offset_type: Type, pointer: Block, offset: Block) -> Block:
+    """Add an offset to a pointer. One of 32 bits is not wrapped round, because its overflow is refused."""
+    offset = _within(offset_type, offset) if offset_type.bits < 32 else offset
+    return blocks.add(pointer, each_term(offset, lambda term: term * element_bytes))
 
 
 def _difference(first: Block, second: Block) -> Block:
@@ -204,10 +236,16 @@ def _comparison(operation: Operation, given: Type) -> Function | None:
     margin = constant(-predicate.endswith("e"), len(given.shape))
 
     def compare(first: Block, second: Block) -> Block:
+        if given.bits == 64 and any(map(_is_huge, (*first.values(), *second.values()))):
+            return elementwise(order, first, second)
         lesser, greater = (first, second) if predicate[1] == "l" else (second, first)
         return blocks.is_negative(blocks.add(_difference(lesser, greater), margin))
 
     return compare
+
+
+def _is_huge(term: Array) -> bool:
+    return bool(term.min() < -_LARGEST_SAFE_TERM or term.max() > _LARGEST_SAFE_TERM)
 
 
 def _selected(condition: Block, first: Any, second: Any) -> Datum:
@@ -238,6 +276,12 @@ def _rearranging(operation: Operation, result: Type, given: Type) -> Function | 
             return partial(each_term, change=lambda term: term.transpose(order))
         case "tt.join":
             return lambda first, second: single(np.stack(np.broadcast_arrays(full(first), full(second)), -1))
+        case "tt.cat":
+            return lambda first, second: single(np.hstack(np.broadcast_arrays(full(first), full(second))))
+        case "tt.histogram":
+            return partial(_histogram, given.shape[0], result.shape[0])
+        case "tt.flip" | "tt.sort":
+            return lambda value: single(_reordered(operation, as_type(full(value), given)))
         case "tt.split":
             return lambda value: [single(full(value)[..., index]) for index in (0, 1)]
         case "tt.gather":
@@ -247,6 +291,23 @@ def _rearranging(operation: Operation, result: Type, given: Type) -> Function | 
         case "tt.reduce" | "tt.scan":
             return partial(_folded, operation, [function_of(step) for step in list(operation.walk())[:-1]])
     return None
+
+
+def _histogram(count: int, bins: int, values: Block, *mask: Block) -> Block:
+    in_bin = elementwise(np.equal, _as_column(values), single(np.arange(bins)[None, None]))
+    return single(blocks.in_full(blocks.add(in_bin, *map(_as_column, mask)), (count, bins)).sum(1))
+
+
+def _as_column(value: Block) -> Block:
+    return each_term(value, lambda term: term[..., None])
+
+
+def _reordered(operation: Operation, array: Array) -> Array:
+    """Flip or sort along an axis, which are single operations only in triton-ascend."""
+    axis = 1 + int(operation.text.split(",")[1].split()[0]) % (array.ndim - 1)
+    if operation.name == "tt.flip":
+        return np.flip(array, axis)
+    return np.flip(np.sort(array, axis), axis) if ", true" in operation.text else np.sort(array, axis)
 
 
 def _taken(array: Array, indices: Array, axis: int) -> Array:
