@@ -24,6 +24,7 @@ nav:
   - tutorial.md
   - Guides:
       - guides/choose-a-width.md
+      - guides/your-kernel.md
       - guides/search-tiles.md
       - guides/check-a-kernel.md
       - guides/dispatch-table.md

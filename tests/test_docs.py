@@ -23,6 +23,8 @@ def blocks_of(page):
 @pytest.mark.slow
 @pytest.mark.parametrize("page", PAGES, ids=name_of)
 def test_examples_print_what_the_page_shows(page):
+    if "import triton" in page.read_text(encoding="utf-8"):
+        pytest.importorskip("triton", reason=".ci/run runs this page again once it has installed Triton.")
     for output in run_page(page):
         if not output.is_current:
             assert output.shown == output.printed, "Run `python docs/tools/update.py`, and reread the prose."
