@@ -29,7 +29,10 @@ FUSED = {
     "steps": {
         "shape": [0, 0],
         "unit": ["cube", "vector"],
-        "m": [160, 0], "n": [160, 0], "k": [16, 0], "vector_bytes": [0, 10 * KIB],
+        "m": [160, 0],
+        "n": [160, 0],
+        "k": [16, 0],
+        "vector_bytes": [0, 10 * KIB],
     },
     "copies": {
         "step": [0, 1],
@@ -108,7 +111,9 @@ def test_programs_may_use_different_pipes(loaded, seed):
         "copies": {
             "step": random.integers(0, 8, copies).tolist(),
             "kind": random.choice(["read", "write", "atomic"], copies).tolist(),
-            "tensor": [0] * copies, "offset": [0] * copies, "row_bytes": [KIB] * copies,
+            "tensor": [0] * copies,
+            "offset": [0] * copies,
+            "row_bytes": [KIB] * copies,
         },
     }
     capture, soc = loaded(data), CHIP.replace(cores=3)

@@ -58,7 +58,7 @@ LIMITS = {
         "Counts or ranges in `--tokens`": shape_lists.MAX_TOKEN_COUNTS,
     },
     "Captured kernels": {
-        "Programs in the grid": capture.MAX_PROGRAMS,
+        "Programs in the grid, or tiles in all the programs of a persistent kernel": capture.MAX_PROGRAMS,
         "Tensors": capture.MAX_TENSORS,
         "Steps, or copies, in all the programs that differ": capture.MAX_ROWS,
         "Turns of loops, where programs that run side by side count once": evaluating.MAX_ITERATIONS,

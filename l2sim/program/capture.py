@@ -15,6 +15,7 @@ docs/reference/files.md describes the columns, which are also those of a saved c
 import hashlib
 from dataclasses import dataclass, replace
 from functools import cached_property
+from math import prod
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -72,8 +73,10 @@ class Recording:
 
     Attributes:
         grid: The programs along each axis. They start in the order in which the last axis changes fastest.
-        shapes: Each program's shape, or NO_SHAPE if it does nothing.
-        bases: The offset in bytes from which the copies of each [program, tensor] count.
+        programs: The program of each *item*, in rising order. An item is a whole program, or else one of the
+            tiles over which a persistent program loops. A kernel with no dot has only whole programs.
+        shapes: Each item's shape, or NO_SHAPE if it does nothing.
+        bases: The offset in bytes from which the copies of each [item, tensor] count.
         buffers: The least that the kernel needs. A chip with less cannot run it.
         likely_buffers: What the kernel probably needs.
         multibuffer: Whether loads are double-buffered. With None, they are if that is usual on the chip.
@@ -81,6 +84,7 @@ class Recording:
 
     grid: tuple[int, ...]
     tensors: tuple[CapturedTensor, ...]
+    programs: Ints
     shapes: Ints
     bases: Ints
     steps: Table
@@ -99,13 +103,13 @@ class Recording:
         """A hash of everything in the recording."""
         settings = self.grid, self.tensors, self.buffers, self.likely_buffers, self.multibuffer
         digest = hashlib.sha256(repr(settings).encode())
-        for table in self.shapes, self.bases, self.steps, self.copies, self.hand_overs:
+        for table in self.programs, self.shapes, self.bases, self.steps, self.copies, self.hand_overs:
             digest.update(table.tobytes())
         return digest.hexdigest()
 
     @cached_property
-    def programs_of_shape(self) -> Ints:
-        """How many programs have each shape."""
+    def items_of_shape(self) -> Ints:
+        """How many items have each shape."""
         return np.bincount(self.shapes[self.shapes != NO_SHAPE], minlength=self.steps["shape"][-1] + 1)
 
     @property
@@ -113,16 +117,21 @@ class Recording:
         shapes: Ints = self.steps["shape"][self.copies["step"]]
         return shapes
 
+    @property
+    def is_persistent(self) -> bool:
+        """Whether any program is several items."""
+        return len(self.programs) > prod(self.grid)
+
     def uses(self, unit: int) -> bool:
         return bool((self.steps["unit"] == unit).any())
 
     def total(self, per_step: Table) -> int:
         """Return the sum of a quantity over all the programs, given its value for each row of `steps`."""
-        return round(float((per_step * 1.0) @ self.programs_of_shape[self.steps["shape"]]))
+        return round(float((per_step * 1.0) @ self.items_of_shape[self.steps["shape"]]))
 
     def moved_bytes(self, chosen: Table) -> list[int]:
         """Return the bytes that the chosen copies move in each tensor, over all the programs."""
-        copies, repeats = self.copies, self.programs_of_shape[self.shape_of_copy] * 1.0
+        copies, repeats = self.copies, self.items_of_shape[self.shape_of_copy] * 1.0
         sizes = repeats * copies["rows"] * copies["row_bytes"] * chosen
         return list(map(round, np.bincount(copies["tensor"], sizes, len(self.tensors))))
 
@@ -132,7 +141,7 @@ class Recording:
         spans = (copies["rows"] - 1) * copies["pitch_bytes"] + copies["row_bytes"]
         working, ends = self.shapes != NO_SHAPE, []
         for sign, offsets in (-1, copies["offset"]), (1, copies["offset"] + spans):
-            furthest_bases = np.full((len(self.programs_of_shape), len(self.tensors)), -most // 2)
+            furthest_bases = np.full((len(self.items_of_shape), len(self.tensors)), -most // 2)
             np.maximum.at(furthest_bases, self.shapes[working], sign * self.bases[working])
             furthest = np.full(len(self.tensors), -most)
             np.maximum.at(
@@ -143,8 +152,10 @@ class Recording:
 
     def copies_of(self, program: int) -> Table:
         """Return one program's copies, in order, with offsets that count from the start of each tensor."""
-        copies: Table = self.copies[self.shape_of_copy == self.shapes[program]]
-        copies["offset"] += self.bases[program, copies["tensor"]]
+        items = np.flatnonzero(self.programs == program)
+        item, rows = _rows_of(self.shape_of_copy, self.shapes[items])
+        copies: Table = self.copies[rows]
+        copies["offset"] += self.bases[items[item], copies["tensor"]]
         return copies
 
     def writes_less_than(self, other: "Recording") -> bool:
@@ -173,7 +184,7 @@ class Recording:
         group, place = np.nonzero(shapes[examples] != NO_SHAPE)
         shape, shifts = shapes[examples[group], place], shifts[examples[group], place]
 
-        first_steps = np.searchsorted(self.steps["shape"], np.arange(len(self.programs_of_shape)))
+        first_steps = np.searchsorted(self.steps["shape"], np.arange(len(self.items_of_shape)))
         lengths = np.zeros(len(examples), np.int64)
         np.maximum.at(lengths, group, np.diff(first_steps, append=len(self.steps))[shape])
         renumbering = (np.cumsum(lengths) - lengths)[group] - first_steps[shape]
@@ -188,7 +199,13 @@ class Recording:
         copies["step"] += renumbering[member]
         copies["offset"] += shifts[member, copies["tensor"]]
         return replace(
-            self, grid=(len(members),), shapes=shape_of_group, bases=bases, steps=steps, copies=copies
+            self,
+            grid=(len(members),),
+            programs=np.arange(len(members)),
+            shapes=shape_of_group,
+            bases=bases,
+            steps=steps,
+            copies=copies,
         )
 
 

@@ -34,7 +34,7 @@ from l2sim.program.program import READ, Table
 _MAX_BYTES = 2**41
 _TABLES = {"steps": STEP, "copies": COPY, "hand_overs": HAND_OVER}
 _BUFFERS = ("buffers", "likely_buffers")
-KEYS = ("grid", "tensors", "shapes", "bases", *_TABLES, *_BUFFERS, "multibuffer")
+KEYS = ("grid", "tensors", "programs", "shapes", "bases", *_TABLES, *_BUFFERS, "multibuffer")
 _NAMED = {"unit": UNITS, "kind": KINDS, "dtype": CUBE_TYPES}
 _DEFAULTS = dict.fromkeys(("m", "n", "k", "dtype", "vector_bytes", "register_bytes", "pitch_bytes"), 0) | {
     "rows": 1
@@ -54,6 +54,7 @@ def recording_as_data(recording: Recording, head: Mapping[str, Any]) -> dict[str
         "tensors": [tensor._asdict() for tensor in recording.tensors],
         **{key: getattr(recording, key)._asdict() for key in _BUFFERS},
         "multibuffer": recording.multibuffer,
+        **({"programs": recording.programs.tolist()} if recording.is_persistent else {}),
         "shapes": recording.shapes.tolist(),
         "bases": recording.bases.tolist(),
     }
@@ -87,17 +88,28 @@ def recording_from_data(data: Mapping[str, Any]) -> Recording:
 
     shapes = _numbers("shapes", data["shapes"], NO_SHAPE, steps["shape"][-1])
     bases = _numbers("bases", data["bases"], -_MAX_BYTES, _MAX_BYTES, dimensions=2)
-    if len(shapes) != prod(grid) or bases.shape != (prod(grid), len(tensors)):
+    programs = np.arange(prod(grid))
+    if "programs" in data:
+        programs = _numbers("programs", data["programs"], 0, prod(grid) - 1)
+        is_whole = np.isin(np.diff(programs, prepend=-1, append=prod(grid)), (0, 1)).all()
+        if not is_whole or len(programs) > MAX_PROGRAMS or not (steps["unit"] == CUBE).any():
+            raise InputError(
+                f"programs must list every program in order, with at most {MAX_PROGRAMS:,} entries, and is "
+                "only for a kernel that uses the cube"
+            )
+    if len(shapes) != len(programs) or bases.shape != (len(programs), len(tensors)):
         raise InputError(
-            f"shapes and bases must each have {prod(grid):,} entries, one for each program, and each entry "
-            f"of bases must have {len(tensors)} numbers, one for each tensor"
+            f"shapes and bases must each have {len(programs):,} entries, one for each program, and each "
+            f"entry of bases must have {len(tensors)} numbers, one for each tensor"
         )
     least, likely = (Buffers(**_sizes(key, data.get(key, {}), Buffers._fields)) for key in _BUFFERS)
     multibuffer = optional(SWITCH).parse("multibuffer", data.get("multibuffer"))
     copies = copies[np.argsort(copies["step"], kind="stable")]
-    recording = Recording(grid, tensors, shapes, bases, steps, copies, hand_overs, least, likely, multibuffer)
-    if not recording.programs_of_shape.all():
-        raise InputError(f"no program has shape {recording.programs_of_shape.argmin()}; leave its steps out")
+    recording = Recording(
+        grid, tensors, programs, shapes, bases, steps, copies, hand_overs, least, likely, multibuffer
+    )
+    if not recording.items_of_shape.all():
+        raise InputError(f"no program has shape {recording.items_of_shape.argmin()}; leave its steps out")
     for tensor, begin, end in zip(tensors, *recording.reach(copies["kind"] != READ), strict=True):
         if begin < 0 or end > tensor.size_bytes:
             raise InputError(f"a program writes outside {tensor.name!r}; check its bases and its size_bytes")

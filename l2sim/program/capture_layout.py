@@ -14,27 +14,31 @@ from l2sim.program.program import READ
 
 
 class Layout(NamedTuple):
-    """The numbers of the programs that have work, the row and the column of each, and what those count."""
+    """The items that have work, in the order that they start, with their rows and columns."""
 
-    programs: Ints
+    items: Ints
     rows: Ints
     columns: Ints
     axes: tuple[str, str]
 
 
 def layout_of(recording: Recording, cores: int) -> Layout:
-    """Place the programs by the two tensors that they read most, or else in rows of one for each core."""
-    programs = np.flatnonzero(recording.shapes != NO_SHAPE)
-    most_read = sorted(
-        np.argsort(recording.moved_bytes(recording.copies["kind"] == READ), kind="stable")[-2:]
-    )
-    if len(most_read) == 2:
+    """Place the items by the two tensors that they read most, or else in rows of one for each core."""
+    items = np.flatnonzero(recording.shapes != NO_SHAPE)
+    if recording.is_persistent:
+        programs = recording.programs[items]
+        turns = np.arange(len(items)) - np.searchsorted(programs, programs)
+        items = items[np.lexsort((programs, turns, programs // cores))]
+    read_bytes = recording.moved_bytes(recording.copies["kind"] == READ)
+    if len(most_read := sorted(np.argsort(read_bytes, kind="stable")[-2:])) == 2:
         rows, columns = (
-            np.unique(recording.bases[programs, each], return_inverse=True)[1] for each in most_read
+            np.unique(recording.bases[items, each], return_inverse=True)[1] for each in most_read
         )
         cells = (rows.max() + 1) * (columns.max() + 1)
-        if cells <= 2 * len(programs) and len(np.unique(rows * cells + columns)) == len(programs):
+        if cells <= 2 * len(items) and len(np.unique(rows * cells + columns)) == len(items):
             row_name, column_name = (recording.tensors[each].name for each in most_read)
-            return Layout(programs, rows, columns, (f"parts of {row_name}", f"parts of {column_name}"))
-    rows, columns = np.divmod(np.arange(len(programs)), cores)
-    return Layout(programs, rows, columns, ("rows of programs, in the order that they start", "programs"))
+            return Layout(items, rows, columns, (f"parts of {row_name}", f"parts of {column_name}"))
+    rows, columns = np.divmod(np.arange(len(items)), cores)
+    return Layout(
+        items, rows, columns, ("rows of work, in the order that it starts", "programs or their tiles")
+    )

@@ -1,6 +1,6 @@
 """Lowers a Recording to a Program for one chip, as triton-ascend would run it.
 
-Each program of the kernel is one item. A plain matmul goes through the GEMM pipeline, and any other kernel
+A plain matmul goes through the GEMM pipeline, and any other kernel
 becomes a Flow. L0C has one buffer for each dot, so a store from the cube holds up its
 next step. On A2, the launcher gives every program a workspace of its own for its hand-overs, and does not
 reuse the workspace of a program that has ended. A large grid therefore writes much that is never read again.
@@ -8,6 +8,7 @@ reuse the workspace of a program that has ended. A large grid therefore writes m
 
 from dataclasses import dataclass, replace
 from functools import cached_property
+from math import prod
 
 import numpy as np
 
@@ -75,21 +76,21 @@ class CaptureLowering:
     def dots(self) -> Dots:
         return Dots(self.recording, self.soc, self.buffers)
 
-    def program(self, plan: Plan, programs: Ints) -> Program:
-        """Return the Program in which the Plan's items run these programs of the recording."""
+    def program(self, plan: Plan, items: Ints) -> Program:
+        """Return the Program in which the Plan's items run these items of the recording."""
         recording, tensors = self.recording, self._tensors
         # A load that strays outside its tensor must not find the lines of another one.
         begins, ends = recording.reach(np.ones(len(recording.copies), bool))
         margins = align(np.maximum(-begins, 0), _ALIGNMENT_BYTES)[tensors]
         sizes = [max(recording.tensors[tensor].size_bytes, int(ends[tensor])) for tensor in tensors] + margins
-        sizes_bytes = [*sizes.tolist(), len(programs) * self._workspace_bytes][: len(self.operands)]
+        sizes_bytes = [*sizes.tolist(), prod(recording.grid) * self._workspace_bytes][: len(self.operands)]
         addresses, end = allocate_bytes(dict(enumerate(sizes_bytes)), 0, self.soc.line_size_bytes)
-        workspaces = np.arange(len(programs)) * self._workspace_bytes
-        bases = np.column_stack([recording.bases[programs][:, tensors] + margins, workspaces])
+        workspaces = recording.programs[items] * self._workspace_bytes
+        bases = np.column_stack([recording.bases[items][:, tensors] + margins, workspaces])
         bases = bases[:, : len(addresses)] + list(addresses.values())
 
         phase = self._gemm_phase() or self._flow_phase()
-        phase = with_items(phase, plan, recording.shapes[programs], bases, plan.successors())
+        phase = with_items(phase, plan, recording.shapes[items], bases, plan.successors())
         rate = self.soc.macs_per_cycle(self.dots.dtype) if recording.uses(CUBE) else 0
         phase = replace(phase, pipeline=phase.pipeline._replace(queued=plan.queued), macs_per_cycle=rate)
         if self.soc.memory_channels and len(self._cube_inputs) == CROWDED_OPERANDS:

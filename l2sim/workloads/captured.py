@@ -131,7 +131,7 @@ class Capture:
         Programs are numbered in the order that they start, in which the grid's last axis changes fastest.
         """
         recording = _recording_of(self)
-        program = integer(0, len(recording.shapes) - 1).parse("program", program)
+        program = integer(0, prod(self.grid) - 1).parse("program", program)
         return frame_of(
             {
                 "tensor": recording.tensors[tensor].name,
@@ -175,10 +175,15 @@ def _source_of(capture: Capture) -> Source:
 
 
 @dataclass(frozen=True)
-class _AsLaunched(RowMajor):
-    """The programs start in order, each on the first core that is free."""
+class _InTurn(RowMajor):
+    """The programs are dealt to the cores in turn, so a persistent program's tiles stay on one core."""
 
     family = "as launched"
+
+
+@dataclass(frozen=True)
+class _AsLaunched(_InTurn):
+    """The programs start in order, each on the first core that is free."""
 
     @property
     def queued(self) -> bool:
@@ -249,8 +254,10 @@ class CapturedCase(TaskCase):
 
     @cached_property
     def plan(self) -> Plan:
-        rows, columns = self._layout.rows, self._layout.columns
-        return plan_of_tasks(self.grid, self.schedule, rows, columns)
+        (items, rows, columns, _), recording = self._layout, self._lowering.recording
+        if not recording.is_persistent:
+            return plan_of_tasks(self.grid, self.schedule, rows, columns)
+        return plan_of_tasks(self.grid, _InTurn(), rows, columns, recording.programs[items] % self.soc.cores)
 
     @property
     def axes(self) -> tuple[str, str]:
@@ -264,7 +271,7 @@ class CapturedCase(TaskCase):
 
     def lower(self) -> list[Launch]:
         self.check_fit()
-        program = self._lowering.program(self.plan, self._layout.programs)
+        program = self._lowering.program(self.plan, self._layout.items)
         return [Launch.by_use(program, self.plan, self.soc, apart_from=WORKSPACE)]
 
     def check_fit(self) -> None:

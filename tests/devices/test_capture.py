@@ -53,6 +53,17 @@ def test_a_captured_matmul_agrees_with_the_built_in_one(soc, sizes, tile, group)
     assert result.flops == gemm.flops
 
 
+def test_a_persistent_matmul_shares_its_steps_and_agrees_with_the_built_in_one(tmp_path):
+    tensors = *[Tensor((4096, 4096))] * 3, np.array([1024], np.int32)
+    capture = l2sim.from_triton(kernels.tile_by_tile, (24,), *tensors, 4096, 4096, 128)
+    kernel = l2sim.load_kernel("triton", finished_by=None)
+    built_in = l2sim.simulate(l2sim.Gemm(m=4096, n=4096, k=4096), "910B2", "row-major", kernel=kernel)
+    assert l2sim.simulate(capture, "910B2").time_us == pytest.approx(built_in.time_us, rel=0.03)
+    capture.save(tmp_path / "persistent.json")
+    assert l2sim.load_capture(tmp_path / "persistent.json") == capture
+    assert (tmp_path / "persistent.json").stat().st_size < 2**16
+
+
 def test_a_captured_attention_agrees_with_a_built_in_one_that_has_the_same_pipeline():
     result = l2sim.simulate(attention(16, 2048), "910B2")
     work = l2sim.Attention(heads=16, length=2048, kernel="tilelang").replace(burst=4, slots=4, sum_bytes=4)

@@ -51,6 +51,11 @@ def paged_sum(seed):
     return kernels.paged_sum, (5,), (floats(160, 8), pages, lengths, floats(5, 8), 4, 8, 4 << 2 * seed)
 
 
+def tile_by_tile(seed):
+    tensors = floats(48, 32), floats(32, 48), floats(48, 48), integers([8])
+    return kernels.tile_by_tile, (3 + 7 * (seed == 2),), (*tensors, 48, 32, 16, seed > 0)
+
+
 def split_k(_):
     return kernels.split_k, (2, 2, 3), (floats(32, 80), floats(20, 80), floats(32, 20), 20, 80, 16, 3)
 
@@ -102,6 +107,7 @@ def chained(_):
 
 
 LAUNCHES = [(make, seed) for make in (matmul, gathered_matmul, paged_sum, odd_shapes) for seed in (0, 1)]
+LAUNCHES += [(tile_by_tile, seed) for seed in range(3)]
 LAUNCHES += [(make, 0) for make in (attention, split_k, with_lock, appended, described, in_one_tensor)]
 LAUNCHES += [(make, 0) for make in (overflowing, calling, joined, shuffled, chained)]
 

@@ -247,3 +247,20 @@ def in_tuples(inputs, out, strides, rows, SHAPE: tl.constexpr):
     """Take tensors and strides in tuples, and a constant whose parameter is not marked as one."""
     offsets = tl.arange(0, rows)[:, None] * strides.row + tl.arange(0, SHAPE[1])[None, :] * strides.column
     tl.store(out + offsets, tl.load(inputs[0] + offsets) + tl.load(inputs[1][0] + inputs[1][1] + offsets))
+
+
+@triton.jit
+def tile_by_tile(a, b, c, tile_count, N, K, BLOCK: tl.constexpr, SCALED: tl.constexpr = False):
+    """Multiply with a persistent loop over as many tiles as a tensor says. With SCALED, it is uneven."""
+    tiles, steps = tl.load(tile_count), tl.arange(0, BLOCK)
+    if SCALED and tl.program_id(0) == 1:
+        return
+    for tile in range(tl.program_id(0), tiles, tl.num_programs(0)):
+        rows, columns = tile // (N // BLOCK) * BLOCK + steps, tile % (N // BLOCK) * BLOCK + steps
+        sums = tl.zeros((BLOCK, BLOCK), tl.float32)
+        for begin in range(0, K - SCALED * tile % 2 * BLOCK, BLOCK):
+            left = tl.load(a + rows[:, None] * K + begin + steps[None, :])
+            sums += tl.dot(left, tl.load(b + (begin + steps[:, None]) * N + columns[None, :]))
+        if SCALED:
+            sums *= 0.5
+        tl.store(c + rows[:, None] * N + columns[None, :], sums)

@@ -24,6 +24,7 @@ from l2sim.readers.ttir.parsing import Operation, parse
 from l2sim.readers.ttir.recording import Footprints, Recorder
 from l2sim.readers.ttir.steps import Tables
 from l2sim.readers.ttir.units import Actions
+from l2sim.schedules.schedule import positions_in_runs
 from l2sim.workloads.captured import Capture
 
 _MOST_AT_ONCE = 2**14
@@ -93,7 +94,7 @@ def _record(launch: Launch) -> tuple[Recording, list[str]]:
     dataflow = Dataflow(parse(text))
     actions = Actions(dataflow)
     new_evaluation = partial(Evaluation, launch, arguments, dataflow, actions)
-    at_once, carried_out, has_lock = min(_MOST_AT_ONCE, prod(launch.grid)), set[Operation](), False
+    at_once, carried_out, has_lock = _MOST_AT_ONCE, set[Operation](), False
     while True:
         try:
             return _evaluate(partial(new_evaluation, carried_out, has_lock), at_once)
@@ -105,6 +106,28 @@ def _record(launch: Launch) -> tuple[Recording, list[str]]:
             carried_out = carried_out | raised.stores
 
 
+def _batches(count: int, at_once: int) -> list[Ints]:
+    return np.split(np.arange(count), range(at_once, count, at_once))
+
+
+def _items(evaluation: Evaluation, at_once: int) -> tuple[Ints, Ints]:
+    """Return each item's program, and its turn of the tile loop.
+
+    Without such a loop, an item is a whole program.
+    """
+    launch = evaluation.launch
+    counts = np.ones(prod(launch.grid), np.int64)
+    for numbers in _batches(len(counts), at_once) if evaluation.tile_loop else ():
+        programs = Programs(
+            evaluation, numbers, None, Recorder(len(numbers), launch.storages, Footprints(), False)
+        )
+        programs.run()
+        counts[numbers] = np.maximum(programs.tile_counts, 1)
+    if counts.sum() > MAX_PROGRAMS:
+        raise InputError(f"the programs loop over {counts.sum():,} tiles; the limit is {MAX_PROGRAMS:,}")
+    return np.arange(len(counts)).repeat(counts), positions_in_runs(counts)
+
+
 def _evaluate(new_evaluation: Callable[[], Evaluation], at_once: int) -> tuple[Recording, list[str]]:
     """Evaluate the programs in batches, and add the events of each distinct one to the tables."""
     evaluation, footprints = new_evaluation(), Footprints()
@@ -114,26 +137,24 @@ def _evaluate(new_evaluation: Callable[[], Evaluation], at_once: int) -> tuple[R
     depth = 1 if multibuffer is False else integer(1, 64).parse("set_workspace_multibuffer", slots)
     tables = Tables(evaluation.actions.listed, footprints.listed, depth)
 
-    def recorded(shared: Evaluation, numbers: Ints, logs_all: bool) -> Recorder:
-        recorder = Recorder(len(numbers), launch.storages, footprints, logs_all)
-        Programs(shared, numbers, recorder).run()
+    def recorded(shared: Evaluation, chosen: Ints, logs_all: bool) -> Recorder:
+        recorder = Recorder(len(chosen), launch.storages, footprints, logs_all)
+        Programs(shared, programs[chosen], turns[chosen], recorder).run()
         return recorder
 
-    programs, shape_of_hash, overrun = np.arange(prod(launch.grid)), dict[int, int](), None
-    shapes, bases = (
-        np.empty(len(programs), np.int64),
-        np.empty((len(programs), len(launch.storages)), np.int64),
-    )
-    for numbers in np.split(programs, range(at_once, len(programs), at_once)):
+    programs, turns = _items(evaluation, at_once)
+    shapes, bases = np.empty_like(programs), np.empty((len(programs), len(launch.storages)), np.int64)
+    shape_of_hash, overrun = dict[int, int](), None
+    for items in _batches(len(programs), at_once):
         # Programs whose stores are carried out cannot be evaluated a second time.
-        recorder = recorded(evaluation, numbers, logs_all=bool(evaluation.carried_out))
+        recorder = recorded(evaluation, items, logs_all=bool(evaluation.carried_out))
         hashes, firsts, inverse = np.unique(recorder.hashes, return_index=True, return_inverse=True)
         if len(new := np.sort(firsts[[each not in shape_of_hash for each in hashes.tolist()]])):
-            again = None if recorder.is_whole else recorded(new_evaluation(), numbers[new], logs_all=True)
+            again = None if recorder.is_whole else recorded(new_evaluation(), items[new], logs_all=True)
             events = again.events_of(np.arange(len(new))) if again else recorder.events_of(new)
             shape_of_hash.update(zip(recorder.hashes[new].tolist(), map(tables.add, events), strict=True))
-        shapes[numbers] = np.array([shape_of_hash[each] for each in hashes.tolist()])[inverse]
-        bases[numbers], overrun = recorder.bases, overrun or recorder.overrun
+        shapes[items] = np.array([shape_of_hash[each] for each in hashes.tolist()])[inverse]
+        bases[items], overrun = recorder.bases, overrun or recorder.overrun
 
     notes: list[str] = []
     if overrun:
@@ -148,4 +169,6 @@ def _evaluate(new_evaluation: Callable[[], Evaluation], at_once: int) -> tuple[R
         CapturedTensor(each.name, each.size_bytes, each.element_bytes) for each in launch.storages
     )
     buffers = evaluation.actions.buffers, evaluation.actions.likely_buffers
-    return Recording(launch.grid, tensors, shapes, bases, *tables.finished(), *buffers, multibuffer), notes
+    return Recording(
+        launch.grid, tensors, programs, shapes, bases, *tables.finished(), *buffers, multibuffer
+    ), notes

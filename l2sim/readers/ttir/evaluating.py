@@ -2,10 +2,14 @@
 
 All the programs take each operation together, as the threads of a warp do. Those that are not *active*, such
 as programs that have left a loop or returned, compute values that nothing uses, and report nothing.
+
+A persistent kernel has few programs, each of which loops over many tiles. The turns of that *tile loop* do
+not depend on one another, so they are evaluated side by side too, as if each were a program.
 """
 
 from collections.abc import Collection
 from dataclasses import dataclass, field
+from functools import cached_property
 from graphlib import CycleError, TopologicalSorter
 from math import prod
 from typing import Any
@@ -74,6 +78,16 @@ class Evaluation:
             if self.needs(operation) and not is_special:
                 self.functions[operation] = function_of(operation)
 
+    @cached_property
+    def tile_loop(self) -> Operation | None:
+        """The kernel's last loop, if each turn has an inner loop and a dot, and passes nothing on."""
+        outer = [each for block in self.dataflow.kernel.regions[0] for each in block.operations]
+        acting = {*self.actions.accesses, *self.actions.after}
+        *_, last = None, *(each for each in outer if each in acting or each.name in CONTROL)
+        if last is None or last.name != "scf.for" or last.results or self.carried_out or self.has_lock:
+            return None
+        return last if {"scf.for", "tt.dot"} <= {each.name for each in last.walk()} else None
+
     def needs(self, operation: Operation) -> bool:
         return not self.needed.isdisjoint(operation.results)
 
@@ -87,10 +101,16 @@ class Evaluation:
 
 
 class Programs:
-    """The evaluation of some programs, which are numbered in the order that they are launched."""
+    """The evaluation of some programs, which are numbered in the order that they are launched.
 
-    def __init__(self, evaluation: Evaluation, numbers: Ints, recorder: Recorder) -> None:
-        self._shared, self._numbers, self._recorder = evaluation, numbers, recorder
+    With `turns`, each entry runs only that turn of the tile loop, and only turn 0 reports what precedes the
+    loop. Without them, the tile loop is skipped, and `tile_counts` then says how many turns each program has.
+    """
+
+    def __init__(self, evaluation: Evaluation, numbers: Ints, turns: Ints | None, recorder: Recorder) -> None:
+        self.tile_counts = np.zeros(len(numbers), np.int64)
+        self._shared, self._numbers, self._turns, self._recorder = evaluation, numbers, turns, recorder
+        self._reports = np.ones(1, bool) if turns is None else turns == 0
         self._values: dict[Value, Any] = {}
         sizes = (storage.size_bytes for storage in evaluation.launch.storages)
         self._may_overflow = max(sizes, default=0) > _MAX_INT32
@@ -131,7 +151,7 @@ class Programs:
         return entered[None][1]
 
     def _block(self, block: BasicBlock, arguments: Passed, active: Array) -> Passed:
-        shared, values, lanes = self._shared, self._values, np.flatnonzero(active)
+        shared, values, lanes = self._shared, self._values, np.flatnonzero(active & self._reports)
         values.update(zip(block.arguments, arguments, strict=True))
         for operation in block.operations:
             results: Any = []
@@ -194,13 +214,18 @@ class Programs:
         if (active & (step <= 0)).any():
             raise refusal(loop, "its step is not positive")
         turns = np.maximum(-((first - end) // step), 0) * active
+        if loop is self._shared.tile_loop:
+            self.tile_counts, self._reports = turns, np.ones(1, bool)
+            if self._turns is not None and (running := self._turns < turns).any():
+                self._block(loop.regions[0][0], [single(first + self._turns * step)], running)
+            return []
         self._shared.count_iterations(loop, int(turns.max()), int(turns.sum()))
         carried = results = self._passed(loop.operands[3:])
         marker, is_wanted = self._shared.actions.at_turn.get(loop), self._shared.needs(loop)
         for turn in range(turns.max()):
             running = turns > turn
             if marker is not None:
-                self._recorder.record(marker, np.flatnonzero(running))
+                self._recorder.record(marker, np.flatnonzero(running & self._reports))
             carried = self._block(loop.regions[0][0], [single(first + turn * step), *carried], running)
             if is_wanted:
                 results = _merged(turns == turn + 1, carried, results)

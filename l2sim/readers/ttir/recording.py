@@ -195,6 +195,8 @@ class Recorder:
         lanes: Ints,
     ) -> list[int]:
         """Add the event of a load, a store or an atomic to these programs. Return the storages it writes."""
+        if not len(lanes):
+            return []
         start, runs, offsets, masks = np.zeros(1, np.int64), np.ones(1, bool), [], []
         for term in pointers.values():
             if term.size == len(term):
