@@ -52,6 +52,8 @@ def print_calibration(
         _print_details(found)
     if why_not:
         step: str | WithFlags = _more_runs(preset)
+    elif board and all(row.is_compiled for row in found.before.rows):
+        step = f"Give {board} as the soc of your pruner, or of any other call on these kernels."
     elif board:
         step = WithFlags(
             f"Use it with --soc {board} in any command. For example:", _tune(found, board, kernel)

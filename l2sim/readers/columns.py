@@ -85,13 +85,18 @@ _Settings = Iterator[tuple[str, Any]]
 
 
 def gemm_table(
-    path: PathLike, aliases: Mapping[str, str], integers: Collection[str], decimals: Collection[str] = ()
+    path: PathLike,
+    aliases: Mapping[str, str],
+    integers: Collection[str],
+    decimals: Collection[str] = (),
+    other_headers: Collection[Collection[str]] = (),
 ) -> Table:
     """Open a table that has a GEMM in each row.
 
     `aliases`, `integers` and `decimals` describe the caller's further columns, as in `read_table`.
+    `other_headers` are sets of columns that will do in place of a GEMM's sizes.
     """
-    return read_table(path, *_HEADERS, aliases=aliases, decimals=decimals, integers={*_INTEGERS, *integers})
+    return read_table(path, *_HEADERS, *other_headers, aliases=aliases, decimals=decimals, integers={*_INTEGERS, *integers})
 
 
 def unused_columns(table: Table, known: Collection[str]) -> list[str]:

@@ -1,6 +1,7 @@
 """Define `Measurement`, the record of a measured launch, and read and write the plain measurements file.
 
-That file is a CSV with a row for each launch of a GEMM. docs/reference/files.md defines its columns.
+That file is a CSV with a row for each launch. docs/reference/files.md defines its columns. A row describes a
+GEMM, or else its `capture_file` names a captured kernel.
 
 A row that names a kernel and no `tile` gets that framework's kernel for the problem, as `--kernel` gives it.
 A row with a `tile` is a full record of what ran, and nothing is chosen for it. Its other settings are those
@@ -14,18 +15,21 @@ of the preset's file, and its layouts are mk and nk, unless its cells say otherw
 - `matmul_us` is torch.matmul's time, and `core_share` the share of the time in which the host's kernel had
   its cores.
 - `device`, `device_name` and each `*_version` say where the row ran, and with what.
+
+A pruner's `save_times` adds the labels `problem`, `config`, `autotuner`, `timer` and `left_out`.
 """
 
 import re
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, fields, replace
 from functools import cache
+from hashlib import sha256
 from itertools import islice
 from pathlib import Path
 from typing import Any, TypeVar
 
 from l2sim.base.errors import InputError
-from l2sim.base.files.outputs import check_writable, write_table
+from l2sim.base.files.outputs import check_writable, write_table, writing
 from l2sim.base.files.tables import Row, Table, column_key
 from l2sim.base.files.text import PathLike, as_path, check_format
 from l2sim.base.settings.presets import bundled
@@ -36,6 +40,7 @@ from l2sim.hardware.presets import load_soc, preset_names, write_soc
 from l2sim.problems import DEFAULT_KERNEL, Gemm, Kernel, load_kernel
 from l2sim.problems.attention import Attention
 from l2sim.problems.named_shapes import stated
+from l2sim.readers.captures import load_capture
 from l2sim.readers.columns import (
     WORK_WORDS,
     gemm_settings,
@@ -48,6 +53,7 @@ from l2sim.readers.copy_tests import CopyTest
 from l2sim.running.results import PIPES
 from l2sim.schedules.bands import NGroup
 from l2sim.schedules.families import DEFAULT_SCHEDULE, parse_schedule, spelt_out
+from l2sim.workloads.captured import Capture
 from l2sim.workloads.kinds import case_for
 from l2sim.workloads.starts import START
 from l2sim.workloads.workload import Workload
@@ -62,8 +68,9 @@ _BYTES = number(0, 1e18)
 
 _US_PER_UNIT = {"time_us": 1, "time_ms": 1e3}
 _KERNEL_COLUMNS = {"tile": "tile"} | {f"kernel_{key}": key for key in Kernel.settings()}
+_SETUP_COLUMNS = ("kernel", *_KERNEL_COLUMNS, "schedule", "width")
 _KNOWN_COLUMNS = (
-    *("format", "soc", *Gemm.settings(), "kernel", *_KERNEL_COLUMNS, "schedule", "width", "start"),
+    *("format", "soc", "capture_file", *Gemm.settings(), *_SETUP_COLUMNS, "start"),
     *(*_US_PER_UNIT, "host_us", "l2_read_hit_rate", "memory_read_bytes", *RATIO_COLUMNS),
 )
 _ALIASES = {
@@ -89,7 +96,7 @@ _SETUP_WORDS = (
 # l2sim writes or reads these labels itself, so no note calls them unused.
 _L2SIM_LABEL = re.compile(
     r"source|role|noise|drift|rounds|pto_isa|mstuner|core_share|device(_name)?|\w+_version"
-    r"|(each_round|matmul|predicted)_us"
+    r"|(each_round|matmul|predicted)_us|problem|config|autotuner|timer|left_out"
 )
 
 _Row = TypeVar("_Row", bound="Measurement")
@@ -127,7 +134,7 @@ class Measurement:
         left_out: Why the row counts in none of the scores, or None if it counts.
     """
 
-    work: Gemm | Attention | CopyTest | None = None
+    work: Gemm | Attention | CopyTest | Capture | None = None
     kernel: Kernel = field(default_factory=cache(load_kernel), repr=False)
     schedule: str = DEFAULT_SCHEDULE
     start: str = "cold"
@@ -171,8 +178,20 @@ class Measurement:
         return self.work if isinstance(self.work, CopyTest) else None
 
     @property
+    def capture(self) -> Capture | None:
+        """The work if it is a captured kernel, and otherwise None."""
+        return self.work if isinstance(self.work, Capture) else None
+
+    @property
+    def is_compiled(self) -> bool:
+        """Whether a compiler made the pipeline, so that l2sim can only assume what it is like."""
+        return bool(self.capture or self.labels.get("autotuner"))
+
+    @property
     def shape(self) -> str | None:
         """The problem in words. Rows with equal shapes solved the same problem."""
+        if self.capture:
+            return str(self.labels.get("problem") or f"{self.capture.name} {_digest_of(self.capture)}")
         # Kernels that differ only in how widely they store C solve one problem. Rescaling C is another.
         if self.gemm and not self.gemm.is_quantised:
             return str(self.gemm.replace(out_dtype=None))
@@ -181,6 +200,10 @@ class Measurement:
     @property
     def setup(self) -> str | None:
         """The kernel, the tile and the order with which the problem was run, in words."""
+        if self.is_compiled and self.labels.get("config"):
+            return str(self.labels["config"])
+        if self.capture:
+            return " ".join(f"{name}={value}" for name, value in self.capture.constants.items())
         if self.copy_test:
             return self.copy_test.setup
         if self.attention:
@@ -222,12 +245,16 @@ class Measurement:
 
 
 def read_measurements(path: PathLike, notes: list[str] | None = None) -> list[Measurement]:
-    """Return every row of a plain file, or raise InputError at the first bad row.
+    """Return every row of a plain file of GEMMs, or raise InputError at the first bad row.
 
     A note that names the unused columns is added to `notes`.
     """
     table, unused = _plain_table(path, notes)
-    return [_measurement(row, unused, Measurement()) for row in rows_of(table)]
+    return [_measurement(row, unused, Measurement(), _refuse_capture) for row in rows_of(table)]
+
+
+def _refuse_capture(path: Path) -> Capture:
+    raise InputError("this command takes only GEMMs; validate and calibrate also take captured kernels")
 
 
 def read_with_reasons(
@@ -240,10 +267,11 @@ def read_with_reasons(
     measurements = []
     table, unused = _plain_table(path, notes)
     doubts: dict[str, None] = {}
+    load = cache(load_capture)
     for row in rows_of(table):
         measurement = Measurement(source=Path(path).name, line=row.line)
         try:
-            measurement = _measurement(row, unused, defaults)
+            measurement = _measurement(row, unused, defaults, load)
             doubts |= dict.fromkeys(_doubts_on(row, unused, measurement))
             measurements.append(replace(measurement, schedule=spelt_out(measurement.schedule)))
         except InputError as error:
@@ -275,7 +303,7 @@ def _plain_table(path: PathLike, notes: list[str] | None) -> tuple[Table, list[s
         "kernel_sync_cycles",
         "kernel_setup_us",
     ]
-    table = gemm_table(path, _ALIASES, ["width"], decimals)
+    table = gemm_table(path, _ALIASES, ["width"], decimals, [("capture_file",)])
     unused = unused_columns(table, _KNOWN_COLUMNS)
     if len(_US_PER_UNIT.keys() & table.positions.keys()) != 1:
         raise InputError(
@@ -296,30 +324,45 @@ def rows_of(table: Table) -> list[Row]:
     return rows
 
 
-def _measurement(row: Row, unused: Collection[str], defaults: Measurement) -> Measurement:
+def _measurement(
+    row: Row, unused: Collection[str], defaults: Measurement, load: Callable[[Path], Capture]
+) -> Measurement:
     path = Path(row.table.path)
     with row.located():
         cells = row.filled()
         check_format(integer(1, 2**31).parse("format", cells.get("format", 1)), FORMAT_VERSION)
-        refuse_unread_work(row, unused, f"{WORK_WORDS}|{_SETUP_WORDS}")
-        named = path_beside(path.parent, cells["kernel"]) if "kernel" in cells else defaults.kernel
-        changes = {key: cells[column] for column, key in _KERNEL_COLUMNS.items() if column in cells}
-        gemm, kernel = Gemm.from_keys(gemm_settings(row, unused)), load_kernel(named, **changes)
-        # A row with a tile records one kernel in full, by how it differs from the preset's file.
-        if "tile" in cells:
-            gemm, kernel = gemm.completed(), kernel.completed()
+        if "capture_file" in cells:
+            if given := [*gemm_settings(row, unused), *(key for key in _SETUP_COLUMNS if key in cells)]:
+                raise InputError(f"{given[0]} is given, but capture_file says what ran; leave one empty")
+            work: dict[str, Any] = {"work": load(path.parent / as_path(cells["capture_file"]))}
+        elif "left_out" in cells and not gemm_settings(row, unused):
+            raise InputError(cells["left_out"])
+        else:
+            work = _gemm_in(row, unused, defaults)
         return replace(
             measured_figures(row, "l2_read_hit_rate"),
-            schedule=_schedule_in(cells, DEFAULT_SCHEDULE if kernel.chosen_by else defaults.schedule),
-            work=gemm,
-            kernel=kernel,
+            **work,
             start=START.parse("start", cells.get("start", defaults.start)),
             start_is_stated="start" in cells or defaults.start_is_stated,
-            stated_settings=changes,
             soc=path_beside(path.parent, cells["soc"]) if "soc" in cells else None,
             source=cells.get("source", path.name),
             labels={column: text for column, text in cells.items() if column not in _KNOWN_COLUMNS},
+            left_out=cells.get("left_out"),
         )
+
+
+def _gemm_in(row: Row, unused: Collection[str], defaults: Measurement) -> dict[str, Any]:
+    """Return the fields of a Measurement that say which GEMM ran, and how."""
+    cells, folder = row.filled(), Path(row.table.path).parent
+    refuse_unread_work(row, unused, f"{WORK_WORDS}|{_SETUP_WORDS}")
+    named = path_beside(folder, cells["kernel"]) if "kernel" in cells else defaults.kernel
+    changes = {key: cells[column] for column, key in _KERNEL_COLUMNS.items() if column in cells}
+    gemm, kernel = Gemm.from_keys(gemm_settings(row, unused)), load_kernel(named, **changes)
+    # A row with a tile records one kernel in full, by how it differs from the preset's file.
+    if "tile" in cells:
+        gemm, kernel = gemm.completed(), kernel.completed()
+    schedule = _schedule_in(cells, DEFAULT_SCHEDULE if kernel.chosen_by else defaults.schedule)
+    return {"work": gemm, "kernel": kernel, "schedule": schedule, "stated_settings": changes}
 
 
 def measured_figures(row: Row, hit_rate_column: str) -> Measurement:
@@ -370,12 +413,12 @@ def _chip_file(path: PathLike) -> Path:
 
 
 def write_measurements(path: PathLike, measurements: Iterable[Measurement], soc: Soc | None = None) -> None:
-    """Write a plain measurements file of GEMMs. The file is written whole or not at all.
+    """Write a plain measurements file of GEMMs and captured kernels. The file is written whole or not at all.
 
     `soc` replaces each row's chip. Unless it is an unchanged preset, it is saved beside the file: the chip of
-    run.csv is run.soc.toml.
+    run.csv is run.soc.toml. Its captured kernels go in the folder run.captures.
     """
-    rows = [_cells_to_write(measurement) for measurement in measurements]
+    rows = [_cells_to_write(measurement, Path(path)) for measurement in measurements]
     if soc is not None:
         name = soc.name
         if name not in preset_names() or load_soc(name) != soc:
@@ -389,20 +432,14 @@ def write_measurements(path: PathLike, measurements: Iterable[Measurement], soc:
     write_table(path, rows, columns, measured=any(row["time_us"] is not None for row in rows))
 
 
-def _cells_to_write(row: Measurement) -> dict[str, object]:
-    """Return the row's cells. Its kernel is written as a preset, and the settings that differ from it."""
-    assert row.gemm
+def _cells_to_write(row: Measurement, path: Path) -> dict[str, object]:
     cells: dict[str, object] = {"format": FORMAT_VERSION, "soc": row.soc}
-    cells |= stated(row.gemm, always=("m", "n", "k", "dtype"))
-    preset = load_kernel(row.kernel.name if row.kernel.name in bundled("kernels") else DEFAULT_KERNEL)
-    cells |= {"kernel": preset.name, "tile": row.kernel.tile}
-    inherited = preset.replace(tile=row.kernel.tile).to_dict()
-    cells |= {
-        f"kernel.{key}": "none" if value in (None, ()) else value
-        for key, value in row.kernel.to_dict().items()
-        if value != inherited[key]
-    }
-    cells |= {"schedule": row.schedule, "start": row.start, "time_us": row.time_us}
+    if row.gemm:
+        cells |= _cells_of_gemm(row.gemm, row.kernel) | {"schedule": row.schedule}
+    else:
+        cells["capture_file"] = row.capture and _saved_capture(row.capture, path.with_suffix(".captures"))
+    is_start_unknown = row.is_compiled and not row.start_is_stated
+    cells |= {"start": None if is_start_unknown else row.start, "time_us": row.time_us}
     if row.host_us:
         cells["host_us"] = row.host_us
     if row.l2_read_hit_rate is not None:
@@ -410,3 +447,32 @@ def _cells_to_write(row: Measurement) -> dict[str, object]:
     if row.memory_read_bytes is not None:
         cells["memory_read_bytes"] = row.memory_read_bytes
     return cells | {f"{pipe}_ratio": ratio for pipe, ratio in row.pipe_ratios.items()} | dict(row.labels)
+
+
+def _cells_of_gemm(gemm: Gemm, kernel: Kernel) -> dict[str, object]:
+    """Return the cells of a GEMM. Its kernel is written as a preset, and the settings that differ from it."""
+    preset = load_kernel(kernel.name if kernel.name in bundled("kernels") else DEFAULT_KERNEL)
+    inherited = preset.replace(tile=kernel.tile).to_dict()
+    changes = {
+        f"kernel.{key}": "none" if value in (None, ()) else value
+        for key, value in kernel.to_dict().items()
+        if value != inherited[key]
+    }
+    return {**stated(gemm, always=("m", "n", "k", "dtype")), "kernel": preset.name, "tile": kernel.tile, **changes}
+
+
+def _saved_capture(capture: Capture, folder: Path) -> str:
+    """Save the capture in the folder, and return its path from the folder's parent.
+
+    The file is named after what it holds, so it never takes the place of a capture that another row needs.
+    """
+    file = folder / f"{_digest_of(capture)}.json"
+    if not file.exists():
+        with writing(folder):
+            folder.mkdir(exist_ok=True)
+        capture.save(file)
+    return f"{folder.name}/{file.name}"
+
+
+def _digest_of(capture: Capture) -> str:
+    return sha256(repr(capture.to_dict()).encode()).hexdigest()[:16]

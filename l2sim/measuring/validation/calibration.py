@@ -18,6 +18,9 @@ fits decisively worse. Only the *undecided* ones stay among the plausible boards
 decides nothing. Nor does a fit to CANN's matmuls alone, whose tiling is partly inferred; a profile's CANN
 matmuls are fitted only if it has no other kernel. If two starts fit equally well but give different boards,
 no board is offered, and the user is asked for the start.
+
+Times cannot tell a slow clock from a compiler that pipelines a kernel worse than l2sim assumes. So if a file
+has times of compiled kernels, such as an autotuner's, it decides no assumption, and the board carries a caution.
 """
 
 import os
@@ -61,7 +64,7 @@ from l2sim.measuring.validation.scoring import (
     score,
     with_cann_matmuls_scored,
 )
-from l2sim.measuring.validation.starts import COLD, LIKELY_STARTS, lacks_start, note_on_start, with_start
+from l2sim.measuring.validation.starts import COLD, lacks_start, likely_starts, note_on_start, with_start
 from l2sim.problems import Gemm, KernelLike, ceil_div
 from l2sim.readers.measurements import Measurement
 from l2sim.running import Progress, open_runner
@@ -90,6 +93,12 @@ _NO_CLEAR_GAIN = (
     f"are at least {_LEAST_SHAPES} shapes, and it clearly lowers the error on shapes that it did not see. "
     "This fit does not pass that test."
 )
+_COMPILED = (
+    "This board was fitted to times of kernels that Triton or TileLang compiled, so its values also absorb "
+    "whatever that compiler does differently from l2sim's model of it. Use the board for such kernels, and do "
+    "not read its values as the hardware's."
+)
+_TIMED_BY_EVENTS = "The autotuner timed each launch between two events, so launch_us includes their cost."
 
 
 @dataclass(frozen=True)
@@ -181,7 +190,7 @@ def calibrate(
     """Fit the clock, memory bandwidth and launch cost of the board on which a file or profile was measured.
 
     Args:
-        path: A file of GEMMs or copies that `validate` takes, with the rows of one board.
+        path: A file of GEMMs, copies or captured kernels that `validate` takes, with the rows of one board.
         soc: The chip whose values the fit begins from. By default it is the one that the rows name.
         schedule: As in `validate`.
         gemm: As in `validate`.
@@ -230,7 +239,8 @@ def calibrate(
             usable = predict(with_start(usable, found_start.name), runner, preset)
             on_preset = replace(on_preset, measurements=usable)
         has_only_cann_matmuls = all(row.kernel.chosen_by for row in usable)
-        is_uncertain = has_only_cann_matmuls or found_start.question
+        has_compiled_kernels = any(row.is_compiled for row in usable)
+        is_uncertain = has_only_cann_matmuls or has_compiled_kernels or found_start.question
         chosen = _fit_without_verdicts(on_preset) if is_uncertain else _fit_with_verdicts(on_preset)
         fitter, fit, verdicts, is_evidence = chosen
         fit = hold_undetermined(fitter, fitter.rows, fit)
@@ -252,6 +262,12 @@ def calibrate(
         after = Validation(tuple(predict(with_sync, runner, board)))
 
     notes += _far_from_the_preset(quantities, values)
+    if has_compiled_kernels and any(fitted.determined for fitted in values.values()):
+        caution = f"{preset.caution.replace(_COMPILED, '')} {_COMPILED}".strip()
+        board = with_figures(board, "fitted", source, caution=caution)
+        notes += [_COMPILED] * (_COMPILED not in preset.caution)
+    if values["launch_us"].determined and any(row.labels.get("timer") == "events" for row in usable):
+        notes.append(_TIMED_BY_EVENTS)
     if objection:
         notes.append(objection)
     elif not any(fitted.determined for fitted in values.values()):
@@ -290,7 +306,7 @@ def _find_start(on_preset: Fitter, notes: list[str]) -> _Start:
     rows = on_preset.measurements
     if not any(map(lacks_start, rows)):
         return _Start()
-    fitters = {start: replace(on_preset, measurements=with_start(rows, start)) for start in LIKELY_STARTS}
+    fitters = {start: replace(on_preset, measurements=with_start(rows, start)) for start in likely_starts(rows)}
     fits = {start: _fit_from_two_guesses(fitter) for start, fitter in fitters.items()}
     least_cost = min(fit.cost for fit in fits.values())
     # The default start is only a convention, so it yields to half the evidence that decides an assumption.
@@ -337,10 +353,12 @@ def _why_poor(rows: Sequence[Prediction]) -> str | None:
     limit = fmean(_POOR_CANN_FIT if row.kernel.chosen_by else _POOR_FIT for row in rows)
     if fmean(errors[: len(errors) - excused]) <= limit:
         return None
+    compiler = " The compiler may also build these kernels in a way that l2sim does not model."
+    compiler *= any(row.is_compiled for row in rows)
     return (
         f"The fit is poor: even with the best values, the predictions are off by {fmean(errors):.1%} on "
         "average. Check that the rows describe the chip, the kernel and the state of L2 (--start) that "
-        "were timed."
+        f"were timed.{compiler}"
     )
 
 

@@ -41,6 +41,10 @@ _IN_SAMPLE_NOTE = (
     "l2sim's constants were fitted to these same rows, so these errors flatter the model. For the errors "
     "on rows that a fit did not see, read docs/reference/accuracy.md."
 )
+_COMPILED_NOTE = (
+    "A compiler made the pipelines of some of these kernels, so an error may come from l2sim's model of that "
+    "compiler, and not from its model of the chip."
+)
 _TOO_SLOW = "it takes minutes to simulate; give its file in validation/published"
 _ROW_KEYS = (
     *("source", "line", "run", "soc", "shape", "setup", "measured_us", "predicted_us", "roofline_us"),
@@ -301,6 +305,7 @@ def validate(
         raise InputError(rows[0].reason)
     if soc is None and any(row.shape and not row.soc for row in rows):
         notes.append(f"No chip is named, so {DEFAULT_SOC} is assumed.")
+    notes += [_COMPILED_NOTE] * any(row.is_compiled and row.work for row in rows)
     rows = with_cann_matmuls_scored(rows)
     if not calibrated:
         rows = [replace(row, board=None) for row in rows]

@@ -17,7 +17,7 @@ from l2sim.workloads.starts import COLD_WEIGHTS
 
 COLD = "cold"
 # The usual ways to time a kernel, in order of preference. A rotating or dirty start differs little from cold.
-LIKELY_STARTS = (COLD, "warm", COLD_WEIGHTS)
+_LIKELY_STARTS = (COLD, "warm", COLD_WEIGHTS)
 _HOW_TO_STATE = "To say how they were timed, give --start, or add a column named start."
 _LONGEST_US = 500  # Filling L2 takes less than this, so longer rows are dear to simulate and tell little.
 _MOST_SAMPLED = 32
@@ -31,6 +31,12 @@ PredictTimes = Callable[[Sequence[Measurement]], Sequence[float | None]]
 
 def lacks_start(row: Measurement) -> bool:
     return bool(row.work) and not row.start_is_stated
+
+
+def likely_starts(rows: Sequence[Measurement]) -> list[str]:
+    """Return the starts to try. A captured kernel need not say which of its tensors are weights."""
+    has_captures = any(row.capture for row in rows if lacks_start(row))
+    return [start for start in _LIKELY_STARTS if not (has_captures and start == COLD_WEIGHTS)]
 
 
 def with_start(rows: Sequence[_Row], start: str) -> list[_Row]:
@@ -71,11 +77,12 @@ def _sample(rows: Sequence[Measurement]) -> list[Measurement]:
 
 def _errors_by_start(rows: Sequence[Measurement], predict_us: PredictTimes) -> dict[str, float]:
     """Return the mean error under each likely start, or nothing if too few rows tell the starts apart."""
-    times_us = predict_us([row for start in LIKELY_STARTS for row in with_start(rows, start)])
+    starts = likely_starts(rows)
+    times_us = predict_us([row for start in starts for row in with_start(rows, start)])
     # This has a line for each start and a column for each row. A row that cannot be simulated is NaN.
-    predicted_us = np.array(times_us, dtype=float).reshape(len(LIKELY_STARTS), len(rows))
+    predicted_us = np.array(times_us, dtype=float).reshape(len(starts), len(rows))
     depends_on_start = predicted_us.max(axis=0) > (1 + _LEAST_GAP) * predicted_us.min(axis=0)
     if depends_on_start.sum() < _LEAST_SHAPES:
         return {}
     errors = np.abs(predicted_us / np.array([row.time_us for row in rows]) - 1)
-    return dict(zip(LIKELY_STARTS, errors[:, depends_on_start].mean(axis=1).tolist(), strict=True))
+    return dict(zip(starts, errors[:, depends_on_start].mean(axis=1).tolist(), strict=True))
