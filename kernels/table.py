@@ -22,6 +22,8 @@ SPOILT = 60_000.0
 _FIXED_IN_GEMM = {"weights": 1, "bias": False, "accumulate": False}
 _FIXED_IN_KERNEL = {
     "split_k": 1,
+    "a_buffers": None,
+    "b_buffers": None,
     "a_depth_ratio": 1,
     "b_depth_ratio": 1,
     "resident": None,

@@ -95,7 +95,10 @@ def test_settled_assumptions_are_not_tried():
 )
 def test_all_families_are_ranked_together(gemm):
     found = l2sim.tune(gemm, CHIP, "all")
-    assert {candidate.schedule.partition(":")[0] for candidate in found.candidates} == set(FAMILIES)
+    assert {candidate.schedule.partition(":")[0] for candidate in found.candidates} == set(FAMILIES) - {
+        "stream-k",
+        "single-core-split-k",
+    }
     assert found.recommended.time_us == l2sim.simulate(gemm, CHIP, found.recommended.schedule).time_us
     pastes = {candidate.schedule: candidate.paste for candidate in found.candidates}
     assert pastes["n-group:width=2"] == "swizzleCountN = 2"

@@ -21,10 +21,12 @@ _PICTURED_SETTINGS = {
     "matmulv3": "block_m=3,block_n=4",
     "l2-split": "block_m=3,block_n=4",
     "cutlass": "max_swizzle=2",
+    "single-core-split-k": "width=4",
     "sections": "kv_heads=2",
 }
-_PICTURED_BY_CORE = ("spmd", "ranges")
-_NOT_PICTURED = ("sawtooth",)  # It changes the direction within a task, and not the order of the tasks.
+_PICTURED_BY_CORE = ("spmd", "single-core-split-k", "ranges")
+# These change what happens within a tile or a task, and keep the order of another family.
+_NOT_PICTURED = ("sawtooth", "stream-k")
 
 
 def gemm_orders():

@@ -10,6 +10,7 @@ lists all the conversions.
 """
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from itertools import product
 from typing import Any, NamedTuple, TypeVar
 
@@ -72,6 +73,8 @@ _SMALLEST_REQUEST_BYTES = 32
 # An unaligned row of 512 B makes this many requests on average, if it is cut into powers of two down to 32 B.
 _REQUESTS_OF_UNALIGNED_ROW = 5
 _OVERLAPPING_LOADS = 8
+# A kernel that was stored before it had these settings left them all unset.
+_LATER_KERNEL_SETTINGS = dict.fromkeys(("a_buffers", "b_buffers", "l0a_buffers", "l0b_buffers"))
 
 
 def _steps_from(stored_format: object, steps: Sequence[_Step]) -> Sequence[_Step]:
@@ -271,6 +274,8 @@ def upgrade_inputs(inputs: Mapping[str, Any]) -> Record:
             raise InputError(
                 f"these are not the inputs of a study ({type(error).__name__}: {error})"
             ) from None
+    with suppress(KeyError, TypeError):  # What is absent or damaged stays as it is.
+        record["kernels"] = [_LATER_KERNEL_SETTINGS | kernel for kernel in record["kernels"]]
     return record
 
 

@@ -6,7 +6,7 @@ from l2sim.base.notes import Note
 from l2sim.frameworks.framework import CHIP, ORDER, Faults, Framework, as_bands, scaled_depths
 from l2sim.hardware import Soc
 from l2sim.problems import Gemm, Kernel
-from l2sim.problems.kernel import overflows_l0
+from l2sim.problems.kernel import OWN_STAGES, overflows_l0
 from l2sim.schedules.bands import MGroup, NGroup
 from l2sim.schedules.schedule import Grid, Schedule
 
@@ -16,6 +16,10 @@ _CHIP_NAMES = {A2: "A2 and A3", A5: "the 950"}
 # Each setting of the pipeline has the value that a plain kernel has, and the fault that any other value is.
 _PIPELINE: dict[str, tuple[object, str]] = {
     "buffers": (2, "it needs 2 buffers in L1, not {value}"),
+    "a_buffers": (None, "it cannot give A its own number of buffers in L1"),
+    "b_buffers": (None, "it cannot give B its own number of buffers in L1"),
+    "l0a_buffers": (None, "it cannot give L0A its own number of buffers"),
+    "l0b_buffers": (None, "it cannot give L0B its own number of buffers"),
     "l0_buffers": (2, "it needs 2 buffers in L0, not {value}"),
     "accumulators": (1, "it cannot have {value} accumulators"),
     "a_depth_ratio": (1, "it cannot have a_depth_ratio = {value}"),
@@ -72,7 +76,7 @@ class Upstream(Framework):
         return {key: (plain,) for key, (plain, _) in _PIPELINE.items()} | dict(self.pipeline)
 
     def faults(self, grid: Grid, schedule: Schedule) -> Faults:
-        faults = self._problem_faults(grid.gemm, grid.soc) | self._pipeline_faults(grid)
+        faults = self.problem_faults(grid.gemm, grid.soc) | self._pipeline_faults(grid)
         faults |= self.size_faults(grid)
         # Narrow weights get deeper panels, which only repeats that the kernel lacks the type.
         if "dtype" in faults and grid.gemm.b_bits != grid.gemm.input_bits:
@@ -85,7 +89,8 @@ class Upstream(Framework):
         """Return the fault for an order that the framework does not have."""
         return Note("no-such-order", "it has no order {schedule}", schedule=schedule.as_note())
 
-    def _problem_faults(self, gemm: Gemm, soc: Soc) -> Faults:
+    def problem_faults(self, gemm: Gemm, soc: Soc) -> Faults:
+        """Return the faults that no tile, setting or order could mend."""
         faults = {}
         if soc.family not in self.chips:
             faults[CHIP] = "it is written for " + " and for ".join(_CHIP_NAMES[chip] for chip in self.chips)
@@ -105,6 +110,7 @@ class Upstream(Framework):
 
     def _pipeline_faults(self, grid: Grid) -> Faults:
         limits, values = self.limits, {key: getattr(grid.kernel, key) for key in _PIPELINE}
+        values |= {key: None for key, shared in OWN_STAGES.items() if values[key] == values[shared]}
         return {key: _setting_fault(key, value) for key, value in values.items() if value not in limits[key]}
 
     def size_faults(self, grid: Grid) -> Faults:
@@ -120,7 +126,8 @@ class Upstream(Framework):
             template = "the cube's step, {step}, must be a multiple of {multiple}"
             faults["step"] = Note("misaligned-step", template, step=kernel.step_depth, multiple=multiple)
         elif overflows_l0(grid.gemm, kernel, grid.soc):
-            template = "L0A and L0B must each hold two cube steps, and a step of {step} along K is too deep"
+            held = "two cube steps" if max(kernel.l0_stages) <= 2 else "all their stages"
+            template = f"L0A and L0B must each hold {held}, and a step of {{step}} along K is too deep"
             faults["step"] = Note("deep-step", template, step=kernel.step_depth)
         return faults
 

@@ -52,7 +52,7 @@ from l2sim.readers.columns import (
 from l2sim.readers.copy_tests import CopyTest
 from l2sim.running.results import PIPES
 from l2sim.schedules.bands import NGroup
-from l2sim.schedules.families import DEFAULT_SCHEDULE, parse_schedule, spelt_out
+from l2sim.schedules.families import DEFAULT_SCHEDULE, cuts_k, parse_schedule, spelt_out
 from l2sim.workloads.captured import Capture
 from l2sim.workloads.kinds import case_for
 from l2sim.workloads.starts import START
@@ -236,7 +236,8 @@ class Measurement:
             return self
         usual_order = str(default_order(self.gemm, self.kernel, soc))
         schedule = usual_order if isinstance(self.schedule, Default) else self.schedule
-        gemm, kernel = with_defaults(self.gemm, self.kernel, soc)
+        k_split = parse_schedule(schedule) if cuts_k(schedule) else None
+        gemm, kernel = with_defaults(self.gemm, self.kernel, soc, k_split)
         return replace(self, work=gemm, kernel=kernel, schedule=schedule)
 
     def as_arguments(self, **changes: object) -> dict[str, Any]:
@@ -432,10 +433,23 @@ def write_measurements(path: PathLike, measurements: Iterable[Measurement], soc:
     write_table(path, rows, columns, measured=any(row["time_us"] is not None for row in rows))
 
 
+# A schedule that cuts K has its own defaults for these, so a row with such a schedule states them all.
+_SET_BY_K_SPLITS = (
+    "l0_depth",
+    "a_buffers",
+    "b_buffers",
+    "accumulators",
+    "acc_wall",
+    "shuffle_k",
+    "preload",
+    "unit_flag",
+)
+
+
 def _cells_to_write(row: Measurement, path: Path) -> dict[str, object]:
     cells: dict[str, object] = {"format": FORMAT_VERSION, "soc": row.soc}
     if row.gemm:
-        cells |= _cells_of_gemm(row.gemm, row.kernel) | {"schedule": row.schedule}
+        cells |= _cells_of_gemm(row.gemm, row.kernel, row.schedule)
     else:
         cells["capture_file"] = row.capture and _saved_capture(row.capture, path.with_suffix(".captures"))
     is_start_unknown = row.is_compiled and not row.start_is_stated
@@ -449,16 +463,17 @@ def _cells_to_write(row: Measurement, path: Path) -> dict[str, object]:
     return cells | {f"{pipe}_ratio": ratio for pipe, ratio in row.pipe_ratios.items()} | dict(row.labels)
 
 
-def _cells_of_gemm(gemm: Gemm, kernel: Kernel) -> dict[str, object]:
+def _cells_of_gemm(gemm: Gemm, kernel: Kernel, schedule: str) -> dict[str, object]:
     """Return the cells of a GEMM. Its kernel is written as a preset, and the settings that differ from it."""
     preset = load_kernel(kernel.name if kernel.name in bundled("kernels") else DEFAULT_KERNEL)
     inherited = preset.replace(tile=kernel.tile).to_dict()
     changes = {
         f"kernel.{key}": "none" if value in (None, ()) else value
         for key, value in kernel.to_dict().items()
-        if value != inherited[key]
+        if value != inherited[key] or (key in _SET_BY_K_SPLITS and cuts_k(schedule))
     }
-    return {**stated(gemm, always=("m", "n", "k", "dtype")), "kernel": preset.name, "tile": kernel.tile, **changes}
+    setup = {"kernel": preset.name, "tile": kernel.tile, "schedule": schedule}
+    return {**stated(gemm, always=("m", "n", "k", "dtype")), **setup, **changes}
 
 
 def _saved_capture(capture: Capture, folder: Path) -> str:

@@ -31,8 +31,12 @@ def flags_of(case: GemmCase, given: Kernel, gemm: Gemm | None = None, with_tile:
 
     The tile is named if it differs, or `with_tile`.
     """
-    words = _long_flags(_changes(gemm or case.gemm, case.gemm))
-    words += _kernel_flags(_kernel_changes(given, case, with_tile and not case.kernel.chosen_by))
+    of_gemm = _changes(gemm or case.gemm, case.gemm)
+    of_kernel = _kernel_changes(given, case, with_tile and not case.kernel.chosen_by)
+    # Preloading selects another of CATLASS's examples, which has another layout by default.
+    if "preload" in of_kernel:
+        of_gemm["b_layout"] = str(case.gemm.b_layout)
+    words = _long_flags(of_gemm) + _kernel_flags(of_kernel)
     return f"{shlex.join(words)} {schedule_flags(case.schedule)}".lstrip()
 
 
@@ -43,7 +47,11 @@ def schedule_flags(schedule: Schedule) -> str:
 def _kernel_changes(given: Kernel, case: GemmCase, with_tile: bool = False) -> dict[str, str]:
     """Return the settings to state. They are added in turn, since one can move the defaults of others."""
     changes = {"tile": case.kernel.tile} if with_tile else {}
-    while differing := _changes(with_defaults(case.gemm, given.replace(**changes), case.soc)[1], case.kernel):
+
+    def completed() -> Kernel:
+        return with_defaults(case.gemm, given.replace(**changes), case.soc, case.schedule)[1]
+
+    while differing := _changes(completed(), case.kernel):
         changes |= {"tile": case.kernel.tile} if differing.keys() & _TILE_KEYS else differing
     return changes
 
