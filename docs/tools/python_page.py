@@ -16,13 +16,14 @@ import l2sim
 
 TOPICS = {
     "Problems": "Gemm Attention StateUpdate gemm_from_grouped_layout",
-    "Chips and kernels": "load_soc Soc load_kernel Kernel",
+    "Chips and kernels": "load_soc Soc load_kernel Kernel read_kernel",
     "Simulating": "simulate Result miss_curve order",
     "Choosing an order or a tile": "tune tune_tiles tune_shapes Ranking advise recipe recipe_width",
     "Language models and sequences": "load_shapes load_layers Layers Sequence Chain simulate_chain",
     "Studies": "sweep repeat_sweep size",
     "Measured times": "confirm validate calibrate compare_profile",
     "Pictures and traces": "plot trace line_trace load_trace",
+    "A Triton kernel": "from_triton Tensor Capture load_capture",
     "Your own kernel": "TiledKernel Read Compute Write replay",
     "Your own device": "Device Bench",
     "Errors": "InputError DeviceError",
@@ -37,7 +38,16 @@ _HAVE_SETTINGS = {
     l2sim.Kernel: ("tile", "replace", "to_dict"),
 }
 # These classes get no section, and these members no row, because only l2sim's own modules use them.
-_INTERNAL_CLASSES = {"AttentionKernel", "CopyTest", "Origin", "Preset", "Settings", "Tabular"}
+_INTERNAL_CLASSES = {
+    "AttentionKernel",
+    "CopyTest",
+    "Origin",
+    "Preset",
+    "Schedule",
+    "Settings",
+    "Tabular",
+    "Written",
+}
 _INTERNAL_MEMBERS = {
     *("of", "from_ranking", "for_model", "fields", "as_arguments", "case_on", "completed", "clock_on"),
     *("copy_test", "form", "clock_is_stated", "start_is_stated", "stated_settings", "has_usual_layouts"),
