@@ -1,7 +1,7 @@
 """Time the capture of a Triton matmul and the pruning of its configs, and check the pruner's shortlists.
 
-The targets, on two cores, are 2 s to capture and simulate 4096 cubed, and 10 s to prune 50 configs. A shortlist
-is checked against a simulation of every config on every plausible board. This needs Triton, but no device.
+The targets, on two cores, are 2 s to capture and simulate 4096 cubed, and 10 s to prune 50 configs. Each
+shortlist is checked by simulating every config on every plausible board. This needs Triton, but no device.
 """
 
 import sys
@@ -66,7 +66,12 @@ def speeds(size, tiles, groups):
         ):
             began, began_cpu = time.perf_counter(), time.process_time()
             work(*launch)
-            yield kernel, words, f"{time.perf_counter() - began:.1f}", f"{time.process_time() - began_cpu:.1f}"
+            yield (
+                kernel,
+                words,
+                f"{time.perf_counter() - began:.1f}",
+                f"{time.process_time() - began_cpu:.1f}",
+            )
 
 
 def checked(name, chip, launch):
@@ -78,7 +83,9 @@ def checked(name, chip, launch):
     boards, missed = plausible_boards(l2sim.load_soc(chip)), 0
     for board in boards:
         times_us = [l2sim.simulate(capture, board, start="cold").time_us for capture in captures]
-        missed += any(us == min(times_us) and not each.kept for each, us in zip(judged, times_us, strict=True))
+        missed += any(
+            us == min(times_us) and not each.kept for each, us in zip(judged, times_us, strict=True)
+        )
     return name, chip, len(verdicts), sum(each.kept for each in verdicts), len(boards), missed
 
 

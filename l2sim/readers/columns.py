@@ -96,7 +96,9 @@ def gemm_table(
     `aliases`, `integers` and `decimals` describe the caller's further columns, as in `read_table`.
     `other_headers` are sets of columns that will do in place of a GEMM's sizes.
     """
-    return read_table(path, *_HEADERS, *other_headers, aliases=aliases, decimals=decimals, integers={*_INTEGERS, *integers})
+    return read_table(
+        path, *_HEADERS, *other_headers, aliases=aliases, decimals=decimals, integers={*_INTEGERS, *integers}
+    )
 
 
 def unused_columns(table: Table, known: Collection[str]) -> list[str]:

@@ -14,7 +14,8 @@ def tiles_of_c(meta):
 
 @triton.jit
 def persistent_matmul(
-    a, b, c, M, N, K, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, GROUP_M: tl.constexpr
+    a, b, c, M, N, K,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, GROUP_M: tl.constexpr,
 ):  # fmt: skip
     """Multiply as `matmul` does, but with one program for each core. The blocks must divide the sizes."""
     tiles_in_group = GROUP_M * (N // BLOCK_N)
@@ -33,10 +34,10 @@ def persistent_matmul(
 
 @triton.jit
 def scale(x, y, count, BLOCK: tl.constexpr, EVEN: tl.constexpr = False, BY_VALUE: tl.constexpr = False):
-    """Double `x`. With BY_VALUE, an address depends on floating-point data, which l2sim cannot follow."""
+    """Scale `x` by x + 2. With BY_VALUE, an address depends on floats, which l2sim cannot follow."""
     tl.static_assert(BLOCK >= 32, "BLOCK is too small")
     places = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     values = tl.load(x + places) if EVEN else tl.load(x + places, places < count)
     if BY_VALUE:
         values = tl.load(x + places + (values * 0).to(tl.int32), places < count)
-    tl.store(y + places, 2 * values, places < count)
+    tl.store(y + places, values * values + 2 * values, places < count)

@@ -20,7 +20,8 @@ matmuls are fitted only if it has no other kernel. If two starts fit equally wel
 no board is offered, and the user is asked for the start.
 
 Times cannot tell a slow clock from a compiler that pipelines a kernel worse than l2sim assumes. So if a file
-has times of compiled kernels, such as an autotuner's, it decides no assumption, and the board carries a caution.
+has times of compiled kernels, such as an autotuner's, it decides no assumption, and the board carries a
+caution.
 """
 
 import os
@@ -95,8 +96,8 @@ _NO_CLEAR_GAIN = (
 )
 _COMPILED = (
     "This board was fitted to times of kernels that Triton or TileLang compiled, so its values also absorb "
-    "whatever that compiler does differently from l2sim's model of it. Use the board for such kernels, and do "
-    "not read its values as the hardware's."
+    "whatever that compiler does differently from l2sim's model of it. Use the board for such kernels, and "
+    "do not read its values as the hardware's."
 )
 _TIMED_BY_EVENTS = "The autotuner timed each launch between two events, so launch_us includes their cost."
 
@@ -306,7 +307,9 @@ def _find_start(on_preset: Fitter, notes: list[str]) -> _Start:
     rows = on_preset.measurements
     if not any(map(lacks_start, rows)):
         return _Start()
-    fitters = {start: replace(on_preset, measurements=with_start(rows, start)) for start in likely_starts(rows)}
+    fitters = {
+        start: replace(on_preset, measurements=with_start(rows, start)) for start in likely_starts(rows)
+    }
     fits = {start: _fit_from_two_guesses(fitter) for start, fitter in fitters.items()}
     least_cost = min(fit.cost for fit in fits.values())
     # The default start is only a convention, so it yields to half the evidence that decides an assumption.

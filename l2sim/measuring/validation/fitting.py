@@ -30,7 +30,6 @@ from l2sim.running.results import PIPES, Result
 
 NOISE = 0.025  # This is a share of the time. Identical streams in the published data differ by about as much.
 # These are about the model's errors on CANN's matmuls: a share of a long time, and a constant in a short one.
-# A kernel whose pipeline a compiler made is assumed to be no better known than they are.
 _CANN_NOISE, _CANN_NOISE_US = 0.1, 2
 _RATIO_NOISE = 0.06  # This is the noise of a pipe ratio.
 CLOCK_SPREAD = 0.08  # A board's clock is believed to be within about this share of its preset's.
@@ -331,7 +330,7 @@ def _with_added_time(result: Result, added_us: float) -> Result:
 
 def _noise_of(row: Measurement) -> float:
     """Return how far the model's time may lie from the row's on the right board, as a share of the time."""
-    if not ((row.kernel.chosen_by or row.is_compiled) and row.time_us):
+    if not (row.kernel.chosen_by and row.time_us):
         return NOISE
     return hypot(_CANN_NOISE, _CANN_NOISE_US / row.time_us)
 

@@ -46,7 +46,9 @@ class Prediction(Measurement):
         with_host = {key: time_us + measurement.host_us for key, time_us in times_us.items() if time_us}
         return cls(
             **measurement.as_arguments(soc=soc.name, **({} if measurement.reason else with_host)),
-            roofline_us=None if measurement.reason or measurement.capture else _roofline_us(measurement, soc, result),
+            roofline_us=None
+            if measurement.reason or measurement.capture
+            else _roofline_us(measurement, soc, result),
             predicted_hit_rate=result.l2_read_hit_rate,
             predicted_memory_read_bytes=result.memory_read_bytes,
             predicted_ratios=result.pipe_ratios,

@@ -56,10 +56,12 @@ class Tuning:
     Attributes:
         problem: The kernel's name and its arguments.
         entries: The configs.
-        start: What L2 holds when the autotuner times a launch.
+        start: What L2 holds when the autotuner times a launch, if that is known.
         notes: What the user should know about the configs.
         fetch_times: Returns the times that the autotuner has taken since the call, if it has taken any.
         autotuner: The object that made the call.
+        verdicts: What was done with each config.
+        times: The times that `fetch_times` has returned.
     """
 
     problem: str
@@ -73,7 +75,9 @@ class Tuning:
 
 
 class Pruner:
-    """Gives an autotuner only the configs that are worth timing. `triton_pruner` and `tilelang_pruner` make one.
+    """Gives an autotuner only the configs that are worth timing.
+
+    `triton_pruner` and `tilelang_pruner` make one.
 
     Attributes:
         soc: The chip.
@@ -110,8 +114,8 @@ class Pruner:
         rows = [self._row(tuning, timed) for tuning in self._tunings for timed in tuning.times]
         if not rows:
             raise InputError(
-                "the autotuner has timed no config, so there is nothing to save. It times none if only one is "
-                "left, or if it finds its answer in its cache"
+                "the autotuner has timed no config, so there is nothing to save. It times none if only one "
+                "is left, or if it finds its answer in its cache"
             )
         target = Path(os.path.realpath(as_path(path)))
         if not (target.is_file() and target.read_bytes() == self._saved.get(str(target))):
@@ -130,13 +134,14 @@ class Pruner:
                     earlier.fetch_times = list
             tuning = read()
             with open_runner(self._workers) as runner:
-                model = Model(start=self._start or tuning.start or "cold")
+                # A dirty start differs little from a cold one, and takes twice as long to simulate.
+                model = Model(start=self._start or ("warm" if tuning.start == "warm" else "cold"))
                 search = set_up_for_shortlist(runner, model, self.soc, self.top_k)
                 tuning.verdicts, warning = shortlist(search, tuning.entries)
         except Exception as error:  # Pruning only saves time, so it must not stop the user's program.
             warning = f"it cannot judge them: {cause_of(error)}"
             reason = f"l2sim cannot judge it: {cause_of(error)}"
-            tuning.verdicts = [ConfigVerdict(each.config, each.label, True, reason) for each in tuning.entries]
+            tuning.verdicts = [each.verdict(True, reason) for each in tuning.entries]
         tuning.autotuner = autotuner
         self._tunings.append(tuning)
         found = self._shortlist_of(tuning)
@@ -164,7 +169,8 @@ class Pruner:
             start=start or "cold",
             start_is_stated=bool(start),
             time_us=timed.time * timed.timer.us_per_unit,
-            labels=labels | {"timer": timed.timer.name, "left_out": timed.left_out or entry.fault or entry.doubt},
+            labels=labels
+            | {"timer": timed.timer.name, "left_out": timed.left_out or entry.fault or entry.doubt},
         )
         gemm_case = entry.case and entry.case.lone_gemm
         return replace(row, kernel=gemm_case.kernel, schedule=str(gemm_case.schedule)) if gemm_case else row
@@ -196,8 +202,8 @@ def cause_of(error: Exception) -> str:
 def caller_named(function: str, attribute: str) -> dict[str, Any]:
     """Return the variables of the nearest calling method with this name whose object has this attribute.
 
-    Neither autotuner tells its hook which kernel it is tuning, so the hook has to look. The result is empty if
-    there is no such caller.
+    Neither autotuner tells its hook which kernel it is tuning, so the hook has to look. The result is empty
+    if there is no such caller.
     """
     frame = inspect.currentframe()
     while frame := frame and frame.f_back:

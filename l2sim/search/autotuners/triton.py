@@ -59,21 +59,21 @@ def triton_pruner(
 
     For example, `@triton.autotune(configs, key=["M"], prune_configs_by=l2sim.triton_pruner(soc="910B4"))`.
 
-    It drops the configs that Triton cannot compile, that overflow a buffer, or that win on no plausible board.
-    A config that l2sim cannot judge is kept, with a warning. Nothing is launched, and no tensor is changed.
-    With TRITON_PRINT_AUTOTUNING=1, it prints why each config was kept or dropped.
+    It drops the configs that Triton cannot compile, that overflow a buffer, or that win on no plausible
+    board. A config that l2sim cannot judge is kept, with a warning. Nothing is launched, and no tensor is
+    changed. With TRITON_PRINT_AUTOTUNING=1, it prints why each config was kept or dropped.
 
     Args:
         kernel: The function with `@triton.jit`. If you leave it out, it is that of the calling autotuner.
         soc: The chip, as in `simulate`. You must give it.
         top_k: How many of the fastest configs to keep, beside those that win on some plausible board.
-        start: What L2 holds at the launch, as in `simulate`. By default it is what the autotuner's own timer
-            leaves there, or cold if the timer is a `do_bench` of yours.
+        start: What L2 holds at the launch, as in `simulate`. The default is cold, or warm if
+            TRITON_BENCH_METHOD=npu makes the autotuner time warm launches.
         workers: As in `sweep`.
 
     Returns:
-        A Pruner. Its `shortlists` explain what it did, and its `save_times` writes a file for `calibrate`. The
-        autotuner has the same object as its `early_config_prune`.
+        A Pruner. Its `shortlists` explain what it did, and its `save_times` writes a file for `calibrate`.
+        The autotuner has the same object as its `early_config_prune`.
 
     Raises:
         InputError: If an argument is invalid. Pruning itself never raises an error.
@@ -87,7 +87,7 @@ class _TritonPruner(Pruner, dict[str, Any]):
     """This is both the dictionary that Triton wants, and the one function in it."""
 
     _framework = "triton"
-    __eq__, __hash__ = object.__eq__, object.__hash__  # type: ignore[assignment]
+    __eq__, __ne__, __hash__ = object.__eq__, object.__ne__, object.__hash__  # type: ignore[assignment]
 
     def __init__(
         self, kernel: Any, soc: SocLike | None, top_k: int, start: str | None, workers: int | None
@@ -96,7 +96,9 @@ class _TritonPruner(Pruner, dict[str, Any]):
         super().__init__(soc, top_k, start, workers)
         self._kernel, self["early_config_prune"] = kernel, self
 
-    def __call__(self, configs: Sequence[Any], named_args: Mapping[str, Any], /, **keywords: Any) -> list[Any]:
+    def __call__(
+        self, configs: Sequence[Any], named_args: Mapping[str, Any], /, **keywords: Any
+    ) -> list[Any]:
         if len(configs := list(configs)) < 2:
             return configs
         autotuner = caller_named("prune_configs", "early_config_prune").get("self")
@@ -174,17 +176,20 @@ class _ConfigReader:
         # A heuristic or the grid may read the idle options, but the front end refuses some of the others.
         passed = (*self._kernel.arg_names, *MODELLED_OPTIONS, *_IDLE_OPTIONS[:2])
         try:
-            capture = from_triton(self._kernel, self._grid, **{k: keywords[k] for k in keywords if k in passed})
+            capture = from_triton(
+                self._kernel, self._grid, **{k: keywords[k] for k in keywords if k in passed}
+            )
+        except CompileError as error:
+            return Entry(None, "", fault=cause_of(error))
         except InputError as error:
-            problem = "fault" if isinstance(error, CompileError) else "doubt"
-            return Entry(None, "", **{problem: cause_of(error)})  # type: ignore[arg-type]
+            return Entry(None, "", doubt=cause_of(error))
         case = CapturedCase.of(copy(capture), self._soc, None, "")  # The copy leaves the tensors behind.
         try:
             case.check_fit()
         except InputError as error:
-            return Entry(None, "", case, fault=str(error))
+            return Entry(None, "", case, fault=str(error).partition("; ")[0])
         doubts = (note for note in case.on(self._soc).notes() if code_of(note) == "too-many-programs")
-        return Entry(None, "", case, doubt=next(doubts, ""), ub_share=case.ub_share)
+        return Entry(None, "", case, doubt=next(doubts, ""), risk=case.doubt_on_fit)
 
 
 def _with_unfinished_doubted(entries: list[Entry]) -> list[Entry]:
@@ -238,7 +243,7 @@ def _times_from(autotuner: Any, configs: Sequence[Any], left_out: str | None) ->
         return Timed(config, float(np.ravel(times)[0]), used, left_out or hook)
 
     def fetch_times() -> list[Timed]:
-        if (latest := getattr(autotuner, "configs_timings", None)) is earlier:
+        if (latest := getattr(autotuner, "configs_timings", None)) is earlier or not latest:
             return []
         # Times from Triton's cache on disk may be of other arguments. They come with copies of the configs.
         return [timed(key, times) for key, times in latest.items() if any(key is each for each in configs)]
