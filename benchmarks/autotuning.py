@@ -4,6 +4,8 @@ The targets, on two cores, are 2 s to capture and simulate 4096 cubed, and 10 s 
 shortlist is checked by simulating every config on every plausible board. This needs Triton, but no device.
 """
 
+import resource
+import subprocess
 import sys
 import time
 from importlib import import_module
@@ -56,22 +58,34 @@ def simulated(kernel, grid, arguments, configs):
     return l2sim.simulate(l2sim.from_triton(kernel, grid, **arguments, **configs[0]), CHIP)
 
 
+def in_a_new_process(size):
+    code = f"import autotuning as a; a.simulated(*a.matmul({size}, {size}, {size}, a.TILES[-2:], (4,)))"
+    subprocess.run([sys.executable, "-c", code], cwd=ROOT / "benchmarks", check=True)
+
+
+def timed(work, *arguments):
+    """Return the seconds that the work takes, by the clock and on the CPU."""
+
+    def now():
+        children = resource.getrusage(resource.RUSAGE_CHILDREN)
+        return time.perf_counter(), time.process_time() + children.ru_utime + children.ru_stime
+
+    began = now()
+    work(*arguments)
+    return [f"{end - begin:.2f}" for begin, end in zip(began, now(), strict=True)]
+
+
 def speeds(size, tiles, groups):
     simulated(*matmul(128, 128, 128))  # This loads Triton and the engine.
-    count = len(tiles) * len(groups)
-    for persistent, kernel in enumerate(("One program for each tile", "Persistent")):
-        for words, work, launch in (
-            ("Capture and simulate", simulated, matmul(size, size, size, TILES[-2:], (4,), persistent)),
-            (f"Prune {count} configs", pruned, matmul(size, size, size, tiles, groups, persistent)),
-        ):
-            began, began_cpu = time.perf_counter(), time.process_time()
-            work(*launch)
-            yield (
-                kernel,
-                words,
-                f"{time.perf_counter() - began:.1f}",
-                f"{time.process_time() - began_cpu:.1f}",
-            )
+    plain, count = "One program for each tile", len(tiles) * len(groups)
+    yield plain, "Start Python, capture and simulate", *timed(in_a_new_process, size)
+    for persistent, kernel in enumerate((plain, "Persistent")):
+        one = matmul(size, size, size, TILES[-2:], (4,), persistent)
+        yield kernel, "Capture and simulate", *timed(simulated, *one)
+        many = matmul(size, size, size, tiles, groups, persistent)
+        yield kernel, f"Prune {count} configs", *timed(pruned, *many)
+    large = matmul(size, size, size, tiles[-6:], groups, persistent=True)
+    yield "Persistent", f"Prune the {len(large[-1])} with the largest blocks", *timed(pruned, *large)
 
 
 def checked(name, chip, launch):

@@ -5,6 +5,7 @@ import os
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import compress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -55,7 +56,7 @@ class Tuning:
 
     Attributes:
         problem: The kernel's name and its arguments.
-        entries: The configs.
+        entries: The configs. After pruning, only those that were kept remain.
         start: What L2 holds when the autotuner times a launch, if that is known.
         notes: What the user should know about the configs.
         fetch_times: Returns the times that the autotuner has taken since the call, if it has taken any.
@@ -142,6 +143,8 @@ class Pruner:
             warning = f"it cannot judge them: {cause_of(error)}"
             reason = f"l2sim cannot judge it: {cause_of(error)}"
             tuning.verdicts = [each.verdict(True, reason) for each in tuning.entries]
+        # Only the configs that will be timed are needed again, and a capture can be large.
+        tuning.entries = list(compress(tuning.entries, (verdict.kept for verdict in tuning.verdicts)))
         tuning.autotuner = autotuner
         self._tunings.append(tuning)
         found = self._shortlist_of(tuning)
@@ -161,7 +164,8 @@ class Pruner:
         return Shortlist(tuning.problem, self.soc.name, tuple(verdicts), tuple(tuning.notes))
 
     def _row(self, tuning: Tuning, timed: Timed) -> Measurement:
-        entry = next(each for each in tuning.entries if each.config is timed.config)
+        unknown = Entry(timed.config, str(timed.config), doubt="the pruner had dropped it")
+        entry = next((each for each in tuning.entries if each.config is timed.config), unknown)
         start = timed.timer.start or self._start
         labels = {"problem": tuning.problem, "config": entry.label, "autotuner": self._framework}
         row = Measurement(
@@ -216,9 +220,13 @@ def in_words(values: Mapping[str, Any]) -> str:
     """Return arguments as in "a=fp16[64, 32] M=64". A tensor is shown by its type and its shape."""
 
     def shown(value: Any) -> str:
-        if not (getattr(value, "shape", None) is not None and hasattr(value, "dtype")) or not value.shape:
-            return str(getattr(value, "__name__", value)).partition("\n")[0]
-        return f"{str(value.dtype).removeprefix('torch.')}{list(value.shape)}"
+        if hasattr(value, "block_shape"):
+            return shown(value.base)
+        if hasattr(value, "dtype") and getattr(value, "shape", None):
+            return f"{str(value.dtype).removeprefix('torch.')}{list(value.shape)}"
+        if isinstance(value, tuple):
+            return f"({', '.join(map(shown, value))})"
+        return str(getattr(value, "__name__", value)).partition("\n")[0]
 
     return " ".join(f"{name}={shown(value)}" for name, value in values.items())
 
