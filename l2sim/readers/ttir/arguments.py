@@ -1,7 +1,8 @@
 """Describes a launch's tensors, and binds its arguments to the kernel's parameters as Triton does."""
 
 import inspect
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from copy import copy
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import accumulate
@@ -39,6 +40,10 @@ def _type_name(dtype: Any) -> str:
     return name
 
 
+def _counts(name: str, given: object) -> tuple[int, ...]:
+    return tuple(_COUNT.parse(name, each) for each in np.array(given, object, ndmin=1).tolist())
+
+
 @dataclass(frozen=True, init=False)
 class Tensor:
     """Stands for a tensor among the arguments of `from_triton`. It has no data, and so takes no memory.
@@ -61,12 +66,11 @@ class Tensor:
     def __init__(
         self, shape: int | Sequence[int], dtype: object = "fp16", strides: Sequence[int] | None = None
     ) -> None:
-        sizes = tuple(_COUNT.parse("shape", size) for size in np.atleast_1d(shape).tolist())
-        if strides is None:
-            strides = list(accumulate(sizes[::-1], mul, initial=1))[-2::-1]
-        elif len(strides) != len(sizes):
+        sizes = _counts("shape", shape)
+        contiguous = list(accumulate(sizes[::-1], mul, initial=1))[-2::-1]
+        strides = _counts("strides", contiguous if strides is None else strides)
+        if len(strides) != len(sizes):
             raise InputError(f"strides has {len(strides)} items, but shape has {len(sizes)}")
-        strides = tuple(_COUNT.parse("strides", stride) for stride in strides)
         vars(self).update(shape=sizes, dtype=_type_name(dtype), strides=strides)
 
     def stride(self, dim: int | None = None) -> Any:
@@ -141,6 +145,16 @@ class Launch(NamedTuple):
         }
 
 
+def is_tuple(value: object) -> bool:
+    """Return whether an argument is a tuple of other arguments."""
+    return isinstance(value, tuple) and not isinstance(value, Pointer | Descriptor)
+
+
+def tuple_like(original: Any, items: Iterable[Any]) -> tuple[Any, ...]:
+    """Return a tuple of these items. If the original is a named tuple, so is the result."""
+    return tuple.__new__(type(original) if hasattr(original, "_fields") else tuple, items)
+
+
 def layers_of(kernel: Any) -> Iterator[Any]:
     """Yield the decorators around a kernel, such as `triton.autotune`, and last that of `triton.jit`."""
     if not hasattr(kernel, "arg_names") or not hasattr(kernel, "fn"):
@@ -152,7 +166,41 @@ def layers_of(kernel: Any) -> Iterator[Any]:
 
 def configs_of(kernel: Any) -> list[dict[str, Any]]:
     """Return the constants of each config of the kernel's autotuner, if it has one."""
-    return [dict(config.kwargs) for layer in layers_of(kernel) for config in getattr(layer, "configs", ())]
+    return [dict(config.kwargs) for config in _configs(kernel)]
+
+
+def _configs(kernel: Any) -> list[Any]:
+    return [config for layer in layers_of(kernel) for config in getattr(layer, "configs", ())]
+
+
+def _is_descriptor(value: object) -> bool:
+    return hasattr(value, "block_shape") and hasattr(value, "base")
+
+
+def _configured(kernel: Any, arguments: dict[str, Any]) -> dict[str, Any]:
+    """Return the arguments as the autotuner passes them on, for the config that is nearest to them.
+
+    They gain that config's options, and its `pre_hook` may give the descriptors other block shapes.
+    """
+    if not (configs := _configs(kernel)):
+        return arguments
+    config = max(configs, key=lambda each: sum(pair in arguments.items() for pair in each.kwargs.items()))
+    arguments = {**config.all_kwargs(), **arguments}
+    descriptors = [name for name, value in arguments.items() if _is_descriptor(value)]
+    if config.pre_hook and descriptors:
+        hooked = {name: _stand_in(value) for name, value in arguments.items()}
+        _called("the config's pre_hook", config.pre_hook, hooked)
+        for name in descriptors:
+            hooked[name].base, arguments[name] = arguments[name].base, hooked[name]
+    return arguments
+
+
+def _stand_in(value: Any) -> Any:
+    """Return something that a hook can change in the place of the user's own argument."""
+    if _is_descriptor(value):
+        value = copy(value)
+        value.base = _stand_in(value.base)
+    return value.to("meta") if hasattr(value, "untyped_storage") else value
 
 
 def bind(
@@ -165,11 +213,14 @@ def bind(
     args = [changes.get(name, value) for name, value in positional.items()] + list(args[len(positional) :])
     positional = dict(zip(positional, args, strict=False))
     keywords |= {name: value for name, value in changes.items() if name not in positional}
+    configured = _configured(kernel, positional | keywords)
+    args[: len(positional)] = [configured[name] for name in positional]
+    keywords = {name: configured[name] for name in keywords}
     for decorator in decorators:
         for name, heuristic in getattr(decorator, "values", {}).items():
             if name in changes:
                 raise InputError(f"{name} cannot be varied, because a heuristic of the kernel sets it")
-            keywords[name] = _called(f"the heuristic for {name}", heuristic, positional | keywords)
+            keywords[name] = _called(f"the heuristic for {name}", heuristic, configured | keywords)
     options = {name: keywords.pop(name) for name in list(keywords) if name not in signature.parameters}
     try:
         bound = signature.bind(*args, **keywords)
@@ -177,7 +228,7 @@ def bind(
         others = f" It has no parameter named {', '.join(options)}." * bool(options)
         raise InputError(f"the arguments do not fit {function.fn.__name__}: {error}.{others}") from None
     bound.apply_defaults()
-    sizes = _called("grid", grid, bound.arguments | options) if callable(grid) else grid
+    sizes = _called("grid", grid, configured | bound.arguments | options) if callable(grid) else grid
     memory = _Memory()
     arguments = {name: memory.plain(name, value) for name, value in bound.arguments.items()}
     return Launch(function, _grid_of(sizes), arguments, memory.storages, options)
@@ -208,7 +259,9 @@ class _Memory:
         """Return an argument as a Pointer, a Descriptor, or a value that Triton takes as it is."""
         if isinstance(value, np.generic):
             return value.item()
-        if hasattr(value, "block_shape") and hasattr(value, "base"):
+        if is_tuple(value):
+            return tuple_like(value, (self.plain(f"{name}[{at}]", item) for at, item in enumerate(value)))
+        if _is_descriptor(value):
             sizes = (tuple(map(int, sizes)) for sizes in (value.shape, value.strides, value.block_shape))
             return Descriptor(self.plain(name, value.base), *sizes)
         if isinstance(value, Tensor):
@@ -218,6 +271,8 @@ class _Memory:
         if isinstance(value, np.ndarray):
             return self._pointer(name, _storage_of_array(name, value), 0, value.dtype.name)
         if hasattr(value, "untyped_storage"):
+            if "sparse" in str(value.layout):
+                raise InputError(f"{name} is a sparse tensor, which a kernel cannot read")
             memory, size = value.untyped_storage(), value.element_size()
             storage = Storage(
                 name, memory.nbytes(), size, None if value.is_meta else lambda: _bytes_of(value)

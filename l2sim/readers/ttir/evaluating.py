@@ -22,7 +22,7 @@ from l2sim.readers.ttir.blocks import Array, Block, Datum, constant, each_term, 
 from l2sim.readers.ttir.contents import Contents
 from l2sim.readers.ttir.dataflow import CONTROL, FOLDS, Access, Dataflow, branches_of, passed_by
 from l2sim.readers.ttir.parsing import BasicBlock, Operation, Type, Value, refusal
-from l2sim.readers.ttir.recording import Recorder, address_of
+from l2sim.readers.ttir.recording import Recorder, address_of, locate, storage_of
 from l2sim.readers.ttir.units import Actions
 
 MAX_ITERATIONS = 2**17  # This limits the turns of all loops, where programs that run side by side count once.
@@ -34,20 +34,26 @@ Passed = list[Datum | None]
 """The values that leave a region. Those that no address or branch depends on are None."""
 
 
+class ProgramsWait(Exception):
+    """Some programs wait for others beside them, so the kernel must be evaluated one program at a time."""
+
+
 @dataclass
 class Evaluation:
     """What all the programs of one launch share while they are evaluated.
 
     Attributes:
-        parameters: The kernel's parameters that are arguments of its function in TTIR.
+        arguments: The values that the kernel's function takes in TTIR.
         carried_out: The stores and atomics that change the `contents`.
+        has_lock: Whether programs may wait for one another, and so must run one at a time.
     """
 
     launch: Launch
-    parameters: list[str]
+    arguments: list[Any]
     dataflow: Dataflow
     actions: Actions
     carried_out: Collection[Operation]
+    has_lock: bool
     iterations: int = 0
     total_iterations: int = 0
     functions: dict[Operation, Function] = field(default_factory=dict)
@@ -59,6 +65,8 @@ class Evaluation:
         )
         atomics = [each for each in accesses if accesses[each].kind == UPDATE and self.needs(each)]
         self.carried_out = {*self.carried_out, *atomics}
+        self.has_lock |= any(operation.name == "tt.atomic_cas" for operation in self.carried_out)
+        self.mixed = set(filter(self.dataflow.may_mix_tensors, accesses))
         self.contents = Contents(self.launch.storages, self.carried_out)
         inner = {step for each in self.dataflow.operations if each.name in FOLDS for step in each.walk()}
         for operation in self.dataflow.operations:
@@ -68,11 +76,6 @@ class Evaluation:
 
     def needs(self, operation: Operation) -> bool:
         return not self.needed.isdisjoint(operation.results)
-
-    @property
-    def has_lock(self) -> bool:
-        """Whether programs may wait for one another's compare-and-swap, and so must run one at a time."""
-        return any(operation.name == "tt.atomic_cas" for operation in self.carried_out)
 
     def count_iterations(self, loop: Operation, turns: int, total: int) -> None:
         self.iterations, self.total_iterations = self.iterations + turns, self.total_iterations + total
@@ -94,7 +97,7 @@ class Programs:
 
     def run(self) -> None:
         shared, kernel = self._shared, self._shared.dataflow.kernel
-        given = [part for name in shared.parameters for part in _as_data(shared.launch.arguments[name])]
+        given = [part for argument in shared.arguments for part in _as_data(argument)]
         for place, argument in enumerate(kernel.regions[0][0].arguments):
             if not argument.is_pointer and argument in shared.needed:
                 given[place] = single(as_type(expanded(given[place]), argument.type))  # type: ignore[arg-type]
@@ -208,12 +211,17 @@ class Programs:
         carried, results = self._passed(loop.operands), None
         while True:
             self._shared.count_iterations(loop, 1, int(active.sum()))
+            earlier, changes = carried, self._shared.contents.changes
             passed = self._block(test, carried, active)
             goes_on = self._scalar(test.operations[-1].operands[0])
             results = _merged(active & ~goes_on, passed, results or passed)
             if not (active := active & goes_on).any():
                 return results
             carried = self._block(body, passed, active)
+            if changes == self._shared.contents.changes and all(map(blocks.is_same, earlier, carried)):
+                if len(active) > 1:
+                    raise ProgramsWait
+                raise refusal(loop, "it never ends, or it waits for something that no earlier program does")
 
     # ---- Memory ----
 
@@ -222,18 +230,26 @@ class Programs:
         shared = self._shared
         pointers, mask, block = self._pointers(operation, access)
         action = shared.actions.accesses[operation]
-        for storage in self._recorder.record_access(
-            action, operation, access.kind, block, pointers, mask, lanes
-        ):
-            shared.contents.writers[storage].add(operation)
-        if not (shared.needs(operation) or operation in shared.carried_out):
-            return []
 
         def in_full(value: Block) -> Array:
             return blocks.in_full(value, block.shape, len(active))
 
-        kept = in_full(blocks.add(mask, single(active.reshape(-1, *[1] * len(block.shape)))))
-        addresses, data = in_full(pointers)[kept], [in_full(self._values[name]) for name in access.data]
+        def touched() -> tuple[Array, Ints]:
+            kept = in_full(blocks.add(mask, single(active.reshape(-1, *[1] * len(block.shape)))))
+            return kept, in_full(pointers)[kept]
+
+        parts = [mask]
+        if operation in shared.mixed and len(addresses := touched()[1]):
+            numbers = np.unique(locate(addresses, shared.launch.storages, operation)[0])
+            parts = [blocks.add(mask, single(storage_of(expanded(pointers)) == each)) for each in numbers]
+        for part in parts:
+            for storage in self._recorder.record_access(
+                action, operation, access.kind, block, pointers, part, lanes
+            ):
+                shared.contents.writers[storage].add(operation)
+        if not (shared.needs(operation) or operation in shared.carried_out):
+            return []
+        (kept, addresses), data = touched(), [in_full(self._values[name]) for name in access.data]
         if access.kind == READ:
             found = shared.contents.read(operation, addresses, block)
         elif operation.results:
@@ -285,7 +301,7 @@ def _address(pointer: Pointer) -> int:
 
 
 def _as_data(argument: Any) -> list[Datum]:
-    """Return the arguments of the function in TTIR that stand for one parameter."""
+    """Return the arguments of the function in TTIR that stand for one value."""
     if isinstance(argument, Pointer):
         return [constant(_address(argument))]
     if isinstance(argument, Descriptor):
