@@ -34,6 +34,9 @@ _EXPORTS = {
     "frameworks.recipe": ["recipe"],
     "schedules.tilelang": ["gemm_from_grouped_layout"],
     "running.simulation": ["miss_curve", "replay", "simulate", "simulate_chain"],
+    "search.autotuners.pruner": ["Pruner"],
+    "search.autotuners.tilelang": ["tilelang_pruner"],
+    "search.autotuners.triton": ["triton_pruner"],
     "search.studies.sizing": ["size"],
     "search.studies.sweeps": ["repeat_sweep", "sweep"],
     "running.traces.line_trace": ["line_trace"],
@@ -86,6 +89,9 @@ if TYPE_CHECKING:
     from l2sim.schedules.budget import recipe_width as recipe_width
     from l2sim.schedules.tilelang import gemm_from_grouped_layout as gemm_from_grouped_layout
     from l2sim.search.advice.advice import advise as advise
+    from l2sim.search.autotuners.pruner import Pruner as Pruner
+    from l2sim.search.autotuners.tilelang import tilelang_pruner as tilelang_pruner
+    from l2sim.search.autotuners.triton import triton_pruner as triton_pruner
     from l2sim.search.studies.sizing import size as size
     from l2sim.search.studies.sweeps import repeat_sweep as repeat_sweep
     from l2sim.search.studies.sweeps import sweep as sweep

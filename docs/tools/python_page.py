@@ -24,6 +24,7 @@ TOPICS = {
     "Measured times": "confirm validate calibrate compare_profile",
     "Pictures and traces": "plot trace line_trace load_trace",
     "A Triton kernel": "from_triton Tensor Capture load_capture",
+    "In an autotuner": "triton_pruner tilelang_pruner Pruner",
     "Your own kernel": "TiledKernel Read Compute Write replay",
     "Your own device": "Device Bench",
     "Errors": "InputError DeviceError",

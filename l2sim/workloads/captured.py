@@ -299,6 +299,10 @@ class CapturedCase(TaskCase):
                 return f"{needed} of {buffer}, where {soc.name} has {room}"
         return ""
 
+    def writes_less_than(self, other: "CapturedCase") -> bool:
+        """Return whether this launch leaves partly unwritten an output that the other one fills."""
+        return _recording_of(self.work).writes_less_than(_recording_of(other.work))
+
     def vector_work(self, start: str) -> VectorWork:
         uses_vectors = _recording_of(self.work).uses(VECTORS)
         return VectorWork(cores=self.plan.block_dim * self.soc.vectors_per_core * uses_vectors)
@@ -350,7 +354,7 @@ class CapturedCase(TaskCase):
                 case.check_fit()
                 if case.doubt_on_fit and not self.doubt_on_fit:
                     raise InputError(case.doubt_on_fit)
-                if _recording_of(case.work).writes_less_than(_recording_of(self.work)):
+                if case.writes_less_than(self):
                     raise InputError(
                         "it leaves part of an output unwritten, so the grid may have to depend on it"
                     )

@@ -145,7 +145,10 @@ class _Walk:
         self._fix_cores(number_at(call.argument(1, "wave_size"), call))
         width = number_at(call.argument(3, "group_size", Number(_PERSISTENT_WIDTH)), call).known("group_size")
         if len(places := sorted(place for _, place in self.indices)) != 2:
-            return None
+            # Over a single axis, it counts the tiles in turn.
+            numbers = np.arange(self.tiles_m * self.tiles_n)
+            is_by_rows = np.array_equal(self._tiles({(call, 0): numbers}), np.divmod(numbers, self.tiles_n))
+            return RowMajor() if places == [0] and is_by_rows else None
         probe = tuple(self._tiles({(call, places[0]): 1, (call, places[1]): 2}).tolist())
         return {(1, 2): NGroup(width, zigzag=False), (2, 1): MGroup(width, zigzag=False)}.get(probe)
 

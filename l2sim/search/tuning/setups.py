@@ -13,7 +13,7 @@ from dataclasses import replace
 
 from l2sim.base.errors import InputError
 from l2sim.engines.machine import most_lines
-from l2sim.hardware import DEFAULT
+from l2sim.hardware import DEFAULT, Soc
 from l2sim.problems import ceil_div
 from l2sim.problems.kernel import PLAIN
 from l2sim.program.sharing import why_line_cache_falls_short, why_line_cache_is_needed
@@ -111,6 +111,11 @@ def set_up_for_tilings(runner: Runner, model: Model, baseline: Tunable) -> Searc
 
     chips = Chips.plausible(baseline.soc)._replace(screening_chips=[DEFAULT])
     return Search(runner, _model_for(baseline, model), baseline, chips, ClearWin(changes), _FOR_TILINGS)
+
+
+def set_up_for_shortlist(runner: Runner, model: Model, soc: Soc, top_k: int) -> Search[Tunable]:
+    """Set up the search among an autotuner's configs, which has no baseline."""
+    return Search(runner, model, None, Chips.plausible(soc), Fastest(), Effort(top_k, skips_failures=True))
 
 
 def set_up_for_table(model: Model, baseline: GemmCase, chips: Chips) -> Search[GemmCase]:
