@@ -84,8 +84,6 @@ def speeds(size, tiles, groups):
         yield kernel, "Capture and simulate", *timed(simulated, *one)
         many = matmul(size, size, size, tiles, groups, persistent)
         yield kernel, f"Prune {count} configs", *timed(pruned, *many)
-    large = matmul(size, size, size, tiles[-6:], groups, persistent=True)
-    yield "Persistent", f"Prune the {len(large[-1])} with the largest blocks", *timed(pruned, *large)
 
 
 def checked(name, chip, launch):

@@ -92,6 +92,16 @@ def test_a_kernel_with_no_dot_runs_one_program_on_each_vector_core(loaded):
     assert [round(cycles(programs) / 4000) for programs in (1, 3, 4, 5, 9)] == [1, 1, 1, 2, 3]
 
 
+def test_a_persistent_programs_tiles_stay_on_one_core_and_short_programs_share_the_other(loaded):
+    data = FUSED | {"programs": [0, 0, 0, 0, 1, 1, 2, 2], "shapes": [0] * 8, "bases": [[0, 0]] * 8}
+    plan = case_for(loaded(data), CHIP.replace(cores=2)).plan
+    assert plan.items.core.tolist() == [0, 1] * 4
+    assert not plan.queued
+    assert len(loaded(data).copies(0)) == 8
+    with pytest.raises(InputError, match="every program in order"):
+        loaded(data | {"programs": [0, 0, 0, 0, 2, 2, 2, 2]})
+
+
 @pytest.mark.parametrize("seed", range(12))
 def test_programs_may_use_different_pipes(loaded, seed):
     random = np.random.default_rng(seed)

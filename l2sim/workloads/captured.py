@@ -175,14 +175,14 @@ def _source_of(capture: Capture) -> Source:
 
 
 @dataclass(frozen=True)
-class _InTurn(RowMajor):
-    """The programs are dealt to the cores in turn, so a persistent program's tiles stay on one core."""
+class _OnFixedCores(RowMajor):
+    """Each program is given its core in advance, so that a persistent program's tiles stay together."""
 
     family = "as launched"
 
 
 @dataclass(frozen=True)
-class _AsLaunched(_InTurn):
+class _AsLaunched(_OnFixedCores):
     """The programs start in order, each on the first core that is free."""
 
     @property
@@ -254,10 +254,10 @@ class CapturedCase(TaskCase):
 
     @cached_property
     def plan(self) -> Plan:
-        (items, rows, columns, _), recording = self._layout, self._lowering.recording
-        if not recording.is_persistent:
-            return plan_of_tasks(self.grid, self.schedule, rows, columns)
-        return plan_of_tasks(self.grid, _InTurn(), rows, columns, recording.programs[items] % self.soc.cores)
+        _, cores, rows, columns, _ = self._layout
+        return plan_of_tasks(
+            self.grid, self.schedule if cores is None else _OnFixedCores(), rows, columns, cores
+        )
 
     @property
     def axes(self) -> tuple[str, str]:

@@ -164,7 +164,7 @@ def _reasons_to_keep(
         best = sorted({times_us[each.case] for each in rivals})[: search.effort.finalists]
         wins = wins_among(tuple(each.case for each in rivals))
         for time_us in (*best, *wins):
-            claims = [f"takes place {best.index(time_us) + 1}"] if time_us in best else []
+            claims = [f"is ranked {best.index(time_us) + 1}"] if time_us in best else []
             claims += [f"wins on {wins[time_us]} of the {boards}"] if time_us in wins else []
             reasons.setdefault(time_us, f"{among}{'it' if among else 'It'} {' and '.join(claims)}.")
 

@@ -50,7 +50,7 @@ def tune(
     executor: Executor | Runner | None = None,
     workers: int | None = None,
     progress: Progress | None = None,
-) -> Ranking:
+) -> OrderRanking | Ranking:
     """Find an order that clearly beats yours on the chip's plausible boards, or say to keep yours.
 
     Args:
