@@ -132,7 +132,7 @@ def test_operands_that_overlap_are_not_moved_apart_and_the_result_says_so():
         (lambda: l2sim.simulate(Sequence([WORKS["toy"]]), CHIP, "row-major"), "no order that it could set"),
         (lambda: l2sim.simulate(Sequence([WORKS["attention"]]), CHIP, kernel="catlass"), "has no GEMM"),
         (lambda: l2sim.tune(Sequence([GEMM, GEMM]), CHIP), "sweep with retune=True"),
-        (lambda: l2sim.tune_tiles(Sequence([GEMM, GEMM]), CHIP), "takes one GEMM"),
+        (lambda: l2sim.tune_tiles(Sequence([GEMM, GEMM]), CHIP), "sweep with retune=True"),
     ],
 )
 def test_what_cannot_run_is_refused_with_its_cause(call, message):

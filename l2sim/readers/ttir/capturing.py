@@ -34,7 +34,7 @@ _IDLE_OPTIONS = ("num_warps", "num_stages", "num_ctas", "maxnreg", "stream")
 
 
 def from_triton(kernel: Any, grid: Any, /, *args: Any, **constants: Any) -> Capture:
-    """Capture the launch `kernel[grid](*args, **constants)` of a Triton kernel, without running it.
+    """Capture one launch of a Triton kernel, with this grid and these arguments, without running it.
 
     It needs stock Triton or triton-ascend, but no device. A kernel with `@triton.autotune` takes any
     constants that you leave out from its first config.

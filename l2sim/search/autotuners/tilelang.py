@@ -71,7 +71,7 @@ def tilelang_pruner(
         InputError: If an argument is invalid. Pruning itself never raises an error.
     """
     if not callable(configs):
-        configs = list(configs) if isinstance(configs, Sequence | Iterator) else []
+        configs = list(configs) if isinstance(configs, list | tuple | Iterator) else []
         if not (configs and all(isinstance(config, Mapping) for config in configs)):
             raise InputError("configs must be a list of dictionaries, or a function that returns one")
     return _TileLangPruner(configs, kernel, soc, top_k, start, workers)

@@ -194,7 +194,7 @@ class _ConfigReader:
 
 def _with_unfinished_doubted(entries: list[Entry]) -> list[Entry]:
     """Doubt the configs that write less than another. They look fast only because they skip some work."""
-    cases = list(dict.fromkeys(each.case for each in entries if isinstance(each.case, CapturedCase)))
+    cases = list(dict.fromkeys(each.case for each in entries if each.case))
     if not cases:
         return entries
     fullest = reduce(lambda most, case: case if most.writes_less_than(case) else most, cases)
