@@ -25,6 +25,7 @@ if TYPE_CHECKING:
 _R = TypeVar("_R")
 _Ranking = TypeVar("_Ranking", bound="Ranking")
 _BRIEF_CHARACTERS = 190  # The reasons for ignoring things are shown by default if they fit in two lines.
+_FOR_AN_EXAMPLE = "These lines are for the framework's example, not your source."
 _PATCH_NAME = "tuned.diff"
 
 PatchFlag = Annotated[
@@ -158,7 +159,12 @@ class Inputs:
         except InputError as error:
             if path is not None:
                 raise InputError(f"{error} (the advice is {ranking.recommended.flags})") from None
-            return ranking, "" if ranking.keeps_baseline else f"Make this change by hand. l2sim {error}."
+            if ranking.keeps_baseline:
+                return ranking, ""
+            best = ranking.recommended
+            if not is_json:
+                best = replace(best, launch=f"{_FOR_AN_EXAMPLE} {best.launch}")
+            return replace(ranking, recommended=best), f"Make this change by hand. l2sim {error}."
         step: str | WithFlags = ""
         if patch.diff and path is not None:
             patch.save(path)

@@ -145,7 +145,7 @@ def _print_algorithms(ranking: TileRanking, verbose: bool) -> None:
     found = ranking.algorithms
     if not verbose:
         *others, last = (f"{each.algorithm} ({each.time_us:,.1f})" for each in found[:_NAMED_ALGORITHMS])
-        say_paragraph(f"The fastest algorithms, in us, are {', '.join(others)} and {last}.")
+        say_paragraph(f"The best times of each algorithm, in us: {', '.join(others)} and {last}.")
         return
     rows = [(each.algorithm, f"{each.time_us:,.1f}", each.tile, each.example or "none") for each in found]
     print_table(("the best of each algorithm", "time (us)", "tile", "CATLASS's example"), rows, left=(0, 3))

@@ -168,15 +168,15 @@ def _needs_another_kernel(
     )
     flags = list(dict.fromkeys(held))
     if "order" in differences and any(isinstance(each.schedule, KSplit) for each in (current, wanted)):
-        is_split = isinstance(current.schedule, KSplit)
-        flags.append(f"--schedules {current.schedule.family if is_split else 'n-group,m-group'}")
+        families = current.schedule.family if isinstance(current.schedule, KSplit) else "n-group,m-group"
+        flags.append(f"--schedules {families} (and leaving out any --schedule)")
     elif "order" in differences:
         flags = []
     if flags:
         start += f", or keep to this kernel by adding {' '.join(flags)}"
     return InputError(
-        f"the advice needs another kernel, because its {key} is {needs} where the source has {has}, and no "
-        f"number in the source sets that; start from {start}"
+        f"the advice needs another kernel, because its {key} is {needs}, and editing the source's numbers "
+        f"can only give {has}; start from {start}"
     )
 
 

@@ -144,7 +144,7 @@ def read_kernel(
     used = settings | setup.kernel.to_dict() | {"tile": setup.kernel.tile, "schedule": str(order)}
     stated = {*given, *reader.changes, *(["schedule"] if schedule is not None else [])}
     for key in (key for key in read if key in stated and used.get(key) != read[key]):
-        ignored[key] = "The given value replaces the source's."
+        ignored[key] = "You gave another value, which is used instead."
     return KernelSource(os.fspath(path), reader.soc, settings, setup.kernel, order, read, ignored, reader)
 
 
