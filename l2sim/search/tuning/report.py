@@ -7,6 +7,7 @@ from typing import Any
 from l2sim.base.notes import code_of
 from l2sim.hardware import DEFAULT
 from l2sim.problems import Kernel
+from l2sim.schedules.k_splits import KSplit
 from l2sim.search.tuning.baseline import notes_on_copy
 from l2sim.search.tuning.causes import cause_of
 from l2sim.search.tuning.choices import Choice
@@ -68,7 +69,10 @@ def ranking_fields(
     if given and (gemm_baseline := baseline.lone_gemm) and (gemm_best := best.lone_gemm):
         floor_us = order_floor_us(gemm_baseline, search.model.start)
         orders = [candidates[case] for case in shown if candidates[case].kernel == gemm_baseline.kernel]
-        notes = [*notes, *notes_on_copy(given), gemm_best.framework.other_kernels(gemm_best.grid)]
+        # An answer that cuts K in one way leaves the other ways as worth trying as they were for
+        # the baseline.
+        uncut = gemm_baseline if isinstance(best.schedule, KSplit) else gemm_best
+        notes = [*notes, *notes_on_copy(given), uncut.framework.other_kernels(uncut.grid)]
         gemm_fields = {
             "other_gains": tuple(other_gains(search, gemm_best, given)),
             "gemm": gemm_baseline.gemm,
