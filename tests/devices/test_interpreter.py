@@ -18,7 +18,7 @@ import l2sim
 from l2sim.devices import GemmCase, storage_shapes
 from l2sim.program.lowering import lower
 from l2sim.program.program import READ
-from l2sim.schedules.families import FAMILIES
+from l2sim.schedules.families import FAMILIES, cuts_k
 
 LINE = 64
 CHIP = ROUND_CHIP.replace(cores=5, line_size=LINE, l2_size="64KiB")
@@ -45,7 +45,8 @@ PARAMETERS = {
 }
 GROUPS = {"n": 70, "alignment": 64}
 CASES = {
-    **{family: (RAGGED, family + PARAMETERS.get(family, ""), KERNEL) for family in FAMILIES},
+    # `confirm` refuses the families that cut K, because the device kernel adds up no partial sums.
+    **{each: (RAGGED, each + PARAMETERS.get(each, ""), KERNEL) for each in FAMILIES if not cuts_k(each)},
     "one program for each tile": (RAGGED, "triton:group_m=3", KERNEL),
     "sub-tiles": (l2sim.Gemm(m=96, n=64, k=64), "aswt:split_m=2,split_n=2", KERNEL),
     "a function": (RAGGED, columns_backwards, KERNEL),
