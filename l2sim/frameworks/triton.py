@@ -20,6 +20,8 @@ from l2sim.schedules.l2_blocks import Diagonal
 from l2sim.schedules.schedule import Grid, Schedule, width_of
 
 MAX_PROGRAMS = 65535  # One launch can start this many programs.
+# These options of triton-ascend change the prediction, and so are accepted under stock Triton too.
+MODELLED_OPTIONS = ("multibuffer", "set_workspace_multibuffer")
 _MAX_OFFSET = 2**31  # Both tutorials compute offsets in int32.
 _TYPE_NAMES = {"fp16": "float16", "bf16": "bfloat16", "fp32": "float32", "int32": "int32"}
 

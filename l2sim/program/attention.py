@@ -52,8 +52,9 @@ from l2sim.program.attention_layout import (
 )
 from l2sim.program.attention_tasks import AttentionTasks, Tasks
 from l2sim.program.flow import ON_CUBE, ON_VECTOR, FlowBuilder, runs, table_of
-from l2sim.program.lowering import distinct_rows, padded_depth, with_items
+from l2sim.program.lowering import distinct_rows, with_items
 from l2sim.program.program import READ, TRANSFER, WRITE, Phase, Pipeline, Program, Table
+from l2sim.program.shapes import padded_depth
 from l2sim.program.sharing import mark_exclusive
 from l2sim.program.tensors import allocate_bytes
 from l2sim.schedules.plan import Items, Plan

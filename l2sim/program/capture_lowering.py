@@ -1,9 +1,9 @@
 """Lowers a Recording to a Program for one chip, as triton-ascend would run it.
 
-A plain matmul goes through the GEMM pipeline, and any other kernel
-becomes a Flow. L0C has one buffer for each dot, so a store from the cube holds up its
-next step. On A2, the launcher gives every program a workspace of its own for its hand-overs, and does not
-reuse the workspace of a program that has ended. A large grid therefore writes much that is never read again.
+A plain matmul goes through the GEMM pipeline, and any other kernel becomes a Flow. L0C has one buffer for
+each dot, so a store from the cube holds up its next step. On A2, the launcher gives every program a workspace
+of its own for its hand-overs, and does not reuse the workspace of a program that has ended. A large grid
+therefore writes much that is never read again.
 """
 
 from dataclasses import dataclass, replace

@@ -36,7 +36,6 @@ from l2sim.program.program import (
     Program,
 )
 from l2sim.program.shapes import SLOTS, ShapeBuilder, Steps, phase_of_shapes
-from l2sim.program.shapes import padded_depth as padded_depth
 from l2sim.program.sharing import count_crowds, count_sharers, mark_exclusive
 from l2sim.program.tensors import OPERANDS, SIDES, WORKSPACE, C, Tensor, allocate
 from l2sim.schedules.plan import Items, Plan

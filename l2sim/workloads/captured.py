@@ -18,7 +18,7 @@ from l2sim.base.notes import Note
 from l2sim.base.settings.units import format_bytes
 from l2sim.base.settings.values import Kind, integer
 from l2sim.base.tabular import Frame, frame_of
-from l2sim.frameworks.triton import MAX_PROGRAMS, usual_buffers
+from l2sim.frameworks.triton import MAX_PROGRAMS, MODELLED_OPTIONS, usual_buffers
 from l2sim.hardware import Soc
 from l2sim.problems import KernelLike
 from l2sim.problems.vector_work import VectorWork
@@ -211,7 +211,7 @@ class CapturedCase(TaskCase):
 
     @classmethod
     def own_settings(cls, problem: Capture) -> list[str]:
-        return list(dict.fromkeys([*problem.constants, "multibuffer", "set_workspace_multibuffer"]))
+        return list(dict.fromkeys([*problem.constants, *MODELLED_OPTIONS]))
 
     @classmethod
     def restored(cls, record: Mapping[str, Any]) -> None:

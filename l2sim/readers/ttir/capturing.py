@@ -12,11 +12,12 @@ import numpy as np
 from l2sim.base.errors import InputError
 from l2sim.base.notes import Note
 from l2sim.base.settings.values import SWITCH, integer, optional
+from l2sim.frameworks.triton import MODELLED_OPTIONS
 from l2sim.problems import Ints
 from l2sim.program.capture import MAX_PROGRAMS, MAX_TENSORS, CapturedTensor, Recording
 from l2sim.readers.ttir.arguments import Launch, bind, configs_of
 from l2sim.readers.ttir.blocks import TooManyPrograms
-from l2sim.readers.ttir.compiling import MODELLED_OPTIONS, compile_launch
+from l2sim.readers.ttir.compiling import compile_launch
 from l2sim.readers.ttir.contents import StoresMatter
 from l2sim.readers.ttir.dataflow import Dataflow
 from l2sim.readers.ttir.evaluating import Evaluation, Programs, ProgramsWait

@@ -16,12 +16,11 @@ from functools import cache
 from typing import Any, NamedTuple
 
 from l2sim.base.errors import InputError, unknown
+from l2sim.frameworks.triton import MODELLED_OPTIONS
 from l2sim.readers.ttir.arguments import Descriptor, Launch, Pointer, is_tuple, tuple_like
 
 _STOCK_TARGET = "cuda", 90, 32  # The front end hardly depends on the GPU, but this one has every type.
 _ASCEND_TARGET = "npu", "Ascend910B2", 0
-# These options of triton-ascend change the prediction, and so are accepted under stock Triton too.
-MODELLED_OPTIONS = ("multibuffer", "set_workspace_multibuffer")
 
 
 class CompileError(InputError):

@@ -21,10 +21,11 @@ import numpy as np
 
 from l2sim.base.errors import InputError
 from l2sim.base.notes import code_of
+from l2sim.frameworks.triton import MODELLED_OPTIONS
 from l2sim.hardware import Soc, SocLike
 from l2sim.readers.ttir.arguments import Descriptor, bind, layers_of
 from l2sim.readers.ttir.capturing import from_triton
-from l2sim.readers.ttir.compiling import MODELLED_OPTIONS, CompileError
+from l2sim.readers.ttir.compiling import CompileError
 from l2sim.search.autotuners.pruner import (
     EVENTS,
     Pruner,

@@ -229,6 +229,7 @@ def _axes_of(pairs: Sequence[tuple[str, object]]) -> Axes:
         if earlier := keys.get(setting := target_of(key)[:2]):
             raise InputError(f"vary has both {earlier} and {key}, which are one setting; keep one")
         keys[setting] = key
+    # A key is stripped only if it needs it, because stripping would turn a ConstantKey into plain text.
     return {key if key == key.strip() else key.strip(): values_of(key, given) for key, given in pairs}
 
 
